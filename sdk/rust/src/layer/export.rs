@@ -1,0 +1,133 @@
+//! Adapts any number of [`Layer`]s to the `middleware` interface.
+
+use std::cell::OnceCell;
+use std::marker::PhantomData;
+use std::rc::Rc;
+
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+
+use super::{About, Answer, Exchange, Layer, Needs, Outcome, Setup};
+use crate::ConfigError;
+use crate::bindings::layer::bulwark::plugin::chain::Caller;
+use crate::bindings::layer::exports::bulwark::plugin::middleware::{Description, Guest};
+use crate::http::{Request, Route};
+
+/// Exports one or more types that implement [`Layer`], as one component.
+#[macro_export]
+macro_rules! export_layers {
+    ($($layer:ty),+ $(,)?) => {
+        const _: () = {
+            use $crate::layer::export::{Catalogue, Entry};
+            struct Layers;
+            impl Catalogue for Layers {
+                const ENTRIES: &[Entry] = &[$(Entry::of::<$layer>()),+];
+            }
+            type Export = $crate::layer::export::Export<Layers>;
+            $crate::bindings::layer::export_layer_world!(Export with_types_in $crate::bindings::layer);
+        };
+    };
+}
+
+/// [`Layer`] as a trait object.
+trait Running {
+    fn check(&self, setup: &Setup) -> Result<Needs, ConfigError>;
+    fn on_task(&self, task: String) -> LocalBoxFuture<'_, String>;
+    fn handle<'a>(&'a self, exchange: &'a Exchange) -> LocalBoxFuture<'a, Answer>;
+    fn on_outcome(&self, outcome: Outcome) -> LocalBoxFuture<'_, Outcome>;
+}
+
+impl<L: Layer> Running for L {
+    fn check(&self, setup: &Setup) -> Result<Needs, ConfigError> {
+        Layer::check(self, setup)
+    }
+
+    fn on_task(&self, task: String) -> LocalBoxFuture<'_, String> {
+        Layer::on_task(self, task).boxed_local()
+    }
+
+    fn handle<'a>(&'a self, exchange: &'a Exchange) -> LocalBoxFuture<'a, Answer> {
+        Layer::handle(self, exchange).boxed_local()
+    }
+
+    fn on_outcome(&self, outcome: Outcome) -> LocalBoxFuture<'_, Outcome> {
+        Layer::on_outcome(self, outcome).boxed_local()
+    }
+}
+
+type Built = Result<Rc<dyn Running>, ConfigError>;
+
+pub struct Entry {
+    about: About,
+    schema: fn() -> String,
+    build: fn(&Setup) -> Built,
+}
+
+impl Entry {
+    pub const fn of<L: Layer>() -> Self {
+        Self {
+            about: L::ABOUT,
+            schema: || schemars::schema_for!(L::Config).to_value().to_string(),
+            build: |setup| Ok(Rc::new(L::new(crate::config::from_text(&setup.config)?, setup)?)),
+        }
+    }
+}
+
+pub trait Catalogue {
+    const ENTRIES: &[Entry];
+}
+
+thread_local! {
+    static RUNNING: OnceCell<Rc<dyn Running>> = const { OnceCell::new() };
+}
+
+fn running() -> Rc<dyn Running> {
+    RUNNING.with(|running| running.get().cloned()).expect("the host calls `start` first")
+}
+
+pub struct Export<C>(PhantomData<C>);
+
+impl<C: Catalogue> Export<C> {
+    fn build(setup: &Setup) -> Built {
+        crate::trial::note_panics();
+        let entry = C::ENTRIES.iter().find(|entry| entry.about.name == setup.name);
+        (entry.expect("the host asks only for described layers").build)(setup)
+    }
+}
+
+impl<C: Catalogue> Guest for Export<C> {
+    fn describe() -> Vec<Description> {
+        let describe = |Entry { about, schema, .. }: &Entry| Description {
+            name: about.name.into(),
+            role: about.role,
+            summary: about.summary.into(),
+            advice: about.advice.into(),
+            config_schema: schema(),
+            needs: about.needs,
+        };
+        C::ENTRIES.iter().map(describe).collect()
+    }
+
+    fn check(setup: Setup) -> Result<Needs, ConfigError> {
+        Self::build(&setup)?.check(&setup)
+    }
+
+    fn start(setup: Setup) {
+        let layer = Self::build(&setup).expect("the setup passed `check`");
+        RUNNING.with(|running| assert!(running.set(layer).is_ok(), "an instance is started once"));
+    }
+
+    async fn on_task(task: String) -> String {
+        running().on_task(task).await
+    }
+
+    async fn handle(request: Request, route: Route, caller: Caller) {
+        let exchange = Exchange::new(request, route, caller);
+        let answer = running().handle(&exchange).await;
+        exchange.conclude(answer).await;
+    }
+
+    async fn on_outcome(outcome: Outcome) -> Outcome {
+        running().on_outcome(outcome).await
+    }
+}
