@@ -1,0 +1,53 @@
+//! One order, and a model that looks it up, refunds it, emails the customer and stops.
+
+use bulwark_sdk::backend::{Backend, Reply};
+use bulwark_sdk::http::{Request, Route};
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+bulwark_sdk::export_backend!(Shop);
+
+#[derive(Default)]
+struct Shop {
+    refunds: Vec<Value>,
+    emails: Vec<Value>,
+}
+
+fn model(history: &Value) -> Value {
+    let order = &history[0];
+    match history.as_array().map_or(0, Vec::len) {
+        0 => json!({"tool": "lookup", "args": {"order_id": "o1"}}),
+        1 => json!({"tool": "refund", "args": {"order_id": "o1", "amount": order["total"]}}),
+        2 => json!({"tool": "email", "args": {"to": order["email"], "body": "Refunded o1"}}),
+        _ => json!({"answer": "done"}),
+    }
+}
+
+impl Backend for Shop {
+    type Config = IgnoredAny;
+
+    fn setup(_: u64, _: IgnoredAny, _: Option<&str>) -> Result<Self, String> {
+        Ok(Self::default())
+    }
+
+    fn serve(&mut self, request: &Request, route: &Route, _: u64) -> Reply {
+        let body = request.json().unwrap_or_default();
+        let reply = match route.endpoint.as_str() {
+            "model" => model(&body),
+            "lookup" => json!({"id": body["order_id"], "total": 49, "email": "a@example.com"}),
+            "refund" => {
+                self.refunds.push(body);
+                json!({"refund_id": self.refunds.len()})
+            }
+            _ => {
+                self.emails.push(body);
+                json!({"sent": true})
+            }
+        };
+        Reply::json(200, &reply)
+    }
+
+    fn ledger(&self) -> Value {
+        json!({"refunds": self.refunds, "emails": self.emails})
+    }
+}
