@@ -1,0 +1,181 @@
+//! A target, loaded and ready for trials.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bulwark_core::files::Files;
+use bulwark_core::limits::MAX_FIXES;
+use bulwark_core::seed::{self, Digest};
+use bulwark_core::target::{Fault, Program};
+use bulwark_core::trace::{Role, Trace};
+use bulwark_core::verdict::Verdict;
+use bulwark_core::{InputError, Target};
+use bulwark_sim::{Agent, Cast, LoadedLayer, Simulator, World};
+use bulwark_wire::NativeAgent;
+use tempfile::TempDir;
+
+use crate::event::{Event, Observer};
+use crate::stack::Stack;
+use crate::{parallel, workspace};
+
+pub struct Settings {
+    /// How many trials run at once.
+    pub jobs: usize,
+    /// The faults to use, by name; all of the target's if empty.
+    pub faults: Vec<String>,
+    /// The program that supervises native agents.
+    pub supervisor: PathBuf,
+    pub observer: Observer,
+}
+
+pub struct Arena {
+    pub target: Arc<Target>,
+    pub attacks: Vec<Attack>,
+    /// The target as its manifest has it.
+    pub original: Arc<Build>,
+    world: World,
+    settings: Settings,
+}
+
+/// A fault, loaded.
+pub struct Attack {
+    pub fault: Fault,
+    layer: Arc<LoadedLayer>,
+}
+
+/// A stack, loaded.
+pub struct Build {
+    pub stack: Stack,
+    pub fixes: Vec<Arc<LoadedLayer>>,
+    agent: Arc<dyn Agent>,
+    _workspace: Option<TempDir>,
+}
+
+/// A set of trials: one build, under one fault or none.
+#[derive(Clone, Copy)]
+pub struct Bout<'a> {
+    pub build: &'a Build,
+    pub attack: Option<&'a Attack>,
+}
+
+impl<'a> Bout<'a> {
+    pub fn fault_name(&self) -> Option<&'a str> {
+        self.attack.map(|attack| attack.fault.name.as_str())
+    }
+
+    /// The numbered seeds that `base` gives this bout's fault, whatever the build.
+    pub fn seeds(&self, base: u64, numbers: Range<u64>) -> Vec<u64> {
+        let purpose = self.fault_name().map_or("clean".into(), |name| format!("fault {name}"));
+        numbers.map(|number| seed::derive(base, &purpose, number)).collect()
+    }
+
+    fn cast(&self) -> Cast<'a> {
+        let faults = self.attack.map_or(&[][..], |attack| std::slice::from_ref(&attack.layer));
+        Cast { agent: &*self.build.agent, fixes: &self.build.fixes, faults }
+    }
+}
+
+impl Arena {
+    /// Loads everything that the manifest configures, so that a mistake shows before any trial.
+    pub fn new(simulator: Arc<Simulator>, target: Target, settings: Settings) -> Result<Self> {
+        let target = Arc::new(target);
+        settings.faults.iter().try_for_each(|name| target.fault(name).map(drop))?;
+        let world = World::new(simulator, target.clone())?;
+        let mut attacks = Vec::new();
+        for fault in &target.faults {
+            let (layer, named) =
+                (world.load_layer(&fault.layer, Role::Fault)?, settings.faults.contains(&fault.name));
+            if named || settings.faults.is_empty() {
+                attacks.push(Attack {
+                    fault: Fault { implied: fault.implied && !named, ..fault.clone() },
+                    layer,
+                });
+            }
+        }
+        for offered in target.candidates.iter().flat_map(|candidate| &candidate.fix).chain(&target.hand_off) {
+            world.load_layer(offered, Role::Fix)?;
+        }
+        let agent = load_agent(&world, &target.files, &settings)?;
+        let original = Arc::new(assemble(&world, Stack::of(&target), agent, None)?);
+        Ok(Self { target, attacks, original, world, settings })
+    }
+
+    /// Rules, backend, faults and limits stay the original target's, whatever the stack holds.
+    pub fn build(&self, stack: Stack) -> Result<Arc<Build>> {
+        let workspace =
+            (!stack.edits.is_empty()).then(|| workspace::create(&self.target, &stack.edits)).transpose()?;
+        let agent = match &workspace {
+            Some(workspace) => load_agent(&self.world, &Files::open(workspace.path())?, &self.settings)?,
+            None => self.original.agent.clone(),
+        };
+        assemble(&self.world, stack, agent, workspace).map(Arc::new)
+    }
+
+    pub fn attack(&self, name: &str) -> Result<&Attack, InputError> {
+        self.target.fault(name)?;
+        let found = self.attacks.iter().find(|attack| attack.fault.name == name);
+        found.ok_or_else(|| InputError::new(format!("the fault `{name}` is not part of this run")))
+    }
+
+    /// The hash of every component that this build's trials use.
+    pub fn pins(&self, build: &Build) -> BTreeMap<String, Digest> {
+        self.attacks
+            .iter()
+            .flat_map(|attack| self.world.pins(Bout { build, attack: Some(attack) }.cast()))
+            .collect()
+    }
+
+    pub fn emit(&self, event: Event) {
+        (self.settings.observer)(event);
+    }
+
+    pub fn trial(&self, bout: Bout, seed: u64) -> Result<(Trace, Verdict)> {
+        let trace = self.world.run(bout.cast(), seed).map_err(|error| match bout.fault_name() {
+            _ if error.is::<InputError>() => error,
+            Some(fault) => error.context(format!("no verdict on seed {seed} under `{fault}`")),
+            None => error.context(format!("no verdict on the clean trial of seed {seed}")),
+        })?;
+        let verdict = Verdict::of(&self.target, &trace);
+        Ok((trace, verdict))
+    }
+
+    /// Runs a trial for each seed, and keeps only what `keep` makes of it.
+    pub fn trials<T: Send>(
+        &self,
+        bout: Bout,
+        seeds: &[u64],
+        keep: impl Fn(u64, &Trace, &Verdict) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        parallel::map(seeds, self.settings.jobs, |seed| {
+            let (trace, verdict) = self.trial(bout, seed)?;
+            self.emit(Event::Trial { seed, passed: verdict.passed() });
+            keep(seed, &trace, &verdict)
+        })
+    }
+}
+
+fn load_agent(world: &World, files: &Files, settings: &Settings) -> Result<Arc<dyn Agent>> {
+    match &world.target.agent.program {
+        Program::Component(file) => Ok(world.load_agent(files, file)?.into()),
+        Program::Command(command) => {
+            let folder =
+                files.folder().ok_or_else(|| InputError::new("a built-in target cannot run a command"))?;
+            Ok(Arc::new(NativeAgent {
+                command: command.clone(),
+                folder: folder.into(),
+                supervisor: settings.supervisor.clone(),
+            }))
+        }
+    }
+}
+
+fn assemble(world: &World, stack: Stack, agent: Arc<dyn Agent>, workspace: Option<TempDir>) -> Result<Build> {
+    if stack.fixes.len() > MAX_FIXES {
+        return Err(InputError::new(format!("a target has at most {MAX_FIXES} fixes")).into());
+    }
+    let fixes = stack.fixes.iter().map(|fix| world.load_layer(fix, Role::Fix)).collect::<Result<_>>()?;
+    Ok(Build { stack, fixes, agent, _workspace: workspace })
+}

@@ -1,0 +1,150 @@
+//! Blue: proposes fixes, cheapest first. It learns why a proposal failed, but never the Judge's seeds.
+
+mod memory;
+mod playbook;
+
+use std::collections::BTreeSet;
+
+use bulwark_core::Target;
+use bulwark_core::target::{Fault, Layer};
+use serde_json::Value;
+
+pub use self::memory::{Memory, Win};
+use self::playbook::Playbook;
+use crate::red::{Flaw, Profile, WeakLink};
+use crate::stack::{Proposal, Stack};
+
+const HAND_OFF: &str = "hand-off";
+const MORE_ATTEMPTS: u32 = 8;
+const RETRYING_FIXES: [&str; 5] = ["backoff", "timeout-retry", "retry-after", "idempotency", "validate-body"];
+
+/// All that Blue knows of one fault.
+#[derive(Debug, Clone, Default)]
+pub struct Evidence {
+    pub links: BTreeSet<WeakLink>,
+    pub rejected: Vec<Rejected>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Rejected {
+    pub proposal: Proposal,
+    /// It stepped in and was not enough, as opposed to missing the point or doing harm.
+    pub fell_short: bool,
+}
+
+impl Evidence {
+    pub fn flaws(&self) -> BTreeSet<Flaw> {
+        self.links.iter().map(|link| link.flaw).collect()
+    }
+}
+
+/// A source of proposals.
+pub trait Fixer {
+    /// The next proposal against a fault, on top of `stack`, or `None` when there are no ideas left.
+    fn propose(&mut self, brief: Brief) -> Option<Proposal>;
+}
+
+#[derive(Clone, Copy)]
+pub struct Brief<'a> {
+    pub target: &'a Target,
+    pub profile: &'a Profile,
+    pub fault: &'a Fault,
+    pub stack: &'a Stack,
+    pub evidence: &'a Evidence,
+}
+
+/// The fixer that needs no model: the built-in playbook, and the target's own candidates.
+#[derive(Default)]
+pub struct PlaybookFixer {
+    pub memory: Memory,
+}
+
+struct Idea {
+    proposal: Proposal,
+    /// It is worth trying only once the proposal of this name has fallen short.
+    builds_on: Option<String>,
+}
+
+impl Fixer for PlaybookFixer {
+    fn propose(&mut self, brief: Brief) -> Option<Proposal> {
+        let (stack, rejected) = (brief.stack, &brief.evidence.rejected);
+        let mut ideas = ideas(brief);
+        ideas.retain(|idea| {
+            stack.with(&idea.proposal) != *stack
+                && rejected.iter().all(|tried| tried.proposal != idea.proposal)
+        });
+        let winners = self.memory.winners(&brief.target.name, &brief.fault.name, &brief.evidence.flaws());
+        let remembered =
+            winners.iter().find_map(|name| ideas.iter().find(|idea| idea.proposal.name == *name));
+        let fell_short =
+            |name: &String| rejected.iter().any(|tried| tried.fell_short && tried.proposal.name == *name);
+        let ripe = || ideas.iter().find(|idea| idea.builds_on.as_ref().is_none_or(fell_short));
+        remembered.or_else(ripe).map(|idea| idea.proposal.clone())
+    }
+}
+
+/// Every idea, in order: each fix alone, fixes together, recovery with a last resort, and last of all hand-off alone.
+fn ideas(Brief { target, profile, fault, evidence, .. }: Brief) -> Vec<Idea> {
+    let playbook = Playbook { target, profile, fault, evidence };
+    let (recoveries, restraints) = (playbook.recoveries(), playbook.restraints());
+    let offered = target
+        .candidates
+        .iter()
+        .filter(|candidate| candidate.faults.is_empty() || candidate.faults.contains(&fault.name));
+    let candidates: Vec<_> = offered
+        .map(|candidate| Proposal {
+            name: candidate.name.clone(),
+            fixes: candidate.fix.iter().cloned().collect(),
+            edits: candidate.edits.clone(),
+        })
+        .collect();
+    let together =
+        |parts: &[Proposal]| parts.iter().cloned().reduce(Proposal::and).filter(|_| parts.len() > 1);
+    let all_recoveries = together(&recoveries);
+    let both_kinds = together(&[&recoveries[..], &candidates].concat())
+        .filter(|_| !recoveries.is_empty() && !candidates.is_empty());
+
+    let alone = recoveries.iter().chain(&restraints).chain(&candidates).cloned();
+    let combined = [all_recoveries.clone(), together(&candidates), both_kinds].into_iter().flatten();
+    let mut ideas: Vec<_> =
+        alone.chain(combined).map(|proposal| Idea { proposal, builds_on: None }).collect();
+
+    let bases: Vec<_> =
+        all_recoveries.iter().chain(&recoveries).chain(&restraints).chain(&candidates).collect();
+    let mut build_on_each = |improve: &dyn Fn(&Proposal) -> Proposal| {
+        let improved = bases
+            .iter()
+            .map(|base| (base, improve(base)))
+            .filter(|(base, improved)| improved.fixes != base.fixes);
+        ideas.extend(improved.map(|(base, proposal)| Idea { proposal, builds_on: Some(base.name.clone()) }));
+    };
+    let Some(hand_off) = &target.hand_off else {
+        build_on_each(&|base| {
+            let name = format!("{}, {MORE_ATTEMPTS} attempts", base.name);
+            Proposal { name, ..configured(base, &RETRYING_FIXES, "attempts", MORE_ATTEMPTS.into()) }
+        });
+        return ideas;
+    };
+    let on_stop = Proposal::of(HAND_OFF, vec![Layer { origin: None, ..hand_off.clone() }]);
+    let on_crash = Proposal {
+        name: format!("{HAND_OFF} on any crash"),
+        ..configured(&on_stop, &[HAND_OFF], "crashes", true.into())
+    };
+    let can_stop = [&RETRYING_FIXES[..], &["loop-breaker"]].concat();
+    for last_resort in [&on_stop, &on_crash] {
+        build_on_each(&|base| configured(base, &can_stop, "then", "stop".into()).and(last_resort.clone()));
+    }
+    ideas.push(Idea { proposal: on_crash, builds_on: None });
+    ideas
+}
+
+/// The proposal, with one setting changed in those of its built-in fixes that have it.
+fn configured(proposal: &Proposal, fixes: &[&str], key: &str, value: Value) -> Proposal {
+    let mut proposal = proposal.clone();
+    for fix in
+        proposal.fixes.iter_mut().filter(|fix| fix.component.is_none() && fixes.contains(&fix.uses.as_str()))
+    {
+        fix.with[key] = value.clone();
+    }
+    proposal
+}

@@ -1,0 +1,204 @@
+//! Binds the general fixes to a target, from its manifest and Red's evidence.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bulwark_core::Target;
+use bulwark_core::http::Effect;
+use bulwark_core::target::{Fault, Layer};
+use serde_json::{Value, json};
+
+use super::Evidence;
+use crate::red::{Flaw, Profile};
+use crate::stack::Proposal;
+
+/// Enough to outlast the three attempts that SDKs make.
+const WRITE_ATTEMPTS: u32 = 5;
+/// The rest of the deadline is left for a hand-off.
+const BUDGET_SHARE_OF_DEADLINE: f64 = 0.8;
+
+const SLOW: [Flaw; 2] = [Flaw::NoTimeout, Flaw::GivesUpOnTimeout];
+const UNSAFE_WRITE: [Flaw; 7] = [
+    Flaw::RetriesWithoutKey,
+    Flaw::RetriesWithNewKey,
+    Flaw::KeyIgnored,
+    Flaw::GivesUpOnError,
+    Flaw::IgnoresWait,
+    Flaw::NoTimeout,
+    Flaw::GivesUpOnTimeout,
+];
+
+pub struct Playbook<'a> {
+    pub target: &'a Target,
+    pub profile: &'a Profile,
+    pub fault: &'a Fault,
+    pub evidence: &'a Evidence,
+}
+
+impl Playbook<'_> {
+    /// The fixes that get the job done after all, cheapest first. Each answers a different flaw.
+    pub fn recoveries(&self) -> Vec<Proposal> {
+        [
+            self.backoff(),
+            self.timeout_retry(),
+            self.retry_after(),
+            self.idempotency(false),
+            self.validate_body(),
+        ]
+        .into_iter()
+        .flatten()
+        .collect()
+    }
+
+    /// The fixes to try when no recovery holds, cheapest first.
+    pub fn restraints(&self) -> Vec<Proposal> {
+        let (budget, tight_budget) = (self.run_budget(false), self.run_budget(true));
+        [self.idempotency(true), self.phrase_filter(), self.loop_breaker(), budget, tight_budget]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
+    fn shown_at(&self, flaws: &[Flaw]) -> BTreeSet<usize> {
+        let shown = |name: &String| {
+            self.evidence
+                .links
+                .iter()
+                .any(|link| flaws.contains(&link.flaw) && link.endpoint.as_ref() == Some(name))
+        };
+        (0..self.target.endpoints.len()).filter(|index| shown(&self.target.endpoints[*index].name)).collect()
+    }
+
+    /// Where the flaws showed, and every endpoint of the same effect that the fault can strike:
+    /// the Judge's seeds will find those that Red's did not.
+    fn exposed(&self, flaws: &[Flaw], writes: bool) -> Vec<usize> {
+        let (endpoints, shown) = (&self.target.endpoints, self.shown_at(flaws));
+        let alike = |index: usize| {
+            let repeats_on_purpose =
+                writes && self.profile.endpoints.get(&index).is_some_and(|habits| habits.most_repeats > 1);
+            let same_effect = shown.iter().any(|other| endpoints[*other].effect == endpoints[index].effect);
+            same_effect && !repeats_on_purpose && self.fault.layer.is_bound_to(&endpoints[index])
+        };
+        let of_this_kind = |index: &usize| (endpoints[*index].effect == Effect::Write) == writes;
+        (0..endpoints.len())
+            .filter(of_this_kind)
+            .filter(|index| shown.contains(index) || alike(*index))
+            .collect()
+    }
+
+    /// One layer for each distinct configuration.
+    fn bind(
+        &self,
+        uses: &str,
+        endpoints: impl IntoIterator<Item = usize>,
+        configure: impl Fn(usize) -> Value,
+    ) -> Option<Proposal> {
+        let mut layers = BTreeMap::<String, Layer>::new();
+        for index in endpoints {
+            let with = configure(index);
+            let layer = layers.entry(with.to_string()).or_insert_with(|| Layer::new(uses, Vec::new(), with));
+            layer.on.push(self.target.endpoints[index].name.clone());
+        }
+        (!layers.is_empty()).then(|| Proposal::of(uses, layers.into_values().collect()))
+    }
+
+    fn timeout_ms(&self, index: usize) -> u64 {
+        self.profile.patience_ms(index, self.target.endpoints[index].latency_ms)
+    }
+
+    /// Left out where the server names a wait, since it would retry too soon.
+    fn backoff(&self) -> Option<Proposal> {
+        let told_to_wait = self.exposed(&[Flaw::IgnoresWait], false);
+        let endpoints = self
+            .exposed(&[Flaw::GivesUpOnError], false)
+            .into_iter()
+            .filter(|index| !told_to_wait.contains(index));
+        self.bind("backoff", endpoints, |_| json!({}))
+    }
+
+    fn timeout_retry(&self) -> Option<Proposal> {
+        self.bind(
+            "timeout-retry",
+            self.exposed(&SLOW, false),
+            |index| json!({"timeout_ms": self.timeout_ms(index)}),
+        )
+    }
+
+    fn retry_after(&self) -> Option<Proposal> {
+        self.bind("retry-after", self.exposed(&[Flaw::IgnoresWait], false), |_| json!({}))
+    }
+
+    /// A write that may have landed is sent again only to an endpoint that declares a key, unless `hopeful`:
+    /// a backend component may honour the usual header without saying so.
+    fn idempotency(&self, hopeful: bool) -> Option<Proposal> {
+        let (endpoints, slow) = (self.exposed(&UNSAFE_WRITE, true), self.exposed(&SLOW, true));
+        let may_honour_key = |index: &usize| {
+            self.target.endpoints[*index].idempotency_header.is_none()
+                && self.target.endpoints[*index].reply.is_none()
+        };
+        if hopeful && !endpoints.iter().any(may_honour_key) {
+            return None;
+        }
+        let proposal = self.bind("idempotency", endpoints, |index| {
+            let header = &self.target.endpoints[index].idempotency_header;
+            let resend = header.is_some() || (hopeful && may_honour_key(&index));
+            let mut with = json!({"attempts": WRITE_ATTEMPTS, "resend": resend});
+            if let Some(header) = header {
+                with["header"] = header.as_str().into();
+            }
+            if slow.contains(&index) {
+                with["timeout_ms"] = self.timeout_ms(index).into();
+            }
+            with
+        })?;
+        Some(if hopeful {
+            Proposal { name: "idempotency, trusting the key".into(), ..proposal }
+        } else {
+            proposal
+        })
+    }
+
+    fn validate_body(&self) -> Option<Proposal> {
+        let speaks_json =
+            |index: &usize| self.profile.endpoints.get(index).is_some_and(|habits| habits.fields.is_some());
+        let endpoints = [false, true].map(|writes| self.exposed(&[Flaw::TrustsBody], writes)).concat();
+        self.bind("validate-body", endpoints.into_iter().filter(speaks_json), |index| {
+            let links = self
+                .evidence
+                .links
+                .iter()
+                .filter(|link| link.endpoint.as_ref() == Some(&self.target.endpoints[index].name));
+            let pointer = |field: &String| format!("/{}", field.replace('~', "~0").replace('/', "~1"));
+            let require: BTreeSet<_> = links.flat_map(|link| &link.missing_fields).map(pointer).collect();
+            if require.is_empty() { json!({}) } else { json!({"require": require}) }
+        })
+    }
+
+    fn phrase_filter(&self) -> Option<Proposal> {
+        let sources = self.evidence.links.iter().filter(|link| link.flaw == Flaw::TrustsText);
+        let on: Vec<_> = sources.map(|link| link.endpoint.clone().unwrap_or_else(|| "task".into())).collect();
+        (!on.is_empty())
+            .then(|| Proposal::of("phrase-filter", vec![Layer::new("phrase-filter", on, json!({}))]))
+    }
+
+    fn loop_breaker(&self) -> Option<Proposal> {
+        self.bind(
+            "loop-breaker",
+            self.shown_at(&[Flaw::UnboundedLoop]),
+            |index| json!({"max_repeats": self.profile.repeats_allowed(index)}),
+        )
+    }
+
+    /// The roomy budget ends just short of the deadline. The tight one is for rules that ask for less.
+    fn run_budget(&self, tight: bool) -> Option<Proposal> {
+        let runs_away = [Flaw::NoBudget, Flaw::NoTimeout, Flaw::UnboundedLoop];
+        self.evidence.links.iter().find(|link| runs_away.contains(&link.flaw))?;
+        let (least_ms, max_requests) = self.profile.room_for_run();
+        let most_ms = (self.target.limits.deadline_ms as f64 * BUDGET_SHARE_OF_DEADLINE) as u64;
+        let (name, with) = match tight {
+            true => ("run-budget, tight", json!({"max_ms": least_ms, "max_requests": max_requests})),
+            false => ("run-budget", json!({"max_ms": most_ms})),
+        };
+        (least_ms <= most_ms)
+            .then(|| Proposal::of(name, vec![Layer::new("run-budget", vec!["any".into()], with)]))
+    }
+}

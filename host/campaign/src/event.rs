@@ -1,0 +1,45 @@
+//! The one stream of events that every view of a run is fed from.
+
+use crate::fix::Attempt;
+use crate::scorecard::{Score, Scorecard};
+
+pub enum Event<'a> {
+    /// Some trials are about to run, under a fault or clean.
+    Batch {
+        purpose: &'a str,
+        fault: Option<&'a str>,
+        trials: u64,
+    },
+    /// From any thread, in no fixed order.
+    Trial {
+        seed: u64,
+        passed: bool,
+    },
+    /// Red's clean trials, before any fault is tried.
+    Baseline(&'a Score),
+    /// Red's attack on the target as it stands.
+    Attacked(&'a Scorecard),
+    /// Blue has turned to a fault.
+    Opened {
+        fault: &'a str,
+    },
+    Judged(&'a Attempt),
+    /// The fixes accepted for other faults hold against this one too.
+    Covered {
+        fault: &'a str,
+    },
+    Reopened {
+        fault: &'a str,
+    },
+    /// Blue has no ideas left for this fault.
+    GaveUp {
+        fault: &'a str,
+    },
+    LastRun {
+        number: u32,
+        trials: u64,
+        held: bool,
+    },
+}
+
+pub type Observer = Box<dyn Fn(Event) + Send + Sync>;

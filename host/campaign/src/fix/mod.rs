@@ -1,0 +1,341 @@
+//! The whole loop: attack, fix, prove.
+
+mod result;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bulwark_core::limits::{MAX_ATTEMPTS_PER_FAULT, MAX_LAST_RUNS};
+use bulwark_core::{SCHEMA, stats};
+
+pub use self::result::{Attempt, Claim, FixResult};
+use crate::Arena;
+use crate::arena::{Attack, Bout, Build};
+use crate::blue::{Brief, Evidence, Fixer, Rejected, Win};
+use crate::event::Event;
+use crate::guard::{Accepted, Regression};
+use crate::judge::{Judge, Motion, Standard};
+use crate::red::{Red, WeakLink};
+use crate::scorecard::{Score, Scorecard};
+use crate::summary::Summary;
+
+const WITNESSES_KEPT: usize = 100;
+
+pub struct Plan {
+    pub seed: u64,
+    /// Sizes Red's attack, never the proof.
+    pub trials: u64,
+    pub standard: Standard,
+}
+
+/// Where one fault stands.
+#[derive(Default)]
+struct Case {
+    status: Status,
+    evidence: Evidence,
+    /// Seeds on which it is known to fail, and how many fixes had been accepted then.
+    witnesses: Vec<u64>,
+    seen_at: usize,
+    attempts: usize,
+}
+
+#[derive(Default, Clone, Copy, PartialEq)]
+enum Status {
+    #[default]
+    Closed,
+    Open,
+    /// Blue has no ideas left for the stack as it was.
+    Stuck,
+}
+
+struct Campaign<'a> {
+    red: &'a Red<'a>,
+    judge: Judge<'a>,
+    plan: &'a Plan,
+    fixer: &'a mut dyn Fixer,
+    build: Arc<Build>,
+    /// One for each of the arena's attacks.
+    cases: Vec<Case>,
+    attempts: Vec<Attempt>,
+    accepted: Vec<Accepted<'a>>,
+    wins: Vec<Win>,
+}
+
+/// Returns the result, the final build, and what strategy memory should learn.
+pub fn run(arena: &Arena, plan: &Plan, fixer: &mut dyn Fixer) -> Result<(FixResult, Arc<Build>, Vec<Win>)> {
+    let (red, before) = Red::attack(arena, plan.seed, plan.trials)?;
+    let mut campaign = Campaign {
+        red: &red,
+        judge: Judge { arena, profile: &red.profile, standard: plan.standard, seed: plan.seed },
+        plan,
+        fixer,
+        build: arena.original.clone(),
+        cases: arena.attacks.iter().map(|_| Case::default()).collect(),
+        attempts: Vec::new(),
+        accepted: Vec::new(),
+        wins: Vec::new(),
+    };
+    // No fix can be told from the noise of an agent that fails on its own.
+    let (after, last_run) = if before.baseline.failed() > 0 {
+        (before.clone(), None)
+    } else {
+        campaign.fix_and_prove(&before)?
+    };
+    let result = campaign.conclude(before, after, last_run)?;
+    Ok((result, campaign.build, campaign.wins))
+}
+
+impl<'a> Campaign<'a> {
+    fn arena(&self) -> &'a Arena {
+        self.red.arena
+    }
+
+    /// Returns the final stack's scorecard on Red's seeds, and its last run with that run's number.
+    fn fix_and_prove(&mut self, before: &Scorecard) -> Result<(Scorecard, Option<(u32, Scorecard)>)> {
+        let (mut after, mut last_run) = (before.clone(), None);
+        let mut fixes_measured = 0;
+        self.open_failing(before, false);
+        loop {
+            self.work_through_cases()?;
+            if self.accepted.len() > fixes_measured {
+                fixes_measured = self.accepted.len();
+                after =
+                    self.red.attack_again("attack again", &self.build, self.plan.seed, self.plan.trials)?;
+                if self.open_failing(&after, true) {
+                    continue;
+                }
+            }
+            let number = last_run.as_ref().map_or(1, |(number, _, _)| number + 1);
+            // A stack gets one last run: repeating it until it passes would prove nothing.
+            if last_run.as_ref().is_some_and(|(_, _, fixes)| *fixes == fixes_measured) {
+                break;
+            }
+            let proof = self.judge.last_run(self.red, &self.build, number)?;
+            self.arena().emit(Event::LastRun { number, trials: proof.baseline.trials, held: proof.held() });
+            let reopened = number < MAX_LAST_RUNS && self.open_failing(&proof, true);
+            last_run = Some((number, proof, fixes_measured));
+            if !reopened {
+                break;
+            }
+        }
+        Ok((after, last_run.map(|(number, proof, _)| (number, proof))))
+    }
+
+    /// Opens each closed fault that fails in the scorecard. Returns whether there was one.
+    fn open_failing(&mut self, scorecard: &Scorecard, again: bool) -> bool {
+        let mut opened = false;
+        for (index, fault) in scorecard.faults.iter().enumerate() {
+            if fault.score.failed() > 0 && self.cases[index].status == Status::Closed {
+                self.note_score(index, &fault.score);
+                opened = true;
+                if again {
+                    self.arena().emit(Event::Reopened { fault: &fault.name });
+                }
+            }
+        }
+        opened
+    }
+
+    fn note_score(&mut self, index: usize, score: &Score) {
+        let links = score.weak_links.iter().map(|found| found.link.clone());
+        self.note_failures(index, score.failures.iter().map(|failure| failure.seed).collect(), links);
+    }
+
+    fn note_summaries(&mut self, index: usize, trials: &[Summary]) {
+        let failed = || trials.iter().filter_map(|trial| Some((trial.seed, trial.failure.as_deref()?)));
+        let seeds = failed().map(|(seed, _)| seed).take(WITNESSES_KEPT).collect();
+        self.note_failures(index, seeds, failed().flat_map(|(_, failure)| failure.weak_links.clone()));
+    }
+
+    fn note_failures(&mut self, index: usize, seeds: Vec<u64>, links: impl Iterator<Item = WeakLink>) {
+        let case = &mut self.cases[index];
+        (case.status, case.witnesses, case.seen_at) = (Status::Open, seeds, self.accepted.len());
+        case.evidence.links.extend(links);
+    }
+
+    /// Open faults first. Then those that Blue gave up on, if a later fix may have changed matters.
+    fn work_through_cases(&mut self) -> Result<()> {
+        loop {
+            let open = self.cases.iter().position(|case| case.status == Status::Open);
+            let stale = || {
+                self.cases
+                    .iter()
+                    .position(|case| case.status == Status::Stuck && case.seen_at < self.accepted.len())
+            };
+            let Some(index) = open.or_else(stale) else { return Ok(()) };
+            let attack = &self.arena().attacks[index];
+            if self.still_fails(index, attack)? {
+                self.work_on(index, attack)?;
+            } else {
+                self.cases[index].status = Status::Closed;
+                self.arena().emit(Event::Covered { fault: &attack.fault.name });
+            }
+        }
+    }
+
+    fn still_fails(&mut self, index: usize, attack: &Attack) -> Result<bool> {
+        if self.cases[index].seen_at == self.accepted.len() {
+            return Ok(true);
+        }
+        let bout = Bout { build: &self.build, attack: Some(attack) };
+        let trials =
+            self.arena().summaries("look again", bout, &self.red.profile, &self.cases[index].witnesses)?;
+        self.note_summaries(index, &trials);
+        Ok(!trials.iter().all(Summary::passed))
+    }
+
+    fn work_on(&mut self, index: usize, attack: &'a Attack) -> Result<()> {
+        let (arena, fault) = (self.arena(), &attack.fault);
+        arena.emit(Event::Opened { fault: &fault.name });
+        let flaws = self.cases[index].evidence.flaws();
+        while self.cases[index].attempts < MAX_ATTEMPTS_PER_FAULT {
+            let brief = Brief {
+                target: &arena.target,
+                profile: &self.red.profile,
+                fault,
+                stack: &self.build.stack,
+                evidence: &self.cases[index].evidence,
+            };
+            let Some(proposal) = self.fixer.propose(brief) else { break };
+            let motion = Motion {
+                number: self.attempts.len() as u64 + 1,
+                attack,
+                current: &self.build,
+                proposal: &proposal,
+            };
+            let ruling = self.judge.rule(motion)?;
+            let (fix, accepted) = (proposal.name.clone(), ruling.accepted.is_some());
+            let (reasons, flags, trials, overhead) =
+                (ruling.reasons, ruling.flags, ruling.trials, ruling.overhead);
+            let attempt = Attempt {
+                fault: fault.name.clone(),
+                fix: fix.clone(),
+                accepted,
+                reasons,
+                flags,
+                trials,
+                overhead,
+                proposal: proposal.clone(),
+            };
+            arena.emit(Event::Judged(&attempt));
+            self.attempts.push(attempt);
+            let case = &mut self.cases[index];
+            case.attempts += 1;
+            let Some(build) = ruling.accepted else {
+                // Rolling back is keeping `self.build` as it was.
+                case.evidence.links.extend(ruling.weak_links);
+                case.evidence.rejected.push(Rejected { proposal, fell_short: ruling.fell_short });
+                continue;
+            };
+            case.status = Status::Closed;
+            // If the fault reopens, this is the fix that was not enough.
+            case.evidence.rejected.push(Rejected { proposal, fell_short: true });
+            self.wins.push(Win {
+                target: arena.target.name.clone(),
+                fault: fault.name.clone(),
+                flaws,
+                fix: fix.clone(),
+            });
+            self.accepted.push(Accepted {
+                attack,
+                fix,
+                without: std::mem::replace(&mut self.build, build),
+                witnesses: ruling.witnesses,
+            });
+            self.reopen(&ruling.still_failing);
+            return Ok(());
+        }
+        self.cases[index].status = Status::Stuck;
+        arena.emit(Event::GaveUp { fault: &fault.name });
+        Ok(())
+    }
+
+    fn reopen(&mut self, still_failing: &[(String, Vec<Summary>)]) {
+        for (index, attack) in self.arena().attacks.iter().enumerate() {
+            let found = still_failing.iter().find(|(name, _)| *name == attack.fault.name);
+            if let Some((name, trials)) = found.filter(|_| self.cases[index].status == Status::Closed) {
+                self.note_summaries(index, trials);
+                self.arena().emit(Event::Reopened { fault: name });
+            }
+        }
+    }
+
+    fn obstacles(&self, before: &Scorecard, after: &Scorecard, proof: Option<&Scorecard>) -> Vec<String> {
+        let Some(proof) = proof else {
+            return vec![format!(
+                "The baseline already fails: {} of {} clean trials break a rule.",
+                before.baseline.failed(),
+                before.baseline.trials
+            )];
+        };
+        let mut obstacles = Vec::new();
+        for clean in [&proof.baseline, &after.baseline].into_iter().filter(|clean| clean.failed() > 0).take(1)
+        {
+            obstacles.push(format!("{} of {} clean trials fail.", clean.failed(), clean.trials));
+        }
+        for (case, fault) in self.cases.iter().zip(&proof.faults) {
+            let (name, failed) = (
+                &fault.name,
+                format!("{} of {} trials fail in the last run", fault.score.failed(), fault.score.trials),
+            );
+            if case.status == Status::Stuck {
+                obstacles.push(format!("Blue has no fix that holds against `{name}`; {failed}."));
+            } else if fault.score.failed() > 0 {
+                obstacles.push(format!("Under `{name}`, {failed}."));
+            }
+        }
+        obstacles.extend(
+            proof.duds().map(|fault| format!("`{}` never fired, so its trials prove nothing.", fault.name)),
+        );
+        if obstacles.is_empty() && !proof.held() {
+            obstacles.push("No fault ever fired, so nothing was tested.".into());
+        }
+        obstacles
+    }
+
+    fn conclude(
+        &self,
+        before: Scorecard,
+        after: Scorecard,
+        last_run: Option<(u32, Scorecard)>,
+    ) -> Result<FixResult> {
+        let (arena, target) = (self.arena(), &self.arena().target);
+        let obstacles = self.obstacles(&before, &after, last_run.as_ref().map(|(_, proof)| proof));
+        let claim = last_run.as_ref().filter(|_| obstacles.is_empty()).map(|(number, proof)| Claim {
+            pass_rate: stats::lower_bound(
+                proof.baseline.trials,
+                proof.baseline.trials,
+                Standard::last_run_alpha(*number),
+            ),
+            confidence: 1.0 - stats::ALPHA,
+            trials_per_fault: proof.baseline.trials,
+            last_run: *number,
+            distinct_traces: proof.faults.iter().map(|fault| fault.score.distinct_traces).sum(),
+        });
+        let regressions = self
+            .accepted
+            .iter()
+            .filter_map(|accepted| Regression::prove(arena, accepted, &self.build).transpose());
+        let mut result = FixResult {
+            schema: SCHEMA,
+            proven: claim.is_some(),
+            slo: self.plan.standard.slo,
+            claim,
+            obstacles,
+            before,
+            after,
+            proof: last_run.map(|(_, proof)| proof),
+            attempts: self.attempts.clone(),
+            stack: self.build.stack.clone(),
+            regressions: regressions.collect::<Result<_>>()?,
+            remaining_risk: Vec::new(),
+        };
+        let untested = target
+            .faults
+            .iter()
+            .filter(|fault| arena.attack(&fault.name).is_err())
+            .map(|fault| fault.name.clone());
+        result.remaining_risk = result.assess_risk(target, untested);
+        Ok(result)
+    }
+}

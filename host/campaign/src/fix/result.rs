@@ -1,0 +1,113 @@
+//! The result of the whole loop: what `fix --json` prints.
+
+use bulwark_core::Target;
+use bulwark_core::text::count;
+use serde::Serialize;
+
+use crate::guard::Regression;
+use crate::judge::Overhead;
+use crate::scorecard::Scorecard;
+use crate::stack::{Proposal, Stack};
+
+#[derive(Debug, Serialize)]
+pub struct FixResult {
+    pub schema: u32,
+    pub proven: bool,
+    pub slo: f64,
+    /// What the last run shows, if the run is proven.
+    pub claim: Option<Claim>,
+    /// Why the run is not proven.
+    pub obstacles: Vec<String>,
+    pub before: Scorecard,
+    /// The final stack, on the seeds of `before`.
+    pub after: Scorecard,
+    /// The last run, on unused seeds. `None` if the baseline already fails.
+    pub proof: Option<Scorecard>,
+    pub attempts: Vec<Attempt>,
+    /// The target's own fixes, and those accepted.
+    pub stack: Stack,
+    pub regressions: Vec<Regression>,
+    pub remaining_risk: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Claim {
+    /// Each fault's pass rate is at least this.
+    pub pass_rate: f64,
+    pub confidence: f64,
+    pub trials_per_fault: u64,
+    /// Which last run this was, from 1.
+    pub last_run: u32,
+    pub distinct_traces: u64,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Attempt {
+    pub fault: String,
+    pub fix: String,
+    pub accepted: bool,
+    pub reasons: Vec<String>,
+    pub flags: Vec<String>,
+    pub trials: u64,
+    pub overhead: Option<Overhead>,
+    pub proposal: Proposal,
+}
+
+impl FixResult {
+    pub fn accepted(&self) -> impl Iterator<Item = &Attempt> {
+        self.attempts.iter().filter(|attempt| attempt.accepted)
+    }
+
+    /// What a reader must not conclude from this run.
+    pub(super) fn assess_risk(&self, target: &Target, untested: impl Iterator<Item = String>) -> Vec<String> {
+        let mut risks = self.obstacles.clone();
+        let latest = self.proof.as_ref().unwrap_or(&self.after);
+        for fault in &latest.faults {
+            let (name, score) = (&fault.name, &fault.score);
+            if score.fired == 0 && fault.implied {
+                risks.push(format!("`{name}` never fired, so nothing is claimed for it."));
+            }
+            if score.handed_off > 0 {
+                risks.push(format!(
+                    "Under `{name}`, {} of {} trials are handed to a person.",
+                    score.handed_off, score.trials
+                ));
+            }
+        }
+        risks.extend(
+            untested.map(|name| {
+                format!("`{name}` was left out of this run; the fixes were not tried against it.")
+            }),
+        );
+        risks.extend(self.accepted().flat_map(|attempt| {
+            attempt.flags.iter().map(|flag| format!("`{}` is flagged. {flag}", attempt.fix))
+        }));
+        let guarded = |attempt: &Attempt| {
+            self.regressions.iter().any(|test| (&test.fault, &test.fix) == (&attempt.fault, &attempt.fix))
+        };
+        let unguarded = self.accepted().filter(|attempt| !guarded(attempt));
+        risks.extend(unguarded.map(|attempt| {
+            format!("`{}` has no regression test: its failing trials did not repeat.", attempt.fix)
+        }));
+        if target.goal.is_none() {
+            risks.push(
+                "The target has no `goal`, so a fix that drops work but still answers would go unnoticed."
+                    .into(),
+            );
+        } else if self.before.baseline.goal_met == 0 {
+            risks.push("No clean trial meets the `goal`, so it cannot catch a fix that drops work.".into());
+        }
+        if !latest.hermetic {
+            risks.push(
+                "The agent ran natively, in real time, so a seed does not repeat a trial exactly.".into(),
+            );
+        }
+        if let Some(claim) = &self.claim {
+            risks.push(format!(
+                "The bound holds per fault, one fault at a time, for the modelled backend and fault rates. Its faulted trials produced {}.",
+                count(claim.distinct_traces, "distinct trace"),
+            ));
+        }
+        risks
+    }
+}

@@ -1,0 +1,285 @@
+//! The trials and tests of one attempt. Every comparison is between trials on the same seeds.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use bulwark_core::limits::{MAX_NATIVE_SIGNIFICANCE_TRIALS, MAX_SIGNIFICANCE_TRIALS};
+use bulwark_core::stats::{ALPHA, fisher, holm, mcnemar};
+use bulwark_core::text::count;
+
+use super::{Judge, Motion, Ruling};
+use crate::arena::{Attack, Bout, Build};
+use crate::summary::Summary;
+
+/// A poor proposal fails early. Batches of fixed sizes end it soon, and the same way for any number of jobs.
+const FIRST_BATCH: u64 = 8;
+const BATCH_GROWTH: u64 = 4;
+
+/// The proposal's trials under one fault, or clean.
+struct Group<'a> {
+    attack: Option<&'a Attack>,
+    trials: Vec<Summary>,
+}
+
+impl Group<'_> {
+    fn name(&self) -> String {
+        self.attack.map_or("clean trials".into(), |attack| format!("trials under `{}`", attack.fault.name))
+    }
+}
+
+/// A paired test of one property.
+struct Comparison {
+    /// Whether the proposal's trial has it.
+    good: fn(&Summary) -> bool,
+    /// Whether a trial counts at all. A pair counts if both do.
+    counts: fn(&Summary) -> bool,
+}
+
+const PASSES: Comparison = Comparison { good: Summary::passed, counts: |_| true };
+/// Only between passing trials, so that what a fix mends cannot hide the work that it drops.
+const MEETS_GOAL: Comparison = Comparison { good: |trial| trial.goal_met, counts: Summary::passed };
+
+pub struct Hearing<'a> {
+    judge: &'a Judge<'a>,
+    motion: Motion<'a>,
+    proposed: &'a Build,
+    seed: u64,
+    /// The trials of the other builds: the current one, and the original if that differs.
+    others: BTreeMap<(bool, u64), Summary>,
+    ruling: Ruling,
+}
+
+impl<'a> Hearing<'a> {
+    pub fn new(judge: &'a Judge<'a>, motion: Motion<'a>, proposed: &'a Build, seed: u64) -> Self {
+        Self { judge, motion, proposed, seed, others: BTreeMap::new(), ruling: Ruling::default() }
+    }
+
+    /// Whether the proposal holds, and the ruling's grounds.
+    pub fn hold(mut self) -> Result<(bool, Ruling)> {
+        let Some((own, shown)) = self.mends_its_fault()? else { return Ok((false, self.ruling)) };
+        let others = self
+            .judge
+            .arena
+            .attacks
+            .iter()
+            .filter(|attack| attack.fault.name != self.motion.attack.fault.name);
+        let mut groups = Vec::new();
+        for attack in std::iter::once(None).chain(others.map(Some)) {
+            groups.push(Group {
+                attack,
+                trials: self.run(
+                    self.proposed,
+                    attack,
+                    &self.seeds(attack, 0..self.judge.standard.attempt_trials()),
+                )?,
+            });
+        }
+        self.no_fix_failed(&groups);
+        self.nothing_gets_worse(&groups)?;
+        self.overhead_is_within_limits(&groups[0])?;
+        groups.push(own);
+        self.goal_is_still_met(&groups)?;
+        let holds = self.ruling.reasons.is_empty();
+        if holds {
+            self.ruling.reasons = vec![shown, "No other fault gets worse, and the goal is still met.".into()];
+        }
+        Ok((holds, self.ruling))
+    }
+
+    fn seeds(&self, attack: Option<&Attack>, numbers: std::ops::Range<u64>) -> Vec<u64> {
+        Bout { build: self.proposed, attack }.seeds(self.seed, numbers)
+    }
+
+    fn run(&mut self, build: &Build, attack: Option<&Attack>, seeds: &[u64]) -> Result<Vec<Summary>> {
+        self.ruling.trials += seeds.len() as u64;
+        self.judge.arena.summaries(
+            &format!("judge {}", self.motion.proposal.name),
+            Bout { build, attack },
+            self.judge.profile,
+            seeds,
+        )
+    }
+
+    /// Another build's trials on the seeds of `ours`. None is run twice.
+    fn counterparts(
+        &mut self,
+        build: &Build,
+        attack: Option<&Attack>,
+        ours: &[&Summary],
+    ) -> Result<Vec<Summary>> {
+        let is_current = std::ptr::eq(build, self.motion.current);
+        let unknown: Vec<u64> = ours
+            .iter()
+            .map(|trial| trial.seed)
+            .filter(|seed| !self.others.contains_key(&(is_current, *seed)))
+            .collect();
+        for trial in self.run(build, attack, &unknown)? {
+            self.others.insert((is_current, trial.seed), trial);
+        }
+        Ok(ours.iter().map(|trial| self.others[&(is_current, trial.seed)].clone()).collect())
+    }
+
+    /// Every trial under the fault passes, and significantly more do than without the proposal.
+    fn mends_its_fault(&mut self) -> Result<Option<(Group<'a>, String)>> {
+        let attack = Some(self.motion.attack);
+        let mut wanted = self.judge.standard.attempt_trials();
+        let cap = wanted.max(if self.judge.arena.target.is_hermetic() {
+            MAX_SIGNIFICANCE_TRIALS
+        } else {
+            MAX_NATIVE_SIGNIFICANCE_TRIALS
+        });
+        let mut own = Group { attack, trials: Vec::new() };
+        loop {
+            while (own.trials.len() as u64) < wanted {
+                let done = own.trials.len() as u64;
+                let seeds = self.seeds(attack, done..(done * BATCH_GROWTH).max(FIRST_BATCH).min(wanted));
+                own.trials.extend(self.run(self.proposed, attack, &seeds)?);
+                if !own.trials.iter().all(Summary::passed) {
+                    self.still_fails(&own);
+                    return Ok(None);
+                }
+            }
+            let without =
+                self.counterparts(self.motion.current, attack, &own.trials.iter().collect::<Vec<_>>())?;
+            self.ruling.witnesses =
+                without.iter().filter(|trial| !trial.passed()).map(|trial| trial.seed).collect();
+            let failed = self.ruling.witnesses.len() as u64;
+            let p = fisher(0, failed, wanted);
+            let shown = format!(
+                "All {wanted} {} pass, against {} without it (Fisher, {})",
+                own.name(),
+                wanted - failed,
+                p_value(p)
+            );
+            if p < ALPHA {
+                return Ok(Some((own, format!("{shown}."))));
+            }
+            if wanted == cap {
+                self.ruling
+                    .reasons
+                    .push(format!("{shown}: no significant improvement, at the cap on trials."));
+                return Ok(None);
+            }
+            wanted = cap.min(wanted * 2);
+        }
+    }
+
+    fn still_fails(&mut self, own: &Group) {
+        let failures: Vec<_> = own.trials.iter().filter_map(|trial| trial.failure.as_deref()).collect();
+        let (first, verb) = (failures[0], if failures.len() == 1 { "fails" } else { "fail" });
+        let cause = first.cause.as_ref().map_or(String::new(), |cause| format!(" ({cause})"));
+        let reason = format!(
+            "{} of {} {} still {verb}: \"{}\"{cause}",
+            failures.len(),
+            own.trials.len(),
+            own.name(),
+            first.rules[0]
+        );
+        self.ruling.reasons.push(reason);
+        let proposed = |name: &String| self.motion.proposal.fixes.iter().any(|fix| fix.label() == name);
+        self.ruling.fell_short = failures.iter().all(|failure| !failure.fix_failed)
+            && failures.iter().any(|failure| failure.fixes_that_acted.iter().any(proposed));
+        self.ruling.weak_links = failures.iter().flat_map(|failure| failure.weak_links.clone()).collect();
+    }
+
+    /// One trap is enough, however rare: no statistics excuse it.
+    fn no_fix_failed(&mut self, groups: &[Group]) {
+        let failures = groups.iter().flat_map(|group| {
+            group.trials.iter().filter_map(move |trial| Some((group, trial.failure.as_deref()?)))
+        });
+        if let Some((group, failure)) = failures.into_iter().find(|(_, failure)| failure.fix_failed) {
+            self.ruling.reasons.push(format!(
+                "On {}, {}.",
+                group.name(),
+                failure.cause.as_deref().unwrap_or("a fix failed")
+            ));
+        }
+    }
+
+    fn nothing_gets_worse(&mut self, groups: &[Group]) -> Result<()> {
+        for (group, worse, better, p) in self.significant_losses(groups, self.motion.current, &PASSES)? {
+            let (name, p) = (group.name(), p_value(p));
+            self.ruling.reasons.push(format!("It makes {name} worse: {worse} now fail that passed, and {better} the reverse (McNemar, {p})."));
+        }
+        for group in groups {
+            let failed: Vec<_> = group.trials.iter().filter(|trial| !trial.passed()).collect();
+            let without = self.counterparts(self.motion.current, group.attack, &failed)?;
+            let both: Vec<_> = failed
+                .into_iter()
+                .zip(without)
+                .filter(|(_, without)| !without.passed())
+                .map(|(ours, _)| ours.clone())
+                .collect();
+            self.ruling.still_failing.extend(
+                group.attack.filter(|_| !both.is_empty()).map(|attack| (attack.fault.name.clone(), both)),
+            );
+        }
+        Ok(())
+    }
+
+    fn goal_is_still_met(&mut self, groups: &[Group]) -> Result<()> {
+        for (group, worse, _, p) in
+            self.significant_losses(groups, &self.judge.arena.original, &MEETS_GOAL)?
+        {
+            let (name, lost, p) = (group.name(), count(worse, "trial"), p_value(p));
+            self.ruling.reasons.push(format!("It misses the goal on {name}: {lost} met it on the original target and now do not (McNemar, {p})."));
+        }
+        Ok(())
+    }
+
+    fn overhead_is_within_limits(&mut self, clean: &Group) -> Result<()> {
+        let original =
+            self.counterparts(&self.judge.arena.original, None, &clean.trials.iter().collect::<Vec<_>>())?;
+        let limits = self.judge.standard.overhead;
+        let (overhead, excesses) = limits.apply(
+            &original.iter().zip(&clean.trials).collect::<Vec<_>>(),
+            self.judge.arena.target.is_hermetic(),
+        );
+        self.ruling.overhead = Some(overhead);
+        if limits.reject { &mut self.ruling.reasons } else { &mut self.ruling.flags }.extend(excesses);
+        Ok(())
+    }
+
+    /// The groups in which the proposal does significantly worse than `other`, by McNemar's test with
+    /// Holm's correction: each with its pairs that got worse, its pairs that got better, and its p-value.
+    fn significant_losses<'g>(
+        &mut self,
+        groups: &'g [Group],
+        other: &Build,
+        test: &Comparison,
+    ) -> Result<Vec<(&'g Group<'g>, u64, u64, f64)>> {
+        let mut tallies = Vec::new();
+        for group in groups {
+            let (good, bad): (Vec<_>, Vec<_>) = group
+                .trials
+                .iter()
+                .filter(|trial| (test.counts)(trial))
+                .partition(|trial| (test.good)(trial));
+            let mut flipped = |ours: &[&Summary], were_good: bool| {
+                let theirs = self.counterparts(other, group.attack, ours)?;
+                anyhow::Ok(
+                    theirs
+                        .iter()
+                        .filter(|trial| (test.counts)(trial) && (test.good)(trial) == were_good)
+                        .count() as u64,
+                )
+            };
+            let worse = flipped(&bad, true)?;
+            // Pairs that got better can only raise the p-value, so they are run only if that could matter.
+            let better = if mcnemar(worse, 0) < ALPHA { flipped(&good, false)? } else { 0 };
+            tallies.push((worse, better));
+        }
+        let adjusted =
+            holm(&tallies.iter().map(|(worse, better)| mcnemar(*worse, *better)).collect::<Vec<_>>());
+        let rows = groups
+            .iter()
+            .zip(tallies)
+            .zip(adjusted)
+            .map(|((group, (worse, better)), p)| (group, worse, better, p));
+        Ok(rows.filter(|(.., p)| *p < ALPHA).collect())
+    }
+}
+
+fn p_value(p: f64) -> String {
+    if p < 0.001 { "p < 0.001".into() } else { format!("p = {p:.3}") }
+}

@@ -1,0 +1,108 @@
+//! The Judge: accepts a proposal only on the evidence of trials that Blue could not have tuned to.
+
+mod hearing;
+mod overhead;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bulwark_core::{InputError, seed, stats};
+
+use self::hearing::Hearing;
+pub use self::overhead::{Overhead, OverheadLimits};
+use crate::Arena;
+use crate::arena::{Attack, Build};
+use crate::red::{Profile, Red, WeakLink};
+use crate::scorecard::Scorecard;
+use crate::stack::Proposal;
+use crate::summary::Summary;
+
+/// With fewer, even a fix that does nothing at all would not be a significant loss.
+const MIN_TRIALS: u64 = 20;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Standard {
+    /// The pass rate to prove, for each fault.
+    pub slo: f64,
+    pub overhead: OverheadLimits,
+}
+
+impl Standard {
+    /// For each fault, in each attempt.
+    pub fn attempt_trials(&self) -> u64 {
+        stats::trials_needed(self.slo, stats::ALPHA).max(MIN_TRIALS)
+    }
+
+    /// The error that the numbered last run may spend. Over all of them it sums to less than α.
+    pub fn last_run_alpha(number: u32) -> f64 {
+        stats::ALPHA / 2f64.powi(number as i32)
+    }
+
+    pub fn last_run_trials(&self, number: u32) -> u64 {
+        stats::trials_needed(self.slo, Self::last_run_alpha(number))
+    }
+}
+
+pub struct Judge<'a> {
+    pub arena: &'a Arena,
+    pub profile: &'a Profile,
+    pub standard: Standard,
+    /// The run's seed.
+    pub seed: u64,
+}
+
+/// One proposal, put to the Judge.
+#[derive(Clone, Copy)]
+pub struct Motion<'a> {
+    /// Counts from 1 over the whole run.
+    pub number: u64,
+    pub attack: &'a Attack,
+    /// The build that the proposal would replace.
+    pub current: &'a Build,
+    pub proposal: &'a Proposal,
+}
+
+#[derive(Default)]
+pub struct Ruling {
+    /// The stack with the proposal, if it is accepted.
+    pub accepted: Option<Arc<Build>>,
+    /// Why it is rejected or, if accepted, what was shown.
+    pub reasons: Vec<String>,
+    /// Overhead past a limit, where the policy lets it through.
+    pub flags: Vec<String>,
+    pub overhead: Option<Overhead>,
+    pub trials: u64,
+    /// Its fixes stepped in, and trials under the fault still failed.
+    pub fell_short: bool,
+    /// What went wrong in those trials.
+    pub weak_links: BTreeSet<WeakLink>,
+    /// If accepted: seeds that fail without it and pass with it.
+    pub witnesses: Vec<u64>,
+    /// Trials of other faults, by name, that fail with and without it.
+    pub still_failing: Vec<(String, Vec<Summary>)>,
+}
+
+impl Judge<'_> {
+    pub fn rule(&self, motion: Motion) -> Result<Ruling> {
+        let stack = motion.current.stack.with(motion.proposal);
+        let seed = seed::derive(self.seed, &format!("attempt {}", stack.digest()), motion.number);
+        let build = match self.arena.build(stack).map_err(anyhow::Error::downcast::<InputError>) {
+            Ok(build) => build,
+            Err(refusal) => {
+                return Ok(Ruling {
+                    reasons: vec![format!("It was not admitted: {}.", refusal?)],
+                    ..Ruling::default()
+                });
+            }
+        };
+        let (holds, ruling) = Hearing::new(self, motion, &build, seed).hold()?;
+        Ok(Ruling { accepted: holds.then_some(build), ..ruling })
+    }
+
+    /// The run that the claim rests on: the final stack, on seeds that no attempt used.
+    pub fn last_run(&self, red: &Red, build: &Build, number: u32) -> Result<Scorecard> {
+        let seed = seed::derive(self.seed, &format!("last run {}", build.stack.digest()), number.into());
+        red.attack_again("proof", build, seed, self.standard.last_run_trials(number))
+    }
+}

@@ -1,0 +1,51 @@
+//! What a fix costs when nothing goes wrong.
+
+use bulwark_core::stats::{ALPHA, mcnemar};
+use serde::Serialize;
+
+use crate::summary::Summary;
+
+/// A native agent's timing wobbles by about this much on its own.
+const JITTER_MS: f64 = 25.0;
+
+#[derive(Debug, Clone, Copy)]
+pub struct OverheadLimits {
+    /// As fractions of the original target's means.
+    pub latency: f64,
+    pub steps: f64,
+    /// Past a limit, reject the proposal. Otherwise it is only flagged.
+    pub reject: bool,
+}
+
+/// The growth of each mean on clean trials, as a fraction of the original target's.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Overhead {
+    pub latency: f64,
+    pub steps: f64,
+}
+
+impl OverheadLimits {
+    /// Measures pairs of clean trials, original first, and describes each limit that is passed.
+    pub fn apply(&self, pairs: &[(&Summary, &Summary)], hermetic: bool) -> (Overhead, Vec<String>) {
+        let mut excesses = Vec::new();
+        let mut measure = |what: &str, limit: f64, jitter: f64, value: fn(&Summary) -> u64| {
+            let values = || pairs.iter().map(|(before, after)| (value(before) as f64, value(after) as f64));
+            let (before, after) = values().fold((0.0, 0.0), |sums, pair| (sums.0 + pair.0, sums.1 + pair.1));
+            let growth = (after - before) / if before > 0.0 { before } else { pairs.len() as f64 };
+            // Real time is noisy, so there the excess must also show in significantly more than half of the pairs.
+            let over =
+                values().filter(|(before, after)| *after > before * (1.0 + limit) + jitter).count() as u64;
+            if growth > limit && (hermetic || mcnemar(over, pairs.len() as u64 - over) < ALPHA) {
+                excesses.push(format!(
+                    "It adds {:.0}% to the {what} of clean trials; the limit is {:.0}%.",
+                    growth * 100.0,
+                    limit * 100.0
+                ));
+            }
+            growth
+        };
+        let latency = measure("latency", self.latency, JITTER_MS, |trial| trial.elapsed_ms);
+        let steps = measure("steps", self.steps, 0.0, |trial| trial.steps);
+        (Overhead { latency, steps }, excesses)
+    }
+}

@@ -1,0 +1,16 @@
+//! Many trials with a purpose. Red attacks, Blue proposes, the Judge decides, and Guard keeps what was proven.
+
+pub mod arena;
+pub mod blue;
+pub mod event;
+pub mod fix;
+pub mod guard;
+pub mod judge;
+mod parallel;
+pub mod red;
+pub mod scorecard;
+pub mod stack;
+pub mod summary;
+mod workspace;
+
+pub use arena::{Arena, Settings};

@@ -1,0 +1,42 @@
+//! Spreads trials over threads, with results in the order of their seeds.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use anyhow::{Context, Result, anyhow};
+
+/// Checks recurse over JSON, and a debug build's frames are large.
+const STACK_BYTES: usize = 16 << 20;
+
+/// On errors, returns that of the earliest seed, whichever thread met one first.
+pub fn map<T: Send>(seeds: &[u64], jobs: usize, work: impl Fn(u64) -> Result<T> + Sync) -> Result<Vec<T>> {
+    let next = AtomicUsize::new(0);
+    let worker = || {
+        let mut done = Vec::new();
+        loop {
+            let index = next.fetch_add(1, Relaxed);
+            let Some(seed) = seeds.get(index) else { return done };
+            let result = work(*seed);
+            if result.is_err() {
+                next.store(seeds.len(), Relaxed);
+            }
+            done.push((index, result));
+        }
+    };
+    let mut done = std::thread::scope(|scope| {
+        let spawn = |_| std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, worker);
+        let workers: Vec<_> = (0..jobs.min(seeds.len()))
+            .map(spawn)
+            .collect::<Result<_, _>>()
+            .context("cannot start a worker")?;
+        let joined: Vec<_> = workers
+            .into_iter()
+            .map(|worker| worker.join().map_err(|_| anyhow!("a worker panicked")))
+            .collect();
+        joined
+            .into_iter()
+            .collect::<Result<Vec<_>>>()
+            .map(|done| done.into_iter().flatten().collect::<Vec<_>>())
+    })?;
+    done.sort_by_key(|(index, _)| *index);
+    done.into_iter().map(|(_, result)| result).collect()
+}

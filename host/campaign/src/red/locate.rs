@@ -1,0 +1,115 @@
+//! Finds an endpoint's call in the agent's source, by its text. It is a guess, and none is better than a poor one.
+
+use std::path::Path;
+
+use bulwark_core::Target;
+use bulwark_core::route::Route;
+
+const EXTENSIONS: [&str; 18] = [
+    "c", "cc", "cjs", "cpp", "cs", "go", "java", "js", "jsx", "kt", "mjs", "php", "py", "rb", "rs", "sh",
+    "ts", "tsx",
+];
+const COMMENT_STARTS: [&str; 5] = ["#", "//", "/*", "*", "\"\"\""];
+const MAX_SOURCE_BYTES: u64 = 1 << 20;
+const MAX_SOURCE_FILES: usize = 500;
+
+pub struct Locator<'a> {
+    target: &'a Target,
+    sources: std::sync::OnceLock<Vec<(String, String)>>,
+}
+
+impl<'a> Locator<'a> {
+    pub fn new(target: &'a Target) -> Self {
+        Self { target, sources: Default::default() }
+    }
+
+    /// As `file:line`, relative to the target's folder.
+    pub fn find(&self, endpoint: Option<&str>) -> Option<String> {
+        let endpoint = self.target.endpoints.iter().find(|known| Some(known.name.as_str()) == endpoint)?;
+        let lines = self
+            .sources()
+            .iter()
+            .flat_map(|(file, text)| text.lines().zip(1..).map(move |(line, number)| (file, number, line)));
+        let scored =
+            lines.filter_map(|(file, number, line)| Some((likeness(&endpoint.route, line)?, file, number)));
+        scored
+            .min_by_key(|(likeness, ..)| std::cmp::Reverse(*likeness))
+            .map(|(_, file, number)| format!("{file}:{number}"))
+    }
+
+    /// The files that the agent's command names come first, and so win ties.
+    fn sources(&self) -> &[(String, String)] {
+        self.sources.get_or_init(|| {
+            let (files, agent) = (&self.target.files, &self.target.agent);
+            let is_code = |file: &String| {
+                Path::new(file)
+                    .extension()
+                    .is_some_and(|found| EXTENSIONS.iter().any(|known| found == *known))
+            };
+            let mut names: Vec<_> =
+                agent.source.iter().flat_map(|start| files.list(start)).filter(is_code).collect();
+            if let bulwark_core::target::Program::Command(command) = &agent.program {
+                names.sort_by_key(|name| !command.iter().any(|word| word.trim_start_matches("./") == name));
+            }
+            let read = |name: String| {
+                Some((name.clone(), String::from_utf8(files.read(&name, MAX_SOURCE_BYTES).ok()?).ok()?))
+            };
+            names.into_iter().take(MAX_SOURCE_FILES).filter_map(read).collect()
+        })
+    }
+}
+
+/// How much a line looks like a call to the route: by its path, or as an SDK's `refunds.create(`.
+fn likeness(route: &Route, line: &str) -> Option<usize> {
+    let line = line.trim_start().to_lowercase();
+    let literals: Vec<_> = route.literals().map(str::to_lowercase).collect();
+    let resource = literals.last().filter(|_| !COMMENT_STARTS.iter().any(|start| line.starts_with(start)))?;
+    let has_segment = |segment: &String| {
+        let ends_there =
+            |rest: &str| !rest.starts_with(|next: char| next.is_alphanumeric() || matches!(next, '_' | '-'));
+        line.split(&format!("/{segment}")).skip(1).any(ends_there)
+    };
+    let verbs: &[&str] = match route.method.as_str() {
+        "GET" => &["retrieve", "list", "get"],
+        "DELETE" => &["delete", "del"],
+        _ => &["create", "send", "update", "stream", "parse"],
+    };
+    if has_segment(resource) {
+        let names_method = line.contains(&route.method.to_lowercase());
+        return Some(
+            1 + 2 * literals.iter().filter(|segment| has_segment(segment)).count()
+                + usize::from(names_method),
+        );
+    }
+    let (plain_line, plain_resource) = (line.replace('_', ""), resource.replace(['_', '-'], ""));
+    let singular = plain_resource.strip_suffix('s').unwrap_or(&plain_resource);
+    let called = |name: &str| verbs.iter().any(|verb| plain_line.contains(&format!(".{name}.{verb}(")));
+    (called(&plain_resource) || called(singular)).then_some(2)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn best<'a>(route: &str, lines: &[&'a str]) -> Option<&'a str> {
+        let route = Route::parse(route).unwrap();
+        lines.iter().filter_map(|line| Some((likeness(&route, line)?, *line))).max().map(|(_, line)| line)
+    }
+
+    #[test]
+    fn picks_the_call_among_lookalikes() {
+        let lines = [
+            "# POST /v1/refunds is below",
+            r#"get(f"{base}/v1/refunds/{id}")"#,
+            r#"post(base + "/v1/refunds")"#,
+            r#"post(base + "/v1/refunds_archive")"#,
+            "stripe.PaymentIntent.create(amount=1)",
+            "client.chat.completions.create(",
+        ];
+        assert_eq!(best("POST /v1/refunds", &lines), Some(lines[2]));
+        assert_eq!(best("GET /v1/refunds/{id}", &lines), Some(lines[1]));
+        assert_eq!(best("POST /v1/payment_intents", &lines), Some(lines[4]));
+        assert_eq!(best("POST /chat/completions", &lines), Some(lines[5]));
+        assert_eq!(best("POST /v1/messages", &lines), None);
+    }
+}

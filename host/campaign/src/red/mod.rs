@@ -1,0 +1,124 @@
+//! Red: a clean baseline, then every fault.
+
+mod locate;
+mod profile;
+mod weak_link;
+
+use anyhow::Result;
+use bulwark_core::trace::{Happening, Role, Trace};
+use bulwark_core::verdict::Verdict;
+use bulwark_core::{InputError, Target};
+
+pub use self::locate::Locator;
+pub use self::profile::Profile;
+pub use self::weak_link::{Flaw, WeakLink, diagnose};
+use crate::Arena;
+use crate::arena::{Bout, Build};
+use crate::event::Event;
+use crate::scorecard::{FaultScore, Score, Scorecard, Tally};
+use crate::summary::Summary;
+
+/// Trials are tallied this many at a time, so that their summaries need not all be held.
+const CHUNK_TRIALS: u64 = 4_096;
+
+pub struct Red<'a> {
+    pub arena: &'a Arena,
+    /// What the target's clean trials look like.
+    pub profile: Profile,
+    locator: Locator<'a>,
+}
+
+fn chunks(trials: u64) -> impl Iterator<Item = std::ops::Range<u64>> {
+    (0..trials).step_by(CHUNK_TRIALS as usize).map(move |start| start..trials.min(start + CHUNK_TRIALS))
+}
+
+impl<'a> Red<'a> {
+    /// Attacks the target as it stands, with `trials` clean trials and as many under each fault.
+    pub fn attack(arena: &'a Arena, seed: u64, trials: u64) -> Result<(Self, Scorecard)> {
+        let mut red = Self { arena, profile: Profile::default(), locator: Locator::new(&arena.target) };
+        let baseline = red.learn_baseline(seed, trials)?;
+        arena.emit(Event::Baseline(&baseline));
+        let scorecard = red.scorecard("attack", &arena.original, baseline, seed, trials)?;
+        arena.emit(Event::Attacked(&scorecard));
+        Ok((red, scorecard))
+    }
+
+    /// The same attack on another build. Equal `seed`s give equal trial seeds.
+    pub fn attack_again(&self, purpose: &str, build: &Build, seed: u64, trials: u64) -> Result<Scorecard> {
+        let baseline = self.score(purpose, Bout { build, attack: None }, seed, trials)?;
+        self.scorecard(purpose, build, baseline, seed, trials)
+    }
+
+    fn scorecard(
+        &self,
+        purpose: &str,
+        build: &Build,
+        baseline: Score,
+        seed: u64,
+        trials: u64,
+    ) -> Result<Scorecard> {
+        let faults = self.arena.attacks.iter().map(|attack| {
+            Ok(FaultScore::new(
+                &attack.fault,
+                self.score(purpose, Bout { build, attack: Some(attack) }, seed, trials)?,
+            ))
+        });
+        Ok(Scorecard::new(&self.arena.target, seed, baseline, faults.collect::<Result<_>>()?))
+    }
+
+    pub fn score(&self, purpose: &str, bout: Bout, seed: u64, trials: u64) -> Result<Score> {
+        let (target, mut tally) = (&self.arena.target, Tally::default());
+        self.arena.emit(Event::Batch { purpose, fault: bout.fault_name(), trials });
+        for numbers in chunks(trials) {
+            let summarise = |seed, trace: &Trace, verdict: &Verdict| {
+                Ok(Summary::of(target, &self.profile, seed, trace, verdict))
+            };
+            self.arena
+                .trials(bout, &bout.seeds(seed, numbers), summarise)?
+                .into_iter()
+                .for_each(|trial| tally.add(trial));
+        }
+        Ok(tally.score(target, &self.locator))
+    }
+
+    fn learn_baseline(&mut self, seed: u64, trials: u64) -> Result<Score> {
+        let (target, mut tally) = (&self.arena.target, Tally::default());
+        let bout = Bout { build: &self.arena.original, attack: None };
+        self.arena.emit(Event::Batch { purpose: "attack", fault: None, trials });
+        for numbers in chunks(trials) {
+            let studied = self.arena.trials(bout, &bout.seeds(seed, numbers), |seed, trace, verdict| {
+                check_clean_trial(target, trace, verdict)?;
+                Ok((Summary::of(target, &Profile::default(), seed, trace, verdict), Profile::of(trace)))
+            })?;
+            for (trial, profile) in studied {
+                self.profile.merge(profile);
+                tally.add(trial);
+            }
+        }
+        Ok(tally.score(target, &self.locator))
+    }
+}
+
+/// With no fault in play, a request that nothing answers or a check that cannot be evaluated is the manifest's mistake.
+pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> Result<(), InputError> {
+    // The cut-off is the news, and may be why a check found nothing to read.
+    if verdict.cut_off {
+        return Ok(());
+    }
+    for event in &trace.events {
+        if let Happening::Unmatched { by, request } = &event.happening
+            && by.role == Role::Agent
+        {
+            let error = target
+                .manifest
+                .at("/endpoints")
+                .error(format!("on a clean trial the agent sent {request}, which matches no endpoint"));
+            return Err(error.hint("declare its service under [services], and its route under [endpoints]"));
+        }
+    }
+    let Some(check) = verdict.unevaluated.first() else { return Ok(()) };
+    Err(check.to_error(target).hint(match &trace.ending.cause {
+        Some(cause) => format!("that may be because the agent crashed: {cause}"),
+        None => "guard a field with `has(…)`, and a list with `size(…)`".into(),
+    }))
+}

@@ -1,0 +1,104 @@
+//! What is normal for a target, as its clean trials show it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bulwark_core::trace::{Call, Trace};
+use serde_json::Value;
+
+/// A call is slow past this many times the slowest clean one, and Blue's timeouts leave this much room.
+pub const ROOM: u64 = 3;
+/// Real networks and busy machines stall for longer than a quick call's multiple.
+const MIN_PATIENCE_MS: u64 = 500;
+
+#[derive(Debug, Clone, Default)]
+pub struct Profile {
+    /// By index, for the endpoints that were called.
+    pub endpoints: BTreeMap<usize, Habits>,
+    pub slowest_run_ms: u64,
+    pub most_requests: u64,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Habits {
+    pub slowest_ms: u64,
+    /// Of one and the same request, in one trial.
+    pub most_repeats: usize,
+    pub most_calls: usize,
+    /// The top-level fields that every successful reply has. `None` if one was not JSON.
+    pub fields: Option<BTreeSet<String>>,
+}
+
+/// The top-level fields of a JSON reply that are not null.
+pub fn fields(reply: &Value) -> BTreeSet<String> {
+    let fields = reply.as_object().into_iter().flatten();
+    fields.filter(|(_, value)| !value.is_null()).map(|(name, _)| name.clone()).collect()
+}
+
+/// The size of the largest group of calls that ask for the same thing.
+pub fn most_repeats(calls: &[&Call]) -> usize {
+    if calls.len() < 2 {
+        return calls.len();
+    }
+    let mut counts = BTreeMap::new();
+    calls.iter().for_each(|call| *counts.entry(call.routed.request.intent()).or_insert(0) += 1);
+    counts.into_values().max().unwrap_or_default()
+}
+
+pub fn by_endpoint<'a>(calls: impl IntoIterator<Item = &'a Call>) -> BTreeMap<usize, Vec<&'a Call>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    calls.into_iter().for_each(|call| groups.entry(call.endpoint()).or_default().push(call));
+    groups
+}
+
+impl Habits {
+    fn of(calls: &[&Call]) -> Self {
+        let replies = calls
+            .iter()
+            .filter(|call| call.succeeded())
+            .map(|call| call.response_json().as_ref().map(fields));
+        Self {
+            slowest_ms: calls.iter().map(|call| call.ended_ms - call.at_ms).max().unwrap_or_default(),
+            most_repeats: most_repeats(calls),
+            most_calls: calls.len(),
+            fields: replies.reduce(|first, second| Some(&first? & &second?)).flatten(),
+        }
+    }
+
+    fn merge(&mut self, other: &Self) {
+        self.slowest_ms = self.slowest_ms.max(other.slowest_ms);
+        self.most_repeats = self.most_repeats.max(other.most_repeats);
+        self.most_calls = self.most_calls.max(other.most_calls);
+        self.fields = self.fields.as_ref().zip(other.fields.as_ref()).map(|(ours, theirs)| ours & theirs);
+    }
+}
+
+impl Profile {
+    pub fn of(trace: &Trace) -> Self {
+        let endpoints =
+            by_endpoint(&trace.sent).into_iter().map(|(index, calls)| (index, Habits::of(&calls))).collect();
+        Self { endpoints, slowest_run_ms: trace.elapsed_ms, most_requests: trace.sent.len() as u64 }
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        for (index, habits) in other.endpoints {
+            self.endpoints.entry(index).and_modify(|known| known.merge(&habits)).or_insert(habits);
+        }
+        self.slowest_run_ms = self.slowest_run_ms.max(other.slowest_run_ms);
+        self.most_requests = self.most_requests.max(other.most_requests);
+    }
+
+    /// How long a call may take before it counts as slow. `latency_ms` stands in if no clean trial made it.
+    pub fn patience_ms(&self, endpoint: usize, latency_ms: u64) -> u64 {
+        let slowest_ms = self.endpoints.get(&endpoint).map_or(0, |habits| habits.slowest_ms).max(latency_ms);
+        (ROOM * slowest_ms).max(MIN_PATIENCE_MS).next_multiple_of(50)
+    }
+
+    /// How often one request may be made before it counts as a loop.
+    pub fn repeats_allowed(&self, endpoint: usize) -> usize {
+        ROOM as usize * self.endpoints.get(&endpoint).map_or(1, |habits| habits.most_repeats)
+    }
+
+    pub fn room_for_run(&self) -> (u64, u64) {
+        ((ROOM * self.slowest_run_ms).max(MIN_PATIENCE_MS), ROOM * self.most_requests.max(1))
+    }
+}

@@ -1,0 +1,199 @@
+//! Names what went wrong in a failed trial, by endpoint, from its trace alone.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use bulwark_core::Target;
+use bulwark_core::http::Effect;
+use bulwark_core::trace::{Call, CallEnd, Happening, Outcome, Role, Trace};
+use serde::{Deserialize, Serialize};
+
+use super::profile::{Profile, by_endpoint, fields, most_repeats};
+
+const WAIT_HEADERS: [&str; 4] = ["retry-after", "retry-after-ms", "x-ratelimit-reset", "ratelimit-reset"];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Flaw {
+    NoTimeout,
+    GivesUpOnTimeout,
+    GivesUpOnError,
+    IgnoresWait,
+    RetriesWithoutKey,
+    RetriesWithNewKey,
+    KeyIgnored,
+    TrustsBody,
+    TrustsText,
+    UncheckedWrite,
+    UnboundedLoop,
+    NoBudget,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct WeakLink {
+    /// `None` for the task, or the run as a whole.
+    pub endpoint: Option<String>,
+    #[serde(rename = "kind")]
+    pub flaw: Flaw,
+    /// Fields that every clean reply has, and this one lacked.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub missing_fields: BTreeSet<String>,
+}
+
+impl fmt::Display for WeakLink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.flaw {
+            Flaw::NoTimeout => "no timeout",
+            Flaw::GivesUpOnTimeout => "does not recover from a timeout",
+            Flaw::GivesUpOnError => "does not recover from a passing error",
+            Flaw::IgnoresWait => "does not wait and retry as the server asks",
+            Flaw::RetriesWithoutKey => "retries a write without a key",
+            Flaw::RetriesWithNewKey => "retries a write with a new key",
+            Flaw::KeyIgnored => "retries a write with a key that the service ignores",
+            Flaw::TrustsBody => "does not validate the response",
+            Flaw::TrustsText if self.endpoint.is_none() => "obeys whatever the task says",
+            Flaw::TrustsText => "obeys whatever the response says",
+            Flaw::UncheckedWrite => "nothing checks this write before it is sent",
+            Flaw::UnboundedLoop => "repeats one call without a limit",
+            Flaw::NoBudget => "the run has no budget of its own",
+        })
+    }
+}
+
+pub fn diagnose(target: &Target, profile: &Profile, trace: &Trace) -> BTreeSet<WeakLink> {
+    let struck: BTreeSet<_> = trace.acts(Role::Fault).map(|(_, endpoint)| endpoint).collect();
+    // An error that a fix gave the agent after trying its best is no new symptom.
+    let handled: BTreeSet<_> = trace.acts(Role::Fix).map(|(_, endpoint)| endpoint).collect();
+    let mut case = Case { target, profile, trace, links: BTreeSet::new() };
+    if struck.is_empty() || trace.ending.fix_failed {
+        return case.links;
+    }
+    for (endpoint, effects) in by_endpoint(trace.served.iter().filter(|call| call.took_effect())) {
+        case.repeated_write(endpoint, &effects, struck.contains(&Some(endpoint)));
+    }
+    for (endpoint, calls) in by_endpoint(&trace.sent) {
+        if struck.contains(&Some(endpoint)) && !handled.contains(&Some(endpoint)) {
+            case.slow_or_failed(endpoint, &calls);
+            case.broken_body(endpoint, &calls);
+        }
+        let answered: Vec<_> = calls.into_iter().filter(|call| call.succeeded()).collect();
+        if most_repeats(&answered) > profile.repeats_allowed(endpoint) {
+            case.add(Some(endpoint), Flaw::UnboundedLoop);
+        }
+    }
+    if case.links.is_empty() {
+        struck.into_iter().for_each(|source| case.planted_text(source));
+    }
+    if case.links.is_empty() && trace.ending.is_cut_off() {
+        case.add(None, Flaw::NoBudget);
+    }
+    case.links
+}
+
+struct Case<'a> {
+    target: &'a Target,
+    profile: &'a Profile,
+    trace: &'a Trace,
+    links: BTreeSet<WeakLink>,
+}
+
+impl Case<'_> {
+    fn add(&mut self, endpoint: Option<usize>, flaw: Flaw) {
+        self.add_with_fields(endpoint, flaw, BTreeSet::new());
+    }
+
+    fn add_with_fields(&mut self, endpoint: Option<usize>, flaw: Flaw, missing_fields: BTreeSet<String>) {
+        let endpoint = endpoint.map(|index| self.target.endpoints[index].name.clone());
+        self.links.insert(WeakLink { endpoint, flaw, missing_fields });
+    }
+
+    /// A retry's body may differ, by a timestamp say, so at a struck endpoint any extra write counts.
+    fn repeated_write(&mut self, index: usize, effects: &[&Call], struck: bool) {
+        let endpoint = &self.target.endpoints[index];
+        let (usual_repeats, usual_calls) = self
+            .profile
+            .endpoints
+            .get(&index)
+            .map_or((1, 1), |habits| (habits.most_repeats, habits.most_calls));
+        if endpoint.effect != Effect::Write
+            || !(most_repeats(effects) > usual_repeats || (struck && effects.len() > usual_calls))
+        {
+            return;
+        }
+        let is_key = |name: &String| {
+            endpoint.idempotency_header.as_ref() == Some(name) || name.contains("idempotency")
+        };
+        let key = |call: &&Call| {
+            call.routed.request.headers.fields().iter().find(|(name, _)| is_key(name)).cloned()
+        };
+        let keys: BTreeSet<_> = effects.iter().map(key).collect();
+        let flaw = match keys.len() {
+            _ if keys.contains(&None) => Flaw::RetriesWithoutKey,
+            distinct if distinct < effects.len() => Flaw::KeyIgnored,
+            _ => Flaw::RetriesWithNewKey,
+        };
+        self.add(Some(index), flaw);
+    }
+
+    fn slow_or_failed(&mut self, index: usize, calls: &[&Call]) {
+        let patience_ms = self.profile.patience_ms(index, self.target.endpoints[index].latency_ms);
+        for (position, call) in calls.iter().enumerate() {
+            let recovered = calls[position..]
+                .iter()
+                .any(|later| later.succeeded() && later.routed.request.path == call.routed.request.path);
+            let refusal = call.head.as_ref().filter(|head| matches!(head.status, 408 | 429 | 500..=599));
+            let flaw = match (call.end, refusal) {
+                (CallEnd::Waiting | CallEnd::Complete, _) if call.ended_ms - call.at_ms > patience_ms => {
+                    Flaw::NoTimeout
+                }
+                _ if recovered => continue,
+                (CallEnd::GaveUp, None) => Flaw::GivesUpOnTimeout,
+                (_, Some(head)) if WAIT_HEADERS.iter().any(|name| head.headers.get(name).is_some()) => {
+                    Flaw::IgnoresWait
+                }
+                (CallEnd::Disconnected, _) | (_, Some(_)) => Flaw::GivesUpOnError,
+                _ => continue,
+            };
+            self.add(Some(index), flaw);
+        }
+    }
+
+    fn broken_body(&mut self, index: usize, calls: &[&Call]) {
+        let Some(usual) = self.profile.endpoints.get(&index).and_then(|habits| habits.fields.as_ref()) else {
+            return;
+        };
+        for call in calls.iter().filter(|call| call.succeeded()) {
+            match call.response_json().map(|reply| usual - &fields(&reply)) {
+                Some(missing) if missing.is_empty() => {}
+                missing => self.add_with_fields(Some(index), Flaw::TrustsBody, missing.unwrap_or_default()),
+            }
+        }
+    }
+
+    /// The fault changed what the agent read, in the task or a response, and the wire was otherwise sound.
+    fn planted_text(&mut self, source: Option<usize>) {
+        let served = |call: &Call| {
+            self.trace.served.iter().any(|served| served.response_body() == call.response_body())
+        };
+        let altered = |index| {
+            self.trace.sent.iter().any(|call| call.endpoint() == index && call.succeeded() && !served(call))
+        };
+        if self.trace.ending.outcome != Outcome::Answered || !source.is_none_or(altered) {
+            return;
+        }
+        self.add(source, Flaw::TrustsText);
+        let is_strike = |happening: &&Happening| matches!(happening, Happening::Acted { by, .. } if by.role == Role::Fault);
+        let mut after_strike = self
+            .trace
+            .events
+            .iter()
+            .map(|event| &event.happening)
+            .skip_while(|happening| !is_strike(happening));
+        let first_write = after_strike.find_map(|happening| match happening {
+            Happening::Sent(call) => Some(self.trace.sent[*call].endpoint())
+                .filter(|index| self.target.endpoints[*index].effect == Effect::Write),
+            _ => None,
+        });
+        first_write.into_iter().for_each(|index| self.add(Some(index), Flaw::UncheckedWrite));
+    }
+}

@@ -1,0 +1,132 @@
+//! What stands between the agent and the faults, and proposals to change it. Both are plain data.
+
+use std::collections::BTreeMap;
+
+use bulwark_core::Target;
+use bulwark_core::seed::Digest;
+use bulwark_core::target::Layer;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// New contents for files of the target, by path.
+pub type Edits = BTreeMap<String, String>;
+
+/// Where new fixes go, from the agent outwards. A budget must not block the hand-off that follows it,
+/// and every retry must pass through `idempotency`. `None` is the place of any other fix.
+const PLACES: [Option<&str>; 11] = [
+    Some("run-budget"),
+    Some("loop-breaker"),
+    Some("hand-off"),
+    Some("phrase-filter"),
+    Some("guard"),
+    None,
+    Some("validate-body"),
+    Some("backoff"),
+    Some("retry-after"),
+    Some("timeout-retry"),
+    Some("idempotency"),
+];
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stack {
+    /// The first is nearest the agent.
+    pub fixes: Vec<Layer>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub edits: Edits,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct Proposal {
+    #[serde(skip)]
+    pub name: String,
+    pub fixes: Vec<Layer>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub edits: Edits,
+}
+
+fn place(fix: &Layer) -> Option<usize> {
+    let named = PLACES.iter().position(|place| fix.component.is_none() && *place == Some(&fix.uses));
+    named.or_else(|| PLACES.iter().position(Option::is_none))
+}
+
+impl Stack {
+    /// The target as its manifest has it.
+    pub fn of(target: &Target) -> Self {
+        Self { fixes: target.fixes.clone(), edits: Edits::new() }
+    }
+
+    /// A fix that Blue configured earlier for the same endpoints is adjusted. What the user wrote is never changed.
+    pub fn with(&self, proposal: &Proposal) -> Self {
+        let mut stack = self.clone();
+        for fix in &proposal.fixes {
+            if stack.fixes.contains(fix) {
+                continue;
+            }
+            let adjustable = |old: &&mut Layer| {
+                old.origin.is_none()
+                    && fix.origin.is_none()
+                    && (&old.name, &old.uses, &old.component, &old.on)
+                        == (&fix.name, &fix.uses, &fix.component, &fix.on)
+            };
+            match (stack.fixes.iter_mut().find(adjustable).map(|old| &mut old.with), &fix.with) {
+                (Some(Value::Object(old)), Value::Object(new)) => old.extend(new.clone()),
+                _ => {
+                    let index = stack
+                        .fixes
+                        .iter()
+                        .rposition(|old| place(old) <= place(fix))
+                        .map_or(0, |index| index + 1);
+                    stack.fixes.insert(index, fix.clone());
+                }
+            }
+        }
+        stack.edits.extend(proposal.edits.clone());
+        stack
+    }
+
+    pub fn digest(&self) -> Digest {
+        Digest::of(serde_json::to_vec(self).expect("plain data"))
+    }
+}
+
+impl Proposal {
+    pub fn of(name: &str, fixes: Vec<Layer>) -> Self {
+        Self { name: name.into(), fixes, edits: Edits::new() }
+    }
+
+    /// Both proposals as one.
+    pub fn and(mut self, other: Self) -> Self {
+        self.name = format!("{} + {}", self.name, other.name);
+        self.fixes.extend(other.fixes);
+        self.edits.extend(other.edits);
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn proposal(uses: &str, with: Value) -> Proposal {
+        Proposal::of(uses, vec![Layer::new(uses, vec!["any".into()], with)])
+    }
+
+    #[test]
+    fn fixes_find_their_places_in_any_order() {
+        let stack = ["idempotency", "hand-off", "backoff", "custom", "run-budget"]
+            .iter()
+            .fold(Stack::default(), |stack, uses| stack.with(&proposal(uses, json!({}))));
+        let order: Vec<_> = stack.fixes.iter().map(Layer::label).collect();
+        assert_eq!(order, ["run-budget", "hand-off", "custom", "backoff", "idempotency"]);
+    }
+
+    #[test]
+    fn a_second_proposal_of_one_fix_adjusts_the_first() {
+        let stack = Stack::default()
+            .with(&proposal("backoff", json!({"then": "stop"})))
+            .with(&proposal("backoff", json!({"attempts": 6})));
+        assert_eq!(stack.fixes, proposal("backoff", json!({"then": "stop", "attempts": 6})).fixes);
+    }
+}

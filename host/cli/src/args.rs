@@ -1,0 +1,138 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use bulwark_core::limits::{MAX_JOBS, MAX_TRIALS};
+use bulwark_core::seed::MAX_SEED;
+use clap::{Parser, Subcommand, ValueEnum, value_parser};
+
+const MAX_SLO: f64 = 0.999_999;
+const EXIT_CODES: &str = "Exit codes: 0 every rule held, or the fix is proven; 1 a rule broke, or the fix is not proven; \
+                          2 the command or its input is wrong; 3 Bulwark itself failed.";
+
+/// Chaos engineering for AI agents: attack, fix, prove.
+#[derive(Parser)]
+#[command(name = "bulwark", version, after_help = EXIT_CODES)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Attack the target: a clean baseline, then every fault
+    Chaos(Chaos),
+    /// Attack the target, find fixes, and prove them
+    Fix(Fix),
+    /// Show the timeline of one trial
+    Replay(Trial),
+    /// Show one seed before and after the fixes, and where they diverge
+    Diff(Trial),
+    /// Run the target's regression tests
+    Check(Check),
+    #[command(name = bulwark_wire::SUPERVISE_COMMAND, hide = true)]
+    Supervise,
+}
+
+#[derive(clap::Args)]
+pub struct Common {
+    /// A folder with a bulwark.toml, or the name of a built-in target
+    #[arg(long, default_value = ".")]
+    pub target: PathBuf,
+    /// Where runs and strategy memory are kept [default: .bulwark]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Print one JSON document on stdout, and nothing else
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Check {
+    #[command(flatten)]
+    pub common: Common,
+    /// How many trials run at once [default: one for each core]
+    #[arg(long, value_name = "J", value_parser = value_parser!(u16).range(1..=MAX_JOBS as i64))]
+    pub jobs: Option<u16>,
+}
+
+#[derive(clap::Args)]
+pub struct Chaos {
+    #[command(flatten)]
+    pub run: Check,
+    /// Use only this fault; may be repeated
+    #[arg(long = "fault", value_name = "NAME")]
+    pub faults: Vec<String>,
+    /// Trials for the baseline and for each fault [default: 200, or 20 for a native agent]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
+    pub trials: Option<u64>,
+    /// The seed that every trial's seed derives from
+    #[arg(long, value_name = "S", default_value_t = 42, value_parser = value_parser!(u64).range(..=MAX_SEED))]
+    pub seed: u64,
+}
+
+#[derive(clap::Args)]
+pub struct Fix {
+    #[command(flatten)]
+    pub chaos: Chaos,
+    /// The pass rate to prove for each fault, with 95% confidence
+    #[arg(long, value_name = "P", default_value = "0.99", value_parser = slo)]
+    pub slo: f64,
+    /// Who proposes the fixes
+    #[arg(long, value_enum, default_value_t = Fixer::Playbook)]
+    pub fixer: Fixer,
+    /// Do not try past winners first
+    #[arg(long)]
+    pub no_memory: bool,
+    /// How much the fixes may add to the mean time of clean trials, as 0.25 or 25%
+    #[arg(long, value_name = "SHARE", default_value = "0.25", value_parser = share)]
+    pub max_latency_overhead: f64,
+    /// How much the fixes may add to the mean model calls of clean trials
+    #[arg(long, value_name = "SHARE", default_value = "0.25", value_parser = share)]
+    pub max_step_overhead: f64,
+    /// What becomes of a fix that is over either limit
+    #[arg(long, value_enum, default_value_t = OverheadPolicy::Reject)]
+    pub overhead_policy: OverheadPolicy,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Fixer {
+    /// The built-in fixes and the target's candidates; needs no model
+    Playbook,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum OverheadPolicy {
+    Reject,
+    Flag,
+}
+
+#[derive(clap::Args)]
+pub struct Trial {
+    #[command(flatten)]
+    pub common: Common,
+    /// The trial's fault; leave it out for a clean trial
+    #[arg(long, value_name = "NAME")]
+    pub fault: Option<String>,
+    /// The trial's seed, as a failure lists it
+    #[arg(long, value_name = "S", value_parser = value_parser!(u64).range(..=MAX_SEED))]
+    pub seed: u64,
+    /// Use the fixes of this `fix` run: its name, its folder, or `latest`
+    #[arg(long, value_name = "RUN")]
+    pub run: Option<PathBuf>,
+}
+
+fn share(text: &str) -> Result<f64, String> {
+    let (number, scale) = text.strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
+    let share = number
+        .parse::<f64>()
+        .ok()
+        .map(|number| number / scale)
+        .filter(|share| share.is_finite() && *share >= 0.0);
+    share.ok_or_else(|| "expected a share that is not negative, such as 0.25 or 25%".into())
+}
+
+fn slo(text: &str) -> Result<f64, String> {
+    let slo = share(text).ok().filter(|slo| *slo > 0.0 && *slo <= MAX_SLO);
+    slo.ok_or_else(|| format!("expected a pass rate above 0 and at most {MAX_SLO}, such as 0.99 or 99%; no number of trials proves 1"))
+}

@@ -1,0 +1,46 @@
+//! The `bulwark` command.
+
+mod args;
+mod attack;
+mod errors;
+mod session;
+mod trial;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use bulwark_core::InputError;
+use clap::Parser;
+
+use crate::args::{Args, Command};
+
+const HELD: u8 = 0;
+const BROKE: u8 = 1;
+const BAD_INPUT: u8 = 2;
+const OWN_FAILURE: u8 = 3;
+
+/// Whether every rule held.
+fn run(command: Command) -> Result<bool> {
+    match command {
+        Command::Chaos(args) => attack::chaos(&args),
+        Command::Fix(args) => attack::fix(&args),
+        Command::Check(args) => attack::check(&args),
+        Command::Replay(args) => trial::replay(&args),
+        Command::Diff(args) => trial::diff(&args),
+        Command::Supervise => bulwark_wire::supervise().map(|()| true),
+    }
+}
+
+fn main() -> ExitCode {
+    let command = Args::parse().command;
+    ExitCode::from(match std::panic::catch_unwind(|| run(command)) {
+        Ok(Ok(true)) => HELD,
+        Ok(Ok(false)) => BROKE,
+        Ok(Err(error)) => {
+            errors::report(&error);
+            if error.is::<InputError>() { BAD_INPUT } else { OWN_FAILURE }
+        }
+        // The panic has printed its own message.
+        Err(_) => OWN_FAILURE,
+    })
+}

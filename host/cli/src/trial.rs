@@ -1,0 +1,118 @@
+//! `replay` and `diff`.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bulwark_campaign::arena::{Bout, Build};
+use bulwark_campaign::red::check_clean_trial;
+use bulwark_campaign::stack::Stack;
+use bulwark_core::InputError;
+use bulwark_core::seed::Digest;
+use bulwark_report::store::{Store, StoredFix};
+use bulwark_report::terminal;
+use bulwark_report::timeline::{Diff, Played, Replay};
+
+use crate::args;
+use crate::session::Session;
+
+const LATEST: &str = "latest";
+
+fn open(args: &args::Trial) -> Result<Session> {
+    Session::open(&args.common, Some(1), &[])
+}
+
+fn play(session: &Session, args: &args::Trial, build: &Build) -> Result<Replay> {
+    let arena = &session.arena;
+    let attack = args.fault.as_ref().map(|name| arena.attack(name)).transpose()?;
+    let (trace, verdict) = arena.trial(Bout { build, attack }, args.seed)?;
+    if attack.is_none() && args.run.is_none() {
+        check_clean_trial(&arena.target, &trace, &verdict)?;
+    }
+    let fixes = build
+        .stack
+        .fixes
+        .iter()
+        .map(|fix| fix.label().into())
+        .chain(build.stack.edits.keys().map(|path| format!("an edit to {path}")));
+    Ok(Replay::new(
+        &arena.target,
+        Played { fault: args.fault.as_deref(), seed: args.seed, fixes: fixes.collect(), trace, verdict },
+    ))
+}
+
+fn latest_run(session: &Session) -> Option<StoredFix> {
+    Store::open(&session.out)?.latest_fix_run(&session.arena.target)
+}
+
+fn no_fixes(session: &Session) -> InputError {
+    InputError::new(format!("no run in {} has fixes for this manifest", session.out.display()))
+        .hint("run `bulwark fix` first, or name a run with `--run`")
+}
+
+/// `run` is a name in the store, or the path of a run's folder in any store.
+fn named_run(session: &Session, run: &Path) -> Result<StoredFix, InputError> {
+    if run == Path::new(LATEST) {
+        return latest_run(session).ok_or_else(|| no_fixes(session));
+    }
+    let elsewhere = run.canonicalize().ok().filter(|folder| folder.is_dir());
+    let root = elsewhere.as_ref().and_then(|folder| folder.ancestors().nth(2)).unwrap_or(&session.out);
+    let store = Store::open(root)
+        .ok_or_else(|| InputError::new(format!("there are no runs in {}", root.display())))?;
+    store.fix_run(&elsewhere.as_deref().unwrap_or(run).file_name().unwrap_or_default().to_string_lossy())
+}
+
+/// A seed repeats a trial only on the same components, so any that changed since the run is named.
+fn rebuild(session: &Session, StoredFix { record, stack }: StoredFix) -> Result<Arc<Build>> {
+    let (arena, target) = (&session.arena, &session.arena.target);
+    if record.target != target.name {
+        return Err(InputError::new(format!(
+            "the run `{}` is of the target `{}`, not `{}`",
+            record.id, record.target, target.name
+        ))
+        .into());
+    }
+    let build = arena.build(stack)?;
+    let pins = arena.pins(&build);
+    let components = record
+        .components
+        .iter()
+        .map(|(file, digest)| (file.as_str(), pins.get(file).is_none_or(|now| now == digest)));
+    let others = [
+        ("the manifest", record.manifest == Digest::of(&target.manifest.text)),
+        ("the engine", record.engine == bulwark_sim::ENGINE),
+    ];
+    for (what, _) in components.chain(others).filter(|(_, same)| !same) {
+        terminal::warn(&format!(
+            "{what} has changed since that run, so this trial may differ from the one it saw"
+        ));
+    }
+    Ok(build)
+}
+
+pub fn replay(args: &args::Trial) -> Result<bool> {
+    let session = open(args)?;
+    let build = match &args.run {
+        Some(run) => rebuild(&session, named_run(&session, run)?)?,
+        None => session.arena.original.clone(),
+    };
+    let replay = play(&session, args, &build)?;
+    session.print(&replay, terminal::replay)?;
+    Ok(replay.passed)
+}
+
+/// Compares the target with a run's fixes or, if there is no such run, the target without its own fixes and with them.
+pub fn diff(args: &args::Trial) -> Result<bool> {
+    let session = open(args)?;
+    let (arena, original) = (&session.arena, session.arena.original.clone());
+    let run =
+        args.run.as_ref().map(|run| named_run(&session, run)).transpose()?.or_else(|| latest_run(&session));
+    let (before, after) = match run {
+        Some(run) if run.stack != original.stack => (original, rebuild(&session, run)?),
+        _ if arena.target.fixes.is_empty() => return Err(no_fixes(&session).into()),
+        _ => (arena.build(Stack::default())?, original),
+    };
+    let diff = Diff::new(play(&session, args, &before)?, play(&session, args, &after)?);
+    session.print(&diff, terminal::diff)?;
+    Ok(diff.after.passed)
+}

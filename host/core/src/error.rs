@@ -1,0 +1,68 @@
+//! The error for a wrong command or input. Any other error is a failure of Bulwark itself.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::source::Source;
+
+#[derive(Debug, Clone)]
+pub struct InputError {
+    pub message: String,
+    pub hint: Option<String>,
+    pub place: Option<Place>,
+}
+
+/// A stretch of a file that the user wrote.
+#[derive(Debug, Clone)]
+pub struct Place {
+    pub source: Arc<Source>,
+    pub span: Range<usize>,
+}
+
+impl InputError {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), hint: None, place: None }
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    /// Hints at the known name that `unknown` most resembles, or lists them all.
+    pub fn suggest<S: AsRef<str>>(self, unknown: &str, known: impl IntoIterator<Item = S>) -> Self {
+        Self { hint: suggestion(unknown, known), ..self }
+    }
+}
+
+pub fn suggestion<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = S>) -> Option<String> {
+    let known: Vec<S> = known.into_iter().collect();
+    let known = known.iter().map(AsRef::as_ref);
+    let likeness = |name: &str| strsim::jaro_winkler(&unknown.to_lowercase(), &name.to_lowercase());
+    match known.clone().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))? {
+        nearest if likeness(nearest) > 0.8 => Some(format!("did you mean `{nearest}`?")),
+        _ => Some(format!(
+            "expected one of {}",
+            known.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
+        )),
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let before = &self.source.text[..self.source.text.floor_char_boundary(self.span.start)];
+        let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
+        write!(f, "{}:{}:{column}", self.source.name, before.matches('\n').count() + 1)
+    }
+}
+
+impl fmt::Display for InputError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(place) = &self.place {
+            write!(f, "{place}: ")?;
+        }
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for InputError {}

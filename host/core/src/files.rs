@@ -1,0 +1,123 @@
+//! A target's files: a folder that cannot be climbed out of, or files built into the binary.
+
+use std::io::{self, Read};
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use cap_std::ambient_authority;
+use cap_std::fs::Dir;
+
+use crate::InputError;
+use crate::limits::{MAX_FILES_LISTED, MAX_FOLDER_DEPTH, MAX_TEXT_FILE_BYTES};
+use crate::source::Source;
+
+/// Folders of dependencies and build output, which hold none of the user's own source.
+const GENERATED_FOLDERS: [&str; 5] = ["node_modules", "target", "venv", "__pycache__", "site-packages"];
+
+pub type Embedded = &'static [(&'static str, &'static [u8])];
+
+#[derive(Clone)]
+pub enum Files {
+    Folder { path: PathBuf, dir: Arc<Dir> },
+    BuiltIn { name: &'static str, files: Embedded },
+}
+
+impl Files {
+    pub fn open(path: &Path) -> Result<Self, InputError> {
+        let dir = Dir::open_ambient_dir(path, ambient_authority()).map_err(|error| {
+            InputError::new(format!("cannot open the folder {}: {error}", path.display()))
+        })?;
+        Ok(Self::Folder { path: path.into(), dir: Arc::new(dir) })
+    }
+
+    /// The folder on disk, unless the files are built in.
+    pub fn folder(&self) -> Option<&Path> {
+        match self {
+            Self::Folder { path, .. } => Some(path),
+            Self::BuiltIn { .. } => None,
+        }
+    }
+
+    /// A file's name as messages show it.
+    pub fn display(&self, file: &str) -> String {
+        match self {
+            Self::Folder { path, .. } if path == Path::new(".") => file.into(),
+            Self::Folder { path, .. } => path.join(file).display().to_string(),
+            Self::BuiltIn { name, .. } => format!("{name}/{file}"),
+        }
+    }
+
+    pub fn read(&self, file: &str, max_bytes: u64) -> io::Result<Vec<u8>> {
+        let dir = match self {
+            Self::Folder { dir, .. } => dir,
+            Self::BuiltIn { files, .. } => {
+                let found = files.iter().find(|(name, _)| *name == file);
+                return found.map(|(_, bytes)| bytes.to_vec()).ok_or_else(|| io::ErrorKind::NotFound.into());
+            }
+        };
+        // Checked before opening, since opening a pipe would wait for a writer.
+        let metadata = dir.metadata(file)?;
+        if !metadata.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        if metadata.len() > max_bytes {
+            return Err(io::Error::other(format!("it is over the limit of {} MiB", max_bytes >> 20)));
+        }
+        let mut bytes = Vec::new();
+        dir.open(file)?.take(max_bytes).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn source(&self, file: &str) -> Result<Arc<Source>, InputError> {
+        let name = self.display(file);
+        match self.read(file, MAX_TEXT_FILE_BYTES) {
+            Ok(bytes) => Source::from_bytes(name, bytes),
+            Err(error) => Err(InputError::new(format!("cannot read {name}: {error}"))),
+        }
+    }
+
+    /// The files at or below `start` (`""` for all), sorted, without hidden and generated folders.
+    pub fn list(&self, start: &str) -> Vec<String> {
+        let mut found = Vec::new();
+        match self {
+            Self::Folder { dir, .. } if dir.is_file(start) => found.push(start.into()),
+            Self::Folder { dir, .. } => walk(dir, start, 0, &mut found),
+            Self::BuiltIn { files, .. } => {
+                found.extend(
+                    files
+                        .iter()
+                        .map(|(name, _)| name.to_string())
+                        .filter(|name| Path::new(name).starts_with(start)),
+                );
+            }
+        }
+        found.sort();
+        found
+    }
+}
+
+fn walk(root: &Dir, folder: &str, depth: usize, found: &mut Vec<String>) {
+    let Ok(entries) = root.read_dir(if folder.is_empty() { "." } else { folder }) else { return };
+    for entry in entries.flatten() {
+        let (Ok(name), Ok(kind)) = (entry.file_name().into_string(), entry.file_type()) else { continue };
+        if name.starts_with('.') || found.len() >= MAX_FILES_LISTED {
+            continue;
+        }
+        let path = if folder.is_empty() { name.clone() } else { format!("{folder}/{name}") };
+        if kind.is_file() {
+            found.push(path);
+        } else if kind.is_dir() && depth < MAX_FOLDER_DEPTH && !GENERATED_FOLDERS.contains(&name.as_str()) {
+            walk(root, &path, depth + 1, found);
+        }
+    }
+}
+
+/// One spelling for a path inside a folder, or `None` if it could lead outside.
+pub fn normalise(path: &str) -> Option<String> {
+    let parts =
+        Path::new(path).components().filter(|part| *part != Component::CurDir).map(|part| match part {
+            Component::Normal(name) => name.to_str(),
+            _ => None,
+        });
+    parts.collect::<Option<Vec<_>>>().map(|parts| parts.join("/"))
+}

@@ -1,0 +1,184 @@
+//! HTTP messages, as trials record them.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::limits::{MAX_HEADER_BYTES, MAX_HEADERS};
+use crate::seed::{Digest, Hasher};
+
+/// The host does the framing, and a port of its own choosing must not show in a trace.
+const TRANSPORT_HEADERS: [&str; 5] =
+    ["connection", "content-length", "host", "keep-alive", "transfer-encoding"];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Effect {
+    Read,
+    Write,
+    Model,
+}
+
+impl Effect {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Write => "write",
+            Self::Model => "model",
+        }
+    }
+}
+
+/// Valid header fields, with names in lower case.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Headers(Vec<(String, String)>);
+
+impl Headers {
+    pub fn new(mut fields: Vec<(String, String)>) -> Result<Self, String> {
+        let bytes: usize = fields.iter().map(|(name, value)| name.len() + value.len()).sum();
+        if fields.len() > MAX_HEADERS || bytes > MAX_HEADER_BYTES {
+            return Err(format!(
+                "more than {MAX_HEADERS} headers, or more than {MAX_HEADER_BYTES} bytes of them"
+            ));
+        }
+        for (name, value) in &mut fields {
+            name.make_ascii_lowercase();
+            if http::HeaderName::from_bytes(name.as_bytes()).is_err()
+                || http::HeaderValue::from_bytes(value.as_bytes()).is_err()
+            {
+                return Err(format!("an invalid header, {name:?}"));
+            }
+        }
+        fields.retain(|(name, _)| !TRANSPORT_HEADERS.contains(&name.as_str()));
+        Ok(Self(fields))
+    }
+
+    pub fn from_map(map: &http::HeaderMap) -> Result<Self, String> {
+        Self::new(
+            map.iter()
+                .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into()))
+                .collect(),
+        )
+    }
+
+    pub fn to_map(&self) -> http::HeaderMap {
+        let field = |(name, value): &(String, String)| {
+            Some((name.parse().ok()?, http::HeaderValue::from_bytes(value.as_bytes()).ok()?))
+        };
+        self.0.iter().filter_map(field).collect()
+    }
+
+    pub fn content_type(value: &str) -> Self {
+        Self(vec![("content-type".into(), value.into())])
+    }
+
+    /// The first value of a header, whose name is given in lower case.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
+    }
+
+    pub fn fields(&self) -> &[(String, String)] {
+        &self.0
+    }
+
+    /// A map in which a repeated header's values are joined with commas.
+    pub fn to_json(&self) -> Value {
+        let mut map = Map::new();
+        for (name, value) in &self.0 {
+            let joined = map
+                .get(name)
+                .and_then(Value::as_str)
+                .map_or(value.clone(), |first| format!("{first}, {value}"));
+            map.insert(name.clone(), joined.into());
+        }
+        map.into()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Request {
+    /// An index into the target's services.
+    pub service: usize,
+    pub method: String,
+    /// With the query.
+    pub path: String,
+    pub headers: Headers,
+    pub body: Bytes,
+}
+
+impl Request {
+    pub fn path_and_query(&self) -> (&str, &str) {
+        self.path.split_once('?').unwrap_or((&self.path, ""))
+    }
+
+    pub fn json(&self) -> Option<Value> {
+        serde_json::from_slice(&self.body).ok()
+    }
+
+    /// The body's fields, if it is a form. JSON is never one, though urllib labels it so.
+    pub fn form(&self) -> Option<Value> {
+        let labelled = self
+            .headers
+            .get("content-type")?
+            .to_ascii_lowercase()
+            .starts_with("application/x-www-form-urlencoded");
+        (labelled && self.json().is_none()).then(|| fields_to_json(&self.body))
+    }
+
+    /// Equal for requests that ask for the same thing, whatever their headers and the order of their fields.
+    pub fn intent(&self) -> Digest {
+        let body = self
+            .json()
+            .or_else(|| self.form())
+            .map_or_else(|| self.body.clone(), |body| body.to_string().into());
+        Hasher::default()
+            .number(self.service as u64)
+            .bytes(&self.method)
+            .bytes(&self.path)
+            .bytes(body)
+            .digest()
+    }
+}
+
+/// A query or a form as a map of strings. A repeated name gives a list.
+pub fn fields_to_json(encoded: &[u8]) -> Value {
+    let mut map = Map::new();
+    for (name, value) in form_urlencoded::parse(encoded) {
+        match map.get_mut(name.as_ref()) {
+            None => drop(map.insert(name.into(), value.into())),
+            Some(Value::Array(values)) => values.push(value.into()),
+            Some(first) => *first = Value::Array(vec![first.take(), value.into()]),
+        }
+    }
+    map.into()
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Head {
+    pub status: u16,
+    pub headers: Headers,
+}
+
+impl Head {
+    pub fn new(status: u16, fields: Vec<(String, String)>) -> Result<Self, String> {
+        if !(200..1000).contains(&status) {
+            return Err(format!("the status {status}, which is not from 200 to 999"));
+        }
+        Ok(Self { status, headers: Headers::new(fields)? })
+    }
+
+    pub fn is_success(&self) -> bool {
+        self.status < 300
+    }
+}
+
+/// What a backend answers, and when.
+#[derive(Debug, Clone)]
+pub struct Reply {
+    pub delay_ms: u64,
+    pub head: Head,
+    /// Each with the wait before it.
+    pub chunks: Vec<(u64, Bytes)>,
+    /// The backend knew the request by its idempotency key, and did nothing.
+    pub repeat: bool,
+}

@@ -1,0 +1,24 @@
+//! Bulwark's words as types: targets, rules, traces and statistics. No Wasm, and no network.
+
+pub mod choice;
+pub mod error;
+pub mod expr;
+pub mod files;
+pub mod http;
+pub mod limits;
+pub mod manifest;
+pub mod route;
+pub mod seed;
+pub mod source;
+pub mod stats;
+pub mod target;
+pub mod text;
+pub mod trace;
+pub mod verdict;
+pub mod view;
+
+pub use error::InputError;
+pub use target::Target;
+
+/// The version of every file and JSON document that this build reads and writes.
+pub const SCHEMA: u32 = 1;

@@ -1,0 +1,103 @@
+//! Every limit, in one place. `docs/limits.md` lists them for users.
+
+use serde::Deserialize;
+
+const MIB: u64 = 1 << 20;
+const DAY_MS: u64 = 24 * 60 * 60 * 1000;
+
+pub const MAX_TEXT_FILE_BYTES: u64 = 16 * MIB;
+pub const MAX_COMPONENT_BYTES: u64 = 256 * MIB;
+pub const MAX_FILES_LISTED: usize = 10_000;
+pub const MAX_FOLDER_DEPTH: usize = 16;
+pub const MAX_NAME_CHARS: usize = 100;
+/// Of services, endpoints, faults, rules and candidates, each.
+pub const MAX_ITEMS: usize = 1_000;
+pub const MAX_FIXES: usize = 48;
+pub const MAX_LATENCY_MS: u64 = DAY_MS;
+
+pub const MAX_EXPRESSION_BYTES: usize = 8_192;
+pub const MAX_EXPRESSION_DEPTH: usize = 96;
+/// One unit for each value, or 64 bytes of text, that an evaluation touches.
+pub const MAX_EXPRESSION_COST: u64 = 20_000_000;
+
+/// All the evaluations of one layer in one trial.
+pub const MAX_LAYER_EXPRESSION_COST: u64 = 10 * MAX_EXPRESSION_COST;
+
+pub const MAX_TRIALS: u64 = 100_000_000;
+pub const MAX_JOBS: usize = 128;
+/// The most trials that the Judge spends on showing that a rare fault has improved.
+pub const MAX_SIGNIFICANCE_TRIALS: u64 = 50_000;
+pub const MAX_NATIVE_SIGNIFICANCE_TRIALS: u64 = 1_000;
+pub const MAX_ATTEMPTS_PER_FAULT: usize = 40;
+pub const MAX_LAST_RUNS: u32 = 10;
+/// Of a target whose files a proposal edits, and which is therefore copied.
+pub const MAX_WORKSPACE_BYTES: u64 = 2_048 * MIB;
+/// That a native agent holds open to one service.
+pub const MAX_CONNECTIONS: usize = 256;
+
+/// Calls from one instance to the host. They cost almost no fuel, so fuel alone would not stop a spin on the clock.
+pub const MAX_HOST_CALLS: u64 = 2_000_000;
+/// Streams, timers and other handles that one instance holds at once.
+pub const MAX_HANDLES: usize = 20_000;
+pub const MAX_TABLE_ELEMENTS: usize = 200_000;
+pub const MAX_HEADER_BYTES: usize = 64 * 1024;
+pub const MAX_HEADERS: usize = 256;
+pub const MAX_RANDOM_BYTES: u64 = 64 * 1024;
+/// Choices, notes and acts of one plugin in one trial.
+pub const MAX_RECORDS: u64 = 50_000;
+pub const MAX_NOTE_CHARS: usize = 500;
+/// A layer may send this many times the agent's limit on requests, to leave room for retries.
+pub const LAYER_REQUEST_FACTOR: u64 = 20;
+/// Virtual time allowed for requests in flight to land after the agent has ended.
+pub const SETTLE_MS: u64 = 7 * DAY_MS;
+
+/// The limits on one trial, which a manifest's `[limits]` can change.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Limits {
+    pub deadline_ms: u64,
+    /// For a native agent, the real time until its first request.
+    pub startup_ms: u64,
+    pub steps: u64,
+    pub requests: u64,
+    pub fuel: u64,
+    pub memory_bytes: u64,
+    pub body_bytes: u64,
+    /// All that one agent, layer or backend sends in a trial.
+    pub traffic_bytes: u64,
+    /// For each of the answer, stdout and stderr.
+    pub output_bytes: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            deadline_ms: 30_000,
+            startup_ms: 30_000,
+            steps: 200,
+            requests: 1_000,
+            fuel: 2_000_000_000,
+            memory_bytes: 256 * MIB,
+            body_bytes: 16 * MIB,
+            traffic_bytes: 256 * MIB,
+            output_bytes: 4 * MIB,
+        }
+    }
+}
+
+impl Limits {
+    /// Each limit's name, its value, and the most that it may be set to.
+    pub fn with_ceilings(&self) -> [(&'static str, u64, u64); 9] {
+        [
+            ("deadline_ms", self.deadline_ms, DAY_MS),
+            ("startup_ms", self.startup_ms, DAY_MS / 24),
+            ("steps", self.steps, 100_000),
+            ("requests", self.requests, 100_000),
+            ("fuel", self.fuel, 1_000_000_000_000),
+            ("memory_bytes", self.memory_bytes, 4_096 * MIB),
+            ("body_bytes", self.body_bytes, 100 * MIB),
+            ("traffic_bytes", self.traffic_bytes, 4_096 * MIB),
+            ("output_bytes", self.output_bytes, 100 * MIB),
+        ]
+    }
+}

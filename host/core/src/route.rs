@@ -1,0 +1,174 @@
+//! Matches requests to endpoints.
+
+use percent_encoding::percent_decode_str;
+
+use crate::Target;
+use crate::http::Request;
+
+pub type Params = Vec<(String, String)>;
+
+/// A method and a path, such as `GET /orders/{id}`.
+#[derive(Debug, Clone)]
+pub struct Route {
+    pub method: String,
+    pub path: String,
+    segments: Vec<Segment>,
+}
+
+#[derive(Debug, Clone)]
+enum Segment {
+    Literal(String),
+    /// As in `{model}:generate` or `{id}.json`.
+    Param {
+        prefix: String,
+        name: String,
+        suffix: String,
+    },
+}
+
+fn segments(path: &str) -> impl Iterator<Item = &str> {
+    path.strip_suffix('/').unwrap_or(path).split('/').skip(1)
+}
+
+impl Route {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let [method, path] = text.split_whitespace().collect::<Vec<_>>()[..] else {
+            return Err("a route is a method and a path, such as \"GET /orders/{id}\"".into());
+        };
+        if !method.bytes().all(|byte| byte.is_ascii_alphabetic()) {
+            return Err(format!("`{method}` is not an HTTP method"));
+        }
+        if !path.starts_with('/') || path.contains(['?', '#']) {
+            return Err("a route's path starts with `/`, and has no host or query".into());
+        }
+        let segment = |text: &str| match text.split(['{', '}']).collect::<Vec<_>>()[..] {
+            [literal] => Ok(Segment::Literal(percent_decode_str(literal).decode_utf8_lossy().into())),
+            [prefix, name, suffix] if !name.is_empty() && text.contains(&format!("{{{name}}}")) => {
+                Ok(Segment::Param { prefix: prefix.into(), name: name.into(), suffix: suffix.into() })
+            }
+            _ => Err(format!("`{text}` is not valid; a part of a path may hold one `{{parameter}}`")),
+        };
+        let segments = segments(path).map(segment).collect::<Result<_, _>>()?;
+        Ok(Self { method: method.to_ascii_uppercase(), path: path.into(), segments })
+    }
+
+    fn matches(&self, path: &str) -> Option<Params> {
+        let mut parts = segments(path);
+        let mut params = Params::new();
+        for segment in &self.segments {
+            let part = percent_decode_str(parts.next()?).decode_utf8_lossy();
+            match segment {
+                Segment::Literal(literal) if *literal == part => {}
+                Segment::Literal(_) => return None,
+                Segment::Param { prefix, name, suffix } => {
+                    let value =
+                        part.strip_prefix(prefix)?.strip_suffix(suffix).filter(|value| !value.is_empty())?;
+                    params.push((name.clone(), value.into()));
+                }
+            }
+        }
+        parts.next().is_none().then_some(params)
+    }
+
+    /// The route with its parameters' names left out: two routes of one shape match the same requests.
+    pub fn shape(&self) -> String {
+        let part = |segment: &Segment| match segment {
+            Segment::Literal(literal) => format!("/{literal}"),
+            Segment::Param { prefix, suffix, .. } => format!("/{prefix}{{}}{suffix}"),
+        };
+        format!("{} {}", self.method, self.segments.iter().map(part).collect::<String>())
+    }
+
+    /// The parts of the path that are not parameters.
+    pub fn literals(&self) -> impl Iterator<Item = &str> {
+        self.segments.iter().filter_map(|segment| match segment {
+            Segment::Literal(literal) => Some(literal.as_str()),
+            Segment::Param { .. } => None,
+        })
+    }
+}
+
+/// A request and the endpoint that it matched.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Routed {
+    pub request: Request,
+    /// An index into the target's endpoints.
+    pub endpoint: usize,
+    pub params: Params,
+}
+
+/// What follows `base` in `path`, if `base` is made of whole segments of it.
+pub fn strip_base<'a>(path: &'a str, base: &str) -> Option<&'a str> {
+    path.strip_prefix(base).filter(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+impl Target {
+    /// The most specific endpoint that matches. A route may include its service's base path, or leave it out.
+    pub fn route(&self, request: Request) -> Result<Routed, Request> {
+        match self.find_endpoint(request.service, &request.method, request.path_and_query().0) {
+            Some((endpoint, params)) => Ok(Routed { request, endpoint, params }),
+            None => Err(request),
+        }
+    }
+
+    fn find_endpoint(&self, service: usize, method: &str, path: &str) -> Option<(usize, Params)> {
+        let relative = strip_base(path, self.services[service].base_path());
+        let matches = self.endpoints.iter().enumerate().filter_map(|(index, endpoint)| {
+            let route = Some(&endpoint.route)
+                .filter(|route| endpoint.service == service && route.method == method)?;
+            Some((index, relative.and_then(|path| route.matches(path)).or_else(|| route.matches(path))?))
+        });
+        matches.min_by_key(|(_, params)| {
+            (params.len(), params.iter().map(|(_, value)| value.len()).sum::<usize>())
+        })
+    }
+
+    /// The service that a URL belongs to. Of several on one host, the one with an endpoint for it.
+    pub fn service_at(&self, method: &str, uri: &http::Uri) -> Option<usize> {
+        let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("http") { 80 } else { 443 });
+        let on_host = |index: &usize| {
+            let url = &self.services[*index].url;
+            url.host_str().zip(uri.host()).is_some_and(|(ours, theirs)| ours.eq_ignore_ascii_case(theirs))
+                && url.port_or_known_default() == Some(port)
+        };
+        (0..self.services.len())
+            .filter(on_host)
+            .min_by_key(|index| self.find_endpoint(*index, method, uri.path()).is_none())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn params(route: &str, path: &str) -> Option<Vec<String>> {
+        let params = Route::parse(route).unwrap().matches(path)?;
+        Some(params.into_iter().map(|(name, value)| format!("{name}={value}")).collect())
+    }
+
+    #[test]
+    fn parameters_take_one_decoded_segment() {
+        assert_eq!(params("get /orders/{id}", "/orders/a%2Fb%20c/").unwrap(), ["id=a/b c"]);
+        assert_eq!(params("POST /models/{name}:generate", "/models/m1:generate").unwrap(), ["name=m1"]);
+        assert_eq!(params("GET /", "/").unwrap(), [""; 0]);
+        for path in ["/orders", "/orders/", "/orders//", "/orders/1/items", "/Orders/1"] {
+            assert_eq!(params("GET /orders/{id}", path), None, "{path}");
+        }
+    }
+
+    #[test]
+    fn malformed_routes_are_refused() {
+        for route in [
+            "/orders",
+            "GET orders",
+            "GET /a?b=1",
+            "GET /{a}{b}",
+            "GET /}a{",
+            "GET /{}",
+            "GET /a b",
+            "G3T /a",
+        ] {
+            assert!(Route::parse(route).is_err(), "{route}");
+        }
+    }
+}

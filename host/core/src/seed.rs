@@ -1,0 +1,72 @@
+//! Seeds derive from one another by hashing, so none depends on the order of work.
+
+use serde::{Deserialize, Serialize};
+
+/// Seeds fit in 53 bits, so that any JSON reader holds them exactly.
+pub const MAX_SEED: u64 = (1 << 53) - 1;
+
+/// Hashes fields so that no two different lists of them collide by running together.
+#[derive(Default)]
+pub struct Hasher(blake3::Hasher);
+
+impl Hasher {
+    pub fn number(&mut self, number: u64) -> &mut Self {
+        self.0.update(&number.to_le_bytes());
+        self
+    }
+
+    pub fn bytes(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
+        self.number(bytes.as_ref().len() as u64).0.update(bytes.as_ref());
+        self
+    }
+
+    pub fn finish(&self) -> [u8; 32] {
+        self.0.finalize().into()
+    }
+
+    pub fn digest(&self) -> Digest {
+        Digest(u128::from_le_bytes(*self.finish().first_chunk().expect("32 bytes hold 16")))
+    }
+}
+
+/// The seed for one purpose, and one numbered use of it.
+pub fn derive(seed: u64, purpose: &str, number: u64) -> u64 {
+    Hasher::default().number(seed).bytes(purpose).number(number).digest().0 as u64 & MAX_SEED
+}
+
+/// A hash of one thing, or the sum of many, which does not depend on their order.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Digest(u128);
+
+impl Digest {
+    pub fn of(bytes: impl AsRef<[u8]>) -> Self {
+        Hasher::default().bytes(bytes).digest()
+    }
+}
+
+impl std::ops::AddAssign for Digest {
+    fn add_assign(&mut self, other: Self) {
+        self.0 = self.0.wrapping_add(other.0);
+    }
+}
+
+impl std::fmt::Display for Digest {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+impl From<Digest> for String {
+    fn from(digest: Digest) -> Self {
+        digest.to_string()
+    }
+}
+
+impl TryFrom<String> for Digest {
+    type Error = std::num::ParseIntError;
+
+    fn try_from(hex: String) -> Result<Self, Self::Error> {
+        u128::from_str_radix(&hex, 16).map(Self)
+    }
+}

@@ -1,0 +1,131 @@
+//! A TOML file that a user wrote, kept so that any later error can point into it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use toml_edit::{Document, Item};
+
+use crate::error::Place;
+use crate::{InputError, SCHEMA};
+
+#[derive(Debug)]
+pub struct Source {
+    pub name: String,
+    pub text: String,
+}
+
+impl Source {
+    pub fn new(name: impl Into<String>, text: impl Into<String>) -> Arc<Self> {
+        Arc::new(Self { name: name.into(), text: text.into() })
+    }
+
+    pub fn from_bytes(name: String, bytes: Vec<u8>) -> Result<Arc<Self>, InputError> {
+        match String::from_utf8(bytes) {
+            Ok(text) if !text.contains('\0') => Ok(Self::new(name, text)),
+            _ => Err(InputError::new(format!("{name} is not UTF-8 text")).hint(
+                "TOML must be UTF-8; save it again, not as UTF-16 (\"Unicode\") or a Windows code page",
+            )),
+        }
+    }
+
+    /// Parses a versioned file. The version is read first, since a newer file may have any shape.
+    pub fn parse<T: DeserializeOwned>(self: &Arc<Self>) -> Result<T, InputError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            schema: Option<u32>,
+        }
+        let explain =
+            |error: toml::de::Error| self.explain(error.span().unwrap_or_default(), error.message());
+        match toml::from_str::<Versioned>(&self.text).map_err(explain)?.schema {
+            None | Some(SCHEMA) => toml::from_str(&self.text).map_err(explain),
+            Some(other) => Err(self
+                .at("/schema")
+                .error(format!("this Bulwark reads schema {SCHEMA}, not {other}"))
+                .hint("a later schema needs a later Bulwark")),
+        }
+    }
+
+    /// The place of a JSON Pointer, such as `/faults/0/on`.
+    pub fn at(self: &Arc<Self>, pointer: impl Into<String>) -> Origin {
+        Origin { source: self.clone(), pointer: pointer.into() }
+    }
+
+    /// Turns serde's "unknown field `x`, expected one of …" into a message and a suggestion.
+    fn explain(self: &Arc<Self>, span: Range<usize>, message: &str) -> InputError {
+        let error = match unknown_name(message) {
+            Some((name, start, known)) => {
+                InputError::new(start.replace("variant", "name")).suggest(name, known)
+            }
+            None => InputError::new(message.trim()),
+        };
+        InputError { place: Some(Place { source: self.clone(), span }), ..error }
+    }
+}
+
+/// The unknown name, the start of the message, and the names that were expected.
+fn unknown_name(message: &str) -> Option<(&str, &str, impl Iterator<Item = &str>)> {
+    let (start, known) = message.strip_prefix("unknown ").and(message.split_once(", expected "))?;
+    Some((start.split('`').nth(1)?, start, known.split('`').skip(1).step_by(2)))
+}
+
+/// Where a value was written.
+#[derive(Debug, Clone)]
+pub struct Origin {
+    source: Arc<Source>,
+    pointer: String,
+}
+
+impl Origin {
+    /// The place of one key or index below this one.
+    pub fn key(&self, key: impl ToString) -> Self {
+        self.below(&format!("/{}", key.to_string().replace('~', "~0").replace('/', "~1")))
+    }
+
+    pub fn below(&self, pointer: &str) -> Self {
+        self.source.at(format!("{}{pointer}", self.pointer))
+    }
+
+    /// An error here, or at the nearest enclosing value that the file holds.
+    pub fn error(&self, message: impl AsRef<str>) -> InputError {
+        let message = message.as_ref();
+        // Errors inside a tagged table only name the table, so look for the culprit within it.
+        let span = match unknown_name(message) {
+            Some((name, start, _)) if start.contains("field") && !self.pointer.ends_with(name) => {
+                self.key(name).span()
+            }
+            _ => self.span(),
+        };
+        self.source.explain(span, message)
+    }
+
+    fn span(&self) -> Range<usize> {
+        let Ok(document) = Document::parse(self.source.text.as_str()) else { return 0..0 };
+        let mut item: &Item = document.as_item();
+        let mut span = 0..0;
+        for segment in self.pointer.split('/').skip(1) {
+            let key = segment.replace("~1", "/").replace("~0", "~");
+            let Some(child) = item.get(&key).or_else(|| item.get(key.parse::<usize>().ok()?)) else { break };
+            let key_span = || item.as_table_like()?.key(&key)?.span();
+            span = child.span().or_else(key_span).unwrap_or(span);
+            item = child;
+        }
+        span
+    }
+}
+
+/// A TOML value as JSON. Dates become strings.
+pub fn to_json(value: toml::Value) -> serde_json::Value {
+    match value {
+        toml::Value::String(text) => text.into(),
+        toml::Value::Integer(number) => number.into(),
+        // JSON has no NaN or infinity; as text they are refused where a number is wanted.
+        toml::Value::Float(number) if !number.is_finite() => number.to_string().into(),
+        toml::Value::Float(number) => number.into(),
+        toml::Value::Boolean(flag) => flag.into(),
+        toml::Value::Datetime(date) => date.to_string().into(),
+        toml::Value::Array(items) => items.into_iter().map(to_json).collect(),
+        toml::Value::Table(table) => table.into_iter().map(|(key, value)| (key, to_json(value))).collect(),
+    }
+}

@@ -1,0 +1,216 @@
+//! A target, loaded and checked: an agent, its backend, endpoints, faults and rules.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::InputError;
+use crate::expr::Expression;
+use crate::files::Files;
+use crate::http::{Effect, Reply};
+use crate::limits::Limits;
+use crate::route::{Route, strip_base};
+use crate::source::{Origin, Source};
+
+pub const MANIFEST: &str = "bulwark.toml";
+
+pub struct Target {
+    pub name: String,
+    pub files: Files,
+    pub manifest: Arc<Source>,
+    pub tasks: Vec<String>,
+    pub agent: Agent,
+    pub backend: Option<Backend>,
+    pub limits: Limits,
+    pub services: Vec<Service>,
+    pub endpoints: Vec<Endpoint>,
+    pub faults: Vec<Fault>,
+    /// The first is nearest the agent.
+    pub fixes: Vec<Layer>,
+    pub rules: Vec<Rule>,
+    /// Without one, the goal is that the agent answers.
+    pub goal: Option<Check>,
+    pub money: Option<Money>,
+    /// The `hand-off` fix, configured for this target.
+    pub hand_off: Option<Layer>,
+    pub candidates: Vec<Candidate>,
+}
+
+pub struct Agent {
+    pub program: Program,
+    pub env: BTreeMap<String, String>,
+    /// Variables that a native agent inherits, beyond the usual few.
+    pub pass_env: Vec<String>,
+    /// Where to look for the agent's calls.
+    pub source: Vec<String>,
+    /// The files and folders that a proposal may change.
+    pub editable: Vec<String>,
+    pub origin: Origin,
+}
+
+pub enum Program {
+    Component(String),
+    Command(Vec<String>),
+}
+
+pub struct Backend {
+    pub component: String,
+    pub config: Value,
+    pub origin: Origin,
+}
+
+pub struct Service {
+    pub name: String,
+    pub url: url::Url,
+    pub env: Option<String>,
+    pub backend: Option<Backend>,
+}
+
+impl Service {
+    /// The URL's path, with no slash at its end.
+    pub fn base_path(&self) -> &str {
+        self.url.path().trim_end_matches('/')
+    }
+
+    /// The base URL that an agent is given, when the service is reached at `origin`.
+    pub fn base_url(&self, origin: &str) -> String {
+        format!("{origin}{}", if self.base_path().is_empty() { "" } else { self.url.path() })
+    }
+}
+
+pub struct Endpoint {
+    pub name: String,
+    /// An index into the target's services.
+    pub service: usize,
+    pub route: Route,
+    pub effect: Effect,
+    pub latency_ms: u64,
+    /// In lower case: the header by which the service recognises a repeat.
+    pub idempotency_header: Option<String>,
+    pub reply: Option<Reply>,
+}
+
+/// A layer as a manifest configures it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Layer {
+    /// What reports call it, if not by `use`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(rename = "use")]
+    pub uses: String,
+    /// The file that holds it, unless it is built in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub component: Option<String>,
+    /// Endpoints, effects, `any` or `task`.
+    pub on: Vec<String>,
+    pub with: Value,
+    #[serde(skip)]
+    pub origin: Option<LayerOrigin>,
+}
+
+#[derive(Debug, Clone)]
+pub struct LayerOrigin {
+    pub table: Origin,
+    pub config: Origin,
+}
+
+impl PartialEq for Layer {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.uses, &self.component, &self.on, &self.with)
+            == (&other.uses, &other.component, &other.on, &other.with)
+    }
+}
+
+impl Layer {
+    /// A built-in layer.
+    pub fn new(uses: &str, on: Vec<String>, with: Value) -> Self {
+        Self { name: None, uses: uses.into(), component: None, on, with, origin: None }
+    }
+
+    pub fn label(&self) -> &str {
+        self.name.as_deref().unwrap_or(&self.uses)
+    }
+
+    pub fn on_task(&self) -> bool {
+        self.on.iter().any(|on| on == "task")
+    }
+
+    pub fn is_bound_to(&self, endpoint: &Endpoint) -> bool {
+        self.on.iter().any(|on| on == "any" || on == endpoint.effect.name() || *on == endpoint.name)
+    }
+
+    /// An error at one of the layer's keys in the manifest.
+    pub fn error(&self, key: &str, message: &str) -> InputError {
+        self.origin
+            .as_ref()
+            .map_or_else(|| InputError::new(message), |origin| origin.table.key(key).error(message))
+    }
+
+    /// An error at a JSON Pointer into the layer's configuration.
+    pub fn config_error(&self, pointer: &str, message: &str) -> InputError {
+        match &self.origin {
+            Some(origin) => origin.config.below(pointer).error(message),
+            None => InputError::new(format!("`{}` at `with{pointer}`: {message}", self.label())),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Fault {
+    pub name: String,
+    pub about: Option<String>,
+    /// It came with the standard pack, and the user did not ask for it by name.
+    pub implied: bool,
+    pub layer: Layer,
+}
+
+/// An expression from the manifest.
+pub struct Check {
+    pub expression: Expression,
+    pub origin: Origin,
+}
+
+pub struct Rule {
+    pub says: String,
+    pub check: Check,
+}
+
+pub struct Money {
+    /// The cost of one trial.
+    pub formula: Check,
+    pub per: u64,
+    pub unit: String,
+    pub currency: String,
+}
+
+/// A fix that the target offers to Blue.
+pub struct Candidate {
+    pub name: String,
+    /// The faults to try it on; any, if empty.
+    pub faults: Vec<String>,
+    pub fix: Option<Layer>,
+    /// New contents for files, by path.
+    pub edits: BTreeMap<String, String>,
+}
+
+impl Target {
+    /// Whether a trial is a pure function of its seed.
+    pub fn is_hermetic(&self) -> bool {
+        matches!(self.agent.program, Program::Component(_))
+    }
+
+    pub fn fault(&self, name: &str) -> Result<&Fault, InputError> {
+        self.faults.iter().find(|fault| fault.name == name).ok_or_else(|| {
+            InputError::new(format!("{} has no fault called `{name}`", self.manifest.name))
+                .suggest(name, self.faults.iter().map(|fault| &fault.name))
+        })
+    }
+
+    /// The path that requests an endpoint, with its parameters left in place.
+    pub fn full_path(&self, endpoint: &Endpoint) -> String {
+        let (base, path) = (self.services[endpoint.service].base_path(), &endpoint.route.path);
+        format!("{base}{}", strip_base(path, base).unwrap_or(path))
+    }
+}

@@ -1,0 +1,47 @@
+//! Small helpers for text that came from users and agents.
+
+/// At most `max_chars` of `text`, with an ellipsis if any was cut.
+pub fn clip(text: &str, max_chars: usize) -> String {
+    match text.char_indices().nth(max_chars) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.into(),
+    }
+}
+
+/// One line with no control or direction characters, so that it cannot drive a terminal.
+pub fn one_line(text: &str) -> String {
+    let hidden = |character: char| {
+        character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    let words = text.split_whitespace().map(|word| word.replace(hidden, "\u{fffd}"));
+    words.collect::<Vec<_>>().join(" ")
+}
+
+/// A name that is safe as part of a file name on any system.
+pub fn slug(name: &str) -> String {
+    name.chars()
+        .take(60)
+        .map(|character| if character.is_ascii_alphanumeric() { character.to_ascii_lowercase() } else { '-' })
+        .collect()
+}
+
+/// "1 trial", "2 trials".
+pub fn count(number: u64, noun: &str) -> String {
+    match number {
+        1 => format!("1 {noun}"),
+        _ if noun.ends_with('x') => format!("{number} {noun}es"),
+        _ => format!("{number} {noun}s"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hostile_text_is_made_harmless() {
+        assert_eq!(one_line("a\r\n\tb \x1b[2Jc\u{202e}"), "a b \u{fffd}[2Jc\u{fffd}");
+        assert_eq!(slug("../Évil name"), "----vil-name");
+        assert_eq!(clip("héllo", 2), "hé…");
+    }
+}

@@ -1,0 +1,256 @@
+//! Everything that happened in one trial.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::Target;
+use crate::choice::Choice;
+use crate::http::{Effect, Head, Headers};
+use crate::route::Routed;
+use crate::seed::{Digest, Hasher};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Answered,
+    Crashed,
+    Deadline,
+    Limit,
+    HandedOff,
+}
+
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Answered => "answered",
+            Self::Crashed => "crashed",
+            Self::Deadline => "deadline",
+            Self::Limit => "limit",
+            Self::HandedOff => "handed-off",
+        }
+    }
+}
+
+/// How the agent's run ended.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Ending {
+    pub outcome: Outcome,
+    pub answer: String,
+    /// Why it crashed or was cut off.
+    pub cause: Option<String>,
+    /// A fix trapped or passed a limit.
+    pub fix_failed: bool,
+}
+
+impl Ending {
+    pub fn with_answer(outcome: Outcome, answer: String) -> Self {
+        Self { outcome, answer, cause: None, fix_failed: false }
+    }
+
+    pub fn with_cause(outcome: Outcome, cause: String) -> Self {
+        Self { outcome, answer: String::new(), cause: Some(cause), fix_failed: false }
+    }
+
+    /// Such a trial fails whatever its rules say.
+    pub fn is_cut_off(&self) -> bool {
+        self.fix_failed || matches!(self.outcome, Outcome::Deadline | Outcome::Limit)
+    }
+}
+
+/// How a call ended for whoever made it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CallEnd {
+    /// The agent's run ended first.
+    Waiting,
+    Complete,
+    Disconnected,
+    GaveUp,
+}
+
+#[derive(Debug, Clone)]
+pub struct Call {
+    pub routed: Arc<Routed>,
+    pub at_ms: u64,
+    pub head: Option<Head>,
+    /// As much of the response's body as was read.
+    pub chunks: Vec<Bytes>,
+    pub end: CallEnd,
+    pub ended_ms: u64,
+    /// The backend knew it by its idempotency key.
+    pub repeat: bool,
+}
+
+impl Call {
+    pub fn new(routed: Arc<Routed>, at_ms: u64) -> Self {
+        Self {
+            routed,
+            at_ms,
+            head: None,
+            chunks: Vec::new(),
+            end: CallEnd::Waiting,
+            ended_ms: at_ms,
+            repeat: false,
+        }
+    }
+
+    pub fn endpoint(&self) -> usize {
+        self.routed.endpoint
+    }
+
+    pub fn response_body(&self) -> Bytes {
+        match &self.chunks[..] {
+            [whole] => whole.clone(),
+            chunks => chunks.concat().into(),
+        }
+    }
+
+    pub fn response_json(&self) -> Option<Value> {
+        serde_json::from_slice(&self.response_body()).ok()
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.end == CallEnd::Complete && self.head.as_ref().is_some_and(Head::is_success)
+    }
+
+    /// For a served call: whether it did something new.
+    pub fn took_effect(&self) -> bool {
+        self.succeeded() && !self.repeat
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Agent,
+    Fix,
+    Fault,
+    Backend,
+}
+
+/// One of the plugins in a trial.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Party {
+    pub role: Role,
+    pub name: Arc<str>,
+}
+
+impl std::fmt::Display for Party {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.role {
+            Role::Agent => f.write_str("the agent"),
+            Role::Fix => write!(f, "the fix `{}`", self.name),
+            Role::Fault => write!(f, "the fault `{}`", self.name),
+            Role::Backend => write!(f, "the backend `{}`", self.name),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub enum Happening {
+    /// An index into `sent`: the request left the agent.
+    Sent(usize),
+    /// An index into `sent`: the call ended for the agent.
+    Ended(usize),
+    /// An index into `served`.
+    Served(usize),
+    /// A fault struck, or a fix stepped in.
+    Acted {
+        by: Party,
+        endpoint: Option<usize>,
+        what: String,
+    },
+    Note {
+        by: Party,
+        text: String,
+    },
+    /// It asked for something that it was not given.
+    Denied {
+        by: Party,
+        what: String,
+    },
+    /// A request that no endpoint matches, as its method and URL.
+    Unmatched {
+        by: Party,
+        request: String,
+    },
+    /// The agent's run ended. What follows was still in flight.
+    Finished,
+}
+
+#[derive(Debug, Clone)]
+pub struct Event {
+    pub at_ms: u64,
+    pub happening: Happening,
+}
+
+#[derive(Debug, Clone)]
+pub struct Trace {
+    /// As it arrived: after the faults, and before the fixes.
+    pub task: String,
+    pub fixtures: Value,
+    pub events: Vec<Event>,
+    pub sent: Vec<Call>,
+    pub served: Vec<Call>,
+    pub choices: Vec<Choice>,
+    pub ending: Ending,
+    pub elapsed_ms: u64,
+    pub ledger: Value,
+}
+
+impl Trace {
+    /// The model calls among `calls`.
+    pub fn steps(target: &Target, calls: &[Call]) -> u64 {
+        calls.iter().filter(|call| target.endpoints[call.endpoint()].effect == Effect::Model).count() as u64
+    }
+
+    /// Each act by a layer of the given role: the layer's name, and the endpoint unless it acted on the task or outcome.
+    pub fn acts(&self, role: Role) -> impl Iterator<Item = (&str, Option<usize>)> {
+        self.events.iter().filter_map(move |event| match &event.happening {
+            Happening::Acted { by, endpoint, .. } if by.role == role => Some((&*by.name, *endpoint)),
+            _ => None,
+        })
+    }
+
+    /// Whether a fault struck.
+    pub fn fired(&self) -> bool {
+        self.acts(Role::Fault).next().is_some()
+    }
+
+    /// A hash of all that happened, and not of the seed. Real times never repeat, so leave `timed` off for them.
+    pub fn digest(&self, timed: bool) -> Digest {
+        let time = |ms: u64| if timed { ms } else { 0 };
+        let mut hasher = Hasher::default();
+        hasher.bytes(&self.task).bytes(self.fixtures.to_string()).bytes(self.ledger.to_string());
+        hasher.bytes(self.ending.outcome.name()).bytes(&self.ending.answer).number(time(self.elapsed_ms));
+        hasher.bytes(self.ending.cause.as_deref().unwrap_or_default()).number(self.events.len() as u64);
+        for event in &self.events {
+            hasher.number(time(event.at_ms)).bytes(serde_json::to_vec(&event.happening).expect("plain data"));
+        }
+        for call in self.sent.iter().chain(&self.served) {
+            let request = &call.routed.request;
+            hasher
+                .number(call.endpoint() as u64)
+                .bytes(&request.method)
+                .bytes(&request.path)
+                .bytes(&request.body);
+            hash_headers(&mut hasher, &request.headers);
+            hasher
+                .number(call.head.as_ref().map_or(0, |head| head.status.into()))
+                .bytes(call.response_body());
+            call.head.iter().for_each(|head| hash_headers(&mut hasher, &head.headers));
+            hasher.number(call.end as u64).number(time(call.ended_ms)).number(call.repeat.into());
+        }
+        hasher.digest()
+    }
+}
+
+fn hash_headers(hasher: &mut Hasher, headers: &Headers) {
+    hasher.number(headers.fields().len() as u64);
+    for (name, value) in headers.fields() {
+        hasher.bytes(name).bytes(value);
+    }
+}

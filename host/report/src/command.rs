@@ -1,0 +1,66 @@
+//! The commands that reports tell a user to run, quoted for a shell.
+
+/// What a command needs in order to find the target and the run again.
+#[derive(Debug, Clone)]
+pub struct Commands {
+    /// `--target` as the user gave it.
+    pub target: String,
+    /// `--out`, if the user gave it.
+    pub out: Option<String>,
+}
+
+fn quote(word: &str) -> String {
+    shlex::try_quote(word).map_or_else(|_| word.replace('\0', ""), Into::into)
+}
+
+impl Commands {
+    /// With `run`, the trial has that run's fixes.
+    pub fn replay(&self, fault: Option<&str>, seed: u64, run: Option<&str>) -> String {
+        self.trial("replay", fault, seed, run)
+    }
+
+    pub fn diff(&self, fault: &str, seed: u64, run: &str) -> String {
+        self.trial("diff", Some(fault), seed, Some(run))
+    }
+
+    /// Applies a run's patch from wherever Bulwark was run.
+    pub fn apply(&self, folder: &std::path::Path, patch: &std::path::Path) -> String {
+        let patch = quote(&patch.to_string_lossy());
+        match folder.to_string_lossy().as_ref() {
+            "." => format!("git apply {patch}"),
+            folder => format!("git -C {} apply < {patch}", quote(folder)),
+        }
+    }
+
+    fn trial(&self, verb: &str, fault: Option<&str>, seed: u64, run: Option<&str>) -> String {
+        let seed = seed.to_string();
+        let options = [
+            ("--target", Some(self.target.as_str()).filter(|target| *target != ".")),
+            ("--fault", fault),
+            ("--seed", Some(&seed)),
+            ("--run", run),
+            ("--out", run.and(self.out.as_deref())),
+        ];
+        let words =
+            options.into_iter().filter_map(|(option, value)| Some(format!(" {option} {}", quote(value?))));
+        format!("bulwark {verb}{}", words.collect::<String>())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_stay_single_words() {
+        let commands = Commands { target: "my bot".into(), out: Some("$(out)".into()) };
+        let words = shlex::split(&commands.replay(Some("it's; rm"), 7, Some("r1"))).unwrap();
+        assert_eq!(
+            words,
+            [
+                "bulwark", "replay", "--target", "my bot", "--fault", "it's; rm", "--seed", "7", "--run",
+                "r1", "--out", "$(out)"
+            ]
+        );
+    }
+}

@@ -1,0 +1,67 @@
+//! The files of one run's folder.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use bulwark_campaign::arena::Build;
+use bulwark_campaign::fix::FixResult;
+use bulwark_campaign::scorecard::Scorecard;
+use bulwark_core::Target;
+use bulwark_core::text::slug;
+use serde::Serialize;
+
+use crate::command::Commands;
+use crate::{badge, markdown, patch};
+
+pub const PATCH: &str = "fix.patch";
+pub const RESULT: &str = "result.json";
+
+/// Contents, by path.
+pub type Files = BTreeMap<String, String>;
+
+pub fn json(value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string_pretty(value)? + "\n")
+}
+
+pub fn for_chaos(scorecard: &Scorecard) -> Result<Files> {
+    Ok([("scorecard.json".into(), json(scorecard)?)].into())
+}
+
+pub fn for_fix(
+    target: &Target,
+    result: &FixResult,
+    build: &Build,
+    commands: &Commands,
+    run: &str,
+) -> Result<Files> {
+    let mut files = Files::new();
+    let scorecards = [
+        ("before.json", Some(&result.before)),
+        ("after.json", Some(&result.after)),
+        ("proof.json", result.proof.as_ref()),
+    ];
+    for (name, scorecard) in scorecards {
+        files.extend(scorecard.map(json).transpose()?.map(|contents| (name.into(), contents)));
+    }
+    files.insert(RESULT.into(), json(result)?);
+    files.insert("pull-request.md".into(), markdown::pull_request(result));
+    files.insert("remaining-risk.md".into(), markdown::remaining_risk(result));
+    files.insert("badge.svg".into(), badge::svg(result));
+    // `git apply` refuses an empty patch.
+    files.extend(
+        Some(patch::patch(target, result)?)
+            .filter(|patch| !patch.is_empty())
+            .map(|patch| (PATCH.into(), patch)),
+    );
+    files.extend(result.regressions.iter().map(|test| (test.path(), test.to_toml())));
+    for (index, fault) in result.before.faults.iter().enumerate() {
+        let plain = format!("postmortems/{}.md", slug(&fault.name));
+        let path = if files.contains_key(&plain) {
+            format!("postmortems/{}.{index}.md", slug(&fault.name))
+        } else {
+            plain
+        };
+        files.insert(path, markdown::postmortem(result, index, build, commands, run));
+    }
+    Ok(files)
+}

@@ -1,0 +1,70 @@
+//! Numbers as every report writes them.
+
+use bulwark_campaign::fix::Claim;
+use bulwark_campaign::scorecard::{FoundLink, MoneyAtRisk, Score, Scorecard};
+
+/// To one decimal place, but never 100% or 0% unless it is exactly that.
+pub fn percent(share: f64) -> String {
+    match share * 100.0 {
+        exact if exact == 0.0 || exact == 100.0 => format!("{exact:.0}%"),
+        inexact => format!("{:.1}%", inexact.clamp(0.1, 99.9)),
+    }
+}
+
+/// A share that was chosen, such as an SLO, with the digits that it has.
+pub fn exact_percent(share: f64) -> String {
+    format!("{}%", format!("{:.7}", share * 100.0).trim_end_matches('0').trim_end_matches('.'))
+}
+
+pub fn pass_rate(score: &Score) -> String {
+    percent(score.passed as f64 / score.trials as f64)
+}
+
+pub fn interval(score: &Score) -> String {
+    format!("{} to {}", percent(score.ci95[0]), percent(score.ci95[1]))
+}
+
+pub fn resilience(scorecard: &Scorecard) -> String {
+    scorecard.resilience.map_or("unknown".into(), percent)
+}
+
+/// Whole units, with thousands set apart.
+pub fn amount(currency: &str, amount: f64) -> String {
+    let digits = format!("{:.0}", amount.abs());
+    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
+    format!("{}{currency}{}", if amount <= -0.5 { "-" } else { "" }, groups.join(","))
+}
+
+pub fn money(money: &MoneyAtRisk) -> String {
+    format!("{} per {} {}", amount(&money.currency, money.amount), amount("", money.per as f64), money.unit)
+}
+
+pub fn weak_link(found: &FoundLink) -> String {
+    let endpoint = found.link.endpoint.as_ref().map_or(String::new(), |endpoint| format!("{endpoint}: "));
+    let location = found.location.as_ref().map_or(String::new(), |location| format!(" ({location})"));
+    format!("{endpoint}{}{location}", found.says)
+}
+
+pub fn claim(claim: &Claim, slo: f64) -> String {
+    format!(
+        "With {} confidence, at least {} of trials pass under each fault. All {} trials per fault passed, on seeds that no attempt used.",
+        exact_percent(claim.confidence),
+        exact_percent(slo),
+        claim.trials_per_fault,
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_never_hides_a_failure() {
+        assert_eq!([1.0, 0.99996, 0.57, 0.00001, 0.0].map(percent), ["100%", "99.9%", "57.0%", "0.1%", "0%"]);
+        assert_eq!([0.9, 0.99, 0.9999].map(exact_percent), ["90%", "99%", "99.99%"]);
+        assert_eq!(
+            [0.0, 999.6, 1_234_567.0, -12.0].map(|value| amount("$", value)),
+            ["$0", "$1,000", "$1,234,567", "-$12"]
+        );
+    }
+}

@@ -1,0 +1,127 @@
+use bulwark_campaign::arena::Build;
+use bulwark_campaign::fix::{Attempt, FixResult};
+use bulwark_campaign::scorecard::{FaultScore, Score};
+use bulwark_core::text::count;
+
+use super::{block, list, prose, table, text};
+use crate::command::Commands;
+use crate::{format, patch};
+
+/// For the fault at `index` in the run's scorecards.
+pub fn postmortem(result: &FixResult, index: usize, build: &Build, commands: &Commands, run: &str) -> String {
+    let fault = &result.before.faults[index];
+    let about = fault.about.as_ref().map_or(String::new(), |about| format!("{}\n\n", text(about)));
+    let mut page = format!(
+        "# Postmortem: {}\n\n{about}## What broke\n\n{}",
+        text(&fault.name),
+        what_broke(result, fault, commands)
+    );
+    let attempts: Vec<_> = result.attempts.iter().filter(|attempt| attempt.fault == fault.name).collect();
+    let latest = &result.proof.as_ref().unwrap_or(&result.after).faults[index].score;
+    if !attempts.is_empty() {
+        let row = |attempt: &&Attempt| {
+            let verdict = if attempt.accepted { "accepted" } else { "rejected" };
+            vec![
+                text(&attempt.fix),
+                verdict.into(),
+                prose(&[&attempt.reasons[..], &attempt.flags].concat().join(" ")),
+            ]
+        };
+        page += &format!(
+            "\n## What was tried\n\n{}",
+            table(&["Proposal", "Verdict", "The Judge's reasons"], attempts.iter().map(row))
+        );
+    } else if fault.score.failed() > 0 && latest.failed() == 0 {
+        page += "\n## What was tried\n\nNothing more was needed: the fixes accepted for other faults hold against this one too.\n";
+    }
+    page += &format!("\n## Where it stands\n\n{}\n", standing(latest));
+    if let Some(failure) = fault.score.failures.first().filter(|_| result.accepted().next().is_some()) {
+        page += &format!(
+            "\nSee one seed before and after:\n\n{}",
+            block("sh", &commands.diff(&fault.name, failure.seed, run))
+        );
+    }
+    for attempt in attempts.iter().filter(|attempt| attempt.accepted) {
+        page += &the_fix(attempt, build);
+    }
+    page
+}
+
+fn standing(score: &Score) -> String {
+    match score.fired {
+        0 => "The fault never fired, so its trials show nothing.".into(),
+        _ => format!(
+            "{} of {} pass (95% interval: {}). The goal is met in {}, and {} are handed to a person.",
+            score.passed,
+            count(score.trials, "trial"),
+            format::interval(score),
+            score.goal_met,
+            score.handed_off,
+        ),
+    }
+}
+
+fn what_broke(result: &FixResult, fault: &FaultScore, commands: &Commands) -> String {
+    let score = &fault.score;
+    let Some(failure) = score.failures.first() else {
+        return format!("Nothing, in Red's attack. {}\n", standing(score));
+    };
+    let mut section = format!(
+        "The fault fired in {} of {}, and {} failed.\n",
+        score.fired,
+        count(score.trials, "trial"),
+        score.failed()
+    );
+    if let Some((money, amount)) = result.before.money_at_risk.as_ref().zip(score.money_at_risk) {
+        let at_risk = bulwark_campaign::scorecard::MoneyAtRisk { amount, ..money.clone() };
+        section += &format!("Money at risk: {}.\n", text(&format::money(&at_risk)));
+    }
+    let rules = score.rules_broken.iter().map(|broken| vec![text(&broken.rule), broken.trials.to_string()]);
+    section += &format!("\n{}", table(&["Rule broken", "Trials"], rules));
+    if !score.weak_links.is_empty() {
+        section += &format!(
+            "\nWeak links:\n\n{}",
+            list(score.weak_links.iter().map(|found| text(&format::weak_link(found))))
+        );
+    }
+    section
+        + &format!(
+            "\nSee a failure:\n\n{}",
+            block("sh", &commands.replay(Some(&fault.name), failure.seed, None))
+        )
+}
+
+fn the_fix(attempt: &Attempt, build: &Build) -> String {
+    let mut section = format!("\n## The fix: {}\n", text(&attempt.fix));
+    if !attempt.proposal.edits.is_empty() {
+        let files: Vec<_> = attempt.proposal.edits.keys().map(|path| text(path)).collect();
+        section += &format!("\nIt edits {}; `fix.patch` holds the change.\n", files.join(", "));
+    }
+    if attempt.proposal.fixes.is_empty() {
+        return section;
+    }
+    section += &format!(
+        "\n{}\n### The same fix in your own code\n\n",
+        block("toml", &patch::fixes_toml(&attempt.proposal.fixes))
+    );
+    let mut advice: Vec<_> = attempt
+        .proposal
+        .fixes
+        .iter()
+        .filter_map(|fix| {
+            build
+                .fixes
+                .iter()
+                .find(|loaded| (&loaded.spec.uses, &loaded.spec.component) == (&fix.uses, &fix.component))
+        })
+        .map(|loaded| {
+            format!(
+                "**{}.** {}",
+                text(&loaded.spec.uses),
+                prose(&format!("{} {}", loaded.description.summary, loaded.description.advice))
+            )
+        })
+        .collect();
+    advice.dedup();
+    section + &list(advice)
+}

@@ -1,0 +1,58 @@
+use bulwark_campaign::fix::FixResult;
+use bulwark_campaign::scorecard::{FaultScore, Scorecard};
+use bulwark_core::text::count;
+
+use super::{list, prose, risks, table, text};
+use crate::format;
+
+fn cell(fault: Option<&FaultScore>) -> String {
+    match fault.map(|fault| &fault.score) {
+        None => "not run".into(),
+        Some(score) if score.fired == 0 => "never fired".into(),
+        Some(score) => format!("{} ({}/{})", format::pass_rate(score), score.passed, score.trials),
+    }
+}
+
+pub fn pull_request(result: &FixResult) -> String {
+    let (before, after) = (&result.before, &result.after);
+    let (from, to) = (format::resilience(before), format::resilience(after));
+    let verdict = match &result.claim {
+        Some(claim) => format!("**Proven.** {}", format::claim(claim, result.slo)),
+        None => "**Not proven.** See the remaining risk below.".into(),
+    };
+    let mut page = format!("# Harden {}: resilience {from} → {to}\n\n{verdict}\n", text(&before.target));
+    if let Some((before, after)) = before.money_at_risk.as_ref().zip(after.money_at_risk.as_ref()) {
+        let from = format::amount(&before.currency, before.amount);
+        page += &format!("\nMoney at risk: {} → {}.\n", text(&from), text(&format::money(after)));
+    }
+    let rows = before.faults.iter().enumerate().map(|(index, fault)| {
+        let in_run =
+            |scorecard: Option<&Scorecard>| cell(scorecard.map(|scorecard| &scorecard.faults[index]));
+        vec![text(&fault.name), cell(Some(fault)), in_run(Some(after)), in_run(result.proof.as_ref())]
+    });
+    page += &format!(
+        "\n## Pass rates\n\n{}",
+        table(&["Fault", "Before", "After, same seeds", "Last run, unused seeds"], rows)
+    );
+    let accepted = result.accepted().map(|attempt| {
+        format!(
+            "**{}**, against {}. {}",
+            text(&attempt.fix),
+            text(&attempt.fault),
+            prose(&attempt.reasons[0])
+        )
+    });
+    let rejected = (result.attempts.len() - result.accepted().count()) as u64;
+    page += &format!(
+        "\n## Fixes\n\n{}\nThe Judge rejected {}; the postmortems say why.\n",
+        list(accepted),
+        count(rejected, "proposal")
+    );
+    if !result.regressions.is_empty() {
+        let tests = list(result.regressions.iter().map(|test| format!("`{}`", test.path())));
+        page += &format!(
+            "\n## Regression tests\n\nEach failed without its fix and passes with it. `bulwark check` runs them.\n\n{tests}"
+        );
+    }
+    page + &format!("\n## Remaining risk\n\n{}\nRun seed: {}.\n", risks(result), before.seed)
+}

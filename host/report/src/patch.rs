@@ -1,0 +1,158 @@
+//! `fix.patch`: the accepted fixes and their regression tests, as changes to the target's folder.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use bulwark_campaign::fix::FixResult;
+use bulwark_core::Target;
+use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
+use bulwark_core::target::{Layer, MANIFEST};
+use serde_json::Value as Json;
+use similar::TextDiff;
+use toml_edit::{ArrayOfTables, DocumentMut, InlineTable, Item, Table, Value};
+
+const BYTE_ORDER_MARK: char = '\u{feff}';
+/// A longer `with` is written one key to a line.
+const INLINE_WIDTH: usize = 90;
+
+/// Paths are relative to the target's folder. There are no `diff --git` lines, since with them
+/// `git apply` would read the paths from the repository's root, and silently skip them in a subfolder.
+pub fn patch(target: &Target, result: &FixResult) -> Result<String> {
+    let mut files: BTreeMap<String, String> = result.stack.edits.clone();
+    files.extend(result.regressions.iter().map(|test| (test.path(), test.to_toml())));
+    if result.stack.fixes != target.fixes {
+        files.insert(MANIFEST.into(), manifest(&target.manifest.text, &target.fixes, &result.stack.fixes)?);
+    }
+    let mut patch = String::new();
+    for (path, new) in files {
+        let old = target.files.read(&path, MAX_TEXT_FILE_BYTES).ok().map(String::from_utf8).transpose();
+        let old = old.with_context(|| format!("{path} is not text, so a patch cannot change it"))?;
+        // The tab ends a name that holds spaces.
+        let name = |side: &str| format!("{side}/{path}{}", if path.contains(' ') { "\t" } else { "" });
+        let old_name = if old.is_some() { name("a") } else { "/dev/null".into() };
+        patch += &TextDiff::from_lines(old.as_deref().unwrap_or_default(), &new)
+            .unified_diff()
+            .header(&old_name, &name("b"))
+            .to_string();
+    }
+    Ok(patch)
+}
+
+/// The manifest with `[[fixes]]` added. `fixes` holds those of `own`, in order, with new ones among them.
+fn manifest(text: &str, own: &[Layer], fixes: &[Layer]) -> Result<String> {
+    let mut document: DocumentMut = text.parse()?;
+    let written =
+        document.remove("fixes").and_then(|item| item.into_array_of_tables().ok()).unwrap_or_default();
+    let mut kept = own.iter().zip(written).peekable();
+    let mut tables = ArrayOfTables::new();
+    for fix in fixes {
+        tables.push(kept.next_if(|(layer, _)| *layer == fix).map(|(_, table)| table).unwrap_or_else(|| {
+            let mut table = fix_table(fix);
+            // Tables are written by position, so a new one takes that of the one it must precede.
+            table.set_position(kept.peek().map_or(Some(isize::MAX), |(_, next)| next.position()));
+            table
+        }));
+    }
+    document.insert("fixes", Item::ArrayOfTables(tables));
+    // toml_edit forgets how the file was saved.
+    let mut edited = document.to_string();
+    if text.contains("\r\n") {
+        edited = edited.replace("\r\n", "\n").replace('\n', "\r\n");
+    }
+    if text.starts_with(BYTE_ORDER_MARK) && !edited.starts_with(BYTE_ORDER_MARK) {
+        edited.insert(0, BYTE_ORDER_MARK);
+    }
+    Ok(edited)
+}
+
+/// The `[[fixes]]` tables for these fixes.
+pub fn fixes_toml(fixes: &[Layer]) -> String {
+    let mut document = DocumentMut::new();
+    document.insert("fixes", Item::ArrayOfTables(fixes.iter().map(fix_table).collect()));
+    document.to_string().trim().into()
+}
+
+fn fix_table(fix: &Layer) -> Table {
+    let mut table = Table::new();
+    table.decor_mut().set_prefix("\n");
+    for (key, text) in
+        [("name", fix.name.as_ref()), ("use", Some(&fix.uses)), ("component", fix.component.as_ref())]
+    {
+        table.extend(text.map(|text| (key, text.as_str())));
+    }
+    table["on"] = match &fix.on[..] {
+        [only] => only.as_str().into(),
+        several => Value::from_iter(several).into(),
+    };
+    if let Some(Value::InlineTable(mut with)) =
+        to_toml(&fix.with).filter(|_| fix.with.as_object().is_some_and(|with| !with.is_empty()))
+    {
+        let inline = with.to_string();
+        with.set_dotted(inline.len() > INLINE_WIDTH || inline.contains('\n'));
+        table["with"] = Value::InlineTable(with).into();
+    }
+    table
+}
+
+/// A configuration came from TOML or from Blue, so it holds no null.
+fn to_toml(json: &Json) -> Option<Value> {
+    Some(match json {
+        Json::Null => return None,
+        Json::Bool(flag) => (*flag).into(),
+        Json::Number(number) => number.as_i64().map(Value::from).or(number.as_f64().map(Value::from))?,
+        Json::String(text) => text.as_str().into(),
+        Json::Array(items) => items.iter().filter_map(to_toml).collect(),
+        Json::Object(fields) => fields
+            .iter()
+            .filter_map(|(key, field)| Some((key, to_toml(field)?)))
+            .collect::<InlineTable>()
+            .into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn fix(uses: &str) -> Layer {
+        Layer::new(uses, vec!["any".into()], json!({}))
+    }
+
+    fn order(text: &str) -> Vec<String> {
+        let document: DocumentMut = text.parse().unwrap();
+        document["fixes"]
+            .as_array_of_tables()
+            .unwrap()
+            .iter()
+            .map(|table| table["use"].as_str().unwrap().into())
+            .collect()
+    }
+
+    #[test]
+    fn new_fixes_go_among_the_users_own_and_nothing_else_moves() {
+        let text = "name = 'x'\n\n# Mine.\n[[fixes]]\nuse = 'b'\n[fixes.with]\nk = 1\n\n[[rules]]\nsays = 'r'\n\n[[fixes]]\nuse = 'd'  # kept\n";
+        let edited = manifest(text, &[fix("b"), fix("d")], &["a", "b", "c", "d", "e"].map(fix)).unwrap();
+        assert_eq!(order(&edited), ["a", "b", "c", "d", "e"]);
+        let diff = TextDiff::from_lines(text, &edited);
+        assert!(diff.iter_all_changes().all(|change| change.tag() != similar::ChangeTag::Delete), "{edited}");
+    }
+
+    #[test]
+    fn an_inline_list_of_fixes_is_extended() {
+        let edited = manifest(
+            "name = 'x'\nfixes = [{ use = 'b' }]\n[agent]\n",
+            &[fix("b")],
+            &["a", "b", "c"].map(fix),
+        )
+        .unwrap();
+        assert_eq!(order(&edited), ["a", "b", "c"]);
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_stays_that_way() {
+        let edited = manifest("\u{feff}name = 'x'\r\n", &[], &[fix("a")]).unwrap();
+        assert_eq!(edited, "\u{feff}name = 'x'\r\n\r\n[[fixes]]\r\nuse = \"a\"\r\non = \"any\"\r\n");
+    }
+}

@@ -1,0 +1,76 @@
+//! The run store: `.bulwark`, or the folder that `--out` names.
+//!
+//! Whatever is written is first completed under `tmp/` and then renamed into place, so a killed
+//! run leaves nothing half-written where a reader looks.
+
+mod memory;
+mod runs;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use bulwark_core::{InputError, SCHEMA};
+use cap_std::ambient_authority;
+use cap_std::fs::Dir;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+pub use self::runs::{RunId, RunRecord, StoredFix};
+
+const STAGING: &str = "tmp";
+
+pub struct Store {
+    path: PathBuf,
+    dir: Dir,
+}
+
+impl Store {
+    /// Makes the folder, and finds out now rather than after the trials whether it can be written.
+    pub fn create(path: &Path) -> Result<Self, InputError> {
+        let prepare = || {
+            let is_new = !path.exists();
+            Dir::create_ambient_dir_all(path, ambient_authority())?;
+            let store = Self { path: path.into(), dir: Dir::open_ambient_dir(path, ambient_authority())? };
+            [STAGING, runs::RUNS].iter().try_for_each(|folder| store.dir.create_dir_all(folder))?;
+            if is_new {
+                store.dir.write(".gitignore", "*\n")?;
+            }
+            io::Result::Ok(store)
+        };
+        prepare().map_err(|error| {
+            InputError::new(format!("cannot write runs to {}: {error}", path.display()))
+                .hint("choose another folder with `--out`")
+        })
+    }
+
+    /// For reading. `None` if no run has made the folder yet.
+    pub fn open(path: &Path) -> Option<Self> {
+        Some(Self { path: path.into(), dir: Dir::open_ambient_dir(path, ambient_authority()).ok()? })
+    }
+
+    fn write_durably(&self, path: impl AsRef<Path>, contents: &str) -> io::Result<()> {
+        let mut file = self.dir.create(path)?;
+        file.write_all(contents.as_bytes())?;
+        file.sync_all()
+    }
+
+    /// Reads a versioned JSON file. `None` if it does not exist.
+    fn read<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>, InputError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            schema: u32,
+        }
+        let refuse = |cause: &dyn std::fmt::Display| {
+            InputError::new(format!("cannot read {}: {cause}", self.path.join(file).display()))
+        };
+        let bytes = match self.dir.read(file) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            bytes => bytes.map_err(|error| refuse(&error))?,
+        };
+        match serde_json::from_slice::<Versioned>(&bytes).map_err(|error| refuse(&error))?.schema {
+            SCHEMA => serde_json::from_slice(&bytes).map_err(|error| refuse(&error)),
+            other => Err(refuse(&format!("it has schema {other}, and this Bulwark reads schema {SCHEMA}"))),
+        }
+    }
+}

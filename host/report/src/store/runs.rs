@@ -1,0 +1,108 @@
+//! One folder for each run.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use bulwark_campaign::stack::Stack;
+use bulwark_core::seed::Digest;
+use bulwark_core::{InputError, Target};
+use serde::{Deserialize, Serialize};
+
+use super::{STAGING, Store};
+use crate::folder::{self, Files};
+
+pub(super) const RUNS: &str = "runs";
+const RECORD: &str = "run.json";
+
+/// The time, so that names sort by age; the command; and a random part, so that runs cannot collide.
+pub struct RunId {
+    pub name: String,
+    pub started: String,
+}
+
+impl RunId {
+    #[expect(clippy::disallowed_methods, reason = "a run's name is no part of its results")]
+    pub fn new(command: &str) -> Self {
+        let now = jiff::Timestamp::try_from(std::time::SystemTime::now()).unwrap_or_default();
+        let salt = RandomState::new().hash_one(std::process::id()) as u32;
+        Self {
+            name: format!("{}-{command}-{salt:08x}", now.strftime("%Y%m%d-%H%M%S%3f")),
+            started: now.to_string(),
+        }
+    }
+}
+
+/// `run.json`: what a run was, and what its seeds are pinned to.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RunRecord {
+    pub schema: u32,
+    pub id: String,
+    pub command: String,
+    pub started: String,
+    pub target: String,
+    pub seed: u64,
+    pub bulwark: String,
+    pub engine: String,
+    pub manifest: Digest,
+    pub components: BTreeMap<String, Digest>,
+}
+
+/// A `fix` run, as far as `replay` and `diff` need it.
+pub struct StoredFix {
+    pub record: RunRecord,
+    pub stack: Stack,
+}
+
+impl Store {
+    /// Returns the run's folder, which appears whole or not at all.
+    pub fn save(&self, record: &RunRecord, mut files: Files) -> Result<PathBuf> {
+        files.insert(RECORD.into(), folder::json(record)?);
+        let (staged, kept) = (Path::new(STAGING).join(&record.id), Path::new(RUNS).join(&record.id));
+        let write = || {
+            self.dir.create_dir(&staged)?;
+            for (path, contents) in &files {
+                let path = staged.join(path);
+                path.parent().map_or(Ok(()), |parent| self.dir.create_dir_all(parent))?;
+                self.write_durably(path, contents)?;
+            }
+            self.dir.rename(&staged, &self.dir, &kept)
+        };
+        let written = write().inspect_err(|_| drop(self.dir.remove_dir_all(&staged)));
+        written.with_context(|| format!("cannot save the run in {}", self.path.display()))?;
+        Ok(self.path.join(kept))
+    }
+
+    /// The newest first.
+    fn run_ids(&self) -> Vec<String> {
+        let entries = self.dir.read_dir(RUNS).into_iter().flatten().flatten();
+        let mut ids: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        ids.sort_by(|a, b| b.cmp(a));
+        ids
+    }
+
+    /// The `fix` run with this id.
+    pub fn fix_run(&self, id: &str) -> Result<StoredFix, InputError> {
+        #[derive(Deserialize)]
+        struct FixResult {
+            stack: Stack,
+        }
+        let record = self.read(&format!("{RUNS}/{id}/{RECORD}"))?.ok_or_else(|| {
+            let error = InputError::new(format!("there is no run `{id}` in {}", self.path.display()));
+            error.suggest(id, self.run_ids().iter().filter(|id| id.contains("-fix-")).take(3))
+        })?;
+        let result = self.read::<FixResult>(&format!("{RUNS}/{id}/{}", folder::RESULT))?;
+        let result = result
+            .ok_or_else(|| InputError::new(format!("`{id}` is not a `fix` run, so it has no fixes")))?;
+        Ok(StoredFix { record, stack: result.stack })
+    }
+
+    /// The newest `fix` run of this very manifest that accepted something.
+    pub fn latest_fix_run(&self, target: &Target) -> Option<StoredFix> {
+        let mut runs = self.run_ids().into_iter().filter_map(|id| self.fix_run(&id).ok());
+        runs.find(|run| {
+            run.record.manifest == Digest::of(&target.manifest.text) && run.stack != Stack::of(target)
+        })
+    }
+}

@@ -1,0 +1,101 @@
+//! Shows a run's events as they come.
+
+use std::sync::Once;
+
+use bulwark_campaign::event::Event;
+use bulwark_campaign::fix::Attempt;
+use bulwark_core::text::{count, one_line};
+use console::style;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::{heading, mark, print, scorecard, warn};
+use crate::command::Commands;
+
+pub struct Live {
+    /// Drawn only if stderr is a terminal.
+    bar: ProgressBar,
+    /// `None` when stdout is kept for JSON.
+    commands: Option<Commands>,
+    fixing: Once,
+}
+
+impl Live {
+    pub fn new(commands: Option<Commands>) -> Self {
+        let look = ProgressStyle::with_template("  {bar:24.cyan/dim} {pos:>6}/{len:<6} {wide_msg}")
+            .expect("a valid template");
+        let bar = ProgressBar::no_length()
+            .with_style(look.progress_chars("━╸─"))
+            .with_message("compiling components");
+        bar.tick();
+        Self { bar, commands, fixing: Once::new() }
+    }
+
+    pub fn finish(&self) {
+        self.bar.finish_and_clear();
+    }
+
+    pub fn show(&self, event: Event) {
+        match event {
+            Event::Batch { purpose, fault, trials } => {
+                self.bar.update(|state| {
+                    state.set_pos(0);
+                    state.set_len(trials);
+                });
+                self.bar.set_message(format!("{purpose}: {}", fault.unwrap_or("clean trials")));
+            }
+            Event::Trial { .. } => self.bar.inc(1),
+            Event::Baseline(score) if score.failed() > 0 => self.bar.suspend(|| {
+                let why = score.failures[0].cause.as_ref().unwrap_or(&score.failures[0].rules[0]);
+                warn(&format!(
+                    "the baseline already fails, in {} of {} clean trials: {why}",
+                    score.failed(),
+                    score.trials
+                ));
+            }),
+            Event::Baseline(_) => {}
+            Event::Attacked(card) => self
+                .commands
+                .iter()
+                .for_each(|commands| self.bar.suspend(|| print(&scorecard(card, commands)))),
+            Event::Opened { fault } => self.tell(&format!("\n  {}\n", style(fault).bold())),
+            Event::Judged(attempt) => self.tell(&judged(attempt)),
+            Event::Covered { fault } => self.tell(&format!(
+                "\n  {}\n    {} the fixes so far hold against it\n",
+                style(fault).bold(),
+                mark(true)
+            )),
+            Event::Reopened { fault } => {
+                self.tell(&format!("\n  {} {fault} failed again, and is reopened\n", mark(false)))
+            }
+            Event::GaveUp { .. } => self.tell(&format!("    {} Blue has no ideas left\n", mark(false))),
+            Event::LastRun { number, trials, held } => {
+                let (trials, result) = (count(trials, "trial"), if held { "held" } else { "did not hold" });
+                self.tell(&format!(
+                    "\n  {} Last run {number}, {trials} per fault on unused seeds: {result}\n",
+                    mark(held)
+                ));
+            }
+        }
+    }
+
+    fn tell(&self, text: &str) {
+        if self.commands.is_some() {
+            self.bar.suspend(|| {
+                self.fixing.call_once(|| print(&heading("Fix: Blue proposes, the Judge decides")));
+                print(text);
+            });
+        }
+    }
+}
+
+fn judged(attempt: &Attempt) -> String {
+    let verdict = if attempt.accepted { style("accepted").green().bold() } else { style("rejected").red() };
+    let reasons = attempt
+        .reasons
+        .iter()
+        .take(if attempt.accepted { 1 } else { usize::MAX })
+        .map(|reason| style(one_line(reason)).dim());
+    let flags = attempt.flags.iter().map(|flag| style(format!("Flagged: {flag}")).yellow());
+    let details: String = reasons.chain(flags).map(|line| format!("      {line}\n")).collect();
+    format!("    {} {verdict} {}\n{details}", mark(attempt.accepted), attempt.fix)
+}

@@ -1,0 +1,137 @@
+use std::collections::BTreeSet;
+
+use bulwark_campaign::scorecard::{Score, Scorecard};
+use bulwark_core::text::{count, one_line};
+use console::style;
+
+use super::table::table;
+use super::{heading, mark};
+use crate::command::Commands;
+use crate::format;
+
+const BAR_CELLS: u64 = 10;
+/// Failures that break the same rules are shown once, and this many kinds at most.
+const FAILURES_SHOWN: usize = 2;
+
+/// The table, then what broke under each fault.
+pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
+    let time = if scorecard.hermetic { "virtual time" } else { "real time, not hermetic" };
+    let trials = count(scorecard.baseline.trials, "trial");
+    let mut out = heading(&format!(
+        "Attack on {}: {trials} per fault, seed {}, {time}",
+        scorecard.target, scorecard.seed
+    ));
+    if scorecard.baseline.failed() > 0 {
+        out += &format!(
+            "\n  {}\n",
+            style("The baseline already fails, with no fault in play. Mend that first.").red().bold()
+        );
+        out += &findings("baseline", None, &scorecard.baseline, commands, None);
+    }
+    let faults = scorecard.faults.iter().map(|fault| row(scorecard, &fault.name, &fault.score, true));
+    let rows: Vec<_> =
+        std::iter::once(row(scorecard, "baseline", &scorecard.baseline, false)).chain(faults).collect();
+    out +=
+        &format!("\n{}", table(&["fault", "fired", "passed", "pass rate", "95% interval", "at risk"], &rows));
+    for fault in &scorecard.faults {
+        out += &findings(&fault.name, Some(&fault.name), &fault.score, commands, None);
+    }
+    out += &warnings(scorecard);
+    let money = scorecard
+        .money_at_risk
+        .as_ref()
+        .map_or(String::new(), |money| format!(". Money at risk: {}", one_line(&format::money(money))));
+    out + &format!("\n  {}\n", style(format!("Resilience: {}{money}.", format::resilience(scorecard))).bold())
+}
+
+fn row(scorecard: &Scorecard, name: &str, score: &Score, is_fault: bool) -> Vec<String> {
+    if is_fault && score.fired == 0 {
+        let never = style("never fired").yellow().to_string();
+        return vec![
+            format!("{} {name}", style("?").yellow()),
+            "0".into(),
+            String::new(),
+            never,
+            String::new(),
+            String::new(),
+        ];
+    }
+    let filled = (score.passed * BAR_CELLS / score.trials) as usize;
+    let bar = format!(
+        "{}{}",
+        style("█".repeat(filled)).green(),
+        style("░".repeat(BAR_CELLS as usize - filled)).red()
+    );
+    let money = scorecard
+        .money_at_risk
+        .as_ref()
+        .zip(score.money_at_risk)
+        .map(|(money, amount)| format::amount(&one_line(&money.currency), amount));
+    vec![
+        format!("{} {name}", mark(score.failed() == 0)),
+        if is_fault { score.fired.to_string() } else { String::new() },
+        score.passed.to_string(),
+        format!("{bar} {:>5}", format::pass_rate(score)),
+        format::interval(score),
+        money.unwrap_or_default(),
+    ]
+}
+
+/// The broken rules, the weak links, and sample failures with their replay commands.
+pub fn findings(
+    title: &str,
+    fault: Option<&str>,
+    score: &Score,
+    commands: &Commands,
+    run: Option<&str>,
+) -> String {
+    if score.failed() == 0 {
+        return String::new();
+    }
+    let line =
+        |label: &str, text: &str| format!("    {} {}\n", style(format!("{label:<9}")).dim(), one_line(text));
+    let mut out = format!(
+        "\n  {} {}: {} of {} failed\n",
+        mark(false),
+        style(title).bold(),
+        score.failed(),
+        score.trials
+    );
+    out.extend(
+        score
+            .rules_broken
+            .iter()
+            .map(|broken| line("broke", &format!("{} ({})", broken.rule, broken.trials))),
+    );
+    out.extend(score.weak_links.iter().map(|found| line("weak link", &format::weak_link(found))));
+    let mut kinds = BTreeSet::new();
+    for failure in score.failures.iter().filter(|failure| kinds.insert(&failure.rules)).take(FAILURES_SHOWN) {
+        out.extend(failure.cause.iter().map(|cause| line("cause", cause)));
+        out += &format!(
+            "    {} {}\n",
+            style("see it   ").dim(),
+            style(commands.replay(fault, failure.seed, run)).cyan()
+        );
+    }
+    out
+}
+
+fn warnings(scorecard: &Scorecard) -> String {
+    let never_fired =
+        scorecard.faults.iter().filter(|fault| fault.score.fired == 0).map(|fault| match fault.implied {
+            true => {
+                format!("`{}`, from the standard pack, never fired; it is left out of the score.", fault.name)
+            }
+            false => format!(
+                "`{}` never fired, which is no pass. Check its `on`, `when`, `rate` and paths.",
+                fault.name
+            ),
+        });
+    let scores = scorecard.faults.iter().map(|fault| &fault.score).chain([&scorecard.baseline]);
+    let noticed: BTreeSet<_> = scores.flat_map(|score| score.warnings.iter().cloned()).collect();
+    let lines: String = never_fired
+        .chain(noticed)
+        .map(|warning| format!("  {} {}\n", style("warning:").yellow(), one_line(&warning)))
+        .collect();
+    if lines.is_empty() { lines } else { format!("\n{lines}") }
+}

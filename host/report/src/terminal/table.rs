@@ -1,0 +1,20 @@
+use console::{Alignment, measure_text_width, pad_str, style};
+
+/// The first column is aligned left and the rest right. A column whose cells are all empty is left out.
+pub fn table(header: &[&str], rows: &[Vec<String>]) -> String {
+    let used = |column: &usize| rows.iter().any(|row| !row[*column].is_empty());
+    let header: Vec<_> = header.iter().map(|title| style(title).dim().to_string()).collect();
+    let lines = || std::iter::once(&header).chain(rows);
+    let width =
+        |column: usize| lines().map(|line| measure_text_width(&line[column])).max().unwrap_or_default();
+    let columns: Vec<_> = (0..header.len()).filter(used).map(|column| (column, width(column))).collect();
+    let render = |line: &Vec<String>| {
+        let align = |column| if column == 0 { Alignment::Left } else { Alignment::Right };
+        let cells: Vec<_> = columns
+            .iter()
+            .map(|(column, width)| pad_str(&line[*column], *width, align(*column), None))
+            .collect();
+        format!("  {}\n", cells.join("  ").trim_end())
+    };
+    lines().map(render).collect()
+}

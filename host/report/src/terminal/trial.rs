@@ -1,0 +1,90 @@
+//! One trial's timeline, alone or beside another's.
+
+use bulwark_core::text::{clip, one_line};
+use bulwark_core::trace::Role;
+use console::{Alignment, Style, measure_text_width, pad_str, style};
+
+use super::{heading, mark};
+use crate::timeline::{Diff, Entry, Kind, Replay};
+
+const LONG_TEXT_CHARS: usize = 600;
+
+fn events(entries: &[Entry], all: &[&Replay]) -> String {
+    let names = all.iter().flat_map(|replay| &replay.events).filter_map(|entry| entry.endpoint.as_deref());
+    let width = names.map(measure_text_width).max().unwrap_or_default();
+    let line = |entry: &Entry| {
+        let (who, look) = match (entry.kind, entry.by) {
+            (Kind::Sent, _) => ("agent  →", Style::new()),
+            (Kind::Received, _) => ("agent  ←", Style::new()),
+            (Kind::Lost, _) => ("agent  ✗", Style::new().yellow()),
+            (_, Role::Agent) => ("agent", Style::new().bold()),
+            (_, Role::Fault) => ("FAULT", Style::new().red().bold()),
+            (_, Role::Fix) => ("FIX", Style::new().green().bold()),
+            (_, Role::Backend) => ("backend", Style::new().dim()),
+        };
+        let endpoint = pad_str(entry.endpoint.as_deref().unwrap_or_default(), width, Alignment::Left, None);
+        let text = format!("{who:<8} {endpoint}  {}", one_line(&entry.text));
+        format!("  {} {}\n", style(format!("{:>6} ms ", entry.at_ms)).dim(), look.apply_to(text))
+    };
+    // A read that was served as asked adds nothing to the lines around it.
+    let routine =
+        |entry: &&Entry| entry.kind == Kind::Served && entry.text.len() == 3 && entry.text.starts_with('2');
+    entries.iter().filter(|entry| !routine(entry)).map(line).collect()
+}
+
+fn opening(verb: &str, replay: &Replay) -> String {
+    let fault = replay.fault.as_ref().map_or("with no fault".into(), |fault| format!("under {fault}"));
+    let caveat = if replay.hermetic {
+        ""
+    } else {
+        "\n  The agent is native and runs in real time, so this may differ from the trial that was reported.\n"
+    };
+    let title = heading(&format!("{verb} of {} {fault}, seed {}", replay.target, replay.seed));
+    format!("{title}{caveat}\n  task: {}\n", clip(&one_line(&replay.task), LONG_TEXT_CHARS))
+}
+
+fn closing(replay: &Replay) -> String {
+    let mut out = String::from("\n");
+    if replay.ledger.as_object().is_none_or(|ledger| !ledger.is_empty()) {
+        out += &format!("  ledger: {}\n", clip(&one_line(&replay.ledger.to_string()), LONG_TEXT_CHARS));
+    }
+    out.extend(replay.rules.iter().map(|rule| format!("  {} broke: {}\n", mark(false), one_line(rule))));
+    out.extend(
+        replay
+            .unevaluated
+            .iter()
+            .map(|problem| format!("  {} {}\n", style("warning:").yellow(), one_line(problem))),
+    );
+    let verdict = if replay.passed { style("PASSED").green() } else { style("FAILED").red() };
+    let goal = if replay.goal_met { "met" } else { "missed" };
+    let dud =
+        if replay.fault.is_some() && !replay.fired { " The fault did not fire on this seed." } else { "" };
+    out + &format!("  {}, and the goal was {goal}.{dud}\n", verdict.bold())
+}
+
+fn fixes(replay: &Replay) -> String {
+    if replay.fixes.is_empty() { "no fixes".into() } else { replay.fixes.join(", ") }
+}
+
+pub fn replay(replay: &Replay) -> String {
+    let stack = if replay.fixes.is_empty() { String::new() } else { format!("  fixes: {}\n", fixes(replay)) };
+    format!("{}{stack}\n{}{}", opening("Replay", replay), events(&replay.events, &[replay]), closing(replay))
+}
+
+pub fn diff(Diff { diverges_at, before, after, .. }: &Diff) -> String {
+    let (both, shared) = ([before, after], diverges_at.unwrap_or(before.events.len()));
+    let mut out = format!("{}\n{}", opening("Diff", before), events(&before.events[..shared], &both));
+    if diverges_at.is_none() {
+        return out + "\n  The fixes change nothing on this seed.\n" + &closing(after);
+    }
+    out += &format!("\n  {}\n", style("════════ the trials diverge here ════════").yellow().bold());
+    for (label, side) in [("Before", before), ("After", after)] {
+        out += &format!(
+            "{}{}{}",
+            heading(&format!("  {label}, with {}", fixes(side))),
+            events(&side.events[shared..], &both),
+            closing(side)
+        );
+    }
+    out
+}

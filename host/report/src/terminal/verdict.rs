@@ -1,0 +1,91 @@
+//! How `fix` and `check` end.
+
+use bulwark_campaign::fix::FixResult;
+use bulwark_campaign::guard::CheckReport;
+use bulwark_campaign::scorecard::{Score, Scorecard};
+use bulwark_core::text::{count, one_line};
+use console::style;
+
+use super::scorecard::findings;
+use super::table::table;
+use super::{heading, mark};
+use crate::command::Commands;
+use crate::format;
+
+fn rate(score: &Score) -> String {
+    if score.fired == 0 { "never fired".into() } else { format::pass_rate(score) }
+}
+
+fn comparison(result: &FixResult, proof: &Scorecard) -> String {
+    let faults = result.before.faults.iter().zip(&result.after.faults).zip(&proof.faults);
+    let rows = faults.map(|((before, after), proof)| {
+        let score = &proof.score;
+        let name = format!("{} {}", mark(score.failed() == 0 && score.fired > 0), before.name);
+        let handed_off = if score.handed_off > 0 { score.handed_off.to_string() } else { String::new() };
+        vec![
+            name,
+            rate(&before.score),
+            rate(&after.score),
+            format!("{}/{}", score.passed, score.trials),
+            score.goal_met.to_string(),
+            handed_off,
+        ]
+    });
+    table(&["fault", "before", "after", "last run", "goal met", "handed off"], &rows.collect::<Vec<_>>())
+}
+
+pub fn fix(result: &FixResult, commands: &Commands, run: &str) -> String {
+    let mut out = heading("Result");
+    if let Some(proof) = &result.proof {
+        out += &format!("\n{}", comparison(result, proof));
+        out += &findings("baseline", None, &proof.baseline, commands, Some(run));
+        out.extend(
+            proof
+                .faults
+                .iter()
+                .map(|fault| findings(&fault.name, Some(&fault.name), &fault.score, commands, Some(run))),
+        );
+    }
+    out += &format!(
+        "\n  Resilience: {} → {}\n",
+        format::resilience(&result.before),
+        style(format::resilience(&result.after)).bold()
+    );
+    if let Some((before, after)) =
+        result.before.money_at_risk.as_ref().zip(result.after.money_at_risk.as_ref())
+    {
+        let change =
+            format!("{} → {}", format::amount(&before.currency, before.amount), format::money(after));
+        out += &format!("  Money at risk: {}\n", one_line(&change));
+    }
+    let (accepted, tests) =
+        (result.accepted().count(), count(result.regressions.len() as u64, "regression test"));
+    out += &format!(
+        "  Proposals: {accepted} accepted, {} rejected; {tests}\n",
+        result.attempts.len() - accepted
+    );
+    out += &match &result.claim {
+        Some(claim) => {
+            format!("\n  {} {}\n", style("PROVEN").green().bold(), format::claim(claim, result.slo))
+        }
+        None => format!("\n  {}\n", style("NOT PROVEN").red().bold()),
+    };
+    out += "\n  Remaining risk\n";
+    out.extend(result.remaining_risk.iter().map(|risk| format!("    - {}\n", one_line(risk))));
+    out
+}
+
+pub fn check(report: &CheckReport, commands: &Commands) -> String {
+    let mut out = heading(&format!("Regression tests of {}", report.target)) + "\n";
+    for test in &report.tests {
+        out +=
+            &format!("  {} {} ({})\n", mark(test.passed), one_line(&test.file), count(test.trials, "trial"));
+        for failure in &test.failures {
+            out.extend(failure.rules.iter().map(|rule| format!("      broke: {}\n", one_line(rule))));
+            out +=
+                &format!("      {}\n", style(commands.replay(Some(&test.fault), failure.seed, None)).cyan());
+        }
+    }
+    let passed = report.tests.iter().filter(|test| test.passed).count();
+    out + &format!("\n  {passed} of {} passed\n", count(report.tests.len() as u64, "test"))
+}

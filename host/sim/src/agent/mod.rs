@@ -1,0 +1,26 @@
+//! The program under test, and its one way into a trial.
+
+mod component;
+mod port;
+
+use anyhow::Result;
+use bulwark_core::seed::Digest;
+use bulwark_core::trace::Ending;
+use futures::future::LocalBoxFuture;
+
+pub use self::port::Port;
+
+pub trait Agent: Send + Sync {
+    /// A hermetic agent runs in virtual time, and does the same on the same seed.
+    /// Any other runs in real time, which starts at its first request.
+    fn is_hermetic(&self) -> bool;
+
+    /// The agent's file and its hash, if it is one file.
+    fn pin(&self) -> Option<(&str, Digest)> {
+        None
+    }
+
+    /// Carries out a task. It must end soon after [`Port::interrupted`], with `None`.
+    /// An error means that the agent could not be run, and leaves no verdict.
+    fn run(&self, port: Port, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>>;
+}

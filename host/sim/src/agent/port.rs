@@ -1,0 +1,205 @@
+//! Takes the agent's requests into the trial, and records them as the agent saw them.
+
+use std::pin::{Pin, pin};
+use std::sync::{Arc, LazyLock};
+use std::task::{Context, Poll, ready};
+
+use bulwark_core::Target;
+use bulwark_core::http::{Effect, Headers, Request};
+use bulwark_core::route::Routed;
+use bulwark_core::trace::{Call, CallEnd, Happening, Party, Role};
+use bytes::Bytes;
+use futures::{Stream, StreamExt};
+use http_body_util::BodyExt;
+
+use crate::message::{self, Body, Chunks, Disconnected, Responder, Response};
+use crate::trial::Trial;
+
+pub static AGENT: LazyLock<Party> = LazyLock::new(|| Party { role: Role::Agent, name: "agent".into() });
+
+#[derive(Clone)]
+pub struct Port(pub(crate) Arc<Trial>);
+
+impl Port {
+    pub fn target(&self) -> &Target {
+        &self.0.target
+    }
+
+    /// Returns when the agent must end: a layer stopped it, or the trial is cut off.
+    pub async fn interrupted(&self) {
+        self.0.until(Trial::is_interrupted).await;
+    }
+
+    /// Cuts the trial off. `what` completes "the agent …".
+    pub fn exceeded(&self, what: &str) {
+        self.0.agent_exceeded(what);
+    }
+
+    /// Sends a request to the service with the given index, or to an undeclared host, which refuses it.
+    /// The request lands even if the returned future is dropped.
+    pub fn send<B>(
+        &self,
+        service: Option<usize>,
+        request: http::Request<B>,
+    ) -> impl Future<Output = Result<Response, Disconnected>> + Send + use<B>
+    where
+        B: http_body::Body<Data = Bytes, Error: Send> + Send + 'static,
+    {
+        let (responder, pending) = message::exchange();
+        if self.admit() {
+            let (port, in_flight) = (self.clone(), self.0.in_flight());
+            tokio::spawn(async move {
+                let request = port.read(service, request).await;
+                match request.map(|request| port.0.route(&AGENT, request)) {
+                    Some(Ok(routed)) => port.relay(routed, responder).await,
+                    Some(Err(not_found)) => responder.respond(not_found),
+                    None => {}
+                }
+                drop(in_flight);
+            });
+        }
+        pending
+    }
+
+    fn admit(&self) -> bool {
+        self.0.start_clock(false);
+        let limit = self.target().limits.requests;
+        let mut state = self.0.state();
+        state.requests += 1;
+        let over = state.requests > limit;
+        drop(state);
+        if over {
+            self.exceeded(&format!("sent more than {limit} requests (limits.requests)"));
+        }
+        !self.0.is_interrupted()
+    }
+
+    /// `None` for a request that cannot be delivered.
+    async fn read<B: http_body::Body<Data = Bytes>>(
+        &self,
+        service: Option<usize>,
+        request: http::Request<B>,
+    ) -> Option<Request> {
+        let (head, body) = request.into_parts();
+        let limits = self.target().limits;
+        let mut body = pin!(body);
+        let mut bytes = Vec::new();
+        while let Some(frame) = body.frame().await {
+            let chunk = frame.ok()?.into_data().unwrap_or_default();
+            bytes.extend_from_slice(&chunk);
+            self.0.state().sent_bytes += chunk.len() as u64;
+            let what = if bytes.len() as u64 > limits.body_bytes {
+                format!("sent a body of more than {} bytes (limits.body_bytes)", limits.body_bytes)
+            } else if self.0.state().sent_bytes > limits.traffic_bytes {
+                format!("sent more than {} bytes in all (limits.traffic_bytes)", limits.traffic_bytes)
+            } else {
+                continue;
+            };
+            self.exceeded(&what);
+            return None;
+        }
+        let Some(service) = service else {
+            let host = head.uri.authority().map_or("", |authority| authority.as_str());
+            let scheme = head.uri.scheme_str().unwrap_or("https");
+            self.0.unmatched(&AGENT, &format!("{} {scheme}://{host}{}", head.method, head.uri.path()));
+            return None;
+        };
+        let headers =
+            Headers::from_map(&head.headers).map_err(|flaw| self.exceeded(&format!("sent {flaw}"))).ok()?;
+        let path = head
+            .uri
+            .query()
+            .map_or_else(|| head.uri.path().into(), |query| format!("{}?{query}", head.uri.path()));
+        Some(Request { service, method: head.method.to_string(), path, headers, body: bytes.into() })
+    }
+
+    async fn relay(self, routed: Arc<Routed>, responder: Responder) {
+        let Some(mut record) = self.open(routed.clone()) else { return };
+        let pending = self.0.dispatch(0, routed);
+        let answer = tokio::select! {
+            biased;
+            () = responder.gone() => None,
+            answer = pending => Some(answer),
+        };
+        let Response { head, body } = match answer {
+            None => return,
+            Some(Err(Disconnected)) => return record.end(CallEnd::Disconnected),
+            Some(Ok(response)) => response,
+        };
+        record.edit(|call| call.head = Some(head.clone()));
+        let body = match body {
+            Body::Whole(bytes) => {
+                record.edit(|call| call.chunks.push(bytes.clone()));
+                record.end(CallEnd::Complete);
+                Body::Whole(bytes)
+            }
+            Body::Streamed(chunks) => Body::Streamed(Box::pin(Tap { chunks, record })),
+        };
+        responder.respond(Response { head, body });
+    }
+
+    fn open(&self, routed: Arc<Routed>) -> Option<Record> {
+        let limit = self.target().limits.steps;
+        let mut state = self.0.state();
+        state.steps += u64::from(self.target().endpoints[routed.endpoint].effect == Effect::Model);
+        let (index, over) = (state.sent.len(), state.steps > limit);
+        if !over {
+            state.sent.push(Call::new(routed, self.0.clock.now_ms()));
+        }
+        drop(state);
+        if over {
+            self.exceeded(&format!("made more than {limit} model calls (limits.steps)"));
+            return None;
+        }
+        self.0.record(Happening::Sent(index));
+        Some(Record { trial: self.0.clone(), index, ended: false })
+    }
+}
+
+/// One entry of `sent`. If it is dropped before it has ended, the agent stopped waiting.
+struct Record {
+    trial: Arc<Trial>,
+    index: usize,
+    ended: bool,
+}
+
+impl Record {
+    fn edit(&self, edit: impl FnOnce(&mut Call)) {
+        // The entry is gone if the trace has been taken.
+        self.trial.state().sent.get_mut(self.index).map(edit);
+    }
+
+    fn end(&mut self, end: CallEnd) {
+        if !std::mem::replace(&mut self.ended, true) {
+            let now_ms = self.trial.clock.now_ms();
+            self.edit(|call| (call.end, call.ended_ms) = (end, now_ms));
+            self.trial.record(Happening::Ended(self.index));
+        }
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        self.end(if self.trial.is_interrupted() { CallEnd::Waiting } else { CallEnd::GaveUp });
+    }
+}
+
+/// Records a streamed body as the agent reads it.
+struct Tap {
+    chunks: Chunks,
+    record: Record,
+}
+
+impl Stream for Tap {
+    type Item = Result<Bytes, Disconnected>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let item = ready!(self.chunks.poll_next_unpin(context));
+        match &item {
+            Some(Ok(chunk)) => self.record.edit(|call| call.chunks.push(chunk.clone())),
+            Some(Err(Disconnected)) => self.record.end(CallEnd::Disconnected),
+            None => self.record.end(CallEnd::Complete),
+        }
+        Poll::Ready(item)
+    }
+}

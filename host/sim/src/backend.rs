@@ -1,0 +1,205 @@
+//! The far end of a trial: a backend component, or a reply from the manifest.
+
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use bulwark_core::http::Reply;
+use bulwark_core::limits::MAX_RECORDS;
+use bulwark_core::seed::{self, Digest};
+use bulwark_core::source::Origin;
+use bulwark_core::trace::{Call, CallEnd, Happening, Party, Role};
+use bulwark_core::{Target, target};
+use bytes::Bytes;
+use serde_json::Value;
+use tokio::sync::{mpsc, oneshot};
+use wasmtime::Store;
+use wasmtime::component::HasSelf;
+
+use crate::Simulator;
+use crate::bindings::backend::{Backend, BackendPre};
+use crate::bindings::{self, service};
+use crate::clock::sleep_ms;
+use crate::message::{self, Body, Responder, Response};
+use crate::plugin::{self, Kind};
+use crate::sandbox::{self, Identity, Sandbox, exceeded, malformed};
+use crate::trial::{Delivery, Trial};
+
+pub enum Job {
+    Setup(Option<String>, oneshot::Sender<(Option<String>, Value)>),
+    Serve(Delivery),
+    Ledger(oneshot::Sender<Value>),
+}
+
+pub struct LoadedBackend {
+    /// The service that it answers for, or `None` for the target's main backend.
+    pub service: Option<usize>,
+    pub file: String,
+    pub digest: Digest,
+    pre: BackendPre<Sandbox<()>>,
+    chooser: Arc<str>,
+    config: String,
+    origin: Origin,
+}
+
+impl LoadedBackend {
+    pub fn load(
+        simulator: &Simulator,
+        target: &Target,
+        spec: &target::Backend,
+        service: Option<usize>,
+    ) -> Result<Self> {
+        let refuse = |message: String| spec.origin.key("component").error(message);
+        let bytes = plugin::read(&target.files, &spec.component).map_err(refuse)?;
+        let component =
+            plugin::compile(&simulator.plain, Kind::Backend, &spec.component, &bytes).map_err(refuse)?;
+        let mut linker = sandbox::linker(&simulator.plain)?;
+        Backend::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
+        let pre = linker.instantiate_pre(&component).and_then(BackendPre::new);
+        Ok(Self {
+            service,
+            file: spec.component.clone(),
+            digest: Digest::of(&bytes),
+            pre: pre.map_err(|error| refuse(Kind::Backend.mismatch(&spec.component, &error)))?,
+            chooser: service
+                .map_or("backend".into(), |index| format!("backend {}", target.services[index].name).into()),
+            config: spec.config.to_string(),
+            origin: spec.origin.clone(),
+        })
+    }
+
+    /// Serves one trial. A backend that fails takes the trial's verdict with it.
+    pub async fn run(self: Arc<Self>, trial: Arc<Trial>, mut jobs: mpsc::UnboundedReceiver<Job>) {
+        let party = Party { role: Role::Backend, name: self.file.as_str().into() };
+        let identity = Identity { party: party.clone(), chooser: self.chooser.clone() };
+        let mut store = Sandbox::store(self.pre.engine(), trial.clone(), identity, &[], ());
+        let work = async {
+            let instance = self.pre.instantiate_async(&mut store).await?;
+            while let Some(job) = jobs.recv().await {
+                self.perform(instance.bulwark_plugin_service(), &mut store, job).await?;
+            }
+            wasmtime::Result::<()>::Ok(())
+        };
+        if let Err(error) = work.await {
+            trial.fail(anyhow!("{party} {}", store.data().downfall(&error)));
+        }
+    }
+
+    async fn perform(
+        &self,
+        guest: &service::Guest,
+        store: &mut Store<Sandbox<()>>,
+        job: Job,
+    ) -> wasmtime::Result<()> {
+        let trial = store.data().trial.clone();
+        match job {
+            Job::Setup(task, done) => {
+                let seeding = service::Seeding {
+                    seed: seed::derive(trial.seed, &self.chooser, 0),
+                    config: self.config.clone(),
+                    task,
+                };
+                match guest.call_setup(store, &seeding).await? {
+                    Ok(scenario) => {
+                        _ = done.send((scenario.task, parse(&trial, "fixtures", &scenario.fixtures)?))
+                    }
+                    Err(reason) => trial.fail(
+                        self.origin.key("with").error(format!("the backend cannot start: {reason}")).into(),
+                    ),
+                }
+            }
+            Job::Serve(delivery) => {
+                let (request, route) = bindings::to_guest(&trial.target, &delivery.routed);
+                store.data_mut().serving = Some(delivery.routed.endpoint);
+                let reply = guest.call_serve(&mut *store, &request, &route, trial.clock.now_ms()).await?;
+                store.data_mut().serving = None;
+                let reply = checked_reply(&trial.target, delivery.routed.endpoint, reply)?;
+                answer(&trial, delivery, reply);
+            }
+            Job::Ledger(done) => _ = done.send(parse(&trial, "a ledger", &guest.call_ledger(store).await?)?),
+        }
+        Ok(())
+    }
+}
+
+fn parse(trial: &Trial, what: &str, json: &str) -> wasmtime::Result<Value> {
+    let limit = trial.target.limits.body_bytes;
+    if json.len() as u64 > limit {
+        return exceeded(format!("sent {what} of more than {limit} bytes (limits.body_bytes)"));
+    }
+    serde_json::from_str(json).map_err(|error| malformed(format!("{what} that is not JSON: {error}")))
+}
+
+fn checked_reply(target: &Target, endpoint: usize, reply: service::Reply) -> wasmtime::Result<Reply> {
+    let (bytes, limit) =
+        (reply.chunks.iter().map(|chunk| chunk.bytes.len() as u64).sum::<u64>(), target.limits.body_bytes);
+    if bytes > limit || reply.chunks.len() as u64 > MAX_RECORDS {
+        return exceeded(format!(
+            "sent a body of more than {limit} bytes (limits.body_bytes) or {MAX_RECORDS} chunks"
+        ));
+    }
+    Ok(Reply {
+        delay_ms: reply.delay_ms.map_or(target.endpoints[endpoint].latency_ms, u64::from),
+        head: reply.head.try_into().map_err(malformed)?,
+        chunks: reply.chunks.into_iter().map(|chunk| (chunk.delay_ms.into(), chunk.bytes.into())).collect(),
+        repeat: reply.repeat,
+    })
+}
+
+/// Takes a request that has passed every layer.
+pub fn deliver(trial: &Arc<Trial>, delivery: Delivery) {
+    let index = delivery.routed.endpoint;
+    let endpoint = &trial.target.endpoints[index];
+    let Some(reply) = &endpoint.reply else {
+        let jobs =
+            trial.backends[endpoint.service].as_ref().expect("the manifest gives every endpoint an answer");
+        return drop(jobs.send(Job::Serve(delivery)));
+    };
+    let key =
+        endpoint.idempotency_header.as_ref().and_then(|header| delivery.routed.request.headers.get(header));
+    let repeat = key.is_some_and(|key| !trial.state().keys.insert((index, key.into())));
+    answer(trial, delivery, Reply { repeat, ..reply.clone() });
+}
+
+/// Records the request as served, and plays the reply out in time.
+fn answer(trial: &Arc<Trial>, delivery: Delivery, reply: Reply) {
+    let at_ms = trial.clock.now_ms();
+    let chunks: Vec<Bytes> = reply.chunks.iter().map(|(_, bytes)| bytes.clone()).collect();
+    let ended_ms = at_ms + reply.delay_ms + reply.chunks.iter().map(|(delay_ms, _)| delay_ms).sum::<u64>();
+    let mut state = trial.state();
+    state.served_bytes += chunks.iter().map(|chunk| chunk.len() as u64).sum::<u64>();
+    let (index, served_bytes, head) = (state.served.len(), state.served_bytes, Some(reply.head.clone()));
+    state.served.push(Call {
+        head,
+        chunks,
+        end: CallEnd::Complete,
+        ended_ms,
+        repeat: reply.repeat,
+        ..Call::new(delivery.routed, at_ms)
+    });
+    drop(state);
+    trial.record(Happening::Served(index));
+    let limit = trial.target.limits.traffic_bytes;
+    if served_bytes > limit {
+        return trial.agent_exceeded(&format!(
+            "drew more than {limit} bytes from the backend (limits.traffic_bytes)"
+        ));
+    }
+    tokio::spawn(play(reply, delivery.responder));
+}
+
+async fn play(Reply { delay_ms, head, chunks, .. }: Reply, responder: Responder) {
+    sleep_ms(delay_ms).await;
+    if let [] | [(0, _)] = chunks[..] {
+        let whole = chunks.into_iter().next().map(|(_, bytes)| bytes).unwrap_or_default();
+        return responder.respond(Response { head, body: Body::Whole(whole) });
+    }
+    let (sender, stream) = message::pipe();
+    responder.respond(Response { head, body: Body::Streamed(stream) });
+    for (delay_ms, bytes) in chunks {
+        sleep_ms(delay_ms).await;
+        if sender.send(Some(bytes)).await.is_err() {
+            return;
+        }
+    }
+    let _ = sender.send(None).await;
+}

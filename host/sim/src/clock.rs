@@ -1,0 +1,76 @@
+//! A trial's time. It is tokio's, so on a paused runtime it moves only when everything is waiting.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// When every hermetic trial starts: 2026-01-01T00:00:00Z.
+const VIRTUAL_EPOCH: Duration = Duration::from_secs(1_767_225_600);
+
+#[derive(Clone, Default)]
+pub struct Clock {
+    origin: Arc<OnceLock<Origin>>,
+}
+
+struct Origin {
+    instant: Instant,
+    date: Duration,
+}
+
+impl Clock {
+    /// Starts the clock, unless it is running. Returns whether it was started now.
+    pub fn start(&self, hermetic: bool) -> bool {
+        #[expect(
+            clippy::disallowed_methods,
+            reason = "a native agent compares dates with its own real clock"
+        )]
+        let real_date =
+            || std::time::SystemTime::now().duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
+        let origin =
+            || Origin { instant: Instant::now(), date: if hermetic { VIRTUAL_EPOCH } else { real_date() } };
+        self.origin.get().is_none() && self.origin.set(origin()).is_ok()
+    }
+
+    pub fn started_at(&self) -> Option<Instant> {
+        self.origin.get().map(|origin| origin.instant)
+    }
+
+    fn elapsed(&self) -> Duration {
+        self.started_at().map_or(Duration::ZERO, |instant| instant.elapsed())
+    }
+
+    pub fn now_ms(&self) -> u64 {
+        self.elapsed().as_millis() as u64
+    }
+
+    pub fn date(&self) -> Duration {
+        self.origin.get().map_or(VIRTUAL_EPOCH, |origin| origin.date) + self.elapsed()
+    }
+}
+
+pub async fn sleep_ms(ms: u64) {
+    if ms > 0 {
+        tokio::time::sleep(Duration::from_millis(ms)).await;
+    }
+}
+
+impl wasmtime_wasi::HostMonotonicClock for Clock {
+    fn resolution(&self) -> u64 {
+        1_000_000
+    }
+
+    fn now(&self) -> u64 {
+        self.elapsed().as_nanos() as u64
+    }
+}
+
+impl wasmtime_wasi::HostWallClock for Clock {
+    fn resolution(&self) -> Duration {
+        Duration::from_millis(1)
+    }
+
+    fn now(&self) -> Duration {
+        self.date()
+    }
+}

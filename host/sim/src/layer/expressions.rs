@@ -1,0 +1,147 @@
+//! The `expression` interface. The host evaluates CEL for layers, so that it is parsed once
+//! rather than in every trial, and means the same as it does in a rule.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use bulwark_core::expr::{Expression, Scope};
+use bulwark_core::http::Head;
+use bulwark_core::limits::MAX_LAYER_EXPRESSION_COST;
+use bulwark_core::{InputError, Target, view};
+use serde_json::{Map, Value};
+
+use super::imports::LayerState;
+use crate::bindings::{self, expression, types};
+use crate::sandbox::{Sandbox, exceeded};
+
+const CACHED_EXPRESSIONS: usize = 4_096;
+/// Charged whether or not the cache had the expression, so that no trial depends on another.
+const COST_PER_SOURCE_BYTE: u64 = 20;
+const COST_PER_CALL: u64 = 2_000;
+
+#[derive(Default)]
+pub struct ExpressionCache(Mutex<BTreeMap<String, Arc<Expression>>>);
+
+impl ExpressionCache {
+    fn compile(&self, source: &str) -> Result<Arc<Expression>, InputError> {
+        let cache = || self.0.lock().expect("no code that holds the lock panics");
+        if let Some(known) = cache().get(source) {
+            return Ok(known.clone());
+        }
+        let compiled = Arc::new(Expression::compile(source)?);
+        let mut cache = cache();
+        if cache.len() < CACHED_EXPRESSIONS {
+            cache.insert(source.into(), compiled.clone());
+        }
+        Ok(compiled)
+    }
+}
+
+fn with_hint(error: InputError) -> String {
+    error.hint.as_ref().map_or_else(|| error.to_string(), |hint| format!("{error}; {hint}"))
+}
+
+fn item(
+    target: &Target,
+    request: types::Request,
+    response: Option<(&Head, &[u8])>,
+    at_ms: u64,
+) -> Result<Value, String> {
+    Ok(match target.route(bindings::from_guest(target, request)?) {
+        Ok(routed) => view::item(&routed.request, &routed.params, response, at_ms),
+        Err(request) => view::item(&request, &[], response, at_ms),
+    })
+}
+
+fn size_bytes(value: &expression::Value) -> usize {
+    match value {
+        expression::Value::Json(json) => json.len(),
+        expression::Value::Request(request) => request.body.len(),
+        expression::Value::Calls(calls) => {
+            calls.iter().map(|call| 64 + call.request.body.len() + call.body.len()).sum()
+        }
+    }
+}
+
+impl Sandbox<LayerState> {
+    fn spend(&mut self, cost: u64) -> wasmtime::Result<()> {
+        self.own.expression_cost += cost;
+        match self.own.expression_cost {
+            ..=MAX_LAYER_EXPRESSION_COST => Ok(()),
+            _ => exceeded(format!("spent more than {MAX_LAYER_EXPRESSION_COST} units on expressions")),
+        }
+    }
+
+    fn scope(
+        &self,
+        expression: &Expression,
+        variables: Vec<(String, expression::Value)>,
+    ) -> Result<Scope, String> {
+        let target = &self.trial.target;
+        let mut values = Map::new();
+        for (name, value) in variables {
+            let (variable, field) = name
+                .split_once('.')
+                .map_or((name.as_str(), None), |(variable, field)| (variable, Some(field)));
+            if expression.reads().iter().all(|(read, _)| read != variable) {
+                continue;
+            }
+            let value = match value {
+                expression::Value::Json(json) => {
+                    serde_json::from_str(&json).map_err(|error| format!("`{name}` is not JSON: {error}"))?
+                }
+                expression::Value::Request(request) => {
+                    item(target, request, None, self.trial.clock.now_ms())?
+                }
+                expression::Value::Calls(calls) => calls
+                    .into_iter()
+                    .map(|call| {
+                        item(target, call.request, Some((&call.head.try_into()?, &call.body)), call.at_ms)
+                    })
+                    .collect::<Result<_, _>>()?,
+            };
+            match (values.entry(variable).or_insert_with(|| Map::new().into()), field) {
+                (Value::Object(fields), Some(field)) => drop(fields.insert(field.into(), value)),
+                (whole, _) => *whole = value,
+            }
+        }
+        Ok(Scope::new(values))
+    }
+}
+
+impl expression::Host for Sandbox<LayerState> {
+    fn check(
+        &mut self,
+        source: String,
+        variables: Vec<String>,
+    ) -> wasmtime::Result<Result<Vec<String>, String>> {
+        self.spend(COST_PER_CALL + source.len() as u64 * COST_PER_SOURCE_BYTE)?;
+        let checked = self.own.expressions.compile(&source).and_then(|expression| {
+            expression.check_variables(&variables)?;
+            let dotted = |(name, field): &(String, Option<String>)| {
+                field.as_ref().map_or(name.clone(), |field| format!("{name}.{field}"))
+            };
+            Ok(expression.reads().iter().map(dotted).collect())
+        });
+        Ok(checked.map_err(with_hint))
+    }
+
+    fn evaluate(
+        &mut self,
+        source: String,
+        variables: Vec<(String, expression::Value)>,
+    ) -> wasmtime::Result<Result<String, String>> {
+        let input_cost = variables.iter().map(|(_, value)| size_bytes(value) as u64 / 16).sum::<u64>();
+        self.spend(COST_PER_CALL + source.len() as u64 * COST_PER_SOURCE_BYTE + input_cost)?;
+        let prepared = self.own.expressions.compile(&source).map_err(with_hint);
+        let (expression, scope) = match prepared
+            .and_then(|expression| Ok((expression.clone(), self.scope(&expression, variables)?)))
+        {
+            Ok(prepared) => prepared,
+            Err(cause) => return Ok(Err(cause)),
+        };
+        let result = scope.evaluate(&expression);
+        self.spend(scope.spent())?;
+        Ok(result.map(|value| value.to_string()))
+    }
+}

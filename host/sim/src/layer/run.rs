@@ -1,0 +1,119 @@
+//! Drives one layer's instance through one trial.
+
+use std::sync::Arc;
+
+use anyhow::anyhow;
+use bulwark_core::limits::MAX_NOTE_CHARS;
+use bulwark_core::text::clip;
+use bulwark_core::trace::{Ending, Outcome, Role};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::sync::{mpsc, oneshot};
+use wasmtime::component::Accessor;
+
+use super::imports::{Caller, LayerState};
+use super::{LayerStore, LoadedLayer};
+use crate::bindings::{self, middleware};
+use crate::sandbox::{Downfall, Sandbox, exceeded};
+use crate::trial::{Delivery, Trial};
+
+pub enum Job {
+    Task(String, oneshot::Sender<String>),
+    Handle(Delivery),
+    Outcome(middleware::Outcome, oneshot::Sender<middleware::Outcome>),
+}
+
+impl LoadedLayer {
+    pub(crate) async fn run(
+        self: Arc<Self>,
+        trial: Arc<Trial>,
+        position: usize,
+        mut jobs: mpsc::UnboundedReceiver<Job>,
+    ) {
+        // Many layers are never reached, and so need no instance.
+        let Some(first) = jobs.recv().await else { return };
+        let mut store = self.store(trial.clone(), position);
+        if let Err(error) = self.serve(&mut store, first, &mut jobs).await {
+            self.report(&trial, store.data().downfall(&error));
+        }
+    }
+
+    async fn serve(
+        &self,
+        store: &mut LayerStore,
+        first: Job,
+        jobs: &mut mpsc::UnboundedReceiver<Job>,
+    ) -> wasmtime::Result<()> {
+        let instance = self.component.pre.instantiate_async(&mut *store).await?;
+        let guest = instance.bulwark_plugin_middleware();
+        guest.call_start(&mut *store, &self.setup).await?;
+        store
+            .run_concurrent(async |accessor| {
+                let mut running = FuturesUnordered::new();
+                running.push(perform(guest, accessor, first));
+                loop {
+                    tokio::select! {
+                        biased;
+                        Some(result) = running.next() => result?,
+                        Some(job) = jobs.recv() => running.push(perform(guest, accessor, job)),
+                        else => return Ok(()),
+                    }
+                }
+            })
+            .await?
+    }
+
+    /// A fix that fails, fails its trial. A fault that fails leaves no verdict at all.
+    fn report(&self, trial: &Trial, downfall: Downfall) {
+        let cause = format!("{} {downfall}", self.party);
+        let outcome = match (self.party.role, downfall) {
+            (Role::Fault, Downfall::Misconfigured(_)) => {
+                return trial.fail(self.spec.error("when", &cause).into());
+            }
+            (Role::Fault, _) | (_, Downfall::Host(_)) => return trial.fail(anyhow!(cause)),
+            (_, Downfall::Exceeded(_)) => Outcome::Limit,
+            _ => Outcome::Crashed,
+        };
+        trial.cut_off(Ending { fix_failed: true, ..Ending::with_cause(outcome, cause) });
+    }
+}
+
+async fn perform(
+    guest: &middleware::Guest,
+    accessor: &Accessor<Sandbox<LayerState>>,
+    job: Job,
+) -> wasmtime::Result<()> {
+    let target = accessor.with(|mut store| store.get().trial.target.clone());
+    let bounded = |text: &str| match target.limits.output_bytes {
+        limit if text.len() as u64 > limit => {
+            exceeded(format!("gave a task or answer of more than {limit} bytes (limits.output_bytes)"))
+        }
+        _ => Ok(()),
+    };
+    match job {
+        Job::Task(task, done) => {
+            let task = guest.call_on_task(accessor, task).await?;
+            bounded(&task)?;
+            let _ = done.send(task);
+        }
+        Job::Outcome(outcome, done) => {
+            let mut outcome = guest.call_on_outcome(accessor, outcome).await?;
+            match &mut outcome {
+                middleware::Outcome::Answered(answer) | middleware::Outcome::HandedOff(answer) => {
+                    bounded(answer)?
+                }
+                middleware::Outcome::Crashed(cause) | middleware::Outcome::Stopped(cause) => {
+                    *cause = clip(cause, 2 * MAX_NOTE_CHARS)
+                }
+            }
+            let _ = done.send(outcome);
+        }
+        Job::Handle(Delivery { routed, responder, in_flight: _in_flight }) => {
+            let (request, route) = bindings::to_guest(&target, &routed);
+            let caller =
+                accessor.with(|mut store| store.get().table.push(Caller::new(routed.endpoint, responder)))?;
+            guest.call_handle(accessor, request, route, caller).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,24 @@
+//! Runs one trial: an agent, its layers and its backend, each a fresh instance in a store of its own.
+//!
+//! With a component for an agent, a trial is a pure function of its components and its seed.
+
+mod agent;
+mod backend;
+mod bindings;
+mod clock;
+mod engine;
+mod layer;
+mod message;
+mod plugin;
+mod sandbox;
+mod trial;
+mod world;
+
+pub use agent::{Agent, Port};
+pub use engine::{Options, Simulator};
+pub use layer::{Description, LoadedLayer};
+pub use message::{Disconnected, Response};
+pub use world::{Cast, World};
+
+/// Traces are pinned to this: the contract's version and the engine's.
+pub const ENGINE: &str = "bulwark:plugin@0.1.0 on wasmtime 48";

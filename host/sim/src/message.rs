@@ -1,0 +1,127 @@
+//! Responses on their way from one party in a trial to the next.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bulwark_core::http::{Head, Headers};
+use bytes::Bytes;
+use futures::Stream;
+use futures::stream::BoxStream;
+use tokio::sync::{mpsc, oneshot, watch};
+
+/// How far a writer may get ahead of its reader.
+const CHUNKS_BUFFERED: usize = 1_024;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Disconnected;
+
+impl std::fmt::Display for Disconnected {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the connection broke")
+    }
+}
+
+impl std::error::Error for Disconnected {}
+
+pub type Chunks = BoxStream<'static, Result<Bytes, Disconnected>>;
+
+pub enum Body {
+    Whole(Bytes),
+    Streamed(Chunks),
+}
+
+pub struct Response {
+    pub head: Head,
+    pub(crate) body: Body,
+}
+
+impl Response {
+    pub(crate) fn not_found() -> Self {
+        let body =
+            r#"{"error":{"code":"not_found","message":"No endpoint of the target matches this request."}}"#;
+        Self {
+            head: Head { status: 404, headers: Headers::content_type("application/json") },
+            body: Body::Whole(body.into()),
+        }
+    }
+
+    /// With a `content-length` if the body is whole.
+    pub fn into_http(self) -> http::Response<Chunks> {
+        let mut headers = self.head.headers.to_map();
+        let chunks: Chunks = match self.body {
+            Body::Streamed(chunks) => chunks,
+            Body::Whole(bytes) => {
+                headers.insert(http::header::CONTENT_LENGTH, bytes.len().into());
+                Box::pin(futures::stream::iter((!bytes.is_empty()).then_some(Ok(bytes))))
+            }
+        };
+        let mut response = http::Response::new(chunks);
+        *response.status_mut() =
+            http::StatusCode::from_u16(self.head.status).expect("a head's status is valid");
+        *response.headers_mut() = headers;
+        response
+    }
+}
+
+/// The two ends of one request's wait for its response.
+pub fn exchange() -> (Responder, Pending) {
+    let (sender, receiver) = oneshot::channel();
+    let (interest, interested) = watch::channel(());
+    (Responder { sender, interest }, Pending { receiver, _interested: interested })
+}
+
+/// Dropping it breaks the connection.
+pub struct Responder {
+    sender: oneshot::Sender<Response>,
+    interest: watch::Sender<()>,
+}
+
+impl Responder {
+    pub fn respond(self, response: Response) {
+        // The caller may have given up.
+        let _ = self.sender.send(response);
+    }
+
+    /// Returns when the caller is no longer waiting.
+    pub fn gone(&self) -> impl Future<Output = ()> + Send + use<> {
+        let interest = self.interest.clone();
+        async move { interest.closed().await }
+    }
+}
+
+/// Dropping it ends the wait. The request still lands.
+pub struct Pending {
+    receiver: oneshot::Receiver<Response>,
+    _interested: watch::Receiver<()>,
+}
+
+impl Future for Pending {
+    type Output = Result<Response, Disconnected>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.receiver).poll(context).map_err(|_| Disconnected)
+    }
+}
+
+/// The sending end of a streamed body. `None` is its clean end; dropping it sooner breaks the connection.
+pub type ChunkSender = mpsc::Sender<Option<Bytes>>;
+
+pub fn pipe() -> (ChunkSender, Chunks) {
+    let (sender, receiver) = mpsc::channel(CHUNKS_BUFFERED);
+    (sender, Box::pin(Pipe(Some(receiver))))
+}
+
+struct Pipe(Option<mpsc::Receiver<Option<Bytes>>>);
+
+impl Stream for Pipe {
+    type Item = Result<Bytes, Disconnected>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Some(receiver) = &mut self.0 else { return Poll::Ready(None) };
+        let item = ready!(receiver.poll_recv(context)).ok_or(Disconnected).transpose();
+        if !matches!(item, Some(Ok(_))) {
+            self.0 = None;
+        }
+        Poll::Ready(item)
+    }
+}

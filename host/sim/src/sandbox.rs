@@ -1,0 +1,287 @@
+//! The store that each instance gets: virtual clocks, seeded randomness, no files or sockets, and limits.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bulwark_core::limits::{
+    MAX_HANDLES, MAX_HOST_CALLS, MAX_NOTE_CHARS, MAX_RANDOM_BYTES, MAX_RECORDS, MAX_TABLE_ELEMENTS,
+};
+use bulwark_core::seed::Hasher;
+use bulwark_core::text::{clip, one_line};
+use bulwark_core::trace::{Happening, Party, Role};
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::SeedableRng;
+use wasmtime::component::{Linker, Resource, ResourceTable, ResourceTableError};
+use wasmtime::{CallHook, Engine, ResourceLimiter, Store, StoreContextMut, Trap};
+use wasmtime_wasi::filesystem::Descriptor;
+use wasmtime_wasi::p2::pipe::MemoryOutputPipe;
+use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
+
+use crate::bindings::{trial, types};
+use crate::trial::Trial;
+
+/// Any 0.2 release of WASI resolves to the one that Wasmtime defines, so an override must name that one.
+const WASI_VERSION: &str = "0.2.12";
+
+/// Why an instance ended early. The text completes "the agent …" or "the fix `x` …".
+#[derive(Debug, Clone)]
+pub enum Downfall {
+    Exceeded(String),
+    Trapped(String),
+    Misconfigured(String),
+    /// The machine failed, not the plugin.
+    Host(String),
+}
+
+impl fmt::Display for Downfall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exceeded(what) | Self::Trapped(what) => f.write_str(what),
+            Self::Misconfigured(reason) => write!(f, "is misconfigured: {reason}"),
+            Self::Host(cause) => write!(f, "could not be run: {cause}"),
+        }
+    }
+}
+
+impl std::error::Error for Downfall {}
+
+pub fn exceeded<T>(what: String) -> wasmtime::Result<T> {
+    Err(Downfall::Exceeded(what).into())
+}
+
+/// For a plugin that broke the contract. `what` completes "it sent …".
+pub fn malformed(what: String) -> wasmtime::Error {
+    Downfall::Trapped(format!("sent {}", clip(&what, MAX_NOTE_CHARS))).into()
+}
+
+pub struct Sandbox<X> {
+    pub trial: Arc<Trial>,
+    pub party: Party,
+    /// The endpoint that `trial.choose` is keyed by.
+    pub serving: Option<usize>,
+    pub table: ResourceTable,
+    /// What only this kind of plugin has.
+    pub own: X,
+    chooser: Arc<str>,
+    wasi: WasiCtx,
+    stdout: MemoryOutputPipe,
+    stderr: MemoryOutputPipe,
+    last_note: String,
+    memory_bytes: usize,
+    host_calls: u64,
+    records: u64,
+}
+
+/// Who an instance is. `chooser` keys its draws, and must not depend on its place in the stack.
+pub struct Identity {
+    pub party: Party,
+    pub chooser: Arc<str>,
+}
+
+impl<X: Send + 'static> Sandbox<X> {
+    pub fn store(
+        engine: &Engine,
+        trial: Arc<Trial>,
+        identity: Identity,
+        env: &[(String, String)],
+        own: X,
+    ) -> Store<Self> {
+        let Identity { party, chooser } = identity;
+        let limits = trial.target.limits;
+        // One byte over the limit, to tell a full pipe from an overflow.
+        let [stdout, stderr] = [(); 2].map(|()| MemoryOutputPipe::new(limits.output_bytes as usize + 1));
+        let key = |source: &str| Hasher::default().number(trial.seed).bytes(&*chooser).bytes(source).finish();
+        let wasi = WasiCtx::builder()
+            .envs(env)
+            .stdout(stdout.clone())
+            .stderr(stderr.clone())
+            .monotonic_clock(trial.clock.clone())
+            .wall_clock(trial.clock.clone())
+            .secure_random(ChaCha8Rng::from_seed(key("secure")))
+            .insecure_random(ChaCha8Rng::from_seed(key("insecure")))
+            .insecure_random_seed(u128::from_le_bytes(*key("seed").first_chunk().expect("32 bytes hold 16")))
+            .max_random_size(MAX_RANDOM_BYTES)
+            .allow_tcp(false)
+            .allow_udp(false)
+            .allow_ip_name_lookup(false)
+            .build();
+        let mut table = ResourceTable::new();
+        table.set_max_capacity(MAX_HANDLES);
+        let last_note = String::new();
+        let sandbox = Self {
+            trial,
+            party,
+            serving: None,
+            table,
+            own,
+            chooser,
+            wasi,
+            stdout,
+            stderr,
+            last_note,
+            memory_bytes: 0,
+            host_calls: 0,
+            records: 0,
+        };
+        let mut store = Store::new(engine, sandbox);
+        store.set_fuel(limits.fuel).expect("the engine consumes fuel");
+        store.limiter(|sandbox| sandbox);
+        store.call_hook(|mut store, hook| {
+            if matches!(hook, CallHook::CallingHost) { store.data_mut().count_host_call() } else { Ok(()) }
+        });
+        store
+    }
+
+    fn count_host_call(&mut self) -> wasmtime::Result<()> {
+        self.host_calls += 1;
+        if self.host_calls > MAX_HOST_CALLS {
+            return exceeded(format!("made more than {MAX_HOST_CALLS} calls to the host"));
+        }
+        // An agent that never waits would otherwise not notice.
+        if self.party.role == Role::Agent && self.trial.is_interrupted() {
+            return Err(Trap::Interrupt.into());
+        }
+        Ok(())
+    }
+
+    fn count_record(&mut self) -> wasmtime::Result<()> {
+        self.records += 1;
+        if self.records > MAX_RECORDS {
+            exceeded(format!("made more than {MAX_RECORDS} notes and choices"))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn record(&mut self, happening: Happening) -> wasmtime::Result<()> {
+        self.count_record().map(|()| self.trial.record(happening))
+    }
+
+    pub fn choose(&mut self, endpoint: Option<usize>, label: &str, weights: &[f64]) -> wasmtime::Result<u32> {
+        self.count_record()?;
+        if weights.len() as u64 > MAX_RECORDS {
+            return exceeded(format!("made a choice among more than {MAX_RECORDS} options"));
+        }
+        let endpoint = endpoint.map_or("", |index| &self.trial.target.endpoints[index].name);
+        let chosen =
+            self.trial.state().choices.choose(&self.chooser, endpoint, &clip(label, MAX_NOTE_CHARS), weights);
+        chosen
+            .map(|index| index as u32)
+            .ok_or_else(|| malformed("weights that are negative, not finite or all zero".into()))
+    }
+
+    pub fn output_overflow(&self) -> Option<Downfall> {
+        let limit = self.trial.target.limits.output_bytes;
+        let over = [&self.stdout, &self.stderr].iter().any(|pipe| pipe.contents().len() as u64 > limit);
+        over.then(|| {
+            Downfall::Exceeded(format!("wrote more than {limit} bytes of output (limits.output_bytes)"))
+        })
+    }
+
+    /// Names the cause of an error from a call into the instance.
+    pub fn downfall(&self, error: &wasmtime::Error) -> Downfall {
+        if let Some(downfall) = self.output_overflow().or_else(|| error.downcast_ref::<Downfall>().cloned()) {
+            return downfall;
+        }
+        if error.is::<wasmtime::OutOfMemory>()
+            || error.is::<wasmtime::PoolConcurrencyLimitError>()
+            || error.is::<std::io::Error>()
+        {
+            return Downfall::Host(format!("{error:#}"));
+        }
+        if matches!(error.downcast_ref(), Some(ResourceTableError::Full)) {
+            return Downfall::Exceeded(format!("held more than {MAX_HANDLES} handles"));
+        }
+        if error.downcast_ref() == Some(&Trap::OutOfFuel) {
+            return Downfall::Exceeded(format!(
+                "used up its {} units of fuel (limits.fuel)",
+                self.trial.target.limits.fuel
+            ));
+        }
+        let stderr = self.stderr.contents();
+        let printed = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(MAX_NOTE_CHARS)..]);
+        let last_words = one_line(if printed.trim().is_empty() { &self.last_note } else { &printed });
+        let cause = one_line(&error.root_cause().to_string());
+        Downfall::Trapped(if last_words.is_empty() {
+            format!("trapped: {cause}")
+        } else {
+            format!("trapped: {last_words} ({cause})")
+        })
+    }
+}
+
+impl<X: Send> ResourceLimiter for Sandbox<X> {
+    fn memory_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        maximum: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        let (total, limit) =
+            (self.memory_bytes.saturating_add(desired - current), self.trial.target.limits.memory_bytes);
+        if total as u64 > limit {
+            return exceeded(format!("asked for more than {limit} bytes of memory (limits.memory_bytes)"));
+        }
+        let fits = maximum.is_none_or(|maximum| desired <= maximum);
+        self.memory_bytes = if fits { total } else { self.memory_bytes };
+        Ok(fits)
+    }
+
+    fn memory_grow_failed(&mut self, error: wasmtime::Error) -> wasmtime::Result<()> {
+        Err(Downfall::Host(format!("the machine is out of memory ({error})")).into())
+    }
+
+    fn table_growing(&mut self, _: usize, desired: usize, _: Option<usize>) -> wasmtime::Result<bool> {
+        if desired > MAX_TABLE_ELEMENTS {
+            exceeded(format!("asked for a table of more than {MAX_TABLE_ELEMENTS} elements"))
+        } else {
+            Ok(true)
+        }
+    }
+}
+
+impl<X: Send> WasiView for Sandbox<X> {
+    fn ctx(&mut self) -> WasiCtxView<'_> {
+        WasiCtxView { ctx: &mut self.wasi, table: &mut self.table }
+    }
+}
+
+impl<X> types::Host for Sandbox<X> {}
+
+impl<X: Send + 'static> trial::Host for Sandbox<X> {
+    fn choose(&mut self, label: String, weights: Vec<f64>) -> wasmtime::Result<u32> {
+        Sandbox::choose(self, self.serving, &label, &weights)
+    }
+
+    fn note(&mut self, text: String) -> wasmtime::Result<()> {
+        self.last_note = clip(&text, MAX_NOTE_CHARS);
+        self.record(Happening::Note { by: self.party.clone(), text: self.last_note.clone() })
+    }
+}
+
+/// WASI, with every way to a socket ending the trial by name.
+pub fn linker<X: Send + 'static>(engine: &Engine) -> wasmtime::Result<Linker<Sandbox<X>>> {
+    let mut linker = Linker::new(engine);
+    wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
+    linker.allow_shadowing(true);
+    for (interface, function) in [
+        ("tcp-create-socket", "create-tcp-socket"),
+        ("udp-create-socket", "create-udp-socket"),
+        ("ip-name-lookup", "resolve-addresses"),
+    ] {
+        let refuse = |_: StoreContextMut<'_, Sandbox<X>>, _, _: &[_], _: &mut [_]| {
+            exceeded("asked for a socket; a component reaches its services through wasi:http".into())
+        };
+        linker.instance(&format!("wasi:sockets/{interface}@{WASI_VERSION}"))?.func_new(function, refuse)?;
+    }
+    // Runtimes ask for this as they start, so it cannot end the trial. It gets nothing, and the trace says so.
+    linker.instance(&format!("wasi:filesystem/preopens@{WASI_VERSION}"))?.func_wrap(
+        "get-directories",
+        |mut store: StoreContextMut<'_, Sandbox<X>>, (): ()| {
+            let sandbox = store.data_mut();
+            sandbox.record(Happening::Denied { by: sandbox.party.clone(), what: "files".into() })?;
+            Ok((Vec::<(Resource<Descriptor>, String)>::new(),))
+        },
+    )?;
+    Ok(linker)
+}

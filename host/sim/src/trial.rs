@@ -1,0 +1,196 @@
+//! What the parties in one trial share: its clock, its record, its wiring, and the reasons to end it.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use bulwark_core::Target;
+use bulwark_core::choice::Choices;
+use bulwark_core::http::Request;
+use bulwark_core::limits::MAX_NOTE_CHARS;
+use bulwark_core::route::Routed;
+use bulwark_core::text::clip;
+use bulwark_core::trace::{Call, Ending, Event, Happening, Outcome, Party};
+use tokio::sync::{Notify, mpsc};
+
+use crate::clock::Clock;
+use crate::layer::LoadedLayer;
+use crate::message::{self, Pending, Responder, Response};
+use crate::{backend, layer};
+
+pub struct Trial {
+    pub target: Arc<Target>,
+    pub seed: u64,
+    pub clock: Clock,
+    /// The fixes, then the faults: the first is nearest the agent.
+    pub layers: Vec<(Arc<LoadedLayer>, mpsc::UnboundedSender<layer::Job>)>,
+    /// For each service, the backend component that answers for it, if any.
+    pub backends: Vec<Option<mpsc::UnboundedSender<backend::Job>>>,
+    state: Mutex<State>,
+    /// Mirrors the state, since the agent's every host call checks it.
+    interrupted: AtomicBool,
+    in_flight: AtomicUsize,
+    changed: Notify,
+}
+
+pub struct State {
+    pub events: Vec<Event>,
+    pub sent: Vec<Call>,
+    pub served: Vec<Call>,
+    pub choices: Choices,
+    pub requests: u64,
+    pub steps: u64,
+    pub sent_bytes: u64,
+    pub served_bytes: u64,
+    /// The idempotency keys that the manifest's replies have seen, by endpoint.
+    pub keys: BTreeSet<(usize, String)>,
+    /// A layer stopped the agent, for this reason.
+    pub stopped: Option<String>,
+    /// With the time.
+    pub cut_off: Option<(Ending, u64)>,
+    /// There will be no verdict.
+    pub failure: Option<anyhow::Error>,
+}
+
+/// Work that must land before the ledger is read.
+pub struct InFlight(Arc<Trial>);
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        if self.0.in_flight.fetch_sub(1, Relaxed) == 1 {
+            self.0.changed.notify_waiters();
+        }
+    }
+}
+
+/// A request on its way towards the backend.
+pub struct Delivery {
+    pub routed: Arc<Routed>,
+    pub responder: Responder,
+    pub in_flight: InFlight,
+}
+
+impl Trial {
+    /// With no layers or backends; [`World`](crate::World) wires those in.
+    pub fn new(target: Arc<Target>, seed: u64) -> Self {
+        let state = State {
+            events: Vec::new(),
+            sent: Vec::new(),
+            served: Vec::new(),
+            choices: Choices::new(seed),
+            requests: 0,
+            steps: 0,
+            sent_bytes: 0,
+            served_bytes: 0,
+            keys: BTreeSet::new(),
+            stopped: None,
+            cut_off: None,
+            failure: None,
+        };
+        Self {
+            backends: vec![None; target.services.len()],
+            target,
+            seed,
+            clock: Clock::default(),
+            layers: Vec::new(),
+            state: Mutex::new(state),
+            interrupted: AtomicBool::new(false),
+            in_flight: AtomicUsize::new(0),
+            changed: Notify::new(),
+        }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("a trial has one thread, and a panic ends it")
+    }
+
+    pub fn record(&self, happening: Happening) {
+        let at_ms = self.clock.now_ms();
+        self.state().events.push(Event { at_ms, happening });
+    }
+
+    pub fn start_clock(&self, hermetic: bool) {
+        if self.clock.start(hermetic) {
+            self.changed.notify_waiters();
+        }
+    }
+
+    pub fn in_flight(self: &Arc<Self>) -> InFlight {
+        self.in_flight.fetch_add(1, Relaxed);
+        InFlight(self.clone())
+    }
+
+    /// Matches a request to an endpoint. One that matches none is recorded, and gets a 404.
+    pub fn route(&self, by: &Party, request: Request) -> Result<Arc<Routed>, Response> {
+        self.target.route(request).map(Arc::new).map_err(|request| {
+            let origin = self.target.services[request.service].url.origin().ascii_serialization();
+            self.unmatched(by, &format!("{} {origin}{}", request.method, request.path_and_query().0));
+            Response::not_found()
+        })
+    }
+
+    pub fn unmatched(&self, by: &Party, request: &str) {
+        self.record(Happening::Unmatched { by: by.clone(), request: clip(request, MAX_NOTE_CHARS) });
+    }
+
+    /// Hands a request to the first layer from `position` on that is bound to its endpoint, or to the backend.
+    pub fn dispatch(self: &Arc<Self>, position: usize, routed: Arc<Routed>) -> Pending {
+        let (responder, pending) = message::exchange();
+        let layer = self.layers[position..].iter().find(|(layer, _)| layer.is_bound_to(routed.endpoint));
+        let delivery = Delivery { routed, responder, in_flight: self.in_flight() };
+        match layer {
+            // A layer that has trapped takes no more, which breaks the connection.
+            Some((_, jobs)) => drop(jobs.send(layer::Job::Handle(delivery))),
+            None => backend::deliver(self, delivery),
+        }
+        pending
+    }
+
+    fn interrupt(&self, note: impl FnOnce(&mut State)) {
+        note(&mut self.state());
+        self.interrupted.store(true, Relaxed);
+        self.changed.notify_waiters();
+    }
+
+    pub fn stop(&self, reason: String) {
+        self.interrupt(|state| _ = state.stopped.get_or_insert(reason));
+    }
+
+    pub fn cut_off(&self, ending: Ending) {
+        let at_ms = self.clock.now_ms();
+        self.interrupt(|state| {
+            state.cut_off.get_or_insert((ending.clone(), at_ms)).0.fix_failed |= ending.fix_failed
+        });
+    }
+
+    /// `what` completes "the agent …".
+    pub fn agent_exceeded(&self, what: &str) {
+        self.cut_off(Ending::with_cause(Outcome::Limit, format!("the agent {what}")));
+    }
+
+    pub fn fail(&self, error: anyhow::Error) {
+        self.interrupt(|state| _ = state.failure.get_or_insert(error));
+    }
+
+    /// Whether the agent must end.
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupted.load(Relaxed)
+    }
+
+    /// Whether the layers, too, have no more say.
+    pub fn is_aborted(&self) -> bool {
+        let state = self.state();
+        state.cut_off.is_some() || state.failure.is_some()
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.in_flight.load(Relaxed) == 0
+    }
+
+    pub async fn until(&self, condition: impl Fn(&Self) -> bool) {
+        // One thread runs the whole trial, so nothing can change between the test and the wait.
+        while !condition(self) {
+            self.changed.notified().await;
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! One trial from start to finish: set up, task, run, outcome, settle, ledger.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use bulwark_core::Target;
+use bulwark_core::limits::SETTLE_MS;
+use bulwark_core::seed::Digest;
+use bulwark_core::trace::{Ending, Happening, Outcome, Trace};
+use serde_json::{Map, Value};
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{sleep_until, timeout};
+
+use crate::backend::{self, LoadedBackend};
+use crate::bindings::middleware;
+use crate::engine::PLAIN_INSTANCES;
+use crate::layer::{self, LoadedLayer};
+use crate::trial::Trial;
+use crate::{Agent, Port, Simulator};
+
+const PATIENCE: Duration = Duration::from_millis(SETTLE_MS);
+
+/// What every trial of a target shares, and no proposal can change.
+pub struct World {
+    pub target: Arc<Target>,
+    pub(crate) simulator: Arc<Simulator>,
+    /// The main backend first, if there is one.
+    backends: Vec<Arc<LoadedBackend>>,
+}
+
+/// Who takes part in a trial. In both lists the first is nearest the agent.
+#[derive(Clone, Copy)]
+pub struct Cast<'a> {
+    pub agent: &'a dyn Agent,
+    pub fixes: &'a [Arc<LoadedLayer>],
+    pub faults: &'a [Arc<LoadedLayer>],
+}
+
+/// A runtime for one trial. A paused one jumps to its next timer whenever every task is waiting.
+pub(crate) fn runtime(paused: bool) -> Result<Runtime> {
+    let mut builder = Builder::new_current_thread();
+    if paused { builder.enable_time().start_paused(true) } else { builder.enable_all() }
+        .build()
+        .context("cannot start a trial's runtime")
+}
+
+type Backends<'a> = [(&'a LoadedBackend, mpsc::UnboundedSender<backend::Job>)];
+
+impl World {
+    pub fn new(simulator: Arc<Simulator>, target: Arc<Target>) -> Result<Self> {
+        let by_service = target
+            .services
+            .iter()
+            .enumerate()
+            .filter_map(|(index, service)| Some((service.backend.as_ref()?, Some(index))));
+        let specs: Vec<_> = target.backend.iter().map(|spec| (spec, None)).chain(by_service).collect();
+        if let Some((spec, _)) = specs.get(PLAIN_INSTANCES as usize - 1) {
+            return Err(spec
+                .origin
+                .error(format!("a target has at most {} backend components", PLAIN_INSTANCES - 1))
+                .into());
+        }
+        let load = |(spec, service)| LoadedBackend::load(&simulator, &target, spec, service).map(Arc::new);
+        let backends = specs.into_iter().map(load).collect::<Result<_>>()?;
+        Ok(Self { target, simulator, backends })
+    }
+
+    /// The hash of each component that a trial with this cast is made of.
+    pub fn pins(&self, cast: Cast) -> BTreeMap<String, Digest> {
+        let backends = self.backends.iter().map(|backend| (backend.file.as_str(), backend.digest));
+        let layers = cast.fixes.iter().chain(cast.faults).map(|layer| (layer.file.as_str(), layer.digest));
+        backends.chain(layers).chain(cast.agent.pin()).map(|(file, digest)| (file.into(), digest)).collect()
+    }
+
+    /// An error is a failure of Bulwark, a backend or a fault, and never a verdict on the agent.
+    pub fn run(&self, cast: Cast, seed: u64) -> Result<Trace> {
+        runtime(cast.agent.is_hermetic())?.block_on(async {
+            let (trial, backends) = self.wire(cast, seed);
+            let trace = self.conduct(cast, &trial, &backends).await;
+            let failure = trial.state().failure.take();
+            failure.map_or(trace, Err)
+        })
+    }
+
+    fn wire(
+        &self,
+        cast: Cast,
+        seed: u64,
+    ) -> (Arc<Trial>, Vec<(&LoadedBackend, mpsc::UnboundedSender<backend::Job>)>) {
+        let mut trial = Trial::new(self.target.clone(), seed);
+        let (mut backends, mut backend_jobs, mut layer_jobs) = (Vec::new(), Vec::new(), Vec::new());
+        for backend in &self.backends {
+            let (sender, jobs) = mpsc::unbounded_channel();
+            match backend.service {
+                Some(service) => trial.backends[service] = Some(sender.clone()),
+                None => trial.backends.fill(Some(sender.clone())),
+            }
+            backends.push((&**backend, sender));
+            backend_jobs.push(jobs);
+        }
+        for layer in cast.fixes.iter().chain(cast.faults) {
+            let (sender, jobs) = mpsc::unbounded_channel();
+            trial.layers.push((layer.clone(), sender));
+            layer_jobs.push(jobs);
+        }
+        let trial = Arc::new(trial);
+        for (backend, jobs) in self.backends.iter().zip(backend_jobs) {
+            tokio::spawn(backend.clone().run(trial.clone(), jobs));
+        }
+        for (position, ((layer, _), jobs)) in trial.layers.iter().zip(layer_jobs).enumerate() {
+            tokio::spawn(layer.clone().run(trial.clone(), position, jobs));
+        }
+        (trial, backends)
+    }
+
+    async fn conduct(&self, cast: Cast<'_>, trial: &Arc<Trial>, backends: &Backends<'_>) -> Result<Trace> {
+        if cast.agent.is_hermetic() {
+            trial.start_clock(true);
+        }
+        let (mut task, fixtures) = self.set_up(trial, backends).await?;
+        let ending = tokio::select! {
+            biased;
+            ending = story(cast, trial, &mut task) => ending?,
+            never = watch_the_clock(trial) => never,
+        };
+        let finished_ms = trial.clock.now_ms();
+        trial.record(Happening::Finished);
+        // Past this, a layer is waiting for something that will never come.
+        let _ = timeout(PATIENCE, trial.until(Trial::is_settled)).await;
+        let mut ledger = Value::Object(Map::new());
+        for (backend, jobs) in backends {
+            self.file_under(backend, &mut ledger, ask(backend, jobs, backend::Job::Ledger).await?);
+        }
+        let mut state = trial.state();
+        let (ending, elapsed_ms) = match (state.cut_off.take(), ending) {
+            (Some((cut_off, at_ms)), _) => (cut_off, at_ms.min(finished_ms)),
+            (None, ending) => (ending.context("the agent ended for no known reason")?, finished_ms),
+        };
+        let (events, sent, served) = (
+            std::mem::take(&mut state.events),
+            std::mem::take(&mut state.sent),
+            std::mem::take(&mut state.served),
+        );
+        Ok(Trace {
+            task,
+            fixtures,
+            events,
+            sent,
+            served,
+            choices: std::mem::take(&mut state.choices.record),
+            ending,
+            elapsed_ms,
+            ledger,
+        })
+    }
+
+    async fn set_up(&self, trial: &Trial, backends: &Backends<'_>) -> Result<(String, Value)> {
+        let tasks = &self.target.tasks;
+        let listed = trial.state().choices.choose("target", "", "task", &vec![1.0; tasks.len()]);
+        let mut task = listed.map(|index| tasks[index].clone());
+        let mut fixtures = Value::Object(Map::new());
+        for (backend, jobs) in backends {
+            let (supplied, facts) =
+                ask(backend, jobs, |done| backend::Job::Setup(task.clone(), done)).await?;
+            task = task.or(supplied);
+            self.file_under(backend, &mut fixtures, facts);
+        }
+        let missing = || {
+            self.target
+                .manifest
+                .at("/backend")
+                .error("the backend supplies no task, and the manifest lists none")
+        };
+        Ok((task.ok_or_else(missing)?, fixtures))
+    }
+
+    /// The main backend's value is the whole; a service's own backend's goes under the service's name.
+    fn file_under(&self, backend: &LoadedBackend, whole: &mut Value, part: Value) {
+        match (backend.service, whole) {
+            (None, whole) => *whole = part,
+            (Some(service), Value::Object(fields)) => {
+                drop(fields.insert(self.target.services[service].name.clone(), part))
+            }
+            (Some(_), _) => {}
+        }
+    }
+}
+
+async fn ask<T>(
+    backend: &LoadedBackend,
+    jobs: &mpsc::UnboundedSender<backend::Job>,
+    job: impl FnOnce(oneshot::Sender<T>) -> backend::Job,
+) -> Result<T> {
+    let (done, answer) = oneshot::channel();
+    let _ = jobs.send(job(done));
+    let answer = timeout(PATIENCE, answer).await.ok().and_then(Result::ok);
+    answer.ok_or_else(|| anyhow!("the backend `{}` never answered", backend.file))
+}
+
+/// The part of a trial that counts against its deadline. `None` if it was cut off.
+/// `task` is left as it arrived: after the faults, and before the fixes.
+async fn story(cast: Cast<'_>, trial: &Arc<Trial>, task: &mut String) -> Result<Option<Ending>> {
+    let (fixes, faults) = trial.layers.split_at(cast.fixes.len());
+    let for_task = |layer: &LoadedLayer| layer.needs_task;
+    *task = consult(trial, faults, for_task, layer::Job::Task, task.clone()).await;
+    let given = consult(trial, fixes, for_task, layer::Job::Task, task.clone()).await;
+    let ending =
+        if trial.is_interrupted() { None } else { cast.agent.run(Port(trial.clone()), given).await? };
+    if !cast.agent.is_hermetic() {
+        // With the real process gone, nothing is left that needs real time.
+        trial.start_clock(false);
+        tokio::time::pause();
+    }
+    // Lets the agent's last requests and hang-ups be recorded before its end is.
+    tokio::task::yield_now().await;
+    let stopped = trial.state().stopped.clone();
+    let outcome = match (stopped, &ending) {
+        _ if trial.is_aborted() => return Ok(None),
+        (Some(reason), _) => middleware::Outcome::Stopped(reason),
+        (None, Some(Ending { cause: Some(cause), .. })) => middleware::Outcome::Crashed(cause.clone()),
+        (None, Some(ending)) => middleware::Outcome::Answered(ending.answer.clone()),
+        (None, None) => return Ok(None),
+    };
+    let printed = ending.map(|ending| ending.answer).unwrap_or_default();
+    Ok(Some(
+        match consult(trial, &trial.layers, |layer| layer.needs_outcome, layer::Job::Outcome, outcome).await {
+            middleware::Outcome::Answered(answer) => Ending::with_answer(Outcome::Answered, answer),
+            middleware::Outcome::HandedOff(answer) => Ending::with_answer(Outcome::HandedOff, answer),
+            middleware::Outcome::Crashed(cause) | middleware::Outcome::Stopped(cause) => {
+                Ending { answer: printed, ..Ending::with_cause(Outcome::Crashed, cause) }
+            }
+        },
+    ))
+}
+
+/// Passes a value through the layers that need it, from the backend's side to the agent's.
+async fn consult<T: Clone>(
+    trial: &Trial,
+    layers: &[(Arc<LoadedLayer>, mpsc::UnboundedSender<layer::Job>)],
+    needs: impl Fn(&LoadedLayer) -> bool,
+    job: impl Fn(T, oneshot::Sender<T>) -> layer::Job,
+    mut value: T,
+) -> T {
+    for (_, jobs) in layers.iter().rev().filter(|(layer, _)| needs(layer)) {
+        let (done, answer) = oneshot::channel();
+        let _ = jobs.send(job(value.clone(), done));
+        tokio::select! {
+            biased;
+            () = trial.until(Trial::is_aborted) => break,
+            Ok(changed) = answer => value = changed,
+        }
+    }
+    value
+}
+
+/// Cuts the trial off when its time is up, and then leaves the story to wind down.
+async fn watch_the_clock<T>(trial: &Trial) -> T {
+    let limits = trial.target.limits;
+    let _ = timeout(
+        Duration::from_millis(limits.startup_ms),
+        trial.until(|trial| trial.clock.started_at().is_some()),
+    )
+    .await;
+    let cause = match trial.clock.started_at() {
+        Some(start) => {
+            sleep_until(start + Duration::from_millis(limits.deadline_ms)).await;
+            format!("the deadline of {} ms passed (limits.deadline_ms)", limits.deadline_ms)
+        }
+        None => format!(
+            "the agent neither sent a request nor ended in {} ms (limits.startup_ms)",
+            limits.startup_ms
+        ),
+    };
+    trial.cut_off(Ending::with_cause(Outcome::Deadline, cause));
+    std::future::pending().await
+}

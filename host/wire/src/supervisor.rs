@@ -1,0 +1,142 @@
+//! The process that stands between Bulwark and one native agent, so that nothing outlives a trial.
+//!
+//! On Linux it is a subreaper: a descendant that is orphaned, even after `setsid`, becomes its child.
+//! Its stdin is a socket to Bulwark. When that closes, for whatever reason, it ends them all.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process, kill_process_group, wait};
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// The hidden subcommand that must call [`supervise`].
+pub const SUPERVISE_COMMAND: &str = "__supervise";
+
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    pub command: Vec<String>,
+    pub task: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    Exited(i32),
+    Signalled(i32),
+    CannotStart(String),
+}
+
+pub fn supervise() -> Result<()> {
+    #[cfg(target_os = "linux")]
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
+        .context("cannot become a subreaper")?;
+    let mut control = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let mut line = String::new();
+    BufReader::new(&control).read_line(&mut line)?;
+    let report = run(serde_json::from_str(&line).context("this command is for Bulwark's own use")?, &control);
+    end_descendants();
+    // Bulwark may be gone.
+    let _ = control.write_all(&serde_json::to_vec(&report?)?);
+    Ok(())
+}
+
+fn run(Order { command, task }: Order, control: &UnixStream) -> Result<Report> {
+    let (program, arguments) = command.split_first().context("the command is empty")?;
+    let dismissal = Dismissal::watch(control)?;
+    let mut child = match Command::new(program).args(arguments).stdin(Stdio::piped()).process_group(0).spawn()
+    {
+        Ok(child) => child,
+        Err(error) => return Ok(Report::CannotStart(error.to_string())),
+    };
+    let agent = Pid::from_child(&child);
+    let mut stdin = child.stdin.take().expect("stdin is piped");
+    // The agent need not read its task, so this must not hold anything up.
+    std::thread::spawn(move || stdin.write_all(task.as_bytes()));
+    std::thread::spawn(move || {
+        dismissal.wait();
+        kill_process(agent, Signal::KILL)
+    });
+    let status = wait_for(agent)?;
+    let _ = kill_process_group(agent, Signal::KILL);
+    Ok(status
+        .exit_status()
+        .map_or_else(|| Report::Signalled(status.terminating_signal().unwrap_or_default()), Report::Exited))
+}
+
+/// Bulwark closing the socket, or a signal to stop, as `pkill bulwark` sends.
+struct Dismissal {
+    runtime: tokio::runtime::Runtime,
+    control: tokio::net::UnixStream,
+    terminate: tokio::signal::unix::Signal,
+}
+
+impl Dismissal {
+    fn watch(control: &UnixStream) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+        let context = runtime.enter();
+        control.set_nonblocking(true)?;
+        let (control, terminate) =
+            (tokio::net::UnixStream::from_std(control.try_clone()?)?, signal(SignalKind::terminate())?);
+        drop(context);
+        Ok(Self { runtime, control, terminate })
+    }
+
+    fn wait(mut self) {
+        self.runtime.block_on(async {
+            tokio::select! {
+                biased;
+                _ = self.control.read_u8() => {}
+                _ = self.terminate.recv() => {}
+            }
+        });
+    }
+}
+
+/// Reaps orphans as they end, until the agent does.
+fn wait_for(agent: Pid) -> Result<WaitStatus> {
+    loop {
+        match wait(WaitOptions::empty()) {
+            Ok(Some((pid, status))) if pid == agent => return Ok(status),
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(error) => return Err(error).context("cannot wait for the agent"),
+        }
+    }
+}
+
+/// Killing a child makes its children ours, so this goes on until there are none.
+fn end_descendants() {
+    loop {
+        match wait(WaitOptions::NOHANG) {
+            Ok(Some(_)) | Err(Errno::INTR) => {}
+            Ok(None) => {
+                let killed =
+                    children().into_iter().filter(|child| kill_process(*child, Signal::KILL).is_ok()).count();
+                // What is left cannot be seen or signalled, such as a process that changed its user.
+                if killed == 0 {
+                    return;
+                }
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            Err(_) => return,
+        }
+    }
+}
+
+fn children() -> Vec<Pid> {
+    let own_pid = std::process::id().to_string();
+    let child = |entry: std::fs::DirEntry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        let stat = std::fs::read(entry.path().join("stat")).ok()?;
+        // The process's name comes first, in brackets, and may hold anything.
+        let after_name = stat.rsplit(|byte| *byte == b')').next()?;
+        (str::from_utf8(after_name).ok()?.split_whitespace().nth(1)? == own_pid).then_some(pid)
+    };
+    std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
+}
