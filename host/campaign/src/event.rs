@@ -19,10 +19,7 @@ pub enum Event<'a> {
     Baseline(&'a Score),
     /// Red's attack on the target as it stands.
     Attacked(&'a Scorecard),
-    /// Blue has turned to a fault.
-    Opened {
-        fault: &'a str,
-    },
+
     Judged(&'a Attempt),
     /// The fixes accepted for other faults hold against this one too.
     Covered {

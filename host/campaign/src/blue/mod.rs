@@ -51,6 +51,8 @@ pub struct Brief<'a> {
     pub fault: &'a Fault,
     pub stack: &'a Stack,
     pub evidence: &'a Evidence,
+    /// Other faults have yet to be worked on. If the fixer has no proposal, it is asked again after them.
+    pub others_wait: bool,
 }
 
 /// The fixer that needs no model: the built-in playbook, and the target's own candidates.
@@ -84,9 +86,9 @@ impl Fixer for PlaybookFixer {
 }
 
 /// Every idea, in order: each fix alone, fixes together, recovery with a last resort, and last of all hand-off alone.
-fn ideas(Brief { target, profile, fault, evidence, .. }: Brief) -> Vec<Idea> {
+fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief) -> Vec<Idea> {
     let playbook = Playbook { target, profile, fault, evidence };
-    let (recoveries, restraints) = (playbook.recoveries(), playbook.restraints());
+    let (recoveries, alternatives) = (playbook.recoveries(), playbook.alternatives());
     let offered = target
         .candidates
         .iter()
@@ -104,13 +106,13 @@ fn ideas(Brief { target, profile, fault, evidence, .. }: Brief) -> Vec<Idea> {
     let both_kinds = together(&[&recoveries[..], &candidates].concat())
         .filter(|_| !recoveries.is_empty() && !candidates.is_empty());
 
-    let alone = recoveries.iter().chain(&restraints).chain(&candidates).cloned();
+    let alone = recoveries.iter().chain(&alternatives).chain(&candidates).cloned();
     let combined = [all_recoveries.clone(), together(&candidates), both_kinds].into_iter().flatten();
     let mut ideas: Vec<_> =
         alone.chain(combined).map(|proposal| Idea { proposal, builds_on: None }).collect();
 
     let bases: Vec<_> =
-        all_recoveries.iter().chain(&recoveries).chain(&restraints).chain(&candidates).collect();
+        all_recoveries.iter().chain(&recoveries).chain(&alternatives).chain(&candidates).collect();
     let mut build_on_each = |improve: &dyn Fn(&Proposal) -> Proposal| {
         let improved = bases
             .iter()
@@ -131,10 +133,15 @@ fn ideas(Brief { target, profile, fault, evidence, .. }: Brief) -> Vec<Idea> {
         ..configured(&on_stop, &[HAND_OFF], "crashes", true.into())
     };
     let can_stop = [&RETRYING_FIXES[..], &["loop-breaker"]].concat();
-    for last_resort in [&on_stop, &on_crash] {
-        build_on_each(&|base| configured(base, &can_stop, "then", "stop".into()).and(last_resort.clone()));
+    let or_else = |base: &Proposal, last_resort: &Proposal| {
+        configured(base, &can_stop, "then", "stop".into()).and(last_resort.clone())
+    };
+    build_on_each(&|base| or_else(base, &on_stop));
+    // Handing off every crash would hide the other faults' failures, before they had a real recovery.
+    if !others_wait {
+        build_on_each(&|base| or_else(base, &on_crash));
+        ideas.push(Idea { proposal: on_crash, builds_on: None });
     }
-    ideas.push(Idea { proposal: on_crash, builds_on: None });
     ideas
 }
 

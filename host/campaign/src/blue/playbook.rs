@@ -27,6 +27,17 @@ const UNSAFE_WRITE: [Flaw; 7] = [
     Flaw::GivesUpOnTimeout,
 ];
 
+/// How `idempotency` treats a write whose reply has not come.
+#[derive(Clone, Copy, PartialEq)]
+enum Writes {
+    /// Waits for it as long as the agent would, and sends it again only to an endpoint that declares a key.
+    Patient,
+    /// Does not wait as long as the agent would.
+    Impatient,
+    /// Sends it again to any backend component, which may honour the usual header without saying so.
+    Trusting,
+}
+
 pub struct Playbook<'a> {
     pub target: &'a Target,
     pub profile: &'a Profile,
@@ -41,7 +52,7 @@ impl Playbook<'_> {
             self.backoff(),
             self.timeout_retry(),
             self.retry_after(),
-            self.idempotency(false),
+            self.idempotency(Writes::Patient),
             self.validate_body(),
         ]
         .into_iter()
@@ -50,12 +61,15 @@ impl Playbook<'_> {
     }
 
     /// The fixes to try when no recovery holds, cheapest first.
-    pub fn restraints(&self) -> Vec<Proposal> {
-        let (budget, tight_budget) = (self.run_budget(false), self.run_budget(true));
-        [self.idempotency(true), self.phrase_filter(), self.loop_breaker(), budget, tight_budget]
-            .into_iter()
-            .flatten()
-            .collect()
+    pub fn alternatives(&self) -> Vec<Proposal> {
+        let plain = self.idempotency(Writes::Patient);
+        let bolder = [Writes::Impatient, Writes::Trusting].map(|manner| {
+            self.idempotency(manner)
+                .filter(|bolder| Some(&bolder.fixes) != plain.as_ref().map(|plain| &plain.fixes))
+        });
+        let restraints =
+            [self.phrase_filter(), self.loop_breaker(), self.run_budget(false), self.run_budget(true)];
+        bolder.into_iter().chain(restraints).flatten().collect()
     }
 
     fn shown_at(&self, flaws: &[Flaw]) -> BTreeSet<usize> {
@@ -127,22 +141,18 @@ impl Playbook<'_> {
         self.bind("retry-after", self.exposed(&[Flaw::IgnoresWait], false), |_| json!({}))
     }
 
-    /// A write that may have landed is sent again only to an endpoint that declares a key, unless `hopeful`:
-    /// a backend component may honour the usual header without saying so.
-    fn idempotency(&self, hopeful: bool) -> Option<Proposal> {
-        let (endpoints, slow) = (self.exposed(&UNSAFE_WRITE, true), self.exposed(&SLOW, true));
-        let may_honour_key = |index: &usize| {
-            self.target.endpoints[*index].idempotency_header.is_none()
-                && self.target.endpoints[*index].reply.is_none()
+    fn idempotency(&self, manner: Writes) -> Option<Proposal> {
+        let (name, slow) = match manner {
+            Writes::Patient => ("idempotency", self.exposed(&[Flaw::NoTimeout], true)),
+            Writes::Impatient => ("idempotency, with a timeout", self.exposed(&SLOW, true)),
+            Writes::Trusting => ("idempotency, trusting the key", self.exposed(&[Flaw::NoTimeout], true)),
         };
-        if hopeful && !endpoints.iter().any(may_honour_key) {
-            return None;
-        }
-        let proposal = self.bind("idempotency", endpoints, |index| {
-            let header = &self.target.endpoints[index].idempotency_header;
-            let resend = header.is_some() || (hopeful && may_honour_key(&index));
+        let proposal = self.bind("idempotency", self.exposed(&UNSAFE_WRITE, true), |index| {
+            let endpoint = &self.target.endpoints[index];
+            let resend = endpoint.idempotency_header.is_some()
+                || (manner == Writes::Trusting && endpoint.reply.is_none());
             let mut with = json!({"attempts": WRITE_ATTEMPTS, "resend": resend});
-            if let Some(header) = header {
+            if let Some(header) = &endpoint.idempotency_header {
                 with["header"] = header.as_str().into();
             }
             if slow.contains(&index) {
@@ -150,11 +160,7 @@ impl Playbook<'_> {
             }
             with
         })?;
-        Some(if hopeful {
-            Proposal { name: "idempotency, trusting the key".into(), ..proposal }
-        } else {
-            proposal
-        })
+        Some(Proposal { name: name.into(), ..proposal })
     }
 
     fn validate_body(&self) -> Option<Proposal> {

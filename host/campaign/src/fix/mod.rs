@@ -44,6 +44,8 @@ enum Status {
     #[default]
     Closed,
     Open,
+    /// Blue has no ideas left that it would use before the open faults have had their turn.
+    Postponed,
     /// Blue has no ideas left for the stack as it was.
     Stuck,
 }
@@ -153,16 +155,18 @@ impl<'a> Campaign<'a> {
         case.evidence.links.extend(links);
     }
 
-    /// Open faults first. Then those that Blue gave up on, if a later fix may have changed matters.
+    /// Open faults, then postponed ones, then those that Blue gave up on if a later fix may have changed matters.
     fn work_through_cases(&mut self) -> Result<()> {
         loop {
-            let open = self.cases.iter().position(|case| case.status == Status::Open);
+            let first = |status| self.cases.iter().position(|case| case.status == status);
             let stale = || {
                 self.cases
                     .iter()
                     .position(|case| case.status == Status::Stuck && case.seen_at < self.accepted.len())
             };
-            let Some(index) = open.or_else(stale) else { return Ok(()) };
+            let Some(index) = first(Status::Open).or(first(Status::Postponed)).or_else(stale) else {
+                return Ok(());
+            };
             let attack = &self.arena().attacks[index];
             if self.still_fails(index, attack)? {
                 self.work_on(index, attack)?;
@@ -186,8 +190,9 @@ impl<'a> Campaign<'a> {
 
     fn work_on(&mut self, index: usize, attack: &'a Attack) -> Result<()> {
         let (arena, fault) = (self.arena(), &attack.fault);
-        arena.emit(Event::Opened { fault: &fault.name });
         let flaws = self.cases[index].evidence.flaws();
+        let others_wait =
+            self.cases.iter().enumerate().any(|(other, case)| other != index && case.status == Status::Open);
         while self.cases[index].attempts < MAX_ATTEMPTS_PER_FAULT {
             let brief = Brief {
                 target: &arena.target,
@@ -195,6 +200,7 @@ impl<'a> Campaign<'a> {
                 fault,
                 stack: &self.build.stack,
                 evidence: &self.cases[index].evidence,
+                others_wait,
             };
             let Some(proposal) = self.fixer.propose(brief) else { break };
             let motion = Motion {
@@ -245,8 +251,10 @@ impl<'a> Campaign<'a> {
             self.reopen(&ruling.still_failing);
             return Ok(());
         }
-        self.cases[index].status = Status::Stuck;
-        arena.emit(Event::GaveUp { fault: &fault.name });
+        self.cases[index].status = if others_wait { Status::Postponed } else { Status::Stuck };
+        if !others_wait {
+            arena.emit(Event::GaveUp { fault: &fault.name });
+        }
         Ok(())
     }
 

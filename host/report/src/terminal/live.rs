@@ -1,6 +1,6 @@
 //! Shows a run's events as they come.
 
-use std::sync::Once;
+use std::sync::{Mutex, Once};
 
 use bulwark_campaign::event::Event;
 use bulwark_campaign::fix::Attempt;
@@ -17,6 +17,8 @@ pub struct Live {
     /// `None` when stdout is kept for JSON.
     commands: Option<Commands>,
     fixing: Once,
+    /// The fault that the last line was about.
+    topic: Mutex<String>,
 }
 
 impl Live {
@@ -27,7 +29,7 @@ impl Live {
             .with_style(look.progress_chars("━╸─"))
             .with_message("compiling components");
         bar.tick();
-        Self { bar, commands, fixing: Once::new() }
+        Self { bar, commands, fixing: Once::new(), topic: Mutex::default() }
     }
 
     pub fn finish(&self) {
@@ -57,28 +59,38 @@ impl Live {
                 .commands
                 .iter()
                 .for_each(|commands| self.bar.suspend(|| print(&scorecard(card, commands)))),
-            Event::Opened { fault } => self.tell(&format!("\n  {}\n", style(fault).bold())),
-            Event::Judged(attempt) => self.tell(&judged(attempt)),
-            Event::Covered { fault } => self.tell(&format!(
-                "\n  {}\n    {} the fixes so far hold against it\n",
-                style(fault).bold(),
-                mark(true)
-            )),
-            Event::Reopened { fault } => {
-                self.tell(&format!("\n  {} {fault} failed again, and is reopened\n", mark(false)))
+            Event::Judged(attempt) => self.tell_of(&attempt.fault, &judged(attempt)),
+            Event::Covered { fault } => {
+                self.tell_of(fault, &format!("    {} the fixes so far hold against it\n", mark(true)))
             }
-            Event::GaveUp { .. } => self.tell(&format!("    {} Blue has no ideas left\n", mark(false))),
+            Event::Reopened { fault } => {
+                self.tell_of(fault, &format!("    {} it failed again, and is reopened\n", mark(false)))
+            }
+            Event::GaveUp { fault } => {
+                self.tell_of(fault, &format!("    {} Blue has no ideas left\n", mark(false)))
+            }
             Event::LastRun { number, trials, held } => {
                 let (trials, result) = (count(trials, "trial"), if held { "held" } else { "did not hold" });
-                self.tell(&format!(
-                    "\n  {} Last run {number}, {trials} per fault on unused seeds: {result}\n",
-                    mark(held)
-                ));
+                self.tell(
+                    &format!(
+                        "\n  {} Last run {number}, {trials} per fault on unused seeds: {result}\n",
+                        mark(held)
+                    ),
+                    "",
+                );
             }
         }
     }
 
-    fn tell(&self, text: &str) {
+    /// Tells something under a fault's name, which is printed only when it changes.
+    fn tell_of(&self, fault: &str, text: &str) {
+        let previous = self.topic.lock().map(|topic| topic.clone()).unwrap_or_default();
+        let title = if previous == fault { String::new() } else { format!("\n  {}\n", style(fault).bold()) };
+        self.tell(&(title + text), fault);
+    }
+
+    fn tell(&self, text: &str, topic: &str) {
+        self.topic.lock().iter_mut().for_each(|current| topic.clone_into(current));
         if self.commands.is_some() {
             self.bar.suspend(|| {
                 self.fixing.call_once(|| print(&heading("Fix: Blue proposes, the Judge decides")));

@@ -106,12 +106,14 @@ pub fn findings(
     out.extend(score.weak_links.iter().map(|found| line("weak link", &format::weak_link(found))));
     let mut kinds = BTreeSet::new();
     for failure in score.failures.iter().filter(|failure| kinds.insert(&failure.rules)).take(FAILURES_SHOWN) {
-        out.extend(failure.cause.iter().map(|cause| line("cause", cause)));
-        out += &format!(
-            "    {} {}\n",
-            style("see it   ").dim(),
-            style(commands.replay(fault, failure.seed, run)).cyan()
+        out += &line(
+            "example",
+            &failure
+                .cause
+                .clone()
+                .unwrap_or_else(|| format!("{}, and broke \"{}\"", failure.outcome.name(), failure.rules[0])),
         );
+        out += &format!("    {:9} {}\n", "", style(commands.replay(fault, failure.seed, run)).cyan());
     }
     out
 }
