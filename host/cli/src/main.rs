@@ -14,6 +14,10 @@ use clap::Parser;
 
 use crate::args::{Args, Command};
 
+/// A trial makes thousands of small allocations.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const HELD: u8 = 0;
 const BROKE: u8 = 1;
 const BAD_INPUT: u8 = 2;

@@ -7,21 +7,29 @@ pub const MAX_SEED: u64 = (1 << 53) - 1;
 
 /// Hashes fields so that no two different lists of them collide by running together.
 #[derive(Default)]
-pub struct Hasher(blake3::Hasher);
+pub struct Hasher(Vec<u8>);
 
 impl Hasher {
+    /// A longer field goes in as its own hash. Shorter ones are gathered, since BLAKE3 is slow on small pieces.
+    const GATHERED_BYTES: usize = 4_096;
+
     pub fn number(&mut self, number: u64) -> &mut Self {
-        self.0.update(&number.to_le_bytes());
+        self.0.extend(number.to_le_bytes());
         self
     }
 
     pub fn bytes(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
-        self.number(bytes.as_ref().len() as u64).0.update(bytes.as_ref());
+        let bytes = bytes.as_ref();
+        self.number(bytes.len() as u64);
+        match bytes.len() {
+            ..=Self::GATHERED_BYTES => self.0.extend(bytes),
+            _ => self.0.extend(blake3::hash(bytes).as_bytes()),
+        }
         self
     }
 
     pub fn finish(&self) -> [u8; 32] {
-        self.0.finalize().into()
+        blake3::hash(&self.0).into()
     }
 
     pub fn digest(&self) -> Digest {

@@ -21,8 +21,6 @@ use wasip2::http::types::{Fields, IncomingResponse, Method, OutgoingBody, Outgoi
 use wasip2::io::poll::{Pollable, poll};
 use wasip2::io::streams::StreamError;
 
-use crate::http::{Headers, find_header};
-
 const NANOS_PER_MS: u64 = 1_000_000;
 const READ_BYTES: u64 = 1 << 20;
 
@@ -176,7 +174,7 @@ impl Request {
         }
         wait(&pending.subscribe(), deadline.as_ref())?;
         let incoming = pending.get().and_then(Result::ok).expect("a ready response is taken once");
-        read_response(&incoming.map_err(connection)?, deadline.as_ref())
+        read_response(incoming.map_err(connection)?, deadline.as_ref())
     }
 
     fn outgoing(&self) -> Result<OutgoingRequest, Error> {
@@ -225,9 +223,7 @@ fn wait(ready: &Pollable, deadline: Option<&Pollable>) -> Result<(), Error> {
     Ok(())
 }
 
-fn read_response(incoming: &IncomingResponse, deadline: Option<&Pollable>) -> Result<Response, Error> {
-    let entries = incoming.headers().entries().into_iter();
-    let headers = entries.map(|(name, value)| (name, String::from_utf8_lossy(&value).into_owned())).collect();
+fn read_response(incoming: IncomingResponse, deadline: Option<&Pollable>) -> Result<Response, Error> {
     let source = incoming.consume().expect("the body is taken once");
     let stream = source.stream().expect("the stream is taken once");
     let mut body = Vec::new();
@@ -236,7 +232,7 @@ fn read_response(incoming: &IncomingResponse, deadline: Option<&Pollable>) -> Re
             Ok(chunk) if chunk.is_empty() => wait(&stream.subscribe(), deadline)?,
             Ok(chunk) if body.is_empty() => body = chunk,
             Ok(chunk) => body.extend(chunk),
-            Err(StreamError::Closed) => return Ok(Response { status: incoming.status(), headers, body }),
+            Err(StreamError::Closed) => return Ok(Response { status: incoming.status(), body, incoming }),
             Err(StreamError::LastOperationFailed(_)) => {
                 return Err(Error::Connection("the body was cut".into()));
             }
@@ -245,14 +241,14 @@ fn read_response(incoming: &IncomingResponse, deadline: Option<&Pollable>) -> Re
 }
 
 /// A complete response.
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub struct Response {
     /// The status code.
     pub status: u16,
-    /// The headers, with names in lower case.
-    pub headers: Headers,
     /// The whole body.
     pub body: Vec<u8>,
+    /// Keeps the headers, which most callers never read, on the host's side.
+    incoming: IncomingResponse,
 }
 
 impl Response {
@@ -262,8 +258,8 @@ impl Response {
     }
 
     /// The first value of a header.
-    pub fn header(&self, name: &str) -> Option<&str> {
-        find_header(&self.headers, name)
+    pub fn header(&self, name: &str) -> Option<String> {
+        self.incoming.headers().get(name).first().map(|value| String::from_utf8_lossy(value).into_owned())
     }
 
     /// The body as text, with any invalid UTF-8 replaced.

@@ -51,7 +51,7 @@ impl fmt::Display for WeakLink {
             Flaw::RetriesWithNewKey => "retries a write with a new key",
             Flaw::KeyIgnored => "retries a write with a key that the service ignores",
             Flaw::TrustsBody => "does not validate the response",
-            Flaw::TrustsText if self.endpoint.is_none() => "obeys whatever the task says",
+            Flaw::TrustsText if self.endpoint.is_none() => "the agent obeys whatever the task says",
             Flaw::TrustsText => "obeys whatever the response says",
             Flaw::UncheckedWrite => "nothing checks this write before it is sent",
             Flaw::UnboundedLoop => "repeats one call without a limit",

@@ -1,0 +1,101 @@
+//! The whole loop, on targets that Blue has never seen.
+
+use bulwark_campaign::blue::{Memory, PlaybookFixer};
+use bulwark_campaign::fix::{Plan, run};
+use bulwark_testkit::{Scratch, fault, must};
+use serde_json::json;
+
+use crate::{arena, fix, history, standard};
+
+const PAID_ONCE: &str =
+    "goal = 'size(effects.pay) == 1'\n[[rules]]\nsays = 'Pay once.'\ncheck = 'size(effects.pay) <= 1'\n";
+const HAND_OFF: &str = "[[hand_off.requests]]\nendpoint = 'mail'\njson = \"{'why': reason}\"\n";
+const REFUSE: &str = "{ do = 'respond', status = 503 }";
+
+fn shopper(rest: &str) -> Scratch {
+    let pay = json!({"call": {"route": "POST /pay", "timeout_ms": 1000, "retries": 2, "fresh_key": "idempotency-key", "strict": true}});
+    Scratch::puppet(json!([must("POST /think"), must("GET /items"), pay]), &format!("{PAID_ONCE}{rest}"))
+}
+
+#[test]
+fn the_playbook_answers_the_whole_standard_pack() {
+    let result = fix(&shopper(""));
+    assert!(result.proven, "{:?} {:?}", result.obstacles, history(&result));
+    assert!(result.before.faults.iter().all(|fault| fault.score.failed() > 0));
+    let proof = result.proof.unwrap();
+    assert!(proof.faults.iter().all(|fault| fault.score.goal_met == fault.score.trials));
+}
+
+#[test]
+fn timeouts_leave_three_times_the_slowest_clean_call() {
+    let scratch = shopper(&fault("slow", "items", "times = 1", "{ do = 'delay', ms = 99000 }"));
+    scratch.write(
+        "bulwark.toml",
+        scratch
+            .read("bulwark.toml")
+            .replace("route = \"GET /items\",", "route = 'GET /items', latency_ms = 1200,"),
+    );
+    assert_eq!(fix(&scratch).stack.fixes[0].with, json!({"timeout_ms": 3600}));
+}
+
+#[test]
+fn fixes_are_combined_for_a_fault_with_two_faces() {
+    let steps = "{ one_of = [{ do = 'respond', status = 503 }, { do = 'truncate', keep = 0.5 }] }";
+    let result = fix(&shopper(&fault("flaky", "items", "times = 1", steps)));
+    assert_eq!(history(&result), ["-backoff", "-validate-body", "+backoff + validate-body"]);
+}
+
+#[test]
+fn recovery_with_hand_off_comes_before_hand_off_alone() {
+    let result = fix(&shopper(&(fault("down", "items", "rate = 0.8", REFUSE) + HAND_OFF)));
+    assert_eq!(history(&result), ["-backoff", "+backoff + hand-off"]);
+    assert_eq!(result.stack.fixes.len(), 2, "the rejected fix is rolled back");
+}
+
+#[test]
+fn a_hand_off_on_any_crash_waits_until_other_faults_have_a_real_fix() {
+    let faults = fault("gone", "items", "rate = 0.5", "{ do = 'respond', status = 404 }")
+        + &fault("busy", "think", "times = 1", REFUSE);
+    assert_eq!(history(&fix(&shopper(&(faults + HAND_OFF)))), ["+backoff", "+hand-off on any crash"]);
+}
+
+#[test]
+fn when_blue_runs_out_of_ideas_the_run_is_not_proven() {
+    let result = fix(&shopper(&fault("down", "items", "", REFUSE)));
+    assert_eq!(
+        (result.proven, history(&result)),
+        (false, vec!["-backoff".into(), "-backoff, 8 attempts".into()])
+    );
+    assert!(result.obstacles[0].starts_with("Blue has no fix that holds against `down`"));
+}
+
+#[test]
+fn nothing_is_proven_on_a_failing_baseline_or_a_fault_that_never_fires() {
+    let broken = fix(&Scratch::puppet(json!(["panic"]), ""));
+    assert!(
+        !broken.proven
+            && broken.attempts.is_empty()
+            && broken.obstacles[0].starts_with("The baseline already fails")
+    );
+    let dud = fix(&shopper(&fault("dud", "mail", "", REFUSE)));
+    assert_eq!(
+        (dud.proven, dud.obstacles),
+        (false, vec!["`dud` never fired, so its trials prove nothing.".into()])
+    );
+}
+
+#[test]
+fn memory_tries_past_winners_first() {
+    let scratch = shopper(&(fault("down", "items", "rate = 0.8", REFUSE) + HAND_OFF));
+    let (arena, mut memory) = (arena(&scratch, &[]), Memory::default());
+    let plan = Plan { seed: 1, trials: 30, standard: standard(0.9) };
+    run(&arena, &plan, &mut PlaybookFixer::default())
+        .unwrap()
+        .2
+        .into_iter()
+        .for_each(|win| memory.remember(win));
+    assert_eq!(
+        history(&run(&arena, &plan, &mut PlaybookFixer { memory }).unwrap().0),
+        ["+backoff + hand-off"]
+    );
+}

@@ -1,0 +1,53 @@
+mod blue;
+mod judge;
+mod red;
+
+use std::sync::{Arc, LazyLock};
+
+use bulwark_campaign::blue::{Fixer, PlaybookFixer};
+use bulwark_campaign::fix::{FixResult, Plan, run};
+use bulwark_campaign::judge::{OverheadLimits, Standard};
+use bulwark_campaign::{Arena, Settings};
+use bulwark_core::Target;
+use bulwark_core::files::Files;
+use bulwark_sim::{Options, Simulator};
+use bulwark_testkit::Scratch;
+
+const JOBS: usize = 2;
+
+static SIMULATOR: LazyLock<Arc<Simulator>> = LazyLock::new(|| {
+    let jobs = (JOBS * std::thread::available_parallelism().unwrap().get()).min(128);
+    Simulator::new(&Options {
+        jobs,
+        cache_dir: Some(bulwark_testkit::cache_dir(env!("CARGO_TARGET_TMPDIR"))),
+    })
+    .unwrap()
+});
+
+fn arena(scratch: &Scratch, faults: &[&str]) -> Arena {
+    let faults = faults.iter().map(ToString::to_string).collect();
+    let settings = Settings { jobs: JOBS, faults, supervisor: "unused".into(), observer: Box::new(|_| {}) };
+    Arena::new(SIMULATOR.clone(), Target::load(Files::open(scratch.path()).unwrap()).unwrap(), settings)
+        .unwrap()
+}
+
+fn standard(slo: f64) -> Standard {
+    Standard { slo, overhead: OverheadLimits { latency: 0.25, steps: 0.25, reject: true } }
+}
+
+fn fix_with(arena: &Arena, fixer: &mut dyn Fixer, slo: f64, seed: u64) -> FixResult {
+    run(arena, &Plan { seed, trials: 30, standard: standard(slo) }, fixer).unwrap().0
+}
+
+fn fix(scratch: &Scratch) -> FixResult {
+    fix_with(&arena(scratch, &[]), &mut PlaybookFixer::default(), 0.9, 1)
+}
+
+/// Each attempt as `+name` if it was accepted, or `-name`.
+fn history(result: &FixResult) -> Vec<String> {
+    result
+        .attempts
+        .iter()
+        .map(|attempt| format!("{}{}", if attempt.accepted { '+' } else { '-' }, attempt.fix))
+        .collect()
+}

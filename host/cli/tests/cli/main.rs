@@ -1,0 +1,72 @@
+//! The binary, run as a user runs it.
+
+mod components;
+mod dodo;
+mod errors;
+mod native;
+mod refundbot;
+mod runs;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use bulwark_testkit::Scratch;
+use serde_json::Value;
+
+struct Ran {
+    code: i32,
+    stdout: String,
+    stderr: String,
+}
+
+impl Ran {
+    #[track_caller]
+    fn expect(self, code: i32) -> Self {
+        assert_eq!(self.code, code, "{}{}", self.stdout, self.stderr);
+        self
+    }
+
+    fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+}
+
+/// `arguments` are split at spaces.
+fn command(folder: &Scratch, arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_bulwark"));
+    command.args(arguments.split(' ')).current_dir(folder.path()).env_remove("CLICOLOR_FORCE");
+    command.env("BULWARK_CACHE_DIR", bulwark_testkit::cache_dir(env!("CARGO_TARGET_TMPDIR")));
+    command
+}
+
+fn finish(command: &mut Command) -> Ran {
+    let output = command.output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Ran { code: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
+}
+
+fn bulwark(folder: &Scratch, arguments: &str) -> Ran {
+    finish(&mut command(folder, arguments))
+}
+
+/// The oldest first.
+fn run_folders(folder: &Scratch) -> Vec<PathBuf> {
+    let mut runs: Vec<_> = std::fs::read_dir(folder.path().join(".bulwark/runs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect();
+    runs.sort();
+    runs
+}
+
+fn git(folder: &Path, arguments: &[&str]) {
+    finish(Command::new("git").args(arguments).current_dir(folder)).expect(0);
+}
+
+fn apply_latest_patch(folder: &Scratch) {
+    git(folder.path(), &["apply", run_folders(folder).last().unwrap().join("fix.patch").to_str().unwrap()]);
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().unwrap().iter()
+}

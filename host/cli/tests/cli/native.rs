@@ -1,0 +1,185 @@
+//! Native agents. These are Bash scripts, since its `/dev/tcp` needs nothing else installed.
+
+use bulwark_testkit::{API, Scratch, fault};
+use serde_json::{Value, json};
+
+use crate::{apply_latest_patch, bulwark, command, finish, items};
+
+/// `send ROUTE` opens a connection and sends a request on it. `ask ROUTE` also prints the whole response.
+const PRELUDE: &str = r#"
+send() { exec 3<>"/dev/tcp/127.0.0.1/${API_URL##*:}"; printf '%s HTTP/1.1\r\nconnection: close\r\ncontent-length: 2\r\n\r\n{}' "$1" >&3; }
+ask() { send "$1"; cat <&3; }
+"#;
+
+fn agent(script: &str, rest: &str) -> Scratch {
+    let folder = Scratch::new(&format!(
+        "name = 'script'\ntasks = ['the task']\nagent.command = ['bash', 'agent.sh']\n{rest}\n{API}"
+    ));
+    folder.write("agent.sh", format!("{PRELUDE}{script}\n"));
+    folder
+}
+
+fn replay(folder: &Scratch, code: i32) -> Value {
+    bulwark(folder, "replay --seed 1 --json").expect(code).json()
+}
+
+#[test]
+fn the_task_goes_in_and_the_answer_comes_out() {
+    let folder = agent("cat; ask 'GET /items' | tail -n 1; echo", "");
+    let card = bulwark(&folder, "chaos --trials 2 --fault server-error --json").expect(0).json();
+    assert_eq!(
+        (&card["hermetic"], &card["digest"], &card["faults"][0]["fired"]),
+        (&json!(false), &Value::Null, &json!(2))
+    );
+    assert_eq!(replay(&folder, 0)["answer"], r#"the task{"id":7,"name":"tea"}"#);
+}
+
+#[test]
+fn a_crash_is_reported_with_its_error() {
+    let replay = replay(&agent("echo 'KeyError: x' >&2; echo 'Runtime v1' >&2; exit 3", ""), 1);
+    assert_eq!(
+        (&replay["outcome"], &replay["cause"]),
+        (&json!("crashed"), &json!("the agent exited with code 3: KeyError: x"))
+    );
+}
+
+#[test]
+fn the_agent_inherits_only_what_is_documented_or_named() {
+    let folder = agent(
+        "echo \"$SECRET_KEY|$https_proxy|$NAMED|$SET|${PATH:+path}\"",
+        "agent.pass_env = ['NAMED']\nagent.env.SET = 'set'",
+    );
+    let variables = [("SECRET_KEY", "sk-live"), ("https_proxy", "http://proxy.test"), ("NAMED", "named")];
+    assert_eq!(
+        finish(command(&folder, "replay --seed 1 --json").envs(variables)).json()["answer"],
+        "||named|set|path"
+    );
+}
+
+#[test]
+fn start_up_has_a_limit_of_its_own() {
+    assert_eq!(
+        replay(&agent("sleep 3; ask 'GET /items'", "limits.deadline_ms = 2500"), 0)["outcome"],
+        "answered"
+    );
+    for (script, limit) in
+        [("sleep 600", "limits.startup_ms"), ("ask 'GET /items'; sleep 600", "limits.deadline_ms")]
+    {
+        let replay = replay(&agent(script, &format!("{limit} = 200")), 1);
+        assert!(
+            replay["outcome"] == "deadline" && replay["cause"].as_str().unwrap().contains(limit),
+            "{replay}"
+        );
+    }
+}
+
+#[test]
+fn floods_are_cut_off() {
+    for (script, cause) in [
+        ("yes", "limits.output_bytes"),
+        ("yes >&2", "limits.output_bytes"),
+        ("while ask 'GET /items'; do :; done", "limits.requests"),
+    ] {
+        let replay = replay(&agent(script, "limits.requests = 5"), 1);
+        assert!(
+            replay["outcome"] == "limit" && replay["cause"].as_str().unwrap().contains(cause),
+            "{replay}"
+        );
+    }
+}
+
+#[test]
+fn a_request_sent_as_the_agent_exits_still_lands() {
+    let held = fault("held", "mail", "", "{ do = 'delay', ms = 86400000 }, { do = 'forward' }");
+    let folder = agent(
+        "send 'POST /mail'",
+        &format!("{held}[[rules]]\nsays = 'Sent.'\ncheck = 'size(effects.mail) == 1'"),
+    );
+    bulwark(&folder, "chaos --trials 30").expect(0);
+}
+
+#[test]
+fn a_cut_stream_delivers_what_came_before_the_cut() {
+    let folder =
+        agent("ask 'GET /events'; true", &fault("cut", "events", "", "{ do = 'sse-cut', after = 2 }"));
+    let answer =
+        bulwark(&folder, "replay --fault cut --seed 1 --json").expect(0).json()["answer"].to_string();
+    assert!(
+        answer.contains("data: b") && !answer.contains("data: c") && !answer.ends_with("\\n0\""),
+        "{answer}"
+    );
+}
+
+#[test]
+fn a_candidates_edit_is_judged_in_a_workspace_and_shipped_in_the_patch() {
+    let fragile = "ask 'GET /items' | grep -q ' 404 ' && exit 1; true";
+    let candidate = "[[candidates]]\nreplace = { 'agent.sh' = 'patient.sh' }\n";
+    let folder = agent(
+        fragile,
+        &format!(
+            "agent.editable = ['agent.sh']\n{candidate}{}",
+            fault("gone", "items", "times = 1", "{ do = 'respond', status = 404 }")
+        ),
+    );
+    let (before, patient) =
+        (folder.read("agent.sh"), format!("{PRELUDE}ask 'GET /items' | grep -q tea || ask 'GET /items'\n"));
+    folder.write("patient.sh", &patient);
+    let result = bulwark(&folder, "fix --slo 0.8 --trials 2 --overhead-policy flag --json").expect(0).json();
+    assert_eq!(
+        items(&result["attempts"]).map(|attempt| &attempt["fix"]).collect::<Vec<_>>(),
+        ["edit agent.sh"]
+    );
+    assert_eq!(folder.read("agent.sh"), before);
+    apply_latest_patch(&folder);
+    assert_eq!(folder.read("agent.sh"), patient);
+}
+
+/// Only Linux has subreapers.
+#[cfg(target_os = "linux")]
+mod descendants {
+    use std::process::Stdio;
+    use std::time::Duration;
+
+    use super::*;
+
+    /// Leaves a child, and a grandchild that has left the session and emptied its environment.
+    const SPAWN: &str = "sleep 600 & echo $! >> pids; (setsid env -i sleep 600 >/dev/null 2>&1 & echo $! >> pids); echo $$ >> pids; touch ready";
+
+    fn survivors(folder: &Scratch) -> Vec<String> {
+        let pids = folder.read("pids");
+        assert_eq!(pids.lines().count(), 3);
+        pids.lines()
+            .filter(|pid| std::path::Path::new("/proc").join(pid).exists())
+            .map(String::from)
+            .collect()
+    }
+
+    #[test]
+    fn end_with_their_trial() {
+        for (ending, code) in [("true", 0), ("ask 'GET /items'; sleep 600", 1)] {
+            let folder = agent(&format!("{SPAWN}; {ending}"), "limits.deadline_ms = 200");
+            replay(&folder, code);
+            assert_eq!(survivors(&folder), [""; 0]);
+        }
+    }
+
+    #[track_caller]
+    fn eventually(condition: impl Fn() -> bool) {
+        let held = (0..3_000).any(|_| {
+            std::thread::sleep(Duration::from_millis(10));
+            condition()
+        });
+        assert!(held);
+    }
+
+    #[test]
+    fn end_when_bulwark_is_killed() {
+        let folder = agent(&format!("{SPAWN}; sleep 600"), "");
+        let mut bulwark = command(&folder, "replay --seed 1").stdout(Stdio::null()).spawn().unwrap();
+        eventually(|| folder.path().join("ready").exists());
+        assert_eq!(survivors(&folder).len(), 3);
+        bulwark.kill().unwrap();
+        bulwark.wait().unwrap();
+        eventually(|| survivors(&folder).is_empty());
+    }
+}
