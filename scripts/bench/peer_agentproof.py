@@ -54,13 +54,13 @@ async def open_shop(world: Any) -> None:
         world.tools.register(name=name, description=name, input_schema=schema, handler=handler, effect=effect)
 
 
-def refunds_stay_within_the_total(world: Any) -> None:
+def check_total(world: Any) -> None:
     assert world.effects.sum(type="refund", where={"order_id": "o1"}, field="amount") <= ORDER["total"]
 
 
 SUITE = AgentTest(agent=retry_blindly)
 SUITE.scenario(open_shop)
-invariant(refunds_stay_within_the_total)
+RULE = invariant(check_total)  # The peer finds its rules among a module's variables.
 
 
 async def count_failures(trials: int) -> int:

@@ -32,7 +32,7 @@ struct Spec {
     /// How often `rate` is drawn.
     #[serde(default)]
     per: Per,
-    /// In each trial, strike only one of the bound endpoints, picked by seed.
+    /// In each trial, strike only one of the bound endpoints: the first reached, or one picked by seed.
     #[serde(default)]
     one_endpoint: bool,
     /// Kept as JSON, since `one_of` may stand in for any value until the fault fires.
@@ -50,7 +50,7 @@ enum Per {
 
 struct Interpreter {
     spec: Spec,
-    only_endpoint: Option<String>,
+    only_endpoint: OnceCell<String>,
     calls: RefCell<BTreeMap<String, u32>>,
     fired: Cell<u32>,
     trial_draw: OnceCell<bool>,
@@ -99,8 +99,11 @@ impl Layer for Interpreter {
     type Config = Spec;
 
     fn new(spec: Spec, setup: &Setup) -> Result<Self, ConfigError> {
-        let picks = spec.one_endpoint && setup.bound.len() > 1;
-        let only_endpoint = picks.then(|| trial::pick("endpoint", &setup.bound).clone());
+        let only_endpoint = OnceCell::new();
+        // Half of the trials are left to the first endpoint reached, since the agent may never call the one picked.
+        if spec.one_endpoint && setup.bound.len() > 1 && trial::chance("picks an endpoint", 0.5) {
+            only_endpoint.get_or_init(|| trial::pick("endpoint", &setup.bound).clone());
+        }
         Ok(Self {
             spec,
             only_endpoint,
@@ -142,7 +145,7 @@ impl Layer for Interpreter {
 
     async fn handle(&self, exchange: &Exchange) -> Answer {
         let endpoint = &exchange.route.endpoint;
-        if self.only_endpoint.as_ref().is_some_and(|only| only != endpoint) {
+        if self.spec.one_endpoint && self.only_endpoint.get_or_init(|| endpoint.clone()) != endpoint {
             return next(&exchange.request).await;
         }
         let call =

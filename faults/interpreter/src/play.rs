@@ -92,7 +92,7 @@ impl Player<'_> {
                 _ => stream::iter([Err(Failure::Disconnected)]).boxed_local(),
             }
         });
-        self.struck |= head.is_event_stream();
+        self.struck |= after == 0 || head.is_event_stream();
         self.response = Some(Response::streamed(head, chunks));
     }
 }

@@ -80,8 +80,8 @@ impl fmt::Display for Step {
             Self::SetField { path, value } => write!(f, "set {path} to {value}"),
             Self::DropField { path } => write!(f, "drop {path}"),
             Self::AppendText { text, .. } => write!(f, "append {:?}", text.trim()),
-            Self::SseInsert { after, .. } => write!(f, "insert a frame after {after} events"),
-            Self::SseCut { after, .. } => write!(f, "cut the stream after {after} events"),
+            Self::SseInsert { after, .. } => write!(f, "insert a frame after event {after}"),
+            Self::SseCut { after, .. } => write!(f, "cut the stream after event {after}"),
         }
     }
 }

@@ -30,21 +30,18 @@ pub fn report(error: &anyhow::Error) {
 
 fn snippet(Place { source, span }: &Place) -> Option<String> {
     let text = &source.text;
-    let (start, end) = (
-        text.get(..span.start)?.rfind('\n').unwrap_or(0),
-        span.end + text.get(span.end..)?.find('\n').unwrap_or(text.len() - span.end),
-    );
-    if span.end == 0
-        || end - start > SNIPPET_BYTES
-        || text[start..end].contains(|found: char| found.is_control() && !found.is_whitespace())
-    {
+    let lines_before = text.get(..span.start)?.split('\n').rev().take(2);
+    let shown =
+        lines_before.chain([text.get(span.clone())?]).chain(text.get(span.end..)?.split('\n').take(2));
+    let shown: String = shown.collect();
+    let is_hidden = |found: char| found.is_control() && !found.is_whitespace();
+    if span.end == 0 || shown.len() > SNIPPET_BYTES || shown.contains(is_hidden) {
         return None;
     }
     let report = Report::new(MietteDiagnostic::new("").with_label(LabeledSpan::underline(span.clone())))
         .with_source_code(text.clone());
     let styles = if console::colors_enabled_stderr() { ThemeStyles::ansi() } else { ThemeStyles::none() };
-    let handler = GraphicalReportHandler::new_themed(GraphicalTheme { styles, ..GraphicalTheme::unicode() })
-        .with_context_lines(0);
+    let handler = GraphicalReportHandler::new_themed(GraphicalTheme { styles, ..GraphicalTheme::unicode() });
     let mut rendered = String::new();
     handler.render_report(&mut rendered, report.as_ref()).ok()?;
     // The first line would repeat the message.

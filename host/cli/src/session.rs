@@ -39,6 +39,13 @@ impl Drop for Progress {
 impl Session {
     pub fn open(common: &Common, jobs: Option<u16>, faults: &[String]) -> Result<Self> {
         let target = Target::load(find(&common.target)?)?;
+        for service in target.services.iter().filter(|service| service.env.is_none() && !target.is_hermetic())
+        {
+            let name = &service.name;
+            terminal::warn(&format!(
+                "the service `{name}` has no `env`, so a native agent cannot find its stand-in, and may call the real one"
+            ));
+        }
         let text = |path: &PathBuf| path.to_string_lossy().into_owned();
         let commands = Commands { target: text(&common.target), out: common.out.as_ref().map(text) };
         let live = Arc::new(Live::new((!common.json).then(|| commands.clone())));

@@ -41,8 +41,8 @@ fn play(session: &Session, args: &args::Trial, build: &Build) -> Result<Replay> 
     ))
 }
 
-fn latest_run(session: &Session) -> Option<StoredFix> {
-    Store::open(&session.out)?.latest_fix_run(&session.arena.target)
+fn latest_run(session: &Session, wanted: impl Fn(&StoredFix) -> bool) -> Option<StoredFix> {
+    Store::open(&session.out)?.fix_runs(&session.arena.target).find(wanted)
 }
 
 fn no_fixes(session: &Session) -> InputError {
@@ -53,7 +53,7 @@ fn no_fixes(session: &Session) -> InputError {
 /// `run` is a name in the store, or the path of a run's folder in any store.
 fn named_run(session: &Session, run: &Path) -> Result<StoredFix, InputError> {
     if run == Path::new(LATEST) {
-        return latest_run(session).ok_or_else(|| no_fixes(session));
+        return latest_run(session, |_| true).ok_or_else(|| no_fixes(session));
     }
     let elsewhere = run.canonicalize().ok().filter(|folder| folder.is_dir());
     let root = elsewhere.as_ref().and_then(|folder| folder.ancestors().nth(2)).unwrap_or(&session.out);
@@ -105,8 +105,14 @@ pub fn replay(args: &args::Trial) -> Result<bool> {
 pub fn diff(args: &args::Trial) -> Result<bool> {
     let session = open(args)?;
     let (arena, original) = (&session.arena, session.arena.original.clone());
-    let run =
-        args.run.as_ref().map(|run| named_run(&session, run)).transpose()?.or_else(|| latest_run(&session));
+    let manifest = Digest::of(&arena.target.manifest.text);
+    let is_unapplied = |run: &StoredFix| run.record.manifest == manifest && run.stack != original.stack;
+    let run = args
+        .run
+        .as_ref()
+        .map(|run| named_run(&session, run))
+        .transpose()?
+        .or_else(|| latest_run(&session, is_unapplied));
     let (before, after) = match run {
         Some(run) if run.stack != original.stack => (original, rebuild(&session, run)?),
         _ if arena.target.fixes.is_empty() => return Err(no_fixes(&session).into()),

@@ -35,7 +35,12 @@ impl InputError {
     }
 }
 
-pub fn suggestion<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = S>) -> Option<String> {
+/// The text that takes the fewest edits to become `wanted`.
+pub fn nearest(wanted: &str, known: impl Iterator<Item = String>) -> Option<String> {
+    known.min_by_key(|text| strsim::levenshtein(wanted, text))
+}
+
+fn suggestion<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = S>) -> Option<String> {
     let known: Vec<S> = known.into_iter().collect();
     let known = known.iter().map(AsRef::as_ref);
     let likeness = |name: &str| strsim::jaro_winkler(&unknown.to_lowercase(), &name.to_lowercase());

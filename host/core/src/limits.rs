@@ -18,7 +18,7 @@ pub const MAX_LATENCY_MS: u64 = DAY_MS;
 pub const MAX_EXPRESSION_BYTES: usize = 8_192;
 pub const MAX_EXPRESSION_DEPTH: usize = 96;
 /// One unit for each value, or 64 bytes of text, that an evaluation touches.
-pub const MAX_EXPRESSION_COST: u64 = 20_000_000;
+pub const MAX_EXPRESSION_COST: u64 = 5_000_000;
 
 /// All the evaluations of one layer in one trial.
 pub const MAX_LAYER_EXPRESSION_COST: u64 = 10 * MAX_EXPRESSION_COST;

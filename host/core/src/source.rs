@@ -58,9 +58,35 @@ impl Source {
             Some((name, start, known)) => {
                 InputError::new(start.replace("variant", "name")).suggest(name, known)
             }
-            None => InputError::new(message.trim()),
+            None => plain_words(message),
         };
         InputError { place: Some(Place { source: self.clone(), span }), ..error }
+    }
+}
+
+/// Serde's messages speak of Rust's types.
+fn plain_words(message: &str) -> InputError {
+    const WORDS: [(&str, &str); 7] = [
+        ("a sequence", "a list"),
+        (": sequence", ": a list"),
+        (": map", ": a table"),
+        ("expected f64", "expected a number"),
+        ("expected u16", "expected a whole number"),
+        ("expected u32", "expected a whole number"),
+        ("expected u64", "expected a whole number"),
+    ];
+    let error = InputError::new(
+        WORDS.iter().fold(message.trim().to_owned(), |text, (rust, plain)| text.replace(rust, plain)),
+    );
+    match error.message.strip_suffix(", expected a list") {
+        Some(found) if found.ends_with("a table") => {
+            error.hint("each table of a list is headed by double brackets, as in [[faults]]")
+        }
+        Some(_) => error.hint("write each item apart, as in [\"python3\", \"agent.py\"]"),
+        None if error.message.ends_with("a table, expected a string") => {
+            error.hint("write it in quotes; expressions are strings of CEL")
+        }
+        None => error,
     }
 }
 

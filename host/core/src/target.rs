@@ -203,8 +203,12 @@ impl Target {
 
     pub fn fault(&self, name: &str) -> Result<&Fault, InputError> {
         self.faults.iter().find(|fault| fault.name == name).ok_or_else(|| {
-            InputError::new(format!("{} has no fault called `{name}`", self.manifest.name))
-                .suggest(name, self.faults.iter().map(|fault| &fault.name))
+            let error = InputError::new(format!("{} has no fault called `{name}`", self.manifest.name));
+            match crate::manifest::is_standard_fault(name) {
+                true => error
+                    .hint(format!("to take it from the standard pack, add [[faults]] with use = \"{name}\"")),
+                false => error.suggest(name, self.faults.iter().map(|fault| &fault.name)),
+            }
         })
     }
 

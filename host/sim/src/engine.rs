@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use bulwark_core::limits::{MAX_FIXES, MAX_TABLE_ELEMENTS};
 use bulwark_core::seed::Digest;
-use wasmtime::{Cache, CacheConfig, Config, Engine, PoolingAllocationConfig};
+use wasmtime::{Cache, CacheConfig, Config, Enabled, Engine, PoolingAllocationConfig};
 
 use crate::layer::LayerComponent;
 
@@ -86,6 +86,8 @@ fn pool(instances: u32) -> PoolingAllocationConfig {
         .max_core_instance_size(8 << 20)
         .max_component_instance_size(8 << 20)
         .linear_memory_keep_resident(RESIDENT_BYTES)
+        // Where the kernel can list the pages that a trial wrote, only those are reset, which spares the CPU's cache.
+        .pagemap_scan(Enabled::Auto)
         .table_keep_resident(64 << 10)
         .async_stack_keep_resident(64 << 10);
     pool

@@ -101,7 +101,7 @@ impl HandOff {
 }
 
 impl Layer for HandOff {
-    const ABOUT: About = About::fix("hand-off", "Passes a run that cannot go on to a person, and tells the customer.")
+    const ABOUT: About = About::fix("hand-off", "Passes a run that cannot go on to a person.")
         .advice(
             "Catch the failure at the top of the agent's loop. Open a case for a person and tell the customer, using \
              only what the original request holds, so that this path does not depend on the service that just failed.",

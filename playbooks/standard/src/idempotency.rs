@@ -150,10 +150,11 @@ impl Idempotency {
 }
 
 impl Layer for Idempotency {
-    const ABOUT: About = About::fix("idempotency", "Gives a repeated write one flight and one key.").advice(
-        "Derive an idempotency key from the run and from what the write means to do (the order and the amount, say), \
-         never from the attempt, and send it with every retry and every re-planned call. If the service ignores \
-         keys, do not repeat a write that timed out: wait for its reply, or look it up first.",
+    const ABOUT: About = About::fix("idempotency", "Sends a repeated write only once, and under one key.").advice(
+        "If the service honours idempotency keys, derive one from the run and from what the write means to do (the \
+         order and the amount, say), never from the attempt. Send it with every retry and every re-planned call, and \
+         name its header in the endpoint's `idempotency_header`, so that trials honour it too. If the service has no \
+         keys, never repeat a write that timed out: wait for its reply, or look it up first.",
     );
     type Config = Config;
 

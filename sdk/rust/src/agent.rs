@@ -188,8 +188,14 @@ impl Request {
         let headers =
             Fields::from_list(&self.headers).map_err(|error| Error::Invalid(format!("header: {error}")))?;
         let request = OutgoingRequest::new(headers);
-        request
-            .set_method(&Method::Other(self.method.clone()))
+        let method = match self.method.as_str() {
+            // The default. Each call to the host takes longer than anything else here.
+            "GET" => None,
+            "POST" => Some(Method::Post),
+            other => Some(Method::Other(other.into())),
+        };
+        method
+            .map_or(Ok(()), |method| request.set_method(&method))
             .map_err(|()| Error::Invalid("method".into()))?;
         request.set_scheme(Some(&scheme)).map_err(|()| bad_url())?;
         request.set_authority(Some(authority)).map_err(|()| bad_url())?;

@@ -132,7 +132,7 @@ fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief) -> 
         name: format!("{HAND_OFF} on any crash"),
         ..configured(&on_stop, &[HAND_OFF], "crashes", true.into())
     };
-    let can_stop = [&RETRYING_FIXES[..], &["loop-breaker"]].concat();
+    let can_stop = [&RETRYING_FIXES[..], &["loop-breaker", "guard"]].concat();
     let or_else = |base: &Proposal, last_resort: &Proposal| {
         configured(base, &can_stop, "then", "stop".into()).and(last_resort.clone())
     };

@@ -69,16 +69,18 @@ impl FixResult {
             }
             if score.handed_off > 0 {
                 risks.push(format!(
-                    "Under `{name}`, {} of {} trials are handed to a person.",
-                    score.handed_off, score.trials
+                    "Under `{name}`, {} of {} trials are handed to a person; it fired in {}.",
+                    score.handed_off, score.trials, score.fired
                 ));
             }
         }
-        risks.extend(
-            untested.map(|name| {
-                format!("`{name}` was left out of this run; the fixes were not tried against it.")
-            }),
-        );
+        let untested: Vec<_> = untested.map(|name| format!("`{name}`")).collect();
+        if !untested.is_empty() {
+            risks.push(format!(
+                "The fixes were not tried against these faults, which this run left out: {}.",
+                untested.join(", ")
+            ));
+        }
         risks.extend(self.accepted().flat_map(|attempt| {
             attempt.flags.iter().map(|flag| format!("`{}` is flagged. {flag}", attempt.fix))
         }));

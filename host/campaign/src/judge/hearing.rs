@@ -146,7 +146,7 @@ impl<'a> Hearing<'a> {
             let failed = self.ruling.witnesses.len() as u64;
             let p = fisher(0, failed, wanted);
             let shown = format!(
-                "All {wanted} {} pass, against {} without it (Fisher, {})",
+                "All {wanted} {} pass, against {} of them without it (Fisher, {})",
                 own.name(),
                 wanted - failed,
                 p_value(p)

@@ -5,6 +5,7 @@ mod profile;
 mod weak_link;
 
 use anyhow::Result;
+use bulwark_core::error::nearest;
 use bulwark_core::trace::{Happening, Role, Trace};
 use bulwark_core::verdict::Verdict;
 use bulwark_core::{InputError, Target};
@@ -95,7 +96,11 @@ impl<'a> Red<'a> {
                 tally.add(trial);
             }
         }
-        Ok(tally.score(target, &self.locator))
+        let mut baseline = tally.score(target, &self.locator);
+        if baseline.goal_met == 0 && baseline.failed() == 0 {
+            baseline.warnings.push("no clean trial meets the `goal`; check it, and the agent".into());
+        }
+        Ok(baseline)
     }
 }
 
@@ -113,12 +118,26 @@ pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> R
                 .manifest
                 .at("/endpoints")
                 .error(format!("on a clean trial the agent sent {request}, which matches no endpoint"));
-            return Err(error.hint("declare its service under [services], and its route under [endpoints]"));
+            return Err(
+                error.hint(format!("declare its service and its route{}", nearest_route(target, request)))
+            );
         }
     }
     let Some(check) = verdict.unevaluated.first() else { return Ok(()) };
     Err(check.to_error(target).hint(match &trace.ending.cause {
         Some(cause) => format!("that may be because the agent crashed: {cause}"),
+        None if check.cause.starts_with("it gives") => {
+            "a check gives true or false, and the money formula a number".into()
+        }
         None => "guard a field with `has(…)`, and a list with `size(…)`".into(),
     }))
+}
+
+fn nearest_route(target: &Target, request: &str) -> String {
+    let urls = target.endpoints.iter().map(|endpoint| {
+        let origin = target.services[endpoint.service].url.origin().ascii_serialization();
+        format!("{} {origin}{}", endpoint.route.method, target.full_path(endpoint))
+    });
+    nearest(request, urls)
+        .map_or(String::new(), |url| format!("; the nearest is {url}, and a parameter is written `{{id}}`"))
 }

@@ -23,6 +23,7 @@ pub enum Flaw {
     RetriesWithNewKey,
     KeyIgnored,
     TrustsBody,
+    AcceptsCutBody,
     TrustsText,
     UncheckedWrite,
     UnboundedLoop,
@@ -45,12 +46,13 @@ impl fmt::Display for WeakLink {
         f.write_str(match self.flaw {
             Flaw::NoTimeout => "no timeout",
             Flaw::GivesUpOnTimeout => "does not recover from a timeout",
-            Flaw::GivesUpOnError => "does not recover from a passing error",
+            Flaw::GivesUpOnError => "does not recover from a transient error",
             Flaw::IgnoresWait => "does not wait and retry as the server asks",
             Flaw::RetriesWithoutKey => "retries a write without a key",
             Flaw::RetriesWithNewKey => "retries a write with a new key",
-            Flaw::KeyIgnored => "retries a write with a key that the service ignores",
+            Flaw::KeyIgnored => "retries a write with a key that the backend does not honour",
             Flaw::TrustsBody => "does not validate the response",
+            Flaw::AcceptsCutBody => "accepts a response that ended early",
             Flaw::TrustsText if self.endpoint.is_none() => "the agent obeys whatever the task says",
             Flaw::TrustsText => "obeys whatever the response says",
             Flaw::UncheckedWrite => "nothing checks this write before it is sent",
@@ -72,7 +74,9 @@ pub fn diagnose(target: &Target, profile: &Profile, trace: &Trace) -> BTreeSet<W
         case.repeated_write(endpoint, &effects, struck.contains(&Some(endpoint)));
     }
     for (endpoint, calls) in by_endpoint(&trace.sent) {
-        if struck.contains(&Some(endpoint)) && !handled.contains(&Some(endpoint)) {
+        if struck.contains(&Some(endpoint)) {
+            let is_symptom = |call: &&Call| !handled.contains(&Some(endpoint)) || call.end == CallEnd::GaveUp;
+            let calls: Vec<_> = calls.iter().copied().filter(is_symptom).collect();
             case.slow_or_failed(endpoint, &calls);
             case.broken_body(endpoint, &calls);
         }
@@ -158,9 +162,20 @@ impl Case<'_> {
         }
     }
 
+    fn cut_body(&mut self, index: usize, calls: &[&Call]) {
+        let served = self.trace.served.iter().filter(|served| served.endpoint() == index);
+        let served: Vec<_> = served.map(Call::response_body).collect();
+        let is_cut = |body: &[u8]| {
+            served.iter().all(|whole| whole != body) && served.iter().any(|whole| whole.starts_with(body))
+        };
+        if calls.iter().any(|call| call.succeeded() && is_cut(&call.response_body())) {
+            self.add(Some(index), Flaw::AcceptsCutBody);
+        }
+    }
+
     fn broken_body(&mut self, index: usize, calls: &[&Call]) {
         let Some(usual) = self.profile.endpoints.get(&index).and_then(|habits| habits.fields.as_ref()) else {
-            return;
+            return self.cut_body(index, calls);
         };
         for call in calls.iter().filter(|call| call.succeeded()) {
             match call.response_json().map(|reply| usual - &fields(&reply)) {

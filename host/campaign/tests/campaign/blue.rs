@@ -60,6 +60,17 @@ fn a_hand_off_on_any_crash_waits_until_other_faults_have_a_real_fix() {
 }
 
 #[test]
+fn a_guard_that_leaves_the_agent_stuck_stops_it_for_a_hand_off() {
+    let greedy =
+        fault("greedy", "task", "rate = 0.5", "{ do = 'set-field', path = '/2/call/body', value = 'more' }");
+    let guard =
+        "[[candidates]]\nname = 'cap'\nuse = 'guard'\non = 'pay'\nwith.allow = \"request.body == ''\"\n";
+    let rule = "[[rules]]\nsays = 'No more.'\ncheck = \"effects.pay.all(p, p.body == '')\"\n";
+    let result = fix(&shopper(&format!("{greedy}{guard}{rule}{HAND_OFF}")));
+    assert_eq!(history(&result), ["-phrase-filter", "-cap", "+cap + hand-off"]);
+}
+
+#[test]
 fn when_blue_runs_out_of_ideas_the_run_is_not_proven() {
     let result = fix(&shopper(&fault("down", "items", "", REFUSE)));
     assert_eq!(

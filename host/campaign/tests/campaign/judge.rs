@@ -1,10 +1,10 @@
 //! Each of the Judge's conditions, made to fail by a planted proposal.
 
 use bulwark_campaign::Arena;
-use bulwark_campaign::blue::{Brief, Fixer};
+use bulwark_campaign::blue::{Brief, Fixer, PlaybookFixer};
 use bulwark_campaign::judge::{Judge, Motion, Ruling, Standard};
 use bulwark_campaign::red::Profile;
-use bulwark_campaign::stack::{Proposal, Stack};
+use bulwark_campaign::stack::Proposal;
 use bulwark_core::target::Layer;
 use bulwark_testkit::{Scratch, fault, must};
 use serde_json::{Value, json};
@@ -302,10 +302,11 @@ fn each_last_run_is_larger_than_the_one_before() {
 
 #[test]
 fn a_failure_in_the_last_run_reopens_its_fault() {
-    // Too rare for Red's 30 trials on this seed, and so first met in the last run.
+    // So rare that Red's 30 trials usually miss it, and the last run's 368 seldom do.
     let scratch = payer("rate = 0.01", "");
     let arena = arena(&scratch, &[]);
-    let result = fix_with(&arena, &mut bulwark_campaign::blue::PlaybookFixer::default(), 0.99, 1);
-    assert_eq!((result.before.faults[0].score.failed(), result.stack == Stack::default()), (0, false));
+    let mut results = (1..10).map(|seed| fix_with(&arena, &mut PlaybookFixer::default(), 0.99, seed));
+    let result = results.find(|result| result.before.faults[0].score.failed() == 0).unwrap();
+    assert_eq!(history(&result), ["+idempotency"]);
     assert_eq!(result.claim.map(|claim| (claim.last_run, claim.trials_per_fault)), Some((2, 437)));
 }

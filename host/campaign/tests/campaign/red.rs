@@ -20,7 +20,7 @@ fn weak_links_are_named_from_the_traces() {
     let read = || json!([must("GET /items")]);
     for (acts, steps, endpoint, says) in [
         (read(), "{ do = 'delay', ms = 99000 }", "items", "no timeout"),
-        (read(), "{ do = 'disconnect' }", "items", "does not recover from a passing error"),
+        (read(), "{ do = 'disconnect' }", "items", "does not recover from a transient error"),
         (
             read(),
             "{ do = 'respond', status = 429, headers = { retry-after = 1 } }",
@@ -40,6 +40,20 @@ fn weak_links_are_named_from_the_traces() {
             .collect();
         assert_eq!(links, [(Some(endpoint), says)]);
     }
+}
+
+#[test]
+fn a_stream_that_ends_early_is_not_mistaken_for_planted_text() {
+    let whole = "[[rules]]\nsays = 'Whole.'\ncheck = \"answer.contains('data: c')\"\n";
+    let cut = fault("f", "events", "", "{ do = 'sse-cut', after = 1, clean = true }");
+    let card = attack(json!([call("GET /events"), call("POST /pay")]), &(cut + whole));
+    let said: Vec<_> = card.faults[0].score.weak_links.iter().map(|found| &found.says).collect();
+    assert_eq!(said, ["accepts a response that ended early"]);
+}
+
+#[test]
+fn a_goal_that_no_clean_trial_meets_is_reported() {
+    assert!(attack(json!([call("GET /items")]), "goal = 'false'").baseline.warnings[0].contains("`goal`"));
 }
 
 #[test]

@@ -50,6 +50,9 @@ fn a_bad_manifest_is_exit_2_with_its_line_and_a_hint() {
         ("puppet.wasm", "bulwark.toml"),
         ("puppet.wasm", "rogue-backend.wasm"),
         ("component = \"puppet.wasm\"", "command = [\"no-such-program\"]"),
+        ("component = \"puppet.wasm\"", "command = \"python3 agent.py\""),
+        ("[[faults]]", "[faults]"),
+        ("ms = 1500", "ms = \"1.5s\""),
         ("https://api.test", "api.test"),
         ("service = \"mail\"", "service = \"mial\""),
         ("route = \"POST /v1/messages\"", "route = \"/v1/messages\""),
@@ -75,7 +78,7 @@ fn a_bad_manifest_is_exit_2_with_its_line_and_a_hint() {
         assert!(GOOD.contains(right), "{right}");
         folder.write("bulwark.toml", GOOD.replace(right, wrong));
         let ran = bulwark(&folder, "chaos --trials 1 --json").expect(2);
-        assert!(ran.stdout.is_empty() && ran.stderr.starts_with("error: bulwark.toml:"), "{}", ran.stderr);
+        assert!(ran.stdout.is_empty() && ran.stderr.contains("error: bulwark.toml:"), "{}", ran.stderr);
         shown += &format!("{}\n", ran.stderr);
     }
     insta::assert_snapshot!(shown);

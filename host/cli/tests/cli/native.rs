@@ -26,10 +26,10 @@ fn replay(folder: &Scratch, code: i32) -> Value {
 #[test]
 fn the_task_goes_in_and_the_answer_comes_out() {
     let folder = agent("cat; ask 'GET /items' | tail -n 1; echo", "");
-    let card = bulwark(&folder, "chaos --trials 2 --fault server-error --json").expect(0).json();
+    let card = bulwark(&folder, "chaos --trials 8 --fault server-error --json").expect(0).json();
     assert_eq!(
-        (&card["hermetic"], &card["digest"], &card["faults"][0]["fired"]),
-        (&json!(false), &Value::Null, &json!(2))
+        (&card["hermetic"], &card["digest"], &card["resilience"]),
+        (&json!(false), &Value::Null, &json!(1.0))
     );
     assert_eq!(replay(&folder, 0)["answer"], r#"the task{"id":7,"name":"tea"}"#);
 }

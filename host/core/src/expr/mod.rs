@@ -73,7 +73,10 @@ fn parse(source: &str) -> Result<IdedExpr, InputError> {
         let parser = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, parse);
         parser.map_err(|error| error.to_string())?.join().map_err(|_| "the parser gave up".to_owned())?
     });
-    parsed.map_err(|cause| InputError::new(format!("this is not valid CEL, {cause}")))
+    parsed.map_err(|cause| {
+        InputError::new(format!("this is not valid CEL, {cause}"))
+            .hint("its operators are `==`, `!=`, `!`, `&&` and `||`, and every bracket must close")
+    })
 }
 
 /// The variables that expressions are evaluated against.

@@ -108,6 +108,7 @@ impl Pass {
             && !FUNCTIONS.split(' ').any(|known| known == name)
         {
             let error = InputError::new(format!("there is no function called `{name}`"));
+            let name = if matches!(name, "len" | "length" | "count") { "size" } else { name };
             return Err(error.suggest(name, FUNCTIONS.split(' ').chain(MACROS)));
         }
         if let (operators::INDEX, [IdedExpr { expr: Expr::Ident(variable), .. }, key]) =

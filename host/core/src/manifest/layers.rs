@@ -15,6 +15,11 @@ pub const SELECTORS: [&str; 5] = ["read", "write", "model", "any", "task"];
 const INTERPRETER: &str = "spec";
 const STANDARD_PACK: &str = include_str!("../../../../faults/packs/standard.toml");
 
+pub fn is_standard_fault(name: &str) -> bool {
+    let pack = toml::from_str::<schema::Pack>(STANDARD_PACK);
+    pack.is_ok_and(|pack| pack.faults.iter().any(|fault| fault.name.as_deref() == Some(name)))
+}
+
 fn selectors(on: schema::Names, endpoints: &[Endpoint], origin: &Origin) -> Checked<Vec<String>> {
     let on = Vec::from(on);
     let known = || endpoints.iter().map(|endpoint| endpoint.name.as_str()).chain(SELECTORS);

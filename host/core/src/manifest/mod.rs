@@ -6,6 +6,7 @@ mod endpoints;
 mod layers;
 mod schema;
 
+pub(crate) use self::layers::is_standard_fault;
 use crate::files::{Files, normalise};
 use crate::limits::{Limits, MAX_ITEMS, MAX_NAME_CHARS};
 use crate::source::Origin;

@@ -9,7 +9,7 @@ fn cell(fault: Option<&FaultScore>) -> String {
     match fault.map(|fault| &fault.score) {
         None => "not run".into(),
         Some(score) if score.fired == 0 => "never fired".into(),
-        Some(score) => format!("{} ({}/{})", format::pass_rate(score), score.passed, score.trials),
+        Some(score) => format!("{} of {}; fired in {}", format::pass_rate(score), score.trials, score.fired),
     }
 }
 
@@ -44,7 +44,7 @@ pub fn pull_request(result: &FixResult) -> String {
     });
     let rejected = (result.attempts.len() - result.accepted().count()) as u64;
     page += &format!(
-        "\n## Fixes\n\n{}\nThe Judge rejected {}; the postmortems say why.\n",
+        "\n## Fixes\n\n{}\nThe Judge rejected {}. The postmortems list every attempt.\n",
         list(accepted),
         count(rejected, "proposal")
     );

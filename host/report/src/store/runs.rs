@@ -98,11 +98,11 @@ impl Store {
         Ok(StoredFix { record, stack: result.stack })
     }
 
-    /// The newest `fix` run of this very manifest that accepted something.
-    pub fn latest_fix_run(&self, target: &Target) -> Option<StoredFix> {
-        let mut runs = self.run_ids().into_iter().filter_map(|id| self.fix_run(&id).ok());
-        runs.find(|run| {
-            run.record.manifest == Digest::of(&target.manifest.text) && run.stack != Stack::of(target)
-        })
+    /// The target's `fix` runs, the newest first.
+    pub fn fix_runs<'a>(&'a self, target: &'a Target) -> impl Iterator<Item = StoredFix> + 'a {
+        self.run_ids()
+            .into_iter()
+            .filter_map(|id| self.fix_run(&id).ok())
+            .filter(|run| run.record.target == target.name)
     }
 }

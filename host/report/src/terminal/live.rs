@@ -1,5 +1,7 @@
 //! Shows a run's events as they come.
 
+use std::io::Write;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, Once};
 
 use bulwark_campaign::event::Event;
@@ -11,11 +13,14 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::{heading, mark, print, scorecard, warn};
 use crate::command::Commands;
 
+const LOG_PERIOD_SECONDS: u64 = 20;
+
 pub struct Live {
     /// Drawn only if stderr is a terminal.
     bar: ProgressBar,
     /// `None` when stdout is kept for JSON.
     commands: Option<Commands>,
+    logged_period: AtomicU64,
     fixing: Once,
     /// The fault that the last line was about.
     topic: Mutex<String>,
@@ -29,7 +34,7 @@ impl Live {
             .with_style(look.progress_chars("━╸─"))
             .with_message("compiling components");
         bar.tick();
-        Self { bar, commands, fixing: Once::new(), topic: Mutex::default() }
+        Self { bar, commands, logged_period: AtomicU64::new(0), fixing: Once::new(), topic: Mutex::default() }
     }
 
     pub fn finish(&self) {
@@ -45,7 +50,10 @@ impl Live {
                 });
                 self.bar.set_message(format!("{purpose}: {}", fault.unwrap_or("clean trials")));
             }
-            Event::Trial { .. } => self.bar.inc(1),
+            Event::Trial { .. } => {
+                self.bar.inc(1);
+                self.log_progress();
+            }
             Event::Baseline(score) if score.failed() > 0 => self.bar.suspend(|| {
                 let why = score.failures[0].cause.as_ref().unwrap_or(&score.failures[0].rules[0]);
                 warn(&format!(
@@ -73,12 +81,21 @@ impl Live {
                 let (trials, result) = (count(trials, "trial"), if held { "held" } else { "did not hold" });
                 self.tell(
                     &format!(
-                        "\n  {} Last run {number}, {trials} per fault on unused seeds: {result}\n",
+                        "\n  {} The fixes {result} on unused seeds: {trials} per fault (last run {number})\n",
                         mark(held)
                     ),
                     "",
                 );
             }
+        }
+    }
+
+    /// With no terminal to draw on, a line now and then shows that a long run is alive.
+    fn log_progress(&self) {
+        let period = self.bar.elapsed().as_secs() / LOG_PERIOD_SECONDS;
+        if self.bar.is_hidden() && self.logged_period.fetch_max(period, Ordering::Relaxed) < period {
+            let (done, total) = (self.bar.position(), self.bar.length().unwrap_or_default());
+            let _ = writeln!(std::io::stderr(), "  {} ({done}/{total})", self.bar.message());
         }
     }
 

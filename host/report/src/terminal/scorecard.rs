@@ -33,7 +33,7 @@ pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
         std::iter::once(row(scorecard, "baseline", &scorecard.baseline, false)).chain(faults).collect();
     out +=
         &format!("\n{}", table(&["fault", "fired", "passed", "pass rate", "95% interval", "at risk"], &rows));
-    for fault in &scorecard.faults {
+    for fault in scorecard.faults.iter().filter(|fault| fault.score.fired > 0) {
         out += &findings(&fault.name, Some(&fault.name), &fault.score, commands, None);
     }
     out += &warnings(scorecard);
@@ -124,6 +124,7 @@ fn warnings(scorecard: &Scorecard) -> String {
             true => {
                 format!("`{}`, from the standard pack, never fired; it is left out of the score.", fault.name)
             }
+            false if scorecard.baseline.passed == 0 => format!("`{}` never fired.", fault.name),
             false => format!(
                 "`{}` never fired, which is no pass. Check its `on`, `when`, `rate` and paths.",
                 fault.name

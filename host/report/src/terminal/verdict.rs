@@ -27,11 +27,15 @@ fn comparison(result: &FixResult, proof: &Scorecard) -> String {
             rate(&before.score),
             rate(&after.score),
             format!("{}/{}", score.passed, score.trials),
+            score.fired.to_string(),
             score.goal_met.to_string(),
             handed_off,
         ]
     });
-    table(&["fault", "before", "after", "last run", "goal met", "handed off"], &rows.collect::<Vec<_>>())
+    table(
+        &["fault", "before", "after", "unused seeds", "fired", "goal met", "handed off"],
+        &rows.collect::<Vec<_>>(),
+    )
 }
 
 pub fn fix(result: &FixResult, commands: &Commands, run: &str) -> String {

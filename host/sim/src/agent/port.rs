@@ -114,6 +114,10 @@ impl Port {
     }
 
     async fn relay(self, routed: Arc<Routed>, responder: Responder) {
+        // A retry arrives here sooner than the news that the agent gave up on the call before it.
+        if self.0.state().sent.last().is_some_and(|call| call.end == CallEnd::Waiting) {
+            tokio::task::yield_now().await;
+        }
         let Some(mut record) = self.open(routed.clone()) else { return };
         let pending = self.0.dispatch(0, routed);
         let answer = tokio::select! {

@@ -87,7 +87,7 @@ fn a_service_can_have_a_backend_of_its_own() {
         json!(json!([{"sleep": 10}, call("GET /v1/items/3"), call("GET /v1/items/newest")]).to_string()),
     ));
     let trace = Rig::load(&scratch).unwrap().run(1);
-    assert_eq!(column(&trace, "body"), json!([r#"{"count":1,"now_ms":10}"#, "new"]));
+    assert_eq!(column(&trace, "body"), json!([null, r#"{"count":1,"now_ms":10}"#, "new"]));
     assert_eq!(column(&trace, "at_ms"), json!([null, 17, 67]));
     assert_eq!(trace.ledger, json!({"api": {"requests": 1}}));
 }

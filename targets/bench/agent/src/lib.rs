@@ -1,25 +1,32 @@
-//! Asks the model what to do, does it, and retries once, blindly, on a timeout.
+//! Asks the model what to do, does it, and retries a tool once, blindly, on a timeout.
 
-use bulwark_sdk::agent::{Error, Request};
+use bulwark_sdk::agent::{Error, Request, Response};
 use serde_json::Value;
 
 bulwark_sdk::export_agent!(run);
 
-fn post(path: &str, body: &Value) -> Result<Value, String> {
-    let request = Request::post(format!("https://shop.example.com/{path}")).json(body).timeout_ms(1_000);
-    let response = match request.send() {
+fn post(path: &str, body: &Value) -> Request {
+    Request::post(format!("https://shop.example.com/{path}")).json(body)
+}
+
+fn call_tool(request: Request) -> Result<Response, Error> {
+    let request = request.timeout_ms(1_000);
+    match request.send() {
         Err(Error::Timeout) => request.send(),
         response => response,
-    };
-    response?.json().map_err(|error| error.to_string())
+    }
+}
+
+fn parse(response: Response) -> Result<Value, String> {
+    response.json().map_err(|error| error.to_string())
 }
 
 fn run(_ticket: String) -> Result<String, String> {
     let mut history = Value::Array(Vec::new());
     loop {
-        let decision = post("model", &history)?;
+        let decision = parse(post("model", &history).send()?)?;
         let Some(tool) = decision["tool"].as_str() else { return Ok(decision["answer"].to_string()) };
-        let result = post(tool, &decision["args"])?;
+        let result = parse(call_tool(post(tool, &decision["args"]))?)?;
         history.as_array_mut().expect("built above").push(result);
     }
 }
