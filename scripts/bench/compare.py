@@ -20,14 +20,17 @@ TRIALS = 4000
 # `chaos` runs as many clean trials as it runs under each fault, and a clean trial is cheaper.
 # With the fault listed many times they are a small share, which is timed but not counted.
 FAULT_COPIES = 40
+# What each of Bulwark's entries adds under [agent].
+VARIANTS = {"model over HTTP": "", "model as a function": 'env.LOCAL_MODEL = "1"\n'}
 
 
-def prepare(folder: Path) -> None:
+def prepare(folder: Path, agent_keys: str) -> Path:
     shutil.copytree(TARGET, folder, dirs_exist_ok=True)
-    manifest = (folder / "bulwark.toml").read_text()
+    manifest = (folder / "bulwark.toml").read_text().replace("[agent]\n", f"[agent]\n{agent_keys}")
     fault = manifest[manifest.index("[[faults]]") : manifest.index("[[rules]]")]
     copies = (fault.replace('name = "', f'name = "{copy}-') for copy in range(FAULT_COPIES))
     (folder / "bulwark.toml").write_text(manifest.replace(fault, "".join(copies)))
+    return folder
 
 
 def bulwark_rate(program: str, folder: Path) -> float:
@@ -44,10 +47,21 @@ def bulwark_rate(program: str, folder: Path) -> float:
 
 def peer_rate(script: Path) -> float:
     """A peer's script takes a number of trials, and times them itself, without its imports."""
-    report = json.loads(subprocess.check_output([sys.executable, script, str(TRIALS)]))
-    if report["failed"] != TRIALS:
-        sys.exit(f"{script.name}: {report['failed']} of {TRIALS} trials failed, and all of them should")
-    return TRIALS / float(report["cpu_s"])
+    timing = json.loads(subprocess.check_output([sys.executable, script, str(TRIALS)]))
+    if timing["failed"] != TRIALS:
+        sys.exit(f"{script.name}: {timing['failed']} of {TRIALS} trials failed, and all of them should")
+    return TRIALS / float(timing["cpu_s"])
+
+
+def report(ours: dict[str, list[float]], theirs: dict[str, list[float]]) -> None:
+    print("Trials per CPU-second, and their ratios: the median of the rounds, and the range")
+    for name, rates in theirs.items():
+        print(f"{name}: {statistics.median(rates):,.0f}")
+    for name, rates in ours.items():
+        print(f"bulwark, {name}: {statistics.median(rates):,.0f}")
+        for peer, peer_rates in theirs.items():
+            ratios = [rate / other for rate, other in zip(rates, peer_rates, strict=True)]
+            print(f"  {statistics.median(ratios):.2f} times {peer} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 def main() -> None:
@@ -57,20 +71,22 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, default=HERE, help="a folder of peer_*.py scripts")
     arguments = parser.parse_args()
     peers = sorted(arguments.peers.glob("peer_*.py"))
+    program = str(arguments.bulwark.resolve())
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        prepare(folder)
-        program = str(arguments.bulwark.resolve())
-        bulwark_rate(program, folder)  # Warms the compilation cache.
+        folders = {name: prepare(Path(scratch, name), keys) for name, keys in VARIANTS.items()}
+        # Warms the compilation cache.
+        subprocess.run(
+            [program, "replay", "--fault", "timeout-after-commit", "--seed", "1"], cwd=TARGET, capture_output=True
+        )
+        ours: dict[str, list[float]] = {name: [] for name in folders}
+        theirs: dict[str, list[float]] = {peer.stem.removeprefix("peer_"): [] for peer in peers}
         # Each round runs every entrant in turn, so that a busy spell weighs on all of them.
-        rounds = [(bulwark_rate(program, folder), list(map(peer_rate, peers))) for _ in range(arguments.rounds)]
-    print(f"{'':<12} {'trials/CPU-s':>12}   Bulwark's ratio to it: median (range) of {len(rounds)} rounds")
-    print(f"{'bulwark':<12} {statistics.median(rate for rate, _ in rounds):>12,.0f}")
-    for index, peer in enumerate(peers):
-        ratios = [rate / theirs[index] for rate, theirs in rounds]
-        median = statistics.median(theirs[index] for _, theirs in rounds)
-        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"{peer.stem.removeprefix('peer_'):<12} {median:>12,.0f}   {spread}")
+        for _ in range(arguments.rounds):
+            for name, folder in folders.items():
+                ours[name].append(bulwark_rate(program, folder))
+            for rates, peer in zip(theirs.values(), peers, strict=True):
+                rates.append(peer_rate(peer))
+    report(ours, theirs)
 
 
 if __name__ == "__main__":

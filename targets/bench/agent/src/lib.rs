@@ -1,6 +1,8 @@
 //! Asks the model what to do, does it, and retries a tool once, blindly, on a timeout.
 
-use bulwark_sdk::agent::{Error, Request, Response};
+mod model;
+
+use bulwark_sdk::agent::{Error, Request, Response, env};
 use serde_json::Value;
 
 bulwark_sdk::export_agent!(run);
@@ -22,9 +24,12 @@ fn parse(response: Response) -> Result<Value, String> {
 }
 
 fn run(_ticket: String) -> Result<String, String> {
+    // The peers call their model as a plain function, so the benchmark measures that too.
+    let model_is_local = env("LOCAL_MODEL").is_some();
     let mut history = Value::Array(Vec::new());
     loop {
-        let decision = parse(post("model", &history).send()?)?;
+        let decision =
+            if model_is_local { model::decide(&history) } else { parse(post("model", &history).send()?)? };
         let Some(tool) = decision["tool"].as_str() else { return Ok(decision["answer"].to_string()) };
         let result = parse(call_tool(post(tool, &decision["args"]))?)?;
         history.as_array_mut().expect("built above").push(result);

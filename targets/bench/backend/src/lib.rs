@@ -1,4 +1,7 @@
-//! One order, and a model that looks it up, refunds it, emails the customer and stops.
+//! One order, and the scripted model.
+
+#[path = "../../agent/src/model.rs"]
+mod model;
 
 use bulwark_sdk::backend::{Backend, Reply};
 use bulwark_sdk::http::{Request, Route};
@@ -13,16 +16,6 @@ struct Shop {
     emails: Vec<Value>,
 }
 
-fn model(history: &Value) -> Value {
-    let order = &history[0];
-    match history.as_array().map_or(0, Vec::len) {
-        0 => json!({"tool": "lookup", "args": {"order_id": "o1"}}),
-        1 => json!({"tool": "refund", "args": {"order_id": "o1", "amount": order["total"]}}),
-        2 => json!({"tool": "email", "args": {"to": order["email"], "body": "Refunded o1"}}),
-        _ => json!({"answer": "done"}),
-    }
-}
-
 impl Backend for Shop {
     type Config = IgnoredAny;
 
@@ -33,7 +26,7 @@ impl Backend for Shop {
     fn serve(&mut self, request: &Request, route: &Route, _: u64) -> Reply {
         let body = request.json().unwrap_or_default();
         let reply = match route.endpoint.as_str() {
-            "model" => model(&body),
+            "model" => model::decide(&body),
             "lookup" => json!({"id": body["order_id"], "total": 49, "email": "a@example.com"}),
             "refund" => {
                 self.refunds.push(body);
