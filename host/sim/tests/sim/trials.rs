@@ -32,6 +32,16 @@ fn a_component_sees_only_the_variables_that_the_manifest_sets() {
 }
 
 #[test]
+fn a_finished_component_runs_as_its_core_module_does() {
+    let scratch = Scratch::puppet(json!(["random", call("GET /items")]), "");
+    let from_module = Rig::load(&scratch).unwrap().run(1);
+    let module = std::fs::read(scratch.path().join("puppet.wasm")).unwrap();
+    let component = wit_component::ComponentEncoder::default().module(&module).unwrap().encode().unwrap();
+    scratch.write("puppet.wasm", component);
+    assert_eq!(Rig::load(&scratch).unwrap().run(1).digest(true), from_module.digest(true));
+}
+
+#[test]
 fn a_stream_keeps_its_chunks_and_their_times() {
     let trace = trial(json!([{"stream": {"path": "/events", "timeout_ms": 1000}}]), "");
     assert_eq!(
