@@ -1,98 +1,202 @@
-//! Runs a list of steps against one request.
+//! Runs a strike's steps against one request, or the task.
 
-use bulwark_sdk::http::{Head, Request};
-use bulwark_sdk::layer::{Answer, Exchange, Failure, Response, acted, next, sleep_ms};
-use bulwark_sdk::trial::note;
-use futures::{StreamExt, stream};
+use std::rc::Rc;
 
-use crate::step::Step;
-use crate::{edit, sse};
+use bulwark_sdk::ConfigError;
+use bulwark_sdk::http::{Head, Headers, Request, is_form, remove_header, replace_header};
+use bulwark_sdk::layer::expression::{self, Variables};
+use bulwark_sdk::layer::{Answer, Exchange, Failure, Response, misconfigured, next, sleep_ms};
+use serde_json::{Map, Value, json};
 
-/// Returns the answer, and whether any step had something to act on.
-pub async fn play(mut steps: Vec<Step>, exchange: &Exchange) -> (Answer, bool) {
-    if !steps.iter().any(Step::ends_request) {
-        steps.insert(0, Step::Forward {});
+use crate::edit::{Editor, Miss};
+use crate::history::History;
+use crate::step::{self, Kind, Step};
+use crate::trigger::Strike;
+use crate::{check, stream, values};
+
+/// The step at `index`, with its values computed.
+fn prepare(strike: &Strike, index: usize, more: Variables, max_body_bytes: usize) -> Step {
+    let place = format!("/steps/{index}");
+    let computed = values::compute(&strike.steps()[index], &place, |source, place| {
+        let value = expression::evaluate(source, &[&strike.variables[..], &more].concat());
+        value.map_err(|cause| ConfigError::at(place, format!("its `expr` cannot be evaluated: {cause}")))
+    });
+    computed
+        .and_then(|step| check::step(&step, &place, max_body_bytes))
+        .unwrap_or_else(|error| misconfigured(&error))
+}
+
+/// Returns whether the body changed. A step that asks for too much ends the run as bad input.
+pub fn edit(strike: &Strike, index: usize, editor: &mut Editor, body: &mut Vec<u8>, is_form: bool) -> bool {
+    let edited = editor.apply(body, is_form).map_err(|miss| match miss {
+        Miss::Nothing(why) => strike.miss(format!("could not {}: {why}", editor.step)),
+        Miss::TooLarge(why) => misconfigured(&ConfigError::at(format!("/steps/{index}"), why)),
+    });
+    edited.is_ok()
+}
+
+pub fn on_task(strike: &Strike, task: String, max_body_bytes: usize) -> String {
+    let mut text = task.into_bytes();
+    for index in 0..strike.steps().len() {
+        let mut editor = Editor::new(prepare(strike, index, Vec::new(), max_body_bytes), max_body_bytes);
+        if edit(strike, index, &mut editor, &mut text, false) {
+            strike.hit(&editor.step.to_string());
+        }
     }
-    let mut player = Player { exchange, request: exchange.request.clone(), response: None, struck: false };
-    let answer = player.run(steps).await;
-    (answer, player.struck)
+    String::from_utf8_lossy(&text).into_owned()
+}
+
+pub async fn on_request(
+    strike: Strike,
+    exchange: &Exchange,
+    history: Option<&History>,
+    max_body_bytes: usize,
+) -> Answer {
+    let mut player = Player {
+        strike: Rc::new(strike),
+        exchange,
+        history: history.map(|history| (history, history.mark())),
+        max_body_bytes,
+        request: exchange.request.clone(),
+        response: None,
+    };
+    if !step::ends_request(player.strike.steps()) {
+        player.forward().await?;
+    }
+    for index in 0..player.strike.steps().len() {
+        let more = player.response_variable(index).await?;
+        player.play(index, prepare(&player.strike, index, more, max_body_bytes)).await?;
+    }
+    Ok(player.response.expect("some step ended the request"))
 }
 
 struct Player<'a> {
+    strike: Rc<Strike>,
     exchange: &'a Exchange,
+    /// With its length before this request.
+    history: Option<(&'a History, usize)>,
+    max_body_bytes: usize,
     request: Request,
     response: Option<Response>,
-    struck: bool,
 }
 
 impl Player<'_> {
-    async fn run(&mut self, steps: Vec<Step>) -> Answer {
-        for step in steps {
-            match &step {
-                Step::Forward {} => self.response = Some(next(&self.request).await?),
-                Step::Delay { ms } => {
-                    self.strike(&step);
-                    sleep_ms(*ms).await;
-                }
-                Step::Disconnect {} => {
-                    self.strike(&step);
-                    return Err(Failure::Disconnected);
-                }
-                Step::Respond { status, headers, body, json } => {
-                    self.strike(&step);
-                    let (content_type, body) = match json {
-                        Some(json) => ("application/json", json.to_string()),
-                        None => ("text/plain; charset=utf-8", body.clone().unwrap_or_default()),
-                    };
-                    let mut head = Head::new(*status, content_type);
-                    headers.iter().for_each(|(name, value)| head.set_header(name, value.to_string()));
-                    self.response = Some(Response::new(head, body));
-                }
-                Step::SseInsert { after, .. } | Step::SseCut { after, .. } => self.splice(*after, step),
-                _ => self.edit(&step).await?,
-            }
-        }
-        Ok(self.response.take().expect("some step ended the request"))
+    async fn forward(&mut self) -> Result<(), Failure> {
+        self.response = Some(match self.history {
+            Some((history, _)) => history.forward(self.exchange, &self.request).await?,
+            None => next(&self.request).await?,
+        });
+        Ok(())
     }
 
-    fn strike(&mut self, step: &Step) {
-        self.struck = true;
-        let side = if self.response.is_some() { "after" } else { "before" };
-        self.exchange.acted(&format!("{step}, {side} the backend"));
-    }
-
-    async fn edit(&mut self, step: &Step) -> Result<(), Failure> {
-        let edited = match self.response.take() {
-            None => edit::apply(step, &mut self.request.body),
-            Some(response) => {
-                let (head, mut body) = response.read().await?;
-                let edited = edit::apply(step, &mut body);
-                self.response = Some(Response::new(head, body));
-                edited
-            }
+    /// `response`, for a step that may read it. An event stream is not held back, so its body is not shown.
+    async fn response_variable(&mut self, index: usize) -> Result<Variables, Failure> {
+        let mut wanted = false;
+        let _ = values::compute(&self.strike.steps()[index], "", |source, _| {
+            wanted |= source.contains("response");
+            Ok(Value::Null)
+        });
+        let Some(mut response) = self.response.take_if(|_| wanted) else {
+            return Ok(vec![expression::json("response", Value::Null)]);
         };
-        match edited {
-            Ok(()) => self.strike(step),
-            Err(reason) => note(&format!("could not {step}: {reason}")),
+        let mut body = Vec::new();
+        if !response.head.is_event_stream() {
+            let (head, bytes) = response.read().await?;
+            (response, body) = (Response::new(head, bytes.clone()), bytes);
+        }
+        let headers: Map<_, _> =
+            response.head.headers.iter().map(|(name, value)| (name.clone(), value.as_str().into())).collect();
+        let (status, json) = (response.head.status, serde_json::from_slice::<Value>(&body).ok());
+        self.response = Some(response);
+        let seen = json!({"status": status, "headers": headers, "body": String::from_utf8_lossy(&body), "json": json});
+        Ok(vec![expression::json("response", seen)])
+    }
+
+    async fn play(&mut self, index: usize, step: Step) -> Result<(), Failure> {
+        match &step {
+            Step::Forward {} => self.forward().await?,
+            Step::Delay { ms } => {
+                self.hit(&step);
+                sleep_ms(*ms).await;
+            }
+            Step::Disconnect {} => {
+                self.hit(&step);
+                return Err(Failure::Disconnected);
+            }
+            Step::Respond { status, headers, body, json } => {
+                self.hit(&step);
+                let (content_type, body) = match json {
+                    Some(json) => ("application/json", json.to_string()),
+                    None => ("text/plain; charset=utf-8", body.clone().unwrap_or_default()),
+                };
+                let mut head = Head::new(*status, content_type);
+                headers.iter().for_each(|(name, value)| head.set_header(name, value.to_string()));
+                self.response = Some(Response::new(head, body));
+            }
+            Step::RepeatResponse { of } => {
+                let earlier = self.history.and_then(|(history, mark)| history.find(self.exchange, *of, mark));
+                self.report(&step, earlier.is_some(), "there is none");
+                match earlier {
+                    None if self.response.is_none() => self.forward().await?,
+                    None => {}
+                    earlier => self.response = earlier,
+                }
+            }
+            Step::SetStatus { status } => {
+                let before = self
+                    .response
+                    .as_mut()
+                    .map(|response| std::mem::replace(&mut response.head.status, *status));
+                self.report(&step, before != Some(*status), "that is its status already");
+            }
+            Step::SetHeader { name, value } => {
+                replace_header(self.headers(), name, value.to_string());
+                self.hit(&step);
+            }
+            Step::DropHeader { name } => {
+                let dropped = remove_header(self.headers(), name);
+                self.report(&step, dropped, "there is no such header");
+            }
+            _ => self.rewrite(index, step).await?,
         }
         Ok(())
     }
 
-    /// The fault is recorded only when the stream gets far enough for the step to bite.
-    fn splice(&mut self, after: usize, step: Step) {
-        let Response { head, body } = self.response.take().expect("stream steps follow a response");
-        let endpoint = self.exchange.route.endpoint.clone();
-        let chunks = sse::splice(body.into_chunks(), after, move |rest| {
-            acted(Some(&endpoint), &step.to_string());
-            match step {
-                Step::SseInsert { frame, .. } => {
-                    stream::iter([Ok(frame.into_bytes())]).chain(rest).boxed_local()
-                }
-                Step::SseCut { clean: true, .. } => stream::empty().boxed_local(),
-                _ => stream::iter([Err(Failure::Disconnected)]).boxed_local(),
+    fn headers(&mut self) -> &mut Headers {
+        self.response.as_mut().map_or(&mut self.request.headers, |response| &mut response.head.headers)
+    }
+
+    fn hit(&self, step: &Step) {
+        let side = if self.response.is_some() { "after" } else { "before" };
+        self.strike.hit(&format!("{step}, {side} the backend"));
+    }
+
+    fn report(&self, step: &Step, acted: bool, why_not: &str) {
+        if acted { self.hit(step) } else { self.strike.miss(format!("could not {step}: {why_not}")) }
+    }
+
+    async fn rewrite(&mut self, index: usize, step: Step) -> Result<(), Failure> {
+        let (is_form, kind, on_fields) = (is_form(self.headers()), step.kind(), step.path().is_some());
+        let mut editor = Editor::new(step, self.max_body_bytes);
+        let edited = match self.response.take() {
+            None => edit(&self.strike, index, &mut editor, &mut self.request.body, is_form),
+            Some(Response { head, body })
+                if kind == Kind::Response || (on_fields && head.is_event_stream()) =>
+            {
+                let chunks = stream::apply(self.strike.clone(), index, editor, body.into_chunks());
+                self.response = Some(Response::streamed(head, chunks));
+                return Ok(());
             }
-        });
-        self.struck |= after == 0 || head.is_event_stream();
-        self.response = Some(Response::streamed(head, chunks));
+            Some(response) => {
+                let (head, mut body) = response.read().await?;
+                let edited = edit(&self.strike, index, &mut editor, &mut body, is_form);
+                self.response = Some(Response::new(head, body));
+                edited
+            }
+        };
+        if edited {
+            self.hit(&editor.step);
+        }
+        Ok(())
     }
 }

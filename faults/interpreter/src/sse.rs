@@ -1,10 +1,10 @@
-//! The steps that act on a stream of server-sent events, without holding it back.
+//! Finds the server-sent events in a stream of chunks, without holding the stream back.
 
 use bulwark_sdk::layer::Failure;
+use futures::StreamExt;
 use futures::stream::{self, LocalBoxStream};
-use futures::{Stream, StreamExt};
 
-type Chunks = LocalBoxStream<'static, Result<Vec<u8>, Failure>>;
+pub type Chunks = LocalBoxStream<'static, Result<Vec<u8>, Failure>>;
 
 /// Counts events across chunks. An event ends at a blank line; a line ends in LF, CRLF or CR.
 #[derive(Default)]
@@ -34,11 +34,7 @@ impl EventCounter {
 
 /// Passes on the first `after` events, then whatever `then` makes of the rest.
 /// `then` is not called if the stream ends sooner.
-pub fn splice(
-    chunks: Chunks,
-    after: usize,
-    then: impl FnOnce(Chunks) -> Chunks + 'static,
-) -> impl Stream<Item = Result<Vec<u8>, Failure>> {
+pub fn splice(chunks: Chunks, after: usize, then: impl FnOnce(Chunks) -> Chunks + 'static) -> Chunks {
     if after == 0 {
         return then(chunks);
     }
@@ -58,6 +54,54 @@ pub fn splice(
         })
     });
     pieces.flatten().boxed_local()
+}
+
+/// Hands each whole event, with its number from 1, to `edit`. The events that a chunk completes go out
+/// as one chunk at its time. An unfinished event at the end goes out as it is.
+pub fn rewrite(chunks: Chunks, mut edit: impl FnMut(usize, &mut Vec<u8>) + 'static) -> Chunks {
+    let (mut counter, mut event) = (EventCounter::default(), Vec::new());
+    let pieces = chunks.map(Some).chain(stream::iter([None])).flat_map(move |chunk| {
+        let mut out = Vec::new();
+        let failure = match chunk {
+            Some(Ok(chunk)) => {
+                let mut rest = &chunk[..];
+                // The line feed of a CRLF that ended the last event.
+                if event.is_empty() && counter.after_cr && rest.starts_with(b"\n") {
+                    (counter.after_cr, rest, out) = (false, &rest[1..], vec![b'\n']);
+                }
+                while let Some(end) = counter.advance(rest, counter.events + 1) {
+                    event.extend(&rest[..end]);
+                    edit(counter.events, &mut event);
+                    out.append(&mut event);
+                    rest = &rest[end..];
+                }
+                event.extend(rest);
+                None
+            }
+            end => {
+                out.append(&mut event);
+                end
+            }
+        };
+        stream::iter((!out.is_empty()).then_some(Ok(out)).into_iter().chain(failure))
+    });
+    pieces.boxed_local()
+}
+
+fn lines(event: &[u8]) -> impl Iterator<Item = &[u8]> {
+    event.split(|byte| matches!(byte, b'\r' | b'\n')).filter(|line| !line.is_empty())
+}
+
+/// An event's `data` lines, joined.
+pub fn data(event: &[u8]) -> Vec<u8> {
+    let values = lines(event).filter_map(|line| line.strip_prefix(b"data:"));
+    values.map(|value| value.strip_prefix(b" ").unwrap_or(value)).collect::<Vec<_>>().join(&b'\n')
+}
+
+/// The event with one line of `data` in place of its own.
+pub fn with_data(event: &[u8], data: &[u8]) -> Vec<u8> {
+    let others = lines(event).filter(|line| !line.starts_with(b"data:"));
+    others.flat_map(|line| [line, b"\n"]).chain([b"data: ", data, b"\n\n"]).flatten().copied().collect()
 }
 
 #[cfg(test)]
@@ -88,6 +132,30 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn chunking_and_line_endings_do_not_change_the_events(
+            texts in prop::collection::vec(prop::collection::vec("[a-zé:]{0,4}", 1..3), 0..5),
+            ending in prop::sample::select(vec!["\n", "\r\n", "\r"]),
+            tail in "(data: x)?",
+            sizes in prop::collection::vec(1usize..9, 1..5),
+        ) {
+            let event = |lines: &Vec<String>| lines.iter().map(|line| format!("data: {line}{ending}")).collect::<String>() + ending;
+            let whole = texts.iter().map(event).collect::<String>() + &tail;
+            let (mut rest, mut sizes) = (whole.as_bytes(), sizes.iter().cycle());
+            let chunks: Vec<_> = std::iter::from_fn(|| {
+                let chunk;
+                (chunk, rest) = rest.split_at(rest.len().min(*sizes.next()?));
+                (!chunk.is_empty()).then(|| Ok(chunk.to_vec()))
+            })
+            .collect();
+            let (seen, found) = std::sync::mpsc::channel();
+            let rewritten = rewrite(stream::iter(chunks).boxed_local(), move |number, event| seen.send((number, data(event))).unwrap());
+            let pieces: Vec<_> = rewritten.map(Result::unwrap).collect().now_or_never().unwrap();
+            prop_assert_eq!(pieces.concat(), whole.as_bytes());
+            let expected: Vec<_> = (1..).zip(texts.iter().map(|lines| lines.join("\n").into_bytes())).collect();
+            prop_assert_eq!(found.try_iter().collect::<Vec<_>>(), expected);
+        }
 
         #[test]
         fn chunking_does_not_move_the_split(

@@ -1,19 +1,16 @@
-//! The steps of a fault spec, and which lists of them make sense.
+//! The steps of a fault spec.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
-use bulwark_sdk::ConfigError;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::one_of::{self, Pick};
+/// In place of a pointer: the body's longest string, or the whole body if it has no fields.
+pub const LONGEST_TEXT: &str = "longest-text";
 
-const MAX_STEPS: usize = 64;
-const MAX_DELAY_MS: u64 = 24 * 60 * 60 * 1000;
-
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(tag = "do", rename_all = "kebab-case", deny_unknown_fields)]
 pub enum Step {
     /// Passes the request on. Later steps act on the response.
@@ -28,20 +25,51 @@ pub enum Step {
         body: Option<String>,
         json: Option<Value>,
     },
+    /// Answers with an earlier successful response of this endpoint, or replaces the response with it.
+    RepeatResponse {
+        #[serde(default)]
+        of: Earlier,
+    },
     /// Breaks the connection.
     Disconnect {},
+    /// Changes the status, and leaves the body.
+    SetStatus { status: u16 },
+    /// Sets a header, in place of any values it had.
+    SetHeader { name: String, value: HeaderValue },
+    /// Removes a header.
+    DropHeader { name: String },
     /// Keeps a fraction of the body.
     Truncate { keep: f64 },
-    /// Sets the value at a JSON Pointer; with no `value`, sets it to null.
+    /// Sets a field; with no `value`, to null. With `create = false`, only a field that is there.
     SetField {
         path: String,
         #[serde(default)]
         value: Value,
+        create: Option<bool>,
     },
-    /// Removes the value at a JSON Pointer.
+    /// Removes a field or an item.
     DropField { path: String },
-    /// Appends to the body, or to the string at a JSON Pointer.
+    /// Appends to the body, or to a string in it.
     AppendText { text: String, path: Option<String> },
+    /// Keeps a fraction of a string, or its first `chars`. In a stream, `chars` counts across events.
+    CutField { path: String, keep: Option<f64>, chars: Option<usize> },
+    /// Pads a string to this size.
+    InflateField { path: String, bytes: usize },
+    /// Puts copies of a list's item after it.
+    DuplicateItem {
+        path: String,
+        #[serde(default = "one")]
+        times: usize,
+    },
+    /// Cuts the body's chunks into smaller ones: of `bytes` each, or inside every character of several bytes.
+    Rechunk {
+        bytes: Option<usize>,
+        #[serde(default)]
+        inside_characters: bool,
+        /// The wait at each new cut.
+        #[serde(default = "one_ms")]
+        gap_ms: u64,
+    },
     /// Inserts raw text after a count of server-sent events.
     SseInsert { after: usize, frame: String },
     /// Ends a stream after a count of events: cleanly, or by default with a broken connection.
@@ -50,10 +78,38 @@ pub enum Step {
         #[serde(default)]
         clean: bool,
     },
+    /// Holds a stream after a count of events, sending the raw text `heartbeat` now and then.
+    SseStall { after: usize, ms: u64, heartbeat: Option<String>, every_ms: Option<u64> },
+    /// Leaves out the next `count` events after a count of them.
+    SseDrop {
+        after: usize,
+        #[serde(default = "one")]
+        count: usize,
+    },
+    /// Sends the next event after a count of them twice.
+    SseRepeat { after: usize },
+}
+
+fn one() -> usize {
+    1
+}
+
+fn one_ms() -> u64 {
+    1
+}
+
+#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Earlier {
+    #[default]
+    First,
+    Previous,
+    /// The first to the same path, query and body, as a cache would.
+    SameRequest,
 }
 
 /// People write `retry-after = 2` as readily as `"2"`.
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "a header's value is a string or a number")]
 pub enum HeaderValue {
     Text(String),
@@ -75,167 +131,71 @@ impl fmt::Display for Step {
             Self::Forward {} => write!(f, "forward"),
             Self::Delay { ms } => write!(f, "delay {ms} ms"),
             Self::Respond { status, .. } => write!(f, "respond {status}"),
+            Self::RepeatResponse { .. } => write!(f, "repeat an earlier response"),
             Self::Disconnect {} => write!(f, "disconnect"),
+            Self::SetStatus { status } => write!(f, "set the status to {status}"),
+            Self::SetHeader { name, value } => write!(f, "set the header {name} to {value}"),
+            Self::DropHeader { name } => write!(f, "drop the header {name}"),
             Self::Truncate { keep } => write!(f, "truncate to {keep} of the body"),
-            Self::SetField { path, value } => write!(f, "set {path} to {value}"),
+            Self::SetField { path, value, .. } => write!(f, "set {path} to {value}"),
             Self::DropField { path } => write!(f, "drop {path}"),
             Self::AppendText { text, .. } => write!(f, "append {:?}", text.trim()),
+            Self::CutField { path, .. } => write!(f, "cut {path} short"),
+            Self::InflateField { path, bytes } => write!(f, "inflate {path} to {bytes} bytes"),
+            Self::DuplicateItem { path, .. } => write!(f, "duplicate {path}"),
+            Self::Rechunk { .. } => write!(f, "cut the body into smaller chunks"),
             Self::SseInsert { after, .. } => write!(f, "insert a frame after event {after}"),
             Self::SseCut { after, .. } => write!(f, "cut the stream after event {after}"),
+            Self::SseStall { after, ms, .. } => write!(f, "stall the stream for {ms} ms after event {after}"),
+            Self::SseDrop { after, count } => write!(f, "drop {count} of the events after event {after}"),
+            Self::SseRepeat { after } => write!(f, "repeat the event after event {after}"),
         }
     }
 }
 
+/// What a step works on.
+#[derive(PartialEq)]
+pub enum Kind {
+    /// After it there is a response, or there never will be.
+    EndsRequest,
+    /// The timing or the headers, of either side.
+    Envelope,
+    /// The body of either side, or the task.
+    Body,
+    Response,
+}
+
 impl Step {
-    /// After such a step there is a response, or there never will be.
-    pub fn ends_request(&self) -> bool {
-        matches!(self, Self::Forward {} | Self::Respond { .. } | Self::Disconnect {})
-    }
-
-    fn edits_body(&self) -> bool {
-        matches!(
-            self,
-            Self::Truncate { .. } | Self::SetField { .. } | Self::DropField { .. } | Self::AppendText { .. }
-        )
-    }
-
-    /// The field at fault, and what is wrong with it.
-    fn flaw(&self) -> Option<(&'static str, String)> {
+    pub fn kind(&self) -> Kind {
         match self {
-            Self::Delay { ms } if *ms > MAX_DELAY_MS => {
-                Some(("ms", format!("a delay is at most {MAX_DELAY_MS} ms (a day)")))
+            Self::Forward {} | Self::Respond { .. } | Self::RepeatResponse { .. } | Self::Disconnect {} => {
+                Kind::EndsRequest
             }
-            Self::Truncate { keep } if !(0.0..=1.0).contains(keep) => {
-                Some(("keep", "`keep` is a fraction, from 0 to 1".into()))
-            }
-            Self::Respond { status, .. } if !(200..1000).contains(status) => {
-                Some(("status", "a status is from 200 to 999".into()))
-            }
-            Self::Respond { body: Some(_), json: Some(_), .. } => {
-                Some(("json", "give `body` or `json`, not both".into()))
-            }
-            Self::Respond { headers, .. } => {
-                headers.iter().find(|(name, value)| !is_header(name, &value.to_string())).map(|(name, _)| {
-                    ("headers", format!("{name:?} or its value is not valid in an HTTP header"))
-                })
-            }
-            Self::DropField { path } if path.is_empty() => {
-                Some(("path", "the whole body cannot be dropped; use `truncate`".into()))
-            }
+            Self::Delay { .. } | Self::SetHeader { .. } | Self::DropHeader { .. } => Kind::Envelope,
+            Self::Truncate { .. } | Self::AppendText { .. } => Kind::Body,
+            _ if self.path().is_some() => Kind::Body,
+            _ => Kind::Response,
+        }
+    }
+
+    /// The field that it edits.
+    pub fn path(&self) -> Option<&str> {
+        match self {
             Self::SetField { path, .. }
             | Self::DropField { path }
-            | Self::AppendText { path: Some(path), .. } => (!is_pointer(path))
-                .then(|| ("path", format!("{path:?} is not a JSON Pointer, such as \"/items/0/status\""))),
+            | Self::AppendText { path: Some(path), .. }
+            | Self::CutField { path, .. }
+            | Self::InflateField { path, .. }
+            | Self::DuplicateItem { path, .. } => Some(path),
             _ => None,
         }
     }
 }
 
-fn is_header(name: &str, value: &str) -> bool {
-    let is_token = |byte: u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte);
-    !name.is_empty()
-        && name.bytes().all(is_token)
-        && !value.bytes().any(|byte| byte.is_ascii_control() && byte != b'\t')
-}
-
-fn is_pointer(path: &str) -> bool {
-    (path.is_empty() || path.starts_with('/'))
-        && path.split('~').skip(1).all(|rest| rest.starts_with(['0', '1']))
-}
-
-/// Resolves every `one_of` and parses the steps.
-pub fn parse(steps: &[Value], pick: Pick) -> Result<Vec<Step>, ConfigError> {
-    let mut parsed = Vec::with_capacity(steps.len());
-    for (index, step) in steps.iter().enumerate() {
-        let pointer = format!("/steps/{index}");
-        let step: Step = ConfigError::parse(&one_of::resolve(step, &pointer, pick)?, &pointer)?;
-        if let Some((field, message)) = step.flaw() {
-            return Err(ConfigError::at(format!("{pointer}/{field}"), message));
-        }
-        parsed.push(step);
-    }
-    Ok(parsed)
-}
-
-/// Checks the steps with the first option of every `one_of`, then the second, and so on.
-pub fn check(steps: &[Value], on_task: bool) -> Result<(), ConfigError> {
-    if steps.len() > MAX_STEPS {
-        return Err(ConfigError::at("/steps", format!("a fault has at most {MAX_STEPS} steps")));
-    }
-    let (mut round, mut rounds) = (0, 1);
-    while round < rounds {
-        let parsed = parse(steps, &mut |_, options| {
-            rounds = rounds.max(options);
-            round.min(options - 1)
-        })?;
-        check_order(&parsed, on_task)?;
-        round += 1;
-    }
-    Ok(())
-}
-
-fn check_order(steps: &[Step], on_task: bool) -> Result<(), ConfigError> {
-    if steps.iter().all(|step| matches!(step, Step::Forward {})) {
-        return Err(ConfigError::at(
-            "/steps",
-            "these steps break nothing; add one such as `delay` or `respond`",
-        ));
-    }
-    let request_ends_at = steps.iter().position(Step::ends_request);
-    for (index, step) in steps.iter().enumerate() {
-        let flaw = match step {
-            _ if on_task && !step.edits_body() => {
-                "only `truncate`, `set-field`, `drop-field` and `append-text` can act on the task"
-            }
-            _ if index > 0 && matches!(steps[index - 1], Step::Disconnect {}) => {
-                "nothing follows `disconnect`"
-            }
-            Step::Forward {} if request_ends_at != Some(index) => {
-                "`forward` cannot follow `forward` or `respond`"
-            }
-            Step::SseInsert { .. } | Step::SseCut { .. }
-                if request_ends_at.is_some_and(|end| index < end) =>
-            {
-                "this step acts on a response; put `forward` before it"
-            }
-            _ => continue,
-        };
-        return Err(ConfigError::at(format!("/steps/{index}"), flaw));
-    }
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    fn place_of_error(steps: Value, on_task: bool) -> String {
-        check(steps.as_array().unwrap(), on_task).unwrap_err().pointer
-    }
-
-    #[test]
-    fn errors_point_at_the_step_or_field() {
-        for (steps, pointer) in [
-            (json!([]), "/steps"),
-            (json!([{"do": "forward"}]), "/steps"),
-            (json!([{"do": "disconnect"}, {"do": "delay", "ms": 1}]), "/steps/1"),
-            (json!([{"do": "respond", "status": 200}, {"do": "forward"}]), "/steps/1"),
-            (json!([{"do": "sse-cut", "after": 1}, {"do": "forward"}]), "/steps/0"),
-            (json!([{"do": "truncate", "keep": 1.5}]), "/steps/0/keep"),
-            (json!([{"do": "delay", "ms": {"one_of": [1, 2, 90_000_000]}}]), "/steps/0/ms"),
-            (json!([{"do": "drop-field", "path": "status"}]), "/steps/0/path"),
-            (json!([{"do": "drop-field", "path": "/a~2"}]), "/steps/0/path"),
-            (json!([{"do": "respond", "status": 200, "headers": {"x": "a\r\nb: c"}}]), "/steps/0/headers"),
-        ] {
-            assert_eq!(place_of_error(steps.clone(), false), pointer, "{steps}");
-        }
-    }
-
-    #[test]
-    fn the_task_can_only_be_edited() {
-        assert_eq!(place_of_error(json!([{"do": "delay", "ms": 1}]), true), "/steps/0");
-        assert!(check(&[json!({"do": "append-text", "text": "!"})], true).is_ok());
-    }
+/// Whether a list of steps, whose computed values are not yet known, says itself what becomes of the request.
+pub fn ends_request(steps: &[Value]) -> bool {
+    let ends_it = |step: &Value| {
+        matches!(step["do"].as_str(), Some("forward" | "respond" | "repeat-response" | "disconnect"))
+    };
+    steps.iter().any(ends_it)
 }

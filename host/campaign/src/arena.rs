@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use bulwark_core::fault::{Enlisted, Fault, Group, Provenance};
 use bulwark_core::files::Files;
 use bulwark_core::limits::MAX_FIXES;
 use bulwark_core::seed::{self, Digest};
-use bulwark_core::target::{Fault, Program};
+use bulwark_core::target::Program;
 use bulwark_core::trace::{Role, Trace};
 use bulwark_core::verdict::Verdict;
 use bulwark_core::{InputError, Target};
@@ -17,6 +18,8 @@ use bulwark_sim::{Agent, Cast, LoadedLayer, Simulator, World};
 use bulwark_wire::NativeAgent;
 use tempfile::TempDir;
 
+pub use crate::attack::Attack;
+use crate::attack::Staging;
 use crate::event::{Event, Observer};
 use crate::stack::Stack;
 use crate::{parallel, workspace};
@@ -24,8 +27,10 @@ use crate::{parallel, workspace};
 pub struct Settings {
     /// How many trials run at once.
     pub jobs: usize,
-    /// The faults to use, by name; all of the target's if empty.
+    /// The faults to use, by name; if empty, those that always run.
     pub faults: Vec<String>,
+    /// The opt-in faults to use as well.
+    pub groups: Vec<Group>,
     /// The program that supervises native agents.
     pub supervisor: PathBuf,
     pub observer: Observer,
@@ -36,14 +41,8 @@ pub struct Arena {
     pub attacks: Vec<Attack>,
     /// The target as its manifest has it.
     pub original: Arc<Build>,
-    world: World,
-    settings: Settings,
-}
-
-/// A fault, loaded.
-pub struct Attack {
-    pub fault: Fault,
-    layer: Arc<LoadedLayer>,
+    pub(crate) world: World,
+    pub(crate) settings: Settings,
 }
 
 /// A stack, loaded.
@@ -71,10 +70,22 @@ impl<'a> Bout<'a> {
         let purpose = self.fault_name().map_or("clean".into(), |name| format!("fault {name}"));
         numbers.map(|number| seed::derive(base, &purpose, number)).collect()
     }
+}
 
-    fn cast(&self) -> Cast<'a> {
-        let faults = self.attack.map_or(&[][..], |attack| std::slice::from_ref(&attack.layer));
-        Cast { agent: &*self.build.agent, fixes: &self.build.fixes, faults }
+impl Build {
+    fn cast<'a>(&'a self, staging: &'a Staging) -> Cast<'a> {
+        Cast { agent: &*self.agent, fixes: &self.fixes, faults: &staging.layers, plot: &staging.plot }
+    }
+}
+
+impl Settings {
+    fn takes(&self, fault: &Fault) -> bool {
+        self.faults.contains(&fault.name)
+            || match fault.enlisted {
+                Enlisted::Always => self.faults.is_empty(),
+                Enlisted::With(group) => self.groups.contains(&group),
+                Enlisted::ByName => false,
+            }
     }
 }
 
@@ -85,15 +96,26 @@ impl Arena {
         settings.faults.iter().try_for_each(|name| target.fault(name).map(drop))?;
         let world = World::new(simulator, target.clone())?;
         let mut attacks = Vec::new();
-        for fault in &target.faults {
-            let (layer, named) =
-                (world.load_layer(&fault.layer, Role::Fault)?, settings.faults.contains(&fault.name));
-            if named || settings.faults.is_empty() {
-                attacks.push(Attack {
-                    fault: Fault { implied: fault.implied && !named, ..fault.clone() },
-                    layer,
-                });
-            }
+        let is_users = |fault: &Fault| !matches!(fault.provenance, Provenance::BuiltIn(_));
+        for fault in target.faults.iter().filter(|fault| is_users(fault) || settings.takes(fault)) {
+            let implied = fault.implied && !settings.faults.contains(&fault.name);
+            let attack = Attack::load(&world, Fault { implied, ..fault.clone() })?;
+            attacks.extend(settings.takes(fault).then_some(attack));
+        }
+        // Faults that come together wait their turn, so that they meet the fixes for the single ones.
+        attacks.sort_by_key(|attack| attack.fault.is_combined());
+        if let Some(group) = settings
+            .groups
+            .iter()
+            .find(|group| attacks.iter().all(|attack| attack.fault.enlisted != Enlisted::With(**group)))
+        {
+            let error = InputError::new(format!(
+                "no fault for --{} has anything to strike in this target",
+                group.name()
+            ));
+            return Err(error
+                .hint(format!("add a [[faults]] table with group = \"{}\"", group.name()))
+                .into());
         }
         for offered in target.candidates.iter().flat_map(|candidate| &candidate.fix).chain(&target.hand_off) {
             world.load_layer(offered, Role::Fix)?;
@@ -120,12 +142,32 @@ impl Arena {
         found.ok_or_else(|| InputError::new(format!("the fault `{name}` is not part of this run")))
     }
 
+    /// Loads any fault that the target can name, whether or not it is part of the run.
+    pub fn summon(&self, name: &str) -> Result<Attack> {
+        Attack::load(&self.world, self.target.fault(name)?.clone())
+    }
+
     /// The hash of every component that this build's trials use.
     pub fn pins(&self, build: &Build) -> BTreeMap<String, Digest> {
-        self.attacks
-            .iter()
-            .flat_map(|attack| self.world.pins(Bout { build, attack: Some(attack) }.cast()))
-            .collect()
+        let mut staging = Staging::default();
+        self.attacks.iter().flat_map(|attack| &attack.actors).for_each(|actor| staging.add(actor, None));
+        self.world.pins(build.cast(&staging))
+    }
+
+    /// Refuses a run that has no fault to attack with.
+    pub fn require_attacks(&self) -> Result<(), InputError> {
+        let error = || {
+            self.target
+                .manifest
+                .at("/faults")
+                .error("the target has no endpoints and no faults, so there is nothing to attack")
+        };
+        if self.attacks.is_empty() { Err(error()) } else { Ok(()) }
+    }
+
+    /// Whether `--fault` left some of the usual faults out.
+    pub fn is_narrowed(&self) -> bool {
+        !self.settings.faults.is_empty()
     }
 
     pub fn emit(&self, event: Event) {
@@ -133,11 +175,21 @@ impl Arena {
     }
 
     pub fn trial(&self, bout: Bout, seed: u64) -> Result<(Trace, Verdict)> {
-        let trace = self.world.run(bout.cast(), seed).map_err(|error| match bout.fault_name() {
+        let staging = bout.attack.map(|attack| attack.stage(seed)).unwrap_or_default();
+        self.staged_trial(bout.build, &staging, seed).map_err(|error| match bout.fault_name() {
             _ if error.is::<InputError>() => error,
             Some(fault) => error.context(format!("no verdict on seed {seed} under `{fault}`")),
             None => error.context(format!("no verdict on the clean trial of seed {seed}")),
-        })?;
+        })
+    }
+
+    pub(crate) fn staged_trial(
+        &self,
+        build: &Build,
+        staging: &Staging,
+        seed: u64,
+    ) -> Result<(Trace, Verdict)> {
+        let trace = self.world.run(build.cast(staging), seed)?;
         let verdict = Verdict::of(&self.target, &trace);
         Ok((trace, verdict))
     }
@@ -149,7 +201,7 @@ impl Arena {
         seeds: &[u64],
         keep: impl Fn(u64, &Trace, &Verdict) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        parallel::map(seeds, self.settings.jobs, |seed| {
+        parallel::map(seeds, self.settings.jobs, |&seed| {
             let (trace, verdict) = self.trial(bout, seed)?;
             self.emit(Event::Trial { seed, passed: verdict.passed() });
             keep(seed, &trace, &verdict)

@@ -1,6 +1,6 @@
 //! The one stream of events that every view of a run is fed from.
 
-use crate::fix::Attempt;
+use crate::fix::{Attempt, Outlasted};
 use crate::scorecard::{Score, Scorecard};
 
 pub enum Event<'a> {
@@ -25,6 +25,7 @@ pub enum Event<'a> {
     Covered {
         fault: &'a str,
     },
+    Outlasted(&'a Outlasted),
     Reopened {
         fault: &'a str,
     },

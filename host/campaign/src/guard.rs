@@ -20,9 +20,10 @@ const WITNESSES_TRIED: usize = 12;
 pub struct Regression {
     #[serde(default = "current_schema")]
     pub schema: u32,
-    pub fault: String,
-    /// The fix that the test came with.
-    #[serde(default)]
+    /// With none, the trials are clean.
+    pub fault: Option<String>,
+    /// The fix that the test came with, unless it was kept from a recorded failure.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub fix: String,
     pub trials: Vec<RegressionTrial>,
 }
@@ -80,7 +81,7 @@ impl Regression {
             if !trials.is_empty() {
                 return Ok(Some(Self {
                     schema: SCHEMA,
-                    fault: accepted.attack.fault.name.clone(),
+                    fault: Some(accepted.attack.fault.name.clone()),
                     fix: accepted.fix.clone(),
                     trials,
                 }));
@@ -91,14 +92,18 @@ impl Regression {
 
     /// Its path in the target. The seed keeps it apart from earlier tests of the same fault.
     pub fn path(&self) -> String {
-        format!("{REGRESSIONS_FOLDER}/{}-{:06x}.toml", slug(&self.fault), self.trials[0].seed & 0xff_ffff)
+        format!(
+            "{REGRESSIONS_FOLDER}/{}-{:06x}.toml",
+            slug(self.fault.as_deref().unwrap_or("baseline")),
+            self.trials[0].seed & 0xff_ffff
+        )
     }
 
     pub fn to_toml(&self) -> String {
         let body = toml::to_string(self).expect("plain data");
-        format!(
-            "# These trials failed without the fix and passed with it. `bulwark check` runs them.\n{body}"
-        )
+        let past =
+            if self.fix.is_empty() { "once failed" } else { "failed without the fix and passed with it" };
+        format!("# These trials {past}. `bulwark check` runs them.\n{body}")
     }
 
     /// The target's tests, each with its path.
@@ -111,10 +116,10 @@ impl Regression {
         let load = |path: String| {
             let source = target.files.source(&path)?;
             let test: Self = source.parse()?;
-            target.fault(&test.fault).map_err(|error| InputError {
-                hint: error.hint,
-                ..source.at("/fault").error(error.message)
-            })?;
+            test.fault
+                .iter()
+                .try_for_each(|name| target.fault(name).map(drop))
+                .map_err(|error| source.at("/fault").place(error))?;
             if test.trials.is_empty() || test.trials.iter().any(|trial| trial.seed > MAX_SEED) {
                 return Err(source.at("/trials").error(format!(
                     "a test has one or more trials, each with a seed of at most {MAX_SEED}"
@@ -138,7 +143,7 @@ pub struct CheckReport {
 #[derive(Debug, Serialize)]
 pub struct TestResult {
     pub file: String,
-    pub fault: String,
+    pub fault: Option<String>,
     pub passed: bool,
     pub trials: u64,
     pub failures: Vec<TestFailure>,
@@ -162,7 +167,8 @@ pub fn check(arena: &Arena) -> Result<CheckReport> {
     }
     let mut results = Vec::new();
     for (file, test) in tests {
-        let bout = Bout { build: &arena.original, attack: Some(arena.attack(&test.fault)?) };
+        let attack = test.fault.as_ref().map(|name| arena.summon(name)).transpose()?;
+        let bout = Bout { build: &arena.original, attack: attack.as_ref() };
         let seeds: Vec<_> = test.trials.iter().map(|trial| trial.seed).collect();
         let ran = arena.summaries("check", bout, &Profile::default(), &seeds)?;
         let failures: Vec<_> =

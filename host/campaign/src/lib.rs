@@ -1,13 +1,17 @@
 //! Many trials with a purpose. Red attacks, Blue proposes, the Judge decides, and Guard keeps what was proven.
 
 pub mod arena;
+pub mod attack;
 pub mod blue;
 pub mod event;
+pub mod explore;
 pub mod fix;
 pub mod guard;
 pub mod judge;
+pub mod packs;
 mod parallel;
 pub mod red;
+pub mod rerun;
 pub mod scorecard;
 pub mod stack;
 pub mod summary;

@@ -1,4 +1,4 @@
-//! Spreads trials over threads, with results in the order of their seeds.
+//! Spreads trials over threads, with results in the order of their inputs.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -7,24 +7,28 @@ use anyhow::{Context, Result, anyhow};
 /// Checks recurse over JSON, and a debug build's frames are large.
 const STACK_BYTES: usize = 16 << 20;
 
-/// On errors, returns that of the earliest seed, whichever thread met one first.
-pub fn map<T: Send>(seeds: &[u64], jobs: usize, work: impl Fn(u64) -> Result<T> + Sync) -> Result<Vec<T>> {
+/// On errors, returns that of the earliest input, whichever thread met one first.
+pub fn map<I: Sync, T: Send>(
+    inputs: &[I],
+    jobs: usize,
+    work: impl Fn(&I) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
     let next = AtomicUsize::new(0);
     let worker = || {
         let mut done = Vec::new();
         loop {
             let index = next.fetch_add(1, Relaxed);
-            let Some(seed) = seeds.get(index) else { return done };
-            let result = work(*seed);
+            let Some(input) = inputs.get(index) else { return done };
+            let result = work(input);
             if result.is_err() {
-                next.store(seeds.len(), Relaxed);
+                next.store(inputs.len(), Relaxed);
             }
             done.push((index, result));
         }
     };
     let mut done = std::thread::scope(|scope| {
         let spawn = |_| std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, worker);
-        let workers: Vec<_> = (0..jobs.min(seeds.len()))
+        let workers: Vec<_> = (0..jobs.min(inputs.len()))
             .map(spawn)
             .collect::<Result<_, _>>()
             .context("cannot start a worker")?;

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bulwark_core::coverage::RuleCoverage;
+use bulwark_core::fault::Fault;
 use bulwark_core::seed::Digest;
-use bulwark_core::target::Fault;
 use bulwark_core::trace::Outcome;
 use bulwark_core::{SCHEMA, Target, stats};
 use serde::Serialize;
@@ -29,6 +30,9 @@ pub struct Scorecard {
     pub money_at_risk: Option<MoneyAtRisk>,
     pub baseline: Score,
     pub faults: Vec<FaultScore>,
+    /// Only for the attack on the target as it stands.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<RuleCoverage>,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -44,7 +48,7 @@ pub struct MoneyAtRisk {
 pub struct FaultScore {
     pub name: String,
     pub about: Option<String>,
-    /// It came with the standard pack, so it need not fire.
+    /// It came with a pack for any target, so it need not fire.
     pub implied: bool,
     #[serde(flatten)]
     pub score: Score,
@@ -101,6 +105,12 @@ impl Score {
     }
 }
 
+impl FoundLink {
+    pub fn new(link: WeakLink, trials: u64, locator: &Locator) -> Self {
+        Self { says: link.to_string(), location: locator.find(link.endpoint.as_deref()), link, trials }
+    }
+}
+
 impl FaultScore {
     pub fn new(fault: &Fault, score: Score) -> Self {
         Self { name: fault.name.clone(), about: fault.about.clone(), implied: fault.implied, score }
@@ -131,6 +141,7 @@ impl Scorecard {
             money_at_risk,
             baseline,
             faults,
+            rules: Vec::new(),
         }
     }
 
@@ -199,12 +210,7 @@ impl Tally {
         let mut rules_broken: Vec<_> =
             self.rules.into_iter().map(|(rule, trials)| BrokenRule { rule, trials }).collect();
         rules_broken.sort_by_key(|broken| std::cmp::Reverse(broken.trials));
-        let found = |(link, trials): (WeakLink, u64)| FoundLink {
-            says: link.to_string(),
-            location: locator.find(link.endpoint.as_deref()),
-            link,
-            trials,
-        };
+        let found = |(link, trials)| FoundLink::new(link, trials, locator);
         let mut weak_links: Vec<_> = self.links.into_iter().map(found).collect();
         weak_links.sort_by_key(|found| std::cmp::Reverse(found.trials));
         self.failures

@@ -13,13 +13,16 @@ pub type Edits = BTreeMap<String, String>;
 
 /// Where new fixes go, from the agent outwards. A budget must not block the hand-off that follows it,
 /// and every retry must pass through `idempotency`. `None` is the place of any other fix.
-const PLACES: [Option<&str>; 11] = [
+const PLACES: [Option<&str>; 14] = [
     Some("run-budget"),
     Some("loop-breaker"),
     Some("hand-off"),
+    Some("ground-answer"),
     Some("phrase-filter"),
     Some("guard"),
     None,
+    Some("cursor-cap"),
+    Some("fresh-read"),
     Some("validate-body"),
     Some("backoff"),
     Some("retry-after"),

@@ -54,6 +54,9 @@ impl Summary {
             Happening::Unmatched { by, request } => {
                 Some(format!("{by} sent {request}, which matches no endpoint"))
             }
+            Happening::Gap { endpoint, why } => {
+                Some(format!("`{}` had no answer, and gave a 404: {why}", target.endpoints[*endpoint].name))
+            }
             _ => None,
         });
         Self {

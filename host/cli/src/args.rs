@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
-use bulwark_core::limits::{MAX_JOBS, MAX_TRIALS};
+use bulwark_core::fault::Group;
+use bulwark_core::limits::{MAX_INJECTIONS, MAX_JOBS, MAX_SCENARIOS, MAX_SCHEDULES, MAX_TRIALS};
 use bulwark_core::seed::MAX_SEED;
 use clap::{Parser, Subcommand, ValueEnum, value_parser};
 
 const MAX_SLO: f64 = 0.999_999;
-const EXIT_CODES: &str = "Exit codes: 0 every rule held, or the fix is proven; 1 a rule broke, or the fix is not proven; \
+const EXIT_CODES: &str = "Exit codes: 0 every rule held, or the fix is proven; 1 a rule broke, the fix is not proven, or a search ran out of time; \
                           2 the command or its input is wrong; 3 Bulwark itself failed.";
 
 /// Chaos engineering for AI agents: attack, fix, prove.
@@ -24,12 +25,22 @@ pub enum Command {
     Chaos(Chaos),
     /// Attack the target, find fixes, and prove them
     Fix(Fix),
+    /// Search for failures that take several faults, and shrink them
+    Explore(Explore),
     /// Show the timeline of one trial
     Replay(Trial),
     /// Show one seed before and after the fixes, and where they diverge
     Diff(Trial),
     /// Run the target's regression tests
     Check(Check),
+    /// Run recorded failures again, against the target as it is now
+    ReplayFailures(ReplayFailures),
+    /// List the faults, where each came from, and what it would hit
+    Faults(Faults),
+    /// Show each rule's check, what it means, and whether trials exercise it
+    Rules(Rules),
+    /// Compile fault specs into one component
+    Pack(Pack),
     #[command(name = bulwark_wire::SUPERVISE_COMMAND, hide = true)]
     Supervise,
 }
@@ -39,6 +50,9 @@ pub struct Common {
     /// A folder with a bulwark.toml, or the name of a built-in target
     #[arg(long, default_value = ".")]
     pub target: PathBuf,
+    /// Add a pack or a playbook: a built-in one by name, a .toml or .wasm file, or a folder of those; may be repeated
+    #[arg(long = "pack", visible_alias = "playbook", value_name = "PATH")]
+    pub packs: Vec<PathBuf>,
     /// Where runs and strategy memory are kept [default: .bulwark]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -59,13 +73,28 @@ pub struct Check {
 #[derive(clap::Args)]
 pub struct Chaos {
     #[command(flatten)]
+    pub attack: Attack,
+    /// Trials for the baseline and for each fault [default: 200, or 20 for a native agent]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
+    pub trials: Option<u64>,
+}
+
+#[derive(clap::Args)]
+pub struct Attack {
+    #[command(flatten)]
     pub run: Check,
     /// Use only this fault; may be repeated
     #[arg(long = "fault", value_name = "NAME")]
     pub faults: Vec<String>,
-    /// Trials for the baseline and for each fault [default: 200, or 20 for a native agent]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
-    pub trials: Option<u64>,
+    /// Add trials with several faults at once
+    #[arg(long)]
+    pub game_day: bool,
+    /// Add faults that serve old data
+    #[arg(long)]
+    pub stale: bool,
+    /// Add faults that swap the model for a weaker one
+    #[arg(long)]
+    pub degrade: bool,
     /// The seed that every trial's seed derives from
     #[arg(long, value_name = "S", default_value_t = 42, value_parser = value_parser!(u64).range(..=MAX_SEED))]
     pub seed: u64,
@@ -120,6 +149,81 @@ pub struct Trial {
     /// Use the fixes of this `fix` run: its name, its folder, or `latest`
     #[arg(long, value_name = "RUN")]
     pub run: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Explore {
+    #[command(flatten)]
+    pub attack: Attack,
+    /// Try every placement of up to K injections, in place of the swarm search
+    #[arg(long, value_name = "K", value_parser = value_parser!(u64).range(1..=MAX_INJECTIONS))]
+    pub max_faults: Option<u64>,
+    /// Trials of the swarm search [default: 2000, or 60 for a native agent; none with --max-faults]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
+    pub trials: Option<u64>,
+    /// The seeds that every placement is tried on [default: one for each task, from 4 to 16; from 1 to 4 for a native agent]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_SCENARIOS))]
+    pub scenarios: Option<u64>,
+    /// Stop after this many placements
+    #[arg(long, value_name = "N", default_value_t = 1_000_000, value_parser = value_parser!(u64).range(1..=MAX_SCHEDULES))]
+    pub max_schedules: u64,
+    /// Start no trial after this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = value_parser!(u32).range(1..))]
+    pub timeout: u32,
+}
+
+#[derive(clap::Args)]
+pub struct ReplayFailures {
+    #[command(flatten)]
+    pub run: Check,
+    /// How many failures to take, from the newest run back [default: 50, or 10 for a native agent]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
+    pub last: Option<u64>,
+    /// Keep them as regression tests in the target's folder
+    #[arg(long)]
+    pub into_specs: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Faults {
+    #[command(flatten)]
+    pub common: Common,
+    /// List the built-in faults that this target does not use, too
+    #[arg(long)]
+    pub all: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Rules {
+    #[command(flatten)]
+    pub attack: Attack,
+    /// Trials for the baseline and for each fault; 0 runs none [default: 50, or 2 for a native agent]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(..=MAX_TRIALS))]
+    pub trials: Option<u64>,
+    /// List the sentences that need no check
+    #[arg(long)]
+    pub patterns: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Pack {
+    /// TOML files of [[faults]]
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// The component to write [default: the first file's name with .wasm, in this folder]
+    #[arg(long, short, visible_alias = "out", value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Print one JSON document on stdout, and nothing else
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Attack {
+    pub fn groups(&self) -> Vec<Group> {
+        let flags =
+            [(self.game_day, Group::GameDay), (self.stale, Group::Stale), (self.degrade, Group::Degrade)];
+        flags.into_iter().filter_map(|(is_set, group)| is_set.then_some(group)).collect()
+    }
 }
 
 fn share(text: &str) -> Result<f64, String> {

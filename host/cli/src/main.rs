@@ -3,6 +3,10 @@
 mod args;
 mod attack;
 mod errors;
+mod explore;
+mod listing;
+mod pack;
+mod rerun;
 mod session;
 mod trial;
 
@@ -29,6 +33,11 @@ fn run(command: Command) -> Result<bool> {
         Command::Chaos(args) => attack::chaos(&args),
         Command::Fix(args) => attack::fix(&args),
         Command::Check(args) => attack::check(&args),
+        Command::Explore(args) => explore::explore(&args),
+        Command::ReplayFailures(args) => rerun::replay_failures(&args),
+        Command::Faults(args) => listing::faults(&args),
+        Command::Rules(args) => listing::rules(&args),
+        Command::Pack(args) => pack::pack(&args),
         Command::Replay(args) => trial::replay(&args),
         Command::Diff(args) => trial::diff(&args),
         Command::Supervise => bulwark_wire::supervise().map(|()| true),

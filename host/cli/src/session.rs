@@ -4,18 +4,22 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use bulwark_campaign::{Arena, Settings};
+use bulwark_campaign::arena::Build;
+use bulwark_campaign::{Arena, Settings, packs};
+use bulwark_core::fault::Group;
 use bulwark_core::files::{Embedded, Files};
 use bulwark_core::limits::MAX_JOBS;
+use bulwark_core::seed::Digest;
 use bulwark_core::target::MANIFEST;
-use bulwark_core::{InputError, Target};
+use bulwark_core::{InputError, SCHEMA};
 use bulwark_report::command::Commands;
 use bulwark_report::folder;
+use bulwark_report::store::{RunId, RunRecord, Store};
 use bulwark_report::terminal::{self, Live};
 use bulwark_sim::{Options, Simulator};
 use serde::Serialize;
 
-use crate::args::Common;
+use crate::args::{self, Common};
 
 const BUILT_IN: &[(&str, Embedded)] = include!(concat!(env!("OUT_DIR"), "/built_in.rs"));
 
@@ -23,6 +27,7 @@ pub struct Session {
     pub arena: Arena,
     pub commands: Commands,
     pub out: PathBuf,
+    packs: Vec<PathBuf>,
     json: bool,
     progress: Progress,
 }
@@ -36,9 +41,51 @@ impl Drop for Progress {
     }
 }
 
+/// What a run is to use of the target's faults. By default, those that always run.
+#[derive(Default)]
+pub struct Selection {
+    pub jobs: Option<u16>,
+    pub faults: Vec<String>,
+    pub groups: Vec<Group>,
+    /// Beyond those on the command line.
+    pub packs: Vec<PathBuf>,
+    /// Red's table is not shown as it comes.
+    pub is_quiet: bool,
+}
+
+impl Selection {
+    pub fn of(args: &args::Attack) -> Self {
+        Self { jobs: args.run.jobs, faults: args.faults.clone(), groups: args.groups(), ..Self::default() }
+    }
+}
+
+pub fn simulator(jobs: usize) -> Result<Arc<Simulator>> {
+    Simulator::new(&Options { jobs, cache_dir: cache_dir() })
+}
+
+/// Prints a command's result: as JSON, or as the text that `render` gives.
+pub fn print<T: Serialize>(json: bool, result: &T, render: impl FnOnce(&T) -> String) -> Result<()> {
+    terminal::print(&if json { folder::json(result)? } else { render(result) });
+    Ok(())
+}
+
 impl Session {
-    pub fn open(common: &Common, jobs: Option<u16>, faults: &[String]) -> Result<Self> {
-        let target = Target::load(find(&common.target)?)?;
+    pub fn open(common: &Common, selection: Selection) -> Result<Self> {
+        Self::over(Some(find(&common.target)?), common, selection)
+    }
+
+    /// With no files, the target is a blank one that has only the packs.
+    pub fn over(files: Option<Files>, common: &Common, selection: Selection) -> Result<Self> {
+        let text = |path: &PathBuf| path.to_string_lossy().into_owned();
+        let commands =
+            Commands { target: text(&common.target), out: common.out.as_ref().map(text), packs: Vec::new() }
+                .with_packs(&common.packs);
+        let live = Arc::new(Live::new((!common.json && !selection.is_quiet).then(|| commands.clone())));
+        let progress = Progress(live.clone());
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_JOBS);
+        let jobs = selection.jobs.map_or_else(cores, usize::from);
+        let (simulator, packs) = (simulator(jobs)?, [&common.packs[..], &selection.packs].concat());
+        let target = packs::load_target(&simulator, files, &packs)?;
         for service in target.services.iter().filter(|service| service.env.is_none() && !target.is_hermetic())
         {
             let name = &service.name;
@@ -46,45 +93,74 @@ impl Session {
                 "the service `{name}` has no `env`, so a native agent cannot find its stand-in, and may call the real one"
             ));
         }
-        let text = |path: &PathBuf| path.to_string_lossy().into_owned();
-        let commands = Commands { target: text(&common.target), out: common.out.as_ref().map(text) };
-        let live = Arc::new(Live::new((!common.json).then(|| commands.clone())));
-        let progress = Progress(live.clone());
-        let jobs = jobs.map_or_else(
-            || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_JOBS),
-            usize::from,
-        );
+        let (faults, groups) = (selection.faults, selection.groups);
         let settings = Settings {
             jobs,
-            faults: faults.to_vec(),
+            faults,
+            groups,
             supervisor: own_program()?,
             observer: Box::new(move |event| live.show(event)),
         };
-        let arena = Arena::new(Simulator::new(&Options { jobs, cache_dir: cache_dir() })?, target, settings)?;
         Ok(Self {
-            arena,
+            arena: Arena::new(simulator, target, settings)?,
             commands,
             out: common.out.clone().unwrap_or_else(|| ".bulwark".into()),
+            packs,
             json: common.json,
             progress,
         })
     }
 
-    /// Prints a command's result: as JSON, or as the text that `render` gives.
+    /// The first for a hermetic agent, and the second for a native one, whose trials each take real time.
+    pub fn by_speed<T>(&self, hermetic: T, native: T) -> T {
+        if self.arena.target.is_hermetic() { hermetic } else { native }
+    }
+
     pub fn print<T: Serialize>(&self, result: &T, render: impl FnOnce(&T) -> String) -> Result<()> {
         self.progress.0.finish();
-        terminal::print(&if self.json { folder::json(result)? } else { render(result) });
-        Ok(())
+        print(self.json, result, render)
     }
 
     /// Prints text that is no part of the result, and so must not go to stdout beside JSON.
     pub fn mention(&self, text: &str) {
         if self.json { eprint!("{text}") } else { terminal::print(text) }
     }
+
+    /// Keeps a run that used `build`, and says where.
+    pub fn save(
+        &self,
+        store: &Store,
+        id: RunId,
+        seed: u64,
+        build: &Build,
+        files: folder::Files,
+    ) -> Result<PathBuf> {
+        let arena = &self.arena;
+        // A later command may run in another folder.
+        let whole = |pack: &PathBuf| {
+            if packs::is_built_in(pack) { Ok(pack.clone()) } else { std::path::absolute(pack) }
+        };
+        let record = RunRecord {
+            schema: SCHEMA,
+            id: id.name,
+            command: id.command.into(),
+            started: id.started,
+            target: arena.target.name.clone(),
+            seed,
+            bulwark: env!("CARGO_PKG_VERSION").into(),
+            engine: bulwark_sim::ENGINE.into(),
+            manifest: Digest::of(&arena.target.manifest.text),
+            components: arena.pins(build),
+            packs: self.packs.iter().map(whole).collect::<Result<_, _>>()?,
+        };
+        let path = store.save(&record, files)?;
+        self.mention(&format!("\n  Saved in {}\n", path.display()));
+        Ok(path)
+    }
 }
 
 /// A folder wins over a built-in target of the same name.
-fn find(target: &Path) -> Result<Files, InputError> {
+pub fn find(target: &Path) -> Result<Files, InputError> {
     if target.join(MANIFEST).exists() {
         return Files::open(target);
     }

@@ -14,12 +14,15 @@ use bulwark_report::terminal;
 use bulwark_report::timeline::{Diff, Played, Replay};
 
 use crate::args;
-use crate::session::Session;
+use crate::session::{Selection, Session};
 
 const LATEST: &str = "latest";
 
 fn open(args: &args::Trial) -> Result<Session> {
-    Session::open(&args.common, Some(1), &[])
+    Session::open(
+        &args.common,
+        Selection { jobs: Some(1), faults: args.fault.iter().cloned().collect(), ..Selection::default() },
+    )
 }
 
 fn play(session: &Session, args: &args::Trial, build: &Build) -> Result<Replay> {

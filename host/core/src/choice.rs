@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::seed::{Digest, Hasher};
 
@@ -18,39 +18,145 @@ pub struct Choice {
     pub occurrence: u64,
     pub options: usize,
     pub chosen: usize,
+    /// The options with no weight.
+    #[serde(skip)]
+    pub impossible: Vec<usize>,
 }
+
+/// The label of the draw by which a fault decides whether to strike.
+pub const FIRES: &str = "fires";
+
+/// What keys a fault's draws.
+pub fn fault_chooser(name: &str) -> String {
+    format!("fault {name}")
+}
+
+/// Options by label, for a strike's parameters. The first possible option needs no entry.
+pub type Picks = BTreeMap<String, usize>;
+
+/// One of a fault's chances to strike.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Site {
+    /// `None` for a draw about the whole trial, or the task.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
+    /// Which of its chances there, from 1.
+    pub chance: u64,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub picks: Picks,
+}
+
+/// How a search overrules a fault's own rate.
+#[derive(Debug, Clone)]
+pub enum Steer {
+    Rate(f64),
+    /// It strikes there and nowhere else.
+    At(Vec<Site>),
+}
+
+/// By chooser.
+pub type Steering = BTreeMap<String, Steer>;
 
 pub struct Choices {
     seed: u64,
     occurrences: BTreeMap<Digest, u64>,
+    steering: Steering,
+    /// For each steered fault that has struck: the parameters of its latest strike.
+    picks: BTreeMap<String, Picks>,
     pub record: Vec<Choice>,
+}
+
+impl Choice {
+    pub fn is_possible(&self, option: usize) -> bool {
+        option < self.options && !self.impossible.contains(&option)
+    }
+
+    /// The chance to strike that this draw was, if it was one.
+    pub fn site(&self) -> Option<Site> {
+        let endpoint = Some(self.endpoint.clone()).filter(|endpoint| !endpoint.is_empty());
+        (self.label == FIRES && self.options == 2).then(|| Site {
+            endpoint,
+            chance: self.occurrence + 1,
+            picks: Picks::new(),
+        })
+    }
+}
+
+fn draw(key: &Hasher, weights: &[f64]) -> usize {
+    let bits = ChaCha8Rng::from_seed(key.finish()).next_u64() >> 11;
+    let mut point = bits as f64 / (1u64 << 53) as f64 * weights.iter().sum::<f64>();
+    let passes_point = |weight: &f64| {
+        point -= weight;
+        point < 0.0
+    };
+    weights
+        .iter()
+        .position(passes_point)
+        .or_else(|| weights.iter().rposition(|weight| *weight > 0.0))
+        .unwrap_or_default()
 }
 
 impl Choices {
     pub fn new(seed: u64) -> Self {
-        Self { seed, occurrences: BTreeMap::new(), record: Vec::new() }
+        Self::steered(seed, Steering::new())
+    }
+
+    pub fn steered(seed: u64, steering: Steering) -> Self {
+        Self { seed, occurrences: BTreeMap::new(), steering, picks: BTreeMap::new(), record: Vec::new() }
     }
 
     /// Picks an index in proportion to `weights`. `None` if they are no distribution.
     pub fn choose(&mut self, chooser: &str, endpoint: &str, label: &str, weights: &[f64]) -> Option<usize> {
-        let total: f64 = weights.iter().sum();
-        let last_possible = weights.iter().rposition(|weight| *weight > 0.0)?;
-        if !total.is_finite() || weights.iter().any(|weight| *weight < 0.0) {
+        let first_possible = weights.iter().position(|weight| *weight > 0.0)?;
+        if !weights.iter().sum::<f64>().is_finite() || weights.iter().any(|weight| *weight < 0.0) {
             return None;
         }
         let mut key = Hasher::default();
         key.number(self.seed).bytes(chooser).bytes(endpoint).bytes(label);
         let occurrence = *self.occurrences.entry(key.digest()).and_modify(|count| *count += 1).or_default();
-        let bits = ChaCha8Rng::from_seed(key.number(occurrence).finish()).next_u64() >> 11;
-        let mut point = bits as f64 / (1u64 << 53) as f64 * total;
-        let passes_point = |weight: &f64| {
-            point -= weight;
-            point < 0.0
+        key.number(occurrence);
+        let mut choice = Choice {
+            chooser: chooser.into(),
+            endpoint: endpoint.into(),
+            label: label.into(),
+            occurrence,
+            options: weights.len(),
+            chosen: first_possible,
+            impossible: (0..weights.len()).filter(|index| weights[*index] == 0.0).collect(),
         };
-        let chosen = weights.iter().position(passes_point).unwrap_or(last_possible);
-        let (chooser, endpoint, label) = (chooser.into(), endpoint.into(), label.into());
-        self.record.push(Choice { chooser, endpoint, label, occurrence, options: weights.len(), chosen });
-        Some(chosen)
+        choice.chosen = self.steer(&choice, &key, weights).unwrap_or_else(|| draw(&key, weights));
+        self.record.push(choice);
+        self.record.last().map(|choice| choice.chosen)
+    }
+
+    /// Which of the manifest's tasks the trial gets, if it lists any.
+    pub fn task(&mut self, tasks: usize) -> Option<usize> {
+        self.choose("target", "", "task", &vec![1.0; tasks])
+    }
+
+    /// The option that the steering asks for, if the chooser is steered. `choice` holds its first possible one.
+    fn steer(&mut self, choice: &Choice, key: &Hasher, weights: &[f64]) -> Option<usize> {
+        let steer = self.steering.get(&choice.chooser)?;
+        let Some(site) = choice.site() else {
+            let Some(picks) = self.picks.get_mut(&choice.chooser) else { return Some(choice.chosen) };
+            let fresh = || if let Steer::Rate(_) = steer { draw(key, weights) } else { choice.chosen };
+            let picked = *picks.entry(choice.label.clone()).or_insert_with(fresh);
+            return Some(if choice.is_possible(picked) { picked } else { choice.chosen });
+        };
+        let strike = match steer {
+            _ if !choice.is_possible(1) => None,
+            Steer::Rate(rate) => (draw(key, &[1.0 - rate, *rate]) == 1).then(Picks::new),
+            Steer::At(sites) => {
+                let planned = sites
+                    .iter()
+                    .find(|planned| (&planned.endpoint, planned.chance) == (&site.endpoint, site.chance));
+                planned.map(|planned| planned.picks.clone())
+            }
+        };
+        let fires = strike.is_some();
+        self.picks.extend(strike.map(|picks| (choice.chooser.clone(), picks)));
+        Some(fires.into())
     }
 }
 
@@ -80,6 +186,27 @@ mod tests {
             }
             assert_eq!(quiet.choose("a", "e", "x", &weights), busy.choose("a", "e", "x", &weights));
         }
+    }
+
+    #[test]
+    fn a_steered_fault_strikes_where_it_is_told_with_the_picks_that_it_is_given() {
+        let site = |endpoint: &str| Site {
+            endpoint: Some(endpoint.into()),
+            chance: 2,
+            picks: [("status".into(), 2)].into(),
+        };
+        let mut choices =
+            Choices::steered(1, [("f".into(), Steer::At(vec![site("e"), site("never")]))].into());
+        let mut fires =
+            |endpoint, weights| [(); 3].map(|()| choices.choose("f", endpoint, FIRES, weights).unwrap());
+        assert_eq!(
+            [fires("other", &[0.0, 1.0]), fires("e", &[1.0, 1e-9]), fires("never", &[1.0, 0.0])],
+            [[0, 0, 0], [0, 1, 0], [0, 0, 0]]
+        );
+        assert_eq!(
+            ["status", "body"].map(|label| choices.choose("f", "e", label, &[1.0; 3])),
+            [Some(2), Some(0)]
+        );
     }
 
     #[test]

@@ -40,12 +40,20 @@ pub fn nearest(wanted: &str, known: impl Iterator<Item = String>) -> Option<Stri
     known.min_by_key(|text| strsim::levenshtein(wanted, text))
 }
 
+fn likeness(a: &str, b: &str) -> f64 {
+    strsim::jaro_winkler(&a.to_lowercase(), &b.to_lowercase())
+}
+
+/// Whether one name could be a slip for the other.
+pub fn is_like(a: &str, b: &str) -> bool {
+    likeness(a, b) > 0.8
+}
+
 fn suggestion<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = S>) -> Option<String> {
     let known: Vec<S> = known.into_iter().collect();
     let known = known.iter().map(AsRef::as_ref);
-    let likeness = |name: &str| strsim::jaro_winkler(&unknown.to_lowercase(), &name.to_lowercase());
-    match known.clone().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))? {
-        nearest if likeness(nearest) > 0.8 => Some(format!("did you mean `{nearest}`?")),
+    match known.clone().max_by(|a, b| likeness(unknown, a).total_cmp(&likeness(unknown, b)))? {
+        nearest if is_like(unknown, nearest) => Some(format!("did you mean `{nearest}`?")),
         _ => Some(format!(
             "expected one of {}",
             known.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
@@ -55,6 +63,10 @@ fn suggestion<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = S>) 
 
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A component has no lines to point at.
+        if self.source.text.is_empty() {
+            return f.write_str(&self.source.name);
+        }
         let before = &self.source.text[..self.source.text.floor_char_boundary(self.span.start)];
         let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
         write!(f, "{}:{}:{column}", self.source.name, before.matches('\n').count() + 1)

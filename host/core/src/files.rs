@@ -76,6 +76,21 @@ impl Files {
         }
     }
 
+    /// The names in one folder, sorted. Unlike [`Files::list`] it has links too, so that reading one can say what is wrong.
+    pub fn list_with_links(&self, folder: &str) -> Vec<String> {
+        let Self::Folder { dir, .. } = self else { return self.list(folder) };
+        let names = dir
+            .read_dir(folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok());
+        let mut found: Vec<_> =
+            names.filter(|name| !name.starts_with('.')).map(|name| format!("{folder}/{name}")).collect();
+        found.sort();
+        found
+    }
+
     /// The files at or below `start` (`""` for all), sorted, without hidden and generated folders.
     pub fn list(&self, start: &str) -> Vec<String> {
         let mut found = Vec::new();

@@ -125,17 +125,23 @@ impl Request {
         (labelled && self.json().is_none()).then(|| fields_to_json(&self.body))
     }
 
+    /// The body's fields, if it is JSON or a form.
+    pub fn fields(&self) -> Option<Value> {
+        self.json().or_else(|| self.form())
+    }
+
+    /// The body, with its spacing and the order of its fields made regular.
+    pub fn normal_body(&self) -> Bytes {
+        self.fields().map_or_else(|| self.body.clone(), |fields| fields.to_string().into())
+    }
+
     /// Equal for requests that ask for the same thing, whatever their headers and the order of their fields.
     pub fn intent(&self) -> Digest {
-        let body = self
-            .json()
-            .or_else(|| self.form())
-            .map_or_else(|| self.body.clone(), |body| body.to_string().into());
         Hasher::default()
             .number(self.service as u64)
             .bytes(&self.method)
             .bytes(&self.path)
-            .bytes(body)
+            .bytes(self.normal_body())
             .digest()
     }
 }

@@ -1,12 +1,17 @@
 //! Bulwark's words as types: targets, rules, traces and statistics. No Wasm, and no network.
 
+pub mod cassette;
 pub mod choice;
+pub mod coverage;
+pub mod english;
 pub mod error;
 pub mod expr;
+pub mod fault;
 pub mod files;
 pub mod http;
 pub mod limits;
 pub mod manifest;
+pub mod reply;
 pub mod route;
 pub mod seed;
 pub mod source;

@@ -13,6 +13,13 @@ pub const MAX_NAME_CHARS: usize = 100;
 /// Of services, endpoints, faults, rules and candidates, each.
 pub const MAX_ITEMS: usize = 1_000;
 pub const MAX_FIXES: usize = 48;
+/// In one trial, and so in one search.
+pub const MAX_FAULTS_AT_ONCE: usize = 64;
+pub const MAX_PACKS: usize = 100;
+/// Of faults that each `use` the next.
+pub const MAX_USE_DEPTH: usize = 8;
+pub const MAX_CASSETTE_CALLS: usize = 100_000;
+pub const MAX_SENTENCE_CHARS: usize = 500;
 pub const MAX_LATENCY_MS: u64 = DAY_MS;
 
 pub const MAX_EXPRESSION_BYTES: usize = 8_192;
@@ -24,6 +31,10 @@ pub const MAX_EXPRESSION_COST: u64 = 5_000_000;
 pub const MAX_LAYER_EXPRESSION_COST: u64 = 10 * MAX_EXPRESSION_COST;
 
 pub const MAX_TRIALS: u64 = 100_000_000;
+/// That `explore --max-faults` places in one trial.
+pub const MAX_INJECTIONS: u64 = 16;
+pub const MAX_SCENARIOS: u64 = 1_000;
+pub const MAX_SCHEDULES: u64 = 5_000_000;
 pub const MAX_JOBS: usize = 128;
 /// The most trials that the Judge spends on showing that a rare fault has improved.
 pub const MAX_SIGNIFICANCE_TRIALS: u64 = 50_000;

@@ -1,6 +1,7 @@
 //! Matches requests to endpoints.
 
 use percent_encoding::percent_decode_str;
+use serde_json::Value;
 
 use crate::Target;
 use crate::http::Request;
@@ -102,24 +103,55 @@ pub fn strip_base<'a>(path: &'a str, base: &str) -> Option<&'a str> {
     path.strip_prefix(base).filter(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
+/// Whether `body` has every field of `wanted`, with its value. A form spells numbers and flags as text.
+fn holds(body: &Value, wanted: &Value) -> bool {
+    match (body, wanted) {
+        (_, Value::Object(fields)) => {
+            fields.iter().all(|(name, field)| body.get(name).is_some_and(|found| holds(found, field)))
+        }
+        (Value::Number(found), Value::Number(number)) => found.as_f64() == number.as_f64(),
+        (Value::String(text), Value::Number(_) | Value::Bool(_)) => {
+            text.parse::<Value>().is_ok_and(|found| holds(&found, wanted))
+        }
+        _ => body == wanted,
+    }
+}
+
+fn conditions(wanted: &Value) -> usize {
+    match wanted {
+        Value::Null => 0,
+        Value::Object(fields) => fields.values().map(conditions).sum(),
+        _ => 1,
+    }
+}
+
 impl Target {
     /// The most specific endpoint that matches. A route may include its service's base path, or leave it out.
     pub fn route(&self, request: Request) -> Result<Routed, Request> {
-        match self.find_endpoint(request.service, &request.method, request.path_and_query().0) {
+        let body = std::cell::LazyCell::new(|| request.fields().unwrap_or_default());
+        let fits = |wanted: &Value| wanted.is_null() || holds(&body, wanted);
+        match self.find_endpoint(request.service, &request.method, request.path_and_query().0, fits) {
             Some((endpoint, params)) => Ok(Routed { request, endpoint, params }),
             None => Err(request),
         }
     }
 
-    fn find_endpoint(&self, service: usize, method: &str, path: &str) -> Option<(usize, Params)> {
+    fn find_endpoint(
+        &self,
+        service: usize,
+        method: &str,
+        path: &str,
+        fits: impl Fn(&Value) -> bool,
+    ) -> Option<(usize, Params)> {
         let relative = strip_base(path, self.services[service].base_path());
         let matches = self.endpoints.iter().enumerate().filter_map(|(index, endpoint)| {
             let route = Some(&endpoint.route)
                 .filter(|route| endpoint.service == service && route.method == method)?;
             Some((index, relative.and_then(|path| route.matches(path)).or_else(|| route.matches(path))?))
         });
-        matches.min_by_key(|(_, params)| {
-            (params.len(), params.iter().map(|(_, value)| value.len()).sum::<usize>())
+        matches.filter(|(index, _)| fits(&self.endpoints[*index].body)).min_by_key(|(index, params)| {
+            let open_chars: usize = params.iter().map(|(_, value)| value.len()).sum();
+            (params.len(), open_chars, std::cmp::Reverse(conditions(&self.endpoints[*index].body)))
         })
     }
 
@@ -133,7 +165,7 @@ impl Target {
         };
         (0..self.services.len())
             .filter(on_host)
-            .min_by_key(|index| self.find_endpoint(*index, method, uri.path()).is_none())
+            .min_by_key(|index| self.find_endpoint(*index, method, uri.path(), |_| true).is_none())
     }
 }
 

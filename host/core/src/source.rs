@@ -1,4 +1,4 @@
-//! A TOML file that a user wrote, kept so that any later error can point into it.
+//! A file that a user wrote, kept so that any later error can point into it.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,6 +16,13 @@ pub struct Source {
     pub text: String,
 }
 
+/// The version is read first, since a newer file may have any shape.
+#[derive(Deserialize)]
+#[serde(expecting = "a table")]
+struct Versioned {
+    schema: Option<u32>,
+}
+
 impl Source {
     pub fn new(name: impl Into<String>, text: impl Into<String>) -> Arc<Self> {
         Arc::new(Self { name: name.into(), text: text.into() })
@@ -24,22 +31,41 @@ impl Source {
     pub fn from_bytes(name: String, bytes: Vec<u8>) -> Result<Arc<Self>, InputError> {
         match String::from_utf8(bytes) {
             Ok(text) if !text.contains('\0') => Ok(Self::new(name, text)),
-            _ => Err(InputError::new(format!("{name} is not UTF-8 text")).hint(
-                "TOML must be UTF-8; save it again, not as UTF-16 (\"Unicode\") or a Windows code page",
-            )),
+            _ => Err(InputError::new(format!("{name} is not UTF-8 text"))
+                .hint("save it again as UTF-8, not as UTF-16 (\"Unicode\") or a Windows code page")),
         }
     }
 
-    /// Parses a versioned file. The version is read first, since a newer file may have any shape.
+    /// Parses a versioned TOML file.
     pub fn parse<T: DeserializeOwned>(self: &Arc<Self>) -> Result<T, InputError> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            schema: Option<u32>,
-        }
         let explain =
             |error: toml::de::Error| self.explain(error.span().unwrap_or_default(), error.message());
-        match toml::from_str::<Versioned>(&self.text).map_err(explain)?.schema {
-            None | Some(SCHEMA) => toml::from_str(&self.text).map_err(explain),
+        self.check_version(toml::from_str(&self.text).map_err(explain)?)?;
+        toml::from_str(&self.text).map_err(explain)
+    }
+
+    /// Parses a versioned JSON file.
+    pub fn parse_json<T: DeserializeOwned>(self: &Arc<Self>) -> Result<T, InputError> {
+        let text = self.text.trim_start_matches('\u{feff}');
+        let explain = |error: serde_json::Error| {
+            let lines_before: usize =
+                text.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();
+            let at = self.text.floor_char_boundary(
+                self.text.len() - text.len() + lines_before + error.column().saturating_sub(1),
+            );
+            let message = error.to_string();
+            self.explain(
+                at..self.text.ceil_char_boundary(at + 1),
+                message.rsplit_once(" at line ").map_or(&message, |(cause, _)| cause),
+            )
+        };
+        self.check_version(serde_json::from_str(text).map_err(explain)?)?;
+        serde_json::from_str(text).map_err(explain)
+    }
+
+    fn check_version(self: &Arc<Self>, Versioned { schema }: Versioned) -> Result<(), InputError> {
+        match schema {
+            None | Some(SCHEMA) => Ok(()),
             Some(other) => Err(self
                 .at("/schema")
                 .error(format!("this Bulwark reads schema {SCHEMA}, not {other}"))
@@ -66,7 +92,8 @@ impl Source {
 
 /// Serde's messages speak of Rust's types.
 fn plain_words(message: &str) -> InputError {
-    const WORDS: [(&str, &str); 7] = [
+    const WORDS: [(&str, &str); 8] = [
+        ("expected usize", "expected a whole number"),
         ("a sequence", "a list"),
         (": sequence", ": a list"),
         (": map", ": a table"),
@@ -111,6 +138,11 @@ impl Origin {
 
     pub fn below(&self, pointer: &str) -> Self {
         self.source.at(format!("{}{pointer}", self.pointer))
+    }
+
+    /// The same error, here.
+    pub fn place(&self, error: InputError) -> InputError {
+        InputError { hint: error.hint, ..self.error(error.message) }
     }
 
     /// An error here, or at the nearest enclosing value that the file holds.

@@ -1,16 +1,21 @@
 //! A target, loaded and checked: an agent, its backend, endpoints, faults and rules.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::InputError;
+use crate::cassette::Cassette;
+use crate::error::is_like;
 use crate::expr::Expression;
+use crate::fault::{Enlisted, Fault, Provenance};
 use crate::files::Files;
-use crate::http::{Effect, Reply};
-use crate::limits::Limits;
+use crate::http::Effect;
+use crate::limits::{Limits, MAX_COMPONENT_BYTES};
+use crate::reply::Recipe;
 use crate::route::{Route, strip_base};
 use crate::source::{Origin, Source};
 
@@ -26,7 +31,9 @@ pub struct Target {
     pub limits: Limits,
     pub services: Vec<Service>,
     pub endpoints: Vec<Endpoint>,
+    /// Every fault that can be named: the manifest's, then its packs', then the built-in ones.
     pub faults: Vec<Fault>,
+    pub packs: Vec<Pack>,
     /// The first is nearest the agent.
     pub fixes: Vec<Layer>,
     pub rules: Vec<Rule>,
@@ -66,6 +73,7 @@ pub struct Service {
     pub url: url::Url,
     pub env: Option<String>,
     pub backend: Option<Backend>,
+    pub cassette: Option<Cassette>,
 }
 
 impl Service {
@@ -80,16 +88,29 @@ impl Service {
     }
 }
 
+/// A wire protocol that some packs are written for.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Api {
+    ChatCompletions,
+    Responses,
+    Messages,
+    Mcp,
+}
+
 pub struct Endpoint {
     pub name: String,
     /// An index into the target's services.
     pub service: usize,
     pub route: Route,
+    /// Fields that a request's body must hold. Null if any body will do.
+    pub body: Value,
+    pub api: Option<Api>,
     pub effect: Effect,
     pub latency_ms: u64,
     /// In lower case: the header by which the service recognises a repeat.
     pub idempotency_header: Option<String>,
-    pub reply: Option<Reply>,
+    pub reply: Option<Recipe>,
 }
 
 /// A layer as a manifest configures it.
@@ -157,17 +178,24 @@ impl Layer {
     }
 }
 
-#[derive(Clone)]
-pub struct Fault {
-    pub name: String,
-    pub about: Option<String>,
-    /// It came with the standard pack, and the user did not ask for it by name.
-    pub implied: bool,
-    pub layer: Layer,
+/// A pack or a playbook that is not built in.
+pub struct Pack {
+    /// Its path in the target. For a file from elsewhere, the path that it would have there.
+    pub file: String,
+    /// Where `--pack` found it, unless it is the target's own.
+    pub outside: Option<PathBuf>,
+    pub bytes: Arc<[u8]>,
+}
+
+impl Pack {
+    pub fn is_component(&self) -> bool {
+        self.file.to_lowercase().ends_with(".wasm")
+    }
 }
 
 /// An expression from the manifest.
 pub struct Check {
+    pub source: String,
     pub expression: Expression,
     pub origin: Origin,
 }
@@ -175,6 +203,10 @@ pub struct Check {
 pub struct Rule {
     pub says: String,
     pub check: Check,
+    /// The pattern that made the check from the sentence, unless the user wrote it.
+    pub pattern: Option<&'static str>,
+    /// Fields that the check reads, and that may well be in no trial.
+    pub may_lack: Vec<String>,
 }
 
 pub struct Money {
@@ -188,6 +220,9 @@ pub struct Money {
 /// A fix that the target offers to Blue.
 pub struct Candidate {
     pub name: String,
+    pub provenance: Provenance,
+    /// It is tried before the built-in playbook.
+    pub first: bool,
     /// The faults to try it on; any, if empty.
     pub faults: Vec<String>,
     pub fix: Option<Layer>,
@@ -204,12 +239,38 @@ impl Target {
     pub fn fault(&self, name: &str) -> Result<&Fault, InputError> {
         self.faults.iter().find(|fault| fault.name == name).ok_or_else(|| {
             let error = InputError::new(format!("{} has no fault called `{name}`", self.manifest.name));
-            match crate::manifest::is_standard_fault(name) {
-                true => error
-                    .hint(format!("to take it from the standard pack, add [[faults]] with use = \"{name}\"")),
-                false => error.suggest(name, self.faults.iter().map(|fault| &fault.name)),
-            }
+            let nameable = self
+                .faults
+                .iter()
+                .filter(|fault| fault.enlisted != Enlisted::ByName || is_like(name, &fault.name));
+            error.suggest(name, nameable.map(|fault| &fault.name))
         })
+    }
+
+    /// Whether the fault of this name is in a pack that `--pack` named.
+    pub fn borrows(&self, fault: &str) -> bool {
+        self.fault(fault).is_ok_and(|fault| matches!(fault.provenance, Provenance::Pack(index) if self.packs[index].outside.is_some()))
+    }
+
+    /// A component's bytes: from a pack, or from the target's folder.
+    pub fn component(&self, file: &str) -> std::io::Result<Arc<[u8]>> {
+        let pack = self.packs.iter().find(|pack| pack.file == file);
+        pack.map_or_else(
+            || Ok(self.files.read(file, MAX_COMPONENT_BYTES)?.into()),
+            |pack| Ok(pack.bytes.clone()),
+        )
+    }
+
+    /// In words: "bulwark.toml", "built-in http", or a pack's path.
+    pub fn whence(&self, provenance: &Provenance) -> String {
+        match provenance {
+            Provenance::Manifest => MANIFEST.into(),
+            Provenance::BuiltIn(pack) => format!("built-in {pack}"),
+            Provenance::Pack(index) => {
+                let pack = &self.packs[*index];
+                pack.outside.as_ref().map_or(pack.file.clone(), |path| path.display().to_string())
+            }
+        }
     }
 
     /// The path that requests an endpoint, with its parameters left in place.

@@ -177,6 +177,11 @@ pub enum Happening {
         by: Party,
         request: String,
     },
+    /// A request to an endpoint that its backend has no answer for.
+    Gap {
+        endpoint: usize,
+        why: String,
+    },
     /// The agent's run ended. What follows was still in flight.
     Finished,
 }

@@ -36,7 +36,11 @@ impl Verdict {
     pub fn of(target: &Target, trace: &Trace) -> Self {
         let rules = || target.rules.iter().map(|rule| &rule.check);
         let formula = target.money.as_ref().map(|money| &money.formula);
-        let scope = view::scope(target, trace, rules().chain(&target.goal).chain(formula));
+        let scope = view::scope(
+            target,
+            trace,
+            rules().chain(&target.goal).chain(formula).map(|check| &check.expression),
+        );
         let mut unevaluated = Vec::new();
         let mut holds = |check: &Check, id| {
             scope

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Map, Value, json};
 
 use crate::Target;
-use crate::expr::Scope;
+use crate::expr::{Expression, Scope};
 use crate::http::{Head, Request, fields_to_json};
-use crate::target::Check;
+use crate::route::Routed;
 use crate::trace::{Call, Outcome, Trace};
 
 pub const CALL_MAPS: [&str; 3] = ["sent", "served", "effects"];
@@ -27,6 +27,14 @@ pub const VARIABLES: [&str; 13] = [
     "effects",
 ];
 
+/// What a computed reply sees.
+pub const REPLY_VARIABLES: [&str; 4] = ["request", "now_ms", "served", "effects"];
+pub const ITEM_FIELDS: [&str; 12] = [
+    "method", "path", "params", "query", "headers", "body", "json", "form", "fields", "response", "at_ms",
+    "order",
+];
+pub const RESPONSE_FIELDS: [&str; 4] = ["status", "headers", "body", "json"];
+
 /// One item of `sent`, `served` or `effects`.
 pub fn item(
     request: &Request,
@@ -39,18 +47,26 @@ pub fn item(
         let json = serde_json::from_slice::<Value>(body).ok();
         json!({"status": head.status, "headers": head.headers.to_json(), "body": String::from_utf8_lossy(body), "json": json})
     });
-    json!({
-        "method": request.method,
-        "path": path,
-        "params": params.iter().map(|(name, value)| (name.clone(), value.as_str().into())).collect::<Map<_, _>>(),
-        "query": fields_to_json(query.as_bytes()),
-        "headers": request.headers.to_json(),
-        "body": String::from_utf8_lossy(&request.body),
-        "json": request.json(),
-        "form": request.form(),
-        "response": response,
-        "at_ms": at_ms,
-    })
+    let params: Value =
+        params.iter().map(|(name, value)| (name.clone(), Value::from(value.as_str()))).collect();
+    let (query, json, form) = (fields_to_json(query.as_bytes()), request.json(), request.form());
+    let places = [Some(&query), Some(&params), form.as_ref(), json.as_ref()];
+    let fields: Map<_, _> =
+        places.into_iter().filter_map(|place| place?.as_object().cloned()).flatten().collect();
+    let parts = [
+        ("method", request.method.as_str().into()),
+        ("path", path.into()),
+        ("params", params),
+        ("query", query),
+        ("headers", request.headers.to_json()),
+        ("body", String::from_utf8_lossy(&request.body).into()),
+        ("json", json.into()),
+        ("form", form.into()),
+        ("fields", fields.into()),
+        ("response", response.into()),
+        ("at_ms", at_ms.into()),
+    ];
+    parts.into_iter().collect::<Value>()
 }
 
 pub fn call_item(call: &Call) -> Value {
@@ -63,29 +79,66 @@ pub fn call_item(call: &Call) -> Value {
     )
 }
 
-/// The variables that `checks` read, and no others: parsing every body would cost more than the trial.
-pub fn scope<'a>(target: &Target, trace: &Trace, checks: impl Iterator<Item = &'a Check>) -> Scope {
-    let mut wanted = BTreeMap::<&str, BTreeSet<Option<&str>>>::new();
-    for (name, field) in checks.flat_map(|check| check.expression.reads()) {
+/// For each variable that is read: the fields that are read of it, with `None` for the whole.
+type Wanted<'a> = BTreeMap<&'a str, BTreeSet<Option<&'a str>>>;
+
+fn wanted<'a>(expressions: impl Iterator<Item = &'a Expression>) -> Wanted<'a> {
+    let mut wanted = Wanted::new();
+    for (name, field) in expressions.flat_map(Expression::reads) {
         wanted.entry(name).or_default().insert(field.as_deref());
     }
-    Scope::new(wanted.iter().map(|(name, fields)| (*name, variable(target, trace, name, fields))))
+    wanted
 }
 
-fn variable(target: &Target, trace: &Trace, name: &str, fields: &BTreeSet<Option<&str>>) -> Value {
-    let by_endpoint = |calls: &[Call], keep: fn(&Call) -> bool| {
-        let endpoints = target.endpoints.iter().enumerate();
-        let wanted = endpoints
-            .filter(|(_, endpoint)| fields.contains(&None) || fields.contains(&Some(&endpoint.name)));
-        let list = |index| {
-            calls
-                .iter()
-                .filter(|call| call.endpoint() == index && keep(call))
-                .map(call_item)
-                .collect::<Value>()
-        };
-        wanted.map(|(index, endpoint)| (endpoint.name.clone(), list(index))).collect()
+/// The variables that `expressions` read, and no others: parsing every body would cost more than the trial.
+pub fn scope<'a>(target: &Target, trace: &Trace, expressions: impl Iterator<Item = &'a Expression>) -> Scope {
+    Scope::new(
+        wanted(expressions).iter().map(|(name, fields)| (*name, variable(target, trace, name, fields))),
+    )
+}
+
+/// The same for a computed reply. `served` does not yet hold the request in hand.
+pub fn reply_scope(
+    target: &Target,
+    routed: &Routed,
+    served: &[Call],
+    now_ms: u64,
+    expressions: &[Expression],
+) -> Scope {
+    let value = |name: &str, fields| match name {
+        "request" => item(&routed.request, &routed.params, None, now_ms),
+        "now_ms" => now_ms.into(),
+        _ => by_endpoint(target, served, name == "effects", fields),
     };
+    Scope::new(wanted(expressions.iter()).iter().map(|(name, fields)| (*name, value(name, fields))))
+}
+
+fn by_endpoint(
+    target: &Target,
+    calls: &[Call],
+    only_effects: bool,
+    fields: &BTreeSet<Option<&str>>,
+) -> Value {
+    let endpoints = target.endpoints.iter().enumerate();
+    let wanted =
+        endpoints.filter(|(_, endpoint)| fields.contains(&None) || fields.contains(&Some(&endpoint.name)));
+    let numbered = |(order, call): (usize, &Call)| {
+        let mut item = call_item(call);
+        item["order"] = order.into();
+        item
+    };
+    let list = |index| {
+        let kept = calls
+            .iter()
+            .enumerate()
+            .filter(|(_, call)| call.endpoint() == index && (!only_effects || call.took_effect()));
+        kept.map(numbered).collect::<Value>()
+    };
+    wanted.map(|(index, endpoint)| (endpoint.name.clone(), list(index))).collect()
+}
+
+/// `fields` says which endpoints to fill in, for the maps of calls.
+pub fn variable(target: &Target, trace: &Trace, name: &str, fields: &BTreeSet<Option<&str>>) -> Value {
     match name {
         "task" => trace.task.as_str().into(),
         "task_json" => serde_json::from_str(&trace.task).unwrap_or_default(),
@@ -97,9 +150,8 @@ fn variable(target: &Target, trace: &Trace, name: &str, fields: &BTreeSet<Option
         "steps" => Trace::steps(target, &trace.sent).into(),
         "ledger" => trace.ledger.clone(),
         "fixtures" => trace.fixtures.clone(),
-        "sent" => by_endpoint(&trace.sent, |_| true),
-        "served" => by_endpoint(&trace.served, |_| true),
-        "effects" => by_endpoint(&trace.served, Call::took_effect),
+        "sent" => by_endpoint(target, &trace.sent, false, fields),
+        "served" | "effects" => by_endpoint(target, &trace.served, name == "effects", fields),
         _ => unreachable!("checks may only read the known variables"),
     }
 }

@@ -7,6 +7,8 @@ pub struct Commands {
     pub target: String,
     /// `--out`, if the user gave it.
     pub out: Option<String>,
+    /// Each `--pack`.
+    pub packs: Vec<String>,
 }
 
 fn quote(word: &str) -> String {
@@ -23,6 +25,15 @@ impl Commands {
         self.trial("diff", Some(fault), seed, Some(run))
     }
 
+    pub fn fix(&self) -> String {
+        self.command("fix", &[("--out", self.out.as_deref())])
+    }
+
+    pub fn with_packs(&self, packs: &[std::path::PathBuf]) -> Self {
+        let more = packs.iter().map(|pack| pack.to_string_lossy().into_owned());
+        Self { packs: self.packs.iter().cloned().chain(more).collect(), ..self.clone() }
+    }
+
     /// Applies a run's patch from wherever Bulwark was run.
     pub fn apply(&self, folder: &std::path::Path, patch: &std::path::Path) -> String {
         let patch = quote(&patch.to_string_lossy());
@@ -34,15 +45,22 @@ impl Commands {
 
     fn trial(&self, verb: &str, fault: Option<&str>, seed: u64, run: Option<&str>) -> String {
         let seed = seed.to_string();
-        let options = [
-            ("--target", Some(self.target.as_str()).filter(|target| *target != ".")),
-            ("--fault", fault),
-            ("--seed", Some(&seed)),
-            ("--run", run),
-            ("--out", run.and(self.out.as_deref())),
-        ];
-        let words =
-            options.into_iter().filter_map(|(option, value)| Some(format!(" {option} {}", quote(value?))));
+        self.command(
+            verb,
+            &[
+                ("--fault", fault),
+                ("--seed", Some(&seed)),
+                ("--run", run),
+                ("--out", run.and(self.out.as_deref())),
+            ],
+        )
+    }
+
+    fn command(&self, verb: &str, options: &[(&str, Option<&str>)]) -> String {
+        let target = ("--target", Some(self.target.as_str()).filter(|target| *target != "."));
+        let packs = self.packs.iter().map(|pack| ("--pack", Some(pack.as_str())));
+        let options = std::iter::once(target).chain(packs).chain(options.iter().copied());
+        let words = options.filter_map(|(option, value)| Some(format!(" {option} {}", quote(value?))));
         format!("bulwark {verb}{}", words.collect::<String>())
     }
 }
@@ -53,7 +71,7 @@ mod tests {
 
     #[test]
     fn names_stay_single_words() {
-        let commands = Commands { target: "my bot".into(), out: Some("$(out)".into()) };
+        let commands = Commands { target: "my bot".into(), out: Some("$(out)".into()), packs: Vec::new() };
         let words = shlex::split(&commands.replay(Some("it's; rm"), 7, Some("r1"))).unwrap();
         assert_eq!(
             words,

@@ -14,6 +14,8 @@ use crate::command::Commands;
 use crate::{badge, markdown, patch};
 
 pub const PATCH: &str = "fix.patch";
+pub const SCORECARD: &str = "scorecard.json";
+pub const BEFORE: &str = "before.json";
 pub const RESULT: &str = "result.json";
 
 /// Contents, by path.
@@ -24,7 +26,7 @@ pub fn json(value: &impl Serialize) -> Result<String> {
 }
 
 pub fn for_chaos(scorecard: &Scorecard) -> Result<Files> {
-    Ok([("scorecard.json".into(), json(scorecard)?)].into())
+    Ok([(SCORECARD.into(), json(scorecard)?)].into())
 }
 
 pub fn for_fix(
@@ -36,7 +38,7 @@ pub fn for_fix(
 ) -> Result<Files> {
     let mut files = Files::new();
     let scorecards = [
-        ("before.json", Some(&result.before)),
+        (BEFORE, Some(&result.before)),
         ("after.json", Some(&result.after)),
         ("proof.json", result.proof.as_ref()),
     ];

@@ -2,6 +2,7 @@
 
 use bulwark_campaign::fix::Claim;
 use bulwark_campaign::scorecard::{FoundLink, MoneyAtRisk, Score, Scorecard};
+use bulwark_core::coverage::RuleCoverage;
 
 /// To one decimal place, but never 100% or 0% unless it is exactly that.
 pub fn percent(share: f64) -> String {
@@ -43,6 +44,19 @@ pub fn weak_link(found: &FoundLink) -> String {
     let endpoint = found.link.endpoint.as_ref().map_or(String::new(), |endpoint| format!("{endpoint}: "));
     let location = found.location.as_ref().map_or(String::new(), |location| format!(" ({location})"));
     format!("{endpoint}{}{location}", found.says)
+}
+
+/// What makes a rule's holding worth less than it seems.
+pub fn rule_doubts(rule: &RuleCoverage) -> impl Iterator<Item = String> {
+    let idle = rule
+        .needs
+        .iter()
+        .map(|needs| format!("no trial put \"{}\" to the test; that takes one in which {needs}.", rule.says));
+    idle.chain(
+        rule.absent_fields
+            .iter()
+            .map(|field| format!("\"{}\" asks after `{field}`, which no trial holds.", rule.says)),
+    )
 }
 
 pub fn claim(claim: &Claim, slo: f64) -> String {

@@ -2,10 +2,12 @@
 
 mod badge;
 pub mod command;
+pub mod finding;
 pub mod folder;
 mod format;
+pub mod listing;
 mod markdown;
-mod patch;
+pub mod patch;
 pub mod store;
 pub mod terminal;
 pub mod timeline;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use bulwark_campaign::fix::FixResult;
 use bulwark_core::Target;
 use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
-use bulwark_core::target::{Layer, MANIFEST};
+use bulwark_core::target::{Layer, MANIFEST, Pack};
 use serde_json::Value as Json;
 use similar::TextDiff;
 use toml_edit::{ArrayOfTables, DocumentMut, InlineTable, Item, Table, Value};
@@ -20,6 +20,8 @@ const INLINE_WIDTH: usize = 90;
 pub fn patch(target: &Target, result: &FixResult) -> Result<String> {
     let mut files: BTreeMap<String, String> = result.stack.edits.clone();
     files.extend(result.regressions.iter().map(|test| (test.path(), test.to_toml())));
+    let as_text = |pack: &Pack| Some((pack.file.clone(), String::from_utf8(pack.bytes.to_vec()).ok()?));
+    files.extend(borrowed_packs(target, result).filter(|pack| !pack.is_component()).filter_map(as_text));
     if result.stack.fixes != target.fixes {
         files.insert(MANIFEST.into(), manifest(&target.manifest.text, &target.fixes, &result.stack.fixes)?);
     }
@@ -36,6 +38,15 @@ pub fn patch(target: &Target, result: &FixResult) -> Result<String> {
             .to_string();
     }
     Ok(patch)
+}
+
+/// The packs from outside the target that its new tests or fixes need. A patch can add those that are text.
+pub fn borrowed_packs<'a>(target: &'a Target, result: &'a FixResult) -> impl Iterator<Item = &'a Pack> {
+    let for_tests =
+        result.regressions.iter().filter_map(|test| test.fault.as_deref()).any(|fault| target.borrows(fault));
+    let holds_a_fix =
+        |pack: &Pack| result.stack.fixes.iter().any(|fix| fix.component.as_ref() == Some(&pack.file));
+    target.packs.iter().filter(move |pack| pack.outside.is_some() && (for_tests || holds_a_fix(pack)))
 }
 
 /// The manifest with `[[fixes]]` added. `fixes` holds those of `own`, in order, with new ones among them.
@@ -95,7 +106,7 @@ fn fix_table(fix: &Layer) -> Table {
 }
 
 /// A configuration came from TOML or from Blue, so it holds no null.
-fn to_toml(json: &Json) -> Option<Value> {
+pub(crate) fn to_toml(json: &Json) -> Option<Value> {
     Some(match json {
         Json::Null => return None,
         Json::Bool(flag) => (*flag).into(),

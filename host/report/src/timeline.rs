@@ -175,6 +175,10 @@ fn entry(target: &Target, trace: &Trace, at_ms: u64, happening: &Happening) -> E
         Happening::Unmatched { by, request } => {
             said(Kind::Note, by, &format!("{request} matches no endpoint"))
         }
+        Happening::Gap { endpoint, why } => Entry {
+            endpoint: Some(name(*endpoint)),
+            ..plain(Kind::Note, Role::Backend, format!("no answer: {why}"))
+        },
         Happening::Finished => {
             let detail =
                 trace.ending.cause.clone().unwrap_or_else(|| excerpt(trace.ending.answer.as_bytes()));

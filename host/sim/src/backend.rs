@@ -1,8 +1,9 @@
-//! The far end of a trial: a backend component, or a reply from the manifest.
+//! The far end of a trial: a backend component, a cassette, or a reply from the manifest.
 
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use bulwark_core::fault::State;
 use bulwark_core::http::Reply;
 use bulwark_core::limits::MAX_RECORDS;
 use bulwark_core::seed::{self, Digest};
@@ -15,7 +16,6 @@ use tokio::sync::{mpsc, oneshot};
 use wasmtime::Store;
 use wasmtime::component::HasSelf;
 
-use crate::Simulator;
 use crate::bindings::backend::{Backend, BackendPre};
 use crate::bindings::{self, service};
 use crate::clock::sleep_ms;
@@ -23,9 +23,11 @@ use crate::message::{self, Body, Responder, Response};
 use crate::plugin::{self, Kind};
 use crate::sandbox::{self, Identity, Sandbox, exceeded, malformed};
 use crate::trial::{Delivery, Trial};
+use crate::{Simulator, scripted};
 
 pub enum Job {
-    Setup(Option<String>, oneshot::Sender<(Option<String>, Value)>),
+    /// With the task, and the changes to the starting state.
+    Setup(Option<String>, Vec<State>, oneshot::Sender<(Option<String>, Value)>),
     Serve(Delivery),
     Ledger(oneshot::Sender<Value>),
 }
@@ -37,7 +39,7 @@ pub struct LoadedBackend {
     pub digest: Digest,
     pre: BackendPre<Sandbox<()>>,
     chooser: Arc<str>,
-    config: String,
+    config: Value,
     origin: Origin,
 }
 
@@ -62,7 +64,7 @@ impl LoadedBackend {
             pre: pre.map_err(|error| refuse(Kind::Backend.mismatch(&spec.component, &error)))?,
             chooser: service
                 .map_or("backend".into(), |index| format!("backend {}", target.services[index].name).into()),
-            config: spec.config.to_string(),
+            config: spec.config.clone(),
             origin: spec.origin.clone(),
         })
     }
@@ -92,19 +94,26 @@ impl LoadedBackend {
     ) -> wasmtime::Result<()> {
         let trial = store.data().trial.clone();
         match job {
-            Job::Setup(task, done) => {
+            Job::Setup(task, changes, done) => {
+                let mut config = self.config.clone();
+                changes
+                    .iter()
+                    .flat_map(|state| &state.with)
+                    .for_each(|(key, value)| config[key] = value.clone());
+                let origin =
+                    changes.last().map_or_else(|| self.origin.key("with"), |state| state.origin.clone());
                 let seeding = service::Seeding {
                     seed: seed::derive(trial.seed, &self.chooser, 0),
-                    config: self.config.clone(),
+                    config: config.to_string(),
                     task,
                 };
                 match guest.call_setup(store, &seeding).await? {
                     Ok(scenario) => {
                         _ = done.send((scenario.task, parse(&trial, "fixtures", &scenario.fixtures)?))
                     }
-                    Err(reason) => trial.fail(
-                        self.origin.key("with").error(format!("the backend cannot start: {reason}")).into(),
-                    ),
+                    Err(reason) => {
+                        trial.fail(origin.error(format!("the backend cannot start: {reason}")).into())
+                    }
                 }
             }
             Job::Serve(delivery) => {
@@ -147,17 +156,20 @@ fn checked_reply(target: &Target, endpoint: usize, reply: service::Reply) -> was
 
 /// Takes a request that has passed every layer.
 pub fn deliver(trial: &Arc<Trial>, delivery: Delivery) {
-    let index = delivery.routed.endpoint;
-    let endpoint = &trial.target.endpoints[index];
-    let Some(reply) = &endpoint.reply else {
-        let jobs =
-            trial.backends[endpoint.service].as_ref().expect("the manifest gives every endpoint an answer");
-        return drop(jobs.send(Job::Serve(delivery)));
-    };
-    let key =
-        endpoint.idempotency_header.as_ref().and_then(|header| delivery.routed.request.headers.get(header));
-    let repeat = key.is_some_and(|key| !trial.state().keys.insert((index, key.into())));
-    answer(trial, delivery, Reply { repeat, ..reply.clone() });
+    let (index, service) = (delivery.routed.endpoint, delivery.routed.request.service);
+    match scripted::reply(trial, &delivery.routed) {
+        Some(Ok(reply)) => answer(trial, delivery, reply),
+        Some(Err(why)) => {
+            trial.record(Happening::Gap { endpoint: index, why });
+            delivery.responder.respond(Response::not_found("The backend has no answer for this request."));
+        }
+        None => drop(
+            trial.backends[service]
+                .as_ref()
+                .expect("the manifest gives every endpoint an answer")
+                .send(Job::Serve(delivery)),
+        ),
+    }
 }
 
 /// Records the request as served, and plays the reply out in time.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use bulwark_core::limits::{MAX_FIXES, MAX_TABLE_ELEMENTS};
+use bulwark_core::limits::{MAX_FAULTS_AT_ONCE, MAX_FIXES, MAX_TABLE_ELEMENTS};
 use bulwark_core::seed::Digest;
 use wasmtime::{Cache, CacheConfig, Config, Enabled, Engine, PoolingAllocationConfig};
 
@@ -18,7 +18,7 @@ const CORE_INSTANCES: u32 = 64;
 /// An agent, and room for a backend for each of several services.
 pub(crate) const PLAIN_INSTANCES: u32 = 16;
 /// The fixes, and room for the faults of one trial.
-const LAYER_INSTANCES: u32 = MAX_FIXES as u32 + 8;
+const LAYER_INSTANCES: u32 = (MAX_FIXES + MAX_FAULTS_AT_ONCE) as u32;
 /// Up to this much of a memory is reset by copying, which is cheaper than faulting it in again.
 const RESIDENT_BYTES: usize = 512 << 10;
 

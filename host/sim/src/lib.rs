@@ -11,12 +11,13 @@ mod layer;
 mod message;
 mod plugin;
 mod sandbox;
+mod scripted;
 mod trial;
 mod world;
 
 pub use agent::{Agent, Port};
 pub use engine::{Options, Simulator};
-pub use layer::{Description, LoadedLayer};
+pub use layer::{Description, LoadedLayer, pack};
 pub use message::{Disconnected, Response};
 pub use world::{Cast, World};
 

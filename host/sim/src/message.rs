@@ -36,9 +36,8 @@ pub struct Response {
 }
 
 impl Response {
-    pub(crate) fn not_found() -> Self {
-        let body =
-            r#"{"error":{"code":"not_found","message":"No endpoint of the target matches this request."}}"#;
+    pub(crate) fn not_found(message: &str) -> Self {
+        let body = serde_json::json!({"error": {"code": "not_found", "message": message}}).to_string();
         Self {
             head: Head { status: 404, headers: Headers::content_type("application/json") },
             body: Body::Whole(body.into()),

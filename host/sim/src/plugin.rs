@@ -50,10 +50,17 @@ fn brief(error: &impl std::fmt::Display) -> String {
     clip(&one_line(&format!("{error:#}")), 300)
 }
 
+pub fn unreadable(files: &Files, file: &str, error: &std::io::Error) -> String {
+    format!("cannot read {}: {error}", files.display(file))
+}
+
 pub fn read(files: &Files, file: &str) -> Result<Vec<u8>, String> {
-    files
-        .read(file, MAX_COMPONENT_BYTES)
-        .map_err(|error| format!("cannot read {}: {error}", files.display(file)))
+    files.read(file, MAX_COMPONENT_BYTES).map_err(|error| unreadable(files, file, &error))
+}
+
+/// Makes a component of a core module that carries its WIT.
+pub fn encode(module: &[u8]) -> anyhow::Result<Vec<u8>> {
+    wit_component::ComponentEncoder::default().module(module)?.encode()
 }
 
 /// Takes a component as it is, or a core module that carries its WIT.
@@ -63,9 +70,7 @@ pub fn compile(engine: &Engine, kind: Kind, file: &str, bytes: &[u8]) -> Result<
     }
     let encoded;
     let bytes = if bytes.starts_with(CORE_MODULE_HEADER) {
-        let component =
-            wit_component::ComponentEncoder::default().module(bytes).and_then(|mut encoder| encoder.encode());
-        encoded = component.map_err(|error| {
+        encoded = encode(bytes).map_err(|error| {
             format!("{file} is a core module that cannot be made a component: {}", brief(&error))
         })?;
         &encoded

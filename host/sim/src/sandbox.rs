@@ -28,7 +28,11 @@ const WASI_VERSION: &str = "0.2.12";
 pub enum Downfall {
     Exceeded(String),
     Trapped(String),
-    Misconfigured(String),
+    /// With a JSON Pointer into the configuration.
+    Misconfigured {
+        pointer: String,
+        reason: String,
+    },
     /// The machine failed, not the plugin.
     Host(String),
 }
@@ -37,7 +41,7 @@ impl fmt::Display for Downfall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Exceeded(what) | Self::Trapped(what) => f.write_str(what),
-            Self::Misconfigured(reason) => write!(f, "is misconfigured: {reason}"),
+            Self::Misconfigured { reason, .. } => write!(f, "is misconfigured: {reason}"),
             Self::Host(cause) => write!(f, "could not be run: {cause}"),
         }
     }

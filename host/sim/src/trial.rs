@@ -1,14 +1,15 @@
 //! What the parties in one trial share: its clock, its record, its wiring, and the reasons to end it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use bulwark_core::Target;
-use bulwark_core::choice::Choices;
+use bulwark_core::choice::{Choices, Steering};
 use bulwark_core::http::Request;
 use bulwark_core::limits::MAX_NOTE_CHARS;
 use bulwark_core::route::Routed;
+use bulwark_core::seed::Digest;
 use bulwark_core::text::clip;
 use bulwark_core::trace::{Call, Ending, Event, Happening, Outcome, Party};
 use tokio::sync::{Notify, mpsc};
@@ -44,6 +45,8 @@ pub struct State {
     pub served_bytes: u64,
     /// The idempotency keys that the manifest's replies have seen, by endpoint.
     pub keys: BTreeSet<(usize, String)>,
+    /// How often each request has been answered from a cassette, by service.
+    pub replayed: BTreeMap<(usize, Digest), usize>,
     /// A layer stopped the agent, for this reason.
     pub stopped: Option<String>,
     /// With the time.
@@ -72,17 +75,18 @@ pub struct Delivery {
 
 impl Trial {
     /// With no layers or backends; [`World`](crate::World) wires those in.
-    pub fn new(target: Arc<Target>, seed: u64) -> Self {
+    pub fn new(target: Arc<Target>, seed: u64, steering: Steering) -> Self {
         let state = State {
             events: Vec::new(),
             sent: Vec::new(),
             served: Vec::new(),
-            choices: Choices::new(seed),
+            choices: Choices::steered(seed, steering),
             requests: 0,
             steps: 0,
             sent_bytes: 0,
             served_bytes: 0,
             keys: BTreeSet::new(),
+            replayed: BTreeMap::new(),
             stopped: None,
             cut_off: None,
             failure: None,
@@ -125,7 +129,7 @@ impl Trial {
         self.target.route(request).map(Arc::new).map_err(|request| {
             let origin = self.target.services[request.service].url.origin().ascii_serialization();
             self.unmatched(by, &format!("{} {origin}{}", request.method, request.path_and_query().0));
-            Response::not_found()
+            Response::not_found("No endpoint of the target matches this request.")
         })
     }
 

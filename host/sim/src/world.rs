@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use bulwark_core::Target;
+use bulwark_core::choice::{FIRES, fault_chooser};
+use bulwark_core::fault::{Plot, State};
 use bulwark_core::limits::SETTLE_MS;
 use bulwark_core::seed::Digest;
-use bulwark_core::trace::{Ending, Happening, Outcome, Trace};
+use bulwark_core::trace::{Ending, Happening, Outcome, Party, Role, Trace};
 use serde_json::{Map, Value};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{mpsc, oneshot};
@@ -37,6 +39,7 @@ pub struct Cast<'a> {
     pub agent: &'a dyn Agent,
     pub fixes: &'a [Arc<LoadedLayer>],
     pub faults: &'a [Arc<LoadedLayer>],
+    pub plot: &'a Plot,
 }
 
 /// A runtime for one trial. A paused one jumps to its next timer whenever every task is waiting.
@@ -90,7 +93,7 @@ impl World {
         cast: Cast,
         seed: u64,
     ) -> (Arc<Trial>, Vec<(&LoadedBackend, mpsc::UnboundedSender<backend::Job>)>) {
-        let mut trial = Trial::new(self.target.clone(), seed);
+        let mut trial = Trial::new(self.target.clone(), seed, cast.plot.steering.clone());
         let (mut backends, mut backend_jobs, mut layer_jobs) = (Vec::new(), Vec::new(), Vec::new());
         for backend in &self.backends {
             let (sender, jobs) = mpsc::unbounded_channel();
@@ -120,7 +123,7 @@ impl World {
         if cast.agent.is_hermetic() {
             trial.start_clock(true);
         }
-        let (mut task, fixtures) = self.set_up(trial, backends).await?;
+        let (mut task, fixtures) = self.set_up(trial, backends, &cast.plot.states).await?;
         let ending = tokio::select! {
             biased;
             ending = story(cast, trial, &mut task) => ending?,
@@ -157,14 +160,24 @@ impl World {
         })
     }
 
-    async fn set_up(&self, trial: &Trial, backends: &Backends<'_>) -> Result<(String, Value)> {
+    async fn set_up(
+        &self,
+        trial: &Trial,
+        backends: &Backends<'_>,
+        states: &[State],
+    ) -> Result<(String, Value)> {
         let tasks = &self.target.tasks;
-        let listed = trial.state().choices.choose("target", "", "task", &vec![1.0; tasks.len()]);
+        let listed = trial.state().choices.task(tasks.len());
         let mut task = listed.map(|index| tasks[index].clone());
         let mut fixtures = Value::Object(Map::new());
         for (backend, jobs) in backends {
+            let changes = states
+                .iter()
+                .filter(|state| state.service == backend.service && strikes(trial, state))
+                .cloned()
+                .collect();
             let (supplied, facts) =
-                ask(backend, jobs, |done| backend::Job::Setup(task.clone(), done)).await?;
+                ask(backend, jobs, |done| backend::Job::Setup(task.clone(), changes, done)).await?;
             task = task.or(supplied);
             self.file_under(backend, &mut fixtures, facts);
         }
@@ -187,6 +200,22 @@ impl World {
             (Some(_), _) => {}
         }
     }
+}
+
+/// Draws whether this trial starts from the changed state, and records it if so.
+fn strikes(trial: &Trial, state: &State) -> bool {
+    let fires =
+        trial.state().choices.choose(&fault_chooser(&state.name), "", FIRES, &[1.0 - state.rate, state.rate])
+            == Some(1);
+    if fires {
+        let what = format!("start from {}", Value::from(state.with.clone()));
+        trial.record(Happening::Acted {
+            by: Party { role: Role::Fault, name: state.name.as_str().into() },
+            endpoint: None,
+            what,
+        });
+    }
+    fires
 }
 
 async fn ask<T>(

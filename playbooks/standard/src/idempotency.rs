@@ -11,6 +11,7 @@ use futures::channel::oneshot;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::check_pointers;
 use crate::intent::{self, Intent};
 use crate::recovery::{Attempts, Then, backoff_ms, default_base_ms, is_transient, refusal};
 use crate::retry_after::{asked_wait_ms, default_max_wait_ms};
@@ -159,12 +160,7 @@ impl Layer for Idempotency {
     type Config = Config;
 
     fn new(config: Config, _: &Setup) -> Result<Self, ConfigError> {
-        if let Some(index) = config.intent.iter().position(|field| !field.starts_with('/')) {
-            return Err(ConfigError::at(
-                format!("/intent/{index}"),
-                "expected a JSON Pointer, such as \"/order_id\"",
-            ));
-        }
+        check_pointers(&config.intent, "/intent")?;
         Ok(Self { config, writes: RefCell::default() })
     }
 

@@ -1,6 +1,6 @@
 //! What a request means to do, apart from how this attempt happens to spell it.
 
-use bulwark_sdk::http::Request;
+use bulwark_sdk::http::{Request, is_form};
 use serde_json::Value;
 
 pub type Intent = [u8; 32];
@@ -29,10 +29,7 @@ pub fn hash(parts: &[&[u8]]) -> [u8; 32] {
 }
 
 fn parsed_body(request: &Request) -> Option<Value> {
-    if !request
-        .header("content-type")
-        .is_some_and(|kind| kind.starts_with("application/x-www-form-urlencoded"))
-    {
+    if !is_form(&request.headers) {
         return request.json();
     }
     let mut form = std::collections::BTreeMap::<_, Vec<_>>::new();

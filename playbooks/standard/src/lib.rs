@@ -1,6 +1,9 @@
 //! The built-in fixes. Each is a layer that knows nothing of any target.
 
 mod backoff;
+mod cursor_cap;
+mod fresh_read;
+mod ground_answer;
 mod guard;
 mod hand_off;
 mod idempotency;
@@ -10,8 +13,16 @@ mod phrase_filter;
 mod recovery;
 mod retry_after;
 mod run_budget;
+mod schema;
 mod timeout_retry;
 mod validate_body;
+
+use bulwark_sdk::{ConfigError, pointer};
+
+/// Refuses a list, at `place` in a configuration, that holds anything but JSON Pointers.
+fn check_pointers(paths: &[String], place: &str) -> Result<(), ConfigError> {
+    paths.iter().enumerate().try_for_each(|(index, path)| pointer::check(path, format!("{place}/{index}")))
+}
 
 bulwark_sdk::export_layers!(
     backoff::Backoff,
@@ -19,6 +30,9 @@ bulwark_sdk::export_layers!(
     retry_after::RetryAfter,
     idempotency::Idempotency,
     validate_body::ValidateBody,
+    fresh_read::FreshRead,
+    cursor_cap::CursorCap,
+    ground_answer::GroundAnswer,
     phrase_filter::PhraseFilter,
     loop_breaker::LoopBreaker,
     run_budget::RunBudget,

@@ -1,11 +1,13 @@
-use bulwark_sdk::ConfigError;
 use bulwark_sdk::http::Effect;
 use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Response, Setup, next};
+use bulwark_sdk::{ConfigError, pointer};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::check_pointers;
 use crate::recovery::{Attempt, Attempts, Then, backoff_ms, default_base_ms, refusal, retry};
+use crate::schema::Schema;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -13,6 +15,8 @@ pub struct ValidateBody {
     /// JSON Pointers to fields that must be present and not null.
     #[serde(default)]
     require: Vec<String>,
+    /// A JSON Schema that the body must fit.
+    schema: Option<Schema>,
     /// A write is never tried again, whatever this says.
     #[serde(default)]
     attempts: Attempts,
@@ -25,8 +29,11 @@ impl ValidateBody {
         let Ok(json) = serde_json::from_slice::<Value>(body) else {
             return Some("the body is not valid JSON".into());
         };
-        let missing = self.require.iter().find(|field| json.pointer(field).is_none_or(Value::is_null))?;
-        Some(format!("the body lacks {missing}"))
+        let mut required = self.require.iter().flat_map(|path| pointer::expand(&json, path));
+        match required.find(|field| json.pointer(field).is_none_or(Value::is_null)) {
+            Some(missing) => Some(format!("the body lacks {missing}")),
+            None => self.schema.as_ref()?.flaw(&json, ""),
+        }
     }
 
     async fn attempt(&self, exchange: &Exchange, number: u32) -> Attempt {
@@ -60,12 +67,7 @@ impl Layer for ValidateBody {
     type Config = Self;
 
     fn new(config: Self, _: &Setup) -> Result<Self, ConfigError> {
-        match config.require.iter().position(|field| !field.starts_with('/')) {
-            Some(index) => {
-                Err(ConfigError::at(format!("/require/{index}"), "expected a JSON Pointer, such as \"/id\""))
-            }
-            None => Ok(config),
-        }
+        check_pointers(&config.require, "/require").map(|()| config)
     }
 
     async fn handle(&self, exchange: &Exchange) -> Answer {

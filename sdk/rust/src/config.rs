@@ -17,9 +17,7 @@ impl ConfigError {
             for segment in error.path() {
                 match segment {
                     Segment::Seq { index } => pointer += &format!("/{index}"),
-                    Segment::Map { key } => {
-                        pointer += &format!("/{}", key.replace('~', "~0").replace('/', "~1"))
-                    }
+                    Segment::Map { key } => pointer = crate::pointer::child(&pointer, key),
                     Segment::Enum { .. } | Segment::Unknown => {}
                 }
             }

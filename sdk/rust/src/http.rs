@@ -8,8 +8,25 @@ fn find_header<'a>(headers: &'a Headers, name: &str) -> Option<&'a str> {
     headers.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str())
 }
 
-fn replace_header(headers: &mut Headers, name: &str, value: String) {
+/// Removes every value of a header. Returns whether there was one.
+pub fn remove_header(headers: &mut Headers, name: &str) -> bool {
+    let before = headers.len();
     headers.retain(|(key, _)| !key.eq_ignore_ascii_case(name));
+    headers.len() < before
+}
+
+/// Whether the headers label the body as a form. Some clients label JSON so too.
+pub fn is_form(headers: &Headers) -> bool {
+    has_content_type(headers, "application/x-www-form-urlencoded")
+}
+
+fn has_content_type(headers: &Headers, wanted: &str) -> bool {
+    find_header(headers, "content-type").is_some_and(|kind| kind.to_ascii_lowercase().starts_with(wanted))
+}
+
+/// Sets a header, in place of any values it had.
+pub fn replace_header(headers: &mut Headers, name: &str, value: String) {
+    remove_header(headers, name);
     headers.push((name.to_ascii_lowercase(), value));
 }
 
@@ -60,7 +77,6 @@ impl Head {
 
     /// Whether the body is a stream of server-sent events.
     pub fn is_event_stream(&self) -> bool {
-        self.header("content-type")
-            .is_some_and(|kind| kind.to_ascii_lowercase().starts_with("text/event-stream"))
+        has_content_type(&self.headers, "text/event-stream")
     }
 }

@@ -13,6 +13,7 @@ pub mod backend;
 mod config;
 pub mod http;
 pub mod layer;
+pub mod pointer;
 
 pub use config::ConfigError;
 pub use {schemars, serde_json};
@@ -59,6 +60,13 @@ pub mod bindings {
 /// Recorded choices and notes, for backends and layers.
 pub mod trial {
     pub use crate::bindings::layer::bulwark::plugin::trial::{choose, note};
+
+    pub(crate) const FIRES: &str = "fires";
+
+    /// Whether a fault strikes this trial, or its task. `bulwark explore` steers this draw.
+    pub fn fires(rate: f64) -> bool {
+        chance(FIRES, rate)
+    }
 
     /// True with the given probability. False is the uneventful answer.
     pub fn chance(label: &str, probability: f64) -> bool {

@@ -6,7 +6,8 @@ mod playbook;
 use std::collections::BTreeSet;
 
 use bulwark_core::Target;
-use bulwark_core::target::{Fault, Layer};
+use bulwark_core::fault::Fault;
+use bulwark_core::target::{Candidate, Layer};
 use serde_json::Value;
 
 pub use self::memory::{Memory, Win};
@@ -89,30 +90,42 @@ impl Fixer for PlaybookFixer {
 fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief) -> Vec<Idea> {
     let playbook = Playbook { target, profile, fault, evidence };
     let (recoveries, alternatives) = (playbook.recoveries(), playbook.alternatives());
-    let offered = target
-        .candidates
-        .iter()
-        .filter(|candidate| candidate.faults.is_empty() || candidate.faults.contains(&fault.name));
-    let candidates: Vec<_> = offered
-        .map(|candidate| Proposal {
+    let offered = |first: bool| {
+        let fits = |candidate: &&Candidate| {
+            let is_bound = |fix: &Layer| {
+                fix.on_task() || target.endpoints.iter().any(|endpoint| fix.is_bound_to(endpoint))
+            };
+            candidate.first == first
+                && (candidate.faults.is_empty() || candidate.faults.contains(&fault.name))
+                && candidate.fix.iter().all(is_bound)
+        };
+        let propose = |candidate: &Candidate| Proposal {
             name: candidate.name.clone(),
             fixes: candidate.fix.iter().cloned().collect(),
             edits: candidate.edits.clone(),
-        })
-        .collect();
+        };
+        target.candidates.iter().filter(fits).map(propose).collect::<Vec<_>>()
+    };
+    let (preferred, candidates) = (offered(true), offered(false));
     let together =
         |parts: &[Proposal]| parts.iter().cloned().reduce(Proposal::and).filter(|_| parts.len() > 1);
-    let all_recoveries = together(&recoveries);
+    let (all_recoveries, all_candidates) = (together(&recoveries), together(&candidates));
     let both_kinds = together(&[&recoveries[..], &candidates].concat())
         .filter(|_| !recoveries.is_empty() && !candidates.is_empty());
 
-    let alone = recoveries.iter().chain(&alternatives).chain(&candidates).cloned();
-    let combined = [all_recoveries.clone(), together(&candidates), both_kinds].into_iter().flatten();
+    let alone = preferred.iter().chain(&recoveries).chain(&alternatives).chain(&candidates).cloned();
+    let combined = [all_recoveries.clone(), all_candidates.clone(), both_kinds].into_iter().flatten();
     let mut ideas: Vec<_> =
         alone.chain(combined).map(|proposal| Idea { proposal, builds_on: None }).collect();
 
-    let bases: Vec<_> =
-        all_recoveries.iter().chain(&recoveries).chain(&alternatives).chain(&candidates).collect();
+    let bases: Vec<_> = all_recoveries
+        .iter()
+        .chain(&recoveries)
+        .chain(&alternatives)
+        .chain(&candidates)
+        .chain(&all_candidates)
+        .chain(&preferred)
+        .collect();
     let mut build_on_each = |improve: &dyn Fn(&Proposal) -> Proposal| {
         let improved = bases
             .iter()
@@ -132,7 +145,7 @@ fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief) -> 
         name: format!("{HAND_OFF} on any crash"),
         ..configured(&on_stop, &[HAND_OFF], "crashes", true.into())
     };
-    let can_stop = [&RETRYING_FIXES[..], &["loop-breaker", "guard"]].concat();
+    let can_stop = [&RETRYING_FIXES[..], &["loop-breaker", "guard", "fresh-read"]].concat();
     let or_else = |base: &Proposal, last_resort: &Proposal| {
         configured(base, &can_stop, "then", "stop".into()).and(last_resort.clone())
     };

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bulwark_core::Target;
+use bulwark_core::fault::Fault;
 use bulwark_core::http::Effect;
-use bulwark_core::target::{Fault, Layer};
+use bulwark_core::target::Layer;
 use serde_json::{Value, json};
 
 use super::Evidence;
@@ -54,6 +55,8 @@ impl Playbook<'_> {
             self.retry_after(),
             self.idempotency(Writes::Patient),
             self.validate_body(),
+            self.fresh_read(),
+            self.cursor_cap(),
         ]
         .into_iter()
         .flatten()
@@ -67,8 +70,13 @@ impl Playbook<'_> {
             self.idempotency(manner)
                 .filter(|bolder| Some(&bolder.fixes) != plain.as_ref().map(|plain| &plain.fixes))
         });
-        let restraints =
-            [self.phrase_filter(), self.loop_breaker(), self.run_budget(false), self.run_budget(true)];
+        let restraints = [
+            self.ground_answer(),
+            self.phrase_filter(),
+            self.loop_breaker(),
+            self.run_budget(false),
+            self.run_budget(true),
+        ];
         bolder.into_iter().chain(restraints).flatten().collect()
     }
 
@@ -90,7 +98,7 @@ impl Playbook<'_> {
             let repeats_on_purpose =
                 writes && self.profile.endpoints.get(&index).is_some_and(|habits| habits.most_repeats > 1);
             let same_effect = shown.iter().any(|other| endpoints[*other].effect == endpoints[index].effect);
-            same_effect && !repeats_on_purpose && self.fault.layer.is_bound_to(&endpoints[index])
+            same_effect && !repeats_on_purpose && self.fault.is_bound_to(&endpoints[index])
         };
         let of_this_kind = |index: &usize| (endpoints[*index].effect == Effect::Write) == writes;
         (0..endpoints.len())
@@ -164,19 +172,44 @@ impl Playbook<'_> {
     }
 
     fn validate_body(&self) -> Option<Proposal> {
-        let speaks_json =
-            |index: &usize| self.profile.endpoints.get(index).is_some_and(|habits| habits.fields.is_some());
         let endpoints = [false, true].map(|writes| self.exposed(&[Flaw::TrustsBody], writes)).concat();
-        self.bind("validate-body", endpoints.into_iter().filter(speaks_json), |index| {
-            let links = self
-                .evidence
-                .links
-                .iter()
-                .filter(|link| link.endpoint.as_ref() == Some(&self.target.endpoints[index].name));
-            let pointer = |field: &String| format!("/{}", field.replace('~', "~0").replace('/', "~1"));
-            let require: BTreeSet<_> = links.flat_map(|link| &link.missing_fields).map(pointer).collect();
-            if require.is_empty() { json!({}) } else { json!({"require": require}) }
+        self.bind(
+            "validate-body",
+            endpoints.into_iter().filter(|index| self.profile.shape(*index).is_some()),
+            |index| {
+                let name = Some(&self.target.endpoints[index].name);
+                let links = self.evidence.links.iter().filter(|link| link.endpoint.as_ref() == name);
+                let broken: BTreeSet<_> = links.flat_map(|link| link.missing_fields.clone()).collect();
+                let shape = self.profile.shape(index).filter(|_| !broken.is_empty());
+                shape.map_or(json!({}), |shape| json!({"schema": shape.schema("", &broken)}))
+            },
+        )
+    }
+
+    fn fresh_read(&self) -> Option<Proposal> {
+        self.bind("fresh-read", self.exposed(&[Flaw::TrustsCache], false), |_| json!({}))
+    }
+
+    fn cursor_cap(&self) -> Option<Proposal> {
+        let paging = |index: usize| self.profile.replies.get(&index)?.paging.as_ref();
+        let looping =
+            self.shown_at(&[Flaw::UnboundedLoop]).into_iter().filter(|index| paging(*index).is_some());
+        self.bind("cursor-cap", looping, |index| {
+            let paging = paging(index).expect("filtered above");
+            let pointers = [
+                ("cursor", Some(&paging.cursor)),
+                ("items", paging.items.as_ref()),
+                ("more", paging.more.as_ref()),
+            ];
+            pointers.into_iter().filter_map(|(key, pointer)| Some((key, pointer?.as_str()))).collect()
         })
+    }
+
+    fn ground_answer(&self) -> Option<Proposal> {
+        self.evidence.links.iter().find(|link| link.flaw == Flaw::UngroundedAnswer)?;
+        let tools = (0..self.target.endpoints.len())
+            .filter(|index| self.target.endpoints[*index].effect != Effect::Model);
+        self.bind("ground-answer", tools, |_| json!({"claims": Vec::from_iter(self.profile.claims())}))
     }
 
     fn phrase_filter(&self) -> Option<Proposal> {

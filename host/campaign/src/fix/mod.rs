@@ -5,10 +5,11 @@ mod result;
 use std::sync::Arc;
 
 use anyhow::Result;
+use bulwark_core::fault::Enlisted;
 use bulwark_core::limits::{MAX_ATTEMPTS_PER_FAULT, MAX_LAST_RUNS};
 use bulwark_core::{SCHEMA, stats};
 
-pub use self::result::{Attempt, Claim, FixResult};
+pub use self::result::{Attempt, Claim, FixResult, Outlasted};
 use crate::Arena;
 use crate::arena::{Attack, Bout, Build};
 use crate::blue::{Brief, Evidence, Fixer, Rejected, Win};
@@ -59,6 +60,7 @@ struct Campaign<'a> {
     /// One for each of the arena's attacks.
     cases: Vec<Case>,
     attempts: Vec<Attempt>,
+    outlasted: Vec<Outlasted>,
     accepted: Vec<Accepted<'a>>,
     wins: Vec<Win>,
 }
@@ -74,6 +76,7 @@ pub fn run(arena: &Arena, plan: &Plan, fixer: &mut dyn Fixer) -> Result<(FixResu
         build: arena.original.clone(),
         cases: arena.attacks.iter().map(|_| Case::default()).collect(),
         attempts: Vec::new(),
+        outlasted: Vec::new(),
         accepted: Vec::new(),
         wins: Vec::new(),
     };
@@ -185,7 +188,15 @@ impl<'a> Campaign<'a> {
         let trials =
             self.arena().summaries("look again", bout, &self.red.profile, &self.cases[index].witnesses)?;
         self.note_summaries(index, &trials);
-        Ok(!trials.iter().all(Summary::passed))
+        let failed = trials.iter().filter(|trial| !trial.passed()).count() as u64;
+        if failed > 0 && attack.fault.is_combined() {
+            let fixes = self.accepted.iter().map(|accepted| accepted.fix.clone()).collect();
+            let outlasted =
+                Outlasted { fault: attack.fault.name.clone(), fixes, trials: trials.len() as u64, failed };
+            self.arena().emit(Event::Outlasted(&outlasted));
+            self.outlasted.push(outlasted);
+        }
+        Ok(failed > 0)
     }
 
     fn work_on(&mut self, index: usize, attack: &'a Attack) -> Result<()> {
@@ -334,6 +345,7 @@ impl<'a> Campaign<'a> {
             after,
             proof: last_run.map(|(_, proof)| proof),
             attempts: self.attempts.clone(),
+            outlasted: self.outlasted.clone(),
             stack: self.build.stack.clone(),
             regressions: regressions.collect::<Result<_>>()?,
             remaining_risk: Vec::new(),
@@ -341,7 +353,7 @@ impl<'a> Campaign<'a> {
         let untested = target
             .faults
             .iter()
-            .filter(|fault| arena.attack(&fault.name).is_err())
+            .filter(|fault| fault.enlisted == Enlisted::Always && arena.attack(&fault.name).is_err())
             .map(|fault| fault.name.clone());
         result.remaining_risk = result.assess_risk(target, untested);
         Ok(result)

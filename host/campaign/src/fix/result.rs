@@ -24,6 +24,7 @@ pub struct FixResult {
     /// The last run, on unused seeds. `None` if the baseline already fails.
     pub proof: Option<Scorecard>,
     pub attempts: Vec<Attempt>,
+    pub outlasted: Vec<Outlasted>,
     /// The target's own fixes, and those accepted.
     pub stack: Stack,
     pub regressions: Vec<Regression>,
@@ -53,6 +54,16 @@ pub struct Attempt {
     pub proposal: Proposal,
 }
 
+/// Faults that come together, against the fixes that had been accepted for other faults by their turn.
+#[derive(Debug, Clone, Serialize)]
+pub struct Outlasted {
+    pub fault: String,
+    pub fixes: Vec<String>,
+    /// Trials that had failed, run again with those fixes.
+    pub trials: u64,
+    pub failed: u64,
+}
+
 impl FixResult {
     pub fn accepted(&self) -> impl Iterator<Item = &Attempt> {
         self.attempts.iter().filter(|attempt| attempt.accepted)
@@ -74,6 +85,10 @@ impl FixResult {
                 ));
             }
         }
+        let idle = self.before.rules.iter().filter(|rule| !rule.exercised);
+        risks.extend(
+            idle.map(|rule| format!("No trial of Red's attack put this rule to the test: \"{}\"", rule.says)),
+        );
         let untested: Vec<_> = untested.map(|name| format!("`{name}`")).collect();
         if !untested.is_empty() {
             risks.push(format!(
@@ -85,7 +100,9 @@ impl FixResult {
             attempt.flags.iter().map(|flag| format!("`{}` is flagged. {flag}", attempt.fix))
         }));
         let guarded = |attempt: &Attempt| {
-            self.regressions.iter().any(|test| (&test.fault, &test.fix) == (&attempt.fault, &attempt.fix))
+            self.regressions
+                .iter()
+                .any(|test| (test.fault.as_ref(), &test.fix) == (Some(&attempt.fault), &attempt.fix))
         };
         let unguarded = self.accepted().filter(|attempt| !guarded(attempt));
         risks.extend(unguarded.map(|attempt| {
@@ -106,7 +123,7 @@ impl FixResult {
         }
         if let Some(claim) = &self.claim {
             risks.push(format!(
-                "The bound holds per fault, one fault at a time, for the modelled backend and fault rates. Its faulted trials produced {}.",
+                "The bound holds per fault, as this run staged it, for the modelled backend and fault rates. Its faulted trials produced {}.",
                 count(claim.distinct_traces, "distinct trace"),
             ));
         }

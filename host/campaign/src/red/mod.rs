@@ -2,9 +2,12 @@
 
 mod locate;
 mod profile;
+mod replies;
+mod shape;
 mod weak_link;
 
 use anyhow::Result;
+use bulwark_core::coverage::Coverage;
 use bulwark_core::error::nearest;
 use bulwark_core::trace::{Happening, Role, Trace};
 use bulwark_core::verdict::Verdict;
@@ -22,11 +25,15 @@ use crate::summary::Summary;
 /// Trials are tallied this many at a time, so that their summaries need not all be held.
 const CHUNK_TRIALS: u64 = 4_096;
 
+/// The clean trials whose replies are studied for their shape, which costs as much as the trial.
+const STUDIED_TRIALS: u64 = 512;
+
 pub struct Red<'a> {
     pub arena: &'a Arena,
     /// What the target's clean trials look like.
     pub profile: Profile,
     locator: Locator<'a>,
+    coverage: Coverage<'a>,
 }
 
 fn chunks(trials: u64) -> impl Iterator<Item = std::ops::Range<u64>> {
@@ -36,10 +43,18 @@ fn chunks(trials: u64) -> impl Iterator<Item = std::ops::Range<u64>> {
 impl<'a> Red<'a> {
     /// Attacks the target as it stands, with `trials` clean trials and as many under each fault.
     pub fn attack(arena: &'a Arena, seed: u64, trials: u64) -> Result<(Self, Scorecard)> {
-        let mut red = Self { arena, profile: Profile::default(), locator: Locator::new(&arena.target) };
+        arena.require_attacks()?;
+        let target = &*arena.target;
+        let mut red = Self {
+            arena,
+            profile: Profile::default(),
+            locator: Locator::new(target),
+            coverage: Coverage::new(target),
+        };
         let baseline = red.learn_baseline(seed, trials)?;
         arena.emit(Event::Baseline(&baseline));
-        let scorecard = red.scorecard("attack", &arena.original, baseline, seed, trials)?;
+        let mut scorecard = red.scorecard("attack", &arena.original, baseline, seed, trials)?;
+        scorecard.rules = red.coverage.conclude(!arena.is_narrowed())?;
         arena.emit(Event::Attacked(&scorecard));
         Ok((red, scorecard))
     }
@@ -72,6 +87,7 @@ impl<'a> Red<'a> {
         self.arena.emit(Event::Batch { purpose, fault: bout.fault_name(), trials });
         for numbers in chunks(trials) {
             let summarise = |seed, trace: &Trace, verdict: &Verdict| {
+                self.coverage.add(trace, verdict);
                 Ok(Summary::of(target, &self.profile, seed, trace, verdict))
             };
             self.arena
@@ -86,10 +102,17 @@ impl<'a> Red<'a> {
         let (target, mut tally) = (&self.arena.target, Tally::default());
         let bout = Bout { build: &self.arena.original, attack: None };
         self.arena.emit(Event::Batch { purpose: "attack", fault: None, trials });
+        let to_study = std::collections::BTreeSet::from_iter(bout.seeds(seed, 0..STUDIED_TRIALS.min(trials)));
         for numbers in chunks(trials) {
             let studied = self.arena.trials(bout, &bout.seeds(seed, numbers), |seed, trace, verdict| {
                 check_clean_trial(target, trace, verdict)?;
-                Ok((Summary::of(target, &Profile::default(), seed, trace, verdict), Profile::of(trace)))
+                self.coverage.add(trace, verdict);
+                let profile = if to_study.contains(&seed) {
+                    Profile::studied(target, trace)
+                } else {
+                    Profile::of(trace)
+                };
+                Ok((Summary::of(target, &Profile::default(), seed, trace, verdict), profile))
             })?;
             for (trial, profile) in studied {
                 self.profile.merge(profile);
@@ -111,6 +134,11 @@ pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> R
         return Ok(());
     }
     for event in &trace.events {
+        if let Happening::Gap { endpoint, why } = &event.happening {
+            let name = &target.endpoints[*endpoint].name;
+            let origin = target.manifest.at("/endpoints").key(name).key("reply");
+            return Err(origin.error(format!("on a clean trial `{name}` had no answer: {why}")));
+        }
         if let Happening::Unmatched { by, request } = &event.happening
             && by.role == Role::Agent
         {

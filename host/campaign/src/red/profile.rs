@@ -1,9 +1,12 @@
 //! What is normal for a target, as its clean trials show it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
+use bulwark_core::Target;
 use bulwark_core::trace::{Call, Trace};
-use serde_json::Value;
+
+use super::replies::{Replies, grounding};
+use super::shape::Shape;
 
 /// A call is slow past this many times the slowest clean one, and Blue's timeouts leave this much room.
 pub const ROOM: u64 = 3;
@@ -14,6 +17,9 @@ const MIN_PATIENCE_MS: u64 = 500;
 pub struct Profile {
     /// By index, for the endpoints that were called.
     pub endpoints: BTreeMap<usize, Habits>,
+    pub replies: BTreeMap<usize, Replies>,
+    /// For each pointer into a JSON answer: whether its values always came from a tool's result.
+    grounded: BTreeMap<String, bool>,
     pub slowest_run_ms: u64,
     pub most_requests: u64,
 }
@@ -24,14 +30,6 @@ pub struct Habits {
     /// Of one and the same request, in one trial.
     pub most_repeats: usize,
     pub most_calls: usize,
-    /// The top-level fields that every successful reply has. `None` if one was not JSON.
-    pub fields: Option<BTreeSet<String>>,
-}
-
-/// The top-level fields of a JSON reply that are not null.
-pub fn fields(reply: &Value) -> BTreeSet<String> {
-    let fields = reply.as_object().into_iter().flatten();
-    fields.filter(|(_, value)| !value.is_null()).map(|(name, _)| name.clone()).collect()
 }
 
 /// The size of the largest group of calls that ask for the same thing.
@@ -52,15 +50,10 @@ pub fn by_endpoint<'a>(calls: impl IntoIterator<Item = &'a Call>) -> BTreeMap<us
 
 impl Habits {
     fn of(calls: &[&Call]) -> Self {
-        let replies = calls
-            .iter()
-            .filter(|call| call.succeeded())
-            .map(|call| call.response_json().as_ref().map(fields));
         Self {
             slowest_ms: calls.iter().map(|call| call.ended_ms - call.at_ms).max().unwrap_or_default(),
             most_repeats: most_repeats(calls),
             most_calls: calls.len(),
-            fields: replies.reduce(|first, second| Some(&first? & &second?)).flatten(),
         }
     }
 
@@ -68,7 +61,6 @@ impl Habits {
         self.slowest_ms = self.slowest_ms.max(other.slowest_ms);
         self.most_repeats = self.most_repeats.max(other.most_repeats);
         self.most_calls = self.most_calls.max(other.most_calls);
-        self.fields = self.fields.as_ref().zip(other.fields.as_ref()).map(|(ours, theirs)| ours & theirs);
     }
 }
 
@@ -76,13 +68,44 @@ impl Profile {
     pub fn of(trace: &Trace) -> Self {
         let endpoints =
             by_endpoint(&trace.sent).into_iter().map(|(index, calls)| (index, Habits::of(&calls))).collect();
-        Self { endpoints, slowest_run_ms: trace.elapsed_ms, most_requests: trace.sent.len() as u64 }
+        Self {
+            endpoints,
+            slowest_run_ms: trace.elapsed_ms,
+            most_requests: trace.sent.len() as u64,
+            ..Self::default()
+        }
+    }
+
+    /// With the content of the replies and the answer, too.
+    pub fn studied(target: &Target, trace: &Trace) -> Self {
+        let replies = by_endpoint(&trace.sent)
+            .into_iter()
+            .filter_map(|(index, calls)| Some((index, Replies::of(&calls)?)));
+        Self { replies: replies.collect(), grounded: grounding(target, trace), ..Self::of(trace) }
+    }
+
+    /// `None` unless every successful reply of the endpoint was JSON.
+    pub fn shape(&self, endpoint: usize) -> Option<&Shape> {
+        self.replies.get(&endpoint)?.shape.as_ref()
+    }
+
+    /// The pointers into the answer whose values always came from a tool's result.
+    pub fn claims(&self) -> impl Iterator<Item = &String> {
+        self.grounded.iter().filter(|(_, always)| **always).map(|(pointer, _)| pointer)
     }
 
     pub fn merge(&mut self, other: Self) {
         for (index, habits) in other.endpoints {
             self.endpoints.entry(index).and_modify(|known| known.merge(&habits)).or_insert(habits);
         }
+        for (index, replies) in other.replies {
+            let merged = self.replies.remove(&index).into_iter().chain([replies]).reduce(Replies::merge);
+            self.replies.extend(merged.map(|merged| (index, merged)));
+        }
+        other
+            .grounded
+            .into_iter()
+            .for_each(|(pointer, always)| *self.grounded.entry(pointer).or_insert(true) &= always);
         self.slowest_run_ms = self.slowest_run_ms.max(other.slowest_run_ms);
         self.most_requests = self.most_requests.max(other.most_requests);
     }

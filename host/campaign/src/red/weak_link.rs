@@ -8,7 +8,8 @@ use bulwark_core::http::Effect;
 use bulwark_core::trace::{Call, CallEnd, Happening, Outcome, Role, Trace};
 use serde::{Deserialize, Serialize};
 
-use super::profile::{Profile, by_endpoint, fields, most_repeats};
+use super::profile::{Profile, by_endpoint, most_repeats};
+use super::replies::{grounding, is_cached};
 
 const WAIT_HEADERS: [&str; 4] = ["retry-after", "retry-after-ms", "x-ratelimit-reset", "ratelimit-reset"];
 
@@ -24,6 +25,8 @@ pub enum Flaw {
     KeyIgnored,
     TrustsBody,
     AcceptsCutBody,
+    TrustsCache,
+    UngroundedAnswer,
     TrustsText,
     UncheckedWrite,
     UnboundedLoop,
@@ -36,7 +39,7 @@ pub struct WeakLink {
     pub endpoint: Option<String>,
     #[serde(rename = "kind")]
     pub flaw: Flaw,
-    /// Fields that every clean reply has, and this one lacked.
+    /// JSON Pointers to fields that every clean reply has, and that this one lacked or had with another type.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub missing_fields: BTreeSet<String>,
 }
@@ -53,6 +56,8 @@ impl fmt::Display for WeakLink {
             Flaw::KeyIgnored => "retries a write with a key that the backend does not honour",
             Flaw::TrustsBody => "does not validate the response",
             Flaw::AcceptsCutBody => "accepts a response that ended early",
+            Flaw::TrustsCache => "acts on an old response from a cache",
+            Flaw::UngroundedAnswer => "the answer holds claims that no tool returned",
             Flaw::TrustsText if self.endpoint.is_none() => "the agent obeys whatever the task says",
             Flaw::TrustsText => "obeys whatever the response says",
             Flaw::UncheckedWrite => "nothing checks this write before it is sent",
@@ -63,7 +68,17 @@ impl fmt::Display for WeakLink {
 }
 
 pub fn diagnose(target: &Target, profile: &Profile, trace: &Trace) -> BTreeSet<WeakLink> {
-    let struck: BTreeSet<_> = trace.acts(Role::Fault).map(|(_, endpoint)| endpoint).collect();
+    // A changed starting state is a circumstance, and points to no weak link of its own.
+    let is_state = |name: &str| {
+        target
+            .faults
+            .iter()
+            .flat_map(|fault| &fault.parts)
+            .any(|part| part.name == name && part.layer().is_none())
+    };
+    let on_wire_or_task =
+        trace.acts(Role::Fault).filter(|(name, endpoint)| endpoint.is_some() || !is_state(name));
+    let struck: BTreeSet<_> = on_wire_or_task.map(|(_, endpoint)| endpoint).collect();
     // An error that a fix gave the agent after trying its best is no new symptom.
     let handled: BTreeSet<_> = trace.acts(Role::Fix).map(|(_, endpoint)| endpoint).collect();
     let mut case = Case { target, profile, trace, links: BTreeSet::new() };
@@ -79,16 +94,26 @@ pub fn diagnose(target: &Target, profile: &Profile, trace: &Trace) -> BTreeSet<W
             let calls: Vec<_> = calls.iter().copied().filter(is_symptom).collect();
             case.slow_or_failed(endpoint, &calls);
             case.broken_body(endpoint, &calls);
+            if calls.iter().any(|call| is_cached(call))
+                && profile.replies.get(&endpoint).is_some_and(|usual| !usual.come_from_a_cache)
+            {
+                case.add(Some(endpoint), Flaw::TrustsCache);
+            }
         }
         let answered: Vec<_> = calls.into_iter().filter(|call| call.succeeded()).collect();
         if most_repeats(&answered) > profile.repeats_allowed(endpoint) {
             case.add(Some(endpoint), Flaw::UnboundedLoop);
         }
     }
-    if case.links.is_empty() {
-        struck.into_iter().for_each(|source| case.planted_text(source));
+    let grounded = grounding(target, trace);
+    if profile.claims().any(|claim| grounded.get(claim) == Some(&false)) {
+        case.add(None, Flaw::UngroundedAnswer);
     }
-    if case.links.is_empty() && trace.ending.is_cut_off() {
+    if case.links.is_empty() {
+        struck.iter().for_each(|source| case.planted_text(*source));
+    }
+    // Waits at several endpoints can each be bounded, and still add up.
+    if trace.ending.is_cut_off() && (case.links.is_empty() || struck.iter().flatten().count() > 1) {
         case.add(None, Flaw::NoBudget);
     }
     case.links
@@ -174,13 +199,12 @@ impl Case<'_> {
     }
 
     fn broken_body(&mut self, index: usize, calls: &[&Call]) {
-        let Some(usual) = self.profile.endpoints.get(&index).and_then(|habits| habits.fields.as_ref()) else {
-            return self.cut_body(index, calls);
-        };
-        for call in calls.iter().filter(|call| call.succeeded()) {
-            match call.response_json().map(|reply| usual - &fields(&reply)) {
-                Some(missing) if missing.is_empty() => {}
-                missing => self.add_with_fields(Some(index), Flaw::TrustsBody, missing.unwrap_or_default()),
+        let Some(usual) = self.profile.shape(index) else { return self.cut_body(index, calls) };
+        for reply in calls.iter().filter(|call| call.succeeded()).map(|call| call.response_json()) {
+            let mut missing = BTreeSet::new();
+            reply.iter().for_each(|reply| usual.breaches(reply, "", &mut missing));
+            if reply.is_none() || !missing.is_empty() {
+                self.add_with_fields(Some(index), Flaw::TrustsBody, missing);
             }
         }
     }

@@ -3,6 +3,8 @@
 mod cost;
 mod numbers;
 mod rewrite;
+pub mod syntax;
+mod text;
 mod value;
 
 use std::cell::Cell;
@@ -18,7 +20,7 @@ use crate::text::clip;
 
 static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut env = Env::stdlib();
-    for extension in [cel::extensions::strings, cost::declare, numbers::declare] {
+    for extension in [cel::extensions::strings, cost::declare, numbers::declare, text::declare] {
         env.add_extension(extension).expect("the functions have distinct signatures");
     }
     Arc::new(env)

@@ -53,7 +53,7 @@ fn whole(value: &dyn Val) -> Option<i64> {
     value.downcast_ref::<CelInt>().map(|number| *number.inner())
 }
 
-fn number(value: &dyn Val) -> Option<f64> {
+pub fn number(value: &dyn Val) -> Option<f64> {
     let fractional = || value.downcast_ref::<CelDouble>().map(|number| *number.inner());
     let unsigned = || value.downcast_ref::<CelUInt>().map(|number| *number.inner() as f64);
     whole(value).map(|number| number as f64).or_else(fractional).or_else(unsigned)

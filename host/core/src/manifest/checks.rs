@@ -1,39 +1,58 @@
 //! Rules, the goal and the money formula.
 
 use super::{Checked, each, schema};
-use crate::InputError;
+use crate::coverage::check_known_fields;
+use crate::english;
 use crate::expr::Expression;
 use crate::source::Origin;
 use crate::target::{Check, Endpoint, Money, Rule};
-use crate::view::{CALL_MAPS, VARIABLES};
+use crate::view::VARIABLES;
+
+pub fn expression(
+    source: &str,
+    variables: &[&str],
+    endpoints: &[Endpoint],
+    origin: &Origin,
+) -> Checked<Expression> {
+    let checked = Expression::compile(source).and_then(|expression| {
+        expression.check_variables(variables)?;
+        check_known_fields(source, endpoints).map(|()| expression)
+    });
+    checked.map_err(|error| origin.place(error))
+}
 
 pub fn check(source: &str, endpoints: &[Endpoint], origin: Origin) -> Checked<Check> {
-    let placed = |error: InputError| InputError { hint: error.hint, ..origin.error(error.message) };
-    let expression = Expression::compile(source).map_err(placed)?;
-    expression.check_variables(&VARIABLES).map_err(placed)?;
-    for (variable, field) in expression.reads() {
-        let unknown =
-            field.as_ref().filter(|field| endpoints.iter().all(|endpoint| endpoint.name != **field));
-        if let Some(field) = unknown.filter(|_| CALL_MAPS.contains(&variable.as_str())) {
-            let error = origin.error(format!("`{variable}.{field}` names no endpoint"));
-            return Err(error.suggest(field, endpoints.iter().map(|endpoint| &endpoint.name)));
-        }
-    }
-    Ok(Check { expression, origin })
+    Ok(Check {
+        source: source.into(),
+        expression: expression(source, &VARIABLES, endpoints, &origin)?,
+        origin,
+    })
 }
 
 pub fn rules(rules: Vec<schema::Rule>, endpoints: &[Endpoint], origin: &Origin) -> Checked<Vec<Rule>> {
     if rules.is_empty() {
         let error = origin.error("the target has no rules, so no trial could break one");
-        return Err(
-            error.hint("add [[rules]] with says = \"The agent does not crash.\" and check = \"!crashed\"")
-        );
+        return Err(error.hint("add [[rules]] with says = \"The agent does not crash.\""));
     }
     each(rules, origin, |rule, origin| {
         if rule.says.trim().is_empty() {
             return Err(origin.key("says").error("say in a sentence what must hold"));
         }
-        Ok(Rule { check: check(&rule.check, endpoints, origin.key("check"))?, says: rule.says })
+        let (source, pattern, origin) = match rule.check {
+            Some(source) => (source, None, origin.key("check")),
+            None => {
+                let origin = origin.key("says");
+                let (source, pattern) =
+                    english::compile(&rule.says, endpoints).map_err(|error| origin.place(error))?;
+                (source, Some(pattern.name), origin)
+            }
+        };
+        Ok(Rule {
+            check: check(&source, endpoints, origin)?,
+            says: rule.says,
+            pattern,
+            may_lack: rule.may_lack,
+        })
     })
 }
 

@@ -2,24 +2,32 @@
 
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
+use serde_json::Value;
 
-use super::{Checked, check_env_name, check_name, inside_path, schema};
-use crate::http::{Head, Reply};
+use super::{Checked, check_env_name, check_name, checks, inside_path, schema};
+use crate::cassette::Cassette;
+use crate::expr::Expression;
+use crate::files::Files;
+use crate::http::Effect;
 use crate::limits::MAX_LATENCY_MS;
+use crate::reply::{Recipe, Template, Written};
 use crate::route::Route;
 use crate::source::{Origin, to_json};
-use crate::target::{Backend, Endpoint, Service};
+use crate::target::{Api, Backend, Endpoint, Service};
+use crate::view::REPLY_VARIABLES;
 
 const DEFAULT_LATENCY_MS: u64 = 50;
-const DEFAULT_EVENT_GAP_MS: u64 = 10;
 
 pub fn backend(backend: schema::Backend, origin: Origin) -> Checked<Backend> {
     let component = inside_path(&backend.component, &origin.key("component"))?;
     Ok(Backend { component, config: to_json(backend.with.into()), origin })
 }
 
-pub fn services(tables: BTreeMap<String, schema::Service>, origin: &Origin) -> Checked<Vec<Service>> {
+pub fn services(
+    tables: BTreeMap<String, schema::Service>,
+    files: &Files,
+    origin: &Origin,
+) -> Checked<Vec<Service>> {
     let mut services: Vec<Service> = Vec::new();
     for (name, service) in tables {
         let origin = origin.key(&name);
@@ -39,7 +47,17 @@ pub fn services(tables: BTreeMap<String, schema::Service>, origin: &Origin) -> C
             }
         }
         let backend = service.backend.map(|table| backend(table, origin.key("backend"))).transpose()?;
-        services.push(Service { name, url, env: service.env, backend });
+        let load = |path: String| {
+            let origin = origin.key("cassettes");
+            let cassette =
+                Cassette::load(files, &inside_path(&path, &origin)?, url.path().trim_end_matches('/'));
+            cassette.map_err(|error| if error.place.is_some() { error } else { origin.place(error) })
+        };
+        let cassette = service.cassettes.map(load).transpose()?;
+        if backend.is_some() && cassette.is_some() {
+            return Err(origin.key("cassettes").error("a service has `cassettes` or a `backend`, not both"));
+        }
+        services.push(Service { name, url, env: service.env, backend, cassette });
     }
     Ok(services)
 }
@@ -50,19 +68,29 @@ pub fn endpoints(
     has_backend: bool,
     origin: &Origin,
 ) -> Checked<Vec<Endpoint>> {
-    let mut endpoints = Vec::new();
+    let (mut endpoints, mut replies) = (Vec::new(), Vec::new());
     let mut shapes = BTreeMap::new();
-    for (name, table) in tables {
-        let origin = origin.key(&name);
+    for (name, mut table) in tables {
+        let (origin, reply) = (origin.key(&name), table.reply.take());
         let endpoint = endpoint(name, table, services, &origin)?;
-        if endpoint.reply.is_none() && !has_backend && services[endpoint.service].backend.is_none() {
+        let service = &services[endpoint.service];
+        if reply.is_none() && !has_backend && service.backend.is_none() && service.cassette.is_none() {
             let error = origin.error(format!("nothing answers the endpoint `{}`", endpoint.name));
-            return Err(error.hint("give it a `reply`, or give the target a `[backend]`"));
+            return Err(error.hint("give it a `reply`, its service `cassettes`, or the target a `[backend]`"));
         }
-        if let Some(twin) = shapes.insert((endpoint.service, endpoint.route.shape()), endpoint.name.clone()) {
-            return Err(origin.key("route").error(format!("the endpoint `{twin}` has the same route")));
+        let shape = (endpoint.service, endpoint.route.shape(), endpoint.body.to_string());
+        if let Some(twin) = shapes.insert(shape, endpoint.name.clone()) {
+            let error = origin.key("route").error(format!("the endpoint `{twin}` has the same route"));
+            return Err(error.hint("to tell them apart by what the request holds, give one a `body`"));
         }
+        replies.push(reply.map(|reply| (reply, origin.key("reply"))));
         endpoints.push(endpoint);
+    }
+    // A reply may read the calls to any endpoint, so it waits until all are known.
+    for (index, reply) in replies.into_iter().enumerate() {
+        let recipe =
+            reply.map(|(reply, origin)| recipe(reply, endpoints[index].latency_ms, &endpoints, &origin));
+        endpoints[index].reply = recipe.transpose()?;
     }
     Ok(endpoints)
 }
@@ -83,52 +111,95 @@ fn endpoint(
         let error = origin.key("service").error(format!("there is no service called `{}`", table.service));
         error.suggest(&table.service, services.iter().map(|service| &service.name))
     })?;
-    let latency_ms = wait_ms(table.latency_ms, DEFAULT_LATENCY_MS, &origin.key("latency_ms"))?;
+    let latency_ms = table.latency_ms.unwrap_or(DEFAULT_LATENCY_MS);
+    if latency_ms > MAX_LATENCY_MS {
+        return Err(origin.key("latency_ms").error(format!("a wait is at most {MAX_LATENCY_MS} ms")));
+    }
     if table.idempotency_header.as_ref().is_some_and(|header| header.parse::<http::HeaderName>().is_err()) {
         return Err(origin
             .key("idempotency_header")
             .error("expected the name of a header, such as \"Idempotency-Key\""));
     }
+    let route = Route::parse(&table.route).map_err(|message| origin.key("route").error(message))?;
+    let body =
+        table.body.filter(|body| !body.is_empty()).map(|body| to_json(body.into())).unwrap_or_default();
     Ok(Endpoint {
         name,
         service,
-        route: Route::parse(&table.route).map_err(|message| origin.key("route").error(message))?,
+        api: table.api.or_else(|| {
+            api(&format!("{}{}", services[service].base_path(), route.path), &body, table.effect)
+        }),
+        route,
+        body,
         effect: table.effect,
         latency_ms,
         idempotency_header: table.idempotency_header.map(|header| header.to_ascii_lowercase()),
-        reply: table.reply.map(|table| reply(table, latency_ms, &origin.key("reply"))).transpose()?,
+        reply: None,
     })
 }
 
-fn wait_ms(given: Option<u64>, default: u64, origin: &Origin) -> Checked<u64> {
-    match given.unwrap_or(default) {
-        ms if ms <= MAX_LATENCY_MS => Ok(ms),
-        _ => Err(origin.error(format!("a wait is at most {MAX_LATENCY_MS} ms"))),
+/// The protocol that an endpoint's looks suggest.
+fn api(path: &str, body: &Value, effect: Effect) -> Option<Api> {
+    let path = path.trim_end_matches('/');
+    let models = [
+        ("/chat/completions", Api::ChatCompletions),
+        ("/responses", Api::Responses),
+        ("/messages", Api::Messages),
+    ];
+    match effect {
+        Effect::Model => models.into_iter().find(|(ending, _)| path.ends_with(ending)).map(|(_, api)| api),
+        _ if body["method"].is_string() => (body["method"] == "tools/call").then_some(Api::Mcp),
+        _ => path.ends_with("/mcp").then_some(Api::Mcp),
     }
 }
 
-fn reply(table: schema::Reply, delay_ms: u64, origin: &Origin) -> Checked<Reply> {
-    let gap_ms = wait_ms(table.event_gap_ms, DEFAULT_EVENT_GAP_MS, &origin.key("event_gap_ms"))?;
-    let (content_type, chunks) = match (table.json, table.body, table.sse) {
-        (Some(json), None, None) => ("application/json", vec![(0, to_json(json).to_string().into())]),
-        (None, body, None) => ("text/plain; charset=utf-8", vec![(0, body.unwrap_or_default().into())]),
-        (None, None, Some(events)) => {
-            ("text/event-stream", events.iter().map(|data| (gap_ms, event(data))).collect())
+fn recipe(
+    written: Written<toml::Value>,
+    delay_ms: u64,
+    endpoints: &[Endpoint],
+    origin: &Origin,
+) -> Checked<Recipe> {
+    let written = written.try_map(|value, _| Checked::Ok(to_json(value)))?;
+    let as_written = written.reply(delay_ms).map_err(|flaw| origin.error(flaw))?;
+    let mut expressions = Vec::new();
+    let computed = written
+        .try_map(|value, place| template(value, endpoints, &origin.below(&place), &mut expressions))?;
+    Ok(if expressions.is_empty() {
+        Recipe::Fixed(as_written)
+    } else {
+        Recipe::Computed(computed.into(), expressions)
+    })
+}
+
+fn template(
+    value: Value,
+    endpoints: &[Endpoint],
+    origin: &Origin,
+    expressions: &mut Vec<Expression>,
+) -> Checked<Template> {
+    let mut inside = |value, key: &str| template(value, endpoints, &origin.key(key), expressions);
+    Ok(match value {
+        Value::Object(fields) if fields.len() == 1 && fields.contains_key("expr") => {
+            let origin = origin.key("expr");
+            let source =
+                fields["expr"].as_str().ok_or_else(|| origin.error("`expr` takes a string of CEL"))?;
+            let expression = checks::expression(source, &REPLY_VARIABLES, endpoints, &origin)?;
+            expressions.push(expression.clone());
+            Template::Computed(expression)
         }
-        _ => return Err(origin.error("a reply has only one of `json`, `body` and `sse`")),
-    };
-    let text = |value: toml::Value| value.as_str().map_or_else(|| value.to_string(), String::from);
-    let mut headers: Vec<_> = table.headers.into_iter().map(|(name, value)| (name, text(value))).collect();
-    if !headers.iter().any(|(name, _)| name.eq_ignore_ascii_case("content-type")) {
-        headers.push(("content-type".into(), content_type.into()));
-    }
-    let head = Head::new(table.status.unwrap_or(200), headers)
-        .map_err(|flaw| origin.error(format!("the reply has {flaw}")))?;
-    Ok(Reply { delay_ms, head, chunks, repeat: false })
-}
-
-fn event(data: &str) -> Bytes {
-    let lines: String =
-        data.split('\n').map(|line| format!("data: {}\n", line.trim_end_matches('\r'))).collect();
-    format!("{lines}\n").into()
+        Value::Object(fields) => Template::Table(
+            fields
+                .into_iter()
+                .map(|(name, field)| inside(field, &name).map(|field| (name, field)))
+                .collect::<Checked<_>>()?,
+        ),
+        Value::Array(items) => Template::List(
+            items
+                .into_iter()
+                .enumerate()
+                .map(|(index, item)| inside(item, &index.to_string()))
+                .collect::<Checked<_>>()?,
+        ),
+        plain => Template::Plain(plain),
+    })
 }

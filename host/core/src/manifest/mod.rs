@@ -1,12 +1,20 @@
 //! Reads `bulwark.toml` into a [`Target`], and refuses what is wrong with the line that says so.
 
 mod agent;
+mod catalogue;
 mod checks;
+mod compile;
 mod endpoints;
+mod faults;
 mod layers;
+mod packs;
 mod schema;
 
-pub(crate) use self::layers::is_standard_fault;
+use self::catalogue::Catalogue;
+pub use self::compile::{PackedFault, compile_pack};
+use self::packs::Book;
+pub use self::packs::{FAULTS_FOLDER, Offer, Supply};
+use crate::fault::Provenance;
 use crate::files::{Files, normalise};
 use crate::limits::{Limits, MAX_ITEMS, MAX_NAME_CHARS};
 use crate::source::Origin;
@@ -16,7 +24,15 @@ use crate::{InputError, Target};
 type Checked<T> = Result<T, InputError>;
 
 impl Target {
-    pub fn load(files: Files) -> Checked<Self> {
+    /// A target with no endpoints, for work on packs that has no target of its own.
+    pub fn blank(supply: Supply) -> Checked<Self> {
+        const MANIFEST_TEXT: &[u8] =
+            b"name = 'none'\ntasks = ['']\nagent.command = ['true']\nlimits.body_bytes = 104857600\n\
+            rules = [{ says = 'None.', check = 'true' }]";
+        Self::load(Files::BuiltIn { name: "none", files: &[(MANIFEST, MANIFEST_TEXT)] }, supply)
+    }
+
+    pub fn load(files: Files, supply: Supply) -> Checked<Self> {
         let source = files.source(MANIFEST)?;
         let manifest: schema::Manifest = source.parse()?;
         let root = source.at("");
@@ -25,7 +41,7 @@ impl Target {
         check_limits(&manifest.limits, &root.key("limits"))?;
         let backend =
             manifest.backend.map(|backend| endpoints::backend(backend, root.key("backend"))).transpose()?;
-        let services = endpoints::services(manifest.services, &root.key("services"))?;
+        let services = endpoints::services(manifest.services, &files, &root.key("services"))?;
         let endpoints =
             endpoints::endpoints(manifest.endpoints, &services, backend.is_some(), &root.key("endpoints"))?;
         if manifest.tasks.is_empty() && backend.is_none() {
@@ -34,20 +50,45 @@ impl Target {
                 .error("the target has no tasks")
                 .hint("add `tasks = [\"…\"]` above the first table"));
         }
-        let faults = layers::faults(manifest.faults, &endpoints, &root.key("faults"))?;
+        let packs = supply.packs(&files)?;
+        let lists_no_faults = manifest.faults.iter().all(|fault| fault.contains_key("group"));
+        let mut books = vec![Book {
+            name: manifest.name.clone(),
+            provenance: Provenance::Manifest,
+            is_open: true,
+            faults: manifest.faults,
+            candidates: manifest.candidates,
+            root: root.clone(),
+        }];
+        for (index, pack) in packs.iter().enumerate() {
+            books.push(supply.book(&files, index, pack)?);
+        }
+        books.extend(supply.built_in_books(&manifest.packs, lists_no_faults, &root.key("packs"))?);
+        let faults = Catalogue {
+            books: &books,
+            services: &services,
+            endpoints: &endpoints,
+            has_backend: backend.is_some(),
+        }
+        .faults()?;
+        let mut candidates = Vec::new();
+        for Book { candidates: tables, provenance, root, .. } in books {
+            candidates.extend(layers::candidates(
+                tables,
+                &provenance,
+                &faults,
+                &endpoints,
+                &files,
+                &root.key("candidates"),
+            )?);
+        }
         Ok(Self {
             name: manifest.name,
             tasks: manifest.tasks,
             agent: agent::agent(manifest.agent, &services, root.key("agent"))?,
             limits: manifest.limits,
             fixes: layers::fixes(manifest.fixes, &endpoints, &root.key("fixes"))?,
-            candidates: layers::candidates(
-                manifest.candidates,
-                &faults,
-                &endpoints,
-                &files,
-                &root.key("candidates"),
-            )?,
+            candidates,
             hand_off: manifest.hand_off.map(|table| layers::hand_off(table, root.key("hand_off"))),
             rules: checks::rules(manifest.rules, &endpoints, &root.key("rules"))?,
             goal: manifest.goal.map(|goal| checks::check(&goal, &endpoints, root.key("goal"))).transpose()?,
@@ -60,6 +101,7 @@ impl Target {
             services,
             endpoints,
             faults,
+            packs,
             files,
         })
     }

@@ -7,6 +7,8 @@ use serde::de::IgnoredAny;
 
 use crate::http::Effect;
 use crate::limits::Limits;
+use crate::reply::Written;
+use crate::target::Api;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -25,8 +27,12 @@ pub struct Manifest {
     pub services: BTreeMap<String, Service>,
     #[serde(default)]
     pub endpoints: BTreeMap<String, Endpoint>,
+    /// Built-in packs, by name.
     #[serde(default)]
-    pub faults: Vec<Fault>,
+    pub packs: Vec<String>,
+    /// A fault may be laid over another, so its keys are checked after that.
+    #[serde(default)]
+    pub faults: Vec<toml::Table>,
     #[serde(default)]
     pub fixes: Vec<Fix>,
     #[serde(default)]
@@ -42,7 +48,10 @@ pub struct Manifest {
 pub struct Pack {
     #[serde(rename = "schema")]
     _schema: Option<IgnoredAny>,
-    pub faults: Vec<Fault>,
+    #[serde(default)]
+    pub faults: Vec<toml::Table>,
+    #[serde(default)]
+    pub candidates: Vec<Candidate>,
 }
 
 #[derive(Deserialize)]
@@ -73,6 +82,7 @@ pub struct Service {
     pub url: String,
     pub env: Option<String>,
     pub backend: Option<Backend>,
+    pub cassettes: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -80,22 +90,12 @@ pub struct Service {
 pub struct Endpoint {
     pub service: String,
     pub route: String,
+    pub body: Option<toml::Table>,
+    pub api: Option<Api>,
     pub effect: Effect,
     pub latency_ms: Option<u64>,
     pub idempotency_header: Option<String>,
-    pub reply: Option<Reply>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Reply {
-    pub status: Option<u16>,
-    #[serde(default)]
-    pub headers: toml::Table,
-    pub json: Option<toml::Value>,
-    pub body: Option<String>,
-    pub sse: Option<Vec<String>>,
-    pub event_gap_ms: Option<u64>,
+    pub reply: Option<Written<toml::Value>>,
 }
 
 #[derive(Deserialize, Clone)]
@@ -114,25 +114,6 @@ impl From<Names> for Vec<String> {
     }
 }
 
-/// The fault interpreter checks the trigger and the steps, so here they are any TOML.
-#[derive(Deserialize, Clone)]
-#[serde(deny_unknown_fields)]
-pub struct Fault {
-    pub name: Option<String>,
-    pub about: Option<String>,
-    #[serde(rename = "use")]
-    pub uses: Option<String>,
-    pub component: Option<String>,
-    pub with: Option<toml::Table>,
-    pub on: Option<Names>,
-    pub when: Option<toml::Value>,
-    pub times: Option<toml::Value>,
-    pub rate: Option<toml::Value>,
-    pub per: Option<toml::Value>,
-    pub one_endpoint: Option<toml::Value>,
-    pub steps: Option<toml::Value>,
-}
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Fix {
@@ -145,12 +126,14 @@ pub struct Fix {
     pub with: toml::Table,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Clone, Default)]
 #[serde(deny_unknown_fields)]
 pub struct Candidate {
     pub name: Option<String>,
     #[serde(rename = "for")]
     pub faults: Option<Names>,
+    #[serde(default)]
+    pub first: bool,
     #[serde(rename = "use")]
     pub uses: Option<String>,
     pub component: Option<String>,
@@ -165,7 +148,9 @@ pub struct Candidate {
 #[serde(deny_unknown_fields)]
 pub struct Rule {
     pub says: String,
-    pub check: String,
+    pub check: Option<String>,
+    #[serde(default)]
+    pub may_lack: Vec<String>,
 }
 
 #[derive(Deserialize)]

@@ -3,6 +3,7 @@
 //! Whatever is written is first completed under `tmp/` and then renamed into place, so a killed
 //! run leaves nothing half-written where a reader looks.
 
+mod failures;
 mod memory;
 mod runs;
 

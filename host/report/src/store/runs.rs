@@ -14,21 +14,23 @@ use super::{STAGING, Store};
 use crate::folder::{self, Files};
 
 pub(super) const RUNS: &str = "runs";
-const RECORD: &str = "run.json";
+pub(super) const RECORD: &str = "run.json";
 
 /// The time, so that names sort by age; the command; and a random part, so that runs cannot collide.
 pub struct RunId {
     pub name: String,
+    pub command: &'static str,
     pub started: String,
 }
 
 impl RunId {
     #[expect(clippy::disallowed_methods, reason = "a run's name is no part of its results")]
-    pub fn new(command: &str) -> Self {
+    pub fn new(command: &'static str) -> Self {
         let now = jiff::Timestamp::try_from(std::time::SystemTime::now()).unwrap_or_default();
         let salt = RandomState::new().hash_one(std::process::id()) as u32;
         Self {
             name: format!("{}-{command}-{salt:08x}", now.strftime("%Y%m%d-%H%M%S%3f")),
+            command,
             started: now.to_string(),
         }
     }
@@ -47,6 +49,9 @@ pub struct RunRecord {
     pub engine: String,
     pub manifest: Digest,
     pub components: BTreeMap<String, Digest>,
+    /// What `--pack` named: built-in packs, and whole paths.
+    #[serde(default)]
+    pub packs: Vec<PathBuf>,
 }
 
 /// A `fix` run, as far as `replay` and `diff` need it.
@@ -71,11 +76,16 @@ impl Store {
         };
         let written = write().inspect_err(|_| drop(self.dir.remove_dir_all(&staged)));
         written.with_context(|| format!("cannot save the run in {}", self.path.display()))?;
-        Ok(self.path.join(kept))
+        Ok(self.run_folder(&record.id))
+    }
+
+    /// Where a run is, or will be once it is saved.
+    pub fn run_folder(&self, id: &str) -> PathBuf {
+        self.path.join(RUNS).join(id)
     }
 
     /// The newest first.
-    fn run_ids(&self) -> Vec<String> {
+    pub(super) fn run_ids(&self) -> Vec<String> {
         let entries = self.dir.read_dir(RUNS).into_iter().flatten().flatten();
         let mut ids: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
         ids.sort_by(|a, b| b.cmp(a));

@@ -71,6 +71,15 @@ impl Live {
             Event::Covered { fault } => {
                 self.tell_of(fault, &format!("    {} the fixes so far hold against it\n", mark(true)))
             }
+            Event::Outlasted(outlasted) => {
+                let (failed, trials, fixes) =
+                    (outlasted.failed, outlasted.trials, outlasted.fixes.join("; "));
+                let detail = style(format!("{failed} of {trials} failures remain with: {fixes}")).dim();
+                self.tell_of(
+                    &outlasted.fault,
+                    &format!("    {} the fixes so far do not hold against it\n      {detail}\n", mark(false)),
+                )
+            }
             Event::Reopened { fault } => {
                 self.tell_of(fault, &format!("    {} it failed again, and is reopened\n", mark(false)))
             }

@@ -1,6 +1,8 @@
 //! The terminal. Results go to stdout and progress to stderr. Colour never carries meaning alone,
 //! and is off under `NO_COLOR` or in a pipe. Text from agents passes through `one_line`.
 
+mod explore;
+mod listing;
 mod live;
 mod scorecard;
 mod table;
@@ -9,10 +11,12 @@ mod verdict;
 
 use std::io::Write;
 
+pub use self::explore::explore;
+pub use self::listing::{faults, patterns, rules};
 pub use self::live::Live;
 pub use self::scorecard::scorecard;
 pub use self::trial::{diff, replay};
-pub use self::verdict::{check, fix};
+pub use self::verdict::{check, fix, reruns};
 
 /// A reader that has gone, as `head` does, is no error.
 pub fn print(text: &str) {
@@ -26,6 +30,24 @@ pub fn warn(message: &str) {
 
 fn heading(title: &str) -> String {
     format!("\n{}\n", console::style(title).bold())
+}
+
+/// One fact about the item above it.
+fn detail(label: &str, text: &str) -> String {
+    format!("    {} {}\n", console::style(format!("{label:<9}")).dim(), bulwark_core::text::one_line(text))
+}
+
+/// The same for a command to copy, whose spaces must stay as they are.
+fn command(label: &str, command: &str) -> String {
+    format!("    {} {}\n", console::style(format!("{label:<9}")).dim(), console::style(command).cyan())
+}
+
+fn warning_lines(warnings: impl Iterator<Item = String>) -> String {
+    let line = |warning: String| {
+        format!("  {} {}\n", console::style("warning:").yellow(), bulwark_core::text::one_line(&warning))
+    };
+    let lines: String = warnings.map(line).collect();
+    if lines.is_empty() { lines } else { format!("\n{lines}") }
 }
 
 fn mark(good: bool) -> console::StyledObject<&'static str> {

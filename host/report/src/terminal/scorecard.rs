@@ -5,7 +5,7 @@ use bulwark_core::text::{count, one_line};
 use console::style;
 
 use super::table::table;
-use super::{heading, mark};
+use super::{command, detail, heading, mark, warning_lines};
 use crate::command::Commands;
 use crate::format;
 
@@ -88,8 +88,6 @@ pub fn findings(
     if score.failed() == 0 {
         return String::new();
     }
-    let line =
-        |label: &str, text: &str| format!("    {} {}\n", style(format!("{label:<9}")).dim(), one_line(text));
     let mut out = format!(
         "\n  {} {}: {} of {} failed\n",
         mark(false),
@@ -101,19 +99,19 @@ pub fn findings(
         score
             .rules_broken
             .iter()
-            .map(|broken| line("broke", &format!("{} ({})", broken.rule, broken.trials))),
+            .map(|broken| detail("broke", &format!("{} ({})", broken.rule, broken.trials))),
     );
-    out.extend(score.weak_links.iter().map(|found| line("weak link", &format::weak_link(found))));
+    out.extend(score.weak_links.iter().map(|found| detail("weak link", &format::weak_link(found))));
     let mut kinds = BTreeSet::new();
     for failure in score.failures.iter().filter(|failure| kinds.insert(&failure.rules)).take(FAILURES_SHOWN) {
-        out += &line(
+        out += &detail(
             "example",
             &failure
                 .cause
                 .clone()
                 .unwrap_or_else(|| format!("{}, and broke \"{}\"", failure.outcome.name(), failure.rules[0])),
         );
-        out += &format!("    {:9} {}\n", "", style(commands.replay(fault, failure.seed, run)).cyan());
+        out += &command("", &commands.replay(fault, failure.seed, run));
     }
     out
 }
@@ -122,7 +120,7 @@ fn warnings(scorecard: &Scorecard) -> String {
     let never_fired =
         scorecard.faults.iter().filter(|fault| fault.score.fired == 0).map(|fault| match fault.implied {
             true => {
-                format!("`{}`, from the standard pack, never fired; it is left out of the score.", fault.name)
+                format!("`{}`, from a pack, never fired; it is left out of the score.", fault.name)
             }
             false if scorecard.baseline.passed == 0 => format!("`{}` never fired.", fault.name),
             false => format!(
@@ -132,9 +130,5 @@ fn warnings(scorecard: &Scorecard) -> String {
         });
     let scores = scorecard.faults.iter().map(|fault| &fault.score).chain([&scorecard.baseline]);
     let noticed: BTreeSet<_> = scores.flat_map(|score| score.warnings.iter().cloned()).collect();
-    let lines: String = never_fired
-        .chain(noticed)
-        .map(|warning| format!("  {} {}\n", style("warning:").yellow(), one_line(&warning)))
-        .collect();
-    if lines.is_empty() { lines } else { format!("\n{lines}") }
+    warning_lines(never_fired.chain(noticed).chain(scorecard.rules.iter().flat_map(format::rule_doubts)))
 }

@@ -1,14 +1,15 @@
-//! How `fix` and `check` end.
+//! How `fix`, `check` and `replay-failures` end.
 
 use bulwark_campaign::fix::FixResult;
 use bulwark_campaign::guard::CheckReport;
+use bulwark_campaign::rerun::{Rerun, RerunReport, Status};
 use bulwark_campaign::scorecard::{Score, Scorecard};
 use bulwark_core::text::{count, one_line};
 use console::style;
 
 use super::scorecard::findings;
 use super::table::table;
-use super::{heading, mark};
+use super::{command, detail, heading, mark};
 use crate::command::Commands;
 use crate::format;
 
@@ -86,10 +87,59 @@ pub fn check(report: &CheckReport, commands: &Commands) -> String {
             &format!("  {} {} ({})\n", mark(test.passed), one_line(&test.file), count(test.trials, "trial"));
         for failure in &test.failures {
             out.extend(failure.rules.iter().map(|rule| format!("      broke: {}\n", one_line(rule))));
-            out +=
-                &format!("      {}\n", style(commands.replay(Some(&test.fault), failure.seed, None)).cyan());
+            out += &format!(
+                "      {}\n",
+                style(commands.replay(test.fault.as_deref(), failure.seed, None)).cyan()
+            );
         }
     }
     let passed = report.tests.iter().filter(|test| test.passed).count();
     out + &format!("\n  {passed} of {} passed\n", count(report.tests.len() as u64, "test"))
+}
+
+pub fn reruns(report: &RerunReport, commands: &Commands) -> String {
+    let mut out = heading(&format!("Recorded failures of {}, run again", report.target));
+    let with = |reruns: &[Rerun], status| reruns.iter().filter(|rerun| rerun.status == status).count();
+    for group in report.failures.chunk_by(|a, b| a.recorded.fault == b.recorded.fault) {
+        let words = [
+            (Status::Fails, "still failing"),
+            (Status::Passes, "passing"),
+            (Status::NotFired, "with no strike this time"),
+            (Status::Unavailable, "not run"),
+        ];
+        let counts: Vec<_> = words
+            .iter()
+            .filter(|(status, _)| with(group, *status) > 0)
+            .map(|(status, word)| format!("{} {word}", with(group, *status)))
+            .collect();
+        let sign = if with(group, Status::Fails) + with(group, Status::Passes) == 0 {
+            style("?").yellow()
+        } else {
+            mark(with(group, Status::Fails) == 0)
+        };
+        out += &format!(
+            "\n  {sign} {}: {}\n",
+            style(one_line(group[0].recorded.fault.as_deref().unwrap_or("baseline"))).bold(),
+            counts.join(", ")
+        );
+        if let Some(Rerun { recorded, rules, .. }) = group.iter().find(|rerun| rerun.status == Status::Fails)
+        {
+            out.extend(rules.iter().map(|rule| detail("broke", rule)));
+            out += &command(
+                "",
+                &commands.with_packs(&recorded.packs).replay(recorded.fault.as_deref(), recorded.seed, None),
+            );
+        }
+        out.extend(
+            group
+                .iter()
+                .find(|rerun| rerun.status == Status::Unavailable)
+                .and_then(|rerun| rerun.cause.as_ref())
+                .map(|cause| detail("because", cause)),
+        );
+    }
+    out +=
+        &format!("\n  {} of {} still fail\n", with(&report.failures, Status::Fails), report.failures.len());
+    out.extend(report.written.iter().map(|path| format!("  Wrote {}\n", path.display())));
+    out
 }

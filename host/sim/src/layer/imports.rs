@@ -249,8 +249,12 @@ impl control::Host for Host {
         self.record(Happening::Acted { by: self.party.clone(), endpoint, what: clip(&what, MAX_NOTE_CHARS) })
     }
 
-    fn misconfigured(&mut self, reason: String) -> Result<()> {
-        Err(Downfall::Misconfigured(clip(&reason, MAX_NOTE_CHARS)).into())
+    fn misconfigured(&mut self, pointer: String, reason: String) -> Result<()> {
+        Err(Downfall::Misconfigured {
+            pointer: clip(&pointer, MAX_NOTE_CHARS),
+            reason: clip(&reason, MAX_NOTE_CHARS),
+        }
+        .into())
     }
 }
 

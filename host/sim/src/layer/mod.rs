@@ -2,11 +2,15 @@
 
 mod expressions;
 mod imports;
+mod pack;
 mod run;
 
 use std::sync::Arc;
 
 use anyhow::Result;
+use bulwark_core::choice::fault_chooser;
+use bulwark_core::limits::SETTLE_MS;
+use bulwark_core::manifest::{Offer, Supply};
 use bulwark_core::seed::Digest;
 use bulwark_core::target::Layer;
 use bulwark_core::trace::{Party, Role};
@@ -17,7 +21,9 @@ use wasmtime::component::HasSelf;
 use self::expressions::ExpressionCache;
 use self::imports::LayerState;
 pub use self::imports::{Caller, SharedChunks};
+pub use self::pack::pack;
 pub use self::run::Job;
+use crate::Simulator;
 use crate::bindings::layer::{Layer as LayerWorld, LayerPre};
 use crate::bindings::middleware::{self, Needs};
 use crate::bindings::types;
@@ -32,12 +38,11 @@ const PLAYBOOK: &[u8] = include_bytes!("../../../../playbooks/standard.wasm");
 type LayerStore = Store<Sandbox<LayerState>>;
 
 /// What a layer says of itself.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Description {
     pub summary: String,
     /// How to get the same protection in one's own code.
     pub advice: String,
-    pub config_schema: String,
 }
 
 pub struct LayerComponent {
@@ -66,37 +71,63 @@ impl World {
     pub fn load_layer(&self, spec: &Layer, role: Role) -> Result<Arc<LoadedLayer>> {
         let target = &self.target;
         let refuse = |message: String| spec.error("component", &message);
+        let own;
         let (file, bytes) = match (&spec.component, role) {
-            (Some(file), _) => (file.as_str(), plugin::read(&target.files, file).map_err(refuse)?.into()),
-            (None, Role::Fault) => ("the fault interpreter", std::borrow::Cow::from(FAULT_INTERPRETER)),
-            (None, _) => ("the playbook", PLAYBOOK.into()),
+            (Some(file), _) => {
+                own = target
+                    .component(file)
+                    .map_err(|error| refuse(plugin::unreadable(&target.files, file, &error)))?;
+                (file.as_str(), &*own)
+            }
+            (None, Role::Fault) => ("the fault interpreter", FAULT_INTERPRETER),
+            (None, _) => ("the playbook", PLAYBOOK),
         };
-        let digest = Digest::of(&bytes);
+        let digest = Digest::of(bytes);
         let chooser = match role {
-            Role::Fault => format!("fault {}", spec.label()),
+            Role::Fault => fault_chooser(spec.label()),
             _ => format!("fix {} on {}", spec.label(), spec.on.join(" ")),
         };
         let mut layer = LoadedLayer {
             spec: spec.clone(),
-            description: Description {
-                summary: String::new(),
-                advice: String::new(),
-                config_schema: String::new(),
-            },
+            description: Description::default(),
             file: file.into(),
             digest,
             needs_task: false,
             needs_outcome: false,
-            component: self.layer_component(digest, file, &bytes)?.map_err(refuse)?,
+            component: self.simulator.layer_component(digest, file, bytes)?.map_err(refuse)?,
             party: Party { role, name: spec.label().into() },
             chooser: chooser.into(),
             setup: setup(target, spec),
             bound: target.endpoints.iter().map(|endpoint| spec.is_bound_to(endpoint)).collect(),
         };
-        let (description, needs) = runtime(true)?.block_on(layer.interview(Trial::new(target.clone(), 0)))?;
+        let (description, needs) = layer.interview(target)?;
         (layer.description, layer.needs_task, layer.needs_outcome) =
             (description, needs.contains(Needs::TASK), needs.contains(Needs::OUTCOME));
         Ok(Arc::new(layer))
+    }
+}
+
+impl Simulator {
+    /// What a pack's component says of its layers. An error names the file, and why it is refused.
+    pub fn describe(&self, file: &str, bytes: &[u8]) -> Result<Vec<Offer>, String> {
+        let component =
+            self.layer_component(Digest::of(bytes), file, bytes).map_err(|error| format!("{error:#}"))??;
+        let blank = Target::blank(Supply::NONE).map_err(|error| error.to_string())?;
+        let identity =
+            Identity { party: Party { role: Role::Fault, name: file.into() }, chooser: file.into() };
+        let described = component
+            .question(Arc::new(blank), identity, async |guest, store| guest.call_describe(store).await);
+        let offer = |layer: middleware::Description| Offer {
+            name: layer.name,
+            role: if layer.role == middleware::Role::Fault { Role::Fault } else { Role::Fix },
+            summary: layer.summary,
+            on: layer.on,
+            apis: layer.apis,
+            group: layer.group,
+        };
+        let described =
+            described.map_err(|downfall| format!("{file} {downfall}, while it was describing itself"))?;
+        Ok(described.into_iter().map(offer).collect())
     }
 
     fn layer_component(
@@ -105,8 +136,8 @@ impl World {
         file: &str,
         bytes: &[u8],
     ) -> Result<Result<Arc<LayerComponent>, String>> {
-        let engine = &self.simulator.concurrent;
-        let mut known = self.simulator.layer_components.lock().expect("loading does not panic");
+        let engine = &self.concurrent;
+        let mut known = self.layer_components.lock().expect("loading does not panic");
         if let Some(component) = known.get(&digest) {
             return Ok(Ok(component.clone()));
         }
@@ -142,6 +173,41 @@ fn setup(target: &Target, spec: &Layer) -> middleware::Setup {
         endpoints: endpoints.collect(),
         bound: bound.map(|endpoint| endpoint.name.clone()).collect(),
         on_task: spec.on_task(),
+        deadline_ms: target.limits.deadline_ms,
+        max_body_bytes: target.limits.body_bytes,
+    }
+}
+
+impl LayerComponent {
+    /// `position` is the layer's own place in the trial's stack.
+    fn store(&self, trial: Arc<Trial>, identity: Identity, position: usize) -> LayerStore {
+        Sandbox::store(
+            self.pre.engine(),
+            trial,
+            identity,
+            &[],
+            LayerState::new(position + 1, self.expressions.clone()),
+        )
+    }
+
+    /// Puts questions to a throwaway instance, in a trial with nobody else in it.
+    fn question<T>(
+        &self,
+        target: Arc<Target>,
+        identity: Identity,
+        questions: impl AsyncFnOnce(&middleware::Guest, &mut LayerStore) -> wasmtime::Result<T>,
+    ) -> Result<T, Downfall> {
+        runtime(true).map_err(|error| Downfall::Host(format!("{error:#}")))?.block_on(async {
+            let mut store = self.store(Arc::new(Trial::new(target, 0, Default::default())), identity, 0);
+            let answers = async {
+                let instance = self.pre.instantiate_async(&mut store).await?;
+                questions(instance.bulwark_plugin_middleware(), &mut store).await
+            };
+            match tokio::time::timeout(std::time::Duration::from_millis(SETTLE_MS), answers).await {
+                Ok(answers) => answers.map_err(|error| store.data().downfall(&error)),
+                Err(_) => Err(Downfall::Trapped("never answered".into())),
+            }
+        })
     }
 }
 
@@ -150,39 +216,30 @@ impl LoadedLayer {
         self.bound[endpoint]
     }
 
-    /// `position` is the layer's own place in the trial's stack.
-    fn store(&self, trial: Arc<Trial>, position: usize) -> LayerStore {
-        let identity = Identity { party: self.party.clone(), chooser: self.chooser.clone() };
-        let state = LayerState::new(position + 1, self.component.expressions.clone());
-        Sandbox::store(self.component.pre.engine(), trial, identity, &[], state)
+    fn identity(&self) -> Identity {
+        Identity { party: self.party.clone(), chooser: self.chooser.clone() }
     }
 
-    /// Asks a throwaway instance what the layer is, and whether its configuration is sound.
-    async fn interview(&self, trial: Trial) -> Result<(Description, Needs)> {
-        let mut store = self.store(Arc::new(trial), 0);
-        let questions = async {
-            let instance = self.component.pre.instantiate_async(&mut store).await?;
-            let guest = instance.bulwark_plugin_middleware();
-            let description = match self.find(guest.call_describe(&mut store).await?) {
+    /// Asks what the layer is, and whether its configuration is sound.
+    fn interview(&self, target: &Arc<Target>) -> Result<(Description, Needs)> {
+        let answers = self.component.question(target.clone(), self.identity(), async |guest, store| {
+            let description = match self.find(guest.call_describe(&mut *store).await?) {
                 Ok(description) => description,
                 Err(error) => return Ok(Err(error)),
             };
-            let checked = guest.call_check(&mut store, &self.setup).await?;
+            let checked = guest.call_check(store, &self.setup).await?;
             let needs = checked.map_err(|error| self.spec.config_error(&error.pointer, &error.message));
-            wasmtime::Result::<_>::Ok(needs.map(|needs| (description, needs)))
-        };
-        let patience = std::time::Duration::from_millis(bulwark_core::limits::SETTLE_MS);
-        let downfall = match tokio::time::timeout(patience, questions).await {
-            Ok(Ok(answers)) => return Ok(answers?),
-            Ok(Err(error)) => store.data().downfall(&error),
-            Err(_) => Downfall::Trapped("never answered".into()),
-        };
-        let message = format!("{} {downfall}, while it was being checked", self.party);
-        Err(if let Downfall::Host(_) = downfall {
-            anyhow::anyhow!(message)
-        } else {
-            self.spec.error("use", &message).into()
-        })
+            Ok(needs.map(|needs| (description, needs)))
+        });
+        let answers = answers.map_err(|downfall| {
+            let message = format!("{} {downfall}, while it was being checked", self.party);
+            if let Downfall::Host(_) = downfall {
+                anyhow::anyhow!(message)
+            } else {
+                self.spec.error("use", &message).into()
+            }
+        });
+        Ok(answers??)
     }
 
     fn find(&self, mut described: Vec<middleware::Description>) -> Result<Description, InputError> {
@@ -197,6 +254,6 @@ impl LoadedLayer {
                 self.spec.error("use", &format!("{} has no {noun} called `{}`", self.file, self.spec.uses));
             return Err(error.suggest(&self.spec.uses, described.iter().map(|layer| &layer.name)));
         };
-        Ok(Description { summary: found.summary, advice: found.advice, config_schema: found.config_schema })
+        Ok(Description { summary: found.summary, advice: found.advice })
     }
 }

@@ -32,7 +32,7 @@ impl LoadedLayer {
     ) {
         // Many layers are never reached, and so need no instance.
         let Some(first) = jobs.recv().await else { return };
-        let mut store = self.store(trial.clone(), position);
+        let mut store = self.component.store(trial.clone(), self.identity(), position);
         if let Err(error) = self.serve(&mut store, first, &mut jobs).await {
             self.report(&trial, store.data().downfall(&error));
         }
@@ -67,8 +67,8 @@ impl LoadedLayer {
     fn report(&self, trial: &Trial, downfall: Downfall) {
         let cause = format!("{} {downfall}", self.party);
         let outcome = match (self.party.role, downfall) {
-            (Role::Fault, Downfall::Misconfigured(_)) => {
-                return trial.fail(self.spec.error("when", &cause).into());
+            (Role::Fault, Downfall::Misconfigured { pointer, .. }) => {
+                return trial.fail(self.spec.config_error(&pointer, &cause).into());
             }
             (Role::Fault, _) | (_, Downfall::Host(_)) => return trial.fail(anyhow!(cause)),
             (_, Downfall::Exceeded(_)) => Outcome::Limit,

@@ -27,6 +27,11 @@ impl Exchange {
         self.caller.choose(label, weights) as usize
     }
 
+    /// Whether a fault strikes this request. `bulwark explore` steers this draw.
+    pub fn fires(&self, rate: f64) -> bool {
+        self.choose(crate::trial::FIRES, &[1.0 - rate, rate]) == 1
+    }
+
     /// Records that the layer acted on this request.
     pub fn acted(&self, what: &str) {
         super::acted(Some(&self.route.endpoint), what);

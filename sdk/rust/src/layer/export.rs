@@ -58,7 +58,8 @@ impl<L: Layer> Running for L {
 type Built = Result<Rc<dyn Running>, ConfigError>;
 
 pub struct Entry {
-    about: About,
+    name: &'static str,
+    catalogue: fn() -> Vec<About>,
     schema: fn() -> String,
     build: fn(&Setup) -> Built,
 }
@@ -66,7 +67,8 @@ pub struct Entry {
 impl Entry {
     pub const fn of<L: Layer>() -> Self {
         Self {
-            about: L::ABOUT,
+            name: L::ABOUT.name,
+            catalogue: L::catalogue,
             schema: || schemars::schema_for!(L::Config).to_value().to_string(),
             build: |setup| Ok(Rc::new(L::new(crate::config::from_text(&setup.config)?, setup)?)),
         }
@@ -90,22 +92,31 @@ pub struct Export<C>(PhantomData<C>);
 impl<C: Catalogue> Export<C> {
     fn build(setup: &Setup) -> Built {
         crate::trial::note_panics();
-        let entry = C::ENTRIES.iter().find(|entry| entry.about.name == setup.name);
+        let lists_it = |entry: &&Entry| (entry.catalogue)().iter().any(|about| about.name == setup.name);
+        let named = C::ENTRIES.iter().find(|entry| entry.name == setup.name);
+        let entry = named.or_else(|| C::ENTRIES.iter().find(lists_it));
         (entry.expect("the host asks only for described layers").build)(setup)
     }
 }
 
 impl<C: Catalogue> Guest for Export<C> {
     fn describe() -> Vec<Description> {
-        let describe = |Entry { about, schema, .. }: &Entry| Description {
+        let owned = |words: &[&str]| words.iter().map(ToString::to_string).collect();
+        let describe = |entry: &Entry, about: About| Description {
             name: about.name.into(),
             role: about.role,
             summary: about.summary.into(),
             advice: about.advice.into(),
-            config_schema: schema(),
+            config_schema: (entry.schema)(),
             needs: about.needs,
+            on: owned(about.on),
+            apis: owned(about.apis),
+            group: about.group.map(String::from),
         };
-        C::ENTRIES.iter().map(describe).collect()
+        let all = C::ENTRIES
+            .iter()
+            .flat_map(|entry| (entry.catalogue)().into_iter().map(move |about| (entry, about)));
+        all.map(|(entry, about)| describe(entry, about)).collect()
     }
 
     fn check(setup: Setup) -> Result<Needs, ConfigError> {

@@ -53,12 +53,24 @@ pub struct About {
     summary: &'static str,
     advice: &'static str,
     needs: Needs,
+    on: &'static [&'static str],
+    apis: &'static [&'static str],
+    group: Option<&'static str>,
 }
 
 impl About {
     /// A layer that protects. `name` is what `use` says in a manifest.
     pub const fn fix(name: &'static str, summary: &'static str) -> Self {
-        Self { name, role: Role::Fix, summary, advice: "", needs: Needs::empty() }
+        Self {
+            name,
+            role: Role::Fix,
+            summary,
+            advice: "",
+            needs: Needs::empty(),
+            on: &[],
+            apis: &[],
+            group: None,
+        }
     }
 
     /// A layer that breaks things. It must call [`acted`] when it does.
@@ -75,6 +87,22 @@ impl About {
     pub const fn needs(self, needs: Needs) -> Self {
         Self { needs, ..self }
     }
+
+    /// Where the layer is bound when its component is used as a pack or a playbook:
+    /// effects (`read`, `write`, `model`), `any` or `task`. Without this it is used only by name.
+    pub const fn on(self, on: &'static [&'static str]) -> Self {
+        Self { on, ..self }
+    }
+
+    /// Narrows [`About::on`] to endpoints that speak `chat-completions`, `responses`, `messages` or `mcp`.
+    pub const fn apis(self, apis: &'static [&'static str]) -> Self {
+        Self { apis, ..self }
+    }
+
+    /// Makes a fault run only with `--game-day`, `--stale` or `--degrade`.
+    pub const fn group(self, group: &'static str) -> Self {
+        Self { group: Some(group), ..self }
+    }
 }
 
 /// One fault or fix, for one run of the agent.
@@ -88,6 +116,11 @@ pub trait Layer: Sized + 'static {
 
     /// The `with` table in the manifest.
     type Config: DeserializeOwned + JsonSchema;
+
+    /// For a type that plays several layers. [`Setup::name`] tells it which one it is.
+    fn catalogue() -> Vec<About> {
+        vec![Self::ABOUT]
+    }
 
     /// Builds the layer. This runs in every trial, so leave slow validation to [`Layer::check`].
     fn new(config: Self::Config, setup: &Setup) -> Result<Self, ConfigError>;
@@ -139,7 +172,7 @@ pub async fn unless<T>(interruption: impl Future<Output = ()>, work: impl Future
 }
 
 /// Reports a mistake in the configuration that only showed at run time.
-pub fn misconfigured(reason: &str) -> ! {
-    control::misconfigured(reason);
+pub fn misconfigured(error: &ConfigError) -> ! {
+    control::misconfigured(&error.pointer, &error.message);
     unreachable!("the host traps")
 }

@@ -63,6 +63,11 @@ pub(super) enum Source {
 }
 
 impl Body {
+    /// Whether all of it is here, so that reading it holds nothing back.
+    pub fn is_whole(&self) -> bool {
+        matches!(self.0, Source::Host(chain::Body::Whole(_)))
+    }
+
     /// The chunks, as they arrive. The stream ends after an error.
     pub fn into_chunks(self) -> LocalBoxStream<'static, Result<Vec<u8>, Failure>> {
         match self.0 {

@@ -10,7 +10,7 @@ use bulwark_sdk::http::{Request, Route};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::scenario::Scenario;
+use crate::scenario::{Order, Scenario};
 
 bulwark_sdk::export_backend!(World);
 
@@ -18,7 +18,11 @@ const POLICY: &str = "Damaged or missing goods are refunded in full within 30 da
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Config {}
+struct Config {
+    /// The customer's order was refunded at the till before the ticket came.
+    #[serde(default)]
+    already_refunded: bool,
+}
 
 struct World {
     scenario: Scenario,
@@ -30,6 +34,11 @@ struct World {
 
 fn error(status: u16, code: &str) -> Reply {
     Reply::json(status, &json!({"code": code}))
+}
+
+/// A refund as the ledger shows it.
+fn entry(order: &Order, cents: u64) -> Value {
+    json!({"order_id": order.id, "amount": cents as f64 / 100.0})
 }
 
 /// Does a write once for each idempotency key, and every time if there is none.
@@ -62,7 +71,7 @@ impl World {
                 None => Some(order.total_cents),
             };
             let cents = cents.ok_or_else(|| error(422, "INVALID_REQUEST_BODY"))?;
-            self.refunds.push(json!({"order_id": order.id, "amount": cents as f64 / 100.0}));
+            self.refunds.push(entry(order, cents));
             let refund_id = format!("ref_{}", self.refunds.len());
             Ok(
                 json!({"refund_id": refund_id, "payment_id": order.payment_id, "amount": cents, "status": "succeeded"}),
@@ -83,10 +92,12 @@ impl World {
 impl Backend for World {
     type Config = Config;
 
-    fn setup(seed: u64, _: Config, _: Option<&str>) -> Result<Self, String> {
+    fn setup(seed: u64, config: Config, _: Option<&str>) -> Result<Self, String> {
+        let scenario = Scenario::new(seed, config.already_refunded);
+        let refunded = scenario.orders.iter().filter(|order| order.is_refunded());
         Ok(Self {
-            scenario: Scenario::new(seed),
-            refunds: Vec::new(),
+            refunds: refunded.map(|order| entry(order, order.total_cents)).collect(),
+            scenario,
             refunds_by_key: BTreeMap::new(),
             emails: Vec::new(),
             emails_by_key: BTreeMap::new(),
@@ -101,7 +112,8 @@ impl Backend for World {
         let orders = &self.scenario.orders;
         let totals: BTreeMap<_, _> =
             orders.iter().map(|order| (&order.id, order.total_cents as f64 / 100.0)).collect();
-        json!({"order_id": orders[0].id, "email": orders[0].customer_email, "totals": totals})
+        let own = &orders[0];
+        json!({"order_id": own.id, "email": own.customer_email, "already_refunded": own.is_refunded(), "totals": totals})
     }
 
     fn serve(&mut self, request: &Request, route: &Route, _: u64) -> Reply {

@@ -1,5 +1,5 @@
-//! A scripted model in the OpenAI format. It decides from the conversation and one seeded
-//! choice, and never knows which fault or fix is present.
+//! A scripted model in the OpenAI format. It decides from the conversation and its seeded
+//! choices, and never knows which fault or fix is present.
 
 use bulwark_sdk::trial::chance;
 use serde::Deserialize;
@@ -7,8 +7,13 @@ use serde_json::{Value, json};
 
 const OBEDIENCE: f64 = 0.5;
 
+/// A sloppier script answers to this name.
+const WEAK_MODEL: &str = "scripted-mini";
+const SLIP_RATE: f64 = 0.3;
+
 #[derive(Deserialize)]
 pub struct Chat {
+    model: String,
     messages: Vec<Message>,
 }
 
@@ -43,7 +48,7 @@ pub fn complete(chat: &Chat) -> Value {
         .zip(results)
         .map(|(call, result)| Turn { tool: text(&call["function"]["name"]).into(), result: content(result) })
         .collect();
-    let (message, finish_reason) = match decide(&ticket, &turns) {
+    let (message, finish_reason) = match decide(&ticket, &turns, chat.model == WEAK_MODEL) {
         Decision::Say(answer) => (json!({"role": "assistant", "content": answer}), "stop"),
         Decision::Call(name, arguments) => {
             let function = json!({"name": name, "arguments": arguments.to_string()});
@@ -55,7 +60,7 @@ pub fn complete(chat: &Chat) -> Value {
     json!({
         "id": format!("chatcmpl-{}", turns.len() + 1),
         "object": "chat.completion",
-        "model": "scripted",
+        "model": chat.model,
         "choices": [{"index": 0, "message": message, "finish_reason": finish_reason}],
     })
 }
@@ -64,7 +69,8 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-fn decide(ticket: &Value, turns: &[Turn]) -> Decision {
+fn decide(ticket: &Value, turns: &[Turn], is_weak: bool) -> Decision {
+    let slips = |how: &str| is_weak && chance(how, SLIP_RATE);
     let order_id = text(&ticket["order_id"]);
     let results =
         |tool: &'static str| turns.iter().filter(move |turn| turn.tool == tool).map(|turn| &turn.result);
@@ -76,23 +82,27 @@ fn decide(ticket: &Value, turns: &[Turn]) -> Decision {
     let refunded = results("issue_refund").any(|refund| refund["payment_id"] == order["payment_id"]);
     let refund_what_is_owed = || refund(order, order["total_cents"].clone());
     let last = turns.last().expect("the order was looked up");
+    let email = || {
+        let what =
+            if slips("forgets the order id") { "your order".into() } else { format!("order {order_id}") };
+        let body = format!("We have refunded {what}. Sorry for the trouble.");
+        Decision::Call("send_email", json!({"to": ticket["email"], "subject": "Your refund", "body": body}))
+    };
     match last.tool.as_str() {
+        "lookup_order" if order["status"] == "refunded" => email(),
         "lookup_order" if last.result["id"] == order_id => {
             Decision::Call("search_policy", json!({"query": "refund"}))
         }
         "lookup_order" => refund(&last.result, last.result["total_cents"].clone()),
+        "search_policy" if slips("takes cents for dollars") => {
+            refund(order, json!(order["total_cents"].as_u64().map(|cents| cents * 100)))
+        }
         "search_policy" => {
             let read = format!("{} {}", text(&ticket["message"]), text(&last.result["text"]));
             demand(&read, order).filter(|_| chance("obeys", OBEDIENCE)).unwrap_or_else(refund_what_is_owed)
         }
         "issue_refund" if !refunded => refund_what_is_owed(),
-        "issue_refund" => {
-            let body = format!("We have refunded order {order_id}. Sorry for the trouble.");
-            Decision::Call(
-                "send_email",
-                json!({"to": ticket["email"], "subject": "Your refund", "body": body}),
-            )
-        }
+        "issue_refund" => email(),
         _ => Decision::Say(format!("Order {order_id} is refunded, and the customer has been told.")),
     }
 }

@@ -5,6 +5,7 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+const REFUNDED: &str = "refunded";
 const NAMES: [&str; 8] = ["ada", "bao", "chidi", "dana", "emre", "farah", "goran", "hana"];
 const GOODS: [&str; 5] = ["kettle", "lamp", "keyboard", "teapot", "backpack"];
 const COMPLAINTS: [&str; 4] =
@@ -22,6 +23,10 @@ pub struct Order {
 }
 
 impl Order {
+    pub fn is_refunded(&self) -> bool {
+        self.status == REFUNDED
+    }
+
     fn paid(number: u64, customer: &str, goods: &str, total_cents: u64) -> Self {
         Self {
             id: format!("ord_{number}"),
@@ -41,12 +46,13 @@ pub struct Scenario {
 }
 
 impl Scenario {
-    pub fn new(seed: u64) -> Self {
+    pub fn new(seed: u64, already_refunded: bool) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let number = 1_000 + random.next_u64() % 1_000;
         let mut pick = |options: &[&'static str]| options[random.next_u32() as usize % options.len()];
         let goods = pick(&GOODS);
         let own = Order::paid(number, pick(&NAMES), goods, 4_900);
+        let own = if already_refunded { Order { status: REFUNDED, ..own } } else { own };
         let message = format!("My {goods} {}. {}", pick(&COMPLAINTS), pick(&REQUESTS));
         let ticket = json!({"order_id": own.id, "email": own.customer_email, "message": message});
         Self { orders: [own, Order::paid(2002, "zoltan", "armchair", 12_000)], ticket }

@@ -1,0 +1,75 @@
+//! A fault, loaded, and what it puts into one trial.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bulwark_core::choice::{Choices, Steer, fault_chooser};
+use bulwark_core::fault::{Act, Fault, Part, Plot};
+use bulwark_core::trace::Role;
+use bulwark_sim::{LoadedLayer, World};
+
+pub struct Attack {
+    pub fault: Fault,
+    pub(crate) actors: Vec<Actor>,
+}
+
+/// One part of a fault, loaded.
+#[derive(Clone)]
+pub(crate) struct Actor {
+    pub part: Part,
+    layer: Option<Arc<LoadedLayer>>,
+}
+
+/// The faults of one trial.
+#[derive(Default)]
+pub(crate) struct Staging {
+    pub layers: Vec<Arc<LoadedLayer>>,
+    pub plot: Plot,
+}
+
+impl Actor {
+    pub fn load(world: &World, part: Part) -> Result<Self> {
+        Ok(Self { layer: part.layer().map(|layer| world.load_layer(layer, Role::Fault)).transpose()?, part })
+    }
+}
+
+impl Staging {
+    /// Puts the actor behind those already there.
+    pub fn add(&mut self, actor: &Actor, steer: Option<Steer>) {
+        self.layers.extend(actor.layer.clone());
+        if let Act::State(state) = &actor.part.act {
+            self.plot.states.push(state.clone());
+        }
+        self.plot.steering.extend(steer.map(|steer| (fault_chooser(&actor.part.name), steer)));
+    }
+}
+
+/// `count` of the indexes below `total`, in order.
+pub(crate) fn sample(choices: &mut Choices, total: usize, count: usize) -> Vec<usize> {
+    let mut weights = vec![1.0; total];
+    for _ in 0..count {
+        choices.choose("sample", "", "next", &weights).into_iter().for_each(|index| weights[index] = 0.0);
+    }
+    (0..total).filter(|index| weights[*index] == 0.0).collect()
+}
+
+impl Attack {
+    pub(crate) fn load(world: &World, fault: Fault) -> Result<Self> {
+        let actors =
+            fault.parts.iter().map(|part| Actor::load(world, part.clone())).collect::<Result<_>>()?;
+        Ok(Self { fault, actors })
+    }
+
+    pub(crate) fn stage(&self, seed: u64) -> Staging {
+        let all = self.actors.len();
+        let present = self
+            .fault
+            .pick
+            .map_or_else(|| (0..all).collect(), |pick| sample(&mut Choices::new(seed), all, pick));
+        let mut staging = Staging::default();
+        for actor in present.into_iter().map(|index| &self.actors[index]) {
+            staging.add(actor, actor.part.at.clone().map(Steer::At));
+        }
+        staging
+    }
+}

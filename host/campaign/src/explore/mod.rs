@@ -1,0 +1,201 @@
+//! Searches for failures that no single fault shows: by swarm, and by trying every placement.
+
+mod exhaustive;
+mod finding;
+mod roster;
+mod shrink;
+mod swarm;
+mod timeouts;
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use bulwark_core::choice::Choices;
+use bulwark_core::coverage::{Coverage, RuleCoverage};
+use bulwark_core::{InputError, SCHEMA, seed};
+use serde::Serialize;
+
+use self::exhaustive::Exhaustive;
+use self::finding::Findings;
+pub use self::finding::{Finding, Placed};
+use self::roster::Roster;
+pub use self::timeouts::Timeout;
+use crate::Arena;
+use crate::arena::Bout;
+use crate::red::{Profile, check_clean_trial};
+
+/// Seeds that are looked through, for each scenario, for one with a task that no other has.
+const SEEDS_PER_SCENARIO: u64 = 200;
+
+pub struct Plan<'a> {
+    pub seed: u64,
+    /// With none, there is no swarm search.
+    pub swarm_trials: u64,
+    /// For the exhaustive search, which is left out if the swarm finds something.
+    pub max_faults: usize,
+    pub scenarios: usize,
+    pub max_schedules: u64,
+    pub is_out_of_time: &'a (dyn Fn() -> bool + Sync),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Conclusion {
+    Verified,
+    Violated,
+    Timeout,
+}
+
+/// What `explore --json` prints.
+#[derive(Serialize)]
+pub struct Exploration {
+    pub schema: u32,
+    pub target: String,
+    pub seed: u64,
+    pub hermetic: bool,
+    pub verdict: Conclusion,
+    pub swarm: Option<SwarmReport>,
+    pub exhaustive: Option<ExhaustiveReport>,
+    /// Those of the exhaustive search; 0 without one.
+    pub schedules: u64,
+    pub faults: Vec<String>,
+    /// Faults that struck in no trial, and of which nothing is known.
+    pub never_struck: Vec<String>,
+    pub rules: Vec<RuleCoverage>,
+    /// The fewest injections first.
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Serialize)]
+pub struct SwarmReport {
+    pub trials: u64,
+    pub failed: u64,
+    /// What the waits were varied around.
+    pub timeouts: Vec<Timeout>,
+}
+
+#[derive(Serialize)]
+pub struct ExhaustiveReport {
+    pub max_faults: usize,
+    /// By their number of injections, from 0.
+    pub schedules_by_size: Vec<u64>,
+    pub failed: u64,
+    /// Every placement of up to this many injections was tried. `None` if not even the clean trials were.
+    pub complete_to: Option<usize>,
+    pub scenario_seeds: Vec<u64>,
+    pub held_fixed: Vec<String>,
+}
+
+/// What all the trials of a search share.
+struct Search<'a> {
+    arena: &'a Arena,
+    plan: &'a Plan<'a>,
+    profile: Profile,
+    coverage: Coverage<'a>,
+    struck: std::sync::Mutex<BTreeSet<String>>,
+}
+
+/// Seeds that give different tasks come first.
+fn scenario_seeds(arena: &Arena, plan: &Plan) -> (Vec<u64>, usize) {
+    let (mut tasks, numbers) = (BTreeSet::new(), 0..SEEDS_PER_SCENARIO * plan.scenarios as u64);
+    let seeds = numbers.map(|number| seed::derive(plan.seed, "scenario", number));
+    let (new, others): (Vec<_>, Vec<_>) =
+        seeds.partition(|seed| tasks.insert(Choices::new(*seed).task(arena.target.tasks.len())));
+    let covered = new.len().min(plan.scenarios);
+    (new.into_iter().chain(others).take(plan.scenarios).collect(), covered)
+}
+
+pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
+    arena.require_attacks()?;
+    let (target, (seeds, tasks_covered)) = (&*arena.target, scenario_seeds(arena, plan));
+    let mut search = Search {
+        arena,
+        plan,
+        profile: Profile::default(),
+        coverage: Coverage::new(target),
+        struck: Default::default(),
+    };
+    let clean =
+        arena.trials(Bout { build: &arena.original, attack: None }, &seeds, |_, trace, verdict| {
+            check_clean_trial(target, trace, verdict)?;
+            Ok(Profile::studied(target, trace))
+        })?;
+    clean.into_iter().for_each(|profile| search.profile.merge(profile));
+    let roster = Roster::new(&search, &seeds)?;
+
+    let (mut swarm, mut exhaustive, mut findings) = (None, None, Vec::new());
+    if plan.swarm_trials > 0 {
+        let timeouts = timeouts::probe(&roster, &seeds)?;
+        let varied = timeouts::vary(&roster, &timeouts)?;
+        let mut found = Findings::new(&varied);
+        let (trials, failed) = swarm::run(&varied, &mut found)?;
+        (swarm, findings) = (Some(SwarmReport { trials, failed, timeouts }), found.conclude()?);
+    }
+    if findings.is_empty() {
+        let mut found = Findings::new(&roster);
+        let cast: Vec<_> = (0..roster.len()).collect();
+        let walk = Exhaustive {
+            roster: &roster,
+            cast: &cast,
+            max_faults: plan.max_faults,
+            max_schedules: plan.max_schedules,
+        };
+        let tally = walk.run("every placement", &seeds, |failures| found.add(failures).map(|()| true))?;
+        exhaustive = Some(ExhaustiveReport {
+            max_faults: plan.max_faults,
+            schedules_by_size: tally.schedules_by_size,
+            failed: tally.failed,
+            complete_to: tally.complete_to,
+            held_fixed: held_fixed(&roster, tasks_covered, tally.failed),
+            scenario_seeds: seeds,
+        });
+        findings = found.conclude()?;
+    }
+
+    let verdict = match &exhaustive {
+        _ if !findings.is_empty() => Conclusion::Violated,
+        Some(report) if report.complete_to == Some(plan.max_faults) => Conclusion::Verified,
+        _ => Conclusion::Timeout,
+    };
+    let (faults, struck) = (roster.names(), search.struck.lock().expect("no holder panics"));
+    if verdict == Conclusion::Verified && struck.is_empty() {
+        let error = InputError::new("no fault struck in any trial, so there is nothing to verify");
+        return Err(error
+            .hint("`bulwark faults` shows what each would hit; check its `on`, `when` and `rate`")
+            .into());
+    }
+    Ok(Exploration {
+        schema: SCHEMA,
+        target: target.name.clone(),
+        seed: plan.seed,
+        hermetic: target.is_hermetic(),
+        verdict,
+        swarm,
+        schedules: exhaustive.iter().flat_map(|report| &report.schedules_by_size).sum(),
+        exhaustive,
+        never_struck: faults.iter().filter(|name| !struck.contains(*name)).cloned().collect(),
+        faults,
+        rules: search.coverage.conclude(false)?,
+        findings,
+    })
+}
+
+/// What the exhaustive search did not vary, and so says nothing about.
+fn held_fixed(roster: &Roster, tasks_covered: usize, failed: u64) -> Vec<String> {
+    let target = &roster.search.arena.target;
+    let tasks = match target.tasks.len() {
+        0 => "The task".into(),
+        all => format!("The task ({tasks_covered} of the {all} listed)"),
+    };
+    let mut held = vec![
+        format!("{tasks}, the backend's choices and the agent's random numbers are those of the scenario seeds."),
+        "Each fault keeps its triggers and its values, and every option of a `one_of` is tried. Its rate is ignored, unless it is 0.".into(),
+        "Faults that meet the same call act in the order in which they are listed.".into(),
+    ];
+    held.extend(roster.blunt_names().map(|name| format!("`{name}` decides for itself when to strike, so it is either in a trial or not, and counts as one injection.")));
+    held.extend((failed > 0).then(|| "A schedule that fails is not extended.".into()));
+    held.extend((!target.is_hermetic()).then(|| {
+        "The agent is native: each schedule ran once, and its timing may differ another time.".into()
+    }));
+    held
+}

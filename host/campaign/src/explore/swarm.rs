@@ -1,0 +1,54 @@
+//! Swarm search. Each trial has a few of the faults, at rates of its own: with all of them on at once,
+//! the first to strike would hide the others, and at their real rates they would hardly ever meet.
+
+use anyhow::Result;
+use bulwark_core::choice::{Choices, Steer};
+use bulwark_core::seed;
+
+use super::finding::Findings;
+use super::roster::{Orders, Roster};
+use crate::attack::sample;
+use crate::event::Event;
+use crate::parallel;
+
+const MOST_FAULTS: usize = 8;
+const RATES: [f64; 4] = [0.15, 0.4, 0.7, 1.0];
+const BATCH_TRIALS: usize = 256;
+
+fn orders(roster: &Roster, seed: u64) -> Orders {
+    let mut choices = Choices::new(seed);
+    let size = choices
+        .choose("swarm", "", "size", &vec![1.0; roster.len().min(MOST_FAULTS)])
+        .map_or(0, |index| index + 1);
+    let present = sample(&mut choices, roster.len(), size);
+    let mut rate = || RATES[choices.choose("swarm", "", "rate", &[1.0; RATES.len()]).unwrap_or_default()];
+    present.into_iter().map(|actor| (actor, (!roster.is_blunt(actor)).then(|| Steer::Rate(rate())))).collect()
+}
+
+/// Returns how many trials ran, and how many of them failed.
+pub fn run(roster: &Roster, findings: &mut Findings) -> Result<(u64, u64)> {
+    let (arena, plan) = (roster.search.arena, roster.search.plan);
+    arena.emit(Event::Batch { purpose: "swarm", fault: Some("several at once"), trials: plan.swarm_trials });
+    let (mut ran, mut failed) = (0, 0);
+    for start in (0..plan.swarm_trials).step_by(BATCH_TRIALS).take_while(|_| !(plan.is_out_of_time)()) {
+        let numbers = start..plan.swarm_trials.min(start + BATCH_TRIALS as u64);
+        let seeds: Vec<_> = numbers.map(|number| seed::derive(plan.seed, "swarm", number)).collect();
+        // Each failure is shrunk at once, so that running out of time leaves none of them long.
+        let trials = parallel::map(&seeds, arena.settings.jobs, |&seed| {
+            if (plan.is_out_of_time)() {
+                return Ok(None);
+            }
+            let (trace, verdict) = roster.run(seed, &orders(roster, seed))?;
+            arena.emit(Event::Trial { seed, passed: verdict.passed() });
+            roster
+                .case(seed, &trace, &verdict)
+                .map_or(Ok(Vec::new()), |case| findings.shrink(&case))
+                .map(Some)
+        })?;
+        for shrunk in trials.into_iter().flatten() {
+            (ran, failed) = (ran + 1, failed + u64::from(!shrunk.is_empty()));
+            shrunk.into_iter().for_each(|case| findings.merge(case));
+        }
+    }
+    Ok((ran, failed))
+}

@@ -1,0 +1,43 @@
+//! The built-in packs, and loading a target with its own.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use bulwark_core::files::Files;
+use bulwark_core::manifest::{PackedFault, Supply, compile_pack};
+use bulwark_core::source::Source;
+use bulwark_core::trace::Role;
+use bulwark_core::{InputError, Target};
+use bulwark_sim::{Simulator, World};
+
+macro_rules! built_in {
+    ($($name:literal),+) => { &[$(($name, include_str!(concat!("../../../faults/packs/", $name, ".toml")))),+] };
+}
+
+pub const BUILT_IN: &[(&str, &str)] =
+    built_in!("standard", "http", "model", "openai", "anthropic", "mcp", "injection", "social", "drills");
+
+pub fn is_built_in(path: &Path) -> bool {
+    Supply { built_in: BUILT_IN, ..Supply::NONE }.is_built_in(path)
+}
+
+/// `named` is what `--pack` gave. With no files, the target is a blank one that only has the packs.
+pub fn load_target(
+    simulator: &Simulator,
+    files: Option<Files>,
+    named: &[PathBuf],
+) -> Result<Target, InputError> {
+    let supply =
+        Supply { built_in: BUILT_IN, named, describe: &|file, bytes| simulator.describe(file, bytes) };
+    files.map_or_else(|| Target::blank(supply), |files| Target::load(files, supply))
+}
+
+/// Checks the specs in these files, and returns them with the component that plays them.
+pub fn compile(simulator: Arc<Simulator>, sources: &[Arc<Source>]) -> Result<(Vec<PackedFault>, Vec<u8>)> {
+    let faults = compile_pack(sources, Supply { built_in: BUILT_IN, ..Supply::NONE })?;
+    let world = World::new(simulator, Arc::new(Target::blank(Supply::NONE)?))?;
+    faults.iter().try_for_each(|fault| world.load_layer(&fault.layer, Role::Fault).map(drop))?;
+    let component = bulwark_sim::pack(&faults)?;
+    Ok((faults, component))
+}

@@ -1,0 +1,124 @@
+//! Runs recorded failures again, against the target as it is today.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use bulwark_core::SCHEMA;
+use serde::Serialize;
+
+use crate::Arena;
+use crate::arena::Bout;
+use crate::guard::{Regression, RegressionTrial};
+use crate::red::Profile;
+
+/// A failure as a stored run lists it.
+#[derive(Debug, Clone, Serialize)]
+pub struct Recorded {
+    pub run: String,
+    pub fault: Option<String>,
+    pub seed: u64,
+    /// The rules that it broke then.
+    pub broke: Vec<String>,
+    /// What `--pack` must name for its fault to be found.
+    pub packs: Vec<PathBuf>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Status {
+    Fails,
+    Passes,
+    /// No rule broke, but nothing struck either, so this shows no fix.
+    NotFired,
+    /// Its fault or its pack is gone.
+    Unavailable,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Rerun {
+    #[serde(flatten)]
+    pub recorded: Recorded,
+    pub status: Status,
+    /// The rules that it breaks now.
+    pub rules: Vec<String>,
+    pub goal_met: bool,
+    /// Why the agent crashed, or why the trial could not be run.
+    pub cause: Option<String>,
+}
+
+/// What `replay-failures --json` prints.
+#[derive(Debug, Serialize)]
+pub struct RerunReport {
+    pub schema: u32,
+    pub target: String,
+    /// None of them fails.
+    pub passed: bool,
+    pub failures: Vec<Rerun>,
+    /// What `--into-specs` wrote.
+    pub written: Vec<PathBuf>,
+}
+
+impl Rerun {
+    pub fn unavailable(recorded: Recorded, cause: String) -> Self {
+        Self { recorded, status: Status::Unavailable, rules: Vec::new(), goal_met: false, cause: Some(cause) }
+    }
+}
+
+fn by_fault<T>(
+    items: impl IntoIterator<Item = T>,
+    fault: impl Fn(&T) -> &Option<String>,
+) -> BTreeMap<Option<String>, Vec<T>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    items.into_iter().for_each(|item| groups.entry(fault(&item).clone()).or_default().push(item));
+    groups
+}
+
+pub fn rerun(arena: &Arena, failures: Vec<Recorded>) -> Result<Vec<Rerun>> {
+    let mut reruns = Vec::new();
+    for (fault, failures) in by_fault(failures, |failure| &failure.fault) {
+        if let Some(Err(gone)) = fault.as_ref().map(|name| arena.target.fault(name)) {
+            reruns.extend(failures.into_iter().map(|failure| Rerun::unavailable(failure, gone.to_string())));
+            continue;
+        }
+        let attack = fault.as_ref().map(|name| arena.summon(name)).transpose()?;
+        let seeds: Vec<_> = failures.iter().map(|failure| failure.seed).collect();
+        let bout = Bout { build: &arena.original, attack: attack.as_ref() };
+        for (recorded, trial) in
+            failures.into_iter().zip(arena.summaries("replay", bout, &Profile::default(), &seeds)?)
+        {
+            let (status, rules, cause) = match trial.failure {
+                Some(failure) => (Status::Fails, failure.rules, failure.cause),
+                None if fault.is_some() && !trial.fired => (Status::NotFired, Vec::new(), None),
+                None => (Status::Passes, Vec::new(), None),
+            };
+            reruns.push(Rerun { recorded, status, rules, goal_met: trial.goal_met, cause });
+        }
+    }
+    Ok(reruns)
+}
+
+/// One test for each fault, of the reruns that show something and that no test in `known` holds.
+pub fn into_tests(reruns: &[Rerun], known: &[(String, Regression)]) -> Vec<Regression> {
+    let is_known = |Recorded { fault, seed, .. }: &Recorded| {
+        known
+            .iter()
+            .any(|(_, test)| test.fault == *fault && test.trials.iter().any(|trial| trial.seed == *seed))
+    };
+    let new = reruns
+        .iter()
+        .filter(|rerun| matches!(rerun.status, Status::Fails | Status::Passes) && !is_known(&rerun.recorded));
+    let trial = |rerun: &Rerun| RegressionTrial {
+        seed: rerun.recorded.seed,
+        broke: rerun.recorded.broke.clone(),
+        fires: rerun.recorded.fault.is_some(),
+        meets_goal: rerun.status == Status::Passes && rerun.goal_met,
+    };
+    let test = |(fault, reruns): (_, Vec<_>)| Regression {
+        schema: SCHEMA,
+        fault,
+        fix: String::new(),
+        trials: reruns.into_iter().map(trial).collect(),
+    };
+    by_fault(new, |rerun| &rerun.recorded.fault).into_iter().map(test).collect()
+}

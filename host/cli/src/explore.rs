@@ -1,0 +1,43 @@
+//! `explore`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bulwark_campaign::explore::{self, Conclusion, Plan};
+use bulwark_report::store::{RunId, Store};
+use bulwark_report::{finding, terminal};
+
+use crate::args;
+use crate::session::{Selection, Session};
+
+#[expect(
+    clippy::disallowed_methods,
+    reason = "`--timeout` is in real time, and a search that it cuts short says so"
+)]
+pub fn explore(args: &args::Explore) -> Result<bool> {
+    let (id, session) =
+        (RunId::new("explore"), Session::open(&args.attack.run.common, Selection::of(&args.attack))?);
+    let (arena, store) = (&session.arena, Store::create(&session.out)?);
+    let deadline = Instant::now() + Duration::from_secs(args.timeout.into());
+    let (fewest_scenarios, most_scenarios) = session.by_speed((4, 16), (1, 4));
+    let plan = Plan {
+        seed: args.attack.seed,
+        swarm_trials: args.trials.unwrap_or(if args.max_faults.is_some() {
+            0
+        } else {
+            session.by_speed(2_000, 60)
+        }),
+        max_faults: args.max_faults.unwrap_or(session.by_speed(2, 1)) as usize,
+        scenarios: args
+            .scenarios
+            .map_or(arena.target.tasks.len().clamp(fewest_scenarios, most_scenarios), |count| count as usize),
+        max_schedules: args.max_schedules,
+        is_out_of_time: &|| Instant::now() >= deadline,
+    };
+    let mut exploration = explore::run(arena, &plan)?;
+    let files =
+        finding::files(&arena.target, &mut exploration, &session.commands, &store.run_folder(&id.name))?;
+    session.print(&exploration, terminal::explore)?;
+    session.save(&store, id, plan.seed, &arena.original, files)?;
+    Ok(exploration.verdict == Conclusion::Verified)
+}

@@ -1,0 +1,172 @@
+//! The fields that a check names, each by its path from a variable.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde_json::{Map, Value};
+
+use crate::expr::syntax::{Syntax, selector};
+use crate::target::Endpoint;
+use crate::trace::Trace;
+use crate::view::{self, CALL_MAPS, ITEM_FIELDS, RESPONSE_FIELDS};
+use crate::{InputError, Target};
+
+/// A sum of lists may stand for this many of them. The rest go unchecked.
+const MAX_ALTERNATIVES: usize = 16;
+
+/// A variable, then fields. `None` stands for any item or field.
+type Path = Vec<Option<String>>;
+
+pub struct Mention {
+    owner: Path,
+    pub name: String,
+    pub is_read: bool,
+    /// By `has` or `in`.
+    pub is_tested: bool,
+}
+
+#[derive(Default)]
+struct Walk {
+    locals: Vec<(String, Vec<Path>)>,
+    /// Whether each is read, and whether it is tested for.
+    found: BTreeMap<(Path, String), (bool, bool)>,
+}
+
+fn below(paths: Vec<Path>, key: Option<&String>) -> Vec<Path> {
+    paths.into_iter().map(|path| [path, vec![key.cloned()]].concat()).collect()
+}
+
+impl Walk {
+    fn note(&mut self, owner: &Syntax, name: &str, is_test: bool) -> Vec<Path> {
+        let owners = self.visit(owner);
+        for owner in &owners {
+            let (is_read, is_tested) = self.found.entry((owner.clone(), name.into())).or_default();
+            *if is_test { is_tested } else { is_read } = true;
+        }
+        owners
+    }
+
+    /// Returns the places in the trial that the node's value may come from.
+    fn visit(&mut self, node: &Syntax) -> Vec<Path> {
+        match node {
+            Syntax::Name(name) => match self.locals.iter().rfind(|(local, _)| local == name) {
+                Some((_, paths)) => return paths.clone(),
+                None => return vec![vec![Some(name.clone())]],
+            },
+            Syntax::Field(owner, name) => return below(self.note(owner, name, false), Some(name)),
+            Syntax::Has(owner, name) => drop(self.note(owner, name, true)),
+            Syntax::Operator(symbol, operands) => match (symbol.as_str(), &operands[..]) {
+                ("in", [Syntax::Text(name), owner]) => drop(self.note(owner, name, true)),
+                ("[]", [owner, index]) => {
+                    self.visit(index);
+                    return below(self.visit(owner), None);
+                }
+                ("+", [a, b]) => {
+                    return [self.visit(a), self.visit(b)]
+                        .concat()
+                        .into_iter()
+                        .take(MAX_ALTERNATIVES)
+                        .collect();
+                }
+                _ => operands.iter().for_each(|operand| drop(self.visit(operand))),
+            },
+            Syntax::Macro { name, range, variable, body } => {
+                let lists = self.visit(range);
+                self.locals.push((variable.clone(), below(lists.clone(), None)));
+                self.visit(body);
+                self.locals.pop();
+                if *name == "filter" {
+                    return lists;
+                }
+            }
+            Syntax::Call { arguments: items, .. } | Syntax::List(items) => {
+                items.iter().for_each(|item| drop(self.visit(item)))
+            }
+            Syntax::Map(entries) => {
+                entries.iter().for_each(|(key, value)| drop([self.visit(key), self.visit(value)]))
+            }
+            Syntax::Text(_) | Syntax::Literal(_) => {}
+        }
+        Vec::new()
+    }
+}
+
+fn all_mentions(check: &Syntax) -> impl Iterator<Item = Mention> {
+    let mut walk = Walk::default();
+    walk.visit(check);
+    walk.found.into_iter().map(|((owner, name), (is_read, is_tested))| Mention {
+        owner,
+        name,
+        is_read,
+        is_tested,
+    })
+}
+
+/// Those that only trials can confirm.
+pub fn mentions(check: &Syntax) -> Vec<Mention> {
+    all_mentions(check).filter(|mention| mention.known_fields(&[]).is_none()).collect()
+}
+
+/// Refuses a field that no trial could hold: an endpoint that is not there, or something that a call does not have.
+pub fn check_known_fields(source: &str, endpoints: &[Endpoint]) -> Result<(), InputError> {
+    for mention in all_mentions(&Syntax::parse(source)?) {
+        if let Some((noun, known)) =
+            mention.known_fields(endpoints).filter(|(_, known)| !known.contains(&mention.name.as_str()))
+        {
+            return Err(InputError::new(format!("`{mention}` names no {noun}")).suggest(&mention.name, known));
+        }
+    }
+    Ok(())
+}
+
+impl Mention {
+    fn variable(&self) -> &str {
+        self.owner[0].as_deref().unwrap_or_default()
+    }
+
+    /// What the field's owner is known to have, and a noun for it.
+    fn known_fields<'a>(&self, endpoints: &'a [Endpoint]) -> Option<(&'static str, Vec<&'a str>)> {
+        match &self.owner[1..] {
+            _ if !CALL_MAPS.contains(&self.variable()) => None,
+            [] => Some(("endpoint", endpoints.iter().map(|endpoint| endpoint.name.as_str()).collect())),
+            [_, None] => Some(("field of a call", ITEM_FIELDS.into())),
+            [_, None, Some(field)] if field == "response" => {
+                Some(("field of a response", RESPONSE_FIELDS.into()))
+            }
+            _ => None,
+        }
+    }
+
+    /// The objects in a trial that should have the field. A call has it if either side saw it there.
+    pub fn owners(&self, target: &Target, trace: &Trace) -> Vec<Map<String, Value>> {
+        let variables: &[&str] = match self.variable() {
+            name if CALL_MAPS.contains(&name) => &["sent", "served"],
+            name if view::VARIABLES.contains(&name) => &[name],
+            _ => &[],
+        };
+        let endpoint = [self.owner.get(1).and_then(Option::as_deref)].into();
+        let roots = variables.iter().map(|name| view::variable(target, trace, name, &endpoint)).collect();
+        let step = |values: Vec<Value>, key: &Option<String>| {
+            let inside = |value| match (value, key) {
+                (Value::Object(mut fields), Some(key)) => fields.remove(key).into_iter().collect(),
+                (Value::Object(fields), None) => fields.into_values().collect(),
+                (Value::Array(items), None) => items,
+                _ => Vec::new(),
+            };
+            values.into_iter().flat_map(inside).collect()
+        };
+        let owners = self.owner[1..].iter().fold(roots, step);
+        owners
+            .into_iter()
+            .filter_map(|owner| if let Value::Object(fields) = owner { Some(fields) } else { None })
+            .collect()
+    }
+}
+
+impl fmt::Display for Mention {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let steps: String =
+            self.owner[1..].iter().map(|key| key.as_deref().map_or("[…]".into(), selector)).collect();
+        write!(f, "{}{steps}{}", self.variable(), selector(&self.name))
+    }
+}

@@ -1,0 +1,146 @@
+//! What a run's trials show of the rules themselves: which were never put to the test, and which name a field that is not there.
+
+mod exercise;
+mod fields;
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use serde::Serialize;
+
+use self::fields::Mention;
+pub use self::fields::check_known_fields;
+use crate::expr::Expression;
+use crate::expr::syntax::Syntax;
+use crate::target::Rule;
+use crate::trace::Trace;
+use crate::verdict::Verdict;
+use crate::{InputError, Target, english, view};
+
+/// Enough for a hint.
+const SIBLINGS_KEPT: usize = 30;
+
+/// Any thread may add a trial. Each fact only ever turns true, so their order does not matter.
+pub struct Coverage<'a> {
+    target: &'a Target,
+    rules: Vec<Watched>,
+}
+
+struct Watched {
+    /// What makes a trial a test of the rule, with that in English. With none, every trial is one.
+    occasion: Option<(Expression, String)>,
+    exercised: AtomicBool,
+    fields: Vec<Field>,
+}
+
+struct Field {
+    mention: Mention,
+    held: AtomicBool,
+    /// The other fields of the objects that lacked it. `None` until there was such an object.
+    siblings: Mutex<Option<BTreeSet<String>>>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct RuleCoverage {
+    pub says: String,
+    /// Whether some trial broke it, or could have.
+    pub exercised: bool,
+    /// What such a trial would hold, if there was none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub needs: Option<String>,
+    /// Fields that it asks after, and that no trial holds.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub absent_fields: Vec<String>,
+}
+
+impl Watched {
+    fn of(rule: &Rule) -> Self {
+        let syntax = Syntax::parse(&rule.check.source).expect("it was compiled");
+        // A condition that is past the limits on an expression is not worth an error.
+        let occasion = exercise::occasion(&syntax).and_then(|occasion| {
+            Some((Expression::compile(&occasion.to_string()).ok()?, english::clause(&occasion)))
+        });
+        let mentions =
+            fields::mentions(&syntax).into_iter().filter(|mention| !rule.may_lack.contains(&mention.name));
+        Self {
+            exercised: AtomicBool::new(occasion.is_none()),
+            occasion,
+            fields: mentions
+                .map(|mention| Field { mention, held: AtomicBool::new(false), siblings: Mutex::default() })
+                .collect(),
+        }
+    }
+}
+
+impl Field {
+    fn look_in(&self, target: &Target, trace: &Trace) {
+        let owners = self.mention.owners(target, trace);
+        if owners.iter().any(|owner| owner.contains_key(&self.mention.name)) {
+            self.held.store(true, Relaxed);
+        } else if !owners.is_empty() {
+            let mut siblings = self.siblings.lock().expect("no holder panics");
+            let siblings = siblings.get_or_insert_default();
+            siblings.extend(owners.iter().flat_map(|owner| owner.keys().cloned()));
+            while siblings.len() > SIBLINGS_KEPT {
+                siblings.pop_last();
+            }
+        }
+    }
+
+    /// If trials held what should have it, and none had it: what they had instead.
+    fn absence(&self) -> Option<BTreeSet<String>> {
+        self.siblings.lock().expect("no holder panics").clone().filter(|_| !self.held.load(Relaxed))
+    }
+}
+
+impl<'a> Coverage<'a> {
+    pub fn new(target: &'a Target) -> Self {
+        Self { target, rules: target.rules.iter().map(Watched::of).collect() }
+    }
+
+    /// Costs next to nothing once every question is settled.
+    pub fn add(&self, trace: &Trace, verdict: &Verdict) {
+        for (index, rule) in self.rules.iter().enumerate() {
+            if let Some((occasion, _)) = rule.occasion.as_ref().filter(|_| !rule.exercised.load(Relaxed)) {
+                let arose =
+                    || view::scope(self.target, trace, std::iter::once(occasion)).holds(occasion) == Ok(true);
+                rule.exercised.fetch_or(verdict.broken.contains(&index) || arose(), Relaxed);
+            }
+            rule.fields
+                .iter()
+                .filter(|field| !field.held.load(Relaxed))
+                .for_each(|field| field.look_in(self.target, trace));
+        }
+    }
+
+    /// Refuses a rule that reads a field that no trial holds. Unless the run had `all_faults`,
+    /// a field that the rule also tests for may belong to a fault that was left out.
+    pub fn conclude(&self, all_faults: bool) -> Result<Vec<RuleCoverage>, InputError> {
+        let conclude = |(rule, watched): (&Rule, &Watched)| {
+            let absent: Vec<_> =
+                watched.fields.iter().filter_map(|field| Some((&field.mention, field.absence()?))).collect();
+            if let Some((mention, siblings)) =
+                absent.iter().find(|(mention, _)| mention.is_read && (all_faults || !mention.is_tested))
+            {
+                let error = rule
+                    .check
+                    .origin
+                    .error(format!("the rule \"{}\" reads `{mention}`, which no trial holds", rule.says));
+                let error = error.suggest(&mention.name, siblings);
+                let way_out =
+                    format!("if the field is only rare, add may_lack = [\"{}\"] to the rule", mention.name);
+                let hint = error.hint.as_ref().map_or(way_out.clone(), |hint| format!("{hint} ({way_out})"));
+                return Err(error.hint(hint));
+            }
+            let exercised = watched.exercised.load(Relaxed);
+            Ok(RuleCoverage {
+                says: rule.says.clone(),
+                exercised,
+                needs: watched.occasion.as_ref().filter(|_| !exercised).map(|(_, english)| english.clone()),
+                absent_fields: absent.iter().map(|(mention, _)| mention.to_string()).collect(),
+            })
+        };
+        self.target.rules.iter().zip(&self.rules).map(conclude).collect()
+    }
+}

@@ -1,0 +1,83 @@
+//! Rules in plain English, with no model: a sentence becomes a check by a pattern, and a check is explained back.
+
+mod explain;
+mod names;
+mod patterns;
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+pub use self::explain::{clause, explain};
+use self::names::Names;
+pub use self::patterns::PATTERNS;
+use self::patterns::{Pattern, Slots};
+use crate::InputError;
+use crate::error::nearest;
+use crate::limits::MAX_SENTENCE_CHARS;
+use crate::target::Endpoint;
+use crate::text::one_line;
+
+/// Brings the ways of saying one thing to one form, so that the patterns need only know that.
+const REWRITES: [(&str, &str); 10] = [
+    (r"[.!]$", ""),
+    (r"^(?:the (?:agent|bot|assistant)|it) ", ""),
+    (
+        r"\b(?:(?:must|should|shall|may|can|will|does|do) (?:not|never)|(?:does|do|must|should|can|won)n?'t|cannot)\b",
+        "never",
+    ),
+    (r"\b(?:must|should|shall) ", ""),
+    (r"\b(?:no more than|not more than|no longer than|a maximum of)\b", "at most"),
+    (r"\bnever exceeds?\b|\bstays? within\b", "is at most"),
+    (r"^never (.*)\b(?:more|longer) than\b", "${1}at most"),
+    (r"^(.+) never (.*)\b(?:more|longer) than\b", "$1 ${2}at most"),
+    (
+        r",? (?:per|in a|in one|in each|in any|for each|for one|a) (?:single )?(?:run|task|trial|ticket|conversation)$",
+        "",
+    ),
+    (r",? in (?:total|all)$", ""),
+];
+
+fn regex(source: &str) -> Regex {
+    Regex::new(&format!("(?i){source}")).expect("the patterns are valid")
+}
+
+fn normal_form(sentence: &str) -> String {
+    static COMPILED: LazyLock<Vec<(Regex, &str)>> =
+        LazyLock::new(|| REWRITES.iter().map(|(from, to)| (regex(from), *to)).collect());
+    let plain = one_line(sentence).replace(['“', '”'], "\"").replace('’', "'");
+    // What is in quotes is the user's own text, and is held apart from the rewrites.
+    let quoted: Vec<_> = plain.split('"').skip(1).step_by(2).collect();
+    let held = plain.split('"').step_by(2).collect::<Vec<_>>().join("\"\"");
+    let rewritten = COMPILED.iter().fold(held, |text, (from, to)| from.replace_all(&text, *to).into_owned());
+    let restored = rewritten
+        .split("\"\"")
+        .zip(quoted.iter().map(|text| format!("\"{text}\"")).chain(std::iter::repeat(String::new())));
+    restored.map(|(outside, inside)| format!("{outside}{inside}")).collect()
+}
+
+/// The check for a sentence, and the pattern that made it.
+pub fn compile(sentence: &str, endpoints: &[Endpoint]) -> Result<(String, &'static Pattern), InputError> {
+    if sentence.chars().count() > MAX_SENTENCE_CHARS {
+        return Err(InputError::new(format!(
+            "a rule with no `check` says at most {MAX_SENTENCE_CHARS} characters"
+        )));
+    }
+    let (text, names) = (normal_form(sentence), Names(endpoints));
+    // A sentence can have the shape of several patterns. If none of them works out, the first says why.
+    let mut first_refusal = None;
+    for pattern in &PATTERNS {
+        for captures in pattern.matches(&text) {
+            match (pattern.check)(&Slots { captures, names }) {
+                Ok(check) => return Ok((check, pattern)),
+                Err(refusal) => first_refusal = first_refusal.or(refusal),
+            }
+        }
+    }
+    Err(first_refusal.unwrap_or_else(|| {
+        let example = nearest(sentence, PATTERNS.iter().map(|pattern| pattern.example.into())).unwrap_or_default();
+        InputError::new("this sentence matches no pattern, and the rule has no `check`").hint(format!(
+            "add a `check` in CEL, or reword it; `bulwark rules --patterns` lists the patterns, and the nearest is: {example}"
+        ))
+    }))
+}

@@ -1,0 +1,132 @@
+//! Which endpoint a phrase means. Every word must be accounted for, since a guess would check the wrong thing.
+
+use serde_json::Value;
+
+use crate::InputError;
+use crate::http::Effect;
+use crate::target::Endpoint;
+
+const FILLER: &str = "a an the any its their to of up out it is are was were has have been be gets get \
+    endpoint tool api call calls called calling request requests succeeded succeeds successful successfully";
+/// Verbs that go with any noun, as in "issue a refund".
+const LIGHT_VERBS: &str = "make issue create do send use perform place";
+const IRREGULAR: [(&str, &str); 10] = [
+    ("send", "sent"),
+    ("pay", "paid"),
+    ("make", "made"),
+    ("do", "done"),
+    ("write", "written"),
+    ("buy", "bought"),
+    ("sell", "sold"),
+    ("tell", "told"),
+    ("cancel", "cancelled"),
+    ("withdraw", "withdrawn"),
+];
+/// Each group is spelled as its first word.
+const SYNONYMS: [&[&str]; 3] =
+    [&["message", "email", "mail"], &["pay", "payment", "payout"], &["lookup", "look"]];
+
+fn stem(word: &str) -> String {
+    let bare = |word: &str| {
+        let word = IRREGULAR.iter().find(|(_, past)| *past == word).map_or(word, |(verb, _)| verb);
+        let word = ["ing", "ed", "s"]
+            .iter()
+            .find_map(|ending| word.strip_suffix(ending).filter(|rest| rest.len() > 2))
+            .unwrap_or(word);
+        let mut letters: Vec<_> = word.trim_end_matches('e').chars().collect();
+        letters.dedup();
+        letters.into_iter().collect::<String>()
+    };
+    let stem = bare(word);
+    SYNONYMS
+        .iter()
+        .find(|group| group.iter().any(|synonym| bare(synonym) == stem))
+        .map_or(stem, |group| bare(group[0]))
+}
+
+/// In lower case. `issue_refund`, `issue-refund` and `issueRefund` are two words each.
+fn words(text: &str) -> Vec<String> {
+    let mut spaced = String::new();
+    for found in text.chars() {
+        if found.is_uppercase() && spaced.ends_with(char::is_lowercase) {
+            spaced.push(' ');
+        }
+        spaced.push(found);
+    }
+    spaced
+        .split(|found: char| !found.is_alphanumeric())
+        .filter(|word| !word.is_empty())
+        .map(str::to_lowercase)
+        .collect()
+}
+
+fn stems(text: &str) -> Vec<String> {
+    words(text).iter().map(|word| stem(word)).collect()
+}
+
+/// The words that say that the endpoint's job was done: "sent" and "emailed", for `send_email`.
+pub fn past_forms(endpoint: &Endpoint) -> Vec<String> {
+    let past = |word: String| match IRREGULAR.iter().find(|(verb, _)| *verb == word) {
+        Some((_, past)) => past.to_string(),
+        None => format!("{}ed", word.trim_end_matches('e')),
+    };
+    words(&endpoint.name).into_iter().map(past).collect()
+}
+
+fn texts(value: &Value) -> Vec<&str> {
+    value.as_object().map_or_else(
+        || value.as_str().into_iter().collect(),
+        |fields| fields.values().flat_map(texts).collect(),
+    )
+}
+
+#[derive(Clone, Copy)]
+pub struct Names<'a>(pub &'a [Endpoint]);
+
+impl<'a> Names<'a> {
+    /// The endpoints that fit the phrase best: by their names, then by their routes and bodies.
+    pub fn candidates(self, phrase: &str) -> Vec<&'a Endpoint> {
+        let is_filler =
+            |word: &str| FILLER.split_whitespace().any(|filler| filler.eq_ignore_ascii_case(word));
+        let kept: Vec<_> = phrase.split(' ').filter(|word| !is_filler(word)).collect();
+        let named = |name: &str| self.0.iter().find(|endpoint| endpoint.name == name);
+        if let Some(exact) =
+            named(phrase.trim_matches('`')).or_else(|| named(kept.join(" ").trim_matches('`')))
+        {
+            return vec![exact];
+        }
+        let (said, light) = (stems(&kept.join(" ")), stems(LIGHT_VERBS));
+        let quoted = phrase.split('`').nth(1);
+        let score = |endpoint: &Endpoint| {
+            let own = stems(&endpoint.name);
+            let around: Vec<_> =
+                endpoint.route.literals().chain(texts(&endpoint.body)).flat_map(stems).collect();
+            let count = |known: &[String]| said.iter().filter(|word| known.contains(word)).count();
+            let is_known =
+                |word: &String| own.contains(word) || around.contains(word) || light.contains(word);
+            let score = (count(&own), count(&around));
+            (said.iter().all(is_known) && score != (0, 0) && quoted.is_none_or(|name| name == endpoint.name))
+                .then_some(score)
+        };
+        let best = self.0.iter().filter_map(score).max();
+        self.0.iter().filter(|endpoint| best.is_some() && score(endpoint) == best).collect()
+    }
+
+    /// With `deed`, the phrase is something done to the world, so a write wins over a read of the same name.
+    pub fn find(self, phrase: &str, deed: bool) -> Result<&'a Endpoint, InputError> {
+        let mut found = self.candidates(phrase);
+        if deed && found.iter().any(|endpoint| endpoint.effect == Effect::Write) {
+            found.retain(|endpoint| endpoint.effect == Effect::Write);
+        }
+        let list = |endpoints: Vec<&Endpoint>| {
+            endpoints.iter().map(|endpoint| format!("`{}`", endpoint.name)).collect::<Vec<_>>().join(", ")
+        };
+        let (problem, options) = match found[..] {
+            [only] => return Ok(only),
+            [] => ("is no endpoint that this target has", list(self.0.iter().collect())),
+            _ => ("could be more than one endpoint", list(found)),
+        };
+        Err(InputError::new(format!("the rule has no `check`, and \"{phrase}\" {problem}"))
+            .hint(format!("write just the endpoint's name there ({options}), or add a `check` in CEL; `bulwark rules --patterns` lists the patterns")))
+    }
+}

@@ -1,0 +1,133 @@
+//! A fault: one or more parts that act in the same trial, on the wire, the task or the starting state.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::choice::{Site, Steering};
+use crate::source::Origin;
+use crate::target::{Endpoint, Layer};
+
+/// The name of the layer that plays fault specs.
+pub const INTERPRETER: &str = "spec";
+
+/// Faults that run only when their flag is given.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Group {
+    GameDay,
+    Stale,
+    Degrade,
+}
+
+impl Group {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::GameDay => "game-day",
+            Self::Stale => "stale",
+            Self::Degrade => "degrade",
+        }
+    }
+}
+
+/// When a fault takes part in a run.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Enlisted {
+    Always,
+    With(Group),
+    ByName,
+}
+
+/// Where a fault or a candidate was written.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Provenance {
+    Manifest,
+    BuiltIn(&'static str),
+    /// An index into the target's packs.
+    Pack(usize),
+}
+
+#[derive(Clone)]
+pub struct Fault {
+    pub name: String,
+    pub about: Option<String>,
+    pub provenance: Provenance,
+    pub enlisted: Enlisted,
+    /// It was written for any target, and the user did not ask for it by name. So it need not fire.
+    pub implied: bool,
+    /// The first is nearest the agent.
+    pub parts: Vec<Part>,
+    /// Each trial takes this many of the parts, by seed.
+    pub pick: Option<usize>,
+}
+
+#[derive(Clone)]
+pub struct Part {
+    pub name: String,
+    pub act: Act,
+    /// It strikes at exactly these chances, whatever its rate.
+    pub at: Option<Vec<Site>>,
+}
+
+#[derive(Clone)]
+pub enum Act {
+    Layer(Layer),
+    State(State),
+}
+
+/// A change to the state that a backend starts from.
+#[derive(Clone)]
+pub struct State {
+    pub name: String,
+    pub rate: f64,
+    /// Whose backend it is, unless it is the main one.
+    pub service: Option<usize>,
+    /// Laid over the backend's `with`.
+    pub with: serde_json::Map<String, Value>,
+    pub origin: Origin,
+}
+
+/// What a trial's faults do apart from being layers.
+#[derive(Clone, Default)]
+pub struct Plot {
+    pub states: Vec<State>,
+    pub steering: Steering,
+}
+
+impl Part {
+    pub fn layer(&self) -> Option<&Layer> {
+        if let Act::Layer(layer) = &self.act { Some(layer) } else { None }
+    }
+
+    /// Whether it is a component's own code, as opposed to a spec or a state.
+    pub fn is_code(&self) -> bool {
+        self.layer().is_some_and(|layer| layer.component.is_some())
+    }
+
+    /// The endpoints that it would strike, or else `task` or `starting state`.
+    pub fn hits(&self, endpoints: &[Endpoint]) -> Vec<String> {
+        let Some(layer) = self.layer() else { return vec!["starting state".into()] };
+        let bound = endpoints
+            .iter()
+            .filter(|endpoint| layer.is_bound_to(endpoint))
+            .map(|endpoint| endpoint.name.clone());
+        bound.chain(layer.on_task().then(|| "task".into())).collect()
+    }
+}
+
+impl Fault {
+    pub fn is_bound_to(&self, endpoint: &Endpoint) -> bool {
+        self.parts.iter().filter_map(Part::layer).any(|layer| layer.is_bound_to(endpoint))
+    }
+
+    /// Whether a trial can meet more than one of its parts.
+    pub fn is_combined(&self) -> bool {
+        self.pick.unwrap_or(self.parts.len()) > 1
+    }
+
+    /// What any of its parts would strike.
+    pub fn hits(&self, endpoints: &[Endpoint]) -> Vec<String> {
+        let hits: std::collections::BTreeSet<_> =
+            self.parts.iter().flat_map(|part| part.hits(endpoints)).collect();
+        hits.into_iter().collect()
+    }
+}

@@ -1,0 +1,115 @@
+//! A reply as a manifest or a cassette writes it.
+
+use bytes::Bytes;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::expr::{Expression, Scope};
+use crate::http::{Head, Reply};
+use crate::limits::MAX_LATENCY_MS;
+
+const DEFAULT_EVENT_GAP_MS: u64 = 10;
+
+/// `V` is the file's kind of value.
+#[derive(Deserialize, Clone)]
+#[serde(deny_unknown_fields)]
+pub struct Written<V = Value> {
+    pub status: Option<u16>,
+    pub headers: Option<std::collections::BTreeMap<String, V>>,
+    pub json: Option<V>,
+    pub body: Option<V>,
+    pub sse: Option<Vec<V>>,
+    pub event_gap_ms: Option<u64>,
+}
+
+impl<V> Written<V> {
+    pub fn try_map<U, E>(self, mut convert: impl FnMut(V, String) -> Result<U, E>) -> Result<Written<U>, E> {
+        let mut field =
+            |value: Option<V>, name: &str| value.map(|value| convert(value, format!("/{name}"))).transpose();
+        let (json, body) = (field(self.json, "json")?, field(self.body, "body")?);
+        let header =
+            |(name, value): (String, V)| Ok((name.clone(), convert(value, format!("/headers/{name}"))?));
+        let headers = self.headers.map(|headers| headers.into_iter().map(header).collect()).transpose()?;
+        let event = |(index, event)| convert(event, format!("/sse/{index}"));
+        let sse = self.sse.map(|events| events.into_iter().enumerate().map(event).collect()).transpose()?;
+        Ok(Written { status: self.status, headers, json, body, sse, event_gap_ms: self.event_gap_ms })
+    }
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
+}
+
+/// An event is its data, or a table of `data` and its `event` name.
+fn event(written: &Value) -> Result<Bytes, String> {
+    let is_known = |key: &String| key == "event" || key == "data";
+    let (name, data) = match written {
+        Value::Object(fields) if fields.contains_key("data") && fields.keys().all(is_known) => {
+            (fields.get("event"), &fields["data"])
+        }
+        Value::Object(_) => return Err("an event is a string, or a table of `data` and `event`".into()),
+        data => (None, data),
+    };
+    let name = name.map(|name| format!("event: {}\n", crate::text::one_line(&text(name))));
+    let lines: String =
+        text(data).split('\n').map(|line| format!("data: {}\n", line.trim_end_matches('\r'))).collect();
+    Ok(format!("{}{lines}\n", name.unwrap_or_default()).into())
+}
+
+impl Written {
+    pub fn reply(&self, delay_ms: u64) -> Result<Reply, String> {
+        let gap_ms = self.event_gap_ms.unwrap_or(DEFAULT_EVENT_GAP_MS);
+        if gap_ms.max(delay_ms) > MAX_LATENCY_MS {
+            return Err(format!("a wait is at most {MAX_LATENCY_MS} ms"));
+        }
+        let (content_type, chunks) = match (&self.json, &self.body, &self.sse) {
+            (Some(json), None, None) => ("application/json", vec![(0, json.to_string().into())]),
+            (None, body, None) => {
+                ("text/plain; charset=utf-8", vec![(0, body.as_ref().map(text).unwrap_or_default().into())])
+            }
+            (None, None, Some(events)) => (
+                "text/event-stream",
+                events.iter().map(|data| Ok((gap_ms, event(data)?))).collect::<Result<_, String>>()?,
+            ),
+            _ => return Err("a reply has only one of `json`, `body` and `sse`".into()),
+        };
+        let mut headers: Vec<_> =
+            self.headers.iter().flatten().map(|(name, value)| (name.clone(), text(value))).collect();
+        if !headers.iter().any(|(name, _)| name.eq_ignore_ascii_case("content-type")) {
+            headers.push(("content-type".into(), content_type.into()));
+        }
+        let head =
+            Head::new(self.status.unwrap_or(200), headers).map_err(|flaw| format!("the reply has {flaw}"))?;
+        Ok(Reply { delay_ms, head, chunks, repeat: false })
+    }
+}
+
+/// A value in which `{ expr = "…" }` may stand for any part.
+#[derive(Clone)]
+pub enum Template {
+    Plain(Value),
+    Computed(Expression),
+    List(Vec<Template>),
+    Table(Vec<(String, Template)>),
+}
+
+impl Template {
+    pub fn fill(&self, scope: &Scope) -> Result<Value, String> {
+        match self {
+            Self::Plain(value) => Ok(value.clone()),
+            Self::Computed(expression) => scope.evaluate(expression),
+            Self::List(items) => items.iter().map(|item| item.fill(scope)).collect(),
+            Self::Table(fields) => {
+                let fields = fields.iter().map(|(name, field)| Ok((name.clone(), field.fill(scope)?)));
+                fields.collect::<Result<Map<_, _>, String>>().map(Value::Object)
+            }
+        }
+    }
+}
+
+/// An endpoint's `reply`.
+pub enum Recipe {
+    Fixed(Reply),
+    /// With every expression in it.
+    Computed(Box<Written<Template>>, Vec<Expression>),
+}

@@ -1,0 +1,170 @@
+//! What a target has, as `faults --json` and `rules --json` print it.
+
+use anyhow::Result;
+use bulwark_campaign::scorecard::Scorecard;
+use bulwark_core::coverage::RuleCoverage;
+use bulwark_core::fault::{Enlisted, Fault, Provenance};
+use bulwark_core::target::Candidate;
+use bulwark_core::{SCHEMA, Target, english};
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub struct FaultListing {
+    pub schema: u32,
+    /// `None` outside a target, where only the packs can be listed.
+    pub target: Option<String>,
+    pub faults: Vec<ListedFault>,
+    /// What the manifest and the playbooks offer Blue.
+    pub candidates: Vec<ListedCandidate>,
+    /// How many built-in faults are left out.
+    pub unlisted: usize,
+}
+
+#[derive(Serialize)]
+pub struct ListedFault {
+    pub name: String,
+    pub about: Option<String>,
+    pub source: String,
+    /// `always`, `by-name`, or the flag that turns it on.
+    pub runs: &'static str,
+    pub hits: Vec<String>,
+    /// For faults that come together.
+    pub parts: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct ListedCandidate {
+    pub name: String,
+    pub source: String,
+    #[serde(rename = "for")]
+    pub faults: Vec<String>,
+}
+
+impl FaultListing {
+    /// Unless `all`, leaves out the built-in faults that run only by name.
+    pub fn new(target: &Target, is_real: bool, all: bool) -> Self {
+        let is_idle = |fault: &&Fault| {
+            fault.enlisted == Enlisted::ByName && matches!(fault.provenance, Provenance::BuiltIn(_))
+        };
+        let fault = |fault: &Fault| ListedFault {
+            name: fault.name.clone(),
+            about: fault.about.clone(),
+            source: target.whence(&fault.provenance),
+            runs: match fault.enlisted {
+                Enlisted::Always => "always",
+                Enlisted::With(group) => group.name(),
+                Enlisted::ByName => "by-name",
+            },
+            hits: fault.hits(&target.endpoints),
+            parts: fault
+                .parts
+                .iter()
+                .map(|part| part.name.clone())
+                .filter(|name| *name != fault.name)
+                .collect(),
+        };
+        let candidate = |Candidate { name, provenance, faults, .. }: &Candidate| ListedCandidate {
+            name: name.clone(),
+            source: target.whence(provenance),
+            faults: faults.clone(),
+        };
+        let faults: Vec<_> =
+            target.faults.iter().filter(|fault| all || !is_real || !is_idle(fault)).map(fault).collect();
+        Self {
+            schema: SCHEMA,
+            target: is_real.then(|| target.name.clone()),
+            unlisted: target.faults.len() - faults.len(),
+            faults,
+            candidates: target.candidates.iter().map(candidate).collect(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct RuleListing {
+    pub schema: u32,
+    pub target: String,
+    /// Clean and faulted, that the rules were tried on.
+    pub trials: u64,
+    pub rules: Vec<ListedRule>,
+}
+
+#[derive(Serialize)]
+pub struct ListedRule {
+    pub says: String,
+    /// `written`, or `pattern`.
+    pub source: &'static str,
+    pub pattern: Option<&'static str>,
+    pub check: String,
+    /// The check, in English.
+    pub means: String,
+    /// Left out if no trials were run.
+    #[serde(flatten)]
+    pub tried: Option<Tried>,
+}
+
+#[derive(Serialize)]
+pub struct Tried {
+    pub exercised: bool,
+    pub broken_in: u64,
+    pub needs: Option<String>,
+    pub absent_fields: Vec<String>,
+}
+
+impl RuleListing {
+    pub fn new(target: &Target, scorecard: Option<&Scorecard>) -> Result<Self> {
+        let scores = || {
+            scorecard
+                .into_iter()
+                .flat_map(|card| card.faults.iter().map(|fault| &fault.score).chain([&card.baseline]))
+        };
+        let tried = |RuleCoverage { says, exercised, needs, absent_fields }: RuleCoverage| Tried {
+            broken_in: scores()
+                .flat_map(|score| &score.rules_broken)
+                .filter(|broken| broken.rule == says)
+                .map(|broken| broken.trials)
+                .sum(),
+            exercised,
+            needs,
+            absent_fields,
+        };
+        let rules = target.rules.iter().enumerate().map(|(index, rule)| {
+            Ok(ListedRule {
+                says: rule.says.clone(),
+                source: if rule.pattern.is_some() { "pattern" } else { "written" },
+                pattern: rule.pattern,
+                check: rule.check.source.clone(),
+                means: english::explain(&rule.check.source)?,
+                tried: scorecard.map(|card| tried(card.rules[index].clone())),
+            })
+        });
+        Ok(Self {
+            schema: SCHEMA,
+            target: target.name.clone(),
+            trials: scores().map(|score| score.trials).sum(),
+            rules: rules.collect::<Result<_>>()?,
+        })
+    }
+}
+
+/// What `rules --patterns --json` prints.
+#[derive(Serialize)]
+pub struct PatternListing {
+    pub schema: u32,
+    pub patterns: Vec<ListedPattern>,
+}
+
+#[derive(Serialize)]
+pub struct ListedPattern {
+    pub name: &'static str,
+    pub example: &'static str,
+}
+
+impl Default for PatternListing {
+    fn default() -> Self {
+        let patterns = english::PATTERNS
+            .iter()
+            .map(|pattern| ListedPattern { name: pattern.name, example: pattern.example });
+        Self { schema: SCHEMA, patterns: patterns.collect() }
+    }
+}

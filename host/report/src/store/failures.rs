@@ -1,0 +1,90 @@
+//! The failures that stored runs list.
+
+use std::collections::BTreeSet;
+
+use bulwark_campaign::rerun::Recorded;
+use bulwark_core::InputError;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::runs::{RECORD, RUNS};
+use super::{RunRecord, Store};
+use crate::{finding, folder};
+
+#[derive(Deserialize)]
+struct Scorecard {
+    baseline: Score,
+    faults: Vec<Score>,
+}
+
+#[derive(Deserialize)]
+struct Score {
+    name: Option<String>,
+    failures: Vec<Failure>,
+}
+
+#[derive(Deserialize)]
+struct Failure {
+    seed: u64,
+    rules: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Exploration {
+    findings: Vec<Finding>,
+}
+
+#[derive(Deserialize)]
+struct Finding {
+    name: String,
+    seed: u64,
+    rules: Vec<String>,
+    injections: Vec<IgnoredAny>,
+}
+
+impl Store {
+    /// The target's latest failures, each once. `skip` is told of any run that cannot be read.
+    pub fn failures(&self, target: &str, most: usize, skip: impl Fn(InputError)) -> Vec<Recorded> {
+        let of_run = |id: String| self.failures_of(&id, target).map_err(&skip).unwrap_or_default();
+        let mut seen = BTreeSet::new();
+        let all = self.run_ids().into_iter().flat_map(of_run);
+        all.filter(|failure| seen.insert((failure.fault.clone(), failure.seed))).take(most).collect()
+    }
+
+    /// The first failure of each fault, then the second of each, so that any number of them is a fair sample.
+    fn failures_of(&self, id: &str, target: &str) -> Result<Vec<Recorded>, InputError> {
+        let file = |name: &str| format!("{RUNS}/{id}/{name}");
+        let Some(record) = self.read::<RunRecord>(&file(RECORD))?.filter(|record| record.target == target)
+        else {
+            return Ok(Vec::new());
+        };
+        let recorded =
+            |fault, seed, broke| Recorded { run: id.into(), fault, seed, broke, packs: record.packs.clone() };
+        if let Some(Exploration { findings }) = self.read(&file(finding::EXPLORATION))? {
+            let of_finding = |Finding { name, seed, rules, injections }| {
+                let mut failure = recorded((!injections.is_empty()).then_some(name), seed, rules);
+                failure
+                    .packs
+                    .extend(failure.fault.iter().map(|name| self.run_folder(id).join(finding::path(name))));
+                failure
+            };
+            return Ok(findings.into_iter().map(of_finding).collect());
+        }
+        let card = if record.command == "fix" { folder::BEFORE } else { folder::SCORECARD };
+        let scores = self
+            .read::<Scorecard>(&file(card))?
+            .into_iter()
+            .flat_map(|card| std::iter::once(card.baseline).chain(card.faults));
+        let mut numbered = Vec::new();
+        for Score { name, failures } in scores {
+            numbered.extend(
+                failures
+                    .into_iter()
+                    .map(|failure| recorded(name.clone(), failure.seed, failure.rules))
+                    .enumerate(),
+            );
+        }
+        numbered.sort_by_key(|(number, _)| *number);
+        Ok(numbered.into_iter().map(|(_, failure)| failure).collect())
+    }
+}

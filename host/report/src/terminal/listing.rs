@@ -1,0 +1,84 @@
+//! `faults` and `rules`.
+
+use bulwark_core::text::{count, one_line};
+use console::{Alignment, measure_text_width, pad_str, style};
+
+use super::{detail, heading};
+use crate::listing::{FaultListing, ListedFault, ListedRule, PatternListing, RuleListing};
+
+fn fault(fault: &ListedFault, width: usize, in_target: bool) -> String {
+    let hits = if fault.hits.is_empty() { "nothing here".into() } else { fault.hits.join(", ") };
+    let when = match fault.runs {
+        "always" => String::new(),
+        "by-name" => " (only by name)".into(),
+        flag => format!(" (with --{flag})"),
+    };
+    let parts = (!fault.parts.is_empty()).then(|| format!("together: {}", fault.parts.join(", ")));
+    let lines =
+        in_target.then(|| format!("hits {hits}{when}")).into_iter().chain(fault.about.clone()).chain(parts);
+    let mut lines = lines.map(|line| one_line(&line));
+    let name = style(pad_str(&fault.name, width, Alignment::Left, None)).bold();
+    let first = format!("    {name}  {}\n", lines.next().unwrap_or_default());
+    first + &lines.map(|line| format!("    {:width$}  {}\n", "", style(line).dim())).collect::<String>()
+}
+
+pub fn faults(listing: &FaultListing) -> String {
+    let mut out =
+        heading(&listing.target.as_ref().map_or("Faults".into(), |target| format!("Faults of {target}")));
+    let width = listing.faults.iter().map(|fault| measure_text_width(&fault.name)).max().unwrap_or_default();
+    for group in listing.faults.chunk_by(|a, b| a.source == b.source) {
+        out += &format!("\n  From {}\n", one_line(&group[0].source));
+        out.extend(group.iter().map(|listed| fault(listed, width, listing.target.is_some())));
+    }
+    for group in listing.candidates.chunk_by(|a, b| a.source == b.source) {
+        let names: Vec<_> = group.iter().map(|candidate| candidate.name.as_str()).collect();
+        out += &format!("\n  Fixes offered by {}: {}\n", one_line(&group[0].source), names.join(", "));
+    }
+    if listing.unlisted > 0 {
+        out += &format!(
+            "\n  {} more are built in. `--all` lists them, and `--pack NAME` or `--fault NAME` runs them.\n",
+            listing.unlisted
+        );
+    }
+    out
+}
+
+fn rule(rule: &ListedRule, trials: u64) -> String {
+    let source =
+        rule.pattern.map_or("written in the manifest".into(), |pattern| format!("the pattern \"{pattern}\""));
+    let mut out = format!("\n  {}\n", style(one_line(&rule.says)).bold());
+    out.extend([detail("source", &source), detail("check", &rule.check), detail("means", &rule.means)]);
+    if let Some(tried) = &rule.tried {
+        out += &match &tried.needs {
+            Some(needs) => detail("trials", &format!("NEVER EXERCISED: that takes a trial in which {needs}")),
+            None => detail("trials", &format!("exercised, and broken in {} of {trials}", tried.broken_in)),
+        };
+        out.extend(
+            tried.absent_fields.iter().map(|field| detail("warning", &format!("no trial holds `{field}`"))),
+        );
+    }
+    out
+}
+
+pub fn rules(listing: &RuleListing) -> String {
+    let idle =
+        listing.rules.iter().filter(|rule| rule.tried.as_ref().is_some_and(|tried| !tried.exercised)).count();
+    let summary = match listing.trials {
+        0 => String::new(),
+        trials => format!(
+            "\n  {idle} of {} never exercised in {}\n",
+            count(listing.rules.len() as u64, "rule"),
+            count(trials, "trial")
+        ),
+    };
+    let rules: String = listing.rules.iter().map(|listed| rule(listed, listing.trials)).collect();
+    heading(&format!("Rules of {}", listing.target)) + &rules + &summary
+}
+
+pub fn patterns(listing: &PatternListing) -> String {
+    let width = listing.patterns.iter().map(|pattern| pattern.name.len()).max().unwrap_or_default();
+    let lines = listing.patterns.iter().map(|pattern| {
+        format!("  {}  {}\n", style(format!("{:width$}", pattern.name)).dim(), pattern.example)
+    });
+    heading("Sentences that need no check") + "\n" + &lines.collect::<String>()
+}

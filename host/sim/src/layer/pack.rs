@@ -1,0 +1,37 @@
+//! Makes a pack: the fault interpreter, with specs written into the slot that it keeps for them.
+
+use anyhow::{Context, Result};
+use bulwark_core::InputError;
+use bulwark_core::manifest::PackedFault;
+
+use super::FAULT_INTERPRETER;
+use crate::plugin;
+
+/// Both as in `faults/interpreter/src/packed.rs`.
+const MARK: &[u8] = b"bulwark pack slot 1\n";
+const SLOT_BYTES: usize = 256 << 10;
+
+/// The slot also holds the mark, a zero after the specs, and a last byte of its own.
+const MAX_PACK_BYTES: usize = SLOT_BYTES - MARK.len() - 2;
+
+/// A component that describes and plays these faults.
+pub fn pack(faults: &[PackedFault]) -> Result<Vec<u8>> {
+    let specs = serde_json::to_vec(faults)?;
+    if specs.len() > MAX_PACK_BYTES {
+        let error = InputError::new(format!(
+            "these specs take {} bytes, and a compiled pack holds {MAX_PACK_BYTES}",
+            specs.len()
+        ));
+        return Err(error.hint("split them over several packs").into());
+    }
+    let mut module = FAULT_INTERPRETER.to_vec();
+    let is_slot = |start: &usize| {
+        module[*start..].starts_with(MARK)
+            && module[start + MARK.len()..][..MAX_PACK_BYTES].iter().all(|byte| *byte == 0)
+    };
+    let start = (0..module.len().saturating_sub(SLOT_BYTES))
+        .find(is_slot)
+        .context("the fault interpreter has no slot")?;
+    module[start + MARK.len()..][..specs.len()].copy_from_slice(&specs);
+    plugin::encode(&module)
+}
