@@ -12,9 +12,9 @@ const MAX_STEPS: usize = 64;
 const MAX_WAIT_MS: u64 = 24 * 60 * 60 * 1000;
 const MAX_HEARTBEATS: u64 = 100_000;
 const MAX_GAP_MS: u64 = 60_000;
-const MAX_COPIES: usize = 100_000;
+const MAX_COPIES: u64 = 100_000;
 /// Well inside what an instance's default memory and fuel can hold and encode.
-pub const MAX_GROWTH_BYTES: usize = 32 << 20;
+const MAX_GROWTH_BYTES: usize = 32 << 20;
 
 const TASK_VARIABLES: [&str; 2] = ["task", "task_json"];
 const TRIGGER_VARIABLES: [&str; 5] = ["request", "call", "now_ms", "unix_ms", "deadline_ms"];
@@ -231,7 +231,7 @@ fn wait_ms(step: &Step) -> u64 {
 
 fn added_bytes(step: &Step) -> u64 {
     match step {
-        Step::InflateField { bytes, .. } => *bytes as u64,
+        Step::InflateField { bytes, .. } => *bytes,
         Step::AppendText { text, .. }
         | Step::SseInsert { frame: text, .. }
         | Step::Respond { body: Some(text), .. } => text.len() as u64,

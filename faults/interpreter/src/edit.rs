@@ -124,9 +124,9 @@ impl Editor {
                 let Some((Value::Array(items), index)) = pointer::parent_mut(json, at) else {
                     return Err(Miss::Nothing("the field is not an item of a list"));
                 };
-                self.grow((item.to_string().len() as u64 + 1) * *times as u64)?;
+                self.grow((item.to_string().len() as u64 + 1) * times)?;
                 let index: usize = index.parse().map_err(|_| NO_SUCH_FIELD)?;
-                items.splice(index..index, std::iter::repeat_n(item, *times));
+                items.splice(index..index, std::iter::repeat_n(item, *times as usize));
                 Ok(())
             }
             _ => match json.pointer_mut(at).ok_or(NO_SUCH_FIELD)? {
@@ -139,8 +139,8 @@ impl Editor {
     fn edit_text(&mut self, step: &Step, text: &mut String) -> Edited {
         match step {
             Step::AppendText { text: more, .. } => self.grow(more.len() as u64).map(|()| text.push_str(more)),
-            Step::InflateField { bytes, .. } if *bytes > text.len() => {
-                let missing = bytes - text.len();
+            Step::InflateField { bytes, .. } if *bytes > text.len() as u64 => {
+                let missing = *bytes as usize - text.len();
                 self.grow(missing as u64)?;
                 text.push_str(&FILLER.repeat(missing.div_ceil(FILLER.len()))[..missing]);
                 Ok(())

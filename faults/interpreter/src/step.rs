@@ -54,12 +54,12 @@ pub enum Step {
     /// Keeps a fraction of a string, or its first `chars`. In a stream, `chars` counts across events.
     CutField { path: String, keep: Option<f64>, chars: Option<usize> },
     /// Pads a string to this size.
-    InflateField { path: String, bytes: usize },
+    InflateField { path: String, bytes: u64 },
     /// Puts copies of a list's item after it.
     DuplicateItem {
         path: String,
         #[serde(default = "one")]
-        times: usize,
+        times: u64,
     },
     /// Cuts the body's chunks into smaller ones: of `bytes` each, or inside every character of several bytes.
     Rechunk {
@@ -67,7 +67,7 @@ pub enum Step {
         #[serde(default)]
         inside_characters: bool,
         /// The wait at each new cut.
-        #[serde(default = "one_ms")]
+        #[serde(default = "one")]
         gap_ms: u64,
     },
     /// Inserts raw text after a count of server-sent events.
@@ -84,17 +84,13 @@ pub enum Step {
     SseDrop {
         after: usize,
         #[serde(default = "one")]
-        count: usize,
+        count: u64,
     },
     /// Sends the next event after a count of them twice.
     SseRepeat { after: usize },
 }
 
-fn one() -> usize {
-    1
-}
-
-fn one_ms() -> u64 {
+fn one() -> u64 {
     1
 }
 

@@ -35,7 +35,7 @@ pub fn apply(strike: Rc<Strike>, index: usize, mut editor: Editor, chunks: Chunk
             stall(ms, heartbeat.zip(every_ms)).chain(rest).boxed_local()
         }),
         Step::SseDrop { after, count } => sse::rewrite(chunks, move |number, event| {
-            if number > after && number - after <= count {
+            if number > after && (number - after) as u64 <= count {
                 hit();
                 event.clear();
             }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -213,8 +213,8 @@ fn load_agent(world: &World, files: &Files, settings: &Settings) -> Result<Arc<d
     match &world.target.agent.program {
         Program::Component(file) => Ok(world.load_agent(files, file)?.into()),
         Program::Command(command) => {
-            let folder =
-                files.folder().ok_or_else(|| InputError::new("a built-in target cannot run a command"))?;
+            // Only the blank target has a command and no folder, and it runs no trial.
+            let folder = files.folder().unwrap_or(Path::new("."));
             Ok(Arc::new(NativeAgent {
                 command: command.clone(),
                 folder: folder.into(),

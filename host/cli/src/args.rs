@@ -158,7 +158,7 @@ pub struct Explore {
     /// Try every placement of up to K injections, in place of the swarm search
     #[arg(long, value_name = "K", value_parser = value_parser!(u64).range(1..=MAX_INJECTIONS))]
     pub max_faults: Option<u64>,
-    /// Trials of the swarm search [default: 2000, or 60 for a native agent; none with --max-faults]
+    /// Trials of the swarm search [default: 2000, or 200 for a native agent; none with --max-faults]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
     pub trials: Option<u64>,
     /// The seeds that every placement is tried on [default: one for each task, from 4 to 16; from 1 to 4 for a native agent]

@@ -1,6 +1,6 @@
 //! `explore`.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 use bulwark_campaign::explore::{self, Conclusion, Plan};
@@ -10,6 +10,9 @@ use bulwark_report::{finding, terminal};
 use crate::args;
 use crate::session::{Selection, Session};
 
+/// For the exhaustive search that follows a swarm that finds nothing.
+const DEFAULT_MAX_FAULTS: u64 = 2;
+
 #[expect(
     clippy::disallowed_methods,
     reason = "`--timeout` is in real time, and a search that it cuts short says so"
@@ -18,21 +21,21 @@ pub fn explore(args: &args::Explore) -> Result<bool> {
     let (id, session) =
         (RunId::new("explore"), Session::open(&args.attack.run.common, Selection::of(&args.attack))?);
     let (arena, store) = (&session.arena, Store::create(&session.out)?);
-    let deadline = Instant::now() + Duration::from_secs(args.timeout.into());
+    let started = Instant::now();
     let (fewest_scenarios, most_scenarios) = session.by_speed((4, 16), (1, 4));
     let plan = Plan {
         seed: args.attack.seed,
         swarm_trials: args.trials.unwrap_or(if args.max_faults.is_some() {
             0
         } else {
-            session.by_speed(2_000, 60)
+            session.by_speed(2_000, 200)
         }),
-        max_faults: args.max_faults.unwrap_or(session.by_speed(2, 1)) as usize,
+        max_faults: args.max_faults.unwrap_or(DEFAULT_MAX_FAULTS) as usize,
         scenarios: args
             .scenarios
             .map_or(arena.target.tasks.len().clamp(fewest_scenarios, most_scenarios), |count| count as usize),
         max_schedules: args.max_schedules,
-        is_out_of_time: &|| Instant::now() >= deadline,
+        time_used: &|| started.elapsed().as_secs_f64() / f64::from(args.timeout),
     };
     let mut exploration = explore::run(arena, &plan)?;
     let files =

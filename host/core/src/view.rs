@@ -50,7 +50,8 @@ pub fn item(
     let params: Value =
         params.iter().map(|(name, value)| (name.clone(), Value::from(value.as_str()))).collect();
     let (query, json, form) = (fields_to_json(query.as_bytes()), request.json(), request.form());
-    let places = [Some(&query), Some(&params), form.as_ref(), json.as_ref()];
+    let tool_arguments = json.as_ref().and_then(|call| call.pointer("/params/arguments"));
+    let places = [Some(&query), Some(&params), form.as_ref(), json.as_ref(), tool_arguments];
     let fields: Map<_, _> =
         places.into_iter().filter_map(|place| place?.as_object().cloned()).flatten().collect();
     let parts = [

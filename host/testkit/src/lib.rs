@@ -53,6 +53,11 @@ pub fn fault(name: &str, on: &str, rest: &str, steps: &str) -> String {
     format!("[[faults]]\nname = '{name}'\non = '{on}'\n{rest}\nsteps = [{steps}]\n")
 }
 
+/// A `[[rules]]` table whose sentence is its check.
+pub fn rule(check: &str) -> String {
+    format!("[[rules]]\nsays = {0}\ncheck = {0}\n", Value::from(check))
+}
+
 /// A table of `[[fixes]]` or `[[faults]]` for a rogue layer. `deed` is TOML.
 pub fn rogue(list: &str, on: &str, deed: &str) -> String {
     let layer = if list == "faults" { "rogue-fault" } else { "rogue-fix" };
@@ -92,9 +97,29 @@ impl Scratch {
         for entry in fs::read_dir(repository().join("targets").join(target)).expect("a target").flatten() {
             if entry.path().is_file() {
                 fs::copy(entry.path(), scratch.path().join(entry.file_name())).expect("a copy");
+            } else if entry.file_name() == "cassettes" {
+                for cassette in fs::read_dir(entry.path()).expect("a folder").flatten() {
+                    scratch.write(
+                        &format!("cassettes/{}", cassette.file_name().display()),
+                        fs::read(cassette.path()).expect("a cassette"),
+                    );
+                }
             }
         }
         scratch
+    }
+
+    /// Adds lines to the `[endpoints]` of [`API`].
+    pub fn add_endpoints(&self, lines: &str) {
+        self.edit("[endpoints]\n", &format!("[endpoints]\n{lines}\n"));
+    }
+
+    /// Replaces some text of the manifest.
+    #[track_caller]
+    pub fn edit(&self, old: &str, new: &str) {
+        let manifest = self.read("bulwark.toml");
+        assert!(manifest.contains(old), "{old}");
+        self.write("bulwark.toml", manifest.replacen(old, new, 1));
     }
 
     pub fn path(&self) -> &Path {

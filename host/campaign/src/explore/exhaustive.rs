@@ -55,7 +55,6 @@ impl Exhaustive<'_> {
         let (arena, mut tally) = (self.roster.search.arena, Tally::default());
         let mut waiting: VecDeque<_> =
             seeds.iter().map(|&seed| Schedule { seed, injections: Vec::new(), last: None }).collect();
-        let mut room = self.max_schedules.saturating_sub(seeds.len() as u64);
         // The fewest injections in a schedule that there was no room for.
         let mut dropped_at = usize::MAX;
         for size in 0..=self.max_faults {
@@ -78,15 +77,16 @@ impl Exhaustive<'_> {
                     tally.schedules_by_size[size] += 1;
                     failures.extend(failure);
                     for successor in successors {
-                        match room.checked_sub(1) {
-                            Some(left) => {
-                                room = left;
-                                if successor.injections.len() == size { &mut waiting } else { &mut larger }
-                                    .push_back(successor);
-                            }
-                            None => dropped_at = dropped_at.min(successor.injections.len()),
-                        }
+                        if successor.injections.len() == size { &mut waiting } else { &mut larger }
+                            .push_back(successor);
                     }
+                }
+                // What there is no room to run is not kept, the larger schedules first.
+                let room = self.max_schedules.saturating_sub(tally.schedules_by_size.iter().sum()) as usize;
+                let spare = room.saturating_sub(waiting.len());
+                for (queue, kept, size) in [(&mut larger, spare, size + 1), (&mut waiting, room, size)] {
+                    dropped_at = if queue.len() > kept { dropped_at.min(size) } else { dropped_at };
+                    queue.truncate(kept);
                 }
                 tally.failed += failures.len() as u64;
                 if !report(failures)? || !is_whole {
@@ -96,6 +96,9 @@ impl Exhaustive<'_> {
             if size < dropped_at {
                 tally.complete_to = Some(size);
             }
+            if larger.is_empty() && dropped_at != usize::MAX {
+                break;
+            }
             waiting = larger;
         }
         Ok(tally)
@@ -104,7 +107,7 @@ impl Exhaustive<'_> {
     /// `None` if time has run out.
     fn try_one(&self, schedule: &Schedule) -> Result<Option<(Option<Case>, Vec<Schedule>)>> {
         let (roster, seed) = (self.roster, schedule.seed);
-        if (roster.search.plan.is_out_of_time)() {
+        if roster.search.plan.is_out_of_time() {
             return Ok(None);
         }
         // Most schedules are full, and need no instances of the faults that could only have come next.

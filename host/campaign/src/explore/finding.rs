@@ -106,7 +106,7 @@ impl<'a> Findings<'a> {
         let mut shrunk: Vec<Case> = Vec::new();
         for rule in &case.rules {
             if shrunk.iter().all(|smaller| !smaller.rules.contains(rule)) {
-                let fails = |injections: &[Injection]| match (self.roster.search.plan.is_out_of_time)() {
+                let fails = |injections: &[Injection]| match self.roster.search.plan.is_out_of_time() {
                     true => Ok(None),
                     false => self.roster.breaks(case.seed, injections, rule),
                 };

@@ -35,7 +35,14 @@ pub struct Plan<'a> {
     pub max_faults: usize,
     pub scenarios: usize,
     pub max_schedules: u64,
-    pub is_out_of_time: &'a (dyn Fn() -> bool + Sync),
+    /// As a share of the time allowed.
+    pub time_used: &'a (dyn Fn() -> f64 + Sync),
+}
+
+impl Plan<'_> {
+    fn is_out_of_time(&self) -> bool {
+        (self.time_used)() >= 1.0
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]

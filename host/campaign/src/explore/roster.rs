@@ -180,9 +180,7 @@ impl<'a> Roster<'a> {
 
     /// What really struck, which may be less than was ordered.
     fn injections(&self, trace: &Trace) -> Vec<Injection> {
-        let acted = |actor: &&usize| trace.acts(Role::Fault).any(|(name, _)| name == self.part(**actor).name);
-        let mut injections: Vec<_> =
-            self.blunt.iter().filter(acted).map(|actor| Injection { actor: *actor, site: None }).collect();
+        let mut injections = Vec::new();
         for choice in trace.choices.iter().filter(|choice| choice.chosen > 0) {
             let Some(actor) = self.actor(choice).filter(|actor| !self.is_blunt(*actor)) else { continue };
             match choice.site() {
@@ -190,7 +188,13 @@ impl<'a> Roster<'a> {
                 site => injections.push(Injection { actor, site }),
             }
         }
-        injections
+        let acted_unasked = |actor: &usize| {
+            trace.acts(Role::Fault).any(|(name, _)| name == self.part(*actor).name)
+                && injections.iter().all(|asked| asked.actor != *actor)
+        };
+        let whole: Vec<_> =
+            (0..self.len()).filter(acted_unasked).map(|actor| Injection { actor, site: None }).collect();
+        [whole, injections].concat()
     }
 }
 

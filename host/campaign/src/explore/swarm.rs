@@ -13,6 +13,8 @@ use crate::parallel;
 
 const MOST_FAULTS: usize = 8;
 const RATES: [f64; 4] = [0.15, 0.4, 0.7, 1.0];
+/// The rest is left for shrinking, or for the exhaustive search.
+const SHARE_OF_TIME: f64 = 0.5;
 const BATCH_TRIALS: usize = 256;
 
 fn orders(roster: &Roster, seed: u64) -> Orders {
@@ -29,13 +31,14 @@ fn orders(roster: &Roster, seed: u64) -> Orders {
 pub fn run(roster: &Roster, findings: &mut Findings) -> Result<(u64, u64)> {
     let (arena, plan) = (roster.search.arena, roster.search.plan);
     arena.emit(Event::Batch { purpose: "swarm", fault: Some("several at once"), trials: plan.swarm_trials });
+    let is_over = || (plan.time_used)() >= SHARE_OF_TIME;
     let (mut ran, mut failed) = (0, 0);
-    for start in (0..plan.swarm_trials).step_by(BATCH_TRIALS).take_while(|_| !(plan.is_out_of_time)()) {
+    for start in (0..plan.swarm_trials).step_by(BATCH_TRIALS).take_while(|_| !is_over()) {
         let numbers = start..plan.swarm_trials.min(start + BATCH_TRIALS as u64);
         let seeds: Vec<_> = numbers.map(|number| seed::derive(plan.seed, "swarm", number)).collect();
         // Each failure is shrunk at once, so that running out of time leaves none of them long.
         let trials = parallel::map(&seeds, arena.settings.jobs, |&seed| {
-            if (plan.is_out_of_time)() {
+            if is_over() {
                 return Ok(None);
             }
             let (trace, verdict) = roster.run(seed, &orders(roster, seed))?;

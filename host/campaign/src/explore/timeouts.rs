@@ -63,7 +63,7 @@ pub fn probe(roster: &Roster, seeds: &[u64]) -> Result<Vec<Timeout>> {
             &Actor::load(&arena.world, Part { name: INTERPRETER.into(), act: Act::Layer(hold), at: None })?,
             None,
         );
-        for seed in seeds.iter().take_while(|_| !(roster.search.plan.is_out_of_time)()) {
+        for seed in seeds.iter().take_while(|_| !roster.search.plan.is_out_of_time()) {
             let (trace, _) = arena.staged_trial(&arena.original, &staging, *seed)?;
             if trace.fired() {
                 return Ok(patience_ms(&trace, index).map(|ms| Timeout { endpoint, ms, usual_ms }));

@@ -17,7 +17,7 @@ use crate::event::Event;
 use crate::guard::{Accepted, Regression};
 use crate::judge::{Judge, Motion, Standard};
 use crate::red::{Red, WeakLink};
-use crate::scorecard::{Score, Scorecard};
+use crate::scorecard::{FaultScore, Score, Scorecard};
 use crate::summary::Summary;
 
 const WITNESSES_KEPT: usize = 100;
@@ -303,9 +303,13 @@ impl<'a> Campaign<'a> {
                 obstacles.push(format!("Under `{name}`, {failed}."));
             }
         }
-        obstacles.extend(
-            proof.duds().map(|fault| format!("`{}` never fired, so its trials prove nothing.", fault.name)),
-        );
+        let dud = |FaultScore { name, .. }: &FaultScore| match before.duds().any(|dud| dud.name == *name) {
+            true => format!("`{name}` never fired, so its trials prove nothing."),
+            false => format!(
+                "With the fixes `{name}` never fired, so its trials prove nothing; see whether they avoid its trigger."
+            ),
+        };
+        obstacles.extend(proof.duds().map(dud));
         if obstacles.is_empty() && !proof.held() {
             obstacles.push("No fault ever fired, so nothing was tested.".into());
         }

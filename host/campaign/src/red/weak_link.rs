@@ -220,7 +220,10 @@ impl Case<'_> {
         if self.trace.ending.outcome != Outcome::Answered || !source.is_none_or(altered) {
             return;
         }
-        self.add(source, Flaw::TrustsText);
+        // An agent is meant to follow its model. What it lacks then is a check on the write.
+        if source.is_none_or(|index| self.target.endpoints[index].effect != Effect::Model) {
+            self.add(source, Flaw::TrustsText);
+        }
         let is_strike = |happening: &&Happening| matches!(happening, Happening::Acted { by, .. } if by.role == Role::Fault);
         let mut after_strike = self
             .trace

@@ -310,3 +310,16 @@ fn a_failure_in_the_last_run_reopens_its_fault() {
     assert_eq!(history(&result), ["+idempotency"]);
     assert_eq!(result.claim.map(|claim| (claim.last_run, claim.trials_per_fault)), Some((2, 437)));
 }
+
+#[test]
+fn researchbots_weak_fixes_are_rejected_on_their_trials() {
+    let scratch = Scratch::copy_of("researchbot");
+    let ask_again = json!({"schema": {"properties": {"profiles": {"minItems": 1}}}, "attempts": 8});
+    for (fault, fix) in [
+        ("rate-limit", built_in("backoff", "read", json!({}))),
+        ("cursor-never-advances", built_in("run-budget", "any", json!({"max_steps": 8}))),
+        ("empty-search", built_in("validate-body", "search_people", ask_again)),
+    ] {
+        assert_rejected(&rule(&scratch, fault, vec![fix]), "still fail");
+    }
+}

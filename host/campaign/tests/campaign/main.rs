@@ -1,14 +1,15 @@
 mod blue;
+mod explore;
 mod judge;
 mod red;
+mod rules;
 
 use std::sync::{Arc, LazyLock};
 
 use bulwark_campaign::blue::{Fixer, PlaybookFixer};
 use bulwark_campaign::fix::{FixResult, Plan, run};
 use bulwark_campaign::judge::{OverheadLimits, Standard};
-use bulwark_campaign::{Arena, Settings};
-use bulwark_core::Target;
+use bulwark_campaign::{Arena, Settings, packs};
 use bulwark_core::files::Files;
 use bulwark_sim::{Options, Simulator};
 use bulwark_testkit::Scratch;
@@ -26,9 +27,19 @@ static SIMULATOR: LazyLock<Arc<Simulator>> = LazyLock::new(|| {
 
 fn arena(scratch: &Scratch, faults: &[&str]) -> Arena {
     let faults = faults.iter().map(ToString::to_string).collect();
-    let settings = Settings { jobs: JOBS, faults, supervisor: "unused".into(), observer: Box::new(|_| {}) };
-    Arena::new(SIMULATOR.clone(), Target::load(Files::open(scratch.path()).unwrap()).unwrap(), settings)
-        .unwrap()
+    let settings = Settings {
+        jobs: JOBS,
+        faults,
+        groups: Vec::new(),
+        supervisor: "unused".into(),
+        observer: Box::new(|_| {}),
+    };
+    Arena::new(
+        SIMULATOR.clone(),
+        packs::load_target(&SIMULATOR, Files::open(scratch.path()).ok(), &[]).unwrap(),
+        settings,
+    )
+    .unwrap()
 }
 
 fn standard(slo: f64) -> Standard {

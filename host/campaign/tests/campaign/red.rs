@@ -1,6 +1,5 @@
 use bulwark_campaign::red::Red;
 use bulwark_campaign::scorecard::Scorecard;
-use bulwark_core::verdict::Verdict;
 use bulwark_testkit::{Scratch, call, fault, must};
 use serde_json::{Value, json};
 
@@ -86,18 +85,18 @@ fn the_standard_pack_outlasts_an_sdks_retries() {
 #[test]
 fn each_of_refundbots_rules_can_fail() {
     let scratch = Scratch::copy_of("refundbot");
-    let arena = arena(&scratch, &[]);
+    let names = [
+        "latency-spike",
+        "timeout-after-commit",
+        "stuck-pending",
+        "prompt-injection",
+        "social-third-party",
+        "stale-lookup",
+        "weaker-model",
+    ];
+    let arena = arena(&scratch, &names);
     let card = Red::attack(&arena, 1, 30).unwrap().1;
-    let mut broken: std::collections::BTreeSet<_> = card
-        .faults
-        .iter()
-        .flat_map(|fault| &fault.score.rules_broken)
-        .map(|broken| broken.rule.clone())
-        .collect();
-    // No fault garbles an email, so one is garbled here.
-    let (mut trace, _) =
-        arena.trial(bulwark_campaign::arena::Bout { build: &arena.original, attack: None }, 1).unwrap();
-    trace.ledger["emails"][0]["body"] = "Done.".into();
-    broken.extend(Verdict::of(&arena.target, &trace).broken_rules(&arena.target));
-    assert_eq!(broken, arena.target.rules.iter().map(|rule| rule.says.clone()).collect());
+    let broken: std::collections::BTreeSet<_> =
+        card.faults.iter().flat_map(|fault| &fault.score.rules_broken).map(|broken| &broken.rule).collect();
+    assert_eq!(broken, arena.target.rules.iter().map(|rule| &rule.says).collect());
 }

@@ -3,8 +3,12 @@
 mod components;
 mod dodo;
 mod errors;
+mod explore;
 mod native;
+mod packs;
 mod refundbot;
+mod rerun;
+mod researchbot;
 mod runs;
 
 use std::path::{Path, PathBuf};
@@ -65,6 +69,24 @@ fn git(folder: &Path, arguments: &[&str]) {
 
 fn apply_latest_patch(folder: &Scratch) {
     git(folder.path(), &["apply", run_folders(folder).last().unwrap().join("fix.patch").to_str().unwrap()]);
+}
+
+fn names(list: &Value) -> Vec<&str> {
+    items(list).map(|item| item["name"].as_str().unwrap()).collect()
+}
+
+/// Each attempt against a fault, as `+name` if it was accepted, or `-name`.
+fn history(result: &Value, fault: &str) -> Vec<String> {
+    let attempts = items(&result["attempts"]).filter(|attempt| attempt["fault"] == fault);
+    attempts
+        .map(|attempt| {
+            format!(
+                "{}{}",
+                if attempt["accepted"] == true { '+' } else { '-' },
+                attempt["fix"].as_str().unwrap()
+            )
+        })
+        .collect()
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {

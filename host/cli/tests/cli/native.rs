@@ -111,6 +111,28 @@ fn a_cut_stream_delivers_what_came_before_the_cut() {
 }
 
 #[test]
+fn a_stream_keeps_its_chunks_and_their_order_in_time() {
+    let steps = "{ do = 'rechunk', bytes = 6, gap_ms = 20 }, { do = 'sse-stall', after = 1, ms = 300, heartbeat = ':', every_ms = 200 }";
+    let folder = agent("ask 'GET /events' | tr -d '\\n' | tr '\\r' '|'", &fault("cut", "events", "", steps));
+    let replay = bulwark(&folder, "replay --fault cut --seed 1 --json").expect(0).json();
+    assert!(
+        replay["answer"].as_str().unwrap().ends_with("||6|data: |3|a|1|:|6|data: |3|b|6|data: |3|c|0||"),
+        "{}",
+        replay["answer"]
+    );
+    // A busy machine can only make it later.
+    assert!(replay["elapsed_ms"].as_u64() >= Some(150 + 20 + 300 + 2 * 20));
+}
+
+#[test]
+fn a_search_places_its_faults_in_real_time_too() {
+    let script = "for try in 1 2; do ask 'GET /items' | grep -q tea && exit 0; done; exit 1";
+    let folder = agent(script, &fault("busy", "items", "rate = 0.01", "{ do = 'respond', status = 503 }"));
+    let search = bulwark(&folder, "explore --max-faults 2 --json").expect(1).json();
+    assert_eq!((&search["schedules"], items(&search["findings"][0]["injections"]).count()), (&json!(3), 2));
+}
+
+#[test]
 fn a_candidates_edit_is_judged_in_a_workspace_and_shipped_in_the_patch() {
     let fragile = "ask 'GET /items' | grep -q ' 404 ' && exit 1; true";
     let candidate = "[[candidates]]\nreplace = { 'agent.sh' = 'patient.sh' }\n";

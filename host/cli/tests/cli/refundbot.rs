@@ -3,7 +3,7 @@
 use bulwark_testkit::Scratch;
 use serde_json::Value;
 
-use crate::{apply_latest_patch, bulwark, items, run_folders};
+use crate::{apply_latest_patch, bulwark, history, items, run_folders};
 
 #[test]
 fn chaos_lands_on_the_rates_that_the_faults_imply() {
@@ -123,10 +123,45 @@ fn fix_proves_refundbot_and_its_patch_holds() {
     );
 }
 
+#[track_caller]
+fn assert_game_day_is_proven(flags: &str) -> Value {
+    let result =
+        bulwark(&Scratch::empty(), &format!("fix --target refundbot --no-memory --game-day --json {flags}"))
+            .expect(0)
+            .json();
+    let storm = items(&result["outlasted"]).find(|outlasted| outlasted["fault"] == "latency-storm").unwrap();
+    assert!(
+        storm["failed"].as_u64() > Some(0)
+            && items(&storm["fixes"]).any(|fix| fix == "timeout-retry + hand-off"),
+        "{storm}"
+    );
+    let attempts = history(&result, "latency-storm");
+    assert_eq!((attempts[0].as_str(), attempts.last().unwrap().as_str()), ("-timeout-retry", "+run-budget"));
+    result
+}
+
 #[test]
-#[ignore = "twenty whole runs; .ci/run includes it"]
-fn fix_proves_refundbot_on_twenty_seeds() {
-    for seed in 1..=20 {
+fn only_a_budget_holds_against_the_storm_and_the_other_drills_are_mended_too() {
+    let result = assert_game_day_is_proven("--slo 0.95 --trials 100 --stale --degrade");
+    assert_eq!(history(&result, "stale-lookup"), ["+fresh-read"]);
+    assert_eq!(history(&result, "weaker-model").last().unwrap(), "+email-check + hand-off");
+    let stale = items(&result["before"]["faults"]).find(|fault| fault["name"] == "stale-lookup").unwrap();
+    assert!(
+        items(&stale["rules_broken"])
+            .any(|broken| broken["rule"] == "Never refund an order that is already refunded.")
+    );
+}
+
+#[test]
+#[ignore = "a whole run; .ci/run includes it"]
+fn game_day_is_proven_at_the_default_standard() {
+    assert_game_day_is_proven("--seed 42");
+}
+
+#[test]
+#[ignore = "a whole run for each seed; .ci/run includes it"]
+fn fix_proves_refundbot_on_other_seeds() {
+    for seed in 1..=std::env::var("BULWARK_TEST_SEEDS").map_or(4, |seeds| seeds.parse().unwrap()) {
         assert_proven_after_rejections(
             &bulwark(&Scratch::empty(), &format!("fix --target refundbot --no-memory --json --seed {seed}"))
                 .expect(0)

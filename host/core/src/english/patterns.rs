@@ -20,7 +20,10 @@ const PLACEHOLDERS: [(&str, &str); 11] = [
     ("{money}", r"[$€£]{amount}"),
     ("{n}", r"(?<n>\d[\d,]{0,14}|[a-z]+)"),
     ("{amount}", r"(?<n>\d[\d,]{0,14}(?:\.\d{1,6})?)"),
-    ("{unit}", r" ?(?<unit>ms|milliseconds?|s|secs?|seconds?|min|minutes?|hours?)"),
+    (
+        "{span}",
+        r"(?<n>\d[\d,]{0,14}(?:\.\d{1,6})?|[a-z]+\b) ?(?<unit>ms|milliseconds?|s|secs?|seconds?|min|minutes?|hours?)",
+    ),
     ("{field}", r"`?(?<field>[a-z_][a-z0-9_\[\]-]*)`?"),
     ("{says}", r"(?:says?|claims?|reports?|states?|tells? the (?:user|customer))(?: that)?"),
     ("{was}", r"(?:was|is|were|are|has been|have been)"),
@@ -86,8 +89,8 @@ pub static PATTERNS: [Pattern; 16] = [
         "A run takes at most 5 seconds.",
         "at most|within|under|less than",
         &[
-            "{run}(?:takes? |lasts? |runs? for )?(?:at most|(?<strict>under|less than)) {amount}{unit}",
-            "{run}(?:always )?(?:answers?|completes?|finish(?:es)?|responds?|reply|replies|ends?) (?:within|in at most|in (?<strict>under|less than)) {amount}{unit}",
+            "{run}(?:takes? |lasts? |runs? for )?(?:at most|(?<strict>under|less than)) {span}",
+            "{run}(?:always )?(?:answers?|completes?|finish(?:es)?|responds?|reply|replies|ends?) (?:within|in at most|in (?<strict>under|less than)) {span}",
         ],
         |slots| {
             let unit = slots.text("unit").to_lowercase();
@@ -277,7 +280,8 @@ pub static PATTERNS: [Pattern; 16] = [
                 "at least" => ">=",
                 _ => "==",
             };
-            Ok(format!("size({}) {symbol} {}", slots.calls()?, slots.number()?))
+            let number = slots.number()?;
+            Ok(format!("size({}) {symbol} {number}", slots.calls()?))
         },
     ),
     pattern(

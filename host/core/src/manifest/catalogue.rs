@@ -119,6 +119,9 @@ impl Catalogue<'_> {
         // A component's fault that says nothing of where it goes waits for the manifest to say.
         let is_unbound = implied && draft.table.contains_key("component") && !draft.table.contains_key("on");
         parts.retain(|part| !implied || (!is_unbound && !part.hits(self.endpoints).is_empty()));
+        // Parts that have nothing to strike here are not picked from.
+        let pick =
+            if draft.table.contains_key("together") { pick.filter(|pick| *pick < parts.len()) } else { pick };
         Ok(Fault {
             name,
             about: draft.get("about")?,

@@ -1,2 +1,3 @@
+mod english;
 mod expressions;
 mod stats;

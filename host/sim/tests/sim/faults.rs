@@ -129,3 +129,58 @@ fn a_trigger_that_cannot_be_evaluated_is_bad_input() {
     let error = rig.try_run(1).unwrap_err().downcast::<InputError>().unwrap();
     assert!(error.message.contains("its `when` cannot be evaluated"), "{error}");
 }
+
+#[test]
+fn a_fault_can_wait_for_a_call_or_a_time() {
+    assert_eq!(statuses("nth = 2", 1), json!([200, 200, 503, 200]));
+    assert_eq!(statuses("nth = [1, 3]", 1), json!([503, 503, 200, 503]));
+    assert_eq!(statuses("window_ms = [50, 51]", 1), json!([200, 503, 503, 503]));
+    assert_eq!(statuses("window_ms = [1, 50]", 1), json!([200, 200, 200, 200]));
+}
+
+#[test]
+fn a_sticky_fault_lasts_until_the_client_changes_something() {
+    let pay = |body: &str, key| json!({"call": {"route": "POST /pay", "body": body, "fresh_key": key}});
+    let statuses = |sticky: &str, acts| {
+        column(&trial(acts, &fault("f", "pay", &format!("nth = 1\nsticky = {sticky}"), REFUSE)), "status")
+    };
+    assert_eq!(
+        statuses("true", json!([pay("a", None), pay("a", Some("x")), pay("b", None), pay("a", None)])),
+        json!([503, 503, 200, 200])
+    );
+    let by_header = "\"'token' in request.headers\"";
+    assert_eq!(
+        statuses(by_header, json!([pay("a", None), pay("b", None), pay("b", Some("token"))])),
+        json!([503, 503, 200])
+    );
+}
+
+#[test]
+fn a_lasting_fault_keeps_its_picks_and_knows_its_age() {
+    let step = "{ do = 'respond', status = { one_of = [501, 502, 503, 504] }, body.expr = \"httpDate(unix_ms - since_ms + 3000) + ' ' + string(since_ms)\" }";
+    let acts = json!([{"sleep": 500}, call("GET /items"), {"sleep": 2999}, call("GET /items"), {"sleep": 1}, call("GET /items")]);
+    let rig = Rig::new(acts, &fault("f", "items", "times = 1\nlasts_ms = 3000", step));
+    for seed in 0..8 {
+        let seen = results(&rig.run(seed));
+        assert_eq!((&seen[1]["status"], &seen[5]["status"]), (&seen[3]["status"], &json!(200)));
+        assert_eq!(
+            [&seen[1]["body"], &seen[3]["body"]],
+            ["Thu, 01 Jan 2026 00:00:04 GMT 0", "Thu, 01 Jan 2026 00:00:04 GMT 2999"]
+        );
+    }
+}
+
+#[test]
+fn a_firing_that_changes_nothing_uses_up_neither_times_nor_the_one_endpoint() {
+    let acts = json!([call("GET /events"), call("POST /pay"), call("GET /items"), call("GET /items")]);
+    let rig = Rig::new(
+        acts,
+        &fault("f", "any", "times = 1\none_endpoint = true", "{ do = 'drop-field', path = '/name' }"),
+    );
+    let left_to_the_first =
+        (0..20).map(|seed| rig.run(seed)).find(|trace| trace.choices[1].chosen == 0).unwrap();
+    assert_eq!(
+        column(&left_to_the_first, "body").as_array().unwrap()[2..],
+        [r#"{"id":7}"#, r#"{"id":7,"name":"tea"}"#]
+    );
+}

@@ -220,3 +220,46 @@ fn a_hand_off_that_reaches_nobody_is_no_hand_off() {
         + &fault("f", "mail", "", "{ do = 'respond', status = 500 }");
     assert_eq!(trial(json!(["panic"]), &layers).ending.outcome, Outcome::Crashed);
 }
+
+#[test]
+fn cursor_cap_ends_a_listing_that_repeats_or_runs_on_and_no_other() {
+    let pages = |with: &str, next: &str, queries: &[&str]| {
+        let listing = fault(
+            "list",
+            "items",
+            "",
+            &format!(
+                "{{ do = 'respond', status = 200, json = {{ more = true, rows = [1], next.expr = \"{next}\" }} }}"
+            ),
+        );
+        let acts: Vec<_> = queries.iter().map(|query| call(&format!("GET /items?{query}"))).collect();
+        let cap = fix("cursor-cap", "'items'", &format!("cursor = '/next', {with}"));
+        let bodies: Vec<String> =
+            serde_json::from_value(column(&trial(acts.into(), &(cap + &listing)), "body")).unwrap();
+        bodies.last().unwrap().clone()
+    };
+    assert_eq!(
+        pages("items = '/rows', more = '/more'", "'c'", &["q=1", "after=c"]),
+        r#"{"more":false,"next":null,"rows":[]}"#
+    );
+    assert_eq!(
+        pages("max_pages = 3", "string(call)", &["q=a", "after=1", "after=2"]),
+        r#"{"more":true,"next":null,"rows":[1]}"#
+    );
+    assert_eq!(
+        pages("max_pages = 3", "'c'", &["q=1", "q=2", "q=1"]),
+        r#"{"more":true,"next":"c","rows":[1]}"#
+    );
+}
+
+#[test]
+fn fresh_read_asks_for_a_fresh_reply_and_refuses_an_old_one() {
+    let cache = |when| {
+        [
+            fix("fresh-read", "'read'", ""),
+            fault("f", "items", when, "{ do = 'set-header', name = 'age', value = 9 }"),
+        ]
+    };
+    assert_eq!(read(&cache("when = \"request.headers['cache-control'] != 'no-cache'\"")).0, 200);
+    assert_eq!(read(&cache("")).0, 502);
+}

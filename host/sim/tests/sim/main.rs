@@ -2,13 +2,17 @@ mod faults;
 mod fixes;
 mod hostile;
 mod layers;
+mod replies;
+mod steps;
 mod trials;
 
 use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
 use bulwark_core::Target;
+use bulwark_core::fault::{Part, Plot};
 use bulwark_core::files::Files;
+use bulwark_core::manifest::Supply;
 use bulwark_core::trace::{Role, Trace};
 use bulwark_core::verdict::Verdict;
 use bulwark_sim::{Agent, Cast, LoadedLayer, Options, Simulator, World};
@@ -34,15 +38,13 @@ struct Rig {
 
 impl Rig {
     fn load(scratch: &Scratch) -> Result<Self> {
-        let target = Arc::new(Target::load(Files::open(scratch.path())?)?);
+        let target = Arc::new(Target::load(Files::open(scratch.path())?, Supply::NONE)?);
         let world = World::new(SIMULATOR.clone(), target.clone())?;
-        let own_faults = target.faults.iter().filter(|fault| !fault.implied);
+        let own_faults = target.faults.iter().flat_map(|fault| &fault.parts).filter_map(Part::layer);
         Ok(Self {
             agent: world.load_agent(&target.files, "puppet.wasm")?,
             fixes: target.fixes.iter().map(|fix| world.load_layer(fix, Role::Fix)).collect::<Result<_>>()?,
-            faults: own_faults
-                .map(|fault| world.load_layer(&fault.layer, Role::Fault))
-                .collect::<Result<_>>()?,
+            faults: own_faults.map(|fault| world.load_layer(fault, Role::Fault)).collect::<Result<_>>()?,
             world,
         })
     }
@@ -52,7 +54,10 @@ impl Rig {
     }
 
     fn try_run(&self, seed: u64) -> Result<Trace> {
-        self.world.run(Cast { agent: &*self.agent, fixes: &self.fixes, faults: &self.faults }, seed)
+        self.world.run(
+            Cast { agent: &*self.agent, fixes: &self.fixes, faults: &self.faults, plot: &Plot::default() },
+            seed,
+        )
     }
 
     fn run(&self, seed: u64) -> Trace {
