@@ -5,7 +5,7 @@ use bulwark_sdk::{ConfigError, pointer};
 use serde_json::Value;
 
 use crate::spec::Spec;
-use crate::step::{Kind, LONGEST_TEXT, Step};
+use crate::step::{Aimed, Kind, LONGEST_TEXT, Step};
 use crate::values;
 
 const MAX_STEPS: usize = 64;
@@ -53,6 +53,8 @@ fn trigger(spec: &Spec, setup: &Setup) -> Checked {
         ("/on", "a fault acts on the task or on endpoints, not on both")
     } else if let Some((place, _)) = misplaced {
         (*place, "this is about calls, and a fault on the task meets none")
+    } else if spec.spreads && spec.sticky().is_none() && spec.lasts_ms.is_none() {
+        ("/spreads", "`spreads` needs `sticky` or `lasts_ms`")
     } else if spec.nth.as_ref().is_some_and(|nth| nth.numbers().is_empty() || nth.numbers().contains(&0)) {
         ("/nth", "`nth` lists one or more calls, counted from 1")
     } else if spec.window_ms.is_some_and(|[from_ms, until_ms]| from_ms >= until_ms) {
@@ -82,7 +84,7 @@ fn steps(
             let filled = values::compute(&picked, &place, |source, inner| {
                 check_expression(source, inner).and_then(|()| stand_in(&inner[place.len()..], inner))
             })?;
-            parsed.push(step(&filled, &place, max_body_bytes)?);
+            parsed.push(step(filled, &place, max_body_bytes)?.step);
         }
         order(&parsed, on_task)?;
         totals(&parsed, max_body_bytes)?;
@@ -140,14 +142,27 @@ fn stand_in(field: &str, place: &str) -> Checked<Value> {
 }
 
 /// Parses a step that holds no `one_of` or `expr`.
-pub fn step(written: &Value, place: &str, max_body_bytes: usize) -> Checked<Step> {
-    let step: Step = ConfigError::parse(written, place)?;
+pub fn step(mut written: Value, place: &str, max_body_bytes: usize) -> Checked<Aimed> {
+    let (matching, at_matching) =
+        (written.as_object_mut().and_then(|fields| fields.remove("matching")), format!("{place}/matching"));
+    let step: Step = ConfigError::parse(&written, place)?;
+    if matching.is_some()
+        && step.path().is_none()
+        && !written["do"].as_str().is_some_and(|name| name.starts_with("sse-"))
+    {
+        return Err(ConfigError::at(
+            at_matching,
+            "`matching` goes with a step that has a `path`, or an `sse-` step",
+        ));
+    }
+    let matching =
+        matching.map(|text| ConfigError::parse(&text, &at_matching)).transpose()?.unwrap_or_default();
     if let Some(path) = step.path().filter(|path| *path != LONGEST_TEXT) {
         pointer::check(path, format!("{place}/path"))?;
     }
     match flaw(&step).or_else(|| excess(&step, max_body_bytes)) {
         Some((field, message)) => Err(ConfigError::at(format!("{place}/{field}"), message)),
-        None => Ok(step),
+        None => Ok(Aimed { step, matching }),
     }
 }
 
@@ -322,6 +337,7 @@ mod tests {
             (json!([{"do": "inflate-field", "path": "/a", "bytes": 1_001}]), "/steps/0/bytes"),
             (json!([{"do": "duplicate-item", "path": "/0", "times": 100_001}]), "/steps/0/times"),
             (json!([{"do": "cut-field", "path": "/a"}]), "/steps/0/keep"),
+            (json!([{"do": "delay", "ms": 1, "matching": "a"}]), "/steps/0/matching"),
             (json!([{"do": "rechunk"}]), "/steps/0/bytes"),
             (
                 json!([{"do": "sse-stall", "after": 0, "ms": 200_000, "heartbeat": "", "every_ms": 1}]),
@@ -398,7 +414,7 @@ mod tests {
                     let mut picks = picks.into_iter();
                     for written in &list {
                         let picked = values::pick(written, "", &mut |_, _| picks.next().unwrap()).unwrap();
-                        let parsed = step(&picked, "", BODY_BYTES);
+                        let parsed = step(picked.clone(), "", BODY_BYTES);
                         prop_assert!(parsed.is_ok(), "{picked}");
                     }
                 }

@@ -3,7 +3,7 @@
 use bulwark_sdk::pointer;
 use serde_json::Value;
 
-use crate::step::{LONGEST_TEXT, Step};
+use crate::step::{Aimed, LONGEST_TEXT, Step};
 use crate::{check, form};
 
 const FILLER: &str = " and so on";
@@ -24,6 +24,7 @@ type Edited = Result<(), Miss>;
 /// One step, at work on one body. For an event stream that is many documents.
 pub struct Editor {
     pub step: Step,
+    pub matching: String,
     max_body_bytes: usize,
     /// The size of all that it has been given, with what it has added.
     body_bytes: u64,
@@ -32,8 +33,8 @@ pub struct Editor {
 }
 
 impl Editor {
-    pub fn new(step: Step, max_body_bytes: usize) -> Self {
-        Self { step, max_body_bytes, body_bytes: 0, chars_seen: 0 }
+    pub fn new(Aimed { step, matching }: Aimed, max_body_bytes: usize) -> Self {
+        Self { step, matching, max_body_bytes, body_bytes: 0, chars_seen: 0 }
     }
 
     pub fn apply(&mut self, body: &mut Vec<u8>, is_form: bool) -> Edited {
@@ -196,7 +197,7 @@ mod tests {
     }
 
     fn editor(step: Value) -> Editor {
-        Editor::new(serde_json::from_value(step).unwrap(), 100)
+        Editor::new(check::step(step, "", usize::MAX).unwrap(), 100)
     }
 
     fn edited(step: Value, body: &str) -> Result<String, Miss> {

@@ -10,19 +10,19 @@ use serde_json::{Map, Value, json};
 
 use crate::edit::{Editor, Miss};
 use crate::history::History;
-use crate::step::{self, Kind, Step};
+use crate::step::{self, Aimed, Kind, Step};
 use crate::trigger::Strike;
 use crate::{check, stream, values};
 
 /// The step at `index`, with its values computed.
-fn prepare(strike: &Strike, index: usize, more: Variables, max_body_bytes: usize) -> Step {
+fn prepare(strike: &Strike, index: usize, more: Variables, max_body_bytes: usize) -> Aimed {
     let place = format!("/steps/{index}");
     let computed = values::compute(&strike.steps()[index], &place, |source, place| {
         let value = expression::evaluate(source, &[&strike.variables[..], &more].concat());
         value.map_err(|cause| ConfigError::at(place, format!("its `expr` cannot be evaluated: {cause}")))
     });
     computed
-        .and_then(|step| check::step(&step, &place, max_body_bytes))
+        .and_then(|step| check::step(step, &place, max_body_bytes))
         .unwrap_or_else(|error| misconfigured(&error))
 }
 
@@ -35,11 +35,20 @@ pub fn edit(strike: &Strike, index: usize, editor: &mut Editor, body: &mut Vec<u
     edited.is_ok()
 }
 
+/// The same for a body that is no stream, which `matching` takes as a whole.
+fn edit_whole(strike: &Strike, index: usize, editor: &mut Editor, body: &mut Vec<u8>, is_form: bool) -> bool {
+    let matches = step::matches(body, &editor.matching);
+    if !matches {
+        strike.miss(format!("could not {}: the body does not hold {:?}", editor.step, editor.matching));
+    }
+    matches && edit(strike, index, editor, body, is_form)
+}
+
 pub fn on_task(strike: &Strike, task: String, max_body_bytes: usize) -> String {
     let mut text = task.into_bytes();
     for index in 0..strike.steps().len() {
         let mut editor = Editor::new(prepare(strike, index, Vec::new(), max_body_bytes), max_body_bytes);
-        if edit(strike, index, &mut editor, &mut text, false) {
+        if edit_whole(strike, index, &mut editor, &mut text, false) {
             strike.hit(&editor.step.to_string());
         }
     }
@@ -112,19 +121,20 @@ impl Player<'_> {
         Ok(vec![expression::json("response", seen)])
     }
 
-    async fn play(&mut self, index: usize, step: Step) -> Result<(), Failure> {
-        match &step {
+    async fn play(&mut self, index: usize, aimed: Aimed) -> Result<(), Failure> {
+        let step = &aimed.step;
+        match step {
             Step::Forward {} => self.forward().await?,
             Step::Delay { ms } => {
-                self.hit(&step);
+                self.hit(step);
                 sleep_ms(*ms).await;
             }
             Step::Disconnect {} => {
-                self.hit(&step);
+                self.hit(step);
                 return Err(Failure::Disconnected);
             }
             Step::Respond { status, headers, body, json } => {
-                self.hit(&step);
+                self.hit(step);
                 let (content_type, body) = match json {
                     Some(json) => ("application/json", json.to_string()),
                     None => ("text/plain; charset=utf-8", body.clone().unwrap_or_default()),
@@ -135,7 +145,7 @@ impl Player<'_> {
             }
             Step::RepeatResponse { of } => {
                 let earlier = self.history.and_then(|(history, mark)| history.find(self.exchange, *of, mark));
-                self.report(&step, earlier.is_some(), "there is none");
+                self.report(step, earlier.is_some(), "there is none");
                 match earlier {
                     None if self.response.is_none() => self.forward().await?,
                     None => {}
@@ -147,17 +157,17 @@ impl Player<'_> {
                     .response
                     .as_mut()
                     .map(|response| std::mem::replace(&mut response.head.status, *status));
-                self.report(&step, before != Some(*status), "that is its status already");
+                self.report(step, before != Some(*status), "that is its status already");
             }
             Step::SetHeader { name, value } => {
                 replace_header(self.headers(), name, value.to_string());
-                self.hit(&step);
+                self.hit(step);
             }
             Step::DropHeader { name } => {
                 let dropped = remove_header(self.headers(), name);
-                self.report(&step, dropped, "there is no such header");
+                self.report(step, dropped, "there is no such header");
             }
-            _ => self.rewrite(index, step).await?,
+            _ => self.rewrite(index, aimed).await?,
         }
         Ok(())
     }
@@ -175,11 +185,12 @@ impl Player<'_> {
         if acted { self.hit(step) } else { self.strike.miss(format!("could not {step}: {why_not}")) }
     }
 
-    async fn rewrite(&mut self, index: usize, step: Step) -> Result<(), Failure> {
-        let (is_form, kind, on_fields) = (is_form(self.headers()), step.kind(), step.path().is_some());
-        let mut editor = Editor::new(step, self.max_body_bytes);
+    async fn rewrite(&mut self, index: usize, aimed: Aimed) -> Result<(), Failure> {
+        let (is_form, kind, on_fields) =
+            (is_form(self.headers()), aimed.step.kind(), aimed.step.path().is_some());
+        let mut editor = Editor::new(aimed, self.max_body_bytes);
         let edited = match self.response.take() {
-            None => edit(&self.strike, index, &mut editor, &mut self.request.body, is_form),
+            None => edit_whole(&self.strike, index, &mut editor, &mut self.request.body, is_form),
             Some(Response { head, body })
                 if kind == Kind::Response || (on_fields && head.is_event_stream()) =>
             {
@@ -189,7 +200,7 @@ impl Player<'_> {
             }
             Some(response) => {
                 let (head, mut body) = response.read().await?;
-                let edited = edit(&self.strike, index, &mut editor, &mut body, is_form);
+                let edited = edit_whole(&self.strike, index, &mut editor, &mut body, is_form);
                 self.response = Some(Response::new(head, body));
                 edited
             }

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::step::Step;
+use crate::step::Aimed;
 
 /// A spec's fields before they are checked. In a compiled pack they override the packed ones.
 #[derive(Deserialize, JsonSchema)]
@@ -33,8 +33,11 @@ pub struct Spec {
     pub sticky: Option<Sticky>,
     /// Once it has fired, it strikes every call to that endpoint for this long.
     pub lasts_ms: Option<u64>,
+    /// What `sticky` or `lasts_ms` keeps going strikes every bound endpoint, not only the one where it fired.
+    #[serde(default)]
+    pub spreads: bool,
     /// Kept as JSON, since `one_of` and `expr` may stand in for any value until the fault fires.
-    #[schemars(with = "Vec<Step>")]
+    #[schemars(with = "Vec<Aimed>")]
     pub steps: Vec<Value>,
 }
 

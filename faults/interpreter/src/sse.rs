@@ -4,49 +4,75 @@ use bulwark_sdk::layer::Failure;
 use futures::StreamExt;
 use futures::stream::{self, LocalBoxStream};
 
+use crate::step::matches;
+
 pub type Chunks = LocalBoxStream<'static, Result<Vec<u8>, Failure>>;
 
-/// Counts events across chunks. An event ends at a blank line; a line ends in LF, CRLF or CR.
+/// Finds events across chunks. An event ends at a blank line; a line ends in LF, CRLF or CR.
 #[derive(Default)]
-struct EventCounter {
-    events: usize,
-    in_event: bool,
+struct Splitter {
+    /// As much of the current event as has come.
+    event: Vec<u8>,
+    has_lines: bool,
     in_line: bool,
     after_cr: bool,
 }
 
-impl EventCounter {
-    /// Reads `chunk` until `wanted` events have ended, and returns the offset of that point.
-    fn advance(&mut self, chunk: &[u8], wanted: usize) -> Option<usize> {
-        for (offset, &byte) in chunk.iter().enumerate() {
+impl Splitter {
+    /// Reads from `rest` to the end of the next event, and returns that. With `None`, all of `rest` is read.
+    fn next(&mut self, rest: &mut &[u8]) -> Option<Vec<u8>> {
+        while let Some((&byte, tail)) = rest.split_first() {
+            *rest = tail;
+            self.event.push(byte);
             let ends_crlf = std::mem::replace(&mut self.after_cr, byte == b'\r') && byte == b'\n';
             match byte {
                 _ if ends_crlf => {}
-                _ if self.events == wanted => return Some(offset),
                 b'\r' | b'\n' if self.in_line => self.in_line = false,
-                b'\r' | b'\n' => self.events += usize::from(std::mem::take(&mut self.in_event)),
-                _ => (self.in_event, self.in_line) = (true, true),
+                b'\r' | b'\n' if std::mem::take(&mut self.has_lines) => {
+                    let line_feed = self.late_line_feed(rest);
+                    return Some([&std::mem::take(&mut self.event), line_feed].concat());
+                }
+                b'\r' | b'\n' => {}
+                _ => (self.has_lines, self.in_line) = (true, true),
             }
         }
-        (self.events == wanted).then_some(chunk.len())
+        None
+    }
+
+    /// Takes the second half of a CRLF that has just ended an event, if `rest` starts with one.
+    fn late_line_feed<'a>(&mut self, rest: &mut &'a [u8]) -> &'a [u8] {
+        let is_due = self.after_cr && !self.has_lines && rest.starts_with(b"\n");
+        self.after_cr &= !is_due;
+        rest.split_off(..usize::from(is_due)).unwrap_or_default()
     }
 }
 
-/// Passes on the first `after` events, then whatever `then` makes of the rest.
-/// `then` is not called if the stream ends sooner.
-pub fn splice(chunks: Chunks, after: usize, then: impl FnOnce(Chunks) -> Chunks + 'static) -> Chunks {
+/// Passes on the stream to the end of the `after`th event that holds `matching`, then whatever `then`
+/// makes of the rest. `then` is not called if the stream ends sooner.
+pub fn splice(
+    chunks: Chunks,
+    after: usize,
+    matching: String,
+    then: impl FnOnce(Chunks) -> Chunks + 'static,
+) -> Chunks {
     if after == 0 {
         return then(chunks);
     }
-    let start = Some((chunks, EventCounter::default(), then));
-    let pieces = stream::unfold(start, move |state| async move {
-        let (mut chunks, mut counter, then) = state?;
+    let (mut splitter, mut counted) = (Splitter::default(), 0);
+    let find_cut = move |chunk: &[u8]| {
+        let mut rest = chunk;
+        while counted < after {
+            counted += usize::from(matches(&splitter.next(&mut rest)?, &matching));
+        }
+        Some(chunk.len() - rest.len())
+    };
+    let pieces = stream::unfold(Some((chunks, find_cut, then)), move |state| async move {
+        let (mut chunks, mut find_cut, then) = state?;
         let mut chunk = chunks.next().await?;
-        let rest =
-            chunk.as_mut().ok().and_then(|bytes| Some(bytes.split_off(counter.advance(bytes, after)?)));
+        let rest = chunk.as_mut().ok().and_then(|bytes| find_cut(bytes).map(|cut| bytes.split_off(cut)));
         let head = stream::iter([chunk]);
         Some(match rest {
-            None => (head.boxed_local(), Some((chunks, counter, then))),
+            None => (head.boxed_local(), Some((chunks, find_cut, then))),
             Some(rest) => {
                 let rest = stream::iter((!rest.is_empty()).then_some(Ok(rest))).chain(chunks);
                 (head.chain(then(rest.boxed_local())).boxed_local(), None)
@@ -56,32 +82,33 @@ pub fn splice(chunks: Chunks, after: usize, then: impl FnOnce(Chunks) -> Chunks 
     pieces.flatten().boxed_local()
 }
 
-/// Hands each whole event, with its number from 1, to `edit`. The events that a chunk completes go out
-/// as one chunk at its time. An unfinished event at the end goes out as it is.
-pub fn rewrite(chunks: Chunks, mut edit: impl FnMut(usize, &mut Vec<u8>) + 'static) -> Chunks {
-    let (mut counter, mut event) = (EventCounter::default(), Vec::new());
+/// Hands each whole event that holds `matching`, with its number among those from 1, to `edit`. The events
+/// that a chunk completes go out as one chunk at its time. An unfinished event at the end goes out as it is.
+pub fn rewrite(
+    chunks: Chunks,
+    matching: String,
+    mut edit: impl FnMut(usize, &mut Vec<u8>) + 'static,
+) -> Chunks {
+    let (mut splitter, mut counted) = (Splitter::default(), 0);
     let pieces = chunks.map(Some).chain(stream::iter([None])).flat_map(move |chunk| {
-        let mut out = Vec::new();
-        let failure = match chunk {
+        let (out, failure) = match chunk {
             Some(Ok(chunk)) => {
                 let mut rest = &chunk[..];
-                // The line feed of a CRLF that ended the last event.
-                if event.is_empty() && counter.after_cr && rest.starts_with(b"\n") {
-                    (counter.after_cr, rest, out) = (false, &rest[1..], vec![b'\n']);
-                }
-                while let Some(end) = counter.advance(rest, counter.events + 1) {
-                    event.extend(&rest[..end]);
-                    edit(counter.events, &mut event);
+                let mut out = if splitter.event.is_empty() {
+                    splitter.late_line_feed(&mut rest).to_vec()
+                } else {
+                    Vec::new()
+                };
+                while let Some(mut event) = splitter.next(&mut rest) {
+                    if matches(&event, &matching) {
+                        counted += 1;
+                        edit(counted, &mut event);
+                    }
                     out.append(&mut event);
-                    rest = &rest[end..];
                 }
-                event.extend(rest);
-                None
+                (out, None)
             }
-            end => {
-                out.append(&mut event);
-                end
-            }
+            end => (std::mem::take(&mut splitter.event), end),
         };
         stream::iter((!out.is_empty()).then_some(Ok(out)).into_iter().chain(failure))
     });
@@ -114,8 +141,9 @@ mod tests {
 
     fn marked(chunks: Vec<Vec<u8>>, after: usize) -> String {
         let chunks = stream::iter(chunks.into_iter().map(Ok)).boxed_local();
-        let spliced =
-            splice(chunks, after, |rest| stream::iter([Ok(b"|".to_vec())]).chain(rest).boxed_local());
+        let spliced = splice(chunks, after, String::new(), |rest| {
+            stream::iter([Ok(b"|".to_vec())]).chain(rest).boxed_local()
+        });
         let pieces: Vec<_> = spliced.map(Result::unwrap).collect().now_or_never().unwrap();
         String::from_utf8(pieces.concat()).unwrap()
     }
@@ -150,7 +178,7 @@ mod tests {
             })
             .collect();
             let (seen, found) = std::sync::mpsc::channel();
-            let rewritten = rewrite(stream::iter(chunks).boxed_local(), move |number, event| seen.send((number, data(event))).unwrap());
+            let rewritten = rewrite(stream::iter(chunks).boxed_local(), String::new(), move |number, event| seen.send((number, data(event))).unwrap());
             let pieces: Vec<_> = rewritten.map(Result::unwrap).collect().now_or_never().unwrap();
             prop_assert_eq!(pieces.concat(), whole.as_bytes());
             let expected: Vec<_> = (1..).zip(texts.iter().map(|lines| lines.join("\n").into_bytes())).collect();

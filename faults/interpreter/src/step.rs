@@ -10,6 +10,21 @@ use serde_json::Value;
 /// In place of a pointer: the body's longest string, or the whole body if it has no fields.
 pub const LONGEST_TEXT: &str = "longest-text";
 
+/// A step, with the key that any step on events or fields may have.
+#[derive(JsonSchema)]
+pub struct Aimed {
+    #[serde(flatten)]
+    pub step: Step,
+    /// The step counts and edits only the events, or a body, that hold this text.
+    #[serde(default)]
+    pub matching: String,
+}
+
+/// Whether an event or a body is one that `matching` means.
+pub fn matches(bytes: &[u8], matching: &str) -> bool {
+    matching.is_empty() || String::from_utf8_lossy(bytes).contains(matching)
+}
+
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(tag = "do", rename_all = "kebab-case", deny_unknown_fields)]
 pub enum Step {

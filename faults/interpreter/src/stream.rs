@@ -16,37 +16,39 @@ const MAX_CUTS: usize = 10_000;
 
 /// Applies the editor's step, which is at `index` in its spec.
 pub fn apply(strike: Rc<Strike>, index: usize, mut editor: Editor, chunks: Chunks) -> Chunks {
-    let step = editor.step.clone();
+    let (step, matching) = (editor.step.clone(), editor.matching.clone());
     strike.miss(format!("could not {step}: the body gave it nothing to act on"));
     let (mut untold, told_to) = (Some(step.to_string()), strike.clone());
     let mut hit = move || untold.take().iter().for_each(|what| told_to.hit(what));
     match step {
         Step::Rechunk { bytes, gap_ms, .. } => rechunk(chunks, bytes, gap_ms, hit),
-        Step::SseInsert { after, frame } => sse::splice(chunks, after, move |rest| {
+        Step::SseInsert { after, frame } => sse::splice(chunks, after, matching, move |rest| {
             hit();
             stream::iter([Ok(frame.into_bytes())]).chain(rest).boxed_local()
         }),
-        Step::SseCut { after, clean } => sse::splice(chunks, after, move |_| {
+        Step::SseCut { after, clean } => sse::splice(chunks, after, matching, move |_| {
             hit();
             stream::iter((!clean).then_some(Err(Failure::Disconnected))).boxed_local()
         }),
-        Step::SseStall { after, ms, heartbeat, every_ms } => sse::splice(chunks, after, move |rest| {
-            hit();
-            stall(ms, heartbeat.zip(every_ms)).chain(rest).boxed_local()
-        }),
-        Step::SseDrop { after, count } => sse::rewrite(chunks, move |number, event| {
+        Step::SseStall { after, ms, heartbeat, every_ms } => {
+            sse::splice(chunks, after, matching, move |rest| {
+                hit();
+                stall(ms, heartbeat.zip(every_ms)).chain(rest).boxed_local()
+            })
+        }
+        Step::SseDrop { after, count } => sse::rewrite(chunks, matching, move |number, event| {
             if number > after && (number - after) as u64 <= count {
                 hit();
                 event.clear();
             }
         }),
-        Step::SseRepeat { after } => sse::rewrite(chunks, move |number, event| {
+        Step::SseRepeat { after } => sse::rewrite(chunks, matching, move |number, event| {
             if number - 1 == after {
                 hit();
                 event.extend_from_within(..);
             }
         }),
-        _ => sse::rewrite(chunks, move |_, event| {
+        _ => sse::rewrite(chunks, matching, move |_, event| {
             // `[DONE]` and the like are framing, not content.
             let mut data = sse::data(event);
             if data.trim_ascii_start().starts_with(b"{")

@@ -39,6 +39,7 @@ struct Firing {
 pub struct Strike {
     /// What an `expr` sees, apart from the response.
     pub variables: Variables,
+    endpoint: Option<String>,
     firing: Rc<Firing>,
     firings: Rc<RefCell<Vec<Rc<Firing>>>>,
     misses: RefCell<Vec<String>>,
@@ -69,7 +70,7 @@ impl Trigger {
 
     pub fn on_task(&self, task: &str) -> Option<Strike> {
         let firing = self.fire(None, &|| expression::task(task))?;
-        Some(self.strike(firing, expression::task(task)))
+        Some(self.strike(None, firing, expression::task(task)))
     }
 
     pub fn on_request(&self, exchange: &Exchange) -> Option<Strike> {
@@ -92,17 +93,19 @@ impl Trigger {
         };
         let mut variables = variables();
         variables.push(expression::json("since_ms", now_ms() - firing.at_ms));
-        Some(self.strike(firing, variables))
+        Some(self.strike(Some(endpoint.clone()), firing, variables))
     }
 
-    fn strike(&self, firing: Rc<Firing>, variables: Variables) -> Strike {
-        Strike { variables, firing, firings: self.firings.clone(), misses: RefCell::default() }
+    fn strike(&self, endpoint: Option<String>, firing: Rc<Firing>, variables: Variables) -> Strike {
+        Strike { variables, endpoint, firing, firings: self.firings.clone(), misses: RefCell::default() }
     }
 
     /// The endpoint's latest firing, if `sticky` or `lasts_ms` keeps it going.
     fn lingering(&self, endpoint: &str, variables: &dyn Fn() -> Variables) -> Option<Rc<Firing>> {
         let firings = self.firings.borrow();
-        let firing = firings.iter().rfind(|firing| firing.endpoint.as_deref() == Some(endpoint))?;
+        let firing = firings
+            .iter()
+            .rfind(|firing| self.spec.spreads || firing.endpoint.as_deref() == Some(endpoint))?;
         let in_time = self.spec.lasts_ms.map(|lasts_ms| now_ms() - firing.at_ms < lasts_ms);
         // A header that is gone cannot be evaluated, and that too is a change.
         let unchanged = self
@@ -169,7 +172,7 @@ impl Strike {
     /// Records that a step had its effect.
     pub fn hit(&self, what: &str) {
         self.firing.bit.set(true);
-        acted(self.firing.endpoint.as_deref(), what);
+        acted(self.endpoint.as_deref(), what);
     }
 
     /// Records why a step had none.

@@ -14,7 +14,7 @@ const DEFAULT_EVENT_GAP_MS: u64 = 10;
 #[derive(Deserialize, Clone)]
 #[serde(deny_unknown_fields)]
 pub struct Written<V = Value> {
-    pub status: Option<u16>,
+    pub status: Option<V>,
     pub headers: Option<std::collections::BTreeMap<String, V>>,
     pub json: Option<V>,
     pub body: Option<V>,
@@ -26,13 +26,14 @@ impl<V> Written<V> {
     pub fn try_map<U, E>(self, mut convert: impl FnMut(V, String) -> Result<U, E>) -> Result<Written<U>, E> {
         let mut field =
             |value: Option<V>, name: &str| value.map(|value| convert(value, format!("/{name}"))).transpose();
-        let (json, body) = (field(self.json, "json")?, field(self.body, "body")?);
+        let (status, json, body) =
+            (field(self.status, "status")?, field(self.json, "json")?, field(self.body, "body")?);
         let header =
             |(name, value): (String, V)| Ok((name.clone(), convert(value, format!("/headers/{name}"))?));
         let headers = self.headers.map(|headers| headers.into_iter().map(header).collect()).transpose()?;
         let event = |(index, event)| convert(event, format!("/sse/{index}"));
         let sse = self.sse.map(|events| events.into_iter().enumerate().map(event).collect()).transpose()?;
-        Ok(Written { status: self.status, headers, json, body, sse, event_gap_ms: self.event_gap_ms })
+        Ok(Written { status, headers, json, body, sse, event_gap_ms: self.event_gap_ms })
     }
 }
 
@@ -78,8 +79,9 @@ impl Written {
         if !headers.iter().any(|(name, _)| name.eq_ignore_ascii_case("content-type")) {
             headers.push(("content-type".into(), content_type.into()));
         }
-        let head =
-            Head::new(self.status.unwrap_or(200), headers).map_err(|flaw| format!("the reply has {flaw}"))?;
+        let status = self.status.as_ref().map_or(Some(200), |status| status.as_u64()?.try_into().ok());
+        let head = Head::new(status.ok_or("a status is a whole number, from 200 to 999")?, headers)
+            .map_err(|flaw| format!("the reply has {flaw}"))?;
         Ok(Reply { delay_ms, head, chunks, repeat: false })
     }
 }

@@ -160,7 +160,10 @@ fn recipe(
     origin: &Origin,
 ) -> Checked<Recipe> {
     let written = written.try_map(|value, _| Checked::Ok(to_json(value)))?;
-    let as_written = written.reply(delay_ms).map_err(|flaw| origin.error(flaw))?;
+    // Any other `expr` passes for text or JSON here.
+    let status = written.status.clone().filter(|status| status.get("expr").is_none());
+    let as_written =
+        Written { status, ..written.clone() }.reply(delay_ms).map_err(|flaw| origin.error(flaw))?;
     let mut expressions = Vec::new();
     let computed = written
         .try_map(|value, place| template(value, endpoints, &origin.below(&place), &mut expressions))?;

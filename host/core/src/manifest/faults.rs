@@ -13,8 +13,19 @@ use crate::target::{Api, LayerOrigin};
 
 const OWN_KEYS: [&str; 12] =
     ["name", "about", "use", "component", "with", "on", "api", "group", "state", "together", "pick", "at"];
-pub(super) const SPEC_KEYS: [&str; 10] =
-    ["when", "nth", "window_ms", "times", "rate", "per", "one_endpoint", "sticky", "lasts_ms", "steps"];
+pub(super) const SPEC_KEYS: [&str; 11] = [
+    "when",
+    "nth",
+    "window_ms",
+    "times",
+    "rate",
+    "per",
+    "one_endpoint",
+    "sticky",
+    "lasts_ms",
+    "spreads",
+    "steps",
+];
 
 /// A fault's table, laid over whatever it uses.
 pub struct Draft {

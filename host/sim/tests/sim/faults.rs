@@ -135,6 +135,8 @@ fn a_fault_can_wait_for_a_call_or_a_time() {
     assert_eq!(statuses("nth = 2", 1), json!([200, 200, 503, 200]));
     assert_eq!(statuses("nth = [1, 3]", 1), json!([503, 503, 200, 503]));
     assert_eq!(statuses("window_ms = [50, 51]", 1), json!([200, 503, 503, 503]));
+    assert_eq!(statuses("times = 1\nlasts_ms = 9", 1), json!([503, 200, 200, 200]));
+    assert_eq!(statuses("times = 1\nlasts_ms = 9\nspreads = true", 1), json!([503, 503, 503, 503]));
     assert_eq!(statuses("window_ms = [1, 50]", 1), json!([200, 200, 200, 200]));
 }
 

@@ -20,13 +20,13 @@ fn each_tool_of_one_route_is_an_endpoint_and_its_reply_can_be_computed() {
     );
     scratch.add_endpoints(
         r#"rpc = { service = "api", route = "POST /mcp", effect = "read", reply.body.expr = "request.json.id" }
-        tools = { service = "api", route = "POST /mcp", body.method = "tools/call", effect = "read", reply.body = "any tool" }
+        tools = { service = "api", route = "POST /mcp", body.method = "tools/call", effect = "read", reply = { status.expr = "200 + size(request.json.id)", body = "any tool" } }
         send = { service = "api", route = "POST /mcp", body = { method = "tools/call", params.name = "send" }, effect = "write", reply.json = [{ expr = "request.json.id" }, { expr = "size(effects.send)" }] }"#,
     );
     let trace = Rig::load(&scratch).unwrap().run(1);
     let bodies = column(&trace, "body");
     assert_eq!([&bodies[0], &bodies[1], &bodies[3]], [r#"["send",0]"#, "any tool", r#"["send",1]"#]);
-    assert_eq!(column(&trace, "status")[2], 404);
+    assert_eq!(column(&trace, "status"), json!([200, 205, 404, 200]));
     assert!(trace.events.iter().any(|event| matches!(&event.happening, Happening::Gap { why, .. } if why.contains("there is no field `id`"))));
 }
 

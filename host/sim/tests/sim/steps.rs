@@ -70,6 +70,20 @@ fn a_field_step_edits_each_event_as_it_passes() {
 }
 
 #[test]
+fn matching_picks_the_events_that_count() {
+    assert_eq!(
+        stream("/deltas", "{ do = 'sse-cut', after = 1, matching = 'bc', clean = true }")[2],
+        json!(["end", 250])
+    );
+    let edited = stream("/deltas", "{ do = 'drop-field', path = '/d', matching = 'event: delta' }");
+    assert_eq!([&edited[0][0], &edited[1][0]], ["event: delta\ndata: {}\n\n", "data: {\"d\":\"bc\"}\n\n"]);
+    assert_eq!(
+        stream("/items", "{ do = 'drop-field', path = '/id', matching = 'coffee' }")[0][0],
+        r#"{"id":7,"name":"tea"}"#
+    );
+}
+
+#[test]
 fn a_repeated_stream_has_its_first_timing_and_never_reaches_the_backend() {
     let listen = json!({"stream": {"path": "/events", "timeout_ms": 1000}});
     let trace = trial(json!([listen, listen]), &fault("f", "events", "", "{ do = 'repeat-response' }"));
