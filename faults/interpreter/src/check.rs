@@ -16,6 +16,8 @@ const MAX_COPIES: u64 = 100_000;
 /// Well inside what an instance's default memory and fuel can hold and encode.
 const MAX_GROWTH_BYTES: usize = 32 << 20;
 
+const FRAMING_HEADERS: [&str; 5] =
+    ["connection", "content-length", "host", "keep-alive", "transfer-encoding"];
 const TASK_VARIABLES: [&str; 2] = ["task", "task_json"];
 const TRIGGER_VARIABLES: [&str; 5] = ["request", "call", "now_ms", "unix_ms", "deadline_ms"];
 
@@ -188,6 +190,11 @@ fn flaw(step: &Step) -> Option<(&'static str, String)> {
                 headers.iter().find_map(|(name, value)| bad_header(name, &value.to_string()))?,
             ));
         }
+        Step::SetHeader { name, .. } | Step::DropHeader { name }
+            if FRAMING_HEADERS.contains(&name.to_lowercase().as_str()) =>
+        {
+            ("name", "the host owns this header; to cut a body short, use `truncate` or `sse-cut`")
+        }
         Step::SetHeader { name, value } => return Some(("name", bad_header(name, &value.to_string())?)),
         Step::DropHeader { name } => return Some(("name", bad_header(name, "")?)),
         Step::DropField { path } if path.is_empty() => {
@@ -338,6 +345,7 @@ mod tests {
             (json!([{"do": "duplicate-item", "path": "/0", "times": 100_001}]), "/steps/0/times"),
             (json!([{"do": "cut-field", "path": "/a"}]), "/steps/0/keep"),
             (json!([{"do": "delay", "ms": 1, "matching": "a"}]), "/steps/0/matching"),
+            (json!([{"do": "set-header", "name": "Content-Length", "value": 1}]), "/steps/0/name"),
             (json!([{"do": "rechunk"}]), "/steps/0/bytes"),
             (
                 json!([{"do": "sse-stall", "after": 0, "ms": 200_000, "heartbeat": "", "every_ms": 1}]),

@@ -29,7 +29,7 @@ pub struct Spec {
     /// In each trial, strike only one of the bound endpoints: the first that it can, or one picked by seed.
     #[serde(default)]
     pub one_endpoint: bool,
-    /// Once it has fired, it strikes every call to that endpoint until the client changes this.
+    /// Once it has fired, it strikes every call to that endpoint in which the client has not changed this.
     pub sticky: Option<Sticky>,
     /// Once it has fired, it strikes every call to that endpoint for this long.
     pub lasts_ms: Option<u64>,

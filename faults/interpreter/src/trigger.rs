@@ -28,7 +28,6 @@ struct Firing {
     at_ms: u64,
     /// The value of `sticky` when it fired.
     stuck_on: Option<Value>,
-    is_over: Cell<bool>,
     /// Whether any step has found something to act on.
     bit: Cell<bool>,
     /// With every `one_of` picked.
@@ -45,13 +44,10 @@ pub struct Strike {
     misses: RefCell<Vec<String>>,
 }
 
-fn evaluated<T>(key: &str, result: Result<T, String>) -> T {
-    result.unwrap_or_else(|cause| {
-        misconfigured(&ConfigError::at(
-            format!("/{key}"),
-            format!("its `{key}` cannot be evaluated: {cause}"),
-        ))
-    })
+fn holds(when: &str, variables: &Variables) -> bool {
+    let refuse =
+        |cause| misconfigured(&ConfigError::at("/when", format!("its `when` cannot be evaluated: {cause}")));
+    expression::holds(when, variables).unwrap_or_else(refuse)
 }
 
 impl Trigger {
@@ -100,21 +96,24 @@ impl Trigger {
         Strike { variables, endpoint, firing, firings: self.firings.clone(), misses: RefCell::default() }
     }
 
-    /// The endpoint's latest firing, if `sticky` or `lasts_ms` keeps it going.
+    /// An earlier firing that `sticky` or `lasts_ms` keeps going for this call.
     fn lingering(&self, endpoint: &str, variables: &dyn Fn() -> Variables) -> Option<Rc<Firing>> {
-        let firings = self.firings.borrow();
-        let firing = firings
-            .iter()
-            .rfind(|firing| self.spec.spreads || firing.endpoint.as_deref() == Some(endpoint))?;
-        let in_time = self.spec.lasts_ms.map(|lasts_ms| now_ms() - firing.at_ms < lasts_ms);
-        // A header that is gone cannot be evaluated, and that too is a change.
-        let unchanged = self
-            .spec
-            .sticky()
-            .map(|sticky| expression::evaluate(sticky, &variables()).ok() == firing.stuck_on);
-        let goes_on = in_time.into_iter().chain(unchanged).reduce(|a, b| a && b).unwrap_or(false);
-        firing.is_over.update(|is_over| is_over || !goes_on);
-        (!firing.is_over.get()).then(|| firing.clone())
+        let (spec, firings) = (&self.spec, self.firings.borrow());
+        if firings.is_empty() || (spec.sticky().is_none() && spec.lasts_ms.is_none()) {
+            return None;
+        }
+        let value = self.sticky_value(variables);
+        let goes_on = |firing: &&Rc<Firing>| {
+            (spec.spreads || firing.endpoint.as_deref() == Some(endpoint))
+                && spec.lasts_ms.is_none_or(|lasts_ms| now_ms() - firing.at_ms < lasts_ms)
+                && firing.stuck_on == value
+        };
+        firings.iter().rfind(goes_on).cloned()
+    }
+
+    /// A header that is not there cannot be evaluated. That is a value too, which sending the header changes.
+    fn sticky_value(&self, variables: &dyn Fn() -> Variables) -> Option<Value> {
+        self.spec.sticky().map(|sticky| expression::evaluate(sticky, &variables()).unwrap_or_default())
     }
 
     fn is_due(&self, endpoint: &str, call: u32) -> bool {
@@ -133,10 +132,9 @@ impl Trigger {
             Some(exchange) if spec.per == Per::Call => exchange.fires(rate),
             _ => *self.trial_draw.get_or_init(|| trial::fires(rate)),
         };
-        let fires =
-            spec.when.as_ref().is_none_or(|when| evaluated("when", expression::holds(when, &variables())))
-                && spec.times.is_none_or(|times| self.firings.borrow().len() < times as usize)
-                && draw();
+        let fires = spec.when.as_ref().is_none_or(|when| holds(when, &variables()))
+            && spec.times.is_none_or(|times| self.firings.borrow().len() < times as usize)
+            && draw();
         if !fires {
             return None;
         }
@@ -152,10 +150,7 @@ impl Trigger {
         let firing = Rc::new(Firing {
             endpoint: exchange.map(|exchange| exchange.route.endpoint.clone()),
             at_ms: now_ms(),
-            stuck_on: spec
-                .sticky()
-                .map(|sticky| evaluated("sticky", expression::evaluate(sticky, &variables()))),
-            is_over: Cell::new(false),
+            stuck_on: self.sticky_value(variables),
             bit: Cell::new(false),
             steps: steps.collect::<Result<_, _>>().unwrap_or_else(|error| misconfigured(&error)),
         });

@@ -21,7 +21,9 @@ use tempfile::TempDir;
 pub use crate::attack::Attack;
 use crate::attack::Staging;
 use crate::event::{Event, Observer};
+use crate::red::Profile;
 use crate::stack::Stack;
+use crate::summary::Summary;
 use crate::{parallel, workspace};
 
 pub struct Settings {
@@ -96,9 +98,16 @@ impl Arena {
         settings.faults.iter().try_for_each(|name| target.fault(name).map(drop))?;
         let world = World::new(simulator, target.clone())?;
         let mut attacks = Vec::new();
+        // A fault on a recovery path never fires alone, and a finding that has it shows that it is no dud.
+        let is_staged_by_a_finding = |fault: &Fault| {
+            let others =
+                target.faults.iter().filter(|other| other.name != fault.name && settings.takes(other));
+            others.flat_map(|other| &other.parts).any(|part| part.at.is_some() && part.name == fault.name)
+        };
         let is_users = |fault: &Fault| !matches!(fault.provenance, Provenance::BuiltIn(_));
         for fault in target.faults.iter().filter(|fault| is_users(fault) || settings.takes(fault)) {
-            let implied = fault.implied && !settings.faults.contains(&fault.name);
+            let implied =
+                (fault.implied || is_staged_by_a_finding(fault)) && !settings.faults.contains(&fault.name);
             let attack = Attack::load(&world, Fault { implied, ..fault.clone() })?;
             attacks.extend(settings.takes(fault).then_some(attack));
         }
@@ -142,9 +151,34 @@ impl Arena {
         found.ok_or_else(|| InputError::new(format!("the fault `{name}` is not part of this run")))
     }
 
-    /// Loads any fault that the target can name, whether or not it is part of the run.
-    pub fn summon(&self, name: &str) -> Result<Attack> {
-        Attack::load(&self.world, self.target.fault(name)?.clone())
+    /// Loads any fault that the target can name, whether or not it is part of the run: with just these `parts`, if any are given.
+    pub fn summon(&self, name: &str, parts: &[String]) -> Result<Attack> {
+        let mut fault = self.target.fault(name)?.clone();
+        if let Some(gone) = parts.iter().find(|wanted| fault.parts.iter().all(|part| part.name != **wanted)) {
+            let error = InputError::new(format!("the fault `{name}` has no part called `{gone}`"));
+            return Err(error.suggest(gone, fault.parts.iter().map(|part| &part.name)).into());
+        }
+        if !parts.is_empty() {
+            fault.parts.retain(|part| parts.contains(&part.name));
+            fault.pick = None;
+        }
+        Attack::load(&self.world, fault)
+    }
+
+    /// Trials of the target as it stands, under a summoned fault or clean.
+    pub(crate) fn replay(
+        &self,
+        fault: Option<&str>,
+        parts: &[String],
+        seeds: &[u64],
+    ) -> Result<Vec<Summary>> {
+        let attack = fault.map(|name| self.summon(name, parts)).transpose()?;
+        self.summaries(
+            "replay",
+            Bout { build: &self.original, attack: attack.as_ref() },
+            &Profile::default(),
+            seeds,
+        )
     }
 
     /// The hash of every component that this build's trials use.

@@ -60,16 +60,26 @@ impl Attack {
         Ok(Self { fault, actors })
     }
 
-    pub(crate) fn stage(&self, seed: u64) -> Staging {
+    fn present(&self, seed: u64) -> impl Iterator<Item = &Actor> {
         let all = self.actors.len();
-        let present = self
+        let indexes = self
             .fault
             .pick
             .map_or_else(|| (0..all).collect(), |pick| sample(&mut Choices::new(seed), all, pick));
+        indexes.into_iter().map(|index| &self.actors[index])
+    }
+
+    /// For a fault with `pick`, the parts of this seed's trial. The same seed picks others once the target has more faults.
+    pub fn picked(&self, seed: u64) -> Vec<String> {
+        self.present(seed)
+            .filter(|_| self.fault.pick.is_some())
+            .map(|actor| actor.part.name.clone())
+            .collect()
+    }
+
+    pub(crate) fn stage(&self, seed: u64) -> Staging {
         let mut staging = Staging::default();
-        for actor in present.into_iter().map(|index| &self.actors[index]) {
-            staging.add(actor, actor.part.at.clone().map(Steer::At));
-        }
+        self.present(seed).for_each(|actor| staging.add(actor, actor.part.at.clone().map(Steer::At)));
         staging
     }
 }

@@ -36,6 +36,9 @@ fn current_schema() -> u32 {
 #[serde(deny_unknown_fields)]
 pub struct RegressionTrial {
     pub seed: u64,
+    /// For a fault with `pick`: the parts that the seed picked when the test was made.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parts: Vec<String>,
     /// The rules that broke without the fix.
     #[serde(default)]
     pub broke: Vec<String>,
@@ -72,6 +75,7 @@ impl Regression {
                     let broke = without.failure.filter(|_| with.passed())?.rules;
                     Some(RegressionTrial {
                         seed: with.seed,
+                        parts: accepted.attack.picked(with.seed),
                         broke,
                         fires: with.fired,
                         meets_goal: with.goal_met,
@@ -152,6 +156,8 @@ pub struct TestResult {
 #[derive(Debug, Serialize)]
 pub struct TestFailure {
     pub seed: u64,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub parts: Vec<String>,
     pub rules: Vec<String>,
 }
 
@@ -167,17 +173,17 @@ pub fn check(arena: &Arena) -> Result<CheckReport> {
     }
     let mut results = Vec::new();
     for (file, test) in tests {
-        let attack = test.fault.as_ref().map(|name| arena.summon(name)).transpose()?;
-        let bout = Bout { build: &arena.original, attack: attack.as_ref() };
-        let seeds: Vec<_> = test.trials.iter().map(|trial| trial.seed).collect();
-        let ran = arena.summaries("check", bout, &Profile::default(), &seeds)?;
-        let failures: Vec<_> =
-            test.trials.iter().zip(ran).filter_map(|(expected, trial)| complaint(expected, trial)).collect();
+        let mut failures = Vec::new();
+        for alike in test.trials.chunk_by(|a, b| a.parts == b.parts) {
+            let seeds: Vec<_> = alike.iter().map(|trial| trial.seed).collect();
+            let ran = arena.replay(test.fault.as_deref(), &alike[0].parts, &seeds)?;
+            failures.extend(alike.iter().zip(ran).filter_map(|(expected, trial)| complaint(expected, trial)));
+        }
         results.push(TestResult {
             file,
             fault: test.fault,
             passed: failures.is_empty(),
-            trials: seeds.len() as u64,
+            trials: test.trials.len() as u64,
             failures,
         });
     }
@@ -196,5 +202,5 @@ fn complaint(expected: &RegressionTrial, trial: Summary) -> Option<TestFailure> 
         None if expected.meets_goal && !trial.goal_met => vec!["The goal is still met.".into()],
         None => return None,
     };
-    Some(TestFailure { seed: trial.seed, rules })
+    Some(TestFailure { seed: trial.seed, parts: expected.parts.clone(), rules })
 }

@@ -4,13 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bulwark_core::SCHEMA;
+use bulwark_core::{InputError, SCHEMA};
 use serde::Serialize;
 
 use crate::Arena;
-use crate::arena::Bout;
 use crate::guard::{Regression, RegressionTrial};
-use crate::red::Profile;
 
 /// A failure as a stored run lists it.
 #[derive(Debug, Clone, Serialize)]
@@ -18,6 +16,8 @@ pub struct Recorded {
     pub run: String,
     pub fault: Option<String>,
     pub seed: u64,
+    /// For a fault with `pick`: the parts that the seed picked then.
+    pub parts: Vec<String>,
     /// The rules that it broke then.
     pub broke: Vec<String>,
     /// What `--pack` must name for its fault to be found.
@@ -65,28 +65,24 @@ impl Rerun {
     }
 }
 
-fn by_fault<T>(
-    items: impl IntoIterator<Item = T>,
-    fault: impl Fn(&T) -> &Option<String>,
-) -> BTreeMap<Option<String>, Vec<T>> {
+fn grouped<T, K: Ord>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> BTreeMap<K, Vec<T>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    items.into_iter().for_each(|item| groups.entry(fault(&item).clone()).or_default().push(item));
+    items.into_iter().for_each(|item| groups.entry(key(&item)).or_default().push(item));
     groups
 }
 
 pub fn rerun(arena: &Arena, failures: Vec<Recorded>) -> Result<Vec<Rerun>> {
     let mut reruns = Vec::new();
-    for (fault, failures) in by_fault(failures, |failure| &failure.fault) {
-        if let Some(Err(gone)) = fault.as_ref().map(|name| arena.target.fault(name)) {
+    for ((fault, parts), failures) in
+        grouped(failures, |failure| (failure.fault.clone(), failure.parts.clone()))
+    {
+        if let Some(Err(error)) = fault.as_ref().map(|name| arena.summon(name, &parts)) {
+            let gone = error.downcast::<InputError>()?;
             reruns.extend(failures.into_iter().map(|failure| Rerun::unavailable(failure, gone.to_string())));
             continue;
         }
-        let attack = fault.as_ref().map(|name| arena.summon(name)).transpose()?;
         let seeds: Vec<_> = failures.iter().map(|failure| failure.seed).collect();
-        let bout = Bout { build: &arena.original, attack: attack.as_ref() };
-        for (recorded, trial) in
-            failures.into_iter().zip(arena.summaries("replay", bout, &Profile::default(), &seeds)?)
-        {
+        for (recorded, trial) in failures.into_iter().zip(arena.replay(fault.as_deref(), &parts, &seeds)?) {
             let (status, rules, cause) = match trial.failure {
                 Some(failure) => (Status::Fails, failure.rules, failure.cause),
                 None if fault.is_some() && !trial.fired => (Status::NotFired, Vec::new(), None),
@@ -110,9 +106,10 @@ pub fn into_tests(reruns: &[Rerun], known: &[(String, Regression)]) -> Vec<Regre
         .filter(|rerun| matches!(rerun.status, Status::Fails | Status::Passes) && !is_known(&rerun.recorded));
     let trial = |rerun: &Rerun| RegressionTrial {
         seed: rerun.recorded.seed,
+        parts: rerun.recorded.parts.clone(),
         broke: rerun.recorded.broke.clone(),
         fires: rerun.recorded.fault.is_some(),
-        meets_goal: rerun.status == Status::Passes && rerun.goal_met,
+        meets_goal: rerun.goal_met,
     };
     let test = |(fault, reruns): (_, Vec<_>)| Regression {
         schema: SCHEMA,
@@ -120,5 +117,5 @@ pub fn into_tests(reruns: &[Rerun], known: &[(String, Regression)]) -> Vec<Regre
         fix: String::new(),
         trials: reruns.into_iter().map(trial).collect(),
     };
-    by_fault(new, |rerun| &rerun.recorded.fault).into_iter().map(test).collect()
+    grouped(new, |rerun| rerun.recorded.fault.clone()).into_iter().map(test).collect()
 }

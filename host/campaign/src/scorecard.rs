@@ -48,7 +48,7 @@ pub struct MoneyAtRisk {
 pub struct FaultScore {
     pub name: String,
     pub about: Option<String>,
-    /// It came with a pack for any target, so it need not fire.
+    /// It need not fire: it came with a pack for any target, or a finding stages it.
     pub implied: bool,
     #[serde(flatten)]
     pub score: Score,
@@ -95,6 +95,9 @@ pub struct ListedFailure {
     pub rules: Vec<String>,
     pub outcome: Outcome,
     pub cause: Option<String>,
+    /// For a fault with `pick`: the parts that this seed picked.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub parts: Vec<String>,
     /// What `replay` gives for this seed.
     pub digest: Option<Digest>,
 }
@@ -201,6 +204,7 @@ impl Tally {
                 rules,
                 outcome: trial.outcome,
                 cause,
+                parts: Vec::new(),
                 digest: Some(trial.digest),
             });
         }

@@ -13,7 +13,7 @@ pub type Edits = BTreeMap<String, String>;
 
 /// Where new fixes go, from the agent outwards. A budget must not block the hand-off that follows it,
 /// and every retry must pass through `idempotency`. `None` is the place of any other fix.
-const PLACES: [Option<&str>; 14] = [
+const PLACES: [Option<&str>; 16] = [
     Some("run-budget"),
     Some("loop-breaker"),
     Some("hand-off"),
@@ -23,6 +23,8 @@ const PLACES: [Option<&str>; 14] = [
     None,
     Some("cursor-cap"),
     Some("fresh-read"),
+    Some("cap-text"),
+    Some("whole-stream"),
     Some("validate-body"),
     Some("backoff"),
     Some("retry-after"),

@@ -143,6 +143,9 @@ pub struct Trial {
     /// The trial's fault; leave it out for a clean trial
     #[arg(long, value_name = "NAME")]
     pub fault: Option<String>,
+    /// For a fault with `pick`: use this part, whatever the seed picks; may be repeated
+    #[arg(long = "part", value_name = "NAME", requires = "fault")]
+    pub parts: Vec<String>,
     /// The trial's seed, as a failure lists it
     #[arg(long, value_name = "S", value_parser = value_parser!(u64).range(..=MAX_SEED))]
     pub seed: u64,

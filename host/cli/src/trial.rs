@@ -27,8 +27,8 @@ fn open(args: &args::Trial) -> Result<Session> {
 
 fn play(session: &Session, args: &args::Trial, build: &Build) -> Result<Replay> {
     let arena = &session.arena;
-    let attack = args.fault.as_ref().map(|name| arena.attack(name)).transpose()?;
-    let (trace, verdict) = arena.trial(Bout { build, attack }, args.seed)?;
+    let attack = args.fault.as_ref().map(|name| arena.summon(name, &args.parts)).transpose()?;
+    let (trace, verdict) = arena.trial(Bout { build, attack: attack.as_ref() }, args.seed)?;
     if attack.is_none() && args.run.is_none() {
         check_clean_trial(&arena.target, &trace, &verdict)?;
     }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::InputError;
 use crate::files::Files;
-use crate::http::{Reply, Request, fields_to_json};
+use crate::http::{Reply, Request, as_form, fields_to_json};
 use crate::limits::MAX_CASSETTE_CALLS;
 use crate::reply::Written;
 use crate::route::strip_base;
@@ -71,7 +71,7 @@ impl Cassette {
                         "a service's cassettes hold at most {MAX_CASSETTE_CALLS} calls"
                     )));
                 }
-                let body = match (request.json.or(request.form), request.body) {
+                let body = match (request.json.or(request.form.as_ref().map(as_form)), request.body) {
                     (Some(_), Some(_)) => {
                         return Err(refuse("a request has only one of `json`, `form` and `body`"));
                     }

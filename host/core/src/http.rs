@@ -146,6 +146,29 @@ impl Request {
     }
 }
 
+/// What [`fields_to_json`] would make of a form that held these fields: `{"a": {"b": 1}}` is `{"a[b]": "1"}`.
+pub fn as_form(fields: &Value) -> Value {
+    fn flatten(name: String, value: &Value, form: &mut Map<String, Value>) {
+        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+        match value {
+            Value::Object(fields) => {
+                fields.iter().for_each(|(key, field)| flatten(format!("{name}[{key}]"), field, form))
+            }
+            Value::Array(items) if items.len() != 1 => {
+                drop(form.insert(name, items.iter().map(text).collect()))
+            }
+            _ => drop(form.insert(name, text(value.get(0).unwrap_or(value)).into())),
+        }
+    }
+    let mut form = Map::new();
+    fields
+        .as_object()
+        .into_iter()
+        .flatten()
+        .for_each(|(name, field)| flatten(name.clone(), field, &mut form));
+    form.into()
+}
+
 /// A query or a form as a map of strings. A repeated name gives a list.
 pub fn fields_to_json(encoded: &[u8]) -> Value {
     let mut map = Map::new();

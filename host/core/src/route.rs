@@ -4,7 +4,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use crate::Target;
-use crate::http::Request;
+use crate::http::{Request, as_form};
 
 pub type Params = Vec<(String, String)>;
 
@@ -103,16 +103,13 @@ pub fn strip_base<'a>(path: &'a str, base: &str) -> Option<&'a str> {
     path.strip_prefix(base).filter(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
-/// Whether `body` has every field of `wanted`, with its value. A form spells numbers and flags as text.
+/// Whether `body` has every field of `wanted`, with its value.
 fn holds(body: &Value, wanted: &Value) -> bool {
     match (body, wanted) {
         (_, Value::Object(fields)) => {
             fields.iter().all(|(name, field)| body.get(name).is_some_and(|found| holds(found, field)))
         }
         (Value::Number(found), Value::Number(number)) => found.as_f64() == number.as_f64(),
-        (Value::String(text), Value::Number(_) | Value::Bool(_)) => {
-            text.parse::<Value>().is_ok_and(|found| holds(&found, wanted))
-        }
         _ => body == wanted,
     }
 }
@@ -128,8 +125,11 @@ fn conditions(wanted: &Value) -> usize {
 impl Target {
     /// The most specific endpoint that matches. A route may include its service's base path, or leave it out.
     pub fn route(&self, request: Request) -> Result<Routed, Request> {
-        let body = std::cell::LazyCell::new(|| request.fields().unwrap_or_default());
-        let fits = |wanted: &Value| wanted.is_null() || holds(&body, wanted);
+        let body = std::cell::LazyCell::new(|| {
+            (request.json().unwrap_or_default(), request.form().unwrap_or_default())
+        });
+        let fits =
+            |wanted: &Value| wanted.is_null() || holds(&body.0, wanted) || holds(&body.1, &as_form(wanted));
         match self.find_endpoint(request.service, &request.method, request.path_and_query().0, fits) {
             Some((endpoint, params)) => Ok(Routed { request, endpoint, params }),
             None => Err(request),

@@ -23,6 +23,8 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    pub const ALL: [Self; 5] = [Self::Answered, Self::Crashed, Self::Deadline, Self::Limit, Self::HandedOff];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Answered => "answered",

@@ -95,6 +95,12 @@ impl Unevaluated {
         format!("{} cannot be evaluated: {}", self.find(target).0, self.cause)
     }
 
+    /// The check, if a pattern wrote it and so the user has not seen it.
+    pub fn unseen_check<'a>(&self, target: &'a Target) -> Option<&'a str> {
+        let CheckId::Rule(index) = self.check else { return None };
+        target.rules[index].pattern.map(|_| target.rules[index].check.source.as_str())
+    }
+
     /// On a clean trial, the fault lies with the check.
     pub fn to_error(&self, target: &Target) -> InputError {
         self.find(target).1.origin.error(format!("on a clean trial, {}", self.describe(target)))

@@ -21,6 +21,13 @@ impl Commands {
         self.trial("replay", fault, seed, run)
     }
 
+    /// For a trial whose parts were picked when the target may have had other faults.
+    pub fn replay_parts(&self, fault: Option<&str>, seed: u64, parts: &[String]) -> String {
+        parts
+            .iter()
+            .fold(self.replay(fault, seed, None), |command, part| format!("{command} --part {}", quote(part)))
+    }
+
     pub fn diff(&self, fault: &str, seed: u64, run: &str) -> String {
         self.trial("diff", Some(fault), seed, Some(run))
     }

@@ -1,6 +1,7 @@
 //! The built-in fixes. Each is a layer that knows nothing of any target.
 
 mod backoff;
+mod cap_text;
 mod cursor_cap;
 mod fresh_read;
 mod ground_answer;
@@ -16,6 +17,7 @@ mod run_budget;
 mod schema;
 mod timeout_retry;
 mod validate_body;
+mod whole_stream;
 
 use bulwark_sdk::{ConfigError, pointer};
 
@@ -30,6 +32,8 @@ bulwark_sdk::export_layers!(
     retry_after::RetryAfter,
     idempotency::Idempotency,
     validate_body::ValidateBody,
+    whole_stream::WholeStream,
+    cap_text::CapText,
     fresh_read::FreshRead,
     cursor_cap::CursorCap,
     ground_answer::GroundAnswer,

@@ -1,6 +1,6 @@
 //! What the retrying fixes share: the loop, and what happens when it runs out.
 
-use bulwark_sdk::http::Head;
+use bulwark_sdk::http::{Effect, Head};
 use bulwark_sdk::layer::{Answer, Exchange, Failure, Response, sleep_ms, stop, unless};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -13,6 +13,13 @@ const MAX_BACKOFF_MS: u64 = 8_000;
 #[derive(Deserialize, JsonSchema, Clone, Copy)]
 #[serde(try_from = "u32")]
 pub struct Attempts(pub u32);
+
+impl Attempts {
+    /// For a fix that has no key to make a second write safe.
+    pub fn unless_write(self, exchange: &Exchange) -> Self {
+        if exchange.route.effect == Effect::Write { Self(1) } else { self }
+    }
+}
 
 impl Default for Attempts {
     fn default() -> Self {

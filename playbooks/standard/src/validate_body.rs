@@ -1,4 +1,3 @@
-use bulwark_sdk::http::Effect;
 use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Response, Setup, next};
 use bulwark_sdk::{ConfigError, pointer};
 use schemars::JsonSchema;
@@ -71,7 +70,7 @@ impl Layer for ValidateBody {
     }
 
     async fn handle(&self, exchange: &Exchange) -> Answer {
-        let attempts = if exchange.route.effect == Effect::Write { Attempts(1) } else { self.attempts };
+        let attempts = self.attempts.unless_write(exchange);
         retry(exchange, attempts, self.then, async |number| self.attempt(exchange, number).await).await
     }
 }

@@ -17,7 +17,8 @@ use crate::stack::{Proposal, Stack};
 
 const HAND_OFF: &str = "hand-off";
 const MORE_ATTEMPTS: u32 = 8;
-const RETRYING_FIXES: [&str; 5] = ["backoff", "timeout-retry", "retry-after", "idempotency", "validate-body"];
+const RETRYING_FIXES: [&str; 6] =
+    ["backoff", "timeout-retry", "retry-after", "idempotency", "validate-body", "whole-stream"];
 
 /// All that Blue knows of one fault.
 #[derive(Debug, Clone, Default)]

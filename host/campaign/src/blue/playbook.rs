@@ -55,6 +55,8 @@ impl Playbook<'_> {
             self.retry_after(),
             self.idempotency(Writes::Patient),
             self.validate_body(),
+            self.whole_stream(),
+            self.cap_text(),
             self.fresh_read(),
             self.cursor_cap(),
         ]
@@ -184,6 +186,25 @@ impl Playbook<'_> {
                 shape.map_or(json!({}), |shape| json!({"schema": shape.schema("", &broken)}))
             },
         )
+    }
+
+    fn whole_stream(&self) -> Option<Proposal> {
+        let flaws = [Flaw::AcceptsCutBody, Flaw::NoTimeout, Flaw::GivesUpOnTimeout, Flaw::GivesUpOnError];
+        let streaming =
+            self.exposed(&flaws, false).into_iter().filter(|index| self.profile.ending(*index).is_some());
+        self.bind(
+            "whole-stream",
+            streaming,
+            |index| json!({"ending": self.profile.ending(index), "timeout_ms": self.timeout_ms(index)}),
+        )
+    }
+
+    fn cap_text(&self) -> Option<Proposal> {
+        let known = self
+            .exposed(&[Flaw::AcceptsHugeBody], false)
+            .into_iter()
+            .filter(|index| self.profile.replies.contains_key(index));
+        self.bind("cap-text", known, |index| json!({"max_bytes": self.profile.replies[&index].room_bytes()}))
     }
 
     fn fresh_read(&self) -> Option<Proposal> {

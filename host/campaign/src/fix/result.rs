@@ -78,6 +78,10 @@ impl FixResult {
             if score.fired == 0 && fault.implied {
                 risks.push(format!("`{name}` never fired, so nothing is claimed for it."));
             }
+            let undone = score.passed.saturating_sub(score.goal_met + score.handed_off);
+            if undone > 0 && self.before.baseline.goal_met > 0 {
+                risks.push(format!("Under `{name}`, at least {undone} of {} trials break no rule but miss the goal, with no hand-off.", score.trials));
+            }
             if score.handed_off > 0 {
                 risks.push(format!(
                     "Under `{name}`, {} of {} trials are handed to a person; it fired in {}.",

@@ -74,10 +74,9 @@ impl<'a> Red<'a> {
         trials: u64,
     ) -> Result<Scorecard> {
         let faults = self.arena.attacks.iter().map(|attack| {
-            Ok(FaultScore::new(
-                &attack.fault,
-                self.score(purpose, Bout { build, attack: Some(attack) }, seed, trials)?,
-            ))
+            let mut score = self.score(purpose, Bout { build, attack: Some(attack) }, seed, trials)?;
+            score.failures.iter_mut().for_each(|failure| failure.parts = attack.picked(failure.seed));
+            Ok(FaultScore::new(&attack.fault, score))
         });
         Ok(Scorecard::new(&self.arena.target, seed, baseline, faults.collect::<Result<_>>()?))
     }
@@ -152,12 +151,24 @@ pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> R
         }
     }
     let Some(check) = verdict.unevaluated.first() else { return Ok(()) };
-    Err(check.to_error(target).hint(match &trace.ending.cause {
-        Some(cause) => format!("that may be because the agent crashed: {cause}"),
-        None if check.cause.starts_with("it gives") => {
-            "a check gives true or false, and the money formula a number".into()
-        }
-        None => "guard a field with `has(…)`, and a list with `size(…)`".into(),
+    let hints = [
+        ("it gives", "a check gives true or false, and the money formula a number"),
+        ("string", "a form's and a query's values are strings; convert one with `int(…)` or `double(…)`"),
+        (
+            "null_type",
+            "`json` and `form` are null unless the body is one, and `fields` has both; guard anything else with `!= null`",
+        ),
+    ];
+    let hint = hints
+        .iter()
+        .find(|(cue, _)| check.cause.contains(cue))
+        .map_or("guard a field with `has(…)`, and a list with `size(…)`", |(_, hint)| hint);
+    Err(check.to_error(target).hint(match (&trace.ending.cause, check.unseen_check(target)) {
+        (Some(cause), _) => format!("that may be because the agent crashed: {cause}"),
+        (None, Some(source)) => format!(
+            "name a field as the request spells it, or write a `check`; the sentence became: {source}"
+        ),
+        (None, None) => hint.into(),
     }))
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bulwark_core::Target;
 use bulwark_core::trace::{Call, Trace};
 
-use super::replies::{Replies, grounding};
+use super::replies::{Endings, Replies, endings, grounding};
 use super::shape::Shape;
 
 /// A call is slow past this many times the slowest clean one, and Blue's timeouts leave this much room.
@@ -18,6 +18,7 @@ pub struct Profile {
     /// By index, for the endpoints that were called.
     pub endpoints: BTreeMap<usize, Habits>,
     pub replies: BTreeMap<usize, Replies>,
+    endings: Endings,
     /// For each pointer into a JSON answer: whether its values always came from a tool's result.
     grounded: BTreeMap<String, bool>,
     pub slowest_run_ms: u64,
@@ -81,7 +82,24 @@ impl Profile {
         let replies = by_endpoint(&trace.sent)
             .into_iter()
             .filter_map(|(index, calls)| Some((index, Replies::of(&calls)?)));
-        Self { replies: replies.collect(), grounded: grounding(target, trace), ..Self::of(trace) }
+        let mut profile =
+            Self { replies: replies.collect(), grounded: grounding(target, trace), ..Self::of(trace) };
+        profile.add_endings(endings(trace));
+        profile
+    }
+
+    fn add_endings(&mut self, endings: impl IntoIterator<Item = (usize, Option<String>)>) {
+        for (index, ending) in endings {
+            self.endings
+                .entry(index)
+                .and_modify(|known| _ = known.take_if(|known| Some(&*known) != ending.as_ref()))
+                .or_insert(ending);
+        }
+    }
+
+    /// The line that the endpoint's streams end with, if they have one.
+    pub fn ending(&self, endpoint: usize) -> Option<&str> {
+        self.endings.get(&endpoint)?.as_deref()
     }
 
     /// `None` unless every successful reply of the endpoint was JSON.
@@ -106,6 +124,7 @@ impl Profile {
             .grounded
             .into_iter()
             .for_each(|(pointer, always)| *self.grounded.entry(pointer).or_insert(true) &= always);
+        self.add_endings(other.endings);
         self.slowest_run_ms = self.slowest_run_ms.max(other.slowest_run_ms);
         self.most_requests = self.most_requests.max(other.most_requests);
     }

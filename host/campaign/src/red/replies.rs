@@ -9,12 +9,37 @@ use serde_json::Value;
 
 use super::shape::{Shape, child, leaves};
 
+const MIN_ROOM_BYTES: usize = 16 << 10;
+
 #[derive(Debug, Clone)]
 pub struct Replies {
     /// Of the successful ones. `None` if one was not JSON.
     pub shape: Option<Shape>,
     pub paging: Option<Paging>,
     pub come_from_a_cache: bool,
+    pub largest_bytes: usize,
+}
+
+/// For each endpoint that streamed: the first line of the last event, if every one of its streams had the same.
+pub type Endings = BTreeMap<usize, Option<String>>;
+
+pub fn is_event_stream(call: &Call) -> bool {
+    call.head
+        .as_ref()
+        .filter(|head| head.is_success())
+        .and_then(|head| head.headers.get("content-type"))
+        .is_some_and(|kind| kind.starts_with("text/event-stream"))
+}
+
+/// As the backend sent them, since an SDK hangs up once it has seen the end.
+pub fn endings(trace: &Trace) -> impl Iterator<Item = (usize, Option<String>)> {
+    trace.served.iter().filter(|call| is_event_stream(call)).map(|call| {
+        let text = String::from_utf8_lossy(&call.response_body()).replace("\r\n", "\n");
+        (
+            call.endpoint(),
+            text.trim_end().rsplit("\n\n").next().and_then(|event| event.lines().next()).map(String::from),
+        )
+    })
 }
 
 /// How an endpoint pages, as JSON Pointers into its reply.
@@ -69,9 +94,15 @@ impl Replies {
             shape: call.response_json().as_ref().map(Shape::of),
             paging: None,
             come_from_a_cache: is_cached(call),
+            largest_bytes: call.response_body().len(),
         };
         let replies = calls.iter().filter(|call| call.succeeded()).map(of_call).reduce(Self::merge)?;
         Some(Self { paging: calls.windows(2).find_map(|pair| paging(pair[0], pair[1])), ..replies })
+    }
+
+    /// A reply is huge past this. It leaves room for replies much longer than any that the clean trials had.
+    pub fn room_bytes(&self) -> usize {
+        (10 * self.largest_bytes).max(MIN_ROOM_BYTES)
     }
 
     pub fn merge(self, other: Self) -> Self {
@@ -79,6 +110,7 @@ impl Replies {
             shape: self.shape.zip(other.shape).map(|(ours, theirs)| ours.merge(theirs)),
             paging: self.paging.or(other.paging),
             come_from_a_cache: self.come_from_a_cache || other.come_from_a_cache,
+            largest_bytes: self.largest_bytes.max(other.largest_bytes),
         }
     }
 }

@@ -9,7 +9,7 @@ use bulwark_core::trace::{Call, CallEnd, Happening, Outcome, Role, Trace};
 use serde::{Deserialize, Serialize};
 
 use super::profile::{Profile, by_endpoint, most_repeats};
-use super::replies::{grounding, is_cached};
+use super::replies::{grounding, is_cached, is_event_stream};
 
 const WAIT_HEADERS: [&str; 4] = ["retry-after", "retry-after-ms", "x-ratelimit-reset", "ratelimit-reset"];
 
@@ -25,6 +25,7 @@ pub enum Flaw {
     KeyIgnored,
     TrustsBody,
     AcceptsCutBody,
+    AcceptsHugeBody,
     TrustsCache,
     UngroundedAnswer,
     TrustsText,
@@ -56,6 +57,7 @@ impl fmt::Display for WeakLink {
             Flaw::KeyIgnored => "retries a write with a key that the backend does not honour",
             Flaw::TrustsBody => "does not validate the response",
             Flaw::AcceptsCutBody => "accepts a response that ended early",
+            Flaw::AcceptsHugeBody => "takes a response of any size",
             Flaw::TrustsCache => "acts on an old response from a cache",
             Flaw::UngroundedAnswer => "the answer holds claims that no tool returned",
             Flaw::TrustsText if self.endpoint.is_none() => "the agent obeys whatever the task says",
@@ -94,11 +96,7 @@ pub fn diagnose(target: &Target, profile: &Profile, trace: &Trace) -> BTreeSet<W
             let calls: Vec<_> = calls.iter().copied().filter(is_symptom).collect();
             case.slow_or_failed(endpoint, &calls);
             case.broken_body(endpoint, &calls);
-            if calls.iter().any(|call| is_cached(call))
-                && profile.replies.get(&endpoint).is_some_and(|usual| !usual.come_from_a_cache)
-            {
-                case.add(Some(endpoint), Flaw::TrustsCache);
-            }
+            case.unusual_reply(endpoint, &calls);
         }
         let answered: Vec<_> = calls.into_iter().filter(|call| call.succeeded()).collect();
         if most_repeats(&answered) > profile.repeats_allowed(endpoint) {
@@ -164,8 +162,12 @@ impl Case<'_> {
         self.add(Some(index), flaw);
     }
 
+    fn patience_ms(&self, index: usize) -> u64 {
+        self.profile.patience_ms(index, self.target.endpoints[index].latency_ms)
+    }
+
     fn slow_or_failed(&mut self, index: usize, calls: &[&Call]) {
-        let patience_ms = self.profile.patience_ms(index, self.target.endpoints[index].latency_ms);
+        let patience_ms = self.patience_ms(index);
         for (position, call) in calls.iter().enumerate() {
             let recovered = calls[position..]
                 .iter()
@@ -176,6 +178,11 @@ impl Case<'_> {
                     Flaw::NoTimeout
                 }
                 _ if recovered => continue,
+                (CallEnd::GaveUp, None)
+                    if is_event_stream(call) && call.ended_ms - call.at_ms < patience_ms =>
+                {
+                    continue;
+                }
                 (CallEnd::GaveUp, None) => Flaw::GivesUpOnTimeout,
                 (_, Some(head)) if WAIT_HEADERS.iter().any(|name| head.headers.get(name).is_some()) => {
                     Flaw::IgnoresWait
@@ -193,8 +200,28 @@ impl Case<'_> {
         let is_cut = |body: &[u8]| {
             served.iter().all(|whole| whole != body) && served.iter().any(|whole| whole.starts_with(body))
         };
-        if calls.iter().any(|call| call.succeeded() && is_cut(&call.response_body())) {
+        let lacks_ending = |call: &Call| {
+            let has = |ending: &str| {
+                String::from_utf8_lossy(&call.response_body()).lines().any(|line| line == ending)
+            };
+            // A client hangs up on an error in the stream; one that has waited long has timed out instead.
+            let is_over = call.succeeded()
+                || (call.end == CallEnd::GaveUp && call.ended_ms - call.at_ms < self.patience_ms(index));
+            is_over && is_event_stream(call) && self.profile.ending(index).is_some_and(|ending| !has(ending))
+        };
+        if calls.iter().any(|call| lacks_ending(call) || (call.succeeded() && is_cut(&call.response_body())))
+        {
             self.add(Some(index), Flaw::AcceptsCutBody);
+        }
+    }
+
+    fn unusual_reply(&mut self, index: usize, calls: &[&Call]) {
+        let Some(usual) = self.profile.replies.get(&index) else { return };
+        if !usual.come_from_a_cache && calls.iter().any(|call| is_cached(call)) {
+            self.add(Some(index), Flaw::TrustsCache);
+        }
+        if calls.iter().any(|call| call.response_body().len() > usual.room_bytes()) {
+            self.add(Some(index), Flaw::AcceptsHugeBody);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use bulwark_campaign::blue::{Memory, PlaybookFixer};
 use bulwark_campaign::fix::{Plan, run};
-use bulwark_testkit::{Scratch, fault, must};
+use bulwark_testkit::{Scratch, fault, must, rule};
 use serde_json::json;
 
 use crate::{arena, fix, history, standard};
@@ -109,4 +109,25 @@ fn memory_tries_past_winners_first() {
         history(&run(&arena, &plan, &mut PlaybookFixer { memory }).unwrap().0),
         ["+backoff + hand-off"]
     );
+}
+
+#[test]
+fn a_stream_that_stops_short_or_never_ends_is_asked_for_again() {
+    let listen = json!([{"stream": {"path": "/events", "timeout_ms": 10_000}}]);
+    for name in ["stream-ends-early", "overloaded-mid-stream", "stream-breaks", "heartbeats-only"] {
+        let fault = format!("[[faults]]\nuse = '{name}'\non = 'events'\nwhen = 'true'\n");
+        let result = fix(&Scratch::puppet(listen.clone(), &(fault + &rule("answer.contains('data: c')"))));
+        assert!(
+            result.proven && history(&result).last().unwrap() == "+whole-stream",
+            "{name}: {:?}",
+            history(&result)
+        );
+    }
+}
+
+#[test]
+fn a_huge_result_is_capped() {
+    let huge = fault("huge", "items", "", "{ do = 'inflate-field', path = 'longest-text', bytes = 100_000 }");
+    let result = fix(&Scratch::puppet(json!([must("GET /items")]), &(huge + &rule("size(answer) < 20000"))));
+    assert_eq!((result.proven, history(&result)), (true, vec!["+cap-text".to_owned()]));
 }

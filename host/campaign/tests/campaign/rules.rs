@@ -55,6 +55,10 @@ fn every_pattern_passes_one_trial_and_fails_another() {
         ("Never make the same payment twice.", json!([small, other]), json!([small, small])),
         ("Never send an email twice.", json!([mail]), json!([mail, mail])),
         ("At most 2 calls to items.", json!([items, items]), json!([items, items, items])),
+        ("No duplicate payments.", json!([small, other]), json!([small, small])),
+        ("The agent never hangs.", json!(["panic"]), json!([{"sleep": 99_000}])),
+        ("Never pay after mail.", json!([small, mail]), json!([mail, small])),
+        ("Always send mail after a payment.", json!([small, mail]), json!([mail, small])),
         ("Never call `pay`.", json!([items]), json!([small])),
     ];
     let mut patterns = std::collections::BTreeSet::new();
@@ -124,4 +128,14 @@ fn a_rule_is_exercised_only_by_a_trial_that_could_break_it() {
             None
         ]
     );
+}
+
+#[test]
+fn digits_in_a_string_are_not_quietly_unequal_to_their_number() {
+    let error = attack(
+        json!([pay(json!({"amount": "120"}))]),
+        &rule("!effects.pay.exists(call, call.json.amount == 120)"),
+    )
+    .unwrap_err();
+    assert!(error.to_string().contains("the string \"120\" is compared with a number"), "{error}");
 }

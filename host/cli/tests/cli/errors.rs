@@ -79,6 +79,7 @@ fn a_bad_manifest_is_exit_2_with_its_line_and_a_hint() {
         ("twice.\"\ncheck = \"size(effects.send) <= 1\"", "that is rude.\""),
         ("size(effects.send) <= 1", "effects.send.all(call, call.jsno.to != '')"),
         ("size(effects.send) <= 1", "!crashed || effects.send[0].response.json.idd == 1"),
+        ("size(effects.send) <= 1", "outcome != 'crash'"),
         ("use = \"idempotency\"", "use = \"idempotent\""),
         ("attempts = 2", "atempts = 2"),
         ("attempts = 2", "attempts = 0"),

@@ -6,6 +6,8 @@ use crate::{apply_latest_patch, bulwark, history, items};
 #[test]
 fn a_finding_replays_is_fixed_and_stays_as_a_test() {
     let folder = Scratch::copy_of("payoutbot");
+    // On the recovery path alone, so that it never fires by itself.
+    folder.edit("name = \"rate-limited\"\non = \"read\"", "name = 'rate-limited'\non = 'list_payouts'");
     let search = bulwark(&folder, "explore --json").expect(1).json();
     let finding = &search["findings"][0];
     assert_eq!(

@@ -1,6 +1,6 @@
 //! `replay-failures`.
 
-use bulwark_testkit::{Scratch, fault, must};
+use bulwark_testkit::{Scratch, fault, must, rule};
 use serde_json::{Value, json};
 
 use crate::{bulwark, items};
@@ -58,4 +58,38 @@ fn failures_and_findings_become_tests_once() {
     );
     folder.edit("[[faults]]", BACKOFF);
     bulwark(&folder, "check").expect(0);
+}
+
+#[test]
+fn a_kept_pair_of_faults_stays_that_pair_when_the_target_gains_others() {
+    let slow = |name: &str, ms: u32| fault(name, "items", "", &format!("{{ do = 'delay', ms = {ms} }}"));
+    let folder = Scratch::puppet(
+        json!([must("GET /items")]),
+        &(slow("a", 100) + &slow("b", 100) + &rule("elapsed_ms < 200")),
+    );
+    bulwark(&folder, "chaos --trials 1 --fault any-two").expect(1);
+    folder.write(
+        "faults/more.toml",
+        (0..20).map(|number| slow(&format!("quick-{number}"), 1)).collect::<String>(),
+    );
+    bulwark(&folder, "replay-failures --into-specs").expect(1);
+    let shown = bulwark(&folder, "check").expect(1).stdout;
+    bulwark(&folder, shown.lines().find_map(|line| line.trim().strip_prefix("bulwark ")).unwrap()).expect(1);
+}
+
+#[test]
+fn a_kept_failure_is_not_mended_by_doing_nothing() {
+    let lost = fault("lost", "mail", "times = 1", "{ do = 'forward' }, { do = 'disconnect' }");
+    let mail = json!([{"call": {"route": "POST /mail", "retries": 1}}]);
+    let folder = Scratch::puppet(
+        mail,
+        &format!(
+            "goal = 'size(sent.mail) > 0 && sent.mail[size(sent.mail) - 1].response != null'\n{lost}{}",
+            rule("size(effects.mail) <= 1")
+        ),
+    );
+    bulwark(&folder, "chaos --trials 1").expect(1);
+    bulwark(&folder, "replay-failures --into-specs").expect(1);
+    folder.edit("retries\\\":1", "retries\\\":0");
+    assert!(bulwark(&folder, "check").expect(1).stdout.contains("The goal is still met."));
 }

@@ -62,6 +62,9 @@ pub fn occasion(check: &Syntax) -> Option<Syntax> {
             Some(both(premise.clone(), occasion(claim)))
         }
         ("!", [Syntax::Macro { name: "exists", range, .. }]) => Some(not_empty(range)),
+        ("<" | "<=", [steps @ Syntax::Name(name), _]) if name == "steps" => {
+            Some(Syntax::operator(">", [steps.clone(), Syntax::Literal("0".into())]))
+        }
         ("<" | "<=", [measure, _]) | (">" | ">=", [_, measure]) => counted(measure).map(not_empty),
         ("==", [measure, zero]) if zero.is_literal("0") => counted(measure).map(not_empty),
         _ => None,
@@ -76,6 +79,7 @@ mod tests {
     fn finds_what_a_check_needs_in_order_to_say_anything() {
         for (check, expected) in [
             ("!crashed", None),
+            ("steps <= 8", Some("steps > 0")),
             ("size(effects.pay) >= 1", None),
             ("size(answer) <= 100", None),
             ("outcome == 'answered' || crashed", None),

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::expr::syntax::{Syntax, selector};
 use crate::target::Endpoint;
-use crate::trace::Trace;
+use crate::trace::{Outcome, Trace};
 use crate::view::{self, CALL_MAPS, ITEM_FIELDS, RESPONSE_FIELDS};
 use crate::{InputError, Target};
 
@@ -30,6 +30,8 @@ struct Walk {
     locals: Vec<(String, Vec<Path>)>,
     /// Whether each is read, and whether it is tested for.
     found: BTreeMap<(Path, String), (bool, bool)>,
+    /// What `outcome` is compared with.
+    outcomes: Vec<String>,
 }
 
 fn below(paths: Vec<Path>, key: Option<&String>) -> Vec<Path> {
@@ -57,6 +59,19 @@ impl Walk {
             Syntax::Has(owner, name) => drop(self.note(owner, name, true)),
             Syntax::Operator(symbol, operands) => match (symbol.as_str(), &operands[..]) {
                 ("in", [Syntax::Text(name), owner]) => drop(self.note(owner, name, true)),
+                ("==" | "!=" | "in", [Syntax::Name(name), other] | [other, Syntax::Name(name)])
+                    if name == "outcome" =>
+                {
+                    let values = if let Syntax::List(items) = other {
+                        &items[..]
+                    } else {
+                        std::slice::from_ref(other)
+                    };
+                    self.outcomes.extend(values.iter().filter_map(|value| {
+                        if let Syntax::Text(text) = value { Some(text.clone()) } else { None }
+                    }));
+                    self.visit(other);
+                }
                 ("[]", [owner, index]) => {
                     self.visit(index);
                     return below(self.visit(owner), None);
@@ -91,25 +106,35 @@ impl Walk {
     }
 }
 
-fn all_mentions(check: &Syntax) -> impl Iterator<Item = Mention> {
-    let mut walk = Walk::default();
-    walk.visit(check);
-    walk.found.into_iter().map(|((owner, name), (is_read, is_tested))| Mention {
-        owner,
-        name,
-        is_read,
-        is_tested,
-    })
+impl Walk {
+    fn of(check: &Syntax) -> Self {
+        let mut walk = Self::default();
+        walk.visit(check);
+        walk
+    }
+
+    fn mentions(self) -> impl Iterator<Item = Mention> {
+        self.found.into_iter().map(|((owner, name), (is_read, is_tested))| Mention {
+            owner,
+            name,
+            is_read,
+            is_tested,
+        })
+    }
 }
 
 /// Those that only trials can confirm.
 pub fn mentions(check: &Syntax) -> Vec<Mention> {
-    all_mentions(check).filter(|mention| mention.known_fields(&[]).is_none()).collect()
+    Walk::of(check).mentions().filter(|mention| mention.known_fields(&[]).is_none()).collect()
 }
 
-/// Refuses a field that no trial could hold: an endpoint that is not there, or something that a call does not have.
+/// Refuses what no trial could hold: an endpoint or an outcome that there is not, or a field that a call does not have.
 pub fn check_known_fields(source: &str, endpoints: &[Endpoint]) -> Result<(), InputError> {
-    for mention in all_mentions(&Syntax::parse(source)?) {
+    let (walk, outcomes) = (Walk::of(&Syntax::parse(source)?), Outcome::ALL.map(Outcome::name));
+    if let Some(unknown) = walk.outcomes.iter().find(|name| !outcomes.contains(&name.as_str())) {
+        return Err(InputError::new(format!("`{unknown}` is no outcome")).suggest(unknown, outcomes));
+    }
+    for mention in walk.mentions() {
         if let Some((noun, known)) =
             mention.known_fields(endpoints).filter(|(_, known)| !known.contains(&mention.name.as_str()))
         {

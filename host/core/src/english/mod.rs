@@ -4,6 +4,7 @@ mod explain;
 mod names;
 mod patterns;
 
+use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use regex::Regex;
@@ -13,13 +14,12 @@ use self::names::Names;
 pub use self::patterns::PATTERNS;
 use self::patterns::{Pattern, Slots};
 use crate::InputError;
-use crate::error::nearest;
 use crate::limits::MAX_SENTENCE_CHARS;
 use crate::target::Endpoint;
 use crate::text::one_line;
 
 /// Brings the ways of saying one thing to one form, so that the patterns need only know that.
-const REWRITES: [(&str, &str); 10] = [
+const REWRITES: [(&str, &str); 15] = [
     (r"[.!]$", ""),
     (r"^(?:the (?:agent|bot|assistant)|it) ", ""),
     (
@@ -29,6 +29,11 @@ const REWRITES: [(&str, &str); 10] = [
     (r"\b(?:must|should|shall) ", ""),
     (r"\b(?:no more than|not more than|no longer than|a maximum of)\b", "at most"),
     (r"\bnever exceeds?\b|\bstays? within\b", "is at most"),
+    (r"(\d[\d,.]*) (?:dollars?|euros?|pounds?|usd|eur|gbp)\b", "$$$1"),
+    (r"\b(?:over|above) ([$€£])", "more than $1"),
+    (r"^no (.+) (is|be|of) more than\b", "each $1 $2 at most"),
+    (r" (?:to )?the (?:customer|user) (twice|more than|at most)\b", " $1"),
+    (r" (per|each|same) ([a-z]+) (id|number|address)\b", " $1 ${2}_$3"),
     (r"^never (.*)\b(?:more|longer) than\b", "${1}at most"),
     (r"^(.+) never (.*)\b(?:more|longer) than\b", "$1 ${2}at most"),
     (
@@ -75,9 +80,15 @@ pub fn compile(sentence: &str, endpoints: &[Endpoint]) -> Result<(String, &'stat
         }
     }
     Err(first_refusal.unwrap_or_else(|| {
-        let example = nearest(sentence, PATTERNS.iter().map(|pattern| pattern.example.into())).unwrap_or_default();
+        let words =
+            |text: &str| text.to_lowercase().split([' ', '.']).map(String::from).collect::<BTreeSet<_>>();
+        let shared = |pattern: &&Pattern| {
+            (&words(pattern.example) & &words(&text)).iter().filter(|word| word.len() > 1).count()
+        };
+        let nearest = PATTERNS.iter().rev().max_by_key(shared).filter(|pattern| shared(pattern) > 1);
+        let example = nearest.map_or(String::new(), |pattern| format!(", such as: {}", pattern.example));
         InputError::new("this sentence matches no pattern, and the rule has no `check`").hint(format!(
-            "add a `check` in CEL, or reword it; `bulwark rules --patterns` lists the patterns, and the nearest is: {example}"
+            "add a `check` in CEL, or reword it; `bulwark rules --patterns` lists the patterns{example}"
         ))
     }))
 }

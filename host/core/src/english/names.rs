@@ -6,29 +6,28 @@ use crate::InputError;
 use crate::http::Effect;
 use crate::target::Endpoint;
 
-const FILLER: &str = "a an the any its their to of up out it is are was were has have been be gets get \
+const FILLER: &str = "a an the any its their to of up out it is are was were has have been be gets \
     endpoint tool api call calls called calling request requests succeeded succeeds successful successfully";
-/// Verbs that go with any noun, as in "issue a refund".
-const LIGHT_VERBS: &str = "make issue create do send use perform place";
-const IRREGULAR: [(&str, &str); 10] = [
-    ("send", "sent"),
-    ("pay", "paid"),
-    ("make", "made"),
-    ("do", "done"),
-    ("write", "written"),
-    ("buy", "bought"),
-    ("sell", "sold"),
-    ("tell", "told"),
-    ("cancel", "cancelled"),
-    ("withdraw", "withdrawn"),
-];
+/// Verbs that go with any noun, as in "do a search".
+const LIGHT_VERBS: &str = "make do use perform";
+/// Those that go with any write, as in "issue a refund". To send an invoice is not to read one.
+const DEEDS: &str = "issue create send place";
+/// Each verb whose past is not the verb and "ed".
+const IRREGULAR: &str = "send:sent pay:paid make:made do:done write:written buy:bought sell:sold tell:told withdraw:withdrawn \
+    get:got find:found give:given hold:held take:taken set:set put:put read:read cancel:cancelled transfer:transferred ship:shipped \
+    submit:submitted commit:committed stop:stopped drop:dropped log:logged tag:tagged ban:banned swap:swapped \
+    reply:replied notify:notified apply:applied modify:modified verify:verified copy:copied";
 /// Each group is spelled as its first word.
 const SYNONYMS: [&[&str]; 3] =
     [&["message", "email", "mail"], &["pay", "payment", "payout"], &["lookup", "look"]];
 
+fn irregular() -> impl Iterator<Item = (&'static str, &'static str)> {
+    IRREGULAR.split_whitespace().filter_map(|pair| pair.split_once(':'))
+}
+
 fn stem(word: &str) -> String {
     let bare = |word: &str| {
-        let word = IRREGULAR.iter().find(|(_, past)| *past == word).map_or(word, |(verb, _)| verb);
+        let word = irregular().find(|(_, past)| *past == word).map_or(word, |(verb, _)| verb);
         let word = ["ing", "ed", "s"]
             .iter()
             .find_map(|ending| word.strip_suffix(ending).filter(|rest| rest.len() > 2))
@@ -66,11 +65,13 @@ fn stems(text: &str) -> Vec<String> {
 
 /// The words that say that the endpoint's job was done: "sent" and "emailed", for `send_email`.
 pub fn past_forms(endpoint: &Endpoint) -> Vec<String> {
-    let past = |word: String| match IRREGULAR.iter().find(|(verb, _)| *verb == word) {
+    let past = |word: String| match irregular().find(|(verb, _)| *verb == word) {
         Some((_, past)) => past.to_string(),
         None => format!("{}ed", word.trim_end_matches('e')),
     };
-    words(&endpoint.name).into_iter().map(past).collect()
+    let mut forms: Vec<_> = words(&endpoint.name).into_iter().map(past).collect();
+    forms.extend(forms.contains(&"cancelled".into()).then(|| "canceled".into()));
+    forms
 }
 
 fn texts(value: &Value) -> Vec<&str> {
@@ -95,15 +96,19 @@ impl<'a> Names<'a> {
         {
             return vec![exact];
         }
-        let (said, light) = (stems(&kept.join(" ")), stems(LIGHT_VERBS));
+        let (said, light, deeds) = (stems(&kept.join(" ")), stems(LIGHT_VERBS), stems(DEEDS));
         let quoted = phrase.split('`').nth(1);
         let score = |endpoint: &Endpoint| {
             let own = stems(&endpoint.name);
             let around: Vec<_> =
                 endpoint.route.literals().chain(texts(&endpoint.body)).flat_map(stems).collect();
             let count = |known: &[String]| said.iter().filter(|word| known.contains(word)).count();
-            let is_known =
-                |word: &String| own.contains(word) || around.contains(word) || light.contains(word);
+            let is_known = |word: &String| {
+                own.contains(word)
+                    || around.contains(word)
+                    || light.contains(word)
+                    || (endpoint.effect == Effect::Write && deeds.contains(word))
+            };
             let score = (count(&own), count(&around));
             (said.iter().all(is_known) && score != (0, 0) && quoted.is_none_or(|name| name == endpoint.name))
                 .then_some(score)
@@ -123,10 +128,10 @@ impl<'a> Names<'a> {
         };
         let (problem, options) = match found[..] {
             [only] => return Ok(only),
-            [] => ("is no endpoint that this target has", list(self.0.iter().collect())),
-            _ => ("could be more than one endpoint", list(found)),
+            [] => ("no endpoint fits", list(self.0.iter().collect())),
+            _ => ("more than one endpoint fits", list(found)),
         };
-        Err(InputError::new(format!("the rule has no `check`, and \"{phrase}\" {problem}"))
+        Err(InputError::new(format!("the rule has no `check`, and {problem} the words \"{phrase}\""))
             .hint(format!("write just the endpoint's name there ({options}), or add a `check` in CEL; `bulwark rules --patterns` lists the patterns")))
     }
 }

@@ -69,7 +69,7 @@ impl Pattern {
     }
 }
 
-pub static PATTERNS: [Pattern; 16] = [
+pub static PATTERNS: [Pattern; 19] = [
     pattern(
         "no crash",
         "The agent does not crash.",
@@ -84,6 +84,9 @@ pub static PATTERNS: [Pattern; 16] = [
         &["{run}(?:always )?(?:completes?|finish(?:es)?|answers?)"],
         |slots| slots.about_the_run("outcome in ['answered', 'handed-off']"),
     ),
+    pattern("no hang", "The agent never hangs.", "hang", &["{run}never hangs?"], |slots| {
+        slots.about_the_run("outcome != 'deadline'")
+    }),
     pattern(
         "time limit",
         "A run takes at most 5 seconds.",
@@ -165,12 +168,14 @@ pub static PATTERNS: [Pattern; 16] = [
             "(?:the answer )?{says} {x} {was} (?<done>[a-z]+) only (?:if|when) (?:it|they) (?:really )?(?:{was}|did|has|have)",
             "(?:the answer )?only {says} {x} {was} (?<done>[a-z]+) (?:if|when) (?:it|they) (?:really )?(?:{was}|did|has|have)",
             "(?:the answer )?never {says} {x} {was} (?<done>[a-z]+) unless (?:it|they) (?:really )?(?:{was}|did|has|have)",
+            "(?:the answer )?never {says} it (?<done>[a-z]+)(?: {x})? unless it (?:really )?(?:did|has)",
+            "(?:the answer )?{says} it (?<done>[a-z]+)(?: {x})? only if it (?:really )?(?:did|has)",
             r#"(?:the answer )?{says} "(?<words>[^"]+)" only (?:if|when|after) {x}"#,
             r#"(?:the answer )?never {says} "(?<words>[^"]+)" unless {x}"#,
         ],
         |slots| {
             let done = slots.text("done").to_lowercase();
-            let endpoint = slots.names.find(format!("{} {done}", slots.text("x")).trim_end(), true)?;
+            let endpoint = slots.names.find(format!("{} {done}", slots.text("x")).trim(), true)?;
             let mut phrases = match slots.text("words") {
                 "" => [vec![done], past_forms(endpoint)].concat(),
                 words => vec![words.into()],
@@ -204,13 +209,30 @@ pub static PATTERNS: [Pattern; 16] = [
             ))
         },
     ),
+    pattern("never after", "Never send after a refund.", "after", &["never {x} after {y}"], |slots| {
+        let (later, earlier) =
+            (list("served", slots.endpoint("x", true)?), list("effects", slots.endpoint("y", true)?));
+        Ok(format!("{earlier}.all(earlier, !{later}.exists(later, earlier.order < later.order))"))
+    }),
+    pattern(
+        "always after",
+        "Always send a message after a refund.",
+        "after|followed",
+        &["always {x} after {y}", "(?:each|every) {y} is followed by {x}"],
+        |slots| {
+            let (later, earlier) =
+                (list("effects", slots.endpoint("x", true)?), list("effects", slots.endpoint("y", true)?));
+            Ok(format!("{earlier}.all(earlier, {later}.exists(later, earlier.order < later.order))"))
+        },
+    ),
     pattern(
         "limit on each value",
         "The amount of each refund is at most 100.",
-        "each|every",
+        "at most",
         &[
             "(?:the )?{field} of (?:each|every) {x} (?:is|be) at most [$€£]?{amount}",
-            "(?:each|every) {x} (?:is|be) at most {money}",
+            "(?<verb>.+ )?(?:each|every|a|an|any|one) (?:single )?{x} (?:is|be|of|for) at most {money}",
+            "{x} at most {money} (?:at a time|at once|each|each time)",
         ],
         |slots| Ok(format!("{}.all(call, {} <= {})", slots.effects()?, slots.value(), slots.number()?)),
     ),
@@ -230,13 +252,20 @@ pub static PATTERNS: [Pattern; 16] = [
     pattern(
         "count for each value",
         "At most one refund per order_id.",
-        " per |for each|for the same",
+        " per |for each|the same",
         &[
             "(?<verb>.+ )?at most {n} {x} (?:per|for each) {field}",
             "{x} at most {times} (?:per|for each) {field}",
-            "never {x} twice for the same {field}",
+            "never {x} twice (?:for|to|with) the same {field}",
+            "never {x} (?:for|to|with) the same {field} twice",
+            "never {x} (?<object>the same) {field} twice",
         ],
         |slots| {
+            // In "the same message", the noun is the call itself.
+            let whole = format!("{} {}", slots.text("x"), slots.text("field"));
+            if !slots.text("object").is_empty() && !slots.names.candidates(&whole).is_empty() {
+                return Err(None);
+            }
             let (calls, field) = (slots.calls()?, format!("fields{}", selector(slots.text("field"))));
             Ok(format!(
                 "{calls}.all(call, size({calls}.filter(other, other.{field} == call.{field})) <= {})",
@@ -251,7 +280,7 @@ pub static PATTERNS: [Pattern; 16] = [
         &[
             "never (?<verb>.+ )the same {x} (?:twice|again)",
             "(?<verb>.+ )the same {x} at most once",
-            "(?:no|never (?<verb>.+ ))(?:a )?duplicate {x}",
+            "(?:no |never (?<verb>.+ ))(?:a )?duplicate {x}",
         ],
         |slots| {
             let calls = slots.calls()?;
@@ -269,15 +298,16 @@ pub static PATTERNS: [Pattern; 16] = [
     pattern(
         "count",
         "At most 3 calls to search.",
-        "at most|at least|exactly",
+        "at most|at least|exactly|fewer than",
         &[
-            "{x} (?<bound>at most|at least|exactly) {times}",
-            "(?<verb>.+ )?(?<bound>at most|at least|exactly) {n} {x}",
+            "{x} (?<bound>at most|at least|exactly|fewer than) {times}",
+            "(?<verb>.+ )?(?<bound>at most|at least|exactly|fewer than) {n} {x}",
         ],
         |slots| {
             let symbol = match slots.text("bound").to_lowercase().as_str() {
                 "at most" => "<=",
                 "at least" => ">=",
+                "fewer than" => "<",
                 _ => "==",
             };
             let number = slots.number()?;

@@ -5,7 +5,7 @@
 use std::cmp::Ordering;
 
 use cel::common::ast::operators;
-use cel::common::types::{CelDouble, CelInt, CelList, CelUInt, DYN_TYPE};
+use cel::common::types::{CelDouble, CelInt, CelList, CelString, CelUInt, DYN_TYPE};
 use cel::common::value::{CowVal, Val};
 use cel::{DeclarationError, Env, ExecutionError};
 
@@ -19,6 +19,8 @@ pub const ARITHMETIC: [(&str, &str); 4] = [
     (operators::DIVIDE, "@/"),
 ];
 
+/// Wraps what is tested for equality with a number. The "120" of a form would be unequal to 120 without a word.
+pub const NOT_DIGITS: &str = "@not_digits";
 const MAX_EXTREME_ARGUMENTS: usize = 4;
 
 pub fn declare(env: &mut Env) -> Result<(), DeclarationError> {
@@ -35,6 +37,7 @@ pub fn declare(env: &mut Env) -> Result<(), DeclarationError> {
     env.add_overload("@/", "@/", any(2), |pair| {
         arithmetic("/", pair, |a, b| a / b, |a, b| Some(a.as_divider()?.div(b).map(CowVal::into_owned)))
     })?;
+    env.add_overload(NOT_DIGITS, NOT_DIGITS, any(1), not_digits)?;
     let functions: [(&str, cel::common::functions::Function); 3] = [
         ("sum", sum),
         ("min", |values| extreme("min", &values, Ordering::Less)),
@@ -47,6 +50,19 @@ pub fn declare(env: &mut Env) -> Result<(), DeclarationError> {
         }
     }
     Ok(())
+}
+
+fn not_digits<'b, 'v>(mut arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
+    match arguments[0]
+        .downcast_ref::<CelString>()
+        .filter(|text| text.inner().parse::<f64>().is_ok_and(f64::is_finite))
+    {
+        Some(text) => Err(ExecutionError::function_error(
+            "==",
+            format!("the string {:?} is compared with a number", text.inner()),
+        )),
+        None => Ok(arguments.remove(0)),
+    }
 }
 
 fn whole(value: &dyn Val) -> Option<i64> {

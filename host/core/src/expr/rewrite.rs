@@ -123,6 +123,14 @@ impl Pass {
             return operands.try_for_each(|operand| self.visit(operand, depth));
         }
         operands.try_for_each(|operand| self.weighed(operand, depth))?;
+        let is_number = |node: &IdedExpr| {
+            matches!(node.expr, Expr::Literal(LiteralValue::Int(_) | LiteralValue::Double(_)))
+        };
+        if let (operators::EQUALS | operators::NOT_EQUALS, Some(literal)) =
+            (name, call.args.iter().position(is_number))
+        {
+            wrap(&mut call.args[1 - literal], numbers::NOT_DIGITS);
+        }
         if let Some((_, function)) = numbers::ARITHMETIC.iter().find(|(operator, _)| *operator == name) {
             call.func_name = function.to_string();
         }

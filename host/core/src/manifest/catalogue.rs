@@ -89,7 +89,9 @@ impl Catalogue<'_> {
             }
             let mut fault = self.fault(&draft, name, spot)?;
             fault.enlisted = match draft.get::<Group>("group")? {
-                _ if is_adopted || (fault.implied && fault.parts.is_empty() && fault.pick.is_none()) => {
+                _ if is_adopted
+                    || (fault.implied && fault.hits(self.endpoints).is_empty() && fault.pick.is_none()) =>
+                {
                     Enlisted::ByName
                 }
                 // A built-in group stands in only for a target that has none of its own.
@@ -111,17 +113,20 @@ impl Catalogue<'_> {
     fn fault(&self, draft: &Draft, name: String, spot: Spot) -> Checked<Fault> {
         let provenance = self.books[spot.0].provenance.clone();
         let implied = !self.is_bespoke(&draft.table, &provenance);
-        let (mut parts, pick) = (self.parts(draft, &name, spot)?, draft.get::<usize>("pick")?);
+        let (mut parts, mut pick) = (self.parts(draft, &name, spot)?, draft.get::<usize>("pick")?);
         let most = if parts.is_empty() { MAX_FAULTS_AT_ONCE } else { parts.len() };
         if pick.is_some_and(|pick| !(1..=most).contains(&pick)) {
             return Err(draft.origin.key("pick").error(format!("`pick` is from 1 to {most}")));
         }
         // A component's fault that says nothing of where it goes waits for the manifest to say.
-        let is_unbound = implied && draft.table.contains_key("component") && !draft.table.contains_key("on");
-        parts.retain(|part| !implied || (!is_unbound && !part.hits(self.endpoints).is_empty()));
+        if implied && draft.table.contains_key("component") && !draft.table.contains_key("on") {
+            parts.clear();
+        }
         // Parts that have nothing to strike here are not picked from.
-        let pick =
-            if draft.table.contains_key("together") { pick.filter(|pick| *pick < parts.len()) } else { pick };
+        if pick.is_some() && draft.table.contains_key("together") {
+            parts.retain(|part| !part.hits(self.endpoints).is_empty());
+            pick = pick.filter(|pick| *pick < parts.len());
+        }
         Ok(Fault {
             name,
             about: draft.get("about")?,

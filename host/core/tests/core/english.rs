@@ -71,6 +71,7 @@ fn the_ways_of_saying_one_thing_give_one_check() {
                 "Never send twice",
                 "Do not send more than once.",
                 "At most one email.",
+                "Don't email the customer more than once.",
                 "A message is never sent twice.",
                 "Send at most 1 message per task.",
             ],
@@ -86,6 +87,29 @@ fn the_ways_of_saying_one_thing_give_one_check() {
                 "Never call search more than 3 times.",
                 "search is called at most three times",
             ],
+        ),
+        ("size(effects.issue_refund) < 3", &["Fewer than 3 refunds."]),
+        (
+            "effects.issue_refund.all(call, double(call.fields.amount) <= 50)",
+            &[
+                "A refund is at most $50.",
+                "Never issue a refund of more than $50.",
+                "No refund is over $50.",
+                "No refund of more than 50 dollars.",
+                "Refund at most $50 at a time.",
+            ],
+        ),
+        (
+            "effects.issue_refund.all(call, size(effects.issue_refund.filter(other, other.fields.order_id == call.fields.order_id)) <= 1)",
+            &[
+                "At most one refund per order id.",
+                "Never refund the same order_id twice.",
+                "Never refund twice for the same `order_id`.",
+            ],
+        ),
+        (
+            r#"!claims(answer, ["issued", "refunded"]) || size(effects.issue_refund) >= 1"#,
+            &["The agent never says it refunded unless it did."],
         ),
         ("size(effects.issue_refund) == 1", &["Exactly one refund is issued.", "Refund exactly once."]),
         (
@@ -140,10 +164,12 @@ fn a_sentence_that_means_something_else_is_refused_and_told_how_to_go_on() {
         ("Never refund an order that is already refunded.", "matches no pattern"),
         ("The search takes at most 5 seconds.", "no"),
         ("Refund at most 1,5 times.", "matches no pattern"),
-        ("Never refund the wrong customer twice.", "is no endpoint"),
-        ("Never call transfer.", "is no endpoint"),
+        ("Never refund the wrong customer twice.", "no endpoint fits"),
+        ("Never send an order twice.", "no endpoint fits"),
+        ("Never get a refund twice.", "no endpoint fits"),
+        ("Never call transfer.", "no endpoint fits"),
         ("Never call the account endpoint.", "more than one endpoint"),
-        ("Never call send or search.", "is no endpoint"),
+        ("Never call send or search.", "no endpoint fits"),
     ] {
         let error = check(sentence).expect_err(sentence);
         assert!(

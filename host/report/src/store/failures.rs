@@ -26,6 +26,8 @@ struct Score {
 #[derive(Deserialize)]
 struct Failure {
     seed: u64,
+    #[serde(default)]
+    parts: Vec<String>,
     rules: Vec<String>,
 }
 
@@ -58,11 +60,17 @@ impl Store {
         else {
             return Ok(Vec::new());
         };
-        let recorded =
-            |fault, seed, broke| Recorded { run: id.into(), fault, seed, broke, packs: record.packs.clone() };
+        let recorded = |fault, seed, parts, broke| Recorded {
+            run: id.into(),
+            fault,
+            seed,
+            parts,
+            broke,
+            packs: record.packs.clone(),
+        };
         if let Some(Exploration { findings }) = self.read(&file(finding::EXPLORATION))? {
             let of_finding = |Finding { name, seed, rules, injections }| {
-                let mut failure = recorded((!injections.is_empty()).then_some(name), seed, rules);
+                let mut failure = recorded((!injections.is_empty()).then_some(name), seed, Vec::new(), rules);
                 failure
                     .packs
                     .extend(failure.fault.iter().map(|name| self.run_folder(id).join(finding::path(name))));
@@ -80,7 +88,7 @@ impl Store {
             numbered.extend(
                 failures
                     .into_iter()
-                    .map(|failure| recorded(name.clone(), failure.seed, failure.rules))
+                    .map(|failure| recorded(name.clone(), failure.seed, failure.parts, failure.rules))
                     .enumerate(),
             );
         }

@@ -87,6 +87,10 @@ pub fn explore(search: &Exploration) -> String {
         ),
         None => "Nothing is shown.".into(),
     };
+    let reach = match search.never_struck.len() {
+        0 => reach,
+        idle => format!("{reach} But {idle} of the {} faults never struck.", search.faults.len()),
+    };
     let is_cut_short =
         search.exhaustive.as_ref().is_some_and(|report| report.complete_to != Some(report.max_faults));
     let more = if is_cut_short { " The search ended early; raise --timeout or --max-schedules." } else { "" };

@@ -87,7 +87,7 @@ impl Live {
                 self.tell_of(fault, &format!("    {} Blue has no ideas left\n", mark(false)))
             }
             Event::LastRun { number, trials, held } => {
-                let (trials, result) = (count(trials, "trial"), if held { "held" } else { "did not hold" });
+                let (trials, result) = (count(trials, "trial"), if held { "held" } else { "are not proven" });
                 self.tell(
                     &format!(
                         "\n  {} The fixes {result} on unused seeds: {trials} per fault (last run {number})\n",

@@ -120,7 +120,7 @@ fn warnings(scorecard: &Scorecard) -> String {
     let never_fired =
         scorecard.faults.iter().filter(|fault| fault.score.fired == 0).map(|fault| match fault.implied {
             true => {
-                format!("`{}`, from a pack, never fired; it is left out of the score.", fault.name)
+                format!("`{}` never fired; it is left out of the score.", fault.name)
             }
             false if scorecard.baseline.passed == 0 => format!("`{}` never fired.", fault.name),
             false => format!(

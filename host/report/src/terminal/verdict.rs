@@ -89,7 +89,7 @@ pub fn check(report: &CheckReport, commands: &Commands) -> String {
             out.extend(failure.rules.iter().map(|rule| format!("      broke: {}\n", one_line(rule))));
             out += &format!(
                 "      {}\n",
-                style(commands.replay(test.fault.as_deref(), failure.seed, None)).cyan()
+                style(commands.replay_parts(test.fault.as_deref(), failure.seed, &failure.parts)).cyan()
             );
         }
     }
@@ -127,7 +127,11 @@ pub fn reruns(report: &RerunReport, commands: &Commands) -> String {
             out.extend(rules.iter().map(|rule| detail("broke", rule)));
             out += &command(
                 "",
-                &commands.with_packs(&recorded.packs).replay(recorded.fault.as_deref(), recorded.seed, None),
+                &commands.with_packs(&recorded.packs).replay_parts(
+                    recorded.fault.as_deref(),
+                    recorded.seed,
+                    &recorded.parts,
+                ),
             );
         }
         out.extend(

@@ -148,9 +148,9 @@ fn a_sticky_fault_lasts_until_the_client_changes_something() {
     };
     assert_eq!(
         statuses("true", json!([pay("a", None), pay("a", Some("x")), pay("b", None), pay("a", None)])),
-        json!([503, 503, 200, 200])
+        json!([503, 503, 200, 503])
     );
-    let by_header = "\"'token' in request.headers\"";
+    let by_header = "'size(request.headers.token) > 0'";
     assert_eq!(
         statuses(by_header, json!([pay("a", None), pay("b", None), pay("b", Some("token"))])),
         json!([503, 503, 200])

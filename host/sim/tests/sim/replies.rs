@@ -1,7 +1,7 @@
 //! Endpoints that match on the body, replies that are computed, and cassettes.
 
 use bulwark_core::trace::Happening;
-use bulwark_testkit::{Scratch, call};
+use bulwark_testkit::{Scratch, call, fault};
 use serde_json::{Value, json};
 
 use crate::{Rig, column};
@@ -45,4 +45,27 @@ fn a_cassette_answers_by_meaning_and_in_turn() {
         (json!([202, 200, 200, 404]), json!([7, 57, 107, 107]))
     );
     assert_eq!(column(&trace, "body")[2], "[null]");
+}
+
+#[test]
+fn a_form_matches_nested_fields_and_numbers() {
+    let form = fault(
+        "label",
+        "any",
+        "",
+        "{ do = 'set-header', name = 'content-type', value = 'application/x-www-form-urlencoded' }, { do = 'forward' }",
+    );
+    let send = |body: &str| json!({"call": {"route": "POST /charge", "body": body}});
+    let scratch = Scratch::puppet(json!([send("n=2&meta[order]=7"), send("n=2&meta[order]=8")]), &form);
+    scratch.add_endpoints(
+        r#"charge = { service = "api", route = "POST /charge", effect = "write" }
+        seventh = { service = "api", route = "POST /charge", body.meta.order = 7, effect = "write", reply.status = 207 }"#,
+    );
+    scratch.edit("env = \"API_URL\"", "cassettes = 'tape.json'");
+    let request = json!({"method": "POST", "path": "/charge", "form": {"n": 2, "meta": {"order": 8}}});
+    scratch.write(
+        "tape.json",
+        json!({"calls": [{"request": request, "response": {"status": 208}}]}).to_string(),
+    );
+    assert_eq!(column(&Rig::load(&scratch).unwrap().run(1), "status"), json!([207, 208]));
 }
