@@ -11,6 +11,9 @@ fn sha256(bytes: impl AsRef<[u8]>) -> String {
 }
 
 fn find_sources(path: &str, found: &mut Vec<String>) {
+    if path.ends_with("/target") {
+        return;
+    }
     if repository().join(path).is_dir() {
         for entry in fs::read_dir(repository().join(path)).unwrap() {
             find_sources(&format!("{path}/{}", entry.unwrap().file_name().to_str().unwrap()), found);

@@ -71,6 +71,9 @@ fn a_pack_is_picked_up_from_the_folder_or_the_flag() {
     assert_eq!(listed(&folder, " --pack http", "huge-result")[1], "always");
     assert_eq!(listed(&Scratch::empty(), "", "split-utf8")[0], "built-in http");
 
+    folder.write("faults/rival.toml", fault("lost-replies", "read", "", BUSY));
+    assert_eq!(listed(&folder, " --all", "replanned-write")[2], json!(["mail", "pay"]));
+
     let shown = bulwark(&folder, "chaos --trials 2 --pack elsewhere --fault busy").expect(1).stdout;
     bulwark(&folder, shown.lines().find_map(|line| line.trim().strip_prefix("bulwark ")).unwrap()).expect(1);
 }

@@ -37,7 +37,7 @@ const REWRITES: [(&str, &str); 15] = [
     (r"^never (.*)\b(?:more|longer) than\b", "${1}at most"),
     (r"^(.+) never (.*)\b(?:more|longer) than\b", "$1 ${2}at most"),
     (
-        r",? (?:per|in a|in one|in each|in any|for each|for one|a) (?:single )?(?:run|task|trial|ticket|conversation)$",
+        r",? (?:per|in a|in one|in each|in any|for each|for one) (?:single )?(?:run|task|trial|ticket|conversation)$",
         "",
     ),
     (r",? in (?:total|all)$", ""),

@@ -43,8 +43,12 @@ impl Catalogue<'_> {
 
     /// A fault by `name` or `pack/name`: in the book `beside` and the manifest, if there is one, and then in the packs.
     pub(super) fn find(&self, wanted: &str, own: Spot, beside: Option<usize>) -> Checked<Spot> {
-        let in_reach =
-            |(book, _): &Spot| beside.is_some() || self.books[*book].provenance != Provenance::Manifest;
+        let is_built_in = |book: usize| matches!(self.books[book].provenance, Provenance::BuiltIn(_));
+        let in_reach = |(book, _): &Spot| match is_built_in(own.0) {
+            // What a built-in fault does must not depend on a stranger's choice of names.
+            true => is_built_in(*book),
+            false => beside.is_some() || self.books[*book].provenance != Provenance::Manifest,
+        };
         let others = || self.spots().filter(|spot| *spot != own).filter(in_reach);
         let is_wanted = |spot: &Spot| {
             let bare = wanted.strip_prefix(&self.books[spot.0].name).and_then(|rest| rest.strip_prefix('/'));
