@@ -19,6 +19,8 @@ pub struct Exhaustive<'a> {
     pub roster: &'a Roster<'a>,
     /// The actors that may be injected.
     pub cast: &'a [usize],
+    /// The only rule whose breaking counts as a failure; otherwise any does.
+    pub rule: Option<&'a String>,
     pub max_faults: usize,
     pub max_schedules: u64,
 }
@@ -114,8 +116,11 @@ impl Exhaustive<'_> {
         let bystanders = if schedule.injections.len() < self.max_faults { self.cast } else { &[] };
         let (trace, verdict) = roster.run(seed, &roster.orders(&schedule.injections, bystanders))?;
         roster.search.arena.emit(Event::Trial { seed, passed: verdict.passed() });
-        let failure = roster.case(seed, &trace, &verdict);
-        Ok(Some((failure, self.successors(schedule, &trace, verdict.passed()))))
+        let failure = roster
+            .case(seed, &trace, &verdict)
+            .filter(|case| self.rule.is_none_or(|rule| case.rules.contains(rule)));
+        let successors = self.successors(schedule, &trace, failure.is_none());
+        Ok(Some((failure, successors)))
     }
 
     /// A schedule that failed gets no further injection, but its parameters are still varied.

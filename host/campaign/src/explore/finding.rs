@@ -151,25 +151,17 @@ impl<'a> Findings<'a> {
             NATIVE_PROOF_SCHEDULES
         };
         let mut smaller = None;
-        let tally = Exhaustive { roster: self.roster, cast: &cast, max_faults, max_schedules }.run(
-            "shrink",
-            &[merged.case.seed],
-            |failures| {
-                smaller = failures.into_iter().find(|case| case.rules.contains(&rule));
-                Ok(smaller.is_none())
-            },
-        )?;
+        let tally =
+            Exhaustive { roster: self.roster, cast: &cast, rule: Some(&rule), max_faults, max_schedules }
+                .run("shrink", &[merged.case.seed], |failures| {
+                    smaller = failures.into_iter().next();
+                    Ok(smaller.is_none())
+                })?;
         if let Some(mut case) = smaller {
             case.rules.sort_by_key(|broken| *broken != rule);
             (merged.actors, merged.case) = (actors(&case), case);
         }
-        // A schedule that broke only another rule was not extended, so what lies beyond it is unknown.
-        let others_failed = tally.failed > u64::from(merged.case.injections.len() <= max_faults);
-        let fewer = merged.case.injections.len().checked_sub(1);
-        Ok(Merged {
-            is_minimal: tally.complete_to >= fewer && (!others_failed || fewer <= Some(1)),
-            ..merged
-        })
+        Ok(Merged { is_minimal: tally.complete_to >= merged.case.injections.len().checked_sub(1), ..merged })
     }
 
     pub fn conclude(mut self) -> Result<Vec<Finding>> {

@@ -144,6 +144,7 @@ pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
         let walk = Exhaustive {
             roster: &roster,
             cast: &cast,
+            rule: None,
             max_faults: plan.max_faults,
             max_schedules: plan.max_schedules,
         };

@@ -158,6 +158,9 @@ impl<'a> Roster<'a> {
 
     /// `None` if the trial passed.
     pub fn case(&self, seed: u64, trace: &Trace, verdict: &Verdict) -> Option<Case> {
+        if verdict.passed() {
+            return None;
+        }
         let target = &self.search.arena.target;
         let acts = trace.events.iter().filter_map(|event| match &event.happening {
             Happening::Acted { by, endpoint, what } if by.role == Role::Fault => {
@@ -167,14 +170,18 @@ impl<'a> Roster<'a> {
             }
             _ => None,
         });
-        (!verdict.passed()).then(|| Case {
+        let acts: Vec<_> = acts.collect();
+        let folded = |same: &[String]| {
+            if same.len() > 1 { format!("{} ({} times)", same[0], same.len()) } else { same[0].clone() }
+        };
+        Some(Case {
             seed,
             injections: self.injections(trace),
             rules: verdict.broken_rules(target),
             weak_links: diagnose(target, &self.search.profile, trace),
             outcome: trace.ending.outcome,
             cause: trace.ending.cause.clone(),
-            acts: acts.take(ACTS_KEPT).collect(),
+            acts: acts.chunk_by(|a, b| a == b).map(folded).take(ACTS_KEPT).collect(),
         })
     }
 

@@ -70,6 +70,11 @@ impl LoadedLayer {
             (Role::Fault, Downfall::Misconfigured { pointer, .. }) => {
                 return trial.fail(self.spec.config_error(&pointer, &cause).into());
             }
+            // The interpreter is sound, so it is the spec that asks for too much.
+            (Role::Fault, Downfall::Exceeded(_)) if self.spec.component.is_none() => {
+                let error = self.spec.config_error("/steps", &cause);
+                return trial.fail(error.hint("ask less of its steps, or raise that limit").into());
+            }
             (Role::Fault, _) | (_, Downfall::Host(_)) => return trial.fail(anyhow!(cause)),
             (_, Downfall::Exceeded(_)) => Outcome::Limit,
             _ => Outcome::Crashed,

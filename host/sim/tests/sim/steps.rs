@@ -148,6 +148,7 @@ fn a_field_grows_to_megabytes_but_not_past_the_limit() {
             format!("limits.body_bytes = 1000\n{}", inflate("/name", "995")),
             "more than 1000 bytes (limits.body_bytes)",
         ),
+        (format!("limits.traffic_bytes = 999\n{}", inflate("/name", "1000")), "limits.traffic_bytes"),
         (fault("f", "items", "", "{ do = 'delay', ms.expr = 'unix_ms' }"), "a delay is at most"),
         (
             fault("f", "items", "", "{ do = 'delay', ms.expr = 'request.json.ms' }"),
