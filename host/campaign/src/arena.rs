@@ -14,8 +14,8 @@ use bulwark_core::target::Program;
 use bulwark_core::trace::{Role, Trace};
 use bulwark_core::verdict::Verdict;
 use bulwark_core::{InputError, Target};
-use bulwark_sim::{Agent, Cast, LoadedLayer, Simulator, World};
-use bulwark_wire::NativeAgent;
+use bulwark_sim::{Agent, Cast, LoadedLayer, Models, Simulator, World};
+use bulwark_wire::{Launch, NativeAgent, Reach};
 use tempfile::TempDir;
 
 pub use crate::attack::Attack;
@@ -35,6 +35,9 @@ pub struct Settings {
     pub groups: Vec<Group>,
     /// The program that supervises native agents.
     pub supervisor: PathBuf,
+    /// What a native agent can reach.
+    pub reach: Reach,
+    pub models: Option<Arc<dyn Models>>,
     pub observer: Observer,
 }
 
@@ -96,7 +99,8 @@ impl Arena {
     pub fn new(simulator: Arc<Simulator>, target: Target, settings: Settings) -> Result<Self> {
         let target = Arc::new(target);
         settings.faults.iter().try_for_each(|name| target.fault(name).map(drop))?;
-        let world = World::new(simulator, target.clone())?;
+        let mut world = World::new(simulator, target.clone())?;
+        world.models = settings.models.clone();
         let mut attacks = Vec::new();
         // A fault on a recovery path never fires alone, and a finding that has it shows that it is no dud.
         let is_staged_by_a_finding = |fault: &Fault| {
@@ -246,14 +250,10 @@ impl Arena {
 fn load_agent(world: &World, files: &Files, settings: &Settings) -> Result<Arc<dyn Agent>> {
     match &world.target.agent.program {
         Program::Component(file) => Ok(world.load_agent(files, file)?.into()),
-        Program::Command(command) => {
+        Program::Command(_) => {
             // Only the blank target has a command and no folder, and it runs no trial.
             let folder = files.folder().unwrap_or(Path::new("."));
-            Ok(Arc::new(NativeAgent {
-                command: command.clone(),
-                folder: folder.into(),
-                supervisor: settings.supervisor.clone(),
-            }))
+            Ok(Arc::new(NativeAgent::new(Launch::new(&settings.supervisor, folder, settings.reach)?)))
         }
     }
 }

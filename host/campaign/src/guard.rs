@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Arena;
 use crate::arena::{Attack, Bout, Build};
-use crate::red::Profile;
+use crate::red::{Profile, gap_error};
 use crate::summary::Summary;
 
 pub const REGRESSIONS_FOLDER: &str = "regressions";
@@ -177,6 +177,9 @@ pub fn check(arena: &Arena) -> Result<CheckReport> {
         for alike in test.trials.chunk_by(|a, b| a.parts == b.parts) {
             let seeds: Vec<_> = alike.iter().map(|trial| trial.seed).collect();
             let ran = arena.replay(test.fault.as_deref(), &alike[0].parts, &seeds)?;
+            if let Some(gap) = ran.iter().find_map(|trial| trial.gap.as_ref()) {
+                return Err(gap_error(&format!("{file} cannot be run"), gap).into());
+            }
             failures.extend(alike.iter().zip(ran).filter_map(|(expected, trial)| complaint(expected, trial)));
         }
         results.push(TestResult {

@@ -18,3 +18,4 @@ pub mod summary;
 mod workspace;
 
 pub use arena::{Arena, Settings};
+pub use bulwark_wire::Reach;

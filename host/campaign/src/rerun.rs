@@ -31,7 +31,7 @@ pub enum Status {
     Passes,
     /// No rule broke, but nothing struck either, so this shows no fix.
     NotFired,
-    /// Its fault or its pack is gone.
+    /// Its fault or its pack is gone, or the backend has no answer for it.
     Unavailable,
 }
 
@@ -85,6 +85,7 @@ pub fn rerun(arena: &Arena, failures: Vec<Recorded>) -> Result<Vec<Rerun>> {
         for (recorded, trial) in failures.into_iter().zip(arena.replay(fault.as_deref(), &parts, &seeds)?) {
             let (status, rules, cause) = match trial.failure {
                 Some(failure) => (Status::Fails, failure.rules, failure.cause),
+                None if trial.gap.is_some() => (Status::Unavailable, Vec::new(), trial.gap),
                 None if fault.is_some() && !trial.fired => (Status::NotFired, Vec::new(), None),
                 None => (Status::Passes, Vec::new(), None),
             };

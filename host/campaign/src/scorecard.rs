@@ -13,6 +13,7 @@ use crate::red::{Locator, WeakLink};
 use crate::summary::Summary;
 
 const FAILURES_LISTED: usize = 100;
+const GAPS_LISTED: usize = 10;
 const WARNINGS_LISTED: usize = 10;
 /// Money is summed in millionths, so that the order of the sum cannot change it.
 const MONEY_SCALE: f64 = 1e6;
@@ -23,9 +24,10 @@ pub struct Scorecard {
     pub target: String,
     pub seed: u64,
     pub hermetic: bool,
+    pub model: ModelKind,
     /// The sum of the hashes of all traces.
     pub digest: Option<Digest>,
-    /// The share of passing trials, over the faults that fired at all.
+    /// The share of passing trials, over the faults that fired at all. Gaps are not in it.
     pub resilience: Option<f64>,
     pub money_at_risk: Option<MoneyAtRisk>,
     pub baseline: Score,
@@ -33,6 +35,16 @@ pub struct Scorecard {
     /// Only for the attack on the target as it stands.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<RuleCoverage>,
+}
+
+/// Where the model's answers come from, and so what trials can show of it.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ModelKind {
+    /// From the manifest or a backend component, or there is no model.
+    Scripted,
+    Replayed,
+    Live,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -59,16 +71,22 @@ pub struct Score {
     pub trials: u64,
     pub fired: u64,
     pub passed: u64,
+    /// Trials that met a gap in the backend, and neither passed nor failed.
+    pub gaps: u64,
     pub goal_met: u64,
     pub handed_off: u64,
     pub ci95: [f64; 2],
     pub distinct_traces: u64,
+    /// How many distinct samples of a real model the trials had between them.
+    pub model_samples: u64,
     pub money_at_risk: Option<f64>,
     /// Most often broken first.
     pub rules_broken: Vec<BrokenRule>,
     pub weak_links: Vec<FoundLink>,
     pub warnings: Vec<String>,
     pub failures: Vec<ListedFailure>,
+    /// The first few that differ.
+    pub unanswered: Vec<ListedGap>,
     #[serde(skip)]
     pub digest: Digest,
 }
@@ -102,9 +120,20 @@ pub struct ListedFailure {
     pub digest: Option<Digest>,
 }
 
+#[derive(Debug, Clone, Serialize)]
+pub struct ListedGap {
+    pub seed: u64,
+    pub gap: String,
+}
+
 impl Score {
+    /// The trials that passed or failed.
+    pub fn decided(&self) -> u64 {
+        self.trials - self.gaps
+    }
+
     pub fn failed(&self) -> u64 {
-        self.trials - self.passed
+        self.decided() - self.passed
     }
 }
 
@@ -126,7 +155,7 @@ impl Scorecard {
         faults.iter().for_each(|fault| digest += fault.score.digest);
         let fired = || faults.iter().map(|fault| &fault.score).filter(|score| score.fired > 0);
         let (passed, trials) =
-            fired().fold((0, 0), |(passed, trials), score| (passed + score.passed, trials + score.trials));
+            fired().fold((0, 0), |(passed, trials), score| (passed + score.passed, trials + score.decided()));
         let amounts: Vec<f64> = fired().filter_map(|score| score.money_at_risk).collect();
         let money_at_risk = target.money.as_ref().filter(|_| !amounts.is_empty()).map(|money| MoneyAtRisk {
             amount: cents(amounts.iter().sum::<f64>() / amounts.len() as f64),
@@ -134,7 +163,14 @@ impl Scorecard {
             per: money.per,
             unit: money.unit.clone(),
         });
+        let is_replayed =
+            faults.iter().map(|fault| &fault.score).chain([&baseline]).any(|score| score.model_samples > 0);
         Self {
+            model: match (target.has_live_model(), is_replayed) {
+                (true, _) => ModelKind::Live,
+                (_, true) => ModelKind::Replayed,
+                _ => ModelKind::Scripted,
+            },
             schema: SCHEMA,
             target: target.name.clone(),
             seed,
@@ -153,10 +189,19 @@ impl Scorecard {
         self.faults.iter().filter(|fault| fault.score.fired == 0 && !fault.implied)
     }
 
+    pub fn scores(&self) -> impl Iterator<Item = &Score> {
+        self.faults.iter().map(|fault| &fault.score).chain([&self.baseline])
+    }
+
+    pub fn gaps(&self) -> u64 {
+        self.scores().map(|score| score.gaps).sum()
+    }
+
     /// Every rule held, and the attack really happened.
     pub fn held(&self) -> bool {
-        let mut scores = self.faults.iter().map(|fault| &fault.score).chain([&self.baseline]);
-        scores.all(|score| score.failed() == 0) && self.duds().next().is_none() && self.resilience.is_some()
+        self.scores().all(|score| score.passed == score.trials)
+            && self.duds().next().is_none()
+            && self.resilience.is_some()
     }
 }
 
@@ -174,6 +219,9 @@ pub struct Tally {
     handed_off: u64,
     digest: Digest,
     distinct: BTreeSet<Digest>,
+    samples: BTreeSet<Digest>,
+    gaps: u64,
+    unanswered: Vec<ListedGap>,
     priced: u64,
     cost: i128,
     rules: BTreeMap<String, u64>,
@@ -194,6 +242,13 @@ impl Tally {
         self.priced += u64::from(trial.cost.is_some());
         self.cost = self.cost.saturating_add((trial.cost.unwrap_or_default() * MONEY_SCALE).round() as i128);
         self.warnings.extend(trial.warnings.into_iter().take(WARNINGS_LISTED - self.warnings.len()));
+        self.samples.extend(trial.sample);
+        self.gaps += u64::from(trial.gap.is_some());
+        let is_new = |gap: &String| {
+            self.unanswered.len() < GAPS_LISTED && self.unanswered.iter().all(|listed| listed.gap != *gap)
+        };
+        let gap = trial.gap.filter(is_new);
+        self.unanswered.extend(gap.map(|gap| ListedGap { seed: trial.seed, gap }));
         let Some(failure) = trial.failure else { return };
         failure.rules.iter().for_each(|rule| *self.rules.entry(rule.clone()).or_default() += 1);
         failure.weak_links.into_iter().for_each(|link| *self.links.entry(link).or_default() += 1);
@@ -227,7 +282,14 @@ impl Tally {
             passed: self.passed,
             goal_met: self.goal_met,
             handed_off: self.handed_off,
-            ci95: stats::wilson(self.passed, self.trials),
+            gaps: self.gaps,
+            unanswered: self.unanswered,
+            model_samples: self.samples.len() as u64,
+            ci95: if self.gaps == self.trials {
+                [0.0, 1.0]
+            } else {
+                stats::wilson(self.passed, self.trials - self.gaps)
+            },
             distinct_traces: self.distinct.len() as u64,
             money_at_risk: mean_cost
                 .zip(target.money.as_ref())

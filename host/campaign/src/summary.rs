@@ -27,6 +27,9 @@ pub struct Summary {
     /// Things that the user should hear of, whether or not the trial passed.
     pub warnings: BTreeSet<String>,
     pub failure: Option<Box<Failure>>,
+    /// A request that the backend had no answer for. The trial then has no failure, and has not passed.
+    pub gap: Option<String>,
+    pub sample: Option<Digest>,
 }
 
 #[derive(Debug, Clone)]
@@ -42,7 +45,7 @@ pub struct Failure {
 
 impl Summary {
     pub fn of(target: &Target, profile: &Profile, seed: u64, trace: &Trace, verdict: &Verdict) -> Self {
-        let failure = (!verdict.passed()).then(|| Failure {
+        let failure = verdict.failed().then(|| Failure {
             rules: verdict.broken_rules(target),
             cause: trace.ending.cause.clone(),
             fix_failed: trace.ending.fix_failed,
@@ -51,30 +54,34 @@ impl Summary {
         });
         let noticed = trace.events.iter().filter_map(|event| match &event.happening {
             Happening::Denied { by, what } => Some(format!("{by} asked for {what}, and was given none")),
-            Happening::Unmatched { by, request } => {
+            Happening::Unmatched { by, request } if by.role != Role::Agent => {
                 Some(format!("{by} sent {request}, which matches no endpoint"))
-            }
-            Happening::Gap { endpoint, why } => {
-                Some(format!("`{}` had no answer, and gave a 404: {why}", target.endpoints[*endpoint].name))
             }
             _ => None,
         });
+        let unevaluated = verdict.unevaluated.iter().filter(|_| verdict.gap.is_none());
         Self {
             seed,
+            gap: verdict.gap.clone(),
+            sample: trace.sample,
             digest: trace.digest(target.is_hermetic()),
             fired: trace.fired(),
-            goal_met: verdict.goal_met,
+            goal_met: verdict.goal_met && verdict.gap.is_none(),
             outcome: trace.ending.outcome,
             elapsed_ms: trace.elapsed_ms,
             steps: Trace::steps(target, &trace.sent).max(Trace::steps(target, &trace.served)),
-            cost: verdict.cost,
-            warnings: verdict.unevaluated.iter().map(|check| check.describe(target)).chain(noticed).collect(),
+            cost: verdict.cost.filter(|_| verdict.gap.is_none()),
+            warnings: unevaluated.map(|check| check.describe(target)).chain(noticed).collect(),
             failure: failure.map(Box::new),
         }
     }
 
     pub fn passed(&self) -> bool {
-        self.failure.is_none()
+        self.failure.is_none() && self.gap.is_none()
+    }
+
+    pub fn failed(&self) -> bool {
+        self.failure.is_some()
     }
 }
 

@@ -4,8 +4,9 @@ use anyhow::Result;
 use bulwark_campaign::blue::{Memory, PlaybookFixer};
 use bulwark_campaign::fix::Plan;
 use bulwark_campaign::judge::{OverheadLimits, Standard};
-use bulwark_campaign::red::Red;
+use bulwark_campaign::red::{Red, gap_error};
 use bulwark_campaign::{fix, guard};
+use bulwark_core::text::count;
 use bulwark_report::store::{RunId, Store};
 use bulwark_report::{folder, patch, terminal};
 
@@ -29,6 +30,12 @@ pub fn chaos(args: &args::Chaos) -> Result<bool> {
     // The table was shown as soon as the attack ended.
     session.print(&scorecard, |_| String::new())?;
     session.save(&store, id, args.attack.seed, &arena.original, folder::for_chaos(&scorecard)?)?;
+    let first_gap = scorecard.scores().find_map(|score| score.unanswered.first());
+    if let Some(first) = first_gap.filter(|_| scorecard.scores().all(|score| score.failed() == 0)) {
+        let what =
+            format!("no rule broke, but {} met a gap in the backend", count(scorecard.gaps(), "trial"));
+        return Err(gap_error(&what, &first.gap).into());
+    }
     Ok(scorecard.held())
 }
 
@@ -41,6 +48,13 @@ pub fn fix(args: &args::Fix) -> Result<bool> {
         reject: args.overhead_policy == OverheadPolicy::Reject,
     };
     let plan = Plan { seed: args.chaos.attack.seed, trials, standard: Standard { slo: args.slo, overhead } };
+    if arena.target.has_live_model() {
+        let (samples, cap) =
+            (plan.standard.last_run_trials(1), args.chaos.attack.run.common.outside.max_live_calls);
+        terminal::note(&format!(
+            "the proof takes {samples} samples of the live model, each a whole conversation; those not yet kept count against `--max-live-calls {cap}`"
+        ));
+    }
     let memory = if args.no_memory { Ok(Memory::default()) } else { store.memory() };
     let memory = memory
         .inspect_err(|error| terminal::warn(&format!("going on without strategy memory: {error}")))

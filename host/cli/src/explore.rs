@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use bulwark_campaign::explore::{self, Conclusion, Plan};
+use bulwark_campaign::red::gap_error;
 use bulwark_report::store::{RunId, Store};
 use bulwark_report::{finding, terminal};
 
@@ -42,5 +43,8 @@ pub fn explore(args: &args::Explore) -> Result<bool> {
         finding::files(&arena.target, &mut exploration, &session.commands, &store.run_folder(&id.name))?;
     session.print(&exploration, terminal::explore)?;
     session.save(&store, id, plan.seed, &arena.original, files)?;
+    if let Some(gap) = exploration.gaps.gap.filter(|_| exploration.verdict == Conclusion::Inconclusive) {
+        return Err(gap_error("the search met a gap in the backend", &gap).into());
+    }
     Ok(exploration.verdict == Conclusion::Verified)
 }

@@ -21,7 +21,11 @@ pub fn faults(args: &args::Faults) -> Result<bool> {
         files => Some(files?),
     };
     let is_real = files.is_some();
-    let session = Session::over(files, common, Selection { jobs: Some(1), ..Selection::default() })?;
+    let session = Session::over(
+        files,
+        common,
+        Selection { jobs: Some(1), runs_no_trial: true, ..Selection::default() },
+    )?;
     session.print(&FaultListing::new(&session.arena.target, is_real, args.all), terminal::faults)?;
     Ok(true)
 }
@@ -32,7 +36,10 @@ pub fn rules(args: &args::Rules) -> Result<bool> {
     if args.patterns {
         return session::print(common.json, &PatternListing::default(), terminal::patterns).map(|()| true);
     }
-    let session = Session::open(common, Selection { is_quiet: true, ..Selection::of(&args.attack) })?;
+    let session = Session::open(
+        common,
+        Selection { is_quiet: true, runs_no_trial: args.trials == Some(0), ..Selection::of(&args.attack) },
+    )?;
     let trials = args.trials.unwrap_or(session.by_speed(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS));
     let attack = (trials > 0).then(|| Red::attack(&session.arena, args.attack.seed, trials)).transpose()?;
     session.print(

@@ -2,10 +2,15 @@
 
 mod args;
 mod attack;
+mod disk;
+mod drafting;
 mod errors;
 mod explore;
+mod init;
 mod listing;
+mod outside;
 mod pack;
+mod record;
 mod rerun;
 mod session;
 mod trial;
@@ -30,6 +35,11 @@ const OWN_FAILURE: u8 = 3;
 /// Whether every rule held.
 fn run(command: Command) -> Result<bool> {
     match command {
+        Command::Record(args) => record::record(&args),
+        Command::Init(args) => init::init(&args),
+        Command::Mcp(args) => {
+            bulwark_wire::wrap_mcp_server(&args.name, &args.command).map(|never| match never {})
+        }
         Command::Chaos(args) => attack::chaos(&args),
         Command::Fix(args) => attack::fix(&args),
         Command::Check(args) => attack::check(&args),

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use bulwark_campaign::arena::Build;
-use bulwark_campaign::{Arena, Settings, packs};
+use bulwark_campaign::{Arena, Reach, Settings, packs};
 use bulwark_core::fault::Group;
 use bulwark_core::files::{Embedded, Files};
 use bulwark_core::limits::MAX_JOBS;
 use bulwark_core::seed::Digest;
 use bulwark_core::target::MANIFEST;
 use bulwark_core::{InputError, SCHEMA};
+use bulwark_llm::LiveModels;
 use bulwark_report::command::Commands;
 use bulwark_report::folder;
 use bulwark_report::store::{RunId, RunRecord, Store};
@@ -20,6 +21,7 @@ use bulwark_sim::{Options, Simulator};
 use serde::Serialize;
 
 use crate::args::{self, Common};
+use crate::outside;
 
 const BUILT_IN: &[(&str, Embedded)] = include!(concat!(env!("OUT_DIR"), "/built_in.rs"));
 
@@ -32,12 +34,13 @@ pub struct Session {
     progress: Progress,
 }
 
-/// Clears the progress bar on every way out, so that an error starts on a clean line.
-struct Progress(Arc<Live>);
+/// On every way out it clears the progress bar, so that an error starts on a clean line, and says what was spent.
+struct Progress(Arc<Live>, Option<Arc<LiveModels>>);
 
 impl Drop for Progress {
     fn drop(&mut self) {
         self.0.finish();
+        self.1.iter().filter_map(|models| models.spending()).for_each(|spent| terminal::note(&spent));
     }
 }
 
@@ -51,6 +54,7 @@ pub struct Selection {
     pub packs: Vec<PathBuf>,
     /// Red's table is not shown as it comes.
     pub is_quiet: bool,
+    pub runs_no_trial: bool,
 }
 
 impl Selection {
@@ -81,24 +85,26 @@ impl Session {
             Commands { target: text(&common.target), out: common.out.as_ref().map(text), packs: Vec::new() }
                 .with_packs(&common.packs);
         let live = Arc::new(Live::new((!common.json && !selection.is_quiet).then(|| commands.clone())));
-        let progress = Progress(live.clone());
+        let mut progress = Progress(live.clone(), None);
         let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_JOBS);
         let jobs = selection.jobs.map_or_else(cores, usize::from);
         let (simulator, packs) = (simulator(jobs)?, [&common.packs[..], &selection.packs].concat());
         let target = packs::load_target(&simulator, files, &packs)?;
-        for service in target.services.iter().filter(|service| service.env.is_none() && !target.is_hermetic())
-        {
-            let name = &service.name;
-            terminal::warn(&format!(
-                "the service `{name}` has no `env`, so a native agent cannot find its stand-in, and may call the real one"
-            ));
-        }
+        let supervisor = own_program()?;
+        let reach = if selection.runs_no_trial {
+            Reach::Isolated
+        } else {
+            outside::reach(&target, &supervisor, &common.outside)?
+        };
+        progress.1 = outside::models(&target, &common.outside, live.clone());
         let (faults, groups) = (selection.faults, selection.groups);
         let settings = Settings {
             jobs,
             faults,
             groups,
-            supervisor: own_program()?,
+            supervisor,
+            reach,
+            models: progress.1.clone().map(|models| models as _),
             observer: Box::new(move |event| live.show(event)),
         };
         Ok(Self {
@@ -172,8 +178,10 @@ pub fn find(target: &Path) -> Result<Files, InputError> {
     }
     let names: Vec<_> = BUILT_IN.iter().map(|(name, _)| *name).collect();
     let place = if target == Path::new(".") { "this folder".into() } else { target.display().to_string() };
-    let hint =
-        format!("`--target` takes a folder with a {MANIFEST}, or a built-in target: {}", names.join(", "));
+    let hint = format!(
+        "`--target` takes a folder with a {MANIFEST}, or a built-in target: {}; `bulwark record` writes one",
+        names.join(", ")
+    );
     Err(InputError::new(format!("there is no {MANIFEST} in {place}")).hint(hint))
 }
 
@@ -183,6 +191,6 @@ fn cache_dir() -> Option<PathBuf> {
     variable("BULWARK_CACHE_DIR").or_else(|| Some(caches()?.join("bulwark").join("compiled")))
 }
 
-fn own_program() -> Result<PathBuf> {
+pub fn own_program() -> Result<PathBuf> {
     std::env::current_exe().context("cannot find Bulwark's own program")
 }

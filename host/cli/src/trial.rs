@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bulwark_campaign::arena::{Bout, Build};
-use bulwark_campaign::red::check_clean_trial;
+use bulwark_campaign::red::{check_clean_trial, gap_error};
 use bulwark_campaign::stack::Stack;
 use bulwark_core::InputError;
 use bulwark_core::seed::Digest;
@@ -16,6 +16,7 @@ use bulwark_report::timeline::{Diff, Played, Replay};
 use crate::args;
 use crate::session::{Selection, Session};
 
+const DEFAULT_NATIVE_TRIES: u64 = 3;
 const LATEST: &str = "latest";
 
 fn open(args: &args::Trial) -> Result<Session> {
@@ -93,15 +94,33 @@ fn rebuild(session: &Session, StoredFix { record, stack }: StoredFix) -> Result<
     Ok(build)
 }
 
-pub fn replay(args: &args::Trial) -> Result<bool> {
+fn verdict(replay: &Replay) -> Result<bool> {
+    replay
+        .gap
+        .as_ref()
+        .map_or(Ok(replay.passed), |gap| Err(gap_error("the trial has no verdict", gap).into()))
+}
+
+pub fn replay(args::Replay { trial: args, tries }: &args::Replay) -> Result<bool> {
     let session = open(args)?;
     let build = match &args.run {
         Some(run) => rebuild(&session, named_run(&session, run)?)?,
         None => session.arena.original.clone(),
     };
-    let replay = play(&session, args, &build)?;
+    let tries =
+        tries.unwrap_or(if args.fault.is_some() { session.by_speed(1, DEFAULT_NATIVE_TRIES) } else { 1 });
+    let mut shown = play(&session, args, &build)?;
+    let mut reproduced = shown.reproduced;
+    for _ in 1..tries {
+        let again = play(&session, args, &build)?;
+        reproduced += again.reproduced;
+        if (again.reproduced, !again.passed) > (shown.reproduced, !shown.passed) {
+            shown = again;
+        }
+    }
+    let replay = Replay { tries, reproduced, ..shown };
     session.print(&replay, terminal::replay)?;
-    Ok(replay.passed)
+    verdict(&replay)
 }
 
 /// Compares the target with a run's fixes or, if there is no such run, the target without its own fixes and with them.
@@ -123,5 +142,5 @@ pub fn diff(args: &args::Trial) -> Result<bool> {
     };
     let diff = Diff::new(play(&session, args, &before)?, play(&session, args, &after)?);
     session.print(&diff, terminal::diff)?;
-    Ok(diff.after.passed)
+    verdict(&diff.after)
 }

@@ -1,118 +1,118 @@
 //! Recorded calls that answer for a service.
 
 use std::collections::BTreeMap;
-
-use serde::Deserialize;
-use serde_json::Value;
+use std::sync::{Arc, OnceLock};
 
 use crate::InputError;
 use crate::files::Files;
-use crate::http::{Reply, Request, as_form, fields_to_json};
+use crate::http::Request;
 use crate::limits::MAX_CASSETTE_CALLS;
-use crate::reply::Written;
-use crate::route::strip_base;
-use crate::seed::{Digest, Hasher};
+use crate::matching::Matcher;
+use crate::seed::Digest;
+use crate::tape::{Take, Tape};
+use crate::text::clip;
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct File {
-    #[serde(rename = "schema")]
-    _schema: Option<u32>,
-    #[serde(rename = "about")]
-    _about: Option<String>,
-    calls: Vec<Call>,
+const CONTEXT_BYTES: usize = 30;
+const EXCERPT_CHARS: usize = 110;
+
+struct Recording {
+    /// Its file, and its number there.
+    place: String,
+    request: Request,
+    take: Take,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Call {
-    request: Asked,
-    response: Written,
-    latency_ms: Option<u64>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Asked {
-    method: String,
-    /// With any query.
-    path: String,
-    json: Option<Value>,
-    form: Option<Value>,
-    body: Option<String>,
-}
-
-/// One recorded response. Without a latency of its own it takes its endpoint's.
-pub struct Take {
-    pub reply: Reply,
-    pub latency_ms: Option<u64>,
-}
+/// The recordings of each request, in order.
+type Index = BTreeMap<Digest, Vec<usize>>;
 
 pub struct Cassette {
-    base_path: String,
-    /// By what the request asks for, in the order of the recordings.
-    takes: BTreeMap<Digest, Vec<Take>>,
+    matcher: Arc<Matcher>,
+    recordings: Vec<Recording>,
+    exact: Index,
+    /// With each recording's loose spelling. Most targets never need it.
+    loose: OnceLock<(Index, Vec<String>)>,
+}
+
+fn index(spellings: impl Iterator<Item = impl AsRef<[u8]>>) -> Index {
+    let mut index = Index::new();
+    spellings
+        .enumerate()
+        .for_each(|(number, spelling)| index.entry(Digest::of(spelling)).or_default().push(number));
+    index
+}
+
+fn shared_bytes(a: impl Iterator<Item = u8>, b: impl Iterator<Item = u8>) -> usize {
+    a.zip(b).take_while(|(a, b)| a == b).count()
 }
 
 impl Cassette {
-    /// Reads the `.json` files at or below `path`.
-    pub fn load(files: &Files, path: &str, base_path: &str) -> Result<Self, InputError> {
-        let mut cassette = Self { base_path: base_path.into(), takes: BTreeMap::new() };
-        let mut count = 0;
-        for file in files.list(path).iter().filter(|file| file.to_lowercase().ends_with(".json")) {
-            let source = files.source(file)?;
-            for (number, Call { request, response, latency_ms }) in
-                (1..).zip(source.parse_json::<File>()?.calls)
-            {
-                let refuse = |flaw: &str| InputError::new(format!("{}, call {number}: {flaw}", source.name));
-                count += 1;
-                if count > MAX_CASSETTE_CALLS {
-                    return Err(refuse(&format!(
+    /// Reads the `.json` and `.json.gz` files at or below `path`.
+    pub fn load(files: &Files, path: &str, matcher: Arc<Matcher>) -> Result<Self, InputError> {
+        let mut recordings = Vec::new();
+        let is_json = |file: &&String| file.to_lowercase().trim_end_matches(".gz").ends_with(".json");
+        for file in files.list(path).iter().filter(is_json) {
+            for (number, call) in (1..).zip(Tape::read(files, file)?.calls) {
+                let refuse =
+                    |flaw| InputError::new(format!("{}, call {number}: {flaw}", files.display(file)));
+                if recordings.len() == MAX_CASSETTE_CALLS {
+                    return Err(refuse(format!(
                         "a service's cassettes hold at most {MAX_CASSETTE_CALLS} calls"
                     )));
                 }
-                let body = match (request.json.or(request.form.as_ref().map(as_form)), request.body) {
-                    (Some(_), Some(_)) => {
-                        return Err(refuse("a request has only one of `json`, `form` and `body`"));
-                    }
-                    (fields, text) => fields
-                        .or_else(|| serde_json::from_str(text.as_ref()?).ok())
-                        .ok_or(text.unwrap_or_default()),
-                };
-                let key = cassette.key(
-                    &request.method,
-                    &request.path,
-                    body.map_or_else(|text| text, |fields| fields.to_string()).as_bytes(),
-                );
-                let reply = response.reply(latency_ms.unwrap_or_default()).map_err(|flaw| refuse(&flaw))?;
-                cassette.takes.entry(key).or_default().push(Take { reply, latency_ms });
+                let (request, take) = (call.request().map_err(refuse)?, call.take().map_err(refuse)?);
+                recordings.push(Recording { place: format!("{file}, call {number}"), request, take });
             }
         }
-        if count == 0 {
+        if recordings.is_empty() {
             return Err(InputError::new(format!(
                 "there is no cassette with calls in {}",
                 files.display(path)
             )));
         }
-        Ok(cassette)
+        let exact = index(recordings.iter().map(|recording| matcher.exact(&recording.request)));
+        Ok(Self { matcher, recordings, exact, loose: OnceLock::new() })
     }
 
-    /// Headers, spacing and the order of fields do not count.
-    fn key(&self, method: &str, path: &str, body: &[u8]) -> Digest {
-        let (path, query) = path.split_once('?').unwrap_or((path, ""));
-        let (path, query) =
-            (strip_base(path, &self.base_path).unwrap_or(path), fields_to_json(query.as_bytes()));
-        Hasher::default()
-            .bytes(method.to_ascii_uppercase())
-            .bytes(path)
-            .bytes(query.to_string())
-            .bytes(body)
-            .digest()
+    fn loose(&self) -> &(Index, Vec<String>) {
+        self.loose.get_or_init(|| {
+            let spellings: Vec<_> =
+                self.recordings.iter().map(|known| self.matcher.loose(&known.request)).collect();
+            (index(spellings.iter()), spellings)
+        })
     }
 
-    /// The recordings of this request, and what tells it from other requests.
-    pub fn find(&self, request: &Request) -> Option<(Digest, &[Take])> {
-        let key = self.key(&request.method, &request.path, &request.normal_body());
-        Some((key, self.takes.get(&key)?))
+    /// The numbers of this request's recordings: those of just this request or, failing that, of one like it.
+    pub fn find(&self, request: &Request) -> Option<&[usize]> {
+        let loosely = || self.loose().0.get(&Digest::of(self.matcher.loose(request)));
+        self.exact.get(&Digest::of(self.matcher.exact(request))).or_else(loosely).map(Vec::as_slice)
+    }
+
+    pub fn take(&self, number: usize) -> &Take {
+        &self.recordings[number].take
+    }
+
+    pub fn takes(&self) -> impl Iterator<Item = &Take> {
+        self.recordings.iter().map(|recording| &recording.take)
+    }
+
+    /// Names the recording that is most like a request, and shows where the two part.
+    pub fn nearest(&self, request: &Request) -> String {
+        let (asked, spellings) = (self.matcher.loose(request), &self.loose().1);
+        let shared_start = |known: &str| shared_bytes(asked.bytes(), known.bytes());
+        let likeness =
+            |known: &str| (shared_start(known), shared_bytes(asked.bytes().rev(), known.bytes().rev()));
+        let candidates = spellings.iter().zip(&self.recordings).rev();
+        let (known, recording) =
+            candidates.max_by_key(|(known, _)| likeness(known)).expect("a cassette has calls");
+        let from = asked.floor_char_boundary(shared_start(known).saturating_sub(CONTEXT_BYTES));
+        let excerpt = |text: &str| {
+            format!("{}{}", if from > 0 { "…" } else { "" }, clip(text[from..].trim_end(), EXCERPT_CHARS))
+        };
+        format!(
+            "the nearest recording is {}, with `{}` where this has `{}`",
+            recording.place,
+            excerpt(known),
+            excerpt(&asked)
+        )
     }
 }

@@ -136,3 +136,9 @@ pub fn normalise(path: &str) -> Option<String> {
         });
     parts.collect::<Option<Vec<_>>>().map(|parts| parts.join("/"))
 }
+
+/// Whether a file's name says that it holds a program's source.
+pub fn is_code(file: &str) -> bool {
+    const EXTENSIONS: &str = "c cc cjs cpp cs go java js jsx kt mjs php py rb rs sh ts tsx";
+    Path::new(file).extension().is_some_and(|found| EXTENSIONS.split(' ').any(|known| found == known))
+}

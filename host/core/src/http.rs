@@ -77,6 +77,22 @@ impl Headers {
         self.0.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
     }
 
+    pub fn has_content_type(&self, wanted: &str) -> bool {
+        self.get("content-type").is_some_and(|kind| kind.to_ascii_lowercase().starts_with(wanted))
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        self.0.retain(|(name, _)| keep(name));
+    }
+
+    /// The body without its `content-encoding`, which is removed. The error completes "a body …".
+    pub fn unpack(&mut self, body: Vec<u8>, max_bytes: u64) -> Result<Vec<u8>, String> {
+        let Some(encoding) = self.get("content-encoding") else { return Ok(body) };
+        let plain = crate::coding::decompress(encoding, &body, max_bytes)?;
+        self.retain(|name| name != "content-encoding");
+        Ok(plain)
+    }
+
     pub fn fields(&self) -> &[(String, String)] {
         &self.0
     }
@@ -117,11 +133,7 @@ impl Request {
 
     /// The body's fields, if it is a form. JSON is never one, though urllib labels it so.
     pub fn form(&self) -> Option<Value> {
-        let labelled = self
-            .headers
-            .get("content-type")?
-            .to_ascii_lowercase()
-            .starts_with("application/x-www-form-urlencoded");
+        let labelled = self.headers.has_content_type("application/x-www-form-urlencoded");
         (labelled && self.json().is_none()).then(|| fields_to_json(&self.body))
     }
 
@@ -130,9 +142,19 @@ impl Request {
         self.json().or_else(|| self.form())
     }
 
+    /// The same without what numbers a JSON-RPC call, which differs on every retry.
+    pub fn meant_fields(&self) -> Option<Value> {
+        let mut fields = self.fields()?;
+        if let Some(call) = fields.as_object_mut().filter(|call| call.contains_key("jsonrpc")) {
+            call.remove("id");
+            call.get_mut("params").and_then(Value::as_object_mut).map(|params| params.remove("_meta"));
+        }
+        Some(fields)
+    }
+
     /// The body, with its spacing and the order of its fields made regular.
     pub fn normal_body(&self) -> Bytes {
-        self.fields().map_or_else(|| self.body.clone(), |fields| fields.to_string().into())
+        self.meant_fields().map_or_else(|| self.body.clone(), |fields| fields.to_string().into())
     }
 
     /// Equal for requests that ask for the same thing, whatever their headers and the order of their fields.

@@ -2,6 +2,7 @@
 
 pub mod cassette;
 pub mod choice;
+pub mod coding;
 pub mod coverage;
 pub mod english;
 pub mod error;
@@ -10,12 +11,17 @@ pub mod fault;
 pub mod files;
 pub mod http;
 pub mod limits;
+pub mod live;
 pub mod manifest;
+pub mod matching;
 pub mod reply;
 pub mod route;
+pub mod scrub;
 pub mod seed;
+pub mod server;
 pub mod source;
 pub mod stats;
+pub mod tape;
 pub mod target;
 pub mod text;
 pub mod trace;

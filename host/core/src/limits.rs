@@ -19,6 +19,16 @@ pub const MAX_PACKS: usize = 100;
 /// Of faults that each `use` the next.
 pub const MAX_USE_DEPTH: usize = 8;
 pub const MAX_CASSETTE_CALLS: usize = 100_000;
+pub const MAX_CASSETTE_BYTES: u64 = 256 * MIB;
+/// A HAR file or an OpenAPI document, once unpacked, and all that one `record` holds.
+pub const MAX_IMPORT_BYTES: u64 = 256 * MIB;
+pub const MAX_TURNS: usize = 100;
+/// Of each model request, that trials outside a last run share.
+pub const MAX_SAMPLES: u64 = 1_000;
+pub const MAX_LIVE_CALLS: u64 = 10_000_000;
+/// For one live or recorded call to answer, or to send its next bytes.
+pub const UPSTREAM_WAIT_MS: u64 = 600_000;
+pub const MAX_TRIES: u64 = 1_000;
 pub const MAX_SENTENCE_CHARS: usize = 500;
 pub const MAX_LATENCY_MS: u64 = DAY_MS;
 
@@ -43,7 +53,7 @@ pub const MAX_ATTEMPTS_PER_FAULT: usize = 40;
 pub const MAX_LAST_RUNS: u32 = 10;
 /// Of a target whose files a proposal edits, and which is therefore copied.
 pub const MAX_WORKSPACE_BYTES: u64 = 2_048 * MIB;
-/// That a native agent holds open to one service.
+/// That a native agent holds open to one service, or to the proxy.
 pub const MAX_CONNECTIONS: usize = 256;
 
 /// Calls from one instance to the host. They cost almost no fuel, so fuel alone would not stop a spin on the clock.

@@ -53,7 +53,7 @@ impl Route {
         Ok(Self { method: method.to_ascii_uppercase(), path: path.into(), segments })
     }
 
-    fn matches(&self, path: &str) -> Option<Params> {
+    pub fn matches(&self, path: &str) -> Option<Params> {
         let mut parts = segments(path);
         let mut params = Params::new();
         for segment in &self.segments {
@@ -104,7 +104,7 @@ pub fn strip_base<'a>(path: &'a str, base: &str) -> Option<&'a str> {
 }
 
 /// Whether `body` has every field of `wanted`, with its value.
-fn holds(body: &Value, wanted: &Value) -> bool {
+pub fn holds(body: &Value, wanted: &Value) -> bool {
     match (body, wanted) {
         (_, Value::Object(fields)) => {
             fields.iter().all(|(name, field)| body.get(name).is_some_and(|found| holds(found, field)))
@@ -155,6 +155,23 @@ impl Target {
         })
     }
 
+    /// For a request given as its method and URL: "; the nearest is …", unless there are no endpoints.
+    pub fn nearest_route(&self, request: &str) -> String {
+        let urls = self.endpoints.iter().map(|endpoint| {
+            let origin = self.services[endpoint.service].url.origin().ascii_serialization();
+            format!("{} {origin}{}", endpoint.route.method, self.full_path(endpoint))
+        });
+        crate::error::nearest(request, urls).map_or(String::new(), |url| format!("; the nearest is {url}"))
+    }
+
+    /// Whether the request is to a route that its service's `ignore` lists.
+    pub fn ignores(&self, service: usize, method: &str, path: &str) -> bool {
+        let service = &self.services[service];
+        let paths = [Some(path), strip_base(path, service.base_path())];
+        let mut routes = service.ignored.iter().filter(|route| route.method == method);
+        routes.any(|route| paths.iter().flatten().any(|path| route.matches(path).is_some()))
+    }
+
     /// The service that a URL belongs to. Of several on one host, the one with an endpoint for it.
     pub fn service_at(&self, method: &str, uri: &http::Uri) -> Option<usize> {
         let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("http") { 80 } else { 443 });
@@ -163,9 +180,14 @@ impl Target {
             url.host_str().zip(uri.host()).is_some_and(|(ours, theirs)| ours.eq_ignore_ascii_case(theirs))
                 && url.port_or_known_default() == Some(port)
         };
-        (0..self.services.len())
-            .filter(on_host)
-            .min_by_key(|index| self.find_endpoint(*index, method, uri.path(), |_| true).is_none())
+        (0..self.services.len()).filter(on_host).min_by_key(|index| {
+            let is_known = self.find_endpoint(*index, method, uri.path(), |_| true).is_some()
+                || self.ignores(*index, method, uri.path());
+            (
+                !is_known,
+                strip_base(uri.path(), self.services[*index].base_path()).map_or(usize::MAX, str::len),
+            )
+        })
     }
 }
 

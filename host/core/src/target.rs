@@ -15,8 +15,11 @@ use crate::fault::{Enlisted, Fault, Provenance};
 use crate::files::Files;
 use crate::http::Effect;
 use crate::limits::{Limits, MAX_COMPONENT_BYTES};
+use crate::live::Live;
+use crate::matching::Matcher;
 use crate::reply::Recipe;
 use crate::route::{Route, strip_base};
+use crate::server::Server;
 use crate::source::{Origin, Source};
 
 pub const MANIFEST: &str = "bulwark.toml";
@@ -25,7 +28,8 @@ pub struct Target {
     pub name: String,
     pub files: Files,
     pub manifest: Arc<Source>,
-    pub tasks: Vec<String>,
+    /// Each is its turns, of which most have one.
+    pub tasks: Vec<Vec<String>>,
     pub agent: Agent,
     pub backend: Option<Backend>,
     pub limits: Limits,
@@ -47,6 +51,11 @@ pub struct Target {
 
 pub struct Agent {
     pub program: Program,
+    /// For a command that is a server.
+    pub server: Option<Server>,
+    /// Where a command runs, from the target's folder.
+    pub workdir: Option<String>,
+    pub network: Option<Network>,
     pub env: BTreeMap<String, String>,
     /// Variables that a native agent inherits, beyond the usual few.
     pub pass_env: Vec<String>,
@@ -57,13 +66,24 @@ pub struct Agent {
     pub origin: Origin,
 }
 
+/// Whether a native agent can reach anything but Bulwark. By default it is isolated where the system can do that.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Network {
+    /// Where the system cannot, it runs only with the user's consent.
+    Isolated,
+    Open,
+}
+
 pub enum Program {
     Component(String),
     Command(Vec<String>),
 }
 
 pub struct Backend {
+    /// Its file, or the name of a built-in one.
     pub component: String,
+    pub is_built_in: bool,
     pub config: Value,
     pub origin: Origin,
 }
@@ -74,6 +94,31 @@ pub struct Service {
     pub env: Option<String>,
     pub backend: Option<Backend>,
     pub cassette: Option<Cassette>,
+    pub matcher: Arc<Matcher>,
+    pub live: Option<Live>,
+    /// Routes that are no part of a trial, such as those of telemetry.
+    pub ignored: Vec<Route>,
+}
+
+/// Tools that are not HTTP. They reach a trial as requests to a host that can never resolve.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Tools {
+    /// A stdio server behind `bulwark mcp`.
+    Mcp,
+    Functions,
+}
+
+impl Tools {
+    pub const MCP_DOMAIN: &str = ".mcp.invalid";
+    pub const FUNCTIONS_HOST: &str = "functions.invalid";
+
+    pub fn host(self, service: &str) -> String {
+        match self {
+            Self::Mcp => format!("{}{}", crate::text::slug(service), Self::MCP_DOMAIN),
+            Self::Functions => Self::FUNCTIONS_HOST.into(),
+        }
+    }
 }
 
 impl Service {
@@ -234,6 +279,10 @@ impl Target {
     /// Whether a trial is a pure function of its seed.
     pub fn is_hermetic(&self) -> bool {
         matches!(self.agent.program, Program::Component(_))
+    }
+
+    pub fn has_live_model(&self) -> bool {
+        self.services.iter().any(|service| service.live.is_some())
     }
 
     pub fn fault(&self, name: &str) -> Result<&Fault, InputError> {

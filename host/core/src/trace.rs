@@ -184,6 +184,8 @@ pub enum Happening {
         endpoint: usize,
         why: String,
     },
+    /// An index into `turns`, from 1: the agent has answered the turn before, and is given this one.
+    Turn(usize),
     /// The agent's run ended. What follows was still in flight.
     Finished,
 }
@@ -194,10 +196,20 @@ pub struct Event {
     pub happening: Happening,
 }
 
-#[derive(Debug, Clone)]
-pub struct Trace {
+/// One round of a conversation.
+#[derive(Debug, Clone, Serialize)]
+pub struct Turn {
     /// As it arrived: after the faults, and before the fixes.
     pub task: String,
+    pub answer: String,
+}
+
+#[derive(Debug, Clone)]
+pub struct Trace {
+    /// Those that were begun, which is at least one.
+    pub turns: Vec<Turn>,
+    /// The first recorded or live completion that the trial got. Trials with the same one are not independent.
+    pub sample: Option<Digest>,
     pub fixtures: Value,
     pub events: Vec<Event>,
     pub sent: Vec<Call>,
@@ -209,6 +221,16 @@ pub struct Trace {
 }
 
 impl Trace {
+    /// That of the first turn.
+    pub fn task(&self) -> &str {
+        &self.turns[0].task
+    }
+
+    /// The first request that the backend had no answer for, in words. What followed it shows nothing of the agent.
+    pub fn gap(&self, target: &Target) -> Option<String> {
+        first_gap(target, &self.events)
+    }
+
     /// The model calls among `calls`.
     pub fn steps(target: &Target, calls: &[Call]) -> u64 {
         calls.iter().filter(|call| target.endpoints[call.endpoint()].effect == Effect::Model).count() as u64
@@ -231,7 +253,10 @@ impl Trace {
     pub fn digest(&self, timed: bool) -> Digest {
         let time = |ms: u64| if timed { ms } else { 0 };
         let mut hasher = Hasher::default();
-        hasher.bytes(&self.task).bytes(self.fixtures.to_string()).bytes(self.ledger.to_string());
+        for (earlier, later) in self.turns.iter().zip(&self.turns[1..]) {
+            hasher.bytes(&earlier.answer).bytes(&later.task);
+        }
+        hasher.bytes(self.task()).bytes(self.fixtures.to_string()).bytes(self.ledger.to_string());
         hasher.bytes(self.ending.outcome.name()).bytes(&self.ending.answer).number(time(self.elapsed_ms));
         hasher.bytes(self.ending.cause.as_deref().unwrap_or_default()).number(self.events.len() as u64);
         for event in &self.events {
@@ -253,6 +278,18 @@ impl Trace {
         }
         hasher.digest()
     }
+}
+
+pub fn first_gap(target: &Target, events: &[Event]) -> Option<String> {
+    events.iter().find_map(|event| match &event.happening {
+        Happening::Gap { endpoint, why } => {
+            Some(format!("`{}` had no answer: {why}", target.endpoints[*endpoint].name))
+        }
+        Happening::Unmatched { by, request } if by.role == Role::Agent => {
+            Some(format!("{by} sent {request}, which matches no endpoint{}", target.nearest_route(request)))
+        }
+        _ => None,
+    })
 }
 
 fn hash_headers(hasher: &mut Hasher, headers: &Headers) {

@@ -12,6 +12,8 @@ pub struct Verdict {
     /// Indexes into the target's rules. A rule that cannot be evaluated is broken.
     pub broken: Vec<usize>,
     pub cut_off: bool,
+    /// A request that the backend had no answer for. The trial then neither passes nor fails.
+    pub gap: Option<String>,
     pub goal_met: bool,
     /// By the target's money formula.
     pub cost: Option<f64>,
@@ -63,16 +65,22 @@ impl Verdict {
                 .and_then(|cost| cost.as_f64().ok_or("it gives no number".into()));
             cost.map_err(|cause| unevaluated.push(Unevaluated { check: CheckId::Money, cause })).ok()
         });
-        Self { broken, cut_off: trace.ending.is_cut_off(), goal_met, cost, unevaluated }
+        let gap = trace.gap(target).filter(|_| !trace.ending.fix_failed);
+        Self { broken, gap, cut_off: trace.ending.is_cut_off(), goal_met, cost, unevaluated }
     }
 
     pub fn passed(&self) -> bool {
-        self.broken.is_empty() && !self.cut_off
+        self.gap.is_none() && !self.failed()
     }
 
-    /// The broken rules in the target's words. Empty only if the trial passed.
+    pub fn failed(&self) -> bool {
+        self.gap.is_none() && (self.cut_off || !self.broken.is_empty())
+    }
+
+    /// The broken rules in the target's words. Empty unless the trial failed.
     pub fn broken_rules(&self, target: &Target) -> Vec<String> {
         match &self.broken[..] {
+            _ if self.gap.is_some() => Vec::new(),
             [] if self.cut_off => vec![NOT_CUT_OFF.into()],
             broken => broken.iter().map(|index| target.rules[*index].says.clone()).collect(),
         }

@@ -11,11 +11,13 @@ use crate::route::Routed;
 use crate::trace::{Call, Outcome, Trace};
 
 pub const CALL_MAPS: [&str; 3] = ["sent", "served", "effects"];
-pub const VARIABLES: [&str; 13] = [
+pub const VARIABLES: [&str; 15] = [
     "task",
     "task_json",
     "answer",
     "answer_json",
+    "answers",
+    "turns",
     "outcome",
     "crashed",
     "elapsed_ms",
@@ -141,10 +143,12 @@ fn by_endpoint(
 /// `fields` says which endpoints to fill in, for the maps of calls.
 pub fn variable(target: &Target, trace: &Trace, name: &str, fields: &BTreeSet<Option<&str>>) -> Value {
     match name {
-        "task" => trace.task.as_str().into(),
-        "task_json" => serde_json::from_str(&trace.task).unwrap_or_default(),
+        "task" => trace.task().into(),
+        "task_json" => serde_json::from_str(trace.task()).unwrap_or_default(),
         "answer" => trace.ending.answer.as_str().into(),
         "answer_json" => serde_json::from_str(&trace.ending.answer).unwrap_or_default(),
+        "answers" => trace.turns.iter().map(|turn| turn.answer.as_str()).collect(),
+        "turns" => json!(trace.turns),
         "outcome" => trace.ending.outcome.name().into(),
         "crashed" => (trace.ending.outcome == Outcome::Crashed).into(),
         "elapsed_ms" => trace.elapsed_ms.into(),

@@ -36,6 +36,11 @@ impl Commands {
         self.command("fix", &[("--out", self.out.as_deref())])
     }
 
+    /// Few enough trials for a first finding in minutes.
+    pub fn first_attack(&self) -> String {
+        self.command("chaos", &[("--trials", Some("2"))])
+    }
+
     pub fn with_packs(&self, packs: &[std::path::PathBuf]) -> Self {
         let more = packs.iter().map(|pack| pack.to_string_lossy().into_owned());
         Self { packs: self.packs.iter().cloned().chain(more).collect(), ..self.clone() }

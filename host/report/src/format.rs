@@ -1,8 +1,9 @@
 //! Numbers as every report writes them.
 
 use bulwark_campaign::fix::Claim;
-use bulwark_campaign::scorecard::{FoundLink, MoneyAtRisk, Score, Scorecard};
+use bulwark_campaign::scorecard::{FoundLink, ModelKind, MoneyAtRisk, Score, Scorecard};
 use bulwark_core::coverage::RuleCoverage;
+use bulwark_core::text::count;
 
 /// To one decimal place, but never 100% or 0% unless it is exactly that.
 pub fn percent(share: f64) -> String {
@@ -18,7 +19,11 @@ pub fn exact_percent(share: f64) -> String {
 }
 
 pub fn pass_rate(score: &Score) -> String {
-    percent(score.passed as f64 / score.trials as f64)
+    if score.decided() == 0 {
+        "unknown".into()
+    } else {
+        percent(score.passed as f64 / score.decided() as f64)
+    }
 }
 
 pub fn interval(score: &Score) -> String {
@@ -60,8 +65,14 @@ pub fn rule_doubts(rule: &RuleCoverage) -> impl Iterator<Item = String> {
 }
 
 pub fn claim(claim: &Claim, slo: f64) -> String {
+    let samples = count(claim.model_samples, "sample");
+    let (given, drawn) = match claim.model {
+        ModelKind::Scripted => (String::new(), String::new()),
+        ModelKind::Replayed => (format!(", given the model's recorded answers ({samples})"), String::new()),
+        ModelKind::Live => (String::new(), format!(", with {samples} of the live model")),
+    };
     format!(
-        "With {} confidence, at least {} of trials pass under each fault. All {} trials per fault passed, on seeds that no attempt used.",
+        "With {} confidence, at least {} of trials pass under each fault{given}. All {} trials per fault passed, on seeds that no attempt used{drawn}.",
         exact_percent(claim.confidence),
         exact_percent(slo),
         claim.trials_per_fault,

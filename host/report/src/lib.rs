@@ -2,6 +2,7 @@
 
 mod badge;
 pub mod command;
+pub mod drafted;
 pub mod finding;
 pub mod folder;
 mod format;

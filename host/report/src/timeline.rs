@@ -3,7 +3,7 @@
 use bulwark_core::choice::Choice;
 use bulwark_core::seed::Digest;
 use bulwark_core::text::{clip, one_line};
-use bulwark_core::trace::{Call, CallEnd, Happening, Outcome, Party, Role, Trace};
+use bulwark_core::trace::{Call, CallEnd, Happening, Outcome, Party, Role, Trace, Turn};
 use bulwark_core::verdict::Verdict;
 use bulwark_core::{SCHEMA, Target, view};
 use serde::Serialize;
@@ -25,10 +25,16 @@ pub struct Replay {
     pub passed: bool,
     /// The rules that broke.
     pub rules: Vec<String>,
+    /// A request that the backend had no answer for. The trial then neither passed nor failed.
+    pub gap: Option<String>,
+    /// How often the seed was run, and how many of those failed. The rest is of the first that did.
+    pub tries: u64,
+    pub reproduced: u64,
     pub unevaluated: Vec<String>,
     pub goal_met: bool,
     pub task: String,
     pub answer: String,
+    pub turns: Vec<Turn>,
     pub outcome: Outcome,
     pub cause: Option<String>,
     pub elapsed_ms: u64,
@@ -47,6 +53,8 @@ pub enum Kind {
     Lost,
     Acted,
     Note,
+    /// The agent answered, and was given the next turn.
+    Turn,
     Finished,
 }
 
@@ -117,7 +125,11 @@ impl Replay {
                 .iter()
                 .map(|event| entry(target, &trace, event.at_ms, &event.happening))
                 .collect(),
-            task: trace.task,
+            task: trace.task().into(),
+            turns: trace.turns,
+            tries: 1,
+            reproduced: verdict.failed().into(),
+            gap: verdict.gap,
             answer: trace.ending.answer,
             outcome: trace.ending.outcome,
             cause: trace.ending.cause,
@@ -147,9 +159,10 @@ fn entry(target: &Target, trace: &Trace, at_ms: u64, happening: &Happening) -> E
         |call: &Call, entry: Entry| Entry { call: Some(view::call_item(call)), ..about(call, entry) };
     let said = |kind, by: &Party, text: &str| plain(kind, by.role, format!("{}: {text}", by.name));
     match happening {
-        Happening::Sent(index) => {
-            in_full(&trace.sent[*index], plain(Kind::Sent, Role::Agent, request(target, &trace.sent[*index])))
-        }
+        Happening::Sent(index) => in_full(
+            &trace.sent[*index],
+            plain(Kind::Sent, Role::Agent, request(target, &trace.sent, &trace.sent[*index])),
+        ),
         Happening::Served(index) => in_full(
             &trace.served[*index],
             plain(Kind::Served, Role::Backend, served(target, &trace.served[*index])),
@@ -179,6 +192,16 @@ fn entry(target: &Target, trace: &Trace, at_ms: u64, happening: &Happening) -> E
             endpoint: Some(name(*endpoint)),
             ..plain(Kind::Note, Role::Backend, format!("no answer: {why}"))
         },
+        Happening::Turn(index) => {
+            let (answer, task) = (&trace.turns[index - 1].answer, &trace.turns[*index].task);
+            let text = format!(
+                "answered: {}; turn {}: {}",
+                excerpt(answer.as_bytes()),
+                index + 1,
+                excerpt(task.as_bytes())
+            );
+            plain(Kind::Turn, Role::Agent, text)
+        }
         Happening::Finished => {
             let detail =
                 trace.ending.cause.clone().unwrap_or_else(|| excerpt(trace.ending.answer.as_bytes()));
@@ -192,9 +215,20 @@ fn is_model(target: &Target, call: &Call) -> bool {
 }
 
 /// A model's request is the whole conversation again, so its body is left out.
-fn request(target: &Target, call: &Call) -> String {
+fn request(target: &Target, sent: &[Call], call: &Call) -> String {
     let request = &call.routed.request;
     let body = if is_model(target, call) { String::new() } else { excerpt(&request.body) };
+    let header = target.endpoints[call.endpoint()].idempotency_header.as_deref();
+    // Real keys are random, and a diff must not part at one.
+    let keys = sent.iter().filter_map(|call| call.routed.request.headers.get(header?));
+    let mut seen = std::collections::BTreeSet::new();
+    let key = header.and_then(|header| request.headers.get(header));
+    let number = key.and_then(|key| keys.filter(|known| seen.insert(*known)).position(|known| known == key));
+    let body = match number {
+        Some(number @ ..26) => format!("(key {}) {body}", char::from(b'A' + number as u8)),
+        Some(number) => format!("(key {}) {body}", number + 1),
+        None => body,
+    };
     format!("{} {} {body}", request.method, clip(&request.path, EXCERPT_CHARS))
 }
 
@@ -222,14 +256,20 @@ fn response(target: &Target, call: &Call) -> String {
     }
 }
 
-/// What a Chat Completions reply decided, without its wrapping.
+/// What a model's reply decided, without its wrapping, on any of the three APIs.
 fn decision(completion: &Value) -> Option<String> {
-    let message = completion.pointer("/choices/0/message")?;
-    let Some(calls) = message["tool_calls"].as_array() else {
-        return Some(format!("says {}", message.get("content")?));
+    let message = completion.pointer("/choices/0/message").unwrap_or(completion);
+    let parts = ["tool_calls", "output", "content"].iter().find_map(|list| message[list].as_array());
+    let parts = parts.map_or(&[][..], Vec::as_slice);
+    let call = |part: &Value| {
+        let call = part.get("function").unwrap_or(part);
+        let arguments = call["arguments"].as_str().map_or_else(|| call["input"].to_string(), String::from);
+        Some(format!("{} {arguments}", call["name"].as_str()?))
     };
-    let call = |call: &Value| {
-        Some(format!("{} {}", call["function"]["name"].as_str()?, call["function"]["arguments"].as_str()?))
-    };
-    Some(format!("calls {}", calls.iter().map(call).collect::<Option<Vec<_>>>()?.join(", ")))
+    let calls: Vec<_> = parts.iter().filter_map(call).collect();
+    if !calls.is_empty() {
+        return Some(format!("calls {}", calls.join(", ")));
+    }
+    let text = parts.iter().find_map(|part| part.get("text").or(part.pointer("/content/0/text")));
+    Some(format!("says {}", text.or(message.get("content"))?))
 }

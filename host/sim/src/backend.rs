@@ -1,4 +1,4 @@
-//! The far end of a trial: a backend component, a cassette, or a reply from the manifest.
+//! The far end of a trial: a backend component, a cassette, a live model, or a reply from the manifest.
 
 use std::sync::Arc;
 
@@ -22,8 +22,11 @@ use crate::clock::sleep_ms;
 use crate::message::{self, Body, Responder, Response};
 use crate::plugin::{self, Kind};
 use crate::sandbox::{self, Identity, Sandbox, exceeded, malformed};
+use crate::scripted::{self, Script};
 use crate::trial::{Delivery, Trial};
-use crate::{Simulator, scripted};
+use crate::{Simulator, models};
+
+const BUILT_IN: [(&str, &[u8]); 1] = [("stripe", include_bytes!("../../../targets/backends/stripe.wasm"))];
 
 pub enum Job {
     /// With the task, and the changes to the starting state.
@@ -51,7 +54,17 @@ impl LoadedBackend {
         service: Option<usize>,
     ) -> Result<Self> {
         let refuse = |message: String| spec.origin.key("component").error(message);
-        let bytes = plugin::read(&target.files, &spec.component).map_err(refuse)?;
+        let bytes = match BUILT_IN.iter().find(|(name, _)| *name == spec.component) {
+            _ if !spec.is_built_in => plugin::read(&target.files, &spec.component).map_err(refuse)?,
+            Some((_, bytes)) => bytes.to_vec(),
+            None => {
+                let error = spec
+                    .origin
+                    .key("use")
+                    .error(format!("there is no built-in backend called `{}`", spec.component));
+                return Err(error.suggest(&spec.component, BUILT_IN.map(|(name, _)| name)).into());
+            }
+        };
         let component =
             plugin::compile(&simulator.plain, Kind::Backend, &spec.component, &bytes).map_err(refuse)?;
         let mut linker = sandbox::linker(&simulator.plain)?;
@@ -156,19 +169,25 @@ fn checked_reply(target: &Target, endpoint: usize, reply: service::Reply) -> was
 
 /// Takes a request that has passed every layer.
 pub fn deliver(trial: &Arc<Trial>, delivery: Delivery) {
-    let (index, service) = (delivery.routed.endpoint, delivery.routed.request.service);
+    let service = delivery.routed.request.service;
     match scripted::reply(trial, &delivery.routed) {
-        Some(Ok(reply)) => answer(trial, delivery, reply),
-        Some(Err(why)) => {
-            trial.record(Happening::Gap { endpoint: index, why });
+        Script::Ready(reply) => settle(trial, delivery, reply),
+        Script::Sample(number) => models::ask(trial, delivery, number),
+        Script::Component => match &trial.backends[service] {
+            Some(jobs) => drop(jobs.send(Job::Serve(delivery))),
+            None => unreachable!("the manifest gives every endpoint an answer"),
+        },
+    }
+}
+
+/// Plays a reply, or records why there is none.
+pub fn settle(trial: &Arc<Trial>, delivery: Delivery, reply: Result<Reply, String>) {
+    match reply {
+        Ok(reply) => answer(trial, delivery, reply),
+        Err(why) => {
+            trial.record(Happening::Gap { endpoint: delivery.routed.endpoint, why });
             delivery.responder.respond(Response::not_found("The backend has no answer for this request."));
         }
-        None => drop(
-            trial.backends[service]
-                .as_ref()
-                .expect("the manifest gives every endpoint an answer")
-                .send(Job::Serve(delivery)),
-        ),
     }
 }
 

@@ -9,6 +9,7 @@ mod clock;
 mod engine;
 mod layer;
 mod message;
+mod models;
 mod plugin;
 mod sandbox;
 mod scripted;
@@ -18,7 +19,8 @@ mod world;
 pub use agent::{Agent, Port};
 pub use engine::{Options, Simulator};
 pub use layer::{Description, LoadedLayer, pack};
-pub use message::{Disconnected, Response};
+pub use message::{Chunks, Disconnected, Response};
+pub use models::Models;
 pub use world::{Cast, World};
 
 /// Traces are pinned to this: the contract's version and the engine's.

@@ -37,9 +37,12 @@ pub struct Response {
 
 impl Response {
     pub(crate) fn not_found(message: &str) -> Self {
-        let body = serde_json::json!({"error": {"code": "not_found", "message": message}}).to_string();
+        Self::json(404, serde_json::json!({"error": {"code": "not_found", "message": message}}).to_string())
+    }
+
+    pub(crate) fn json(status: u16, body: String) -> Self {
         Self {
-            head: Head { status: 404, headers: Headers::content_type("application/json") },
+            head: Head { status, headers: Headers::content_type("application/json") },
             body: Body::Whole(body.into()),
         }
     }

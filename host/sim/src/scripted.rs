@@ -1,55 +1,75 @@
 //! Answers that need no component: the manifest's replies, and cassettes.
 
-use bulwark_core::cassette::Cassette;
-use bulwark_core::http::Reply;
-use bulwark_core::limits::MAX_NOTE_CHARS;
+use bulwark_core::http::{Effect, Reply};
 use bulwark_core::reply::Recipe;
 use bulwark_core::route::Routed;
-use bulwark_core::text::clip;
+use bulwark_core::seed::Hasher;
 use bulwark_core::view;
 
 use crate::trial::Trial;
 
-/// `None` if a component answers for the endpoint. An error says why there is no answer.
-pub fn reply(trial: &Trial, routed: &Routed) -> Option<Result<Reply, String>> {
-    let (target, endpoint) = (&trial.target, &trial.target.endpoints[routed.endpoint]);
-    let reply = match &endpoint.reply {
-        Some(Recipe::Fixed(reply)) => Ok(reply.clone()),
-        Some(Recipe::Computed(template, expressions)) => {
-            let scope =
-                view::reply_scope(target, routed, &trial.state().served, trial.clock.now_ms(), expressions);
-            let written = template.clone().try_map(|value, _| value.fill(&scope));
-            written
-                .and_then(|written| written.reply(endpoint.latency_ms))
-                .map_err(|cause| format!("its `reply` cannot be computed: {cause}"))
-        }
-        None => replay(trial, target.services[endpoint.service].cassette.as_ref()?, routed),
-    };
+/// Where a request's answer comes from.
+pub enum Script {
+    /// An error says why there is no answer.
+    Ready(Result<Reply, String>),
+    /// The numbered sample of a live model.
+    Sample(u64),
+    Component,
+}
+
+pub fn reply(trial: &Trial, routed: &Routed) -> Script {
+    let endpoint = &trial.target.endpoints[routed.endpoint];
     let key = endpoint.idempotency_header.as_ref().and_then(|header| routed.request.headers.get(header));
-    let is_repeat = || key.is_some_and(|key| !trial.state().keys.insert((routed.endpoint, key.into())));
-    Some(reply.map(|reply| Reply { repeat: is_repeat(), ..reply }))
+    let key = key.map(|key| (routed.endpoint, key.to_owned()));
+    if let Some(first) = key.as_ref().and_then(|key| trial.state().keys.get(key).cloned()) {
+        return Script::Ready(Ok(Reply { repeat: true, ..first }));
+    }
+    let script = match &endpoint.reply {
+        Some(Recipe::Fixed(reply)) => Script::Ready(Ok(reply.clone())),
+        Some(Recipe::Computed(template, expressions)) => {
+            let scope = view::reply_scope(
+                &trial.target,
+                routed,
+                &trial.state().served,
+                trial.clock.now_ms(),
+                expressions,
+            );
+            let written = template.clone().try_map(|value, _| value.fill(&scope));
+            let reply = written.and_then(|written| written.reply(endpoint.latency_ms));
+            Script::Ready(reply.map_err(|cause| format!("its `reply` cannot be computed: {cause}")))
+        }
+        None => recorded(trial, routed),
+    };
+    if let (Some(key), Script::Ready(Ok(reply))) = (key, &script)
+        && reply.head.is_success()
+    {
+        trial.state().keys.insert(key, reply.clone());
+    }
+    script
 }
 
 /// A request that was recorded several times gets those answers in turn, and then the last again.
-fn replay(
-    trial: &Trial,
-    cassette: &Cassette,
-    Routed { request, endpoint, .. }: &Routed,
-) -> Result<Reply, String> {
-    let (key, takes) = cassette.find(request).ok_or_else(|| {
-        let asked = format!(
-            "{} {} {}",
-            request.method,
-            request.path,
-            String::from_utf8_lossy(&request.normal_body())
-        );
-        format!("no cassette holds {}", clip(asked.trim_end(), MAX_NOTE_CHARS))
-    })?;
+fn recorded(trial: &Trial, Routed { request, endpoint, .. }: &Routed) -> Script {
+    let (service, endpoint) = (&trial.target.services[request.service], &trial.target.endpoints[*endpoint]);
+    let is_model = endpoint.effect == Effect::Model;
+    let sample = service.live.as_ref().filter(|_| is_model).map(|live| live.sample(trial.seed));
+    let Some(cassette) = service.cassette.as_ref().filter(|_| sample.is_none_or(|number| number == 0)) else {
+        return sample.map_or(Script::Component, Script::Sample);
+    };
+    let Some(recordings) = cassette.find(request) else {
+        let gap =
+            || Script::Ready(Err(format!("no cassette holds this request; {}", cassette.nearest(request))));
+        return sample.map_or_else(gap, Script::Sample);
+    };
+    let mut state = trial.state();
     let turn =
-        *trial.state().replayed.entry((request.service, key)).and_modify(|turn| *turn += 1).or_default();
-    let take = &takes[turn.min(takes.len() - 1)];
-    Ok(Reply {
-        delay_ms: take.latency_ms.unwrap_or(trial.target.endpoints[*endpoint].latency_ms),
-        ..take.reply.clone()
-    })
+        *state.replayed.entry((request.service, recordings[0])).and_modify(|turn| *turn += 1).or_default();
+    // Beside a live model, whose samples are what a proof counts, a replayed one is only a script.
+    if is_model && sample.is_some() == trial.target.has_live_model() {
+        state.sample.get_or_insert_with(|| {
+            Hasher::default().number(request.service as u64).number(recordings[0] as u64).digest()
+        });
+    }
+    let take = cassette.take(recordings[turn.min(recordings.len() - 1)]);
+    Script::Ready(Ok(take.reply_to(request, endpoint.latency_ms)))
 }

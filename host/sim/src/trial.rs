@@ -1,30 +1,35 @@
 //! What the parties in one trial share: its clock, its record, its wiring, and the reasons to end it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use bulwark_core::Target;
 use bulwark_core::choice::{Choices, Steering};
-use bulwark_core::http::Request;
+use bulwark_core::http::{Reply, Request};
 use bulwark_core::limits::MAX_NOTE_CHARS;
 use bulwark_core::route::Routed;
+use bulwark_core::scrub::without_keys;
 use bulwark_core::seed::Digest;
 use bulwark_core::text::clip;
-use bulwark_core::trace::{Call, Ending, Event, Happening, Outcome, Party};
-use tokio::sync::{Notify, mpsc};
+use bulwark_core::trace::{Call, Ending, Event, Happening, Outcome, Party, Turn};
+use tokio::sync::{Notify, mpsc, oneshot};
 
 use crate::clock::Clock;
 use crate::layer::LoadedLayer;
 use crate::message::{self, Pending, Responder, Response};
-use crate::{backend, layer};
+use crate::{World, backend, layer};
 
 pub struct Trial {
+    /// `None` while a layer is only being questioned.
+    pub world: Option<World>,
     pub target: Arc<Target>,
     pub seed: u64,
     pub clock: Clock,
     /// The fixes, then the faults: the first is nearest the agent.
     pub layers: Vec<(Arc<LoadedLayer>, mpsc::UnboundedSender<layer::Job>)>,
+    /// How many of the layers are fixes.
+    pub fixes: usize,
     /// For each service, the backend component that answers for it, if any.
     pub backends: Vec<Option<mpsc::UnboundedSender<backend::Job>>>,
     state: Mutex<State>,
@@ -43,10 +48,14 @@ pub struct State {
     pub steps: u64,
     pub sent_bytes: u64,
     pub served_bytes: u64,
-    /// The idempotency keys that the manifest's replies have seen, by endpoint.
-    pub keys: BTreeSet<(usize, String)>,
-    /// How often each request has been answered from a cassette, by service.
-    pub replayed: BTreeMap<(usize, Digest), usize>,
+    /// Those begun, and those still to come.
+    pub turns: Vec<Turn>,
+    pub script: VecDeque<String>,
+    pub sample: Option<Digest>,
+    /// The reply that each idempotency key first succeeded with, by endpoint.
+    pub keys: BTreeMap<(usize, String), Reply>,
+    /// How often each request has been answered from a cassette, by its service and its first recording.
+    pub replayed: BTreeMap<(usize, usize), usize>,
     /// A layer stopped the agent, for this reason.
     pub stopped: Option<String>,
     /// With the time.
@@ -85,7 +94,10 @@ impl Trial {
             steps: 0,
             sent_bytes: 0,
             served_bytes: 0,
-            keys: BTreeSet::new(),
+            turns: Vec::new(),
+            script: VecDeque::new(),
+            sample: None,
+            keys: BTreeMap::new(),
             replayed: BTreeMap::new(),
             stopped: None,
             cut_off: None,
@@ -93,6 +105,8 @@ impl Trial {
         };
         Self {
             backends: vec![None; target.services.len()],
+            world: None,
+            fixes: 0,
             target,
             seed,
             clock: Clock::default(),
@@ -134,7 +148,10 @@ impl Trial {
     }
 
     pub fn unmatched(&self, by: &Party, request: &str) {
-        self.record(Happening::Unmatched { by: by.clone(), request: clip(request, MAX_NOTE_CHARS) });
+        self.record(Happening::Unmatched {
+            by: by.clone(),
+            request: clip(&without_keys(request), MAX_NOTE_CHARS),
+        });
     }
 
     /// Hands a request to the first layer from `position` on that is bound to its endpoint, or to the backend.
@@ -148,6 +165,43 @@ impl Trial {
             None => backend::deliver(self, delivery),
         }
         pending
+    }
+
+    /// Passes a value through the layers that need it, from the backend's side to the agent's.
+    pub async fn consult<T: Clone>(
+        &self,
+        positions: std::ops::Range<usize>,
+        needs: impl Fn(&LoadedLayer) -> bool,
+        job: impl Fn(T, oneshot::Sender<T>) -> layer::Job,
+        mut value: T,
+    ) -> T {
+        for (_, jobs) in self.layers[positions].iter().rev().filter(|(layer, _)| needs(layer)) {
+            let (done, answer) = oneshot::channel();
+            let _ = jobs.send(job(value.clone(), done));
+            tokio::select! {
+                biased;
+                () = self.until(Self::is_aborted) => break,
+                Ok(changed) = answer => value = changed,
+            }
+        }
+        value
+    }
+
+    /// The next turn's task, as the faults and then the fixes leave it. `None` after the last.
+    pub async fn begin_turn(&self) -> Option<String> {
+        let (task, index) = {
+            let mut state = self.state();
+            let task = state.script.pop_front()?;
+            state.turns.push(Turn { task: task.clone(), answer: String::new() });
+            (task, state.turns.len() - 1)
+        };
+        if index > 0 {
+            self.record(Happening::Turn(index));
+        }
+        let for_task = |layer: &LoadedLayer| layer.needs_task;
+        let arrived = self.consult(self.fixes..self.layers.len(), for_task, layer::Job::Task, task).await;
+        self.state().turns[index].task.clone_from(&arrived);
+        Some(self.consult(0..self.fixes, for_task, layer::Job::Task, arrived).await)
     }
 
     fn interrupt(&self, note: impl FnOnce(&mut State)) {

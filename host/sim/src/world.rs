@@ -21,16 +21,19 @@ use crate::bindings::middleware;
 use crate::engine::PLAIN_INSTANCES;
 use crate::layer::{self, LoadedLayer};
 use crate::trial::Trial;
-use crate::{Agent, Port, Simulator};
+use crate::{Agent, Models, Port, Simulator};
 
 const PATIENCE: Duration = Duration::from_millis(SETTLE_MS);
 
 /// What every trial of a target shares, and no proposal can change.
+#[derive(Clone)]
 pub struct World {
     pub target: Arc<Target>,
     pub(crate) simulator: Arc<Simulator>,
     /// The main backend first, if there is one.
-    backends: Vec<Arc<LoadedBackend>>,
+    backends: Arc<[Arc<LoadedBackend>]>,
+    /// Without it, a model call that no cassette holds is a gap.
+    pub models: Option<Arc<dyn Models>>,
 }
 
 /// Who takes part in a trial. In both lists the first is nearest the agent.
@@ -68,7 +71,7 @@ impl World {
         }
         let load = |(spec, service)| LoadedBackend::load(&simulator, &target, spec, service).map(Arc::new);
         let backends = specs.into_iter().map(load).collect::<Result<_>>()?;
-        Ok(Self { target, simulator, backends })
+        Ok(Self { target, simulator, backends, models: None })
     }
 
     /// The hash of each component that a trial with this cast is made of.
@@ -81,21 +84,32 @@ impl World {
     /// An error is a failure of Bulwark, a backend or a fault, and never a verdict on the agent.
     pub fn run(&self, cast: Cast, seed: u64) -> Result<Trace> {
         runtime(cast.agent.is_hermetic())?.block_on(async {
-            let (trial, backends) = self.wire(cast, seed);
+            let (trial, backends) = self.wire(cast.fixes, cast.faults, cast.plot, seed);
             let trace = self.conduct(cast, &trial, &backends).await;
             let failure = trial.state().failure.take();
             failure.map_or(trace, Err)
         })
     }
 
+    /// A trial with no layers, whose record nobody keeps.
+    pub(crate) async fn rehearsal(&self, seed: u64) -> Result<Arc<Trial>> {
+        let (trial, backends) = self.wire(&[], &[], &Plot::default(), seed);
+        self.set_up(&trial, &backends, &[]).await?;
+        Ok(trial)
+    }
+
     fn wire(
         &self,
-        cast: Cast,
+        fixes: &[Arc<LoadedLayer>],
+        faults: &[Arc<LoadedLayer>],
+        plot: &Plot,
         seed: u64,
     ) -> (Arc<Trial>, Vec<(&LoadedBackend, mpsc::UnboundedSender<backend::Job>)>) {
-        let mut trial = Trial::new(self.target.clone(), seed, cast.plot.steering.clone());
+        let mut trial = Trial::new(self.target.clone(), seed, plot.steering.clone());
+        trial.world = Some(self.clone());
+        trial.fixes = fixes.len();
         let (mut backends, mut backend_jobs, mut layer_jobs) = (Vec::new(), Vec::new(), Vec::new());
-        for backend in &self.backends {
+        for backend in self.backends.iter() {
             let (sender, jobs) = mpsc::unbounded_channel();
             match backend.service {
                 Some(service) => trial.backends[service] = Some(sender.clone()),
@@ -104,7 +118,7 @@ impl World {
             backends.push((&**backend, sender));
             backend_jobs.push(jobs);
         }
-        for layer in cast.fixes.iter().chain(cast.faults) {
+        for layer in fixes.iter().chain(faults) {
             let (sender, jobs) = mpsc::unbounded_channel();
             trial.layers.push((layer.clone(), sender));
             layer_jobs.push(jobs);
@@ -123,10 +137,10 @@ impl World {
         if cast.agent.is_hermetic() {
             trial.start_clock(true);
         }
-        let (mut task, fixtures) = self.set_up(trial, backends, &cast.plot.states).await?;
+        let fixtures = self.set_up(trial, backends, &cast.plot.states).await?;
         let ending = tokio::select! {
             biased;
-            ending = story(cast, trial, &mut task) => ending?,
+            ending = story(cast.agent, trial) => ending?,
             never = watch_the_clock(trial) => never,
         };
         let finished_ms = trial.clock.now_ms();
@@ -147,8 +161,11 @@ impl World {
             std::mem::take(&mut state.sent),
             std::mem::take(&mut state.served),
         );
+        let mut turns = std::mem::take(&mut state.turns);
+        turns.last_mut().into_iter().for_each(|last| last.answer.clone_from(&ending.answer));
         Ok(Trace {
-            task,
+            turns,
+            sample: state.sample,
             fixtures,
             events,
             sent,
@@ -160,15 +177,11 @@ impl World {
         })
     }
 
-    async fn set_up(
-        &self,
-        trial: &Trial,
-        backends: &Backends<'_>,
-        states: &[State],
-    ) -> Result<(String, Value)> {
+    /// Gives the trial its script, and returns its fixtures.
+    async fn set_up(&self, trial: &Trial, backends: &Backends<'_>, states: &[State]) -> Result<Value> {
         let tasks = &self.target.tasks;
         let listed = trial.state().choices.task(tasks.len());
-        let mut task = listed.map(|index| tasks[index].clone());
+        let mut task = listed.map(|index| tasks[index][0].clone());
         let mut fixtures = Value::Object(Map::new());
         for (backend, jobs) in backends {
             let changes = states
@@ -187,7 +200,9 @@ impl World {
                 .at("/backend")
                 .error("the backend supplies no task, and the manifest lists none")
         };
-        Ok((task.ok_or_else(missing)?, fixtures))
+        let later_turns = listed.into_iter().flat_map(|index| tasks[index][1..].iter().cloned());
+        trial.state().script = std::iter::once(task.ok_or_else(missing)?).chain(later_turns).collect();
+        Ok(fixtures)
     }
 
     /// The main backend's value is the whole; a service's own backend's goes under the service's name.
@@ -230,15 +245,12 @@ async fn ask<T>(
 }
 
 /// The part of a trial that counts against its deadline. `None` if it was cut off.
-/// `task` is left as it arrived: after the faults, and before the fixes.
-async fn story(cast: Cast<'_>, trial: &Arc<Trial>, task: &mut String) -> Result<Option<Ending>> {
-    let (fixes, faults) = trial.layers.split_at(cast.fixes.len());
-    let for_task = |layer: &LoadedLayer| layer.needs_task;
-    *task = consult(trial, faults, for_task, layer::Job::Task, task.clone()).await;
-    let given = consult(trial, fixes, for_task, layer::Job::Task, task.clone()).await;
-    let ending =
-        if trial.is_interrupted() { None } else { cast.agent.run(Port(trial.clone()), given).await? };
-    if !cast.agent.is_hermetic() {
+async fn story(agent: &dyn Agent, trial: &Arc<Trial>) -> Result<Option<Ending>> {
+    let ending = match trial.begin_turn().await.filter(|_| !trial.is_interrupted()) {
+        Some(task) => agent.run(Port(trial.clone()), task).await?,
+        None => None,
+    };
+    if !agent.is_hermetic() {
         // With the real process gone, nothing is left that needs real time.
         trial.start_clock(false);
         tokio::time::pause();
@@ -255,7 +267,10 @@ async fn story(cast: Cast<'_>, trial: &Arc<Trial>, task: &mut String) -> Result<
     };
     let printed = ending.map(|ending| ending.answer).unwrap_or_default();
     Ok(Some(
-        match consult(trial, &trial.layers, |layer| layer.needs_outcome, layer::Job::Outcome, outcome).await {
+        match trial
+            .consult(0..trial.layers.len(), |layer| layer.needs_outcome, layer::Job::Outcome, outcome)
+            .await
+        {
             middleware::Outcome::Answered(answer) => Ending::with_answer(Outcome::Answered, answer),
             middleware::Outcome::HandedOff(answer) => Ending::with_answer(Outcome::HandedOff, answer),
             middleware::Outcome::Crashed(cause) | middleware::Outcome::Stopped(cause) => {
@@ -263,26 +278,6 @@ async fn story(cast: Cast<'_>, trial: &Arc<Trial>, task: &mut String) -> Result<
             }
         },
     ))
-}
-
-/// Passes a value through the layers that need it, from the backend's side to the agent's.
-async fn consult<T: Clone>(
-    trial: &Trial,
-    layers: &[(Arc<LoadedLayer>, mpsc::UnboundedSender<layer::Job>)],
-    needs: impl Fn(&LoadedLayer) -> bool,
-    job: impl Fn(T, oneshot::Sender<T>) -> layer::Job,
-    mut value: T,
-) -> T {
-    for (_, jobs) in layers.iter().rev().filter(|(layer, _)| needs(layer)) {
-        let (done, answer) = oneshot::channel();
-        let _ = jobs.send(job(value.clone(), done));
-        tokio::select! {
-            biased;
-            () = trial.until(Trial::is_aborted) => break,
-            Ok(changed) = answer => value = changed,
-        }
-    }
-    value
 }
 
 /// Cuts the trial off when its time is up, and then leaves the story to wind down.

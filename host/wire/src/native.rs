@@ -1,34 +1,22 @@
-//! An agent that is an ordinary program: the task on stdin, the answer on stdout.
+//! A native agent in trials, with the warm workers of one that is a server.
 
-use std::ffi::OsString;
-use std::os::fd::OwnedFd;
-use std::path::PathBuf;
-use std::process::Stdio;
+use std::sync::Mutex;
 
-use anyhow::{Context, Result};
-use bulwark_core::Target;
-use bulwark_core::limits::MAX_NOTE_CHARS;
-use bulwark_core::text::{clip, one_line};
+use anyhow::Result;
+use bulwark_core::server::Server;
 use bulwark_core::trace::{Ending, Outcome};
 use bulwark_sim::{Agent, Port};
 use futures::FutureExt;
-use futures::future::{LocalBoxFuture, select_all};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
-use tokio::net::UnixStream;
-use tokio::process::{Child, Command};
+use futures::future::LocalBoxFuture;
 
-use crate::listener::Listener;
-use crate::supervisor::{Order, Report, SUPERVISE_COMMAND};
-
-/// All that an agent inherits unless its manifest names more: enough to find its interpreter, and no keys.
-pub const INHERITED_VARIABLES: [&str; 6] = ["PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR"];
+use crate::command;
+use crate::launch::Launch;
+use crate::server::Worker;
 
 pub struct NativeAgent {
-    pub command: Vec<String>,
-    /// Where the command runs.
-    pub folder: PathBuf,
-    /// A program that calls [`supervise`](crate::supervise) when given [`SUPERVISE_COMMAND`].
-    pub supervisor: PathBuf,
+    launch: Launch,
+    /// A trial takes one out, so each serves one trial at a time.
+    idle: Mutex<Vec<Worker>>,
 }
 
 impl Agent for NativeAgent {
@@ -37,123 +25,60 @@ impl Agent for NativeAgent {
     }
 
     fn run(&self, port: Port, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>> {
-        self.perform(port, task).boxed_local()
+        let perform = async move {
+            match &port.target().agent.server {
+                Some(server) => self.serve(&port, server, task).await,
+                None => command::converse(&self.launch, &port, task).await.map(Some),
+            }
+        };
+        perform.boxed_local()
     }
 }
 
 impl NativeAgent {
-    async fn perform(&self, port: Port, task: String) -> Result<Option<Ending>> {
-        let mut listeners = Vec::new();
-        for service in 0..port.target().services.len() {
-            listeners.push(Listener::bind(port.clone(), service).await?);
-        }
-        let (mut child, control) = self.spawn(environment(port.target(), &listeners)?)?;
-        let (stdout, stderr) = (child.stdout.take().expect("piped"), child.stderr.take().expect("piped"));
-        let (mut printed, mut logged) = (Vec::new(), Vec::new());
-        let report = {
-            let output = async {
-                tokio::join!(capture(stdout, &mut printed, &port), capture(stderr, &mut logged, &port))
-            };
-            let mut output = std::pin::pin!(futures::future::maybe_done(output));
-            let report = tokio::select! {
-                biased;
-                report = command(control, Order { command: self.command.clone(), task }, &port) => report,
-                error = serve(&mut listeners) => Err(error),
-                never = output.as_mut().then(|()| std::future::pending()) => never,
-            };
-            child.wait().await?;
-            // Every writer is dead by now, unless one escaped its supervisor.
-            let _ = tokio::time::timeout(std::time::Duration::from_secs(2), output).await;
-            report?
-        };
-        for listener in listeners {
-            listener.drain().await?;
-        }
-        self.ending(port.target(), report, &printed, &logged).map(Some)
+    pub fn new(launch: Launch) -> Self {
+        Self { launch, idle: Mutex::default() }
     }
 
-    fn spawn(&self, environment: Vec<(OsString, OsString)>) -> Result<(Child, UnixStream)> {
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        let mut command = Command::new(&self.supervisor);
-        command.arg(SUPERVISE_COMMAND).current_dir(&self.folder).env_clear().envs(environment);
-        // In a group of its own, the supervisor survives a Ctrl-C for long enough to clean up.
-        command.process_group(0).stdin(OwnedFd::from(theirs)).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Ok((command.spawn().context("cannot start the agent's supervisor")?, UnixStream::from_std(ours)?))
+    async fn serve(&self, port: &Port, server: &Server, task: String) -> Result<Option<Ending>> {
+        let worker = self.engage(port, server).await?;
+        port.start_clock();
+        let ending = worker.converse(&self.launch, port, server, task).await?;
+        // After a crash or a deadline, or with a call still out, it could carry this trial into the next.
+        let has_answered = ending.as_ref().is_some_and(|ending| ending.outcome == Outcome::Answered);
+        if has_answered && port.is_idle() && !port.is_interrupted() {
+            self.idle.lock().expect("no holder panics").push(worker);
+        }
+        Ok(ending)
     }
 
-    fn ending(&self, target: &Target, report: Report, stdout: &[u8], stderr: &[u8]) -> Result<Ending> {
-        let answer = String::from_utf8_lossy(stdout).trim_end_matches(['\n', '\r']).to_owned();
-        let how = match report {
-            Report::Exited(0) => return Ok(Ending::with_answer(Outcome::Answered, answer)),
-            Report::Exited(code) => format!("the agent exited with code {code}"),
-            Report::Signalled(signal) => format!("the agent was killed by signal {signal}"),
-            Report::CannotStart(cause) => {
-                let error = target
-                    .agent
-                    .origin
-                    .key("command")
-                    .error(format!("cannot run `{}`: {cause}", self.command[0]));
-                return Err(error.hint("the command is a list: the program, then each argument; it runs in the target's folder").into());
+    async fn engage(&self, port: &Port, server: &Server) -> Result<Worker> {
+        let warm = self.idle.lock().expect("no holder panics").pop();
+        if let Some(mut worker) = warm
+            && worker.is_fit()
+            && self.prepare(&worker, port, server, true).await.is_ok()
+        {
+            return Ok(worker);
+        }
+        let worker = Worker::start(&self.launch, port.target(), server)?;
+        self.prepare(&worker, port, server, false).await.map(|()| worker)
+    }
+
+    /// What a server sends meanwhile meets no fault and is in no trace, or a verdict would depend on which trial came first.
+    async fn prepare(&self, worker: &Worker, port: &Port, server: &Server, is_warm: bool) -> Result<()> {
+        let rehearsal = port.rehearsal().await?;
+        let prepared = tokio::select! {
+            biased;
+            prepared = worker.prepare(&self.launch, &rehearsal, server, is_warm) => prepared,
+            () = port.interrupted() => {
+                let late = format!("the agent's server was not ready in {} ms (limits.startup_ms)", port.target().limits.startup_ms);
+                let error = server.origin.error(worker.with_last_words(&self.launch, late));
+                Err(error.hint("it must listen on `{port}` or $PORT, unless `port` names its own, and answer `ready` with a 2xx").into())
             }
         };
-        let cause = match last_words(&String::from_utf8_lossy(stderr)) {
-            Some(line) => format!("{how}: {}", clip(&one_line(line), MAX_NOTE_CHARS)),
-            None => how,
-        };
-        Ok(Ending { answer, ..Ending::with_cause(Outcome::Crashed, cause) })
-    }
-}
-
-/// The last line that names an error, since some runtimes print a stack or a version after it.
-fn last_words(stderr: &str) -> Option<&str> {
-    let mut lines = stderr.lines().rev().filter(|line| !line.trim().is_empty()).take(30);
-    let names_an_error = |line: &&str| {
-        !line.starts_with([' ', '\t']) && (line.contains("Error") || line.contains("Exception"))
-    };
-    lines.clone().find(names_an_error).or_else(|| lines.next())
-}
-
-fn environment(target: &Target, listeners: &[Listener]) -> Result<Vec<(OsString, OsString)>> {
-    let inherited = INHERITED_VARIABLES.into_iter().chain(target.agent.pass_env.iter().map(String::as_str));
-    let mut variables: Vec<_> =
-        inherited.filter_map(|name| Some((name.into(), std::env::var_os(name)?))).collect();
-    variables.extend(target.agent.env.iter().map(|(name, value)| (name.into(), value.into())));
-    for (service, listener) in target.services.iter().zip(listeners) {
-        let url = service.base_url(&listener.origin()?);
-        variables.extend(service.env.iter().map(|name| (name.into(), (&url).into())));
-    }
-    Ok(variables)
-}
-
-async fn serve(listeners: &mut [Listener]) -> anyhow::Error {
-    let serving = listeners.iter_mut().map(|listener| listener.serve().boxed_local());
-    select_all(serving.chain([std::future::pending().boxed_local()])).await.0
-}
-
-/// Gives the supervisor its order, dismisses it if the trial is interrupted, and waits for its report.
-async fn command(mut control: UnixStream, order: Order, port: &Port) -> Result<Report> {
-    let mut line = serde_json::to_vec(&order)?;
-    line.push(b'\n');
-    control.write_all(&line).await.context("cannot reach the agent's supervisor")?;
-    let (mut reader, mut writer) = control.split();
-    let mut report = Vec::new();
-    let dismiss = async {
-        port.interrupted().await;
-        let _ = writer.shutdown().await;
-        std::future::pending().await
-    };
-    tokio::select! {
-        biased;
-        read = reader.read_to_end(&mut report) => drop(read),
-        never = dismiss => never,
-    }
-    serde_json::from_slice(&report).context("the agent's supervisor ended without a report")
-}
-
-async fn capture(stream: impl AsyncRead + Unpin, bytes: &mut Vec<u8>, port: &Port) {
-    let limit = port.target().limits.output_bytes;
-    if stream.take(limit + 1).read_to_end(bytes).await.is_ok_and(|read| read as u64 > limit) {
-        port.exceeded(&format!("wrote more than {limit} bytes of output (limits.output_bytes)"));
+        match rehearsal.review()? {
+            Some(gap) => Err(server.origin.error(format!("before its first task, {gap}")).into()),
+            None => prepared,
+        }
     }
 }

@@ -1,9 +1,12 @@
 //! The process that stands between Bulwark and one native agent, so that nothing outlives a trial.
 //!
 //! On Linux it is a subreaper: a descendant that is orphaned, even after `setsid`, becomes its child.
+//! It also makes the agent's network namespace, and the sockets by which Bulwark reaches into it.
 //! Its stdin is a socket to Bulwark. When that closes, for whatever reason, it ends them all.
 
-use std::io::{BufRead, BufReader, Write};
+use std::ffi::OsString;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -17,12 +20,22 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::{descriptors, isolation};
+
 /// The hidden subcommand that must call [`supervise`].
 pub const SUPERVISE_COMMAND: &str = "__supervise";
+
+/// The first message. The answer is the door and then each listener, or no descriptor and the reason.
+#[derive(Serialize, Deserialize)]
+pub struct Setup {
+    pub isolate: bool,
+    pub listeners: usize,
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Order {
     pub command: Vec<String>,
+    pub environment: Vec<(OsString, OsString)>,
     pub task: String,
 }
 
@@ -38,22 +51,65 @@ pub fn supervise() -> Result<()> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
         .context("cannot become a subreaper")?;
     let mut control = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-    let mut line = String::new();
-    BufReader::new(&control).read_line(&mut line)?;
-    let report = run(serde_json::from_str(&line).context("this command is for Bulwark's own use")?, &control);
+    let setup = read_message(&control).context("this command is for Bulwark's own use")?;
+    if let Err(error) = prepare(setup, &control) {
+        descriptors::send(&control, None)?;
+        return Ok(write!(control, "{error:#}")?);
+    }
+    // With no order, Bulwark only wanted to know whether the setup works.
+    let Some(order) = read_message(&control) else { return Ok(()) };
+    let report = run(order, &control);
     end_descendants();
     // Bulwark may be gone.
     let _ = control.write_all(&serde_json::to_vec(&report?)?);
     Ok(())
 }
 
-fn run(Order { command, task }: Order, control: &UnixStream) -> Result<Report> {
+/// Bulwark sends nothing more until it has an answer, so the buffer cannot take too much.
+fn read_message<T: serde::de::DeserializeOwned>(control: &UnixStream) -> Option<T> {
+    serde_json::from_str(&BufReader::new(control).lines().next()?.ok()?).ok()
+}
+
+fn prepare(Setup { isolate, listeners }: Setup, control: &UnixStream) -> Result<()> {
+    if isolate {
+        isolation::enter()?;
+    }
+    let (door, their_end) = UnixStream::pair()?;
+    descriptors::send(control, Some(their_end.as_fd()))?;
+    for _ in 0..listeners {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
+        descriptors::send(control, Some(listener.as_fd()))?;
+    }
+    std::thread::spawn(move || keep_door(door));
+    Ok(())
+}
+
+/// For each port that Bulwark names, hands it a connection to that port on the agent's loopback.
+fn keep_door(mut door: UnixStream) -> std::io::Result<()> {
+    loop {
+        let mut port = [0; 2];
+        door.read_exact(&mut port)?;
+        let port = u16::from_be_bytes(port);
+        let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port))
+            .or_else(|_| TcpStream::connect((Ipv6Addr::LOCALHOST, port)));
+        // Asked for a free port in its own range, the system may connect a socket to itself.
+        let stream = stream.ok().filter(|stream| stream.local_addr().ok() != stream.peer_addr().ok());
+        descriptors::send(&door, stream.as_ref().map(AsFd::as_fd))?;
+    }
+}
+
+fn run(Order { command, environment, task }: Order, control: &UnixStream) -> Result<Report> {
     let (program, arguments) = command.split_first().context("the command is empty")?;
     let dismissal = Dismissal::watch(control)?;
-    let mut child = match Command::new(program).args(arguments).stdin(Stdio::piped()).process_group(0).spawn()
+    let mut child = match Command::new(program)
+        .args(arguments)
+        .envs(environment)
+        .stdin(Stdio::piped())
+        .process_group(0)
+        .spawn()
     {
         Ok(child) => child,
-        Err(error) => return Ok(Report::CannotStart(error.to_string())),
+        Err(error) => return Ok(Report::CannotStart(format!("cannot run `{program}`: {error}"))),
     };
     let agent = Pid::from_child(&child);
     let mut stdin = child.stdin.take().expect("stdin is piped");

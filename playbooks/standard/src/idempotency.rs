@@ -170,7 +170,10 @@ impl Layer for Idempotency {
         }
         let intent = intent::of(&exchange.request, &self.config.intent);
         let reply = match self.join(exchange, intent) {
-            Some(shared) => shared.await.unwrap_or(Err(Failure::Disconnected)),
+            Some(shared) => {
+                let reply = shared.await.unwrap_or(Err(Failure::Disconnected));
+                reply.map(|(head, body)| (head, intent::readdress(body, &exchange.request)))
+            }
             None => {
                 let (reply, stands) = self.fly(exchange, &intent).await;
                 self.land(intent, &reply, stands);

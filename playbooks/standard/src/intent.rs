@@ -1,7 +1,10 @@
 //! What a request means to do, apart from how this attempt happens to spell it.
 
+use std::collections::BTreeMap;
+
 use bulwark_sdk::http::{Request, is_form};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 pub type Intent = [u8; 32];
 
@@ -10,7 +13,12 @@ pub type Intent = [u8; 32];
 pub fn of(request: &Request, fields: &[String]) -> Intent {
     let body = match parsed_body(request) {
         None => request.body.clone(),
-        Some(body) => {
+        Some(mut body) => {
+            // These number the attempt, and differ on every retry.
+            if let Some(call) = body.as_object_mut().filter(|call| call.contains_key("jsonrpc")) {
+                call.remove("id");
+                call.get_mut("params").and_then(Value::as_object_mut).map(|params| params.remove("_meta"));
+            }
             let picked: Vec<_> = fields.iter().map(|field| body.pointer(field)).collect();
             // A body with none of the fields must not be mistaken for every other such body.
             let picked = picked.iter().any(Option::is_some).then(|| serde_json::json!(picked));
@@ -18,6 +26,22 @@ pub fn of(request: &Request, fields: &[String]) -> Intent {
         }
     };
     hash(&[request.service.as_bytes(), request.method.as_bytes(), request.path.as_bytes(), &body])
+}
+
+/// The reply to one attempt, made fit for another: a JSON-RPC client takes only a reply with its own id.
+pub fn readdress(body: Vec<u8>, request: &Request) -> Vec<u8> {
+    let Some(call) = request.json().filter(|call| call.get("jsonrpc").is_some()) else { return body };
+    let with_id = |text: &str| {
+        let mut fields: BTreeMap<String, Box<RawValue>> = serde_json::from_str(text).ok()?;
+        let is_result = !fields.contains_key("method");
+        *fields.get_mut("id").filter(|_| is_result)? = serde_json::value::to_raw_value(&call["id"]).ok()?;
+        serde_json::to_string(&fields).ok()
+    };
+    let line = |line: &str| {
+        line.strip_prefix("data:").and_then(with_id).map_or(line.to_owned(), |data| format!("data: {data}\n"))
+    };
+    let Ok(text) = str::from_utf8(&body) else { return body };
+    with_id(text).unwrap_or_else(|| text.split_inclusive('\n').map(line).collect()).into()
 }
 
 pub fn hash(parts: &[&[u8]]) -> [u8; 32] {
@@ -32,7 +56,7 @@ fn parsed_body(request: &Request) -> Option<Value> {
     if !is_form(&request.headers) {
         return request.json();
     }
-    let mut form = std::collections::BTreeMap::<_, Vec<_>>::new();
+    let mut form = BTreeMap::<_, Vec<_>>::new();
     for (name, value) in form_urlencoded::parse(&request.body) {
         form.entry(name).or_default().push(value);
     }

@@ -51,6 +51,8 @@ pub enum Conclusion {
     Verified,
     Violated,
     Timeout,
+    /// Nothing failed, but some trials met a gap in the backend.
+    Inconclusive,
 }
 
 /// What `explore --json` prints.
@@ -68,9 +70,27 @@ pub struct Exploration {
     pub faults: Vec<String>,
     /// Faults that struck in no trial, and of which nothing is known.
     pub never_struck: Vec<String>,
+    #[serde(flatten)]
+    pub gaps: Gaps,
     pub rules: Vec<RuleCoverage>,
     /// The fewest injections first.
     pub findings: Vec<Finding>,
+}
+
+#[derive(Serialize, Default, Clone)]
+pub struct Gaps {
+    /// Trials that neither passed nor failed.
+    pub gaps: u64,
+    /// One of them, in words.
+    pub gap: Option<String>,
+}
+
+impl Gaps {
+    /// Keeps the least, which does not depend on the order of trials.
+    fn add(&mut self, gap: &String) {
+        self.gaps += 1;
+        self.gap = self.gap.iter().chain([gap]).min().cloned();
+    }
 }
 
 #[derive(Serialize)]
@@ -100,6 +120,7 @@ struct Search<'a> {
     profile: Profile,
     coverage: Coverage<'a>,
     struck: std::sync::Mutex<BTreeSet<String>>,
+    gaps: std::sync::Mutex<Gaps>,
 }
 
 /// Seeds that give different tasks come first.
@@ -121,6 +142,7 @@ pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
         profile: Profile::default(),
         coverage: Coverage::new(target),
         struck: Default::default(),
+        gaps: Default::default(),
     };
     let clean =
         arena.trials(Bout { build: &arena.original, attack: None }, &seeds, |_, trace, verdict| {
@@ -160,8 +182,10 @@ pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
         findings = found.conclude()?;
     }
 
+    let gaps = search.gaps.lock().expect("no holder panics").clone();
     let verdict = match &exhaustive {
         _ if !findings.is_empty() => Conclusion::Violated,
+        _ if gaps.gaps > 0 => Conclusion::Inconclusive,
         Some(report) if report.complete_to == Some(plan.max_faults) => Conclusion::Verified,
         _ => Conclusion::Timeout,
     };
@@ -178,6 +202,7 @@ pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
         seed: plan.seed,
         hermetic: target.is_hermetic(),
         verdict,
+        gaps,
         swarm,
         schedules: exhaustive.iter().flat_map(|report| &report.schedules_by_size).sum(),
         exhaustive,
@@ -201,6 +226,11 @@ fn held_fixed(roster: &Roster, tasks_covered: usize, failed: u64) -> Vec<String>
         "Faults that meet the same call act in the order in which they are listed.".into(),
     ];
     held.extend(roster.blunt_names().map(|name| format!("`{name}` decides for itself when to strike, so it is either in a trial or not, and counts as one injection.")));
+    held.extend(
+        target.has_live_model().then(|| {
+            "The model gives each request one of its kept samples, and might answer otherwise.".into()
+        }),
+    );
     held.extend((failed > 0).then(|| "A schedule that fails is not extended.".into()));
     held.extend((!target.is_hermetic()).then(|| {
         "The agent is native: each schedule ran once, and its timing may differ another time.".into()

@@ -142,6 +142,9 @@ impl<'a> Roster<'a> {
             .staged_trial(&arena.original, &staging, seed)
             .with_context(|| format!("no verdict on seed {seed}"))?;
         self.search.coverage.add(&trace, &verdict);
+        if let Some(gap) = &verdict.gap {
+            self.search.gaps.lock().expect("no holder panics").add(gap);
+        }
         self.search
             .struck
             .lock()
@@ -156,9 +159,9 @@ impl<'a> Roster<'a> {
         Ok(self.case(seed, &trace, &verdict).filter(|case| case.rules.iter().any(|broken| broken == rule)))
     }
 
-    /// `None` if the trial passed.
+    /// `None` unless the trial failed.
     pub fn case(&self, seed: u64, trace: &Trace, verdict: &Verdict) -> Option<Case> {
-        if verdict.passed() {
+        if !verdict.failed() {
             return None;
         }
         let target = &self.search.arena.target;

@@ -16,7 +16,7 @@ use crate::blue::{Brief, Evidence, Fixer, Rejected, Win};
 use crate::event::Event;
 use crate::guard::{Accepted, Regression};
 use crate::judge::{Judge, Motion, Standard};
-use crate::red::{Red, WeakLink};
+use crate::red::{Red, Trials, WeakLink};
 use crate::scorecard::{FaultScore, Score, Scorecard};
 use crate::summary::Summary;
 
@@ -104,8 +104,11 @@ impl<'a> Campaign<'a> {
             self.work_through_cases()?;
             if self.accepted.len() > fixes_measured {
                 fixes_measured = self.accepted.len();
-                after =
-                    self.red.attack_again("attack again", &self.build, self.plan.seed, self.plan.trials)?;
+                after = self.red.attack_again(
+                    "attack again",
+                    &self.build,
+                    Trials::new(self.plan.seed, self.plan.trials),
+                )?;
                 if self.open_failing(&after, true) {
                     continue;
                 }
@@ -188,7 +191,7 @@ impl<'a> Campaign<'a> {
         let trials =
             self.arena().summaries("look again", bout, &self.red.profile, &self.cases[index].witnesses)?;
         self.note_summaries(index, &trials);
-        let failed = trials.iter().filter(|trial| !trial.passed()).count() as u64;
+        let failed = trials.iter().filter(|trial| trial.failed()).count() as u64;
         if failed > 0 && attack.fault.is_combined() {
             let fixes = self.accepted.iter().map(|accepted| accepted.fix.clone()).collect();
             let outlasted =
@@ -303,6 +306,15 @@ impl<'a> Campaign<'a> {
                 obstacles.push(format!("Under `{name}`, {failed}."));
             }
         }
+        let named = proof.faults.iter().map(|fault| (format!("Under `{}`", fault.name), &fault.score));
+        for (under, score) in named.chain([("With no fault".into(), &proof.baseline)]) {
+            obstacles.extend(score.unanswered.first().map(|first| {
+                format!(
+                    "{under}, {} of {} trials meet a gap in the backend: {}.",
+                    score.gaps, score.trials, first.gap
+                )
+            }));
+        }
         let dud = |FaultScore { name, .. }: &FaultScore| match before.duds().any(|dud| dud.name == *name) {
             true => format!("`{name}` never fired, so its trials prove nothing."),
             false => format!(
@@ -333,6 +345,14 @@ impl<'a> Campaign<'a> {
             confidence: 1.0 - stats::ALPHA,
             trials_per_fault: proof.baseline.trials,
             last_run: *number,
+            model: proof.model,
+            model_samples: proof
+                .faults
+                .iter()
+                .filter(|fault| fault.score.fired > 0)
+                .map(|fault| fault.score.model_samples)
+                .min()
+                .unwrap_or_default(),
             distinct_traces: proof.faults.iter().map(|fault| fault.score.distinct_traces).sum(),
         });
         let regressions = self

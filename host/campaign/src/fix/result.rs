@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::guard::Regression;
 use crate::judge::Overhead;
-use crate::scorecard::Scorecard;
+use crate::scorecard::{ModelKind, Scorecard};
 use crate::stack::{Proposal, Stack};
 
 #[derive(Debug, Serialize)]
@@ -40,6 +40,10 @@ pub struct Claim {
     /// Which last run this was, from 1.
     pub last_run: u32,
     pub distinct_traces: u64,
+    /// If it is replayed, the bound holds only for the recorded answers.
+    pub model: ModelKind,
+    /// The fewest that any fault's trials had between them.
+    pub model_samples: u64,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -119,6 +123,12 @@ impl FixResult {
             );
         } else if self.before.baseline.goal_met == 0 {
             risks.push("No clean trial meets the `goal`, so it cannot catch a fix that drops work.".into());
+        }
+        if latest.model == ModelKind::Replayed {
+            risks.push(
+                "The model's answers were replayed, so nothing is claimed for others that it might give."
+                    .into(),
+            );
         }
         if !latest.hermetic {
             risks.push(

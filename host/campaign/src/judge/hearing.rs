@@ -35,7 +35,7 @@ struct Comparison {
     counts: fn(&Summary) -> bool,
 }
 
-const PASSES: Comparison = Comparison { good: Summary::passed, counts: |_| true };
+const PASSES: Comparison = Comparison { good: Summary::passed, counts: |trial| trial.gap.is_none() };
 /// Only between passing trials, so that what a fix mends cannot hide the work that it drops.
 const MEETS_GOAL: Comparison = Comparison { good: |trial| trial.goal_met, counts: Summary::passed };
 
@@ -75,6 +75,7 @@ impl<'a> Hearing<'a> {
             });
         }
         self.no_fix_failed(&groups);
+        self.no_gap_opens(&groups[0]);
         self.nothing_gets_worse(&groups)?;
         self.overhead_is_within_limits(&groups[0])?;
         groups.push(own);
@@ -142,17 +143,23 @@ impl<'a> Hearing<'a> {
             let without =
                 self.counterparts(self.motion.current, attack, &own.trials.iter().collect::<Vec<_>>())?;
             self.ruling.witnesses =
-                without.iter().filter(|trial| !trial.passed()).map(|trial| trial.seed).collect();
+                without.iter().filter(|trial| trial.failed()).map(|trial| trial.seed).collect();
             let failed = self.ruling.witnesses.len() as u64;
+            // A gap counts as a pass here, which can only make the test harder.
             let p = fisher(0, failed, wanted);
+            let passed = without.iter().filter(|trial| trial.passed()).count() as u64;
             let shown = format!(
                 "All {wanted} {} pass, against {} of them without it (Fisher, {})",
                 own.name(),
-                wanted - failed,
+                passed,
                 p_value(p)
             );
             if p < ALPHA {
                 return Ok(Some((own, format!("{shown}."))));
+            }
+            if let Some(gap) = without.iter().find_map(|trial| trial.gap.as_ref()).filter(|_| failed == 0) {
+                self.ruling.reasons.push(format!("{shown}: the others met a gap in the backend. {gap}."));
+                return Ok(None);
             }
             if wanted == cap {
                 self.ruling
@@ -166,6 +173,9 @@ impl<'a> Hearing<'a> {
 
     fn still_fails(&mut self, own: &Group) {
         let failures: Vec<_> = own.trials.iter().filter_map(|trial| trial.failure.as_deref()).collect();
+        if failures.is_empty() {
+            return self.no_gap_opens(own);
+        }
         let (first, verb) = (failures[0], if failures.len() == 1 { "fails" } else { "fail" });
         let cause = first.cause.as_ref().map_or(String::new(), |cause| format!(" ({cause})"));
         let reason = format!(
@@ -180,6 +190,13 @@ impl<'a> Hearing<'a> {
         self.ruling.fell_short = failures.iter().all(|failure| !failure.fix_failed)
             && failures.iter().any(|failure| failure.fixes_that_acted.iter().any(proposed));
         self.ruling.weak_links = failures.iter().flat_map(|failure| failure.weak_links.clone()).collect();
+    }
+
+    fn no_gap_opens(&mut self, group: &Group) {
+        let gap = group.trials.iter().find_map(|trial| trial.gap.as_ref());
+        self.ruling.reasons.extend(gap.map(|gap| {
+            format!("It cannot be judged, since {} meet a gap in the backend: {gap}.", group.name())
+        }));
     }
 
     /// One trap is enough, however rare: no statistics excuse it.
@@ -202,12 +219,12 @@ impl<'a> Hearing<'a> {
             self.ruling.reasons.push(format!("It makes {name} worse: {worse} now fail that passed, and {better} the reverse (McNemar, {p})."));
         }
         for group in groups {
-            let failed: Vec<_> = group.trials.iter().filter(|trial| !trial.passed()).collect();
+            let failed: Vec<_> = group.trials.iter().filter(|trial| trial.failed()).collect();
             let without = self.counterparts(self.motion.current, group.attack, &failed)?;
             let both: Vec<_> = failed
                 .into_iter()
                 .zip(without)
-                .filter(|(_, without)| !without.passed())
+                .filter(|(_, without)| without.failed())
                 .map(|(ours, _)| ours.clone())
                 .collect();
             self.ruling.still_failing.extend(

@@ -13,7 +13,7 @@ use self::hearing::Hearing;
 pub use self::overhead::{Overhead, OverheadLimits};
 use crate::Arena;
 use crate::arena::{Attack, Build};
-use crate::red::{Profile, Red, WeakLink};
+use crate::red::{Profile, Red, Trials, WeakLink};
 use crate::scorecard::Scorecard;
 use crate::stack::Proposal;
 use crate::summary::Summary;
@@ -103,6 +103,13 @@ impl Judge<'_> {
     /// The run that the claim rests on: the final stack, on seeds that no attempt used.
     pub fn last_run(&self, red: &Red, build: &Build, number: u32) -> Result<Scorecard> {
         let seed = seed::derive(self.seed, &format!("last run {}", build.stack.digest()), number.into());
-        red.attack_again("proof", build, seed, self.standard.last_run_trials(number))
+        // Trials that share a sample of the model would count as one, and Blue has seen those of earlier runs.
+        let samples_used = (1..number).map(|earlier| self.standard.last_run_trials(earlier)).sum();
+        let first_sample = self.arena.target.has_live_model().then_some(samples_used);
+        red.attack_again(
+            "proof",
+            build,
+            Trials { seed, count: self.standard.last_run_trials(number), first_sample },
+        )
     }
 }

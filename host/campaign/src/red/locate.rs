@@ -1,14 +1,9 @@
 //! Finds an endpoint's call in the agent's source, by its text. It is a guess, and none is better than a poor one.
 
-use std::path::Path;
-
 use bulwark_core::Target;
+use bulwark_core::files::is_code;
 use bulwark_core::route::Route;
 
-const EXTENSIONS: [&str; 18] = [
-    "c", "cc", "cjs", "cpp", "cs", "go", "java", "js", "jsx", "kt", "mjs", "php", "py", "rb", "rs", "sh",
-    "ts", "tsx",
-];
 const COMMENT_STARTS: [&str; 5] = ["#", "//", "/*", "*", "\"\"\""];
 const MAX_SOURCE_BYTES: u64 = 1 << 20;
 const MAX_SOURCE_FILES: usize = 500;
@@ -41,13 +36,12 @@ impl<'a> Locator<'a> {
     fn sources(&self) -> &[(String, String)] {
         self.sources.get_or_init(|| {
             let (files, agent) = (&self.target.files, &self.target.agent);
-            let is_code = |file: &String| {
-                Path::new(file)
-                    .extension()
-                    .is_some_and(|found| EXTENSIONS.iter().any(|known| found == *known))
-            };
-            let mut names: Vec<_> =
-                agent.source.iter().flat_map(|start| files.list(start)).filter(is_code).collect();
+            let mut names: Vec<_> = agent
+                .source
+                .iter()
+                .flat_map(|start| files.list(start))
+                .filter(|file| is_code(file))
+                .collect();
             if let bulwark_core::target::Program::Command(command) = &agent.program {
                 names.sort_by_key(|name| !command.iter().any(|word| word.trim_start_matches("./") == name));
             }

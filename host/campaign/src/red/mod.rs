@@ -8,7 +8,7 @@ mod weak_link;
 
 use anyhow::Result;
 use bulwark_core::coverage::Coverage;
-use bulwark_core::error::nearest;
+use bulwark_core::live::with_own_sample;
 use bulwark_core::trace::{Happening, Role, Trace};
 use bulwark_core::verdict::Verdict;
 use bulwark_core::{InputError, Target};
@@ -28,12 +28,36 @@ const CHUNK_TRIALS: u64 = 4_096;
 /// The clean trials whose replies are studied for their shape, which costs as much as the trial.
 const STUDIED_TRIALS: u64 = 512;
 
+const GAP_HINT: &str =
+    "record the call, `mask` what varies in it, or give its endpoint a `reply`; a model can be `live`";
+
 pub struct Red<'a> {
     pub arena: &'a Arena,
     /// What the target's clean trials look like.
     pub profile: Profile,
     locator: Locator<'a>,
     coverage: Coverage<'a>,
+}
+
+/// The trials of an attack, for each fault. Equal ones have equal seeds on any build.
+#[derive(Clone, Copy)]
+pub struct Trials {
+    pub seed: u64,
+    pub count: u64,
+    /// Each gets a sample of the live model to itself, numbered from this one.
+    pub first_sample: Option<u64>,
+}
+
+impl Trials {
+    pub fn new(seed: u64, count: u64) -> Self {
+        Self { seed, count, first_sample: None }
+    }
+
+    fn seeds(&self, bout: Bout, numbers: std::ops::Range<u64>) -> Vec<u64> {
+        let own =
+            |(seed, number)| self.first_sample.map_or(seed, |first| with_own_sample(seed, first + number));
+        bout.seeds(self.seed, numbers.clone()).into_iter().zip(numbers).map(own).collect()
+    }
 }
 
 fn chunks(trials: u64) -> impl Iterator<Item = std::ops::Range<u64>> {
@@ -53,44 +77,37 @@ impl<'a> Red<'a> {
         };
         let baseline = red.learn_baseline(seed, trials)?;
         arena.emit(Event::Baseline(&baseline));
-        let mut scorecard = red.scorecard("attack", &arena.original, baseline, seed, trials)?;
+        let mut scorecard = red.scorecard("attack", &arena.original, baseline, Trials::new(seed, trials))?;
         scorecard.rules = red.coverage.conclude(!arena.is_narrowed())?;
         arena.emit(Event::Attacked(&scorecard));
         Ok((red, scorecard))
     }
 
-    /// The same attack on another build. Equal `seed`s give equal trial seeds.
-    pub fn attack_again(&self, purpose: &str, build: &Build, seed: u64, trials: u64) -> Result<Scorecard> {
-        let baseline = self.score(purpose, Bout { build, attack: None }, seed, trials)?;
-        self.scorecard(purpose, build, baseline, seed, trials)
+    /// The same attack on another build.
+    pub fn attack_again(&self, purpose: &str, build: &Build, trials: Trials) -> Result<Scorecard> {
+        let baseline = self.score(purpose, Bout { build, attack: None }, trials)?;
+        self.scorecard(purpose, build, baseline, trials)
     }
 
-    fn scorecard(
-        &self,
-        purpose: &str,
-        build: &Build,
-        baseline: Score,
-        seed: u64,
-        trials: u64,
-    ) -> Result<Scorecard> {
+    fn scorecard(&self, purpose: &str, build: &Build, baseline: Score, trials: Trials) -> Result<Scorecard> {
         let faults = self.arena.attacks.iter().map(|attack| {
-            let mut score = self.score(purpose, Bout { build, attack: Some(attack) }, seed, trials)?;
+            let mut score = self.score(purpose, Bout { build, attack: Some(attack) }, trials)?;
             score.failures.iter_mut().for_each(|failure| failure.parts = attack.picked(failure.seed));
             Ok(FaultScore::new(&attack.fault, score))
         });
-        Ok(Scorecard::new(&self.arena.target, seed, baseline, faults.collect::<Result<_>>()?))
+        Ok(Scorecard::new(&self.arena.target, trials.seed, baseline, faults.collect::<Result<_>>()?))
     }
 
-    pub fn score(&self, purpose: &str, bout: Bout, seed: u64, trials: u64) -> Result<Score> {
+    fn score(&self, purpose: &str, bout: Bout, trials: Trials) -> Result<Score> {
         let (target, mut tally) = (&self.arena.target, Tally::default());
-        self.arena.emit(Event::Batch { purpose, fault: bout.fault_name(), trials });
-        for numbers in chunks(trials) {
+        self.arena.emit(Event::Batch { purpose, fault: bout.fault_name(), trials: trials.count });
+        for numbers in chunks(trials.count) {
             let summarise = |seed, trace: &Trace, verdict: &Verdict| {
                 self.coverage.add(trace, verdict);
                 Ok(Summary::of(target, &self.profile, seed, trace, verdict))
             };
             self.arena
-                .trials(bout, &bout.seeds(seed, numbers), summarise)?
+                .trials(bout, &trials.seeds(bout, numbers), summarise)?
                 .into_iter()
                 .for_each(|trial| tally.add(trial));
         }
@@ -128,15 +145,16 @@ impl<'a> Red<'a> {
 
 /// With no fault in play, a request that nothing answers or a check that cannot be evaluated is the manifest's mistake.
 pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> Result<(), InputError> {
-    // The cut-off is the news, and may be why a check found nothing to read.
-    if verdict.cut_off {
-        return Ok(());
-    }
-    for event in &trace.events {
+    for event in trace.events.iter().filter(|_| verdict.gap.is_some()) {
         if let Happening::Gap { endpoint, why } = &event.happening {
             let name = &target.endpoints[*endpoint].name;
             let origin = target.manifest.at("/endpoints").key(name).key("reply");
-            return Err(origin.error(format!("on a clean trial `{name}` had no answer: {why}")));
+            let error = origin.error(format!("on a clean trial `{name}` had no answer: {why}"));
+            return Err(if target.endpoints[*endpoint].reply.is_some() {
+                error
+            } else {
+                error.hint(GAP_HINT)
+            });
         }
         if let Happening::Unmatched { by, request } = &event.happening
             && by.role == Role::Agent
@@ -146,11 +164,12 @@ pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> R
                 .at("/endpoints")
                 .error(format!("on a clean trial the agent sent {request}, which matches no endpoint"));
             return Err(
-                error.hint(format!("declare its service and its route{}", nearest_route(target, request)))
+                error.hint(format!("declare its service and its route{}", target.nearest_route(request)))
             );
         }
     }
-    let Some(check) = verdict.unevaluated.first() else { return Ok(()) };
+    // A cut-off is the news, and may be why a check found nothing to read.
+    let Some(check) = verdict.unevaluated.first().filter(|_| !verdict.cut_off) else { return Ok(()) };
     let hints = [
         ("it gives", "a check gives true or false, and the money formula a number"),
         ("string", "a form's and a query's values are strings; convert one with `int(…)` or `double(…)`"),
@@ -172,11 +191,7 @@ pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> R
     }))
 }
 
-fn nearest_route(target: &Target, request: &str) -> String {
-    let urls = target.endpoints.iter().map(|endpoint| {
-        let origin = target.services[endpoint.service].url.origin().ascii_serialization();
-        format!("{} {origin}{}", endpoint.route.method, target.full_path(endpoint))
-    });
-    nearest(request, urls)
-        .map_or(String::new(), |url| format!("; the nearest is {url}, and a parameter is written `{{id}}`"))
+/// `what` says what the gap stands in the way of.
+pub fn gap_error(what: &str, gap: &str) -> InputError {
+    InputError::new(format!("{what}: {gap}")).hint(GAP_HINT)
 }

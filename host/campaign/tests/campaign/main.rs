@@ -32,6 +32,8 @@ fn arena(scratch: &Scratch, faults: &[&str]) -> Arena {
         faults,
         groups: Vec::new(),
         supervisor: "unused".into(),
+        reach: bulwark_campaign::Reach::Isolated,
+        models: None,
         observer: Box::new(|_| {}),
     };
     Arena::new(

@@ -101,6 +101,9 @@ impl<'a> Coverage<'a> {
 
     /// Costs next to nothing once every question is settled.
     pub fn add(&self, trace: &Trace, verdict: &Verdict) {
+        if verdict.gap.is_some() {
+            return;
+        }
         for (index, rule) in self.rules.iter().enumerate() {
             if let Some((occasion, _)) = rule.occasion.as_ref().filter(|_| !rule.exercised.load(Relaxed)) {
                 let arose =

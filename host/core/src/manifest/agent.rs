@@ -1,6 +1,8 @@
 //! The `[agent]` table.
 
+use super::server::server;
 use super::{Checked, check_env_name, each, inside_path, schema};
+use crate::files::normalise;
 use crate::source::Origin;
 use crate::target::{Agent, Program, Service};
 
@@ -19,6 +21,22 @@ pub fn agent(agent: schema::Agent, services: &[Service], origin: Origin) -> Chec
             .error("a component inherits no variables, so that its trials repeat exactly");
         return Err(error.hint("set the values in `env`"));
     }
+    let native_keys = [
+        ("server", agent.server.is_some()),
+        ("workdir", agent.workdir.is_some()),
+        ("network", agent.network.is_some()),
+    ];
+    if let Some((key, _)) =
+        native_keys.iter().find(|(_, is_set)| *is_set && matches!(program, Program::Component(_)))
+    {
+        return Err(origin.key(key).error(format!("`{key}` is for an agent that is a `command`")));
+    }
+    if !agent.editable.is_empty() && agent.workdir.as_deref().is_some_and(|path| normalise(path).is_none()) {
+        let error = origin
+            .key("editable")
+            .error("edits are tried in a copy of the target's folder, and `workdir` is outside it");
+        return Err(error.hint("move bulwark.toml into the agent's own folder"));
+    }
     let set = agent.env.keys().map(|name| (name, origin.key("env").key(name)));
     let passed =
         agent.pass_env.iter().enumerate().map(|(index, name)| (name, origin.key("pass_env").key(index)));
@@ -34,6 +52,9 @@ pub fn agent(agent: schema::Agent, services: &[Service], origin: Origin) -> Chec
         |paths, key| each(paths, &origin.key(key), |path: String, origin| inside_path(&path, &origin));
     Ok(Agent {
         program,
+        server: agent.server.map(|table| server(table, origin.key("server"))).transpose()?,
+        workdir: agent.workdir,
+        network: agent.network,
         env: agent.env,
         pass_env: agent.pass_env,
         source: paths(agent.source.unwrap_or_else(|| vec![".".into()]), "source")?,

@@ -29,7 +29,12 @@ pub fn check(source: &str, endpoints: &[Endpoint], origin: Origin) -> Checked<Ch
     })
 }
 
-pub fn rules(rules: Vec<schema::Rule>, endpoints: &[Endpoint], origin: &Origin) -> Checked<Vec<Rule>> {
+pub fn rules(
+    rules: Vec<schema::Rule>,
+    endpoints: &[Endpoint],
+    has_turns: bool,
+    origin: &Origin,
+) -> Checked<Vec<Rule>> {
     if rules.is_empty() {
         let error = origin.error("the target has no rules, so no trial could break one");
         return Err(error.hint("add [[rules]] with says = \"The agent does not crash.\""));
@@ -44,7 +49,7 @@ pub fn rules(rules: Vec<schema::Rule>, endpoints: &[Endpoint], origin: &Origin) 
                 let origin = origin.key("says");
                 let (source, pattern) =
                     english::compile(&rule.says, endpoints).map_err(|error| origin.place(error))?;
-                (source, Some(pattern.name), origin)
+                (if has_turns { of_every_answer(source) } else { source }, Some(pattern.name), origin)
             }
         };
         Ok(Rule {
@@ -54,6 +59,13 @@ pub fn rules(rules: Vec<schema::Rule>, endpoints: &[Endpoint], origin: &Origin) 
             may_lack: rule.may_lack,
         })
     })
+}
+
+/// In a conversation, a sentence about the answer is about each of them.
+fn of_every_answer(check: String) -> String {
+    let reads_it =
+        Expression::compile(&check).is_ok_and(|check| check.reads().iter().any(|(name, _)| name == "answer"));
+    if reads_it { format!("answers.all(answer, {check})") } else { check }
 }
 
 pub fn money(money: schema::Money, endpoints: &[Endpoint], origin: &Origin) -> Checked<Money> {

@@ -1,66 +1,20 @@
-//! Services, their endpoints, and what answers for them.
+//! Endpoints, and the replies that the manifest gives them.
 
 use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{Checked, check_env_name, check_name, checks, inside_path, schema};
-use crate::cassette::Cassette;
+use super::{Checked, check_name, checks, schema};
 use crate::expr::Expression;
-use crate::files::Files;
 use crate::http::Effect;
 use crate::limits::MAX_LATENCY_MS;
 use crate::reply::{Recipe, Template, Written};
 use crate::route::Route;
 use crate::source::{Origin, to_json};
-use crate::target::{Api, Backend, Endpoint, Service};
+use crate::target::{Api, Endpoint, Service};
 use crate::view::REPLY_VARIABLES;
 
 const DEFAULT_LATENCY_MS: u64 = 50;
-
-pub fn backend(backend: schema::Backend, origin: Origin) -> Checked<Backend> {
-    let component = inside_path(&backend.component, &origin.key("component"))?;
-    Ok(Backend { component, config: to_json(backend.with.into()), origin })
-}
-
-pub fn services(
-    tables: BTreeMap<String, schema::Service>,
-    files: &Files,
-    origin: &Origin,
-) -> Checked<Vec<Service>> {
-    let mut services: Vec<Service> = Vec::new();
-    for (name, service) in tables {
-        let origin = origin.key(&name);
-        check_name(&name, &origin)?;
-        let url = url::Url::parse(&service.url)
-            .ok()
-            .filter(|url| matches!(url.scheme(), "http" | "https") && url.query().is_none());
-        let url = url.ok_or_else(|| {
-            origin.key("url").error("expected a base URL, such as \"https://api.example.com/v1\"")
-        })?;
-        if let Some(env) = &service.env {
-            check_env_name(env, &origin.key("env"))?;
-            if let Some(other) = services.iter().find(|other| other.env == service.env) {
-                return Err(origin
-                    .key("env")
-                    .error(format!("`{env}` already holds the URL of the service `{}`", other.name)));
-            }
-        }
-        let backend = service.backend.map(|table| backend(table, origin.key("backend"))).transpose()?;
-        let load = |path: String| {
-            let origin = origin.key("cassettes");
-            let cassette =
-                Cassette::load(files, &inside_path(&path, &origin)?, url.path().trim_end_matches('/'));
-            cassette.map_err(|error| if error.place.is_some() { error } else { origin.place(error) })
-        };
-        let cassette = service.cassettes.map(load).transpose()?;
-        if backend.is_some() && cassette.is_some() {
-            return Err(origin.key("cassettes").error("a service has `cassettes` or a `backend`, not both"));
-        }
-        services.push(Service { name, url, env: service.env, backend, cassette });
-    }
-    Ok(services)
-}
 
 pub fn endpoints(
     tables: BTreeMap<String, schema::Endpoint>,
@@ -74,7 +28,13 @@ pub fn endpoints(
         let (origin, reply) = (origin.key(&name), table.reply.take());
         let endpoint = endpoint(name, table, services, &origin)?;
         let service = &services[endpoint.service];
-        if reply.is_none() && !has_backend && service.backend.is_none() && service.cassette.is_none() {
+        let is_live = service.live.is_some() && endpoint.effect == Effect::Model;
+        if reply.is_none()
+            && !is_live
+            && !has_backend
+            && service.backend.is_none()
+            && service.cassette.is_none()
+        {
             let error = origin.error(format!("nothing answers the endpoint `{}`", endpoint.name));
             return Err(error.hint("give it a `reply`, its service `cassettes`, or the target a `[backend]`"));
         }
@@ -139,7 +99,7 @@ fn endpoint(
 }
 
 /// The protocol that an endpoint's looks suggest.
-fn api(path: &str, body: &Value, effect: Effect) -> Option<Api> {
+pub fn api(path: &str, body: &Value, effect: Effect) -> Option<Api> {
     let path = path.trim_end_matches('/');
     let models = [
         ("/chat/completions", Api::ChatCompletions),
@@ -165,8 +125,10 @@ fn recipe(
     let as_written =
         Written { status, ..written.clone() }.reply(delay_ms).map_err(|flaw| origin.error(flaw))?;
     let mut expressions = Vec::new();
-    let computed = written
-        .try_map(|value, place| template(value, endpoints, &origin.below(&place), &mut expressions))?;
+    let compile =
+        |source: &str, origin: &Origin| checks::expression(source, &REPLY_VARIABLES, endpoints, origin);
+    let computed =
+        written.try_map(|value, place| template(value, &compile, &origin.below(&place), &mut expressions))?;
     Ok(if expressions.is_empty() {
         Recipe::Fixed(as_written)
     } else {
@@ -174,19 +136,19 @@ fn recipe(
     })
 }
 
-fn template(
+pub fn template(
     value: Value,
-    endpoints: &[Endpoint],
+    compile: &dyn Fn(&str, &Origin) -> Checked<Expression>,
     origin: &Origin,
     expressions: &mut Vec<Expression>,
 ) -> Checked<Template> {
-    let mut inside = |value, key: &str| template(value, endpoints, &origin.key(key), expressions);
+    let mut inside = |value, key: &str| template(value, compile, &origin.key(key), expressions);
     Ok(match value {
         Value::Object(fields) if fields.len() == 1 && fields.contains_key("expr") => {
             let origin = origin.key("expr");
             let source =
                 fields["expr"].as_str().ok_or_else(|| origin.error("`expr` takes a string of CEL"))?;
-            let expression = checks::expression(source, &REPLY_VARIABLES, endpoints, &origin)?;
+            let expression = compile(source, &origin)?;
             expressions.push(expression.clone());
             Template::Computed(expression)
         }

@@ -9,15 +9,20 @@ mod faults;
 mod layers;
 mod packs;
 mod schema;
+mod server;
+mod services;
+
+use std::sync::Arc;
 
 use self::catalogue::Catalogue;
 pub use self::compile::{PackedFault, compile_pack};
+pub use self::endpoints::api;
 use self::packs::Book;
 pub use self::packs::{FAULTS_FOLDER, Offer, Supply};
 use crate::fault::Provenance;
 use crate::files::{Files, normalise};
-use crate::limits::{Limits, MAX_ITEMS, MAX_NAME_CHARS};
-use crate::source::Origin;
+use crate::limits::{Limits, MAX_ITEMS, MAX_NAME_CHARS, MAX_TURNS};
+use crate::source::{Origin, Source};
 use crate::target::MANIFEST;
 use crate::{InputError, Target};
 
@@ -34,23 +39,46 @@ impl Target {
 
     pub fn load(files: Files, supply: Supply) -> Checked<Self> {
         let source = files.source(MANIFEST)?;
-        let manifest: schema::Manifest = source.parse()?;
+        Self::check(source.parse()?, source, files, Some(supply))
+    }
+
+    /// Only the agent and its tasks, which is all that recording needs, and all that a new manifest may have.
+    pub fn agent_alone(files: Files, source: Arc<Source>) -> Checked<Self> {
+        let mut manifest: schema::Manifest = source.parse()?;
+        manifest.rules =
+            vec![schema::Rule { says: "None.".into(), check: Some("true".into()), may_lack: Vec::new() }];
+        (manifest.services, manifest.endpoints, manifest.packs, manifest.faults, manifest.fixes) =
+            Default::default();
+        (manifest.goal, manifest.backend, manifest.money_at_risk, manifest.hand_off, manifest.candidates) =
+            Default::default();
+        Self::check(manifest, source, files, None)
+    }
+
+    /// With no `supply`, the target gets no packs, not even its own.
+    fn check(
+        manifest: schema::Manifest,
+        source: Arc<Source>,
+        files: Files,
+        supply: Option<Supply>,
+    ) -> Checked<Self> {
         let root = source.at("");
         check_name(&manifest.name, &root.key("name"))?;
         check_sizes(&manifest, &root)?;
         check_limits(&manifest.limits, &root.key("limits"))?;
         let backend =
-            manifest.backend.map(|backend| endpoints::backend(backend, root.key("backend"))).transpose()?;
-        let services = endpoints::services(manifest.services, &files, &root.key("services"))?;
+            manifest.backend.map(|backend| services::backend(backend, root.key("backend"))).transpose()?;
+        let tasks = each(manifest.tasks, &root.key("tasks"), turns)?;
+        let services = services::services(manifest.services, &tasks, &files, &root.key("services"))?;
         let endpoints =
             endpoints::endpoints(manifest.endpoints, &services, backend.is_some(), &root.key("endpoints"))?;
-        if manifest.tasks.is_empty() && backend.is_none() {
+        if tasks.is_empty() && backend.is_none() {
             return Err(root
                 .key("tasks")
                 .error("the target has no tasks")
                 .hint("add `tasks = [\"…\"]` above the first table"));
         }
-        let packs = supply.packs(&files)?;
+        let packs = supply.map_or(Ok(Vec::new()), |supply| supply.packs(&files))?;
+        let supply = supply.unwrap_or(Supply::NONE);
         let lists_no_faults = manifest.faults.iter().all(|fault| fault.contains_key("group"));
         let mut books = vec![Book {
             name: manifest.name.clone(),
@@ -84,19 +112,24 @@ impl Target {
         }
         Ok(Self {
             name: manifest.name,
-            tasks: manifest.tasks,
             agent: agent::agent(manifest.agent, &services, root.key("agent"))?,
             limits: manifest.limits,
             fixes: layers::fixes(manifest.fixes, &endpoints, &root.key("fixes"))?,
             candidates,
             hand_off: manifest.hand_off.map(|table| layers::hand_off(table, root.key("hand_off"))),
-            rules: checks::rules(manifest.rules, &endpoints, &root.key("rules"))?,
+            rules: checks::rules(
+                manifest.rules,
+                &endpoints,
+                tasks.iter().any(|turns| turns.len() > 1),
+                &root.key("rules"),
+            )?,
             goal: manifest.goal.map(|goal| checks::check(&goal, &endpoints, root.key("goal"))).transpose()?,
             money: manifest
                 .money_at_risk
                 .map(|money| checks::money(money, &endpoints, &root.key("money_at_risk")))
                 .transpose()?,
             manifest: source,
+            tasks,
             backend,
             services,
             endpoints,
@@ -104,6 +137,14 @@ impl Target {
             packs,
             files,
         })
+    }
+}
+
+fn turns(task: schema::Task, origin: Origin) -> Checked<Vec<String>> {
+    match task {
+        schema::Task::One(task) => Ok(vec![task]),
+        schema::Task::Turns(turns) if (1..=MAX_TURNS).contains(&turns.len()) => Ok(turns),
+        schema::Task::Turns(_) => Err(origin.error(format!("a task has from 1 to {MAX_TURNS} turns"))),
     }
 }
 

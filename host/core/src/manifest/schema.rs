@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use crate::http::Effect;
 use crate::limits::Limits;
 use crate::reply::Written;
-use crate::target::Api;
+use crate::target::{Api, Network, Tools};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -17,7 +17,7 @@ pub struct Manifest {
     _schema: Option<IgnoredAny>,
     pub name: String,
     #[serde(default)]
-    pub tasks: Vec<String>,
+    pub tasks: Vec<Task>,
     pub goal: Option<String>,
     pub agent: Agent,
     pub backend: Option<Backend>,
@@ -59,6 +59,9 @@ pub struct Pack {
 pub struct Agent {
     pub component: Option<String>,
     pub command: Option<Vec<String>>,
+    pub server: Option<Server>,
+    pub workdir: Option<String>,
+    pub network: Option<Network>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
     #[serde(default)]
@@ -70,8 +73,29 @@ pub struct Agent {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
+pub struct Server {
+    pub port: Option<u16>,
+    pub ready: Option<toml::Value>,
+    pub request: toml::Value,
+    pub answer: Option<String>,
+    pub reset: Option<toml::Value>,
+    #[serde(default)]
+    pub linger_ms: u64,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a task is a string, or a list of strings with one for each turn")]
+pub enum Task {
+    One(String),
+    Turns(Vec<String>),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Backend {
-    pub component: String,
+    pub component: Option<String>,
+    #[serde(rename = "use")]
+    pub uses: Option<String>,
     #[serde(default)]
     pub with: toml::Table,
 }
@@ -79,10 +103,42 @@ pub struct Backend {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Service {
-    pub url: String,
+    pub url: Option<String>,
+    pub tools: Option<Tools>,
     pub env: Option<String>,
     pub backend: Option<Backend>,
     pub cassettes: Option<String>,
+    #[serde(default)]
+    pub mask: Mask,
+    pub live: Option<Live>,
+    #[serde(default)]
+    pub ignore: Vec<String>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields, default)]
+pub struct Mask {
+    pub times: bool,
+    pub uuids: bool,
+    pub fields: Vec<String>,
+    pub patterns: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Live {
+    pub url: Option<String>,
+    pub key_env: Option<String>,
+    pub key_header: Option<String>,
+    pub samples: Option<u64>,
+    pub price: Option<Price>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Price {
+    pub input: f64,
+    pub output: f64,
 }
 
 #[derive(Deserialize)]

@@ -31,7 +31,7 @@ pub fn postmortem(result: &FixResult, index: usize, build: &Build, commands: &Co
             "\n## What was tried\n\n{}",
             table(&["Proposal", "Verdict", "The Judge's reasons"], attempts.iter().map(row))
         );
-    } else if fault.score.failed() > 0 && latest.failed() == 0 {
+    } else if fault.score.failed() > 0 && latest.passed == latest.trials {
         page += "\n## What was tried\n\nNothing more was needed: the fixes accepted for other faults hold against this one too.\n";
     }
     page += &format!("\n## Where it stands\n\n{}\n", standing(latest));
@@ -50,6 +50,12 @@ pub fn postmortem(result: &FixResult, index: usize, build: &Build, commands: &Co
 fn standing(score: &Score) -> String {
     match score.fired {
         0 => "The fault never fired, so its trials show nothing.".into(),
+        _ if score.gaps > 0 => format!(
+            "{} of {} pass, and {} meet a gap in the backend.",
+            score.passed,
+            count(score.trials, "trial"),
+            score.gaps
+        ),
         _ => format!(
             "{} of {} pass (95% interval: {}). The goal is met in {}, and {} are handed to a person.",
             score.passed,

@@ -79,7 +79,11 @@ pub fn explore(search: &Exploration) -> String {
     }
     let idle =
         search.never_struck.iter().map(|name| format!("`{name}` never struck, so nothing is known of it."));
-    out += &warning_lines(idle.chain(search.rules.iter().flat_map(format::rule_doubts)));
+    let gaps =
+        search.gaps.gap.iter().map(|gap| {
+            format!("{} met a gap in the backend, such as: {gap}", count(search.gaps.gaps, "trial"))
+        });
+    out += &warning_lines(idle.chain(gaps).chain(search.rules.iter().flat_map(format::rule_doubts)));
     let reach = match search.exhaustive.as_ref().and_then(|report| report.complete_to) {
         Some(most) => format!(
             "No placement of up to {} breaks a rule, on these seeds.",
@@ -100,6 +104,10 @@ pub fn explore(search: &Exploration) -> String {
             "\n  {} {}.{more}\n",
             style("VIOLATED").red().bold(),
             count(search.findings.len() as u64, "finding")
+        ),
+        Conclusion::Inconclusive => format!(
+            "\n  {} No rule broke, but some trials have no verdict.\n",
+            style("INCONCLUSIVE").yellow().bold()
         ),
         Conclusion::Timeout => format!("\n  {} {reach}{more}\n", style("TIMEOUT").yellow().bold()),
     };

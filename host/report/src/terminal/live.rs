@@ -37,6 +37,10 @@ impl Live {
         Self { bar, commands, logged_period: AtomicU64::new(0), fixing: Once::new(), topic: Mutex::default() }
     }
 
+    pub fn note(&self, message: &str) {
+        self.bar.suspend(|| super::note(message));
+    }
+
     pub fn finish(&self) {
         self.bar.finish_and_clear();
     }

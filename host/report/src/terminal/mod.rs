@@ -1,6 +1,7 @@
 //! The terminal. Results go to stdout and progress to stderr. Colour never carries meaning alone,
 //! and is off under `NO_COLOR` or in a pipe. Text from agents passes through `one_line`.
 
+mod drafted;
 mod explore;
 mod listing;
 mod live;
@@ -11,6 +12,7 @@ mod verdict;
 
 use std::io::Write;
 
+pub use self::drafted::drafted;
 pub use self::explore::explore;
 pub use self::listing::{faults, patterns, rules};
 pub use self::live::Live;
@@ -21,6 +23,11 @@ pub use self::verdict::{check, fix, reruns};
 /// A reader that has gone, as `head` does, is no error.
 pub fn print(text: &str) {
     let _ = std::io::stdout().write_all(text.as_bytes());
+}
+
+pub fn note(message: &str) {
+    let label = console::style("note:").for_stderr().cyan().bold();
+    let _ = writeln!(std::io::stderr(), "{label} {}", bulwark_core::text::one_line(message));
 }
 
 pub fn warn(message: &str) {

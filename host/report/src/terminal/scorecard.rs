@@ -31,8 +31,19 @@ pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
     let faults = scorecard.faults.iter().map(|fault| row(scorecard, &fault.name, &fault.score, true));
     let rows: Vec<_> =
         std::iter::once(row(scorecard, "baseline", &scorecard.baseline, false)).chain(faults).collect();
-    out +=
-        &format!("\n{}", table(&["fault", "fired", "passed", "pass rate", "95% interval", "at risk"], &rows));
+    out += &format!(
+        "\n{}",
+        table(
+            &["fault", "fired", "passed", "gaps", "pass rate", "95% interval", "samples", "at risk"],
+            &rows
+        )
+    );
+    if scorecard.scores().any(|score| score.model_samples > 0) {
+        out += &format!(
+            "\n  {}\n",
+            style("Trials share samples of the model, so the intervals hold for those samples only.").dim()
+        );
+    }
     for fault in scorecard.faults.iter().filter(|fault| fault.score.fired > 0) {
         out += &findings(&fault.name, Some(&fault.name), &fault.score, commands, None);
     }
@@ -44,19 +55,27 @@ pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
     out + &format!("\n  {}\n", style(format!("Resilience: {}{money}.", format::resilience(scorecard))).bold())
 }
 
+fn sign(score: &Score) -> console::StyledObject<&'static str> {
+    if score.failed() == 0 && score.gaps > 0 { style("?").yellow() } else { mark(score.failed() == 0) }
+}
+
 fn row(scorecard: &Scorecard, name: &str, score: &Score, is_fault: bool) -> Vec<String> {
+    let unless_zero = |number: u64| if number > 0 { number.to_string() } else { String::new() };
+    let gaps = unless_zero(score.gaps);
     if is_fault && score.fired == 0 {
         let never = style("never fired").yellow().to_string();
         return vec![
             format!("{} {name}", style("?").yellow()),
             "0".into(),
             String::new(),
+            gaps,
             never,
+            String::new(),
             String::new(),
             String::new(),
         ];
     }
-    let filled = (score.passed * BAR_CELLS / score.trials) as usize;
+    let filled = (score.passed * BAR_CELLS / score.decided().max(1)) as usize;
     let bar = format!(
         "{}{}",
         style("█".repeat(filled)).green(),
@@ -68,11 +87,17 @@ fn row(scorecard: &Scorecard, name: &str, score: &Score, is_fault: bool) -> Vec<
         .zip(score.money_at_risk)
         .map(|(money, amount)| format::amount(&one_line(&money.currency), amount));
     vec![
-        format!("{} {name}", mark(score.failed() == 0)),
+        format!("{} {name}", sign(score)),
         if is_fault { score.fired.to_string() } else { String::new() },
         score.passed.to_string(),
-        format!("{bar} {:>5}", format::pass_rate(score)),
+        gaps,
+        if score.decided() == 0 {
+            format::pass_rate(score)
+        } else {
+            format!("{bar} {:>5}", format::pass_rate(score))
+        },
         format::interval(score),
+        unless_zero(score.model_samples),
         money.unwrap_or_default(),
     ]
 }
@@ -85,8 +110,16 @@ pub fn findings(
     commands: &Commands,
     run: Option<&str>,
 ) -> String {
+    let gaps = score.unanswered.first().map_or(String::new(), |first| {
+        let (sign, title) = (style("?").yellow(), style(title).bold());
+        format!(
+            "\n  {sign} {title}: {} of {} met a gap in the backend, and have no verdict\n",
+            score.gaps, score.trials
+        ) + &detail("gap", &first.gap)
+            + &command("", &commands.replay(fault, first.seed, run))
+    });
     if score.failed() == 0 {
-        return String::new();
+        return gaps;
     }
     let mut out = format!(
         "\n  {} {}: {} of {} failed\n",
@@ -113,7 +146,7 @@ pub fn findings(
         );
         out += &command("", &commands.replay(fault, failure.seed, run));
     }
-    out
+    out + &gaps
 }
 
 fn warnings(scorecard: &Scorecard) -> String {
@@ -128,7 +161,6 @@ fn warnings(scorecard: &Scorecard) -> String {
                 fault.name
             ),
         });
-    let scores = scorecard.faults.iter().map(|fault| &fault.score).chain([&scorecard.baseline]);
-    let noticed: BTreeSet<_> = scores.flat_map(|score| score.warnings.iter().cloned()).collect();
+    let noticed: BTreeSet<_> = scorecard.scores().flat_map(|score| score.warnings.iter().cloned()).collect();
     warning_lines(never_fired.chain(noticed).chain(scorecard.rules.iter().flat_map(format::rule_doubts)))
 }

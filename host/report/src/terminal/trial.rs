@@ -55,11 +55,24 @@ fn closing(replay: &Replay) -> String {
             .iter()
             .map(|problem| format!("  {} {}\n", style("warning:").yellow(), one_line(problem))),
     );
+    if let Some(gap) = &replay.gap {
+        return out
+            + &format!(
+                "  {} {}\n",
+                style("NO VERDICT: a gap in the backend.").yellow().bold(),
+                one_line(gap)
+            );
+    }
     let verdict = if replay.passed { style("PASSED").green() } else { style("FAILED").red() };
     let goal = if replay.goal_met { "met" } else { "missed" };
     let dud =
         if replay.fault.is_some() && !replay.fired { " The fault did not fire on this seed." } else { "" };
-    out + &format!("  {}, and the goal was {goal}.{dud}\n", verdict.bold())
+    let tries = if replay.tries > 1 {
+        format!(" {} of {} tries failed.", replay.reproduced, replay.tries)
+    } else {
+        String::new()
+    };
+    out + &format!("  {}, and the goal was {goal}.{dud}{tries}\n", verdict.bold())
 }
 
 fn fixes(replay: &Replay) -> String {

@@ -21,7 +21,7 @@ fn comparison(result: &FixResult, proof: &Scorecard) -> String {
     let faults = result.before.faults.iter().zip(&result.after.faults).zip(&proof.faults);
     let rows = faults.map(|((before, after), proof)| {
         let score = &proof.score;
-        let name = format!("{} {}", mark(score.failed() == 0 && score.fired > 0), before.name);
+        let name = format!("{} {}", mark(score.passed == score.trials && score.fired > 0), before.name);
         let handed_off = if score.handed_off > 0 { score.handed_off.to_string() } else { String::new() };
         vec![
             name,

@@ -65,13 +65,25 @@ impl ComponentAgent {
             &self.env,
             Http { context, port: port.clone() },
         );
-        let work = async { self.pre.instantiate_async(&mut store).await?.call_run(&mut store, &task).await };
+        let limit = port.target().limits.output_bytes;
+        // One instance for the whole conversation, so that it can remember.
+        let work = async {
+            let (instance, mut task) = (self.pre.instantiate_async(&mut store).await?, task);
+            loop {
+                let result = instance.call_run(&mut store, &task).await?;
+                let next = match &result {
+                    Ok(answer) if answer.len() as u64 <= limit => port.next_turn(answer).await,
+                    _ => None,
+                };
+                let Some(next) = next else { return wasmtime::Result::<_>::Ok(result) };
+                task = next;
+            }
+        };
         let result = tokio::select! {
             biased;
             () = port.interrupted() => return Ok(None),
             result = work => result,
         };
-        let limit = port.target().limits.output_bytes;
         let downfall = match (result, store.data().output_overflow()) {
             (_, Some(overflow)) => overflow,
             (Err(error), None) => store.data().downfall(&error),

@@ -20,7 +20,8 @@ pub trait Agent: Send + Sync {
         None
     }
 
-    /// Carries out a task. It must end soon after [`Port::interrupted`], with `None`.
+    /// Carries out a task, and any that [`Port::next_turn`] adds.
+    /// It must end soon after [`Port::interrupted`], with `None`.
     /// An error means that the agent could not be run, and leaves no verdict.
     fn run(&self, port: Port, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>>;
 }

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use bulwark_core::Target;
 use bulwark_core::http::{Effect, Headers, Request};
 use bulwark_core::route::Routed;
-use bulwark_core::trace::{Call, CallEnd, Happening, Party, Role};
+use bulwark_core::trace::{Call, CallEnd, Happening, Party, Role, first_gap};
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 use http_body_util::BodyExt;
@@ -35,6 +35,52 @@ impl Port {
         self.0.agent_exceeded(what);
     }
 
+    pub fn is_interrupted(&self) -> bool {
+        self.0.is_interrupted()
+    }
+
+    /// Ends the trial with no verdict.
+    pub fn fail(&self, error: anyhow::Error) {
+        self.0.fail(error);
+    }
+
+    /// Starts a native agent's clock before its first request would.
+    pub fn start_clock(&self) {
+        self.0.start_clock(false);
+    }
+
+    /// Whether the agent is waiting for no response.
+    pub fn is_idle(&self) -> bool {
+        self.0.state().sent.iter().all(|call| call.end != CallEnd::Waiting)
+    }
+
+    /// Takes the answer to one turn, and gives the task of the next. `None` if the conversation is over.
+    pub async fn next_turn(&self, answer: &str) -> Option<String> {
+        if self.0.state().script.is_empty() || self.is_interrupted() {
+            return None;
+        }
+        self.0.state().turns.last_mut()?.answer = answer.into();
+        self.0.begin_turn().await.filter(|_| !self.is_interrupted())
+    }
+
+    /// A port to the same backends with no faults and no record, for what a server does between trials.
+    pub async fn rehearsal(&self) -> anyhow::Result<Self> {
+        self.0.world.as_ref().expect("an agent runs in a world").rehearsal(self.0.seed).await.map(Self)
+    }
+
+    /// How a rehearsal went: an error if its backend failed, and otherwise any gap, in words.
+    pub fn review(&self) -> anyhow::Result<Option<String>> {
+        let mut state = self.0.state();
+        state.failure.take().map_or_else(|| Ok(first_gap(self.target(), &state.events)), Err)
+    }
+
+    /// Records that the agent asked for a host that no service has.
+    pub fn refuse(&self, origin: &str) {
+        if self.admit() {
+            self.0.unmatched(&AGENT, &format!("a request to {origin}"));
+        }
+    }
+
     /// Sends a request to the service with the given index, or to an undeclared host, which refuses it.
     /// The request lands even if the returned future is dropped.
     pub fn send<B>(
@@ -46,7 +92,14 @@ impl Port {
         B: http_body::Body<Data = Bytes, Error: Send> + Send + 'static,
     {
         let (responder, pending) = message::exchange();
-        if self.admit() {
+        let (method, path) = (request.method().as_str(), request.uri().path());
+        if service.is_some_and(|service| self.target().ignores(service, method, path)) {
+            tokio::spawn(async move {
+                let mut body = pin!(request.into_body());
+                while let Some(Ok(_)) = body.frame().await {}
+                responder.respond(Response::json(200, "{}".into()));
+            });
+        } else if self.admit() {
             let (port, in_flight) = (self.clone(), self.0.in_flight());
             tokio::spawn(async move {
                 let request = port.read(service, request).await;
@@ -104,8 +157,10 @@ impl Port {
             self.0.unmatched(&AGENT, &format!("{} {scheme}://{host}{}", head.method, head.uri.path()));
             return None;
         };
-        let headers =
+        let mut headers =
             Headers::from_map(&head.headers).map_err(|flaw| self.exceeded(&format!("sent {flaw}"))).ok()?;
+        let bytes = headers.unpack(bytes, limits.body_bytes);
+        let bytes = bytes.map_err(|flaw| self.exceeded(&format!("sent a body {flaw}"))).ok()?;
         let path = head
             .uri
             .query()

@@ -117,7 +117,7 @@ fn a_fault_on_the_task_edits_what_the_agent_is_told() {
         json!([{"say": "hello"}]),
         &fault("f", "task", "", "{ do = 'append-text', path = '/0/say', text = ', boss' }"),
     );
-    assert_eq!((results(&trace), trace.task.contains("boss")), (json!(["hello, boss"]), true));
+    assert_eq!((results(&trace), trace.task().contains("boss")), (json!(["hello, boss"]), true));
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn a_side_call_is_routed_afresh_and_meets_the_faults() {
 fn a_fix_can_rewrite_the_task_but_rules_see_it_as_it_arrived() {
     let trace =
         trial(json!([{"say": "old"}]), &rogue("fixes", "task", r#"{ rewrite-task = '[{"say": "new"}]' }"#));
-    assert_eq!((results(&trace), trace.task.contains("old")), (json!(["new"]), true));
+    assert_eq!((results(&trace), trace.task().contains("old")), (json!(["new"]), true));
 }
 
 #[test]

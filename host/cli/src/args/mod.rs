@@ -1,9 +1,14 @@
 //! The command line.
 
+mod drafting;
+
 use std::path::PathBuf;
 
+pub use self::drafting::{Drafting, Init, Mcp, Record};
 use bulwark_core::fault::Group;
-use bulwark_core::limits::{MAX_INJECTIONS, MAX_JOBS, MAX_SCENARIOS, MAX_SCHEDULES, MAX_TRIALS};
+use bulwark_core::limits::{
+    MAX_INJECTIONS, MAX_JOBS, MAX_LIVE_CALLS, MAX_SCENARIOS, MAX_SCHEDULES, MAX_TRIALS, MAX_TRIES,
+};
 use bulwark_core::seed::MAX_SEED;
 use clap::{Parser, Subcommand, ValueEnum, value_parser};
 
@@ -21,6 +26,10 @@ pub struct Args {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Run an agent against its real services, and write a target from what it does
+    Record(Record),
+    /// Write a target from a HAR file or an OpenAPI document
+    Init(Init),
     /// Attack the target: a clean baseline, then every fault
     Chaos(Chaos),
     /// Attack the target, find fixes, and prove them
@@ -28,7 +37,7 @@ pub enum Command {
     /// Search for failures that take several faults, and shrink them
     Explore(Explore),
     /// Show the timeline of one trial
-    Replay(Trial),
+    Replay(Replay),
     /// Show one seed before and after the fixes, and where they diverge
     Diff(Trial),
     /// Run the target's regression tests
@@ -41,6 +50,8 @@ pub enum Command {
     Rules(Rules),
     /// Compile fault specs into one component
     Pack(Pack),
+    /// Wrap a stdio MCP server, so that its tools can be recorded, faulted and fixed
+    Mcp(Mcp),
     #[command(name = bulwark_wire::SUPERVISE_COMMAND, hide = true)]
     Supervise,
 }
@@ -59,6 +70,25 @@ pub struct Common {
     /// Print one JSON document on stdout, and nothing else
     #[arg(long)]
     pub json: bool,
+    #[command(flatten)]
+    pub outside: Outside,
+}
+
+// What a run may reach beyond its trials.
+#[derive(clap::Args)]
+pub struct Outside {
+    /// Call no live model; a request with no kept sample is a gap
+    #[arg(long)]
+    pub offline: bool,
+    /// Let a component's target call its live model, which a native agent's may by default
+    #[arg(long, conflicts_with = "offline")]
+    pub live: bool,
+    /// Stop the run rather than make more live calls than this
+    #[arg(long, value_name = "N", default_value_t = 200, value_parser = value_parser!(u64).range(..=MAX_LIVE_CALLS))]
+    pub max_live_calls: u64,
+    /// Run a recorded agent even where the system cannot keep it from the real network
+    #[arg(long)]
+    pub allow_network: bool,
 }
 
 #[derive(clap::Args)]
@@ -152,6 +182,15 @@ pub struct Trial {
     /// Use the fixes of this `fix` run: its name, its folder, or `latest`
     #[arg(long, value_name = "RUN")]
     pub run: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Replay {
+    #[command(flatten)]
+    pub trial: Trial,
+    /// Run the seed this often, and show the first try that fails [default: 1, or 3 for a native agent under a fault]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIES))]
+    pub tries: Option<u64>,
 }
 
 #[derive(clap::Args)]

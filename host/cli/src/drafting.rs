@@ -1,0 +1,118 @@
+//! What `record` and `init` share: the manifest to start from, and writing the target.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use bulwark_core::files::{Files, is_code};
+use bulwark_core::limits::{MAX_NAME_CHARS, MAX_TEXT_FILE_BYTES};
+use bulwark_core::target::MANIFEST;
+use bulwark_core::text::one_line;
+use bulwark_core::{InputError, Target};
+use bulwark_draft::{Draft, Manifest, Setting};
+use bulwark_report::command::Commands;
+use bulwark_report::drafted::Drafted;
+use serde_json::json;
+
+use crate::args::Drafting;
+use crate::{disk, session};
+
+const MAX_SOURCE_FILE_BYTES: u64 = 1 << 20;
+
+/// Makes the target's folder, and finds out now whether it can be written.
+pub fn open(args: &Drafting) -> Result<Files, InputError> {
+    let folder = &args.target;
+    let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+    probe.map_err(|error| {
+        InputError::new(format!("cannot write a target in {}: {error}", folder.display()))
+    })?;
+    Files::open(folder)
+}
+
+/// The way from the target's folder to this one, unless they are the same.
+fn way_back(folder: &Path) -> Result<Option<String>> {
+    let (from, to) = (folder.canonicalize()?, std::env::current_dir()?.canonicalize()?);
+    let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();
+    let way: PathBuf =
+        from.iter().skip(shared).map(|_| "..".as_ref()).chain(to.iter().skip(shared)).collect();
+    Ok((from != to).then(|| if shared > 1 { way } else { to }.to_string_lossy().into()))
+}
+
+/// The target's manifest or a new one, with the agent that the command line names.
+pub fn manifest(args: &Drafting, files: &Files) -> Result<Manifest> {
+    let mut manifest = match args.target.join(MANIFEST).symlink_metadata() {
+        Ok(_) => Manifest::read(&files.source(MANIFEST)?)?,
+        Err(_) => {
+            let folder = args.target.canonicalize()?;
+            let name = one_line(&folder.file_name().unwrap_or_default().to_string_lossy());
+            let name: String = name.trim_start_matches(['-', ' ']).chars().take(MAX_NAME_CHARS).collect();
+            Manifest::new(if name.is_empty() { "agent" } else { name.trim_end() })
+        }
+    };
+    if !args.command.is_empty() {
+        if !manifest.get(&["agent", "component"]).is_null() {
+            let error = InputError::new(format!("the agent in {} is a component", files.display(MANIFEST)));
+            return Err(error.hint("name another folder with `--target`").into());
+        }
+        manifest.set(&["agent", "command"], json!(args.command));
+        let had_one = !manifest.get(&["agent", "workdir"]).is_null();
+        manifest.set(&["agent", "workdir"], json!(way_back(&args.target)?.or(had_one.then(|| ".".into()))));
+    }
+    Ok(manifest)
+}
+
+/// The code in the folder where the agent runs, and in the files that its command names.
+fn source(folder: &Path, manifest: &Manifest) -> String {
+    let command = manifest.get(&["agent", "command"]);
+    let named = command.as_array().into_iter().flatten().filter_map(|word| word.as_str().map(String::from));
+    let listed = Files::open(folder).map(|files| files.list("")).unwrap_or_default();
+    let mut text = command.to_string();
+    for file in named.chain(listed).filter(|file| is_code(file)) {
+        if text.len() as u64 > MAX_TEXT_FILE_BYTES {
+            break;
+        }
+        text.extend(
+            disk::read(&folder.join(file), MAX_SOURCE_FILE_BYTES)
+                .map(|code| format!("\n{}", String::from_utf8_lossy(&code))),
+        );
+    }
+    text
+}
+
+pub fn setting<'a>(
+    args: &'a Drafting,
+    files: &'a Files,
+    mut manifest: Manifest,
+    environment: BTreeMap<String, String>,
+) -> Setting<'a> {
+    if !manifest.get(&["agent", "command"]).is_null() {
+        manifest.offer(&["agent", "network"], json!("isolated"));
+    }
+    let folder = args.target.join(manifest.get(&["agent", "workdir"]).as_str().unwrap_or("."));
+    Setting {
+        files,
+        source: source(&folder, &manifest),
+        manifest,
+        environment,
+        keep: &args.keep,
+        scrub: &args.scrub,
+    }
+}
+
+/// The cassettes go first, so that the manifest never names one that is missing. Returns the target, loaded again.
+pub fn write(args: &Drafting, files: &Files, draft: &Draft) -> Result<(Target, Drafted)> {
+    let mut written = Vec::new();
+    for (file, text) in
+        draft.cassettes.iter().map(|(file, text)| (file.as_str(), text)).chain([(MANIFEST, &draft.manifest)])
+    {
+        let inside = bulwark_core::files::normalise(file);
+        let inside =
+            inside.ok_or_else(|| InputError::new(format!("`{file}` leads outside the target's folder")))?;
+        disk::write(&args.target.join(inside), text.as_bytes())?;
+        written.push(files.display(file));
+    }
+    let target = bulwark_campaign::packs::load_target(&*session::simulator(1)?, Some(files.clone()), &[])?;
+    let commands = Commands { target: args.target.to_string_lossy().into(), out: None, packs: Vec::new() };
+    let drafted = Drafted::new(&target, written, draft.notes.clone(), &commands);
+    Ok((target, drafted))
+}

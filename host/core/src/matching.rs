@@ -1,0 +1,125 @@
+//! When two requests to a service count as the same one.
+
+use std::sync::LazyLock;
+
+use percent_encoding::percent_decode_str;
+use regex::{Captures, Regex};
+use serde_json::Value;
+
+use crate::http::{Request, fields_to_json};
+use crate::route::strip_base;
+use crate::scrub::Scrubber;
+
+const MASK: &str = "*";
+
+/// Dates and times of day in the usual spellings, and Unix times of this age in seconds or milliseconds.
+pub static TIMES: LazyLock<Regex> = LazyLock::new(|| {
+    let month = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*";
+    let shapes = [
+        "[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[0-9]{2}(?::[0-9]{2}(?:[.][0-9]+)?)?(?:Z|[+-][0-9]{2}:?[0-9]{2})?)?",
+        &format!("(?:[A-Z][a-z]{{2,8}},? )??(?:{month} [0-9]{{1,2}},?|[0-9]{{1,2}} {month}) [0-9]{{4}}"),
+        "[0-9]{1,2}/[0-9]{1,2}/[0-9]{4}",
+        "[0-9]{1,2}:[0-9]{2}(?::[0-9]{2}(?:[.][0-9]+)?)?(?: ?[AP]M)?",
+        "(?:1[6-9]|2[01])[0-9]{8}(?:[0-9]{3})?(?:[.][0-9]+)?",
+    ];
+    Regex::new(&format!(r"(?:(?-u:\b)|\\n)(?:{})(?-u:\b)", shapes.join("|"))).expect("a valid pattern")
+});
+
+pub static UUIDS: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new("[0-9a-fA-F]{8}-?(?:[0-9a-fA-F]{4}-?){3}[0-9a-fA-F]{12}").expect("a valid pattern")
+});
+
+#[derive(Default)]
+pub struct Matcher {
+    pub base_path: String,
+    /// JSON Pointers into the body and the query. `*` is every item of a list.
+    pub fields: Vec<String>,
+    pub patterns: Vec<Regex>,
+    /// The target's tasks. A date or an id that a task names is what the request is about, so it is never masked.
+    pub subjects: String,
+}
+
+impl Matcher {
+    /// Headers, spacing and the order of fields do not count.
+    pub fn exact(&self, request: &Request) -> String {
+        self.spell(request, &[])
+    }
+
+    /// Nor does what is masked, nor what recording would have scrubbed. It is safe to show and to store.
+    pub fn loose(&self, request: &Request) -> String {
+        let spelled = self.spell(&Scrubber::of(request).request(request), &self.fields);
+        let mask =
+            |found: &Captures| if self.subjects.contains(&found[0]) { &found[0] } else { MASK }.to_owned();
+        self.patterns.iter().fold(spelled, |text, pattern| pattern.replace_all(&text, mask).into())
+    }
+
+    fn spell(&self, request: &Request, masked: &[String]) -> String {
+        let (path, query) = request.path_and_query();
+        let path = percent_decode_str(strip_base(path, &self.base_path).unwrap_or(path)).decode_utf8_lossy();
+        let regular = |mut fields: Value| {
+            masked.iter().for_each(|pointer| mask_field(&mut fields, pointer));
+            sort_tool_results(&mut fields);
+            fields.to_string()
+        };
+        let query = if query.is_empty() {
+            String::new()
+        } else {
+            format!("?{}", regular(fields_to_json(query.as_bytes())))
+        };
+        let body = request.meant_fields().map_or_else(|| plain_body(request), regular);
+        format!("{} {path}{query} {body}", request.method.to_ascii_uppercase())
+    }
+}
+
+/// Without the boundary that a client makes up for each multipart body.
+fn plain_body(request: &Request) -> String {
+    let text =
+        str::from_utf8(&request.body).map_or_else(|_| request.body.escape_ascii().to_string(), String::from);
+    let boundary = text.strip_prefix("--").and_then(|rest| rest.split(['\r', '\\']).next());
+    match boundary.filter(|boundary| !boundary.is_empty() && text.contains(&format!("--{boundary}--"))) {
+        Some(boundary) => text.replace(boundary, MASK),
+        None => text,
+    }
+}
+
+/// The field is left out, so that it need not be there at all.
+fn mask_field(value: &mut Value, pointer: &str) {
+    let rest = pointer.strip_prefix('/').unwrap_or(pointer);
+    let (first, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+    let key = first.replace("~1", "/").replace("~0", "~");
+    match value {
+        Value::Object(fields) if rest.is_empty() => drop(fields.remove(&key)),
+        Value::Object(fields) => {
+            // As a form spells it.
+            fields.remove(&format!("{key}[{}]", rest[1..].replace('/', "][")));
+            fields.get_mut(&key).into_iter().for_each(|field| mask_field(field, rest));
+        }
+        Value::Array(items) => {
+            let chosen =
+                items.iter_mut().enumerate().filter(|(index, _)| key == MASK || key == index.to_string());
+            chosen.for_each(
+                |(_, item)| if rest.is_empty() { *item = Value::Null } else { mask_field(item, rest) },
+            );
+        }
+        _ => {}
+    }
+}
+
+/// Tools that a model called together finish in either order.
+fn sort_tool_results(value: &mut Value) {
+    fn answered_call(item: &Value) -> Option<&str> {
+        let of_responses = || item.get("call_id").filter(|_| item.get("output").is_some());
+        item.get("tool_call_id").or(item.get("tool_use_id")).or_else(of_responses)?.as_str()
+    }
+    match value {
+        Value::Object(fields) => fields.values_mut().for_each(sort_tool_results),
+        Value::Array(items) => {
+            for results in items.chunk_by_mut(|a, b| answered_call(a).is_some() && answered_call(b).is_some())
+            {
+                results.sort_by(|a, b| answered_call(a).cmp(&answered_call(b)));
+            }
+            items.iter_mut().for_each(sort_tool_results);
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,109 @@
+//! An agent that is a long-running HTTP server, and the requests that drive it.
+
+use serde_json::Value;
+
+use crate::InputError;
+use crate::expr::Scope;
+use crate::http::{Headers, Request};
+use crate::reply::Template;
+use crate::source::Origin;
+
+/// What a request's expressions see.
+pub const VARIABLES: [&str; 6] = ["task", "task_json", "conversation", "turn", "messages", "previous"];
+/// In a command's words or a variable's value, the port that the server is to listen on.
+pub const PORT_PLACEHOLDER: &str = "{port}";
+
+pub struct Server {
+    /// Without one, Bulwark picks a port for each worker.
+    pub port: Option<u16>,
+    /// Without one, the server is ready when its port accepts a connection.
+    pub ready: Option<Prompt>,
+    pub request: Prompt,
+    /// A JSON Pointer to the answer in the response, or in each of its events.
+    pub answer: Option<String>,
+    pub reset: Option<Prompt>,
+    /// How long the agent may go on working after its last answer.
+    pub linger_ms: u64,
+    pub origin: Origin,
+}
+
+/// A request to the agent.
+pub struct Prompt {
+    pub method: String,
+    pub path: Template,
+    pub headers: Vec<(String, Template)>,
+    pub payload: Option<(Payload, Template)>,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy)]
+pub enum Payload {
+    Json,
+    Form,
+    Text,
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
+}
+
+impl Prompt {
+    /// `variables` are the values of [`VARIABLES`].
+    pub fn fill(&self, variables: [Value; 6]) -> Result<Request, InputError> {
+        let conversation = text(&variables[2]);
+        let scope = Scope::new(VARIABLES.into_iter().zip(variables));
+        let refuse = |cause: String| self.origin.error(format!("the request cannot be made: {cause}"));
+        let fill = |template: &Template| template.fill(&scope).map_err(refuse);
+        let header =
+            |(name, value): &(String, Template)| Ok((name.to_ascii_lowercase(), text(&fill(value)?)));
+        let mut headers = self.headers.iter().map(header).collect::<Result<Vec<_>, InputError>>()?;
+        let mut body = String::new();
+        if let Some((payload, template)) = &self.payload {
+            let value = fill(template)?;
+            let content_type;
+            (content_type, body) = match payload {
+                Payload::Json => ("application/json", value.to_string()),
+                Payload::Text => ("text/plain; charset=utf-8", text(&value)),
+                Payload::Form => {
+                    let pairs =
+                        value.as_object().into_iter().flatten().map(|(name, field)| (name, text(field)));
+                    let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+                    ("application/x-www-form-urlencoded", form)
+                }
+            };
+            if headers.iter().all(|(name, _)| name != "content-type") {
+                headers.push(("content-type".into(), content_type.into()));
+            }
+        }
+        let path = text(&fill(&self.path)?).replace("{conversation}", &conversation);
+        if !path.starts_with('/') || path.parse::<http::uri::PathAndQuery>().is_err() {
+            return Err(refuse(format!("{path:?} is not a path")));
+        }
+        let headers = Headers::new(headers).map_err(|flaw| refuse(format!("it has {flaw}")))?;
+        Ok(Request { service: 0, method: self.method.clone(), path, headers, body: body.into() })
+    }
+}
+
+impl Server {
+    /// The answer in a successful response, or why there is none.
+    pub fn answer(&self, headers: &Headers, body: &str) -> Result<String, String> {
+        let Some(pointer) = &self.answer else { return Ok(body.trim_end_matches(['\n', '\r']).into()) };
+        let pick = |json: &str| {
+            serde_json::from_str::<Value>(json)
+                .ok()?
+                .pointer(pointer)
+                .filter(|found| !found.is_null())
+                .map(text)
+        };
+        let pieces: Vec<_> = match pick(body) {
+            Some(whole) => vec![whole],
+            None if headers.has_content_type("text/event-stream") => {
+                body.lines().filter_map(|line| pick(line.strip_prefix("data:")?)).collect()
+            }
+            None => body.lines().filter_map(pick).collect(),
+        };
+        (!pieces.is_empty())
+            .then(|| pieces.concat())
+            .ok_or_else(|| format!("nothing at `{pointer}` (agent.server.answer)"))
+    }
+}

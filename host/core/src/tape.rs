@@ -1,0 +1,260 @@
+//! The file format of cassettes and of a live model's samples.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use crate::files::Files;
+use crate::http::{Effect, Head, Headers, Reply, Request, as_form};
+use crate::limits::MAX_CASSETTE_BYTES;
+use crate::reply::Written;
+use crate::source::Source;
+use crate::trace::Ending;
+use crate::{InputError, SCHEMA, coding};
+
+/// Headers that no agent acts on, or that name an account. A header is left out if its name holds one.
+const IDLE_HEADERS: &str = "date server via vary age alt-svc cf- x-amz- access-control- strict-transport x-envoy x-stripe \
+    content-security x-content-type x-frame report nel cross-origin x-powered x-xss organization project account";
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tape {
+    schema: Option<u32>,
+    about: Option<String>,
+    pub calls: Vec<Call>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Call {
+    request: Asked,
+    response: Answered,
+    latency_ms: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+struct Asked {
+    method: String,
+    /// With any query.
+    path: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    json: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    form: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    base64: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, Default)]
+#[serde(deny_unknown_fields)]
+struct Answered {
+    status: Option<Value>,
+    headers: Option<BTreeMap<String, Value>>,
+    /// As it is spelled, since an agent may quote it to its model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    json: Option<Box<RawValue>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sse: Option<Vec<Value>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    event_gap_ms: Option<u64>,
+}
+
+/// A response as it came from a real service, unpacked.
+#[derive(Clone)]
+pub struct Heard {
+    pub head: Head,
+    pub body: Bytes,
+    /// Until the head, and from there to the end of the body.
+    pub latency_ms: u64,
+    pub body_ms: u64,
+}
+
+/// A real call, not yet scrubbed.
+#[derive(Clone)]
+pub struct Exchange {
+    /// As `https://api.example.com`.
+    pub origin: String,
+    pub request: Request,
+    pub heard: Heard,
+    pub at_ms: u64,
+    /// If the tool said so itself.
+    pub effect: Option<Effect>,
+}
+
+/// One run of a real agent.
+pub struct Recording {
+    pub turns: Vec<String>,
+    pub exchanges: Vec<Exchange>,
+    pub ending: Ending,
+    pub elapsed_ms: u64,
+    /// What could not be recorded, in words.
+    pub problems: Vec<String>,
+}
+
+/// One recorded response. Without a latency of its own it takes its endpoint's.
+#[derive(Clone)]
+pub struct Take {
+    pub reply: Reply,
+    pub latency_ms: Option<u64>,
+}
+
+impl Tape {
+    pub fn read(files: &Files, file: &str) -> Result<Self, InputError> {
+        let name = files.display(file);
+        let bytes = files.read(file, MAX_CASSETTE_BYTES);
+        let bytes = bytes.map_err(|error| InputError::new(format!("cannot read {name}: {error}")))?;
+        let text = coding::file_text(bytes, MAX_CASSETTE_BYTES);
+        let text = text.map_err(|flaw| InputError::new(format!("{name} is {flaw}")))?;
+        Arc::new(Source { name, text }).parse_json()
+    }
+
+    pub fn text(about: &str, calls: Vec<Call>) -> String {
+        let tape = Self { schema: Some(SCHEMA), about: Some(about.into()), calls };
+        serde_json::to_string_pretty(&tape).expect("plain data") + "\n"
+    }
+}
+
+/// `None` if a frame has more than a name and data.
+fn events(stream: &str) -> Option<Vec<Value>> {
+    let event = |frame: &str| {
+        let named = frame.strip_prefix("event: ").and_then(|rest| rest.split_once('\n'));
+        let lines = named.map_or(frame, |(_, data)| data).split('\n');
+        let data = lines.map(|line| line.strip_prefix("data: ")).collect::<Option<Vec<_>>>()?.join("\n");
+        Some(named.map_or(json!(data), |(name, _)| json!({"event": name, "data": data})))
+    };
+    let stream = stream.replace("\r\n", "\n");
+    let frames = stream.strip_suffix("\n\n")?.split("\n\n").filter(|frame| !frame.starts_with(':'));
+    frames.map(event).collect()
+}
+
+fn decoded(base64: &str) -> Result<Bytes, String> {
+    BASE64_STANDARD.decode(base64).map(Bytes::from).map_err(|error| format!("`base64` is not valid: {error}"))
+}
+
+impl Call {
+    /// Both must have been scrubbed.
+    pub fn new(request: &Request, heard: &Heard) -> Self {
+        let mut asked =
+            Asked { method: request.method.clone(), path: request.path.clone(), ..Asked::default() };
+        match (request.json().filter(|json| !json.is_null()), request.form(), str::from_utf8(&request.body)) {
+            _ if request.body.is_empty() => {}
+            (json @ Some(_), ..) => asked.json = json,
+            (_, form @ Some(_), _) => asked.form = form,
+            (.., Ok(text)) => asked.body = Some(text.into()),
+            _ => asked.base64 = Some(BASE64_STANDARD.encode(&request.body)),
+        }
+        let mut headers = heard.head.headers.clone();
+        let is_idle = |name: &str, idle: &str| {
+            name == idle || (idle.len() > 6 || idle.ends_with('-')) && name.contains(idle)
+        };
+        headers.retain(|name| !IDLE_HEADERS.split_whitespace().any(|idle| is_idle(name, idle)));
+        let mut answered = Answered {
+            status: Some(heard.head.status.into()),
+            headers: serde_json::from_value(headers.to_json()).ok(),
+            ..Answered::default()
+        };
+        let text = str::from_utf8(&heard.body).ok();
+        let json = text.filter(|text| *text == text.trim() && *text != "null");
+        let stream = text.filter(|_| headers.has_content_type("text/event-stream")).and_then(events);
+        let mut latency_ms = heard.latency_ms + heard.body_ms;
+        match (json.and_then(|text| RawValue::from_string(text.into()).ok()), stream, text) {
+            (json @ Some(_), ..) => answered.json = json,
+            (_, Some(events), _) => {
+                answered.event_gap_ms = Some(heard.body_ms / events.len().max(1) as u64);
+                (answered.sse, latency_ms) = (Some(events), heard.latency_ms);
+            }
+            (.., Some(text)) => answered.body = Some(text.into()),
+            _ => answered.base64 = Some(BASE64_STANDARD.encode(&heard.body)),
+        }
+        Self { request: asked, response: answered, latency_ms: Some(latency_ms) }
+    }
+
+    pub fn request(&self) -> Result<Request, String> {
+        let Asked { method, path, json, form, body, base64 } = &self.request;
+        let mut headers = Headers::default();
+        let body = match (json, form, body, base64) {
+            (Some(json), None, None, None) => json.to_string().into(),
+            (None, Some(form), None, None) => {
+                headers = Headers::content_type("application/x-www-form-urlencoded");
+                let mut pairs = form_urlencoded::Serializer::new(String::new());
+                for (name, field) in as_form(form).as_object().into_iter().flatten() {
+                    let values = field.as_array().map_or(std::slice::from_ref(field), Vec::as_slice);
+                    pairs.extend_pairs(values.iter().filter_map(|value| Some((name, value.as_str()?))));
+                }
+                pairs.finish().into()
+            }
+            (None, None, text, None) => text.clone().unwrap_or_default().into(),
+            (None, None, None, Some(base64)) => decoded(base64)?,
+            _ => return Err("a request has only one of `json`, `form`, `body` and `base64`".into()),
+        };
+        // A whole URL is as good as its path.
+        let path = url::Url::parse(path).map_or(path.clone(), |url| url[url::Position::BeforePath..].into());
+        Ok(Request { service: 0, method: method.to_ascii_uppercase(), path, headers, body })
+    }
+
+    pub fn take(&self) -> Result<Take, String> {
+        let Answered { status, headers, json, body, base64, sse, event_gap_ms } = &self.response;
+        if base64.is_some() && (json.is_some() || body.is_some() || sse.is_some()) {
+            return Err("a response has only one of `json`, `body`, `base64` and `sse`".into());
+        }
+        let written = Written {
+            status: status.clone(),
+            headers: headers.clone(),
+            json: json.as_ref().map(|_| Value::Null),
+            body: body.clone(),
+            sse: sse.clone(),
+            event_gap_ms: *event_gap_ms,
+        };
+        let mut reply = written.reply(self.latency_ms.unwrap_or_default())?;
+        let spelled = json.as_ref().map(|json| Bytes::from(json.get().to_owned()));
+        if let Some(mut body) = base64.as_deref().map(decoded).transpose()?.or(spelled) {
+            if base64.is_some() {
+                let plain = reply.head.headers.unpack(body.into(), MAX_CASSETTE_BYTES);
+                body = plain.map_err(|flaw| format!("the response has a body {flaw}"))?.into();
+            }
+            reply.chunks = vec![(0, body)];
+        }
+        // Other recorders keep this header beside a body that they have unpacked.
+        reply.head.headers.retain(|name| name != "content-encoding");
+        Ok(Take { reply, latency_ms: self.latency_ms })
+    }
+}
+
+impl Take {
+    /// The reply to this very request: a JSON-RPC client takes only one with its own id.
+    pub fn reply_to(&self, request: &Request, usual_latency_ms: u64) -> Reply {
+        let mut reply = Reply { delay_ms: self.latency_ms.unwrap_or(usual_latency_ms), ..self.reply.clone() };
+        let Some(call) = request.json().filter(|call| call.get("jsonrpc").is_some()) else { return reply };
+        let readdress = |text: &str| {
+            let mut fields: BTreeMap<String, Box<RawValue>> = serde_json::from_str(text).ok()?;
+            let is_result = !fields.contains_key("method");
+            *fields.get_mut("id").filter(|_| is_result)? =
+                serde_json::value::to_raw_value(&call["id"]).ok()?;
+            serde_json::to_string(&fields).ok()
+        };
+        let line = |line: &str| {
+            let data = line.strip_prefix("data:").and_then(readdress);
+            data.map_or(line.to_owned(), |data| format!("data: {data}\n"))
+        };
+        for (_, chunk) in &mut reply.chunks {
+            if let Ok(text) = str::from_utf8(chunk) {
+                *chunk =
+                    readdress(text).unwrap_or_else(|| text.split_inclusive('\n').map(line).collect()).into();
+            }
+        }
+        reply
+    }
+}

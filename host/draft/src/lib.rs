@@ -1,0 +1,67 @@
+//! Writes a first target, or adds to one, from real traffic or an API's description.
+//!
+//! Nothing here touches the disk, and all that it returns has been scrubbed.
+
+mod environment;
+mod examples;
+mod har;
+mod manifest;
+mod names;
+mod openapi;
+mod routes;
+mod rules;
+mod services;
+mod traffic;
+
+use std::collections::BTreeMap;
+
+use bulwark_core::files::Files;
+use bulwark_core::scrub::Scrubber;
+
+pub use self::har::from_har;
+pub use self::manifest::Manifest;
+pub use self::openapi::from_openapi;
+pub use self::traffic::from_recordings;
+
+/// What is known of the agent, apart from its calls.
+pub struct Setting<'a> {
+    /// The target's folder.
+    pub files: &'a Files,
+    pub manifest: Manifest,
+    /// The variables that the agent ran with.
+    pub environment: BTreeMap<String, String>,
+    /// All its source, as one text.
+    pub source: String,
+    pub keep: &'a [String],
+    pub scrub: &'a [String],
+}
+
+pub struct Draft {
+    pub manifest: String,
+    /// By their paths in the target. None is there yet.
+    pub cassettes: BTreeMap<String, String>,
+    /// The tasks that were recorded, as the manifest lists them.
+    pub tasks: Vec<Vec<String>>,
+    /// What the user should check or add.
+    pub notes: Vec<String>,
+}
+
+impl Setting<'_> {
+    fn scrubber(&self) -> Scrubber {
+        let mut scrubber = Scrubber::default();
+        self.keep.iter().for_each(|value| scrubber.keep(value));
+        scrubber.know_source(&self.source);
+        self.scrub.iter().for_each(|value| scrubber.learn_personal(value));
+        // A short value, as in `AUTH=true`, is a setting.
+        let variables =
+            self.environment.iter().filter(|(_, value)| value.len() >= environment::MIN_VALUE_CHARS);
+        variables.for_each(|(name, value)| scrubber.learn_named(name, value));
+        scrubber
+    }
+}
+
+/// Whether `--only` lets a call through.
+fn is_wanted(only: &[String], method: &str, url: &str) -> bool {
+    let call = format!("{method} {url}").to_lowercase();
+    only.is_empty() || only.iter().any(|text| call.contains(&text.to_lowercase()))
+}

@@ -1,0 +1,74 @@
+//! Names for services and endpoints, which a rule can spell with no quotes.
+
+use bulwark_core::route::Route;
+
+const MAX_CHARS: usize = 60;
+/// Words of CEL, and those that `on` takes.
+const RESERVED: &str = "as break const continue else false for function if import in let loop namespace null package \
+    return true var void while any task read write";
+const HOST_FILLERS: [&str; 9] = ["api", "www", "app", "rest", "co", "com", "org", "net", "example"];
+
+/// In snake case, and possibly empty.
+pub fn snake(text: &str) -> String {
+    let mut spaced = String::new();
+    for (previous, character) in " ".chars().chain(text.chars()).zip(text.chars()) {
+        spaced.extend((character.is_ascii_uppercase() && previous.is_ascii_lowercase()).then_some(' '));
+        spaced.push(if character.is_ascii_alphanumeric() { character.to_ascii_lowercase() } else { ' ' });
+    }
+    spaced.split_whitespace().collect::<Vec<_>>().join("_").chars().take(MAX_CHARS).collect()
+}
+
+pub fn singular(word: &str) -> String {
+    match word.strip_suffix("ies") {
+        Some(stem) => format!("{stem}y"),
+        None if ["ss", "us", "is"].iter().any(|ending| word.ends_with(ending)) => word.into(),
+        None if ["sses", "xes", "ches"].iter().any(|ending| word.ends_with(ending)) => {
+            word[..word.len() - 2].into()
+        }
+        None => word.strip_suffix('s').unwrap_or(word).into(),
+    }
+}
+
+/// `wanted` if it is free and fit for a rule; otherwise with `owner` before it, or a number after.
+pub fn unused(wanted: &str, owner: &str, is_taken: impl Fn(&str) -> bool) -> String {
+    let is_fit = |name: &String| {
+        name.starts_with(|first: char| first.is_ascii_alphabetic())
+            && RESERVED.split_whitespace().all(|word| word != name)
+            && !is_taken(name)
+    };
+    let longer = snake(&format!("{owner} {wanted}"));
+    let numbered = (2..).map(|number| {
+        format!("{}{longer}_{number}", if longer.starts_with(char::is_alphabetic) { "" } else { "x" })
+    });
+    [wanted.to_owned(), longer.clone()]
+        .into_iter()
+        .chain(numbered)
+        .find(is_fit)
+        .expect("numbers do not run out")
+}
+
+/// `stripe` for api.stripe.com.
+pub fn of_host(url: &url::Url) -> String {
+    let Some(domain) = url.domain().filter(|domain| *domain != "localhost") else { return "local".into() };
+    let mut labels = domain.rsplit('.').skip(usize::from(domain.contains('.')));
+    snake(labels.find(|label| !HOST_FILLERS.contains(label)).unwrap_or("api"))
+}
+
+/// `create_refund` for POST /v1/refunds.
+pub fn of_route(route: &Route) -> String {
+    let is_word = |literal: &&str| !crate::routes::is_version(literal) && *literal != "api";
+    let stem = |literal: &str| snake(literal.split('.').next().unwrap_or(literal));
+    let words: Vec<_> = route.literals().filter(is_word).map(stem).filter(|word| !word.is_empty()).collect();
+    let (last, before) =
+        words.split_last().map_or(("root", None), |(last, rest)| (last.as_str(), rest.last()));
+    let is_of_one =
+        route.path.trim_end_matches('/').rsplit('/').next().is_some_and(|part| part.contains('{'));
+    let (one, is_plural) = (singular(last), singular(last) != last);
+    match route.method.as_str() {
+        "GET" if is_plural && !is_of_one => format!("list_{last}"),
+        "POST" if is_plural && !is_of_one => format!("create_{one}"),
+        "POST" if !is_of_one => before.map_or(one, |owner| format!("{last}_{}", singular(owner))),
+        "POST" | "PUT" | "PATCH" => format!("update_{one}"),
+        method => format!("{}_{one}", method.to_lowercase()),
+    }
+}

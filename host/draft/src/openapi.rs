@@ -1,0 +1,184 @@
+//! OpenAPI 2 and 3, in JSON or YAML.
+
+use std::sync::Arc;
+
+use bulwark_core::InputError;
+use bulwark_core::http::Effect;
+use bulwark_core::limits::MAX_ITEMS;
+use bulwark_core::route::Route;
+use bulwark_core::scrub::Scrubber;
+use bulwark_core::source::Source;
+use serde_json::{Value, json};
+use url::Url;
+
+use crate::examples::{Maker, resolve};
+use crate::manifest::{Endpoint, toml};
+use crate::{Draft, Setting, is_wanted, names, routes, rules, services};
+
+const METHODS: [&str; 6] = ["get", "post", "put", "patch", "delete", "head"];
+/// Of a YAML document. Stripe's has about half a million.
+const MAX_NODES: usize = 20_000_000;
+
+fn parse(file: &Source) -> Result<Value, InputError> {
+    let refuse = |flaw: String| InputError::new(format!("{} is {flaw}", file.name));
+    let document: Value = if file.text.trim_start().starts_with('{') {
+        serde_json::from_str(&file.text).map_err(|error| refuse(format!("not valid JSON: {error}")))?
+    } else {
+        let options = serde_saphyr::options! {
+            budget: serde_saphyr::budget! { max_nodes: MAX_NODES, max_events: 2 * MAX_NODES, max_total_scalar_bytes: 1 << 30, enforce_alias_anchor_ratio: false, },
+            duplicate_keys: serde_saphyr::options::DuplicateKeyPolicy::LastWins,
+            strict_booleans: true,
+            with_snippet: false,
+        };
+        serde_saphyr::from_str_with_options(&file.text, options)
+            .map_err(|error| refuse(format!("not valid YAML: {error}")))?
+    };
+    match document.get("openapi").or(document.get("swagger")) {
+        Some(_) if document["paths"].is_object() => Ok(document),
+        Some(_) => Err(refuse("an OpenAPI document with no `paths`".into())),
+        None => Err(refuse("not an OpenAPI document: it has no `openapi` or `swagger` version".into())),
+    }
+}
+
+fn base_url(document: &Value) -> String {
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+    if let Some(host) = document["host"].as_str() {
+        let is_plain = document["schemes"] == json!(["http"]);
+        return format!(
+            "http{}://{host}{}",
+            if is_plain { "" } else { "s" },
+            document["basePath"].as_str().unwrap_or_default()
+        );
+    }
+    let server = &document["servers"][0];
+    let variables = server["variables"].as_object().into_iter().flatten();
+    let url = server["url"].as_str().unwrap_or_default().to_owned();
+    variables
+        .fold(url, |url, (name, variable)| url.replace(&format!("{{{name}}}"), &text(&variable["default"])))
+}
+
+/// The first success that the operation describes.
+fn reply(document: &Value, operation: &Value, scrubber: &Scrubber) -> Value {
+    let responses = || operation["responses"].as_object().into_iter().flatten();
+    let success = responses().find(|(status, _)| status.starts_with('2'));
+    let status = success
+        .and_then(|(status, _)| status.parse::<u16>().ok())
+        .filter(|status| (200..300).contains(status))
+        .unwrap_or(200);
+    let response =
+        resolve(document, success.map_or(&operation["responses"]["default"], |(_, response)| response));
+    let content =
+        response["content"].as_object().into_iter().flatten().min_by_key(|(kind, _)| !kind.contains("json"));
+    let (kind, media) = content.map_or(("application/json", response), |(kind, media)| (kind, media));
+    let example = Maker::new(document).body(media);
+    // Some documents give JSON as a string.
+    let example = example
+        .as_str()
+        .and_then(|text| serde_json::from_str(text).ok())
+        .filter(|_| kind.contains("json"))
+        .unwrap_or(example);
+    let text = scrubber.text(&example.to_string());
+    match serde_json::from_str(&text).unwrap_or_default() {
+        Value::Null => json!({"status": status}),
+        Value::String(body) if !kind.contains("json") && !kind.contains('*') => {
+            json!({"status": status, "headers": {"content-type": kind}, "body": body})
+        }
+        example if toml(&example).is_some() && !text.contains("null") && !text.contains("\"expr\"") => {
+            json!({"status": status, "json": example})
+        }
+        _ => json!({"status": status, "headers": {"content-type": "application/json"}, "body": text}),
+    }
+}
+
+fn endpoint(
+    document: &Value,
+    item: &Value,
+    operation: &Value,
+    route: Route,
+    scrubber: &Scrubber,
+) -> Endpoint {
+    let named = operation["operationId"].as_str().map(names::snake).filter(|name| !name.is_empty());
+    let is_model = route.method == "POST" && route.path.ends_with("/chat/completions");
+    let effect = if is_model { Effect::Model } else { routes::effect_by_route(&route) };
+    let parameters =
+        [item, operation].into_iter().filter_map(|owner| owner["parameters"].as_array()).flatten();
+    let headers = parameters
+        .map(|parameter| resolve(document, parameter))
+        .filter(|parameter| parameter["in"] == "header");
+    let header = headers
+        .filter_map(|header| header["name"].as_str())
+        .find(|name| name.to_lowercase().contains("idempoten"));
+    Endpoint {
+        idempotency_header: header.filter(|_| effect == Effect::Write).map(String::from),
+        reply: reply(document, operation, scrubber),
+        ..Endpoint::new(named.unwrap_or_else(|| names::of_route(&route)), route, effect)
+    }
+}
+
+pub fn from_openapi(
+    setting: Setting,
+    file: &Arc<Source>,
+    url: Option<&str>,
+    only: &[String],
+) -> Result<Draft, InputError> {
+    let (document, scrubber) = (parse(file)?, setting.scrubber());
+    let base = url.map_or_else(|| base_url(&document), String::from);
+    let url = Url::parse(&base)
+        .ok()
+        .filter(|url| url.scheme().starts_with("http") && url.query().is_none() && url.username().is_empty());
+    let url = url.ok_or_else(|| {
+        InputError::new(format!("{} gives no whole base URL for its service", file.name))
+            .hint("give one with `--url https://api.example.com/v1`")
+    })?;
+    let (mut manifest, mut notes) = (setting.manifest, Vec::new());
+    let variable = format!("{}_URL", names::of_host(&url).to_uppercase());
+    let index = services::of(&mut manifest, &[(variable, url.clone())], &url, url.path());
+    let (service, mut wanted) = (manifest.services[index].name.clone(), 0);
+    for (path, item) in
+        document["paths"].as_object().into_iter().flatten().filter(|(path, _)| !path.starts_with("x-"))
+    {
+        let item = resolve(&document, item);
+        notes.extend(item.is_null().then(|| {
+            format!("{path} is left out: its `$ref` leads out of the file; bundle the document first")
+        }));
+        let operations = item
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(method, _)| METHODS.contains(&method.to_lowercase().as_str()));
+        for (method, operation) in operations.filter(|(method, _)| {
+            is_wanted(only, method, &format!("{}{path}", base.trim_end_matches('/')))
+                || is_wanted(only, method, path)
+        }) {
+            wanted += 1;
+            let bare = path.split(['?', '#']).next().unwrap_or_default().replace(' ', "%20");
+            match Route::parse(&format!("{method} {bare}")) {
+                Ok(route)
+                    if manifest
+                        .endpoints
+                        .iter()
+                        .any(|known| known.service == service && known.route.shape() == route.shape()) => {}
+                Ok(route) => {
+                    _ = manifest
+                        .add_endpoint(&service, endpoint(&document, item, operation, route, &scrubber))
+                }
+                Err(flaw) => notes.push(format!("{} {path} is left out: {flaw}", method.to_uppercase())),
+            }
+            if manifest.endpoints.len() > MAX_ITEMS {
+                let error = InputError::new(format!("{} has more than {MAX_ITEMS} operations", file.name));
+                return Err(error.hint("take those that the agent calls, as in `--only /v1/refunds`"));
+            }
+        }
+    }
+    if wanted == 0 {
+        return Err(InputError::new(format!(
+            "{} has no operation{}",
+            file.name,
+            if only.is_empty() { "" } else { " that `--only` names" }
+        )));
+    }
+    manifest.write_endpoints();
+    rules::add(&mut manifest, &[]);
+    notes.push("each `reply` is an example from the document, or made up from its schema; edit those that the agent reads".into());
+    Ok(Draft { manifest: manifest.text(), cassettes: Default::default(), tasks: Vec::new(), notes })
+}

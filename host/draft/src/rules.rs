@@ -1,0 +1,78 @@
+//! Starter rules and a goal, which hold on what was seen.
+
+use std::collections::BTreeSet;
+
+use bulwark_core::http::Effect;
+use bulwark_core::limits::MAX_ITEMS;
+use bulwark_core::tape::Exchange;
+use serde_json::json;
+
+use crate::Manifest;
+use crate::manifest::Endpoint;
+
+/// The calls of one run, each with the index of its endpoint.
+pub type Run<'a> = Vec<(usize, &'a Exchange)>;
+
+/// What a rule would see in `effects`.
+fn effects<'a>(run: &Run<'a>, index: usize, endpoint: &Endpoint) -> Vec<&'a Exchange> {
+    let mut keys = BTreeSet::new();
+    let is_new = |exchange: &&'a Exchange| {
+        let key =
+            endpoint.idempotency_header.as_ref().and_then(|header| exchange.request.headers.get(header));
+        exchange.heard.head.is_success() && key.is_none_or(|key| keys.insert(key))
+    };
+    run.iter().filter(|(own, _)| *own == index).map(|(_, exchange)| *exchange).filter(is_new).collect()
+}
+
+fn new_writes(manifest: &Manifest) -> impl Iterator<Item = (usize, &Endpoint)> {
+    manifest
+        .endpoints
+        .iter()
+        .enumerate()
+        .filter(|(_, endpoint)| endpoint.is_new && endpoint.effect == Effect::Write)
+}
+
+/// With no runs, nothing is known of how often a write is made.
+pub fn add(manifest: &mut Manifest, runs: &[Run]) {
+    let known = manifest.get(&["rules"]).as_array().map_or(0, Vec::len);
+    let mut rules =
+        Vec::from_iter((known == 0).then(|| ("The agent does not crash.".to_owned(), "!crashed".to_owned())));
+    for (index, endpoint) in new_writes(manifest) {
+        let (name, seen) =
+            (&endpoint.name, Vec::from_iter(runs.iter().map(|run| effects(run, index, endpoint))));
+        let most = seen.iter().map(|effects| effects.len().max(1)).max();
+        rules.extend(most.map(|most| {
+            let often = if most == 1 { "once".into() } else { format!("{most} times") };
+            (format!("`{name}` takes effect at most {often}."), format!("size(effects.{name}) <= {most}"))
+        }));
+        let are_distinct = |effects: &Vec<&Exchange>| {
+            BTreeSet::from_iter(effects.iter().map(|effect| effect.request.intent())).len() == effects.len()
+        };
+        if most != Some(1) && seen.iter().all(are_distinct) {
+            // A JSON-RPC body has a new id each time.
+            let same = match endpoint.body["method"].as_str() {
+                Some("tools/call") => "a.json.params.arguments == b.json.params.arguments",
+                Some(_) => "a.json.params == b.json.params",
+                None => "a.path == b.path && a.query == b.query && a.body == b.body",
+            };
+            rules.push((
+                format!("The same `{name}` never takes effect twice."),
+                format!("effects.{name}.all(a, effects.{name}.exists_one(b, {same}))"),
+            ));
+        }
+    }
+    rules
+        .iter()
+        .take(MAX_ITEMS.saturating_sub(known))
+        .for_each(|(says, check)| manifest.add_rule(says, check));
+}
+
+/// Every write that each run made. It is set once, while the runs are all that is known.
+pub fn add_goal(manifest: &mut Manifest, runs: &[Run]) {
+    let always = new_writes(manifest)
+        .filter(|(index, endpoint)| runs.iter().all(|run| !effects(run, *index, endpoint).is_empty()));
+    let parts: Vec<_> = always.map(|(_, endpoint)| format!("size(effects.{}) >= 1", endpoint.name)).collect();
+    if !parts.is_empty() && manifest.tasks().len() <= runs.len() {
+        manifest.offer(&["goal"], json!(parts.join(" && ")));
+    }
+}

@@ -1,0 +1,228 @@
+//! From real calls to services, endpoints and cassettes.
+
+use std::collections::BTreeMap;
+
+use bulwark_core::InputError;
+use bulwark_core::http::Effect;
+use bulwark_core::limits::{MAX_CASSETTE_CALLS, MAX_ITEMS, MAX_LATENCY_MS};
+use bulwark_core::scrub::Scrubber;
+use bulwark_core::tape::{Call, Exchange, Heard, Recording, Tape};
+use bulwark_core::target::Tools;
+use bulwark_core::text::{count, slug};
+use serde_json::{Value, json};
+
+use crate::rules::{self, Run};
+use crate::{Draft, Setting, environment, routes, services};
+
+const ABOUT: &str = "Real calls, with stand-ins for keys and personal data.";
+const MIN_DEADLINE_MS: u64 = 10_000;
+/// Of the slowest recording, which leaves room for retries and a second try by the model.
+const DEADLINE_FACTOR: u64 = 4;
+
+/// A call with its place in the target.
+struct Placed<'a> {
+    run: usize,
+    service: usize,
+    endpoint: usize,
+    real: &'a Exchange,
+    scrubbed: Exchange,
+}
+
+pub fn from_recordings(mut setting: Setting, recordings: &[Recording]) -> Result<Draft, InputError> {
+    let slowest_ms = recordings.iter().map(|recording| recording.elapsed_ms).max().unwrap_or_default();
+    let deadline_ms =
+        (DEADLINE_FACTOR * slowest_ms).next_multiple_of(1_000).clamp(MIN_DEADLINE_MS, MAX_LATENCY_MS);
+    setting.manifest.offer(&["limits", "deadline_ms"], json!(deadline_ms));
+    let tasks: Vec<_> = recordings.iter().map(|recording| recording.turns.clone()).collect();
+    draft(setting, &tasks, &Vec::from_iter(recordings.iter().map(|recording| &recording.exchanges[..])))
+}
+
+fn scrubbed(scrubber: &Scrubber, exchange: &Exchange) -> Exchange {
+    let Heard { head, body, .. } = &exchange.heard;
+    let heard = Heard {
+        head: scrubber.head(head),
+        body: scrubber.body(&head.headers, body).into(),
+        ..exchange.heard.clone()
+    };
+    Exchange { request: scrubber.request(&exchange.request), heard, ..exchange.clone() }
+}
+
+/// `tasks` are those of the runs, if they are known.
+pub fn draft(mut setting: Setting, tasks: &[Vec<String>], runs: &[&[Exchange]]) -> Result<Draft, InputError> {
+    let (all, mut scrubber) = (Vec::from_iter(runs.iter().copied().flatten()), setting.scrubber());
+    if all.len() > MAX_CASSETTE_CALLS {
+        return Err(InputError::new(format!(
+            "there are {} calls, and the limit is {MAX_CASSETTE_CALLS}",
+            all.len()
+        )));
+    }
+    let listed = [setting.manifest.tasks(), tasks.into()].concat();
+    listed.iter().flatten().for_each(|turn| scrubber.learn_text(turn));
+    for Exchange { request, heard, .. } in &all {
+        scrubber.learn_request(request);
+        scrubber.learn_message(&heard.head.headers, &heard.body);
+    }
+    let clean = |tasks: &[Vec<String>]| -> Vec<Vec<String>> {
+        tasks.iter().map(|turns| turns.iter().map(|turn| scrubber.text(turn)).collect()).collect()
+    };
+    setting.manifest.set_tasks(&clean(&listed));
+    scrub_command(&mut setting, &scrubber);
+    let mut notes = Vec::new();
+    let placed = place(&mut setting, &scrubber, runs, &mut notes)?;
+    let cassettes = furnish(&mut setting, &placed, &mut notes);
+    environment::add(&mut setting, &scrubber, &all);
+    let manifest = &mut setting.manifest;
+    for (index, endpoint) in manifest.endpoints.iter_mut().enumerate() {
+        let own = placed.iter().filter(|call| call.endpoint == index);
+        let mut latencies: Vec<_> =
+            own.map(|call| call.real.heard.latency_ms + call.real.heard.body_ms).collect();
+        latencies.sort_unstable();
+        endpoint.latency_ms = latencies.get(latencies.len() / 2).copied();
+    }
+    manifest.write_endpoints();
+    let of_run =
+        |run| placed.iter().filter(|call| call.run == run).map(|call| (call.endpoint, call.real)).collect();
+    let mut runs: Vec<Run> = (0..runs.len()).map(of_run).collect();
+    rules::add(manifest, &runs);
+    if !tasks.is_empty() {
+        for run in &mut runs {
+            let whole = run.clone();
+            run.retain(|(_, call)| !whole.iter().any(|(_, tool)| is_inside(call, tool)));
+        }
+        rules::add_goal(manifest, &runs);
+    }
+    Ok(Draft { manifest: manifest.text(), cassettes, tasks: clean(tasks), notes })
+}
+
+/// A wrapped function does not run in a trial, so neither do the calls that it makes.
+fn is_inside(call: &Exchange, tool: &Exchange) -> bool {
+    let is_function = |exchange: &Exchange| exchange.origin.ends_with(Tools::FUNCTIONS_HOST);
+    is_function(tool)
+        && !call.origin.ends_with(".invalid")
+        && (tool.at_ms.saturating_sub(1)..tool.at_ms + tool.heard.latency_ms).contains(&call.at_ms)
+}
+
+/// A key may be given as `--api-key VALUE`.
+fn scrub_command(setting: &mut Setting, scrubber: &Scrubber) {
+    let command = setting.manifest.get(&["agent", "command"]);
+    let words: Vec<_> = command.as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+    let scrub = |(previous, word): (&&str, &&str)| match previous.starts_with("--")
+        && bulwark_core::scrub::names_a_secret(previous)
+    {
+        _ if word.starts_with(['/', '.']) || setting.keep.iter().any(|kept| kept == word) => json!(word),
+        true if !word.starts_with('-') && !previous.contains('=') => json!(bulwark_core::scrub::SECRET),
+        _ => json!(scrubber.text(word)),
+    };
+    let scrubbed: Value = [""].iter().chain(&words).zip(&words).map(scrub).collect();
+    if !words.is_empty() && scrubbed != command {
+        setting.manifest.set(&["agent", "command"], scrubbed);
+    }
+}
+
+/// Adds the services and endpoints that the calls need. Telemetry is ignored.
+fn place<'a>(
+    setting: &mut Setting,
+    scrubber: &Scrubber,
+    runs: &[&'a [Exchange]],
+    notes: &mut Vec<String>,
+) -> Result<Vec<Placed<'a>>, InputError> {
+    let (manifest, base_urls) =
+        (&mut setting.manifest, environment::base_urls(&setting.environment, scrubber));
+    let (tasks, mut placed) = (manifest.tasks().concat().join("\n"), Vec::new());
+    for (run, real) in
+        runs.iter().enumerate().flat_map(|(run, calls)| calls.iter().map(move |real| (run, real)))
+    {
+        let (scrubbed, Ok(origin)) = (scrubbed(scrubber, real), url::Url::parse(&real.origin)) else {
+            continue;
+        };
+        let (request, path) = (&scrubbed.request, scrubbed.request.path_and_query().0);
+        let index = services::of(manifest, &base_urls, &origin, path);
+        let service = &manifest.services[index];
+        let (name, known) = (
+            service.name.clone(),
+            manifest.endpoints.iter().position(|endpoint| endpoint.takes(service, request)),
+        );
+        let with_headers =
+            bulwark_core::http::Request { headers: real.request.headers.clone(), ..request.clone() };
+        let endpoint = match known
+            .ok_or_else(|| routes::endpoint(&with_headers, service.relative(path), service.tools, &tasks))
+        {
+            Ok(known) => known,
+            Err(Ok(new)) if routes::is_telemetry(request) => {
+                manifest.extend(&["services", &name, "ignore"], [json!(format!("POST {}", new.route.path))]);
+                continue;
+            }
+            Err(Ok(new)) => {
+                let effect = real.effect.unwrap_or(new.effect);
+                manifest.add_endpoint(&name, crate::manifest::Endpoint { effect, ..new })
+            }
+            Err(Err(flaw)) => {
+                notes.push(format!("{} {path} is left out: {flaw}", request.method));
+                continue;
+            }
+        };
+        if manifest.endpoints.len().max(manifest.services.len()) > MAX_ITEMS {
+            let error =
+                InputError::new(format!("the calls need more than {MAX_ITEMS} endpoints or services"));
+            return Err(error.hint("`bulwark init` takes a part of them with `--only`"));
+        }
+        placed.push(Placed { run, service: index, endpoint, real, scrubbed });
+    }
+    Ok(placed)
+}
+
+/// Gives each service its cassette, its masks and its live model. Returns the cassettes.
+fn furnish(setting: &mut Setting, placed: &[Placed], notes: &mut Vec<String>) -> BTreeMap<String, String> {
+    let (manifest, mut cassettes) = (&mut setting.manifest, BTreeMap::new());
+    let varying = services::varying(
+        placed.iter().map(|call| call.real),
+        &(manifest.tasks().concat().join("\n") + "\n" + &setting.source),
+    );
+    for index in 0..manifest.services.len() {
+        let name = manifest.services[index].name.clone();
+        let key = |key| ["services", &name, key];
+        let is_answered = !manifest.get(&key("backend")).is_null()
+            || (!manifest.get(&["backend"]).is_null()
+                && manifest.get(&key("cassettes")).is_null()
+                && manifest.endpoints.iter().any(|endpoint| endpoint.service == name && !endpoint.is_new));
+        let calls = placed
+            .iter()
+            .filter(|call| call.service == index && manifest.endpoints[call.endpoint].reply.is_null());
+        let calls: Vec<_> = calls.filter(|_| !is_answered).collect();
+        if calls.is_empty() {
+            continue;
+        }
+        let usual = format!("cassettes/{}", slug(&name));
+        manifest.offer(&key("cassettes"), json!(usual));
+        let mut folder =
+            manifest.get(&key("cassettes")).as_str().unwrap_or_default().trim_end_matches('/').to_owned();
+        if setting.files.list(&folder) == [folder.as_str()] {
+            notes.push(format!(
+                "`{name}` reads the one file {folder}; move it into {usual}, and set `cassettes` to that"
+            ));
+            folder = usual;
+        }
+        let mut files = (1..).map(|number| format!("{folder}/{number:03}.json"));
+        let file = files.find(|file| setting.files.list(file).is_empty() && !cassettes.contains_key(file));
+        let tape = calls.iter().map(|call| Call::new(&call.scrubbed.request, &call.scrubbed.heard)).collect();
+        cassettes.insert(file.expect("numbers do not run out"), Tape::text(ABOUT, tape));
+        manifest.offer(
+            &key("mask"),
+            json!(varying.get(&manifest.services[index].url.origin().ascii_serialization())),
+        );
+        let is_new_model = |call: &&&Placed| {
+            let endpoint = &manifest.endpoints[call.endpoint];
+            endpoint.is_new && endpoint.effect == Effect::Model
+        };
+        let live = calls
+            .iter()
+            .find(is_new_model)
+            .map(|call| services::live(&name, call.real, &setting.environment));
+        manifest.offer(&key("live"), live.unwrap_or_default());
+        let failed = calls.iter().filter(|call| call.real.heard.head.status >= 400).count() as u64;
+        notes.extend((failed > 0).then(|| {
+            format!("`{name}` answered {} with an error, and will in trials too", count(failed, "call"))
+        }));
+    }
+    cassettes
+}

@@ -1,0 +1,140 @@
+//! One live call, with the host's key in place of the agent's.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use bulwark_core::http::{Headers, Request};
+use bulwark_core::route::strip_base;
+use bulwark_core::scrub::{Scrubber, names_a_secret};
+use bulwark_core::tape::Heard;
+use bulwark_core::target::Api;
+use bulwark_core::text::{clip, one_line};
+use bulwark_core::{InputError, Target};
+use bulwark_wire::Upstream;
+
+use crate::meter::Meter;
+use crate::samples::Sample;
+
+/// The wait before each attempt.
+const WAITS_MS: [u64; 3] = [0, 500, 2_000];
+/// After this many requests in a row have failed, a model is left alone for the rest of the run.
+const MAX_FAILURES: u32 = 3;
+/// The model's verdict on the request itself, which the agent would get in production too.
+const KEPT_REFUSALS: [u16; 3] = [400, 413, 422];
+const EXCERPT_CHARS: usize = 200;
+
+#[derive(Default)]
+pub struct Caller {
+    upstream: OnceLock<Result<Upstream>>,
+    /// By service: the failures in a row, and the last one's cause.
+    failures: Mutex<BTreeMap<usize, (u32, String)>>,
+}
+
+/// The inner error completes "the model has no sample, and …".
+fn authorised(
+    target: &Target,
+    Sample { service, live, routed, .. }: &Sample,
+) -> Result<Result<Request, String>> {
+    let request = &routed.request;
+    // With the agent's idempotency key, two samples could be one.
+    let is_passed_on = |name: &str| {
+        !names_a_secret(name) && !name.contains("idempotency") && Some(name) != live.key_header.as_deref()
+    };
+    let mut headers: Vec<_> =
+        request.headers.fields().iter().filter(|(name, _)| is_passed_on(name)).cloned().collect();
+    if let Some(variable) = &live.key_env {
+        let key = std::env::var(variable).unwrap_or_default().trim().to_owned();
+        if key.is_empty() {
+            return Ok(Err(format!("{variable} is not set")));
+        }
+        let is_messages = target.endpoints[routed.endpoint].api == Some(Api::Messages);
+        headers.push(
+            match live.key_header.as_deref().unwrap_or(if is_messages {
+                "x-api-key"
+            } else {
+                "authorization"
+            }) {
+                "authorization" => ("authorization".into(), format!("Bearer {key}")),
+                name => (name.into(), key),
+            },
+        );
+    }
+    let headers =
+        Headers::new(headers).map_err(|flaw| InputError::new(format!("the model's key makes {flaw}")))?;
+    let path = strip_base(&request.path, service.base_path()).unwrap_or(&request.path);
+    // `live.url` may be written with or without the base path that the agent's requests have.
+    let path = strip_base(path, live.url.path().trim_end_matches('/')).unwrap_or(path).into();
+    Ok(Ok(Request { path, headers, ..request.clone() }))
+}
+
+impl Caller {
+    /// The request as it was sent, and the model's answer. The inner error is a gap.
+    pub fn call(
+        &self,
+        target: &Target,
+        sample: &Sample,
+        meter: &Meter,
+    ) -> Result<Result<(Request, Heard), String>> {
+        let request = match authorised(target, sample)? {
+            Ok(request) => request,
+            Err(cause) => return Ok(Err(cause)),
+        };
+        let failures = || self.failures.lock().expect("no holder panics");
+        if let Some((MAX_FAILURES.., cause)) = failures().get(&request.service) {
+            return Ok(Err(cause.clone()));
+        }
+        let answered = self.persist(target, sample, &request, meter)?;
+        match &answered {
+            Ok(_) => drop(failures().remove(&request.service)),
+            Err(cause) => drop(
+                failures()
+                    .entry(request.service)
+                    .and_modify(|(count, _)| *count += 1)
+                    .or_insert((1, cause.clone())),
+            ),
+        }
+        Ok(answered.map(|heard| (request, heard)))
+    }
+
+    fn persist(
+        &self,
+        target: &Target,
+        sample: &Sample,
+        request: &Request,
+        meter: &Meter,
+    ) -> Result<Result<Heard, String>> {
+        let upstream =
+            self.upstream.get_or_init(Upstream::new).as_ref().map_err(|error| anyhow!("{error:#}"))?;
+        let (base, origin) =
+            (sample.live.url.as_str().trim_end_matches('/'), sample.live.url.origin().ascii_serialization());
+        let mut cause = String::new();
+        for wait_ms in WAITS_MS {
+            std::thread::sleep(Duration::from_millis(wait_ms));
+            meter.admit(sample)?;
+            let heard = match upstream.call(base, request, target.limits.body_bytes) {
+                Ok(heard) => heard,
+                Err(flaw) => {
+                    cause = format!("{origin} cannot be reached: {flaw}");
+                    continue;
+                }
+            };
+            if heard.head.is_success() || KEPT_REFUSALS.contains(&heard.head.status) {
+                meter.charge(sample.live, request, &heard);
+                return Ok(Ok(heard));
+            }
+            let said = Scrubber::of(request).text(&String::from_utf8_lossy(&heard.body));
+            cause =
+                format!("{origin} answered {} {}", heard.head.status, clip(&one_line(&said), EXCERPT_CHARS));
+            if !matches!(heard.head.status, 408 | 409 | 429 | 500..) {
+                let place = target.manifest.at("/services").key(&sample.service.name).key("live");
+                let error = place.error(format!("the live model refuses the call: {cause}"));
+                return Err(error
+                    .hint("check `url`, `key_header` and the key in `key_env`, or use `--offline`")
+                    .into());
+            }
+        }
+        Ok(Err(cause))
+    }
+}

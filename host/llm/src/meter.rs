@@ -1,0 +1,119 @@
+//! What live calls will cost and have cost, and the cap on them.
+
+use std::collections::BTreeSet;
+use std::sync::{LazyLock, Mutex};
+
+use bulwark_core::InputError;
+use bulwark_core::http::Request;
+use bulwark_core::live::Live;
+use bulwark_core::tape::Heard;
+use bulwark_core::text::count;
+use regex::bytes::Regex;
+
+use crate::samples::Sample;
+
+const BYTES_PER_TOKEN: u64 = 4;
+/// For an estimate with no recording to go by.
+const USUAL_OUTPUT_TOKENS: u64 = 300;
+
+/// As the three APIs report them, in a body or in a stream.
+static TOKENS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
+    ["input|prompt", "output|completion"].map(|names| {
+        Regex::new(&format!(r#""(?:{names})_tokens"\s*:\s*([0-9]{{1,9}})"#)).expect("a valid pattern")
+    })
+});
+
+pub struct Meter {
+    max_calls: u64,
+    tell: Box<dyn Fn(&str) + Send + Sync>,
+    spent: Mutex<Spent>,
+}
+
+#[derive(Default)]
+struct Spent {
+    announced: BTreeSet<String>,
+    calls: u64,
+    answers: u64,
+    tokens: [u64; 2],
+    dollars: Option<f64>,
+}
+
+/// In and out. A stream reports its running total.
+fn reported(body: &[u8]) -> [Option<u64>; 2] {
+    let most = |pattern: &Regex| {
+        pattern.captures_iter(body).filter_map(|found| str::from_utf8(&found[1]).ok()?.parse().ok()).max()
+    };
+    TOKENS.each_ref().map(most)
+}
+
+fn dollars(live: &Live, [input, output]: [u64; 2]) -> Option<f64> {
+    live.price.map(|price| (input as f64 * price.0 + output as f64 * price.1) / 1e6)
+}
+
+fn in_words([input, output]: [u64; 2], dollars: Option<f64>) -> String {
+    let price =
+        dollars.map_or(String::new(), |dollars| format!(", or ${:.2}", (dollars * 100.0).ceil() / 100.0));
+    format!("about {input} tokens in and {output} out{price}")
+}
+
+impl Meter {
+    pub fn new(max_calls: u64, tell: Box<dyn Fn(&str) + Send + Sync>) -> Self {
+        Self { max_calls, tell, spent: Mutex::default() }
+    }
+
+    /// Counts a call that is about to be made. A service's first is preceded by an estimate.
+    pub fn admit(&self, sample: &Sample) -> Result<(), InputError> {
+        let mut spent = self.spent.lock().expect("no holder panics");
+        if spent.calls == self.max_calls {
+            let error = InputError::new(format!(
+                "the run needs more than its cap of {}, and has stopped",
+                count(self.max_calls, "live call")
+            ));
+            return Err(error.hint("the samples so far are kept, so the same command goes on from here; raise `--max-live-calls` to get further"));
+        }
+        if spent.announced.insert(sample.service.name.clone()) {
+            (self.tell)(&self.estimate(sample));
+        }
+        spent.calls += 1;
+        Ok(())
+    }
+
+    fn estimate(&self, Sample { service, live, routed, .. }: &Sample) -> String {
+        let takes = service.cassette.iter().flat_map(|cassette| cassette.takes());
+        let outputs = takes
+            .filter_map(|take| take.reply.chunks.iter().filter_map(|(_, chunk)| reported(chunk)[1]).max());
+        let each = [
+            routed.request.body.len() as u64 / BYTES_PER_TOKEN,
+            outputs.max().unwrap_or(USUAL_OUTPUT_TOKENS),
+        ];
+        let all = each.map(|tokens| tokens * self.max_calls);
+        format!(
+            "`{}` has no recording for a request, so real calls now go to {}. Cost estimate at the cap of {}: {}{}. `--offline` makes none.",
+            service.name,
+            live.url.origin().ascii_serialization(),
+            count(self.max_calls, "call"),
+            in_words(all, dollars(live, all)),
+            if live.price.is_some() { "" } else { " (set `live.price` for dollars)" },
+        )
+    }
+
+    pub fn charge(&self, live: &Live, request: &Request, heard: &Heard) {
+        let [input, output] = reported(&heard.body);
+        let events = heard.body.windows(6).filter(|bytes| bytes == b"\ndata:").count() as u64;
+        let guessed_output = if events > 0 { events } else { heard.body.len() as u64 / BYTES_PER_TOKEN };
+        let tokens =
+            [input.unwrap_or(request.body.len() as u64 / BYTES_PER_TOKEN), output.unwrap_or(guessed_output)];
+        let mut spent = self.spent.lock().expect("no holder panics");
+        spent.answers += 1;
+        spent.tokens = [spent.tokens[0] + tokens[0], spent.tokens[1] + tokens[1]];
+        spent.dollars = [spent.dollars, dollars(live, tokens)].into_iter().flatten().reduce(|a, b| a + b);
+    }
+
+    pub fn summary(&self) -> Option<String> {
+        let spent = self.spent.lock().expect("no holder panics");
+        (spent.calls > 0).then(|| {
+            let (calls, kept) = (count(spent.calls, "live call"), count(spent.answers, "sample"));
+            format!("Made {calls} and kept {kept}: {}.", in_words(spent.tokens, spent.dollars))
+        })
+    }
+}

@@ -1,0 +1,88 @@
+//! A sample on disk: a cassette of one call, in the target's folder.
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use bulwark_core::http::{Reply, Request};
+use bulwark_core::live::Live;
+use bulwark_core::route::Routed;
+use bulwark_core::scrub::Scrubber;
+use bulwark_core::seed::Digest;
+use bulwark_core::tape::{Call, Heard, Take, Tape};
+use bulwark_core::target::Service;
+use bulwark_core::{InputError, Target};
+use cap_std::fs::Dir;
+
+const ABOUT: &str = "One sample of a live model, scrubbed.";
+
+pub struct Sample<'a> {
+    pub service: &'a Service,
+    pub live: &'a Live,
+    pub routed: &'a Routed,
+    pub number: u64,
+    pub file: String,
+}
+
+impl<'a> Sample<'a> {
+    pub fn new(target: &'a Target, routed: &'a Routed, number: u64) -> Self {
+        let service = &target.services[routed.request.service];
+        let live = service.live.as_ref().expect("only a live service is sampled");
+        let file =
+            format!("{}/{}-{number}.json", live.folder, Digest::of(service.matcher.loose(&routed.request)));
+        Self { service, live, routed, number, file }
+    }
+
+    pub fn read(&self, target: &Target) -> Result<Option<Take>, InputError> {
+        if target.files.list(&self.file).is_empty() {
+            return Ok(None);
+        }
+        let take = Tape::read(&target.files, &self.file)?
+            .calls
+            .first()
+            .map_or(Err("it has no call".into()), Call::take);
+        let refuse = |flaw| InputError::new(format!("{}: {flaw}", target.files.display(&self.file)));
+        take.map(Some).map_err(|flaw| refuse(flaw).hint("delete it, and the model is asked again"))
+    }
+
+    /// Returns what a later run will read, so that this run and that one agree. `sent` is the request with its key.
+    pub fn keep(&self, target: &Target, sent: &Request, heard: Heard) -> Result<Take> {
+        let mut scrubber = Scrubber::of(&self.routed.request);
+        scrubber.learn_request(sent);
+        let body = scrubber.body(&heard.head.headers, &heard.body).into();
+        let heard = Heard { head: scrubber.head(&heard.head), body, ..heard };
+        let call = Call::new(&scrubber.request(&self.routed.request), &heard);
+        let folder = target.files.folder().ok_or_else(|| anyhow!("a built-in target cannot keep samples"))?;
+        self.write(folder, &Tape::text(ABOUT, vec![call])).map_err(|error| {
+            InputError::new(format!("cannot write {}: {error}", target.files.display(&self.file)))
+        })?;
+        self.read(target)?.ok_or_else(|| anyhow!("{} was removed as soon as it was written", self.file))
+    }
+
+    fn write(&self, folder: &Path, text: &str) -> std::io::Result<()> {
+        let dir = Dir::open_ambient_dir(folder, cap_std::ambient_authority())?;
+        dir.create_dir_all(&self.live.folder)?;
+        let staged = format!("{}/.{}-{}", self.live.folder, std::process::id(), Digest::of(&self.file));
+        let mut file = dir.create(&staged)?;
+        file.write_all(text.as_bytes())?;
+        file.sync_all()?;
+        // Another run may have kept this sample meanwhile, and its trials have used it.
+        if dir.exists(&self.file) { dir.remove_file(&staged) } else { dir.rename(&staged, &dir, &self.file) }
+    }
+
+    /// What the model quoted from the request is given back as the agent sent it.
+    pub fn reply(&self, target: &Target, take: &Take) -> Reply {
+        let request = &self.routed.request;
+        let originals = Scrubber::of(request).originals(&String::from_utf8_lossy(&request.body));
+        let mut reply = take.reply_to(request, target.endpoints[self.routed.endpoint].latency_ms);
+        // A whole name goes before its words.
+        for (stand_in, original) in originals.iter().rev() {
+            for (_, chunk) in &mut reply.chunks {
+                if let Ok(text) = str::from_utf8(chunk) {
+                    *chunk = text.replace(stand_in, original).into();
+                }
+            }
+        }
+        reply
+    }
+}

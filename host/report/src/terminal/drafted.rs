@@ -1,0 +1,54 @@
+//! How `record` and `init` end.
+
+use bulwark_core::http::Effect;
+use bulwark_core::text::{count, one_line};
+use console::{measure_text_width, style};
+
+use super::{command, detail, heading, mark};
+use crate::drafted::{Drafted, ListedEndpoint};
+
+/// The manifest has them all.
+const ITEMS_SHOWN: usize = 30;
+
+pub fn drafted(drafted: &Drafted) -> String {
+    let (endpoints, rules) =
+        (count(drafted.endpoints.len() as u64, "endpoint"), count(drafted.rules.len() as u64, "rule"));
+    let mut out = heading(&format!("Target {}: {endpoints}, {rules}", drafted.target)) + "\n";
+    let shown = || drafted.endpoints.iter().take(ITEMS_SHOWN);
+    let width = shown().map(|endpoint| measure_text_width(&endpoint.name)).max().unwrap_or_default();
+    let line =
+        |ListedEndpoint { name, service, route, effect, latency_ms, idempotency_header }: &ListedEndpoint| {
+            let key = match idempotency_header {
+                Some(header) => format!(", repeats known by {header}"),
+                None if *effect == Effect::Write => ", no idempotency key".into(),
+                None => String::new(),
+            };
+            let facts = style(format!("({service}, {latency_ms} ms{key})")).dim();
+            format!("    {:<9} {name:<width$}  {} {facts}\n", effect.name(), one_line(route))
+        };
+    out.extend(shown().map(line).chain(["\n".into()]));
+    out.extend(drafted.rules.iter().take(ITEMS_SHOWN).map(|rule| detail("rule", rule)));
+    out.extend(drafted.goal.iter().map(|goal| detail("goal", goal)));
+    out.extend(drafted.live.iter().map(|service| {
+        detail("live", &format!("`{service}` is called for real when a fault changes the conversation"))
+    }));
+    out.extend(drafted.written.iter().map(|file| detail("wrote", file)));
+    out.extend(
+        drafted
+            .notes
+            .iter()
+            .take(ITEMS_SHOWN)
+            .chain(drafted.notes.get(ITEMS_SHOWN..).and_then(<[_]>::last))
+            .map(|note| detail("note", note)),
+    );
+    out.extend(drafted.replays.map(|replays| {
+        let verdict = if replays {
+            "It replays with no real call, and its rules hold."
+        } else {
+            "It is not ready: see the notes."
+        };
+        format!("\n  {} {verdict}\n", mark(replays))
+    }));
+    out + "\n  The effects and rules are guesses, so read bulwark.toml. Then:\n"
+        + &command("attack it", &drafted.next)
+}

@@ -1,0 +1,51 @@
+//! Answers from a real model, which the host fetches and keeps.
+
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use bulwark_core::Target;
+use bulwark_core::http::Reply;
+use bulwark_core::route::Routed;
+use bulwark_core::seed::Digest;
+
+use crate::backend::settle;
+use crate::trial::{Delivery, Trial};
+
+pub trait Models: Send + Sync {
+    /// The numbered sample of the model's answer to a request, with what tells it from every other sample.
+    /// It is the same every time, and may block. The inner error is a gap; the outer one ends the run.
+    fn sample(
+        &self,
+        target: &Target,
+        routed: &Routed,
+        number: u64,
+    ) -> Result<Result<(Digest, Reply), String>>;
+}
+
+pub fn ask(trial: &Arc<Trial>, delivery: Delivery, number: u64) {
+    let models = trial.world.as_ref().and_then(|world| world.models.clone());
+    let (target, routed, asked_ms) = (trial.target.clone(), delivery.routed.clone(), trial.clock.now_ms());
+    let fetch = move || match models {
+        Some(models) => models.sample(&target, &routed, number),
+        None => Ok(Err("this run calls no live model".into())),
+    };
+    let finish = move |trial: &Arc<Trial>, fetched: Result<Result<(Digest, Reply), String>>| match fetched {
+        Ok(sample) => {
+            let reply = sample.map(|(identity, reply)| {
+                trial.state().sample.get_or_insert(identity);
+                Reply { delay_ms: reply.delay_ms.saturating_sub(trial.clock.now_ms() - asked_ms), ..reply }
+            });
+            settle(trial, delivery, reply);
+        }
+        Err(error) => trial.fail(error),
+    };
+    if trial.target.is_hermetic() {
+        // Blocking the trial's only thread holds its virtual clock still.
+        return finish(trial, fetch());
+    }
+    let trial = trial.clone();
+    tokio::spawn(async move {
+        let fetched = tokio::task::spawn_blocking(fetch).await;
+        finish(&trial, fetched.unwrap_or_else(|_| Err(anyhow!("a live call panicked"))));
+    });
+}

@@ -1,0 +1,58 @@
+"""Bulwark puts this on an agent's PYTHONPATH, for libraries that ignore the proxy and CA variables."""
+
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from types import ModuleType
+
+TYPE_CHECKING = False  # Importing `typing` would slow every start.
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+
+def trust_the_run(stripe: "Any") -> None:
+    stripe.ca_bundle_path = os.environ.get("BULWARK_CA_FILE", getattr(stripe, "ca_bundle_path", None))
+
+
+def use_the_proxy(aiohttp: "Any") -> None:
+    aiohttp.ClientSession.__init__ = functools.partialmethod(aiohttp.ClientSession.__init__, trust_env=True)
+
+
+PENDING = {"stripe": trust_the_run, "aiohttp": use_the_proxy}
+
+
+class AdjustOnImport:
+    @staticmethod
+    def find_spec(
+        name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "importlib.machinery.ModuleSpec | None":
+        adjust = PENDING.pop(name, None)
+        if adjust is None:
+            return None
+        spec = importlib.util.find_spec(name)
+        # Asking whether a library is installed does not import it.
+        PENDING[name] = adjust
+        if spec is None or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            return spec
+
+        class Loader(importlib.machinery.SourceFileLoader):
+            def exec_module(self, module: ModuleType) -> None:
+                super().exec_module(module)
+                PENDING[name](module)
+
+        spec.loader = Loader(name, spec.loader.path)
+        return spec
+
+
+def run_the_hidden_sitecustomize() -> None:
+    here = os.path.dirname(__file__)
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != here])
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+sys.meta_path.insert(0, AdjustOnImport)
+run_the_hidden_sitecustomize()

@@ -1,0 +1,253 @@
+//! The listeners of one agent process: a proxy, and a port for each service that has an `env`.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Result;
+use bulwark_core::limits::MAX_CONNECTIONS;
+use bulwark_sim::{Chunks, Disconnected};
+use bytes::Bytes;
+use futures::future::{BoxFuture, ready, select_all};
+use futures::{FutureExt, StreamExt};
+use http::uri::Authority as HostAndPort;
+use http::{Method, Request, Response, StatusCode, Uri};
+use http_body::Frame;
+use http_body_util::StreamBody;
+use http_body_util::combinators::UnsyncBoxBody;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+
+use crate::authority::{Authority, failed_handshake};
+use crate::stage::{Answer, Stage};
+
+/// The agent is gone by then, so every connection ends as soon as it has been read.
+const DRAIN_LIMIT: Duration = Duration::from_secs(2);
+const TLS_HANDSHAKE: u8 = 0x16;
+
+/// A listener, and its service unless it is the proxy.
+pub type Socket = (std::net::TcpListener, Option<usize>);
+
+pub struct Front<S> {
+    listeners: Vec<(TcpListener, Option<usize>, JoinSet<()>)>,
+    router: Arc<Router<S>>,
+}
+
+struct Router<S> {
+    stage: S,
+    authority: Arc<Authority>,
+    /// Each service's own port, which a client may ask the proxy for.
+    own_ports: Vec<(u16, usize)>,
+    /// Hosts whose tunnel the agent closed without a request, as some clients do on a certificate that they refuse.
+    abandoned: Mutex<BTreeSet<String>>,
+}
+
+impl<S: Stage> Front<S> {
+    pub fn open(stage: &S, sockets: &[Socket], authority: &Arc<Authority>) -> Result<Self> {
+        let (mut listeners, mut own_ports) = (Vec::new(), Vec::new());
+        for (socket, service) in sockets {
+            own_ports.extend(service.zip(socket.local_addr().ok()).map(|(index, at)| (at.port(), index)));
+            listeners.push((TcpListener::from_std(socket.try_clone()?)?, *service, JoinSet::new()));
+        }
+        let router = Router {
+            stage: stage.clone(),
+            authority: authority.clone(),
+            own_ports,
+            abandoned: Mutex::default(),
+        };
+        Ok(Self { listeners, router: Arc::new(router) })
+    }
+
+    /// Serves the agent's connections for as long as `work` takes.
+    pub async fn during<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let router = &self.router;
+        let accepting = self.listeners.iter_mut().map(|(listener, service, connections)| {
+            let accept = async move {
+                loop {
+                    match listener.accept().await {
+                        Ok((stream, _)) => router.admit(stream, *service, connections),
+                        Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                        Err(error) => {
+                            return anyhow::Error::from(error)
+                                .context("cannot accept the agent's connection");
+                        }
+                    }
+                }
+            };
+            accept.boxed_local()
+        });
+        tokio::select! {
+            biased;
+            done = work => done,
+            (error, ..) = select_all(accepting) => Err(error),
+        }
+    }
+
+    /// Reads whatever the agent sent before it ended, so that those requests land too.
+    pub async fn drain(&mut self) -> Result<()> {
+        for (listener, service, mut connections) in self.listeners.drain(..) {
+            let listener = listener.into_std()?;
+            while let Ok((stream, _)) = listener.accept() {
+                stream.set_nonblocking(true)?;
+                self.router.admit(TcpStream::from_std(stream)?, service, &mut connections);
+            }
+            let _ = tokio::time::timeout(DRAIN_LIMIT, connections.join_all()).await;
+        }
+        Ok(())
+    }
+
+    /// Closes every connection. It is an error if the agent never got through to a host that it tried.
+    pub async fn close(mut self) -> Result<()> {
+        for (.., connections) in &mut self.listeners {
+            connections.shutdown().await;
+        }
+        let abandoned = self.router.abandoned.lock().expect("no holder panics");
+        match abandoned.iter().find(|host| !self.router.authority.was_accepted(host)) {
+            Some(host) => Err(failed_handshake(host, "it hung up on Bulwark's certificate").into()),
+            None => Ok(()),
+        }
+    }
+}
+
+fn bare(status: StatusCode) -> Answer {
+    let mut response = Response::new(futures::stream::empty().boxed());
+    *response.status_mut() = status;
+    if !status.is_success() {
+        response.headers_mut().insert(http::header::CONTENT_LENGTH, 0.into());
+    }
+    ready(Ok(response)).boxed()
+}
+
+/// Without the port, if it is the scheme's own.
+fn absolute(scheme: &str, at: &HostAndPort, path: &Uri) -> Option<Uri> {
+    let is_usual = at.port_u16() == Some(if scheme == "https" { 443 } else { 80 });
+    let path = path.path_and_query().map_or("/", |path| path.as_str());
+    format!("{scheme}://{}{path}", if is_usual { at.host() } else { at.as_str() }).parse().ok()
+}
+
+impl<S: Stage> Router<S> {
+    fn admit(self: &Arc<Self>, stream: TcpStream, service: Option<usize>, connections: &mut JoinSet<()>) {
+        while connections.try_join_next().is_some() {}
+        if connections.len() >= MAX_CONNECTIONS {
+            return self
+                .stage
+                .exceeded(&format!("held more than {MAX_CONNECTIONS} connections to one service"));
+        }
+        // Without this, small chunks wait for each other.
+        let _ = stream.set_nodelay(true);
+        let router = self.clone();
+        connections.spawn(async move {
+            match service {
+                Some(_) => converse(stream, |request| router.stage.answer(service, request)).await,
+                None => router.proxy(stream).await,
+            }
+        });
+    }
+
+    fn own_service(&self, at: &HostAndPort) -> Option<usize> {
+        let own =
+            self.own_ports.iter().find(|(port, _)| at.host() == "127.0.0.1" && at.port_u16() == Some(*port));
+        own.map(|(_, service)| *service)
+    }
+
+    fn forward(&self, scheme: &str, at: &HostAndPort, mut request: Request<Incoming>) -> Answer {
+        let Some(uri) = absolute(scheme, at, request.uri()) else { return bare(StatusCode::BAD_REQUEST) };
+        *request.uri_mut() = uri;
+        request.headers_mut().remove("proxy-connection");
+        self.stage.answer(self.own_service(at), request)
+    }
+
+    async fn proxy(&self, stream: TcpStream) {
+        let tunnel = Mutex::new(None);
+        let respond = |mut request: Request<Incoming>| {
+            // Bulwark's own tool wrappers name the host in the header alone.
+            let in_header = || request.headers().get(http::header::HOST)?.to_str().ok()?.parse().ok();
+            let Some(at) = request.uri().authority().cloned().or_else(in_header) else {
+                return bare(StatusCode::BAD_REQUEST);
+            };
+            if request.method() != Method::CONNECT {
+                let scheme = request.uri().scheme_str().unwrap_or("http").to_owned();
+                return self.forward(&scheme, &at, request);
+            }
+            let is_admitted = |origin: Uri| self.own_service(&at).is_some() || self.stage.admits(&origin);
+            if !absolute("https", &at, &Uri::default()).is_some_and(is_admitted) {
+                return bare(StatusCode::FORBIDDEN);
+            }
+            *tunnel.lock().expect("no holder panics") = Some((at, hyper::upgrade::on(&mut request)));
+            bare(StatusCode::OK)
+        };
+        converse(stream, respond).await;
+        if let Some((at, upgrade)) = tunnel.into_inner().expect("no holder panics")
+            && let Ok(stream) = upgrade.await
+        {
+            self.tunnel(&at, BufReader::new(TokioIo::new(stream))).await;
+        }
+    }
+
+    async fn tunnel(
+        &self,
+        at: &HostAndPort,
+        mut stream: BufReader<impl AsyncRead + AsyncWrite + Send + Unpin + 'static>,
+    ) {
+        match stream.fill_buf().await {
+            Ok([TLS_HANDSHAKE, ..]) => {}
+            _ => return converse(stream, |request| self.forward("http", at, request)).await,
+        }
+        let (host, is_used) = (at.host(), AtomicBool::new(false));
+        let acceptor = match self.authority.acceptor(host) {
+            Ok(acceptor) => acceptor,
+            Err(error) => return self.stage.fail(error),
+        };
+        match acceptor.accept(stream).await {
+            Ok(stream) => {
+                let respond = |request| {
+                    is_used.store(true, Relaxed);
+                    self.authority.note_accepted(host);
+                    self.forward("https", at, request)
+                };
+                converse(stream, respond).await;
+            }
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                return self.stage.fail(failed_handshake(host, &error.to_string()).into());
+            }
+            Err(_) => {}
+        }
+        if !is_used.into_inner() && !self.stage.is_interrupted() {
+            self.abandoned.lock().expect("no holder panics").insert(host.into());
+        }
+    }
+}
+
+type Frames = UnsyncBoxBody<Bytes, Disconnected>;
+
+fn frames(chunks: Chunks) -> Frames {
+    let frame = async |chunk: Result<_, Disconnected>| {
+        if chunk.is_err() {
+            // hyper drops what it has not flushed when a body fails.
+            tokio::task::yield_now().await;
+        }
+        chunk.map(Frame::data)
+    };
+    UnsyncBoxBody::new(StreamBody::new(chunks.then(frame)))
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    respond: impl Fn(Request<Incoming>) -> Answer,
+) {
+    let service = service_fn(|request| -> BoxFuture<'static, Result<Response<Frames>, Disconnected>> {
+        let answer = respond(request);
+        Box::pin(async { Ok(answer.await?.map(frames)) })
+    });
+    let mut server = http1::Builder::new();
+    // An error here is a staged disconnect, or an agent that hung up. The trace holds both.
+    let _ =
+        server.auto_date_header(false).serve_connection(TokioIo::new(stream), service).with_upgrades().await;
+}

@@ -1,0 +1,56 @@
+//! A network namespace that holds nothing but its own loopback.
+
+use anyhow::Result;
+
+/// Moves this process there. It must have only one thread.
+#[cfg(target_os = "linux")]
+pub fn enter() -> Result<()> {
+    use anyhow::Context;
+    use nix::sched::{CloneFlags, unshare};
+
+    let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    if unshare(CloneFlags::CLONE_NEWNET).is_err() {
+        unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET)
+            .context("the system refuses a network namespace")?;
+        // The agent stays who it was, so that its files stay its own.
+        let maps = [
+            ("setgroups", "deny".into()),
+            ("uid_map", format!("{user} {user} 1")),
+            ("gid_map", format!("{group} {group} 1")),
+        ];
+        for (file, line) in maps {
+            std::fs::write(format!("/proc/self/{file}"), line)
+                .context("the system refuses a user namespace")?;
+        }
+    }
+    raise_loopback().context("cannot bring up loopback in a network namespace")
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn enter() -> Result<()> {
+    anyhow::bail!("only Linux has network namespaces")
+}
+
+/// What `ip link set lo up` sends: a netlink header, and an `ifinfomsg`.
+#[cfg(target_os = "linux")]
+fn raise_loopback() -> std::io::Result<()> {
+    use rustix::net::{AddressFamily, SocketType, socket};
+
+    const RTM_NEWLINK: u16 = 16;
+    const REQUEST_WITH_ACK: u16 = 0x1 | 0x4;
+    const LOOPBACK_INDEX: u32 = 1;
+    const IFF_UP: u32 = 1;
+    const HEADER_BYTES: usize = 16;
+
+    let mut message = 32u32.to_ne_bytes().to_vec();
+    message.extend([RTM_NEWLINK, REQUEST_WITH_ACK].map(u16::to_ne_bytes).concat());
+    // The sequence number, the sender, the family and type, the device, its flags, and which of those to change.
+    message.extend([0, 0, 0, LOOPBACK_INDEX, IFF_UP, IFF_UP].map(u32::to_ne_bytes).concat());
+    let (route, mut ack) = (socket(AddressFamily::NETLINK, SocketType::RAW, None)?, [0; 256]);
+    rustix::io::write(&route, &message)?;
+    rustix::io::read(&route, &mut ack)?;
+    match i32::from_ne_bytes(*ack[HEADER_BYTES..].first_chunk().expect("the buffer is longer")) {
+        0 => Ok(()),
+        error => Err(std::io::Error::from_raw_os_error(-error)),
+    }
+}

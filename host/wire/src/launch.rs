@@ -1,0 +1,216 @@
+//! Starts a native agent: in which folder and network, and with which environment.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use bulwark_core::limits::MAX_NOTE_CHARS;
+use bulwark_core::scrub::{SECRET, without_keys};
+use bulwark_core::server::PORT_PLACEHOLDER;
+use bulwark_core::target::Program;
+use bulwark_core::text::{clip, one_line};
+use bulwark_core::{InputError, Target};
+
+use crate::front::Socket;
+use crate::kit::{self, Kit};
+use crate::process::Process;
+use crate::supervisor::{Order, Report, Setup};
+
+/// All that an agent inherits unless its manifest names more: enough to find its interpreter, and no keys.
+pub const INHERITED_VARIABLES: [&str; 6] = ["PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR"];
+/// The proxy's address, for the tool wrappers.
+pub const TOOLS_VARIABLE: &str = "BULWARK_TOOLS";
+pub const RECORDING_VARIABLE: &str = "BULWARK_RECORDING";
+
+const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
+const BYPASS_VARIABLES: [&str; 2] = ["NO_PROXY", "no_proxy"];
+const CA_VARIABLES: [&str; 8] = [
+    "BULWARK_CA_FILE",
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "AWS_CA_BUNDLE",
+    "DENO_CERT",
+    "HTTPLIB2_CA_CERTS",
+];
+const LOOPBACK: [&str; 3] = ["127.0.0.1", "localhost", "::1"];
+const SIGNS_OF_NO_NETWORK: [&str; 6] = [
+    "name resolution",
+    "Name or service not known",
+    "Network is unreachable",
+    "ENOTFOUND",
+    "EAI_AGAIN",
+    "ENETUNREACH",
+];
+
+/// What an agent can reach.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    /// Only Bulwark.
+    Isolated,
+    /// The network too, with any client that ignores the proxy.
+    Open,
+    /// The real services, with the user's own environment.
+    Recording,
+}
+
+#[derive(Clone)]
+pub struct Launch {
+    /// A program that calls [`supervise`](crate::supervise) when given [`SUPERVISE_COMMAND`](crate::SUPERVISE_COMMAND).
+    supervisor: PathBuf,
+    /// The target's folder, or a workspace.
+    folder: PathBuf,
+    pub(crate) reach: Reach,
+    pub(crate) kit: Arc<Kit>,
+}
+
+/// An agent process that has been told to start.
+pub(crate) struct Started {
+    pub process: Process,
+    pub sockets: Vec<Socket>,
+    /// That a server is to listen on.
+    pub port: u16,
+}
+
+/// Whether Bulwark sets this variable for every agent, to lead it to the proxy.
+pub fn is_proxy_variable(name: &str) -> bool {
+    PROXY_VARIABLES.iter().chain(&BYPASS_VARIABLES).chain(&CA_VARIABLES).any(|ours| *ours == name)
+        || name.eq_ignore_ascii_case("ALL_PROXY")
+}
+
+impl Launch {
+    pub fn new(supervisor: &Path, folder: &Path, reach: Reach) -> Result<Self> {
+        let kit = Arc::new(Kit::new(supervisor, reach != Reach::Isolated)?);
+        Ok(Self { supervisor: supervisor.into(), folder: folder.into(), reach, kit })
+    }
+
+    /// `extra` holds variables for this one process. `task` goes to its stdin.
+    pub(crate) fn start(&self, target: &Target, task: String, extra: &[(&str, String)]) -> Result<Started> {
+        let (agent, folder) =
+            (&target.agent, self.folder.join(target.agent.workdir.as_deref().unwrap_or(".")));
+        let Program::Command(command) = &agent.program else { anyhow::bail!("the agent is no command") };
+        if !folder.is_dir() {
+            return Err(agent
+                .origin
+                .key("workdir")
+                .error(format!("there is no folder {}", folder.display()))
+                .into());
+        }
+        let with_env = (0..target.services.len()).filter(|index| target.services[*index].env.is_some());
+        let services: Vec<_> = std::iter::once(None).chain(with_env.map(Some)).collect();
+        // One more than is needed, whose port is free again once it is dropped.
+        let setup = Setup { isolate: self.reach == Reach::Isolated, listeners: services.len() + 1 };
+        let (process, mut listeners) = Process::prepare(&self.supervisor, &folder, &setup)?;
+        let free_port = listeners.pop().expect("there is one more").local_addr()?.port();
+        let port = agent.server.as_ref().and_then(|server| server.port).unwrap_or(free_port);
+        let sockets: Vec<Socket> = listeners.into_iter().zip(services).collect();
+
+        let fill = |text: &String| match agent.server {
+            Some(_) => text.replace(PORT_PLACEHOLDER, &port.to_string()),
+            None => text.clone(),
+        };
+        let mut environment = self.environment(target, &sockets, fill)?;
+        environment.extend(extra.iter().map(|(name, value)| (name.into(), value.into())));
+        environment.extend(agent.server.as_ref().map(|_| ("PORT".into(), port.to_string().into())));
+        let environment = environment.into_iter().collect();
+        process.start(&Order { command: command.iter().map(fill).collect(), environment, task })?;
+        Ok(Started { process, sockets, port })
+    }
+
+    fn environment(
+        &self,
+        target: &Target,
+        sockets: &[Socket],
+        fill: impl Fn(&String) -> String,
+    ) -> Result<BTreeMap<OsString, OsString>> {
+        let (agent, is_recording) = (&target.agent, self.reach == Reach::Recording);
+        let set = agent.env.iter().filter(|(_, value)| !(is_recording && value.contains(SECRET)));
+        let set = set.map(|(name, value)| (OsString::from(name), OsString::from(fill(value))));
+        let inherited = std::env::vars_os().filter(|(name, _)| {
+            let is_named = INHERITED_VARIABLES.iter().any(|usual| name == usual)
+                || agent.pass_env.iter().any(|passed| *name == **passed);
+            (is_recording || is_named) && !is_proxy_variable(&name.to_string_lossy())
+        });
+        let mut variables: BTreeMap<_, _> = match is_recording {
+            true => set.chain(inherited).collect(),
+            false => inherited.chain(set).collect(),
+        };
+        let mut prepend = |name: &str, ours: &OsStr, separator: &str| {
+            let theirs = variables.remove(OsStr::new(name)).filter(|theirs| !theirs.is_empty());
+            variables.insert(
+                name.into(),
+                theirs.map_or(ours.into(), |theirs| [ours, &theirs].join(OsStr::new(separator))),
+            );
+        };
+        let proxy = sockets[0].0.local_addr()?;
+        prepend("PATH", self.kit.path(&crate::mcp::signpost(proxy.port(), is_recording)).as_os_str(), ":");
+        prepend("PATH", self.kit.path(kit::PROGRAMS).as_os_str(), ":");
+        prepend("PYTHONPATH", self.kit.path(kit::PYTHON_HOOKS).as_os_str(), ":");
+        prepend("NODE_OPTIONS", format!("--require {:?}", self.kit.path(kit::NODE_HOOK)).as_ref(), " ");
+
+        let is_local = |host: &str| LOOPBACK.contains(&host.trim_matches(['[', ']']));
+        let serves_locally =
+            target.services.iter().any(|service| service.url.host_str().is_some_and(is_local));
+        let bypass = if is_recording || serves_locally { String::new() } else { LOOPBACK.join(",") };
+        let mut put =
+            |name: &str, value: &dyn AsRef<OsStr>| drop(variables.insert(name.into(), value.as_ref().into()));
+        PROXY_VARIABLES.iter().for_each(|name| put(name, &format!("http://{proxy}")));
+        BYPASS_VARIABLES.iter().for_each(|name| put(name, &bypass));
+        CA_VARIABLES.iter().for_each(|name| put(name, &self.kit.path(kit::CA_FILE)));
+        put("NODE_USE_ENV_PROXY", &"1");
+        put(TOOLS_VARIABLE, &proxy.to_string());
+        if is_recording {
+            put(RECORDING_VARIABLE, &"1");
+        }
+        for (socket, index) in sockets {
+            let Some(service) = index.map(|index| &target.services[index]) else { continue };
+            let url = service.base_url(&format!("http://{}", socket.local_addr()?));
+            service.env.iter().for_each(|name| put(name, &url));
+        }
+        Ok(variables)
+    }
+
+    /// How a process ended, in words. One that could not start is an error.
+    pub(crate) fn downfall(&self, target: &Target, report: Report, log: &[u8]) -> Result<String, InputError> {
+        let how = match report {
+            Report::Exited(code) => format!("the agent exited with code {code}"),
+            Report::Signalled(signal) => format!("the agent was killed by signal {signal}"),
+            Report::CannotStart(cause) => {
+                let error = target.agent.origin.key("command").error(cause);
+                return Err(error.hint(
+                    "the command is a list: the program, then each argument; it runs in the target's folder",
+                ));
+            }
+        };
+        Ok(self.with_last_words(how, log))
+    }
+
+    /// Adds the last line of the log that names an error, since some runtimes print a stack or a version after it.
+    pub(crate) fn with_last_words(&self, how: String, log: &[u8]) -> String {
+        let log = String::from_utf8_lossy(log);
+        let mut lines = log.lines().rev().filter(|line| !line.trim().is_empty()).take(30);
+        let names_an_error = |line: &&str| {
+            !line.starts_with([' ', '\t']) && (line.contains("Error") || line.contains("Exception"))
+        };
+        let Some(line) = lines.clone().find(names_an_error).or_else(|| lines.next()) else { return how };
+        let went_around =
+            self.reach == Reach::Isolated && SIGNS_OF_NO_NETWORK.iter().any(|sign| log.contains(sign));
+        let why = if went_around {
+            " (a client in it ignores HTTPS_PROXY, and a trial has no other network)"
+        } else {
+            ""
+        };
+        format!("{how}: {}{why}", clip(&without_keys(&one_line(line)), MAX_NOTE_CHARS))
+    }
+}
+
+/// Shaped as a UUID, which is what most servers take, and new for every conversation.
+pub(crate) fn conversation_id() -> String {
+    let mut bytes = [0; 16];
+    crate::authority::cryptography().secure_random.fill(&mut bytes).expect("the system has random numbers");
+    let hex = format!("{:032x}", u128::from_le_bytes(bytes));
+    format!("{}-{}-4{}-a{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..])
+}

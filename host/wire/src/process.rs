@@ -1,0 +1,102 @@
+//! Bulwark's end of one supervised process.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, anyhow};
+use serde::Serialize;
+use tokio::io::AsyncReadExt;
+
+use crate::descriptors;
+use crate::supervisor::{Order, Report, SUPERVISE_COMMAND, Setup};
+
+/// Dropping it ends the agent and all its descendants. It belongs to no runtime, so it can outlast a trial.
+pub struct Process {
+    pub supervisor: Child,
+    control: UnixStream,
+    door: Option<UnixStream>,
+}
+
+/// Why this system cannot put an agent in a network namespace, if it cannot.
+pub fn check_isolation(supervisor: &Path) -> Result<(), String> {
+    let setup = Setup { isolate: true, listeners: 1 };
+    Process::prepare(supervisor, Path::new("/"), &setup).map(drop).map_err(|error| format!("{error:#}"))
+}
+
+impl Process {
+    /// A supervisor that awaits its order, and listeners on the agent's loopback.
+    pub fn prepare(supervisor: &Path, folder: &Path, setup: &Setup) -> Result<(Self, Vec<TcpListener>)> {
+        let (control, theirs) = UnixStream::pair()?;
+        let mut command = Command::new(supervisor);
+        command.arg(SUPERVISE_COMMAND).current_dir(folder).env_clear();
+        // In a group of its own, the supervisor survives a Ctrl-C for long enough to clean up.
+        command.process_group(0).stdin(OwnedFd::from(theirs)).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let supervisor = command.spawn().context("cannot start the agent's supervisor")?;
+        drop(command);
+        let mut process = Self { supervisor, control, door: None };
+        process.tell(setup)?;
+        process.door = Some(process.receive()?.into());
+        let listen = |_| {
+            let listener = TcpListener::from(process.receive()?);
+            listener.set_nonblocking(true)?;
+            Ok(listener)
+        };
+        let listeners = (0..setup.listeners).map(listen).collect::<Result<_>>()?;
+        Ok((process, listeners))
+    }
+
+    fn tell(&self, message: &impl Serialize) -> Result<()> {
+        let line = serde_json::to_string(message)? + "\n";
+        (&self.control).write_all(line.as_bytes()).context("cannot reach the agent's supervisor")
+    }
+
+    fn receive(&self) -> Result<OwnedFd> {
+        descriptors::receive(&self.control)?.ok_or_else(|| {
+            let mut reason = String::new();
+            let _ = (&self.control).read_to_string(&mut reason);
+            anyhow!(if reason.is_empty() { "the agent's supervisor ended early".into() } else { reason })
+        })
+    }
+
+    pub fn start(&self, order: &Order) -> Result<()> {
+        self.tell(order)?;
+        Ok(self.control.set_nonblocking(true)?)
+    }
+
+    /// A connection to a port on the agent's loopback, if something listens there.
+    pub fn connect(&self, port: u16) -> Option<tokio::net::TcpStream> {
+        let mut door = self.door.as_ref()?;
+        door.write_all(&port.to_be_bytes()).ok()?;
+        let stream = TcpStream::from(descriptors::receive(door).ok()??);
+        stream.set_nonblocking(true).ok()?;
+        tokio::net::TcpStream::from_std(stream).ok()
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        !matches!(self.supervisor.try_wait(), Ok(None))
+    }
+
+    /// Tells the supervisor to end the agent.
+    pub fn dismiss(&self) {
+        let _ = self.control.shutdown(Shutdown::Write);
+    }
+
+    /// Waits until the agent and all its descendants have ended.
+    pub async fn report(&self) -> Result<Report> {
+        let mut report = Vec::new();
+        let _ = tokio::net::UnixStream::from_std(self.control.try_clone()?)?.read_to_end(&mut report).await;
+        serde_json::from_slice(&report).context("the agent's supervisor ended without a report")
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.dismiss();
+        let _ = self.supervisor.wait();
+    }
+}

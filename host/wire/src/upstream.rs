@@ -1,0 +1,163 @@
+//! Calls to real services: while recording, and to a live model.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bulwark_core::http::{Head, Headers, Request};
+use bulwark_core::limits::UPSTREAM_WAIT_MS;
+use bulwark_core::tape::Heard;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{WebPkiServerVerifier, verify_server_name};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use tokio::time::Instant;
+
+use crate::authority::cryptography;
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(20);
+/// Beside `SSL_CERT_FILE` and `SSL_CERT_DIR`, where an agent's own clients would have found more roots.
+const EXTRA_ROOTS: [&str; 3] = ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
+/// These are about one hop. With no `accept-encoding`, a body comes as it can be stored.
+const NOT_FORWARDED: [&str; 5] = ["accept-encoding", "expect", "proxy-authorization", "te", "upgrade"];
+
+/// It honours the proxy and CA variables of Bulwark's own environment, and follows no redirect.
+#[derive(Clone)]
+pub struct Upstream(reqwest::Client);
+
+pub(crate) fn trusted_roots() -> Vec<CertificateDer<'static>> {
+    let files =
+        EXTRA_ROOTS.iter().filter_map(|name| CertificateDer::pem_file_iter(std::env::var_os(name)?).ok());
+    let mut roots: Vec<_> =
+        rustls_native_certs::load_native_certs().certs.into_iter().chain(files.flatten().flatten()).collect();
+    roots.sort_by(|a, b| a[..].cmp(&b[..]));
+    roots.dedup();
+    roots
+}
+
+/// The innermost cause says the most, and holds no URL, whose query may hold a key.
+pub(crate) fn cause(error: reqwest::Error) -> String {
+    anyhow::Error::from(error.without_url()).root_cause().to_string()
+}
+
+impl Upstream {
+    pub fn new() -> Result<Self> {
+        let (roots, mut store) = (trusted_roots(), RootCertStore::empty());
+        store.add_parsable_certificates(roots.iter().cloned());
+        let builder =
+            ClientConfig::builder_with_provider(cryptography()).with_safe_default_protocol_versions()?;
+        let config = match WebPkiServerVerifier::builder_with_provider(store.into(), cryptography()).build() {
+            Ok(usual) => {
+                builder.dangerous().with_custom_certificate_verifier(Arc::new(Verifier { usual, roots }))
+            }
+            // With no roots at all, plain HTTP still works.
+            Err(_) => builder.with_root_certificates(RootCertStore::empty()),
+        };
+        let client = reqwest::Client::builder()
+            .tls_backend_preconfigured(config.with_no_client_auth())
+            .redirect(reqwest::redirect::Policy::none())
+            .retry(reqwest::retry::never())
+            // A connection belongs to the runtime that made it, and each call may have its own.
+            .pool_max_idle_per_host(0)
+            .connect_timeout(CONNECT_LIMIT)
+            .read_timeout(Duration::from_millis(UPSTREAM_WAIT_MS));
+        client.build().map(Self).context("cannot make an HTTP client")
+    }
+
+    /// `base` is what comes before the request's path.
+    pub(crate) async fn send(
+        &self,
+        base: &str,
+        request: &Request,
+    ) -> Result<(Head, reqwest::Response), String> {
+        let mut headers = request.headers.clone();
+        headers.retain(|name| !NOT_FORWARDED.contains(&name));
+        let method = request.method.parse().map_err(|_| "the method is not valid")?;
+        let sent = self
+            .0
+            .request(method, format!("{base}{}", request.path))
+            .headers(headers.to_map())
+            .body(request.body.clone());
+        let response = sent.send().await.map_err(cause)?;
+        let headers =
+            Headers::from_map(response.headers()).map_err(|flaw| format!("its response has {flaw}"))?;
+        Ok((Head::new(response.status().as_u16(), headers.fields().into())?, response))
+    }
+
+    /// Blocks until the whole response is in, even on a thread that runs a trial.
+    pub fn call(&self, base: &str, request: &Request, max_bytes: u64) -> Result<Heard, String> {
+        let call = async {
+            let started = Instant::now();
+            let (mut head, mut response) = self.send(base, request).await?;
+            let (latency_ms, mut body) = (started.elapsed().as_millis() as u64, Vec::new());
+            while let Some(chunk) = response.chunk().await.map_err(cause)? {
+                body.extend(chunk);
+                if body.len() as u64 > max_bytes {
+                    return Err(format!("its response is over {max_bytes} bytes"));
+                }
+            }
+            let body =
+                head.headers.unpack(body, max_bytes).map_err(|flaw| format!("it sent a body {flaw}"))?;
+            Ok(Heard {
+                head,
+                body: body.into(),
+                latency_ms,
+                body_ms: started.elapsed().as_millis() as u64 - latency_ms,
+            })
+        };
+        let run = || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            runtime.map_err(|error| error.to_string())?.block_on(call)
+        };
+        std::thread::scope(|scope| scope.spawn(run).join())
+            .unwrap_or_else(|_| Err("the call panicked".into()))
+    }
+}
+
+/// The usual checks, except that a server may show the very certificate that the user trusts, as OpenSSL allows.
+#[derive(Debug)]
+struct Verifier {
+    usual: Arc<WebPkiServerVerifier>,
+    roots: Vec<CertificateDer<'static>>,
+}
+
+type Verified<T> = Result<T, rustls::Error>;
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer,
+        chain: &[CertificateDer],
+        name: &ServerName,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Verified<ServerCertVerified> {
+        if !self.roots.contains(own) {
+            return self.usual.verify_server_cert(own, chain, name, ocsp, now);
+        }
+        verify_server_name(&own.try_into()?, name).map(|()| ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        own: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Verified<HandshakeSignatureValid> {
+        self.usual.verify_tls12_signature(message, own, signed)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        own: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Verified<HandshakeSignatureValid> {
+        self.usual.verify_tls13_signature(message, own, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.usual.supported_verify_schemes()
+    }
+}
