@@ -1,15 +1,20 @@
 //! The binary, run as a user runs it.
 
+mod backends;
 mod components;
 mod dodo;
 mod errors;
 mod explore;
+mod init;
+mod live;
 mod native;
 mod packs;
+mod record;
 mod refundbot;
 mod rerun;
 mod researchbot;
 mod runs;
+mod upstream;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -39,6 +44,8 @@ impl Ran {
 fn command(folder: &Scratch, arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_bulwark"));
     command.args(arguments.split(' ')).current_dir(folder.path()).env_remove("CLICOLOR_FORCE");
+    // The mock services are on loopback.
+    command.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1");
     command.env("BULWARK_CACHE_DIR", bulwark_testkit::cache_dir(env!("CARGO_TARGET_TMPDIR")));
     command
 }
@@ -91,4 +98,13 @@ fn history(result: &Value, fault: &str) -> Vec<String> {
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().unwrap().iter()
+}
+
+/// The text of every file at or below a folder.
+fn everything_in(folder: &Path) -> String {
+    let read = |entry: std::fs::DirEntry| match std::fs::read(entry.path()) {
+        Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
+        Err(_) => everything_in(&entry.path()),
+    };
+    std::fs::read_dir(folder).unwrap().flatten().map(read).collect()
 }

@@ -46,13 +46,13 @@ fn a_crash_is_reported_with_its_error() {
 #[test]
 fn the_agent_inherits_only_what_is_documented_or_named() {
     let folder = agent(
-        "echo \"$SECRET_KEY|$https_proxy|$NAMED|$SET|${PATH:+path}\"",
+        "echo \"$SECRET_KEY|${https_proxy%:*}|$NAMED|$SET|${PATH:+path}\"",
         "agent.pass_env = ['NAMED']\nagent.env.SET = 'set'",
     );
     let variables = [("SECRET_KEY", "sk-live"), ("https_proxy", "http://proxy.test"), ("NAMED", "named")];
     assert_eq!(
         finish(command(&folder, "replay --seed 1 --json").envs(variables)).json()["answer"],
-        "||named|set|path"
+        "|http://127.0.0.1|named|set|path"
     );
 }
 
@@ -154,6 +154,29 @@ fn a_candidates_edit_is_judged_in_a_workspace_and_shipped_in_the_patch() {
     assert_eq!(folder.read("agent.sh"), before);
     apply_latest_patch(&folder);
     assert_eq!(folder.read("agent.sh"), patient);
+}
+
+#[test]
+fn a_replay_says_how_many_tries_failed() {
+    let script = "ask 'GET /items' >/dev/null; echo >> tries; [ $(wc -l < tries) != 2 ]";
+    let folder = agent(script, &fault("busy", "items", "", "{ do = 'respond', status = 503 }"));
+    let replay = bulwark(&folder, "replay --fault busy --seed 1 --json").expect(1).json();
+    assert_eq!(
+        (&replay["tries"], &replay["reproduced"], &replay["outcome"]),
+        (&json!(3), &json!(1), &json!("crashed"))
+    );
+}
+
+#[test]
+fn each_turn_is_a_process_of_one_conversation() {
+    let folder = agent("echo $BULWARK_CONVERSATION >> ids; echo \"$BULWARK_TURN $(cat)\"", "");
+    folder.edit("['the task']", "[['first', 'again']]");
+    assert_eq!(
+        replay(&folder, 0)["turns"],
+        json!([{"task": "first", "answer": "1 first"}, {"task": "again", "answer": "2 again"}])
+    );
+    let ids = folder.read("ids");
+    assert_eq!(ids, ids[..37].repeat(2));
 }
 
 /// Only Linux has subreapers.

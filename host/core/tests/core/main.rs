@@ -1,3 +1,4 @@
 mod english;
 mod expressions;
+mod scrub;
 mod stats;

@@ -1,0 +1,61 @@
+//! What is scrubbed, what is left, and that a scrubbed request still matches.
+
+use bulwark_core::http::{Headers, Request};
+use bulwark_core::matching::Matcher;
+use bulwark_core::scrub::Scrubber;
+use serde_json::json;
+
+fn request(path: &str, headers: &[(&str, &str)], body: &str) -> Request {
+    let headers =
+        Headers::new(headers.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect());
+    Request {
+        service: 0,
+        method: "POST".into(),
+        path: path.into(),
+        headers: headers.unwrap(),
+        body: body.to_owned().into(),
+    }
+}
+
+#[test]
+fn each_kind_goes_and_the_request_still_matches() {
+    let form = [("content-type", "application/x-www-form-urlencoded")];
+    for (real, gone) in [
+        (request("/a?key=p%2Flanted", &[], r#"{"note": "p/lanted"}"#), "lanted"),
+        (request("/a", &[("x-api-key", "planted")], "it is planted."), "planted"),
+        (request("/a", &[("authorization", "Basic cGxhbnRlZDo=")], "it is planted."), "planted"),
+        (request("/a", &form, "card[cvc]=987&client_secret=planted"), "987"),
+        (request("/a", &[], r#"{"arguments": "{\"password\": \"planted\"}"}"#), "planted"),
+        (request("/bot123456789:AAplantedAAAAAAAAAAAAAAAAAAAAAAAAAA/send", &[], ""), "planted"),
+        (request("/users/ada%40planted.test", &[], ""), "planted"),
+        (request("/a", &[], r#"{"customer": {"name": "Zoë Planted"}, "text": "Dear Zo\u00eb,"}"#), "Zo"),
+        (request("/a", &[], "Card 4111 1111 1111 1111, please"), "4111"),
+        (request("/a", &[], "Call +44 20 7946 0958 or pay GB82 WEST 1234 5698 7654 32"), "WEST"),
+        (request("/a", &[], "postgres://me:planted@db/x and sk-planted12345"), "planted"),
+    ] {
+        let (scrubbed, matcher) = (Scrubber::of(&real).request(&real), Matcher::default());
+        assert!(!format!("{scrubbed:?}").contains(gone), "{scrubbed:?}");
+        assert_eq!(matcher.loose(&scrubbed), matcher.loose(&real));
+    }
+}
+
+#[test]
+fn what_an_agent_works_with_is_left() {
+    let body = json!({"max_tokens": 5, "next_page_token": "abc123def456", "name": "Green Tea", "amount": 4900, "id": "ch_3Qx1", "at": 1_767_225_600});
+    let real = request(
+        "/v1/orders/1234567890123456?page_token=abc123def456",
+        &[("idempotency-key", "ch_3Qx1")],
+        &body.to_string(),
+    );
+    let scrubbed = Scrubber::of(&real).request(&real);
+    assert_eq!((scrubbed.path, scrubbed.body), (real.path, real.body));
+}
+
+#[test]
+fn an_address_that_is_split_over_a_stream_goes() {
+    let event = |piece| format!("data: {}\n\n", json!({"choices": [{"delta": {"content": piece}}]}));
+    let stream = ["To ada", "@plan", "ted.test", " now"].map(event).concat();
+    let scrubbed = Scrubber::default().body(&Headers::content_type("text/event-stream"), stream.as_bytes());
+    let whole = Scrubber::default().text("To ada@planted.test");
+    assert_eq!(String::from_utf8(scrubbed).unwrap(), [&*whole, "", "", " now"].map(event).concat());
+}
