@@ -40,7 +40,7 @@ class Project:
             text=True,
             timeout=1200,
         )
-        assert ran.returncode in (code if isinstance(code, tuple) else (code,)), ran.stdout + ran.stderr
+        assert ran.returncode == code, ran.stdout + ran.stderr
         return ran
 
     def json(self, arguments, code, **options):

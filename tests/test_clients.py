@@ -36,7 +36,8 @@ AGENTS = {
     "fetch on Node 26": (f"{os.environ.get('NEW_NODE', 'node')} a.mjs", FETCH),
     "node:https": (
         "node a.mjs",
-        NODE + "import https from 'node:https'; import zlib from 'node:zlib'; import { buffer } from 'node:stream/consumers';"
+        NODE
+        + "import https from 'node:https'; import zlib from 'node:zlib'; import { buffer } from 'node:stream/consumers';"
         "https.request(url, options, async (reply) => { const body = await buffer(reply);"
         "console.log(JSON.parse(reply.headers['content-encoding'] ? zlib.gunzipSync(body) : body).id) }).end(options.body);",
     ),

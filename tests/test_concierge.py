@@ -72,6 +72,7 @@ def test_fixes_hold_on_tools_that_are_not_http(project):
         shutil.copy(SOURCE / name, project.folder)
     keyed = {"world": WORLD, "env": {"OPENAI_API_KEY": "planted-openai-key"}}
     project.run("record", 0, **keyed)
-    project.write("bulwark.toml", project.read("bulwark.toml") + FAULTS.replace("rate = 0.5", ""))
-    result = project.json("fix --fault mcp --fault function --trials 2 --slo 0.8", 0, **keyed)
+    result = project.json("fix --fault write-unavailable --trials 4 --slo 0.8", 0, **keyed)
+    weak = {link["endpoint"] for link in result["before"]["faults"][0]["weak_links"]}
+    assert weak == {"reserve_room", "notify_guest"}
     assert all(score["goal_met"] == score["trials"] for score in result["proof"]["faults"])

@@ -18,7 +18,12 @@ def test_the_tutorial_as_written(project):
     log = project.folder / "upstream.log"
     variables = os.environ | {"TMPDIR": str(project.folder), "STAND_INS_LOG": str(log)}
     ran = subprocess.run(
-        ["bash", "-c", script], cwd=REPOSITORY, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        ["bash", "-c", script],
+        cwd=REPOSITORY,
+        env=variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
     )
     outputs, printed = iter(ran.stdout.split("<end of block>")), []
     for kind, block in blocks:

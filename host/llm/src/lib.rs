@@ -75,6 +75,10 @@ impl LiveModels {
 }
 
 impl Models for LiveModels {
+    fn is_capped(&self) -> bool {
+        self.meter.is_capped()
+    }
+
     fn sample(
         &self,
         target: &Target,

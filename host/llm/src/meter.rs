@@ -34,6 +34,7 @@ struct Spent {
     announced: BTreeSet<String>,
     calls: u64,
     answers: u64,
+    is_capped: bool,
     tokens: [u64; 2],
     dollars: Option<f64>,
 }
@@ -65,6 +66,7 @@ impl Meter {
     pub fn admit(&self, sample: &Sample) -> Result<(), InputError> {
         let mut spent = self.spent.lock().expect("no holder panics");
         if spent.calls == self.max_calls {
+            spent.is_capped = true;
             let error = InputError::new(format!(
                 "the run needs more than its cap of {}, and has stopped",
                 count(self.max_calls, "live call")
@@ -76,6 +78,10 @@ impl Meter {
         }
         spent.calls += 1;
         Ok(())
+    }
+
+    pub fn is_capped(&self) -> bool {
+        self.spent.lock().expect("no holder panics").is_capped
     }
 
     fn estimate(&self, Sample { service, live, routed, .. }: &Sample) -> String {

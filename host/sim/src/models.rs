@@ -20,6 +20,9 @@ pub trait Models: Send + Sync {
         routed: &Routed,
         number: u64,
     ) -> Result<Result<(Digest, Reply), String>>;
+
+    /// Whether a call has been refused for passing the run's cap.
+    fn is_capped(&self) -> bool;
 }
 
 pub fn ask(trial: &Arc<Trial>, delivery: Delivery, number: u64) {

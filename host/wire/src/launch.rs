@@ -193,7 +193,15 @@ impl Launch {
         let log = String::from_utf8_lossy(log);
         let mut lines = log.lines().rev().filter(|line| !line.trim().is_empty()).take(30);
         let names_an_error = |line: &&str| {
-            !line.starts_with([' ', '\t']) && (line.contains("Error") || line.contains("Exception"))
+            // As in `httpx.ReadTimeout`.
+            let class = line
+                .split(':')
+                .next()
+                .filter(|start| !start.contains(' '))
+                .and_then(|start| start.rsplit_once('.'));
+            let is_class = class.is_some_and(|(_, name)| name.starts_with(char::is_uppercase));
+            !line.starts_with([' ', '\t'])
+                && (is_class || line.contains("Error") || line.contains("Exception"))
         };
         let Some(line) = lines.clone().find(names_an_error).or_else(|| lines.next()) else { return how };
         let went_around =

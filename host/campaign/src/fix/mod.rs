@@ -95,6 +95,10 @@ impl<'a> Campaign<'a> {
         self.red.arena
     }
 
+    fn is_capped(&self) -> bool {
+        self.arena().settings.models.as_ref().is_some_and(|models| models.is_capped())
+    }
+
     /// Returns the final stack's scorecard on Red's seeds, and its last run with that run's number.
     fn fix_and_prove(&mut self, before: &Scorecard) -> Result<(Scorecard, Option<(u32, Scorecard)>)> {
         let (mut after, mut last_run) = (before.clone(), None);
@@ -118,7 +122,12 @@ impl<'a> Campaign<'a> {
             if last_run.as_ref().is_some_and(|(_, _, fixes)| *fixes == fixes_measured) {
                 break;
             }
-            let proof = self.judge.last_run(self.red, &self.build, number)?;
+            let can_prove = self.cases.iter().all(|case| case.status != Status::Stuck);
+            let proof = match self.judge.last_run(self.red, &self.build, number, can_prove) {
+                // The fixes so far are still worth their patch.
+                Err(_) if self.is_capped() => return Ok((after, None)),
+                proof => proof?,
+            };
             self.arena().emit(Event::LastRun { number, trials: proof.baseline.trials, held: proof.held() });
             let reopened = number < MAX_LAST_RUNS && self.open_failing(&proof, true);
             last_run = Some((number, proof, fixes_measured));
@@ -283,6 +292,9 @@ impl<'a> Campaign<'a> {
     }
 
     fn obstacles(&self, before: &Scorecard, after: &Scorecard, proof: Option<&Scorecard>) -> Vec<String> {
+        if self.is_capped() {
+            return vec!["The last run reached the cap on live calls. Its samples are kept; run again with a higher `--max-live-calls`.".into()];
+        }
         let Some(proof) = proof else {
             return vec![format!(
                 "The baseline already fails: {} of {} clean trials break a rule.",
@@ -358,7 +370,8 @@ impl<'a> Campaign<'a> {
         let regressions = self
             .accepted
             .iter()
-            .filter_map(|accepted| Regression::prove(arena, accepted, &self.build).transpose());
+            .filter_map(|accepted| Regression::prove(arena, accepted, &self.build).transpose())
+            .filter(|test| test.is_ok() || !self.is_capped());
         let mut result = FixResult {
             schema: SCHEMA,
             proven: claim.is_some(),

@@ -21,7 +21,7 @@ pub struct FixResult {
     pub before: Scorecard,
     /// The final stack, on the seeds of `before`.
     pub after: Scorecard,
-    /// The last run, on unused seeds. `None` if the baseline already fails.
+    /// The last run, on unused seeds. `None` if the baseline already fails, or if it reached the cap on live calls.
     pub proof: Option<Scorecard>,
     pub attempts: Vec<Attempt>,
     pub outlasted: Vec<Outlasted>,

@@ -101,11 +101,12 @@ impl Judge<'_> {
     }
 
     /// The run that the claim rests on: the final stack, on seeds that no attempt used.
-    pub fn last_run(&self, red: &Red, build: &Build, number: u32) -> Result<Scorecard> {
+    /// Unless it `can_prove` anything, it spends nothing on new samples of a live model.
+    pub fn last_run(&self, red: &Red, build: &Build, number: u32, can_prove: bool) -> Result<Scorecard> {
         let seed = seed::derive(self.seed, &format!("last run {}", build.stack.digest()), number.into());
         // Trials that share a sample of the model would count as one, and Blue has seen those of earlier runs.
         let samples_used = (1..number).map(|earlier| self.standard.last_run_trials(earlier)).sum();
-        let first_sample = self.arena.target.has_live_model().then_some(samples_used);
+        let first_sample = (can_prove && self.arena.target.has_live_model()).then_some(samples_used);
         red.attack_again(
             "proof",
             build,

@@ -163,9 +163,10 @@ pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> R
                 .manifest
                 .at("/endpoints")
                 .error(format!("on a clean trial the agent sent {request}, which matches no endpoint"));
-            return Err(
-                error.hint(format!("declare its service and its route{}", target.nearest_route(request)))
-            );
+            return Err(error.hint(format!(
+                "declare its service and its route, with any parameter as `{{id}}`{}",
+                target.nearest_route(request)
+            )));
         }
     }
     // A cut-off is the news, and may be why a check found nothing to read.

@@ -38,7 +38,7 @@ fn cassettes_match_through_masks_in_any_order_and_on_a_retry() {
     // A task's own dates are never masked, so these are spelled in a way that only JSON undoes.
     let later = r#"{"trace": {"id": 2}, "q": "tea at 20\u00331-05-06T1\u0030:11:12Z"}"#;
     let swapped = format!(
-        r#"{{"q": "\u0030d444840-9dc0-11d1-b245-5ffdce74fad3", "messages": [{}, {}]}}"#,
+        r#"{{"q": "\u0061d444840-9dc0-11d1-b245-5ffdce74fad3", "messages": [{}, {}]}}"#,
         tool("b"),
         tool("a")
     );

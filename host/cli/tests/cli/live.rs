@@ -118,3 +118,15 @@ fn a_proof_takes_a_sample_for_each_trial() {
     );
     assert_eq!(claim(10), Value::Null);
 }
+
+#[test]
+fn a_proof_that_reaches_the_cap_keeps_its_fixes() {
+    let folder = target(&model(), "/responses", "");
+    folder.edit(r#"\"GET /items\""#, r#"\"GET /items\",\"strict\":true"#);
+    folder.edit("on = 'items'", "on = 'items'\ntimes = 1");
+    let result = run(&folder, "fix --live --max-live-calls 9 --json").expect(1).json();
+    assert!(
+        result["obstacles"][0].as_str().unwrap().contains("cap on live calls") && result["claim"].is_null()
+    );
+    assert!(crate::run_folders(&folder)[0].join("fix.patch").exists());
+}
