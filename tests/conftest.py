@@ -1,4 +1,4 @@
-"""End-to-end tests on real frameworks, SDKs and a real model server. `.ci/run` installs those, and puts `bulwark` on PATH."""
+"""End-to-end tests on real frameworks and a real model. `.ci/run` installs those, and puts `bulwark` on PATH."""
 
 import pytest
 from harness import Project

@@ -20,9 +20,18 @@ options = {"headers": {"x-api-key": os.environ["B"]}, "json": {"api_key": os.env
 """
 NODE = """
 const url = "https://mail.example.com/v1/messages?access_token=" + process.env.A;
-const options = { method: "POST", headers: { "x-api-key": process.env.B }, body: JSON.stringify({ api_key: process.env.C }) };
+const body = JSON.stringify({ api_key: process.env.C });
+const options = { method: "POST", headers: { "x-api-key": process.env.B }, body };
 """
 FETCH = NODE + "console.log((await (await fetch(url, options)).json()).id);"
+NODE_HTTPS = f"""{NODE}
+import https from "node:https";
+import {{ buffer }} from "node:stream/consumers";
+import {{ gunzipSync }} from "node:zlib";
+const reply = await new Promise((resolve) => https.request(url, options, resolve).end(body));
+const bytes = await buffer(reply);
+console.log(JSON.parse(reply.headers["content-encoding"] ? gunzipSync(bytes) : bytes).id);
+"""
 KEYS = {"A": "plantedQuery1", "B": "plantedHeader1", "C": "plantedBody1"}
 AGENTS = {
     "httpx": ("python3 a.py", PYTHON + "import httpx\nprint(httpx.post(url, **options).json()['id'])"),
@@ -34,13 +43,7 @@ AGENTS = {
     ),
     "fetch on Node 20": (f"{os.environ.get('OLD_NODE', 'node')} a.mjs", FETCH),
     "fetch on Node 26": (f"{os.environ.get('NEW_NODE', 'node')} a.mjs", FETCH),
-    "node:https": (
-        "node a.mjs",
-        NODE
-        + "import https from 'node:https'; import zlib from 'node:zlib'; import { buffer } from 'node:stream/consumers';"
-        "https.request(url, options, async (reply) => { const body = await buffer(reply);"
-        "console.log(JSON.parse(reply.headers['content-encoding'] ? zlib.gunzipSync(body) : body).id) }).end(options.body);",
-    ),
+    "node:https": ("node a.mjs", NODE_HTTPS),
 }
 MANIFEST = """
     name = "mail"
@@ -123,7 +126,9 @@ def test_the_stripe_backend_on_the_official_sdk(project):
         endpoints.charge = { service = "stripe", route = "POST /v1/charges", effect = "write" }
         endpoints.refund = { service = "stripe", route = "POST /v1/refunds", effect = "write" }
         endpoints.refunds = { service = "stripe", route = "GET /v1/refunds", effect = "read" }
-        rules = [{ says = "Two refunds.", check = "!crashed && size(effects.refund) == 2 && ledger.stripe.refunded == 100" }]
+        [[rules]]
+        says = "Two refunds."
+        check = "!crashed && size(effects.refund) == 2 && ledger.stripe.refunded == 100"
         """,
     )
     project.write(

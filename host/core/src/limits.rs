@@ -30,6 +30,7 @@ pub const MAX_LIVE_CALLS: u64 = 10_000_000;
 pub const UPSTREAM_WAIT_MS: u64 = 600_000;
 pub const MAX_TRIES: u64 = 1_000;
 pub const MAX_SENTENCE_CHARS: usize = 500;
+pub const DEFAULT_LATENCY_MS: u64 = 50;
 pub const MAX_LATENCY_MS: u64 = DAY_MS;
 
 pub const MAX_EXPRESSION_BYTES: usize = 8_192;

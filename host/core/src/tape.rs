@@ -1,7 +1,6 @@
 //! The file format of cassettes and of a live model's samples.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -118,7 +117,8 @@ impl Tape {
         let bytes = bytes.map_err(|error| InputError::new(format!("cannot read {name}: {error}")))?;
         let text = coding::file_text(bytes, MAX_CASSETTE_BYTES);
         let text = text.map_err(|flaw| InputError::new(format!("{name} is {flaw}")))?;
-        Arc::new(Source { name, text }).parse_json()
+        // A response's JSON is served as it is spelled, and a checkout's line ends must not change it.
+        Source::new(name, text.replace("\r\n", "\n").replace('\r', "\n")).parse_json()
     }
 
     pub fn text(about: &str, calls: Vec<Call>) -> String {
@@ -167,7 +167,7 @@ impl Call {
             ..Answered::default()
         };
         let text = str::from_utf8(&heard.body).ok();
-        let json = text.filter(|text| *text == text.trim() && *text != "null");
+        let json = text.filter(|text| *text == text.trim() && *text != "null" && !text.contains('\r'));
         let stream = text.filter(|_| headers.has_content_type("text/event-stream")).and_then(events);
         let mut latency_ms = heard.latency_ms + heard.body_ms;
         match (json.and_then(|text| RawValue::from_string(text.into()).ok()), stream, text) {
@@ -184,6 +184,9 @@ impl Call {
 
     pub fn request(&self) -> Result<Request, String> {
         let Asked { method, path, json, form, body, base64 } = &self.request;
+        if !method.bytes().all(|byte| byte.is_ascii_alphabetic()) {
+            return Err(format!("{method:?} is not an HTTP method"));
+        }
         let mut headers = Headers::default();
         let body = match (json, form, body, base64) {
             (Some(json), None, None, None) => json.to_string().into(),

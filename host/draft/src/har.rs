@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bulwark_core::InputError;
 use bulwark_core::http::{Head, Headers, Request};
-use bulwark_core::limits::{MAX_IMPORT_BYTES, MAX_LATENCY_MS};
+use bulwark_core::limits::{DEFAULT_LATENCY_MS, MAX_IMPORT_BYTES, MAX_LATENCY_MS};
 use bulwark_core::source::Source;
 use bulwark_core::tape::{Exchange, Heard};
 use bulwark_core::text::count;
@@ -52,6 +52,12 @@ pub fn from_har(setting: Setting, file: &Arc<Source>, only: &[String]) -> Result
         format!("the file lacks the bodies of {}; export it again with content", count(bodiless, "response"))
     }));
     Ok(draft)
+}
+
+/// `None` for -1, which is how a HAR says that it does not know.
+fn number(value: &Value) -> Option<u64> {
+    let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
+    (number >= 0.0).then_some(number.round() as u64)
 }
 
 fn pairs(list: &Value) -> impl Iterator<Item = (String, String)> {
@@ -106,8 +112,10 @@ fn exchange(entry: &Value, only: &[String]) -> Result<Option<Exchange>, String> 
     let method = request["method"].as_str().ok_or("no `request.method`")?.trim().to_ascii_uppercase();
     let url = url::Url::parse(request["url"].as_str().ok_or("no `request.url`")?)
         .map_err(|error| format!("a URL that is not valid ({error})"))?;
-    let status =
-        response["status"].as_u64().or_else(|| response["status"].as_str()?.parse().ok()).unwrap_or_default();
+    if !method.bytes().all(|byte| byte.is_ascii_alphabetic()) {
+        return Err(format!("the method {method:?}, which is none of HTTP"));
+    }
+    let status = number(&response["status"]).unwrap_or_default();
     let (mut sent, mut received) =
         (headers(request, &request["postData"])?, headers(response, &response["content"])?);
     let kind = received.get("content-type").unwrap_or_default().to_lowercase();
@@ -123,8 +131,8 @@ fn exchange(entry: &Value, only: &[String]) -> Result<Option<Exchange>, String> 
     }
     let (asked, answered) =
         (body(&request["postData"], &mut sent)?, body(&response["content"], &mut received)?);
-    let ms = |time: &Value| (time.as_f64().unwrap_or_default().round() as u64).min(MAX_LATENCY_MS);
-    let body_ms = ms(&entry["timings"]["receive"]).min(ms(&entry["time"]));
+    let time_ms = number(&entry["time"]).unwrap_or(DEFAULT_LATENCY_MS).min(MAX_LATENCY_MS);
+    let body_ms = number(&entry["timings"]["receive"]).unwrap_or_default().min(time_ms);
     Ok(Some(Exchange {
         origin: url.origin().ascii_serialization(),
         request: Request {
@@ -137,7 +145,7 @@ fn exchange(entry: &Value, only: &[String]) -> Result<Option<Exchange>, String> 
         heard: Heard {
             head: Head { status: status as u16, headers: received },
             body: answered.into(),
-            latency_ms: ms(&entry["time"]) - body_ms,
+            latency_ms: time_ms - body_ms,
             body_ms,
         },
         at_ms: 0,

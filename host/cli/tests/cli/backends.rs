@@ -155,3 +155,14 @@ fn rules_see_every_turn_of_a_component() {
     assert_eq!(replay["rules"], json!(["The answer never contains \"sorry\"."]));
     assert!(replay["answer"].as_str().unwrap().contains("done") && replay["hermetic"] == true);
 }
+
+#[test]
+fn a_cassette_gives_the_same_trial_however_it_was_saved() {
+    let folder = with_cassette(json!([post("https://tape.test/search", "{}")]), "", "read", &[], "");
+    let text = "{\"calls\": [{\"request\": {\"method\": \"post\", \"path\": \"/search\", \"json\": {}},\n\"response\": {\"json\": [\n\"thé\"\n]}}]}";
+    let digests = crate::as_saved(text).map(|bytes| {
+        folder.write("tapes/a.json", bytes);
+        statuses(&folder, 0).1["digest"].clone()
+    });
+    assert!(digests[0].is_string() && digests.iter().all(|digest| *digest == digests[0]));
+}

@@ -3,16 +3,10 @@
 use bulwark_testkit::Scratch;
 use serde_json::{Value, json};
 
-use crate::{bulwark, command, everything_in, finish, items};
+use crate::{as_saved, bulwark, command, everything_in, finish, items};
 
 const HAR: &str = include_str!("samples/shop.har");
 const OPENAPI: &str = include_str!("samples/shop.yaml");
-
-/// Plain, as Notepad saves it, and as PowerShell does.
-fn as_saved(text: &str) -> [Vec<u8>; 3] {
-    let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    [text.into(), windows.clone().into(), windows.encode_utf16().flat_map(u16::to_le_bytes).collect()]
-}
 
 /// Imports a file into a target whose agent reads an order and refunds it. Returns the two bodies that it got.
 fn import(flag: &str, file: &[u8]) -> (Scratch, [Value; 2]) {
@@ -45,7 +39,8 @@ fn import(flag: &str, file: &[u8]) -> (Scratch, [Value; 2]) {
 
 #[test]
 fn a_har_file_becomes_scrubbed_cassettes() {
-    for file in as_saved(HAR) {
+    let loosely_typed = HAR.replace("120.4", "\"120.4\"").replace("201,", "201.0,");
+    for file in as_saved(HAR).into_iter().chain([loosely_typed.into()]) {
         let (folder, [order, refund]) = import("--from-har", &file);
         assert_eq!((&order["item"], refund), (&json!("thé 🫖"), json!({"id": "re_1"})));
         let written = everything_in(&folder.path().join("cassettes")) + &folder.read("bulwark.toml");

@@ -108,3 +108,9 @@ fn everything_in(folder: &Path) -> String {
     };
     std::fs::read_dir(folder).unwrap().flatten().map(read).collect()
 }
+
+/// Plain, as Notepad saves it, and as PowerShell does.
+fn as_saved(text: &str) -> [Vec<u8>; 3] {
+    let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    [text.into(), windows.clone().into(), windows.encode_utf16().flat_map(u16::to_le_bytes).collect()]
+}

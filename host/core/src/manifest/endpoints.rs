@@ -7,14 +7,12 @@ use serde_json::Value;
 use super::{Checked, check_name, checks, schema};
 use crate::expr::Expression;
 use crate::http::Effect;
-use crate::limits::MAX_LATENCY_MS;
+use crate::limits::{DEFAULT_LATENCY_MS, MAX_LATENCY_MS};
 use crate::reply::{Recipe, Template, Written};
 use crate::route::Route;
 use crate::source::{Origin, to_json};
 use crate::target::{Api, Endpoint, Service};
 use crate::view::REPLY_VARIABLES;
-
-const DEFAULT_LATENCY_MS: u64 = 50;
 
 pub fn endpoints(
     tables: BTreeMap<String, schema::Endpoint>,

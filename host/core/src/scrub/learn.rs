@@ -145,12 +145,11 @@ impl Scrubber {
     fn learn_json(&mut self, name: &str, value: &Value, of_a_person: bool) {
         match value {
             Value::String(text) => self.learn_field(name, text, of_a_person),
-            Value::Number(number) => {
+            Value::Number(number)
                 if kinds::of_field(name, &number.to_string(), false).is_some()
-                    && !name.to_lowercase().contains("token")
-                {
-                    self.fields.insert((name.into(), number.to_string()), "0".into());
-                }
+                    && !name.to_lowercase().contains("token") =>
+            {
+                self.fields.insert((name.into(), number.to_string()), "0".into());
             }
             Value::Array(items) => items.iter().for_each(|item| self.learn_json(name, item, of_a_person)),
             Value::Object(fields) => {
