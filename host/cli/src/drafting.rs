@@ -54,6 +54,13 @@ pub fn manifest(args: &Drafting, files: &Files) -> Result<Manifest> {
             let error = InputError::new(format!("the agent in {} is a component", files.display(MANIFEST)));
             return Err(error.hint("name another folder with `--target`").into());
         }
+        let old = manifest.get(&["agent", "command"]);
+        if old
+            .as_array()
+            .is_some_and(|old| old.iter().zip(&args.command).take(2).any(|(old, new)| old != new))
+        {
+            bulwark_report::terminal::warn(&format!("this command replaces the target's, which is {old}"));
+        }
         manifest.set(&["agent", "command"], json!(args.command));
         let had_one = !manifest.get(&["agent", "workdir"]).is_null();
         manifest.set(&["agent", "workdir"], json!(way_back(&args.target)?.or(had_one.then(|| ".".into()))));

@@ -12,7 +12,7 @@ use bulwark_core::scrub::Scrubber;
 use bulwark_core::source::Source;
 use bulwark_core::tape::Recording;
 use bulwark_core::target::{MANIFEST, Network};
-use bulwark_core::text::count;
+use bulwark_core::text::{clip, count};
 use bulwark_core::trace::Outcome;
 use bulwark_core::{InputError, Target, coding};
 use bulwark_draft::Manifest;
@@ -20,6 +20,9 @@ use bulwark_report::terminal;
 use bulwark_wire::Launch;
 
 use crate::{args, drafting, session};
+
+const TASK_CHARS: usize = 40;
+const UNREACHABLE_HINT: &str = "Bulwark reaches the services through this shell's HTTPS_PROXY, and trusts a private CA through SSL_CERT_FILE";
 
 /// The one on stdin, or else the manifest's.
 fn tasks(args: &args::Record, manifest: &Manifest) -> Result<Vec<Vec<String>>> {
@@ -56,15 +59,11 @@ fn check(recording: &Recording, environment: &[(String, String)]) -> Result<(), 
     let calls = count(recording.exchanges.len() as u64, "real call");
     let (what, hint) = match (&recording.ending.cause, recording.problems.first()) {
         (Some(cause), None) => (format!("{cause}, after {calls}"), "record a run that succeeds"),
-        (Some(cause), Some(problem)) => {
-            (format!("{problem}, and {cause}, after {calls}"), "record a run that succeeds")
-        }
+        (Some(cause), Some(problem)) => (format!("{problem}, and {cause}, after {calls}"), UNREACHABLE_HINT),
         _ if recording.ending.outcome == Outcome::Answered && !recording.exchanges.is_empty() => {
             return Ok(());
         }
-        (None, Some(problem)) => {
-            (problem.clone(), "Bulwark reaches the services through this shell's proxy and CA variables")
-        }
+        (None, Some(problem)) => (problem.clone(), UNREACHABLE_HINT),
         (None, None) => (
             "the agent made no call that Bulwark saw".into(),
             "its HTTP client must honour HTTPS_PROXY and HTTP_PROXY; wrap other tools with `bulwark mcp` or `@bulwark.tool`",
@@ -86,7 +85,7 @@ fn rehearse(target: Target, tasks: &[Vec<String>]) -> Result<Vec<String>> {
     };
     let (arena, mut problems) = (Arena::new(session::simulator(1)?, target, settings)?, Vec::new());
     let target = &arena.target;
-    for (number, task) in (1..).zip(tasks) {
+    for task in tasks {
         let has_recorded_model = |seed: &u64| {
             target.services.iter().flat_map(|service| &service.live).all(|live| live.sample(*seed) == 0)
         };
@@ -96,13 +95,22 @@ fn rehearse(target: Target, tasks: &[Vec<String>]) -> Result<Vec<String>> {
         let Some(seed) = (0..1 << 24).filter(has_recorded_model).find(has_task) else { continue };
         let (trace, verdict) = arena.trial(Bout { build: &arena.original, attack: None }, seed)?;
         let broken = verdict.broken_rules(target).into_iter().map(|rule| format!("it breaks \"{rule}\""));
+        let remedy = match verdict.gap {
+            Some(_) => {
+                "if that varies from run to run, add it to the service's `mask.fields` or `mask.patterns`, and if it was scrubbed, use `--keep`"
+            }
+            None => "loosen the rule or the `goal` if this task is meant to differ",
+        };
         let missed = (verdict.passed() && !verdict.goal_met).then(|| "it misses the goal".into());
         let all: Vec<_> =
             verdict.gap.iter().cloned().chain(broken).chain(missed).chain(trace.ending.cause).collect();
-        problems.extend(
-            (!all.is_empty())
-                .then(|| format!("task {number} does not replay (--seed {seed}): {}", all.join("; "))),
-        );
+        problems.extend((!all.is_empty()).then(|| {
+            format!(
+                "\"{}\" does not replay (--seed {seed}): {}; {remedy}",
+                clip(&task[0], TASK_CHARS),
+                all.join("; ")
+            )
+        }));
     }
     Ok(problems)
 }
@@ -135,6 +143,11 @@ pub fn record(args: &args::Record) -> Result<bool> {
     let (launch, agent) = (Launch::new(&supervisor, &common.target, Reach::Recording)?, Arc::new(agent));
     let environment =
         std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    // Many agents load this file themselves. The real environment comes last, and so wins.
+    let dotenv = dotenvy::from_path_iter(
+        common.target.join(agent.agent.workdir.as_deref().unwrap_or(".")).join(".env"),
+    );
+    let environment = dotenv.into_iter().flatten().map_while(Result::ok).chain(environment);
     let (environment, mut recordings, mut notes) = (Vec::from_iter(environment), Vec::new(), Vec::new());
     for turns in &tasks {
         let recorded = bulwark_wire::record(&launch, &agent, turns);
@@ -152,6 +165,11 @@ pub fn record(args: &args::Record) -> Result<bool> {
     let mut draft = bulwark_draft::from_recordings(setting, &recordings)?;
     draft.notes.extend(recordings.iter().flat_map(|recording| recording.problems.clone()));
     let (target, mut drafted) = drafting::write(common, &files, &draft)?;
+    let keys = target.services.iter().filter_map(|service| service.live.as_ref()?.key_env.as_ref());
+    let unset = keys.filter(|name| std::env::var_os(name).is_none());
+    drafted.notes.extend(unset.map(|name| {
+        format!("to call the live model, export {name}; Bulwark takes it from its own environment")
+    }));
     match bulwark_wire::check_isolation(&supervisor) {
         Err(cause) if target.agent.network != Some(Network::Open) => drafted.notes.push(format!(
             "the agent cannot be isolated here ({cause}), so the target has not been tried; runs need `--allow-network`"

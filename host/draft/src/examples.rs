@@ -22,11 +22,24 @@ pub fn resolve<'a>(document: &'a Value, mut value: &'a Value) -> &'a Value {
 pub struct Maker<'a> {
     document: &'a Value,
     values: usize,
+    /// A `$ref` that it could not follow.
+    pub lost: Option<String>,
 }
 
 impl<'a> Maker<'a> {
     pub fn new(document: &'a Value) -> Self {
-        Self { document, values: 0 }
+        Self { document, values: 0, lost: None }
+    }
+
+    pub fn follow<'b>(&mut self, value: &'b Value) -> &'b Value
+    where
+        'a: 'b,
+    {
+        let found = resolve(self.document, value);
+        if let Some(reference) = value["$ref"].as_str().filter(|_| found.is_null()) {
+            self.lost = Some(reference.into());
+        }
+        found
     }
 
     /// For a media type's entry, or a response of OpenAPI 2.
@@ -39,7 +52,7 @@ impl<'a> Maker<'a> {
     }
 
     fn value(&mut self, schema: &Value, depth: usize) -> Value {
-        let schema = resolve(self.document, schema);
+        let schema = self.follow(schema);
         self.values += 1;
         let given = ["/example", "/examples/0", "/const", "/default", "/enum/0"]
             .iter()
@@ -65,7 +78,7 @@ impl<'a> Maker<'a> {
                 "email" => "someone@example.com",
                 "uri" | "url" => "https://example.com",
                 "uuid" => "00000000-0000-4000-8000-000000000000",
-                _ => "string",
+                _ => "text",
             }),
             _ if has_room => self.object(schema, depth),
             _ => json!({}),

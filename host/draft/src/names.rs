@@ -64,6 +64,10 @@ pub fn of_route(route: &Route) -> String {
     let is_of_one =
         route.path.trim_end_matches('/').rsplit('/').next().is_some_and(|part| part.contains('{'));
     let (one, is_plural) = (singular(last), singular(last) != last);
+    // As in /orders/{id}:cancel.
+    if let Some((_, verb)) = route.path.rsplit_once("}:").filter(|(_, verb)| !verb.contains('/')) {
+        return format!("{}_{one}", snake(verb));
+    }
     match route.method.as_str() {
         "GET" if is_plural && !is_of_one => format!("list_{last}"),
         "POST" if is_plural && !is_of_one => format!("create_{one}"),

@@ -13,7 +13,7 @@ use url::Url;
 
 use crate::examples::{Maker, resolve};
 use crate::manifest::{Endpoint, toml};
-use crate::{Draft, Setting, is_wanted, names, routes, rules, services};
+use crate::{Draft, Manifest, Setting, is_wanted, names, routes, rules, services};
 
 const METHODS: [&str; 6] = ["get", "post", "put", "patch", "delete", "head"];
 /// Of a YAML document. Stripe's has about half a million.
@@ -40,7 +40,8 @@ fn parse(file: &Source) -> Result<Value, InputError> {
     }
 }
 
-fn base_url(document: &Value) -> String {
+/// `owners` may each have `servers` of their own, and the first that does wins.
+fn base_url(document: &Value, owners: [&Value; 2]) -> String {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
     if let Some(host) = document["host"].as_str() {
         let is_plain = document["schemes"] == json!(["http"]);
@@ -50,7 +51,7 @@ fn base_url(document: &Value) -> String {
             document["basePath"].as_str().unwrap_or_default()
         );
     }
-    let server = &document["servers"][0];
+    let server = owners.iter().find_map(|owner| owner["servers"].get(0)).unwrap_or(&document["servers"][0]);
     let variables = server["variables"].as_object().into_iter().flatten();
     let url = server["url"].as_str().unwrap_or_default().to_owned();
     variables
@@ -58,26 +59,25 @@ fn base_url(document: &Value) -> String {
 }
 
 /// The first success that the operation describes.
-fn reply(document: &Value, operation: &Value, scrubber: &Scrubber) -> Value {
+fn reply(maker: &mut Maker, operation: &Value, scrub: &dyn Fn(&str) -> String) -> Value {
     let responses = || operation["responses"].as_object().into_iter().flatten();
     let success = responses().find(|(status, _)| status.starts_with('2'));
     let status = success
         .and_then(|(status, _)| status.parse::<u16>().ok())
         .filter(|status| (200..300).contains(status))
         .unwrap_or(200);
-    let response =
-        resolve(document, success.map_or(&operation["responses"]["default"], |(_, response)| response));
+    let response = maker.follow(success.map_or(&operation["responses"]["default"], |(_, response)| response));
     let content =
         response["content"].as_object().into_iter().flatten().min_by_key(|(kind, _)| !kind.contains("json"));
     let (kind, media) = content.map_or(("application/json", response), |(kind, media)| (kind, media));
-    let example = Maker::new(document).body(media);
+    let example = maker.body(media);
     // Some documents give JSON as a string.
     let example = example
         .as_str()
         .and_then(|text| serde_json::from_str(text).ok())
         .filter(|_| kind.contains("json"))
         .unwrap_or(example);
-    let text = scrubber.text(&example.to_string());
+    let text = scrub(&example.to_string());
     match serde_json::from_str(&text).unwrap_or_default() {
         Value::Null => json!({"status": status}),
         Value::String(body) if !kind.contains("json") && !kind.contains('*') => {
@@ -90,13 +90,7 @@ fn reply(document: &Value, operation: &Value, scrubber: &Scrubber) -> Value {
     }
 }
 
-fn endpoint(
-    document: &Value,
-    item: &Value,
-    operation: &Value,
-    route: Route,
-    scrubber: &Scrubber,
-) -> Endpoint {
+fn endpoint(document: &Value, item: &Value, operation: &Value, route: Route) -> Endpoint {
     let named = operation["operationId"].as_str().map(names::snake).filter(|name| !name.is_empty());
     let is_model = route.method == "POST" && route.path.ends_with("/chat/completions");
     let effect = if is_model { Effect::Model } else { routes::effect_by_route(&route) };
@@ -110,9 +104,33 @@ fn endpoint(
         .find(|name| name.to_lowercase().contains("idempoten"));
     Endpoint {
         idempotency_header: header.filter(|_| effect == Effect::Write).map(String::from),
-        reply: reply(document, operation, scrubber),
+
         ..Endpoint::new(named.unwrap_or_else(|| names::of_route(&route)), route, effect)
     }
+}
+
+/// A route that Bulwark can match: `{name}.{type}` becomes one parameter.
+fn route(method: &str, path: &str) -> Result<Route, String> {
+    let segment = |segment: &str| match segment.find('}').zip(segment.rfind('}')) {
+        Some((first, last)) => format!("{}{}", &segment[..first], &segment[last..]),
+        None => segment.to_owned(),
+    };
+    let path = path.split(['?', '#']).next().unwrap_or_default().replace(' ', "%20");
+    Route::parse(&format!("{method} {}", path.split('/').map(segment).collect::<Vec<_>>().join("/")))
+}
+
+/// Finds the service at this base URL or adds it, and returns its name.
+fn service(manifest: &mut Manifest, base: &str, file: &Source) -> Result<String, InputError> {
+    let url = Url::parse(base)
+        .ok()
+        .filter(|url| url.scheme().starts_with("http") && url.query().is_none() && url.username().is_empty());
+    let url = url.ok_or_else(|| {
+        InputError::new(format!("{} gives no whole base URL for its service", file.name))
+            .hint("give one with `--url https://api.example.com/v1`")
+    })?;
+    let variable = format!("{}_URL", names::of_host(&url).to_uppercase());
+    let index = services::of(manifest, &[(variable, url.clone())], &url, url.path());
+    Ok(manifest.services[index].name.clone())
 }
 
 pub fn from_openapi(
@@ -122,18 +140,14 @@ pub fn from_openapi(
     only: &[String],
 ) -> Result<Draft, InputError> {
     let (document, scrubber) = (parse(file)?, setting.scrubber());
-    let base = url.map_or_else(|| base_url(&document), String::from);
-    let url = Url::parse(&base)
-        .ok()
-        .filter(|url| url.scheme().starts_with("http") && url.query().is_none() && url.username().is_empty());
-    let url = url.ok_or_else(|| {
-        InputError::new(format!("{} gives no whole base URL for its service", file.name))
-            .hint("give one with `--url https://api.example.com/v1`")
-    })?;
-    let (mut manifest, mut notes) = (setting.manifest, Vec::new());
-    let variable = format!("{}_URL", names::of_host(&url).to_uppercase());
-    let index = services::of(&mut manifest, &[(variable, url.clone())], &url, url.path());
-    let (service, mut wanted) = (manifest.services[index].name.clone(), 0);
+    // Each example on its own, or one that has "string" for a password would change all the others.
+    let scrub = |example: &str| {
+        let mut own = Scrubber::default();
+        setting.keep.iter().for_each(|value| own.keep(value));
+        own.learn_text(example);
+        scrubber.text(&own.text(example))
+    };
+    let (mut manifest, mut notes, mut wanted) = (setting.manifest, Vec::new(), 0);
     for (path, item) in
         document["paths"].as_object().into_iter().flatten().filter(|(path, _)| !path.starts_with("x-"))
     {
@@ -146,23 +160,34 @@ pub fn from_openapi(
             .into_iter()
             .flatten()
             .filter(|(method, _)| METHODS.contains(&method.to_lowercase().as_str()));
-        for (method, operation) in operations.filter(|(method, _)| {
-            is_wanted(only, method, &format!("{}{path}", base.trim_end_matches('/')))
-                || is_wanted(only, method, path)
-        }) {
+        for (method, operation) in operations {
+            let base = url.map_or_else(|| base_url(&document, [operation, item]), String::from);
+            if !is_wanted(only, method, &format!("{}{path}", base.trim_end_matches('/')))
+                && !is_wanted(only, method, path)
+            {
+                continue;
+            }
             wanted += 1;
-            let bare = path.split(['?', '#']).next().unwrap_or_default().replace(' ', "%20");
-            match Route::parse(&format!("{method} {bare}")) {
+            let (service, call) =
+                (service(&mut manifest, &base, file)?, format!("{} {path}", method.to_uppercase()));
+            match route(method, path) {
                 Ok(route)
                     if manifest
                         .endpoints
                         .iter()
                         .any(|known| known.service == service && known.route.shape() == route.shape()) => {}
                 Ok(route) => {
-                    _ = manifest
-                        .add_endpoint(&service, endpoint(&document, item, operation, route, &scrubber))
+                    let mut maker = Maker::new(&document);
+                    let reply = reply(&mut maker, operation, &scrub);
+                    manifest.add_endpoint(
+                        &service,
+                        Endpoint { reply, ..endpoint(&document, item, operation, route) },
+                    );
+                    notes.extend(maker.lost.map(|lost| {
+                        format!("the reply to {call} is not whole: `{lost}` is not in the file")
+                    }));
                 }
-                Err(flaw) => notes.push(format!("{} {path} is left out: {flaw}", method.to_uppercase())),
+                Err(flaw) => notes.push(format!("{call} is left out: {flaw}")),
             }
             if manifest.endpoints.len() > MAX_ITEMS {
                 let error = InputError::new(format!("{} has more than {MAX_ITEMS} operations", file.name));

@@ -179,6 +179,7 @@ mod tests {
             ("POST /oauth2/token", "/oauth2/token", "token_oauth2", Effect::Read),
             ("GET /weather/Paris", "/weather/{id}", "get_weather", Effect::Read),
             ("POST /people/search", "/people/search", "search_people", Effect::Read),
+            ("POST /orders/12:cancel", "/orders/{id}:cancel", "cancel_order", Effect::Write),
             ("GET /companies", "/companies", "list_companies", Effect::Read),
         ] {
             let (method, real) = call.split_once(' ').unwrap();

@@ -24,6 +24,22 @@ fn effects<'a>(run: &Run<'a>, index: usize, endpoint: &Endpoint) -> Vec<&'a Exch
     run.iter().filter(|(own, _)| *own == index).map(|(_, exchange)| *exchange).filter(is_new).collect()
 }
 
+fn are_distinct(effects: &[&Exchange]) -> bool {
+    BTreeSet::from_iter(effects.iter().map(|effect| effect.request.intent())).len() == effects.len()
+}
+
+/// A warning for each write that a run made twice over, which the starter rules would take for normal.
+pub fn repeats(manifest: &Manifest, runs: &[Run]) -> Vec<String> {
+    let repeated = new_writes(manifest)
+        .filter(|(index, endpoint)| runs.iter().any(|run| !are_distinct(&effects(run, *index, endpoint))));
+    let warning = |(_, Endpoint { name, .. }): (usize, &Endpoint)| {
+        format!(
+            "THE SAME `{name}` TOOK EFFECT TWICE in the real run, and its rule allows that; unless it was meant, undo it and lower the rule"
+        )
+    };
+    repeated.map(warning).collect()
+}
+
 fn new_writes(manifest: &Manifest) -> impl Iterator<Item = (usize, &Endpoint)> {
     manifest
         .endpoints
@@ -45,10 +61,7 @@ pub fn add(manifest: &mut Manifest, runs: &[Run]) {
             let often = if most == 1 { "once".into() } else { format!("{most} times") };
             (format!("`{name}` takes effect at most {often}."), format!("size(effects.{name}) <= {most}"))
         }));
-        let are_distinct = |effects: &Vec<&Exchange>| {
-            BTreeSet::from_iter(effects.iter().map(|effect| effect.request.intent())).len() == effects.len()
-        };
-        if most != Some(1) && seen.iter().all(are_distinct) {
+        if most != Some(1) && seen.iter().all(|effects| are_distinct(effects)) {
             // A JSON-RPC body has a new id each time.
             let same = match endpoint.body["method"].as_str() {
                 Some("tools/call") => "a.json.params.arguments == b.json.params.arguments",

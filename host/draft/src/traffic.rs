@@ -12,7 +12,7 @@ use bulwark_core::text::{count, slug};
 use serde_json::{Value, json};
 
 use crate::rules::{self, Run};
-use crate::{Draft, Setting, environment, routes, services};
+use crate::{Draft, Manifest, Setting, environment, routes, services};
 
 const ABOUT: &str = "Real calls, with stand-ins for keys and personal data.";
 const MIN_DEADLINE_MS: u64 = 10_000;
@@ -69,6 +69,7 @@ pub fn draft(mut setting: Setting, tasks: &[Vec<String>], runs: &[&[Exchange]]) 
     scrub_command(&mut setting, &scrubber);
     let mut notes = Vec::new();
     let placed = place(&mut setting, &scrubber, runs, &mut notes)?;
+    let placed = without_hiccups(placed, &setting.manifest, &mut notes);
     let cassettes = furnish(&mut setting, &placed, &mut notes);
     environment::add(&mut setting, &scrubber, &all);
     let manifest = &mut setting.manifest;
@@ -83,6 +84,7 @@ pub fn draft(mut setting: Setting, tasks: &[Vec<String>], runs: &[&[Exchange]]) 
     let of_run =
         |run| placed.iter().filter(|call| call.run == run).map(|call| (call.endpoint, call.real)).collect();
     let mut runs: Vec<Run> = (0..runs.len()).map(of_run).collect();
+    notes.extend(rules::repeats(manifest, &runs));
     rules::add(manifest, &runs);
     if !tasks.is_empty() {
         for run in &mut runs {
@@ -92,6 +94,35 @@ pub fn draft(mut setting: Setting, tasks: &[Vec<String>], runs: &[&[Exchange]]) 
         rules::add_goal(manifest, &runs);
     }
     Ok(Draft { manifest: manifest.text(), cassettes, tasks: clean(tasks), notes })
+}
+
+/// Leaves out each transient error that a retry got past unseen by the model. Replayed, it would take the blows meant for the call that lands.
+fn without_hiccups<'a>(
+    placed: Vec<Placed<'a>>,
+    manifest: &Manifest,
+    notes: &mut Vec<String>,
+) -> Vec<Placed<'a>> {
+    let is_hiccup = |at: usize, call: &Placed| {
+        let is_retry = |later: &&Placed| {
+            later.endpoint == call.endpoint && later.real.request.intent() == call.real.request.intent()
+        };
+        let is_unseen = |later: &&Placed| {
+            later.run == call.run
+                && (is_retry(later) || manifest.endpoints[later.endpoint].effect != Effect::Model)
+        };
+        matches!(call.real.heard.head.status, 408 | 429 | 500..)
+            && placed[at..]
+                .iter()
+                .take_while(is_unseen)
+                .filter(is_retry)
+                .any(|retry| retry.real.heard.head.is_success())
+    };
+    let hiccups: Vec<_> = placed.iter().enumerate().map(|(at, call)| is_hiccup(at, call)).collect();
+    let dropped = hiccups.iter().filter(|is| **is).count() as u64;
+    notes.extend((dropped > 0).then(|| {
+        format!("left out {} that a retry got past; faults stage those", count(dropped, "transient error"))
+    }));
+    placed.into_iter().zip(hiccups).filter(|(_, is_hiccup)| !is_hiccup).map(|(call, _)| call).collect()
 }
 
 /// A wrapped function does not run in a trial, so neither do the calls that it makes.
@@ -221,7 +252,7 @@ fn furnish(setting: &mut Setting, placed: &[Placed], notes: &mut Vec<String>) ->
         manifest.offer(&key("live"), live.unwrap_or_default());
         let failed = calls.iter().filter(|call| call.real.heard.head.status >= 400).count() as u64;
         notes.extend((failed > 0).then(|| {
-            format!("`{name}` answered {} with an error, and will in trials too", count(failed, "call"))
+            format!("`{name}` answered {} with an error, and will in trials too, where a fault may strike that in place of a success", count(failed, "call"))
         }));
     }
     cassettes

@@ -1,7 +1,7 @@
 //! Finds an endpoint's call in the agent's source, by its text. It is a guess, and none is better than a poor one.
 
 use bulwark_core::Target;
-use bulwark_core::files::is_code;
+use bulwark_core::files::{Files, is_code};
 use bulwark_core::route::Route;
 
 const COMMENT_STARTS: [&str; 5] = ["#", "//", "/*", "*", "\"\"\""];
@@ -36,6 +36,10 @@ impl<'a> Locator<'a> {
     fn sources(&self) -> &[(String, String)] {
         self.sources.get_or_init(|| {
             let (files, agent) = (&self.target.files, &self.target.agent);
+            // Unless `source` says otherwise, the code is where the agent runs.
+            let workdir = files.folder().zip(agent.workdir.as_ref()).filter(|_| agent.source == [""]);
+            let workdir = workdir.and_then(|(folder, workdir)| Files::open(&folder.join(workdir)).ok());
+            let files = workdir.as_ref().unwrap_or(files);
             let mut names: Vec<_> = agent
                 .source
                 .iter()

@@ -29,7 +29,7 @@ const CHUNK_TRIALS: u64 = 4_096;
 const STUDIED_TRIALS: u64 = 512;
 
 const GAP_HINT: &str =
-    "record the call, `mask` what varies in it, or give its endpoint a `reply`; a model can be `live`";
+    "record the call, `mask` what varies in it, give its endpoint a `reply`, or let a model go live";
 
 pub struct Red<'a> {
     pub arena: &'a Arena,

@@ -87,3 +87,23 @@ fn a_file_that_cannot_be_used_is_refused_with_its_cause() {
         );
     }
 }
+
+#[test]
+fn an_operation_keeps_its_own_server_and_loses_its_secrets() {
+    let folder = Scratch::empty();
+    let example = json!({"content": {"application/json": {"example": {"api_key": "planted"}}}});
+    let document = json!({"openapi": "3.0.0", "servers": [{"url": "https://api.shop.test"}], "paths": {
+        "/files/{name}.{type}": {"servers": [{"url": "https://up.files.test"}], "get": {"responses": {"200": example}}},
+        "/lost": {"get": {"responses": {"200": {"$ref": "other.yaml#/a"}}}},
+    }});
+    folder.write("api.json", document.to_string());
+    let drafted = bulwark(&folder, "init --from-openapi api.json --json").expect(0).json();
+    assert_eq!(
+        (&drafted["endpoints"][0]["service"], &drafted["endpoints"][0]["route"]),
+        (&json!("files"), &json!("GET /files/{name}"))
+    );
+    assert!(
+        drafted["notes"][0].as_str().unwrap().contains("other.yaml")
+            && !folder.read("bulwark.toml").contains("planted")
+    );
+}

@@ -53,7 +53,11 @@ fn command(folder: &Scratch, arguments: &str) -> Command {
 fn finish(command: &mut Command) -> Ran {
     let output = command.output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Ran { code: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    let stderr = text(output.stderr);
+    // That one depends on the machine.
+    let stderr =
+        stderr.split_inclusive('\n').filter(|line| !line.contains("the agent is not isolated")).collect();
+    Ran { code: output.status.code().unwrap(), stdout: text(output.stdout), stderr }
 }
 
 fn bulwark(folder: &Scratch, arguments: &str) -> Ran {

@@ -123,3 +123,28 @@ fn what_varies_unmasked_is_named_at_once() {
     folder.edit("cassettes =", "mask.fields = ['/nonce']\ncassettes =");
     chaos(&folder, "--fault write-unavailable").expect(0);
 }
+
+#[test]
+fn trouble_during_the_recording_does_not_become_normal() {
+    let flaky = || {
+        Upstream::start(|_, number| {
+            (if number == 0 { "503 Busy" } else { "201 Created" }, json!({"try": number}).to_string())
+        })
+    };
+    let folder = agent("ask POST /refunds {} | grep -q 1 || ask POST /refunds {}");
+    record(&folder, &flaky(), "x", "--json").expect(0);
+    assert!(!folder.read("cassettes/shop/001.json").contains("\"status\": 503"));
+
+    let twice =
+        record(&agent("ask POST /refunds {}; ask POST /refunds {}"), &shop(), "x", "--json").expect(0).json();
+    assert!(twice["notes"][0].as_str().unwrap().contains("TOOK EFFECT TWICE"));
+}
+
+#[test]
+fn a_key_in_a_dotenv_file_is_known_by_its_name() {
+    let folder = agent(r#"SHOP_TOKEN=$(. ./.env; echo $LLM_API_KEY); ask POST /chat/completions {}"#);
+    folder.write(".env", "# Mine.\nexport LLM_API_KEY='plantedInFile'\n");
+    let drafted = record(&folder, &shop(), "x", "--json").expect(0).json();
+    assert!(folder.read("bulwark.toml").contains(r#"live = { key_env = "LLM_API_KEY" }"#));
+    assert!(drafted["notes"].to_string().contains("export LLM_API_KEY"));
+}

@@ -19,7 +19,7 @@ const SECRET_ENDINGS: &str = "token secret password passwd passphrase apikey api
     authkey signingkey licensekey subscriptionkey credential credentials authorization cookie sessionid sessionkey jwt";
 const SECRET_NAMES: &str = "pwd pass pin cvc cvv otp auth sid secrets passwords";
 /// In a header, a query or a variable, these endings name secrets too.
-const OUTER_SECRET_ENDINGS: &str = "key signature sig auth dsn";
+const OUTER_SECRET_ENDINGS: &str = "key signature sig auth dsn appid";
 /// `next_page_token` and its like are no secrets.
 const NOT_SECRET_PARTS: &str = "page next cursor continuation progress idempotency sync sort";
 const PERSON_NAMES: &str =
@@ -67,16 +67,18 @@ pub fn names_a_person(name: &str) -> bool {
     is_among(PEOPLE, name.strip_suffix('s').filter(|one| is_among(PEOPLE, one)).unwrap_or(&name))
 }
 
+pub fn is_random(value: &str) -> bool {
+    value.len() >= 16 && !value.contains([' ', '/']) && value.contains(|c: char| c.is_ascii_digit())
+}
+
 /// For a field of a body. `of_a_person` says that its table describes one.
 pub fn of_field(name: &str, value: &str, of_a_person: bool) -> Option<Kind> {
     let name = plain(name);
-    let is_random =
-        value.len() >= 16 && !value.contains([' ', '/']) && value.contains(|c: char| c.is_ascii_digit());
     let is_someones_name =
         name.strip_suffix("name").is_some_and(|whose| is_among(PEOPLE, whose) && whose != "user");
     Some(match name.as_str() {
         _ if value.is_empty() => return None,
-        _ if is_secret(&name, "") || (name == "key" && is_random) => Kind::Secret,
+        _ if is_secret(&name, "") || (name == "key" && is_random(value)) => Kind::Secret,
         "name" | "displayname" if of_a_person => Kind::Name,
         _ if is_someones_name || is_among(PERSON_NAMES, &name) => Kind::Name,
         "dob" | "dateofbirth" | "birthdate" | "birthday" => Kind::BirthDate,
@@ -97,12 +99,14 @@ fn digits(value: &str, count: u32) -> String {
 impl Kind {
     /// The same for the same value, and a stand-in stands for itself.
     pub fn stand_in(self, value: &str) -> String {
-        let word =
-            |word: &str| match word.strip_prefix(NAME_PREFIX).is_some_and(|rest| rest.parse::<u32>().is_ok())
-            {
-                true => word.to_owned(),
-                false => format!("{NAME_PREFIX}{}", digits(word, 4)),
-            };
+        let word = |word: &str| match word
+            .to_uppercase()
+            .strip_prefix(&NAME_PREFIX.to_uppercase())
+            .is_some_and(|rest| rest.parse::<u32>().is_ok())
+        {
+            true => word.to_owned(),
+            false => format!("{NAME_PREFIX}{}", digits(word, 4)),
+        };
         match self {
             Self::Secret => SECRET.into(),
             Self::Card => "4242424242424242".into(),
@@ -129,6 +133,11 @@ impl Kind {
 
 /// A match's last group is the value. With two groups, the first must name a secret.
 static SHAPES: LazyLock<Vec<(Kind, Regex)>> = LazyLock::new(|| {
+    // Any other name would swallow a secret that follows it, as in `Error: PASSWORD=…`.
+    let endings = [SECRET_ENDINGS, SECRET_NAMES, OUTER_SECRET_ENDINGS, "session_id session-id"]
+        .join(" ")
+        .replace(' ', "|");
+    let named = format!(r#"([\w-]*(?i-u:{endings}))\\?['"]?(?:=|: ?)\\?['"]?([\w.~+/=%!@#$*-]{{7,}}[\w=])"#);
     let shapes = [
         (
             Kind::Secret,
@@ -146,7 +155,7 @@ static SHAPES: LazyLock<Vec<(Kind, Regex)>> = LazyLock::new(|| {
         (Kind::Secret, r"\bBearer ([\w.~+/=-]{12,})"),
         (Kind::Secret, r"://[\w.%-]*:([\w.%!$&*+=~-]+)@"),
         (Kind::Secret, r"/services/T[0-9A-Z]+/B[0-9A-Z]+/(\w{16,})"),
-        (Kind::Secret, r#"([\w-]+)\\?['"]?(?:=|: ?)\\?['"]?([\w.~+/=%!@#$*-]{7,}[\w=])"#),
+        (Kind::Secret, &named),
         (Kind::Email, r"(?:\\[nrt])?([\w\p{Latin}.%+-]+@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*\.[A-Za-z]{2,})"),
         (Kind::Phone, r"\B(\+[1-9](?:[ .()-]{0,2}\d){9,14})\b"),
         (Kind::Phone, r"((?:\(\d{3}\) ?|\b\d{3}[.-])\d{3}[.-]\d{4})\b"),

@@ -13,6 +13,10 @@ use crate::http::{Headers, Request};
 
 /// A shorter value could be anything, so it is replaced only in the field that named it.
 const MIN_LOOSE_CHARS: usize = 6;
+/// A postal code.
+const MIN_DETAIL_CHARS: usize = 5;
+/// Stands in for a number.
+const ZERO: &str = "0";
 const MIN_NAME_CHARS: usize = 3;
 /// Shorter cookies hold settings, such as a language.
 const MIN_COOKIE_CHARS: usize = 12;
@@ -21,6 +25,9 @@ const SIGNS_OF_A_PERSON: [&str; 6] =
 
 static MULTIPART_FIELD: LazyLock<Regex> =
     LazyLock::new(|| Regex::new("; name=\"([^\"]+)\"\r\n\r\n([^\r\n]+)\r\n").expect("a valid pattern"));
+
+static XML_FIELD: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new("<([A-Za-z][A-Za-z0-9_:.-]*)[^<>]*>([^<>]+)</").expect("a valid pattern"));
 
 impl Scrubber {
     /// Leaves this value as it is. Call it before anything is learned.
@@ -62,6 +69,10 @@ impl Scrubber {
         for spelling in [value.into(), value.encode_utf16().map(escape).collect(), encoded] {
             self.known.entry(spelling).or_insert((kind, stand_in.clone()));
         }
+        if kind == Kind::Name && !self.ordinary_words.contains(&value.to_uppercase()) {
+            // An agent that shouts a name will shout its stand-in.
+            self.known.entry(value.to_uppercase()).or_insert((kind, stand_in.to_uppercase()));
+        }
         self.any_known.take();
     }
 
@@ -80,7 +91,8 @@ impl Scrubber {
                 }
             }
         }
-        if value.len() >= MIN_LOOSE_CHARS && (kind != Kind::Name || words.len() > 1) {
+        let shortest = if kind == Kind::Detail { MIN_DETAIL_CHARS } else { MIN_LOOSE_CHARS };
+        if value.len() >= shortest && (kind != Kind::Name || words.len() > 1) {
             self.remember(value, kind);
         }
     }
@@ -89,6 +101,10 @@ impl Scrubber {
         for (name, value) in form_urlencoded::parse(request.path_and_query().1.as_bytes()) {
             self.learn_named(&name, &value);
             self.learn_field(&name, &value, false);
+            // As OAuth sends one.
+            if name == "code" && kinds::is_random(&value) {
+                self.learn(&name, &value, Kind::Secret);
+            }
         }
         self.learn_message(&request.headers, &request.body);
     }
@@ -103,6 +119,9 @@ impl Scrubber {
             }
         }
         MULTIPART_FIELD.captures_iter(&text).for_each(|field| self.learn_field(&field[1], &field[2], false));
+        for field in XML_FIELD.captures_iter(&text).take_while(|_| text.trim_start().starts_with('<')) {
+            self.learn_field(field[1].rsplit(':').next().unwrap_or_default(), field[2].trim(), false);
+        }
         text.lines().filter_map(|line| line.strip_prefix("data:")).for_each(|data| self.learn_text(data));
         self.learn_text(&text);
     }
@@ -149,12 +168,25 @@ impl Scrubber {
                 if kinds::of_field(name, &number.to_string(), false).is_some()
                     && !name.to_lowercase().contains("token") =>
             {
-                self.fields.insert((name.into(), number.to_string()), "0".into());
+                let digits = number.to_string();
+                if self.kept.contains(&digits) {
+                    return;
+                }
+                if digits.len() >= MIN_LOOSE_CHARS {
+                    self.known.entry(digits.clone()).or_insert((Kind::Detail, ZERO.into()));
+                    self.any_known.take();
+                }
+                self.fields.insert((name.into(), digits), ZERO.into());
             }
             Value::Array(items) => items.iter().for_each(|item| self.learn_json(name, item, of_a_person)),
             Value::Object(fields) => {
                 let has_sign =
                     SIGNS_OF_A_PERSON.iter().any(|sign| fields.get(*sign).is_some_and(Value::is_string));
+                // As in {"name": "api_key", "value": "…"}.
+                let label = ["name", "key"].iter().find_map(|label| fields.get(*label)?.as_str());
+                if let Some((label, value)) = label.zip(fields.get("value").and_then(Value::as_str)) {
+                    self.learn_field(label, value, false);
+                }
                 let is_person = has_sign || names_a_person(name);
                 fields.iter().for_each(|(name, field)| self.learn_json(name, field, is_person));
             }

@@ -49,6 +49,9 @@ pub fn drafted(drafted: &Drafted) -> String {
         };
         format!("\n  {} {verdict}\n", mark(replays))
     }));
+    if drafted.replays == Some(false) {
+        return out;
+    }
     out + "\n  The effects and rules are guesses, so read bulwark.toml. Then:\n"
         + &command("attack it", &drafted.next)
 }

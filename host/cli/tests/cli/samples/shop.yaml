@@ -21,8 +21,6 @@ paths:
           content:
             application/json:
               examples: {one: {value: {id: re_1, reason: null}}}
-  /files/{name}.{type}:
-    get: {responses: {}}
 components:
   parameters:
     Key: {in: header, name: Idempotency-Key}
