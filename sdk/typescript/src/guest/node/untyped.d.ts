@@ -1,0 +1,4 @@
+declare module "events/events.js" {
+  const EventEmitter: unknown;
+  export default EventEmitter;
+}
