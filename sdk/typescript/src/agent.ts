@@ -64,7 +64,8 @@ async function defaultExportIfMain(caller: string, main: string): Promise<unknow
     // As Node found its main module: through links, and with or without an extension.
     if (require.resolve(main) !== file) return undefined;
     const commonJs: unknown = require.cache[file]?.exports;
-    const exported = commonJs ?? (await import(/* webpackIgnore: true */ /* @vite-ignore */ pathToFileURL(file).href));
+    const exported: unknown =
+      commonJs ?? (await import(/* webpackIgnore: true */ /* @vite-ignore */ pathToFileURL(file).href));
     return typeof exported === "function" ? exported : (exported as { default?: unknown }).default;
   } catch {
     // The caller is not a file, as in a REPL; or it failed to load, which Node reports itself.

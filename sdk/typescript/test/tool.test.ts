@@ -130,3 +130,14 @@ test("misuse is refused", async (t) => {
   process.env.BULWARK_TOOLS = "yes";
   assert.throws(() => tool("f", never), /HOST:PORT/);
 });
+
+test("in a component a tool goes through fetch, and fails as it does on a socket", async (t) => {
+  process.env.BULWARK_TOOLS = "wasi";
+  t.after(() => delete process.env.BULWARK_TOOLS);
+  const fetch = t.mock.method(globalThis, "fetch", () => Promise.resolve(Response.json(7)));
+  assert.equal(await tool("f", never)({ a: 1 }), 7);
+  const [url, init] = fetch.mock.calls[0]?.arguments ?? [];
+  assert.deepEqual([url, init?.method, init?.body], ["http://functions.invalid/f", "POST", '{"a":1}']);
+  fetch.mock.mockImplementation(() => Promise.reject(new TypeError("fetch failed")));
+  await assert.rejects(tool("f", never)(), { name: "ToolConnectionError", code: "ECONNRESET" });
+});

@@ -50,7 +50,13 @@ function check(reply: unknown): void {
   if (bodies.length > 1) throw new TypeError(`a reply has one body, not ${bodies.join(" and ")}`);
 }
 
-function content({ json, body, sse, chunks, eventGapMs = EVENT_GAP_MS }: Reply): [string | undefined, readonly Chunk[]] {
+function content({
+  json,
+  body,
+  sse,
+  chunks,
+  eventGapMs = EVENT_GAP_MS,
+}: Reply): [string | undefined, readonly Chunk[]] {
   if (json !== undefined) return ["application/json", [{ data: toJson("a reply's json", json) }]];
   if (sse) return ["text/event-stream", sse.map((event) => frame(event, eventGapMs))];
   return [typeof body === "string" ? "text/plain; charset=utf-8" : undefined, chunks ?? [{ data: body ?? "" }]];

@@ -55,10 +55,18 @@ export async function bundle(kind: Kind, entry: string, preloaded: string[]): Pr
   });
   const output = (name: string) => outputFiles.find(({ path }) => basename(path) === name)?.text ?? "";
   const imports = new Set(metafile.outputs[BUNDLE]?.imports.map(({ path }) => path));
-  return { text: output(BUNDLE), sourceMap: output(`${BUNDLE}.map`), modules: Object.keys(metafile.inputs), imports: [...imports] };
+  return {
+    text: output(BUNDLE),
+    sourceMap: output(`${BUNDLE}.map`),
+    modules: Object.keys(metafile.inputs),
+    imports: [...imports],
+  };
 }
 
-async function run(entry: string, options: BuildOptions): Promise<{ metafile: Metafile; outputFiles: { path: string; text: string }[] }> {
+async function run(
+  entry: string,
+  options: BuildOptions,
+): Promise<{ metafile: Metafile; outputFiles: { path: string; text: string }[] }> {
   const [folder, name] = [dirname(entry), basename(entry)];
   try {
     return await build({
@@ -119,7 +127,10 @@ function checkImports(graph: Graph): string[] {
     for (const { path, kind } of graph.imports(module)) {
       if (kind === "dynamic-import") continue;
       if (path.endsWith(".node")) {
-        throw new Mistake(`${module}: the native addon ${basename(path).replace(/^.*addon:/, "")} cannot run in Wasm`, NATIVE_HINT);
+        throw new Mistake(
+          `${module}: the native addon ${basename(path).replace(/^.*addon:/, "")} cannot run in Wasm`,
+          NATIVE_HINT,
+        );
       }
       const builtIn = path.startsWith(`${GENERATED}:node:`) ? path.slice(`${GENERATED}:node:`.length) : undefined;
       if (builtIn && !isProvided(builtIn)) {

@@ -1,23 +1,22 @@
 // The modules of a program, who owns each, and who imports it.
 
-import { isAbsolute, relative, resolve, sep } from "node:path";
+import { resolve, sep } from "node:path";
 import { fileURLToPath } from "node:url";
 
 import type { Metafile } from "esbuild";
 
 import type { SourceFile } from "../guest/protocol.js";
 
-/** The compiled SDK, and the package that holds it. */
+/** The compiled SDK. */
 export const DIST = fileURLToPath(new URL("..", import.meta.url));
-const SDK = resolve(DIST, "..");
+const SDK_FOLDERS = [DIST, resolve(DIST, "..", "node_modules") + sep];
 
 /** The namespace of the modules that the builder makes up. */
 export const GENERATED = "bulwark";
 
 /** `path` is as esbuild prints it: from `folder`, with forward slashes. */
 export function classify(folder: string, path: string): SourceFile {
-  const inSdk = relative(SDK, resolve(folder, path));
-  const isSdk = !isAbsolute(inSdk) && ["dist", "node_modules"].includes(inSdk.split(sep)[0] ?? "");
+  const isSdk = SDK_FOLDERS.some((sdk) => resolve(folder, path).startsWith(sdk));
   if (isSdk || path.startsWith(`${GENERATED}:`) || path.startsWith("(disabled):")) return { path, owner: "sdk" };
   const name = /.*(?:^|\/)node_modules\/((?:@[^/]+\/)?[^/]+)/.exec(path)?.[1];
   return name ? { path, owner: "dependency", package: name } : { path, owner: "project" };

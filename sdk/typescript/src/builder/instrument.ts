@@ -20,8 +20,8 @@ export function instrument(text: string, origins: Map<number, Origin>): { text: 
   const edits: Edit[] = [];
   const warnings = new Map<string, string>();
   const program = parse(text, { ecmaVersion: "latest", sourceType: "module", locations: true });
-  fullAncestor(program, (visited, _, ancestors) => {
-    const [node, parent] = [visited as AnyNode, ancestors.at(-2) as AnyNode | undefined];
+  fullAncestor(program, (node, _, ancestors) => {
+    const parent = ancestors.at(-2);
     if (node.type === "Literal") edits.push(...deferRegExp(node));
     const origin = origins.get(node.loc?.start.line ?? 0);
     if (origin?.file.owner !== "project") return;
@@ -30,7 +30,10 @@ export function instrument(text: string, origins: Map<number, Origin>): { text: 
     const method = node.type === "MemberExpression" && node.property.type === "Identifier" ? node.property.name : "";
     if (LOCALE_METHODS.includes(method) && !warnings.has(method)) {
       const place = placeOf(origin);
-      warnings.set(method, `${place}: a component has no locale data, so ${method} may give another result than in Node`);
+      warnings.set(
+        method,
+        `${place}: a component has no locale data, so ${method} may give another result than in Node`,
+      );
     }
   });
   return { text: apply(text, edits), warnings: [...warnings.values()] };

@@ -23,7 +23,9 @@ export function resolver(folder: string, modules: Record<string, string> = {}): 
   return {
     name: "bulwark",
     setup(build) {
-      build.onResolve({ filter: /^[^./]|\.node$/ }, (args) => (args.pluginData === NESTED ? undefined : route(build, folder, args)));
+      build.onResolve({ filter: /^[^./]|\.node$/ }, (args) =>
+        args.pluginData === NESTED ? undefined : route(build, folder, args),
+      );
       build.onLoad({ filter: /./, namespace: GENERATED }, ({ path }) => ({
         contents: modules[path] ?? source(path),
         resolveDir: DIST,
@@ -43,11 +45,14 @@ async function route(build: PluginBuild, folder: string, args: OnResolveArgs): P
     return file ? { path: join(DIST, file) } : { errors: [{ text: `@bulwark/sdk has no module "${path}"` }] };
   }
 
-  const owner = namespace === GENERATED ? "sdk" : classify(folder, relative(folder, importer).replaceAll(sep, "/")).owner;
-  const resolves = async () => (await build.resolve(path, { importer, kind, resolveDir, pluginData: NESTED })).errors.length === 0;
+  const owner =
+    namespace === GENERATED ? "sdk" : classify(folder, relative(folder, importer).replaceAll(sep, "/")).owner;
+  const resolves = async () =>
+    (await build.resolve(path, { importer, kind, resolveDir, pluginData: NESTED })).errors.length === 0;
   if (path.startsWith("node:")) return generated(path);
   // A package's `browser` field may name a replacement of its own.
-  if (isBuiltin(path) && !path.endsWith("/")) return owner === "dependency" && (await resolves()) ? undefined : generated(`node:${path}`);
+  if (isBuiltin(path) && !path.endsWith("/"))
+    return owner === "dependency" && (await resolves()) ? undefined : generated(`node:${path}`);
   if (path.endsWith(".node") && !(await resolves())) return generated(`addon:${basename(path)}`);
   // An optional dependency that is not installed fails when it is asked for, as it does in Node.
   if (owner === "dependency" && kind !== "import-statement" && !(await resolves())) return generated(`missing:${path}`);

@@ -14,7 +14,13 @@ import { build } from "./stack.js";
 import { clearImmediate, clearInterval, clearTimeout, setImmediate, setInterval, setTimeout } from "./timers.js";
 import * as events from "./web/events.js";
 import { Request, Response } from "./web/messages.js";
-import { CompressionStream, DecompressionStream, streamOf, TextDecoderStream, TextEncoderStream } from "./web/streams.js";
+import {
+  CompressionStream,
+  DecompressionStream,
+  streamOf,
+  TextDecoderStream,
+  TextEncoderStream,
+} from "./web/streams.js";
 
 export function define(target: object, values: Record<string, unknown>): void {
   for (const [name, value] of Object.entries(values)) {
@@ -25,7 +31,8 @@ export function define(target: object, values: Record<string, unknown>): void {
 const hooks: Hooks = {
   watch,
   missing: unavailable,
-  load: (specifier) => refuse(`the module "${String(specifier)}" is named only at run time, so it is not in the component`),
+  load: (specifier) =>
+    refuse(`the module "${String(specifier)}" is named only at run time, so it is not in the component`),
 };
 
 const performance = {
@@ -40,6 +47,18 @@ define(globalThis, { CompressionStream, DecompressionStream, TextDecoderStream, 
 define(globalThis, { setTimeout, setInterval, setImmediate, clearTimeout, clearInterval, clearImmediate });
 define(globalThis, { global: globalThis, [HOOKS]: hooks });
 if (Object.keys(build.properties).length > 0) define(globalThis, { RegExp: UnicodeRegExp });
+// Libraries tell these apart by their tags.
+for (const [name, { prototype }] of Object.entries({
+  ...events,
+  Request,
+  Response,
+  Headers,
+  FormData,
+  URL,
+  URLSearchParams,
+})) {
+  Object.defineProperty(prototype, Symbol.toStringTag, { value: name, configurable: true });
+}
 // With these a library takes the engine for a web worker. Reading `location` throws, too.
 for (const name of ["location", "WorkerLocation", "addEventListener", "removeEventListener", "dispatchEvent"]) {
   Reflect.deleteProperty(globalThis, name);

@@ -29,9 +29,11 @@ const waits = new Set<Wait>();
 let ready: Wait[] = [];
 let outcome: Outcome<unknown> | undefined;
 let checks: (() => void)[] = [];
+let timeMs: number | undefined;
 
+/** Time moves only while the agent waits, and a call to the host costs as much as fifty statements. */
 export function nowMs(): number {
-  return Number(now()) / NS_PER_MS;
+  return (timeMs ??= Number(now()) / NS_PER_MS);
 }
 
 export function after(delayMs: number, callback: () => void): Cancel {
@@ -72,7 +74,7 @@ export function guarded(callback: () => unknown): void {
 
 /** Runs the loop until `work` settles or something crashes. What is left waits for the next turn. */
 export async function drive<Value>(work: () => Promise<Value>): Promise<Outcome<Value>> {
-  outcome = undefined;
+  outcome = timeMs = undefined;
   void work().then((value) => (outcome ??= { value }), crash);
   for (;;) {
     await new Promise((resolve) => engineTimeout(resolve, 0));
@@ -103,6 +105,7 @@ function block(untilMs: number): Wait[] {
   const alarm = subscribeInstant(BigInt(Math.ceil(untilMs * NS_PER_MS)));
   const indices = new Set(poll([...all.map(({ pollable }) => pollable), alarm]));
   alarm[Symbol.dispose]();
+  timeMs = undefined;
   return all.filter((_, index) => indices.has(index));
 }
 

@@ -61,7 +61,9 @@ function hrtime([seconds, nanoseconds] = [0, 0]): [number, number] {
 }
 
 const noInput = (): never =>
-  refuse("a component has no stdin: the task is the argument of the exported agent, so read stdin only in a main module");
+  refuse(
+    "a component has no stdin: the task is the argument of the exported agent, so read stdin only in a main module",
+  );
 
 export const process = Object.assign(new EventEmitter(), {
   env,
@@ -72,7 +74,14 @@ export const process = Object.assign(new EventEmitter(), {
   arch: "wasm32",
   version: "",
   versions: {},
-  stdin: { isTTY: false, on: noInput, once: noInput, read: noInput, setEncoding: noInput, [Symbol.asyncIterator]: noInput },
+  stdin: {
+    isTTY: false,
+    on: noInput,
+    once: noInput,
+    read: noInput,
+    setEncoding: noInput,
+    [Symbol.asyncIterator]: noInput,
+  },
   stdout: output(1, writeOutput),
   stderr: output(2, writeError),
   cwd: () => "/",

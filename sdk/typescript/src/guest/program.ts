@@ -8,6 +8,10 @@ export type Program = () => Promise<Record<string, unknown>>;
 export async function exported(program: Program, names: string[]): Promise<unknown> {
   const module = await program();
   // What a CommonJS module exports is all under `default`.
-  const candidates = [module, Object(module.default) as typeof module].flatMap((scope) => names.map((name) => scope[name]));
-  return candidates.find((value) => typeof value === "function") ?? refuse(`what ${build.entry} exports is not a function`);
+  const candidates = [module, Object(module.default) as typeof module].flatMap((scope) =>
+    names.map((name) => scope[name]),
+  );
+  return (
+    candidates.find((value) => typeof value === "function") ?? refuse(`what ${build.entry} exports is not a function`)
+  );
 }

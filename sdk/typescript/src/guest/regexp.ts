@@ -12,7 +12,8 @@ function expand(pattern: string, nests: boolean): string {
     if (token === "[") depth = nests ? depth + 1 : 1;
     if (token === "]") depth = Math.max(depth - 1, 0);
     if (token.length <= 2) return token;
-    const characters = build.properties[token] ?? refuse(`${token} in a regular expression is not available in a component`);
+    const characters =
+      build.properties[token] ?? refuse(`${token} in a regular expression is not available in a component`);
     return depth > 0 && !nests ? characters : `[${characters}]`;
   });
 }
@@ -23,7 +24,11 @@ function construct(args: unknown[], subclass: object): RegExp {
   if (typeof source !== "string" || !/\\[pP]\{/.test(source) || !/[uv]/.test(String(flags))) {
     return Reflect.construct(Engine, args, subclass as RegExpConstructor) as RegExp;
   }
-  const regexp = Reflect.construct(Engine, [expand(source, String(flags).includes("v")), flags], subclass as RegExpConstructor) as RegExp;
+  const regexp = Reflect.construct(
+    Engine,
+    [expand(source, String(flags).includes("v")), flags],
+    subclass as RegExpConstructor,
+  ) as RegExp;
   // zod copies `source` into the JSON Schema that the model gets.
   return Object.defineProperty(regexp, "source", { value: source });
 }

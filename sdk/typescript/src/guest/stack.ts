@@ -35,7 +35,11 @@ export function whereabouts(frames: Frame[]): string | undefined {
 /** One line for an exception, with its causes and its place. */
 export function describe(error: unknown): string {
   const chain = [error];
-  for (let { cause } = Object(error) as Error; cause !== undefined && chain.length < 4; { cause } = Object(cause) as Error) {
+  for (
+    let { cause } = Object(error) as Error;
+    cause !== undefined && chain.length < 4;
+    { cause } = Object(cause) as Error
+  ) {
     chain.push(cause);
   }
   const place = whereabouts(framesOf(error));
@@ -46,7 +50,7 @@ function summary(error: unknown): string {
   const { name, message } = Object(error) as { name?: unknown; message?: unknown };
   if (typeof name === "string" && typeof message === "string") return `${name}: ${message}`;
   try {
-    return typeof error === "object" ? JSON.stringify(error) : String(error as string);
+    return Object(error) === error ? JSON.stringify(error) : String(error);
   } catch {
     return "an object with no JSON form";
   }

@@ -95,7 +95,11 @@ export function clearTimeout(timer: unknown): void {
 
 export { clearTimeout as clearImmediate, clearTimeout as clearInterval };
 
-export function sleep<Value>(ms?: number, value?: Value, { signal }: { signal?: AbortSignal } = {}): Promise<Value | undefined> {
+export function sleep<Value>(
+  ms?: number,
+  value?: Value,
+  { signal }: { signal?: AbortSignal } = {},
+): Promise<Value | undefined> {
   return new Promise((resolve, reject) => {
     const timer = setTimeout(() => {
       signal?.removeEventListener("abort", abort);

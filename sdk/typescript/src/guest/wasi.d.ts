@@ -2,9 +2,7 @@
 // The bindings live in another realm, so their arrays and errors fail `instanceof`.
 
 declare module "wasi:io/poll@0.2.0" {
-  export interface Pollable extends Disposable {
-    block(): void;
-  }
+  export type Pollable = Disposable;
   export function poll(pollables: Pollable[]): Uint32Array;
 }
 
@@ -66,7 +64,12 @@ declare module "wasi:http/outgoing-handler@0.2.0" {
 
 declare module "wasi:filesystem/preopens@0.2.0" {
   export interface Descriptor extends Disposable {
-    openAt(pathFlags: { symlinkFollow: boolean }, path: string, openFlags: object, flags: { read: boolean }): Descriptor;
+    openAt(
+      pathFlags: { symlinkFollow: boolean },
+      path: string,
+      openFlags: object,
+      flags: { read: boolean },
+    ): Descriptor;
     read(length: bigint, offset: bigint): [Uint8Array, boolean];
     readDirectory(): Disposable & { readDirectoryEntry(): { name: string } | undefined };
   }

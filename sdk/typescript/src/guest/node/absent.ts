@@ -25,9 +25,13 @@ function absent(name: string): unknown {
 /** A module that has `members`, and a stand-in under any other name. */
 export function moduleOf(name: string, members: object = {}): object {
   // On the prototype, which esbuild keeps when it copies a CommonJS module for an `import`.
-  const rest = new Proxy({}, {
-    get: (target, key) => (key in target || !isMember(key) ? (Reflect.get(target, key) as unknown) : absent(`${key} of ${name}`)),
-  });
+  const rest = new Proxy(
+    {},
+    {
+      get: (target, key) =>
+        key in target || !isMember(key) ? (Reflect.get(target, key) as unknown) : absent(`${key} of ${name}`),
+    },
+  );
   return Object.create(rest, Object.getOwnPropertyDescriptors({ ...members })) as object;
 }
 

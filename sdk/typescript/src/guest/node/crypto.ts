@@ -19,7 +19,9 @@ export const randomUUID = () => crypto.randomUUID();
 export const getRandomValues = (array: Uint8Array) => crypto.getRandomValues(array);
 
 function bytesOf(data: Data, encoding?: BufferEncoding): Uint8Array {
-  return typeof data === "string" ? Buffer.from(data, encoding) : new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
+  return typeof data === "string"
+    ? Buffer.from(data, encoding)
+    : new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
 }
 
 export function randomFillSync<View extends ArrayBufferView>(view: View): View {

@@ -23,7 +23,8 @@ const ERRORS: Record<string, [code: string, text: string]> = {
 };
 
 type Path = string | URL;
-export type Options = BufferEncoding | { encoding?: BufferEncoding | null; withFileTypes?: boolean; recursive?: boolean } | null;
+export type Options =
+  BufferEncoding | { encoding?: BufferEncoding | null; withFileTypes?: boolean; recursive?: boolean } | null;
 
 let granted: [Descriptor, string][] | undefined;
 
@@ -38,7 +39,8 @@ function locate(path: string): [Descriptor, string] | undefined {
 }
 
 function pathOf(path: Path | number): string {
-  if (path === 0 || path === "/dev/stdin") refuse("a component has no stdin: the task is the argument of the exported agent");
+  if (path === 0 || path === "/dev/stdin")
+    refuse("a component has no stdin: the task is the argument of the exported agent");
   if (typeof path === "number") unavailable("a file descriptor");
   return typeof path === "string" ? path : fileURLToPath(path);
 }
@@ -74,7 +76,7 @@ function open<Value>(syscall: string, path: string, use: (file: Descriptor) => V
 export function readFileSync(path: Path | number, options?: Options): Buffer | string {
   const bytes = open("open", pathOf(path), (file) => {
     const chunks: Uint8Array[] = [];
-    for (let offset = 0n; ; ) {
+    for (let offset = 0n; ;) {
       const [chunk, ended] = file.read(READ_BYTES, offset);
       chunks.push(chunk);
       offset += BigInt(chunk.length);
@@ -94,7 +96,7 @@ export function readdirSync(path: Path, options?: Options): string[] {
   return open("scandir", pathOf(path), (folder) => {
     const entries = folder.readDirectory();
     const names: string[] = [];
-    for (let entry; (entry = entries.readDirectoryEntry()); ) names.push(entry.name);
+    for (let entry; (entry = entries.readDirectoryEntry());) names.push(entry.name);
     entries[Symbol.dispose]();
     // The disk's order differs between machines.
     return names.sort();

@@ -138,7 +138,8 @@ export abstract class Body {
   async formData(): Promise<FormData> {
     const type = this.headers.get("content-type")?.toLowerCase() ?? "";
     if (type.startsWith("multipart/form-data")) unavailable("parsing a multipart body");
-    if (!type.startsWith("application/x-www-form-urlencoded")) throw new TypeError("Content-Type is not that of a form");
+    if (!type.startsWith("application/x-www-form-urlencoded"))
+      throw new TypeError("Content-Type is not that of a form");
     const form = new FormData();
     for (const [name, value] of new URLSearchParams(await this.text())) form.append(name, value);
     return form;

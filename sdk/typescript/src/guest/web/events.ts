@@ -90,7 +90,9 @@ export class EventTarget {
   }
 
   #find(type: string, listener: Listener | null, capture: boolean): Registration | undefined {
-    return [...this.#registrations].find((it) => it.type === type && it.listener === listener && it.capture === capture);
+    return [...this.#registrations].find(
+      (it) => it.type === type && it.listener === listener && it.capture === capture,
+    );
   }
 }
 

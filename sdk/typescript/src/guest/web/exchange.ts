@@ -15,6 +15,7 @@ import { ReadableStream, type ReadableStreamDefaultController } from "web-stream
 
 import { when } from "../loop.js";
 import type { AbortSignal } from "./events.js";
+import { concat } from "./streams.js";
 
 /** The most that WASI takes in one blocking write. */
 const WRITE_BYTES = 4096;
@@ -157,23 +158,24 @@ export class Exchange {
     let controller!: ReadableStreamDefaultController<Uint8Array>;
     let end: (() => void) | undefined;
     const pump = (): void => {
-      let bytes: Uint8Array;
+      const arrived: Uint8Array[] = [];
       try {
-        bytes = input.read(READ_BYTES);
+        // On to the end, if it is there: an SDK that hangs up on its last event has then not cut the response short.
+        for (let bytes; (bytes = input.read(READ_BYTES)).length > 0;) arrived.push(bytes);
+        this.#wait(input.subscribe(), pump);
       } catch (error) {
         release(error);
         this.#close();
         end = () => {
+          end = undefined;
           this.#finish();
           if (payloadOf(error)?.tag === "closed") controller.close();
           else controller.error(new TypeError("terminated", { cause: nodeCause("connection-terminated", this.#url) }));
         };
-        // Failing a stream discards its queue, so what did arrive is read first.
-        if (controller.desiredSize === 0) end();
-        return;
       }
-      if (bytes.length > 0) controller.enqueue(new Uint8Array(bytes));
-      this.#wait(input.subscribe(), pump);
+      if (arrived.length > 0) controller.enqueue(concat(arrived));
+      // Failing a stream discards its queue, so what did arrive is read first.
+      if (controller.desiredSize === 0) end?.();
     };
     return new ReadableStream<Uint8Array>(
       {

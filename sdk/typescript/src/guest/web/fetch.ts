@@ -50,7 +50,8 @@ async function perform(input: unknown, init?: RequestInit): Promise<Response> {
 function readUnlessAborted(source: Source, signal: AbortSignal): Promise<Uint8Array> {
   return new Promise((resolve, reject) => {
     const abort = () => {
-      reject(signal.reason as Error);
+      // eslint-disable-next-line @typescript-eslint/prefer-promise-reject-errors -- A reason may be anything.
+      reject(signal.reason);
     };
     signal.addEventListener("abort", abort);
     void readAll(source)
@@ -92,7 +93,8 @@ function respond({ method, url }: Outgoing, { status, headers, body }: Incoming,
     redirected,
     type: "basic",
   });
-  if (method !== "HEAD" && !BODILESS.includes(status)) attach(response, [decode(body, headers.get("content-encoding"))]);
+  if (method !== "HEAD" && !BODILESS.includes(status))
+    attach(response, [decode(body, headers.get("content-encoding"))]);
   return response;
 }
 

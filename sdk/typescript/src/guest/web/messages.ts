@@ -96,7 +96,8 @@ export class Response extends Body {
     this.statusText = init?.statusText ?? "";
     this.headers = new Headers(init?.headers);
     if (body === null) return;
-    if (BODILESS.includes(this.status)) throw new TypeError(`Response constructor: Invalid response status code ${this.status}`);
+    if (BODILESS.includes(this.status))
+      throw new TypeError(`Response constructor: Invalid response status code ${this.status}`);
     attach(this, extract(body));
   }
 
@@ -121,7 +122,10 @@ export class Response extends Body {
 
   clone(): Response {
     const { status, statusText, headers, url, redirected, type } = this;
-    return withBodyOf(this, Object.assign(new Response(null, { statusText, headers }), { status, url, redirected, type }));
+    return withBodyOf(
+      this,
+      Object.assign(new Response(null, { statusText, headers }), { status, url, redirected, type }),
+    );
   }
 }
 

@@ -51,5 +51,5 @@ export const STATUS_TEXTS: Record<number, string> = {
   "505": "HTTP Version Not Supported",
   "507": "Insufficient Storage",
   "508": "Loop Detected",
-  "511": "Network Authentication Required"
+  "511": "Network Authentication Required",
 };

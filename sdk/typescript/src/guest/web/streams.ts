@@ -1,7 +1,7 @@
 // The engine's streams predate async iteration and aborting a pipe, so web-streams-polyfill replaces them.
 // These are the streams that are built on those.
 
-import { ReadableStream, TransformStream, WritableStream } from "web-streams-polyfill";
+import { ReadableStream, type ReadableWritablePair, TransformStream, WritableStream } from "web-streams-polyfill";
 
 const engine = { CompressionStream, DecompressionStream };
 
@@ -9,7 +9,7 @@ class Pair<In, Out> {
   readonly readable: ReadableStream<Out>;
   readonly writable: WritableStream<In>;
 
-  constructor({ readable, writable }: { readable: ReadableStream<Out>; writable: WritableStream<In> }) {
+  constructor({ readable, writable }: ReadableWritablePair<Out, In>) {
     this.readable = readable;
     this.writable = writable;
   }
@@ -58,7 +58,7 @@ export class TextEncoderStream extends Pair<string, Uint8Array> {
 
 type Format = ConstructorParameters<typeof CompressionStream>[0];
 
-function adopt(pair: CompressionStream): Pair<Uint8Array, Uint8Array> {
+function adopt(pair: CompressionStream): ReadableWritablePair<Uint8Array, Uint8Array> {
   const [reader, writer] = [pair.readable.getReader(), pair.writable.getWriter()];
   return {
     readable: new ReadableStream({
