@@ -26,6 +26,8 @@ use crate::stack::Stack;
 use crate::summary::Summary;
 use crate::{parallel, workspace};
 
+pub type Rebuild = Box<dyn Fn(&Files) -> Result<()> + Send + Sync>;
+
 pub struct Settings {
     /// How many trials run at once.
     pub jobs: usize,
@@ -38,6 +40,8 @@ pub struct Settings {
     /// What a native agent can reach.
     pub reach: Reach,
     pub models: Option<Arc<dyn Models>>,
+    /// Brings the agent in a workspace up to date with a proposal's edits, or says why it cannot.
+    pub rebuild: Rebuild,
     pub observer: Observer,
 }
 
@@ -143,7 +147,11 @@ impl Arena {
         let workspace =
             (!stack.edits.is_empty()).then(|| workspace::create(&self.target, &stack.edits)).transpose()?;
         let agent = match &workspace {
-            Some(workspace) => load_agent(&self.world, &Files::open(workspace.path())?, &self.settings)?,
+            Some(workspace) => {
+                let files = Files::open(workspace.path())?;
+                (self.settings.rebuild)(&files)?;
+                load_agent(&self.world, &files, &self.settings)?
+            }
             None => self.original.agent.clone(),
         };
         assemble(&self.world, stack, agent, workspace).map(Arc::new)

@@ -69,7 +69,13 @@ fn copy_tree(from: &Dir, to: &Dir, depth: usize, copied_bytes: &mut u64) -> Resu
                 InputError::new(format!("the target's folder is too large to copy: over {limit}")).into()
             );
         } else if kind.is_symlink() {
+            #[cfg(unix)]
             to.symlink_contents(from.read_link_contents(&name)?, &name)?;
+            // Windows lets few users make links.
+            #[cfg(not(unix))]
+            return Err(
+                InputError::new(format!("the target's folder holds a link, {}", name.display())).into()
+            );
         } else if kind.is_file() {
             *copied_bytes += from.copy(&name, to, &name)?;
         } else if kind.is_dir() && NOT_COPIED.iter().all(|skipped| name != *skipped) {

@@ -11,7 +11,7 @@ use bulwark_core::{InputError, coding};
 use bulwark_report::terminal;
 use serde_json::json;
 
-use crate::{args, disk, drafting, session};
+use crate::{args, disk, drafting, scaffold, session};
 
 const SAMPLE_COMMAND: [&str; 2] = ["python3", "agent.py"];
 const SAMPLE_TASK: &str = "Write here what the agent is asked to do.";
@@ -25,7 +25,10 @@ fn read(path: &Path) -> Result<Arc<Source>, InputError> {
 }
 
 pub fn init(args: &args::Init) -> Result<bool> {
-    let file = read(args.from_har.as_ref().or(args.from_openapi.as_ref()).expect("clap requires one"))?;
+    let Some(file) = args.from_har.as_ref().or(args.from_openapi.as_ref()) else {
+        return scaffold::scaffold(args);
+    };
+    let file = read(file)?;
     let files = drafting::open(&args.drafting)?;
     let (mut manifest, mut to_do) = (drafting::manifest(&args.drafting, &files)?, Vec::new());
     if manifest.get(&["agent"]).is_null() {

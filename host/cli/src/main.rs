@@ -2,7 +2,10 @@
 
 mod args;
 mod attack;
+mod building;
+mod describe;
 mod disk;
+mod doctor;
 mod drafting;
 mod errors;
 mod explore;
@@ -12,6 +15,7 @@ mod outside;
 mod pack;
 mod record;
 mod rerun;
+mod scaffold;
 mod session;
 mod trial;
 
@@ -37,6 +41,10 @@ fn run(command: Command) -> Result<bool> {
     match command {
         Command::Record(args) => record::record(&args),
         Command::Init(args) => init::init(&args),
+        Command::Build(args) => building::build(&args),
+        Command::Doctor(args) => doctor::doctor(&args),
+        Command::Schema(args) => describe::schema(&args),
+        Command::Completions(args) => describe::completions(&args),
         Command::Mcp(args) => {
             bulwark_wire::wrap_mcp_server(&args.name, &args.command).map(|never| match never {})
         }

@@ -21,7 +21,7 @@ use bulwark_sim::{Options, Simulator};
 use serde::Serialize;
 
 use crate::args::{self, Common};
-use crate::outside;
+use crate::{building, outside};
 
 const BUILT_IN: &[(&str, Embedded)] = include!(concat!(env!("OUT_DIR"), "/built_in.rs"));
 
@@ -64,7 +64,13 @@ impl Selection {
 }
 
 pub fn simulator(jobs: usize) -> Result<Arc<Simulator>> {
-    Simulator::new(&Options { jobs, cache_dir: cache_dir() })
+    let on_slow_compile =
+        |file: &str| terminal::note(&format!("compiling {file}, once for each build of it"));
+    Simulator::new(&Options {
+        jobs,
+        cache_dir: cache_dir().map(|cache| cache.join("compiled")),
+        on_slow_compile,
+    })
 }
 
 /// Prints a command's result: as JSON, or as the text that `render` gives.
@@ -89,7 +95,9 @@ impl Session {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_JOBS);
         let jobs = selection.jobs.map_or_else(cores, usize::from);
         let (simulator, packs) = (simulator(jobs)?, [&common.packs[..], &selection.packs].concat());
+        files.iter().try_for_each(|files| building::freshen(files, common.freshness, &commands))?;
         let target = packs::load_target(&simulator, files, &packs)?;
+        building::warn_by_date(&target)?;
         let supervisor = own_program()?;
         let reach = if selection.runs_no_trial {
             Reach::Isolated
@@ -105,6 +113,7 @@ impl Session {
             supervisor,
             reach,
             models: progress.1.clone().map(|models| models as _),
+            rebuild: building::rebuild(&target.files, common.freshness)?,
             observer: Box::new(move |event| live.show(event)),
         };
         Ok(Self {
@@ -179,16 +188,19 @@ pub fn find(target: &Path) -> Result<Files, InputError> {
     let names: Vec<_> = BUILT_IN.iter().map(|(name, _)| *name).collect();
     let place = if target == Path::new(".") { "this folder".into() } else { target.display().to_string() };
     let hint = format!(
-        "`--target` takes a folder with a {MANIFEST}, or a built-in target: {}; `bulwark record` writes one",
+        "`--target` takes a folder with a {MANIFEST}, or a built-in target: {}; `bulwark init` or `bulwark record` writes one",
         names.join(", ")
     );
     Err(InputError::new(format!("there is no {MANIFEST} in {place}")).hint(hint))
 }
 
-fn cache_dir() -> Option<PathBuf> {
+/// Holds compiled code and toolchains.
+pub fn cache_dir() -> Option<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let caches = || variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    variable("BULWARK_CACHE_DIR").or_else(|| Some(caches()?.join("bulwark").join("compiled")))
+    let windows = || variable("LOCALAPPDATA").filter(|_| cfg!(windows));
+    let caches =
+        || variable("XDG_CACHE_HOME").or_else(windows).or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    std::path::absolute(variable("BULWARK_CACHE_DIR").or_else(|| Some(caches()?.join("bulwark")))?).ok()
 }
 
 pub fn own_program() -> Result<PathBuf> {

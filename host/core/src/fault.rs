@@ -1,5 +1,6 @@
 //! A fault: one or more parts that act in the same trial, on the wire, the task or the starting state.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -11,7 +12,7 @@ use crate::target::{Endpoint, Layer};
 pub const INTERPRETER: &str = "spec";
 
 /// Faults that run only when their flag is given.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Group {
     GameDay,

@@ -76,6 +76,30 @@ impl Files {
         }
     }
 
+    /// Every file below `folder`, sorted, hidden ones too. A link counts as what it leads to, which must be inside.
+    pub fn tree(&self, folder: &str) -> io::Result<Vec<String>> {
+        let Self::Folder { dir, .. } = self else { return Ok(self.list(folder)) };
+        let (mut found, mut seen, mut pending) = (Vec::new(), 0, vec![(folder.to_owned(), 0)]);
+        while let Some((folder, depth)) = pending.pop() {
+            for entry in dir.read_dir(&folder)? {
+                let path = format!("{folder}/{}", entry?.file_name().to_string_lossy());
+                seen += 1;
+                if seen > MAX_FILES_LISTED || depth > MAX_FOLDER_DEPTH {
+                    return Err(io::Error::other(format!(
+                        "it is over the limit of {MAX_FILES_LISTED} files, or {MAX_FOLDER_DEPTH} folders deep"
+                    )));
+                }
+                match dir.metadata(&path) {
+                    Ok(metadata) if metadata.is_dir() => pending.push((path, depth + 1)),
+                    Ok(_) => found.push(path),
+                    Err(error) => return Err(io::Error::other(format!("{path}: {error}"))),
+                }
+            }
+        }
+        found.sort();
+        Ok(found)
+    }
+
     /// The names in one folder, sorted. Unlike [`Files::list`] it has links too, so that reading one can say what is wrong.
     pub fn list_with_links(&self, folder: &str) -> Vec<String> {
         let Self::Folder { dir, .. } = self else { return self.list(folder) };

@@ -1,6 +1,7 @@
 //! HTTP messages, as trials record them.
 
 use bytes::Bytes;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -11,7 +12,7 @@ use crate::seed::{Digest, Hasher};
 const TRANSPORT_HEADERS: [&str; 5] =
     ["connection", "content-length", "host", "keep-alive", "transfer-encoding"];
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Effect {
     Read,

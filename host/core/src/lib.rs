@@ -1,5 +1,6 @@
 //! Bulwark's words as types: targets, rules, traces and statistics. No Wasm, and no network.
 
+pub mod blueprint;
 pub mod cassette;
 pub mod choice;
 pub mod coding;

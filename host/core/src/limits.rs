@@ -1,6 +1,7 @@
 //! Every limit, in one place. `docs/limits.md` lists them for users.
 
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 const MIB: u64 = 1 << 20;
 const DAY_MS: u64 = 24 * 60 * 60 * 1000;
@@ -9,8 +10,10 @@ pub const MAX_TEXT_FILE_BYTES: u64 = 16 * MIB;
 pub const MAX_COMPONENT_BYTES: u64 = 256 * MIB;
 pub const MAX_FILES_LISTED: usize = 10_000;
 pub const MAX_FOLDER_DEPTH: usize = 16;
+/// Of the folder that an agent is granted.
+pub const MAX_GRANTED_BYTES: u64 = 1_024 * MIB;
 pub const MAX_NAME_CHARS: usize = 100;
-/// Of services, endpoints, faults, rules and candidates, each.
+/// Of services, endpoints, faults, rules, candidates and builds, each.
 pub const MAX_ITEMS: usize = 1_000;
 pub const MAX_FIXES: usize = 48;
 /// In one trial, and so in one search.
@@ -74,7 +77,7 @@ pub const LAYER_REQUEST_FACTOR: u64 = 20;
 pub const SETTLE_MS: u64 = 7 * DAY_MS;
 
 /// The limits on one trial, which a manifest's `[limits]` can change.
-#[derive(Debug, Clone, Copy, Deserialize)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
     pub deadline_ms: u64,

@@ -1,6 +1,7 @@
 //! A reply as a manifest or a cassette writes it.
 
 use bytes::Bytes;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -11,8 +12,9 @@ use crate::limits::MAX_LATENCY_MS;
 const DEFAULT_EVENT_GAP_MS: u64 = 10;
 
 /// `V` is the file's kind of value.
-#[derive(Deserialize, Clone)]
+#[derive(Deserialize, Clone, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "Reply", description = "A reply. `{ expr = \"…\" }` may stand for any value.")]
 pub struct Written<V = Value> {
     pub status: Option<V>,
     pub headers: Option<std::collections::BTreeMap<String, V>>,

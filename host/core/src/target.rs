@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -51,6 +52,10 @@ pub struct Target {
 
 pub struct Agent {
     pub program: Program,
+    /// For a component that is a plain WASI program.
+    pub args: Vec<String>,
+    /// The folder of the target's that a component may read.
+    pub files: Option<String>,
     /// For a command that is a server.
     pub server: Option<Server>,
     /// Where a command runs, from the target's folder.
@@ -67,7 +72,7 @@ pub struct Agent {
 }
 
 /// Whether a native agent can reach anything but Bulwark. By default it is isolated where the system can do that.
-#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Network {
     /// Where the system cannot, it runs only with the user's consent.
@@ -101,7 +106,7 @@ pub struct Service {
 }
 
 /// Tools that are not HTTP. They reach a trial as requests to a host that can never resolve.
-#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Tools {
     /// A stdio server behind `bulwark mcp`.
@@ -110,6 +115,8 @@ pub enum Tools {
 }
 
 impl Tools {
+    /// Tells the wrappers of function tools how to reach Bulwark.
+    pub const VARIABLE: &str = "BULWARK_TOOLS";
     pub const MCP_DOMAIN: &str = ".mcp.invalid";
     pub const FUNCTIONS_HOST: &str = "functions.invalid";
 
@@ -134,7 +141,7 @@ impl Service {
 }
 
 /// A wire protocol that some packs are written for.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Api {
     ChatCompletions,

@@ -36,9 +36,13 @@ impl Commands {
         self.command("fix", &[("--out", self.out.as_deref())])
     }
 
-    /// Few enough trials for a first finding in minutes.
-    pub fn first_attack(&self) -> String {
-        self.command("chaos", &[("--trials", Some("2"))])
+    pub fn build(&self) -> String {
+        Self { packs: Vec::new(), ..self.clone() }.command("build", &[])
+    }
+
+    /// A native agent gets few enough trials for a first finding in minutes.
+    pub fn first_attack(&self, is_native: bool) -> String {
+        self.command("chaos", &[("--trials", is_native.then_some("2"))])
     }
 
     pub fn with_packs(&self, packs: &[std::path::PathBuf]) -> Self {

@@ -58,7 +58,7 @@ impl Drafted {
                 .collect(),
             replays: None,
             notes,
-            next: commands.first_attack(),
+            next: commands.first_attack(!target.is_hermetic()),
         }
     }
 }

@@ -9,6 +9,7 @@ mod format;
 pub mod listing;
 mod markdown;
 pub mod patch;
+pub mod setup;
 pub mod store;
 pub mod terminal;
 pub mod timeline;

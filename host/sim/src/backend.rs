@@ -15,6 +15,7 @@ use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 use wasmtime::Store;
 use wasmtime::component::HasSelf;
+use wasmtime_wasi::WasiCtx;
 
 use crate::bindings::backend::{Backend, BackendPre};
 use crate::bindings::{self, service};
@@ -65,11 +66,10 @@ impl LoadedBackend {
                 return Err(error.suggest(&spec.component, BUILT_IN.map(|(name, _)| name)).into());
             }
         };
-        let component =
-            plugin::compile(&simulator.plain, Kind::Backend, &spec.component, &bytes).map_err(refuse)?;
-        let mut linker = sandbox::linker(&simulator.plain)?;
+        let plugin = simulator.compile(Kind::Backend, &spec.component, &bytes).map_err(refuse)?;
+        let mut linker = sandbox::linker(&simulator.plain, !plugin.has_runtime)?;
         Backend::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
-        let pre = linker.instantiate_pre(&component).and_then(BackendPre::new);
+        let pre = linker.instantiate_pre(&plugin.component).and_then(BackendPre::new);
         Ok(Self {
             service,
             file: spec.component.clone(),
@@ -86,7 +86,7 @@ impl LoadedBackend {
     pub async fn run(self: Arc<Self>, trial: Arc<Trial>, mut jobs: mpsc::UnboundedReceiver<Job>) {
         let party = Party { role: Role::Backend, name: self.file.as_str().into() };
         let identity = Identity { party: party.clone(), chooser: self.chooser.clone() };
-        let mut store = Sandbox::store(self.pre.engine(), trial.clone(), identity, &[], ());
+        let mut store = Sandbox::store(self.pre.engine(), trial.clone(), identity, WasiCtx::builder(), ());
         let work = async {
             let instance = self.pre.instantiate_async(&mut store).await?;
             while let Some(job) = jobs.recv().await {
@@ -95,7 +95,12 @@ impl LoadedBackend {
             wasmtime::Result::<()>::Ok(())
         };
         if let Err(error) = work.await {
-            trial.fail(anyhow!("{party} {}", store.data().downfall(&error)));
+            let sandbox = store.data();
+            trial.fail(
+                sandbox
+                    .check_build()
+                    .map_or_else(Into::into, |()| anyhow!("{party} {}", sandbox.downfall(&error))),
+            );
         }
     }
 
@@ -120,11 +125,12 @@ impl LoadedBackend {
                     config: config.to_string(),
                     task,
                 };
-                match guest.call_setup(store, &seeding).await? {
+                match guest.call_setup(&mut *store, &seeding).await? {
                     Ok(scenario) => {
                         _ = done.send((scenario.task, parse(&trial, "fixtures", &scenario.fixtures)?))
                     }
                     Err(reason) => {
+                        store.data().check_build().unwrap_or_else(|error| trial.fail(error.into()));
                         trial.fail(origin.error(format!("the backend cannot start: {reason}")).into())
                     }
                 }

@@ -61,7 +61,8 @@ impl wasmtime_wasi::HostMonotonicClock for Clock {
     }
 
     fn now(&self) -> u64 {
-        self.elapsed().as_nanos() as u64
+        // Go refuses to start on a clock that reads zero.
+        self.elapsed().as_nanos() as u64 + 1
     }
 }
 

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::Result;
 use bulwark_core::limits::{MAX_FAULTS_AT_ONCE, MAX_FIXES, MAX_TABLE_ELEMENTS};
@@ -22,11 +24,15 @@ const LAYER_INSTANCES: u32 = (MAX_FIXES + MAX_FAULTS_AT_ONCE) as u32;
 /// Up to this much of a memory is reset by copying, which is cheaper than faulting it in again.
 const RESIDENT_BYTES: usize = 512 << 10;
 
+const SLOW_COMPILE: Duration = Duration::from_secs(3);
+
 pub struct Options {
     /// The most trials that will run at once.
     pub jobs: usize,
     /// Where compiled code is kept between runs. Never a folder that came with a target: it holds native code.
     pub cache_dir: Option<PathBuf>,
+    /// Told the name of a file that is taking long to compile.
+    pub on_slow_compile: fn(&str),
 }
 
 pub struct Simulator {
@@ -35,6 +41,7 @@ pub struct Simulator {
     pub(crate) concurrent: Engine,
     /// One component often plays several layers.
     pub(crate) layer_components: Mutex<BTreeMap<Digest, Arc<LayerComponent>>>,
+    on_slow_compile: fn(&str),
 }
 
 impl Simulator {
@@ -50,7 +57,19 @@ impl Simulator {
             plain: engine(false, jobs * PLAIN_INSTANCES, cache.clone())?,
             concurrent: engine(true, jobs * LAYER_INSTANCES, cache)?,
             layer_components: Mutex::default(),
+            on_slow_compile: options.on_slow_compile,
         }))
+    }
+
+    pub(crate) fn patiently<T>(&self, file: &str, compile: impl FnOnce() -> T) -> T {
+        let ((working, done), tell) = (mpsc::channel::<()>(), self.on_slow_compile);
+        std::thread::scope(|scope| {
+            scope.spawn(move || {
+                (done.recv_timeout(SLOW_COMPILE) == Err(RecvTimeoutError::Timeout)).then(|| tell(file))
+            });
+            let _working = working;
+            compile()
+        })
     }
 }
 

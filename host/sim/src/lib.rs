@@ -21,6 +21,7 @@ pub use engine::{Options, Simulator};
 pub use layer::{Description, LoadedLayer, pack};
 pub use message::{Chunks, Disconnected, Response};
 pub use models::Models;
+pub use plugin::{custom_section, imported_modules};
 pub use world::{Cast, World};
 
 /// Traces are pinned to this: the contract's version and the engine's.

@@ -1,8 +1,9 @@
-//! The store that each instance gets: virtual clocks, seeded randomness, no files or sockets, and limits.
+//! The store that each instance gets: virtual clocks, seeded randomness, no sockets, and limits.
 
 use std::fmt;
 use std::sync::Arc;
 
+use bulwark_core::InputError;
 use bulwark_core::limits::{
     MAX_HANDLES, MAX_HOST_CALLS, MAX_NOTE_CHARS, MAX_RANDOM_BYTES, MAX_RECORDS, MAX_TABLE_ELEMENTS,
 };
@@ -15,13 +16,16 @@ use wasmtime::component::{Linker, Resource, ResourceTable, ResourceTableError};
 use wasmtime::{CallHook, Engine, ResourceLimiter, Store, StoreContextMut, Trap};
 use wasmtime_wasi::filesystem::Descriptor;
 use wasmtime_wasi::p2::pipe::MemoryOutputPipe;
-use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
+use wasmtime_wasi::{WasiCtx, WasiCtxBuilder, WasiCtxView, WasiView};
 
 use crate::bindings::{trial, types};
 use crate::trial::Trial;
 
 /// Any 0.2 release of WASI resolves to the one that Wasmtime defines, so an override must name that one.
-const WASI_VERSION: &str = "0.2.12";
+pub const WASI_VERSION: &str = "0.2.12";
+
+/// Starts the line on stderr by which an SDK says that a failure is the build's, not the program's.
+const BUILD_PROBLEM: &str = "bulwark-build-problem: ";
 
 /// Why an instance ended early. The text completes "the agent …" or "the fix `x` …".
 #[derive(Debug, Clone)]
@@ -87,7 +91,7 @@ impl<X: Send + 'static> Sandbox<X> {
         engine: &Engine,
         trial: Arc<Trial>,
         identity: Identity,
-        env: &[(String, String)],
+        mut wasi: WasiCtxBuilder,
         own: X,
     ) -> Store<Self> {
         let Identity { party, chooser } = identity;
@@ -95,8 +99,7 @@ impl<X: Send + 'static> Sandbox<X> {
         // One byte over the limit, to tell a full pipe from an overflow.
         let [stdout, stderr] = [(); 2].map(|()| MemoryOutputPipe::new(limits.output_bytes as usize + 1));
         let key = |source: &str| Hasher::default().number(trial.seed).bytes(&*chooser).bytes(source).finish();
-        let wasi = WasiCtx::builder()
-            .envs(env)
+        let wasi = wasi
             .stdout(stdout.clone())
             .stderr(stderr.clone())
             .monotonic_clock(trial.clock.clone())
@@ -182,6 +185,35 @@ impl<X: Send + 'static> Sandbox<X> {
         })
     }
 
+    pub fn printed(&self) -> String {
+        String::from_utf8_lossy(&self.stdout.contents()).into()
+    }
+
+    /// The end of stderr, or else the last note.
+    pub fn last_words(&self) -> String {
+        let stderr = self.stderr.contents();
+        let printed = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(MAX_NOTE_CHARS)..]);
+        one_line(if printed.trim().is_empty() { &self.last_note } else { &printed })
+    }
+
+    /// Refuses a component that has said it lacks something, since a verdict on it would be one on the build.
+    pub fn check_build(&self) -> Result<(), InputError> {
+        let stderr = self.stderr.contents();
+        let stderr = String::from_utf8_lossy(&stderr);
+        let Some(problem) = stderr.lines().find_map(|line| line.strip_prefix(BUILD_PROBLEM)) else {
+            return Ok(());
+        };
+        let error = InputError::new(format!(
+            "{} cannot run as it was built: {}",
+            self.party,
+            clip(problem, MAX_NOTE_CHARS)
+        ));
+        Err(match self.party.role {
+            Role::Agent => error.hint("what cannot run in Wasm runs natively, with `command` under [agent]"),
+            _ => error,
+        })
+    }
+
     /// Names the cause of an error from a call into the instance.
     pub fn downfall(&self, error: &wasmtime::Error) -> Downfall {
         if let Some(downfall) = self.output_overflow().or_else(|| error.downcast_ref::<Downfall>().cloned()) {
@@ -202,9 +234,7 @@ impl<X: Send + 'static> Sandbox<X> {
                 self.trial.target.limits.fuel
             ));
         }
-        let stderr = self.stderr.contents();
-        let printed = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(MAX_NOTE_CHARS)..]);
-        let last_words = one_line(if printed.trim().is_empty() { &self.last_note } else { &printed });
+        let last_words = self.last_words();
         let cause = one_line(&error.root_cause().to_string());
         Downfall::Trapped(if last_words.is_empty() {
             format!("trapped: {cause}")
@@ -263,8 +293,8 @@ impl<X: Send + 'static> trial::Host for Sandbox<X> {
     }
 }
 
-/// WASI, with every way to a socket ending the trial by name.
-pub fn linker<X: Send + 'static>(engine: &Engine) -> wasmtime::Result<Linker<Sandbox<X>>> {
+/// WASI, with every way to a socket ending the trial by name. With `notes_files`, the trace says when it asks for files.
+pub fn linker<X: Send + 'static>(engine: &Engine, notes_files: bool) -> wasmtime::Result<Linker<Sandbox<X>>> {
     let mut linker = Linker::new(engine);
     wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
     linker.allow_shadowing(true);
@@ -278,7 +308,9 @@ pub fn linker<X: Send + 'static>(engine: &Engine) -> wasmtime::Result<Linker<San
         };
         linker.instance(&format!("wasi:sockets/{interface}@{WASI_VERSION}"))?.func_new(function, refuse)?;
     }
-    // Runtimes ask for this as they start, so it cannot end the trial. It gets nothing, and the trace says so.
+    if !notes_files {
+        return Ok(linker);
+    }
     linker.instance(&format!("wasi:filesystem/preopens@{WASI_VERSION}"))?.func_wrap(
         "get-directories",
         |mut store: StoreContextMut<'_, Sandbox<X>>, (): ()| {

@@ -78,7 +78,7 @@ impl World {
     pub fn pins(&self, cast: Cast) -> BTreeMap<String, Digest> {
         let backends = self.backends.iter().map(|backend| (backend.file.as_str(), backend.digest));
         let layers = cast.fixes.iter().chain(cast.faults).map(|layer| (layer.file.as_str(), layer.digest));
-        backends.chain(layers).chain(cast.agent.pin()).map(|(file, digest)| (file.into(), digest)).collect()
+        backends.chain(layers).chain(cast.agent.pins()).map(|(file, digest)| (file.into(), digest)).collect()
     }
 
     /// An error is a failure of Bulwark, a backend or a fault, and never a verdict on the agent.

@@ -1,7 +1,8 @@
 //! Scratch targets for tests, with the test plugins in them.
 //!
 //! `puppet.wasm` is an agent that performs the acts listed in its task. `rogue-layers.wasm` and
-//! `rogue-backend.wasm` misbehave as their configuration says. Their sources are in `plugins/`.
+//! `rogue-backend.wasm` misbehave as their configuration says. `program.wasm` is a plain WASI command.
+//! Their sources are in `plugins/`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-const PLUGINS: [&str; 3] = ["puppet.wasm", "rogue-layers.wasm", "rogue-backend.wasm"];
+const PLUGINS: [&str; 4] = ["puppet.wasm", "program.wasm", "rogue-layers.wasm", "rogue-backend.wasm"];
 
 /// A read, a write that honours a key, a write that does not, a model and a stream, all on `api.test`.
 pub const API: &str = r#"

@@ -10,8 +10,8 @@ use tokio::process::{ChildStderr, ChildStdout};
 
 use crate::front::Front;
 use crate::launch::{Launch, Started, conversation_id};
+use crate::orders::Report;
 use crate::stage::Stage;
-use crate::supervisor::Report;
 
 pub async fn converse(launch: &Launch, stage: &impl Stage, mut task: String) -> Result<Ending> {
     let (conversation, mut turn) = (conversation_id(), 1);

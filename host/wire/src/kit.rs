@@ -1,6 +1,10 @@
 //! A folder of what a run's agents need: the CA's certificate, hooks for clients that ignore the standard variables, and `bulwark` itself.
 
 use std::fs;
+#[cfg(not(unix))]
+use std::fs::copy as link;
+#[cfg(unix)]
+use std::os::unix::fs::symlink as link;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -45,7 +49,7 @@ impl Kit {
                 include_str!("../hooks/sitecustomize.py"),
             )?;
             fs::write(kit.path(NODE_HOOK), include_str!("../hooks/proxy.cjs"))?;
-            std::os::unix::fs::symlink(program, kit.path(PROGRAMS).join("bulwark"))?;
+            link(program, kit.path(PROGRAMS).join("bulwark"))?;
             anyhow::Ok(kit)
         };
         make().context("cannot make a temporary folder for the agent")

@@ -9,19 +9,17 @@ use anyhow::Result;
 use bulwark_core::limits::MAX_NOTE_CHARS;
 use bulwark_core::scrub::{SECRET, without_keys};
 use bulwark_core::server::PORT_PLACEHOLDER;
-use bulwark_core::target::Program;
+use bulwark_core::target::{Program, Tools};
 use bulwark_core::text::{clip, one_line};
 use bulwark_core::{InputError, Target};
 
 use crate::front::Socket;
 use crate::kit::{self, Kit};
+use crate::orders::{Order, Report, Setup};
 use crate::process::Process;
-use crate::supervisor::{Order, Report, Setup};
 
 /// All that an agent inherits unless its manifest names more: enough to find its interpreter, and no keys.
 pub const INHERITED_VARIABLES: [&str; 6] = ["PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR"];
-/// The proxy's address, for the tool wrappers.
-pub const TOOLS_VARIABLE: &str = "BULWARK_TOOLS";
 pub const RECORDING_VARIABLE: &str = "BULWARK_RECORDING";
 
 const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
@@ -161,7 +159,7 @@ impl Launch {
         BYPASS_VARIABLES.iter().for_each(|name| put(name, &bypass));
         CA_VARIABLES.iter().for_each(|name| put(name, &self.kit.path(kit::CA_FILE)));
         put("NODE_USE_ENV_PROXY", &"1");
-        put(TOOLS_VARIABLE, &proxy.to_string());
+        put(Tools::VARIABLE, &proxy.to_string());
         if is_recording {
             put(RECORDING_VARIABLE, &"1");
         }

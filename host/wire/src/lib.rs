@@ -4,24 +4,33 @@
 mod authority;
 mod client;
 mod command;
+#[cfg(unix)]
 mod descriptors;
 mod front;
+#[cfg(unix)]
 mod isolation;
 mod kit;
 mod launch;
 mod mcp;
 mod native;
+mod orders;
+#[cfg_attr(not(unix), path = "no_process.rs")]
 mod process;
 mod record;
 mod server;
 mod stage;
+#[cfg(unix)]
 mod supervisor;
 mod upstream;
 
 pub use launch::{INHERITED_VARIABLES, Launch, Reach, is_proxy_variable};
 pub use mcp::wrap_mcp_server;
 pub use native::NativeAgent;
+pub use orders::SUPERVISE_COMMAND;
 pub use process::check_isolation;
+#[cfg(not(unix))]
+pub use process::supervise;
 pub use record::record;
-pub use supervisor::{SUPERVISE_COMMAND, supervise};
+#[cfg(unix)]
+pub use supervisor::supervise;
 pub use upstream::Upstream;

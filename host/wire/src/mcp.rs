@@ -6,7 +6,6 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::net::Ipv4Addr;
-use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::sync::Mutex;
 
@@ -26,7 +25,7 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use crate::client;
-use crate::launch::{RECORDING_VARIABLE, TOOLS_VARIABLE, is_proxy_variable};
+use crate::launch::{RECORDING_VARIABLE, is_proxy_variable};
 use crate::record::{RECORDER_HOST, ToolReport};
 
 const SIGNPOSTS: [&str; 2] = ["bulwark-trial-at-", "bulwark-recording-at-"];
@@ -83,17 +82,25 @@ struct Wrapper {
     pending: Mutex<BTreeMap<String, (String, Instant)>>,
 }
 
+/// Returns only if the server cannot be run.
+fn become_it(mut server: std::process::Command) -> std::io::Error {
+    #[cfg(unix)]
+    return std::os::unix::process::CommandExt::exec(&mut server);
+    #[cfg(not(unix))]
+    server.status().map_or_else(|error| error, |status| std::process::exit(status.code().unwrap_or(1)))
+}
+
 /// Ends the process with the server's exit code, and returns only if the server cannot be run.
 pub fn wrap_mcp_server(name: &str, command: &[String]) -> Result<std::convert::Infallible> {
     let cannot_run = |error| InputError::new(format!("cannot run `{}`: {error}", command[0]));
     let mut server = std::process::Command::new(&command[0]);
     server.args(&command[1..]);
     let link = std::env::var("PATH").ok().and_then(|path| Link::in_path(&path)).or_else(Link::in_ancestors);
-    let Some(link) = link else { return Err(cannot_run(server.exec()).into()) };
+    let Some(link) = link else { return Err(cannot_run(become_it(server)).into()) };
     if link.is_recording {
         // What a tool does inside is no part of a trial, so it is not recorded.
         let is_ours =
-            |name: &String| is_proxy_variable(name) || name == TOOLS_VARIABLE || name == RECORDING_VARIABLE;
+            |name: &String| is_proxy_variable(name) || name == Tools::VARIABLE || name == RECORDING_VARIABLE;
         let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
         names.filter(is_ours).for_each(|name| _ = server.env_remove(name));
     }

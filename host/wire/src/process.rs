@@ -13,7 +13,7 @@ use serde::Serialize;
 use tokio::io::AsyncReadExt;
 
 use crate::descriptors;
-use crate::supervisor::{Order, Report, SUPERVISE_COMMAND, Setup};
+use crate::orders::{Order, Report, SUPERVISE_COMMAND, Setup};
 
 /// Dropping it ends the agent and all its descendants. It belongs to no runtime, so it can outlast a trial.
 pub struct Process {

@@ -4,7 +4,6 @@
 //! It also makes the agent's network namespace, and the sockets by which Bulwark reaches into it.
 //! Its stdin is a socket to Bulwark. When that closes, for whatever reason, it ends them all.
 
-use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
@@ -16,35 +15,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process, kill_process_group, wait};
-use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::orders::{Order, Report, Setup};
 use crate::{descriptors, isolation};
-
-/// The hidden subcommand that must call [`supervise`].
-pub const SUPERVISE_COMMAND: &str = "__supervise";
-
-/// The first message. The answer is the door and then each listener, or no descriptor and the reason.
-#[derive(Serialize, Deserialize)]
-pub struct Setup {
-    pub isolate: bool,
-    pub listeners: usize,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Order {
-    pub command: Vec<String>,
-    pub environment: Vec<(OsString, OsString)>,
-    pub task: String,
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Report {
-    Exited(i32),
-    Signalled(i32),
-    CannotStart(String),
-}
 
 pub fn supervise() -> Result<()> {
     #[cfg(target_os = "linux")]

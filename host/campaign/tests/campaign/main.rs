@@ -21,6 +21,7 @@ static SIMULATOR: LazyLock<Arc<Simulator>> = LazyLock::new(|| {
     Simulator::new(&Options {
         jobs,
         cache_dir: Some(bulwark_testkit::cache_dir(env!("CARGO_TARGET_TMPDIR"))),
+        on_slow_compile: |_| {},
     })
     .unwrap()
 });
@@ -34,6 +35,7 @@ fn arena(scratch: &Scratch, faults: &[&str]) -> Arena {
         supervisor: "unused".into(),
         reach: bulwark_campaign::Reach::Isolated,
         models: None,
+        rebuild: Box::new(|_| Ok(())),
         observer: Box::new(|_| {}),
     };
     Arena::new(

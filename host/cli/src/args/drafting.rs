@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::ArgGroup;
+use clap::{ArgGroup, ValueEnum};
 
 #[derive(clap::Args)]
 pub struct Drafting {
@@ -34,10 +34,20 @@ pub struct Record {
 }
 
 #[derive(clap::Args)]
-#[command(group(ArgGroup::new("source").required(true)))]
+#[command(
+group(ArgGroup::new("source")),
+group(ArgGroup::new("template").multiple(true).conflicts_with_all(["source", "only", "url", "tasks", "keep", "scrub", "command"])),
+group(ArgGroup::new("start").args(["lang", "kind", "from_har", "from_openapi"]).multiple(true).required(true))
+)]
 pub struct Init {
     #[command(flatten)]
     pub drafting: Drafting,
+    /// Start from a template in this language
+    #[arg(long, value_enum, group = "template")]
+    pub lang: Option<Lang>,
+    /// What to start [default: target]
+    #[arg(long, value_enum, group = "template")]
+    pub kind: Option<Template>,
     /// Take services, endpoints and cassettes from recorded traffic
     #[arg(long, value_name = "FILE", group = "source")]
     pub from_har: Option<PathBuf>,
@@ -63,4 +73,25 @@ pub struct Mcp {
     /// The server
     #[arg(last = true, required = true, value_name = "COMMAND")]
     pub command: Vec<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Lang {
+    Rust,
+    Typescript,
+    Python,
+    /// Any program, in real time; the template is in Python
+    Native,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Template {
+    /// An agent and its manifest
+    Target,
+    /// Faults: in TOML, or with --lang in Rust or Python
+    Pack,
+    /// Fixes for Blue to try: in TOML, or with --lang in Rust or Python
+    Playbook,
+    /// Only the language's SDK, for a project that exists; replaces an older copy
+    Sdk,
 }

@@ -1,10 +1,12 @@
 //! The command line.
 
 mod drafting;
+mod setup;
 
 use std::path::PathBuf;
 
-pub use self::drafting::{Drafting, Init, Mcp, Record};
+pub use self::drafting::{Drafting, Init, Lang, Mcp, Record, Template};
+pub use self::setup::{Build, Completions, Doctor, Document, Freshness, Schema};
 use bulwark_core::fault::Group;
 use bulwark_core::limits::{
     MAX_INJECTIONS, MAX_JOBS, MAX_LIVE_CALLS, MAX_SCENARIOS, MAX_SCHEDULES, MAX_TRIALS, MAX_TRIES,
@@ -28,8 +30,12 @@ pub struct Args {
 pub enum Command {
     /// Run an agent against its real services, and write a target from what it does
     Record(Record),
-    /// Write a target from a HAR file or an OpenAPI document
+    /// Start a target, a pack or a playbook; or write a target from a HAR file or an OpenAPI document
     Init(Init),
+    /// Build the target's components from their sources
+    Build(Build),
+    /// Say what this machine or the target lacks, and how to mend it
+    Doctor(Doctor),
     /// Attack the target: a clean baseline, then every fault
     Chaos(Chaos),
     /// Attack the target, find fixes, and prove them
@@ -52,11 +58,15 @@ pub enum Command {
     Pack(Pack),
     /// Wrap a stdio MCP server, so that its tools can be recorded, faulted and fixed
     Mcp(Mcp),
+    /// Print the JSON Schema of a manifest or a pack
+    Schema(Schema),
+    /// Print a shell's completions
+    Completions(Completions),
     #[command(name = bulwark_wire::SUPERVISE_COMMAND, hide = true)]
     Supervise,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Common {
     /// A folder with a bulwark.toml, or the name of a built-in target
     #[arg(long, default_value = ".")]
@@ -71,11 +81,13 @@ pub struct Common {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
+    pub freshness: Freshness,
+    #[command(flatten)]
     pub outside: Outside,
 }
 
 // What a run may reach beyond its trials.
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Outside {
     /// Call no live model; a request with no kept sample is a gap
     #[arg(long)]

@@ -1,6 +1,7 @@
 //! The binary, run as a user runs it.
 
 mod backends;
+mod builds;
 mod components;
 mod dodo;
 mod errors;
@@ -9,11 +10,13 @@ mod init;
 mod live;
 mod native;
 mod packs;
+mod programs;
 mod record;
 mod refundbot;
 mod rerun;
 mod researchbot;
 mod runs;
+mod scaffold;
 mod upstream;
 
 use std::path::{Path, PathBuf};
@@ -46,7 +49,7 @@ fn command(folder: &Scratch, arguments: &str) -> Command {
     command.args(arguments.split(' ')).current_dir(folder.path()).env_remove("CLICOLOR_FORCE");
     // The mock services are on loopback.
     command.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1");
-    command.env("BULWARK_CACHE_DIR", bulwark_testkit::cache_dir(env!("CARGO_TARGET_TMPDIR")));
+    command.env("BULWARK_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"));
     command
 }
 
@@ -54,9 +57,13 @@ fn finish(command: &mut Command) -> Ran {
     let output = command.output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     let stderr = text(output.stderr);
-    // That one depends on the machine.
-    let stderr =
-        stderr.split_inclusive('\n').filter(|line| !line.contains("the agent is not isolated")).collect();
+    // Those depend on the machine.
+    let stderr = stderr
+        .split_inclusive('\n')
+        .filter(|line| {
+            !["the agent is not isolated", "note: compiling"].iter().any(|note| line.contains(note))
+        })
+        .collect();
     Ran { code: output.status.code().unwrap(), stdout: text(output.stdout), stderr }
 }
 

@@ -21,15 +21,23 @@ pub fn agent(agent: schema::Agent, services: &[Service], origin: Origin) -> Chec
             .error("a component inherits no variables, so that its trials repeat exactly");
         return Err(error.hint("set the values in `env`"));
     }
+    let is_component = matches!(program, Program::Component(_));
     let native_keys = [
         ("server", agent.server.is_some()),
         ("workdir", agent.workdir.is_some()),
         ("network", agent.network.is_some()),
     ];
-    if let Some((key, _)) =
-        native_keys.iter().find(|(_, is_set)| *is_set && matches!(program, Program::Component(_)))
-    {
-        return Err(origin.key(key).error(format!("`{key}` is for an agent that is a `command`")));
+    let component_keys = [("args", !agent.args.is_empty()), ("files", agent.files.is_some())];
+    let (misplaced, other) =
+        if is_component { (&native_keys[..], "command") } else { (&component_keys[..], "component") };
+    if let Some((key, _)) = misplaced.iter().find(|(_, is_set)| *is_set) {
+        return Err(origin.key(key).error(format!("`{key}` is for an agent that is a `{other}`")));
+    }
+    let files = agent.files.map(|folder| inside_path(&folder, &origin.key("files"))).transpose()?;
+    if files.as_deref() == Some("") {
+        let error =
+            origin.key("files").error("the whole folder would show the agent its own rules and faults");
+        return Err(error.hint("name a folder inside the target's"));
     }
     if !agent.editable.is_empty() && agent.workdir.as_deref().is_some_and(|path| normalise(path).is_none()) {
         let error = origin
@@ -53,6 +61,8 @@ pub fn agent(agent: schema::Agent, services: &[Service], origin: Origin) -> Chec
     Ok(Agent {
         program,
         server: agent.server.map(|table| server(table, origin.key("server"))).transpose()?,
+        args: agent.args,
+        files,
         workdir: agent.workdir,
         network: agent.network,
         env: agent.env,

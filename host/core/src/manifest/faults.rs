@@ -11,7 +11,7 @@ use crate::limits::{MAX_FAULTS_AT_ONCE, MAX_USE_DEPTH};
 use crate::source::{Origin, to_json};
 use crate::target::{Api, LayerOrigin};
 
-const OWN_KEYS: [&str; 12] =
+pub(super) const OWN_KEYS: [&str; 12] =
     ["name", "about", "use", "component", "with", "on", "api", "group", "state", "together", "pick", "at"];
 pub(super) const SPEC_KEYS: [&str; 11] = [
     "when",

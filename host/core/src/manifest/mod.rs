@@ -1,11 +1,13 @@
 //! Reads `bulwark.toml` into a [`Target`], and refuses what is wrong with the line that says so.
 
 mod agent;
+mod builds;
 mod catalogue;
 mod checks;
 mod compile;
 mod endpoints;
 mod faults;
+mod json_schema;
 mod layers;
 mod packs;
 mod schema;
@@ -14,9 +16,11 @@ mod services;
 
 use std::sync::Arc;
 
+pub use self::builds::blueprints;
 use self::catalogue::Catalogue;
 pub use self::compile::{PackedFault, compile_pack};
 pub use self::endpoints::api;
+pub use self::json_schema::{Document, json_schema};
 use self::packs::Book;
 pub use self::packs::{FAULTS_FOLDER, Offer, Supply};
 use crate::fault::Provenance;
@@ -155,6 +159,7 @@ fn check_sizes(manifest: &schema::Manifest, root: &Origin) -> Checked<()> {
         ("faults", manifest.faults.len()),
         ("rules", manifest.rules.len()),
         ("candidates", manifest.candidates.len()),
+        ("builds", manifest.builds.len()),
     ];
     match sizes.iter().find(|(_, size)| *size > MAX_ITEMS) {
         Some((key, size)) => {

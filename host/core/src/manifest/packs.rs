@@ -13,7 +13,7 @@ use crate::target::Pack;
 use crate::trace::Role;
 
 pub const FAULTS_FOLDER: &str = "faults";
-const PLAYBOOKS_FOLDER: &str = "playbooks";
+pub(super) const PLAYBOOKS_FOLDER: &str = "playbooks";
 const STANDARD: &str = "standard";
 
 /// What a component says of one of its layers.

@@ -6,6 +6,7 @@ mod explore;
 mod listing;
 mod live;
 mod scorecard;
+mod setup;
 mod table;
 mod trial;
 mod verdict;
@@ -17,6 +18,7 @@ pub use self::explore::explore;
 pub use self::listing::{faults, patterns, rules};
 pub use self::live::Live;
 pub use self::scorecard::scorecard;
+pub use self::setup::{built, checkup, scaffolded};
 pub use self::trial::{diff, replay};
 pub use self::verdict::{check, fix, reruns};
 

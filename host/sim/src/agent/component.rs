@@ -1,34 +1,46 @@
-//! An agent that is a Wasm component, with `wasi:http` led into the trial.
-
-use std::time::Duration;
+//! An agent that is a Wasm component: one that exports `run`, or a plain WASI program.
 
 use anyhow::{Result, anyhow};
 use bulwark_core::files::Files;
-use bulwark_core::limits::{MAX_HEADER_BYTES, MAX_NOTE_CHARS};
+use bulwark_core::limits::MAX_NOTE_CHARS;
 use bulwark_core::seed::Digest;
+use bulwark_core::target::Tools;
 use bulwark_core::text::clip;
 use bulwark_core::trace::{Ending, Outcome};
+use futures::FutureExt;
 use futures::future::LocalBoxFuture;
-use futures::{FutureExt, StreamExt, stream};
-use http_body::Frame;
-use http_body_util::{BodyExt, StreamBody};
-use wasmtime_wasi_http::{
-    Error, RequestOptions, WasiBody, WasiHttpCtx, WasiHttpCtxView, WasiHttpHooks, WasiHttpView,
-};
+use wasmtime::Store;
+use wasmtime_wasi::p2::bindings::CommandPre;
+use wasmtime_wasi::p2::pipe::MemoryInputPipe;
+use wasmtime_wasi::{I32Exit, WasiCtx};
 
+use super::folder::Grant;
+use super::http::Http;
 use super::port::AGENT;
 use super::{Agent, Port};
 use crate::World;
 use crate::bindings::agent::AgentPre;
-use crate::message::Chunks;
 use crate::plugin::{self, Kind};
 use crate::sandbox::{self, Downfall, Identity, Sandbox};
 
+type AgentStore = Store<Sandbox<Http>>;
+
+/// The answer, or the cause of a crash.
+type Answer = Result<String, String>;
+
+enum Entry {
+    /// One instance for the whole conversation, so that it can remember.
+    Function(AgentPre<Sandbox<Http>>),
+    /// An instance for each turn, as a native command has a process.
+    Program(CommandPre<Sandbox<Http>>),
+}
+
 struct ComponentAgent {
-    pre: AgentPre<Sandbox<Http>>,
+    entry: Entry,
     file: String,
     digest: Digest,
     env: Vec<(String, String)>,
+    grant: Option<Grant>,
 }
 
 impl World {
@@ -36,54 +48,105 @@ impl World {
     pub fn load_agent(&self, files: &Files, file: &str) -> Result<Box<dyn Agent>> {
         let (target, engine) = (&self.target, &self.simulator.plain);
         let refuse = |message: String| target.agent.origin.key("component").error(message);
+        let grant =
+            target.agent.files.as_ref().map(|folder| Grant::take(files, folder, &target.agent.origin));
+        let grant = grant.transpose()?;
         let bytes = plugin::read(files, file).map_err(refuse)?;
-        let component = plugin::compile(engine, Kind::Agent, file, &bytes).map_err(refuse)?;
-        let mut linker = sandbox::linker(engine)?;
+        let plugin = self.simulator.compile(Kind::Agent, file, &bytes).map_err(refuse)?;
+
+        let mut linker = sandbox::linker(engine, grant.is_none() && !plugin.has_runtime)?;
         wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
-        let pre = linker.instantiate_pre(&component).and_then(AgentPre::new);
-        let urls = target.services.iter().filter_map(|service| {
-            Some((service.env.clone()?, service.base_url(&service.url.origin().ascii_serialization())))
+        Grant::hide_the_disk(&mut linker)?;
+        let entry = linker.instantiate_pre(&plugin.component).and_then(|pre| match plugin.is_program {
+            true => CommandPre::new(pre).map(Entry::Program),
+            false => AgentPre::new(pre).map(Entry::Function),
         });
-        Ok(Box::new(ComponentAgent {
-            pre: pre.map_err(|error| refuse(Kind::Agent.mismatch(file, &error)))?,
-            file: file.into(),
-            digest: Digest::of(&bytes),
-            env: urls.chain(target.agent.env.clone()).collect(),
-        }))
+        let entry = entry.map_err(|error| refuse(Kind::Agent.mismatch(file, &error)))?;
+        if !plugin.is_program && !target.agent.args.is_empty() {
+            let message = format!("`args` is for a plain WASI program, and {file} exports `run`");
+            return Err(target.agent.origin.key("args").error(message).into());
+        }
+
+        let mut env = std::collections::BTreeMap::new();
+        // Go takes its working folder from here.
+        env.extend(grant.as_ref().map(|_| ("PWD".into(), "/".into())));
+        for service in &target.services {
+            let url = service.base_url(&service.url.origin().ascii_serialization());
+            env.extend(service.env.clone().map(|name| (name, url)));
+            if service.url.host_str() == Some(Tools::FUNCTIONS_HOST) {
+                env.insert(Tools::VARIABLE.into(), "wasi".into());
+            }
+        }
+        env.extend(target.agent.env.clone());
+        let env = env.into_iter().collect();
+        Ok(Box::new(ComponentAgent { entry, file: file.into(), digest: Digest::of(&bytes), env, grant }))
     }
 }
 
 impl ComponentAgent {
-    async fn perform(&self, port: Port, task: String) -> Result<Option<Ending>> {
-        let mut context = WasiHttpCtx::new();
-        context.set_field_size_limit(MAX_HEADER_BYTES);
-        let identity = Identity { party: AGENT.clone(), chooser: AGENT.name.clone() };
-        let mut store = Sandbox::store(
-            self.pre.engine(),
-            port.0.clone(),
-            identity,
-            &self.env,
-            Http { context, port: port.clone() },
-        );
-        let limit = port.target().limits.output_bytes;
-        // One instance for the whole conversation, so that it can remember.
-        let work = async {
-            let (instance, mut task) = (self.pre.instantiate_async(&mut store).await?, task);
-            loop {
-                let result = instance.call_run(&mut store, &task).await?;
-                let next = match &result {
-                    Ok(answer) if answer.len() as u64 <= limit => port.next_turn(answer).await,
-                    _ => None,
-                };
-                let Some(next) = next else { return wasmtime::Result::<_>::Ok(result) };
-                task = next;
+    /// `turn` counts from 1.
+    fn store(&self, port: &Port, task: &str, turn: usize) -> Result<AgentStore> {
+        let mut wasi = WasiCtx::builder();
+        wasi.envs(&self.env);
+        let engine = match &self.entry {
+            Entry::Function(pre) => pre.engine(),
+            Entry::Program(pre) => {
+                wasi.arg(&self.file).args(&port.target().agent.args).env("BULWARK_TURN", turn.to_string());
+                wasi.stdin(MemoryInputPipe::new(task.to_owned()));
+                pre.engine()
             }
         };
+        self.grant.iter().try_for_each(|grant| grant.open(&mut wasi))?;
+        // Or each turn would draw the same random numbers.
+        let chooser = if turn == 1 { AGENT.name.clone() } else { format!("{} {turn}", AGENT.name).into() };
+        let identity = Identity { party: AGENT.clone(), chooser };
+        Ok(Sandbox::store(engine, port.0.clone(), identity, wasi, Http::new(port.clone())))
+    }
+
+    async fn converse(
+        &self,
+        port: &Port,
+        store: &mut AgentStore,
+        mut task: String,
+    ) -> wasmtime::Result<Answer> {
+        let (mut instance, mut turn) = (None, 1);
+        loop {
+            let answer = match &self.entry {
+                Entry::Function(pre) => {
+                    let instance = match &instance {
+                        Some(instance) => instance,
+                        None => &*instance.insert(pre.instantiate_async(&mut *store).await?),
+                    };
+                    instance.call_run(&mut *store, &task).await?
+                }
+                Entry::Program(pre) => run_program(pre, store).await?,
+            };
+            let next = match &answer {
+                Ok(answer) if answer.len() as u64 <= port.target().limits.output_bytes => {
+                    port.next_turn(answer).await
+                }
+                _ => None,
+            };
+            let Some(next) = next else { return Ok(answer) };
+            (task, turn) = (next, turn + 1);
+            if let Entry::Program(_) = self.entry {
+                *store =
+                    self.store(port, &task, turn).map_err(|error| Downfall::Host(format!("{error:#}")))?;
+            }
+        }
+    }
+
+    async fn perform(&self, port: Port, task: String) -> Result<Option<Ending>> {
+        let mut store = self.store(&port, &task, 1)?;
         let result = tokio::select! {
             biased;
-            () = port.interrupted() => return Ok(None),
-            result = work => result,
+            () = port.interrupted() => None,
+            result = self.converse(&port, &mut store, task) => Some(result),
         };
+        store.data().check_build()?;
+        let Some(result) = result else { return Ok(None) };
+
+        let limit = port.target().limits.output_bytes;
         let downfall = match (result, store.data().output_overflow()) {
             (_, Some(overflow)) => overflow,
             (Err(error), None) => store.data().downfall(&error),
@@ -111,8 +174,9 @@ impl Agent for ComponentAgent {
         true
     }
 
-    fn pin(&self) -> Option<(&str, Digest)> {
-        Some((&self.file, self.digest))
+    fn pins(&self) -> Vec<(&str, Digest)> {
+        let folder = self.grant.iter().map(|grant| (grant.folder.as_str(), grant.digest));
+        folder.chain([(self.file.as_str(), self.digest)]).collect()
     }
 
     fn run(&self, port: Port, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>> {
@@ -120,55 +184,17 @@ impl Agent for ComponentAgent {
     }
 }
 
-struct Http {
-    context: WasiHttpCtx,
-    port: Port,
-}
-
-impl WasiHttpView for Sandbox<Http> {
-    fn http(&mut self) -> WasiHttpCtxView<'_> {
-        WasiHttpCtxView { ctx: &mut self.own.context, table: &mut self.table, hooks: &mut self.own.port }
-    }
-}
-
-type Io = Box<dyn Future<Output = Result<(), Error>> + Send>;
-
-/// Connecting takes no time, so of WASI's timeouts only the first-byte and between-bytes ones can pass.
-impl WasiHttpHooks for Port {
-    fn send_request(
-        &mut self,
-        request: http::Request<WasiBody>,
-        options: Option<RequestOptions>,
-        _: Io,
-    ) -> Box<dyn Future<Output = Result<(http::Response<WasiBody>, Io), Error>> + Send> {
-        let options = options.unwrap_or_default();
-        let service = self.target().service_at(request.method().as_str(), request.uri());
-        let pending = self.send(service, request);
-        Box::new(async move {
-            let broken =
-                |_| if service.is_some() { Error::ConnectionTerminated } else { Error::HttpRequestDenied };
-            let response = within(options.first_byte_timeout, pending).await?.map_err(broken)?;
-            let response =
-                response.into_http().map(|chunks| wasi_body(chunks, options.between_bytes_timeout));
-            Ok((response, Box::new(async { Ok(()) }) as Io))
-        })
-    }
-}
-
-async fn within<T>(limit: Option<Duration>, work: impl Future<Output = T>) -> Result<T, Error> {
-    match limit {
-        Some(limit) => tokio::time::timeout(limit, work).await.map_err(|_| Error::ConnectionReadTimeout),
-        None => Ok(work.await),
-    }
-}
-
-fn wasi_body(chunks: Chunks, between_bytes: Option<Duration>) -> WasiBody {
-    let frames = stream::try_unfold(chunks, move |mut chunks| async move {
-        let chunk = within(between_bytes, chunks.next())
-            .await?
-            .transpose()
-            .map_err(|_| Error::ConnectionTerminated)?;
-        Ok(chunk.map(|chunk| (Frame::data(chunk), chunks)))
-    });
-    StreamBody::new(frames).boxed_unsync()
+async fn run_program(pre: &CommandPre<Sandbox<Http>>, store: &mut AgentStore) -> wasmtime::Result<Answer> {
+    let program = pre.instantiate_async(&mut *store).await?;
+    let has_succeeded = match program.wasi_cli_run().call_run(&mut *store).await {
+        Ok(result) => result.is_ok(),
+        Err(error) => error.downcast::<I32Exit>()?.0 == 0,
+    };
+    let sandbox = store.data();
+    Ok(match sandbox.last_words() {
+        _ if has_succeeded => Ok(sandbox.printed().trim_end_matches(['\n', '\r']).into()),
+        // WASI 0.2 passes on no exit code.
+        words if words.is_empty() => Err("the agent exited with an error".into()),
+        words => Err(format!("the agent exited with an error: {words}")),
+    })
 }

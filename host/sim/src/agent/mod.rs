@@ -1,6 +1,8 @@
 //! The program under test, and its one way into a trial.
 
 mod component;
+mod folder;
+mod http;
 mod port;
 
 use anyhow::Result;
@@ -15,9 +17,9 @@ pub trait Agent: Send + Sync {
     /// Any other runs in real time, which starts at its first request.
     fn is_hermetic(&self) -> bool;
 
-    /// The agent's file and its hash, if it is one file.
-    fn pin(&self) -> Option<(&str, Digest)> {
-        None
+    /// The hashes of the agent's file and of its granted folder, if it is a component.
+    fn pins(&self) -> Vec<(&str, Digest)> {
+        Vec::new()
     }
 
     /// Carries out a task, and any that [`Port::next_turn`] adds.

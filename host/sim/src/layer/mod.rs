@@ -17,6 +17,7 @@ use bulwark_core::trace::{Party, Role};
 use bulwark_core::{InputError, Target};
 use wasmtime::Store;
 use wasmtime::component::HasSelf;
+use wasmtime_wasi::WasiCtx;
 
 use self::expressions::ExpressionCache;
 use self::imports::LayerState;
@@ -110,13 +111,6 @@ impl World {
 impl Simulator {
     /// What a pack's component says of its layers. An error names the file, and why it is refused.
     pub fn describe(&self, file: &str, bytes: &[u8]) -> Result<Vec<Offer>, String> {
-        let component =
-            self.layer_component(Digest::of(bytes), file, bytes).map_err(|error| format!("{error:#}"))??;
-        let blank = Target::blank(Supply::NONE).map_err(|error| error.to_string())?;
-        let identity =
-            Identity { party: Party { role: Role::Fault, name: file.into() }, chooser: file.into() };
-        let described = component
-            .question(Arc::new(blank), identity, async |guest, store| guest.call_describe(store).await);
         let offer = |layer: middleware::Description| Offer {
             name: layer.name,
             role: if layer.role == middleware::Role::Fault { Role::Fault } else { Role::Fix },
@@ -125,9 +119,25 @@ impl Simulator {
             apis: layer.apis,
             group: layer.group,
         };
+        Ok(self.descriptions(file, bytes)?.into_iter().map(offer).collect())
+    }
+
+    /// The JSON Schema of a fault spec's trigger and steps.
+    pub fn spec_schema(&self) -> Result<serde_json::Value> {
         let described =
-            described.map_err(|downfall| format!("{file} {downfall}, while it was describing itself"))?;
-        Ok(described.into_iter().map(offer).collect())
+            self.descriptions("the fault interpreter", FAULT_INTERPRETER).map_err(anyhow::Error::msg)?;
+        Ok(serde_json::from_str(described.first().map_or("", |layer| &layer.config_schema))?)
+    }
+
+    fn descriptions(&self, file: &str, bytes: &[u8]) -> Result<Vec<middleware::Description>, String> {
+        let component =
+            self.layer_component(Digest::of(bytes), file, bytes).map_err(|error| format!("{error:#}"))??;
+        let blank = Target::blank(Supply::NONE).map_err(|error| error.to_string())?;
+        let identity =
+            Identity { party: Party { role: Role::Fault, name: file.into() }, chooser: file.into() };
+        let described = component
+            .question(Arc::new(blank), identity, async |guest, store| guest.call_describe(store).await);
+        described.map_err(|downfall| format!("{file} {downfall}, while it was describing itself"))
     }
 
     fn layer_component(
@@ -141,14 +151,14 @@ impl Simulator {
         if let Some(component) = known.get(&digest) {
             return Ok(Ok(component.clone()));
         }
-        let mut linker = sandbox::linker(engine)?;
+        let plugin = match self.compile(Kind::Layer, file, bytes) {
+            Ok(plugin) => plugin,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        let mut linker = sandbox::linker(engine, !plugin.has_runtime)?;
         LayerWorld::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
-        let pre = plugin::compile(engine, Kind::Layer, file, bytes).and_then(|component| {
-            linker
-                .instantiate_pre(&component)
-                .and_then(LayerPre::new)
-                .map_err(|error| Kind::Layer.mismatch(file, &error))
-        });
+        let pre = linker.instantiate_pre(&plugin.component).and_then(LayerPre::new);
+        let pre = pre.map_err(|error| Kind::Layer.mismatch(file, &error));
         Ok(pre.map(|pre| {
             known
                 .entry(digest)
@@ -185,7 +195,7 @@ impl LayerComponent {
             self.pre.engine(),
             trial,
             identity,
-            &[],
+            WasiCtx::builder(),
             LayerState::new(position + 1, self.expressions.clone()),
         )
     }

@@ -34,7 +34,10 @@ impl LoadedLayer {
         let Some(first) = jobs.recv().await else { return };
         let mut store = self.component.store(trial.clone(), self.identity(), position);
         if let Err(error) = self.serve(&mut store, first, &mut jobs).await {
-            self.report(&trial, store.data().downfall(&error));
+            match store.data().check_build() {
+                Ok(()) => self.report(&trial, store.data().downfall(&error)),
+                Err(problem) => trial.fail(problem.into()),
+            }
         }
     }
 

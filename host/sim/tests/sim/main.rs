@@ -24,6 +24,7 @@ static SIMULATOR: LazyLock<Arc<Simulator>> = LazyLock::new(|| {
     Simulator::new(&Options {
         jobs,
         cache_dir: Some(bulwark_testkit::cache_dir(env!("CARGO_TARGET_TMPDIR"))),
+        on_slow_compile: |_| {},
     })
     .unwrap()
 });

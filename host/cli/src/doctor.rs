@@ -1,0 +1,134 @@
+//! `doctor`. It runs nothing that a manifest names, so it is safe on a stranger's target.
+
+use std::path::Path;
+
+use anyhow::Result;
+use bulwark_core::blueprint::{Language, Method};
+use bulwark_core::files::Files;
+use bulwark_core::manifest::blueprints;
+use bulwark_core::target::{Network, Program};
+use bulwark_core::{InputError, SCHEMA, Target};
+use bulwark_forge::{Forge, Need, staleness};
+use bulwark_report::command::Commands;
+use bulwark_report::setup::{Checkup, Finding};
+use bulwark_report::terminal;
+
+use crate::{args, building, session};
+
+const TARGET: &str = "the target";
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    /// What is `needed` decides the exit code. The rest is for what the user may do next.
+    fn add(&mut self, need: Need, needed: bool) {
+        let Need { name, ok, found, mend } = need;
+        if self.0.iter().all(|finding| finding.name != name) {
+            self.0.push(Finding { name, ok, needed, found, mend });
+        }
+    }
+}
+
+pub fn doctor(args: &args::Doctor) -> Result<bool> {
+    let (forge, mut findings) = (building::forge()?, Findings::default());
+    match session::find(&args.target) {
+        Ok(files) => examine(&args.target, &files, &forge, &mut findings)?,
+        Err(_) if args.target == Path::new(".") => {}
+        Err(error) => return Err(error.into()),
+    }
+    findings.add(cache(&forge), false);
+    for language in Language::ALL {
+        forge.needs(language, &std::env::temp_dir()).into_iter().for_each(|need| findings.add(need, false));
+    }
+    findings.add(Need::program("git", Path::new(".")), false);
+    findings.add(isolation()?, false);
+    let ok = findings.0.iter().all(|finding| finding.ok || !finding.needed);
+    session::print(args.json, &Checkup { schema: SCHEMA, ok, checks: findings.0 }, terminal::checkup)
+        .map(|()| ok)
+}
+
+fn flaw(error: InputError) -> Need {
+    Need::unmet(TARGET, error.to_string(), error.hint.unwrap_or_else(|| "correct that file".into()))
+}
+
+fn examine(path: &Path, files: &Files, forge: &Forge, findings: &mut Findings) -> Result<()> {
+    let blueprints = match blueprints(files) {
+        Ok(blueprints) => blueprints,
+        Err(error) => {
+            findings.add(flaw(error), true);
+            return Ok(());
+        }
+    };
+    let (folder, mut is_built) = (files.folder().unwrap_or(Path::new(".")), true);
+    let commands = Commands { target: path.to_string_lossy().into(), out: None, packs: Vec::new() };
+    for blueprint in blueprints.iter().filter(|blueprint| blueprint.kind.is_some()) {
+        let needs = match &blueprint.method {
+            // Not in the target's folder, where a toolchain file could name a program.
+            Method::Sdk { language, .. } => forge.needs(*language, &std::env::temp_dir()),
+            Method::Command { command, .. } => vec![Need::program(&command[0], folder)],
+        };
+        needs.into_iter().for_each(|need| findings.add(need, true));
+        let (name, stale) = (files.display(&blueprint.component), staleness(files, blueprint));
+        is_built &= stale.is_none();
+        let need = match stale {
+            Some(why) => Need::unmet(name, format!("it {why}"), commands.build()),
+            None => Need::met(name, "up to date"),
+        };
+        findings.add(need, true);
+    }
+    match is_built.then(|| building::load(path)) {
+        Some(Ok(session)) => examine_loaded(&session.arena.target, folder, findings)?,
+        Some(Err(error)) => findings.add(flaw(error.downcast()?), true),
+        None => {}
+    }
+    Ok(())
+}
+
+fn examine_loaded(target: &Target, folder: &Path, findings: &mut Findings) -> Result<()> {
+    findings.add(Need::met(TARGET, format!("{} loads", target.name)), true);
+    if let Program::Command(command) = &target.agent.program {
+        let workdir = folder.join(target.agent.workdir.as_deref().unwrap_or("."));
+        findings.add(Need::program(&command[0], &workdir), true);
+        findings.add(isolation()?, cfg!(windows) || target.agent.network == Some(Network::Isolated));
+    }
+    for name in target.services.iter().filter_map(|service| service.live.as_ref()?.key_env.as_ref()) {
+        let need = match std::env::var_os(name).filter(|key| !key.is_empty()) {
+            Some(_) => Need::met(name, "set"),
+            None => Need::unmet(
+                name,
+                "it is not set, and a live model needs it",
+                format!("export {name}=…, or run with --offline"),
+            ),
+        };
+        findings.add(need, false);
+    }
+    Ok(())
+}
+
+fn cache(forge: &Forge) -> Need {
+    let folder = forge.tools.parent().unwrap_or(&forge.tools);
+    match std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)) {
+        Ok(_) => Need::met("the cache", folder.display().to_string()),
+        Err(error) => Need::unmet(
+            "the cache",
+            format!("cannot write in {}: {error}", folder.display()),
+            "export BULWARK_CACHE_DIR=A_FOLDER_OF_YOUR_OWN",
+        ),
+    }
+}
+
+fn isolation() -> Result<Need> {
+    const NAME: &str = "isolation";
+    let mend = match std::env::consts::OS {
+        "linux" => {
+            "allow user namespaces (on Ubuntu, sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0), or run with --allow-network"
+        }
+        "windows" => "wsl --install, or build the agent as a component",
+        _ => "take the agent's real keys out of its reach, and run with --allow-network",
+    };
+    Ok(match bulwark_wire::check_isolation(&session::own_program()?) {
+        Ok(()) => Need::met(NAME, "a native agent can be kept off the network"),
+        Err(cause) => Need::unmet(NAME, cause, mend),
+    })
+}

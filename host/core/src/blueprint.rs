@@ -1,0 +1,73 @@
+//! How one of a target's components is made from its source: a `[[builds]]` table.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::source::Origin;
+
+pub struct Blueprint {
+    /// The file to write, in the target's folder.
+    pub component: String,
+    /// `None` if the manifest neither says nor uses the component.
+    pub kind: Option<Kind>,
+    pub method: Method,
+    pub origin: Origin,
+}
+
+/// Which of the contract's worlds a component is for.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Agent,
+    Backend,
+    Layers,
+}
+
+/// Paths start at the target's folder, and may lead outside it.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Method {
+    Sdk { language: Language, from: String },
+    Command { command: Vec<String>, env: BTreeMap<String, String>, sources: Vec<String> },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Language {
+    Rust,
+    TypeScript,
+    Python,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Agent => "agent",
+            Self::Backend => "backend",
+            Self::Layers => "layers",
+        }
+    }
+}
+
+impl Language {
+    pub const ALL: [Self; 3] = [Self::Rust, Self::TypeScript, Self::Python];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rust => "rust",
+            Self::TypeScript => "typescript",
+            Self::Python => "python",
+        }
+    }
+
+    pub fn of_entry(file: &str) -> Option<Self> {
+        let path = std::path::Path::new(file);
+        match path.extension()?.to_str()? {
+            "ts" | "mts" | "js" | "mjs" => Some(Self::TypeScript),
+            "py" => Some(Self::Python),
+            _ => path.ends_with("Cargo.toml").then_some(Self::Rust),
+        }
+    }
+}

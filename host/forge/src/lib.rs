@@ -1,0 +1,104 @@
+//! Builds a target's components from their sources, and knows when they are stale.
+//!
+//! A build runs the target's own code outside any sandbox, so nothing here starts unless the user asks.
+
+mod command;
+pub mod embedded;
+mod job;
+mod needs;
+mod python;
+mod rust;
+mod stamp;
+mod typescript;
+pub mod vendor;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use bulwark_core::InputError;
+use bulwark_core::blueprint::{Blueprint, Kind, Language, Method};
+use cap_std::ambient_authority;
+use cap_std::fs::Dir;
+
+use crate::job::Job;
+pub use crate::needs::Need;
+pub use crate::stamp::staleness;
+
+pub struct Forge {
+    /// Where toolchains are installed. It holds programs, so it is never a folder that came with a target.
+    pub tools: PathBuf,
+    /// Told of each slow step as it starts.
+    pub tell: fn(&str),
+}
+
+impl Forge {
+    /// Makes one component of the target in `folder`, and returns the builder's warnings. On an error the old file stays.
+    pub fn build(&self, folder: &Path, blueprint: &Blueprint, kind: Kind) -> Result<Vec<String>> {
+        let job = Job::new(self, folder, kind)?;
+        let place = |key: &str, error: anyhow::Error| match error.downcast::<InputError>() {
+            Ok(error) => blueprint.origin.key(key).place(error).into(),
+            Err(error) => error,
+        };
+        let made = match &blueprint.method {
+            Method::Sdk { language, from } => {
+                job.build_with_sdk(*language, from).map_err(|error| place("from", error))
+            }
+            Method::Command { command, env, sources } => {
+                command::build(&job, command, env, sources).map_err(|error| place("command", error))
+            }
+        }?;
+        let stamped = stamp::stamped(&job, blueprint, made.bytes, &made.inputs)?;
+        install(folder, &blueprint.component, &stamped).map_err(|error| {
+            InputError::new(format!("cannot write {}: {error}", folder.join(&blueprint.component).display()))
+        })?;
+        Ok(made.warnings)
+    }
+
+    /// What building in a language takes, and whether this machine has it.
+    pub fn needs(&self, language: Language, folder: &Path) -> Vec<Need> {
+        match language {
+            Language::Rust => vec![rust::need(self, folder)],
+            Language::TypeScript => typescript::needs().into(),
+            Language::Python => vec![python::need()],
+        }
+    }
+
+    /// The folder `name` among the tools, which `install` fills the first time. One that was interrupted is begun again.
+    fn installed(
+        &self,
+        name: &str,
+        what: &str,
+        install: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<PathBuf> {
+        let folder = self.tools.join(name);
+        let unwritable = |error| {
+            InputError::new(format!("cannot install {what} in {}: {error}", self.tools.display()))
+                .hint("set BULWARK_CACHE_DIR to a folder of your own")
+        };
+        std::fs::create_dir_all(&self.tools).map_err(unwritable)?;
+        let lock = std::fs::File::create(self.tools.join(format!("{name}.lock"))).map_err(unwritable)?;
+        lock.lock().context("cannot wait for another build")?;
+        if !self.has(name) {
+            (self.tell)(&format!("installing {what} in {}, this once", folder.display()));
+            let _ = std::fs::remove_dir_all(&folder);
+            install(&folder)?;
+            std::fs::write(folder.join(INSTALLED), "").map_err(unwritable)?;
+        }
+        Ok(folder)
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.tools.join(name).join(INSTALLED).exists()
+    }
+}
+
+const INSTALLED: &str = ".installed";
+
+/// The file appears whole or not at all, and no link leads it out of the folder.
+fn install(folder: &Path, file: &str, bytes: &[u8]) -> std::io::Result<()> {
+    let (dir, file) = (Dir::open_ambient_dir(folder, ambient_authority())?, Path::new(file));
+    file.parent().map_or(Ok(()), |parent| dir.create_dir_all(parent))?;
+    let staged = file.with_file_name(format!(".{}.partial", std::process::id()));
+    let written = dir.write(&staged, bytes).and_then(|()| dir.rename(&staged, &dir, file));
+    written.inspect_err(|_| drop(dir.remove_file(&staged)))
+}

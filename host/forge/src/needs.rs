@@ -1,0 +1,107 @@
+//! The programs that a build runs, and what to do about one that is missing.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use bulwark_core::InputError;
+use serde::Serialize;
+
+/// One diagnosis, with its treatment.
+#[derive(Serialize)]
+pub struct Need {
+    pub name: String,
+    pub ok: bool,
+    pub found: String,
+    /// A command where there is one, and otherwise what to do.
+    pub mend: Option<String>,
+}
+
+impl Need {
+    pub fn met(name: impl Into<String>, found: impl Into<String>) -> Self {
+        Self { name: name.into(), ok: true, found: found.into(), mend: None }
+    }
+
+    pub fn unmet(name: impl Into<String>, found: impl Into<String>, mend: impl Into<String>) -> Self {
+        Self { name: name.into(), ok: false, found: found.into(), mend: Some(mend.into()) }
+    }
+
+    /// A program as a command in `folder` would find it. It is not run, since a stranger's manifest may name it.
+    pub fn program(program: &str, folder: &Path) -> Self {
+        match locate(program, folder) {
+            Some(path) => Self::met(program, path.display().to_string()),
+            None if Path::new(program).components().count() > 1 => {
+                Self::unmet(program, "there is no such file", "correct `command` in the manifest")
+            }
+            None => Self::unmet(program, NOT_ON_PATH, installation(program)),
+        }
+    }
+
+    /// A program whose `--version` must be at least `least`.
+    pub(crate) fn versioned(program: &str, least: &[u32]) -> Self {
+        let Some(said) = output(command(program).arg("--version")) else {
+            return Self::unmet(program, NOT_ON_PATH, installation(program));
+        };
+        let digits = said.trim_start_matches(|found: char| !found.is_ascii_digit());
+        let version: Vec<u32> =
+            digits.split(|found: char| !found.is_ascii_digit()).map_while(|part| part.parse().ok()).collect();
+        if version[..] >= *least {
+            return Self::met(program, said);
+        }
+        let least: Vec<_> = least.iter().map(u32::to_string).collect();
+        Self::unmet(program, format!("{said} is older than {}", least.join(".")), installation(program))
+    }
+
+    pub(crate) fn require(self) -> Result<(), InputError> {
+        match self.mend {
+            None => Ok(()),
+            Some(mend) => {
+                Err(InputError::new(format!("this build needs {}: {}", self.name, self.found)).hint(mend))
+            }
+        }
+    }
+}
+
+const NOT_ON_PATH: &str = "it is not on PATH";
+
+fn installation(program: &str) -> String {
+    let (conda, brew, winget) = match program {
+        "cargo" | "rustc" => return "rustup default stable, with rustup from https://rustup.rs".into(),
+        "node" | "npm" => ("nodejs", "node", "OpenJS.NodeJS.LTS"),
+        "python" | "python3" => ("python", "python", "Python.Python.3.13"),
+        "git" => ("git", "git", "Git.Git"),
+        "go" => ("go", "go", "GoLang.Go"),
+        "zig" => ("zig", "zig", "zig.zig"),
+        _ => return format!("install `{program}`, or put it on PATH"),
+    };
+    match std::env::consts::OS {
+        "macos" => format!("brew install {brew}"),
+        "windows" => format!("winget install {winget}"),
+        // Distributions' own are often too old.
+        _ => format!("micromamba install --channel conda-forge {conda}"),
+    }
+}
+
+pub(crate) fn locate(program: &str, folder: &Path) -> Option<PathBuf> {
+    let endings: &[&str] = if cfg!(windows) { &[".exe", ".cmd", ".bat", ""] } else { &[""] };
+    let folders = match Path::new(program).components().count() {
+        1 => {
+            std::env::split_paths(&std::env::var_os("PATH")?).filter(|folder| folder.is_absolute()).collect()
+        }
+        _ => vec![folder.to_owned()],
+    };
+    let mut paths = folders
+        .iter()
+        .flat_map(|folder| endings.iter().map(move |ending| folder.join(format!("{program}{ending}"))));
+    paths.find(|path| path.is_file())
+}
+
+/// On Windows `npm` is a script, which is found only by its whole name.
+pub(crate) fn command(program: &str) -> Command {
+    Command::new(locate(program, Path::new(".")).unwrap_or_else(|| program.into()))
+}
+
+/// The stdout of a command that succeeds, trimmed.
+pub(crate) fn output(command: &mut Command) -> Option<String> {
+    let output = command.stdin(Stdio::null()).output().ok().filter(|output| output.status.success())?;
+    Some(String::from_utf8_lossy(&output.stdout).trim().into())
+}

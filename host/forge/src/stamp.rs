@@ -1,0 +1,106 @@
+//! What a component was built from. It is kept in the component, so it survives a copy or a clone, as dates do not.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use bulwark_core::SCHEMA;
+use bulwark_core::blueprint::{Blueprint, Method};
+use bulwark_core::files::{Files, is_code};
+use bulwark_core::limits::MAX_COMPONENT_BYTES;
+use bulwark_core::seed::Digest;
+use serde::{Deserialize, Serialize};
+use wasm_encoder::{CustomSection, Section};
+
+use crate::command;
+use crate::job::{Job, real_path};
+
+const SECTION: &str = "bulwark-build";
+
+#[derive(Serialize, Deserialize)]
+struct Stamp {
+    schema: u32,
+    /// Of the `[[builds]]` table.
+    method: Digest,
+    /// By path from the target's folder. `None` for a file that changed while it was being built.
+    sources: BTreeMap<String, Option<Digest>>,
+}
+
+fn method_digest(blueprint: &Blueprint) -> Digest {
+    Digest::of(serde_json::json!([blueprint.kind, blueprint.method]).to_string())
+}
+
+/// Line ends do not count, since git changes them.
+fn file_digest(path: &Path) -> Option<Digest> {
+    // A pipe would never end.
+    path.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() <= MAX_COMPONENT_BYTES)?;
+    let mut bytes = std::fs::read(path).ok()?;
+    bytes.retain(|byte| *byte != b'\r');
+    Some(Digest::of(bytes))
+}
+
+/// `folder` has no links in it.
+fn path_from(folder: &Path, file: &Path) -> String {
+    let file = real_path(file).unwrap_or_else(|_| file.into());
+    let shared = folder.iter().zip(&file).take_while(|(a, b)| a == b).count();
+    let up = folder.iter().skip(shared).map(|_| "..".into());
+    up.chain(file.iter().skip(shared).map(|part| part.to_string_lossy())).collect::<Vec<_>>().join("/")
+}
+
+pub fn stamped(job: &Job, blueprint: &Blueprint, mut bytes: Vec<u8>, inputs: &[PathBuf]) -> Result<Vec<u8>> {
+    let modified = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).ok();
+    let ended = job.scratch.path().join("ended");
+    std::fs::write(&ended, "")?;
+    let during = modified(&job.started())..modified(&ended);
+    // A build may write lock files, and a command may generate code.
+    let was_edited = |name: &str, file: &Path| {
+        matches!(blueprint.method, Method::Sdk { .. })
+            && is_code(name)
+            && modified(file) > during.start
+            && modified(file) < during.end
+    };
+    let source = |file: &PathBuf| {
+        let (name, digest) = (path_from(&job.folder, file), file_digest(file)?);
+        Some((name.clone(), (!was_edited(&name, file)).then_some(digest)))
+    };
+    let stamp = Stamp {
+        schema: SCHEMA,
+        method: method_digest(blueprint),
+        sources: inputs.iter().filter_map(source).collect(),
+    };
+    CustomSection { name: SECTION.into(), data: serde_json::to_vec(&stamp)?.into() }.append_to(&mut bytes);
+    Ok(bytes)
+}
+
+/// Why the component must be built again, if it must. The text completes "build/agent.wasm …".
+pub fn staleness(files: &Files, blueprint: &Blueprint) -> Option<String> {
+    let folder = real_path(files.folder()?).ok()?;
+    let Ok(bytes) = files.read(&blueprint.component, MAX_COMPONENT_BYTES) else {
+        return Some("has not been built".into());
+    };
+    let mut sources = match &blueprint.method {
+        Method::Sdk { from, .. } => vec![folder.join(from)],
+        Method::Command { sources, .. } => command::listed(&folder, sources),
+    };
+    sources.retain(|file| file_digest(file).is_some());
+    let stamp =
+        bulwark_sim::custom_section(&bytes, SECTION).and_then(|json| serde_json::from_slice(json).ok());
+    let Some(Stamp { schema: SCHEMA, method, sources: then }) = stamp else {
+        return (!sources.is_empty())
+            .then(|| "was not made by `bulwark build`, so its sources are unknown".into());
+    };
+    if method != method_digest(blueprint) {
+        return Some("was built before its [[builds]] table changed".into());
+    }
+    // A target may be handed on without its sources.
+    if sources.is_empty() {
+        return None;
+    }
+    let changed =
+        then.iter().find(|(name, digest)| digest.is_none() || file_digest(&folder.join(name)) != **digest);
+    let added = || sources.iter().map(|file| path_from(&folder, file)).find(|name| !then.contains_key(name));
+    changed
+        .map(|(name, _)| name.clone())
+        .or_else(added)
+        .map(|name| format!("is older than its source {name}"))
+}

@@ -1,0 +1,67 @@
+//! A copy of an SDK for a project to keep, since the SDKs are on no registry.
+
+use bulwark_core::blueprint::Language;
+use serde_json::Value as Json;
+use toml::{Table, Value};
+
+use crate::embedded::{below, file};
+
+pub const FOLDER: &str = ".bulwark-sdk";
+
+/// Each file's path from the project's folder, and its text.
+pub fn sdk(language: Language) -> Vec<(String, String)> {
+    let name = language.name();
+    let kept = |(path, text): (&str, &str)| {
+        let text = match (language, path) {
+            (Language::Rust, "Cargo.toml") => standalone_crate(text),
+            (Language::Rust, _) => text.replace("\"../../wit\"", "\"../wit\""),
+            (Language::TypeScript, "package.json") => self_building_package(text),
+            // Only `bulwark build` needs the rest, and it has its own.
+            (Language::TypeScript, _)
+                if ["src/builder/", "src/guest/", "package-lock"]
+                    .iter()
+                    .any(|start| path.starts_with(start)) =>
+            {
+                return None;
+            }
+            (Language::Python, _) if path.starts_with("bulwark/_builder") || path == "toolchain.txt" => {
+                return None;
+            }
+            _ => text.into(),
+        };
+        Some((format!("{FOLDER}/{name}/{path}"), text))
+    };
+    let mut files: Vec<_> = below(&format!("sdk/{name}")).filter_map(kept).collect();
+    if language == Language::Rust {
+        files.extend(below("wit").map(|(path, text)| (format!("{FOLDER}/wit/{path}"), text.into())));
+    }
+    files
+}
+
+/// The manifest of a crate of Bulwark's workspace, for a folder at the top of a project.
+pub fn standalone_crate(manifest: &str) -> String {
+    let parse = |text: &str| text.parse::<Table>().expect("cargo has read it");
+    let (mut manifest, mut workspace) = (parse(manifest), parse(file("Cargo.toml"))["workspace"].clone());
+    workspace["dependencies"]["bulwark-sdk"]["path"] = format!("../{FOLDER}/rust").into();
+    let mut text = String::new();
+    for section in ["package", "dependencies"] {
+        let Some(Value::Table(fields)) = manifest.remove(section) else { continue };
+        text += &format!("[{section}]\n");
+        for (key, value) in &fields {
+            let value =
+                if value.get("workspace").is_some() { &workspace[section][key.as_str()] } else { value };
+            text += &format!("{key} = {value}\n");
+        }
+        text += "\n";
+    }
+    text + "# Not a member of any workspace above it.\n[workspace]\n"
+}
+
+/// `npm install` compiles it, with nothing but TypeScript.
+fn self_building_package(text: &str) -> String {
+    let mut package: Json = serde_json::from_str(text).expect("npm has read it");
+    package["scripts"] = serde_json::json!({"prepare": "tsc"});
+    let tools = package["devDependencies"].as_object_mut().expect("it has a compiler");
+    tools.retain(|name, _| name == "typescript" || name == "@types/node");
+    format!("{package:#}\n")
+}

@@ -1,0 +1,45 @@
+//! The results of `init` from a template, `build` and `doctor`.
+
+use bulwark_core::blueprint::Kind;
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub struct Scaffolded {
+    pub schema: u32,
+    pub written: Vec<String>,
+    /// The commands to run, in order.
+    pub next: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Built {
+    pub schema: u32,
+    pub components: Vec<BuiltComponent>,
+}
+
+#[derive(Serialize)]
+pub struct BuiltComponent {
+    pub file: String,
+    pub kind: Kind,
+    /// False if it was up to date.
+    pub rebuilt: bool,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Checkup {
+    pub schema: u32,
+    /// Whether the target has all that it needs.
+    pub ok: bool,
+    pub checks: Vec<Finding>,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub name: String,
+    pub ok: bool,
+    /// By the target in hand.
+    pub needed: bool,
+    pub found: String,
+    pub mend: Option<String>,
+}

@@ -1,0 +1,130 @@
+//! The read-only folder that a manifest grants to its agent.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use bulwark_core::files::Files;
+use bulwark_core::limits::MAX_GRANTED_BYTES;
+use bulwark_core::seed::{Digest, Hasher};
+use bulwark_core::source::Origin;
+use futures::FutureExt;
+use tempfile::TempDir;
+use wasmtime::StoreContextMut;
+use wasmtime::component::{Linker, Resource, ResourceType};
+use wasmtime_wasi::filesystem::{Descriptor, WasiFilesystemView};
+use wasmtime_wasi::p2::bindings::filesystem::types::{
+    DescriptorStat, DescriptorType, DirectoryEntry, ErrorCode, HostDescriptor, PathFlags,
+};
+use wasmtime_wasi::p2::{FsResult, ReaddirIterator};
+use wasmtime_wasi::{FsPerms, WasiCtxBuilder};
+
+use super::http::Http;
+use crate::sandbox::{Sandbox, WASI_VERSION};
+
+type Caller<'a> = StoreContextMut<'a, Sandbox<Http>>;
+
+/// The entries that are yet to be read, with the next one last.
+type Listing = Vec<DirectoryEntry>;
+
+/// A private copy, so that every trial of a run reads the same bytes, and none meets a link or a pipe.
+pub struct Grant {
+    pub folder: String,
+    pub digest: Digest,
+    copy: TempDir,
+}
+
+impl Grant {
+    /// `agent` is the place of the manifest's `[agent]`.
+    pub fn take(files: &Files, folder: &str, agent: &Origin) -> Result<Self> {
+        let refuse = |file: &str, error: std::io::Error| {
+            agent.key("files").error(format!("cannot read {}: {error}", files.display(file)))
+        };
+        let copy = TempDir::with_prefix("bulwark-files-").context("cannot copy the agent's files")?;
+        let (mut hasher, mut total_bytes) = (Hasher::default(), 0);
+        for file in files.tree(folder).map_err(|error| refuse(folder, error))? {
+            let bytes = files.read(&file, MAX_GRANTED_BYTES).map_err(|error| refuse(&file, error))?;
+            total_bytes += bytes.len() as u64;
+            if total_bytes > MAX_GRANTED_BYTES {
+                let limit = format!("it is over the limit of {} MiB", MAX_GRANTED_BYTES >> 20);
+                return Err(refuse(folder, std::io::Error::other(limit)).into());
+            }
+            hasher.bytes(&file).bytes(Digest::of(&bytes).to_string());
+            let path = copy.path().join(Path::new(&file).strip_prefix(folder)?);
+            let written =
+                path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, bytes));
+            written.context("cannot copy the agent's files")?;
+        }
+        Ok(Self { folder: folder.into(), digest: hasher.digest(), copy })
+    }
+
+    pub fn open(&self, wasi: &mut WasiCtxBuilder) -> Result<()> {
+        // While another thread read the file, the paused clock would run ahead.
+        wasi.allow_blocking_current_thread(true).initial_cwd("/");
+        wasi.preopened_dir(self.copy.path(), format!("/{}", self.folder), FsPerms::ReadOnly)?;
+        Ok(())
+    }
+
+    /// Takes out what differs between disks: the dates of files, the sizes of folders, and the order of a listing.
+    pub fn hide_the_disk(linker: &mut Linker<Sandbox<Http>>) -> wasmtime::Result<()> {
+        let mut types = linker.instance(&format!("wasi:filesystem/types@{WASI_VERSION}"))?;
+        types.func_wrap(
+            "[method]descriptor.stat",
+            |mut store: Caller, (file,): (Resource<Descriptor>,)| {
+                Ok((at_once(store.data_mut().filesystem().stat(file))?.map(undated),))
+            },
+        )?;
+        types.func_wrap(
+            "[method]descriptor.stat-at",
+            |mut store: Caller, (folder, flags, path): (Resource<Descriptor>, PathFlags, String)| {
+                Ok((at_once(store.data_mut().filesystem().stat_at(folder, flags, path))?.map(undated),))
+            },
+        )?;
+        types.func_wrap(
+            "[method]descriptor.read-directory",
+            |mut store: Caller, (folder,): (Resource<Descriptor>,)| {
+                let sandbox = store.data_mut();
+                let listing = match at_once(sandbox.filesystem().read_directory(folder))? {
+                    Ok(listing) => sandbox.table.delete(listing)?,
+                    Err(code) => return Ok((Err(code),)),
+                };
+                let mut entries: Listing = listing.into_iter().flatten().collect();
+                entries.sort_by(|a, b| b.name.cmp(&a.name));
+                Ok((Ok(Resource::<ReaddirIterator>::new_own(sandbox.table.push(entries)?.rep())),))
+            },
+        )?;
+        types.resource(
+            "directory-entry-stream",
+            ResourceType::host::<ReaddirIterator>(),
+            |mut store: Caller, listing| {
+                Ok(store.data_mut().table.delete(Resource::<Listing>::new_own(listing)).map(drop)?)
+            },
+        )?;
+        types.func_wrap(
+            "[method]directory-entry-stream.read-directory-entry",
+            |mut store: Caller, (listing,): (Resource<ReaddirIterator>,)| {
+                let entry =
+                    store.data_mut().table.get_mut(&Resource::<Listing>::new_borrow(listing.rep()))?.pop();
+                Ok((Ok::<_, ErrorCode>(entry),))
+            },
+        )
+    }
+}
+
+fn at_once<T>(call: impl Future<Output = FsResult<T>>) -> wasmtime::Result<Result<T, ErrorCode>> {
+    match call.now_or_never().expect("a granted folder is read on this thread") {
+        Ok(value) => Ok(Ok(value)),
+        Err(error) => error.downcast().map(Err),
+    }
+}
+
+fn undated(stat: DescriptorStat) -> DescriptorStat {
+    DescriptorStat {
+        link_count: 1,
+        size: if stat.type_ == DescriptorType::Directory { 0 } else { stat.size },
+        data_access_timestamp: None,
+        data_modification_timestamp: None,
+        status_change_timestamp: None,
+        ..stat
+    }
+}
