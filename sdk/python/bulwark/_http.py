@@ -4,10 +4,11 @@ The standard library has no async client, so both forms share the small parser h
 """
 
 import socket
+import sys
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from bulwark._errors import ToolConnectionError
 
@@ -23,13 +24,30 @@ class Response(NamedTuple):
     body: bytes
 
 
+class Client(Protocol):
+    def post(self, host: str, path: str, body: str) -> Response: ...
+
+    async def post_async(self, host: str, path: str, body: str) -> Response: ...
+
+
+def client_at(address: str) -> Client:
+    """The way to Bulwark that BULWARK_TOOLS names."""
+    if address != "wasi":
+        return SocketClient.at(address)
+    if sys.platform != "wasi":
+        raise ValueError("BULWARK_TOOLS must be HOST:PORT, not 'wasi', outside a component")
+    from bulwark._guest.tools import WasiClient
+
+    return WasiClient()
+
+
 @dataclass(frozen=True)
-class Client:
+class SocketClient:
     host: str
     port: int
 
     @classmethod
-    def at(cls, address: str) -> "Client":
+    def at(cls, address: str) -> "SocketClient":
         host, _, port = address.rpartition(":")
         if not (host and port.isdecimal() and 0 < int(port) < 65536):
             raise ValueError(f"BULWARK_TOOLS must be HOST:PORT, not {address!r}")
@@ -37,7 +55,7 @@ class Client:
 
     def post(self, host: str, path: str, body: str) -> Response:
         parser = _Parser()
-        with _as_connection_error(host, path), socket.create_connection((self.host, self.port), timeout=None) as sock:
+        with as_connection_error(host, path), socket.create_connection((self.host, self.port), timeout=None) as sock:
             sock.sendall(_request(host, path, body))
             while (response := parser.feed(sock.recv(_READ_SIZE))) is None:
                 pass
@@ -47,7 +65,7 @@ class Client:
         import asyncio  # Slow to import, and most programs never get here.
 
         parser = _Parser()
-        with _as_connection_error(host, path):
+        with as_connection_error(host, path):
             reader, writer = await asyncio.open_connection(self.host, self.port)
             try:
                 writer.write(_request(host, path, body))
@@ -69,7 +87,7 @@ def _request(host: str, path: str, body: str) -> bytes:
 
 
 @contextmanager
-def _as_connection_error(host: str, path: str) -> Iterator[None]:
+def as_connection_error(host: str, path: str) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, ValueError) as error:

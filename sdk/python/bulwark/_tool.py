@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from typing import Any, Literal, TypeVar, cast, overload
 
 from bulwark._endpoint import FUNCTIONS, RECORDER, Endpoint
-from bulwark._http import Client
+from bulwark._http import Client, client_at
 
 F = TypeVar("F", bound=Callable[..., Any])
 Effect = Literal["read", "write"]
@@ -43,7 +43,7 @@ def tool(
             return function
         endpoint = _endpoint(function, name, effect, skip)
         wrap = _wrap_async if _is(inspect.iscoroutinefunction, function) else _wrap
-        wrapper = wrap(function, endpoint, Client.at(address), os.environ.get("BULWARK_RECORDING") == "1")
+        wrapper = wrap(function, endpoint, client_at(address), os.environ.get("BULWARK_RECORDING") == "1")
         return cast(F, functools.wraps(function)(wrapper))
 
     return decorate if function is None else decorate(function)
