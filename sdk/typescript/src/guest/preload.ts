@@ -29,7 +29,8 @@ export async function preload(dependencies: () => Promise<unknown>): Promise<voi
     await dependencies();
   } catch (error) {
     const reason = wasmReason(error);
-    failure = { module: loadingModule(framesOf(error)), message: reason ?? describe(error), unavailable: !!reason };
+    const module = loadingModule(framesOf(error).filter(({ file }) => file.owner !== "sdk"));
+    failure = { module, message: reason ?? describe(error), unavailable: !!reason };
   }
   restore();
   building = false;
@@ -38,6 +39,7 @@ export async function preload(dependencies: () => Promise<unknown>): Promise<voi
   throw new Error("the snapshot cannot be used");
 }
 
+/** The dependency whose top level is running, if it is a dependency's. */
 function loadingModule(frames: Frame[]): string | undefined {
   // Code that a module put off with a promise has no top level on its stack.
   const frame = frames.find(({ loading }) => loading) ?? frames.findLast(({ file }) => file.owner === "dependency");
