@@ -1,0 +1,1 @@
+TEXT = "found by a computed name"

@@ -1,0 +1,1 @@
+"""No import statement leads here."""
