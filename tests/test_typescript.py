@@ -75,7 +75,10 @@ def sent_at_ms(replay):
 
 
 def verdicts(scorecard):
-    faults = {fault["name"]: (fault["fired"], fault["failures"]) for fault in scorecard["faults"]}
+    faults = {
+        fault["name"]: (fault["fired"], [(it["seed"], it["outcome"], it["rules"]) for it in fault["failures"]])
+        for fault in scorecard["faults"]
+    }
     return scorecard["baseline"]["passed"], faults
 
 
