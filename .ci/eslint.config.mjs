@@ -1,4 +1,10 @@
-// For JavaScript outside the TypeScript package, with the linter that it installs.
-import js from "../sdk/typescript/node_modules/@eslint/js/src/index.js";
+// For code outside the TypeScript package, with the linter that it installs.
+import { createRequire } from "node:module";
 
-export default [js.configs.recommended, { languageOptions: { globals: { process: "readonly" } } }];
+const require = createRequire(import.meta.dirname + "/../sdk/typescript/");
+
+export default [
+  require("@eslint/js").configs.recommended,
+  ...require("typescript-eslint").configs.recommended.map((config) => ({ ...config, files: ["**/*.ts"] })),
+  { languageOptions: { globals: { process: "readonly" } } },
+];

@@ -22,12 +22,22 @@ def tracked(*patterns):
 
 @pytest.mark.parametrize("file", tracked("*/bulwark.toml", "faults/packs/*.toml", "host/cli/templates/toml-*"))
 def test_our_own_files_are_valid(file):
-    validator("manifest" if file.endswith("/bulwark.toml") else "pack").validate(tomllib.loads((REPOSITORY / file).read_text()))
+    validator("manifest" if file.endswith("/bulwark.toml") else "pack").validate(
+        tomllib.loads((REPOSITORY / file).read_text())
+    )
 
 
 def test_the_faults_in_the_manual_are_valid():
-    blocks = [re.findall(r"```toml\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL) for page in tracked("docs/*.md")]
-    faults = [fault for page in blocks for block in page if "[[faults]]\n" in block for fault in tomllib.loads(block)["faults"]]
+    blocks = [
+        re.findall(r"```toml\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL) for page in tracked("docs/*.md")
+    ]
+    faults = [
+        fault
+        for page in blocks
+        for block in page
+        if "[[faults]]\n" in block
+        for fault in tomllib.loads(block)["faults"]
+    ]
     assert len(faults) > 3
     validator("pack").validate({"faults": faults})
 

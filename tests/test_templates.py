@@ -34,6 +34,9 @@ def test_a_component(project, lang, source, sdk_retries):
     assert project.json("fix --trials 10 --slo 0.8", 0)["proven"]
     assert project.json("doctor", 0)["ok"]
 
+    if lang == "typescript":
+        subprocess.run(["npm", "run", "check"], cwd=project.folder, check=True)
+
     # What a build leaves behind is ignored, and a project is whole without it.
     subprocess.run(["git", "init", "--quiet"], cwd=project.folder, check=True)
     kept = subprocess.check_output(["git", "ls-files", "--others", "--exclude-standard"], cwd=project.folder, text=True)
@@ -58,7 +61,9 @@ def test_a_pack(project, lang):
     assert score["fired"] > 0 and score["passed"] == score["trials"] - score["fired"]
 
 
-@pytest.mark.parametrize(("lang", "fault"), [("", "rate-limit"), ("--lang rust", "slow-ack"), ("--lang python", "slow-ack")])
+@pytest.mark.parametrize(
+    ("lang", "fault"), [("", "rate-limit"), ("--lang rust", "slow-ack"), ("--lang python", "slow-ack")]
+)
 def test_a_playbook(project, lang, fault):
     start(project, f"--kind playbook {lang}")
     assert broken(project.json(f"chaos --trials 1 --fault {fault}", 1))[fault]

@@ -1,0 +1,98 @@
+"""Runs Bulwark from a test, and fails the test with the command that replays each failure."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+__all__ = ["BulwarkError", "assert_survives"]
+
+StrPath = str | os.PathLike[str]
+
+_HELD, _BROKE = 0, 1
+
+
+class BulwarkError(RuntimeError):
+    """There is no verdict: the target or the call is wrong, or Bulwark itself failed."""
+
+
+def assert_survives(
+    target: StrPath = ".",
+    *,
+    faults: str | Iterable[str] = (),
+    packs: StrPath | Iterable[StrPath] = (),
+    trials: int | None = None,
+    seed: int | None = None,
+    build: bool = False,
+    args: Iterable[str] = (),
+) -> dict[str, Any]:
+    """Runs `bulwark chaos`, and returns its scorecard if every rule held.
+
+    Args:
+        target: A folder with a bulwark.toml, or the name of a built-in target.
+        faults: Use only these, in place of all that usually run.
+        packs: As `--pack`.
+        build: First build any component that is older than its source.
+        args: Further flags of `chaos`, such as `--game-day`.
+
+    Raises:
+        AssertionError: A rule broke, or a fault never fired.
+        BulwarkError: There is no verdict.
+    """
+    __tracebackhide__ = True
+    shared = [*_flag("--target", [_anchored(target)]), *_flag("--pack", map(_anchored, _listed(packs)))]
+    own = [*_flag("--fault", _listed(faults)), *_flag("--trials", [trials]), *_flag("--seed", [seed]), *args]
+    # A failure replays from its seed, so the run's folder is not worth keeping.
+    with tempfile.TemporaryDirectory(prefix="bulwark-") as out:
+        command = [_program(), "chaos", "--json", f"--out={out}", *shared, *own, *(["--build"] if build else [])]
+        ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace")
+    if ran.returncode not in (_HELD, _BROKE):
+        raise BulwarkError(ran.stderr.strip() or f"bulwark ended with code {ran.returncode}")
+    scorecard: dict[str, Any] = json.loads(ran.stdout)
+    if ran.returncode == _BROKE:
+        raise AssertionError("\n".join(_explain(scorecard, shared)))
+    return scorecard
+
+
+def _program() -> str:
+    # The wheel puts it beside the interpreter, which need not be on PATH.
+    found = os.environ.get("BULWARK_BIN") or shutil.which("bulwark", path=sysconfig.get_path("scripts")) or "bulwark"
+    program = shutil.which(found)
+    if program is None:
+        raise BulwarkError(f"cannot find the program `{found}`: install Bulwark, or set BULWARK_BIN to its path")
+    return program
+
+
+def _listed(values: StrPath | Iterable[StrPath]) -> Iterable[StrPath]:
+    return [values] if isinstance(values, str | os.PathLike) else values
+
+
+def _anchored(path: StrPath) -> str:
+    """Absolute, unless it names something built in, so that the replay command works from any folder."""
+    return str(Path(path).absolute() if Path(path).exists() else path)
+
+
+def _flag(name: str, values: Iterable[object]) -> list[str]:
+    return [word for value in values if value is not None for word in (name, str(value))]
+
+
+def _explain(scorecard: dict[str, Any], shared: list[str]) -> Iterator[str]:
+    yield f"{scorecard['target']} did not survive:"
+    for score in [scorecard["baseline"], *scorecard["faults"]]:
+        name = score.get("name")
+        if score["failures"]:
+            failed = score["trials"] - score["passed"] - score["gaps"]
+            first = score["failures"][0]
+            replay = ["bulwark", "replay", *shared, *_flag("--fault", [name]), "--seed", str(first["seed"])]
+            yield f"  {name or 'with no fault'}: {failed} of {score['trials']} trials failed"
+            yield from (f"    broke   {broken['rule']}" for broken in score["rules_broken"])
+            yield from ([f"    cause   {first['cause']}"] if first.get("cause") else [])
+            yield f"    replay  {shlex.join(replay)}"
+        elif name and not score["fired"] and not score["implied"]:
+            yield f"  {name}: it never fired, so its trials show nothing"
