@@ -34,7 +34,8 @@ def test_go_has_its_folder_and_virtual_time(project):
             entries, _ := os.ReadDir("notes")
             text, err := os.ReadFile("notes/" + string(name))
             time.Sleep(time.Hour)
-            fmt.Println(len(entries), string(text), err, os.WriteFile("notes/a", nil, 0) != nil, time.Now().UTC().Hour())
+            isReadOnly := os.WriteFile("notes/a", nil, 0) != nil
+            fmt.Println(len(entries), string(text), err, isReadOnly, time.Now().UTC().Hour())
         }
         """,
     )

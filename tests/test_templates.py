@@ -43,7 +43,9 @@ def test_a_component(project, lang, source, sdk_retries):
     assert ".wasm" not in kept and "node_modules" not in kept and "/dist/" not in kept
 
     project.write(source, project.read(source) + "\n")
-    assert f"older than its source {source}" in project.run("chaos", 2).stderr
+    assert f"is stale: {source} has changed" in project.run("chaos", 2).stderr
+    (project.folder / source).unlink()
+    assert f"is stale: {source} is gone" in project.run("chaos", 2).stderr
 
 
 def test_a_native_agent(project):

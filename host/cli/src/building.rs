@@ -39,8 +39,8 @@ pub fn build(args: &args::Build) -> Result<bool> {
     for blueprint in blueprints(&files)? {
         let file = files.display(&blueprint.component);
         let Some(kind) = blueprint.kind else {
-            terminal::warn(&format!(
-                "{file} is not built, since the manifest does not use it; give it a `kind` to build it anyway"
+            terminal::note(&format!(
+                "{file} is not built, since the manifest does not use it and it has no `kind`"
             ));
             continue;
         };

@@ -8,7 +8,7 @@ use bulwark_core::files::Files;
 use bulwark_core::manifest::blueprints;
 use bulwark_core::target::{Network, Program};
 use bulwark_core::{InputError, SCHEMA, Target};
-use bulwark_forge::{Forge, Need, staleness};
+use bulwark_forge::{Forge, Need, check_sources, staleness};
 use bulwark_report::command::Commands;
 use bulwark_report::setup::{Checkup, Finding};
 use bulwark_report::terminal;
@@ -71,6 +71,10 @@ fn examine(path: &Path, files: &Files, forge: &Forge, findings: &mut Findings) -
         needs.into_iter().for_each(|need| findings.add(need, true));
         let (name, stale) = (files.display(&blueprint.component), staleness(files, blueprint));
         is_built &= stale.is_none();
+        stale
+            .iter()
+            .filter_map(|_| check_sources(folder, blueprint).err())
+            .for_each(|error| findings.add(flaw(error), true));
         let need = match stale {
             Some(why) => Need::unmet(name, format!("it {why}"), commands.build()),
             None => Need::met(name, "up to date"),

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use bulwark_core::blueprint::Language;
+use bulwark_core::blueprint::{Blueprint, Language};
 use bulwark_core::manifest::{Document, blueprints};
 use bulwark_core::target::MANIFEST;
 use bulwark_core::text::slug;
@@ -33,8 +33,8 @@ pub fn scaffold(args: &Init) -> Result<bool> {
     let (folder, template) = (&args.drafting.target, args.kind.unwrap_or(Template::Target));
     let language = match (template, args.lang) {
         (Template::Target, None) | (Template::Sdk, None | Some(Lang::Native)) => {
-            return Err(InputError::new("say which language with `--lang`")
-                .hint("rust, typescript or python; for a target, also native")
+            return Err(InputError::new("this needs a `--lang`")
+                .hint("rust, typescript or python; a target may also be native, which has no SDK")
                 .into());
         }
         (Template::Pack | Template::Playbook, Some(Lang::Typescript | Lang::Native)) => {
@@ -59,7 +59,9 @@ pub fn scaffold(args: &Init) -> Result<bool> {
             }
             plan.add_layers(template, language);
         }
-        Template::Sdk => {}
+        Template::Sdk => plan.ignored.extend(
+            language.into_iter().flat_map(generated).chain(["/build/*.wasm".into(), "/.bulwark/".into()]),
+        ),
     }
     for (document, name) in [(Document::Manifest, "manifest"), (Document::Pack, "pack")] {
         plan.vendored
@@ -68,13 +70,23 @@ pub fn scaffold(args: &Init) -> Result<bool> {
     if let Some((file, _)) = plan.files.iter().find(|(file, _)| folder.join(file).symlink_metadata().is_ok())
     {
         let error = InputError::new(format!("{} exists, so nothing was written", files.display(file)));
-        return Err(error.hint("name another folder with `--target`").into());
+        return Err(error.hint(match template {
+Template::Target => "name a new folder with `--target`; for an agent that exists, use `bulwark record`, or `--kind sdk`",
+_ => "rename it, or name another folder with `--target`",
+}).into());
     }
     let name = slug(&folder.canonicalize()?.file_name().unwrap_or_default().to_string_lossy());
     let name = Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("agent");
     plan.files.iter_mut().for_each(|(_, text)| *text = text.replace("{{name}}", name));
     if has_manifest && !plan.builds.is_empty() {
-        blueprints(&files)?;
+        let is_ours = |blueprint: &&Blueprint| plan.ignored.contains(&format!("/{}", blueprint.component));
+        if let Some(taken) = blueprints(&files)?.iter().find(is_ours) {
+            let error = taken
+                .origin
+                .key("component")
+                .error(format!("this builds {} already, so nothing was written", taken.component));
+            return Err(error.hint("give that component another name").into());
+        }
         let manifest = files.source(MANIFEST)?.text.clone();
         if (manifest.clone() + &plan.builds).parse::<toml::Table>().is_err() {
             return Err(InputError::new(format!(
@@ -91,9 +103,28 @@ pub fn scaffold(args: &Init) -> Result<bool> {
     next.extend((template != Template::Sdk).then(|| {
         commands.first_attack(!has_manifest && (template != Template::Target || language.is_none()))
     }));
+    next.extend(language.filter(|_| template == Template::Sdk).map(installation));
     let written = plan.write(folder, language)?.iter().map(|file| files.display(file)).collect();
     let scaffolded = Scaffolded { schema: SCHEMA, written, next };
     session::print(args.drafting.json, &scaffolded, terminal::scaffolded).map(|()| true)
+}
+
+/// What installing the SDK and the project's packages leaves behind.
+fn generated(language: Language) -> Vec<String> {
+    match language {
+        Language::Rust => Vec::new(),
+        Language::TypeScript => vec!["node_modules/".into(), format!("/{}/typescript/dist/", vendor::FOLDER)],
+        Language::Python => vec!["__pycache__/".into(), ".venv/".into()],
+    }
+}
+
+fn installation(language: Language) -> String {
+    let command = match language {
+        Language::Rust => "cargo add --path",
+        Language::TypeScript => "npm install",
+        Language::Python => "pip install",
+    };
+    format!("{command} ./{}/{}", vendor::FOLDER, language.name())
 }
 
 impl Plan {
@@ -104,16 +135,15 @@ impl Plan {
             let text = if file == "Cargo.toml" { vendor::standalone_crate(text) } else { text.into() };
             self.files.push((if is_rust { format!("{name}/{file}") } else { file.into() }, text));
         }
-        let (entry, generated) = match language? {
-            Language::Rust => (format!("{name}/Cargo.toml"), vec![format!("/{name}/target/")]),
-            Language::TypeScript => (
-                format!("{name}.ts"),
-                vec!["node_modules/".into(), format!("/{}/typescript/dist/", vendor::FOLDER)],
-            ),
-            Language::Python => (format!("{name}.py"), vec!["__pycache__/".into(), ".venv/".into()]),
-        };
-        self.ignored.extend(generated);
-        Some(entry)
+        self.ignored.extend(generated(language?));
+        Some(match language? {
+            Language::Rust => {
+                self.ignored.push(format!("/{name}/target/"));
+                format!("{name}/Cargo.toml")
+            }
+            Language::TypeScript => format!("{name}.ts"),
+            Language::Python => format!("{name}.py"),
+        })
     }
 
     fn add_build(&mut self, component: &str, entry: &str) {

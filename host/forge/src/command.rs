@@ -28,9 +28,6 @@ pub fn build(
         let error = InputError::new("the command does not say where its output goes");
         return Err(error.hint(format!("write {OUT} for the file, as in \"-o\", \"{OUT}\"")).into());
     }
-    if let Some(source) = sources.iter().find(|source| !job.folder.join(source).exists()) {
-        return Err(InputError::new(format!("`sources` lists {source}, which does not exist")).into());
-    }
     Need::program(&command[0], &job.folder).require()?;
     let mut compiler = Command::new(locate(&command[0], &job.folder).unwrap_or_default());
     let arguments = command[1..].iter().map(|word| word.replace(OUT, &job.out().to_string_lossy()));

@@ -34,6 +34,7 @@ pub struct Forge {
 impl Forge {
     /// Makes one component of the target in `folder`, and returns the builder's warnings. On an error the old file stays.
     pub fn build(&self, folder: &Path, blueprint: &Blueprint, kind: Kind) -> Result<Vec<String>> {
+        check_sources(folder, blueprint)?;
         let job = Job::new(self, folder, kind)?;
         let place = |key: &str, error: anyhow::Error| match error.downcast::<InputError>() {
             Ok(error) => blueprint.origin.key(key).place(error).into(),
@@ -90,6 +91,16 @@ impl Forge {
     fn has(&self, name: &str) -> bool {
         self.tools.join(name).join(INSTALLED).exists()
     }
+}
+
+/// Refuses a blueprint that names a source which is not there.
+pub fn check_sources(folder: &Path, blueprint: &Blueprint) -> Result<(), InputError> {
+    let (key, sources) = match &blueprint.method {
+        Method::Sdk { from, .. } => ("from", std::slice::from_ref(from)),
+        Method::Command { sources, .. } => ("sources", &sources[..]),
+    };
+    let missing = sources.iter().find(|source| !folder.join(source).exists());
+    missing.map_or(Ok(()), |source| Err(blueprint.origin.key(key).error(format!("{source} does not exist"))))
 }
 
 const INSTALLED: &str = ".installed";

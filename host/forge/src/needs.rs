@@ -38,8 +38,13 @@ impl Need {
 
     /// A program whose `--version` must be at least `least`.
     pub(crate) fn versioned(program: &str, least: &[u32]) -> Self {
+        let wanted = least.iter().map(u32::to_string).collect::<Vec<_>>().join(".");
         let Some(said) = output(command(program).arg("--version")) else {
-            return Self::unmet(program, NOT_ON_PATH, installation(program));
+            return Self::unmet(
+                program,
+                format!("{NOT_ON_PATH}, and {wanted} or later is needed"),
+                installation(program),
+            );
         };
         let digits = said.trim_start_matches(|found: char| !found.is_ascii_digit());
         let version: Vec<u32> =
@@ -47,8 +52,8 @@ impl Need {
         if version[..] >= *least {
             return Self::met(program, said);
         }
-        let least: Vec<_> = least.iter().map(u32::to_string).collect();
-        Self::unmet(program, format!("{said} is older than {}", least.join(".")), installation(program))
+
+        Self::unmet(program, format!("{said} is older than {wanted}"), installation(program))
     }
 
     pub(crate) fn require(self) -> Result<(), InputError> {
@@ -64,20 +69,25 @@ impl Need {
 const NOT_ON_PATH: &str = "it is not on PATH";
 
 fn installation(program: &str) -> String {
-    let (conda, brew, winget) = match program {
+    let (conda, system, brew, winget) = match program {
         "cargo" | "rustc" => return "rustup default stable, with rustup from https://rustup.rs".into(),
-        "node" | "npm" => ("nodejs", "node", "OpenJS.NodeJS.LTS"),
-        "python" | "python3" => ("python", "python", "Python.Python.3.13"),
-        "git" => ("git", "git", "Git.Git"),
-        "go" => ("go", "go", "GoLang.Go"),
-        "zig" => ("zig", "zig", "zig.zig"),
+        "node" | "npm" => ("nodejs", "nodejs npm", "node", "OpenJS.NodeJS.LTS"),
+        "python" | "python3" => ("python", "python3-venv", "python", "Python.Python.3.13"),
+        "git" => ("git", "git", "git", "Git.Git"),
+        "go" => ("go", "golang", "go", "GoLang.Go"),
+        "zig" => ("zig", "zig", "zig", "zig.zig"),
         _ => return format!("install `{program}`, or put it on PATH"),
     };
+    let has = |manager| locate(manager, Path::new(".")).is_some();
     match std::env::consts::OS {
         "macos" => format!("brew install {brew}"),
         "windows" => format!("winget install {winget}"),
-        // Distributions' own are often too old.
-        _ => format!("micromamba install --channel conda-forge {conda}"),
+        // Distributions' own are often too old, so they come last.
+        _ if has("micromamba") => format!("micromamba install --channel conda-forge {conda}"),
+        _ if has("conda") => format!("conda install --channel conda-forge {conda}"),
+        _ if has("dnf") => format!("sudo dnf install {}", system.trim_end_matches("-venv")),
+        _ if has("apt") => format!("sudo apt install {system}"),
+        _ => format!("install `{program}`, or put it on PATH"),
     }
 }
 

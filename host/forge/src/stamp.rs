@@ -12,8 +12,8 @@ use bulwark_core::seed::Digest;
 use serde::{Deserialize, Serialize};
 use wasm_encoder::{CustomSection, Section};
 
-use crate::command;
 use crate::job::{Job, real_path};
+use crate::{command, vendor};
 
 const SECTION: &str = "bulwark-build";
 
@@ -92,15 +92,15 @@ pub fn staleness(files: &Files, blueprint: &Blueprint) -> Option<String> {
     if method != method_digest(blueprint) {
         return Some("was built before its [[builds]] table changed".into());
     }
-    // A target may be handed on without its sources.
-    if sources.is_empty() {
+    // A target may be handed on without any of its sources.
+    let is_left = |name: &String| !name.starts_with(vendor::FOLDER) && folder.join(name).exists();
+    if sources.is_empty() && !then.keys().any(is_left) {
         return None;
     }
-    let changed =
-        then.iter().find(|(name, digest)| digest.is_none() || file_digest(&folder.join(name)) != **digest);
+    let change = |(name, digest): (&String, &Option<Digest>)| match file_digest(&folder.join(name)) {
+        None => Some(format!("is stale: {name} is gone")),
+        now => (now != *digest).then(|| format!("is stale: {name} has changed")),
+    };
     let added = || sources.iter().map(|file| path_from(&folder, file)).find(|name| !then.contains_key(name));
-    changed
-        .map(|(name, _)| name.clone())
-        .or_else(added)
-        .map(|name| format!("is older than its source {name}"))
+    then.iter().find_map(change).or_else(|| Some(format!("is stale: {} is new", added()?)))
 }

@@ -30,7 +30,7 @@ def assert_survives(
     trials: int | None = None,
     seed: int | None = None,
     build: bool = False,
-    args: Iterable[str] = (),
+    args: str | Iterable[str] = (),
 ) -> dict[str, Any]:
     """Runs `bulwark chaos`, and returns its scorecard if every rule held.
 
@@ -47,7 +47,8 @@ def assert_survives(
     """
     __tracebackhide__ = True
     shared = [*_flag("--target", [_anchored(target)]), *_flag("--pack", map(_anchored, _listed(packs)))]
-    own = [*_flag("--fault", _listed(faults)), *_flag("--trials", [trials]), *_flag("--seed", [seed]), *args]
+    own = [*_flag("--fault", _listed(faults)), *_flag("--trials", [trials]), *_flag("--seed", [seed])]
+    own += shlex.split(args) if isinstance(args, str) else args
     # A failure replays from its seed, so the run's folder is not worth keeping.
     with tempfile.TemporaryDirectory(prefix="bulwark-") as out:
         command = [_program(), "chaos", "--json", f"--out={out}", *shared, *own, *(["--build"] if build else [])]

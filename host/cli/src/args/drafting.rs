@@ -60,7 +60,7 @@ pub struct Init {
     /// The service's base URL, in place of the document's
     #[arg(long, conflicts_with = "from_har")]
     pub url: Option<String>,
-    /// A task for the agent; may be repeated
+    /// A task for the imported target; may be repeated
     #[arg(long = "task", value_name = "TEXT")]
     pub tasks: Vec<String>,
 }

@@ -42,18 +42,19 @@ fn nothing_is_built_unasked_and_nothing_stale_is_run() {
     bulwark(&folder, "replay --seed 1").expect(0);
 
     folder.write("src/new.h", "a");
-    refusal(&folder, "fix", "older than its source src/new.h");
+    refusal(&folder, "fix", "is stale: src/new.h is new");
     assert!(
         bulwark(&folder, "replay --seed 1 --as-built")
             .expect(0)
             .stderr
-            .contains("warning: build/agent.wasm is older")
+            .contains("warning: build/agent.wasm is stale")
     );
     bulwark(&folder, "replay --seed 1 --build").expect(0);
     folder.write("src/new.h", "b");
-    refusal(&folder, "chaos", "older than its source src/new.h");
+    refusal(&folder, "chaos", "is stale: src/new.h has changed");
     assert!(is_rebuilt(&folder));
     fs::remove_file(folder.path().join("src/new.h")).unwrap();
+    refusal(&folder, "chaos", "is stale: src/new.h is gone");
     assert!(is_rebuilt(&folder));
     folder.edit("\"{out}\"", "\"{out}\", \"-O2\"");
     refusal(&folder, "chaos", "its [[builds]] table changed");
@@ -91,11 +92,11 @@ fn a_bad_build_table_is_named() {
     for (table, words) in [
         ("", "either `from` or a `command`"),
         ("from = 'agent.rb'", "`from` is a .ts"),
-        ("from = 'gone.py'", "cannot read gone.py"),
+        ("from = 'gone.py'", "gone.py does not exist"),
         ("from = 'a.py'\nsources = ['src']", "`sources` is for"),
         ("command = ['cc', '{out}']", "needs `sources`"),
         ("command = ['cc']\nsources = ['src']", "where its output goes"),
-        ("command = ['cc', '{out}']\nsources = ['lib']", "lists lib"),
+        ("command = ['cc', '{out}']\nsources = ['lib']", "lib does not exist"),
         ("command = ['no-such-cc', '{out}']\nsources = ['src']", "needs no-such-cc"),
         ("from = 'a.py'\n[[builds]]\ncomponent = './build/agent.wasm'", "two builds write"),
         ("from = 'a.py'\n[[builds]]\ncomponent = 'a.py'", "ends in .wasm"),
@@ -104,6 +105,14 @@ fn a_bad_build_table_is_named() {
         let said = bulwark(&project(table), "build").expect(2).stderr;
         assert!(said.contains("bulwark.toml:") && said.contains(words), "{said}");
     }
+}
+
+#[test]
+fn a_slip_in_a_name_is_found_by_build_and_by_doctor() {
+    let folder = project("from = 'agnet.py'");
+    assert!(bulwark(&folder, "doctor").expect(1).stdout.contains("agnet.py does not exist"));
+    folder.edit("]]\ncomponent = 'build/agent", "]]\ncomponent = 'build/agnet");
+    refusal(&folder, "build", "did you mean `build/agent.wasm`?");
 }
 
 #[test]

@@ -53,6 +53,19 @@ fn init_replaces_nothing_of_the_users() {
     let added = "\n[[builds]]\ncomponent = \"faults/pack.wasm\"\nfrom = \"pack/Cargo.toml\"\n";
     assert_eq!(folder.read("bulwark.toml"), manifest + added);
     bulwark(&folder, "init --lang rust --kind pack").expect(2);
+    assert!(
+        bulwark(&folder, "init --lang python --kind pack")
+            .expect(2)
+            .stderr
+            .contains("builds faults/pack.wasm already")
+    );
+    assert!(
+        bulwark(&folder, "init --lang typescript --kind sdk")
+            .expect(0)
+            .stdout
+            .contains("npm install ./.bulwark-sdk")
+    );
+    assert!(folder.read(".gitignore").contains("/typescript/dist/"));
 }
 
 #[test]

@@ -28,6 +28,17 @@ pub fn blueprints(files: &Files) -> Checked<Vec<Blueprint>> {
         let kind = table.kind.or_else(|| kind_by_use(&manifest, &component));
         blueprints.push(Blueprint { method: method(table, &origin)?, component, kind, origin });
     }
+    if let Some(agent) = manifest.agent.component.as_deref().and_then(normalise)
+        && files.list(&agent).is_empty()
+        && blueprints.iter().all(|blueprint| blueprint.component != agent)
+        && let Some(unused) = blueprints.iter().find(|blueprint| blueprint.kind.is_none())
+    {
+        let error = unused
+            .origin
+            .key("component")
+            .error(format!("nothing uses {}, and no build writes the agent", unused.component));
+        return Err(error.hint(format!("did you mean `{agent}`?")));
+    }
     Ok(blueprints)
 }
 
