@@ -92,8 +92,8 @@ pub fn build(job: &Job, manifest: &Path) -> Result<Made> {
     }
 
     let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let files = messages.filter_map(|message| Some(PathBuf::from(message["filenames"][0].as_str()?)));
-    let module = files.filter(|file| file.extension().is_some_and(|found| found == "wasm")).next_back();
+    let mut files = messages.filter_map(|message| Some(PathBuf::from(message["filenames"][0].as_str()?)));
+    let module = files.rfind(|file| file.extension().is_some_and(|found| found == "wasm"));
     let module = module.context("cargo did not say what it built")?;
     let bytes = read_component(&module)?;
     if bulwark_sim::imported_modules(&bytes).any(|name| name.starts_with("__wbindgen")) {
