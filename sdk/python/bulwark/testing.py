@@ -1,25 +1,16 @@
 """Runs Bulwark from a test, and fails the test with the command that replays each failure."""
 
 import json
-import os
 import shlex
-import shutil
 import subprocess
-import sysconfig
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from bulwark._program import BROKE, BulwarkError, StrPath, flag, listed, program, require_verdict
+
 __all__ = ["BulwarkError", "assert_survives"]
-
-StrPath = str | os.PathLike[str]
-
-_HELD, _BROKE = 0, 1
-
-
-class BulwarkError(RuntimeError):
-    """There is no verdict: the target or the call is wrong, or Bulwark itself failed."""
 
 
 def assert_survives(
@@ -46,41 +37,23 @@ def assert_survives(
         BulwarkError: There is no verdict.
     """
     __tracebackhide__ = True
-    shared = [*_flag("--target", [_anchored(target)]), *_flag("--pack", map(_anchored, _listed(packs)))]
-    own = [*_flag("--fault", _listed(faults)), *_flag("--trials", [trials]), *_flag("--seed", [seed])]
+    shared = [*flag("--target", [_anchored(target)]), *flag("--pack", map(_anchored, listed(packs)))]
+    own = [*flag("--fault", listed(faults)), *flag("--trials", [trials]), *flag("--seed", [seed])]
     own += shlex.split(args) if isinstance(args, str) else args
     # A failure replays from its seed, so the run's folder is not worth keeping.
     with tempfile.TemporaryDirectory(prefix="bulwark-") as out:
-        command = [_program(), "chaos", "--json", f"--out={out}", *shared, *own, *(["--build"] if build else [])]
+        command = [program(), "chaos", "--json", f"--out={out}", *shared, *own, *(["--build"] if build else [])]
         ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace")
-    if ran.returncode not in (_HELD, _BROKE):
-        raise BulwarkError(ran.stderr.strip() or f"bulwark ended with code {ran.returncode}")
+    require_verdict(ran.returncode, ran.stderr)
     scorecard: dict[str, Any] = json.loads(ran.stdout)
-    if ran.returncode == _BROKE:
+    if ran.returncode == BROKE:
         raise AssertionError("\n".join(_explain(scorecard, shared)))
     return scorecard
-
-
-def _program() -> str:
-    # The wheel puts it beside the interpreter, which need not be on PATH.
-    found = os.environ.get("BULWARK_BIN") or shutil.which("bulwark", path=sysconfig.get_path("scripts")) or "bulwark"
-    program = shutil.which(found)
-    if program is None:
-        raise BulwarkError(f"cannot find the program `{found}`: install Bulwark, or set BULWARK_BIN to its path")
-    return program
-
-
-def _listed(values: StrPath | Iterable[StrPath]) -> Iterable[StrPath]:
-    return [values] if isinstance(values, str | os.PathLike) else values
 
 
 def _anchored(path: StrPath) -> str:
     """Absolute, unless it names something built in, so that the replay command works from any folder."""
     return str(Path(path).absolute() if Path(path).exists() else path)
-
-
-def _flag(name: str, values: Iterable[object]) -> list[str]:
-    return [word for value in values if value is not None for word in (name, str(value))]
 
 
 def _explain(scorecard: dict[str, Any], shared: list[str]) -> Iterator[str]:
@@ -90,7 +63,7 @@ def _explain(scorecard: dict[str, Any], shared: list[str]) -> Iterator[str]:
         if score["failures"]:
             failed = score["trials"] - score["passed"] - score["gaps"]
             first = score["failures"][0]
-            replay = ["bulwark", "replay", *shared, *_flag("--fault", [name]), "--seed", str(first["seed"])]
+            replay = ["bulwark", "replay", *shared, *flag("--fault", [name]), "--seed", str(first["seed"])]
             yield f"  {name or 'with no fault'}: {failed} of {score['trials']} trials failed"
             yield from (f"    broke   {broken['rule']}" for broken in score["rules_broken"])
             yield from ([f"    cause   {first['cause']}"] if first.get("cause") else [])
