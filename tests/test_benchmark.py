@@ -95,5 +95,5 @@ def test_missing_tools_are_named(program):
     for peer in ("peer_agentproof.py", "peer_balagan.py"):
         timer(program.with_name(peer))
     ran = bench(program, ["typescript", "peers", "--peers", program.parent], 2, PATH=str(program.parent))
-    assert "node is not on PATH" in ran.stderr and "cargo build --release -p bench-floor" in ran.stderr
+    assert "node is not on PATH" in ran.stderr and "cargo build --profile dist -p bench-floor" in ran.stderr
     assert ran.stdout.count("| `peers`") == 4

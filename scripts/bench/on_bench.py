@@ -1,4 +1,4 @@
-"""The measures on `targets/bench`: against the peers and the native floor, and two cores against one."""
+"""The measures on `targets/bench`: against the peers and the native floor, two cores against one, and a long run."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 import report
 from process import Run, require, run
 from report import Findings, Row, Side
-from session import HERE, Session, edited, installed
+from session import HERE, Session, edited, installed, scores, tell
 
 # `chaos` runs as many clean trials as it runs under each fault, and a clean trial is cheaper.
 # With the fault listed many times they are a small share, which is timed but not counted.
@@ -17,14 +17,22 @@ TRIALS_PER_COPY = 500
 # The floor would be done with the others' trials too soon for its clock.
 FLOOR_FACTOR = 10
 PEERS = {"agentproof-sim": "peer_agentproof.py", "balagan-agent": "peer_balagan.py"}
-AS_IT_IS = "model over HTTP"
+TENTH_OF_A_MILLION = 100_000
+AS_IT_IS, LOCAL_MODEL = "model over HTTP", "model as a function"
 # What each variant adds under [agent].
-VARIANTS = {AS_IT_IS: "", "model as a function": 'env.LOCAL_MODEL = "1"\n'}
+VARIANTS = {AS_IT_IS: "", LOCAL_MODEL: 'env.LOCAL_MODEL = "1"\n'}
+
+
+def copy(session: Session, name: str, agent_keys: str) -> Path:
+    folder = session.copy("bench", name)
+    manifest = folder / "bulwark.toml"
+    manifest.write_text(edited(manifest.read_text(), "[agent]\n", f"[agent]\n{agent_keys}"))
+    return folder
 
 
 def prepare(session: Session, name: str, agent_keys: str = "") -> Path:
-    folder = session.copy("bench", name)
-    manifest = edited((folder / "bulwark.toml").read_text(), "[agent]\n", f"[agent]\n{agent_keys}")
+    folder = copy(session, name, agent_keys)
+    manifest = (folder / "bulwark.toml").read_text()
     fault = manifest[manifest.index("[[faults]]") : manifest.index("[[rules]]")]
     copies = (edited(fault, 'name = "', f'name = "{copy}-') for copy in range(FAULT_COPIES))
     (folder / "bulwark.toml").write_text(manifest.replace(fault, "".join(copies)))
@@ -66,7 +74,7 @@ def peers(session: Session) -> Findings:
     if os.access(floor, os.X_OK):
         others["native floor"] = partial(peer_rate, session, [floor], trials * FLOOR_FACTOR)
     else:
-        refused = f"there is no native floor at {floor}; build it with `cargo build --release -p bench-floor`"
+        refused = f"there is no native floor at {floor}; build it with `cargo build --profile dist -p bench-floor`"
     ours = {name: partial(own_rate, session, prepare(session, name, keys)) for name, keys in VARIANTS.items()}
     entrants = ours | others
     rates = dict(zip(entrants, session.interleave(*entrants.values()), strict=True))
@@ -100,3 +108,31 @@ def cores(session: Session) -> Findings:
         at_least=1.8,
     )
     return Findings([row], f"{faulted_trials(session):,} faulted trials of `targets/bench`, with equal digests.")
+
+
+def long_run(session: Session, folder: Path, trials: int) -> Run:
+    tell(f"  {2 * trials:,} trials")
+    ran = session.chaos(folder, trials=trials, faults=1, code=1)
+    require(ran.json["faults"][0]["passed"] == 0, "a faulted trial passed, and none should")
+    # A child's peak starts from that of the process that spawned it.
+    own_mib = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+    require(ran.peak_mib > own_mib, f"the run's peak memory is hidden by this script's {own_mib:.0f} MiB")
+    return ran
+
+
+def million(session: Session) -> Findings:
+    folder = copy(session, "million", VARIANTS[LOCAL_MODEL])
+    session.warm(folder)
+    total = 2 * max(20, session.scaled(TENTH_OF_A_MILLION // 2))
+    short, long = long_run(session, folder, total // 2), long_run(session, folder, total * 5)
+    many, few = f"{10 * total:,} trials", f"{total:,} trials"
+    rows = [
+        Row("wall time, s", Side(many, [long.wall_s]), Side(few, [short.wall_s]), at_most=11),
+        Row("peak memory, MiB", Side(many, [long.peak_mib]), Side(few, [short.peak_mib]), at_most=1.2),
+    ]
+    distinct = sum(score["distinct_traces"] for score in scores(long.json))
+    method = (
+        "`targets/bench` with its model as a function, on all cores, half clean and half faulted, in one round. "
+        f"The longer run had about {distinct:,} distinct traces."
+    )
+    return Findings(rows, method)

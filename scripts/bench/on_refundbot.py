@@ -1,4 +1,4 @@
-"""The measures on RefundBot: what its fixes cost, how a long run grows, and the time for a proof."""
+"""The measures on RefundBot: what its fixes cost, and the time for a proof."""
 
 import shutil
 from functools import partial
@@ -11,7 +11,6 @@ from session import Session, scores, tell
 FAULTS = 8
 RED_TRIALS = 200
 FIXES_TRIALS = 300
-TENTH_OF_A_MILLION = 100_000
 LOWEST_SLO = 0.8
 
 
@@ -62,34 +61,6 @@ def fixes(session: Session) -> Findings:
         f"{max(20, session.scaled(FIXES_TRIALS)):,} trials clean, and as many under each of {FAULTS} faults."
     )
     return Findings([row], method)
-
-
-def long_run(session: Session, folder: Path, trials: int) -> Run:
-    tell(f"  {2 * trials:,} trials")
-    ran = session.chaos(folder, "--fault timeout-after-commit", trials=trials, faults=1, code=1)
-    require(0 < ran.json["faults"][0]["passed"] < trials, "some of the faulted trials should fail, and some pass")
-    # A child's peak starts from that of the process that spawned it.
-    own_mib = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
-    require(ran.peak_mib > own_mib, f"the run's peak memory is hidden by this script's {own_mib:.0f} MiB")
-    return ran
-
-
-def million(session: Session) -> Findings:
-    folder = session.copy("refundbot", "million")
-    session.warm(folder)
-    total = 2 * max(20, session.scaled(TENTH_OF_A_MILLION // 2))
-    short, long = long_run(session, folder, total // 2), long_run(session, folder, total * 5)
-    many, few = f"{10 * total:,} trials", f"{total:,} trials"
-    rows = [
-        Row("wall time, s", Side(many, [long.wall_s]), Side(few, [short.wall_s]), at_most=11),
-        Row("peak memory, MiB", Side(many, [long.peak_mib]), Side(few, [short.peak_mib]), at_most=1.2),
-    ]
-    distinct = sum(score["distinct_traces"] for score in scores(long.json))
-    method = (
-        "RefundBot on all cores, half clean and half under `timeout-after-commit`, in one round. "
-        f"The longer run counted {distinct:,} distinct traces."
-    )
-    return Findings(rows, method)
 
 
 def proof(session: Session) -> Findings:

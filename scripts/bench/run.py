@@ -31,7 +31,7 @@ MEASURES: dict[str, Callable[[Session], Findings]] = {
     "fixes": on_refundbot.fixes,
     "typescript": native.typescript,
     "workers": native.workers,
-    "million": on_refundbot.million,
+    "million": on_bench.million,
     "proof": on_refundbot.proof,
 }
 

@@ -41,7 +41,7 @@ class Session:
 
     def warm(self, folder: Path) -> None:
         """Fills the compilation cache, since loading a target compiles all of it."""
-        self.bulwark(folder, "replay --seed 1", code=0)
+        self.bulwark(folder, "replay --seed 1 --compiler cranelift", code=0)
 
     def chaos(self, folder: Path, options: str = "", *, trials: int, faults: int, code: int) -> Run:
         """Refuses a run that lacks any of its trials, or whose baseline is not clean."""

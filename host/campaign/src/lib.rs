@@ -13,8 +13,10 @@ mod parallel;
 pub mod red;
 pub mod rerun;
 pub mod scorecard;
+pub mod shard;
 pub mod stack;
 pub mod summary;
+pub mod tally;
 mod workspace;
 
 pub use arena::{Arena, Settings};

@@ -4,32 +4,45 @@ use anyhow::Result;
 use bulwark_campaign::blue::{Memory, PlaybookFixer};
 use bulwark_campaign::fix::Plan;
 use bulwark_campaign::judge::{OverheadLimits, Standard};
-use bulwark_campaign::red::{Red, gap_error};
+use bulwark_campaign::red::{Red, Trials, gap_error};
+use bulwark_campaign::scorecard::Scorecard;
 use bulwark_campaign::{fix, guard};
+use bulwark_core::InputError;
 use bulwark_core::text::count;
 use bulwark_report::store::{RunId, Store};
 use bulwark_report::{folder, patch, terminal};
 
 use crate::args::{self, Fixer, OverheadPolicy};
 use crate::session::{Selection, Session};
+use crate::shards;
 
 const DEFAULT_TRIALS: u64 = 200;
 const DEFAULT_NATIVE_TRIALS: u64 = 20;
 
-fn begin(args: &args::Chaos) -> Result<(Session, Store, u64)> {
-    let session = Session::open(&args.attack.run.common, Selection::of(&args.attack))?;
+/// `further_trials` is about how many each fault gets after Red's attack.
+fn begin(args: &args::Chaos, further_trials: u64) -> Result<(Session, Store, u64)> {
+    let selection = Selection::of(&args.attack, args.trials.unwrap_or(DEFAULT_TRIALS) + further_trials);
+    let session = Session::open(&args.attack.run.common, selection)?;
     let store = Store::create(&session.out)?;
     let trials = args.trials.unwrap_or(session.by_speed(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS));
     Ok((session, store, trials))
 }
 
 pub fn chaos(args: &args::Chaos) -> Result<bool> {
-    let (id, (session, store, trials)) = (RunId::new("chaos"), begin(args)?);
+    let (id, (session, store, trials)) = (RunId::new("chaos"), begin(args, 0)?);
+    if let Some(slice) = args.shard {
+        return shards::run(&session, &store, id, Trials::new(args.attack.seed, trials), slice);
+    }
     let arena = &session.arena;
     let (_, scorecard) = Red::attack(arena, args.attack.seed, trials)?;
     // The table was shown as soon as the attack ended.
     session.print(&scorecard, |_| String::new())?;
     session.save(&store, id, args.attack.seed, &arena.original, folder::for_chaos(&scorecard)?)?;
+    verdict(&scorecard)
+}
+
+/// Whether every rule held. With gaps and no failure, nobody can say.
+pub fn verdict(scorecard: &Scorecard) -> Result<bool> {
     let first_gap = scorecard.scores().find_map(|score| score.unanswered.first());
     if let Some(first) = first_gap.filter(|_| scorecard.scores().all(|score| score.failed() == 0)) {
         let what =
@@ -40,14 +53,24 @@ pub fn chaos(args: &args::Chaos) -> Result<bool> {
 }
 
 pub fn fix(args: &args::Fix) -> Result<bool> {
-    let (id, (session, store, trials)) = (RunId::new("fix"), begin(&args.chaos)?);
-    let (arena, commands) = (&session.arena, &session.commands);
+    if args.chaos.shard.is_some() {
+        let error = InputError::new("`fix` cannot be sharded, since each attempt builds on the one before");
+        return Err(error
+            .hint(
+                "keep its fixes in the manifest, then shard `chaos` with many `--trials` and a new `--seed`",
+            )
+            .into());
+    }
     let overhead = OverheadLimits {
         latency: args.max_latency_overhead,
         steps: args.max_step_overhead,
         reject: args.overhead_policy == OverheadPolicy::Reject,
     };
-    let plan = Plan { seed: args.chaos.attack.seed, trials, standard: Standard { slo: args.slo, overhead } };
+    let (id, standard) = (RunId::new("fix"), Standard { slo: args.slo, overhead });
+    let (session, store, trials) =
+        begin(&args.chaos, standard.attempt_trials() + standard.last_run_trials(1))?;
+    let (arena, commands) = (&session.arena, &session.commands);
+    let plan = Plan { seed: args.chaos.attack.seed, trials, standard };
     if arena.target.has_live_model() {
         let (samples, cap) =
             (plan.standard.last_run_trials(1), args.chaos.attack.run.common.outside.max_live_calls);

@@ -9,7 +9,7 @@ use crate::args::{self, Args};
 use crate::session;
 
 pub fn schema_text(document: Document) -> Result<String> {
-    folder::json(&json_schema(document, &session::simulator(1)?.spec_schema()?))
+    folder::json(&json_schema(document, &session::simulator()?.spec_schema()?))
 }
 
 pub fn schema(args: &args::Schema) -> Result<bool> {

@@ -19,8 +19,10 @@ const DEFAULT_MAX_FAULTS: u64 = 2;
     reason = "`--timeout` is in real time, and a search that it cuts short says so"
 )]
 pub fn explore(args: &args::Explore) -> Result<bool> {
-    let (id, session) =
-        (RunId::new("explore"), Session::open(&args.attack.run.common, Selection::of(&args.attack))?);
+    let (id, session) = (
+        RunId::new("explore"),
+        Session::open(&args.attack.run.common, Selection::of(&args.attack, args.max_schedules))?,
+    );
     let (arena, store) = (&session.arena, Store::create(&session.out)?);
     let started = Instant::now();
     let (fewest_scenarios, most_scenarios) = session.by_speed((4, 16), (1, 4));

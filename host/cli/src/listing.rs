@@ -38,7 +38,11 @@ pub fn rules(args: &args::Rules) -> Result<bool> {
     }
     let session = Session::open(
         common,
-        Selection { is_quiet: true, runs_no_trial: args.trials == Some(0), ..Selection::of(&args.attack) },
+        Selection {
+            is_quiet: true,
+            runs_no_trial: args.trials == Some(0),
+            ..Selection::of(&args.attack, args.trials.unwrap_or(DEFAULT_TRIALS))
+        },
     )?;
     let trials = args.trials.unwrap_or(session.by_speed(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS));
     let attack = (trials > 0).then(|| Red::attack(&session.arena, args.attack.seed, trials)).transpose()?;

@@ -17,6 +17,7 @@ mod record;
 mod rerun;
 mod scaffold;
 mod session;
+mod shards;
 mod trial;
 
 use std::process::ExitCode;
@@ -49,6 +50,7 @@ fn run(command: Command) -> Result<bool> {
             bulwark_wire::wrap_mcp_server(&args.name, &args.command).map(|never| match never {})
         }
         Command::Chaos(args) => attack::chaos(&args),
+        Command::Merge(args) => shards::merge(&args),
         Command::Fix(args) => attack::fix(&args),
         Command::Check(args) => attack::check(&args),
         Command::Explore(args) => explore::explore(&args),

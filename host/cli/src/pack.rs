@@ -28,7 +28,7 @@ pub fn pack(args: &args::Pack) -> Result<bool> {
         ))
         .into());
     }
-    let (faults, component) = packs::compile(session::simulator(1)?, &sources)?;
+    let (faults, component) = packs::compile(session::simulator()?, &sources)?;
     disk::write(&output, &component)?;
     let names: Vec<_> = faults.iter().map(|fault| fault.name.as_str()).collect();
     let said = format!(

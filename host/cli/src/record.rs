@@ -84,7 +84,7 @@ fn rehearse(target: Target, tasks: &[Vec<String>]) -> Result<Vec<String>> {
         rebuild: Box::new(|_| Ok(())),
         observer: Box::new(|_| {}),
     };
-    let (arena, mut problems) = (Arena::new(session::simulator(1)?, target, settings)?, Vec::new());
+    let (arena, mut problems) = (Arena::new(session::simulator()?, target, settings)?, Vec::new());
     let target = &arena.target;
     for task in tasks {
         let has_recorded_model = |seed: &u64| {

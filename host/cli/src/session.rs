@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bulwark_campaign::arena::Build;
@@ -17,12 +18,15 @@ use bulwark_report::command::Commands;
 use bulwark_report::folder;
 use bulwark_report::store::{RunId, RunRecord, Store};
 use bulwark_report::terminal::{self, Live};
-use bulwark_sim::{Options, Simulator};
+use bulwark_sim::{Compiler, Options, Simulator};
 use serde::Serialize;
 
 use crate::args::{self, Common};
 use crate::{building, outside};
 
+/// Up to this many for each fault, slower code costs less than a slower compiler.
+const FEW_TRIALS: u64 = 50;
+pub const DEFAULT_OUT: &str = ".bulwark";
 const BUILT_IN: &[(&str, Embedded)] = include!(concat!(env!("OUT_DIR"), "/built_in.rs"));
 
 pub struct Session {
@@ -55,28 +59,58 @@ pub struct Selection {
     /// Red's table is not shown as it comes.
     pub is_quiet: bool,
     pub runs_no_trial: bool,
+    /// About how many trials each fault will get, if more than a few.
+    pub trials: u64,
 }
 
 impl Selection {
-    pub fn of(args: &args::Attack) -> Self {
-        Self { jobs: args.run.jobs, faults: args.faults.clone(), groups: args.groups(), ..Self::default() }
+    pub fn of(args: &args::Attack, trials: u64) -> Self {
+        Self {
+            trials,
+            jobs: args.run.jobs,
+            faults: args.faults.clone(),
+            groups: args.groups(),
+            ..Self::default()
+        }
     }
 }
 
-pub fn simulator(jobs: usize) -> Result<Arc<Simulator>> {
-    let on_slow_compile =
-        |file: &str| terminal::note(&format!("compiling {file}, once for each build of it"));
-    Simulator::new(&Options {
-        jobs,
-        cache_dir: cache_dir().map(|cache| cache.join("compiled")),
-        on_slow_compile,
-    })
+/// For a command that runs one trial at most.
+pub fn simulator() -> Result<Arc<Simulator>> {
+    simulator_for(1, Compiler::ForFewTrials)
+}
+
+fn simulator_for(jobs: usize, compiler: Compiler) -> Result<Arc<Simulator>> {
+    let on_slow_compile = |file: &str, waited: Duration| {
+        terminal::note(&format!("compiling {file}, once for each build of it: {} s so far", waited.as_secs()))
+    };
+    let cache_dir = cache_dir().map(|cache| cache.join("compiled"));
+    Simulator::new(Options { jobs, compiler, cache_dir, on_slow_compile })
 }
 
 /// Prints a command's result: as JSON, or as the text that `render` gives.
 pub fn print<T: Serialize>(json: bool, result: &T, render: impl FnOnce(&T) -> String) -> Result<()> {
     terminal::print(&if json { folder::json(result)? } else { render(result) });
     Ok(())
+}
+
+/// Prints text that is no part of the result, and so must not go to stdout beside JSON.
+fn mention(json: bool, text: &str) {
+    if json { eprint!("{text}") } else { terminal::print(text) }
+}
+
+/// Saves a run, and says where.
+pub fn keep(json: bool, store: &Store, record: &RunRecord, files: folder::Files) -> Result<PathBuf> {
+    let path = store.save(record, files)?;
+    mention(json, &format!("\n  Saved in {}\n", path.display()));
+    Ok(path)
+}
+
+/// For a run's record, since a later command may run in another folder.
+pub fn whole_paths(packs: &[impl AsRef<Path>]) -> std::io::Result<Vec<PathBuf>> {
+    let whole =
+        |pack: &Path| if packs::is_built_in(pack) { Ok(pack.into()) } else { std::path::absolute(pack) };
+    packs.iter().map(|pack| whole(pack.as_ref())).collect()
 }
 
 impl Session {
@@ -94,7 +128,13 @@ impl Session {
         let mut progress = Progress(live.clone(), None);
         let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_JOBS);
         let jobs = selection.jobs.map_or_else(cores, usize::from);
-        let (simulator, packs) = (simulator(jobs)?, [&common.packs[..], &selection.packs].concat());
+        let compiler = match common.compiler {
+            args::Compiler::Auto if selection.trials <= FEW_TRIALS => Compiler::ForFewTrials,
+            args::Compiler::Auto | args::Compiler::Cranelift => Compiler::Cranelift,
+            args::Compiler::Winch => Compiler::Winch,
+        };
+        let (simulator, packs) =
+            (simulator_for(jobs, compiler)?, [&common.packs[..], &selection.packs].concat());
         files.iter().try_for_each(|files| building::freshen(files, common.freshness, &commands))?;
         let target = packs::load_target(&simulator, files, &packs)?;
         building::warn_by_date(&target)?;
@@ -119,7 +159,7 @@ impl Session {
         Ok(Self {
             arena: Arena::new(simulator, target, settings)?,
             commands,
-            out: common.out.clone().unwrap_or_else(|| ".bulwark".into()),
+            out: common.out.clone().unwrap_or_else(|| DEFAULT_OUT.into()),
             packs,
             json: common.json,
             progress,
@@ -136,9 +176,8 @@ impl Session {
         print(self.json, result, render)
     }
 
-    /// Prints text that is no part of the result, and so must not go to stdout beside JSON.
     pub fn mention(&self, text: &str) {
-        if self.json { eprint!("{text}") } else { terminal::print(text) }
+        mention(self.json, text);
     }
 
     /// Keeps a run that used `build`, and says where.
@@ -151,10 +190,7 @@ impl Session {
         files: folder::Files,
     ) -> Result<PathBuf> {
         let arena = &self.arena;
-        // A later command may run in another folder.
-        let whole = |pack: &PathBuf| {
-            if packs::is_built_in(pack) { Ok(pack.clone()) } else { std::path::absolute(pack) }
-        };
+
         let record = RunRecord {
             schema: SCHEMA,
             id: id.name,
@@ -166,11 +202,9 @@ impl Session {
             engine: bulwark_sim::ENGINE.into(),
             manifest: Digest::of(&arena.target.manifest.text),
             components: arena.pins(build),
-            packs: self.packs.iter().map(whole).collect::<Result<_, _>>()?,
+            packs: whole_paths(&self.packs)?,
         };
-        let path = store.save(&record, files)?;
-        self.mention(&format!("\n  Saved in {}\n", path.display()));
-        Ok(path)
+        keep(self.json, store, &record, files)
     }
 }
 

@@ -5,10 +5,10 @@ use std::sync::{Arc, OnceLock};
 
 use crate::InputError;
 use crate::files::Files;
-use crate::http::Request;
+use crate::http::{Reply, Request};
 use crate::limits::MAX_CASSETTE_CALLS;
 use crate::matching::Matcher;
-use crate::seed::Digest;
+use crate::seed::{Digest, Hasher};
 use crate::tape::{Take, Tape};
 use crate::text::clip;
 
@@ -85,6 +85,18 @@ impl Cassette {
     pub fn find(&self, request: &Request) -> Option<&[usize]> {
         let loosely = || self.loose().0.get(&Digest::of(self.matcher.loose(request)));
         self.exact.get(&Digest::of(self.matcher.exact(request))).or_else(loosely).map(Vec::as_slice)
+    }
+
+    /// Changes with any recorded request or answer.
+    pub fn digest(&self) -> Digest {
+        let mut hasher = Hasher::default();
+        for Recording { request, take, .. } in &self.recordings {
+            let Reply { delay_ms, head, chunks, .. } = take.reply_to(request, 0);
+            hasher.bytes(self.matcher.exact(request)).number(delay_ms).number(head.status.into());
+            head.headers.fields().iter().for_each(|(name, value)| _ = hasher.bytes(name).bytes(value));
+            chunks.iter().for_each(|(delay_ms, bytes)| _ = hasher.number(*delay_ms).bytes(bytes));
+        }
+        hasher.digest()
     }
 
     pub fn take(&self, number: usize) -> &Take {

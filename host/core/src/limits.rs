@@ -49,6 +49,9 @@ pub const MAX_TRIALS: u64 = 100_000_000;
 pub const MAX_INJECTIONS: u64 = 16;
 pub const MAX_SCENARIOS: u64 = 1_000;
 pub const MAX_SCHEDULES: u64 = 5_000_000;
+pub const MAX_SHARDS: u64 = 10_000;
+/// Of one shard's output.
+pub const MAX_SHARD_BYTES: u64 = 256 * MIB;
 pub const MAX_JOBS: usize = 128;
 /// The most trials that the Judge spends on showing that a rare fault has improved.
 pub const MAX_SIGNIFICANCE_TRIALS: u64 = 50_000;

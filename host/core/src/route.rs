@@ -14,6 +14,8 @@ pub struct Route {
     pub method: String,
     pub path: String,
     segments: Vec<Segment>,
+    /// The path without a final `/`, if it has no parameters or escapes.
+    literal: Option<String>,
 }
 
 #[derive(Debug, Clone)]
@@ -50,10 +52,15 @@ impl Route {
             _ => Err(format!("`{text}` is not valid; a part of a path may hold one `{{parameter}}`")),
         };
         let segments = segments(path).map(segment).collect::<Result<_, _>>()?;
-        Ok(Self { method: method.to_ascii_uppercase(), path: path.into(), segments })
+        let literal = (!path.contains(['{', '%'])).then(|| path.strip_suffix('/').unwrap_or(path).into());
+        Ok(Self { method: method.to_ascii_uppercase(), path: path.into(), segments, literal })
     }
 
     pub fn matches(&self, path: &str) -> Option<Params> {
+        // Most requests are told apart without splitting or decoding anything.
+        if let Some(literal) = self.literal.as_ref().filter(|_| !path.contains('%')) {
+            return (path.strip_suffix('/').unwrap_or(path) == literal).then(Params::new);
+        }
         let mut parts = segments(path);
         let mut params = Params::new();
         for segment in &self.segments {
@@ -143,7 +150,8 @@ impl Target {
         path: &str,
         fits: impl Fn(&Value) -> bool,
     ) -> Option<(usize, Params)> {
-        let relative = strip_base(path, self.services[service].base_path());
+        let relative =
+            strip_base(path, self.services[service].base_path()).filter(|rest| rest.len() < path.len());
         let matches = self.endpoints.iter().enumerate().filter_map(|(index, endpoint)| {
             let route = Some(&endpoint.route)
                 .filter(|route| endpoint.service == service && route.method == method)?;
@@ -180,7 +188,11 @@ impl Target {
             url.host_str().zip(uri.host()).is_some_and(|(ours, theirs)| ours.eq_ignore_ascii_case(theirs))
                 && url.port_or_known_default() == Some(port)
         };
-        (0..self.services.len()).filter(on_host).min_by_key(|index| {
+        let mut on_host = (0..self.services.len()).filter(on_host);
+        if on_host.clone().nth(1).is_none() {
+            return on_host.next();
+        }
+        on_host.min_by_key(|index| {
             let is_known = self.find_endpoint(*index, method, uri.path(), |_| true).is_some()
                 || self.ignores(*index, method, uri.path());
             (

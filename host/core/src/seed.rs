@@ -6,8 +6,13 @@ use serde::{Deserialize, Serialize};
 pub const MAX_SEED: u64 = (1 << 53) - 1;
 
 /// Hashes fields so that no two different lists of them collide by running together.
-#[derive(Default)]
 pub struct Hasher(Vec<u8>);
+
+impl Default for Hasher {
+    fn default() -> Self {
+        Self(Vec::with_capacity(128))
+    }
+}
 
 impl Hasher {
     /// A longer field goes in as its own hash. Shorter ones are gathered, since BLAKE3 is slow on small pieces.
@@ -39,7 +44,7 @@ impl Hasher {
 
 /// The seed for one purpose, and one numbered use of it.
 pub fn derive(seed: u64, purpose: &str, number: u64) -> u64 {
-    Hasher::default().number(seed).bytes(purpose).number(number).digest().0 as u64 & MAX_SEED
+    Hasher::default().number(seed).bytes(purpose).number(number).digest().short()
 }
 
 /// A hash of one thing, or the sum of many, which does not depend on their order.
@@ -50,6 +55,11 @@ pub struct Digest(u128);
 impl Digest {
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {
         Hasher::default().bytes(bytes).digest()
+    }
+
+    /// As many of its bits as a seed has.
+    pub fn short(self) -> u64 {
+        self.0 as u64 & MAX_SEED
     }
 }
 

@@ -15,7 +15,6 @@ use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 use wasmtime::Store;
 use wasmtime::component::HasSelf;
-use wasmtime_wasi::WasiCtx;
 
 use crate::bindings::backend::{Backend, BackendPre};
 use crate::bindings::{self, service};
@@ -67,7 +66,7 @@ impl LoadedBackend {
             }
         };
         let plugin = simulator.compile(Kind::Backend, &spec.component, &bytes).map_err(refuse)?;
-        let mut linker = sandbox::linker(&simulator.plain, !plugin.has_runtime)?;
+        let mut linker = sandbox::linker(plugin.component.engine(), !plugin.has_runtime)?;
         Backend::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
         let pre = linker.instantiate_pre(&plugin.component).and_then(BackendPre::new);
         Ok(Self {
@@ -86,7 +85,7 @@ impl LoadedBackend {
     pub async fn run(self: Arc<Self>, trial: Arc<Trial>, mut jobs: mpsc::UnboundedReceiver<Job>) {
         let party = Party { role: Role::Backend, name: self.file.as_str().into() };
         let identity = Identity { party: party.clone(), chooser: self.chooser.clone() };
-        let mut store = Sandbox::store(self.pre.engine(), trial.clone(), identity, WasiCtx::builder(), ());
+        let mut store = Sandbox::store(self.pre.engine(), trial.clone(), identity, None, ());
         let work = async {
             let instance = self.pre.instantiate_async(&mut store).await?;
             while let Some(job) = jobs.recv().await {

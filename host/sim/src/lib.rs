@@ -13,15 +13,16 @@ mod models;
 mod plugin;
 mod sandbox;
 mod scripted;
+mod simulator;
 mod trial;
 mod world;
 
 pub use agent::{Agent, Port};
-pub use engine::{Options, Simulator};
 pub use layer::{Description, LoadedLayer, pack};
 pub use message::{Chunks, Disconnected, Response};
 pub use models::Models;
 pub use plugin::{custom_section, imported_modules};
+pub use simulator::{Compiler, Options, Simulator};
 pub use world::{Cast, World};
 
 /// Traces are pinned to this: the contract's version and the engine's.

@@ -1,13 +1,14 @@
 //! Responses on their way from one party in a trial to the next.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bulwark_core::http::{Head, Headers};
 use bytes::Bytes;
 use futures::Stream;
 use futures::stream::BoxStream;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{SetOnce, mpsc, oneshot};
 
 /// How far a writer may get ahead of its reader.
 const CHUNKS_BUFFERED: usize = 1_024;
@@ -68,14 +69,14 @@ impl Response {
 /// The two ends of one request's wait for its response.
 pub fn exchange() -> (Responder, Pending) {
     let (sender, receiver) = oneshot::channel();
-    let (interest, interested) = watch::channel(());
-    (Responder { sender, interest }, Pending { receiver, _interested: interested })
+    let gone = Arc::new(SetOnce::new());
+    (Responder { sender, gone: gone.clone() }, Pending { receiver, gone })
 }
 
 /// Dropping it breaks the connection.
 pub struct Responder {
     sender: oneshot::Sender<Response>,
-    interest: watch::Sender<()>,
+    gone: Arc<SetOnce<()>>,
 }
 
 impl Responder {
@@ -86,15 +87,21 @@ impl Responder {
 
     /// Returns when the caller is no longer waiting.
     pub fn gone(&self) -> impl Future<Output = ()> + Send + use<> {
-        let interest = self.interest.clone();
-        async move { interest.closed().await }
+        let gone = self.gone.clone();
+        async move { *gone.wait().await }
     }
 }
 
 /// Dropping it ends the wait. The request still lands.
 pub struct Pending {
     receiver: oneshot::Receiver<Response>,
-    _interested: watch::Receiver<()>,
+    gone: Arc<SetOnce<()>>,
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        let _ = self.gone.set(());
+    }
 }
 
 impl Future for Pending {

@@ -151,11 +151,10 @@ impl Simulator {
         } else {
             bytes
         };
-        let engine = if let Kind::Layer = kind { &self.concurrent } else { &self.plain };
-        let component = self.patiently(file, || Component::new(engine, bytes));
+        let component = self.component(file, bytes, matches!(kind, Kind::Layer));
         let component = component.map_err(|error| kind.mismatch(file, &error))?;
 
-        let shape = component.component_type();
+        let (engine, shape) = (component.engine(), component.component_type());
         let imports: Vec<_> = shape.imports(engine).map(|(name, _)| name).collect();
         let exports: Vec<_> = shape.exports(engine).map(|(name, _)| name).collect();
         let mut names = imports.iter().chain(&exports);

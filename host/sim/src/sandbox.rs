@@ -71,7 +71,8 @@ pub struct Sandbox<X> {
     /// What only this kind of plugin has.
     pub own: X,
     chooser: Arc<str>,
-    wasi: WasiCtx,
+    /// Made when it is first needed, which for most layers and backends is never.
+    wasi: Option<Box<WasiCtx>>,
     stdout: MemoryOutputPipe,
     stderr: MemoryOutputPipe,
     last_note: String,
@@ -91,38 +92,24 @@ impl<X: Send + 'static> Sandbox<X> {
         engine: &Engine,
         trial: Arc<Trial>,
         identity: Identity,
-        mut wasi: WasiCtxBuilder,
+        grants: Option<WasiCtxBuilder>,
         own: X,
     ) -> Store<Self> {
         let Identity { party, chooser } = identity;
         let limits = trial.target.limits;
         // One byte over the limit, to tell a full pipe from an overflow.
         let [stdout, stderr] = [(); 2].map(|()| MemoryOutputPipe::new(limits.output_bytes as usize + 1));
-        let key = |source: &str| Hasher::default().number(trial.seed).bytes(&*chooser).bytes(source).finish();
-        let wasi = wasi
-            .stdout(stdout.clone())
-            .stderr(stderr.clone())
-            .monotonic_clock(trial.clock.clone())
-            .wall_clock(trial.clock.clone())
-            .secure_random(ChaCha8Rng::from_seed(key("secure")))
-            .insecure_random(ChaCha8Rng::from_seed(key("insecure")))
-            .insecure_random_seed(u128::from_le_bytes(*key("seed").first_chunk().expect("32 bytes hold 16")))
-            .max_random_size(MAX_RANDOM_BYTES)
-            .allow_tcp(false)
-            .allow_udp(false)
-            .allow_ip_name_lookup(false)
-            .build();
         let mut table = ResourceTable::new();
         table.set_max_capacity(MAX_HANDLES);
         let last_note = String::new();
-        let sandbox = Self {
+        let mut sandbox = Self {
             trial,
             party,
             serving: None,
             table,
             own,
             chooser,
-            wasi,
+            wasi: None,
             stdout,
             stderr,
             last_note,
@@ -130,6 +117,7 @@ impl<X: Send + 'static> Sandbox<X> {
             host_calls: 0,
             records: 0,
         };
+        sandbox.wasi = grants.map(|grants| sandbox.wasi_with(grants));
         let mut store = Store::new(engine, sandbox);
         store.set_fuel(limits.fuel).expect("the engine consumes fuel");
         store.limiter(|sandbox| sandbox);
@@ -274,9 +262,32 @@ impl<X: Send> ResourceLimiter for Sandbox<X> {
     }
 }
 
+impl<X> Sandbox<X> {
+    fn wasi_with(&self, mut grants: WasiCtxBuilder) -> Box<WasiCtx> {
+        let trial = &self.trial;
+        let key =
+            |source: &str| Hasher::default().number(trial.seed).bytes(&*self.chooser).bytes(source).finish();
+        grants
+            .stdout(self.stdout.clone())
+            .stderr(self.stderr.clone())
+            .monotonic_clock(trial.clock.clone())
+            .wall_clock(trial.clock.clone())
+            .secure_random(ChaCha8Rng::from_seed(key("secure")))
+            .insecure_random(ChaCha8Rng::from_seed(key("insecure")))
+            .insecure_random_seed(u128::from_le_bytes(*key("seed").first_chunk().expect("32 bytes hold 16")))
+            .max_random_size(MAX_RANDOM_BYTES)
+            .allow_tcp(false)
+            .allow_udp(false)
+            .allow_ip_name_lookup(false)
+            .build()
+            .into()
+    }
+}
+
 impl<X: Send> WasiView for Sandbox<X> {
     fn ctx(&mut self) -> WasiCtxView<'_> {
-        WasiCtxView { ctx: &mut self.wasi, table: &mut self.table }
+        let wasi = self.wasi.take().unwrap_or_else(|| self.wasi_with(WasiCtx::builder()));
+        WasiCtxView { ctx: self.wasi.insert(wasi), table: &mut self.table }
     }
 }
 

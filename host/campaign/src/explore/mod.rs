@@ -208,7 +208,7 @@ pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
         exhaustive,
         never_struck: faults.iter().filter(|name| !struck.contains(*name)).cloned().collect(),
         faults,
-        rules: search.coverage.conclude(false)?,
+        rules: search.coverage.evidence(false).conclude()?,
         findings,
     })
 }

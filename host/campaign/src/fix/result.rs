@@ -8,6 +8,7 @@ use crate::guard::Regression;
 use crate::judge::Overhead;
 use crate::scorecard::{ModelKind, Scorecard};
 use crate::stack::{Proposal, Stack};
+use crate::tally::EXACT_DISTINCT;
 
 #[derive(Debug, Serialize)]
 pub struct FixResult {
@@ -137,7 +138,8 @@ impl FixResult {
         }
         if let Some(claim) = &self.claim {
             risks.push(format!(
-                "The bound holds per fault, as this run staged it, for the modelled backend and fault rates. Its faulted trials produced {}.",
+                "The bound holds per fault, as this run staged it, for the modelled backend and fault rates. Its faulted trials produced {}{}.",
+                if claim.distinct_traces < EXACT_DISTINCT { "" } else { "about " },
                 count(claim.distinct_traces, "distinct trace"),
             ));
         }

@@ -70,7 +70,7 @@ impl<'a> Hearing<'a> {
                 trials: self.run(
                     self.proposed,
                     attack,
-                    &self.seeds(attack, 0..self.judge.standard.attempt_trials()),
+                    &self.seeds(attack, 0..self.judge.standard.compared_trials()),
                 )?,
             });
         }
@@ -123,14 +123,16 @@ impl<'a> Hearing<'a> {
     /// Every trial under the fault passes, and significantly more do than without the proposal.
     fn mends_its_fault(&mut self) -> Result<Option<(Group<'a>, String)>> {
         let attack = Some(self.motion.attack);
-        let mut wanted = self.judge.standard.attempt_trials();
-        let cap = wanted.max(if self.judge.arena.target.is_hermetic() {
+        let (least, mut compared) =
+            (self.judge.standard.attempt_trials(), self.judge.standard.compared_trials());
+        let cap = least.max(if self.judge.arena.target.is_hermetic() {
             MAX_SIGNIFICANCE_TRIALS
         } else {
             MAX_NATIVE_SIGNIFICANCE_TRIALS
         });
         let mut own = Group { attack, trials: Vec::new() };
         loop {
+            let wanted = least.max(compared);
             while (own.trials.len() as u64) < wanted {
                 let done = own.trials.len() as u64;
                 let seeds = self.seeds(attack, done..(done * BATCH_GROWTH).max(FIRST_BATCH).min(wanted));
@@ -140,34 +142,35 @@ impl<'a> Hearing<'a> {
                     return Ok(None);
                 }
             }
-            let without =
-                self.counterparts(self.motion.current, attack, &own.trials.iter().collect::<Vec<_>>())?;
+            let first: Vec<_> = own.trials.iter().take(compared as usize).collect();
+            let without = self.counterparts(self.motion.current, attack, &first)?;
             self.ruling.witnesses =
                 without.iter().filter(|trial| trial.failed()).map(|trial| trial.seed).collect();
             let failed = self.ruling.witnesses.len() as u64;
             // A gap counts as a pass here, which can only make the test harder.
-            let p = fisher(0, failed, wanted);
+            let p = fisher(0, failed, compared);
             let passed = without.iter().filter(|trial| trial.passed()).count() as u64;
             let shown = format!(
-                "All {wanted} {} pass, against {} of them without it (Fisher, {})",
+                "All {wanted} {} pass, against {passed} of {} without it (Fisher, {})",
                 own.name(),
-                passed,
+                if compared == wanted { "them".into() } else { format!("the first {compared}") },
                 p_value(p)
             );
             if p < ALPHA {
+                own.trials.truncate(compared as usize);
                 return Ok(Some((own, format!("{shown}."))));
             }
             if let Some(gap) = without.iter().find_map(|trial| trial.gap.as_ref()).filter(|_| failed == 0) {
                 self.ruling.reasons.push(format!("{shown}: the others met a gap in the backend. {gap}."));
                 return Ok(None);
             }
-            if wanted == cap {
+            if compared == cap {
                 self.ruling
                     .reasons
                     .push(format!("{shown}: no significant improvement, at the cap on trials."));
                 return Ok(None);
             }
-            wanted = cap.min(wanted * 2);
+            compared = cap.min(compared * 2);
         }
     }
 

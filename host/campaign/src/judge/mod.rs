@@ -20,6 +20,8 @@ use crate::summary::Summary;
 
 /// With fewer, even a fix that does nothing at all would not be a significant loss.
 const MIN_TRIALS: u64 = 20;
+/// A comparison only steers Blue. Harm too rare for this many trials still fails the last run, on which the claim rests.
+const MAX_COMPARED_TRIALS: u64 = 3_000;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Standard {
@@ -29,9 +31,14 @@ pub struct Standard {
 }
 
 impl Standard {
-    /// For each fault, in each attempt.
+    /// For an attempt's own fault.
     pub fn attempt_trials(&self) -> u64 {
         stats::trials_needed(self.slo, stats::ALPHA).max(MIN_TRIALS)
+    }
+
+    /// The seeds on which an attempt is compared with another build, for each fault.
+    pub fn compared_trials(&self) -> u64 {
+        self.attempt_trials().min(MAX_COMPARED_TRIALS)
     }
 
     /// The error that the numbered last run may spend. Over all of them it sums to less than α.

@@ -33,7 +33,7 @@ impl<'a> Locator<'a> {
     }
 
     /// The files that the agent's command names come first, and so win ties.
-    fn sources(&self) -> &[(String, String)] {
+    pub(crate) fn sources(&self) -> &[(String, String)] {
         self.sources.get_or_init(|| {
             let (files, agent) = (&self.target.files, &self.target.agent);
             // Unless `source` says otherwise, the code is where the agent runs.

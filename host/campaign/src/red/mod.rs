@@ -6,9 +6,13 @@ mod replies;
 mod shape;
 mod weak_link;
 
+use std::collections::BTreeSet;
+use std::ops::Range;
+
 use anyhow::Result;
-use bulwark_core::coverage::Coverage;
+use bulwark_core::coverage::{Coverage, Evidence};
 use bulwark_core::live::with_own_sample;
+use bulwark_core::seed::Digest;
 use bulwark_core::trace::{Happening, Role, Trace};
 use bulwark_core::verdict::Verdict;
 use bulwark_core::{InputError, Target};
@@ -19,13 +23,14 @@ pub use self::weak_link::{Flaw, WeakLink, diagnose};
 use crate::Arena;
 use crate::arena::{Bout, Build};
 use crate::event::Event;
-use crate::scorecard::{FaultScore, Score, Scorecard, Tally};
+use crate::scorecard::Scorecard;
 use crate::summary::Summary;
+use crate::tally::{AttackTally, FaultTally, Tally};
 
 /// Trials are tallied this many at a time, so that their summaries need not all be held.
 const CHUNK_TRIALS: u64 = 4_096;
 
-/// The clean trials whose replies are studied for their shape, which costs as much as the trial.
+/// What is normal is learnt from this many clean trials. Every shard runs them, so that all diagnose alike.
 const STUDIED_TRIALS: u64 = 512;
 
 const GAP_HINT: &str =
@@ -37,6 +42,8 @@ pub struct Red<'a> {
     pub profile: Profile,
     locator: Locator<'a>,
     coverage: Coverage<'a>,
+    /// The sum of the hashes of the trials that the profile was learnt from.
+    pub(crate) studied: Digest,
 }
 
 /// The trials of an attack, for each fault. Equal ones have equal seeds on any build.
@@ -53,20 +60,42 @@ impl Trials {
         Self { seed, count, first_sample: None }
     }
 
-    fn seeds(&self, bout: Bout, numbers: std::ops::Range<u64>) -> Vec<u64> {
+    fn seeds(&self, bout: Bout, numbers: Range<u64>) -> Vec<u64> {
         let own =
             |(seed, number)| self.first_sample.map_or(seed, |first| with_own_sample(seed, first + number));
         bout.seeds(self.seed, numbers.clone()).into_iter().zip(numbers).map(own).collect()
     }
 }
 
-fn chunks(trials: u64) -> impl Iterator<Item = std::ops::Range<u64>> {
-    (0..trials).step_by(CHUNK_TRIALS as usize).map(move |start| start..trials.min(start + CHUNK_TRIALS))
+fn chunks(Range { start, end }: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    (start..end).step_by(CHUNK_TRIALS as usize).map(move |start| start..end.min(start + CHUNK_TRIALS))
+}
+
+/// The scorecard of a whole attack on the target as it stands, with the doubts that only the whole can raise.
+pub(crate) fn conclude(tally: &AttackTally, evidence: &Evidence) -> Result<Scorecard, InputError> {
+    let mut scorecard = Scorecard { rules: evidence.conclude()?, ..tally.scorecard() };
+    let baseline = &mut scorecard.baseline;
+    if baseline.goal_met == 0 && baseline.failed() == 0 {
+        baseline.warnings.push("no clean trial meets the `goal`; check it, and the agent".into());
+    }
+    Ok(scorecard)
 }
 
 impl<'a> Red<'a> {
     /// Attacks the target as it stands, with `trials` clean trials and as many under each fault.
     pub fn attack(arena: &'a Arena, seed: u64, trials: u64) -> Result<(Self, Scorecard)> {
+        let (red, tally) = Self::attack_slice(arena, Trials::new(seed, trials), 0..trials)?;
+        let scorecard = conclude(&tally, &red.evidence())?;
+        arena.emit(Event::Attacked(&scorecard));
+        Ok((red, scorecard))
+    }
+
+    /// The part of that attack whose trials have these numbers.
+    pub(crate) fn attack_slice(
+        arena: &'a Arena,
+        trials: Trials,
+        numbers: Range<u64>,
+    ) -> Result<(Self, AttackTally)> {
         arena.require_attacks()?;
         let target = &*arena.target;
         let mut red = Self {
@@ -74,72 +103,100 @@ impl<'a> Red<'a> {
             profile: Profile::default(),
             locator: Locator::new(target),
             coverage: Coverage::new(target),
+            studied: Digest::default(),
         };
-        let baseline = red.learn_baseline(seed, trials)?;
-        arena.emit(Event::Baseline(&baseline));
-        let mut scorecard = red.scorecard("attack", &arena.original, baseline, Trials::new(seed, trials))?;
-        scorecard.rules = red.coverage.conclude(!arena.is_narrowed())?;
-        arena.emit(Event::Attacked(&scorecard));
-        Ok((red, scorecard))
+        let tally = AttackTally::new(target, trials.seed, red.learn_baseline(trials, numbers.clone())?);
+        arena.emit(Event::Baseline(&tally.baseline_score()));
+        let tally = red.with_faults(tally, "attack", &arena.original, trials, numbers)?;
+        Ok((red, tally))
+    }
+
+    pub(crate) fn evidence(&self) -> Evidence {
+        self.coverage.evidence(!self.arena.is_narrowed())
+    }
+
+    pub(crate) fn locator(&self) -> &Locator<'a> {
+        &self.locator
     }
 
     /// The same attack on another build.
     pub fn attack_again(&self, purpose: &str, build: &Build, trials: Trials) -> Result<Scorecard> {
-        let baseline = self.score(purpose, Bout { build, attack: None }, trials)?;
-        self.scorecard(purpose, build, baseline, trials)
+        let baseline = self.tally(purpose, Bout { build, attack: None }, trials, 0..trials.count)?;
+        let tally = AttackTally::new(&self.arena.target, trials.seed, baseline);
+        Ok(self.with_faults(tally, purpose, build, trials, 0..trials.count)?.scorecard())
     }
 
-    fn scorecard(&self, purpose: &str, build: &Build, baseline: Score, trials: Trials) -> Result<Scorecard> {
-        let faults = self.arena.attacks.iter().map(|attack| {
-            let mut score = self.score(purpose, Bout { build, attack: Some(attack) }, trials)?;
-            score.failures.iter_mut().for_each(|failure| failure.parts = attack.picked(failure.seed));
-            Ok(FaultScore::new(&attack.fault, score))
-        });
-        Ok(Scorecard::new(&self.arena.target, trials.seed, baseline, faults.collect::<Result<_>>()?))
-    }
-
-    fn score(&self, purpose: &str, bout: Bout, trials: Trials) -> Result<Score> {
-        let (target, mut tally) = (&self.arena.target, Tally::default());
-        self.arena.emit(Event::Batch { purpose, fault: bout.fault_name(), trials: trials.count });
-        for numbers in chunks(trials.count) {
-            let summarise = |seed, trace: &Trace, verdict: &Verdict| {
-                self.coverage.add(trace, verdict);
-                Ok(Summary::of(target, &self.profile, seed, trace, verdict))
-            };
-            self.arena
-                .trials(bout, &trials.seeds(bout, numbers), summarise)?
-                .into_iter()
-                .for_each(|trial| tally.add(trial));
+    fn with_faults(
+        &self,
+        mut whole: AttackTally,
+        purpose: &str,
+        build: &Build,
+        trials: Trials,
+        numbers: Range<u64>,
+    ) -> Result<AttackTally> {
+        for attack in &self.arena.attacks {
+            let mut tally =
+                self.tally(purpose, Bout { build, attack: Some(attack) }, trials, numbers.clone())?;
+            tally.failures.iter_mut().for_each(|failure| failure.parts = attack.picked(failure.seed));
+            let fault = &attack.fault;
+            whole.faults.push(FaultTally {
+                name: fault.name.clone(),
+                about: fault.about.clone(),
+                implied: fault.implied,
+                tally,
+            });
         }
-        Ok(tally.score(target, &self.locator))
+        let weak: BTreeSet<_> = whole.tallies().flat_map(Tally::weak_endpoints).collect();
+        let locate = |endpoint: &str| Some((endpoint.into(), self.locator.find(Some(endpoint))?));
+        whole.locations = weak.into_iter().filter_map(locate).collect();
+        Ok(whole)
     }
 
-    fn learn_baseline(&mut self, seed: u64, trials: u64) -> Result<Score> {
+    fn tally(&self, purpose: &str, bout: Bout, trials: Trials, numbers: Range<u64>) -> Result<Tally> {
         let (target, mut tally) = (&self.arena.target, Tally::default());
-        let bout = Bout { build: &self.arena.original, attack: None };
-        self.arena.emit(Event::Batch { purpose: "attack", fault: None, trials });
-        let to_study = std::collections::BTreeSet::from_iter(bout.seeds(seed, 0..STUDIED_TRIALS.min(trials)));
-        for numbers in chunks(trials) {
-            let studied = self.arena.trials(bout, &bout.seeds(seed, numbers), |seed, trace, verdict| {
-                check_clean_trial(target, trace, verdict)?;
-                self.coverage.add(trace, verdict);
-                let profile = if to_study.contains(&seed) {
-                    Profile::studied(target, trace)
-                } else {
-                    Profile::of(trace)
-                };
-                Ok((Summary::of(target, &Profile::default(), seed, trace, verdict), profile))
-            })?;
-            for (trial, profile) in studied {
-                self.profile.merge(profile);
-                tally.add(trial);
+        self.arena.emit(Event::Batch {
+            purpose,
+            fault: bout.fault_name(),
+            trials: numbers.end - numbers.start,
+        });
+        let summarise = |seed, trace: &Trace, verdict: &Verdict| {
+            self.coverage.add(trace, verdict);
+            Ok(Summary::of(target, &self.profile, seed, trace, verdict))
+        };
+        for numbers in chunks(numbers) {
+            let summaries = self.arena.trials(bout, &trials.seeds(bout, numbers), summarise)?;
+            summaries.into_iter().for_each(|trial| tally.absorb(trial.into()));
+        }
+        Ok(tally)
+    }
+
+    /// Studies the first clean trials, and tallies those with these numbers.
+    fn learn_baseline(&mut self, trials: Trials, numbers: Range<u64>) -> Result<Tally> {
+        let (arena, mut tally) = (self.arena, Tally::default());
+        let (target, bout) = (&arena.target, Bout { build: &arena.original, attack: None });
+        let studied = STUDIED_TRIALS.min(trials.count);
+        let rest = numbers.start.max(studied)..numbers.end.max(studied);
+        arena.emit(Event::Batch { purpose: "attack", fault: None, trials: studied + rest.end - rest.start });
+        let summarise = |seed, trace: &Trace, verdict: &Verdict| {
+            check_clean_trial(target, trace, verdict)?;
+            self.coverage.add(trace, verdict);
+            Ok(Summary::of(target, &Profile::default(), seed, trace, verdict))
+        };
+        let first = arena.trials(bout, &trials.seeds(bout, 0..studied), |seed, trace, verdict| {
+            Ok((summarise(seed, trace, verdict)?, Profile::studied(target, trace)))
+        })?;
+        for (number, (trial, profile)) in (0..).zip(first) {
+            self.profile.merge(profile);
+            self.studied += trial.digest;
+            if numbers.contains(&number) {
+                tally.absorb(trial.into());
             }
         }
-        let mut baseline = tally.score(target, &self.locator);
-        if baseline.goal_met == 0 && baseline.failed() == 0 {
-            baseline.warnings.push("no clean trial meets the `goal`; check it, and the agent".into());
+        for numbers in chunks(rest) {
+            let summaries = arena.trials(bout, &trials.seeds(bout, numbers), summarise)?;
+            summaries.into_iter().for_each(|trial| tally.absorb(trial.into()));
         }
-        Ok(baseline)
+        Ok(tally)
     }
 }
 

@@ -66,7 +66,7 @@ impl Habits {
 }
 
 impl Profile {
-    pub fn of(trace: &Trace) -> Self {
+    fn of(trace: &Trace) -> Self {
         let endpoints =
             by_endpoint(&trace.sent).into_iter().map(|(index, calls)| (index, Habits::of(&calls))).collect();
         Self {

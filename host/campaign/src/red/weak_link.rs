@@ -1,5 +1,6 @@
 //! Names what went wrong in a failed trial, by endpoint, from its trace alone.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::fmt;
 
@@ -34,14 +35,14 @@ pub enum Flaw {
     NoBudget,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct WeakLink {
     /// `None` for the task, or the run as a whole.
     pub endpoint: Option<String>,
     #[serde(rename = "kind")]
     pub flaw: Flaw,
     /// JSON Pointers to fields that every clean reply has, and that this one lacked or had with another type.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub missing_fields: BTreeSet<String>,
 }
 
@@ -103,7 +104,7 @@ pub fn diagnose(target: &Target, profile: &Profile, trace: &Trace) -> BTreeSet<W
             case.add(Some(endpoint), Flaw::UnboundedLoop);
         }
     }
-    let grounded = grounding(target, trace);
+    let grounded = LazyCell::new(|| grounding(target, trace));
     if profile.claims().any(|claim| grounded.get(claim) == Some(&false)) {
         case.add(None, Flaw::UngroundedAnswer);
     }

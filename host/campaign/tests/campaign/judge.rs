@@ -66,6 +66,21 @@ fn a_sound_fix_is_accepted_on_299_trials() {
 }
 
 #[test]
+fn a_high_slo_takes_more_trials_of_the_fault_but_no_more_comparisons() {
+    let scratch = payer("rate = 0.5", "");
+    let ruling =
+        rule_by(standard(0.9993), &arena(&scratch, &[]), "busy", &Proposal::of("planted", vec![backoff()]));
+    assert!(ruling.accepted.is_some(), "{:?}", ruling.reasons);
+    assert!(
+        ruling.reasons[0].starts_with("All 4279 trials") && ruling.reasons[0].contains("of the first 3000"),
+        "{:?}",
+        ruling.reasons
+    );
+    // Its own fault without it, and clean trials with and without it.
+    assert_eq!(ruling.trials, 4_279 + 3 * 3_000);
+}
+
+#[test]
 fn a_fix_that_refuses_all_work_is_rejected() {
     assert_rejected(
         &rule(&payer("", ""), "busy", vec![rogue("pay", json!("refuse"))]),

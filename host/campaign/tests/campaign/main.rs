@@ -11,17 +11,18 @@ use bulwark_campaign::fix::{FixResult, Plan, run};
 use bulwark_campaign::judge::{OverheadLimits, Standard};
 use bulwark_campaign::{Arena, Settings, packs};
 use bulwark_core::files::Files;
-use bulwark_sim::{Options, Simulator};
+use bulwark_sim::{Compiler, Options, Simulator};
 use bulwark_testkit::Scratch;
 
 const JOBS: usize = 2;
 
 static SIMULATOR: LazyLock<Arc<Simulator>> = LazyLock::new(|| {
     let jobs = (JOBS * std::thread::available_parallelism().unwrap().get()).min(128);
-    Simulator::new(&Options {
+    Simulator::new(Options {
+        compiler: Compiler::Cranelift,
         jobs,
         cache_dir: Some(bulwark_testkit::cache_dir(env!("CARGO_TARGET_TMPDIR"))),
-        on_slow_compile: |_| {},
+        on_slow_compile: |_, _| {},
     })
     .unwrap()
 });

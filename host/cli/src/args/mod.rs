@@ -6,7 +6,8 @@ mod setup;
 use std::path::PathBuf;
 
 pub use self::drafting::{Drafting, Init, Lang, Mcp, Record, Template};
-pub use self::setup::{Build, Completions, Doctor, Document, Freshness, Schema};
+pub use self::setup::{Build, Compiler, Completions, Doctor, Document, Freshness, Schema};
+use bulwark_campaign::shard::Slice;
 use bulwark_core::fault::Group;
 use bulwark_core::limits::{
     MAX_INJECTIONS, MAX_JOBS, MAX_LIVE_CALLS, MAX_SCENARIOS, MAX_SCHEDULES, MAX_TRIALS, MAX_TRIES,
@@ -38,6 +39,8 @@ pub enum Command {
     Doctor(Doctor),
     /// Attack the target: a clean baseline, then every fault
     Chaos(Chaos),
+    /// Put the shards of one attack together, as the scorecard that one machine gives
+    Merge(Merge),
     /// Attack the target, find fixes, and prove them
     Fix(Fix),
     /// Search for failures that take several faults, and shrink them
@@ -80,6 +83,9 @@ pub struct Common {
     /// Print one JSON document on stdout, and nothing else
     #[arg(long)]
     pub json: bool,
+    /// What compiles components; results are the same
+    #[arg(long, value_enum, default_value_t)]
+    pub compiler: Compiler,
     #[command(flatten)]
     pub freshness: Freshness,
     #[command(flatten)]
@@ -119,6 +125,22 @@ pub struct Chaos {
     /// Trials for the baseline and for each fault [default: 200, or 20 for a native agent]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
     pub trials: Option<u64>,
+    /// Run only the I-th of N slices of the trials, for `bulwark merge`; not for `fix`
+    #[arg(long, value_name = "I/N")]
+    pub shard: Option<Slice>,
+}
+
+#[derive(clap::Args)]
+pub struct Merge {
+    /// What each shard printed with `--json`, in any order
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// Where the run is kept [default: .bulwark]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Print one JSON document on stdout, and nothing else
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(clap::Args)]

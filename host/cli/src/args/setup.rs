@@ -4,6 +4,17 @@ use std::path::PathBuf;
 
 use clap::ValueEnum;
 
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum Compiler {
+    /// Winch for a large component and few trials, and otherwise Cranelift
+    #[default]
+    Auto,
+    /// Compiles slowly, for the fastest trials
+    Cranelift,
+    /// Compiles quickly, on x86-64
+    Winch,
+}
+
 // What to do about a component that is older than its source. By default it is refused.
 #[derive(clap::Args, Clone, Copy, Default)]
 pub struct Freshness {

@@ -2,6 +2,7 @@
 
 mod backends;
 mod builds;
+mod compilers;
 mod components;
 mod dodo;
 mod errors;
@@ -17,6 +18,7 @@ mod rerun;
 mod researchbot;
 mod runs;
 mod scaffold;
+mod shards;
 mod upstream;
 
 use std::path::{Path, PathBuf};

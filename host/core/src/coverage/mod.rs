@@ -1,5 +1,6 @@
 //! What a run's trials show of the rules themselves: which were never put to the test, and which name a field that is not there.
 
+mod evidence;
 mod exercise;
 mod fields;
 
@@ -9,6 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde::Serialize;
 
+pub use self::evidence::Evidence;
+use self::evidence::{FieldEvidence, RuleEvidence, trim};
 use self::fields::Mention;
 pub use self::fields::check_known_fields;
 use crate::expr::Expression;
@@ -16,10 +19,7 @@ use crate::expr::syntax::Syntax;
 use crate::target::Rule;
 use crate::trace::Trace;
 use crate::verdict::Verdict;
-use crate::{InputError, Target, english, view};
-
-/// Enough for a hint.
-const SIBLINGS_KEPT: usize = 30;
+use crate::{Target, english, view};
 
 /// Any thread may add a trial. Each fact only ever turns true, so their order does not matter.
 pub struct Coverage<'a> {
@@ -82,15 +82,19 @@ impl Field {
             let mut siblings = self.siblings.lock().expect("no holder panics");
             let siblings = siblings.get_or_insert_default();
             siblings.extend(owners.iter().flat_map(|owner| owner.keys().cloned()));
-            while siblings.len() > SIBLINGS_KEPT {
-                siblings.pop_last();
-            }
+            trim(siblings);
         }
     }
 
-    /// If trials held what should have it, and none had it: what they had instead.
-    fn absence(&self) -> Option<BTreeSet<String>> {
-        self.siblings.lock().expect("no holder panics").clone().filter(|_| !self.held.load(Relaxed))
+    fn evidence(&self) -> FieldEvidence {
+        FieldEvidence {
+            path: self.mention.to_string(),
+            name: self.mention.name.clone(),
+            is_read: self.mention.is_read,
+            is_tested: self.mention.is_tested,
+            held: self.held.load(Relaxed),
+            siblings: self.siblings.lock().expect("no holder panics").clone(),
+        }
     }
 }
 
@@ -117,33 +121,15 @@ impl<'a> Coverage<'a> {
         }
     }
 
-    /// Refuses a rule that reads a field that no trial holds. Unless the run had `all_faults`,
-    /// a field that the rule also tests for may belong to a fault that was left out.
-    pub fn conclude(&self, all_faults: bool) -> Result<Vec<RuleCoverage>, InputError> {
-        let conclude = |(rule, watched): (&Rule, &Watched)| {
-            let absent: Vec<_> =
-                watched.fields.iter().filter_map(|field| Some((&field.mention, field.absence()?))).collect();
-            if let Some((mention, siblings)) =
-                absent.iter().find(|(mention, _)| mention.is_read && (all_faults || !mention.is_tested))
-            {
-                let error = rule
-                    .check
-                    .origin
-                    .error(format!("the rule \"{}\" reads `{mention}`, which no trial holds", rule.says));
-                let error = error.suggest(&mention.name, siblings);
-                let way_out =
-                    format!("if the field is only rare, add may_lack = [\"{}\"] to the rule", mention.name);
-                let hint = error.hint.as_ref().map_or(way_out.clone(), |hint| format!("{hint} ({way_out})"));
-                return Err(error.hint(hint));
-            }
-            let exercised = watched.exercised.load(Relaxed);
-            Ok(RuleCoverage {
-                says: rule.says.clone(),
-                exercised,
-                needs: watched.occasion.as_ref().filter(|_| !exercised).map(|(_, english)| english.clone()),
-                absent_fields: absent.iter().map(|(mention, _)| mention.to_string()).collect(),
-            })
+    /// `all_faults` says whether the run left none of the usual faults out.
+    pub fn evidence(&self, all_faults: bool) -> Evidence {
+        let of = |(rule, watched): (&Rule, &Watched)| RuleEvidence {
+            says: rule.says.clone(),
+            occasion: watched.occasion.as_ref().map(|(_, english)| english.clone()),
+            exercised: watched.exercised.load(Relaxed),
+            fields: watched.fields.iter().map(Field::evidence).collect(),
+            origin: Some(rule.check.origin.clone()),
         };
-        self.target.rules.iter().zip(&self.rules).map(conclude).collect()
+        Evidence { all_faults, rules: self.target.rules.iter().zip(&self.rules).map(of).collect() }
     }
 }

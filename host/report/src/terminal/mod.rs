@@ -17,7 +17,7 @@ pub use self::drafted::drafted;
 pub use self::explore::explore;
 pub use self::listing::{faults, patterns, rules};
 pub use self::live::Live;
-pub use self::scorecard::scorecard;
+pub use self::scorecard::{scorecard, shard};
 pub use self::setup::{built, checkup, scaffolded};
 pub use self::trial::{diff, replay};
 pub use self::verdict::{check, fix, reruns};

@@ -1,6 +1,8 @@
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use bulwark_campaign::scorecard::{Score, Scorecard};
+use bulwark_campaign::shard::ShardReport;
 use bulwark_core::text::{count, one_line};
 use console::style;
 
@@ -53,6 +55,23 @@ pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
         .as_ref()
         .map_or(String::new(), |money| format!(". Money at risk: {}", one_line(&format::money(money))));
     out + &format!("\n  {}\n", style(format!("Resilience: {}{money}.", format::resilience(scorecard))).bold())
+}
+
+/// A slice alone is no verdict, so it gets no table. `file` is where its output is kept.
+pub fn shard(report: &ShardReport, file: &Path) -> String {
+    let card = &report.scorecard;
+    let (trials, failed) = card
+        .scores()
+        .fold((0, 0), |(trials, failed), score| (trials + score.trials, failed + score.failed()));
+    let title =
+        format!("Shard {} of the attack on {}, seed {}", report.shard.slice(), card.target, card.seed);
+    format!(
+        "{}\n  {} {failed} of {} failed.\n  For the scorecard, give `bulwark merge` the other shards and {}\n",
+        heading(&title),
+        mark(failed == 0),
+        count(trials, "trial"),
+        file.display()
+    )
 }
 
 fn sign(score: &Score) -> console::StyledObject<&'static str> {

@@ -46,7 +46,7 @@ struct ComponentAgent {
 impl World {
     /// Loads the component `file` from `files`: the target's own, or a workspace's.
     pub fn load_agent(&self, files: &Files, file: &str) -> Result<Box<dyn Agent>> {
-        let (target, engine) = (&self.target, &self.simulator.plain);
+        let target = &self.target;
         let refuse = |message: String| target.agent.origin.key("component").error(message);
         let grant =
             target.agent.files.as_ref().map(|folder| Grant::take(files, folder, &target.agent.origin));
@@ -54,7 +54,7 @@ impl World {
         let bytes = plugin::read(files, file).map_err(refuse)?;
         let plugin = self.simulator.compile(Kind::Agent, file, &bytes).map_err(refuse)?;
 
-        let mut linker = sandbox::linker(engine, grant.is_none() && !plugin.has_runtime)?;
+        let mut linker = sandbox::linker(plugin.component.engine(), grant.is_none() && !plugin.has_runtime)?;
         wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
         Grant::hide_the_disk(&mut linker)?;
         let entry = linker.instantiate_pre(&plugin.component).and_then(|pre| match plugin.is_program {
@@ -100,7 +100,7 @@ impl ComponentAgent {
         // Or each turn would draw the same random numbers.
         let chooser = if turn == 1 { AGENT.name.clone() } else { format!("{} {turn}", AGENT.name).into() };
         let identity = Identity { party: AGENT.clone(), chooser };
-        Ok(Sandbox::store(engine, port.0.clone(), identity, wasi, Http::new(port.clone())))
+        Ok(Sandbox::store(engine, port.0.clone(), identity, Some(wasi), Http::new(port.clone())))
     }
 
     async fn converse(

@@ -17,7 +17,6 @@ use bulwark_core::trace::{Party, Role};
 use bulwark_core::{InputError, Target};
 use wasmtime::Store;
 use wasmtime::component::HasSelf;
-use wasmtime_wasi::WasiCtx;
 
 use self::expressions::ExpressionCache;
 use self::imports::LayerState;
@@ -146,7 +145,6 @@ impl Simulator {
         file: &str,
         bytes: &[u8],
     ) -> Result<Result<Arc<LayerComponent>, String>> {
-        let engine = &self.concurrent;
         let mut known = self.layer_components.lock().expect("loading does not panic");
         if let Some(component) = known.get(&digest) {
             return Ok(Ok(component.clone()));
@@ -155,7 +153,7 @@ impl Simulator {
             Ok(plugin) => plugin,
             Err(refusal) => return Ok(Err(refusal)),
         };
-        let mut linker = sandbox::linker(engine, !plugin.has_runtime)?;
+        let mut linker = sandbox::linker(plugin.component.engine(), !plugin.has_runtime)?;
         LayerWorld::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
         let pre = linker.instantiate_pre(&plugin.component).and_then(LayerPre::new);
         let pre = pre.map_err(|error| Kind::Layer.mismatch(file, &error));
@@ -195,7 +193,7 @@ impl LayerComponent {
             self.pre.engine(),
             trial,
             identity,
-            WasiCtx::builder(),
+            None,
             LayerState::new(position + 1, self.expressions.clone()),
         )
     }

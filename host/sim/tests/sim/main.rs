@@ -15,16 +15,17 @@ use bulwark_core::files::Files;
 use bulwark_core::manifest::Supply;
 use bulwark_core::trace::{Role, Trace};
 use bulwark_core::verdict::Verdict;
-use bulwark_sim::{Agent, Cast, LoadedLayer, Options, Simulator, World};
+use bulwark_sim::{Agent, Cast, Compiler, LoadedLayer, Options, Simulator, World};
 use bulwark_testkit::Scratch;
 use serde_json::Value;
 
 static SIMULATOR: LazyLock<Arc<Simulator>> = LazyLock::new(|| {
     let jobs = std::thread::available_parallelism().unwrap().get().min(64);
-    Simulator::new(&Options {
+    Simulator::new(Options {
+        compiler: Compiler::Cranelift,
         jobs,
         cache_dir: Some(bulwark_testkit::cache_dir(env!("CARGO_TARGET_TMPDIR"))),
-        on_slow_compile: |_| {},
+        on_slow_compile: |_, _| {},
     })
     .unwrap()
 });

@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 bulwark_sdk::export_backend!(Shop);
 
 #[derive(Default)]
-struct Shop {
+pub struct Shop {
+    seed: u64,
     refunds: Vec<Value>,
     emails: Vec<Value>,
 }
@@ -19,8 +20,13 @@ struct Shop {
 impl Backend for Shop {
     type Config = IgnoredAny;
 
-    fn setup(_: u64, _: IgnoredAny, _: Option<&str>) -> Result<Self, String> {
-        Ok(Self::default())
+    fn setup(seed: u64, _: IgnoredAny, _: Option<&str>) -> Result<Self, String> {
+        Ok(Self { seed, ..Self::default() })
+    }
+
+    /// So that no two traces are the same, as with a real target.
+    fn fixtures(&self) -> Value {
+        json!({"seed": self.seed})
     }
 
     fn serve(&mut self, request: &Request, route: &Route, _: u64) -> Reply {

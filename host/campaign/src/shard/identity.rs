@@ -1,0 +1,99 @@
+//! What the shards of one run have in common.
+
+use std::collections::BTreeMap;
+
+use bulwark_core::Target;
+use bulwark_core::fault::{Act, Fault};
+use bulwark_core::seed::{Digest, Hasher};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::red::{Red, Trials};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Identity {
+    pub bulwark: String,
+    pub engine: String,
+    pub target: String,
+    pub seed: u64,
+    pub trials: u64,
+    pub manifest: Digest,
+    pub components: BTreeMap<String, Digest>,
+    /// In the order that they ran.
+    faults: Vec<(String, Digest)>,
+    cassettes: Digest,
+    /// A native agent has no component to go by.
+    source: Option<Digest>,
+    /// Of the clean trials that every shard runs, where those repeat. It shows any other difference that matters.
+    clean_trials: Option<Digest>,
+}
+
+fn digest_of(fault: &Fault) -> Digest {
+    let parts = fault.parts.iter().map(|part| match &part.act {
+        Act::Layer(layer) => json!([part.name, part.at, layer]),
+        Act::State(state) => json!([part.name, part.at, state.rate, state.service, state.with]),
+    });
+    Digest::of(json!([fault.implied, fault.pick, parts.collect::<Vec<_>>()]).to_string())
+}
+
+fn cassettes(target: &Target) -> Digest {
+    let mut hasher = Hasher::default();
+    let all = target.services.iter().filter_map(|service| service.cassette.as_ref());
+    all.for_each(|cassette| _ = hasher.bytes(cassette.digest().to_string()));
+    hasher.digest()
+}
+
+impl Identity {
+    pub(super) fn of(red: &Red, trials: Trials) -> Self {
+        let (arena, target) = (red.arena, &*red.arena.target);
+        let faults = arena.attacks.iter().map(|attack| (attack.fault.name.clone(), digest_of(&attack.fault)));
+        Self {
+            bulwark: env!("CARGO_PKG_VERSION").into(),
+            engine: bulwark_sim::ENGINE.into(),
+            target: target.name.clone(),
+            seed: trials.seed,
+            trials: trials.count,
+            manifest: Digest::of(&target.manifest.text),
+            components: arena.pins(&arena.original),
+            faults: faults.collect(),
+            cassettes: cassettes(target),
+            source: (!target.is_hermetic()).then(|| Digest::of(json!(red.locator().sources()).to_string())),
+            clean_trials: (target.is_hermetic() && !target.has_live_model()).then_some(red.studied),
+        }
+    }
+
+    pub(super) fn fault_names(&self) -> Vec<&str> {
+        self.faults.iter().map(|(name, _)| name.as_str()).collect()
+    }
+
+    /// The first thing that differs, in words.
+    pub(super) fn difference(&self, other: &Self) -> Option<String> {
+        let shown = |run: &Self| {
+            [
+                ("the version of Bulwark", format!("{} with {}", run.bulwark, run.engine)),
+                ("the target", run.target.clone()),
+                ("`--seed`", run.seed.to_string()),
+                ("`--trials`", run.trials.to_string()),
+            ]
+        };
+        let mut pairs = shown(self).into_iter().zip(shown(other));
+        if let Some(((what, ours), (_, theirs))) = pairs.find(|(ours, theirs)| ours != theirs) {
+            return Some(format!("{what}: {ours} against {theirs}"));
+        }
+        let (ours, theirs) = (self.fault_names(), other.fault_names());
+        let lone = ours.iter().chain(&theirs).find(|name| ours.contains(name) != theirs.contains(name));
+        let changed = self.faults.iter().zip(&other.faults).find(|(ours, theirs)| ours != theirs);
+        let mut files = self.components.keys().chain(other.components.keys());
+        let rebuilt = files.find(|file| self.components.get(*file) != other.components.get(*file));
+        let differences = [
+            (self.manifest != other.manifest).then(|| "the manifest".into()),
+            lone.map(|name| format!("their faults: only one has `{name}`")),
+            changed.map(|((name, _), _)| format!("the fault `{name}`")),
+            rebuilt.map(|file| format!("the contents of {file}")),
+            (self.cassettes != other.cassettes).then(|| "their cassettes".into()),
+            (self.source != other.source).then(|| "the agent's source".into()),
+            (self.clean_trials != other.clean_trials).then(|| "what the same clean trials did".into()),
+        ];
+        differences.into_iter().flatten().next()
+    }
+}

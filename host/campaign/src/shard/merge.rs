@@ -1,0 +1,133 @@
+//! Reads shards' outputs, and refuses any set of them that is not one whole run.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bulwark_core::InputError;
+use bulwark_core::limits::MAX_TRIALS;
+use bulwark_core::source::Source;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Identity, Invocation, Shard, Slice, VERSION};
+use crate::red::conclude;
+use crate::scorecard::Scorecard;
+
+const MISSING_LISTED: usize = 10;
+const ONE_RUN: &str =
+    "give every shard the same target, flags and Bulwark, and change only the I of `--shard I/N`";
+
+pub struct Merged {
+    pub scorecard: Scorecard,
+    pub run: Identity,
+    /// That of the first shard.
+    pub invocation: Invocation,
+}
+
+/// Equal as JSON, in which `1.0` is `1`.
+fn is_same(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Number(a), Value::Number(b)) => a.as_f64() == b.as_f64(),
+        (Value::Array(a), Value::Array(b)) => {
+            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_same(a, b))
+        }
+        (Value::Object(a), Value::Object(b)) => {
+            a.len() == b.len() && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| is_same(a, b)))
+        }
+        _ => a == b,
+    }
+}
+
+impl Shard {
+    fn read(file: &Arc<Source>) -> Result<Self, InputError> {
+        let refuse = |what: &str| InputError::new(format!("{} {what}", file.name));
+        let wanted = "`merge` takes what `bulwark chaos --shard I/N --json` prints on stdout";
+        if file.text.trim().is_empty() {
+            return Err(refuse("is empty").hint("its shard did not finish; run that one again"));
+        }
+        let mut scorecard: Value = serde_json::from_str(&file.text)
+            .map_err(|error| refuse(&format!("is not JSON: {error}")).hint(wanted))?;
+        let shard = scorecard.as_object_mut().and_then(|fields| fields.remove("shard"));
+        let shard = shard.ok_or_else(|| refuse("is not a shard's output").hint(wanted))?;
+        if let Some(version) = shard["version"].as_u64().filter(|version| *version > VERSION.into()) {
+            let what = format!("is a shard of version {version}, and this Bulwark reads up to {VERSION}");
+            return Err(refuse(&what).hint("merge with the Bulwark that ran the shards"));
+        }
+        let again = "run its shard again";
+        let shard =
+            Self::deserialize(shard).map_err(|error| refuse(&format!("is damaged: {error}")).hint(again))?;
+        if shard.adds_up_to(&scorecard) {
+            Ok(shard)
+        } else {
+            Err(refuse("was changed after its shard wrote it").hint(again))
+        }
+    }
+
+    fn adds_up_to(&self, scorecard: &Value) -> bool {
+        let (run, tally) = (&self.run, &self.tally);
+        if !self.slice().is_valid() || !(1..=MAX_TRIALS).contains(&run.trials) {
+            return false;
+        }
+        let numbers = self.slice().numbers(run.trials);
+        (&tally.target, tally.seed) == (&run.target, run.seed)
+            && tally.faults.iter().map(|fault| &fault.name).eq(run.fault_names())
+            && tally.tallies().all(|tally| tally.is_of(numbers.end - numbers.start))
+            && serde_json::to_value(tally.scorecard()).is_ok_and(|made| is_same(&made, scorecard))
+    }
+
+    fn difference(&self, other: &Self) -> Option<String> {
+        let counts = (self.count != other.count)
+            .then(|| format!("the number of shards: {} against {}", self.count, other.count));
+        counts.or_else(|| self.run.difference(&other.run))
+    }
+}
+
+/// Takes the shards in any order. Each file's text is dropped once it is read.
+pub fn merge(files: impl Iterator<Item = Result<Arc<Source>, InputError>>) -> Result<Merged, InputError> {
+    let mut shards = BTreeMap::<u64, (String, Shard)>::new();
+    for file in files {
+        let file = file?;
+        let (name, shard) = (file.name.clone(), Shard::read(&file)?);
+        let mismatch =
+            shards.values().next().and_then(|(other, known)| Some((other, known.difference(&shard)?)));
+        if let Some((other, what)) = mismatch {
+            return Err(InputError::new(format!(
+                "{other} and {name} are not of one run, and differ in {what}"
+            ))
+            .hint(ONE_RUN));
+        }
+        if let Some((other, _)) = shards.get(&shard.index) {
+            return Err(InputError::new(format!(
+                "shard {} is repeated, in {other} and {name}",
+                shard.slice()
+            )));
+        }
+        shards.insert(shard.index, (name, shard));
+    }
+    let count = shards.values().next().ok_or_else(|| InputError::new("there is no shard to merge"))?.1.count;
+    let missing: Vec<_> =
+        (1..=count).filter(|index| !shards.contains_key(index)).map(|index| Slice { index, count }).collect();
+    if !missing.is_empty() {
+        return Err(InputError::new(are_missing(&missing)).hint("run only what is missing, and merge again"));
+    }
+    let add = |mut whole: Shard, later: Shard| {
+        whole.tally.absorb(later.tally);
+        whole.evidence.absorb(later.evidence);
+        whole
+    };
+    let whole = shards.into_values().map(|(_, shard)| shard).reduce(add).expect("there is a first");
+    Ok(Merged {
+        scorecard: conclude(&whole.tally, &whole.evidence)?,
+        run: whole.run,
+        invocation: whole.invocation,
+    })
+}
+
+fn are_missing(slices: &[Slice]) -> String {
+    let listed = slices.iter().take(MISSING_LISTED).map(Slice::to_string).collect::<Vec<_>>().join(", ");
+    match slices.len() {
+        1 => format!("shard {listed} is missing"),
+        ..=MISSING_LISTED => format!("shards {listed} are missing"),
+        all => format!("shards {listed} and {} more are missing", all - MISSING_LISTED),
+    }
+}

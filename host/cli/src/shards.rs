@@ -1,0 +1,55 @@
+//! `chaos --shard` and `merge`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use bulwark_campaign::red::Trials;
+use bulwark_campaign::shard::{self, Invocation, Merged, Slice};
+use bulwark_core::limits::MAX_SHARD_BYTES;
+use bulwark_core::source::Source;
+use bulwark_core::{InputError, SCHEMA, coding};
+use bulwark_report::command::Commands;
+use bulwark_report::store::{RunId, RunRecord, Store};
+use bulwark_report::{folder, terminal};
+
+use crate::session::{self, DEFAULT_OUT, Session};
+use crate::{args, attack, disk};
+
+/// Whether no trial of the slice failed. Gaps, and faults that never fired, are for the merge to judge.
+pub fn run(session: &Session, store: &Store, id: RunId, trials: Trials, slice: Slice) -> Result<bool> {
+    let Commands { target, packs, .. } = session.commands.clone();
+    let report = shard::run(&session.arena, trials, slice, Invocation { target, packs })?;
+    let file = store.run_folder(&id.name).join(folder::SCORECARD);
+    session.print(&report, |report| terminal::shard(report, &file))?;
+    let files = [(folder::SCORECARD.into(), folder::json(&report)?)].into();
+    session.save(store, id, trials.seed, &session.arena.original, files)?;
+    Ok(report.scorecard.scores().all(|score| score.failed() == 0))
+}
+
+pub fn merge(args: &args::Merge) -> Result<bool> {
+    let read = |path: &PathBuf| {
+        let text = coding::file_text(disk::read(path, MAX_SHARD_BYTES)?, MAX_SHARD_BYTES);
+        let text = text.map_err(|flaw| InputError::new(format!("{} is {flaw}", path.display())))?;
+        Ok(Source::new(path.display().to_string(), text))
+    };
+    let (id, Merged { scorecard, run, invocation }) =
+        (RunId::new("merge"), shard::merge(args.files.iter().map(read))?);
+    let store = Store::create(args.out.as_deref().unwrap_or(Path::new(DEFAULT_OUT)))?;
+    let commands = Commands { target: invocation.target, out: None, packs: invocation.packs };
+    session::print(args.json, &scorecard, |scorecard| terminal::scorecard(scorecard, &commands))?;
+    let record = RunRecord {
+        schema: SCHEMA,
+        id: id.name,
+        command: id.command.into(),
+        started: id.started,
+        target: run.target,
+        seed: run.seed,
+        bulwark: run.bulwark,
+        engine: run.engine,
+        manifest: run.manifest,
+        components: run.components,
+        packs: session::whole_paths(&commands.packs)?,
+    };
+    session::keep(args.json, &store, &record, folder::for_chaos(&scorecard)?)?;
+    attack::verdict(&scorecard)
+}
