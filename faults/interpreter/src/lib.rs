@@ -20,6 +20,11 @@ use crate::history::History;
 use crate::spec::{Spec, Written};
 use crate::trigger::Trigger;
 
+/// Unlike the standard library's copy, it starts on the heap that the linker leaves. Growing a memory costs two system calls a trial.
+#[cfg(all(target_arch = "wasm32", target_os = "unknown"))]
+#[global_allocator]
+static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
+
 bulwark_sdk::export_layers!(Interpreter);
 
 struct Interpreter {

@@ -26,6 +26,11 @@ fn check_pointers(paths: &[String], place: &str) -> Result<(), ConfigError> {
     paths.iter().enumerate().try_for_each(|(index, path)| pointer::check(path, format!("{place}/{index}")))
 }
 
+/// Unlike the standard library's copy, it starts on the heap that the linker leaves. Growing a memory costs two system calls a trial.
+#[cfg(all(target_arch = "wasm32", target_os = "unknown"))]
+#[global_allocator]
+static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
+
 bulwark_sdk::export_layers!(
     backoff::Backoff,
     timeout_retry::TimeoutRetry,
