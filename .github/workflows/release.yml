@@ -36,7 +36,7 @@ jobs:
           target: ${{ matrix.target }}
           rust-toolchain: "1.95"
           manylinux: "2_28"
-          args: --release --strip --out dist
+          args: --profile dist --strip --out dist
       - name: Try the wheel, and pack its program with the completions
         env:
           TARGET: ${{ matrix.target }}
