@@ -18,7 +18,7 @@ fn both_compilers_give_the_same_traces_even_at_the_limits() {
     let busy = fault("busy", "pay", "", "{ do = 'respond', status = 503 }");
     // How many calls the flood makes before its fuel runs out shows that both count it alike.
     for (act, cause) in [("flood-requests", "limits.fuel"), ("recurse", "trapped")] {
-        let limits = "limits = { fuel = 1_000_000, requests = 100_000 }";
+        let limits = "limits = { fuel = 3_000_000, requests = 100_000 }";
         let folder = Scratch::puppet(json!([act]), &format!("{limits}\n{busy}"));
         let card = assert_same(&folder, "--fault busy --trials 1");
         assert!(card["baseline"]["failures"][0]["cause"].as_str().unwrap().contains(cause), "{card}");
