@@ -1,16 +1,35 @@
 //! Files that the command line names.
 
-use std::io::Write;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{Read, Write};
 use std::path::Path;
 
 use bulwark_core::InputError;
 use bulwark_core::files::Files;
 
+fn unreadable(path: &Path, cause: impl Display) -> InputError {
+    InputError::new(format!("cannot read {}: {cause}", path.display()))
+}
+
 pub fn read(path: &Path, max_bytes: u64) -> Result<Vec<u8>, InputError> {
-    let refuse = |error| InputError::new(format!("cannot read {}: {error}", path.display()));
+    let refuse = |error| unreadable(path, error);
     let real = path.canonicalize().map_err(refuse)?;
     let folder = Files::open(real.parent().unwrap_or(&real))?;
     folder.read(&real.file_name().unwrap_or_default().to_string_lossy(), max_bytes).map_err(refuse)
+}
+
+/// The same for what may be a pipe, whose writer it waits for.
+pub fn drain(path: &Path, max_bytes: u64) -> Result<Vec<u8>, InputError> {
+    if path.is_dir() {
+        return Err(InputError::new(format!("{} is a folder", path.display())).hint("name each file itself"));
+    }
+    let mut bytes = Vec::new();
+    match File::open(path).and_then(|file| file.take(max_bytes + 1).read_to_end(&mut bytes)) {
+        Ok(size) if size as u64 <= max_bytes => Ok(bytes),
+        Ok(_) => Err(unreadable(path, format!("it is over the limit of {} MiB", max_bytes >> 20))),
+        Err(error) => Err(unreadable(path, error)),
+    }
 }
 
 /// The file appears whole or not at all, since a target may be reading its folder.

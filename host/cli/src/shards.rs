@@ -28,7 +28,7 @@ pub fn run(session: &Session, store: &Store, id: RunId, trials: Trials, slice: S
 
 pub fn merge(args: &args::Merge) -> Result<bool> {
     let read = |path: &PathBuf| {
-        let text = coding::file_text(disk::read(path, MAX_SHARD_BYTES)?, MAX_SHARD_BYTES);
+        let text = coding::file_text(disk::drain(path, MAX_SHARD_BYTES)?, MAX_SHARD_BYTES);
         let text = text.map_err(|flaw| InputError::new(format!("{} is {flaw}", path.display())))?;
         Ok(Source::new(path.display().to_string(), text))
     };

@@ -22,8 +22,8 @@ pub struct Identity {
     /// In the order that they ran.
     faults: Vec<(String, Digest)>,
     cassettes: Digest,
-    /// A native agent has no component to go by.
-    source: Option<Digest>,
+    /// Weak links point into it, and a native agent has nothing else to go by.
+    source: Digest,
     /// Of the clean trials that every shard runs, where those repeat. It shows any other difference that matters.
     clean_trials: Option<Digest>,
 }
@@ -57,7 +57,7 @@ impl Identity {
             components: arena.pins(&arena.original),
             faults: faults.collect(),
             cassettes: cassettes(target),
-            source: (!target.is_hermetic()).then(|| Digest::of(json!(red.locator().sources()).to_string())),
+            source: Digest::of(json!(red.locator().sources()).to_string()),
             clean_trials: (target.is_hermetic() && !target.has_live_model()).then_some(red.studied),
         }
     }

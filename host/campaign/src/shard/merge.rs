@@ -8,12 +8,15 @@ use bulwark_core::limits::MAX_TRIALS;
 use bulwark_core::source::Source;
 use serde::Deserialize;
 use serde_json::Value;
+use serde_json::error::Category;
 
 use super::{Identity, Invocation, Shard, Slice, VERSION};
 use crate::red::conclude;
 use crate::scorecard::Scorecard;
 
 const MISSING_LISTED: usize = 10;
+const WANTED: &str = "`merge` takes what `bulwark chaos --shard I/N --json` prints on stdout";
+const RUN_AGAIN: &str = "run its shard again";
 const ONE_RUN: &str =
     "give every shard the same target, flags and Bulwark, and change only the I of `--shard I/N`";
 
@@ -24,15 +27,15 @@ pub struct Merged {
     pub invocation: Invocation,
 }
 
-/// Equal as JSON, in which `1.0` is `1`.
-fn is_same(a: &Value, b: &Value) -> bool {
+/// Whether `b` says all that `a` does. In JSON `1.0` is `1`, and a CI job may add fields of its own.
+fn is_within(a: &Value, b: &Value) -> bool {
     match (a, b) {
         (Value::Number(a), Value::Number(b)) => a.as_f64() == b.as_f64(),
         (Value::Array(a), Value::Array(b)) => {
-            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_same(a, b))
+            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_within(a, b))
         }
         (Value::Object(a), Value::Object(b)) => {
-            a.len() == b.len() && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| is_same(a, b)))
+            a.iter().all(|(key, a)| b.get(key).is_some_and(|b| is_within(a, b)))
         }
         _ => a == b,
     }
@@ -41,25 +44,34 @@ fn is_same(a: &Value, b: &Value) -> bool {
 impl Shard {
     fn read(file: &Arc<Source>) -> Result<Self, InputError> {
         let refuse = |what: &str| InputError::new(format!("{} {what}", file.name));
-        let wanted = "`merge` takes what `bulwark chaos --shard I/N --json` prints on stdout";
-        if file.text.trim().is_empty() {
-            return Err(refuse("is empty").hint("its shard did not finish; run that one again"));
-        }
-        let mut scorecard: Value = serde_json::from_str(&file.text)
-            .map_err(|error| refuse(&format!("is not JSON: {error}")).hint(wanted))?;
-        let shard = scorecard.as_object_mut().and_then(|fields| fields.remove("shard"));
-        let shard = shard.ok_or_else(|| refuse("is not a shard's output").hint(wanted))?;
+        let mut scorecard: Value = serde_json::from_str(&file.text).map_err(|error| match error.classify() {
+            _ if file.text.trim().is_empty() => {
+                refuse("is empty").hint("if it is a shard's, run that shard again; if it is for this merge's output, put it elsewhere")
+            }
+            Category::Eof => refuse("is cut short").hint(RUN_AGAIN),
+            _ => refuse(&format!("is not JSON: {error}")).hint(format!(
+                "{WANTED}, without its stderr; a shard also keeps that as scorecard.json in its run's folder"
+            )),
+        })?;
+        let Some(shard) = scorecard.as_object_mut().and_then(|fields| fields.remove("shard")) else {
+            let is_whole = scorecard.get("baseline").is_some();
+            return Err(refuse(if is_whole {
+                "is the scorecard of a whole run, not of a shard"
+            } else {
+                "is not a shard's output"
+            })
+            .hint(WANTED));
+        };
         if let Some(version) = shard["version"].as_u64().filter(|version| *version > VERSION.into()) {
             let what = format!("is a shard of version {version}, and this Bulwark reads up to {VERSION}");
             return Err(refuse(&what).hint("merge with the Bulwark that ran the shards"));
         }
-        let again = "run its shard again";
-        let shard =
-            Self::deserialize(shard).map_err(|error| refuse(&format!("is damaged: {error}")).hint(again))?;
+        let shard = Self::deserialize(shard)
+            .map_err(|error| refuse(&format!("is damaged: {error}")).hint(RUN_AGAIN))?;
         if shard.adds_up_to(&scorecard) {
             Ok(shard)
         } else {
-            Err(refuse("was changed after its shard wrote it").hint(again))
+            Err(refuse("was changed after its shard wrote it").hint(RUN_AGAIN))
         }
     }
 
@@ -72,7 +84,7 @@ impl Shard {
         (&tally.target, tally.seed) == (&run.target, run.seed)
             && tally.faults.iter().map(|fault| &fault.name).eq(run.fault_names())
             && tally.tallies().all(|tally| tally.is_of(numbers.end - numbers.start))
-            && serde_json::to_value(tally.scorecard()).is_ok_and(|made| is_same(&made, scorecard))
+            && serde_json::to_value(tally.scorecard()).is_ok_and(|made| is_within(&made, scorecard))
     }
 
     fn difference(&self, other: &Self) -> Option<String> {

@@ -1,9 +1,11 @@
 //! `chaos --shard` and `merge`.
 
+use std::process::Stdio;
+
 use bulwark_testkit::{Scratch, call, fault, must, rule};
 use serde_json::{Value, json};
 
-use crate::{Ran, as_saved, bulwark, items, run_folders};
+use crate::{Ran, as_saved, bulwark, command, finish, items, run_folders};
 
 fn reader(rest: &str) -> Scratch {
     let busy = fault("busy", "items", "rate = 0.5", "{ do = 'respond', status = 503 }");
@@ -113,6 +115,8 @@ fn a_shard_of_another_run_is_refused_with_what_differs() {
     assert_differs("--trials 5", 2, "`--trials`: 4 against 5");
     assert_differs("--trials 4 --seed 7", 2, "`--seed`: 42 against 7");
     assert_differs("--trials 4 --fault busy", 2, "their faults: only one has `busy`");
+    folder.write("tools.py", "");
+    assert_differs("--trials 4", 2, "the agent's source");
     // A custom section changes a component's hash, and nothing that it does.
     let agent = std::fs::read(folder.path().join("puppet.wasm")).unwrap();
     folder.write("puppet.wasm", [&agent[..], b"\0\x02\x01x"].concat());
@@ -134,8 +138,10 @@ fn a_file_that_is_no_shard_or_was_changed_is_refused() {
     };
     for (contents, cause) in [
         (String::new(), "is empty"),
-        (whole.stdout[..500].into(), "is not JSON"),
-        (bulwark(&folder, "chaos --json --trials 1").stdout, "is not a shard's output"),
+        (whole.stdout[..500].into(), "is cut short"),
+        (whole.stdout.clone() + &whole.stderr, "is not JSON"),
+        ("[]".into(), "is not a shard's output"),
+        (bulwark(&folder, "chaos --json --trials 1").stdout, "is the scorecard of a whole run"),
         (changed("/shard/version", json!(2)), "is a shard of version 2"),
         (changed("/shard/tally", json!([])), "is damaged"),
         (changed("/baseline/passed", json!(5)), "was changed"),
@@ -146,7 +152,8 @@ fn a_file_that_is_no_shard_or_was_changed_is_refused() {
         folder.write("bad.json", contents);
         assert_refused(&folder, "bad.json", &format!("bad.json {cause}"));
     }
-    for bytes in as_saved(&whole.stdout) {
+    assert_refused(&folder, ".", ". is a folder");
+    for bytes in as_saved(&whole.stdout.replacen('{', "{\"job\": 7,", 1)) {
         folder.write("saved.json", bytes);
         assert_eq!(
             bulwark(&folder, "merge --json saved.json").expect(1).json()["digest"],
@@ -165,6 +172,17 @@ fn a_merge_is_a_run_whose_failures_replay() {
     let replay = table.lines().find_map(|line| line.trim().strip_prefix("bulwark ")).unwrap();
     bulwark(&folder, replay).expect(1);
     assert!(bulwark(&folder, "replay-failures").expect(1).stdout.contains("busy"));
+}
+
+#[cfg(unix)]
+#[test]
+fn a_shard_may_come_through_a_pipe() {
+    let folder = reader("");
+    let mut running = command(&folder, "chaos --json --trials 6 --shard 1/1");
+    let mut running = running.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let merged = finish(command(&folder, "merge --json /dev/stdin").stdin(running.stdout.take().unwrap()));
+    running.wait().unwrap();
+    assert_eq!(merged.expect(1).json()["baseline"]["trials"], 6);
 }
 
 #[test]
