@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::Result;
 use bulwark_core::fault::{Enlisted, Fault, Group, Provenance};
@@ -52,6 +53,7 @@ pub struct Arena {
     pub original: Arc<Build>,
     pub(crate) world: World,
     pub(crate) settings: Settings,
+    trials_begun: AtomicU64,
 }
 
 /// A stack, loaded.
@@ -89,13 +91,18 @@ impl Build {
 
 impl Settings {
     fn takes(&self, fault: &Fault) -> bool {
-        self.faults.contains(&fault.name)
-            || match fault.enlisted {
-                Enlisted::Always => self.faults.is_empty(),
-                Enlisted::With(group) => self.groups.contains(&group),
-                Enlisted::ByName => false,
-            }
+        is_chosen(fault, &self.faults, &self.groups)
     }
+}
+
+/// Whether a run with these `--fault`s and groups uses the fault.
+pub(crate) fn is_chosen(fault: &Fault, names: &[String], groups: &[Group]) -> bool {
+    names.contains(&fault.name)
+        || match fault.enlisted {
+            Enlisted::Always => names.is_empty(),
+            Enlisted::With(group) => groups.contains(&group),
+            Enlisted::ByName => false,
+        }
 }
 
 impl Arena {
@@ -139,7 +146,7 @@ impl Arena {
         }
         let agent = load_agent(&world, &target.files, &settings)?;
         let original = Arc::new(assemble(&world, Stack::of(&target), agent, None)?);
-        Ok(Self { target, attacks, original, world, settings })
+        Ok(Self { target, attacks, original, world, settings, trials_begun: AtomicU64::new(0) })
     }
 
     /// Rules, backend, faults and limits stay the original target's, whatever the stack holds.
@@ -220,6 +227,12 @@ impl Arena {
         (self.settings.observer)(event);
     }
 
+    /// Tells of a trial that [`Arena::trials`] did not run.
+    pub(crate) fn announce(&self, seed: u64, trace: &Trace, verdict: &Verdict) {
+        let number = self.trials_begun.fetch_add(1, Relaxed);
+        self.emit(Event::Trial { number, seed, target: &self.target, trace, verdict });
+    }
+
     pub fn trial(&self, bout: Bout, seed: u64) -> Result<(Trace, Verdict)> {
         let staging = bout.attack.map(|attack| attack.stage(seed)).unwrap_or_default();
         self.staged_trial(bout.build, &staging, seed).map_err(|error| match bout.fault_name() {
@@ -247,9 +260,11 @@ impl Arena {
         seeds: &[u64],
         keep: impl Fn(u64, &Trace, &Verdict) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        parallel::map(seeds, self.settings.jobs, |&seed| {
+        let numbered: Vec<_> =
+            (self.trials_begun.fetch_add(seeds.len() as u64, Relaxed)..).zip(seeds).collect();
+        parallel::map(&numbered, self.settings.jobs, |&(number, &seed)| {
             let (trace, verdict) = self.trial(bout, seed)?;
-            self.emit(Event::Trial { seed, passed: verdict.passed() });
+            self.emit(Event::Trial { number, seed, target: &self.target, trace: &trace, verdict: &verdict });
             keep(seed, &trace, &verdict)
         })
     }

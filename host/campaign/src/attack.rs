@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bulwark_core::choice::{Choices, Steer, fault_chooser};
-use bulwark_core::fault::{Act, Fault, Part, Plot};
+use bulwark_core::fault::{Act, Fault, Part, Plot, State};
 use bulwark_core::trace::Role;
+use bulwark_core::{InputError, Target};
 use bulwark_sim::{LoadedLayer, World};
 
 pub struct Attack {
@@ -58,6 +59,22 @@ impl Attack {
         let actors =
             fault.parts.iter().map(|part| Actor::load(world, part.clone())).collect::<Result<_>>()?;
         Ok(Self { fault, actors })
+    }
+
+    /// Loads a fault of `owner`, which may be another version of the world's target.
+    pub(crate) fn adopt(world: &World, owner: &Target, fault: &Fault) -> Result<Self> {
+        let adopt = |part: &Part| -> Result<Actor> {
+            let mut part = part.clone();
+            if let Act::State(State { service: Some(service), .. }) = &mut part.act {
+                let name = &owner.services[*service].name;
+                let here = world.target.services.iter().position(|service| service.name == *name);
+                *service = here.ok_or_else(|| InputError::new(format!("there is no service `{name}`")))?;
+            }
+            let layer =
+                part.layer().map(|layer| world.load_layer_of(owner, layer, Role::Fault)).transpose()?;
+            Ok(Actor { layer, part })
+        };
+        Ok(Self { actors: fault.parts.iter().map(adopt).collect::<Result<_>>()?, fault: fault.clone() })
     }
 
     fn present(&self, seed: u64) -> impl Iterator<Item = &Actor> {

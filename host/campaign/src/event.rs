@@ -1,5 +1,9 @@
 //! The one stream of events that every view of a run is fed from.
 
+use bulwark_core::Target;
+use bulwark_core::trace::Trace;
+use bulwark_core::verdict::Verdict;
+
 use crate::fix::{Attempt, Outlasted};
 use crate::scorecard::{Score, Scorecard};
 
@@ -12,8 +16,12 @@ pub enum Event<'a> {
     },
     /// From any thread, in no fixed order.
     Trial {
+        /// Trials that are begun later, or are later in one list of seeds, have higher numbers.
+        number: u64,
         seed: u64,
-        passed: bool,
+        target: &'a Target,
+        trace: &'a Trace,
+        verdict: &'a Verdict,
     },
     /// Red's clean trials, before any fault is tried.
     Baseline(&'a Score),

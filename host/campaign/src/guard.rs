@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Arena;
 use crate::arena::{Attack, Bout, Build};
+use crate::baseline::{BASELINE_FILE, Baseline, Comparison};
 use crate::red::{Profile, gap_error};
 use crate::summary::Summary;
 
@@ -142,6 +143,7 @@ pub struct CheckReport {
     pub target: String,
     pub passed: bool,
     pub tests: Vec<TestResult>,
+    pub baseline: Option<Comparison>,
 }
 
 #[derive(Debug, Serialize)]
@@ -161,15 +163,15 @@ pub struct TestFailure {
     pub rules: Vec<String>,
 }
 
-/// Runs the target's regression tests against the target as it stands.
-pub fn check(arena: &Arena) -> Result<CheckReport> {
+/// Runs the target's regression tests against the target as it stands, and compares it with any baseline, given with its file.
+pub fn check(arena: &Arena, baseline: Option<&(String, Baseline)>) -> Result<CheckReport> {
     let tests = Regression::load_all(&arena.target)?;
-    if tests.is_empty() {
+    if tests.is_empty() && baseline.is_none() {
         let error = InputError::new(format!(
-            "there are no regression tests in {}",
+            "there are no regression tests in {}, and there is no {BASELINE_FILE}",
             arena.target.files.display(REGRESSIONS_FOLDER)
         ));
-        return Err(error.hint("`bulwark fix` writes them into its fix.patch; apply that first").into());
+        return Err(error.hint("`bulwark fix` writes tests into its fix.patch, and `bulwark check --update-baseline` writes a baseline").into());
     }
     let mut results = Vec::new();
     for (file, test) in tests {
@@ -190,11 +192,14 @@ pub fn check(arena: &Arena) -> Result<CheckReport> {
             failures,
         });
     }
+    let baseline = baseline.map(|(file, baseline)| baseline.compare(arena, file.clone())).transpose()?;
     Ok(CheckReport {
         schema: SCHEMA,
         target: arena.target.name.clone(),
-        passed: results.iter().all(|test| test.passed),
+        passed: results.iter().all(|test| test.passed)
+            && baseline.as_ref().is_none_or(|compared| compared.passed),
         tests: results,
+        baseline,
     })
 }
 

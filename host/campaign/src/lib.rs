@@ -2,14 +2,17 @@
 
 pub mod arena;
 pub mod attack;
+pub mod baseline;
 pub mod blue;
 pub mod event;
 pub mod explore;
 pub mod fix;
+pub mod gate;
 pub mod guard;
 pub mod judge;
 pub mod packs;
 mod parallel;
+pub mod proof;
 pub mod red;
 pub mod rerun;
 pub mod scorecard;

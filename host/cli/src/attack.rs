@@ -1,34 +1,42 @@
-//! `chaos`, `fix` and `check`.
+//! `chaos` and `fix`.
 
 use anyhow::Result;
 use bulwark_campaign::blue::{Memory, PlaybookFixer};
-use bulwark_campaign::fix::Plan;
+use bulwark_campaign::fix::{self, FixResult, Plan};
 use bulwark_campaign::judge::{OverheadLimits, Standard};
 use bulwark_campaign::red::{Red, Trials, gap_error};
 use bulwark_campaign::scorecard::Scorecard;
-use bulwark_campaign::{fix, guard};
 use bulwark_core::InputError;
 use bulwark_core::text::count;
+use bulwark_report::chat::Summary;
 use bulwark_report::store::{RunId, Store};
 use bulwark_report::{folder, patch, terminal};
 
 use crate::args::{self, Fixer, OverheadPolicy};
-use crate::session::{Selection, Session};
-use crate::shards;
+use crate::delivery::Notifier;
+use crate::session::{DEFAULT_TRIALS, Selection, Session};
+use crate::ship::{Shipped, Shipper};
+use crate::{provenance, shards};
 
-const DEFAULT_TRIALS: u64 = 200;
-const DEFAULT_NATIVE_TRIALS: u64 = 20;
+/// What `fix --json` prints with `--apply`.
+#[derive(serde::Serialize)]
+struct WithShipping<'a> {
+    #[serde(flatten)]
+    result: &'a FixResult,
+    shipped: Option<&'a Shipped>,
+}
 
 /// `further_trials` is about how many each fault gets after Red's attack.
 fn begin(args: &args::Chaos, further_trials: u64) -> Result<(Session, Store, u64)> {
     let selection = Selection::of(&args.attack, args.trials.unwrap_or(DEFAULT_TRIALS) + further_trials);
     let session = Session::open(&args.attack.run.common, selection)?;
     let store = Store::create(&session.out)?;
-    let trials = args.trials.unwrap_or(session.by_speed(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS));
+    let trials = session.trials(args.trials);
     Ok((session, store, trials))
 }
 
 pub fn chaos(args: &args::Chaos) -> Result<bool> {
+    let notifier = Notifier::new(&args.notify)?;
     let (id, (session, store, trials)) = (RunId::new("chaos"), begin(args, 0)?);
     if let Some(slice) = args.shard {
         return shards::run(&session, &store, id, Trials::new(args.attack.seed, trials), slice);
@@ -37,8 +45,20 @@ pub fn chaos(args: &args::Chaos) -> Result<bool> {
     let (_, scorecard) = Red::attack(arena, args.attack.seed, trials)?;
     // The table was shown as soon as the attack ended.
     session.print(&scorecard, |_| String::new())?;
-    session.save(&store, id, args.attack.seed, &arena.original, folder::for_chaos(&scorecard)?)?;
+    session.save(
+        &store,
+        id,
+        args.attack.seed,
+        &arena.original,
+        folder::for_chaos(&scorecard)?,
+        in_a_word(scorecard.held()),
+    )?;
+    notifier.send(&Summary::of_chaos(&scorecard));
     verdict(&scorecard)
+}
+
+pub fn in_a_word(held: bool) -> &'static str {
+    if held { "held" } else { "did not hold" }
 }
 
 /// Whether every rule held. With gaps and no failure, nobody can say.
@@ -66,10 +86,12 @@ pub fn fix(args: &args::Fix) -> Result<bool> {
         steps: args.max_step_overhead,
         reject: args.overhead_policy == OverheadPolicy::Reject,
     };
+    let notifier = Notifier::new(&args.chaos.notify)?;
     let (id, standard) = (RunId::new("fix"), Standard { slo: args.slo, overhead });
     let (session, store, trials) =
         begin(&args.chaos, standard.attempt_trials() + standard.last_run_trials(1))?;
     let (arena, commands) = (&session.arena, &session.commands);
+    let shipper = Shipper::new(&args.shipping, &arena.target)?;
     let plan = Plan { seed: args.chaos.attack.seed, trials, standard };
     if arena.target.has_live_model() {
         let (samples, cap) =
@@ -86,34 +108,45 @@ pub fn fix(args: &args::Fix) -> Result<bool> {
         Fixer::Playbook => PlaybookFixer { memory },
     };
     let (result, build, wins) = fix::run(arena, &plan, &mut fixer)?;
-    // Printed first, so that a full disk cannot lose the result.
-    session.print(&result, |result| terminal::fix(result, commands, &id.name))?;
-    let files = folder::for_fix(&arena.target, &result, &build, commands, &id.name)?;
-    let has_patch = files.contains_key(folder::PATCH);
-    let path = session.save(&store, id, plan.seed, &build, files)?;
+    // Printed first, so that a full disk cannot lose the result. JSON that is to say what was shipped must wait.
+    let waits = session.json && shipper.is_some();
+    if !waits {
+        session.print(&result, |result| terminal::fix(result, commands, &id.name))?;
+    }
+    let origins = provenance::of_weak_links(&arena.target, &result.before);
+    let files = folder::for_fix(&arena.target, &result, &build, &origins, commands, &id.name)?;
+    let path = session.save(
+        &store,
+        id,
+        plan.seed,
+        &build,
+        files.clone(),
+        if result.proven { "proven" } else { "not proven" },
+    )?;
     if let Err(error) = store.remember(wins) {
         terminal::warn(&format!("this run's wins were not remembered: {error:#}"));
     }
-    if let Some(target) = arena.target.files.folder().filter(|_| has_patch) {
-        session.mention(&format!(
-            "  To keep the fixes: {}\n",
-            commands.apply(target, &path.join(folder::PATCH))
-        ));
-        for pack in patch::borrowed_packs(&arena.target, &result).filter(|pack| pack.is_component()) {
-            let (from, to) = (pack.outside.clone().unwrap_or_default(), target.join(&pack.file));
-            session.mention(&format!(
-                "  A patch cannot hold a component, so also copy {} to {}\n",
-                from.display(),
-                to.display()
-            ));
-        }
+    let shipped = shipper.map_or(Ok(None), |shipper| shipper.ship(&session, &result, &files));
+    let done = shipped.as_ref().ok().and_then(Option::as_ref);
+    if waits {
+        session.print(&WithShipping { result: &result, shipped: done }, |_| String::new())?;
     }
-    Ok(result.proven)
+    if done.is_none() && files.contains_key(folder::PATCH) {
+        mention_patch(&session, &result, &path.join(folder::PATCH));
+    }
+    notifier.send(&Summary::of_fix(&result, done.and_then(|done| done.pull_request.as_deref())));
+    Ok(shipped.map(|_| result.proven)?)
 }
 
-pub fn check(args: &args::Check) -> Result<bool> {
-    let session = Session::open(&args.common, Selection { jobs: args.jobs, ..Selection::default() })?;
-    let report = guard::check(&session.arena)?;
-    session.print(&report, |report| terminal::check(report, &session.commands))?;
-    Ok(report.passed)
+fn mention_patch(session: &Session, result: &FixResult, patch: &std::path::Path) {
+    let Some(folder) = session.arena.target.files.folder() else { return };
+    session.mention(&format!("  To keep the fixes: {}\n", session.commands.apply(folder, patch)));
+    for pack in patch::borrowed_packs(&session.arena.target, result).filter(|pack| pack.is_component()) {
+        let (from, to) = (pack.outside.clone().unwrap_or_default(), folder.join(&pack.file));
+        session.mention(&format!(
+            "  A patch cannot hold a component, so also copy {} to {}\n",
+            from.display(),
+            to.display()
+        ));
+    }
 }

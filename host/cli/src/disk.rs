@@ -4,9 +4,11 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
+use std::sync::Arc;
 
-use bulwark_core::InputError;
 use bulwark_core::files::Files;
+use bulwark_core::source::Source;
+use bulwark_core::{InputError, coding};
 
 fn unreadable(path: &Path, cause: impl Display) -> InputError {
     InputError::new(format!("cannot read {}: {cause}", path.display()))
@@ -30,6 +32,13 @@ pub fn drain(path: &Path, max_bytes: u64) -> Result<Vec<u8>, InputError> {
         Ok(_) => Err(unreadable(path, format!("it is over the limit of {} MiB", max_bytes >> 20))),
         Err(error) => Err(unreadable(path, error)),
     }
+}
+
+/// The text of what may be a pipe, however it was saved.
+pub fn text(path: &Path, max_bytes: u64) -> Result<Arc<Source>, InputError> {
+    let text = coding::file_text(drain(path, max_bytes)?, max_bytes);
+    let text = text.map_err(|flaw| InputError::new(format!("{} is {flaw}", path.display())))?;
+    Ok(Source::new(path.display().to_string(), text))
 }
 
 /// The file appears whole or not at all, since a target may be reading its folder.

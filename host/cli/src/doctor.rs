@@ -61,7 +61,7 @@ fn examine(path: &Path, files: &Files, forge: &Forge, findings: &mut Findings) -
         }
     };
     let (folder, mut is_built) = (files.folder().unwrap_or(Path::new(".")), true);
-    let commands = Commands { target: path.to_string_lossy().into(), out: None, packs: Vec::new() };
+    let commands = Commands { target: path.to_string_lossy().into(), ..Commands::default() };
     for blueprint in blueprints.iter().filter(|blueprint| blueprint.kind.is_some()) {
         let needs = match &blueprint.method {
             // Not in the target's folder, where a toolchain file could name a program.

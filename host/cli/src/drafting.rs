@@ -119,7 +119,7 @@ pub fn write(args: &Drafting, files: &Files, draft: &Draft) -> Result<(Target, D
         written.push(files.display(file));
     }
     let target = bulwark_campaign::packs::load_target(&*session::simulator()?, Some(files.clone()), &[])?;
-    let commands = Commands { target: args.target.to_string_lossy().into(), out: None, packs: Vec::new() };
+    let commands = Commands { target: args.target.to_string_lossy().into(), ..Commands::default() };
     let drafted = Drafted::new(&target, written, draft.notes.clone(), &commands);
     Ok((target, drafted))
 }

@@ -44,7 +44,14 @@ pub fn explore(args: &args::Explore) -> Result<bool> {
     let files =
         finding::files(&arena.target, &mut exploration, &session.commands, &store.run_folder(&id.name))?;
     session.print(&exploration, terminal::explore)?;
-    session.save(&store, id, plan.seed, &arena.original, files)?;
+    session.save(
+        &store,
+        id,
+        plan.seed,
+        &arena.original,
+        files,
+        serde_json::json!(exploration.verdict).as_str().unwrap_or_default(),
+    )?;
     if let Some(gap) = exploration.gaps.gap.filter(|_| exploration.verdict == Conclusion::Inconclusive) {
         return Err(gap_error("the search met a gap in the backend", &gap).into());
     }

@@ -3,21 +3,29 @@
 mod args;
 mod attack;
 mod building;
+mod check;
+mod delivery;
 mod describe;
 mod disk;
 mod doctor;
 mod drafting;
 mod errors;
 mod explore;
+mod gate;
 mod init;
 mod listing;
+mod opening;
 mod outside;
 mod pack;
+mod provenance;
 mod record;
 mod rerun;
 mod scaffold;
 mod session;
 mod shards;
+mod shield;
+mod ship;
+mod traces;
 mod trial;
 
 use std::process::ExitCode;
@@ -37,9 +45,10 @@ const BROKE: u8 = 1;
 const BAD_INPUT: u8 = 2;
 const OWN_FAILURE: u8 = 3;
 
-/// Whether every rule held.
-fn run(command: Command) -> Result<bool> {
-    match command {
+/// The exit code.
+fn run(command: Command) -> Result<u8> {
+    let held = match command {
+        Command::Shield(args) => return shield::shield(&args),
         Command::Record(args) => record::record(&args),
         Command::Init(args) => init::init(&args),
         Command::Build(args) => building::build(&args),
@@ -52,7 +61,11 @@ fn run(command: Command) -> Result<bool> {
         Command::Chaos(args) => attack::chaos(&args),
         Command::Merge(args) => shards::merge(&args),
         Command::Fix(args) => attack::fix(&args),
-        Command::Check(args) => attack::check(&args),
+        Command::Check(args) => check::check(&args),
+        Command::Gate(args) => gate::gate(&args),
+        Command::Comment(args) => delivery::comment(&args),
+        Command::Provenance(args) => provenance::provenance(&args),
+        Command::Readback(args) => traces::readback(&args),
         Command::Explore(args) => explore::explore(&args),
         Command::ReplayFailures(args) => rerun::replay_failures(&args),
         Command::Faults(args) => listing::faults(&args),
@@ -61,14 +74,14 @@ fn run(command: Command) -> Result<bool> {
         Command::Replay(args) => trial::replay(&args),
         Command::Diff(args) => trial::diff(&args),
         Command::Supervise => bulwark_wire::supervise().map(|()| true),
-    }
+    };
+    Ok(if held? { HELD } else { BROKE })
 }
 
 fn main() -> ExitCode {
     let command = Args::parse().command;
     ExitCode::from(match std::panic::catch_unwind(|| run(command)) {
-        Ok(Ok(true)) => HELD,
-        Ok(Ok(false)) => BROKE,
+        Ok(Ok(code)) => code,
         Ok(Err(error)) => {
             errors::report(&error);
             if error.is::<InputError>() { BAD_INPUT } else { OWN_FAILURE }

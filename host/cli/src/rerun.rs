@@ -12,8 +12,8 @@ use bulwark_report::store::Store;
 use bulwark_report::terminal;
 use cap_std::fs::{Dir, OpenOptions};
 
-use crate::args;
 use crate::session::{Selection, Session};
+use crate::{args, traces};
 
 const DEFAULT_FAILURES: u64 = 50;
 const DEFAULT_NATIVE_FAILURES: u64 = 10;
@@ -32,7 +32,12 @@ pub fn replay_failures(args: &args::ReplayFailures) -> Result<bool> {
         failures: Vec::new(),
         written: Vec::new(),
     };
-    for (packs, failures) in recorded(&session, args.last)? {
+    let most = args.last.unwrap_or(session.by_speed(DEFAULT_FAILURES, DEFAULT_NATIVE_FAILURES)) as usize;
+    let groups = match args.neatlogs || args.source.trace.is_some() {
+        true => [(Vec::new(), traces::failures(&session, &args.source, most)?)].into(),
+        false => recorded(&session, most)?,
+    };
+    for (packs, failures) in groups {
         // The target itself has just loaded, so what is wrong now is wrong with a pack of that run.
         let other = match (!packs.is_empty())
             .then(|| open(packs))
@@ -76,19 +81,11 @@ fn own_folder(target: &Target) -> Result<&Path, InputError> {
 }
 
 /// The latest failures, by the packs that they need.
-fn recorded(
-    session: &Session,
-    last: Option<u64>,
-) -> Result<BTreeMap<Vec<PathBuf>, Vec<Recorded>>, InputError> {
-    let (name, most) = (
-        &session.arena.target.name,
-        last.unwrap_or(session.by_speed(DEFAULT_FAILURES, DEFAULT_NATIVE_FAILURES)),
-    );
+fn recorded(session: &Session, most: usize) -> Result<BTreeMap<Vec<PathBuf>, Vec<Recorded>>, InputError> {
+    let name = &session.arena.target.name;
     let skip = |error| terminal::warn(&format!("leaving out a run: {error}"));
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for mut failure in
-        Store::open(&session.out).iter().flat_map(|store| store.failures(name, most as usize, skip))
-    {
+    for mut failure in Store::open(&session.out).iter().flat_map(|store| store.failures(name, most, skip)) {
         // A pack that has been moved into the target since is not missed.
         let is_own = |fault: &String| session.arena.target.fault(fault).is_ok();
         if failure.fault.as_ref().is_none_or(is_own) {

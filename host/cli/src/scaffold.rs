@@ -98,7 +98,7 @@ _ => "rename it, or name another folder with `--target`",
         plan.files.push((MANIFEST.into(), manifest));
     }
 
-    let commands = Commands { target: folder.to_string_lossy().into(), out: None, packs: Vec::new() };
+    let commands = Commands { target: folder.to_string_lossy().into(), ..Commands::default() };
     let mut next: Vec<_> = (!plan.builds.is_empty()).then(|| commands.build()).into_iter().collect();
     next.extend((template != Template::Sdk).then(|| {
         commands.first_attack(!has_manifest && (template != Template::Target || language.is_none()))

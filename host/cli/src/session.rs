@@ -2,30 +2,28 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bulwark_campaign::arena::Build;
-use bulwark_campaign::{Arena, Reach, Settings, packs};
+use bulwark_campaign::{Arena, packs};
 use bulwark_core::fault::Group;
 use bulwark_core::files::{Embedded, Files};
-use bulwark_core::limits::MAX_JOBS;
 use bulwark_core::seed::Digest;
 use bulwark_core::target::MANIFEST;
 use bulwark_core::{InputError, SCHEMA};
-use bulwark_llm::LiveModels;
 use bulwark_report::command::Commands;
 use bulwark_report::folder;
 use bulwark_report::store::{RunId, RunRecord, Store};
-use bulwark_report::terminal::{self, Live};
-use bulwark_sim::{Compiler, Options, Simulator};
+use bulwark_report::terminal;
+use bulwark_sim::{Compiler, Simulator};
 use serde::Serialize;
 
 use crate::args::{self, Common};
-use crate::{building, outside};
+use crate::opening::{self, Opening, Progress};
+use crate::traces::Export;
 
-/// Up to this many for each fault, slower code costs less than a slower compiler.
-const FEW_TRIALS: u64 = 50;
+pub const DEFAULT_TRIALS: u64 = 200;
+const DEFAULT_NATIVE_TRIALS: u64 = 20;
 pub const DEFAULT_OUT: &str = ".bulwark";
 const BUILT_IN: &[(&str, Embedded)] = include!(concat!(env!("OUT_DIR"), "/built_in.rs"));
 
@@ -33,19 +31,10 @@ pub struct Session {
     pub arena: Arena,
     pub commands: Commands,
     pub out: PathBuf,
-    packs: Vec<PathBuf>,
-    json: bool,
-    progress: Progress,
-}
-
-/// On every way out it clears the progress bar, so that an error starts on a clean line, and says what was spent.
-struct Progress(Arc<Live>, Option<Arc<LiveModels>>);
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        self.0.finish();
-        self.1.iter().filter_map(|models| models.spending()).for_each(|spent| terminal::note(&spent));
-    }
+    pub packs: Vec<PathBuf>,
+    pub json: bool,
+    pub progress: Progress,
+    pub export: Option<Arc<Export>>,
 }
 
 /// What a run is to use of the target's faults. By default, those that always run.
@@ -77,15 +66,7 @@ impl Selection {
 
 /// For a command that runs one trial at most.
 pub fn simulator() -> Result<Arc<Simulator>> {
-    simulator_for(1, Compiler::ForFewTrials)
-}
-
-fn simulator_for(jobs: usize, compiler: Compiler) -> Result<Arc<Simulator>> {
-    let on_slow_compile = |file: &str, waited: Duration| {
-        terminal::note(&format!("compiling {file}, once for each build of it: {} s so far", waited.as_secs()))
-    };
-    let cache_dir = cache_dir().map(|cache| cache.join("compiled"));
-    Simulator::new(Options { jobs, compiler, cache_dir, on_slow_compile })
+    opening::simulator(Some(1), Compiler::ForFewTrials)
 }
 
 /// Prints a command's result: as JSON, or as the text that `render` gives.
@@ -120,50 +101,9 @@ impl Session {
 
     /// With no files, the target is a blank one that has only the packs.
     pub fn over(files: Option<Files>, common: &Common, selection: Selection) -> Result<Self> {
-        let text = |path: &PathBuf| path.to_string_lossy().into_owned();
-        let commands =
-            Commands { target: text(&common.target), out: common.out.as_ref().map(text), packs: Vec::new() }
-                .with_packs(&common.packs);
-        let live = Arc::new(Live::new((!common.json && !selection.is_quiet).then(|| commands.clone())));
-        let mut progress = Progress(live.clone(), None);
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_JOBS);
-        let jobs = selection.jobs.map_or_else(cores, usize::from);
-        let compiler = match common.compiler {
-            args::Compiler::Auto if selection.trials <= FEW_TRIALS => Compiler::ForFewTrials,
-            args::Compiler::Auto | args::Compiler::Cranelift => Compiler::Cranelift,
-            args::Compiler::Winch => Compiler::Winch,
-        };
-        let (simulator, packs) =
-            (simulator_for(jobs, compiler)?, [&common.packs[..], &selection.packs].concat());
-        files.iter().try_for_each(|files| building::freshen(files, common.freshness, &commands))?;
-        let target = packs::load_target(&simulator, files, &packs)?;
-        building::warn_by_date(&target)?;
-        let supervisor = own_program()?;
-        let reach = if selection.runs_no_trial {
-            Reach::Isolated
-        } else {
-            outside::reach(&target, &supervisor, &common.outside)?
-        };
-        progress.1 = outside::models(&target, &common.outside, live.clone());
-        let (faults, groups) = (selection.faults, selection.groups);
-        let settings = Settings {
-            jobs,
-            faults,
-            groups,
-            supervisor,
-            reach,
-            models: progress.1.clone().map(|models| models as _),
-            rebuild: building::rebuild(&target.files, common.freshness)?,
-            observer: Box::new(move |event| live.show(event)),
-        };
-        Ok(Self {
-            arena: Arena::new(simulator, target, settings)?,
-            commands,
-            out: common.out.clone().unwrap_or_else(|| DEFAULT_OUT.into()),
-            packs,
-            json: common.json,
-            progress,
-        })
+        let opening = Opening::new(common, selection)?;
+        let target = opening.load(files)?;
+        opening.session(target)
     }
 
     /// The first for a hermetic agent, and the second for a native one, whose trials each take real time.
@@ -171,8 +111,13 @@ impl Session {
         if self.arena.target.is_hermetic() { hermetic } else { native }
     }
 
+    /// For each fault: as many as were asked for, or the default.
+    pub fn trials(&self, asked: Option<u64>) -> u64 {
+        asked.unwrap_or(self.by_speed(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS))
+    }
+
     pub fn print<T: Serialize>(&self, result: &T, render: impl FnOnce(&T) -> String) -> Result<()> {
-        self.progress.0.finish();
+        self.progress.live.finish();
         print(self.json, result, render)
     }
 
@@ -180,7 +125,7 @@ impl Session {
         mention(self.json, text);
     }
 
-    /// Keeps a run that used `build`, and says where.
+    /// Keeps a run that used `build`, says where, and exports its trace, with `verdict` in a word or two.
     pub fn save(
         &self,
         store: &Store,
@@ -188,6 +133,7 @@ impl Session {
         seed: u64,
         build: &Build,
         files: folder::Files,
+        verdict: &str,
     ) -> Result<PathBuf> {
         let arena = &self.arena;
 
@@ -204,7 +150,9 @@ impl Session {
             components: arena.pins(build),
             packs: whole_paths(&self.packs)?,
         };
-        keep(self.json, store, &record, files)
+        let path = keep(self.json, store, &record, files)?;
+        self.export.iter().for_each(|export| export.send(store, &record, verdict));
+        Ok(path)
     }
 }
 

@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bulwark_campaign::red::Trials;
 use bulwark_campaign::shard::{self, Invocation, Merged, Slice};
+use bulwark_core::SCHEMA;
 use bulwark_core::limits::MAX_SHARD_BYTES;
-use bulwark_core::source::Source;
-use bulwark_core::{InputError, SCHEMA, coding};
 use bulwark_report::command::Commands;
 use bulwark_report::store::{RunId, RunRecord, Store};
 use bulwark_report::{folder, terminal};
@@ -22,20 +21,17 @@ pub fn run(session: &Session, store: &Store, id: RunId, trials: Trials, slice: S
     let file = store.run_folder(&id.name).join(folder::SCORECARD);
     session.print(&report, |report| terminal::shard(report, &file))?;
     let files = [(folder::SCORECARD.into(), folder::json(&report)?)].into();
-    session.save(store, id, trials.seed, &session.arena.original, files)?;
-    Ok(report.scorecard.scores().all(|score| score.failed() == 0))
+    let held = report.scorecard.scores().all(|score| score.failed() == 0);
+    session.save(store, id, trials.seed, &session.arena.original, files, attack::in_a_word(held))?;
+    Ok(held)
 }
 
 pub fn merge(args: &args::Merge) -> Result<bool> {
-    let read = |path: &PathBuf| {
-        let text = coding::file_text(disk::drain(path, MAX_SHARD_BYTES)?, MAX_SHARD_BYTES);
-        let text = text.map_err(|flaw| InputError::new(format!("{} is {flaw}", path.display())))?;
-        Ok(Source::new(path.display().to_string(), text))
-    };
+    let read = |path: &PathBuf| disk::text(path, MAX_SHARD_BYTES);
     let (id, Merged { scorecard, run, invocation }) =
         (RunId::new("merge"), shard::merge(args.files.iter().map(read))?);
     let store = Store::create(args.out.as_deref().unwrap_or(Path::new(DEFAULT_OUT)))?;
-    let commands = Commands { target: invocation.target, out: None, packs: invocation.packs };
+    let commands = Commands { target: invocation.target, packs: invocation.packs, ..Commands::default() };
     session::print(args.json, &scorecard, |scorecard| terminal::scorecard(scorecard, &commands))?;
     let record = RunRecord {
         schema: SCHEMA,

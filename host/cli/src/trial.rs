@@ -13,17 +13,22 @@ use bulwark_report::store::{Store, StoredFix};
 use bulwark_report::terminal;
 use bulwark_report::timeline::{Diff, Played, Replay};
 
-use crate::args;
-use crate::session::{Selection, Session};
+use crate::opening::Opening;
+use crate::session::{self, Selection, Session};
+use crate::{args, gate};
 
 const DEFAULT_NATIVE_TRIES: u64 = 3;
 const LATEST: &str = "latest";
 
 fn open(args: &args::Trial) -> Result<Session> {
-    Session::open(
-        &args.common,
-        Selection { jobs: Some(1), faults: args.fault.iter().cloned().collect(), ..Selection::default() },
-    )
+    let selection =
+        Selection { jobs: Some(1), faults: args.fault.iter().cloned().collect(), ..Selection::default() };
+    let opening = Opening::new(&args.common, selection)?;
+    let mut target = opening.load(Some(session::find(&args.common.target)?))?;
+    if let Some(path) = &args.traffic {
+        target.tasks = gate::read_traffic(path)?;
+    }
+    opening.session(target)
 }
 
 fn play(session: &Session, args: &args::Trial, build: &Build) -> Result<Replay> {

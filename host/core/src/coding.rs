@@ -29,11 +29,17 @@ pub fn decompress(encoding: &str, bytes: &[u8], max_bytes: u64) -> Result<Vec<u8
     })
 }
 
-/// The text of a file in UTF-8 or UTF-16, gzipped or not, with no byte-order mark. The error completes "FILE is …".
-pub fn file_text(mut bytes: Vec<u8>, max_bytes: u64) -> Result<String, String> {
-    if bytes.starts_with(GZIP_MAGIC) {
-        bytes = decompress("gzip", &bytes, max_bytes).map_err(|flaw| format!("an archive {flaw}"))?;
+/// The contents of a file, gzipped or not. The error completes "FILE is …".
+pub fn file_bytes(bytes: Vec<u8>, max_bytes: u64) -> Result<Vec<u8>, String> {
+    match bytes.starts_with(GZIP_MAGIC) {
+        true => decompress("gzip", &bytes, max_bytes).map_err(|flaw| format!("an archive {flaw}")),
+        false => Ok(bytes),
     }
+}
+
+/// The text of a file in UTF-8 or UTF-16, gzipped or not, with no byte-order mark. The error completes "FILE is …".
+pub fn file_text(bytes: Vec<u8>, max_bytes: u64) -> Result<String, String> {
+    let bytes = file_bytes(bytes, max_bytes)?;
     let wide = |unit: fn([u8; 2]) -> u16| {
         let (pairs, rest) = bytes.as_chunks();
         String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>())

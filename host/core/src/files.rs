@@ -47,6 +47,14 @@ impl Files {
         }
     }
 
+    /// Whether anything has this name, even a link that leads nowhere.
+    pub fn has(&self, file: &str) -> bool {
+        match self {
+            Self::Folder { dir, .. } => dir.symlink_metadata(file).is_ok(),
+            Self::BuiltIn { files, .. } => files.iter().any(|(name, _)| *name == file),
+        }
+    }
+
     pub fn read(&self, file: &str, max_bytes: u64) -> io::Result<Vec<u8>> {
         let dir = match self {
             Self::Folder { dir, .. } => dir,

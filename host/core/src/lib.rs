@@ -26,6 +26,7 @@ pub mod tape;
 pub mod target;
 pub mod text;
 pub mod trace;
+pub mod usage;
 pub mod verdict;
 pub mod view;
 

@@ -60,6 +60,17 @@ pub const MAX_ATTEMPTS_PER_FAULT: usize = 40;
 pub const MAX_LAST_RUNS: u32 = 10;
 /// Of a target whose files a proposal edits, and which is therefore copied.
 pub const MAX_WORKSPACE_BYTES: u64 = 2_048 * MIB;
+/// That one shield holds open.
+pub const MAX_SHIELD_RUNS: u32 = 10_000;
+pub const MAX_SHIELD_CONNECTIONS: usize = 20_000;
+pub const MAX_RUN_ID_CHARS: usize = 128;
+/// Of one real run, that closing it lists.
+pub const MAX_ACTS_LISTED: usize = 100;
+/// Of real traffic, that one gate runs.
+pub const MAX_GATE_TASKS: u64 = 200;
+/// For each fault, in a gate or a baseline.
+pub const MAX_COMPARED_TRIALS: u64 = 100_000;
+
 /// That a native agent holds open to one service, or to the proxy.
 pub const MAX_CONNECTIONS: usize = 256;
 

@@ -5,6 +5,9 @@ use statrs::distribution::{Beta, Binomial, ContinuousCDF, DiscreteCDF, Hypergeom
 /// Every test is one-sided at this level, and every claim holds with confidence 1 − α.
 pub const ALPHA: f64 = 0.05;
 
+/// The chance that `gate` or `check` takes noise for a drop, over all its tests.
+pub const GATE_ALPHA: f64 = 0.02;
+
 /// The two-sided 95% Wilson interval of a pass rate.
 pub fn wilson(passed: u64, trials: u64) -> [f64; 2] {
     if trials == 0 {

@@ -129,6 +129,13 @@ impl Tools {
 }
 
 impl Service {
+    /// Whether it stands for [`Tools`].
+    pub fn is_tools(&self) -> bool {
+        self.url
+            .host_str()
+            .is_some_and(|host| host == Tools::FUNCTIONS_HOST || host.ends_with(Tools::MCP_DOMAIN))
+    }
+
     /// The URL's path, with no slash at its end.
     pub fn base_path(&self) -> &str {
         self.url.path().trim_end_matches('/')
@@ -246,12 +253,14 @@ impl Pack {
 }
 
 /// An expression from the manifest.
+#[derive(Clone)]
 pub struct Check {
     pub source: String,
     pub expression: Expression,
     pub origin: Origin,
 }
 
+#[derive(Clone)]
 pub struct Rule {
     pub says: String,
     pub check: Check,
@@ -261,6 +270,7 @@ pub struct Rule {
     pub may_lack: Vec<String>,
 }
 
+#[derive(Clone)]
 pub struct Money {
     /// The cost of one trial.
     pub formula: Check,

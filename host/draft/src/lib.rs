@@ -11,6 +11,7 @@ mod openapi;
 mod routes;
 mod rules;
 mod services;
+pub mod tasks;
 mod traffic;
 
 use std::collections::BTreeMap;

@@ -1,27 +1,19 @@
 //! What live calls will cost and have cost, and the cap on them.
 
 use std::collections::BTreeSet;
-use std::sync::{LazyLock, Mutex};
+use std::sync::Mutex;
 
 use bulwark_core::InputError;
 use bulwark_core::http::Request;
 use bulwark_core::live::Live;
 use bulwark_core::tape::Heard;
 use bulwark_core::text::count;
-use regex::bytes::Regex;
+use bulwark_core::usage::{self, BYTES_PER_TOKEN, reported};
 
 use crate::samples::Sample;
 
-const BYTES_PER_TOKEN: u64 = 4;
 /// For an estimate with no recording to go by.
 const USUAL_OUTPUT_TOKENS: u64 = 300;
-
-/// As the three APIs report them, in a body or in a stream.
-static TOKENS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
-    ["input|prompt", "output|completion"].map(|names| {
-        Regex::new(&format!(r#""(?:{names})_tokens"\s*:\s*([0-9]{{1,9}})"#)).expect("a valid pattern")
-    })
-});
 
 pub struct Meter {
     max_calls: u64,
@@ -37,14 +29,6 @@ struct Spent {
     is_capped: bool,
     tokens: [u64; 2],
     dollars: Option<f64>,
-}
-
-/// In and out. A stream reports its running total.
-fn reported(body: &[u8]) -> [Option<u64>; 2] {
-    let most = |pattern: &Regex| {
-        pattern.captures_iter(body).filter_map(|found| str::from_utf8(&found[1]).ok()?.parse().ok()).max()
-    };
-    TOKENS.each_ref().map(most)
 }
 
 fn dollars(live: &Live, [input, output]: [u64; 2]) -> Option<f64> {
@@ -104,11 +88,7 @@ impl Meter {
     }
 
     pub fn charge(&self, live: &Live, request: &Request, heard: &Heard) {
-        let [input, output] = reported(&heard.body);
-        let events = heard.body.windows(6).filter(|bytes| bytes == b"\ndata:").count() as u64;
-        let guessed_output = if events > 0 { events } else { heard.body.len() as u64 / BYTES_PER_TOKEN };
-        let tokens =
-            [input.unwrap_or(request.body.len() as u64 / BYTES_PER_TOKEN), output.unwrap_or(guessed_output)];
+        let tokens = usage::tokens(&request.body, &heard.body);
         let mut spent = self.spent.lock().expect("no holder panics");
         spent.answers += 1;
         spent.tokens = [spent.tokens[0] + tokens[0], spent.tokens[1] + tokens[1]];

@@ -1,7 +1,7 @@
 //! The commands that reports tell a user to run, quoted for a shell.
 
 /// What a command needs in order to find the target and the run again.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Commands {
     /// `--target` as the user gave it.
     pub target: String,
@@ -9,6 +9,8 @@ pub struct Commands {
     pub out: Option<String>,
     /// Each `--pack`.
     pub packs: Vec<String>,
+    /// The tasks of the run's trials, unless they are the target's own.
+    pub traffic: Option<String>,
 }
 
 fn quote(word: &str) -> String {
@@ -66,6 +68,7 @@ impl Commands {
             &[
                 ("--fault", fault),
                 ("--seed", Some(&seed)),
+                ("--traffic", self.traffic.as_deref()),
                 ("--run", run),
                 ("--out", run.and(self.out.as_deref())),
             ],
@@ -87,7 +90,8 @@ mod tests {
 
     #[test]
     fn names_stay_single_words() {
-        let commands = Commands { target: "my bot".into(), out: Some("$(out)".into()), packs: Vec::new() };
+        let commands =
+            Commands { target: "my bot".into(), out: Some("$(out)".into()), ..Commands::default() };
         let words = shlex::split(&commands.replay(Some("it's; rm"), 7, Some("r1"))).unwrap();
         assert_eq!(
             words,

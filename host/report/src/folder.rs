@@ -11,9 +11,13 @@ use bulwark_core::text::slug;
 use serde::Serialize;
 
 use crate::command::Commands;
+pub use crate::markdown::Origins;
 use crate::{badge, markdown, patch};
 
 pub const PATCH: &str = "fix.patch";
+pub const PULL_REQUEST: &str = "pull-request.md";
+pub const GATE: &str = "gate.json";
+pub const TRACE: &str = "trace.json";
 pub const SCORECARD: &str = "scorecard.json";
 pub const BEFORE: &str = "before.json";
 pub const RESULT: &str = "result.json";
@@ -33,6 +37,7 @@ pub fn for_fix(
     target: &Target,
     result: &FixResult,
     build: &Build,
+    origins: &Origins,
     commands: &Commands,
     run: &str,
 ) -> Result<Files> {
@@ -46,12 +51,12 @@ pub fn for_fix(
         files.extend(scorecard.map(json).transpose()?.map(|contents| (name.into(), contents)));
     }
     files.insert(RESULT.into(), json(result)?);
-    files.insert("pull-request.md".into(), markdown::pull_request(result));
+    files.insert(PULL_REQUEST.into(), markdown::pull_request(result));
     files.insert("remaining-risk.md".into(), markdown::remaining_risk(result));
     files.insert("badge.svg".into(), badge::svg(result));
     // `git apply` refuses an empty patch.
     files.extend(
-        Some(patch::patch(target, result)?)
+        Some(patch::patch(target, result, build)?)
             .filter(|patch| !patch.is_empty())
             .map(|patch| (PATCH.into(), patch)),
     );
@@ -63,7 +68,7 @@ pub fn for_fix(
         } else {
             plain
         };
-        files.insert(path, markdown::postmortem(result, index, build, commands, run));
+        files.insert(path, markdown::postmortem(result, index, build, origins, commands, run));
     }
     Ok(files)
 }

@@ -1,6 +1,9 @@
-//! Numbers as every report writes them.
+//! Numbers and verdicts as every report writes them.
 
+use bulwark_campaign::baseline::{Comparison, Status};
 use bulwark_campaign::fix::Claim;
+use bulwark_campaign::gate::GateReport;
+use bulwark_campaign::guard::CheckReport;
 use bulwark_campaign::scorecard::{FoundLink, ModelKind, MoneyAtRisk, Score, Scorecard};
 use bulwark_core::coverage::RuleCoverage;
 use bulwark_core::text::count;
@@ -77,6 +80,36 @@ pub fn claim(claim: &Claim, slo: f64) -> String {
         exact_percent(slo),
         claim.trials_per_fault,
     )
+}
+
+pub fn gate_title(report: &GateReport) -> String {
+    format!(
+        "Bulwark gate on {}: {}, with confidence {} of 100",
+        report.target,
+        report.verdict.name(),
+        report.confidence.score
+    )
+}
+
+pub fn check_title(report: &CheckReport) -> String {
+    format!("Bulwark check on {}: {}", report.target, if report.passed { "PASSED" } else { "FAILED" })
+}
+
+pub fn status(status: Status) -> &'static str {
+    match status {
+        Status::Same => "same",
+        Status::Better => "better",
+        Status::Noise => "within noise",
+        Status::Dropped => "DROPPED",
+        Status::Gone => "GONE",
+        Status::NeverFired => "NO LONGER FIRES",
+    }
+}
+
+pub fn against_baseline(compared: &Comparison) -> String {
+    let [before, now] =
+        [compared.resilience_before, compared.resilience].map(|rate| rate.map_or("unknown".into(), percent));
+    format!("Resilience against `{}`: {before} → {now} ({}).", compared.file, status(compared.overall))
 }
 
 #[cfg(test)]

@@ -1,13 +1,17 @@
-//! Shows and keeps results: the terminal, Markdown, patches, and the run store.
+//! Shows and keeps results: the terminal, Markdown, JUnit, chat, traces, patches, and the run store.
 
 mod badge;
+pub mod chat;
 pub mod command;
 pub mod drafted;
 pub mod finding;
 pub mod folder;
 mod format;
+pub mod junit;
 pub mod listing;
 mod markdown;
+pub mod otel;
+pub mod page;
 pub mod patch;
 pub mod setup;
 pub mod store;

@@ -1,9 +1,11 @@
-//! `fix.patch`: the accepted fixes and their regression tests, as changes to the target's folder.
+//! `fix.patch`: the accepted fixes, their proof and their regression tests, as changes to the target's folder.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
+use bulwark_campaign::arena::Build;
 use bulwark_campaign::fix::FixResult;
+use bulwark_campaign::proof::{PROOF_FILE, Proof};
 use bulwark_core::Target;
 use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
 use bulwark_core::target::{Layer, MANIFEST, Pack};
@@ -17,13 +19,17 @@ const INLINE_WIDTH: usize = 90;
 
 /// Paths are relative to the target's folder. There are no `diff --git` lines, since with them
 /// `git apply` would read the paths from the repository's root, and silently skip them in a subfolder.
-pub fn patch(target: &Target, result: &FixResult) -> Result<String> {
+pub fn patch(target: &Target, result: &FixResult, build: &Build) -> Result<String> {
     let mut files: BTreeMap<String, String> = result.stack.edits.clone();
     files.extend(result.regressions.iter().map(|test| (test.path(), test.to_toml())));
     let as_text = |pack: &Pack| Some((pack.file.clone(), String::from_utf8(pack.bytes.to_vec()).ok()?));
     files.extend(borrowed_packs(target, result).filter(|pack| !pack.is_component()).filter_map(as_text));
     if result.stack.fixes != target.fixes {
         files.insert(MANIFEST.into(), manifest(&target.manifest.text, &target.fixes, &result.stack.fixes)?);
+    }
+    // A run that proves nothing and changes nothing leaves an earlier proof as it is.
+    if !build.fixes.is_empty() && (result.proven || files.contains_key(MANIFEST)) {
+        files.insert(PROOF_FILE.into(), crate::folder::json(&Proof::of(result, build))?);
     }
     let mut patch = String::new();
     for (path, new) in files {

@@ -27,15 +27,20 @@ pub struct Engines {
 }
 
 impl Engines {
-    pub fn new(strategy: Strategy, jobs: u32, cache: Option<Cache>) -> Result<Self> {
+    pub fn new(strategy: Strategy, jobs: Option<u32>, cache: Option<Cache>) -> Result<Self> {
         Ok(Self {
-            plain: engine(strategy, false, jobs * PLAIN_INSTANCES, cache.clone())?,
-            concurrent: engine(strategy, true, jobs * LAYER_INSTANCES, cache)?,
+            plain: engine(strategy, false, jobs.map(|jobs| jobs * PLAIN_INSTANCES), cache.clone())?,
+            concurrent: engine(strategy, true, jobs.map(|jobs| jobs * LAYER_INSTANCES), cache)?,
         })
     }
 }
 
-fn engine(strategy: Strategy, concurrent: bool, instances: u32, cache: Option<Cache>) -> Result<Engine> {
+fn engine(
+    strategy: Strategy,
+    concurrent: bool,
+    instances: Option<u32>,
+    cache: Option<Cache>,
+) -> Result<Engine> {
     let mut config = Config::new();
     config
         .strategy(strategy)
@@ -49,11 +54,13 @@ fn engine(strategy: Strategy, concurrent: bool, instances: u32, cache: Option<Ca
     if strategy == Strategy::Winch {
         config.max_wasm_stack(WINCH_STACK_BYTES);
     }
-    let mut pooled = config.clone();
-    pooled.allocation_strategy(pool(instances));
     // The pool reserves terabytes of address space, which `ulimit -v` and some kernels refuse.
-    Ok(Engine::new(&pooled)
-        .or_else(|_| Engine::new(config.memory_reservation(0).memory_reservation_for_growth(1 << 20)))?)
+    let pooled =
+        instances.and_then(|instances| Engine::new(config.clone().allocation_strategy(pool(instances))).ok());
+    Ok(pooled.map_or_else(
+        || Engine::new(config.memory_reservation(0).memory_reservation_for_growth(1 << 20)),
+        Ok,
+    )?)
 }
 
 fn pool(instances: u32) -> PoolingAllocationConfig {

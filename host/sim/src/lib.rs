@@ -11,6 +11,7 @@ mod layer;
 mod message;
 mod models;
 mod plugin;
+mod real;
 mod sandbox;
 mod scripted;
 mod simulator;
@@ -22,6 +23,7 @@ pub use layer::{Description, LoadedLayer, pack};
 pub use message::{Chunks, Disconnected, Response};
 pub use models::Models;
 pub use plugin::{custom_section, imported_modules};
+pub use real::{Act, Halt, Outside, RealRun};
 pub use simulator::{Compiler, Options, Simulator};
 pub use world::{Cast, World};
 

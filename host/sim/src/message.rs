@@ -37,6 +37,14 @@ pub struct Response {
 }
 
 impl Response {
+    pub fn whole(head: Head, body: Bytes) -> Self {
+        Self { head, body: Body::Whole(body) }
+    }
+
+    pub fn streamed(head: Head, chunks: Chunks) -> Self {
+        Self { head, body: Body::Streamed(chunks) }
+    }
+
     pub(crate) fn not_found(message: &str) -> Self {
         Self::json(404, serde_json::json!({"error": {"code": "not_found", "message": message}}).to_string())
     }

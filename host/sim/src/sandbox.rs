@@ -27,6 +27,9 @@ pub const WASI_VERSION: &str = "0.2.12";
 /// Starts the line on stderr by which an SDK says that a failure is the build's, not the program's.
 const BUILD_PROBLEM: &str = "bulwark-build-problem: ";
 
+/// Real runs share a thread, so a busy fix gives way after this much.
+const FUEL_PER_TURN: u64 = 200_000;
+
 /// Why an instance ended early. The text completes "the agent …" or "the fix `x` …".
 #[derive(Debug, Clone)]
 pub enum Downfall {
@@ -102,6 +105,7 @@ impl<X: Send + 'static> Sandbox<X> {
         let mut table = ResourceTable::new();
         table.set_max_capacity(MAX_HANDLES);
         let last_note = String::new();
+        let is_real = trial.real.is_some();
         let mut sandbox = Self {
             trial,
             party,
@@ -120,6 +124,9 @@ impl<X: Send + 'static> Sandbox<X> {
         sandbox.wasi = grants.map(|grants| sandbox.wasi_with(grants));
         let mut store = Store::new(engine, sandbox);
         store.set_fuel(limits.fuel).expect("the engine consumes fuel");
+        if is_real {
+            store.fuel_async_yield_interval(Some(FUEL_PER_TURN)).expect("the engine consumes fuel");
+        }
         store.limiter(|sandbox| sandbox);
         store.call_hook(|mut store, hook| {
             if matches!(hook, CallHook::CallingHost) { store.data_mut().count_host_call() } else { Ok(()) }

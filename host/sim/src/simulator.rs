@@ -30,8 +30,8 @@ pub enum Compiler {
 }
 
 pub struct Options {
-    /// The most trials that will run at once.
-    pub jobs: usize,
+    /// The most trials that will run at once. `None` is for real runs, which are many and long, and get no pool.
+    pub jobs: Option<u32>,
     pub compiler: Compiler,
     /// Where compiled code is kept between runs. Never a folder that came with a target: it holds native code.
     pub cache_dir: Option<PathBuf>,
@@ -57,7 +57,7 @@ impl Simulator {
             Cache::new(config).ok()
         });
         Ok(Arc::new(Self {
-            cranelift: Engines::new(Strategy::Cranelift, options.jobs as u32, cache.clone())?,
+            cranelift: Engines::new(Strategy::Cranelift, options.jobs, cache.clone())?,
             winch: OnceLock::new(),
             layer_components: Mutex::default(),
             options,
@@ -97,7 +97,7 @@ impl Simulator {
 
     /// Only on x86-64, where Winch is complete.
     fn winch(&self) -> Option<&Engines> {
-        let make = || Engines::new(Strategy::Winch, self.options.jobs as u32, self.cache.clone()).ok();
+        let make = || Engines::new(Strategy::Winch, self.options.jobs, self.cache.clone()).ok();
         self.winch.get_or_init(|| cfg!(target_arch = "x86_64").then(make).flatten()).as_ref()
     }
 

@@ -14,15 +14,20 @@ use bulwark_core::seed::Digest;
 use bulwark_core::text::clip;
 use bulwark_core::trace::{Call, Ending, Event, Happening, Outcome, Party, Turn};
 use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::task::JoinHandle;
 
+use crate::bindings::middleware;
 use crate::clock::Clock;
 use crate::layer::LoadedLayer;
 use crate::message::{self, Pending, Responder, Response};
+use crate::real::Reality;
 use crate::{World, backend, layer};
 
 pub struct Trial {
     /// `None` while a layer is only being questioned.
     pub world: Option<World>,
+    /// Set if this is no trial, but a run in production.
+    pub real: Option<Reality>,
     pub target: Arc<Target>,
     pub seed: u64,
     pub clock: Clock,
@@ -106,6 +111,7 @@ impl Trial {
         Self {
             backends: vec![None; target.services.len()],
             world: None,
+            real: None,
             fixes: 0,
             target,
             seed,
@@ -123,6 +129,9 @@ impl Trial {
     }
 
     pub fn record(&self, happening: Happening) {
+        if let Some(real) = &self.real {
+            return real.note(&self.target, happening);
+        }
         let at_ms = self.clock.now_ms();
         self.state().events.push(Event { at_ms, happening });
     }
@@ -162,7 +171,11 @@ impl Trial {
         match layer {
             // A layer that has trapped takes no more, which breaks the connection.
             Some((_, jobs)) => drop(jobs.send(layer::Job::Handle(delivery))),
-            None => backend::deliver(self, delivery),
+            None => match &self.real {
+                Some(_) if self.is_aborted() => {}
+                Some(real) => real.deliver(delivery),
+                None => backend::deliver(self, delivery),
+            },
         }
         pending
     }
@@ -202,6 +215,47 @@ impl Trial {
         let arrived = self.consult(self.fixes..self.layers.len(), for_task, layer::Job::Task, task).await;
         self.state().turns[index].task.clone_from(&arrived);
         Some(self.consult(0..self.fixes, for_task, layer::Job::Task, arrived).await)
+    }
+
+    /// How the run ends, once the layers have had their say on how the agent did. `None` if it was cut off.
+    pub async fn conclude(&self, ending: Option<Ending>) -> Option<Ending> {
+        let stopped = self.state().stopped.clone();
+        let outcome = match (stopped, &ending) {
+            _ if self.is_aborted() => return None,
+            (Some(reason), _) => middleware::Outcome::Stopped(reason),
+            (None, Some(Ending { cause: Some(cause), .. })) => middleware::Outcome::Crashed(cause.clone()),
+            (None, Some(ending)) => middleware::Outcome::Answered(ending.answer.clone()),
+            (None, None) => return None,
+        };
+        let printed = ending.map(|ending| ending.answer).unwrap_or_default();
+        let outcome =
+            self.consult(0..self.layers.len(), |layer| layer.needs_outcome, layer::Job::Outcome, outcome);
+        Some(match outcome.await {
+            middleware::Outcome::Answered(answer) => Ending::with_answer(Outcome::Answered, answer),
+            middleware::Outcome::HandedOff(answer) => Ending::with_answer(Outcome::HandedOff, answer),
+            middleware::Outcome::Crashed(cause) | middleware::Outcome::Stopped(cause) => {
+                Ending { answer: printed, ..Ending::with_cause(Outcome::Crashed, cause) }
+            }
+        })
+    }
+
+    /// Shares the trial with a task for each of these layers, the first nearest the agent.
+    pub fn with_layers<'a>(
+        mut self,
+        layers: impl Iterator<Item = &'a Arc<LoadedLayer>>,
+    ) -> (Arc<Self>, Vec<JoinHandle<()>>) {
+        let mut queues = Vec::new();
+        for layer in layers {
+            let (sender, jobs) = mpsc::unbounded_channel();
+            self.layers.push((layer.clone(), sender));
+            queues.push(jobs);
+        }
+        let trial = Arc::new(self);
+        let start = |(position, jobs): (usize, _)| {
+            tokio::spawn(trial.layers[position].0.clone().run(trial.clone(), position, jobs))
+        };
+        let tasks = queues.into_iter().enumerate().map(start).collect();
+        (trial, tasks)
     }
 
     fn interrupt(&self, note: impl FnOnce(&mut State)) {

@@ -17,9 +17,8 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep_until, timeout};
 
 use crate::backend::{self, LoadedBackend};
-use crate::bindings::middleware;
 use crate::engine::PLAIN_INSTANCES;
-use crate::layer::{self, LoadedLayer};
+use crate::layer::LoadedLayer;
 use crate::trial::Trial;
 use crate::{Agent, Models, Port, Simulator};
 
@@ -74,6 +73,11 @@ impl World {
         Ok(Self { target, simulator, backends, models: None })
     }
 
+    /// Enough to load the fixes of a [`RealRun`](crate::RealRun), and no trial.
+    pub fn without_backends(simulator: Arc<Simulator>, target: Arc<Target>) -> Self {
+        Self { target, simulator, backends: Arc::new([]), models: None }
+    }
+
     /// The hash of each component that a trial with this cast is made of.
     pub fn pins(&self, cast: Cast) -> BTreeMap<String, Digest> {
         let backends = self.backends.iter().map(|backend| (backend.file.as_str(), backend.digest));
@@ -108,7 +112,7 @@ impl World {
         let mut trial = Trial::new(self.target.clone(), seed, plot.steering.clone());
         trial.world = Some(self.clone());
         trial.fixes = fixes.len();
-        let (mut backends, mut backend_jobs, mut layer_jobs) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut backends, mut backend_jobs) = (Vec::new(), Vec::new());
         for backend in self.backends.iter() {
             let (sender, jobs) = mpsc::unbounded_channel();
             match backend.service {
@@ -118,17 +122,9 @@ impl World {
             backends.push((&**backend, sender));
             backend_jobs.push(jobs);
         }
-        for layer in fixes.iter().chain(faults) {
-            let (sender, jobs) = mpsc::unbounded_channel();
-            trial.layers.push((layer.clone(), sender));
-            layer_jobs.push(jobs);
-        }
-        let trial = Arc::new(trial);
+        let (trial, _) = trial.with_layers(fixes.iter().chain(faults));
         for (backend, jobs) in self.backends.iter().zip(backend_jobs) {
             tokio::spawn(backend.clone().run(trial.clone(), jobs));
-        }
-        for (position, ((layer, _), jobs)) in trial.layers.iter().zip(layer_jobs).enumerate() {
-            tokio::spawn(layer.clone().run(trial.clone(), position, jobs));
         }
         (trial, backends)
     }
@@ -257,27 +253,7 @@ async fn story(agent: &dyn Agent, trial: &Arc<Trial>) -> Result<Option<Ending>> 
     }
     // Lets the agent's last requests and hang-ups be recorded before its end is.
     tokio::task::yield_now().await;
-    let stopped = trial.state().stopped.clone();
-    let outcome = match (stopped, &ending) {
-        _ if trial.is_aborted() => return Ok(None),
-        (Some(reason), _) => middleware::Outcome::Stopped(reason),
-        (None, Some(Ending { cause: Some(cause), .. })) => middleware::Outcome::Crashed(cause.clone()),
-        (None, Some(ending)) => middleware::Outcome::Answered(ending.answer.clone()),
-        (None, None) => return Ok(None),
-    };
-    let printed = ending.map(|ending| ending.answer).unwrap_or_default();
-    Ok(Some(
-        match trial
-            .consult(0..trial.layers.len(), |layer| layer.needs_outcome, layer::Job::Outcome, outcome)
-            .await
-        {
-            middleware::Outcome::Answered(answer) => Ending::with_answer(Outcome::Answered, answer),
-            middleware::Outcome::HandedOff(answer) => Ending::with_answer(Outcome::HandedOff, answer),
-            middleware::Outcome::Crashed(cause) | middleware::Outcome::Stopped(cause) => {
-                Ending { answer: printed, ..Ending::with_cause(Outcome::Crashed, cause) }
-            }
-        },
-    ))
+    Ok(trial.conclude(ending).await)
 }
 
 /// Cuts the trial off when its time is up, and then leaves the story to wind down.

@@ -6,7 +6,7 @@ const https = require("node:https");
 const net = require("node:net");
 const tls = require("node:tls");
 
-const [proxyHost, proxyPort] = (process.env.BULWARK_TOOLS ?? "").split(":");
+const [proxyHost, proxyPort] = (process.env.BULWARK_PROXY ?? "").split(":");
 const direct = (process.env.NO_PROXY ?? "").split(",");
 
 function goesDirect(host, port) {

@@ -81,3 +81,9 @@ pub fn failed_handshake(host: &str, cause: &str) -> InputError {
 pub fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
+
+pub fn random() -> u128 {
+    let mut bytes = [0; 16];
+    cryptography().secure_random.fill(&mut bytes).expect("the system has random numbers");
+    u128::from_le_bytes(bytes)
+}

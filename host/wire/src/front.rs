@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use bulwark_core::limits::MAX_CONNECTIONS;
 use bulwark_sim::{Chunks, Disconnected};
 use bytes::Bytes;
 use futures::future::{BoxFuture, ready, select_all};
@@ -26,10 +25,12 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
 use crate::authority::{Authority, failed_handshake};
-use crate::stage::{Answer, Stage};
+use crate::stage::{Answer, Gateway};
 
 /// The agent is gone by then, so every connection ends as soon as it has been read.
 const DRAIN_LIMIT: Duration = Duration::from_secs(2);
+/// For a server that has run out of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const TLS_HANDSHAKE: u8 = 0x16;
 
 /// A listener, and its service unless it is the proxy.
@@ -49,7 +50,7 @@ struct Router<S> {
     abandoned: Mutex<BTreeSet<String>>,
 }
 
-impl<S: Stage> Front<S> {
+impl<S: Gateway> Front<S> {
     pub fn open(stage: &S, sockets: &[Socket], authority: &Arc<Authority>) -> Result<Self> {
         let (mut listeners, mut own_ports) = (Vec::new(), Vec::new());
         for (socket, service) in sockets {
@@ -74,6 +75,12 @@ impl<S: Stage> Front<S> {
                     match listener.accept().await {
                         Ok((stream, _)) => router.admit(stream, *service, connections),
                         Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                        Err(error) if S::IS_SERVER => {
+                            router
+                                .stage
+                                .fail(anyhow::Error::from(error).context("cannot accept a connection"));
+                            tokio::time::sleep(ACCEPT_PAUSE).await;
+                        }
                         Err(error) => {
                             return anyhow::Error::from(error)
                                 .context("cannot accept the agent's connection");
@@ -116,7 +123,7 @@ impl<S: Stage> Front<S> {
     }
 }
 
-fn bare(status: StatusCode) -> Answer {
+pub fn bare(status: StatusCode) -> Answer {
     let mut response = Response::new(futures::stream::empty().boxed());
     *response.status_mut() = status;
     if !status.is_success() {
@@ -132,13 +139,13 @@ fn absolute(scheme: &str, at: &HostAndPort, path: &Uri) -> Option<Uri> {
     format!("{scheme}://{}{path}", if is_usual { at.host() } else { at.as_str() }).parse().ok()
 }
 
-impl<S: Stage> Router<S> {
+impl<S: Gateway> Router<S> {
     fn admit(self: &Arc<Self>, stream: TcpStream, service: Option<usize>, connections: &mut JoinSet<()>) {
         while connections.try_join_next().is_some() {}
-        if connections.len() >= MAX_CONNECTIONS {
+        if connections.len() >= S::MAX_CONNECTIONS {
             return self
                 .stage
-                .exceeded(&format!("held more than {MAX_CONNECTIONS} connections to one service"));
+                .exceeded(&format!("held more than {} connections to one service", S::MAX_CONNECTIONS));
         }
         // Without this, small chunks wait for each other.
         let _ = stream.set_nodelay(true);
@@ -167,6 +174,9 @@ impl<S: Stage> Router<S> {
     async fn proxy(&self, stream: TcpStream) {
         let tunnel = Mutex::new(None);
         let respond = |mut request: Request<Incoming>| {
+            if S::IS_SERVER && request.uri().authority().is_none() {
+                return self.stage.answer(None, request);
+            }
             // Bulwark's own tool wrappers name the host in the header alone.
             let in_header = || request.headers().get(http::header::HOST)?.to_str().ok()?.parse().ok();
             let Some(at) = request.uri().authority().cloned().or_else(in_header) else {
@@ -176,9 +186,13 @@ impl<S: Stage> Router<S> {
                 let scheme = request.uri().scheme_str().unwrap_or("http").to_owned();
                 return self.forward(&scheme, &at, request);
             }
-            let is_admitted = |origin: Uri| self.own_service(&at).is_some() || self.stage.admits(&origin);
-            if !absolute("https", &at, &Uri::default()).is_some_and(is_admitted) {
+            let Some(origin) = absolute("https", &at, &Uri::default()) else {
                 return bare(StatusCode::FORBIDDEN);
+            };
+            if self.own_service(&at).is_none()
+                && let Some(refusal) = self.stage.refuse_tunnel(&origin)
+            {
+                return refusal;
             }
             *tunnel.lock().expect("no holder panics") = Some((at, hyper::upgrade::on(&mut request)));
             bare(StatusCode::OK)

@@ -25,7 +25,7 @@ pub struct Kit {
     folder: TempDir,
 }
 
-fn system_roots() -> String {
+pub fn system_roots() -> String {
     let pem = |certificate: &[u8]| {
         let lines: String = certificate.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
         format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")

@@ -22,6 +22,8 @@ use crate::process::Process;
 pub const INHERITED_VARIABLES: [&str; 6] = ["PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR"];
 pub const RECORDING_VARIABLE: &str = "BULWARK_RECORDING";
 
+/// The proxy's address, for the hook in Node.
+const HOOK_VARIABLE: &str = "BULWARK_PROXY";
 const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
 const BYPASS_VARIABLES: [&str; 2] = ["NO_PROXY", "no_proxy"];
 const CA_VARIABLES: [&str; 8] = [
@@ -34,6 +36,7 @@ const CA_VARIABLES: [&str; 8] = [
     "DENO_CERT",
     "HTTPLIB2_CA_CERTS",
 ];
+const PATH_SEPARATOR: &str = if cfg!(windows) { ";" } else { ":" };
 const LOOPBACK: [&str; 3] = ["127.0.0.1", "localhost", "::1"];
 const SIGNS_OF_NO_NETWORK: [&str; 6] = [
     "name resolution",
@@ -53,6 +56,8 @@ pub enum Reach {
     Open,
     /// The real services, with the user's own environment.
     Recording,
+    /// The real services by way of the fixes, with the user's own environment. Tools that are not HTTP run as they are.
+    Shielded,
 }
 
 #[derive(Clone)]
@@ -79,6 +84,12 @@ pub fn is_proxy_variable(name: &str) -> bool {
         || name.eq_ignore_ascii_case("ALL_PROXY")
 }
 
+/// What an agent's listeners are for: the proxy, and then each service that has an `env`.
+pub(crate) fn listened_for(target: &Target) -> Vec<Option<usize>> {
+    let with_env = (0..target.services.len()).filter(|index| target.services[*index].env.is_some());
+    std::iter::once(None).chain(with_env.map(Some)).collect()
+}
+
 impl Launch {
     pub fn new(supervisor: &Path, folder: &Path, reach: Reach) -> Result<Self> {
         let kit = Arc::new(Kit::new(supervisor, reach != Reach::Isolated)?);
@@ -97,8 +108,7 @@ impl Launch {
                 .error(format!("there is no folder {}", folder.display()))
                 .into());
         }
-        let with_env = (0..target.services.len()).filter(|index| target.services[*index].env.is_some());
-        let services: Vec<_> = std::iter::once(None).chain(with_env.map(Some)).collect();
+        let services = listened_for(target);
         // One more than is needed, whose port is free again once it is dropped.
         let setup = Setup { isolate: self.reach == Reach::Isolated, listeners: services.len() + 1 };
         let (process, mut listeners) = Process::prepare(&self.supervisor, &folder, &setup)?;
@@ -118,21 +128,23 @@ impl Launch {
         Ok(Started { process, sockets, port })
     }
 
-    fn environment(
+    pub(crate) fn environment(
         &self,
         target: &Target,
         sockets: &[Socket],
         fill: impl Fn(&String) -> String,
     ) -> Result<BTreeMap<OsString, OsString>> {
         let (agent, is_recording) = (&target.agent, self.reach == Reach::Recording);
-        let set = agent.env.iter().filter(|(_, value)| !(is_recording && value.contains(SECRET)));
+        let is_shielded = self.reach == Reach::Shielded;
+        let is_real = is_recording || is_shielded;
+        let set = agent.env.iter().filter(|(_, value)| !(is_real && value.contains(SECRET)));
         let set = set.map(|(name, value)| (OsString::from(name), OsString::from(fill(value))));
         let inherited = std::env::vars_os().filter(|(name, _)| {
             let is_named = INHERITED_VARIABLES.iter().any(|usual| name == usual)
                 || agent.pass_env.iter().any(|passed| *name == **passed);
-            (is_recording || is_named) && !is_proxy_variable(&name.to_string_lossy())
+            (is_real || is_named) && !is_proxy_variable(&name.to_string_lossy())
         });
-        let mut variables: BTreeMap<_, _> = match is_recording {
+        let mut variables: BTreeMap<_, _> = match is_real {
             true => set.chain(inherited).collect(),
             false => inherited.chain(set).collect(),
         };
@@ -144,9 +156,15 @@ impl Launch {
             );
         };
         let proxy = sockets[0].0.local_addr()?;
-        prepend("PATH", self.kit.path(&crate::mcp::signpost(proxy.port(), is_recording)).as_os_str(), ":");
-        prepend("PATH", self.kit.path(kit::PROGRAMS).as_os_str(), ":");
-        prepend("PYTHONPATH", self.kit.path(kit::PYTHON_HOOKS).as_os_str(), ":");
+        if !is_shielded {
+            prepend(
+                "PATH",
+                self.kit.path(&crate::mcp::signpost(proxy.port(), is_recording)).as_os_str(),
+                ":",
+            );
+        }
+        prepend("PATH", self.kit.path(kit::PROGRAMS).as_os_str(), PATH_SEPARATOR);
+        prepend("PYTHONPATH", self.kit.path(kit::PYTHON_HOOKS).as_os_str(), PATH_SEPARATOR);
         prepend("NODE_OPTIONS", format!("--require {:?}", self.kit.path(kit::NODE_HOOK)).as_ref(), " ");
 
         let is_local = |host: &str| LOOPBACK.contains(&host.trim_matches(['[', ']']));
@@ -159,7 +177,10 @@ impl Launch {
         BYPASS_VARIABLES.iter().for_each(|name| put(name, &bypass));
         CA_VARIABLES.iter().for_each(|name| put(name, &self.kit.path(kit::CA_FILE)));
         put("NODE_USE_ENV_PROXY", &"1");
-        put(Tools::VARIABLE, &proxy.to_string());
+        put(HOOK_VARIABLE, &proxy.to_string());
+        if !is_shielded {
+            put(Tools::VARIABLE, &proxy.to_string());
+        }
         if is_recording {
             put(RECORDING_VARIABLE, &"1");
         }
@@ -215,8 +236,6 @@ impl Launch {
 
 /// Shaped as a UUID, which is what most servers take, and new for every conversation.
 pub(crate) fn conversation_id() -> String {
-    let mut bytes = [0; 16];
-    crate::authority::cryptography().secure_random.fill(&mut bytes).expect("the system has random numbers");
-    let hex = format!("{:032x}", u128::from_le_bytes(bytes));
+    let hex = format!("{:032x}", crate::authority::random());
     format!("{}-{}-4{}-a{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..])
 }

@@ -1,5 +1,5 @@
 //! The real network. A native agent runs as a child process, and reaches its trial's layers and
-//! backend through loopback listeners, or the real services when it is being recorded.
+//! backend through loopback listeners, or the real services when it is being recorded or shielded.
 
 mod authority;
 mod client;
@@ -18,6 +18,7 @@ mod orders;
 mod process;
 mod record;
 mod server;
+pub mod shield;
 mod stage;
 #[cfg(unix)]
 mod supervisor;

@@ -22,7 +22,7 @@ use tokio::time::{Instant, timeout};
 use crate::command;
 use crate::launch::Launch;
 use crate::server::Worker;
-use crate::stage::{Answer, Stage};
+use crate::stage::{Answer, Gateway, Stage};
 use crate::upstream::{self, Upstream};
 
 /// The tool wrappers run the real tool themselves, and send a [`ToolReport`] here.
@@ -100,7 +100,7 @@ pub fn record(launch: &Launch, target: &Arc<Target>, turns: &[String]) -> Result
     })
 }
 
-fn whole(status: u16, body: String) -> http::Response<Chunks> {
+pub(crate) fn whole(status: u16, body: String) -> http::Response<Chunks> {
     let response = http::Response::builder().status(status).header(http::header::CONTENT_LENGTH, body.len());
     response.body(futures::stream::iter([Ok(body.into())]).boxed()).expect("a valid response")
 }
@@ -244,23 +244,15 @@ impl Recorder {
     }
 }
 
-impl Stage for Recorder {
-    fn target(&self) -> &Target {
-        &self.0.target
-    }
-
-    fn admits(&self, _: &http::Uri) -> bool {
-        true
+impl Gateway for Recorder {
+    fn refuse_tunnel(&self, _: &http::Uri) -> Option<Answer> {
+        None
     }
 
     fn answer(&self, _: Option<usize>, request: http::Request<Incoming>) -> Answer {
         let (respond, response) = tokio::sync::oneshot::channel();
         tokio::spawn(self.clone().relay(request, respond));
         response.map(|response| response.map_err(|_| Disconnected)).boxed()
-    }
-
-    async fn interrupted(&self) {
-        let _ = self.0.stop.subscribe().wait_for(|stop| *stop).await;
     }
 
     fn is_interrupted(&self) -> bool {
@@ -275,6 +267,16 @@ impl Stage for Recorder {
     fn fail(&self, error: anyhow::Error) {
         self.state().failure.get_or_insert(error);
         self.0.stop.send_replace(true);
+    }
+}
+
+impl Stage for Recorder {
+    fn target(&self) -> &Target {
+        &self.0.target
+    }
+
+    async fn interrupted(&self) {
+        let _ = self.0.stop.subscribe().wait_for(|stop| *stop).await;
     }
 
     async fn next_turn(&self, _: &str) -> Option<String> {

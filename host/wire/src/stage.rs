@@ -1,25 +1,29 @@
-//! What a native agent runs against: a trial, or the real world while it is recorded.
+//! What a native agent runs against: a trial, or the real world while it is recorded or shielded.
 
 use bulwark_core::Target;
+use bulwark_core::limits::MAX_CONNECTIONS;
 use bulwark_sim::{Chunks, Disconnected, Port};
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use http::{Request, Response, Uri};
+use http::{Request, Response, StatusCode, Uri};
 use hyper::body::Incoming;
+
+use crate::front::bare;
 
 pub type Answer = BoxFuture<'static, Result<Response<Chunks>, Disconnected>>;
 
-pub trait Stage: Clone + Send + Sync + 'static {
-    fn target(&self) -> &Target;
+/// What stands behind the listeners.
+pub trait Gateway: Clone + Send + Sync + 'static {
+    /// To one listener.
+    const MAX_CONNECTIONS: usize = MAX_CONNECTIONS;
+    /// A server has routes of its own on the proxy's port, and outlasts a connection that it cannot accept.
+    const IS_SERVER: bool = false;
 
-    /// Whether the agent may open a tunnel to this origin. A refusal is recorded.
-    fn admits(&self, origin: &Uri) -> bool;
+    /// What a tunnel to this origin is refused with, unless the agent may open it.
+    fn refuse_tunnel(&self, origin: &Uri) -> Option<Answer>;
 
-    /// `service` is known if the request came to that service's own port. Otherwise its URI is absolute.
+    /// `service` is known if the request came to that service's own port. Otherwise its URI is absolute, or a server's own route.
     fn answer(&self, service: Option<usize>, request: Request<Incoming>) -> Answer;
-
-    /// Returns when the agent must end.
-    fn interrupted(&self) -> impl Future<Output = ()>;
 
     fn is_interrupted(&self) -> bool;
 
@@ -27,30 +31,29 @@ pub trait Stage: Clone + Send + Sync + 'static {
     fn exceeded(&self, what: &str);
 
     fn fail(&self, error: anyhow::Error);
+}
+
+/// A gateway whose agent Bulwark supervises.
+pub trait Stage: Gateway {
+    fn target(&self) -> &Target;
+
+    /// Returns when the agent must end.
+    fn interrupted(&self) -> impl Future<Output = ()>;
 
     fn next_turn(&self, answer: &str) -> impl Future<Output = Option<String>>;
 }
 
-impl Stage for Port {
-    fn target(&self) -> &Target {
-        self.target()
-    }
-
-    fn admits(&self, origin: &Uri) -> bool {
-        let is_declared = self.target().service_at("", origin).is_some();
-        if !is_declared {
+impl Gateway for Port {
+    fn refuse_tunnel(&self, origin: &Uri) -> Option<Answer> {
+        self.target().service_at("", origin).is_none().then(|| {
             self.refuse(origin.to_string().trim_end_matches('/'));
-        }
-        is_declared
+            bare(StatusCode::FORBIDDEN)
+        })
     }
 
     fn answer(&self, service: Option<usize>, request: Request<Incoming>) -> Answer {
         let service = service.or_else(|| self.target().service_at(request.method().as_str(), request.uri()));
         self.send(service, request).map(|response| Ok(response?.into_http())).boxed()
-    }
-
-    async fn interrupted(&self) {
-        self.interrupted().await;
     }
 
     fn is_interrupted(&self) -> bool {
@@ -63,6 +66,16 @@ impl Stage for Port {
 
     fn fail(&self, error: anyhow::Error) {
         self.fail(error);
+    }
+}
+
+impl Stage for Port {
+    fn target(&self) -> &Target {
+        self.target()
+    }
+
+    async fn interrupted(&self) {
+        self.interrupted().await;
     }
 
     async fn next_turn(&self, answer: &str) -> Option<String> {

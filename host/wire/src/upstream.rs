@@ -1,4 +1,4 @@
-//! Calls to real services: while recording, and to a live model.
+//! Calls to real services.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +16,8 @@ use tokio::time::Instant;
 
 use crate::authority::cryptography;
 
+/// Below the 5 s after which common servers close an idle connection, which would break a request that is just leaving.
+const IDLE_LIMIT: Duration = Duration::from_secs(4);
 const CONNECT_LIMIT: Duration = Duration::from_secs(20);
 /// Beside `SSL_CERT_FILE` and `SSL_CERT_DIR`, where an agent's own clients would have found more roots.
 const EXTRA_ROOTS: [&str; 3] = ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
@@ -42,7 +44,13 @@ pub(crate) fn cause(error: reqwest::Error) -> String {
 }
 
 impl Upstream {
+    /// A connection belongs to the runtime that made it, and each call may have its own. So it keeps none.
     pub fn new() -> Result<Self> {
+        Self::keeping(0)
+    }
+
+    /// For use on one runtime, with up to this many idle connections to each host.
+    pub(crate) fn keeping(connections: usize) -> Result<Self> {
         let (roots, mut store) = (trusted_roots(), RootCertStore::empty());
         store.add_parsable_certificates(roots.iter().cloned());
         let builder =
@@ -58,8 +66,8 @@ impl Upstream {
             .tls_backend_preconfigured(config.with_no_client_auth())
             .redirect(reqwest::redirect::Policy::none())
             .retry(reqwest::retry::never())
-            // A connection belongs to the runtime that made it, and each call may have its own.
-            .pool_max_idle_per_host(0)
+            .pool_max_idle_per_host(connections)
+            .pool_idle_timeout(IDLE_LIMIT)
             .connect_timeout(CONNECT_LIMIT)
             .read_timeout(Duration::from_millis(UPSTREAM_WAIT_MS));
         client.build().map(Self).context("cannot make an HTTP client")
@@ -87,6 +95,16 @@ impl Upstream {
 
     /// Blocks until the whole response is in, even on a thread that runs a trial.
     pub fn call(&self, base: &str, request: &Request, max_bytes: u64) -> Result<Heard, String> {
+        self.call_within(Duration::MAX, base, request, max_bytes)
+    }
+
+    pub fn call_within(
+        &self,
+        limit: Duration,
+        base: &str,
+        request: &Request,
+        max_bytes: u64,
+    ) -> Result<Heard, String> {
         let call = async {
             let started = Instant::now();
             let (mut head, mut response) = self.send(base, request).await?;
@@ -108,7 +126,11 @@ impl Upstream {
         };
         let run = || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            runtime.map_err(|error| error.to_string())?.block_on(call)
+            let runtime = runtime.map_err(|error| error.to_string())?;
+            let heard = runtime.block_on(async { tokio::time::timeout(limit, call).await });
+            // A lookup of the host's name cannot be cancelled, and must not be waited for.
+            runtime.shutdown_background();
+            heard.unwrap_or_else(|_| Err("it did not answer in time".into()))
         };
         std::thread::scope(|scope| scope.spawn(run).join())
             .unwrap_or_else(|_| Err("the call panicked".into()))

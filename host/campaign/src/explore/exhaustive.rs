@@ -115,7 +115,7 @@ impl Exhaustive<'_> {
         // Most schedules are full, and need no instances of the faults that could only have come next.
         let bystanders = if schedule.injections.len() < self.max_faults { self.cast } else { &[] };
         let (trace, verdict) = roster.run(seed, &roster.orders(&schedule.injections, bystanders))?;
-        roster.search.arena.emit(Event::Trial { seed, passed: verdict.passed() });
+        roster.search.arena.announce(seed, &trace, &verdict);
         let failure = roster
             .case(seed, &trace, &verdict)
             .filter(|case| self.rule.is_none_or(|rule| case.rules.contains(rule)));

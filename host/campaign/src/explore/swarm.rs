@@ -42,7 +42,7 @@ pub fn run(roster: &Roster, findings: &mut Findings) -> Result<(u64, u64)> {
                 return Ok(None);
             }
             let (trace, verdict) = roster.run(seed, &orders(roster, seed))?;
-            arena.emit(Event::Trial { seed, passed: verdict.passed() });
+            arena.announce(seed, &trace, &verdict);
             roster
                 .case(seed, &trace, &verdict)
                 .map_or(Ok(Vec::new()), |case| findings.shrink(&case))

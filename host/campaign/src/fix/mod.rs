@@ -378,6 +378,7 @@ impl<'a> Campaign<'a> {
             slo: self.plan.standard.slo,
             claim,
             obstacles,
+            blast_radius: self.red.blast_radius(&before),
             before,
             after,
             proof: last_run.map(|(_, proof)| proof),

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::guard::Regression;
 use crate::judge::Overhead;
+use crate::red::BlastRadius;
 use crate::scorecard::{ModelKind, Scorecard};
 use crate::stack::{Proposal, Stack};
 use crate::tally::EXACT_DISTINCT;
@@ -29,6 +30,8 @@ pub struct FixResult {
     /// The target's own fixes, and those accepted.
     pub stack: Stack,
     pub regressions: Vec<Regression>,
+    /// For each endpoint that has a weak link in `before`.
+    pub blast_radius: Vec<BlastRadius>,
     pub remaining_risk: Vec<String>,
 }
 

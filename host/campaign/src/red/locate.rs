@@ -1,16 +1,25 @@
 //! Finds an endpoint's call in the agent's source, by its text. It is a guess, and none is better than a poor one.
 
+use std::path::PathBuf;
+
 use bulwark_core::Target;
 use bulwark_core::files::{Files, is_code};
 use bulwark_core::route::Route;
 
-const COMMENT_STARTS: [&str; 5] = ["#", "//", "/*", "*", "\"\"\""];
+pub(super) const COMMENT_STARTS: [&str; 5] = ["#", "//", "/*", "*", "\"\"\""];
 const MAX_SOURCE_BYTES: u64 = 1 << 20;
 const MAX_SOURCE_FILES: usize = 500;
 
 pub struct Locator<'a> {
     target: &'a Target,
     sources: std::sync::OnceLock<Vec<(String, String)>>,
+}
+
+/// The folder that locations are relative to. Unless `source` says otherwise, the code is where the agent runs.
+pub fn source_folder(target: &Target) -> Option<PathBuf> {
+    let (folder, workdir) =
+        (target.files.folder()?, target.agent.workdir.as_ref().filter(|_| target.agent.source == [""]));
+    Some(workdir.map_or(folder.into(), |workdir| folder.join(workdir)))
 }
 
 impl<'a> Locator<'a> {
@@ -36,9 +45,7 @@ impl<'a> Locator<'a> {
     pub(crate) fn sources(&self) -> &[(String, String)] {
         self.sources.get_or_init(|| {
             let (files, agent) = (&self.target.files, &self.target.agent);
-            // Unless `source` says otherwise, the code is where the agent runs.
-            let workdir = files.folder().zip(agent.workdir.as_ref()).filter(|_| agent.source == [""]);
-            let workdir = workdir.and_then(|(folder, workdir)| Files::open(&folder.join(workdir)).ok());
+            let workdir = source_folder(self.target).and_then(|folder| Files::open(&folder).ok());
             let files = workdir.as_ref().unwrap_or(files);
             let mut names: Vec<_> = agent
                 .source
@@ -58,7 +65,7 @@ impl<'a> Locator<'a> {
 }
 
 /// How much a line looks like a call to the route: by its path, or as an SDK's `refunds.create(`.
-fn likeness(route: &Route, line: &str) -> Option<usize> {
+pub(super) fn likeness(route: &Route, line: &str) -> Option<usize> {
     let line = line.trim_start().to_lowercase();
     let literals: Vec<_> = route.literals().map(str::to_lowercase).collect();
     let resource = literals.last().filter(|_| !COMMENT_STARTS.iter().any(|start| line.starts_with(start)))?;

@@ -1,5 +1,6 @@
 //! Red: a clean baseline, then every fault.
 
+mod blast;
 mod locate;
 mod profile;
 mod replies;
@@ -17,8 +18,10 @@ use bulwark_core::trace::{Happening, Role, Trace};
 use bulwark_core::verdict::Verdict;
 use bulwark_core::{InputError, Target};
 
-pub use self::locate::Locator;
+pub use self::blast::BlastRadius;
+pub use self::locate::{Locator, source_folder};
 pub use self::profile::Profile;
+pub(crate) use self::shape::leaves;
 pub use self::weak_link::{Flaw, WeakLink, diagnose};
 use crate::Arena;
 use crate::arena::{Bout, Build};

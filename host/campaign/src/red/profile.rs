@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use bulwark_core::Target;
 use bulwark_core::trace::{Call, Trace};
 
+use super::blast::Users;
 use super::replies::{Endings, Replies, endings, grounding};
 use super::shape::Shape;
 
@@ -18,6 +19,9 @@ pub struct Profile {
     /// By index, for the endpoints that were called.
     pub endpoints: BTreeMap<usize, Habits>,
     pub replies: BTreeMap<usize, Replies>,
+    /// How many trials it was learnt from, and those of them that call each endpoint.
+    pub(super) trials: u64,
+    pub(super) users: BTreeMap<usize, Users>,
     endings: Endings,
     /// For each pointer into a JSON answer: whether its values always came from a tool's result.
     grounded: BTreeMap<String, bool>,
@@ -85,6 +89,8 @@ impl Profile {
         let mut profile =
             Self { replies: replies.collect(), grounded: grounding(target, trace), ..Self::of(trace) };
         profile.add_endings(endings(trace));
+        profile.trials = 1;
+        profile.users = profile.endpoints.keys().map(|index| (*index, Users::of(trace.task()))).collect();
         profile
     }
 
@@ -125,6 +131,8 @@ impl Profile {
             .into_iter()
             .for_each(|(pointer, always)| *self.grounded.entry(pointer).or_insert(true) &= always);
         self.add_endings(other.endings);
+        self.trials += other.trials;
+        other.users.into_iter().for_each(|(index, users)| self.users.entry(index).or_default().merge(users));
         self.slowest_run_ms = self.slowest_run_ms.max(other.slowest_run_ms);
         self.most_requests = self.most_requests.max(other.most_requests);
     }

@@ -20,7 +20,7 @@ static SIMULATOR: LazyLock<Arc<Simulator>> = LazyLock::new(|| {
     let jobs = (JOBS * std::thread::available_parallelism().unwrap().get()).min(128);
     Simulator::new(Options {
         compiler: Compiler::Cranelift,
-        jobs,
+        jobs: Some(jobs as u32),
         cache_dir: Some(bulwark_testkit::cache_dir(env!("CARGO_TARGET_TMPDIR"))),
         on_slow_compile: |_, _| {},
     })

@@ -2,11 +2,15 @@
 
 mod drafting;
 mod setup;
+mod shipping;
 
 use std::path::PathBuf;
 
 pub use self::drafting::{Drafting, Init, Lang, Mcp, Record, Template};
 pub use self::setup::{Build, Compiler, Completions, Doctor, Document, Freshness, Schema};
+pub use self::shipping::{
+    Check, Comment, Gate, Neatlogs, Notify, Provenance, Readback, Reports, Shield, Shipping,
+};
 use bulwark_campaign::shard::Slice;
 use bulwark_core::fault::Group;
 use bulwark_core::limits::{
@@ -16,7 +20,7 @@ use bulwark_core::seed::MAX_SEED;
 use clap::{Parser, Subcommand, ValueEnum, value_parser};
 
 const MAX_SLO: f64 = 0.999_999;
-const EXIT_CODES: &str = "Exit codes: 0 every rule held, or the fix is proven; 1 a rule broke, the fix is not proven, or a search ran out of time; \
+const EXIT_CODES: &str = "Exit codes: 0 every rule held, or the fix is proven; 1 a rule broke, the fix is not proven, the gate blocks, or a search ran out of time; \
                           2 the command or its input is wrong; 3 Bulwark itself failed.";
 
 /// Chaos engineering for AI agents: attack, fix, prove.
@@ -49,8 +53,18 @@ pub enum Command {
     Replay(Replay),
     /// Show one seed before and after the fixes, and where they diverge
     Diff(Trial),
-    /// Run the target's regression tests
+    /// Run the target's regression tests, and compare it with its baseline
     Check(Check),
+    /// Compare the working tree with a base commit, before a merge
+    Gate(Gate),
+    /// Run the target's fixes in production: around a command, or as a server
+    Shield(Shield),
+    /// Keep a Markdown file as one comment on a pull or merge request
+    Comment(Comment),
+    /// Find the commit, and any prompt, behind a line
+    Provenance(Provenance),
+    /// Read a run's trace back from neatlogs
+    Readback(Readback),
     /// Run recorded failures again, against the target as it is now
     ReplayFailures(ReplayFailures),
     /// List the faults, where each came from, and what it would hit
@@ -110,7 +124,7 @@ pub struct Outside {
 }
 
 #[derive(clap::Args)]
-pub struct Check {
+pub struct Run {
     #[command(flatten)]
     pub common: Common,
     /// How many trials run at once [default: one for each core]
@@ -126,8 +140,10 @@ pub struct Chaos {
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
     pub trials: Option<u64>,
     /// Run only the I-th of N slices of the trials, for `bulwark merge`; not for `fix`
-    #[arg(long, value_name = "I/N")]
+    #[arg(long, value_name = "I/N", conflicts_with_all = ["notify", "dry_run_notify"])]
     pub shard: Option<Slice>,
+    #[command(flatten)]
+    pub notify: Notify,
 }
 
 #[derive(clap::Args)]
@@ -146,7 +162,7 @@ pub struct Merge {
 #[derive(clap::Args)]
 pub struct Attack {
     #[command(flatten)]
-    pub run: Check,
+    pub run: Run,
     /// Use only this fault; may be repeated
     #[arg(long = "fault", value_name = "NAME")]
     pub faults: Vec<String>,
@@ -186,6 +202,8 @@ pub struct Fix {
     /// What becomes of a fix that is over either limit
     #[arg(long, value_enum, default_value_t = OverheadPolicy::Reject)]
     pub overhead_policy: OverheadPolicy,
+    #[command(flatten)]
+    pub shipping: Shipping,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -216,6 +234,9 @@ pub struct Trial {
     /// Use the fixes of this `fix` run: its name, its folder, or `latest`
     #[arg(long, value_name = "RUN")]
     pub run: Option<PathBuf>,
+    /// Take the tasks from this file, such as a gate's tasks.jsonl, as they are
+    #[arg(long, value_name = "FILE")]
+    pub traffic: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -251,13 +272,18 @@ pub struct Explore {
 #[derive(clap::Args)]
 pub struct ReplayFailures {
     #[command(flatten)]
-    pub run: Check,
+    pub run: Run,
     /// How many failures to take, from the newest run back [default: 50, or 10 for a native agent]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
     pub last: Option<u64>,
     /// Keep them as regression tests in the target's folder
     #[arg(long)]
     pub into_specs: bool,
+    /// Take them from the latest run's trace in neatlogs
+    #[arg(long)]
+    pub neatlogs: bool,
+    #[command(flatten)]
+    pub source: Neatlogs,
 }
 
 #[derive(clap::Args)]

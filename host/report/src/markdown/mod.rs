@@ -1,24 +1,36 @@
-//! The Markdown in a run's folder.
+//! Markdown, for a run's folder and for pull requests.
 
 mod postmortem;
 mod pull_request;
 
 use bulwark_campaign::fix::FixResult;
-use bulwark_core::text::one_line;
+use bulwark_core::text::{clip, one_line};
 
-pub use self::postmortem::postmortem;
+pub use self::postmortem::{Origins, postmortem};
 pub use self::pull_request::pull_request;
+use crate::page::{Block, LINE_CHARS, Page};
 
 /// Text that stays text: no markup, links, mentions, or new rows of a table.
-fn text(raw: &str) -> String {
-    let mut escaped = String::new();
-    for character in one_line(raw).chars() {
+pub fn text(raw: &str) -> String {
+    let line = one_line(raw);
+    // First on a line, these start a list, a rule or one of GitLab's commands.
+    let starts_a_block = line.starts_with(['-', '+', '=', '/'])
+        || line.strip_prefix(|first: char| first.is_ascii_digit()).is_some_and(|rest| {
+            let rest = rest.trim_start_matches(|digit: char| digit.is_ascii_digit());
+            rest.starts_with(". ") || rest.starts_with(") ")
+        });
+    let (mut escaped, mut characters) =
+        (String::from(if starts_a_block { "\u{200b}" } else { "" }), line.chars().peekable());
+    while let Some(character) = characters.next() {
         match character {
             '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '|' | '~' | '&' | '$' => {
                 escaped.extend(['\\', character])
             }
             // An escape does not stop these from becoming mentions and references.
             '@' | '#' => escaped.extend([character, '\u{200b}']),
+            '!' | '%' if characters.peek().is_some_and(|next| next.is_alphanumeric()) => {
+                escaped.extend([character, '\u{200b}'])
+            }
             _ => escaped.push(character),
         }
     }
@@ -32,7 +44,10 @@ fn prose(raw: &str) -> String {
         return text(raw);
     }
     let render = |(index, part): (usize, &&str)| match index % 2 {
-        1 if !part.trim().is_empty() => format!("`{}`", one_line(part).replace('|', "\\|")),
+        // In a table, a backslash could undo the escape of a `|`, and end the cell within the code.
+        1 if !part.trim().is_empty() && !part.contains('\\') => {
+            format!("`{}`", one_line(part).replace('|', "\\|"))
+        }
         _ => {
             let space = |present: bool| if present { " " } else { "" };
             format!(
@@ -63,6 +78,23 @@ fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String
     format!("| {} |\n|{}\n{rows}", header.join(" | "), "---|".repeat(header.len()))
 }
 
+fn blocks(blocks: &[Block]) -> String {
+    let line = |raw: &String| prose(&clip(raw, LINE_CHARS));
+    let render = |next: &Block| match next {
+        Block::Heading(title) => format!("### {title}\n"),
+        Block::Text(said) => line(said) + "\n",
+        Block::List(items) => list(items.iter().map(line)),
+        Block::Table(header, rows) => table(header, rows.iter().map(|row| row.iter().map(line).collect())),
+        Block::Commands(commands) => block("sh", &commands.join("\n")),
+        Block::Quote(quoted) => quoted.lines().map(|quoted| format!("> {}\n", text(quoted))).collect(),
+    };
+    blocks.iter().map(|next| format!("\n{}", render(next))).collect()
+}
+
+pub fn page(page: &Page) -> String {
+    format!("## {}\n{}", text(&page.title), blocks(&page.blocks))
+}
+
 pub fn remaining_risk(result: &FixResult) -> String {
     format!("# Remaining risk\n\n{}", risks(result))
 }
@@ -82,6 +114,11 @@ mod tests {
             "a\\|b #\u{200b} \\<img\\> \\[x\\](http:\u{200b}//e) @\u{200b}all"
         );
         assert_eq!(prose("Under `a|b`, *one* `c` fails"), "Under `a\\|b`, \\*one\\* `c` fails");
+        assert_eq!(
+            ["/merge !2 50% off", "1. a"].map(text),
+            ["\u{200b}/merge !\u{200b}2 50% off", "\u{200b}1. a"]
+        );
+        assert_eq!(prose("`a\\|<b>`"), "a\\\\\\|\\<b\\>");
         assert_eq!(prose("a ` <b>"), "a \\` \\<b\\>");
         assert_eq!(block("", "x\n```\ny"), "````\nx\n```\ny\n````\n");
     }

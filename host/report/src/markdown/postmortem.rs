@@ -1,14 +1,28 @@
+use std::collections::{BTreeMap, BTreeSet};
+
 use bulwark_campaign::arena::Build;
 use bulwark_campaign::fix::{Attempt, FixResult};
+use bulwark_campaign::red::BlastRadius;
 use bulwark_campaign::scorecard::{FaultScore, Score};
 use bulwark_core::text::count;
+use bulwark_git::Provenance;
 
-use super::{block, list, prose, table, text};
+use super::{block, blocks, list, prose, table, text};
 use crate::command::Commands;
-use crate::{format, patch};
+use crate::{format, page, patch};
+
+/// Where the lines of weak links came from, by `file:line`.
+pub type Origins = BTreeMap<String, Provenance>;
 
 /// For the fault at `index` in the run's scorecards.
-pub fn postmortem(result: &FixResult, index: usize, build: &Build, commands: &Commands, run: &str) -> String {
+pub fn postmortem(
+    result: &FixResult,
+    index: usize,
+    build: &Build,
+    origins: &Origins,
+    commands: &Commands,
+    run: &str,
+) -> String {
     let fault = &result.before.faults[index];
     let about = fault.about.as_ref().map_or(String::new(), |about| format!("{}\n\n", text(about)));
     let mut page = format!(
@@ -16,6 +30,16 @@ pub fn postmortem(result: &FixResult, index: usize, build: &Build, commands: &Co
         text(&fault.name),
         what_broke(result, fault, commands)
     );
+    let links = || fault.score.weak_links.iter();
+    let radii = result
+        .blast_radius
+        .iter()
+        .filter(|radius| links().any(|found| found.link.endpoint.as_ref() == Some(&radius.endpoint)));
+    page.extend(radii.map(blast_radius));
+    let locations: BTreeSet<_> = links().filter_map(|found| found.location.as_ref()).collect();
+    for (location, found) in locations.into_iter().filter_map(|location| origins.get_key_value(location)) {
+        page += &format!("\n## Where {} came from\n{}", text(location), blocks(&page::origin(found)));
+    }
     let attempts: Vec<_> = result.attempts.iter().filter(|attempt| attempt.fault == fault.name).collect();
     let latest = &result.proof.as_ref().unwrap_or(&result.after).faults[index].score;
     if !attempts.is_empty() {
@@ -45,6 +69,22 @@ pub fn postmortem(result: &FixResult, index: usize, build: &Build, commands: &Co
         page += &the_fix(attempt, build);
     }
     page
+}
+
+fn blast_radius(radius: &BlastRadius) -> String {
+    let lines = |what: &str, lines: &[String]| {
+        (!lines.is_empty()).then(|| format!("{what}: {}.", text(&lines.join(", "))))
+    };
+    let usage = format!("{} of {} call it.", radius.trials, count(radius.of_trials, "clean trial"));
+    let facts = [
+        lines("It is called at", &radius.call_sites),
+        lines("The functions around those are called at", &radius.callers),
+        Some(usage),
+    ];
+    let tasks = list(radius.tasks.iter().map(|task| text(task)));
+    let tasks =
+        if tasks.is_empty() { tasks } else { format!("\nTasks that depend on it include:\n\n{tasks}") };
+    format!("\n## Blast radius of {}\n\n{}{tasks}", text(&radius.endpoint), list(facts.into_iter().flatten()))
 }
 
 fn standing(score: &Score) -> String {

@@ -4,6 +4,7 @@
 //! run leaves nothing half-written where a reader looks.
 
 mod failures;
+mod history;
 mod memory;
 mod runs;
 

@@ -5,6 +5,7 @@ mod drafted;
 mod explore;
 mod listing;
 mod live;
+mod page;
 mod scorecard;
 mod setup;
 mod table;
@@ -17,6 +18,7 @@ pub use self::drafted::drafted;
 pub use self::explore::explore;
 pub use self::listing::{faults, patterns, rules};
 pub use self::live::Live;
+pub(crate) use self::page::page;
 pub use self::scorecard::{scorecard, shard};
 pub use self::setup::{built, checkup, scaffolded};
 pub use self::trial::{diff, replay};
@@ -30,6 +32,12 @@ pub fn print(text: &str) {
 pub fn note(message: &str) {
     let label = console::style("note:").for_stderr().cyan().bold();
     let _ = writeln!(std::io::stderr(), "{label} {}", bulwark_core::text::one_line(message));
+}
+
+/// In one write, since the agent shares the stream.
+pub fn shield_line(message: &str) {
+    let _ = std::io::stderr()
+        .write_all(format!("shield: {}\n", bulwark_core::text::one_line(message)).as_bytes());
 }
 
 pub fn warn(message: &str) {

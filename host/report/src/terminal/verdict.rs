@@ -81,6 +81,14 @@ pub fn fix(result: &FixResult, commands: &Commands, run: &str) -> String {
 }
 
 pub fn check(report: &CheckReport, commands: &Commands) -> String {
+    let baseline = report
+        .baseline
+        .as_ref()
+        .map(|compared| crate::page::baseline(compared, commands).terminal())
+        .unwrap_or_default();
+    if report.tests.is_empty() {
+        return baseline;
+    }
     let mut out = heading(&format!("Regression tests of {}", report.target)) + "\n";
     for test in &report.tests {
         out +=
@@ -94,7 +102,7 @@ pub fn check(report: &CheckReport, commands: &Commands) -> String {
         }
     }
     let passed = report.tests.iter().filter(|test| test.passed).count();
-    out + &format!("\n  {passed} of {} passed\n", count(report.tests.len() as u64, "test"))
+    out + &format!("\n  {passed} of {} passed\n{baseline}", count(report.tests.len() as u64, "test"))
 }
 
 pub fn reruns(report: &RerunReport, commands: &Commands) -> String {

@@ -231,7 +231,7 @@ impl control::Host for Host {
     }
 
     fn run_id(&mut self) -> Result<String> {
-        Ok(RUN_ID.into())
+        Ok(self.trial.real.as_ref().map_or(RUN_ID, |real| &real.id).into())
     }
 
     fn stop(&mut self, reason: String) -> Result<()> {

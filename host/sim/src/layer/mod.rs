@@ -69,14 +69,19 @@ pub struct LoadedLayer {
 impl World {
     /// `role` is `Fault` or `Fix`. A layer's component always comes from the original target.
     pub fn load_layer(&self, spec: &Layer, role: Role) -> Result<Arc<LoadedLayer>> {
+        self.load_layer_of(&self.target, spec, role)
+    }
+
+    /// The same for a layer whose component is in `owner`, which may be another version of the target.
+    pub fn load_layer_of(&self, owner: &Target, spec: &Layer, role: Role) -> Result<Arc<LoadedLayer>> {
         let target = &self.target;
         let refuse = |message: String| spec.error("component", &message);
         let own;
         let (file, bytes) = match (&spec.component, role) {
             (Some(file), _) => {
-                own = target
+                own = owner
                     .component(file)
-                    .map_err(|error| refuse(plugin::unreadable(&target.files, file, &error)))?;
+                    .map_err(|error| refuse(plugin::unreadable(&owner.files, file, &error)))?;
                 (file.as_str(), &*own)
             }
             (None, Role::Fault) => ("the fault interpreter", FAULT_INTERPRETER),

@@ -23,7 +23,7 @@ static SIMULATOR: LazyLock<Arc<Simulator>> = LazyLock::new(|| {
     let jobs = std::thread::available_parallelism().unwrap().get().min(64);
     Simulator::new(Options {
         compiler: Compiler::Cranelift,
-        jobs,
+        jobs: Some(jobs as u32),
         cache_dir: Some(bulwark_testkit::cache_dir(env!("CARGO_TARGET_TMPDIR"))),
         on_slow_compile: |_, _| {},
     })

@@ -1,0 +1,176 @@
+//! What the gate keeps of one side's trial.
+
+use std::collections::BTreeSet;
+
+use bulwark_core::http::Effect;
+use bulwark_core::seed::Digest;
+use bulwark_core::trace::{Call, Outcome, Trace};
+use bulwark_core::verdict::Verdict;
+use bulwark_core::{Target, usage};
+use serde_json::Value;
+
+use super::report::{Example, Measure};
+use crate::red::leaves;
+
+#[derive(Default)]
+pub struct Observation {
+    pub gap: Option<String>,
+    /// It broke a rule that both sides have, or was cut off.
+    pub broke: bool,
+    /// Each as what makes two the same, and as it is shown.
+    pub errors: Vec<(String, String)>,
+    pub crashed: bool,
+    pub goal_met: bool,
+    pub fired: bool,
+    pub money: Option<f64>,
+    pub elapsed_ms: u64,
+    pub steps: u64,
+    pub tokens: u64,
+    pub ungrounded: u64,
+    /// The hash of its first request to a model.
+    pub opening: Option<Digest>,
+}
+
+pub struct Pair {
+    pub trial: Example,
+    pub base: Observation,
+    pub change: Observation,
+}
+
+/// What is left of a crash's cause without its particulars: how it ended and the error's class, with no numbers.
+fn kind_of(cause: &str) -> String {
+    cause.split(": ").take(2).collect::<String>().replace(|character: char| character.is_ascii_digit(), "")
+}
+
+/// A word as claims are compared: `$1,049.50.` is `1049.5`.
+fn plain(word: &str) -> String {
+    let word = word.trim_matches(|character: char| !character.is_alphanumeric()).to_lowercase();
+    // An id too long for a float keeps its digits.
+    let number = word.replace(',', "").parse::<f64>().ok().filter(|number| number.abs() < 1e15);
+    number.map_or(word, |number| number.to_string())
+}
+
+/// The words of a text, and of a JSON one its values too, each with whether it makes a claim.
+fn terms(text: &str) -> Vec<(String, bool)> {
+    let words = |text: &str| {
+        let is_claim = |word: &str| {
+            word.contains(|character: char| character.is_ascii_digit() || character == '@')
+                || word.contains("://")
+        };
+        let words =
+            text.split(|character: char| character.is_whitespace() || "\"'()[]{}<>".contains(character));
+        Vec::from_iter(
+            words.map(plain).filter(|word| !word.is_empty()).map(|word| (word.clone(), is_claim(&word))),
+        )
+    };
+    let Ok(document @ (Value::Object(_) | Value::Array(_))) = serde_json::from_str(text) else {
+        return words(text);
+    };
+    let of_value = |(_, value): (String, &Value)| match value.as_str() {
+        Some(text) if text.trim().contains(char::is_whitespace) => words(text),
+        text => vec![(plain(&text.map_or_else(|| value.to_string(), String::from)), true)],
+    };
+    leaves(&document, String::new()).into_iter().flat_map(of_value).collect()
+}
+
+/// How many claims of the answer none of the sources holds.
+fn ungrounded(answer: &str, sources: impl Iterator<Item = String>) -> u64 {
+    let mut claims: BTreeSet<_> = terms(answer)
+        .into_iter()
+        .filter(|(term, is_claim)| *is_claim && !term.is_empty())
+        .map(|(term, _)| term)
+        .collect();
+    for source in sources {
+        if claims.is_empty() {
+            break;
+        }
+        terms(&source).iter().for_each(|(term, _)| _ = claims.remove(term));
+    }
+    claims.len() as u64
+}
+
+impl Observation {
+    /// The first `common_rules` of the target's rules are those of both sides.
+    pub fn of(target: &Target, common_rules: usize, trace: &Trace, verdict: &Verdict) -> Self {
+        let is_model = |call: &&Call| target.endpoints[call.endpoint()].effect == Effect::Model;
+        let results = trace.sent.iter().filter(|call| !is_model(call) && call.head.is_some());
+        let results = results.map(|call| String::from_utf8_lossy(&call.response_body()).into_owned());
+        let tokens = |call: &Call| usage::tokens(&call.routed.request.body, &call.response_body());
+        let broken = verdict.broken.iter().map(|index| &target.rules[*index]);
+        let broken = broken.map(|rule| (rule.check.source.clone(), format!("It breaks \"{}\"", rule.says)));
+        let crash = trace.ending.cause.iter().map(|cause| (kind_of(cause), format!("It crashes: {cause}")));
+        Self {
+            gap: verdict.gap.clone(),
+            broke: verdict.cut_off || verdict.broken.iter().any(|index| *index < common_rules),
+            errors: broken.chain(crash).collect(),
+            crashed: !matches!(trace.ending.outcome, Outcome::Answered | Outcome::HandedOff),
+            goal_met: verdict.goal_met,
+            fired: trace.fired(),
+            money: verdict.cost,
+            elapsed_ms: trace.elapsed_ms,
+            steps: Trace::steps(target, &trace.sent).max(Trace::steps(target, &trace.served)),
+            tokens: trace.served.iter().filter(is_model).flat_map(tokens).sum(),
+            ungrounded: ungrounded(
+                &trace.ending.answer,
+                trace.turns.iter().map(|turn| turn.task.clone()).chain(results),
+            ),
+            opening: trace
+                .sent
+                .iter()
+                .find(is_model)
+                .map(|call| Digest::of(call.routed.request.normal_body())),
+        }
+    }
+
+    /// `None` if the trial says nothing of this measure. A crash is quick and cheap, so it says nothing of those.
+    fn value(&self, measure: Measure) -> Option<f64> {
+        let if_sound = |value: u64| (!self.broke && !self.crashed).then_some(value as f64);
+        match measure {
+            Measure::Rules => Some(self.broke.into()),
+            Measure::Errors => Some(self.crashed.into()),
+            Measure::Money => self.money.filter(|money| money.is_finite()),
+            Measure::Goal => if_sound((!self.goal_met).into()),
+            Measure::Latency => if_sound(self.elapsed_ms),
+            Measure::Steps => if_sound(self.steps),
+            Measure::Cost => if_sound(self.tokens),
+            Measure::Grounding => if_sound(self.ungrounded),
+        }
+    }
+}
+
+impl Pair {
+    pub fn has_gap(&self) -> bool {
+        self.base.gap.is_some() || self.change.gap.is_some()
+    }
+
+    pub fn is_clean(&self) -> bool {
+        self.trial.fault.is_none()
+    }
+
+    /// The base's and the change's.
+    pub fn values(&self, measure: Measure) -> Option<(f64, f64)> {
+        self.base.value(measure).zip(self.change.value(measure)).filter(|_| !self.has_gap())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claim_is_grounded_however_it_is_spelled() {
+        let sources = ["Refund order A-17.", r#"{"total": 1049.5, "to": "Ada@x.example", "state": "paid"}"#];
+        let count = |answer| ungrounded(answer, sources.iter().map(|source| source.to_string()));
+        assert_eq!(count("I refunded $1,049.50 for a-17 (ada@x.example)."), 0);
+        assert_eq!(count("I refunded $1,049.00 for A-18; see https://x.example/r."), 3);
+        assert_eq!(count(r#"{"state": "paid", "total": "1049.5", "note": "all is well"}"#), 0);
+        assert_eq!(count(r#"{"state": "refunded"}"#), 1);
+    }
+
+    #[test]
+    fn crashes_of_one_class_are_one_error() {
+        let kind = |error| kind_of(&format!("the agent exited with code 1: {error}"));
+        assert_eq!(kind("KeyError: 'a'"), kind("KeyError: 'b'"));
+        assert_ne!(kind("KeyError: 'a'"), kind("ValueError: 'a'"));
+    }
+}

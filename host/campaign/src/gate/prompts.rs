@@ -1,0 +1,67 @@
+//! Whether a change touches prompts or model calls, which a stand-in for the model cannot judge.
+
+use bulwark_core::files::is_code;
+
+use super::observation::Pair;
+
+const FILES_LISTED: usize = 20;
+/// In lower case, and with no spaces.
+const SIGNS: [&str; 14] = [
+    "prompt",
+    "instructions=",
+    "instructions:",
+    "\"system\"",
+    "'system'",
+    "system=",
+    "model=",
+    "model:",
+    "\"model\"",
+    "temperature",
+    "max_tokens",
+    "completions.create",
+    "messages.create",
+    "responses.create",
+];
+
+/// A file that differs between the sides, with the lines that were added or removed.
+pub type ChangedFile = (String, Vec<String>);
+
+fn in_file((file, lines): &ChangedFile) -> Option<String> {
+    if file.to_lowercase().contains("prompt") {
+        return Some(format!("`{file}` has changed, and is named as a prompt."));
+    }
+    let sign_in = |line: &String| {
+        let line = line.to_lowercase().replace(' ', "");
+        SIGNS.into_iter().find(|sign| line.contains(sign))
+    };
+    let sign = lines.iter().filter(|_| is_code(file)).find_map(sign_in)?;
+    Some(format!("`{file}` has a changed line with `{sign}`."))
+}
+
+pub fn model_changes(files: &[ChangedFile], pairs: &[Pair]) -> Vec<String> {
+    let mut found: Vec<_> = files.iter().filter_map(in_file).take(FILES_LISTED).collect();
+    let clean = || pairs.iter().filter(|pair| pair.is_clean());
+    let differing = clean().filter(|pair| pair.base.opening != pair.change.opening).count();
+    // With no file changed, the cause is a date or an id in the prompt.
+    if 2 * differing > clean().count() && !files.is_empty() {
+        found.push(format!(
+            "The first request to the model differs in {differing} of {} clean pairs.",
+            clean().count()
+        ));
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn prompts_and_model_calls_are_noticed() {
+        let touches = |file: &str, line: &str| in_file(&(file.into(), vec![line.into()])).is_some();
+        assert!(touches("prompts/refund.txt", "Be brief."));
+        assert!(touches("agent.py", "    model = \"small\","));
+        assert!(!touches("agent.py", "timeout = 5"));
+        assert!(!touches("README.md", "Set the temperature."));
+    }
+}

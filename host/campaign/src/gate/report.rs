@@ -1,0 +1,202 @@
+//! What `gate --json` prints.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize)]
+pub struct GateReport {
+    pub schema: u32,
+    pub target: String,
+    pub base: Revision,
+    pub seed: u64,
+    pub verdict: Decision,
+    pub reasons: Vec<String>,
+    /// None are listed if the backend supplies them.
+    pub tasks: u64,
+    pub pairs: u64,
+    /// The pairs with no gap.
+    pub compared: u64,
+    /// The change's, over those.
+    pub pass_rate: Option<f64>,
+    pub measures: Vec<Measured>,
+    pub new_errors: Vec<NewError>,
+    pub model_changes: Vec<String>,
+    pub confidence: Confidence,
+    /// Earlier gates, the oldest first.
+    pub trend: Vec<EarlierGate>,
+    pub untested: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Revision {
+    #[serde(rename = "ref")]
+    pub name: String,
+    pub commit: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Decision {
+    Approved,
+    Warning,
+    Blocked,
+}
+
+impl Decision {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Approved => "APPROVED",
+            Self::Warning => "WARNING",
+            Self::Blocked => "BLOCKED",
+        }
+    }
+}
+
+/// For each, less is better.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Measure {
+    Rules,
+    Goal,
+    Errors,
+    Money,
+    Latency,
+    Steps,
+    Cost,
+    Grounding,
+}
+
+impl Measure {
+    pub const ALL: [Self; 8] = [
+        Self::Rules,
+        Self::Goal,
+        Self::Errors,
+        Self::Money,
+        Self::Latency,
+        Self::Steps,
+        Self::Cost,
+        Self::Grounding,
+    ];
+
+    /// What it counts in a trial.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Rules => "Rules broken",
+            Self::Goal => "Goal missed",
+            Self::Errors => "Crashes",
+            Self::Money => "Money at risk",
+            Self::Latency => "Latency",
+            Self::Steps => "Model calls",
+            Self::Cost => "Tokens",
+            Self::Grounding => "Ungrounded claims",
+        }
+    }
+
+    pub fn amount(self, mean: f64) -> String {
+        match self {
+            Self::Rules | Self::Goal | Self::Errors => format!("{:.1}%", mean * 100.0),
+            Self::Latency => format!("{mean:.0} ms"),
+            Self::Cost => format!("{mean:.0}"),
+            Self::Money | Self::Steps | Self::Grounding => format!("{mean:.2}"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scope {
+    Clean,
+    Faults,
+    Fault,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Finding {
+    Same,
+    Better,
+    Warns,
+    Blocks,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Measured {
+    pub measure: Measure,
+    pub scope: Scope,
+    pub fault: Option<String>,
+    pub pairs: u64,
+    pub base: f64,
+    pub change: f64,
+    pub worse: u64,
+    pub better: u64,
+    /// That the change is no worse, corrected for the number of tests.
+    pub p: f64,
+    pub finding: Finding,
+    /// A pair in which the change is worse.
+    pub example: Option<Example>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Example {
+    pub fault: Option<String>,
+    pub seed: u64,
+}
+
+impl Measured {
+    /// Which trials it is of.
+    pub fn trials(&self) -> String {
+        match (&self.fault, self.scope) {
+            (Some(fault), _) => format!("under `{fault}`"),
+            (None, Scope::Clean) => "with no fault".into(),
+            (None, _) => "under all faults".into(),
+        }
+    }
+
+    pub fn says(&self) -> String {
+        let (from, to) = (self.measure.amount(self.base), self.measure.amount(self.change));
+        let p = if self.p < 0.001 { "p < 0.001".into() } else { format!("p = {:.3}", self.p) };
+        format!(
+            "{}, {}: {from} → {to}; worse in {} of {} pairs and better in {} ({p}).",
+            self.measure.label(),
+            self.trials(),
+            self.worse,
+            self.pairs,
+            self.better
+        )
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ErrorKind {
+    Regression,
+    Gap,
+}
+
+#[derive(Debug, Serialize)]
+pub struct NewError {
+    pub kind: ErrorKind,
+    pub error: String,
+    pub trials: u64,
+    #[serde(flatten)]
+    pub example: Example,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Confidence {
+    pub score: u32,
+    pub deductions: Vec<Deduction>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Deduction {
+    pub points: u32,
+    pub reason: String,
+}
+
+#[derive(Debug, Serialize)]
+pub struct EarlierGate {
+    pub run: String,
+    pub verdict: Decision,
+    pub confidence: u32,
+    pub pass_rate: Option<f64>,
+}

@@ -1,0 +1,111 @@
+//! `bulwark-proof.json`: which fixes a run proved, so that shield can tell whether it is running those.
+
+use std::sync::Arc;
+
+use bulwark_core::seed::Digest;
+use bulwark_core::target::Layer;
+use bulwark_core::{InputError, SCHEMA, Target};
+use bulwark_sim::LoadedLayer;
+use serde::{Deserialize, Serialize};
+
+use crate::arena::Build;
+use crate::fix::FixResult;
+
+pub const PROOF_FILE: &str = "bulwark-proof.json";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+#[derive(Serialize, Deserialize)]
+pub struct Proof {
+    schema: u32,
+    target: String,
+    bulwark: String,
+    proven: bool,
+    slo: f64,
+    seed: u64,
+    /// Those that fired in the last run.
+    faults: Vec<String>,
+    fixes: Vec<PinnedFix>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct PinnedFix {
+    #[serde(flatten)]
+    layer: Layer,
+    digest: Digest,
+}
+
+/// How a target's fixes stand to its proof. Each text says why.
+pub enum Standing {
+    Proven,
+    Unproven(String),
+    /// They were proven, and are no longer the same.
+    Drifted(String),
+}
+
+impl Proof {
+    pub fn of(result: &FixResult, build: &Build) -> Self {
+        let fired =
+            result.proof.iter().flat_map(|last_run| &last_run.faults).filter(|fault| fault.score.fired > 0);
+        Self {
+            schema: SCHEMA,
+            target: result.before.target.clone(),
+            bulwark: VERSION.into(),
+            proven: result.proven,
+            slo: result.slo,
+            seed: result.before.seed,
+            faults: fired.map(|fault| fault.name.clone()).collect(),
+            fixes: build
+                .fixes
+                .iter()
+                .map(|fix| PinnedFix { layer: fix.spec.clone(), digest: fix.digest })
+                .collect(),
+        }
+    }
+
+    fn difference(&self, target: &Target, fixes: &[Arc<LoadedLayer>]) -> Option<String> {
+        if self.target != target.name {
+            return Some(format!("{PROOF_FILE} is of the target `{}`", self.target));
+        }
+        let (proven, now): (Vec<_>, Vec<_>) = (
+            self.fixes.iter().map(|fix| fix.layer.label()).collect(),
+            fixes.iter().map(|fix| fix.spec.label()).collect(),
+        );
+        if proven != now {
+            return Some(format!(
+                "the proof is of the fixes [{}], and the manifest has [{}]",
+                proven.join(", "),
+                now.join(", ")
+            ));
+        }
+        self.fixes.iter().zip(fixes).find_map(|(proven, now)| {
+            let is_upgraded = now.spec.component.is_none() && self.bulwark != VERSION;
+            let what = match () {
+                () if proven.layer != now.spec => "configuration",
+                () if proven.digest != now.digest && !is_upgraded => "component",
+                () => return None,
+            };
+            Some(format!("the {what} of the fix `{}` is not the one in the proof", now.spec.label()))
+        })
+    }
+}
+
+/// `fixes` are the target's own, loaded.
+pub fn standing(target: &Target, fixes: &[Arc<LoadedLayer>]) -> Result<Standing, InputError> {
+    if !target.files.has(PROOF_FILE) {
+        return Ok(Standing::Unproven(format!(
+            "there is no {}, so nothing proves these fixes",
+            target.files.display(PROOF_FILE)
+        )));
+    }
+    let proof: Proof = target.files.source(PROOF_FILE)?.parse_json()?;
+    let is_same = |(proven, now): (&PinnedFix, &Arc<LoadedLayer>)| proven.digest == now.digest;
+    Ok(match proof.difference(target, fixes) {
+        _ if !proof.proven => Standing::Unproven(format!("{PROOF_FILE} is of a run that was not proven")),
+        Some(difference) => Standing::Drifted(difference),
+        None if proof.fixes.iter().zip(fixes).all(is_same) => Standing::Proven,
+        None => Standing::Unproven(format!(
+            "the fixes were proven on the playbook of Bulwark {}, and this is {VERSION}",
+            proof.bulwark
+        )),
+    })
+}

@@ -1,0 +1,99 @@
+//! Where reports go: files, pull requests and chat. And `comment`.
+
+use std::path::Path;
+
+use anyhow::Result;
+use bulwark_core::InputError;
+use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
+use bulwark_core::text::slug;
+use bulwark_courier::chat::{Chat, Webhook};
+use bulwark_courier::project::Project;
+use bulwark_git::Repository;
+use bulwark_report::chat::Summary;
+use bulwark_report::{folder, terminal};
+
+use crate::session::Session;
+use crate::{args, disk};
+
+pub struct Notifier {
+    webhooks: Vec<Webhook>,
+    is_dry_run: bool,
+}
+
+impl Notifier {
+    pub fn new(args: &args::Notify) -> Result<Self, InputError> {
+        let webhooks = if args.notify && !args.dry_run_notify { Webhook::all()? } else { Vec::new() };
+        Ok(Self { webhooks, is_dry_run: args.dry_run_notify })
+    }
+
+    /// A message that cannot be sent is a warning.
+    pub fn send(&self, summary: &Summary) {
+        let message = |chat| match chat {
+            Chat::Slack => summary.slack(),
+            Chat::Discord => summary.discord(),
+        };
+        for chat in Chat::ALL.into_iter().filter(|_| self.is_dry_run) {
+            eprintln!("{}: {}", chat.name().to_lowercase(), message(chat));
+        }
+        for webhook in &self.webhooks {
+            webhook.send(&message(webhook.chat)).unwrap_or_else(|cause| terminal::warn(&cause));
+        }
+    }
+}
+
+/// The report of a `check` or a `gate`, in each form.
+pub struct Report {
+    pub command: &'static str,
+    pub json: String,
+    pub markdown: String,
+    pub junit: String,
+    pub summary: Summary,
+}
+
+impl Report {
+    /// For the run's folder.
+    pub fn files(&self) -> folder::Files {
+        let files = [
+            (format!("{}.json", self.command), &self.json),
+            ("report.md".into(), &self.markdown),
+            ("junit.xml".into(), &self.junit),
+        ];
+        files.into_iter().map(|(name, contents)| (name, contents.clone())).collect()
+    }
+
+    /// A comment that cannot be posted is a warning, since a fork's job has no token that could.
+    pub fn deliver(
+        &self,
+        session: &Session,
+        args: &args::Reports,
+        notifier: &Notifier,
+    ) -> Result<(), InputError> {
+        let target = &session.arena.target;
+        if args.comment {
+            let (folder, key) = (
+                target.files.folder().unwrap_or(Path::new(".")),
+                format!("{}-{}", self.command, slug(&target.name)),
+            );
+            if let Err(error) = post(folder, args.pull_request, &key, &self.markdown) {
+                let hint = error.hint.map_or(String::new(), |hint| format!(" ({hint})"));
+                terminal::warn(&format!("the report was not posted: {}{hint}", error.message));
+            }
+        }
+        notifier.send(&self.summary);
+        let files = [(&args.junit, &self.junit), (&args.markdown, &self.markdown)];
+        files.into_iter().try_for_each(|(path, contents)| {
+            path.iter().try_for_each(|path| disk::write(path, contents.as_bytes()))
+        })
+    }
+}
+
+fn post(folder: &Path, number: Option<u64>, key: &str, markdown: &str) -> Result<(), InputError> {
+    let remote = Repository::around(folder).ok().and_then(|repository| repository.remote_url("origin"));
+    Project::find(remote.as_deref())?.keep_comment(number, key, markdown)
+}
+
+pub fn comment(args: &args::Comment) -> Result<bool> {
+    let markdown = disk::text(&args.file, MAX_TEXT_FILE_BYTES)?;
+    post(Path::new("."), args.pull_request, &args.key, &markdown.text)?;
+    Ok(true)
+}

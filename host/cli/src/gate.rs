@@ -1,0 +1,103 @@
+//! `gate`.
+
+use std::path::Path;
+
+use anyhow::Result;
+use bulwark_campaign::gate::{self, Decision, Plan, Revision, Terms};
+use bulwark_core::InputError;
+use bulwark_core::files::Files;
+use bulwark_core::limits::MAX_IMPORT_BYTES;
+use bulwark_core::target::MANIFEST;
+use bulwark_draft::tasks::{self, Task};
+use bulwark_git::Repository;
+use bulwark_report::chat::Summary;
+use bulwark_report::command::Commands;
+use bulwark_report::store::{RunId, Store};
+use bulwark_report::{folder, junit, page};
+
+use crate::delivery::{Notifier, Report};
+use crate::opening::Opening;
+use crate::session::{self, DEFAULT_TRIALS, Selection};
+use crate::{args, disk};
+
+const SAMPLE_FILE: &str = "tasks.jsonl";
+
+/// Not scrubbed.
+pub fn read_traffic(path: &Path) -> Result<Vec<Task>, InputError> {
+    tasks::read(&path.display().to_string(), disk::drain(path, MAX_IMPORT_BYTES)?)
+}
+
+/// Says that an error is in the base, whose files are in a folder that the user has never seen.
+fn in_the_base(name: &str, error: anyhow::Error) -> anyhow::Error {
+    error.context(format!("in the base, `{name}`"))
+}
+
+pub fn gate(args: &args::Gate) -> Result<bool> {
+    let (id, notifier, attack) = (RunId::new("gate"), Notifier::new(&args.reports.notify)?, &args.attack);
+    let (common, sample) = (&attack.run.common, |all| {
+        tasks::sample(all, args.sample as usize, attack.seed, &args.keep, &args.scrub)
+    });
+    let traffic = args.traffic.as_deref().map(read_traffic).transpose()?.map(sample);
+    let files = session::find(&common.target)?;
+    let repository = Repository::around(
+        files.folder().ok_or_else(|| InputError::new("a built-in target has no base to compare with"))?,
+    )?;
+    let unpacked = repository.unpack(&args.base)?;
+    if !repository.has_file(&unpacked.commit, MANIFEST) {
+        let error = InputError::new(format!(
+            "`{}` has no {}, so there is nothing to compare with",
+            args.base,
+            files.display(MANIFEST)
+        ));
+        return Err(error
+            .hint("merge the target first; until then `bulwark chaos` or `bulwark check` can judge it")
+            .into());
+    }
+
+    // The gate chooses the faults itself, since one that is named may be on one side only.
+    let selection = Selection {
+        jobs: attack.run.jobs,
+        trials: args.trials.unwrap_or(DEFAULT_TRIALS),
+        ..Selection::default()
+    };
+    let mut opening = Opening::new(common, selection)?;
+    let mut change = opening.load(Some(files))?;
+    let mut base =
+        opening.load(Some(Files::open(&unpacked.folder)?)).map_err(|error| in_the_base(&args.base, error))?;
+    let terms = Terms::impose(&mut base, &mut change, traffic.clone());
+    let base = opening.arena(base).map_err(|error| in_the_base(&args.base, error))?;
+    let session = opening.session(change)?;
+    let (change, store) = (&session.arena, Store::create(&session.out)?);
+
+    let plan = Plan {
+        base: Revision { name: args.base.clone(), commit: unpacked.commit.clone() },
+        seed: attack.seed,
+        pairs: session.trials(args.trials),
+        faults: attack.faults.clone(),
+        groups: attack.groups(),
+        has_traffic: traffic.is_some(),
+        may_go_live: !common.outside.offline && (common.outside.live || !change.target.is_hermetic()),
+        changed_files: repository
+            .changes_since(&unpacked.commit, &[".", change.target.agent.workdir.as_deref().unwrap_or(".")])?,
+        trend: store.trend(&change.target.name),
+    };
+    let gated = gate::run(&base, change, terms, plan)?;
+
+    let kept =
+        traffic.as_ref().map(|_| store.run_folder(&id.name).join(SAMPLE_FILE).to_string_lossy().into());
+    let commands = Commands { traffic: kept, ..session.commands.clone() };
+    let page = page::gate(&gated, &commands);
+    session.print(&gated, |_| page.terminal())?;
+    let report = Report {
+        command: id.command,
+        json: folder::json(&gated)?,
+        markdown: page.markdown(),
+        junit: junit::gate(&gated, &commands, args.strict)?,
+        summary: Summary::of_gate(&gated),
+    };
+    let mut files = report.files();
+    files.extend(traffic.map(|sample| (SAMPLE_FILE.into(), tasks::to_lines(&sample))));
+    session.save(&store, id, attack.seed, &change.original, files, gated.verdict.name())?;
+    report.deliver(&session, &args.reports, &notifier)?;
+    Ok(gated.verdict == Decision::Approved || (gated.verdict == Decision::Warning && !args.strict))
+}

@@ -1,0 +1,129 @@
+//! The steps from a command line to a session, for a command that must do something between them.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use bulwark_campaign::{Arena, Reach, Settings, packs};
+use bulwark_core::Target;
+use bulwark_core::files::Files;
+use bulwark_core::limits::MAX_JOBS;
+use bulwark_llm::LiveModels;
+use bulwark_report::command::Commands;
+use bulwark_report::terminal::{self, Live};
+use bulwark_sim::{Compiler, Options, Simulator};
+
+use crate::args::{self, Common};
+use crate::session::{self, DEFAULT_OUT, Selection, Session};
+use crate::traces::Export;
+use crate::{building, outside};
+
+/// Up to this many for each fault, slower code costs less than a slower compiler.
+const FEW_TRIALS: u64 = 50;
+
+pub struct Opening<'a> {
+    common: &'a Common,
+    selection: Selection,
+    simulator: Arc<Simulator>,
+    jobs: usize,
+    commands: Commands,
+    packs: Vec<PathBuf>,
+    progress: Progress,
+    export: Option<Arc<Export>>,
+}
+
+/// On every way out it clears the progress bar, so that an error starts on a clean line, and says what was spent.
+pub struct Progress {
+    pub live: Arc<Live>,
+    models: Vec<Arc<LiveModels>>,
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.live.finish();
+        self.models.iter().filter_map(|models| models.spending()).for_each(|spent| terminal::note(&spent));
+    }
+}
+
+pub fn simulator(jobs: Option<u32>, compiler: Compiler) -> Result<Arc<Simulator>> {
+    let on_slow_compile = |file: &str, waited: Duration| {
+        terminal::note(&format!("compiling {file}, once for each build of it: {} s so far", waited.as_secs()))
+    };
+    let cache_dir = session::cache_dir().map(|cache| cache.join("compiled"));
+    Simulator::new(Options { jobs, compiler, cache_dir, on_slow_compile })
+}
+
+impl<'a> Opening<'a> {
+    pub fn new(common: &'a Common, selection: Selection) -> Result<Self> {
+        let text = |path: &PathBuf| path.to_string_lossy().into_owned();
+        let commands = Commands {
+            target: text(&common.target),
+            out: common.out.as_ref().map(text),
+            ..Commands::default()
+        }
+        .with_packs(&common.packs);
+        let live = Arc::new(Live::new((!common.json && !selection.is_quiet).then(|| commands.clone())));
+        let progress = Progress { live, models: Vec::new() };
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_JOBS);
+        let jobs = selection.jobs.map_or_else(cores, usize::from);
+        let compiler = match common.compiler {
+            args::Compiler::Auto if selection.trials <= FEW_TRIALS => Compiler::ForFewTrials,
+            args::Compiler::Auto | args::Compiler::Cranelift => Compiler::Cranelift,
+            args::Compiler::Winch => Compiler::Winch,
+        };
+        let (simulator, packs) =
+            (simulator(Some(jobs as u32), compiler)?, [&common.packs[..], &selection.packs].concat());
+        Ok(Self {
+            common,
+            selection,
+            simulator,
+            jobs,
+            commands,
+            packs,
+            progress,
+            export: Export::from_environment().map(Arc::new),
+        })
+    }
+
+    /// With no files, the target is a blank one that has only the packs.
+    pub fn load(&self, files: Option<Files>) -> Result<Target> {
+        files.iter().try_for_each(|files| building::freshen(files, self.common.freshness, &self.commands))?;
+        let target = packs::load_target(&self.simulator, files, &self.packs)?;
+        building::warn_by_date(&target)?;
+        Ok(target)
+    }
+
+    pub fn arena(&mut self, target: Target) -> Result<Arena> {
+        let (common, supervisor) = (self.common, session::own_program()?);
+        let reach = if self.selection.runs_no_trial {
+            Reach::Isolated
+        } else {
+            outside::reach(&target, &supervisor, &common.outside)?
+        };
+        let (live, export) = (self.progress.live.clone(), self.export.clone());
+        let models = outside::models(&target, &common.outside, live.clone());
+        self.progress.models.extend(models.clone());
+        let settings = Settings {
+            jobs: self.jobs,
+            faults: self.selection.faults.clone(),
+            groups: self.selection.groups.clone(),
+            supervisor,
+            reach,
+            models: models.map(|models| models as _),
+            rebuild: building::rebuild(&target.files, common.freshness)?,
+            observer: Box::new(move |event| {
+                export.iter().for_each(|export| export.tracer.observe(&event));
+                live.show(event);
+            }),
+        };
+        Arena::new(self.simulator.clone(), target, settings)
+    }
+
+    pub fn session(mut self, target: Target) -> Result<Session> {
+        let arena = self.arena(target)?;
+        let Self { common, commands, packs, progress, export, .. } = self;
+        let out = common.out.clone().unwrap_or_else(|| DEFAULT_OUT.into());
+        Ok(Session { arena, commands, out, packs, json: common.json, progress, export })
+    }
+}

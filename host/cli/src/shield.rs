@@ -1,0 +1,72 @@
+//! `shield`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use bulwark_campaign::packs;
+use bulwark_campaign::proof::{self, Standing};
+use bulwark_core::InputError;
+use bulwark_core::trace::Role;
+use bulwark_report::terminal;
+use bulwark_sim::{Compiler, World};
+use bulwark_wire::shield::{self, Serving, Settings, Shield, TOKEN_VARIABLE};
+
+use crate::{BROKE, HELD, args, disk, opening, session};
+
+/// Whether the fixes are the proven ones.
+fn admit(standing: Standing, args: &args::Shield) -> Result<bool, InputError> {
+    const REMEDY: &str = "run `bulwark fix`, and apply its patch";
+    match standing {
+        Standing::Proven => Ok(true),
+        Standing::Unproven(why) if args.require_proof => Err(InputError::new(why).hint(REMEDY)),
+        Standing::Drifted(why) if !args.unproven => {
+            Err(InputError::new(why).hint(format!("{REMEDY}; `--unproven` starts with no proof")))
+        }
+        Standing::Unproven(why) | Standing::Drifted(why) => {
+            terminal::warn(&why);
+            Ok(false)
+        }
+    }
+}
+
+/// The exit code.
+pub fn shield(args: &args::Shield) -> Result<u8> {
+    let simulator = opening::simulator(None, Compiler::Cranelift)?;
+    let target = Arc::new(packs::load_target(&simulator, Some(session::find(&args.target)?), &[])?);
+    let world = World::without_backends(simulator, target.clone());
+    let fixes: Vec<_> =
+        target.fixes.iter().map(|fix| world.load_layer(fix, Role::Fix)).collect::<Result<_>>()?;
+    let is_proven = admit(proof::standing(&target, &fixes)?, args)?;
+    if fixes.is_empty() {
+        terminal::warn(
+            "the target has no [[fixes]], so shield only keeps the agent to its declared endpoints",
+        );
+    }
+    if target.agent.server.is_some() && !args.command.is_empty() {
+        terminal::warn(
+            "a command is one run, so all the tasks of a server would share the fixes' state; run shield as a server",
+        );
+    }
+    let (pass_unmatched, drain) = (args.pass_unmatched, Duration::from_secs(args.drain_seconds));
+    let shield = Shield::new(Settings { target, fixes, pass_unmatched, drain, tell: terminal::shield_line })?;
+    if !args.command.is_empty() {
+        return shield::wrap(shield, &session::own_program()?, &args.command);
+    }
+    let serving = Serving {
+        address: args.listen,
+        token: std::env::var(TOKEN_VARIABLE)
+            .ok()
+            .map(|token| token.trim().into())
+            .filter(|token: &String| !token.is_empty()),
+        idle: Duration::from_secs(args.idle_seconds),
+        max_runs: args.max_runs as usize,
+        is_proven,
+    };
+    let has_drained = shield::serve(shield, serving, |address, certificates| {
+        args.ca_file.iter().try_for_each(|path| disk::write(path, certificates().as_bytes()))?;
+        terminal::print(&format!("Shield is listening on http://{address}\n"));
+        Ok(())
+    })?;
+    Ok(if has_drained { HELD } else { BROKE })
+}

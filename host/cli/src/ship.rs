@@ -1,0 +1,112 @@
+//! `fix --apply` and `--pr`.
+
+use bulwark_campaign::fix::FixResult;
+use bulwark_core::target::MANIFEST;
+use bulwark_core::text::slug;
+use bulwark_core::{InputError, Target};
+use bulwark_courier::project::{Project, PullRequest};
+use bulwark_git::{Change, Repository};
+use bulwark_report::{folder, patch, terminal};
+use serde::Serialize;
+
+use crate::args;
+use crate::session::Session;
+
+pub struct Shipper {
+    repository: Repository,
+    proposal: Option<Proposal>,
+}
+
+/// Where a pull request is to go.
+struct Proposal {
+    project: Project,
+    remote: String,
+    into: String,
+}
+
+#[derive(Serialize)]
+pub struct Shipped {
+    branch: String,
+    commit: String,
+    pub pull_request: Option<String>,
+}
+
+impl Proposal {
+    fn new(args: &args::Shipping, repository: &Repository) -> Result<Self, InputError> {
+        let url = repository.remote_url(&args.remote).ok_or_else(|| {
+            InputError::new(format!("the repository has no remote `{}`", args.remote))
+                .hint("name one with `--remote`")
+        })?;
+        let into = args.pr_base.clone().or_else(|| repository.current_branch()).ok_or_else(|| {
+            InputError::new("no branch is checked out, for the request to go into")
+                .hint("name one with `--pr-base`")
+        })?;
+        Ok(Self { project: Project::find(Some(&url))?, remote: args.remote.clone(), into })
+    }
+}
+
+impl Shipper {
+    /// Finds out what is missing now, rather than after the trials. `None` unless shipping was asked for.
+    pub fn new(args: &args::Shipping, target: &Target) -> Result<Option<Self>, InputError> {
+        if !args.apply && !args.pr {
+            return Ok(None);
+        }
+        let folder = target
+            .files
+            .folder()
+            .ok_or_else(|| InputError::new("a built-in target has no repository to commit to"))?;
+        let repository = Repository::around(folder)?;
+        if !repository.has_file("HEAD", MANIFEST) {
+            let error = InputError::new(format!(
+                "{} is not committed, so a branch could not change it",
+                target.files.display(MANIFEST)
+            ));
+            return Err(error.hint("commit the target first"));
+        }
+        let proposal = args.pr.then(|| Proposal::new(args, &repository)).transpose()?;
+        if repository.has_uncommitted_changes() {
+            terminal::warn(
+                "the target has uncommitted changes, which the proof will see and the branch will lack",
+            );
+        }
+        Ok(Some(Self { repository, proposal }))
+    }
+
+    /// `files` are those of the run's folder.
+    pub fn ship(
+        self,
+        session: &Session,
+        result: &FixResult,
+        files: &folder::Files,
+    ) -> Result<Option<Shipped>, InputError> {
+        let Some(patch) = files.get(folder::PATCH).filter(|_| result.proven) else {
+            terminal::note(if result.proven {
+                "nothing was committed, since nothing needs to change"
+            } else {
+                "nothing was committed, since the fixes are not proven"
+            });
+            return Ok(None);
+        };
+        let target = &session.arena.target;
+        // A slug, since a host would act on a mention or a reference in a title.
+        let (name, body) = (slug(&target.name), &files[folder::PULL_REQUEST]);
+        let title = format!("Harden {name} with the fixes that Bulwark proved");
+        let components = patch::borrowed_packs(target, result).filter(|pack| pack.is_component());
+        let branch = self.repository.commit_to_branch(&Change {
+            stem: &format!("bulwark/fix-{name}"),
+            message: &format!("{title}\n\n`bulwark check` runs their regression tests.\n"),
+            patch,
+            binaries: components.map(|pack| (pack.file.as_str(), &*pack.bytes)).collect(),
+        })?;
+        session.mention(&format!("  Committed the fixes to the branch {}\n", branch.name));
+        let open = |Proposal { project, remote, into }: &Proposal| {
+            self.repository.push(remote, &branch)?;
+            project.open(PullRequest { from: &branch.name, into, title: &title, body })
+        };
+        let pull_request = self.proposal.as_ref().map(open).transpose()?;
+        pull_request.iter().for_each(|link| {
+            session.mention(&format!("  Review them at {}\n", bulwark_core::text::one_line(link)))
+        });
+        Ok(Some(Shipped { branch: branch.name, commit: branch.commit, pull_request }))
+    }
+}

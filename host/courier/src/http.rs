@@ -1,0 +1,172 @@
+//! Requests that carry a secret, and when to send one again.
+
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use bulwark_core::http::{Headers, Request};
+use bulwark_core::scrub::{SECRET, without_keys};
+use bulwark_core::tape::Heard;
+use bulwark_core::text::{clip, one_line};
+use bulwark_wire::Upstream;
+use serde_json::Value;
+use url::{Position, Url};
+
+/// A page of a hundred of the longest comments.
+const MAX_RESPONSE_BYTES: u64 = 256 << 20;
+const EXCERPT_CHARS: usize = 300;
+const RETRIES: u32 = 3;
+const FIRST_WAIT: Duration = Duration::from_millis(500);
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+/// A shorter value is a setting, and hiding it would garble a message.
+const MIN_SECRET_CHARS: usize = 6;
+
+pub struct Client {
+    upstream: Result<Upstream, String>,
+    headers: Vec<(String, String)>,
+    secrets: Vec<String>,
+    /// For all its requests, and the waits between them.
+    deadline: Option<Instant>,
+}
+
+/// A request that did not succeed.
+pub struct Failure {
+    /// `None` if no answer came.
+    pub status: Option<u16>,
+    /// It completes "GitHub …".
+    pub says: String,
+    /// It was turned away for now, and not carried out.
+    pub is_rate_limit: bool,
+    asked_wait: Option<Duration>,
+}
+
+#[expect(clippy::disallowed_methods, reason = "outside services keep real time")]
+fn now() -> (Instant, SystemTime) {
+    (Instant::now(), SystemTime::now())
+}
+
+fn asked_wait(headers: &Headers) -> Option<Duration> {
+    let until = |then: SystemTime| then.duration_since(now().1).unwrap_or_default();
+    if let Some(after) = headers.get("retry-after") {
+        let seconds = after.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        return seconds.or_else(|| httpdate::parse_http_date(after).ok().map(until));
+    }
+    let reset =
+        headers.get("x-ratelimit-reset").filter(|_| headers.get("x-ratelimit-remaining") == Some("0"))?;
+    UNIX_EPOCH.checked_add(Duration::from_secs(reset.parse().ok()?)).map(until)
+}
+
+impl Failure {
+    pub fn new(says: String) -> Self {
+        Self { status: None, says, is_rate_limit: false, asked_wait: None }
+    }
+
+    pub fn may_pass(&self) -> bool {
+        self.is_rate_limit || self.status.is_none_or(|status| status >= 500)
+    }
+}
+
+impl Client {
+    /// The values of `headers` are secrets, as are `others`.
+    pub fn new(headers: Vec<(String, String)>, others: &[&str]) -> Self {
+        let values = headers.iter().map(|(_, value)| value.as_str()).chain(others.iter().copied());
+        let words = values.flat_map(|value| value.strip_prefix("Bearer ").unwrap_or(value).split(' '));
+        let secrets = words.filter(|word| word.len() >= MIN_SECRET_CHARS).map(Into::into).collect();
+        Self {
+            upstream: Upstream::new().map_err(|error| format!("{error:#}")),
+            headers,
+            secrets,
+            deadline: None,
+        }
+    }
+
+    pub fn within(self, limit: Duration) -> Self {
+        Self { deadline: now().0.checked_add(limit), ..self }
+    }
+
+    pub fn time_left(&self) -> Option<Duration> {
+        self.deadline.map(|deadline| deadline.saturating_duration_since(now().0))
+    }
+
+    /// A server's words, which may echo what it was sent.
+    fn excerpt(&self, body: &[u8]) -> String {
+        let text = self
+            .secrets
+            .iter()
+            .fold(String::from_utf8_lossy(body).into_owned(), |text, secret| text.replace(secret, SECRET));
+        clip(&without_keys(&one_line(&text)), EXCERPT_CHARS)
+    }
+
+    /// Any answer. `extra` holds headers that are no secret.
+    pub fn exchange(
+        &self,
+        method: &str,
+        url: &Url,
+        extra: &[(&str, &str)],
+        body: Vec<u8>,
+    ) -> Result<Heard, Failure> {
+        let agent = [("user-agent", concat!("bulwark/", env!("CARGO_PKG_VERSION")))];
+        let extra = extra.iter().chain(&agent).map(|(name, value)| (name.to_string(), value.to_string()));
+        let refuse =
+            |cause: &str| Failure { status: Some(0), ..Failure::new(format!("cannot be called: {cause}")) };
+        let headers = Headers::new(self.headers.iter().cloned().chain(extra).collect())
+            .map_err(|_| refuse("its key or its headers are not valid in HTTP"))?;
+        let request = Request {
+            service: 0,
+            method: method.into(),
+            path: url[Position::BeforePath..Position::AfterQuery].into(),
+            headers,
+            body: body.into(),
+        };
+        let (upstream, limit) = (
+            self.upstream.as_ref().map_err(|cause| refuse(cause))?,
+            self.time_left().unwrap_or(ANSWER_LIMIT),
+        );
+        let heard = upstream.call_within(limit, &url[..Position::BeforePath], &request, MAX_RESPONSE_BYTES);
+        heard.map_err(|cause| Failure::new(format!("cannot be reached: {}", self.excerpt(cause.as_bytes()))))
+    }
+
+    pub fn success(&self, heard: Heard) -> Result<Heard, Failure> {
+        let (status, asked_wait) = (heard.head.status, asked_wait(&heard.head.headers));
+        if heard.head.is_success() {
+            return Ok(heard);
+        }
+        let says = format!("answered {status} {}", self.excerpt(&heard.body)).trim_end().into();
+        // GitHub's rate limit may be a 403.
+        Err(Failure {
+            status: Some(status),
+            says,
+            is_rate_limit: status == 429 || (status == 403 && asked_wait.is_some()),
+            asked_wait,
+        })
+    }
+
+    /// One try. An answer that is not JSON is null.
+    pub fn json(&self, method: &str, url: &Url, body: Option<&Value>) -> Result<Value, Failure> {
+        let (kind, bytes) =
+            ([("content-type", "application/json")], body.map(Value::to_string).unwrap_or_default());
+        let heard = self.success(self.exchange(
+            method,
+            url,
+            if body.is_some() { &kind } else { &[] },
+            bytes.into(),
+        )?)?;
+        Ok(serde_json::from_slice(&heard.body).unwrap_or_default())
+    }
+
+    /// Tries again while a failure may pass, after the wait that the server asks for, unless that is too long.
+    pub fn persist<T>(&self, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {
+        for retry in 0..RETRIES {
+            match attempt() {
+                Err(failure) if failure.may_pass() => {
+                    let wait = failure.asked_wait.unwrap_or(FIRST_WAIT * (1 << retry));
+                    if wait > self.time_left().unwrap_or(LONGEST_WAIT) {
+                        return Err(failure);
+                    }
+                    std::thread::sleep(wait);
+                }
+                done => return done,
+            }
+        }
+        attempt()
+    }
+}

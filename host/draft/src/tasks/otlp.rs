@@ -1,0 +1,78 @@
+//! The input of each trace in an OTLP export.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use opentelemetry_proto::tonic::trace::v1::TracesData;
+use prost::Message;
+use serde_json::Value;
+
+use super::{Task, shapes};
+
+const INPUTS: [&str; 3] = ["gen_ai.input.messages", "gen_ai.prompt", "input.value"];
+/// The tag of `resource_spans`.
+const FIRST_BYTE: u8 = 0x0a;
+
+/// As OTLP's JSON has it.
+pub fn from_protobuf(bytes: &[u8]) -> Option<Value> {
+    let batch = TracesData::decode(Some(bytes).filter(|bytes| bytes.first() == Some(&FIRST_BYTE))?).ok()?;
+    serde_json::to_value(batch).ok()
+}
+
+fn list<'a>(value: &'a Value, name: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
+    value[name].as_array().into_iter().flatten()
+}
+
+pub fn is_batch(value: &Value) -> bool {
+    value["resourceSpans"].is_array()
+}
+
+/// An attribute's value as plain JSON.
+fn plain(value: &Value) -> Value {
+    match (value.get("arrayValue"), value.get("kvlistValue")) {
+        (Some(array), _) => list(array, "values").map(plain).collect(),
+        (_, Some(table)) => list(table, "values")
+            .filter_map(|field| Some((field["key"].as_str()?, plain(&field["value"]))))
+            .collect(),
+        _ => value["stringValue"].clone(),
+    }
+}
+
+fn input(span: &Value) -> Option<Task> {
+    INPUTS.iter().find_map(|name| {
+        let value = plain(&list(span, "attributes").find(|attribute| attribute["key"] == *name)?["value"]);
+        let parsed = value.as_str().and_then(|text| serde_json::from_str(text).ok());
+        match parsed {
+            Some(messages @ Value::Array(_)) => shapes::task(&messages),
+            parsed => parsed.as_ref().and_then(shapes::task).or_else(|| shapes::task(&value)),
+        }
+    })
+}
+
+/// For each trace, the input of its outermost span that has one.
+pub fn tasks(batches: &[Value]) -> Vec<Task> {
+    let spans = || {
+        let scopes = batches
+            .iter()
+            .flat_map(|batch| list(batch, "resourceSpans"))
+            .flat_map(|resource| list(resource, "scopeSpans"));
+        scopes.flat_map(|scope| list(scope, "spans"))
+    };
+    let parents: BTreeMap<_, _> = spans()
+        .map(|span| ((span["traceId"].as_str(), span["spanId"].as_str()), span["parentSpanId"].as_str()))
+        .collect();
+    let mut outermost: BTreeMap<_, (usize, Task)> = BTreeMap::new();
+    let mut order = Vec::new();
+    for (span, task) in spans().filter_map(|span| Some((span, input(span)?))) {
+        let (trace, mut seen) = (span["traceId"].as_str(), BTreeSet::new());
+        let ancestors =
+            std::iter::successors(Some(span["spanId"].as_str()), |id| parents.get(&(trace, *id)).copied());
+        let depth = ancestors.take_while(|id| seen.insert(*id)).count();
+        match outermost.get(&trace) {
+            Some((known, _)) if *known <= depth => continue,
+            Some(_) => {}
+            None => order.push(trace),
+        }
+        outermost.insert(trace, (depth, task));
+    }
+    order.iter().filter_map(|trace| Some(outermost.remove(trace)?.1)).collect()
+}

@@ -1,0 +1,131 @@
+//! What Bulwark asks of the user's repository. It runs no hook, and never touches their files, index or branch.
+
+mod base;
+mod branch;
+mod provenance;
+
+use std::ffi::OsStr;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use bulwark_core::InputError;
+use bulwark_core::scrub::without_keys;
+use bulwark_core::text::{clip, one_line};
+
+pub use self::base::Base;
+pub use self::branch::{Branch, Change};
+pub use self::provenance::{Checkpoint, Commit, Provenance};
+
+const CAUSE_CHARS: usize = 600;
+/// A hook that runs Bulwark has these set, and they would lead every command to its index.
+const INHERITED: [&str; 4] = ["GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE", "GIT_PREFIX"];
+
+pub struct Repository {
+    root: PathBuf,
+    /// From the root to the folder that it was found from: empty, or ending in `/`.
+    prefix: String,
+}
+
+/// One command of git's.
+struct Git(Command);
+
+impl Git {
+    fn at<S: AsRef<OsStr>>(folder: &Path, arguments: impl IntoIterator<Item = S>) -> Self {
+        let mut command = Command::new("git");
+        command.arg("-C").arg(folder).args(["--no-optional-locks", "--literal-pathspecs"]);
+        command.args([
+            "-c",
+            "core.hooksPath=/dev/null",
+            "-c",
+            "core.fsmonitor=false",
+            "-c",
+            "core.quotePath=false",
+        ]);
+        INHERITED.iter().for_each(|name| _ = command.env_remove(name));
+        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        Self(command)
+    }
+
+    fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.0.env(name, value);
+        self
+    }
+
+    /// Its stdout, without the last line end. `failure` says what could not be done.
+    fn run(self, failure: &str) -> Result<String, InputError> {
+        self.feed("", failure)
+    }
+
+    fn feed(mut self, input: &str, failure: &str) -> Result<String, InputError> {
+        let broken = |error| InputError::new(format!("{failure}: cannot run git: {error}"));
+        let mut child = self.0.spawn().map_err(broken)?;
+        let mut stdin = child.stdin.take().expect("piped");
+        let output = std::thread::scope(|scope| {
+            scope.spawn(move || stdin.write_all(input.as_bytes()));
+            child.wait_with_output()
+        });
+        let output = output.map_err(broken)?;
+        if !output.status.success() {
+            let cause = clip(&without_keys(&one_line(&String::from_utf8_lossy(&output.stderr))), CAUSE_CHARS);
+            return Err(InputError::new(if cause.is_empty() {
+                failure.into()
+            } else {
+                format!("{failure}: {cause}")
+            }));
+        }
+        let text = String::from_utf8_lossy(&output.stdout);
+        Ok(text.strip_suffix('\n').unwrap_or(&text).into())
+    }
+}
+
+impl Repository {
+    pub fn around(folder: &Path) -> Result<Self, InputError> {
+        let failure = format!("cannot find a git repository around {}", folder.display());
+        let ask = |question| Git::at(folder, ["rev-parse", question]).run(&failure);
+        Ok(Self { root: ask("--show-toplevel")?.into(), prefix: ask("--show-prefix")? })
+    }
+
+    /// At the root.
+    fn git<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Git {
+        Git::at(&self.root, arguments)
+    }
+
+    /// The answer to a question that may have none.
+    fn ask<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Option<String> {
+        self.git(arguments).run("").ok()
+    }
+
+    /// The folder, as a pathspec.
+    fn folder(&self) -> &str {
+        if self.prefix.is_empty() { "." } else { &self.prefix }
+    }
+
+    fn commit(&self, name: &str) -> Option<String> {
+        self.ask(["rev-parse", "--verify", "--quiet", "--end-of-options", &format!("{name}^{{commit}}")])
+    }
+
+    /// Whether a commit has this file of the folder's.
+    pub fn has_file(&self, commit: &str, file: &str) -> bool {
+        self.ask(["cat-file", "-e", &format!("{commit}:{}{file}", self.prefix)]).is_some()
+    }
+
+    /// `None` on a detached head.
+    pub fn current_branch(&self) -> Option<String> {
+        Some(self.ask(["symbolic-ref", "--quiet", "HEAD"])?.strip_prefix("refs/heads/")?.into())
+    }
+
+    pub fn remote_url(&self, remote: &str) -> Option<String> {
+        self.ask(["remote", "get-url", "--", remote])
+    }
+
+    /// Whether the folder differs from `HEAD`.
+    pub fn has_uncommitted_changes(&self) -> bool {
+        self.ask(["status", "--porcelain", "--", self.folder()]).is_some_and(|changes| !changes.is_empty())
+    }
+}
+
+fn scratch(prefix: &str) -> Result<tempfile::TempDir, InputError> {
+    tempfile::TempDir::with_prefix(prefix)
+        .map_err(|error| InputError::new(format!("cannot make a temporary folder: {error}")))
+}

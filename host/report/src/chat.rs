@@ -1,0 +1,181 @@
+//! A run in a few lines, for Slack and Discord. Nothing in it can mention, link or format.
+
+use bulwark_campaign::fix::FixResult;
+use bulwark_campaign::gate::{Decision, GateReport};
+use bulwark_campaign::guard::CheckReport;
+use bulwark_campaign::scorecard::Scorecard;
+use bulwark_core::text::{count, one_line};
+use serde_json::{Value, json};
+
+use crate::{format, markdown};
+
+/// In UTF-16, which is the stricter reading of their limits: 150 for Slack's header, and 3,000 for its section.
+const TITLE_UNITS: usize = 149;
+const LINE_UNITS: usize = 280;
+const LINES: usize = 9;
+const GREEN: u32 = 0x2e_b67d;
+const AMBER: u32 = 0xec_b22e;
+const RED: u32 = 0xe0_1e5a;
+
+pub struct Summary {
+    title: String,
+    colour: u32,
+    lines: Vec<String>,
+}
+
+/// Cut before it is escaped, so that no escape is cut in two.
+fn fitted(raw: &str, units: usize, escape: fn(&str) -> String) -> String {
+    let mut kept: String = one_line(raw).chars().take(units + 1).collect();
+    let mut ending = "";
+    while escape(&kept).encode_utf16().count() >= units {
+        kept.pop();
+        ending = "…";
+    }
+    escape(&kept) + ending
+}
+
+/// Slack reads `<…>` even in plain text's fallback, and some of its clients a bare `@name`.
+fn for_slack(raw: &str) -> String {
+    raw.replace('<', "‹").replace('>', "›").replace('@', "@\u{200b}").replace("://", ":\u{200b}//")
+}
+
+fn colour(is_good: bool) -> u32 {
+    if is_good { GREEN } else { RED }
+}
+
+impl Summary {
+    pub fn of_chaos(card: &Scorecard) -> Self {
+        let named = card
+            .faults
+            .iter()
+            .map(|fault| (fault.name.as_str(), &fault.score))
+            .chain([("no fault", &card.baseline)]);
+        let mut failing: Vec<_> = named.filter(|(_, score)| score.failed() > 0).collect();
+        failing.sort_by_key(|(_, score)| std::cmp::Reverse(score.failed()));
+        let mut lines = vec![format!(
+            "Resilience: {}, over {}.",
+            format::resilience(card),
+            count(card.faults.len() as u64, "fault")
+        )];
+        lines.extend(
+            card.money_at_risk.iter().map(|money| format!("Money at risk: {}.", format::money(money))),
+        );
+        lines.extend(failing.iter().map(|(name, score)| {
+            format!(
+                "Under {name}, {} of {} trials fail: {}",
+                score.failed(),
+                score.trials,
+                score.rules_broken[0].rule
+            )
+        }));
+        let verdict = match card.held() {
+            true => "every rule held",
+            false if failing.is_empty() => "inconclusive",
+            false => "a rule broke",
+        };
+        Self {
+            title: format!("Bulwark chaos on {}: {verdict}", card.target),
+            colour: colour(card.held()),
+            lines,
+        }
+    }
+
+    pub fn of_fix(result: &FixResult, pull_request: Option<&str>) -> Self {
+        let mut lines = vec![format!(
+            "Resilience: {} → {}.",
+            format::resilience(&result.before),
+            format::resilience(&result.after)
+        )];
+        lines.extend(pull_request.map(|link| format!("Pull request: {link}")));
+        lines.extend(result.claim.iter().map(|claim| format::claim(claim, result.slo)));
+        lines.extend(result.obstacles.clone());
+        lines.extend(
+            result.accepted().map(|attempt| format!("Accepted against {}: {}.", attempt.fault, attempt.fix)),
+        );
+        let verdict = if result.proven { "PROVEN" } else { "NOT PROVEN" };
+        Self {
+            title: format!("Bulwark fix on {}: {verdict}", result.before.target),
+            colour: colour(result.proven),
+            lines,
+        }
+    }
+
+    pub fn of_check(report: &CheckReport) -> Self {
+        let failed: Vec<_> = report.tests.iter().filter(|test| !test.passed).collect();
+        let mut lines: Vec<_> = report.baseline.iter().map(format::against_baseline).collect();
+        lines.push(format!(
+            "{} of {} passed.",
+            report.tests.len() - failed.len(),
+            count(report.tests.len() as u64, "regression test")
+        ));
+        let dropped =
+            report.baseline.iter().flat_map(|compared| &compared.scores).filter(|score| score.status.fails());
+        lines.extend(dropped.map(|score| {
+            format!("{}: {}.", score.fault.as_deref().unwrap_or("No fault"), format::status(score.status))
+        }));
+        lines.extend(failed.iter().map(|test| format!("{} fails.", test.file)));
+        Self { title: format::check_title(report), colour: colour(report.passed), lines }
+    }
+
+    pub fn of_gate(report: &GateReport) -> Self {
+        let colour = if report.verdict == Decision::Warning {
+            AMBER
+        } else {
+            colour(report.verdict == Decision::Approved)
+        };
+        let errors = report.new_errors.iter().map(|error| format!("New error: {}", error.error));
+        Self {
+            title: format::gate_title(report),
+            colour,
+            lines: report.reasons.iter().cloned().chain(errors).collect(),
+        }
+    }
+
+    fn body(&self, escape: fn(&str) -> String) -> String {
+        let more = self.lines.len().saturating_sub(LINES);
+        let lines =
+            self.lines.iter().take(LINES).map(|line| fitted(&line.replace('`', ""), LINE_UNITS, escape));
+        lines.chain((more > 0).then(|| format!("And {more} more."))).collect::<Vec<_>>().join("\n")
+    }
+
+    pub fn slack(&self) -> Value {
+        let (title, plain) = (
+            fitted(&self.title, TITLE_UNITS, for_slack),
+            |text| json!({"type": "plain_text", "text": text, "emoji": false}),
+        );
+        let blocks = [
+            json!({"type": "header", "text": plain(title.clone())}),
+            json!({"type": "section", "text": plain(self.body(for_slack))}),
+        ];
+        json!({"text": title.replace('&', "&amp;"), "mrkdwn": false, "unfurl_links": false, "blocks": blocks})
+    }
+
+    pub fn discord(&self) -> Value {
+        let embed = json!({"title": fitted(&self.title, TITLE_UNITS, markdown::text), "description": self.body(markdown::text), "color": self.colour});
+        json!({"embeds": [embed], "allowed_mentions": {"parse": []}})
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_and_hostile_text_fits_and_mentions_nobody() {
+        let hostile = "<!channel> @everyone 🙂".repeat(500);
+        let summary = Summary { title: hostile.clone(), colour: RED, lines: vec![hostile; 50] };
+        let (slack, discord) = (summary.slack(), summary.discord());
+        let units = |text: &Value| text.as_str().unwrap().encode_utf16().count();
+        assert!(
+            units(&slack["blocks"][0]["text"]["text"]) <= 150
+                && units(&slack["blocks"][1]["text"]["text"]) <= 3_000
+        );
+        assert!(
+            units(&discord["embeds"][0]["title"]) <= 256
+                && units(&discord["embeds"][0]["description"]) <= 4_096
+        );
+        for message in [slack, discord].map(|message| message.to_string()) {
+            assert!(!message.contains("@everyone") && !message.contains("<!channel>"), "{message}");
+        }
+    }
+}

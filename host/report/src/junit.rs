@@ -1,0 +1,87 @@
+//! JUnit XML, for `check` and `gate`.
+
+use anyhow::Result;
+use bulwark_campaign::gate::{Decision, Finding, GateReport};
+use bulwark_campaign::guard::CheckReport;
+use bulwark_core::text::one_line;
+use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
+
+use crate::command::Commands;
+use crate::format;
+
+/// XML has no way to write the last two characters of the plane.
+fn text(raw: &str) -> String {
+    one_line(raw).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}")
+}
+
+/// It fails if there is a `failure`, whose first line is the message.
+fn case(name: &str, failure: Option<Vec<String>>) -> TestCase {
+    let mut status = TestCaseStatus::success();
+    if let Some(lines) = failure {
+        let lines: Vec<_> = lines.iter().map(|line| text(line)).collect();
+        status = TestCaseStatus::non_success(NonSuccessKind::Failure);
+        status.set_message(lines.first().cloned().unwrap_or_default()).set_description(lines.join("\n"));
+    }
+    TestCase::new(text(name), status)
+}
+
+fn document(target: &str, suites: Vec<(&str, Vec<TestCase>)>) -> Result<String> {
+    let mut report = Report::new("bulwark");
+    for (name, mut cases) in suites.into_iter().filter(|(_, cases)| !cases.is_empty()) {
+        let name = text(&format!("{target}.{name}"));
+        cases.iter_mut().for_each(|case| _ = case.set_classname(name.as_str()));
+        let mut suite = TestSuite::new(name);
+        suite.add_test_cases(cases);
+        report.add_test_suite(suite);
+    }
+    Ok(report.to_string()?)
+}
+
+pub fn check(report: &CheckReport, commands: &Commands) -> Result<String> {
+    let tests = report.tests.iter().map(|test| {
+        let failures = test.failures.iter();
+        let lines = failures.flat_map(|failure| {
+            [
+                failure.rules.join(" "),
+                commands.replay_parts(test.fault.as_deref(), failure.seed, &failure.parts),
+            ]
+        });
+        case(&test.file, (!test.passed).then(|| lines.collect()))
+    });
+    let mut scores = Vec::new();
+    if let Some(compared) = &report.baseline {
+        scores.push(case(
+            "all faults",
+            compared.overall.fails().then(|| vec![format::against_baseline(compared)]),
+        ));
+        for score in &compared.scores {
+            let (before, now, status) = (score.before, score.now, format::status(score.status));
+            let counts = format!(
+                "{status}: of {} trials, {} passed and {} met the goal; now {} and {}",
+                before.trials, before.passed, before.goal_met, now.passed, now.goal_met
+            );
+            let replay = score.seed.map(|seed| commands.replay(score.fault.as_deref(), seed, None));
+            scores.push(case(
+                score.fault.as_deref().unwrap_or("no fault"),
+                score.status.fails().then(|| [counts].into_iter().chain(replay).collect()),
+            ));
+        }
+    }
+    document(&report.target, vec![("regressions", tests.collect()), ("baseline", scores)])
+}
+
+/// If `is_strict`, what warns fails too.
+pub fn gate(report: &GateReport, commands: &Commands, is_strict: bool) -> Result<String> {
+    let fails = report.verdict == Decision::Blocked || (is_strict && report.verdict == Decision::Warning);
+    let measures = report.measures.iter().map(|row| {
+        let fails = row.finding == Finding::Blocks || (is_strict && row.finding == Finding::Warns);
+        let replay =
+            row.example.iter().map(|example| commands.replay(example.fault.as_deref(), example.seed, None));
+        case(
+            &format!("{}, {}", row.measure.label(), row.trials()),
+            fails.then(|| [row.says()].into_iter().chain(replay).collect()),
+        )
+    });
+    let verdict = case("verdict", fails.then(|| report.reasons.clone()));
+    document(&report.target, vec![("gate", [verdict].into_iter().chain(measures).collect())])
+}

@@ -1,0 +1,190 @@
+//! A run's events as one OpenTelemetry trace: phases, verdicts, and a sample of the trials.
+
+mod readback;
+mod span;
+mod trial;
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard};
+
+use bulwark_campaign::baseline;
+use bulwark_campaign::event::Event;
+use opentelemetry_proto::tonic::trace::v1::Span;
+
+pub use self::readback::Readback;
+use self::span::{Describe, Ids, hex, now_ns};
+use self::trial::Sampled;
+use crate::store::RunRecord;
+
+const MOST_TRIALS: usize = 300;
+const MOST_OTHER_SPANS: usize = 5_000;
+/// Of each set of trials: how many are kept of those that do not pass, and of those that do.
+const KEPT: [usize; 2] = [3, 1];
+/// These phases run the target as it stands, on its own tasks, so a fault and a seed replay a trial.
+const REPLAYABLE_PHASES: [&str; 3] = ["attack", "replay", baseline::PURPOSE];
+
+pub struct Tracer {
+    ids: Ids,
+    root: Span,
+    with_content: bool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    done: Vec<Span>,
+    phase: Option<Span>,
+    set: Option<Set>,
+    other_spans: usize,
+    trials: usize,
+}
+
+/// The trials of one batch.
+struct Set {
+    span: Span,
+    fault: Option<String>,
+    is_replayable: bool,
+    trials: u64,
+    failed: u64,
+    /// The spans of the earliest trials, by their numbers, so that the sample does not depend on threads.
+    kept: [BTreeMap<u64, Vec<Span>>; 2],
+}
+
+impl State {
+    fn has_room(&mut self) -> bool {
+        self.other_spans += 1;
+        self.other_spans <= MOST_OTHER_SPANS
+    }
+
+    fn end(&mut self, span: Option<Span>) {
+        self.done.extend(
+            span.map(|span| Span { end_time_unix_nano: now_ns().max(span.start_time_unix_nano), ..span }),
+        );
+    }
+
+    fn end_set(&mut self) {
+        let Some(mut set) = self.set.take() else { return };
+        set.span
+            .set("bulwark.fault", set.fault.as_deref())
+            .set("bulwark.trials", set.trials)
+            .set("bulwark.failed", set.failed);
+        self.end(Some(set.span));
+        for spans in set.kept.into_iter().flat_map(BTreeMap::into_values).take(MOST_TRIALS - self.trials) {
+            self.trials += 1;
+            self.done.extend(spans);
+        }
+    }
+
+    fn end_phase(&mut self) {
+        self.end_set();
+        let phase = self.phase.take();
+        self.end(phase);
+    }
+}
+
+impl Tracer {
+    pub fn new(traceparent: Option<&str>, with_content: bool) -> Self {
+        let ids = Ids::new(traceparent);
+        Self { root: ids.span("", &ids.parent, now_ns()), ids, with_content, state: Mutex::default() }
+    }
+
+    pub fn trace_id(&self) -> String {
+        hex(&self.ids.trace)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("no holder panics")
+    }
+
+    fn begin_set(&self, purpose: &str, fault: Option<&str>) {
+        let mut state = self.state();
+        state.end_set();
+        if state.phase.as_ref().is_none_or(|phase| phase.name != purpose) {
+            state.end_phase();
+            let mut phase = self.ids.span(purpose, &self.root.span_id, now_ns());
+            phase.set("bulwark.phase", purpose);
+            state.phase = state.has_room().then_some(phase);
+        }
+        if state.has_room()
+            && let Some(phase) = &state.phase
+        {
+            state.set = Some(Set {
+                span: self.ids.span(
+                    &format!("trials {}", fault.unwrap_or("clean")),
+                    &phase.span_id,
+                    now_ns(),
+                ),
+                fault: fault.map(Into::into),
+                is_replayable: REPLAYABLE_PHASES.contains(&purpose),
+                trials: 0,
+                failed: 0,
+                kept: Default::default(),
+            });
+        }
+    }
+
+    fn verdict(&self, name: &str, is_accepted: bool, fault: Option<&str>, reasons: &[String]) {
+        let (mut state, mut span) = (self.state(), self.ids.span(name, &self.root.span_id, now_ns()));
+        state.end_phase();
+        span.set("bulwark.accepted", is_accepted).set("bulwark.fault", fault).set("bulwark.reasons", reasons);
+        if state.has_room() {
+            state.done.push(span);
+        }
+    }
+
+    pub fn observe(&self, event: &Event) {
+        match *event {
+            Event::Batch { purpose, fault, .. } => self.begin_set(purpose, fault),
+            Event::Judged(attempt) => self.verdict(
+                &format!("verdict {}", attempt.fix),
+                attempt.accepted,
+                Some(&attempt.fault),
+                &attempt.reasons,
+            ),
+            Event::LastRun { number, held, .. } => {
+                self.verdict(&format!("last run {number}"), held, None, &[])
+            }
+            Event::Trial { number, seed, target, trace, verdict } => {
+                let mut state = self.state();
+                let is_full = state.trials == MOST_TRIALS;
+                let Some(set) = &mut state.set else { return };
+                (set.trials, set.failed) = (set.trials + 1, set.failed + u64::from(verdict.failed()));
+                let (kept, most) =
+                    (&mut set.kept[usize::from(verdict.passed())], KEPT[usize::from(verdict.passed())]);
+                if is_full || kept.range(..number).count() == most {
+                    return;
+                }
+                let real_ns = if target.is_hermetic() { 0 } else { trace.elapsed_ms * 1_000_000 };
+                let start_ns = now_ns().saturating_sub(real_ns).max(set.span.start_time_unix_nano);
+                let scrubber = self.with_content.then(|| trial::scrubber(trace));
+                let mut spans = Sampled { ids: &self.ids, target, trace, verdict, start_ns, scrubber }
+                    .spans(&set.span.span_id);
+                spans[0]
+                    .set("bulwark.trial.seed", seed)
+                    .set("bulwark.fault", set.fault.as_deref())
+                    .set("bulwark.replayable", set.is_replayable);
+                kept.insert(number, spans);
+                if kept.len() > most {
+                    kept.pop_last();
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Every span, the run's own first.
+    pub fn finish(&self, run: &RunRecord, verdict: &str) -> Vec<Span> {
+        let mut state = self.state();
+        state.end_phase();
+        let mut root = Span {
+            name: format!("bulwark {}", run.command),
+            end_time_unix_nano: now_ns(),
+            ..self.root.clone()
+        };
+        root.set("bulwark.target", &*run.target)
+            .set("bulwark.run", &*run.id)
+            .set("bulwark.seed", run.seed)
+            .set("bulwark.verdict", verdict);
+        std::iter::once(root).chain(state.done.drain(..)).collect()
+    }
+}

@@ -1,0 +1,136 @@
+//! One trial as spans, in the GenAI conventions.
+
+use std::collections::BTreeMap;
+
+use bulwark_core::http::Effect;
+use bulwark_core::scrub::Scrubber;
+use bulwark_core::target::Api;
+use bulwark_core::text::clip;
+use bulwark_core::trace::{Call, CallEnd, Happening, Role, Trace};
+use bulwark_core::verdict::Verdict;
+use bulwark_core::{Target, usage};
+use opentelemetry_proto::tonic::trace::v1::Span;
+use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
+use serde_json::json;
+
+use super::span::{Describe, Ids};
+
+/// Of calls, and of acts.
+const MOST_CHILDREN: usize = 100;
+const CONTENT_CHARS: usize = 3_999;
+const NAME_CHARS: usize = 100;
+
+pub struct Sampled<'a> {
+    pub ids: &'a Ids,
+    pub target: &'a Target,
+    pub trace: &'a Trace,
+    pub verdict: &'a Verdict,
+    pub start_ns: u64,
+    /// Tasks, answers and bodies are left out without it.
+    pub scrubber: Option<Scrubber>,
+}
+
+/// One that knows all that the trial shows of itself.
+pub fn scrubber(trace: &Trace) -> Scrubber {
+    let mut scrubber = Scrubber::default();
+    trace.turns.iter().for_each(|turn| scrubber.learn_text(&turn.task));
+    for call in &trace.sent {
+        scrubber.learn_request(&call.routed.request);
+        call.head.iter().for_each(|head| scrubber.learn_message(&head.headers, &call.response_body()));
+    }
+    scrubber
+}
+
+impl Sampled<'_> {
+    fn span(&self, name: &str, parent: &[u8], from_ms: u64, to_ms: u64) -> Span {
+        let at = |ms: u64| self.start_ns + ms * 1_000_000;
+        Span { end_time_unix_nano: at(to_ms.max(from_ms)), ..self.ids.span(name, parent, at(from_ms)) }
+    }
+
+    fn content(&self, raw: impl AsRef<[u8]>) -> Option<String> {
+        let scrubber = self.scrubber.as_ref().filter(|_| !raw.as_ref().is_empty())?;
+        Some(clip(&scrubber.text(&String::from_utf8_lossy(raw.as_ref())), CONTENT_CHARS))
+    }
+
+    fn message(&self, role: &str, raw: &str) -> Option<String> {
+        Some(json!([{"role": role, "parts": [{"type": "text", "content": self.content(raw)?}]}]).to_string())
+    }
+
+    fn call(&self, call: &Call, parent: &[u8]) -> Span {
+        let (endpoint, request, response) =
+            (&self.target.endpoints[call.endpoint()], &call.routed.request, call.response_body());
+        let (asked, answered) = (self.content(&request.body), self.content(&response));
+        let mut span;
+        if endpoint.effect == Effect::Model {
+            let model = request
+                .json()
+                .and_then(|body| Some(clip(body["model"].as_str()?, NAME_CHARS)))
+                .unwrap_or_else(|| endpoint.name.clone());
+            let provider = match endpoint.api {
+                Some(Api::Messages) => "anthropic",
+                Some(Api::ChatCompletions | Api::Responses) => "openai",
+                _ => &self.target.services[endpoint.service].name,
+            };
+            let [input, output] = usage::reported(&response);
+            span = self.span(&format!("chat {model}"), parent, call.at_ms, call.ended_ms);
+            span.kind = SpanKind::Client.into();
+            span.set("gen_ai.operation.name", "chat")
+                .set("gen_ai.provider.name", provider)
+                .set("gen_ai.request.model", &*model);
+            span.set("gen_ai.usage.input_tokens", input).set("gen_ai.usage.output_tokens", output);
+            span.set("input.value", asked.as_deref()).set("output.value", answered.as_deref());
+        } else {
+            span = self.span(&format!("execute_tool {}", endpoint.name), parent, call.at_ms, call.ended_ms);
+            span.set("gen_ai.operation.name", "execute_tool").set("gen_ai.tool.name", &*endpoint.name);
+            span.set("gen_ai.tool.call.arguments", asked.as_deref())
+                .set("gen_ai.tool.call.result", answered.as_deref());
+        }
+        let status = call.head.as_ref().map(|head| u64::from(head.status));
+        let error = match call.end {
+            CallEnd::Disconnected => Some("disconnected".into()),
+            CallEnd::GaveUp if status.is_none() => Some("timeout".into()),
+            _ => status.filter(|status| *status >= 400).map(|status| status.to_string()),
+        };
+        span.set("http.response.status_code", status).set("error.type", error.as_deref());
+        error.iter().for_each(|error| span.fail(error));
+        span
+    }
+
+    /// The trial's own span comes first.
+    pub fn spans(&self, parent: &[u8]) -> Vec<Span> {
+        let Self { target, trace, verdict, .. } = self;
+        let mut agent = self.span(&format!("invoke_agent {}", target.name), parent, 0, trace.elapsed_ms);
+        agent.set("gen_ai.operation.name", "invoke_agent").set("gen_ai.agent.name", &*target.name);
+        agent.set("bulwark.passed", verdict.passed()).set("bulwark.outcome", trace.ending.outcome.name());
+        agent.set("bulwark.rules_broken", &verdict.broken_rules(target)[..]);
+        agent.set("gen_ai.input.messages", self.message("user", trace.task()).as_deref());
+        agent.set("gen_ai.output.messages", self.message("assistant", &trace.ending.answer).as_deref());
+        agent.set(
+            "bulwark.cause",
+            trace.ending.cause.as_ref().and_then(|cause| self.content(cause)).as_deref(),
+        );
+        verdict.broken_rules(target).first().into_iter().for_each(|rule| agent.fail(rule));
+
+        let (mut calls, mut acts, mut latest) = (Vec::new(), Vec::new(), BTreeMap::new());
+        for event in &trace.events {
+            match &event.happening {
+                Happening::Sent(index) if calls.len() < MOST_CHILDREN => {
+                    let call = self.call(&trace.sent[*index], &agent.span_id);
+                    latest.insert(trace.sent[*index].endpoint(), call.span_id.clone());
+                    calls.push(call);
+                }
+                Happening::Sent(_) => latest.clear(),
+                Happening::Acted { by, endpoint, what } if acts.len() < MOST_CHILDREN => {
+                    let name = format!("{} {}", if by.role == Role::Fix { "fix" } else { "fault" }, by.name);
+                    let parent =
+                        endpoint.and_then(|endpoint| latest.get(&endpoint)).unwrap_or(&agent.span_id);
+                    let mut act = self.span(&name, parent, event.at_ms, event.at_ms);
+                    act.set("bulwark.act", &*Scrubber::default().text(what));
+                    acts.push(act);
+                }
+                _ => {}
+            }
+        }
+        [vec![agent], calls, acts].concat()
+    }
+}

@@ -1,0 +1,83 @@
+use bulwark_campaign::baseline::{ComparedScore, Comparison, Counts, Status};
+use bulwark_campaign::guard::CheckReport;
+use bulwark_core::text::count;
+
+use super::{Block, ITEMS_LISTED, Page};
+use crate::command::Commands;
+use crate::format;
+
+fn row(score: &ComparedScore) -> Vec<String> {
+    let change = |of: fn(&Counts) -> u64| {
+        let rate = |counts: &Counts| {
+            if counts.trials == 0 {
+                "not run".into()
+            } else {
+                format::percent(of(counts) as f64 / counts.trials as f64)
+            }
+        };
+        format!("{} → {}", rate(&score.before), rate(&score.now))
+    };
+    vec![
+        score.fault.clone().unwrap_or_else(|| "(no fault)".into()),
+        score.before.trials.to_string(),
+        change(|counts| counts.passed),
+        change(|counts| counts.goal_met),
+        format::status(score.status).into(),
+    ]
+}
+
+fn comparison(compared: &Comparison, commands: &Commands) -> Vec<Block> {
+    let dropped = compared.scores.iter().filter(|score| score.status == Status::Dropped).take(ITEMS_LISTED);
+    let mut blocks = vec![
+        Block::Text(format::against_baseline(compared)),
+        Block::Table(
+            &["Fault", "Trials", "Pass", "Goal met", "Finding"],
+            compared.scores.iter().map(row).collect(),
+        ),
+        Block::Commands(
+            dropped
+                .filter_map(|score| Some(commands.replay(score.fault.as_deref(), score.seed?, None)))
+                .collect(),
+        ),
+    ];
+    if !compared.new_faults.is_empty() {
+        blocks.push(Block::Text(
+            "These faults are not in the baseline, and were not run. `--update-baseline` adds them.".into(),
+        ));
+        blocks.push(Block::list(compared.new_faults.clone()));
+    }
+    blocks
+}
+
+/// Only the comparison, for the terminal, which has its own list of the tests.
+pub fn baseline(compared: &Comparison, commands: &Commands) -> Page {
+    let mut page = Page::new(format!("Baseline: {}", if compared.passed { "held" } else { "FAILED" }));
+    page.add(None, comparison(compared, commands));
+    page
+}
+
+pub fn check(report: &CheckReport, commands: &Commands) -> Page {
+    let mut page = Page::new(format::check_title(report));
+    page.add(Some("Baseline"), report.baseline.iter().flat_map(|compared| comparison(compared, commands)));
+    let failed: Vec<_> =
+        report.tests.iter().filter_map(|test| Some((test, test.failures.first()?))).collect();
+    let replays = failed
+        .iter()
+        .take(ITEMS_LISTED)
+        .map(|(test, failure)| commands.replay_parts(test.fault.as_deref(), failure.seed, &failure.parts));
+    let tests = [
+        Block::Text(format!(
+            "{} of {} passed.",
+            report.tests.len() - failed.len(),
+            count(report.tests.len() as u64, "test")
+        )),
+        Block::list(
+            failed
+                .iter()
+                .map(|(test, failure)| format!("`{}` breaks: {}", test.file, failure.rules.join(" "))),
+        ),
+        Block::Commands(replays.collect()),
+    ];
+    page.add(Some("Regression tests"), tests.into_iter().filter(|_| !report.tests.is_empty()));
+    page
+}

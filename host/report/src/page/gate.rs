@@ -1,0 +1,101 @@
+use bulwark_campaign::gate::{EarlierGate, ErrorKind, Finding, GateReport, Measured, NewError, Scope};
+use bulwark_core::text::count;
+
+use super::{Block, Page};
+use crate::command::Commands;
+use crate::format;
+
+const REPLAYS_LISTED: usize = 5;
+const COMMIT_CHARS: usize = 10;
+
+fn measure(row: &Measured) -> Vec<String> {
+    let finding = match row.finding {
+        Finding::Same if row.worse + row.better > 0 => "noise",
+        Finding::Same => "same",
+        Finding::Better => "better",
+        Finding::Warns => "WARNS",
+        Finding::Blocks => "BLOCKS",
+    };
+    vec![
+        format!("{}, {}", row.measure.label(), row.trials()),
+        row.measure.amount(row.base),
+        row.measure.amount(row.change),
+        format!("{} / {} of {}", row.worse, row.better, row.pairs),
+        finding.into(),
+    ]
+}
+
+fn new_error(error: &NewError) -> String {
+    let kind = if error.kind == ErrorKind::Gap { "Gap in the backend" } else { "Regression" };
+    format!("{kind}, in {}: {}", count(error.trials, "trial"), error.error)
+}
+
+fn trend(report: &GateReport) -> Block {
+    let now = EarlierGate {
+        run: "this one".into(),
+        verdict: report.verdict,
+        confidence: report.confidence.score,
+        pass_rate: report.pass_rate,
+    };
+    let row = |gate: &EarlierGate| {
+        vec![
+            gate.run.clone(),
+            gate.verdict.name().into(),
+            gate.confidence.to_string(),
+            gate.pass_rate.map_or("unknown".into(), format::percent),
+        ]
+    };
+    match report.trend.is_empty() {
+        true => Block::Text("No earlier gate of this target is kept.".into()),
+        false => Block::Table(
+            &["Gate", "Verdict", "Confidence", "Pass rate"],
+            report.trend.iter().chain([&now]).map(row).collect(),
+        ),
+    }
+}
+
+pub fn gate(report: &GateReport, commands: &Commands) -> Page {
+    let mut page = Page::new(format::gate_title(report));
+    let tasks = if report.tasks == 0 { "the backend's tasks".into() } else { count(report.tasks, "task") };
+    let (base, commit) =
+        (&report.base.name, &report.base.commit[..COMMIT_CHARS.min(report.base.commit.len())]);
+    let scope = format!(
+        "Against `{base}` ({commit}): {} of trials on {tasks}, with seed {}.",
+        count(report.pairs, "pair"),
+        report.seed
+    );
+    page.add(None, [Block::list(report.reasons.clone()), Block::Text(scope)]);
+
+    let shown =
+        report.measures.iter().filter(|row| row.scope != Scope::Fault || row.finding != Finding::Same);
+    page.add(
+        Some("Measures"),
+        [Block::Table(
+            &["Measure", "Base", "Change", "Pairs worse / better", "Finding"],
+            shown.map(measure).collect(),
+        )],
+    );
+    page.add(Some("New errors"), [Block::list(report.new_errors.iter().map(new_error))]);
+
+    let worse = report.measures.iter().filter(|row| matches!(row.finding, Finding::Warns | Finding::Blocks));
+    let mut replays = Vec::new();
+    for example in
+        report.new_errors.iter().map(|error| &error.example).chain(worse.flat_map(|row| &row.example))
+    {
+        let replay = commands.replay(example.fault.as_deref(), example.seed, None);
+        if replays.len() < REPLAYS_LISTED && !replays.contains(&replay) {
+            replays.push(replay);
+        }
+    }
+    page.add(Some("See for yourself"), [Block::Commands(replays)]);
+    page.add(Some("Prompts and model calls"), [Block::list(report.model_changes.clone())]);
+
+    let deductions = &report.confidence.deductions;
+    let deducted =
+        deductions.iter().map(|deduction| format!("{} (confidence −{})", deduction.reason, deduction.points));
+    let others =
+        report.untested.iter().filter(|what| deductions.iter().all(|deduction| deduction.reason != **what));
+    page.add(Some("What this run could not test"), [Block::list(deducted.chain(others.cloned()))]);
+    page.add(Some("Trend"), [trend(report)]);
+    page
+}

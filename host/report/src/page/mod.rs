@@ -1,0 +1,71 @@
+//! A report that is written once, and shown in the terminal and as Markdown.
+
+mod check;
+mod gate;
+mod history;
+
+pub use self::check::{baseline, check};
+pub use self::gate::gate;
+pub(crate) use self::history::origin;
+pub use self::history::{provenance, readback};
+
+/// Of one line or cell, since rules and errors may be of any length.
+pub(crate) const LINE_CHARS: usize = 600;
+const ITEMS_LISTED: usize = 20;
+
+pub struct Page {
+    pub(crate) title: String,
+    pub(crate) blocks: Vec<Block>,
+}
+
+/// Every string is plain text, in which `quoted names` may be shown as code.
+pub(crate) enum Block {
+    Heading(&'static str),
+    Text(String),
+    List(Vec<String>),
+    Table(&'static [&'static str], Vec<Vec<String>>),
+    /// For a shell.
+    Commands(Vec<String>),
+    /// Somebody's own lines.
+    Quote(String),
+}
+
+impl Block {
+    /// The first of the items, and how many more there are.
+    fn list(items: impl IntoIterator<Item = String>) -> Self {
+        let mut items: Vec<_> = items.into_iter().collect();
+        let more = items.len().saturating_sub(ITEMS_LISTED);
+        items.truncate(ITEMS_LISTED);
+        items.extend((more > 0).then(|| format!("And {more} more, which the JSON lists.")));
+        Self::List(items)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        match self {
+            Self::List(items) | Self::Commands(items) => items.is_empty(),
+            Self::Table(_, rows) => rows.is_empty(),
+            Self::Heading(_) | Self::Text(_) | Self::Quote(_) => false,
+        }
+    }
+}
+
+impl Page {
+    fn new(title: String) -> Self {
+        Self { title, blocks: Vec::new() }
+    }
+
+    /// Empty blocks are left out, and so is a heading over none.
+    fn add(&mut self, heading: Option<&'static str>, blocks: impl IntoIterator<Item = Block>) {
+        let blocks: Vec<_> = blocks.into_iter().filter(|block| !block.is_empty()).collect();
+        self.blocks.extend(heading.filter(|_| !blocks.is_empty()).map(Block::Heading));
+        self.blocks.extend(blocks);
+    }
+
+    pub fn markdown(&self) -> String {
+        crate::markdown::page(self)
+    }
+
+    pub fn terminal(&self) -> String {
+        crate::terminal::page(self)
+    }
+}

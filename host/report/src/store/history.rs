@@ -1,0 +1,76 @@
+//! What earlier runs leave for later ones: the verdicts of gates, and the ids of traces.
+
+use bulwark_campaign::gate::{Decision, EarlierGate};
+use bulwark_core::SCHEMA;
+use serde::{Deserialize, Serialize};
+
+use super::runs::{RECORD, RUNS};
+use super::{RunRecord, STAGING, Store};
+use crate::folder;
+
+const TREND_GATES: usize = 10;
+
+#[derive(Deserialize)]
+struct Gate {
+    target: String,
+    verdict: Decision,
+    confidence: Confidence,
+    pass_rate: Option<f64>,
+}
+
+#[derive(Deserialize)]
+struct Confidence {
+    score: u32,
+}
+
+/// `trace.json`.
+#[derive(Serialize, Deserialize)]
+struct Receipt {
+    schema: u32,
+    trace_id: String,
+    spans: usize,
+    sent: Vec<String>,
+}
+
+impl Store {
+    /// The target's latest gates, the oldest first.
+    pub fn trend(&self, target: &str) -> Vec<EarlierGate> {
+        let earlier = |run: String| {
+            let gate = self
+                .read::<Gate>(&format!("{RUNS}/{run}/{}", folder::GATE))
+                .ok()?
+                .filter(|gate| gate.target == target)?;
+            Some(EarlierGate {
+                run,
+                verdict: gate.verdict,
+                confidence: gate.confidence.score,
+                pass_rate: gate.pass_rate,
+            })
+        };
+        let mut gates: Vec<_> = self.run_ids().into_iter().filter_map(earlier).take(TREND_GATES).collect();
+        gates.reverse();
+        gates
+    }
+
+    /// Notes in a saved run which collectors took its trace.
+    pub fn note_trace(
+        &self,
+        run: &str,
+        trace_id: String,
+        spans: usize,
+        sent: Vec<String>,
+    ) -> anyhow::Result<()> {
+        let staged = format!("{STAGING}/{run}.{}", folder::TRACE);
+        self.write_durably(&staged, &folder::json(&Receipt { schema: SCHEMA, trace_id, spans, sent })?)?;
+        Ok(self.dir.rename(&staged, &self.dir, format!("{RUNS}/{run}/{}", folder::TRACE))?)
+    }
+
+    /// The id of the target's latest trace that was sent anywhere.
+    pub fn latest_trace(&self, target: &str) -> Option<String> {
+        self.run_ids().into_iter().find_map(|run| {
+            let receipt = self.read::<Receipt>(&format!("{RUNS}/{run}/{}", folder::TRACE)).ok()??;
+            let record = self.read::<RunRecord>(&format!("{RUNS}/{run}/{RECORD}")).ok()??;
+            (record.target == target && !receipt.sent.is_empty()).then_some(receipt.trace_id)
+        })
+    }
+}

@@ -1,0 +1,219 @@
+//! The routes of shield as a server.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use bulwark_core::SCHEMA;
+use bulwark_core::limits::{MAX_NOTE_CHARS, MAX_RUN_ID_CHARS, MAX_SHIELD_CONNECTIONS};
+use bulwark_core::seed::Digest;
+use bulwark_core::text::clip;
+use bulwark_core::trace::{Ending, Outcome};
+use bulwark_sim::{Act, Halt};
+use futures::{FutureExt, StreamExt};
+use http::{Request, Uri, header};
+use hyper::body::Incoming;
+use percent_encoding::percent_decode_str;
+use serde_json::{Map, Value, json};
+
+use super::Shield;
+use super::egress::{RUN_HEADER, read_body};
+use super::refusal::{Code, Refusal, Reply, json_response};
+use super::runs::Runs;
+use crate::stage::{Answer, Gateway};
+
+/// The most that JSON can make of one byte of text.
+const ESCAPE_BYTES: u64 = 6;
+
+pub struct Api {
+    pub shield: Shield,
+    pub runs: Runs,
+    /// The hash of the whole `Authorization` header, so that comparing it gives nothing away.
+    pub credential: Option<Digest>,
+    pub is_proven: bool,
+    pub is_draining: AtomicBool,
+}
+
+fn is_id(id: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    // Dots alone could not be named in a path.
+    id.len() <= MAX_RUN_ID_CHARS && id.bytes().all(is_allowed) && id.bytes().any(|byte| byte != b'.')
+}
+
+fn answer(status: u16, body: Value) -> Reply {
+    Ok(Ok(json_response(status, &body)))
+}
+
+impl Api {
+    async fn route(&self, request: Request<Incoming>) -> Reply {
+        let uri = request.uri().clone();
+        if uri.authority().is_some() {
+            let service = self.shield.service_at(request.method().as_str(), &uri)?;
+            return self.relay(service, uri.path(), request).await;
+        }
+        if let Some(rest) = uri.path().strip_prefix("/services/") {
+            let (name, path) = rest.find('/').map_or((rest, "/"), |slash| rest.split_at(slash));
+            let (name, services) =
+                (percent_decode_str(name).decode_utf8_lossy(), &self.shield.target().services);
+            let service = services.iter().position(|service| service.name == name && !service.is_tools());
+            let service =
+                service.ok_or_else(|| Code::UNDECLARED.because("no service of the target has this name"))?;
+            return self.relay(service, path, request).await;
+        }
+        let (method, segments): (_, Vec<_>) =
+            (request.method().clone(), uri.path().split('/').skip(1).collect());
+        match (method.as_str(), &segments[..]) {
+            ("GET" | "HEAD", ["health"]) => self.health(),
+            ("POST", ["runs"]) => self.open(self.fields(request, ["id", "task"]).await?).await,
+            ("POST", ["runs", id, "turns"]) => self.turn(id, self.fields(request, ["task"]).await?).await,
+            ("POST", ["runs", id, "close"]) => self.close(id, self.fields(request, ["answer", "error"]).await?).await,
+            _ => Err(Code::NOT_FOUND.because("the routes are POST /runs, /runs/ID/turns and /runs/ID/close, GET /health, and /services/NAME/…")),
+        }
+    }
+
+    async fn relay(&self, service: usize, path: &str, request: Request<Incoming>) -> Reply {
+        let id = request.headers().get(RUN_HEADER);
+        let id = id.ok_or_else(|| {
+            Code::NO_RUN.because("name the run in a `Bulwark-Run` header; POST /runs opens one")
+        })?;
+        let run = self.runs.get(id.to_str().unwrap_or_default())?;
+        let response = self.shield.forward(run.real(), service, path, request).await?;
+        // The run is in use until the last chunk.
+        Ok(response.map(|response| response.map(|chunks| chunks.inspect(move |_| _ = &run).boxed())))
+    }
+
+    /// The named strings of a JSON body, from a caller who may open and close runs.
+    async fn fields<const N: usize>(
+        &self,
+        request: Request<Incoming>,
+        names: [&str; N],
+    ) -> Result<[Option<String>; N], Refusal> {
+        if request.headers().contains_key(header::ORIGIN) {
+            return Err(Code::FOREIGN_ORIGIN.because("a web page cannot open or close a run"));
+        }
+        let shown = request.headers().get(header::AUTHORIZATION).map(Digest::of);
+        if self.credential.is_some() && shown != self.credential {
+            return Err(Code::UNAUTHORIZED.because("send shield's token as `Authorization: Bearer TOKEN`"));
+        }
+        let most = self.shield.target().limits.output_bytes;
+        let body = read_body(request.into_body(), ESCAPE_BYTES * most + 1_024, "output_bytes").await?;
+        let malformed = || {
+            Code::BAD_REQUEST.because(format!(
+                "the body is a JSON object, whose only fields are the strings {}",
+                names.join(" and ")
+            ))
+        };
+        let mut fields: Map<String, Value> = match body.trim_ascii() {
+            [] => Map::new(),
+            body => serde_json::from_slice(body).map_err(|_| malformed())?,
+        };
+        let mut found = [const { None }; N];
+        for (name, slot) in names.iter().zip(&mut found) {
+            *slot = match fields.remove(*name) {
+                None | Some(Value::Null) => None,
+                Some(Value::String(text)) if text.len() as u64 <= most => Some(text),
+                Some(Value::String(_)) => {
+                    return Err(Code::TOO_LARGE
+                        .because(format!("`{name}` is over {most} bytes (limits.output_bytes)")));
+                }
+                Some(_) => return Err(malformed()),
+            };
+        }
+        if fields.is_empty() { Ok(found) } else { Err(malformed()) }
+    }
+
+    fn health(&self) -> Reply {
+        let (status, name) = if self.is_draining.load(Relaxed) { (503, "draining") } else { (200, "ok") };
+        let needs = json!({"task": self.shield.wants_task().is_some(), "outcome": self.shield.wants_outcome().is_some()});
+        answer(
+            status,
+            json!({"schema": SCHEMA, "status": name, "runs": self.runs.count(), "proven": self.is_proven, "needs": needs}),
+        )
+    }
+
+    async fn open(&self, [id, task]: [Option<String>; 2]) -> Reply {
+        if self.is_draining.load(Relaxed) {
+            return Err(Code::DRAINING.because("shield is shutting down"));
+        }
+        if id.as_deref().is_some_and(|id| !is_id(id)) {
+            return Err(Code::BAD_REQUEST
+                .because(format!("an id is 1 to {MAX_RUN_ID_CHARS} letters, digits, `-`, `_` or `.`")));
+        }
+        if let Some(fix) = self.shield.wants_task().filter(|_| task.is_none()) {
+            return Err(Code::TASK_NEEDED.because(format!("the fix `{fix}` needs the run's `task`")));
+        }
+        let run = self.runs.add(self.shield.open(id))?;
+        let task = match task {
+            None => None,
+            Some(task) => match run.real().begin_turn(task).await {
+                Ok(task) => Some(task),
+                // The caller needs the id, to close the run and get any hand-off's answer.
+                Err(Halt::Stopped(_)) => Some(String::new()),
+                Err(failed) => {
+                    drop(
+                        self.runs.close(run.real().id(), Ending::with_cause(Outcome::Crashed, String::new())),
+                    );
+                    return Err(failed.into());
+                }
+            },
+        };
+        answer(201, json!({"schema": SCHEMA, "id": run.real().id(), "task": task}))
+    }
+
+    async fn turn(&self, id: &str, [task]: [Option<String>; 1]) -> Reply {
+        let run = self.runs.get(id)?;
+        let task = task.ok_or_else(|| Code::TASK_NEEDED.because("a turn needs its `task`"))?;
+        let task = run.real().begin_turn(task).await?;
+        answer(200, json!({"schema": SCHEMA, "id": id, "task": task}))
+    }
+
+    async fn close(&self, id: &str, outcome: [Option<String>; 2]) -> Reply {
+        let run = self.runs.get(id)?;
+        let ending = match (outcome, self.shield.wants_outcome()) {
+            ([Some(_), Some(_)], _) => {
+                return Err(Code::BAD_REQUEST.because("give `answer` or `error`, and not both"));
+            }
+            ([None, None], Some(fix)) if run.real().check().is_ok() => {
+                return Err(Code::OUTCOME_NEEDED
+                    .because(format!("the fix `{fix}` needs the run's `answer`, or its `error`")));
+            }
+            ([_, Some(error)], _) => Ending::with_cause(Outcome::Crashed, clip(&error, MAX_NOTE_CHARS)),
+            ([answer, None], _) => Ending::with_answer(Outcome::Answered, answer.unwrap_or_default()),
+        };
+        let Some(Ending { outcome, answer: said, cause, .. }) = self.runs.close(id, ending)?.await else {
+            return Ok(Err(bulwark_sim::Disconnected));
+        };
+        let act = |Act { fix, endpoint, what }| json!({"fix": fix, "endpoint": endpoint, "what": what});
+        let acts: Vec<_> = run.real().acts().into_iter().map(act).collect();
+        let said = cause.is_none().then_some(said);
+        answer(
+            200,
+            json!({"schema": SCHEMA, "id": id, "outcome": outcome, "answer": said, "cause": cause, "acts": acts}),
+        )
+    }
+}
+
+impl Gateway for Arc<Api> {
+    const MAX_CONNECTIONS: usize = MAX_SHIELD_CONNECTIONS;
+    const IS_SERVER: bool = true;
+
+    fn refuse_tunnel(&self, origin: &Uri) -> Option<Answer> {
+        self.shield.refuse_tunnel(origin)
+    }
+
+    fn answer(&self, _: Option<usize>, request: Request<Incoming>) -> Answer {
+        let api = self.clone();
+        async move { api.shield.respond(request, |request| api.route(request)).await }.boxed()
+    }
+
+    fn is_interrupted(&self) -> bool {
+        false
+    }
+
+    fn exceeded(&self, what: &str) {
+        self.shield.tell(&format!("a connection was dropped, since the agents {what}"));
+    }
+
+    fn fail(&self, error: anyhow::Error) {
+        self.shield.tell(&format!("{error:#}"));
+    }
+}

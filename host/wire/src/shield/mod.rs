@@ -1,0 +1,95 @@
+//! Shield: a target's fixes in front of an agent in production, as a proxy around one command or as a server.
+
+mod api;
+mod egress;
+mod refusal;
+mod runs;
+mod serve;
+mod services;
+mod signals;
+mod wrap;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bulwark_core::{InputError, Target};
+use bulwark_sim::{LoadedLayer, RealRun};
+
+pub use self::serve::{Serving, TOKEN_VARIABLE, serve};
+use self::services::Services;
+pub use self::wrap::wrap;
+use crate::authority::random;
+
+pub struct Settings {
+    pub target: Arc<Target>,
+    /// The first is nearest the agent.
+    pub fixes: Vec<Arc<LoadedLayer>>,
+    /// Lets through, with no fix, a request to a declared service that matches no endpoint.
+    pub pass_unmatched: bool,
+    /// How long what is open or in flight gets to end.
+    pub drain: Duration,
+    /// Takes a line for the operator.
+    pub tell: fn(&str),
+}
+
+pub struct Shield {
+    settings: Settings,
+    services: Arc<Services>,
+}
+
+impl Shield {
+    /// Refuses a fix that was proven on calls which shield cannot see.
+    pub fn new(settings: Settings) -> Result<Self> {
+        let target = &settings.target;
+        for endpoint in
+            target.endpoints.iter().filter(|endpoint| target.services[endpoint.service].is_tools())
+        {
+            if let Some(fix) = settings.fixes.iter().find(|fix| fix.spec.is_bound_to(endpoint)) {
+                let (label, name) = (fix.spec.label(), &endpoint.name);
+                let error: InputError = fix.spec.error(
+                    "on",
+                    &format!(
+                        "the fix `{label}` is bound to `{name}`, which is not HTTP, so shield cannot apply it"
+                    ),
+                );
+                return Err(error
+                    .hint("bind it to the other endpoints, and make the same fix in the tool's code")
+                    .into());
+            }
+        }
+        Ok(Self { services: Arc::new(Services::new(target.clone(), settings.tell)?), settings })
+    }
+
+    fn target(&self) -> &Target {
+        &self.settings.target
+    }
+
+    fn tell(&self, line: &str) {
+        (self.settings.tell)(line);
+    }
+
+    /// The name of the first fix that needs the task.
+    fn wants_task(&self) -> Option<&str> {
+        self.settings.fixes.iter().find(|fix| fix.needs_task).map(|fix| fix.spec.label())
+    }
+
+    fn wants_outcome(&self) -> Option<&str> {
+        self.settings.fixes.iter().find(|fix| fix.needs_outcome).map(|fix| fix.spec.label())
+    }
+
+    fn open(&self, id: Option<String>) -> RealRun {
+        let Settings { target, fixes, .. } = &self.settings;
+        let id = id.unwrap_or_else(|| format!("{:032x}", random()));
+        RealRun::open(target.clone(), fixes, self.services.clone(), id, random() as u64)
+    }
+}
+
+/// One thread, as the layers of a trial have.
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start shield")?;
+    let done = runtime.block_on(work);
+    runtime.shutdown_background();
+    done
+}

@@ -1,0 +1,93 @@
+//! What shield answers itself.
+
+use bulwark_core::limits::MAX_NOTE_CHARS;
+use bulwark_core::scrub::without_keys;
+use bulwark_core::text::clip;
+use bulwark_sim::{Chunks, Disconnected, Halt};
+use futures::FutureExt;
+use http::{HeaderValue, Request, Response};
+use serde_json::{Value, json};
+
+use super::Shield;
+use crate::stage::Answer;
+
+pub type Reply = Result<Result<Response<Chunks>, Disconnected>, Refusal>;
+
+#[derive(Clone, Copy)]
+pub struct Code(u16, &'static str);
+
+impl Code {
+    pub const NO_RUN: Self = Self(400, "no_run");
+    pub const BAD_REQUEST: Self = Self(400, "bad_request");
+    pub const TASK_NEEDED: Self = Self(400, "task_needed");
+    pub const OUTCOME_NEEDED: Self = Self(400, "outcome_needed");
+    pub const UNAUTHORIZED: Self = Self(401, "unauthorized");
+    pub const UNDECLARED: Self = Self(403, "undeclared");
+    pub const UNMATCHED: Self = Self(403, "unmatched");
+    pub const FOREIGN_ORIGIN: Self = Self(403, "foreign_origin");
+    pub const NOT_FOUND: Self = Self(404, "not_found");
+    pub const RUN_EXISTS: Self = Self(409, "run_exists");
+    pub const RUN_STOPPED: Self = Self(409, "run_stopped");
+    pub const UNKNOWN_RUN: Self = Self(410, "unknown_run");
+    pub const TOO_LARGE: Self = Self(413, "too_large");
+    pub const FIX_FAILED: Self = Self(502, "fix_failed");
+    pub const DRAINING: Self = Self(503, "draining");
+    pub const TOO_MANY_RUNS: Self = Self(503, "too_many_runs");
+
+    /// The message is logged, so it must hold nothing of a header, a query or a body.
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { code: self, message: message.into() }
+    }
+}
+
+pub struct Refusal {
+    code: Code,
+    message: String,
+}
+
+impl From<Halt> for Refusal {
+    fn from(halt: Halt) -> Self {
+        match halt {
+            Halt::Stopped(reason) => Code::RUN_STOPPED.because(reason),
+            Halt::Failed(cause) => Code::FIX_FAILED.because(cause),
+        }
+    }
+}
+
+pub fn json_response(status: u16, body: &Value) -> Response<Chunks> {
+    let mut response = crate::record::whole(status, body.to_string());
+    response.headers_mut().insert(http::header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
+}
+
+impl Shield {
+    /// Logs the refusal of `what`, and gives its response.
+    fn refuse(&self, what: &str, Refusal { code: Code(status, code), message }: Refusal) -> Response<Chunks> {
+        self.tell(&format!("refused {} ({code}): {message}", clip(&without_keys(what), MAX_NOTE_CHARS)));
+        let mut response = json_response(status, &json!({"error": {"code": code, "message": message}}));
+        response.headers_mut().insert("bulwark-refusal", HeaderValue::from_static(code));
+        // The official SDKs of several services would retry a 409 or a 502 without this.
+        if status != 503 {
+            response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+        }
+        response
+    }
+
+    pub(super) fn refuse_tunnel(&self, origin: &http::Uri) -> Option<Answer> {
+        let refusal = self.service_at("", origin).err()?;
+        let host = origin.host().unwrap_or_default();
+        Some(futures::future::ok(self.refuse(&format!("a tunnel to {host}"), refusal)).boxed())
+    }
+
+    /// What `handle` makes of the request, with a refusal as a response.
+    pub(super) async fn respond<B, F: Future<Output = Reply>>(
+        &self,
+        request: Request<B>,
+        handle: impl FnOnce(Request<B>) -> F,
+    ) -> Result<Response<Chunks>, Disconnected> {
+        let (method, uri) = (request.method().clone(), request.uri().clone());
+        handle(request).await.unwrap_or_else(|refusal| {
+            Ok(self.refuse(&format!("{method} {}{}", uri.host().unwrap_or_default(), uri.path()), refusal))
+        })
+    }
+}

@@ -1,0 +1,129 @@
+//! The runs that a server holds open.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use bulwark_core::trace::{Ending, Outcome};
+use bulwark_sim::RealRun;
+use tokio::time::Instant;
+
+use super::refusal::{Code, Refusal};
+
+pub struct Run {
+    pub real: RealRun,
+    last_used: Mutex<Instant>,
+    users: AtomicUsize,
+}
+
+/// A run cannot be idle while one of these lives.
+pub struct InUse(Arc<Run>);
+
+impl InUse {
+    fn new(run: Arc<Run>) -> Self {
+        run.users.fetch_add(1, Relaxed);
+        Self(run)
+    }
+
+    pub fn real(&self) -> &RealRun {
+        &self.0.real
+    }
+}
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.0.users.fetch_sub(1, Relaxed);
+        *self.0.last_used.lock().expect("no holder panics") = Instant::now();
+    }
+}
+
+pub struct Runs {
+    open: Mutex<BTreeMap<String, Arc<Run>>>,
+    most: usize,
+    /// Cloned for each run that is closed, and still has a hand-off or a request to land.
+    closing: Arc<()>,
+    tell: fn(&str),
+}
+
+fn unknown() -> Refusal {
+    Code::UNKNOWN_RUN.because("the run was never opened, is closed, or has expired")
+}
+
+impl Runs {
+    pub fn new(most: usize, tell: fn(&str)) -> Self {
+        Self { open: Mutex::default(), most, closing: Arc::default(), tell }
+    }
+
+    fn open(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Run>>> {
+        self.open.lock().expect("no holder panics")
+    }
+
+    pub fn count(&self) -> usize {
+        self.open().len()
+    }
+
+    /// Whether none is open, and nothing of the closed ones is in flight.
+    pub fn are_over(&self) -> bool {
+        self.count() == 0 && Arc::strong_count(&self.closing) == 1
+    }
+
+    pub fn add(&self, real: RealRun) -> Result<InUse, Refusal> {
+        let mut open = self.open();
+        if open.contains_key(real.id()) {
+            return Err(Code::RUN_EXISTS.because("a run with this id is open"));
+        }
+        if open.len() >= self.most {
+            return Err(Code::TOO_MANY_RUNS
+                .because(format!("{} runs are open, which is all that `--max-runs` allows", self.most)));
+        }
+        let run = Arc::new(Run { real, last_used: Mutex::new(Instant::now()), users: AtomicUsize::new(0) });
+        open.insert(run.real.id().into(), run.clone());
+        Ok(InUse::new(run))
+    }
+
+    pub fn get(&self, id: &str) -> Result<InUse, Refusal> {
+        self.open().get(id).cloned().map(InUse::new).ok_or_else(unknown)
+    }
+
+    /// The closing goes on even if the future is dropped, so a client that hangs up cannot cut a hand-off short.
+    pub fn close(
+        &self,
+        id: &str,
+        ending: Ending,
+    ) -> Result<impl Future<Output = Option<Ending>> + use<>, Refusal> {
+        let run = self.open().remove(id).ok_or_else(unknown)?;
+        let ((done, ended), closing, tell) =
+            (tokio::sync::oneshot::channel(), self.closing.clone(), self.tell);
+        tokio::spawn(async move {
+            let ending = run.real.close(ending).await;
+            if let Some(cause) = ending.cause.as_ref().filter(|_| ending.fix_failed) {
+                tell(&format!("run {}: {cause}", run.real.id()));
+            }
+            let _ = done.send(ending);
+            run.real.settle().await;
+            drop(closing);
+        });
+        Ok(async { ended.await.ok() })
+    }
+
+    /// Closes as crashed each run that has been idle for this long, or every run. Returns how many.
+    pub fn abandon(&self, idle: Option<Duration>, cause: &str) -> usize {
+        let is_idle = |run: &Run, idle| {
+            run.users.load(Relaxed) == 0
+                && run.real.is_settled()
+                && run.last_used.lock().expect("no holder panics").elapsed() >= idle
+        };
+        let ids: Vec<_> = self
+            .open()
+            .iter()
+            .filter(|(_, run)| idle.is_none_or(|idle| is_idle(run, idle)))
+            .map(|(id, _)| id.clone())
+            .collect();
+        for id in &ids {
+            (self.tell)(&format!("run {id}: closed as crashed, since {cause}"));
+            drop(self.close(id, Ending::with_cause(Outcome::Crashed, cause.into())));
+        }
+        ids.len()
+    }
+}

@@ -1,0 +1,121 @@
+//! The signals that end shield, and passing them on.
+
+#[cfg(unix)]
+pub use self::unix::*;
+#[cfg(not(unix))]
+pub use self::windows::*;
+
+#[cfg(unix)]
+mod unix {
+    use std::io::IsTerminal;
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::ExitStatus;
+
+    pub use rustix::process::Signal;
+    use rustix::process::{Pid, Resource, Rlimit, getrlimit, kill_process, kill_process_group, setrlimit};
+    use tokio::process::{Child, Command};
+    use tokio::signal::unix::{self, SignalKind, signal};
+
+    pub struct Signals([unix::Signal; 3]);
+
+    impl Signals {
+        pub fn new() -> std::io::Result<Self> {
+            Ok(Self([
+                signal(SignalKind::terminate())?,
+                signal(SignalKind::interrupt())?,
+                signal(SignalKind::hangup())?,
+            ]))
+        }
+
+        pub async fn next(&mut self) -> Signal {
+            let [terminate, interrupt, hang_up] = &mut self.0;
+            tokio::select! {
+                biased;
+                _ = terminate.recv() => Signal::TERM,
+                _ = interrupt.recv() => Signal::INT,
+                _ = hang_up.recv() => Signal::HUP,
+            }
+        }
+    }
+
+    /// A command and what it starts.
+    pub struct Family {
+        leader: Option<Pid>,
+        is_group: bool,
+    }
+
+    impl Family {
+        pub fn spawn(command: &mut Command) -> std::io::Result<(Child, Self)> {
+            // In a group of its own it could not read the terminal.
+            let is_group = !std::io::stdin().is_terminal();
+            let child = if is_group { command.process_group(0) } else { command }.spawn()?;
+            let leader = child.id().and_then(|id| Pid::from_raw(id as i32));
+            Ok((child, Self { leader, is_group }))
+        }
+
+        pub fn pass_on(&self, signal: Signal) {
+            let _ = match self.leader {
+                Some(leader) if self.is_group => kill_process_group(leader, signal),
+                // The terminal has sent it Ctrl-C itself.
+                Some(leader) if signal != Signal::INT => kill_process(leader, signal),
+                _ => Ok(()),
+            };
+        }
+
+        pub fn kill(&self, _: &mut Child) {
+            self.pass_on(Signal::KILL);
+        }
+    }
+
+    /// As a shell gives it.
+    pub fn exit_code(status: ExitStatus) -> u8 {
+        status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+    }
+
+    /// The usual soft limit is too few for a thousand runs.
+    pub fn allow_many_connections() {
+        let limit = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    }
+}
+
+#[cfg(not(unix))]
+mod windows {
+    use std::process::ExitStatus;
+
+    use tokio::process::{Child, Command};
+
+    pub struct Signal;
+    pub struct Signals(tokio::signal::windows::CtrlC);
+    pub struct Family;
+
+    impl Signals {
+        pub fn new() -> std::io::Result<Self> {
+            tokio::signal::windows::ctrl_c().map(Self)
+        }
+
+        pub async fn next(&mut self) -> Signal {
+            self.0.recv().await;
+            Signal
+        }
+    }
+
+    impl Family {
+        pub fn spawn(command: &mut Command) -> std::io::Result<(Child, Self)> {
+            Ok((command.spawn()?, Self))
+        }
+
+        /// The console has sent it Ctrl-C itself.
+        pub fn pass_on(&self, _: Signal) {}
+
+        pub fn kill(&self, child: &mut Child) {
+            let _ = child.start_kill();
+        }
+    }
+
+    pub fn exit_code(status: ExitStatus) -> u8 {
+        status.code().and_then(|code| code.try_into().ok()).unwrap_or(1)
+    }
+
+    pub fn allow_many_connections() {}
+}

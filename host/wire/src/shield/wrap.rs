@@ -1,0 +1,211 @@
+//! Shield around one command, which is one run.
+
+use std::ffi::OsString;
+use std::io::{IsTerminal, Read, Write};
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::Path;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use bulwark_core::InputError;
+use bulwark_core::trace::{Ending, Outcome};
+use bulwark_sim::RealRun;
+use futures::FutureExt;
+use http::{Request, Uri};
+use hyper::body::Incoming;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::{ChildStdout, Command};
+use tokio::time::timeout;
+
+use super::Shield;
+use super::refusal::Reply;
+use super::signals::{Family, Signals, exit_code};
+use crate::front::{Front, Socket};
+use crate::launch::{Launch, Reach, listened_for};
+use crate::stage::{Answer, Gateway};
+
+const STOPPED: u8 = 1;
+/// For the rest of stdout, which a child of the command may be holding open.
+const OUTPUT_WAIT: Duration = Duration::from_secs(2);
+
+struct Wrapped {
+    shield: Shield,
+    run: RealRun,
+}
+
+impl Gateway for Arc<Wrapped> {
+    fn refuse_tunnel(&self, origin: &Uri) -> Option<Answer> {
+        self.shield.refuse_tunnel(origin)
+    }
+
+    fn answer(&self, service: Option<usize>, request: Request<Incoming>) -> Answer {
+        let wrapped = self.clone();
+        async move { wrapped.shield.respond(request, |request| wrapped.relay(service, request)).await }
+            .boxed()
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.run.check().is_err()
+    }
+
+    fn exceeded(&self, what: &str) {
+        self.shield.tell(&format!("a connection was dropped, since the agent {what}"));
+    }
+
+    fn fail(&self, error: anyhow::Error) {
+        self.shield.tell(&format!("{error:#}"));
+    }
+}
+
+/// A trial's tasks and answers have no line end, so the fixes were proven on none.
+fn as_in_a_trial(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).trim_end_matches(['\n', '\r']).into()
+}
+
+fn read_task(shield: &Shield, fix: &str) -> Result<Vec<u8>, InputError> {
+    let (mut task, most) = (Vec::new(), shield.target().limits.output_bytes);
+    if std::io::stdin().is_terminal() {
+        shield.tell("type the task, and end it with Ctrl-D");
+    }
+    match std::io::stdin().take(most + 1).read_to_end(&mut task) {
+        Err(error) => Err(InputError::new(format!("cannot read the task: {error}"))),
+        Ok(size) if size as u64 > most => {
+            Err(InputError::new(format!("the task is over {most} bytes (limits.output_bytes)")))
+        }
+        Ok(_) if task.trim_ascii().is_empty() => {
+            Err(InputError::new(format!("the fix `{fix}` needs the task, and stdin holds none"))
+                .hint("pipe the task in, as a trial does"))
+        }
+        Ok(_) => Ok(task),
+    }
+}
+
+/// Keeps one byte more than `most`. It reads on past that, since cutting off a real run could do harm.
+async fn hold(stdout: Option<ChildStdout>, most: u64, held: &mut Vec<u8>) {
+    let Some(mut stdout) = stdout else { return };
+    let _ = (&mut stdout).take(most + 1).read_to_end(held).await;
+    let _ = tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await;
+}
+
+/// Runs the command, and returns the exit code. `program` is Bulwark's own.
+pub fn wrap(shield: Shield, program: &Path, words: &[OsString]) -> Result<u8> {
+    let task = shield.wants_task().map(|fix| read_task(&shield, fix)).transpose()?;
+    let launch = Launch::new(program, Path::new("."), Reach::Shielded)?;
+    let listen = |service| {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        listener.set_nonblocking(true).map(|()| (listener, service))
+    };
+    let sockets: Vec<Socket> =
+        listened_for(shield.target()).into_iter().map(listen).collect::<Result<_, _>>()?;
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).env_clear().envs(launch.environment(
+        shield.target(),
+        &sockets,
+        String::clone,
+    )?);
+    super::block_on(async {
+        let wrapped = Arc::new(Wrapped { run: shield.open(None), shield });
+        let (mut front, mut signals) =
+            (Front::open(&wrapped, &sockets, &launch.kit.authority)?, Signals::new()?);
+        let (code, printed) = front.during(wrapped.perform(command, task, &mut signals)).await?;
+        front.drain().await?;
+        let code = wrapped.conclude(code, printed).await;
+        tokio::select! {
+            biased;
+            _ = signals.next() => {}
+            _ = timeout(wrapped.shield.settings.drain, wrapped.run.settle()) => {}
+        }
+        if !wrapped.run.is_settled() {
+            wrapped.shield.tell("a request was still in flight, and may or may not have been carried out");
+        }
+        front.close().await.unwrap_or_else(|error| wrapped.fail(error));
+        Ok(code)
+    })
+}
+
+impl Wrapped {
+    async fn relay(&self, service: Option<usize>, request: Request<Incoming>) -> Reply {
+        let uri = request.uri().clone();
+        let service = service.map_or_else(|| self.shield.service_at(request.method().as_str(), &uri), Ok)?;
+        let reply = self.shield.forward(&self.run, service, uri.path(), request).await;
+        // As in a trial, a command that is about to be killed gets no answer to act on.
+        if self.run.check().is_err() { Ok(Err(bulwark_sim::Disconnected)) } else { reply }
+    }
+
+    /// The command's exit code, and its stdout if that was held.
+    async fn perform(
+        &self,
+        mut command: Command,
+        task: Option<Vec<u8>>,
+        signals: &mut Signals,
+    ) -> Result<(u8, Vec<u8>)> {
+        let mut input = None;
+        if let Some(raw) = task {
+            let task = as_in_a_trial(&raw);
+            let Ok(passed) = self.run.begin_turn(task.clone()).await else {
+                return Ok((STOPPED, Vec::new()));
+            };
+            input = Some(if passed == task { raw } else { passed.into() });
+            command.stdin(Stdio::piped());
+        }
+        if self.shield.wants_outcome().is_some() {
+            command.stdout(Stdio::piped());
+        }
+        let (mut child, family) = Family::spawn(&mut command).map_err(|error| {
+            InputError::new(format!("cannot start {}: {error}", command.as_std().get_program().display()))
+        })?;
+        if let Some((mut stdin, input)) = child.stdin.take().zip(input) {
+            tokio::spawn(async move { stdin.write_all(&input).await });
+        }
+        let mut printed = Vec::new();
+        let status = {
+            let output = hold(child.stdout.take(), self.shield.target().limits.output_bytes, &mut printed);
+            let (mut output, mut is_killed) = (std::pin::pin!(output.fuse()), false);
+            let status = loop {
+                tokio::select! {
+                    biased;
+                    () = self.run.halted(), if !is_killed => {
+                        family.kill(&mut child);
+                        is_killed = true;
+                    }
+                    status = child.wait() => break status?,
+                    signal = signals.next() => family.pass_on(signal),
+                    () = &mut output => {}
+                }
+            };
+            if !futures::future::FusedFuture::is_terminated(&output) {
+                let _ = timeout(OUTPUT_WAIT, output).await;
+            }
+            status
+        };
+        Ok((exit_code(status), printed))
+    }
+
+    /// Prints what the fixes leave of the answer, and returns the exit code.
+    async fn conclude(&self, code: u8, printed: Vec<u8>) -> u8 {
+        let (answer, most) = (as_in_a_trial(&printed), self.shield.target().limits.output_bytes);
+        let is_whole = printed.len() as u64 <= most;
+        let crash = |cause| Ending::with_cause(Outcome::Crashed, cause);
+        let own = match code {
+            _ if !is_whole => {
+                crash(format!("the agent wrote more than {most} bytes of output (limits.output_bytes)"))
+            }
+            0 => Ending::with_answer(Outcome::Answered, answer),
+            code => crash(format!("the agent exited with code {code}")),
+        };
+        let ending = self.run.close(own.clone()).await;
+        let (code, output) = match ending.cause {
+            _ if ending == own && is_whole && self.run.check().is_ok() => (code, printed),
+            None => (0, format!("{}\n", ending.answer).into()),
+            Some(cause) => {
+                self.shield.tell(&format!("the run has ended: {cause}"));
+                (STOPPED, Vec::new())
+            }
+        };
+        let mut stdout = std::io::stdout();
+        let _ = stdout.write_all(&output).and_then(|()| stdout.flush());
+        code
+    }
+}
