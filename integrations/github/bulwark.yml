@@ -1,0 +1,44 @@
+# Gates each pull request. Copy it to .github/workflows/, and replace OWNER/bulwark@COMMIT.
+name: bulwark
+
+on:
+  pull_request:
+  # A run on the default branch fills the caches that every pull request starts from: the program, and the trend.
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+
+# Two runs at once could each post the first comment.
+concurrency:
+  group: bulwark-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  gate:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    permissions:
+      contents: read
+      pull-requests: write
+    steps:
+      - uses: actions/checkout@v5
+        with: { fetch-depth: 0, persist-credentials: false }
+
+      # Install what your agent needs here.
+
+      - id: bulwark
+        uses: OWNER/bulwark@COMMIT
+        with:
+          command: gate
+          target: .
+          # traffic: production.jsonl
+          slack-webhook: ${{ secrets.SLACK_WEBHOOK_URL }}
+          discord-webhook: ${{ secrets.DISCORD_WEBHOOK_URL }}
+      - if: ${{ !cancelled() && steps.bulwark.outputs.junit != '' }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: bulwark-junit
+          path: ${{ steps.bulwark.outputs.junit }}
+          overwrite: true
