@@ -5,7 +5,7 @@ use bulwark_core::target::MANIFEST;
 use bulwark_core::text::slug;
 use bulwark_core::{InputError, Target};
 use bulwark_courier::project::{Project, PullRequest};
-use bulwark_git::{Change, Repository};
+use bulwark_git::{Branch, Change, Repository};
 use bulwark_report::{folder, patch, terminal};
 use serde::Serialize;
 
@@ -72,6 +72,18 @@ impl Shipper {
         Ok(Some(Self { repository, proposal }))
     }
 
+    /// One that the remote has holds the same fixes, and perhaps a reviewer's commits too, so it is left as it is.
+    fn branch(&self, name: String, change: &Change) -> Result<Branch, InputError> {
+        let Some(Proposal { remote, .. }) = &self.proposal else {
+            return self.repository.commit_to_branch(name, change);
+        };
+        if let Some(pushed) = self.repository.remote_branch(remote, &name)? {
+            return Ok(pushed);
+        }
+        let branch = self.repository.commit_to_branch(name, change)?;
+        self.repository.push(remote, &branch).map(|()| branch)
+    }
+
     /// `files` are those of the run's folder.
     pub fn ship(
         self,
@@ -92,15 +104,17 @@ impl Shipper {
         let (name, body) = (slug(&target.name), &files[folder::PULL_REQUEST]);
         let title = format!("Harden {name} with the fixes that Bulwark proved");
         let components = patch::borrowed_packs(target, result).filter(|pack| pack.is_component());
-        let branch = self.repository.commit_to_branch(&Change {
-            stem: &format!("bulwark/fix-{name}"),
+        let change = Change {
             message: &format!("{title}\n\n`bulwark check` runs their regression tests.\n"),
             patch,
             binaries: components.map(|pack| (pack.file.as_str(), &*pack.bytes)).collect(),
-        })?;
-        session.mention(&format!("  Committed the fixes to the branch {}\n", branch.name));
-        let open = |Proposal { project, remote, into }: &Proposal| {
-            self.repository.push(remote, &branch)?;
+        };
+        let branch = self.branch(
+            self.repository.branch_name(&format!("bulwark/fix-{name}"), result.stack.digest())?,
+            &change,
+        )?;
+        session.mention(&format!("  The fixes are on the branch {}\n", branch.name));
+        let open = |Proposal { project, into, .. }: &Proposal| {
             project.open(PullRequest { from: &branch.name, into, title: &title, body })
         };
         let pull_request = self.proposal.as_ref().map(open).transpose()?;

@@ -12,8 +12,6 @@ const HASH_CHARS: usize = 8;
 
 /// Paths are relative to the folder that the repository was found from.
 pub struct Change<'a> {
-    /// The branch's name, up to its hash.
-    pub stem: &'a str,
     pub message: &'a str,
     pub patch: &'a str,
     /// New files that a patch cannot hold.
@@ -45,34 +43,29 @@ fn stage(folder: &Path, change: &Change) -> Result<String, InputError> {
 }
 
 impl Repository {
-    /// On top of `HEAD`. The same change on the same commit gives the same branch, and one that exists is left as it is.
-    pub fn commit_to_branch(&self, change: &Change) -> Result<Branch, InputError> {
-        let parent = self
-            .commit("HEAD")
-            .ok_or_else(|| InputError::new(format!("{FAILURE}: the repository has no commit")))?;
+    fn head(&self) -> Result<String, InputError> {
+        self.commit("HEAD").ok_or_else(|| InputError::new(format!("{FAILURE}: the repository has no commit")))
+    }
+
+    /// The same for the same `fixes` on the same commit, so that a job that is run again opens no second request.
+    pub fn branch_name(&self, stem: &str, fixes: Digest) -> Result<String, InputError> {
+        let hash = Digest::of(format!("{} {} {fixes}", self.head()?, self.prefix));
+        Ok(format!("{stem}-{}", &hash.to_string()[..HASH_CHARS]))
+    }
+
+    /// On top of `HEAD`. A branch that exists is left as it is.
+    pub fn commit_to_branch(&self, name: String, change: &Change) -> Result<Branch, InputError> {
+        let (parent, reference) = (self.head()?, format!("refs/heads/{name}"));
+        if let Some(commit) = self.commit(&reference) {
+            return Ok(Branch { name, commit });
+        }
         let scratch = scratch("bulwark-worktree-")?;
         let worktree = scratch.path().join("bulwark-fix");
         let path = worktree.to_string_lossy();
         self.git(["worktree", "add", "--quiet", "--detach", &path, &parent]).run(FAILURE)?;
         let tree = stage(&worktree.join(&self.prefix), change);
         self.git(["worktree", "remove", "--force", &path]).run(FAILURE)?;
-        let tree = tree?;
-
-        let name =
-            format!("{}-{}", change.stem, &Digest::of(format!("{parent} {tree}")).to_string()[..HASH_CHARS]);
-        let reference = format!("refs/heads/{name}");
-        if let Some(commit) = self.commit(&reference) {
-            return Ok(Branch { name, commit });
-        }
-        // With its parent's date, a job that is run again makes the very same commit.
-        let date = format!(
-            "@{} +0000",
-            self.git(["show", "--no-patch", "--no-show-signature", "--format=%ct", &parent]).run(FAILURE)?
-        );
-        let mut commit = self
-            .git(["commit-tree", "-p", &parent, &tree])
-            .env("GIT_AUTHOR_DATE", &date)
-            .env("GIT_COMMITTER_DATE", &date);
+        let mut commit = self.git(["commit-tree", "-p", &parent, &tree?]);
         for role in ["AUTHOR", "COMMITTER"] {
             if self.ask(["var", &format!("GIT_{role}_IDENT")]).is_none() {
                 commit = commit
@@ -85,21 +78,22 @@ impl Repository {
         Ok(Branch { name, commit })
     }
 
-    /// A branch of this name that the remote has already holds the same change, and perhaps a reviewer's too. It is left as it is.
-    pub fn push(&self, remote: &str, branch: &Branch) -> Result<(), InputError> {
-        let (reference, failure) =
-            (format!("refs/heads/{}", branch.name), format!("cannot push {} to `{remote}`", branch.name));
-        if self.git(["ls-remote", "--", remote, &reference]).run(&failure)?.is_empty() {
-            self.git([
-                "push",
-                "--quiet",
-                "--no-follow-tags",
-                "--",
-                remote,
-                &format!("{reference}:{reference}"),
-            ])
-            .run(&failure)?;
-        }
-        Ok(())
+    pub fn remote_branch(&self, remote: &str, name: &str) -> Result<Option<Branch>, InputError> {
+        let listed = self
+            .git(["ls-remote", "--", remote, &format!("refs/heads/{name}")])
+            .run(&format!("cannot reach `{remote}`"))?;
+        Ok(listed.split_whitespace().next().map(|commit| Branch { name: name.into(), commit: commit.into() }))
+    }
+
+    pub fn push(&self, remote: &str, Branch { name, .. }: &Branch) -> Result<(), InputError> {
+        let push = self.git([
+            "push",
+            "--quiet",
+            "--no-follow-tags",
+            "--",
+            remote,
+            &format!("refs/heads/{name}:refs/heads/{name}"),
+        ]);
+        push.run(&format!("cannot push {name} to `{remote}`")).map(drop)
     }
 }

@@ -1,17 +1,20 @@
 //! The binary, run as a user runs it.
 
 mod backends;
+mod baseline;
 mod builds;
 mod compilers;
 mod components;
 mod dodo;
 mod errors;
 mod explore;
+mod gate;
 mod init;
 mod live;
 mod native;
 mod packs;
 mod programs;
+mod provenance;
 mod record;
 mod refundbot;
 mod rerun;
@@ -19,6 +22,7 @@ mod researchbot;
 mod runs;
 mod scaffold;
 mod shards;
+mod shield;
 mod upstream;
 
 use std::path::{Path, PathBuf};
@@ -83,8 +87,23 @@ fn run_folders(folder: &Scratch) -> Vec<PathBuf> {
     runs
 }
 
-fn git(folder: &Path, arguments: &[&str]) {
-    finish(Command::new("git").args(arguments).current_dir(folder)).expect(0);
+fn git(folder: &Path, arguments: &[&str]) -> String {
+    let settings = ["user.name=Ada", "user.email=ada@example.com", "commit.gpgsign=false"]
+        .map(|setting| ["-c", setting]);
+    finish(Command::new("git").args(settings.concat()).args(arguments).current_dir(folder))
+        .expect(0)
+        .stdout
+        .trim_end()
+        .into()
+}
+
+/// Commits every file, in a repository that it makes if there is none.
+fn commit(folder: &Scratch, message: &str) {
+    for arguments in
+        [&["init", "--quiet"][..], &["add", "--all"], &["commit", "--quiet", "--message", message]]
+    {
+        git(folder.path(), arguments);
+    }
 }
 
 fn apply_latest_patch(folder: &Scratch) {
