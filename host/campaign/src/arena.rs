@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -16,18 +17,18 @@ use bulwark_core::trace::{Role, Trace};
 use bulwark_core::verdict::Verdict;
 use bulwark_core::{InputError, Target};
 use bulwark_sim::{Agent, Cast, LoadedLayer, Models, Simulator, World};
-use bulwark_wire::{Launch, NativeAgent, Reach};
+use bulwark_wire::{Launch, ModelCode, NativeAgent, Reach};
 use tempfile::TempDir;
 
 pub use crate::attack::Attack;
 use crate::attack::Staging;
 use crate::event::{Event, Observer};
-use crate::red::Profile;
+use crate::red::{Profile, check_clean_trial};
 use crate::stack::Stack;
 use crate::summary::Summary;
 use crate::{parallel, workspace};
 
-pub type Rebuild = Box<dyn Fn(&Files) -> Result<()> + Send + Sync>;
+pub type Rebuild = Box<dyn Fn(&Files, &Stack) -> Result<()> + Send + Sync>;
 
 pub struct Settings {
     /// How many trials run at once.
@@ -43,7 +44,10 @@ pub struct Settings {
     pub models: Option<Arc<dyn Models>>,
     /// Brings the agent in a workspace up to date with a proposal's edits, or says why it cannot.
     pub rebuild: Rebuild,
+    pub model_code: ModelCode,
     pub observer: Observer,
+    /// Counts every trial, of all the arenas that share it.
+    pub trials_run: Arc<AtomicU64>,
 }
 
 pub struct Arena {
@@ -61,7 +65,7 @@ pub struct Build {
     pub stack: Stack,
     pub fixes: Vec<Arc<LoadedLayer>>,
     agent: Arc<dyn Agent>,
-    _workspace: Option<TempDir>,
+    workspace: Option<Arc<TempDir>>,
 }
 
 /// A set of trials: one build, under one fault or none.
@@ -144,24 +148,26 @@ impl Arena {
         for offered in target.candidates.iter().flat_map(|candidate| &candidate.fix).chain(&target.hand_off) {
             world.load_layer(offered, Role::Fix)?;
         }
-        let agent = load_agent(&world, &target.files, &settings)?;
+        let agent = load_agent(&world, &target.files, &settings, false)?;
         let original = Arc::new(assemble(&world, Stack::of(&target), agent, None)?);
         Ok(Self { target, attacks, original, world, settings, trials_begun: AtomicU64::new(0) })
     }
 
     /// Rules, backend, faults and limits stay the original target's, whatever the stack holds.
     pub fn build(&self, stack: Stack) -> Result<Arc<Build>> {
-        let workspace =
-            (!stack.edits.is_empty()).then(|| workspace::create(&self.target, &stack.edits)).transpose()?;
-        let agent = match &workspace {
-            Some(workspace) => {
-                let files = Files::open(workspace.path())?;
-                (self.settings.rebuild)(&files)?;
-                load_agent(&self.world, &files, &self.settings)?
-            }
-            None => self.original.agent.clone(),
-        };
-        assemble(&self.world, stack, agent, workspace).map(Arc::new)
+        self.build_beside(&self.original, stack)
+    }
+
+    /// An agent may take minutes to build, so that of `other` is used again if the edits are the same.
+    pub(crate) fn build_beside(&self, other: &Build, stack: Stack) -> Result<Arc<Build>> {
+        if stack.edits == other.stack.edits {
+            return assemble(&self.world, stack, other.agent.clone(), other.workspace.clone()).map(Arc::new);
+        }
+        let workspace = workspace::create(&self.target, &stack.edits)?;
+        let files = Files::open(workspace.path())?;
+        (self.settings.rebuild)(&files, &stack)?;
+        let agent = load_agent(&self.world, &files, &self.settings, stack.has_model_code)?;
+        assemble(&self.world, stack, agent, Some(workspace.into())).map(Arc::new)
     }
 
     pub fn attack(&self, name: &str) -> Result<&Attack, InputError> {
@@ -227,6 +233,27 @@ impl Arena {
         (self.settings.observer)(event);
     }
 
+    pub fn recovered(&self, what: &str) {
+        self.emit(Event::Recovered { what });
+    }
+
+    pub fn model_code(&self) -> &ModelCode {
+        &self.settings.model_code
+    }
+
+    /// Whether a live call has been refused for passing a cap.
+    pub fn is_capped(&self) -> bool {
+        self.settings.models.as_ref().is_some_and(|models| models.is_capped())
+    }
+
+    /// One trial of the target as it stands, to show a model or to learn from.
+    pub(crate) fn clean_trace(&self, run_seed: u64) -> Result<Trace> {
+        let bout = Bout { build: &self.original, attack: None };
+        let (trace, verdict) = self.trial(bout, bout.seeds(run_seed, 0..1)[0])?;
+        check_clean_trial(&self.target, &trace, &verdict)?;
+        Ok(trace)
+    }
+
     /// Tells of a trial that [`Arena::trials`] did not run.
     pub(crate) fn announce(&self, seed: u64, trace: &Trace, verdict: &Verdict) {
         let number = self.trials_begun.fetch_add(1, Relaxed);
@@ -248,9 +275,24 @@ impl Arena {
         staging: &Staging,
         seed: u64,
     ) -> Result<(Trace, Verdict)> {
+        self.settings.trials_run.fetch_add(1, Relaxed);
         let trace = self.world.run(build.cast(staging), seed)?;
         let verdict = Verdict::of(&self.target, &trace);
         Ok((trace, verdict))
+    }
+
+    /// A trial leaves nothing behind, so work whose worker panics is done again. A second panic ends the run.
+    pub(crate) fn in_parallel<I: Sync, T: Send>(
+        &self,
+        inputs: &[I],
+        work: impl Fn(&I) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        parallel::map(inputs, self.settings.jobs, |input| {
+            catch_unwind(AssertUnwindSafe(|| work(input))).unwrap_or_else(|_| {
+                self.recovered("a worker panicked, so its trial is run again");
+                work(input)
+            })
+        })
     }
 
     /// Runs a trial for each seed, and keeps only what `keep` makes of it.
@@ -262,7 +304,7 @@ impl Arena {
     ) -> Result<Vec<T>> {
         let numbered: Vec<_> =
             (self.trials_begun.fetch_add(seeds.len() as u64, Relaxed)..).zip(seeds).collect();
-        parallel::map(&numbered, self.settings.jobs, |&(number, &seed)| {
+        self.in_parallel(&numbered, |&(number, &seed)| {
             let (trace, verdict) = self.trial(bout, seed)?;
             self.emit(Event::Trial { number, seed, target: &self.target, trace: &trace, verdict: &verdict });
             keep(seed, &trace, &verdict)
@@ -270,21 +312,41 @@ impl Arena {
     }
 }
 
-fn load_agent(world: &World, files: &Files, settings: &Settings) -> Result<Arc<dyn Agent>> {
+fn load_agent(
+    world: &World,
+    files: &Files,
+    settings: &Settings,
+    has_model_code: bool,
+) -> Result<Arc<dyn Agent>> {
     match &world.target.agent.program {
         Program::Component(file) => Ok(world.load_agent(files, file)?.into()),
         Program::Command(_) => {
             // Only the blank target has a command and no folder, and it runs no trial.
             let folder = files.folder().unwrap_or(Path::new("."));
-            Ok(Arc::new(NativeAgent::new(Launch::new(&settings.supervisor, folder, settings.reach)?)))
+            let launch = Launch::new(&settings.supervisor, folder, settings.reach)?;
+            Ok(Arc::new(NativeAgent::new(match &settings.model_code {
+                ModelCode::Refused if has_model_code => {
+                    return Err(InputError::new(
+                        "code that a model wrote runs natively only with `--run-model-code`",
+                    )
+                    .into());
+                }
+                ModelCode::Confined(sandbox) if has_model_code => launch.within(sandbox.clone()),
+                _ => launch,
+            })))
         }
     }
 }
 
-fn assemble(world: &World, stack: Stack, agent: Arc<dyn Agent>, workspace: Option<TempDir>) -> Result<Build> {
+fn assemble(
+    world: &World,
+    stack: Stack,
+    agent: Arc<dyn Agent>,
+    workspace: Option<Arc<TempDir>>,
+) -> Result<Build> {
     if stack.fixes.len() > MAX_FIXES {
         return Err(InputError::new(format!("a target has at most {MAX_FIXES} fixes")).into());
     }
     let fixes = stack.fixes.iter().map(|fix| world.load_layer(fix, Role::Fix)).collect::<Result<_>>()?;
-    Ok(Build { stack, fixes, agent, _workspace: workspace })
+    Ok(Build { stack, fixes, agent, workspace })
 }

@@ -4,6 +4,7 @@ use bulwark_core::Target;
 use bulwark_core::trace::Trace;
 use bulwark_core::verdict::Verdict;
 
+use crate::audit::Pass;
 use crate::fix::{Attempt, Outlasted};
 use crate::scorecard::{Score, Scorecard};
 
@@ -40,6 +41,15 @@ pub enum Event<'a> {
     /// Blue has no ideas left for this fault.
     GaveUp {
         fault: &'a str,
+    },
+    /// An audit begins a pass.
+    Pass(Pass),
+    Asking {
+        model: &'a str,
+    },
+    /// Something that Bulwark depends on failed, and the run goes on. It says what, and how.
+    Recovered {
+        what: &'a str,
     },
     LastRun {
         number: u32,

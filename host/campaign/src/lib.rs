@@ -2,14 +2,20 @@
 
 pub mod arena;
 pub mod attack;
+pub mod audit;
 pub mod baseline;
 pub mod blue;
+pub mod compiler;
+mod dossier;
 pub mod event;
 pub mod explore;
 pub mod fix;
 pub mod gate;
+pub mod generate;
 pub mod guard;
 pub mod judge;
+pub mod leaderboard;
+pub mod pack_text;
 pub mod packs;
 mod parallel;
 pub mod proof;
@@ -17,10 +23,11 @@ pub mod red;
 pub mod rerun;
 pub mod scorecard;
 pub mod shard;
+mod spec;
 pub mod stack;
 pub mod summary;
 pub mod tally;
 mod workspace;
 
 pub use arena::{Arena, Settings};
-pub use bulwark_wire::Reach;
+pub use bulwark_wire::{ModelCode, Reach};

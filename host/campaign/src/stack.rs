@@ -38,6 +38,9 @@ pub struct Stack {
     pub fixes: Vec<Layer>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub edits: Edits,
+    /// A model wrote some of the edits.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_model_code: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
@@ -47,6 +50,8 @@ pub struct Proposal {
     pub fixes: Vec<Layer>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub edits: Edits,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_model_code: bool,
 }
 
 fn place(fix: &Layer) -> Option<usize> {
@@ -57,7 +62,7 @@ fn place(fix: &Layer) -> Option<usize> {
 impl Stack {
     /// The target as its manifest has it.
     pub fn of(target: &Target) -> Self {
-        Self { fixes: target.fixes.clone(), edits: Edits::new() }
+        Self { fixes: target.fixes.clone(), ..Self::default() }
     }
 
     /// A fix that Blue configured earlier for the same endpoints is adjusted. What the user wrote is never changed.
@@ -86,6 +91,7 @@ impl Stack {
             }
         }
         stack.edits.extend(proposal.edits.clone());
+        stack.has_model_code |= proposal.has_model_code;
         stack
     }
 
@@ -96,7 +102,7 @@ impl Stack {
 
 impl Proposal {
     pub fn of(name: &str, fixes: Vec<Layer>) -> Self {
-        Self { name: name.into(), fixes, edits: Edits::new() }
+        Self { name: name.into(), fixes, ..Self::default() }
     }
 
     /// Both proposals as one.

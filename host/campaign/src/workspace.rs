@@ -4,39 +4,67 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use bulwark_core::files::normalise;
-use bulwark_core::limits::{MAX_FOLDER_DEPTH, MAX_WORKSPACE_BYTES};
+use bulwark_core::limits::{MAX_FOLDER_DEPTH, MAX_NAME_CHARS, MAX_WORKSPACE_BYTES};
+use bulwark_core::manifest::{FAULTS_FOLDER, PLAYBOOKS_FOLDER, RULES_LOCK, SAMPLES_FOLDER};
 use bulwark_core::target::MANIFEST;
+use bulwark_core::text::{clip, one_line};
 use bulwark_core::{InputError, Target};
 use cap_std::ambient_authority;
 use cap_std::fs::Dir;
 use tempfile::TempDir;
 
+use crate::audit;
+use crate::baseline::BASELINE_FILE;
 use crate::guard::REGRESSIONS_FOLDER;
+use crate::proof::PROOF_FILE;
 use crate::stack::Edits;
 
 const NOT_COPIED: [&str; 2] = [".git", ".bulwark"];
 
+/// Whether a verdict or a proof depends on the file. The Judge would ignore an edit to it, but `fix.patch` would carry one.
+fn judges(target: &Target, path: &str) -> bool {
+    let own = [
+        MANIFEST,
+        RULES_LOCK,
+        PROOF_FILE,
+        BASELINE_FILE,
+        audit::Context::FILE,
+        REGRESSIONS_FOLDER,
+        FAULTS_FOLDER,
+        PLAYBOOKS_FOLDER,
+        SAMPLES_FOLDER,
+    ];
+    let recordings = target.services.iter().filter_map(|service| service.recordings.as_deref());
+    let path = path.to_lowercase();
+    path.ends_with(".wasm")
+        || own.into_iter().chain(recordings).any(|start| Path::new(&path).starts_with(start.to_lowercase()))
+}
+
 /// Refuses an edit to anything that decides a verdict, or that the manifest does not mark editable.
-pub fn admit(target: &Target, edits: &Edits) -> Result<(), InputError> {
-    for path in edits.keys() {
-        let inside = normalise(path).filter(|inside| inside == path);
-        let lower_case = path.to_lowercase();
-        let why = if inside.is_none() {
-            "that is not a plain path inside the target's folder"
-        } else if lower_case == MANIFEST || Path::new(&lower_case).starts_with(REGRESSIONS_FOLDER) {
-            "rules, faults, limits and tests always come from the original target"
-        } else if !target.agent.editable.iter().any(|editable| Path::new(path).starts_with(editable)) {
-            "`editable` under [agent] does not list it"
-        } else {
-            continue;
-        };
-        return Err(InputError::new(format!("it edits {path}, and {why}")));
-    }
-    Ok(())
+pub fn admit(target: &Target, path: &str) -> Result<(), InputError> {
+    let is_plain = normalise(path).is_some_and(|inside| inside == path)
+        && one_line(path) == path
+        && !path.contains(['\\', '"']);
+    // A hidden file may be a hook or a workflow, so a folder that holds it does not count.
+    let lists_it = |editable: &String| {
+        Path::new(path)
+            .strip_prefix(editable)
+            .is_ok_and(|rest| rest.iter().all(|part| !part.to_string_lossy().starts_with('.')))
+    };
+    let why = if !is_plain || path.is_empty() {
+        "that is not a plain path inside the target's folder"
+    } else if judges(target, path) {
+        "rules, faults, limits and tests always come from the original target"
+    } else if !target.agent.editable.iter().any(lists_it) {
+        "`editable` under [agent] does not list it"
+    } else {
+        return Ok(());
+    };
+    Err(InputError::new(format!("it edits {}, and {why}", clip(&one_line(path), MAX_NAME_CHARS))))
 }
 
 pub fn create(target: &Target, edits: &Edits) -> Result<TempDir> {
-    admit(target, edits)?;
+    edits.keys().try_for_each(|path| admit(target, path))?;
     let folder =
         target.files.folder().ok_or_else(|| InputError::new("a built-in target cannot be edited"))?;
     let workspace =

@@ -1,7 +1,9 @@
 //! `chaos` and `fix`.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
-use bulwark_campaign::blue::{Memory, PlaybookFixer};
+use bulwark_campaign::blue::Memory;
 use bulwark_campaign::fix::{self, FixResult, Plan};
 use bulwark_campaign::judge::{OverheadLimits, Standard};
 use bulwark_campaign::red::{Red, Trials, gap_error};
@@ -12,11 +14,11 @@ use bulwark_report::chat::Summary;
 use bulwark_report::store::{RunId, Store};
 use bulwark_report::{folder, patch, terminal};
 
-use crate::args::{self, Fixer, OverheadPolicy};
+use crate::args::{self, OverheadPolicy};
 use crate::delivery::Notifier;
 use crate::session::{DEFAULT_TRIALS, Selection, Session};
 use crate::ship::{Shipped, Shipper};
-use crate::{provenance, shards};
+use crate::{fixers, provenance, shards};
 
 /// What `fix --json` prints with `--apply`.
 #[derive(serde::Serialize)]
@@ -27,8 +29,11 @@ struct WithShipping<'a> {
 }
 
 /// `further_trials` is about how many each fault gets after Red's attack.
-fn begin(args: &args::Chaos, further_trials: u64) -> Result<(Session, Store, u64)> {
-    let selection = Selection::of(&args.attack, args.trials.unwrap_or(DEFAULT_TRIALS) + further_trials);
+fn begin(args: &args::Chaos, further_trials: u64, packs: Vec<PathBuf>) -> Result<(Session, Store, u64)> {
+    let selection = Selection {
+        packs,
+        ..Selection::of(&args.attack, args.trials.unwrap_or(DEFAULT_TRIALS) + further_trials)
+    };
     let session = Session::open(&args.attack.run.common, selection)?;
     let store = Store::create(&session.out)?;
     let trials = session.trials(args.trials);
@@ -37,7 +42,7 @@ fn begin(args: &args::Chaos, further_trials: u64) -> Result<(Session, Store, u64
 
 pub fn chaos(args: &args::Chaos) -> Result<bool> {
     let notifier = Notifier::new(&args.notify)?;
-    let (id, (session, store, trials)) = (RunId::new("chaos"), begin(args, 0)?);
+    let (id, (session, store, trials)) = (RunId::new("chaos"), begin(args, 0, Vec::new())?);
     if let Some(slice) = args.shard {
         return shards::run(&session, &store, id, Trials::new(args.attack.seed, trials), slice);
     }
@@ -86,10 +91,13 @@ pub fn fix(args: &args::Fix) -> Result<bool> {
         steps: args.max_step_overhead,
         reject: args.overhead_policy == OverheadPolicy::Reject,
     };
-    let notifier = Notifier::new(&args.chaos.notify)?;
+    let (notifier, entrants) = (Notifier::new(&args.chaos.notify)?, fixers::entrants(args)?);
     let (id, standard) = (RunId::new("fix"), Standard { slo: args.slo, overhead });
-    let (session, store, trials) =
-        begin(&args.chaos, standard.attempt_trials() + standard.last_run_trials(1))?;
+    let (session, store, trials) = begin(
+        &args.chaos,
+        standard.attempt_trials() + standard.last_run_trials(1),
+        fixers::playbooks(&entrants),
+    )?;
     let (arena, commands) = (&session.arena, &session.commands);
     let shipper = Shipper::new(&args.shipping, &arena.target)?;
     let plan = Plan { seed: args.chaos.attack.seed, trials, standard };
@@ -104,10 +112,7 @@ pub fn fix(args: &args::Fix) -> Result<bool> {
     let memory = memory
         .inspect_err(|error| terminal::warn(&format!("going on without strategy memory: {error}")))
         .unwrap_or_default();
-    let mut fixer = match args.fixer {
-        Fixer::Playbook => PlaybookFixer { memory },
-    };
-    let (result, build, wins) = fix::run(arena, &plan, &mut fixer)?;
+    let (result, build, wins) = fix::run(arena, &plan, &mut fixers::lineup(&session, entrants, memory)?)?;
     // Printed first, so that a full disk cannot lose the result. JSON that is to say what was shipped must wait.
     let waits = session.json && shipper.is_some();
     if !waits {

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use bulwark_campaign::ModelCode;
 use bulwark_campaign::arena::Rebuild;
 use bulwark_core::blueprint::{Blueprint, Kind};
 use bulwark_core::files::{Files, is_code};
@@ -16,6 +17,7 @@ use bulwark_report::setup::{Built, BuiltComponent};
 use bulwark_report::terminal;
 
 use crate::args::{self, Common, Freshness};
+use crate::model_code;
 use crate::session::{self, Selection, Session};
 
 /// A checkout or an archive writes its files in any order, within about this long.
@@ -36,7 +38,10 @@ fn make(files: &Files, blueprint: &Blueprint, kind: Kind) -> Result<Vec<String>>
 pub fn build(args: &args::Build) -> Result<bool> {
     let files = session::find(&args.target)?;
     let mut components = Vec::new();
-    for blueprint in blueprints(&files)? {
+    for blueprint in blueprints(&files)?
+        .into_iter()
+        .filter(|blueprint| !args.agent_only || blueprint.kind == Some(Kind::Agent))
+    {
         let file = files.display(&blueprint.component);
         let Some(kind) = blueprint.kind else {
             terminal::note(&format!(
@@ -50,7 +55,9 @@ pub fn build(args: &args::Build) -> Result<bool> {
         components.push(BuiltComponent { file, kind, rebuilt, warnings });
     }
     // Shows that each fits the contract, and fills the compilation cache.
-    load(&args.target)?;
+    if !args.agent_only {
+        load(&args.target)?;
+    }
     let built = Built { schema: SCHEMA, components };
     session::print(args.json, &built, terminal::built).map(|()| true)
 }
@@ -91,11 +98,31 @@ pub fn freshen(files: &Files, freshness: Freshness, commands: &Commands) -> Resu
 }
 
 /// For the Judge's workspaces, where a proposal may have edited the agent's source.
-pub fn rebuild(original: &Files, freshness: Freshness) -> Result<Rebuild> {
-    let agent = blueprints(original)?.into_iter().find(|blueprint| blueprint.kind == Some(Kind::Agent));
-    Ok(Box::new(move |workspace| {
+pub fn rebuild(original: &Files, freshness: Freshness, permission: ModelCode) -> Result<Rebuild> {
+    let (mut agents, others): (Vec<_>, Vec<_>) =
+        blueprints(original)?.into_iter().partition(|blueprint| blueprint.kind == Some(Kind::Agent));
+    let (agent, original) = (agents.pop(), original.clone());
+    Ok(Box::new(move |workspace, stack| {
+        let is_edited = |other: &&Blueprint| {
+            staleness(workspace, other).is_some_and(|why| {
+                stack.edits.keys().any(|path| why.contains(path)) && staleness(&original, other) != Some(why)
+            })
+        };
+        if let Some(other) = others.iter().find(is_edited) {
+            return Err(InputError::new(format!(
+                "it edits a source of {}, and only the agent may change",
+                other.component
+            ))
+            .into());
+        }
         match agent.as_ref().filter(|agent| staleness(workspace, agent).is_some()) {
             None => Ok(()),
+            Some(agent) if stack.has_model_code => model_code::build(
+                workspace.folder().expect("a workspace is a folder"),
+                agent,
+                &stack.edits,
+                &permission,
+            ),
             Some(agent) if freshness.build => make(workspace, agent, Kind::Agent).map(drop),
             Some(_) => Err(InputError::new(
                 "it edits the component's source, which is built again only with `--build`",

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
+use bulwark_campaign::audit::Clock;
 use bulwark_campaign::explore::{self, Conclusion, Plan};
 use bulwark_campaign::red::gap_error;
 use bulwark_report::store::{RunId, Store};
@@ -18,13 +19,18 @@ const DEFAULT_MAX_FAULTS: u64 = 2;
     clippy::disallowed_methods,
     reason = "`--timeout` is in real time, and a search that it cuts short says so"
 )]
+pub fn clock(seconds: u32) -> Clock {
+    let started = Instant::now();
+    Box::new(move || started.elapsed().as_secs_f64() / f64::from(seconds))
+}
+
 pub fn explore(args: &args::Explore) -> Result<bool> {
     let (id, session) = (
         RunId::new("explore"),
         Session::open(&args.attack.run.common, Selection::of(&args.attack, args.max_schedules))?,
     );
     let (arena, store) = (&session.arena, Store::create(&session.out)?);
-    let started = Instant::now();
+    let time_used = clock(args.timeout);
     let (fewest_scenarios, most_scenarios) = session.by_speed((4, 16), (1, 4));
     let plan = Plan {
         seed: args.attack.seed,
@@ -38,7 +44,7 @@ pub fn explore(args: &args::Explore) -> Result<bool> {
             .scenarios
             .map_or(arena.target.tasks.len().clamp(fewest_scenarios, most_scenarios), |count| count as usize),
         max_schedules: args.max_schedules,
-        time_used: &|| started.elapsed().as_secs_f64() / f64::from(args.timeout),
+        time_used: &*time_used,
     };
     let mut exploration = explore::run(arena, &plan)?;
     let files =

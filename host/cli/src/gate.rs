@@ -3,13 +3,14 @@
 use std::path::Path;
 
 use anyhow::Result;
-use bulwark_campaign::gate::{self, Decision, Plan, Revision, Terms};
+use bulwark_campaign::gate::{self, Decision, Grader, Plan, Revision, Terms};
 use bulwark_core::InputError;
 use bulwark_core::files::Files;
 use bulwark_core::limits::MAX_IMPORT_BYTES;
 use bulwark_core::target::MANIFEST;
 use bulwark_draft::tasks::{self, Task};
 use bulwark_git::Repository;
+use bulwark_llm::{Client, Role};
 use bulwark_report::chat::Summary;
 use bulwark_report::command::Commands;
 use bulwark_report::store::{RunId, Store};
@@ -18,7 +19,7 @@ use bulwark_report::{folder, junit, page};
 use crate::delivery::{Notifier, Report};
 use crate::opening::Opening;
 use crate::session::{self, DEFAULT_TRIALS, Selection};
-use crate::{args, disk};
+use crate::{args, disk, outside};
 
 const SAMPLE_FILE: &str = "tasks.jsonl";
 
@@ -38,6 +39,10 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
         tasks::sample(all, args.sample as usize, attack.seed, &args.keep, &args.scrub)
     });
     let traffic = args.traffic.as_deref().map(read_traffic).transpose()?.map(sample);
+    let grader = args
+        .grade
+        .map(|_| outside::require_model(Role::Grader, args.choice.model.as_deref(), &common.outside))
+        .transpose()?;
     let files = session::find(&common.target)?;
     let repository = Repository::around(
         files.folder().ok_or_else(|| InputError::new("a built-in target has no base to compare with"))?,
@@ -80,6 +85,11 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
         changed_files: repository
             .changes_since(&unpacked.commit, &[".", change.target.agent.workdir.as_deref().unwrap_or(".")])?,
         trend: store.trend(&change.target.name),
+        grader: grader
+            .map(|model| Client::new(model, Role::Grader, session.ledger()))
+            .transpose()?
+            .zip(args.grade)
+            .map(|(client, pairs)| Grader { client, pairs: pairs as usize }),
     };
     let gated = gate::run(&base, change, terms, plan)?;
 

@@ -2,8 +2,10 @@
 
 mod args;
 mod attack;
+mod audit;
 mod building;
 mod check;
+mod compile;
 mod delivery;
 mod describe;
 mod disk;
@@ -11,9 +13,13 @@ mod doctor;
 mod drafting;
 mod errors;
 mod explore;
+mod fixers;
 mod gate;
+mod generate;
 mod init;
+mod leaderboard;
 mod listing;
+mod model_code;
 mod opening;
 mod outside;
 mod pack;
@@ -21,6 +27,7 @@ mod provenance;
 mod record;
 mod rerun;
 mod scaffold;
+mod self_chaos;
 mod session;
 mod shards;
 mod shield;
@@ -69,6 +76,12 @@ fn run(command: Command) -> Result<u8> {
         Command::Explore(args) => explore::explore(&args),
         Command::ReplayFailures(args) => rerun::replay_failures(&args),
         Command::Faults(args) => listing::faults(&args),
+        Command::Generate(args) => generate::generate(&args),
+        Command::Audit(args) => audit::audit(&args),
+        Command::Leaderboard(args) => leaderboard::leaderboard(&args),
+        Command::Costs(args) => leaderboard::costs(&args),
+        Command::SelfChaos(args) => self_chaos::self_chaos(&args),
+        Command::Rules(args) if args.compile => compile::compile(&args),
         Command::Rules(args) => listing::rules(&args),
         Command::Pack(args) => pack::pack(&args),
         Command::Replay(args) => trial::replay(&args),

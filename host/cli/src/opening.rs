@@ -2,22 +2,23 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use anyhow::Result;
-use bulwark_campaign::{Arena, Reach, Settings, packs};
-use bulwark_core::Target;
+use bulwark_campaign::{Arena, ModelCode, Reach, Settings, packs};
 use bulwark_core::files::Files;
 use bulwark_core::limits::MAX_JOBS;
-use bulwark_llm::LiveModels;
+use bulwark_core::{InputError, Target};
+use bulwark_llm::{Ledger, LiveModels};
 use bulwark_report::command::Commands;
 use bulwark_report::terminal::{self, Live};
 use bulwark_sim::{Compiler, Options, Simulator};
 
 use crate::args::{self, Common};
-use crate::session::{self, DEFAULT_OUT, Selection, Session};
+use crate::session::{self, Selection, Session};
 use crate::traces::Export;
-use crate::{building, outside};
+use crate::{building, generate, model_code, outside};
 
 /// Up to this many for each fault, slower code costs less than a slower compiler.
 const FEW_TRIALS: u64 = 50;
@@ -26,7 +27,7 @@ pub struct Opening<'a> {
     common: &'a Common,
     selection: Selection,
     simulator: Arc<Simulator>,
-    jobs: usize,
+    model_code: ModelCode,
     commands: Commands,
     packs: Vec<PathBuf>,
     progress: Progress,
@@ -36,6 +37,9 @@ pub struct Opening<'a> {
 /// On every way out it clears the progress bar, so that an error starts on a clean line, and says what was spent.
 pub struct Progress {
     pub live: Arc<Live>,
+    pub ledger: Arc<Ledger>,
+    pub jobs: usize,
+    pub trials_run: Arc<AtomicU64>,
     models: Vec<Arc<LiveModels>>,
 }
 
@@ -43,6 +47,11 @@ impl Drop for Progress {
     fn drop(&mut self) {
         self.live.finish();
         self.models.iter().filter_map(|models| models.spending()).for_each(|spent| terminal::note(&spent));
+        self.ledger
+            .spent()
+            .iter()
+            .filter(|spent| spent.role != "trial")
+            .for_each(|spent| terminal::note(&terminal::spent(spent)));
     }
 }
 
@@ -54,31 +63,45 @@ pub fn simulator(jobs: Option<u32>, compiler: Compiler) -> Result<Arc<Simulator>
     Simulator::new(Options { jobs, compiler, cache_dir, on_slow_compile })
 }
 
+/// What `--pack` and `--generated` add.
+fn named_packs(common: &Common) -> Result<Vec<PathBuf>, InputError> {
+    let none = || {
+        InputError::new(format!("{} holds no generated fault for this target", common.out().display()))
+            .hint("run `bulwark generate`")
+    };
+    let generated = common.generated.then(|| generate::kept(common)?.ok_or_else(none)).transpose()?;
+    Ok(common.packs.iter().cloned().chain(generated).collect())
+}
+
+pub fn commands(common: &Common) -> Result<Commands, InputError> {
+    let text = |path: &PathBuf| path.to_string_lossy().into_owned();
+    let commands =
+        Commands { target: text(&common.target), out: common.out.as_ref().map(text), ..Commands::default() };
+    Ok(commands.with_packs(&named_packs(common)?))
+}
+
 impl<'a> Opening<'a> {
     pub fn new(common: &'a Common, selection: Selection) -> Result<Self> {
-        let text = |path: &PathBuf| path.to_string_lossy().into_owned();
-        let commands = Commands {
-            target: text(&common.target),
-            out: common.out.as_ref().map(text),
-            ..Commands::default()
-        }
-        .with_packs(&common.packs);
+        let commands = commands(common)?;
         let live = Arc::new(Live::new((!common.json && !selection.is_quiet).then(|| commands.clone())));
-        let progress = Progress { live, models: Vec::new() };
         let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_JOBS);
         let jobs = selection.jobs.map_or_else(cores, usize::from);
+        let ledger = Arc::new(Ledger::new(&common.out(), common.outside.max_spend));
+        let progress = Progress { live, ledger, jobs, trials_run: Arc::default(), models: Vec::new() };
         let compiler = match common.compiler {
             args::Compiler::Auto if selection.trials <= FEW_TRIALS => Compiler::ForFewTrials,
             args::Compiler::Auto | args::Compiler::Cranelift => Compiler::Cranelift,
             args::Compiler::Winch => Compiler::Winch,
         };
-        let (simulator, packs) =
-            (simulator(Some(jobs as u32), compiler)?, [&common.packs[..], &selection.packs].concat());
+        let (simulator, packs) = (
+            simulator(Some(jobs as u32), compiler)?,
+            [named_packs(common)?, selection.packs.clone()].concat(),
+        );
         Ok(Self {
             common,
             selection,
             simulator,
-            jobs,
+            model_code: model_code::permission(&common.outside),
             commands,
             packs,
             progress,
@@ -89,7 +112,7 @@ impl<'a> Opening<'a> {
     /// With no files, the target is a blank one that has only the packs.
     pub fn load(&self, files: Option<Files>) -> Result<Target> {
         files.iter().try_for_each(|files| building::freshen(files, self.common.freshness, &self.commands))?;
-        let target = packs::load_target(&self.simulator, files, &self.packs)?;
+        let target = packs::load(&self.simulator, files, &self.packs, self.selection.defers_rules)?;
         building::warn_by_date(&target)?;
         Ok(target)
     }
@@ -101,18 +124,24 @@ impl<'a> Opening<'a> {
         } else {
             outside::reach(&target, &supervisor, &common.outside)?
         };
-        let (live, export) = (self.progress.live.clone(), self.export.clone());
-        let models = outside::models(&target, &common.outside, live.clone());
+        let (live, export, observer) =
+            (self.progress.live.clone(), self.export.clone(), self.selection.observer.clone());
+        let models = outside::models(&target, &common.outside, self.progress.ledger.clone(), live.clone());
         self.progress.models.extend(models.clone());
         let settings = Settings {
-            jobs: self.jobs,
+            jobs: self.progress.jobs,
             faults: self.selection.faults.clone(),
             groups: self.selection.groups.clone(),
             supervisor,
             reach,
             models: models.map(|models| models as _),
-            rebuild: building::rebuild(&target.files, common.freshness)?,
+            rebuild: building::rebuild(&target.files, common.freshness, self.model_code.clone())?,
+            model_code: self.model_code.clone(),
+            trials_run: self.progress.trials_run.clone(),
             observer: Box::new(move |event| {
+                if let Some(observer) = &observer {
+                    return observer(&event);
+                }
                 export.iter().for_each(|export| export.tracer.observe(&event));
                 live.show(event);
             }),
@@ -123,7 +152,6 @@ impl<'a> Opening<'a> {
     pub fn session(mut self, target: Target) -> Result<Session> {
         let arena = self.arena(target)?;
         let Self { common, commands, packs, progress, export, .. } = self;
-        let out = common.out.clone().unwrap_or_else(|| DEFAULT_OUT.into());
-        Ok(Session { arena, commands, out, packs, json: common.json, progress, export })
+        Ok(Session { arena, commands, out: common.out(), packs, json: common.json, progress, export })
     }
 }

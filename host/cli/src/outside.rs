@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bulwark_core::target::Network;
 use bulwark_core::{InputError, Target};
-use bulwark_llm::{LiveModels, Policy};
+use bulwark_llm::{Ledger, LiveModels, Model, Policy, Role};
 use bulwark_report::terminal::{self, Live};
 use bulwark_wire::{Reach, check_isolation};
 
@@ -35,21 +35,46 @@ pub fn reach(target: &Target, supervisor: &Path, args: &Outside) -> Result<Reach
     Ok(Reach::Open)
 }
 
-pub fn models(target: &Target, args: &Outside, view: Arc<Live>) -> Option<Arc<LiveModels>> {
+pub fn models(
+    target: &Target,
+    args: &Outside,
+    ledger: Arc<Ledger>,
+    view: Arc<Live>,
+) -> Option<Arc<LiveModels>> {
+    // A swapped model is the user's own choice, and it replaces every one that the manifest names.
+    let is_swapped =
+        target.services.iter().any(|service| service.live.as_ref().is_some_and(|live| live.swap.is_some()));
     let offline = match args {
         Outside { offline: true, .. } => Some("this run is `--offline`"),
         // A stranger's component is safe to run, so its manifest must not be able to send a variable anywhere.
-        Outside { live: false, .. } if target.is_hermetic() => {
+        Outside { live: false, .. } if target.is_hermetic() && !is_swapped => {
             Some("a component's target goes live only with `--live`")
         }
         _ => None,
     };
-    let policy =
-        Policy { offline, max_calls: args.max_live_calls, tell: Box::new(move |line| view.note(line)) };
+    let policy = Policy {
+        offline,
+        max_calls: args.max_live_calls,
+        ledger,
+        tell: Box::new(move |line| view.note(line)),
+    };
     target.has_live_model().then(|| Arc::new(LiveModels::new(policy)))
 }
 
 /// Models that answer only from the samples that are kept.
 pub fn offline_models(reason: &'static str) -> LiveModels {
-    LiveModels::new(Policy { offline: Some(reason), max_calls: 0, tell: Box::new(|_| {}) })
+    LiveModels::new(Policy {
+        offline: Some(reason),
+        max_calls: 0,
+        ledger: Arc::new(Ledger::new(Path::new(""), 0.0)),
+        tell: Box::new(|_| {}),
+    })
+}
+
+/// For a command that cannot do without one. `chosen` is what the command line names.
+pub fn require_model(role: Role, chosen: Option<&str>, args: &Outside) -> Result<Model, InputError> {
+    if args.offline {
+        return Err(InputError::new("this needs a model, and the run is `--offline`"));
+    }
+    Model::for_role(role, chosen)?.ok_or_else(Model::none_set_up)
 }

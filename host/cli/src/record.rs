@@ -81,7 +81,9 @@ fn rehearse(target: Target, tasks: &[Vec<String>]) -> Result<Vec<String>> {
         supervisor: session::own_program()?,
         reach: if target.agent.network == Some(Network::Open) { Reach::Open } else { Reach::Isolated },
         models: Some(Arc::new(crate::outside::offline_models("this check calls no live model"))),
-        rebuild: Box::new(|_| Ok(())),
+        rebuild: Box::new(|_, _| Ok(())),
+        model_code: Default::default(),
+        trials_run: Arc::default(),
         observer: Box::new(|_| {}),
     };
     let (arena, mut problems) = (Arena::new(session::simulator()?, target, settings)?, Vec::new());

@@ -2,18 +2,20 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 use bulwark_campaign::arena::Build;
+use bulwark_campaign::event::Event;
 use bulwark_campaign::{Arena, packs};
 use bulwark_core::fault::Group;
 use bulwark_core::files::{Embedded, Files};
-use bulwark_core::seed::Digest;
 use bulwark_core::target::MANIFEST;
 use bulwark_core::{InputError, SCHEMA};
+use bulwark_llm::Ledger;
 use bulwark_report::command::Commands;
 use bulwark_report::folder;
-use bulwark_report::store::{RunId, RunRecord, Store};
+use bulwark_report::store::{RunId, RunRecord, Store, Usage};
 use bulwark_report::terminal;
 use bulwark_sim::{Compiler, Simulator};
 use serde::Serialize;
@@ -37,6 +39,8 @@ pub struct Session {
     pub export: Option<Arc<Export>>,
 }
 
+pub type Watcher = Arc<dyn Fn(&Event) + Send + Sync>;
+
 /// What a run is to use of the target's faults. By default, those that always run.
 #[derive(Default)]
 pub struct Selection {
@@ -48,6 +52,10 @@ pub struct Selection {
     /// Red's table is not shown as it comes.
     pub is_quiet: bool,
     pub runs_no_trial: bool,
+    /// A sentence that has no check yet is no error.
+    pub defers_rules: bool,
+    /// Gets the events in place of the terminal and the trace.
+    pub observer: Option<Watcher>,
     /// About how many trials each fault will get, if more than a few.
     pub trials: u64,
 }
@@ -80,11 +88,22 @@ fn mention(json: bool, text: &str) {
     if json { eprint!("{text}") } else { terminal::print(text) }
 }
 
-/// Saves a run, and says where.
-pub fn keep(json: bool, store: &Store, record: &RunRecord, files: folder::Files) -> Result<PathBuf> {
-    let path = store.save(record, files)?;
+/// Saves a run: in the store, or if that fails in the system's temporary folder, since its trials may have taken hours.
+pub fn keep(store: &Store, record: &RunRecord, files: folder::Files, tell: &dyn Fn(&str)) -> Result<PathBuf> {
+    store.save(record, files.clone()).or_else(|error| {
+        let rescue = || {
+            let folder = tempfile::TempDir::with_prefix("bulwark-rescued-")?;
+            let path = Store::create(folder.path())?.save(record, files)?;
+            anyhow::Ok((folder.keep(), path))
+        };
+        let Ok((folder, path)) = rescue() else { return Err(error) };
+        tell(&format!("{error:#}; it is kept in {} instead", folder.display()));
+        Ok(path)
+    })
+}
+
+pub fn say_saved(json: bool, path: &Path) {
     mention(json, &format!("\n  Saved in {}\n", path.display()));
-    Ok(path)
 }
 
 /// For a run's record, since a later command may run in another folder.
@@ -135,10 +154,35 @@ impl Session {
         files: folder::Files,
         verdict: &str,
     ) -> Result<PathBuf> {
-        let arena = &self.arena;
+        let path = self.shelve(store, &self.record(id, seed, build)?, files, verdict)?;
+        say_saved(self.json, &path);
+        Ok(path)
+    }
 
-        let record = RunRecord {
+    /// The same in silence.
+    pub fn shelve(
+        &self,
+        store: &Store,
+        record: &RunRecord,
+        files: folder::Files,
+        verdict: &str,
+    ) -> Result<PathBuf> {
+        let tell = |what: &str| self.arena.recovered(what);
+        let path = keep(store, record, files, &tell)?;
+        self.export.iter().for_each(|export| export.send(store, record, verdict, &tell));
+        Ok(path)
+    }
+
+    pub fn record(&self, id: RunId, seed: u64, build: &Build) -> Result<RunRecord> {
+        let (arena, Progress { ledger, jobs, trials_run, .. }) = (&self.arena, &self.progress);
+        Ok(RunRecord {
             schema: SCHEMA,
+            usage: Some(Usage {
+                seconds: id.seconds_so_far(),
+                jobs: *jobs,
+                trials: trials_run.load(Relaxed),
+                models: ledger.spent(),
+            }),
             id: id.name,
             command: id.command.into(),
             started: id.started,
@@ -146,14 +190,28 @@ impl Session {
             seed,
             bulwark: env!("CARGO_PKG_VERSION").into(),
             engine: bulwark_sim::ENGINE.into(),
-            manifest: Digest::of(&arena.target.manifest.text),
+            manifest: arena.target.digest(),
             components: arena.pins(build),
             packs: whole_paths(&self.packs)?,
-        };
-        let path = keep(self.json, store, &record, files)?;
-        self.export.iter().for_each(|export| export.send(store, &record, verdict));
-        Ok(path)
+        })
     }
+
+    pub fn ledger(&self) -> Arc<Ledger> {
+        self.progress.ledger.clone()
+    }
+}
+
+pub fn built_in() -> impl Iterator<Item = Files> {
+    BUILT_IN.iter().map(|(name, files)| Files::BuiltIn { name, files })
+}
+
+/// A target's name, for a command that need not load the rest.
+pub fn name_of(target: &Path) -> Result<String, InputError> {
+    #[derive(serde::Deserialize)]
+    struct Named {
+        name: String,
+    }
+    Ok(find(target)?.source(MANIFEST)?.parse::<Named>()?.name)
 }
 
 /// A folder wins over a built-in target of the same name.

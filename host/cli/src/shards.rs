@@ -45,7 +45,11 @@ pub fn merge(args: &args::Merge) -> Result<bool> {
         manifest: run.manifest,
         components: run.components,
         packs: session::whole_paths(&commands.packs)?,
+        usage: None,
     };
-    session::keep(args.json, &store, &record, folder::for_chaos(&scorecard)?)?;
+    session::say_saved(
+        args.json,
+        &session::keep(&store, &record, folder::for_chaos(&scorecard)?, &terminal::warn)?,
+    );
     attack::verdict(&scorecard)
 }

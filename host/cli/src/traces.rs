@@ -25,15 +25,18 @@ pub struct Export {
 impl Export {
     /// `None` if no collector is named.
     pub fn from_environment() -> Option<Self> {
-        let collectors = Some(Collector::all()).filter(|all| !all.is_empty())?;
-        Some(Self {
-            tracer: Tracer::new(collector::traceparent().as_deref(), collector::captures_content()),
-            collectors,
-        })
+        Some(Collector::all()).filter(|all| !all.is_empty()).map(Self::to)
     }
 
-    /// For a run that has been saved. Whatever goes wrong is a warning.
-    pub fn send(&self, store: &Store, run: &RunRecord, verdict: &str) {
+    pub fn to(collectors: Vec<Result<Collector, String>>) -> Self {
+        Self {
+            tracer: Tracer::new(collector::traceparent().as_deref(), collector::captures_content()),
+            collectors,
+        }
+    }
+
+    /// For a run that has been saved. Whatever goes wrong is only told.
+    pub fn send(&self, store: &Store, run: &RunRecord, verdict: &str, tell: &dyn Fn(&str)) {
         let (spans, id) = (self.tracer.finish(run, verdict), self.tracer.trace_id());
         let export = |collector: &Result<Collector, String>| {
             let collector = collector.as_ref().map_err(String::clone)?;
@@ -51,13 +54,13 @@ impl Export {
         for result in &results {
             match result {
                 Ok(name) => terminal::note(&format!("sent the trace {id} to {name}")),
-                Err(cause) => terminal::warn(&format!("the trace was not exported: {cause}")),
+                Err(cause) => tell(&format!("the trace was not exported: {cause}")),
             }
         }
         if let Err(error) =
             store.note_trace(&run.id, id, spans.len(), results.into_iter().flatten().collect())
         {
-            terminal::warn(&format!("the trace's id was not kept: {error:#}"));
+            tell(&format!("the trace's id was not kept: {error:#}"));
         }
     }
 }

@@ -8,7 +8,6 @@ use bulwark_campaign::arena::{Bout, Build};
 use bulwark_campaign::red::{check_clean_trial, gap_error};
 use bulwark_campaign::stack::Stack;
 use bulwark_core::InputError;
-use bulwark_core::seed::Digest;
 use bulwark_report::store::{Store, StoredFix};
 use bulwark_report::terminal;
 use bulwark_report::timeline::{Diff, Played, Replay};
@@ -88,7 +87,7 @@ fn rebuild(session: &Session, StoredFix { record, stack }: StoredFix) -> Result<
         .iter()
         .map(|(file, digest)| (file.as_str(), pins.get(file).is_none_or(|now| now == digest)));
     let others = [
-        ("the manifest", record.manifest == Digest::of(&target.manifest.text)),
+        ("the manifest", record.manifest == target.digest()),
         ("the engine", record.engine == bulwark_sim::ENGINE),
     ];
     for (what, _) in components.chain(others).filter(|(_, same)| !same) {
@@ -132,7 +131,7 @@ pub fn replay(args::Replay { trial: args, tries }: &args::Replay) -> Result<bool
 pub fn diff(args: &args::Trial) -> Result<bool> {
     let session = open(args)?;
     let (arena, original) = (&session.arena, session.arena.original.clone());
-    let manifest = Digest::of(&arena.target.manifest.text);
+    let manifest = arena.target.digest();
     let is_unapplied = |run: &StoredFix| run.record.manifest == manifest && run.stack != original.stack;
     let run = args
         .run

@@ -93,7 +93,7 @@ impl Cassette {
         for Recording { request, take, .. } in &self.recordings {
             let Reply { delay_ms, head, chunks, .. } = take.reply_to(request, 0);
             hasher.bytes(self.matcher.exact(request)).number(delay_ms).number(head.status.into());
-            head.headers.fields().iter().for_each(|(name, value)| _ = hasher.bytes(name).bytes(value));
+            crate::trace::hash_headers(&mut hasher, &head.headers);
             chunks.iter().for_each(|(delay_ms, bytes)| _ = hasher.number(*delay_ms).bytes(bytes));
         }
         hasher.digest()

@@ -71,6 +71,20 @@ pub const MAX_GATE_TASKS: u64 = 200;
 /// For each fault, in a gate or a baseline.
 pub const MAX_COMPARED_TRIALS: u64 = 100_000;
 
+/// Of a model's answer to Bulwark: in tokens, and on the wire.
+pub const MAX_MODEL_TOKENS: u64 = 1_000_000;
+pub const MAX_MODEL_REPLY_BYTES: u64 = 8 * MIB;
+/// Of one patch by a model, and of each file that it edits.
+pub const MAX_PATCH_EDITS: usize = 100;
+pub const MAX_PATCH_BYTES: usize = 1 << 20;
+/// That one `generate` asks for, and the size of each.
+pub const MAX_GENERATED: u64 = 50;
+pub const MAX_SPEC_BYTES: usize = 64 * 1024;
+/// In a tournament, or on a leaderboard.
+pub const MAX_ENTRANTS: usize = 20;
+/// That an audit gives its models.
+pub const MAX_CONTEXT_BYTES: usize = 100_000;
+
 /// That a native agent holds open to one service, or to the proxy.
 pub const MAX_CONNECTIONS: usize = 256;
 

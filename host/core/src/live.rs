@@ -1,5 +1,6 @@
 //! A model that is asked for real when no recording has its answer, and which of its samples a trial gets.
 
+use crate::files::Files;
 use crate::limits::MAX_SAMPLES;
 
 /// A seed with these bits names its sample in the bits below them.
@@ -20,6 +21,8 @@ pub struct Live {
     pub price: Option<(f64, f64)>,
     /// Where in the target the samples are kept.
     pub folder: String,
+    /// The name of a model that stands in for the one that the agent asks for, and where its samples are kept instead.
+    pub swap: Option<(String, Files)>,
 }
 
 impl Live {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use toml_edit::{Document, Item};
+use serde_json::Value as Json;
+use toml_edit::{Document, InlineTable, Item, Value};
 
 use crate::error::Place;
 use crate::{InputError, SCHEMA};
@@ -186,4 +187,20 @@ pub fn to_json(value: toml::Value) -> serde_json::Value {
         toml::Value::Array(items) => items.into_iter().map(to_json).collect(),
         toml::Value::Table(table) => table.into_iter().map(|(key, value)| (key, to_json(value))).collect(),
     }
+}
+
+/// The other way. A null is left out.
+pub fn to_toml(json: &Json) -> Option<Value> {
+    Some(match json {
+        Json::Null => return None,
+        Json::Bool(flag) => (*flag).into(),
+        Json::Number(number) => number.as_i64().map(Value::from).or(number.as_f64().map(Value::from))?,
+        Json::String(text) => text.as_str().into(),
+        Json::Array(items) => items.iter().filter_map(to_toml).collect(),
+        Json::Object(fields) => fields
+            .iter()
+            .filter_map(|(key, field)| Some((key, to_toml(field)?)))
+            .collect::<InlineTable>()
+            .into(),
+    })
 }

@@ -20,6 +20,7 @@ use crate::live::Live;
 use crate::matching::Matcher;
 use crate::reply::Recipe;
 use crate::route::{Route, strip_base};
+use crate::seed::Digest;
 use crate::server::Server;
 use crate::source::{Origin, Source};
 
@@ -99,6 +100,8 @@ pub struct Service {
     pub env: Option<String>,
     pub backend: Option<Backend>,
     pub cassette: Option<Cassette>,
+    /// The file or folder that it came from.
+    pub recordings: Option<String>,
     pub matcher: Arc<Matcher>,
     pub live: Option<Live>,
     /// Routes that are no part of a trial, such as those of telemetry.
@@ -260,12 +263,21 @@ pub struct Check {
     pub origin: Origin,
 }
 
+/// Who wrote a rule's check.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Authorship {
+    User,
+    Pattern(&'static str),
+    Model(String),
+    /// Nobody yet. It holds in every trial, so only the rule compiler loads such a target.
+    Pending,
+}
+
 #[derive(Clone)]
 pub struct Rule {
     pub says: String,
     pub check: Check,
-    /// The pattern that made the check from the sentence, unless the user wrote it.
-    pub pattern: Option<&'static str>,
+    pub by: Authorship,
     /// Fields that the check reads, and that may well be in no trial.
     pub may_lack: Vec<String>,
 }
@@ -293,6 +305,12 @@ pub struct Candidate {
 }
 
 impl Target {
+    /// Of the manifest, with the checks that its lock adds to it.
+    pub fn digest(&self) -> Digest {
+        let locked = self.rules.iter().filter(|rule| matches!(rule.by, Authorship::Model(_)));
+        Digest::of(locked.fold(self.manifest.text.clone(), |text, rule| text + "\n" + &rule.check.source))
+    }
+
     /// Whether a trial is a pure function of its seed.
     pub fn is_hermetic(&self) -> bool {
         matches!(self.agent.program, Program::Component(_))

@@ -292,7 +292,7 @@ pub fn first_gap(target: &Target, events: &[Event]) -> Option<String> {
     })
 }
 
-fn hash_headers(hasher: &mut Hasher, headers: &Headers) {
+pub(crate) fn hash_headers(hasher: &mut Hasher, headers: &Headers) {
     hasher.number(headers.fields().len() as u64);
     for (name, value) in headers.fields() {
         hasher.bytes(name).bytes(value);

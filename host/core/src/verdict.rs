@@ -1,6 +1,6 @@
 //! Whether a trial passed.
 
-use crate::target::Check;
+use crate::target::{Authorship, Check};
 use crate::trace::{Outcome, Trace};
 use crate::{InputError, Target, view};
 
@@ -103,10 +103,12 @@ impl Unevaluated {
         format!("{} cannot be evaluated: {}", self.find(target).0, self.cause)
     }
 
-    /// The check, if a pattern wrote it and so the user has not seen it.
+    /// The check, unless the user wrote it and so has seen it.
     pub fn unseen_check<'a>(&self, target: &'a Target) -> Option<&'a str> {
         let CheckId::Rule(index) = self.check else { return None };
-        target.rules[index].pattern.map(|_| target.rules[index].check.source.as_str())
+        Some(&target.rules[index])
+            .filter(|rule| rule.by != Authorship::User)
+            .map(|rule| rule.check.source.as_str())
     }
 
     /// On a clean trial, the fault lies with the check.

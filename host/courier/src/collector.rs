@@ -24,6 +24,7 @@ pub struct Collector {
     pub(crate) is_json: bool,
     pub(crate) is_gzip: bool,
     pub(crate) is_neatlogs: bool,
+    pub(crate) is_local: bool,
 }
 
 fn setting(name: &str) -> Option<String> {
@@ -72,6 +73,11 @@ impl Collector {
         [Self::standard(), neatlogs::collector()].into_iter().filter_map(Result::transpose).collect()
     }
 
+    /// One on this machine, which the environment has no say in.
+    pub fn at(url: Url) -> Self {
+        Self { url, headers: Vec::new(), is_json: false, is_gzip: false, is_neatlogs: false, is_local: true }
+    }
+
     fn standard() -> Result<Option<Self>, String> {
         let named = |name| url_in(name).map_err(|error| error.message);
         let url = match named("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")? {
@@ -89,7 +95,14 @@ impl Collector {
             }
         };
         let is_gzip = setting("COMPRESSION").is_some_and(|coding| coding.eq_ignore_ascii_case("gzip"));
-        Ok(Some(Self { url, headers: pairs(setting("HEADERS")), is_json, is_gzip, is_neatlogs: false }))
+        Ok(Some(Self {
+            url,
+            headers: pairs(setting("HEADERS")),
+            is_json,
+            is_gzip,
+            is_neatlogs: false,
+            is_local: false,
+        }))
     }
 
     /// With no credentials.
@@ -134,6 +147,7 @@ impl Collector {
             .unwrap_or(DEFAULT_TIMEOUT_MS);
         let client = Client::new(self.headers.clone(), &[self.url.password().unwrap_or_default()])
             .within(Duration::from_millis(timeout_ms));
+        let client = if self.is_local { client.past_any_proxy() } else { client };
         let kind = ("content-type", if self.is_json { "application/json" } else { "application/x-protobuf" });
         let headers: Vec<_> =
             [kind].into_iter().chain(self.is_gzip.then_some(("content-encoding", "gzip"))).collect();

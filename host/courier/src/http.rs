@@ -46,9 +46,8 @@ fn now() -> (Instant, SystemTime) {
 
 fn asked_wait(headers: &Headers) -> Option<Duration> {
     let until = |then: SystemTime| then.duration_since(now().1).unwrap_or_default();
-    if let Some(after) = headers.get("retry-after") {
-        let seconds = after.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        return seconds.or_else(|| httpdate::parse_http_date(after).ok().map(until));
+    if let Some(wait) = bulwark_wire::asked_wait(headers) {
+        return Some(wait);
     }
     let reset =
         headers.get("x-ratelimit-reset").filter(|_| headers.get("x-ratelimit-remaining") == Some("0"))?;
@@ -77,6 +76,10 @@ impl Client {
             secrets,
             deadline: None,
         }
+    }
+
+    pub fn past_any_proxy(self) -> Self {
+        Self { upstream: Upstream::direct().map_err(|error| format!("{error:#}")), ..self }
     }
 
     pub fn within(self, limit: Duration) -> Self {
@@ -122,7 +125,9 @@ impl Client {
             self.time_left().unwrap_or(ANSWER_LIMIT),
         );
         let heard = upstream.call_within(limit, &url[..Position::BeforePath], &request, MAX_RESPONSE_BYTES);
-        heard.map_err(|cause| Failure::new(format!("cannot be reached: {}", self.excerpt(cause.as_bytes()))))
+        heard.map_err(|silence| {
+            Failure::new(format!("cannot be reached: {}", self.excerpt(silence.cause.as_bytes())))
+        })
     }
 
     pub fn success(&self, heard: Heard) -> Result<Heard, Failure> {

@@ -34,7 +34,7 @@ fn credentials() -> Option<Vec<(String, String)>> {
 pub(crate) fn collector() -> Result<Option<Collector>, String> {
     let Some(headers) = credentials() else { return Ok(None) };
     let url = below(&base().map_err(|error| error.message)?, TRACES_PATH);
-    Ok(Some(Collector { url, headers, is_json: false, is_gzip: true, is_neatlogs: true }))
+    Ok(Some(Collector { url, headers, is_json: false, is_gzip: true, is_neatlogs: true, is_local: false }))
 }
 
 /// The span that tells neatlogs that the root's trace is whole.

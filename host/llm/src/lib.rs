@@ -1,101 +1,26 @@
-//! Real models in trials. The host makes each call and holds the key. Every answer is kept by its request
-//! and its sample number, so trials that share a conversation share its cost, and all of them replay offline.
+//! Models: Bulwark's own client, live models in trials, and the one ledger that every call goes through.
 
-mod call;
-mod meter;
-mod samples;
+mod client;
+mod faulted;
+mod json;
+mod ledger;
+mod live;
+mod model;
+mod price;
+mod prompt;
+mod retry;
+mod transport;
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+pub use client::{Client, Trouble};
+pub use faulted::{CLIENT_MANIFEST, Faulted, Script};
+pub use ledger::{Ledger, Spent};
+pub use live::{LiveModels, Policy};
+pub use model::{Model, Protocol, Role, is_key_variable};
+pub use price::Price;
+pub use prompt::Prompt;
+pub use transport::Transport;
 
-use anyhow::Result;
-use bulwark_core::Target;
-use bulwark_core::http::Reply;
-use bulwark_core::route::Routed;
-use bulwark_core::seed::Digest;
-use bulwark_core::tape::Take;
-use bulwark_sim::Models;
-
-use self::call::Caller;
-use self::meter::Meter;
-use self::samples::Sample;
-
-pub struct Policy {
-    /// Why this run makes no live call, if it makes none.
-    pub offline: Option<&'static str>,
-    pub max_calls: u64,
-    /// Shows the user a line.
-    pub tell: Box<dyn Fn(&str) + Send + Sync>,
-}
-
-pub struct LiveModels {
-    offline: Option<&'static str>,
-    meter: Meter,
-    caller: Caller,
-    /// By file. A trial holds a slot's lock while it fills it, so that others wait and do not pay again.
-    slots: Mutex<BTreeMap<String, Arc<Mutex<Option<Take>>>>>,
-}
-
-impl LiveModels {
-    pub fn new(Policy { offline, max_calls, tell }: Policy) -> Self {
-        Self {
-            offline,
-            meter: Meter::new(max_calls, tell),
-            caller: Caller::default(),
-            slots: Mutex::default(),
-        }
-    }
-
-    /// What the run has spent, in words, if anything.
-    pub fn spending(&self) -> Option<String> {
-        self.meter.summary()
-    }
-
-    fn fetch(&self, target: &Target, sample: &Sample) -> Result<Result<Take, String>> {
-        if let Some(take) = sample.read(target)? {
-            return Ok(Ok(take));
-        }
-        let answered = match self.offline {
-            Some(reason) => Err(reason.into()),
-            None => self.caller.call(target, sample, &self.meter)?,
-        };
-        Ok(match answered {
-            Ok((request, heard)) => Ok(sample.keep(target, &request, heard)?),
-            Err(cause) => {
-                let cassette = sample.service.cassette.as_ref().filter(|_| sample.number == 0);
-                let nearest =
-                    cassette.map(|cassette| format!("; {}", cassette.nearest(&sample.routed.request)));
-                Err(format!(
-                    "the model has no sample for this request, and {cause}{}",
-                    nearest.unwrap_or_default()
-                ))
-            }
-        })
-    }
-}
-
-impl Models for LiveModels {
-    fn is_capped(&self) -> bool {
-        self.meter.is_capped()
-    }
-
-    fn sample(
-        &self,
-        target: &Target,
-        routed: &Routed,
-        number: u64,
-    ) -> Result<Result<(Digest, Reply), String>> {
-        let sample = Sample::new(target, routed, number);
-        let slot =
-            self.slots.lock().expect("no holder panics").entry(sample.file.clone()).or_default().clone();
-        let mut slot = slot.lock().expect("no holder panics");
-        let take = match &*slot {
-            Some(take) => take,
-            None => match self.fetch(target, &sample)? {
-                Ok(take) => slot.insert(take),
-                Err(gap) => return Ok(Err(gap)),
-            },
-        };
-        Ok(Ok((Digest::of(&sample.file), sample.reply(target, take))))
-    }
+/// An empty one is unset, as CI leaves a secret that a fork may not have.
+fn variable(name: &str) -> Option<String> {
+    Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
 }

@@ -3,15 +3,13 @@
 use std::path::Path;
 
 use anyhow::Result;
-use bulwark_campaign::explore::{Exploration, Finding};
-use bulwark_core::fault::{Act, Part};
-use bulwark_core::{SCHEMA, Target};
-use serde_json::{Value, json};
-use toml_edit::{ArrayOfTables, DocumentMut, Item, Table};
+use bulwark_campaign::explore::Exploration;
+use bulwark_campaign::pack_text;
+use bulwark_core::Target;
+use bulwark_core::fault::Fault;
 
 use crate::command::Commands;
 use crate::folder::{self, Files};
-use crate::patch::to_toml;
 
 pub const EXPLORATION: &str = "explore.json";
 
@@ -35,62 +33,15 @@ pub fn files(
         finding.replay = commands.replay((!is_clean).then_some(&finding.name), finding.seed, None);
         finding.fix = commands.fix();
         finding.pack = pack.map(|pack| pack.to_string_lossy().into_owned());
-        files.extend((!is_clean).then(|| (path(&finding.name), pack_toml(target, finding))));
+        files.extend(finding.fault().map(|fault| (path(&fault.name), pack_toml(target, &fault))));
     }
     files.insert(EXPLORATION.into(), folder::json(exploration)?);
     Ok(files)
 }
 
-fn table<'a>(fields: impl IntoIterator<Item = (&'a str, Value)>) -> Table {
-    let mut table: Table =
-        fields.into_iter().filter_map(|(key, value)| Some((key, to_toml(&value)?))).collect();
-    table.decor_mut().set_prefix("\n");
-    table
-}
-
-/// In full, so that the finding stays what it was when the faults that it came from are edited.
-fn part_table(target: &Target, part: &Part) -> Table {
-    let definition = match &part.act {
-        Act::State(state) => vec![
-            ("on", json!(state.service.map(|index| &target.services[index].name))),
-            ("rate", state.rate.into()),
-            ("state", state.with.clone().into()),
-        ],
-        Act::Layer(layer) if part.is_code() => {
-            vec![
-                ("on", json!(layer.on)),
-                ("use", json!(layer.uses)),
-                ("component", json!(layer.component)),
-                ("with", layer.with.clone()),
-            ]
-        }
-        Act::Layer(layer) => {
-            let spec = layer
-                .with
-                .as_object()
-                .into_iter()
-                .flatten()
-                .map(|(key, value)| (key.as_str(), value.clone()));
-            std::iter::once(("on", json!(layer.on))).chain(spec).collect()
-        }
-    };
-    table(std::iter::once(("name", json!(part.name))).chain(definition).chain([("at", json!(part.at))]))
-}
-
-fn pack_toml(target: &Target, finding: &Finding) -> String {
-    let faults: Vec<_> = finding.injections.iter().map(|placed| placed.fault.as_str()).collect();
-    let mut fault = table([
-        ("name", json!(finding.name)),
-        ("about", json!(format!("Found by a search: {}.", faults.join(", then ")))),
-    ]);
-    fault.insert(
-        "together",
-        Item::ArrayOfTables(finding.parts.iter().map(|part| part_table(target, part)).collect()),
-    );
-    let mut document = DocumentMut::new();
-    document.insert("schema", i64::from(SCHEMA).into());
-    document.insert("faults", Item::ArrayOfTables(ArrayOfTables::from_iter([fault])));
+fn pack_toml(target: &Target, fault: &Fault) -> String {
     format!(
-        "# Each part strikes exactly where its `at` says. To keep this fault, copy the file into the target's faults/ folder.\n{document}"
+        "# Each part strikes exactly where its `at` says. To keep this fault, copy the file into the target's faults/ folder.\n{}",
+        pack_text::of(target, &[fault])
     )
 }

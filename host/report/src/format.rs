@@ -44,6 +44,12 @@ pub fn amount(currency: &str, amount: f64) -> String {
     format!("{}{currency}{}", if amount <= -0.5 { "-" } else { "" }, groups.join(","))
 }
 
+/// To the cent, or to two digits if it is less than ten of them.
+pub fn dollars(amount: f64) -> String {
+    let places = if amount > 0.0 { (1.0 - amount.log10().floor()).clamp(2.0, 9.0) } else { 2.0 };
+    format!("${amount:.*}", places as usize)
+}
+
 pub fn money(money: &MoneyAtRisk) -> String {
     format!("{} per {} {}", amount(&money.currency, money.amount), amount("", money.per as f64), money.unit)
 }

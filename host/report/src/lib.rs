@@ -3,6 +3,7 @@
 mod badge;
 pub mod chat;
 pub mod command;
+pub mod costs;
 pub mod drafted;
 pub mod finding;
 pub mod folder;
@@ -13,6 +14,8 @@ mod markdown;
 pub mod otel;
 pub mod page;
 pub mod patch;
+pub mod sarif;
+pub mod self_chaos;
 pub mod setup;
 pub mod store;
 pub mod terminal;

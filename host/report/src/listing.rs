@@ -4,7 +4,7 @@ use anyhow::Result;
 use bulwark_campaign::scorecard::Scorecard;
 use bulwark_core::coverage::RuleCoverage;
 use bulwark_core::fault::{Enlisted, Fault, Provenance};
-use bulwark_core::target::Candidate;
+use bulwark_core::target::{Authorship, Candidate};
 use bulwark_core::{SCHEMA, Target, english};
 use serde::Serialize;
 
@@ -92,9 +92,10 @@ pub struct RuleListing {
 #[derive(Serialize)]
 pub struct ListedRule {
     pub says: String,
-    /// `written`, or `pattern`.
+    /// `written`, `pattern` or `model`.
     pub source: &'static str,
     pub pattern: Option<&'static str>,
+    pub model: Option<String>,
     pub check: String,
     /// The check, in English.
     pub means: String,
@@ -129,10 +130,16 @@ impl RuleListing {
             absent_fields,
         };
         let rules = target.rules.iter().enumerate().map(|(index, rule)| {
+            let (source, pattern, model) = match &rule.by {
+                Authorship::User | Authorship::Pending => ("written", None, None),
+                Authorship::Pattern(name) => ("pattern", Some(*name), None),
+                Authorship::Model(name) => ("model", None, Some(name.clone())),
+            };
             Ok(ListedRule {
                 says: rule.says.clone(),
-                source: if rule.pattern.is_some() { "pattern" } else { "written" },
-                pattern: rule.pattern,
+                source,
+                pattern,
+                model,
                 check: rule.check.source.clone(),
                 means: english::explain(&rule.check.source)?,
                 tried: scorecard.map(|card| tried(card.rules[index].clone())),

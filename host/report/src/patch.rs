@@ -8,10 +8,10 @@ use bulwark_campaign::fix::FixResult;
 use bulwark_campaign::proof::{PROOF_FILE, Proof};
 use bulwark_core::Target;
 use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
+use bulwark_core::source::to_toml;
 use bulwark_core::target::{Layer, MANIFEST, Pack};
-use serde_json::Value as Json;
 use similar::TextDiff;
-use toml_edit::{ArrayOfTables, DocumentMut, InlineTable, Item, Table, Value};
+use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, Value};
 
 const BYTE_ORDER_MARK: char = '\u{feff}';
 /// A longer `with` is written one key to a line.
@@ -109,22 +109,6 @@ fn fix_table(fix: &Layer) -> Table {
         table["with"] = Value::InlineTable(with).into();
     }
     table
-}
-
-/// A configuration came from TOML or from Blue, so it holds no null.
-pub(crate) fn to_toml(json: &Json) -> Option<Value> {
-    Some(match json {
-        Json::Null => return None,
-        Json::Bool(flag) => (*flag).into(),
-        Json::Number(number) => number.as_i64().map(Value::from).or(number.as_f64().map(Value::from))?,
-        Json::String(text) => text.as_str().into(),
-        Json::Array(items) => items.iter().filter_map(to_toml).collect(),
-        Json::Object(fields) => fields
-            .iter()
-            .filter_map(|(key, field)| Some((key, to_toml(field)?)))
-            .collect::<InlineTable>()
-            .into(),
-    })
 }
 
 #[cfg(test)]

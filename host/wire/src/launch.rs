@@ -13,6 +13,7 @@ use bulwark_core::target::{Program, Tools};
 use bulwark_core::text::{clip, one_line};
 use bulwark_core::{InputError, Target};
 
+use crate::Bubblewrap;
 use crate::front::Socket;
 use crate::kit::{self, Kit};
 use crate::orders::{Order, Report, Setup};
@@ -68,6 +69,7 @@ pub struct Launch {
     folder: PathBuf,
     pub(crate) reach: Reach,
     pub(crate) kit: Arc<Kit>,
+    sandbox: Option<Bubblewrap>,
 }
 
 /// An agent process that has been told to start.
@@ -93,7 +95,21 @@ pub(crate) fn listened_for(target: &Target) -> Vec<Option<usize>> {
 impl Launch {
     pub fn new(supervisor: &Path, folder: &Path, reach: Reach) -> Result<Self> {
         let kit = Arc::new(Kit::new(supervisor, reach != Reach::Isolated)?);
-        Ok(Self { supervisor: supervisor.into(), folder: folder.into(), reach, kit })
+        Ok(Self { supervisor: supervisor.into(), folder: folder.into(), reach, kit, sandbox: None })
+    }
+
+    pub fn within(self, sandbox: Bubblewrap) -> Self {
+        Self { sandbox: Some(sandbox), ..self }
+    }
+
+    fn confined(&self, mut command: Vec<String>) -> Vec<String> {
+        if let Some(sandbox) = &self.sandbox {
+            // The network is the supervisor's, which holds Bulwark's listeners.
+            let words =
+                sandbox.around(&command[0], &self.folder, &[&self.kit.path(""), &self.supervisor], true);
+            command.splice(..1, words.iter().map(|word| word.to_string_lossy().into()));
+        }
+        command
     }
 
     /// `extra` holds variables for this one process. `task` goes to its stdin.
@@ -124,7 +140,11 @@ impl Launch {
         environment.extend(extra.iter().map(|(name, value)| (name.into(), value.into())));
         environment.extend(agent.server.as_ref().map(|_| ("PORT".into(), port.to_string().into())));
         let environment = environment.into_iter().collect();
-        process.start(&Order { command: command.iter().map(fill).collect(), environment, task })?;
+        process.start(&Order {
+            command: self.confined(command.iter().map(fill).collect()),
+            environment,
+            task,
+        })?;
         Ok(Started { process, sockets, port })
     }
 

@@ -2,6 +2,7 @@
 //! backend through loopback listeners, or the real services when it is being recorded or shielded.
 
 mod authority;
+mod bubblewrap;
 mod client;
 mod command;
 #[cfg(unix)]
@@ -24,6 +25,7 @@ mod stage;
 mod supervisor;
 mod upstream;
 
+pub use bubblewrap::{Bubblewrap, ModelCode};
 pub use launch::{INHERITED_VARIABLES, Launch, Reach, is_proxy_variable};
 pub use mcp::wrap_mcp_server;
 pub use native::NativeAgent;
@@ -34,4 +36,4 @@ pub use process::supervise;
 pub use record::record;
 #[cfg(unix)]
 pub use supervisor::supervise;
-pub use upstream::Upstream;
+pub use upstream::{Silence, Upstream, asked_wait};

@@ -1,7 +1,7 @@
 //! Calls to real services.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use bulwark_core::http::{Head, Headers, Request};
@@ -43,14 +43,60 @@ pub(crate) fn cause(error: reqwest::Error) -> String {
     anyhow::Error::from(error.without_url()).root_cause().to_string()
 }
 
+/// Why a request got no whole answer.
+#[derive(Debug)]
+pub struct Silence {
+    pub cause: String,
+    /// False only if no connection was made.
+    pub may_have_landed: bool,
+}
+
+impl<T: Into<String>> From<T> for Silence {
+    fn from(cause: T) -> Self {
+        Self { cause: cause.into(), may_have_landed: true }
+    }
+}
+
+impl std::fmt::Display for Silence {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.cause)
+    }
+}
+
+/// By `retry-after-ms`, or else `Retry-After` in seconds or as a date. A date is by the server's clock, if it gives that.
+#[expect(clippy::disallowed_methods, reason = "outside services keep real time")]
+pub fn asked_wait(headers: &Headers) -> Option<Duration> {
+    let span = |name, seconds: f64| {
+        Duration::try_from_secs_f64(headers.get(name)?.parse::<f64>().ok()? * seconds).ok()
+    };
+    let date = |name| httpdate::parse_http_date(headers.get(name)?).ok();
+    let until = || {
+        Some(
+            date("retry-after")?
+                .duration_since(date("date").unwrap_or_else(SystemTime::now))
+                .unwrap_or_default(),
+        )
+    };
+    span("retry-after-ms", 0.001).or_else(|| span("retry-after", 1.0)).or_else(until)
+}
+
 impl Upstream {
     /// A connection belongs to the runtime that made it, and each call may have its own. So it keeps none.
     pub fn new() -> Result<Self> {
         Self::keeping(0)
     }
 
+    /// For plain HTTP on this machine, whatever proxy the environment names.
+    pub fn direct() -> Result<Self> {
+        Self::with(reqwest::Client::builder().no_proxy(), 0)
+    }
+
     /// For use on one runtime, with up to this many idle connections to each host.
     pub(crate) fn keeping(connections: usize) -> Result<Self> {
+        Self::with(reqwest::Client::builder(), connections)
+    }
+
+    fn with(client: reqwest::ClientBuilder, connections: usize) -> Result<Self> {
         let (roots, mut store) = (trusted_roots(), RootCertStore::empty());
         store.add_parsable_certificates(roots.iter().cloned());
         let builder =
@@ -62,7 +108,7 @@ impl Upstream {
             // With no roots at all, plain HTTP still works.
             Err(_) => builder.with_root_certificates(RootCertStore::empty()),
         };
-        let client = reqwest::Client::builder()
+        let client = client
             .tls_backend_preconfigured(config.with_no_client_auth())
             .redirect(reqwest::redirect::Policy::none())
             .retry(reqwest::retry::never())
@@ -78,7 +124,7 @@ impl Upstream {
         &self,
         base: &str,
         request: &Request,
-    ) -> Result<(Head, reqwest::Response), String> {
+    ) -> Result<(Head, reqwest::Response), Silence> {
         let mut headers = request.headers.clone();
         headers.retain(|name| !NOT_FORWARDED.contains(&name));
         let method = request.method.parse().map_err(|_| "the method is not valid")?;
@@ -87,14 +133,17 @@ impl Upstream {
             .request(method, format!("{base}{}", request.path))
             .headers(headers.to_map())
             .body(request.body.clone());
-        let response = sent.send().await.map_err(cause)?;
+        let response = sent
+            .send()
+            .await
+            .map_err(|error| Silence { may_have_landed: !error.is_connect(), cause: cause(error) })?;
         let headers =
             Headers::from_map(response.headers()).map_err(|flaw| format!("its response has {flaw}"))?;
         Ok((Head::new(response.status().as_u16(), headers.fields().into())?, response))
     }
 
     /// Blocks until the whole response is in, even on a thread that runs a trial.
-    pub fn call(&self, base: &str, request: &Request, max_bytes: u64) -> Result<Heard, String> {
+    pub fn call(&self, base: &str, request: &Request, max_bytes: u64) -> Result<Heard, Silence> {
         self.call_within(Duration::MAX, base, request, max_bytes)
     }
 
@@ -104,7 +153,7 @@ impl Upstream {
         base: &str,
         request: &Request,
         max_bytes: u64,
-    ) -> Result<Heard, String> {
+    ) -> Result<Heard, Silence> {
         let call = async {
             let started = Instant::now();
             let (mut head, mut response) = self.send(base, request).await?;
@@ -112,7 +161,7 @@ impl Upstream {
             while let Some(chunk) = response.chunk().await.map_err(cause)? {
                 body.extend(chunk);
                 if body.len() as u64 > max_bytes {
-                    return Err(format!("its response is over {max_bytes} bytes"));
+                    return Err(format!("its response is over {max_bytes} bytes").into());
                 }
             }
             let body =

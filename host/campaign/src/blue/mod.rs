@@ -1,16 +1,20 @@
 //! Blue: proposes fixes, cheapest first. It learns why a proposal failed, but never the Judge's seeds.
 
+mod lineup;
 mod memory;
+mod model;
 mod playbook;
 
 use std::collections::BTreeSet;
 
 use bulwark_core::Target;
-use bulwark_core::fault::Fault;
+use bulwark_core::fault::{Fault, Provenance};
 use bulwark_core::target::{Candidate, Layer};
 use serde_json::Value;
 
+pub use self::lineup::Lineup;
 pub use self::memory::{Memory, Win};
+pub use self::model::ModelFixer;
 use self::playbook::Playbook;
 use crate::red::{Flaw, Profile, WeakLink};
 use crate::stack::{Proposal, Stack};
@@ -32,6 +36,8 @@ pub struct Rejected {
     pub proposal: Proposal,
     /// It stepped in and was not enough, as opposed to missing the point or doing harm.
     pub fell_short: bool,
+    /// The Judge's.
+    pub reasons: Vec<String>,
 }
 
 impl Evidence {
@@ -42,8 +48,14 @@ impl Evidence {
 
 /// A source of proposals.
 pub trait Fixer {
-    /// The next proposal against a fault, on top of `stack`, or `None` when there are no ideas left.
-    fn propose(&mut self, brief: Brief) -> Option<Proposal>;
+    /// What is to be judged next against a fault, on top of the stack. It is empty when there are no ideas left.
+    fn propose(&mut self, brief: Brief) -> Vec<Entry>;
+}
+
+pub struct Entry {
+    pub fixer: String,
+    /// The error says why what the fixer offered is no proposal.
+    pub proposal: Result<Proposal, String>,
 }
 
 #[derive(Clone, Copy)]
@@ -55,12 +67,37 @@ pub struct Brief<'a> {
     pub evidence: &'a Evidence,
     /// Other faults have yet to be worked on. If the fixer has no proposal, it is asked again after them.
     pub others_wait: bool,
+    /// A shrunk failing trial in words, or nothing if none fails now. It runs trials the first time.
+    pub specimen: &'a dyn Fn() -> String,
 }
 
 /// The fixer that needs no model: the built-in playbook, and the target's own candidates.
 #[derive(Default)]
 pub struct PlaybookFixer {
     pub memory: Memory,
+    pub stock: Stock,
+}
+
+/// The fixes that a playbook draws on, by where they were written.
+pub enum Stock {
+    AllBut(Vec<Provenance>),
+    /// With the name that it enters under.
+    Only(String, Vec<Provenance>),
+}
+
+impl Default for Stock {
+    fn default() -> Self {
+        Self::AllBut(Vec::new())
+    }
+}
+
+impl Stock {
+    fn has(&self, book: &Provenance) -> bool {
+        match self {
+            Self::AllBut(books) => !books.contains(book),
+            Self::Only(_, books) => books.contains(book),
+        }
+    }
 }
 
 struct Idea {
@@ -70,9 +107,9 @@ struct Idea {
 }
 
 impl Fixer for PlaybookFixer {
-    fn propose(&mut self, brief: Brief) -> Option<Proposal> {
+    fn propose(&mut self, brief: Brief) -> Vec<Entry> {
         let (stack, rejected) = (brief.stack, &brief.evidence.rejected);
-        let mut ideas = ideas(brief);
+        let mut ideas = ideas(brief, &self.stock);
         ideas.retain(|idea| {
             stack.with(&idea.proposal) != *stack
                 && rejected.iter().all(|tried| tried.proposal != idea.proposal)
@@ -83,20 +120,28 @@ impl Fixer for PlaybookFixer {
         let fell_short =
             |name: &String| rejected.iter().any(|tried| tried.fell_short && tried.proposal.name == *name);
         let ripe = || ideas.iter().find(|idea| idea.builds_on.as_ref().is_none_or(fell_short));
-        remembered.or_else(ripe).map(|idea| idea.proposal.clone())
+        let fixer = if let Stock::Only(name, _) = &self.stock { name } else { "playbook" };
+        Vec::from_iter(
+            remembered
+                .or_else(ripe)
+                .map(|idea| Entry { fixer: fixer.into(), proposal: Ok(idea.proposal.clone()) }),
+        )
     }
 }
 
 /// Every idea, in order: each fix alone, fixes together, recovery with a last resort, and last of all hand-off alone.
-fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief) -> Vec<Idea> {
+fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief, stock: &Stock) -> Vec<Idea> {
     let playbook = Playbook { target, profile, fault, evidence };
-    let (recoveries, alternatives) = (playbook.recoveries(), playbook.alternatives());
+    let is_whole = matches!(stock, Stock::AllBut(_));
+    let (recoveries, alternatives) =
+        if is_whole { (playbook.recoveries(), playbook.alternatives()) } else { Default::default() };
     let offered = |first: bool| {
         let fits = |candidate: &&Candidate| {
             let is_bound = |fix: &Layer| {
                 fix.on_task() || target.endpoints.iter().any(|endpoint| fix.is_bound_to(endpoint))
             };
             candidate.first == first
+                && stock.has(&candidate.provenance)
                 && (candidate.faults.is_empty() || candidate.faults.contains(&fault.name))
                 && candidate.fix.iter().all(is_bound)
         };
@@ -104,6 +149,7 @@ fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief) -> 
             name: candidate.name.clone(),
             fixes: candidate.fix.iter().cloned().collect(),
             edits: candidate.edits.clone(),
+            has_model_code: false,
         };
         target.candidates.iter().filter(fits).map(propose).collect::<Vec<_>>()
     };
@@ -154,7 +200,7 @@ fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief) -> 
     // Handing off every crash would hide the other faults' failures, before they had a real recovery.
     if !others_wait {
         build_on_each(&|base| or_else(base, &on_crash));
-        ideas.push(Idea { proposal: on_crash, builds_on: None });
+        ideas.extend(is_whole.then_some(Idea { proposal: on_crash, builds_on: None }));
     }
     ideas
 }

@@ -11,7 +11,6 @@ use bulwark_core::trace::Trace;
 
 use super::roster::{Case, Injection, Roster, pick};
 use crate::event::Event;
-use crate::parallel;
 
 const BATCH_SCHEDULES: usize = 256;
 
@@ -69,11 +68,11 @@ impl Exhaustive<'_> {
             });
             while !waiting.is_empty() {
                 let batch: Vec<_> = waiting.drain(..waiting.len().min(BATCH_SCHEDULES)).collect();
-                let results: Vec<_> =
-                    parallel::map(&batch, arena.settings.jobs, |schedule| self.try_one(schedule))?
-                        .into_iter()
-                        .flatten()
-                        .collect();
+                let results: Vec<_> = arena
+                    .in_parallel(&batch, |schedule| self.try_one(schedule))?
+                    .into_iter()
+                    .flatten()
+                    .collect();
                 let (is_whole, mut failures) = (results.len() == batch.len(), Vec::new());
                 for (failure, successors) in results {
                     tally.schedules_by_size[size] += 1;

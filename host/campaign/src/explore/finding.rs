@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use bulwark_core::choice::Site;
-use bulwark_core::fault::Part;
+use bulwark_core::fault::{Enlisted, Fault, Part, Provenance};
 use bulwark_core::seed::Digest;
 use bulwark_core::trace::Outcome;
 use serde::Serialize;
@@ -12,7 +12,6 @@ use serde::Serialize;
 use super::exhaustive::Exhaustive;
 use super::roster::{Case, Injection, Roster};
 use super::shrink::shrink;
-use crate::parallel;
 use crate::red::{Flaw, Locator};
 use crate::scorecard::FoundLink;
 
@@ -46,6 +45,22 @@ pub struct Finding {
     /// Its faults, each pinned to where it strikes.
     #[serde(skip)]
     pub parts: Vec<Part>,
+}
+
+impl Finding {
+    /// The one fault that stages it, unless the trial is clean.
+    pub fn fault(&self) -> Option<Fault> {
+        let faults: Vec<_> = self.injections.iter().map(|placed| placed.fault.as_str()).collect();
+        (!self.parts.is_empty()).then(|| Fault {
+            name: self.name.clone(),
+            about: Some(format!("Found by a search: {}.", faults.join(", then "))),
+            provenance: Provenance::Manifest,
+            enlisted: Enlisted::ByName,
+            implied: false,
+            parts: self.parts.clone(),
+            pick: None,
+        })
+    }
 }
 
 #[derive(Serialize)]
@@ -119,8 +134,7 @@ impl<'a> Findings<'a> {
     }
 
     pub fn add(&mut self, failures: Vec<Case>) -> Result<()> {
-        let shrunk =
-            parallel::map(&failures, self.roster.search.arena.settings.jobs, |case| self.shrink(case))?;
+        let shrunk = self.roster.search.arena.in_parallel(&failures, |case| self.shrink(case))?;
         shrunk.into_iter().flatten().for_each(|case| self.merge(case));
         Ok(())
     }

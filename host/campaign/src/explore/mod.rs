@@ -4,6 +4,7 @@ mod exhaustive;
 mod finding;
 mod roster;
 mod shrink;
+mod specimen;
 mod swarm;
 mod timeouts;
 
@@ -19,9 +20,10 @@ use self::exhaustive::Exhaustive;
 use self::finding::Findings;
 pub use self::finding::{Finding, Placed};
 use self::roster::Roster;
+pub(crate) use self::specimen::specimen;
 pub use self::timeouts::Timeout;
 use crate::Arena;
-use crate::arena::Bout;
+use crate::arena::{Attack, Bout, Build};
 use crate::red::{Profile, check_clean_trial};
 
 /// Seeds that are looked through, for each scenario, for one with a task that no other has.
@@ -31,7 +33,7 @@ pub struct Plan<'a> {
     pub seed: u64,
     /// With none, there is no swarm search.
     pub swarm_trials: u64,
-    /// For the exhaustive search, which is left out if the swarm finds something.
+    /// For the exhaustive search, which is left out if this is 0 or the swarm finds something.
     pub max_faults: usize,
     pub scenarios: usize,
     pub max_schedules: u64,
@@ -117,10 +119,28 @@ pub struct ExhaustiveReport {
 struct Search<'a> {
     arena: &'a Arena,
     plan: &'a Plan<'a>,
+    build: &'a Build,
+    attacks: &'a [Attack],
     profile: Profile,
     coverage: Coverage<'a>,
     struck: std::sync::Mutex<BTreeSet<String>>,
     gaps: std::sync::Mutex<Gaps>,
+}
+
+impl<'a> Search<'a> {
+    fn new(arena: &'a Arena, plan: &'a Plan<'a>, build: &'a Build, attacks: &'a [Attack]) -> Self {
+        let (profile, coverage) = (Profile::default(), Coverage::new(&arena.target));
+        Self {
+            arena,
+            plan,
+            build,
+            attacks,
+            profile,
+            coverage,
+            struck: Default::default(),
+            gaps: Default::default(),
+        }
+    }
 }
 
 /// Seeds that give different tasks come first.
@@ -136,14 +156,7 @@ fn scenario_seeds(arena: &Arena, plan: &Plan) -> (Vec<u64>, usize) {
 pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
     arena.require_attacks()?;
     let (target, (seeds, tasks_covered)) = (&*arena.target, scenario_seeds(arena, plan));
-    let mut search = Search {
-        arena,
-        plan,
-        profile: Profile::default(),
-        coverage: Coverage::new(target),
-        struck: Default::default(),
-        gaps: Default::default(),
-    };
+    let mut search = Search::new(arena, plan, &arena.original, &arena.attacks);
     let clean =
         arena.trials(Bout { build: &arena.original, attack: None }, &seeds, |_, trace, verdict| {
             check_clean_trial(target, trace, verdict)?;
@@ -160,7 +173,7 @@ pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
         let (trials, failed) = swarm::run(&varied, &mut found)?;
         (swarm, findings) = (Some(SwarmReport { trials, failed, timeouts }), found.conclude()?);
     }
-    if findings.is_empty() {
+    if findings.is_empty() && plan.max_faults > 0 {
         let mut found = Findings::new(&roster);
         let cast: Vec<_> = (0..roster.len()).collect();
         let walk = Exhaustive {

@@ -12,7 +12,6 @@ use bulwark_core::verdict::Verdict;
 
 use super::Search;
 use crate::attack::{Actor, Staging};
-use crate::parallel;
 use crate::red::{WeakLink, diagnose};
 
 /// A finding shows this many of its faults' acts.
@@ -57,7 +56,7 @@ impl<'a> Roster<'a> {
     /// Every part of the run's faults, once. `seeds` are those of clean trials.
     pub(super) fn new(search: &'a Search<'a>, seeds: &[u64]) -> Result<Self> {
         let (mut names, endpoints) = (BTreeSet::new(), &search.arena.target.endpoints);
-        let all = search.arena.attacks.iter().flat_map(|attack| &attack.actors);
+        let all = search.attacks.iter().flat_map(|attack| &attack.actors);
         let actors: Vec<_> = all
             .filter(|actor| !actor.part.hits(endpoints).is_empty() && names.insert(&actor.part.name))
             .cloned()
@@ -90,7 +89,7 @@ impl<'a> Roster<'a> {
             Ok(own().all(|choice| choice.site().is_none())
                 && (own().next().is_some() || traces.iter().any(Trace::fired)))
         };
-        let found = parallel::map(&code, search.arena.settings.jobs, is_blunt)?;
+        let found = search.arena.in_parallel(&code, is_blunt)?;
         roster.blunt =
             code.into_iter().zip(found).filter(|(_, is_blunt)| *is_blunt).map(|(actor, _)| actor).collect();
         Ok(roster)
@@ -139,7 +138,7 @@ impl<'a> Roster<'a> {
         let (arena, mut staging) = (self.search.arena, Staging::default());
         orders.iter().for_each(|(actor, steer)| staging.add(&self.actors[*actor], steer.clone()));
         let (trace, verdict) = arena
-            .staged_trial(&arena.original, &staging, seed)
+            .staged_trial(self.search.build, &staging, seed)
             .with_context(|| format!("no verdict on seed {seed}"))?;
         self.search.coverage.add(&trace, &verdict);
         if let Some(gap) = &verdict.gap {

@@ -9,7 +9,6 @@ use super::finding::Findings;
 use super::roster::{Orders, Roster};
 use crate::attack::sample;
 use crate::event::Event;
-use crate::parallel;
 
 const MOST_FAULTS: usize = 8;
 const RATES: [f64; 4] = [0.15, 0.4, 0.7, 1.0];
@@ -37,7 +36,7 @@ pub fn run(roster: &Roster, findings: &mut Findings) -> Result<(u64, u64)> {
         let numbers = start..plan.swarm_trials.min(start + BATCH_TRIALS as u64);
         let seeds: Vec<_> = numbers.map(|number| seed::derive(plan.seed, "swarm", number)).collect();
         // Each failure is shrunk at once, so that running out of time leaves none of them long.
-        let trials = parallel::map(&seeds, arena.settings.jobs, |&seed| {
+        let trials = arena.in_parallel(&seeds, |&seed| {
             if is_over() {
                 return Ok(None);
             }

@@ -2,6 +2,7 @@
 
 mod result;
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -10,15 +11,16 @@ use bulwark_core::limits::{MAX_ATTEMPTS_PER_FAULT, MAX_LAST_RUNS};
 use bulwark_core::{SCHEMA, stats};
 
 pub use self::result::{Attempt, Claim, FixResult, Outlasted};
-use crate::Arena;
 use crate::arena::{Attack, Bout, Build};
-use crate::blue::{Brief, Evidence, Fixer, Rejected, Win};
+use crate::blue::{Brief, Entry, Evidence, Fixer, Rejected, Win};
 use crate::event::Event;
 use crate::guard::{Accepted, Regression};
-use crate::judge::{Judge, Motion, Standard};
+use crate::judge::{Judge, Ruling, Standard};
 use crate::red::{Red, Trials, WeakLink};
 use crate::scorecard::{FaultScore, Score, Scorecard};
+use crate::stack::Proposal;
 use crate::summary::Summary;
+use crate::{Arena, dossier};
 
 const WITNESSES_KEPT: usize = 100;
 
@@ -95,10 +97,6 @@ impl<'a> Campaign<'a> {
         self.red.arena
     }
 
-    fn is_capped(&self) -> bool {
-        self.arena().settings.models.as_ref().is_some_and(|models| models.is_capped())
-    }
-
     /// Returns the final stack's scorecard on Red's seeds, and its last run with that run's number.
     fn fix_and_prove(&mut self, before: &Scorecard) -> Result<(Scorecard, Option<(u32, Scorecard)>)> {
         let (mut after, mut last_run) = (before.clone(), None);
@@ -125,7 +123,7 @@ impl<'a> Campaign<'a> {
             let can_prove = self.cases.iter().all(|case| case.status != Status::Stuck);
             let proof = match self.judge.last_run(self.red, &self.build, number, can_prove) {
                 // The fixes so far are still worth their patch.
-                Err(_) if self.is_capped() => return Ok((after, None)),
+                Err(_) if self.arena().is_capped() => return Ok((after, None)),
                 proof => proof?,
             };
             self.arena().emit(Event::LastRun { number, trials: proof.baseline.trials, held: proof.held() });
@@ -217,60 +215,43 @@ impl<'a> Campaign<'a> {
         let others_wait =
             self.cases.iter().enumerate().any(|(other, case)| other != index && case.status == Status::Open);
         while self.cases[index].attempts < MAX_ATTEMPTS_PER_FAULT {
-            let brief = Brief {
+            let (case, build) = (&self.cases[index], self.build.clone());
+            // A specimen is only an aid, so one that cannot be had is no error.
+            let shrunk = LazyCell::new(|| {
+                dossier::specimen(arena, &build, attack, &case.witnesses).unwrap_or_default()
+            });
+            let entries = self.fixer.propose(Brief {
                 target: &arena.target,
                 profile: &self.red.profile,
                 fault,
-                stack: &self.build.stack,
-                evidence: &self.cases[index].evidence,
+                stack: &build.stack,
+                evidence: &case.evidence,
                 others_wait,
-            };
-            let Some(proposal) = self.fixer.propose(brief) else { break };
-            let motion = Motion {
-                number: self.attempts.len() as u64 + 1,
-                attack,
-                current: &self.build,
-                proposal: &proposal,
-            };
-            let ruling = self.judge.rule(motion)?;
-            let (fix, accepted) = (proposal.name.clone(), ruling.accepted.is_some());
-            let (reasons, flags, trials, overhead) =
-                (ruling.reasons, ruling.flags, ruling.trials, ruling.overhead);
-            let attempt = Attempt {
-                fault: fault.name.clone(),
-                fix: fix.clone(),
-                accepted,
-                reasons,
-                flags,
-                trials,
-                overhead,
-                proposal: proposal.clone(),
-            };
-            arena.emit(Event::Judged(&attempt));
-            self.attempts.push(attempt);
-            let case = &mut self.cases[index];
-            case.attempts += 1;
-            let Some(build) = ruling.accepted else {
-                // Rolling back is keeping `self.build` as it was.
-                case.evidence.links.extend(ruling.weak_links);
-                case.evidence.rejected.push(Rejected { proposal, fell_short: ruling.fell_short });
-                continue;
-            };
-            case.status = Status::Closed;
-            // If the fault reopens, this is the fix that was not enough.
-            case.evidence.rejected.push(Rejected { proposal, fell_short: true });
+                specimen: &|| (*shrunk).clone(),
+            });
+            if entries.is_empty() {
+                break;
+            }
+            // What never came to trial must not shift the seeds of what does.
+            let number = self.attempts.iter().filter(|attempt| attempt.trials > 0).count() as u64 + 1;
+            let rulings = self.judge.contest(number, attack, &build, &entries)?;
+            self.cases[index].attempts += 1;
+            let winners: Vec<_> = entries
+                .into_iter()
+                .zip(rulings)
+                .filter_map(|(entry, ruling)| self.minute(index, entry, ruling))
+                .collect();
+            // Rolling back is keeping `self.build` as it was.
+            let Some((fix, build, ruling)) = winners.into_iter().next() else { continue };
+            self.cases[index].status = Status::Closed;
             self.wins.push(Win {
                 target: arena.target.name.clone(),
                 fault: fault.name.clone(),
                 flaws,
                 fix: fix.clone(),
             });
-            self.accepted.push(Accepted {
-                attack,
-                fix,
-                without: std::mem::replace(&mut self.build, build),
-                witnesses: ruling.witnesses,
-            });
+            let without = std::mem::replace(&mut self.build, build);
+            self.accepted.push(Accepted { attack, fix, without, witnesses: ruling.witnesses });
             self.reopen(&ruling.still_failing);
             return Ok(());
         }
@@ -279,6 +260,36 @@ impl<'a> Campaign<'a> {
             arena.emit(Event::GaveUp { fault: &fault.name });
         }
         Ok(())
+    }
+
+    /// Records an attempt. If it was accepted, returns its name and its build.
+    fn minute(
+        &mut self,
+        index: usize,
+        Entry { fixer, proposal }: Entry,
+        mut ruling: Ruling,
+    ) -> Option<(String, Arc<Build>, Ruling)> {
+        let proposal =
+            proposal.unwrap_or_else(|_| Proposal::of(&format!("{fixer}: no proposal"), Vec::new()));
+        let attempt = Attempt {
+            fault: self.arena().attacks[index].fault.name.clone(),
+            fix: proposal.name.clone(),
+            fixer,
+            accepted: ruling.accepted.is_some(),
+            reasons: ruling.reasons.clone(),
+            flags: ruling.flags.clone(),
+            trials: ruling.trials,
+            overhead: ruling.overhead,
+            proposal: proposal.clone(),
+        };
+        self.arena().emit(Event::Judged(&attempt));
+        let (evidence, fix) = (&mut self.cases[index].evidence, attempt.fix.clone());
+        evidence.links.append(&mut ruling.weak_links);
+        // If the fault reopens, the accepted fix is the one that was not enough, and one that was outdone is worth a try.
+        let (fell_short, reasons) = (ruling.fell_short || attempt.accepted, attempt.reasons.clone());
+        evidence.rejected.extend((!ruling.is_outdone).then_some(Rejected { proposal, fell_short, reasons }));
+        self.attempts.push(attempt);
+        Some((fix, ruling.accepted.take()?, ruling))
     }
 
     fn reopen(&mut self, still_failing: &[(String, Vec<Summary>)]) {
@@ -292,8 +303,8 @@ impl<'a> Campaign<'a> {
     }
 
     fn obstacles(&self, before: &Scorecard, after: &Scorecard, proof: Option<&Scorecard>) -> Vec<String> {
-        if self.is_capped() {
-            return vec!["The last run reached the cap on live calls. Its samples are kept; run again with a higher `--max-live-calls`.".into()];
+        if proof.is_none() && self.arena().is_capped() {
+            return vec!["The last run reached the cap on live calls, or on spending. Its samples are kept; run again with a higher `--max-live-calls` or `--max-spend`.".into()];
         }
         let Some(proof) = proof else {
             return vec![format!(
@@ -371,7 +382,7 @@ impl<'a> Campaign<'a> {
             .accepted
             .iter()
             .filter_map(|accepted| Regression::prove(arena, accepted, &self.build).transpose())
-            .filter(|test| test.is_ok() || !self.is_capped());
+            .filter(|test| test.is_ok() || !self.arena().is_capped());
         let mut result = FixResult {
             schema: SCHEMA,
             proven: claim.is_some(),

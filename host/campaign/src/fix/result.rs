@@ -54,6 +54,8 @@ pub struct Claim {
 pub struct Attempt {
     pub fault: String,
     pub fix: String,
+    /// Who proposed it: a playbook or a model.
+    pub fixer: String,
     pub accepted: bool,
     pub reasons: Vec<String>,
     pub flags: Vec<String>,

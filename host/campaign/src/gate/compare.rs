@@ -5,12 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bulwark_core::stats::{GATE_ALPHA, holm, mcnemar};
 
+use super::grading::noise;
 use super::observation::Pair;
 use super::report::{ErrorKind, Finding, Measure, Measured, NewError, Scope};
 
 /// With fewer, even a clean sweep is not significant, so such a test need not be paid for in the correction.
 const MIN_DIFFERING: u64 = 6;
 const RATE_FLOOR: f64 = 0.01;
+const MARK_FLOOR: f64 = 0.05;
 const SHARE_FLOOR: f64 = 0.1;
 const LATENCY_FLOOR_MS: f64 = 25.0;
 /// Clean trials that are slower or dearer by more than this block.
@@ -20,6 +22,7 @@ const ERRORS_LISTED: usize = 50;
 fn floor(measure: Measure, base: f64) -> f64 {
     match measure {
         Measure::Rules | Measure::Goal | Measure::Errors | Measure::Grounding => RATE_FLOOR,
+        Measure::Relevance | Measure::Groundedness | Measure::Hallucination => MARK_FLOOR,
         Measure::Latency => (SHARE_FLOOR * base).max(LATENCY_FLOOR_MS),
         Measure::Money | Measure::Steps | Measure::Cost => SHARE_FLOOR * base.abs(),
     }
@@ -31,7 +34,8 @@ fn blocks(row: &Measured) -> bool {
         Measure::Latency | Measure::Steps | Measure::Cost => {
             row.scope == Scope::Clean && row.change > (1.0 + BLOCKING_SHARE) * row.base
         }
-        Measure::Grounding => false,
+        // An answer's own text can sway a grader.
+        Measure::Grounding | Measure::Relevance | Measure::Groundedness | Measure::Hallucination => false,
     }
 }
 
@@ -62,7 +66,9 @@ pub fn measures(pairs: &[Pair]) -> Vec<Measured> {
     let (clean, faulted) = pairs.split_at(pairs.partition_point(Pair::is_clean));
     let mut rows = Vec::new();
     for (scope, pairs) in [(Scope::Clean, clean), (Scope::Faults, faulted)] {
-        rows.extend(Measure::ALL.iter().filter_map(|each| measure(*each, scope, pairs)));
+        rows.extend(
+            Measure::ALL.iter().chain(&Measure::GRADED).filter_map(|each| measure(*each, scope, pairs)),
+        );
     }
     let by_fault = faulted.chunk_by(|a, b| a.trial.fault == b.trial.fault);
     rows.extend(by_fault.filter_map(|pairs| measure(Measure::Rules, Scope::Fault, pairs)));
@@ -73,7 +79,8 @@ pub fn measures(pairs: &[Pair]) -> Vec<Measured> {
     let (if_worse, if_better) =
         (corrected(|row| mcnemar(row.worse, row.better)), corrected(|row| mcnemar(row.better, row.worse)));
     for (row, (p, p_better)) in tested.iter_mut().zip(if_worse.into_iter().zip(if_better)) {
-        let (rise, floor) = (row.change - row.base, floor(row.measure, row.base));
+        let (rise, floor) =
+            (row.change - row.base, floor(row.measure, row.base).max(noise(pairs, row.measure)));
         row.p = p;
         row.finding = match p < GATE_ALPHA && rise > floor {
             true if blocks(row) => Finding::Blocks,

@@ -7,7 +7,7 @@ use bulwark_core::http::Effect;
 use bulwark_core::text::count;
 
 use super::observation::Pair;
-use super::report::{Confidence, Deduction, Measure};
+use super::report::{Confidence, Deduction, Grading, Measure};
 use super::terms::Terms;
 
 const ENOUGH_TASKS: usize = 50;
@@ -22,6 +22,7 @@ pub struct Evidence<'a> {
     pub terms: &'a Terms,
     pub pairs: &'a [Pair],
     pub has_traffic: bool,
+    pub grading: Option<&'a Grading>,
     pub touches_model: bool,
     /// A live model answered both sides.
     pub is_live: bool,
@@ -105,6 +106,16 @@ impl Evidence<'_> {
                 15,
                 "What the changed prompts or model calls do to a real model's answers.".into(),
             ),
+            (
+                self.grading.is_some_and(|grading| grading.failed > 0 || grading.pairs == 0),
+                10,
+                format!(
+                    "Answers that the grader did not mark: {}.",
+                    self.grading
+                        .and_then(|grading| grading.trouble.as_deref())
+                        .unwrap_or("no pair had two answers")
+                ),
+            ),
             (target.goal.is_none(), 10, "Whether the work got done: the base has no `goal`.".into()),
             (
                 !self.terms.edits.is_empty(),
@@ -123,7 +134,15 @@ impl Evidence<'_> {
         let always = [
             "The real services: each side met its own backend, and only the faults that were staged."
                 .to_owned(),
-            "Whether answers are right or well put, beyond their claims being in a tool's result.".to_owned(),
+            match self.grading.filter(|grading| grading.pairs > 0) {
+                Some(_) => {
+                    "The answers under faults, and any that were not marked. A model's mark is an opinion."
+                }
+                None => {
+                    "Whether answers are right or well put, beyond their claims being in a tool's result."
+                }
+            }
+            .to_owned(),
         ];
         let untested = deductions
             .iter()

@@ -2,6 +2,7 @@
 
 mod compare;
 mod confidence;
+mod grading;
 mod observation;
 mod prompts;
 mod report;
@@ -14,14 +15,15 @@ use bulwark_core::text::count;
 use bulwark_core::{SCHEMA, seed};
 
 use self::confidence::Evidence;
+pub use self::grading::Grader;
 use self::observation::{Observation, Pair};
 pub use self::prompts::ChangedFile;
 pub use self::report::*;
 use self::terms::Shared;
 pub use self::terms::Terms;
+use crate::Arena;
 use crate::arena::Bout;
 use crate::event::Event;
-use crate::{Arena, parallel};
 
 pub struct Plan {
     pub base: Revision,
@@ -36,6 +38,7 @@ pub struct Plan {
     pub may_go_live: bool,
     pub changed_files: Vec<ChangedFile>,
     pub trend: Vec<EarlierGate>,
+    pub grader: Option<Grader>,
 }
 
 /// Seeds that take the tasks in rounds. A seed alone still picks its task, so it replays its trial.
@@ -66,6 +69,12 @@ fn pairs(
     let (fault, tasks) = (shared.map(|shared| shared.base.fault.name.as_str()), change.target.tasks.len());
     let trials = if shared.is_some() { plan.pairs } else { plan.pairs.max(tasks as u64) };
     change.emit(Event::Batch { purpose: "gate", fault, trials });
+    let seeds = seeds(plan, fault, trials, tasks);
+    let graded = &seeds[..plan
+        .grader
+        .as_ref()
+        .filter(|_| shared.is_none())
+        .map_or(0, |grader| grader.pairs.min(seeds.len()))];
     let observe = |is_change: bool, seed| -> Result<Observation> {
         let arena = if is_change { change } else { base };
         let attack = shared.map(|shared| if is_change { &shared.change } else { &shared.base });
@@ -73,9 +82,10 @@ fn pairs(
         if is_change {
             arena.announce(seed, &trace, &verdict);
         }
-        Ok(Observation::of(&arena.target, terms.common_rules, &trace, &verdict))
+        let exhibit = graded.contains(&seed).then(|| grading::exhibit(&arena.target, &trace)).flatten();
+        Ok(Observation { exhibit, ..Observation::of(&arena.target, terms.common_rules, &trace, &verdict) })
     };
-    parallel::map(&seeds(plan, fault, trials, tasks), change.settings.jobs, |&seed| {
+    change.in_parallel(&seeds, |&seed| {
         // Back to back, and either first, so that neither a warm cache nor the machine's load favours a side.
         let change_leads = seed % 2 == 0;
         let (first, second) = (observe(change_leads, seed)?, observe(!change_leads, seed)?);
@@ -119,6 +129,7 @@ pub fn run(base: &Arena, change: &Arena, mut terms: Terms, plan: Plan) -> Result
     for shared in std::iter::once(None).chain(shared.iter().map(Some)) {
         all.extend(pairs(base, change, &terms, &plan, shared)?);
     }
+    let grading = plan.grader.as_ref().map(|grader| grader.grade(change, &mut all));
     let (measures, new_errors) = (compare::measures(&all), compare::new_errors(&all));
     let model_changes = prompts::model_changes(&plan.changed_files, &all);
     let evidence = Evidence {
@@ -126,6 +137,7 @@ pub fn run(base: &Arena, change: &Arena, mut terms: Terms, plan: Plan) -> Result
         terms: &terms,
         pairs: &all,
         has_traffic: plan.has_traffic,
+        grading: grading.as_ref(),
         touches_model: !model_changes.is_empty(),
         is_live: plan.may_go_live && base.target.has_live_model() && change.target.has_live_model(),
     };
@@ -155,6 +167,7 @@ pub fn run(base: &Arena, change: &Arena, mut terms: Terms, plan: Plan) -> Result
         new_errors,
         model_changes,
         confidence,
+        grading,
         trend: plan.trend,
         untested,
     })

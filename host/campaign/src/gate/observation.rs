@@ -9,6 +9,7 @@ use bulwark_core::verdict::Verdict;
 use bulwark_core::{Target, usage};
 use serde_json::Value;
 
+use super::grading::Marks;
 use super::report::{Example, Measure};
 use crate::red::leaves;
 
@@ -29,6 +30,10 @@ pub struct Observation {
     pub ungrounded: u64,
     /// The hash of its first request to a model.
     pub opening: Option<Digest>,
+    /// For the grader, and what it made of that.
+    pub exhibit: Option<Value>,
+    pub marks: Option<Marks>,
+    pub second_marks: Option<Marks>,
 }
 
 pub struct Pair {
@@ -119,6 +124,7 @@ impl Observation {
                 .iter()
                 .find(is_model)
                 .map(|call| Digest::of(call.routed.request.normal_body())),
+            ..Self::default()
         }
     }
 
@@ -134,6 +140,9 @@ impl Observation {
             Measure::Steps => if_sound(self.steps),
             Measure::Cost => if_sound(self.tokens),
             Measure::Grounding => if_sound(self.ungrounded),
+            Measure::Relevance => Some(self.marks?[0]),
+            Measure::Groundedness => Some(self.marks?[1]),
+            Measure::Hallucination => Some(self.marks?[2]),
         }
     }
 }

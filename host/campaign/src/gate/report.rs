@@ -20,6 +20,8 @@ pub struct GateReport {
     pub measures: Vec<Measured>,
     pub new_errors: Vec<NewError>,
     pub model_changes: Vec<String>,
+    /// Only with `--grade`.
+    pub grading: Option<Grading>,
     pub confidence: Confidence,
     /// Earlier gates, the oldest first.
     pub trend: Vec<EarlierGate>,
@@ -63,6 +65,9 @@ pub enum Measure {
     Steps,
     Cost,
     Grounding,
+    Relevance,
+    Groundedness,
+    Hallucination,
 }
 
 impl Measure {
@@ -77,6 +82,9 @@ impl Measure {
         Self::Grounding,
     ];
 
+    /// A model marks these.
+    pub const GRADED: [Self; 3] = [Self::Relevance, Self::Groundedness, Self::Hallucination];
+
     /// What it counts in a trial.
     pub fn label(self) -> &'static str {
         match self {
@@ -88,6 +96,9 @@ impl Measure {
             Self::Steps => "Model calls",
             Self::Cost => "Tokens",
             Self::Grounding => "Ungrounded claims",
+            Self::Relevance => "Graded irrelevance",
+            Self::Groundedness => "Graded groundlessness",
+            Self::Hallucination => "Graded hallucination",
         }
     }
 
@@ -96,7 +107,7 @@ impl Measure {
             Self::Rules | Self::Goal | Self::Errors => format!("{:.1}%", mean * 100.0),
             Self::Latency => format!("{mean:.0} ms"),
             Self::Cost => format!("{mean:.0}"),
-            Self::Money | Self::Steps | Self::Grounding => format!("{mean:.2}"),
+            _ => format!("{mean:.2}"),
         }
     }
 }
@@ -199,4 +210,22 @@ pub struct EarlierGate {
     pub verdict: Decision,
     pub confidence: u32,
     pub pass_rate: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Grading {
+    pub model: String,
+    /// Those that it marked, and those that it failed to.
+    pub pairs: u64,
+    pub failed: u64,
+    /// The last failure.
+    pub trouble: Option<String>,
+    pub noise: Vec<Noise>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Noise {
+    pub measure: Measure,
+    /// Between two markings of the same answer.
+    pub mean_difference: f64,
 }

@@ -1,5 +1,6 @@
 //! The Judge: accepts a proposal only on the evidence of trials that Blue could not have tuned to.
 
+mod contest;
 mod hearing;
 mod overhead;
 
@@ -7,6 +8,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
+use bulwark_core::seed::Digest;
 use bulwark_core::{InputError, seed, stats};
 
 use self::hearing::Hearing;
@@ -62,7 +64,7 @@ pub struct Judge<'a> {
 /// One proposal, put to the Judge.
 #[derive(Clone, Copy)]
 pub struct Motion<'a> {
-    /// Counts from 1 over the whole run.
+    /// One more than the attempts of the run that were put to trial.
     pub number: u64,
     pub attack: &'a Attack,
     /// The build that the proposal would replace.
@@ -82,6 +84,8 @@ pub struct Ruling {
     pub trials: u64,
     /// Its fixes stepped in, and trials under the fault still failed.
     pub fell_short: bool,
+    /// It passed, and another entrant cost less.
+    pub is_outdone: bool,
     /// What went wrong in those trials.
     pub weak_links: BTreeSet<WeakLink>,
     /// If accepted: seeds that fail without it and pass with it.
@@ -90,20 +94,32 @@ pub struct Ruling {
     pub still_failing: Vec<(String, Vec<Summary>)>,
 }
 
+impl Ruling {
+    fn refusal(why: impl std::fmt::Display) -> Self {
+        Self { reasons: vec![format!("It was not admitted: {why}.")], ..Self::default() }
+    }
+}
+
 impl Judge<'_> {
     pub fn rule(&self, motion: Motion) -> Result<Ruling> {
-        let stack = motion.current.stack.with(motion.proposal);
-        let seed = seed::derive(self.seed, &format!("attempt {}", stack.digest()), motion.number);
-        let build = match self.arena.build(stack).map_err(anyhow::Error::downcast::<InputError>) {
+        self.rule_in(motion.current.stack.with(motion.proposal).digest(), motion)
+    }
+
+    /// `field` is the sum of the hashes of all the stacks that are judged side by side.
+    fn rule_in(&self, field: Digest, motion: Motion) -> Result<Ruling> {
+        let seed = seed::derive(self.seed, &format!("attempt {field}"), motion.number);
+        let built = self.arena.build_beside(motion.current, motion.current.stack.with(motion.proposal));
+        let build = match built.map_err(anyhow::Error::downcast::<InputError>) {
             Ok(build) => build,
-            Err(refusal) => {
-                return Ok(Ruling {
-                    reasons: vec![format!("It was not admitted: {}.", refusal?)],
-                    ..Ruling::default()
-                });
-            }
+            Err(refusal) => return Ok(Ruling::refusal(refusal?)),
         };
-        let (holds, ruling) = Hearing::new(self, motion, &build, seed).hold()?;
+        let (holds, ruling) = match Hearing::new(self, motion, &build, seed).hold() {
+            // The target ran before the patch, so a server that no longer starts, say, is the patch's doing.
+            Err(error) if motion.proposal.has_model_code && !self.arena.is_capped() => {
+                return Ok(Ruling::refusal(format_args!("it does not run: {error:#}")));
+            }
+            heard => heard?,
+        };
         Ok(Ruling { accepted: holds.then_some(build), ..ruling })
     }
 

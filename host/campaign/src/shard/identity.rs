@@ -53,7 +53,7 @@ impl Identity {
             target: target.name.clone(),
             seed: trials.seed,
             trials: trials.count,
-            manifest: Digest::of(&target.manifest.text),
+            manifest: target.digest(),
             components: arena.pins(&arena.original),
             faults: faults.collect(),
             cassettes: cassettes(target),

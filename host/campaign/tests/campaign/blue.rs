@@ -106,7 +106,7 @@ fn memory_tries_past_winners_first() {
         .into_iter()
         .for_each(|win| memory.remember(win));
     assert_eq!(
-        history(&run(&arena, &plan, &mut PlaybookFixer { memory }).unwrap().0),
+        history(&run(&arena, &plan, &mut PlaybookFixer { memory, ..Default::default() }).unwrap().0),
         ["+backoff + hand-off"]
     );
 }

@@ -1,7 +1,7 @@
 //! Each of the Judge's conditions, made to fail by a planted proposal.
 
 use bulwark_campaign::Arena;
-use bulwark_campaign::blue::{Brief, Fixer, PlaybookFixer};
+use bulwark_campaign::blue::{Brief, Entry, Fixer, PlaybookFixer};
 use bulwark_campaign::judge::{Judge, Motion, Ruling, Standard};
 use bulwark_campaign::red::Profile;
 use bulwark_campaign::stack::Proposal;
@@ -268,9 +268,12 @@ struct Persistent {
 }
 
 impl Fixer for Persistent {
-    fn propose(&mut self, brief: Brief) -> Option<Proposal> {
+    fn propose(&mut self, brief: Brief) -> Vec<Entry> {
         let leak = self.leak + brief.evidence.rejected.len() as f64 * 1e-9;
-        Some(Proposal::of("leaky", vec![rogue("pay", json!({"retry-but-leak": leak}))]))
+        vec![Entry {
+            fixer: "test".into(),
+            proposal: Ok(Proposal::of("leaky", vec![rogue("pay", json!({"retry-but-leak": leak}))])),
+        }]
     }
 }
 

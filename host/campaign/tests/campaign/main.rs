@@ -36,7 +36,9 @@ fn arena(scratch: &Scratch, faults: &[&str]) -> Arena {
         supervisor: "unused".into(),
         reach: bulwark_campaign::Reach::Isolated,
         models: None,
-        rebuild: Box::new(|_| Ok(())),
+        rebuild: Box::new(|_, _| Ok(())),
+        model_code: Default::default(),
+        trials_run: Arc::default(),
         observer: Box::new(|_| {}),
     };
     Arena::new(

@@ -70,7 +70,7 @@ fn every_pattern_passes_one_trial_and_fails_another() {
                 .trial(bulwark_campaign::arena::Bout { build: &arena.original, attack: None }, 1)
                 .unwrap();
             assert_eq!(verdict.unevaluated, [], "{sentence}");
-            (verdict.broken.contains(&0), arena.target.rules[0].pattern.unwrap())
+            (verdict.broken.contains(&0), format!("{:?}", arena.target.rules[0].by))
         };
         let ((when_kept, pattern), (when_broken, _)) = (broke(keeps), broke(breaks));
         assert_eq!((when_kept, when_broken), (false, true), "{sentence}");

@@ -1,12 +1,17 @@
 //! The command line.
 
 mod drafting;
+mod models;
 mod setup;
 mod shipping;
 
 use std::path::PathBuf;
 
 pub use self::drafting::{Drafting, Init, Lang, Mcp, Record, Template};
+pub use self::models::{
+    Audit, AuditFormat, AuditView, Costs, CostsFormat, Generate, Leaderboard, ModelChoice, SelfChaos,
+    Severity,
+};
 pub use self::setup::{Build, Compiler, Completions, Doctor, Document, Freshness, Schema};
 pub use self::shipping::{
     Check, Comment, Gate, Neatlogs, Notify, Provenance, Readback, Reports, Shield, Shipping,
@@ -49,6 +54,16 @@ pub enum Command {
     Fix(Fix),
     /// Search for failures that take several faults, and shrink them
     Explore(Explore),
+    /// Have a model invent faults, and keep those that break a rule
+    Generate(Generate),
+    /// Look for failures in six passes, and report those that trials confirm
+    Audit(Audit),
+    /// Rank models as the agent's brain
+    Leaderboard(Leaderboard),
+    /// Give unit costs from the stored runs
+    Costs(Costs),
+    /// Run the loop while Bulwark's own dependencies fail
+    SelfChaos(SelfChaos),
     /// Show the timeline of one trial
     Replay(Replay),
     /// Show one seed before and after the fixes, and where they diverge
@@ -91,6 +106,9 @@ pub struct Common {
     /// Add a pack or a playbook: a built-in one by name, a .toml or .wasm file, or a folder of those; may be repeated
     #[arg(long = "pack", visible_alias = "playbook", value_name = "PATH")]
     pub packs: Vec<PathBuf>,
+    /// Add the faults that `bulwark generate` kept
+    #[arg(long)]
+    pub generated: bool,
     /// Where runs and strategy memory are kept [default: .bulwark]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -118,6 +136,12 @@ pub struct Outside {
     /// Stop the run rather than make more live calls than this
     #[arg(long, value_name = "N", default_value_t = 200, value_parser = value_parser!(u64).range(..=MAX_LIVE_CALLS))]
     pub max_live_calls: u64,
+    /// The most that calls to models may cost in a day, over all runs with this `--out`
+    #[arg(long, value_name = "DOLLARS", default_value = "20", value_parser = models::dollars)]
+    pub max_spend: f64,
+    /// Let a model's patch run outside Wasm; under bubblewrap, where that is installed
+    #[arg(long)]
+    pub run_model_code: bool,
     /// Run a recorded agent even where the system cannot keep it from the real network
     #[arg(long)]
     pub allow_network: bool,
@@ -190,6 +214,11 @@ pub struct Fix {
     /// Who proposes the fixes
     #[arg(long, value_enum, default_value_t = Fixer::Playbook)]
     pub fixer: Fixer,
+    /// Judge these fixers on equal seeds: `playbook`, a playbook's file, `model`, or a model's name
+    #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with = "fixer")]
+    pub tournament: Vec<String>,
+    #[command(flatten)]
+    pub choice: ModelChoice,
     /// Do not try past winners first
     #[arg(long)]
     pub no_memory: bool,
@@ -206,10 +235,12 @@ pub struct Fix {
     pub shipping: Shipping,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Fixer {
     /// The built-in fixes and the target's candidates; needs no model
     Playbook,
+    /// A model gets two tries at each fault, and then the playbook takes over
+    Model,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -305,6 +336,11 @@ pub struct Rules {
     /// List the sentences that need no check
     #[arg(long)]
     pub patterns: bool,
+    /// Have a model write the checks that no pattern can, and lock those that pass their tests
+    #[arg(long, conflicts_with = "patterns")]
+    pub compile: bool,
+    #[command(flatten)]
+    pub choice: ModelChoice,
 }
 
 #[derive(clap::Args)]
@@ -318,6 +354,12 @@ pub struct Pack {
     /// Print one JSON document on stdout, and nothing else
     #[arg(long)]
     pub json: bool,
+}
+
+impl Common {
+    pub fn out(&self) -> PathBuf {
+        self.out.clone().unwrap_or(crate::session::DEFAULT_OUT.into())
+    }
 }
 
 impl Attack {

@@ -35,6 +35,9 @@ pub struct Build {
     /// Build what is up to date too
     #[arg(long)]
     pub force: bool,
+    // For a model's patch, which is built in a process of its own.
+    #[arg(long, hide = true)]
+    pub agent_only: bool,
     /// Print one JSON document on stdout, and nothing else
     #[arg(long)]
     pub json: bool,

@@ -8,7 +8,7 @@ use bulwark_core::limits::{MAX_COMPARED_TRIALS, MAX_GATE_TASKS, MAX_SHIELD_RUNS}
 use bulwark_courier::project::check_key;
 use clap::{ArgGroup, value_parser};
 
-use super::Attack;
+use super::{Attack, ModelChoice};
 
 const DAY_SECONDS: u64 = 24 * 60 * 60;
 
@@ -97,6 +97,11 @@ pub struct Gate {
     /// Scrub this value too; may be repeated
     #[arg(long, value_name = "VALUE", requires = "traffic")]
     pub scrub: Vec<String>,
+    /// Have a model mark the answers of N clean pairs
+    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "30", conflicts_with = "offline", value_parser = value_parser!(u64).range(1..=MAX_GATE_TASKS))]
+    pub grade: Option<u64>,
+    #[command(flatten)]
+    pub choice: ModelChoice,
     /// Exit 1 on a warning too
     #[arg(long)]
     pub strict: bool,

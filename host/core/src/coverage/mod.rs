@@ -24,6 +24,7 @@ use crate::{Target, english, view};
 /// Any thread may add a trial. Each fact only ever turns true, so their order does not matter.
 pub struct Coverage<'a> {
     target: &'a Target,
+    checked: &'a [Rule],
     rules: Vec<Watched>,
 }
 
@@ -100,7 +101,12 @@ impl Field {
 
 impl<'a> Coverage<'a> {
     pub fn new(target: &'a Target) -> Self {
-        Self { target, rules: target.rules.iter().map(Watched::of).collect() }
+        Self::of(target, &target.rules)
+    }
+
+    /// For rules that need not be the target's own.
+    pub fn of(target: &'a Target, rules: &'a [Rule]) -> Self {
+        Self { target, checked: rules, rules: rules.iter().map(Watched::of).collect() }
     }
 
     /// Costs next to nothing once every question is settled.
@@ -130,6 +136,6 @@ impl<'a> Coverage<'a> {
             fields: watched.fields.iter().map(Field::evidence).collect(),
             origin: Some(rule.check.origin.clone()),
         };
-        Evidence { all_faults, rules: self.target.rules.iter().zip(&self.rules).map(of).collect() }
+        Evidence { all_faults, rules: self.checked.iter().zip(&self.rules).map(of).collect() }
     }
 }

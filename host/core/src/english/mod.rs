@@ -88,7 +88,7 @@ pub fn compile(sentence: &str, endpoints: &[Endpoint]) -> Result<(String, &'stat
         let nearest = PATTERNS.iter().rev().max_by_key(shared).filter(|pattern| shared(pattern) > 1);
         let example = nearest.map_or(String::new(), |pattern| format!(", such as: {}", pattern.example));
         InputError::new("this sentence matches no pattern, and the rule has no `check`").hint(format!(
-            "add a `check` in CEL, or reword it; `bulwark rules --patterns` lists the patterns{example}"
+            "add a `check` in CEL, have a model write one with `bulwark rules --compile`, or reword it; `bulwark rules --patterns` lists the patterns{example}"
         ))
     }))
 }

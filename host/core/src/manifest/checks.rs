@@ -1,11 +1,11 @@
 //! Rules, the goal and the money formula.
 
-use super::{Checked, each, schema};
+use super::{Checked, LockedRule, each, schema};
 use crate::coverage::check_known_fields;
 use crate::english;
 use crate::expr::Expression;
 use crate::source::Origin;
-use crate::target::{Check, Endpoint, Money, Rule};
+use crate::target::{Authorship, Check, Endpoint, Money, Rule};
 use crate::view::VARIABLES;
 
 pub fn expression(
@@ -33,6 +33,8 @@ pub fn rules(
     rules: Vec<schema::Rule>,
     endpoints: &[Endpoint],
     has_turns: bool,
+    lock: &[(LockedRule, Origin)],
+    defers: bool,
     origin: &Origin,
 ) -> Checked<Vec<Rule>> {
     if rules.is_empty() {
@@ -43,21 +45,24 @@ pub fn rules(
         if rule.says.trim().is_empty() {
             return Err(origin.key("says").error("say in a sentence what must hold"));
         }
-        let (source, pattern, origin) = match rule.check {
-            Some(source) => (source, None, origin.key("check")),
-            None => {
-                let origin = origin.key("says");
-                let (source, pattern) =
-                    english::compile(&rule.says, endpoints).map_err(|error| origin.place(error))?;
-                (if has_turns { of_every_answer(source) } else { source }, Some(pattern.name), origin)
+        let locked = lock.iter().find(|(locked, _)| locked.says == rule.says);
+        let (source, by, origin) = match (rule.check, locked) {
+            (Some(source), _) => (source, Authorship::User, origin.key("check")),
+            // Before the patterns, so that a new pattern cannot change what a rule means.
+            (None, Some((locked, origin))) => {
+                (locked.check.clone(), Authorship::Model(locked.model.clone()), origin.clone())
             }
+            (None, None) => match (english::compile(&rule.says, endpoints), origin.key("says")) {
+                (Ok((source, pattern)), origin) => (
+                    if has_turns { of_every_answer(source) } else { source },
+                    Authorship::Pattern(pattern.name),
+                    origin,
+                ),
+                (Err(_), origin) if defers => ("true".into(), Authorship::Pending, origin),
+                (Err(error), origin) => return Err(origin.place(error)),
+            },
         };
-        Ok(Rule {
-            check: check(&source, endpoints, origin)?,
-            says: rule.says,
-            pattern,
-            may_lack: rule.may_lack,
-        })
+        Ok(Rule { check: check(&source, endpoints, origin)?, says: rule.says, by, may_lack: rule.may_lack })
     })
 }
 

@@ -13,7 +13,7 @@ use crate::target::{Api, LayerOrigin};
 
 pub(super) const OWN_KEYS: [&str; 12] =
     ["name", "about", "use", "component", "with", "on", "api", "group", "state", "together", "pick", "at"];
-pub(super) const SPEC_KEYS: [&str; 11] = [
+pub const SPEC_KEYS: [&str; 11] = [
     "when",
     "nth",
     "window_ms",

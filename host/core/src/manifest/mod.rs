@@ -9,6 +9,7 @@ mod endpoints;
 mod faults;
 mod json_schema;
 mod layers;
+mod lock;
 mod packs;
 mod schema;
 mod server;
@@ -18,11 +19,16 @@ use std::sync::Arc;
 
 pub use self::builds::blueprints;
 use self::catalogue::Catalogue;
+pub use self::checks::check as rule_check;
 pub use self::compile::{PackedFault, compile_pack};
 pub use self::endpoints::api;
+pub use self::faults::SPEC_KEYS;
 pub use self::json_schema::{Document, json_schema};
+pub use self::layers::SELECTORS;
+pub use self::lock::{LockedRule, RULES_LOCK, lock_text, locked_rules};
 use self::packs::Book;
-pub use self::packs::{FAULTS_FOLDER, Offer, Supply};
+pub use self::packs::{FAULTS_FOLDER, Offer, PLAYBOOKS_FOLDER, Supply};
+pub use self::services::SAMPLES_FOLDER;
 use crate::fault::Provenance;
 use crate::files::{Files, normalise};
 use crate::limits::{Limits, MAX_ITEMS, MAX_NAME_CHARS, MAX_TURNS};
@@ -125,6 +131,8 @@ impl Target {
                 manifest.rules,
                 &endpoints,
                 tasks.iter().any(|turns| turns.len() > 1),
+                &locked_rules(&files)?,
+                supply.defers_rules,
                 &root.key("rules"),
             )?,
             goal: manifest.goal.map(|goal| checks::check(&goal, &endpoints, root.key("goal"))).transpose()?,

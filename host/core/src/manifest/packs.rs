@@ -13,7 +13,7 @@ use crate::target::Pack;
 use crate::trace::Role;
 
 pub const FAULTS_FOLDER: &str = "faults";
-pub(super) const PLAYBOOKS_FOLDER: &str = "playbooks";
+pub const PLAYBOOKS_FOLDER: &str = "playbooks";
 const STANDARD: &str = "standard";
 
 /// What a component says of one of its layers.
@@ -37,11 +37,17 @@ pub struct Supply<'a> {
     /// What `--pack` gave: files, folders, and names of built-in packs.
     pub named: &'a [PathBuf],
     pub describe: Describe<'a>,
+    /// A rule with no check is left pending, for the rule compiler.
+    pub defers_rules: bool,
 }
 
 impl Supply<'_> {
-    pub const NONE: Self =
-        Self { built_in: &[], named: &[], describe: &|file, _| Err(format!("{file} cannot be loaded here")) };
+    pub const NONE: Self = Self {
+        built_in: &[],
+        named: &[],
+        defers_rules: false,
+        describe: &|file, _| Err(format!("{file} cannot be loaded here")),
+    };
 }
 
 /// The faults and candidates of one file, as they are written.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Checked, check_env_name, check_name, each, inside_path, schema};
 use crate::cassette::Cassette;
-use crate::files::Files;
+use crate::files::{Files, normalise};
 use crate::limits::MAX_SAMPLES;
 use crate::live::Live;
 use crate::matching::{Matcher, TIMES, UUIDS};
@@ -14,7 +14,7 @@ use crate::source::{Origin, to_json};
 use crate::target::{Backend, Service};
 use crate::text::slug;
 
-const SAMPLES_FOLDER: &str = "samples";
+pub const SAMPLES_FOLDER: &str = "samples";
 
 pub fn backend(backend: schema::Backend, origin: Origin) -> Checked<Backend> {
     let (component, is_built_in) = match (backend.component, backend.uses) {
@@ -72,6 +72,7 @@ fn service(
         let cassette = Cassette::load(files, &inside_path(&path, &origin)?, matcher.clone());
         cassette.map_err(|error| if error.place.is_some() { error } else { origin.place(error) })
     };
+    let recordings = table.cassettes.as_deref().and_then(normalise);
     let cassette = table.cassettes.map(load).transpose()?;
     if backend.is_some() && cassette.is_some() {
         return Err(origin.key("cassettes").error("a service has `cassettes` or a `backend`, not both"));
@@ -85,6 +86,7 @@ fn service(
         url,
         backend,
         cassette,
+        recordings,
         matcher,
     })
 }
@@ -139,5 +141,6 @@ fn live(table: schema::Live, service: &str, url: &url::Url, origin: &Origin) -> 
         samples,
         price,
         folder: format!("{SAMPLES_FOLDER}/{}", slug(service)),
+        swap: None,
     })
 }

@@ -141,6 +141,14 @@ impl Tracer {
                 Some(&attempt.fault),
                 &attempt.reasons,
             ),
+            Event::Recovered { what } => {
+                let (mut state, mut span) =
+                    (self.state(), self.ids.span("recovery", &self.root.span_id, now_ns()));
+                span.set("bulwark.recovery", what);
+                if state.has_room() {
+                    state.done.push(span);
+                }
+            }
             Event::LastRun { number, held, .. } => {
                 self.verdict(&format!("last run {number}"), held, None, &[])
             }

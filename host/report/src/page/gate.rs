@@ -75,6 +75,16 @@ pub fn gate(report: &GateReport, commands: &Commands) -> Page {
             shown.map(measure).collect(),
         )],
     );
+    let grading = report.grading.iter().filter(|grading| grading.pairs > 0).map(|grading| {
+        let noise: Vec<_> = grading.noise.iter().map(|noise| format!("{:.2}", noise.mean_difference)).collect();
+        Block::Text(format!(
+            "{} marked {}, from 0 for the best to 1. Two markings of one answer differ by {} on the three graded measures, and no smaller change counts.",
+            grading.model,
+            count(grading.pairs, "clean pair"),
+            noise.join(", ")
+        ))
+    });
+    page.add(None, grading);
     page.add(Some("New errors"), [Block::list(report.new_errors.iter().map(new_error))]);
 
     let worse = report.measures.iter().filter(|row| matches!(row.finding, Finding::Warns | Finding::Blocks));

@@ -1,13 +1,19 @@
 //! A report that is written once, and shown in the terminal and as Markdown.
 
+mod audit;
 mod check;
+mod costs;
 mod gate;
 mod history;
+mod models;
 
+pub use self::audit::{audit, audit_findings, audit_status};
 pub use self::check::{baseline, check};
+pub use self::costs::costs;
 pub use self::gate::gate;
 pub(crate) use self::history::origin;
 pub use self::history::{provenance, readback};
+pub use self::models::{compilation, generation, leaderboard, self_chaos};
 
 /// Of one line or cell, since rules and errors may be of any length.
 pub(crate) const LINE_CHARS: usize = 600;

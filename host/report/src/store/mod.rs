@@ -7,6 +7,7 @@ mod failures;
 mod history;
 mod memory;
 mod runs;
+mod shelves;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -18,13 +19,15 @@ use cap_std::fs::Dir;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-pub use self::runs::{RunId, RunRecord, StoredFix};
+pub use self::runs::{RunId, RunRecord, StoredFix, Usage};
+pub use self::shelves::{AUDITS, GENERATED, TargetShelf};
 
 const STAGING: &str = "tmp";
 
 pub struct Store {
     path: PathBuf,
     dir: Dir,
+    is_full: bool,
 }
 
 impl Store {
@@ -33,7 +36,11 @@ impl Store {
         let prepare = || {
             let is_new = !path.exists();
             Dir::create_ambient_dir_all(path, ambient_authority())?;
-            let store = Self { path: path.into(), dir: Dir::open_ambient_dir(path, ambient_authority())? };
+            let store = Self {
+                is_full: false,
+                path: path.into(),
+                dir: Dir::open_ambient_dir(path, ambient_authority())?,
+            };
             [STAGING, runs::RUNS].iter().try_for_each(|folder| store.dir.create_dir_all(folder))?;
             if is_new {
                 store.dir.write(".gitignore", "*\n")?;
@@ -48,11 +55,23 @@ impl Store {
 
     /// For reading. `None` if no run has made the folder yet.
     pub fn open(path: &Path) -> Option<Self> {
-        Some(Self { path: path.into(), dir: Dir::open_ambient_dir(path, ambient_authority()).ok()? })
+        Some(Self {
+            is_full: false,
+            path: path.into(),
+            dir: Dir::open_ambient_dir(path, ambient_authority()).ok()?,
+        })
+    }
+
+    /// The seam for a full disk: files can be made, and nothing can be put in them.
+    pub fn with_no_room(self) -> Self {
+        Self { is_full: true, ..self }
     }
 
     fn write_durably(&self, path: impl AsRef<Path>, contents: &str) -> io::Result<()> {
         let mut file = self.dir.create(path)?;
+        if self.is_full {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
         file.write_all(contents.as_bytes())?;
         file.sync_all()
     }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use bulwark_campaign::stack::Stack;
 use bulwark_core::seed::Digest;
 use bulwark_core::{InputError, Target};
+use bulwark_llm::Spent;
 use serde::{Deserialize, Serialize};
 
 use super::{STAGING, Store};
@@ -23,10 +24,18 @@ pub struct RunId {
     pub started: String,
 }
 
+#[expect(clippy::disallowed_methods, reason = "a run's name and its time are no part of its results")]
+fn now() -> jiff::Timestamp {
+    jiff::Timestamp::try_from(std::time::SystemTime::now()).unwrap_or_default()
+}
+
 impl RunId {
-    #[expect(clippy::disallowed_methods, reason = "a run's name is no part of its results")]
+    pub fn seconds_so_far(&self) -> f64 {
+        self.started.parse().map_or(0.0, |started| now().duration_since(started).as_secs_f64().max(0.0))
+    }
+
     pub fn new(command: &'static str) -> Self {
-        let now = jiff::Timestamp::try_from(std::time::SystemTime::now()).unwrap_or_default();
+        let now = now();
         let salt = RandomState::new().hash_one(std::process::id()) as u32;
         Self {
             name: format!("{}-{command}-{salt:08x}", now.strftime("%Y%m%d-%H%M%S%3f")),
@@ -52,6 +61,17 @@ pub struct RunRecord {
     /// What `--pack` named: built-in packs, and whole paths.
     #[serde(default)]
     pub packs: Vec<PathBuf>,
+    /// `None` for a merge, whose trials ran elsewhere.
+    #[serde(default)]
+    pub usage: Option<Usage>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Usage {
+    pub seconds: f64,
+    pub jobs: usize,
+    pub trials: u64,
+    pub models: Vec<Spent>,
 }
 
 /// A `fix` run, as far as `replay` and `diff` need it.
@@ -90,6 +110,25 @@ impl Store {
         let mut ids: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
         ids.sort_by(|a, b| b.cmp(a));
         ids
+    }
+
+    /// Of every run; `None` for one that cannot be read.
+    pub(crate) fn records(&self) -> impl Iterator<Item = Option<RunRecord>> {
+        self.run_ids().into_iter().map(|id| self.read(&format!("{RUNS}/{id}/{RECORD}")).ok()?)
+    }
+
+    pub(crate) fn accepted_fixes(&self, id: &str) -> u64 {
+        let result = self
+            .read::<serde_json::Value>(&format!("{RUNS}/{id}/{}", folder::RESULT))
+            .ok()
+            .flatten()
+            .unwrap_or_default();
+        result["attempts"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|attempt| attempt["accepted"] == true)
+            .count() as u64
     }
 
     /// The `fix` run with this id.

@@ -44,8 +44,11 @@ pub fn faults(listing: &FaultListing) -> String {
 }
 
 fn rule(rule: &ListedRule, trials: u64) -> String {
-    let source =
-        rule.pattern.map_or("written in the manifest".into(), |pattern| format!("the pattern \"{pattern}\""));
+    let source = match (rule.pattern, &rule.model) {
+        (Some(pattern), _) => format!("the pattern \"{pattern}\""),
+        (_, Some(model)) => format!("{model}, in rules.lock"),
+        _ => "written in the manifest".into(),
+    };
     let mut out = format!("\n  {}\n", style(one_line(&rule.says)).bold());
     out.extend([detail("source", &source), detail("check", &rule.check), detail("means", &rule.means)]);
     if let Some(tried) = &rule.tried {

@@ -6,12 +6,13 @@ use std::sync::{Mutex, Once};
 
 use bulwark_campaign::event::Event;
 use bulwark_campaign::fix::Attempt;
-use bulwark_core::text::{count, one_line};
+use bulwark_core::text::{clip, count, one_line};
 use console::style;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::{heading, mark, print, scorecard, warn};
 use crate::command::Commands;
+use crate::page::LINE_CHARS;
 
 const LOG_PERIOD_SECONDS: u64 = 20;
 
@@ -67,6 +68,9 @@ impl Live {
                 ));
             }),
             Event::Baseline(_) => {}
+            Event::Pass(pass) => self.note(&format!("pass {}: {}", pass.number(), pass.name())),
+            Event::Asking { model } => self.bar.set_message(format!("asking {model}")),
+            Event::Recovered { what } => self.bar.suspend(|| warn(what)),
             Event::Attacked(card) => self
                 .commands
                 .iter()
@@ -136,8 +140,13 @@ fn judged(attempt: &Attempt) -> String {
         .reasons
         .iter()
         .take(if attempt.accepted { 1 } else { usize::MAX })
-        .map(|reason| style(one_line(reason)).dim());
+        .map(|reason| style(clip(&one_line(reason), LINE_CHARS)).dim());
     let flags = attempt.flags.iter().map(|flag| style(format!("Flagged: {flag}")).yellow());
     let details: String = reasons.chain(flags).map(|line| format!("      {line}\n")).collect();
-    format!("    {} {verdict} {}\n{details}", mark(attempt.accepted), attempt.fix)
+    let by = if attempt.fixer == "playbook" || attempt.fix.starts_with(&attempt.fixer) {
+        String::new()
+    } else {
+        format!(" ({})", one_line(&attempt.fixer))
+    };
+    format!("    {} {verdict} {}{by}\n{details}", mark(attempt.accepted), attempt.fix)
 }

@@ -70,3 +70,17 @@ fn warning_lines(warnings: impl Iterator<Item = String>) -> String {
 fn mark(good: bool) -> console::StyledObject<&'static str> {
     if good { console::style("✓").green() } else { console::style("✗").red() }
 }
+
+/// What a run spent on one of Bulwark's own roles.
+pub fn spent(spent: &bulwark_llm::Spent) -> String {
+    format!(
+        "As {}, {} took {}: {} tokens in and {} out, or {}{}.",
+        spent.role,
+        spent.model,
+        bulwark_core::text::count(spent.calls, "call"),
+        spent.input_tokens,
+        spent.output_tokens,
+        crate::format::dollars(spent.dollars()),
+        if spent.price.assumed { " at an assumed price" } else { "" }
+    )
+}

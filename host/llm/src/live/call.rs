@@ -1,11 +1,11 @@
 //! One live call, with the host's key in place of the agent's.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, OnceLock};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Result, anyhow};
 use bulwark_core::http::{Headers, Request};
+use bulwark_core::limits::{MAX_MODEL_TOKENS, MAX_NAME_CHARS};
 use bulwark_core::route::strip_base;
 use bulwark_core::scrub::{Scrubber, names_a_secret};
 use bulwark_core::tape::Heard;
@@ -14,19 +14,22 @@ use bulwark_core::text::{clip, one_line};
 use bulwark_core::{InputError, Target};
 use bulwark_wire::Upstream;
 
-use crate::meter::Meter;
-use crate::samples::Sample;
+use super::meter::Meter;
+use super::samples::Sample;
+use crate::ledger::Account;
+use crate::{Ledger, Price, retry};
 
-/// The wait before each attempt.
-const WAITS_MS: [u64; 3] = [0, 500, 2_000];
+const RETRIES: u32 = 2;
+/// For a request that sets no limit of its own.
+const ASSUMED_MAX_TOKENS: u64 = 32_768;
 /// After this many requests in a row have failed, a model is left alone for the rest of the run.
 const MAX_FAILURES: u32 = 3;
 /// The model's verdict on the request itself, which the agent would get in production too.
 const KEPT_REFUSALS: [u16; 3] = [400, 413, 422];
 const EXCERPT_CHARS: usize = 200;
 
-#[derive(Default)]
 pub struct Caller {
+    pub ledger: Arc<Ledger>,
     upstream: OnceLock<Result<Upstream>>,
     /// By service: the failures in a row, and the last one's cause.
     failures: Mutex<BTreeMap<usize, (u32, String)>>,
@@ -66,10 +69,40 @@ fn authorised(
     let path = strip_base(&request.path, service.base_path()).unwrap_or(&request.path);
     // `live.url` may be written with or without the base path that the agent's requests have.
     let path = strip_base(path, live.url.path().trim_end_matches('/')).unwrap_or(path).into();
-    Ok(Ok(Request { path, headers, ..request.clone() }))
+    let mut sent = Request { path, headers, ..request.clone() };
+    if let Some(((model, _), mut fields)) =
+        live.swap.as_ref().zip(request.json().filter(|fields| fields.is_object()))
+    {
+        fields["model"] = model.as_str().into();
+        sent.body = fields.to_string().into();
+        sent.path = match target.endpoints[routed.endpoint].api {
+            Some(Api::ChatCompletions) => "/chat/completions".into(),
+            Some(Api::Responses) => "/responses".into(),
+            Some(Api::Messages) => "/messages".into(),
+            _ => sent.path,
+        };
+    }
+    Ok(Ok(sent))
+}
+
+/// Whom a request is charged to, and the most tokens that its answer can have.
+fn bill(sample: &Sample, request: &Request) -> Result<(Account, u64), InputError> {
+    let fields = request.json().unwrap_or_default();
+    let model = clip(&one_line(fields["model"].as_str().unwrap_or(&sample.service.name)), MAX_NAME_CHARS);
+    let price = sample.live.price.map_or_else(|| Price::of(&model), |price| Ok(Price::set(price)))?;
+    let each = ["max_tokens", "max_completion_tokens", "max_output_tokens"]
+        .iter()
+        .filter_map(|key| fields[key].as_u64())
+        .max();
+    let all = each.unwrap_or(ASSUMED_MAX_TOKENS).saturating_mul(fields["n"].as_u64().unwrap_or(1).max(1));
+    Ok((Account { role: "trial", model, price }, all.min(MAX_MODEL_TOKENS)))
 }
 
 impl Caller {
+    pub fn new(ledger: Arc<Ledger>) -> Self {
+        Self { ledger, upstream: OnceLock::new(), failures: Mutex::default() }
+    }
+
     /// The request as it was sent, and the model's answer. The inner error is a gap.
     pub fn call(
         &self,
@@ -109,32 +142,41 @@ impl Caller {
             self.upstream.get_or_init(Upstream::new).as_ref().map_err(|error| anyhow!("{error:#}"))?;
         let (base, origin) =
             (sample.live.url.as_str().trim_end_matches('/'), sample.live.url.origin().ascii_serialization());
-        let mut cause = String::new();
-        for wait_ms in WAITS_MS {
-            std::thread::sleep(Duration::from_millis(wait_ms));
+        let ((account, max_tokens), mut retries) = (bill(sample, request)?, 0);
+        loop {
             meter.admit(sample)?;
-            let heard = match upstream.call(base, request, target.limits.body_bytes) {
-                Ok(heard) => heard,
-                Err(flaw) => {
-                    cause = format!("{origin} cannot be reached: {flaw}");
-                    continue;
+            let reservation =
+                self.ledger.reserve(&account, &request.body, max_tokens).inspect_err(|_| meter.withdraw())?;
+            let outcome = upstream.call(base, request, target.limits.body_bytes);
+            reservation.settle(&request.body, &outcome);
+            let (cause, wait) = match outcome {
+                Err(silence) => {
+                    (format!("{origin} cannot be reached: {silence}"), retry::wait(None, retries))
+                }
+                Ok(heard) if heard.head.is_success() || KEPT_REFUSALS.contains(&heard.head.status) => {
+                    meter.charge(sample.live, request, &heard);
+                    return Ok(Ok(heard));
+                }
+                Ok(heard) => {
+                    let said = Scrubber::of(request).text(&String::from_utf8_lossy(&heard.body));
+                    let cause = format!(
+                        "{origin} answered {} {}",
+                        heard.head.status,
+                        clip(&one_line(&said), EXCERPT_CHARS)
+                    );
+                    if !retry::may_pass(&heard) {
+                        let place = target.manifest.at("/services").key(&sample.service.name).key("live");
+                        let error = place.error(format!("the live model refuses the call: {cause}"));
+                        return Err(error
+                            .hint("check `url`, `key_header` and the key in `key_env`, or use `--offline`")
+                            .into());
+                    }
+                    (cause, retry::wait(Some(&heard), retries))
                 }
             };
-            if heard.head.is_success() || KEPT_REFUSALS.contains(&heard.head.status) {
-                meter.charge(sample.live, request, &heard);
-                return Ok(Ok(heard));
-            }
-            let said = Scrubber::of(request).text(&String::from_utf8_lossy(&heard.body));
-            cause =
-                format!("{origin} answered {} {}", heard.head.status, clip(&one_line(&said), EXCERPT_CHARS));
-            if !matches!(heard.head.status, 408 | 409 | 429 | 500..) {
-                let place = target.manifest.at("/services").key(&sample.service.name).key("live");
-                let error = place.error(format!("the live model refuses the call: {cause}"));
-                return Err(error
-                    .hint("check `url`, `key_header` and the key in `key_env`, or use `--offline`")
-                    .into());
-            }
+            let Some(wait) = wait.filter(|_| retries < RETRIES) else { return Ok(Err(cause)) };
+            std::thread::sleep(wait);
+            retries += 1;
         }
-        Ok(Err(cause))
     }
 }

@@ -1,4 +1,4 @@
-//! What live calls will cost and have cost, and the cap on them.
+//! What live calls will cost and have cost, and the cap on their number.
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
@@ -10,7 +10,7 @@ use bulwark_core::tape::Heard;
 use bulwark_core::text::count;
 use bulwark_core::usage::{self, BYTES_PER_TOKEN, reported};
 
-use crate::samples::Sample;
+use super::samples::Sample;
 
 /// For an estimate with no recording to go by.
 const USUAL_OUTPUT_TOKENS: u64 = 300;
@@ -64,6 +64,11 @@ impl Meter {
         Ok(())
     }
 
+    /// Takes back a call that was admitted and not made.
+    pub fn withdraw(&self) {
+        self.spent.lock().expect("no holder panics").calls -= 1;
+    }
+
     pub fn is_capped(&self) -> bool {
         self.spent.lock().expect("no holder panics").is_capped
     }
@@ -83,7 +88,7 @@ impl Meter {
             live.url.origin().ascii_serialization(),
             count(self.max_calls, "call"),
             in_words(all, dollars(live, all)),
-            if live.price.is_some() { "" } else { " (set `live.price` for dollars)" },
+            if live.price.is_some() || live.swap.is_some() { "" } else { " (set `live.price` for dollars)" },
         )
     }
 

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
+use bulwark_core::files::Files;
 use bulwark_core::http::{Reply, Request};
 use bulwark_core::live::Live;
 use bulwark_core::route::Routed;
@@ -33,15 +34,19 @@ impl<'a> Sample<'a> {
         Self { service, live, routed, number, file }
     }
 
+    fn files(&self, target: &'a Target) -> &'a Files {
+        self.live.swap.as_ref().map_or(&target.files, |(_, store)| store)
+    }
+
     pub fn read(&self, target: &Target) -> Result<Option<Take>, InputError> {
-        if target.files.list(&self.file).is_empty() {
+        if self.files(target).list(&self.file).is_empty() {
             return Ok(None);
         }
-        let take = Tape::read(&target.files, &self.file)?
+        let take = Tape::read(self.files(target), &self.file)?
             .calls
             .first()
             .map_or(Err("it has no call".into()), Call::take);
-        let refuse = |flaw| InputError::new(format!("{}: {flaw}", target.files.display(&self.file)));
+        let refuse = |flaw| InputError::new(format!("{}: {flaw}", self.files(target).display(&self.file)));
         take.map(Some).map_err(|flaw| refuse(flaw).hint("delete it, and the model is asked again"))
     }
 
@@ -52,9 +57,10 @@ impl<'a> Sample<'a> {
         let body = scrubber.body(&heard.head.headers, &heard.body).into();
         let heard = Heard { head: scrubber.head(&heard.head), body, ..heard };
         let call = Call::new(&scrubber.request(&self.routed.request), &heard);
-        let folder = target.files.folder().ok_or_else(|| anyhow!("a built-in target cannot keep samples"))?;
+        let folder =
+            self.files(target).folder().ok_or_else(|| anyhow!("a built-in target cannot keep samples"))?;
         self.write(folder, &Tape::text(ABOUT, vec![call])).map_err(|error| {
-            InputError::new(format!("cannot write {}: {error}", target.files.display(&self.file)))
+            InputError::new(format!("cannot write {}: {error}", self.files(target).display(&self.file)))
         })?;
         self.read(target)?.ok_or_else(|| anyhow!("{} was removed as soon as it was written", self.file))
     }

@@ -1,0 +1,121 @@
+//! The audit: six passes, of which models do two. Only a failing trial makes a finding.
+
+mod analysts;
+mod checkpoint;
+mod context;
+mod finding;
+mod gate;
+mod report;
+mod review;
+mod searches;
+
+use anyhow::Result;
+use bulwark_core::seed::Digest;
+use bulwark_llm::Client;
+use serde_json::json;
+
+use self::checkpoint::Work;
+pub use self::checkpoint::{Pass, Progress, Shelf, Status};
+pub use self::context::Context;
+pub use self::finding::{Discarded, Finding, Opinion, Severity};
+pub use self::report::{Listed, Report};
+use crate::Arena;
+use crate::event::Event;
+use crate::red::{Locator, Profile};
+
+/// Says how much of its time a search has used, as a share.
+pub type Clock = Box<dyn Fn() -> f64 + Sync>;
+
+pub struct Plan<'a> {
+    pub seed: u64,
+    /// For each fault and each claim. The searches' budgets are multiples of it.
+    pub trials: u64,
+    pub max_faults: usize,
+    pub passes: &'a [Pass],
+    /// Passes that are done are run again.
+    pub fresh: bool,
+    pub context: &'a Context,
+    pub analyst: Option<&'a Client>,
+    pub reviewer: Option<&'a Client>,
+    pub start_clock: &'a dyn Fn() -> Clock,
+}
+
+struct Audit<'a> {
+    arena: &'a Arena,
+    plan: &'a Plan<'a>,
+    progress: Progress,
+}
+
+/// All that the passes' results depend on.
+fn basis(arena: &Arena, plan: &Plan) -> Digest {
+    let target = &*arena.target;
+    let faults: Vec<_> = arena.attacks.iter().map(|attack| &attack.fault.name).collect();
+    let packs: Vec<_> = target.packs.iter().map(|pack| Digest::of(&pack.bytes)).collect();
+    let checks: Vec<_> = target.rules.iter().map(|rule| &rule.check.source).collect();
+    let cassettes: Vec<_> = target
+        .services
+        .iter()
+        .map(|service| service.cassette.as_ref().map(|cassette| cassette.digest()))
+        .collect();
+    let options = (env!("CARGO_PKG_VERSION"), plan.seed, plan.trials, plan.max_faults, &plan.context.text);
+    let all = json!([
+        options,
+        target.manifest.text,
+        arena.pins(&arena.original),
+        faults,
+        packs,
+        checks,
+        cassettes,
+        Locator::new(target).sources()
+    ]);
+    Digest::of(all.to_string())
+}
+
+impl Audit<'_> {
+    fn profile(&self) -> Result<Profile> {
+        Ok(Profile::studied(&self.arena.target, &self.arena.clean_trace(self.plan.seed)?))
+    }
+
+    fn perform(&self, pass: Pass) -> Result<Work> {
+        match (pass, self.plan.analyst, self.plan.reviewer) {
+            (Pass::Reconnaissance, ..) => self.reconnoitre(),
+            (Pass::Analysts, Some(client), _) => self.consult(client),
+            (Pass::Gate, ..) => self.gate(),
+            (Pass::Swarm | Pass::Exhaustive, ..) => self.search(pass),
+            (Pass::Review, _, Some(client)) => Ok(self.review(client)),
+            (Pass::Analysts | Pass::Review, ..) => Ok(Work {
+                status: Status::Skipped,
+                notes: vec!["It needs a model, and this run has none.".into()],
+                ..Work::default()
+            }),
+        }
+    }
+}
+
+/// Runs those of the plan's passes that are not done, and pass 1 if they need it.
+pub fn run(arena: &Arena, plan: &Plan, shelf: &dyn Shelf) -> Result<Report> {
+    let basis = basis(arena, plan);
+    let mut audit =
+        Audit { arena, plan, progress: Progress::load(shelf, Some(basis), &|what| arena.recovered(what)) };
+    if plan.fresh {
+        audit.progress.forget(plan.passes);
+    }
+    let needs_reconnaissance = plan.passes.iter().any(|pass| matches!(pass, Pass::Analysts | Pass::Gate));
+    for pass in Pass::ALL {
+        let has_model = if pass == Pass::Analysts { plan.analyst } else { plan.reviewer }.is_some();
+        let is_done = audit.progress.work(pass).is_some_and(|work| work.status == Status::Done || !has_model);
+        if is_done || !(plan.passes.contains(&pass) || (pass == Pass::Reconnaissance && needs_reconnaissance))
+        {
+            continue;
+        }
+        arena.emit(Event::Pass(pass));
+        let work = audit.perform(pass)?;
+        if let Err(error) = audit.progress.record(shelf, pass, work) {
+            arena.recovered(&format!(
+                "the checkpoint of pass {} cannot be written, so the audit goes on without it: {error}",
+                pass.number()
+            ));
+        }
+    }
+    Ok(Report::new(&arena.target.name, &audit.progress, plan.context))
+}

@@ -1,0 +1,145 @@
+//! The passes that need no model: 1, 4 and 5.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use bulwark_core::http::Effect;
+use bulwark_core::text::count;
+use serde_json::json;
+
+use super::checkpoint::Work;
+use super::finding::{Discarded, Finding, Lead};
+use super::{Audit, Pass};
+use crate::explore::{self, Exploration};
+use crate::red::{Locator, Red};
+use crate::spec;
+
+const SEEDS_KEPT: usize = 3;
+
+impl Audit<'_> {
+    pub(super) fn reconnoitre(&self) -> Result<Work> {
+        let (target, mut work) = (&self.arena.target, Work::default());
+        let (red, scorecard) = Red::attack(self.arena, self.plan.seed, self.plan.trials)?;
+        let named = scorecard.faults.iter().map(|fault| (Some(&fault.name), &fault.score));
+        for (fault, score) in std::iter::once((None, &scorecard.baseline)).chain(named) {
+            let mut by_rules = BTreeMap::<_, Vec<_>>::new();
+            score
+                .failures
+                .iter()
+                .for_each(|failure| by_rules.entry(&failure.rules).or_default().push(failure.seed));
+            // A trial that breaks more rules speaks for those that break some of them.
+            let mut groups: Vec<_> = by_rules.into_iter().collect();
+            groups.sort_by_key(|(rules, _)| std::cmp::Reverse(rules.len()));
+            for (rules, seeds) in groups {
+                let seeds = seeds.into_iter().take(SEEDS_KEPT).collect();
+                work.leads.push(Lead {
+                    rule: rules.first().cloned(),
+                    faults: vec![json!(fault)],
+                    seeds,
+                    ..Lead::default()
+                });
+            }
+            let under = fault.map_or("With no fault".into(), |name| format!("Under `{name}`"));
+            work.notes.extend(
+                (score.failed() > 0)
+                    .then(|| format!("{under}, {} of {} trials fail.", score.failed(), score.trials)),
+            );
+            work.notes.extend(
+                score.unanswered.first().map(|first| {
+                    format!("{under}, {} met a gap: {}.", count(score.gaps, "trial"), first.gap)
+                }),
+            );
+        }
+        for (index, endpoint) in target.endpoints.iter().enumerate() {
+            let is_attacked = self.arena.attacks.iter().any(|attack| attack.fault.is_bound_to(endpoint));
+            let facts = [
+                (
+                    endpoint.effect == Effect::Write && endpoint.idempotency_header.is_none(),
+                    "is a write with no idempotency key",
+                ),
+                (!is_attacked, "has no fault bound to it"),
+                (!red.profile.endpoints.contains_key(&index), "is called by no clean trial"),
+            ];
+            work.notes.extend(
+                facts
+                    .iter()
+                    .filter(|(holds, _)| *holds)
+                    .map(|(_, fact)| format!("`{}` {fact}.", endpoint.name)),
+            );
+        }
+        let idle = scorecard.rules.iter().filter(|rule| !rule.exercised);
+        work.notes.extend(idle.map(|rule| format!("No trial put \"{}\" to the test.", rule.says)));
+        work.notes.extend(
+            scorecard
+                .faults
+                .iter()
+                .filter(|fault| fault.score.fired == 0)
+                .map(|fault| format!("`{}` never fired.", fault.name)),
+        );
+        Ok(work)
+    }
+
+    fn extent(exploration: &Exploration) -> Vec<String> {
+        let swarm = exploration
+            .swarm
+            .iter()
+            .map(|swarm| format!("{} of {} failed.", swarm.failed, count(swarm.trials, "trial")));
+        let exhaustive = exploration.exhaustive.iter().map(|search| {
+            let reach = match search.complete_to {
+                Some(most) if most == search.max_faults => {
+                    format!("every placement of up to {}", count(most as u64, "injection"))
+                }
+                Some(most) => format!(
+                    "every placement of up to {} only, before a limit",
+                    count(most as u64, "injection")
+                ),
+                None => "not even the clean trials, before a limit".into(),
+            };
+            format!(
+                "{} of {} failed: {reach}, on {}.",
+                search.failed,
+                count(exploration.schedules, "schedule"),
+                count(search.scenario_seeds.len() as u64, "seed")
+            )
+        });
+        let gaps = exploration
+            .gaps
+            .gap
+            .iter()
+            .map(|gap| format!("{} met a gap: {gap}.", count(exploration.gaps.gaps, "trial")));
+        swarm.chain(exhaustive).chain(gaps).collect()
+    }
+
+    /// What a search finds goes through the same gate as a model's claim.
+    pub(super) fn search(&self, pass: Pass) -> Result<Work> {
+        let (arena, plan, time_used) = (self.arena, self.plan, (self.plan.start_clock)());
+        let by_speed = |hermetic, native| if arena.target.is_hermetic() { hermetic } else { native };
+        let is_swarm = pass == Pass::Swarm;
+        let search = explore::Plan {
+            seed: plan.seed,
+            swarm_trials: if is_swarm { plan.trials * by_speed(10, 2) } else { 0 },
+            max_faults: if is_swarm { 0 } else { plan.max_faults },
+            scenarios: by_speed(4, 1) as usize,
+            max_schedules: plan.trials * by_speed(100, 5),
+            time_used: &*time_used,
+        };
+        let exploration = explore::run(arena, &search)?;
+        let (profile, locator) = (self.profile()?, Locator::new(&arena.target));
+        let mut work = Work { notes: Self::extent(&exploration), ..Work::default() };
+        for found in exploration.findings {
+            let (fault, injections) =
+                (found.fault(), Vec::from_iter(found.injections.iter().map(|placed| placed.fault.clone())));
+            match spec::confirm(arena, &profile, fault.as_ref(), &[found.seed], None)? {
+                Ok(confirmed) => work.findings.push(
+                    Finding::new(arena, &locator, fault.as_ref(), confirmed, pass).of_a_search(injections),
+                ),
+                Err(reason) => {
+                    let claim =
+                        format!("\"{}\" breaks under `{}`", found.rules[0], injections.join("`, then `"));
+                    work.discarded.push(Discarded { claim, reason, opinions: Vec::new() });
+                }
+            }
+        }
+        Ok(work)
+    }
+}

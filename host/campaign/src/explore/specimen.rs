@@ -1,0 +1,50 @@
+//! One failing trial of a build, with as few strikes as will do.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use anyhow::Result;
+use bulwark_core::trace::Trace;
+
+use super::finding::Findings;
+use super::roster::Roster;
+use super::{Plan, Search};
+use crate::Arena;
+use crate::arena::{Attack, Bout, Build};
+
+const SHRINKING_TRIALS: u32 = 200;
+const NATIVE_SHRINKING_TRIALS: u32 = 4;
+/// A native agent may pass on a seed that it once failed.
+const SEEDS_TRIED: usize = 3;
+
+/// With the rules that it breaks. `None` if none of the first `seeds` fails now.
+pub fn specimen(
+    arena: &Arena,
+    build: &Build,
+    attack: &Attack,
+    seeds: &[u64],
+) -> Result<Option<(Trace, Vec<String>)>> {
+    let target = &arena.target;
+    let (used, allowed) =
+        (AtomicU32::new(0), if target.is_hermetic() { SHRINKING_TRIALS } else { NATIVE_SHRINKING_TRIALS });
+    // The budget is in trials, so that a model is shown the same on any machine.
+    let time_used = || f64::from(used.fetch_add(1, Relaxed)) / f64::from(allowed);
+    let plan = Plan {
+        seed: 0,
+        swarm_trials: 0,
+        max_faults: 0,
+        scenarios: 0,
+        max_schedules: 0,
+        time_used: &time_used,
+    };
+    let search = Search::new(arena, &plan, build, std::slice::from_ref(attack));
+    for &seed in seeds.iter().take(SEEDS_TRIED) {
+        let (trace, verdict) = arena.trial(Bout { build, attack: Some(attack) }, seed)?;
+        let roster = Roster::new(&search, &[seed])?;
+        let Some(case) = roster.case(seed, &trace, &verdict) else { continue };
+        let smallest = Findings::new(&roster).shrink(&case)?.remove(0);
+        let shrunk = roster.run(seed, &roster.orders(&smallest.injections, &[]))?;
+        let (trace, verdict) = if shrunk.1.failed() { shrunk } else { (trace, verdict) };
+        return Ok(Some((trace, verdict.broken_rules(target))));
+    }
+    Ok(None)
+}

@@ -1,0 +1,83 @@
+//! The one test of a claim that a fault breaks a rule: a trial that fails because of it, and fails again.
+
+use anyhow::Result;
+use bulwark_core::fault::Fault;
+use bulwark_core::text::count;
+
+use crate::Arena;
+use crate::arena::{Attack, Bout};
+use crate::red::Profile;
+use crate::summary::Summary;
+
+const FAILURES_TRIED: usize = 3;
+const NATIVE_REPLAYS: usize = 3;
+
+pub struct Confirmed {
+    /// It has a failure.
+    pub witness: Summary,
+    pub failed: u64,
+    pub trials: u64,
+}
+
+fn rules(trial: &Summary) -> &[String] {
+    trial.failure.as_ref().map_or(&[], |failure| &failure.rules)
+}
+
+fn hear(
+    arena: &Arena,
+    profile: &Profile,
+    bout: Bout,
+    seeds: &[u64],
+    rule: Option<&str>,
+) -> Result<Result<Confirmed, String>> {
+    let trials = arena.summaries("confirm", bout, profile, seeds)?;
+    let struck = || trials.iter().filter(|trial| trial.fired || bout.attack.is_none());
+    let mut failures: Vec<_> = struck().filter(|trial| trial.failed()).collect();
+    let (failed, all) = (failures.len() as u64, count(trials.len() as u64, "trial"));
+    failures.sort_by_key(|trial| rules(trial).iter().all(|broken| Some(broken.as_str()) != rule));
+    let mut doubt = match trials.iter().find_map(|trial| trial.gap.as_ref()) {
+        Some(gap) => format!("no rule broke in {all}, and some met a gap in the backend: {gap}"),
+        None if struck().next().is_none() => format!("it never fired in {all}"),
+        None => format!("no rule broke in {all}"),
+    };
+    for &witness in failures.iter().take(FAILURES_TRIED) {
+        let run = |bout| {
+            Ok::<_, anyhow::Error>(arena.summaries("confirm", bout, profile, &[witness.seed])?.remove(0))
+        };
+        if bout.attack.is_some() {
+            let clean = run(Bout { attack: None, ..bout })?;
+            if rules(witness).iter().all(|broken| rules(&clean).contains(broken)) {
+                doubt = "its failing trials fail without it too".into();
+                continue;
+            }
+        }
+        for _ in 0..if arena.target.is_hermetic() { 1 } else { NATIVE_REPLAYS } {
+            if rules(&run(bout)?) == rules(witness) {
+                return Ok(Ok(Confirmed { witness: witness.clone(), failed, trials: trials.len() as u64 }));
+            }
+        }
+        doubt = "its failing trials did not fail again when they were replayed".into();
+    }
+    Ok(Err(doubt))
+}
+
+/// With no fault, the claim is of clean trials. A trial that breaks `rule` is preferred. The inner error says why the claim falls.
+pub fn confirm(
+    arena: &Arena,
+    profile: &Profile,
+    fault: Option<&Fault>,
+    seeds: &[u64],
+    rule: Option<&str>,
+) -> Result<Result<Confirmed, String>> {
+    let attack = match fault.map(|fault| Attack::load(&arena.world, fault.clone())).transpose() {
+        Ok(attack) => attack,
+        Err(error) => return Ok(Err(format!("it is not valid: {error:#}"))),
+    };
+    match hear(arena, profile, Bout { build: &arena.original, attack: attack.as_ref() }, seeds, rule) {
+        // Clean trials have run before, so the fault is to blame.
+        Err(error) if fault.is_some() && !arena.is_capped() => {
+            Ok(Err(format!("it cannot be played: {error:#}")))
+        }
+        heard => heard,
+    }
+}

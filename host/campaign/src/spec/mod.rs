@@ -1,0 +1,85 @@
+//! Faults that a model wrote. They are specs, which only Bulwark's own interpreter plays, and they count once a trial confirms them.
+
+mod confirm;
+mod mechanism;
+
+use bulwark_core::Target;
+use bulwark_core::fault::{Act, Enlisted, Fault, INTERPRETER, Part, Provenance};
+use bulwark_core::limits::MAX_SPEC_BYTES;
+use bulwark_core::manifest::{SELECTORS, SPEC_KEYS};
+use bulwark_core::seed::Digest;
+use bulwark_core::target::Layer;
+use bulwark_core::text::{clip, one_line, slug};
+use serde_json::Value;
+
+pub use self::confirm::{Confirmed, confirm};
+pub use self::mechanism::twin;
+use crate::dossier::Manual;
+
+const ABOUT_CHARS: usize = 300;
+
+/// How to write one, for a prompt.
+pub fn manual() -> String {
+    format!(
+        r#"A fault spec is JSON such as {{"name": "late-reply", "about": "One sentence.", "on": "ENDPOINT", "times": 1, "steps": [{{"do": "forward"}}, {{"do": "delay", "ms": 5000}}]}}. `on` is an endpoint, "read", "write", "model", "any" or "task". It may have these triggers and steps, and no other key:{}"#,
+        Manual::Faults.text()
+    )
+}
+
+/// The names in an `on`.
+pub fn selectors(target: &Target, on: &Value) -> Result<Vec<String>, String> {
+    let names = on.as_array().map_or(std::slice::from_ref(on), Vec::as_slice);
+    let is_known = |name: &&str| {
+        SELECTORS.contains(name) || target.endpoints.iter().any(|endpoint| endpoint.name == *name)
+    };
+    let check = |name: &Value| {
+        name.as_str()
+            .filter(is_known)
+            .map(String::from)
+            .ok_or_else(|| format!("`on` holds {}, which is no endpoint", clip(&name.to_string(), 60)))
+    };
+    if names.is_empty() { Err("`on` is empty".into()) } else { names.iter().map(check).collect() }
+}
+
+/// What a spec calls itself, made safe.
+pub fn name_of(spec: &Value) -> String {
+    let name = slug(spec["name"].as_str().unwrap_or_default());
+    Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("unnamed").into()
+}
+
+/// A fault of one part.
+pub fn single(name: String, about: Option<String>, layer: Layer) -> Fault {
+    let part = Part {
+        name: name.clone(),
+        act: Act::Layer(Layer { name: Some(name.clone()), origin: None, ..layer }),
+        at: None,
+    };
+    Fault {
+        name,
+        about,
+        provenance: Provenance::Manifest,
+        enlisted: Enlisted::ByName,
+        implied: false,
+        parts: vec![part],
+        pick: None,
+    }
+}
+
+/// Checks all but the trigger and the steps, which the interpreter does when it is loaded. `taken` holds names besides the target's.
+pub fn fault(target: &Target, spec: &Value, taken: &[&str]) -> Result<Fault, String> {
+    let (mut fields, text) = (spec.as_object().cloned().ok_or("it is no JSON object")?, spec.to_string());
+    if text.len() > MAX_SPEC_BYTES {
+        return Err(format!("it is over the limit of {MAX_SPEC_BYTES} bytes"));
+    }
+    let [_, about, on] = ["name", "about", "on"].map(|key| fields.remove(key).unwrap_or_default());
+    if let Some(key) = fields.keys().find(|key| !SPEC_KEYS.contains(&key.as_str())) {
+        return Err(format!("it has `{}`, and a model may write only a trigger and steps", clip(key, 60)));
+    }
+    toml::Table::try_from(&fields).map_err(|_| "it holds a null or too large a number, which no pack can")?;
+    let mut name = name_of(spec);
+    if taken.contains(&name.as_str()) || target.fault(&name).is_ok() {
+        name = format!("{name}-{}", &Digest::of(text).to_string()[..6]);
+    }
+    let about = about.as_str().map(|about| clip(&one_line(about), ABOUT_CHARS));
+    Ok(single(name, about, Layer::new(INTERPRETER, selectors(target, &on)?, fields.into())))
+}

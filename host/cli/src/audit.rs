@@ -1,0 +1,129 @@
+//! `audit`, and its views.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use bulwark_campaign::audit::{self, Context, Plan, Progress, Report, Severity, Shelf, Status};
+use bulwark_core::InputError;
+use bulwark_core::files::Files;
+use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
+use bulwark_llm::{Client, Model, Role};
+use bulwark_report::command::Commands;
+use bulwark_report::store::{AUDITS, RunId, Store, TargetShelf};
+use bulwark_report::{folder, page, sarif, terminal};
+
+use crate::args::{self, AuditFormat, AuditView};
+use crate::session::{self, Selection, Session};
+use crate::{disk, explore, opening};
+
+const DEFAULT_TRIALS: u64 = 100;
+const DEFAULT_NATIVE_TRIALS: u64 = 5;
+
+fn context(args: &args::Audit, files: &Files) -> Result<Context, InputError> {
+    match &args.context {
+        Some(path) => Context::read(&disk::text(path, MAX_TEXT_FILE_BYTES)?),
+        None if files.has(Context::FILE) => Context::read(&files.source(Context::FILE)?),
+        None => Ok(Context::default()),
+    }
+}
+
+/// Writes each finding's pack, and gives it the command that replays it.
+fn place_findings(report: &mut Report, shelf: &TargetShelf, commands: &Commands) {
+    for listed in report.findings.iter_mut().chain(&mut report.accepted) {
+        let (finding, mut packs) = (&listed.finding, Vec::new());
+        if let Some(text) = &finding.pack_text {
+            let file = format!("finding-{}.toml", bulwark_core::text::slug(&finding.id));
+            if shelf.get(&file).ok().flatten().as_ref() != Some(text) {
+                shelf.put(&file, text).unwrap_or_else(|error| {
+                    terminal::warn(&format!("{file} cannot be written, and is only in the JSON: {error}"))
+                });
+            }
+            packs.push(shelf.path().join(file));
+        }
+        listed.replay = commands.with_packs(&packs).replay(finding.fault.as_deref(), finding.seed, None);
+    }
+}
+
+/// Where SARIF's paths start: at the working folder, if the target is below it.
+fn folder_of(files: &Files) -> PathBuf {
+    let here = std::env::current_dir().unwrap_or_default();
+    let folder = files.folder().map(|folder| folder.strip_prefix(&here).unwrap_or(folder));
+    folder.filter(|folder| folder.is_relative()).unwrap_or(Path::new("")).into()
+}
+
+/// Whether no finding is left to show.
+fn show(args: &args::Audit, mut report: Report, files: &Files) -> Result<bool> {
+    let least = [Severity::High, Severity::Medium, Severity::Low]
+        [args.severity.unwrap_or(args::Severity::Low) as usize];
+    report.findings.retain(|listed| listed.finding.severity <= least);
+    let page = match args.view {
+        Some(AuditView::Status) => page::audit_status(&report),
+        Some(AuditView::Findings) => page::audit_findings(&report),
+        Some(AuditView::Report) | None => page::audit(&report),
+    };
+    terminal::print(&match args.format.or(args.attack.run.common.json.then_some(AuditFormat::Json)) {
+        Some(AuditFormat::Json) => folder::json(&report)?,
+        Some(AuditFormat::Sarif) => folder::json(&sarif::audit(&report, &folder_of(files)))?,
+        Some(AuditFormat::Markdown) => page.markdown(),
+        None => page.terminal(),
+    });
+    Ok(report.findings.is_empty())
+}
+
+fn view(args: &args::Audit, files: &Files, context: &Context) -> Result<bool> {
+    let (common, name) = (&args.attack.run.common, session::name_of(&args.attack.run.common.target)?);
+    let none = || {
+        InputError::new(format!("{} holds no audit of `{name}`", common.out().display()))
+            .hint("run `bulwark audit`")
+    };
+    let store = Store::open(&common.out()).ok_or_else(none)?;
+    let shelf = store.shelf(AUDITS, &name);
+    let mut report = Report::new(&name, &Progress::load(&shelf, None, &terminal::warn), context);
+    if report.passes.iter().all(|pass| pass.status == Status::Pending) {
+        return Err(none().into());
+    }
+    place_findings(&mut report, &shelf, &opening::commands(common)?);
+    show(args, report, files).map(|_| true)
+}
+
+pub fn audit(args: &args::Audit) -> Result<bool> {
+    let (id, common) = (RunId::new("audit"), &args.attack.run.common);
+    let files = session::find(&common.target)?;
+    let context = context(args, &files)?;
+    if args.view.is_some() {
+        return view(args, &files, &context);
+    }
+    let mut session =
+        Session::open(common, Selection { is_quiet: true, ..Selection::of(&args.attack, u64::MAX) })?;
+    session.json |= args.format.is_some();
+    let client = |role| -> Result<_> {
+        let model =
+            if common.outside.offline { None } else { Model::for_role(role, args.choice.model.as_deref())? };
+        model.map(|model| Client::new(model, role, session.ledger())).transpose()
+    };
+    let (analyst, reviewer, store) =
+        (client(Role::Analyst)?, client(Role::Reviewer)?, Store::create(&session.out)?);
+    let plan = Plan {
+        seed: args.attack.seed,
+        trials: args.trials.unwrap_or(session.by_speed(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS)),
+        max_faults: args.max_faults as usize,
+        passes: &args.passes.0,
+        fresh: args.fresh,
+        context: &context,
+        analyst: analyst.as_ref(),
+        reviewer: reviewer.as_ref(),
+        start_clock: &|| explore::clock(args.timeout),
+    };
+    let (arena, shelf) = (&session.arena, store.shelf(AUDITS, &session.arena.target.name));
+    let mut report = audit::run(arena, &plan, &shelf)?;
+    place_findings(&mut report, &shelf, &session.commands);
+    let kept = [
+        ("audit.json".into(), folder::json(&report)?),
+        ("audit.sarif".into(), folder::json(&sarif::audit(&report, &folder_of(&files)))?),
+        ("report.md".into(), page::audit(&report).markdown()),
+    ];
+    session.progress.live.finish();
+    let held = show(args, report, &files)?;
+    session.save(&store, id, plan.seed, &arena.original, kept.into(), crate::attack::in_a_word(held))?;
+    Ok(held)
+}

@@ -1,0 +1,62 @@
+//! `generate`, and the packs that `--generated` adds.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use bulwark_campaign::audit::Shelf;
+use bulwark_campaign::generate::{self, Plan};
+use bulwark_campaign::pack_text;
+use bulwark_core::InputError;
+use bulwark_core::seed::Digest;
+use bulwark_llm::{Client, Role};
+use bulwark_report::store::{GENERATED, RunId, Store};
+use bulwark_report::{folder, page};
+
+use crate::args::{self, Common};
+use crate::outside;
+use crate::session::{self, DEFAULT_TRIALS, Selection, Session};
+
+/// The folder of the faults that were kept for the target, if any were.
+pub fn kept(common: &Common) -> Result<Option<PathBuf>, InputError> {
+    let name = session::name_of(&common.target)?;
+    let folder = Store::open(&common.out()).map(|store| store.shelf(GENERATED, &name).path());
+    Ok(folder.filter(|folder| folder.read_dir().is_ok_and(|mut entries| entries.next().is_some())))
+}
+
+pub fn generate(args: &args::Generate) -> Result<bool> {
+    let (id, common) = (RunId::new("generate"), &args.attack.run.common);
+    let model = outside::require_model(Role::Red, args.choice.model.as_deref(), &common.outside)?;
+    // Those kept earlier are part of the catalogue, so that no run finds them again.
+    let selection = Selection {
+        packs: kept(common)?.into_iter().collect(),
+        ..Selection::of(&args.attack, args.trials.unwrap_or(DEFAULT_TRIALS))
+    };
+    let session = Session::open(common, selection)?;
+    let (arena, store) = (&session.arena, Store::create(&session.out)?);
+    let plan =
+        Plan { seed: args.attack.seed, count: args.count as usize, trials: session.trials(args.trials) };
+    let mut generation = generate::run(arena, &Client::new(model, Role::Red, session.ledger())?, &plan)?;
+    let mut files = folder::Files::new();
+    if !generation.kept.is_empty() {
+        let faults: Vec<_> = generation.kept.iter().map(|kept| &kept.fault).collect();
+        let text = format!(
+            "# Written by {}. Each fault has broken a rule in a trial.\n{}",
+            generation.model,
+            pack_text::of(&arena.target, &faults)
+        );
+        let (shelf, file) = (
+            store.shelf(GENERATED, &arena.target.name),
+            format!("generated-{}.toml", &Digest::of(&text).to_string()[..8]),
+        );
+        shelf
+            .put(&file, &text)
+            .with_context(|| format!("cannot keep the faults in {}", shelf.path().display()))?;
+        generation.pack = Some(shelf.path().join(&file).to_string_lossy().into());
+        files.insert(file, text);
+    }
+    session.print(&generation, |generation| page::generation(generation, &session.commands).terminal())?;
+    files.insert("generate.json".into(), folder::json(&generation)?);
+    let held = generation.kept.is_empty();
+    session.save(&store, id, plan.seed, &arena.original, files, crate::attack::in_a_word(held))?;
+    Ok(held)
+}

@@ -1,0 +1,108 @@
+//! Builds a patch that a model wrote: in a process of its own, with no key, so that its errors can go back to the model.
+
+use std::fs::File;
+use std::path::Path;
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
+
+use anyhow::Result;
+use bulwark_campaign::ModelCode;
+use bulwark_campaign::stack::Edits;
+use bulwark_core::blueprint::{Blueprint, Kind, Language, Method};
+use bulwark_core::manifest::blueprints;
+use bulwark_core::scrub::{names_a_secret, without_keys};
+use bulwark_core::text::clip;
+use bulwark_core::{InputError, Target};
+use bulwark_llm::is_key_variable;
+use bulwark_report::terminal;
+use bulwark_wire::Bubblewrap;
+
+use crate::args::Outside;
+use crate::session;
+
+const BUILD_LIMIT: Duration = Duration::from_secs(30 * 60);
+const POLL: Duration = Duration::from_millis(50);
+const LOG_CHARS: usize = 4_000;
+const SCRIPT_EXTENSIONS: [&str; 7] = ["py", "ts", "mts", "tsx", "js", "mjs", "jsx"];
+
+pub fn permission(args: &Outside) -> ModelCode {
+    if !args.run_model_code {
+        return ModelCode::Refused;
+    }
+    Bubblewrap::find().map(ModelCode::Confined).unwrap_or_else(|cause| {
+        terminal::warn(&format!("bubblewrap {cause}, so code that a model wrote runs with all your rights"));
+        ModelCode::Unconfined
+    })
+}
+
+/// These builders read a source and never run it. Other compilers run build scripts and macros.
+fn only_reads_scripts(blueprint: &Blueprint) -> bool {
+    matches!(blueprint.method, Method::Sdk { language: Language::Python | Language::TypeScript, .. })
+}
+
+/// Whether any patch to the agent's code would run outside Wasm, as it is built or in trials.
+pub fn runs_natively(target: &Target) -> Result<bool, InputError> {
+    let is_compiled =
+        |blueprint: &Blueprint| blueprint.kind == Some(Kind::Agent) && !only_reads_scripts(blueprint);
+    Ok(!target.is_hermetic() || blueprints(&target.files)?.iter().any(is_compiled))
+}
+
+/// A list of dependencies is no script: installing them runs their code.
+fn is_script(path: &str) -> bool {
+    Path::new(path).extension().is_some_and(|found| SCRIPT_EXTENSIONS.iter().any(|known| found == *known))
+}
+
+fn wait(command: &mut Command) -> std::io::Result<Option<ExitStatus>> {
+    let mut child = command.spawn()?;
+    for _ in 0..BUILD_LIMIT.as_millis() / POLL.as_millis() {
+        if let Some(status) = child.try_wait()? {
+            return Ok(Some(status));
+        }
+        std::thread::sleep(POLL);
+    }
+    child.kill().and_then(|()| child.wait()).map(|_| None)
+}
+
+pub fn build(workspace: &Path, blueprint: &Blueprint, edits: &Edits, permission: &ModelCode) -> Result<()> {
+    let (program, cache) = (session::own_program()?, session::cache_dir().unwrap_or_default());
+    let is_native = !(only_reads_scripts(blueprint) && edits.keys().all(|path| is_script(path)));
+    let words = match permission {
+        ModelCode::Refused if is_native => {
+            return Err(InputError::new(
+                "building it could run its code outside Wasm, which takes `--run-model-code`",
+            )
+            .into());
+        }
+        ModelCode::Confined(sandbox) if is_native => {
+            sandbox.around(&program.to_string_lossy(), workspace, &[&program, &cache], false)
+        }
+        _ => vec![program.into()],
+    };
+    terminal::note(&format!("building {} with the model's patch", blueprint.component));
+    let (mut command, log) = (Command::new(&words[0]), tempfile::NamedTempFile::new()?);
+    command.args(&words[1..]).args(["build", "--agent-only"]).current_dir(workspace);
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(log.path())?).env("NO_COLOR", "1");
+    for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+        if is_key_variable(&name) || (is_native && (names_a_secret(&name) || name == "CARGO_TARGET_DIR")) {
+            command.env_remove(name);
+        }
+    }
+    if is_native && matches!(permission, ModelCode::Confined(_)) {
+        command.env("CARGO_NET_OFFLINE", "true");
+    }
+    let cause = match wait(&mut command)? {
+        Some(status) if status.success() => return Ok(()),
+        Some(_) => {
+            let log = String::from_utf8_lossy(&std::fs::read(log.path())?)
+                .replace(&format!("{}/", workspace.display()), "");
+            // What follows places the error in the manifest, which is not the model's to change.
+            let said = log
+                .lines()
+                .filter(|line| !line.starts_with("note: building"))
+                .take_while(|line| !line.contains('╭'));
+            clip(&without_keys(said.collect::<Vec<_>>().join("\n").trim()), LOG_CHARS)
+        }
+        None => format!("it took more than {} minutes", BUILD_LIMIT.as_secs() / 60),
+    };
+    Err(InputError::new(format!("it does not build: {cause}")).into())
+}

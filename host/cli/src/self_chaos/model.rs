@@ -1,0 +1,90 @@
+//! Failures of Blue's model, staged on the real client by the built-in fault packs.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyhow::Result;
+use bulwark_campaign::blue::{Lineup, ModelFixer, PlaybookFixer};
+use bulwark_campaign::fix::FixResult;
+use bulwark_campaign::packs;
+use bulwark_llm::Protocol::{self, ChatCompletions, Messages};
+use bulwark_llm::{Client, Faulted, Ledger, Role, Script};
+use bulwark_report::self_chaos::Scenario;
+use serde_json::{Value, json};
+
+use super::{Lab, essence};
+use crate::session;
+
+/// The model comes back from these, and its own fix must win as it does in the control.
+const PASSING: [(&str, &str, Protocol); 9] = [
+    ("The model answers 429", "anthropic-rate-limit", Messages),
+    ("The model answers 429 until a date", "retry-after-date", ChatCompletions),
+    ("The model answers 5xx", "model-overloaded", ChatCompletions),
+    ("The model answers 529 three times", "anthropic-overloaded", Messages),
+    ("The model hangs", "model-hangs", ChatCompletions),
+    ("The model's connection breaks", "connection-reset", Messages),
+    ("The model answers with a web page", "html-with-200", ChatCompletions),
+    ("The model answers with half its JSON", "answer-cut-short", ChatCompletions),
+    ("The model answers with nothing", "anthropic-empty-content", Messages),
+];
+
+pub(super) fn scenarios(lab: &Lab, playbook: &FixResult) -> Result<Vec<Scenario>> {
+    let (simulator, scratch) = (session::simulator()?, lab.scratch.path());
+    let fixes: Vec<_> = playbook.accepted().flat_map(|attempt| &attempt.proposal.fixes).collect();
+    let fixes: Vec<_> =
+        fixes.iter().map(|fix| json!({"use": fix.uses, "on": fix.on, "with": fix.with})).collect();
+    let answer = format!("Here it is:\n{}", json!({"summary": "what the playbook found", "fixes": fixes}));
+    let sound = || -> Script {
+        let answer = answer.clone();
+        Box::new(move |_| answer.clone())
+    };
+    let run = |protocol, fault: Option<&str>, script, ledger: &Path| -> Result<(bool, Value)> {
+        let transport = Arc::new(packs::faulted_model(simulator.clone(), protocol, fault, script)?);
+        let client = Client::over(
+            transport.clone(),
+            Faulted::model(protocol),
+            Role::Blue,
+            Arc::new(Ledger::new(ledger, 0.0)),
+        );
+        let model = ModelFixer::new(&lab.session.arena, client, false);
+        let result =
+            lab.fix(&mut Lineup { entrants: vec![Box::new(model)], reserve: PlaybookFixer::default() })?;
+        Ok((transport.was_struck(), essence(&result)))
+    };
+    let (with_model, without) = (run(Messages, None, sound(), scratch)?.1, essence(playbook));
+    let staged = |(name, fault, protocol), control| Scenario {
+        fault: Some(fault),
+        ..lab.scenario(name, control, || run(protocol, Some(fault), sound(), scratch))
+    };
+    let mut scenarios: Vec<_> = PASSING.into_iter().map(|each| staged(each, &with_model)).collect();
+    scenarios
+        .push(staged(("The model's quota is used up", "openai-quota-exhausted", ChatCompletions), &without));
+
+    let was_asked = Arc::new(AtomicBool::new(false));
+    let first_says = |first: String, lasts: bool| -> Script {
+        let (was_asked, sound) = (was_asked.clone(), sound());
+        was_asked.store(false, Relaxed);
+        Box::new(
+            move |request| {
+                if was_asked.swap(true, Relaxed) && !lasts { sound(request) } else { first.clone() }
+            },
+        )
+    };
+    let scripted =
+        |script| run(Messages, None, script, scratch).map(|(_, result)| (was_asked.load(Relaxed), result));
+    scenarios.push(lab.scenario("The model answers only nonsense", &without, || {
+        scripted(first_says("Lorem {ipsum".into(), true))
+    }));
+    let unloadable =
+        json!({"summary": "broken", "fixes": [{"use": "backoff", "with": {"attempts": "many"}}]});
+    scenarios.push(lab.scenario("A patch does not load", &with_model, || {
+        scripted(first_says(unloadable.to_string(), false))
+    }));
+    scenarios.push(lab.scenario("The spend ledger cannot be written", &without, || {
+        let blocked = scratch.join("a file");
+        std::fs::write(&blocked, "")?;
+        run(Messages, None, sound(), &blocked).map(|(_, result)| (!blocked.is_dir(), result))
+    }));
+    Ok(scenarios)
+}

@@ -1,0 +1,48 @@
+//! `rules.lock`: the checks that a model wrote and trials tested, so that no later run needs the model.
+
+use serde::{Deserialize, Serialize};
+
+use super::Checked;
+use crate::SCHEMA;
+use crate::files::Files;
+use crate::source::Origin;
+
+pub const RULES_LOCK: &str = "rules.lock";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LockedRule {
+    pub says: String,
+    pub check: String,
+    /// These two are for whoever reviews the file.
+    #[serde(default)]
+    pub means: String,
+    #[serde(default)]
+    pub counterexample: String,
+    pub model: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Lock {
+    schema: u32,
+    #[serde(default)]
+    rules: Vec<LockedRule>,
+}
+
+/// Each with the place of its check.
+pub fn locked_rules(files: &Files) -> Checked<Vec<(LockedRule, Origin)>> {
+    if !files.has(RULES_LOCK) {
+        return Ok(Vec::new());
+    }
+    let source = files.source(RULES_LOCK)?;
+    let placed = |(index, rule)| (rule, source.at(format!("/rules/{index}/check")));
+    Ok(source.parse::<Lock>()?.rules.into_iter().enumerate().map(placed).collect())
+}
+
+pub fn lock_text(rules: Vec<LockedRule>) -> String {
+    let body = toml::to_string(&Lock { schema: SCHEMA, rules }).expect("plain data");
+    format!(
+        "# Written by `bulwark rules --compile`. A model wrote each check: read what it means, and commit this file.\n{body}"
+    )
+}

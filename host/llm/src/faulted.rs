@@ -1,0 +1,101 @@
+//! A scripted model behind real fault layers, in virtual time: Bulwark's own client, as the agent under test.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use bulwark_core::Target;
+use bulwark_core::http::Request;
+use bulwark_core::tape::Heard;
+use bulwark_sim::{Disconnected, LoadedLayer, Outside, RealRun, Response};
+use bulwark_wire::Silence;
+use futures::future::BoxFuture;
+use futures::{FutureExt, TryStreamExt};
+use serde_json::json;
+use tokio::runtime::{Builder, Runtime};
+
+use crate::transport::json_reply;
+use crate::{Model, Price, Protocol, Transport};
+
+/// The start of a manifest whose faults are to be played on the client.
+pub const CLIENT_MANIFEST: &str = r#"
+name = "model-client"
+tasks = [""]
+agent.command = ["true"]
+rules = [{ says = "None.", check = "true" }]
+services.model.url = "https://model.invalid"
+endpoints.messages = { service = "model", route = "POST /v1/messages", effect = "model", reply = {} }
+endpoints.chat = { service = "model", route = "POST /v1/chat/completions", effect = "model", reply = {} }
+"#;
+
+/// Given a request's body, says what the model does.
+pub type Script = Box<dyn Fn(&str) -> String + Send + Sync>;
+
+struct Scripted(Script);
+
+impl Outside for Scripted {
+    fn send(&self, request: Request) -> BoxFuture<'static, Result<Response, Disconnected>> {
+        let text = self.0(&String::from_utf8_lossy(&request.body));
+        let heard = json_reply(&match request.path.ends_with("/messages") {
+            true => json!({"content": [{"type": "text", "text": text}], "stop_reason": "end_turn"}),
+            false => json!({"choices": [{"message": {"content": text}, "finish_reason": "stop"}]}),
+        });
+        std::future::ready(Ok(Response::whole(heard.head, heard.body))).boxed()
+    }
+
+    fn tell(&self, _: &str) {}
+}
+
+pub struct Faulted {
+    target: Arc<Target>,
+    run: RealRun,
+    runtime: Runtime,
+}
+
+impl Faulted {
+    /// `target` is of [`CLIENT_MANIFEST`].
+    pub fn new(target: Arc<Target>, faults: &[Arc<LoadedLayer>], script: Script) -> Result<Self> {
+        let runtime = Builder::new_current_thread().enable_time().start_paused(true).build()?;
+        let run = runtime.block_on(async {
+            RealRun::open(target.clone(), faults, Arc::new(Scripted(script)), String::new(), 0)
+        });
+        Ok(Self { target, run, runtime })
+    }
+
+    /// It is free, and its host can never resolve.
+    pub fn model(protocol: Protocol) -> Model {
+        Model {
+            provider: "scripted",
+            name: "model".into(),
+            protocol,
+            url: "https://model.invalid/v1".parse().expect("a URL"),
+            key_env: None,
+            is_bearer: false,
+            price: Price::set((0.0, 0.0)),
+        }
+    }
+
+    /// Whether a fault has struck.
+    pub fn was_struck(&self) -> bool {
+        !self.run.acts().is_empty()
+    }
+}
+
+impl Transport for Faulted {
+    fn send(&self, _: &str, request: &Request, limit: Duration) -> Result<Heard, Silence> {
+        let call = async {
+            let response = self.run.send(self.target.route(request.clone())).await.ok()?.ok()?;
+            let head = response.head.clone();
+            let chunks: Vec<_> = response.into_http().into_body().try_collect().await.ok()?;
+            Some(Heard { head, body: chunks.concat().into(), latency_ms: 0, body_ms: 0 })
+        };
+        match self.runtime.block_on(async { tokio::time::timeout(limit, call).await }) {
+            Ok(heard) => heard.ok_or_else(|| "the connection broke".into()),
+            Err(_) => Err("it did not answer in time".into()),
+        }
+    }
+
+    fn wait(&self, time: Duration) {
+        self.runtime.block_on(async { tokio::time::sleep(time).await });
+    }
+}

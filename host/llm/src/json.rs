@@ -1,0 +1,78 @@
+//! Finds the JSON in what a model said.
+
+use serde::de::DeserializeOwned;
+use serde_json::{Deserializer, Value};
+
+/// Each may be read to the text's end.
+const MAX_FALSE_STARTS: usize = 200;
+
+/// The last object that fits, since a model may think aloud or repeat an example first. The error completes "its answer …".
+pub fn find<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+    let is_thinking = text.trim_start().starts_with("<think>");
+    let mut rest = text.split_once("</think>").filter(|_| is_thinking).map_or(text, |(_, answer)| answer);
+    let (mut found, mut flaw, mut false_starts) = (None, None, 0);
+    while let Some(start) = rest.find('{').filter(|_| false_starts < MAX_FALSE_STARTS) {
+        let mut values = Deserializer::from_str(&rest[start..]).into_iter::<Value>();
+        let mut length = 1;
+        match values.next() {
+            Some(Ok(value)) => {
+                length = values.byte_offset();
+                match T::deserialize(value) {
+                    Ok(fitting) => found = Some(fitting),
+                    Err(error) => {
+                        _ = flaw.get_or_insert(format!("is not of the shape that was asked for: {error}"))
+                    }
+                }
+            }
+            Some(Err(error)) if rest[start + 1..].trim_start().starts_with('"') => {
+                flaw.get_or_insert(format!("is not valid JSON: {error}"));
+                false_starts += 1;
+            }
+            _ => {}
+        }
+        rest = &rest[start + length..];
+    }
+    found.ok_or_else(|| {
+        flaw.unwrap_or(if text.trim().is_empty() { "is empty" } else { "holds no JSON object" }.into())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(serde::Deserialize)]
+    struct Answer {
+        a: String,
+    }
+
+    fn a(text: &str) -> Result<String, String> {
+        find::<Answer>(text).map(|answer| answer.a)
+    }
+
+    #[test]
+    fn finds_json_among_prose() {
+        for text in [
+            r#"{"a": "}"}"#,
+            "Sure {friend}!\n```json\n{\"a\": \"}\"}\n```\nAlso {\"b\": 1}.",
+            r#"You asked for {"a": "…"}, so: {"a": "}"}"#,
+            r#"<think>{"a": "no"</think> é {"a": "}"}"#,
+        ] {
+            assert_eq!(a(text).as_deref(), Ok("}"), "{text}");
+        }
+    }
+
+    #[test]
+    fn says_what_is_wrong() {
+        let deep = "{\"a\":".repeat(100_000);
+        for (text, flaw) in [
+            (" ", "empty"),
+            ("No.", "no JSON"),
+            (r#"{"a": 1}"#, "shape"),
+            (r#"{"a": "b"#, "not valid"),
+            (&deep, "not valid"),
+        ] {
+            assert!(a(text).unwrap_err().contains(flaw), "{flaw}");
+        }
+    }
+}

@@ -1,0 +1,318 @@
+//! The spend ledger. A call's worst case is on disk before the call is made, and is given back only once the
+//! true cost is known. So neither calls at once, in any number of processes, nor a crash can pass the cap.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Condvar, Mutex, MutexGuard};
+
+use bulwark_core::tape::Heard;
+use bulwark_core::{InputError, SCHEMA, usage};
+use bulwark_wire::Silence;
+use serde::{Deserialize, Serialize};
+
+use crate::Price;
+
+const FOLDER: &str = "spend";
+
+pub struct Ledger {
+    out: PathBuf,
+    cap_microdollars: i64,
+    state: Mutex<State>,
+    landed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// The day's file, how much of it has been read, and what that comes to.
+    file: PathBuf,
+    read_bytes: u64,
+    microdollars: i64,
+    in_flight: usize,
+    is_capped: bool,
+    own: BTreeMap<(String, String), Spent>,
+}
+
+/// A day's spending is the sum of its lines.
+#[derive(Serialize, Deserialize)]
+struct Line {
+    schema: u32,
+    entry: String,
+    role: String,
+    model: String,
+    microdollars: i64,
+}
+
+/// Who is calling which model.
+#[derive(Clone)]
+pub struct Account {
+    pub role: &'static str,
+    pub model: String,
+    pub price: Price,
+}
+
+/// What one run spent in one role on one model.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Spent {
+    pub role: String,
+    pub model: String,
+    pub price: Price,
+    pub calls: u64,
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+    /// Those whose tokens no server reported: a guess from the sizes, or the worst case of a lost call.
+    pub estimated_calls: u64,
+}
+
+impl Spent {
+    pub fn dollars(&self) -> f64 {
+        self.price.dollars([self.input_tokens, self.output_tokens])
+    }
+}
+
+/// Leave for one call. Unless it is settled, its worst case stands.
+pub struct Reservation<'a> {
+    ledger: &'a Ledger,
+    account: &'a Account,
+    file: PathBuf,
+    tokens: [u64; 2],
+    is_estimate: bool,
+}
+
+#[expect(clippy::disallowed_methods, reason = "money is spent in real time")]
+fn today() -> String {
+    jiff::Timestamp::try_from(std::time::SystemTime::now()).unwrap_or_default().strftime("%F").to_string()
+}
+
+impl State {
+    /// Locks the file and reads what others have added. The lock lasts as long as the handle.
+    fn open(&mut self, path: &Path) -> io::Result<File> {
+        let mut file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        file.lock()?;
+        if self.file != path || file.metadata()?.len() < self.read_bytes {
+            (self.file, self.read_bytes, self.microdollars) = (path.into(), 0, 0);
+        }
+        let mut added = Vec::new();
+        file.seek(SeekFrom::Start(self.read_bytes))?;
+        file.read_to_end(&mut added)?;
+        for text in added.split_inclusive(|byte| *byte == b'\n').filter(|text| text.ends_with(b"\n")) {
+            let line = serde_json::from_slice(text).ok().filter(|line: &Line| line.schema == SCHEMA);
+            let line =
+                line.ok_or_else(|| io::Error::other("a line of it is damaged, or is a later Bulwark's"))?;
+            self.microdollars = self.microdollars.saturating_add(line.microdollars);
+            self.read_bytes += text.len() as u64;
+        }
+        // A torn last line is a call that was never made, or a refund that is forgone.
+        file.set_len(self.read_bytes)?;
+        file.seek(SeekFrom::End(0))?;
+        Ok(file)
+    }
+}
+
+impl Account {
+    fn enter(&self, file: &mut File, entry: &str, microdollars: i64) -> io::Result<()> {
+        let (role, model) = (self.role.into(), self.model.clone());
+        let line = Line { schema: SCHEMA, entry: entry.into(), role, model, microdollars };
+        file.write_all((serde_json::to_string(&line)? + "\n").as_bytes())?;
+        file.sync_data()
+    }
+}
+
+impl Ledger {
+    /// The cap is on one day, in UTC, of all the runs that share the folder `out`. Nothing is written before a call.
+    pub fn new(out: &Path, cap_dollars: f64) -> Self {
+        let cap_microdollars = (cap_dollars * 1e6).round() as i64;
+        Self { out: out.into(), cap_microdollars, state: Mutex::default(), landed: Condvar::new() }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("no holder panics")
+    }
+
+    pub fn is_capped(&self) -> bool {
+        self.state().is_capped
+    }
+
+    /// By this run.
+    pub fn spent(&self) -> Vec<Spent> {
+        self.state().own.values().cloned().collect()
+    }
+
+    fn make_folder(&self) -> io::Result<()> {
+        let is_new = !self.out.exists();
+        fs::create_dir_all(self.out.join(FOLDER))?;
+        if is_new { fs::write(self.out.join(".gitignore"), "*\n") } else { Ok(()) }
+    }
+
+    /// No token is shorter than a byte, so the request's size bounds what goes in.
+    pub fn reserve<'a>(
+        &'a self,
+        account: &'a Account,
+        request: &[u8],
+        max_output_tokens: u64,
+    ) -> Result<Reservation<'a>, InputError> {
+        let tokens = [request.len() as u64, max_output_tokens];
+        let (worst, path) =
+            (account.price.microdollars(tokens), self.out.join(FOLDER).join(today() + ".jsonl"));
+        let unusable = |error: io::Error| {
+            InputError::new(format!(
+                "no model is called without the spend ledger, {}: {error}",
+                path.display()
+            ))
+            .hint("make room for it or mend it, or choose another folder with `--out`")
+        };
+        self.make_folder().map_err(unusable)?;
+        let mut state = self.state();
+        loop {
+            let mut file = state.open(&path).map_err(unusable)?;
+            if worst == 0 || state.microdollars.saturating_add(worst) <= self.cap_microdollars {
+                account.enter(&mut file, "reserved", worst).map_err(unusable)?;
+                state.in_flight += 1;
+                return Ok(Reservation {
+                    ledger: self,
+                    account,
+                    file: path.clone(),
+                    tokens,
+                    is_estimate: true,
+                });
+            }
+            if state.in_flight == 0 {
+                state.is_capped = true;
+                return Err(self.refusal(account, state.microdollars, worst));
+            }
+            // Most calls cost far less than their worst case, so there may be room once one has landed.
+            drop(file);
+            state = self.landed.wait(state).expect("no holder panics");
+        }
+    }
+
+    fn refusal(&self, account: &Account, spent: i64, worst: i64) -> InputError {
+        let [cap, spent, worst] = [self.cap_microdollars, spent, worst].map(|amount| amount as f64 / 1e6);
+        let price = match account.price.assumed {
+            true => format!(
+                ", or set the price of `{}` in BULWARK_PRICES, since a dear one is assumed",
+                account.model
+            ),
+            false => String::new(),
+        };
+        InputError::new(format!(
+            "a call that may cost ${worst:.4} would pass the spend cap of ${cap} a day, of which ${spent:.4} is used"
+        ))
+        .hint(format!("raise `--max-spend`{price}"))
+    }
+}
+
+impl Reservation<'_> {
+    /// A call that was turned away costs nothing. One whose answer was lost may have cost all that it could.
+    pub fn settle(mut self, request: &[u8], outcome: &Result<Heard, Silence>) {
+        let reserved = self.account.price.microdollars(self.tokens);
+        (self.tokens, self.is_estimate) = match outcome {
+            Ok(heard) if heard.head.is_success() => {
+                (usage::tokens(request, &heard.body), usage::reported(&heard.body).contains(&None))
+            }
+            Err(Silence { may_have_landed: true, .. }) => return,
+            _ => ([0, 0], false),
+        };
+        let change = self.account.price.microdollars(self.tokens) - reserved;
+        // If this cannot be written, the worst case stands.
+        let _ = self
+            .ledger
+            .state()
+            .open(&self.file)
+            .and_then(|mut file| self.account.enter(&mut file, "settled", change));
+    }
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        let (Account { role, model, price }, mut state) = (self.account.clone(), self.ledger.state());
+        let none = Spent {
+            role: role.into(),
+            model: model.clone(),
+            price,
+            calls: 0,
+            input_tokens: 0,
+            output_tokens: 0,
+            estimated_calls: 0,
+        };
+        let spent = state.own.entry((role.into(), model)).or_insert(none);
+        spent.calls += 1;
+        spent.input_tokens += self.tokens[0];
+        spent.output_tokens += self.tokens[1];
+        spent.estimated_calls += u64::from(self.is_estimate);
+        state.in_flight -= 1;
+        self.ledger.landed.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+    use super::*;
+    use crate::transport::json_reply;
+
+    /// A dollar for each token out.
+    fn account() -> Account {
+        Account { role: "blue", model: "m".into(), price: Price::set((0.0, 1e6)) }
+    }
+
+    fn used(tokens: u64) -> Result<Heard, Silence> {
+        Ok(json_reply(&serde_json::json!({"input_tokens": 0, "output_tokens": tokens})))
+    }
+
+    fn days_file(out: &Path) -> PathBuf {
+        fs::read_dir(out.join(FOLDER)).unwrap().next().unwrap().unwrap().path()
+    }
+
+    #[test]
+    fn the_cap_holds_over_threads_and_ledgers() {
+        let (out, account, made) = (tempfile::tempdir().unwrap(), account(), AtomicU64::new(0));
+        let ledgers = [(); 4].map(|()| Ledger::new(out.path(), 100.0));
+        let spend = |ledger: &Ledger| {
+            while let Ok(reservation) = ledger.reserve(&account, b"", 10) {
+                made.fetch_add(1, Relaxed);
+                reservation.settle(b"", &used(3));
+            }
+        };
+        std::thread::scope(|scope| {
+            ledgers.iter().cycle().take(16).for_each(|ledger| _ = scope.spawn(|| spend(ledger)));
+        });
+        // A call is allowed while at most $90 is used.
+        assert_eq!(made.into_inner(), 31);
+        assert!(ledgers.iter().all(Ledger::is_capped));
+    }
+
+    #[test]
+    fn a_call_that_was_never_settled_counts_in_full_and_a_torn_line_is_dropped() {
+        let (out, account) = (tempfile::tempdir().unwrap(), account());
+        std::mem::forget(Ledger::new(out.path(), 15.0).reserve(&account, b"", 10).unwrap());
+        File::options()
+            .append(true)
+            .open(days_file(out.path()))
+            .unwrap()
+            .write_all(b"{\"schema\":1,\"ent")
+            .unwrap();
+        let next = Ledger::new(out.path(), 15.0);
+        assert!(next.reserve(&account, b"", 10).err().unwrap().message.contains("$10.0000 is used"));
+        next.reserve(&account, b"", 5).unwrap().settle(b"", &used(2));
+        assert_eq!(next.spent()[0].dollars(), 2.0);
+        assert!(next.reserve(&account, b"", 4).is_err() && next.reserve(&account, b"", 3).is_ok());
+    }
+
+    #[test]
+    fn a_damaged_ledger_allows_no_call() {
+        let (out, account) = (tempfile::tempdir().unwrap(), account());
+        drop(Ledger::new(out.path(), 15.0).reserve(&account, b"", 10));
+        fs::write(days_file(out.path()), "oops\n").unwrap();
+        assert!(
+            Ledger::new(out.path(), 15.0)
+                .reserve(&account, b"", 1)
+                .err()
+                .unwrap()
+                .message
+                .contains("damaged")
+        );
+    }
+}

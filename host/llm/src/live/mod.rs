@@ -1,0 +1,103 @@
+//! Real models in trials. The host makes each call and holds the key. Every answer is kept by its request
+//! and its sample number, so trials that share a conversation share its cost, and all of them replay offline.
+
+mod call;
+mod meter;
+mod samples;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use bulwark_core::Target;
+use bulwark_core::http::Reply;
+use bulwark_core::route::Routed;
+use bulwark_core::seed::Digest;
+use bulwark_core::tape::Take;
+use bulwark_sim::Models;
+
+use self::call::Caller;
+use self::meter::Meter;
+use self::samples::Sample;
+use crate::Ledger;
+
+pub struct Policy {
+    /// Why this run makes no live call, if it makes none.
+    pub offline: Option<&'static str>,
+    pub max_calls: u64,
+    pub ledger: Arc<Ledger>,
+    /// Shows the user a line.
+    pub tell: Box<dyn Fn(&str) + Send + Sync>,
+}
+
+pub struct LiveModels {
+    offline: Option<&'static str>,
+    meter: Meter,
+    caller: Caller,
+    /// By file. A trial holds a slot's lock while it fills it, so that others wait and do not pay again.
+    slots: Mutex<BTreeMap<String, Arc<Mutex<Option<Take>>>>>,
+}
+
+impl LiveModels {
+    pub fn new(Policy { offline, max_calls, ledger, tell }: Policy) -> Self {
+        Self {
+            offline,
+            meter: Meter::new(max_calls, tell),
+            caller: Caller::new(ledger),
+            slots: Mutex::default(),
+        }
+    }
+
+    /// What the run has spent, in words, if anything.
+    pub fn spending(&self) -> Option<String> {
+        self.meter.summary()
+    }
+
+    fn fetch(&self, target: &Target, sample: &Sample) -> Result<Result<Take, String>> {
+        if let Some(take) = sample.read(target)? {
+            return Ok(Ok(take));
+        }
+        let answered = match self.offline {
+            Some(reason) => Err(reason.into()),
+            None => self.caller.call(target, sample, &self.meter)?,
+        };
+        Ok(match answered {
+            Ok((request, heard)) => Ok(sample.keep(target, &request, heard)?),
+            Err(cause) => {
+                let cassette = sample.service.cassette.as_ref().filter(|_| sample.number == 0);
+                let nearest =
+                    cassette.map(|cassette| format!("; {}", cassette.nearest(&sample.routed.request)));
+                Err(format!(
+                    "the model has no sample for this request, and {cause}{}",
+                    nearest.unwrap_or_default()
+                ))
+            }
+        })
+    }
+}
+
+impl Models for LiveModels {
+    fn is_capped(&self) -> bool {
+        self.meter.is_capped() || self.caller.ledger.is_capped()
+    }
+
+    fn sample(
+        &self,
+        target: &Target,
+        routed: &Routed,
+        number: u64,
+    ) -> Result<Result<(Digest, Reply), String>> {
+        let sample = Sample::new(target, routed, number);
+        let slot =
+            self.slots.lock().expect("no holder panics").entry(sample.file.clone()).or_default().clone();
+        let mut slot = slot.lock().expect("no holder panics");
+        let take = match &*slot {
+            Some(take) => take,
+            None => match self.fetch(target, &sample)? {
+                Ok(take) => slot.insert(take),
+                Err(gap) => return Ok(Err(gap)),
+            },
+        };
+        Ok(Ok((Digest::of(&sample.file), sample.reply(target, take))))
+    }
+}

@@ -1,0 +1,194 @@
+//! Which model a role gets, and where it is. All of it comes from the user's environment, and none from a target.
+
+use bulwark_core::InputError;
+use bulwark_core::limits::MAX_NAME_CHARS;
+use url::Url;
+
+use crate::{Price, variable};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Role {
+    Blue,
+    Red,
+    Rules,
+    Analyst,
+    Reviewer,
+    Grader,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Blue => "blue",
+            Self::Red => "red",
+            Self::Rules => "rules",
+            Self::Analyst => "analyst",
+            Self::Reviewer => "reviewer",
+            Self::Grader => "grader",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Protocol {
+    Messages,
+    ChatCompletions,
+}
+
+struct Provider {
+    name: &'static str,
+    protocol: Protocol,
+    /// Of its variables.
+    prefix: &'static str,
+    url: &'static str,
+    model: Option<&'static str>,
+}
+
+/// With several set up, the first is the default.
+const PROVIDERS: [Provider; 3] = [
+    Provider {
+        name: "anthropic",
+        protocol: Protocol::Messages,
+        prefix: "ANTHROPIC",
+        url: "https://api.anthropic.com",
+        model: Some("claude-sonnet-4-5"),
+    },
+    Provider {
+        name: "openai",
+        protocol: Protocol::ChatCompletions,
+        prefix: "OPENAI",
+        url: "https://api.openai.com/v1",
+        model: Some("gpt-5"),
+    },
+    Provider {
+        name: "0g",
+        protocol: Protocol::ChatCompletions,
+        prefix: "ZG_ROUTER",
+        url: "https://router-api.0g.ai/v1",
+        model: None,
+    },
+];
+
+#[derive(Clone)]
+pub struct Model {
+    pub provider: &'static str,
+    pub name: String,
+    pub protocol: Protocol,
+    /// What comes before `/messages` or `/chat/completions`.
+    pub url: Url,
+    /// The variable that holds the key. A local server may need none.
+    pub key_env: Option<String>,
+    /// The key goes in `authorization`, whatever the protocol.
+    pub is_bearer: bool,
+    pub price: Price,
+}
+
+impl Provider {
+    fn setting(&self, suffix: &str) -> Option<String> {
+        variable(&format!("{}_{suffix}", self.prefix))
+    }
+
+    fn key_env(&self) -> Option<String> {
+        ["API_KEY", "AUTH_TOKEN"]
+            .iter()
+            .map(|suffix| format!("{}_{suffix}", self.prefix))
+            .find(|name| variable(name).is_some())
+    }
+
+    fn is_set_up(&self) -> bool {
+        self.key_env().is_some() || self.setting("BASE_URL").is_some()
+    }
+
+    fn url(&self) -> Result<Url, InputError> {
+        let text = self.setting("BASE_URL").unwrap_or(self.url.into());
+        let is_plain = |url: &Url| {
+            matches!(url.scheme(), "http" | "https") && url.query().is_none() && url.password().is_none()
+        };
+        // The value is not shown, since it may hold a key.
+        let mut url = Url::parse(&text).ok().filter(is_plain).ok_or_else(|| {
+            InputError::new(format!(
+                "{}_BASE_URL is not an http or https URL with no query and no password",
+                self.prefix
+            ))
+        })?;
+        let path = url.path().trim_end_matches('/').to_owned();
+        let lacks_version = self.protocol == Protocol::Messages && !path.ends_with("/v1");
+        url.set_path(&if lacks_version { path + "/v1" } else { path });
+        Ok(url)
+    }
+
+    fn model(&self, name: Option<&str>) -> Result<Model, InputError> {
+        let prefix = self.prefix;
+        if !self.is_set_up() {
+            let error = InputError::new(format!("the provider `{}` is not set up", self.name));
+            return Err(
+                error.hint(format!("set {prefix}_API_KEY, or {prefix}_BASE_URL for a server of your own"))
+            );
+        }
+        let name = name.map(String::from).or(self.setting("MODEL")).or(self.model.map(Into::into));
+        let name = name
+            .ok_or_else(|| InputError::new(format!("name a model of `{}` in {prefix}_MODEL", self.name)))?;
+        if !(1..=MAX_NAME_CHARS).contains(&name.len())
+            || !name.chars().all(|character| character.is_ascii_graphic())
+        {
+            return Err(InputError::new(format!(
+                "a model's name is 1 to {MAX_NAME_CHARS} ASCII characters, with no space"
+            )));
+        }
+        let key_env = self.key_env();
+        Ok(Model {
+            provider: self.name,
+            protocol: self.protocol,
+            url: self.url()?,
+            is_bearer: self.protocol != Protocol::Messages
+                || key_env.as_ref().is_some_and(|name| name.ends_with("TOKEN")),
+            price: Price::of(&name)?,
+            key_env,
+            name,
+        })
+    }
+}
+
+impl Model {
+    pub fn none_set_up() -> InputError {
+        InputError::new("no model is set up").hint(
+            "set ANTHROPIC_API_KEY, OPENAI_API_KEY or ZG_ROUTER_API_KEY, or OPENAI_BASE_URL for a local server",
+        )
+    }
+
+    /// `PROVIDER:NAME`, or a provider or a name alone.
+    pub fn named(text: &str) -> Result<Self, InputError> {
+        let (first, rest) = text.split_once(':').map_or((text, None), |(first, rest)| (first, Some(rest)));
+        if let Some(provider) = PROVIDERS.iter().find(|provider| provider.name == first) {
+            return provider.model(rest);
+        }
+        let set_up = || PROVIDERS.iter().filter(|provider| provider.is_set_up());
+        let fitting =
+            set_up().find(|provider| (provider.protocol == Protocol::Messages) == text.starts_with("claude"));
+        fitting.or_else(|| set_up().next()).ok_or_else(Self::none_set_up)?.model(Some(text))
+    }
+
+    /// `None` if nothing is set up and nothing is named. `chosen` is what the command line says.
+    pub fn for_role(role: Role, chosen: Option<&str>) -> Result<Option<Self>, InputError> {
+        let own = || variable(&format!("BULWARK_MODEL_{}", role.name().to_uppercase()));
+        match chosen.map(String::from).or_else(own).or_else(|| variable("BULWARK_MODEL")) {
+            Some(text) => Self::named(&text).map(Some),
+            None => PROVIDERS
+                .iter()
+                .find(|provider| provider.is_set_up())
+                .map(|provider| provider.model(None))
+                .transpose(),
+        }
+    }
+
+    pub fn label(&self) -> String {
+        format!("{}:{}", self.provider, self.name)
+    }
+}
+
+/// Whether a variable of this name may hold the key of one of the providers.
+pub fn is_key_variable(name: &str) -> bool {
+    PROVIDERS
+        .iter()
+        .any(|provider| matches!(name.strip_prefix(provider.prefix), Some("_API_KEY" | "_AUTH_TOKEN")))
+}

@@ -1,0 +1,31 @@
+//! When to call a model again, as the providers' own SDKs decide it.
+
+use std::time::Duration;
+
+use bulwark_core::tape::Heard;
+use bulwark_wire::asked_wait;
+
+const FIRST_WAIT: Duration = Duration::from_millis(500);
+const LONGEST_WAIT: Duration = Duration::from_secs(120);
+
+/// Whether a refusal may pass. A quota that is used up never does.
+pub fn may_pass(heard: &Heard) -> bool {
+    match heard.head.headers.get("x-should-retry") {
+        Some(advice @ ("true" | "false")) => advice == "true",
+        _ => {
+            matches!(heard.head.status, 408 | 409 | 429 | 500..)
+                && !String::from_utf8_lossy(&heard.body).contains("insufficient_quota")
+        }
+    }
+}
+
+/// The wait after this many earlier retries. `None` if the server asks for too long a one.
+pub fn wait(heard: Option<&Heard>, retries: u32) -> Option<Duration> {
+    let asked = heard.and_then(|heard| asked_wait(&heard.head.headers));
+    Some(asked.unwrap_or_default().max(if asked.is_some() {
+        FIRST_WAIT / 10
+    } else {
+        FIRST_WAIT * (1 << retries)
+    }))
+    .filter(|wait| *wait <= LONGEST_WAIT)
+}

@@ -1,0 +1,30 @@
+//! The seam between a client and the network.
+
+use std::time::Duration;
+
+use bulwark_core::http::{Head, Headers, Request};
+use bulwark_core::limits::MAX_MODEL_REPLY_BYTES;
+use bulwark_core::tape::Heard;
+use bulwark_wire::{Silence, Upstream};
+
+pub trait Transport: Send + Sync {
+    /// `origin` is what comes before the request's path.
+    fn send(&self, origin: &str, request: &Request, limit: Duration) -> Result<Heard, Silence>;
+
+    fn wait(&self, time: Duration);
+}
+
+impl Transport for Upstream {
+    fn send(&self, origin: &str, request: &Request, limit: Duration) -> Result<Heard, Silence> {
+        self.call_within(limit, origin, request, MAX_MODEL_REPLY_BYTES)
+    }
+
+    fn wait(&self, time: Duration) {
+        std::thread::sleep(time);
+    }
+}
+
+pub(crate) fn json_reply(body: &serde_json::Value) -> Heard {
+    let head = Head { status: 200, headers: Headers::content_type("application/json") };
+    Heard { head, body: body.to_string().into(), latency_ms: 0, body_ms: 0 }
+}

@@ -1,0 +1,153 @@
+//! Unit costs from stored runs. What was measured is kept apart from what is assumed, and from what follows from both.
+
+use std::collections::BTreeMap;
+
+use bulwark_core::SCHEMA;
+use bulwark_core::text::one_line;
+use bulwark_llm::{Price, Spent};
+use serde::Serialize;
+
+use crate::store::{RunRecord, Store};
+
+/// What `costs --json` prints.
+#[derive(Serialize)]
+pub struct Costs {
+    pub schema: u32,
+    pub assumptions: Assumptions,
+    pub rows: Vec<Row>,
+    /// Runs that hold no usage, such as merges, or that cannot be read.
+    pub left_out: u64,
+}
+
+#[derive(Serialize)]
+pub struct Assumptions {
+    /// Dollars for an hour of one of `--jobs`.
+    pub core_hour: f64,
+    /// Each price that a run was charged at.
+    pub prices: Vec<ModelPrice>,
+}
+
+#[derive(PartialEq, Serialize)]
+pub struct ModelPrice {
+    pub model: String,
+    #[serde(flatten)]
+    pub price: Price,
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    pub target: String,
+    pub command: String,
+    pub measured: Measured,
+    pub derived: Derived,
+}
+
+#[derive(Default, Serialize)]
+pub struct Measured {
+    pub runs: u64,
+    pub trials: u64,
+    pub accepted_fixes: u64,
+    /// Each run's time, times its `--jobs`.
+    pub core_seconds: f64,
+    pub model_calls: u64,
+    /// Of those, the ones whose tokens no server reported.
+    pub estimated_calls: u64,
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+}
+
+/// In dollars.
+#[derive(Serialize)]
+pub struct Derived {
+    pub compute: f64,
+    pub models: f64,
+    pub per_run: f64,
+    pub per_1000_trials: Option<f64>,
+    pub per_accepted_fix: Option<f64>,
+}
+
+impl Costs {
+    pub fn of(store: &Store, only: Option<&str>, core_hour: f64) -> Self {
+        let (mut sums, mut prices, mut left_out) = (BTreeMap::<_, (Measured, f64)>::new(), Vec::new(), 0);
+        for record in store.records().filter(|record| {
+            only.is_none_or(|name| record.as_ref().is_some_and(|record| record.target == name))
+        }) {
+            let Some(RunRecord { id, target, command, usage: Some(usage), .. }) = record else {
+                left_out += 1;
+                continue;
+            };
+            let (sum, dollars) = sums.entry((target, command)).or_default();
+            let add = |total: &mut u64, more: u64| *total = total.saturating_add(more);
+            add(&mut sum.runs, 1);
+            add(&mut sum.trials, usage.trials);
+            add(&mut sum.accepted_fixes, store.accepted_fixes(&id));
+            sum.core_seconds += usage.seconds * usage.jobs as f64;
+            for spent in usage.models {
+                *dollars += spent.dollars();
+                let Spent { model, price, calls, input_tokens, output_tokens, estimated_calls, .. } = spent;
+                add(&mut sum.model_calls, calls);
+                add(&mut sum.estimated_calls, estimated_calls);
+                add(&mut sum.input_tokens, input_tokens);
+                add(&mut sum.output_tokens, output_tokens);
+                let price = ModelPrice { model, price };
+                if !prices.contains(&price) {
+                    prices.push(price);
+                }
+            }
+        }
+        let row = |((target, command), (measured, models)): (_, (Measured, f64))| {
+            let compute = measured.core_seconds / 3600.0 * core_hour;
+            let per = |units: u64| (units > 0).then(|| (compute + models) / units as f64);
+            let derived = Derived {
+                compute,
+                models,
+                per_run: per(measured.runs).unwrap_or_default(),
+                per_1000_trials: per(measured.trials).map(|each| each * 1000.0),
+                per_accepted_fix: per(measured.accepted_fixes),
+            };
+            Row { target, command, measured, derived }
+        };
+        Self {
+            schema: SCHEMA,
+            assumptions: Assumptions { core_hour, prices },
+            rows: sums.into_iter().map(row).collect(),
+            left_out,
+        }
+    }
+
+    /// One figure a line.
+    pub fn csv(&self) -> String {
+        let mut out = String::from("kind,subject,command,figure,value\r\n");
+        let mut add = |kind: &str, subject: &str, command: &str, figures: serde_json::Value| {
+            for (figure, value) in
+                figures.as_object().into_iter().flatten().filter(|(_, value)| value.is_number())
+            {
+                out += &format!("{kind},{},{},{figure},{value}\r\n", cell(subject), cell(command));
+            }
+        };
+        add("assumed", "", "", serde_json::json!({"core_hour": self.assumptions.core_hour}));
+        for ModelPrice { model, price } in &self.assumptions.prices {
+            add(
+                "assumed",
+                model,
+                "",
+                serde_json::json!({"per_million_input": price.input, "per_million_output": price.output}),
+            );
+        }
+        for row in &self.rows {
+            add("measured", &row.target, &row.command, serde_json::json!(row.measured));
+            add("derived", &row.target, &row.command, serde_json::json!(row.derived));
+        }
+        out
+    }
+}
+
+/// Text that no spreadsheet takes for a formula.
+fn cell(text: &str) -> String {
+    let text = one_line(text);
+    format!(
+        "\"{}{}\"",
+        if text.starts_with(['=', '+', '-', '@']) { "'" } else { "" },
+        text.replace('"', "\"\"")
+    )
+}

@@ -1,0 +1,114 @@
+use bulwark_campaign::audit::{Discarded, Listed, Opinion, Report, Severity, Status};
+use bulwark_core::text::count;
+
+use super::{Block, Page};
+
+const FINDINGS_SHOWN: usize = 100;
+
+fn opinion(Opinion { analyst, breaks, severity, reason }: &Opinion) -> String {
+    let weight = severity.map_or(String::new(), |severity| format!(" ({})", severity.name()));
+    format!("The {analyst} says that it {}{weight}: {reason}", if *breaks { "breaks" } else { "holds" })
+}
+
+fn finding(Listed { finding, accepted_because, replay }: &Listed) -> [Block; 3] {
+    let others = finding.rules[1..].iter().map(|rule| format!("It also breaks \"{rule}\""));
+    let facts = others
+        .chain(finding.about.clone())
+        .chain(finding.weak_links.iter().map(|link| format!("Weak link: {link}")))
+        .chain(finding.location.iter().map(|place| format!("In the source: `{place}`")))
+        .chain([format!("Found by pass {}, {}.", finding.found_by.number(), finding.found_by.name())])
+        .chain(finding.variant_of.iter().map(|id| format!("It is finding {id}, on a similar endpoint.")))
+        .chain(finding.disputed.then(|| "The analysts disagree.".into()))
+        .chain(finding.opinions.iter().map(opinion))
+        .chain(finding.review.iter().map(|review| {
+            format!(
+                "The reviewer {} it: {}",
+                if review.upheld { "upholds" } else { "challenges" },
+                review.reason
+            )
+        }))
+        .chain(accepted_because.iter().map(|why| format!("Accepted: {why}")));
+    [
+        Block::Text(format!("{} `{}` {}", finding.severity.name().to_uppercase(), finding.id, finding.title)),
+        Block::list(facts),
+        Block::Commands(vec![replay.clone()]),
+    ]
+}
+
+fn findings(listed: &[Listed]) -> impl Iterator<Item = Block> {
+    let more = listed.len().saturating_sub(FINDINGS_SHOWN);
+    listed
+        .iter()
+        .take(FINDINGS_SHOWN)
+        .flat_map(finding)
+        .chain((more > 0).then(|| Block::Text(format!("And {more} more, which the JSON lists."))))
+}
+
+fn title(report: &Report) -> String {
+    let of = |severity| report.findings.iter().filter(|listed| listed.finding.severity == severity).count();
+    let [high, medium, low] = [Severity::High, Severity::Medium, Severity::Low].map(of);
+    format!(
+        "Bulwark audit of {}: {} ({high} high, {medium} medium, {low} low)",
+        report.target,
+        count(report.findings.len() as u64, "finding")
+    )
+}
+
+fn passes(report: &Report) -> [Block; 2] {
+    let row = |number: u8, name: &str, status| {
+        let status = match status {
+            Status::Done => "done",
+            Status::Skipped => "skipped",
+            Status::Incomplete => "INCOMPLETE",
+            Status::Pending => "pending",
+        };
+        vec![format!("{number} {name}"), status.into()]
+    };
+    let notes = report
+        .passes
+        .iter()
+        .flat_map(|pass| pass.notes.iter().map(|note| format!("Pass {}: {note}", pass.number)));
+    [
+        Block::Table(
+            &["Pass", "Status"],
+            report.passes.iter().map(|pass| row(pass.number, pass.name, pass.status)).collect(),
+        ),
+        Block::List(notes.take(FINDINGS_SHOWN).collect()),
+    ]
+}
+
+pub fn audit_status(report: &Report) -> Page {
+    let mut page = Page::new(title(report));
+    page.add(None, passes(report));
+    page
+}
+
+pub fn audit_findings(report: &Report) -> Page {
+    let mut page = Page::new(title(report));
+    page.add(None, findings(&report.findings));
+    page
+}
+
+pub fn audit(report: &Report) -> Page {
+    let mut page = Page::new(title(report));
+    page.add(Some("Passes"), passes(report));
+    page.add(Some("Findings"), findings(&report.findings));
+    let unused = report.unused_risks.iter().map(|reason| format!("No finding fits this one: {reason}"));
+    page.add(Some("Accepted risks"), findings(&report.accepted).chain([Block::list(unused)]));
+    let discarded = |Discarded { claim, reason, opinions }: &Discarded| {
+        let makers: Vec<_> = opinions
+            .iter()
+            .filter(|opinion| opinion.breaks)
+            .map(|opinion| opinion.analyst.as_str())
+            .collect();
+        format!(
+            "{claim}{}: {reason}.",
+            if makers.is_empty() { String::new() } else { format!(" ({})", makers.join(", ")) }
+        )
+    };
+    page.add(
+        Some("Discarded, for want of a failing trial"),
+        [Block::list(report.discarded.iter().map(discarded))],
+    );
+    page
+}

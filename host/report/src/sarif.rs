@@ -1,0 +1,63 @@
+//! An audit as SARIF 2.1.0, for code scanning.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use bulwark_campaign::audit::{Listed, Report, Severity};
+use bulwark_core::seed::Digest;
+use bulwark_core::target::MANIFEST;
+use bulwark_core::text::one_line;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::{Value, json};
+
+const URI_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+
+/// In a message, square brackets make links and curly ones placeholders.
+fn text(raw: &str) -> Value {
+    let plain = one_line(raw).replace('\\', "\\\\").replace('[', "\\[").replace(']', "\\]");
+    json!({"text": plain.replace('{', "{{").replace('}', "}}")})
+}
+
+fn rule_id(says: &str) -> String {
+    format!("rule-{}", &Digest::of(says).to_string()[..8])
+}
+
+fn result(folder: &Path, Listed { finding, accepted_because, replay }: &Listed) -> Value {
+    let place = finding.location.as_deref().and_then(|place| place.rsplit_once(':'));
+    let (file, line) =
+        place.and_then(|(file, line)| Some((file, line.parse().ok()?))).unwrap_or((MANIFEST, 1u64));
+    let path = folder.join(file).to_string_lossy().replace('\\', "/");
+    let links: String = finding.weak_links.iter().map(|link| format!(" Weak link: {link}.")).collect();
+    let suppressions: Vec<_> = accepted_because
+        .iter()
+        .map(|why| json!({"kind": "external", "justification": one_line(why)}))
+        .collect();
+    json!({
+        "ruleId": rule_id(&finding.rules[0]),
+        "level": match finding.severity { Severity::High => "error", Severity::Medium => "warning", Severity::Low => "note" },
+        "message": text(&format!("{}{links} Replay: {replay}", finding.title)),
+        "locations": [{"physicalLocation": {
+            "artifactLocation": {"uri": utf8_percent_encode(path.trim_start_matches("./"), URI_ESCAPES).to_string()},
+            "region": {"startLine": line},
+        }}],
+        "partialFingerprints": {"bulwarkFinding/v1": finding.id},
+        "suppressions": suppressions,
+    })
+}
+
+/// `folder` is where the findings' locations start.
+pub fn audit(report: &Report, folder: &Path) -> Value {
+    let all = || report.findings.iter().chain(&report.accepted);
+    let rules: BTreeMap<_, _> =
+        all().map(|listed| (rule_id(&listed.finding.rules[0]), &listed.finding.rules[0])).collect();
+    let rules: Vec<_> =
+        rules.into_iter().map(|(id, says)| json!({"id": id, "shortDescription": text(says)})).collect();
+    json!({
+        "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
+        "version": "2.1.0",
+        "runs": [{
+            "tool": {"driver": {"name": "Bulwark", "version": env!("CARGO_PKG_VERSION"), "rules": rules}},
+            "results": all().map(|listed| result(folder, listed)).collect::<Vec<_>>(),
+        }],
+    })
+}
