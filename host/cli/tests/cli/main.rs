@@ -1,5 +1,6 @@
 //! The binary, run as a user runs it.
 
+mod audit;
 mod backends;
 mod baseline;
 mod builds;
@@ -11,6 +12,9 @@ mod explore;
 mod gate;
 mod init;
 mod live;
+mod model;
+mod model_blue;
+mod model_roles;
 mod native;
 mod packs;
 mod programs;
@@ -21,8 +25,10 @@ mod rerun;
 mod researchbot;
 mod runs;
 mod scaffold;
+mod self_chaos;
 mod shards;
 mod shield;
+mod spend;
 mod upstream;
 
 use std::path::{Path, PathBuf};
@@ -56,6 +62,14 @@ fn command(folder: &Scratch, arguments: &str) -> Command {
     // The mock services are on loopback.
     command.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1");
     command.env("BULWARK_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"));
+    // A test must not call the model or the collector of whoever runs it.
+    let outside =
+        ["ANTHROPIC_", "OPENAI_", "ZG_ROUTER_", "BULWARK_MODEL", "BULWARK_PRICES", "OTEL_", "NEATLOGS_"];
+    for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+        if outside.iter().any(|prefix| name.starts_with(prefix)) {
+            command.env_remove(name);
+        }
+    }
     command
 }
 

@@ -6,12 +6,12 @@ use serde_json::{Value, json};
 use crate::{apply_latest_patch, bulwark, command, finish, items};
 
 /// `send ROUTE` opens a connection and sends a request on it. `ask ROUTE` also prints the whole response.
-const PRELUDE: &str = r#"
+pub const PRELUDE: &str = r#"
 send() { exec 3<>"/dev/tcp/127.0.0.1/${API_URL##*:}"; printf '%s HTTP/1.1\r\nconnection: close\r\ncontent-length: 2\r\n\r\n{}' "$1" >&3; }
 ask() { send "$1"; cat <&3; }
 "#;
 
-fn agent(script: &str, rest: &str) -> Scratch {
+pub fn agent(script: &str, rest: &str) -> Scratch {
     let folder = Scratch::new(&format!(
         "name = 'script'\ntasks = ['the task']\nagent.command = ['bash', 'agent.sh']\n{rest}\n{API}"
     ));
