@@ -1,15 +1,9 @@
-"""A real model, under llama.cpp. LLAMA_SERVER names the program, and SMALL_MODEL a file from scripts/small-model.py."""
+"""A real model in trials, under llama.cpp."""
 
-import contextlib
 import json
-import os
-import socket
-import subprocess
-import time
 
-import httpx
+from model_servers import KEY, llama
 
-KEY = "plantedLlamaKey1"
 AGENT = """
     import os, sys, anthropic, httpx, openai
 
@@ -26,24 +20,6 @@ AGENT = """
     claude = anthropic.Anthropic(base_url=base, api_key=key)
     print(repr(claude.messages.create(model="small", messages=messages, max_tokens=12).content[0].text))
 """
-
-
-@contextlib.contextmanager
-def llama():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = f"--host 127.0.0.1 --port {port} --api-key {KEY} --alias small -c 2048 -np 1 -t 1 --temp 1 --jinja"
-    command = [os.environ["LLAMA_SERVER"], "-m", os.environ["SMALL_MODEL"], *flags.split()]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                with contextlib.suppress(httpx.HTTPError):
-                    httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).raise_for_status()
-                    break
-                time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.terminate()
 
 
 def test_all_three_apis_go_live_on_a_miss_and_replay_with_the_server_off(project, tmp_path):
