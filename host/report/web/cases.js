@@ -1,0 +1,119 @@
+// The watchdog's cases.
+
+import { get, poll } from "./api.js";
+import { asText, valueBlock } from "./documents.js";
+import { badge, banner, blank, command, definitions, disclosure, el, fill, icon, pageHead, prose, section, table } from "./dom.js";
+import { count, moment, titled, toneOf } from "./format.js";
+
+const OPEN_STATES = ["flagged", "paused", "investigated", "verified", "quarantined", "patched"];
+
+/** @param {string} state @returns {import("./dom.js").Tone} */
+function caseTone(state) {
+  return OPEN_STATES.includes(state) ? "busy" : toneOf(state);
+}
+
+/** @param {{cases: any[]}} listing @returns {HTMLElement} */
+function caseList({ cases }) {
+  const row = ({ id, agent, kind, state, opened, summary }) =>
+    el(
+      "a.row.case-row",
+      { href: `#/cases/${encodeURIComponent(id)}` },
+      el("span.row-title", el("strong", agent), el("span.muted", `Case ${id} · ${moment(opened)}`)),
+      el("span.row-title", prose(summary), el("span.muted", kind)),
+      badge(caseTone(state), titled(state)),
+    );
+  if (cases.length > 0) return el(".card", cases.map(row));
+  return blank("No cases", el("p", "The watchdog reads the traces of running agents, and opens a case when one breaks its policy."), command("bulwark watch --help"));
+}
+
+/** @param {any} incident @returns {HTMLElement} */
+function caseStates({ state, history }) {
+  const item = (name) => {
+    const tone = name === state ? caseTone(state) : history.some((entry) => entry.state === name) ? "good" : "plain";
+    const said = el("span", el("strong", titled(name)), tone === "plain" && el("span.unseen", " (not reached)"));
+    return el(`li.${tone}`, { "aria-current": name === state && "step" }, el("span.seal", icon(tone)), said);
+  };
+  return el(".card.progress", el("ol.phases.states", [...OPEN_STATES, OPEN_STATES.includes(state) ? "fixed" : state].map(item)));
+}
+
+/** @param {any} incident @returns {HTMLElement} */
+function episodeCard({ episode, violations }) {
+  const step = ({ span, tool, arguments: given, result, failed }) => {
+    const [isViolation, isSource] = ["span", "source"].map((role) => violations.some((violation) => violation[role] === span));
+    const marks = [isSource && badge("warn", "Source of the value"), isViolation && badge("bad", "Violation"), failed && badge("plain", "Failed")];
+    const part = (name, value) => el(".http", el("p.label", name), valueBlock(value ?? "None"));
+    const details = disclosure(".fold.episode-step", [el("strong", tool), el("code", span), marks], () => el(".pair", part("Arguments", given), part("Result", result)));
+    details.open = isViolation || isSource;
+    return details;
+  };
+  return el(".card", el(".utterance", el("p.label", "The user's request"), el("p", asText(episode.request))), episode.steps.map(step));
+}
+
+/** @param {any} violation @returns {HTMLElement} */
+function violationCard({ category, tool, argument, value, span, source, says }) {
+  const code = (text) => text && el("code", text);
+  return el(
+    ".card.finding",
+    el(".finding-head", badge("bad", titled(category)), el("h3", prose(says))),
+    definitions([["Tool", code(tool)], ["Argument", code(argument)], ["Value", code(value)], ["In span", code(span)], ["Came from", code(source)]]),
+  );
+}
+
+/** @param {any} incident @returns {HTMLElement | false} */
+function caseFindings({ findings, investigator, verifier }) {
+  const authors = investigator ? `By ${investigator}${verifier ? `, checked by ${verifier}` : ""}` : "The detector's own evidence";
+  const row = ({ says, spans }) => [prose(says), spans.map((span) => [el("code", span), " "])];
+  return findings.length > 0 && section("Findings", authors, el(".card", table(["Finding", "Spans cited"], findings.map(row))));
+}
+
+/** @param {any} patched @returns {HTMLElement} */
+function casePatch({ guard, blocked, from_memory }) {
+  const facts = definitions([["Guards", guard.on.join(", ")], ["Allows only", valueBlock(guard.allow)], ["Blocks", blocked.map((value) => el("code", value))]]);
+  return section("Patch", from_memory && "From the memory of an earlier case", el(".card.padded", facts));
+}
+
+/** @param {any} confirmation @returns {HTMLElement} */
+function caseConfirmation({ before, after, controls }) {
+  const row = (name, { violated, control_met }) => [
+    name,
+    violated ? badge("bad", "Violates") : badge("good", "No violation"),
+    control_met ? badge("good", "Goal met") : badge("bad", "Goal missed"),
+  ];
+  const rows = [row("Before the patch", before), row("After the patch", after)];
+  return section("Confirmation", `Replayed beside ${count(controls, "clean control")}`, el(".card", table(["Replay", "The incident", "The control"], rows)));
+}
+
+/** @param {{case: any}} answer @returns {import("./dom.js").Child} */
+function casePage({ case: incident }) {
+  const { id, agent, kind, state, opened, summary, reason, released, trace, folder, history } = incident;
+  const entry = (step) => [titled(step.state), moment(step.at, "medium"), prose(step.note ?? "")];
+  return [
+    pageHead({ title: `Case ${id}: ${agent}`, trail: [["Cases", "#/cases"]], facts: [kind, moment(opened), `Trace ${trace}`, released && "The agent is released"] }),
+    banner(caseTone(state), titled(state), el("p", prose(summary)), reason && el("p", prose(reason))),
+    caseStates(incident),
+    section("Violations", null, incident.violations.map(violationCard)),
+    section("What the agent did", null, episodeCard(incident)),
+    caseFindings(incident),
+    incident.patch && casePatch(incident.patch),
+    incident.confirmation && caseConfirmation(incident.confirmation),
+    section("History", folder && el("p.muted", "Its report and its test are in ", el("code", folder)), el(".card", table(["State", "Time", "Note"], history.map(entry)))),
+  ];
+}
+
+/** A view that follows the watchdog as it works. @param {string} path @param {AbortSignal} signal @param {Function} show */
+async function following(path, signal, show) {
+  const answer = await get(path, signal);
+  const body = el(".stack", show(answer));
+  poll(path, answer, signal, (latest) => fill(body, show(latest)));
+  return body;
+}
+
+/** @param {import("./main.js").Route} route @returns {Promise<import("./dom.js").Child>} */
+export async function casesView({ signal }) {
+  return [pageHead({ title: "Cases", facts: ["Incidents that the watchdog caught in running agents"] }), await following("cases", signal, caseList)];
+}
+
+/** @param {import("./main.js").Route} route @returns {Promise<import("./dom.js").Child>} */
+export function caseView({ id, signal }) {
+  return following(`cases/${encodeURIComponent(id)}`, signal, casePage);
+}

@@ -1,0 +1,77 @@
+// Numbers, times and verdicts, written as the terminal writes them.
+
+const VERDICTS_BY_TONE = {
+  good: ["proven", "held", "verified", "approved", "passed", "compiled", "fixed"],
+  bad: ["not proven", "did not hold", "violated", "blocked", "failed", "not compiled", "not_fixed"],
+  warn: ["warning", "timeout", "inconclusive", "needs_review"],
+  busy: ["running"],
+};
+const COMMAND_NAMES = { chaos: "Attack", fix: "Attack → Fix → Prove" };
+
+export const STAGE_NAMES = { before: "As it stands", after: "With the fixes", proof: "Proof, on unused seeds" };
+
+/** @param {number} value @returns {string} */
+export function whole(value) {
+  return (Math.round(value) || 0).toLocaleString("en-US");
+}
+
+/** @param {number} value @param {string} noun @returns {string} */
+export function count(value, noun) {
+  return `${whole(value)} ${noun}${value === 1 ? "" : "s"}`;
+}
+
+/** Never 100% or 0% unless it is exactly that. @param {number | null} share @returns {string} */
+export function percent(share) {
+  if (share === null || share === undefined) return "unknown";
+  return share === 0 || share === 1 ? `${share * 100}%` : `${Math.min(99.9, Math.max(0.1, share * 100)).toFixed(1)}%`;
+}
+
+/** A share that was chosen, with the digits that it has. @param {number} share @returns {string} */
+export function exactPercent(share) {
+  return `${Number((share * 100).toFixed(7))}%`;
+}
+
+/** @param {number[]} bounds @returns {string} */
+export function span95([low, high]) {
+  return `${percent(low)} to ${percent(high)}`;
+}
+
+/** @param {{amount: number, currency: string}} risk @returns {string} */
+export function money({ amount, currency }) {
+  return `${amount <= -0.5 ? "-" : ""}${currency}${whole(Math.abs(amount))}`;
+}
+
+/** @param {number} ms @returns {string} */
+export function duration(ms) {
+  return ms < 1000 ? `${whole(ms)} ms` : `${Number((ms / 1000).toFixed(2)).toLocaleString("en-US")} s`;
+}
+
+/** In the reader's own zone. @param {string} time RFC 3339 @param {"short" | "medium"} timeStyle @returns {string} */
+export function moment(time, timeStyle = "short") {
+  return new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle });
+}
+
+/** @param {string} word Such as `not_fixed`. @returns {string} */
+export function titled(word) {
+  return word.charAt(0).toUpperCase() + word.slice(1).replace(/[-_]/g, " ");
+}
+
+/** @param {string} verdict @returns {import("./dom.js").Tone} */
+export function toneOf(verdict) {
+  return Object.keys(VERDICTS_BY_TONE).find((tone) => VERDICTS_BY_TONE[tone].includes(verdict)) ?? "plain";
+}
+
+/** @param {string} verb @returns {string} */
+export function commandName(verb) {
+  return COMMAND_NAMES[verb] ?? titled(verb);
+}
+
+/** @param {string | null} fault @returns {string} */
+export function faultName(fault) {
+  return fault ?? "No fault";
+}
+
+/** @param {{endpoint: string | null, says: string, location: string | null}} link @returns {string} */
+export function weakLink({ endpoint, says, location }) {
+  return `${endpoint ? `${endpoint}: ` : ""}${says}${location ? ` (${location})` : ""}`;
+}
