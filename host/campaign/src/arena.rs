@@ -82,9 +82,13 @@ impl<'a> Bout<'a> {
 
     /// The numbered seeds that `base` gives this bout's fault, whatever the build.
     pub fn seeds(&self, base: u64, numbers: Range<u64>) -> Vec<u64> {
-        let purpose = self.fault_name().map_or("clean".into(), |name| format!("fault {name}"));
-        numbers.map(|number| seed::derive(base, &purpose, number)).collect()
+        seeds(self.fault_name(), base, numbers)
     }
+}
+
+pub(crate) fn seeds(fault: Option<&str>, base: u64, numbers: Range<u64>) -> Vec<u64> {
+    let purpose = fault.map_or("clean".into(), |name| format!("fault {name}"));
+    numbers.map(|number| seed::derive(base, &purpose, number)).collect()
 }
 
 impl Build {
@@ -252,6 +256,11 @@ impl Arena {
         let (trace, verdict) = self.trial(bout, bout.seeds(run_seed, 0..1)[0])?;
         check_clean_trial(&self.target, &trace, &verdict)?;
         Ok(trace)
+    }
+
+    /// The `number` that the next trial will have.
+    pub(crate) fn next_number(&self) -> u64 {
+        self.trials_begun.load(Relaxed)
     }
 
     /// Tells of a trial that [`Arena::trials`] did not run.

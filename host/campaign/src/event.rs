@@ -6,6 +6,7 @@ use bulwark_core::verdict::Verdict;
 
 use crate::audit::Pass;
 use crate::fix::{Attempt, Outlasted};
+use crate::red::{Stage, Trials};
 use crate::scorecard::{Score, Scorecard};
 
 pub enum Event<'a> {
@@ -14,6 +15,14 @@ pub enum Event<'a> {
         purpose: &'a str,
         fault: Option<&'a str>,
         trials: u64,
+    },
+    /// The batch just announced is a whole row of a scorecard.
+    Row {
+        stage: Stage,
+        fault: Option<&'a str>,
+        trials: Trials,
+        /// The `number` of its first trial.
+        first: u64,
     },
     /// From any thread, in no fixed order.
     Trial {

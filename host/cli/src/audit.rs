@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bulwark_campaign::audit::{self, Context, Plan, Progress, Report, Severity, Shelf, Status};
+use bulwark_campaign::audit::{self, Context, Listed, Plan, Progress, Report, Severity, Shelf, Status};
 use bulwark_core::InputError;
 use bulwark_core::files::Files;
 use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
 use bulwark_llm::{Client, Model, Role};
 use bulwark_report::command::Commands;
 use bulwark_report::store::{AUDITS, RunId, Store, TargetShelf};
-use bulwark_report::{folder, page, sarif, terminal};
+use bulwark_report::{finding, folder, page, sarif, terminal};
 
 use crate::args::{self, AuditFormat, AuditView};
 use crate::session::{self, Selection, Session};
@@ -122,8 +122,10 @@ pub fn audit(args: &args::Audit) -> Result<bool> {
         ("audit.sarif".into(), folder::json(&sarif::audit(&report, &folder_of(&files)))?),
         ("report.md".into(), page::audit(&report).markdown()),
     ];
+    let packs = report.findings.iter().chain(&report.accepted).filter_map(|Listed { finding: found, .. }| Some((finding::path(found.fault.as_ref()?), found.pack_text.clone()?)));
+    let kept = packs.chain(kept).collect();
     session.progress.live.finish();
     let held = show(args, report, &files)?;
-    session.save(&store, id, plan.seed, &arena.original, kept.into(), crate::attack::in_a_word(held))?;
+    session.save(&store, id, plan.seed, &arena.original, kept, crate::attack::in_a_word(held))?;
     Ok(held)
 }

@@ -21,7 +21,6 @@ use crate::opening::Opening;
 use crate::session::{self, DEFAULT_TRIALS, Selection};
 use crate::{args, disk, outside};
 
-const SAMPLE_FILE: &str = "tasks.jsonl";
 
 /// Not scrubbed.
 pub fn read_traffic(path: &Path) -> Result<Vec<Task>, InputError> {
@@ -94,7 +93,7 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
     let gated = gate::run(&base, change, terms, plan)?;
 
     let kept =
-        traffic.as_ref().map(|_| store.run_folder(&id.name).join(SAMPLE_FILE).to_string_lossy().into());
+        traffic.as_ref().map(|_| store.run_folder(&id.name).join(folder::TASKS).to_string_lossy().into());
     let commands = Commands { traffic: kept, ..session.commands.clone() };
     let page = page::gate(&gated, &commands);
     session.print(&gated, |_| page.terminal())?;
@@ -106,7 +105,7 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
         summary: Summary::of_gate(&gated),
     };
     let mut files = report.files();
-    files.extend(traffic.map(|sample| (SAMPLE_FILE.into(), tasks::to_lines(&sample))));
+    files.extend(traffic.map(|sample| (folder::TASKS.into(), tasks::to_lines(&sample))));
     session.save(&store, id, attack.seed, &change.original, files, gated.verdict.name())?;
     report.deliver(&session, &args.reports, &notifier)?;
     Ok(gated.verdict == Decision::Approved || (gated.verdict == Decision::Warning && !args.strict))

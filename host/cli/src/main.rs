@@ -26,14 +26,17 @@ mod pack;
 mod provenance;
 mod record;
 mod rerun;
+mod runs;
 mod scaffold;
 mod self_chaos;
+mod serve;
 mod session;
 mod shards;
 mod shield;
 mod ship;
 mod traces;
 mod trial;
+mod watch;
 
 use std::process::ExitCode;
 
@@ -70,6 +73,9 @@ fn run(command: Command) -> Result<u8> {
         Command::Fix(args) => attack::fix(&args),
         Command::Check(args) => check::check(&args),
         Command::Gate(args) => gate::gate(&args),
+        Command::Serve(args) => serve::serve(&args),
+        Command::Runs(args) => runs::runs(&args),
+        Command::Watch(args) => watch::watch(&args),
         Command::Comment(args) => delivery::comment(&args),
         Command::Provenance(args) => provenance::provenance(&args),
         Command::Readback(args) => traces::readback(&args),

@@ -12,13 +12,14 @@ use bulwark_core::limits::MAX_JOBS;
 use bulwark_core::{InputError, Target};
 use bulwark_llm::{Ledger, LiveModels};
 use bulwark_report::command::Commands;
+use bulwark_report::journal::Journal;
 use bulwark_report::terminal::{self, Live};
 use bulwark_sim::{Compiler, Options, Simulator};
 
 use crate::args::{self, Common};
 use crate::session::{self, Selection, Session};
 use crate::traces::Export;
-use crate::{building, generate, model_code, outside};
+use crate::{building, generate, model_code, outside, serve};
 
 /// Up to this many for each fault, slower code costs less than a slower compiler.
 const FEW_TRIALS: u64 = 50;
@@ -32,6 +33,7 @@ pub struct Opening<'a> {
     packs: Vec<PathBuf>,
     progress: Progress,
     export: Option<Arc<Export>>,
+    journal: Arc<Journal>,
 }
 
 /// On every way out it clears the progress bar, so that an error starts on a clean line, and says what was spent.
@@ -97,9 +99,7 @@ impl<'a> Opening<'a> {
             simulator(Some(jobs as u32), compiler)?,
             [named_packs(common)?, selection.packs.clone()].concat(),
         );
-        Ok(Self {
-            common,
-            selection,
+        Ok(Self { journal: Arc::new(Journal::new(selection.is_fed.then(serve::feed))), common, selection,
             simulator,
             model_code: model_code::permission(&common.outside),
             commands,
@@ -126,6 +126,7 @@ impl<'a> Opening<'a> {
         };
         let (live, export, observer) =
             (self.progress.live.clone(), self.export.clone(), self.selection.observer.clone());
+        let journal = self.journal.clone();
         let models = outside::models(&target, &common.outside, self.progress.ledger.clone(), live.clone());
         self.progress.models.extend(models.clone());
         let settings = Settings {
@@ -143,7 +144,8 @@ impl<'a> Opening<'a> {
                     return observer(&event);
                 }
                 export.iter().for_each(|export| export.tracer.observe(&event));
-                live.show(event);
+                journal.observe(&event);
+live.show(event);
             }),
         };
         Arena::new(self.simulator.clone(), target, settings)
@@ -151,7 +153,7 @@ impl<'a> Opening<'a> {
 
     pub fn session(mut self, target: Target) -> Result<Session> {
         let arena = self.arena(target)?;
-        let Self { common, commands, packs, progress, export, .. } = self;
-        Ok(Session { arena, commands, out: common.out(), packs, json: common.json, progress, export })
+        let Self { common, commands, packs, progress, export, journal, .. } = self;
+        Ok(Session { arena, commands, out: common.out(), packs, json: common.json, progress, export, journal })
     }
 }

@@ -14,9 +14,9 @@ use bulwark_core::target::MANIFEST;
 use bulwark_core::{InputError, SCHEMA};
 use bulwark_llm::Ledger;
 use bulwark_report::command::Commands;
-use bulwark_report::folder;
+use bulwark_report::journal::{JOURNAL, Journal};
 use bulwark_report::store::{RunId, RunRecord, Store, Usage};
-use bulwark_report::terminal;
+use bulwark_report::{finding, folder, terminal, view};
 use bulwark_sim::{Compiler, Simulator};
 use serde::Serialize;
 
@@ -37,6 +37,7 @@ pub struct Session {
     pub json: bool,
     pub progress: Progress,
     pub export: Option<Arc<Export>>,
+    pub journal: Arc<Journal>,
 }
 
 pub type Watcher = Arc<dyn Fn(&Event) + Send + Sync>;
@@ -54,6 +55,8 @@ pub struct Selection {
     pub runs_no_trial: bool,
     /// A sentence that has no check yet is no error.
     pub defers_rules: bool,
+    /// Its events go to stdout too, for the dashboard.
+    pub is_fed: bool,
     /// Gets the events in place of the terminal and the trace.
     pub observer: Option<Watcher>,
     /// About how many trials each fault will get, if more than a few.
@@ -89,7 +92,8 @@ fn mention(json: bool, text: &str) {
 }
 
 /// Saves a run: in the store, or if that fails in the system's temporary folder, since its trials may have taken hours.
-pub fn keep(store: &Store, record: &RunRecord, files: folder::Files, tell: &dyn Fn(&str)) -> Result<PathBuf> {
+pub fn keep(store: &Store, record: &RunRecord, files: folder::Files, verdict: &str, tell: &dyn Fn(&str)) -> Result<PathBuf> {
+    let files = view::complete(record, verdict, files)?;
     store.save(record, files.clone()).or_else(|error| {
         let rescue = || {
             let folder = tempfile::TempDir::with_prefix("bulwark-rescued-")?;
@@ -164,11 +168,16 @@ impl Session {
         &self,
         store: &Store,
         record: &RunRecord,
-        files: folder::Files,
-        verdict: &str,
-    ) -> Result<PathBuf> {
+        mut files: folder::Files, verdict: &str, ) -> Result<PathBuf> {
+        let own = |file: String| files.contains_key(&file).then(|| store.run_folder(&record.id).join(file));
+        let commands = |fault: Option<&str>| Commands {
+            traffic: own(folder::TASKS.into()).map(|file| file.to_string_lossy().into()),
+            ..self.commands.with_packs(fault.and_then(|fault| own(finding::path(fault))).as_slice())
+        };
+        let journal = self.journal.to_file(&commands, &record.id)?;
+        files.insert(JOURNAL.into(), journal);
         let tell = |what: &str| self.arena.recovered(what);
-        let path = keep(store, record, files, &tell)?;
+        let path = keep(store, record, files, verdict, &tell)?;
         self.export.iter().for_each(|export| export.send(store, record, verdict, &tell));
         Ok(path)
     }
@@ -245,4 +254,9 @@ pub fn cache_dir() -> Option<PathBuf> {
 
 pub fn own_program() -> Result<PathBuf> {
     std::env::current_exe().context("cannot find Bulwark's own program")
+}
+
+/// An empty variable is unset.
+pub fn secret(variable: &str) -> Option<String> {
+    Some(std::env::var(variable).ok()?.trim().to_owned()).filter(|secret| !secret.is_empty())
 }

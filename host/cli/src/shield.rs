@@ -55,11 +55,8 @@ pub fn shield(args: &args::Shield) -> Result<u8> {
     }
     let serving = Serving {
         address: args.listen,
-        token: std::env::var(TOKEN_VARIABLE)
-            .ok()
-            .map(|token| token.trim().into())
-            .filter(|token: &String| !token.is_empty()),
-        idle: Duration::from_secs(args.idle_seconds),
+        token: session::secret(TOKEN_VARIABLE),
+idle: Duration::from_secs(args.idle_seconds),
         max_runs: args.max_runs as usize,
         is_proven,
     };

@@ -85,6 +85,29 @@ pub const MAX_ENTRANTS: usize = 20;
 /// That an audit gives its models.
 pub const MAX_CONTEXT_BYTES: usize = 100_000;
 
+/// The trials that a run's grid shows.
+pub const MAX_CELLS_PER_ROW: u64 = 50_000;
+pub const MAX_CELLS_PER_RUN: u64 = 2_000_000;
+/// The failing trials that a run keeps whole.
+pub const MAX_KEPT_PER_FAULT: usize = 3;
+pub const MAX_KEPT_TRIAL_BYTES: usize = 1 << 20;
+pub const MAX_KEPT_BYTES: usize = 16 << 20;
+/// Of a request to the dashboard.
+pub const MAX_API_REQUEST_BYTES: usize = 64 * 1024;
+pub const MAX_EVENT_STREAMS: usize = 256;
+/// Of one export to the watchdog, unpacked, and of one line of a file that it reads.
+pub const MAX_EXPORT_BYTES: u64 = 32 * MIB;
+/// Of one trace that the watchdog examines.
+pub const MAX_TRACE_SPANS: u64 = 10_000;
+pub const MAX_TRACE_BYTES: u64 = 64 * MIB;
+/// Of each step of a case.
+pub const MAX_STEP_TRIES: u32 = 5;
+/// What shield holds for the watchdog: of one body, and in all.
+pub const MAX_TAPPED_BYTES: usize = 1 << 20;
+pub const MAX_TAP_BYTES: usize = 64 << 20;
+/// Pauses and quarantined runs in one shield, each.
+pub const MAX_HOLDS: usize = 100_000;
+
 /// That a native agent holds open to one service, or to the proxy.
 pub const MAX_CONNECTIONS: usize = 256;
 

@@ -15,7 +15,7 @@ pub const EXPLORATION: &str = "explore.json";
 
 /// The finding's file, in its run's folder.
 pub fn path(name: &str) -> String {
-    format!("findings/{name}.toml")
+    format!("findings/{}.toml", bulwark_core::text::slug(name))
 }
 
 /// The run's files. It also tells each finding where it will be, once they are saved in `run_folder`.

@@ -17,6 +17,8 @@ use crate::{badge, markdown, patch};
 pub const PATCH: &str = "fix.patch";
 pub const PULL_REQUEST: &str = "pull-request.md";
 pub const GATE: &str = "gate.json";
+/// The real tasks that a gate ran.
+pub const TASKS: &str = "tasks.jsonl";
 pub const TRACE: &str = "trace.json";
 pub const SCORECARD: &str = "scorecard.json";
 pub const BEFORE: &str = "before.json";

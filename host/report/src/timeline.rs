@@ -1,6 +1,7 @@
 //! One trial as a list of events: what `replay` and `diff` show.
 
 use bulwark_core::choice::Choice;
+use bulwark_core::http::Effect;
 use bulwark_core::seed::Digest;
 use bulwark_core::text::{clip, one_line};
 use bulwark_core::trace::{Call, CallEnd, Happening, Outcome, Party, Role, Trace, Turn};
@@ -68,6 +69,19 @@ pub struct Entry {
     /// For `sent` and `served`: the whole call, as a rule sees it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub call: Option<Value>,
+    /// With `call`: how it went.
+    #[serde(flatten)]
+    pub course: Option<Course>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Course {
+    pub effect: Effect,
+    pub until_ms: u64,
+    pub end: CallEnd,
+    pub took_effect: bool,
+    /// What a model's reply decided.
+    pub decision: Option<String>,
 }
 
 /// What `diff --json` prints.
@@ -152,11 +166,21 @@ fn entry(target: &Target, trace: &Trace, at_ms: u64, happening: &Happening) -> E
         endpoint: None,
         text: text.trim_end().into(),
         call: None,
+ course: None,
     };
     let name = |endpoint: usize| target.endpoints[endpoint].name.clone();
     let about = |call: &Call, entry: Entry| Entry { endpoint: Some(name(call.endpoint())), ..entry };
     let in_full =
-        |call: &Call, entry: Entry| Entry { call: Some(view::call_item(call)), ..about(call, entry) };
+        |call: &Call, entry: Entry| {
+        let course = Course {
+            effect: target.endpoints[call.endpoint()].effect,
+            until_ms: if call.end == CallEnd::Waiting { trace.elapsed_ms.max(call.at_ms) } else { call.ended_ms },
+            end: call.end,
+            took_effect: entry.kind == Kind::Served && call.took_effect(),
+            decision: decided(target, call),
+        };
+        Entry { call: Some(view::call_item(call)), course: Some(course), ..about(call, entry) }
+    };
     let said = |kind, by: &Party, text: &str| plain(kind, by.role, format!("{}: {text}", by.name));
     match happening {
         Happening::Sent(index) => in_full(
@@ -211,7 +235,7 @@ fn entry(target: &Target, trace: &Trace, at_ms: u64, happening: &Happening) -> E
 }
 
 fn is_model(target: &Target, call: &Call) -> bool {
-    target.endpoints[call.endpoint()].effect == bulwark_core::http::Effect::Model
+    target.endpoints[call.endpoint()].effect == Effect::Model
 }
 
 /// A model's request is the whole conversation again, so its body is left out.
@@ -235,7 +259,7 @@ fn request(target: &Target, sent: &[Call], call: &Call) -> String {
 fn served(target: &Target, call: &Call) -> String {
     let status = call.head.as_ref().map_or(0, |head| head.status);
     match target.endpoints[call.endpoint()].effect {
-        bulwark_core::http::Effect::Write if call.took_effect() => format!("{status}, the write took effect"),
+        Effect::Write if call.took_effect() => format!("{status}, the write took effect"),
         _ if call.repeat => format!("{status}, known by its key as a repeat"),
         _ => status.to_string(),
     }
@@ -244,16 +268,16 @@ fn served(target: &Target, call: &Call) -> String {
 fn response(target: &Target, call: &Call) -> String {
     match (call.end, &call.head) {
         (CallEnd::Complete, Some(head)) => {
-            let decision = call
-                .response_json()
-                .filter(|_| is_model(target, call))
-                .and_then(|completion| decision(&completion));
-            format!("{} {}", head.status, excerpt(&decision.map_or_else(|| call.response_body(), Into::into)))
+            format!("{} {}", head.status, excerpt(&decided(target, call).map_or_else(|| call.response_body(), Into::into)))
         }
         (CallEnd::Disconnected, _) => "the connection broke".into(),
         (CallEnd::GaveUp, _) => "gave up waiting".into(),
         _ => "was still waiting".into(),
     }
+}
+
+fn decided(target: &Target, call: &Call) -> Option<String> {
+    decision(&is_model(target, call).then(|| call.response_json())??)
 }
 
 /// What a model's reply decided, without its wrapping, on any of the three APIs.

@@ -29,6 +29,8 @@ use crate::red::{Profile, check_clean_trial};
 /// Seeds that are looked through, for each scenario, for one with a task that no other has.
 const SEEDS_PER_SCENARIO: u64 = 200;
 
+const FINDINGS_SHOWN: usize = 20;
+
 pub struct Plan<'a> {
     pub seed: u64,
     /// With none, there is no swarm search.
@@ -153,6 +155,13 @@ fn scenario_seeds(arena: &Arena, plan: &Plan) -> (Vec<u64>, usize) {
     (new.into_iter().chain(others).take(plan.scenarios).collect(), covered)
 }
 
+/// Plays a finding under its own name, for the views of the run.
+fn show(arena: &Arena, finding: &Finding) -> Result<()> {
+    let attack = finding.fault().map(|fault| Attack::load(&arena.world, fault)).transpose()?;
+    let bout = Bout { build: &arena.original, attack: attack.as_ref() };
+    arena.summaries("finding", bout, &Profile::default(), &[finding.seed]).map(drop)
+}
+
 pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
     arena.require_attacks()?;
     let (target, (seeds, tasks_covered)) = (&*arena.target, scenario_seeds(arena, plan));
@@ -195,6 +204,7 @@ pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
         findings = found.conclude()?;
     }
 
+    findings.iter().take(FINDINGS_SHOWN).try_for_each(|finding| show(arena, finding))?;
     let gaps = search.gaps.lock().expect("no holder panics").clone();
     let verdict = match &exhaustive {
         _ if !findings.is_empty() => Conclusion::Violated,

@@ -16,7 +16,7 @@ use crate::blue::{Brief, Entry, Evidence, Fixer, Rejected, Win};
 use crate::event::Event;
 use crate::guard::{Accepted, Regression};
 use crate::judge::{Judge, Ruling, Standard};
-use crate::red::{Red, Trials, WeakLink};
+use crate::red::{Red, Stage, Trials, WeakLink};
 use crate::scorecard::{FaultScore, Score, Scorecard};
 use crate::stack::Proposal;
 use crate::summary::Summary;
@@ -107,7 +107,7 @@ impl<'a> Campaign<'a> {
             if self.accepted.len() > fixes_measured {
                 fixes_measured = self.accepted.len();
                 after = self.red.attack_again(
-                    "attack again",
+                    Stage::After,
                     &self.build,
                     Trials::new(self.plan.seed, self.plan.trials),
                 )?;

@@ -15,7 +15,7 @@ use self::hearing::Hearing;
 pub use self::overhead::{Overhead, OverheadLimits};
 use crate::Arena;
 use crate::arena::{Attack, Build};
-use crate::red::{Profile, Red, Trials, WeakLink};
+use crate::red::{Profile, Red, Stage, Trials, WeakLink};
 use crate::scorecard::Scorecard;
 use crate::stack::Proposal;
 use crate::summary::Summary;
@@ -131,7 +131,7 @@ impl Judge<'_> {
         let samples_used = (1..number).map(|earlier| self.standard.last_run_trials(earlier)).sum();
         let first_sample = (can_prove && self.arena.target.has_live_model()).then_some(samples_used);
         red.attack_again(
-            "proof",
+            Stage::Proof,
             build,
             Trials { seed, count: self.standard.last_run_trials(number), first_sample },
         )

@@ -17,6 +17,7 @@ use bulwark_core::seed::Digest;
 use bulwark_core::trace::{Happening, Role, Trace};
 use bulwark_core::verdict::Verdict;
 use bulwark_core::{InputError, Target};
+use serde::{Deserialize, Serialize};
 
 pub use self::blast::BlastRadius;
 pub use self::locate::{Locator, source_folder};
@@ -24,7 +25,7 @@ pub use self::profile::Profile;
 pub(crate) use self::shape::leaves;
 pub use self::weak_link::{Flaw, WeakLink, diagnose};
 use crate::Arena;
-use crate::arena::{Bout, Build};
+use crate::arena::{self, Bout, Build};
 use crate::event::Event;
 use crate::scorecard::Scorecard;
 use crate::summary::Summary;
@@ -50,7 +51,7 @@ pub struct Red<'a> {
 }
 
 /// The trials of an attack, for each fault. Equal ones have equal seeds on any build.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Trials {
     pub seed: u64,
     pub count: u64,
@@ -58,15 +59,30 @@ pub struct Trials {
     pub first_sample: Option<u64>,
 }
 
+/// Which of a run's scorecards some trials are for.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stage {
+    Before,
+    After,
+    Proof,
+}
+
+impl Stage {
+    pub fn purpose(self) -> &'static str {
+        ["attack", "attack again", "proof"][self as usize]
+    }
+}
+
 impl Trials {
     pub fn new(seed: u64, count: u64) -> Self {
         Self { seed, count, first_sample: None }
     }
 
-    fn seeds(&self, bout: Bout, numbers: Range<u64>) -> Vec<u64> {
+    pub fn seeds(&self, fault: Option<&str>, numbers: Range<u64>) -> Vec<u64> {
         let own =
             |(seed, number)| self.first_sample.map_or(seed, |first| with_own_sample(seed, first + number));
-        bout.seeds(self.seed, numbers.clone()).into_iter().zip(numbers).map(own).collect()
+        arena::seeds(fault, self.seed, numbers.clone()).into_iter().zip(numbers).map(own).collect()
     }
 }
 
@@ -110,7 +126,7 @@ impl<'a> Red<'a> {
         };
         let tally = AttackTally::new(target, trials.seed, red.learn_baseline(trials, numbers.clone())?);
         arena.emit(Event::Baseline(&tally.baseline_score()));
-        let tally = red.with_faults(tally, "attack", &arena.original, trials, numbers)?;
+        let tally = red.with_faults(tally, Stage::Before, &arena.original, trials, numbers)?;
         Ok((red, tally))
     }
 
@@ -123,23 +139,23 @@ impl<'a> Red<'a> {
     }
 
     /// The same attack on another build.
-    pub fn attack_again(&self, purpose: &str, build: &Build, trials: Trials) -> Result<Scorecard> {
-        let baseline = self.tally(purpose, Bout { build, attack: None }, trials, 0..trials.count)?;
+    pub fn attack_again(&self, stage: Stage, build: &Build, trials: Trials) -> Result<Scorecard> {
+        let baseline = self.tally(stage, Bout { build, attack: None }, trials, 0..trials.count)?;
         let tally = AttackTally::new(&self.arena.target, trials.seed, baseline);
-        Ok(self.with_faults(tally, purpose, build, trials, 0..trials.count)?.scorecard())
+        Ok(self.with_faults(tally, stage, build, trials, 0..trials.count)?.scorecard())
     }
 
     fn with_faults(
         &self,
         mut whole: AttackTally,
-        purpose: &str,
+        stage: Stage,
         build: &Build,
         trials: Trials,
         numbers: Range<u64>,
     ) -> Result<AttackTally> {
         for attack in &self.arena.attacks {
             let mut tally =
-                self.tally(purpose, Bout { build, attack: Some(attack) }, trials, numbers.clone())?;
+                self.tally(stage, Bout { build, attack: Some(attack) }, trials, numbers.clone())?;
             tally.failures.iter_mut().for_each(|failure| failure.parts = attack.picked(failure.seed));
             let fault = &attack.fault;
             whole.faults.push(FaultTally {
@@ -155,19 +171,24 @@ impl<'a> Red<'a> {
         Ok(whole)
     }
 
-    fn tally(&self, purpose: &str, bout: Bout, trials: Trials, numbers: Range<u64>) -> Result<Tally> {
+    /// `count` is less than all the trials in a shard.
+    fn begin_row(&self, stage: Stage, bout: Bout, trials: Trials, count: u64) {
+        let fault = bout.fault_name();
+        self.arena.emit(Event::Batch { purpose: stage.purpose(), fault, trials: count });
+        if count == trials.count {
+            self.arena.emit(Event::Row { stage, fault, trials, first: self.arena.next_number() });
+        }
+    }
+
+    fn tally(&self, stage: Stage, bout: Bout, trials: Trials, numbers: Range<u64>) -> Result<Tally> {
         let (target, mut tally) = (&self.arena.target, Tally::default());
-        self.arena.emit(Event::Batch {
-            purpose,
-            fault: bout.fault_name(),
-            trials: numbers.end - numbers.start,
-        });
+        self.begin_row(stage, bout, trials, numbers.end - numbers.start);
         let summarise = |seed, trace: &Trace, verdict: &Verdict| {
             self.coverage.add(trace, verdict);
             Ok(Summary::of(target, &self.profile, seed, trace, verdict))
         };
         for numbers in chunks(numbers) {
-            let summaries = self.arena.trials(bout, &trials.seeds(bout, numbers), summarise)?;
+            let summaries = self.arena.trials(bout, &trials.seeds(bout.fault_name(), numbers), summarise)?;
             summaries.into_iter().for_each(|trial| tally.absorb(trial.into()));
         }
         Ok(tally)
@@ -179,13 +200,13 @@ impl<'a> Red<'a> {
         let (target, bout) = (&arena.target, Bout { build: &arena.original, attack: None });
         let studied = STUDIED_TRIALS.min(trials.count);
         let rest = numbers.start.max(studied)..numbers.end.max(studied);
-        arena.emit(Event::Batch { purpose: "attack", fault: None, trials: studied + rest.end - rest.start });
+        self.begin_row(Stage::Before, bout, trials, studied + rest.end - rest.start);
         let summarise = |seed, trace: &Trace, verdict: &Verdict| {
             check_clean_trial(target, trace, verdict)?;
             self.coverage.add(trace, verdict);
             Ok(Summary::of(target, &Profile::default(), seed, trace, verdict))
         };
-        let first = arena.trials(bout, &trials.seeds(bout, 0..studied), |seed, trace, verdict| {
+        let first = arena.trials(bout, &trials.seeds(bout.fault_name(), 0..studied), |seed, trace, verdict| {
             Ok((summarise(seed, trace, verdict)?, Profile::studied(target, trace)))
         })?;
         for (number, (trial, profile)) in (0..).zip(first) {
@@ -196,7 +217,7 @@ impl<'a> Red<'a> {
             }
         }
         for numbers in chunks(rest) {
-            let summaries = arena.trials(bout, &trials.seeds(bout, numbers), summarise)?;
+            let summaries = arena.trials(bout, &trials.seeds(bout.fault_name(), numbers), summarise)?;
             summaries.into_iter().for_each(|trial| tally.absorb(trial.into()));
         }
         Ok(tally)

@@ -1,12 +1,16 @@
 //! The command line.
 
+mod dashboard;
 mod drafting;
 mod models;
 mod setup;
 mod shipping;
+mod watching;
 
 use std::path::PathBuf;
 
+pub use self::dashboard::{Prune, Runs, RunsAction, Serve};
+pub use self::watching::{Bench, Cases, Learn, Release, Watch, WatchAction};
 pub use self::drafting::{Drafting, Init, Lang, Mcp, Record, Template};
 pub use self::models::{
     Audit, AuditFormat, AuditView, Costs, CostsFormat, Generate, Leaderboard, ModelChoice, SelfChaos,
@@ -74,6 +78,12 @@ pub enum Command {
     Gate(Gate),
     /// Run the target's fixes in production: around a command, or as a server
     Shield(Shield),
+    /// Open the dashboard: start runs, watch them, and look into any trial
+    Serve(Serve),
+    /// List the stored runs, or prune them
+    Runs(Runs),
+    /// Watch running agents, stop one that breaks policy, and prove a fix
+    Watch(Watch),
     /// Keep a Markdown file as one comment on a pull or merge request
     Comment(Comment),
     /// Find the commit, and any prompt, behind a line
@@ -166,6 +176,9 @@ pub struct Chaos {
     /// Run only the I-th of N slices of the trials, for `bulwark merge`; not for `fix`
     #[arg(long, value_name = "I/N", conflicts_with_all = ["notify", "dry_run_notify"])]
     pub shard: Option<Slice>,
+    /// For the dashboard: name the run, print its events, and end when stdin does
+    #[arg(long, hide = true, requires = "json", value_parser = dashboard::run_id)]
+    pub feed: Option<String>,
     #[command(flatten)]
     pub notify: Notify,
 }

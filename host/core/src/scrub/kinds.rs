@@ -62,6 +62,12 @@ pub fn names_a_secret(name: &str) -> bool {
     name != "PWD" && is_secret(&plain(name), OUTER_SECRET_ENDINGS)
 }
 
+/// For a field of a body.
+pub fn holds_a_secret(name: &str, value: &str) -> bool {
+    let name = plain(name);
+    is_secret(&name, "") || (name == "key" && is_random(value))
+}
+
 pub fn names_a_person(name: &str) -> bool {
     let name = plain(name);
     is_among(PEOPLE, name.strip_suffix('s').filter(|one| is_among(PEOPLE, one)).unwrap_or(&name))
@@ -78,7 +84,7 @@ pub fn of_field(name: &str, value: &str, of_a_person: bool) -> Option<Kind> {
         name.strip_suffix("name").is_some_and(|whose| is_among(PEOPLE, whose) && whose != "user");
     Some(match name.as_str() {
         _ if value.is_empty() => return None,
-        _ if is_secret(&name, "") || (name == "key" && is_random(value)) => Kind::Secret,
+        _ if holds_a_secret(&name, value) => Kind::Secret,
         "name" | "displayname" if of_a_person => Kind::Name,
         _ if is_someones_name || is_among(PERSON_NAMES, &name) => Kind::Name,
         "dob" | "dateofbirth" | "birthdate" | "birthday" => Kind::BirthDate,

@@ -15,7 +15,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 use regex::{Regex, RegexBuilder};
 
 use self::kinds::Kind;
-pub use self::kinds::{SECRET, names_a_secret};
+pub use self::kinds::{SECRET, holds_a_secret, names_a_secret};
 use crate::http::{Head, Headers, Request};
 
 const PATH_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');

@@ -6,6 +6,7 @@ mod costs;
 mod gate;
 mod history;
 mod models;
+mod runs;
 
 pub use self::audit::{audit, audit_findings, audit_status};
 pub use self::check::{baseline, check};
@@ -14,6 +15,7 @@ pub use self::gate::gate;
 pub(crate) use self::history::origin;
 pub use self::history::{provenance, readback};
 pub use self::models::{compilation, generation, leaderboard, self_chaos};
+pub use self::runs::runs;
 
 /// Of one line or cell, since rules and errors may be of any length.
 pub(crate) const LINE_CHARS: usize = 600;

@@ -5,6 +5,7 @@
 
 mod failures;
 mod history;
+mod listing;
 mod memory;
 mod runs;
 mod shelves;
@@ -19,7 +20,8 @@ use cap_std::fs::Dir;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-pub use self::runs::{RunId, RunRecord, StoredFix, Usage};
+pub use self::listing::{Listed, is_run_id};
+pub use self::runs::{RunId, RunRecord, StoredFix, Usage, seconds_since};
 pub use self::shelves::{AUDITS, GENERATED, TargetShelf};
 
 const STAGING: &str = "tmp";

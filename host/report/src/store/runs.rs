@@ -29,9 +29,19 @@ fn now() -> jiff::Timestamp {
     jiff::Timestamp::try_from(std::time::SystemTime::now()).unwrap_or_default()
 }
 
+/// 0 for a time that is unreadable, or yet to come.
+pub fn seconds_since(time: &str) -> f64 {
+    time.parse().map_or(0.0, |time| now().duration_since(time).as_secs_f64().max(0.0))
+}
+
 impl RunId {
     pub fn seconds_so_far(&self) -> f64 {
-        self.started.parse().map_or(0.0, |started| now().duration_since(started).as_secs_f64().max(0.0))
+        seconds_since(&self.started)
+    }
+
+    /// With the name that the dashboard gave it, if it did.
+    pub fn named(self, name: Option<&String>) -> Self {
+        Self { name: name.cloned().unwrap_or(self.name), ..self }
     }
 
     pub fn new(command: &'static str) -> Self {

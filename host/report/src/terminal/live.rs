@@ -67,7 +67,7 @@ impl Live {
                     score.trials
                 ));
             }),
-            Event::Baseline(_) => {}
+            Event::Baseline(_) | Event::Row { .. } => {}
             Event::Pass(pass) => self.note(&format!("pass {}: {}", pass.number(), pass.name())),
             Event::Asking { model } => self.bar.set_message(format!("asking {model}")),
             Event::Recovered { what } => self.bar.suspend(|| warn(what)),

@@ -1,0 +1,139 @@
+//! A run's events as data: streamed to the dashboard as they come, and kept in `journal.json`.
+
+mod exhibits;
+
+use std::sync::{Mutex, MutexGuard};
+
+use anyhow::Result;
+use bulwark_campaign::event::Event;
+use bulwark_core::SCHEMA;
+use bulwark_core::limits::{MAX_CELLS_PER_ROW, MAX_CELLS_PER_RUN};
+use bulwark_core::trace::{Outcome, Trace};
+use bulwark_core::verdict::Verdict;
+use serde_json::{Value, json};
+
+use self::exhibits::Exhibits;
+use crate::command::Commands;
+use crate::view::conceal;
+
+pub const JOURNAL: &str = "journal.json";
+/// A row's cells are sent in about this many parts.
+const PARTS_PER_ROW: usize = 50;
+const PENDING: u8 = b'.';
+
+pub struct Journal {
+    state: Mutex<State>,
+    /// Gets each event at once.
+    feed: Option<fn(&Value)>,
+}
+
+#[derive(Default)]
+struct State {
+    events: Vec<Value>,
+    row: Option<Row>,
+    rows: usize,
+    cells: u64,
+    exhibits: Exhibits,
+}
+
+/// The row whose trials are running.
+struct Row {
+    first: u64,
+    cells: Vec<u8>,
+    /// Trials end in any order. The cells before `done` are all in, and those before `sent` have been fed.
+    done: usize,
+    sent: usize,
+}
+
+fn cell(trace: &Trace, verdict: &Verdict) -> u8 {
+    match () {
+        () if verdict.gap.is_some() => b'g',
+        () if verdict.failed() => b'f',
+        () if trace.ending.outcome == Outcome::HandedOff => b'h',
+        () if trace.fired() => b'p',
+        () => b'q',
+    }
+}
+
+impl Journal {
+    pub fn new(feed: Option<fn(&Value)>) -> Self {
+        Self { state: Mutex::default(), feed }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+
+    fn send(&self, event: &Value) {
+        self.feed.iter().for_each(|feed| feed(event));
+    }
+
+    fn keep(&self, state: &mut State, mut event: Value) {
+        conceal(&mut event);
+        self.send(&event);
+        state.events.push(event);
+    }
+
+    fn mark(&self, state: &mut State, number: u64, cell: u8) {
+        let Some(row) = &mut state.row else { return };
+        let Some(slot) = row.cells.get_mut(number.wrapping_sub(row.first) as usize) else { return };
+        *slot = cell;
+        row.done += row.cells[row.done..].iter().take_while(|cell| **cell != PENDING).count();
+        let part = |from: usize| json!({"type": "cells", "row": state.rows - 1, "from": from, "cells": String::from_utf8_lossy(&row.cells[from..row.done])});
+        let is_whole = row.done == row.cells.len();
+        if is_whole {
+            state.events.push(part(0));
+        }
+        if self.feed.is_some() && (is_whole || row.done - row.sent > row.cells.len() / PARTS_PER_ROW) {
+            self.send(&part(row.sent));
+            row.sent = row.done;
+        }
+        state.row.take_if(|_| is_whole);
+    }
+
+    pub fn observe(&self, event: &Event) {
+        let state = &mut *self.state();
+        let told = match *event {
+            Event::Batch { purpose, fault, trials } => {
+                state.exhibits.begin(purpose, fault);
+                return self.send(&json!({"type": "batch", "purpose": purpose, "fault": fault, "trials": trials}));
+            }
+            Event::Row { stage, fault, trials, first } => {
+                let shown = trials.count.min(MAX_CELLS_PER_ROW).min(MAX_CELLS_PER_RUN - state.cells);
+                state.row = Some(Row { first, cells: vec![PENDING; shown as usize], done: 0, sent: 0 });
+                (state.rows, state.cells) = (state.rows + 1, state.cells + shown);
+                state.exhibits.begin_row(stage, first);
+                json!({"type": "row", "row": state.rows - 1, "stage": stage, "fault": fault, "trials": trials, "shown": shown})
+            }
+            Event::Trial { number, seed, target, trace, verdict } => {
+                state.exhibits.offer(number, seed, target, trace, verdict);
+                return self.mark(state, number, cell(trace, verdict));
+            }
+            Event::Baseline(_) | Event::Pass(_) => return,
+            // The run's own files hold it.
+            Event::Attacked(scorecard) => {
+                return self.feed.iter().for_each(|feed| {
+                    let mut event = json!({"type": "attacked", "scorecard": scorecard});
+                    conceal(&mut event);
+                    feed(&event);
+                });
+            }
+            Event::Asking { model } => return self.send(&json!({"type": "asking", "model": model})),
+            Event::Judged(attempt) => json!({"type": "judged", "fault": attempt.fault, "attempt": attempt}),
+            Event::Covered { fault } => json!({"type": "covered", "fault": fault}),
+            Event::Outlasted(outlasted) => json!({"type": "outlasted", "fault": outlasted.fault, "failed": outlasted.failed, "trials": outlasted.trials}),
+            Event::Reopened { fault } => json!({"type": "reopened", "fault": fault}),
+            Event::GaveUp { fault } => json!({"type": "gave-up", "fault": fault}),
+            Event::Recovered { what } => json!({"type": "recovered", "what": what}),
+            Event::LastRun { number, trials, held } => json!({"type": "last-run", "number": number, "trials": trials, "held": held}),
+        };
+        self.keep(state, told);
+    }
+
+    /// The text of [`JOURNAL`]. `commands` gives those for the trials of one fault.
+    pub fn to_file(&self, commands: &dyn Fn(Option<&str>) -> Commands, run: &str) -> Result<String> {
+        let state = self.state();
+        let trials = state.exhibits.views(commands, run)?;
+        Ok(json!({"schema": SCHEMA, "events": state.events, "trials": trials}).to_string() + "\n")
+    }
+}

@@ -1,0 +1,73 @@
+//! Stored runs, to list, show and prune.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use bulwark_core::InputError;
+use bulwark_core::files::Files;
+use bulwark_core::limits::MAX_SHARD_BYTES;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::runs::{RECORD, RUNS};
+use super::{RunRecord, STAGING, Store};
+use crate::view::{self, HEADLINE, Headline};
+
+#[derive(Serialize)]
+pub struct Listed {
+    pub id: String,
+    pub command: String,
+    pub target: String,
+    pub started: String,
+    pub headline: Option<Headline>,
+}
+
+/// Whether it could be a run's name, and so is no path.
+pub fn is_run_id(id: &str) -> bool {
+    (1..=100).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+}
+
+impl Store {
+    /// `None` if there is no such run. Its `id` is its folder's name.
+    pub fn record(&self, id: &str) -> Result<Option<RunRecord>, InputError> {
+        let record = if is_run_id(id) { self.read::<RunRecord>(&format!("{RUNS}/{id}/{RECORD}"))? } else { None };
+        Ok(record.map(|record| RunRecord { id: id.into(), ..record }))
+    }
+
+    /// The newest first. `skip` is told of any run that cannot be read.
+    pub fn list<'a>(&'a self, skip: impl Fn(InputError) + 'a) -> impl Iterator<Item = Listed> + 'a {
+        self.run_ids().into_iter().filter_map(move |id| {
+            let RunRecord { command, target, started, .. } = self.record(&id).map_err(&skip).ok()??;
+            let headline = self.read(&format!("{RUNS}/{id}/{HEADLINE}")).unwrap_or_default();
+            Some(Listed { id, command, target, started, headline })
+        })
+    }
+
+    pub fn view(&self, record: &RunRecord) -> io::Result<Value> {
+        let dir = self.dir.open_dir(Path::new(RUNS).join(&record.id))?;
+        let folder = Files::Folder { path: self.run_folder(&record.id), dir: dir.into() };
+        let read = |path: String| {
+            let text = String::from_utf8_lossy(&folder.read(&path, MAX_SHARD_BYTES)?).into_owned();
+            Ok((path, text))
+        };
+        let files = folder.list("").into_iter().filter(|path| view::is_shown(path)).map(read).collect::<io::Result<_>>()?;
+        Ok(view::run(record, &files))
+    }
+
+    /// Where a run's file is, if it has it.
+    pub fn file_of(&self, id: &str, file: &str) -> Option<PathBuf> {
+        self.dir.is_file(format!("{RUNS}/{id}/{file}")).then(|| self.run_folder(id).join(file))
+    }
+
+    /// The run is gone at once, even if removing its files is cut short.
+    pub fn remove(&self, id: &str) -> Result<()> {
+        let doomed = format!("{STAGING}/{id}.pruned");
+        let remove = || {
+            self.dir.create_dir_all(STAGING)?;
+            self.dir.rename(format!("{RUNS}/{id}"), &self.dir, &doomed)?;
+            self.dir.remove_dir_all(&doomed)
+        };
+        remove().with_context(|| format!("cannot remove {}", self.run_folder(id).display()))
+    }
+}

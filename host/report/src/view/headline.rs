@@ -1,0 +1,43 @@
+//! `headline.json`: what a list of runs shows of each, so that listing reads no result.
+
+use bulwark_core::{SCHEMA, stats};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub const HEADLINE: &str = "headline.json";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Headline {
+    pub schema: u32,
+    pub verdict: String,
+    /// The resilience of the target as it stood, and with a run's fixes.
+    pub before: Option<Rate>,
+    pub after: Option<Rate>,
+    pub findings: Option<usize>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Rate {
+    pub rate: f64,
+    pub ci95: [f64; 2],
+}
+
+impl Rate {
+    fn of(scorecard: &Value) -> Option<Self> {
+        let fired = || scorecard["faults"].as_array().into_iter().flatten().filter(|fault| fault["fired"] != 0);
+        let sum = |name: &str| fired().filter_map(|fault| fault[name].as_u64()).sum::<u64>();
+        Some(Self { rate: scorecard["resilience"].as_f64()?, ci95: stats::wilson(sum("passed"), sum("trials") - sum("gaps")) })
+    }
+}
+
+impl Headline {
+    pub(super) fn of(verdict: &str, result: &Value) -> Self {
+        Self {
+            schema: SCHEMA,
+            verdict: verdict.to_lowercase(),
+            before: Rate::of(result.get("before").unwrap_or(result)),
+            after: Rate::of(&result["after"]),
+            findings: result["findings"].as_array().map(Vec::len),
+        }
+    }
+}

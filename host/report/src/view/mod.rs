@@ -1,0 +1,96 @@
+//! A run as one document, which the dashboard fetches and `report.html` holds.
+
+mod headline;
+mod secrets;
+
+use anyhow::Result;
+use bulwark_core::SCHEMA;
+use bulwark_core::text::clip;
+use serde_json::{Value, json};
+
+pub use self::headline::{HEADLINE, Headline, Rate};
+pub use self::secrets::conceal;
+use crate::folder::{self, Files};
+use crate::journal::JOURNAL;
+use crate::store::RunRecord;
+use crate::{finding, web};
+
+pub const REPORT: &str = "report.html";
+/// A run has one of these, which is what its command printed with `--json`.
+const RESULTS: [&str; 6] = [folder::RESULT, folder::SCORECARD, finding::EXPLORATION, "audit.json", folder::GATE, "check.json"];
+
+fn is_for_reading(path: &str) -> bool {
+    path.ends_with(".md") || path.ends_with(".patch")
+}
+
+/// Whether [`run`] uses the file.
+pub fn is_shown(path: &str) -> bool {
+    is_for_reading(path) || RESULTS.contains(&path) || [JOURNAL, HEADLINE].contains(&path)
+}
+
+fn parse(files: &Files, name: &str) -> Option<Value> {
+    serde_json::from_str(files.get(name)?).ok()
+}
+
+pub fn run(record: &RunRecord, files: &Files) -> Value {
+    let texts: Value = files.iter().filter(|(path, _)| is_for_reading(path)).map(|(path, text)| (path, text.as_str())).collect();
+    let mut view = json!({
+        "schema": SCHEMA,
+        "id": record.id,
+        "command": record.command,
+        "target": record.target,
+        "started": record.started,
+        "status": "finished",
+        "seed": record.seed,
+        "usage": record.usage,
+        "headline": parse(files, HEADLINE),
+        "result": RESULTS.iter().find_map(|name| parse(files, name)),
+        "files": texts,
+    });
+    conceal(&mut view);
+    // The journal was concealed as it was written.
+    let mut journal = parse(files, JOURNAL).unwrap_or_default();
+    for list in ["events", "trials"] {
+        view[list] = journal.get_mut(list).map_or(json!([]), Value::take);
+    }
+    view
+}
+
+/// Adds the files that every run has. `verdict` is a word or two.
+pub fn complete(record: &RunRecord, verdict: &str, mut files: Files) -> Result<Files> {
+    let headline = Headline::of(verdict, &RESULTS.iter().find_map(|name| parse(&files, name)).unwrap_or_default());
+    files.insert(HEADLINE.into(), folder::json(&headline)?);
+    files.insert(REPORT.into(), web::page(Some(&run(record, &files))));
+    Ok(files)
+}
+
+fn shorten(value: &mut Value, max_chars: usize) {
+    match value {
+        Value::String(text) if text.len() > max_chars => *text = clip(text, max_chars),
+        Value::Array(items) => items.iter_mut().for_each(|item| shorten(item, max_chars)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| shorten(field, max_chars)),
+        _ => {}
+    }
+}
+
+/// A message with its body once, as fields if it has any, so that a secret among them is known by its name.
+fn slim(message: &mut Value) {
+    let Some(message) = message.as_object_mut() else { return };
+    let parsed = ["json", "form"].map(|name| message.remove(name)).into_iter().flatten().find(|body| !body.is_null());
+    message.extend(parsed.map(|body| ("body".to_owned(), body)));
+    message.retain(|name, _| name != "fields" && name != "params");
+}
+
+/// What `replay --json` prints, made fit for a browser.
+pub fn trial(mut replay: Value, max_chars: usize) -> Value {
+    for event in replay["events"].as_array_mut().into_iter().flatten() {
+        if let Some(call) = event.get_mut("call") {
+            slim(&mut call["response"]);
+            slim(call);
+        }
+    }
+    replay.as_object_mut().map(|fields| fields.remove("choices"));
+    conceal(&mut replay);
+    shorten(&mut replay, max_chars);
+    replay
+}

@@ -1,0 +1,30 @@
+//! The watchdog's cases. They hold production's data, so a public dashboard has none.
+
+use axum::extract::{Path, State};
+use bulwark_core::SCHEMA;
+use bulwark_watch::Casebook;
+use serde_json::json;
+
+use crate::refusal::{Code, Reply, blocking, concealed, failed};
+use crate::{App, Shared};
+
+fn casebook(app: &App) -> Reply<Option<Casebook>> {
+    if app.settings.is_public { Ok(None) } else { Casebook::open(&app.settings.out).map_err(failed) }
+}
+
+pub async fn list(State(app): Shared) -> Reply {
+    blocking(move || {
+        let cases = casebook(&app)?.map(|book| book.latest()).transpose().map_err(failed)?;
+        Ok(concealed(json!({"schema": SCHEMA, "cases": cases.unwrap_or_default()})))
+    })
+    .await
+}
+
+pub async fn show(State(app): Shared, Path(id): Path<String>) -> Reply {
+    blocking(move || {
+        let found = casebook(&app)?.zip(id.parse().ok()).map(|(book, id)| book.case(id)).transpose().map_err(failed)?;
+        let case = found.flatten().ok_or_else(|| Code::NOT_FOUND.because("there is no such case"))?;
+        Ok(concealed(json!({"schema": SCHEMA, "case": case})))
+    })
+    .await
+}

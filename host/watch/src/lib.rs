@@ -1,0 +1,1 @@
+//! The watchdog: reads agents' traces, and takes an incident to a proven fix.
