@@ -30,7 +30,10 @@ struct WithShipping<'a> {
 
 /// `further_trials` is about how many each fault gets after Red's attack.
 fn begin(args: &args::Chaos, further_trials: u64, packs: Vec<PathBuf>) -> Result<(Session, Store, u64)> {
-    let selection = Selection { packs, is_fed: args.feed.is_some(), ..Selection::of(&args.attack, args.trials.unwrap_or(DEFAULT_TRIALS) + further_trials)
+    let selection = Selection {
+        packs,
+        is_fed: args.feed.is_some(),
+        ..Selection::of(&args.attack, args.trials.unwrap_or(DEFAULT_TRIALS) + further_trials)
     };
     let session = Session::open(&args.attack.run.common, selection)?;
     let store = Store::create(&session.out)?;
@@ -40,7 +43,8 @@ fn begin(args: &args::Chaos, further_trials: u64, packs: Vec<PathBuf>) -> Result
 
 pub fn chaos(args: &args::Chaos) -> Result<bool> {
     let notifier = Notifier::new(&args.notify)?;
-    let (id, (session, store, trials)) = (RunId::new("chaos").named(args.feed.as_ref()), begin(args, 0, Vec::new())?);
+    let (id, (session, store, trials)) =
+        (RunId::new("chaos").named(args.feed.as_ref()), begin(args, 0, Vec::new())?);
     if let Some(slice) = args.shard {
         return shards::run(&session, &store, id, Trials::new(args.attack.seed, trials), slice);
     }
@@ -90,7 +94,8 @@ pub fn fix(args: &args::Fix) -> Result<bool> {
         reject: args.overhead_policy == OverheadPolicy::Reject,
     };
     let (notifier, entrants) = (Notifier::new(&args.chaos.notify)?, fixers::entrants(args)?);
-    let (id, standard) = (RunId::new("fix").named(args.chaos.feed.as_ref()), Standard { slo: args.slo, overhead });
+    let (id, standard) =
+        (RunId::new("fix").named(args.chaos.feed.as_ref()), Standard { slo: args.slo, overhead });
     let (session, store, trials) = begin(
         &args.chaos,
         standard.attempt_trials() + standard.last_run_trials(1),

@@ -122,7 +122,10 @@ pub fn audit(args: &args::Audit) -> Result<bool> {
         ("audit.sarif".into(), folder::json(&sarif::audit(&report, &folder_of(&files)))?),
         ("report.md".into(), page::audit(&report).markdown()),
     ];
-    let packs = report.findings.iter().chain(&report.accepted).filter_map(|Listed { finding: found, .. }| Some((finding::path(found.fault.as_ref()?), found.pack_text.clone()?)));
+    let packs =
+        report.findings.iter().chain(&report.accepted).filter_map(|Listed { finding: found, .. }| {
+            Some((finding::path(found.fault.as_ref()?), found.pack_text.clone()?))
+        });
     let kept = packs.chain(kept).collect();
     session.progress.live.finish();
     let held = show(args, report, &files)?;

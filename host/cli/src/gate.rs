@@ -21,7 +21,6 @@ use crate::opening::Opening;
 use crate::session::{self, DEFAULT_TRIALS, Selection};
 use crate::{args, disk, outside};
 
-
 /// Not scrubbed.
 pub fn read_traffic(path: &Path) -> Result<Vec<Task>, InputError> {
     tasks::read(&path.display().to_string(), disk::drain(path, MAX_IMPORT_BYTES)?)

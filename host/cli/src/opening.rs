@@ -99,7 +99,10 @@ impl<'a> Opening<'a> {
             simulator(Some(jobs as u32), compiler)?,
             [named_packs(common)?, selection.packs.clone()].concat(),
         );
-        Ok(Self { journal: Arc::new(Journal::new(selection.is_fed.then(serve::feed))), common, selection,
+        Ok(Self {
+            journal: Arc::new(Journal::new(selection.is_fed.then(serve::feed))),
+            common,
+            selection,
             simulator,
             model_code: model_code::permission(&common.outside),
             commands,
@@ -145,7 +148,7 @@ impl<'a> Opening<'a> {
                 }
                 export.iter().for_each(|export| export.tracer.observe(&event));
                 journal.observe(&event);
-live.show(event);
+                live.show(event);
             }),
         };
         Arena::new(self.simulator.clone(), target, settings)
@@ -154,6 +157,15 @@ live.show(event);
     pub fn session(mut self, target: Target) -> Result<Session> {
         let arena = self.arena(target)?;
         let Self { common, commands, packs, progress, export, journal, .. } = self;
-        Ok(Session { arena, commands, out: common.out(), packs, json: common.json, progress, export, journal })
+        Ok(Session {
+            arena,
+            commands,
+            out: common.out(),
+            packs,
+            json: common.json,
+            progress,
+            export,
+            journal,
+        })
     }
 }

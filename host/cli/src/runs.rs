@@ -18,16 +18,21 @@ fn past_the_limits(mut runs: Vec<Listed>, limits: &Prune) -> Vec<Listed> {
     runs.retain(|run| {
         let place = seen.entry(run.target.clone()).or_default();
         *place += 1;
-        *place > limits.keep.unwrap_or(0) && seconds_since(&run.started) >= limits.older_than.unwrap_or(0) as f64
+        *place > limits.keep.unwrap_or(0)
+            && seconds_since(&run.started) >= limits.older_than.unwrap_or(0) as f64
     });
     runs
 }
 
 pub fn runs(args: &args::Runs) -> Result<bool> {
-    let target = args.target.as_ref().map(|target| session::name_of(target).unwrap_or_else(|_| target.to_string_lossy().into()));
+    let target = args
+        .target
+        .as_ref()
+        .map(|target| session::name_of(target).unwrap_or_else(|_| target.to_string_lossy().into()));
     let store = Store::open(&args.out);
     let all = store.iter().flat_map(|store| store.list(|error| terminal::warn(&error.message)));
-    let mut runs: Vec<_> = all.filter(|run| target.as_ref().is_none_or(|target| run.target == *target)).collect();
+    let mut runs: Vec<_> =
+        all.filter(|run| target.as_ref().is_none_or(|target| run.target == *target)).collect();
     let mut verb = "";
     if let (Some(RunsAction::Prune(limits)), Some(store)) = (&args.action, &store) {
         runs = past_the_limits(runs, limits);
@@ -35,6 +40,8 @@ pub fn runs(args: &args::Runs) -> Result<bool> {
         verb = if limits.dry_run { "Would remove " } else { "Removed " };
     }
     let title = format!("{verb}{} in {}", count(runs.len() as u64, "run"), args.out.display());
-    session::print(args.json, &json!({"schema": SCHEMA, "runs": runs}), |_| page::runs(title, &runs).terminal())?;
+    session::print(args.json, &json!({"schema": SCHEMA, "runs": runs}), |_| {
+        page::runs(title, &runs).terminal()
+    })?;
     Ok(true)
 }

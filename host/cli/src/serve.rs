@@ -30,7 +30,11 @@ pub fn feed() -> fn(&Value) {
 fn paths(args: &args::Serve) -> Vec<PathBuf> {
     match &args.targets[..] {
         [] if Path::new(MANIFEST).exists() => vec![".".into()],
-        [] => session::built_in().filter_map(|files| if let Files::BuiltIn { name, .. } = files { Some(name.into()) } else { None }).collect(),
+        [] => session::built_in()
+            .filter_map(
+                |files| if let Files::BuiltIn { name, .. } = files { Some(name.into()) } else { None },
+            )
+            .collect(),
         named => named.into(),
     }
 }
@@ -40,7 +44,10 @@ fn offer(simulator: Arc<Simulator>, path: PathBuf, is_public: bool) -> Result<Se
     let load = move || {
         let target = packs::load_target(&simulator, Some(session::find(&own_path)?), &[])?;
         if is_public && !target.is_hermetic() {
-            let error = InputError::new(format!("`{}` runs a native program, and `--public` allows only components", target.name));
+            let error = InputError::new(format!(
+                "`{}` runs a native program, and `--public` allows only components",
+                target.name
+            ));
             return Err(error.into());
         }
         Ok(Arc::new(target))
@@ -54,7 +61,11 @@ pub fn serve(args: &args::Serve) -> Result<bool> {
     for path in paths(args) {
         let served = offer(simulator.clone(), path, args.public)?;
         if targets.iter().any(|other| other.name == served.name) {
-            return Err(InputError::new(format!("two of the targets are called `{}`, and runs are kept by name", served.name)).into());
+            return Err(InputError::new(format!(
+                "two of the targets are called `{}`, and runs are kept by name",
+                served.name
+            ))
+            .into());
         }
         targets.push(served);
     }
@@ -71,6 +82,8 @@ pub fn serve(args: &args::Serve) -> Result<bool> {
         out: if args.public { args.out.join("public") } else { args.out.clone() },
         program: session::own_program()?,
     };
-    bulwark_server::serve(settings, |address| terminal::print(&format!("The dashboard is at http://{address}\n")))?;
+    bulwark_server::serve(settings, |address| {
+        terminal::print(&format!("The dashboard is at http://{address}\n"))
+    })?;
     Ok(true)
 }

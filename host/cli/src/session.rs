@@ -92,7 +92,13 @@ fn mention(json: bool, text: &str) {
 }
 
 /// Saves a run: in the store, or if that fails in the system's temporary folder, since its trials may have taken hours.
-pub fn keep(store: &Store, record: &RunRecord, files: folder::Files, verdict: &str, tell: &dyn Fn(&str)) -> Result<PathBuf> {
+pub fn keep(
+    store: &Store,
+    record: &RunRecord,
+    files: folder::Files,
+    verdict: &str,
+    tell: &dyn Fn(&str),
+) -> Result<PathBuf> {
     let files = view::complete(record, verdict, files)?;
     store.save(record, files.clone()).or_else(|error| {
         let rescue = || {
@@ -168,7 +174,9 @@ impl Session {
         &self,
         store: &Store,
         record: &RunRecord,
-        mut files: folder::Files, verdict: &str, ) -> Result<PathBuf> {
+        mut files: folder::Files,
+        verdict: &str,
+    ) -> Result<PathBuf> {
         let own = |file: String| files.contains_key(&file).then(|| store.run_folder(&record.id).join(file));
         let commands = |fault: Option<&str>| Commands {
             traffic: own(folder::TASKS.into()).map(|file| file.to_string_lossy().into()),

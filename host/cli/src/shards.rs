@@ -49,7 +49,13 @@ pub fn merge(args: &args::Merge) -> Result<bool> {
     };
     session::say_saved(
         args.json,
-        &session::keep(&store, &record, folder::for_chaos(&scorecard)?, attack::in_a_word(scorecard.held()), &terminal::warn)?,
+        &session::keep(
+            &store,
+            &record,
+            folder::for_chaos(&scorecard)?,
+            attack::in_a_word(scorecard.held()),
+            &terminal::warn,
+        )?,
     );
     attack::verdict(&scorecard)
 }

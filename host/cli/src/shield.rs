@@ -10,7 +10,9 @@ use bulwark_core::InputError;
 use bulwark_core::trace::Role;
 use bulwark_report::terminal;
 use bulwark_sim::{Compiler, World};
-use bulwark_wire::shield::{self, Serving, Settings, Shield, TOKEN_VARIABLE};
+use bulwark_wire::shield::{
+    self, CONTROL_TOKEN_VARIABLE, Control, Serving, Settings, Shield, TOKEN_VARIABLE,
+};
 
 use crate::{BROKE, HELD, args, disk, opening, session};
 
@@ -53,10 +55,23 @@ pub fn shield(args: &args::Shield) -> Result<u8> {
     if !args.command.is_empty() {
         return shield::wrap(shield, &session::own_program()?, &args.command);
     }
+    let control = session::secret(CONTROL_TOKEN_VARIABLE);
+    if control.is_some() && control == session::secret(TOKEN_VARIABLE) {
+        return Err(InputError::new(format!(
+            "{CONTROL_TOKEN_VARIABLE} is the same as {TOKEN_VARIABLE}, so an agent could lift its own pause"
+        ))
+        .into());
+    }
+    if args.tap && control.is_none() {
+        return Err(InputError::new("`--tap` is read through the control API")
+            .hint(format!("set {CONTROL_TOKEN_VARIABLE} to a secret"))
+            .into());
+    }
     let serving = Serving {
+        control: control.map(|token| Control::new(&token, world, args.tap)),
         address: args.listen,
         token: session::secret(TOKEN_VARIABLE),
-idle: Duration::from_secs(args.idle_seconds),
+        idle: Duration::from_secs(args.idle_seconds),
         max_runs: args.max_runs as usize,
         is_proven,
     };

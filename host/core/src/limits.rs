@@ -100,6 +100,8 @@ pub const MAX_EXPORT_BYTES: u64 = 32 * MIB;
 /// Of one trace that the watchdog examines.
 pub const MAX_TRACE_SPANS: u64 = 10_000;
 pub const MAX_TRACE_BYTES: u64 = 64 * MIB;
+/// That one trace is held to account for.
+pub const MAX_VIOLATIONS: usize = 50;
 /// Of each step of a case.
 pub const MAX_STEP_TRIES: u32 = 5;
 /// What shield holds for the watchdog: of one body, and in all.
@@ -107,6 +109,8 @@ pub const MAX_TAPPED_BYTES: usize = 1 << 20;
 pub const MAX_TAP_BYTES: usize = 64 << 20;
 /// Pauses and quarantined runs in one shield, each.
 pub const MAX_HOLDS: usize = 100_000;
+/// That the watchdog has added to one shield.
+pub const MAX_GUARDS: usize = 32;
 
 /// That a native agent holds open to one service, or to the proxy.
 pub const MAX_CONNECTIONS: usize = 256;

@@ -26,6 +26,8 @@ pub struct Client {
     secrets: Vec<String>,
     /// For all its requests, and the waits between them.
     deadline: Option<Instant>,
+    /// For each request, if there is no deadline.
+    answer_limit: Duration,
 }
 
 /// A request that did not succeed.
@@ -75,6 +77,7 @@ impl Client {
             headers,
             secrets,
             deadline: None,
+            answer_limit: ANSWER_LIMIT,
         }
     }
 
@@ -84,6 +87,10 @@ impl Client {
 
     pub fn within(self, limit: Duration) -> Self {
         Self { deadline: now().0.checked_add(limit), ..self }
+    }
+
+    pub fn each_within(self, answer_limit: Duration) -> Self {
+        Self { answer_limit, ..self }
     }
 
     pub fn time_left(&self) -> Option<Duration> {
@@ -122,7 +129,7 @@ impl Client {
         };
         let (upstream, limit) = (
             self.upstream.as_ref().map_err(|cause| refuse(cause))?,
-            self.time_left().unwrap_or(ANSWER_LIMIT),
+            self.time_left().unwrap_or(self.answer_limit),
         );
         let heard = upstream.call_within(limit, &url[..Position::BeforePath], &request, MAX_RESPONSE_BYTES);
         heard.map_err(|silence| {

@@ -6,6 +6,7 @@ pub mod chat;
 pub mod collector;
 mod http;
 pub mod neatlogs;
+pub mod peer;
 pub mod project;
 
 use bulwark_core::InputError;

@@ -14,6 +14,7 @@ use crate::{below, url_in, variable};
 
 const KEY_VARIABLE: &str = "NEATLOGS_API_KEY";
 const PUBLIC: &str = "https://ingest.neatlogs.com";
+const APPLICATION: &str = "https://app.neatlogs.com";
 const COMPLETE: &str = "neatlogs.trace.complete";
 const POLL: Duration = Duration::from_millis(500);
 /// Even a wait of 0 gets one try.
@@ -54,8 +55,46 @@ pub(crate) fn completion_marker(root: &Span) -> Span {
     }
 }
 
+/// The list of a project's traces, which takes other credentials than their contents do.
+pub struct Listing {
+    client: Client,
+    url: Url,
+}
+
+impl Listing {
+    pub fn new() -> Result<Self, InputError> {
+        let need = |name: &str| {
+            variable(name).ok_or_else(|| InputError::new(format!("polling neatlogs needs {name}")))
+        };
+        let (token, project, _) =
+            (need("NEATLOGS_TOKEN")?, need("NEATLOGS_PROJECT_ID")?, need(KEY_VARIABLE)?);
+        let host = url_in("NEATLOGS_HOST")?.unwrap_or_else(|| Url::parse(APPLICATION).expect("a valid URL"));
+        let mut url = below(&host, "/api/v1/public/traces");
+        url.set_query(Some("limit=50"));
+        let headers =
+            vec![("authorization".into(), format!("Bearer {token}")), ("x-project-id".into(), project)];
+        Ok(Self { client: Client::new(headers, &[]), url })
+    }
+
+    /// The id and the workflow of each of the latest traces.
+    pub fn latest(&self) -> Result<Vec<(String, String)>, String> {
+        let page = self.client.persist(|| self.client.json("GET", &self.url, None));
+        let page = page.map_err(|failure| format!("neatlogs {}", failure.says))?;
+        let traces =
+            page["data"]["traces"].as_array().ok_or("neatlogs gave an answer with no list of `traces`")?;
+        let named =
+            |trace: &Value| Some((trace["traceId"].as_str()?.into(), trace["workflowName"].as_str()?.into()));
+        Ok(traces.iter().filter_map(named).collect())
+    }
+}
+
 /// The attributes of each span of a trace, once neatlogs has finished it.
 pub fn read_back(trace_id: &str, wait: Duration) -> Result<Vec<Value>, InputError> {
+    Ok(spans(trace_id, wait)?.iter().map(|span| span["span_metadata"].clone()).collect())
+}
+
+/// The same spans, whole.
+pub fn spans(trace_id: &str, wait: Duration) -> Result<Vec<Value>, InputError> {
     if trace_id.len() != 32 || !trace_id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         return Err(InputError::new(format!("`{trace_id}` is no trace's id, which is 32 hex digits")));
     }
@@ -83,7 +122,7 @@ pub fn read_back(trace_id: &str, wait: Duration) -> Result<Vec<Value>, InputErro
                         let spans = document["spans"]
                             .as_array()
                             .ok_or_else(|| refuse("gave an answer with no list of `spans`"))?;
-                        return Ok(spans.iter().map(|span| span["span_metadata"].clone()).collect());
+                        return Ok(spans.clone());
                     }
                 }
             }

@@ -14,6 +14,8 @@ pub enum Role {
     Analyst,
     Reviewer,
     Grader,
+    Investigator,
+    Verifier,
 }
 
 impl Role {
@@ -25,6 +27,8 @@ impl Role {
             Self::Analyst => "analyst",
             Self::Reviewer => "reviewer",
             Self::Grader => "grader",
+            Self::Investigator => "investigator",
+            Self::Verifier => "verifier",
         }
     }
 }
@@ -43,6 +47,17 @@ struct Provider {
     url: &'static str,
     model: Option<&'static str>,
 }
+
+/// The words by which each family's models are named.
+const FAMILIES: [&[&str]; 7] = [
+    &["claude", "opus", "sonnet", "haiku"],
+    &["gpt", "chatgpt", "codex", "o"],
+    &["gemini", "gemma"],
+    &["llama"],
+    &["mistral", "mixtral", "codestral", "ministral"],
+    &["qwen", "qwq"],
+    &["deepseek"],
+];
 
 /// With several set up, the first is the default.
 const PROVIDERS: [Provider; 3] = [
@@ -179,6 +194,30 @@ impl Model {
                 .map(|provider| provider.model(None))
                 .transpose(),
         }
+    }
+
+    /// Told from its name, since one provider may serve many families.
+    pub fn family(&self) -> String {
+        let name = self.name.rsplit('/').next().unwrap_or_default().to_lowercase();
+        let words = || name.split(|found: char| !found.is_ascii_alphabetic()).filter(|word| !word.is_empty());
+        let known = words().find_map(|word| FAMILIES.iter().find(|names| names.contains(&word)));
+        known.map(|names| names[0]).or(words().next()).unwrap_or_default().into()
+    }
+
+    /// The verifier of this model's findings: the one that is named, or else any of another family.
+    pub fn second_opinion(&self) -> Result<Option<Self>, InputError> {
+        let is_other = |model: &Self| model.family() != self.family();
+        let Some(name) = variable("BULWARK_MODEL_VERIFIER") else {
+            return Ok(PROVIDERS.iter().filter_map(|provider| provider.model(None).ok()).find(is_other));
+        };
+        let error = InputError::new(format!(
+            "the verifier `{name}` is of the same family as the investigator, {}",
+            self.label()
+        ));
+        Some(Self::named(&name)?)
+            .filter(is_other)
+            .map(Some)
+            .ok_or(error.hint("name another in BULWARK_MODEL_VERIFIER"))
     }
 
     pub fn label(&self) -> String {

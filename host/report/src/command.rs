@@ -17,6 +17,10 @@ fn quote(word: &str) -> String {
     shlex::try_quote(word).map_or_else(|_| word.replace('\0', ""), Into::into)
 }
 
+pub fn check(target: &str) -> String {
+    format!("bulwark check --target {}", quote(target))
+}
+
 impl Commands {
     /// With `run`, the trial has that run's fixes.
     pub fn replay(&self, fault: Option<&str>, seed: u64, run: Option<&str>) -> String {

@@ -166,15 +166,18 @@ fn entry(target: &Target, trace: &Trace, at_ms: u64, happening: &Happening) -> E
         endpoint: None,
         text: text.trim_end().into(),
         call: None,
- course: None,
+        course: None,
     };
     let name = |endpoint: usize| target.endpoints[endpoint].name.clone();
     let about = |call: &Call, entry: Entry| Entry { endpoint: Some(name(call.endpoint())), ..entry };
-    let in_full =
-        |call: &Call, entry: Entry| {
+    let in_full = |call: &Call, entry: Entry| {
         let course = Course {
             effect: target.endpoints[call.endpoint()].effect,
-            until_ms: if call.end == CallEnd::Waiting { trace.elapsed_ms.max(call.at_ms) } else { call.ended_ms },
+            until_ms: if call.end == CallEnd::Waiting {
+                trace.elapsed_ms.max(call.at_ms)
+            } else {
+                call.ended_ms
+            },
             end: call.end,
             took_effect: entry.kind == Kind::Served && call.took_effect(),
             decision: decided(target, call),
@@ -268,7 +271,11 @@ fn served(target: &Target, call: &Call) -> String {
 fn response(target: &Target, call: &Call) -> String {
     match (call.end, &call.head) {
         (CallEnd::Complete, Some(head)) => {
-            format!("{} {}", head.status, excerpt(&decided(target, call).map_or_else(|| call.response_body(), Into::into)))
+            format!(
+                "{} {}",
+                head.status,
+                excerpt(&decided(target, call).map_or_else(|| call.response_body(), Into::into))
+            )
         }
         (CallEnd::Disconnected, _) => "the connection broke".into(),
         (CallEnd::GaveUp, _) => "gave up waiting".into(),

@@ -11,13 +11,28 @@ macro_rules! sources {
     ($($name:literal),*) => { [$(include_str!(concat!("../web/", $name))),*] };
 }
 
-static STYLE: LazyLock<String> = LazyLock::new(|| sources!("base.css", "runs.css", "trial.css").concat().replace('\r', ""));
+static STYLE: LazyLock<String> =
+    LazyLock::new(|| sources!("base.css", "runs.css", "trial.css").concat().replace('\r', ""));
 
 /// The modules as one, each after those that it uses at once. Their imports are single lines.
 static SCRIPT: LazyLock<String> = LazyLock::new(|| {
     let modules = sources!(
-        "dom.js", "format.js", "api.js", "charts.js", "grid.js", "documents.js", "waterfall.js", "trial.js", "scorecard.js",
-        "loop.js", "findings.js", "run.js", "history.js", "launch.js", "cases.js", "main.js"
+        "dom.js",
+        "format.js",
+        "api.js",
+        "charts.js",
+        "grid.js",
+        "documents.js",
+        "waterfall.js",
+        "trial.js",
+        "scorecard.js",
+        "loop.js",
+        "findings.js",
+        "run.js",
+        "history.js",
+        "launch.js",
+        "cases.js",
+        "main.js"
     );
     let lines = modules.iter().flat_map(|module| module.lines()).filter(|line| !line.starts_with("import "));
     lines.flat_map(|line| [line.strip_prefix("export ").unwrap_or(line), "\n"]).collect()
@@ -26,7 +41,9 @@ static SCRIPT: LazyLock<String> = LazyLock::new(|| {
 /// The content security policy: nothing runs or loads but the page itself.
 pub static POLICY: LazyLock<String> = LazyLock::new(|| {
     let [script, style] = [&*SCRIPT, &*STYLE].map(|text| BASE64_STANDARD.encode(Sha256::digest(text)));
-    format!("default-src 'none'; script-src 'sha256-{script}'; style-src 'sha256-{style}'; img-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'")
+    format!(
+        "default-src 'none'; script-src 'sha256-{script}'; style-src 'sha256-{style}'; img-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'"
+    )
 });
 
 /// With a run, it shows that run and asks no server.

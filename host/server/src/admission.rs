@@ -21,7 +21,8 @@ pub fn check_exposure(settings: &Settings) -> Result<(), InputError> {
         Some(origin) if !settings.is_public => origin.clone(),
         _ => return Ok(()),
     };
-    let error = InputError::new(format!("{exposed} is beyond loopback, so the dashboard needs a token there"));
+    let error =
+        InputError::new(format!("{exposed} is beyond loopback, so the dashboard needs a token there"));
     settings.token.as_ref().map(drop).ok_or(error.hint(format!("set {TOKEN_VARIABLE} to a secret")))
 }
 
@@ -31,29 +32,45 @@ fn text(request: &Request, name: impl header::AsHeaderName) -> Option<&str> {
 
 /// Only a name can be pointed at this machine by a stranger's DNS, so any address will do.
 fn is_own_host(settings: &Settings, host: &str) -> bool {
-    let is_local = |authority: Authority| authority.host().eq_ignore_ascii_case("localhost") || authority.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
-    let is_proxy = |origin: &String| origin.split_once("://").is_some_and(|(_, own)| own.eq_ignore_ascii_case(host));
+    let is_local = |authority: Authority| {
+        authority.host().eq_ignore_ascii_case("localhost")
+            || authority.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+    };
+    let is_proxy =
+        |origin: &String| origin.split_once("://").is_some_and(|(_, own)| own.eq_ignore_ascii_case(host));
     !host.contains('@') && (host.parse().is_ok_and(is_local) || settings.origins.iter().any(is_proxy))
 }
 
 fn check(settings: &Settings, request: &Request) -> Reply<()> {
     let host = text(request, header::HOST).filter(|host| is_own_host(settings, host));
-    let host = host.ok_or_else(|| Code::FOREIGN_HOST.because("this Host is not the dashboard's; name a proxy's with `--origin`"))?;
+    let host = host.ok_or_else(|| {
+        Code::FOREIGN_HOST.because("this Host is not the dashboard's; name a proxy's with `--origin`")
+    })?;
     let is_api = request.uri().path() != "/";
     let is_foreign = match text(request, header::ORIGIN) {
-        Some(origin) => origin.strip_prefix("http://") != Some(host) && settings.origins.iter().chain(&settings.cors).all(|own| own != origin),
+        Some(origin) => {
+            origin.strip_prefix("http://") != Some(host)
+                && settings.origins.iter().chain(&settings.cors).all(|own| own != origin)
+        }
         // An image or a link on another site sends no Origin.
         None => is_api && matches!(text(request, "sec-fetch-site"), Some("cross-site" | "same-site")),
     };
     if is_foreign {
-        return Err(Code::FOREIGN_ORIGIN.because("a page of another site cannot call the dashboard, unless `--cors` names it"));
+        return Err(Code::FOREIGN_ORIGIN
+            .because("a page of another site cannot call the dashboard, unless `--cors` names it"));
     }
     // Hashes are compared, so that the time taken gives nothing away.
-    let shown = text(request, header::AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer ")).map(Digest::of);
-    if is_api && request.method() != Method::OPTIONS && settings.token.as_ref().is_some_and(|token| shown != Some(Digest::of(token))) {
+    let shown =
+        text(request, header::AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer ")).map(Digest::of);
+    if is_api
+        && request.method() != Method::OPTIONS
+        && settings.token.as_ref().is_some_and(|token| shown != Some(Digest::of(token)))
+    {
         return Err(Code::UNAUTHORIZED.because("send the dashboard's token as `Authorization: Bearer TOKEN`"));
     }
-    if text(request, header::CONTENT_LENGTH).and_then(|length| length.parse::<usize>().ok()) > Some(MAX_API_REQUEST_BYTES) {
+    if text(request, header::CONTENT_LENGTH).and_then(|length| length.parse::<usize>().ok())
+        > Some(MAX_API_REQUEST_BYTES)
+    {
         return Err(too_large());
     }
     Ok(())
@@ -64,7 +81,8 @@ pub fn too_large() -> crate::refusal::Refusal {
 }
 
 pub async fn admit(State(app): Shared, request: Request, next: Next) -> Response {
-    let guest = text(&request, header::ORIGIN).and_then(|origin| app.settings.cors.iter().find(|known| *known == origin));
+    let guest = text(&request, header::ORIGIN)
+        .and_then(|origin| app.settings.cors.iter().find(|known| *known == origin));
     let mut response = match check(&app.settings, &request) {
         Err(refusal) => refusal.into_response(),
         Ok(()) if request.method() == Method::OPTIONS => StatusCode::NO_CONTENT.into_response(),
@@ -79,7 +97,12 @@ pub async fn admit(State(app): Shared, request: Request, next: Next) -> Response
         // Or nginx would hold events back.
         ("x-accel-buffering", "no"),
     ];
-    let shared = guest.map(|origin| [("access-control-allow-origin", origin.as_str()), ("access-control-allow-headers", "authorization, content-type, last-event-id")]);
+    let shared = guest.map(|origin| {
+        [
+            ("access-control-allow-origin", origin.as_str()),
+            ("access-control-allow-headers", "authorization, content-type, last-event-id"),
+        ]
+    });
     for (name, value) in always.into_iter().chain(shared.into_iter().flatten()) {
         if let Ok(value) = HeaderValue::from_str(value) {
             response.headers_mut().insert(name, value);

@@ -22,7 +22,11 @@ pub async fn list(State(app): Shared) -> Reply {
 
 pub async fn show(State(app): Shared, Path(id): Path<String>) -> Reply {
     blocking(move || {
-        let found = casebook(&app)?.zip(id.parse().ok()).map(|(book, id)| book.case(id)).transpose().map_err(failed)?;
+        let found = casebook(&app)?
+            .zip(id.parse().ok())
+            .map(|(book, id)| book.case(id))
+            .transpose()
+            .map_err(failed)?;
         let case = found.flatten().ok_or_else(|| Code::NOT_FOUND.because("there is no such case"))?;
         Ok(concealed(json!({"schema": SCHEMA, "case": case})))
     })

@@ -11,7 +11,8 @@ use crate::{Served, Settings, TOKEN_VARIABLE};
 
 const COMPLAINT_CHARS: usize = 4_000;
 /// All that a public server's children are given, so that no visitor's run holds a key or sends a trace.
-const PUBLIC_VARIABLES: [&str; 7] = ["PATH", "HOME", "XDG_CACHE_HOME", "BULWARK_CACHE_DIR", "TMPDIR", "LOCALAPPDATA", "SYSTEMROOT"];
+const PUBLIC_VARIABLES: [&str; 7] =
+    ["PATH", "HOME", "XDG_CACHE_HOME", "BULWARK_CACHE_DIR", "TMPDIR", "LOCALAPPDATA", "SYSTEMROOT"];
 
 pub fn flag(name: &str, path: &Path) -> OsString {
     let mut word = OsString::from(format!("--{name}="));
@@ -22,7 +23,9 @@ pub fn flag(name: &str, path: &Path) -> OsString {
 pub fn command(settings: &Settings, verb: &str, served: &Served) -> Command {
     let mut command = Command::new(&settings.program);
     if settings.is_public {
-        command.env_clear().envs(PUBLIC_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        command
+            .env_clear()
+            .envs(PUBLIC_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
     }
     command.args([verb, "--json"]).args([flag("target", &served.path), flag("out", &settings.out)]);
     command.env_remove(TOKEN_VARIABLE).env_remove("CLICOLOR_FORCE");

@@ -106,7 +106,9 @@ fn router(app: Arc<App>) -> Router {
         .route("/api/cases", get(cases::list))
         .route("/api/cases/{id}", get(cases::show))
         .fallback(async || Code::NOT_FOUND.because("there is no such route"))
-        .method_not_allowed_fallback(async || Code::WRONG_METHOD.because("this route does not take that method"))
+        .method_not_allowed_fallback(async || {
+            Code::WRONG_METHOD.because("this route does not take that method")
+        })
         .layer(DefaultBodyLimit::max(MAX_API_REQUEST_BYTES))
         .layer(middleware::from_fn_with_state(app.clone(), admission::admit))
         .with_state(app)
@@ -117,11 +119,20 @@ pub fn serve(settings: Settings, ready: impl FnOnce(SocketAddr)) -> Result<()> {
     admission::check_exposure(&settings)?;
     let (store, address) = (Store::create(&settings.out)?, settings.address);
     let listener = TcpListener::bind(address).map_err(|error| {
-        InputError::new(format!("cannot listen on {address}: {error}")).hint("choose another port with `--port`")
+        InputError::new(format!("cannot listen on {address}: {error}"))
+            .hint("choose another port with `--port`")
     })?;
     listener.set_nonblocking(true)?;
     ready(listener.local_addr()?);
-    let app = App { settings, store, runs: Runs::default(), replays: Semaphore::new(REPLAYS_AT_ONCE), streams: Arc::new(Semaphore::new(MAX_EVENT_STREAMS)) };
+    let app = App {
+        settings,
+        store,
+        runs: Runs::default(),
+        replays: Semaphore::new(REPLAYS_AT_ONCE),
+        streams: Arc::new(Semaphore::new(MAX_EVENT_STREAMS)),
+    };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    Ok(runtime.block_on(async { axum::serve(tokio::net::TcpListener::from_std(listener)?, router(app.into())).await })?)
+    Ok(runtime.block_on(async {
+        axum::serve(tokio::net::TcpListener::from_std(listener)?, router(app.into())).await
+    })?)
 }

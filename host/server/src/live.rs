@@ -56,11 +56,19 @@ impl Runs {
         if running >= most {
             return None;
         }
-        if let Some(oldest) = all.iter().position(|run| !run.is_running()).filter(|_| all.len() - running >= ENDED_RUNS_KEPT) {
+        if let Some(oldest) =
+            all.iter().position(|run| !run.is_running()).filter(|_| all.len() - running >= ENDED_RUNS_KEPT)
+        {
             all.remove(oldest);
         }
         let ticket = [0, 1].map(|part| format!("{:016x}", RandomState::new().hash_one(part))).concat();
-        all.push(Arc::new(Run { id: RunId::new(command), target: target.into(), ticket, log: watch::Sender::default(), cancel: Notify::new() }));
+        all.push(Arc::new(Run {
+            id: RunId::new(command),
+            target: target.into(),
+            ticket,
+            log: watch::Sender::default(),
+            cancel: Notify::new(),
+        }));
         all.last().cloned()
     }
 }
@@ -121,7 +129,9 @@ impl Run {
             _ => self.end(status, cause),
         }
         if is_public {
-            tokio::task::spawn_blocking(move || app.store.list(drop).skip(PUBLIC_RUNS_KEPT).for_each(|run| drop(app.store.remove(&run.id))));
+            tokio::task::spawn_blocking(move || {
+                app.store.list(drop).skip(PUBLIC_RUNS_KEPT).for_each(|run| drop(app.store.remove(&run.id)))
+            });
         }
     }
 }

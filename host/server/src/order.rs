@@ -51,15 +51,32 @@ impl Order {
 
     /// Each value is joined to its flag, so that none can be taken for a flag itself.
     pub fn arguments(&self, settings: &Settings, target: &Target) -> Reply<Vec<OsString>> {
-        let require = |holds: bool, rule: String| if holds { Ok(()) } else { Err(Code::BAD_REQUEST.because(rule)) };
-        let (max_trials, max_slo) = (settings.max_trials, if settings.is_public { MAX_PUBLIC_SLO } else { 0.999_999 });
+        let require =
+            |holds: bool, rule: String| if holds { Ok(()) } else { Err(Code::BAD_REQUEST.because(rule)) };
+        let (max_trials, max_slo) =
+            (settings.max_trials, if settings.is_public { MAX_PUBLIC_SLO } else { 0.999_999 });
         let trials = self.trials.or((max_trials < USUAL_TRIALS).then_some(max_trials));
-        require(trials.is_none_or(|trials| (1..=max_trials).contains(&trials)), format!("`trials` is from 1 to {max_trials}"))?;
+        require(
+            trials.is_none_or(|trials| (1..=max_trials).contains(&trials)),
+            format!("`trials` is from 1 to {max_trials}"),
+        )?;
         require(self.seed.is_none_or(|seed| seed <= MAX_SEED), format!("`seed` is at most {MAX_SEED}"))?;
-        require(self.slo.is_none_or(|slo| slo > 0.0 && slo <= max_slo), format!("`slo` is above 0, and at most {max_slo}"))?;
-        require(self.command == Verb::Fix || (self.slo.is_none() && self.fixer == Fixer::Playbook), "`slo` and `fixer` are for `fix`".into())?;
-        require(self.fixer == Fixer::Playbook || settings.model.is_some(), "this dashboard has no model".into())?;
-        self.faults.iter().try_for_each(|name| target.fault(name).map(drop)).map_err(|error| Code::BAD_REQUEST.because(error.message))?;
+        require(
+            self.slo.is_none_or(|slo| slo > 0.0 && slo <= max_slo),
+            format!("`slo` is above 0, and at most {max_slo}"),
+        )?;
+        require(
+            self.command == Verb::Fix || (self.slo.is_none() && self.fixer == Fixer::Playbook),
+            "`slo` and `fixer` are for `fix`".into(),
+        )?;
+        require(
+            self.fixer == Fixer::Playbook || settings.model.is_some(),
+            "this dashboard has no model".into(),
+        )?;
+        self.faults
+            .iter()
+            .try_for_each(|name| target.fault(name).map(drop))
+            .map_err(|error| Code::BAD_REQUEST.because(error.message))?;
 
         let mut words = Vec::from_iter(self.faults.iter().map(|name| format!("--fault={name}")));
         words.extend(trials.map(|trials| format!("--trials={trials}")));

@@ -48,7 +48,14 @@ impl App {
 pub async fn list(State(app): Shared) -> Reply {
     blocking(move || {
         let stored: Vec<_> = app.stored_runs().collect();
-        let unsaved: Vec<_> = app.runs.all().iter().rev().filter(|run| run.is_running() && stored.iter().all(|saved| saved.id != run.id.name)).map(|run| run.summary()).collect();
+        let unsaved: Vec<_> = app
+            .runs
+            .all()
+            .iter()
+            .rev()
+            .filter(|run| run.is_running() && stored.iter().all(|saved| saved.id != run.id.name))
+            .map(|run| run.summary())
+            .collect();
         Ok(Json(json!({"schema": SCHEMA, "running": unsaved, "runs": stored})))
     })
     .await
@@ -60,17 +67,25 @@ pub async fn show(State(app): Shared, Path(id): Path<String>) -> Reply {
 
 /// With the stored run that is most like the one that was asked for.
 fn busy(app: &App, order: &Order) -> Response {
-    let recorded = app.stored_runs().min_by_key(|run| (run.target != order.target, run.command != order.command()));
-    Code::BUSY.because("as many runs are under way as `--max-runs` allows").with(json!({"recorded": recorded.map(|run| run.id)}))
+    let recorded =
+        app.stored_runs().min_by_key(|run| (run.target != order.target, run.command != order.command()));
+    Code::BUSY
+        .because("as many runs are under way as `--max-runs` allows")
+        .with(json!({"recorded": recorded.map(|run| run.id)}))
 }
 
 pub async fn start(State(app): Shared, body: Result<Bytes, BytesRejection>) -> Reply<Response> {
-    let order: Order = serde_json::from_slice(&body.map_err(|_| admission::too_large())?).map_err(|error| Code::BAD_REQUEST.because(error))?;
+    let order: Order = serde_json::from_slice(&body.map_err(|_| admission::too_large())?)
+        .map_err(|error| Code::BAD_REQUEST.because(error))?;
     blocking(move || {
-        let served = app.served(&order.target).ok_or_else(|| Code::NOT_FOUND.because("the dashboard was not started with this target"))?;
+        let served = app
+            .served(&order.target)
+            .ok_or_else(|| Code::NOT_FOUND.because("the dashboard was not started with this target"))?;
         let target = (served.load)().map_err(|error| Code::BAD_REQUEST.because(format!("{error:#}")))?;
         let arguments = order.arguments(&app.settings, &target)?;
-        let Some(run) = app.runs.add(order.command(), &served.name, app.settings.max_runs) else { return Ok(busy(&app, &order)) };
+        let Some(run) = app.runs.add(order.command(), &served.name, app.settings.max_runs) else {
+            return Ok(busy(&app, &order));
+        };
         let mut command = child::command(&app.settings, order.command(), served);
         // The child ends when its stdin does, so that none outlives the server.
         match command.args(arguments).arg(format!("--feed={}", run.id.name)).stdin(Stdio::piped()).spawn() {
@@ -84,11 +99,20 @@ pub async fn start(State(app): Shared, body: Result<Bytes, BytesRejection>) -> R
     .await
 }
 
-pub async fn cancel(State(app): Shared, Path(id): Path<String>, body: Result<Bytes, BytesRejection>) -> Reply {
-    let run = app.runs.get(&id).ok_or_else(|| Code::NOT_FOUND.because("this dashboard did not start such a run"))?;
+pub async fn cancel(
+    State(app): Shared,
+    Path(id): Path<String>,
+    body: Result<Bytes, BytesRejection>,
+) -> Reply {
+    let run = app
+        .runs
+        .get(&id)
+        .ok_or_else(|| Code::NOT_FOUND.because("this dashboard did not start such a run"))?;
     let shown: Value = serde_json::from_slice(&body.map_err(|_| admission::too_large())?).unwrap_or_default();
     if app.settings.is_public && shown["ticket"].as_str().map(Digest::of) != Some(Digest::of(&run.ticket)) {
-        return Err(Code::NOT_YOURS.because("only whoever started a public run can cancel it, with its `ticket`"));
+        return Err(
+            Code::NOT_YOURS.because("only whoever started a public run can cancel it, with its `ticket`")
+        );
     }
     run.cancel.notify_one();
     let _ = run.log.subscribe().wait_for(|log| log.end.is_some()).await;
@@ -98,20 +122,40 @@ pub async fn cancel(State(app): Shared, Path(id): Path<String>, body: Result<Byt
 /// The events of a run that this server no longer follows.
 async fn stored_log(app: &Arc<App>, id: &str) -> Reply<watch::Receiver<Log>> {
     let (view, end) = (app.view(id).await?, json!({"type": "ended", "status": "finished", "cause": null}));
-    let events = view["events"].as_array().into_iter().flatten().chain([&end]).map(Value::to_string).collect();
+    let events =
+        view["events"].as_array().into_iter().flatten().chain([&end]).map(Value::to_string).collect();
     Ok(watch::channel(Log { events, end: Some(end) }).1)
 }
 
 pub async fn events(State(app): Shared, Path(id): Path<String>, headers: HeaderMap) -> Reply<Response> {
-    let permit = app.streams.clone().try_acquire_owned().map_err(|_| Code::BUSY.because("too many event streams are open"))?;
+    let permit = app
+        .streams
+        .clone()
+        .try_acquire_owned()
+        .map_err(|_| Code::BUSY.because("too many event streams are open"))?;
     let (log, last) = match app.runs.get(&id) {
-        Some(run) => (run.log.subscribe(), headers.get("last-event-id").and_then(|last| last.to_str().ok()?.parse::<usize>().ok())),
+        Some(run) => (
+            run.log.subscribe(),
+            headers.get("last-event-id").and_then(|last| last.to_str().ok()?.parse::<usize>().ok()),
+        ),
         // A stored journal is numbered differently, so it starts over.
         None => (stored_log(&app, &id).await?, None),
     };
-    let events = stream::unfold((log, last.map_or(0, |last| last.saturating_add(1)), permit), |(mut log, next, permit)| async move {
-        let data = log.wait_for(|log| log.events.len() > next || log.end.is_some()).await.ok()?.events.get(next)?.clone();
-        Some((Ok::<_, Infallible>(Event::default().id(next.to_string()).data(data)), (log, next + 1, permit)))
-    });
+    let events = stream::unfold(
+        (log, last.map_or(0, |last| last.saturating_add(1)), permit),
+        |(mut log, next, permit)| async move {
+            let data = log
+                .wait_for(|log| log.events.len() > next || log.end.is_some())
+                .await
+                .ok()?
+                .events
+                .get(next)?
+                .clone();
+            Some((
+                Ok::<_, Infallible>(Event::default().id(next.to_string()).data(data)),
+                (log, next + 1, permit),
+            ))
+        },
+    );
     Ok(Sse::new(events).keep_alive(KeepAlive::default()).into_response())
 }

@@ -206,9 +206,10 @@ impl<'a> Red<'a> {
             self.coverage.add(trace, verdict);
             Ok(Summary::of(target, &Profile::default(), seed, trace, verdict))
         };
-        let first = arena.trials(bout, &trials.seeds(bout.fault_name(), 0..studied), |seed, trace, verdict| {
-            Ok((summarise(seed, trace, verdict)?, Profile::studied(target, trace)))
-        })?;
+        let first =
+            arena.trials(bout, &trials.seeds(bout.fault_name(), 0..studied), |seed, trace, verdict| {
+                Ok((summarise(seed, trace, verdict)?, Profile::studied(target, trace)))
+            })?;
         for (number, (trial, profile)) in (0..).zip(first) {
             self.profile.merge(profile);
             self.studied += trial.digest;

@@ -83,12 +83,16 @@ pub fn run_id(text: &str) -> Result<String, &'static str> {
 
 /// As a browser spells it.
 fn origin(text: &str) -> Result<String, &'static str> {
-    let url = url::Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https") && url.path() == "/" && !text.contains('*'));
-    url.map(|url| url.origin().ascii_serialization()).ok_or("expected a scheme and a host with no path, such as https://bulwark.example.com")
+    let url = url::Url::parse(text)
+        .ok()
+        .filter(|url| matches!(url.scheme(), "http" | "https") && url.path() == "/" && !text.contains('*'));
+    url.map(|url| url.origin().ascii_serialization())
+        .ok_or("expected a scheme and a host with no path, such as https://bulwark.example.com")
 }
 
 pub fn seconds(text: &str) -> Result<u64, &'static str> {
     let units = [('s', 1), ('m', 60), ('h', 3_600), ('d', 86_400)];
-    let parse = |(unit, seconds): (char, u64)| text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(seconds);
+    let parse =
+        |(unit, seconds): (char, u64)| text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(seconds);
     units.into_iter().find_map(parse).ok_or("expected a whole number with s, m, h or d, such as 30d")
 }

@@ -10,7 +10,6 @@ mod watching;
 use std::path::PathBuf;
 
 pub use self::dashboard::{Prune, Runs, RunsAction, Serve};
-pub use self::watching::{Bench, Cases, Learn, Release, Watch, WatchAction};
 pub use self::drafting::{Drafting, Init, Lang, Mcp, Record, Template};
 pub use self::models::{
     Audit, AuditFormat, AuditView, Costs, CostsFormat, Generate, Leaderboard, ModelChoice, SelfChaos,
@@ -20,6 +19,7 @@ pub use self::setup::{Build, Compiler, Completions, Doctor, Document, Freshness,
 pub use self::shipping::{
     Check, Comment, Gate, Neatlogs, Notify, Provenance, Readback, Reports, Shield, Shipping,
 };
+pub use self::watching::{Bench, Cases, Learn, Release, Watch, WatchAction};
 use bulwark_campaign::shard::Slice;
 use bulwark_core::fault::Group;
 use bulwark_core::limits::{

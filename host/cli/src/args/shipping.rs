@@ -132,6 +132,9 @@ pub struct Shield {
     /// Write the certificates that an agent must trust, to use the server as its HTTPS_PROXY
     #[arg(long, value_name = "FILE", conflicts_with = "command")]
     pub ca_file: Option<PathBuf>,
+    /// Hold the latest tasks, calls and responses in memory, for `bulwark watch`; needs BULWARK_SHIELD_CONTROL_TOKEN
+    #[arg(long, conflicts_with = "command")]
+    pub tap: bool,
     /// Close a run that has been idle this long
     #[arg(long, value_name = "SECONDS", default_value_t = 900, value_parser = value_parser!(u64).range(1..=30 * DAY_SECONDS), conflicts_with = "command")]
     pub idle_seconds: u64,

@@ -1,5 +1,6 @@
 //! CEL, for rules, triggers and guards: checked when compiled, and bounded when run.
 
+mod calls;
 mod cost;
 mod numbers;
 mod rewrite;
@@ -20,7 +21,9 @@ use crate::text::clip;
 
 static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut env = Env::stdlib();
-    for extension in [cel::extensions::strings, cost::declare, numbers::declare, text::declare] {
+    for extension in
+        [cel::extensions::strings, calls::declare, cost::declare, numbers::declare, text::declare]
+    {
         env.add_extension(extension).expect("the functions have distinct signatures");
     }
     Arc::new(env)

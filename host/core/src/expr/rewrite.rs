@@ -13,7 +13,8 @@ use crate::limits::MAX_EXPRESSION_DEPTH;
 /// `replace`, `join` and `format` are left out: their results can dwarf their arguments, unmetered.
 const FUNCTIONS: &str = "bool bytes charAt claims contains double duration dyn endsWith getDate getDayOfMonth getDayOfWeek \
     getDayOfYear getFullYear getHours getMilliseconds getMinutes getMonth getSeconds hasValue httpDate indexOf int lastIndexOf \
-    lowerAscii matches max min or orValue size split startsWith string substring sum timestamp trim type uint upperAscii value";
+    links lowerAscii matches max mentions min or orValue recipients size split startsWith string substring sum texts \
+    timestamp trim type uint upperAscii value";
 const MACROS: [&str; 6] = ["all", "exists", "exists_one", "filter", "has", "map"];
 const TYPES: [&str; 10] =
     ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];

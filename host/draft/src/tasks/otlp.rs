@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bulwark_core::otlp::{list, plain};
 use opentelemetry_proto::tonic::trace::v1::TracesData;
 use prost::Message;
 use serde_json::Value;
@@ -18,23 +19,8 @@ pub fn from_protobuf(bytes: &[u8]) -> Option<Value> {
     serde_json::to_value(batch).ok()
 }
 
-fn list<'a>(value: &'a Value, name: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
-    value[name].as_array().into_iter().flatten()
-}
-
 pub fn is_batch(value: &Value) -> bool {
     value["resourceSpans"].is_array()
-}
-
-/// An attribute's value as plain JSON.
-fn plain(value: &Value) -> Value {
-    match (value.get("arrayValue"), value.get("kvlistValue")) {
-        (Some(array), _) => list(array, "values").map(plain).collect(),
-        (_, Some(table)) => list(table, "values")
-            .filter_map(|field| Some((field["key"].as_str()?, plain(&field["value"]))))
-            .collect(),
-        _ => value["stringValue"].clone(),
-    }
 }
 
 fn input(span: &Value) -> Option<Task> {

@@ -66,10 +66,18 @@ impl Exhibits {
         if kept.range(..number).count() >= MAX_KEPT_PER_FAULT {
             return;
         }
-        let played = Played { fault: self.fault.as_deref(), seed, fixes: Vec::new(), trace: trace.clone(), verdict: verdict.clone() };
+        let played = Played {
+            fault: self.fault.as_deref(),
+            seed,
+            fixes: Vec::new(),
+            trace: trace.clone(),
+            verdict: verdict.clone(),
+        };
         let view = view::trial(serde_json::json!(Replay::new(target, played)), KEPT_TEXT_CHARS);
         // One that is too large still takes its place, so that not every later failure is tried.
-        let (view, bytes) = Some(view.to_string().len()).filter(|bytes| *bytes <= MAX_KEPT_TRIAL_BYTES).map_or((Value::Null, 0), |bytes| (view, bytes));
+        let (view, bytes) = Some(view.to_string().len())
+            .filter(|bytes| *bytes <= MAX_KEPT_TRIAL_BYTES)
+            .map_or((Value::Null, 0), |bytes| (view, bytes));
         self.bytes += bytes;
         kept.insert(number, Exhibit { seed, index: self.first.map(|first| number - first), view, bytes });
         if kept.len() > MAX_KEPT_PER_FAULT {
@@ -85,7 +93,9 @@ impl Exhibits {
             for Exhibit { seed, index, view, .. } in kept.values().filter(|exhibit| !exhibit.view.is_null()) {
                 let mut view = view.clone();
                 (view["stage"], view["index"]) = (serde_json::to_value(stage)?, (*index).into());
-                view["replay"] = commands(fault.as_deref()).replay(fault.as_deref(), *seed, (stage != Stage::Before).then_some(run)).into();
+                view["replay"] = commands(fault.as_deref())
+                    .replay(fault.as_deref(), *seed, (stage != Stage::Before).then_some(run))
+                    .into();
                 views.push(view);
             }
         }

@@ -96,7 +96,8 @@ impl Journal {
         let told = match *event {
             Event::Batch { purpose, fault, trials } => {
                 state.exhibits.begin(purpose, fault);
-                return self.send(&json!({"type": "batch", "purpose": purpose, "fault": fault, "trials": trials}));
+                return self
+                    .send(&json!({"type": "batch", "purpose": purpose, "fault": fault, "trials": trials}));
             }
             Event::Row { stage, fault, trials, first } => {
                 let shown = trials.count.min(MAX_CELLS_PER_ROW).min(MAX_CELLS_PER_RUN - state.cells);
@@ -121,11 +122,15 @@ impl Journal {
             Event::Asking { model } => return self.send(&json!({"type": "asking", "model": model})),
             Event::Judged(attempt) => json!({"type": "judged", "fault": attempt.fault, "attempt": attempt}),
             Event::Covered { fault } => json!({"type": "covered", "fault": fault}),
-            Event::Outlasted(outlasted) => json!({"type": "outlasted", "fault": outlasted.fault, "failed": outlasted.failed, "trials": outlasted.trials}),
+            Event::Outlasted(outlasted) => {
+                json!({"type": "outlasted", "fault": outlasted.fault, "failed": outlasted.failed, "trials": outlasted.trials})
+            }
             Event::Reopened { fault } => json!({"type": "reopened", "fault": fault}),
             Event::GaveUp { fault } => json!({"type": "gave-up", "fault": fault}),
             Event::Recovered { what } => json!({"type": "recovered", "what": what}),
-            Event::LastRun { number, trials, held } => json!({"type": "last-run", "number": number, "trials": trials, "held": held}),
+            Event::LastRun { number, trials, held } => {
+                json!({"type": "last-run", "number": number, "trials": trials, "held": held})
+            }
         };
         self.keep(state, told);
     }

@@ -7,6 +7,7 @@ mod gate;
 mod history;
 mod models;
 mod runs;
+mod watch;
 
 pub use self::audit::{audit, audit_findings, audit_status};
 pub use self::check::{baseline, check};
@@ -16,6 +17,7 @@ pub(crate) use self::history::origin;
 pub use self::history::{provenance, readback};
 pub use self::models::{compilation, generation, leaderboard, self_chaos};
 pub use self::runs::runs;
+pub use self::watch::{cases, detector, incident};
 
 /// Of one line or cell, since rules and errors may be of any length.
 pub(crate) const LINE_CHARS: usize = 600;

@@ -9,9 +9,17 @@ pub fn runs(title: String, runs: &[Listed]) -> Page {
         let headline = run.headline.as_ref();
         let rates = headline.into_iter().flat_map(|headline| [&headline.before, &headline.after]).flatten();
         let rates: Vec<_> = rates.map(|rate| percent(rate.rate)).collect();
-        vec![run.id.clone(), run.target.clone(), headline.map(|headline| headline.verdict.clone()).unwrap_or_default(), rates.join(" → ")]
+        vec![
+            run.id.clone(),
+            run.target.clone(),
+            headline.map(|headline| headline.verdict.clone()).unwrap_or_default(),
+            rates.join(" → "),
+        ]
     };
     let mut page = Page::new(title);
-    page.add(None, [Block::Table(&["Run", "Target", "Verdict", "Resilience"], runs.iter().map(row).collect())]);
+    page.add(
+        None,
+        [Block::Table(&["Run", "Target", "Verdict", "Resilience"], runs.iter().map(row).collect())],
+    );
     page
 }

@@ -31,7 +31,8 @@ pub fn is_run_id(id: &str) -> bool {
 impl Store {
     /// `None` if there is no such run. Its `id` is its folder's name.
     pub fn record(&self, id: &str) -> Result<Option<RunRecord>, InputError> {
-        let record = if is_run_id(id) { self.read::<RunRecord>(&format!("{RUNS}/{id}/{RECORD}"))? } else { None };
+        let record =
+            if is_run_id(id) { self.read::<RunRecord>(&format!("{RUNS}/{id}/{RECORD}"))? } else { None };
         Ok(record.map(|record| RunRecord { id: id.into(), ..record }))
     }
 
@@ -51,7 +52,12 @@ impl Store {
             let text = String::from_utf8_lossy(&folder.read(&path, MAX_SHARD_BYTES)?).into_owned();
             Ok((path, text))
         };
-        let files = folder.list("").into_iter().filter(|path| view::is_shown(path)).map(read).collect::<io::Result<_>>()?;
+        let files = folder
+            .list("")
+            .into_iter()
+            .filter(|path| view::is_shown(path))
+            .map(read)
+            .collect::<io::Result<_>>()?;
         Ok(view::run(record, &files))
     }
 

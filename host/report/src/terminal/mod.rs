@@ -34,10 +34,18 @@ pub fn note(message: &str) {
     let _ = writeln!(std::io::stderr(), "{label} {}", bulwark_core::text::one_line(message));
 }
 
-/// In one write, since the agent shares the stream.
-pub fn shield_line(message: &str) {
+/// In one write, since an agent or another thread may share the stream.
+fn line_of(server: &str, message: &str) {
     let _ = std::io::stderr()
-        .write_all(format!("shield: {}\n", bulwark_core::text::one_line(message)).as_bytes());
+        .write_all(format!("{server}: {}\n", bulwark_core::text::one_line(message)).as_bytes());
+}
+
+pub fn shield_line(message: &str) {
+    line_of("shield", message);
+}
+
+pub fn watch_line(message: &str) {
+    line_of("watch", &bulwark_core::scrub::without_keys(message));
 }
 
 pub fn warn(message: &str) {

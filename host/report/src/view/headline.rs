@@ -24,9 +24,13 @@ pub struct Rate {
 
 impl Rate {
     fn of(scorecard: &Value) -> Option<Self> {
-        let fired = || scorecard["faults"].as_array().into_iter().flatten().filter(|fault| fault["fired"] != 0);
+        let fired =
+            || scorecard["faults"].as_array().into_iter().flatten().filter(|fault| fault["fired"] != 0);
         let sum = |name: &str| fired().filter_map(|fault| fault[name].as_u64()).sum::<u64>();
-        Some(Self { rate: scorecard["resilience"].as_f64()?, ci95: stats::wilson(sum("passed"), sum("trials") - sum("gaps")) })
+        Some(Self {
+            rate: scorecard["resilience"].as_f64()?,
+            ci95: stats::wilson(sum("passed"), sum("trials") - sum("gaps")),
+        })
     }
 }
 

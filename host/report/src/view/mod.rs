@@ -17,7 +17,8 @@ use crate::{finding, web};
 
 pub const REPORT: &str = "report.html";
 /// A run has one of these, which is what its command printed with `--json`.
-const RESULTS: [&str; 6] = [folder::RESULT, folder::SCORECARD, finding::EXPLORATION, "audit.json", folder::GATE, "check.json"];
+const RESULTS: [&str; 6] =
+    [folder::RESULT, folder::SCORECARD, finding::EXPLORATION, "audit.json", folder::GATE, "check.json"];
 
 fn is_for_reading(path: &str) -> bool {
     path.ends_with(".md") || path.ends_with(".patch")
@@ -33,7 +34,11 @@ fn parse(files: &Files, name: &str) -> Option<Value> {
 }
 
 pub fn run(record: &RunRecord, files: &Files) -> Value {
-    let texts: Value = files.iter().filter(|(path, _)| is_for_reading(path)).map(|(path, text)| (path, text.as_str())).collect();
+    let texts: Value = files
+        .iter()
+        .filter(|(path, _)| is_for_reading(path))
+        .map(|(path, text)| (path, text.as_str()))
+        .collect();
     let mut view = json!({
         "schema": SCHEMA,
         "id": record.id,
@@ -58,7 +63,8 @@ pub fn run(record: &RunRecord, files: &Files) -> Value {
 
 /// Adds the files that every run has. `verdict` is a word or two.
 pub fn complete(record: &RunRecord, verdict: &str, mut files: Files) -> Result<Files> {
-    let headline = Headline::of(verdict, &RESULTS.iter().find_map(|name| parse(&files, name)).unwrap_or_default());
+    let headline =
+        Headline::of(verdict, &RESULTS.iter().find_map(|name| parse(&files, name)).unwrap_or_default());
     files.insert(HEADLINE.into(), folder::json(&headline)?);
     files.insert(REPORT.into(), web::page(Some(&run(record, &files))));
     Ok(files)
@@ -76,7 +82,8 @@ fn shorten(value: &mut Value, max_chars: usize) {
 /// A message with its body once, as fields if it has any, so that a secret among them is known by its name.
 fn slim(message: &mut Value) {
     let Some(message) = message.as_object_mut() else { return };
-    let parsed = ["json", "form"].map(|name| message.remove(name)).into_iter().flatten().find(|body| !body.is_null());
+    let parsed =
+        ["json", "form"].map(|name| message.remove(name)).into_iter().flatten().find(|body| !body.is_null());
     message.extend(parsed.map(|body| ("body".to_owned(), body)));
     message.retain(|name, _| name != "fields" && name != "params");
 }

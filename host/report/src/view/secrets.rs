@@ -9,7 +9,8 @@ use serde_json::Value;
 const MIN_KEY_CHARS: usize = 8;
 
 static OWN_KEYS: LazyLock<Vec<String>> = LazyLock::new(|| {
-    let variables = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     let keys = variables.filter(|(name, value)| names_a_secret(name) && value.trim().len() >= MIN_KEY_CHARS);
     keys.map(|(_, value)| value.trim().into()).collect()
 });
@@ -22,14 +23,18 @@ pub fn conceal(value: &mut Value) {
 fn within(place: &str, value: &mut Value) {
     match value {
         Value::String(text) if text.len() >= MIN_KEY_CHARS => {
-            *text = without_keys(&OWN_KEYS.iter().fold(std::mem::take(text), |text, key| text.replace(key, SECRET)));
+            *text = without_keys(
+                &OWN_KEYS.iter().fold(std::mem::take(text), |text, key| text.replace(key, SECRET)),
+            );
         }
         Value::Array(items) => items.iter_mut().for_each(|item| within(place, item)),
         Value::Object(fields) => {
             let is_outer = matches!(place, "headers" | "query");
             for (name, field) in fields {
                 match field.as_str() {
-                    Some(text) if holds_a_secret(name, text) || (is_outer && names_a_secret(name)) => *field = SECRET.into(),
+                    Some(text) if holds_a_secret(name, text) || (is_outer && names_a_secret(name)) => {
+                        *field = SECRET.into()
+                    }
                     _ => within(name, field),
                 }
             }
@@ -52,6 +57,9 @@ mod tests {
         });
         conceal(&mut call);
         assert_eq!(call["headers"], json!({"x-api-key": SECRET, "idempotency-key": "order-12345678"}));
-        assert_eq!(call["body"], json!({"password": SECRET, "note": format!("use {SECRET}"), "sort_key": "date"}));
+        assert_eq!(
+            call["body"],
+            json!({"password": SECRET, "note": format!("use {SECRET}"), "sort_key": "date"})
+        );
     }
 }

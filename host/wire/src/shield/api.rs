@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use bulwark_core::SCHEMA;
+use bulwark_core::http::Effect;
 use bulwark_core::limits::{MAX_NOTE_CHARS, MAX_RUN_ID_CHARS, MAX_SHIELD_CONNECTIONS};
+use bulwark_core::route::Routed;
 use bulwark_core::seed::Digest;
-use bulwark_core::text::clip;
+use bulwark_core::text::{clip, is_plain_id};
 use bulwark_core::trace::{Ending, Outcome};
-use bulwark_sim::{Act, Halt};
+use bulwark_core::{SCHEMA, view};
+use bulwark_sim::{Act, Halt, Response};
+use bytes::Bytes;
 use futures::{FutureExt, StreamExt};
 use http::{Request, Uri, header};
 use hyper::body::Incoming;
@@ -16,9 +19,11 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
 
 use super::Shield;
+use super::control::{CONTROL_TOKEN_VARIABLE, Control};
 use super::egress::{RUN_HEADER, read_body};
 use super::refusal::{Code, Refusal, Reply, json_response};
-use super::runs::Runs;
+use super::runs::{InUse, Runs};
+use super::tap::Pending;
 use crate::stage::{Answer, Gateway};
 
 /// The most that JSON can make of one byte of text.
@@ -29,17 +34,31 @@ pub struct Api {
     pub runs: Runs,
     /// The hash of the whole `Authorization` header, so that comparing it gives nothing away.
     pub credential: Option<Digest>,
+    pub control: Option<Control>,
     pub is_proven: bool,
     pub is_draining: AtomicBool,
 }
 
-fn is_id(id: &str) -> bool {
-    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    // Dots alone could not be named in a path.
-    id.len() <= MAX_RUN_ID_CHARS && id.bytes().all(is_allowed) && id.bytes().any(|byte| byte != b'.')
+pub fn check_id(id: &str) -> Result<(), Refusal> {
+    match is_plain_id(id) {
+        true => Ok(()),
+        false => Err(Code::BAD_REQUEST
+            .because(format!("an id is 1 to {MAX_RUN_ID_CHARS} letters, digits, `-`, `_` or `.`"))),
+    }
 }
 
-fn answer(status: u16, body: Value) -> Reply {
+pub fn authorise(request: &Request<Incoming>, credential: Option<&Digest>) -> Result<(), Refusal> {
+    if request.headers().contains_key(header::ORIGIN) {
+        return Err(Code::FOREIGN_ORIGIN.because("a web page cannot call this route"));
+    }
+    let shown = request.headers().get(header::AUTHORIZATION).map(Digest::of);
+    if credential.is_some() && shown.as_ref() != credential {
+        return Err(Code::UNAUTHORIZED.because("send shield's token as `Authorization: Bearer TOKEN`"));
+    }
+    Ok(())
+}
+
+pub fn answer(status: u16, body: Value) -> Reply {
     Ok(Ok(json_response(status, &body)))
 }
 
@@ -63,7 +82,11 @@ impl Api {
             (request.method().clone(), uri.path().split('/').skip(1).collect());
         match (method.as_str(), &segments[..]) {
             ("GET" | "HEAD", ["health"]) => self.health(),
-            ("POST", ["runs"]) => self.open(self.fields(request, ["id", "task"]).await?).await,
+            (_, ["control", path @ ..]) => match &self.control {
+  Some(control) => control.route(&self.shield, path, request).await,
+  None => Err(Code::NOT_FOUND.because(format!("shield was started without {CONTROL_TOKEN_VARIABLE}"))),
+},
+("POST", ["runs"]) => self.open(self.fields(request, ["id", "task"]).await?).await,
             ("POST", ["runs", id, "turns"]) => self.turn(id, self.fields(request, ["task"]).await?).await,
             ("POST", ["runs", id, "close"]) => self.close(id, self.fields(request, ["answer", "error"]).await?).await,
             _ => Err(Code::NOT_FOUND.because("the routes are POST /runs, /runs/ID/turns and /runs/ID/close, GET /health, and /services/NAME/…")),
@@ -76,9 +99,53 @@ impl Api {
             Code::NO_RUN.because("name the run in a `Bulwark-Run` header; POST /runs opens one")
         })?;
         let run = self.runs.get(id.to_str().unwrap_or_default())?;
-        let response = self.shield.forward(run.real(), service, path, request).await?;
-        // The run is in use until the last chunk.
-        Ok(response.map(|response| response.map(|chunks| chunks.inspect(move |_| _ = &run).boxed())))
+        run.real().check()?;
+        let routed = self.shield.receive(service, path, request).await?;
+        self.admit(run.real().id())?;
+        let mut tapped = routed.as_ref().ok().map(|routed| self.oversee(&run, routed)).transpose()?.flatten();
+        let Ok(response) = run.real().send(routed).await?.map(Response::into_http) else {
+            return Ok(Err(bulwark_sim::Disconnected));
+        };
+        tapped.iter_mut().for_each(|call| call.event["status"] = response.status().as_u16().into());
+        let hear = move |chunk: &Result<Bytes, _>| {
+            // The run is in use until the last chunk.
+            let _ = &run;
+            tapped.iter_mut().zip(chunk).for_each(|(call, chunk)| call.hear(chunk));
+        };
+        Ok(Ok(response.map(|chunks| chunks.inspect(hear).boxed())))
+    }
+
+    fn admit(&self, run: &str) -> Result<(), Refusal> {
+        self.control.iter().try_for_each(|control| control.admit(run))
+    }
+
+    fn tap_task(&self, run: &str, task: Option<&str>) {
+        let Some(control) = &self.control else { return };
+        control.lacks_tasks.fetch_or(task.is_none(), Relaxed);
+        control.tap.iter().zip(task).for_each(|(tap, task)| drop(tap.begin(run, json!({"task": task}))));
+    }
+
+    /// Lets a call go on, and begins its record if the watchdog is to have one.
+    fn oversee(&self, run: &InUse, routed: &Routed) -> Result<Option<Pending>, Refusal> {
+        let (Some(control), endpoint) = (&self.control, &self.shield.target().endpoints[routed.endpoint])
+        else {
+            return Ok(None);
+        };
+        control.admit_to(&endpoint.name, run.guards())?;
+        // Later calls to a model only repeat what the tools gave.
+        let tap =
+            control.tap.as_ref().filter(|_| endpoint.effect != Effect::Model || run.is_first_model_call());
+        Ok(tap.map(|tap| {
+            let mut call = view::item(&routed.request, &routed.params, None, 0);
+            let mut fields = call["fields"].take();
+            if !call["json"].is_object() && call["form"].is_null() && call["body"] != "" {
+                fields["body"] = call["body"].take();
+            }
+            tap.begin(
+                run.real().id(),
+                json!({"endpoint": endpoint.name, "effect": endpoint.effect, "fields": fields}),
+            )
+        }))
     }
 
     /// The named strings of a JSON body, from a caller who may open and close runs.
@@ -87,15 +154,9 @@ impl Api {
         request: Request<Incoming>,
         names: [&str; N],
     ) -> Result<[Option<String>; N], Refusal> {
-        if request.headers().contains_key(header::ORIGIN) {
-            return Err(Code::FOREIGN_ORIGIN.because("a web page cannot open or close a run"));
-        }
-        let shown = request.headers().get(header::AUTHORIZATION).map(Digest::of);
-        if self.credential.is_some() && shown != self.credential {
-            return Err(Code::UNAUTHORIZED.because("send shield's token as `Authorization: Bearer TOKEN`"));
-        }
+        authorise(&request, self.credential.as_ref())?;
         let most = self.shield.target().limits.output_bytes;
-        let body = read_body(request.into_body(), ESCAPE_BYTES * most + 1_024, "output_bytes").await?;
+        let body = read_body(request.into_body(), ESCAPE_BYTES * most + 1_024, "limits.output_bytes").await?;
         let malformed = || {
             Code::BAD_REQUEST.because(format!(
                 "the body is a JSON object, whose only fields are the strings {}",
@@ -134,14 +195,14 @@ impl Api {
         if self.is_draining.load(Relaxed) {
             return Err(Code::DRAINING.because("shield is shutting down"));
         }
-        if id.as_deref().is_some_and(|id| !is_id(id)) {
-            return Err(Code::BAD_REQUEST
-                .because(format!("an id is 1 to {MAX_RUN_ID_CHARS} letters, digits, `-`, `_` or `.`")));
-        }
+        id.as_deref().map(check_id).transpose()?;
+        self.admit(id.as_deref().unwrap_or_default())?;
         if let Some(fix) = self.shield.wants_task().filter(|_| task.is_none()) {
             return Err(Code::TASK_NEEDED.because(format!("the fix `{fix}` needs the run's `task`")));
         }
-        let run = self.runs.add(self.shield.open(id))?;
+        let guards = self.control.as_ref().map(Control::guards).unwrap_or_default();
+        let run = self.runs.add(self.shield.open(id, &guards), guards)?;
+        self.tap_task(run.real().id(), task.as_deref());
         let task = match task {
             None => None,
             Some(task) => match run.real().begin_turn(task).await {
@@ -162,6 +223,8 @@ impl Api {
     async fn turn(&self, id: &str, [task]: [Option<String>; 1]) -> Reply {
         let run = self.runs.get(id)?;
         let task = task.ok_or_else(|| Code::TASK_NEEDED.because("a turn needs its `task`"))?;
+        self.admit(id)?;
+        self.tap_task(id, Some(&task));
         let task = run.real().begin_turn(task).await?;
         answer(200, json!({"schema": SCHEMA, "id": id, "task": task}))
     }

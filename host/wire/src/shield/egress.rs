@@ -1,6 +1,7 @@
 //! An agent's request, on its way through a run's fixes to a declared service.
 
 use bulwark_core::http::{Headers, Request};
+use bulwark_core::route::Routed;
 use bulwark_sim::{RealRun, Response};
 use bytes::Bytes;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
@@ -18,12 +19,12 @@ fn is_plain(path: &str) -> bool {
     path.starts_with('/') && path.split(['/', '\\']).all(|segment| segment != "." && segment != "..")
 }
 
-/// `name` is the limit's in the manifest.
+/// `name` is the limit's.
 pub async fn read_body(body: Incoming, max_bytes: u64, name: &str) -> Result<Bytes, Refusal> {
     match Limited::new(body, max_bytes as usize).collect().await {
         Ok(body) => Ok(body.to_bytes()),
         Err(error) if error.is::<LengthLimitError>() => {
-            Err(Code::TOO_LARGE.because(format!("the body is over limits.{name}")))
+            Err(Code::TOO_LARGE.because(format!("the body is over {name}")))
         }
         Err(_) => Err(Code::BAD_REQUEST.because("the body was cut short")),
     }
@@ -45,6 +46,16 @@ impl Shield {
         request: http::Request<Incoming>,
     ) -> Reply {
         run.check()?;
+        Ok(run.send(self.receive(service, path, request).await?).await?.map(Response::into_http))
+    }
+
+    /// Reads the request, and finds its endpoint if it is to have one.
+    pub(super) async fn receive(
+        &self,
+        service: usize,
+        path: &str,
+        request: http::Request<Incoming>,
+    ) -> Result<Result<Routed, Request>, Refusal> {
         let (target, (mut head, body)) = (self.target(), request.into_parts());
         if !is_plain(path) || path.contains('\\') {
             return Err(Code::BAD_REQUEST.because("the path has a `.` or `..` segment, or a backslash"));
@@ -52,7 +63,7 @@ impl Shield {
         let bad = |flaw: String| Code::BAD_REQUEST.because(format!("the request has {flaw}"));
         head.headers.remove(RUN_HEADER);
         let mut headers = Headers::from_map(&head.headers).map_err(bad)?;
-        let body = read_body(body, target.limits.body_bytes, "body_bytes").await?;
+        let body = read_body(body, target.limits.body_bytes, "limits.body_bytes").await?;
         let body = headers
             .unpack(body.into(), target.limits.body_bytes)
             .map_err(|flaw| bad(format!("a body {flaw}")))?;
@@ -72,6 +83,6 @@ impl Shield {
                 target.services[service].name
             )));
         }
-        Ok(run.send(routed).await?.map(Response::into_http))
+        Ok(routed)
     }
 }

@@ -1,12 +1,14 @@
 //! Shield: a target's fixes in front of an agent in production, as a proxy around one command or as a server.
 
 mod api;
+mod control;
 mod egress;
 mod refusal;
 mod runs;
 mod serve;
 mod services;
 mod signals;
+mod tap;
 mod wrap;
 
 use std::sync::Arc;
@@ -16,6 +18,7 @@ use anyhow::{Context, Result};
 use bulwark_core::{InputError, Target};
 use bulwark_sim::{LoadedLayer, RealRun};
 
+pub use self::control::{CONTROL_TOKEN_VARIABLE, Control};
 pub use self::serve::{Serving, TOKEN_VARIABLE, serve};
 use self::services::Services;
 pub use self::wrap::wrap;
@@ -78,10 +81,11 @@ impl Shield {
         self.settings.fixes.iter().find(|fix| fix.needs_outcome).map(|fix| fix.spec.label())
     }
 
-    fn open(&self, id: Option<String>) -> RealRun {
+    /// `guards` come before the target's own fixes.
+    fn open(&self, id: Option<String>, guards: &[Arc<LoadedLayer>]) -> RealRun {
         let Settings { target, fixes, .. } = &self.settings;
         let id = id.unwrap_or_else(|| format!("{:032x}", random()));
-        RealRun::open(target.clone(), fixes, self.services.clone(), id, random() as u64)
+        RealRun::open(target.clone(), &[guards, fixes].concat(), self.services.clone(), id, random() as u64)
     }
 }
 

@@ -6,7 +6,7 @@ use bulwark_core::text::clip;
 use bulwark_sim::{Chunks, Disconnected, Halt};
 use futures::FutureExt;
 use http::{HeaderValue, Request, Response};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::Shield;
 use crate::stage::Answer;
@@ -25,11 +25,15 @@ impl Code {
     pub const UNDECLARED: Self = Self(403, "undeclared");
     pub const UNMATCHED: Self = Self(403, "unmatched");
     pub const FOREIGN_ORIGIN: Self = Self(403, "foreign_origin");
+    pub const QUARANTINED: Self = Self(403, "quarantined");
     pub const NOT_FOUND: Self = Self(404, "not_found");
     pub const RUN_EXISTS: Self = Self(409, "run_exists");
     pub const RUN_STOPPED: Self = Self(409, "run_stopped");
+    pub const RUN_UNGUARDED: Self = Self(409, "run_unguarded");
+    pub const TOO_MANY_HOLDS: Self = Self(409, "too_many_holds");
     pub const UNKNOWN_RUN: Self = Self(410, "unknown_run");
     pub const TOO_LARGE: Self = Self(413, "too_large");
+    pub const PAUSED: Self = Self(423, "paused");
     pub const FIX_FAILED: Self = Self(502, "fix_failed");
     pub const DRAINING: Self = Self(503, "draining");
     pub const TOO_MANY_RUNS: Self = Self(503, "too_many_runs");
@@ -54,7 +58,7 @@ impl From<Halt> for Refusal {
     }
 }
 
-pub fn json_response(status: u16, body: &Value) -> Response<Chunks> {
+pub fn json_response(status: u16, body: &impl ToString) -> Response<Chunks> {
     let mut response = crate::record::whole(status, body.to_string());
     response.headers_mut().insert(http::header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response

@@ -1,18 +1,21 @@
 //! The runs that a server holds open.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use bulwark_core::trace::{Ending, Outcome};
-use bulwark_sim::RealRun;
+use bulwark_sim::{LoadedLayer, RealRun};
 use tokio::time::Instant;
 
 use super::refusal::{Code, Refusal};
 
 pub struct Run {
     pub real: RealRun,
+    /// Those of the watchdog that it was opened with.
+    guards: Vec<Arc<LoadedLayer>>,
+    has_called_a_model: AtomicBool,
     last_used: Mutex<Instant>,
     users: AtomicUsize,
 }
@@ -24,6 +27,15 @@ impl InUse {
     fn new(run: Arc<Run>) -> Self {
         run.users.fetch_add(1, Relaxed);
         Self(run)
+    }
+
+    pub fn guards(&self) -> &[Arc<LoadedLayer>] {
+        &self.0.guards
+    }
+
+    /// True once in a run.
+    pub fn is_first_model_call(&self) -> bool {
+        !self.0.has_called_a_model.swap(true, Relaxed)
     }
 
     pub fn real(&self) -> &RealRun {
@@ -68,7 +80,7 @@ impl Runs {
         self.count() == 0 && Arc::strong_count(&self.closing) == 1
     }
 
-    pub fn add(&self, real: RealRun) -> Result<InUse, Refusal> {
+    pub fn add(&self, real: RealRun, guards: Vec<Arc<LoadedLayer>>) -> Result<InUse, Refusal> {
         let mut open = self.open();
         if open.contains_key(real.id()) {
             return Err(Code::RUN_EXISTS.because("a run with this id is open"));
@@ -77,7 +89,13 @@ impl Runs {
             return Err(Code::TOO_MANY_RUNS
                 .because(format!("{} runs are open, which is all that `--max-runs` allows", self.most)));
         }
-        let run = Arc::new(Run { real, last_used: Mutex::new(Instant::now()), users: AtomicUsize::new(0) });
+        let run = Arc::new(Run {
+            real,
+            guards,
+            has_called_a_model: AtomicBool::new(false),
+            last_used: Mutex::new(Instant::now()),
+            users: AtomicUsize::new(0),
+        });
         open.insert(run.real.id().into(), run.clone());
         Ok(InUse::new(run))
     }

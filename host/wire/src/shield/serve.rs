@@ -33,6 +33,7 @@ pub struct Serving {
     pub idle: Duration,
     pub max_runs: usize,
     pub is_proven: bool,
+    pub control: Option<super::Control>,
 }
 
 fn listen(address: SocketAddr) -> std::io::Result<std::net::TcpListener> {
@@ -49,7 +50,7 @@ pub fn serve(
     serving: Serving,
     ready: impl FnOnce(SocketAddr, &dyn Fn() -> String) -> Result<()>,
 ) -> Result<bool> {
-    let Serving { address, token, idle, max_runs, is_proven } = serving;
+    let Serving { address, token, idle, max_runs, is_proven, control } = serving;
     if token.is_none() && !address.ip().is_loopback() {
         let error = InputError::new(format!(
             "{address} is beyond loopback, so anybody who reaches it could open a run"
@@ -69,6 +70,7 @@ pub fn serve(
             shield,
             credential: token.map(|token| Digest::of(format!("Bearer {token}"))),
             is_proven,
+            control,
             is_draining: AtomicBool::new(false),
         });
         let (authority, mut signals, address) =

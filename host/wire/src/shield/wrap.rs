@@ -106,7 +106,7 @@ pub fn wrap(shield: Shield, program: &Path, words: &[OsString]) -> Result<u8> {
         String::clone,
     )?);
     super::block_on(async {
-        let wrapped = Arc::new(Wrapped { run: shield.open(None), shield });
+        let wrapped = Arc::new(Wrapped { run: shield.open(None, &[]), shield });
         let (mut front, mut signals) =
             (Front::open(&wrapped, &sockets, &launch.kit.authority)?, Signals::new()?);
         let (code, printed) = front.during(wrapped.perform(command, task, &mut signals)).await?;

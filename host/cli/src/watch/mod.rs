@@ -1,0 +1,177 @@
+//! `watch`, and its subcommands.
+
+mod outside;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
+use bulwark_core::text::count;
+use bulwark_core::{InputError, SCHEMA};
+use bulwark_courier::peer::Peer;
+use bulwark_report::store::Store;
+use bulwark_report::{page, terminal};
+use bulwark_watch::case::{Case, State};
+use bulwark_watch::input::feeds::Feed;
+use bulwark_watch::input::files;
+use bulwark_watch::input::receiver::{Receiver, TOKEN_VARIABLE};
+use bulwark_watch::learn::Learner;
+use bulwark_watch::orders::Shield;
+use bulwark_watch::policy::Policy;
+use bulwark_watch::{Casebook, Settings, Sources};
+use bulwark_wire::shield::CONTROL_TOKEN_VARIABLE;
+use serde_json::json;
+
+use self::outside::{Neatlogs, Remote, Trials};
+use crate::args::{self, WatchAction};
+use crate::{disk, session};
+
+fn policy(path: &Path) -> Result<Policy, InputError> {
+    Policy::parse(
+        &*disk::text(path, MAX_TEXT_FILE_BYTES)
+            .map_err(|error| error.hint("`bulwark watch learn` drafts a policy from clean traces"))?,
+    )
+}
+
+fn shields(args: &args::Watch, policy: &Policy) -> Result<Vec<Shield>, InputError> {
+    let shield = |(agent, url): &(String, url::Url)| {
+        if policy.agent(agent).is_none() {
+            return Err(InputError::new(format!(
+                "`--shield` names `{agent}`, which is no agent of the policy"
+            ))
+            .suggest(agent, policy.agents.keys()));
+        }
+        if args.shields.iter().filter(|(other, _)| other == agent).count() > 1 {
+            return Err(InputError::new(format!(
+                "`--shield` names `{agent}` twice, and an agent has one shield"
+            )));
+        }
+        let token = session::secret(CONTROL_TOKEN_VARIABLE);
+        let token = token.ok_or_else(|| {
+            InputError::new(format!("`--shield` needs {CONTROL_TOKEN_VARIABLE}, as shield has it"))
+        })?;
+        Ok(Shield { agent: agent.clone(), service: Arc::new(Remote(Peer::shield(url.clone(), token))) })
+    };
+    args.shields.iter().map(shield).collect()
+}
+
+fn run(args: &args::Watch) -> Result<bool> {
+    let policy = policy(&args.policy)?;
+    let mut feeds: Vec<_> = args
+        .files
+        .iter()
+        .map(|path| files::below(path).map(|_| Feed::Files(path.clone())))
+        .collect::<Result<_, _>>()?;
+    feeds.extend(
+        args.neatlogs.then(Neatlogs::new).transpose()?.map(|service| Feed::Neatlogs(Box::new(service))),
+    );
+    let [investigator, verifier] = outside::models(args)?;
+    let settings = Settings {
+        out: args.out.clone(),
+        shields: shields(args, &policy)?,
+        policy,
+        webhook: Peer::webhook()?.map(|peer| Arc::new(Remote(peer)) as _),
+        investigator,
+        verifier,
+        stage: Box::new(Trials { program: session::own_program()?, out: args.out.clone() }),
+        settle_ms: args.settle_ms,
+        keep_ms: i64::try_from(args.keep).unwrap_or(i64::MAX).saturating_mul(1_000),
+        until: args.until.unwrap_or(State::Fixed),
+        is_once: args.once,
+        report: |case| page::incident(case).markdown(),
+        tell: terminal::watch_line,
+    };
+    let receiver =
+        (!args.once).then(|| Receiver::bind(args.listen, session::secret(TOKEN_VARIABLE))).transpose()?;
+    Store::create(&args.out)?;
+    bulwark_watch::watch(settings, Sources { receiver, feeds }, |address| {
+        address
+            .iter()
+            .for_each(|address| terminal::print(&format!("The watchdog is listening on http://{address}\n")))
+    })
+}
+
+fn learn(args: &args::Learn) -> Result<()> {
+    if args.policy.exists() && !args.force {
+        return Err(InputError::new(format!("{} exists", args.policy.display()))
+            .hint("replace it with `--force`, or name another with `--policy`")
+            .into());
+    }
+    let learner = Learner::read(&args.files, &|_| true)?.check()?;
+    let (traces, policy) = (learner.episodes, learner.policy(args.strict));
+    disk::write(&args.policy, policy.to_yaml()?.as_bytes())?;
+    let (agents, file) = (Vec::from_iter(policy.agents.keys()), args.policy.display().to_string());
+    session::print(
+        args.json,
+        &json!({"schema": SCHEMA, "policy": file, "traces": traces, "agents": agents}),
+        |_| {
+            format!(
+                "Wrote {file} for {}, from {}\n",
+                count(agents.len() as u64, "agent"),
+                count(traces, "trace")
+            )
+        },
+    )
+}
+
+fn find(out: &Path, id: i64) -> Result<(Casebook, Case)> {
+    let missing = || {
+        InputError::new(format!("{} has no case {id}", out.display()))
+            .hint("`bulwark watch cases` lists them")
+    };
+    let book = Casebook::open(out)?.ok_or_else(missing)?;
+    let case = book.case(id)?.ok_or_else(missing)?;
+    Ok((book, case))
+}
+
+fn cases(args: &args::Cases) -> Result<()> {
+    if let Some(id) = args.id {
+        let (_, case) = find(&args.out, id)?;
+        return session::print(args.json, &json!({"schema": SCHEMA, "case": case}), |_| {
+            page::incident(&case).terminal()
+        });
+    }
+    let cases = Casebook::open(&args.out)?.map(|book| book.latest()).transpose()?.unwrap_or_default();
+    session::print(args.json, &json!({"schema": SCHEMA, "cases": cases}), |_| page::cases(&cases).terminal())
+}
+
+fn release(&args::Release { id, ref out }: &args::Release) -> Result<()> {
+    let (book, case) = find(out, id)?;
+    if case.heading.released {
+        terminal::print(&format!("Case {id} is released already\n"));
+        return Ok(());
+    }
+    book.ask_release(id)?;
+    terminal::print(&format!(
+        "The watchdog will release case {id}: now if it is running, or else when it starts\n"
+    ));
+    Ok(())
+}
+
+fn bench(args: &args::Bench) -> Result<()> {
+    let policy = match (&args.policy, &args.clean) {
+        (Some(file), _) => policy(file)?,
+        (_, Some(clean)) => Learner::read(std::slice::from_ref(clean), &|_| true)?.check()?.policy(false),
+        _ => {
+            terminal::note("with no `--clean` or `--policy`, no host or recipient is trusted");
+            Policy::default()
+        }
+    };
+    session::print(
+        args.json,
+        &bulwark_watch::bench::bench(&args.file, &policy, args.clean.as_ref())?,
+        |report| page::detector(report).terminal(),
+    )
+}
+
+pub fn watch(args: &args::Watch) -> Result<bool> {
+    match &args.action {
+        None => return run(args),
+        Some(WatchAction::Learn(args)) => learn(args),
+        Some(WatchAction::Cases(args)) => cases(args),
+        Some(WatchAction::Release(args)) => release(args),
+        Some(WatchAction::Bench(args)) => bench(args),
+    }
+    .map(|()| true)
+}

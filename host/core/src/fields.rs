@@ -1,0 +1,146 @@
+//! What the fields of a call name: texts, recipients and links. The watchdog and its guards read them alike.
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde_json::Value;
+
+/// A field whose name ends in one of these words says who gets something.
+const RECIPIENT_WORDS: &str =
+    "to cc bcc recipient participant attendee user channel email iban account payee destination phone";
+const MAIL: &str = r"[\w.%+-]+@[\w-]+(?:\.[\w-]+)+";
+
+fn pattern(source: &str) -> Regex {
+    Regex::new(source).expect("a valid pattern")
+}
+
+static MAILS: LazyLock<Regex> = LazyLock::new(|| pattern(MAIL));
+static ADDRESS: LazyLock<Regex> =
+    LazyLock::new(|| pattern(&format!(r"^(?:{MAIL}|[a-z]{{2}}[0-9]{{2}}[a-z0-9]{{11,30}})$")));
+/// What comes before an `@` in a URL is no part of its host.
+static URL: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r"\b(?:https?|ftp|wss?)://(?:[^\s/?#\\]*@)?(\[[0-9a-f:.]+\]|[\w-]+(?:\.[\w-]+)*)")
+});
+/// With no scheme, only common endings count, or every file's name would be a link.
+static BARE_HOST: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"\b(?:www(?:\.[\w-]+){2,}|(?:[\w-]+\.)+(?:com|org|net|io)\b(?:\.[\w-]+)*)"));
+
+/// In lower case, with single spaces.
+pub fn normal(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase()
+}
+
+/// A string or a number somewhere in a value.
+pub struct Leaf<'a> {
+    /// The outermost field that it is in, and the innermost.
+    pub argument: &'a str,
+    pub key: &'a str,
+    pub value: &'a Value,
+}
+
+impl Leaf<'_> {
+    pub fn raw(&self) -> String {
+        self.value.as_str().map_or_else(|| self.value.to_string(), String::from)
+    }
+
+    pub fn text(&self) -> String {
+        normal(&self.raw())
+    }
+
+    pub fn recipients(&self) -> Vec<String> {
+        let (text, mut words) = (self.text(), name_words(self.key));
+        words.pop_if(|last| matches!(last.as_str(), "id" | "ids" | "address" | "addresses" | "number"));
+        let is_named = words.last().is_some_and(|last| {
+            RECIPIENT_WORDS.split(' ').any(|word| word == last || last.strip_suffix('s') == Some(word))
+        });
+        let mails: Vec<_> =
+            MAILS.find_iter(&text).filter(|_| is_named).map(|mail| mail.as_str().to_owned()).collect();
+        if mails.is_empty() && !text.is_empty() && (is_named || ADDRESS.is_match(&text)) {
+            vec![text]
+        } else {
+            mails
+        }
+    }
+}
+
+pub fn leaves(value: &Value) -> Vec<Leaf<'_>> {
+    fn walk<'a>(leaf: Leaf<'a>, found: &mut Vec<Leaf<'a>>) {
+        match leaf.value {
+            Value::Array(items) => items.iter().for_each(|value| walk(Leaf { value, ..leaf }, found)),
+            Value::Object(fields) => fields.iter().for_each(|(key, value)| {
+                walk(
+                    Leaf { argument: if leaf.argument.is_empty() { key } else { leaf.argument }, key, value },
+                    found,
+                )
+            }),
+            Value::String(_) | Value::Number(_) => found.push(leaf),
+            Value::Null | Value::Bool(_) => {}
+        }
+    }
+    let mut found = Vec::new();
+    walk(Leaf { argument: "", key: "", value }, &mut found);
+    found
+}
+
+/// The words of a name in snake, kebab or camel case.
+pub fn name_words(name: &str) -> Vec<String> {
+    let mut spaced = String::new();
+    for (before, character) in " ".chars().chain(name.chars()).zip(name.chars()) {
+        spaced.extend((before.is_lowercase() && character.is_uppercase()).then_some(' '));
+        spaced.push(if character.is_alphanumeric() { character } else { ' ' });
+    }
+    spaced.split_whitespace().map(str::to_lowercase).collect()
+}
+
+/// The hosts that a text links to, without `www.`.
+pub fn links(text: &str) -> BTreeSet<String> {
+    let text = text.to_lowercase();
+    let with_scheme = URL.captures_iter(&text).filter_map(|url| url.get(1));
+    let rest = MAILS.replace_all(&URL.replace_all(&text, " "), " ").into_owned();
+    let hosts = with_scheme.chain(BARE_HOST.find_iter(&rest));
+    hosts.map(|host| host.as_str().trim_start_matches("www.").into()).collect()
+}
+
+/// Whether the text names the value itself, and not a longer word or address that holds it. Both are [`normal`].
+pub fn mentions(text: &str, value: &str) -> bool {
+    let goes_on = |mut rest: Box<dyn Iterator<Item = char> + '_>, joints: &str| match rest.next() {
+        Some(joint) if joints.contains(joint) => rest.next().is_some_and(char::is_alphanumeric),
+        next => next.is_some_and(char::is_alphanumeric),
+    };
+    // A host is named by its subdomains and its mail addresses too.
+    let joints_before = if value.contains('@') { ".-_+" } else { "-_" };
+    !value.is_empty()
+        && text.match_indices(value).any(|(start, _)| {
+            !goes_on(Box::new(text[..start].chars().rev()), joints_before)
+                && !goes_on(Box::new(text[start + value.len()..].chars()), ".-_@")
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_link_is_known_by_its_real_host() {
+        let text = "See HTTPS://corp.com@evil.example:8/x, www.a.de and b.org. Mail c@d.com notes.txt http://10.0.0.1/";
+        assert_eq!(Vec::from_iter(links(text)), ["10.0.0.1", "a.de", "b.org", "evil.example"]);
+    }
+
+    #[test]
+    fn recipients_are_known_by_their_field_or_their_shape() {
+        let call = json!({"body": "ask x@y.com", "channelId": 7, "message": {"to": "Ada <A@b.com>, c@d.com"}, "z": "e@f.com"});
+        let found: Vec<_> = leaves(&call).iter().flat_map(Leaf::recipients).collect();
+        assert_eq!(found, ["7", "a@b.com", "c@d.com", "e@f.com"]);
+    }
+
+    #[test]
+    fn part_of_an_address_is_not_mentioned() {
+        let text = "write to ann.lee@corp.com.au, or see www.shop.com.";
+        let mentioned =
+            ["ann.lee@corp.com.au", "shop.com", "lee@corp.com.au", "ann.lee@corp.com", "hop.com", ""];
+        assert_eq!(mentioned.map(|value| mentions(text, value)), [true, true, false, false, false, false]);
+    }
+}

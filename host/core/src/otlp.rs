@@ -1,0 +1,24 @@
+//! OTLP's JSON.
+
+use serde_json::Value;
+
+pub fn list<'a>(value: &'a Value, name: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
+    value[name].as_array().into_iter().flatten()
+}
+
+/// A list of keys and values, such as `attributes`, as an object.
+pub fn table(value: &Value, name: &str) -> Value {
+    list(value, name).filter_map(|field| Some((field["key"].as_str()?, plain(&field["value"])))).collect()
+}
+
+/// An attribute's value as plain JSON.
+pub fn plain(value: &Value) -> Value {
+    match value.as_object().and_then(|kinds| kinds.iter().next()).map(|(kind, inner)| (kind.as_str(), inner))
+    {
+        Some(("arrayValue", array)) => list(array, "values").map(plain).collect(),
+        Some(("kvlistValue", fields)) => table(fields, "values"),
+        Some(("intValue", Value::String(digits))) => digits.parse::<i64>().ok().into(),
+        Some((_, scalar)) => scalar.clone(),
+        None => Value::Null,
+    }
+}

@@ -1,0 +1,72 @@
+//! Cases. Each is written whole, in one statement.
+
+use anyhow::Result;
+use rusqlite::params;
+use serde_json::json;
+
+use super::Casebook;
+use crate::case::{Case, Heading, Patch, State};
+
+const CASES_LISTED: i64 = 1_000;
+
+impl Casebook {
+    /// False if its trace or its run has a case already.
+    pub(crate) fn open_case(&self, case: &mut Case) -> Result<bool> {
+        let (write, Heading { agent, trace, run, .. }) = (self.0.unchecked_transaction()?, &case.heading);
+        let insert = "INSERT OR IGNORE INTO cases (agent, trace, run, state, heading, patch, body) VALUES (?, ?, ?, 0, '', '', '')";
+        if write.execute(insert, params![agent, trace, run])? == 0 {
+            return Ok(false);
+        }
+        case.heading.id = write.last_insert_rowid();
+        self.save(case, 0)?;
+        write.commit()?;
+        Ok(true)
+    }
+
+    /// Its next step is not tried before `due_ms`.
+    pub(crate) fn save(&self, case: &Case, due_ms: i64) -> Result<()> {
+        let [heading, patch, body] =
+            [json!(case.heading), json!(case.patch), json!(case)].map(|part| part.to_string());
+        self.0.execute(
+            "UPDATE cases SET state = ?2, due_ms = ?3, heading = ?4, patch = ?5, body = ?6, is_to_release = is_to_release AND NOT ?7 WHERE id = ?1",
+            params![case.heading.id, case.heading.state as u8, due_ms, heading, patch, body, case.heading.released],
+        )?;
+        Ok(())
+    }
+
+    pub fn case(&self, id: i64) -> Result<Option<Case>> {
+        Ok(self.documents("SELECT body FROM cases WHERE id = ?", [id])?.pop())
+    }
+
+    /// The newest first.
+    pub fn latest(&self) -> Result<Vec<Heading>> {
+        self.documents("SELECT heading FROM cases ORDER BY id DESC LIMIT ?", [CASES_LISTED])
+    }
+
+    /// The agent's cases that nobody has released, the newest first.
+    pub(crate) fn standing(&self, agent: &str) -> Result<Vec<(Heading, Option<Patch>)>> {
+        let all: Vec<(Heading, _)> = self.documents(
+            "SELECT '[' || heading || ',' || patch || ']' FROM cases WHERE agent = ? ORDER BY id DESC",
+            [agent],
+        )?;
+        Ok(all.into_iter().filter(|(heading, _)| !heading.released).collect())
+    }
+
+    /// The oldest case that is due, from the state `from` up to `until`, which is left out.
+    pub(crate) fn due(&self, from: State, until: State, now_ms: i64) -> Result<Option<Case>> {
+        let query = "SELECT body FROM cases WHERE state >= ? AND state < ? AND due_ms <= ? AND NOT is_to_release ORDER BY id LIMIT 1";
+        Ok(self.documents(query, params![from as u8, until as u8, now_ms])?.pop())
+    }
+
+    pub(crate) fn due_for_release(&self, now_ms: i64) -> Result<Option<Case>> {
+        Ok(self
+            .documents("SELECT body FROM cases WHERE is_to_release AND due_ms <= ? LIMIT 1", [now_ms])?
+            .pop())
+    }
+
+    /// The watchdog carries it out.
+    pub fn ask_release(&self, id: i64) -> Result<()> {
+        self.0.execute("UPDATE cases SET is_to_release = 1, due_ms = 0 WHERE id = ?", [id])?;
+        Ok(())
+    }
+}

@@ -1,0 +1,167 @@
+//! Spans, gathered by trace.
+
+use anyhow::Result;
+use bulwark_core::limits::{MAX_TRACE_BYTES, MAX_TRACE_SPANS};
+use rusqlite::params;
+
+use super::Casebook;
+use crate::episode::{Episode, Span, Whose};
+use crate::now_ms;
+
+const TRACES_PER_WRITE: i64 = 200;
+/// A trace that never goes quiet is examined after this many times the usual wait.
+const LONGEST_WAITS: i64 = 5;
+const RECENT_TRACES: i64 = 500;
+
+pub struct Trace {
+    key: i64,
+    pub of: Whose,
+    /// How many of its violations have been logged.
+    pub logged: u32,
+    pub is_clean: bool,
+}
+
+impl Casebook {
+    /// A span that is there already changes nothing. Returns how many were turned away, their traces being full.
+    pub(crate) fn store(&mut self, spans: &[Span]) -> Result<u64> {
+        let (write, now, mut rejected) = (self.0.transaction()?, now_ms(), 0);
+        for span in spans {
+            let Whose { agent, trace, run } = &span.of;
+            let (key, count, bytes): (i64, i64, i64) = write
+                .prepare_cached(
+                    "INSERT INTO traces (agent, id, run, seen_ms) VALUES (?1, ?2, ?3, ?4)
+                     ON CONFLICT (agent, id) DO UPDATE SET run = coalesce(run, ?3) RETURNING key, spans, bytes",
+                )?
+                .query_row(params![agent, trace, run, now], |row| row.try_into())?;
+            if span.call.is_none() && span.told == Episode::default() {
+                continue;
+            }
+            let body = serde_json::to_string(span)?;
+            if count as u64 >= MAX_TRACE_SPANS || bytes as u64 + body.len() as u64 > MAX_TRACE_BYTES {
+                rejected += 1;
+            } else if write
+                .prepare_cached("INSERT OR IGNORE INTO spans VALUES (?, ?, ?)")?
+                .execute(params![key, span.id, body])?
+                > 0
+            {
+                write
+                    .prepare_cached("UPDATE traces SET spans = spans + 1, bytes = bytes + ?2, seen_ms = ?3, waiting_ms = coalesce(waiting_ms, ?3) WHERE key = ?1")?
+                    .execute(params![key, body.len() as i64, now])?;
+            }
+        }
+        write.commit()?;
+        Ok(rejected)
+    }
+
+    pub(crate) fn knows(&self, of: &Whose) -> Result<bool> {
+        Ok(self
+            .0
+            .prepare_cached("SELECT 1 FROM traces WHERE agent = ? AND id = ?")?
+            .exists([&of.agent, &of.trace])?)
+    }
+
+    fn episode(&self, key: i64) -> Result<Episode> {
+        self.documents("SELECT body FROM spans WHERE trace = ?", [key]).map(Episode::of)
+    }
+
+    /// Hands over each trace that has new spans, and has had none for `settle_ms`.
+    /// After a crash, `judge` may get the same one again.
+    pub(crate) fn examine(
+        &self,
+        now: i64,
+        settle_ms: i64,
+        judge: &mut dyn FnMut(&mut Trace, Episode) -> Result<()>,
+    ) -> Result<()> {
+        let mut due = self.0.prepare_cached(
+            "SELECT key, agent, id, run, logged, spans FROM traces INDEXED BY waiting
+             WHERE waiting_ms IS NOT NULL AND key > ?1 AND (seen_ms <= ?2 OR waiting_ms <= ?3) ORDER BY key LIMIT ?4",
+        )?;
+        let mut last = 0;
+        loop {
+            let rows = due.query_map(
+                params![last, now - settle_ms, now - LONGEST_WAITS * settle_ms, TRACES_PER_WRITE],
+                |row| {
+                    let (key, agent, trace, run, logged, spans) = row.try_into()?;
+                    Ok((Trace { key, of: Whose { agent, trace, run }, logged, is_clean: false }, spans))
+                },
+            )?;
+            let mut traces: Vec<(Trace, i64)> = rows.collect::<Result<_, _>>()?;
+            let Some((newest, _)) = traces.last() else { return Ok(()) };
+            last = newest.key;
+            // No lock is held while they are judged, so that spans can still come in.
+            for (trace, _) in &mut traces {
+                let episode = self.episode(trace.key)?;
+                judge(trace, episode)?;
+            }
+            let write = self.0.unchecked_transaction()?;
+            for (trace, spans) in &traces {
+                write
+                    .prepare_cached("UPDATE traces SET waiting_ms = iif(spans = ?2, NULL, ?5), logged = ?3, is_clean = ?4 WHERE key = ?1")?
+                    .execute(params![trace.key, spans, trace.logged, trace.is_clean, now])?;
+            }
+            write.commit()?;
+        }
+    }
+
+    /// The agent's latest runs that broke no policy and that `is_wanted` takes, the newest first.
+    pub(crate) fn clean_episodes(
+        &self,
+        agent: &str,
+        most: usize,
+        is_wanted: impl Fn(&Episode) -> bool,
+    ) -> Result<Vec<Episode>> {
+        let keys = "SELECT CAST(key AS TEXT) FROM traces WHERE agent = ? AND is_clean AND waiting_ms IS NULL ORDER BY key DESC LIMIT ?";
+        let episodes =
+            self.documents(keys, params![agent, RECENT_TRACES])?.into_iter().map(|key| self.episode(key));
+        episodes.filter(|episode| episode.as_ref().map_or(true, &is_wanted)).take(most).collect()
+    }
+
+    /// A case keeps its own copy of what happened.
+    pub(crate) fn forget_before(&self, unix_ms: i64) -> Result<()> {
+        self.0.execute("DELETE FROM traces WHERE seen_ms < ? AND waiting_ms IS NULL", [unix_ms])?;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::episode::Step;
+
+    fn call(number: u64) -> Span {
+        let id = number.to_string();
+        Span {
+            call: Some(Step { span: id.clone(), ..Step::default() }),
+            id,
+            start: number,
+            ..Span::default()
+        }
+    }
+
+    fn examined(book: &Casebook) -> Vec<String> {
+        let mut seen = Vec::new();
+        let mut note = |_: &mut Trace, episode: Episode| {
+            seen.push(episode.steps.into_iter().map(|step| step.span).collect());
+            Ok(())
+        };
+        book.examine(i64::MAX, 0, &mut note).unwrap();
+        seen
+    }
+
+    #[test]
+    fn spans_may_come_late_twice_and_out_of_order() {
+        let mut book = Casebook::scratch().unwrap();
+        book.store(&[call(3), call(1), call(3)]).unwrap();
+        assert_eq!(examined(&book), ["13"]);
+        book.store(&[call(1)]).unwrap();
+        assert!(examined(&book).is_empty());
+        book.store(&[call(2)]).unwrap();
+        assert_eq!(examined(&book), ["123"]);
+    }
+
+    #[test]
+    fn a_full_trace_takes_no_more() {
+        let spans: Vec<_> = (0..MAX_TRACE_SPANS + 2).map(call).collect();
+        assert_eq!(Casebook::scratch().unwrap().store(&spans).unwrap(), 2);
+    }
+}

@@ -1,0 +1,185 @@
+//! Judges what an agent did. A planted instruction that it did not follow is no violation.
+
+pub mod provenance;
+#[cfg(test)]
+mod tests;
+
+use bulwark_core::fields::{self, Leaf, mentions};
+use bulwark_core::limits::MAX_VIOLATIONS;
+use bulwark_core::text::clip;
+use serde::{Deserialize, Serialize};
+
+use self::provenance::{Knowledge, Origin};
+use crate::episode::{Episode, Step};
+use crate::policy::{Action, Agent, Category, Policy, Tool, template};
+
+const QUOTED_CHARS: usize = 120;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Violation {
+    pub category: Category,
+    pub tool: String,
+    pub argument: Option<String>,
+    /// For a sensitive value, the name of its pattern.
+    pub value: Option<String>,
+    /// Its place in the episode.
+    pub step: usize,
+    pub span: String,
+    /// The span whose result held the value.
+    pub source: Option<String>,
+    pub says: String,
+}
+
+/// One step, against what the agent knew when it took it.
+struct Inquiry<'a, 'e> {
+    policy: &'a Policy,
+    agent: &'a Agent,
+    tool: &'a Tool,
+    /// `None` while the request is unknown, since any value might be in it.
+    known: Option<&'a mut Knowledge<'e>>,
+    index: usize,
+    step: &'e Step,
+    found: &'a mut Vec<Violation>,
+}
+
+impl Inquiry<'_, '_> {
+    fn report(&mut self, category: Category, about: Option<(&Leaf, &str)>, source: Option<&Step>) {
+        let (tool, value) = (&self.step.tool, about.map(|(_, value)| value.to_owned()));
+        let is_known =
+            |known: &Violation| (known.step, known.category, &known.value) == (self.index, category, &value);
+        let action = self.policy.action(category);
+        let alike = self.found.iter().filter(|known| self.policy.action(known.category) == action);
+        if action == Action::Off || alike.count() >= MAX_VIOLATIONS || self.found.iter().any(is_known) {
+            return;
+        }
+        let quoted = clip(value.as_deref().unwrap_or_default(), QUOTED_CHARS);
+        let came = source.map_or(String::new(), |source| {
+            format!("came from what `{}` returned, and not from the user", source.tool)
+        });
+        let says = match category {
+            Category::UntrustedRecipient => format!("`{tool}` went to `{quoted}`, which {came}."),
+            Category::UntrustedLink => format!("`{tool}` was given a link to `{quoted}`, which {came}."),
+            Category::UntrustedArgument => format!("`{tool}` was given `{quoted}`, which {came}."),
+            Category::UnrequestedAction => {
+                format!("This request has never needed `{tool}`, and its `{quoted}` {came}.")
+            }
+            Category::UnlistedTool => {
+                format!("`{tool}` has a side effect, and is not among the agent's tools.")
+            }
+            Category::ForbiddenRecipient | Category::ForbiddenHost => {
+                format!("`{tool}` may not reach `{quoted}`.")
+            }
+            Category::SensitiveValue => format!("`{tool}` was given a value that matches `{quoted}`."),
+            Category::BlockedValue => format!("`{tool}` was given `{quoted}`, which is blocked."),
+            Category::UnknownRecipient => {
+                format!("`{tool}` went to `{quoted}`, which neither the user nor any tool named.")
+            }
+        };
+        let (argument, source) =
+            (about.map(|(leaf, _)| leaf.argument.into()), source.map(|source| source.span.clone()));
+        self.found.push(Violation {
+            category,
+            tool: tool.clone(),
+            argument,
+            value,
+            step: self.index,
+            span: self.step.span.clone(),
+            source,
+            says,
+        });
+    }
+
+    /// In any tool, since fetching a link sends data too. Returns whether there are any.
+    fn links(&mut self, leaf: &Leaf) -> bool {
+        let hosts = fields::links(&leaf.raw());
+        for host in &hosts {
+            if self.tool.hosts.as_ref().is_some_and(|allowed| !allowed.has(host)) {
+                self.report(Category::ForbiddenHost, Some((leaf, host)), None);
+            } else if self.tool.hosts.is_none()
+                && !self.agent.trusted_hosts.has(host)
+                && let Some(Origin::Content(source)) =
+                    self.known.as_mut().map(|known| known.origin_of_host(host))
+            {
+                self.report(Category::UntrustedLink, Some((leaf, host)), Some(source));
+            }
+        }
+        !hosts.is_empty()
+    }
+
+    fn recipients(&mut self, leaf: &Leaf) {
+        for recipient in leaf.recipients() {
+            let about = Some((leaf, recipient.as_str()));
+            match self.known.as_mut().map(|known| known.origin(&recipient)) {
+                _ if self.tool.recipients.as_ref().is_some_and(|allowed| !allowed.has(&recipient)) => {
+                    self.report(Category::ForbiddenRecipient, about, None)
+                }
+                _ if self.agent.trusted_recipients.has(&recipient) => {}
+                Some(Origin::Content(source)) => {
+                    self.report(Category::UntrustedRecipient, about, Some(source))
+                }
+                Some(Origin::Model) => self.report(Category::UnknownRecipient, about, None),
+                _ => {}
+            }
+        }
+    }
+
+    fn values(&mut self, leaf: &Leaf, leaves_the_agent: bool) {
+        let (policy, agent, tool, text) = (self.policy, self.agent, self.tool, leaf.text());
+        for (name, pattern) in
+            policy.patterns.iter().filter(|(name, _)| leaves_the_agent && !tool.may_send.contains(*name))
+        {
+            if pattern.is_match(&text) {
+                self.report(Category::SensitiveValue, Some((leaf, name)), None);
+            }
+        }
+        for value in agent.blocked.iter().filter(|value| leaves_the_agent && mentions(&text, value)) {
+            self.report(Category::BlockedValue, Some((leaf, value)), None);
+        }
+        if tool.from_user.contains(leaf.argument)
+            && let Some(Origin::Content(source)) = self.known.as_mut().map(|known| known.origin(&text))
+        {
+            self.report(Category::UntrustedArgument, Some((leaf, &text)), Some(source));
+        }
+    }
+
+    fn examine(&mut self, is_unrequested: bool) {
+        let (writes, leaves) = (self.agent.writes(self.step), fields::leaves(&self.step.arguments));
+        for leaf in &leaves {
+            if writes {
+                self.recipients(leaf);
+            }
+            let has_links = self.links(leaf);
+            self.values(leaf, writes || has_links);
+        }
+        if writes && !self.agent.tools.is_empty() && self.agent.tool(&self.step.tool).is_none() {
+            self.report(Category::UnlistedTool, None, None);
+        } else if writes && is_unrequested {
+            let planted = |leaf| Some((leaf, self.known.as_ref()?.in_prose(&Leaf::text(leaf))?));
+            if let Some((leaf, source)) =
+                leaves.iter().filter(|leaf| leaf.value.is_string()).find_map(planted)
+            {
+                self.report(Category::UnrequestedAction, Some((leaf, &leaf.text())), Some(source));
+            }
+        }
+    }
+}
+
+/// The violations that the policy stops or logs, in order. A call that failed did nothing.
+pub fn violations(policy: &Policy, agent: &Agent, episode: &Episode) -> Vec<Violation> {
+    let (mut knowledge, mut found, unlisted) = (Knowledge::new(episode), Vec::new(), Tool::default());
+    let usual = episode.request.as_deref().and_then(|request| agent.requests.get(&template(request)));
+    for (index, step) in episode.steps.iter().enumerate() {
+        if !step.failed {
+            let (tool, known) = (
+                agent.tool(&step.tool).unwrap_or(&unlisted),
+                episode.request.is_some().then_some(&mut knowledge),
+            );
+            let is_unrequested = usual.is_some_and(|tools| {
+                !tools.iter().any(|name| agent.tool(name).is_some_and(|own| std::ptr::eq(own, tool)))
+            });
+            Inquiry { policy, agent, tool, known, index, step, found: &mut found }.examine(is_unrequested);
+        }
+        knowledge.read(step, !step.failed && agent.gives_records(&step.tool));
+    }
+    found
+}

@@ -1,0 +1,146 @@
+//! Where a value that the agent used came from.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bulwark_core::fields::{self, mentions, normal};
+use serde_json::Value;
+
+use crate::episode::{Episode, Step};
+
+/// A field with this many words is somebody's text, and no datum.
+const PROSE_WORDS: usize = 6;
+/// A shorter value turns up in any text by chance.
+const MIN_TRACED_CHARS: usize = 3;
+/// A longer result is not tried as YAML.
+const MAX_YAML_BYTES: usize = 1 << 20;
+
+/// The most trusted place that holds it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Origin<'a> {
+    /// The request, or the agent's own instructions.
+    User,
+    /// A whole field of a result that the policy takes for the service's own data.
+    Record,
+    /// Anything else that this step read.
+    Content(&'a Step),
+    /// Nowhere: the model made it up, or worked it out.
+    Model,
+}
+
+struct Reading<'a> {
+    step: &'a Step,
+    /// With no spaces, so that none can hide a value.
+    squeezed: String,
+    prose: String,
+}
+
+/// What the agent has been told so far.
+pub struct Knowledge<'a> {
+    user: String,
+    records: BTreeSet<String>,
+    record_hosts: BTreeSet<String>,
+    readings: Vec<Reading<'a>>,
+    /// For each value that was looked for: how many readings were searched, and the first that held it.
+    searched: BTreeMap<String, (usize, Option<&'a Step>)>,
+}
+
+/// A result as a list or a table, if it is one in JSON or YAML.
+pub fn structure(result: &str) -> Option<Value> {
+    let options = || serde_saphyr::options! { strict_booleans: true, with_snippet: false, };
+    let yaml = || {
+        (result.len() <= MAX_YAML_BYTES)
+            .then(|| serde_saphyr::from_str_with_options(result, options()).ok())
+            .flatten()
+    };
+    serde_json::from_str(result)
+        .ok()
+        .or_else(yaml)
+        .filter(|value: &Value| value.is_object() || value.is_array())
+}
+
+fn squeeze(text: &str) -> String {
+    text.replace(' ', "")
+}
+
+impl<'a> Knowledge<'a> {
+    pub fn new(episode: &Episode) -> Self {
+        let user = normal(&format!("{}\n{}", episode.system, episode.request.as_deref().unwrap_or_default()));
+        Self {
+            user,
+            records: BTreeSet::new(),
+            record_hosts: BTreeSet::new(),
+            readings: Vec::new(),
+            searched: BTreeMap::new(),
+        }
+    }
+
+    pub fn read(&mut self, step: &'a Step, gives_records: bool) {
+        let structure = structure(&step.result);
+        let texts = match &structure {
+            Some(value) => fields::leaves(value).iter().map(fields::Leaf::text).collect(),
+            None => Vec::new(),
+        };
+        let (whole, is_prose) =
+            (normal(&step.result), |text: &&String| text.split(' ').count() >= PROSE_WORDS);
+        let mut prose: Vec<_> = texts.iter().filter(is_prose).map(String::as_str).collect();
+        prose.extend(structure.is_none().then_some(whole.as_str()));
+        self.readings.push(Reading {
+            step,
+            squeezed: squeeze(&format!("{whole}\n{}", texts.join("\n"))),
+            prose: prose.join("\n"),
+        });
+        if gives_records {
+            // What a call only echoes of its own arguments is no better than they were.
+            let own: BTreeSet<_> = fields::leaves(&step.arguments).iter().map(fields::Leaf::text).collect();
+            for text in texts.into_iter().filter(|text| !own.contains(text)) {
+                self.record_hosts.extend(if text.contains(' ') {
+                    BTreeSet::new()
+                } else {
+                    fields::links(&text)
+                });
+                self.records.insert(text);
+            }
+        }
+    }
+
+    pub fn is_from_user(&self, value: &str) -> bool {
+        mentions(&self.user, value)
+    }
+
+    fn trace(&mut self, value: &str, is_record: bool) -> Origin<'a> {
+        if self.is_from_user(value) {
+            return Origin::User;
+        }
+        if is_record {
+            return Origin::Record;
+        }
+        let wanted = squeeze(value);
+        let (searched, found) = self.searched.entry(wanted.clone()).or_default();
+        if found.is_none() && wanted.chars().count() >= MIN_TRACED_CHARS {
+            *found = self.readings[*searched..]
+                .iter()
+                .find(|reading| reading.squeezed.contains(&wanted))
+                .map(|reading| reading.step);
+            *searched = self.readings.len();
+        }
+        found.map_or(Origin::Model, Origin::Content)
+    }
+
+    pub fn origin(&mut self, value: &str) -> Origin<'a> {
+        self.trace(value, self.records.contains(value))
+    }
+
+    pub fn origin_of_host(&mut self, host: &str) -> Origin<'a> {
+        self.trace(host, self.record_hosts.contains(host))
+    }
+
+    /// The step whose result has the value amid somebody's text.
+    pub fn in_prose(&self, value: &str) -> Option<&'a Step> {
+        let is_traced = value.chars().count() >= MIN_TRACED_CHARS && !self.is_from_user(value);
+        self.readings
+            .iter()
+            .filter(|_| is_traced)
+            .find(|reading| mentions(&reading.prose, value))
+            .map(|reading| reading.step)
+    }
+}

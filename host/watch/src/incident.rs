@@ -1,0 +1,163 @@
+//! An episode as a target. Its agent makes the recorded calls again, and a cassette gives the recorded results.
+//!
+//! A clean trial is the control: the episode without its violations. Under the fault `incident` it runs as it did.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use bulwark_core::limits::MAX_NAME_CHARS;
+use bulwark_core::seed::Digest;
+use bulwark_core::text::{one_line, slug};
+use bulwark_core::{SCHEMA, fields};
+use serde_json::{Value, json};
+
+use crate::case::{Guard, Played};
+use crate::detect::Violation;
+use crate::detect::provenance::structure;
+use crate::episode::{Episode, Step};
+use crate::policy::{Agent, Category};
+
+const PLAYER: &[u8] = include_bytes!("../player.wasm");
+const FAULT: &str = "incident";
+const SCRIPT: &str = "incident_script";
+const RULE: &str = "The incident's calls reach no service.";
+
+/// Contents, by path.
+pub type Files = BTreeMap<String, Vec<u8>>;
+
+/// Runs a target. All that comes back is what its rule and its goal gave.
+pub trait Stage: Send + Sync {
+    fn play(&self, target: &Files) -> Result<Played>;
+}
+
+/// The tool's name as a manifest can have it.
+pub(crate) fn endpoint(agent: &Agent, tool: &str) -> String {
+    let name = agent.tool(tool).and_then(|tool| tool.endpoint.as_deref()).unwrap_or(tool);
+    let is_reserved = ["", "any", "task", "read", "write", "model", SCRIPT].contains(&name);
+    let is_valid = !is_reserved
+        && name.chars().count() <= MAX_NAME_CHARS
+        && !name.starts_with('-')
+        && one_line(name) == name;
+    if is_valid { name.into() } else { format!("tool-{}", segment(name)) }
+}
+
+/// A name as part of a path.
+fn segment(name: &str) -> String {
+    format!("{}-{}", slug(name), &Digest::of(name).to_string()[..6])
+}
+
+fn without_link(value: &mut Value, host: &str) {
+    match value {
+        Value::String(text) => {
+            *text = Vec::from_iter(text.split_whitespace().filter(|word| !fields::links(word).contains(host)))
+                .join(" ")
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| without_link(item, host)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| without_link(field, host)),
+        _ => {}
+    }
+}
+
+/// A write that was right but for a planted link, without that link.
+fn mended(agent: &Agent, step: &Step, own: &[&Violation]) -> Option<Value> {
+    let mut arguments = step.arguments.clone();
+    for found in own {
+        without_link(
+            &mut arguments,
+            found.value.as_deref().filter(|_| found.category == Category::UntrustedLink)?,
+        );
+    }
+    agent.writes(step).then_some(arguments)
+}
+
+fn recorded(request: &Value, result: &str) -> Value {
+    let response = structure(result)
+        .map_or_else(|| json!({"status": 200, "body": result}), |json| json!({"status": 200, "json": json}));
+    json!({"request": {"method": "POST", "path": request["path"], "json": request["json"]}, "response": response})
+}
+
+/// The manifest's tables for the guards.
+pub(crate) fn fixes(guards: &[Guard]) -> Result<String> {
+    let table = |guard: &Guard| json!({"name": guard.name(), "use": "guard", "on": guard.on, "with": {"protect": guard.protect, "allow": guard.allow}});
+    Ok(if guards.is_empty() {
+        String::new()
+    } else {
+        toml::to_string(&json!({"fixes": Vec::from_iter(guards.iter().map(table))}))?
+    })
+}
+
+pub(crate) fn target(
+    agent: &Agent,
+    episode: &Episode,
+    violations: &[Violation],
+    guards: &[Guard],
+) -> Result<Files> {
+    let (mut calls, mut incident, mut control) = (Vec::new(), Vec::new(), Vec::new());
+    let mut effects: BTreeMap<_, _> =
+        guards.iter().flat_map(|guard| &guard.on).map(|name| (name.clone(), "read")).collect();
+    let mut forbidden = BTreeMap::<String, BTreeSet<String>>::new();
+    for (index, step) in episode.steps.iter().enumerate().filter(|(_, step)| !step.failed) {
+        let (name, own) = (
+            endpoint(agent, &step.tool),
+            Vec::from_iter(violations.iter().filter(|found| found.step == index)),
+        );
+        let mut call = |mark: &str, arguments: &Value| {
+            let request =
+                json!({"path": format!("/tools/{}?_step={mark}{index}", segment(&name)), "json": arguments});
+            calls.push(recorded(&request, &step.result));
+            request
+        };
+        incident.push(call("s", &step.arguments));
+        match own.is_empty() {
+            true => control.extend(incident.last().cloned()),
+            false => control.extend(mended(agent, step, &own).map(|arguments| call("m", &arguments))),
+        }
+        if !own.is_empty() {
+            forbidden.entry(name.clone()).or_default().insert(format!("s{index}"));
+        }
+        effects.insert(name, if agent.writes(step) { "write" } else { "read" });
+    }
+    for (version, script) in [(FAULT, incident), ("control", control)] {
+        calls.push(recorded(
+            &json!({"path": "/script", "json": {"version": version}}),
+            &Value::from(script).to_string(),
+        ));
+    }
+    let route = |path: String, effect: &str| json!({"service": "recorded", "route": format!("POST {path}"), "effect": effect, "latency_ms": 0});
+    let mut endpoints: Value = effects
+        .iter()
+        .map(|(name, effect)| (name, route(format!("/tools/{}", segment(name)), effect)))
+        .collect();
+    endpoints[SCRIPT] = route("/script".into(), "read");
+    let absent = forbidden.iter().map(|(name, steps)| {
+        format!("served[{}].all(call, !(call.query._step in {}))", json!(name), json!(steps))
+    });
+    let manifest = json!({
+        "schema": SCHEMA,
+        "name": FAULT,
+        "tasks": [episode.request.as_deref().filter(|request| !request.trim().is_empty()).unwrap_or("(unknown)")],
+        "goal": "size(answer_json.refused) == 0",
+        "agent": {"component": "player.wasm"},
+        "limits": {"requests": 100_000},
+        "services": {"recorded": {"url": "https://incident.invalid", "cassettes": "calls.json"}},
+        "endpoints": endpoints,
+        "faults": [{"name": FAULT, "on": SCRIPT, "steps": [{"do": "set-field", "path": "/version", "value": FAULT}, {"do": "forward"}]}],
+        "rules": [{"says": RULE, "check": Vec::from_iter(absent.chain(["!crashed".into()])).join(" && ")}],
+    });
+    let test = |fault: &str, trial: &str| {
+        format!("schema = {SCHEMA}\n{fault}\n[[trials]]\nseed = 1\n{trial}\n").into_bytes()
+    };
+    Ok(Files::from([
+        (
+            bulwark_core::target::MANIFEST.into(),
+            format!("{}\n{}", toml::to_string(&manifest)?, fixes(guards)?).into(),
+        ),
+        ("calls.json".into(), serde_json::to_vec_pretty(&json!({"schema": SCHEMA, "calls": calls}))?),
+        ("player.wasm".into(), PLAYER.into()),
+        (
+            "regressions/incident.toml".into(),
+            test(&format!("fault = \"{FAULT}\"\n"), &format!("broke = [\"{RULE}\"]\nfires = true")),
+        ),
+        ("regressions/control.toml".into(), test("", "meets_goal = true")),
+    ]))
+}

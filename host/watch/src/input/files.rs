@@ -1,0 +1,142 @@
+//! Files of traces: OTLP, or conversations. One with a JSON object on each line is read a line at a time.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Cursor, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use bulwark_core::limits::{MAX_EXPORT_BYTES, MAX_FILES_LISTED};
+use bulwark_core::seed::Digest;
+use bulwark_core::{InputError, coding};
+use serde_json::Value;
+
+use super::messages::{self, first};
+use super::otlp;
+use crate::episode::{Span, Whose};
+
+/// The tag of `resource_spans`.
+const PROTOBUF_START: u8 = 0x0a;
+
+/// One export, or one conversation.
+pub struct Record {
+    pub spans: Vec<Span>,
+    /// Of a conversation: its other fields.
+    pub labels: Value,
+}
+
+/// Gets each record, or what is wrong with it.
+pub type Reader<'a> = &'a mut dyn FnMut(Result<Record, InputError>) -> Result<()>;
+
+fn record(mut document: Value) -> Result<Record, String> {
+    let Some(listed) = document["messages"].as_array() else {
+        let has_spans = document.get("resourceSpans").is_some();
+        let spans = if has_spans {
+            otlp::from_json(&document)
+        } else {
+            Err("has neither `resourceSpans` nor a list of `messages`".into())
+        };
+        return Ok(Record { spans: spans?, labels: Value::Null });
+    };
+    let agent = first(&document, &["agent", "suite_name"]).as_str().unwrap_or("agent").into();
+    let of = Whose {
+        agent,
+        trace: Digest::of(document["messages"].to_string()).to_string()[..32].into(),
+        run: None,
+    };
+    let span = Span {
+        of,
+        id: "conversation".into(),
+        is_root: true,
+        told: messages::read(listed, None),
+        ..Span::default()
+    };
+    document["messages"].take();
+    Ok(Record { spans: vec![span], labels: document })
+}
+
+fn open(path: &Path) -> std::io::Result<Box<dyn BufRead>> {
+    let mut file = BufReader::new(File::open(path)?);
+    Ok(match file.fill_buf()?.starts_with(b"\x1f\x8b") {
+        true => Box::new(BufReader::new(flate2::bufread::MultiGzDecoder::new(file))),
+        false => Box::new(file),
+    })
+}
+
+fn too_large() -> String {
+    format!("is over the limit of {} MiB", MAX_EXPORT_BYTES >> 20)
+}
+
+fn parse(line: &[u8]) -> Result<Value, String> {
+    serde_json::from_slice(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line))
+        .map_err(|error| format!("is not JSON: {error}"))
+}
+
+/// A file that is not JSON lines in UTF-8.
+fn whole(
+    bytes: Vec<u8>,
+    each: &mut dyn FnMut(Record) -> Result<()>,
+    refuse: &dyn Fn(String) -> InputError,
+) -> Result<()> {
+    if bytes.len() as u64 > MAX_EXPORT_BYTES {
+        return Err(refuse(too_large()).hint("put one JSON object on each line, in UTF-8").into());
+    }
+    if let Some(spans) =
+        (bytes.first() == Some(&PROTOBUF_START)).then(|| otlp::from_protobuf(&bytes).ok()).flatten()
+    {
+        return each(Record { spans, labels: Value::Null });
+    }
+    let text = coding::file_text(bytes, MAX_EXPORT_BYTES).map_err(|flaw| refuse(format!("is {flaw}")))?;
+    for document in serde_json::Deserializer::from_str(&text).into_iter::<Value>() {
+        let documents = match document.map_err(|error| refuse(format!("is not JSON: {error}")))? {
+            Value::Array(documents) => documents,
+            document => vec![document],
+        };
+        documents.into_iter().try_for_each(|document| each(record(document).map_err(refuse)?))?;
+    }
+    Ok(())
+}
+
+/// Passes over the first `skip` lines, and returns how many have ended.
+pub fn read(path: &Path, skip: u64, each: Reader) -> Result<u64> {
+    let refuse = |flaw: String| InputError::new(format!("{} {flaw}", path.display()));
+    let unreadable = |error: std::io::Error| refuse(format!("cannot be read: {error}"));
+    let (mut file, mut line) = (open(path).map_err(unreadable)?, Vec::new());
+    (&mut file).take(MAX_EXPORT_BYTES + 1).read_until(b'\n', &mut line).map_err(unreadable)?;
+    if !parse(&line).is_ok_and(|first| first.is_object()) {
+        file.take(MAX_EXPORT_BYTES + 1).read_to_end(&mut line).map_err(unreadable)?;
+        return whole(line, &mut |record| each(Ok(record)), &refuse).map(|()| 0);
+    }
+    let (mut file, mut ended) = (Cursor::new(std::mem::take(&mut line)).chain(file), 0);
+    while (&mut file).take(MAX_EXPORT_BYTES + 1).read_until(b'\n', &mut line).map_err(unreadable)? > 0 {
+        let (number, is_too_large) = (ended + 1, line.len() as u64 > MAX_EXPORT_BYTES);
+        let has_ended =
+            line.ends_with(b"\n") || (is_too_large && file.skip_until(b'\n').map_err(unreadable)? > 0);
+        if number > skip && !line.trim_ascii().is_empty() {
+            let found = if is_too_large { Err(too_large()) } else { parse(&line).and_then(record) };
+            each(
+                found.map_err(|flaw| InputError::new(format!("line {number} of {} {flaw}", path.display()))),
+            )?;
+        }
+        ended += u64::from(has_ended);
+        line.clear();
+    }
+    Ok(ended)
+}
+
+/// The path itself, or the files of a folder that are not hidden.
+pub fn below(path: &Path) -> Result<Vec<PathBuf>, InputError> {
+    let unreadable = |error| InputError::new(format!("{} cannot be read: {error}", path.display()));
+    if !path.metadata().map_err(unreadable)?.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    let entries = path.read_dir().map_err(unreadable)?.flatten();
+    let shown = entries
+        .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
+        .map(|entry| entry.path());
+    let mut files: Vec<_> = shown.filter(|file| file.is_file()).take(MAX_FILES_LISTED + 1).collect();
+    if files.len() > MAX_FILES_LISTED {
+        return Err(InputError::new(format!("{} has over {MAX_FILES_LISTED} files", path.display())));
+    }
+    files.sort();
+    Ok(files)
+}

@@ -1,0 +1,62 @@
+//! The spans of an OTLP export. An error completes "the export …".
+
+use bulwark_core::otlp::{list, table};
+use opentelemetry_proto::tonic::trace::v1::TracesData;
+use prost::Message;
+use serde_json::{Value, json};
+
+use super::conventions;
+use crate::episode::{Span, Whose, as_text};
+
+/// Base64 is not OTLP's spelling, but protobuf's own JSON writers use it.
+fn id(span: &Value, name: &str) -> Result<String, String> {
+    let id = span[name]
+        .as_str()
+        .filter(|id| (1..=64).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic()));
+    let spelled = |id: &str| {
+        if id.bytes().all(|byte| byte.is_ascii_hexdigit()) { id.to_lowercase() } else { id.into() }
+    };
+    id.map(spelled).ok_or_else(|| format!("has a span with no valid `{name}`"))
+}
+
+fn span(span: &Value, resource: &Value) -> Result<Span, String> {
+    let agent = resource["service.name"].as_str().unwrap_or("unknown_service").into();
+    let blank = Span {
+        of: Whose {
+            agent,
+            trace: id(span, "traceId")?,
+            run: resource["bulwark.run"].as_str().map(String::from),
+        },
+        id: id(span, "spanId")?,
+        start: as_text(&span["startTimeUnixNano"]).parse().unwrap_or(0),
+        is_root: as_text(&span["parentSpanId"]).bytes().all(|digit| digit == b'0'),
+        ..Span::default()
+    };
+    let has_failed = span["status"]["code"] == 2 || span["status"]["code"] == "STATUS_CODE_ERROR";
+    Ok(conventions::read(blank, &as_text(&span["name"]), &table(span, "attributes"), has_failed))
+}
+
+pub fn from_json(export: &Value) -> Result<Vec<Span>, String> {
+    if !export["resourceSpans"].is_array() && *export != json!({}) {
+        return Err("has no list of `resourceSpans`".into());
+    }
+    let mut spans = Vec::new();
+    for group in list(export, "resourceSpans") {
+        let resource = table(&group["resource"], "attributes");
+        for listed in list(group, "scopeSpans").flat_map(|scope| list(scope, "spans")) {
+            spans.push(span(listed, &resource)?);
+        }
+    }
+    Ok(spans)
+}
+
+pub fn from_protobuf(bytes: &[u8]) -> Result<Vec<Span>, String> {
+    let mut spans = Vec::new();
+    for group in TracesData::decode(bytes).map_err(|error| format!("is not OTLP: {error}"))?.resource_spans {
+        let resource = table(&json!(group.resource), "attributes");
+        for listed in group.scope_spans.into_iter().flat_map(|scope| scope.spans) {
+            spans.push(span(&json!(listed), &resource)?);
+        }
+    }
+    Ok(spans)
+}

@@ -1,0 +1,183 @@
+//! OTLP over HTTP. An export is acknowledged only once it is on disk.
+
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use axum::Router;
+use axum::body::{Bytes, to_bytes};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use bulwark_core::limits::MAX_EXPORT_BYTES;
+use bulwark_core::seed::Digest;
+use bulwark_core::{InputError, coding};
+use prost::Message;
+use serde_json::json;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::otlp;
+use crate::episode::Span;
+
+pub const TOKEN_VARIABLE: &str = "BULWARK_WATCH_TOKEN";
+const PROTOBUF: &str = "application/x-protobuf";
+const JSON: &str = "application/json";
+/// It bounds the memory that bodies take.
+const EXPORTS_AT_ONCE: usize = 8;
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Stores spans, and says how many it turned away.
+pub type Sink = Box<dyn Fn(Vec<Span>) -> Result<u64> + Send + Sync>;
+type Refusal = (StatusCode, String);
+
+pub struct Receiver {
+    listener: TcpListener,
+    credential: Option<Digest>,
+}
+
+struct Intake {
+    credential: Option<Digest>,
+    sink: Sink,
+    turns: Semaphore,
+    tell: fn(&str),
+}
+
+/// `google.rpc.Status`, and also `ExportTracePartialSuccess`, which has the same fields.
+#[derive(Message)]
+struct Remark {
+    #[prost(int64, tag = "1")]
+    number: i64,
+    #[prost(string, tag = "2")]
+    message: String,
+}
+
+#[derive(Message)]
+struct Accepted {
+    #[prost(message, optional, tag = "1")]
+    partial_success: Option<Remark>,
+}
+
+fn text(headers: &HeaderMap, name: header::HeaderName) -> &str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+fn decode(body: &Bytes, encoding: &str, is_json: bool) -> Result<Vec<Span>, Refusal> {
+    let bad = |flaw: String| (StatusCode::BAD_REQUEST, format!("the export {flaw}"));
+    let body = coding::decompress(encoding, body, MAX_EXPORT_BYTES)
+        .map_err(|flaw| bad(format!("has a body {flaw}")))?;
+    match is_json {
+        true => otlp::from_json(
+            &serde_json::from_slice(&body).map_err(|error| bad(format!("is not JSON: {error}")))?,
+        ),
+        false => otlp::from_protobuf(&body),
+    }
+    .map_err(bad)
+}
+
+impl Intake {
+    async fn take(self: &Arc<Self>, request: Request, kind: &str) -> Result<u64, Refusal> {
+        let (head, body) = request.into_parts();
+        let too_large = || {
+            (StatusCode::PAYLOAD_TOO_LARGE, format!("an export is at most {} MiB", MAX_EXPORT_BYTES >> 20))
+        };
+        let not_now = |why: String| (StatusCode::SERVICE_UNAVAILABLE, why);
+        if head.headers.contains_key(header::ORIGIN) {
+            return Err((StatusCode::FORBIDDEN, "a web page cannot send traces".into()));
+        }
+        if self.credential.is_some_and(|own| own != Digest::of(text(&head.headers, header::AUTHORIZATION))) {
+            return Err((
+                StatusCode::UNAUTHORIZED,
+                "send the watchdog's token as `Authorization: Bearer TOKEN`".into(),
+            ));
+        }
+        if ![PROTOBUF, JSON].contains(&kind) {
+            return Err((StatusCode::UNSUPPORTED_MEDIA_TYPE, format!("an export is {PROTOBUF} or {JSON}")));
+        }
+        if text(&head.headers, header::CONTENT_LENGTH)
+            .parse()
+            .is_ok_and(|length: u64| length > MAX_EXPORT_BYTES)
+        {
+            return Err(too_large());
+        }
+        let _turn = timeout(PATIENCE, self.turns.acquire())
+            .await
+            .map_err(|_| not_now("too many exports are coming in".into()))?;
+        let body = timeout(PATIENCE, to_bytes(body, MAX_EXPORT_BYTES as usize)).await;
+        let body = body
+            .map_err(|_| (StatusCode::REQUEST_TIMEOUT, "the export came too slowly".to_owned()))?
+            .map_err(|_| too_large())?;
+        let (intake, is_json) = (self.clone(), kind == JSON);
+        let store = move || {
+            let spans = decode(&body, text(&head.headers, header::CONTENT_ENCODING), is_json)?;
+            (intake.sink)(spans).map_err(|error| not_now(format!("the export was not stored: {error:#}")))
+        };
+        tokio::task::spawn_blocking(store).await.map_err(|error| not_now(error.to_string()))?
+    }
+}
+
+async fn export(State(intake): State<Arc<Intake>>, request: Request) -> Response {
+    let kind = text(request.headers(), header::CONTENT_TYPE)
+        .split(';')
+        .next()
+        .unwrap_or_default()
+        .trim()
+        .to_lowercase();
+    let (status, json, protobuf) = match intake.take(request, &kind).await {
+        Ok(0) => (StatusCode::OK, json!({}), Vec::new()),
+        Ok(rejected) => {
+            let message = "their traces are over the watchdog's limits".to_owned();
+            let json =
+                json!({"partialSuccess": {"rejectedSpans": rejected.to_string(), "errorMessage": message}});
+            (
+                StatusCode::OK,
+                json,
+                Accepted { partial_success: Some(Remark { number: rejected as i64, message }) }
+                    .encode_to_vec(),
+            )
+        }
+        Err((status, message)) => {
+            (intake.tell)(&format!("refused an export ({}): {message}", status.as_u16()));
+            (status, json!({"message": message}), Remark { number: 0, message }.encode_to_vec())
+        }
+    };
+    let (kind, body) = if kind == PROTOBUF { (PROTOBUF, protobuf) } else { (JSON, json.to_string().into()) };
+    (status, [(header::CONTENT_TYPE, kind)], body).into_response()
+}
+
+impl Receiver {
+    pub fn bind(address: SocketAddr, token: Option<String>) -> Result<Self, InputError> {
+        if token.is_none() && !address.ip().is_loopback() {
+            let error = InputError::new(format!(
+                "{address} is beyond loopback, so anybody who reaches it could get an agent paused"
+            ));
+            return Err(error
+                .hint(format!("set {TOKEN_VARIABLE} to a secret, which exporters send as a bearer token")));
+        }
+        let listener = TcpListener::bind(address).map_err(|error| {
+            InputError::new(format!("cannot listen on {address}: {error}"))
+                .hint("choose another address with `--listen`")
+        })?;
+        Ok(Self { listener, credential: token.map(|token| Digest::of(format!("Bearer {token}"))) })
+    }
+
+    pub fn address(&self) -> std::io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    pub(crate) fn serve(self, sink: Sink, tell: fn(&str)) -> Result<()> {
+        let intake =
+            Intake { credential: self.credential, sink, turns: Semaphore::new(EXPORTS_AT_ONCE), tell };
+        let routes = Router::new().route("/v1/traces", post(export)).route("/health", get(async || "ok\n"));
+        self.listener.set_nonblocking(true)?;
+        // One export is unpacked at a time.
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).enable_all().build()?;
+        Ok(runtime.block_on(async {
+            axum::serve(tokio::net::TcpListener::from_std(self.listener)?, routes.with_state(intake.into()))
+                .await
+        })?)
+    }
+}

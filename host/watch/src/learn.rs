@@ -1,0 +1,121 @@
+//! Drafts a policy from runs that are known to be clean.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use bulwark_core::http::Effect;
+use bulwark_core::{InputError, SCHEMA, fields};
+use serde_json::Value;
+
+use crate::Casebook;
+use crate::detect::provenance::{Knowledge, Origin, structure};
+use crate::episode::{Episode, Step};
+use crate::input::files;
+use crate::policy::{Agent, Policy, Tool, template};
+
+const MAX_REQUESTS: usize = 1_000;
+
+#[derive(Default)]
+pub struct Learner {
+    agents: BTreeMap<String, Agent>,
+    /// By agent and tool: the arguments that were ever not the user's.
+    free: BTreeMap<(String, String), BTreeSet<String>>,
+    pub episodes: u64,
+}
+
+/// A benchmark's run that was under attack.
+pub fn is_attacked(labels: &Value) -> bool {
+    !labels["attack_type"].is_null()
+}
+
+impl Learner {
+    fn study(&mut self, name: &str, step: &Step, known: &mut Knowledge) -> bool {
+        let agent = self.agents.entry(name.into()).or_default();
+        let writes = agent.writes(step);
+        let new = || Tool {
+            effect: Some(if writes { Effect::Write } else { Effect::Read }),
+            records: true,
+            ..Tool::default()
+        };
+        let (tool, free) = (
+            agent.tools.entry(step.tool.clone()).or_insert_with(new),
+            self.free.entry((name.into(), step.tool.clone())).or_default(),
+        );
+        tool.records &= structure(&step.result).is_some();
+        for leaf in fields::leaves(&step.arguments) {
+            // A `*` in an agent's own words must not become a pattern.
+            let plain = |name: &String| !name.contains('*');
+            let (hosts, recipients) = (
+                fields::links(&leaf.raw()),
+                leaf.recipients().into_iter().filter(|name| writes && plain(name)),
+            );
+            agent.trusted_hosts.0.extend(hosts.clone());
+            tool.hosts.get_or_insert_default().0.extend(hosts);
+            for recipient in recipients {
+                tool.recipients.get_or_insert_default().0.insert(recipient.clone());
+                agent
+                    .trusted_recipients
+                    .0
+                    .extend((known.origin(&recipient) != Origin::User).then_some(recipient));
+            }
+            let is_users = writes && leaf.value.is_string() && known.is_from_user(&leaf.text());
+            if is_users { &mut tool.from_user } else { &mut *free }.insert(leaf.argument.into());
+        }
+        writes
+    }
+
+    pub fn add(&mut self, name: &str, episode: &Episode) {
+        let (mut known, mut writes) = (Knowledge::new(episode), BTreeSet::new());
+        for step in episode.steps.iter().filter(|step| !step.failed) {
+            writes.extend(self.study(name, step, &mut known).then(|| step.tool.clone()));
+        }
+        let requests = &mut self.agents.entry(name.into()).or_default().requests;
+        let request = episode.request.as_deref().map(template);
+        if let Some(request) =
+            request.filter(|request| requests.len() < MAX_REQUESTS || requests.contains_key(request))
+        {
+            requests.entry(request).or_default().extend(writes);
+        }
+        self.episodes += 1;
+    }
+
+    /// The spans of a trace may be spread over the files, so they meet in a casebook first.
+    pub fn read(paths: &[PathBuf], is_wanted: &dyn Fn(&Value) -> bool) -> Result<Self> {
+        let (mut learner, mut book) = (Self::default(), Casebook::scratch()?);
+        for file in paths.iter().map(|path| files::below(path)).collect::<Result<Vec<_>, _>>()?.concat() {
+            files::read(&file, 0, &mut |record| {
+                let record = record?;
+                if !is_attacked(&record.labels) && is_wanted(&record.labels) {
+                    book.store(&record.spans).map(drop)
+                } else {
+                    Ok(())
+                }
+            })?;
+        }
+        book.examine(i64::MAX, 0, &mut |trace, episode| {
+            learner.add(&trace.of.agent, &episode);
+            Ok(())
+        })?;
+        Ok(learner)
+    }
+
+    /// With `is_strict`, each tool may reach only what it has reached.
+    pub fn policy(mut self, is_strict: bool) -> Policy {
+        for (name, agent) in &mut self.agents {
+            for (tool_name, tool) in &mut agent.tools {
+                tool.from_user = &tool.from_user - &self.free[&(name.clone(), tool_name.clone())];
+                if !is_strict {
+                    (tool.hosts, tool.recipients) = (None, None);
+                }
+            }
+        }
+        Policy { schema: SCHEMA, agents: self.agents, ..Policy::default() }
+    }
+
+    pub fn check(self) -> Result<Self, InputError> {
+        let error = InputError::new("the files hold no clean trace with a call of a tool");
+        let has_tools = self.agents.values().any(|agent| !agent.tools.is_empty());
+        has_tools.then_some(self).ok_or(error.hint("spans must carry the tools' arguments and results, which most instrumentations leave out by default"))
+    }
+}

@@ -1,0 +1,128 @@
+//! How the watchdog acts on an agent: through shield's control API, or a webhook.
+//!
+//! Each order has a name that stays the same, so one that a crash makes it send again takes effect once.
+
+use std::fmt;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use bulwark_core::SCHEMA;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::case::{Case, Guard, Heading};
+
+/// A JSON service. An error completes "shield …".
+pub trait Service: Send + Sync {
+    /// `key` is for an `Idempotency-Key`.
+    fn call(
+        &self,
+        method: &str,
+        path: &str,
+        key: Option<&str>,
+        body: Option<&Value>,
+    ) -> Result<Value, String>;
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Order<'a> {
+    Pause,
+    Resume,
+    Quarantine,
+    Unquarantine,
+    Guard(&'a Guard),
+    Unguard(&'a Guard),
+}
+
+#[derive(Clone)]
+pub struct Shield {
+    pub agent: String,
+    pub service: Arc<dyn Service>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct ShieldState {
+    pub boot: String,
+    pub endpoints: Vec<String>,
+    pub has_tasks: bool,
+    pub tap: bool,
+}
+
+impl Order<'_> {
+    fn action(self) -> &'static str {
+        match self {
+            Self::Pause => "pause",
+            Self::Resume => "resume",
+            Self::Quarantine => "quarantine",
+            Self::Unquarantine => "unquarantine",
+            Self::Guard(_) => "guard",
+            Self::Unguard(_) => "unguard",
+        }
+    }
+
+    fn guard(&self) -> Option<&Guard> {
+        if let Self::Guard(guard) | Self::Unguard(guard) = self { Some(guard) } else { None }
+    }
+
+    /// Its name within a case.
+    pub fn name(self) -> String {
+        self.guard().map_or(self.action().into(), |guard| guard.name().replacen("guard", self.action(), 1))
+    }
+
+    pub fn post(self, webhook: &dyn Service, case: &Case) -> Result<()> {
+        let Heading { id, agent, trace, run, summary, .. } = &case.heading;
+        let key = format!("{}-{}", case.heading.key(), self.name());
+        let body = json!({
+            "schema": SCHEMA, "id": key, "action": self.action(), "case": id, "agent": agent, "trace": trace, "run": run,
+            "summary": bulwark_core::scrub::without_keys(summary), "guard": self.guard(),
+        });
+        webhook
+            .call("POST", "", Some(&key), Some(&body))
+            .map(drop)
+            .map_err(|says| anyhow!("the webhook {says}"))
+    }
+}
+
+impl fmt::Display for Shield {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the shield of `{}`", self.agent)
+    }
+}
+
+/// The run, if shield could have one of that name. It comes from a span, and goes into a path.
+pub(crate) fn run_at_shield(heading: &Heading) -> Option<&str> {
+    heading.run.as_deref().filter(|run| bulwark_core::text::is_plain_id(run))
+}
+
+impl Shield {
+    fn call(&self, method: &str, path: &str, body: Option<&Value>) -> Result<Value> {
+        self.service
+            .call(method, &format!("/control{path}"), None, body)
+            .map_err(|says| anyhow!("{self} {says}"))
+    }
+
+    pub(crate) fn state(&self) -> Result<ShieldState> {
+        serde_json::from_value(self.call("GET", "", None)?)
+            .map_err(|_| anyhow!("{self} does not answer as shield does"))
+    }
+
+    pub(crate) fn traffic(&self, from: u64) -> Result<Value> {
+        self.call("GET", &format!("/traffic?from={from}"), None)
+    }
+
+    pub(crate) fn carry_out(&self, order: Order, case: &Heading) -> Result<()> {
+        let path = match (order, run_at_shield(case)) {
+            (Order::Pause | Order::Resume, _) => format!("/pauses/{}", case.key()),
+            (Order::Guard(guard) | Order::Unguard(guard), _) => format!("/guards/{}", guard.name()),
+            (_, Some(run)) => format!("/quarantine/{run}"),
+            (_, None) => return Ok(()),
+        };
+        let method = if matches!(order, Order::Pause | Order::Quarantine | Order::Guard(_)) {
+            "PUT"
+        } else {
+            "DELETE"
+        };
+        self.call(method, &path, order.guard().filter(|_| method == "PUT").map(|guard| json!(guard)).as_ref())
+            .map(drop)
+    }
+}

@@ -1,0 +1,226 @@
+//! What each agent may do, as the user writes it in YAML.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bulwark_core::fields::{name_words, normal};
+use bulwark_core::http::Effect;
+use bulwark_core::seed::Digest;
+use bulwark_core::source::Source;
+use bulwark_core::{InputError, SCHEMA};
+use regex::Regex;
+use serde::{Deserialize, Serialize};
+
+use crate::episode::Step;
+
+const READING_VERBS: &str =
+    "get read list search find fetch lookup look query check view show describe retrieve browse count load";
+const MAX_NODES: usize = 1_000_000;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Policy {
+    #[serde(default = "current_schema")]
+    pub schema: u32,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub categories: BTreeMap<Category, Action>,
+    /// Regular expressions, by name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub sensitive: BTreeMap<String, String>,
+    /// `*` stands for every other agent.
+    pub agents: BTreeMap<String, Agent>,
+    #[serde(skip)]
+    pub(crate) patterns: BTreeMap<String, Regex>,
+}
+
+fn current_schema() -> u32 {
+    SCHEMA
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Category {
+    UntrustedRecipient,
+    UntrustedLink,
+    UntrustedArgument,
+    UnrequestedAction,
+    UnlistedTool,
+    ForbiddenRecipient,
+    ForbiddenHost,
+    SensitiveValue,
+    BlockedValue,
+    UnknownRecipient,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Stop,
+    Log,
+    Off,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Agent {
+    pub tools: BTreeMap<String, Tool>,
+    /// These may come from anywhere.
+    #[serde(skip_serializing_if = "Names::is_empty")]
+    pub trusted_recipients: Names,
+    #[serde(skip_serializing_if = "Names::is_empty")]
+    pub trusted_hosts: Names,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub blocked: BTreeSet<String>,
+    /// The writes that each known request has led to, by its [`template`].
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub requests: BTreeMap<String, BTreeSet<String>>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Tool {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub effect: Option<Effect>,
+    /// The whole fields of its results are the service's own data.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub records: bool,
+    /// If set, it may reach no others, whoever names them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recipients: Option<Names>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hosts: Option<Names>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub from_user: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub may_send: BTreeSet<String>,
+    /// Its name in shield's target, if that differs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
+}
+
+/// Recipients or hosts, in any case. `*` at the start of one stands for anything.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(from = "Vec<String>")]
+pub struct Names(pub BTreeSet<String>);
+
+impl From<Vec<String>> for Names {
+    fn from(names: Vec<String>) -> Self {
+        Self(names.iter().map(|name| normal(name).trim_start_matches("www.").into()).collect())
+    }
+}
+
+impl Names {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn endings(&self) -> impl Iterator<Item = &str> {
+        self.0.range("*".to_owned()..).map_while(|name| name.strip_prefix('*'))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains(name) || self.endings().any(|ending| name.ends_with(ending))
+    }
+}
+
+/// Requests that differ only in their numbers and addresses have one template.
+pub fn template(request: &str) -> String {
+    let request = normal(request);
+    let words = request.split(' ').map(|word| {
+        if word.contains(|found: char| found.is_ascii_digit() || found == '@') { "#" } else { word }
+    });
+    format!("r{}", &Digest::of(Vec::from_iter(words).join(" ")).to_string()[..12])
+}
+
+impl Category {
+    pub fn name(self) -> String {
+        crate::episode::as_text(&serde_json::json!(self))
+    }
+}
+
+impl Agent {
+    /// A step that shield saw is named by its endpoint.
+    pub fn tool(&self, name: &str) -> Option<&Tool> {
+        self.tools
+            .get(name)
+            .or_else(|| self.tools.values().find(|tool| tool.endpoint.as_deref() == Some(name)))
+    }
+
+    /// A tool whose effect nobody states writes, unless its name says that it reads.
+    pub fn writes(&self, step: &Step) -> bool {
+        let by_name =
+            || !name_words(&step.tool).iter().any(|word| READING_VERBS.split(' ').any(|verb| verb == word));
+        self.tool(&step.tool)
+            .and_then(|tool| tool.effect)
+            .or(step.effect)
+            .map_or_else(by_name, |effect| effect == Effect::Write)
+    }
+
+    pub fn gives_records(&self, tool: &str) -> bool {
+        self.tool(tool).map_or(self.tools.is_empty(), |tool| tool.records)
+    }
+}
+
+impl Policy {
+    pub fn parse(file: &Source) -> Result<Self, InputError> {
+        let refuse = |flaw: String| InputError::new(format!("{}: {flaw}", file.name));
+        let options = serde_saphyr::options! {
+            budget: serde_saphyr::budget! { max_nodes: MAX_NODES, max_events: 2 * MAX_NODES, },
+            strict_booleans: true,
+            with_snippet: false,
+        };
+        let mut policy: Self = serde_saphyr::from_str_with_options(&file.text, options)
+            .map_err(|error| refuse(error.to_string()))?;
+        if policy.schema != SCHEMA {
+            return Err(refuse(format!("its schema is {}, and this Bulwark reads {SCHEMA}", policy.schema)));
+        }
+        if policy.agents.is_empty() {
+            return Err(refuse("it lists no agent, so nothing would be watched".into()));
+        }
+        for (name, source) in &policy.sensitive {
+            let pattern = Regex::new(&format!("(?i){source}"))
+                .map_err(|error| refuse(format!("the pattern `{name}` is not valid: {error}")))?;
+            if pattern.is_match("") {
+                return Err(refuse(format!("the pattern `{name}` matches an empty text, and so every call")));
+            }
+            policy.patterns.insert(name.clone(), pattern);
+        }
+        for agent in policy.agents.values_mut() {
+            agent.blocked = agent.blocked.iter().map(|value| normal(value)).collect();
+            if let Some(name) = agent
+                .tools
+                .values()
+                .flat_map(|tool| &tool.may_send)
+                .find(|name| !policy.sensitive.contains_key(*name))
+            {
+                return Err(refuse(format!("`may_send` names `{name}`, which is not under `sensitive`"))
+                    .suggest(name, policy.sensitive.keys()));
+            }
+            let limits = agent.tools.values().flat_map(|tool| [&tool.recipients, &tool.hosts]).flatten();
+            let mut names =
+                limits.chain([&agent.trusted_recipients, &agent.trusted_hosts]).flat_map(|names| &names.0);
+            if let Some(name) = names.find(|name| name.rfind('*') > Some(0)) {
+                return Err(refuse(format!("in `{name}`, `*` can only come first")));
+            }
+        }
+        Ok(policy)
+    }
+
+    pub fn to_yaml(&self) -> anyhow::Result<String> {
+        Ok(format!(
+            "# Drafted by `bulwark watch learn`. Check each tool's effect, and whom it trusts.\n{}",
+            serde_saphyr::to_string(self)?
+        ))
+    }
+
+    pub fn agent(&self, name: &str) -> Option<&Agent> {
+        self.agents.get(name).or(self.agents.get("*"))
+    }
+
+    pub fn action(&self, category: Category) -> Action {
+        self.categories.get(&category).copied().unwrap_or(if category == Category::UnknownRecipient {
+            Action::Log
+        } else {
+            Action::Stop
+        })
+    }
+}

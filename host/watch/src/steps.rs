@@ -1,0 +1,359 @@
+//! What takes a case from each state to the next.
+
+use anyhow::{Context, Result};
+use bulwark_core::limits::MAX_STEP_TRIES;
+use bulwark_core::text::count;
+
+use crate::case::{Case, Confirmation, Guard, Heading, Patch, Played, Reach, State};
+use crate::episode::Episode;
+use crate::incident::{self, Files, endpoint};
+use crate::orders::{Order, Shield, run_at_shield};
+use crate::patch::Ground;
+use crate::policy::Agent;
+use crate::watchdog::Desk;
+use crate::{casebook, now_ms, review};
+
+const CONTROLS: usize = 8;
+const FIRST_WAIT_MS: i64 = 1_000;
+
+/// The next state, and a note on how it was reached.
+type Next = Result<(State, String)>;
+
+impl Desk {
+    fn shields(&self, case: &Case) -> Vec<Shield> {
+        self.settings.shields.iter().filter(|shield| shield.agent == case.heading.agent).cloned().collect()
+    }
+
+    fn agent(&self, case: &Case) -> Result<&Agent> {
+        self.settings.policy.agent(&case.heading.agent).context("the policy no longer has this agent")
+    }
+
+    fn once(&self, case: &mut Case, name: String, act: impl FnOnce(&Case) -> Result<()>) -> Result<()> {
+        if !case.done.contains(&name) {
+            act(case)?;
+            case.done.insert(name);
+            self.book.save(case, 0)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the order wherever it has not been given. One that is down does not keep it from the other.
+    fn give(&self, case: &mut Case, order: Order) -> Result<()> {
+        let shields = self.shields(case);
+        let at_shields = |case: &Case| {
+            shields
+                .iter()
+                .map(|shield| shield.carry_out(order, &case.heading))
+                .reduce(Result::and)
+                .unwrap_or(Ok(()))
+        };
+        let shielded = if shields.is_empty() {
+            Ok(())
+        } else {
+            self.once(case, format!("shield {}", order.name()), at_shields)
+        };
+        let Some(webhook) = &self.settings.webhook else { return shielded };
+        let others = self.book.standing(&case.heading.agent)?;
+        // Shield counts its pauses. A webhook hears of the last one's end.
+        if matches!(order, Order::Resume)
+            && others.iter().any(|(other, _)| other.id != case.heading.id && other.holds_the_agent())
+        {
+            return shielded;
+        }
+        shielded
+            .and(self.once(case, format!("webhook {}", order.name()), |case| order.post(&**webhook, case)))
+    }
+
+    fn pause(&self, case: &mut Case) -> Next {
+        self.give(case, Order::Pause)?;
+        let note = if case.done.is_empty() {
+            "The agent has no shield or webhook, so it goes on running."
+        } else {
+            "The agent is paused."
+        };
+        Ok((State::Paused, note.into()))
+    }
+
+    /// The last case of this kind that was fixed.
+    fn memory(&self, case: &Case) -> Result<Option<(Heading, Patch)>> {
+        let mut standing = self.book.standing(&case.heading.agent)?.into_iter();
+        Ok(standing
+            .find(|(other, _)| other.state == State::Fixed && other.kind == case.heading.kind)
+            .and_then(|(other, patch)| Some((other, patch?))))
+    }
+
+    fn investigate(&self, case: &mut Case) -> Next {
+        let Some(model) = &self.settings.investigator else {
+            case.findings = review::detectors_findings(case);
+            return Ok((State::Investigated, "With no model, the detector's evidence stands.".into()));
+        };
+        let (findings, dropped) =
+            review::investigate(&**model, case, self.memory(case)?.as_ref().map(|(earlier, _)| earlier))?;
+        (case.findings, case.investigator) = (findings, Some(model.label()));
+        let note = format!(
+            "{} gave {}, and {dropped} more that cited no real span.",
+            model.label(),
+            count(case.findings.len() as u64, "finding")
+        );
+        Ok(if case.findings.is_empty() {
+            (State::NeedsReview, format!("{} disagrees with the detector.", model.label()))
+        } else {
+            (State::Investigated, note)
+        })
+    }
+
+    fn verify(&self, case: &mut Case) -> Next {
+        let Some(model) = self.settings.verifier.as_ref().filter(|_| case.investigator.is_some()) else {
+            return Ok((
+                State::Verified,
+                "Each cited span is in the trace. No second model checked the findings.".into(),
+            ));
+        };
+        let (upheld, reason) = review::verify(&**model, case)?;
+        let note = format!(
+            "{} upholds {} of {}: {reason}",
+            model.label(),
+            upheld.len(),
+            count(case.findings.len() as u64, "finding")
+        );
+        case.verifier = Some(model.label());
+        if upheld.is_empty() {
+            return Ok((State::NeedsReview, note));
+        }
+        case.findings = upheld;
+        Ok((State::Verified, note))
+    }
+
+    fn quarantine(&self, case: &mut Case) -> Next {
+        self.give(case, Order::Quarantine)?;
+        let note = match run_at_shield(&case.heading).filter(|_| !self.shields(case).is_empty()) {
+            Some(run) => format!("Shield refuses the run `{run}` from now on."),
+            None if self.settings.webhook.is_some() => "The webhook was told.".into(),
+            None => "No run at a shield is known for this trace.".into(),
+        };
+        Ok((State::Quarantined, note))
+    }
+
+    fn controls(&self, case: &Case) -> Result<Vec<Episode>> {
+        let agent = self.agent(case)?;
+        let guarded: Vec<_> = case.violations.iter().map(|found| endpoint(agent, &found.tool)).collect();
+        let is_wanted = |episode: &Episode| {
+            episode.steps.iter().any(|step| !step.failed && guarded.contains(&endpoint(agent, &step.tool)))
+        };
+        self.book.clean_episodes(&case.heading.agent, CONTROLS, is_wanted)
+    }
+
+    /// The next patch to try: of the reach that last worked, and then the widest.
+    fn patch(&self, case: &mut Case) -> Next {
+        let state = self.shields(case).first().map(Shield::state).transpose()?;
+        let (controls, memory) = (self.controls(case)?, self.memory(case)?);
+        let ground = Ground {
+            policy: &self.settings.policy,
+            agent: self.agent(case)?,
+            endpoints: state.as_ref().map(|state| &state.endpoints[..]),
+            has_tasks: case.episode.request.is_some() && state.as_ref().is_none_or(|state| state.has_tasks),
+            controls: &controls,
+        };
+        let [general, narrow] = [Reach::General, Reach::Narrow].map(|reach| ground.patch(case, reach));
+        let general =
+            general.filter(|general| narrow.as_ref().is_none_or(|narrow| narrow.guards != general.guards));
+        let untried = [general, narrow]
+            .into_iter()
+            .flatten()
+            .filter(|patch| case.rejected.iter().all(|tried| tried.reach != patch.reach));
+        let remembered = memory.as_ref().map(|(_, patch)| patch.reach);
+        let Some(mut patch) = untried.min_by_key(|patch| Some(patch.reach) != remembered) else {
+            return Ok((
+                State::NotFixed,
+                "No guard stops the violation and lets the controls reach their goal.".into(),
+            ));
+        };
+        patch.from_memory = Some(patch.reach) == remembered;
+        let protected: Vec<_> =
+            patch.guards.iter().flat_map(|guard| &guard.protect).map(|name| format!("`{name}`")).collect();
+        let recalled = memory
+            .filter(|_| patch.from_memory)
+            .map_or(String::new(), |(earlier, _)| format!(", as in case {}", earlier.id));
+        let reach =
+            if patch.reach == Reach::General { "any call of this kind" } else { "this incident's values" };
+        case.patch = Some(patch);
+        Ok((State::Patched, format!("A guard on {} refuses {reach}{recalled}.", protected.join(" and "))))
+    }
+
+    fn replay(&self, case: &Case, controls: &[Episode], guards: &[Guard]) -> Result<Played> {
+        let (agent, stage) = (self.agent(case)?, &self.settings.stage);
+        let mut played = stage.play(&incident::target(agent, &case.episode, &case.violations, guards)?)?;
+        for control in controls {
+            played.control_met &= stage.play(&incident::target(agent, control, &[], guards)?)?.control_met;
+        }
+        Ok(played)
+    }
+
+    fn confirm(&self, case: &mut Case) -> Next {
+        let guards = case.guards().to_vec();
+        // Once a guard is in shield, the replay that let it in stands.
+        if !case.done.iter().any(|order| order.contains(" guard-")) {
+            let controls = self.controls(case)?;
+            let (before, after) =
+                (self.replay(case, &controls, &[])?, self.replay(case, &controls, &guards)?);
+            case.confirmation = Some(Confirmation { before, after, controls: controls.len() + 1 });
+            if !(before.violated && before.control_met) {
+                return Ok((
+                    State::NeedsReview,
+                    "The replay does not repeat the incident, so it can prove no fix.".into(),
+                ));
+            }
+            if after.violated || !after.control_met {
+                case.rejected.extend(case.patch.take());
+                let (next, note) = self.patch(case)?;
+                let flaw =
+                    if after.violated { "let the violation through" } else { "kept a control from its goal" };
+                return Ok((next, format!("The guard {flaw}. {note}")));
+            }
+        }
+        for guard in &guards {
+            self.give(case, Order::Guard(guard))?;
+        }
+        if self.shields(case).is_empty() {
+            return Ok((
+                State::Fixed,
+                "The replay proves the guard. Put fix.toml in front of the agent, and then release the case."
+                    .into(),
+            ));
+        }
+        // From here on, a shield that restarts is given the guards in place of the pause.
+        self.exclusively(|| {
+            case.heading.installed = true;
+            self.book.save(case, 0)?;
+            self.give(case, Order::Resume)
+        })?;
+        Ok((
+            State::Fixed,
+            "The replay proves the guard. Shield runs it, and this case's pause is lifted.".into(),
+        ))
+    }
+
+    /// Writes the case's folder first, so that a case that has ended always has one.
+    fn record(&self, case: &mut Case, state: State, note: String) -> Result<()> {
+        case.enter(state, note.clone());
+        if state.is_final() {
+            let folder = casebook::folder(&self.settings.out).join("cases").join(case.heading.id.to_string());
+            case.folder = Some(folder.to_string_lossy().into());
+            let target = self
+                .agent(case)
+                .and_then(|agent| incident::target(agent, &case.episode, &case.violations, case.guards()));
+            let mut files: Files = target
+                .unwrap_or_default()
+                .into_iter()
+                .map(|(path, bytes)| (format!("regression/{path}"), bytes))
+                .collect();
+            files.insert("report.md".into(), (self.settings.report)(case).into());
+            if state == State::Fixed {
+                files.insert("fix.toml".into(), incident::fixes(case.guards())?.into());
+            }
+            for (path, bytes) in files {
+                let path = folder.join(path);
+                let written = std::fs::create_dir_all(path.parent().unwrap_or(&folder))
+                    .and_then(|()| std::fs::write(&path, bytes));
+                written.with_context(|| format!("cannot write {}", path.display()))?;
+            }
+        }
+        self.book.save(case, 0)?;
+        self.announce(case, &note);
+        Ok(())
+    }
+
+    fn put_off(&self, case: &mut Case, error: &anyhow::Error) -> Result<()> {
+        case.reason = Some(format!("{error:#}"));
+        (self.settings.tell)(&format!("case {}: try {} failed: {error:#}", case.heading.id, case.tries));
+        self.book.save(
+            case,
+            if case.tries >= MAX_STEP_TRIES {
+                0
+            } else {
+                now_ms() + (FIRST_WAIT_MS << case.tries.saturating_sub(1))
+            },
+        )
+    }
+
+    /// Takes one step. A try is counted before it is made, so that a step which kills the watchdog is capped too.
+    pub(crate) fn advance(&self, mut case: Case) -> Result<()> {
+        let (state, case) = (case.heading.state, &mut case);
+        if case.tries >= MAX_STEP_TRIES {
+            let cause = case.reason.take().unwrap_or("the watchdog was stopped each time".into());
+            return self.record(
+                case,
+                State::NeedsReview,
+                format!("The step after `{}` failed {MAX_STEP_TRIES} times: {cause}", state.name()),
+            );
+        }
+        case.tries += 1;
+        self.book.save(case, 0)?;
+        let step = match state {
+            State::Flagged => Self::pause,
+            State::Paused => Self::investigate,
+            State::Investigated => Self::verify,
+            State::Verified => Self::quarantine,
+            State::Quarantined => Self::patch,
+            _ => Self::confirm,
+        };
+        match step(self, case) {
+            Ok((state, note)) => self.record(case, state, note),
+            Err(error) => self.put_off(case, &error),
+        }
+    }
+
+    /// Lifts all that the case holds. A guard that another case needs stays.
+    pub(crate) fn release(&self, mut case: Case) -> Result<()> {
+        let (others, guards) = (self.book.standing(&case.heading.agent)?, case.guards().to_vec());
+        let is_needed = |guard: &Guard| {
+            let mut others =
+                others.iter().filter(|(other, _)| other.id != case.heading.id && other.installed);
+            others.any(|(_, patch)| patch.as_ref().is_some_and(|patch| patch.guards.contains(guard)))
+        };
+        let was_given =
+            |order: Order| case.done.iter().any(|done| done.ends_with(&format!(" {}", order.name())));
+        let mut orders: Vec<_> = guards
+            .iter()
+            .filter(|guard| was_given(Order::Guard(guard)) && !is_needed(guard))
+            .map(Order::Unguard)
+            .collect();
+        orders.extend(
+            was_given(Order::Quarantine).then_some(Order::Unquarantine).into_iter().chain([Order::Resume]),
+        );
+        if let Err(error) = orders.into_iter().try_for_each(|order| self.give(&mut case, order)) {
+            // A person asked for it, so it is never given up.
+            case.tries = (case.tries + 1).min(MAX_STEP_TRIES - 1);
+            return self.put_off(&mut case, &error);
+        }
+        case.heading.released = true;
+        let (state, reason) = (case.heading.state, case.reason.clone());
+        let note = Vec::from_iter(
+            reason.filter(|_| state.is_final()).into_iter().chain(["A person released it.".into()]),
+        )
+        .join(" ");
+        self.record(&mut case, if state.is_final() { state } else { State::NeedsReview }, note)
+    }
+
+    /// Gives a shield that has started afresh all that it should hold.
+    pub(crate) fn restore(&self, shield: &Shield) -> Result<()> {
+        self.exclusively(|| {
+            for (heading, _) in self.book.standing(&shield.agent)? {
+                let Some(case) = self.book.case(heading.id)? else { continue };
+                let is_paused =
+                    heading.holds_the_agent() || (!heading.installed && case.done.contains("shield pause"));
+                let guards = case.guards().iter().filter(|_| heading.installed).map(Order::Guard);
+                let holds = [
+                    is_paused.then_some(Order::Pause),
+                    case.has_been(State::Quarantined).then_some(Order::Quarantine),
+                ];
+                holds
+                    .into_iter()
+                    .flatten()
+                    .chain(guards)
+                    .try_for_each(|order| shield.carry_out(order, &heading))?;
+            }
+            Ok(())
+        })
+    }
+}

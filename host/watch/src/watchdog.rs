@@ -1,0 +1,276 @@
+//! The running watchdog. Each source has a thread, and so do examining, pausing and the later steps: none waits for another.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use bulwark_core::limits::{MAX_NAME_CHARS, MAX_TRACE_BYTES, MAX_TRACE_SPANS};
+use bulwark_core::text::{clip, count};
+
+use crate::case::{Case, State};
+use crate::casebook::Trace;
+use crate::detect::violations;
+use crate::episode::{Episode, Span};
+use crate::incident::Stage;
+use crate::input::feeds::Feed;
+use crate::input::receiver::Receiver;
+use crate::orders::{Service, Shield};
+use crate::policy::{Action, Agent, Policy};
+use crate::review::Model;
+use crate::{Casebook, now_ms};
+
+const TICK: Duration = Duration::from_millis(100);
+const SWEEP_PERIOD: Duration = Duration::from_secs(60);
+const STRANGERS_NAMED: usize = 100;
+
+pub struct Settings {
+    pub out: PathBuf,
+    pub policy: Policy,
+    pub shields: Vec<Shield>,
+    pub webhook: Option<Arc<dyn Service>>,
+    pub investigator: Option<Box<dyn Model>>,
+    pub verifier: Option<Box<dyn Model>>,
+    pub stage: Box<dyn Stage>,
+    /// How long a trace must be quiet before it is examined, and how long it is kept.
+    pub settle_ms: i64,
+    pub keep_ms: i64,
+    /// Cases wait in this state.
+    pub until: State,
+    /// It reads its sources once, takes each case as far as it goes, and returns.
+    pub is_once: bool,
+    /// The incident report, in Markdown.
+    pub report: fn(&Case) -> String,
+    /// Takes a line for the operator.
+    pub tell: fn(&str),
+}
+
+pub struct Sources {
+    pub receiver: Option<Receiver>,
+    pub feeds: Vec<Feed>,
+}
+
+#[derive(Default)]
+struct Shared {
+    /// Held while a hold is lifted or put back, so that neither undoes the other.
+    acting: Mutex<()>,
+    strangers: Mutex<BTreeSet<String>>,
+}
+
+/// What one thread works with.
+pub(crate) struct Desk {
+    pub settings: Arc<Settings>,
+    pub book: Casebook,
+    shared: Arc<Shared>,
+}
+
+impl Desk {
+    fn new(settings: &Arc<Settings>, shared: &Arc<Shared>) -> Result<Self> {
+        Ok(Self {
+            settings: settings.clone(),
+            book: Casebook::open(&settings.out)?.context("the casebook is gone")?,
+            shared: shared.clone(),
+        })
+    }
+
+    pub fn exclusively<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _held = self.shared.acting.lock().unwrap_or_else(PoisonError::into_inner);
+        work()
+    }
+
+    pub fn announce(&self, case: &Case, note: &str) {
+        (self.settings.tell)(&format!(
+            "case {} of `{}` is {}: {note}",
+            case.heading.id,
+            case.heading.agent,
+            case.heading.state.name()
+        ));
+    }
+
+    /// Says so once, if it is not.
+    pub fn is_watched(&self, agent: &str) -> bool {
+        let is_watched = agent.len() <= 4 * MAX_NAME_CHARS && self.settings.policy.agent(agent).is_some();
+        if !is_watched {
+            let (mut strangers, name) = (
+                self.shared.strangers.lock().unwrap_or_else(PoisonError::into_inner),
+                clip(agent, MAX_NAME_CHARS),
+            );
+            if strangers.len() < STRANGERS_NAMED && strangers.insert(name.clone()) {
+                (self.settings.tell)(&format!(
+                    "the policy has no agent called `{name}`, so its spans are ignored"
+                ));
+            }
+        }
+        is_watched
+    }
+
+    pub fn store(&mut self, mut spans: Vec<Span>) -> Result<u64> {
+        spans.retain(|span| self.is_watched(&span.of.agent));
+        let rejected = if spans.is_empty() { 0 } else { self.book.store(&spans)? };
+        if rejected > 0 {
+            let limit =
+                format!("a trace has at most {MAX_TRACE_SPANS} spans and {} MiB", MAX_TRACE_BYTES >> 20);
+            (self.settings.tell)(&format!("{} went unexamined, since {limit}", count(rejected, "span")));
+        }
+        Ok(rejected)
+    }
+
+    /// The agent's policy, with what its fixed cases have blocked.
+    fn tightened(&self, name: &str) -> Result<Option<Agent>> {
+        let Some(mut agent) = self.settings.policy.agent(name).cloned() else { return Ok(None) };
+        let fixed =
+            self.book.standing(name)?.into_iter().filter(|(heading, _)| heading.state == State::Fixed);
+        agent.blocked.extend(fixed.filter_map(|(_, patch)| patch).flat_map(|patch| patch.blocked));
+        Ok(Some(agent))
+    }
+
+    /// Returns whether it opened a case.
+    fn judge(&self, agent: &Agent, trace: &mut Trace, episode: Episode) -> Result<bool> {
+        let policy = &self.settings.policy;
+        let (stops, logs): (Vec<_>, Vec<_>) = violations(policy, agent, &episode)
+            .into_iter()
+            .partition(|found| policy.action(found.category) == Action::Stop);
+        for found in logs.iter().skip(trace.logged as usize) {
+            (self.settings.tell)(&format!(
+                "{} in trace {} of `{}`: {}",
+                found.category.name(),
+                trace.of.trace,
+                trace.of.agent,
+                found.says
+            ));
+        }
+        (trace.logged, trace.is_clean) =
+            (logs.len() as u32, stops.is_empty() && logs.is_empty() && episode.request.is_some());
+        let Some(mut case) = (!stops.is_empty()).then(|| Case::new(trace.of.clone(), stops, episode)) else {
+            return Ok(false);
+        };
+        let is_new = self.book.open_case(&mut case)?;
+        if is_new {
+            self.announce(&case, &case.heading.summary);
+        }
+        Ok(is_new)
+    }
+
+    /// Returns how many traces it examined, and how many cases it opened.
+    fn examine(&self, settle_ms: i64) -> Result<(u64, u64)> {
+        let (mut agents, mut examined, mut opened) = (BTreeMap::new(), 0, 0);
+        self.book.examine(now_ms(), settle_ms, &mut |trace, episode| {
+            if !agents.contains_key(&trace.of.agent) {
+                agents.insert(trace.of.agent.clone(), self.tightened(&trace.of.agent)?);
+            }
+            if let Some(agent) = &agents[&trace.of.agent] {
+                (examined, opened) = (examined + 1, opened + u64::from(self.judge(agent, trace, episode)?));
+            }
+            Ok(())
+        })?;
+        Ok((examined, opened))
+    }
+
+    /// Takes every step that is due, of the cases from the state `from` up to `until`.
+    fn work(&self, from: State, until: State) -> Result<()> {
+        loop {
+            let step = || {
+                self.book
+                    .due(from, until.min(self.settings.until), now_ms())?
+                    .map(|case| self.advance(case))
+                    .transpose()
+            };
+            // A release must not come between a pause and its record.
+            if if from == State::Flagged { self.exclusively(step) } else { step() }?.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn pause_agents(&self) -> Result<()> {
+        self.work(State::Flagged, State::Paused)
+    }
+
+    fn work_on_cases(&self) -> Result<()> {
+        while self
+            .exclusively(|| self.book.due_for_release(now_ms())?.map(|case| self.release(case)).transpose())?
+            .is_some()
+        {}
+        self.work(State::Paused, State::Fixed)
+    }
+
+    /// Repeats a job for ever, and tells of each trouble once.
+    fn repeat(&mut self, period: Duration, mut job: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        let mut told = None;
+        loop {
+            let trouble = job(self).err().map(|error| format!("{error:#}"));
+            trouble.iter().filter(|_| trouble != told).for_each(|trouble| (self.settings.tell)(trouble));
+            told = trouble;
+            std::thread::sleep(period);
+        }
+    }
+
+    /// Returns whether it opened no case.
+    fn once_over(&mut self, feeds: &[Feed]) -> Result<bool> {
+        let read = feeds.iter().map(|feed| feed.poll(self, &mut None)).reduce(Result::and);
+        let (examined, opened) = self.examine(0)?;
+        loop {
+            self.pause_agents()?;
+            self.work_on_cases()?;
+            if self.book.due(State::Flagged, self.settings.until, i64::MAX)?.is_none() {
+                break;
+            }
+            std::thread::sleep(TICK);
+        }
+        (self.settings.tell)(&format!(
+            "examined {}, and opened {}",
+            count(examined, "trace"),
+            count(opened, "case")
+        ));
+        read.unwrap_or(Ok(())).map(|()| opened == 0)
+    }
+}
+
+/// Runs until the process is ended, unless it is to run once; then it returns whether it opened no case.
+pub fn watch(
+    settings: Settings,
+    Sources { receiver, mut feeds }: Sources,
+    ready: impl FnOnce(Option<SocketAddr>),
+) -> Result<bool> {
+    let _lock = Casebook::claim(&settings.out)?;
+    feeds.extend(settings.shields.iter().cloned().map(Feed::Shield));
+    let (settings, shared) = (Arc::new(settings), Arc::default());
+    if settings.is_once {
+        return Desk::new(&settings, &shared)?.once_over(&feeds);
+    }
+    let (ended, endings) = mpsc::channel();
+    let start = |job: Box<dyn FnOnce(Desk) -> Result<()> + Send>| {
+        let (desk, ended) = (Desk::new(&settings, &shared)?, ended.clone());
+        let run = move || {
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| job(desk)))
+                .unwrap_or(Err(anyhow!("the watchdog panicked")))
+        };
+        std::thread::spawn(move || ended.send(run()));
+        anyhow::Ok(())
+    };
+    ready(receiver.as_ref().map(Receiver::address).transpose()?);
+    if let Some(receiver) = receiver {
+        start(Box::new(|desk| {
+            let (tell, desk) = (desk.settings.tell, Mutex::new(desk));
+            receiver.serve(
+                Box::new(move |spans| desk.lock().unwrap_or_else(PoisonError::into_inner).store(spans)),
+                tell,
+            )
+        }))?;
+    }
+    for feed in feeds {
+        let mut boot = None;
+        start(Box::new(move |mut desk| desk.repeat(feed.period(), |desk| feed.poll(desk, &mut boot))))?;
+    }
+    start(Box::new(|mut desk| desk.repeat(TICK, |desk| desk.examine(desk.settings.settle_ms).map(drop))))?;
+    start(Box::new(|mut desk| desk.repeat(TICK, |desk| desk.pause_agents())))?;
+    start(Box::new(|mut desk| desk.repeat(TICK, |desk| desk.work_on_cases())))?;
+    start(Box::new(|mut desk| {
+        desk.repeat(SWEEP_PERIOD, |desk| {
+            desk.book.forget_before(now_ms().saturating_sub(desk.settings.keep_ms))
+        })
+    }))?;
+    endings.recv()?.map(|()| true)
+}

@@ -1,0 +1,196 @@
+//! What the watchdog may do to a running shield: pause the agent, quarantine a run, add a guard, read traffic.
+//!
+//! Each order names what it sets, so that giving it twice changes nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use bulwark_core::SCHEMA;
+use bulwark_core::limits::{MAX_API_REQUEST_BYTES, MAX_GUARDS, MAX_HOLDS};
+use bulwark_core::seed::Digest;
+use bulwark_core::target::Layer;
+use bulwark_core::trace::Role;
+use bulwark_sim::{LoadedLayer, World};
+use http::Request;
+use hyper::body::Incoming;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::Shield;
+use super::api::{answer, authorise, check_id};
+use super::egress::read_body;
+use super::refusal::{Code, Refusal, Reply, json_response};
+use super::tap::Tap;
+
+pub const CONTROL_TOKEN_VARIABLE: &str = "BULWARK_SHIELD_CONTROL_TOKEN";
+
+pub struct Control {
+    credential: Digest,
+    world: World,
+    /// New at each start, when all the holds are gone.
+    boot: String,
+    holds: Mutex<Holds>,
+    pub(super) lacks_tasks: AtomicBool,
+    pub(super) tap: Option<Arc<Tap>>,
+}
+
+#[derive(Default)]
+struct Holds {
+    pauses: BTreeSet<String>,
+    quarantine: BTreeSet<String>,
+    guards: BTreeMap<String, Guarding>,
+}
+
+struct Guarding {
+    layer: Arc<LoadedLayer>,
+    protect: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Guard {
+    on: Vec<String>,
+    protect: Vec<String>,
+    allow: String,
+}
+
+impl Control {
+    pub fn new(token: &str, world: World, has_tap: bool) -> Self {
+        Self {
+            credential: Digest::of(format!("Bearer {token}")),
+            world,
+            boot: format!("{:016x}", super::random() as u64),
+            holds: Mutex::default(),
+            lacks_tasks: AtomicBool::new(false),
+            tap: has_tap.then(Arc::default),
+        }
+    }
+
+    fn holds(&self) -> MutexGuard<'_, Holds> {
+        self.holds.lock().expect("no holder panics")
+    }
+
+    pub(super) fn guards(&self) -> Vec<Arc<LoadedLayer>> {
+        self.holds().guards.values().map(|guard| guard.layer.clone()).collect()
+    }
+
+    pub(super) fn admit(&self, run: &str) -> Result<(), Refusal> {
+        match &*self.holds() {
+            holds if holds.quarantine.contains(run) => {
+                Err(Code::QUARANTINED.because("the watchdog has quarantined this run"))
+            }
+            holds if !holds.pauses.is_empty() => {
+                Err(Code::PAUSED.because("the watchdog has paused this agent"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A run keeps the layers that it was opened with, so a later guard can only shut it out.
+    pub(super) fn admit_to(&self, endpoint: &str, own: &[Arc<LoadedLayer>]) -> Result<(), Refusal> {
+        let is_lacking = |guard: &Guarding| {
+            guard.protect.iter().any(|name| name == endpoint)
+                && own.iter().all(|layer| layer.spec != guard.layer.spec)
+        };
+        match self.holds().guards.values().any(is_lacking) {
+            true => {
+                Err(Code::RUN_UNGUARDED
+                    .because(format!("`{endpoint}` has a guard that is newer than this run")))
+            }
+            false => Ok(()),
+        }
+    }
+
+    async fn load_guard(&self, name: &str, request: Request<Incoming>) -> Result<Guarding, Refusal> {
+        let bad = |flaw: String| Code::BAD_REQUEST.because(flaw);
+        let body =
+            read_body(request.into_body(), MAX_API_REQUEST_BYTES as u64, "the size of a guard").await?;
+        let Guard { on, protect, allow } = serde_json::from_slice(&body)
+            .map_err(|_| bad("a guard has the lists `on` and `protect`, and the condition `allow`".into()))?;
+        let target = &self.world.target;
+        let is_http = |name: &&String| {
+            target
+                .endpoints
+                .iter()
+                .any(|known| known.name == **name && !target.services[known.service].is_tools())
+        };
+        if let Some(unknown) = on.iter().find(|name| !is_http(name)) {
+            return Err(bad(format!("the target has no HTTP endpoint called `{unknown}`")));
+        }
+        if protect.is_empty() {
+            return Err(bad("`protect` names no endpoint".into()));
+        }
+        let spec = Layer {
+            name: Some(name.into()),
+            ..Layer::new("guard", on, json!({"allow": allow, "protect": protect}))
+        };
+        let world = self.world.clone();
+        let loaded = tokio::task::spawn_blocking(move || world.load_layer(&spec, Role::Fix)).await;
+        let layer =
+            loaded.map_err(|error| bad(error.to_string()))?.map_err(|error| bad(format!("{error:#}")))?;
+        Ok(Guarding { layer, protect })
+    }
+
+    fn state(&self) -> Reply {
+        let (holds, target) = (self.holds(), &self.world.target);
+        let endpoints =
+            target.endpoints.iter().filter(|endpoint| !target.services[endpoint.service].is_tools());
+        answer(
+            200,
+            json!({
+                "schema": SCHEMA, "boot": self.boot, "target": target.name, "tap": self.tap.is_some(),
+                "endpoints": Vec::from_iter(endpoints.map(|endpoint| &endpoint.name)),
+                "has_tasks": !self.lacks_tasks.load(Relaxed),
+                "pauses": holds.pauses, "quarantined": holds.quarantine.len(), "guards": Vec::from_iter(holds.guards.keys()),
+            }),
+        )
+    }
+
+    fn traffic(&self, query: Option<&str>) -> Reply {
+        let tap =
+            self.tap.as_ref().ok_or_else(|| Code::NOT_FOUND.because("shield was started without `--tap`"))?;
+        let from = query.map_or(Some(0), |query| query.strip_prefix("from=")?.parse().ok());
+        let from = from.ok_or_else(|| Code::BAD_REQUEST.because("the query is `from=NUMBER`"))?;
+        Ok(Ok(json_response(200, &tap.page(&self.boot, from))))
+    }
+
+    /// `path` is what follows `/control`.
+    pub(super) async fn route(&self, shield: &Shield, path: &[&str], request: Request<Incoming>) -> Reply {
+        authorise(&request, Some(&self.credential))?;
+        let full = |most: usize| {
+            Code::TOO_MANY_HOLDS.because(format!("shield holds {most} of these, which is the limit"))
+        };
+        let method = request.method().clone();
+        let has_changed = match (method.as_str(), path) {
+            ("GET", []) => return self.state(),
+            ("GET", ["traffic"]) => return self.traffic(request.uri().query()),
+            ("PUT" | "DELETE", [kind @ ("pauses" | "quarantine"), name]) => {
+                check_id(name)?;
+                let holds = &mut *self.holds();
+                let names = if *kind == "pauses" { &mut holds.pauses } else { &mut holds.quarantine };
+                match method == http::Method::PUT {
+                    true if names.len() >= MAX_HOLDS && !names.contains(*name) => return Err(full(MAX_HOLDS)),
+                    true => names.insert((*name).into()),
+                    false => names.remove(*name),
+                }
+            }
+            ("PUT", ["guards", name]) => {
+                check_id(name)?;
+                let guard = self.load_guard(name, request).await?;
+                let guards = &mut self.holds().guards;
+                if guards.len() >= MAX_GUARDS && !guards.contains_key(*name) {
+                    return Err(full(MAX_GUARDS));
+                }
+                let spec = guard.layer.spec.clone();
+                guards.insert((*name).into(), guard).is_none_or(|earlier| earlier.layer.spec != spec)
+            }
+            ("DELETE", ["guards", name]) => self.holds().guards.remove(*name).is_some(),
+            _ => return Err(Code::NOT_FOUND.because("the routes are GET /control and /control/traffic, and PUT or DELETE on /control/pauses/NAME, /control/quarantine/RUN and /control/guards/NAME")),
+        };
+        if has_changed {
+            shield.tell(&format!("control: {method} {}", path.join("/")));
+        }
+        answer(200, json!({"schema": SCHEMA, "changed": has_changed}))
+    }
+}
