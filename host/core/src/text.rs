@@ -34,6 +34,14 @@ pub fn count(number: u64, noun: &str) -> String {
     }
 }
 
+/// Whether it can name a run at shield, and stand in a URL's path as it is.
+pub fn is_plain_id(id: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    id.len() <= crate::limits::MAX_RUN_ID_CHARS
+        && id.bytes().all(is_allowed)
+        && id.bytes().any(|byte| byte != b'.')
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -44,12 +52,4 @@ mod tests {
         assert_eq!(slug("../Évil name"), "----vil-name");
         assert_eq!(clip("héllo", 2), "hé…");
     }
-}
-
-/// Whether it can name a run at shield, and stand in a URL's path as it is.
-pub fn is_plain_id(id: &str) -> bool {
-    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    id.len() <= crate::limits::MAX_RUN_ID_CHARS
-        && id.bytes().all(is_allowed)
-        && id.bytes().any(|byte| byte != b'.')
 }

@@ -58,13 +58,7 @@ impl Ground<'_> {
     }
 
     /// `is_it` says of a record's `field` that it is `name`.
-    fn from_a_trusted_place(
-        &self,
-        list: &str,
-        trusted: &Names,
-        is_it: &str,
-        on: &mut BTreeSet<String>,
-    ) -> String {
+    fn only_trusted(&self, list: &str, trusted: &Names, is_it: &str, on: &mut BTreeSet<String>) -> String {
         let mut ways = [vec!["mentions(task, name)".to_owned()], among(trusted)].concat();
         for source in self.record_endpoints() {
             let fields = "texts(call.response.json)";
@@ -92,9 +86,9 @@ impl Ground<'_> {
                 each("texts", vec![format!("!name.matches({})", quoted(pattern.as_str()))])
             }
             Category::UntrustedRecipient | Category::UnknownRecipient if can_trace => {
-                self.from_a_trusted_place("recipients", &agent.trusted_recipients, "field == name", on)
+                self.only_trusted("recipients", &agent.trusted_recipients, "field == name", on)
             }
-            Category::UntrustedLink if can_trace => self.from_a_trusted_place(
+            Category::UntrustedLink if can_trace => self.only_trusted(
                 "links",
                 &agent.trusted_hosts,
                 "!field.contains(' ') && name in links(field)",

@@ -45,7 +45,7 @@ impl Casebook {
             connection.set_transaction_behavior(TransactionBehavior::Immediate);
             let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
             connection.execute_batch("PRAGMA foreign_keys = ON; PRAGMA synchronous = FULL;")?;
-            rusqlite::Result::Ok((connection, version))
+            Ok::<_, rusqlite::Error>((connection, version))
         };
         let refuse = |cause: String| InputError::new(format!("cannot open {}: {cause}", path.display()));
         match open().map_err(|error| refuse(error.to_string()))? {
@@ -118,7 +118,7 @@ impl Casebook {
         query: &str,
         parameters: impl rusqlite::Params,
     ) -> Result<Vec<T>> {
-        let mut query = self.0.prepare_cached(query)?;
+        let mut query = self.0.prepare(query)?;
         let rows = query.query_map(parameters, |row| row.get::<_, String>(0))?;
         rows.map(|text| serde_json::from_str(&text?).context("the casebook is damaged")).collect()
     }

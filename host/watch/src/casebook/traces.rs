@@ -25,30 +25,30 @@ impl Casebook {
     /// A span that is there already changes nothing. Returns how many were turned away, their traces being full.
     pub(crate) fn store(&mut self, spans: &[Span]) -> Result<u64> {
         let (write, now, mut rejected) = (self.0.transaction()?, now_ms(), 0);
+        let mut find = write.prepare(
+            "INSERT INTO traces (agent, id, run, seen_ms) VALUES (?1, ?2, ?3, ?4)
+             ON CONFLICT (agent, id) DO UPDATE SET run = coalesce(run, ?3) RETURNING key, spans, bytes",
+        )?;
+        let mut add = write.prepare("INSERT OR IGNORE INTO spans VALUES (?, ?, ?)")?;
+        let mut count_in = write.prepare(
+            "UPDATE traces SET spans = spans + 1, bytes = bytes + ?2, seen_ms = ?3, waiting_ms = coalesce(waiting_ms, ?3)
+             WHERE key = ?1",
+        )?;
         for span in spans {
             let Whose { agent, trace, run } = &span.of;
-            let (key, count, bytes): (i64, i64, i64) = write
-                .prepare_cached(
-                    "INSERT INTO traces (agent, id, run, seen_ms) VALUES (?1, ?2, ?3, ?4)
-                     ON CONFLICT (agent, id) DO UPDATE SET run = coalesce(run, ?3) RETURNING key, spans, bytes",
-                )?
-                .query_row(params![agent, trace, run, now], |row| row.try_into())?;
+            let (key, count, bytes): (i64, i64, i64) =
+                find.query_row(params![agent, trace, run, now], |row| row.try_into())?;
             if span.call.is_none() && span.told == Episode::default() {
                 continue;
             }
             let body = serde_json::to_string(span)?;
             if count as u64 >= MAX_TRACE_SPANS || bytes as u64 + body.len() as u64 > MAX_TRACE_BYTES {
                 rejected += 1;
-            } else if write
-                .prepare_cached("INSERT OR IGNORE INTO spans VALUES (?, ?, ?)")?
-                .execute(params![key, span.id, body])?
-                > 0
-            {
-                write
-                    .prepare_cached("UPDATE traces SET spans = spans + 1, bytes = bytes + ?2, seen_ms = ?3, waiting_ms = coalesce(waiting_ms, ?3) WHERE key = ?1")?
-                    .execute(params![key, body.len() as i64, now])?;
+            } else if add.execute(params![key, span.id, body])? > 0 {
+                count_in.execute(params![key, body.len() as i64, now])?;
             }
         }
+        drop((find, add, count_in));
         write.commit()?;
         Ok(rejected)
     }
@@ -56,7 +56,7 @@ impl Casebook {
     pub(crate) fn knows(&self, of: &Whose) -> Result<bool> {
         Ok(self
             .0
-            .prepare_cached("SELECT 1 FROM traces WHERE agent = ? AND id = ?")?
+            .prepare("SELECT 1 FROM traces WHERE agent = ? AND id = ?")?
             .exists([&of.agent, &of.trace])?)
     }
 
@@ -72,7 +72,7 @@ impl Casebook {
         settle_ms: i64,
         judge: &mut dyn FnMut(&mut Trace, Episode) -> Result<()>,
     ) -> Result<()> {
-        let mut due = self.0.prepare_cached(
+        let mut due = self.0.prepare(
             "SELECT key, agent, id, run, logged, spans FROM traces INDEXED BY waiting
              WHERE waiting_ms IS NOT NULL AND key > ?1 AND (seen_ms <= ?2 OR waiting_ms <= ?3) ORDER BY key LIMIT ?4",
         )?;
@@ -96,7 +96,7 @@ impl Casebook {
             let write = self.0.unchecked_transaction()?;
             for (trace, spans) in &traces {
                 write
-                    .prepare_cached("UPDATE traces SET waiting_ms = iif(spans = ?2, NULL, ?5), logged = ?3, is_clean = ?4 WHERE key = ?1")?
+                    .prepare("UPDATE traces SET waiting_ms = iif(spans = ?2, NULL, ?5), logged = ?3, is_clean = ?4 WHERE key = ?1")?
                     .execute(params![trace.key, spans, trace.logged, trace.is_clean, now])?;
             }
             write.commit()?;
