@@ -17,7 +17,11 @@ export class Refusal extends Error {
   }
 }
 
-/** Keeps a token or a ticket for as long as the tab is open. @param {string} name @param {string} value */
+/**
+ * Keeps a token or a ticket for as long as the tab is open.
+ * @param {string} name
+ * @param {string} value
+ */
 export function keepSecret(name, value) {
   secrets.set(name, value);
   try {
@@ -42,7 +46,12 @@ function queryOf(fields) {
   return query && `?${query}`;
 }
 
-/** The address of a run, or of a view within it. @param {string} id @param {string} view @param {object} fields */
+/**
+ * The address of a run, or of a view within it.
+ * @param {string} id
+ * @param {string} view
+ * @param {object} fields
+ */
 export function runLink(id, view = "", fields = {}) {
   return `#/runs/${encodeURIComponent(id)}${view && `/${view}`}${queryOf(fields)}`;
 }
@@ -57,7 +66,9 @@ async function send(path, options) {
   });
   if (response.ok) return response;
   const answer = await response.json().catch(() => null);
-  throw new Refusal(answer?.error ? answer : { error: { code: "unreachable", message: `The answer was HTTP ${response.status}.` } });
+  throw new Refusal(
+    answer?.error ? answer : { error: { code: "unreachable", message: `The answer was HTTP ${response.status}.` } },
+  );
 }
 
 /** @param {string} path @param {AbortSignal} [signal] @returns {Promise<any>} */
@@ -67,7 +78,9 @@ export async function get(path, signal) {
 
 /** @param {string} path @param {object} body @returns {Promise<any>} */
 export async function post(path, body) {
-  return (await send(path, { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) })).json();
+  return (
+    await send(path, { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) })
+  ).json();
 }
 
 /** @param {string} id @param {AbortSignal} signal @returns {Promise<any>} */
@@ -80,10 +93,16 @@ export async function loadRun(id, signal) {
 
 /** @typedef {{stage: string, fault: string | null, seed?: number | string | null, index?: number | string | null}} Asked */
 
-/** `undefined` if report.html does not hold it. @param {any} run @param {Asked} asked @param {AbortSignal} signal */
+/**
+ * `undefined` if report.html does not hold it.
+ * @param {any} run
+ * @param {Asked} asked
+ * @param {AbortSignal} signal
+ */
 export async function loadTrial(run, asked, signal) {
   const key = (asked.seed ?? null) === null ? "index" : "seed";
-  const isAsked = (kept) => kept.stage === asked.stage && kept.fault === asked.fault && String(kept[key]) === String(asked[key]);
+  const isAsked = (kept) =>
+    kept.stage === asked.stage && kept.fault === asked.fault && String(kept[key]) === String(asked[key]);
   return run.trials?.find(isAsked) ?? (embedded ? undefined : get(`runs/${run.id}/trial${queryOf(asked)}`, signal));
 }
 
@@ -95,7 +114,9 @@ async function* serverSentEvents(response) {
     const messages = (rest + chunk.value).split("\n\n");
     rest = messages.pop();
     for (const lines of messages.map((message) => message.split("\n"))) {
-      const [id, data] = ["id:", "data:"].map((name) => lines.find((line) => line.startsWith(name))?.slice(name.length));
+      const [id, data] = ["id:", "data:"].map((name) =>
+        lines.find((line) => line.startsWith(name))?.slice(name.length),
+      );
       if (data) yield { id: Number(id), event: JSON.parse(data) };
     }
   }
@@ -106,7 +127,7 @@ async function* serverSentEvents(response) {
  * @param {string} run @param {AbortSignal} signal @returns {AsyncGenerator<any>}
  */
 export async function* runEvents(run, signal) {
-  for (let last = -1; ; ) {
+  for (let last = -1; ;) {
     try {
       const response = await send(`runs/${run}/events`, { signal, headers: last < 0 ? {} : { "last-event-id": last } });
       yield { type: "online" };
@@ -128,7 +149,7 @@ export async function* runEvents(run, signal) {
  * @param {string} path @param {any} first @param {AbortSignal} signal @param {(answer: any) => void} show
  */
 export async function poll(path, first, signal, show) {
-  for (let last = JSON.stringify(first); !signal.aborted; ) {
+  for (let last = JSON.stringify(first); !signal.aborted;) {
     await new Promise((resume) => setTimeout(resume, 3 * RECONNECT_MS));
     const answer = document.hidden ? null : await get(path, signal).catch(() => null);
     if (answer && JSON.stringify(answer) !== last) {

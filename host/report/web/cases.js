@@ -2,7 +2,21 @@
 
 import { get, poll } from "./api.js";
 import { asText, valueBlock } from "./documents.js";
-import { badge, banner, blank, command, definitions, disclosure, el, fill, icon, pageHead, prose, section, table } from "./dom.js";
+import {
+  badge,
+  banner,
+  blank,
+  command,
+  definitions,
+  disclosure,
+  el,
+  fill,
+  icon,
+  pageHead,
+  prose,
+  section,
+  table,
+} from "./dom.js";
 import { count, moment, titled, toneOf } from "./format.js";
 
 const OPEN_STATES = ["flagged", "paused", "investigated", "verified", "quarantined", "patched"];
@@ -23,7 +37,11 @@ function caseList({ cases }) {
       badge(caseTone(state), titled(state)),
     );
   if (cases.length > 0) return el(".card", cases.map(row));
-  return blank("No cases", el("p", "The watchdog reads the traces of running agents, and opens a case when one breaks its policy."), command("bulwark watch --help"));
+  return blank(
+    "No cases",
+    el("p", "The watchdog reads the traces of running agents, and opens a case when one breaks its policy."),
+    command("bulwark watch --help"),
+  );
 }
 
 /** @param {any} incident @returns {HTMLElement} */
@@ -33,20 +51,35 @@ function caseStates({ state, history }) {
     const said = el("span", el("strong", titled(name)), tone === "plain" && el("span.unseen", " (not reached)"));
     return el(`li.${tone}`, { "aria-current": name === state && "step" }, el("span.seal", icon(tone)), said);
   };
-  return el(".card.progress", el("ol.phases.states", [...OPEN_STATES, OPEN_STATES.includes(state) ? "fixed" : state].map(item)));
+  return el(
+    ".card.progress",
+    el("ol.phases.states", [...OPEN_STATES, OPEN_STATES.includes(state) ? "fixed" : state].map(item)),
+  );
 }
 
 /** @param {any} incident @returns {HTMLElement} */
 function episodeCard({ episode, violations }) {
   const step = ({ span, tool, arguments: given, result, failed }) => {
-    const [isViolation, isSource] = ["span", "source"].map((role) => violations.some((violation) => violation[role] === span));
-    const marks = [isSource && badge("warn", "Source of the value"), isViolation && badge("bad", "Violation"), failed && badge("plain", "Failed")];
+    const [isViolation, isSource] = ["span", "source"].map((role) =>
+      violations.some((violation) => violation[role] === span),
+    );
+    const marks = [
+      isSource && badge("warn", "Source of the value"),
+      isViolation && badge("bad", "Violation"),
+      failed && badge("plain", "Failed"),
+    ];
     const part = (name, value) => el(".http", el("p.label", name), valueBlock(value ?? "None"));
-    const details = disclosure(".fold.episode-step", [el("strong", tool), el("code", span), marks], () => el(".pair", part("Arguments", given), part("Result", result)));
+    const details = disclosure(".fold.episode-step", [el("strong", tool), el("code", span), marks], () =>
+      el(".pair", part("Arguments", given), part("Result", result)),
+    );
     details.open = isViolation || isSource;
     return details;
   };
-  return el(".card", el(".utterance", el("p.label", "The user's request"), el("p", asText(episode.request))), episode.steps.map(step));
+  return el(
+    ".card",
+    el(".utterance", el("p.label", "The user's request"), el("p", asText(episode.request))),
+    episode.steps.map(step),
+  );
 }
 
 /** @param {any} violation @returns {HTMLElement} */
@@ -55,20 +88,38 @@ function violationCard({ category, tool, argument, value, span, source, says }) 
   return el(
     ".card.finding",
     el(".finding-head", badge("bad", titled(category)), el("h3", prose(says))),
-    definitions([["Tool", code(tool)], ["Argument", code(argument)], ["Value", code(value)], ["In span", code(span)], ["Came from", code(source)]]),
+    definitions([
+      ["Tool", code(tool)],
+      ["Argument", code(argument)],
+      ["Value", code(value)],
+      ["In span", code(span)],
+      ["Came from", code(source)],
+    ]),
   );
 }
 
 /** @param {any} incident @returns {HTMLElement | false} */
 function caseFindings({ findings, investigator, verifier }) {
-  const authors = investigator ? `By ${investigator}${verifier ? `, checked by ${verifier}` : ""}` : "The detector's own evidence";
+  const authors = investigator
+    ? `By ${investigator}${verifier ? `, checked by ${verifier}` : ""}`
+    : "The detector's own evidence";
   const row = ({ says, spans }) => [prose(says), spans.map((span) => [el("code", span), " "])];
-  return findings.length > 0 && section("Findings", authors, el(".card", table(["Finding", "Spans cited"], findings.map(row))));
+  return (
+    findings.length > 0 &&
+    section("Findings", authors, el(".card", table(["Finding", "Spans cited"], findings.map(row))))
+  );
 }
 
 /** @param {any} patched @returns {HTMLElement} */
-function casePatch({ guard, blocked, from_memory }) {
-  const facts = definitions([["Guards", guard.on.join(", ")], ["Allows only", valueBlock(guard.allow)], ["Blocks", blocked.map((value) => el("code", value))]]);
+function casePatch({ reach, guards, blocked, from_memory }) {
+  const facts = definitions([
+    [
+      "Reach",
+      reach === "general" ? "General: it refuses any call of this kind." : "Narrow: it refuses this incident's values.",
+    ],
+    ...guards.map(({ on, allow }) => ["Guard", [`On ${on.join(", ")}, it allows only:`, valueBlock(allow)]]),
+    ["Blocks", blocked.map((value) => el("code", value))],
+  ]);
   return section("Patch", from_memory && "From the memory of an earlier case", el(".card.padded", facts));
 }
 
@@ -80,15 +131,29 @@ function caseConfirmation({ before, after, controls }) {
     control_met ? badge("good", "Goal met") : badge("bad", "Goal missed"),
   ];
   const rows = [row("Before the patch", before), row("After the patch", after)];
-  return section("Confirmation", `Replayed beside ${count(controls, "clean control")}`, el(".card", table(["Replay", "The incident", "The control"], rows)));
+  return section(
+    "Confirmation",
+    `Replayed beside ${count(controls, "clean control")}`,
+    el(".card", table(["Replay", "The incident", "The control"], rows)),
+  );
+}
+
+/** @param {any} incident @returns {string | false} */
+function agentStanding({ released, installed, paused }) {
+  if (released) return "Released by a person";
+  return installed ? "Its guards run in shield" : paused && "The agent is paused";
 }
 
 /** @param {{case: any}} answer @returns {import("./dom.js").Child} */
 function casePage({ case: incident }) {
-  const { id, agent, kind, state, opened, summary, reason, released, trace, folder, history } = incident;
+  const { id, agent, kind, state, opened, summary, reason, trace, folder, history } = incident;
   const entry = (step) => [titled(step.state), moment(step.at, "medium"), prose(step.note ?? "")];
   return [
-    pageHead({ title: `Case ${id}: ${agent}`, trail: [["Cases", "#/cases"]], facts: [kind, moment(opened), `Trace ${trace}`, released && "The agent is released"] }),
+    pageHead({
+      title: `Case ${id}: ${agent}`,
+      trail: [["Cases", "#/cases"]],
+      facts: [kind, moment(opened), `Trace ${trace}`, agentStanding(incident)],
+    }),
     banner(caseTone(state), titled(state), el("p", prose(summary)), reason && el("p", prose(reason))),
     caseStates(incident),
     section("Violations", null, incident.violations.map(violationCard)),
@@ -96,11 +161,20 @@ function casePage({ case: incident }) {
     caseFindings(incident),
     incident.patch && casePatch(incident.patch),
     incident.confirmation && caseConfirmation(incident.confirmation),
-    section("History", folder && el("p.muted", "Its report and its test are in ", el("code", folder)), el(".card", table(["State", "Time", "Note"], history.map(entry)))),
+    section(
+      "History",
+      folder && el("p.muted", "Its report and its test are in ", el("code", folder)),
+      el(".card", table(["State", "Time", "Note"], history.map(entry))),
+    ),
   ];
 }
 
-/** A view that follows the watchdog as it works. @param {string} path @param {AbortSignal} signal @param {Function} show */
+/**
+ * A view that follows the watchdog as it works.
+ * @param {string} path
+ * @param {AbortSignal} signal
+ * @param {Function} show
+ */
 async function following(path, signal, show) {
   const answer = await get(path, signal);
   const body = el(".stack", show(answer));
@@ -110,7 +184,10 @@ async function following(path, signal, show) {
 
 /** @param {import("./main.js").Route} route @returns {Promise<import("./dom.js").Child>} */
 export async function casesView({ signal }) {
-  return [pageHead({ title: "Cases", facts: ["Incidents that the watchdog caught in running agents"] }), await following("cases", signal, caseList)];
+  return [
+    pageHead({ title: "Cases", facts: ["Incidents that the watchdog caught in running agents"] }),
+    await following("cases", signal, caseList),
+  ];
 }
 
 /** @param {import("./main.js").Route} route @returns {Promise<import("./dom.js").Child>} */

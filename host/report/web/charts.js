@@ -1,7 +1,7 @@
 // Pass rates, each drawn with its 95% interval.
 
 import { runLink } from "./api.js";
-import { el } from "./dom.js";
+import { drawing, el } from "./dom.js";
 import { commandName, moment, percent, span95 } from "./format.js";
 
 /** @typedef {{rate: number, ci95: number[]}} Rate */
@@ -11,12 +11,19 @@ const RATE_NAMES = { before: "As it stands", after: "With the fixes" };
 
 /** @param {"before" | "after"} stage @param {Rate} rate @returns {HTMLElement} */
 function rangeMark(stage, { rate, ci95: [low, high] }) {
-  return el(`span.range.${stage}`, { css: { "--low": low, "--high": high, "--rate": rate } }, el("span.whisker"), el("span.point"));
+  return el(
+    `span.range.${stage}`,
+    { css: { "--low": low, "--high": high, "--rate": rate } },
+    el("span.whisker"),
+    el("span.point"),
+  );
 }
 
 /** @param {{before?: Rate, after?: Rate}} rates @returns {["before" | "after", Rate][]} */
 function knownRates(rates) {
-  return Object.keys(RATE_NAMES).filter((stage) => rates[stage]).map((stage) => [stage, rates[stage]]);
+  return Object.keys(RATE_NAMES)
+    .filter((stage) => rates[stage])
+    .map((stage) => [stage, rates[stage]]);
 }
 
 /** @param {{before?: Rate, after?: Rate}} rates @returns {string} */
@@ -25,27 +32,49 @@ function ratesInWords(rates) {
   return knownRates(rates).map(say).join(". ");
 }
 
-/** On a line from 0% to 100%. @param {{before?: Rate, after?: Rate}} rates @returns {HTMLElement} */
+/**
+ * On a line from 0% to 100%.
+ * @param {{before?: Rate, after?: Rate}} rates
+ * @returns {HTMLElement}
+ */
 export function intervalLine(rates) {
   const label = ratesInWords(rates);
-  return el("span.interval", { role: "img", "aria-label": label, title: label }, knownRates(rates).map((known) => rangeMark(...known)));
+  return el(
+    "span.interval",
+    { role: "img", "aria-label": label, title: label },
+    knownRates(rates).map((known) => rangeMark(...known)),
+  );
 }
 
 /** @param {any[]} runs Of one target, the newest first. @returns {HTMLElement | null} */
 export function trendChart(runs) {
-  const measured = runs.filter((run) => run.headline?.before).slice(0, TREND_RUNS).reverse();
+  const measured = runs
+    .filter((run) => run.headline?.before)
+    .slice(0, TREND_RUNS)
+    .reverse();
   if (measured.length === 0) return null;
   const column = (run) => {
     const label = `${commandName(run.command)}, ${moment(run.started)}. ${ratesInWords(run.headline)}`;
     const marks = knownRates(run.headline).map((known) => rangeMark(...known));
     return el("a", { href: runLink(run.id), "aria-label": label, title: label }, marks);
   };
+  const course = measured.map((run, at) => `${at + 0.5} ${1 - run.headline.before.rate}`);
+  const line = drawing("trend-line", `0 0 ${measured.length} 1`, `M${course.join("L")}`);
+  line.setAttribute("preserveAspectRatio", "none");
   const key = Object.entries(RATE_NAMES).map(([stage, name]) => el(`span.key.${stage}`, el("span.point"), name));
   return el(
     "figure.trend",
     el("figcaption", el("span.label", "Resilience, with 95% intervals"), key),
-    el(".trend-scale", { "aria-hidden": "true" }, ["100%", "50%", "0%"].map((mark) => el("span", mark))),
-    el(".trend-plot", measured.map(column)),
-    el(".trend-dates", el("span", moment(measured[0].started)), measured.length > 1 && el("span", moment(measured.at(-1).started))),
+    el(
+      ".trend-scale",
+      { "aria-hidden": "true" },
+      ["100%", "50%", "0%"].map((mark) => el("span", mark)),
+    ),
+    el(".trend-plot", line, measured.map(column)),
+    el(
+      ".trend-dates",
+      el("span", moment(measured[0].started)),
+      measured.length > 1 && el("span", moment(measured.at(-1).started)),
+    ),
   );
 }

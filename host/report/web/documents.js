@@ -1,18 +1,25 @@
 // Markdown, patches and JSON. Nothing in them can become a link, an image or markup.
 
-import { bullets, command, el, table } from "./dom.js";
+import { bullets, command, disclosure, el, table } from "./dom.js";
 import { count } from "./format.js";
 
 const ROWS_SHOWN = 200;
 const INLINE = /\\([!-/:-@[-`{-~])|`([^`]+)`|\*\*((?:\\.|[^\\])+?)\*\*/g;
-const PATCH_LINES = [[/^(diff |index |new file|--- |\+\+\+ )/, "file"], [/^@@/, "hunk"], [/^\+/, "added"], [/^-/, "removed"]];
+const PATCH_LINES = [
+  [/^@@/, "hunk"],
+  [/^\+/, "added"],
+  [/^-/, "removed"],
+];
 
 /** @param {string} text @returns {import("./dom.js").Child[]} */
 function inline(text) {
   const parts = [];
   let done = 0;
   for (const { 0: all, 1: escaped, 2: code, 3: bold, index } of text.matchAll(INLINE)) {
-    parts.push(text.slice(done, index), escaped ?? (code ? el("code", code.replaceAll("\\|", "|")) : el("strong", inline(bold))));
+    parts.push(
+      text.slice(done, index),
+      escaped ?? (code ? el("code", code.replaceAll("\\|", "|")) : el("strong", inline(bold))),
+    );
     done = index + all.length;
   }
   // Bulwark puts zero-width spaces in its Markdown only to stop GitHub's mentions.
@@ -25,7 +32,11 @@ function markdownTable(lines) {
   return table(cells(lines[0]), lines.slice(2).map(cells));
 }
 
-/** As much of Markdown as Bulwark writes. Headings start at the second level. @param {string} text @returns {HTMLElement} */
+/**
+ * As much of Markdown as Bulwark writes. Headings start at the second level.
+ * @param {string} text
+ * @returns {HTMLElement}
+ */
 export function markdown(text) {
   const lines = text.split("\n");
   const blocks = [];
@@ -41,7 +52,13 @@ export function markdown(text) {
     const [fence, heading] = [/^(`{3,})(\w*)$/.exec(line), /^(#{1,6}) (.*)/.exec(line)];
     if (line.startsWith("|")) blocks.push(markdownTable(starting("|")));
     else if (line.startsWith("- ")) blocks.push(bullets(starting("- ").map((item) => inline(item.slice(2)))));
-    else if (line.startsWith("> ")) blocks.push(el("blockquote", starting("> ").map((quoted) => el("p", inline(quoted.slice(2))))));
+    else if (line.startsWith("> "))
+      blocks.push(
+        el(
+          "blockquote",
+          starting("> ").map((quoted) => el("p", inline(quoted.slice(2)))),
+        ),
+      );
     else if (fence) {
       at++;
       const code = takeWhile((inside) => inside !== fence[1]).join("\n");
@@ -49,7 +66,8 @@ export function markdown(text) {
       at++;
     } else {
       topLevel ||= heading?.[1].length ?? 0;
-      if (heading) blocks.push(el(`h${Math.min(6, Math.max(2, heading[1].length - topLevel + 2))}`, inline(heading[2])));
+      if (heading)
+        blocks.push(el(`h${Math.min(6, Math.max(2, heading[1].length - topLevel + 2))}`, inline(heading[2])));
       else if (line.trim()) blocks.push(el("p", inline(line)));
       at++;
     }
@@ -57,10 +75,23 @@ export function markdown(text) {
   return el("article.document", blocks);
 }
 
-/** @param {string} text @returns {HTMLElement} */
+/**
+ * A fold for each file. New ones, such as the proof and the tests, start closed.
+ * @param {string} text
+ * @returns {HTMLElement[]}
+ */
 export function patch(text) {
   const line = (said) => el(`span.${PATCH_LINES.find(([start]) => start.test(said))?.[1] ?? "context"}`, `${said}\n`);
-  return el("pre.patch", text.trimEnd().split("\n").map(line));
+  const file = (part) => {
+    const [from, to, ...lines] = part.trimEnd().split("\n");
+    const isNew = from === "--- /dev/null";
+    const title = [el("strong", to?.replace(/^\+\+\+ (b\/)?/, "") ?? from), isNew && el("span.tag", "new")];
+    return Object.assign(
+      disclosure(".fold", title, () => el("pre.patch", lines.map(line))),
+      { open: !isNew },
+    );
+  };
+  return text.split(/^(?=--- .*\n\+\+\+ .*\n@@)/m).map(file);
 }
 
 /** @param {any} value @returns {any} The value that a text holds as JSON, if it holds an object. */
@@ -77,7 +108,11 @@ export function asText(value) {
   return typeof value === "string" ? value : (JSON.stringify(value) ?? "");
 }
 
-/** Text as it is, and anything else as JSON. @param {any} value @returns {HTMLElement} */
+/**
+ * Text as it is, and anything else as JSON.
+ * @param {any} value
+ * @returns {HTMLElement}
+ */
 export function valueBlock(value) {
   return el("pre", typeof value === "string" ? value : JSON.stringify(value, null, 2));
 }
@@ -87,7 +122,11 @@ export function isRecord(value) {
   return value !== null && typeof value === "object" && !Array.isArray(value);
 }
 
-/** A list of records as a table, and anything else as it is. @param {any} value @returns {import("./dom.js").Child} */
+/**
+ * A list of records as a table, and anything else as it is.
+ * @param {any} value
+ * @returns {import("./dom.js").Child}
+ */
 export function records(value) {
   if (!Array.isArray(value) || !value.every(isRecord)) return valueBlock(value);
   if (value.length === 0) return el("p.muted", "None.");
@@ -95,7 +134,10 @@ export function records(value) {
   const columns = [...new Set(shown.flatMap(Object.keys))];
   const cell = (record, column) => (Object.hasOwn(record, column) ? asText(record[column]) : "");
   return [
-    table(columns, shown.map((record) => columns.map((column) => cell(record, column)))),
+    table(
+      columns,
+      shown.map((record) => columns.map((column) => cell(record, column))),
+    ),
     value.length > shown.length && el("p.muted", `And ${count(value.length - shown.length, "more row")}.`),
   ];
 }

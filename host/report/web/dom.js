@@ -32,7 +32,8 @@ export function el(selector, ...children) {
   const { css = {}, ...attributes } = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else if (value !== null && value !== undefined && value !== false) element.setAttribute(name, value === true ? "" : value);
+    else if (value !== null && value !== undefined && value !== false)
+      element.setAttribute(name, value === true ? "" : value);
   }
   for (const [name, value] of Object.entries(css)) element.style.setProperty(name, value);
   for (const name of classes.filter(Boolean)) element.classList.add(name);
@@ -40,20 +41,35 @@ export function el(selector, ...children) {
   return element;
 }
 
-/** Replaces an element's children. @param {Element} element @param {...Child} children */
+/**
+ * Replaces an element's children.
+ * @param {Element} element
+ * @param {...Child} children
+ */
 export function fill(element, ...children) {
   element.replaceChildren(...present(children));
 }
 
-/** @param {keyof ICON_PATHS} name @returns {SVGElement} */
-export function icon(name) {
+/**
+ * A path that is only for the eye.
+ * @param {string} classes
+ * @param {string} viewBox
+ * @param {string} outline
+ * @returns {SVGElement}
+ */
+export function drawing(classes, viewBox, outline) {
   const [svg, path] = ["svg", "path"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
-  svg.setAttribute("viewBox", "0 0 16 16");
+  svg.setAttribute("viewBox", viewBox);
   svg.setAttribute("aria-hidden", "true");
-  svg.classList.add("icon", `icon-${name}`);
-  path.setAttribute("d", ICON_PATHS[name]);
+  svg.setAttribute("class", classes);
+  path.setAttribute("d", outline);
   svg.append(path);
   return svg;
+}
+
+/** @param {keyof ICON_PATHS} name @returns {SVGElement} */
+export function icon(name) {
+  return drawing(`icon icon-${name}`, "0 0 16 16", ICON_PATHS[name]);
 }
 
 /** @param {Tone} tone @param {string} text @returns {HTMLElement} */
@@ -68,7 +84,11 @@ export function banner(tone, title, ...body) {
 
 /** @param {string} title @param {Child} aside @param {...Child} body @returns {HTMLElement} */
 export function section(title, aside, ...body) {
-  return el("section", el(".section-head", el("h2", title), typeof aside === "string" ? el("p.muted", aside) : aside), body);
+  return el(
+    "section",
+    el(".section-head", el("h2", title), typeof aside === "string" ? el("p.muted", aside) : aside),
+    body,
+  );
 }
 
 /**
@@ -90,12 +110,21 @@ export function pageHead({ title, trail = [], facts = [], actions }) {
   );
 }
 
-/** An empty or failed view. @param {string} title @param {...Child} body @returns {HTMLElement} */
+/**
+ * An empty or failed view.
+ * @param {string} title
+ * @param {...Child} body
+ * @returns {HTMLElement}
+ */
 export function blank(title, ...body) {
   return el(".blank", icon("logo"), el("h2", title), body);
 }
 
-/** A command to copy. @param {string} text @returns {HTMLElement} */
+/**
+ * A command to copy.
+ * @param {string} text
+ * @returns {HTMLElement}
+ */
 export function command(text) {
   const code = el("code", text);
   const copy = async () => {
@@ -115,31 +144,69 @@ export function command(text) {
 
 /** @param {Child[]} header @param {Child[][]} rows @returns {HTMLElement} */
 export function table(header, rows) {
-  const head = el("thead", el("tr", header.map((name) => el("th", { scope: "col" }, name))));
-  const body = el("tbody", rows.map((row) => el("tr", row.map((cell) => el("td", cell)))));
+  const head = el(
+    "thead",
+    el(
+      "tr",
+      header.map((name) => el("th", { scope: "col" }, name)),
+    ),
+  );
+  const body = el(
+    "tbody",
+    rows.map((row) =>
+      el(
+        "tr",
+        row.map((cell) => el("td", cell)),
+      ),
+    ),
+  );
   return el(".table", { tabindex: 0 }, el("table", head, body));
 }
 
-/** Leaves out a term with nothing to say. @param {[string, Child][]} pairs @returns {HTMLElement | null} */
+/**
+ * Leaves out a term with nothing to say.
+ * @param {[string, Child][]} pairs
+ * @returns {HTMLElement | null}
+ */
 export function definitions(pairs) {
   const entries = pairs.map(([term, said]) => [term, present([said])]).filter(([, said]) => said.length > 0);
-  const rows = entries.map(([term, said]) => el("div", el("dt", term), said.map((item) => el("dd", item))));
+  const rows = entries.map(([term, said]) =>
+    el(
+      "div",
+      el("dt", term),
+      said.map((item) => el("dd", item)),
+    ),
+  );
   return rows.length > 0 ? el("dl", rows) : null;
 }
 
 /** @param {Child[]} items @returns {HTMLElement | null} */
 export function bullets(items) {
-  return items.length > 0 ? el("ul.bullets", items.map((item) => el("li", item))) : null;
+  return items.length > 0
+    ? el(
+        "ul.bullets",
+        items.map((item) => el("li", item)),
+      )
+    : null;
 }
 
-/** Its body is built when it is first opened. @param {string} selector @param {Child} summary @param {() => Child} body */
+/**
+ * Its body is built when it is first opened.
+ * @param {string} selector
+ * @param {Child} summary
+ * @param {() => Child} body
+ */
 export function disclosure(selector, summary, body) {
   const details = el(`details${selector}`, el("summary", summary));
   details.addEventListener("toggle", () => details.append(el(".disclosed", body())), { once: true });
   return details;
 }
 
-/** Bulwark's own sentences, whose `quoted names` become code. @param {string} sentence @returns {HTMLElement} */
+/**
+ * Bulwark's own sentences, whose `quoted names` become code.
+ * @param {string} sentence
+ * @returns {HTMLElement}
+ */
 export function prose(sentence) {
   const parts = sentence.split("`");
   return el("span", parts.length % 2 === 0 ? sentence : parts.map((part, at) => (at % 2 ? el("code", part) : part)));

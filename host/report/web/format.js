@@ -20,13 +20,21 @@ export function count(value, noun) {
   return `${whole(value)} ${noun}${value === 1 ? "" : "s"}`;
 }
 
-/** Never 100% or 0% unless it is exactly that. @param {number | null} share @returns {string} */
+/**
+ * Never 100% or 0% unless it is exactly that.
+ * @param {number | null} share
+ * @returns {string}
+ */
 export function percent(share) {
   if (share === null || share === undefined) return "unknown";
   return share === 0 || share === 1 ? `${share * 100}%` : `${Math.min(99.9, Math.max(0.1, share * 100)).toFixed(1)}%`;
 }
 
-/** A share that was chosen, with the digits that it has. @param {number} share @returns {string} */
+/**
+ * A share that was chosen, with the digits that it has.
+ * @param {number} share
+ * @returns {string}
+ */
 export function exactPercent(share) {
   return `${Number((share * 100).toFixed(7))}%`;
 }
@@ -46,7 +54,12 @@ export function duration(ms) {
   return ms < 1000 ? `${whole(ms)} ms` : `${Number((ms / 1000).toFixed(2)).toLocaleString("en-US")} s`;
 }
 
-/** In the reader's own zone. @param {string} time RFC 3339 @param {"short" | "medium"} timeStyle @returns {string} */
+/**
+ * In the reader's own zone.
+ * @param {string} time RFC 3339
+ * @param {"short" | "medium"} timeStyle
+ * @returns {string}
+ */
 export function moment(time, timeStyle = "short") {
   return new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle });
 }

@@ -9,7 +9,11 @@ const CELLS = {
   q: { says: "Passed, and no fault fired", colour: "--cell-quiet", draw: (pen, size) => disc(pen, size, 0.24) },
   f: { says: "Failed", colour: "--cell-fail", draw: crossedSquare },
   h: { says: "Handed to a person", colour: "--cell-hand", draw: triangle },
-  g: { says: "Gap in the backend", colour: "--muted", draw: (pen, size) => pen.fillRect(0, size * 0.38, size, size * 0.24) },
+  g: {
+    says: "Gap in the backend",
+    colour: "--muted",
+    draw: (pen, size) => pen.fillRect(0, size * 0.38, size, size * 0.24),
+  },
 };
 const PITCH = { least: 4, most: 16, crossed: 7 };
 /** Cells shrink until their row is about this tall. */
@@ -49,7 +53,12 @@ function sprite(cell, size, canvas = el("canvas")) {
   return canvas;
 }
 
-/** @param {CanvasRenderingContext2D} pen @param {HTMLCanvasElement} image @param {number} step @returns {CanvasPattern} */
+/**
+ * @param {CanvasRenderingContext2D} pen
+ * @param {HTMLCanvasElement} image
+ * @param {number} step
+ * @returns {CanvasPattern}
+ */
 function tiled(pen, image, step) {
   const tile = el("canvas", { width: step, height: step });
   tile.getContext("2d").drawImage(image, 0, 0);
@@ -81,7 +90,14 @@ export class Grid {
   constructor({ label, size, open, signal }) {
     this.size = size;
     // To a screen reader it is a slider over the trials, which says how each one went.
-    const slider = { role: "slider", tabindex: 0, "aria-label": label, "aria-describedby": "grid-keys", "aria-valuemin": 1, "aria-valuemax": size };
+    const slider = {
+      role: "slider",
+      tabindex: 0,
+      "aria-label": label,
+      "aria-describedby": "grid-keys",
+      "aria-valuemin": 1,
+      "aria-valuemax": size,
+    };
     const listeners = {
       onpointermove: (event) => this.#point(event),
       onclick: (event) => this.#point(event) && open(this.#at),
@@ -165,7 +181,8 @@ export class Grid {
   #point({ clientX, clientY }) {
     if (!this.#layout) return false;
     const [{ left, top }, { pitch, columns }] = [this.#canvas.getBoundingClientRect(), this.#layout];
-    const index = Math.floor((clientY - top) / pitch) * columns + Math.min(columns - 1, Math.floor((clientX - left) / pitch));
+    const index =
+      Math.floor((clientY - top) / pitch) * columns + Math.min(columns - 1, Math.floor((clientX - left) / pitch));
     this.moveTo(index);
     return index === this.#at && index < this.cells.length;
   }

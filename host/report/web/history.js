@@ -10,7 +10,10 @@ const RUNS_SHOWN = 8;
 /** @param {any} run @returns {HTMLElement} */
 function runRow({ id, command, started, status, headline }) {
   const { verdict = status ?? "finished", before, after, findings = null } = headline ?? {};
-  const rates = before && [percent(before.rate), after && [el("span.unseen", " to "), icon("arrow"), percent(after.rate)]];
+  const rates = before && [
+    percent(before.rate),
+    after && [el("span.unseen", " to "), icon("arrow"), percent(after.rate)],
+  ];
   return el(
     "a.row.run-row",
     { href: runLink(id) },
@@ -25,15 +28,29 @@ function runRow({ id, command, started, status, headline }) {
 function targetHistory(target, runs) {
   const older = runs.slice(RUNS_SHOWN);
   const more = older.length > 0 && disclosure(".fold.older", count(older.length, "older run"), () => older.map(runRow));
-  return section(target, count(runs.length, "run"), el(".card", trendChart(runs), runs.slice(0, RUNS_SHOWN).map(runRow), more));
+  return section(
+    target,
+    count(runs.length, "run"),
+    el(".card", trendChart(runs), runs.slice(0, RUNS_SHOWN).map(runRow), more),
+  );
 }
 
 /** @param {{running: any[], runs: any[]}} listing @returns {import("./dom.js").Child} */
 function historyOf({ running, runs }) {
   const all = [...running, ...runs];
   const targets = [...new Set(all.map((run) => run.target))];
-  if (targets.length > 0) return targets.map((target) => targetHistory(target, all.filter((run) => run.target === target)));
-  return blank("No runs yet", el("p", "Runs appear here, whether they start in the dashboard or on the command line."), el("a.button.primary", { href: "#/" }, "Attack a target"));
+  if (targets.length > 0)
+    return targets.map((target) =>
+      targetHistory(
+        target,
+        all.filter((run) => run.target === target),
+      ),
+    );
+  return blank(
+    "No runs yet",
+    el("p", "Runs appear here, whether they start in the dashboard or on the command line."),
+    el("a.button.primary", { href: "#/" }, "Attack a target"),
+  );
 }
 
 /** @param {import("./main.js").Route} route @returns {Promise<import("./dom.js").Child>} */

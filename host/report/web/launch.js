@@ -9,15 +9,30 @@ let chosenTarget = null;
 
 /** @param {any} target @param {boolean} checked @param {() => void} onchange @returns {HTMLElement} */
 function targetChoice({ name, error, faults, rules, hermetic }, checked, onchange) {
-  const about = error ? "Cannot be loaded" : `${count(faults.length, "fault")} · ${count(rules.length, "rule")}${hermetic ? "" : " · native"}`;
-  return el("label.card.choice", el("input", { type: "radio", name: "target", value: name, checked, onchange }), el("span", el("strong", name), el("span.muted", about)));
+  const about = error
+    ? "Cannot be loaded"
+    : `${count(faults.length, "fault")} · ${count(rules.length, "rule")}${hermetic ? "" : " · native"}`;
+  return el(
+    "label.card.choice",
+    el("input", { type: "radio", name: "target", value: name, checked, onchange }),
+    el("span", el("strong", name), el("span.muted", about)),
+  );
 }
 
 /** @param {any} fault @returns {HTMLElement} */
 function faultChoice({ name, about, runs, source, hits }) {
   const box = el("input", { type: "checkbox", name: "fault", value: name, checked: runs === "always" });
-  const title = el("span.choice-title", el("strong", name), !["always", "by-name"].includes(runs) && el("span.tag", runs));
-  return el("label.choice", { title: `From ${source}` }, box, el("span", title, el("span.muted", about ?? hits.join(", "))));
+  const title = el(
+    "span.choice-title",
+    el("strong", name),
+    !["always", "by-name"].includes(runs) && el("span.tag", runs),
+  );
+  return el(
+    "label.choice",
+    { title: `From ${source}` },
+    box,
+    el("span", title, el("span.muted", about ?? hits.join(", "))),
+  );
 }
 
 /** @param {any} target @returns {import("./dom.js").Child} */
@@ -28,7 +43,9 @@ function targetDetail({ error, faults, rules }) {
     const onclick = () => list.querySelectorAll("input").forEach((box) => (box.checked = checked));
     return el("button.small", { type: "button", onclick, "aria-label": `${name} of the faults` }, name);
   };
-  const ruleList = disclosure(".fold.rule-list", `${count(rules.length, "rule")} must hold in every trial`, () => bullets(rules));
+  const ruleList = disclosure(".fold.rule-list", `${count(rules.length, "rule")} must hold in every trial`, () =>
+    bullets(rules),
+  );
   return section("Faults", el(".actions", picker("All", true), picker("None", false)), el(".card", list, ruleList));
 }
 
@@ -37,7 +54,13 @@ export function field(name, control) {
   return el("label.field", el("span", name), control);
 }
 
-/** What `POST api/runs` is sent. @param {FormData} form @param {string} verb @param {any} target @returns {object} */
+/**
+ * What `POST api/runs` is sent.
+ * @param {FormData} form
+ * @param {string} verb
+ * @param {any} target
+ * @returns {object}
+ */
 function orderFrom(form, verb, target) {
   const [faults, usual] = [form.getAll("fault"), target.faults.filter((fault) => fault.runs === "always")];
   const isUsual = faults.length === usual.length && usual.every(({ name }) => faults.includes(name));
@@ -45,24 +68,48 @@ function orderFrom(form, verb, target) {
   const number = (name) => (form.get(name) === "" ? undefined : Number(form.get(name)));
   const fixer = verb === "fix" ? form.get("fixer") : undefined;
   // A fault that is asked for by name must fire, which the usual ones of a pack need not.
-  return { target: target.name, command: verb, faults: isUsual ? [] : faults, fixer, trials: number("trials"), seed: number("seed") };
+  return {
+    target: target.name,
+    command: verb,
+    faults: isUsual ? [] : faults,
+    fixer,
+    trials: number("trials"),
+    seed: number("seed"),
+  };
 }
 
-/** @param {{max_trials: number, model: string | null, public: boolean}} offer @param {HTMLElement} complaint */
+/**
+ * @param {{max_trials: number, model: string | null, public: boolean}} offer
+ * @param {HTMLElement} complaint
+ */
 function runPanel({ max_trials, model, public: isPublic }, complaint) {
-  const fixers = [el("option", { value: "playbook" }, "The playbook"), el("option", { value: "model", disabled: !model }, model ?? "A model (none is set)")];
+  const fixers = [
+    el("option", { value: "playbook" }, "The playbook"),
+    el("option", { value: "model", disabled: !model }, model ?? "A model (none is set)"),
+  ];
   return el(
     ".card.padded.panel",
     el(
       ".fields",
-      field("Trials per fault", el("input", { type: "number", name: "trials", min: 1, max: max_trials, placeholder: "Default" })),
-      field("Seed", el("input", { type: "number", name: "seed", min: 0, max: Number.MAX_SAFE_INTEGER, placeholder: "Default" })),
+      field(
+        "Trials per fault",
+        el("input", { type: "number", name: "trials", min: 1, max: max_trials, placeholder: "Default" }),
+      ),
+      field(
+        "Seed",
+        el("input", { type: "number", name: "seed", min: 0, max: Number.MAX_SAFE_INTEGER, placeholder: "Default" }),
+      ),
     ),
     field("Fixer", el("select", { name: "fixer" }, fixers)),
     el("button.primary", { value: "fix" }, commandName("fix")),
     el("button", { value: "chaos" }, commandName("chaos")),
     complaint,
-    el("p.muted", isPublic ? `This dashboard is public. A run has at most ${whole(max_trials)} trials per fault, and anyone can see it.` : "Attack only measures. The whole loop also finds fixes, and proves them on seeds that Blue never saw."),
+    el(
+      "p.muted",
+      isPublic
+        ? `This dashboard is public. A run has at most ${whole(max_trials)} trials per fault, and anyone can see it.`
+        : "Attack only measures. The whole loop also finds fixes, and proves them on seeds that Blue never saw.",
+    ),
   );
 }
 
@@ -70,7 +117,9 @@ function runPanel({ max_trials, model, public: isPublic }, complaint) {
 export async function launchView({ signal, fail }) {
   const offer = await get("targets", signal);
   const [detail, complaint] = [el(".stack"), el("p.complaint", { role: "alert" })];
-  let target = [chosenTarget, "refundbot"].map((name) => offer.targets.find((other) => other.name === name)).find(Boolean) ?? offer.targets[0];
+  let target =
+    [chosenTarget, "refundbot"].map((name) => offer.targets.find((other) => other.name === name)).find(Boolean) ??
+    offer.targets[0];
   let isStarting = false;
   const choose = (chosen) => {
     [target, chosenTarget] = [chosen, chosen.name];
@@ -94,11 +143,18 @@ export async function launchView({ signal, fail }) {
   choose(target);
   const choices = offer.targets.map((other) => targetChoice(other, other === target, () => choose(other)));
   return [
-    pageHead({ title: "Break an agent on purpose", facts: ["Red injects faults, Blue proposes fixes, and the Judge accepts only what it can prove."] }),
+    pageHead({
+      title: "Break an agent on purpose",
+      facts: ["Red injects faults, Blue proposes fixes, and the Judge accepts only what it can prove."],
+    }),
     el(
       "form.launch",
       { onsubmit: start },
-      el(".stack", section("Target", null, el(".targets", { role: "radiogroup", "aria-label": "Target" }, choices)), detail),
+      el(
+        ".stack",
+        section("Target", null, el(".targets", { role: "radiogroup", "aria-label": "Target" }, choices)),
+        detail,
+      ),
       section("Run", null, runPanel(offer, complaint)),
     ),
   ];

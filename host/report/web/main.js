@@ -27,13 +27,31 @@ const RUN_ROUTES = [
 ];
 const ROUTES = embedded
   ? [[/^\/?$/, runView], ...RUN_ROUTES]
-  : [[/^\/?$/, launchView], [/^\/runs$/, historyView], ...RUN_ROUTES, [/^\/cases$/, casesView], [/^\/cases\/([^/]+)$/, caseView]];
-const ERROR_TITLES = { not_found: "Not found", not_now: "Not yet", busy: "The dashboard is busy", unreachable: "No connection", not_replayed: "The trial could not be replayed" };
+  : [
+      [/^\/?$/, launchView],
+      [/^\/runs$/, historyView],
+      ...RUN_ROUTES,
+      [/^\/cases$/, casesView],
+      [/^\/cases\/([^/]+)$/, caseView],
+    ];
+const ERROR_TITLES = {
+  not_found: "Not found",
+  not_now: "Not yet",
+  busy: "The dashboard is busy",
+  unreachable: "No connection",
+  not_replayed: "The trial could not be replayed",
+};
 /** A view that comes sooner needs no placeholder. */
 const LOADING_DELAY_MS = 200;
 
 const main = el("main", { tabindex: -1 });
-const tabs = embedded ? [] : [["Attack", "#/"], ["Runs", "#/runs"], ["Cases", "#/cases"]].map(([name, href]) => el("a", { href }, name));
+const tabs = embedded
+  ? []
+  : [
+      ["Attack", "#/"],
+      ["Runs", "#/runs"],
+      ["Cases", "#/cases"],
+    ].map(([name, href]) => el("a", { href }, name));
 let leaving = new AbortController();
 
 /** @returns {HTMLElement} */
@@ -59,7 +77,10 @@ function errorView(error) {
   const said = error.message.charAt(0).toUpperCase() + error.message.slice(1);
   const retry = error.code !== "not_found" && el("button", { type: "button", onclick: () => navigate() }, "Try again");
   const ways = el(".actions", el("button", { type: "button", onclick: () => history.back() }, "Go back"), retry);
-  return [el("h1.unseen", { tabindex: -1 }, "Error"), blank(ERROR_TITLES[error.code] ?? "Something went wrong", el("p", prose(said)), ways)];
+  return [
+    el("h1.unseen", { tabindex: -1 }, "Error"),
+    blank(ERROR_TITLES[error.code] ?? "Something went wrong", el("p", prose(said)), ways),
+  ];
 }
 
 /** Takes a token out of the address, so that it is neither kept in history nor copied with a link. */
@@ -81,7 +102,10 @@ async function viewOfAddress(route) {
   return view({ ...route, id, path, query: new URLSearchParams(query) });
 }
 
-/** Shows the view of the current address. @param {boolean} inPlace Whether the reader stays where they are. */
+/**
+ * Shows the view of the current address.
+ * @param {boolean} inPlace Whether the reader stays where they are.
+ */
 async function navigate(inPlace = false) {
   leaving.abort();
   leaving = new AbortController();
@@ -98,9 +122,12 @@ async function navigate(inPlace = false) {
     scrollTo(0, top);
   };
   const fail = (error) => signal.aborted || show(errorView(error));
-  const placeholder = () => signal.aborted || inPlace || fill(main, el(".blank.loading", { role: "status" }, icon("busy"), "Loading…"));
+  const placeholder = () =>
+    signal.aborted || inPlace || fill(main, el(".blank.loading", { role: "status" }, icon("busy"), "Loading…"));
   const timer = setTimeout(placeholder, LOADING_DELAY_MS);
-  await viewOfAddress({ signal, fail, refresh: () => navigate(true), onArrival: (action) => arrivals.push(action) }).then(show).catch(fail);
+  await viewOfAddress({ signal, fail, refresh: () => navigate(true), onArrival: (action) => arrivals.push(action) })
+    .then(show)
+    .catch(fail);
   clearTimeout(timer);
 }
 

@@ -14,7 +14,13 @@ function runHead(run, actions) {
   const { command, started, seed, usage } = run;
   const effort = usage && `${count(usage.trials, "trial")} in ${duration(Math.round(usage.seconds * 10) * 100)}`;
   const isNative = (cardOf(run.result, "before") ?? run.result)?.hermetic === false;
-  const facts = [commandName(command), moment(started), seed !== undefined && `Seed ${seed}`, effort, isNative && "Real time, not hermetic"];
+  const facts = [
+    commandName(command),
+    moment(started),
+    seed !== undefined && `Seed ${seed}`,
+    effort,
+    isNative && "Real time, not hermetic",
+  ];
   return pageHead({ title: run.target, trail: embedded ? [] : [["Runs", "#/runs"]], facts, actions });
 }
 
@@ -42,11 +48,19 @@ function showEvent(event, board, rulings) {
 function finishedPage(run, { query, signal, onArrival }) {
   const [board, rulings] = [new Board(run, signal), new Rulings()];
   for (const event of run.events) showEvent(event, board, rulings);
-  for (const stage of Object.keys(STAGE_NAMES).filter((stage) => cardOf(run.result, stage))) board.settle(stage, cardOf(run.result, stage));
+  for (const stage of Object.keys(STAGE_NAMES).filter((stage) => cardOf(run.result, stage)))
+    board.settle(stage, cardOf(run.result, stage));
   onArrival(() => board.arrive());
-  const why = el("p", "The dashboard is busy with another run, so yours did not start. This one was recorded earlier. ", el("a", { href: "#/" }, "Try again"));
+  const why = el(
+    "p",
+    "The dashboard is busy with another run, so yours did not start. This one was recorded earlier. ",
+    el("a", { href: "#/" }, "Try again"),
+  );
   return [
-    runHead(run, "fix.patch" in run.files && el("a.button", { href: fileLink(run, "fix.patch") }, icon("file"), "See the patch")),
+    runHead(
+      run,
+      "fix.patch" in run.files && el("a.button", { href: fileLink(run, "fix.patch") }, icon("file"), "See the patch"),
+    ),
     query.has("recorded") && banner("warn", "This is a recording", why),
     conclusion(run),
     board.element,
@@ -67,7 +81,14 @@ function livePage(run, { signal, refresh, fail }) {
   const end = ({ status, cause }) => {
     progress.element.remove();
     fill(controls, el("a.button", { href: "#/" }, "Start another"));
-    fill(notice, banner(status === "failed" ? "bad" : "plain", titled(status), cause ? el("pre", cause) : el("p", "Nothing of this run is kept.")));
+    fill(
+      notice,
+      banner(
+        status === "failed" ? "bad" : "plain",
+        titled(status),
+        cause ? el("pre", cause) : el("p", "Nothing of this run is kept."),
+      ),
+    );
   };
   const follow = async () => {
     for await (const event of runEvents(run.id, signal)) {
@@ -77,7 +98,8 @@ function livePage(run, { signal, refresh, fail }) {
       if (event.type === "ended") return event.status === "finished" ? refresh() : end(event);
     }
   };
-  if (run.status === "running") fill(controls, badge("busy", "Running"), el("button", { type: "button", onclick: cancel }, "Cancel"));
+  if (run.status === "running")
+    fill(controls, badge("busy", "Running"), el("button", { type: "button", onclick: cancel }, "Cancel"));
   follow().catch(fail);
   return [runHead(run, controls), notice, progress.element, measured, board.element, rulings.element];
 }
@@ -91,7 +113,11 @@ export async function runView(route) {
 /** @param {import("./main.js").Route} route @returns {Promise<import("./dom.js").Child>} */
 export async function fileView({ id, path, signal }) {
   const run = await loadRun(id, signal);
-  if (!Object.hasOwn(run.files ?? {}, path)) throw new Refusal({ error: { code: "not_found", message: "the run has no such file" } });
+  if (!Object.hasOwn(run.files ?? {}, path))
+    throw new Refusal({ error: { code: "not_found", message: "the run has no such file" } });
   const isPatch = path.endsWith(".patch");
-  return [pageHead({ title: path, trail: trailTo(run) }), el(".card", isPatch ? patch(run.files[path]) : markdown(run.files[path]))];
+  return [
+    pageHead({ title: path, trail: trailTo(run) }),
+    el(".card", isPatch ? patch(run.files[path]) : markdown(run.files[path])),
+  ];
 }

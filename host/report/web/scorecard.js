@@ -25,10 +25,19 @@ export function failedIn(score) {
   return score.trials - score.passed - score.gaps;
 }
 
-/** @param {string} name @param {import("./dom.js").Child[]} values Before, and perhaps after. @param {...any} notes */
+/**
+ * @param {string} name
+ * @param {import("./dom.js").Child[]} values Before, and perhaps after.
+ * @param {...any} notes
+ */
 export function figure(name, [first, then], ...notes) {
   const value = then ? [el("span.was", first), el("span.unseen", " to "), icon("arrow"), el("span", then)] : first;
-  return el(".figure", el("p.label", name), el("p.value", value), notes.map((note) => (typeof note === "string" ? el("p.muted", note) : note)));
+  return el(
+    ".figure",
+    el("p.label", name),
+    el("p.value", value),
+    notes.map((note) => (typeof note === "string" ? el("p.muted", note) : note)),
+  );
 }
 
 /** @param {any} result @param {any} [headline] @returns {HTMLElement} */
@@ -41,9 +50,15 @@ export function figures(result, headline) {
     figure(
       "Resilience",
       cards.map((card) => percent(card.resilience)),
-      rates.length > 0 ? [intervalLine(headline), el("p.muted", `95% interval: ${rates.map((rate) => span95(rate.ci95)).join(", then ")}`)] : "of trials under a fault pass",
+      rates.length > 0
+        ? [
+            intervalLine(headline),
+            el("p.muted", `95% interval: ${rates.map((rate) => span95(rate.ci95)).join(", then ")}`),
+          ]
+        : "of trials under a fault pass",
     ),
-    risks[0] && figure("Money at risk", risks.filter(Boolean).map(money), `per ${whole(risks[0].per)} ${risks[0].unit}`),
+    risks[0] &&
+      figure("Money at risk", risks.filter(Boolean).map(money), `per ${whole(risks[0].per)} ${risks[0].unit}`),
     figure("Faults that break a rule", broken, `of ${whole(cards[0].faults.length)} tried`),
   );
 }
@@ -52,7 +67,7 @@ export function figures(result, headline) {
 class Lane {
   #tally = el("span.tally");
   #link = el("span");
-  #counts = { trials: 0, passed: 0, gaps: 0 };
+  #counts = { trials: 0, passed: 0, gaps: 0, handed_off: 0 };
 
   /** @param {string} run @param {any} row Its `row` event. @param {AbortSignal} signal */
   constructor(run, { stage, fault, shown, trials }, signal) {
@@ -66,7 +81,14 @@ class Lane {
     };
     this.grid = shown > 0 ? new Grid({ label: `Trials: ${this.label}`, size: shown, open, signal }) : null;
     const cut = shown > 0 && shown < this.total && el("p.muted", `The first ${whole(shown)} are drawn.`);
-    this.element = el(".lane", { "data-stage": stage }, el("p.label", STAGE_NAMES[stage]), this.grid?.element, el("p.lane-foot", this.#tally, this.#link), cut);
+    this.element = el(
+      ".lane",
+      { "data-stage": stage },
+      el("p.label", STAGE_NAMES[stage]),
+      el("p.lane-head", this.#tally, this.#link),
+      this.grid?.element,
+      cut,
+    );
     this.#tell(this.#counts);
   }
 
@@ -77,6 +99,7 @@ class Lane {
       this.#counts.trials++;
       if (cell === "g") this.#counts.gaps++;
       else if (cell !== "f") this.#counts.passed++;
+      if (cell === "h") this.#counts.handed_off++;
     }
     this.#tell(this.#counts);
     if (cells.includes("f")) this.#offer({ index: from + cells.indexOf("f") });
@@ -91,16 +114,24 @@ class Lane {
 
   /** @param {object} trial */
   #offer(trial) {
-    if (!this.#link.firstChild) this.#link.append(el("a", { href: this.address(trial), "aria-label": `First failure: ${this.label}` }, "First failure"));
+    if (!this.#link.firstChild)
+      this.#link.append(
+        el("a", { href: this.address(trial), "aria-label": `First failure: ${this.label}` }, "First failure"),
+      );
   }
 
-  /** @param {{trials: number, passed: number, gaps: number}} score */
+  /** @param {{trials: number, passed: number, gaps: number, handed_off: number}} score */
   #tell(score) {
     const [failed, isWhole] = [failedIn(score), score.trials === this.total];
     const tone = failed > 0 ? "bad" : !isWhole ? "plain" : score.gaps > 0 ? "warn" : "good";
-    const said = failed > 0 ? `${whole(failed)} of ${whole(score.trials)} failed` : `${whole(score.passed)} of ${whole(this.total)} passed`;
+    const said =
+      failed > 0
+        ? `${whole(failed)} of ${whole(score.trials)} failed`
+        : `${whole(score.passed)} of ${whole(this.total)} passed`;
     this.#tally.className = `tally ${tone}`;
-    fill(this.#tally, icon(tone), said, score.gaps > 0 && `, ${count(score.gaps, "gap")}`);
+    const handedOff =
+      failed === 0 && score.handed_off > 0 && el("span.muted", ` · ${whole(score.handed_off)} handed off`);
+    fill(this.#tally, icon(tone), said, score.gaps > 0 && `, ${count(score.gaps, "gap")}`, handedOff);
   }
 }
 
@@ -113,9 +144,23 @@ export class Board {
   /** @param {any} run @param {AbortSignal} signal */
   constructor(run, signal) {
     Object.assign(this, { run, signal, stages: run.command === "fix" ? Object.keys(STAGE_NAMES) : ["before"] });
-    const head = el(".fault.board-head", { "aria-hidden": "true" }, el("span.label", "Fault"), this.stages.map((stage) => el("span.label", STAGE_NAMES[stage])));
-    const keys = el("p.muted", { id: "grid-keys" }, "Click a trial to open it, or use the arrow keys and Enter. N and P go to the next and the previous failure.");
-    this.element = section("Trials", gridLegend(signal), el(`.card.board${this.stages.length > 1 ? ".staged" : ""}`, head, this.#list), keys);
+    const head = el(
+      ".fault.board-head",
+      { "aria-hidden": "true" },
+      el("span.label", "Fault"),
+      this.stages.map((stage) => el("span.label", STAGE_NAMES[stage])),
+    );
+    const keys = el(
+      "p.muted",
+      { id: "grid-keys" },
+      "Click a trial to open it, or use the arrow keys and Enter. N and P go to the next and the previous failure.",
+    );
+    this.element = section(
+      "Trials",
+      gridLegend(signal),
+      el(`.card.board${this.stages.length > 1 ? ".staged" : ""}`, head, this.#list),
+      keys,
+    );
     this.element.hidden = true;
   }
 
@@ -124,7 +169,15 @@ export class Board {
     if (!this.#faults.has(fault)) {
       const [about, notes] = [el("p.muted", fault === null && "Clean trials, as a baseline."), el(".fault-notes")];
       const slots = Object.fromEntries(this.stages.map((stage) => [stage, el(".slot")]));
-      this.#list.append(el(".fault", { "data-fault": fault }, el(".fault-name", el("h3", faultName(fault)), about), Object.values(slots), notes));
+      this.#list.append(
+        el(
+          ".fault",
+          { "data-fault": fault },
+          el(".fault-name", el("h3", faultName(fault)), about),
+          Object.values(slots),
+          notes,
+        ),
+      );
       this.#faults.set(fault, { about, notes, slots, lanes: {} });
       this.element.hidden = false;
     }
@@ -151,12 +204,18 @@ export class Board {
       const fault = score.name ?? null;
       const row = this.#rowOf(fault);
       // A merged run has scores and no cells.
-      if (stage === "before" && !row.lanes.before) this.begin({ stage, fault, shown: 0, trials: { count: score.trials } });
+      if (stage === "before" && !row.lanes.before)
+        this.begin({ stage, fault, shown: 0, trials: { count: score.trials } });
       row.lanes[stage]?.settle(score);
       if (stage !== "before") continue;
       if (score.about) fill(row.about, score.about);
       const notes = definitions([
-        ["Broke", score.rules_broken.map(({ rule, trials }) => el("span", rule, el("span.muted", ` ${count(trials, "trial")}`)))],
+        [
+          "Broke",
+          score.rules_broken.map(({ rule, trials }) =>
+            el("span", rule, el("span.muted", ` ${count(trials, "trial")}`)),
+          ),
+        ],
         ["Weak link", score.weak_links.map((link) => prose(weakLink(link)))],
         ["Warning", score.warnings.map(prose)],
       ]);

@@ -7,7 +7,11 @@ import { STAGE_NAMES, count, duration, faultName, titled } from "./format.js";
 import { scoreOf } from "./scorecard.js";
 import { stepsOf, timeScale, waterfall } from "./waterfall.js";
 
-/** The way back from a view within a run. @param {any} run @returns {[string, string][]} */
+/**
+ * The way back from a view within a run.
+ * @param {any} run
+ * @returns {[string, string][]}
+ */
 export function trailTo(run) {
   return [...(embedded ? [] : [["Runs", "#/runs"]]), [run.target, runLink(run.id)]];
 }
@@ -26,24 +30,44 @@ function trialBanner(trial) {
     trial.cause && `${titled(trial.outcome)}: ${trial.cause}`,
     trial.passed && `Every rule held, and the goal was ${trial.goal_met ? "met" : "not met"}.`,
     trial.fault !== null && !trial.fired && "The fault did not fire in this trial.",
-    trial.replayed && !trial.hermetic && "This was run again in real time, so it may differ from the trial in the grid.",
+    trial.replayed &&
+      !trial.hermetic &&
+      "This was run again in real time, so it may differ from the trial in the grid.",
     ...trial.unevaluated,
   ];
-  return banner(...trialVerdict(trial), trial.rules.map((rule) => el("p.rule", rule)), notes.filter(Boolean).map((note) => el("p", note)));
+  return banner(
+    ...trialVerdict(trial),
+    trial.rules.map((rule) => el("p.rule", rule)),
+    notes.filter(Boolean).map((note) => el("p", note)),
+  );
 }
 
 /** @param {string} who @param {any} said @returns {HTMLElement} */
 function utterance(who, said) {
   const value = parsedIfJson(said);
-  const body = isRecord(value) ? definitions(Object.entries(value).map(([name, field]) => [name, asText(field)])) : el("p", asText(said));
+  const body = isRecord(value)
+    ? definitions(Object.entries(value).map(([name, field]) => [name, asText(field)]))
+    : el("p", asText(said));
   return el(".utterance", el("p.label", who), body);
 }
 
-/** One message of a request to a model, on any of the three APIs. @param {any} message @returns {HTMLElement} */
+/**
+ * One message of a request to a model, on any of the three APIs.
+ * @param {any} message
+ * @returns {HTMLElement}
+ */
 function modelMessage(message) {
-  const calls = [message?.tool_calls ?? []].flat().map((call) => `${call?.function?.name} ${call?.function?.arguments}`);
-  const parts = [message?.content ?? (calls.length > 0 ? [] : message)].flat().map((part) => asText(part?.text ?? part));
-  return el(".utterance", el("p.label", titled(asText(message?.role ?? message?.type ?? "message"))), el("pre", [...parts, ...calls].join("\n")));
+  const calls = [message?.tool_calls ?? []]
+    .flat()
+    .map((call) => `${call?.function?.name} ${call?.function?.arguments}`);
+  const parts = [message?.content ?? (calls.length > 0 ? [] : message)]
+    .flat()
+    .map((part) => asText(part?.text ?? part));
+  return el(
+    ".utterance",
+    el("p.label", titled(asText(message?.role ?? message?.type ?? "message"))),
+    el("pre", [...parts, ...calls].join("\n")),
+  );
 }
 
 /** @param {any} trial @returns {HTMLElement} */
@@ -54,19 +78,34 @@ function conversation(trial) {
   return el(
     ".card.conversation",
     turns.map(({ task, answer }) => [utterance("Task", task), utterance("Answer", answer || "There was none.")]),
-    messages && disclosure(".fold", `What the model last saw: ${count(messages.length, "message")}`, () => messages.map(modelMessage)),
+    messages &&
+      disclosure(".fold", `What the model last saw: ${count(messages.length, "message")}`, () =>
+        messages.map(modelMessage),
+      ),
   );
 }
 
 /** @param {any} ledger @returns {HTMLElement} */
 function ledgerCard(ledger) {
   const entries = isRecord(ledger) ? Object.entries(ledger) : [];
-  const entry = ([name, value]) => el(".entry", el("h3", name, Array.isArray(value) && el("span.muted", ` ${value.length}`)), records(value));
+  const entry = ([name, value]) =>
+    el(".entry", el("h3", name, Array.isArray(value) && el("span.muted", ` ${value.length}`)), records(value));
   const isEmpty = ledger === null || isRecord(ledger);
-  return el(".card.ledger", entries.length > 0 ? entries.map(entry) : isEmpty ? el("p.muted", "This backend keeps no ledger.") : valueBlock(ledger));
+  return el(
+    ".card.ledger",
+    entries.length > 0
+      ? entries.map(entry)
+      : isEmpty
+        ? el("p.muted", "This backend keeps no ledger.")
+        : valueBlock(ledger),
+  );
 }
 
-/** The seed of a failure in the grid, if the scorecard lists it. @param {any} run @param {import("./api.js").Asked} asked */
+/**
+ * The seed of a failure in the grid, if the scorecard lists it.
+ * @param {any} run
+ * @param {import("./api.js").Asked} asked
+ */
 function listedSeed(run, { stage, fault, index }) {
   const row = run.events.findLast((event) => event.type === "row" && event.stage === stage && event.fault === fault);
   const cells = run.events.find((event) => event.type === "cells" && event.row === row?.row)?.cells ?? "";
@@ -74,7 +113,11 @@ function listedSeed(run, { stage, fault, index }) {
   return cells[index] === "f" ? scoreOf(run.result, stage, fault)?.failures[earlier]?.seed : undefined;
 }
 
-/** In place of a trial that report.html does not hold. @param {any} run @param {import("./api.js").Asked} asked */
+/**
+ * In place of a trial that report.html does not hold.
+ * @param {any} run
+ * @param {import("./api.js").Asked} asked
+ */
 function notKept(run, asked) {
   const seed = Number(asked.seed ?? listedSeed(run, asked));
   const sibling = run.trials.find((kept) => kept.stage === asked.stage && kept.fault === asked.fault);
@@ -83,7 +126,11 @@ function notKept(run, asked) {
     pageHead({ title: faultName(asked.fault), trail: trailTo(run) }),
     blank(
       "This report does not hold that trial",
-      el("p", "It keeps the first few failures of each fault. ", replay ? "This plays the trial again:" : "The dashboard opens any trial:"),
+      el(
+        "p",
+        "It keeps the first few failures of each fault. ",
+        replay ? "This plays the trial again:" : "The dashboard opens any trial:",
+      ),
       command(replay || "bulwark serve"),
     ),
   ];
@@ -91,7 +138,12 @@ function notKept(run, asked) {
 
 /** @param {URLSearchParams} query @param {string} usualStage @returns {import("./api.js").Asked} */
 function askedBy(query, usualStage) {
-  return { stage: query.get("stage") ?? usualStage, fault: query.get("fault"), seed: query.get("seed"), index: query.get("index") };
+  return {
+    stage: query.get("stage") ?? usualStage,
+    fault: query.get("fault"),
+    seed: query.get("seed"),
+    index: query.get("index"),
+  };
 }
 
 /** @param {any} trial @returns {string} */
@@ -112,18 +164,39 @@ export async function trialView({ id, query, signal }) {
       title: faultName(fault),
       trail: trailTo(run),
       facts: [run.command === "fix" && STAGE_NAMES[stage], `Seed ${seed}`, clockOf(trial)],
-      actions: hasFixes && el("a.button.primary", { href: comparison }, stage === "before" ? "Compare with fix" : "Compare with no fix", icon("arrow")),
+      actions:
+        hasFixes &&
+        el(
+          "a.button.primary",
+          { href: comparison },
+          stage === "before" ? "Compare with fix" : "Compare with no fix",
+          icon("arrow"),
+        ),
     }),
     trialBanner(trial),
     command(trial.replay),
-    section("Timeline", "Open a request to see it as the agent or the backend did.", el(".card", waterfall(stepsOf(trial), timeScale(trial)))),
-    el(".pair", section("Conversation", null, conversation(trial)), section("Ledger", "What really happened.", ledgerCard(trial.ledger))),
+    section(
+      "Timeline",
+      "Open a request to see it as the agent or the backend did.",
+      el(".card", waterfall(stepsOf(trial), timeScale(trial))),
+    ),
+    el(
+      ".pair",
+      section("Conversation", null, conversation(trial)),
+      section("Ledger", "What really happened.", ledgerCard(trial.ledger)),
+    ),
   ];
 }
 
-/** How many steps two trials share. Real times never agree, so only virtual ones count. @param {any[][]} lists @param {boolean} isHermetic */
+/**
+ * How many steps two trials share. Real times never agree, so only virtual ones count.
+ * @param {any[][]} lists
+ * @param {boolean} isHermetic
+ */
 function sharedSteps([before, after], isHermetic) {
-  const essence = (step) => step && JSON.stringify([step.kind, step.endpoint, step.text, step.reply, isHermetic && [step.at_ms, step.until_ms]]);
+  const essence = (step) =>
+    step &&
+    JSON.stringify([step.kind, step.endpoint, step.text, step.reply, isHermetic && [step.at_ms, step.until_ms]]);
   const first = before.findIndex((step, at) => essence(step) !== essence(after[at]));
   return first < 0 ? before.length : first;
 }
@@ -139,20 +212,44 @@ export async function compareView({ id, query, signal }) {
   const shared = sharedSteps(steps, hermetic);
   const partings = steps.filter((list) => list.length > shared).map((list) => list[shared].at_ms);
   const side = (trial, at) => {
-    const title = el("a", { href: runLink(id, "trial", { stage: trial.stage, fault, seed }) }, at === 0 ? "Without the fixes" : "With the fixes");
+    const title = el(
+      "a",
+      { href: runLink(id, "trial", { stage: trial.stage, fault, seed }) },
+      at === 0 ? "Without the fixes" : "With the fixes",
+    );
     return el(
       "section.side",
       el(".section-head", el("h2", title), badge(...trialVerdict(trial))),
-      el(".outcome", bullets(trial.rules) ?? el("p", trial.gap ?? `Every rule held, and the goal was ${trial.goal_met ? "met" : "not met"}.`)),
+      el(
+        ".outcome",
+        bullets(trial.rules) ??
+          el("p", trial.gap ?? `Every rule held, and the goal was ${trial.goal_met ? "met" : "not met"}.`),
+      ),
       el(".card", waterfall(steps[at].slice(shared), scale)),
+      el("h3.label", "Its ledger"),
       ledgerCard(trial.ledger),
       command(trial.replay),
     );
   };
   return [
-    pageHead({ title: faultName(fault), trail: trailTo(run), facts: ["The same trial, without and with the fixes", `Seed ${seed}`] }),
-    shared > 0 && el(".card", disclosure(".fold.shared", `Both begin with the same ${count(shared, "step")}`, () => waterfall(steps[0].slice(0, shared), scale))),
-    el("p.parting", partings.length > 0 ? `They part at ${duration(Math.min(...partings))}` : "They never part: the fixes change nothing here"),
+    pageHead({
+      title: faultName(fault),
+      trail: trailTo(run),
+      facts: ["The same trial, without and with the fixes", `Seed ${seed}`],
+    }),
+    shared > 0 &&
+      el(
+        ".card",
+        disclosure(".fold.shared", `Both begin with the same ${count(shared, "step")}`, () =>
+          waterfall(steps[0].slice(0, shared), scale),
+        ),
+      ),
+    el(
+      "p.parting",
+      partings.length > 0
+        ? `They part at ${duration(Math.min(...partings))}`
+        : "They never part: the fixes change nothing here",
+    ),
     el(".pair.sides", trials.map(side)),
   ];
 }

@@ -7,11 +7,16 @@ import { duration, titled } from "./format.js";
 const UNFINISHED = { waiting: "still waiting", disconnected: "connection broke", "gave-up": "gave up" };
 const AXIS_PARTS = 4;
 
-/** A trial's events, with each reply folded into its request as `reply`. @param {any} trial @returns {any[]} */
+/**
+ * A trial's events, with each reply folded into its request as `reply`.
+ * @param {any} trial
+ * @returns {any[]}
+ */
 export function stepsOf(trial) {
   const steps = [];
   for (const event of trial.events) {
-    const isItsRequest = (step) => step.kind === "sent" && !step.reply && step.endpoint === event.endpoint && step.until_ms === event.at_ms;
+    const isItsRequest = (step) =>
+      step.kind === "sent" && !step.reply && step.endpoint === event.endpoint && step.until_ms === event.at_ms;
     const request = ["received", "lost"].includes(event.kind) && steps.findLast(isItsRequest);
     if (request) request.reply = event.text;
     else steps.push({ ...event });
@@ -19,15 +24,26 @@ export function stepsOf(trial) {
   return steps;
 }
 
-/** A round length of time that holds the trials. @param {...any} trials @returns {number} */
+/**
+ * A round length of time that holds the trials.
+ * @param {...any} trials
+ * @returns {number}
+ */
 export function timeScale(...trials) {
-  const ends = trials.map((trial) => trial.events.reduce((end, event) => Math.max(end, event.until_ms ?? event.at_ms), trial.elapsed_ms));
+  const ends = trials.map((trial) =>
+    trial.events.reduce((end, event) => Math.max(end, event.until_ms ?? event.at_ms), trial.elapsed_ms),
+  );
   const part = Math.max(AXIS_PARTS, ...ends) / AXIS_PARTS;
   const unit = 10 ** Math.floor(Math.log10(part));
   return AXIS_PARTS * unit * [1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10].find((times) => times * unit >= part);
 }
 
-/** @param {string} title @param {string} firstLine @param {{headers?: object, body?: any}} message @returns {HTMLElement} */
+/**
+ * @param {string} title
+ * @param {string} firstLine
+ * @param {{headers?: object, body?: any}} message
+ * @returns {HTMLElement}
+ */
 function httpMessage(title, firstLine, { headers, body }) {
   const head = [firstLine, ...Object.entries(headers ?? {}).map(([name, value]) => `${name}: ${value}`)];
   return el(".http", el("p.label", title), el("pre.muted", head.join("\n")), (body ?? "") !== "" && valueBlock(body));
@@ -42,11 +58,19 @@ function callDetail({ kind, call, end, at_ms, until_ms }) {
     : httpMessage(`The reply, as the ${party} saw it`, `None: ${UNFINISHED[end] ?? end}`, {});
   return [
     definitions([["Time", `From ${duration(at_ms)} to ${duration(until_ms)}`]]),
-    el(".pair", httpMessage(`The request, as the ${party} saw it`, `${call.method} ${call.path}${query && `?${query}`}`, call), reply),
+    el(
+      ".pair",
+      httpMessage(`The request, as the ${party} saw it`, `${call.method} ${call.path}${query && `?${query}`}`, call),
+      reply,
+    ),
   ];
 }
 
-/** How a call went, in a word or two. @param {any} step @returns {HTMLElement} */
+/**
+ * How a call went, in a word or two.
+ * @param {any} step
+ * @returns {HTMLElement}
+ */
 function callResult({ kind, call, end, effect, took_effect }) {
   const status = call.response?.status;
   if (kind === "served" && effect === "write" && took_effect) return el("span.result.wrote", `${status} · took effect`);
@@ -59,10 +83,15 @@ function stepRow(step, scale) {
   const length = (step.until_ms ?? step.at_ms) - step.at_ms;
   const place = { "--from": step.at_ms / scale, "--length": length / scale };
   const isLost = step.kind === "sent" && step.end !== "complete";
-  const said = step.call ? (step.kind === "sent" && (step.decision ?? step.text)) : step.text;
+  const said = step.call ? step.kind === "sent" && (step.decision ?? step.text) : step.text;
   const cells = [
     el("span.who", titled(step.by)),
-    el("span.what", step.endpoint && el("strong", step.endpoint), step.call && callResult(step), said && el("span.said", said)),
+    el(
+      "span.what",
+      step.endpoint && el("strong", step.endpoint),
+      step.call && callResult(step),
+      said && el("span.said", said),
+    ),
     el("span.track", el(step.call ? `span.bar${isLost ? ".lost" : ""}` : "span.instant", { css: place })),
     el("span.time", step.call ? duration(length) : `at ${duration(step.at_ms)}`),
   ];
@@ -74,5 +103,9 @@ function stepRow(step, scale) {
 export function waterfall(steps, scale) {
   const ticks = [0, scale / 2, scale].map((at) => el("span", at === 0 ? "0" : duration(at)));
   const axis = el(".step-line.axis", { "aria-hidden": "true" }, el("span.track", ticks));
-  return el(".waterfall", axis, steps.map((step) => stepRow(step, scale)));
+  return el(
+    ".waterfall",
+    axis,
+    steps.map((step) => stepRow(step, scale)),
+  );
 }
