@@ -2,21 +2,8 @@
 
 import { get, poll } from "./api.js";
 import { asText, valueBlock } from "./documents.js";
-import {
-  badge,
-  banner,
-  blank,
-  command,
-  definitions,
-  disclosure,
-  el,
-  fill,
-  icon,
-  pageHead,
-  prose,
-  section,
-  table,
-} from "./dom.js";
+import { badge, banner, blank, command, definitions, disclosure, table } from "./dom.js";
+import { el, fill, icon, pageHead, prose, section } from "./dom.js";
 import { count, moment, titled, toneOf } from "./format.js";
 
 const OPEN_STATES = ["flagged", "paused", "investigated", "verified", "quarantined", "patched"];
