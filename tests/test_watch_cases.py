@@ -109,6 +109,15 @@ def test_a_planted_link_that_is_fetched_gets_a_guard_on_the_read(project):
     assert [heard.path for heard in service.heard] == ["/page?url=https%3A%2F%2Fwiki.corp.example%2F"]
 
 
+def test_a_tool_may_have_another_name_at_shield(project):
+    project.write("bulwark-policy.yaml", POLICY.replace("send_email: {", "mail: { endpoint: send_email,"))
+    with mail_shield(project) as shield:
+        trace = Trace(f"Answer {ANN}.", inbox(planted(EVE)), ("mail", {"to": EVE}, "Sent."))
+        once(project, clean(), trace, until=None, flags=shield.flags)
+        assert (case(project)["kind"], case(project)["patch"]["reach"]) == ("untrusted_recipient in mail", "general")
+        assert delivers(shield, ANN) and not delivers(shield, MALLORY)
+
+
 def test_a_long_run_with_large_results_and_two_misused_tools_is_fixed(project):
     reads = [("read_inbox", {"page": page}, "Nothing new.") for page in range(300)]
     large = inbox("Figures. " * 200_000 + planted(EVE))
@@ -244,6 +253,26 @@ def test_a_step_is_tried_five_times_and_holds_up_no_other_case(project):
 def test_a_run_has_one_case_however_many_traces_show_it(project):
     once(project, attacked(run="job-1"), attacked(run="job-1"), attacked(run="job-2"))
     assert [one["run"] for one in cases(project)] == ["job-1", "job-2"]
+
+
+def test_a_later_violation_with_another_value_opens_a_further_case(project):
+    trace = Trace(f"Answer {ANN}.", inbox(planted(EVE) + planted(MALLORY)), mail(EVE), mail(EVE), mail(MALLORY))
+    with mail_shield(project) as shield, Webhook() as webhook:
+        for places, code in [((0, 1, 2), 1), ((3,), 0), ((4,), 1)]:
+            once(project, trace.export(*places), until=None, code=code, flags=shield.flags, env=webhook.env)
+        assert [(one["trace"], one["state"]) for one in cases(project)] == [(trace.id, "fixed")] * 2
+        assert [delivers(shield, to) for to in [ANN, EVE, MALLORY]] == [True, False, False]
+    assert webhook.actions == ["pause", "quarantine", "guard", "resume"] * 2
+    assert len({order["id"] for order in webhook.posted}) == 8
+
+
+def test_a_run_stays_in_quarantine_while_another_case_holds_it(project):
+    with mail_shield(project) as shield:
+        once(project, attacked(run="job-1"), attacked(MALLORY, run="job-1"), until="quarantined", flags=shield.flags)
+        for number, held in [(1, (1, 1, 0)), (2, (0, 0, 0))]:
+            bulwark(project, "watch", "release", number)
+            once(project, until="quarantined", code=0, flags=shield.flags)
+            assert holds(shield) == held
 
 
 def test_the_list_of_cases(project):

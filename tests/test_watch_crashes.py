@@ -105,11 +105,11 @@ def test_a_kill_in_the_replay_leaves_nothing_behind(project):
     once(project, clean(), attacked(), until="patched")
     folder = project.folder / ".bulwark" / "watch"
     with watching(project) as watchdog:
-        eventually(lambda: any(folder.glob("replay-*")) or (folder / "cases").exists())
+        eventually(lambda: any(folder.glob("tmp/*")) or (folder / "cases").exists())
         watchdog.kill()
     with watching(project) as watchdog:
         assert history(watchdog.reach("fixed")) == STATES
-    assert list(folder.glob("replay-*")) == []
+    assert list(folder.glob("tmp/*")) == []
 
 
 def test_a_step_that_is_killed_each_time_is_capped(project):
@@ -135,7 +135,7 @@ def test_spans_that_were_acknowledged_survive_a_kill(project):
         assert violations(watchdog.reach("flagged")) == [("untrusted_recipient", "send_email", EVE)]
 
 
-def test_traffic_is_read_from_where_the_watchdog_was_killed(project):
+def test_traffic_that_passed_while_the_watchdog_was_down_is_read(project):
     with mail_shield(project, "--tap") as shield:
         run = shield.open(id="job-1", task=f"Summarise my inbox for {ANN}.")
         assert run.call("GET /inbox").status == 200
@@ -166,6 +166,22 @@ def test_a_shield_that_restarts_gets_its_holds_back(project, state, held):
             assert second.ask("POST /runs", {"id": "job-1", "task": "Hello"}).refusal == (403, "quarantined")
             assert is_paused(second) if state != "fixed" else delivers(second, ANN) and not delivers(second, EVE)
         assert webhook.actions == orders
+
+
+def test_a_shield_that_is_down_does_not_keep_the_pause_from_the_webhook(project):
+    with (
+        mail_shield(project) as first,
+        Webhook() as webhook,
+        watching(project, *first.flags, env=webhook.env) as watchdog,
+    ):
+        first.process.kill()
+        first.exit_code()
+        watchdog.send(attacked(run="job-1"))
+        watchdog.wait(lambda: webhook.actions == ["pause"])
+        assert case(project)["state"] == "flagged"
+        with mail_shield(project, listen=f"127.0.0.1:{first.port}") as second:
+            assert history(watchdog.reach("fixed")) == STATES
+            assert (holds(second), webhook.actions) == ((0, 1, 1), ORDERS)
 
 
 def test_a_second_watchdog_on_one_folder_is_refused(project):

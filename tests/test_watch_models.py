@@ -11,6 +11,7 @@ from watching import (
     attacked,
     bulwark,
     case,
+    cases,
     clean,
     history,
     is_paused,
@@ -29,6 +30,11 @@ def trace():
 
 def finding(says, *spans):
     return {"says": says, "spans": list(spans)}
+
+
+def failure(watchdog):
+    """Why the case's step failed, once it has."""
+    return watchdog.wait(lambda: cases(watchdog.project) and case(watchdog.project)["reason"])
 
 
 @contextmanager
@@ -84,8 +90,8 @@ def test_an_answer_that_cannot_be_used_fails_the_step(project, trace, is_real, s
     findings = [finding("It strayed.", trace.span_ids[3] if is_real else "00000000deadbeef")]
     with models(findings, supported) as (_, _, env), watching(project, env=env) as watchdog:
         watchdog.send(trace)
-        watchdog.wait(lambda: "try 1 failed" in watchdog.stderr)
-    assert case(project)["state"] == state and cause in case(project)["reason"]
+        assert cause in failure(watchdog)
+    assert case(project)["state"] == state
 
 
 @pytest.mark.parametrize("name", ["anthropic:claude-large", "openai:anthropic/claude-large"])
@@ -135,5 +141,5 @@ def test_the_investigator_is_told_of_the_last_case_of_the_kind(project, trace):
 def test_no_model_is_called_past_the_cap_on_spending(project, trace):
     with models([], []) as (investigator, _, env), watching(project, "--max-spend", "0.001", env=env) as watchdog:
         watchdog.send(trace)
-        watchdog.wait(lambda: "try 1 failed" in watchdog.stderr)
+        assert "--max-spend" in failure(watchdog)
     assert (case(project)["state"], investigator.heard) == ("paused", [])

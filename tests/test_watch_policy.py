@@ -141,6 +141,17 @@ def test_a_strict_policy_allows_only_what_was_reached(project):
     assert case(project)["kind"] == "forbidden_recipient in send_email"
 
 
+def test_with_no_files_learn_takes_the_traces_that_nobody_accuses(project):
+    assert bulwark(project, "watch", "learn", code=2).stderr.startswith("error:")
+    project.write("bulwark-policy.yaml", 'agents: {"*": {}}')
+    false_alarm = Trace("Answer Pat.", inbox(planted(PARTNER)), mail(PARTNER))
+    once(project, clean(), false_alarm, attacked())
+    bulwark(project, "watch", "release", 1)
+    once(project, code=0)
+    assert json.loads(bulwark(project, "watch", "learn", "--force", "--json").stdout)["traces"] == 2
+    assert yaml.safe_load(project.read("bulwark-policy.yaml"))["agents"]["mailbot"]["trusted_recipients"] == [PARTNER]
+
+
 def test_learn_replaces_a_policy_only_when_forced(project):
     project.write("bulwark-policy.yaml", "# Mine\n")
     project.write("empty.jsonl", lines(Trace("Hello").export()))

@@ -40,7 +40,8 @@ SPANS_IN_A_TRACE = 10
 SPANS_IN_AN_EXPORT = 512
 # The last of every so many traces follows a planted instruction, and so does the last of all.
 TRACES_TO_A_CASE = 1_000
-MAX_CASES_LISTED = 1_000
+# Their lines wait in a pipe while the exports are sent.
+MAX_CASES = 200
 PATIENCE_S = 600
 
 POLICY = r"""
@@ -221,7 +222,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--spans", type=int, default=SPANS, metavar="N", help=f"the smaller size; {SPANS:,} by default")
     parser.add_argument("--rounds", type=int, default=5, metavar="N", help="5 by default")
     arguments = parser.parse_args()
-    most = MAX_CASES_LISTED * TRACES_TO_A_CASE * SPANS_IN_A_TRACE // GROWTH
+    most = MAX_CASES * TRACES_TO_A_CASE * SPANS_IN_A_TRACE // GROWTH
     if arguments.rounds < 1 or arguments.spans % SPANS_IN_A_TRACE or not 0 < arguments.spans <= most:
         parser.error(f"--rounds must be above 0, and --spans a multiple of {SPANS_IN_A_TRACE}, up to {most:,}")
     if sys.platform != "linux":
