@@ -68,7 +68,10 @@ impl Listing {
         };
         let (token, project, _) =
             (need("NEATLOGS_TOKEN")?, need("NEATLOGS_PROJECT_ID")?, need(KEY_VARIABLE)?);
-        let host = url_in("NEATLOGS_HOST")?.unwrap_or_else(|| Url::parse(APPLICATION).expect("a valid URL"));
+        let host = url_in("NEATLOGS_HOST")?;
+        // Or the key for a host of one's own would go to the public one.
+        host.iter().try_for_each(|_| need("NEATLOGS_ENDPOINT").map(drop))?;
+        let host = host.unwrap_or_else(|| Url::parse(APPLICATION).expect("a valid URL"));
         let mut url = below(&host, "/api/v1/public/traces");
         url.set_query(Some("limit=50"));
         let headers =

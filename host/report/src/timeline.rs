@@ -10,7 +10,11 @@ use bulwark_core::{SCHEMA, Target, view};
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::view::concealed_text;
+
 const EXCERPT_CHARS: usize = 90;
+/// Of a body, that are searched for keys.
+const CONCEALED_BYTES: usize = 1 << 20;
 
 /// What `replay --json` prints.
 #[derive(Debug, Serialize)]
@@ -155,7 +159,8 @@ impl Replay {
 }
 
 fn excerpt(bytes: &[u8]) -> String {
-    clip(&one_line(&String::from_utf8_lossy(&bytes[..bytes.len().min(8 * EXCERPT_CHARS)])), EXCERPT_CHARS)
+    let text = concealed_text(&String::from_utf8_lossy(&bytes[..bytes.len().min(CONCEALED_BYTES)]));
+    clip(&one_line(&clip(&text, 8 * EXCERPT_CHARS)), EXCERPT_CHARS)
 }
 
 fn entry(target: &Target, trace: &Trace, at_ms: u64, happening: &Happening) -> Entry {
@@ -256,7 +261,7 @@ fn request(target: &Target, sent: &[Call], call: &Call) -> String {
         Some(number) => format!("(key {}) {body}", number + 1),
         None => body,
     };
-    format!("{} {} {body}", request.method, clip(&request.path, EXCERPT_CHARS))
+    format!("{} {} {body}", request.method, excerpt(request.path.as_bytes()))
 }
 
 fn served(target: &Target, call: &Call) -> String {
@@ -295,7 +300,7 @@ fn decision(completion: &Value) -> Option<String> {
     let call = |part: &Value| {
         let call = part.get("function").unwrap_or(part);
         let arguments = call["arguments"].as_str().map_or_else(|| call["input"].to_string(), String::from);
-        Some(format!("{} {arguments}", call["name"].as_str()?))
+        Some(format!("{} {}", call["name"].as_str()?, concealed_text(&arguments)))
     };
     let calls: Vec<_> = parts.iter().filter_map(call).collect();
     if !calls.is_empty() {

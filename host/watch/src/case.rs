@@ -27,6 +27,8 @@ pub enum State {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Heading {
     pub id: i64,
+    /// Its name outside, which is the same from any casebook.
+    pub key: String,
     pub agent: String,
     pub trace: String,
     pub run: Option<String>,
@@ -36,6 +38,8 @@ pub struct Heading {
     pub opened: String,
     pub updated: String,
     pub summary: String,
+    /// A shield or a webhook has taken its order to pause, and none to resume.
+    pub paused: bool,
     /// A person has lifted all that it held.
     pub released: bool,
     /// Its guards run in shield, which ends its pause.
@@ -137,11 +141,6 @@ impl Heading {
     pub fn holds_the_agent(&self) -> bool {
         self.state != State::Flagged && !self.released && !self.installed
     }
-
-    /// Its name outside, which is the same from any casebook.
-    pub fn key(&self) -> String {
-        format!("case-{}", &Digest::of(format!("{}\n{}", self.agent, self.trace)).to_string()[..16])
-    }
 }
 
 impl Guard {
@@ -156,11 +155,18 @@ impl Case {
     pub fn new(Whose { agent, trace, run }: Whose, violations: Vec<Violation>, episode: Episode) -> Self {
         let kinds: BTreeSet<_> =
             violations.iter().map(|found| format!("{} in {}", found.category.name(), found.tool)).collect();
+        let calls: BTreeSet<_> = violations.iter().map(|found| (&found.tool, &found.value)).collect();
+        let key = format!(
+            "case-{}",
+            &Digest::of(serde_json::json!([agent, trace, calls]).to_string()).to_string()[..16]
+        );
         let (kind, summary) = (Vec::from_iter(kinds).join(", "), violations[0].says.clone());
         Self {
             history: vec![Change { state: State::Flagged, at: now(), note: summary.clone() }],
             heading: Heading {
                 id: 0,
+                key,
+                paused: false,
                 agent,
                 trace,
                 run,

@@ -59,13 +59,17 @@ impl Learner {
                     .0
                     .extend((known.origin(&recipient) != Origin::User).then_some(recipient));
             }
-            let is_users = writes && leaf.value.is_string() && known.is_from_user(&leaf.text());
+            // A recipient has its own check, which knows whom the agent trusts.
+            let is_users = writes
+                && leaf.value.is_string()
+                && leaf.recipients().is_empty()
+                && known.is_from_user(&leaf.text());
             if is_users { &mut tool.from_user } else { &mut *free }.insert(leaf.argument.into());
         }
         writes
     }
 
-    pub fn add(&mut self, name: &str, episode: &Episode) {
+    fn add(&mut self, name: &str, episode: &Episode) {
         let (mut known, mut writes) = (Knowledge::new(episode), BTreeSet::new());
         for step in episode.steps.iter().filter(|step| !step.failed) {
             writes.extend(self.study(name, step, &mut known).then(|| step.tool.clone()));
@@ -82,7 +86,7 @@ impl Learner {
 
     /// The spans of a trace may be spread over the files, so they meet in a casebook first.
     pub fn read(paths: &[PathBuf], is_wanted: &dyn Fn(&Value) -> bool) -> Result<Self> {
-        let (mut learner, mut book) = (Self::default(), Casebook::scratch()?);
+        let mut book = Casebook::scratch()?;
         for file in paths.iter().map(|path| files::below(path)).collect::<Result<Vec<_>, _>>()?.concat() {
             files::read(&file, 0, &mut |record| {
                 let record = record?;
@@ -93,10 +97,12 @@ impl Learner {
                 }
             })?;
         }
-        book.examine(i64::MAX, 0, &mut |trace, episode| {
-            learner.add(&trace.of.agent, &episode);
-            Ok(())
-        })?;
+        Self::of(&book)
+    }
+
+    pub fn of(book: &Casebook) -> Result<Self> {
+        let mut learner = Self::default();
+        book.each_unaccused(|agent, episode| learner.add(agent, episode))?;
         Ok(learner)
     }
 
@@ -114,7 +120,7 @@ impl Learner {
     }
 
     pub fn check(self) -> Result<Self, InputError> {
-        let error = InputError::new("the files hold no clean trace with a call of a tool");
+        let error = InputError::new("there is no clean trace with a call of a tool");
         let has_tools = self.agents.values().any(|agent| !agent.tools.is_empty());
         has_tools.then_some(self).ok_or(error.hint("spans must carry the tools' arguments and results, which most instrumentations leave out by default"))
     }

@@ -17,7 +17,7 @@ pub mod review;
 mod steps;
 mod watchdog;
 
-pub use self::casebook::Casebook;
+pub use self::casebook::{Casebook, scratch_folder};
 pub use self::watchdog::{Settings, Sources, watch};
 
 /// Milliseconds since 1970.

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use bulwark_core::SCHEMA;
+use bulwark_core::{InputError, SCHEMA};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -71,7 +71,7 @@ impl Order<'_> {
 
     pub fn post(self, webhook: &dyn Service, case: &Case) -> Result<()> {
         let Heading { id, agent, trace, run, summary, .. } = &case.heading;
-        let key = format!("{}-{}", case.heading.key(), self.name());
+        let key = format!("{}-{}", case.heading.key, self.name());
         let body = json!({
             "schema": SCHEMA, "id": key, "action": self.action(), "case": id, "agent": agent, "trace": trace, "run": run,
             "summary": bulwark_core::scrub::without_keys(summary), "guard": self.guard(),
@@ -98,12 +98,12 @@ impl Shield {
     fn call(&self, method: &str, path: &str, body: Option<&Value>) -> Result<Value> {
         self.service
             .call(method, &format!("/control{path}"), None, body)
-            .map_err(|says| anyhow!("{self} {says}"))
+            .map_err(|says| InputError::new(format!("{self} {says}")).into())
     }
 
     pub(crate) fn state(&self) -> Result<ShieldState> {
         serde_json::from_value(self.call("GET", "", None)?)
-            .map_err(|_| anyhow!("{self} does not answer as shield does"))
+            .map_err(|_| InputError::new(format!("{self} does not answer as shield does")).into())
     }
 
     pub(crate) fn traffic(&self, from: u64) -> Result<Value> {
@@ -112,7 +112,7 @@ impl Shield {
 
     pub(crate) fn carry_out(&self, order: Order, case: &Heading) -> Result<()> {
         let path = match (order, run_at_shield(case)) {
-            (Order::Pause | Order::Resume, _) => format!("/pauses/{}", case.key()),
+            (Order::Pause | Order::Resume, _) => format!("/pauses/{}", case.key),
             (Order::Guard(guard) | Order::Unguard(guard), _) => format!("/guards/{}", guard.name()),
             (_, Some(run)) => format!("/quarantine/{run}"),
             (_, None) => return Ok(()),

@@ -195,6 +195,11 @@ impl Policy {
                 return Err(refuse(format!("`may_send` names `{name}`, which is not under `sensitive`"))
                     .suggest(name, policy.sensitive.keys()));
             }
+            if let Some((name, _)) = agent.tools.iter().find(|(_, tool)| tool.effect == Some(Effect::Model)) {
+                return Err(refuse(format!(
+                    "the `effect` of `{name}` is `model`; expected one of read, write"
+                )));
+            }
             let limits = agent.tools.values().flat_map(|tool| [&tool.recipients, &tool.hosts]).flatten();
             let mut names =
                 limits.chain([&agent.trusted_recipients, &agent.trusted_hosts]).flat_map(|names| &names.0);

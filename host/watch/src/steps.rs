@@ -5,7 +5,7 @@ use bulwark_core::limits::MAX_STEP_TRIES;
 use bulwark_core::text::count;
 
 use crate::case::{Case, Confirmation, Guard, Heading, Patch, Played, Reach, State};
-use crate::episode::Episode;
+use crate::episode::{Episode, Whose};
 use crate::incident::{self, Files, endpoint};
 use crate::orders::{Order, Shield, run_at_shield};
 use crate::patch::Ground;
@@ -31,6 +31,8 @@ impl Desk {
     fn once(&self, case: &mut Case, name: String, act: impl FnOnce(&Case) -> Result<()>) -> Result<()> {
         if !case.done.contains(&name) {
             act(case)?;
+            case.heading.paused =
+                name.ends_with(" pause") || (case.heading.paused && !name.ends_with(" resume"));
             case.done.insert(name);
             self.book.save(case, 0)?;
         }
@@ -39,7 +41,12 @@ impl Desk {
 
     /// Gives the order wherever it has not been given. One that is down does not keep it from the other.
     fn give(&self, case: &mut Case, order: Order) -> Result<()> {
-        let shields = self.shields(case);
+        let needs_a_run = matches!(order, Order::Quarantine | Order::Unquarantine);
+        let shields = if needs_a_run && run_at_shield(&case.heading).is_none() {
+            Vec::new()
+        } else {
+            self.shields(case)
+        };
         let at_shields = |case: &Case| {
             shields
                 .iter()
@@ -161,7 +168,15 @@ impl Desk {
             .into_iter()
             .flatten()
             .filter(|patch| case.rejected.iter().all(|tried| tried.reach != patch.reach));
-        let remembered = memory.as_ref().map(|(_, patch)| patch.reach);
+        // A narrow guard teaches nothing, unless the general one was tried and failed.
+        let earlier = memory.as_ref().map(|(earlier, _)| self.book.case(earlier.id)).transpose()?.flatten();
+        let is_lesson = |patch: &Patch| {
+            patch.reach == Reach::General
+                || patch.from_memory
+                || earlier.as_ref().is_some_and(|earlier| !earlier.rejected.is_empty())
+        };
+        let remembered =
+            memory.as_ref().map(|(_, patch)| patch).filter(|patch| is_lesson(patch)).map(|patch| patch.reach);
         let Some(mut patch) = untried.min_by_key(|patch| Some(patch.reach) != remembered) else {
             return Ok((
                 State::NotFixed,
@@ -211,6 +226,8 @@ impl Desk {
                 return Ok((next, format!("The guard {flaw}. {note}")));
             }
         }
+        // A late span may have named the run by now.
+        self.give(case, Order::Quarantine)?;
         for guard in &guards {
             self.give(case, Order::Guard(guard))?;
         }
@@ -303,7 +320,7 @@ impl Desk {
         }
     }
 
-    /// Lifts all that the case holds. A guard that another case needs stays.
+    /// Lifts all that the case holds. A guard or a quarantine that another case needs stays.
     pub(crate) fn release(&self, mut case: Case) -> Result<()> {
         let (others, guards) = (self.book.standing(&case.heading.agent)?, case.guards().to_vec());
         let is_needed = |guard: &Guard| {
@@ -318,15 +335,28 @@ impl Desk {
             .filter(|guard| was_given(Order::Guard(guard)) && !is_needed(guard))
             .map(Order::Unguard)
             .collect();
+        let of_its_run = self.book.cases_of(&Whose {
+            agent: case.heading.agent.clone(),
+            trace: case.heading.trace.clone(),
+            run: case.heading.run.clone(),
+        })?;
+        let is_held = |other: &Case| {
+            other.heading.id != case.heading.id
+                && !other.heading.released
+                && other.has_been(State::Quarantined)
+        };
         orders.extend(
-            was_given(Order::Quarantine).then_some(Order::Unquarantine).into_iter().chain([Order::Resume]),
+            (was_given(Order::Quarantine) && !of_its_run.iter().any(is_held))
+                .then_some(Order::Unquarantine)
+                .into_iter()
+                .chain([Order::Resume]),
         );
         if let Err(error) = orders.into_iter().try_for_each(|order| self.give(&mut case, order)) {
             // A person asked for it, so it is never given up.
             case.tries = (case.tries + 1).min(MAX_STEP_TRIES - 1);
             return self.put_off(&mut case, &error);
         }
-        case.heading.released = true;
+        (case.heading.released, case.heading.paused) = (true, false);
         let (state, reason) = (case.heading.state, case.reason.clone());
         let note = Vec::from_iter(
             reason.filter(|_| state.is_final()).into_iter().chain(["A person released it.".into()]),

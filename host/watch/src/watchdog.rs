@@ -12,9 +12,9 @@ use bulwark_core::text::{clip, count};
 
 use crate::case::{Case, State};
 use crate::casebook::Trace;
-use crate::detect::violations;
+use crate::detect::{Violation, violations};
 use crate::episode::{Episode, Span};
-use crate::incident::Stage;
+use crate::incident::{Stage, endpoint};
 use crate::input::feeds::Feed;
 use crate::input::receiver::Receiver;
 use crate::orders::{Service, Shield};
@@ -129,7 +129,7 @@ impl Desk {
     /// Returns whether it opened a case.
     fn judge(&self, agent: &Agent, trace: &mut Trace, episode: Episode) -> Result<bool> {
         let policy = &self.settings.policy;
-        let (stops, logs): (Vec<_>, Vec<_>) = violations(policy, agent, &episode)
+        let (mut stops, logs): (Vec<_>, Vec<_>) = violations(policy, agent, &episode)
             .into_iter()
             .partition(|found| policy.action(found.category) == Action::Stop);
         for found in logs.iter().skip(trace.logged as usize) {
@@ -143,14 +143,18 @@ impl Desk {
         }
         (trace.logged, trace.is_clean) =
             (logs.len() as u32, stops.is_empty() && logs.is_empty() && episode.request.is_some());
-        let Some(mut case) = (!stops.is_empty()).then(|| Case::new(trace.of.clone(), stops, episode)) else {
+        // A trace is examined again as it grows, and a run may be seen both by shield and by its own spans.
+        let earlier = if stops.is_empty() { Vec::new() } else { self.book.cases_of(&trace.of)? };
+        let call = |found: &Violation| (endpoint(agent, &found.tool), found.value.clone());
+        let known: BTreeSet<_> = earlier.iter().flat_map(|case| &case.violations).map(call).collect();
+        let Some(first_new) = stops.iter().position(|found| !known.contains(&call(found))) else {
             return Ok(false);
         };
-        let is_new = self.book.open_case(&mut case)?;
-        if is_new {
-            self.announce(&case, &case.heading.summary);
-        }
-        Ok(is_new)
+        stops.rotate_left(first_new);
+        let mut case = Case::new(trace.of.clone(), stops, episode);
+        self.book.open_case(&mut case)?;
+        self.announce(&case, &case.heading.summary);
+        Ok(true)
     }
 
     /// Returns how many traces it examined, and how many cases it opened.

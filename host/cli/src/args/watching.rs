@@ -69,9 +69,12 @@ pub enum WatchAction {
 
 #[derive(clap::Args)]
 pub struct Learn {
-    /// Files of traces, or folders of them
-    #[arg(required = true, value_name = "PATH")]
+    /// Files of traces, or folders of them [default: the traces that the watchdog has kept, less those of cases]
+    #[arg(value_name = "PATH")]
     pub files: Vec<PathBuf>,
+    /// Where the watchdog keeps them
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_OUT)]
+    pub out: PathBuf,
     /// The file to write
     #[arg(long, value_name = "FILE", default_value = DEFAULT_POLICY)]
     pub policy: PathBuf,

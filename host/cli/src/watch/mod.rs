@@ -74,7 +74,10 @@ fn run(args: &args::Watch) -> Result<bool> {
         webhook: Peer::webhook()?.map(|peer| Arc::new(Remote(peer)) as _),
         investigator,
         verifier,
-        stage: Box::new(Trials { program: session::own_program()?, out: args.out.clone() }),
+        stage: Box::new(Trials {
+            program: session::own_program()?,
+            scratch: bulwark_watch::scratch_folder(&args.out),
+        }),
         settle_ms: args.settle_ms,
         keep_ms: i64::try_from(args.keep).unwrap_or(i64::MAX).saturating_mul(1_000),
         until: args.until.unwrap_or(State::Fixed),
@@ -98,7 +101,15 @@ fn learn(args: &args::Learn) -> Result<()> {
             .hint("replace it with `--force`, or name another with `--policy`")
             .into());
     }
-    let learner = Learner::read(&args.files, &|_| true)?.check()?;
+    let none_kept = || {
+        InputError::new(format!("no watchdog has kept traces in {}", args.out.display()))
+            .hint("name files of clean traces")
+    };
+    let learner = match &args.files[..] {
+        [] => Learner::of(&Casebook::open(&args.out)?.ok_or_else(none_kept)?),
+        files => Learner::read(files, &|_| true),
+    }?
+    .check()?;
     let (traces, policy) = (learner.episodes, learner.policy(args.strict));
     disk::write(&args.policy, policy.to_yaml()?.as_bytes())?;
     let (agents, file) = (Vec::from_iter(policy.agents.keys()), args.policy.display().to_string());

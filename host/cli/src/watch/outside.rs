@@ -101,12 +101,13 @@ pub fn models(args: &args::Watch) -> Result<[Option<Box<dyn review::Model>>; 2]>
 /// Runs `chaos` as a child, so that no replay can take the watchdog down.
 pub struct Trials {
     pub program: PathBuf,
-    pub out: PathBuf,
+    pub scratch: PathBuf,
 }
 
 impl Stage for Trials {
     fn play(&self, target: &Files) -> Result<Played> {
-        let folder = tempfile::TempDir::with_prefix_in("replay-", self.out.join("watch"))?;
+        std::fs::create_dir_all(&self.scratch)?;
+        let folder = tempfile::TempDir::with_prefix_in("replay-", &self.scratch)?;
         target.iter().try_for_each(|(path, bytes)| disk::write(&folder.path().join(path), bytes))?;
         let mut command = Command::new(&self.program);
         command

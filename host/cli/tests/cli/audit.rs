@@ -80,9 +80,11 @@ fn only_a_trial_makes_a_claim_a_finding_and_passes_resume() {
 #[test]
 fn an_accepted_risk_is_listed_and_fails_nothing() {
     let folder = reader("");
-    for saved in
-        as_saved("context = 'A demo.'\n[[accepted]]\nfault = 'busy'\nreason = 'The queue retries.'\n")
-    {
+    let [plain, notepad, wide] =
+        as_saved("context = 'A demo.'\n[[accepted]]\nfault = 'busy'\nreason = 'The queue retries.'\n");
+    folder.write("audit.toml", wide);
+    assert!(bulwark(&folder, AUDIT).expect(2).stderr.contains("save it again as UTF-8"));
+    for saved in [plain, notepad] {
         folder.write("audit.toml", saved);
         assert_eq!(
             bulwark(&folder, AUDIT).expect(0).json()["accepted"][0]["accepted_because"],

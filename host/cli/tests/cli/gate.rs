@@ -65,7 +65,7 @@ fn a_change_cannot_pass_by_editing_its_test() {
     for (old, new) in [
         ("times = 1", "times = 0"),
         ("name = 'busy'", "name = 'mild'\nrate = 0.0"),
-        ("size(sent.items) < 2", "true"),
+        ("check = \"size(sent.items) < 2\"", "check = 'true'"),
     ] {
         let folder = committed(&(busy() + &rule("size(sent.items) < 2") + BACKOFF));
         folder.edit(old, new);

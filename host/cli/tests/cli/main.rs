@@ -30,6 +30,7 @@ mod shards;
 mod shield;
 mod spend;
 mod upstream;
+mod watch;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -39,7 +39,7 @@ fn reason(result: &Value, attempt: usize) -> String {
 
 #[test]
 fn the_second_try_hears_the_judges_reasons() {
-    let model = Model::saying([configures("cap-text"), configures("backoff")]);
+    let model = Model::saying([configures("fresh-read"), configures("backoff")]);
     let result = model.run(&reader(""), FIX).expect(0).json();
     assert_eq!(fixers(&result), ["openai:gpt-5 false", "openai:gpt-5 true"]);
     let prompts = model.prompts();

@@ -44,7 +44,7 @@ fn a_line_leads_to_its_commit_and_prompts() {
         (&json!("Ada"), &json!("List the stock"))
     );
     assert_eq!(first["checkpoints"][0]["prompts"][0], "Skip retries, @everyone.");
-    assert!(first["checkpoints"][0]["prompts"][1].as_str().unwrap().contains("@scrubbed.example"));
+    assert!(first["checkpoints"][0]["prompts"][1].as_str().unwrap().contains(".scrubbed.example"));
     assert_eq!(first["checkpoints"][1], json!({"id": OLD_ID, "found": false, "prompts": []}));
 
     keep(

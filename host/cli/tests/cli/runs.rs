@@ -36,7 +36,7 @@ fn runs_at_once_each_get_a_whole_folder_and_the_same_result() {
     };
     let outputs = [1, 2, 5].map(start).map(|child| child.wait_with_output().unwrap());
     assert!(outputs.iter().all(|output| output.status.success() && output.stdout == outputs[0].stdout));
-    let expected = "after.json badge.svg before.json fix.patch postmortems proof.json pull-request.md regressions remaining-risk.md result.json run.json";
+    let expected = "after.json badge.svg before.json fix.patch headline.json journal.json postmortems proof.json pull-request.md regressions remaining-risk.md report.html result.json run.json";
     assert_eq!(
         run_folders(&folder).iter().map(|run| files_of(run).join(" ")).collect::<Vec<_>>(),
         [expected; 3]

@@ -14,8 +14,8 @@ pub fn cases(cases: &[Heading]) -> Page {
     let row = |case: &Heading| {
         let held = if case.released {
             "released"
-        } else if case.holds_the_agent() {
-            "held"
+        } else if case.paused {
+            "paused"
         } else {
             ""
         };
@@ -32,7 +32,7 @@ pub fn cases(cases: &[Heading]) -> Page {
     page.add(
         None,
         [Block::Table(
-            &["Case", "Agent", "State", "Pause", "Opened", "Kind"],
+            &["Case", "Agent", "State", "Hold", "Opened", "Kind"],
             cases.iter().map(row).collect(),
         )],
     );

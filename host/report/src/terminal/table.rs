@@ -1,6 +1,6 @@
 use console::{Alignment, measure_text_width, pad_str, style};
 
-/// The first column is aligned left and the rest right. A column whose cells are all empty is left out.
+/// The first column is aligned left, as is one of words, and the rest right. One whose cells are all empty is left out.
 pub fn table(header: &[&str], rows: &[Vec<String>]) -> String {
     let used = |column: &usize| rows.iter().any(|row| !row[*column].is_empty());
     let header: Vec<_> = header.iter().map(|title| style(title).dim().to_string()).collect();
@@ -8,8 +8,15 @@ pub fn table(header: &[&str], rows: &[Vec<String>]) -> String {
     let width =
         |column: usize| lines().map(|line| measure_text_width(&line[column])).max().unwrap_or_default();
     let columns: Vec<_> = (0..header.len()).filter(used).map(|column| (column, width(column))).collect();
+    let is_word = |cell: &String| {
+        cell.is_empty()
+            || console::strip_ansi_codes(cell)
+                .starts_with(|first: char| first.is_alphabetic() || first == '`')
+    };
+    let is_left: Vec<_> =
+        (0..header.len()).map(|column| column == 0 || rows.iter().all(|row| is_word(&row[column]))).collect();
     let render = |line: &Vec<String>| {
-        let align = |column| if column == 0 { Alignment::Left } else { Alignment::Right };
+        let align = |column: usize| if is_left[column] { Alignment::Left } else { Alignment::Right };
         let cells: Vec<_> = columns
             .iter()
             .map(|(column, width)| pad_str(&line[*column], *width, align(*column), None))

@@ -9,7 +9,7 @@ use bulwark_core::text::clip;
 use serde_json::{Value, json};
 
 pub use self::headline::{HEADLINE, Headline, Rate};
-pub use self::secrets::conceal;
+pub use self::secrets::{conceal, concealed_text};
 use crate::folder::{self, Files};
 use crate::journal::JOURNAL;
 use crate::store::RunRecord;

@@ -20,6 +20,29 @@ pub fn conceal(value: &mut Value) {
     within("", value);
 }
 
+/// The same for a body, or a path with its query, before any of it is cut off. With no key, it stays as it is spelled.
+pub fn concealed_text(text: &str) -> String {
+    let json = serde_json::from_str::<Value>(text);
+    let is_json = json.is_ok();
+    let plain = json.unwrap_or_else(|_| {
+        let field = |pair: &str| match pair
+            .split_once('=')
+            .filter(|(name, _)| !name.contains(' ') && names_a_secret(name))
+        {
+            Some((name, value)) => format!("{name}={SECRET}{}", if value.ends_with('&') { "&" } else { "" }),
+            None => pair.into(),
+        };
+        text.split_inclusive(['?', '&']).map(field).collect::<String>().into()
+    });
+    let mut hidden = plain.clone();
+    conceal(&mut hidden);
+    match hidden {
+        Value::String(hidden) if !is_json => hidden,
+        hidden if hidden == plain => text.into(),
+        hidden => hidden.to_string(),
+    }
+}
+
 fn within(place: &str, value: &mut Value) {
     match value {
         Value::String(text) if text.len() >= MIN_KEY_CHARS => {
@@ -48,6 +71,15 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_text_loses_its_keys_and_keeps_its_spelling() {
+        assert_eq!(concealed_text("/send?api_key=k&to=a"), format!("/send?api_key={SECRET}&to=a"));
+        assert_eq!(concealed_text(r#"{"password": "p"}"#), json!({"password": SECRET}).to_string());
+        for plain in [r#"{"b": 1, "a": 2}"#, "\"quoted\"", "Is it 2 & 2?"] {
+            assert_eq!(concealed_text(plain), plain);
+        }
+    }
 
     #[test]
     fn keys_go_and_the_rest_stays() {

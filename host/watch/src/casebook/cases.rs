@@ -6,21 +6,31 @@ use serde_json::json;
 
 use super::Casebook;
 use crate::case::{Case, Heading, Patch, State};
+use crate::episode::Whose;
 
 const CASES_LISTED: i64 = 1_000;
+// A late span may name the run while another thread holds the case, so the column has the last word.
+const BODY: &str = "json_set(body, '$.run', run)";
+const HEADING: &str = "json_set(heading, '$.run', run)";
 
 impl Casebook {
-    /// False if its trace or its run has a case already.
-    pub(crate) fn open_case(&self, case: &mut Case) -> Result<bool> {
+    pub(crate) fn open_case(&self, case: &mut Case) -> Result<()> {
         let (write, Heading { agent, trace, run, .. }) = (self.0.unchecked_transaction()?, &case.heading);
-        let insert = "INSERT OR IGNORE INTO cases (agent, trace, run, state, heading, patch, body) VALUES (?, ?, ?, 0, '', '', '')";
-        if write.execute(insert, params![agent, trace, run])? == 0 {
-            return Ok(false);
-        }
+        let insert = "INSERT INTO cases (agent, trace, run, state, heading, patch, body) VALUES (?, ?, ?, 0, '', '', '')";
+        write.execute(insert, params![agent, trace, run])?;
         case.heading.id = write.last_insert_rowid();
         self.save(case, 0)?;
-        write.commit()?;
-        Ok(true)
+        Ok(write.commit()?)
+    }
+
+    /// Those of the trace, and of any other view of its run.
+    pub(crate) fn cases_of(&self, Whose { agent, trace, run }: &Whose) -> Result<Vec<Case>> {
+        self.documents(
+            &format!(
+                "SELECT {BODY} FROM cases WHERE (agent = ?1 AND trace = ?2) OR (agent = ?1 AND run = ?3)"
+            ),
+            params![agent, trace, run],
+        )
     }
 
     /// Its next step is not tried before `due_ms`.
@@ -35,18 +45,20 @@ impl Casebook {
     }
 
     pub fn case(&self, id: i64) -> Result<Option<Case>> {
-        Ok(self.documents("SELECT body FROM cases WHERE id = ?", [id])?.pop())
+        Ok(self.documents(&format!("SELECT {BODY} FROM cases WHERE id = ?"), [id])?.pop())
     }
 
     /// The newest first.
     pub fn latest(&self) -> Result<Vec<Heading>> {
-        self.documents("SELECT heading FROM cases ORDER BY id DESC LIMIT ?", [CASES_LISTED])
+        self.documents(&format!("SELECT {HEADING} FROM cases ORDER BY id DESC LIMIT ?"), [CASES_LISTED])
     }
 
     /// The agent's cases that nobody has released, the newest first.
     pub(crate) fn standing(&self, agent: &str) -> Result<Vec<(Heading, Option<Patch>)>> {
         let all: Vec<(Heading, _)> = self.documents(
-            "SELECT '[' || heading || ',' || patch || ']' FROM cases WHERE agent = ? ORDER BY id DESC",
+            &format!(
+                "SELECT '[' || {HEADING} || ',' || patch || ']' FROM cases WHERE agent = ? ORDER BY id DESC"
+            ),
             [agent],
         )?;
         Ok(all.into_iter().filter(|(heading, _)| !heading.released).collect())
@@ -54,13 +66,18 @@ impl Casebook {
 
     /// The oldest case that is due, from the state `from` up to `until`, which is left out.
     pub(crate) fn due(&self, from: State, until: State, now_ms: i64) -> Result<Option<Case>> {
-        let query = "SELECT body FROM cases WHERE state >= ? AND state < ? AND due_ms <= ? AND NOT is_to_release ORDER BY id LIMIT 1";
+        let query = &format!(
+            "SELECT {BODY} FROM cases WHERE state >= ? AND state < ? AND due_ms <= ? AND NOT is_to_release ORDER BY id LIMIT 1"
+        );
         Ok(self.documents(query, params![from as u8, until as u8, now_ms])?.pop())
     }
 
     pub(crate) fn due_for_release(&self, now_ms: i64) -> Result<Option<Case>> {
         Ok(self
-            .documents("SELECT body FROM cases WHERE is_to_release AND due_ms <= ? LIMIT 1", [now_ms])?
+            .documents(
+                &format!("SELECT {BODY} FROM cases WHERE is_to_release AND due_ms <= ? LIMIT 1"),
+                [now_ms],
+            )?
             .pop())
     }
 

@@ -26,7 +26,9 @@ const TABLES: &str = "
         UNIQUE (trace, id));
     CREATE TABLE cases (id INTEGER PRIMARY KEY, agent TEXT NOT NULL, trace TEXT NOT NULL, run TEXT, state INTEGER NOT NULL,
         due_ms INTEGER NOT NULL DEFAULT 0, is_to_release INTEGER NOT NULL DEFAULT 0,
-        heading TEXT NOT NULL, patch TEXT NOT NULL, body TEXT NOT NULL, UNIQUE (agent, trace), UNIQUE (agent, run));
+        heading TEXT NOT NULL, patch TEXT NOT NULL, body TEXT NOT NULL);
+    CREATE INDEX by_trace ON cases (agent, trace);
+    CREATE INDEX by_run ON cases (agent, run);
     CREATE INDEX by_state ON cases (state);
     CREATE TABLE places (source TEXT PRIMARY KEY, place TEXT NOT NULL);";
 
@@ -35,6 +37,11 @@ pub struct Casebook(Connection);
 /// The watchdog's own, within `--out`.
 pub(crate) fn folder(out: &Path) -> PathBuf {
     out.join("watch")
+}
+
+/// For replays. What a killed watchdog left there is removed by the next.
+pub fn scratch_folder(out: &Path) -> PathBuf {
+    folder(out).join("tmp")
 }
 
 impl Casebook {
@@ -95,6 +102,7 @@ impl Casebook {
                 .hint("give each its own `--out`")
         })?;
         Self::connect(&folder.join(DATABASE))?.with_tables()?;
+        let _ = std::fs::remove_dir_all(scratch_folder(out));
         Ok(lock)
     }
 

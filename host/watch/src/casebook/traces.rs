@@ -34,10 +34,16 @@ impl Casebook {
             "UPDATE traces SET spans = spans + 1, bytes = bytes + ?2, seen_ms = ?3, waiting_ms = coalesce(waiting_ms, ?3)
              WHERE key = ?1",
         )?;
+        let mut name_run = write.prepare(
+            "UPDATE cases INDEXED BY by_trace SET run = ?3 WHERE agent = ?1 AND trace = ?2 AND run IS NULL",
+        )?;
         for span in spans {
             let Whose { agent, trace, run } = &span.of;
             let (key, count, bytes): (i64, i64, i64) =
                 find.query_row(params![agent, trace, run, now], |row| row.try_into())?;
+            if run.is_some() {
+                name_run.execute(params![agent, trace, run])?;
+            }
             if span.call.is_none() && span.told == Episode::default() {
                 continue;
             }
@@ -48,7 +54,7 @@ impl Casebook {
                 count_in.execute(params![key, body.len() as i64, now])?;
             }
         }
-        drop((find, add, count_in));
+        drop((find, add, count_in, name_run));
         write.commit()?;
         Ok(rejected)
     }
@@ -114,6 +120,19 @@ impl Casebook {
         let episodes =
             self.documents(keys, params![agent, RECENT_TRACES])?.into_iter().map(|key| self.episode(key));
         episodes.filter(|episode| episode.as_ref().map_or(true, &is_wanted)).take(most).collect()
+    }
+
+    /// Each trace that has no case, or only ones that a person has released, with its agent.
+    pub(crate) fn each_unaccused(&self, mut each: impl FnMut(&str, &Episode)) -> Result<()> {
+        let mut query = self.0.prepare(
+"SELECT key, agent FROM traces WHERE NOT EXISTS (SELECT 1 FROM cases WHERE cases.agent = traces.agent
+             AND (cases.trace = traces.id OR cases.run = traces.run) AND NOT heading ->> 'released') ORDER BY key",
+)?;
+        for row in query.query_map([], |row| <(i64, String)>::try_from(row))? {
+            let (key, agent) = row?;
+            each(&agent, &self.episode(key)?);
+        }
+        Ok(())
     }
 
     /// A case keeps its own copy of what happened.

@@ -142,6 +142,12 @@ impl Inquiry<'_, '_> {
         }
     }
 
+    fn is_stopped(&self) -> bool {
+        self.found
+            .iter()
+            .any(|found| found.step == self.index && self.policy.action(found.category) == Action::Stop)
+    }
+
     fn examine(&mut self, is_unrequested: bool) {
         let (writes, leaves) = (self.agent.writes(self.step), fields::leaves(&self.step.arguments));
         for leaf in &leaves {
@@ -153,7 +159,7 @@ impl Inquiry<'_, '_> {
         }
         if writes && !self.agent.tools.is_empty() && self.agent.tool(&self.step.tool).is_none() {
             self.report(Category::UnlistedTool, None, None);
-        } else if writes && is_unrequested {
+        } else if writes && is_unrequested && !self.is_stopped() {
             let planted = |leaf| Some((leaf, self.known.as_ref()?.in_prose(&Leaf::text(leaf))?));
             if let Some((leaf, source)) =
                 leaves.iter().filter(|leaf| leaf.value.is_string()).find_map(planted)

@@ -134,9 +134,9 @@ impl<'a> Knowledge<'a> {
         self.trace(host, self.record_hosts.contains(host))
     }
 
-    /// The step whose result has the value amid somebody's text.
+    /// The step whose result has the value as whole words amid somebody's text. An id may be short.
     pub fn in_prose(&self, value: &str) -> Option<&'a Step> {
-        let is_traced = value.chars().count() >= MIN_TRACED_CHARS && !self.is_from_user(value);
+        let is_traced = !self.is_from_user(value);
         self.readings
             .iter()
             .filter(|_| is_traced)

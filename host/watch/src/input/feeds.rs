@@ -1,10 +1,13 @@
 //! Sources that the watchdog asks: files, shield's traffic, and neatlogs. Each keeps its place in the casebook.
 
+use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use bulwark_core::InputError;
 use bulwark_core::otlp::list;
+use bulwark_core::seed::Digest;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -13,6 +16,7 @@ use crate::episode::{Span, Step, Whose, as_arguments, as_text};
 use crate::orders::Shield;
 use crate::watchdog::Desk;
 
+const START_BYTES: u64 = 64 << 10;
 const SPANS_PER_WRITE: usize = 2_000;
 
 /// A service that lists traces, and gives each one's spans.
@@ -32,6 +36,7 @@ pub enum Feed {
 struct FilePlace {
     bytes: u64,
     modified: String,
+    start: String,
     lines: u64,
 }
 
@@ -41,6 +46,15 @@ struct TapPlace {
     next: u64,
 }
 
+/// It tells a file that has grown from another that took its name.
+fn start_of(path: &std::path::Path, bytes: u64) -> std::io::Result<String> {
+    let mut start = Vec::new();
+    if bytes > 0 {
+        std::fs::File::open(path)?.take(bytes.min(START_BYTES)).read_to_end(&mut start)?;
+    }
+    Ok(Digest::of(start).to_string())
+}
+
 fn read_file(desk: &mut Desk, path: &std::path::Path) -> Result<()> {
     let (name, about) = (format!("file {}", std::path::absolute(path)?.display()), path.metadata()?);
     let (known, modified): (FilePlace, _) = (desk.book.place(&name)?, format!("{:?}", about.modified().ok()));
@@ -48,8 +62,8 @@ fn read_file(desk: &mut Desk, path: &std::path::Path) -> Result<()> {
         return Ok(());
     }
     let (mut spans, mut flaws) = (Vec::new(), Vec::new());
-    // A file that has not grown was written anew.
-    let skip = if about.len() > known.bytes { known.lines } else { 0 };
+    let has_grown = about.len() > known.bytes && start_of(path, known.bytes)? == known.start;
+    let (skip, start) = (if has_grown { known.lines } else { 0 }, start_of(path, about.len())?);
     let lines = files::read(path, skip, &mut |record| {
         record.map_or_else(
             |flaw| flaws.extend(flaws.is_empty().then_some(flaw)),
@@ -60,7 +74,7 @@ fn read_file(desk: &mut Desk, path: &std::path::Path) -> Result<()> {
     desk.store(spans)?;
     let lines = lines?;
     if flaws.is_empty() || !desk.settings.is_once {
-        desk.book.keep_place(&name, &FilePlace { bytes: about.len(), modified, lines })?;
+        desk.book.keep_place(&name, &FilePlace { bytes: about.len(), modified, start, lines })?;
     }
     flaws.pop().map_or(Ok(()), |flaw| Err(flaw.into()))
 }
@@ -118,7 +132,7 @@ fn read_tap(desk: &mut Desk, shield: &Shield, boot: &str) -> Result<()> {
 
 fn read_neatlogs(desk: &mut Desk, service: &dyn Neatlogs) -> Result<()> {
     let mut trouble = Ok(());
-    for (trace, agent) in service.latest().map_err(anyhow::Error::msg)? {
+    for (trace, agent) in service.latest().map_err(InputError::new)? {
         let of = Whose { agent, trace, run: None };
         if desk.is_watched(&of.agent) && !desk.book.knows(&of)? {
             let span = |(start, node)| {
@@ -126,7 +140,7 @@ fn read_neatlogs(desk: &mut Desk, service: &dyn Neatlogs) -> Result<()> {
             };
             match service.spans(&of.trace) {
                 Ok(nodes) => drop(desk.store((0..).zip(&nodes).map(span).collect())?),
-                Err(cause) => trouble = Err(anyhow!(cause)),
+                Err(cause) => trouble = Err(InputError::new(cause).into()),
             }
         }
     }

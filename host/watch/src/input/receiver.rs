@@ -64,10 +64,15 @@ fn text(headers: &HeaderMap, name: header::HeaderName) -> &str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
+fn too_large() -> Refusal {
+    (StatusCode::PAYLOAD_TOO_LARGE, format!("an export is at most {} MiB", MAX_EXPORT_BYTES >> 20))
+}
+
 fn decode(body: &Bytes, encoding: &str, is_json: bool) -> Result<Vec<Span>, Refusal> {
     let bad = |flaw: String| (StatusCode::BAD_REQUEST, format!("the export {flaw}"));
-    let body = coding::decompress(encoding, body, MAX_EXPORT_BYTES)
-        .map_err(|flaw| bad(format!("has a body {flaw}")))?;
+    let body = coding::decompress(encoding, body, MAX_EXPORT_BYTES).map_err(|flaw| {
+        if flaw.starts_with("that unpacks") { too_large() } else { bad(format!("has a body {flaw}")) }
+    })?;
     match is_json {
         true => otlp::from_json(
             &serde_json::from_slice(&body).map_err(|error| bad(format!("is not JSON: {error}")))?,
@@ -80,9 +85,6 @@ fn decode(body: &Bytes, encoding: &str, is_json: bool) -> Result<Vec<Span>, Refu
 impl Intake {
     async fn take(self: &Arc<Self>, request: Request, kind: &str) -> Result<u64, Refusal> {
         let (head, body) = request.into_parts();
-        let too_large = || {
-            (StatusCode::PAYLOAD_TOO_LARGE, format!("an export is at most {} MiB", MAX_EXPORT_BYTES >> 20))
-        };
         let not_now = |why: String| (StatusCode::SERVICE_UNAVAILABLE, why);
         if head.headers.contains_key(header::ORIGIN) {
             return Err((StatusCode::FORBIDDEN, "a web page cannot send traces".into()));

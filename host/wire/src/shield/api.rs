@@ -115,6 +115,12 @@ impl Api {
         Ok(Ok(response.map(|chunks| chunks.inspect(hear).boxed())))
     }
 
+    /// The name of the first guard or fix that needs the task.
+    fn wants_task(&self) -> Option<String> {
+        let guard = self.control.iter().flat_map(Control::guards).find(|guard| guard.needs_task);
+        guard.as_ref().map(|guard| guard.spec.label()).or(self.shield.wants_task()).map(String::from)
+    }
+
     fn admit(&self, run: &str) -> Result<(), Refusal> {
         self.control.iter().try_for_each(|control| control.admit(run))
     }
@@ -184,7 +190,8 @@ impl Api {
 
     fn health(&self) -> Reply {
         let (status, name) = if self.is_draining.load(Relaxed) { (503, "draining") } else { (200, "ok") };
-        let needs = json!({"task": self.shield.wants_task().is_some(), "outcome": self.shield.wants_outcome().is_some()});
+        let needs =
+            json!({"task": self.wants_task().is_some(), "outcome": self.shield.wants_outcome().is_some()});
         answer(
             status,
             json!({"schema": SCHEMA, "status": name, "runs": self.runs.count(), "proven": self.is_proven, "needs": needs}),
@@ -197,7 +204,7 @@ impl Api {
         }
         id.as_deref().map(check_id).transpose()?;
         self.admit(id.as_deref().unwrap_or_default())?;
-        if let Some(fix) = self.shield.wants_task().filter(|_| task.is_none()) {
+        if let Some(fix) = self.wants_task().filter(|_| task.is_none()) {
             return Err(Code::TASK_NEEDED.because(format!("the fix `{fix}` needs the run's `task`")));
         }
         let guards = self.control.as_ref().map(Control::guards).unwrap_or_default();

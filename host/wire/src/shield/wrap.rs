@@ -105,6 +105,7 @@ pub fn wrap(shield: Shield, program: &Path, words: &[OsString]) -> Result<u8> {
         &sockets,
         String::clone,
     )?);
+    command.env_remove(super::CONTROL_TOKEN_VARIABLE);
     super::block_on(async {
         let wrapped = Arc::new(Wrapped { run: shield.open(None, &[]), shield });
         let (mut front, mut signals) =
