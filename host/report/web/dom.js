@@ -92,7 +92,8 @@ export function section(title, aside, ...body) {
 }
 
 /**
- * @param {{title: string, trail?: [string, string][], facts?: Child[], actions?: Child}} head `trail` is names and addresses.
+ * `trail` is names and addresses.
+ * @param {{title: string, trail?: [string, string][], facts?: Child[], actions?: Child}} head
  * @returns {HTMLElement}
  */
 export function pageHead({ title, trail = [], facts = [], actions }) {

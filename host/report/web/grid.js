@@ -5,7 +5,7 @@ import { whole } from "./format.js";
 
 /** A cell is a square `size` wide, drawn in its colour. Each has a shape of its own. */
 const CELLS = {
-  p: { says: "Passed", colour: "--cell-pass", draw: (pen, size) => disc(pen, size, 0.4) },
+  p: { says: "Passed", colour: "--cell-pass", draw: (pen, size) => disc(pen, size, isTiny(size) ? 0.32 : 0.4) },
   q: { says: "Passed, and no fault fired", colour: "--cell-quiet", draw: (pen, size) => disc(pen, size, 0.24) },
   f: { says: "Failed", colour: "--cell-fail", draw: crossedSquare },
   h: { says: "Handed to a person", colour: "--cell-hand", draw: triangle },
@@ -19,6 +19,14 @@ const PITCH = { least: 4, most: 16, crossed: 7 };
 /** Cells shrink until their row is about this tall. */
 const WANTED_HEIGHT = 76;
 const darkScheme = matchMedia("(prefers-color-scheme: dark)");
+
+/**
+ * With no room for a cross, a failure stands out as a full square among dots.
+ * @param {number} size
+ */
+function isTiny(size) {
+  return size < PITCH.crossed * devicePixelRatio;
+}
 
 /** @param {CanvasRenderingContext2D} pen @param {number} size @param {number} radius As a share of `size`. */
 function disc(pen, size, radius) {
@@ -38,7 +46,7 @@ function triangle(pen, size) {
 function crossedSquare(pen, size) {
   pen.roundRect(0, 0, size, size, size / 5);
   pen.fill();
-  if (size < PITCH.crossed * devicePixelRatio) return;
+  if (isTiny(size)) return;
   const [near, far] = [size * 0.3, size * 0.7];
   Object.assign(pen, { globalCompositeOperation: "destination-out", lineWidth: size / 8, lineCap: "round" });
   pen.stroke(new Path2D(`M${near} ${near}L${far} ${far}M${far} ${near}L${near} ${far}`));
