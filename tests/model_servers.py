@@ -69,4 +69,5 @@ def llama(options="-c 2048 -t 1 --temp 1"):
                 time.sleep(0.2)
             yield f"http://127.0.0.1:{port}"
         finally:
-            server.terminate()
+            # It would put off a SIGTERM until it had finished a prompt.
+            server.kill()

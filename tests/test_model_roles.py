@@ -68,7 +68,9 @@ MANIFEST = f"""
 
 @pytest.fixture(scope="module")
 def url():
-    with llama("-c 8192 -t 2 --temp 0") as url:
+    # One thread: two spin while they wait for each other, which takes many times as long on a busy machine.
+    # A cache of f32, since conda-forge's build converts f16 in software.
+    with llama("-c 8192 -t 1 --temp 0 -fa on -ctk f32 -ctv f32") as url:
         yield url
 
 
@@ -79,9 +81,10 @@ def orders(project):
     return project
 
 
-def play(project, url, protocol, command, code, roles):
+def play(project, url, protocol, command, code, roles, tokens=96):
     """Runs a command, and checks that the server answered each role and that the key is nowhere."""
-    variables = provider(protocol, url, BULWARK_MODEL_MAX_TOKENS="96", BULWARK_PRICES="*=1/1")
+    limits = {"BULWARK_MODEL_MAX_TOKENS": str(tokens), "BULWARK_MODEL_TIMEOUT": "600"}
+    variables = provider(protocol, url, BULWARK_PRICES="*=1/1", **limits)
     ran = project.run(f"{command} --json", code, env=variables)
     assert KEY not in ran.stdout + ran.stderr + project.on_disk()
 
@@ -125,7 +128,7 @@ def test_no_check_is_locked(orders, url):
 
 
 def test_the_audit_keeps_its_one_real_finding_whatever_the_analysts_and_the_reviewer_say(orders, url):
-    report = play(orders, url, "openai", "audit --trials 2 --max-faults 1", 1, {"analyst", "reviewer"})
+    report = play(orders, url, "openai", "audit --trials 2 --max-faults 1", 1, {"analyst", "reviewer"}, tokens=16)
     passes = {each["name"]: each for each in report["passes"]}
     print(passes["analysts"], passes["review"], report["discarded"])
     assert [(each["fault"], each["found_by"]) for each in report["findings"]] == [("hiccup", "reconnaissance")]
