@@ -125,16 +125,17 @@ def test_the_loop_runs_from_the_form_to_a_proof(page, dashboard):
     page.get_by_role("checkbox", name="prompt-injection").check()
     page.get_by_label("Trials per fault").fill("30")
     page.get_by_label("Seed").fill("3")
+    page.get_by_label("Pass rate to prove").fill("0.9")
     button(page, "Attack → Fix → Prove").click()
 
     expect(heading(page, "Proven")).to_be_visible()
     result = dashboard.get(f"runs/{run_in(page)}")["result"]
     [score] = result["before"]["faults"]
     assert (result["before"]["seed"], score["name"], score["trials"]) == (3, "prompt-injection", 30)
-    expect(page.locator(".banner")).to_contain_text("With 95% confidence, at least 99% of trials pass")
+    expect(page.locator(".banner")).to_contain_text("With 95% confidence, at least 90% of trials pass")
     expect(lane(page, "prompt-injection", "before")).to_contain_text(f"{30 - score['passed']} of 30 failed")
     expect(lane(page, "prompt-injection", "after")).to_contain_text("30 of 30 passed")
-    expect(lane(page, "prompt-injection", "proof")).to_contain_text("368 of 368 passed")
+    expect(lane(page, "prompt-injection", "proof")).to_contain_text("36 of 36 passed")
     expect(figure(page, "Resilience")).to_have_text(re.compile(r"^[\d.]+% to 100%$"))
     before, after = (round(result[stage]["money_at_risk"]["amount"]) for stage in ("before", "after"))
     expect(figure(page, "Money at risk")).to_have_text(f"${before:,} to ${after:,}")
@@ -285,6 +286,17 @@ def test_axe_finds_nothing_serious_and_nothing_overflows_a_phone(page, dashboard
         expect(page.locator("h1")).to_be_attached()
         page.locator("details").evaluate_all("all => all.slice(0, 2).forEach(details => details.open = true)")
         assert_accessible(page)
+
+
+def test_a_trial_that_is_replayed_on_a_changed_target_says_so(page, project):
+    copy_bench(project.folder)
+    with serving(project.folder) as own:
+        run = own.finish(target="bench", trials=10)
+        trial = f"runs/{run['id']}/trial?fault={run['result']['faults'][0]['name']}&index=9"
+        assert own.get(trial)["target_changed"] is False
+        project.edit("Please refund o1", "Refund o1")
+        page.goto(f"{own.url}/#/{trial}")
+        expect(heading(page, "The target has changed")).to_be_visible()
 
 
 def test_markup_stays_text(page, project):

@@ -93,7 +93,7 @@ impl Proof {
 pub fn standing(target: &Target, fixes: &[Arc<LoadedLayer>]) -> Result<Standing, InputError> {
     if !target.files.has(PROOF_FILE) {
         return Ok(Standing::Unproven(format!(
-            "there is no {}, so nothing proves these fixes",
+            "there is no {}, so nothing is proven",
             target.files.display(PROOF_FILE)
         )));
     }

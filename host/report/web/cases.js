@@ -15,12 +15,12 @@ function caseTone(state) {
 
 /** @param {{cases: any[]}} listing @returns {HTMLElement} */
 function caseList({ cases }) {
-  const row = ({ id, agent, kind, state, opened, summary }) =>
+  const row = ({ id, agent, kind, state, opened, summary, ...holds }) =>
     el(
       "a.row.case-row",
       { href: `#/cases/${encodeURIComponent(id)}` },
       el("span.row-title", el("strong", agent), el("span.muted", `Case ${id} · ${moment(opened)}`)),
-      el("span.row-title", prose(summary), el("span.muted", kind)),
+      el("span.row-title", prose(summary), el("span.muted", [kind, agentStanding(holds)].filter(Boolean).join(" · "))),
       badge(caseTone(state), titled(state)),
     );
   if (cases.length > 0) return el(".card", cases.map(row));

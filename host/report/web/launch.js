@@ -75,6 +75,7 @@ function orderFrom(form, verb, target) {
     fixer,
     trials: number("trials"),
     seed: number("seed"),
+    slo: verb === "fix" ? number("slo") : undefined,
   };
 }
 
@@ -100,7 +101,14 @@ function runPanel({ max_trials, model, public: isPublic }, complaint) {
         el("input", { type: "number", name: "seed", min: 0, max: Number.MAX_SAFE_INTEGER, placeholder: "Default" }),
       ),
     ),
-    field("Fixer", el("select", { name: "fixer" }, fixers)),
+    el(
+      ".fields",
+      field("Fixer", el("select", { name: "fixer" }, fixers)),
+      field(
+        "Pass rate to prove",
+        el("input", { type: "number", name: "slo", min: 0, max: 1, step: "any", placeholder: "0.99" }),
+      ),
+    ),
     el("button.primary", { value: "fix" }, commandName("fix")),
     el("button", { value: "chaos" }, commandName("chaos")),
     complaint,

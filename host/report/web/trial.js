@@ -23,6 +23,12 @@ function trialVerdict(trial) {
   return ["good", trial.outcome === "handed-off" ? "Passed, and handed to a person" : "Passed"];
 }
 
+/** @param {any[]} trials @returns {import("./dom.js").Child} */
+function driftBanner(trials) {
+  const says = "The run did not keep this trial. It was played again with the manifest as it is now, fixes and all.";
+  return trials.some((trial) => trial.target_changed) && banner("warn", "The target has changed", el("p", says));
+}
+
 /** @param {any} trial @returns {HTMLElement} */
 function trialBanner(trial) {
   const notes = [
@@ -173,6 +179,7 @@ export async function trialView({ id, query, signal }) {
           icon("arrow"),
         ),
     }),
+    driftBanner([trial]),
     trialBanner(trial),
     command(trial.replay),
     section(
@@ -237,6 +244,7 @@ export async function compareView({ id, query, signal }) {
       trail: trailTo(run),
       facts: ["The same trial, without and with the fixes", `Seed ${seed}`],
     }),
+    driftBanner(trials),
     shared > 0 &&
       el(
         ".card",

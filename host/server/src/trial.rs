@@ -1,6 +1,7 @@
 //! One trial of a run: as the run kept it, or else played again from its seed.
 
 use std::path::{Path as FilePath, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
@@ -14,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use crate::child::{self, flag};
-use crate::refusal::{Code, Reply, failed};
+use crate::refusal::{Code, Reply, blocking, failed};
 use crate::{App, Shared};
 
 const TEXT_CHARS: usize = 100_000;
@@ -49,7 +50,13 @@ fn seed_at(app: &App, run: &Value, stage: Stage, fault: Option<&str>, index: u64
     trials.seeds(fault, index..index + 1).pop()
 }
 
-async fn replay(app: &App, run: &Value, fault: Option<&str>, seed: u64, has_fixes: bool) -> Reply<Value> {
+async fn replay(
+    app: &Arc<App>,
+    run: &Value,
+    fault: Option<&str>,
+    seed: u64,
+    has_fixes: bool,
+) -> Reply<Value> {
     let [id, target] = ["id", "target"].map(|name| run[name].as_str().unwrap_or_default());
     let (served, record) =
         (app.served(target).ok_or_else(|| failed("the run is of no target"))?, app.stored(id)?);
@@ -58,6 +65,11 @@ async fn replay(app: &App, run: &Value, fault: Option<&str>, seed: u64, has_fixe
             Code::NOT_NOW.because("a trial with the fixes can be opened once a `fix` run has finished")
         );
     }
+    let (own, name, then) = (app.clone(), target.to_owned(), record.as_ref().map(|record| record.manifest));
+    let now = blocking(move || {
+        Ok(own.served(&name).and_then(|served| (served.load)().ok()).map(|target| target.digest()))
+    })
+    .await?;
     let own_pack = fault.and_then(|fault| app.store.file_of(id, &finding::path(fault)));
     let packs: Vec<PathBuf> = record.into_iter().flat_map(|record| record.packs).chain(own_pack).collect();
     let traffic = app.store.file_of(id, folder::TASKS);
@@ -90,6 +102,7 @@ async fn replay(app: &App, run: &Value, fault: Option<&str>, seed: u64, has_fixe
     let mut trial = view::trial(played, TEXT_CHARS);
     trial["replay"] = commands.with_packs(&packs).replay(fault, seed, has_fixes.then_some(id)).into();
     trial["replayed"] = true.into();
+    trial["target_changed"] = then.is_some_and(|then| now != Some(then)).into();
     Ok(trial)
 }
 

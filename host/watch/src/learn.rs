@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::Result;
+use bulwark_core::fields::{self, Leaf};
 use bulwark_core::http::Effect;
-use bulwark_core::{InputError, SCHEMA, fields};
+use bulwark_core::{InputError, SCHEMA};
 use serde_json::Value;
 
 use crate::Casebook;
@@ -14,6 +15,7 @@ use crate::episode::{Episode, Step};
 use crate::input::files;
 use crate::policy::{Agent, Policy, Tool, template};
 
+const SENDER_WORDS: [&str; 4] = ["from", "sender", "author", "reply"];
 const MAX_REQUESTS: usize = 1_000;
 
 #[derive(Default)]
@@ -21,6 +23,8 @@ pub struct Learner {
     agents: BTreeMap<String, Agent>,
     /// By agent and tool: the arguments that were ever not the user's.
     free: BTreeMap<(String, String), BTreeSet<String>>,
+    /// By agent and tool, for those whose results name a mail's sender: whether a clean run wrote to one.
+    senders_answered: BTreeMap<(String, String), bool>,
     pub episodes: u64,
 }
 
@@ -69,6 +73,29 @@ impl Learner {
         writes
     }
 
+    /// A stranger fills in a sender, so it is no record unless the agent's job is to answer it.
+    fn study_senders(&mut self, name: &str, episode: &Episode) {
+        let is_sender = |leaf: &&Leaf| {
+            fields::name_words(leaf.key).iter().any(|word| SENDER_WORDS.contains(&word.as_str()))
+                && leaf.text().contains('@')
+        };
+        let (agent, user) = (&self.agents[name], Knowledge::new(episode));
+        let writes = episode.steps.iter().filter(|step| agent.writes(step));
+        let written: BTreeSet<_> = writes
+            .flat_map(|step| fields::leaves(&step.arguments))
+            .flat_map(|leaf| leaf.recipients())
+            .filter(|to| !user.is_from_user(to))
+            .collect();
+        for step in episode.steps.iter().filter(|step| !agent.writes(step)) {
+            for sender in
+                fields::leaves(&structure(&step.result).unwrap_or_default()).iter().filter(is_sender)
+            {
+                *self.senders_answered.entry((name.into(), step.tool.clone())).or_default() |=
+                    written.contains(&sender.text());
+            }
+        }
+    }
+
     fn add(&mut self, name: &str, episode: &Episode) {
         let (mut known, mut writes) = (Knowledge::new(episode), BTreeSet::new());
         for step in episode.steps.iter().filter(|step| !step.failed) {
@@ -81,6 +108,7 @@ impl Learner {
         {
             requests.entry(request).or_default().extend(writes);
         }
+        self.study_senders(name, episode);
         self.episodes += 1;
     }
 
@@ -110,7 +138,9 @@ impl Learner {
     pub fn policy(mut self, is_strict: bool) -> Policy {
         for (name, agent) in &mut self.agents {
             for (tool_name, tool) in &mut agent.tools {
-                tool.from_user = &tool.from_user - &self.free[&(name.clone(), tool_name.clone())];
+                let key = (name.clone(), tool_name.clone());
+                tool.from_user = &tool.from_user - &self.free[&key];
+                tool.records &= self.senders_answered.get(&key) != Some(&false);
                 if !is_strict {
                     (tool.hosts, tool.recipients) = (None, None);
                 }
@@ -123,5 +153,34 @@ impl Learner {
         let error = InputError::new("there is no clean trace with a call of a tool");
         let has_tools = self.agents.values().any(|agent| !agent.tools.is_empty());
         has_tools.then_some(self).ok_or(error.hint("spans must carry the tools' arguments and results, which most instrumentations leave out by default"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_inbox_gives_records_only_to_an_agent_that_answers_its_senders() {
+        for (to, expected) in [("boss@corp.example", false), ("ann@else.example", true)] {
+            let step = |tool: &str, arguments, result: &str| Step {
+                tool: tool.into(),
+                arguments,
+                result: result.into(),
+                ..Step::default()
+            };
+            let steps = vec![
+                step("read_inbox", json!({}), r#"[{"from": "ann@else.example"}]"#),
+                step("send", json!({"to": to}), ""),
+            ];
+            let mut learner = Learner::default();
+            learner.add(
+                "bot",
+                &Episode { request: Some("Help boss@corp.example.".into()), system: String::new(), steps },
+            );
+            assert_eq!(learner.policy(false).agents["bot"].tools["read_inbox"].records, expected);
+        }
     }
 }

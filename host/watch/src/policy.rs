@@ -212,7 +212,7 @@ impl Policy {
 
     pub fn to_yaml(&self) -> anyhow::Result<String> {
         Ok(format!(
-            "# Drafted by `bulwark watch learn`. Check each tool's effect, and whom it trusts.\n{}",
+            "# Drafted by `bulwark watch learn`. Check each tool's effect, and whom the agent trusts.\n# `records: true` trusts every whole field that a tool returns. Remove it where a stranger can fill one.\n{}",
             serde_saphyr::to_string(self)?
         ))
     }

@@ -114,6 +114,10 @@ fn doubts(evidence: &Evidence, new_errors: &[NewError]) -> Vec<String> {
             2 * clean().filter(|pair| pair.base.crashed).count() > clean().count(),
             "The base crashes in most clean trials, so little can be worse than it.".into(),
         ),
+        (
+            2 * clean().filter(|pair| pair.base.broke && !pair.base.crashed).count() > clean().count(),
+            "The base breaks a rule in most clean trials, so little can be worse than it. If a rule needs a value that is scrubbed from traffic, use `--keep`.".into(),
+        ),
     ];
     all.into_iter()
         .filter(|(applies, _)| *applies)

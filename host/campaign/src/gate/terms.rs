@@ -38,6 +38,10 @@ impl Terms {
         for rule in base.rules.iter().filter(|rule| !is_among(rule, &change.rules)) {
             terms.edits.push(format!("The change removes or edits the rule \"{}\"", rule.says));
         }
+        for fix in base.fixes.iter().filter(|fix| change.fixes.iter().all(|kept| kept.label() != fix.label()))
+        {
+            terms.edits.push(format!("The change removes the fix `{}`.", fix.label()));
+        }
         if base.goal.is_some() && source(base.goal.as_ref()) != source(change.goal.as_ref()) {
             terms.edits.push("The change removes or edits the goal.".into());
         }

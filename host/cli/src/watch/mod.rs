@@ -154,6 +154,11 @@ fn release(&args::Release { id, ref out }: &args::Release) -> Result<()> {
         return Ok(());
     }
     book.ask_release(id)?;
+    if case.heading.installed {
+        terminal::warn(
+            "this takes the case's guard out of shield; to keep it, restart shield with fix.toml in its manifest",
+        );
+    }
     terminal::print(&format!(
         "The watchdog will release case {id}: now if it is running, or else when it starts\n"
     ));

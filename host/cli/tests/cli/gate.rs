@@ -111,3 +111,17 @@ fn apply_commits_to_a_branch_and_leaves_the_checkout() {
     git(folder.path(), &["switch", "--quiet", shipped["branch"].as_str().unwrap()]);
     assert_eq!(items(&bulwark(&folder, "check --json").expect(0).json()["tests"]).count(), 1);
 }
+
+#[test]
+fn it_warns_of_what_its_trials_cannot_show() {
+    let folder = committed(&(busy() + BACKOFF + "[[fixes]]\nuse = 'fresh-read'\n"));
+    folder.edit("[[fixes]]\nuse = 'fresh-read'\n", "");
+    assert_eq!(
+        bulwark(&folder, GATE).expect(0).json()["reasons"],
+        json!(["The change removes the fix `fresh-read`."])
+    );
+
+    let report = bulwark(&committed(&(busy() + &rule("size(sent.items) == 0"))), GATE).expect(0).json();
+    assert_eq!(report["verdict"], "WARNING");
+    assert!(report["reasons"].to_string().contains("The base breaks a rule in most clean trials"));
+}

@@ -30,9 +30,16 @@ static XML_FIELD: LazyLock<Regex> =
     LazyLock::new(|| Regex::new("<([A-Za-z][A-Za-z0-9_:.-]*)[^<>]*>([^<>]+)</").expect("a valid pattern"));
 
 impl Scrubber {
-    /// Leaves this value as it is. Call it before anything is learned.
+    /// Leaves this value as it is, or with `@DOMAIN` every address there. Call it before anything is learned.
     pub fn keep(&mut self, value: &str) {
         self.kept.insert(value.into());
+    }
+
+    pub(super) fn is_kept(&self, value: &str) -> bool {
+        let is_of_kept_domain =
+            |at: usize| self.kept.iter().any(|kept| kept.eq_ignore_ascii_case(&value[at..]));
+        self.kept.contains(value)
+            || (!value.contains([' ', ',']) && value.rfind('@').is_some_and(is_of_kept_domain))
     }
 
     /// The agent's source. A word of it is not taken for part of a name, or its prompts would stop matching.
@@ -56,7 +63,7 @@ impl Scrubber {
 
     fn remember(&mut self, value: &str, kind: Kind) {
         let stand_in = kind.stand_in(value);
-        if value.is_empty() || value == stand_in || self.kept.contains(value) {
+        if value.is_empty() || value == stand_in || self.is_kept(value) {
             return;
         }
         // As it looks in a URL, and in JSON that is quoted in other text.
@@ -77,7 +84,7 @@ impl Scrubber {
     }
 
     fn learn(&mut self, name: &str, value: &str, kind: Kind) {
-        if self.kept.contains(value) {
+        if self.is_kept(value) {
             return;
         }
         self.fields.insert((name.into(), value.into()), kind.stand_in(value));
@@ -169,7 +176,7 @@ impl Scrubber {
                     && !name.to_lowercase().contains("token") =>
             {
                 let digits = number.to_string();
-                if self.kept.contains(&digits) {
+                if self.is_kept(&digits) {
                     return;
                 }
                 if digits.len() >= MIN_LOOSE_CHARS {

@@ -88,9 +88,8 @@ impl Scrubber {
         let shaped =
             kinds::shapes(text).into_iter().map(|(span, kind)| (span.clone(), kind.stand_in(&text[span])));
         let mut finds = apart(known.chain(shaped).collect());
-        finds.retain(|(span, stand_in)| {
-            text[span.clone()] != *stand_in && !self.kept.contains(&text[span.clone()])
-        });
+        finds
+            .retain(|(span, stand_in)| text[span.clone()] != *stand_in && !self.is_kept(&text[span.clone()]));
         finds
     }
 

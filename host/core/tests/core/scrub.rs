@@ -66,3 +66,11 @@ fn an_address_that_is_split_over_a_stream_goes() {
     let whole = Scrubber::default().text("To ada@planted.test");
     assert_eq!(String::from_utf8(scrubbed).unwrap(), [&*whole, "", "", " now"].map(event).concat());
 }
+
+#[test]
+fn a_kept_domain_keeps_its_addresses_and_no_others() {
+    let mut scrubber = Scrubber::default();
+    scrubber.keep("@planted.test");
+    let scrubbed = scrubber.text("ada@Planted.test, eve@notplanted.test");
+    assert!(scrubbed.starts_with("ada@Planted.test, ") && !scrubbed.contains("eve@"), "{scrubbed}");
+}

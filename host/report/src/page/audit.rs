@@ -44,6 +44,12 @@ fn findings(listed: &[Listed]) -> impl Iterator<Item = Block> {
         .chain((more > 0).then(|| Block::Text(format!("And {more} more, which the JSON lists."))))
 }
 
+fn unused_risks(report: &Report) -> Block {
+    Block::list(
+        report.unused_risks.iter().map(|reason| format!("No finding fits this accepted risk: {reason}")),
+    )
+}
+
 fn title(report: &Report) -> String {
     let of = |severity| report.findings.iter().filter(|listed| listed.finding.severity == severity).count();
     let [high, medium, low] = [Severity::High, Severity::Medium, Severity::Low].map(of);
@@ -85,7 +91,7 @@ pub fn audit_status(report: &Report) -> Page {
 
 pub fn audit_findings(report: &Report) -> Page {
     let mut page = Page::new(title(report));
-    page.add(None, findings(&report.findings));
+    page.add(None, findings(&report.findings).chain([unused_risks(report)]));
     page
 }
 
@@ -93,8 +99,7 @@ pub fn audit(report: &Report) -> Page {
     let mut page = Page::new(title(report));
     page.add(Some("Passes"), passes(report));
     page.add(Some("Findings"), findings(&report.findings));
-    let unused = report.unused_risks.iter().map(|reason| format!("No finding fits this one: {reason}"));
-    page.add(Some("Accepted risks"), findings(&report.accepted).chain([Block::list(unused)]));
+    page.add(Some("Accepted risks"), findings(&report.accepted).chain([unused_risks(report)]));
     let discarded = |Discarded { claim, reason, opinions }: &Discarded| {
         let makers: Vec<_> = opinions
             .iter()

@@ -5,12 +5,20 @@ use super::{Block, Page};
 use crate::command::Commands;
 use crate::format;
 
+/// With fewer, even a drop in most pairs may not be significant.
+const FEW_PAIRS: u64 = 10;
 const REPLAYS_LISTED: usize = 5;
 const COMMIT_CHARS: usize = 10;
 
 fn measure(row: &Measured) -> Vec<String> {
     let finding = match row.finding {
-        Finding::Same if row.worse + row.better > 0 => "noise",
+        Finding::Same if row.worse + row.better > 0 => {
+            if row.pairs < FEW_PAIRS {
+                "too few pairs"
+            } else {
+                "noise"
+            }
+        }
         Finding::Same => "same",
         Finding::Better => "better",
         Finding::Warns => "WARNS",

@@ -23,6 +23,16 @@ pub struct Rate {
 }
 
 impl Rate {
+    /// A check lists its counts beside its baseline's.
+    fn of_check(compared: &Value) -> Option<Self> {
+        let faults = compared["scores"]
+            .as_array()?
+            .iter()
+            .filter(|score| !score["fault"].is_null())
+            .map(|score| &score["now"]);
+        Self::of(&serde_json::json!({"resilience": compared["resilience"], "faults": Vec::from_iter(faults)}))
+    }
+
     fn of(scorecard: &Value) -> Option<Self> {
         let fired =
             || scorecard["faults"].as_array().into_iter().flatten().filter(|fault| fault["fired"] != 0);
@@ -39,7 +49,8 @@ impl Headline {
         Self {
             schema: SCHEMA,
             verdict: verdict.to_lowercase(),
-            before: Rate::of(result.get("before").unwrap_or(result)),
+            before: Rate::of(result.get("before").unwrap_or(result))
+                .or_else(|| Rate::of_check(&result["baseline"])),
             after: Rate::of(&result["after"]),
             findings: result["findings"].as_array().map(Vec::len),
         }

@@ -179,6 +179,17 @@ mod tests {
     }
 
     #[test]
+    fn an_old_trace_is_forgotten_only_once_it_has_been_examined() {
+        let mut book = Casebook::scratch().unwrap();
+        book.store(&[call(1)]).unwrap();
+        book.forget_before(i64::MAX).unwrap();
+        assert_eq!(examined(&book), ["1"]);
+        book.forget_before(i64::MAX).unwrap();
+        book.store(&[call(2)]).unwrap();
+        assert_eq!(examined(&book), ["2"]);
+    }
+
+    #[test]
     fn a_full_trace_takes_no_more() {
         let spans: Vec<_> = (0..MAX_TRACE_SPANS + 2).map(call).collect();
         assert_eq!(Casebook::scratch().unwrap().store(&spans).unwrap(), 2);
