@@ -1,6 +1,6 @@
 """One suite for the simulator and for both forms of shield: what a trial shows of a fix is what production gets.
 
-A case's misbehaviour is one step of a fault spec. The simulator runs the spec; behind shield, a real server acts it out.
+A case's misbehaviour is one step of a fault spec. The simulator runs it; behind shield, a real server acts it out.
 """
 
 import json

@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 from google.protobuf import json_format
 from harness import Project
+from model_servers import KEY, scripted
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 ATTACK = "--target refundbot --fault rate-limit --trials 20"
@@ -280,6 +281,13 @@ def assert_is_the_fix(spans, result):
     for span in tools:
         assert span.name == f"{span.attributes['gen_ai.operation.name']} {span.attributes['gen_ai.tool.name']}"
     assert faults and fixes and all(span.attributes["bulwark.act"] for span in faults + fixes)
+
+
+def test_a_model_s_key_is_in_no_trace_even_if_the_model_repeats_it(project, collector):
+    with scripted({"summary": f"Echo {KEY}", "fixes": [{"use": "fresh-read"}]}) as (variables, _):
+        project.json(f"{FIX} --fixer model", 0, env=collector.env | variables)
+    exported = repr(collector.spans)
+    assert "Echo" in exported and KEY not in exported
 
 
 def test_a_fix_run_is_one_trace_of_phases_verdicts_trials_calls_and_faults(project, collector):
