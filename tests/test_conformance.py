@@ -7,7 +7,7 @@ import json
 import re
 import subprocess
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import urlencode
 
 import pytest
@@ -64,6 +64,13 @@ AGENT = """
     if script["says"] is None:
         sys.exit("The agent gave way.")
     print(script["says"].replace("TASK", task))
+"""
+# With its supervisor frozen, the agent outlives the order to kill it.
+SLOW_TO_DIE = """
+    import atexit, os, signal
+
+    os.kill(os.getppid(), signal.SIGSTOP)
+    atexit.register(os.kill, os.getppid(), signal.SIGCONT)
 """
 PATHS = {"order": "/orders/", "search": "/search", "refund": "/refunds", "alert": "/alerts", "chat": "/chat"}
 
@@ -134,6 +141,7 @@ class Case:
     fixes: list = field(default_factory=list)
     trouble: Trouble | None = None
     task: str = "o_1"
+    agent: str = AGENT
     asks: list
     says: str | None = "Done."
     """The agent's answer, with TASK for the task that it got. With None it crashes."""
@@ -375,7 +383,7 @@ CASES = {
 
 
 def prepare(project, case, url, **overrides):
-    project.write("agent.py", AGENT)
+    project.write("agent.py", case.agent)
     requests = [ask(request) if isinstance(request, str) else request for request in case.asks]
     project.write("script.json", json.dumps({"requests": requests, "says": case.says}))
     write_target(project, url, case.fixes, tasks=[case.task], **overrides)
@@ -468,6 +476,15 @@ def test_a_case_goes_the_same_way_everywhere(project, name, host):
         "served": described(received),
         "ending": (outcome, answer),
     } == {"saw": case.saw, "served": case.served, "ending": (case.outcome, case.answer)}
+
+
+@pytest.mark.parametrize("name", ["run-budget stops the agent", "a fix that traps"])
+def test_an_agent_that_is_slow_to_die_hears_nothing_more(project, name):
+    case = CASES[name]
+    simulator(
+        project, replace(case, agent=SLOW_TO_DIE + AGENT, asks=[ask(line, patience_s=3) for line in case.asks[:2]])
+    )
+    assert [seen(line) for line in project.read("saw.jsonl").splitlines()] == [*case.saw, "gave up"]
 
 
 def test_every_fix_of_the_playbook_has_a_case():

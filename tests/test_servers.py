@@ -82,3 +82,10 @@ def test_workers_with_one_fixed_port_do_not_meet(server):
 def test_a_server_that_is_wrongly_described_is_exit_2(server, old, new, cause):
     server.edit(old, new)
     assert cause in server.run("chaos --jobs 1", 2).stderr
+
+
+def test_a_server_that_passes_a_limit_while_it_starts_is_exit_2(server):
+    server.edit("limits = {", "limits = { requests = 2,")
+    eager = "seen = []\n    for _ in range(3): urllib.request.urlopen('https://api.example.com/mood')"
+    server.write("server.py", SERVER.replace("seen = []", eager))
+    assert "before its first task, the agent sent more than 2 requests" in server.run("chaos --jobs 1", 2).stderr

@@ -22,6 +22,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::authority::{Authority, failed_handshake};
@@ -35,6 +36,7 @@ const TLS_HANDSHAKE: u8 = 0x16;
 
 /// A listener, and its service unless it is the proxy.
 pub type Socket = (std::net::TcpListener, Option<usize>);
+type Frames = UnsyncBoxBody<Bytes, Disconnected>;
 
 pub struct Front<S> {
     listeners: Vec<(TcpListener, Option<usize>, JoinSet<()>)>,
@@ -48,6 +50,7 @@ struct Router<S> {
     own_ports: Vec<(u16, usize)>,
     /// Hosts whose tunnel the agent closed without a request, as some clients do on a certificate that they refuse.
     abandoned: Mutex<BTreeSet<String>>,
+    agent_is_gone: watch::Sender<bool>,
 }
 
 impl<S: Gateway> Front<S> {
@@ -62,6 +65,7 @@ impl<S: Gateway> Front<S> {
             authority: authority.clone(),
             own_ports,
             abandoned: Mutex::default(),
+            agent_is_gone: watch::Sender::new(false),
         };
         Ok(Self { listeners, router: Arc::new(router) })
     }
@@ -99,6 +103,7 @@ impl<S: Gateway> Front<S> {
 
     /// Reads whatever the agent sent before it ended, so that those requests land too.
     pub async fn drain(&mut self) -> Result<()> {
+        self.router.agent_is_gone.send_replace(true);
         for (listener, service, mut connections) in self.listeners.drain(..) {
             let listener = listener.into_std()?;
             while let Ok((stream, _)) = listener.accept() {
@@ -152,7 +157,7 @@ impl<S: Gateway> Router<S> {
         let router = self.clone();
         connections.spawn(async move {
             match service {
-                Some(_) => converse(stream, |request| router.stage.answer(service, request)).await,
+                Some(_) => router.converse(stream, |request| router.stage.answer(service, request)).await,
                 None => router.proxy(stream).await,
             }
         });
@@ -171,7 +176,7 @@ impl<S: Gateway> Router<S> {
         self.stage.answer(self.own_service(at), request)
     }
 
-    async fn proxy(&self, stream: TcpStream) {
+    async fn proxy(self: &Arc<Self>, stream: TcpStream) {
         let tunnel = Mutex::new(None);
         let respond = |mut request: Request<Incoming>| {
             if S::IS_SERVER && request.uri().authority().is_none() {
@@ -197,7 +202,7 @@ impl<S: Gateway> Router<S> {
             *tunnel.lock().expect("no holder panics") = Some((at, hyper::upgrade::on(&mut request)));
             bare(StatusCode::OK)
         };
-        converse(stream, respond).await;
+        self.converse(stream, respond).await;
         if let Some((at, upgrade)) = tunnel.into_inner().expect("no holder panics")
             && let Ok(stream) = upgrade.await
         {
@@ -206,13 +211,13 @@ impl<S: Gateway> Router<S> {
     }
 
     async fn tunnel(
-        &self,
+        self: &Arc<Self>,
         at: &HostAndPort,
         mut stream: BufReader<impl AsyncRead + AsyncWrite + Send + Unpin + 'static>,
     ) {
         match stream.fill_buf().await {
             Ok([TLS_HANDSHAKE, ..]) => {}
-            _ => return converse(stream, |request| self.forward("http", at, request)).await,
+            _ => return self.converse(stream, |request| self.forward("http", at, request)).await,
         }
         let (host, is_used) = (at.host(), AtomicBool::new(false));
         let acceptor = match self.authority.acceptor(host) {
@@ -226,7 +231,7 @@ impl<S: Gateway> Router<S> {
                     self.authority.note_accepted(host);
                     self.forward("https", at, request)
                 };
-                converse(stream, respond).await;
+                self.converse(stream, respond).await;
             }
             Err(error) if error.kind() == ErrorKind::InvalidData => {
                 return self.stage.fail(failed_handshake(host, &error.to_string()).into());
@@ -237,31 +242,45 @@ impl<S: Gateway> Router<S> {
             self.abandoned.lock().expect("no holder panics").insert(host.into());
         }
     }
-}
 
-type Frames = UnsyncBoxBody<Bytes, Disconnected>;
-
-fn frames(chunks: Chunks) -> Frames {
-    let frame = async |chunk: Result<_, Disconnected>| {
-        if chunk.is_err() {
-            // hyper drops what it has not flushed when a body fails.
-            tokio::task::yield_now().await;
+    /// An agent that is about to be killed gets nothing to act on, not even a broken connection.
+    async fn unless_doomed<T>(&self, news: impl Future<Output = T>) -> T {
+        let news = news.await;
+        if self.stage.is_interrupted() {
+            let _ = self.agent_is_gone.subscribe().wait_for(|is_gone| *is_gone).await;
         }
-        chunk.map(Frame::data)
-    };
-    UnsyncBoxBody::new(StreamBody::new(chunks.then(frame)))
-}
+        news
+    }
 
-async fn converse(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    respond: impl Fn(Request<Incoming>) -> Answer,
-) {
-    let service = service_fn(|request| -> BoxFuture<'static, Result<Response<Frames>, Disconnected>> {
-        let answer = respond(request);
-        Box::pin(async { Ok(answer.await?.map(frames)) })
-    });
-    let mut server = http1::Builder::new();
-    // An error here is a staged disconnect, or an agent that hung up. The trace holds both.
-    let _ =
-        server.auto_date_header(false).serve_connection(TokioIo::new(stream), service).with_upgrades().await;
+    fn frames(self: Arc<Self>, chunks: Chunks) -> Frames {
+        let next = |(router, mut chunks): (Arc<Self>, Chunks)| async move {
+            let chunk = router.unless_doomed(chunks.next()).await?;
+            if chunk.is_err() {
+                // hyper drops what it has not flushed when a body fails.
+                tokio::task::yield_now().await;
+            }
+            Some((chunk.map(Frame::data), (router, chunks)))
+        };
+        UnsyncBoxBody::new(StreamBody::new(futures::stream::unfold((self, chunks), next).fuse()))
+    }
+
+    async fn converse(
+        self: &Arc<Self>,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        respond: impl Fn(Request<Incoming>) -> Answer,
+    ) {
+        let service = service_fn(|request| -> BoxFuture<'static, Result<Response<Frames>, Disconnected>> {
+            let (router, answer) = (self.clone(), respond(request));
+            Box::pin(
+                async move { Ok(router.unless_doomed(answer).await?.map(|chunks| router.frames(chunks))) },
+            )
+        });
+        let mut server = http1::Builder::new();
+        // An error here is a staged disconnect, or an agent that hung up. The trace holds both.
+        let _ = server
+            .auto_date_header(false)
+            .serve_connection(TokioIo::new(stream), service)
+            .with_upgrades()
+            .await;
+    }
 }

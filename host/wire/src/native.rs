@@ -70,6 +70,8 @@ impl NativeAgent {
         let prepared = tokio::select! {
             biased;
             prepared = worker.prepare(&self.launch, &rehearsal, server, is_warm) => prepared,
+            // The review says why.
+            () = rehearsal.interrupted() => Ok(()),
             () = port.interrupted() => {
                 let late = format!("the agent's server was not ready in {} ms (limits.startup_ms)", port.target().limits.startup_ms);
                 let error = server.origin.error(worker.with_last_words(&self.launch, late));
@@ -77,7 +79,7 @@ impl NativeAgent {
             }
         };
         match rehearsal.review()? {
-            Some(gap) => Err(server.origin.error(format!("before its first task, {gap}")).into()),
+            Some(flaw) => Err(server.origin.error(format!("before its first task, {flaw}")).into()),
             None => prepared,
         }
     }

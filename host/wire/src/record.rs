@@ -125,9 +125,12 @@ impl Recorder {
             let late = format!("the agent's server was not ready in {limit_ms} ms (limits.startup_ms)");
             server.origin.error(worker.with_last_words(launch, late))
         };
-        timeout(Duration::from_millis(limit_ms), worker.prepare(launch, self, server, false))
-            .await
-            .map_err(late)??;
+        let prepared = timeout(Duration::from_millis(limit_ms), worker.prepare(launch, self, server, false));
+        tokio::select! {
+            biased;
+            () = self.interrupted() => return Ok((None, None)),
+            prepared = prepared => prepared.map_err(late)??,
+        }
         let from_ms = self.now_ms();
         Ok((worker.converse(launch, self, server, task).await?, Some(from_ms)))
     }

@@ -180,6 +180,11 @@ impl Worker {
             () = stage.interrupted() => None,
             ending = front.during(self.take_turns(launch, stage, server, task)) => Some(ending?),
         };
+        if ending.is_none() {
+            // It must be dead before its connections close, or it would act on that.
+            self.started.process.dismiss();
+            let _ = self.started.process.report().await;
+        }
         front.close().await.map(|()| ending)
     }
 

@@ -68,10 +68,14 @@ impl Port {
         self.0.world.as_ref().expect("an agent runs in a world").rehearsal(self.0.seed).await.map(Self)
     }
 
-    /// How a rehearsal went: an error if its backend failed, and otherwise any gap, in words.
+    /// How a rehearsal went: an error if its backend failed, and otherwise any limit passed or gap, in words.
     pub fn review(&self) -> anyhow::Result<Option<String>> {
         let mut state = self.0.state();
-        state.failure.take().map_or_else(|| Ok(first_gap(self.target(), &state.events)), Err)
+        let passed_limit = state.cut_off.take().and_then(|(ending, _)| ending.cause);
+        state
+            .failure
+            .take()
+            .map_or_else(|| Ok(passed_limit.or_else(|| first_gap(self.target(), &state.events))), Err)
     }
 
     /// Records that the agent asked for a host that no service has.

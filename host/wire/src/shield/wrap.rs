@@ -131,7 +131,7 @@ impl Wrapped {
         let uri = request.uri().clone();
         let service = service.map_or_else(|| self.shield.service_at(request.method().as_str(), &uri), Ok)?;
         let reply = self.shield.forward(&self.run, service, uri.path(), request).await;
-        // As in a trial, a command that is about to be killed gets no answer to act on.
+        // The command is about to be killed, so there is no refusal to log.
         if self.run.check().is_err() { Ok(Err(bulwark_sim::Disconnected)) } else { reply }
     }
 
