@@ -116,7 +116,7 @@ def test_blue_s_two_tries_fall_and_the_playbook_takes_over(orders, url):
 
 @long_prompts
 def test_red_s_faults_are_not_kept(orders, url):
-    result = play(orders, url, "openai", "generate --count 2 --trials 4", 0, {"red"})
+    result = play(orders, url, "openai", "generate --count 2 --trials 4", 2, {"red"})
     print(result["rejected"])
     assert (result["kept"], result["pack"]) == ([], None)
     assert result["rejected"] and all(rejection["reason"] for rejection in result["rejected"])

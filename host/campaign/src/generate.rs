@@ -29,6 +29,9 @@ pub struct Generation {
     pub rejected: Vec<Rejection>,
     /// The file that holds those kept.
     pub pack: Option<String>,
+    /// The model's answer was no list of faults, so nothing was tried.
+    #[serde(skip)]
+    pub is_void: bool,
 }
 
 #[derive(Serialize)]
@@ -108,7 +111,9 @@ pub fn run(arena: &Arena, client: &Client, plan: &Plan) -> Result<Generation> {
         rejected.push(Rejection { name: None, reason, spec: Value::Null });
         Vec::new()
     };
-    let specs = match arena.ask::<Answer>(client, &dossier::with_agent(prompt, target)) {
+    let answer = arena.ask::<Answer>(client, &dossier::with_agent(prompt, target));
+    let is_void = answer.is_err();
+    let specs = match answer {
         Ok(answer) if answer.faults.is_empty() => no_spec("the model wrote no fault".into()),
         Ok(answer) => answer.faults,
         Err(Trouble::Nonsense(flaw)) => no_spec(flaw),
@@ -132,5 +137,6 @@ pub fn run(arena: &Arena, client: &Client, plan: &Plan) -> Result<Generation> {
         kept,
         rejected,
         pack: None,
+        is_void,
     })
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bulwark_campaign::audit::{self, Context, Listed, Plan, Progress, Report, Severity, Shelf, Status};
+use bulwark_campaign::audit::{self, Context, Listed, Pass, Plan, Progress, Report, Severity, Shelf, Status};
 use bulwark_core::InputError;
 use bulwark_core::files::Files;
 use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
@@ -128,7 +128,14 @@ pub fn audit(args: &args::Audit) -> Result<bool> {
         });
     let kept = packs.chain(kept).collect();
     session.progress.live.finish();
+    let was_asked = analyst.is_some() && plan.passes.contains(&Pass::Analysts);
+    let has_a_hole = was_asked && report.status(Pass::Analysts) == Status::Incomplete;
     let held = show(args, report, &files)?;
+    if held && has_a_hole {
+        session.save(&store, id, plan.seed, &arena.original, kept, "incomplete")?;
+        let error = InputError::new("nothing was found, but an analyst gave no usable answer");
+        return Err(error.hint("run it again to ask only for what is missing, or use `--offline`").into());
+    }
     session.save(&store, id, plan.seed, &arena.original, kept, crate::attack::in_a_word(held))?;
     Ok(held)
 }

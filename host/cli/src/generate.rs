@@ -56,6 +56,10 @@ pub fn generate(args: &args::Generate) -> Result<bool> {
     }
     session.print(&generation, |generation| page::generation(generation, &session.commands).terminal())?;
     files.insert("generate.json".into(), folder::json(&generation)?);
+    if generation.is_void {
+        session.save(&store, id, plan.seed, &arena.original, files, "incomplete")?;
+        return Err(InputError::new("the model gave no usable answer, so no fault was tried").into());
+    }
     let held = generation.kept.is_empty();
     session.save(&store, id, plan.seed, &arena.original, files, crate::attack::in_a_word(held))?;
     Ok(held)

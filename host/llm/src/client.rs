@@ -1,5 +1,6 @@
 //! Asks a model for JSON, over either protocol.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -22,6 +23,8 @@ const RETRIES: u32 = 4;
 const LOST_CALLS: u32 = 2;
 const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
 const DEFAULT_MAX_TOKENS: u64 = 8_192;
+/// OpenAI's reasoning models refuse `max_tokens`, which is the only name that many other servers know.
+const NEWER_LIMIT: &str = "max_completion_tokens";
 const EXCERPT_CHARS: usize = 200;
 /// A shorter key is a local server's placeholder, and hiding it would garble text.
 const MIN_KEY_CHARS: usize = 8;
@@ -56,6 +59,7 @@ pub struct Client {
     transport: Arc<dyn Transport>,
     timeout: Duration,
     max_tokens: u64,
+    takes_newer_limit: AtomicBool,
     /// Once it is down, it is left alone for the rest of the run.
     outage: Mutex<Option<InputError>>,
 }
@@ -78,7 +82,12 @@ impl Client {
     }
 
     pub fn over(transport: Arc<dyn Transport>, model: Model, role: Role, ledger: Arc<Ledger>) -> Self {
+        let is_openai = model
+            .url
+            .host_str()
+            .is_some_and(|host| host.ends_with(".openai.com") || host.ends_with(".openai.azure.com"));
         Self {
+            takes_newer_limit: is_openai.into(),
             account: Account { role: role.name(), model: model.label(), price: model.price },
             timeout: Duration::from_secs(DEFAULT_TIMEOUT_SECONDS),
             max_tokens: DEFAULT_MAX_TOKENS,
@@ -105,9 +114,13 @@ impl Client {
     }
 
     fn try_asking<T: DeserializeOwned>(&self, prompt: &Prompt, user: &str, tell: Tell) -> Result<T, Trouble> {
-        let request = self.request(&prompt.system, &self.hide_key(user)).map_err(Trouble::Out)?;
-        let reply: Value = serde_json::from_slice(&self.persist(&request, tell).map_err(Trouble::Out)?.body)
-            .unwrap_or_default();
+        let call = || self.persist(&self.request(&prompt.system, &self.hide_key(user))?, tell);
+        let took_newer_limit = self.takes_newer_limit.load(Relaxed);
+        let heard = match call() {
+            Err(_) if self.takes_newer_limit.load(Relaxed) != took_newer_limit => call(),
+            heard => heard,
+        };
+        let reply: Value = serde_json::from_slice(&heard.map_err(Trouble::Out)?.body).unwrap_or_default();
         let content = reply.pointer("/choices/0/message/content").unwrap_or(&reply["content"]);
         let blocks = content.as_array().into_iter().flatten().filter_map(|block| block["text"].as_str());
         let text: String = content.as_str().into_iter().chain(blocks).collect();
@@ -158,12 +171,8 @@ impl Client {
                 ("chat/completions", json!({"messages": [{"role": "system", "content": system}, user]}))
             }
         };
-        // OpenAI's reasoning models refuse the older name, which is the only one that many other servers know.
-        let is_openai = model
-            .url
-            .host_str()
-            .is_some_and(|host| host.ends_with(".openai.com") || host.ends_with(".openai.azure.com"));
-        body[if is_openai { "max_completion_tokens" } else { "max_tokens" }] = self.max_tokens.into();
+        body[if self.takes_newer_limit.load(Relaxed) { NEWER_LIMIT } else { "max_tokens" }] =
+            self.max_tokens.into();
         body["model"] = model.name.as_str().into();
         Ok(Request {
             service: 0,
@@ -194,6 +203,9 @@ impl Client {
                     );
                     // These are about this one request, such as its size.
                     if matches!(heard.head.status, 400 | 413 | 422) {
+                        // A gateway to OpenAI has another host, and passes this refusal on.
+                        let names_it = String::from_utf8_lossy(&heard.body).contains(NEWER_LIMIT);
+                        self.takes_newer_limit.fetch_or(names_it, Relaxed);
                         return Err(InputError::new(cause));
                     }
                     (cause, retry::wait(Some(&heard), retries).filter(|_| retry::may_pass(&heard)))

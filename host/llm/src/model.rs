@@ -157,7 +157,7 @@ impl Provider {
             url: self.url()?,
             is_bearer: self.protocol != Protocol::Messages
                 || key_env.as_ref().is_some_and(|name| name.ends_with("TOKEN")),
-            price: Price::of(&name)?,
+            price: Price::of(&[&format!("{}:{name}", self.name), &name])?,
             key_env,
             name,
         })

@@ -1,5 +1,7 @@
 //! What tokens cost. No list of prices is built in, since one would go stale without saying so.
 
+use std::collections::BTreeMap;
+
 use bulwark_core::InputError;
 use serde::{Deserialize, Serialize};
 
@@ -25,13 +27,13 @@ impl Price {
         Self { input, output, assumed: false }
     }
 
-    /// As the environment has it.
-    pub fn of(model: &str) -> Result<Self, InputError> {
-        Self::find(&variable(PRICES_VARIABLE).unwrap_or_default(), model)
+    /// As the environment has it, under the first of the model's names that it lists.
+    pub fn of(names: &[&str]) -> Result<Self, InputError> {
+        Self::find(&variable(PRICES_VARIABLE).unwrap_or_default(), names)
     }
 
-    fn find(list: &str, model: &str) -> Result<Self, InputError> {
-        let mut found = Self::ASSUMED;
+    fn find(list: &str, names: &[&str]) -> Result<Self, InputError> {
+        let mut listed = BTreeMap::new();
         for entry in list.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
             let number =
                 |text: &str| text.trim().parse().ok().filter(|price| (0.0..=MAX_PRICE).contains(price));
@@ -43,11 +45,9 @@ impl Price {
                 InputError::new(format!("{PRICES_VARIABLE} holds `{entry}`, which is no price"))
                     .hint("write MODEL=IN/OUT in dollars for a million tokens, as in small=0/0,large=3/15")
             })?;
-            if name == model || (name == "*" && found.assumed) {
-                found = price;
-            }
+            listed.insert(name, price);
         }
-        Ok(found)
+        Ok(names.iter().chain(&["*"]).find_map(|name| listed.get(name).copied()).unwrap_or(Self::ASSUMED))
     }
 
     /// In millionths of a dollar, rounded up.
@@ -66,9 +66,10 @@ mod tests {
 
     #[test]
     fn a_name_wins_over_the_star_and_a_slip_is_refused() {
-        let prices = ["org/a:8b", "b"].map(|model| Price::find("org/a:8b = 3/15, *=0/0", model).unwrap());
+        let prices = ["org/a:8b", "b"].map(|model| Price::find("org/a:8b = 3/15, *=0/0", &[model]).unwrap());
         assert_eq!(prices, [Price::set((3.0, 15.0)), Price::set((0.0, 0.0))]);
-        assert_eq!(Price::find("a=1/2", "b").unwrap(), Price::ASSUMED);
-        assert!(["a=3", "a=-1/2", "a=NaN/1", "a"].iter().all(|list| Price::find(list, "b").is_err()));
+        assert_eq!(Price::find("a=1/2", &["b"]).unwrap(), Price::ASSUMED);
+        assert_eq!(Price::find("0g:a=1/2,a=3/4", &["0g:a", "a"]).unwrap(), Price::set((1.0, 2.0)));
+        assert!(["a=3", "a=-1/2", "a=NaN/1", "a"].iter().all(|list| Price::find(list, &["b"]).is_err()));
     }
 }

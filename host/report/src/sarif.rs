@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use bulwark_campaign::audit::{Listed, Report, Severity};
+use bulwark_campaign::audit::{Listed, PassReport, Report, Severity, Status};
 use bulwark_core::seed::Digest;
 use bulwark_core::target::MANIFEST;
 use bulwark_core::text::one_line;
@@ -45,6 +45,11 @@ fn result(folder: &Path, Listed { finding, accepted_because, replay }: &Listed) 
     })
 }
 
+fn notification(pass: &PassReport) -> Value {
+    let said = format!("Pass {}, {}, is not done. {}", pass.number, pass.name, pass.notes.join(" "));
+    json!({"level": if pass.status == Status::Incomplete { "error" } else { "note" }, "message": text(&said)})
+}
+
 /// `folder` is where the findings' locations start.
 pub fn audit(report: &Report, folder: &Path) -> Value {
     let all = || report.findings.iter().chain(&report.accepted);
@@ -57,6 +62,10 @@ pub fn audit(report: &Report, folder: &Path) -> Value {
         "version": "2.1.0",
         "runs": [{
             "tool": {"driver": {"name": "Bulwark", "version": env!("CARGO_PKG_VERSION"), "rules": rules}},
+            "invocations": [{
+                "executionSuccessful": report.passes.iter().all(|pass| pass.status != Status::Incomplete),
+                "toolExecutionNotifications": report.unfinished().map(notification).collect::<Vec<_>>(),
+            }],
             "results": all().map(|listed| result(folder, listed)).collect::<Vec<_>>(),
         }],
     })

@@ -63,6 +63,7 @@ pub enum Status {
 pub struct Work {
     pub status: Status,
     pub notes: Vec<String>,
+    /// For the gate, the analysts' faults that it has ever confirmed.
     pub leads: Vec<Lead>,
     pub findings: Vec<Finding>,
     pub discarded: Vec<Discarded>,
@@ -99,6 +100,8 @@ fn digest(work: &Work) -> Digest {
 pub struct Progress {
     basis: Option<Digest>,
     passes: BTreeMap<Pass, (Digest, Work)>,
+    /// The leads that the last gate kept, whatever has changed since.
+    pub(super) confirmed_before: Vec<Lead>,
 }
 
 impl Progress {
@@ -111,7 +114,11 @@ impl Progress {
                     .ok()
                     .filter(|kept: &Checkpoint| kept.schema == SCHEMA && kept.digest == digest(&kept.work))
             };
-            match shelf.get(&pass.file()).map(|text| text.map(read)) {
+            let kept = shelf.get(&pass.file()).map(|text| text.map(read));
+            if let (Pass::Gate, Ok(Some(Some(kept)))) = (pass, &kept) {
+                progress.confirmed_before.clone_from(&kept.work.leads);
+            }
+            match kept {
                 Ok(None) => absent.push(pass),
                 Ok(Some(Some(kept))) if *progress.basis.get_or_insert(kept.basis) == kept.basis => {
                     for lost in absent.extract_if(.., |lost| {
@@ -134,8 +141,8 @@ impl Progress {
         progress
     }
 
-    pub fn forget(&mut self, passes: &[Pass]) {
-        self.passes.retain(|pass, _| !passes.contains(pass));
+    pub fn forget(&mut self, is_to_go: impl Fn(Pass) -> bool) {
+        self.passes.retain(|pass, _| !is_to_go(*pass));
     }
 
     fn inputs(&self, pass: Pass) -> Digest {

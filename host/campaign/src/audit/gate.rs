@@ -16,6 +16,7 @@ use crate::red::{Locator, Profile};
 use crate::spec;
 
 const VARIANTS_TRIED: usize = 10;
+const FAULTS_REMEMBERED: usize = 100;
 
 /// The fault, moved to each other endpoint of an effect that it strikes.
 fn variants(target: &Target, fault: &Fault) -> Vec<Fault> {
@@ -97,6 +98,9 @@ impl Gate<'_> {
                     let finding = &mut self.work.findings[index];
                     finding.opinions.extend(lead.opinions.iter().cloned());
                     (holds, finding.disputed) = (true, is_disputed(&finding.opinions));
+                    if by == Pass::Analysts {
+                        self.remember(said);
+                    }
                 }
                 Ok(index) => doubts.push(format!(
                     "its fault breaks another rule, as finding {} shows",
@@ -113,6 +117,27 @@ impl Gate<'_> {
                 reason: doubts.join("; "),
                 opinions: lead.opinions.clone(),
             });
+        }
+        Ok(())
+    }
+
+    /// Returns whether it is new to this gate.
+    fn remember(&mut self, said: &Value) -> bool {
+        let kept = &mut self.work.leads;
+        let is_new = kept.len() < FAULTS_REMEMBERED && kept.iter().all(|lead| !lead.faults.contains(said));
+        kept.extend(is_new.then(|| Lead { faults: vec![said.clone()], ..Lead::default() }));
+        is_new
+    }
+
+    /// What an analyst once found must not vanish with an edit, or with the key.
+    fn try_earlier_leads(&mut self) -> Result<()> {
+        let (audit, lead) = (self.audit, Lead::default());
+        for said in audit.progress.confirmed_before.iter().flat_map(|lead| &lead.faults) {
+            if self.remember(said)
+                && let Ok(fault) = self.resolve(&lead, said)
+            {
+                let _mended = self.confirm(fault.as_ref(), &lead, Pass::Analysts)?;
+            }
         }
         Ok(())
     }
@@ -158,6 +183,7 @@ impl Audit<'_> {
                 .flat_map(|work| &work.leads)
                 .try_for_each(|lead| gate.try_lead(lead, pass))?;
         }
+        gate.try_earlier_leads()?;
         let (direct, tried) = (gate.work.findings.len(), gate.try_variants()?);
         let (discarded, more) =
             (count(gate.work.discarded.len() as u64, "lead"), gate.work.findings.len() - direct);

@@ -40,6 +40,12 @@ pub struct Plan<'a> {
     pub start_clock: &'a dyn Fn() -> Clock,
 }
 
+impl Plan<'_> {
+    fn lacks_a_model_for(&self, pass: Pass) -> bool {
+        matches!((pass, self.analyst, self.reviewer), (Pass::Analysts, None, _) | (Pass::Review, _, None))
+    }
+}
+
 struct Audit<'a> {
     arena: &'a Arena,
     plan: &'a Plan<'a>,
@@ -98,12 +104,14 @@ pub fn run(arena: &Arena, plan: &Plan, shelf: &dyn Shelf) -> Result<Report> {
     let mut audit =
         Audit { arena, plan, progress: Progress::load(shelf, Some(basis), &|what| arena.recovered(what)) };
     if plan.fresh {
-        audit.progress.forget(plan.passes);
+        audit.progress.forget(|pass| plan.passes.contains(&pass) && !plan.lacks_a_model_for(pass));
     }
     let needs_reconnaissance = plan.passes.iter().any(|pass| matches!(pass, Pass::Analysts | Pass::Gate));
     for pass in Pass::ALL {
-        let has_model = if pass == Pass::Analysts { plan.analyst } else { plan.reviewer }.is_some();
-        let is_done = audit.progress.work(pass).is_some_and(|work| work.status == Status::Done || !has_model);
+        let is_done = audit
+            .progress
+            .work(pass)
+            .is_some_and(|work| work.status == Status::Done || plan.lacks_a_model_for(pass));
         if is_done || !(plan.passes.contains(&pass) || (pass == Pass::Reconnaissance && needs_reconnaissance))
         {
             continue;

@@ -53,6 +53,14 @@ pub(super) fn findings(progress: &Progress) -> Vec<Finding> {
 }
 
 impl Report {
+    pub fn status(&self, pass: Pass) -> Status {
+        self.passes[usize::from(pass.number()) - 1].status
+    }
+
+    pub fn unfinished(&self) -> impl Iterator<Item = &PassReport> {
+        self.passes.iter().filter(|pass| pass.status != Status::Done)
+    }
+
     pub fn new(target: &str, progress: &Progress, context: &Context) -> Self {
         let all = findings(progress);
         let unused = context.accepted.iter().filter(|risk| !all.iter().any(|finding| risk.covers(finding)));

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::Audit;
 use super::checkpoint::{Status, Work};
 use super::finding::Review;
-use crate::dossier;
+use crate::{dossier, pack_text};
 
 const FINDINGS_AT_ONCE: usize = 20;
 const REASON_CHARS: usize = 500;
@@ -41,17 +41,20 @@ impl Audit<'_> {
         let findings = super::report::findings(&self.progress);
         let waiting: Vec<_> =
             findings.iter().filter(|finding| !work.reviews.contains_key(&finding.id)).collect();
+        let target = &self.arena.target;
+        let spec_of = |name: &String| Some(pack_text::of(target, &[target.fault(name).ok()?]));
         for batch in waiting.chunks(FINDINGS_AT_ONCE) {
             let shown = batch.iter().map(|finding| {
                 dossier::brief(&json!({
                     "id": finding.id, "title": finding.title, "severity": finding.severity, "rules": finding.rules,
-                    "fault": finding.about, "outcome": finding.outcome, "weak_links": finding.weak_links,
+                    "fault": finding.pack_text.clone().or_else(|| spec_of(finding.fault.as_ref()?)),
+                    "about": finding.about, "outcome": finding.outcome, "weak_links": finding.weak_links,
                 }))
             });
             let prompt = Prompt::new(INSTRUCTIONS)
                 .with("context from the agent's owners", &self.plan.context.text)
                 .with("findings", shown.collect::<Value>());
-            match self.arena.ask::<Answer>(client, &dossier::with_agent(prompt, &self.arena.target)) {
+            match self.arena.ask::<Answer>(client, &dossier::with_agent(prompt, target)) {
                 Ok(answer) => {
                     let asked = answer
                         .reviews

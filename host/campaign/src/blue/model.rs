@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use bulwark_core::files::normalise;
 use bulwark_core::limits::{MAX_FIXES, MAX_PATCH_BYTES, MAX_PATCH_EDITS};
+use bulwark_core::scrub::SECRET;
 use bulwark_core::target::Layer;
 use bulwark_core::text::{clip, one_line};
 use bulwark_core::{InputError, Target};
@@ -26,6 +27,7 @@ const INSTRUCTIONS: &str = r#"You mend an AI agent that breaks a rule when its w
 Give edits to the editable files, or configured fixes, or both:
 {"summary": "a few words", "edits": [{"path": "FILE", "find": "text that the file holds exactly once", "replace": "new text"}], "fixes": [{"use": "NAME", "on": ["ENDPOINT"], "with": {}}]}
 An edit may give "content", the whole new file, in place of "find" and "replace". With no editable file, give only fixes.
+`scrubbed-secret` hides a value from you. Keep it out of your edits.
 
 The fixes that you can configure:"#;
 
@@ -107,6 +109,13 @@ impl Edit {
         };
         if new.len() > MAX_PATCH_BYTES || new.contains('\0') {
             return Err(format!("it makes {path} no text of at most {MAX_PATCH_BYTES} bytes"));
+        }
+        // No backend checks a credential, so every trial would pass and production would break.
+        let hidden = |text: &str| text.matches(SECRET).count();
+        if hidden(&new) > current(target, edits, &path).as_deref().map_or(0, hidden) {
+            return Err(format!(
+                "it writes `{SECRET}` into {path}, in place of a value that it was not shown"
+            ));
         }
         edits.insert(path, new);
         Ok(())

@@ -188,7 +188,10 @@ impl<'a> Bench<'a> {
 
     /// Whoever writes it has not seen the check, so the two must agree on what the sentence means.
     fn counterexample(&self, says: &str) -> Result<(String, Trace), Setback> {
-        let answer: Counterexample = self.arena.ask(self.client, &self.prompt(BREAK_THE_RULE, says))?;
+        let answer: Counterexample = match self.arena.ask(self.client, &self.prompt(BREAK_THE_RULE, says)) {
+            Err(Trouble::Nonsense(flaw)) => return Err(format!("there is no counterexample: {flaw}").into()),
+            answer => answer?,
+        };
         let altered = sketch::altered(&self.arena.target, self.sample(), &answer.changes);
         let about = format!("{} {}", answer.about, dossier::brief(&json!(answer.changes)));
         Ok((about, altered.map_err(|flaw| format!("the counterexample is not valid: {flaw}"))?))

@@ -94,3 +94,27 @@ fn an_accepted_risk_is_listed_and_fails_nothing() {
     folder.write("audit.toml", "[[accepted]]\nreason = 'All of it.'\n");
     assert!(bulwark(&folder, AUDIT).expect(2).stderr.contains("audit.toml:1"));
 }
+
+#[test]
+fn an_analysts_finding_outlasts_an_edit_and_the_key() {
+    let folder = Scratch::puppet(json!([must("GET /items"), must("POST /pay"), must("POST /mail")]), &busy());
+    let finds_cut = |report: &Value| items(&report["findings"]).any(|finding| finding["fault"] == "cut");
+    assert!(finds_cut(&analysts().run(&folder, &format!("{AUDIT} --pass 1-3")).expect(1).json()));
+    let fresh = bulwark(&folder, &format!("{AUDIT} --pass 2-3 --fresh")).expect(1).json();
+    assert!(statuses(&fresh).starts_with("done done done") && finds_cut(&fresh));
+    for _ in 0..2 {
+        folder.write("bulwark.toml", folder.read("bulwark.toml") + "\n# An edit.\n");
+        let edited = bulwark(&folder, &format!("{AUDIT} --pass 1-3")).expect(1).json();
+        assert!(statuses(&edited).starts_with("done skipped done") && finds_cut(&edited), "{edited}");
+    }
+}
+
+#[test]
+fn a_model_that_talks_nonsense_is_no_clean_bill() {
+    let (folder, model) = (reader(""), Model::saying([json!("Hello.")]));
+    folder.write("audit.toml", "[[accepted]]\nfault = 'busy'\nreason = 'The queue retries.'\n");
+    let sarif = model.run(&folder, "audit --trials 4 --pass 1-3 --format sarif").expect(2).json();
+    assert_eq!(sarif["runs"][0]["invocations"][0]["executionSuccessful"], false);
+    assert!(bulwark(&folder, "audit findings").expect(0).stdout.contains("with 2 of 6 passes done"));
+    assert!(model.run(&folder, "generate").expect(2).stderr.contains("no fault was tried"));
+}

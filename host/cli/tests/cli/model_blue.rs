@@ -142,3 +142,14 @@ fn with_no_key_a_model_is_refused_before_any_trial() {
     }
     assert!(!folder.path().join(".bulwark/runs").exists());
 }
+
+#[test]
+fn a_secret_in_the_source_is_neither_sent_nor_overwritten() {
+    let folder = editable(&busy());
+    folder.write("lib/settings.py", "PASSWORD = 'correct-horse'\n");
+    let shown = json!({"path": "lib/settings.py", "content": "PASSWORD = 'scrubbed-secret'\nRETRIES = 2\n"});
+    let model = Model::saying([json!({"summary": "whole", "edits": [shown]})]);
+    let result = model.run(&folder, NATIVE_FIX).expect(0).json();
+    assert!(reason(&result, 0).contains("a value that it was not shown"), "{result}");
+    assert!(model.prompts()[0].contains("PASSWORD = 'scrubbed-secret'"));
+}

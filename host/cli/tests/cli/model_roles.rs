@@ -121,6 +121,10 @@ fn a_leaderboard_calls_a_tie_a_tie() {
         ]
     );
     assert_eq!(board["models"][1]["dollars_per_task"], 0.02);
+
+    let portal = Model(Upstream::start(|_, _| ("200 OK", "<html>Please log in.</html>".into())));
+    let stderr = portal.run(&folder, "leaderboard a,b --trials 2").expect(2).stderr;
+    assert!(stderr.contains("has no rank") && stderr.contains("neither JSON nor events"), "{stderr}");
 }
 
 #[test]

@@ -82,3 +82,13 @@ fn a_key_that_a_server_echoes_is_in_no_output_and_no_file() {
         assert!(model.0.requests()[0].contains(KEY) && !everything_in(folder.path()).contains(KEY));
     }
 }
+
+#[test]
+fn a_gateway_that_refuses_max_tokens_gets_the_newer_name() {
+    let model = Model(Upstream::start(|request, _| match request.contains("\"max_tokens\"") {
+        true => ("400 Bad", json!({"error": "Use 'max_completion_tokens' instead."}).to_string()),
+        false => ("200 OK", completion("{\"faults\": []}")),
+    }));
+    model.run(&reader(""), "generate").expect(0);
+    assert!(model.0.requests()[1].contains("\"max_completion_tokens\":8192"));
+}

@@ -177,6 +177,21 @@ static SHAPES: LazyLock<Vec<(Kind, Regex)>> = LazyLock::new(|| {
     shapes.map(|(kind, shape)| (kind, Regex::new(&ascii(shape)).expect("a valid shape"))).into()
 });
 
+/// A name, perhaps with a type, and the string that code gives it or compares it with.
+static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
+    let shape = r#"(?-u:([\w-]+)["'\]]*(?: *: *&?\w+)? *(?::=|={1,3}|:) *["'])([^"' \t\n\\]{4,})["']"#;
+    Regex::new(shape).expect("a valid shape")
+});
+
+/// The strings that code assigns to the name of a secret.
+pub fn assigned_secrets(code: &str) -> impl Iterator<Item = Range<usize>> {
+    let is_secret = |name, value| holds_a_secret(name, value) || (names_a_secret(name) && is_random(value));
+    ASSIGNMENT.captures_iter(code).filter_map(move |groups| {
+        let (name, value) = (groups.get(1)?, groups.get(2)?);
+        is_secret(name.as_str(), value.as_str()).then(|| value.range())
+    })
+}
+
 fn passes_luhn(number: &str) -> bool {
     let digits = number.chars().rev().filter_map(|digit| digit.to_digit(10)).enumerate();
     digits.map(|(place, digit)| digit << (place % 2)).map(|term| term / 10 + term % 10).sum::<u32>() % 10 == 0

@@ -51,6 +51,11 @@ pub fn without_keys(text: &str) -> String {
     replace(text, apart(secrets.map(|(span, _)| (span, SECRET.into())).collect()))
 }
 
+/// For text that may be code: also without the strings that it assigns to names such as `password`.
+pub fn without_credentials(text: &str) -> String {
+    without_keys(&replace(text, kinds::assigned_secrets(text).map(|span| (span, SECRET.into()))))
+}
+
 /// Of finds that overlap, the first and longest.
 fn apart(mut finds: Vec<Find>) -> Vec<Find> {
     finds.sort_by_key(|(span, _)| (span.start, std::cmp::Reverse(span.end)));

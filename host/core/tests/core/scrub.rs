@@ -2,7 +2,7 @@
 
 use bulwark_core::http::{Headers, Request};
 use bulwark_core::matching::Matcher;
-use bulwark_core::scrub::Scrubber;
+use bulwark_core::scrub::{Scrubber, without_credentials};
 use serde_json::json;
 
 fn request(path: &str, headers: &[(&str, &str)], body: &str) -> Request {
@@ -73,4 +73,26 @@ fn a_kept_domain_keeps_its_addresses_and_no_others() {
     scrubber.keep("@planted.test");
     let scrubbed = scrubber.text("ada@Planted.test, eve@notplanted.test");
     assert!(scrubbed.starts_with("ada@Planted.test, ") && !scrubbed.contains("eve@"), "{scrubbed}");
+}
+
+#[test]
+fn code_loses_its_passwords_and_nothing_else() {
+    for code in [
+        r#"smtp_password = "planted""#,
+        r#"const TOKEN: &str = "planted";"#,
+        "connect(user='ada', passwd='planted')",
+        r#"{"client_secret": "planted"}"#,
+        r#"settings["api_key"] = "planted""#,
+        r#"secret := "planted""#,
+    ] {
+        assert_eq!(without_credentials(code), code.replace("planted", "scrubbed-secret"));
+    }
+    for code in [
+        r#"password = os.environ["DB_PASSWORD"]"#,
+        r#"cache_key = "orders""#,
+        r#"page_token = "first""#,
+        r#"{"Authorization": "Bearer " + key}"#,
+    ] {
+        assert_eq!(without_credentials(code), code);
+    }
 }

@@ -85,11 +85,19 @@ fn authorised(
     Ok(Ok(sent))
 }
 
+/// Such as a proxy's login page. Kept as a sample, it would be blamed on the model or the agent for good.
+fn is_no_completion(api: Option<Api>, heard: &Heard) -> bool {
+    let body = String::from_utf8_lossy(&heard.body);
+    let is_json_or_events =
+        body.trim_start().starts_with('{') || body.lines().any(|line| line.starts_with("data:"));
+    api.is_some() && heard.head.is_success() && !is_json_or_events
+}
+
 /// Whom a request is charged to, and the most tokens that its answer can have.
 fn bill(sample: &Sample, request: &Request) -> Result<(Account, u64), InputError> {
     let fields = request.json().unwrap_or_default();
     let model = clip(&one_line(fields["model"].as_str().unwrap_or(&sample.service.name)), MAX_NAME_CHARS);
-    let price = sample.live.price.map_or_else(|| Price::of(&model), |price| Ok(Price::set(price)))?;
+    let price = sample.live.price.map_or_else(|| Price::of(&[&model]), |price| Ok(Price::set(price)))?;
     let each = ["max_tokens", "max_completion_tokens", "max_output_tokens"]
         .iter()
         .filter_map(|key| fields[key].as_u64())
@@ -152,6 +160,9 @@ impl Caller {
             let (cause, wait) = match outcome {
                 Err(silence) => {
                     (format!("{origin} cannot be reached: {silence}"), retry::wait(None, retries))
+                }
+                Ok(heard) if is_no_completion(target.endpoints[sample.routed.endpoint].api, &heard) => {
+                    (format!("{origin} answered {} with neither JSON nor events", heard.head.status), None)
                 }
                 Ok(heard) if heard.head.is_success() || KEPT_REFUSALS.contains(&heard.head.status) => {
                     meter.charge(sample.live, request, &heard);

@@ -53,8 +53,10 @@ fn unused_risks(report: &Report) -> Block {
 fn title(report: &Report) -> String {
     let of = |severity| report.findings.iter().filter(|listed| listed.finding.severity == severity).count();
     let [high, medium, low] = [Severity::High, Severity::Medium, Severity::Low].map(of);
+    let (all, left) = (report.passes.len(), report.unfinished().count());
+    let reach = if left > 0 { format!(", with {} of {all} passes done", all - left) } else { String::new() };
     format!(
-        "Bulwark audit of {}: {} ({high} high, {medium} medium, {low} low)",
+        "Bulwark audit of {}: {} ({high} high, {medium} medium, {low} low){reach}",
         report.target,
         count(report.findings.len() as u64, "finding")
     )

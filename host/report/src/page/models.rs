@@ -77,7 +77,7 @@ pub fn compilation(compilation: &Compilation) -> Page {
         (locked > 0, format!("Read what each check means, and commit {RULES_LOCK}.")),
         (
             locked < compilation.rules.len(),
-            "Reword the others, give each a `check`, or try another model.".into(),
+            "Reword each rule that is left, give it a `check`, or try another model.".into(),
         ),
     ];
     page.add(None, advice.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| Block::Text(text)));
