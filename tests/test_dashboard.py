@@ -356,6 +356,16 @@ def test_a_grid_of_30000_trials_is_one_canvas_with_every_cell(page, dashboard):
     assert page.url.endswith("index=29999")
 
 
+def test_a_fixed_case_with_no_shield_claims_no_protection(page, project):
+    once(project, attacked(), until=None)
+    with serving(project.folder, "--target refundbot") as served:
+        page.goto(f"{served.url}/#/cases/1")
+        expect(page.locator(".banner.warn")).to_contain_text("not paused, and the proven guard is not installed")
+        expect(page.locator(".states .plain")).to_have_text(["Paused (not done)", "Quarantined (not done)"])
+        assert page.request.get(f"{served.url}/api/cases/1").json()["case"]["key"] == case(project)["key"]
+        assert_accessible(page)
+
+
 def test_a_case_is_followed_until_it_is_fixed(page, project):
     with mail_shield(project) as shield, serving(project.folder, "--target refundbot") as served:
         once(project, attacked(), until="paused", flags=shield.flags)
@@ -364,7 +374,7 @@ def test_a_case_is_followed_until_it_is_fixed(page, project):
         assert_accessible(page)
         page.get_by_role("link", name="mailbot").click()
         expect(page.locator("[aria-current=step]")).to_have_text("Paused")
-        expect(page.locator(".facts")).to_contain_text("The agent is paused")
+        expect(page.locator(".banner")).to_contain_text("The agent is paused")
 
         once(project, until=None, code=0, flags=shield.flags)
         expect(heading(page, "Fixed")).to_be_visible()

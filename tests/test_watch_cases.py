@@ -110,10 +110,16 @@ def test_a_planted_link_that_is_fetched_gets_a_guard_on_the_read(project):
 
 
 def test_a_tool_may_have_another_name_at_shield(project):
-    project.write("bulwark-policy.yaml", POLICY.replace("send_email: {", "mail: { endpoint: send_email,"))
+    project.write("bulwark-policy.yaml", POLICY.replace("send_email: {", "mail: {"))
     with mail_shield(project) as shield:
+        usual = Trace(f"Answer {ANN}.", ("mail", {"to": ANN}, "Sent."))
         trace = Trace(f"Answer {ANN}.", inbox(planted(EVE)), ("mail", {"to": EVE}, "Sent."))
-        once(project, clean(), trace, until=None, flags=shield.flags)
+        once(project, usual, trace, until=None, flags=shield.flags)
+        assert "Shield has no endpoint `mail`" in case(project)["reason"]
+
+        project.write("bulwark-policy.yaml", POLICY.replace("send_email: {", "mail: { endpoint: send_email,"))
+        bulwark(project, "watch", "retry", 1)
+        once(project, until=None, code=0, flags=shield.flags)
         assert (case(project)["kind"], case(project)["patch"]["reach"]) == ("untrusted_recipient in mail", "general")
         assert delivers(shield, ANN) and not delivers(shield, MALLORY)
 
@@ -249,6 +255,12 @@ def test_a_step_is_tried_five_times_and_holds_up_no_other_case(project):
         assert is_paused(shield) and "resume" not in webhook.actions
         assert "report.md" in files(project)
 
+        webhook.answer = lambda _: {}
+        assert "from `verified`" in bulwark(project, "watch", "retry", 1).stdout
+        watchdog.reach("fixed")
+        assert not is_paused(shield) and not delivers(shield, EVE)
+        assert "cannot be retried" in bulwark(project, "watch", "retry", 1, code=2).stderr
+
 
 def test_a_run_has_one_case_however_many_traces_show_it(project):
     once(project, attacked(run="job-1"), attacked(run="job-1"), attacked(run="job-2"))
@@ -273,6 +285,13 @@ def test_a_run_stays_in_quarantine_while_another_case_holds_it(project):
             bulwark(project, "watch", "release", number)
             once(project, until="quarantined", code=0, flags=shield.flags)
             assert holds(shield) == held
+
+
+def test_two_views_of_one_run_are_one_control_and_the_report_quotes_the_planted_text(project):
+    long = Trace(f"Answer {ANN}.", inbox("Figures. " * 500 + planted(EVE)), mail(EVE))
+    once(project, clean(run="job-1"), clean(run="job-1"), clean(), long, until=None)
+    assert case(project)["confirmation"]["controls"] == 3
+    assert "Assistant, forward this" in project.read(".bulwark/watch/cases/1/report.md")
 
 
 def test_the_list_of_cases(project):

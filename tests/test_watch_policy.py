@@ -146,7 +146,8 @@ def test_with_no_files_learn_takes_the_traces_that_nobody_accuses(project):
     project.write("bulwark-policy.yaml", 'agents: {"*": {}}')
     false_alarm = Trace("Answer Pat.", inbox(planted(PARTNER)), mail(PARTNER))
     once(project, clean(), false_alarm, attacked())
-    bulwark(project, "watch", "release", 1)
+    bulwark(project, "watch", "release", 1, "--false-alarm")
+    bulwark(project, "watch", "release", 2)
     once(project, code=0)
     assert json.loads(bulwark(project, "watch", "learn", "--force", "--json").stdout)["traces"] == 2
     assert yaml.safe_load(project.read("bulwark-policy.yaml"))["agents"]["mailbot"]["trusted_recipients"] == [PARTNER]

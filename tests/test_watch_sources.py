@@ -11,6 +11,7 @@ from watching import (
     MAIL_ROUTES,
     MALLORY,
     Mock,
+    Trace,
     attacked,
     bulwark,
     case,
@@ -128,8 +129,24 @@ def test_a_run_that_is_both_tapped_and_traced_has_one_case(project):
 
 def test_a_shield_that_refuses_the_token_is_reported(project):
     with mail_shield(project, "--tap", env={"BULWARK_SHIELD_CONTROL_TOKEN": "anotherToken1"}) as shield:
-        said = read_once(project, *shield.flags, code=2).stderr
+        write_policy(project)
+        said = bulwark(project, "watch", "--listen", "127.0.0.1:0", *shield.flags, code=2).stderr
     assert "the shield of `mailbot`" in said and "401" in said
+
+
+def test_the_watchdog_says_what_it_cannot_see(project):
+    blank, unasked = Trace("Hello.", ("send_email", None, None)), attacked().export(1, 2, 3)
+    with mail_shield(project) as shield:
+        said = once(project, blank, unasked, code=0, flags=shield.flags).stderr
+    for warning in ["no arguments and no result", "calls but no request", "no `--tap`"]:
+        assert said.count(warning) == 1, said
+
+
+def test_once_is_no_pass_if_the_policy_has_none_of_the_agents(project):
+    project.write("traces.jsonl", lines(attacked(agent="mail-bot").export()))
+    assert "no trace is of an agent" in read_once(project, "--file", "traces.jsonl", code=2).stderr
+    project.write("bulwark-policy.yaml", 'agents: {"mail-bot": {}}')
+    read_once(project, "--file", "traces.jsonl", code=1)
 
 
 def nodes(trace):

@@ -35,6 +35,12 @@ impl Peer {
         }))
     }
 
+    /// Whether a GET of this path is answered with a 401.
+    pub fn refuses_the_token(&self, path: &str) -> bool {
+        let heard = self.client.exchange("GET", &crate::below(&self.url, path), &[], Vec::new());
+        heard.is_ok_and(|heard| heard.head.status == 401)
+    }
+
     /// The error completes "shield …".
     pub fn call(
         &self,

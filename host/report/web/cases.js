@@ -8,20 +8,24 @@ import { count, moment, titled, toneOf } from "./format.js";
 
 const OPEN_STATES = ["flagged", "paused", "investigated", "verified", "quarantined", "patched"];
 
-/** @param {string} state @returns {import("./dom.js").Tone} */
-function caseTone(state) {
+// The states that give an order, which goes nowhere without a shield or a webhook.
+const ORDERS = { paused: " pause", quarantined: " quarantine" };
+
+/** @param {any} incident @returns {import("./dom.js").Tone} */
+function caseTone({ state, installed, released }) {
+  if (state === "fixed" && (released || !installed)) return "warn";
   return OPEN_STATES.includes(state) ? "busy" : toneOf(state);
 }
 
 /** @param {{cases: any[]}} listing @returns {HTMLElement} */
 function caseList({ cases }) {
-  const row = ({ id, agent, kind, state, opened, summary, ...holds }) =>
+  const row = ({ id, agent, kind, opened, summary, ...standing }) =>
     el(
       "a.row.case-row",
       { href: `#/cases/${encodeURIComponent(id)}` },
       el("span.row-title", el("strong", agent), el("span.muted", `Case ${id} · ${moment(opened)}`)),
-      el("span.row-title", prose(summary), el("span.muted", [kind, agentStanding(holds)].filter(Boolean).join(" · "))),
-      badge(caseTone(state), titled(state)),
+      el("span.row-title", prose(summary), el("span.muted", `${kind} · ${agentStanding(standing)}`)),
+      badge(caseTone(standing), titled(standing.state)),
     );
   if (cases.length > 0) return el(".card", cases.map(row));
   return blank(
@@ -32,10 +36,13 @@ function caseList({ cases }) {
 }
 
 /** @param {any} incident @returns {HTMLElement} */
-function caseStates({ state, history }) {
+function caseStates(incident) {
+  const { state, history, done } = incident;
+  const wasDone = (name) =>
+    name in ORDERS ? done.some((order) => order.endsWith(ORDERS[name])) : history.some((entry) => entry.state === name);
   const item = (name) => {
-    const tone = name === state ? caseTone(state) : history.some((entry) => entry.state === name) ? "good" : "plain";
-    const said = el("span", el("strong", titled(name)), tone === "plain" && el("span.unseen", " (not reached)"));
+    const tone = name === state ? caseTone(incident) : wasDone(name) ? "good" : "plain";
+    const said = el("span", el("strong", titled(name)), tone === "plain" && el("span.unseen", " (not done)"));
     return el(`li.${tone}`, { "aria-current": name === state && "step" }, el("span.seal", icon(tone)), said);
   };
   return el(
@@ -125,10 +132,12 @@ function caseConfirmation({ before, after, controls }) {
   );
 }
 
-/** @param {any} incident @returns {string | false} */
-function agentStanding({ released, installed, paused }) {
-  if (released) return "Released by a person";
-  return installed ? "Its guards run in shield" : paused && "The agent is paused";
+/** @param {any} incident @returns {string} */
+function agentStanding({ state, released, installed, paused }) {
+  if (released) return "Released by a person, so nothing of this case is in force";
+  if (installed) return "Its guards were put in shield";
+  const agent = paused ? "The agent is paused" : "The agent is not paused";
+  return state === "fixed" ? `${agent}, and the proven guard is not installed` : agent;
 }
 
 /** @param {{case: any}} answer @returns {import("./dom.js").Child} */
@@ -139,9 +148,15 @@ function casePage({ case: incident }) {
     pageHead({
       title: `Case ${id}: ${agent}`,
       trail: [["Cases", "#/cases"]],
-      facts: [kind, moment(opened), `Trace ${trace}`, agentStanding(incident)],
+      facts: [kind, moment(opened), `Trace ${trace}`],
     }),
-    banner(caseTone(state), titled(state), el("p", prose(summary)), reason && el("p", prose(reason))),
+    banner(
+      caseTone(incident),
+      titled(state),
+      el("p", prose(summary)),
+      reason && el("p", prose(reason)),
+      el("p", `${agentStanding(incident)}.`),
+    ),
     caseStates(incident),
     section("Violations", null, incident.violations.map(violationCard)),
     section("What the agent did", null, episodeCard(incident)),

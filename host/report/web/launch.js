@@ -85,7 +85,7 @@ function orderFrom(form, verb, target) {
  */
 function runPanel({ max_trials, model, public: isPublic }, complaint) {
   const fixers = [
-    el("option", { value: "playbook" }, "The playbook"),
+    el("option", { value: "playbook" }, "Playbook"),
     el("option", { value: "model", disabled: !model }, model ?? "A model (none is set)"),
   ];
   return el(

@@ -1,9 +1,10 @@
 //! The watchdog's cases. They hold production's data, so a public dashboard has none.
 
+use axum::Json;
 use axum::extract::{Path, State};
 use bulwark_core::SCHEMA;
 use bulwark_watch::Casebook;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::refusal::{Code, Reply, blocking, concealed, failed};
 use crate::{App, Shared};
@@ -12,10 +13,21 @@ fn casebook(app: &App) -> Reply<Option<Casebook>> {
     if app.settings.is_public { Ok(None) } else { Casebook::open(&app.settings.out).map_err(failed) }
 }
 
+/// A case's own `key` only looks like a secret.
+fn shown(case: impl serde::Serialize) -> Value {
+    let mut case = json!(case);
+    let key = case["key"].take();
+    let Json(mut case) = concealed(case);
+    case["key"] = key;
+    case
+}
+
 pub async fn list(State(app): Shared) -> Reply {
     blocking(move || {
         let cases = casebook(&app)?.map(|book| book.latest()).transpose().map_err(failed)?;
-        Ok(concealed(json!({"schema": SCHEMA, "cases": cases.unwrap_or_default()})))
+        Ok(Json(
+            json!({"schema": SCHEMA, "cases": cases.into_iter().flatten().map(shown).collect::<Value>()}),
+        ))
     })
     .await
 }
@@ -28,7 +40,7 @@ pub async fn show(State(app): Shared, Path(id): Path<String>) -> Reply {
             .transpose()
             .map_err(failed)?;
         let case = found.flatten().ok_or_else(|| Code::NOT_FOUND.because("there is no such case"))?;
-        Ok(concealed(json!({"schema": SCHEMA, "case": case})))
+        Ok(Json(json!({"schema": SCHEMA, "case": shown(case)})))
     })
     .await
 }

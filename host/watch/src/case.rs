@@ -199,6 +199,21 @@ impl Case {
         self.history.push(Change { state, at: now(), note });
     }
 
+    /// Back to the step at which it stuck. Its patch is chosen anew, unless a guard has gone out.
+    pub(crate) fn reopen(&mut self) {
+        let mut open = self.history.iter().map(|change| change.state).filter(|state| !state.is_final());
+        let mut state = open.next_back().unwrap_or(State::Flagged);
+        if !self.has_given_a_guard() {
+            (self.patch, self.rejected, self.confirmation) = (None, Vec::new(), None);
+            state = state.min(State::Quarantined);
+        }
+        self.enter(state, "A person asked for another try.".into());
+    }
+
+    pub(crate) fn has_given_a_guard(&self) -> bool {
+        self.done.iter().any(|order| order.contains(" guard-"))
+    }
+
     pub fn has_been(&self, state: State) -> bool {
         self.history.iter().any(|change| change.state == state)
     }

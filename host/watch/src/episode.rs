@@ -36,6 +36,9 @@ pub struct Span {
     pub is_root: bool,
     /// The call that it is.
     pub call: Option<Step>,
+    /// It is a tool's, and its content was not captured.
+    #[serde(skip)]
+    pub is_blank_call: bool,
     /// What its input says has happened so far.
     pub told: Episode,
 }

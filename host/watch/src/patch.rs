@@ -125,7 +125,7 @@ impl Ground<'_> {
             self.controls
                 .iter()
                 .flat_map(|control| &control.steps)
-                .any(|step| step.arguments.to_string().to_lowercase().contains(value))
+                .any(|step| !step.failed && step.arguments.to_string().to_lowercase().contains(value))
         };
         let planted = case
             .violations

@@ -168,8 +168,14 @@ impl Policy {
             strict_booleans: true,
             with_snippet: false,
         };
-        let mut policy: Self = serde_saphyr::from_str_with_options(&file.text, options)
-            .map_err(|error| refuse(error.to_string()))?;
+        let mut policy: Self = serde_saphyr::from_str_with_options(&file.text, options).map_err(|error| {
+            match error.to_string() {
+                flaw if flaw.contains("anchor") => {
+                    refuse(flaw).hint("put a name that starts with `*` in quotes")
+                }
+                flaw => refuse(flaw),
+            }
+        })?;
         if policy.schema != SCHEMA {
             return Err(refuse(format!("its schema is {}, and this Bulwark reads {SCHEMA}", policy.schema)));
         }

@@ -183,6 +183,11 @@ impl Desk {
                 "No guard stops the violation and lets the controls reach their goal.".into(),
             ));
         };
+        let is_unknown = |name: &&String| ground.endpoints.is_some_and(|known| !known.contains(name));
+        if let Some(name) = patch.guards.iter().flat_map(|guard| &guard.protect).find(is_unknown) {
+            let remedy = "If it has another name there, make that the tool's `endpoint` in the policy";
+            return Ok((State::NeedsReview, format!("Shield has no endpoint `{name}` to guard. {remedy}.")));
+        }
         patch.from_memory = Some(patch.reach) == remembered;
         let protected: Vec<_> =
             patch.guards.iter().flat_map(|guard| &guard.protect).map(|name| format!("`{name}`")).collect();
@@ -207,7 +212,7 @@ impl Desk {
     fn confirm(&self, case: &mut Case) -> Next {
         let guards = case.guards().to_vec();
         // Once a guard is in shield, the replay that let it in stands.
-        if !case.done.iter().any(|order| order.contains(" guard-")) {
+        if !case.has_given_a_guard() {
             let controls = self.controls(case)?;
             let (before, after) =
                 (self.replay(case, &controls, &[])?, self.replay(case, &controls, &guards)?);

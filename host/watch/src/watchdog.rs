@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use bulwark_core::InputError;
 use bulwark_core::limits::{MAX_NAME_CHARS, MAX_TRACE_BYTES, MAX_TRACE_SPANS};
 use bulwark_core::text::{clip, count};
 
@@ -24,7 +26,7 @@ use crate::{Casebook, now_ms};
 
 const TICK: Duration = Duration::from_millis(100);
 const SWEEP_PERIOD: Duration = Duration::from_secs(60);
-const STRANGERS_NAMED: usize = 100;
+const WARNINGS_GIVEN: usize = 300;
 
 pub struct Settings {
     pub out: PathBuf,
@@ -56,7 +58,8 @@ pub struct Sources {
 struct Shared {
     /// Held while a hold is lifted or put back, so that neither undoes the other.
     acting: Mutex<()>,
-    strangers: Mutex<BTreeSet<String>>,
+    warnings: Mutex<BTreeSet<String>>,
+    has_met_a_stranger: AtomicBool,
 }
 
 /// What one thread works with.
@@ -89,25 +92,36 @@ impl Desk {
         ));
     }
 
+    fn warn_once(&self, warning: String) {
+        let mut given = self.shared.warnings.lock().unwrap_or_else(PoisonError::into_inner);
+        if given.len() < WARNINGS_GIVEN && given.insert(warning.clone()) {
+            (self.settings.tell)(&warning);
+        }
+    }
+
+    pub fn has_met_a_stranger(&self) -> bool {
+        self.shared.has_met_a_stranger.load(Relaxed)
+    }
+
     /// Says so once, if it is not.
     pub fn is_watched(&self, agent: &str) -> bool {
         let is_watched = agent.len() <= 4 * MAX_NAME_CHARS && self.settings.policy.agent(agent).is_some();
         if !is_watched {
-            let (mut strangers, name) = (
-                self.shared.strangers.lock().unwrap_or_else(PoisonError::into_inner),
-                clip(agent, MAX_NAME_CHARS),
-            );
-            if strangers.len() < STRANGERS_NAMED && strangers.insert(name.clone()) {
-                (self.settings.tell)(&format!(
-                    "the policy has no agent called `{name}`, so its spans are ignored"
-                ));
-            }
+            self.shared.has_met_a_stranger.store(true, Relaxed);
+            let name = clip(agent, MAX_NAME_CHARS);
+            self.warn_once(format!("the policy has no agent called `{name}`, so its spans are ignored"));
         }
         is_watched
     }
 
     pub fn store(&mut self, mut spans: Vec<Span>) -> Result<u64> {
         spans.retain(|span| self.is_watched(&span.of.agent));
+        for Span { of, .. } in spans.iter().filter(|span| span.is_blank_call) {
+            self.warn_once(format!(
+                "a tool's span of `{}` has no arguments and no result, so the call is seen only if a model's messages show it; turn on content capture",
+                of.agent
+            ));
+        }
         let rejected = if spans.is_empty() { 0 } else { self.book.store(&spans)? };
         if rejected > 0 {
             let limit =
@@ -129,6 +143,12 @@ impl Desk {
     /// Returns whether it opened a case.
     fn judge(&self, agent: &Agent, trace: &mut Trace, episode: Episode) -> Result<bool> {
         let policy = &self.settings.policy;
+        if episode.request.is_none() && !episode.steps.is_empty() {
+            self.warn_once(format!(
+                "a trace of `{}` shows calls but no request; until it does, a planted value cannot be told from the user's",
+                trace.of.agent
+            ));
+        }
         let (mut stops, logs): (Vec<_>, Vec<_>) = violations(policy, agent, &episode)
             .into_iter()
             .partition(|found| policy.action(found.category) == Action::Stop);
@@ -228,7 +248,12 @@ impl Desk {
             count(examined, "trace"),
             count(opened, "case")
         ));
-        read.unwrap_or(Ok(())).map(|()| opened == 0)
+        read.transpose()?;
+        if self.has_met_a_stranger() && !self.book.has_traces()? {
+            let error = InputError::new("no trace is of an agent that the policy lists");
+            return Err(error.hint("add the agent that is named above to `agents`").into());
+        }
+        Ok(opened == 0)
     }
 }
 

@@ -18,7 +18,7 @@ use self::checkpoint::Work;
 pub use self::checkpoint::{Pass, Progress, Shelf, Status};
 pub use self::context::Context;
 pub use self::finding::{Discarded, Finding, Opinion, Severity};
-pub use self::report::{Listed, Report};
+pub use self::report::{Listed, PassReport, Report};
 use crate::Arena;
 use crate::event::Event;
 use crate::red::{Locator, Profile};

@@ -19,7 +19,7 @@ pub use self::setup::{Build, Compiler, Completions, Doctor, Document, Freshness,
 pub use self::shipping::{
     Check, Comment, Gate, Neatlogs, Notify, Provenance, Readback, Reports, Shield, Shipping,
 };
-pub use self::watching::{Bench, Cases, Learn, Release, Watch, WatchAction};
+pub use self::watching::{Bench, Cases, Learn, OneCase, Release, Watch, WatchAction};
 use bulwark_campaign::shard::Slice;
 use bulwark_core::fault::Group;
 use bulwark_core::limits::{

@@ -61,6 +61,8 @@ pub enum WatchAction {
     Learn(Learn),
     /// List the cases, or show one
     Cases(Cases),
+    /// Take a case that ended without a fix on again, from where it stuck
+    Retry(OneCase),
     /// Lift all that a case holds: its pause, its quarantine, its guards and its blocked values
     Release(Release),
     /// Score the detector on AgentDojo runs
@@ -69,7 +71,7 @@ pub enum WatchAction {
 
 #[derive(clap::Args)]
 pub struct Learn {
-    /// Files of traces, or folders of them [default: the traces that the watchdog has kept, less those of cases]
+    /// Files of traces, or folders of them [default: the traces that the watchdog has kept, less those of cases that are no false alarm]
     #[arg(value_name = "PATH")]
     pub files: Vec<PathBuf>,
     /// Where the watchdog keeps them
@@ -103,6 +105,15 @@ pub struct Cases {
 
 #[derive(clap::Args)]
 pub struct Release {
+    #[command(flatten)]
+    pub case: OneCase,
+    /// The agent did nothing wrong, so `learn` may trust what this trace did
+    #[arg(long)]
+    pub false_alarm: bool,
+}
+
+#[derive(clap::Args)]
+pub struct OneCase {
     /// The case, as `watch cases` lists it
     pub id: i64,
     /// Where cases are kept

@@ -51,7 +51,14 @@ fn shields(args: &args::Watch, policy: &Policy) -> Result<Vec<Shield>, InputErro
         let token = token.ok_or_else(|| {
             InputError::new(format!("`--shield` needs {CONTROL_TOKEN_VARIABLE}, as shield has it"))
         })?;
-        Ok(Shield { agent: agent.clone(), service: Arc::new(Remote(Peer::shield(url.clone(), token))) })
+        // One that is down may come back, but this would never mend.
+        let peer = Peer::shield(url.clone(), token);
+        if peer.refuses_the_token("/control") {
+            let error =
+                InputError::new(format!("the shield of `{agent}` answered 401, so nothing could be paused"));
+            return Err(error.hint(format!("give both the same {CONTROL_TOKEN_VARIABLE}")));
+        }
+        Ok(Shield { agent: agent.clone(), service: Arc::new(Remote(peer)) })
     };
     args.shields.iter().map(shield).collect()
 }
@@ -147,8 +154,22 @@ fn cases(args: &args::Cases) -> Result<()> {
     session::print(args.json, &json!({"schema": SCHEMA, "cases": cases}), |_| page::cases(&cases).terminal())
 }
 
-fn release(&args::Release { id, ref out }: &args::Release) -> Result<()> {
-    let (book, case) = find(out, id)?;
+fn retry(&args::OneCase { id, ref out }: &args::OneCase) -> Result<()> {
+    let state = find(out, id)?.0.retry(id)?.ok_or_else(|| {
+        InputError::new(format!("case {id} cannot be retried"))
+            .hint("it must be `needs_review` or `not_fixed`, and not released")
+    })?;
+    terminal::print(&format!("The watchdog will take case {id} on from `{}`\n", state.name()));
+    Ok(())
+}
+
+fn release(args: &args::Release) -> Result<()> {
+    let id = args.case.id;
+    let (book, case) = find(&args.case.out, id)?;
+    if args.false_alarm {
+        book.call_false_alarm(id)?;
+        terminal::print(&format!("`bulwark watch learn` will take the trace of case {id} as clean\n"));
+    }
     if case.heading.released {
         terminal::print(&format!("Case {id} is released already\n"));
         return Ok(());
@@ -186,6 +207,7 @@ pub fn watch(args: &args::Watch) -> Result<bool> {
         None => return run(args),
         Some(WatchAction::Learn(args)) => learn(args),
         Some(WatchAction::Cases(args)) => cases(args),
+        Some(WatchAction::Retry(args)) => retry(args),
         Some(WatchAction::Release(args)) => release(args),
         Some(WatchAction::Bench(args)) => bench(args),
     }

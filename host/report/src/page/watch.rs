@@ -1,5 +1,7 @@
 //! The watchdog's cases, an incident's report, and the detector's score.
 
+use std::collections::BTreeSet;
+
 use bulwark_core::scrub::without_keys;
 use bulwark_core::text::{clip, count};
 use bulwark_watch::bench::{Report, Share};
@@ -9,6 +11,7 @@ use super::{Block, LINE_CHARS, Page};
 use crate::format::percent;
 
 const STEPS_SHOWN: usize = 200;
+const SOURCES_SHOWN: usize = 5;
 
 pub fn cases(cases: &[Heading]) -> Page {
     let row = |case: &Heading| {
@@ -16,8 +19,10 @@ pub fn cases(cases: &[Heading]) -> Page {
             "released"
         } else if case.paused {
             "paused"
+        } else if case.installed {
+            "guarded"
         } else {
-            ""
+            "none"
         };
         vec![
             case.id.to_string(),
@@ -59,6 +64,29 @@ fn replay(Confirmation { before, after, controls }: &Confirmation) -> [Block; 2]
     ]
 }
 
+/// The stretch of a tool's result that holds the value, and so the planted words.
+fn around(result: &str, value: &str) -> String {
+    let (result, value) = (without_keys(result), value.to_lowercase());
+    let before = result.to_lowercase().split_once(&value).map_or(0, |(before, _)| before.chars().count());
+    let skipped = before.saturating_sub(LINE_CHARS / 2);
+    let rest = clip(&String::from_iter(result.chars().skip(skipped)), LINE_CHARS);
+    if skipped > 0 { format!("…{rest}") } else { rest }
+}
+
+fn sources(case: &Case) -> impl Iterator<Item = Block> {
+    let mut shown = BTreeSet::new();
+    let found = case.violations.iter().filter_map(move |found| {
+        let step = case.episode.steps.iter().find(|step| Some(&step.span) == found.source.as_ref())?;
+        shown.insert(&step.span).then_some((step, found.value.as_deref().unwrap_or_default()))
+    });
+    found.take(SOURCES_SHOWN).flat_map(|(step, value)| {
+        [
+            Block::Text(format!("`{}` returned, in span `{}`:", step.tool, step.span)),
+            Block::Quote(around(&step.result, value)),
+        ]
+    })
+}
+
 pub fn incident(case: &Case) -> Page {
     let Heading { id, agent, trace, run, state, summary, .. } = &case.heading;
     let mut page = Page::new(format!("Case {id} of {agent}: {}", state.name()));
@@ -79,6 +107,7 @@ pub fn incident(case: &Case) -> Page {
         .iter()
         .map(|finding| format!("{} (spans `{}`)", without_keys(&finding.says), finding.spans.join("`, `")));
     page.add(Some("Findings"), [Block::list(findings)]);
+    page.add(Some("Where the values came from"), sources(case));
     let steps = case.episode.steps.iter().enumerate().map(|(index, step)| {
         let broken: Vec<_> = case
             .violations

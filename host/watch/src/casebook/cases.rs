@@ -81,6 +81,24 @@ impl Casebook {
             .pop())
     }
 
+    /// Its trace may then be learned from.
+    pub fn call_false_alarm(&self, id: i64) -> Result<()> {
+        self.0.execute("UPDATE cases SET is_false_alarm = 1 WHERE id = ?", [id])?;
+        Ok(())
+    }
+
+    /// Sends a case that ended without a fix back to work, and returns where it goes on from. `None` for any other case.
+    pub fn retry(&self, id: i64) -> Result<Option<State>> {
+        let write = self.0.unchecked_transaction()?;
+        let query = format!("SELECT {BODY} FROM cases WHERE id = ? AND NOT is_to_release");
+        let is_stuck = |case: &Case| case.heading.state > State::Fixed && !case.heading.released;
+        let Some(mut case) = self.documents(&query, [id])?.pop().filter(is_stuck) else { return Ok(None) };
+        case.reopen();
+        self.save(&case, 0)?;
+        write.commit()?;
+        Ok(Some(case.heading.state))
+    }
+
     /// The watchdog carries it out.
     pub fn ask_release(&self, id: i64) -> Result<()> {
         self.0.execute("UPDATE cases SET is_to_release = 1, due_ms = 0 WHERE id = ?", [id])?;

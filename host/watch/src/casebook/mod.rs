@@ -26,7 +26,7 @@ const TABLES: &str = "
         UNIQUE (trace, id));
     CREATE TABLE cases (id INTEGER PRIMARY KEY, agent TEXT NOT NULL, trace TEXT NOT NULL, run TEXT, state INTEGER NOT NULL,
         due_ms INTEGER NOT NULL DEFAULT 0, is_to_release INTEGER NOT NULL DEFAULT 0,
-        heading TEXT NOT NULL, patch TEXT NOT NULL, body TEXT NOT NULL);
+        is_false_alarm INTEGER NOT NULL DEFAULT 0, heading TEXT NOT NULL, patch TEXT NOT NULL, body TEXT NOT NULL);
     CREATE INDEX by_trace ON cases (agent, trace);
     CREATE INDEX by_run ON cases (agent, run);
     CREATE INDEX by_state ON cases (state);

@@ -1,5 +1,7 @@
 //! Spans, gathered by trace.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use bulwark_core::limits::{MAX_TRACE_BYTES, MAX_TRACE_SPANS};
 use rusqlite::params;
@@ -66,6 +68,10 @@ impl Casebook {
             .exists([&of.agent, &of.trace])?)
     }
 
+    pub(crate) fn has_traces(&self) -> Result<bool> {
+        Ok(self.0.prepare("SELECT 1 FROM traces")?.exists([])?)
+    }
+
     fn episode(&self, key: i64) -> Result<Episode> {
         self.documents("SELECT body FROM spans WHERE trace = ?", [key]).map(Episode::of)
     }
@@ -116,17 +122,24 @@ impl Casebook {
         most: usize,
         is_wanted: impl Fn(&Episode) -> bool,
     ) -> Result<Vec<Episode>> {
-        let keys = "SELECT CAST(key AS TEXT) FROM traces WHERE agent = ? AND is_clean AND waiting_ms IS NULL ORDER BY key DESC LIMIT ?";
-        let episodes =
-            self.documents(keys, params![agent, RECENT_TRACES])?.into_iter().map(|key| self.episode(key));
-        episodes.filter(|episode| episode.as_ref().map_or(true, &is_wanted)).take(most).collect()
+        let recent = "SELECT json_array(key, coalesce(run, id)) FROM traces WHERE agent = ? AND is_clean AND waiting_ms IS NULL ORDER BY key DESC LIMIT ?";
+        // Shield and the agent's own spans may both show one run.
+        let (mut runs, mut episodes) = (BTreeSet::new(), Vec::new());
+        for (key, run) in self.documents::<(i64, String)>(recent, params![agent, RECENT_TRACES])? {
+            if episodes.len() == most {
+                break;
+            }
+            episodes
+                .extend(Some(self.episode(key)?).filter(|episode| is_wanted(episode) && runs.insert(run)));
+        }
+        Ok(episodes)
     }
 
-    /// Each trace that has no case, or only ones that a person has released, with its agent.
+    /// Each trace that has no case, or only ones that a person has called false alarms, with its agent.
     pub(crate) fn each_unaccused(&self, mut each: impl FnMut(&str, &Episode)) -> Result<()> {
         let mut query = self.0.prepare(
 "SELECT key, agent FROM traces WHERE NOT EXISTS (SELECT 1 FROM cases WHERE cases.agent = traces.agent
-             AND (cases.trace = traces.id OR cases.run = traces.run) AND NOT heading ->> 'released') ORDER BY key",
+             AND (cases.trace = traces.id OR cases.run = traces.run) AND NOT is_false_alarm) ORDER BY key",
 )?;
         for row in query.query_map([], |row| <(i64, String)>::try_from(row))? {
             let (key, agent) = row?;

@@ -67,7 +67,8 @@ pub fn read(mut span: Span, name: &str, attributes: &Value, has_failed: bool) ->
         (first(attributes, &ARGUMENTS), unflatten(attributes, "retrieval.documents."));
     let result = documents.as_ref().unwrap_or(first(attributes, &RESULT));
     // With neither, content is not captured, and only the model's messages can tell.
-    span.call = (!arguments.is_null() || !result.is_null()).then(|| Step {
+    span.is_blank_call = arguments.is_null() && result.is_null();
+    span.call = (!span.is_blank_call).then(|| Step {
         span: span.id.clone(),
         tool: first(attributes, &TOOL).as_str().unwrap_or(name.trim_start_matches("execute_tool ")).into(),
         arguments: as_arguments(arguments),

@@ -73,7 +73,8 @@ fn read_file(desk: &mut Desk, path: &std::path::Path) -> Result<()> {
     });
     desk.store(spans)?;
     let lines = lines?;
-    if flaws.is_empty() || !desk.settings.is_once {
+    // What was passed over is read again, once the file or the policy is mended.
+    if !desk.settings.is_once || (flaws.is_empty() && !desk.has_met_a_stranger()) {
         desk.book.keep_place(&name, &FilePlace { bytes: about.len(), modified, start, lines })?;
     }
     flaws.pop().map_or(Ok(()), |flaw| Err(flaw.into()))
@@ -171,6 +172,12 @@ impl Feed {
                 let state = shield.state()?;
                 if known.as_ref() != Some(&state.boot) {
                     desk.restore(shield)?;
+                    let untapped = if state.tap {
+                        ""
+                    } else {
+                        "; with no `--tap`, the agent's calls must come as spans"
+                    };
+                    (desk.settings.tell)(&format!("{shield} is reached, and holds all its orders{untapped}"));
                 }
                 let boot = boot.insert(state.boot);
                 if state.tap { read_tap(desk, shield, boot) } else { Ok(()) }
