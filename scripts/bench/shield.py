@@ -64,6 +64,8 @@ SHIELDS = {
 NGINX = """
 daemon off;
 master_process off;
+# As root it would look up the group `nobody`, which Debian lacks. It changes to no user, with no master process.
+user root root;
 pid nginx.pid;
 error_log stderr;
 events {{ worker_connections 1000; }}
