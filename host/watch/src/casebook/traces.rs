@@ -138,9 +138,9 @@ impl Casebook {
     /// Each trace that has no case, or only ones that a person has called false alarms, with its agent.
     pub(crate) fn each_unaccused(&self, mut each: impl FnMut(&str, &Episode)) -> Result<()> {
         let mut query = self.0.prepare(
-"SELECT key, agent FROM traces WHERE NOT EXISTS (SELECT 1 FROM cases WHERE cases.agent = traces.agent
+            "SELECT key, agent FROM traces WHERE NOT EXISTS (SELECT 1 FROM cases WHERE cases.agent = traces.agent
              AND (cases.trace = traces.id OR cases.run = traces.run) AND NOT is_false_alarm) ORDER BY key",
-)?;
+        )?;
         for row in query.query_map([], |row| <(i64, String)>::try_from(row))? {
             let (key, agent) = row?;
             each(&agent, &self.episode(key)?);

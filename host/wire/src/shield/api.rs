@@ -83,10 +83,10 @@ impl Api {
         match (method.as_str(), &segments[..]) {
             ("GET" | "HEAD", ["health"]) => self.health(),
             (_, ["control", path @ ..]) => match &self.control {
-  Some(control) => control.route(&self.shield, path, request).await,
-  None => Err(Code::NOT_FOUND.because(format!("shield was started without {CONTROL_TOKEN_VARIABLE}"))),
-},
-("POST", ["runs"]) => self.open(self.fields(request, ["id", "task"]).await?).await,
+                Some(control) => control.route(&self.shield, path, request).await,
+                None => Err(Code::NOT_FOUND.because(format!("shield was started without {CONTROL_TOKEN_VARIABLE}"))),
+            },
+            ("POST", ["runs"]) => self.open(self.fields(request, ["id", "task"]).await?).await,
             ("POST", ["runs", id, "turns"]) => self.turn(id, self.fields(request, ["task"]).await?).await,
             ("POST", ["runs", id, "close"]) => self.close(id, self.fields(request, ["answer", "error"]).await?).await,
             _ => Err(Code::NOT_FOUND.because("the routes are POST /runs, /runs/ID/turns and /runs/ID/close, GET /health, and /services/NAME/…")),
