@@ -1,25 +1,18 @@
 """Local stand-ins for GitHub, GitLab, Slack and Discord, with their documented limits, paging and errors.
 
-They model only the calls that Bulwark and its workflows make. Also here: a git checkout with a bare remote, and
-what a Markdown report turns into once it is rendered.
+They model only the calls that Bulwark and its workflows make.
 """
 
 import itertools
 import json
 import math
-import os
 import re
-import shutil
 import subprocess
 import threading
 import time
 from dataclasses import dataclass, field
-from html.parser import HTMLParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
-
-import cmarkgfm
-from harness import REPOSITORY, Project
 
 # Every credential here holds this, so that one search finds any of them.
 SECRET = "s3cr3t0f7h3s74nd1n"
@@ -570,101 +563,3 @@ class Discord(Host):
             markup = re.sub(r"(?s)\\.|```.+?```|``.+?``|`[^`]+`", "_", text)
             self.live += re.findall(r"\[[^\]]+\]\(<?https?://[^)]+\)|<[@#][!&]?\d+>", markup)
         return Reply(200, {"id": "1", "content": content}) if request.query.get("wait") == "true" else Reply(204)
-
-
-class Rendered(HTMLParser):
-    """Markdown as GitHub's own parser renders it, with raw HTML let through.
-
-    `prose` is the text outside code, which is where GitHub and GitLab then look for mentions and references.
-    """
-
-    def __init__(self, markdown):
-        super().__init__()
-        self.tags, self.links, self.comments, self.prose, self.code, self.depth = set(), [], [], "", "", 0
-        extensions, unsafe = ["table", "autolink", "strikethrough", "tasklist"], cmarkgfm.Options.CMARK_OPT_UNSAFE
-        self.feed(cmarkgfm.markdown_to_html_with_extensions(markdown, unsafe, extensions))
-        self.close()
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.add(tag)
-        self.links += [value for name, value in attrs if name in ("href", "src")]
-        self.depth += tag == "code"
-
-    def handle_endtag(self, tag):
-        self.depth -= tag == "code"
-
-    def handle_comment(self, data):
-        self.comments.append(data.strip())
-
-    def handle_data(self, data):
-        if self.depth:
-            self.code += data
-        else:
-            self.prose += data
-
-
-def isolate(monkeypatch):
-    """Takes the real CI's variables and the developer's git settings away, so that only stand-ins are reached."""
-    for name in list(os.environ):
-        if re.fullmatch(r"(GITHUB|GH|GITLAB|CI|GIT|SLACK|DISCORD|OTEL|NEATLOGS|RUNNER)(_.*)?", name):
-            monkeypatch.delenv(name)
-    settings = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "NO_PROXY": "127.0.0.1"}
-    for name, value in (settings | {"no_proxy": "127.0.0.1"}).items():
-        monkeypatch.setenv(name, value)
-
-
-def git(folder, *arguments):
-    ran = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    return ran.stdout.rstrip("\n")
-
-
-class Checkout(Project):
-    """A repository on `main` with RefundBot in its folder `bot`, and a bare `remote` that is its `origin`."""
-
-    # One fault, which Blue's first proposal mends.
-    QUICK = "--fault rate-limit --trials 40"
-    FIX = f"{QUICK} --slo 0.8"
-
-    def __init__(self, parent):
-        super().__init__(parent / "my shop é")
-        self.remote = parent / "remote.git"
-        (self.folder / "bot").mkdir(parents=True)
-        for name in ("bulwark.toml", "agent.wasm", "backend.wasm"):
-            shutil.copy(REPOSITORY / "targets" / "refundbot" / name, self.folder / "bot")
-        self.replace('source = ["agent/src"]\n', "")
-        self.write(".gitignore", ".bulwark/\n")
-        git(parent, "init", "--quiet", "--bare", "--initial-branch=main", self.remote)
-        self.git("init", "--quiet", "--initial-branch=main")
-        self.git("config", "user.name", "Ada")
-        self.git("config", "user.email", "ada@example.com")
-        self.git("remote", "add", "origin", self.remote)
-        self.push("Add RefundBot")
-
-    def git(self, *arguments):
-        return git(self.folder, *arguments)
-
-    def push(self, subject):
-        self.git("add", "--all")
-        self.git("commit", "--quiet", "--allow-empty", "--message", subject)
-        self.git("push", "--quiet", "origin", "HEAD")
-        return self.git("rev-parse", "HEAD")
-
-    def replace(self, old, new):
-        manifest = self.read("bot/bulwark.toml")
-        assert old in manifest
-        (self.folder / "bot/bulwark.toml").write_text(manifest.replace(old, new, 1), encoding="utf-8")
-
-    BACKOFF = '[[fixes]]\nuse = "backoff"\non = "lookup_order"\nwith.attempts = 8\nwith.base_ms = 10\n\n[[candidates]]'
-
-    def harden(self):
-        """Makes RefundBot outlast `rate-limit`."""
-        self.replace("[[candidates]]", self.BACKOFF)
-
-    def weaken(self):
-        self.replace(self.BACKOFF, "[[candidates]]")
-
-    def run(self, arguments, code, **options):
-        ran = super().run(arguments, code, **options)
-        assert SECRET not in ran.stdout + ran.stderr
-        return ran

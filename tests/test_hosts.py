@@ -11,20 +11,9 @@ import github as pygithub
 import gitlab as python_gitlab
 import pytest
 import slack_sdk
-from hosts import (
-    BAD_GATEWAY,
-    HANG_UP,
-    SECRET,
-    Checkout,
-    Discord,
-    GitHub,
-    GitLab,
-    Rendered,
-    Reply,
-    Slack,
-    git,
-    isolate,
-)
+from checkouts import Checkout, git, isolate
+from hosts import BAD_GATEWAY, HANG_UP, SECRET, Discord, GitHub, GitLab, Reply, Slack
+from rendering import Rendered
 from slack_sdk.http_retry import RateLimitErrorRetryHandler
 
 MARKER = "<!-- bulwark:notes -->"

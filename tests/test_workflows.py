@@ -15,8 +15,10 @@ from xml.etree import ElementTree
 
 import pytest
 import yaml
+from checkouts import Checkout, git, isolate
 from harness import REPOSITORY
-from hosts import SECRET, Checkout, GitHub, GitLab, Rendered, Reply, Slack, git, isolate
+from hosts import SECRET, GitHub, GitLab, Reply, Slack
+from rendering import Rendered
 
 EXAMPLES = sorted((REPOSITORY / "integrations/github").glob("*.yml"))
 ACTIONS = [REPOSITORY / "action.yml", REPOSITORY / "integrations/github/commands/action.yml"]
