@@ -40,6 +40,7 @@ fn definition<'a>(target: &Target, part: &'a Part) -> Vec<(&'a str, Value)> {
         }
     };
     fields.push(("at", json!(part.at)));
+    fields.push(("permanent", json!(part.permanent.then_some(true))));
     fields
 }
 

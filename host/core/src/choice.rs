@@ -1,12 +1,13 @@
 //! Recorded choices. Each draw has a key of its own, so a retry or a reordered call elsewhere cannot shift it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::aim::Aim;
 use crate::seed::{Digest, Hasher};
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -26,6 +27,10 @@ pub struct Choice {
 
 /// The label of the draw by which a fault decides whether to strike.
 pub const FIRES: &str = "fires";
+
+/// The label of the draw by which a spec with `one_endpoint` decides whether to pick that endpoint in advance.
+const PICKS_AN_ENDPOINT: &str = "picks an endpoint";
+const TASK_CHOOSER: &str = "target";
 
 /// What keys a fault's draws.
 pub fn fault_chooser(name: &str) -> String {
@@ -48,12 +53,14 @@ pub struct Site {
     pub picks: Picks,
 }
 
-/// How a search overrules a fault's own rate.
+/// How a search or an aimed seed overrules a fault's own rate.
 #[derive(Debug, Clone)]
 pub enum Steer {
     Rate(f64),
     /// It strikes there and nowhere else.
     At(Vec<Site>),
+    /// It strikes there first, and at its own rate afterwards.
+    Aim(Aim),
 }
 
 /// By chooser.
@@ -65,12 +72,19 @@ pub struct Choices {
     steering: Steering,
     /// For each steered fault that has struck: the parameters of its latest strike.
     picks: BTreeMap<String, Picks>,
+    /// The aimed faults that have come to their call.
+    arrived: BTreeSet<String>,
     pub record: Vec<Choice>,
 }
 
 impl Choice {
     pub fn is_possible(&self, option: usize) -> bool {
         option < self.options && !self.impossible.contains(&option)
+    }
+
+    /// Whether this draw picked the trial's task.
+    pub fn is_of_task(&self) -> bool {
+        self.chooser == TASK_CHOOSER && self.label == "task"
     }
 
     /// The chance to strike that this draw was, if it was one.
@@ -98,13 +112,29 @@ fn draw(key: &Hasher, weights: &[f64]) -> usize {
         .unwrap_or_default()
 }
 
+/// The option that leads a fault to its aim, or `None` where the fault is left to draw for itself.
+fn steer_to(aim: &Aim, choice: &Choice, arrived: &mut BTreeSet<String>) -> Option<usize> {
+    let Some(site) = choice.site() else {
+        return (choice.label == PICKS_AN_ENDPOINT && aim.endpoint.is_some()).then_some(0);
+    };
+    let is_there = site.endpoint == aim.endpoint;
+    if arrived.contains(&choice.chooser) || (is_there && aim.call == 0) {
+        return None;
+    }
+    let has_arrived = is_there && site.chance == aim.call;
+    if has_arrived {
+        arrived.insert(choice.chooser.clone());
+    }
+    Some((has_arrived && choice.is_possible(1)).into())
+}
+
 impl Choices {
     pub fn new(seed: u64) -> Self {
         Self::steered(seed, Steering::new())
     }
 
     pub fn steered(seed: u64, steering: Steering) -> Self {
-        Self { seed, occurrences: BTreeMap::new(), steering, picks: BTreeMap::new(), record: Vec::new() }
+        Self { seed, occurrences: BTreeMap::new(), steering, picks: BTreeMap::new(), arrived: BTreeSet::new(), record: Vec::new() }
     }
 
     /// Picks an index in proportion to `weights`. `None` if they are no distribution.
@@ -133,12 +163,15 @@ impl Choices {
 
     /// Which of the manifest's tasks the trial gets, if it lists any.
     pub fn task(&mut self, tasks: usize) -> Option<usize> {
-        self.choose("target", "", "task", &vec![1.0; tasks])
+        self.choose(TASK_CHOOSER, "", "task", &vec![1.0; tasks])
     }
 
     /// The option that the steering asks for, if the chooser is steered. `choice` holds its first possible one.
     fn steer(&mut self, choice: &Choice, key: &Hasher, weights: &[f64]) -> Option<usize> {
         let steer = self.steering.get(&choice.chooser)?;
+        if let Steer::Aim(aim) = steer {
+            return steer_to(aim, choice, &mut self.arrived);
+        }
         let Some(site) = choice.site() else {
             let Some(picks) = self.picks.get_mut(&choice.chooser) else { return Some(choice.chosen) };
             let fresh = || if let Steer::Rate(_) = steer { draw(key, weights) } else { choice.chosen };
@@ -147,6 +180,7 @@ impl Choices {
         };
         let strike = match steer {
             _ if !choice.is_possible(1) => None,
+            Steer::Aim(_) => unreachable!("an aim is followed above"),
             Steer::Rate(rate) => (draw(key, &[1.0 - rate, *rate]) == 1).then(Picks::new),
             Steer::At(sites) => {
                 let planned = sites
@@ -207,6 +241,18 @@ mod tests {
         assert_eq!(
             ["status", "body"].map(|label| choices.choose("f", "e", label, &[1.0; 3])),
             [Some(2), Some(0)]
+        );
+    }
+
+    #[test]
+    fn an_aimed_fault_waits_for_its_call_and_then_follows_its_rate() {
+        let aim = Aim { endpoint: Some("e".into()), call: 2 };
+        let mut choices = Choices::steered(1, [("f".into(), Steer::Aim(aim))].into());
+        let (always, seldom) = ([0.0, 1.0], [1.0, 1e-9]);
+        let draws = [("other", always), ("e", always), ("e", seldom), ("e", seldom), ("other", always)];
+        assert_eq!(
+            draws.map(|(endpoint, weights)| choices.choose("f", endpoint, FIRES, &weights).unwrap()),
+            [0, 0, 1, 0, 1]
         );
     }
 

@@ -67,6 +67,8 @@ pub struct Part {
     pub act: Act,
     /// It strikes at exactly these chances, whatever its rate.
     pub at: Option<Vec<Site>>,
+    /// No agent can outlast it, so one that gives up and says so has done right.
+    pub permanent: bool,
 }
 
 #[derive(Clone)]

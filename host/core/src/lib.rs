@@ -1,9 +1,11 @@
 //! Bulwark's words as types: targets, rules, traces and statistics. No Wasm, and no network.
 
+pub mod aim;
 pub mod blueprint;
 pub mod cassette;
 pub mod choice;
 pub mod coding;
+pub mod conclusion;
 pub mod coverage;
 pub mod english;
 pub mod error;

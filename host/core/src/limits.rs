@@ -18,6 +18,8 @@ pub const MAX_ITEMS: usize = 1_000;
 pub const MAX_FIXES: usize = 48;
 /// In one trial, and so in one search.
 pub const MAX_FAULTS_AT_ONCE: usize = 64;
+/// Of the calls to one endpoint, that a fault is aimed at one by one. A seed has seven bits for the number.
+pub const MAX_AIMED_CALLS: u64 = 127;
 pub const MAX_PACKS: usize = 100;
 /// Of faults that each `use` the next.
 pub const MAX_USE_DEPTH: usize = 8;

@@ -43,8 +43,9 @@ pub struct Target {
     /// The first is nearest the agent.
     pub fixes: Vec<Layer>,
     pub rules: Vec<Rule>,
-    /// Without one, the goal is that the agent answers.
+    /// Without one, and without one for the trial's task, the goal is that the agent answers.
     pub goal: Option<Check>,
+    pub task_goals: Vec<TaskGoal>,
     pub money: Option<Money>,
     /// The `hand-off` fix, configured for this target.
     pub hand_off: Option<Layer>,
@@ -263,6 +264,14 @@ pub struct Check {
     pub origin: Origin,
 }
 
+/// What one task must get done, beyond the target's `goal`.
+#[derive(Clone)]
+pub struct TaskGoal {
+    /// The task's turns.
+    pub task: Vec<String>,
+    pub check: Check,
+}
+
 /// Who wrote a rule's check.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Authorship {
@@ -314,6 +323,15 @@ impl Target {
     /// Whether a trial is a pure function of its seed.
     pub fn is_hermetic(&self) -> bool {
         matches!(self.agent.program, Program::Component(_))
+    }
+
+    pub fn has_goal(&self) -> bool {
+        self.goal.is_some() || !self.task_goals.is_empty()
+    }
+
+    /// Whether the fault, or the part of a fault, that has this name says that no agent can outlast it.
+    pub fn is_permanent(&self, name: &str) -> bool {
+        self.faults.iter().flat_map(|fault| &fault.parts).any(|part| part.permanent && part.name == name)
     }
 
     pub fn has_live_model(&self) -> bool {

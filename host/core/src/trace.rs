@@ -214,6 +214,8 @@ pub struct Trace {
     pub events: Vec<Event>,
     pub sent: Vec<Call>,
     pub served: Vec<Call>,
+    /// The request of each [`Happening::Gap`], in order.
+    pub unanswered: Vec<Call>,
     pub choices: Vec<Choice>,
     pub ending: Ending,
     pub elapsed_ms: u64,
@@ -226,7 +228,17 @@ impl Trace {
         &self.turns[0].task
     }
 
-    /// The first request that the backend had no answer for, in words. What followed it shows nothing of the agent.
+    /// Which of the manifest's tasks it got, if that lists any.
+    pub fn task_number(&self) -> Option<usize> {
+        self.choices.iter().find(|choice| choice.is_of_task()).map(|choice| choice.chosen)
+    }
+
+    /// All that the agent told its user, with a line for each turn.
+    pub fn answers(&self) -> String {
+        self.turns.iter().map(|turn| turn.answer.as_str()).collect::<Vec<_>>().join("\n")
+    }
+
+    /// The first request that the backend had no answer for, in words.
     pub fn gap(&self, target: &Target) -> Option<String> {
         first_gap(target, &self.events)
     }
@@ -278,6 +290,11 @@ impl Trace {
         }
         hasher.digest()
     }
+}
+
+/// Whether the backend left one of the agent's requests unanswered here.
+pub fn is_gap(happening: &Happening) -> bool {
+    matches!(happening, Happening::Gap { .. } | Happening::Unmatched { by: Party { role: Role::Agent, .. }, .. })
 }
 
 pub fn first_gap(target: &Target, events: &[Event]) -> Option<String> {

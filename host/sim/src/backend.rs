@@ -190,6 +190,8 @@ pub fn settle(trial: &Arc<Trial>, delivery: Delivery, reply: Result<Reply, Strin
     match reply {
         Ok(reply) => answer(trial, delivery, reply),
         Err(why) => {
+            let call = Call::new(delivery.routed.clone(), trial.clock.now_ms());
+            trial.state().unanswered.push(call);
             trial.record(Happening::Gap { endpoint: delivery.routed.endpoint, why });
             delivery.responder.respond(Response::not_found("The backend has no answer for this request."));
         }

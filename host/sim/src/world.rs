@@ -166,6 +166,7 @@ impl World {
             events,
             sent,
             served,
+            unanswered: std::mem::take(&mut state.unanswered),
             choices: std::mem::take(&mut state.choices.record),
             ending,
             elapsed_ms,

@@ -144,14 +144,7 @@ impl<'a> Bench<'a> {
     fn run_on_trials(&self, rule: &Rule) -> Result<u64, String> {
         let (target, rules) = (&*self.arena.target, std::slice::from_ref(rule));
         let coverage = Coverage::of(target, rules);
-        let unbroken = Verdict {
-            broken: Vec::new(),
-            cut_off: false,
-            gap: None,
-            goal_met: true,
-            cost: None,
-            unevaluated: Vec::new(),
-        };
+        let unbroken = Verdict::default();
         self.clean
             .iter()
             .chain(self.faulted.iter().map(|(_, trace)| trace))

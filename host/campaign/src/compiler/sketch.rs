@@ -168,6 +168,7 @@ pub fn altered(target: &Target, real: &Trace, changes: &[Change]) -> Result<Trac
         events: Vec::new(),
         sent: calls.clone(),
         served: calls,
+        unanswered: Vec::new(),
         choices: Vec::new(),
         ending: Ending::with_answer(sketch.outcome, sketch.answer),
         elapsed_ms: sketch.elapsed_ms,

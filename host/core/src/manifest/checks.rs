@@ -1,11 +1,11 @@
 //! Rules, the goal and the money formula.
 
-use super::{Checked, LockedRule, each, schema};
+use super::{Checked, LockedRule, each, schema, turns};
 use crate::coverage::check_known_fields;
 use crate::english;
 use crate::expr::Expression;
 use crate::source::Origin;
-use crate::target::{Authorship, Check, Endpoint, Money, Rule};
+use crate::target::{Authorship, Check, Endpoint, Money, Rule, TaskGoal};
 use crate::view::VARIABLES;
 
 pub fn expression(
@@ -71,6 +71,22 @@ fn of_every_answer(check: String) -> String {
     let reads_it =
         Expression::compile(&check).is_ok_and(|check| check.reads().iter().any(|(name, _)| name == "answer"));
     if reads_it { format!("answers.all(answer, {check})") } else { check }
+}
+
+pub fn task_goals(
+    goals: Vec<schema::TaskGoal>,
+    tasks: &[Vec<String>],
+    endpoints: &[Endpoint],
+    origin: &Origin,
+) -> Checked<Vec<TaskGoal>> {
+    each(goals, origin, |goal, origin| {
+        let task = turns(goal.task, origin.key("task"))?;
+        if !tasks.contains(&task) {
+            let error = origin.key("task").error("this is none of the target's `tasks`, so no trial has this goal");
+            return Err(error.hint("write the task here as it stands in `tasks`, or delete this goal"));
+        }
+        Ok(TaskGoal { task, check: check(&goal.check, endpoints, origin.key("check"))? })
+    })
 }
 
 pub fn money(money: schema::Money, endpoints: &[Endpoint], origin: &Origin) -> Checked<Money> {

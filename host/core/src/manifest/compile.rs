@@ -46,7 +46,7 @@ pub fn compile_pack(sources: &[Arc<Source>], supply: Supply) -> Checked<Vec<Pack
         for spot in (0..book.faults.len()).map(|index| (number, index)) {
             let draft = catalogue.overlay(catalogue.draft(spot)?, spot, false, 0)?;
             let origin = &draft.origin;
-            if let Some(key) = ["component", "with", "state", "together", "pick", "at"]
+            if let Some(key) = ["component", "with", "state", "together", "pick", "at", "permanent"]
                 .iter()
                 .find(|key| draft.table.contains_key(**key))
             {

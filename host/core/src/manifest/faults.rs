@@ -11,8 +11,8 @@ use crate::limits::{MAX_FAULTS_AT_ONCE, MAX_USE_DEPTH};
 use crate::source::{Origin, to_json};
 use crate::target::{Api, LayerOrigin};
 
-pub(super) const OWN_KEYS: [&str; 12] =
-    ["name", "about", "use", "component", "with", "on", "api", "group", "state", "together", "pick", "at"];
+pub(super) const OWN_KEYS: [&str; 13] =
+    ["name", "about", "use", "component", "with", "on", "api", "group", "state", "together", "pick", "at", "permanent"];
 pub const SPEC_KEYS: [&str; 11] = [
     "when",
     "nth",
@@ -153,11 +153,11 @@ impl Catalogue<'_> {
         } else {
             self.layer(draft, name)?
         };
-        Ok(Part { name: name.into(), act, at })
+        Ok(Part { name: name.into(), act, at, permanent: draft.get("permanent")?.unwrap_or_default() })
     }
 
     fn state(&self, draft: &Draft, name: &str) -> Checked<Act> {
-        draft.allow_only(&["state", "rate", "on", "at"], "`state`")?;
+        draft.allow_only(&["state", "rate", "on", "at", "permanent"], "`state`")?;
         let (origin, rate) = (draft.origin.key("state"), draft.get("rate")?.unwrap_or(1.0));
         if !(0.0..=1.0).contains(&rate) {
             return Err(draft.origin.key("rate").error("`rate` is a chance, from 0 to 1"));

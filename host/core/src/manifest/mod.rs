@@ -61,6 +61,7 @@ impl Target {
             Default::default();
         (manifest.goal, manifest.backend, manifest.money_at_risk, manifest.hand_off, manifest.candidates) =
             Default::default();
+        manifest.goals.clear();
         Self::check(manifest, source, files, None)
     }
 
@@ -136,6 +137,7 @@ impl Target {
                 &root.key("rules"),
             )?,
             goal: manifest.goal.map(|goal| checks::check(&goal, &endpoints, root.key("goal"))).transpose()?,
+            task_goals: checks::task_goals(manifest.goals, &tasks, &endpoints, &root.key("goals"))?,
             money: manifest
                 .money_at_risk
                 .map(|money| checks::money(money, &endpoints, &root.key("money_at_risk")))

@@ -28,6 +28,9 @@ pub struct Manifest {
     pub tasks: Vec<Task>,
     /// CEL that says whether the job got done.
     pub goal: Option<String>,
+    /// What single tasks must get done as well.
+    #[serde(default)]
+    pub goals: Vec<TaskGoal>,
     /// The program under test.
     pub agent: Agent,
     /// Answers every endpoint that has no other answer.
@@ -66,6 +69,15 @@ pub struct Manifest {
     /// Fixes for Blue to try.
     #[serde(default)]
     pub candidates: Vec<Candidate>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TaskGoal {
+    /// One of `tasks`, word for word.
+    pub task: Task,
+    /// CEL that says whether that task got done.
+    pub check: String,
 }
 
 #[derive(Deserialize, JsonSchema)]

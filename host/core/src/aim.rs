@@ -1,0 +1,92 @@
+//! Seeds that tell a fault which call to strike. The call is in the seed, so the seed alone replays the trial.
+//!
+//! From its lowest bit, an aimed seed holds a [`Draw`], the number of the call, and a checksum over both and the
+//! names of the fault and the endpoint. Any other seed fails the checksum, and leaves the fault to its own rate.
+
+use serde::{Deserialize, Serialize};
+
+use crate::limits::MAX_AIMED_CALLS;
+use crate::live::with_own_sample;
+use crate::seed::{self, Hasher};
+
+const RANDOM_BITS: u32 = 28;
+/// With a sample of its own, a draw keeps this many random bits, and the sample's number takes the others.
+const SALT_BITS: u32 = 10;
+const OWN_SAMPLE: u64 = 1 << RANDOM_BITS;
+const CALL_SHIFT: u32 = RANDOM_BITS + 1;
+const CHECKSUM_SHIFT: u32 = CALL_SHIFT + (MAX_AIMED_CALLS + 1).ilog2();
+
+/// Where a fault strikes first.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Aim {
+    /// `None` for a fault that decides once for the whole trial.
+    pub endpoint: Option<String>,
+    /// Which of the calls that it could strike there, from 1. With 0 it strikes that endpoint at its own rate.
+    pub call: u64,
+}
+
+/// All that is random in an aimed seed: the task, the fixtures, and the model's sample.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Draw(u64);
+
+impl Draw {
+    /// `own_sample` numbers a sample of the live model that no other trial of the fault gets.
+    pub fn new(random: u64, own_sample: Option<u64>) -> Self {
+        Self(match own_sample {
+            Some(sample) => OWN_SAMPLE | (((sample << SALT_BITS) | (random % (1 << SALT_BITS))) % OWN_SAMPLE),
+            None => random % OWN_SAMPLE,
+        })
+    }
+
+    /// The seed of the trial that the fault is aimed into. Until the strike, it goes as that seed's clean trial does.
+    pub fn plain_seed(self) -> u64 {
+        let seed = seed::derive(self.0, "aimed", 0);
+        match self.0 & OWN_SAMPLE {
+            0 => seed,
+            _ => with_own_sample(seed, (self.0 % OWN_SAMPLE) >> SALT_BITS),
+        }
+    }
+}
+
+impl Aim {
+    pub fn seed(&self, fault: &str, draw: Draw) -> u64 {
+        let mut hasher = Hasher::default();
+        hasher.number(draw.0).number(self.call).bytes(fault).bytes(self.endpoint.as_deref().unwrap_or_default());
+        (hasher.digest().short() >> CHECKSUM_SHIFT << CHECKSUM_SHIFT) | (self.call << CALL_SHIFT) | draw.0
+    }
+
+    /// The aim that a seed holds for this fault, if it holds one at any of these endpoints or at the whole trial.
+    pub fn read(seed: u64, fault: &str, endpoints: &[String]) -> Option<(Self, Draw)> {
+        let (draw, call) = (Draw(seed % (1 << CALL_SHIFT)), (seed >> CALL_SHIFT) & MAX_AIMED_CALLS);
+        let places = endpoints.iter().cloned().map(Some).chain([None]);
+        let aim = places.map(|endpoint| Self { endpoint, call }).find(|aim| aim.seed(fault, draw) == seed)?;
+        Some((aim, draw))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::seed::MAX_SEED;
+
+    #[test]
+    fn an_aimed_seed_gives_back_its_aim_and_an_ordinary_one_gives_none() {
+        let endpoints = ["order", "refund"].map(String::from);
+        for number in 0..2_000 {
+            let random = seed::derive(1, "test", number);
+            let aim = Aim { endpoint: endpoints.get(number as usize % 3).cloned(), call: number % 128 };
+            let draw = Draw::new(random, (number % 2 == 0).then_some(number));
+            let seed = aim.seed("slow", draw);
+            assert!(seed <= MAX_SEED);
+            assert_eq!(Aim::read(seed, "slow", &endpoints), Some((aim, draw)));
+            assert_eq!(Aim::read(random, "slow", &endpoints), None);
+        }
+    }
+
+    #[test]
+    fn a_draw_keeps_the_number_of_its_own_sample() {
+        let sample_bits = |seed: u64| seed % (1 << 40);
+        let plain = Draw::new(987_654_321, Some(41_000)).plain_seed();
+        assert_eq!(sample_bits(plain), sample_bits(with_own_sample(0, 41_000)));
+    }
+}

@@ -1,0 +1,64 @@
+//! What a whole run showed. Every command takes its exit code and its headline from here.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Showing {
+    Held,
+    Failed,
+    /// Nothing failed, but the run did not test all that it set out to. This is never a pass.
+    Inconclusive,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Conclusion {
+    pub status: Showing,
+    /// Sentences that say what failed, and then what was not tested. A run that held has none.
+    pub reasons: Vec<String>,
+}
+
+impl Conclusion {
+    /// A failure is a fact however much else is in doubt, and one doubt is enough to withhold a pass.
+    pub fn of(failures: Vec<String>, doubts: Vec<String>) -> Self {
+        let status = match (failures.is_empty(), doubts.is_empty()) {
+            (false, _) => Showing::Failed,
+            (true, false) => Showing::Inconclusive,
+            (true, true) => Showing::Held,
+        };
+        Self { status, reasons: [failures, doubts].concat() }
+    }
+
+    /// The conclusion of a run that is made of several parts.
+    pub fn all(parts: impl IntoIterator<Item = Self>) -> Self {
+        let (failed, others): (Vec<_>, Vec<_>) = parts.into_iter().partition(Self::failed);
+        let reasons = |parts: Vec<Self>| parts.into_iter().flat_map(|part| part.reasons).collect();
+        Self::of(reasons(failed), reasons(others))
+    }
+
+    pub fn held(&self) -> bool {
+        self.status == Showing::Held
+    }
+
+    pub fn failed(&self) -> bool {
+        self.status == Showing::Failed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_doubt_withholds_a_pass_and_does_not_hide_a_failure() {
+        let (held, doubted, failed) = (
+            Conclusion::of(vec![], vec![]),
+            Conclusion::of(vec![], vec!["doubt".into()]),
+            Conclusion::of(vec!["failure".into()], vec![]),
+        );
+        assert!(held.held());
+        assert_eq!(Conclusion::all([held, doubted.clone()]).status, Showing::Inconclusive);
+        let both = Conclusion::all([doubted, failed]);
+        assert_eq!((both.status, both.reasons), (Showing::Failed, vec!["failure".into(), "doubt".into()]));
+    }
+}
