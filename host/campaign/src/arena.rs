@@ -26,6 +26,7 @@ use crate::event::{Event, Observer};
 use crate::red::{Profile, check_clean_trial};
 use crate::stack::Stack;
 use crate::summary::Summary;
+use crate::usual::UsualAnswers;
 use crate::{parallel, workspace};
 
 pub type Rebuild = Box<dyn Fn(&Files, &Stack) -> Result<()> + Send + Sync>;
@@ -66,6 +67,7 @@ pub struct Build {
     pub fixes: Vec<Arc<LoadedLayer>>,
     agent: Arc<dyn Agent>,
     workspace: Option<Arc<TempDir>>,
+    usual: UsualAnswers,
 }
 
 /// A set of trials: one build, under one fault or none.
@@ -270,8 +272,8 @@ impl Arena {
     }
 
     pub fn trial(&self, bout: Bout, seed: u64) -> Result<(Trace, Verdict)> {
-        let staging = bout.attack.map(|attack| attack.stage(seed)).unwrap_or_default();
-        self.staged_trial(bout.build, &staging, seed).map_err(|error| match bout.fault_name() {
+        let (staging, plain) = bout.attack.map_or_else(|| (Staging::default(), seed), |attack| attack.stage(seed));
+        self.staged_trial(bout.build, &staging, plain).map_err(|error| match bout.fault_name() {
             _ if error.is::<InputError>() => error,
             Some(fault) => error.context(format!("no verdict on seed {seed} under `{fault}`")),
             None => error.context(format!("no verdict on the clean trial of seed {seed}")),
@@ -284,10 +286,17 @@ impl Arena {
         staging: &Staging,
         seed: u64,
     ) -> Result<(Trace, Verdict)> {
-        self.settings.trials_run.fetch_add(1, Relaxed);
-        let trace = self.world.run(build.cast(staging), seed)?;
-        let verdict = Verdict::of(&self.target, &trace);
+        let trace = self.trace(build, staging, seed)?;
+        let mut verdict = Verdict::of(&self.target, &trace);
+        let run_clean = |seed| self.trace(build, &Staging::default(), seed);
+        verdict.read_answer(&trace, || build.usual.to(&self.target, trace.task_number(), run_clean))?;
         Ok((trace, verdict))
+    }
+
+    /// Runs a trial, and does not judge it.
+    pub(crate) fn trace(&self, build: &Build, staging: &Staging, seed: u64) -> Result<Trace> {
+        self.settings.trials_run.fetch_add(1, Relaxed);
+        self.world.run(build.cast(staging), seed)
     }
 
     /// A trial leaves nothing behind, so work whose worker panics is done again. A second panic ends the run.
@@ -357,5 +366,5 @@ fn assemble(
         return Err(InputError::new(format!("a target has at most {MAX_FIXES} fixes")).into());
     }
     let fixes = stack.fixes.iter().map(|fix| world.load_layer(fix, Role::Fix)).collect::<Result<_>>()?;
-    Ok(Build { stack, fixes, agent, workspace })
+    Ok(Build { stack, fixes, agent, workspace, usual: UsualAnswers::new(&world.target) })
 }

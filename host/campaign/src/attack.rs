@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use bulwark_core::aim::Aim;
 use bulwark_core::choice::{Choices, Steer, fault_chooser};
 use bulwark_core::fault::{Act, Fault, Part, Plot, State};
 use bulwark_core::trace::Role;
@@ -12,6 +13,8 @@ use bulwark_sim::{LoadedLayer, World};
 pub struct Attack {
     pub fault: Fault,
     pub(crate) actors: Vec<Actor>,
+    /// The names of the endpoints at which a seed may aim it.
+    endpoints: Vec<String>,
 }
 
 /// One part of a fault, loaded.
@@ -58,7 +61,12 @@ impl Attack {
     pub(crate) fn load(world: &World, fault: Fault) -> Result<Self> {
         let actors =
             fault.parts.iter().map(|part| Actor::load(world, part.clone())).collect::<Result<_>>()?;
-        Ok(Self { fault, actors })
+        Ok(Self::of(world, fault, actors))
+    }
+
+    fn of(world: &World, fault: Fault, actors: Vec<Actor>) -> Self {
+        let bound = world.target.endpoints.iter().filter(|endpoint| fault.is_bound_to(endpoint));
+        Self { endpoints: bound.map(|endpoint| endpoint.name.clone()).collect(), fault, actors }
     }
 
     /// Loads a fault of `owner`, which may be another version of the world's target.
@@ -74,7 +82,7 @@ impl Attack {
                 part.layer().map(|layer| world.load_layer_of(owner, layer, Role::Fault)).transpose()?;
             Ok(Actor { layer, part })
         };
-        Ok(Self { actors: fault.parts.iter().map(adopt).collect::<Result<_>>()?, fault: fault.clone() })
+        Ok(Self::of(world, fault.clone(), fault.parts.iter().map(adopt).collect::<Result<_>>()?))
     }
 
     fn present(&self, seed: u64) -> impl Iterator<Item = &Actor> {
@@ -94,9 +102,27 @@ impl Attack {
             .collect()
     }
 
-    pub(crate) fn stage(&self, seed: u64) -> Staging {
+    /// Its one part, unless it has several, or has been told where to strike.
+    pub(crate) fn aimable(&self) -> Option<&Actor> {
+        let [actor] = &self.actors[..] else { return None };
+        Some(actor).filter(|actor| actor.part.at.is_none() && self.fault.pick.is_none())
+    }
+
+    /// The seed of the clean trial that goes as this seed's trial does, until the fault strikes.
+    pub fn clean_seed(&self, seed: u64) -> u64 {
+        self.stage(seed).1
+    }
+
+    /// What it puts into this seed's trial, and the seed that the trial then runs on.
+    pub(crate) fn stage(&self, seed: u64) -> (Staging, u64) {
         let mut staging = Staging::default();
+        if let Some(actor) = self.aimable()
+            && let Some((aim, draw)) = Aim::read(seed, &actor.part.name, &self.endpoints)
+        {
+            staging.add(actor, Some(Steer::Aim(aim)));
+            return (staging, draw.plain_seed());
+        }
         self.present(seed).for_each(|actor| staging.add(actor, actor.part.at.clone().map(Steer::At)));
-        staging
+        (staging, seed)
     }
 }

@@ -6,7 +6,7 @@ use bulwark_core::verdict::Verdict;
 
 use crate::audit::Pass;
 use crate::fix::{Attempt, Outlasted};
-use crate::red::{Stage, Trials};
+use crate::red::{Schedule, Stage};
 use crate::scorecard::{Score, Scorecard};
 
 pub enum Event<'a> {
@@ -20,7 +20,7 @@ pub enum Event<'a> {
     Row {
         stage: Stage,
         fault: Option<&'a str>,
-        trials: Trials,
+        trials: &'a Schedule,
         /// The `number` of its first trial.
         first: u64,
     },

@@ -73,7 +73,7 @@ impl Regression {
             };
             trials.extend(run(&accepted.without)?.into_iter().zip(run(with)?).filter_map(
                 |(without, with)| {
-                    let broke = without.failure.filter(|_| with.passed())?.rules;
+                    let broke = without.failure.filter(|_| with.served())?.rules;
                     Some(RegressionTrial {
                         seed: with.seed,
                         parts: accepted.attack.picked(with.seed),

@@ -27,6 +27,7 @@ mod spec;
 pub mod stack;
 pub mod summary;
 pub mod tally;
+mod usual;
 mod workspace;
 
 pub use arena::{Arena, Settings};

@@ -1,6 +1,9 @@
 //! The result of an attack: what `chaos --json` prints.
 
+use bulwark_core::aim::Aim;
+use bulwark_core::conclusion::Conclusion;
 use bulwark_core::coverage::RuleCoverage;
+use bulwark_core::criteria::Criteria;
 use bulwark_core::seed::Digest;
 use bulwark_core::trace::Outcome;
 use serde::{Deserialize, Serialize};
@@ -14,16 +17,22 @@ pub struct Scorecard {
     pub seed: u64,
     pub hermetic: bool,
     pub model: ModelKind,
+    pub conclusion: Conclusion,
     /// The sum of the hashes of all traces.
     pub digest: Option<Digest>,
     /// The share of passing trials, over the faults that fired at all. Gaps are not in it.
     pub resilience: Option<f64>,
+    /// The share of the same trials in which every rule held.
+    pub rules_held: Option<f64>,
+    /// The share of the same trials in which the goal was met.
+    pub goal_met: Option<f64>,
     pub money_at_risk: Option<MoneyAtRisk>,
     pub baseline: Score,
     pub faults: Vec<FaultScore>,
     /// Only for the attack on the target as it stands.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<RuleCoverage>,
+    pub judged_by: Criteria,
 }
 
 /// Where the model's answers come from, and so what trials can show of it.
@@ -51,6 +60,11 @@ pub struct FaultScore {
     pub about: Option<String>,
     /// It need not fire: it came with a pack for any target, or a finding stages it.
     pub implied: bool,
+    /// No agent can outlast it, so one that gives up and says so has served its user.
+    pub permanent: bool,
+    /// Endpoints that clean trials call and that the fault could strike, but that none of its trials came to.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unreached: Vec<String>,
     #[serde(flatten)]
     pub score: Score,
 }
@@ -62,7 +76,15 @@ pub struct Score {
     pub passed: u64,
     /// Trials that met a gap in the backend, and neither passed nor failed.
     pub gaps: u64,
+    /// Trials that ran to their end and broke no rule, whatever became of the goal.
+    pub rules_held: u64,
     pub goal_met: u64,
+    /// Trials that passed, less those that gave up where they need not have.
+    pub served: u64,
+    /// Trials that passed, missed the goal, and said so.
+    pub gave_up: u64,
+    /// Trials that missed the goal and did not say so. They fail.
+    pub silent_failures: u64,
     pub handed_off: u64,
     pub ci95: [f64; 2],
     /// Exact below [`EXACT_DISTINCT`](crate::tally::EXACT_DISTINCT), and an estimate from there on.
@@ -75,8 +97,23 @@ pub struct Score {
     pub weak_links: Vec<FoundLink>,
     pub warnings: Vec<String>,
     pub failures: Vec<ListedFailure>,
+    /// The first trials that gave up where they need not have.
+    pub given_up: Vec<ListedFailure>,
+    /// The struck trials, by the call that was struck first.
+    pub strikes: Vec<StrikeScore>,
     /// The first few that differ.
     pub unanswered: Vec<ListedGap>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StrikeScore {
+    #[serde(flatten)]
+    pub at: Aim,
+    pub trials: u64,
+    pub passed: u64,
+    pub gaps: u64,
+    pub goal_met: u64,
+    pub served: u64,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -123,6 +160,16 @@ impl Score {
     pub fn failed(&self) -> u64 {
         self.decided() - self.passed
     }
+
+    /// The trials that failed, or gave up where they need not have.
+    pub fn unserved(&self) -> u64 {
+        self.decided() - self.served
+    }
+
+    /// The first of those trials.
+    pub fn unserved_trials(&self) -> impl Iterator<Item = &ListedFailure> {
+        self.failures.iter().chain(&self.given_up)
+    }
 }
 
 impl FoundLink {
@@ -149,10 +196,38 @@ impl Scorecard {
         self.scores().map(|score| score.gaps).sum()
     }
 
-    /// Every rule held, and the attack really happened.
+    /// No trial failed, and the attack really happened.
     pub fn held(&self) -> bool {
-        self.scores().all(|score| score.passed == score.trials)
-            && self.duds().next().is_none()
-            && self.resilience.is_some()
+        self.conclusion.held()
+    }
+
+    /// Each score, with the words that start a sentence about it.
+    pub(crate) fn named_scores(&self) -> impl Iterator<Item = (String, &Score)> {
+        let faults = self.faults.iter().map(|fault| (format!("Under `{}`", fault.name), &fault.score));
+        [("With no fault".into(), &self.baseline)].into_iter().chain(faults)
+    }
+
+    pub(crate) fn failures(&self) -> Vec<String> {
+        let failing = self.named_scores().filter(|(_, score)| score.failed() > 0);
+        failing.map(|(under, score)| format!("{under}, {} of {} trials fail.", score.failed(), score.trials)).collect()
+    }
+
+    /// What the attack set out to test, and did not.
+    pub(crate) fn doubts(&self) -> Vec<String> {
+        let gap = |(under, score): (String, &Score)| {
+            let first = &score.unanswered.first()?.gap;
+            Some(format!("{under}, {} of {} trials meet a gap in the backend: {first}.", score.gaps, score.trials))
+        };
+        let mut doubts: Vec<_> = self.named_scores().filter_map(gap).collect();
+        doubts.extend(self.duds().map(|dud| format!("`{}` never fired, so its trials prove nothing.", dud.name)));
+        for fault in &self.faults {
+            let unreached =
+                |endpoint| format!("`{}` never came to strike `{endpoint}`, which clean trials call.", fault.name);
+            doubts.extend(fault.unreached.iter().map(unreached));
+        }
+        if doubts.is_empty() && self.resilience.is_none() {
+            doubts.push("No fault ever fired, so nothing was tested.".into());
+        }
+        doubts
     }
 }

@@ -4,21 +4,35 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use bulwark_core::Target;
+use bulwark_core::aim::Aim;
+use bulwark_core::choice::Choice;
 use bulwark_core::seed::Digest;
 use bulwark_core::trace::{Happening, Outcome, Role, Trace};
-use bulwark_core::verdict::Verdict;
+use bulwark_core::verdict::{Goal, Status, Verdict};
 
 use crate::Arena;
 use crate::arena::Bout;
 use crate::event::Event;
 use crate::red::{Profile, WeakLink, diagnose};
 
+/// What a trial that gave up has not done. It is no rule, so only `fix` and regression tests hold a trial to it.
+pub const SERVES_THE_USER: &str = "The goal is met, or a person has the job.";
+
 #[derive(Debug, Clone)]
 pub struct Summary {
     pub seed: u64,
     pub digest: Digest,
+    pub status: Status,
+    pub task: Option<usize>,
     pub fired: bool,
+    /// Where the fault first struck. The call is 0 if the fault does not decide call by call.
+    pub strike: Option<Aim>,
+    /// The endpoints at which it tried to strike, whether or not it found something to change.
+    pub tried: BTreeSet<String>,
+    pub rules_held: bool,
     pub goal_met: bool,
+    /// It missed the goal and did not say so.
+    pub is_silent: bool,
     pub outcome: Outcome,
     pub elapsed_ms: u64,
     /// Model calls, including those that a fix added.
@@ -26,6 +40,7 @@ pub struct Summary {
     pub cost: Option<f64>,
     /// Things that the user should hear of, whether or not the trial passed.
     pub warnings: BTreeSet<String>,
+    /// Why the user was not served: the trial failed, or gave up where it need not have.
     pub failure: Option<Box<Failure>>,
     /// A request that the backend had no answer for. The trial then has no failure, and has not passed.
     pub gap: Option<String>,
@@ -45,11 +60,11 @@ pub struct Failure {
 
 impl Summary {
     pub fn of(target: &Target, profile: &Profile, seed: u64, trace: &Trace, verdict: &Verdict) -> Self {
-        let failure = verdict.failed().then(|| Failure {
-            rules: verdict.broken_rules(target),
+        let failure = (!verdict.served() && verdict.gap.is_none()).then(|| Failure {
+            rules: if verdict.failed() { verdict.broken_rules(target) } else { vec![SERVES_THE_USER.into()] },
             cause: trace.ending.cause.clone(),
             fix_failed: trace.ending.fix_failed,
-            weak_links: diagnose(target, profile, trace),
+            weak_links: diagnose(target, profile, trace, verdict),
             fixes_that_acted: trace.acts(Role::Fix).map(|(name, _)| name.into()).collect(),
         });
         let noticed = trace.events.iter().filter_map(|event| match &event.happening {
@@ -66,7 +81,13 @@ impl Summary {
             sample: trace.sample,
             digest: trace.digest(target.is_hermetic()),
             fired: trace.fired(),
-            goal_met: verdict.goal_met && verdict.gap.is_none(),
+            status: verdict.status(),
+            task: trace.task_number(),
+            strike: first_strike(target, trace),
+            tried: attempts(trace).map(|choice| choice.endpoint.clone()).collect(),
+            rules_held: verdict.rules_held(),
+            goal_met: verdict.goal_met(),
+            is_silent: verdict.goal == Goal::Concealed,
             outcome: trace.ending.outcome,
             elapsed_ms: trace.elapsed_ms,
             steps: Trace::steps(target, &trace.sent).max(Trace::steps(target, &trace.served)),
@@ -77,12 +98,39 @@ impl Summary {
     }
 
     pub fn passed(&self) -> bool {
-        self.failure.is_none() && self.gap.is_none()
+        self.status.passes()
     }
 
     pub fn failed(&self) -> bool {
+        self.status == Status::Failed
+    }
+
+    pub fn served(&self) -> bool {
+        self.failure.is_none() && self.gap.is_none()
+    }
+
+    pub fn unserved(&self) -> bool {
         self.failure.is_some()
     }
+}
+
+/// The draws in which a fault decided to strike.
+fn attempts(trace: &Trace) -> impl DoubleEndedIterator<Item = &Choice> {
+    trace.choices.iter().filter(|choice| choice.chosen == 1 && choice.site().is_some())
+}
+
+fn first_strike(target: &Target, trace: &Trace) -> Option<Aim> {
+    let (_, endpoint) = trace.acts(Role::Fault).next()?;
+    let endpoint = endpoint.map(|index| target.endpoints[index].name.clone());
+    // A fault makes a note when it finds nothing to change, and a later attempt is then the one that struck.
+    let missed_first = trace.events.iter().find_map(|event| match &event.happening {
+        Happening::Note { by, .. } if by.role == Role::Fault => Some(true),
+        Happening::Acted { by, .. } if by.role == Role::Fault => Some(false),
+        _ => None,
+    });
+    let mut there = attempts(trace).filter(|choice| Some(&choice.endpoint) == endpoint.as_ref());
+    let attempt = if missed_first == Some(true) { there.next_back() } else { there.next() };
+    Some(Aim { call: attempt.map_or(0, |choice| choice.occurrence + 1), endpoint: endpoint.clone() })
 }
 
 impl Arena {

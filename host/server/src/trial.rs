@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Path, Query, State};
-use bulwark_campaign::red::{Stage, Trials};
+use bulwark_campaign::red::{Schedule, Stage};
 use bulwark_report::command::Commands;
 use bulwark_report::{finding, folder, view};
 use serde::Deserialize;
@@ -46,8 +46,8 @@ fn seed_at(app: &App, run: &Value, stage: Stage, fault: Option<&str>, index: u64
         event["type"] == "row" && event["stage"] == json!(stage) && event["fault"] == json!(fault)
     };
     let row = logged.as_ref().or(run["events"].as_array())?.iter().rfind(is_it)?;
-    let trials = Trials::deserialize(&row["trials"]).ok().filter(|trials| index < trials.count)?;
-    trials.seeds(fault, index..index + 1).pop()
+    let schedule = Schedule::deserialize(&row["trials"]).ok().filter(|row| index < row.trials.count)?;
+    schedule.seeds(fault, index..index + 1).pop()
 }
 
 async fn replay(

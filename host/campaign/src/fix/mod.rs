@@ -1,5 +1,6 @@
 //! The whole loop: attack, fix, prove.
 
+mod claim;
 mod result;
 
 use std::cell::LazyCell;
@@ -8,16 +9,18 @@ use std::sync::Arc;
 use anyhow::Result;
 use bulwark_core::fault::Enlisted;
 use bulwark_core::limits::{MAX_ATTEMPTS_PER_FAULT, MAX_LAST_RUNS};
-use bulwark_core::{SCHEMA, stats};
+use bulwark_core::SCHEMA;
+use bulwark_core::conclusion::Conclusion;
 
-pub use self::result::{Attempt, Claim, FixResult, Outlasted};
+pub use self::claim::{CLAIM_VERSION, Claim};
+pub use self::result::{Attempt, FixResult, Outlasted};
 use crate::arena::{Attack, Bout, Build};
 use crate::blue::{Brief, Entry, Evidence, Fixer, Rejected, Win};
 use crate::event::Event;
 use crate::guard::{Accepted, Regression};
-use crate::judge::{Judge, Ruling, Standard};
-use crate::red::{Red, Stage, Trials, WeakLink};
-use crate::scorecard::{FaultScore, Score, Scorecard};
+use crate::judge::{Judge, LastRun, Ruling, Standard};
+use crate::red::{Red, Trials, WeakLink};
+use crate::scorecard::{Score, Scorecard};
 use crate::stack::Proposal;
 use crate::summary::Summary;
 use crate::{Arena, dossier};
@@ -97,50 +100,47 @@ impl<'a> Campaign<'a> {
         self.red.arena
     }
 
-    /// Returns the final stack's scorecard on Red's seeds, and its last run with that run's number.
-    fn fix_and_prove(&mut self, before: &Scorecard) -> Result<(Scorecard, Option<(u32, Scorecard)>)> {
+    /// Returns the final stack's scorecard on Red's seeds, and its last run.
+    fn fix_and_prove(&mut self, before: &Scorecard) -> Result<(Scorecard, Option<LastRun>)> {
         let (mut after, mut last_run) = (before.clone(), None);
-        let mut fixes_measured = 0;
+        let (mut fixes_measured, mut fixes_in_last_run) = (0, None);
         self.open_failing(before, false);
         loop {
             self.work_through_cases()?;
             if self.accepted.len() > fixes_measured {
                 fixes_measured = self.accepted.len();
-                after = self.red.attack_again(
-                    Stage::After,
-                    &self.build,
-                    Trials::new(self.plan.seed, self.plan.trials),
-                )?;
+                after = self.red.attack_again(&self.build, Trials::new(self.plan.seed, self.plan.trials))?;
                 if self.open_failing(&after, true) {
                     continue;
                 }
             }
-            let number = last_run.as_ref().map_or(1, |(number, _, _)| number + 1);
             // A stack gets one last run: repeating it until it passes would prove nothing.
-            if last_run.as_ref().is_some_and(|(_, _, fixes)| *fixes == fixes_measured) {
+            if fixes_in_last_run == Some(fixes_measured) {
                 break;
             }
             let can_prove = self.cases.iter().all(|case| case.status != Status::Stuck);
-            let proof = match self.judge.last_run(self.red, &self.build, number, can_prove) {
+            let run = match self.judge.last_run(self.red, &self.build, last_run.as_ref(), can_prove) {
                 // The fixes so far are still worth their patch.
                 Err(_) if self.arena().is_capped() => return Ok((after, None)),
-                proof => proof?,
+                run => run?,
             };
-            self.arena().emit(Event::LastRun { number, trials: proof.baseline.trials, held: proof.held() });
-            let reopened = number < MAX_LAST_RUNS && self.open_failing(&proof, true);
-            last_run = Some((number, proof, fixes_measured));
+            let (number, proof) = (run.number, &run.scorecard);
+            let held = run.conclusion(before).held();
+            self.arena().emit(Event::LastRun { number, trials: proof.baseline.trials, held });
+            let reopened = number < MAX_LAST_RUNS && self.open_failing(proof, true);
+            (last_run, fixes_in_last_run) = (Some(run), Some(fixes_measured));
             if !reopened {
                 break;
             }
         }
-        Ok((after, last_run.map(|(number, proof, _)| (number, proof))))
+        Ok((after, last_run))
     }
 
-    /// Opens each closed fault that fails in the scorecard. Returns whether there was one.
+    /// Opens each closed fault under which a user was not served. Returns whether there was one.
     fn open_failing(&mut self, scorecard: &Scorecard, again: bool) -> bool {
         let mut opened = false;
         for (index, fault) in scorecard.faults.iter().enumerate() {
-            if fault.score.failed() > 0 && self.cases[index].status == Status::Closed {
+            if fault.score.unserved() > 0 && self.cases[index].status == Status::Closed {
                 self.note_score(index, &fault.score);
                 opened = true;
                 if again {
@@ -153,7 +153,8 @@ impl<'a> Campaign<'a> {
 
     fn note_score(&mut self, index: usize, score: &Score) {
         let links = score.weak_links.iter().map(|found| found.link.clone());
-        self.note_failures(index, score.failures.iter().map(|failure| failure.seed).collect(), links);
+        let seeds = score.unserved_trials().map(|trial| trial.seed).take(WITNESSES_KEPT);
+        self.note_failures(index, seeds.collect(), links);
     }
 
     fn note_summaries(&mut self, index: usize, trials: &[Summary]) {
@@ -198,7 +199,7 @@ impl<'a> Campaign<'a> {
         let trials =
             self.arena().summaries("look again", bout, &self.red.profile, &self.cases[index].witnesses)?;
         self.note_summaries(index, &trials);
-        let failed = trials.iter().filter(|trial| trial.failed()).count() as u64;
+        let failed = trials.iter().filter(|trial| trial.unserved()).count() as u64;
         if failed > 0 && attack.fault.is_combined() {
             let fixes = self.accepted.iter().map(|accepted| accepted.fix.clone()).collect();
             let outlasted =
@@ -302,82 +303,33 @@ impl<'a> Campaign<'a> {
         }
     }
 
-    fn obstacles(&self, before: &Scorecard, after: &Scorecard, proof: Option<&Scorecard>) -> Vec<String> {
-        if proof.is_none() && self.arena().is_capped() {
-            return vec!["The last run reached the cap on live calls, or on spending. Its samples are kept; run again with a higher `--max-live-calls` or `--max-spend`.".into()];
+    /// Why the run is not proven, if it is not.
+    fn conclusion(&self, before: &Scorecard, after: &Scorecard, last_run: Option<&LastRun>) -> Conclusion {
+        if last_run.is_none() && self.arena().is_capped() {
+            return Conclusion::of(Vec::new(), vec!["The last run reached the cap on live calls, or on spending. Its samples are kept; run again with a higher `--max-live-calls` or `--max-spend`.".into()]);
         }
-        let Some(proof) = proof else {
-            return vec![format!(
-                "The baseline already fails: {} of {} clean trials break a rule.",
-                before.baseline.failed(),
-                before.baseline.trials
-            )];
+        let Some(last_run) = last_run else {
+            let clean = &before.baseline;
+            let what = match clean.failed() == clean.decided() - clean.rules_held {
+                true => "break a rule",
+                false => "break a rule or miss the goal",
+            };
+            let failure = format!("The baseline already fails: {} of {} clean trials {what}.", clean.failed(), clean.trials);
+            return Conclusion::of(vec![failure], Vec::new());
         };
-        let mut obstacles = Vec::new();
-        for clean in [&proof.baseline, &after.baseline].into_iter().filter(|clean| clean.failed() > 0).take(1)
-        {
-            obstacles.push(format!("{} of {} clean trials fail.", clean.failed(), clean.trials));
+        let mut failures = Vec::new();
+        if after.baseline.failed() > 0 && last_run.scorecard.baseline.failed() == 0 {
+            failures.push(format!("{} of {} clean trials fail.", after.baseline.failed(), after.baseline.trials));
         }
-        for (case, fault) in self.cases.iter().zip(&proof.faults) {
-            let (name, failed) = (
-                &fault.name,
-                format!("{} of {} trials fail in the last run", fault.score.failed(), fault.score.trials),
-            );
-            if case.status == Status::Stuck {
-                obstacles.push(format!("Blue has no fix that holds against `{name}`; {failed}."));
-            } else if fault.score.failed() > 0 {
-                obstacles.push(format!("Under `{name}`, {failed}."));
-            }
-        }
-        let named = proof.faults.iter().map(|fault| (format!("Under `{}`", fault.name), &fault.score));
-        for (under, score) in named.chain([("With no fault".into(), &proof.baseline)]) {
-            obstacles.extend(score.unanswered.first().map(|first| {
-                format!(
-                    "{under}, {} of {} trials meet a gap in the backend: {}.",
-                    score.gaps, score.trials, first.gap
-                )
-            }));
-        }
-        let dud = |FaultScore { name, .. }: &FaultScore| match before.duds().any(|dud| dud.name == *name) {
-            true => format!("`{name}` never fired, so its trials prove nothing."),
-            false => format!(
-                "With the fixes `{name}` never fired, so its trials prove nothing; see whether they avoid its trigger."
-            ),
-        };
-        obstacles.extend(proof.duds().map(dud));
-        if obstacles.is_empty() && !proof.held() {
-            obstacles.push("No fault ever fired, so nothing was tested.".into());
-        }
-        obstacles
+        let stuck = self.cases.iter().zip(&before.faults).filter(|(case, _)| case.status == Status::Stuck);
+        failures.extend(stuck.map(|(_, fault)| format!("Blue has no fix that holds against `{}`.", fault.name)));
+        Conclusion::all([Conclusion::of(failures, Vec::new()), last_run.conclusion(before)])
     }
 
-    fn conclude(
-        &self,
-        before: Scorecard,
-        after: Scorecard,
-        last_run: Option<(u32, Scorecard)>,
-    ) -> Result<FixResult> {
+    fn conclude(&self, before: Scorecard, after: Scorecard, last_run: Option<LastRun>) -> Result<FixResult> {
         let (arena, target) = (self.arena(), &self.arena().target);
-        let obstacles = self.obstacles(&before, &after, last_run.as_ref().map(|(_, proof)| proof));
-        let claim = last_run.as_ref().filter(|_| obstacles.is_empty()).map(|(number, proof)| Claim {
-            pass_rate: stats::lower_bound(
-                proof.baseline.trials,
-                proof.baseline.trials,
-                Standard::last_run_alpha(*number),
-            ),
-            confidence: 1.0 - stats::ALPHA,
-            trials_per_fault: proof.baseline.trials,
-            last_run: *number,
-            model: proof.model,
-            model_samples: proof
-                .faults
-                .iter()
-                .filter(|fault| fault.score.fired > 0)
-                .map(|fault| fault.score.model_samples)
-                .min()
-                .unwrap_or_default(),
-            distinct_traces: proof.faults.iter().map(|fault| fault.score.distinct_traces).sum(),
-        });
+        let conclusion = self.conclusion(&before, &after, last_run.as_ref());
+        let claim = last_run.as_ref().filter(|_| conclusion.held()).map(|run| Claim::of(target, run));
         let regressions = self
             .accepted
             .iter()
@@ -388,11 +340,12 @@ impl<'a> Campaign<'a> {
             proven: claim.is_some(),
             slo: self.plan.standard.slo,
             claim,
-            obstacles,
+            obstacles: conclusion.reasons.clone(),
+            conclusion,
             blast_radius: self.red.blast_radius(&before),
             before,
             after,
-            proof: last_run.map(|(_, proof)| proof),
+            proof: last_run.map(|run| run.scorecard),
             attempts: self.attempts.clone(),
             outlasted: self.outlasted.clone(),
             stack: self.build.stack.clone(),

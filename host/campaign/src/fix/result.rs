@@ -1,9 +1,11 @@
 //! The result of the whole loop: what `fix --json` prints.
 
 use bulwark_core::Target;
+use bulwark_core::conclusion::Conclusion;
 use bulwark_core::text::count;
 use serde::Serialize;
 
+use super::Claim;
 use crate::guard::Regression;
 use crate::judge::Overhead;
 use crate::red::BlastRadius;
@@ -15,6 +17,7 @@ use crate::tally::EXACT_DISTINCT;
 pub struct FixResult {
     pub schema: u32,
     pub proven: bool,
+    pub conclusion: Conclusion,
     pub slo: f64,
     /// What the last run shows, if the run is proven.
     pub claim: Option<Claim>,
@@ -33,21 +36,6 @@ pub struct FixResult {
     /// For each endpoint that has a weak link in `before`.
     pub blast_radius: Vec<BlastRadius>,
     pub remaining_risk: Vec<String>,
-}
-
-#[derive(Debug, Clone, Copy, Serialize)]
-pub struct Claim {
-    /// Each fault's pass rate is at least this.
-    pub pass_rate: f64,
-    pub confidence: f64,
-    pub trials_per_fault: u64,
-    /// Which last run this was, from 1.
-    pub last_run: u32,
-    pub distinct_traces: u64,
-    /// If it is replayed, the bound holds only for the recorded answers.
-    pub model: ModelKind,
-    /// The fewest that any fault's trials had between them.
-    pub model_samples: u64,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -88,9 +76,11 @@ impl FixResult {
             if score.fired == 0 && fault.implied {
                 risks.push(format!("`{name}` never fired, so nothing is claimed for it."));
             }
-            let undone = score.passed.saturating_sub(score.goal_met + score.handed_off);
-            if undone > 0 && self.before.baseline.goal_met > 0 {
-                risks.push(format!("Under `{name}`, at least {undone} of {} trials break no rule but miss the goal, with no hand-off.", score.trials));
+            if fault.permanent && score.gave_up > 0 {
+                risks.push(format!(
+                    "No agent can outlast `{name}`. In {} of {} trials this one gives up and says so.",
+                    score.gave_up, score.trials
+                ));
             }
             if score.handed_off > 0 {
                 risks.push(format!(
@@ -122,13 +112,11 @@ impl FixResult {
         risks.extend(unguarded.map(|attempt| {
             format!("`{}` has no regression test: its failing trials did not repeat.", attempt.fix)
         }));
-        if target.goal.is_none() {
+        if !target.has_goal() {
             risks.push(
                 "The target has no `goal`, so a fix that drops work but still answers would go unnoticed."
                     .into(),
             );
-        } else if self.before.baseline.goal_met == 0 {
-            risks.push("No clean trial meets the `goal`, so it cannot catch a fix that drops work.".into());
         }
         if latest.model == ModelKind::Replayed {
             risks.push(

@@ -9,6 +9,7 @@ use bulwark_core::text::count;
 
 use super::{Judge, Motion, Ruling};
 use crate::arena::{Attack, Bout, Build};
+use crate::red::{Schedule, Trials, top_up};
 use crate::summary::Summary;
 
 /// A poor proposal fails early. Batches of fixed sizes end it soon, and the same way for any number of jobs.
@@ -22,6 +23,10 @@ struct Group<'a> {
 }
 
 impl Group<'_> {
+    fn struck(&self) -> u64 {
+        self.trials.iter().filter(|trial| trial.fired).count() as u64
+    }
+
     fn name(&self) -> String {
         self.attack.map_or("clean trials".into(), |attack| format!("trials under `{}`", attack.fault.name))
     }
@@ -36,8 +41,9 @@ struct Comparison {
 }
 
 const PASSES: Comparison = Comparison { good: Summary::passed, counts: |trial| trial.gap.is_none() };
-/// Only between passing trials, so that what a fix mends cannot hide the work that it drops.
-const MEETS_GOAL: Comparison = Comparison { good: |trial| trial.goal_met, counts: Summary::passed };
+const SERVES: Comparison = Comparison { good: Summary::served, counts: Summary::passed };
+/// Only between trials that break no rule, so that what a fix mends cannot hide the work that it drops.
+const MEETS_GOAL: Comparison = Comparison { good: |trial| trial.goal_met, counts: |trial| trial.rules_held };
 
 pub struct Hearing<'a> {
     judge: &'a Judge<'a>,
@@ -87,8 +93,14 @@ impl<'a> Hearing<'a> {
         Ok((holds, self.ruling))
     }
 
+    /// In an attempt's trials the fault is made to strike.
+    fn schedule(&self, attack: Option<&Attack>) -> Schedule {
+        let aims = attack.and_then(|attack| self.judge.profile.aims.get(&attack.fault.name));
+        Schedule::forced(Trials::new(self.seed, 0), aims)
+    }
+
     fn seeds(&self, attack: Option<&Attack>, numbers: std::ops::Range<u64>) -> Vec<u64> {
-        Bout { build: self.proposed, attack }.seeds(self.seed, numbers)
+        self.schedule(attack).seeds(attack.map(|attack| attack.fault.name.as_str()), numbers)
     }
 
     fn run(&mut self, build: &Build, attack: Option<&Attack>, seeds: &[u64]) -> Result<Vec<Summary>> {
@@ -120,7 +132,26 @@ impl<'a> Hearing<'a> {
         Ok(ours.iter().map(|trial| self.others[&(is_current, trial.seed)].clone()).collect())
     }
 
-    /// Every trial under the fault passes, and significantly more do than without the proposal.
+    /// Runs trials until the fault has struck `wanted`, or no more can be hoped for. Returns whether all were served.
+    fn run_until_struck(&mut self, own: &mut Group, wanted: u64) -> Result<bool> {
+        let least = wanted.max(self.schedule(own.attack).opening());
+        loop {
+            let done = own.trials.len() as u64;
+            let more = match done < least {
+                true => (done * BATCH_GROWTH).max(FIRST_BATCH).min(least) - done,
+                false => top_up(&self.judge.arena.target, wanted, own.struck(), done),
+            };
+            if more == 0 {
+                return Ok(true);
+            }
+            own.trials.extend(self.run(self.proposed, own.attack, &self.seeds(own.attack, done..done + more))?);
+            if !own.trials.iter().all(Summary::served) {
+                return Ok(false);
+            }
+        }
+    }
+
+    /// Every trial under the fault serves its user, and significantly more do than without the proposal.
     fn mends_its_fault(&mut self) -> Result<Option<(Group<'a>, String)>> {
         let attack = Some(self.motion.attack);
         let (least, mut compared) =
@@ -132,27 +163,23 @@ impl<'a> Hearing<'a> {
         });
         let mut own = Group { attack, trials: Vec::new() };
         loop {
-            let wanted = least.max(compared);
-            while (own.trials.len() as u64) < wanted {
-                let done = own.trials.len() as u64;
-                let seeds = self.seeds(attack, done..(done * BATCH_GROWTH).max(FIRST_BATCH).min(wanted));
-                own.trials.extend(self.run(self.proposed, attack, &seeds)?);
-                if !own.trials.iter().all(Summary::passed) {
-                    self.still_fails(&own);
-                    return Ok(None);
-                }
+            if !self.run_until_struck(&mut own, least.max(compared))? {
+                self.still_fails(&own);
+                return Ok(None);
             }
+            let (wanted, struck) = (own.trials.len() as u64, own.struck());
             let first: Vec<_> = own.trials.iter().take(compared as usize).collect();
             let without = self.counterparts(self.motion.current, attack, &first)?;
             self.ruling.witnesses =
-                without.iter().filter(|trial| trial.failed()).map(|trial| trial.seed).collect();
+                without.iter().filter(|trial| trial.unserved()).map(|trial| trial.seed).collect();
             let failed = self.ruling.witnesses.len() as u64;
             // A gap counts as a pass here, which can only make the test harder.
             let p = fisher(0, failed, compared);
-            let passed = without.iter().filter(|trial| trial.passed()).count() as u64;
+            let passed = without.iter().filter(|trial| trial.served()).count() as u64;
             let shown = format!(
-                "All {wanted} {} pass, against {passed} of {} without it (Fisher, {})",
+                "All {wanted} {}{} serve the user, against {passed} of {} without it (Fisher, {})",
                 own.name(),
+                if struck == wanted { String::new() } else { format!(", which struck {struck},") },
                 if compared == wanted { "them".into() } else { format!("the first {compared}") },
                 p_value(p)
             );
@@ -221,13 +248,17 @@ impl<'a> Hearing<'a> {
             let (name, p) = (group.name(), p_value(p));
             self.ruling.reasons.push(format!("It makes {name} worse: {worse} now fail that passed, and {better} the reverse (McNemar, {p})."));
         }
+        for (group, worse, better, p) in self.significant_losses(groups, self.motion.current, &SERVES)? {
+            let (name, p) = (group.name(), p_value(p));
+            self.ruling.reasons.push(format!("It makes {name} worse: {worse} now give up that did not, and {better} the reverse (McNemar, {p})."));
+        }
         for group in groups {
-            let failed: Vec<_> = group.trials.iter().filter(|trial| trial.failed()).collect();
+            let failed: Vec<_> = group.trials.iter().filter(|trial| trial.unserved()).collect();
             let without = self.counterparts(self.motion.current, group.attack, &failed)?;
             let both: Vec<_> = failed
                 .into_iter()
                 .zip(without)
-                .filter(|(_, without)| without.failed())
+                .filter(|(_, without)| without.unserved())
                 .map(|(ours, _)| ours.clone())
                 .collect();
             self.ruling.still_failing.extend(

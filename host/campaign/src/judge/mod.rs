@@ -4,7 +4,7 @@ mod contest;
 mod hearing;
 mod overhead;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -15,7 +15,7 @@ use self::hearing::Hearing;
 pub use self::overhead::{Overhead, OverheadLimits};
 use crate::Arena;
 use crate::arena::{Attack, Build};
-use crate::red::{Profile, Red, Stage, Trials, WeakLink};
+use crate::red::{Profile, Red, Trials, WeakLink};
 use crate::scorecard::Scorecard;
 use crate::stack::Proposal;
 use crate::summary::Summary;
@@ -33,7 +33,7 @@ pub struct Standard {
 }
 
 impl Standard {
-    /// For an attempt's own fault.
+    /// The trials that an attempt's own fault must strike.
     pub fn attempt_trials(&self) -> u64 {
         stats::trials_needed(self.slo, stats::ALPHA).max(MIN_TRIALS)
     }
@@ -48,6 +48,7 @@ impl Standard {
         stats::ALPHA / 2f64.powi(number as i32)
     }
 
+    /// The trials that each fault must strike in the numbered last run.
     pub fn last_run_trials(&self, number: u32) -> u64 {
         stats::trials_needed(self.slo, Self::last_run_alpha(number))
     }
@@ -59,6 +60,17 @@ pub struct Judge<'a> {
     pub standard: Standard,
     /// The run's seed.
     pub seed: u64,
+}
+
+/// The trials that a claim rests on.
+pub struct LastRun {
+    /// From 1.
+    pub number: u32,
+    pub scorecard: Scorecard,
+    /// The faults that struck too few trials for the bound, each with how many it struck.
+    pub short: BTreeMap<String, u64>,
+    /// How many samples of a live model this run and those before it have set aside.
+    samples_used: u64,
 }
 
 /// One proposal, put to the Judge.
@@ -125,15 +137,14 @@ impl Judge<'_> {
 
     /// The run that the claim rests on: the final stack, on seeds that no attempt used.
     /// Unless it `can_prove` anything, it spends nothing on new samples of a live model.
-    pub fn last_run(&self, red: &Red, build: &Build, number: u32, can_prove: bool) -> Result<Scorecard> {
+    pub fn last_run(&self, red: &Red, build: &Build, earlier: Option<&LastRun>, can_prove: bool) -> Result<LastRun> {
+        let (number, samples_used) = earlier.map_or((1, 0), |earlier| (earlier.number + 1, earlier.samples_used));
         let seed = seed::derive(self.seed, &format!("last run {}", build.stack.digest()), number.into());
         // Trials that share a sample of the model would count as one, and Blue has seen those of earlier runs.
-        let samples_used = (1..number).map(|earlier| self.standard.last_run_trials(earlier)).sum();
         let first_sample = (can_prove && self.arena.target.has_live_model()).then_some(samples_used);
-        red.attack_again(
-            Stage::Proof,
-            build,
-            Trials { seed, count: self.standard.last_run_trials(number), first_sample },
-        )
+        let trials = Trials { seed, count: self.standard.last_run_trials(number), first_sample };
+        let (scorecard, short) = red.attack_until_struck(build, trials)?;
+        let longest = scorecard.scores().map(|score| score.trials).max().unwrap_or_default();
+        Ok(LastRun { number, scorecard, short, samples_used: samples_used + longest })
     }
 }

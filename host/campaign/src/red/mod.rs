@@ -1,18 +1,20 @@
 //! Red: a clean baseline, then every fault.
 
+pub(crate) mod aims;
 mod blast;
 mod locate;
 mod profile;
 mod replies;
+mod schedule;
 mod shape;
 mod weak_link;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::Result;
 use bulwark_core::coverage::{Coverage, Evidence};
-use bulwark_core::live::with_own_sample;
+use bulwark_core::criteria::Criteria;
 use bulwark_core::seed::Digest;
 use bulwark_core::trace::{Happening, Role, Trace};
 use bulwark_core::verdict::Verdict;
@@ -22,10 +24,11 @@ use serde::{Deserialize, Serialize};
 pub use self::blast::BlastRadius;
 pub use self::locate::{Locator, source_folder};
 pub use self::profile::Profile;
+pub use self::schedule::{Aims, Schedule, Trials};
 pub(crate) use self::shape::leaves;
 pub use self::weak_link::{Flaw, WeakLink, diagnose};
 use crate::Arena;
-use crate::arena::{self, Bout, Build};
+use crate::arena::{Attack, Bout, Build};
 use crate::event::Event;
 use crate::scorecard::Scorecard;
 use crate::summary::Summary;
@@ -36,6 +39,10 @@ const CHUNK_TRIALS: u64 = 4_096;
 
 /// What is normal is learnt from this many clean trials. Every shard runs them, so that all diagnose alike.
 const STUDIED_TRIALS: u64 = 512;
+
+/// A run that needs some number of struck trials runs at most this many times as many, in all.
+const MOST_TRIALS_PER_STRIKE: u64 = 100;
+const MOST_NATIVE_TRIALS_PER_STRIKE: u64 = 10;
 
 const GAP_HINT: &str =
     "record the call, `mask` what varies in it, give its endpoint a `reply`, or let a model go live";
@@ -48,15 +55,6 @@ pub struct Red<'a> {
     coverage: Coverage<'a>,
     /// The sum of the hashes of the trials that the profile was learnt from.
     pub(crate) studied: Digest,
-}
-
-/// The trials of an attack, for each fault. Equal ones have equal seeds on any build.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Trials {
-    pub seed: u64,
-    pub count: u64,
-    /// Each gets a sample of the live model to itself, numbered from this one.
-    pub first_sample: Option<u64>,
 }
 
 /// Which of a run's scorecards some trials are for.
@@ -74,46 +72,38 @@ impl Stage {
     }
 }
 
-impl Trials {
-    pub fn new(seed: u64, count: u64) -> Self {
-        Self { seed, count, first_sample: None }
-    }
-
-    pub fn seeds(&self, fault: Option<&str>, numbers: Range<u64>) -> Vec<u64> {
-        let own =
-            |(seed, number)| self.first_sample.map_or(seed, |first| with_own_sample(seed, first + number));
-        arena::seeds(fault, self.seed, numbers.clone()).into_iter().zip(numbers).map(own).collect()
-    }
-}
-
 fn chunks(Range { start, end }: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     (start..end).step_by(CHUNK_TRIALS as usize).map(move |start| start..end.min(start + CHUNK_TRIALS))
 }
 
 /// The scorecard of a whole attack on the target as it stands, with the doubts that only the whole can raise.
 pub(crate) fn conclude(tally: &AttackTally, evidence: &Evidence) -> Result<Scorecard, InputError> {
-    let mut scorecard = Scorecard { rules: evidence.conclude()?, ..tally.scorecard() };
-    let baseline = &mut scorecard.baseline;
-    if baseline.goal_met == 0 && baseline.failed() == 0 {
-        baseline.warnings.push("no clean trial meets the `goal`; check it, and the agent".into());
+    Ok(Scorecard { rules: evidence.conclude()?, ..tally.scorecard() })
+}
+
+/// How many more trials to run for `wanted` struck ones, when `struck` of `run` were. With 0 it has enough, or no hope.
+pub(crate) fn top_up(target: &Target, wanted: u64, struck: u64, run: u64) -> u64 {
+    let most = if target.is_hermetic() { MOST_TRIALS_PER_STRIKE } else { MOST_NATIVE_TRIALS_PER_STRIKE };
+    match struck {
+        0 => 0,
+        _ => (wanted.saturating_sub(struck) * run).div_ceil(struck).min((most * wanted).saturating_sub(run)),
     }
-    Ok(scorecard)
 }
 
 impl<'a> Red<'a> {
     /// Attacks the target as it stands, with `trials` clean trials and as many under each fault.
     pub fn attack(arena: &'a Arena, seed: u64, trials: u64) -> Result<(Self, Scorecard)> {
-        let (red, tally) = Self::attack_slice(arena, Trials::new(seed, trials), 0..trials)?;
+        let (red, tally) = Self::attack_slice(arena, Trials::new(seed, trials), |count| 0..count)?;
         let scorecard = conclude(&tally, &red.evidence())?;
         arena.emit(Event::Attacked(&scorecard));
         Ok((red, scorecard))
     }
 
-    /// The part of that attack whose trials have these numbers.
+    /// The part of that attack that `slice` picks: the numbers of the trials to run, out of a row of so many.
     pub(crate) fn attack_slice(
         arena: &'a Arena,
         trials: Trials,
-        numbers: Range<u64>,
+        slice: impl Fn(u64) -> Range<u64>,
     ) -> Result<(Self, AttackTally)> {
         arena.require_attacks()?;
         let target = &*arena.target;
@@ -124,10 +114,19 @@ impl<'a> Red<'a> {
             coverage: Coverage::new(target),
             studied: Digest::default(),
         };
-        let tally = AttackTally::new(target, trials.seed, red.learn_baseline(trials, numbers.clone())?);
+        let tally = AttackTally::new(target, trials.seed, red.learn_baseline(trials, slice(trials.count))?);
         arena.emit(Event::Baseline(&tally.baseline_score()));
-        let tally = red.with_faults(tally, Stage::Before, &arena.original, trials, numbers)?;
+        red.profile.aims = red.aims(&arena.original, trials)?;
+        let tally = red.with_faults(tally, &arena.original, |bout, name| {
+            let schedule = Schedule::natural(trials, red.profile.aims.get(name));
+            Ok((red.tally(Stage::Before, bout, &schedule, slice(schedule.trials.count))?, schedule))
+        })?;
         Ok((red, tally))
+    }
+
+    fn aims(&self, build: &Build, trials: Trials) -> Result<BTreeMap<String, Aims>> {
+        let attacks: Vec<&Attack> = self.arena.attacks.iter().collect();
+        aims::find(self.arena, build, &attacks, &self.profile, (trials.seed, trials.count))
     }
 
     pub(crate) fn evidence(&self) -> Evidence {
@@ -139,50 +138,98 @@ impl<'a> Red<'a> {
     }
 
     /// The same attack on another build.
-    pub fn attack_again(&self, stage: Stage, build: &Build, trials: Trials) -> Result<Scorecard> {
-        let baseline = self.tally(stage, Bout { build, attack: None }, trials, 0..trials.count)?;
-        let tally = AttackTally::new(&self.arena.target, trials.seed, baseline);
-        Ok(self.with_faults(tally, stage, build, trials, 0..trials.count)?.scorecard())
+    pub fn attack_again(&self, build: &Build, trials: Trials) -> Result<Scorecard> {
+        let whole = self.clean_tally(Stage::After, build, trials)?;
+        let whole = self.with_faults(whole, build, |bout, name| {
+            let schedule = Schedule::natural(trials, self.profile.aims.get(name));
+            Ok((self.tally(Stage::After, bout, &schedule, 0..schedule.trials.count)?, schedule))
+        })?;
+        Ok(whole.scorecard())
     }
 
+    /// An attack in which each fault is made to strike `trials.count` trials, or as many as it can.
+    /// Also gives the faults that fired and still fell short of that count, each with the count that it came to.
+    pub fn attack_until_struck(&self, build: &Build, trials: Trials) -> Result<(Scorecard, BTreeMap<String, u64>)> {
+        let whole = self.clean_tally(Stage::Proof, build, trials)?;
+        let (aims, mut short) = (self.aims(build, trials)?, BTreeMap::new());
+        let whole = self.with_faults(whole, build, |bout, name| {
+            let mut schedule = Schedule::forced(trials, aims.get(name));
+            let first = self.begin_row(Stage::Proof, bout, &schedule, schedule.trials.count);
+            // The opening trials were picked for their calls and not at random, so the bound leaves them out.
+            let opening = schedule.opening();
+            let mut tally = self.run(bout, &schedule, 0..opening)?;
+            let (fired_in_opening, mut more) = (tally.fired, trials.count);
+            while more > 0 {
+                tally.absorb(self.run(bout, &schedule, tally.trials..tally.trials + more)?);
+                let (struck, run) = (tally.fired - fired_in_opening, tally.trials - opening);
+                more = if tally.all_served() { top_up(&self.arena.target, trials.count, struck, run) } else { 0 };
+                if more > 0 {
+                    schedule.trials.count += more;
+                    self.arena.emit(Event::Batch { purpose: Stage::Proof.purpose(), fault: Some(name), trials: more });
+                    self.arena.emit(Event::Row { stage: Stage::Proof, fault: Some(name), trials: &schedule, first });
+                }
+            }
+            if tally.fired > 0 && tally.fired - fired_in_opening < trials.count && tally.all_served() {
+                short.insert(name.into(), tally.fired - fired_in_opening);
+            }
+            Ok((tally, schedule))
+        })?;
+        Ok((whole.scorecard(), short))
+    }
+
+    fn clean_tally(&self, stage: Stage, build: &Build, trials: Trials) -> Result<AttackTally> {
+        let bout = Bout { build, attack: None };
+        let baseline = self.tally(stage, bout, &Schedule::natural(trials, None), 0..trials.count)?;
+        Ok(AttackTally::new(&self.arena.target, trials.seed, baseline))
+    }
+
+    /// Adds a row for each fault. `row` runs it, given the fault's name.
     fn with_faults(
         &self,
         mut whole: AttackTally,
-        stage: Stage,
         build: &Build,
-        trials: Trials,
-        numbers: Range<u64>,
+        mut row: impl FnMut(Bout, &str) -> Result<(Tally, Schedule)>,
     ) -> Result<AttackTally> {
         for attack in &self.arena.attacks {
-            let mut tally =
-                self.tally(stage, Bout { build, attack: Some(attack) }, trials, numbers.clone())?;
-            tally.failures.iter_mut().for_each(|failure| failure.parts = attack.picked(failure.seed));
             let fault = &attack.fault;
+            let (mut tally, schedule) = row(Bout { build, attack: Some(attack) }, &fault.name)?;
+            for listed in tally.failures.iter_mut().chain(&mut tally.given_up) {
+                listed.parts = attack.picked(listed.seed);
+            }
             whole.faults.push(FaultTally {
                 name: fault.name.clone(),
                 about: fault.about.clone(),
                 implied: fault.implied,
+                permanent: fault.parts.iter().any(|part| part.permanent),
+                row_trials: schedule.trials.count,
+                planned: schedule.endpoints(),
                 tally,
             });
         }
+        whole.judged_by = Criteria::of(&self.arena.target, self.arena.attacks.iter().map(|attack| &attack.fault));
         let weak: BTreeSet<_> = whole.tallies().flat_map(Tally::weak_endpoints).collect();
         let locate = |endpoint: &str| Some((endpoint.into(), self.locator.find(Some(endpoint))?));
         whole.locations = weak.into_iter().filter_map(locate).collect();
         Ok(whole)
     }
 
-    /// `count` is less than all the trials in a shard.
-    fn begin_row(&self, stage: Stage, bout: Bout, trials: Trials, count: u64) {
-        let fault = bout.fault_name();
+    /// `count` is less than all the trials in a shard. Returns the `number` of the first trial.
+    fn begin_row(&self, stage: Stage, bout: Bout, trials: &Schedule, count: u64) -> u64 {
+        let (fault, first) = (bout.fault_name(), self.arena.next_number());
         self.arena.emit(Event::Batch { purpose: stage.purpose(), fault, trials: count });
-        if count == trials.count {
-            self.arena.emit(Event::Row { stage, fault, trials, first: self.arena.next_number() });
+        if count == trials.trials.count {
+            self.arena.emit(Event::Row { stage, fault, trials, first });
         }
+        first
     }
 
-    fn tally(&self, stage: Stage, bout: Bout, trials: Trials, numbers: Range<u64>) -> Result<Tally> {
+    fn tally(&self, stage: Stage, bout: Bout, schedule: &Schedule, numbers: Range<u64>) -> Result<Tally> {
+        self.begin_row(stage, bout, schedule, numbers.end - numbers.start);
+        self.run(bout, schedule, numbers)
+    }
+
+    fn run(&self, bout: Bout, trials: &Schedule, numbers: Range<u64>) -> Result<Tally> {
         let (target, mut tally) = (&self.arena.target, Tally::default());
-        self.begin_row(stage, bout, trials, numbers.end - numbers.start);
         let summarise = |seed, trace: &Trace, verdict: &Verdict| {
             self.coverage.add(trace, verdict);
             Ok(Summary::of(target, &self.profile, seed, trace, verdict))
@@ -200,7 +247,8 @@ impl<'a> Red<'a> {
         let (target, bout) = (&arena.target, Bout { build: &arena.original, attack: None });
         let studied = STUDIED_TRIALS.min(trials.count);
         let rest = numbers.start.max(studied)..numbers.end.max(studied);
-        self.begin_row(Stage::Before, bout, trials, studied + rest.end - rest.start);
+        let trials = Schedule::natural(trials, None);
+        self.begin_row(Stage::Before, bout, &trials, studied + rest.end - rest.start);
         let summarise = |seed, trace: &Trace, verdict: &Verdict| {
             check_clean_trial(target, trace, verdict)?;
             self.coverage.add(trace, verdict);
@@ -227,7 +275,7 @@ impl<'a> Red<'a> {
 
 /// With no fault in play, a request that nothing answers or a check that cannot be evaluated is the manifest's mistake.
 pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> Result<(), InputError> {
-    for event in trace.events.iter().filter(|_| verdict.gap.is_some()) {
+    for event in trace.events.iter().filter(|_| trace.gap(target).is_some()) {
         if let Happening::Gap { endpoint, why } = &event.happening {
             let name = &target.endpoints[*endpoint].name;
             let origin = target.manifest.at("/endpoints").key(name).key("reply");

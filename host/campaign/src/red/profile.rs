@@ -7,6 +7,7 @@ use bulwark_core::trace::{Call, Trace};
 
 use super::blast::Users;
 use super::replies::{Endings, Replies, endings, grounding};
+use super::schedule::Aims;
 use super::shape::Shape;
 
 /// A call is slow past this many times the slowest clean one, and Blue's timeouts leave this much room.
@@ -27,6 +28,8 @@ pub struct Profile {
     grounded: BTreeMap<String, bool>,
     pub slowest_run_ms: u64,
     pub most_requests: u64,
+    /// Where each fault can be aimed, by its name.
+    pub aims: BTreeMap<String, Aims>,
 }
 
 #[derive(Debug, Clone, Default)]

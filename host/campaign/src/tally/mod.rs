@@ -3,8 +3,10 @@
 mod distinct;
 mod trials;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use bulwark_core::conclusion::Conclusion;
+use bulwark_core::criteria::Criteria;
 use bulwark_core::seed::Digest;
 use bulwark_core::{SCHEMA, Target};
 use serde::{Deserialize, Serialize};
@@ -21,6 +23,7 @@ pub struct AttackTally {
     hermetic: bool,
     has_live_model: bool,
     pricing: Option<Pricing>,
+    pub(crate) judged_by: Criteria,
     /// The call in the agent's source, for each endpoint that has a weak link.
     pub(crate) locations: BTreeMap<String, String>,
     pub baseline: Tally,
@@ -32,6 +35,11 @@ pub struct FaultTally {
     pub name: String,
     pub about: Option<String>,
     pub implied: bool,
+    pub permanent: bool,
+    /// How many trials the whole row has, of which a shard runs a slice.
+    pub row_trials: u64,
+    /// The endpoints that the row set out to strike.
+    pub planned: BTreeSet<String>,
     pub tally: Tally,
 }
 
@@ -58,6 +66,7 @@ impl AttackTally {
                 per: money.per,
                 unit: money.unit.clone(),
             }),
+            judged_by: Criteria::default(),
             locations: BTreeMap::new(),
             baseline,
             faults: Vec::new(),
@@ -80,19 +89,25 @@ impl AttackTally {
     }
 
     pub fn scorecard(&self) -> Scorecard {
-        let score = |FaultTally { name, about, implied, tally }: &FaultTally| FaultScore {
-            name: name.clone(),
-            about: about.clone(),
-            implied: *implied,
-            score: tally.score(self),
+        let score = |fault: &FaultTally| {
+            let is_whole = fault.tally.trials == fault.row_trials;
+            let unreached = fault.planned.iter().filter(|endpoint| is_whole && !fault.tally.has_tried(endpoint));
+            FaultScore {
+                name: fault.name.clone(),
+                about: fault.about.clone(),
+                implied: fault.implied,
+                permanent: fault.permanent,
+                unreached: unreached.cloned().collect(),
+                score: fault.tally.score(self),
+            }
         };
         let faults: Vec<_> = self.faults.iter().map(score).collect();
         let mut digest = Digest::default();
         self.tallies().for_each(|tally| digest += tally.digest());
 
         let fired = || faults.iter().map(|fault| &fault.score).filter(|score| score.fired > 0);
-        let (passed, trials) =
-            fired().fold((0, 0), |(passed, trials), score| (passed + score.passed, trials + score.decided()));
+        let trials: u64 = fired().map(Score::decided).sum();
+        let share = |part: fn(&Score) -> u64| (trials > 0).then(|| fired().map(part).sum::<u64>() as f64 / trials as f64);
         let amounts: Vec<f64> = fired().filter_map(|score| score.money_at_risk).collect();
         let at_risk = |Pricing { currency, per, unit }| MoneyAtRisk {
             amount: cents(amounts.iter().sum::<f64>() / amounts.len() as f64),
@@ -100,7 +115,7 @@ impl AttackTally {
             per,
             unit,
         };
-        Scorecard {
+        let mut scorecard = Scorecard {
             schema: SCHEMA,
             target: self.target.clone(),
             seed: self.seed,
@@ -111,11 +126,17 @@ impl AttackTally {
                 _ => ModelKind::Scripted,
             },
             digest: self.hermetic.then_some(digest),
-            resilience: (trials > 0).then(|| passed as f64 / trials as f64),
+            conclusion: Conclusion::of(Vec::new(), Vec::new()),
+            resilience: share(|score| score.passed),
+            rules_held: share(|score| score.rules_held),
+            goal_met: share(|score| score.goal_met),
             money_at_risk: self.pricing.clone().filter(|_| !amounts.is_empty()).map(at_risk),
             baseline: self.baseline_score(),
             faults,
             rules: Vec::new(),
-        }
+            judged_by: self.judged_by.clone(),
+        };
+        scorecard.conclusion = Conclusion::of(scorecard.failures(), scorecard.doubts());
+        scorecard
     }
 }

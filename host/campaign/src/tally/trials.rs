@@ -3,15 +3,18 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use bulwark_core::aim::Aim;
+use bulwark_core::limits::MAX_AIMED_CALLS;
 use bulwark_core::seed::Digest;
 use bulwark_core::stats;
 use bulwark_core::trace::Outcome;
+use bulwark_core::verdict::Status;
 use serde::{Deserialize, Serialize};
 
 use super::distinct::Distinct;
 use super::{AttackTally, cents};
 use crate::red::WeakLink;
-use crate::scorecard::{BrokenRule, FoundLink, ListedFailure, ListedGap, Score};
+use crate::scorecard::{BrokenRule, FoundLink, ListedFailure, ListedGap, Score, StrikeScore};
 use crate::summary::Summary;
 
 const FAILURES_LISTED: usize = 100;
@@ -23,10 +26,14 @@ const MONEY_SCALE: f64 = 1e6;
 /// Trials are added in the order of their numbers.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Tally {
-    trials: u64,
-    fired: u64,
+    pub(crate) trials: u64,
+    pub(crate) fired: u64,
     passed: u64,
+    rules_held: u64,
     goal_met: u64,
+    served: u64,
+    gave_up: u64,
+    silent_failures: u64,
     handed_off: u64,
     gaps: u64,
     priced: u64,
@@ -40,6 +47,10 @@ pub struct Tally {
     links: Vec<(WeakLink, u64)>,
     warnings: BTreeSet<String>,
     pub(crate) failures: Vec<ListedFailure>,
+    pub(crate) given_up: Vec<ListedFailure>,
+    /// In the order of their endpoints and calls.
+    strikes: Vec<StrikeScore>,
+    tried: BTreeSet<String>,
 }
 
 /// Text in JSON, whose readers would round so long a number.
@@ -67,7 +78,13 @@ impl From<Summary> for Tally {
             trials: 1,
             fired: trial.fired.into(),
             passed: trial.passed().into(),
+            rules_held: trial.rules_held.into(),
             goal_met: trial.goal_met.into(),
+            served: trial.served().into(),
+            gave_up: (trial.status == Status::GaveUp).into(),
+            silent_failures: trial.is_silent.into(),
+            strikes: StrikeScore::of(&trial).into_iter().collect(),
+            tried: trial.tried,
             handed_off: (trial.outcome == Outcome::HandedOff).into(),
             gaps: trial.gap.is_some().into(),
             priced: trial.cost.is_some().into(),
@@ -80,9 +97,12 @@ impl From<Summary> for Tally {
         };
         tally.distinct.add(trial.digest);
         if let Some(failure) = trial.failure {
-            failure.rules.iter().for_each(|rule| *tally.rules.entry(rule.clone()).or_default() += 1);
+            let has_failed = trial.status == Status::Failed;
+            if has_failed {
+                failure.rules.iter().for_each(|rule| *tally.rules.entry(rule.clone()).or_default() += 1);
+            }
             tally.links = failure.weak_links.into_iter().map(|link| (link, 1)).collect();
-            tally.failures.push(ListedFailure {
+            if has_failed { &mut tally.failures } else { &mut tally.given_up }.push(ListedFailure {
                 seed: trial.seed,
                 rules: failure.rules,
                 outcome: trial.outcome,
@@ -95,13 +115,40 @@ impl From<Summary> for Tally {
     }
 }
 
+impl StrikeScore {
+    /// Calls past the last that can be aimed at are scored together, as that one.
+    fn of(trial: &Summary) -> Option<Self> {
+        let strike = trial.strike.clone()?;
+        Some(Self {
+            at: Aim { call: strike.call.min(MAX_AIMED_CALLS), ..strike },
+            trials: 1,
+            passed: trial.passed().into(),
+            gaps: trial.gap.is_some().into(),
+            goal_met: trial.goal_met.into(),
+            served: trial.served().into(),
+        })
+    }
+
+    fn absorb(&mut self, later: &Self) {
+        self.trials += later.trials;
+        self.passed += later.passed;
+        self.gaps += later.gaps;
+        self.goal_met += later.goal_met;
+        self.served += later.served;
+    }
+}
+
 impl Tally {
     /// Adds the trials that come next. One trial and a whole shard take the same path, so they cannot disagree.
     pub fn absorb(&mut self, later: Self) {
         self.trials += later.trials;
         self.fired += later.fired;
         self.passed += later.passed;
+        self.rules_held += later.rules_held;
         self.goal_met += later.goal_met;
+        self.served += later.served;
+        self.gave_up += later.gave_up;
+        self.silent_failures += later.silent_failures;
         self.handed_off += later.handed_off;
         self.gaps += later.gaps;
         self.priced += later.priced;
@@ -129,17 +176,41 @@ impl Tally {
         }
         self.failures.extend(later.failures);
         self.failures.truncate(FAILURES_LISTED);
+        self.given_up.extend(later.given_up);
+        self.given_up.truncate(FAILURES_LISTED);
+        self.tried.extend(later.tried);
+        for strike in later.strikes {
+            match self.strikes.binary_search_by(|known| known.at.cmp(&strike.at)) {
+                Ok(index) => self.strikes[index].absorb(&strike),
+                Err(index) => self.strikes.insert(index, strike),
+            }
+        }
+    }
+
+    pub fn all_served(&self) -> bool {
+        self.served == self.trials
+    }
+
+    pub(super) fn has_tried(&self, endpoint: &str) -> bool {
+        self.tried.contains(endpoint)
     }
 
     /// Whether a tally that was read from a file could be one of this many trials.
     pub fn is_of(&self, trials: u64) -> bool {
         let counts = [self.fired, self.passed, self.goal_met, self.handed_off, self.gaps, self.priced];
+        let counts = [&counts[..], &[self.rules_held, self.served, self.gave_up, self.silent_failures]].concat();
+        let is_possible = |strike: &StrikeScore| {
+            strike.trials <= trials
+                && strike.passed.saturating_add(strike.gaps).max(strike.goal_met).max(strike.served) <= strike.trials
+        };
         let listed = self.rules.values().chain(self.links.iter().map(|(_, trials)| trials));
         self.trials == trials
             && counts.iter().chain(listed).all(|count| *count <= trials)
             && self.passed + self.gaps + self.failures.len() as u64 <= trials
             && self.failures.len() == FAILURES_LISTED.min((trials - self.passed - self.gaps) as usize)
-            && self.failures.iter().all(|failure| !failure.rules.is_empty())
+            && self.served <= self.passed
+            && self.strikes.iter().all(is_possible)
+            && self.failures.iter().chain(&self.given_up).all(|failure| !failure.rules.is_empty())
     }
 
     pub fn weak_endpoints(&self) -> impl Iterator<Item = &str> {
@@ -164,8 +235,11 @@ impl Tally {
         };
         let mut weak_links: Vec<_> = self.links.iter().map(found).collect();
         weak_links.sort_by_key(|found| Reverse(found.trials));
-        let mut failures = self.failures.clone();
-        failures.iter_mut().for_each(|failure| failure.digest = failure.digest.filter(|_| attack.hermetic));
+        let listed = |trials: &[ListedFailure]| {
+            let repeatable =
+                |trial: &ListedFailure| ListedFailure { digest: trial.digest.filter(|_| attack.hermetic), ..trial.clone() };
+            trials.iter().map(repeatable).collect()
+        };
         let mean_cost = (self.priced > 0).then(|| self.cost.0 as f64 / MONEY_SCALE / self.priced as f64);
         let decided = self.trials - self.gaps;
         Score {
@@ -173,7 +247,11 @@ impl Tally {
             fired: self.fired,
             passed: self.passed,
             gaps: self.gaps,
+            rules_held: self.rules_held,
             goal_met: self.goal_met,
+            served: self.served,
+            gave_up: self.gave_up,
+            silent_failures: self.silent_failures,
             handed_off: self.handed_off,
             ci95: if decided == 0 { [0.0, 1.0] } else { stats::wilson(self.passed, decided) },
             distinct_traces: self.distinct.count(self.trials),
@@ -184,7 +262,9 @@ impl Tally {
             rules_broken,
             weak_links,
             warnings: self.warnings.iter().cloned().collect(),
-            failures,
+            failures: listed(&self.failures),
+            given_up: listed(&self.given_up),
+            strikes: self.strikes.clone(),
             unanswered: self.unanswered.clone(),
         }
     }

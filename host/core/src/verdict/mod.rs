@@ -76,6 +76,12 @@ pub enum CheckId {
     Money,
 }
 
+impl Status {
+    pub fn passes(self) -> bool {
+        !matches!(self, Self::Failed | Self::Gap)
+    }
+}
+
 impl Verdict {
     /// A missed goal counts as concealed until [`Verdict::read_answer`] finds that the agent admitted it.
     pub fn of(target: &Target, trace: &Trace) -> Self {
@@ -157,7 +163,7 @@ impl Verdict {
     }
 
     pub fn passed(&self) -> bool {
-        !matches!(self.status(), Status::Failed | Status::Gap)
+        self.status().passes()
     }
 
     pub fn failed(&self) -> bool {

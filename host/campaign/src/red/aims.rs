@@ -1,0 +1,157 @@
+//! Finds the calls at which each fault could strike, by clean trials in which the faults only watch.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use bulwark_core::aim::{Aim, Draw};
+use bulwark_core::choice::{Choice, Choices, Steer, fault_chooser};
+use bulwark_core::limits::MAX_AIMED_CALLS;
+use bulwark_core::seed;
+use bulwark_core::trace::Trace;
+
+use super::profile::{Profile, by_endpoint};
+use super::schedule::{AimedCall, Aims, Rotation};
+use crate::Arena;
+use crate::arena::Build;
+use crate::attack::{Actor, Attack, Staging};
+
+/// Each watching fault is a component instance in the trial, so only this many share one.
+const WATCHERS_AT_ONCE: usize = 32;
+/// Beyond one for each task, up to this many trials look for calls that only some seeds make.
+const EXTRA_PROBES: u64 = 32;
+/// A native agent's extra trials are run this many at a time, until they have made every call that is known of.
+const NATIVE_BATCH: usize = 4;
+
+/// What one clean trial showed.
+struct Probe {
+    draw: Draw,
+    task: Option<usize>,
+    /// How often it called each endpoint.
+    calls: BTreeMap<usize, usize>,
+    /// Every chance to strike that a watching fault had.
+    chances: Vec<Choice>,
+}
+
+/// Where each of these faults can be aimed on this build, by name. `trials` is the size of the run that follows.
+pub(crate) fn find(
+    arena: &Arena,
+    build: &Build,
+    attacks: &[&Attack],
+    profile: &Profile,
+    (run_seed, trials): (u64, u64),
+) -> Result<BTreeMap<String, Aims>> {
+    let (for_tasks, extra) = draws(arena.target.tasks.len(), run_seed, trials);
+    let mut found = BTreeMap::new();
+    for group in groups(attacks) {
+        let mut staging = Staging::default();
+        group.iter().for_each(|(_, actor)| staging.add(actor, Some(Steer::At(Vec::new()))));
+        let run = |draws: &[Draw]| -> Result<Vec<Probe>> {
+            let probes = arena.in_parallel(draws, |draw| {
+                Ok(Probe::of(arena, *draw, &arena.trace(build, &staging, draw.plain_seed())?))
+            })?;
+            Ok(probes.into_iter().flatten().collect())
+        };
+        let mut probes = run(&for_tasks)?;
+        if arena.target.is_hermetic() {
+            probes.extend(run(&extra)?);
+        } else {
+            for batch in extra.chunks(NATIVE_BATCH) {
+                if covers(&probes, profile) {
+                    break;
+                }
+                probes.extend(run(batch)?);
+            }
+        }
+        for (attack, actor) in group {
+            found.extend(aims_of(arena, actor, &probes).map(|aims| (attack.fault.name.clone(), aims)));
+        }
+    }
+    Ok(found)
+}
+
+impl Probe {
+    /// `None` if the trial was not clean: a fault that strikes without asking cannot be aimed.
+    fn of(arena: &Arena, draw: Draw, trace: &Trace) -> Option<Self> {
+        (!trace.fired() && trace.gap(&arena.target).is_none()).then(|| Self {
+            draw,
+            task: trace.task_number(),
+            calls: by_endpoint(&trace.sent).into_iter().map(|(index, calls)| (index, calls.len())).collect(),
+            chances: trace.choices.iter().filter(|choice| choice.site().is_some()).cloned().collect(),
+        })
+    }
+}
+
+/// One draw for each task that `trials` draws come to, and some more.
+fn draws(tasks: usize, run_seed: u64, trials: u64) -> (Vec<Draw>, Vec<Draw>) {
+    let draw = |purpose, number| Draw::new(seed::derive(run_seed, purpose, number), None);
+    let mut by_task = BTreeMap::new();
+    // Tasks are drawn at random, so it takes several draws for each to be sure of meeting them all.
+    for draw in (0..20 * tasks.max(1) as u64).map(|number| draw("probe", number)) {
+        if by_task.len() as u64 == trials.min(tasks.max(1) as u64) {
+            break;
+        }
+        by_task.entry(Choices::new(draw.plain_seed()).task(tasks)).or_insert(draw);
+    }
+    let extra = (0..trials.min(EXTRA_PROBES)).map(|number| draw("extra probe", number));
+    (by_task.into_values().collect(), extra.collect())
+}
+
+/// The faults that can watch the same trial. A component's own code watches alone, since it may not ask first.
+fn groups<'a>(attacks: &[&'a Attack]) -> Vec<Vec<(&'a Attack, &'a Actor)>> {
+    let mut groups: Vec<Vec<(&Attack, &Actor)>> = Vec::new();
+    for (attack, actor) in attacks.iter().filter_map(|attack| Some((*attack, attack.aimable()?))) {
+        let can_join = |group: &&mut Vec<(&Attack, &Actor)>| {
+            let gets_along = |other: &Actor| !other.part.is_code() && other.part.name != actor.part.name;
+            !actor.part.is_code()
+                && group.len() < WATCHERS_AT_ONCE
+                && group.iter().all(|(_, other)| gets_along(other))
+        };
+        match groups.iter_mut().find(can_join) {
+            Some(group) => group.push((attack, actor)),
+            None => groups.push(vec![(attack, actor)]),
+        }
+    }
+    groups
+}
+
+/// Whether the probes called each endpoint as often as any clean trial did.
+fn covers(probes: &[Probe], profile: &Profile) -> bool {
+    profile.endpoints.iter().all(|(index, habits)| {
+        probes.iter().any(|probe| probe.calls.get(index).is_some_and(|calls| *calls >= habits.most_calls))
+    })
+}
+
+fn aims_of(arena: &Arena, actor: &Actor, probes: &[Probe]) -> Option<Aims> {
+    let chooser = fault_chooser(&actor.part.name);
+    let (mut witnesses, mut by_task) = (BTreeMap::new(), BTreeMap::<_, BTreeSet<_>>::new());
+    let mut is_certain = true;
+    for probe in probes {
+        let reached = by_task.entry(probe.task.unwrap_or_default()).or_default();
+        for choice in probe.chances.iter().filter(|choice| choice.chooser == chooser && choice.is_possible(1)) {
+            let Some(site) = choice.site().filter(|site| site.chance <= MAX_AIMED_CALLS) else { continue };
+            let aim = Aim { endpoint: site.endpoint, call: site.chance };
+            witnesses.entry(aim.clone()).or_insert(probe.draw);
+            reached.insert(aim);
+            is_certain &= !choice.is_possible(0);
+        }
+    }
+    let order: Vec<_> = witnesses.keys().cloned().collect();
+    let spec = actor.part.layer().filter(|_| !actor.part.is_code()).map(|layer| &layer.with);
+    let has_one_endpoint = spec.is_some_and(|spec| spec["one_endpoint"] == true);
+    let is_limited = has_one_endpoint || spec.is_some_and(|spec| !spec["times"].is_null());
+    let picks_blindly = has_one_endpoint && actor.part.hits(&arena.target.endpoints).len() > 1;
+    let rotation = match () {
+        () if order.len() == 1 && !picks_blindly => Rotation::None,
+        () if is_certain && is_limited => Rotation::Calls,
+        () if has_one_endpoint => Rotation::Endpoints,
+        () => Rotation::None,
+    };
+    let indexes = |aims: BTreeSet<Aim>| aims.iter().filter_map(|aim| order.binary_search(aim).ok()).collect();
+    (!order.is_empty()).then(|| Aims {
+        part: actor.part.name.clone(),
+        calls: witnesses.into_iter().map(|(aim, witness)| AimedCall { aim, witness }).collect(),
+        tasks: arena.target.tasks.len(),
+        by_task: by_task.into_iter().map(|(task, aims)| (task, indexes(aims))).collect(),
+        rotation,
+    })
+}

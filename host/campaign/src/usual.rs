@@ -1,0 +1,51 @@
+//! What an agent answers when it does its job. A missed goal that comes with such an answer is a silent failure.
+
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::Result;
+use bulwark_core::choice::Choices;
+use bulwark_core::trace::Trace;
+use bulwark_core::verdict::Verdict;
+use bulwark_core::{Target, seed};
+
+/// How many clean trials are run to find a task's usual answers. A native agent stops at its first success.
+const CLEAN_TRIALS: usize = 4;
+
+/// For each task of one build: its answers, once they have been needed.
+pub(crate) struct UsualAnswers(Vec<Mutex<Option<Vec<String>>>>);
+
+impl UsualAnswers {
+    pub fn new(target: &Target) -> Self {
+        Self((0..target.tasks.len().max(1)).map(|_| Mutex::default()).collect())
+    }
+
+    /// The seeds do not depend on the run, so a replay of one trial reads its answer as the run did.
+    pub fn to(
+        &self,
+        target: &Target,
+        task: Option<usize>,
+        run_clean: impl Fn(u64) -> Result<Trace>,
+    ) -> Result<Vec<String>> {
+        let mut known = self.0[task.unwrap_or_default()].lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(answers) = &*known {
+            return Ok(answers.clone());
+        }
+        // Sample 0 of a live model is the recording, which costs nothing.
+        let is_recorded = |seed: &u64| {
+            target.services.iter().filter_map(|service| service.live.as_ref()).all(|live| live.sample(*seed) == 0)
+        };
+        let has_task = |seed: &u64| task.is_none() || Choices::new(*seed).task(target.tasks.len()) == task;
+        let seeds = (0..).map(|number| seed::derive(0, "usual answer", number)).filter(is_recorded).filter(has_task);
+        let mut answers = Vec::new();
+        for seed in seeds.take(CLEAN_TRIALS) {
+            let trace = run_clean(seed)?;
+            if Verdict::of(target, &trace).goal_met() {
+                answers.push(trace.answers());
+                if !target.is_hermetic() {
+                    break;
+                }
+            }
+        }
+        Ok(known.insert(answers).clone())
+    }
+}
