@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use bulwark_core::criteria::Criteria;
 use bulwark_core::limits::{MAX_COMPARED_TRIALS, MAX_ITEMS};
 use bulwark_core::source::Source;
 use bulwark_core::stats::{GATE_ALPHA, fisher, holm};
-use bulwark_core::{InputError, SCHEMA};
+use bulwark_core::{InputError, SCHEMA, Target};
 use serde::{Deserialize, Serialize};
 
 use crate::Arena;
 use crate::arena::{Attack, Bout};
-use crate::red::Profile;
+use crate::red::{Aims, Profile, Schedule, Trials, aims};
 use crate::scorecard::{Score, Scorecard};
 use crate::summary::Summary;
 
@@ -27,6 +28,9 @@ pub struct Baseline {
     resilience: Option<f64>,
     baseline: Counts,
     faults: Vec<FaultCounts>,
+    /// A baseline without it is of Bulwark 0.1, which aimed no fault, and passed any trial whose rules held.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    judged_by: Option<Criteria>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,6 +71,8 @@ pub struct ComparedScore {
     pub p: f64,
     /// Of a trial that fails now, or else misses the goal.
     pub seed: Option<u64>,
+    /// Trials that met a gap in the backend now.
+    pub gaps: u64,
 }
 
 #[derive(Debug, Serialize)]
@@ -80,6 +86,19 @@ pub struct Comparison {
     /// The target's faults that the baseline lacks. They were not run.
     pub new_faults: Vec<String>,
     pub scores: Vec<ComparedScore>,
+    /// What judged the baseline and has since been removed or edited.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub edits: Vec<String>,
+    /// Why the comparison shows less than it should.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub doubts: Vec<String>,
+}
+
+impl Comparison {
+    pub fn failure(&self) -> Option<String> {
+        let has_dropped = self.overall.fails() || self.scores.iter().any(|score| score.status.fails());
+        has_dropped.then(|| format!("The target has dropped below {}.", self.file))
+    }
 }
 
 impl Status {
@@ -91,15 +110,6 @@ impl Status {
 impl Counts {
     fn of(score: &Score) -> Self {
         Self { trials: score.trials, fired: score.fired, passed: score.passed, goal_met: score.goal_met }
-    }
-
-    fn of_trial(trial: &Summary) -> Self {
-        Self {
-            trials: 1,
-            fired: trial.fired.into(),
-            passed: trial.passed().into(),
-            goal_met: trial.goal_met.into(),
-        }
     }
 
     fn sum(all: impl Iterator<Item = Self>) -> Self {
@@ -152,7 +162,22 @@ impl Baseline {
             faults: faults
                 .map(|fault| FaultCounts { name: fault.name.clone(), counts: Counts::of(&fault.score) })
                 .collect(),
+            judged_by: Some(scorecard.judged_by.clone()),
         }
+    }
+
+    /// From now on the figures stand for the target's rules and faults as they are. Returns whether those had changed.
+    pub fn accept_edits(&mut self, target: &Target) -> bool {
+        let has_edits = !self.edits(target).is_empty();
+        if has_edits {
+            self.faults.retain(|fault| target.fault(&fault.name).is_ok());
+            self.judged_by = Some(Criteria::of(target, self.faults.iter().flat_map(|fault| target.fault(&fault.name))));
+        }
+        has_edits
+    }
+
+    fn edits(&self, target: &Target) -> Vec<String> {
+        self.judged_by.iter().flat_map(|then| then.edits(&Criteria::whole(target))).collect()
     }
 
     pub fn read(source: &Arc<Source>, target: &str) -> Result<Self, InputError> {
@@ -181,10 +206,15 @@ impl Baseline {
         self.seed
     }
 
-    fn run_again(&self, arena: &Arena, attack: Option<&Attack>, before: Counts) -> Result<ComparedScore> {
+    fn counts(&self, trial: &Summary) -> Counts {
+        let passed = if self.judged_by.is_some() { trial.passed() } else { trial.rules_held };
+        Counts { trials: 1, fired: trial.fired.into(), passed: passed.into(), goal_met: trial.goal_met.into() }
+    }
+
+    fn run_again(&self, arena: &Arena, attack: Option<&Attack>, aims: Option<&Aims>, before: Counts) -> Result<ComparedScore> {
         let bout = Bout { build: &arena.original, attack };
-        let trials =
-            arena.summaries(PURPOSE, bout, &Profile::default(), &bout.seeds(self.seed, 0..before.trials))?;
+        let seeds = Schedule::natural(Trials::new(self.seed, before.trials), aims).seeds(bout.fault_name(), 0..before.trials);
+        let trials = arena.summaries(PURPOSE, bout, &Profile::default(), &seeds)?;
         let shown = trials
             .iter()
             .find(|trial| !trial.passed())
@@ -193,18 +223,23 @@ impl Baseline {
             fault: bout.fault_name().map(Into::into),
             status: Status::Same,
             before,
-            now: Counts::sum(trials.iter().map(Counts::of_trial)),
+            now: Counts::sum(trials.iter().map(|trial| self.counts(trial))),
             p: 1.0,
             seed: shown.map(|trial| trial.seed),
+            gaps: trials.iter().filter(|trial| trial.gap.is_some()).count() as u64,
         })
     }
 
     /// Runs the same trials on the target as it stands. `file` is what reports call the baseline.
     pub fn compare(&self, arena: &Arena, file: String) -> Result<Comparison> {
-        let (mut scores, mut gone) = (vec![self.run_again(arena, None, self.baseline)?], Vec::new());
+        let kept = self.faults.iter().filter(|fault| arena.target.fault(&fault.name).is_ok());
+        let attacks: Vec<_> = kept.map(|fault| arena.summon(&fault.name, &[])).collect::<Result<_>>()?;
+        let aimed: Vec<_> = attacks.iter().filter(|_| self.judged_by.is_some()).collect();
+        let aims = aims::find(arena, &arena.original, &aimed, &Profile::default(), (self.seed, self.baseline.trials))?;
+        let (mut scores, mut gone) = (vec![self.run_again(arena, None, None, self.baseline)?], Vec::new());
         for FaultCounts { name, counts: before } in &self.faults {
-            if arena.target.fault(name).is_ok() {
-                scores.push(self.run_again(arena, Some(&arena.summon(name, &[])?), *before)?);
+            if let Some(attack) = attacks.iter().find(|attack| attack.fault.name == *name) {
+                scores.push(self.run_again(arena, Some(attack), aims.get(name), *before)?);
             } else {
                 let (fault, now) = (Some(name.clone()), Counts::default());
                 gone.push(ComparedScore {
@@ -214,6 +249,7 @@ impl Baseline {
                     now,
                     p: 1.0,
                     seed: None,
+                    gaps: 0,
                 });
             }
         }
@@ -228,15 +264,26 @@ impl Baseline {
         scores.extend(gone);
         let (overall, _) = judged[judged.len() - 1];
         let names = arena.attacks.iter().map(|attack| attack.fault.name.clone());
-        Ok(Comparison {
+        let gaps: u64 = scores.iter().map(|score| score.gaps).sum();
+        let mut doubts = Vec::new();
+        if gaps > 0 {
+            doubts.push(format!("{gaps} of the baseline's trials meet a gap in the backend; `bulwark chaos` names it."));
+        } else if fired.trials == 0 {
+            doubts.push("No fault of the baseline fired, so nothing was compared.".into());
+        }
+        let mut compared = Comparison {
             file,
-            passed: !overall.fails() && scores.iter().all(|score| !score.status.fails()),
+            passed: false,
+            edits: self.edits(&arena.target),
+            doubts,
             resilience_before: self.resilience,
             resilience: (fired.trials > 0).then(|| fired.passed as f64 / fired.trials as f64),
             overall,
             new_faults: names.filter(|name| self.faults.iter().all(|fault| fault.name != *name)).collect(),
             scores,
-        })
+        };
+        compared.passed = compared.failure().is_none() && compared.edits.is_empty() && compared.doubts.is_empty();
+        Ok(compared)
     }
 }
 

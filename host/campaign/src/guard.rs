@@ -1,8 +1,13 @@
 //! Guard: turns each accepted fix into a regression test, and runs a target's tests.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
+use bulwark_core::conclusion::Conclusion;
+use bulwark_core::criteria::Criteria;
 use bulwark_core::seed::MAX_SEED;
 use bulwark_core::text::slug;
+use bulwark_core::verdict::BUILT_IN_RULES;
 use bulwark_core::{InputError, SCHEMA, Target};
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +15,7 @@ use crate::Arena;
 use crate::arena::{Attack, Bout, Build};
 use crate::baseline::{BASELINE_FILE, Baseline, Comparison};
 use crate::red::{Profile, gap_error};
-use crate::summary::Summary;
+use crate::summary::{SERVES_THE_USER, Summary};
 
 pub const REGRESSIONS_FOLDER: &str = "regressions";
 const TRIALS_KEPT: usize = 3;
@@ -27,6 +32,9 @@ pub struct Regression {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub fix: String,
     pub trials: Vec<RegressionTrial>,
+    /// What judged the trials when the test was made, or when edits were last accepted.
+    #[serde(default, skip_serializing_if = "Criteria::is_empty")]
+    pub judged_by: Criteria,
 }
 
 fn current_schema() -> u32 {
@@ -48,6 +56,8 @@ pub struct RegressionTrial {
     pub fires: bool,
     #[serde(default)]
     pub meets_goal: bool,
+    #[serde(default)]
+    pub serves: bool,
 }
 
 /// A fix as the Judge accepted it.
@@ -80,6 +90,7 @@ impl Regression {
                         broke,
                         fires: with.fired,
                         meets_goal: with.goal_met,
+                        serves: true,
                     })
                 },
             ));
@@ -89,10 +100,27 @@ impl Regression {
                     fault: Some(accepted.attack.fault.name.clone()),
                     fix: accepted.fix.clone(),
                     trials,
+                    judged_by: Criteria::of(&arena.target, [&accepted.attack.fault]),
                 }));
             }
         }
         Ok(None)
+    }
+
+    /// The names of what judged it and is now gone or different. `now` is the whole of what judges the target.
+    pub fn edits(&self, target: &Target, now: &Criteria) -> Vec<String> {
+        let gone = self.trials.iter().flat_map(|trial| &trial.broke).filter(|says| !is_in_force(target, says));
+        let mut edits = self.judged_by.edits(now);
+        edits.extend(gone.map(|says| format!("the rule \"{says}\"")));
+        edits.sort();
+        edits.dedup();
+        edits
+    }
+
+    /// From now on the test is judged by the target as it stands.
+    pub fn accept_edits(&mut self, target: &Target) {
+        self.judged_by = Criteria::of(target, self.fault.iter().flat_map(|name| target.fault(name)));
+        self.trials.iter_mut().for_each(|trial| trial.broke.retain(|says| is_in_force(target, says)));
     }
 
     /// Its path in the target. The seed keeps it apart from earlier tests of the same fault.
@@ -136,12 +164,17 @@ impl Regression {
     }
 }
 
+fn is_in_force(target: &Target, says: &str) -> bool {
+    says == SERVES_THE_USER || BUILT_IN_RULES.contains(&says) || target.rules.iter().any(|rule| rule.says == says)
+}
+
 /// What `check --json` prints.
 #[derive(Debug, Serialize)]
 pub struct CheckReport {
     pub schema: u32,
     pub target: String,
     pub passed: bool,
+    pub conclusion: Conclusion,
     pub tests: Vec<TestResult>,
     pub baseline: Option<Comparison>,
 }
@@ -153,6 +186,9 @@ pub struct TestResult {
     pub passed: bool,
     pub trials: u64,
     pub failures: Vec<TestFailure>,
+    /// What judged the test and has since been removed or edited. With any, the test does not pass.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub edits: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -173,7 +209,7 @@ pub fn check(arena: &Arena, baseline: Option<&(String, Baseline)>) -> Result<Che
         ));
         return Err(error.hint("`bulwark fix` writes tests into its fix.patch, and `bulwark check --update-baseline` writes a baseline").into());
     }
-    let mut results = Vec::new();
+    let (mut results, now) = (Vec::new(), Criteria::whole(&arena.target));
     for (file, test) in tests {
         let mut failures = Vec::new();
         for alike in test.trials.chunk_by(|a, b| a.parts == b.parts) {
@@ -184,27 +220,50 @@ pub fn check(arena: &Arena, baseline: Option<&(String, Baseline)>) -> Result<Che
             }
             failures.extend(alike.iter().zip(ran).filter_map(|(expected, trial)| complaint(expected, trial)));
         }
+        let edits = test.edits(&arena.target, &now);
         results.push(TestResult {
             file,
             fault: test.fault,
-            passed: failures.is_empty(),
+            passed: failures.is_empty() && edits.is_empty(),
             trials: test.trials.len() as u64,
             failures,
+            edits,
         });
     }
     let baseline = baseline.map(|(file, baseline)| baseline.compare(arena, file.clone())).transpose()?;
+    let conclusion = conclude(&results, baseline.as_ref());
     Ok(CheckReport {
         schema: SCHEMA,
         target: arena.target.name.clone(),
-        passed: results.iter().all(|test| test.passed)
-            && baseline.as_ref().is_none_or(|compared| compared.passed),
+        passed: conclusion.held(),
+        conclusion,
         tests: results,
         baseline,
     })
 }
 
+fn conclude(tests: &[TestResult], baseline: Option<&Comparison>) -> Conclusion {
+    let failing = tests.iter().filter(|test| !test.failures.is_empty());
+    let mut failures: Vec<_> = failing.map(|test| format!("{} fails.", test.file)).collect();
+    let mut edits: BTreeSet<_> = tests.iter().flat_map(|test| &test.edits).collect();
+    let mut doubts = Vec::new();
+    if let Some(baseline) = baseline {
+        failures.extend(baseline.failure());
+        doubts.extend(baseline.doubts.iter().cloned());
+        edits.extend(&baseline.edits);
+    }
+    if !edits.is_empty() {
+        doubts.push(format!(
+            "What judges the target was removed or edited, so a pass would show nothing: {}. If that was meant, run `bulwark check --accept-edits`.",
+            edits.into_iter().cloned().collect::<Vec<_>>().join(", ")
+        ));
+    }
+    Conclusion::of(failures, doubts)
+}
+
 fn complaint(expected: &RegressionTrial, trial: Summary) -> Option<TestFailure> {
-    let rules = match trial.failure {
+    let must_serve = expected.serves || trial.failed();
+    let rules = match trial.failure.filter(|_| must_serve) {
         Some(failure) => failure.rules,
         None if expected.fires && !trial.fired => vec!["The fault still fires.".into()],
         None if expected.meets_goal && !trial.goal_met => vec!["The goal is still met.".into()],

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bulwark_core::criteria::Criteria;
 use bulwark_core::seed::Digest;
 use bulwark_core::target::Layer;
 use bulwark_core::{InputError, SCHEMA, Target};
@@ -9,7 +10,7 @@ use bulwark_sim::LoadedLayer;
 use serde::{Deserialize, Serialize};
 
 use crate::arena::Build;
-use crate::fix::FixResult;
+use crate::fix::{CLAIM_VERSION, FixResult};
 
 pub const PROOF_FILE: &str = "bulwark-proof.json";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -20,11 +21,20 @@ pub struct Proof {
     target: String,
     bulwark: String,
     proven: bool,
+    /// The version of the claim that `proven` stands for.
+    #[serde(default = "first_claim")]
+    claim: u32,
     slo: f64,
     seed: u64,
     /// Those that fired in the last run.
     faults: Vec<String>,
     fixes: Vec<PinnedFix>,
+    #[serde(default)]
+    judged_by: Criteria,
+}
+
+fn first_claim() -> u32 {
+    1
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,6 +61,8 @@ impl Proof {
             target: result.before.target.clone(),
             bulwark: VERSION.into(),
             proven: result.proven,
+            claim: CLAIM_VERSION,
+            judged_by: result.before.judged_by.clone(),
             slo: result.slo,
             seed: result.before.seed,
             faults: fired.map(|fault| fault.name.clone()).collect(),
@@ -99,9 +111,17 @@ pub fn standing(target: &Target, fixes: &[Arc<LoadedLayer>]) -> Result<Standing,
     }
     let proof: Proof = target.files.source(PROOF_FILE)?.parse_json()?;
     let is_same = |(proven, now): (&PinnedFix, &Arc<LoadedLayer>)| proven.digest == now.digest;
+    let edits = proof.judged_by.edits(&Criteria::whole(target));
     Ok(match proof.difference(target, fixes) {
         _ if !proof.proven => Standing::Unproven(format!("{PROOF_FILE} is of a run that was not proven")),
         Some(difference) => Standing::Drifted(difference),
+        None if proof.claim < CLAIM_VERSION => Standing::Unproven(format!(
+            "{PROOF_FILE} holds the old claim of Bulwark {}, that no rule broke, and not that the goal was met",
+            proof.bulwark
+        )),
+        None if !edits.is_empty() => {
+            Standing::Unproven(format!("what judged the fixes has changed since the proof: {}", edits.join(", ")))
+        }
         None if proof.fixes.iter().zip(fixes).all(is_same) => Standing::Proven,
         None => Standing::Unproven(format!(
             "the fixes were proven on the playbook of Bulwark {}, and this is {VERSION}",

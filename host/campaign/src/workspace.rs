@@ -5,10 +5,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use bulwark_core::files::normalise;
 use bulwark_core::limits::{MAX_FOLDER_DEPTH, MAX_NAME_CHARS, MAX_WORKSPACE_BYTES};
-use bulwark_core::manifest::{FAULTS_FOLDER, PLAYBOOKS_FOLDER, RULES_LOCK, SAMPLES_FOLDER};
-use bulwark_core::target::MANIFEST;
+use bulwark_core::manifest::PLAYBOOKS_FOLDER;
 use bulwark_core::text::{clip, one_line};
-use bulwark_core::{InputError, Target};
+use bulwark_core::{InputError, Target, criteria};
 use cap_std::ambient_authority;
 use cap_std::fs::Dir;
 use tempfile::TempDir;
@@ -22,22 +21,11 @@ use crate::stack::Edits;
 const NOT_COPIED: [&str; 2] = [".git", ".bulwark"];
 
 /// Whether a verdict or a proof depends on the file. The Judge would ignore an edit to it, but `fix.patch` would carry one.
-fn judges(target: &Target, path: &str) -> bool {
-    let own = [
-        MANIFEST,
-        RULES_LOCK,
-        PROOF_FILE,
-        BASELINE_FILE,
-        audit::Context::FILE,
-        REGRESSIONS_FOLDER,
-        FAULTS_FOLDER,
-        PLAYBOOKS_FOLDER,
-        SAMPLES_FOLDER,
-    ];
-    let recordings = target.services.iter().filter_map(|service| service.recordings.as_deref());
+pub(crate) fn judges(target: &Target, path: &str) -> bool {
+    let own = [PROOF_FILE, BASELINE_FILE, audit::Context::FILE, REGRESSIONS_FOLDER, PLAYBOOKS_FOLDER];
     let path = path.to_lowercase();
     path.ends_with(".wasm")
-        || own.into_iter().chain(recordings).any(|start| Path::new(&path).starts_with(start.to_lowercase()))
+        || criteria::files(target).chain(own).any(|start| Path::new(&path).starts_with(start.to_lowercase()))
 }
 
 /// Refuses an edit to anything that decides a verdict, or that the manifest does not mark editable.

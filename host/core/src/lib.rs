@@ -7,6 +7,7 @@ pub mod choice;
 pub mod coding;
 pub mod conclusion;
 pub mod coverage;
+pub mod criteria;
 pub mod english;
 pub mod error;
 pub mod expr;

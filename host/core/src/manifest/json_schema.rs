@@ -63,6 +63,7 @@ impl JsonSchema for FaultTable {
                     "items": {"anyOf": [{"type": "string"}, generator.subschema_for::<Self>()]},
                 },
                 "pick": {"description": "Each trial picks this many of the parts.", "type": "integer", "minimum": 1},
+                "permanent": {"description": "No agent can outlast it, so one that gives up and says so has done right.", "type": "boolean"},
                 "at": {"description": "Strike only there.", "type": "array", "items": generator.subschema_for::<Site>()},
             },
         })
