@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::Result;
@@ -23,6 +23,7 @@ use tempfile::TempDir;
 pub use crate::attack::Attack;
 use crate::attack::Staging;
 use crate::event::{Event, Observer};
+use crate::fingerprint::Fingerprint;
 use crate::red::{Profile, check_clean_trial};
 use crate::stack::Stack;
 use crate::summary::Summary;
@@ -59,6 +60,7 @@ pub struct Arena {
     pub(crate) world: World,
     pub(crate) settings: Settings,
     trials_begun: AtomicU64,
+    fingerprint: OnceLock<Fingerprint>,
 }
 
 /// A stack, loaded.
@@ -156,7 +158,7 @@ impl Arena {
         }
         let agent = load_agent(&world, &target.files, &settings, false)?;
         let original = Arc::new(assemble(&world, Stack::of(&target), agent, None)?);
-        Ok(Self { target, attacks, original, world, settings, trials_begun: AtomicU64::new(0) })
+        Ok(Self { target, attacks, original, world, settings, trials_begun: AtomicU64::new(0), fingerprint: OnceLock::new() })
     }
 
     /// Rules, backend, faults and limits stay the original target's, whatever the stack holds.
@@ -217,6 +219,11 @@ impl Arena {
         let mut staging = Staging::default();
         self.attacks.iter().flat_map(|attack| &attack.actors).for_each(|actor| staging.add(actor, None));
         self.world.pins(build.cast(&staging))
+    }
+
+    /// Of the target's files as they were at the first call, which a command makes before its first trial.
+    pub fn fingerprint(&self) -> Fingerprint {
+        *self.fingerprint.get_or_init(|| Fingerprint::of(&self.target))
     }
 
     /// Refuses a run that has no fault to attack with.

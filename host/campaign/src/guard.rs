@@ -164,7 +164,7 @@ impl Regression {
     }
 }
 
-fn is_in_force(target: &Target, says: &str) -> bool {
+pub(crate) fn is_in_force(target: &Target, says: &str) -> bool {
     says == SERVES_THE_USER || BUILT_IN_RULES.contains(&says) || target.rules.iter().any(|rule| rule.says == says)
 }
 

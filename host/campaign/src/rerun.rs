@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bulwark_core::{InputError, SCHEMA};
+use bulwark_core::conclusion::Conclusion;
+use bulwark_core::criteria::Criteria;
+use bulwark_core::{InputError, SCHEMA, Target};
 use serde::Serialize;
 
 use crate::Arena;
-use crate::guard::{Regression, RegressionTrial};
+use crate::guard::{Regression, RegressionTrial, is_in_force};
 
 /// A failure as a stored run lists it.
 #[derive(Debug, Clone, Serialize)]
@@ -31,7 +33,7 @@ pub enum Status {
     Passes,
     /// No rule broke, but nothing struck either, so this shows no fix.
     NotFired,
-    /// Its fault or its pack is gone, or the backend has no answer for it.
+    /// Its fault, its pack or a rule that it broke is gone, or the backend has no answer for it.
     Unavailable,
 }
 
@@ -43,6 +45,8 @@ pub struct Rerun {
     /// The rules that it breaks now.
     pub rules: Vec<String>,
     pub goal_met: bool,
+    /// It passes only in that it gave up and said so.
+    pub gave_up: bool,
     /// Why the agent crashed, or why the trial could not be run.
     pub cause: Option<String>,
 }
@@ -52,8 +56,9 @@ pub struct Rerun {
 pub struct RerunReport {
     pub schema: u32,
     pub target: String,
-    /// None of them fails.
+    /// Each of them was run, and passes.
     pub passed: bool,
+    pub conclusion: Conclusion,
     pub failures: Vec<Rerun>,
     /// What `--into-specs` wrote.
     pub written: Vec<PathBuf>,
@@ -61,8 +66,21 @@ pub struct RerunReport {
 
 impl Rerun {
     pub fn unavailable(recorded: Recorded, cause: String) -> Self {
-        Self { recorded, status: Status::Unavailable, rules: Vec::new(), goal_met: false, cause: Some(cause) }
+        Self { recorded, status: Status::Unavailable, rules: Vec::new(), goal_met: false, gave_up: false, cause: Some(cause) }
     }
+}
+
+pub fn conclude(reruns: &[Rerun]) -> Conclusion {
+    let those = |status, what: &str| {
+        let some = reruns.iter().filter(|rerun| rerun.status == status).count();
+        (some > 0).then(|| format!("{some} of {} recorded failures {what}.", reruns.len()))
+    };
+    let doubts = [those(Status::Unavailable, "could not be run"), those(Status::NotFired, "no longer meet their fault")];
+    let mut doubts: Vec<_> = doubts.into_iter().flatten().collect();
+    if reruns.is_empty() {
+        doubts.push("There is no recorded failure to run.".into());
+    }
+    Conclusion::of(those(Status::Fails, "still fail").into_iter().collect(), doubts)
 }
 
 fn grouped<T, K: Ord>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> BTreeMap<K, Vec<T>> {
@@ -83,20 +101,25 @@ pub fn rerun(arena: &Arena, failures: Vec<Recorded>) -> Result<Vec<Rerun>> {
         }
         let seeds: Vec<_> = failures.iter().map(|failure| failure.seed).collect();
         for (recorded, trial) in failures.into_iter().zip(arena.replay(fault.as_deref(), &parts, &seeds)?) {
-            let (status, rules, cause) = match trial.failure {
+            let gone = recorded.broke.iter().find(|says| !is_in_force(&arena.target, says));
+            let (has_failed, gave_up) = (trial.failed(), trial.passed() && trial.unserved());
+            let (status, rules, cause) = match trial.failure.filter(|_| has_failed) {
                 Some(failure) => (Status::Fails, failure.rules, failure.cause),
                 None if trial.gap.is_some() => (Status::Unavailable, Vec::new(), trial.gap),
+                None if gone.is_some() => {
+                    (Status::Unavailable, Vec::new(), gone.map(|says| format!("the rule \"{says}\" is gone")))
+                }
                 None if fault.is_some() && !trial.fired => (Status::NotFired, Vec::new(), None),
                 None => (Status::Passes, Vec::new(), None),
             };
-            reruns.push(Rerun { recorded, status, rules, goal_met: trial.goal_met, cause });
+            reruns.push(Rerun { recorded, status, rules, goal_met: trial.goal_met, gave_up, cause });
         }
     }
     Ok(reruns)
 }
 
 /// One test for each fault, of the reruns that show something and that no test in `known` holds.
-pub fn into_tests(reruns: &[Rerun], known: &[(String, Regression)]) -> Vec<Regression> {
+pub fn into_tests(target: &Target, reruns: &[Rerun], known: &[(String, Regression)]) -> Vec<Regression> {
     let is_known = |Recorded { fault, seed, .. }: &Recorded| {
         known
             .iter()
@@ -111,9 +134,11 @@ pub fn into_tests(reruns: &[Rerun], known: &[(String, Regression)]) -> Vec<Regre
         broke: rerun.recorded.broke.clone(),
         fires: rerun.recorded.fault.is_some(),
         meets_goal: rerun.goal_met,
+        serves: rerun.status == Status::Passes && !rerun.gave_up,
     };
-    let test = |(fault, reruns): (_, Vec<_>)| Regression {
+    let test = |(fault, reruns): (Option<String>, Vec<_>)| Regression {
         schema: SCHEMA,
+        judged_by: Criteria::of(target, fault.iter().flat_map(|name| target.fault(name))),
         fault,
         fix: String::new(),
         trials: reruns.into_iter().map(trial).collect(),

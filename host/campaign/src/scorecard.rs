@@ -212,13 +212,17 @@ impl Scorecard {
         failing.map(|(under, score)| format!("{under}, {} of {} trials fail.", score.failed(), score.trials)).collect()
     }
 
-    /// What the attack set out to test, and did not.
-    pub(crate) fn doubts(&self) -> Vec<String> {
+    pub(crate) fn gaps_met(&self) -> Vec<String> {
         let gap = |(under, score): (String, &Score)| {
             let first = &score.unanswered.first()?.gap;
             Some(format!("{under}, {} of {} trials meet a gap in the backend: {first}.", score.gaps, score.trials))
         };
-        let mut doubts: Vec<_> = self.named_scores().filter_map(gap).collect();
+        self.named_scores().filter_map(gap).collect()
+    }
+
+    /// What the attack set out to test, and did not.
+    pub(crate) fn doubts(&self) -> Vec<String> {
+        let mut doubts = self.gaps_met();
         doubts.extend(self.duds().map(|dud| format!("`{}` never fired, so its trials prove nothing.", dud.name)));
         for fault in &self.faults {
             let unreached =

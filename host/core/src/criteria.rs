@@ -126,7 +126,7 @@ fn part(target: &Target, part: &Part) -> Value {
 /// The other endpoints that could take some of this one's requests, and so hide them from the rules that name it.
 fn rivals<'a>(target: &'a Target, endpoint: &Endpoint) -> Vec<&'a str> {
     let is_rival = |other: &&Endpoint| {
-        other.name != endpoint.name && other.service == endpoint.service && other.route.overlaps(&endpoint.route)
+        other.name != endpoint.name && other.route.method == endpoint.route.method && target.can_confuse(endpoint, other)
     };
     target.endpoints.iter().filter(is_rival).map(|other| other.name.as_str()).collect()
 }

@@ -4,6 +4,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use crate::Target;
+use crate::target::Endpoint;
 use crate::http::{Request, as_form};
 
 pub type Params = Vec<(String, String)>;
@@ -78,6 +79,21 @@ impl Route {
         parts.next().is_none().then_some(params)
     }
 
+    /// Whether one request could match both.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let can_meet = |pair: (&Segment, &Segment)| match pair {
+            (Segment::Literal(ours), Segment::Literal(theirs)) => ours == theirs,
+            (Segment::Literal(literal), Segment::Param { prefix, suffix, .. })
+            | (Segment::Param { prefix, suffix, .. }, Segment::Literal(literal)) => {
+                literal.starts_with(prefix) && literal.ends_with(suffix)
+            }
+            _ => true,
+        };
+        self.method == other.method
+            && self.segments.len() == other.segments.len()
+            && self.segments.iter().zip(&other.segments).all(can_meet)
+    }
+
     /// The route with its parameters' names left out: two routes of one shape match the same requests.
     pub fn shape(&self) -> String {
         let part = |segment: &Segment| match segment {
@@ -130,6 +146,13 @@ fn conditions(wanted: &Value) -> usize {
 }
 
 impl Target {
+    /// Whether one request could match both endpoints, each of which may or may not spell out its base path.
+    pub fn can_confuse(&self, one: &Endpoint, other: &Endpoint) -> bool {
+        let whole = |endpoint: &Endpoint| Route::parse(&format!("{} {}", endpoint.route.method, self.full_path(endpoint)));
+        let origin = |endpoint: &Endpoint| self.services[endpoint.service].url.origin();
+        origin(one) == origin(other) && whole(one).is_ok_and(|one| whole(other).is_ok_and(|other| one.overlaps(&other)))
+    }
+
     /// The most specific endpoint that matches. A route may include its service's base path, or leave it out.
     pub fn route(&self, request: Request) -> Result<Routed, Request> {
         let body = std::cell::LazyCell::new(|| {

@@ -1,12 +1,14 @@
 //! What each pass leaves behind. A checkpoint counts only if it is whole, and follows from the very inputs at hand.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use bulwark_core::SCHEMA;
 use bulwark_core::seed::Digest;
 use serde::{Deserialize, Serialize};
 
 use super::finding::{Discarded, Finding, Lead};
+use crate::fingerprint::Fingerprint;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -71,6 +73,17 @@ pub struct Work {
     pub reviews: BTreeMap<String, super::finding::Review>,
     /// By analyst, so that one who has answered is not paid again.
     pub claims: BTreeMap<String, Vec<super::analysts::Claim>>,
+    /// What the pass set out to test, and did not.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub doubts: Vec<String>,
+}
+
+/// The target as it was audited.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Subject {
+    pub fingerprint: Fingerprint,
+    /// Those that `--pack` named.
+    pub packs: Vec<PathBuf>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,6 +91,9 @@ struct Checkpoint {
     schema: u32,
     /// Of the target and the options.
     basis: Digest,
+    /// Bulwark 0.1 kept none, so its audits cannot be told to be of today's target.
+    #[serde(default)]
+    subject: Option<Subject>,
     inputs: Digest,
     digest: Digest,
     work: Work,
@@ -99,6 +115,7 @@ fn digest(work: &Work) -> Digest {
 #[derive(Default)]
 pub struct Progress {
     basis: Option<Digest>,
+    pub subject: Option<Subject>,
     passes: BTreeMap<Pass, (Digest, Work)>,
     /// The leads that the last gate kept, whatever has changed since.
     pub(super) confirmed_before: Vec<Lead>,
@@ -129,6 +146,7 @@ impl Progress {
                             lost.number()
                         ));
                     }
+                    progress.subject = kept.subject;
                     progress.passes.insert(pass, (kept.inputs, kept.work));
                 }
                 Ok(Some(Some(_))) => {}
@@ -158,7 +176,7 @@ impl Progress {
     /// The work is kept in memory even if it cannot be written.
     pub fn record(&mut self, shelf: &dyn Shelf, pass: Pass, work: Work) -> std::io::Result<()> {
         let (basis, inputs) = (self.basis.unwrap_or_default(), self.inputs(pass));
-        let checkpoint = Checkpoint { schema: SCHEMA, basis, inputs, digest: digest(&work), work };
+        let checkpoint = Checkpoint { schema: SCHEMA, basis, subject: self.subject.clone(), inputs, digest: digest(&work), work };
         let text = serde_json::to_string_pretty(&checkpoint)? + "\n";
         self.passes.insert(pass, (inputs, checkpoint.work));
         shelf.put(&pass.file(), &text)

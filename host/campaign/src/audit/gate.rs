@@ -112,6 +112,10 @@ impl Gate<'_> {
         if !holds {
             let place = lead.endpoint.as_ref().map_or(String::new(), |endpoint| format!(" at `{endpoint}`"));
             let claim = format!("\"{}\" breaks{place}", lead.rule.as_deref().unwrap_or_default());
+            // A model's claim may be mistaken, but a lead with seeds is a trial that did fail.
+            if by == Pass::Reconnaissance {
+                self.work.doubts.push(format!("In pass 1, a trial failed and then did not repeat: {claim}."));
+            }
             self.work.discarded.push(Discarded {
                 claim,
                 reason: doubts.join("; "),

@@ -15,13 +15,13 @@ use bulwark_llm::Client;
 use serde_json::json;
 
 use self::checkpoint::Work;
-pub use self::checkpoint::{Pass, Progress, Shelf, Status};
+pub use self::checkpoint::{Pass, Progress, Shelf, Status, Subject};
 pub use self::context::Context;
 pub use self::finding::{Discarded, Finding, Opinion, Severity};
 pub use self::report::{Listed, PassReport, Report};
 use crate::Arena;
 use crate::event::Event;
-use crate::red::{Locator, Profile};
+use crate::red::Profile;
 
 /// Says how much of its time a search has used, as a share.
 pub type Clock = Box<dyn Fn() -> f64 + Sync>;
@@ -54,27 +54,9 @@ struct Audit<'a> {
 
 /// All that the passes' results depend on.
 fn basis(arena: &Arena, plan: &Plan) -> Digest {
-    let target = &*arena.target;
     let faults: Vec<_> = arena.attacks.iter().map(|attack| &attack.fault.name).collect();
-    let packs: Vec<_> = target.packs.iter().map(|pack| Digest::of(&pack.bytes)).collect();
-    let checks: Vec<_> = target.rules.iter().map(|rule| &rule.check.source).collect();
-    let cassettes: Vec<_> = target
-        .services
-        .iter()
-        .map(|service| service.cassette.as_ref().map(|cassette| cassette.digest()))
-        .collect();
     let options = (env!("CARGO_PKG_VERSION"), plan.seed, plan.trials, plan.max_faults, &plan.context.text);
-    let all = json!([
-        options,
-        target.manifest.text,
-        arena.pins(&arena.original),
-        faults,
-        packs,
-        checks,
-        cassettes,
-        Locator::new(target).sources()
-    ]);
-    Digest::of(all.to_string())
+    Digest::of(json!([options, faults, arena.fingerprint()]).to_string())
 }
 
 impl Audit<'_> {
@@ -100,9 +82,13 @@ impl Audit<'_> {
 
 /// Runs those of the plan's passes that are not done, and pass 1 if they need it.
 pub fn run(arena: &Arena, plan: &Plan, shelf: &dyn Shelf) -> Result<Report> {
-    let basis = basis(arena, plan);
-    let mut audit =
-        Audit { arena, plan, progress: Progress::load(shelf, Some(basis), &|what| arena.recovered(what)) };
+    let mut progress = Progress::load(shelf, Some(basis(arena, plan)), &|what| arena.recovered(what));
+    if !arena.fingerprint().is_known() {
+        progress.forget(|_| true);
+    }
+    let packs = arena.target.packs.iter().filter_map(|pack| std::path::absolute(pack.outside.as_ref()?).ok());
+    progress.subject = Some(Subject { fingerprint: arena.fingerprint(), packs: packs.collect() });
+    let mut audit = Audit { arena, plan, progress };
     if plan.fresh {
         audit.progress.forget(|pass| plan.passes.contains(&pass) && !plan.lacks_a_model_for(pass));
     }
@@ -125,5 +111,5 @@ pub fn run(arena: &Arena, plan: &Plan, shelf: &dyn Shelf) -> Result<Report> {
             ));
         }
     }
-    Ok(Report::new(&arena.target.name, &audit.progress, plan.context))
+    Ok(Report::new(&arena.target.name, &audit.progress, plan.context, false))
 }

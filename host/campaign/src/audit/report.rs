@@ -1,10 +1,14 @@
 //! An audit's result, put together from whatever passes are done.
 
+use std::collections::BTreeSet;
+
 use bulwark_core::SCHEMA;
+use bulwark_core::conclusion::Conclusion;
+use bulwark_core::text::count;
 use serde::Serialize;
 
 use super::checkpoint::{Progress, Status};
-use super::finding::{Discarded, Finding};
+use super::finding::{Discarded, Finding, Severity};
 use super::{Context, Pass};
 
 /// What `audit --json` prints.
@@ -12,6 +16,9 @@ use super::{Context, Pass};
 pub struct Report {
     pub schema: u32,
     pub target: String,
+    pub conclusion: Conclusion,
+    /// The target has changed since, so the audit says nothing of it as it is today.
+    pub stale: bool,
     pub passes: Vec<PassReport>,
     /// Confirmed and not accepted, the worst first.
     pub findings: Vec<Listed>,
@@ -19,6 +26,11 @@ pub struct Report {
     pub discarded: Vec<Discarded>,
     /// The reasons of accepted risks that cover no finding.
     pub unused_risks: Vec<String>,
+    #[serde(skip)]
+    doubts: Vec<String>,
+    /// Trials that failed in pass 1, and that pass 3 has yet to look into.
+    #[serde(skip)]
+    unexamined: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -52,7 +64,45 @@ pub(super) fn findings(progress: &Progress) -> Vec<Finding> {
     findings
 }
 
+fn doubts(progress: &Progress, is_stale: bool) -> Vec<String> {
+    let mut doubts = Vec::new();
+    if is_stale {
+        doubts.push("This audit is stale: it is not of the target's files as they are today. Run `bulwark audit`.".into());
+    }
+    for pass in Pass::ALL {
+        let name = format!("Pass {} ({})", pass.number(), pass.name());
+        match progress.work(pass) {
+            None => doubts.push(format!("{name} is pending.")),
+            // A review only comments on findings, so one that is incomplete hides none.
+            Some(work) if work.status == Status::Incomplete && pass != Pass::Review => {
+                doubts.push(format!("{name} is incomplete."));
+            }
+            Some(work) => doubts.extend(work.doubts.iter().cloned()),
+        }
+    }
+    doubts
+}
+
+fn unexamined(progress: &Progress) -> Vec<String> {
+    let first = progress.work(Pass::Reconnaissance).filter(|_| progress.work(Pass::Gate).is_none());
+    let broken: BTreeSet<_> = first.iter().flat_map(|work| &work.leads).flat_map(|lead| &lead.rule).collect();
+    broken.into_iter().map(|rule| format!("A trial of pass 1 breaks \"{rule}\"")).collect()
+}
+
 impl Report {
+    /// Keeps the findings that are at least this severe, and concludes from those.
+    pub fn keep(&mut self, least: Severity) {
+        self.findings.retain(|listed| listed.finding.severity <= least);
+        let mut failures = self.unexamined.clone();
+        if !self.findings.is_empty() {
+            failures.push(format!("The audit has {}.", count(self.findings.len() as u64, "finding")));
+        }
+        if self.stale {
+            failures.clear();
+        }
+        self.conclusion = Conclusion::of(failures, self.doubts.clone());
+    }
+
     pub fn status(&self, pass: Pass) -> Status {
         self.passes[usize::from(pass.number()) - 1].status
     }
@@ -61,7 +111,7 @@ impl Report {
         self.passes.iter().filter(|pass| pass.status != Status::Done)
     }
 
-    pub fn new(target: &str, progress: &Progress, context: &Context) -> Self {
+    pub fn new(target: &str, progress: &Progress, context: &Context, stale: bool) -> Self {
         let all = findings(progress);
         let unused = context.accepted.iter().filter(|risk| !all.iter().any(|finding| risk.covers(finding)));
         let unused_risks = unused.map(|risk| risk.reason.clone()).collect();
@@ -89,14 +139,20 @@ impl Report {
             .into_iter()
             .filter_map(|pass| progress.work(pass))
             .flat_map(|work| work.discarded.clone());
-        Self {
+        let mut report = Self {
             schema: SCHEMA,
             target: target.into(),
+            conclusion: Conclusion::of(Vec::new(), Vec::new()),
+            stale,
+            doubts: doubts(progress, stale),
+            unexamined: unexamined(progress),
             passes: passes.into(),
             findings,
             accepted,
             discarded: discarded.collect(),
             unused_risks,
-        }
+        };
+        report.keep(Severity::Low);
+        report
     }
 }

@@ -76,6 +76,7 @@ impl Audit<'_> {
                 .filter(|fault| fault.score.fired == 0)
                 .map(|fault| format!("`{}` never fired.", fault.name)),
         );
+        work.doubts = scorecard.doubts();
         Ok(work)
     }
 
@@ -126,6 +127,8 @@ impl Audit<'_> {
         let exploration = explore::run(arena, &search)?;
         let (profile, locator) = (self.profile()?, Locator::new(&arena.target));
         let mut work = Work { notes: Self::extent(&exploration), ..Work::default() };
+        let in_pass = format!("In pass {}", pass.number());
+        work.doubts.extend(exploration.gaps.gap.iter().map(|gap| format!("{in_pass}, a trial met a gap: {gap}.")));
         for found in exploration.findings {
             let (fault, injections) =
                 (found.fault(), Vec::from_iter(found.injections.iter().map(|placed| placed.fault.clone())));
@@ -136,6 +139,7 @@ impl Audit<'_> {
                 Err(reason) => {
                     let claim =
                         format!("\"{}\" breaks under `{}`", found.rules[0], injections.join("`, then `"));
+                    work.doubts.push(format!("{in_pass}, a trial failed and then did not repeat: {claim}."));
                     work.discarded.push(Discarded { claim, reason, opinions: Vec::new() });
                 }
             }

@@ -12,6 +12,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use bulwark_core::choice::Choices;
+use bulwark_core::conclusion::Conclusion;
 use bulwark_core::coverage::{Coverage, RuleCoverage};
 use bulwark_core::{InputError, SCHEMA, seed};
 use serde::Serialize;
@@ -51,11 +52,11 @@ impl Plan<'_> {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Conclusion {
+pub enum Outcome {
     Verified,
     Violated,
     Timeout,
-    /// Nothing failed, but some trials met a gap in the backend.
+    /// Nothing failed, but some trials met a gap in the backend, or some fault never struck.
     Inconclusive,
 }
 
@@ -66,7 +67,8 @@ pub struct Exploration {
     pub target: String,
     pub seed: u64,
     pub hermetic: bool,
-    pub verdict: Conclusion,
+    pub verdict: Outcome,
+    pub conclusion: Conclusion,
     pub swarm: Option<SwarmReport>,
     pub exhaustive: Option<ExhaustiveReport>,
     /// Those of the exhaustive search; 0 without one.
@@ -206,14 +208,17 @@ pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
 
     findings.iter().take(FINDINGS_SHOWN).try_for_each(|finding| show(arena, finding))?;
     let gaps = search.gaps.lock().expect("no holder panics").clone();
-    let verdict = match &exhaustive {
-        _ if !findings.is_empty() => Conclusion::Violated,
-        _ if gaps.gaps > 0 => Conclusion::Inconclusive,
-        Some(report) if report.complete_to == Some(plan.max_faults) => Conclusion::Verified,
-        _ => Conclusion::Timeout,
-    };
     let (faults, struck) = (roster.names(), search.struck.lock().expect("no holder panics"));
-    if verdict == Conclusion::Verified && struck.is_empty() {
+    let never_struck: Vec<_> = faults.iter().filter(|name| !struck.contains(*name)).cloned().collect();
+    let is_complete = exhaustive.as_ref().is_some_and(|report| report.complete_to == Some(plan.max_faults));
+    let verdict = match () {
+        () if !findings.is_empty() => Outcome::Violated,
+        () if gaps.gaps > 0 => Outcome::Inconclusive,
+        () if !is_complete => Outcome::Timeout,
+        () if !never_struck.is_empty() => Outcome::Inconclusive,
+        () => Outcome::Verified,
+    };
+    if is_complete && findings.is_empty() && gaps.gaps == 0 && struck.is_empty() {
         let error = InputError::new("no fault struck in any trial, so there is nothing to verify");
         return Err(error
             .hint("`bulwark faults` shows what each would hit; check its `on`, `when` and `rate`")
@@ -225,15 +230,26 @@ pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
         seed: plan.seed,
         hermetic: target.is_hermetic(),
         verdict,
+        conclusion: conclude(&findings, &gaps, &never_struck, is_complete),
         gaps,
         swarm,
         schedules: exhaustive.iter().flat_map(|report| &report.schedules_by_size).sum(),
         exhaustive,
-        never_struck: faults.iter().filter(|name| !struck.contains(*name)).cloned().collect(),
+        never_struck,
         faults,
         rules: search.coverage.evidence(false).conclude()?,
         findings,
     })
+}
+
+fn conclude(findings: &[Finding], gaps: &Gaps, never_struck: &[String], is_complete: bool) -> Conclusion {
+    let broken: BTreeSet<_> = findings.iter().flat_map(|finding| &finding.rules).collect();
+    let mut doubts: Vec<_> = gaps.gap.iter().map(|gap| format!("A trial met a gap in the backend: {gap}.")).collect();
+    doubts.extend(never_struck.iter().map(|name| format!("`{name}` never struck, so nothing is known of it.")));
+    if !is_complete && findings.is_empty() {
+        doubts.push("The search ended before it had tried every placement.".into());
+    }
+    Conclusion::of(broken.into_iter().map(|rule| format!("A trial breaks \"{rule}\"")).collect(), doubts)
 }
 
 /// What the exhaustive search did not vary, and so says nothing about.

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_core::Target;
 use bulwark_core::fault::{Act, Fault};
-use bulwark_core::seed::{Digest, Hasher};
+use bulwark_core::seed::Digest;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use crate::fingerprint::Fingerprint;
 use crate::red::{Red, Trials};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -21,9 +21,7 @@ pub struct Identity {
     pub components: BTreeMap<String, Digest>,
     /// In the order that they ran.
     faults: Vec<(String, Digest)>,
-    cassettes: Digest,
-    /// Weak links point into it, and a native agent has nothing else to go by.
-    source: Digest,
+    pub fingerprint: Fingerprint,
     /// Of the clean trials that every shard runs, where those repeat. It shows any other difference that matters.
     clean_trials: Option<Digest>,
 }
@@ -34,13 +32,6 @@ fn digest_of(fault: &Fault) -> Digest {
         Act::State(state) => json!([part.name, part.at, state.rate, state.service, state.with]),
     });
     Digest::of(json!([fault.implied, fault.pick, parts.collect::<Vec<_>>()]).to_string())
-}
-
-fn cassettes(target: &Target) -> Digest {
-    let mut hasher = Hasher::default();
-    let all = target.services.iter().filter_map(|service| service.cassette.as_ref());
-    all.for_each(|cassette| _ = hasher.bytes(cassette.digest().to_string()));
-    hasher.digest()
 }
 
 impl Identity {
@@ -56,8 +47,7 @@ impl Identity {
             manifest: target.digest(),
             components: arena.pins(&arena.original),
             faults: faults.collect(),
-            cassettes: cassettes(target),
-            source: Digest::of(json!(red.locator().sources()).to_string()),
+            fingerprint: arena.fingerprint(),
             clean_trials: (target.is_hermetic() && !target.has_live_model()).then_some(red.studied),
         }
     }
@@ -90,8 +80,8 @@ impl Identity {
             lone.map(|name| format!("their faults: only one has `{name}`")),
             changed.map(|((name, _), _)| format!("the fault `{name}`")),
             rebuilt.map(|file| format!("the contents of {file}")),
-            (self.cassettes != other.cassettes).then(|| "their cassettes".into()),
-            (self.source != other.source).then(|| "the agent's source".into()),
+            (!self.fingerprint.matches(other.fingerprint))
+                .then(|| "the target's files, such as its source, its prompts or its cassettes".into()),
             (self.clean_trials != other.clean_trials).then(|| "what the same clean trials did".into()),
         ];
         differences.into_iter().flatten().next()

@@ -13,6 +13,7 @@ use serde_json::error::Category;
 use super::{Identity, Invocation, Shard, Slice, VERSION};
 use crate::red::conclude;
 use crate::scorecard::Scorecard;
+use crate::tally::Tally;
 
 const MISSING_LISTED: usize = 10;
 const WANTED: &str = "`merge` takes what `bulwark chaos --shard I/N --json` prints on stdout";
@@ -62,8 +63,8 @@ impl Shard {
             })
             .hint(WANTED));
         };
-        if let Some(version) = shard["version"].as_u64().filter(|version| *version > VERSION.into()) {
-            let what = format!("is a shard of version {version}, and this Bulwark reads up to {VERSION}");
+        if let Some(version) = shard["version"].as_u64().filter(|version| *version != u64::from(VERSION)) {
+            let what = format!("is a shard of version {version}, and this Bulwark merges version {VERSION}");
             return Err(refuse(&what).hint("merge with the Bulwark that ran the shards"));
         }
         let shard = Self::deserialize(shard)
@@ -80,17 +81,26 @@ impl Shard {
         if !self.slice().is_valid() || !(1..=MAX_TRIALS).contains(&run.trials) {
             return false;
         }
-        let numbers = self.slice().numbers(run.trials);
+        let is_slice_of = |tally: &Tally, row_trials: u64| {
+            (run.trials..=MAX_TRIALS).contains(&row_trials) && {
+                let numbers = self.slice().numbers(row_trials);
+                tally.is_of(numbers.end - numbers.start)
+            }
+        };
         (&tally.target, tally.seed) == (&run.target, run.seed)
             && tally.faults.iter().map(|fault| &fault.name).eq(run.fault_names())
-            && tally.tallies().all(|tally| tally.is_of(numbers.end - numbers.start))
+            && is_slice_of(&tally.baseline, run.trials)
+            && tally.faults.iter().all(|fault| is_slice_of(&fault.tally, fault.row_trials))
             && serde_json::to_value(tally.scorecard()).is_ok_and(|made| is_within(&made, scorecard))
     }
 
     fn difference(&self, other: &Self) -> Option<String> {
         let counts = (self.count != other.count)
             .then(|| format!("the number of shards: {} against {}", self.count, other.count));
-        counts.or_else(|| self.run.difference(&other.run))
+        let mut rows = self.tally.faults.iter().zip(&other.tally.faults);
+        let row = rows.find(|(ours, theirs)| (ours.row_trials, &ours.planned) != (theirs.row_trials, &theirs.planned));
+        let calls = row.map(|(fault, _)| format!("the calls that `{}` can strike", fault.name));
+        counts.or_else(|| self.run.difference(&other.run)).or(calls)
     }
 }
 

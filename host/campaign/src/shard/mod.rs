@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::str::FromStr;
 
 use anyhow::Result;
+use bulwark_core::conclusion::Conclusion;
 use bulwark_core::coverage::Evidence;
 use bulwark_core::limits::MAX_SHARDS;
 use serde::{Deserialize, Serialize};
@@ -20,7 +21,7 @@ use crate::scorecard::Scorecard;
 use crate::tally::AttackTally;
 
 /// Of [`Shard`], as it is written.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// The `index`th of `count` parts, from 1.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -92,9 +93,16 @@ impl Shard {
     }
 }
 
+impl ShardReport {
+    /// What this slice alone shows. Whether each fault fired is for the merge to say.
+    pub fn conclusion(&self) -> Conclusion {
+        Conclusion::of(self.scorecard.failures(), self.scorecard.gaps_met())
+    }
+}
+
 /// Runs one slice of what [`Red::attack`] runs.
 pub fn run(arena: &Arena, trials: Trials, slice: Slice, invocation: Invocation) -> Result<ShardReport> {
-    let (red, tally) = Red::attack_slice(arena, trials, slice.numbers(trials.count))?;
+    let (red, tally) = Red::attack_slice(arena, trials, |count| slice.numbers(count))?;
     let (Slice { index, count }, run) = (slice, Identity::of(&red, trials));
     Ok(ShardReport {
         scorecard: tally.scorecard(),

@@ -53,6 +53,7 @@ pub fn single(name: String, about: Option<String>, layer: Layer) -> Fault {
         name: name.clone(),
         act: Act::Layer(Layer { name: Some(name.clone()), origin: None, ..layer }),
         at: None,
+        permanent: false,
     };
     Fault {
         name,
