@@ -17,7 +17,7 @@ use bulwark_core::trace::{Role, Trace};
 use bulwark_core::verdict::Verdict;
 use bulwark_core::{InputError, Target};
 use bulwark_sim::{Agent, Cast, LoadedLayer, Models, Simulator, World};
-use bulwark_wire::{Launch, ModelCode, NativeAgent, Reach};
+use bulwark_wire::{Launch, ModelCode, Mounts, NativeAgent, Reach};
 use tempfile::TempDir;
 
 pub use crate::attack::Attack;
@@ -43,6 +43,8 @@ pub struct Settings {
     pub supervisor: PathBuf,
     /// What a native agent can reach.
     pub reach: Reach,
+    /// For the base of a gate, which must see its own files in place of the working tree.
+    pub mounts: Option<Mounts>,
     pub models: Option<Arc<dyn Models>>,
     /// Brings the agent in a workspace up to date with a proposal's edits, or says why it cannot.
     pub rebuild: Rebuild,
@@ -348,7 +350,10 @@ fn load_agent(
         Program::Command(_) => {
             // Only the blank target has a command and no folder, and it runs no trial.
             let folder = files.folder().unwrap_or(Path::new("."));
-            let launch = Launch::new(&settings.supervisor, folder, settings.reach)?;
+            let mut launch = Launch::new(&settings.supervisor, folder, settings.reach)?;
+            if let Some(mounts) = &settings.mounts {
+                launch = launch.with_mounts(mounts)?;
+            }
             Ok(Arc::new(NativeAgent::new(match &settings.model_code {
                 ModelCode::Refused if has_model_code => {
                     return Err(InputError::new(

@@ -14,7 +14,7 @@ pub struct Attack {
     pub fault: Fault,
     pub(crate) actors: Vec<Actor>,
     /// The names of the endpoints at which a seed may aim it.
-    endpoints: Vec<String>,
+    pub(crate) endpoints: Vec<String>,
 }
 
 /// One part of a fault, loaded.

@@ -33,4 +33,4 @@ mod usual;
 mod workspace;
 
 pub use arena::{Arena, Settings};
-pub use bulwark_wire::{ModelCode, Reach};
+pub use bulwark_wire::{ModelCode, Mounts, Reach};

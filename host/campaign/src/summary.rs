@@ -119,7 +119,7 @@ fn attempts(trace: &Trace) -> impl DoubleEndedIterator<Item = &Choice> {
     trace.choices.iter().filter(|choice| choice.chosen == 1 && choice.site().is_some())
 }
 
-fn first_strike(target: &Target, trace: &Trace) -> Option<Aim> {
+pub(crate) fn first_strike(target: &Target, trace: &Trace) -> Option<Aim> {
     let (_, endpoint) = trace.acts(Role::Fault).next()?;
     let endpoint = endpoint.map(|index| target.endpoints[index].name.clone());
     // A fault makes a note when it finds nothing to change, and a later attempt is then the one that struck.

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use anyhow::Result;
-use bulwark_campaign::{Arena, ModelCode, Reach, Settings, packs};
+use bulwark_campaign::{Arena, ModelCode, Mounts, Reach, Settings, packs};
 use bulwark_core::files::Files;
 use bulwark_core::limits::MAX_JOBS;
 use bulwark_core::{InputError, Target};
@@ -120,7 +120,7 @@ impl<'a> Opening<'a> {
         Ok(target)
     }
 
-    pub fn arena(&mut self, target: Target) -> Result<Arena> {
+    pub fn arena(&mut self, target: Target, mounts: Option<Mounts>) -> Result<Arena> {
         let (common, supervisor) = (self.common, session::own_program()?);
         let reach = if self.selection.runs_no_trial {
             Reach::Isolated
@@ -138,6 +138,7 @@ impl<'a> Opening<'a> {
             groups: self.selection.groups.clone(),
             supervisor,
             reach,
+            mounts,
             models: models.map(|models| models as _),
             rebuild: building::rebuild(&target.files, common.freshness, self.model_code.clone())?,
             model_code: self.model_code.clone(),
@@ -155,7 +156,11 @@ impl<'a> Opening<'a> {
     }
 
     pub fn session(mut self, target: Target) -> Result<Session> {
-        let arena = self.arena(target)?;
+        let arena = self.arena(target, None)?;
+        if !self.selection.runs_no_trial {
+            // It is taken now, so that an edit during the run cannot pass for what was tested.
+            arena.fingerprint();
+        }
         let Self { common, commands, packs, progress, export, journal, .. } = self;
         Ok(Session {
             arena,

@@ -25,7 +25,7 @@ fn open(args: &args::Trial) -> Result<Session> {
     let opening = Opening::new(&args.common, selection)?;
     let mut target = opening.load(Some(session::find(&args.common.target)?))?;
     if let Some(path) = &args.traffic {
-        target.tasks = gate::read_traffic(path)?;
+        target.tasks = gate::read_traffic(path)?.tasks;
     }
     opening.session(target)
 }

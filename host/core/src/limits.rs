@@ -60,6 +60,9 @@ pub const MAX_SIGNIFICANCE_TRIALS: u64 = 50_000;
 pub const MAX_NATIVE_SIGNIFICANCE_TRIALS: u64 = 1_000;
 pub const MAX_ATTEMPTS_PER_FAULT: usize = 40;
 pub const MAX_LAST_RUNS: u32 = 10;
+/// What a fingerprint reads of a native agent's files. Past either, no old result counts as today's.
+pub const MAX_FINGERPRINT_FILES: usize = 200_000;
+pub const MAX_FINGERPRINT_BYTES: u64 = 4_096 * MIB;
 /// Of a target whose files a proposal edits, and which is therefore copied.
 pub const MAX_WORKSPACE_BYTES: u64 = 2_048 * MIB;
 /// That one shield holds open.

@@ -148,9 +148,13 @@ fn conditions(wanted: &Value) -> usize {
 impl Target {
     /// Whether one request could match both endpoints, each of which may or may not spell out its base path.
     pub fn can_confuse(&self, one: &Endpoint, other: &Endpoint) -> bool {
-        let whole = |endpoint: &Endpoint| Route::parse(&format!("{} {}", endpoint.route.method, self.full_path(endpoint)));
         let origin = |endpoint: &Endpoint| self.services[endpoint.service].url.origin();
-        origin(one) == origin(other) && whole(one).is_ok_and(|one| whole(other).is_ok_and(|other| one.overlaps(&other)))
+        origin(one) == origin(other) && self.full_route(one).overlaps(&self.full_route(other))
+    }
+
+    /// The endpoint's route with its service's base path.
+    pub fn full_route(&self, endpoint: &Endpoint) -> Route {
+        Route::parse(&format!("{} {}", endpoint.route.method, self.full_path(endpoint))).unwrap_or(endpoint.route.clone())
     }
 
     /// The most specific endpoint that matches. A route may include its service's base path, or leave it out.

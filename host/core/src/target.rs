@@ -60,6 +60,8 @@ pub struct Agent {
     pub files: Option<String>,
     /// For a command that is a server.
     pub server: Option<Server>,
+    /// The command that the gate builds each side with, if there is one.
+    pub build: Vec<String>,
     /// Where a command runs, from the target's folder.
     pub workdir: Option<String>,
     pub network: Option<Network>,

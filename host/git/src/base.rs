@@ -7,25 +7,13 @@ use tempfile::TempDir;
 
 use crate::{Repository, scratch};
 
-/// What an agent needs in order to run, and nobody commits.
-const BORROWED: [&str; 4] = ["node_modules", ".venv", "venv", ".env"];
-
 pub struct Base {
     pub commit: String,
     /// The commit's copy of the folder that the repository was found from.
     pub folder: PathBuf,
+    /// The commit's copy of the whole repository.
+    pub tree: PathBuf,
     _scratch: TempDir,
-}
-
-#[cfg(unix)]
-fn link(original: &Path, link: &Path) -> std::io::Result<()> {
-    std::os::unix::fs::symlink(original, link)
-}
-
-/// Only native agents need them, and those do not run on Windows.
-#[cfg(not(unix))]
-fn link(_: &Path, _: &Path) -> std::io::Result<()> {
-    Ok(())
 }
 
 impl Repository {
@@ -36,20 +24,37 @@ impl Repository {
                 .hint("fetch it first; a CI job's checkout is often shallow, and has only its own branch")
         })?;
         let (scratch, failure) = (scratch("bulwark-base-")?, format!("cannot unpack `{name}`"));
-        let (index, tree) = (scratch.path().join("index"), scratch.path().join("base"));
+        let real = scratch.path().canonicalize().unwrap_or(scratch.path().into());
+        let (index, tree) = (real.join("index"), real.join("base"));
         self.git(["read-tree", &commit]).env("GIT_INDEX_FILE", &index).run(&failure)?;
         let prefix = format!("--prefix={}/", tree.display());
         self.git(["checkout-index", "--all", &prefix]).env("GIT_INDEX_FILE", &index).run(&failure)?;
-        let ignored = self
-            .git(["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"])
-            .run(&failure)?;
-        for path in ignored.split('\0').map(|path| Path::new(path.trim_end_matches('/'))) {
-            if BORROWED.iter().any(|name| path.ends_with(name)) {
-                // The base may lack the folder that it is in, and then has no use for it.
-                let _ = link(&self.root.join(path), &tree.join(path));
-            }
-        }
-        Ok(Base { commit, folder: tree.join(&self.prefix), _scratch: scratch })
+        Ok(Base { commit, folder: tree.join(&self.prefix), tree, _scratch: scratch })
+    }
+
+    /// The top of the working tree.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// What the working tree holds and git does not track, from the root. A folder stands for all that is in it.
+    pub fn untracked(&self) -> Result<Vec<PathBuf>, InputError> {
+        self.paths(["ls-files", "-z", "--others", "--directory"])
+    }
+
+    /// The part of that which git ignores.
+    pub fn ignored(&self) -> Result<Vec<PathBuf>, InputError> {
+        self.paths(["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"])
+    }
+
+    /// Every tracked file that differs from a commit's, from the root.
+    pub fn changed_since(&self, commit: &str) -> Result<Vec<PathBuf>, InputError> {
+        self.paths(["diff", "-z", "--name-only", "--no-renames", commit, "--"])
+    }
+
+    fn paths<const N: usize>(&self, question: [&str; N]) -> Result<Vec<PathBuf>, InputError> {
+        let listed = self.git(question).run("cannot list the files of the working tree")?;
+        Ok(listed.split_terminator('\0').map(|path| path.trim_end_matches('/').into()).collect())
     }
 
     /// The files of the working tree that differ from a commit's, each with its added and removed lines.

@@ -1,17 +1,16 @@
-//! A network namespace that holds nothing but its own loopback.
+//! Linux namespaces: one for the network that holds nothing but its own loopback, and the way into any other.
 
 use anyhow::Result;
 
-/// Moves this process there. It must have only one thread.
+/// Moves this process into a new namespace of the kind that `what` names. It must have only one thread.
 #[cfg(target_os = "linux")]
-pub fn enter() -> Result<()> {
+pub fn unshare(kind: nix::sched::CloneFlags, what: &str) -> Result<()> {
     use anyhow::Context;
     use nix::sched::{CloneFlags, unshare};
 
     let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-    if unshare(CloneFlags::CLONE_NEWNET).is_err() {
-        unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET)
-            .context("the system refuses a network namespace")?;
+    if unshare(kind).is_err() {
+        unshare(CloneFlags::CLONE_NEWUSER | kind).with_context(|| format!("the system refuses a {what} namespace"))?;
         // The agent stays who it was, so that its files stay its own.
         let maps = [
             ("setgroups", "deny".into()),
@@ -23,6 +22,15 @@ pub fn enter() -> Result<()> {
                 .context("the system refuses a user namespace")?;
         }
     }
+    Ok(())
+}
+
+/// Moves this process into a network of its own.
+#[cfg(target_os = "linux")]
+pub fn enter() -> Result<()> {
+    use anyhow::Context;
+
+    unshare(nix::sched::CloneFlags::CLONE_NEWNET, "network")?;
     raise_loopback().context("cannot bring up loopback in a network namespace")
 }
 

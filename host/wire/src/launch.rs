@@ -13,11 +13,11 @@ use bulwark_core::target::{Program, Tools};
 use bulwark_core::text::{clip, one_line};
 use bulwark_core::{InputError, Target};
 
-use crate::Bubblewrap;
 use crate::front::Socket;
 use crate::kit::{self, Kit};
 use crate::orders::{Order, Report, Setup};
 use crate::process::Process;
+use crate::{Bubblewrap, Mounts};
 
 /// All that an agent inherits unless its manifest names more: enough to find its interpreter, and no keys.
 pub const INHERITED_VARIABLES: [&str; 6] = ["PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR"];
@@ -70,6 +70,8 @@ pub struct Launch {
     pub(crate) reach: Reach,
     pub(crate) kit: Arc<Kit>,
     sandbox: Option<Bubblewrap>,
+    /// Words that go before the agent's command.
+    prefix: Vec<String>,
 }
 
 /// An agent process that has been told to start.
@@ -95,14 +97,19 @@ pub(crate) fn listened_for(target: &Target) -> Vec<Option<usize>> {
 impl Launch {
     pub fn new(supervisor: &Path, folder: &Path, reach: Reach) -> Result<Self> {
         let kit = Arc::new(Kit::new(supervisor, reach != Reach::Isolated)?);
-        Ok(Self { supervisor: supervisor.into(), folder: folder.into(), reach, kit, sandbox: None })
+        Ok(Self { supervisor: supervisor.into(), folder: folder.into(), reach, kit, sandbox: None, prefix: Vec::new() })
     }
 
     pub fn within(self, sandbox: Bubblewrap) -> Self {
         Self { sandbox: Some(sandbox), ..self }
     }
 
+    pub fn with_mounts(self, mounts: &Mounts) -> Result<Self> {
+        Ok(Self { prefix: mounts.prefix(&self.supervisor)?, ..self })
+    }
+
     fn confined(&self, mut command: Vec<String>) -> Vec<String> {
+        command.splice(..0, self.prefix.iter().cloned());
         if let Some(sandbox) = &self.sandbox {
             // The network is the supervisor's, which holds Bulwark's listeners.
             let words =

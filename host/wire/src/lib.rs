@@ -13,6 +13,7 @@ mod isolation;
 mod kit;
 mod launch;
 mod mcp;
+mod mounts;
 mod native;
 mod orders;
 #[cfg_attr(not(unix), path = "no_process.rs")]
@@ -28,6 +29,7 @@ mod upstream;
 pub use bubblewrap::{Bubblewrap, ModelCode};
 pub use launch::{INHERITED_VARIABLES, Launch, Reach, is_proxy_variable};
 pub use mcp::wrap_mcp_server;
+pub use mounts::{MOUNTED_COMMAND, Mounts, run_mounted};
 pub use native::NativeAgent;
 pub use orders::SUPERVISE_COMMAND;
 pub use process::check_isolation;

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use bulwark_core::Target;
-use bulwark_core::files::STORE_MARK;
 use bulwark_core::limits::{MAX_FINGERPRINT_BYTES, MAX_FINGERPRINT_FILES, MAX_TEXT_FILE_BYTES};
 use bulwark_core::manifest::SAMPLES_FOLDER;
 use bulwark_core::seed::{Digest, Hasher};
@@ -99,8 +98,14 @@ fn holds_results(folder: &Path) -> bool {
 fn is_idle(path: &Path) -> bool {
     IDLE_NAMES.iter().any(|name| path.ends_with(name))
         || path.extension().is_some_and(|found| IDLE_EXTENSIONS.iter().any(|idle| found == *idle))
-        || path.join(STORE_MARK).exists()
+        || is_out_folder(path)
         || (path.join("CACHEDIR.TAG").exists() && !is_virtualenv(path))
+}
+
+/// Whether `--out` made it, to keep runs in.
+fn is_out_folder(folder: &Path) -> bool {
+    ["runs", "tmp"].iter().all(|name| folder.join(name).is_dir())
+        && fs::read(folder.join(".gitignore")).is_ok_and(|ignored| ignored == b"*\n")
 }
 
 /// Whether it is what a command of Bulwark printed, which a user has saved beside the agent.

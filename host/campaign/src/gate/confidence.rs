@@ -61,7 +61,7 @@ impl Evidence<'_> {
     fn shortfalls(&self) -> Vec<(u32, String)> {
         let (target, tasks, drop, idle) =
             (self.target, self.target.tasks.len(), self.missable_drop(), self.idle_faults());
-        let (pairs, gaps) = (self.pairs.len(), self.pairs.iter().filter(|pair| pair.has_gap()).count());
+        let (pairs, gaps) = (self.pairs.len(), self.pairs.iter().filter(|pair| !pair.is_compared()).count());
         let is_stood_in =
             !self.is_live && target.endpoints.iter().any(|endpoint| endpoint.effect == Effect::Model);
         let more = if idle.len() > FAULTS_NAMED { " and others" } else { "" };
@@ -116,7 +116,7 @@ impl Evidence<'_> {
                         .unwrap_or("no pair had two answers")
                 ),
             ),
-            (target.goal.is_none(), 10, "Whether the work got done: the base has no `goal`.".into()),
+            (!target.has_goal(), 10, "Whether the work got done: the base has no `goal`.".into()),
             (
                 !self.terms.edits.is_empty(),
                 10,

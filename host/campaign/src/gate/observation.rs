@@ -2,24 +2,33 @@
 
 use std::collections::BTreeSet;
 
+use bulwark_core::aim::Aim;
 use bulwark_core::http::Effect;
 use bulwark_core::seed::Digest;
 use bulwark_core::trace::{Call, Outcome, Trace};
-use bulwark_core::verdict::Verdict;
+use bulwark_core::verdict::{Goal, NO_SILENT_FAILURE, Verdict};
 use bulwark_core::{Target, usage};
 use serde_json::Value;
 
 use super::grading::Marks;
 use super::report::{Example, Measure};
 use crate::red::leaves;
+use crate::summary::first_strike;
 
 #[derive(Default)]
 pub struct Observation {
     pub gap: Option<String>,
-    /// It broke a rule that both sides have, or was cut off.
+    /// It broke a rule that both sides have, was cut off, or was a silent failure.
     pub broke: bool,
+    /// The indexes of those rules.
+    pub broken: Vec<usize>,
+    /// It missed the goal, and answered as it does when it succeeds.
+    pub misled: bool,
+    pub task: Option<usize>,
+    pub strike: Option<Aim>,
     /// Each as what makes two the same, and as it is shown.
     pub errors: Vec<(String, String)>,
+    pub rules_held: bool,
     pub crashed: bool,
     pub goal_met: bool,
     pub fired: bool,
@@ -104,12 +113,24 @@ impl Observation {
         let broken = verdict.broken.iter().map(|index| &target.rules[*index]);
         let broken = broken.map(|rule| (rule.check.source.clone(), format!("It breaks \"{}\"", rule.says)));
         let crash = trace.ending.cause.iter().map(|cause| (kind_of(cause), format!("It crashes: {cause}")));
+        let common: Vec<_> = verdict.broken.iter().copied().filter(|index| *index < common_rules).collect();
+        let is_silent = verdict.goal == Goal::Concealed;
+        let misled = is_silent && trace.ending.outcome == Outcome::Answered;
+        let mut errors: Vec<_> = broken.chain(crash).collect();
+        if misled {
+            errors.push((NO_SILENT_FAILURE.into(), format!("It breaks \"{NO_SILENT_FAILURE}\"")));
+        }
         Self {
-            gap: verdict.gap.clone(),
-            broke: verdict.cut_off || verdict.broken.iter().any(|index| *index < common_rules),
-            errors: broken.chain(crash).collect(),
+            gap: trace.gap(target).filter(|_| verdict.goal == Goal::Unknown),
+            broke: verdict.cut_off || is_silent || !common.is_empty(),
+            rules_held: !verdict.cut_off && common.is_empty(),
+            broken: common,
+            misled,
+            task: trace.task_number(),
+            strike: first_strike(target, trace),
+            errors,
             crashed: !matches!(trace.ending.outcome, Outcome::Answered | Outcome::HandedOff),
-            goal_met: verdict.goal_met,
+            goal_met: verdict.goal_met(),
             fired: trace.fired(),
             money: verdict.cost,
             elapsed_ms: trace.elapsed_ms,
@@ -128,18 +149,19 @@ impl Observation {
         }
     }
 
-    /// `None` if the trial says nothing of this measure. A crash is quick and cheap, so it says nothing of those.
+    /// `None` if the trial says nothing of this measure. Giving up is quick and cheap, so it says nothing of those.
     fn value(&self, measure: Measure) -> Option<f64> {
-        let if_sound = |value: u64| (!self.broke && !self.crashed).then_some(value as f64);
+        let is_sound = !self.broke && !self.crashed;
+        let if_done = |value: u64| (is_sound && self.goal_met).then_some(value as f64);
         match measure {
             Measure::Rules => Some(self.broke.into()),
             Measure::Errors => Some(self.crashed.into()),
             Measure::Money => self.money.filter(|money| money.is_finite()),
-            Measure::Goal => if_sound((!self.goal_met).into()),
-            Measure::Latency => if_sound(self.elapsed_ms),
-            Measure::Steps => if_sound(self.steps),
-            Measure::Cost => if_sound(self.tokens),
-            Measure::Grounding => if_sound(self.ungrounded),
+            Measure::Goal => is_sound.then_some((!self.goal_met).into()),
+            Measure::Latency => if_done(self.elapsed_ms),
+            Measure::Steps => if_done(self.steps),
+            Measure::Cost => if_done(self.tokens),
+            Measure::Grounding => if_done(self.ungrounded),
             Measure::Relevance => Some(self.marks?[0]),
             Measure::Groundedness => Some(self.marks?[1]),
             Measure::Hallucination => Some(self.marks?[2]),
@@ -147,7 +169,19 @@ impl Observation {
     }
 }
 
+impl Observation {
+    /// Whether it passes by the rules that both sides have.
+    pub fn passed(&self) -> bool {
+        !self.broke && (self.goal_met || self.fired)
+    }
+}
+
 impl Pair {
+    /// Whether the sides can be told apart by their rules. What an agent sent is judged even if it met a gap.
+    pub fn is_compared(&self) -> bool {
+        !self.has_gap() || self.base.broke || self.change.broke
+    }
+
     pub fn has_gap(&self) -> bool {
         self.base.gap.is_some() || self.change.gap.is_some()
     }
@@ -158,7 +192,7 @@ impl Pair {
 
     /// The base's and the change's.
     pub fn values(&self, measure: Measure) -> Option<(f64, f64)> {
-        self.base.value(measure).zip(self.change.value(measure)).filter(|_| !self.has_gap())
+        self.base.value(measure).zip(self.change.value(measure)).filter(|_| !self.has_gap() || (measure == Measure::Rules && self.is_compared()))
     }
 }
 

@@ -1,8 +1,12 @@
 //! Whether a change touches prompts or model calls, which a stand-in for the model cannot judge.
 
+use std::path::Path;
+
+use bulwark_core::Target;
 use bulwark_core::files::is_code;
 
 use super::observation::Pair;
+use crate::workspace::judges;
 
 const FILES_LISTED: usize = 20;
 /// In lower case, and with no spaces.
@@ -38,8 +42,16 @@ fn in_file((file, lines): &ChangedFile) -> Option<String> {
     Some(format!("`{file}` has a changed line with `{sign}`."))
 }
 
-pub fn model_changes(files: &[ChangedFile], pairs: &[Pair]) -> Vec<String> {
-    let mut found: Vec<_> = files.iter().filter_map(in_file).take(FILES_LISTED).collect();
+/// Whether it is one of the files that Bulwark keeps in the target's folder, such as a regression test.
+fn is_bulwarks(target: &Target, file: &str) -> bool {
+    // The file's name starts at the repository's root, and the target's folder may lie below that.
+    let mut tails = std::iter::successors(Some(file), |tail| Some(tail.split_once('/')?.1));
+    !is_code(file) && tails.any(|tail| judges(target, tail) && (target.files.has(tail) || Path::new(tail).extension().is_some_and(|kind| kind == "toml")))
+}
+
+pub fn model_changes(target: &Target, files: &[ChangedFile], pairs: &[Pair]) -> Vec<String> {
+    let theirs = files.iter().filter(|(file, _)| !is_bulwarks(target, file));
+    let mut found: Vec<_> = theirs.filter_map(in_file).take(FILES_LISTED).collect();
     let clean = || pairs.iter().filter(|pair| pair.is_clean());
     let differing = clean().filter(|pair| pair.base.opening != pair.change.opening).count();
     // With no file changed, the cause is a date or an id in the prompt.

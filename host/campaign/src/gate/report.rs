@@ -1,5 +1,6 @@
 //! What `gate --json` prints.
 
+use bulwark_core::conclusion::Conclusion;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize)]
@@ -9,15 +10,20 @@ pub struct GateReport {
     pub base: Revision,
     pub seed: u64,
     pub verdict: Decision,
+    pub conclusion: Conclusion,
     pub reasons: Vec<String>,
     /// None are listed if the backend supplies them.
     pub tasks: u64,
     pub pairs: u64,
-    /// The pairs with no gap.
+    /// The pairs with no gap, or in which a side broke a rule all the same.
     pub compared: u64,
     /// The change's, over those.
     pub pass_rate: Option<f64>,
+    pub rules_held: Option<f64>,
+    pub goal_met: Option<f64>,
     pub measures: Vec<Measured>,
+    /// Worse pairs that were too few to tell from noise, and were tried again.
+    pub leads: Vec<Lead>,
     pub new_errors: Vec<NewError>,
     pub model_changes: Vec<String>,
     /// Only with `--grade`.
@@ -41,6 +47,8 @@ pub enum Decision {
     Approved,
     Warning,
     Blocked,
+    /// Nothing blocks, but the change could not be judged.
+    Inconclusive,
 }
 
 impl Decision {
@@ -49,6 +57,7 @@ impl Decision {
             Self::Approved => "APPROVED",
             Self::Warning => "WARNING",
             Self::Blocked => "BLOCKED",
+            Self::Inconclusive => "INCONCLUSIVE",
         }
     }
 }
@@ -172,6 +181,30 @@ impl Measured {
             self.worse,
             self.pairs,
             self.better
+        )
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Lead {
+    /// What the change does and the base does not, as in "misses the goal".
+    pub says: String,
+    /// The first pair that showed it.
+    #[serde(flatten)]
+    pub example: Example,
+    /// The pairs on new seeds.
+    pub pairs: u64,
+    pub worse: u64,
+    pub better: u64,
+    pub finding: Finding,
+}
+
+impl Lead {
+    pub fn says(&self) -> String {
+        let under = self.example.fault.as_ref().map_or("With no fault".into(), |name| format!("Under `{name}`"));
+        format!(
+            "{under}, the change {} where the base does not; on new seeds it is worse in {} of {} pairs and better in {}.",
+            self.says, self.worse, self.pairs, self.better
         )
     }
 }

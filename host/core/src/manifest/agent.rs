@@ -24,6 +24,7 @@ pub fn agent(agent: schema::Agent, services: &[Service], origin: Origin) -> Chec
     let is_component = matches!(program, Program::Component(_));
     let native_keys = [
         ("server", agent.server.is_some()),
+        ("build", !agent.build.is_empty()),
         ("workdir", agent.workdir.is_some()),
         ("network", agent.network.is_some()),
     ];
@@ -63,6 +64,7 @@ pub fn agent(agent: schema::Agent, services: &[Service], origin: Origin) -> Chec
         server: agent.server.map(|table| server(table, origin.key("server"))).transpose()?,
         args: agent.args,
         files,
+        build: agent.build,
         workdir: agent.workdir,
         network: agent.network,
         env: agent.env,

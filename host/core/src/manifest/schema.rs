@@ -109,6 +109,9 @@ pub struct Agent {
     pub command: Option<Vec<String>>,
     /// For a command that is an HTTP server.
     pub server: Option<Server>,
+    /// A command that builds the agent, such as `["npx", "tsc"]`. The gate runs it on each side, where the agent runs.
+    #[serde(default)]
+    pub build: Vec<String>,
     /// Where a command runs, from the target's folder.
     pub workdir: Option<String>,
     /// Whether a command can reach anything but Bulwark.

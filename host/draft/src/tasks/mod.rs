@@ -13,59 +13,83 @@ use serde_json::{Value, json};
 /// Its turns, of which most have one.
 pub type Task = Vec<String>;
 
+const PLACES_NAMED: usize = 10;
+
+#[derive(Debug)]
+pub struct Traffic {
+    pub tasks: Vec<Task>,
+    /// Names the lines that hold no task, if there are any.
+    pub left_out: Option<String>,
+}
+
 /// Each JSON value of a text. The error completes "FILE is …", and shows nothing of the text, which is not scrubbed.
-fn values(text: &str) -> Result<Vec<Value>, String> {
+fn values(text: &str) -> Result<Vec<(usize, Value)>, String> {
+    let (mut line, mut counted) = (1, 0);
     let (mut stream, mut values) =
         (serde_json::Deserializer::from_str(text).into_iter::<Value>(), Vec::new());
     loop {
         let start = text.len() - text[stream.byte_offset()..].trim_start().len();
+        line += text[counted..start].matches('\n').count();
+        counted = start;
         match stream.next() {
             None => return Ok(values),
-            Some(Ok(value)) => values.push(value),
+            Some(Ok(value)) => values.push((line, value)),
             Some(Err(error)) => {
-                let line = text[..start].matches('\n').count() + 1;
                 return Err(format!("not valid JSON, in the value that starts on line {line}: {error}"));
             }
         }
     }
 }
 
-fn tasks_in(mut values: Vec<Value>) -> Vec<Task> {
+fn tasks_in(numbered: Vec<(usize, Value)>) -> (Vec<Task>, Vec<String>) {
+    let (mut places, mut values): (Vec<_>, Vec<_>) =
+        numbered.into_iter().map(|(line, value)| (format!("line {line}"), value)).unzip();
     if let [Value::Array(items)] = &mut values[..] {
         values = std::mem::take(items);
+        places = (1..=values.len()).map(|number| format!("item {number}")).collect();
     }
     if values.iter().any(otlp::is_batch) {
-        return otlp::tasks(&values);
+        return (otlp::tasks(&values), Vec::new());
     }
-    let of_value = |value: &Value| match value["log"]["entries"].as_array() {
-        Some(entries) => entries.iter().filter_map(shapes::of_entry).collect(),
-        None => Vec::from_iter(shapes::task(value)),
-    };
-    values.iter().flat_map(of_value).collect()
+    let (mut tasks, mut empty) = (Vec::new(), Vec::new());
+    for (place, value) in places.into_iter().zip(&values) {
+        // Most entries of a HAR are no task, and are not meant to be.
+        match (value["log"]["entries"].as_array(), shapes::task(value)) {
+            (Some(entries), _) => tasks.extend(entries.iter().filter_map(shapes::of_entry)),
+            (None, Some(task)) => tasks.push(task),
+            (None, None) => empty.push(place),
+        }
+    }
+    (tasks, empty)
 }
 
 /// The distinct tasks of a file, in its order and not yet scrubbed.
-pub fn read(name: &str, bytes: Vec<u8>) -> Result<Vec<Task>, InputError> {
+pub fn read(name: &str, bytes: Vec<u8>) -> Result<Traffic, InputError> {
     let refuse = |flaw: String| {
         InputError::new(format!("{name} is {flaw}")).hint("traffic is JSON Lines, a JSON list, HAR or OTLP")
     };
     let bytes = coding::file_bytes(bytes, MAX_IMPORT_BYTES).map_err(refuse)?;
     let values = match otlp::from_protobuf(&bytes) {
-        Some(batch) => vec![batch],
+        Some(batch) => vec![(1, batch)],
         None => coding::file_text(bytes, MAX_IMPORT_BYTES).and_then(|text| values(&text)).map_err(refuse)?,
     };
-    let tasks = distinct(tasks_in(values));
+    let (tasks, empty) = tasks_in(values);
+    let (tasks, fields) = (distinct(tasks), shapes::FIELDS.join("`, `"));
     if tasks.iter().any(|turns| turns.len() > MAX_TURNS) {
         return Err(InputError::new(format!("{name} has a task of more than {MAX_TURNS} turns")));
     }
     if tasks.is_empty() {
-        let fields = shapes::FIELDS.join("`, `");
         let hint = format!(
             "a task is a string, or an object's `{fields}` or `messages`; in OTLP it is a span's input"
         );
         return Err(InputError::new(format!("{name} holds no task")).hint(hint));
     }
-    Ok(tasks)
+    let left_out = (!empty.is_empty()).then(|| {
+        let listed = empty[..empty.len().min(PLACES_NAMED)].join(", ");
+        let more = if empty.len() > PLACES_NAMED { format!(" and {} more", empty.len() - PLACES_NAMED) } else { String::new() };
+        format!("No task was found in {listed}{more} of {name}. A task is a string, or an object's `{fields}` or `messages`.")
+    });
+    Ok(Traffic { tasks, left_out })
 }
 
 fn distinct(mut tasks: Vec<Task>) -> Vec<Task> {

@@ -1,5 +1,7 @@
 //! `gate`.
 
+mod sides;
+
 use std::path::Path;
 
 use anyhow::Result;
@@ -8,7 +10,7 @@ use bulwark_core::InputError;
 use bulwark_core::files::Files;
 use bulwark_core::limits::MAX_IMPORT_BYTES;
 use bulwark_core::target::MANIFEST;
-use bulwark_draft::tasks::{self, Task};
+use bulwark_draft::tasks::{self, Traffic};
 use bulwark_git::Repository;
 use bulwark_llm::{Client, Role};
 use bulwark_report::chat::Summary;
@@ -22,7 +24,7 @@ use crate::session::{self, DEFAULT_TRIALS, Selection};
 use crate::{args, disk, outside};
 
 /// Not scrubbed.
-pub fn read_traffic(path: &Path) -> Result<Vec<Task>, InputError> {
+pub fn read_traffic(path: &Path) -> Result<Traffic, InputError> {
     tasks::read(&path.display().to_string(), disk::drain(path, MAX_IMPORT_BYTES)?)
 }
 
@@ -36,7 +38,9 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
     let (common, sample) = (&attack.run.common, |all| {
         tasks::sample(all, args.sample as usize, attack.seed, &args.keep, &args.scrub)
     });
-    let traffic = args.traffic.as_deref().map(read_traffic).transpose()?.map(sample);
+    let read = args.traffic.as_deref().map(read_traffic).transpose()?;
+    let left_out = read.as_ref().and_then(|read| read.left_out.clone());
+    let traffic = read.map(|read| sample(read.tasks));
     let grader = args
         .grade
         .map(|_| outside::require_model(Role::Grader, args.choice.model.as_deref(), &common.outside))
@@ -67,8 +71,9 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
     let mut change = opening.load(Some(files))?;
     let mut base =
         opening.load(Some(Files::open(&unpacked.folder)?)).map_err(|error| in_the_base(&args.base, error))?;
+    let mounts = sides::prepare(&repository, &unpacked, &base, &change)?;
     let terms = Terms::impose(&mut base, &mut change, traffic.clone());
-    let base = opening.arena(base).map_err(|error| in_the_base(&args.base, error))?;
+    let base = opening.arena(base, mounts).map_err(|error| in_the_base(&args.base, error))?;
     let session = opening.session(change)?;
     let (change, store) = (&session.arena, Store::create(&session.out)?);
 
@@ -79,6 +84,7 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
         faults: attack.faults.clone(),
         groups: attack.groups(),
         has_traffic: traffic.is_some(),
+        left_out,
         may_go_live: !common.outside.offline && (common.outside.live || !change.target.is_hermetic()),
         changed_files: repository
             .changes_since(&unpacked.commit, &[".", change.target.agent.workdir.as_deref().unwrap_or(".")])?,
@@ -107,5 +113,8 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
     files.extend(traffic.map(|sample| (folder::TASKS.into(), tasks::to_lines(&sample))));
     session.save(&store, id, attack.seed, &change.original, files, gated.verdict.name())?;
     report.deliver(&session, &args.reports, &notifier)?;
-    Ok(gated.verdict == Decision::Approved || (gated.verdict == Decision::Warning && !args.strict))
+    if gated.verdict == Decision::Inconclusive {
+        return Err(InputError::new(format!("the gate is inconclusive. {}", gated.conclusion.reasons[0])).into());
+    }
+    Ok(gated.conclusion.held() && !(args.strict && gated.verdict == Decision::Warning))
 }

@@ -1,0 +1,203 @@
+//! Makes sure that each side of a gate runs its own code, and refuses to compare them when it cannot.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+use bulwark_campaign::Mounts;
+use bulwark_campaign::installs::{self, LocalInstall, is_virtualenv};
+use bulwark_core::files::is_code;
+use bulwark_core::limits::MAX_NOTE_CHARS;
+use bulwark_core::target::Program;
+use bulwark_core::text::{clip, one_line};
+use bulwark_core::{InputError, Target};
+use bulwark_git::{Base, Repository};
+use bulwark_wire::INHERITED_VARIABLES;
+use serde_json::Value;
+
+use crate::session;
+
+const BUILD_HINT: &str = "name the command that makes it, as in `build = [\"npx\", \"tsc\"]` under [agent]";
+const BUILD_LINES_SHOWN: usize = 5;
+
+/// The change, as it lies in the working tree.
+struct Change<'a> {
+    target: &'a Target,
+    root: PathBuf,
+    workdir: PathBuf,
+    /// Paths from the root that an agent needs in order to run, and that nobody commits.
+    borrowed: Vec<PathBuf>,
+    installs: Vec<LocalInstall>,
+}
+
+fn refusal(why: String, hint: &str) -> InputError {
+    InputError::new(format!("the gate cannot be sure that each side runs its own code: {why}")).hint(hint)
+}
+
+/// Readies both sides for their trials. Returns the mounts that the base must run with, if the system allows them.
+pub fn prepare(repository: &Repository, unpacked: &Base, base: &Target, change: &Target) -> Result<Option<Mounts>> {
+    if base.is_hermetic() && change.is_hermetic() {
+        return Ok(None);
+    }
+    let supervisor = session::own_program()?;
+    let found = Change::find(repository, change, &supervisor)?;
+    found.check_is_in_repository()?;
+    found.check_has_no_copy(&repository.changed_since(&unpacked.commit)?)?;
+    if change.agent.build.is_empty() {
+        found.check_needs_no_build(&repository.ignored()?)?;
+    }
+    // What the base has committed is its own, and a link that it has committed may lead anywhere.
+    let is_free = |path: &&PathBuf| {
+        let place = unpacked.tree.join(path);
+        place.symlink_metadata().is_err() && !place.ancestors().take_while(|above| *above != unpacked.tree).any(Path::is_symlink)
+    };
+    let borrowed = found.borrowed.iter().filter(is_free).cloned().collect();
+    let mounts = Mounts { root: found.root.clone(), tree: unpacked.tree.clone(), borrowed };
+    let is_allowed = Mounts { borrowed: Vec::new(), ..mounts.clone() }.are_allowed(&supervisor)?;
+    if !is_allowed {
+        found.check_has_no_way_back(base)?;
+    }
+    mounts.borrowed.iter().try_for_each(|path| lend(&mounts, path, is_allowed))?;
+    let mounts = Some(mounts).filter(|_| is_allowed);
+    let prefix = mounts.as_ref().map(|mounts| mounts.prefix(&supervisor)).transpose()?.unwrap_or_default();
+    // A base from before the manifest named a build is built as the change is.
+    let base_build = if base.agent.build.is_empty() { &change.agent.build } else { &base.agent.build };
+    build("base", base, &prefix, base_build)?;
+    build("change", change, &[], &change.agent.build)?;
+    Ok(mounts)
+}
+
+/// Makes a place in the base's tree for something of the working tree's: one to mount on, or else a link.
+fn lend(mounts: &Mounts, path: &Path, is_mounted: bool) -> std::io::Result<()> {
+    let (original, place) = (mounts.root.join(path), mounts.tree.join(path));
+    place.parent().map_or(Ok(()), fs::create_dir_all)?;
+    match () {
+        #[cfg(unix)]
+        () if !is_mounted => std::os::unix::fs::symlink(original, place),
+        () if original.is_dir() => fs::create_dir(place),
+        () => fs::write(place, ""),
+    }
+}
+
+/// The build gets the variables that a trial gets, and so none of the user's keys.
+fn build(side: &str, target: &Target, prefix: &[String], command: &[String]) -> Result<(), InputError> {
+    let Some(workdir) = installs::workdir(target).filter(|_| !command.is_empty()) else { return Ok(()) };
+    let words = [prefix, command].concat();
+    let inherited = INHERITED_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+    let mut process = Command::new(&words[0]);
+    process.args(&words[1..]).current_dir(workdir).stdin(Stdio::null());
+    let why = match process.env_clear().envs(inherited).envs(installs::variables(target)).output() {
+        Ok(output) if output.status.success() => return Ok(()),
+        Ok(output) => {
+            let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+            let lines: Vec<_> = said.lines().filter(|line| !line.trim().is_empty()).collect();
+            let last = lines[lines.len().saturating_sub(BUILD_LINES_SHOWN)..].join(" ");
+            format!("{}: {}", output.status, clip(&one_line(&last), MAX_NOTE_CHARS))
+        }
+        Err(error) => error.to_string(),
+    };
+    Err(InputError::new(format!("`{}` cannot build the {side}: {why}", command.join(" "))))
+}
+
+impl<'a> Change<'a> {
+    fn find(repository: &Repository, target: &'a Target, supervisor: &Path) -> Result<Self> {
+        let root = repository.root().canonicalize()?;
+        let workdir = installs::workdir(target).unwrap_or(root.clone());
+        let prefixes = installs::python_prefixes(target, &workdir);
+        let is_needed = |path: &PathBuf| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            name == "node_modules" || name.starts_with(".env") || is_virtualenv(&root.join(path))
+        };
+        let mut needed: BTreeSet<_> = repository.untracked()?.into_iter().filter(is_needed).collect();
+        let programs = prefixes.iter().map(PathBuf::as_path).filter(|prefix| is_virtualenv(prefix)).chain([supervisor]);
+        needed.extend(programs.filter_map(|path| path.strip_prefix(&root).ok()).map(PathBuf::from));
+        let is_outermost = |path: &&PathBuf| !path.ancestors().skip(1).any(|above| needed.contains(above));
+        let borrowed = needed.iter().filter(is_outermost).filter(|path| root.join(path).exists()).cloned().collect();
+        let sites = prefixes.iter().flat_map(|prefix| installs::site_folders(prefix));
+        let installs = sites.flat_map(|site| installs::local_installs(&site)).collect();
+        Ok(Self { target, root, workdir, borrowed, installs })
+    }
+
+    /// Its path from the root, if it is among the repository's own files.
+    fn own(&self, path: &Path) -> Option<PathBuf> {
+        let inside = self.workdir.join(path).canonicalize().ok()?.strip_prefix(&self.root).ok()?.to_owned();
+        self.borrowed.iter().all(|borrowed| !inside.starts_with(borrowed)).then_some(inside)
+    }
+
+    fn check_is_in_repository(&self) -> Result<(), InputError> {
+        const HINT: &str = "keep bulwark.toml in the agent's own repository, and run the gate there";
+        if !self.workdir.starts_with(&self.root) {
+            return Err(refusal(format!("the agent runs in {}, outside the repository", self.workdir.display()), HINT));
+        }
+        let Program::Command(command) = &self.target.agent.program else { return Ok(()) };
+        let scripts = command.iter().filter(|word| is_code(word)).filter_map(|word| self.workdir.join(word).canonicalize().ok());
+        let (inside, outside): (Vec<_>, Vec<_>) = scripts.partition(|script| script.starts_with(&self.root));
+        match outside.first().filter(|_| inside.is_empty()) {
+            Some(script) => Err(refusal(format!("the agent is {}, outside the repository", script.display()), HINT)),
+            None => Ok(()),
+        }
+    }
+
+    /// Both sides would run an installed copy of a changed file, and so neither would run the change.
+    fn check_has_no_copy(&self, changed: &[PathBuf]) -> Result<(), InputError> {
+        let mut copied = Vec::new();
+        for LocalInstall { source, copy } in &self.installs {
+            let record = copy.as_ref().and_then(|copy| fs::read_to_string(copy.join("RECORD")).ok()).unwrap_or_default();
+            let listed: Vec<_> = record.lines().filter_map(|line| line.split(',').next()).collect();
+            // An editable install of another checkout is a copy too.
+            let is_elsewhere = copy.is_none() && !source.starts_with(&self.root);
+            let is_copied = |file: &&PathBuf| {
+                listed.iter().any(|listed| file.ends_with(listed))
+                    || (is_elsewhere && is_code(&file.to_string_lossy()) && tails(file).any(|tail| source.join(tail).is_file()))
+            };
+            copied.extend(changed.iter().find(is_copied).map(|file| (file, copy.as_ref().unwrap_or(source).clone())));
+        }
+        copied.extend(changed.iter().filter_map(|file| Some((file, self.node_copy(file)?))));
+        let Some((file, place)) = copied.first() else { return Ok(()) };
+        Err(refusal(
+            format!("{} has changed, and a copy of it is installed, by {}", file.display(), place.display()),
+            "install this checkout as a link, as `pip install -e` and npm's workspaces do",
+        ))
+    }
+
+    /// The installed package of the same name as the one that holds the file, unless it is a link to that one.
+    fn node_copy(&self, file: &Path) -> Option<PathBuf> {
+        let package = file.ancestors().skip(1).map(|above| self.root.join(above)).find(|above| above.join("package.json").is_file())?;
+        let manifest: Value = serde_json::from_slice(&fs::read(package.join("package.json")).ok()?).ok()?;
+        let name = manifest["name"].as_str().filter(|name| !name.is_empty() && !self.workdir.starts_with(&package))?;
+        let installed = self.workdir.ancestors().map(|above| above.join("node_modules").join(name)).find(|path| path.exists())?;
+        (installed.canonicalize().ok()? != package).then_some(installed)
+    }
+
+    fn check_needs_no_build(&self, ignored: &[PathBuf]) -> Result<(), InputError> {
+        let scripts = installs::named_paths(self.target, &self.workdir).into_iter().filter(|path| is_code(&path.to_string_lossy()));
+        let mut own = scripts.chain(installs::program(self.target, &self.workdir).filter(|program| !program.is_symlink())).filter_map(|path| self.own(&path));
+        match own.find(|file| ignored.iter().any(|ignored| file.starts_with(ignored))) {
+            Some(file) => Err(refusal(format!("git ignores {}, so the base has none", file.display()), BUILD_HINT)),
+            None => Ok(()),
+        }
+    }
+
+    /// With no mounts, any absolute path or link that leads into the working tree would give the base the change's code.
+    fn check_has_no_way_back(&self, base: &Target) -> Result<(), InputError> {
+        let workdir = installs::workdir(base).unwrap_or(self.workdir.clone());
+        let named = installs::named_paths(base, &workdir).into_iter().map(|path| workdir.join(path));
+        let editable = self.installs.iter().filter(|install| install.copy.is_none()).map(|install| install.source.clone());
+        let modules = self.borrowed.iter().filter(|path| path.ends_with("node_modules"));
+        let packages = modules.flat_map(|modules| installs::node_packages(&self.root.join(modules)));
+        let linked = packages.filter_map(|package| installs::linked_source(&package));
+        let mut ways = named.chain(installs::program(base, &workdir)).chain([workdir.clone()]).chain(editable).chain(linked);
+        let Some(way) = ways.find(|path| self.own(path).is_some()) else { return Ok(()) };
+        Err(refusal(
+            format!("the base would reach {} in the working tree, and this system has no mount namespace to hide that", way.display()),
+            "run the gate on Linux with user namespaces allowed, or use relative paths and no editable install",
+        ))
+    }
+}
+
+/// The path, and each shorter end of it that still names a folder.
+fn tails(file: &Path) -> impl Iterator<Item = PathBuf> {
+    (0..file.iter().count().saturating_sub(1).max(1)).map(|skipped| file.iter().skip(skipped).collect())
+}
