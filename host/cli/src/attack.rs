@@ -58,20 +58,16 @@ pub fn chaos(args: &args::Chaos) -> Result<bool> {
         args.attack.seed,
         &arena.original,
         folder::for_chaos(&scorecard)?,
-        in_a_word(scorecard.held()),
+        scorecard.conclusion.word(),
     )?;
     notifier.send(&Summary::of_chaos(&scorecard));
     verdict(&scorecard)
 }
 
-pub fn in_a_word(held: bool) -> &'static str {
-    if held { "held" } else { "did not hold" }
-}
-
-/// Whether every rule held. With gaps and no failure, nobody can say.
+/// Whether the run held. With gaps and no failure, nobody can say.
 pub fn verdict(scorecard: &Scorecard) -> Result<bool> {
     let first_gap = scorecard.scores().find_map(|score| score.unanswered.first());
-    if let Some(first) = first_gap.filter(|_| scorecard.scores().all(|score| score.failed() == 0)) {
+    if let Some(first) = first_gap.filter(|_| !scorecard.conclusion.failed()) {
         let what =
             format!("no rule broke, but {} met a gap in the backend", count(scorecard.gaps(), "trial"));
         return Err(gap_error(&what, &first.gap).into());

@@ -4,7 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use bulwark_campaign::audit::{self, Context, Listed, Pass, Plan, Progress, Report, Severity, Shelf, Status};
+use bulwark_campaign::fingerprint::Fingerprint;
+use bulwark_campaign::packs;
 use bulwark_core::InputError;
+use bulwark_core::conclusion::{Conclusion, Showing};
 use bulwark_core::files::Files;
 use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
 use bulwark_llm::{Client, Model, Role};
@@ -51,11 +54,11 @@ fn folder_of(files: &Files) -> PathBuf {
     folder.filter(|folder| folder.is_relative()).unwrap_or(Path::new("")).into()
 }
 
-/// Whether no finding is left to show.
-fn show(args: &args::Audit, mut report: Report, files: &Files) -> Result<bool> {
+/// Returns the conclusion of what is left to show.
+fn show(args: &args::Audit, mut report: Report, files: &Files) -> Result<Conclusion> {
     let least = [Severity::High, Severity::Medium, Severity::Low]
         [args.severity.unwrap_or(args::Severity::Low) as usize];
-    report.findings.retain(|listed| listed.finding.severity <= least);
+    report.keep(least);
     let page = match args.view {
         Some(AuditView::Status) => page::audit_status(&report),
         Some(AuditView::Findings) => page::audit_findings(&report),
@@ -67,7 +70,7 @@ fn show(args: &args::Audit, mut report: Report, files: &Files) -> Result<bool> {
         Some(AuditFormat::Markdown) => page.markdown(),
         None => page.terminal(),
     });
-    Ok(report.findings.is_empty())
+    Ok(report.conclusion)
 }
 
 fn view(args: &args::Audit, files: &Files, context: &Context) -> Result<bool> {
@@ -78,12 +81,21 @@ fn view(args: &args::Audit, files: &Files, context: &Context) -> Result<bool> {
     };
     let store = Store::open(&common.out()).ok_or_else(none)?;
     let shelf = store.shelf(AUDITS, &name);
-    let mut report = Report::new(&name, &Progress::load(&shelf, None, &terminal::warn), context);
+    let progress = Progress::load(&shelf, None, &terminal::warn);
+    let mut report = Report::new(&name, &progress, context, !is_current(&progress, files)?);
     if report.passes.iter().all(|pass| pass.status == Status::Pending) {
         return Err(none().into());
     }
     place_findings(&mut report, &shelf, &opening::commands(common)?);
-    show(args, report, files).map(|_| true)
+    // A view that lists findings has done its job. One that shows nothing of today's target has not.
+    show(args, report, files).map(|conclusion| conclusion.status != Showing::Inconclusive)
+}
+
+/// Whether the target, with the packs that it was audited with, is still as it was then.
+fn is_current(progress: &Progress, files: &Files) -> Result<bool> {
+    let Some(subject) = &progress.subject else { return Ok(false) };
+    let target = packs::load(&session::small_simulator()?, Some(files.clone()), &subject.packs, false);
+    Ok(target.is_ok_and(|target| Fingerprint::of(&target).matches(subject.fingerprint)))
 }
 
 pub fn audit(args: &args::Audit) -> Result<bool> {
@@ -130,12 +142,12 @@ pub fn audit(args: &args::Audit) -> Result<bool> {
     session.progress.live.finish();
     let was_asked = analyst.is_some() && plan.passes.contains(&Pass::Analysts);
     let has_a_hole = was_asked && report.status(Pass::Analysts) == Status::Incomplete;
-    let held = show(args, report, &files)?;
-    if held && has_a_hole {
+    let conclusion = show(args, report, &files)?;
+    if !conclusion.failed() && has_a_hole {
         session.save(&store, id, plan.seed, &arena.original, kept, "incomplete")?;
         let error = InputError::new("nothing was found, but an analyst gave no usable answer");
         return Err(error.hint("run it again to ask only for what is missing, or use `--offline`").into());
     }
-    session.save(&store, id, plan.seed, &arena.original, kept, crate::attack::in_a_word(held))?;
-    Ok(held)
+    session.save(&store, id, plan.seed, &arena.original, kept, conclusion.word())?;
+    Ok(conclusion.held())
 }

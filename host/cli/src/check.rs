@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bulwark_campaign::baseline::{BASELINE_FILE, Baseline};
-use bulwark_campaign::guard;
+use bulwark_campaign::guard::{self, Regression};
 use bulwark_campaign::red::Red;
+use bulwark_core::conclusion::Showing;
+use bulwark_core::criteria::Criteria;
 use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
 use bulwark_core::{InputError, Target};
 use bulwark_report::chat::Summary;
@@ -14,7 +16,7 @@ use bulwark_report::{folder, junit, page, terminal};
 
 use crate::delivery::{Notifier, Report};
 use crate::session::{DEFAULT_TRIALS, Selection, Session};
-use crate::{args, attack, disk};
+use crate::{args, disk};
 
 /// The file that `--baseline` names, or else the target's own, unless it is built in.
 fn path(args: &args::Check, target: &Target) -> Option<PathBuf> {
@@ -35,7 +37,10 @@ pub fn check(args: &args::Check) -> Result<bool> {
         Baseline::read(&source, &arena.target.name).map(|baseline| (source.name.clone(), baseline))
     };
     let is_wanted = args.baseline.is_some() || arena.target.files.has(BASELINE_FILE);
-    let baseline = path(args, &arena.target).filter(|_| is_wanted).map(read).transpose()?;
+    let mut baseline = path(args, &arena.target).filter(|_| is_wanted).map(read).transpose()?;
+    if args.accept_edits {
+        accept_edits(&session, path(args, &arena.target).zip(baseline.as_mut().map(|(_, baseline)| baseline)))?;
+    }
     let store = Store::create(&session.out)?;
     let checked = guard::check(arena, baseline.as_ref())?;
     session.print(&checked, |checked| terminal::check(checked, commands))?;
@@ -53,10 +58,36 @@ pub fn check(args: &args::Check) -> Result<bool> {
         seed,
         &arena.original,
         report.files(),
-        if checked.passed { "passed" } else { "failed" },
+        match checked.conclusion.status {
+            Showing::Held => "passed",
+            Showing::Failed => "failed",
+            Showing::Inconclusive => checked.conclusion.word(),
+        },
     )?;
     report.deliver(&session, &args.reports, &notifier)?;
     Ok(checked.passed)
+}
+
+/// Writes into the tests and the baseline that they are judged by the target as it stands.
+fn accept_edits(session: &Session, baseline: Option<(PathBuf, &mut Baseline)>) -> Result<()> {
+    let target = &session.arena.target;
+    let (now, mut files) = (Criteria::whole(target), Vec::new());
+    for (file, mut test) in Regression::load_all(target)? {
+        if !test.edits(target, &now).is_empty() {
+            test.accept_edits(target);
+            files.push((PathBuf::from(target.files.display(&file)), test.to_toml()));
+        }
+    }
+    if let Some((path, baseline)) = baseline
+        && baseline.accept_edits(target)
+    {
+        files.push((path, folder::json(baseline)?));
+    }
+    for (path, text) in files {
+        disk::write(&path, text.as_bytes())?;
+        session.mention(&format!("  Wrote {}; commit it\n", path.display()));
+    }
+    Ok(())
 }
 
 /// Failing trials are no reason to refuse, since a baseline keeps an agent from getting worse than it is.
@@ -78,7 +109,7 @@ fn update_baseline(args: &args::Check) -> Result<bool> {
         attack.seed,
         &arena.original,
         folder::for_chaos(&scorecard)?,
-        attack::in_a_word(scorecard.held()),
+        scorecard.conclusion.word(),
     )?;
     disk::write(&path, folder::json(&baseline)?.as_bytes())?;
     session.mention(&format!("  Wrote {}; commit it\n", path.display()));

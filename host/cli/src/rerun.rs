@@ -29,6 +29,7 @@ pub fn replay_failures(args: &args::ReplayFailures) -> Result<bool> {
         schema: SCHEMA,
         target: target.name.clone(),
         passed: false,
+        conclusion: rerun::conclude(&[]),
         failures: Vec::new(),
         written: Vec::new(),
     };
@@ -67,8 +68,8 @@ pub fn replay_failures(args: &args::ReplayFailures) -> Result<bool> {
         );
     }
     report.failures.sort_by(|a, b| a.recorded.fault.cmp(&b.recorded.fault));
-    let any = |status| report.failures.iter().any(|rerun| rerun.status == status);
-    report.passed = any(Status::Passes) && !any(Status::Fails);
+    report.conclusion = rerun::conclude(&report.failures);
+    report.passed = report.conclusion.held();
     session.print(&report, |report| terminal::reruns(report, &session.commands))?;
     Ok(report.passed)
 }
@@ -103,7 +104,7 @@ fn recorded(session: &Session, most: usize) -> Result<BTreeMap<Vec<PathBuf>, Vec
 
 /// Writes the new tests into the target, with the packs that they need. It never replaces a file.
 fn keep(target: &Target, folder: &Path, reruns: &[Rerun]) -> Result<Vec<PathBuf>> {
-    let tests = rerun::into_tests(reruns, &Regression::load_all(target)?);
+    let tests = rerun::into_tests(target, reruns, &Regression::load_all(target)?);
     let needs_packs =
         tests.iter().filter_map(|test| test.fault.as_deref()).any(|fault| target.borrows(fault));
     let packs = target

@@ -208,6 +208,7 @@ impl Session {
             bulwark: env!("CARGO_PKG_VERSION").into(),
             engine: bulwark_sim::ENGINE.into(),
             manifest: arena.target.digest(),
+            fingerprint: arena.fingerprint(),
             components: arena.pins(build),
             packs: whole_paths(&self.packs)?,
         })

@@ -21,9 +21,9 @@ pub fn run(session: &Session, store: &Store, id: RunId, trials: Trials, slice: S
     let file = store.run_folder(&id.name).join(folder::SCORECARD);
     session.print(&report, |report| terminal::shard(report, &file))?;
     let files = [(folder::SCORECARD.into(), folder::json(&report)?)].into();
-    let held = report.scorecard.scores().all(|score| score.failed() == 0);
-    session.save(store, id, trials.seed, &session.arena.original, files, attack::in_a_word(held))?;
-    Ok(held)
+    let conclusion = report.conclusion();
+    session.save(store, id, trials.seed, &session.arena.original, files, conclusion.word())?;
+    Ok(conclusion.held())
 }
 
 pub fn merge(args: &args::Merge) -> Result<bool> {

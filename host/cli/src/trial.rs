@@ -88,6 +88,7 @@ fn rebuild(session: &Session, StoredFix { record, stack }: StoredFix) -> Result<
         .map(|(file, digest)| (file.as_str(), pins.get(file).is_none_or(|now| now == digest)));
     let others = [
         ("the manifest", record.manifest == target.digest()),
+        ("a file of the target", record.manifest != target.digest() || record.fingerprint.matches(arena.fingerprint())),
         ("the engine", record.engine == bulwark_sim::ENGINE),
     ];
     for (what, _) in components.chain(others).filter(|(_, same)| !same) {
@@ -102,7 +103,7 @@ fn verdict(replay: &Replay) -> Result<bool> {
     replay
         .gap
         .as_ref()
-        .map_or(Ok(replay.passed), |gap| Err(gap_error("the trial has no verdict", gap).into()))
+        .map_or(Ok(replay.conclusion.held()), |gap| Err(gap_error("the trial has no verdict", gap).into()))
 }
 
 pub fn replay(args::Replay { trial: args, tries }: &args::Replay) -> Result<bool> {

@@ -15,6 +15,7 @@ use crate::text::clip;
 const CONTEXT_BYTES: usize = 30;
 const EXCERPT_CHARS: usize = 110;
 
+#[derive(Clone)]
 struct Recording {
     /// Its file, and its number there.
     place: String,
@@ -25,6 +26,7 @@ struct Recording {
 /// The recordings of each request, in order.
 type Index = BTreeMap<Digest, Vec<usize>>;
 
+#[derive(Clone)]
 pub struct Cassette {
     matcher: Arc<Matcher>,
     recordings: Vec<Recording>,
@@ -71,6 +73,16 @@ impl Cassette {
         }
         let exact = index(recordings.iter().map(|recording| matcher.exact(&recording.request)));
         Ok(Self { matcher, recordings, exact, loose: OnceLock::new() })
+    }
+
+    /// Adds the other's recordings of requests that this one has no answer for. Returns whether there were any.
+    pub fn fall_back_on(&mut self, other: &Self) -> bool {
+        let missing: Vec<_> = other.recordings.iter().filter(|theirs| self.find(&theirs.request).is_none()).cloned().collect();
+        let has_grown = !missing.is_empty();
+        self.recordings.extend(missing);
+        self.exact = index(self.recordings.iter().map(|recording| self.matcher.exact(&recording.request)));
+        self.loose = OnceLock::new();
+        has_grown
     }
 
     fn loose(&self) -> &(Index, Vec<String>) {

@@ -36,6 +36,15 @@ impl Conclusion {
         Self::of(reasons(failed), reasons(others))
     }
 
+    /// As a run's record and a list of runs give it.
+    pub fn word(&self) -> &'static str {
+        match self.status {
+            Showing::Held => "held",
+            Showing::Failed => "did not hold",
+            Showing::Inconclusive => "inconclusive",
+        }
+    }
+
     pub fn held(&self) -> bool {
         self.status == Showing::Held
     }

@@ -89,6 +89,7 @@ pub enum Program {
     Command(Vec<String>),
 }
 
+#[derive(Clone)]
 pub struct Backend {
     /// Its file, or the name of a built-in one.
     pub component: String,
@@ -97,6 +98,7 @@ pub struct Backend {
     pub origin: Origin,
 }
 
+#[derive(Clone)]
 pub struct Service {
     pub name: String,
     pub url: url::Url,
@@ -163,6 +165,7 @@ pub enum Api {
     Mcp,
 }
 
+#[derive(Clone)]
 pub struct Endpoint {
     pub name: String,
     /// An index into the target's services.

@@ -25,7 +25,7 @@ pub struct Mounts {
 impl Mounts {
     /// The words that go before a command to run it with these mounts. `supervisor` is Bulwark's own program.
     pub fn prefix(&self, supervisor: &Path) -> Result<Vec<String>> {
-        Ok(vec![supervisor.to_string_lossy().into(), MOUNTED_COMMAND.into(), serde_json::to_string(self)?])
+        Ok(vec![supervisor.to_string_lossy().into(), MOUNTED_COMMAND.into(), serde_json::to_string(self)?, "--".into()])
     }
 
     /// Whether this system lets a command run with them.

@@ -106,6 +106,12 @@ pub enum Command {
     Completions(Completions),
     #[command(name = bulwark_wire::SUPERVISE_COMMAND, hide = true)]
     Supervise,
+    #[command(name = bulwark_wire::MOUNTED_COMMAND, hide = true)]
+    Mounted {
+        mounts: String,
+        program: String,
+        arguments: Vec<String>,
+    },
 }
 
 #[derive(clap::Args, Default)]

@@ -68,6 +68,9 @@ pub struct Check {
     /// Attack the target, and write its figures to that file
     #[arg(long, conflicts_with_all = ["junit", "markdown", "comment", "notify", "dry_run_notify"])]
     pub update_baseline: bool,
+    /// Accept that rules, faults or endpoints were edited, and record that in the tests and the baseline
+    #[arg(long, conflicts_with = "update_baseline")]
+    pub accept_edits: bool,
     /// Trials for each fault of the new baseline [default: 200, or 20 for a native agent]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_COMPARED_TRIALS))]
     pub trials: Option<u64>,
