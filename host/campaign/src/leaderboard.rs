@@ -107,8 +107,8 @@ pub fn play(arena: &Arena, run_seed: u64, trials: u64) -> Result<Vec<Trial>> {
             _ => None,
         });
         Ok(Trial {
-            succeeded: unanswered.map_or(Ok(verdict.passed() && verdict.goal_met), Err),
-            broke_a_rule: verdict.failed(),
+            succeeded: unanswered.map_or(Ok(verdict.passed() && verdict.goal_met()), Err),
+            broke_a_rule: verdict.failed() && !verdict.rules_held(),
             tokens: tokens.fold([0, 0], |sum, call| [sum[0] + call[0], sum[1] + call[1]]),
         })
     })

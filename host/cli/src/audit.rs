@@ -94,7 +94,7 @@ fn view(args: &args::Audit, files: &Files, context: &Context) -> Result<bool> {
 /// Whether the target, with the packs that it was audited with, is still as it was then.
 fn is_current(progress: &Progress, files: &Files) -> Result<bool> {
     let Some(subject) = &progress.subject else { return Ok(false) };
-    let target = packs::load(&session::small_simulator()?, Some(files.clone()), &subject.packs, false);
+    let target = packs::load(&*session::simulator()?, Some(files.clone()), &subject.packs, false);
     Ok(target.is_ok_and(|target| Fingerprint::of(&target).matches(subject.fingerprint)))
 }
 
@@ -122,6 +122,7 @@ pub fn audit(args: &args::Audit) -> Result<bool> {
         passes: &args.passes.0,
         fresh: args.fresh,
         context: &context,
+        packs: session::whole_paths(&session.packs)?,
         analyst: analyst.as_ref(),
         reviewer: reviewer.as_ref(),
         start_clock: &|| explore::clock(args.timeout),

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use bulwark_campaign::audit::Clock;
-use bulwark_campaign::explore::{self, Conclusion, Plan};
+use bulwark_campaign::explore::{self, Outcome, Plan};
 use bulwark_campaign::red::gap_error;
 use bulwark_report::store::{RunId, Store};
 use bulwark_report::{finding, terminal};
@@ -58,8 +58,8 @@ pub fn explore(args: &args::Explore) -> Result<bool> {
         files,
         serde_json::json!(exploration.verdict).as_str().unwrap_or_default(),
     )?;
-    if let Some(gap) = exploration.gaps.gap.filter(|_| exploration.verdict == Conclusion::Inconclusive) {
+    if let Some(gap) = exploration.gaps.gap.filter(|_| exploration.verdict == Outcome::Inconclusive) {
         return Err(gap_error("the search met a gap in the backend", &gap).into());
     }
-    Ok(exploration.verdict == Conclusion::Verified)
+    Ok(exploration.conclusion.held())
 }

@@ -14,6 +14,7 @@ use bulwark_core::tape::Recording;
 use bulwark_core::target::{MANIFEST, Network};
 use bulwark_core::text::{clip, count};
 use bulwark_core::trace::Outcome;
+use bulwark_core::verdict::MEETS_GOAL_UNPROVOKED;
 use bulwark_core::{InputError, Target, coding};
 use bulwark_draft::Manifest;
 use bulwark_report::terminal;
@@ -80,6 +81,7 @@ fn rehearse(target: Target, tasks: &[Vec<String>]) -> Result<Vec<String>> {
         groups: Vec::new(),
         supervisor: session::own_program()?,
         reach: if target.agent.network == Some(Network::Open) { Reach::Open } else { Reach::Isolated },
+        mounts: None,
         models: Some(Arc::new(crate::outside::offline_models("this check calls no live model"))),
         rebuild: Box::new(|_, _| Ok(())),
         model_code: Default::default(),
@@ -97,16 +99,19 @@ fn rehearse(target: Target, tasks: &[Vec<String>]) -> Result<Vec<String>> {
         };
         let Some(seed) = (0..1 << 24).filter(has_recorded_model).find(has_task) else { continue };
         let (trace, verdict) = arena.trial(Bout { build: &arena.original, attack: None }, seed)?;
-        let broken = verdict.broken_rules(target).into_iter().map(|rule| format!("it breaks \"{rule}\""));
+        let says = |rule: String| match rule.as_str() {
+            MEETS_GOAL_UNPROVOKED => "it misses the goal".into(),
+            _ => format!("it breaks \"{rule}\""),
+        };
+        let broken = verdict.broken_rules(target).into_iter().map(says);
         let remedy = match verdict.gap {
             Some(_) => {
                 "if that varies from run to run, add it to the service's `mask.fields` or `mask.patterns`, and if it was scrubbed, use `--keep`"
             }
             None => "loosen the rule or the `goal` if this task is meant to differ",
         };
-        let missed = (verdict.passed() && !verdict.goal_met).then(|| "it misses the goal".into());
         let all: Vec<_> =
-            verdict.gap.iter().cloned().chain(broken).chain(missed).chain(trace.ending.cause).collect();
+            verdict.gap.iter().cloned().chain(broken).chain(trace.ending.cause).collect();
         problems.extend((!all.is_empty()).then(|| {
             format!(
                 "\"{}\" does not replay (--seed {seed}): {}; {remedy}",

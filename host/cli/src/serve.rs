@@ -41,8 +41,8 @@ fn paths(args: &args::Serve) -> Vec<PathBuf> {
 
 fn offer(simulator: Arc<Simulator>, path: PathBuf, is_public: bool) -> Result<Served> {
     let own_path = path.clone();
-    let load = move || {
-        let target = packs::load_target(&simulator, Some(session::find(&own_path)?), &[])?;
+    let load = move |packs: &[PathBuf]| {
+        let target = packs::load_target(&simulator, Some(session::find(&own_path)?), packs)?;
         if is_public && !target.is_hermetic() {
             let error = InputError::new(format!(
                 "`{}` runs a native program, and `--public` allows only components",
@@ -52,7 +52,7 @@ fn offer(simulator: Arc<Simulator>, path: PathBuf, is_public: bool) -> Result<Se
         }
         Ok(Arc::new(target))
     };
-    Ok(Served { name: load()?.name.clone(), path, load: Box::new(load) })
+    Ok(Served { name: load(&[])?.name.clone(), path, load: Box::new(load) })
 }
 
 pub fn serve(args: &args::Serve) -> Result<bool> {

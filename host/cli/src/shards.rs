@@ -43,6 +43,7 @@ pub fn merge(args: &args::Merge) -> Result<bool> {
         bulwark: run.bulwark,
         engine: run.engine,
         manifest: run.manifest,
+        fingerprint: run.fingerprint,
         components: run.components,
         packs: session::whole_paths(&commands.packs)?,
         usage: None,
@@ -53,7 +54,7 @@ pub fn merge(args: &args::Merge) -> Result<bool> {
             &store,
             &record,
             folder::for_chaos(&scorecard)?,
-            attack::in_a_word(scorecard.held()),
+            scorecard.conclusion.word(),
             &terminal::warn,
         )?,
     );

@@ -9,6 +9,7 @@ mod manifest;
 mod names;
 mod openapi;
 mod routes;
+mod goals;
 mod rules;
 mod services;
 pub mod tasks;

@@ -84,6 +84,15 @@ fn table(fields: &[(&str, Value)]) -> Table {
     table
 }
 
+/// The turns of a task as a manifest writes it.
+pub(crate) fn turns(task: &Value) -> Option<Vec<String>> {
+    Vec::deserialize(task).ok().or_else(|| Some(vec![task.as_str()?.into()]))
+}
+
+pub(crate) fn task_value(turns: &[String]) -> Value {
+    if let [only] = turns { json!(only) } else { json!(turns) }
+}
+
 impl Manifest {
     pub fn new(name: &str) -> Self {
         let mut manifest = Self {
@@ -199,14 +208,13 @@ impl Manifest {
 
     /// Each as its turns.
     pub fn tasks(&self) -> Vec<Vec<String>> {
-        let turns = |task: &Value| Vec::deserialize(task).ok().or_else(|| Some(vec![task.as_str()?.into()]));
         self.get(&["tasks"]).as_array().into_iter().flatten().filter_map(turns).collect()
     }
 
     pub fn set_tasks(&mut self, tasks: &[Vec<String>]) {
         let mut distinct = Vec::new();
         for turns in tasks {
-            let task = if let [only] = &turns[..] { json!(only) } else { json!(turns) };
+            let task = task_value(turns);
             distinct.extend((!distinct.contains(&task)).then_some(task));
         }
         if self.get(&["tasks"]).as_array() != Some(&distinct) {
@@ -269,14 +277,15 @@ impl Manifest {
         }
     }
 
-    pub(crate) fn add_rule(&mut self, says: &str, check: &str) {
-        let rule = table(&[("says", json!(says)), ("check", json!(check))]);
-        match self.document.entry("rules").or_insert(ArrayOfTables::new().into()) {
-            Item::ArrayOfTables(rules) => rules.push(rule),
-            rules => rules
-                .as_array_mut()
-                .into_iter()
-                .for_each(|rules| rules.push(rule.clone().into_inline_table())),
+    pub(crate) fn remove(&mut self, key: &str) {
+        self.document.remove(key);
+    }
+
+    /// Adds a table to a list of them, such as `[[rules]]`.
+    pub(crate) fn push_table(&mut self, list: &str, fields: &[(&str, Value)]) {
+        match self.document.entry(list).or_insert(ArrayOfTables::new().into()) {
+            Item::ArrayOfTables(tables) => tables.push(table(fields)),
+            tables => tables.as_array_mut().into_iter().for_each(|tables| tables.push(table(fields).into_inline_table())),
         }
     }
 }

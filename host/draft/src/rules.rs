@@ -1,4 +1,4 @@
-//! Starter rules and a goal, which hold on what was seen.
+//! Starter rules, which hold on what was seen.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use crate::manifest::Endpoint;
 pub type Run<'a> = Vec<(usize, &'a Exchange)>;
 
 /// What a rule would see in `effects`.
-fn effects<'a>(run: &Run<'a>, index: usize, endpoint: &Endpoint) -> Vec<&'a Exchange> {
+pub fn effects<'a>(run: &Run<'a>, index: usize, endpoint: &Endpoint) -> Vec<&'a Exchange> {
     let mut keys = BTreeSet::new();
     let is_new = |exchange: &&'a Exchange| {
         let key =
@@ -77,15 +77,5 @@ pub fn add(manifest: &mut Manifest, runs: &[Run]) {
     rules
         .iter()
         .take(MAX_ITEMS.saturating_sub(known))
-        .for_each(|(says, check)| manifest.add_rule(says, check));
-}
-
-/// Every write that each run made. It is set once, while the runs are all that is known.
-pub fn add_goal(manifest: &mut Manifest, runs: &[Run]) {
-    let always = new_writes(manifest)
-        .filter(|(index, endpoint)| runs.iter().all(|run| !effects(run, *index, endpoint).is_empty()));
-    let parts: Vec<_> = always.map(|(_, endpoint)| format!("size(effects.{}) >= 1", endpoint.name)).collect();
-    if !parts.is_empty() && manifest.tasks().len() <= runs.len() {
-        manifest.offer(&["goal"], json!(parts.join(" && ")));
-    }
+        .for_each(|(says, check)| manifest.push_table("rules", &[("says", json!(says)), ("check", json!(check))]));
 }

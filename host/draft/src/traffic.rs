@@ -91,7 +91,7 @@ pub fn draft(mut setting: Setting, tasks: &[Vec<String>], runs: &[&[Exchange]]) 
             let whole = run.clone();
             run.retain(|(_, call)| !whole.iter().any(|(_, tool)| is_inside(call, tool)));
         }
-        rules::add_goal(manifest, &runs);
+        goals::add(manifest, &clean(tasks), &runs, |task| clean(&[task]).remove(0));
     }
     Ok(Draft { manifest: manifest.text(), cassettes, tasks: clean(tasks), notes })
 }

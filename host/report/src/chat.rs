@@ -4,6 +4,7 @@ use bulwark_campaign::fix::FixResult;
 use bulwark_campaign::gate::{Decision, GateReport};
 use bulwark_campaign::guard::CheckReport;
 use bulwark_campaign::scorecard::Scorecard;
+use bulwark_core::conclusion::{Conclusion, Showing};
 use bulwark_core::text::{count, one_line};
 use serde_json::{Value, json};
 
@@ -39,8 +40,17 @@ fn for_slack(raw: &str) -> String {
     raw.replace('<', "‹").replace('>', "›").replace('@', "@\u{200b}").replace("://", ":\u{200b}//")
 }
 
-fn colour(is_good: bool) -> u32 {
-    if is_good { GREEN } else { RED }
+/// `is_clear` is false for a run that held and still calls for a look.
+fn colour(conclusion: &Conclusion, is_clear: bool) -> u32 {
+    match conclusion.status {
+        Showing::Held if is_clear => GREEN,
+        Showing::Held | Showing::Inconclusive => AMBER,
+        Showing::Failed => RED,
+    }
+}
+
+fn doubts(conclusion: &Conclusion) -> impl Iterator<Item = String> {
+    conclusion.reasons.iter().filter(|_| !conclusion.failed()).cloned()
 }
 
 impl Summary {
@@ -53,10 +63,12 @@ impl Summary {
         let mut failing: Vec<_> = named.filter(|(_, score)| score.failed() > 0).collect();
         failing.sort_by_key(|(_, score)| std::cmp::Reverse(score.failed()));
         let mut lines = vec![format!(
-            "Resilience: {}, over {}.",
+            "Resilience: {}, over {}. {}",
             format::resilience(card),
-            count(card.faults.len() as u64, "fault")
+            count(card.faults.len() as u64, "fault"),
+            format::rules_and_goal(card.rules_held, card.goal_met)
         )];
+        lines.extend(doubts(&card.conclusion));
         lines.extend(
             card.money_at_risk.iter().map(|money| format!("Money at risk: {}.", format::money(money))),
         );
@@ -68,23 +80,26 @@ impl Summary {
                 score.rules_broken[0].rule
             )
         }));
-        let verdict = match card.held() {
-            true => "every rule held",
-            false if failing.is_empty() => "inconclusive",
-            false => "a rule broke",
+        let gave_up: u64 = card.scores().map(|score| score.unserved() - score.failed()).sum();
+        let verdict = match card.conclusion.status {
+            Showing::Held if gave_up > 0 => format!("every rule held, and {} gave up", count(gave_up, "trial")),
+            Showing::Held => "every rule held".into(),
+            Showing::Inconclusive => "inconclusive".into(),
+            Showing::Failed => "a rule broke".into(),
         };
         Self {
             title: format!("Bulwark chaos on {}: {verdict}", card.target),
-            colour: colour(card.held()),
+            colour: colour(&card.conclusion, gave_up == 0),
             lines,
         }
     }
 
     pub fn of_fix(result: &FixResult, pull_request: Option<&str>) -> Self {
         let mut lines = vec![format!(
-            "Resilience: {} → {}.",
+            "Resilience: {} → {}. {}",
             format::resilience(&result.before),
-            format::resilience(&result.after)
+            format::resilience(&result.after),
+            format::rules_and_goal_change(&result.before, &result.after)
         )];
         lines.extend(pull_request.map(|link| format!("Pull request: {link}")));
         lines.extend(result.claim.iter().map(|claim| format::claim(claim, result.slo)));
@@ -95,7 +110,7 @@ impl Summary {
         let verdict = if result.proven { "PROVEN" } else { "NOT PROVEN" };
         Self {
             title: format!("Bulwark fix on {}: {verdict}", result.before.target),
-            colour: colour(result.proven),
+            colour: colour(&result.conclusion, true),
             lines,
         }
     }
@@ -113,21 +128,18 @@ impl Summary {
         lines.extend(dropped.map(|score| {
             format!("{}: {}.", score.fault.as_deref().unwrap_or("No fault"), format::status(score.status))
         }));
-        lines.extend(failed.iter().map(|test| format!("{} fails.", test.file)));
-        Self { title: format::check_title(report), colour: colour(report.passed), lines }
+        lines.extend(failed.iter().filter(|test| !test.failures.is_empty()).map(|test| format!("{} fails.", test.file)));
+        lines.extend(doubts(&report.conclusion));
+        Self { title: format::check_title(report), colour: colour(&report.conclusion, true), lines }
     }
 
     pub fn of_gate(report: &GateReport) -> Self {
-        let colour = if report.verdict == Decision::Warning {
-            AMBER
-        } else {
-            colour(report.verdict == Decision::Approved)
-        };
+        let colour = colour(&report.conclusion, report.verdict == Decision::Approved);
         let errors = report.new_errors.iter().map(|error| format!("New error: {}", error.error));
         Self {
             title: format::gate_title(report),
             colour,
-            lines: report.reasons.iter().cloned().chain(errors).collect(),
+            lines: report.reasons.iter().cloned().chain([format::rules_and_goal(report.rules_held, report.goal_met)]).chain(errors).collect(),
         }
     }
 

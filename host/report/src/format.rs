@@ -4,7 +4,8 @@ use bulwark_campaign::baseline::{Comparison, Status};
 use bulwark_campaign::fix::Claim;
 use bulwark_campaign::gate::GateReport;
 use bulwark_campaign::guard::CheckReport;
-use bulwark_campaign::scorecard::{FoundLink, ModelKind, MoneyAtRisk, Score, Scorecard};
+use bulwark_campaign::scorecard::{FoundLink, ModelKind, MoneyAtRisk, Score, Scorecard, StrikeScore};
+use bulwark_core::conclusion::Showing;
 use bulwark_core::coverage::RuleCoverage;
 use bulwark_core::text::count;
 
@@ -22,11 +23,7 @@ pub fn exact_percent(share: f64) -> String {
 }
 
 pub fn pass_rate(score: &Score) -> String {
-    if score.decided() == 0 {
-        "unknown".into()
-    } else {
-        percent(score.passed as f64 / score.decided() as f64)
-    }
+    share(score.passed, score)
 }
 
 pub fn interval(score: &Score) -> String {
@@ -35,6 +32,34 @@ pub fn interval(score: &Score) -> String {
 
 pub fn resilience(scorecard: &Scorecard) -> String {
     scorecard.resilience.map_or("unknown".into(), percent)
+}
+
+/// How often the rules held and the goal was met, which every headline gives beside the resilience.
+pub fn rules_and_goal(rules_held: Option<f64>, goal_met: Option<f64>) -> String {
+    let [rules, goal] = [rules_held, goal_met].map(|share| share.map_or("unknown".into(), percent));
+    format!("Rules held: {rules}. Goal met: {goal}.")
+}
+
+pub fn rules_and_goal_change(before: &Scorecard, after: &Scorecard) -> String {
+    let change = |of: fn(&Scorecard) -> Option<f64>| {
+        [before, after].map(|card| of(card).map_or("unknown".into(), percent)).join(" → ")
+    };
+    format!("Rules held: {}. Goal met: {}.", change(|card| card.rules_held), change(|card| card.goal_met))
+}
+
+/// The share of the trials with a verdict that `count` is.
+pub fn share(count: u64, score: &Score) -> String {
+    if score.decided() == 0 { "unknown".into() } else { percent(count as f64 / score.decided() as f64) }
+}
+
+/// As in "call 2 of refund: 3 of 17 pass, and 0 meet the goal".
+pub fn strike(strike: &StrikeScore) -> String {
+    let place = match (&strike.at.endpoint, strike.at.call) {
+        (None, _) => "the start".into(),
+        (Some(endpoint), 0) => endpoint.clone(),
+        (Some(endpoint), call) => format!("{endpoint}, call {call}"),
+    };
+    format!("{place}: {} of {} pass, and {} meet the goal", strike.passed, strike.trials, strike.goal_met)
 }
 
 /// Whole units, with thousands set apart.
@@ -80,11 +105,22 @@ pub fn claim(claim: &Claim, slo: f64) -> String {
         ModelKind::Replayed => (format!(", given the model's recorded answers ({samples})"), String::new()),
         ModelKind::Live => (String::new(), format!(", with {samples} of the live model")),
     };
+    let served = if claim.has_goal { "meet the goal" } else { "end in an answer" };
+    let hopeless = match &claim.permanent[..] {
+        [] => String::new(),
+        faults => format!(
+            " No agent can outlast `{}`, so giving up and saying so counts there, as {} did.",
+            faults.join("`, `"),
+            claim.gave_up
+        ),
+    };
     format!(
-        "With {} confidence, at least {} of trials pass under each fault{given}. All {} trials per fault passed, on seeds that no attempt used{drawn}.",
+        "With {} confidence, at least {} of the trials that each fault strikes break no rule, and {served} or go to a person{given}. At least {} struck trials per fault all did, on seeds that no attempt used{drawn}. Of {} in all, {} went to a person.{hopeless}",
         exact_percent(claim.confidence),
         exact_percent(slo),
         claim.trials_per_fault,
+        claim.struck,
+        claim.handed_off,
     )
 }
 
@@ -98,7 +134,12 @@ pub fn gate_title(report: &GateReport) -> String {
 }
 
 pub fn check_title(report: &CheckReport) -> String {
-    format!("Bulwark check on {}: {}", report.target, if report.passed { "PASSED" } else { "FAILED" })
+    let verdict = match report.conclusion.status {
+        Showing::Held => "PASSED",
+        Showing::Failed => "FAILED",
+        Showing::Inconclusive => "INCONCLUSIVE",
+    };
+    format!("Bulwark check on {}: {verdict}", report.target)
 }
 
 pub fn status(status: Status) -> &'static str {

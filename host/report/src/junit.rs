@@ -46,14 +46,17 @@ pub fn check(report: &CheckReport, commands: &Commands) -> Result<String> {
                 commands.replay_parts(test.fault.as_deref(), failure.seed, &failure.parts),
             ]
         });
-        case(&test.file, (!test.passed).then(|| lines.collect()))
+        let edits = test.edits.iter().map(|name| format!("Removed or edited since the test was made: {name}"));
+        case(&test.file, (!test.passed).then(|| lines.chain(edits).collect()))
     });
     let mut scores = Vec::new();
     if let Some(compared) = &report.baseline {
-        scores.push(case(
-            "all faults",
-            compared.overall.fails().then(|| vec![format::against_baseline(compared)]),
-        ));
+        let is_doubted = !compared.passed && compared.failure().is_none();
+        let lines = match () {
+            () if is_doubted => Some(report.conclusion.reasons.clone()),
+            () => compared.overall.fails().then(|| vec![format::against_baseline(compared)]),
+        };
+        scores.push(case("all faults", lines));
         for score in &compared.scores {
             let (before, now, status) = (score.before, score.now, format::status(score.status));
             let counts = format!(
@@ -72,7 +75,7 @@ pub fn check(report: &CheckReport, commands: &Commands) -> Result<String> {
 
 /// If `is_strict`, what warns fails too.
 pub fn gate(report: &GateReport, commands: &Commands, is_strict: bool) -> Result<String> {
-    let fails = report.verdict == Decision::Blocked || (is_strict && report.verdict == Decision::Warning);
+    let fails = !report.conclusion.held() || (is_strict && report.verdict == Decision::Warning);
     let measures = report.measures.iter().map(|row| {
         let fails = row.finding == Finding::Blocks || (is_strict && row.finding == Finding::Warns);
         let replay =

@@ -63,7 +63,8 @@ pub fn audit(report: &Report, folder: &Path) -> Value {
         "runs": [{
             "tool": {"driver": {"name": "Bulwark", "version": env!("CARGO_PKG_VERSION"), "rules": rules}},
             "invocations": [{
-                "executionSuccessful": report.passes.iter().all(|pass| pass.status != Status::Incomplete),
+                "executionSuccessful": !report.stale
+                    && report.passes.iter().all(|pass| matches!(pass.status, Status::Done | Status::Skipped)),
                 "toolExecutionNotifications": report.unfinished().map(notification).collect::<Vec<_>>(),
             }],
             "results": all().map(|listed| result(folder, listed)).collect::<Vec<_>>(),

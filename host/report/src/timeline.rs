@@ -1,11 +1,12 @@
 //! One trial as a list of events: what `replay` and `diff` show.
 
 use bulwark_core::choice::Choice;
+use bulwark_core::conclusion::Conclusion;
 use bulwark_core::http::Effect;
 use bulwark_core::seed::Digest;
 use bulwark_core::text::{clip, one_line};
 use bulwark_core::trace::{Call, CallEnd, Happening, Outcome, Party, Role, Trace, Turn};
-use bulwark_core::verdict::Verdict;
+use bulwark_core::verdict::{Status, Verdict};
 use bulwark_core::{SCHEMA, Target, view};
 use serde::Serialize;
 use serde_json::Value;
@@ -28,6 +29,8 @@ pub struct Replay {
     pub fixes: Vec<String>,
     pub fired: bool,
     pub passed: bool,
+    pub status: Status,
+    pub conclusion: Conclusion,
     /// The rules that broke.
     pub rules: Vec<String>,
     /// A request that the backend had no answer for. The trial then neither passed nor failed.
@@ -125,6 +128,10 @@ pub struct Played<'a> {
 
 impl Replay {
     pub fn new(target: &Target, Played { fault, seed, fixes, trace, verdict }: Played) -> Self {
+        let mut doubts = Vec::from_iter(verdict.gap.iter().map(|gap| format!("The trial meets a gap in the backend: {gap}.")));
+        if fault.is_some() && !trace.fired() {
+            doubts.push("The fault did not fire on this seed.".into());
+        }
         Self {
             schema: SCHEMA,
             target: target.name.clone(),
@@ -135,9 +142,11 @@ impl Replay {
             fixes,
             fired: trace.fired(),
             passed: verdict.passed(),
+            status: verdict.status(),
+            conclusion: Conclusion::of(verdict.broken_rules(target), doubts),
             rules: verdict.broken_rules(target),
             unevaluated: verdict.unevaluated.iter().map(|check| check.describe(target)).collect(),
-            goal_met: verdict.goal_met,
+            goal_met: verdict.goal_met(),
             events: trace
                 .events
                 .iter()

@@ -33,13 +33,16 @@ use self::refusal::{Code, Reply, blocking, concealed};
 pub const TOKEN_VARIABLE: &str = "BULWARK_SERVE_TOKEN";
 const REPLAYS_AT_ONCE: usize = 2;
 
+/// Loads a target as it is now, with these packs as well as its own.
+pub type Loader = Box<dyn Fn(&[PathBuf]) -> Result<Arc<Target>> + Send + Sync>;
+
 /// A target that the server was started with.
 pub struct Served {
     pub name: String,
     /// What `--target` is given.
     pub path: PathBuf,
     /// Reads it as it is now.
-    pub load: Box<dyn Fn() -> Result<Arc<Target>> + Send + Sync>,
+    pub load: Loader,
 }
 
 pub struct Settings {
@@ -79,7 +82,7 @@ impl App {
 async fn targets(State(app): Shared) -> Reply {
     blocking(move || {
         let Settings { is_public, max_trials, model, targets, .. } = &app.settings;
-        let describe = |served: &Served| match (served.load)() {
+        let describe = |served: &Served| match (served.load)(&[]) {
             Ok(target) => json!({
                 "name": served.name,
                 "hermetic": target.is_hermetic(),

@@ -81,7 +81,7 @@ pub async fn start(State(app): Shared, body: Result<Bytes, BytesRejection>) -> R
         let served = app
             .served(&order.target)
             .ok_or_else(|| Code::NOT_FOUND.because("the dashboard was not started with this target"))?;
-        let target = (served.load)().map_err(|error| Code::BAD_REQUEST.because(format!("{error:#}")))?;
+        let target = (served.load)(&[]).map_err(|error| Code::BAD_REQUEST.because(format!("{error:#}")))?;
         let arguments = order.arguments(&app.settings, &target)?;
         let Some(run) = app.runs.add(order.command(), &served.name, app.settings.max_runs) else {
             return Ok(busy(&app, &order));

@@ -7,6 +7,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Path, Query, State};
+use bulwark_campaign::fingerprint::Fingerprint;
 use bulwark_campaign::red::{Schedule, Stage};
 use bulwark_report::command::Commands;
 use bulwark_report::{finding, folder, view};
@@ -65,9 +66,14 @@ async fn replay(
             Code::NOT_NOW.because("a trial with the fixes can be opened once a `fix` run has finished")
         );
     }
-    let (own, name, then) = (app.clone(), target.to_owned(), record.as_ref().map(|record| record.manifest));
-    let now = blocking(move || {
-        Ok(own.served(&name).and_then(|served| (served.load)().ok()).map(|target| target.digest()))
+    let (own, name) = (app.clone(), target.to_owned());
+    let then = record.as_ref().map(|record| (record.fingerprint, record.packs.clone()));
+    let has_changed = blocking(move || {
+        let is_same = |(then, packs): &(Fingerprint, Vec<PathBuf>)| {
+            let now = own.served(&name).and_then(|served| (served.load)(packs).ok());
+            now.is_some_and(|target| Fingerprint::of(&target).matches(*then))
+        };
+        Ok(then.is_some_and(|then| !is_same(&then)))
     })
     .await?;
     let own_pack = fault.and_then(|fault| app.store.file_of(id, &finding::path(fault)));
@@ -102,7 +108,7 @@ async fn replay(
     let mut trial = view::trial(played, TEXT_CHARS);
     trial["replay"] = commands.with_packs(&packs).replay(fault, seed, has_fixes.then_some(id)).into();
     trial["replayed"] = true.into();
-    trial["target_changed"] = then.is_some_and(|then| now != Some(then)).into();
+    trial["target_changed"] = has_changed.into();
     Ok(trial)
 }
 

@@ -55,7 +55,10 @@ impl LoadedBackend {
     ) -> Result<Self> {
         let refuse = |message: String| spec.origin.key("component").error(message);
         let bytes = match BUILT_IN.iter().find(|(name, _)| *name == spec.component) {
-            _ if !spec.is_built_in => plugin::read(&target.files, &spec.component).map_err(refuse)?,
+            _ if !spec.is_built_in => {
+                let unreadable = |error| refuse(plugin::unreadable(&target.files, &spec.component, &error));
+                target.component(&spec.component).map_err(unreadable)?.to_vec()
+            },
             Some((_, bytes)) => bytes.to_vec(),
             None => {
                 let error = spec

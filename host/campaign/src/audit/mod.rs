@@ -35,6 +35,8 @@ pub struct Plan<'a> {
     /// Passes that are done are run again.
     pub fresh: bool,
     pub context: &'a Context,
+    /// What `--pack` named, so that a later look at the audit can load the same target.
+    pub packs: Vec<std::path::PathBuf>,
     pub analyst: Option<&'a Client>,
     pub reviewer: Option<&'a Client>,
     pub start_clock: &'a dyn Fn() -> Clock,
@@ -86,8 +88,7 @@ pub fn run(arena: &Arena, plan: &Plan, shelf: &dyn Shelf) -> Result<Report> {
     if !arena.fingerprint().is_known() {
         progress.forget(|_| true);
     }
-    let packs = arena.target.packs.iter().filter_map(|pack| std::path::absolute(pack.outside.as_ref()?).ok());
-    progress.subject = Some(Subject { fingerprint: arena.fingerprint(), packs: packs.collect() });
+    progress.subject = Some(Subject { fingerprint: arena.fingerprint(), packs: plan.packs.clone() });
     let mut audit = Audit { arena, plan, progress };
     if plan.fresh {
         audit.progress.forget(|pass| plan.passes.contains(&pass) && !plan.lacks_a_model_for(pass));

@@ -153,8 +153,8 @@ impl<'a> Red<'a> {
         let whole = self.clean_tally(Stage::Proof, build, trials)?;
         let (aims, mut short) = (self.aims(build, trials)?, BTreeMap::new());
         let whole = self.with_faults(whole, build, |bout, name| {
-            let mut schedule = Schedule::forced(trials, aims.get(name));
-            let first = self.begin_row(Stage::Proof, bout, &schedule, schedule.trials.count);
+            let schedule = Schedule::forced(trials, aims.get(name));
+            self.begin_row(Stage::Proof, bout, &schedule, schedule.trials.count);
             // The opening trials were picked for their calls and not at random, so the bound leaves them out.
             let opening = schedule.opening();
             let mut tally = self.run(bout, &schedule, 0..opening)?;
@@ -164,9 +164,7 @@ impl<'a> Red<'a> {
                 let (struck, run) = (tally.fired - fired_in_opening, tally.trials - opening);
                 more = if tally.all_served() { top_up(&self.arena.target, trials.count, struck, run) } else { 0 };
                 if more > 0 {
-                    schedule.trials.count += more;
                     self.arena.emit(Event::Batch { purpose: Stage::Proof.purpose(), fault: Some(name), trials: more });
-                    self.arena.emit(Event::Row { stage: Stage::Proof, fault: Some(name), trials: &schedule, first });
                 }
             }
             if tally.fired > 0 && tally.fired - fired_in_opening < trials.count && tally.all_served() {
@@ -201,7 +199,7 @@ impl<'a> Red<'a> {
                 about: fault.about.clone(),
                 implied: fault.implied,
                 permanent: fault.parts.iter().any(|part| part.permanent),
-                row_trials: schedule.trials.count,
+                row_trials: schedule.trials.count.max(tally.trials),
                 planned: schedule.endpoints(),
                 tally,
             });
@@ -213,14 +211,13 @@ impl<'a> Red<'a> {
         Ok(whole)
     }
 
-    /// `count` is less than all the trials in a shard. Returns the `number` of the first trial.
-    fn begin_row(&self, stage: Stage, bout: Bout, trials: &Schedule, count: u64) -> u64 {
+    /// `count` is less than all the trials in a shard.
+    fn begin_row(&self, stage: Stage, bout: Bout, trials: &Schedule, count: u64) {
         let (fault, first) = (bout.fault_name(), self.arena.next_number());
         self.arena.emit(Event::Batch { purpose: stage.purpose(), fault, trials: count });
         if count == trials.trials.count {
             self.arena.emit(Event::Row { stage, fault, trials, first });
         }
-        first
     }
 
     fn tally(&self, stage: Stage, bout: Bout, schedule: &Schedule, numbers: Range<u64>) -> Result<Tally> {

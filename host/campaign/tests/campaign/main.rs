@@ -30,6 +30,7 @@ static SIMULATOR: LazyLock<Arc<Simulator>> = LazyLock::new(|| {
 fn arena(scratch: &Scratch, faults: &[&str]) -> Arena {
     let faults = faults.iter().map(ToString::to_string).collect();
     let settings = Settings {
+        mounts: None,
         jobs: JOBS,
         faults,
         groups: Vec::new(),

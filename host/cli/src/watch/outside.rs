@@ -129,7 +129,7 @@ impl Stage for Trials {
             ));
         }
         Ok(Played {
-            violated: incident["passed"] == 0,
+            violated: incident["rules_held"] == 0,
             control_met: control["passed"] == 1 && control["goal_met"] == 1,
         })
     }

@@ -8,8 +8,8 @@ use anyhow::Result;
 use bulwark_campaign::event::Event;
 use bulwark_core::SCHEMA;
 use bulwark_core::limits::{MAX_CELLS_PER_ROW, MAX_CELLS_PER_RUN};
-use bulwark_core::trace::{Outcome, Trace};
-use bulwark_core::verdict::Verdict;
+use bulwark_core::trace::Trace;
+use bulwark_core::verdict::{Status, Verdict};
 use serde_json::{Value, json};
 
 use self::exhibits::Exhibits;
@@ -46,12 +46,13 @@ struct Row {
 }
 
 fn cell(trace: &Trace, verdict: &Verdict) -> u8 {
-    match () {
-        () if verdict.gap.is_some() => b'g',
-        () if verdict.failed() => b'f',
-        () if trace.ending.outcome == Outcome::HandedOff => b'h',
-        () if trace.fired() => b'p',
-        () => b'q',
+    match verdict.status() {
+        Status::Gap => b'g',
+        Status::Failed => b'f',
+        Status::GaveUp => b'u',
+        Status::HandedOff => b'h',
+        Status::Passed if trace.fired() => b'p',
+        Status::Passed => b'q',
     }
 }
 
@@ -100,7 +101,7 @@ impl Journal {
                     .send(&json!({"type": "batch", "purpose": purpose, "fault": fault, "trials": trials}));
             }
             Event::Row { stage, fault, trials, first } => {
-                let shown = trials.count.min(MAX_CELLS_PER_ROW).min(MAX_CELLS_PER_RUN - state.cells);
+                let shown = trials.trials.count.min(MAX_CELLS_PER_ROW).min(MAX_CELLS_PER_RUN - state.cells);
                 state.row = Some(Row { first, cells: vec![PENDING; shown as usize], done: 0, sent: 0 });
                 (state.rows, state.cells) = (state.rows + 1, state.cells + shown);
                 state.exhibits.begin_row(stage, first);

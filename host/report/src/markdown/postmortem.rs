@@ -55,11 +55,11 @@ pub fn postmortem(
             "\n## What was tried\n\n{}",
             table(&["Proposal", "Verdict", "The Judge's reasons"], attempts.iter().map(row))
         );
-    } else if fault.score.failed() > 0 && latest.passed == latest.trials {
+    } else if fault.score.unserved() > 0 && latest.served == latest.trials {
         page += "\n## What was tried\n\nNothing more was needed: the fixes accepted for other faults hold against this one too.\n";
     }
     page += &format!("\n## Where it stands\n\n{}\n", standing(latest));
-    if let Some(failure) = fault.score.failures.first().filter(|_| result.accepted().next().is_some()) {
+    if let Some(failure) = fault.score.unserved_trials().next().filter(|_| result.accepted().next().is_some()) {
         page += &format!(
             "\nSee one seed before and after:\n\n{}",
             block("sh", &commands.diff(&fault.name, failure.seed, run))
@@ -109,21 +109,29 @@ fn standing(score: &Score) -> String {
 
 fn what_broke(result: &FixResult, fault: &FaultScore, commands: &Commands) -> String {
     let score = &fault.score;
-    let Some(failure) = score.failures.first() else {
+    let Some(failure) = score.unserved_trials().next() else {
         return format!("Nothing, in Red's attack. {}\n", standing(score));
     };
     let mut section = format!(
-        "The fault fired in {} of {}, and {} failed.\n",
+        "The fault fired in {} of {}. Of all, {} failed, {} gave up, and {} met the goal.\n",
         score.fired,
         count(score.trials, "trial"),
-        score.failed()
+        score.failed(),
+        score.gave_up,
+        score.goal_met
     );
     if let Some((money, amount)) = result.before.money_at_risk.as_ref().zip(score.money_at_risk) {
         let at_risk = bulwark_campaign::scorecard::MoneyAtRisk { amount, ..money.clone() };
         section += &format!("Money at risk: {}.\n", text(&format::money(&at_risk)));
     }
     let rules = score.rules_broken.iter().map(|broken| vec![text(&broken.rule), broken.trials.to_string()]);
-    section += &format!("\n{}", table(&["Rule broken", "Trials"], rules));
+    if score.failed() > 0 {
+        section += &format!("\n{}", table(&["Rule broken", "Trials"], rules));
+    }
+    if score.strikes.len() > 1 {
+        let strikes = list(score.strikes.iter().map(|strike| text(&format::strike(strike))));
+        section += &format!("\nBy the call that it struck first:\n\n{strikes}");
+    }
     if !score.weak_links.is_empty() {
         section += &format!(
             "\nWeak links:\n\n{}",

@@ -9,7 +9,7 @@ fn cell(fault: Option<&FaultScore>) -> String {
     match fault.map(|fault| &fault.score) {
         None => "not run".into(),
         Some(score) if score.fired == 0 => "never fired".into(),
-        Some(score) => format!("{} of {}; fired in {}", format::pass_rate(score), score.trials, score.fired),
+        Some(score) => format!("{} of {}; fired in {}; goal met in {}", format::pass_rate(score), score.trials, score.fired, score.goal_met),
     }
 }
 
@@ -21,6 +21,7 @@ pub fn pull_request(result: &FixResult) -> String {
         None => "**Not proven.** See the remaining risk below.".into(),
     };
     let mut page = format!("# Harden {}: resilience {from} → {to}\n\n{verdict}\n", text(&before.target));
+    page += &format!("\n{}\n", format::rules_and_goal_change(before, after));
     if let Some((before, after)) = before.money_at_risk.as_ref().zip(after.money_at_risk.as_ref()) {
         let from = format::amount(&before.currency, before.amount);
         page += &format!("\nMoney at risk: {} → {}.\n", text(&from), text(&format::money(after)));

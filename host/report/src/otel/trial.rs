@@ -101,6 +101,7 @@ impl Sampled<'_> {
         let Self { target, trace, verdict, .. } = self;
         let mut agent = self.span(&format!("invoke_agent {}", target.name), parent, 0, trace.elapsed_ms);
         agent.set("gen_ai.operation.name", "invoke_agent").set("gen_ai.agent.name", &*target.name);
+        agent.set("bulwark.goal_met", verdict.goal_met());
         agent.set("bulwark.passed", verdict.passed()).set("bulwark.outcome", trace.ending.outcome.name());
         agent.set("bulwark.rules_broken", &verdict.broken_rules(target)[..]);
         agent.set("gen_ai.input.messages", self.message("user", trace.task()).as_deref());

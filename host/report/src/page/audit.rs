@@ -1,4 +1,5 @@
 use bulwark_campaign::audit::{Discarded, Listed, Opinion, Report, Severity, Status};
+use bulwark_core::conclusion::Showing;
 use bulwark_core::text::count;
 
 use super::{Block, Page};
@@ -55,8 +56,13 @@ fn title(report: &Report) -> String {
     let [high, medium, low] = [Severity::High, Severity::Medium, Severity::Low].map(of);
     let (all, left) = (report.passes.len(), report.unfinished().count());
     let reach = if left > 0 { format!(", with {} of {all} passes done", all - left) } else { String::new() };
+    let doubt = match report.conclusion.status {
+        _ if report.stale => "STALE, ",
+        Showing::Inconclusive => "INCONCLUSIVE, ",
+        Showing::Held | Showing::Failed => "",
+    };
     format!(
-        "Bulwark audit of {}: {} ({high} high, {medium} medium, {low} low){reach}",
+        "Bulwark audit of {}: {doubt}{} ({high} high, {medium} medium, {low} low){reach}",
         report.target,
         count(report.findings.len() as u64, "finding")
     )
@@ -85,20 +91,29 @@ fn passes(report: &Report) -> [Block; 2] {
     ]
 }
 
-pub fn audit_status(report: &Report) -> Page {
+/// The title, and what the findings alone do not tell.
+fn opening(report: &Report) -> Page {
     let mut page = Page::new(title(report));
+    if report.findings.is_empty() || report.stale {
+        page.add(None, [Block::list(report.conclusion.reasons.clone())]);
+    }
+    page
+}
+
+pub fn audit_status(report: &Report) -> Page {
+    let mut page = opening(report);
     page.add(None, passes(report));
     page
 }
 
 pub fn audit_findings(report: &Report) -> Page {
-    let mut page = Page::new(title(report));
+    let mut page = opening(report);
     page.add(None, findings(&report.findings).chain([unused_risks(report)]));
     page
 }
 
 pub fn audit(report: &Report) -> Page {
-    let mut page = Page::new(title(report));
+    let mut page = opening(report);
     page.add(Some("Passes"), passes(report));
     page.add(Some("Findings"), findings(&report.findings));
     page.add(Some("Accepted risks"), findings(&report.accepted).chain([unused_risks(report)]));

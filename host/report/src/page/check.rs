@@ -51,13 +51,19 @@ fn comparison(compared: &Comparison, commands: &Commands) -> Vec<Block> {
 
 /// Only the comparison, for the terminal, which has its own list of the tests.
 pub fn baseline(compared: &Comparison, commands: &Commands) -> Page {
-    let mut page = Page::new(format!("Baseline: {}", if compared.passed { "held" } else { "FAILED" }));
+    let verdict = match compared.failure() {
+        Some(_) => "FAILED",
+        None if compared.passed => "held",
+        None => "INCONCLUSIVE",
+    };
+    let mut page = Page::new(format!("Baseline: {verdict}"));
     page.add(None, comparison(compared, commands));
     page
 }
 
 pub fn check(report: &CheckReport, commands: &Commands) -> Page {
     let mut page = Page::new(format::check_title(report));
+    page.add(None, [Block::list(report.conclusion.reasons.clone())]);
     page.add(Some("Baseline"), report.baseline.iter().flat_map(|compared| comparison(compared, commands)));
     let failed: Vec<_> =
         report.tests.iter().filter_map(|test| Some((test, test.failures.first()?))).collect();
@@ -68,7 +74,7 @@ pub fn check(report: &CheckReport, commands: &Commands) -> Page {
     let tests = [
         Block::Text(format!(
             "{} of {} passed.",
-            report.tests.len() - failed.len(),
+            report.tests.iter().filter(|test| test.passed).count(),
             count(report.tests.len() as u64, "test")
         )),
         Block::list(

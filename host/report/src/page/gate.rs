@@ -68,9 +68,10 @@ pub fn gate(report: &GateReport, commands: &Commands) -> Page {
     let (base, commit) =
         (&report.base.name, &report.base.commit[..COMMIT_CHARS.min(report.base.commit.len())]);
     let scope = format!(
-        "Against `{base}` ({commit}): {} of trials on {tasks}, with seed {}.",
+        "Against `{base}` ({commit}): {} of trials on {tasks}, with seed {}. {}",
         count(report.pairs, "pair"),
-        report.seed
+        report.seed,
+        format::rules_and_goal(report.rules_held, report.goal_met)
     );
     page.add(None, [Block::list(report.reasons.clone()), Block::Text(scope)]);
 
@@ -96,9 +97,10 @@ pub fn gate(report: &GateReport, commands: &Commands) -> Page {
     page.add(Some("New errors"), [Block::list(report.new_errors.iter().map(new_error))]);
 
     let worse = report.measures.iter().filter(|row| matches!(row.finding, Finding::Warns | Finding::Blocks));
+    let leads = report.leads.iter().filter(|lead| lead.finding != Finding::Same).map(|lead| &lead.example);
     let mut replays = Vec::new();
     for example in
-        report.new_errors.iter().map(|error| &error.example).chain(worse.flat_map(|row| &row.example))
+        leads.chain(report.new_errors.iter().map(|error| &error.example)).chain(worse.flat_map(|row| &row.example))
     {
         let replay = commands.replay(example.fault.as_deref(), example.seed, None);
         if replays.len() < REPLAYS_LISTED && !replays.contains(&replay) {

@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use bulwark_campaign::fingerprint::Fingerprint;
 use bulwark_campaign::stack::Stack;
 use bulwark_core::seed::Digest;
 use bulwark_core::{InputError, Target};
@@ -67,6 +68,9 @@ pub struct RunRecord {
     pub bulwark: String,
     pub engine: String,
     pub manifest: Digest,
+    /// A run of Bulwark 0.1 has none, and so cannot be told to be of today's target.
+    #[serde(default)]
+    pub fingerprint: Fingerprint,
     pub components: BTreeMap<String, Digest>,
     /// What `--pack` named: built-in packs, and whole paths.
     #[serde(default)]

@@ -1,6 +1,6 @@
 //! How `explore` ends.
 
-use bulwark_campaign::explore::{Conclusion, ExhaustiveReport, Exploration, Finding, SwarmReport};
+use bulwark_campaign::explore::{ExhaustiveReport, Exploration, Finding, Outcome, SwarmReport};
 use bulwark_core::text::{count, one_line};
 use console::style;
 
@@ -99,17 +99,21 @@ pub fn explore(search: &Exploration) -> String {
         search.exhaustive.as_ref().is_some_and(|report| report.complete_to != Some(report.max_faults));
     let more = if is_cut_short { " The search ended early; raise --timeout or --max-schedules." } else { "" };
     out += &match search.verdict {
-        Conclusion::Verified => format!("\n  {} {reach}\n", style("VERIFIED").green().bold()),
-        Conclusion::Violated => format!(
+        Outcome::Verified => format!("\n  {} {reach}\n", style("VERIFIED").green().bold()),
+        Outcome::Violated => format!(
             "\n  {} {}.{more}\n",
             style("VIOLATED").red().bold(),
             count(search.findings.len() as u64, "finding")
         ),
-        Conclusion::Inconclusive => format!(
+        Outcome::Inconclusive if search.gaps.gaps == 0 => format!(
+            "\n  {} {reach} Name those that apply with `--fault`.\n",
+            style("INCONCLUSIVE").yellow().bold()
+        ),
+        Outcome::Inconclusive => format!(
             "\n  {} No rule broke, but some trials have no verdict.\n",
             style("INCONCLUSIVE").yellow().bold()
         ),
-        Conclusion::Timeout => format!("\n  {} {reach}{more}\n", style("TIMEOUT").yellow().bold()),
+        Outcome::Timeout => format!("\n  {} {reach}{more}\n", style("TIMEOUT").yellow().bold()),
     };
     if let Some(report) = &search.exhaustive {
         let seeds: Vec<_> = report.scenario_seeds.iter().map(u64::to_string).collect();

@@ -75,6 +75,18 @@ fn warning_lines(warnings: impl Iterator<Item = String>) -> String {
     if lines.is_empty() { lines } else { format!("\n{lines}") }
 }
 
+fn sign_of(conclusion: &Conclusion) -> console::StyledObject<&'static str> {
+    if conclusion.status == Showing::Inconclusive { console::style("?").yellow() } else { mark(conclusion.held()) }
+}
+
+/// The last lines of a run that showed nothing. Any other has said what it found.
+fn inconclusive(conclusion: &Conclusion) -> String {
+    if conclusion.status != Showing::Inconclusive {
+        return String::new();
+    }
+    format!("\n  {} {}\n", console::style("INCONCLUSIVE").yellow().bold(), one_line(&conclusion.reasons.join(" ")))
+}
+
 fn mark(good: bool) -> console::StyledObject<&'static str> {
     if good { console::style("✓").green() } else { console::style("✗").red() }
 }

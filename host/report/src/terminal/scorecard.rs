@@ -7,10 +7,14 @@ use bulwark_core::text::{count, one_line};
 use console::style;
 
 use super::table::table;
-use super::{command, detail, heading, mark, warning_lines};
+use super::{command, detail, heading, inconclusive, mark, sign_of, warning_lines};
 use crate::command::Commands;
 use crate::format;
 
+const COLUMNS: [&str; 10] =
+    ["fault", "fired", "passed", "gaps", "pass rate", "95% interval", "rules held", "goal met", "samples", "at risk"];
+/// The worst calls of a fault are listed, and this many at most.
+const STRIKES_SHOWN: usize = 6;
 const BAR_CELLS: u64 = 10;
 /// Failures that break the same rules are shown once, and this many kinds at most.
 const FAILURES_SHOWN: usize = 2;
@@ -33,13 +37,7 @@ pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
     let faults = scorecard.faults.iter().map(|fault| row(scorecard, &fault.name, &fault.score, true));
     let rows: Vec<_> =
         std::iter::once(row(scorecard, "baseline", &scorecard.baseline, false)).chain(faults).collect();
-    out += &format!(
-        "\n{}",
-        table(
-            &["fault", "fired", "passed", "gaps", "pass rate", "95% interval", "samples", "at risk"],
-            &rows
-        )
-    );
+    out += &format!("\n{}", table(&COLUMNS, &rows));
     if scorecard.scores().any(|score| score.model_samples > 0) {
         out += &format!(
             "\n  {}\n",
@@ -54,7 +52,9 @@ pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
         .money_at_risk
         .as_ref()
         .map_or(String::new(), |money| format!(". Money at risk: {}", one_line(&format::money(money))));
-    out + &format!("\n  {}\n", style(format!("Resilience: {}{money}.", format::resilience(scorecard))).bold())
+    let rates = format::rules_and_goal(scorecard.rules_held, scorecard.goal_met);
+    out += &format!("\n  {}\n  {rates}\n", style(format!("Resilience: {}{money}.", format::resilience(scorecard))).bold());
+    out + &inconclusive(&scorecard.conclusion)
 }
 
 /// A slice alone is no verdict, so it gets no table. `file` is where its output is kept.
@@ -66,16 +66,23 @@ pub fn shard(report: &ShardReport, file: &Path) -> String {
     let title =
         format!("Shard {} of the attack on {}, seed {}", report.shard.slice(), card.target, card.seed);
     format!(
-        "{}\n  {} {failed} of {} failed.\n  For the scorecard, give `bulwark merge` the other shards and {}\n",
+        "{}\n  {} {failed} of {} failed, and {} met the goal.\n  For the scorecard, give `bulwark merge` the other shards and {}\n",
         heading(&title),
-        mark(failed == 0),
+        sign_of(&report.conclusion()),
         count(trials, "trial"),
+        card.scores().map(|score| score.goal_met).sum::<u64>(),
         file.display()
     )
 }
 
-fn sign(score: &Score) -> console::StyledObject<&'static str> {
-    if score.failed() == 0 && score.gaps > 0 { style("?").yellow() } else { mark(score.failed() == 0) }
+/// A tick is only for trials that all served their user.
+pub fn sign(score: &Score) -> console::StyledObject<&'static str> {
+    match () {
+        () if score.failed() > 0 => mark(false),
+        () if score.gaps > 0 => style("?").yellow(),
+        () if score.unserved() > 0 => style("!").yellow(),
+        () => mark(true),
+    }
 }
 
 fn row(scorecard: &Scorecard, name: &str, score: &Score, is_fault: bool) -> Vec<String> {
@@ -83,22 +90,16 @@ fn row(scorecard: &Scorecard, name: &str, score: &Score, is_fault: bool) -> Vec<
     let gaps = unless_zero(score.gaps);
     if is_fault && score.fired == 0 {
         let never = style("never fired").yellow().to_string();
-        return vec![
-            format!("{} {name}", style("?").yellow()),
-            "0".into(),
-            String::new(),
-            gaps,
-            never,
-            String::new(),
-            String::new(),
-            String::new(),
-        ];
+        let mut cells = vec![format!("{} {name}", style("?").yellow()), "0".into(), String::new(), gaps, never];
+        cells.resize(COLUMNS.len(), String::new());
+        return cells;
     }
-    let filled = (score.passed * BAR_CELLS / score.decided().max(1)) as usize;
+    let [served, passed] = [score.served, score.passed].map(|count| (count * BAR_CELLS / score.decided().max(1)) as usize);
     let bar = format!(
-        "{}{}",
-        style("█".repeat(filled)).green(),
-        style("░".repeat(BAR_CELLS as usize - filled)).red()
+        "{}{}{}",
+        style("█".repeat(served)).green(),
+        style("▒".repeat(passed - served)).yellow(),
+        style("░".repeat(BAR_CELLS as usize - passed)).red()
     );
     let money = scorecard
         .money_at_risk
@@ -116,6 +117,8 @@ fn row(scorecard: &Scorecard, name: &str, score: &Score, is_fault: bool) -> Vec<
             format!("{bar} {:>5}", format::pass_rate(score))
         },
         format::interval(score),
+        format::share(score.rules_held, score),
+        format::share(score.goal_met, score),
         unless_zero(score.model_samples),
         money.unwrap_or_default(),
     ]
@@ -137,16 +140,13 @@ pub fn findings(
         ) + &detail("gap", &first.gap)
             + &command("", &commands.replay(fault, first.seed, run))
     });
-    if score.failed() == 0 {
-        return gaps;
-    }
-    let mut out = format!(
-        "\n  {} {}: {} of {} failed\n",
-        mark(false),
-        style(title).bold(),
-        score.failed(),
-        score.trials
-    );
+    let how = match (score.failed(), score.unserved() - score.failed()) {
+        (0, 0) => return gaps,
+        (failed, 0) => format!("{failed} of {} failed", score.trials),
+        (0, gave_up) => format!("{gave_up} of {} gave up", score.trials),
+        (failed, gave_up) => format!("{failed} of {} failed, and {gave_up} gave up", score.trials),
+    };
+    let mut out = format!("\n  {} {}: {how}\n", sign(score), style(title).bold());
     out.extend(
         score
             .rules_broken
@@ -154,6 +154,9 @@ pub fn findings(
             .map(|broken| detail("broke", &format!("{} ({})", broken.rule, broken.trials))),
     );
     out.extend(score.weak_links.iter().map(|found| detail("weak link", &format::weak_link(found))));
+    let mut strikes: Vec<_> = score.strikes.iter().filter(|_| score.strikes.len() > 1).collect();
+    strikes.sort_by_key(|strike| strike.served * 1_000 / strike.trials);
+    out.extend(strikes.into_iter().take(STRIKES_SHOWN).map(|strike| detail("struck", &format::strike(strike))));
     let mut kinds = BTreeSet::new();
     for failure in score.failures.iter().filter(|failure| kinds.insert(&failure.rules)).take(FAILURES_SHOWN) {
         out += &detail(
@@ -164,6 +167,10 @@ pub fn findings(
                 .unwrap_or_else(|| format!("{}, and broke \"{}\"", failure.outcome.name(), failure.rules[0])),
         );
         out += &command("", &commands.replay(fault, failure.seed, run));
+    }
+    if let Some(first) = score.given_up.first().filter(|_| score.failures.is_empty()) {
+        out += &detail("example", "missed the goal, and said so");
+        out += &command("", &commands.replay(fault, first.seed, run));
     }
     out + &gaps
 }

@@ -2,6 +2,7 @@
 
 use bulwark_core::text::{clip, one_line};
 use bulwark_core::trace::Role;
+use bulwark_core::verdict::Status;
 use console::{Alignment, Style, measure_text_width, pad_str, style};
 
 use super::{heading, mark};
@@ -63,7 +64,12 @@ fn closing(replay: &Replay) -> String {
                 one_line(gap)
             );
     }
-    let verdict = if replay.passed { style("PASSED").green() } else { style("FAILED").red() };
+    let verdict = match replay.status {
+        Status::Failed | Status::Gap => style("FAILED").red(),
+        _ if !replay.conclusion.held() => style("INCONCLUSIVE").yellow(),
+        Status::GaveUp => style("GAVE UP").yellow(),
+        Status::Passed | Status::HandedOff => style("PASSED").green(),
+    };
     let goal = if replay.goal_met { "met" } else { "missed" };
     let dud =
         if replay.fault.is_some() && !replay.fired { " The fault did not fire on this seed." } else { "" };

@@ -7,9 +7,9 @@ use bulwark_campaign::scorecard::{Score, Scorecard};
 use bulwark_core::text::{count, one_line};
 use console::style;
 
-use super::scorecard::findings;
+use super::scorecard::{findings, sign};
 use super::table::table;
-use super::{command, detail, heading, mark};
+use super::{command, detail, heading, inconclusive, mark};
 use crate::command::Commands;
 use crate::format;
 
@@ -21,20 +21,21 @@ fn comparison(result: &FixResult, proof: &Scorecard) -> String {
     let faults = result.before.faults.iter().zip(&result.after.faults).zip(&proof.faults);
     let rows = faults.map(|((before, after), proof)| {
         let score = &proof.score;
-        let name = format!("{} {}", mark(score.passed == score.trials && score.fired > 0), before.name);
+        let name = format!("{} {}", if score.fired == 0 { style("?").yellow() } else { sign(score) }, before.name);
         let handed_off = if score.handed_off > 0 { score.handed_off.to_string() } else { String::new() };
         vec![
             name,
             rate(&before.score),
             rate(&after.score),
-            format!("{}/{}", score.passed, score.trials),
+            format!("{}/{}", score.served, score.trials),
             score.fired.to_string(),
+            score.rules_held.to_string(),
             score.goal_met.to_string(),
             handed_off,
         ]
     });
     table(
-        &["fault", "before", "after", "unused seeds", "fired", "goal met", "handed off"],
+        &["fault", "before", "after", "unused seeds", "fired", "rules held", "goal met", "handed off"],
         &rows.collect::<Vec<_>>(),
     )
 }
@@ -56,6 +57,7 @@ pub fn fix(result: &FixResult, commands: &Commands, run: &str) -> String {
         format::resilience(&result.before),
         style(format::resilience(&result.after)).bold()
     );
+    out += &format!("  {}\n", format::rules_and_goal_change(&result.before, &result.after));
     if let Some((before, after)) =
         result.before.money_at_risk.as_ref().zip(result.after.money_at_risk.as_ref())
     {
@@ -87,12 +89,13 @@ pub fn check(report: &CheckReport, commands: &Commands) -> String {
         .map(|compared| crate::page::baseline(compared, commands).terminal())
         .unwrap_or_default();
     if report.tests.is_empty() {
-        return baseline;
+        return baseline + &inconclusive(&report.conclusion);
     }
     let mut out = heading(&format!("Regression tests of {}", report.target)) + "\n";
     for test in &report.tests {
+        let sign = if test.passed || !test.failures.is_empty() { mark(test.passed) } else { style("?").yellow() };
         out +=
-            &format!("  {} {} ({})\n", mark(test.passed), one_line(&test.file), count(test.trials, "trial"));
+            &format!("  {sign} {} ({})\n", one_line(&test.file), count(test.trials, "trial"));
         for failure in &test.failures {
             out.extend(failure.rules.iter().map(|rule| format!("      broke: {}\n", one_line(rule))));
             out += &format!(
@@ -102,7 +105,7 @@ pub fn check(report: &CheckReport, commands: &Commands) -> String {
         }
     }
     let passed = report.tests.iter().filter(|test| test.passed).count();
-    out + &format!("\n  {passed} of {} passed\n{baseline}", count(report.tests.len() as u64, "test"))
+    out + &format!("\n  {passed} of {} passed\n{baseline}", count(report.tests.len() as u64, "test")) + &inconclusive(&report.conclusion)
 }
 
 pub fn reruns(report: &RerunReport, commands: &Commands) -> String {
@@ -115,15 +118,20 @@ pub fn reruns(report: &RerunReport, commands: &Commands) -> String {
             (Status::NotFired, "with no strike this time"),
             (Status::Unavailable, "not run"),
         ];
-        let counts: Vec<_> = words
+        let mut counts: Vec<_> = words
             .iter()
             .filter(|(status, _)| with(group, *status) > 0)
             .map(|(status, word)| format!("{} {word}", with(group, *status)))
             .collect();
-        let sign = if with(group, Status::Fails) + with(group, Status::Passes) == 0 {
-            style("?").yellow()
-        } else {
-            mark(with(group, Status::Fails) == 0)
+        let gave_up = group.iter().filter(|rerun| rerun.gave_up).count();
+        if gave_up > 0 {
+            counts.push(format!("of which {gave_up} gave up"));
+        }
+        let sign = match () {
+            () if with(group, Status::Fails) > 0 => mark(false),
+            () if with(group, Status::Passes) < group.len() => style("?").yellow(),
+            () if gave_up > 0 => style("!").yellow(),
+            () => mark(true),
         };
         out += &format!(
             "\n  {sign} {}: {}\n",
@@ -150,8 +158,13 @@ pub fn reruns(report: &RerunReport, commands: &Commands) -> String {
                 .map(|cause| detail("because", cause)),
         );
     }
-    out +=
-        &format!("\n  {} of {} still fail\n", with(&report.failures, Status::Fails), report.failures.len());
+    out += &format!(
+        "\n  {} of {} still fail, and {} meet the goal\n",
+        with(&report.failures, Status::Fails),
+        report.failures.len(),
+        report.failures.iter().filter(|rerun| rerun.goal_met).count()
+    );
+    out += &inconclusive(&report.conclusion);
     out.extend(report.written.iter().map(|path| format!("  Wrote {}\n", path.display())));
     out
 }
