@@ -12,6 +12,7 @@ mod table;
 mod trial;
 mod verdict;
 
+use bulwark_core::conclusion::{Conclusion, Showing};
 use std::io::Write;
 
 pub use self::drafted::drafted;
