@@ -8,6 +8,7 @@ const OWN_SAMPLE_MARK: u64 = 0xb1a5;
 const MARK_BITS: u32 = 16;
 const SAMPLE_BITS: u32 = 24;
 
+#[derive(Clone)]
 pub struct Live {
     /// Where the calls go, in place of the service's own URL.
     pub url: url::Url,

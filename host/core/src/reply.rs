@@ -112,6 +112,7 @@ impl Template {
 }
 
 /// An endpoint's `reply`.
+#[derive(Clone)]
 pub enum Recipe {
     Fixed(Reply),
     /// With every expression in it.

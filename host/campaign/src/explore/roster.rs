@@ -180,7 +180,7 @@ impl<'a> Roster<'a> {
             seed,
             injections: self.injections(trace),
             rules: verdict.broken_rules(target),
-            weak_links: diagnose(target, &self.search.profile, trace),
+            weak_links: diagnose(target, &self.search.profile, trace, verdict),
             outcome: trace.ending.outcome,
             cause: trace.ending.cause.clone(),
             acts: acts.chunk_by(|a, b| a == b).map(folded).take(ACTS_KEPT).collect(),

@@ -48,7 +48,7 @@ pub fn run(record: &RunRecord, files: &Files) -> Value {
         "status": "finished",
         "seed": record.seed,
         "usage": record.usage,
-        "headline": Headline::deserialize(parse(files, HEADLINE)).ok().map(Headline::with_its_claim),
+        "headline": parse(files, HEADLINE).and_then(|kept| serde_json::from_value(kept).ok()).map(Headline::with_its_claim),
         "result": RESULTS.iter().find_map(|name| parse(files, name)),
         "files": texts,
     });
