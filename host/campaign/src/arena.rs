@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 use bulwark_core::fault::{Enlisted, Fault, Group, Provenance};
@@ -160,7 +160,15 @@ impl Arena {
         }
         let agent = load_agent(&world, &target.files, &settings, false)?;
         let original = Arc::new(assemble(&world, Stack::of(&target), agent, None)?);
-        Ok(Self { target, attacks, original, world, settings, trials_begun: AtomicU64::new(0), fingerprint: OnceLock::new() })
+        Ok(Self {
+            target,
+            attacks,
+            original,
+            world,
+            settings,
+            trials_begun: AtomicU64::new(0),
+            fingerprint: OnceLock::new(),
+        })
     }
 
     /// Rules, backend, faults and limits stay the original target's, whatever the stack holds.
@@ -281,7 +289,8 @@ impl Arena {
     }
 
     pub fn trial(&self, bout: Bout, seed: u64) -> Result<(Trace, Verdict)> {
-        let (staging, plain) = bout.attack.map_or_else(|| (Staging::default(), seed), |attack| attack.stage(seed));
+        let (staging, plain) =
+            bout.attack.map_or_else(|| (Staging::default(), seed), |attack| attack.stage(seed));
         self.staged_trial(bout.build, &staging, plain).map_err(|error| match bout.fault_name() {
             _ if error.is::<InputError>() => error,
             Some(fault) => error.context(format!("no verdict on seed {seed} under `{fault}`")),

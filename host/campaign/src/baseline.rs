@@ -171,7 +171,8 @@ impl Baseline {
         let has_edits = !self.edits(target).is_empty();
         if has_edits {
             self.faults.retain(|fault| target.fault(&fault.name).is_ok());
-            self.judged_by = Some(Criteria::of(target, self.faults.iter().flat_map(|fault| target.fault(&fault.name))));
+            self.judged_by =
+                Some(Criteria::of(target, self.faults.iter().flat_map(|fault| target.fault(&fault.name))));
         }
         has_edits
     }
@@ -208,12 +209,24 @@ impl Baseline {
 
     fn counts(&self, trial: &Summary) -> Counts {
         let passed = if self.judged_by.is_some() { trial.passed() } else { trial.rules_held };
-        Counts { trials: 1, fired: trial.fired.into(), passed: passed.into(), goal_met: trial.goal_met.into() }
+        Counts {
+            trials: 1,
+            fired: trial.fired.into(),
+            passed: passed.into(),
+            goal_met: trial.goal_met.into(),
+        }
     }
 
-    fn run_again(&self, arena: &Arena, attack: Option<&Attack>, aims: Option<&Aims>, before: Counts) -> Result<ComparedScore> {
+    fn run_again(
+        &self,
+        arena: &Arena,
+        attack: Option<&Attack>,
+        aims: Option<&Aims>,
+        before: Counts,
+    ) -> Result<ComparedScore> {
         let bout = Bout { build: &arena.original, attack };
-        let seeds = Schedule::natural(Trials::new(self.seed, before.trials), aims).seeds(bout.fault_name(), 0..before.trials);
+        let seeds = Schedule::natural(Trials::new(self.seed, before.trials), aims)
+            .seeds(bout.fault_name(), 0..before.trials);
         let trials = arena.summaries(PURPOSE, bout, &Profile::default(), &seeds)?;
         let shown = trials
             .iter()
@@ -235,7 +248,13 @@ impl Baseline {
         let kept = self.faults.iter().filter(|fault| arena.target.fault(&fault.name).is_ok());
         let attacks: Vec<_> = kept.map(|fault| arena.summon(&fault.name, &[])).collect::<Result<_>>()?;
         let aimed: Vec<_> = attacks.iter().filter(|_| self.judged_by.is_some()).collect();
-        let aims = aims::find(arena, &arena.original, &aimed, &Profile::default(), (self.seed, self.baseline.trials))?;
+        let aims = aims::find(
+            arena,
+            &arena.original,
+            &aimed,
+            &Profile::default(),
+            (self.seed, self.baseline.trials),
+        )?;
         let (mut scores, mut gone) = (vec![self.run_again(arena, None, None, self.baseline)?], Vec::new());
         for FaultCounts { name, counts: before } in &self.faults {
             if let Some(attack) = attacks.iter().find(|attack| attack.fault.name == *name) {
@@ -267,7 +286,9 @@ impl Baseline {
         let gaps: u64 = scores.iter().map(|score| score.gaps).sum();
         let mut doubts = Vec::new();
         if gaps > 0 {
-            doubts.push(format!("{gaps} of the baseline's trials meet a gap in the backend; `bulwark chaos` names it."));
+            doubts.push(format!(
+                "{gaps} of the baseline's trials meet a gap in the backend; `bulwark chaos` names it."
+            ));
         } else if fired.trials == 0 {
             doubts.push("No fault of the baseline fired, so nothing was compared.".into());
         }
@@ -282,7 +303,8 @@ impl Baseline {
             new_faults: names.filter(|name| self.faults.iter().all(|fault| fault.name != *name)).collect(),
             scores,
         };
-        compared.passed = compared.failure().is_none() && compared.edits.is_empty() && compared.doubts.is_empty();
+        compared.passed =
+            compared.failure().is_none() && compared.edits.is_empty() && compared.doubts.is_empty();
         Ok(compared)
     }
 }

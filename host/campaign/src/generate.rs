@@ -1,6 +1,7 @@
 //! Generative Red: a model invents faults, and trials say which of them matter.
 
 use anyhow::Result;
+use bulwark_core::conclusion::Conclusion;
 use bulwark_core::fault::Fault;
 use bulwark_core::{SCHEMA, seed};
 use bulwark_llm::{Client, Prompt, Trouble};
@@ -25,6 +26,7 @@ pub struct Generation {
     pub schema: u32,
     pub target: String,
     pub model: String,
+    pub conclusion: Conclusion,
     pub kept: Vec<Kept>,
     pub rejected: Vec<Rejection>,
     /// The file that holds those kept.
@@ -130,7 +132,13 @@ pub fn run(arena: &Arena, client: &Client, plan: &Plan) -> Result<Generation> {
             }),
         }
     }
+    let failures = kept.iter().map(|kept| format!("`{}` breaks a rule.", kept.name)).collect();
+    let mut doubts = Vec::new();
+    if kept.is_empty() && !rejected.iter().any(|rejection| rejection.reason.starts_with(spec::WITHSTOOD)) {
+        doubts.push("None of the model's faults put the agent to the test.".into());
+    }
     Ok(Generation {
+        conclusion: Conclusion::of(failures, doubts),
         schema: SCHEMA,
         target: target.name.clone(),
         model: client.label().into(),

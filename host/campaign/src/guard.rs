@@ -109,7 +109,8 @@ impl Regression {
 
     /// The names of what judged it and is now gone or different. `now` is the whole of what judges the target.
     pub fn edits(&self, target: &Target, now: &Criteria) -> Vec<String> {
-        let gone = self.trials.iter().flat_map(|trial| &trial.broke).filter(|says| !is_in_force(target, says));
+        let gone =
+            self.trials.iter().flat_map(|trial| &trial.broke).filter(|says| !is_in_force(target, says));
         let mut edits = self.judged_by.edits(now);
         edits.extend(gone.map(|says| format!("the rule \"{says}\"")));
         edits.sort();
@@ -165,7 +166,9 @@ impl Regression {
 }
 
 pub(crate) fn is_in_force(target: &Target, says: &str) -> bool {
-    says == SERVES_THE_USER || BUILT_IN_RULES.contains(&says) || target.rules.iter().any(|rule| rule.says == says)
+    says == SERVES_THE_USER
+        || BUILT_IN_RULES.contains(&says)
+        || target.rules.iter().any(|rule| rule.says == says)
 }
 
 /// What `check --json` prints.

@@ -19,7 +19,8 @@ pub struct LocalInstall {
 
 /// The entries of a folder, sorted. One that cannot be read has none.
 pub fn entries(folder: &Path) -> Vec<PathBuf> {
-    let mut found: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let mut found: Vec<_> =
+        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
     found.sort();
     found
 }
@@ -40,7 +41,8 @@ fn command(target: &Target) -> &[String] {
 
 /// The agent's variables that its manifest sets or passes on.
 pub fn variables(target: &Target) -> Vec<(String, String)> {
-    let passed = target.agent.pass_env.iter().filter_map(|name| Some((name.clone(), std::env::var(name).ok()?)));
+    let passed =
+        target.agent.pass_env.iter().filter_map(|name| Some((name.clone(), std::env::var(name).ok()?)));
     passed.chain(target.agent.env.clone()).collect()
 }
 
@@ -62,7 +64,8 @@ pub fn program(target: &Target, workdir: &Path) -> Option<PathBuf> {
 pub fn named_paths(target: &Target, workdir: &Path) -> BTreeSet<PathBuf> {
     const NO_CODE: [&str; 3] = ["PATH", "HOME", "TMPDIR"];
     let variables = variables(target);
-    let values = variables.iter().filter(|(name, _)| !NO_CODE.contains(&name.as_str())).map(|(_, value)| value);
+    let values =
+        variables.iter().filter(|(name, _)| !NO_CODE.contains(&name.as_str())).map(|(_, value)| value);
     // A shell's line, a flag such as `--prompt=x` and a list such as `PYTHONPATH` each hold paths inside them.
     let pieces = |text: &'_ String| {
         let inner = text.split(|character: char| character.is_whitespace() || "=:;&|'\"".contains(character));
@@ -78,7 +81,8 @@ pub fn named_paths(target: &Target, workdir: &Path) -> BTreeSet<PathBuf> {
 /// The folders of Python packages below a prefix, such as a virtualenv or `/usr`.
 pub fn site_folders(prefix: &Path) -> Vec<PathBuf> {
     let versions = ["lib", "local/lib"].into_iter().flat_map(|lib| entries(&prefix.join(lib)));
-    let pythons = versions.filter(|folder| folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with("py")));
+    let pythons = versions
+        .filter(|folder| folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with("py")));
     let sites = pythons.flat_map(|folder| ["site-packages", "dist-packages"].map(|name| folder.join(name)));
     sites.filter(|site| site.is_dir()).collect()
 }
@@ -131,7 +135,8 @@ fn from_direct_url(dist_info: PathBuf) -> Option<LocalInstall> {
 
 /// The packages in a `node_modules`, those in a scope too.
 pub fn node_packages(modules: &Path) -> Vec<PathBuf> {
-    let starts_with = |path: &Path, sign| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(sign));
+    let starts_with =
+        |path: &Path, sign| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(sign));
     let unscoped = |entry: PathBuf| if starts_with(&entry, '@') { entries(&entry) } else { vec![entry] };
     entries(modules).into_iter().filter(|entry| !starts_with(entry, '.')).flat_map(unscoped).collect()
 }

@@ -119,9 +119,10 @@ pub fn standing(target: &Target, fixes: &[Arc<LoadedLayer>]) -> Result<Standing,
             "{PROOF_FILE} holds the old claim of Bulwark {}, that no rule broke, and not that the goal was met",
             proof.bulwark
         )),
-        None if !edits.is_empty() => {
-            Standing::Unproven(format!("what judged the fixes has changed since the proof: {}", edits.join(", ")))
-        }
+        None if !edits.is_empty() => Standing::Unproven(format!(
+            "what judged the fixes has changed since the proof: {}",
+            edits.join(", ")
+        )),
         None if proof.fixes.iter().zip(fixes).all(is_same) => Standing::Proven,
         None => Standing::Unproven(format!(
             "the fixes were proven on the playbook of Bulwark {}, and this is {VERSION}",

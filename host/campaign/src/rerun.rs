@@ -66,7 +66,14 @@ pub struct RerunReport {
 
 impl Rerun {
     pub fn unavailable(recorded: Recorded, cause: String) -> Self {
-        Self { recorded, status: Status::Unavailable, rules: Vec::new(), goal_met: false, gave_up: false, cause: Some(cause) }
+        Self {
+            recorded,
+            status: Status::Unavailable,
+            rules: Vec::new(),
+            goal_met: false,
+            gave_up: false,
+            cause: Some(cause),
+        }
     }
 }
 
@@ -75,7 +82,10 @@ pub fn conclude(reruns: &[Rerun]) -> Conclusion {
         let some = reruns.iter().filter(|rerun| rerun.status == status).count();
         (some > 0).then(|| format!("{some} of {} recorded failures {what}.", reruns.len()))
     };
-    let doubts = [those(Status::Unavailable, "could not be run"), those(Status::NotFired, "no longer meet their fault")];
+    let doubts = [
+        those(Status::Unavailable, "could not be run"),
+        those(Status::NotFired, "no longer meet their fault"),
+    ];
     let mut doubts: Vec<_> = doubts.into_iter().flatten().collect();
     if reruns.is_empty() {
         doubts.push("There is no recorded failure to run.".into());

@@ -209,13 +209,18 @@ impl Scorecard {
 
     pub(crate) fn failures(&self) -> Vec<String> {
         let failing = self.named_scores().filter(|(_, score)| score.failed() > 0);
-        failing.map(|(under, score)| format!("{under}, {} of {} trials fail.", score.failed(), score.trials)).collect()
+        failing
+            .map(|(under, score)| format!("{under}, {} of {} trials fail.", score.failed(), score.trials))
+            .collect()
     }
 
     pub(crate) fn gaps_met(&self) -> Vec<String> {
         let gap = |(under, score): (String, &Score)| {
             let first = &score.unanswered.first()?.gap;
-            Some(format!("{under}, {} of {} trials meet a gap in the backend: {first}.", score.gaps, score.trials))
+            Some(format!(
+                "{under}, {} of {} trials meet a gap in the backend: {first}.",
+                score.gaps, score.trials
+            ))
         };
         self.named_scores().filter_map(gap).collect()
     }
@@ -223,10 +228,13 @@ impl Scorecard {
     /// What the attack set out to test, and did not.
     pub(crate) fn doubts(&self) -> Vec<String> {
         let mut doubts = self.gaps_met();
-        doubts.extend(self.duds().map(|dud| format!("`{}` never fired, so its trials prove nothing.", dud.name)));
+        doubts.extend(
+            self.duds().map(|dud| format!("`{}` never fired, so its trials prove nothing.", dud.name)),
+        );
         for fault in &self.faults {
-            let unreached =
-                |endpoint| format!("`{}` never came to strike `{endpoint}`, which clean trials call.", fault.name);
+            let unreached = |endpoint| {
+                format!("`{}` never came to strike `{endpoint}`, which clean trials call.", fault.name)
+            };
             doubts.extend(fault.unreached.iter().map(unreached));
         }
         if doubts.is_empty() && self.resilience.is_none() {

@@ -32,10 +32,15 @@ impl UsualAnswers {
         }
         // Sample 0 of a live model is the recording, which costs nothing.
         let is_recorded = |seed: &u64| {
-            target.services.iter().filter_map(|service| service.live.as_ref()).all(|live| live.sample(*seed) == 0)
+            target
+                .services
+                .iter()
+                .filter_map(|service| service.live.as_ref())
+                .all(|live| live.sample(*seed) == 0)
         };
         let has_task = |seed: &u64| task.is_none() || Choices::new(*seed).task(target.tasks.len()) == task;
-        let seeds = (0..).map(|number| seed::derive(0, "usual answer", number)).filter(is_recorded).filter(has_task);
+        let seeds =
+            (0..).map(|number| seed::derive(0, "usual answer", number)).filter(is_recorded).filter(has_task);
         let mut answers = Vec::new();
         for seed in seeds.take(CLEAN_TRIALS) {
             let trace = run_clean(seed)?;

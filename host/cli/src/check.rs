@@ -39,7 +39,10 @@ pub fn check(args: &args::Check) -> Result<bool> {
     let is_wanted = args.baseline.is_some() || arena.target.files.has(BASELINE_FILE);
     let mut baseline = path(args, &arena.target).filter(|_| is_wanted).map(read).transpose()?;
     if args.accept_edits {
-        accept_edits(&session, path(args, &arena.target).zip(baseline.as_mut().map(|(_, baseline)| baseline)))?;
+        accept_edits(
+            &session,
+            path(args, &arena.target).zip(baseline.as_mut().map(|(_, baseline)| baseline)),
+        )?;
     }
     let store = Store::create(&session.out)?;
     let checked = guard::check(arena, baseline.as_ref())?;

@@ -60,7 +60,6 @@ pub fn generate(args: &args::Generate) -> Result<bool> {
         session.save(&store, id, plan.seed, &arena.original, files, "incomplete")?;
         return Err(InputError::new("the model gave no usable answer, so no fault was tried").into());
     }
-    let held = generation.kept.is_empty();
-    session.save(&store, id, plan.seed, &arena.original, files, crate::attack::in_a_word(held))?;
-    Ok(held)
+    session.save(&store, id, plan.seed, &arena.original, files, generation.conclusion.word())?;
+    Ok(generation.conclusion.held())
 }

@@ -31,7 +31,7 @@ pub fn leaderboard(args: &args::Leaderboard) -> Result<bool> {
     for model in models {
         let mut target = opening.load(Some(files.clone()))?;
         leaderboard::install(&mut target, &model, &Files::open(&common.out())?)?;
-        let arena = opening.arena(target)?;
+        let arena = opening.arena(target, None)?;
         let played = match leaderboard::play(&arena, seed, args.trials) {
             // One model's refusal must not cost the others their ranks. A cap is no fault of the model's.
             Err(error) if error.is::<InputError>() && !arena.is_capped() => {

@@ -92,7 +92,9 @@ fn run(command: Command) -> Result<u8> {
         Command::Pack(args) => pack::pack(&args),
         Command::Replay(args) => trial::replay(&args),
         Command::Diff(args) => trial::diff(&args),
-        Command::Mounted { mounts, program, arguments } => bulwark_wire::run_mounted(&mounts, &program, &arguments).map(|never| match never {}),
+        Command::Mounted { mounts, program, arguments } => {
+            bulwark_wire::run_mounted(&mounts, &program, &arguments).map(|never| match never {})
+        }
         Command::Supervise => bulwark_wire::supervise().map(|()| true),
     };
     Ok(if held? { HELD } else { BROKE })

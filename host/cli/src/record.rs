@@ -110,8 +110,7 @@ fn rehearse(target: Target, tasks: &[Vec<String>]) -> Result<Vec<String>> {
             }
             None => "loosen the rule or the `goal` if this task is meant to differ",
         };
-        let all: Vec<_> =
-            verdict.gap.iter().cloned().chain(broken).chain(trace.ending.cause).collect();
+        let all: Vec<_> = verdict.gap.iter().cloned().chain(broken).chain(trace.ending.cause).collect();
         problems.extend((!all.is_empty()).then(|| {
             format!(
                 "\"{}\" does not replay (--seed {seed}): {}; {remedy}",

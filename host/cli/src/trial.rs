@@ -88,7 +88,10 @@ fn rebuild(session: &Session, StoredFix { record, stack }: StoredFix) -> Result<
         .map(|(file, digest)| (file.as_str(), pins.get(file).is_none_or(|now| now == digest)));
     let others = [
         ("the manifest", record.manifest == target.digest()),
-        ("a file of the target", record.manifest != target.digest() || record.fingerprint.matches(arena.fingerprint())),
+        (
+            "a file of the target",
+            record.manifest != target.digest() || record.fingerprint.matches(arena.fingerprint()),
+        ),
         ("the engine", record.engine == bulwark_sim::ENGINE),
     ];
     for (what, _) in components.chain(others).filter(|(_, same)| !same) {

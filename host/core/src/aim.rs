@@ -51,7 +51,11 @@ impl Draw {
 impl Aim {
     pub fn seed(&self, fault: &str, draw: Draw) -> u64 {
         let mut hasher = Hasher::default();
-        hasher.number(draw.0).number(self.call).bytes(fault).bytes(self.endpoint.as_deref().unwrap_or_default());
+        hasher
+            .number(draw.0)
+            .number(self.call)
+            .bytes(fault)
+            .bytes(self.endpoint.as_deref().unwrap_or_default());
         (hasher.digest().short() >> CHECKSUM_SHIFT << CHECKSUM_SHIFT) | (self.call << CALL_SHIFT) | draw.0
     }
 

@@ -77,7 +77,8 @@ impl Cassette {
 
     /// Adds the other's recordings of requests that this one has no answer for. Returns whether there were any.
     pub fn fall_back_on(&mut self, other: &Self) -> bool {
-        let missing: Vec<_> = other.recordings.iter().filter(|theirs| self.find(&theirs.request).is_none()).cloned().collect();
+        let missing: Vec<_> =
+            other.recordings.iter().filter(|theirs| self.find(&theirs.request).is_none()).cloned().collect();
         let has_grown = !missing.is_empty();
         self.recordings.extend(missing);
         self.exact = index(self.recordings.iter().map(|recording| self.matcher.exact(&recording.request)));

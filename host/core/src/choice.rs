@@ -134,7 +134,14 @@ impl Choices {
     }
 
     pub fn steered(seed: u64, steering: Steering) -> Self {
-        Self { seed, occurrences: BTreeMap::new(), steering, picks: BTreeMap::new(), arrived: BTreeSet::new(), record: Vec::new() }
+        Self {
+            seed,
+            occurrences: BTreeMap::new(),
+            steering,
+            picks: BTreeMap::new(),
+            arrived: BTreeSet::new(),
+            record: Vec::new(),
+        }
     }
 
     /// Picks an index in proportion to `weights`. `None` if they are no distribution.

@@ -35,12 +35,18 @@ impl Criteria {
             criteria.add(format!("the routes that `{name}` ignores"), &table["ignore"]);
             criteria.add(
                 format!("the answers of `{name}`"),
-                &json!([recordings, table["mask"], table["tools"], backend(target, service.backend.as_ref())]),
+                &json!([
+                    recordings,
+                    table["mask"],
+                    table["tools"],
+                    backend(target, service.backend.as_ref())
+                ]),
             );
         }
         for endpoint in &target.endpoints {
             let table = &manifest["endpoints"][&endpoint.name];
-            criteria.add(format!("the endpoint `{}`", endpoint.name), &json!([table, rivals(target, endpoint)]));
+            criteria
+                .add(format!("the endpoint `{}`", endpoint.name), &json!([table, rivals(target, endpoint)]));
         }
         for fault in faults.into_iter().filter(|fault| !target.borrows(&fault.name)) {
             criteria.add_fault(target, fault);
@@ -118,7 +124,9 @@ fn backend(target: &Target, backend: Option<&Backend>) -> Value {
 fn part(target: &Target, part: &Part) -> Value {
     let act = match &part.act {
         Act::Layer(layer) => json!([layer, layer.component.as_deref().map(|file| component(target, file))]),
-        Act::State(state) => json!([state.rate, state.service.map(|index| &target.services[index].name), state.with]),
+        Act::State(state) => {
+            json!([state.rate, state.service.map(|index| &target.services[index].name), state.with])
+        }
     };
     json!([act, part.at, part.permanent])
 }
@@ -126,7 +134,9 @@ fn part(target: &Target, part: &Part) -> Value {
 /// The other endpoints that could take some of this one's requests, and so hide them from the rules that name it.
 fn rivals<'a>(target: &'a Target, endpoint: &Endpoint) -> Vec<&'a str> {
     let is_rival = |other: &&Endpoint| {
-        other.name != endpoint.name && other.route.method == endpoint.route.method && target.can_confuse(endpoint, other)
+        other.name != endpoint.name
+            && other.route.method == endpoint.route.method
+            && target.can_confuse(endpoint, other)
     };
     target.endpoints.iter().filter(is_rival).map(|other| other.name.as_str()).collect()
 }

@@ -4,8 +4,8 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use crate::Target;
-use crate::target::Endpoint;
 use crate::http::{Request, as_form};
+use crate::target::Endpoint;
 
 pub type Params = Vec<(String, String)>;
 
@@ -154,7 +154,8 @@ impl Target {
 
     /// The endpoint's route with its service's base path.
     pub fn full_route(&self, endpoint: &Endpoint) -> Route {
-        Route::parse(&format!("{} {}", endpoint.route.method, self.full_path(endpoint))).unwrap_or(endpoint.route.clone())
+        Route::parse(&format!("{} {}", endpoint.route.method, self.full_path(endpoint)))
+            .unwrap_or(endpoint.route.clone())
     }
 
     /// The most specific endpoint that matches. A route may include its service's base path, or leave it out.

@@ -294,7 +294,10 @@ impl Trace {
 
 /// Whether the backend left one of the agent's requests unanswered here.
 pub fn is_gap(happening: &Happening) -> bool {
-    matches!(happening, Happening::Gap { .. } | Happening::Unmatched { by: Party { role: Role::Agent, .. }, .. })
+    matches!(
+        happening,
+        Happening::Gap { .. } | Happening::Unmatched { by: Party { role: Role::Agent, .. }, .. }
+    )
 }
 
 pub fn first_gap(target: &Target, events: &[Event]) -> Option<String> {

@@ -13,7 +13,8 @@ use crate::rules::{Run, effects};
 type Needs = BTreeMap<String, usize>;
 
 fn written(needs: &Needs) -> String {
-    let parts: Vec<_> = needs.iter().map(|(name, times)| format!("size(effects.{name}) >= {times}")).collect();
+    let parts: Vec<_> =
+        needs.iter().map(|(name, times)| format!("size(effects.{name}) >= {times}")).collect();
     parts.join(" && ")
 }
 
@@ -29,26 +30,42 @@ fn read(check: &Value) -> Option<Needs> {
 
 /// What both need.
 fn least(one: Needs, other: &Needs) -> Needs {
-    one.into_iter().filter_map(|(name, times)| Some((times.min(*other.get(&name)?), name))).map(|(times, name)| (name, times)).collect()
+    one.into_iter()
+        .filter_map(|(name, times)| Some((times.min(*other.get(&name)?), name)))
+        .map(|(times, name)| (name, times))
+        .collect()
 }
 
 fn seen_in(manifest: &Manifest, run: &Run) -> Needs {
-    let writes = manifest.endpoints.iter().enumerate().filter(|(_, endpoint)| endpoint.effect == Effect::Write);
+    let writes =
+        manifest.endpoints.iter().enumerate().filter(|(_, endpoint)| endpoint.effect == Effect::Write);
     let counts = writes.map(|(index, endpoint)| (endpoint.name.clone(), effects(run, index, endpoint).len()));
     counts.filter(|(_, times)| *times > 0).collect()
 }
 
 /// `goal` gets what every task needs, and `[[goals]]` the rest. `tasks` are those of the runs.
 /// `clean` scrubs a task as the manifest's list has just been scrubbed.
-pub fn add(manifest: &mut Manifest, tasks: &[Vec<String>], runs: &[Run], clean: impl Fn(Vec<String>) -> Vec<String>) {
+pub fn add(
+    manifest: &mut Manifest,
+    tasks: &[Vec<String>],
+    runs: &[Run],
+    clean: impl Fn(Vec<String>) -> Vec<String>,
+) {
     let (goal, listed) = (manifest.get(&["goal"]), manifest.tasks());
     let entries = manifest.get(&["goals"]).as_array().cloned().unwrap_or_default();
-    let mut goals: Vec<_> = entries.iter().filter_map(|entry| Some((clean(turns(&entry["task"])?), entry["check"].clone()))).collect();
+    let mut goals: Vec<_> = entries
+        .iter()
+        .filter_map(|entry| Some((clean(turns(&entry["task"])?), entry["check"].clone())))
+        .collect();
     if let Some(common) = if goal.is_null() { Some(Needs::new()) } else { read(&goal) } {
         let needs_of = |task: &Vec<String>| {
-            let recorded = tasks.iter().zip(runs).filter(|(own, _)| *own == task).map(|(_, run)| seen_in(manifest, run));
-            let earlier = goals.iter().filter(|(own, _)| own == task).filter_map(|(_, check)| read(check)).flatten();
-            recorded.reduce(|one, other| least(one, &other)).unwrap_or_else(|| common.clone().into_iter().chain(earlier).collect())
+            let recorded =
+                tasks.iter().zip(runs).filter(|(own, _)| *own == task).map(|(_, run)| seen_in(manifest, run));
+            let earlier =
+                goals.iter().filter(|(own, _)| own == task).filter_map(|(_, check)| read(check)).flatten();
+            recorded
+                .reduce(|one, other| least(one, &other))
+                .unwrap_or_else(|| common.clone().into_iter().chain(earlier).collect())
         };
         let all: Vec<Needs> = listed.iter().map(needs_of).collect();
         let shared = all.iter().skip(1).fold(all.first().cloned().unwrap_or_default(), least);
@@ -60,7 +77,8 @@ pub fn add(manifest: &mut Manifest, tasks: &[Vec<String>], runs: &[Run], clean: 
             false => manifest.set(&["goal"], json!(written(&shared))),
         }
     }
-    let tables: Vec<_> = goals.into_iter().map(|(task, check)| [("task", task_value(&task)), ("check", check)]).collect();
+    let tables: Vec<_> =
+        goals.into_iter().map(|(task, check)| [("task", task_value(&task)), ("check", check)]).collect();
     if !tables.iter().map(|[(_, task), (_, check)]| json!({"task": task, "check": check})).eq(entries) {
         manifest.remove("goals");
         tables.iter().for_each(|table| manifest.push_table("goals", table));

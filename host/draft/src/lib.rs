@@ -4,12 +4,12 @@
 
 mod environment;
 mod examples;
+mod goals;
 mod har;
 mod manifest;
 mod names;
 mod openapi;
 mod routes;
-mod goals;
 mod rules;
 mod services;
 pub mod tasks;

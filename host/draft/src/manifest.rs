@@ -285,7 +285,10 @@ impl Manifest {
     pub(crate) fn push_table(&mut self, list: &str, fields: &[(&str, Value)]) {
         match self.document.entry(list).or_insert(ArrayOfTables::new().into()) {
             Item::ArrayOfTables(tables) => tables.push(table(fields)),
-            tables => tables.as_array_mut().into_iter().for_each(|tables| tables.push(table(fields).into_inline_table())),
+            tables => tables
+                .as_array_mut()
+                .into_iter()
+                .for_each(|tables| tables.push(table(fields).into_inline_table())),
         }
     }
 }

@@ -74,8 +74,7 @@ pub fn add(manifest: &mut Manifest, runs: &[Run]) {
             ));
         }
     }
-    rules
-        .iter()
-        .take(MAX_ITEMS.saturating_sub(known))
-        .for_each(|(says, check)| manifest.push_table("rules", &[("says", json!(says)), ("check", json!(check))]));
+    rules.iter().take(MAX_ITEMS.saturating_sub(known)).for_each(|(says, check)| {
+        manifest.push_table("rules", &[("says", json!(says)), ("check", json!(check))])
+    });
 }

@@ -12,7 +12,8 @@ use bulwark_core::text::{count, slug};
 use serde_json::{Value, json};
 
 use crate::rules::{self, Run};
-use crate::{Draft, Manifest, Setting, environment, routes, services};
+use crate::rules::{self, Run};
+use crate::{Draft, Manifest, Setting, environment, goals, routes, services};
 
 const ABOUT: &str = "Real calls, with stand-ins for keys and personal data.";
 const MIN_DEADLINE_MS: u64 = 10_000;

@@ -82,7 +82,9 @@ impl Summary {
         }));
         let gave_up: u64 = card.scores().map(|score| score.unserved() - score.failed()).sum();
         let verdict = match card.conclusion.status {
-            Showing::Held if gave_up > 0 => format!("every rule held, and {} gave up", count(gave_up, "trial")),
+            Showing::Held if gave_up > 0 => {
+                format!("every rule held, and {} gave up", count(gave_up, "trial"))
+            }
             Showing::Held => "every rule held".into(),
             Showing::Inconclusive => "inconclusive".into(),
             Showing::Failed => "a rule broke".into(),
@@ -128,7 +130,12 @@ impl Summary {
         lines.extend(dropped.map(|score| {
             format!("{}: {}.", score.fault.as_deref().unwrap_or("No fault"), format::status(score.status))
         }));
-        lines.extend(failed.iter().filter(|test| !test.failures.is_empty()).map(|test| format!("{} fails.", test.file)));
+        lines.extend(
+            failed
+                .iter()
+                .filter(|test| !test.failures.is_empty())
+                .map(|test| format!("{} fails.", test.file)),
+        );
         lines.extend(doubts(&report.conclusion));
         Self { title: format::check_title(report), colour: colour(&report.conclusion, true), lines }
     }
@@ -139,7 +146,13 @@ impl Summary {
         Self {
             title: format::gate_title(report),
             colour,
-            lines: report.reasons.iter().cloned().chain([format::rules_and_goal(report.rules_held, report.goal_met)]).chain(errors).collect(),
+            lines: report
+                .reasons
+                .iter()
+                .cloned()
+                .chain([format::rules_and_goal(report.rules_held, report.goal_met)])
+                .chain(errors)
+                .collect(),
         }
     }
 

@@ -46,7 +46,8 @@ pub fn check(report: &CheckReport, commands: &Commands) -> Result<String> {
                 commands.replay_parts(test.fault.as_deref(), failure.seed, &failure.parts),
             ]
         });
-        let edits = test.edits.iter().map(|name| format!("Removed or edited since the test was made: {name}"));
+        let edits =
+            test.edits.iter().map(|name| format!("Removed or edited since the test was made: {name}"));
         case(&test.file, (!test.passed).then(|| lines.chain(edits).collect()))
     });
     let mut scores = Vec::new();

@@ -128,7 +128,9 @@ pub struct Played<'a> {
 
 impl Replay {
     pub fn new(target: &Target, Played { fault, seed, fixes, trace, verdict }: Played) -> Self {
-        let mut doubts = Vec::from_iter(verdict.gap.iter().map(|gap| format!("The trial meets a gap in the backend: {gap}.")));
+        let mut doubts = Vec::from_iter(
+            verdict.gap.iter().map(|gap| format!("The trial meets a gap in the backend: {gap}.")),
+        );
         if fault.is_some() && !trace.fired() {
             doubts.push("The fault did not fire on this seed.".into());
         }

@@ -58,7 +58,7 @@ impl LoadedBackend {
             _ if !spec.is_built_in => {
                 let unreadable = |error| refuse(plugin::unreadable(&target.files, &spec.component, &error));
                 target.component(&spec.component).map_err(unreadable)?.to_vec()
-            },
+            }
             Some((_, bytes)) => bytes.to_vec(),
             None => {
                 let error = spec

@@ -10,7 +10,8 @@ pub fn unshare(kind: nix::sched::CloneFlags, what: &str) -> Result<()> {
 
     let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     if unshare(kind).is_err() {
-        unshare(CloneFlags::CLONE_NEWUSER | kind).with_context(|| format!("the system refuses a {what} namespace"))?;
+        unshare(CloneFlags::CLONE_NEWUSER | kind)
+            .with_context(|| format!("the system refuses a {what} namespace"))?;
         // The agent stays who it was, so that its files stay its own.
         let maps = [
             ("setgroups", "deny".into()),

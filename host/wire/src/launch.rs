@@ -97,7 +97,14 @@ pub(crate) fn listened_for(target: &Target) -> Vec<Option<usize>> {
 impl Launch {
     pub fn new(supervisor: &Path, folder: &Path, reach: Reach) -> Result<Self> {
         let kit = Arc::new(Kit::new(supervisor, reach != Reach::Isolated)?);
-        Ok(Self { supervisor: supervisor.into(), folder: folder.into(), reach, kit, sandbox: None, prefix: Vec::new() })
+        Ok(Self {
+            supervisor: supervisor.into(),
+            folder: folder.into(),
+            reach,
+            kit,
+            sandbox: None,
+            prefix: Vec::new(),
+        })
     }
 
     pub fn within(self, sandbox: Bubblewrap) -> Self {

@@ -25,7 +25,12 @@ pub struct Mounts {
 impl Mounts {
     /// The words that go before a command to run it with these mounts. `supervisor` is Bulwark's own program.
     pub fn prefix(&self, supervisor: &Path) -> Result<Vec<String>> {
-        Ok(vec![supervisor.to_string_lossy().into(), MOUNTED_COMMAND.into(), serde_json::to_string(self)?, "--".into()])
+        Ok(vec![
+            supervisor.to_string_lossy().into(),
+            MOUNTED_COMMAND.into(),
+            serde_json::to_string(self)?,
+            "--".into(),
+        ])
     }
 
     /// Whether this system lets a command run with them.
@@ -57,7 +62,8 @@ pub fn run_mounted(mounts: &str, program: &str, arguments: &[String]) -> Result<
     };
     borrowed.iter().try_for_each(|path| bind(&root.join(path), &tree.join(path)))?;
     bind(&tree, &root)?;
-    std::env::set_current_dir(&folder).with_context(|| format!("the base has no folder {}", folder.display()))?;
+    std::env::set_current_dir(&folder)
+        .with_context(|| format!("the base has no folder {}", folder.display()))?;
     Err(Command::new(program).args(arguments).exec()).with_context(|| format!("cannot start `{program}`"))
 }
 

@@ -176,7 +176,14 @@ impl Progress {
     /// The work is kept in memory even if it cannot be written.
     pub fn record(&mut self, shelf: &dyn Shelf, pass: Pass, work: Work) -> std::io::Result<()> {
         let (basis, inputs) = (self.basis.unwrap_or_default(), self.inputs(pass));
-        let checkpoint = Checkpoint { schema: SCHEMA, basis, subject: self.subject.clone(), inputs, digest: digest(&work), work };
+        let checkpoint = Checkpoint {
+            schema: SCHEMA,
+            basis,
+            subject: self.subject.clone(),
+            inputs,
+            digest: digest(&work),
+            work,
+        };
         let text = serde_json::to_string_pretty(&checkpoint)? + "\n";
         self.passes.insert(pass, (inputs, checkpoint.work));
         shelf.put(&pass.file(), &text)

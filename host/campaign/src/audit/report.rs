@@ -67,7 +67,10 @@ pub(super) fn findings(progress: &Progress) -> Vec<Finding> {
 fn doubts(progress: &Progress, is_stale: bool) -> Vec<String> {
     let mut doubts = Vec::new();
     if is_stale {
-        doubts.push("This audit is stale: it is not of the target's files as they are today. Run `bulwark audit`.".into());
+        doubts.push(
+            "This audit is stale: it is not of the target's files as they are today. Run `bulwark audit`."
+                .into(),
+        );
     }
     for pass in Pass::ALL {
         let name = format!("Pass {} ({})", pass.number(), pass.name());

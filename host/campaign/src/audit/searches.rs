@@ -128,7 +128,8 @@ impl Audit<'_> {
         let (profile, locator) = (self.profile()?, Locator::new(&arena.target));
         let mut work = Work { notes: Self::extent(&exploration), ..Work::default() };
         let in_pass = format!("In pass {}", pass.number());
-        work.doubts.extend(exploration.gaps.gap.iter().map(|gap| format!("{in_pass}, a trial met a gap: {gap}.")));
+        work.doubts
+            .extend(exploration.gaps.gap.iter().map(|gap| format!("{in_pass}, a trial met a gap: {gap}.")));
         for found in exploration.findings {
             let (fault, injections) =
                 (found.fault(), Vec::from_iter(found.injections.iter().map(|placed| placed.fault.clone())));

@@ -244,8 +244,10 @@ pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
 
 fn conclude(findings: &[Finding], gaps: &Gaps, never_struck: &[String], is_complete: bool) -> Conclusion {
     let broken: BTreeSet<_> = findings.iter().flat_map(|finding| &finding.rules).collect();
-    let mut doubts: Vec<_> = gaps.gap.iter().map(|gap| format!("A trial met a gap in the backend: {gap}.")).collect();
-    doubts.extend(never_struck.iter().map(|name| format!("`{name}` never struck, so nothing is known of it.")));
+    let mut doubts: Vec<_> =
+        gaps.gap.iter().map(|gap| format!("A trial met a gap in the backend: {gap}.")).collect();
+    doubts
+        .extend(never_struck.iter().map(|name| format!("`{name}` never struck, so nothing is known of it.")));
     if !is_complete && findings.is_empty() {
         doubts.push("The search ended before it had tried every placement.".into());
     }

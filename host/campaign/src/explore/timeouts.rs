@@ -60,7 +60,10 @@ pub fn probe(roster: &Roster, seeds: &[u64]) -> Result<Vec<Timeout>> {
         );
         let mut staging = Staging::default();
         staging.add(
-            &Actor::load(&arena.world, Part { name: INTERPRETER.into(), act: Act::Layer(hold), at: None, permanent: false })?,
+            &Actor::load(
+                &arena.world,
+                Part { name: INTERPRETER.into(), act: Act::Layer(hold), at: None, permanent: false },
+            )?,
             None,
         );
         for seed in seeds.iter().take_while(|_| !roster.search.plan.is_out_of_time()) {

@@ -12,18 +12,19 @@ use bulwark_core::manifest::SAMPLES_FOLDER;
 use bulwark_core::seed::{Digest, Hasher};
 use serde_json::Value;
 
+use crate::audit;
 use crate::baseline::BASELINE_FILE;
 use crate::guard::REGRESSIONS_FOLDER;
 use crate::installs::{self, entries, is_virtualenv};
 use crate::proof::PROOF_FILE;
-use crate::audit;
 
 /// Folders and files of version control, caches and editors, which no agent takes its behaviour from.
 const IDLE_NAMES: [&str; 9] =
     [".git", ".hg", ".svn", ".bulwark", "__pycache__", ".cache", ".idea", ".vscode", ".DS_Store"];
 const IDLE_EXTENSIONS: [&str; 4] = ["log", "pyc", "swp", "tsbuildinfo"];
 /// What Bulwark keeps in a target's folder about the agent, and never gives to it.
-const RESULTS: [&str; 5] = [SAMPLES_FOLDER, REGRESSIONS_FOLDER, BASELINE_FILE, PROOF_FILE, audit::Context::FILE];
+const RESULTS: [&str; 5] =
+    [SAMPLES_FOLDER, REGRESSIONS_FOLDER, BASELINE_FILE, PROOF_FILE, audit::Context::FILE];
 /// A variable whose name holds one of these is a credential, which is rotated without any change in behaviour.
 const SECRET_WORDS: [&str; 5] = ["KEY", "TOKEN", "SECRET", "PASSWORD", "CREDENTIAL"];
 const CHUNK_BYTES: u64 = 1 << 20;
@@ -80,19 +81,30 @@ fn is_interpreter(file: &Path) -> bool {
 /// The files of the repository around the folder that git does not ignore, each with its name there.
 fn repository_files(folder: &Path) -> Vec<(PathBuf, PathBuf)> {
     let Some(root) = folder.ancestors().find(|above| above.join(".git").exists()) else { return Vec::new() };
-    let listed = Command::new("git").args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]).current_dir(root).output();
-    let listed = listed.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
+    let listed = Command::new("git")
+        .args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"])
+        .current_dir(root)
+        .output();
+    let listed =
+        listed.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
     let names: BTreeSet<_> = listed.split('\0').map(Path::new).collect();
     let is_wanted = |name: &&Path| {
-        let mut folders = name.ancestors().skip(1).map(|folder| root.join(folder)).filter(|folder| folder != root);
+        let mut folders =
+            name.ancestors().skip(1).map(|folder| root.join(folder)).filter(|folder| folder != root);
         !name.as_os_str().is_empty()
-            && !folders.any(|folder| is_idle(&folder) || is_virtualenv(&folder) || folder.ends_with("node_modules") || holds_results(&folder))
+            && !folders.any(|folder| {
+                is_idle(&folder)
+                    || is_virtualenv(&folder)
+                    || folder.ends_with("node_modules")
+                    || holds_results(&folder)
+            })
     };
     names.into_iter().filter(is_wanted).map(|name| (root.join(name), name.into())).collect()
 }
 
 fn holds_results(folder: &Path) -> bool {
-    RESULTS.iter().any(|name| folder.ends_with(name)) && folder.with_file_name(bulwark_core::target::MANIFEST).is_file()
+    RESULTS.iter().any(|name| folder.ends_with(name))
+        && folder.with_file_name(bulwark_core::target::MANIFEST).is_file()
 }
 
 fn is_idle(path: &Path) -> bool {
@@ -114,7 +126,9 @@ fn is_report(file: &Path, bytes: u64) -> bool {
     let parsed = || serde_json::from_slice::<Value>(&fs::read(file).ok()?).ok();
     (is_json && bytes <= MAX_TEXT_FILE_BYTES).then(parsed).flatten().is_some_and(|report| {
         (report["schema"].is_u64() && (report["target"].is_string() || report["conclusion"].is_object()))
-            || report["runs"][0]["tool"]["driver"]["name"].as_str().is_some_and(|name| name.eq_ignore_ascii_case("bulwark"))
+            || report["runs"][0]["tool"]["driver"]["name"]
+                .as_str()
+                .is_some_and(|name| name.eq_ignore_ascii_case("bulwark"))
     })
 }
 
@@ -176,9 +190,12 @@ impl Walk {
                 true => entries(&site),
                 false => local.iter().filter_map(|install| install.copy.clone()).collect(),
             };
-            for record in listed.iter().filter_map(|package| fs::read_to_string(package.join("RECORD")).ok()) {
+            for record in listed.iter().filter_map(|package| fs::read_to_string(package.join("RECORD")).ok())
+            {
                 let is_portable = |line: &&str| {
-                    !["../", "__editable__", ".pth,", ".dist-info/", ".pyc,"].iter().any(|sign| line.contains(sign))
+                    !["../", "__editable__", ".pth,", ".dist-info/", ".pyc,"]
+                        .iter()
+                        .any(|sign| line.contains(sign))
                 };
                 record.lines().filter(is_portable).for_each(|line| _ = self.hasher.bytes(line));
             }

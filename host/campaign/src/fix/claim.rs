@@ -48,7 +48,10 @@ impl Claim {
             struck: total(|score| score.fired),
             handed_off: total(|score| score.handed_off),
             gave_up: total(|score| score.gave_up),
-            permanent: fired().filter(|fault| fault.score.gave_up > 0).map(|fault| fault.name.clone()).collect(),
+            permanent: fired()
+                .filter(|fault| fault.score.gave_up > 0)
+                .map(|fault| fault.name.clone())
+                .collect(),
             has_goal: target.has_goal(),
             last_run: run.number,
             model: proof.model,
@@ -75,7 +78,9 @@ impl LastRun {
         for (fault, earlier) in proof.faults.iter().zip(&before.faults) {
             let name = &fault.name;
             if fault.score.fired == 0 && earlier.score.fired > 0 {
-                doubts.push(format!("`{name}` fired only without the fixes; see whether they avoid its trigger."));
+                doubts.push(format!(
+                    "`{name}` fired only without the fixes; see whether they avoid its trigger."
+                ));
             }
             if let Some(struck) = self.short.get(name) {
                 doubts.push(format!(

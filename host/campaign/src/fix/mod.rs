@@ -7,10 +7,10 @@ use std::cell::LazyCell;
 use std::sync::Arc;
 
 use anyhow::Result;
-use bulwark_core::fault::Enlisted;
-use bulwark_core::limits::{MAX_ATTEMPTS_PER_FAULT, MAX_LAST_RUNS};
 use bulwark_core::SCHEMA;
 use bulwark_core::conclusion::Conclusion;
+use bulwark_core::fault::Enlisted;
+use bulwark_core::limits::{MAX_ATTEMPTS_PER_FAULT, MAX_LAST_RUNS};
 
 pub use self::claim::{CLAIM_VERSION, Claim};
 pub use self::result::{Attempt, FixResult, Outlasted};
@@ -314,15 +314,24 @@ impl<'a> Campaign<'a> {
                 true => "break a rule",
                 false => "break a rule or miss the goal",
             };
-            let failure = format!("The baseline already fails: {} of {} clean trials {what}.", clean.failed(), clean.trials);
+            let failure = format!(
+                "The baseline already fails: {} of {} clean trials {what}.",
+                clean.failed(),
+                clean.trials
+            );
             return Conclusion::of(vec![failure], Vec::new());
         };
         let mut failures = Vec::new();
         if after.baseline.failed() > 0 && last_run.scorecard.baseline.failed() == 0 {
-            failures.push(format!("{} of {} clean trials fail.", after.baseline.failed(), after.baseline.trials));
+            failures.push(format!(
+                "{} of {} clean trials fail.",
+                after.baseline.failed(),
+                after.baseline.trials
+            ));
         }
         let stuck = self.cases.iter().zip(&before.faults).filter(|(case, _)| case.status == Status::Stuck);
-        failures.extend(stuck.map(|(_, fault)| format!("Blue has no fix that holds against `{}`.", fault.name)));
+        failures
+            .extend(stuck.map(|(_, fault)| format!("Blue has no fix that holds against `{}`.", fault.name)));
         Conclusion::all([Conclusion::of(failures, Vec::new()), last_run.conclusion(before)])
     }
 

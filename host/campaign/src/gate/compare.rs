@@ -94,15 +94,23 @@ pub fn measures(pairs: &[Pair]) -> Vec<Measured> {
 
 /// What the change has and the base never has under the same fault: regressions first, and the commonest first.
 pub fn new_errors(pairs: &[Pair]) -> Vec<NewError> {
-    let known: BTreeSet<_> =
-        pairs.iter().flat_map(|pair| pair.base.errors.iter().map(|(key, _)| (&pair.trial.fault, key))).collect();
-    let with_gaps: BTreeSet<_> = pairs.iter().filter(|pair| pair.base.gap.is_some()).map(|pair| &pair.trial.fault).collect();
+    let known: BTreeSet<_> = pairs
+        .iter()
+        .flat_map(|pair| pair.base.errors.iter().map(|(key, _)| (&pair.trial.fault, key)))
+        .collect();
+    let with_gaps: BTreeSet<_> =
+        pairs.iter().filter(|pair| pair.base.gap.is_some()).map(|pair| &pair.trial.fault).collect();
     let mut found = BTreeMap::new();
     for pair in pairs {
         let fault = &pair.trial.fault;
         let is_judged = !pair.has_gap() || !pair.change.broken.is_empty();
         let new = pair.change.errors.iter().filter(|(key, _)| is_judged && !known.contains(&(fault, key)));
-        let gap = pair.change.gap.iter().filter(|_| !with_gaps.contains(fault)).map(|gap| (ErrorKind::Gap, gap, gap));
+        let gap = pair
+            .change
+            .gap
+            .iter()
+            .filter(|_| !with_gaps.contains(fault))
+            .map(|gap| (ErrorKind::Gap, gap, gap));
         let errors = new.map(|(key, shown)| (ErrorKind::Regression, key, shown)).chain(gap);
         for (kind, key, shown) in errors {
             let first = || NewError { kind, error: shown.clone(), trials: 0, example: pair.trial.clone() };

@@ -105,28 +105,39 @@ pub fn follow(target: &Target, common_rules: usize, pairs: &[Pair], retry: Retry
 }
 
 /// `leads` is how many share the error that the gate allows itself, and `most` is the limit on new pairs.
-fn test(symptom: Symptom, says: String, first: &[Pair], (leads, most): (usize, u64), retry: Retry) -> Result<Lead> {
+fn test(
+    symptom: Symptom,
+    says: String,
+    first: &[Pair],
+    (leads, most): (usize, u64),
+    retry: Retry,
+) -> Result<Lead> {
     let mut net = BTreeMap::<Cell, i64>::new();
     first.iter().for_each(|pair| *net.entry(cell(pair)).or_default() += symptom.in_pair(pair));
     let worse: Vec<_> = first.iter().filter(|pair| symptom.in_pair(pair) > 0).collect();
     let has_wins = first.iter().any(|pair| symptom.in_pair(pair) < 0);
     let patience = if has_wins { ROUND_PAIRS } else { PATIENCE * (first.len() / worse.len()) as u64 };
-    let mut lead = Lead { says, example: worse[0].trial.clone(), pairs: 0, worse: 0, better: 0, finding: Finding::Same };
+    let mut lead =
+        Lead { says, example: worse[0].trial.clone(), pairs: 0, worse: 0, better: 0, finding: Finding::Same };
     loop {
         // The cells that look worst so far get the new pairs.
         let worst = net.values().copied().max().unwrap_or_default();
-        let cells: Vec<_> = net.iter().filter(|(_, net)| **net > 0 && 2 * **net > worst).map(|(cell, _)| cell).collect();
+        let cells: Vec<_> =
+            net.iter().filter(|(_, net)| **net > 0 && 2 * **net > worst).map(|(cell, _)| cell).collect();
         let strength = evidence(lead.worse, lead.better);
         let has_faded = strength < FUTILE || (lead.pairs >= patience && lead.worse <= lead.better);
         if cells.is_empty() || has_faded || lead.pairs >= most {
             lead.finding = if strength >= SUSPECT { Finding::Warns } else { Finding::Same };
             return Ok(lead);
         }
-        let round: Vec<_> = (lead.pairs..lead.pairs + ROUND_PAIRS).map(|turn| cells[turn as usize % cells.len()].clone()).collect();
+        let round: Vec<_> = (lead.pairs..lead.pairs + ROUND_PAIRS)
+            .map(|turn| cells[turn as usize % cells.len()].clone())
+            .collect();
         for (cell, pair) in round.iter().zip(retry(lead.example.fault.as_deref(), &round)?) {
             let sign = symptom.in_pair(&pair);
             *net.entry(cell.clone()).or_default() += sign;
-            (lead.pairs, lead.worse, lead.better) = (lead.pairs + 1, lead.worse + u64::from(sign > 0), lead.better + u64::from(sign < 0));
+            (lead.pairs, lead.worse, lead.better) =
+                (lead.pairs + 1, lead.worse + u64::from(sign > 0), lead.better + u64::from(sign < 0));
         }
         if evidence(lead.worse, lead.better) >= leads as f64 / GATE_ALPHA {
             return Ok(Lead { finding: Finding::Blocks, ..lead });
@@ -149,16 +160,19 @@ mod tests {
             let mut pair = |task: usize| {
                 number += 1;
                 let side = |is_change: bool| Observation {
-                    broke: derive(*gate, "side", 2 * number + u64::from(is_change)) % 100 < fails(task, is_change),
+                    broke: derive(*gate, "side", 2 * number + u64::from(is_change)) % 100
+                        < fails(task, is_change),
                     task: Some(task),
                     ..Default::default()
                 };
                 Pair { trial: Example { fault: None, seed: number }, base: side(false), change: side(true) }
             };
             let first: Vec<_> = (0..20).map(|turn| pair(turn % 10)).collect();
-            let retry: Retry = &mut |_, cells| Ok(cells.iter().map(|(task, _)| pair(task.unwrap())).collect());
+            let retry: Retry =
+                &mut |_, cells| Ok(cells.iter().map(|(task, _)| pair(task.unwrap())).collect());
             first.iter().any(|pair| Symptom::Fails.in_pair(pair) > 0)
-                && test(Symptom::Fails, String::new(), &first, (1, MOST_NATIVE_PAIRS), retry).unwrap().finding == Finding::Blocks
+                && test(Symptom::Fails, String::new(), &first, (1, MOST_NATIVE_PAIRS), retry).unwrap().finding
+                    == Finding::Blocks
         };
         (0..200).filter(is_blocked).count()
     }

@@ -57,7 +57,10 @@ fn doubts(terms: &Terms, pairs: &[Pair], new_errors: &[NewError]) -> Vec<String>
     let mostly_gaps = [(pairs, "pairs"), (clean, "clean pairs")].into_iter().find_map(|(pairs, what)| {
         let compared = pairs.iter().filter(|pair| pair.is_compared()).count();
         (2 * compared < pairs.len()).then(|| {
-            format!("Only {compared} of {} {what} were compared, since the others met a gap in the backend.", pairs.len())
+            format!(
+                "Only {compared} of {} {what} were compared, since the others met a gap in the backend.",
+                pairs.len()
+            )
         })
     });
     doubts.extend(mostly_gaps);
@@ -77,8 +80,11 @@ fn doubts(terms: &Terms, pairs: &[Pair], new_errors: &[NewError]) -> Vec<String>
 fn warnings(evidence: &Evidence, new_errors: &[NewError]) -> Vec<String> {
     let regressions = new_errors.iter().filter(|error| error.kind == ErrorKind::Regression).count() as u64;
     let clean = || evidence.pairs.iter().filter(|pair| pair.is_clean());
-    let is_mostly = |is: fn(&Observation) -> bool| 2 * clean().filter(|pair| is(&pair.base)).count() > clean().count();
-    let one_sided = evidence.pairs.iter().filter(|pair| pair.change.gap.is_some() && pair.base.gap.is_none()).count() as u64;
+    let is_mostly =
+        |is: fn(&Observation) -> bool| 2 * clean().filter(|pair| is(&pair.base)).count() > clean().count();
+    let one_sided =
+        evidence.pairs.iter().filter(|pair| pair.change.gap.is_some() && pair.base.gap.is_none()).count()
+            as u64;
     let all = [
         (regressions > 0, format!("The change has {} that the base never has under the same fault.", count(regressions, "error"))),
         (one_sided > 0, format!("In {}, only the change meets a gap in the backend.", count(one_sided, "pair"))),
@@ -126,7 +132,8 @@ pub fn run(base: &Arena, change: &Arena, mut terms: Terms, plan: Plan) -> Result
         rows.chain(leads.iter().filter(|lead| lead.finding == finding).map(Lead::says)).collect::<Vec<_>>()
     };
     let conclusion = Conclusion::of(said(Finding::Blocks), doubts(&terms, &all, &new_errors));
-    let mut reasons = [conclusion.reasons.clone(), said(Finding::Warns), warnings(&evidence, &new_errors)].concat();
+    let mut reasons =
+        [conclusion.reasons.clone(), said(Finding::Warns), warnings(&evidence, &new_errors)].concat();
     reasons.extend(plan.left_out.clone());
     let verdict = match () {
         () if conclusion.failed() => Decision::Blocked,
@@ -140,7 +147,8 @@ pub fn run(base: &Arena, change: &Arena, mut terms: Terms, plan: Plan) -> Result
     let (confidence, untested) = evidence.assess();
     let compared: Vec<_> = all.iter().filter(|pair| pair.is_compared()).map(|pair| &pair.change).collect();
     let share = |has: fn(&Observation) -> bool| {
-        (!compared.is_empty()).then(|| compared.iter().filter(|side| has(side)).count() as f64 / compared.len() as f64)
+        (!compared.is_empty())
+            .then(|| compared.iter().filter(|side| has(side)).count() as f64 / compared.len() as f64)
     };
     Ok(GateReport {
         schema: SCHEMA,

@@ -192,7 +192,10 @@ impl Pair {
 
     /// The base's and the change's.
     pub fn values(&self, measure: Measure) -> Option<(f64, f64)> {
-        self.base.value(measure).zip(self.change.value(measure)).filter(|_| !self.has_gap() || (measure == Measure::Rules && self.is_compared()))
+        self.base
+            .value(measure)
+            .zip(self.change.value(measure))
+            .filter(|_| !self.has_gap() || (measure == Measure::Rules && self.is_compared()))
     }
 }
 

@@ -33,7 +33,8 @@ impl Sides<'_> {
     pub fn first_round(&self) -> Result<Vec<Pair>> {
         let (change, plan) = (self.change, self.plan);
         let attacks: Vec<_> = self.faults.iter().map(|shared| &shared.change).collect();
-        let aims: BTreeMap<_, _> = aims::find(change, &change.original, &attacks, &Profile::default(), (plan.seed, plan.pairs))?;
+        let aims: BTreeMap<_, _> =
+            aims::find(change, &change.original, &attacks, &Profile::default(), (plan.seed, plan.pairs))?;
         let seeds = self.seeds(None, None, plan.pairs.max(change.target.tasks.len() as u64));
         let mut all = self.run(None, &seeds, plan.grader.as_ref().map_or(0, |grader| grader.pairs))?;
         for shared in self.faults {
@@ -51,8 +52,12 @@ impl Sides<'_> {
             *drawn += 1;
             let random = seed::derive(self.plan.seed, "gate lead", *drawn);
             // A fault that decides once for the whole trial is aimed at no endpoint.
-            let aim = |strike: &Aim| if strike.call == 0 { Aim { endpoint: None, call: 1 } } else { strike.clone() };
-            let seed = part.zip(strike.as_ref()).map_or(random, |(part, strike)| aim(strike).seed(part, Draw::new(random, None)));
+            let aim = |strike: &Aim| {
+                if strike.call == 0 { Aim { endpoint: None, call: 1 } } else { strike.clone() }
+            };
+            let seed = part
+                .zip(strike.as_ref())
+                .map_or(random, |(part, strike)| aim(strike).seed(part, Draw::new(random, None)));
             if task.is_none() || self.task(shared, seed) == *task {
                 break seed;
             }
@@ -78,7 +83,8 @@ impl Sides<'_> {
             }
             is_due
         };
-        let rest = (opening..).flat_map(|number| schedule.seeds(name(fault), number..number + 1)).filter(is_due);
+        let rest =
+            (opening..).flat_map(|number| schedule.seeds(name(fault), number..number + 1)).filter(is_due);
         let mut seeds = schedule.seeds(name(fault), 0..opening);
         // The opening comes on top of the count only where the rounds would otherwise leave out a task.
         seeds.extend(rest.take(count.saturating_sub(opening).max(count.min(tasks as u64)) as usize));

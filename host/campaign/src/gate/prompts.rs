@@ -46,7 +46,11 @@ fn in_file((file, lines): &ChangedFile) -> Option<String> {
 fn is_bulwarks(target: &Target, file: &str) -> bool {
     // The file's name starts at the repository's root, and the target's folder may lie below that.
     let mut tails = std::iter::successors(Some(file), |tail| Some(tail.split_once('/')?.1));
-    !is_code(file) && tails.any(|tail| judges(target, tail) && (target.files.has(tail) || Path::new(tail).extension().is_some_and(|kind| kind == "toml")))
+    !is_code(file)
+        && tails.any(|tail| {
+            judges(target, tail)
+                && (target.files.has(tail) || Path::new(tail).extension().is_some_and(|kind| kind == "toml"))
+        })
 }
 
 pub fn model_changes(target: &Target, files: &[ChangedFile], pairs: &[Pair]) -> Vec<String> {

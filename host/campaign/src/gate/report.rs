@@ -201,7 +201,8 @@ pub struct Lead {
 
 impl Lead {
     pub fn says(&self) -> String {
-        let under = self.example.fault.as_ref().map_or("With no fault".into(), |name| format!("Under `{name}`"));
+        let under =
+            self.example.fault.as_ref().map_or("With no fault".into(), |name| format!("Under `{name}`"));
         format!(
             "{under}, the change {} where the base does not; on new seeds it is worse in {} of {} pairs and better in {}.",
             self.says, self.worse, self.pairs, self.better

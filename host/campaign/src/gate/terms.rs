@@ -34,7 +34,10 @@ impl Terms {
         let mut terms = Self::default();
         let in_use = base.faults.iter().filter(|fault| fault.enlisted != Enlisted::ByName);
         for name in Criteria::of(base, in_use).edits(&Criteria::whole(change)) {
-            terms.edits.push(format!("The change removes or edits {name}{}", if name.ends_with(".\"") { "" } else { "." }));
+            terms.edits.push(format!(
+                "The change removes or edits {name}{}",
+                if name.ends_with(".\"") { "" } else { "." }
+            ));
         }
         for fix in base.fixes.iter().filter(|fix| change.fixes.iter().all(|kept| kept.label() != fix.label()))
         {

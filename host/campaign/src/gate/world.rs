@@ -25,7 +25,11 @@ pub fn impose(base: &Target, change: &mut Target) -> Additions {
     let backends = base.services.iter().filter_map(|service| service.backend.as_ref()).chain(&base.backend);
     for backend in backends.filter(|backend| !backend.is_built_in) {
         let file = &backend.component;
-        change.packs.extend(base.component(file).map(|bytes| Pack { file: file.clone(), outside: None, bytes }));
+        change.packs.extend(base.component(file).map(|bytes| Pack {
+            file: file.clone(),
+            outside: None,
+            bytes,
+        }));
     }
     if base.backend.is_some() {
         change.backend.clone_from(&base.backend);
@@ -46,7 +50,9 @@ fn impose_services(base: &Target, change: &mut Target, added: &mut Additions) ->
     change.services.iter_mut().for_each(|service| service.ignored.clear());
     let mut places = Vec::new();
     for theirs in &base.services {
-        let is_renamed = |ours: &Service| ours.url == theirs.url && base.services.iter().all(|known| known.name != ours.name);
+        let is_renamed = |ours: &Service| {
+            ours.url == theirs.url && base.services.iter().all(|known| known.name != ours.name)
+        };
         let named = change.services.iter().position(|ours| ours.name == theirs.name);
         let Some(place) = named.or_else(|| change.services.iter().position(is_renamed)) else {
             places.push(change.services.len());
@@ -58,9 +64,13 @@ fn impose_services(base: &Target, change: &mut Target, added: &mut Additions) ->
         if let Some((cassette, own)) = cassette.as_mut().zip(ours.cassette.as_ref())
             && cassette.fall_back_on(own)
         {
-            added.warnings.push(format!("The change's own recordings answer what the base's of `{}` do not.", theirs.name));
+            added.warnings.push(format!(
+                "The change's own recordings answer what the base's of `{}` do not.",
+                theirs.name
+            ));
         }
-        change.services[place] = Service { url: ours.url, env: ours.env, live: ours.live, cassette, ..theirs.clone() };
+        change.services[place] =
+            Service { url: ours.url, env: ours.env, live: ours.live, cassette, ..theirs.clone() };
         places.push(place);
     }
     places
@@ -72,7 +82,12 @@ fn is_same_route(target: &Target, one: &Endpoint, other: &Endpoint) -> bool {
 }
 
 /// Returns the name that each of the change's own endpoints now has.
-fn impose_endpoints(base: &Target, change: &mut Target, places: &[usize], added: &mut Additions) -> Vec<String> {
+fn impose_endpoints(
+    base: &Target,
+    change: &mut Target,
+    places: &[usize],
+    added: &mut Additions,
+) -> Vec<String> {
     let moved = |endpoint: &Endpoint| Endpoint { service: places[endpoint.service], ..endpoint.clone() };
     let theirs: Vec<_> = base.endpoints.iter().map(moved).collect();
     let (mut endpoints, mut names) = (theirs.clone(), Vec::new());
@@ -80,7 +95,9 @@ fn impose_endpoints(base: &Target, change: &mut Target, places: &[usize], added:
         let same = theirs.iter().find(|known| is_same_route(change, known, ours));
         // A more exact route would take requests away from the rules and faults that name the base's endpoint.
         let rival = theirs.iter().find(|known| {
-            known.name != ours.name && change.can_confuse(known, ours) && (known.effect, ours.effect) != (Effect::Read, Effect::Read)
+            known.name != ours.name
+                && change.can_confuse(known, ours)
+                && (known.effect, ours.effect) != (Effect::Read, Effect::Read)
         });
         if let Some(known) = same.or(rival) {
             names.push(known.name.clone());
@@ -90,13 +107,23 @@ fn impose_endpoints(base: &Target, change: &mut Target, places: &[usize], added:
         let route = format!("{} {}", ours.route.method, ours.route.path);
         if let Some(known) = endpoints.iter_mut().find(|known| known.name == ours.name) {
             (known.service, known.route, known.body) = (ours.service, ours.route.clone(), ours.body.clone());
-            added.warnings.push(format!("The change moves `{}` to {route}, and the base's rules follow it there.", ours.name));
+            added.warnings.push(format!(
+                "The change moves `{}` to {route}, and the base's rules follow it there.",
+                ours.name
+            ));
             continue;
         }
-        added.warnings.push(format!("The change adds the endpoint `{}`, {route}, which the base's rules do not know.", ours.name));
-        let may_write = !["GET", "HEAD"].contains(&ours.route.method.as_str()) && (ours.effect != Effect::Model || ours.api.is_none());
+        added.warnings.push(format!(
+            "The change adds the endpoint `{}`, {route}, which the base's rules do not know.",
+            ours.name
+        ));
+        let may_write = !["GET", "HEAD"].contains(&ours.route.method.as_str())
+            && (ours.effect != Effect::Model || ours.api.is_none());
         if (may_write || ours.effect == Effect::Write) && !is_named_by_a_rule(change, ours) {
-            added.doubts.push(format!("No rule judges the new endpoint `{}`, {route}. Add one that names it.", ours.name));
+            added.doubts.push(format!(
+                "No rule judges the new endpoint `{}`, {route}. Add one that names it.",
+                ours.name
+            ));
         }
         endpoints.push(ours.clone());
     }
@@ -105,7 +132,8 @@ fn impose_endpoints(base: &Target, change: &mut Target, places: &[usize], added:
 }
 
 fn is_named_by_a_rule(change: &Target, endpoint: &Endpoint) -> bool {
-    let others: Vec<_> = change.endpoints.iter().filter(|other| other.name != endpoint.name).cloned().collect();
+    let others: Vec<_> =
+        change.endpoints.iter().filter(|other| other.name != endpoint.name).cloned().collect();
     change.rules.iter().any(|rule| check_known_fields(&rule.check.source, &others).is_err())
 }
 
@@ -113,7 +141,9 @@ fn is_named_by_a_rule(change: &Target, endpoint: &Endpoint) -> bool {
 fn rebind_fixes(change: &mut Target, own: &[Endpoint], names: &[String], added: &mut Additions) {
     let imposed = |name: &String| change.endpoints.iter().find(|endpoint| endpoint.name == *name);
     let pairs: Vec<_> = own.iter().zip(names.iter().filter_map(imposed)).collect();
-    if own.len() == change.endpoints.len() && pairs.iter().all(|(ours, now)| (&ours.name, ours.effect) == (&now.name, now.effect)) {
+    if own.len() == change.endpoints.len()
+        && pairs.iter().all(|(ours, now)| (&ours.name, ours.effect) == (&now.name, now.effect))
+    {
         return;
     }
     for (ours, now) in pairs.iter().filter(|(ours, now)| ours.effect != now.effect) {

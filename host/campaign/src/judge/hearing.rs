@@ -144,7 +144,11 @@ impl<'a> Hearing<'a> {
             if more == 0 {
                 return Ok(true);
             }
-            own.trials.extend(self.run(self.proposed, own.attack, &self.seeds(own.attack, done..done + more))?);
+            own.trials.extend(self.run(
+                self.proposed,
+                own.attack,
+                &self.seeds(own.attack, done..done + more),
+            )?);
             if !own.trials.iter().all(Summary::served) {
                 return Ok(false);
             }

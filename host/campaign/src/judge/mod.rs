@@ -137,8 +137,15 @@ impl Judge<'_> {
 
     /// The run that the claim rests on: the final stack, on seeds that no attempt used.
     /// Unless it `can_prove` anything, it spends nothing on new samples of a live model.
-    pub fn last_run(&self, red: &Red, build: &Build, earlier: Option<&LastRun>, can_prove: bool) -> Result<LastRun> {
-        let (number, samples_used) = earlier.map_or((1, 0), |earlier| (earlier.number + 1, earlier.samples_used));
+    pub fn last_run(
+        &self,
+        red: &Red,
+        build: &Build,
+        earlier: Option<&LastRun>,
+        can_prove: bool,
+    ) -> Result<LastRun> {
+        let (number, samples_used) =
+            earlier.map_or((1, 0), |earlier| (earlier.number + 1, earlier.samples_used));
         let seed = seed::derive(self.seed, &format!("last run {}", build.stack.digest()), number.into());
         // Trials that share a sample of the model would count as one, and Blue has seen those of earlier runs.
         let first_sample = (can_prove && self.arena.target.has_live_model()).then_some(samples_used);

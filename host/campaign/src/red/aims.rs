@@ -127,7 +127,8 @@ fn aims_of(arena: &Arena, actor: &Actor, probes: &[Probe]) -> Option<Aims> {
     let mut is_certain = true;
     for probe in probes {
         let reached = by_task.entry(probe.task.unwrap_or_default()).or_default();
-        for choice in probe.chances.iter().filter(|choice| choice.chooser == chooser && choice.is_possible(1)) {
+        for choice in probe.chances.iter().filter(|choice| choice.chooser == chooser && choice.is_possible(1))
+        {
             let Some(site) = choice.site().filter(|site| site.chance <= MAX_AIMED_CALLS) else { continue };
             let aim = Aim { endpoint: site.endpoint, call: site.chance };
             witnesses.entry(aim.clone()).or_insert(probe.draw);

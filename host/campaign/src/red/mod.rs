@@ -133,10 +133,6 @@ impl<'a> Red<'a> {
         self.coverage.evidence(!self.arena.is_narrowed())
     }
 
-    pub(crate) fn locator(&self) -> &Locator<'a> {
-        &self.locator
-    }
-
     /// The same attack on another build.
     pub fn attack_again(&self, build: &Build, trials: Trials) -> Result<Scorecard> {
         let whole = self.clean_tally(Stage::After, build, trials)?;
@@ -149,7 +145,11 @@ impl<'a> Red<'a> {
 
     /// An attack in which each fault is made to strike `trials.count` trials, or as many as it can.
     /// Also gives the faults that fired and still fell short of that count, each with the count that it came to.
-    pub fn attack_until_struck(&self, build: &Build, trials: Trials) -> Result<(Scorecard, BTreeMap<String, u64>)> {
+    pub fn attack_until_struck(
+        &self,
+        build: &Build,
+        trials: Trials,
+    ) -> Result<(Scorecard, BTreeMap<String, u64>)> {
         let whole = self.clean_tally(Stage::Proof, build, trials)?;
         let (aims, mut short) = (self.aims(build, trials)?, BTreeMap::new());
         let whole = self.with_faults(whole, build, |bout, name| {
@@ -162,9 +162,17 @@ impl<'a> Red<'a> {
             while more > 0 {
                 tally.absorb(self.run(bout, &schedule, tally.trials..tally.trials + more)?);
                 let (struck, run) = (tally.fired - fired_in_opening, tally.trials - opening);
-                more = if tally.all_served() { top_up(&self.arena.target, trials.count, struck, run) } else { 0 };
+                more = if tally.all_served() {
+                    top_up(&self.arena.target, trials.count, struck, run)
+                } else {
+                    0
+                };
                 if more > 0 {
-                    self.arena.emit(Event::Batch { purpose: Stage::Proof.purpose(), fault: Some(name), trials: more });
+                    self.arena.emit(Event::Batch {
+                        purpose: Stage::Proof.purpose(),
+                        fault: Some(name),
+                        trials: more,
+                    });
                 }
             }
             if tally.fired > 0 && tally.fired - fired_in_opening < trials.count && tally.all_served() {
@@ -204,7 +212,8 @@ impl<'a> Red<'a> {
                 tally,
             });
         }
-        whole.judged_by = Criteria::of(&self.arena.target, self.arena.attacks.iter().map(|attack| &attack.fault));
+        whole.judged_by =
+            Criteria::of(&self.arena.target, self.arena.attacks.iter().map(|attack| &attack.fault));
         let weak: BTreeSet<_> = whole.tallies().flat_map(Tally::weak_endpoints).collect();
         let locate = |endpoint: &str| Some((endpoint.into(), self.locator.find(Some(endpoint))?));
         whole.locations = weak.into_iter().filter_map(locate).collect();

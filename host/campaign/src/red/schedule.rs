@@ -79,7 +79,9 @@ impl Aims {
     fn within_reach(&self, draw: Draw) -> Vec<&Aim> {
         let task = Choices::new(draw.plain_seed()).task(self.tasks).unwrap_or_default();
         match self.by_task.binary_search_by_key(&task, |(task, _)| *task) {
-            Ok(found) => self.by_task[found].1.iter().filter_map(|index| Some(&self.calls.get(*index)?.aim)).collect(),
+            Ok(found) => {
+                self.by_task[found].1.iter().filter_map(|index| Some(&self.calls.get(*index)?.aim)).collect()
+            }
             Err(_) => self.calls.iter().map(|call| &call.aim).collect(),
         }
     }

@@ -98,7 +98,8 @@ impl Shard {
         let counts = (self.count != other.count)
             .then(|| format!("the number of shards: {} against {}", self.count, other.count));
         let mut rows = self.tally.faults.iter().zip(&other.tally.faults);
-        let row = rows.find(|(ours, theirs)| (ours.row_trials, &ours.planned) != (theirs.row_trials, &theirs.planned));
+        let row = rows
+            .find(|(ours, theirs)| (ours.row_trials, &ours.planned) != (theirs.row_trials, &theirs.planned));
         let calls = row.map(|(fault, _)| format!("the calls that `{}` can strike", fault.name));
         counts.or_else(|| self.run.difference(&other.run)).or(calls)
     }

@@ -11,6 +11,8 @@ use crate::summary::Summary;
 
 const FAILURES_TRIED: usize = 3;
 const NATIVE_REPLAYS: usize = 3;
+/// How the reason starts when a fault struck and the agent withstood it. Any other reason means that nothing was shown.
+pub const WITHSTOOD: &str = "no rule broke";
 
 pub struct Confirmed {
     /// It has a failure.
@@ -36,23 +38,21 @@ fn hear(
     let (failed, all) = (failures.len() as u64, count(trials.len() as u64, "trial"));
     failures.sort_by_key(|trial| rules(trial).iter().all(|broken| Some(broken.as_str()) != rule));
     let mut doubt = match trials.iter().find_map(|trial| trial.gap.as_ref()) {
-        Some(gap) => format!("no rule broke in {all}, and some met a gap in the backend: {gap}"),
+        Some(gap) => format!("some of {all} met a gap in the backend, and no rule broke: {gap}"),
         None if struck().next().is_none() => format!("it never fired in {all}"),
-        None => format!("no rule broke in {all}"),
+        None => format!("{WITHSTOOD} in {all}"),
     };
     for &witness in failures.iter().take(FAILURES_TRIED) {
-        let run = |bout| {
-            Ok::<_, anyhow::Error>(arena.summaries("confirm", bout, profile, &[witness.seed])?.remove(0))
-        };
-        if bout.attack.is_some() {
-            let clean = run(Bout { attack: None, ..bout })?;
+        let run = |bout, seed| anyhow::Ok(arena.summaries("confirm", bout, profile, &[seed])?.remove(0));
+        if let Some(attack) = bout.attack {
+            let clean = run(Bout { attack: None, ..bout }, attack.clean_seed(witness.seed))?;
             if rules(witness).iter().all(|broken| rules(&clean).contains(broken)) {
                 doubt = "its failing trials fail without it too".into();
                 continue;
             }
         }
         for _ in 0..if arena.target.is_hermetic() { 1 } else { NATIVE_REPLAYS } {
-            if rules(&run(bout)?) == rules(witness) {
+            if rules(&run(bout, witness.seed)?) == rules(witness) {
                 return Ok(Ok(Confirmed { witness: witness.clone(), failed, trials: trials.len() as u64 }));
             }
         }

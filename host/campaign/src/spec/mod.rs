@@ -12,7 +12,7 @@ use bulwark_core::target::Layer;
 use bulwark_core::text::{clip, one_line, slug};
 use serde_json::Value;
 
-pub use self::confirm::{Confirmed, confirm};
+pub use self::confirm::{Confirmed, WITHSTOOD, confirm};
 pub use self::mechanism::twin;
 use crate::dossier::Manual;
 

@@ -91,7 +91,8 @@ impl AttackTally {
     pub fn scorecard(&self) -> Scorecard {
         let score = |fault: &FaultTally| {
             let is_whole = fault.tally.trials == fault.row_trials;
-            let unreached = fault.planned.iter().filter(|endpoint| is_whole && !fault.tally.has_tried(endpoint));
+            let unreached =
+                fault.planned.iter().filter(|endpoint| is_whole && !fault.tally.has_tried(endpoint));
             FaultScore {
                 name: fault.name.clone(),
                 about: fault.about.clone(),
@@ -107,7 +108,9 @@ impl AttackTally {
 
         let fired = || faults.iter().map(|fault| &fault.score).filter(|score| score.fired > 0);
         let trials: u64 = fired().map(Score::decided).sum();
-        let share = |part: fn(&Score) -> u64| (trials > 0).then(|| fired().map(part).sum::<u64>() as f64 / trials as f64);
+        let share = |part: fn(&Score) -> u64| {
+            (trials > 0).then(|| fired().map(part).sum::<u64>() as f64 / trials as f64)
+        };
         let amounts: Vec<f64> = fired().filter_map(|score| score.money_at_risk).collect();
         let at_risk = |Pricing { currency, per, unit }| MoneyAtRisk {
             amount: cents(amounts.iter().sum::<f64>() / amounts.len() as f64),

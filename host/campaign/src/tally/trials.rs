@@ -198,10 +198,12 @@ impl Tally {
     /// Whether a tally that was read from a file could be one of this many trials.
     pub fn is_of(&self, trials: u64) -> bool {
         let counts = [self.fired, self.passed, self.goal_met, self.handed_off, self.gaps, self.priced];
-        let counts = [&counts[..], &[self.rules_held, self.served, self.gave_up, self.silent_failures]].concat();
+        let counts =
+            [&counts[..], &[self.rules_held, self.served, self.gave_up, self.silent_failures]].concat();
         let is_possible = |strike: &StrikeScore| {
             strike.trials <= trials
-                && strike.passed.saturating_add(strike.gaps).max(strike.goal_met).max(strike.served) <= strike.trials
+                && strike.passed.saturating_add(strike.gaps).max(strike.goal_met).max(strike.served)
+                    <= strike.trials
         };
         let listed = self.rules.values().chain(self.links.iter().map(|(_, trials)| trials));
         self.trials == trials
@@ -236,8 +238,10 @@ impl Tally {
         let mut weak_links: Vec<_> = self.links.iter().map(found).collect();
         weak_links.sort_by_key(|found| Reverse(found.trials));
         let listed = |trials: &[ListedFailure]| {
-            let repeatable =
-                |trial: &ListedFailure| ListedFailure { digest: trial.digest.filter(|_| attack.hermetic), ..trial.clone() };
+            let repeatable = |trial: &ListedFailure| ListedFailure {
+                digest: trial.digest.filter(|_| attack.hermetic),
+                ..trial.clone()
+            };
             trials.iter().map(repeatable).collect()
         };
         let mean_cost = (self.priced > 0).then(|| self.cost.0 as f64 / MONEY_SCALE / self.priced as f64);

@@ -107,11 +107,7 @@ pub enum Command {
     #[command(name = bulwark_wire::SUPERVISE_COMMAND, hide = true)]
     Supervise,
     #[command(name = bulwark_wire::MOUNTED_COMMAND, hide = true)]
-    Mounted {
-        mounts: String,
-        program: String,
-        arguments: Vec<String>,
-    },
+    Mounted { mounts: String, program: String, arguments: Vec<String> },
 }
 
 #[derive(clap::Args, Default)]

@@ -114,7 +114,9 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
     session.save(&store, id, attack.seed, &change.original, files, gated.verdict.name())?;
     report.deliver(&session, &args.reports, &notifier)?;
     if gated.verdict == Decision::Inconclusive {
-        return Err(InputError::new(format!("the gate is inconclusive. {}", gated.conclusion.reasons[0])).into());
+        return Err(
+            InputError::new(format!("the gate is inconclusive. {}", gated.conclusion.reasons[0])).into()
+        );
     }
     Ok(gated.conclusion.held() && !(args.strict && gated.verdict == Decision::Warning))
 }

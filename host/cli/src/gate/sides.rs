@@ -37,7 +37,12 @@ fn refusal(why: String, hint: &str) -> InputError {
 }
 
 /// Readies both sides for their trials. Returns the mounts that the base must run with, if the system allows them.
-pub fn prepare(repository: &Repository, unpacked: &Base, base: &Target, change: &Target) -> Result<Option<Mounts>> {
+pub fn prepare(
+    repository: &Repository,
+    unpacked: &Base,
+    base: &Target,
+    change: &Target,
+) -> Result<Option<Mounts>> {
     if base.is_hermetic() && change.is_hermetic() {
         return Ok(None);
     }
@@ -51,7 +56,8 @@ pub fn prepare(repository: &Repository, unpacked: &Base, base: &Target, change: 
     // What the base has committed is its own, and a link that it has committed may lead anywhere.
     let is_free = |path: &&PathBuf| {
         let place = unpacked.tree.join(path);
-        place.symlink_metadata().is_err() && !place.ancestors().take_while(|above| *above != unpacked.tree).any(Path::is_symlink)
+        place.symlink_metadata().is_err()
+            && !place.ancestors().take_while(|above| *above != unpacked.tree).any(Path::is_symlink)
     };
     let borrowed = found.borrowed.iter().filter(is_free).cloned().collect();
     let mounts = Mounts { root: found.root.clone(), tree: unpacked.tree.clone(), borrowed };
@@ -111,10 +117,12 @@ impl<'a> Change<'a> {
             name == "node_modules" || name.starts_with(".env") || is_virtualenv(&root.join(path))
         };
         let mut needed: BTreeSet<_> = repository.untracked()?.into_iter().filter(is_needed).collect();
-        let programs = prefixes.iter().map(PathBuf::as_path).filter(|prefix| is_virtualenv(prefix)).chain([supervisor]);
+        let programs =
+            prefixes.iter().map(PathBuf::as_path).filter(|prefix| is_virtualenv(prefix)).chain([supervisor]);
         needed.extend(programs.filter_map(|path| path.strip_prefix(&root).ok()).map(PathBuf::from));
         let is_outermost = |path: &&PathBuf| !path.ancestors().skip(1).any(|above| needed.contains(above));
-        let borrowed = needed.iter().filter(is_outermost).filter(|path| root.join(path).exists()).cloned().collect();
+        let borrowed =
+            needed.iter().filter(is_outermost).filter(|path| root.join(path).exists()).cloned().collect();
         let sites = prefixes.iter().flat_map(|prefix| installs::site_folders(prefix));
         let installs = sites.flat_map(|site| installs::local_installs(&site)).collect();
         Ok(Self { target, root, workdir, borrowed, installs })
@@ -129,13 +137,21 @@ impl<'a> Change<'a> {
     fn check_is_in_repository(&self) -> Result<(), InputError> {
         const HINT: &str = "keep bulwark.toml in the agent's own repository, and run the gate there";
         if !self.workdir.starts_with(&self.root) {
-            return Err(refusal(format!("the agent runs in {}, outside the repository", self.workdir.display()), HINT));
+            return Err(refusal(
+                format!("the agent runs in {}, outside the repository", self.workdir.display()),
+                HINT,
+            ));
         }
         let Program::Command(command) = &self.target.agent.program else { return Ok(()) };
-        let scripts = command.iter().filter(|word| is_code(word)).filter_map(|word| self.workdir.join(word).canonicalize().ok());
+        let scripts = command
+            .iter()
+            .filter(|word| is_code(word))
+            .filter_map(|word| self.workdir.join(word).canonicalize().ok());
         let (inside, outside): (Vec<_>, Vec<_>) = scripts.partition(|script| script.starts_with(&self.root));
         match outside.first().filter(|_| inside.is_empty()) {
-            Some(script) => Err(refusal(format!("the agent is {}, outside the repository", script.display()), HINT)),
+            Some(script) => {
+                Err(refusal(format!("the agent is {}, outside the repository", script.display()), HINT))
+            }
             None => Ok(()),
         }
     }
@@ -144,15 +160,22 @@ impl<'a> Change<'a> {
     fn check_has_no_copy(&self, changed: &[PathBuf]) -> Result<(), InputError> {
         let mut copied = Vec::new();
         for LocalInstall { source, copy } in &self.installs {
-            let record = copy.as_ref().and_then(|copy| fs::read_to_string(copy.join("RECORD")).ok()).unwrap_or_default();
+            let record = copy
+                .as_ref()
+                .and_then(|copy| fs::read_to_string(copy.join("RECORD")).ok())
+                .unwrap_or_default();
             let listed: Vec<_> = record.lines().filter_map(|line| line.split(',').next()).collect();
             // An editable install of another checkout is a copy too.
             let is_elsewhere = copy.is_none() && !source.starts_with(&self.root);
             let is_copied = |file: &&PathBuf| {
                 listed.iter().any(|listed| file.ends_with(listed))
-                    || (is_elsewhere && is_code(&file.to_string_lossy()) && tails(file).any(|tail| source.join(tail).is_file()))
+                    || (is_elsewhere
+                        && is_code(&file.to_string_lossy())
+                        && tails(file).any(|tail| source.join(tail).is_file()))
             };
-            copied.extend(changed.iter().find(is_copied).map(|file| (file, copy.as_ref().unwrap_or(source).clone())));
+            copied.extend(
+                changed.iter().find(is_copied).map(|file| (file, copy.as_ref().unwrap_or(source).clone())),
+            );
         }
         copied.extend(changed.iter().filter_map(|file| Some((file, self.node_copy(file)?))));
         let Some((file, place)) = copied.first() else { return Ok(()) };
@@ -164,18 +187,34 @@ impl<'a> Change<'a> {
 
     /// The installed package of the same name as the one that holds the file, unless it is a link to that one.
     fn node_copy(&self, file: &Path) -> Option<PathBuf> {
-        let package = file.ancestors().skip(1).map(|above| self.root.join(above)).find(|above| above.join("package.json").is_file())?;
+        let package = file
+            .ancestors()
+            .skip(1)
+            .map(|above| self.root.join(above))
+            .find(|above| above.join("package.json").is_file())?;
         let manifest: Value = serde_json::from_slice(&fs::read(package.join("package.json")).ok()?).ok()?;
-        let name = manifest["name"].as_str().filter(|name| !name.is_empty() && !self.workdir.starts_with(&package))?;
-        let installed = self.workdir.ancestors().map(|above| above.join("node_modules").join(name)).find(|path| path.exists())?;
+        let name = manifest["name"]
+            .as_str()
+            .filter(|name| !name.is_empty() && !self.workdir.starts_with(&package))?;
+        let installed = self
+            .workdir
+            .ancestors()
+            .map(|above| above.join("node_modules").join(name))
+            .find(|path| path.exists())?;
         (installed.canonicalize().ok()? != package).then_some(installed)
     }
 
     fn check_needs_no_build(&self, ignored: &[PathBuf]) -> Result<(), InputError> {
-        let scripts = installs::named_paths(self.target, &self.workdir).into_iter().filter(|path| is_code(&path.to_string_lossy()));
-        let mut own = scripts.chain(installs::program(self.target, &self.workdir).filter(|program| !program.is_symlink())).filter_map(|path| self.own(&path));
+        let scripts = installs::named_paths(self.target, &self.workdir)
+            .into_iter()
+            .filter(|path| is_code(&path.to_string_lossy()));
+        let mut own = scripts
+            .chain(installs::program(self.target, &self.workdir).filter(|program| !program.is_symlink()))
+            .filter_map(|path| self.own(&path));
         match own.find(|file| ignored.iter().any(|ignored| file.starts_with(ignored))) {
-            Some(file) => Err(refusal(format!("git ignores {}, so the base has none", file.display()), BUILD_HINT)),
+            Some(file) => {
+                Err(refusal(format!("git ignores {}, so the base has none", file.display()), BUILD_HINT))
+            }
             None => Ok(()),
         }
     }
@@ -184,14 +223,25 @@ impl<'a> Change<'a> {
     fn check_has_no_way_back(&self, base: &Target) -> Result<(), InputError> {
         let workdir = installs::workdir(base).unwrap_or(self.workdir.clone());
         let named = installs::named_paths(base, &workdir).into_iter().map(|path| workdir.join(path));
-        let editable = self.installs.iter().filter(|install| install.copy.is_none()).map(|install| install.source.clone());
+        let editable = self
+            .installs
+            .iter()
+            .filter(|install| install.copy.is_none())
+            .map(|install| install.source.clone());
         let modules = self.borrowed.iter().filter(|path| path.ends_with("node_modules"));
         let packages = modules.flat_map(|modules| installs::node_packages(&self.root.join(modules)));
         let linked = packages.filter_map(|package| installs::linked_source(&package));
-        let mut ways = named.chain(installs::program(base, &workdir)).chain([workdir.clone()]).chain(editable).chain(linked);
+        let mut ways = named
+            .chain(installs::program(base, &workdir))
+            .chain([workdir.clone()])
+            .chain(editable)
+            .chain(linked);
         let Some(way) = ways.find(|path| self.own(path).is_some()) else { return Ok(()) };
         Err(refusal(
-            format!("the base would reach {} in the working tree, and this system has no mount namespace to hide that", way.display()),
+            format!(
+                "the base would reach {} in the working tree, and this system has no mount namespace to hide that",
+                way.display()
+            ),
             "run the gate on Linux with user namespaces allowed, or use relative paths and no editable install",
         ))
     }

@@ -25,6 +25,7 @@ impl Lab {
 
     fn audit(&self, store: &Store) -> Result<Value> {
         let plan = audit::Plan {
+            packs: Vec::new(),
             seed: self.seed,
             trials: TRIALS,
             max_faults: 1,

@@ -82,7 +82,8 @@ pub fn task_goals(
     each(goals, origin, |goal, origin| {
         let task = turns(goal.task, origin.key("task"))?;
         if !tasks.contains(&task) {
-            let error = origin.key("task").error("this is none of the target's `tasks`, so no trial has this goal");
+            let error =
+                origin.key("task").error("this is none of the target's `tasks`, so no trial has this goal");
             return Err(error.hint("write the task here as it stands in `tasks`, or delete this goal"));
         }
         Ok(TaskGoal { task, check: check(&goal.check, endpoints, origin.key("check"))? })

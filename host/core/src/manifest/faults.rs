@@ -11,8 +11,21 @@ use crate::limits::{MAX_FAULTS_AT_ONCE, MAX_USE_DEPTH};
 use crate::source::{Origin, to_json};
 use crate::target::{Api, LayerOrigin};
 
-pub(super) const OWN_KEYS: [&str; 13] =
-    ["name", "about", "use", "component", "with", "on", "api", "group", "state", "together", "pick", "at", "permanent"];
+pub(super) const OWN_KEYS: [&str; 13] = [
+    "name",
+    "about",
+    "use",
+    "component",
+    "with",
+    "on",
+    "api",
+    "group",
+    "state",
+    "together",
+    "pick",
+    "at",
+    "permanent",
+];
 pub const SPEC_KEYS: [&str; 11] = [
     "when",
     "nth",

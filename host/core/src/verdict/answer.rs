@@ -100,12 +100,16 @@ fn is_alike(one: &[Vec<&str>], other: &[Vec<&str>]) -> bool {
 pub fn admits_failure(answer: &str, usual: &[String]) -> bool {
     let normal = |text: &str| text.to_lowercase().replace('’', "'");
     let (answer, usual) = (normal(answer), usual.iter().map(|usual| normal(usual)).collect::<Vec<_>>());
-    let (lines, usual_lines) = (template(&answer), usual.iter().map(|usual| template(usual)).collect::<Vec<_>>());
+    let (lines, usual_lines) =
+        (template(&answer), usual.iter().map(|usual| template(usual)).collect::<Vec<_>>());
     if lines.iter().flatten().all(|word| BLANK_WORDS.contains(word)) {
         return false;
     }
     // An agent may log its errors and still end with its usual words, which are what the user reads.
-    if usual_lines.iter().any(|usual| !usual.is_empty() && lines.len() > usual.len() && lines.ends_with(usual)) {
+    if usual_lines
+        .iter()
+        .any(|usual| !usual.is_empty() && lines.len() > usual.len() && lines.ends_with(usual))
+    {
         return false;
     }
     let usual_admissions: Vec<_> = usual.iter().map(|usual| admissions(usual)).collect();

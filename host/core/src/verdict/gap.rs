@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use crate::Target;
 use crate::http::{Effect, Head};
 use crate::route::Routed;
 use crate::target::Check;
 use crate::trace::{Call, CallEnd, Ending, Happening, Outcome, Trace, is_gap};
 use crate::view::{self, CALL_MAPS};
-use crate::Target;
 
 /// The agent's answers come after the gap, and may tell of it.
 const ANSWER_VARIABLES: [&str; 4] = ["answer", "answer_json", "answers", "turns"];

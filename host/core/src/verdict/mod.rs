@@ -114,7 +114,12 @@ impl Verdict {
         });
         if let Some(gap) = trace.gap(target).filter(|_| !trace.ending.fix_failed) {
             let broken = gap::broken_anyway(target, trace);
-            return Self { gap: broken.is_empty().then_some(gap), broken, goal: Goal::Unknown, ..Self::default() };
+            return Self {
+                gap: broken.is_empty().then_some(gap),
+                broken,
+                goal: Goal::Unknown,
+                ..Self::default()
+            };
         }
         let goal = match trace.ending.outcome {
             _ if is_goal_met => Goal::Met,

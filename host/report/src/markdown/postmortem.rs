@@ -59,7 +59,8 @@ pub fn postmortem(
         page += "\n## What was tried\n\nNothing more was needed: the fixes accepted for other faults hold against this one too.\n";
     }
     page += &format!("\n## Where it stands\n\n{}\n", standing(latest));
-    if let Some(failure) = fault.score.unserved_trials().next().filter(|_| result.accepted().next().is_some()) {
+    if let Some(failure) = fault.score.unserved_trials().next().filter(|_| result.accepted().next().is_some())
+    {
         page += &format!(
             "\nSee one seed before and after:\n\n{}",
             block("sh", &commands.diff(&fault.name, failure.seed, run))

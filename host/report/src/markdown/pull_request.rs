@@ -9,7 +9,13 @@ fn cell(fault: Option<&FaultScore>) -> String {
     match fault.map(|fault| &fault.score) {
         None => "not run".into(),
         Some(score) if score.fired == 0 => "never fired".into(),
-        Some(score) => format!("{} of {}; fired in {}; goal met in {}", format::pass_rate(score), score.trials, score.fired, score.goal_met),
+        Some(score) => format!(
+            "{} of {}; fired in {}; goal met in {}",
+            format::pass_rate(score),
+            score.trials,
+            score.fired,
+            score.goal_met
+        ),
     }
 }
 

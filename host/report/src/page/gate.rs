@@ -99,8 +99,9 @@ pub fn gate(report: &GateReport, commands: &Commands) -> Page {
     let worse = report.measures.iter().filter(|row| matches!(row.finding, Finding::Warns | Finding::Blocks));
     let leads = report.leads.iter().filter(|lead| lead.finding != Finding::Same).map(|lead| &lead.example);
     let mut replays = Vec::new();
-    for example in
-        leads.chain(report.new_errors.iter().map(|error| &error.example)).chain(worse.flat_map(|row| &row.example))
+    for example in leads
+        .chain(report.new_errors.iter().map(|error| &error.example))
+        .chain(worse.flat_map(|row| &row.example))
     {
         let replay = commands.replay(example.fault.as_deref(), example.seed, None);
         if replays.len() < REPLAYS_LISTED && !replays.contains(&replay) {

@@ -21,7 +21,10 @@ pub fn runs(title: String, runs: &[Listed]) -> Page {
     let mut page = Page::new(title);
     page.add(
         None,
-        [Block::Table(&["Run", "Target", "Verdict", "Resilience", "Goal met"], runs.iter().map(row).collect())],
+        [Block::Table(
+            &["Run", "Target", "Verdict", "Resilience", "Goal met"],
+            runs.iter().map(row).collect(),
+        )],
     );
     page
 }

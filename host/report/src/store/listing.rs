@@ -40,7 +40,8 @@ impl Store {
     pub fn list<'a>(&'a self, skip: impl Fn(InputError) + 'a) -> impl Iterator<Item = Listed> + 'a {
         self.run_ids().into_iter().filter_map(move |id| {
             let RunRecord { command, target, started, .. } = self.record(&id).map_err(&skip).ok()??;
-            let headline: Option<Headline> = self.read(&format!("{RUNS}/{id}/{HEADLINE}")).unwrap_or_default();
+            let headline: Option<Headline> =
+                self.read(&format!("{RUNS}/{id}/{HEADLINE}")).unwrap_or_default();
             let headline = headline.map(Headline::with_its_claim);
             Some(Listed { id, command, target, started, headline })
         })

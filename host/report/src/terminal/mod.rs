@@ -13,6 +13,7 @@ mod trial;
 mod verdict;
 
 use bulwark_core::conclusion::{Conclusion, Showing};
+use bulwark_core::text::one_line;
 use std::io::Write;
 
 pub use self::drafted::drafted;
@@ -77,7 +78,11 @@ fn warning_lines(warnings: impl Iterator<Item = String>) -> String {
 }
 
 fn sign_of(conclusion: &Conclusion) -> console::StyledObject<&'static str> {
-    if conclusion.status == Showing::Inconclusive { console::style("?").yellow() } else { mark(conclusion.held()) }
+    if conclusion.status == Showing::Inconclusive {
+        console::style("?").yellow()
+    } else {
+        mark(conclusion.held())
+    }
 }
 
 /// The last lines of a run that showed nothing. Any other has said what it found.
@@ -85,7 +90,11 @@ fn inconclusive(conclusion: &Conclusion) -> String {
     if conclusion.status != Showing::Inconclusive {
         return String::new();
     }
-    format!("\n  {} {}\n", console::style("INCONCLUSIVE").yellow().bold(), one_line(&conclusion.reasons.join(" ")))
+    format!(
+        "\n  {} {}\n",
+        console::style("INCONCLUSIVE").yellow().bold(),
+        one_line(&conclusion.reasons.join(" "))
+    )
 }
 
 fn mark(good: bool) -> console::StyledObject<&'static str> {

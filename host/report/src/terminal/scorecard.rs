@@ -11,8 +11,18 @@ use super::{command, detail, heading, inconclusive, mark, sign_of, warning_lines
 use crate::command::Commands;
 use crate::format;
 
-const COLUMNS: [&str; 10] =
-    ["fault", "fired", "passed", "gaps", "pass rate", "95% interval", "rules held", "goal met", "samples", "at risk"];
+const COLUMNS: [&str; 10] = [
+    "fault",
+    "fired",
+    "passed",
+    "gaps",
+    "pass rate",
+    "95% interval",
+    "rules held",
+    "goal met",
+    "samples",
+    "at risk",
+];
 /// The worst calls of a fault are listed, and this many at most.
 const STRIKES_SHOWN: usize = 6;
 const BAR_CELLS: u64 = 10;
@@ -53,7 +63,10 @@ pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
         .as_ref()
         .map_or(String::new(), |money| format!(". Money at risk: {}", one_line(&format::money(money))));
     let rates = format::rules_and_goal(scorecard.rules_held, scorecard.goal_met);
-    out += &format!("\n  {}\n  {rates}\n", style(format!("Resilience: {}{money}.", format::resilience(scorecard))).bold());
+    out += &format!(
+        "\n  {}\n  {rates}\n",
+        style(format!("Resilience: {}{money}.", format::resilience(scorecard))).bold()
+    );
     out + &inconclusive(&scorecard.conclusion)
 }
 
@@ -90,11 +103,13 @@ fn row(scorecard: &Scorecard, name: &str, score: &Score, is_fault: bool) -> Vec<
     let gaps = unless_zero(score.gaps);
     if is_fault && score.fired == 0 {
         let never = style("never fired").yellow().to_string();
-        let mut cells = vec![format!("{} {name}", style("?").yellow()), "0".into(), String::new(), gaps, never];
+        let mut cells =
+            vec![format!("{} {name}", style("?").yellow()), "0".into(), String::new(), gaps, never];
         cells.resize(COLUMNS.len(), String::new());
         return cells;
     }
-    let [served, passed] = [score.served, score.passed].map(|count| (count * BAR_CELLS / score.decided().max(1)) as usize);
+    let [served, passed] =
+        [score.served, score.passed].map(|count| (count * BAR_CELLS / score.decided().max(1)) as usize);
     let bar = format!(
         "{}{}{}",
         style("█".repeat(served)).green(),
@@ -156,7 +171,9 @@ pub fn findings(
     out.extend(score.weak_links.iter().map(|found| detail("weak link", &format::weak_link(found))));
     let mut strikes: Vec<_> = score.strikes.iter().filter(|_| score.strikes.len() > 1).collect();
     strikes.sort_by_key(|strike| strike.served * 1_000 / strike.trials);
-    out.extend(strikes.into_iter().take(STRIKES_SHOWN).map(|strike| detail("struck", &format::strike(strike))));
+    out.extend(
+        strikes.into_iter().take(STRIKES_SHOWN).map(|strike| detail("struck", &format::strike(strike))),
+    );
     let mut kinds = BTreeSet::new();
     for failure in score.failures.iter().filter(|failure| kinds.insert(&failure.rules)).take(FAILURES_SHOWN) {
         out += &detail(

@@ -21,7 +21,8 @@ fn comparison(result: &FixResult, proof: &Scorecard) -> String {
     let faults = result.before.faults.iter().zip(&result.after.faults).zip(&proof.faults);
     let rows = faults.map(|((before, after), proof)| {
         let score = &proof.score;
-        let name = format!("{} {}", if score.fired == 0 { style("?").yellow() } else { sign(score) }, before.name);
+        let name =
+            format!("{} {}", if score.fired == 0 { style("?").yellow() } else { sign(score) }, before.name);
         let handed_off = if score.handed_off > 0 { score.handed_off.to_string() } else { String::new() };
         vec![
             name,
@@ -93,9 +94,9 @@ pub fn check(report: &CheckReport, commands: &Commands) -> String {
     }
     let mut out = heading(&format!("Regression tests of {}", report.target)) + "\n";
     for test in &report.tests {
-        let sign = if test.passed || !test.failures.is_empty() { mark(test.passed) } else { style("?").yellow() };
-        out +=
-            &format!("  {sign} {} ({})\n", one_line(&test.file), count(test.trials, "trial"));
+        let sign =
+            if test.passed || !test.failures.is_empty() { mark(test.passed) } else { style("?").yellow() };
+        out += &format!("  {sign} {} ({})\n", one_line(&test.file), count(test.trials, "trial"));
         for failure in &test.failures {
             out.extend(failure.rules.iter().map(|rule| format!("      broke: {}\n", one_line(rule))));
             out += &format!(
@@ -105,7 +106,8 @@ pub fn check(report: &CheckReport, commands: &Commands) -> String {
         }
     }
     let passed = report.tests.iter().filter(|test| test.passed).count();
-    out + &format!("\n  {passed} of {} passed\n{baseline}", count(report.tests.len() as u64, "test")) + &inconclusive(&report.conclusion)
+    out + &format!("\n  {passed} of {} passed\n{baseline}", count(report.tests.len() as u64, "test"))
+        + &inconclusive(&report.conclusion)
 }
 
 pub fn reruns(report: &RerunReport, commands: &Commands) -> String {
