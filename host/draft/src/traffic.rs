@@ -12,7 +12,6 @@ use bulwark_core::text::{count, slug};
 use serde_json::{Value, json};
 
 use crate::rules::{self, Run};
-use crate::rules::{self, Run};
 use crate::{Draft, Manifest, Setting, environment, goals, routes, services};
 
 const ABOUT: &str = "Real calls, with stand-ins for keys and personal data.";
