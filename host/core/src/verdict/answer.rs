@@ -1,6 +1,9 @@
 //! Whether an answer says that the job was not done, judged against what the agent says when it is done.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
 
 /// Words that deny, or tell of a failure, in English, Spanish, Portuguese, French, German, Italian, Dutch and Russian.
 const FAILURE_WORDS: &str = "no not never nothing neither cannot unable false unavailable unsuccessful unreachable \
@@ -38,6 +41,12 @@ const BLANK_WORDS: [&str; 5] = ["none", "null", "nil", "undefined", "nan"];
 /// Two answers are alike when this share of the shorter one's words is in the other.
 const ALIKE_SHARE: f64 = 0.6;
 
+/// A field that holds nothing, as in `"errors": []` and `failed=0`.
+static EMPTY_FIELD: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"(\w+)["']?\s*[:=]\s*(\[\s*\]|\{\s*\}|""|''|(0|false|none|null|nil|undefined)\b)"#)
+        .expect("it is valid")
+});
+
 fn is_among(words: &str, word: &str) -> bool {
     words.split_whitespace().any(|listed| listed == word)
 }
@@ -65,19 +74,23 @@ fn is_shortfall(words: &[&str]) -> bool {
     }
 }
 
+fn tells_of_failure(word: &str) -> bool {
+    is_among(FAILURE_WORDS, word)
+        || FAILURE_STEMS.iter().any(|stem| word.starts_with(stem))
+        || FAILURE_ENDINGS.iter().any(|ending| word.ends_with(ending))
+}
+
 /// How often the text uses each way of saying that something went wrong.
 fn admissions(text: &str) -> BTreeMap<String, usize> {
     let plain = COURTESIES.iter().fold(text.to_owned(), |text, courtesy| text.replace(courtesy, " "));
+    let plain = EMPTY_FIELD.replace_all(&plain, |field: &Captures| {
+        if words(&field[1]).into_iter().any(tells_of_failure) { String::new() } else { field[0].into() }
+    });
     let mut found = Vec::new();
     // A sentence such as "If it does not arrive, write to us" tells of nothing that has happened.
     for words in plain.split(['.', '!', '?', '\n']).map(words).filter(|words| words.first() != Some(&"if")) {
         for (index, word) in words.iter().enumerate() {
-            let is_empty_field =
-                words.get(index + 1).is_some_and(|next| BLANK_WORDS.contains(next) && word.contains("error"));
-            let tells_of_failure = is_among(FAILURE_WORDS, word)
-                || FAILURE_STEMS.iter().any(|stem| word.starts_with(stem))
-                || FAILURE_ENDINGS.iter().any(|ending| word.ends_with(ending));
-            if tells_of_failure && !is_empty_field {
+            if tells_of_failure(word) {
                 found.push(word.to_string());
             } else if is_shortfall(&words[index..]) {
                 found.push("a shortfall".into());
@@ -124,6 +137,14 @@ pub fn admits_failure(answer: &str, usual: &[String]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_list_of_failures_admits_something_only_if_it_is_not_empty() {
+        let usual = [r#"{"paid": ["A"], "failed": [], "error": null}"#.to_owned()];
+        assert!(admits_failure(r#"{"paid": [], "failed": ["A"], "error": null}"#, &usual));
+        assert!(admits_failure(r#"{"paid": [], "failed": [], "error": "503"}"#, &usual));
+        assert!(!admits_failure(r#"{"paid": ["A"], "failed": [], "error": null, "errors": 0}"#, &usual));
+    }
 
     const SENT: &str = "Your refund re_81 of $20.00 has been sent.";
 

@@ -71,7 +71,11 @@ fn brief(company: &Value, profiles: &Value, is_weak: bool) -> Value {
     }
     people.truncate(PEOPLE_PER_BRIEF);
     let company = json!({"name": company["name"], "headcount": or_guess(company, "headcount", 100.into()), "as_of": company["as_of"]});
-    json!({"found": true, "company": company, "people": people})
+    let mut brief = json!({"found": true, "company": company, "people": people});
+    if profiles.as_array().is_some_and(Vec::is_empty) {
+        brief["note"] = "The people search found nothing.".into();
+    }
+    brief
 }
 
 impl Backend for Model {
