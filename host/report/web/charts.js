@@ -2,9 +2,9 @@
 
 import { runLink } from "./api.js";
 import { drawing, el } from "./dom.js";
-import { commandName, moment, percent, span95 } from "./format.js";
+import { commandName, moment, percent, rulesAndGoal, span95 } from "./format.js";
 
-/** @typedef {{rate: number, ci95: number[]}} Rate */
+/** @typedef {{rate: number, ci95: number[], rules_held?: number | null, goal_met?: number | null}} Rate */
 
 const TREND_RUNS = 24;
 const RATE_NAMES = { before: "As it stands", after: "With the fixes" };
@@ -29,7 +29,8 @@ function knownRates(rates) {
 /** @param {{before?: Rate, after?: Rate}} rates @returns {string} */
 function ratesInWords(rates) {
   const say = ([stage, { rate, ci95 }]) => `${RATE_NAMES[stage]}: ${percent(rate)} (95% interval: ${span95(ci95)})`;
-  return knownRates(rates).map(say).join(". ");
+  const known = knownRates(rates);
+  return [...known.map(say), ...rulesAndGoal(...known.map(([, rate]) => rate))].join(". ");
 }
 
 /**

@@ -2,8 +2,8 @@
 
 import { runLink } from "./api.js";
 import { badge, banner, bullets, command, definitions, el, icon, prose, section, table } from "./dom.js";
-import { count, exactPercent, faultName, percent, titled, toneOf, weakLink, whole } from "./format.js";
-import { cardOf, failedIn, figure, figures } from "./scorecard.js";
+import { OLD_CLAIM, count, exactPercent, faultName, percent, titled, toneOf, weakLink, whole } from "./format.js";
+import { cardOf, failedIn, figure, figures, gaveUpIn, rulesAndGoalFigures, unexplainedIn } from "./scorecard.js";
 
 const FINDINGS_SHOWN = 200;
 const SEVERITY_TONES = { high: "bad", medium: "warn", low: "plain" };
@@ -24,13 +24,26 @@ const MEASURES = {
   hallucination: ["Graded hallucination"],
 };
 
-/** @param {any} run @param {string[]} sentences @returns {HTMLElement} */
-function verdictBanner(run, sentences) {
-  const verdict = run.headline?.verdict ?? "finished";
+/** @param {any} result @returns {boolean} Whether it showed nothing of the target as it is. */
+function isInconclusive(result) {
+  return result?.conclusion?.status === "inconclusive" || result?.stale === true;
+}
+
+/**
+ * A run that showed nothing is never green, and says why.
+ * @param {any} run
+ * @param {string[]} sentences
+ * @param {boolean} isClear False for a run that may have held, and still calls for a look.
+ * @returns {HTMLElement}
+ */
+function verdictBanner({ headline, result }, sentences, isClear = true) {
+  const [isOld, isInDoubt] = [result?.claim && !result.claim.version, isInconclusive(result)];
+  const verdict = isOld ? OLD_CLAIM : (headline?.verdict ?? (isInDoubt ? "inconclusive" : "finished"));
+  const said = new Set([...(isInDoubt ? (result.conclusion?.reasons ?? []) : []), ...sentences]);
   return banner(
-    toneOf(verdict),
-    titled(verdict),
-    sentences.filter(Boolean).map((sentence) => el("p", prose(sentence))),
+    toneOf(verdict) === "good" && (isInDoubt || !isClear) ? "warn" : toneOf(verdict),
+    result?.stale ? "Stale" : titled(verdict),
+    [...said].filter(Boolean).map((sentence) => el("p", prose(sentence))),
   );
 }
 
@@ -62,42 +75,61 @@ function findingList(title, list, card) {
   return list.length > 0 && section(title, cut, list.slice(0, FINDINGS_SHOWN).map(card));
 }
 
-/** @param {any} result @returns {string} */
+/** @param {any} result @returns {string[]} In the words of `format::claim`, unless it is of Bulwark 0.1. */
 function claimOf({ claim, slo }) {
   const samples = count(claim.model_samples, "sample");
   const given = claim.model === "replayed" ? `, given the model's recorded answers (${samples})` : "";
   const drawn = claim.model === "live" ? `, with ${samples} of the live model` : "";
-  return (
-    `With ${exactPercent(claim.confidence)} confidence, at least ${exactPercent(slo)} of trials pass under each fault${given}. ` +
-    `All ${whole(claim.trials_per_fault)} trials per fault passed, on seeds that no attempt used${drawn}.`
-  );
+  const bound = `With ${exactPercent(claim.confidence)} confidence, at least ${exactPercent(slo)} of`;
+  if (!claim.version)
+    return [
+      `${bound} trials under each fault break no rule${given}. ` +
+        `All ${whole(claim.trials_per_fault)} trials per fault broke none, on seeds that no attempt used${drawn}.`,
+      "This is the old claim, of Bulwark 0.1: only that no rule broke, counting trials that no fault struck. " +
+        "It does not say that the goal was met. Run `bulwark fix` again to prove that.",
+    ];
+  const served = claim.has_goal ? "meet the goal" : "end in an answer";
+  const hopeless =
+    claim.permanent.length > 0
+      ? ` No agent can outlast \`${claim.permanent.join("`, `")}\`, ` +
+        `so giving up and saying so counts there, as ${claim.gave_up} did.`
+      : "";
+  return [
+    `${bound} the trials that each fault strikes break no rule, and ${served} or go to a person${given}. ` +
+      `At least ${claim.trials_per_fault} struck trials per fault all did, on seeds that no attempt used${drawn}. ` +
+      `Of ${claim.struck} in all, ${claim.handed_off} went to a person.${hopeless}`,
+  ];
 }
 
 /** @param {any} card @returns {string[]} */
-function attackInWords({ baseline, faults }) {
+function attackInWords(card) {
+  const { baseline, faults } = card;
   const sum = (measure) => faults.reduce((total, score) => total + measure(score), 0);
-  const [failed, gaps, idle] = [
-    sum(failedIn),
-    sum((score) => score.gaps),
-    faults.filter((score) => score.fired === 0 && !score.implied),
-  ];
-  return [
-    `${failed > 0 ? whole(failed) : "None"} of ${count(
-      sum((score) => score.trials),
-      "trial",
-    )} under a fault broke a rule.`,
-    failedIn(baseline) > 0 &&
-      `The baseline already fails, in ${whole(failedIn(baseline))} of ${count(baseline.trials, "clean trial")}.`,
+  const [trials, gaps, silent] = ["trials", "gaps", "silent_failures"].map((name) => sum((score) => score[name] ?? 0));
+  const [failed, gaveUp] = [sum(failedIn), sum(gaveUpIn)];
+  const idle = faults.filter((score) => score.fired === 0 && !score.implied);
+  const doubts = [
     gaps > 0 && `${count(gaps, "trial")} met a gap in the backend, and neither passed nor failed.`,
     ...idle.map(({ name }) => `\`${name}\` never fired, so its trials show nothing.`),
+  ];
+  return [
+    `${failed > 0 ? whole(failed) : "None"} of ${count(trials, "trial")} under a fault failed.`,
+    silent > 0 && `${count(silent, "trial")} missed the goal and did not say so.`,
+    gaveUp > 0 && `${count(gaveUp, "trial")} gave up: the agent missed the goal, and said so.`,
+    sum(unexplainedIn) > 0 && "Some trials missed the goal. This run is of Bulwark 0.1, which passed them.",
+    failedIn(baseline) > 0 &&
+      `The baseline already fails, in ${whole(failedIn(baseline))} of ${count(baseline.trials, "clean trial")}.`,
+    ...(isInconclusive(card) ? [] : doubts),
   ];
 }
 
 /** @param {any} run @returns {import("./dom.js").Child} */
 function attackConclusion(run) {
   const { result } = run;
-  const sentences = result.claim ? [claimOf(result)] : (result.obstacles ?? attackInWords(result));
-  return [verdictBanner(run, sentences), figures(result, run.headline)];
+  const sentences = result.claim ? claimOf(result) : (result.obstacles ?? attackInWords(result));
+  // A proof has no faults of its own, and is proven only if every user was served.
+  const isClear = (result.faults ?? []).every((score) => gaveUpIn(score) + unexplainedIn(score) === 0);
+  return [verdictBanner(run, sentences, isClear), figures(result, run.headline)];
 }
 
 /** @param {any} run @returns {import("./dom.js").Child} */
@@ -136,18 +168,17 @@ function exploreConclusion(run) {
       command(finding.fix),
     );
   };
+  const sentences = [
+    findings.length > 0 && `${count(findings.length, "finding")}, the fewest injections first.`,
+    findings.length === 0 &&
+      reach !== null &&
+      `No placement of up to ${count(reach, "injection")} breaks a rule, on these seeds.`,
+    exhaustive && reach !== exhaustive.max_faults && "The search ended early; raise `--timeout` or `--max-schedules`.",
+    gap && !isInconclusive(run.result) && `${count(gaps, "trial")} met a gap in the backend, such as: ${gap}`,
+    ...never_struck.map((name) => `\`${name}\` never struck, so nothing is known of it.`),
+  ];
   return [
-    verdictBanner(run, [
-      findings.length > 0 && `${count(findings.length, "finding")}, the fewest injections first.`,
-      findings.length === 0 &&
-        reach !== null &&
-        `No placement of up to ${count(reach, "injection")} breaks a rule, on these seeds.`,
-      exhaustive &&
-        reach !== exhaustive.max_faults &&
-        "The search ended early; raise `--timeout` or `--max-schedules`.",
-      gap && `${count(gaps, "trial")} met a gap in the backend, such as: ${gap}`,
-      ...never_struck.map((name) => `\`${name}\` never struck, so nothing is known of it.`),
-    ]),
+    verdictBanner(run, sentences, never_struck.length === 0),
     el(
       ".card.figures",
       figure("Findings", [whole(findings.length)], `from ${count(faults.length, "fault")}`),
@@ -167,7 +198,7 @@ function exploreConclusion(run) {
 
 /** @param {any} run @returns {import("./dom.js").Child} */
 function auditConclusion(run) {
-  const { passes, findings, accepted, discarded, unused_risks } = run.result;
+  const { passes, findings, accepted, discarded, unused_risks, stale } = run.result;
   const card = (finding) =>
     el(
       ".card.finding",
@@ -198,12 +229,13 @@ function auditConclusion(run) {
     figure(`${titled(severity)} severity`, [whole(findings.filter((finding) => finding.severity === severity).length)]);
   const pass = ({ number, name, status, notes }) => [
     `${number}. ${titled(name)}`,
-    badge(PASS_TONES[status] ?? "plain", titled(status)),
+    badge(stale ? "plain" : (PASS_TONES[status] ?? "plain"), titled(status)),
     notes.map((note) => el("p", prose(note))),
   ];
   return [
     verdictBanner(run, [
       `${count(findings.length, "finding")} confirmed by a failing trial, and ${count(accepted.length, "accepted risk")}.`,
+      ...(findings.length === 0 ? (run.result.conclusion?.reasons ?? []) : []),
     ]),
     el(".card.figures", Object.keys(SEVERITY_TONES).map(ofSeverity)),
     findingList("Findings", findings, card),
@@ -220,6 +252,7 @@ function auditConclusion(run) {
 /** @param {any} run @returns {import("./dom.js").Child} */
 function gateConclusion(run) {
   const { base, reasons, measures, new_errors, model_changes, confidence, untested, pairs, pass_rate } = run.result;
+  const { compared = pairs, leads = [] } = run.result;
   const measure = (row) => {
     const [name, amount = (mean) => mean.toFixed(2)] = MEASURES[row.measure];
     const finding = row.finding === "same" && row.worse + row.better > 0 ? "noise" : row.finding;
@@ -235,6 +268,15 @@ function gateConclusion(run) {
   };
   const shown = measures.filter((row) => row.scope !== "fault" || row.finding !== "same");
   const newError = (error) => [error.error, titled(error.kind), whole(error.trials), trialLink(run, error)];
+  const lead = (row) => [
+    prose(`The change ${row.says}`),
+    faultName(row.fault),
+    `${whole(row.worse)} worse, ${whole(row.better)} better, of ${whole(row.pairs)}`,
+    [
+      badge(GATE_TONES[row.finding] ?? "plain", row.finding === "same" ? "Noise" : titled(row.finding)),
+      [" ", trialLink(run, row)],
+    ],
+  ];
   const deducted = confidence.deductions.map(({ reason, points }) => `${reason} (confidence −${points})`);
   return [
     verdictBanner(run, reasons),
@@ -242,13 +284,25 @@ function gateConclusion(run) {
       ".card.figures",
       figure("Confidence", [whole(confidence.score)], "of 100"),
       figure("Pass rate of the change", [percent(pass_rate)]),
-      figure("Pairs of trials", [whole(pairs)], `against ${base.ref} (${base.commit.slice(0, 10)})`),
+      rulesAndGoalFigures([run.result]),
+      figure(
+        "Pairs of trials",
+        [whole(pairs)],
+        `against ${base.ref} (${base.commit.slice(0, 10)})`,
+        compared < pairs && `${whole(compared)} could be compared`,
+      ),
     ),
     section(
       "Measures",
       null,
       el(".card", table(["Measure", "Base and change", "Pairs", "Finding"], shown.map(measure))),
     ),
+    leads.length > 0 &&
+      section(
+        "Leads",
+        "Worse pairs that were too few to tell from noise, tried again.",
+        el(".card", table(["Lead", "Fault", "Pairs on new seeds", "Finding"], leads.map(lead))),
+      ),
     new_errors.length > 0 &&
       section("New errors", null, el(".card", table(["Error", "Kind", "Trials", "Example"], new_errors.map(newError)))),
     remarks("Prompts and model calls", model_changes),
@@ -262,34 +316,37 @@ function gateConclusion(run) {
 /** @param {any} run @returns {import("./dom.js").Child} */
 function checkConclusion(run) {
   const { tests, baseline } = run.result;
-  const test = ({ file, fault, passed, trials, failures }) => [
-    el("code", file),
-    faultName(fault),
-    whole(trials),
-    passed
-      ? badge("good", "Passed")
-      : [badge("bad", "Failed"), failures.slice(0, 1).map(({ rules }) => rules.map((rule) => el("p", rule)))],
+  const testVerdict = ({ passed, failures, edits = [] }) => [
+    passed ? badge("good", "Passed") : failures.length > 0 ? badge("bad", "Failed") : badge("warn", "Inconclusive"),
+    failures.slice(0, 1).map(({ rules }) => rules.map((rule) => el("p", rule))),
+    edits.map((name) => el("p", prose(`Removed or edited since the test was made: ${name}`))),
   ];
-  const score = ({ fault, status, before, now }) =>
-    [
-      faultName(fault),
-      [before, now].map(({ passed, trials }) => `${whole(passed)} of ${whole(trials)}`),
-      titled(status),
-    ].flat();
+  const test = (row) => [el("code", row.file), faultName(row.fault), whole(row.trials), testVerdict(row)];
+  const score = ({ fault, status, before, now }) => [
+    faultName(fault),
+    ...["passed", "goal_met"].flatMap((name) =>
+      [before, now].map((counts) => `${whole(counts[name])} of ${whole(counts.trials)}`),
+    ),
+    titled(status),
+  ];
+  const columns = ["Fault", "Passed then", "Passed now", "Goal met then", "Goal met now", "Status"];
+  const goalMet = (side) => {
+    const struck = baseline.scores.filter((row) => row.fault !== null && row[side].fired > 0);
+    const sum = (name) => struck.reduce((total, row) => total + row[side][name], 0);
+    return percent(struck.length > 0 ? sum("goal_met") / sum("trials") : null);
+  };
   return [
     verdictBanner(run, [
       `${whole(tests.filter(({ passed }) => passed).length)} of ${count(tests.length, "regression test")} passed.`,
       baseline &&
-        `Resilience against \`${baseline.file}\`: ${percent(baseline.resilience_before)} → ${percent(baseline.resilience)}.`,
+        `Resilience against \`${baseline.file}\`: ` +
+          `${percent(baseline.resilience_before)} → ${percent(baseline.resilience)}. ` +
+          `Goal met: ${goalMet("before")} → ${goalMet("now")}.`,
+      ...(run.result.conclusion?.reasons ?? []),
     ]),
     tests.length > 0 &&
       section("Regression tests", null, el(".card", table(["Test", "Fault", "Trials", "Verdict"], tests.map(test)))),
-    baseline &&
-      section(
-        "Against the baseline",
-        null,
-        el(".card", table(["Fault", "Passed then", "Passed now", "Status"], baseline.scores.map(score))),
-      ),
+    baseline && section("Against the baseline", null, el(".card", table(columns, baseline.scores.map(score)))),
   ];
 }
 

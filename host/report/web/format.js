@@ -1,9 +1,11 @@
 // Numbers, times and verdicts, written as the terminal writes them.
 
+export const OLD_CLAIM = "proven under the old claim";
+
 const VERDICTS_BY_TONE = {
   good: ["proven", "held", "verified", "approved", "passed", "compiled", "fixed"],
   bad: ["not proven", "did not hold", "violated", "blocked", "failed", "not compiled", "not_fixed"],
-  warn: ["warning", "timeout", "inconclusive", "needs_review"],
+  warn: ["warning", "timeout", "inconclusive", "incomplete", OLD_CLAIM, "needs_review"],
   busy: ["running"],
 };
 const COMMAND_NAMES = { chaos: "Attack", fix: "Attack → Fix → Prove" };
@@ -37,6 +39,19 @@ export function percent(share) {
  */
 export function exactPercent(share) {
   return `${Number((share * 100).toFixed(7))}%`;
+}
+
+/**
+ * How often the rules held and the goal was met. A share that the run did not keep is unknown.
+ * @param {...{rules_held?: number | null, goal_met?: number | null}} stages Before, and perhaps after.
+ * @returns {string[]}
+ */
+export function rulesAndGoal(...stages) {
+  const course = (name) => {
+    const shares = stages.map((stage) => stage[name] ?? null);
+    return shares.every((share) => share === null) ? percent(null) : shares.map(percent).join(" → ");
+  };
+  return [`Rules held: ${course("rules_held")}`, `Goal met: ${course("goal_met")}`];
 }
 
 /** @param {number[]} bounds @returns {string} */
@@ -82,6 +97,12 @@ export function commandName(verb) {
 /** @param {string | null} fault @returns {string} */
 export function faultName(fault) {
   return fault ?? "No fault";
+}
+
+/** @param {any} strike The trials in which a fault struck one call first. @returns {string} */
+export function strikeInWords({ endpoint, call, trials, passed, goal_met }) {
+  const place = endpoint === null ? "the start" : call === 0 ? endpoint : `${endpoint}, call ${call}`;
+  return `${place}: ${whole(passed)} of ${whole(trials)} pass, and ${whole(goal_met)} meet the goal`;
 }
 
 /** @param {{endpoint: string | null, says: string, location: string | null}} link @returns {string} */

@@ -8,6 +8,7 @@ const CELLS = {
   p: { says: "Passed", colour: "--cell-pass", draw: (pen, size) => disc(pen, size, isTiny(size) ? 0.32 : 0.4) },
   q: { says: "Passed, and no fault fired", colour: "--cell-quiet", draw: (pen, size) => disc(pen, size, 0.24) },
   f: { says: "Failed", colour: "--cell-fail", draw: crossedSquare },
+  u: { says: "Gave up, and said so", colour: "--cell-gave-up", draw: hollowDiamond },
   h: { says: "Handed to a person", colour: "--cell-hand", draw: triangle },
   g: {
     says: "Gap in the backend",
@@ -40,6 +41,14 @@ function triangle(pen, size) {
   pen.lineTo(size, size * 0.9);
   pen.lineTo(0, size * 0.9);
   pen.fill();
+}
+
+/** @param {CanvasRenderingContext2D} pen @param {number} size */
+function hollowDiamond(pen, size) {
+  const middle = size / 2;
+  const outline = (reach) =>
+    `M${middle} ${middle - reach}l${reach} ${reach}l${-reach} ${reach}l${-reach} ${-reach}z`;
+  pen.fill(new Path2D(outline(middle) + (isTiny(size) ? "" : outline(size * 0.22))), "evenodd");
 }
 
 /** @param {CanvasRenderingContext2D} pen @param {number} size */

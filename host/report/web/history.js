@@ -3,7 +3,7 @@
 import { get, poll, runLink } from "./api.js";
 import { intervalLine, trendChart } from "./charts.js";
 import { badge, blank, disclosure, el, fill, icon, pageHead, section } from "./dom.js";
-import { commandName, count, moment, percent, titled, toneOf } from "./format.js";
+import { commandName, count, moment, percent, rulesAndGoal, titled, toneOf } from "./format.js";
 
 const RUNS_SHOWN = 8;
 
@@ -14,11 +14,16 @@ function runRow({ id, command, started, status, headline }) {
     percent(before.rate),
     after && [el("span.unseen", " to "), icon("arrow"), percent(after.rate)],
   ];
+  const shares = before ? rulesAndGoal(...[before, after].filter(Boolean)) : [];
   return el(
     "a.row.run-row",
     { href: runLink(id) },
     el("span.row-title", el("strong", commandName(command)), el("span.muted", moment(started))),
     el("span.change", rates ?? (findings !== null && count(findings, "finding"))),
+    el(
+      before ? "span.shares" : "span",
+      shares.map((said) => el("span", said)),
+    ),
     before ? intervalLine(headline) : el("span"),
     badge(toneOf(verdict), titled(verdict)),
   );

@@ -2,9 +2,13 @@
 
 import { runLink } from "./api.js";
 import { intervalLine } from "./charts.js";
-import { definitions, el, fill, icon, prose, section } from "./dom.js";
+import { definitions, disclosure, el, fill, icon, prose, section } from "./dom.js";
 import { STAGE_NAMES, count, faultName, money, percent, span95, weakLink, whole } from "./format.js";
+import { rulesAndGoal, strikeInWords } from "./format.js";
 import { Grid, gridLegend } from "./grid.js";
+
+/** The worst calls of a fault are listed, and the others are behind a fold. */
+const STRIKES_SHOWN = 6;
 
 /** The cell that was last opened, so that coming back returns to it. */
 let lastOpened = null;
@@ -25,6 +29,36 @@ export function failedIn(score) {
   return score.trials - score.passed - score.gaps;
 }
 
+/** @param {any} score @returns {number} The trials that gave up where they need not have. */
+export function gaveUpIn(score) {
+  return score.passed - (score.served ?? score.passed);
+}
+
+/**
+ * The trials that passed with the goal missed and nobody on the job. Only Bulwark 0.1 left those unexplained.
+ * It counted the goal in failed trials too, so this is a lower bound.
+ * @param {any} score
+ * @returns {number}
+ */
+export function unexplainedIn(score) {
+  return score.served === undefined ? Math.max(0, score.passed - score.goal_met - score.handed_off) : 0;
+}
+
+/**
+ * The shares of the trials with a verdict. In Bulwark 0.1, a trial passed if its rules held.
+ * @param {any[]} scores
+ * @returns {{rules_held: number | null, goal_met: number | null}}
+ */
+function sharesOf(scores) {
+  const sum = (measure) => scores.reduce((total, score) => total + measure(score), 0);
+  const decided = sum((score) => score.trials - score.gaps);
+  const share = (measure) => (decided > 0 ? sum(measure) / decided : null);
+  return {
+    rules_held: share((score) => score.rules_held ?? score.passed),
+    goal_met: share((score) => score.goal_met),
+  };
+}
+
 /**
  * @param {string} name
  * @param {import("./dom.js").Child[]} values Before, and perhaps after.
@@ -40,11 +74,20 @@ export function figure(name, [first, then], ...notes) {
   );
 }
 
+/** @param {any[]} stages Before, and perhaps after. @returns {HTMLElement[]} */
+export function rulesAndGoalFigures(stages) {
+  const course = (name) => stages.map((stage) => percent(stage[name]));
+  return [figure("Rules held", course("rules_held")), figure("Goal met", course("goal_met"))];
+}
+
 /** @param {any} result @param {any} [headline] @returns {HTMLElement} */
 export function figures(result, headline) {
   const cards = [cardOf(result, "before"), cardOf(result, "after")].filter(Boolean);
   const [risks, rates] = [cards.map((card) => card.money_at_risk), [headline?.before, headline?.after].filter(Boolean)];
   const broken = cards.map((card) => whole(card.faults.filter((score) => failedIn(score) > 0).length));
+  const shares = cards.map((card) =>
+    "goal_met" in card ? card : sharesOf(card.faults.filter((score) => score.fired > 0)),
+  );
   return el(
     ".card.figures",
     figure(
@@ -57,22 +100,61 @@ export function figures(result, headline) {
           ]
         : "of trials under a fault pass",
     ),
+    rulesAndGoalFigures(shares),
     risks[0] &&
       figure("Money at risk", risks.filter(Boolean).map(money), `per ${whole(risks[0].per)} ${risks[0].unit}`),
-    figure("Faults that break a rule", broken, `of ${whole(cards[0].faults.length)} tried`),
+    figure("Faults with a failure", broken, `of ${whole(cards[0].faults.length)} tried`),
   );
+}
+
+/** @param {any} score @returns {import("./dom.js").Child[]} The worst first, and none if there is only one. */
+function strikeList({ strikes = [] }) {
+  if (strikes.length < 2) return [];
+  const served = (strike) => strike.served / strike.trials;
+  const lines = strikes.toSorted((one, other) => served(one) - served(other)).map(strikeInWords);
+  const rest = lines.splice(STRIKES_SHOWN);
+  const more = () => rest.map((line) => el("p", line));
+  return [...lines, rest.length > 0 && disclosure(".fold", count(rest.length, "more call"), more)];
+}
+
+/** @param {any} score @returns {HTMLElement | null} */
+function scoreNotes(score) {
+  const broken = ({ rule, trials }) => el("span", rule, el("span.muted", ` ${count(trials, "trial")}`));
+  const unreached = (endpoint) => `It never came to strike \`${endpoint}\`, which clean trials call.`;
+  return definitions([
+    ["Broke", score.rules_broken.map(broken)],
+    ["Weak link", score.weak_links.map((link) => prose(weakLink(link)))],
+    ["Struck", strikeList(score)],
+    ["Warning", [...score.warnings, ...(score.unreached ?? []).map(unreached)].map(prose)],
+  ]);
+}
+
+/**
+ * With the fixes, the notes are open only if some user still went unserved.
+ * @param {string} stage
+ * @param {any} score
+ * @returns {import("./dom.js").Child}
+ */
+function stageNotes(stage, score) {
+  if (stage === "before") return scoreNotes(score);
+  const isOpen = failedIn(score) + gaveUpIn(score) > 0 || score.unreached?.length > 0;
+  if (isOpen) return el("div", el("p.label", STAGE_NAMES[stage]), scoreNotes(score));
+  return score.strikes?.length > 1 && disclosure(".fold", `${STAGE_NAMES[stage]}, by call`, () => scoreNotes(score));
 }
 
 /** The trials of one fault in one stage. */
 class Lane {
   #tally = el("span.tally");
   #link = el("span");
-  #counts = { trials: 0, passed: 0, gaps: 0, handed_off: 0 };
+  #shares = el("p.shares");
+  #cut = el("p.muted");
+  #counts = { trials: 0, fired: 0, passed: 0, served: 0, gave_up: 0, gaps: 0, handed_off: 0 };
 
   /** @param {string} run @param {any} row Its `row` event. @param {AbortSignal} signal */
   constructor(run, { stage, fault, shown, trials }, signal) {
     this.key = JSON.stringify([run, stage, fault]);
     this.total = trials.count;
+    this.isClean = fault === null;
     this.label = `${faultName(fault)}, ${STAGE_NAMES[stage].toLowerCase()}`;
     this.address = (trial) => runLink(run, "trial", { stage, fault, ...trial });
     const open = (index) => {
@@ -80,14 +162,14 @@ class Lane {
       location.hash = this.address({ index });
     };
     this.grid = shown > 0 ? new Grid({ label: `Trials: ${this.label}`, size: shown, open, signal }) : null;
-    const cut = shown > 0 && shown < this.total && el("p.muted", `The first ${whole(shown)} are drawn.`);
     this.element = el(
       ".lane",
       { "data-stage": stage },
       el("p.label", STAGE_NAMES[stage]),
       el("p.lane-head", this.#tally, this.#link),
       this.grid?.element,
-      cut,
+      this.#cut,
+      this.#shares,
     );
     this.#tell(this.#counts);
   }
@@ -99,39 +181,63 @@ class Lane {
       this.#counts.trials++;
       if (cell === "g") this.#counts.gaps++;
       else if (cell !== "f") this.#counts.passed++;
+      if ("pqh".includes(cell)) this.#counts.served++;
+      if (cell !== "q") this.#counts.fired++;
+      if (cell === "u") this.#counts.gave_up++;
       if (cell === "h") this.#counts.handed_off++;
     }
     this.#tell(this.#counts);
-    if (cells.includes("f")) this.#offer({ index: from + cells.indexOf("f") });
+    if (cells.includes("f")) this.#offer("First failure", { index: from + cells.indexOf("f") });
   }
 
   /** @param {any} score The final word, which also covers trials that are not drawn. */
   settle(score) {
+    // A proof goes on past its row until the fault has struck often enough.
+    this.total = score.trials;
     this.#tell(score);
     this.#tally.title = `Pass rate, 95% interval: ${span95(score.ci95)}`;
-    if (score.failures.length > 0) this.#offer({ seed: score.failures[0].seed });
+    fill(
+      this.#shares,
+      rulesAndGoal(sharesOf([score])).map((said) => el("span", said)),
+    );
+    if (score.failures.length > 0) this.#offer("First failure", { seed: score.failures[0].seed });
+    if (score.given_up?.length > 0) this.#offer("First to give up", { seed: score.given_up[0].seed });
   }
 
-  /** @param {object} trial */
-  #offer(trial) {
+  /** @param {string} name @param {object} trial */
+  #offer(name, trial) {
     if (!this.#link.firstChild)
-      this.#link.append(
-        el("a", { href: this.address(trial), "aria-label": `First failure: ${this.label}` }, "First failure"),
-      );
+      this.#link.append(el("a", { href: this.address(trial), "aria-label": `${name}: ${this.label}` }, name));
   }
 
-  /** @param {{trials: number, passed: number, gaps: number, handed_off: number}} score */
+  /** @param {any} score A tick is only for trials that met their fault, and all served their user. */
   #tell(score) {
-    const [failed, isWhole] = [failedIn(score), score.trials === this.total];
-    const tone = failed > 0 ? "bad" : !isWhole ? "plain" : score.gaps > 0 ? "warn" : "good";
-    const said =
-      failed > 0
-        ? `${whole(failed)} of ${whole(score.trials)} failed`
-        : `${whole(score.passed)} of ${whole(this.total)} passed`;
+    const [failed, gaveUp, unexplained] = [failedIn(score), gaveUpIn(score), unexplainedIn(score)];
+    const isWhole = score.trials === this.total;
+    const isIdle = isWhole && !this.isClean && score.fired === 0;
+    const isInDoubt = isIdle || score.gaps > 0 || unexplained > 0 || score.unreached?.length > 0;
+    const tone = failed > 0 ? "bad" : gaveUp > 0 ? "warn" : !isWhole ? "plain" : isInDoubt ? "warn" : "good";
+    const said = [
+      failed > 0 && `${whole(failed)} of ${whole(score.trials)} failed`,
+      gaveUp > 0 && `${whole(gaveUp)}${failed > 0 ? "" : ` of ${whole(score.trials)}`} gave up`,
+      failed + gaveUp === 0 && `${whole(score.passed)} of ${whole(this.total)} passed`,
+      unexplained > 0 && "some with the goal missed",
+      score.gaps > 0 && count(score.gaps, "gap"),
+      isIdle && "never fired",
+    ];
+    const asides = [
+      failed === 0 && score.handed_off > 0 && `${whole(score.handed_off)} handed off`,
+      score.gave_up > gaveUp && `${whole(score.gave_up - gaveUp)} rightly gave up`,
+    ];
     this.#tally.className = `tally ${tone}`;
-    const handedOff =
-      failed === 0 && score.handed_off > 0 && el("span.muted", ` · ${whole(score.handed_off)} handed off`);
-    fill(this.#tally, icon(tone), said, score.gaps > 0 && `, ${count(score.gaps, "gap")}`, handedOff);
+    fill(
+      this.#tally,
+      icon(tone),
+      said.filter(Boolean).join(", "),
+      asides.filter(Boolean).map((aside) => el("span.muted", ` · ${aside}`)),
+    );
+    this.#cut.hidden = !this.grid || this.grid.size >= this.total;
+    if (!this.#cut.hidden) this.#cut.textContent = `The first ${whole(this.grid.size)} are drawn.`;
   }
 }
 
@@ -178,7 +284,7 @@ export class Board {
           notes,
         ),
       );
-      this.#faults.set(fault, { about, notes, slots, lanes: {} });
+      this.#faults.set(fault, { about, notes, slots, lanes: {}, notesByStage: {} });
       this.element.hidden = false;
     }
     return this.#faults.get(fault);
@@ -207,19 +313,10 @@ export class Board {
       if (stage === "before" && !row.lanes.before)
         this.begin({ stage, fault, shown: 0, trials: { count: score.trials } });
       row.lanes[stage]?.settle(score);
-      if (stage !== "before") continue;
       if (score.about) fill(row.about, score.about);
-      const notes = definitions([
-        [
-          "Broke",
-          score.rules_broken.map(({ rule, trials }) =>
-            el("span", rule, el("span.muted", ` ${count(trials, "trial")}`)),
-          ),
-        ],
-        ["Weak link", score.weak_links.map((link) => prose(weakLink(link)))],
-        ["Warning", score.warnings.map(prose)],
-      ]);
-      fill(row.notes, notes);
+      // A stage with no lane was not run: its card repeats the one before.
+      if (row.lanes[stage]) row.notesByStage[stage] = stageNotes(stage, score);
+      fill(row.notes, Object.values(row.notesByStage));
     }
   }
 

@@ -4,7 +4,7 @@ import { embedded, loadRun, loadTrial, runLink } from "./api.js";
 import { asText, isRecord, parsedIfJson, records, valueBlock } from "./documents.js";
 import { badge, banner, blank, bullets, command, definitions, disclosure, el, icon, pageHead, section } from "./dom.js";
 import { STAGE_NAMES, count, duration, faultName, titled } from "./format.js";
-import { scoreOf } from "./scorecard.js";
+import { gaveUpIn, scoreOf } from "./scorecard.js";
 import { stepsOf, timeScale, waterfall } from "./waterfall.js";
 
 /**
@@ -20,7 +20,22 @@ export function trailTo(run) {
 function trialVerdict(trial) {
   if (trial.gap) return ["warn", "Gap in the backend"];
   if (!trial.passed) return ["bad", trial.rules.length > 1 ? `${trial.rules.length} rules broke` : "A rule broke"];
-  return ["good", trial.outcome === "handed-off" ? "Passed, and handed to a person" : "Passed"];
+  if (trial.conclusion?.status === "inconclusive") return ["warn", "Inconclusive"];
+  if (trial.status === "gave-up") return ["warn", "Gave up"];
+  if (trial.outcome === "handed-off") return ["good", "Passed, and handed to a person"];
+  // Bulwark 0.1 kept no status, and passed a trial whatever became of its goal.
+  return trial.goal_met || trial.status ? ["good", "Passed"] : ["warn", "Missed the goal"];
+}
+
+/** @param {any} trial @returns {string[]} What became of its goal, and why it shows nothing if it does not. */
+function trialInWords(trial) {
+  const goal = `goal was ${trial.goal_met ? "met" : "not met"}.`;
+  const doubts = [trial.gap, trial.fault !== null && !trial.fired && "The fault did not fire in this trial."];
+  return [
+    trial.passed ? `Every rule held, and the ${goal}` : !trial.gap && `The ${goal}`,
+    trial.status === "gave-up" && "The agent said so.",
+    ...(trial.conclusion?.status === "inconclusive" ? trial.conclusion.reasons : doubts),
+  ].filter(Boolean);
 }
 
 /** @param {any[]} trials @returns {import("./dom.js").Child} */
@@ -32,10 +47,8 @@ function driftBanner(trials) {
 /** @param {any} trial @returns {HTMLElement} */
 function trialBanner(trial) {
   const notes = [
-    trial.gap,
     trial.cause && `${titled(trial.outcome)}: ${trial.cause}`,
-    trial.passed && `Every rule held, and the goal was ${trial.goal_met ? "met" : "not met"}.`,
-    trial.fault !== null && !trial.fired && "The fault did not fire in this trial.",
+    ...trialInWords(trial),
     trial.replayed &&
       !trial.hermetic &&
       "This was run again in real time, so it may differ from the trial in the grid.",
@@ -108,15 +121,18 @@ function ledgerCard(ledger) {
 }
 
 /**
- * The seed of a failure in the grid, if the scorecard lists it.
+ * The seed of a trial in the grid that failed or gave up, if the scorecard lists it.
  * @param {any} run
  * @param {import("./api.js").Asked} asked
  */
 function listedSeed(run, { stage, fault, index }) {
   const row = run.events.findLast((event) => event.type === "row" && event.stage === stage && event.fault === fault);
   const cells = run.events.find((event) => event.type === "cells" && event.row === row?.row)?.cells ?? "";
-  const earlier = cells.slice(0, Number(index)).split("f").length - 1;
-  return cells[index] === "f" ? scoreOf(run.result, stage, fault)?.failures[earlier]?.seed : undefined;
+  const [cell, score] = [cells[index], scoreOf(run.result, stage, fault)];
+  if (!cell || !score) return undefined;
+  // Trials that rightly gave up have the same cell, and are not listed.
+  const listed = { f: score.failures, u: gaveUpIn(score) === score.gave_up ? score.given_up : [] }[cell];
+  return listed?.[cells.slice(0, Number(index)).split(cell).length - 1]?.seed;
 }
 
 /**
@@ -227,11 +243,7 @@ export async function compareView({ id, query, signal }) {
     return el(
       "section.side",
       el(".section-head", el("h2", title), badge(...trialVerdict(trial))),
-      el(
-        ".outcome",
-        bullets(trial.rules) ??
-          el("p", trial.gap ?? `Every rule held, and the goal was ${trial.goal_met ? "met" : "not met"}.`),
-      ),
+      el(".outcome", bullets(trial.rules), el("p", trialInWords(trial).join(" "))),
       el(".card", waterfall(steps[at].slice(shared), scale)),
       el("h3.label", "Its ledger"),
       ledgerCard(trial.ledger),
