@@ -34,7 +34,7 @@ inputs:
 
 outputs:
   exit-code:
-    description: Bulwark's exit code.
+    description: Bulwark's exit code. An INCONCLUSIVE `gate` gives 2 and an inconclusive `check` 1, each with its report.
     value: ${{ steps.run.outputs.exit-code }}
   junit:
     description: The path of the JUnit report, if there was a verdict.

@@ -139,6 +139,7 @@ run() {
   printf '\n::%s::\n' "$resume"
 
   output exit-code "$code"
+  # The code does not tell whether there was a verdict: an INCONCLUSIVE gate writes its report, and exits 2.
   if [[ -s $reports/report.md ]]; then
     output junit "$reports/junit.xml"
     output markdown "$reports/report.md"
