@@ -82,6 +82,7 @@ pub fn target(target: &Target) -> Value {
         "endpoints": endpoints(target),
         "rules": rules,
         "goal": target.goal.as_ref().map(|goal| &goal.source),
+        "goals of single tasks": brief(&target.task_goals.iter().map(|goal| json!([goal.task, goal.check.source])).collect()),
         "deadline_ms": target.limits.deadline_ms,
     })
 }

@@ -201,6 +201,15 @@ impl Scorecard {
         self.conclusion.held()
     }
 
+    /// As a list of runs gives it. A run in which users went unserved is not shown as one that held.
+    pub fn word(&self) -> &'static str {
+        if self.held() && self.scores().any(|score| score.unserved() > 0) {
+            "gave up"
+        } else {
+            self.conclusion.word()
+        }
+    }
+
     /// Each score, with the words that start a sentence about it.
     pub(crate) fn named_scores(&self) -> impl Iterator<Item = (String, &Score)> {
         let faults = self.faults.iter().map(|fault| (format!("Under `{}`", fault.name), &fault.score));

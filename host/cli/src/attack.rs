@@ -58,7 +58,7 @@ pub fn chaos(args: &args::Chaos) -> Result<bool> {
         args.attack.seed,
         &arena.original,
         folder::for_chaos(&scorecard)?,
-        scorecard.conclusion.word(),
+        scorecard.word(),
     )?;
     notifier.send(&Summary::of_chaos(&scorecard));
     verdict(&scorecard)

@@ -112,7 +112,7 @@ fn update_baseline(args: &args::Check) -> Result<bool> {
         attack.seed,
         &arena.original,
         folder::for_chaos(&scorecard)?,
-        scorecard.conclusion.word(),
+        scorecard.word(),
     )?;
     disk::write(&path, folder::json(&baseline)?.as_bytes())?;
     session.mention(&format!("  Wrote {}; commit it\n", path.display()));

@@ -21,7 +21,7 @@ pub fn run(session: &Session, store: &Store, id: RunId, trials: Trials, slice: S
     let file = store.run_folder(&id.name).join(folder::SCORECARD);
     session.print(&report, |report| terminal::shard(report, &file))?;
     let files = [(folder::SCORECARD.into(), folder::json(&report)?)].into();
-    let conclusion = report.conclusion();
+    let conclusion = &report.scorecard.conclusion;
     session.save(store, id, trials.seed, &session.arena.original, files, conclusion.word())?;
     Ok(conclusion.held())
 }
@@ -50,13 +50,7 @@ pub fn merge(args: &args::Merge) -> Result<bool> {
     };
     session::say_saved(
         args.json,
-        &session::keep(
-            &store,
-            &record,
-            folder::for_chaos(&scorecard)?,
-            scorecard.conclusion.word(),
-            &terminal::warn,
-        )?,
+        &session::keep(&store, &record, folder::for_chaos(&scorecard)?, scorecard.word(), &terminal::warn)?,
     );
     attack::verdict(&scorecard)
 }

@@ -5,7 +5,7 @@ export const OLD_CLAIM = "proven under the old claim";
 const VERDICTS_BY_TONE = {
   good: ["proven", "held", "verified", "approved", "passed", "compiled", "fixed"],
   bad: ["not proven", "did not hold", "violated", "blocked", "failed", "not compiled", "not_fixed"],
-  warn: ["warning", "timeout", "inconclusive", "incomplete", OLD_CLAIM, "needs_review"],
+  warn: ["gave up", "warning", "timeout", "inconclusive", "incomplete", OLD_CLAIM, "needs_review"],
   busy: ["running"],
 };
 const COMMAND_NAMES = { chaos: "Attack", fix: "Attack → Fix → Prove" };

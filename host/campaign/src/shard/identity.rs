@@ -80,6 +80,9 @@ impl Identity {
             lone.map(|name| format!("their faults: only one has `{name}`")),
             changed.map(|((name, _), _)| format!("the fault `{name}`")),
             rebuilt.map(|file| format!("the contents of {file}")),
+            (!self.fingerprint.is_known() || !other.fingerprint.is_known()).then(|| {
+                "what cannot be told, since the target's files are too many or too large to compare".into()
+            }),
             (!self.fingerprint.matches(other.fingerprint))
                 .then(|| "the target's files, such as its source, its prompts or its cassettes".into()),
             (self.clean_trials != other.clean_trials).then(|| "what the same clean trials did".into()),

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::error::Category;
 
-use super::{Identity, Invocation, Shard, Slice, VERSION};
+use super::{Identity, Invocation, Shard, Slice, VERSION, slice_scorecard};
 use crate::red::conclude;
 use crate::scorecard::Scorecard;
 use crate::tally::Tally;
@@ -91,7 +91,7 @@ impl Shard {
             && tally.faults.iter().map(|fault| &fault.name).eq(run.fault_names())
             && is_slice_of(&tally.baseline, run.trials)
             && tally.faults.iter().all(|fault| is_slice_of(&fault.tally, fault.row_trials))
-            && serde_json::to_value(tally.scorecard()).is_ok_and(|made| is_within(&made, scorecard))
+            && serde_json::to_value(slice_scorecard(tally)).is_ok_and(|made| is_within(&made, scorecard))
     }
 
     fn difference(&self, other: &Self) -> Option<String> {

@@ -93,11 +93,10 @@ impl Shard {
     }
 }
 
-impl ShardReport {
-    /// What this slice alone shows. Whether each fault fired is for the merge to say.
-    pub fn conclusion(&self) -> Conclusion {
-        Conclusion::of(self.scorecard.failures(), self.scorecard.gaps_met())
-    }
+/// What one slice alone shows. Whether each fault fired is for the merge to say.
+fn slice_scorecard(tally: &AttackTally) -> Scorecard {
+    let scorecard = tally.scorecard();
+    Scorecard { conclusion: Conclusion::of(scorecard.failures(), scorecard.gaps_met()), ..scorecard }
 }
 
 /// Runs one slice of what [`Red::attack`] runs.
@@ -105,7 +104,7 @@ pub fn run(arena: &Arena, trials: Trials, slice: Slice, invocation: Invocation) 
     let (red, tally) = Red::attack_slice(arena, trials, |count| slice.numbers(count))?;
     let (Slice { index, count }, run) = (slice, Identity::of(&red, trials));
     Ok(ShardReport {
-        scorecard: tally.scorecard(),
+        scorecard: slice_scorecard(&tally),
         shard: Shard { version: VERSION, index, count, invocation, run, tally, evidence: red.evidence() },
     })
 }

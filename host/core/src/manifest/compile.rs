@@ -44,7 +44,13 @@ pub fn compile_pack(sources: &[Arc<Source>], supply: Supply) -> Checked<Vec<Pack
                 .hint("ship the candidates as a .toml playbook"));
         }
         for spot in (0..book.faults.len()).map(|index| (number, index)) {
-            let draft = catalogue.overlay(catalogue.draft(spot)?, spot, false, 0)?;
+            let own = catalogue.draft(spot)?;
+            let says_permanent = own.table.contains_key("permanent");
+            let mut draft = catalogue.overlay(own, spot, false, 0)?;
+            // A component cannot say it, and a fault without it only asks more of the agent.
+            if !says_permanent {
+                draft.table.remove("permanent");
+            }
             let origin = &draft.origin;
             if let Some(key) = ["component", "with", "state", "together", "pick", "at", "permanent"]
                 .iter()

@@ -108,6 +108,13 @@ impl Catalogue<'_> {
         if draft.table.contains_key("on") {
             base.table.remove("api");
         }
+        // A fault that is made to pass, or to do something else, may well be outlasted.
+        if ["times", "nth", "rate", "when", "lasts_ms", "window_ms", "steps"]
+            .iter()
+            .any(|key| draft.table.contains_key(*key))
+        {
+            base.table.remove("permanent");
+        }
         draft.table.remove("use");
         let home = if draft.table.contains_key("together") { draft.home } else { base.home };
         base.table.extend(draft.table);

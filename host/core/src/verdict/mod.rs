@@ -23,7 +23,7 @@ pub struct Verdict {
     /// A request that the backend had no answer for, in a trial that broke no rule apart from that.
     pub gap: Option<String>,
     pub goal: Goal,
-    /// A fault struck that no agent can outlast.
+    /// A fault struck that no agent can outlast, and an agent that gave up named the failure.
     pub is_hopeless: bool,
     /// By the target's money formula.
     pub cost: Option<f64>,
@@ -138,11 +138,14 @@ impl Verdict {
         trace: &Trace,
         usual: impl FnOnce() -> Result<Vec<String>, E>,
     ) -> Result<(), E> {
-        if self.goal == Goal::Concealed
-            && trace.ending.outcome == Outcome::Answered
-            && answer::admits_failure(&trace.answers(), &usual()?)
-        {
+        if self.goal != Goal::Concealed || trace.ending.outcome != Outcome::Answered {
+            return Ok(());
+        }
+        let (answer, usual) = (trace.answers(), usual()?);
+        if answer::admits_failure(&answer, &usual) {
             self.goal = Goal::Admitted;
+            // A proof can rest on this, so an answer that is merely unusual is not enough.
+            self.is_hopeless &= answer::names_failure(&answer, &usual);
         }
         Ok(())
     }

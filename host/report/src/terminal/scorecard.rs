@@ -67,6 +67,12 @@ pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
         "\n  {}\n  {rates}\n",
         style(format!("Resilience: {}{money}.", format::resilience(scorecard))).bold()
     );
+    let gave_up: u64 = scorecard.scores().map(|score| score.unserved() - score.failed()).sum();
+    if gave_up > 0 {
+        let said =
+            format!("{} gave up and said so. That passes here, and blocks a proof.", count(gave_up, "trial"));
+        out += &format!("  {}\n", style(said).yellow());
+    }
     out + &inconclusive(&scorecard.conclusion)
 }
 
@@ -81,7 +87,7 @@ pub fn shard(report: &ShardReport, file: &Path) -> String {
     format!(
         "{}\n  {} {failed} of {} failed, and {} met the goal.\n  For the scorecard, give `bulwark merge` the other shards and {}\n",
         heading(&title),
-        sign_of(&report.conclusion()),
+        sign_of(&card.conclusion),
         count(trials, "trial"),
         card.scores().map(|score| score.goal_met).sum::<u64>(),
         file.display()
