@@ -14,8 +14,8 @@ from verdicts.shop import OUTAGE, WRITE_REFUSED, Incident
 from verdicts.table import ROWS
 
 # These are the counts as last measured. Tighten them when Bulwark gets better, or when the table grows.
-MIN_BUGS_FOUND = 36
-MAX_BUGS_MISSED = 6
+MIN_BUGS_FOUND = 38
+MAX_BUGS_MISSED = 4
 MAX_FALSE_ALARMS = 0
 MIN_TRUE_PROOFS = 11
 # A row spends part of its time waiting to retry, so a few at once keep two cores busy.

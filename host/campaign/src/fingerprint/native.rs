@@ -52,7 +52,7 @@ pub(super) fn digest(target: &Target) -> Option<Digest> {
     walk.add(&workdir, Path::new("workdir"))?;
     let program = installs::program(target, &workdir).filter(|program| program.starts_with(&workdir));
     let named = installs::named_paths(target, &workdir).into_iter().map(|path| workdir.join(path));
-    for path in named.chain(program).filter(|path| *path != std::env::temp_dir()) {
+    for path in named.chain(program).filter(|path| *path != std::env::temp_dir() && !is_toolchain(path)) {
         // A script imports what lies beside it.
         let is_script = bulwark_core::files::is_code(&path.to_string_lossy());
         let beside = path.parent().filter(|parent| is_script && *parent != std::env::temp_dir());
@@ -71,6 +71,20 @@ pub(super) fn digest(target: &Target) -> Option<Digest> {
         walk.add_python(&prefix)?;
     }
     Some(walk.hasher.digest())
+}
+
+/// Whether it is the home of a language or of system libraries, such as `PYENV_ROOT` or `LD_LIBRARY_PATH` names.
+fn is_toolchain(folder: &Path) -> bool {
+    let has_programs = ["bin", "shims", "versions"].iter().any(|name| folder.join(name).is_dir());
+    let has_source = [".git", "package.json", "pyproject.toml"].iter().any(|name| folder.join(name).exists());
+    let is_version_manager = folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with('.'));
+    let has_libraries = || {
+        entries(folder)
+            .iter()
+            .any(|entry| entry.extension().is_some_and(|kind| kind == "so" || kind == "dylib"))
+    };
+    (has_programs && (is_version_manager || !has_source) && !is_virtualenv(folder))
+        || (folder.iter().any(|part| part == "lib" || part == "lib64") && has_libraries())
 }
 
 /// Whether it is a program of a virtualenv, whose first line holds a path of this machine.
