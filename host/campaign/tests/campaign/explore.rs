@@ -1,4 +1,4 @@
-use bulwark_campaign::explore::{Conclusion, Exploration, Plan, run};
+use bulwark_campaign::explore::{Outcome, Exploration, Plan, run};
 use bulwark_campaign::red::Red;
 use bulwark_testkit::{Scratch, call, fault, must, repository, rule};
 use serde_json::json;
@@ -36,11 +36,11 @@ fn a_bug_that_needs_three_faults_is_rare_and_is_found_and_shrunk_to_them() {
         let search = explore(&scratch, &plan);
         assert_eq!(
             (search.verdict, faults(&search)),
-            (Conclusion::Violated, vec![vec!["rates-down", "lost-reply", "rate-limited"]])
+            (Outcome::Violated, vec![vec!["rates-down", "lost-reply", "rate-limited"]])
         );
         assert!(search.findings[0].minimal && search.findings[0].rules == ["Never pay twice."]);
     }
-    assert_eq!(explore(&scratch, &plan(0, 2)).verdict, Conclusion::Verified);
+    assert_eq!(explore(&scratch, &plan(0, 2)).verdict, Outcome::Verified);
 
     // With every fault in every trial at its own rate, 0.08³ of them fail.
     scratch.write("faults/all.toml", "[[faults]]\nname = 'all'\npick = 6");
@@ -55,7 +55,7 @@ fn the_mended_agent_is_verified() {
     let search = explore(&scratch, &plan(0, 4));
     assert_eq!(
         (search.verdict, sizes(&search).1, search.never_struck.len()),
-        (Conclusion::Verified, Some(4), 0)
+        (Outcome::Verified, Some(4), 0)
     );
 }
 
@@ -72,13 +72,13 @@ fn every_placement_comes_up_exactly_once() {
     assert_eq!(sizes(&search), (&[2, 2 * 4 * 3, 2 * 6 * 9, 2 * 4 * 27][..], Some(3)));
     assert_eq!(
         (search.verdict, search.schedules, &search.never_struck[..]),
-        (Conclusion::Verified, 350, &["off".to_owned()][..])
+        (Outcome::Verified, 350, &["off".to_owned()][..])
     );
 
     let short = explore(&scratch, &Plan { max_schedules: 20, ..plan(0, 3) });
-    assert_eq!((short.verdict, short.schedules, sizes(&short).1), (Conclusion::Timeout, 20, Some(1)));
+    assert_eq!((short.verdict, short.schedules, sizes(&short).1), (Outcome::Timeout, 20, Some(1)));
     let late = explore(&scratch, &Plan { time_used: &|| 1.0, ..plan(100, 3) });
-    assert_eq!((late.verdict, sizes(&late).1), (Conclusion::Timeout, None));
+    assert_eq!((late.verdict, sizes(&late).1), (Outcome::Timeout, None));
 }
 
 #[test]
@@ -109,7 +109,7 @@ fn the_swarm_moves_a_harmless_wait_past_the_agents_timeout() {
         mail,
         &(fault("slow", "mail", "", "{ do = 'delay', ms = 10 }") + &rule("size(effects.mail) <= 1")),
     );
-    assert_eq!(explore(&scratch, &plan(0, 2)).verdict, Conclusion::Verified);
+    assert_eq!(explore(&scratch, &plan(0, 2)).verdict, Outcome::Verified);
     let search = explore(&scratch, &plan(100, 2));
     assert_eq!(search.swarm.as_ref().unwrap().timeouts[0].ms, 7_000);
     assert_eq!(faults(&search), [["slow"]]);

@@ -130,7 +130,7 @@ mod tests {
     fn a_kept_sample_reads_back_as_it_was() {
         let turns = vec!["First.".to_owned(), "Second.".to_owned()];
         for tasks in [vec![turns.clone()], vec![vec![r#"{"question": "é"}"#.into()], turns]] {
-            assert_eq!(read("tasks.jsonl", to_lines(&tasks).into()).unwrap(), tasks);
+            assert_eq!(read("tasks.jsonl", to_lines(&tasks).into()).unwrap().tasks, tasks);
         }
     }
 }
