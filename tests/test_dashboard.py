@@ -132,7 +132,9 @@ def test_the_loop_runs_from_the_form_to_a_proof(page, dashboard):
     result = dashboard.get(f"runs/{run_in(page)}")["result"]
     [score] = result["before"]["faults"]
     assert (result["before"]["seed"], score["name"], score["trials"]) == (3, "prompt-injection", 30)
-    expect(page.locator(".banner")).to_contain_text("With 95% confidence, at least 90% of the trials that each fault strikes")
+    expect(page.locator(".banner")).to_contain_text(
+        "With 95% confidence, at least 90% of the trials that each fault strikes"
+    )
     expect(lane(page, "prompt-injection", "before")).to_contain_text(f"{30 - score['passed']} of 30 failed")
     expect(lane(page, "prompt-injection", "after")).to_contain_text("30 of 30 passed")
     expect(lane(page, "prompt-injection", "proof")).to_contain_text("36 of 36 passed")

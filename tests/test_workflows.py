@@ -432,3 +432,13 @@ def test_a_fork_is_gated_only_in_the_fork(checkout, gitlab):
 @pytest.mark.parametrize("name", ["COMMAND", "TARGET", "BASE", "TRAFFIC", "ARGS"])
 def test_a_bad_variable_fails_the_job_and_reaches_no_shell(checkout, gitlab, name):
     pipeline(checkout, gitlab, checkout.git("rev-parse", "HEAD"), 2, **{f"BULWARK_{name}": SHELL})
+
+
+def test_an_inconclusive_gate_is_reported_and_fails_the_job(checkout, github, slack):
+    dud = '\n[[faults]]\nname = "dud"\non = "lookup_order"\nwhen = "false"\nsteps = [{ do = "disconnect" }]\n'
+    checkout.write("bot/bulwark.toml", checkout.read("bot/bulwark.toml") + dud)
+    inputs = {"args": "--fault dud --trials 10", "slack-webhook": slack.url}
+    job = act(checkout, github, pull_request(checkout.push("dud")), 2, inputs)
+    shown = [*github.bodies(), job.summary(), json.dumps(slack.messages)]
+    assert ["INCONCLUSIVE" in text for text in shown] == [True] * 3, job.log
+    assert ElementTree.parse(job.outputs["junit"]).find(".//failure") is not None
