@@ -59,7 +59,7 @@ on = "write"
 times = 1
 steps = [{{ do = "forward" }}, {{ do = "disconnect" }}]
 """
-CREDIT = '\n[endpoints.credit]\nservice = "api"\nroute = "POST /credits"\neffect = "write"\nreply = { json = {} }\n'
+CREDIT = '\n[endpoints.credit]\nservice = "api"\nroute = "POST /credits"\neffect = "write"\nlatency_ms = 1\nreply = { json = {} }\n'
 GATE = "gate --base HEAD --trials 10 --fault lost"
 
 
@@ -218,7 +218,7 @@ def test_a_fix_passes_the_gate_and_its_test_does_not_pass_once_the_rule_is_gone(
 def test_an_audit_is_not_todays_after_a_prompt_changes_and_is_no_pass_while_pending(shop):
     shop.write("prompt.txt", "Be brief.")
     audit = "audit --offline --fault lost --trials 1"
-    assert shop.json(f"{audit} --passes 1", 1)["conclusion"]["status"] == "inconclusive"
+    assert shop.json(f"{audit} --pass 1", 1)["conclusion"]["status"] == "inconclusive"
     shop.write("audit.json", shop.run(f"{audit} --json", 0).stdout)
     assert not shop.json("audit status", 0)["stale"]
     shop.write("prompt.txt", "Be bold.")
