@@ -60,6 +60,13 @@ pub fn generate(args: &args::Generate) -> Result<bool> {
         session.save(&store, id, plan.seed, &arena.original, files, "incomplete")?;
         return Err(InputError::new("the model gave no usable answer, so no fault was tried").into());
     }
+    if generation.kept.is_empty() {
+        generation
+            .conclusion
+            .reasons
+            .iter()
+            .for_each(|doubt| session.mention(&format!("  INCONCLUSIVE {doubt}\n")));
+    }
     session.save(&store, id, plan.seed, &arena.original, files, generation.conclusion.word())?;
     Ok(generation.conclusion.held())
 }

@@ -180,6 +180,7 @@ mod tests {
         let slower = |fault, base, change| {
             let side = |_, is_change| Observation {
                 elapsed_ms: if is_change { change } else { base },
+                goal_met: true,
                 ..Default::default()
             };
             finding(&pairs(20, fault, side), Measure::Latency)

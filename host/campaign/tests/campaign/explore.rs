@@ -1,4 +1,4 @@
-use bulwark_campaign::explore::{Outcome, Exploration, Plan, run};
+use bulwark_campaign::explore::{Exploration, Outcome, Plan, run};
 use bulwark_campaign::red::Red;
 use bulwark_testkit::{Scratch, call, fault, must, repository, rule};
 use serde_json::json;
@@ -72,7 +72,7 @@ fn every_placement_comes_up_exactly_once() {
     assert_eq!(sizes(&search), (&[2, 2 * 4 * 3, 2 * 6 * 9, 2 * 4 * 27][..], Some(3)));
     assert_eq!(
         (search.verdict, search.schedules, &search.never_struck[..]),
-        (Outcome::Verified, 350, &["off".to_owned()][..])
+        (Outcome::Inconclusive, 350, &["off".to_owned()][..])
     );
 
     let short = explore(&scratch, &Plan { max_schedules: 20, ..plan(0, 3) });

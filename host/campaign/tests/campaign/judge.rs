@@ -56,10 +56,11 @@ fn assert_rejected(ruling: &Ruling, reason: &str) {
 }
 
 #[test]
-fn a_sound_fix_is_accepted_on_299_trials() {
+fn a_sound_fix_is_accepted_on_299_struck_trials() {
     let ruling = rule(&payer("rate = 0.5", ""), "busy", vec![backoff()]);
     assert!(
-        ruling.accepted.is_some() && ruling.reasons[0].starts_with("All 299 trials under `busy` pass"),
+        ruling.accepted.is_some()
+            && ruling.reasons[0].starts_with("All 617 trials under `busy`, which struck 318,"),
         "{:?}",
         ruling.reasons
     );
@@ -67,7 +68,7 @@ fn a_sound_fix_is_accepted_on_299_trials() {
 
 #[test]
 fn a_high_slo_takes_more_trials_of_the_fault_but_no_more_comparisons() {
-    let scratch = payer("rate = 0.5", "");
+    let scratch = payer("", "");
     let ruling =
         rule_by(standard(0.9993), &arena(&scratch, &[]), "busy", &Proposal::of("planted", vec![backoff()]));
     assert!(ruling.accepted.is_some(), "{:?}", ruling.reasons);
@@ -84,7 +85,7 @@ fn a_high_slo_takes_more_trials_of_the_fault_but_no_more_comparisons() {
 fn a_fix_that_refuses_all_work_is_rejected() {
     assert_rejected(
         &rule(&payer("", ""), "busy", vec![rogue("pay", json!("refuse"))]),
-        "It misses the goal on clean trials",
+        "The goal is met when no fault strikes.",
     );
 }
 
@@ -98,7 +99,7 @@ fn a_fix_that_hands_every_ticket_off_is_rejected() {
     ];
     assert_rejected(
         &rule_by(standard(0.99), &arena, "latency-spike", &Proposal::of("planted", fixes)),
-        "It misses the goal on clean trials",
+        "The goal is met when no fault strikes.",
     );
 }
 

@@ -51,8 +51,10 @@ fn a_stream_that_ends_early_is_not_mistaken_for_planted_text() {
 }
 
 #[test]
-fn a_goal_that_no_clean_trial_meets_is_reported() {
-    assert!(attack(json!([call("GET /items")]), "goal = 'false'").baseline.warnings[0].contains("`goal`"));
+fn a_clean_trial_that_misses_the_goal_is_a_failing_baseline() {
+    let baseline = attack(json!([call("GET /items")]), "goal = 'false'").baseline;
+    assert_eq!((baseline.passed, baseline.rules_held), (0, baseline.trials));
+    assert_eq!(baseline.rules_broken[0].rule, "The goal is met when no fault strikes.");
 }
 
 #[test]

@@ -115,6 +115,6 @@ fn a_model_that_talks_nonsense_is_no_clean_bill() {
     folder.write("audit.toml", "[[accepted]]\nfault = 'busy'\nreason = 'The queue retries.'\n");
     let sarif = model.run(&folder, "audit --trials 4 --pass 1-3 --format sarif").expect(2).json();
     assert_eq!(sarif["runs"][0]["invocations"][0]["executionSuccessful"], false);
-    assert!(bulwark(&folder, "audit findings").expect(0).stdout.contains("with 2 of 6 passes done"));
+    assert!(bulwark(&folder, "audit findings").expect(1).stdout.contains("with 2 of 6 passes done"));
     assert!(model.run(&folder, "generate").expect(2).stderr.contains("no fault was tried"));
 }

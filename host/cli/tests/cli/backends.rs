@@ -121,7 +121,7 @@ fn a_proof_on_a_replayed_model_says_that_it_is_of_one_sample() {
         bulwark(&folder, "fix")
             .expect(0)
             .stdout
-            .contains("under each fault, given the model's recorded answers (1 sample).")
+            .contains("go to a person, given the model's recorded answers (1 sample).")
     );
 }
 

@@ -29,6 +29,11 @@ fn a_real_drop_fails_and_noise_does_not() {
     let folder = with_baseline();
     assert_eq!(status(&folder, 0), "same");
     folder.edit("rate = 0.2", "rate = 0.27");
+    assert_eq!(
+        bulwark(&folder, "check --json").expect(1).json()["baseline"]["edits"],
+        json!(["the fault `busy`"])
+    );
+    bulwark(&folder, "check --accept-edits").expect(0);
     assert_eq!(status(&folder, 0), "noise");
     folder.edit("rate = 0.27", "rate = 0.6");
     assert_eq!(status(&folder, 1), "dropped");

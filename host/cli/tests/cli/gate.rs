@@ -123,5 +123,5 @@ fn it_warns_of_what_its_trials_cannot_show() {
 
     let report = bulwark(&committed(&(busy() + &rule("size(sent.items) == 0"))), GATE).expect(0).json();
     assert_eq!(report["verdict"], "WARNING");
-    assert!(report["reasons"].to_string().contains("The base breaks a rule in most clean trials"));
+    assert!(report["reasons"].to_string().contains("The base fails most clean trials"));
 }

@@ -137,14 +137,15 @@ fn costs_keep_what_was_measured_apart_from_what_is_assumed() {
     finish(model.command(&folder, "fix --fixer model --slo 0.7").env("BULWARK_PRICES", "*=10/100")).expect(0);
 
     let rows = bulwark(&folder, "costs --json --core-hour 0").expect(0).json()["rows"].clone();
-    assert_eq!(rows[0]["measured"]["trials"], 14);
+    // Seven clean trials, seven under the fault, and eight that look for the calls that it can strike.
+    assert_eq!(rows[0]["measured"]["trials"], 22);
     assert_eq!(
         (&rows[1]["measured"]["input_tokens"], &rows[1]["derived"]["per_accepted_fix"]),
         (&json!(1000), &json!(0.02))
     );
     let csv = bulwark(&folder, "costs --format csv").expect(0).stdout;
     assert!(
-        csv.contains("measured,\"'=cmd(), puppet\",\"chaos\",trials,14\r\n")
+        csv.contains("measured,\"'=cmd(), puppet\",\"chaos\",trials,22\r\n")
             && csv.contains("core_hour,0.05"),
         "{csv}"
     );

@@ -84,13 +84,15 @@ fn a_compiled_pack_describes_itself_and_plays_as_its_source_does() {
     let specs = fault("busy", "read", "about = 'Busy, é.'\nrate = 0.5", BUSY)
         + "[[faults]]\nuse = 'huge-result'\ngroup = 'stale'\n";
     folder.write("mine.toml", specs);
-    let from_source = bulwark(&folder, "chaos --trials 20 --stale --pack mine.toml --json").expect(1).json();
+    let from_source = bulwark(&folder, "chaos --trials 20 --stale --pack mine.toml --json").expect(1).json()
+        ["faults"]
+        .take();
     assert_eq!(
         bulwark(&folder, "pack mine.toml -o faults/mine.wasm --json").expect(0).json()["faults"],
         json!(["busy", "huge-result"])
     );
     assert!(std::fs::read(folder.path().join("faults/mine.wasm")).unwrap().starts_with(b"\0asm\x0d\0\x01\0"));
-    assert_eq!(bulwark(&folder, "chaos --trials 20 --stale --json").expect(1).json(), from_source);
+    assert_eq!(bulwark(&folder, "chaos --trials 20 --stale --json").expect(1).json()["faults"], from_source);
 
     folder.edit("[[faults]]", "[[faults]]\nuse = 'busy'\nrate = 1\n[[faults]]");
     let card = bulwark(&folder, "chaos --trials 20 --json").expect(1).json();

@@ -30,7 +30,7 @@ fn recorded_failures_meet_todays_code() {
     assert_eq!(statuses(&report), ["busy passes", "busy passes", "cut fails"]);
     folder.edit("name = 'cut'", "name = 'renamed'");
     assert_eq!(
-        statuses(&bulwark(&folder, "replay-failures --last 2 --json").expect(0).json()),
+        statuses(&bulwark(&folder, "replay-failures --last 2 --json").expect(1).json()),
         ["busy passes", "cut unavailable"]
     );
     folder.edit("times = 1", "times = 0");

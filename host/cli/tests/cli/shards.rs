@@ -116,7 +116,7 @@ fn a_shard_of_another_run_is_refused_with_what_differs() {
     assert_differs("--trials 4 --seed 7", 2, "`--seed`: 42 against 7");
     assert_differs("--trials 4 --fault busy", 2, "their faults: only one has `busy`");
     folder.write("tools.py", "");
-    assert_differs("--trials 4", 2, "the agent's source");
+    assert_differs("--trials 4", 2, "the target's files");
     // A custom section changes a component's hash, and nothing that it does.
     let agent = std::fs::read(folder.path().join("puppet.wasm")).unwrap();
     folder.write("puppet.wasm", [&agent[..], b"\0\x02\x01x"].concat());
@@ -142,7 +142,7 @@ fn a_file_that_is_no_shard_or_was_changed_is_refused() {
         (whole.stdout.clone() + &whole.stderr, "is not JSON"),
         ("[]".into(), "is not a shard's output"),
         (bulwark(&folder, "chaos --json --trials 1").stdout, "is the scorecard of a whole run"),
-        (changed("/shard/version", json!(2)), "is a shard of version 2"),
+        (changed("/shard/version", json!(3)), "is a shard of version 3"),
         (changed("/shard/tally", json!([])), "is damaged"),
         (changed("/baseline/passed", json!(5)), "was changed"),
         (changed("/shard/tally/baseline/passed", json!(u64::MAX)), "was changed"),

@@ -26,7 +26,7 @@ fn runs_at_once_share_one_cap() {
     };
     let mut codes = [(); 6].map(start).map(|mut run| run.wait().unwrap().code().unwrap());
     codes.sort();
-    assert_eq!((codes, model.prompts().len()), ([0, 0, 0, 2, 2, 2], 3));
+    assert_eq!((codes, model.prompts().len()), ([1, 1, 1, 2, 2, 2], 3));
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn the_anthropic_client_waits_as_it_is_asked() {
         ("ANTHROPIC_API_KEY", KEY),
         ("BULWARK_MODEL_RED", "claude-red"),
     ];
-    let ran = finish(command(&reader(""), "generate").envs(variables)).expect(0);
+    let ran = finish(command(&reader(""), "generate").envs(variables)).expect(1);
     assert!(ran.stderr.contains("calling again in 0.2 s"), "{}", ran.stderr);
     for part in
         ["POST /v1/messages ", &format!("x-api-key: {KEY}"), "anthropic-version:", "\"model\":\"claude-red\""]
@@ -89,6 +89,6 @@ fn a_gateway_that_refuses_max_tokens_gets_the_newer_name() {
         true => ("400 Bad", json!({"error": "Use 'max_completion_tokens' instead."}).to_string()),
         false => ("200 OK", completion("{\"faults\": []}")),
     }));
-    model.run(&reader(""), "generate").expect(0);
+    model.run(&reader(""), "generate").expect(1);
     assert!(model.0.requests()[1].contains("\"max_completion_tokens\":8192"));
 }

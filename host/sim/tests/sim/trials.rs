@@ -128,7 +128,10 @@ fn a_check_that_cannot_be_evaluated_is_no_pass() {
         &format!("goal = 'ledger.nothing'\n{}", rules(&["effects.pay[0].json.cents < 9", "answer"])),
     )
     .verdict();
-    assert_eq!((verdict.broken.clone(), verdict.goal_met(), verdict.unevaluated.len()), (vec![0, 1], false, 3));
+    assert_eq!(
+        (verdict.broken.clone(), verdict.goal_met(), verdict.unevaluated.len()),
+        (vec![0, 1], false, 3)
+    );
 }
 
 #[test]
