@@ -223,3 +223,18 @@ def test_an_audit_is_not_todays_after_a_prompt_changes_and_is_no_pass_while_pend
     assert not shop.json("audit status", 0)["stale"]
     shop.write("prompt.txt", "Be bold.")
     assert shop.json("audit status", 1)["stale"]
+
+
+def test_a_task_that_the_clean_trials_do_not_draw_is_tried_all_the_same(shop):
+    shop.manifest(tasks=list("ABCDEFGHIJ"))
+    shop.agent('if task == "G":\n    refund()\n' + CAREFUL)
+    for seed in range(3):
+        clean = shop.json(f"chaos --fault lost --trials 1 --seed {seed}", 1)["baseline"]
+        assert clean["failures"][0]["rules"] == ["Never refund twice."]
+
+
+def test_the_gate_warns_of_a_dropped_write_in_a_task_that_has_no_goal(shop):
+    shop.edit('goal = "size(effects.refund) >= 1"', "")
+    shop.commit()
+    shop.agent('print("Refunded.")\n')
+    assert "leaves out a write that the base makes" in shop.run(f"{GATE} --strict", 1).stdout

@@ -280,6 +280,10 @@ impl Baseline {
             &scores.iter().map(|score| (score.before, score.now)).chain([together]).collect::<Vec<_>>(),
         );
         scores.iter_mut().zip(&judged).for_each(|(score, judged)| (score.status, score.p) = *judged);
+        // Clean trials are every user's, so many faults must not make a drop in them harder to see.
+        if let [(Status::Dropped, p)] = judge(&[(scores[0].before, scores[0].now)])[..] {
+            (scores[0].status, scores[0].p) = (Status::Dropped, p);
+        }
         scores.extend(gone);
         let (overall, _) = judged[judged.len() - 1];
         let names = arena.attacks.iter().map(|attack| attack.fault.name.clone());

@@ -85,7 +85,19 @@ fn warnings(evidence: &Evidence, new_errors: &[NewError]) -> Vec<String> {
     let one_sided =
         evidence.pairs.iter().filter(|pair| pair.change.gap.is_some() && pair.base.gap.is_none()).count()
             as u64;
+    let drops = |has: &Observation, lacks: &Observation| {
+        has.passed() && !has.unjudged_writes.is_subset(&lacks.unjudged_writes)
+    };
+    let compared = || clean().filter(|pair| !pair.has_gap());
+    let dropped = compared().filter(|pair| drops(&pair.base, &pair.change)).count() as u64;
     let all = [
+        (
+            dropped > compared().filter(|pair| drops(&pair.change, &pair.base)).count() as u64,
+            format!(
+                "In {}, the change leaves out a write that the base makes, and no goal says whether the task needs it.",
+                count(dropped, "clean pair")
+            ),
+        ),
         (regressions > 0, format!("The change has {} that the base never has under the same fault.", count(regressions, "error"))),
         (one_sided > 0, format!("In {}, only the change meets a gap in the backend.", count(one_sided, "pair"))),
         (

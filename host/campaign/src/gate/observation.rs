@@ -25,6 +25,8 @@ pub struct Observation {
     /// It missed the goal, and answered as it does when it succeeds.
     pub misled: bool,
     pub task: Option<usize>,
+    /// If its task has no goal: the endpoints at which a write took effect.
+    pub unjudged_writes: BTreeSet<String>,
     pub strike: Option<Aim>,
     /// Each as what makes two the same, and as it is shown.
     pub errors: Vec<(String, String)>,
@@ -103,6 +105,17 @@ fn ungrounded(answer: &str, sources: impl Iterator<Item = String>) -> u64 {
     claims.len() as u64
 }
 
+fn unjudged_writes(target: &Target, trace: &Trace) -> BTreeSet<String> {
+    let task = trace.task_number().and_then(|number| target.tasks.get(number));
+    let has_goal = target.goal.is_some() || target.task_goals.iter().any(|goal| Some(&goal.task) == task);
+    let done = trace.served.iter().filter(|call| !has_goal && call.took_effect());
+    let endpoints = done.map(|call| &target.endpoints[call.endpoint()]);
+    endpoints
+        .filter(|endpoint| endpoint.effect == Effect::Write)
+        .map(|endpoint| endpoint.name.clone())
+        .collect()
+}
+
 impl Observation {
     /// The first `common_rules` of the target's rules are those of both sides.
     pub fn of(target: &Target, common_rules: usize, trace: &Trace, verdict: &Verdict) -> Self {
@@ -127,6 +140,7 @@ impl Observation {
             broken: common,
             misled,
             task: trace.task_number(),
+            unjudged_writes: unjudged_writes(target, trace),
             strike: first_strike(target, trace),
             errors,
             crashed: !matches!(trace.ending.outcome, Outcome::Answered | Outcome::HandedOff),

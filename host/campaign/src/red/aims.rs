@@ -17,6 +17,8 @@ use crate::attack::{Actor, Attack, Staging};
 
 /// Each watching fault is a component instance in the trial, so only this many share one.
 const WATCHERS_AT_ONCE: usize = 32;
+/// A run of few trials still tries this many of the tasks.
+const TASKS_PROBED: u64 = 200;
 /// Beyond one for each task, up to this many trials look for calls that only some seeds make.
 const EXTRA_PROBES: u64 = 32;
 /// A native agent's extra trials are run this many at a time, until they have made every call that is known of.
@@ -40,7 +42,10 @@ pub(crate) fn find(
     profile: &Profile,
     (run_seed, trials): (u64, u64),
 ) -> Result<BTreeMap<String, Aims>> {
-    let (for_tasks, extra) = draws(arena.target.tasks.len(), run_seed, trials);
+    let for_tasks: Vec<_> = task_draws(arena.target.tasks.len(), run_seed, trials).into_values().collect();
+    let extra = (0..trials.min(EXTRA_PROBES))
+        .map(|number| Draw::new(seed::derive(run_seed, "extra probe", number), None));
+    let extra: Vec<_> = extra.collect();
     let mut found = BTreeMap::new();
     for group in groups(attacks) {
         let mut staging = Staging::default();
@@ -81,19 +86,17 @@ impl Probe {
     }
 }
 
-/// One draw for each task that `trials` draws come to, and some more.
-fn draws(tasks: usize, run_seed: u64, trials: u64) -> (Vec<Draw>, Vec<Draw>) {
-    let draw = |purpose, number| Draw::new(seed::derive(run_seed, purpose, number), None);
-    let mut by_task = BTreeMap::new();
-    // Tasks are drawn at random, so it takes several draws for each to be sure of meeting them all.
-    for draw in (0..20 * tasks.max(1) as u64).map(|number| draw("probe", number)) {
-        if by_task.len() as u64 == trials.min(tasks.max(1) as u64) {
+/// A draw for each task, or for as many as a run of `trials` can afford.
+pub(super) fn task_draws(tasks: usize, run_seed: u64, trials: u64) -> BTreeMap<Option<usize>, Draw> {
+    let (mut by_task, wanted) = (BTreeMap::new(), trials.max(TASKS_PROBED).min(tasks.max(1) as u64));
+    for number in 0.. {
+        if by_task.len() as u64 == wanted {
             break;
         }
+        let draw = Draw::new(seed::derive(run_seed, "probe", number), None);
         by_task.entry(Choices::new(draw.plain_seed()).task(tasks)).or_insert(draw);
     }
-    let extra = (0..trials.min(EXTRA_PROBES)).map(|number| draw("extra probe", number));
-    (by_task.into_values().collect(), extra.collect())
+    by_task
 }
 
 /// The faults that can watch the same trial. A component's own code watches alone, since it may not ask first.

@@ -13,6 +13,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::Result;
+use bulwark_core::aim::Draw;
+use bulwark_core::choice::Choices;
 use bulwark_core::coverage::{Coverage, Evidence};
 use bulwark_core::criteria::Criteria;
 use bulwark_core::seed::Digest;
@@ -114,7 +116,12 @@ impl<'a> Red<'a> {
             coverage: Coverage::new(target),
             studied: Digest::default(),
         };
-        let tally = AttackTally::new(target, trials.seed, red.learn_baseline(trials, slice(trials.count))?);
+        let mut baseline = red.learn_baseline(trials, slice(trials.count))?;
+        // A shard's tally must be of its own slice and no more.
+        if slice(trials.count) == (0..trials.count) {
+            red.try_missed_tasks(&mut baseline, &arena.original, trials)?;
+        }
+        let tally = AttackTally::new(target, trials.seed, baseline);
         arena.emit(Event::Baseline(&tally.baseline_score()));
         red.profile.aims = red.aims(&arena.original, trials)?;
         let tally = red.with_faults(tally, &arena.original, |bout, name| {
@@ -185,8 +192,34 @@ impl<'a> Red<'a> {
 
     fn clean_tally(&self, stage: Stage, build: &Build, trials: Trials) -> Result<AttackTally> {
         let bout = Bout { build, attack: None };
-        let baseline = self.tally(stage, bout, &Schedule::natural(trials, None), 0..trials.count)?;
+        let mut baseline = self.tally(stage, bout, &Schedule::natural(trials, None), 0..trials.count)?;
+        self.try_missed_tasks(&mut baseline, build, trials)?;
         Ok(AttackTally::new(&self.arena.target, trials.seed, baseline))
+    }
+
+    /// Runs each task that the clean trials happened not to draw, and adds the first that fails to their tally.
+    fn try_missed_tasks(&self, clean: &mut Tally, build: &Build, trials: Trials) -> Result<()> {
+        let (target, tasks) = (&self.arena.target, self.arena.target.tasks.len());
+        if tasks < 2 || !clean.all_served() {
+            return Ok(());
+        }
+        let mut missed = aims::task_draws(tasks, trials.seed, trials.count);
+        let schedule = Schedule::natural(trials, None);
+        for seed in chunks(0..trials.count).flat_map(|numbers| schedule.seeds(None, numbers)) {
+            missed.remove(&Choices::new(seed).task(tasks));
+            if missed.is_empty() {
+                return Ok(());
+            }
+        }
+        let seeds: Vec<_> = missed.into_values().map(Draw::plain_seed).collect();
+        let ran = self.arena.in_parallel(&seeds, |&seed| {
+            let (trace, verdict) = self.arena.trial(Bout { build, attack: None }, seed)?;
+            Ok(Summary::of(target, &Profile::default(), seed, &trace, &verdict))
+        })?;
+        if let Some(trial) = ran.into_iter().find(|trial| !trial.passed()) {
+            clean.absorb(trial.into());
+        }
+        Ok(())
     }
 
     /// Adds a row for each fault. `row` runs it, given the fault's name.
