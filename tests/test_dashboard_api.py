@@ -88,7 +88,9 @@ def test_any_cell_opens_as_the_trial_that_its_command_replays(dashboard, home, f
     for index, is_kept in ((cells.index("f"), True), (cells.rindex("f"), False), (cells.index("q"), False)):
         trial = dashboard.get(f"runs/{fixed['id']}/trial?fault={DOUBLE_REFUND}&index={index}")
         assert (trial["passed"], "replayed" not in trial) == (cells[index] == "q", is_kept)
-        replayed = home.json(shlex.join(shlex.split(trial["replay"])[1:]), 0 if trial["passed"] else 1)
+        replayed = home.json(
+            shlex.join(shlex.split(trial["replay"])[1:]), 0 if trial["conclusion"]["status"] == "held" else 1
+        )
         assert replayed["digest"] == trial["digest"]
     past_the_end = dashboard.ask("GET", f"/api/runs/{fixed['id']}/trial?fault={DOUBLE_REFUND}&index=40")
     assert past_the_end.refusal == (404, "not_found")

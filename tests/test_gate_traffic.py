@@ -212,7 +212,7 @@ PRIVATE = f"Mail {EMAIL}, with the key {SECRET} and the card 4000 0566 5566 5556
 )
 def test_nothing_private_reaches_the_agent_the_report_or_the_disk(gate, traffic):
     gate.project.write("agent.sh", f'{AGENT}\n[[ $task != *Mail* ]] || {{ echo "ValueError: $task" >&2; exit 1; }}')
-    ran = gate.run(traffic)
+    ran = gate.run(traffic, code=1)
     heard = "".join(gate.heard())
     assert "scrubbed.example" in heard and "scrubbed-secret" in heard
     assert [error["kind"] for error in json.loads(ran.stdout)["new_errors"]][:1] == ["regression"]
@@ -230,10 +230,10 @@ def test_scrub_and_keep(gate):
 def test_a_failure_is_replayed_from_the_kept_sample(gate):
     gate.project.write("agent.sh", f'{AGENT}\n[[ $task != Refund* ]] || {{ echo "KeyError: refund" >&2; exit 1; }}')
     traffic = lines(*(f"Question {n}" for n in range(7)), f"Refund {EMAIL}")
-    report = json.loads(gate.run(traffic).stdout)
+    report = json.loads(gate.run(traffic, code=1).stdout)
     (failed,) = {task for task in gate.heard() if task.startswith("Refund")}
     (sample,) = gate.project.folder.glob(".bulwark/runs/*/tasks.jsonl")
-    assert (report["verdict"], len(sample.read_text().splitlines())) == ("WARNING", 8)
+    assert (report["verdict"], len(sample.read_text().splitlines())) == ("BLOCKED", 8)
     replay = gate.project.json(f"replay --seed {report['new_errors'][0]['seed']} --traffic '{sample}'", 1)
     assert (replay["task"], replay["outcome"]) == (failed, "crashed")
 
