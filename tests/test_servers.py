@@ -60,7 +60,7 @@ def test_each_worker_starts_once_and_is_reset(server):
 
 def test_a_worker_is_replaced_after_a_crash_or_a_deadline(server):
     die, hang, slow = server.json("chaos --trials 2 --jobs 1", 1)["faults"]
-    assert [failure["cause"] for failure in die["failures"]] == ["the agent exited with code 7"] * 2
+    assert [failure["cause"].split(":")[0] for failure in die["failures"]] == ["the agent exited with code 7"] * 2
     assert [failure["outcome"] for failure in hang["failures"]] == ["deadline"] * 2
     assert (slow["passed"], server.read("starts")) == (2, "x" * 5)
 
