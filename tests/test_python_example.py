@@ -114,7 +114,8 @@ def test_a_layer_breaks_a_connection(billing: Project, chunks: int, cause: str, 
 
 def test_a_layer_edits_the_task_stops_the_agent_and_hands_off(billing: Project) -> None:
     add(billing, "fixes", "escalating", '["task", "list_charges", "refund"]')
-    replay = billing.json(f"replay --seed {SEED}", 0)
+    replay = billing.json(f"replay --seed {SEED}", 1)
+    assert replay["rules"] == ["The goal is met when no fault strikes."]
     assert "this month. Urgent." in json.dumps(events(replay, "sent")[0])
     assert replay["outcome"] == "handed-off"
     assert replay["answer"] == "stopped; ['list_charges', 'refund']; {'charges': []}; trial"

@@ -29,7 +29,9 @@ class Probe:
 
     def replay(self, task: str | list[str], code: int = 0, seed: int = 1) -> Any:
         self.set_task(task)
-        return self.project.json(f"replay --seed {seed} --fault trouble", code)
+        # Only these tasks make the calls that the fault strikes, and a replay in which it does not fire is no pass.
+        fault = "--fault trouble" if task in ("clients", "models") else ""
+        return self.project.json(f"replay --seed {seed} {fault}", code)
 
     def answer(self, task: str, seed: int = 1) -> Any:
         return json.loads(self.replay(task, seed=seed)["answer"])
