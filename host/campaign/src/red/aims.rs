@@ -30,7 +30,7 @@ struct Probe {
     task: Option<usize>,
     /// How often it called each endpoint.
     calls: BTreeMap<usize, usize>,
-    /// Every chance to strike that a watching fault had.
+    /// Every draw that was made, among them each chance to strike that a watching fault had.
     chances: Vec<Choice>,
 }
 
@@ -81,7 +81,7 @@ impl Probe {
             draw,
             task: trace.task_number(),
             calls: by_endpoint(&trace.sent).into_iter().map(|(index, calls)| (index, calls.len())).collect(),
-            chances: trace.choices.iter().filter(|choice| choice.site().is_some()).cloned().collect(),
+            chances: trace.choices.clone(),
         })
     }
 }
@@ -141,9 +141,11 @@ fn aims_of(arena: &Arena, actor: &Actor, probes: &[Probe]) -> Option<Aims> {
     }
     let order: Vec<_> = witnesses.keys().cloned().collect();
     let spec = actor.part.layer().filter(|_| !actor.part.is_code()).map(|layer| &layer.with);
-    let has_one_endpoint = spec.is_some_and(|spec| spec["one_endpoint"] == true);
+    // A compiled pack does not show its spec, but a fault that keeps to one endpoint shows that by a draw.
+    let mut draws = probes.iter().flat_map(|probe| &probe.chances);
+    let picks_blindly = draws.any(|choice| choice.chooser == chooser && choice.label == "picks an endpoint");
+    let has_one_endpoint = picks_blindly || spec.is_some_and(|spec| spec["one_endpoint"] == true);
     let is_limited = has_one_endpoint || spec.is_some_and(|spec| !spec["times"].is_null());
-    let picks_blindly = has_one_endpoint && actor.part.hits(&arena.target.endpoints).len() > 1;
     let rotation = match () {
         () if order.len() == 1 && !picks_blindly => Rotation::None,
         () if is_certain && is_limited => Rotation::Calls,
