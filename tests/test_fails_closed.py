@@ -59,7 +59,8 @@ on = "write"
 times = 1
 steps = [{{ do = "forward" }}, {{ do = "disconnect" }}]
 """
-CREDIT = '\n[endpoints.credit]\nservice = "api"\nroute = "POST /credits"\neffect = "write"\nlatency_ms = 1\nreply = { json = {} }\n'
+CREDIT = '\n[endpoints.credit]\nservice = "api"\nroute = "POST /credits"\n'
+CREDIT += 'effect = "write"\nlatency_ms = 1\nreply = { json = {} }\n'
 GATE = "gate --base HEAD --trials 10 --fault lost"
 
 
