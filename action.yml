@@ -1,5 +1,5 @@
 name: Bulwark
-description: Runs `bulwark gate` or `bulwark check`, and keeps the report as one comment on the pull request.
+description: Runs `bulwark gate` or `bulwark check`, and leaves the report for bulwark-report.yml to post. Its job needs no token that writes.
 
 inputs:
   command:
@@ -20,17 +20,24 @@ inputs:
   args:
     description: Any other flags. They are split at white space, and nothing in them is expanded.
   comment:
-    description: Whether to keep the report as a comment. That needs the permission `pull-requests` to be `write`.
+    description: Whether bulwark-report.yml is to keep the report as a comment.
     default: "true"
-  token:
-    description: The token that comments.
-    default: ${{ github.token }}
-  slack-webhook:
-    description: A Slack webhook's URL, for a summary.
-  discord-webhook:
-    description: A Discord webhook's URL, for a summary.
   program:
     description: A `bulwark` that is already installed, by path or by name. Without it the action builds its own.
+  cache:
+    description: >-
+      Whether to cache the program that it builds. By default it does for `gate` and `check`, and not for `install`.
+      A change's code can write to caches, so leave it off in a job that has a token that writes.
+  # These have a default so that one which is given shows, even if its secret is not set.
+  token:
+    description: Refused. It is an input of integrations/github/report.
+    default: moved
+  slack-webhook:
+    description: Refused. It is an input of integrations/github/report.
+    default: moved
+  discord-webhook:
+    description: Refused. It is an input of integrations/github/report.
+    default: moved
 
 outputs:
   exit-code:
@@ -53,12 +60,12 @@ runs:
         INPUT_COMMAND: ${{ inputs.command }}
         INPUT_TARGET: ${{ inputs.target }}
         INPUT_PROGRAM: ${{ inputs.program }}
-        PULL_REQUEST: ${{ github.event.pull_request.number }}
-        HEAD_REPOSITORY: ${{ github.event.pull_request.head.repo.full_name }}
+        INPUT_CACHE: ${{ inputs.cache }}
+        HAS_SECRET: ${{ inputs.token != 'moved' || inputs.slack-webhook != 'moved' || inputs.discord-webhook != 'moved' }}
       run: bash "$GITHUB_ACTION_PATH/integrations/github/action.sh" plan
 
     - id: cached
-      if: inputs.program == ''
+      if: steps.plan.outputs.program-key != ''
       uses: actions/cache/restore@v5
       with:
         path: ${{ runner.temp }}/bulwark-program
@@ -68,7 +75,7 @@ runs:
         INPUT_PROGRAM: ${{ inputs.program }}
       run: bash "$GITHUB_ACTION_PATH/integrations/github/action.sh" install
     # Saved now, before a target can touch it, and whatever the verdict.
-    - if: inputs.program == '' && steps.cached.outputs.cache-hit != 'true'
+    - if: steps.plan.outputs.program-key != '' && steps.cached.outputs.cache-hit != 'true'
       uses: actions/cache/save@v5
       with:
         path: ${{ runner.temp }}/bulwark-program
@@ -92,14 +99,19 @@ runs:
         INPUT_BASELINE: ${{ inputs.baseline }}
         INPUT_ARGS: ${{ inputs.args }}
         INPUT_COMMENT: ${{ inputs.comment }}
-        # An agent can read its ancestors' variables, so for a fork these are never set.
-        INPUT_TOKEN: ${{ steps.plan.outputs.trusted && inputs.token || '' }}
-        INPUT_SLACK: ${{ steps.plan.outputs.trusted && inputs.slack-webhook || '' }}
-        INPUT_DISCORD: ${{ steps.plan.outputs.trusted && inputs.discord-webhook || '' }}
-        TRUSTED: ${{ steps.plan.outputs.trusted }}
+        KEY: ${{ steps.plan.outputs.key }}
         EVENT_BASE: ${{ github.event.pull_request.base.sha || github.event.merge_group.base_sha || github.event.before }}
         PULL_REQUEST: ${{ github.event.pull_request.number }}
       run: bash "$GITHUB_ACTION_PATH/integrations/github/action.sh" run
+    # A report that cannot be handed over does not change the verdict.
+    - if: steps.run.outputs.handover != ''
+      continue-on-error: true
+      uses: actions/upload-artifact@v4
+      with:
+        name: bulwark-report-${{ steps.plan.outputs.key }}
+        path: ${{ steps.run.outputs.handover }}
+        retention-days: 7
+        overwrite: true
     - if: inputs.command == 'gate' && steps.run.outputs.markdown != ''
       uses: actions/cache/save@v5
       with:

@@ -20,9 +20,15 @@ is_on() {
   esac
 }
 
+moved="The change's code runs in this job, so it posts nothing. Take 'pull-requests: write' from the job, and add"
+moved+=" integrations/github/bulwark-report.yml, which does."
+
 plan() {
+  [[ $HAS_SECRET == false ]] || fail "Remove the inputs 'token', 'slack-webhook' and 'discord-webhook'. $moved"
+  local cache=${INPUT_CACHE:-true}
   case "$INPUT_COMMAND" in
-    install) ;;
+    # Its job may have a token that writes, and a change's code may have written the cache.
+    install) cache=${INPUT_CACHE:-false} ;;
     check | gate)
       # A fork can set these off, they have the secrets, and nothing here can tell whose code was checked out.
       case "$GITHUB_EVENT_NAME" in
@@ -34,8 +40,11 @@ plan() {
     *) fail "The input 'command' must be gate, check or install." ;;
   esac
 
-  # A fork that was deleted has no name.
-  if [[ -z $PULL_REQUEST || $HEAD_REPOSITORY == "$GITHUB_REPOSITORY" ]]; then output trusted true; fi
+  # It names the artifact and the comment. Folders whose names give the same slug differ in the hash.
+  local slug
+  slug=$(printf %s "$INPUT_TARGET" | LC_ALL=C tr '[:upper:]' '[:lower:]' | LC_ALL=C tr -cs 'a-z0-9' -)
+  slug=${slug#-} && slug=${slug%-}
+  output key "$INPUT_COMMAND-${slug:0:60}${slug:+-}$(digest <<<"$INPUT_TARGET" | cut -c1-8)"
 
   # A cache is never replaced, so each gate saves under a new key and restores the latest.
   local prefix sources
@@ -44,7 +53,7 @@ plan() {
   output runs-key "$prefix$GITHUB_RUN_ID-$GITHUB_RUN_ATTEMPT-$RANDOM"
 
   # The action's ref may be a branch that moves, so the key comes from its files.
-  if [[ -z $INPUT_PROGRAM ]]; then
+  if is_on cache "$cache" && [[ -z $INPUT_PROGRAM ]]; then
     cd "$GITHUB_ACTION_PATH"
     sources=$(find . \( -name .git -o -name .bulwark -o -name target -o -name node_modules \) -prune -o -type f -print0 |
       LC_ALL=C sort -z | xargs -0 git hash-object --no-filters -- | digest)
@@ -102,8 +111,19 @@ find_base() {
   fi
 }
 
+# Passes the log on, but for the messages of `--dry-run-notify`, which go to a file.
+keep_chat() {
+  local line
+  while IFS= read -r line || [[ -n $line ]]; do
+    case "$line" in
+      "slack: {"* | "discord: {"*) printf '%s\n' "$line" >>"$1" ;;
+      *) printf '%s\n' "$line" ;;
+    esac
+  done
+}
+
 run() {
-  local reports base extra code=0
+  local reports base extra flag code=0
   reports=$(mktemp -d "$RUNNER_TEMP/bulwark-reports.XXXXXX")
   local flags=("--target=$INPUT_TARGET" "--junit=$reports/junit.xml" "--markdown=$reports/report.md")
 
@@ -116,26 +136,25 @@ run() {
   [[ -z $INPUT_BASELINE ]] || flags+=("--baseline=$INPUT_BASELINE")
   if is_on strict "$INPUT_STRICT"; then flags+=(--strict); fi
 
-  local token=$INPUT_TOKEN slack=$INPUT_SLACK discord=$INPUT_DISCORD
-  unset INPUT_TOKEN INPUT_SLACK INPUT_DISCORD
-  if [[ $TRUSTED != true ]]; then
-    echo "::notice title=Bulwark::This pull request is from a fork, so the report is only in the job's summary."
-  else
-    if is_on comment "$INPUT_COMMENT" && [[ -n $PULL_REQUEST ]]; then
-      export GITHUB_TOKEN=$token
-      flags+=(--comment "--pull-request=$PULL_REQUEST")
-    fi
-    [[ -z $slack ]] || export SLACK_WEBHOOK_URL=$slack
-    [[ -z $discord ]] || export DISCORD_WEBHOOK_URL=$discord
-    [[ -z $slack$discord ]] || flags+=(--notify)
-  fi
+  # All that the job with the token gets.
+  local handover=$reports/handover
+  mkdir "$handover"
+  if is_on comment "$INPUT_COMMENT" && [[ -n $PULL_REQUEST ]]; then echo "$PULL_REQUEST" >"$handover/$KEY.request"; fi
+
   read -r -d '' -a extra <<<"$INPUT_ARGS" || true
+  for flag in ${extra[@]+"${extra[@]}"}; do
+    case "$flag" in
+      --comment | --notify) fail "Remove --comment and --notify from the input 'args'. $moved" ;;
+      --dry-run-notify) ;;
+      *) flags+=("$flag") ;;
+    esac
+  done
 
   # An agent's words are in the log, where the runner would take `::name::` for a command.
   local resume
   resume=$(head -c 32 /dev/urandom | digest)
   echo "::stop-commands::$resume"
-  bulwark "$INPUT_COMMAND" "${flags[@]}" ${extra[@]+"${extra[@]}"} 2>&1 || code=$?
+  bulwark "$INPUT_COMMAND" --dry-run-notify "${flags[@]}" 2>&1 | keep_chat "$handover/$KEY.chat" || code=$?
   printf '\n::%s::\n' "$resume"
 
   output exit-code "$code"
@@ -143,6 +162,8 @@ run() {
   if [[ -s $reports/report.md ]]; then
     output junit "$reports/junit.xml"
     output markdown "$reports/report.md"
+    cp "$reports/report.md" "$handover/$KEY.md"
+    output handover "$handover"
     # GitHub drops a summary past 1 MiB.
     LC_ALL=C awk '(size += length + 1) > 1000000 { exit } 1' "$reports/report.md" >>"$GITHUB_STEP_SUMMARY"
   else

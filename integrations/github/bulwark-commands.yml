@@ -25,6 +25,7 @@ jobs:
       pull-requests: write
     outputs:
       job: ${{ steps.read.outputs.job }}
+      ships: ${{ steps.read.outputs.ships }}
       commit: ${{ steps.read.outputs.commit }}
       request: ${{ steps.read.outputs.request }}
     steps:
@@ -32,7 +33,7 @@ jobs:
         uses: OWNER/bulwark/integrations/github/commands@COMMIT
         with: { step: read }
 
-  # Runs the agent, with a token that can only read.
+  # Runs the agent, with a token that can only read. Give it no other permission, and no secret that writes.
   run:
     needs: read
     if: needs.read.outputs.job == 'run'
@@ -40,13 +41,13 @@ jobs:
     timeout-minutes: 120
     permissions:
       contents: read
-    steps: &run
+    steps:
       - uses: OWNER/bulwark@COMMIT
-        with: { command: install }
+        with: { command: install, cache: true }
       - uses: actions/checkout@v5
         with:
           ref: ${{ needs.read.outputs.commit }}
-          persist-credentials: ${{ needs.read.outputs.job == 'ship' }}
+          persist-credentials: false
 
       # Install what your agent needs here. Save no cache: this event runs as the default branch.
 
@@ -55,29 +56,27 @@ jobs:
           step: run
           request: ${{ needs.read.outputs.request }}
 
-  # The same for `fix pr`, which pushes a branch and opens a pull request.
-  ship:
-    needs: read
-    if: needs.read.outputs.job == 'ship'
-    runs-on: ubuntu-24.04
-    timeout-minutes: 120
-    permissions:
-      contents: write
-      pull-requests: write
-    steps: *run
-
-  # Checks out nothing, and takes what the agent printed as text.
+  # Takes what the agent's job left as data. Add no checkout and no cache here.
   reply:
-    needs: [read, run, ship]
-    if: ${{ !cancelled() && needs.read.outputs.job != '' }}
+    needs: [read, run]
+    if: ${{ !cancelled() && needs.read.outputs.ships == 'false' }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 10
     permissions:
       pull-requests: write
-    steps:
-      - uses: OWNER/bulwark@COMMIT
-        with: { command: install }
+    steps: &reply
       - uses: OWNER/bulwark/integrations/github/commands@COMMIT
         with:
           step: reply
           request: ${{ needs.read.outputs.request }}
+
+  # The same for `fix pr`, which also commits the fixes' files through the API, and opens a pull request.
+  ship:
+    needs: [read, run]
+    if: ${{ !cancelled() && needs.read.outputs.ships == 'true' }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    permissions:
+      contents: write
+      pull-requests: write
+    steps: *reply

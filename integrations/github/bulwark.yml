@@ -1,4 +1,5 @@
 # Gates each pull request. Copy it to .github/workflows/, and replace OWNER/bulwark@COMMIT.
+# It runs the change's code, so give it no permission and no secret that writes. bulwark-report.yml posts its report.
 name: bulwark
 
 on:
@@ -10,7 +11,6 @@ on:
 permissions:
   contents: read
 
-# Two runs at once could each post the first comment.
 concurrency:
   group: bulwark-${{ github.ref }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
@@ -19,9 +19,6 @@ jobs:
   gate:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
-    permissions:
-      contents: read
-      pull-requests: write
     steps:
       - uses: actions/checkout@v5
         with: { fetch-depth: 0, persist-credentials: false }
@@ -34,8 +31,6 @@ jobs:
           command: gate
           target: .
           # traffic: production.jsonl
-          slack-webhook: ${{ secrets.SLACK_WEBHOOK_URL }}
-          discord-webhook: ${{ secrets.DISCORD_WEBHOOK_URL }}
       - if: ${{ !cancelled() && steps.bulwark.outputs.junit != '' }}
         uses: actions/upload-artifact@v4
         with:

@@ -1,4 +1,4 @@
-# Gates each merge request, and keeps the report as one note. Include it, and extend its job:
+# Gates each merge request. Include it, and extend its job:
 #
 #   include:
 #     - local: ci/bulwark.yml
@@ -9,7 +9,10 @@
 #       BULWARK_REV: COMMIT
 #
 # The other variables are BULWARK_COMMAND (gate or check), BULWARK_TARGET, BULWARK_BASE, BULWARK_TRAFFIC and
-# BULWARK_ARGS. The note needs GITLAB_TOKEN. Install what your agent needs in `before_script`.
+# BULWARK_ARGS. Install what your agent needs in `before_script`.
+#
+# The change's code can read every variable of this pipeline, so none may be a token that writes.
+# bulwark-notes.yml posts the report, from another project.
 
 .bulwark:
   image: rust:1.95
@@ -17,8 +20,6 @@
   rules:
     # Only in the project that the branch belongs to. In the parent, a fork's code would have the parent's variables.
     - if: $CI_PIPELINE_SOURCE == "merge_request_event" && $CI_MERGE_REQUEST_SOURCE_PROJECT_ID == $CI_PROJECT_ID
-  # Two jobs at once could each post the first note.
-  resource_group: $CI_JOB_NAME_SLUG-$CI_MERGE_REQUEST_IID
   variables:
     GIT_DEPTH: "0"
   cache:
@@ -30,16 +31,27 @@
       when: always
   artifacts:
     when: always
-    paths: [.bulwark/reports]
+    expose_as: Bulwark report
+    paths: [.bulwark/reports/]
     reports:
       junit: .bulwark/reports/junit.xml
+  # Before the clone, since `before_script` already runs the change's code.
+  hooks:
+    pre_get_sources_script:
+      - &refuse |
+        # Again, for a job that has rules of its own.
+        if [ "${CI_MERGE_REQUEST_SOURCE_PROJECT_ID:-$CI_PROJECT_ID}" != "$CI_PROJECT_ID" ]; then
+          echo "A fork's agent would run with this project's variables. Run the pipeline in the fork." >&2
+          exit 2
+        fi
+        if [ -n "${GITLAB_TOKEN:+set}${SLACK_WEBHOOK_URL:+set}${DISCORD_WEBHOOK_URL:+set}" ]; then
+          echo "The change's code could read GITLAB_TOKEN, SLACK_WEBHOOK_URL or DISCORD_WEBHOOK_URL here." >&2
+          echo "Remove them from this pipeline, and give new ones to a project that runs bulwark-notes.yml." >&2
+          exit 2
+        fi
   script:
-    - |
-      # Again, for a job that has rules of its own.
-      if [ "${CI_MERGE_REQUEST_SOURCE_PROJECT_ID:-$CI_PROJECT_ID}" != "$CI_PROJECT_ID" ]; then
-        echo "A fork's agent would run with this project's variables. Run the pipeline in the fork." >&2
-        exit 2
-      fi
+    # For a job that has hooks of its own.
+    - *refuse
     - |
       export PATH="$PATH:$CI_PROJECT_DIR/.bulwark/program/bin"
       if ! command -v bulwark >/dev/null; then
@@ -50,6 +62,7 @@
         cargo install --locked --git "$BULWARK_URL" --rev "$BULWARK_REV" --root "$CI_PROJECT_DIR/.bulwark/program" bulwark
       fi
     - |
+      rm -rf .bulwark/reports
       mkdir -p .bulwark/reports
       set -- "${BULWARK_COMMAND:-gate}" "--target=${BULWARK_TARGET:-.}"
       set -- "$@" --junit=.bulwark/reports/junit.xml --markdown=.bulwark/reports/report.md
@@ -71,13 +84,25 @@
         set -- "$@" "--base=$base"
       fi
       if [ -n "$BULWARK_TRAFFIC" ]; then set -- "$@" "--traffic=$BULWARK_TRAFFIC"; fi
-      if [ -n "$SLACK_WEBHOOK_URL$DISCORD_WEBHOOK_URL" ]; then set -- "$@" --notify; fi
-      if [ -n "$GITLAB_TOKEN" ] && [ -n "$CI_MERGE_REQUEST_IID" ]; then
-        set -- "$@" --comment
-      else
-        echo "No note is posted: that needs GITLAB_TOKEN and a merge request."
-      fi
       # BULWARK_ARGS is split at white space, and matches no files.
       set -f
-      # shellcheck disable=SC2086
-      bulwark "$@" $BULWARK_ARGS
+      set -- "$@" --dry-run-notify
+      for flag in $BULWARK_ARGS; do
+        case "$flag" in
+          --comment | --notify)
+            echo "Remove --comment and --notify from BULWARK_ARGS. bulwark-notes.yml posts the report." >&2
+            exit 2
+            ;;
+          --dry-run-notify) ;;
+          *) set -- "$@" "$flag" ;;
+        esac
+      done
+      # The messages of --dry-run-notify are kept for bulwark-notes.yml. Not every shell has pipefail.
+      code=$(mktemp)
+      { bulwark "$@" 2>&1 && echo 0 >"$code" || echo "$?" >"$code"; } | while IFS= read -r line || [ -n "$line" ]; do
+        case "$line" in
+          "slack: {"* | "discord: {"*) printf '%s\n' "$line" >>.bulwark/reports/chat.txt ;;
+          *) printf '%s\n' "$line" ;;
+        esac
+      done
+      [ "$(cat "$code")" = 0 ] || exit "$(cat "$code")"

@@ -8,13 +8,16 @@ inputs:
   request:
     description: For `run` and `reply`, the output of `read`.
   token:
-    description: The token that reads permissions, comments, and opens the pull request of `fix pr`.
+    description: For `read` and `reply`, the token that reads permissions, comments, and opens the pull request of `fix pr`.
     default: ${{ github.token }}
 
 outputs:
   job:
-    description: "`run`; `ship`, if it needs to write; or nothing, if there is nothing to run."
+    description: "`run`, or nothing if there is nothing to run."
     value: ${{ steps.step.outputs.job }}
+  ships:
+    description: Whether `reply` is to push a branch, for which it needs `contents` to be `write`.
+    value: ${{ steps.step.outputs.ships }}
   commit:
     description: The pull request's head, as it was when the command was accepted.
     value: ${{ steps.step.outputs.commit }}
@@ -37,8 +40,7 @@ runs:
       env:
         INPUT_STEP: ${{ inputs.step }}
         INPUT_REQUEST: ${{ inputs.request }}
-        # The agent can read its ancestors' variables, so of the runs only that of `fix pr` has the token.
-        INPUT_TOKEN: ${{ (inputs.step != 'run' || fromJSON(inputs.request).name == 'fix pr') && inputs.token || '' }}
+        INPUT_TOKEN: ${{ inputs.step != 'run' && inputs.token || '' }}
       run: python3 -I "$GITHUB_ACTION_PATH/commands.py"
     - if: ${{ !cancelled() && inputs.step == 'run' }}
       uses: actions/upload-artifact@v4
