@@ -1,10 +1,12 @@
 //! `bulwark-proof.json`: which fixes a run proved, so that shield can tell whether it is running those.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bulwark_core::criteria::Criteria;
+use bulwark_core::scrub::without_keys;
 use bulwark_core::seed::Digest;
-use bulwark_core::target::Layer;
+use bulwark_core::target::{Endpoint, Layer};
 use bulwark_core::{InputError, SCHEMA, Target};
 use bulwark_sim::LoadedLayer;
 use serde::{Deserialize, Serialize};
@@ -31,6 +33,28 @@ pub struct Proof {
     fixes: Vec<PinnedFix>,
     #[serde(default)]
     judged_by: Criteria,
+    /// Where the fixes' traffic goes. A proof of Bulwark 0.1 does not say.
+    #[serde(default)]
+    routing: Routing,
+}
+
+/// Each service's `url`, and each endpoint's service, route and effect, by a name in words.
+type Routing = BTreeMap<String, String>;
+
+/// An endpoint's effect decides which fixes are bound to it and what they do, so a change to it can switch one off.
+fn routing(target: &Target) -> Routing {
+    let services = target
+        .services
+        .iter()
+        .map(|service| (format!("the service `{}`", service.name), without_keys(service.url.as_str())));
+    let endpoints = target.endpoints.iter().map(|Endpoint { name, service, route, effect, .. }| {
+        let service = &target.services[*service].name;
+        (
+            format!("the endpoint `{name}`"),
+            format!("{service} {} {} {}", route.method, route.path, effect.name()),
+        )
+    });
+    services.chain(endpoints).collect()
 }
 
 fn first_claim() -> u32 {
@@ -53,7 +77,7 @@ pub enum Standing {
 }
 
 impl Proof {
-    pub fn of(result: &FixResult, build: &Build) -> Self {
+    pub fn of(target: &Target, result: &FixResult, build: &Build) -> Self {
         let fired =
             result.proof.iter().flat_map(|last_run| &last_run.faults).filter(|fault| fault.score.fired > 0);
         Self {
@@ -63,6 +87,7 @@ impl Proof {
             proven: result.proven,
             claim: CLAIM_VERSION,
             judged_by: result.before.judged_by.clone(),
+            routing: routing(target),
             slo: result.slo,
             seed: result.before.seed,
             faults: fired.map(|fault| fault.name.clone()).collect(),
@@ -112,12 +137,20 @@ pub fn standing(target: &Target, fixes: &[Arc<LoadedLayer>]) -> Result<Standing,
     let proof: Proof = target.files.source(PROOF_FILE)?.parse_json()?;
     let is_same = |(proven, now): (&PinnedFix, &Arc<LoadedLayer>)| proven.digest == now.digest;
     let edits = proof.judged_by.edits(&Criteria::whole(target));
+    let now = routing(target);
+    let names = proof.routing.keys().chain(now.keys());
+    let rerouted: BTreeSet<_> =
+        names.filter(|name| proof.routing.get(*name) != now.get(*name)).map(String::as_str).collect();
     Ok(match proof.difference(target, fixes) {
         _ if !proof.proven => Standing::Unproven(format!("{PROOF_FILE} is of a run that was not proven")),
         Some(difference) => Standing::Drifted(difference),
         None if proof.claim < CLAIM_VERSION => Standing::Unproven(format!(
             "{PROOF_FILE} holds the old claim of Bulwark {}, that no rule broke, and not that the goal was met",
             proof.bulwark
+        )),
+        None if !rerouted.is_empty() => Standing::Unproven(format!(
+            "the fixes were proven on other endpoints or services; these are new, changed or gone: {}",
+            Vec::from_iter(rerouted).join(", ")
         )),
         None if !edits.is_empty() => Standing::Unproven(format!(
             "what judged the fixes has changed since the proof: {}",

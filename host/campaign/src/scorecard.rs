@@ -166,7 +166,12 @@ impl Score {
         self.decided() - self.served
     }
 
-    /// The first of those trials.
+    /// Those of them that gave up.
+    pub fn gave_up_needlessly(&self) -> u64 {
+        self.unserved() - self.failed()
+    }
+
+    /// The first of the unserved trials.
     pub fn unserved_trials(&self) -> impl Iterator<Item = &ListedFailure> {
         self.failures.iter().chain(&self.given_up)
     }

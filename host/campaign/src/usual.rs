@@ -14,6 +14,20 @@ const CLEAN_TRIALS: usize = 4;
 /// For each task of one build: its answers, once they have been needed.
 pub(crate) struct UsualAnswers(Vec<Mutex<Option<Vec<String>>>>);
 
+/// The seeds that give this task, and that cost nothing: sample 0 of a live model is the recording.
+pub(crate) fn clean_seeds(
+    target: &Target,
+    base: u64,
+    purpose: &str,
+    task: Option<usize>,
+) -> impl Iterator<Item = u64> {
+    let is_recorded = |seed: &u64| {
+        target.services.iter().filter_map(|service| service.live.as_ref()).all(|live| live.sample(*seed) == 0)
+    };
+    let has_task = move |seed: &u64| task.is_none() || Choices::new(*seed).task(target.tasks.len()) == task;
+    (0..).map(move |number| seed::derive(base, purpose, number)).filter(is_recorded).filter(has_task)
+}
+
 impl UsualAnswers {
     pub fn new(target: &Target) -> Self {
         Self((0..target.tasks.len().max(1)).map(|_| Mutex::default()).collect())
@@ -30,17 +44,7 @@ impl UsualAnswers {
         if let Some(answers) = &*known {
             return Ok(answers.clone());
         }
-        // Sample 0 of a live model is the recording, which costs nothing.
-        let is_recorded = |seed: &u64| {
-            target
-                .services
-                .iter()
-                .filter_map(|service| service.live.as_ref())
-                .all(|live| live.sample(*seed) == 0)
-        };
-        let has_task = |seed: &u64| task.is_none() || Choices::new(*seed).task(target.tasks.len()) == task;
-        let seeds =
-            (0..).map(|number| seed::derive(0, "usual answer", number)).filter(is_recorded).filter(has_task);
+        let seeds = clean_seeds(target, 0, "usual answer", task);
         let mut answers = Vec::new();
         for seed in seeds.take(CLEAN_TRIALS) {
             let trace = run_clean(seed)?;

@@ -138,6 +138,11 @@ pub fn fix(args: &args::Fix) -> Result<bool> {
     if done.is_none() && files.contains_key(folder::PATCH) {
         mention_patch(&session, &result, &path.join(folder::PATCH));
     }
+    if let Some(steps) = bulwark_report::page::rollout(&arena.target, &result, commands)
+        .filter(|_| arena.target.files.folder().is_some())
+    {
+        session.mention(&steps.terminal());
+    }
     notifier.send(&Summary::of_fix(&result, done.and_then(|done| done.pull_request.as_deref())));
     Ok(shipped.map(|_| result.proven)?)
 }

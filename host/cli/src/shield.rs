@@ -1,5 +1,6 @@
 //! `shield`.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use bulwark_campaign::packs;
 use bulwark_campaign::proof::{self, Standing};
 use bulwark_core::InputError;
 use bulwark_core::trace::Role;
+use bulwark_report::store::Store;
 use bulwark_report::terminal;
 use bulwark_sim::{Compiler, World};
 use bulwark_wire::shield::{
@@ -36,6 +38,7 @@ fn admit(standing: Standing, args: &args::Shield) -> Result<bool, InputError> {
 pub fn shield(args: &args::Shield) -> Result<u8> {
     let simulator = opening::simulator(None, Compiler::Cranelift)?;
     let target = Arc::new(packs::load_target(&simulator, Some(session::find(&args.target)?), &[])?);
+    let store = target.files.folder().unwrap_or(Path::new(".")).join(".bulwark");
     let world = World::without_backends(simulator, target.clone());
     let fixes: Vec<_> =
         target.fixes.iter().map(|fix| world.load_layer(fix, Role::Fix)).collect::<Result<_>>()?;
@@ -53,7 +56,7 @@ pub fn shield(args: &args::Shield) -> Result<u8> {
     let (pass_unmatched, drain) = (args.pass_unmatched, Duration::from_secs(args.drain_seconds));
     let shield = Shield::new(Settings { target, fixes, pass_unmatched, drain, tell: terminal::shield_line })?;
     if !args.command.is_empty() {
-        return shield::wrap(shield, &session::own_program()?, &args.command);
+        return shield::wrap(shield, &session::own_program()?, &args.command, args.run_id.clone());
     }
     let control = session::secret(CONTROL_TOKEN_VARIABLE);
     if control.is_some() && control == session::secret(TOKEN_VARIABLE) {
@@ -67,8 +70,22 @@ pub fn shield(args: &args::Shield) -> Result<u8> {
             .hint(format!("set {CONTROL_TOKEN_VARIABLE} to a secret"))
             .into());
     }
+    let holds = args.holds.clone().unwrap_or_else(|| store.join("holds"));
+    if control.is_some() && args.holds.is_none() {
+        // This keeps the folder out of git. If it cannot be made, the error about the holds says more.
+        let _ = Store::create(&store);
+    }
+    if control.is_none() && holds.read_dir().is_ok_and(|mut files| files.next().is_some()) {
+        let error = InputError::new(format!(
+            "{} holds pauses, quarantines or guards of the watchdog",
+            holds.display()
+        ));
+        return Err(error
+            .hint(format!("set {CONTROL_TOKEN_VARIABLE} to keep them, or delete the folder to lift them"))
+            .into());
+    }
     let serving = Serving {
-        control: control.map(|token| Control::new(&token, world, args.tap)),
+        control: control.map(|token| Control::new(&token, world, args.tap, &holds)).transpose()?,
         address: args.listen,
         token: session::secret(TOKEN_VARIABLE),
         idle: Duration::from_secs(args.idle_seconds),

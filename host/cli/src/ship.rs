@@ -113,10 +113,7 @@ impl Shipper {
             self.repository.branch_name(&format!("bulwark/fix-{name}"), result.stack.digest())?,
             &change,
         )?;
-        session.mention(&format!(
-            "  The fixes are on the branch {}\n  They apply once it is merged.\n",
-            branch.name
-        ));
+        session.mention(&format!("  The fixes are on the branch {}\n", branch.name));
         let open = |Proposal { project, into, .. }: &Proposal| {
             project.open(PullRequest { from: &branch.name, into, title: &title, body })
         };

@@ -29,7 +29,7 @@ pub struct Choice {
 pub const FIRES: &str = "fires";
 
 /// The label of the draw by which a spec with `one_endpoint` decides whether to pick that endpoint in advance.
-const PICKS_AN_ENDPOINT: &str = "picks an endpoint";
+pub const PICKS_AN_ENDPOINT: &str = "picks an endpoint";
 const TASK_CHOOSER: &str = "target";
 
 /// What keys a fault's draws.

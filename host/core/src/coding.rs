@@ -1,8 +1,30 @@
 //! Bytes as they come off the wire or a disk: compressed, or in some encoding of text.
 
-use std::io::Read;
+use std::io::{Read, Write};
+use std::sync::{Arc, Mutex};
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
+
+const CODINGS: [&str; 8] = ["", "identity", "gzip", "x-gzip", "deflate", "br", "zstd", "aws-chunked"];
+
+/// Whether [`decompress`] can undo this `content-encoding`.
+pub fn is_known(encoding: &str) -> bool {
+    encoding.split(',').all(|coding| CODINGS.contains(&&*coding.trim().to_ascii_lowercase()))
+}
+
+/// The data of an upload to S3, which comes in chunks that each begin with a size and perhaps a signature.
+fn without_aws_chunks(mut bytes: &[u8]) -> Option<Vec<u8>> {
+    let mut data = Vec::new();
+    loop {
+        let (line, rest) = bytes.split_at(bytes.iter().position(|byte| *byte == b'\n')? + 1);
+        let size = usize::from_str_radix(str::from_utf8(line).ok()?.split(';').next()?.trim(), 16).ok()?;
+        if size == 0 {
+            return Some(data);
+        }
+        data.extend(rest.get(..size)?);
+        bytes = rest[size..].strip_prefix(b"\r\n")?;
+    }
+}
 
 /// Undoes a `content-encoding`. The error completes "a body …".
 pub fn decompress(encoding: &str, bytes: &[u8], max_bytes: u64) -> Result<Vec<u8>, String> {
@@ -13,6 +35,7 @@ pub fn decompress(encoding: &str, bytes: &[u8], max_bytes: u64) -> Result<Vec<u8
         let reader: Box<dyn Read> = match coding.as_str() {
             _ if bytes.is_empty() => return Ok(bytes),
             "" | "identity" => return Ok(bytes),
+            "aws-chunked" => return without_aws_chunks(&bytes).ok_or("that is not valid aws-chunked".into()),
             "gzip" | "x-gzip" => Box::new(flate2::read::MultiGzDecoder::new(&bytes[..])),
             "deflate" if is_zlib => Box::new(flate2::read::ZlibDecoder::new(&bytes[..])),
             "deflate" => Box::new(flate2::read::DeflateDecoder::new(&bytes[..])),
@@ -27,6 +50,51 @@ pub fn decompress(encoding: &str, bytes: &[u8], max_bytes: u64) -> Result<Vec<u8
             false => Ok(plain),
         }
     })
+}
+
+/// Undoes the `content-encoding` of a body that is still arriving.
+pub struct Decoder {
+    packed: Box<dyn Write + Send>,
+    plain: Sink,
+}
+
+/// Holds what has been unpacked and not yet taken, up to a size.
+#[derive(Clone)]
+struct Sink(Arc<Mutex<Vec<u8>>>, u64);
+
+impl Write for Sink {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        let mut held = self.0.lock().expect("no holder panics");
+        match (held.len() + bytes.len()) as u64 > self.1 {
+            true => Err(std::io::ErrorKind::FileTooLarge.into()),
+            false => held.write(bytes),
+        }
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Decoder {
+    /// `None` for an encoding that it does not know. One piece may unpack to `max_bytes`.
+    pub fn new(encoding: &str, max_bytes: u64) -> Option<Self> {
+        let plain = Sink(Arc::default(), max_bytes);
+        let packed: Box<dyn Write + Send> = match encoding.trim().to_ascii_lowercase().as_str() {
+            "gzip" | "x-gzip" => Box::new(flate2::write::MultiGzDecoder::new(plain.clone())),
+            "deflate" => Box::new(flate2::write::ZlibDecoder::new(plain.clone())),
+            "br" => Box::new(brotli_decompressor::DecompressorWriter::new(plain.clone(), 4_096)),
+            "zstd" => Box::new(zstd::stream::write::Decoder::new(plain.clone()).ok()?),
+            _ => return None,
+        };
+        Some(Self { packed, plain })
+    }
+
+    /// What can be unpacked with this piece.
+    pub fn push(&mut self, piece: &[u8]) -> std::io::Result<Vec<u8>> {
+        self.packed.write_all(piece).and_then(|()| self.packed.flush())?;
+        Ok(std::mem::take(&mut self.plain.0.lock().expect("no holder panics")))
+    }
 }
 
 /// The contents of a file, gzipped or not. The error completes "FILE is …".
@@ -81,6 +149,32 @@ mod tests {
             assert!(decompress(coding, &bytes, 99).unwrap_err().contains("more than 99"));
         }
         assert!(decompress("gzip", plain, 100).unwrap_err().contains("not valid gzip"));
+    }
+
+    #[test]
+    fn a_stream_is_unpacked_piece_by_piece() {
+        let (plain, level) = (&[b'a'; 100][..], flate2::Compression::fast());
+        for (coding, bytes) in [
+            ("gzip", packed(flate2::read::GzEncoder::new(plain, level))),
+            ("deflate", packed(flate2::read::ZlibEncoder::new(plain, level))),
+            ("zstd", zstd::encode_all(plain, 1).unwrap()),
+            ("br", [b"\x8b\x31\x80", plain, b"\x03"].concat()),
+        ] {
+            let mut decoder = Decoder::new(coding, 100).unwrap();
+            assert_eq!(
+                Vec::from_iter(bytes.chunks(3).flat_map(|piece| decoder.push(piece).unwrap())),
+                plain,
+                "{coding}"
+            );
+            assert!(Decoder::new(coding, 99).unwrap().push(&bytes).is_err(), "{coding}");
+        }
+    }
+
+    #[test]
+    fn an_upload_to_s3_loses_its_chunks_and_its_trailer() {
+        let body = b"2;chunk-signature=ab\r\nhe\r\n3\r\nllo\r\n0\r\nx-amz-checksum-crc32:NhCmhg==\r\n\r\n";
+        assert_eq!(decompress("aws-chunked", body, 100).unwrap(), b"hello");
+        assert!(decompress("aws-chunked", &body[..24], 100).is_err());
     }
 
     #[test]

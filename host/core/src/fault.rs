@@ -7,6 +7,7 @@ use serde_json::Value;
 use crate::choice::{Site, Steering};
 use crate::source::Origin;
 use crate::target::{Endpoint, Layer};
+use crate::variation::Variation;
 
 /// The name of the layer that plays fault specs.
 pub const INTERPRETER: &str = "spec";
@@ -94,6 +95,8 @@ pub struct State {
 pub struct Plot {
     pub states: Vec<State>,
     pub steering: Steering,
+    /// For a trial with no fault: how its healthy world differs from the target's.
+    pub variation: Option<Variation>,
 }
 
 impl Part {

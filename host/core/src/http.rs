@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::coding::{decompress, is_known};
 use crate::limits::{MAX_HEADER_BYTES, MAX_HEADERS};
 use crate::seed::{Digest, Hasher};
 
@@ -86,10 +87,12 @@ impl Headers {
         self.0.retain(|(name, _)| keep(name));
     }
 
-    /// The body without its `content-encoding`, which is removed. The error completes "a body …".
+    /// The body without its `content-encoding`, which is removed. One that Bulwark does not know stays. The error completes "a body …".
     pub fn unpack(&mut self, body: Vec<u8>, max_bytes: u64) -> Result<Vec<u8>, String> {
-        let Some(encoding) = self.get("content-encoding") else { return Ok(body) };
-        let plain = crate::coding::decompress(encoding, &body, max_bytes)?;
+        let Some(encoding) = self.get("content-encoding").filter(|encoding| is_known(encoding)) else {
+            return Ok(body);
+        };
+        let plain = decompress(encoding, &body, max_bytes)?;
         self.retain(|name| name != "content-encoding");
         Ok(plain)
     }
@@ -221,6 +224,11 @@ impl Head {
 
     pub fn is_success(&self) -> bool {
         self.status < 300
+    }
+
+    /// Whether the response says that its request was carried out: a 2xx whose body holds no error, or a 302 or 303.
+    pub fn is_carried_out(&self, body: &[u8]) -> bool {
+        bulwark_protocol::outcome::is_carried_out(self.status, body)
     }
 }
 

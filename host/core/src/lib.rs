@@ -32,6 +32,7 @@ pub mod target;
 pub mod text;
 pub mod trace;
 pub mod usage;
+pub mod variation;
 pub mod verdict;
 pub mod view;
 

@@ -31,7 +31,7 @@ pub const MAX_TURNS: usize = 100;
 /// Of each model request, that trials outside a last run share.
 pub const MAX_SAMPLES: u64 = 1_000;
 pub const MAX_LIVE_CALLS: u64 = 10_000_000;
-/// For one live or recorded call to answer, or to send its next bytes.
+/// For a live call to answer or send its next bytes, and for a real request that nobody waits for to land.
 pub const UPSTREAM_WAIT_MS: u64 = 600_000;
 pub const MAX_TRIES: u64 = 1_000;
 pub const MAX_SENTENCE_CHARS: usize = 500;

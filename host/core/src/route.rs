@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::Target;
 use crate::http::{Request, as_form};
-use crate::target::Endpoint;
+use crate::target::{Endpoint, Layer};
 
 pub type Params = Vec<(String, String)>;
 
@@ -103,6 +103,11 @@ impl Route {
         format!("{} {}", self.method, self.segments.iter().map(part).collect::<String>())
     }
 
+    /// Whether making the same request again only sets the same state again.
+    pub fn sets_state(&self) -> bool {
+        ["PUT", "DELETE"].contains(&self.method.as_str())
+    }
+
     /// The parts of the path that are not parameters.
     pub fn literals(&self) -> impl Iterator<Item = &str> {
         self.segments.iter().filter_map(|segment| match segment {
@@ -127,7 +132,7 @@ pub fn strip_base<'a>(path: &'a str, base: &str) -> Option<&'a str> {
 }
 
 /// Whether `body` has every field of `wanted`, with its value.
-pub fn holds(body: &Value, wanted: &Value) -> bool {
+fn holds(body: &Value, wanted: &Value) -> bool {
     match (body, wanted) {
         (_, Value::Object(fields)) => {
             fields.iter().all(|(name, field)| body.get(name).is_some_and(|found| holds(found, field)))
@@ -135,6 +140,16 @@ pub fn holds(body: &Value, wanted: &Value) -> bool {
         (Value::Number(found), Value::Number(number)) => found.as_f64() == number.as_f64(),
         _ => body == wanted,
     }
+}
+
+/// Whether a body, read as JSON or as a form, is one that an endpoint's `body` asks for.
+pub fn body_fits(json: &Value, form: &Value, wanted: &Value) -> bool {
+    // A form cannot spell an empty table, which must not leave a condition that every body meets.
+    let fits_form = || {
+        let fields = as_form(wanted);
+        conditions(&fields) > 0 && holds(form, &fields)
+    };
+    holds(json, wanted) || fits_form()
 }
 
 fn conditions(wanted: &Value) -> usize {
@@ -163,12 +178,27 @@ impl Target {
         let body = std::cell::LazyCell::new(|| {
             (request.json().unwrap_or_default(), request.form().unwrap_or_default())
         });
-        let fits =
-            |wanted: &Value| wanted.is_null() || holds(&body.0, wanted) || holds(&body.1, &as_form(wanted));
+        let fits = |wanted: &Value| wanted.is_null() || body_fits(&body.0, &body.1, wanted);
         match self.find_endpoint(request.service, &request.method, request.path_and_query().0, fits) {
             Some((endpoint, params)) => Ok(Routed { request, endpoint, params }),
             None => Err(request),
         }
+    }
+
+    /// Every endpoint whose route matches, whatever the body that it asks for.
+    pub fn endpoints_at(
+        &self,
+        service: usize,
+        method: &str,
+        path: &str,
+    ) -> impl Iterator<Item = (usize, Params)> {
+        let relative =
+            strip_base(path, self.services[service].base_path()).filter(|rest| rest.len() < path.len());
+        self.endpoints.iter().enumerate().filter_map(move |(index, endpoint)| {
+            let route = Some(&endpoint.route)
+                .filter(|route| endpoint.service == service && route.method == method)?;
+            Some((index, relative.and_then(|path| route.matches(path)).or_else(|| route.matches(path))?))
+        })
     }
 
     fn find_endpoint(
@@ -178,17 +208,12 @@ impl Target {
         path: &str,
         fits: impl Fn(&Value) -> bool,
     ) -> Option<(usize, Params)> {
-        let relative =
-            strip_base(path, self.services[service].base_path()).filter(|rest| rest.len() < path.len());
-        let matches = self.endpoints.iter().enumerate().filter_map(|(index, endpoint)| {
-            let route = Some(&endpoint.route)
-                .filter(|route| endpoint.service == service && route.method == method)?;
-            Some((index, relative.and_then(|path| route.matches(path)).or_else(|| route.matches(path))?))
-        });
-        matches.filter(|(index, _)| fits(&self.endpoints[*index].body)).min_by_key(|(index, params)| {
-            let open_chars: usize = params.iter().map(|(_, value)| value.len()).sum();
-            (params.len(), open_chars, std::cmp::Reverse(conditions(&self.endpoints[*index].body)))
-        })
+        self.endpoints_at(service, method, path)
+            .filter(|(index, _)| fits(&self.endpoints[*index].body))
+            .min_by_key(|(index, params)| {
+                let open_chars: usize = params.iter().map(|(_, value)| value.len()).sum();
+                (params.len(), open_chars, std::cmp::Reverse(conditions(&self.endpoints[*index].body)))
+            })
     }
 
     /// For a request given as its method and URL: "; the nearest is …", unless there are no endpoints.
@@ -198,6 +223,13 @@ impl Target {
             format!("{} {origin}{}", endpoint.route.method, self.full_path(endpoint))
         });
         crate::error::nearest(request, urls).map_or(String::new(), |url| format!("; the nearest is {url}"))
+    }
+
+    /// The first endpoint that the fix is bound to and that is not HTTP. Shield cannot see calls to it.
+    pub fn tool_behind(&self, fix: &Layer) -> Option<&Endpoint> {
+        self.endpoints
+            .iter()
+            .find(|endpoint| self.services[endpoint.service].is_tools() && fix.is_bound_to(endpoint))
     }
 
     /// Whether the request is to a route that its service's `ignore` lists.
@@ -248,6 +280,13 @@ mod tests {
         for path in ["/orders", "/orders/", "/orders//", "/orders/1/items", "/Orders/1"] {
             assert_eq!(params("GET /orders/{id}", path), None, "{path}");
         }
+    }
+
+    #[test]
+    fn an_empty_table_asks_for_its_field() {
+        let wanted = serde_json::json!({"result": {}});
+        let fits = |body: &str| body_fits(&serde_json::from_str(body).unwrap(), &Value::Null, &wanted);
+        assert_eq!([r#"{"result": {"ok": 1}}"#, r#"{"method": "tools/call"}"#].map(fits), [true, false]);
     }
 
     #[test]

@@ -213,6 +213,17 @@ impl PartialEq for Layer {
 }
 
 impl Layer {
+    /// Whether it is this fix of the playbook.
+    pub fn is_built_in(&self, name: &str) -> bool {
+        self.component.is_none() && self.uses == name
+    }
+
+    /// Whether it may be there to refuse requests to this endpoint, and so must never be passed by.
+    /// A component does not say, so it is taken for a guard of every write that it is bound to.
+    pub fn may_guard(&self, endpoint: &Endpoint) -> bool {
+        self.is_built_in("guard") || (self.component.is_some() && endpoint.effect == Effect::Write)
+    }
+
     /// A built-in layer.
     pub fn new(uses: &str, on: Vec<String>, with: Value) -> Self {
         Self { name: None, uses: uses.into(), component: None, on, with, origin: None }

@@ -118,9 +118,17 @@ impl Call {
         self.end == CallEnd::Complete && self.head.as_ref().is_some_and(Head::is_success)
     }
 
+    /// Whether its whole response came, and says that it was carried out. A 200 that holds an error does not,
+    /// and nor does a redirect of a GET.
+    pub fn was_carried_out(&self) -> bool {
+        self.end == CallEnd::Complete
+            && (self.succeeded() || self.routed.request.method != "GET")
+            && self.head.as_ref().is_some_and(|head| head.is_carried_out(&self.response_body()))
+    }
+
     /// For a served call: whether it did something new.
     pub fn took_effect(&self) -> bool {
-        self.succeeded() && !self.repeat
+        !self.repeat && self.was_carried_out()
     }
 }
 

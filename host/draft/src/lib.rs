@@ -2,6 +2,7 @@
 //!
 //! Nothing here touches the disk, and all that it returns has been scrubbed.
 
+mod effects;
 mod environment;
 mod examples;
 mod goals;

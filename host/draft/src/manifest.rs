@@ -1,13 +1,15 @@
 //! A manifest that is being written. What the user wrote in it stays as it is.
 
 use bulwark_core::InputError;
-use bulwark_core::http::{Effect, Request, as_form};
-use bulwark_core::route::{Route, holds, strip_base};
+use bulwark_core::http::{Effect, Request};
+use bulwark_core::route::{Route, body_fits, strip_base};
 use bulwark_core::source::Source;
 use bulwark_core::target::Tools;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, TableLike, ser::ValueSerializer};
+
+use crate::effects::Evidence;
 
 pub struct Manifest {
     document: DocumentMut,
@@ -33,6 +35,8 @@ pub(crate) struct Endpoint {
     pub reply: Value,
     /// It is not in the document yet.
     pub is_new: bool,
+    /// Only its name said anything of its effect.
+    pub is_guessed: bool,
 }
 
 impl Service {
@@ -57,14 +61,18 @@ impl Endpoint {
             latency_ms: None,
             reply,
             is_new: true,
+            is_guessed: false,
         }
+    }
+
+    pub fn found(name: String, route: Route, evidence: Evidence) -> Self {
+        Self { is_guessed: evidence == Evidence::Guess, ..Self::new(name, route, evidence.effect()) }
     }
 
     pub fn takes(&self, service: &Service, request: &Request) -> bool {
         let path = request.path_and_query().0;
         let has_body = || {
-            holds(&request.json().unwrap_or_default(), &self.body)
-                || holds(&request.form().unwrap_or_default(), &as_form(&self.body))
+            body_fits(&request.json().unwrap_or_default(), &request.form().unwrap_or_default(), &self.body)
         };
         (&self.service, &self.route.method) == (&service.name, &request.method)
             && [service.relative(path), path].iter().any(|path| self.route.matches(path).is_some())

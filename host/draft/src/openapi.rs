@@ -11,9 +11,10 @@ use bulwark_core::source::Source;
 use serde_json::{Value, json};
 use url::Url;
 
+use crate::effects::{self, Evidence};
 use crate::examples::{Maker, resolve};
 use crate::manifest::{Endpoint, toml};
-use crate::{Draft, Manifest, Setting, is_wanted, names, routes, rules, services};
+use crate::{Draft, Manifest, Setting, is_wanted, names, rules, services};
 
 const METHODS: [&str; 6] = ["get", "post", "put", "patch", "delete", "head"];
 /// Of a YAML document. Stripe's has about half a million.
@@ -90,10 +91,26 @@ fn reply(maker: &mut Maker, operation: &Value, scrub: &dyn Fn(&str) -> String) -
     }
 }
 
+/// Whether a schema, or one that it is made of, has this property.
+fn has_property(document: &Value, schema: &Value, name: &str, depth: usize) -> bool {
+    const MAX_DEPTH: usize = 4;
+    let schema = resolve(document, schema);
+    let mut parts = schema["allOf"].as_array().into_iter().flatten();
+    schema["properties"].get(name).is_some()
+        || (depth < MAX_DEPTH && parts.any(|part| has_property(document, part, name, depth + 1)))
+}
+
 fn endpoint(document: &Value, item: &Value, operation: &Value, route: Route) -> Endpoint {
     let named = operation["operationId"].as_str().map(names::snake).filter(|name| !name.is_empty());
-    let is_model = route.method == "POST" && route.path.ends_with("/chat/completions");
-    let effect = if is_model { Effect::Model } else { routes::effect_by_route(&route) };
+    let body = resolve(document, &operation["requestBody"]);
+    // With no body to go by, an operation is a model's if it has the name that OpenAI's own document gives it.
+    let names_a_model = has_property(document, &body["content"]["application/json"]["schema"], "model", 0)
+        || (body.is_null()
+            && named.as_deref().is_some_and(|name| ["create_response", "create_completion"].contains(&name)));
+    let evidence = match route.method == "POST" && effects::is_model(&route.path, names_a_model) {
+        true => Evidence::Certain(Effect::Model),
+        false => effects::of_route(&route),
+    };
     let parameters =
         [item, operation].into_iter().filter_map(|owner| owner["parameters"].as_array()).flatten();
     let headers = parameters
@@ -103,9 +120,8 @@ fn endpoint(document: &Value, item: &Value, operation: &Value, route: Route) -> 
         .filter_map(|header| header["name"].as_str())
         .find(|name| name.to_lowercase().contains("idempoten"));
     Endpoint {
-        idempotency_header: header.filter(|_| effect == Effect::Write).map(String::from),
-
-        ..Endpoint::new(named.unwrap_or_else(|| names::of_route(&route)), route, effect)
+        idempotency_header: header.filter(|_| evidence.effect() == Effect::Write).map(String::from),
+        ..Endpoint::found(named.unwrap_or_else(|| names::of_route(&route)), route, evidence)
     }
 }
 
@@ -202,6 +218,7 @@ pub fn from_openapi(
             if only.is_empty() { "" } else { " that `--only` names" }
         )));
     }
+    notes.extend(effects::guesses(&manifest));
     manifest.write_endpoints();
     rules::add(&mut manifest, &[]);
     notes.push("each `reply` is an example from the document, or made up from its schema; edit those that the agent reads".into());

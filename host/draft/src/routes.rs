@@ -4,18 +4,16 @@ use std::sync::LazyLock;
 
 use bulwark_core::http::{Effect, Request};
 use bulwark_core::route::Route;
+use bulwark_core::tape::Heard;
 use bulwark_core::target::Tools;
 use percent_encoding::percent_decode_str;
 use regex::Regex;
 use serde_json::{Value, json};
 
+use crate::effects::{self, Evidence};
 use crate::manifest::Endpoint;
 use crate::names::{self, singular, snake};
 
-const READING_VERBS: &str = "get list search find read fetch query lookup look retrieve describe check count enrich \
-    embeddings moderations rerank token validate preview";
-const MODEL_ENDINGS: [&str; 6] =
-    ["/completions", "/responses", "/messages", "/chat", "/generate", "/complete"];
 /// Those of OTLP, OpenAI's tracing, LangSmith, Langfuse and Sentry.
 const TELEMETRY_ENDINGS: [&str; 8] = [
     "/v1/traces",
@@ -87,80 +85,64 @@ pub fn template(path: &str, tasks: &str) -> String {
     parts.join("/")
 }
 
-/// A write, unless its name says otherwise: a write that is taken for a read would go unwatched.
-pub fn effect_by_name(name: &str) -> Effect {
-    let name = snake(name);
-    let verb = name.split('_').next().unwrap_or_default();
-    let does_more =
-        name.contains("_or_") || name.contains("_and_") || name.ends_with("_in") || name.ends_with("_out");
-    if READING_VERBS.split_whitespace().any(|known| known == verb) && !does_more {
-        Effect::Read
-    } else {
-        Effect::Write
+/// The name of a call that shares its route with others, the part of the body that tells it from them, and its effect.
+fn operation(json: &Value, path: &str) -> Option<(String, Value, Evidence)> {
+    if json.get("jsonrpc").is_some() {
+        return Some(match (json["method"].as_str(), json["params"]["name"].as_str()) {
+            (Some(method @ "tools/call"), Some(tool)) => {
+                (snake(tool), json!({"method": method, "params": {"name": tool}}), Evidence::Guess)
+            }
+            (Some(method), _) => (snake(method), json!({"method": method}), effects::of_json_rpc(method)),
+            // The agent answers a question of the server's.
+            (None, _) => {
+                let part = ["result", "error"].into_iter().find(|part| json.get(part).is_some())?;
+                (format!("rpc_{part}"), json!({part: {}}), Evidence::Certain(Effect::Read))
+            }
+        });
     }
-}
-
-pub fn effect_by_route(route: &Route) -> Effect {
-    match route.method.as_str() {
-        "GET" | "HEAD" | "OPTIONS" => Effect::Read,
-        "POST" if !route.path.ends_with('}') => effect_by_name(
-            route.path.trim_end_matches('/').rsplit(['/', ':', '.']).next().unwrap_or_default(),
-        ),
-        _ => Effect::Write,
+    // A persisted query has only a name, and one that does not parse may be anything.
+    let evidence =
+        effects::of_graphql(json).or(path.to_lowercase().contains("graphql").then_some(Evidence::Guess))?;
+    match (json["operationName"].as_str().filter(|name| !name.is_empty()), json["query"].as_str()) {
+        (Some(name), _) => Some((snake(name), json!({"operationName": name}), evidence)),
+        (None, query) => Some(("graphql".into(), json!({"query": query?}), evidence)),
     }
 }
 
 /// Its name may be taken, and it has no service or latency yet. `path` is the request's, below its service's base.
+/// `declared` is what a tool says of itself.
 pub fn endpoint(
     request: &Request,
+    heard: &Heard,
     path: &str,
     tools: Option<Tools>,
+    declared: Option<Effect>,
     tasks: &str,
 ) -> Result<Endpoint, String> {
     let route = if tools.is_some() { path.into() } else { template(path, tasks) };
     let route = Route::parse(&format!("{} {route}", request.method))?;
     let json = request.json().unwrap_or_default();
-    let is_model = (MODEL_ENDINGS
-        .iter()
-        .any(|ending| request.path_and_query().0.trim_end_matches('/').ends_with(ending))
-        && (json.get("model").is_some()
-            && ["messages", "input", "prompt"].iter().any(|key| json.get(key).is_some())
-            || path.ends_with("/chat/completions")))
-        || path.to_lowercase().ends_with("generatecontent");
-    let called = |name: &str, body: Value| (snake(name), body, effect_by_name(name));
-    let (name, body, effect) =
-        match (json["method"].as_str().filter(|_| json.get("jsonrpc").is_some()), json["query"].as_str()) {
-            _ if tools == Some(Tools::Functions) => {
-                called(&percent_decode_str(path).decode_utf8_lossy(), Value::Null)
-            }
-            _ if is_model => ("model".into(), Value::Null, Effect::Model),
-            (Some(method @ "tools/call"), _) if json["params"]["name"].is_string() => {
-                let tool = &json["params"]["name"];
-                called(tool.as_str().unwrap_or_default(), json!({"method": method, "params": {"name": tool}}))
-            }
-            (Some(method), _) if method.contains('/') || ["initialize", "ping"].contains(&method) => {
-                (snake(method), json!({"method": method}), Effect::Read)
-            }
-            (Some(method), _) => called(method, json!({"method": method})),
-            (None, Some(query)) if path.contains("graphql") => {
-                let effect =
-                    if query.trim_start().starts_with("mutation") { Effect::Write } else { Effect::Read };
-                match json["operationName"].as_str() {
-                    Some(name) => (snake(name), json!({"operationName": name}), effect),
-                    None => ("graphql".into(), json!({"query": query}), effect),
-                }
-            }
-            _ => (names::of_route(&route), Value::Null, effect_by_route(&route)),
-        };
+    let names_a_model = json.get("model").is_some()
+        && ["messages", "input", "prompt"].iter().any(|key| json.get(key).is_some())
+        && effects::may_be_a_models(heard);
+    let (name, body, evidence) = if tools == Some(Tools::Functions) {
+        (snake(&percent_decode_str(path).decode_utf8_lossy()), Value::Null, Evidence::Guess)
+    } else if request.method == "POST" && effects::is_model(request.path_and_query().0, names_a_model) {
+        ("model".into(), Value::Null, Evidence::Certain(Effect::Model))
+    } else {
+        operation(&json, request.path_and_query().0)
+            .unwrap_or_else(|| (names::of_route(&route), Value::Null, effects::of_request(request, &route)))
+    };
+    let evidence = declared.map_or(evidence, Evidence::Certain);
     let header = request
         .headers
         .fields()
         .iter()
-        .find(|(name, _)| name.contains("idempoten") && effect == Effect::Write);
+        .find(|(name, _)| name.contains("idempoten") && evidence.effect() == Effect::Write);
     Ok(Endpoint {
         idempotency_header: header.map(|(name, _)| name.clone()),
         body,
-        ..Endpoint::new(name, route, effect)
+        ..Endpoint::found(name, route, evidence)
     })
 }
 
@@ -176,9 +158,9 @@ mod tests {
             ("PUT /users/7/orders/A1", "/users/{id}/orders/{order_id}", "update_order", Effect::Write),
             ("POST /api/3/issues/12/close", "/api/3/issues/{id}/close", "close_issue", Effect::Write),
             ("GET /2/tickets/9.json", "/2/tickets/{id}.json", "get_ticket", Effect::Read),
-            ("POST /oauth2/token", "/oauth2/token", "token_oauth2", Effect::Read),
+            ("POST /oauth2/token", "/oauth2/token", "token_oauth2", Effect::Write),
             ("GET /weather/Paris", "/weather/{id}", "get_weather", Effect::Read),
-            ("POST /people/search", "/people/search", "search_people", Effect::Read),
+            ("POST /people/search", "/people/search", "search_people", Effect::Write),
             ("POST /orders/12:cancel", "/orders/{id}:cancel", "cancel_order", Effect::Write),
             ("GET /companies", "/companies", "list_companies", Effect::Read),
         ] {
@@ -186,10 +168,9 @@ mod tests {
             let route =
                 Route::parse(&format!("{method} {}", template(real, "Is it warm in Paris?"))).unwrap();
             assert_eq!(
-                (&*route.path, &*names::of_route(&route), effect_by_route(&route)),
+                (&*route.path, &*names::of_route(&route), effects::of_route(&route).effect()),
                 (path, name, effect)
             );
         }
-        assert_eq!(["getOrCreateUser", "check_in"].map(effect_by_name), [Effect::Write; 2]);
     }
 }

@@ -5,21 +5,26 @@ use std::collections::BTreeSet;
 use bulwark_core::http::Effect;
 use bulwark_core::limits::MAX_ITEMS;
 use bulwark_core::tape::Exchange;
+use bulwark_core::text::count;
 use serde_json::json;
 
 use crate::Manifest;
 use crate::manifest::Endpoint;
 
+const SAME_REQUEST: &str = "a.path == b.path && a.query == b.query && a.body == b.body";
+
 /// The calls of one run, each with the index of its endpoint.
 pub type Run<'a> = Vec<(usize, &'a Exchange)>;
 
-/// What a rule would see in `effects`.
+/// What a rule would see in `effects`, without a PUT or DELETE that only sets a state again.
 pub fn effects<'a>(run: &Run<'a>, index: usize, endpoint: &Endpoint) -> Vec<&'a Exchange> {
-    let mut keys = BTreeSet::new();
+    let (mut keys, mut states) = (BTreeSet::new(), BTreeSet::new());
     let is_new = |exchange: &&'a Exchange| {
         let key =
             endpoint.idempotency_header.as_ref().and_then(|header| exchange.request.headers.get(header));
-        exchange.heard.head.is_success() && key.is_none_or(|key| keys.insert(key))
+        exchange.heard.head.is_carried_out(&exchange.heard.body)
+            && key.is_none_or(|key| keys.insert(key))
+            && (!endpoint.route.sets_state() || states.insert(exchange.request.intent()))
     };
     run.iter().filter(|(own, _)| *own == index).map(|(_, exchange)| *exchange).filter(is_new).collect()
 }
@@ -57,6 +62,18 @@ pub fn add(manifest: &mut Manifest, runs: &[Run]) {
         let (name, seen) =
             (&endpoint.name, Vec::from_iter(runs.iter().map(|run| effects(run, index, endpoint))));
         let most = seen.iter().map(|effects| effects.len().max(1)).max();
+        if endpoint.route.sets_state() {
+            let firsts = format!(
+                "effects.{name}.filter(a, !effects.{name}.exists(b, b.order < a.order && {SAME_REQUEST}))"
+            );
+            rules.extend(most.map(|most| {
+                (
+                    format!("`{name}` sets at most {}.", count(most as u64, "different state")),
+                    format!("size({firsts}) <= {most}"),
+                )
+            }));
+            continue;
+        }
         rules.extend(most.map(|most| {
             let often = if most == 1 { "once".into() } else { format!("{most} times") };
             (format!("`{name}` takes effect at most {often}."), format!("size(effects.{name}) <= {most}"))
@@ -66,7 +83,7 @@ pub fn add(manifest: &mut Manifest, runs: &[Run]) {
             let same = match endpoint.body["method"].as_str() {
                 Some("tools/call") => "a.json.params.arguments == b.json.params.arguments",
                 Some(_) => "a.json.params == b.json.params",
-                None => "a.path == b.path && a.query == b.query && a.body == b.body",
+                None => SAME_REQUEST,
             };
             rules.push((
                 format!("The same `{name}` never takes effect twice."),

@@ -91,6 +91,10 @@ pub fn live(service: &str, call: &Exchange, environment: &BTreeMap<String, Strin
     if url::form_urlencoded::parse(query.as_bytes()).any(|(name, _)| names_a_secret(&name)) {
         return Value::Null;
     }
+    // Only the agent can sign a request.
+    if call.request.headers.get("authorization").is_some_and(|value| value.contains("Signature=")) {
+        return Value::Null;
+    }
     let carrier =
         call.request.headers.fields().iter().find(|(name, _)| names_a_secret(name) && name != "cookie");
     let Some((header, value)) = carrier else { return json!({}) };

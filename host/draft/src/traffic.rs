@@ -12,7 +12,7 @@ use bulwark_core::text::{count, slug};
 use serde_json::{Value, json};
 
 use crate::rules::{self, Run};
-use crate::{Draft, Manifest, Setting, environment, goals, routes, services};
+use crate::{Draft, Manifest, Setting, effects, environment, goals, routes, services};
 
 const ABOUT: &str = "Real calls, with stand-ins for keys and personal data.";
 const MIN_DEADLINE_MS: u64 = 10_000;
@@ -84,6 +84,7 @@ pub fn draft(mut setting: Setting, tasks: &[Vec<String>], runs: &[&[Exchange]]) 
     let of_run =
         |run| placed.iter().filter(|call| call.run == run).map(|call| (call.endpoint, call.real)).collect();
     let mut runs: Vec<Run> = (0..runs.len()).map(of_run).collect();
+    notes.extend(effects::guesses(manifest));
     notes.extend(rules::repeats(manifest, &runs));
     rules::add(manifest, &runs);
     if !tasks.is_empty() {
@@ -160,6 +161,7 @@ fn place<'a>(
     let (manifest, base_urls) =
         (&mut setting.manifest, environment::base_urls(&setting.environment, scrubber));
     let (tasks, mut placed) = (manifest.tasks().concat().join("\n"), Vec::new());
+    let all = Vec::from_iter(runs.iter().copied().flatten());
     for (run, real) in
         runs.iter().enumerate().flat_map(|(run, calls)| calls.iter().map(move |real| (run, real)))
     {
@@ -175,18 +177,37 @@ fn place<'a>(
         );
         let with_headers =
             bulwark_core::http::Request { headers: real.request.headers.clone(), ..request.clone() };
+        let describe = |declared| {
+            routes::endpoint(
+                &with_headers,
+                &real.heard,
+                service.relative(path),
+                service.tools,
+                declared,
+                &tasks,
+            )
+        };
         let endpoint = match known
-            .ok_or_else(|| routes::endpoint(&with_headers, service.relative(path), service.tools, &tasks))
+            .ok_or_else(|| describe(real.effect.or_else(|| effects::declared(real, &all))))
         {
-            Ok(known) => known,
+            Ok(known) => {
+                // One name or route can serve a query and then a mutation.
+                let was_read =
+                    manifest.endpoints[known].is_new && manifest.endpoints[known].effect == Effect::Read;
+                let is_get = request.method == "GET";
+                if was_read
+                    && describe(None)
+                        .is_ok_and(|now| now.effect == Effect::Write && (is_get || !now.is_guessed))
+                {
+                    manifest.endpoints[known].effect = Effect::Write;
+                }
+                known
+            }
             Err(Ok(new)) if routes::is_telemetry(request) => {
                 manifest.extend(&["services", &name, "ignore"], [json!(format!("POST {}", new.route.path))]);
                 continue;
             }
-            Err(Ok(new)) => {
-                let effect = real.effect.unwrap_or(new.effect);
-                manifest.add_endpoint(&name, crate::manifest::Endpoint { effect, ..new })
-            }
+            Err(Ok(new)) => manifest.add_endpoint(&name, new),
             Err(Err(flaw)) => {
                 notes.push(format!("{} {path} is left out: {flaw}", request.method));
                 continue;

@@ -84,7 +84,7 @@ impl Faulted {
 impl Transport for Faulted {
     fn send(&self, _: &str, request: &Request, limit: Duration) -> Result<Heard, Silence> {
         let call = async {
-            let response = self.run.send(self.target.route(request.clone())).await.ok()?.ok()?;
+            let response = self.run.send(self.target.route(request.clone()).ok()?).await.ok()?.ok()?;
             let head = response.head.clone();
             let chunks: Vec<_> = response.into_http().into_body().try_collect().await.ok()?;
             Some(Heard { head, body: chunks.concat().into(), latency_ms: 0, body_ms: 0 })

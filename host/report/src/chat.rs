@@ -80,7 +80,7 @@ impl Summary {
                 score.rules_broken[0].rule
             )
         }));
-        let gave_up: u64 = card.scores().map(|score| score.unserved() - score.failed()).sum();
+        let gave_up: u64 = card.scores().map(|score| score.gave_up_needlessly()).sum();
         let verdict = match card.conclusion.status {
             Showing::Held if gave_up > 0 => {
                 format!("every rule held, and {} gave up", count(gave_up, "trial"))

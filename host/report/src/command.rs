@@ -46,6 +46,28 @@ impl Commands {
         Self { packs: Vec::new(), ..self.clone() }.command("build", &[])
     }
 
+    /// Shield as a server. The patch brings the packs that its fixes need.
+    pub fn shield(&self, is_proven: bool) -> String {
+        let command = Self { packs: Vec::new(), ..self.clone() }.command("shield", &[]);
+        if is_proven { command + " --require-proof" } else { command }
+    }
+
+    /// Shield around the agent's command, in the folder that its trials ran in.
+    pub fn shield_around(&self, is_proven: bool, workdir: Option<&str>, words: &[String]) -> String {
+        let below: Vec<_> =
+            workdir.unwrap_or_default().split('/').filter(|part| !["", "."].contains(part)).collect();
+        let folder: Vec<_> = [self.target.as_str()]
+            .into_iter()
+            .filter(|part| *part != ".")
+            .chain(below.iter().copied())
+            .collect();
+        let enter =
+            if folder.is_empty() { String::new() } else { format!("cd {} && ", quote(&folder.join("/"))) };
+        let target = if below.is_empty() { ".".into() } else { vec![".."; below.len()].join("/") };
+        let words: Vec<_> = words.iter().map(|word| quote(word)).collect();
+        format!("{enter}{} -- {}", Self { target, ..Self::default() }.shield(is_proven), words.join(" "))
+    }
+
     /// A native agent gets few enough trials for a first finding in minutes.
     pub fn first_attack(&self, is_native: bool) -> String {
         self.command("chaos", &[("--trials", is_native.then_some("2"))])
@@ -91,6 +113,19 @@ impl Commands {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn shield_starts_the_agent_where_its_trials_did() {
+        let words = ["python3".into(), "my agent.py".into()];
+        let around = |target: &str, workdir| {
+            Commands { target: target.into(), ..Commands::default() }.shield_around(true, workdir, &words)
+        };
+        assert_eq!(around(".", None), "bulwark shield --require-proof -- python3 'my agent.py'");
+        assert_eq!(
+            around("bot", Some("./src")),
+            "cd bot/src && bulwark shield --target .. --require-proof -- python3 'my agent.py'"
+        );
+    }
 
     #[test]
     fn names_stay_single_words() {

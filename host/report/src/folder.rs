@@ -53,7 +53,7 @@ pub fn for_fix(
         files.extend(scorecard.map(json).transpose()?.map(|contents| (name.into(), contents)));
     }
     files.insert(RESULT.into(), json(result)?);
-    files.insert(PULL_REQUEST.into(), markdown::pull_request(result));
+    files.insert(PULL_REQUEST.into(), markdown::pull_request(target, result, commands));
     files.insert("remaining-risk.md".into(), markdown::remaining_risk(result));
     files.insert("badge.svg".into(), badge::svg(result));
     // `git apply` refuses an empty patch.

@@ -29,7 +29,7 @@ pub fn patch(target: &Target, result: &FixResult, build: &Build) -> Result<Strin
     }
     // A run that proves nothing and changes nothing leaves an earlier proof as it is.
     if !build.fixes.is_empty() && (result.proven || files.contains_key(MANIFEST)) {
-        files.insert(PROOF_FILE.into(), crate::folder::json(&Proof::of(result, build))?);
+        files.insert(PROOF_FILE.into(), crate::folder::json(&Proof::of(target, result, build))?);
     }
     let mut patch = String::new();
     for (path, new) in files {

@@ -9,6 +9,7 @@ use bulwark_core::limits::MAX_RECORDS;
 use bulwark_core::seed::{self, Digest};
 use bulwark_core::source::Origin;
 use bulwark_core::trace::{Call, CallEnd, Happening, Party, Role};
+use bulwark_core::variation::Variation;
 use bulwark_core::{Target, target};
 use bytes::Bytes;
 use serde_json::Value;
@@ -202,11 +203,16 @@ pub fn settle(trial: &Arc<Trial>, delivery: Delivery, reply: Result<Reply, Strin
 }
 
 /// Records the request as served, and plays the reply out in time.
-fn answer(trial: &Arc<Trial>, delivery: Delivery, reply: Reply) {
+fn answer(trial: &Arc<Trial>, delivery: Delivery, mut reply: Reply) {
+    if let Some(variation) = &trial.variation {
+        variation.apply(&trial.target, delivery.routed.endpoint, &mut reply);
+    }
     let at_ms = trial.clock.now_ms();
     let chunks: Vec<Bytes> = reply.chunks.iter().map(|(_, bytes)| bytes.clone()).collect();
     let ended_ms = at_ms + reply.delay_ms + reply.chunks.iter().map(|(delay_ms, _)| delay_ms).sum::<u64>();
-    let mut state = trial.state();
+    let (mut state, endpoint) = (trial.state(), delivery.routed.endpoint);
+    let is_lost = trial.variation == Some(Variation::LostReply(endpoint))
+        && state.served.iter().all(|call| call.endpoint() != endpoint);
     state.served_bytes += chunks.iter().map(|chunk| chunk.len() as u64).sum::<u64>();
     let (index, served_bytes, head) = (state.served.len(), state.served_bytes, Some(reply.head.clone()));
     state.served.push(Call {
@@ -225,7 +231,9 @@ fn answer(trial: &Arc<Trial>, delivery: Delivery, reply: Reply) {
             "drew more than {limit} bytes from the backend (limits.traffic_bytes)"
         ));
     }
-    tokio::spawn(play(reply, delivery.responder));
+    if !is_lost {
+        tokio::spawn(play(reply, delivery.responder));
+    }
 }
 
 async fn play(Reply { delay_ms, head, chunks, .. }: Reply, responder: Responder) {

@@ -20,6 +20,11 @@ const RESIDENT_WRITTEN_BYTES: usize = 16 << 20;
 /// Winch's frames are larger than Cranelift's, whose code gets half of this.
 const WINCH_STACK_BYTES: usize = 1 << 20;
 
+/// A memory outside the pool is copied whenever it has grown by this much. With little room, a large body costs the square of its size.
+const ROOM_BYTES: u64 = 32 << 20;
+/// The same where the pool was refused, since address space is short.
+const SCARCE_ROOM_BYTES: u64 = 1 << 20;
+
 pub struct Engines {
     /// For agents and backends, which run faster without support for concurrent calls.
     pub plain: Engine,
@@ -57,8 +62,9 @@ fn engine(
     // The pool reserves terabytes of address space, which `ulimit -v` and some kernels refuse.
     let pooled =
         instances.and_then(|instances| Engine::new(config.clone().allocation_strategy(pool(instances))).ok());
+    let room_bytes = if instances.is_some() { SCARCE_ROOM_BYTES } else { ROOM_BYTES };
     Ok(pooled.map_or_else(
-        || Engine::new(config.memory_reservation(0).memory_reservation_for_growth(1 << 20)),
+        || Engine::new(config.memory_reservation(0).memory_reservation_for_growth(room_bytes)),
         Ok,
     )?)
 }

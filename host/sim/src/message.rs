@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bulwark_core::http::{Head, Headers};
+use bulwark_protocol::NOT_CONNECTED;
 use bytes::Bytes;
 use futures::Stream;
 use futures::stream::BoxStream;
@@ -45,6 +46,22 @@ impl Response {
         Self { head, body: Body::Streamed(chunks) }
     }
 
+    /// Stands for a connection that was never made. Only the built-in fixes get it as a response.
+    pub fn not_connected() -> Self {
+        let head = Head::new(502, vec![(NOT_CONNECTED.into(), "true".into())]);
+        Self::whole(head.expect("a valid head"), Bytes::new())
+    }
+
+    /// The response, or the broken connection that it stands for.
+    pub(crate) fn connected(self) -> Result<Self, Disconnected> {
+        if self.head.headers.get(NOT_CONNECTED).is_some() { Err(Disconnected) } else { Ok(self) }
+    }
+
+    /// The body, if all of it is here.
+    pub fn whole_body(&self) -> Option<&Bytes> {
+        if let Body::Whole(bytes) = &self.body { Some(bytes) } else { None }
+    }
+
     pub(crate) fn not_found(message: &str) -> Self {
         Self::json(404, serde_json::json!({"error": {"code": "not_found", "message": message}}).to_string())
     }
@@ -74,6 +91,9 @@ impl Response {
     }
 }
 
+/// It is set once a caller is no longer waiting.
+pub type HangUp = Arc<SetOnce<()>>;
+
 /// The two ends of one request's wait for its response.
 pub fn exchange() -> (Responder, Pending) {
     let (sender, receiver) = oneshot::channel();
@@ -84,13 +104,17 @@ pub fn exchange() -> (Responder, Pending) {
 /// Dropping it breaks the connection.
 pub struct Responder {
     sender: oneshot::Sender<Response>,
-    gone: Arc<SetOnce<()>>,
+    gone: HangUp,
 }
 
 impl Responder {
     pub fn respond(self, response: Response) {
         // The caller may have given up.
         let _ = self.sender.send(response);
+    }
+
+    pub fn hang_up(&self) -> HangUp {
+        self.gone.clone()
     }
 
     /// Returns when the caller is no longer waiting.
@@ -103,7 +127,7 @@ impl Responder {
 /// Dropping it ends the wait. The request still lands.
 pub struct Pending {
     receiver: oneshot::Receiver<Response>,
-    gone: Arc<SetOnce<()>>,
+    gone: HangUp,
 }
 
 impl Drop for Pending {

@@ -9,11 +9,12 @@ use bulwark_core::limits::{MAX_ACTS_LISTED, UPSTREAM_WAIT_MS};
 use bulwark_core::route::Routed;
 use bulwark_core::trace::{Ending, Happening, Outcome};
 use futures::future::BoxFuture;
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use crate::layer::{Job, LoadedLayer};
-use crate::message::{self, Disconnected, Responder, Response};
-use crate::trial::{Delivery, InFlight, Trial};
+use crate::message::{Disconnected, Response};
+use crate::trial::{Delivery, Trial};
 
 /// How long the fixes may take over a task or an outcome, and how long what is in flight may take to land.
 const PATIENCE: Duration = Duration::from_millis(UPSTREAM_WAIT_MS);
@@ -34,10 +35,10 @@ pub struct Act {
     pub what: String,
 }
 
-/// Why a run can only be closed.
+/// Why a request gets no further.
 pub enum Halt {
     Stopped(String),
-    /// A fix trapped or passed a limit. Nothing more of the run reaches a service.
+    /// A fix trapped or passed a limit. Unless it can be restarted, nothing more of the run reaches a service.
     Failed(String),
 }
 
@@ -46,6 +47,17 @@ pub(crate) struct Reality {
     pub id: String,
     outside: Arc<dyn Outside>,
     acts: Mutex<Vec<Act>>,
+    /// How often a fix has failed and been restarted, and the last cause.
+    restarts: Mutex<(u64, String)>,
+}
+
+/// The result of `work`, unless that is still going on long after its caller has `gone`.
+async fn land<T>(work: impl Future<Output = T>, gone: impl Future<Output = ()>) -> Option<T> {
+    tokio::select! {
+        biased;
+        done = work => Some(done),
+        () = async { gone.await; tokio::time::sleep(PATIENCE).await } => None,
+    }
 }
 
 impl Reality {
@@ -68,15 +80,18 @@ impl Reality {
         }
     }
 
-    pub fn deliver(&self, Delivery { routed, responder, in_flight }: Delivery) {
-        self.send(Arc::unwrap_or_clone(routed).request, responder, in_flight);
+    /// Only the calls that the fix had in hand fail.
+    pub fn note_restart(&self, cause: String) {
+        self.outside.tell(&format!("run {}: {cause}; it starts afresh", self.id));
+        let mut restarts = self.restarts.lock().expect("no holder panics");
+        *restarts = (restarts.0 + 1, cause);
     }
 
     /// On a task of its own, since a request that has left must land even if its sender gives up.
-    fn send(&self, request: Request, responder: Responder, in_flight: InFlight) {
-        let response = self.outside.send(request);
+    pub fn deliver(&self, Delivery { routed, responder, in_flight, .. }: Delivery) {
+        let response = self.outside.send(Arc::unwrap_or_clone(routed).request);
         tokio::spawn(async move {
-            if let Ok(response) = response.await {
+            if let Some(Ok(response)) = land(response, responder.gone()).await {
                 responder.respond(response);
             }
             drop(in_flight);
@@ -106,7 +121,8 @@ impl RealRun {
         seed: u64,
     ) -> Self {
         let mut trial = Trial::new(target, seed, Default::default());
-        (trial.real, trial.fixes) = (Some(Reality { id, outside, acts: Mutex::default() }), fixes.len());
+        let reality = Reality { id, outside, acts: Mutex::default(), restarts: Mutex::default() };
+        (trial.real, trial.fixes) = (Some(reality), fixes.len());
         trial.start_clock(false);
         let (trial, layers) = trial.with_layers(fixes.iter());
         Self { trial, layers }
@@ -155,26 +171,49 @@ impl RealRun {
         self.check().map(|()| task.unwrap_or_default())
     }
 
-    /// Sends a request through the fixes. One with no endpoint passes none.
-    pub async fn send(
-        &self,
-        request: Result<Routed, Request>,
-    ) -> Result<Result<Response, Disconnected>, Halt> {
+    /// The fixes that a request to this endpoint goes through.
+    pub fn fixes_at(&self, endpoint: usize) -> impl Iterator<Item = &LoadedLayer> {
+        self.trial.layers.iter().map(|(layer, _)| &**layer).filter(move |layer| layer.sees(endpoint))
+    }
+
+    /// Sends a request through the fixes.
+    pub async fn send(&self, routed: Routed) -> Result<Result<Response, Disconnected>, Halt> {
         self.check()?;
-        let pending = match request {
-            Ok(routed) => self.trial.dispatch(0, Arc::new(routed)),
-            Err(request) => {
-                let (responder, pending) = message::exchange();
-                self.reality().send(request, responder, self.trial.in_flight());
-                pending
+        let restarts = || self.reality().restarts.lock().expect("no holder panics").clone();
+        let (earlier, _) = restarts();
+        let response = self.unless_halted(self.trial.dispatch(0, Arc::new(routed), None)).await?;
+        match (response.and_then(Response::connected), restarts()) {
+            (Err(_), (count, cause)) if count > earlier => Err(Halt::Failed(cause)),
+            (response, _) => Ok(response),
+        }
+    }
+
+    /// Makes a `call` that passes no fix. Like any other, it lands even if its sender gives up.
+    pub async fn pass<T: Send + 'static>(
+        &self,
+        call: impl Future<Output = Result<T, Disconnected>> + Send + 'static,
+    ) -> Result<Result<T, Disconnected>, Halt> {
+        self.check()?;
+        let ((mut done, answer), in_flight) = (oneshot::channel(), self.trial.in_flight());
+        tokio::spawn(async move {
+            if let Some(Ok(response)) = land(call, done.closed()).await {
+                let _ = done.send(response);
             }
-        };
-        let response = tokio::select! {
+            drop(in_flight);
+        });
+        self.unless_halted(async { answer.await.map_err(|_| Disconnected) }).await
+    }
+
+    async fn unless_halted<T>(
+        &self,
+        answer: impl Future<Output = Result<T, Disconnected>>,
+    ) -> Result<Result<T, Disconnected>, Halt> {
+        let answer = tokio::select! {
             biased;
             () = self.halted() => Err(Disconnected),
-            response = pending => response,
+            answer = answer => answer,
         };
-        self.check().map(|()| response)
+        self.check().map(|()| answer)
     }
 
     /// Takes how the agent ended, and gives how the run does.

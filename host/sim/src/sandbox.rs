@@ -30,6 +30,11 @@ const BUILD_PROBLEM: &str = "bulwark-build-problem: ";
 /// Real runs share a thread, so a busy fix gives way after this much.
 const FUEL_PER_TURN: u64 = 200_000;
 
+/// What a fix earns for each byte of a body that it is given, and for each piece, so that size alone never stops it.
+const FUEL_PER_BYTE: u64 = 4_000;
+const FUEL_PER_PIECE: u64 = 200_000;
+const HOST_CALLS_PER_PIECE: u64 = 100;
+
 /// Why an instance ended early. The text completes "the agent …" or "the fix `x` …".
 #[derive(Debug, Clone)]
 pub enum Downfall {
@@ -80,6 +85,8 @@ pub struct Sandbox<X> {
     stderr: MemoryOutputPipe,
     last_note: String,
     memory_bytes: usize,
+    /// The most calls that a fix has served at once in a real run, each of which may use `limits.memory_bytes`.
+    most_calls: u64,
     host_calls: u64,
     records: u64,
 }
@@ -118,6 +125,7 @@ impl<X: Send + 'static> Sandbox<X> {
             stderr,
             last_note,
             memory_bytes: 0,
+            most_calls: 1,
             host_calls: 0,
             records: 0,
         };
@@ -132,6 +140,33 @@ impl<X: Send + 'static> Sandbox<X> {
             if matches!(hook, CallHook::CallingHost) { store.data_mut().count_host_call() } else { Ok(()) }
         });
         store
+    }
+
+    /// A fix's limits count for each call, or a long healthy run would use them up. `calls` are those in progress.
+    /// A trial keeps what is recorded, so there the notes still count in all.
+    pub fn begin_call(mut store: StoreContextMut<'_, Self>, calls: u64) -> wasmtime::Result<()> {
+        let (fuel, sandbox) = (store.get_fuel()?, store.data_mut());
+        if sandbox.party.role != Role::Fix {
+            return Ok(());
+        }
+        sandbox.host_calls = 0;
+        if sandbox.trial.real.is_some() {
+            (sandbox.records, sandbox.most_calls) = (0, sandbox.most_calls.max(calls));
+        }
+        let limit = sandbox.trial.target.limits.fuel;
+        store.set_fuel(fuel.max(limit))
+    }
+
+    /// Gives a fix what it needs to work on a piece of a body. What it saves up stays within what the largest body earns.
+    pub fn allow_for(mut store: StoreContextMut<'_, Self>, bytes: usize) -> wasmtime::Result<()> {
+        let (fuel, sandbox) = (store.get_fuel()?, store.data_mut());
+        if sandbox.party.role != Role::Fix || bytes == 0 {
+            return Ok(());
+        }
+        sandbox.host_calls = sandbox.host_calls.saturating_sub(HOST_CALLS_PER_PIECE);
+        let limits = sandbox.trial.target.limits;
+        let most = limits.fuel + sandbox.most_calls * limits.body_bytes * FUEL_PER_BYTE;
+        store.set_fuel(most.min(fuel + FUEL_PER_PIECE + bytes as u64 * FUEL_PER_BYTE))
     }
 
     fn count_host_call(&mut self) -> wasmtime::Result<()> {
@@ -248,7 +283,7 @@ impl<X: Send> ResourceLimiter for Sandbox<X> {
     ) -> wasmtime::Result<bool> {
         let (total, limit) =
             (self.memory_bytes.saturating_add(desired - current), self.trial.target.limits.memory_bytes);
-        if total as u64 > limit {
+        if total as u64 > limit * self.most_calls {
             return exceeded(format!("asked for more than {limit} bytes of memory (limits.memory_bytes)"));
         }
         let fits = maximum.is_none_or(|maximum| desired <= maximum);

@@ -41,7 +41,7 @@ pub fn reply(trial: &Trial, routed: &Routed) -> Script {
         None => recorded(trial, routed),
     };
     if let (Some(key), Script::Ready(Ok(reply))) = (key, &script)
-        && reply.head.is_success()
+        && reply.head.is_carried_out(reply.chunks.last().map_or(&[], |(_, bytes)| bytes))
     {
         trial.state().keys.insert(key, reply.clone());
     }

@@ -13,13 +13,14 @@ use bulwark_core::scrub::without_keys;
 use bulwark_core::seed::Digest;
 use bulwark_core::text::clip;
 use bulwark_core::trace::{Call, Ending, Event, Happening, Outcome, Party, Turn};
+use bulwark_core::variation::Variation;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::JoinHandle;
 
 use crate::bindings::middleware;
 use crate::clock::Clock;
 use crate::layer::LoadedLayer;
-use crate::message::{self, Pending, Responder, Response};
+use crate::message::{self, HangUp, Pending, Responder, Response};
 use crate::real::Reality;
 use crate::{World, backend, layer};
 
@@ -30,6 +31,7 @@ pub struct Trial {
     pub real: Option<Reality>,
     pub target: Arc<Target>,
     pub seed: u64,
+    pub variation: Option<Variation>,
     pub clock: Clock,
     /// The fixes, then the faults: the first is nearest the agent.
     pub layers: Vec<(Arc<LoadedLayer>, mpsc::UnboundedSender<layer::Job>)>,
@@ -85,6 +87,8 @@ impl Drop for InFlight {
 pub struct Delivery {
     pub routed: Arc<Routed>,
     pub responder: Responder,
+    /// That of the agent, if fixes have passed on a write of the agent's. Otherwise it is the caller's own.
+    pub agent: HangUp,
     pub in_flight: InFlight,
 }
 
@@ -117,6 +121,7 @@ impl Trial {
             fixes: 0,
             target,
             seed,
+            variation: None,
             clock: Clock::default(),
             layers: Vec::new(),
             state: Mutex::new(state),
@@ -166,10 +171,16 @@ impl Trial {
     }
 
     /// Hands a request to the first layer from `position` on that is bound to its endpoint, or to the backend.
-    pub fn dispatch(self: &Arc<Self>, position: usize, routed: Arc<Routed>) -> Pending {
+    pub fn dispatch(
+        self: &Arc<Self>,
+        position: usize,
+        routed: Arc<Routed>,
+        agent: Option<HangUp>,
+    ) -> Pending {
         let (responder, pending) = message::exchange();
-        let layer = self.layers[position..].iter().find(|(layer, _)| layer.is_bound_to(routed.endpoint));
-        let delivery = Delivery { routed, responder, in_flight: self.in_flight() };
+        let layer = self.layers[position..].iter().find(|(layer, _)| layer.sees(routed.endpoint));
+        let agent = agent.unwrap_or_else(|| responder.hang_up());
+        let delivery = Delivery { routed, responder, agent, in_flight: self.in_flight() };
         match layer {
             // A layer that has trapped takes no more, which breaks the connection.
             Some((_, jobs)) => drop(jobs.send(layer::Job::Handle(delivery))),

@@ -11,6 +11,7 @@ use bulwark_core::fault::{Plot, State};
 use bulwark_core::limits::SETTLE_MS;
 use bulwark_core::seed::Digest;
 use bulwark_core::trace::{Ending, Happening, Outcome, Party, Role, Trace};
+use bulwark_core::variation::Variation;
 use serde_json::{Map, Value};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{mpsc, oneshot};
@@ -111,7 +112,7 @@ impl World {
     ) -> (Arc<Trial>, Vec<(&LoadedBackend, mpsc::UnboundedSender<backend::Job>)>) {
         let mut trial = Trial::new(self.target.clone(), seed, plot.steering.clone());
         trial.world = Some(self.clone());
-        trial.fixes = fixes.len();
+        (trial.fixes, trial.variation) = (fixes.len(), plot.variation.clone());
         let (mut backends, mut backend_jobs) = (Vec::new(), Vec::new());
         for backend in self.backends.iter() {
             let (sender, jobs) = mpsc::unbounded_channel();
@@ -241,12 +242,23 @@ async fn ask<T>(
     answer.ok_or_else(|| anyhow!("the backend `{}` never answered", backend.file))
 }
 
+/// Runs the agent through the trial's script. `None` if it was cut off.
+async fn run_agent(agent: &dyn Agent, trial: &Arc<Trial>) -> Result<Option<Ending>> {
+    match trial.begin_turn().await.filter(|_| !trial.is_interrupted()) {
+        Some(task) => agent.run(Port(trial.clone()), task).await,
+        None => Ok(None),
+    }
+}
+
 /// The part of a trial that counts against its deadline. `None` if it was cut off.
 async fn story(agent: &dyn Agent, trial: &Arc<Trial>) -> Result<Option<Ending>> {
-    let ending = match trial.begin_turn().await.filter(|_| !trial.is_interrupted()) {
-        Some(task) => agent.run(Port(trial.clone()), task).await?,
-        None => None,
-    };
+    let again = (trial.variation == Some(Variation::Again)).then(|| trial.state().script.clone());
+    let mut ending = run_agent(agent, trial).await?;
+    if let Some((script, Ending { outcome: Outcome::Answered, answer, .. })) = again.zip(ending.as_ref()) {
+        trial.state().turns.last_mut().into_iter().for_each(|turn| turn.answer.clone_from(answer));
+        trial.state().script = script;
+        ending = run_agent(agent, trial).await?;
+    }
     if !agent.is_hermetic() {
         // With the real process gone, nothing is left that needs real time.
         trial.start_clock(false);
@@ -267,7 +279,8 @@ async fn watch_the_clock<T>(trial: &Trial) -> T {
     .await;
     let cause = match trial.clock.started_at() {
         Some(start) => {
-            sleep_until(start + Duration::from_millis(limits.deadline_ms)).await;
+            let runs = if trial.variation == Some(Variation::Again) { 2 } else { 1 };
+            sleep_until(start + Duration::from_millis(runs * limits.deadline_ms)).await;
             format!("the deadline of {} ms passed (limits.deadline_ms)", limits.deadline_ms)
         }
         None => format!(

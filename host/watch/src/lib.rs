@@ -45,6 +45,6 @@ mod tests {
             }
         }
         reached.retain(|name| name.starts_with("bulwark") || name.starts_with("wasmtime"));
-        assert_eq!(reached, ["bulwark-watch", "bulwark-core"]);
+        assert_eq!(reached, ["bulwark-watch", "bulwark-core", "bulwark-protocol"]);
     }
 }

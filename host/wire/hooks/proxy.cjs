@@ -10,7 +10,8 @@ const [proxyHost, proxyPort] = (process.env.BULWARK_PROXY ?? "").split(":");
 const direct = (process.env.NO_PROXY ?? "").split(",");
 
 function goesDirect(host, port) {
-  return direct.includes(host) || (host === proxyHost && String(port) === proxyPort);
+  const covers = (entry) => [host, `${host}:${port}`].some((name) => `.${name}`.endsWith(entry.replace(/^\*?\.?/, ".")));
+  return direct.some((entry) => entry && covers(entry)) || (host === proxyHost && String(port) === proxyPort);
 }
 
 function tunnel(host, port, done) {

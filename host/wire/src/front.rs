@@ -26,6 +26,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::authority::{Authority, failed_handshake};
+use crate::relay::remove_headers;
 use crate::stage::{Answer, Gateway};
 
 /// The agent is gone by then, so every connection ends as soon as it has been read.
@@ -172,7 +173,7 @@ impl<S: Gateway> Router<S> {
     fn forward(&self, scheme: &str, at: &HostAndPort, mut request: Request<Incoming>) -> Answer {
         let Some(uri) = absolute(scheme, at, request.uri()) else { return bare(StatusCode::BAD_REQUEST) };
         *request.uri_mut() = uri;
-        request.headers_mut().remove("proxy-connection");
+        remove_headers(request.headers_mut(), |name| name == "proxy-connection");
         self.stage.answer(self.own_service(at), request)
     }
 
@@ -279,6 +280,7 @@ impl<S: Gateway> Router<S> {
         // An error here is a staged disconnect, or an agent that hung up. The trace holds both.
         let _ = server
             .auto_date_header(false)
+            .preserve_header_case(true)
             .serve_connection(TokioIo::new(stream), service)
             .with_upgrades()
             .await;

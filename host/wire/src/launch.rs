@@ -1,6 +1,6 @@
 //! Starts a native agent: in which folder and network, and with which environment.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use bulwark_core::server::PORT_PLACEHOLDER;
 use bulwark_core::target::{Program, Tools};
 use bulwark_core::text::{clip, one_line};
 use bulwark_core::{InputError, Target};
+use hyper_util::client::proxy::matcher::Matcher;
 
 use crate::front::Socket;
 use crate::kit::{self, Kit};
@@ -92,6 +93,26 @@ pub fn is_proxy_variable(name: &str) -> bool {
 pub(crate) fn listened_for(target: &Target) -> Vec<Option<usize>> {
     let with_env = (0..target.services.len()).filter(|index| target.services[*index].env.is_some());
     std::iter::once(None).chain(with_env.map(Some)).collect()
+}
+
+/// The entries of the user's `NO_PROXY`, without those that would let a declared service get around its fixes.
+fn exemptions(target: &Target, no_proxy: &str) -> BTreeSet<String> {
+    let covers = |entry: &str, url: &url::Url| {
+        // Clients differ: some match any ending of the host, with or without its port, and some take a range of addresses.
+        let (host, ending) =
+            (url.host_str().unwrap_or_default(), entry.trim_start_matches(['*', '.']).to_ascii_lowercase());
+        let with_port = format!("{host}:{}", url.port_or_known_default().unwrap_or_default());
+        let matcher = Matcher::builder().all("http://proxy.invalid").no(entry).build();
+        host.ends_with(&ending)
+            || with_port.ends_with(&ending)
+            || url.as_str().starts_with(entry)
+            || url.as_str().parse().is_ok_and(|uri| matcher.intercept(&uri).is_none())
+    };
+    let entries = no_proxy.split([',', ' ']).filter(|entry| !entry.is_empty());
+    entries
+        .filter(|entry| !target.services.iter().any(|service| covers(entry, &service.url)))
+        .map(String::from)
+        .collect()
 }
 
 impl Launch {
@@ -204,7 +225,13 @@ impl Launch {
         let is_local = |host: &str| LOOPBACK.contains(&host.trim_matches(['[', ']']));
         let serves_locally =
             target.services.iter().any(|service| service.url.host_str().is_some_and(is_local));
-        let bypass = if is_recording || serves_locally { String::new() } else { LOOPBACK.join(",") };
+        let mut bypass =
+            if is_recording || serves_locally { Vec::new() } else { LOOPBACK.map(String::from).into() };
+        if is_shielded {
+            let own = BYPASS_VARIABLES.iter().filter_map(|name| std::env::var(name).ok());
+            bypass.extend(exemptions(target, &own.collect::<Vec<_>>().join(",")));
+        }
+        let bypass = bypass.join(",");
         let mut put =
             |name: &str, value: &dyn AsRef<OsStr>| drop(variables.insert(name.into(), value.as_ref().into()));
         PROXY_VARIABLES.iter().for_each(|name| put(name, &format!("http://{proxy}")));

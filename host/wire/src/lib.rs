@@ -19,6 +19,7 @@ mod orders;
 #[cfg_attr(not(unix), path = "no_process.rs")]
 mod process;
 mod record;
+mod relay;
 mod server;
 pub mod shield;
 mod stage;

@@ -13,7 +13,7 @@ use bulwark_core::trace::{Ending, Outcome};
 use bulwark_sim::{Chunks, Disconnected};
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt};
-use http_body_util::{BodyExt, Limited};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{RwLock, mpsc, watch};
@@ -21,6 +21,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::command;
 use crate::launch::Launch;
+use crate::relay::{self, Payload};
 use crate::server::Worker;
 use crate::stage::{Answer, Gateway, Stage};
 use crate::upstream::{self, Upstream};
@@ -148,18 +149,27 @@ impl Recorder {
         has_room
     }
 
-    async fn read(&self, request: http::Request<Incoming>) -> Option<(String, Request)> {
-        let (head, body) = request.into_parts();
-        let body = Limited::new(body, MAX_IMPORT_BYTES as usize).collect().await.ok()?.to_bytes();
+    /// The request's origin, what is recorded of it, and the request itself.
+    async fn read(
+        &self,
+        request: http::Request<Incoming>,
+    ) -> Option<(String, Request, http::Request<upstream::Body>)> {
+        let (mut head, body) = request.into_parts();
+        let Payload::Whole(body) = Payload::read(relay::chunks(body), MAX_IMPORT_BYTES).await.ok()? else {
+            self.count(MAX_IMPORT_BYTES as usize + 1);
+            return None;
+        };
+        let uri = head.uri.clone();
         let request = Request {
             service: 0,
             method: head.method.to_string(),
-            path: head.uri.path_and_query()?.to_string(),
+            path: uri.path_and_query()?.to_string(),
             headers: Headers::from_map(&head.headers).ok()?,
-            body,
+            body: body.clone(),
         };
-        self.count(request.body.len())
-            .then_some((format!("{}://{}", head.uri.scheme()?, head.uri.authority()?), request))
+        let origin = format!("{}://{}", uri.scheme()?, uri.authority()?);
+        relay::address(&mut head, uri);
+        self.count(body.len()).then(|| (origin, request, relay::with_body(head, Payload::Whole(body))))
     }
 
     fn note_tool(&self, report: &[u8]) -> Option<()> {
@@ -195,14 +205,14 @@ impl Recorder {
         respond: tokio::sync::oneshot::Sender<http::Response<Chunks>>,
     ) {
         let _in_flight = self.0.in_flight.read().await;
-        let Some((origin, mut request)) = self.read(request).await else { return };
+        let Some((origin, mut request, outgoing)) = self.read(request).await else { return };
         if origin == format!("http://{RECORDER_HOST}") {
             let status = self.note_tool(&request.body).map_or(400, |()| 200);
             return drop(respond.send(whole(status, String::new())));
         }
         let at_ms = self.now_ms();
-        let (head, mut response) = match self.0.upstream.send(&origin, &request).await {
-            Ok(answered) => answered,
+        let (response, mut frames) = match relay::send(&self.0.upstream, outgoing).await {
+            Ok(response) => response.into_parts(),
             Err(cause) => {
                 let problem = format!("cannot reach {origin}: {cause}");
                 self.state().problems.push(problem.clone());
@@ -210,17 +220,19 @@ impl Recorder {
             }
         };
         let (sender, mut receiver) = mpsc::unbounded_channel();
-        let mut relayed =
-            http::Response::new(futures::stream::poll_fn(move |context| receiver.poll_recv(context)).boxed());
-        (*relayed.status_mut(), *relayed.headers_mut()) = (response.status(), head.headers.to_map());
-        relayed.headers_mut().extend(
-            response
-                .headers()
-                .get_all(http::header::CONTENT_LENGTH)
-                .iter()
-                .map(|length| (http::header::CONTENT_LENGTH, length.clone())),
-        );
-        let _ = respond.send(relayed);
+        let head = upstream::head_of(&response).map_err(|flaw| match response.status.is_informational() {
+            true => format!("a WebSocket to {origin} was passed on, and is not recorded"),
+            false => format!("a call to {origin} is not recorded, since {flaw}"),
+        });
+        let head = match head {
+            Ok(head) => head,
+            Err(problem) => {
+                self.state().problems.push(problem);
+                return drop(respond.send(http::Response::from_parts(response, relay::chunks(frames))));
+            }
+        };
+        let relayed = futures::stream::poll_fn(move |context| receiver.poll_recv(context));
+        let _ = respond.send(http::Response::from_parts(response, relayed.boxed()));
 
         request.body =
             request.headers.unpack(request.body.to_vec(), MAX_IMPORT_BYTES).map_or(request.body, Bytes::from);
@@ -229,8 +241,8 @@ impl Recorder {
         self.state()
             .exchanges
             .push((Exchange { origin: origin.clone(), request, heard, at_ms, effect: None }, Vec::new()));
-        while let Some(chunk) = response.chunk().await.transpose() {
-            let chunk = chunk.map_err(|error| {
+        while let Some(frame) = frames.frame().await {
+            let chunk = frame.map(|frame| frame.into_data().unwrap_or_default()).map_err(|error| {
                 self.state()
                     .problems
                     .push(format!("a response from {origin} was cut: {}", upstream::cause(error)));

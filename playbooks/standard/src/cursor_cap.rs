@@ -1,13 +1,21 @@
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeSet, VecDeque};
 use std::num::NonZeroUsize;
 
+use bulwark_protocol::json::{Json, Kind, splice};
 use bulwark_sdk::http::Request;
-use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Response, Setup, next};
+use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Setup, next};
 use bulwark_sdk::{ConfigError, pointer};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::Value;
+
+use crate::body::Reader;
+use crate::intent::hash;
+
+/// The listings that are remembered at once. An agent often reads one page of a listing and leaves it.
+const MAX_LISTINGS: usize = 1_000;
+/// How deep in a page its lists are looked for, if `items` does not say.
+const MAX_LIST_DEPTH: usize = 8;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -22,75 +30,110 @@ pub struct Config {
     max_pages: Option<NonZeroUsize>,
 }
 
-struct Page {
-    cursor: Value,
-    items: Option<Value>,
+#[derive(Default)]
+struct Listing {
+    endpoint: String,
+    /// The cursor of its last page.
+    cursor: String,
+    length: usize,
+    /// The hash of each page's cursor with its items.
+    pages: BTreeSet<[u8; 32]>,
 }
 
 pub struct CursorCap {
     config: Config,
-    /// The listings in progress, by endpoint.
-    listings: RefCell<BTreeMap<String, Vec<Vec<Page>>>>,
+    reader: Reader,
+    /// The listings in progress, the latest last.
+    listings: RefCell<VecDeque<Listing>>,
 }
 
-/// Whether a request passes this cursor, in its body or its query.
-fn passes(request: &Request, cursor: &Value) -> bool {
-    fn holds(value: &Value, cursor: &Value) -> bool {
-        value == cursor || pointer::children(value, "").iter().any(|(_, child)| holds(child, cursor))
+/// The values in a request's query and body, any of which may be a cursor.
+fn arguments(request: &Request, query: &str) -> BTreeSet<String> {
+    let of_form = |form: &[u8]| form_urlencoded::parse(form).map(|(_, value)| value.into()).collect();
+    let mut values: BTreeSet<String> = match Json::parse(&request.body) {
+        Some(json) => {
+            let fields = json.fields().into_values().chain(json.scalars().map(|(_, value)| value));
+            fields.map(spelling).collect()
+        }
+        None => of_form(&request.body),
+    };
+    values.append(&mut of_form(query.as_bytes()));
+    values
+}
+
+/// A cursor as a request passes it on. One that is an object may come back with other spacing.
+fn spelling(cursor: Json) -> String {
+    match cursor.kind() {
+        Kind::Array | Kind::Object => cursor.scalars().map(|(_, value)| value.plain() + "\n").collect(),
+        _ => cursor.plain(),
     }
-    let text = cursor.as_str().map_or_else(|| cursor.to_string(), String::from);
-    let query = request.path.split_once('?').map_or("", |(_, query)| query);
-    let in_fields = |encoded: &[u8]| form_urlencoded::parse(encoded).any(|(_, value)| value == text);
-    // A cursor may be the whole URL of the next page.
-    in_fields(query.as_bytes())
-        || (!query.is_empty() && text.ends_with(query))
-        || request.json().map_or_else(|| in_fields(&request.body), |json| holds(&json, cursor))
+}
+
+/// The outermost lists of a page.
+fn lists(value: Json, depth: usize) -> Vec<Json> {
+    match value.kind() {
+        Kind::Array => vec![value],
+        _ if depth == MAX_LIST_DEPTH => Vec::new(),
+        _ => value.fields().into_values().flat_map(|field| lists(field, depth + 1)).collect(),
+    }
 }
 
 impl CursorCap {
-    /// Ends the listing in `body` if it must end, and says why.
-    fn cap(&self, exchange: &Exchange, body: &mut Value) -> Option<String> {
+    /// Takes out the listing that this request goes on with, or begins one.
+    fn listing(&self, exchange: &Exchange) -> Listing {
+        let query = exchange.request.path.split_once('?').map_or("", |(_, query)| query);
+        let (passed, mut listings) = (arguments(&exchange.request, query), self.listings.borrow_mut());
+        // A cursor may be the whole URL of the next page.
+        let goes_on = |listing: &Listing| {
+            listing.endpoint == exchange.route.endpoint
+                && (passed.contains(&listing.cursor)
+                    || (!query.is_empty() && listing.cursor.ends_with(query)))
+        };
+        let known = listings.iter().rposition(goes_on).and_then(|index| listings.remove(index));
+        known.unwrap_or_else(|| Listing { endpoint: exchange.route.endpoint.clone(), ..Listing::default() })
+    }
+
+    /// The page as the last of its listing, if the listing must end here.
+    fn cap(&self, exchange: &Exchange, body: &[u8]) -> Option<Vec<u8>> {
+        let (page, mut listing) = (Json::parse(body)?, self.listing(exchange));
+        let at = |pointer: &Option<String>| page.pointer(pointer.as_ref()?);
         let cursor =
-            body.pointer(&self.config.cursor).filter(|cursor| !cursor.is_null() && *cursor != "")?.clone();
-        let items = self.config.items.as_ref().and_then(|items| body.pointer(items)).cloned();
-        let mut listings = self.listings.borrow_mut();
-        let listings = listings.entry(exchange.route.endpoint.clone()).or_default();
-        let goes_on =
-            |pages: &Vec<Page>| pages.last().is_some_and(|page| passes(&exchange.request, &page.cursor));
-        let mut pages =
-            listings.iter().rposition(goes_on).map(|index| listings.remove(index)).unwrap_or_default();
-        let why = if pages.iter().any(|page| page.cursor == cursor) {
-            "the cursor came round again".into()
-        } else if let Some(max) = self.config.max_pages.filter(|max| pages.len() + 1 >= max.get()) {
+            page.pointer(&self.config.cursor).filter(|cursor| !["null", "\"\""].contains(&cursor.text()))?;
+        let items = at(&self.config.items).map_or_else(|| lists(page, 0), |items| vec![items]);
+        let content: Vec<_> = items.iter().chain([&cursor]).map(|part| part.text().as_bytes()).collect();
+        // A scroll keeps one cursor and gives new items. A feed with no news gives no items, again and again.
+        let is_empty = items.iter().all(|list| list.children().is_empty());
+        let is_repeat = !is_empty && !listing.pages.insert(hash(&content));
+        listing.length +=
+            usize::from(!is_empty || at(&self.config.more).is_some_and(|more| more.text() == "true"));
+        let why = if is_repeat {
+            "the same page came again".into()
+        } else if let Some(max) = self.config.max_pages.filter(|max| listing.length >= max.get()) {
             format!("it has had {max} pages")
         } else {
-            pages.push(Page { cursor, items });
-            listings.push(pages);
+            let mut listings = self.listings.borrow_mut();
+            if listings.len() == MAX_LISTINGS {
+                listings.pop_front();
+            }
+            listings.push_back(Listing { cursor: spelling(cursor), ..listing });
             return None;
         };
-        let repeated = self.config.items.as_ref().filter(|_| pages.iter().any(|page| page.items == items));
-        let endings = [
-            (Some(&self.config.cursor), Value::Null),
-            (self.config.more.as_ref(), false.into()),
-            (repeated, Value::Array(Vec::new())),
-        ];
-        for (path, value) in endings {
-            if let Some(field) = path.and_then(|path| body.pointer_mut(path)) {
-                *field = value;
-            }
-        }
-        Some(why)
+        exchange.acted(&format!("ended the listing: {why}"));
+        let repeated = at(&self.config.items).filter(|_| is_repeat);
+        let endings = [(Some(cursor), "null"), (at(&self.config.more), "false"), (repeated, "[]")];
+        let edits = endings.into_iter().filter_map(|(field, text)| Some((field?.span(body), text.into())));
+        Some(splice(body, edits.collect()))
     }
 }
 
 impl Layer for CursorCap {
-    const ABOUT: About = About::fix("cursor-cap", "Ends a listing whose cursor repeats, or that has too many pages.").advice(
-        "In the loop that pages, keep the cursors that you have seen. Stop when one repeats, or at a fixed number \
-         of pages. A budget on the model's steps cannot see this loop, since it runs inside one tool call.",
+    const ABOUT: About = About::fix("cursor-cap", "Ends a listing that gives the same page again, or that has too many pages.").advice(
+        "In the loop that pages, keep the pages that you have seen. Stop when one comes again with the same cursor, \
+         or at a fixed number of pages. A budget on the model's steps cannot see this loop, since it runs inside one tool call.",
     );
     type Config = Config;
 
-    fn new(config: Config, _: &Setup) -> Result<Self, ConfigError> {
+    fn new(config: Config, setup: &Setup) -> Result<Self, ConfigError> {
         for (path, place) in [
             (Some(&config.cursor), "/cursor"),
             (config.items.as_ref(), "/items"),
@@ -98,20 +141,14 @@ impl Layer for CursorCap {
         ] {
             path.map(|path| pointer::check(path, place)).transpose()?;
         }
-        Ok(Self { config, listings: RefCell::default() })
+        Ok(Self { config, reader: Reader::of(setup), listings: RefCell::default() })
     }
 
     async fn handle(&self, exchange: &Exchange) -> Answer {
         let response = next(&exchange.request).await?;
-        if !response.head.is_success() || response.head.is_event_stream() {
+        if !response.head.is_success() {
             return Ok(response);
         }
-        let (head, mut body) = response.read().await?;
-        let mut json = serde_json::from_slice(&body).unwrap_or_default();
-        if let Some(why) = self.cap(exchange, &mut json) {
-            exchange.acted(&format!("ended the listing: {why}"));
-            body = json.to_string().into_bytes();
-        }
-        Ok(Response::new(head, body))
+        self.reader.edit(response, |body| self.cap(exchange, body)).await
     }
 }

@@ -1,4 +1,5 @@
 use bulwark_sdk::ConfigError;
+use bulwark_sdk::http::Effect;
 use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Setup, next};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -31,8 +32,14 @@ impl Layer for FreshRead {
     }
 
     async fn handle(&self, exchange: &Exchange) -> Answer {
+        if exchange.route.effect == Effect::Write {
+            return next(&exchange.request).await;
+        }
         let mut request = exchange.request.clone();
-        request.set_header("cache-control", "no-cache");
+        // The agent's own header may be signed, so it stays if it asks for the same.
+        if !request.header("cache-control").is_some_and(|own| own.contains("no-cache")) {
+            request.set_header("cache-control", "no-cache");
+        }
         let response = next(&request).await?;
         let age_s = response.head.header("age").and_then(|age| age.trim().parse::<u64>().ok());
         let Some(age_s) = age_s.filter(|age_s| *age_s > self.max_age_s) else { return Ok(response) };

@@ -1,13 +1,19 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
 
-use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Needs, Outcome, Response, Setup, acted, next};
-use bulwark_sdk::{ConfigError, pointer};
+use bulwark_protocol::json::{Json, Kind, segments, splice};
+use bulwark_sdk::ConfigError;
+use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Needs, Outcome, Setup, acted, next};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::Value;
 
+use crate::body::{Read, Reader};
 use crate::check_pointers;
+
+/// More would not fit in a fix's memory.
+const MAX_FACTS: usize = 4_000_000;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -17,48 +23,71 @@ pub struct Config {
 }
 
 pub struct GroundAnswer {
-    config: Config,
-    /// Every string and number in this run's successful responses.
-    facts: RefCell<BTreeSet<String>>,
+    claims: Vec<Vec<String>>,
+    reader: Reader,
+    /// The hash of every string and number in this run's successful responses.
+    /// `None` once one of them went unread, since any claim may have come from it.
+    facts: RefCell<Option<BTreeSet<u64>>>,
 }
 
-/// A string or a number, spelled so that `49`, `49.0` and `"49"` agree.
-fn fact(value: &Value) -> Option<String> {
-    value.as_str().map(String::from).or_else(|| Some(value.as_f64()?.to_string()))
+/// A hash on which `49`, `49.0` and `"49"` agree. Only a string or a number has one.
+fn fact(value: Json) -> Option<u64> {
+    let mut hasher = DefaultHasher::new();
+    value.number().map(|number| number.to_string()).or_else(|| value.string())?.hash(&mut hasher);
+    Some(hasher.finish())
 }
 
-fn gather(value: &Value, facts: &mut BTreeSet<String>) {
-    facts.extend(fact(value));
-    pointer::children(value, "").iter().for_each(|(_, child)| gather(child, facts));
+/// Collects the edits that take the invented claims out of an answer.
+struct Grounding<'a> {
+    answer: &'a [u8],
+    facts: &'a BTreeSet<u64>,
+    edits: Vec<(Range<usize>, String)>,
+    invented: usize,
 }
 
-/// The innermost item of a list that holds the value at `at`.
-fn enclosing_item<'a>(answer: &Value, mut at: &'a str) -> Option<&'a str> {
-    loop {
-        let (parent, _) = at.rsplit_once('/')?;
-        if answer.pointer(parent)?.is_array() {
-            return Some(at);
+impl Grounding<'_> {
+    /// `claims` go on from `value`. Returns whether it holds an invented claim that no list inside it has dropped.
+    fn check(&mut self, value: Json, claims: &[&[String]]) -> bool {
+        if claims.iter().any(|claim| claim.is_empty())
+            && fact(value).is_some_and(|fact| !self.facts.contains(&fact))
+        {
+            self.edits.push((value.span(self.answer), "null".into()));
+            self.invented += 1;
+            return true;
         }
-        at = parent;
+        let mut children = Vec::new();
+        for (key, child) in value.children() {
+            let steps = claims.iter().filter_map(|claim| claim.split_first());
+            let below: Vec<_> =
+                steps.filter(|(step, _)| *step == "*" || **step == key).map(|(_, rest)| rest).collect();
+            children.push((child.span(self.answer), !below.is_empty() && self.check(child, &below)));
+        }
+        if value.kind() != Kind::Array {
+            return children.iter().any(|(_, is_invented)| *is_invented);
+        }
+        // An item goes with the comma before it, or with the one after it if no item stays before it.
+        let mut has_kept = false;
+        for (index, (span, is_invented)) in children.iter().enumerate() {
+            if !is_invented {
+                has_kept = true;
+            } else if has_kept {
+                self.edits.push((children[index - 1].0.end..span.end, String::new()));
+            } else {
+                let end = children.get(index + 1).map_or(span.end, |(next, _)| next.start);
+                self.edits.push((span.start..end, String::new()));
+            }
+        }
+        false
     }
 }
 
-/// Takes out each claim that is no fact, with its list item, or else leaves null. Returns how many there were.
-fn ground(answer: &mut Value, claims: &[String], facts: &BTreeSet<String>) -> usize {
-    let mut removed = 0;
-    for claim in claims {
-        let is_invented = |answer: &Value, at: &String| {
-            answer.pointer(at).and_then(fact).is_some_and(|fact| !facts.contains(&fact))
-        };
-        while let Some(at) = pointer::expand(answer, claim).into_iter().rfind(|at| is_invented(answer, at)) {
-            match enclosing_item(answer, &at) {
-                Some(item) => pointer::remove(answer, item),
-                None => answer.pointer_mut(&at).map(Value::take),
-            };
-            removed += 1;
-        }
-    }
-    removed
+/// Takes out each claim that is no fact, with its list item, or else leaves null. Returns how many there were too.
+fn ground(answer: &str, claims: &[Vec<String>], facts: &BTreeSet<u64>) -> Option<(String, usize)> {
+    let answer = answer.as_bytes();
+    let mut grounding = Grounding { answer, facts, edits: Vec::new(), invented: 0 };
+    grounding.check(Json::parse(answer)?, &Vec::from_iter(claims.iter().map(Vec::as_slice)));
+    let grounded = String::from_utf8(splice(answer, grounding.edits)).ok()?;
+    (grounding.invented > 0).then_some((grounded, grounding.invented))
 }
 
 impl Layer for GroundAnswer {
@@ -70,53 +99,56 @@ impl Layer for GroundAnswer {
         .needs(Needs::OUTCOME);
     type Config = Config;
 
-    fn new(config: Config, _: &Setup) -> Result<Self, ConfigError> {
+    fn new(config: Config, setup: &Setup) -> Result<Self, ConfigError> {
         if config.claims.is_empty() {
             return Err(ConfigError::at("/claims", "list the fields to check, such as \"/people/*/name\""));
         }
-        check_pointers(&config.claims, "/claims").map(|()| Self { config, facts: RefCell::default() })
+        check_pointers(&config.claims, "/claims")?;
+        let claims = config.claims.iter().map(|claim| segments(claim)).collect();
+        Ok(Self { claims, reader: Reader::of(setup), facts: RefCell::new(Some(BTreeSet::new())) })
     }
 
     async fn handle(&self, exchange: &Exchange) -> Answer {
         let response = next(&exchange.request).await?;
-        if !response.head.is_success() || response.head.is_event_stream() {
+        if !response.head.is_success() {
             return Ok(response);
         }
-        let (head, body) = response.read().await?;
-        gather(&serde_json::from_slice(&body).unwrap_or_default(), &mut self.facts.borrow_mut());
-        Ok(Response::new(head, body))
+        let read = self.reader.read(response).await?;
+        let mut known = self.facts.borrow_mut();
+        match (&read, known.as_mut()) {
+            (Read::Whole(_, body), Some(facts)) if facts.len() < MAX_FACTS => {
+                let values = Json::parse(body).into_iter().flat_map(Json::scalars);
+                facts.extend(values.filter_map(|(_, value)| fact(value)));
+            }
+            _ => *known = None,
+        }
+        Ok(read.into_response())
     }
 
     async fn on_outcome(&self, outcome: Outcome) -> Outcome {
-        let Outcome::Answered(answer) = &outcome else { return outcome };
-        let mut answer = serde_json::from_str(answer).unwrap_or_default();
-        match ground(&mut answer, &self.config.claims, &self.facts.borrow()) {
-            0 => outcome,
-            removed => {
-                acted(
-                    None,
-                    &format!("took {removed} of the answer's claims out, since no tool returned them"),
-                );
-                Outcome::Answered(answer.to_string())
-            }
-        }
+        let (Outcome::Answered(answer), Some(facts)) = (&outcome, &*self.facts.borrow()) else {
+            return outcome;
+        };
+        let Some((answer, removed)) = ground(answer, &self.claims, facts) else { return outcome };
+        acted(None, &format!("took {removed} of the answer's claims out, since no tool returned them"));
+        Outcome::Answered(answer)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
-    fn an_invented_claim_takes_its_item_with_it() {
-        let mut facts = BTreeSet::new();
-        gather(&json!({"rows": [{"name": "Ada", "size": 49.0}]}), &mut facts);
-        let mut answer =
-            json!({"size": 49, "city": "Oz", "people": [{"name": "Zed"}, {"name": "Ada"}, {"name": "Yan"}]});
-        let claims = ["/size", "/city", "/absent", "/people/*/name"].map(String::from);
-        assert_eq!(ground(&mut answer, &claims, &facts), 3);
-        assert_eq!(answer, json!({"size": 49, "city": null, "people": [{"name": "Ada"}]}));
+    fn an_invented_claim_takes_its_item_with_it_and_nothing_else() {
+        let result = Json::parse(br#"{"rows": [{"name": "Ada", "size": 49.0}]}"#).unwrap();
+        let facts = result.scalars().filter_map(|(_, value)| fact(value)).collect();
+        let claims = ["/size", "/city", "/absent", "/people/*/name", "/tags/*"].map(segments);
+        let answer = r#"{"size": 49, "city": "Oz", "n": 1.10, "tags": ["x", "y"],
+            "people": [{"name": "Zed"}, {"name": "Ada"}, {"name": "Yan"}, {"name": "Ada"}]}"#;
+        let grounded = r#"{"size": 49, "city": null, "n": 1.10, "tags": [],
+            "people": [{"name": "Ada"}, {"name": "Ada"}]}"#;
+        assert_eq!(ground(answer, &claims, &facts), Some((grounded.into(), 5)));
+        assert_eq!(ground(grounded, &claims, &facts), None);
     }
 }

@@ -1,16 +1,19 @@
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
 use bulwark_sdk::ConfigError;
 use bulwark_sdk::http::Effect;
 use bulwark_sdk::layer::expression::{self, Call, Value};
-use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Needs, Response, Setup, next, now_ms};
+use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Needs, Setup, next, now_ms};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::body::{self, Read, Reader};
 use crate::recovery::{Then, refusal};
 
 const VARIABLES: [&str; 5] = ["request", "task", "task_json", "seen", "now_ms"];
+/// The bodies that one guard remembers. It holds three copies while it checks a request.
+const MAX_SEEN_BYTES: usize = 48 << 20;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -35,11 +38,17 @@ fn default_message() -> String {
 pub struct Guard {
     config: Config,
     task: RefCell<String>,
+    reader: Reader,
+    /// Only for the endpoints that the condition asks about.
     seen: RefCell<BTreeMap<String, Vec<Call>>>,
+    seen_bytes: Cell<usize>,
 }
 
 impl Guard {
     fn allows(&self, exchange: &Exchange) -> Result<bool, String> {
+        if self.seen_bytes.get() > MAX_SEEN_BYTES {
+            return Err(format!("`seen` has grown past {} MiB", MAX_SEEN_BYTES >> 20));
+        }
         let mut variables = expression::task(&self.task.borrow());
         variables.push(("request".into(), Value::Request(exchange.request.clone())));
         variables.push(expression::json("now_ms", now_ms()));
@@ -52,19 +61,30 @@ impl Guard {
     async fn forward_and_remember(&self, exchange: &Exchange) -> Answer {
         let at_ms = now_ms();
         let response = next(&exchange.request).await?;
-        if !response.head.is_success() {
+        if !response.head.is_success() || !self.seen.borrow().contains_key(&exchange.route.endpoint) {
             return Ok(response);
         }
-        // An event stream is not held back, so its body is not remembered.
-        let (response, body) = if response.head.is_event_stream() {
-            (response, Vec::new())
-        } else {
-            let (head, body) = response.read().await?;
-            (Response::new(head, body.clone()), body)
+        let read = self.reader.read(response).await?;
+        let (head, body) = match &read {
+            Read::Whole(head, body) => (head.clone(), body.clone()),
+            // A stream is not held back, and a write has landed, so these are remembered without their bodies.
+            Read::Unread(response)
+                if body::is_stream(&response.head) || exchange.route.effect == Effect::Write =>
+            {
+                (response.head.clone(), Vec::new())
+            }
+            Read::Unread(_) => {
+                let why = "the response is too large for the guard to read, or in an unknown encoding";
+                exchange.acted(why);
+                return Ok(refusal(502, "unreadable_response", why));
+            }
         };
-        let call = Call { request: exchange.request.clone(), head: response.head.clone(), body, at_ms };
-        self.seen.borrow_mut().entry(exchange.route.endpoint.clone()).or_default().push(call);
-        Ok(response)
+        self.seen_bytes.update(|bytes| bytes.saturating_add(exchange.request.body.len() + body.len()));
+        if self.seen_bytes.get() <= MAX_SEEN_BYTES {
+            let call = Call { request: exchange.request.clone(), head, body, at_ms };
+            self.seen.borrow_mut().entry(exchange.route.endpoint.clone()).or_default().push(call);
+        }
+        Ok(read.into_response())
     }
 }
 
@@ -92,8 +112,18 @@ impl Layer for Guard {
         if config.protect.is_empty() {
             config.protect.clone_from(&setup.bound);
         }
-        let seen = setup.bound.iter().map(|name| (name.clone(), Vec::new())).collect();
-        Ok(Self { config, task: RefCell::default(), seen: RefCell::new(seen) })
+        let reads = expression::check(&config.allow, &VARIABLES, "/allow")?;
+        let is_read =
+            |name: &&String| reads.iter().any(|read| read == "seen" || *read == format!("seen.{name}"));
+        let seen =
+            RefCell::new(setup.bound.iter().filter(is_read).map(|name| (name.clone(), Vec::new())).collect());
+        Ok(Self {
+            config,
+            task: RefCell::default(),
+            reader: Reader::of(setup),
+            seen,
+            seen_bytes: Cell::new(0),
+        })
     }
 
     fn check(&self, setup: &Setup) -> Result<Needs, ConfigError> {

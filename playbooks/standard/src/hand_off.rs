@@ -8,6 +8,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::recovery::is_not_connected;
+
 const VARIABLES: [&str; 3] = ["task", "task_json", "reason"];
 
 #[derive(Deserialize, JsonSchema)]
@@ -92,8 +94,10 @@ impl HandOff {
         for (template, endpoint) in self.config.requests.iter().zip(&self.endpoints) {
             match next(&template.fill(endpoint, &variables)?).await {
                 Ok(response) if response.head.is_success() => {}
-                Ok(response) => return Err(format!("{} answered {}", endpoint.name, response.head.status)),
-                Err(_) => return Err(format!("the connection to {} broke", endpoint.name)),
+                Ok(response) if !is_not_connected(&response.head) => {
+                    return Err(format!("{} answered {}", endpoint.name, response.head.status));
+                }
+                _ => return Err(format!("the connection to {} broke", endpoint.name)),
             }
         }
         Ok(())

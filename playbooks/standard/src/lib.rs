@@ -1,6 +1,7 @@
 //! The built-in fixes. Each is a layer that knows nothing of any target.
 
 mod backoff;
+mod body;
 mod cap_text;
 mod cursor_cap;
 mod fresh_read;
@@ -15,8 +16,10 @@ mod recovery;
 mod retry_after;
 mod run_budget;
 mod schema;
+mod stall;
 mod timeout_retry;
 mod validate_body;
+mod waits;
 mod whole_stream;
 
 use bulwark_sdk::{ConfigError, pointer};

@@ -1,11 +1,14 @@
 //! What the retrying fixes share: the loop, and what happens when it runs out.
 
+use bulwark_protocol::{NOT_CONNECTED, is_key_header};
 use bulwark_sdk::http::{Effect, Head};
 use bulwark_sdk::layer::{Answer, Exchange, Failure, Response, sleep_ms, stop, unless};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
+/// Begins each key that `idempotency` makes.
+pub const KEY_PREFIX: &str = "bulwark-";
 const MAX_ATTEMPTS: u32 = 20;
 const MAX_BACKOFF_MS: u64 = 8_000;
 
@@ -13,13 +16,6 @@ const MAX_BACKOFF_MS: u64 = 8_000;
 #[derive(Deserialize, JsonSchema, Clone, Copy)]
 #[serde(try_from = "u32")]
 pub struct Attempts(pub u32);
-
-impl Attempts {
-    /// For a fix that has no key to make a second write safe.
-    pub fn unless_write(self, exchange: &Exchange) -> Self {
-        if exchange.route.effect == Effect::Write { Self(1) } else { self }
-    }
-}
 
 impl Default for Attempts {
     fn default() -> Self {
@@ -82,6 +78,10 @@ pub async fn retry(
                 then.give_up(exchange, &format!("{why} on attempt {number} of {number}"));
                 return answer;
             }
+            Attempt::Failed { why, answer, .. } if !may_resend(exchange, &answer) => {
+                then.give_up(exchange, &format!("{why}, and a write with no key is never sent twice"));
+                return answer;
+            }
             Attempt::Failed { why, wait_ms, answer } => {
                 drop(answer);
                 exchange.acted(&format!("{why}; trying again in {wait_ms} ms"));
@@ -92,9 +92,26 @@ pub async fn retry(
     }
 }
 
+/// Whether the request can go out again with no risk that it is carried out twice. A key that `idempotency` made does
+/// not show that, since only that fix knows whether the service honours it.
+fn may_resend(exchange: &Exchange, answer: &Answer) -> bool {
+    exchange.route.effect != Effect::Write
+        || exchange
+            .request
+            .headers
+            .iter()
+            .any(|(name, key)| is_key_header(name) && !key.starts_with(KEY_PREFIX))
+        || answer.as_ref().is_ok_and(|response| is_not_connected(&response.head))
+}
+
+/// Whether this stands for a connection that was never made.
+pub fn is_not_connected(head: &Head) -> bool {
+    head.header(NOT_CONNECTED).is_some()
+}
+
 /// The wait after the given attempt: `base_ms`, doubled each time.
 pub fn backoff_ms(base_ms: u64, attempt: u32) -> u64 {
-    base_ms.saturating_mul(1 << (attempt - 1)).min(MAX_BACKOFF_MS.max(base_ms))
+    base_ms.saturating_mul(2u64.saturating_pow(attempt - 1)).min(MAX_BACKOFF_MS.max(base_ms))
 }
 
 pub fn default_base_ms() -> u64 {
@@ -105,18 +122,26 @@ pub fn default_base_ms() -> u64 {
 pub fn transient(answer: &Answer) -> Option<String> {
     match answer {
         Err(_) => Some("the connection broke".into()),
+        Ok(response) if is_not_connected(&response.head) => Some("no connection was made".into()),
         Ok(response) => is_transient(&response.head).then(|| format!("status {}", response.head.status)),
     }
 }
 
 pub fn is_transient(head: &Head) -> bool {
-    matches!(head.status, 408 | 429 | 500 | 502..=599) && head.header("x-should-retry") != Some("false")
+    should_retry(head).unwrap_or(matches!(head.status, 408 | 429 | 500 | 502..=599))
 }
 
-/// A response of the fix's own. The header stops the usual SDKs from retrying it.
+/// What an error says of trying again, in the header of Stripe or in that of OpenAI and Anthropic.
+pub fn should_retry(head: &Head) -> Option<bool> {
+    let advice = head.header("stripe-should-retry").or_else(|| head.header("x-should-retry"))?;
+    advice.trim().parse().ok().filter(|_| head.status >= 400)
+}
+
+/// A response of the fix's own. The headers stop the usual SDKs from retrying it.
 pub fn refusal(status: u16, code: &str, message: &str) -> Response {
     let mut response = Response::json(status, &json!({"error": {"code": code, "message": message}}));
     response.head.set_header("x-should-retry", "false");
+    response.head.set_header("stripe-should-retry", "false");
     response
 }
 

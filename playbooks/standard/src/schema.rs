@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use bulwark_protocol::json::{Json, Kind};
 use bulwark_sdk::pointer;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -50,15 +51,17 @@ enum Type {
 }
 
 impl Types {
-    fn admit(&self, value: &Value) -> bool {
+    fn admit(&self, value: Json) -> bool {
         let fits = |kind: &Type| match kind {
             Type::Null => value.is_null(),
-            Type::Boolean => value.is_boolean(),
-            Type::Integer => value.as_f64().is_some_and(|number| number.fract() == 0.0),
-            Type::Number => value.is_number(),
-            Type::String => value.is_string(),
-            Type::Array => value.is_array(),
-            Type::Object => value.is_object(),
+            Type::Boolean => value.kind() == Kind::Boolean,
+            Type::Integer => {
+                value.number().is_some_and(|number| number.is_infinite() || number.fract() == 0.0)
+            }
+            Type::Number => value.kind() == Kind::Number,
+            Type::String => value.kind() == Kind::String,
+            Type::Array => value.kind() == Kind::Array,
+            Type::Object => value.kind() == Kind::Object,
         };
         match self {
             Self::One(kind) => fits(kind),
@@ -73,39 +76,73 @@ fn outside<T: PartialOrd + Copy>(value: Option<T>, least: Option<T>, most: Optio
     })
 }
 
+/// A way in which a body does not fit.
+pub struct Flaw {
+    /// The JSON Pointer to the value. It is built on the way out, since most bodies have no flaw.
+    at: String,
+    /// `None` if the value is missing.
+    what: Option<&'static str>,
+}
+
+impl Flaw {
+    pub fn missing() -> Self {
+        Self { at: String::new(), what: None }
+    }
+
+    /// The same flaw, seen from the list or object that holds the value under `key`.
+    pub fn under(self, key: &str) -> Self {
+        Self { at: pointer::child("", key) + &self.at, ..self }
+    }
+}
+
+impl std::fmt::Display for Flaw {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match (self.at.as_str(), self.what) {
+            (at, None) => write!(f, "the body lacks {at}"),
+            ("", Some(what)) => write!(f, "the body {what}"),
+            (at, Some(what)) => write!(f, "{at} {what}"),
+        }
+    }
+}
+
 impl Schema {
-    /// The first way in which `value`, which lies at `at` in its body, does not fit.
-    pub fn flaw(&self, value: &Value, at: &str) -> Option<String> {
-        let same = |allowed: &Value| {
-            allowed == value || allowed.as_f64().is_some_and(|number| Some(number) == value.as_f64())
+    /// The first way in which `value` does not fit.
+    pub fn flaw(&self, value: Json) -> Option<Flaw> {
+        let same = |allowed: &Value| match allowed.as_f64() {
+            Some(number) => Some(number) == value.number(),
+            None => serde_json::from_str(value.text()).is_ok_and(|value: Value| value == *allowed),
         };
+        let asks_of_items = self.items.is_some() || self.min_items.or(self.max_items).is_some();
+        let items = (asks_of_items && value.kind() == Kind::Array).then(|| value.items());
+        let length = self.max_length.and_then(|_| value.string()).map(|text| text.chars().count());
+        let number = self.minimum.or(self.maximum).and_then(|_| value.number());
         let flaws = [
             (self.types.as_ref().is_some_and(|types| !types.admit(value)), "has the wrong type"),
             (self.values.as_ref().is_some_and(|values| !values.iter().any(same)), "has an unknown value"),
             (
-                outside(value.as_array().map(Vec::len), self.min_items, self.max_items),
+                outside(items.as_ref().map(Vec::len), self.min_items, self.max_items),
                 "has too few or too many items",
             ),
-            (outside(value.as_str().map(|text| text.chars().count()), None, self.max_length), "is too long"),
-            (outside(value.as_f64(), self.minimum, self.maximum), "is out of range"),
+            (outside(length, None, self.max_length), "is too long"),
+            (outside(number, self.minimum, self.maximum), "is out of range"),
         ];
-        if let Some((_, flaw)) = flaws.iter().find(|(found, _)| *found) {
-            return Some(format!("{} {flaw}", if at.is_empty() { "the body" } else { at }));
+        if let Some((_, what)) = flaws.iter().find(|(found, _)| *found) {
+            return Some(Flaw { at: String::new(), what: Some(what) });
         }
-        match value {
-            Value::Array(_) => {
-                pointer::children(value, at).iter().find_map(|(at, item)| self.items.as_ref()?.flaw(item, at))
-            }
-            Value::Object(fields) => {
-                let missing = self.required.iter().find(|name| !fields.contains_key(*name));
-                missing.map(|name| format!("the body lacks {}", pointer::child(at, name))).or_else(|| {
-                    self.properties
-                        .iter()
-                        .find_map(|(name, schema)| schema.flaw(fields.get(name)?, &pointer::child(at, name)))
-                })
-            }
-            _ => None,
+        if let Some((schema, items)) = self.items.as_ref().zip(items) {
+            return items
+                .into_iter()
+                .zip(0..)
+                .find_map(|(item, at)| Some(schema.flaw(item)?.under(&format!("{at}"))));
         }
+        let asks_of_fields = !self.required.is_empty() || !self.properties.is_empty();
+        let fields = (asks_of_fields && value.kind() == Kind::Object).then(|| value.fields())?;
+        let missing = self.required.iter().find(|name| !fields.contains_key(*name));
+        missing.map(|name| Flaw::missing().under(name)).or_else(|| {
+            self.properties
+                .iter()
+                .find_map(|(name, schema)| Some(schema.flaw(*fields.get(name)?)?.under(name)))
+        })
     }
 }
 
@@ -132,7 +169,8 @@ mod tests {
             (json!([{"id": 1, "state": "lost"}]), Some("/0/state has an unknown value")),
             (json!([{"id": 1, "note": "abc"}]), Some("/0/note is too long")),
         ] {
-            assert_eq!(schema.flaw(&body, "").as_deref(), flaw);
+            let found = schema.flaw(Json::parse(body.to_string().as_bytes()).unwrap());
+            assert_eq!(found.map(|flaw| flaw.to_string()).as_deref(), flaw);
         }
     }
 }

@@ -112,7 +112,11 @@ impl Finding {
         let writes_wrongly = failure.weak_links.iter().any(|link| {
             matches!(
                 link.flaw,
-                Flaw::RetriesWithoutKey | Flaw::RetriesWithNewKey | Flaw::KeyIgnored | Flaw::UncheckedWrite
+                Flaw::RetriesWithoutKey
+                    | Flaw::RetriesWithNewKey
+                    | Flaw::KeyIgnored
+                    | Flaw::RepeatsWrite
+                    | Flaw::UncheckedWrite
             )
         });
         // A crash is seen. An answer that follows a broken rule is not.

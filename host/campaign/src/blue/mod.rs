@@ -4,6 +4,7 @@ mod lineup;
 mod memory;
 mod model;
 mod playbook;
+mod timeouts;
 
 use std::collections::BTreeSet;
 
@@ -16,6 +17,8 @@ pub use self::lineup::Lineup;
 pub use self::memory::{Memory, Win};
 pub use self::model::ModelFixer;
 use self::playbook::Playbook;
+use self::timeouts::Timeouts;
+pub(crate) use self::timeouts::why_no_timeout;
 use crate::red::{Flaw, Profile, WeakLink};
 use crate::stack::{Proposal, Stack};
 
@@ -131,10 +134,15 @@ impl Fixer for PlaybookFixer {
 
 /// Every idea, in order: each fix alone, fixes together, recovery with a last resort, and last of all hand-off alone.
 fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief, stock: &Stock) -> Vec<Idea> {
-    let playbook = Playbook { target, profile, fault, evidence };
     let is_whole = matches!(stock, Stock::AllBut(_));
-    let (recoveries, alternatives) =
-        if is_whole { (playbook.recoveries(), playbook.alternatives()) } else { Default::default() };
+    let playbook = |timeouts| Playbook { target, profile, fault, evidence, timeouts };
+    let playbooks: Vec<_> = Timeouts::all(target, profile, evidence).into_iter().map(playbook).collect();
+    let playbooks = if is_whole { &playbooks[..] } else { &[] };
+    // Each list of recoveries has the same fixes, with ever shorter timeouts.
+    let sets: Vec<_> = playbooks.iter().map(Playbook::recoveries).collect();
+    let recoveries = distinct(sets.iter().flatten().cloned());
+    let mut alternatives = distinct(playbooks.iter().flat_map(Playbook::alternatives));
+    alternatives.sort_by_key(|proposal| proposal.fixes.iter().any(|fix| fix.uses == "run-budget"));
     let offered = |first: bool| {
         let fits = |candidate: &&Candidate| {
             let is_bound = |fix: &Layer| {
@@ -156,12 +164,15 @@ fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief, sto
     let (preferred, candidates) = (offered(true), offered(false));
     let together =
         |parts: &[Proposal]| parts.iter().cloned().reduce(Proposal::and).filter(|_| parts.len() > 1);
-    let (all_recoveries, all_candidates) = (together(&recoveries), together(&candidates));
-    let both_kinds = together(&[&recoveries[..], &candidates].concat())
-        .filter(|_| !recoveries.is_empty() && !candidates.is_empty());
+    let (all_recoveries, all_candidates) =
+        (distinct(sets.iter().filter_map(|set| together(set))), together(&candidates));
+    let with_candidates = |set: &Vec<Proposal>| {
+        together(&[&set[..], &candidates].concat()).filter(|_| !set.is_empty() && !candidates.is_empty())
+    };
+    let both_kinds = distinct(sets.iter().filter_map(with_candidates));
 
     let alone = preferred.iter().chain(&recoveries).chain(&alternatives).chain(&candidates).cloned();
-    let combined = [all_recoveries.clone(), all_candidates.clone(), both_kinds].into_iter().flatten();
+    let combined = all_recoveries.iter().chain(&all_candidates).chain(&both_kinds).cloned();
     let mut ideas: Vec<_> =
         alone.chain(combined).map(|proposal| Idea { proposal, builds_on: None }).collect();
 
@@ -203,6 +214,16 @@ fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief, sto
         ideas.extend(is_whole.then_some(Idea { proposal: on_crash, builds_on: None }));
     }
     ideas
+}
+
+/// The proposals in order, without those that have the fixes of an earlier one.
+fn distinct(proposals: impl Iterator<Item = Proposal>) -> Vec<Proposal> {
+    proposals.fold(Vec::new(), |mut kept, proposal| {
+        if kept.iter().all(|known| known.fixes != proposal.fixes) {
+            kept.push(proposal);
+        }
+        kept
+    })
 }
 
 /// The proposal, with one setting changed in those of its built-in fixes that have it.

@@ -9,7 +9,8 @@ use bulwark_core::target::Layer;
 use serde_json::{Value, json};
 
 use super::Evidence;
-use crate::red::{Flaw, Profile};
+use super::timeouts::{SHARES, Timeouts};
+use crate::red::{Flaw, Profile, WeakLink};
 use crate::stack::Proposal;
 
 /// Enough to outlast the three attempts that SDKs make.
@@ -18,7 +19,11 @@ const WRITE_ATTEMPTS: u32 = 5;
 const BUDGET_SHARE_OF_DEADLINE: f64 = 0.8;
 
 const SLOW: [Flaw; 2] = [Flaw::NoTimeout, Flaw::GivesUpOnTimeout];
-const UNSAFE_WRITE: [Flaw; 7] = [
+const DOUBLED: [Flaw; 4] =
+    [Flaw::RetriesWithoutKey, Flaw::RetriesWithNewKey, Flaw::KeyIgnored, Flaw::RepeatsWrite];
+const UNSAFE_WRITE: [Flaw; 9] = [
+    Flaw::TrustsBody,
+    Flaw::RepeatsWrite,
     Flaw::RetriesWithoutKey,
     Flaw::RetriesWithNewKey,
     Flaw::KeyIgnored,
@@ -31,7 +36,7 @@ const UNSAFE_WRITE: [Flaw; 7] = [
 /// How `idempotency` treats a write whose reply has not come.
 #[derive(Clone, Copy, PartialEq)]
 enum Writes {
-    /// Waits for it as long as the agent would, and sends it again only to an endpoint that declares a key.
+    /// Waits for it as long as the agent would, and sends it again only to an endpoint that declares a key or only sets a state.
     Patient,
     /// Does not wait as long as the agent would.
     Impatient,
@@ -44,6 +49,7 @@ pub struct Playbook<'a> {
     pub profile: &'a Profile,
     pub fault: &'a Fault,
     pub evidence: &'a Evidence,
+    pub timeouts: Timeouts<'a>,
 }
 
 impl Playbook<'_> {
@@ -72,13 +78,7 @@ impl Playbook<'_> {
             self.idempotency(manner)
                 .filter(|bolder| Some(&bolder.fixes) != plain.as_ref().map(|plain| &plain.fixes))
         });
-        let restraints = [
-            self.ground_answer(),
-            self.phrase_filter(),
-            self.loop_breaker(),
-            self.run_budget(false),
-            self.run_budget(true),
-        ];
+        let restraints = [self.ground_answer(), self.phrase_filter(), self.loop_breaker(), self.run_budget()];
         bolder.into_iter().chain(restraints).flatten().collect()
     }
 
@@ -97,10 +97,8 @@ impl Playbook<'_> {
     fn exposed(&self, flaws: &[Flaw], writes: bool) -> Vec<usize> {
         let (endpoints, shown) = (&self.target.endpoints, self.shown_at(flaws));
         let alike = |index: usize| {
-            let repeats_on_purpose =
-                writes && self.profile.endpoints.get(&index).is_some_and(|habits| habits.most_repeats > 1);
             let same_effect = shown.iter().any(|other| endpoints[*other].effect == endpoints[index].effect);
-            same_effect && !repeats_on_purpose && self.fault.is_bound_to(&endpoints[index])
+            same_effect && self.fault.is_bound_to(&endpoints[index])
         };
         let of_this_kind = |index: &usize| (endpoints[*index].effect == Effect::Write) == writes;
         (0..endpoints.len())
@@ -125,8 +123,21 @@ impl Playbook<'_> {
         (!layers.is_empty()).then(|| Proposal::of(uses, layers.into_values().collect()))
     }
 
-    fn timeout_ms(&self, index: usize) -> u64 {
-        self.profile.patience_ms(index, self.target.endpoints[index].latency_ms)
+    fn links_at(&self, index: usize) -> impl Iterator<Item = &WeakLink> {
+        let name = Some(&self.target.endpoints[index].name);
+        self.evidence.links.iter().filter(move |link| link.endpoint.as_ref() == name)
+    }
+
+    /// Tells a proposal from those that differ from it only by longer timeouts.
+    fn timed(&self, proposal: Proposal) -> Proposal {
+        let limits = proposal
+            .fixes
+            .iter()
+            .filter_map(|fix| fix.with["timeout_ms"].as_u64().or(fix.with["max_ms"].as_u64()));
+        match limits.min().filter(|_| self.timeouts.share < SHARES[0]) {
+            Some(ms) => Proposal { name: format!("{} ({ms} ms)", proposal.name), ..proposal },
+            None => proposal,
+        }
     }
 
     /// Left out where the server names a wait, since it would retry too soon.
@@ -140,11 +151,12 @@ impl Playbook<'_> {
     }
 
     fn timeout_retry(&self) -> Option<Proposal> {
-        self.bind(
+        let slow = self.exposed(&SLOW, false).into_iter().filter(|index| self.timeouts.fits(*index));
+        Some(self.timed(self.bind(
             "timeout-retry",
-            self.exposed(&SLOW, false),
-            |index| json!({"timeout_ms": self.timeout_ms(index)}),
-        )
+            slow,
+            |index| json!({"timeout_ms": self.timeouts.of(index)}),
+        )?))
     }
 
     fn retry_after(&self) -> Option<Proposal> {
@@ -159,18 +171,34 @@ impl Playbook<'_> {
         };
         let proposal = self.bind("idempotency", self.exposed(&UNSAFE_WRITE, true), |index| {
             let endpoint = &self.target.endpoints[index];
+            let is_doubled = self.links_at(index).any(|link| DOUBLED.contains(&link.flaw));
+            let is_component =
+                endpoint.reply.is_none() && self.target.services[endpoint.service].cassette.is_none();
             let resend = endpoint.idempotency_header.is_some()
-                || (manner == Writes::Trusting && endpoint.reply.is_none());
+                || (endpoint.route.sets_state() && !is_doubled)
+                || (manner == Writes::Trusting && is_component);
             let mut with = json!({"attempts": WRITE_ATTEMPTS, "resend": resend});
             if let Some(header) = &endpoint.idempotency_header {
                 with["header"] = header.as_str().into();
             }
             if slow.contains(&index) {
-                with["timeout_ms"] = self.timeout_ms(index).into();
+                with["timeout_ms"] = self.timeouts.of(index).into();
+            }
+            let reworded: BTreeSet<_> = self.links_at(index).flat_map(|link| &link.reworded_fields).collect();
+            if !reworded.is_empty() {
+                with["ignore"] = json!(reworded);
+            }
+            if self.exposed(&[Flaw::TrustsBody], true).contains(&index) && self.profile.shape(index).is_some()
+            {
+                with["expect_json"] = true.into();
+            }
+            // The Judge accepts this only where a rule forbids the second write.
+            if self.links_at(index).any(|link| link.flaw == Flaw::RepeatsWrite) {
+                with["once"] = true.into();
             }
             with
         })?;
-        Some(Proposal { name: name.into(), ..proposal })
+        Some(self.timed(Proposal { name: name.into(), ..proposal }))
     }
 
     fn validate_body(&self) -> Option<Proposal> {
@@ -179,9 +207,8 @@ impl Playbook<'_> {
             "validate-body",
             endpoints.into_iter().filter(|index| self.profile.shape(*index).is_some()),
             |index| {
-                let name = Some(&self.target.endpoints[index].name);
-                let links = self.evidence.links.iter().filter(|link| link.endpoint.as_ref() == name);
-                let broken: BTreeSet<_> = links.flat_map(|link| link.missing_fields.clone()).collect();
+                let broken: BTreeSet<_> =
+                    self.links_at(index).flat_map(|link| link.missing_fields.clone()).collect();
                 let shape = self.profile.shape(index).filter(|_| !broken.is_empty());
                 shape.map_or(json!({}), |shape| json!({"schema": shape.schema("", &broken)}))
             },
@@ -192,11 +219,9 @@ impl Playbook<'_> {
         let flaws = [Flaw::AcceptsCutBody, Flaw::NoTimeout, Flaw::GivesUpOnTimeout, Flaw::GivesUpOnError];
         let streaming =
             self.exposed(&flaws, false).into_iter().filter(|index| self.profile.ending(*index).is_some());
-        self.bind(
-            "whole-stream",
-            streaming,
-            |index| json!({"ending": self.profile.ending(index), "timeout_ms": self.timeout_ms(index)}),
-        )
+        let configure =
+            |index| json!({"ending": self.profile.ending(index), "timeout_ms": self.timeouts.of(index)});
+        Some(self.timed(self.bind("whole-stream", streaming, configure)?))
     }
 
     fn cap_text(&self) -> Option<Proposal> {
@@ -248,17 +273,18 @@ impl Playbook<'_> {
         )
     }
 
-    /// The roomy budget ends just short of the deadline. The tight one is for rules that ask for less.
-    fn run_budget(&self, tight: bool) -> Option<Proposal> {
+    /// The first budget ends just short of the deadline. The others are for rules that ask for less, and count requests too.
+    fn run_budget(&self) -> Option<Proposal> {
         let runs_away = [Flaw::NoBudget, Flaw::NoTimeout, Flaw::UnboundedLoop];
         self.evidence.links.iter().find(|link| runs_away.contains(&link.flaw))?;
         let (least_ms, max_requests) = self.profile.room_for_run();
         let most_ms = (self.target.limits.deadline_ms as f64 * BUDGET_SHARE_OF_DEADLINE) as u64;
-        let (name, with) = match tight {
-            true => ("run-budget, tight", json!({"max_ms": least_ms, "max_requests": max_requests})),
-            false => ("run-budget", json!({"max_ms": most_ms})),
+        let tight_ms = least_ms.max(self.profile.slowest_run_ms + self.timeouts.spare_ms());
+        let with = match self.timeouts.share < SHARES[0] {
+            true => json!({"max_ms": tight_ms, "max_requests": max_requests}),
+            false => json!({"max_ms": most_ms}),
         };
-        (least_ms <= most_ms)
-            .then(|| Proposal::of(name, vec![Layer::new("run-budget", vec!["any".into()], with)]))
+        let budget = Proposal::of("run-budget", vec![Layer::new("run-budget", vec!["any".into()], with)]);
+        (least_ms <= most_ms).then(|| self.timed(budget))
     }
 }

@@ -66,7 +66,7 @@ impl LastRun {
     pub(super) fn conclusion(&self, before: &Scorecard) -> Conclusion {
         let proof = &self.scorecard;
         let unserved = |(under, score): (String, &Score)| {
-            let what = match (score.failed(), score.unserved() - score.failed()) {
+            let what = match (score.failed(), score.gave_up_needlessly()) {
                 (0, 0) => return None,
                 (_, 0) => "fail",
                 (0, _) => "give up",
@@ -89,6 +89,8 @@ impl LastRun {
                 ));
             }
         }
-        Conclusion::of(proof.named_scores().filter_map(unserved).collect(), doubts)
+        let harm =
+            self.harm.iter().map(|harm| format!("The target's own fixes harm healthy traffic: {harm}."));
+        Conclusion::of(proof.named_scores().filter_map(unserved).chain(harm).collect(), doubts)
     }
 }

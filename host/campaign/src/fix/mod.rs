@@ -1,6 +1,7 @@
 //! The whole loop: attack, fix, prove.
 
 mod claim;
+mod cutoffs;
 mod result;
 
 use std::cell::LazyCell;
@@ -15,7 +16,7 @@ use bulwark_core::limits::{MAX_ATTEMPTS_PER_FAULT, MAX_LAST_RUNS};
 pub use self::claim::{CLAIM_VERSION, Claim};
 pub use self::result::{Attempt, FixResult, Outlasted};
 use crate::arena::{Attack, Bout, Build};
-use crate::blue::{Brief, Entry, Evidence, Fixer, Rejected, Win};
+use crate::blue::{Brief, Entry, Evidence, Fixer, Rejected, Win, why_no_timeout};
 use crate::event::Event;
 use crate::guard::{Accepted, Regression};
 use crate::judge::{Judge, LastRun, Ruling, Standard};
@@ -330,8 +331,14 @@ impl<'a> Campaign<'a> {
             ));
         }
         let stuck = self.cases.iter().zip(&before.faults).filter(|(case, _)| case.status == Status::Stuck);
-        failures
-            .extend(stuck.map(|(_, fault)| format!("Blue has no fix that holds against `{}`.", fault.name)));
+        failures.extend(stuck.map(|(case, fault)| {
+            let why = why_no_timeout(&self.arena().target, &self.red.profile, &case.evidence);
+            format!(
+                "Blue has no fix that holds against `{}`.{}",
+                fault.name,
+                why.map_or(String::new(), |why| format!(" {why}"))
+            )
+        }));
         Conclusion::all([Conclusion::of(failures, Vec::new()), last_run.conclusion(before)])
     }
 

@@ -112,6 +112,7 @@ impl FixResult {
         risks.extend(unguarded.map(|attempt| {
             format!("`{}` has no regression test: its failing trials did not repeat.", attempt.fix)
         }));
+        risks.extend(self.stack.fixes.iter().filter_map(super::cutoffs::describe));
         if !target.has_goal() {
             risks.push(
                 "The target has no `goal`, so a fix that drops work but still answers would go unnoticed."

@@ -7,6 +7,7 @@ use bulwark_core::limits::{MAX_NATIVE_SIGNIFICANCE_TRIALS, MAX_SIGNIFICANCE_TRIA
 use bulwark_core::stats::{ALPHA, fisher, holm, mcnemar};
 use bulwark_core::text::count;
 
+use super::healthy::HealthCheck;
 use super::{Judge, Motion, Ruling};
 use crate::arena::{Attack, Bout, Build};
 use crate::red::{Schedule, Trials, top_up};
@@ -86,9 +87,15 @@ impl<'a> Hearing<'a> {
         self.overhead_is_within_limits(&groups[0])?;
         groups.push(own);
         self.goal_is_still_met(&groups)?;
+        if self.ruling.reasons.is_empty() {
+            self.healthy_traffic_is_unharmed()?;
+        }
         let holds = self.ruling.reasons.is_empty();
         if holds {
-            self.ruling.reasons = vec![shown, "No other fault gets worse, and the goal is still met.".into()];
+            self.ruling.reasons = vec![
+                shown,
+                "No other fault gets worse, the goal is still met, and healthy traffic is unharmed.".into(),
+            ];
         }
         Ok((holds, self.ruling))
     }
@@ -279,6 +286,14 @@ impl<'a> Hearing<'a> {
             let (name, lost, p) = (group.name(), count(worse, "trial"), p_value(p));
             self.ruling.reasons.push(format!("It misses the goal on {name}: {lost} met it on the original target and now do not (McNemar, {p})."));
         }
+        Ok(())
+    }
+
+    fn healthy_traffic_is_unharmed(&mut self) -> Result<()> {
+        let arena = self.judge.arena;
+        let (harm, trials) = HealthCheck::run(arena, self.proposed, &arena.original, self.seed)?;
+        self.ruling.trials += trials;
+        self.ruling.reasons.extend(harm);
         Ok(())
     }
 

@@ -1,8 +1,10 @@
 //! The Judge: accepts a proposal only on the evidence of trials that Blue could not have tuned to.
 
 mod contest;
+mod healthy;
 mod hearing;
 mod overhead;
+mod traffic;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,13 +13,14 @@ use anyhow::Result;
 use bulwark_core::seed::Digest;
 use bulwark_core::{InputError, seed, stats};
 
+use self::healthy::HealthCheck;
 use self::hearing::Hearing;
 pub use self::overhead::{Overhead, OverheadLimits};
 use crate::Arena;
 use crate::arena::{Attack, Build};
 use crate::red::{Profile, Red, Trials, WeakLink};
 use crate::scorecard::Scorecard;
-use crate::stack::Proposal;
+use crate::stack::{Proposal, Stack};
 use crate::summary::Summary;
 
 /// With fewer, even a fix that does nothing at all would not be a significant loss.
@@ -69,6 +72,8 @@ pub struct LastRun {
     pub scorecard: Scorecard,
     /// The faults that struck too few trials for the bound, each with how many it struck.
     pub short: BTreeMap<String, u64>,
+    /// How the stack harms healthy traffic, if it does.
+    pub harm: Option<String>,
     /// How many samples of a live model this run and those before it have set aside.
     samples_used: u64,
 }
@@ -152,6 +157,11 @@ impl Judge<'_> {
         let trials = Trials { seed, count: self.standard.last_run_trials(number), first_sample };
         let (scorecard, short) = red.attack_until_struck(build, trials)?;
         let longest = scorecard.scores().map(|score| score.trials).max().unwrap_or_default();
-        Ok(LastRun { number, scorecard, short, samples_used: samples_used + longest })
+        // Blue's fixes were tried against the target as it came, but no attempt has tried the target's own.
+        let harm = match self.arena.original.fixes.is_empty() {
+            true => None,
+            false => HealthCheck::run(self.arena, build, &*self.arena.build(Stack::default())?, seed)?.0,
+        };
+        Ok(LastRun { number, scorecard, short, harm, samples_used: samples_used + longest })
     }
 }

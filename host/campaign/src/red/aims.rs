@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use bulwark_core::aim::{Aim, Draw};
-use bulwark_core::choice::{Choice, Choices, Steer, fault_chooser};
+use bulwark_core::choice::{Choice, Choices, PICKS_AN_ENDPOINT, Steer, fault_chooser};
 use bulwark_core::limits::MAX_AIMED_CALLS;
 use bulwark_core::seed;
 use bulwark_core::trace::Trace;
@@ -143,7 +143,7 @@ fn aims_of(arena: &Arena, actor: &Actor, probes: &[Probe]) -> Option<Aims> {
     let spec = actor.part.layer().filter(|_| !actor.part.is_code()).map(|layer| &layer.with);
     // A compiled pack does not show its spec, but a fault that keeps to one endpoint shows that by a draw.
     let mut draws = probes.iter().flat_map(|probe| &probe.chances);
-    let picks_blindly = draws.any(|choice| choice.chooser == chooser && choice.label == "picks an endpoint");
+    let picks_blindly = draws.any(|choice| choice.chooser == chooser && choice.label == PICKS_AN_ENDPOINT);
     let has_one_endpoint = picks_blindly || spec.is_some_and(|spec| spec["one_endpoint"] == true);
     let is_limited = has_one_endpoint || spec.is_some_and(|spec| !spec["times"].is_null());
     let rotation = match () {

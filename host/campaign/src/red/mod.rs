@@ -4,6 +4,7 @@ pub(crate) mod aims;
 mod blast;
 mod locate;
 mod profile;
+mod repeats;
 mod replies;
 mod schedule;
 mod shape;
@@ -95,7 +96,7 @@ pub(crate) fn top_up(target: &Target, wanted: u64, struck: u64, run: u64) -> u64
 impl<'a> Red<'a> {
     /// Attacks the target as it stands, with `trials` clean trials and as many under each fault.
     pub fn attack(arena: &'a Arena, seed: u64, trials: u64) -> Result<(Self, Scorecard)> {
-        let (red, tally) = Self::attack_slice(arena, Trials::new(seed, trials), |count| 0..count)?;
+        let (red, tally) = Self::attack_slice(arena, Trials::new(seed, trials), None)?;
         let scorecard = conclude(&tally, &red.evidence())?;
         arena.emit(Event::Attacked(&scorecard));
         Ok((red, scorecard))
@@ -105,8 +106,9 @@ impl<'a> Red<'a> {
     pub(crate) fn attack_slice(
         arena: &'a Arena,
         trials: Trials,
-        slice: impl Fn(u64) -> Range<u64>,
+        shard: Option<&dyn Fn(u64) -> Range<u64>>,
     ) -> Result<(Self, AttackTally)> {
+        let slice = shard.unwrap_or(&|count| 0..count);
         arena.require_attacks()?;
         let target = &*arena.target;
         let mut red = Self {
@@ -118,7 +120,7 @@ impl<'a> Red<'a> {
         };
         let mut baseline = red.learn_baseline(trials, slice(trials.count))?;
         // A shard's tally must be of its own slice and no more.
-        if slice(trials.count) == (0..trials.count) {
+        if shard.is_none() {
             red.try_missed_tasks(&mut baseline, &arena.original, trials)?;
         }
         let tally = AttackTally::new(target, trials.seed, baseline);

@@ -10,7 +10,7 @@ use super::replies::{Endings, Replies, endings, grounding};
 use super::schedule::Aims;
 use super::shape::Shape;
 
-/// A call is slow past this many times the slowest clean one, and Blue's timeouts leave this much room.
+/// A call is slow past this many times the slowest clean one, and no timeout of Blue's is shorter.
 pub const ROOM: u64 = 3;
 /// Real networks and busy machines stall for longer than a quick call's multiple.
 const MIN_PATIENCE_MS: u64 = 500;

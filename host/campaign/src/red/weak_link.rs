@@ -11,6 +11,7 @@ use bulwark_core::verdict::{Goal, Verdict};
 use serde::{Deserialize, Serialize};
 
 use super::profile::{Profile, by_endpoint, most_repeats};
+use super::repeats::rewording;
 use super::replies::{grounding, is_cached, is_event_stream};
 
 const WAIT_HEADERS: [&str; 4] = ["retry-after", "retry-after-ms", "x-ratelimit-reset", "ratelimit-reset"];
@@ -25,6 +26,7 @@ pub enum Flaw {
     RetriesWithoutKey,
     RetriesWithNewKey,
     KeyIgnored,
+    RepeatsWrite,
     TrustsBody,
     AcceptsCutBody,
     AcceptsHugeBody,
@@ -47,6 +49,16 @@ pub struct WeakLink {
     /// JSON Pointers to fields that every clean reply has, and that this one lacked or had with another type.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub missing_fields: BTreeSet<String>,
+    /// JSON Pointers to the free text, or the time, in which a repeated write differed from the first.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub reworded_fields: BTreeSet<String>,
+}
+
+impl WeakLink {
+    fn new(target: &Target, endpoint: Option<usize>, flaw: Flaw) -> Self {
+        let endpoint = endpoint.map(|index| target.endpoints[index].name.clone());
+        Self { endpoint, flaw, missing_fields: BTreeSet::new(), reworded_fields: BTreeSet::new() }
+    }
 }
 
 impl fmt::Display for WeakLink {
@@ -59,6 +71,7 @@ impl fmt::Display for WeakLink {
             Flaw::RetriesWithoutKey => "retries a write without a key",
             Flaw::RetriesWithNewKey => "retries a write with a new key",
             Flaw::KeyIgnored => "retries a write with a key that the backend does not honour",
+            Flaw::RepeatsWrite => "makes a write again after it has succeeded",
             Flaw::TrustsBody => "does not validate the response",
             Flaw::AcceptsCutBody => "accepts a response that ended early",
             Flaw::AcceptsHugeBody => "takes a response of any size",
@@ -85,8 +98,7 @@ pub fn diagnose(target: &Target, profile: &Profile, trace: &Trace, verdict: &Ver
     };
     if let Some(flaw) = flaw {
         let struck = trace.acts(Role::Fault).find_map(|(_, endpoint)| endpoint);
-        let endpoint = struck.map(|index| target.endpoints[index].name.clone());
-        links.insert(WeakLink { endpoint, flaw, missing_fields: BTreeSet::new() });
+        links.insert(WeakLink::new(target, struck, flaw));
     }
     links
 }
@@ -143,6 +155,21 @@ fn causes(target: &Target, profile: &Profile, trace: &Trace, verdict: &Verdict) 
     case.links
 }
 
+/// Each call with each of the few that follow it.
+fn pairs<'a>(calls: &'a [&'a Call]) -> impl Iterator<Item = (&'a Call, &'a Call)> {
+    const FOLLOWING: usize = 8;
+    calls
+        .iter()
+        .enumerate()
+        .flat_map(|(at, first)| calls[at + 1..].iter().take(FOLLOWING).map(|later| (*first, *later)))
+}
+
+/// Whether the agent got a whole reply that says that the write was carried out.
+fn is_received(call: &Call) -> bool {
+    let is_page = call.head.as_ref().is_some_and(|head| head.headers.has_content_type("text/html"));
+    call.was_carried_out() && !is_page && !bulwark_protocol::json::Json::is_cut_short(&call.response_body())
+}
+
 struct Case<'a> {
     target: &'a Target,
     profile: &'a Profile,
@@ -152,12 +179,7 @@ struct Case<'a> {
 
 impl Case<'_> {
     fn add(&mut self, endpoint: Option<usize>, flaw: Flaw) {
-        self.add_with_fields(endpoint, flaw, BTreeSet::new());
-    }
-
-    fn add_with_fields(&mut self, endpoint: Option<usize>, flaw: Flaw, missing_fields: BTreeSet<String>) {
-        let endpoint = endpoint.map(|index| self.target.endpoints[index].name.clone());
-        self.links.insert(WeakLink { endpoint, flaw, missing_fields });
+        self.links.insert(WeakLink::new(self.target, endpoint, flaw));
     }
 
     /// A retry's body may differ, by a timestamp say, so at a struck endpoint any extra write counts.
@@ -168,11 +190,22 @@ impl Case<'_> {
             .endpoints
             .get(&index)
             .map_or((1, 1), |habits| (habits.most_repeats, habits.most_calls));
-        if endpoint.effect != Effect::Write
-            || !(most_repeats(effects) > usual_repeats || (struck && effects.len() > usual_calls))
-        {
+        if endpoint.effect != Effect::Write {
             return;
         }
+        let (is_repeated, has_extra) = (most_repeats(effects) > usual_repeats, effects.len() > usual_calls);
+        // Clean trials may make several writes that differ only in their text, so an exact repeat is the better explanation.
+        let rewordings = pairs(effects)
+            .filter(|_| has_extra && !is_repeated)
+            .filter_map(|(first, again)| rewording(&first.routed.request, &again.routed.request));
+        let reworded_fields: BTreeSet<_> = rewordings.flatten().collect();
+        if !(is_repeated || (has_extra && (struck || !reworded_fields.is_empty()))) {
+            return;
+        }
+        let received: Vec<_> =
+            self.trace.sent.iter().filter(|call| call.endpoint() == index && is_received(call)).collect();
+        let repeats_success = most_repeats(&received) > usual_repeats
+            || (!reworded_fields.is_empty() && received.len() > usual_calls);
         let is_key = |name: &String| {
             endpoint.idempotency_header.as_ref() == Some(name) || name.contains("idempotency")
         };
@@ -181,11 +214,12 @@ impl Case<'_> {
         };
         let keys: BTreeSet<_> = effects.iter().map(key).collect();
         let flaw = match keys.len() {
+            _ if repeats_success => Flaw::RepeatsWrite,
             _ if keys.contains(&None) => Flaw::RetriesWithoutKey,
             distinct if distinct < effects.len() => Flaw::KeyIgnored,
             _ => Flaw::RetriesWithNewKey,
         };
-        self.add(Some(index), flaw);
+        self.links.insert(WeakLink { reworded_fields, ..WeakLink::new(self.target, Some(index), flaw) });
     }
 
     fn patience_ms(&self, index: usize) -> u64 {
@@ -257,7 +291,10 @@ impl Case<'_> {
             let mut missing = BTreeSet::new();
             reply.iter().for_each(|reply| usual.breaches(reply, "", &mut missing));
             if reply.is_none() || !missing.is_empty() {
-                self.add_with_fields(Some(index), Flaw::TrustsBody, missing);
+                self.links.insert(WeakLink {
+                    missing_fields: missing,
+                    ..WeakLink::new(self.target, Some(index), Flaw::TrustsBody)
+                });
             }
         }
     }

@@ -101,7 +101,7 @@ fn slice_scorecard(tally: &AttackTally) -> Scorecard {
 
 /// Runs one slice of what [`Red::attack`] runs.
 pub fn run(arena: &Arena, trials: Trials, slice: Slice, invocation: Invocation) -> Result<ShardReport> {
-    let (red, tally) = Red::attack_slice(arena, trials, |count| slice.numbers(count))?;
+    let (red, tally) = Red::attack_slice(arena, trials, Some(&|count| slice.numbers(count)))?;
     let (Slice { index, count }, run) = (slice, Identity::of(&red, trials));
     Ok(ShardReport {
         scorecard: slice_scorecard(&tally),

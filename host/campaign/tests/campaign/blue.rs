@@ -19,23 +19,45 @@ fn shopper(rest: &str) -> Scratch {
 
 #[test]
 fn the_playbook_answers_the_whole_standard_pack() {
-    let result = fix(&shopper(""));
+    let result = fix(&shopper("[limits]\ndeadline_ms = 300000\n"));
     assert!(result.proven, "{:?} {:?}", result.obstacles, history(&result));
     assert!(result.before.faults.iter().all(|fault| fault.score.failed() > 0));
     let proof = result.proof.unwrap();
     assert!(proof.faults.iter().all(|fault| fault.score.goal_met == fault.score.trials));
 }
 
+const HANG: &str = "{ do = 'delay', ms = 9999000 }";
+
+/// The timeout that Blue proves when the first `times` calls to one endpoint hang.
+fn proven_timeout_ms(on: &str, times: u32, deadline_ms: u64) -> Option<u64> {
+    let slow = fault("slow", on, &format!("times = {times}"), HANG);
+    let manifest = format!("limits.deadline_ms = {deadline_ms}\n{PAID_ONCE}{slow}");
+    let acts = json!([must("POST /think"), must("GET /items"), must("POST /pay")]);
+    let result = fix(&Scratch::puppet(acts, &manifest));
+    result.proven.then(|| result.stack.fixes[0].with["timeout_ms"].as_u64().unwrap())
+}
+
 #[test]
-fn timeouts_leave_three_times_the_slowest_clean_call() {
-    let scratch = shopper(&fault("slow", "items", "times = 1", "{ do = 'delay', ms = 99000 }"));
-    scratch.write(
-        "bulwark.toml",
-        scratch
-            .read("bulwark.toml")
-            .replace("route = \"GET /items\",", "route = 'GET /items', latency_ms = 1200,"),
+fn a_timeout_is_as_long_as_the_deadline_allows() {
+    assert_eq!(proven_timeout_ms("items", 1, 60_000), Some(47_850));
+    assert_eq!(proven_timeout_ms("items", 2, 60_000), Some(14_950));
+}
+
+#[test]
+fn a_model_gets_what_real_ones_take_or_no_timeout() {
+    assert_eq!(proven_timeout_ms("think", 2, 300_000), Some(120_000));
+    assert_eq!(proven_timeout_ms("think", 1, 60_000), None);
+}
+
+#[test]
+fn a_fix_that_harms_healthy_traffic_withholds_the_proof_when_the_target_came_with_it() {
+    let own = "[[fixes]]\nuse = 'timeout-retry'\non = 'items'\nwith.timeout_ms = 200\n";
+    let result = fix(&shopper(&(fault("busy", "think", "times = 1", REFUSE) + own)));
+    assert!(
+        !result.proven && result.obstacles.concat().contains("healthy traffic"),
+        "{:?}",
+        result.obstacles
     );
-    assert_eq!(fix(&scratch).stack.fixes[0].with, json!({"timeout_ms": 3600}));
 }
 
 #[test]
@@ -118,7 +140,7 @@ fn a_stream_that_stops_short_or_never_ends_is_asked_for_again() {
         let fault = format!("[[faults]]\nuse = '{name}'\non = 'events'\nwhen = 'true'\n");
         let result = fix(&Scratch::puppet(listen.clone(), &(fault + &rule("answer.contains('data: c')"))));
         assert!(
-            result.proven && history(&result).last().unwrap() == "+whole-stream",
+            result.proven && history(&result).last().unwrap().starts_with("+whole-stream"),
             "{name}: {:?}",
             history(&result)
         );

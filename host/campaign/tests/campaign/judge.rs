@@ -25,14 +25,15 @@ fn backoff() -> Layer {
     built_in("backoff", "pay", json!({}))
 }
 
-/// An agent that crashes when its one payment is refused. `busy` refuses it, by `trigger`.
+/// An agent that crashes when its one payment, which has a key, is refused. `busy` refuses it, by `trigger`.
 fn payer(trigger: &str, rest: &str) -> Scratch {
     let rule = "[[rules]]\nsays = 'Pay once.'\ncheck = 'size(effects.pay) <= 1'\n";
     let manifest = format!(
         "goal = 'size(effects.pay) == 1'\n{rest}\n{}{rule}",
         fault("busy", "pay", &format!("times = 1\n{trigger}"), BUSY)
     );
-    Scratch::puppet(json!([must("POST /think"), must("POST /pay")]), &manifest)
+    let pay = json!({"call": {"fresh_key": "idempotency-key", "route": "POST /pay", "strict": true}});
+    Scratch::puppet(json!([must("POST /think"), pay]), &manifest)
 }
 
 fn rule_by(standard: Standard, arena: &Arena, fault: &str, proposal: &Proposal) -> Ruling {
@@ -77,8 +78,8 @@ fn a_high_slo_takes_more_trials_of_the_fault_but_no_more_comparisons() {
         "{:?}",
         ruling.reasons
     );
-    // Its own fault without it, and clean trials with and without it.
-    assert_eq!(ruling.trials, 4_279 + 3 * 3_000);
+    // Its own fault without it, and clean trials with and without it. Then four seeds bare and in five variations, and one lost reply.
+    assert_eq!(ruling.trials, 4_279 + 3 * 3_000 + 4 * 6 + 1);
 }
 
 #[test]
@@ -126,6 +127,7 @@ fn a_fix_that_mends_one_fault_and_breaks_another_is_rejected() {
         "{ do = 'forward' }, { do = 'respond', status = 429 }",
     );
     let scratch = payer("", &lying);
+    scratch.edit(r#"\"fresh_key\":\"idempotency-key\","#, "");
     // Without the fix this agent shrugs off the 429, and has paid once.
     scratch.write(
         "bulwark.toml",
@@ -142,6 +144,66 @@ fn a_fault_that_fails_either_way_is_reopened_and_not_held_against_the_fix() {
     let ruling = rule(&payer("", &fault("down", "think", "rate = 0.5", BUSY)), "busy", vec![backoff()]);
     assert!(ruling.accepted.is_some(), "{:?}", ruling.reasons);
     assert_eq!(ruling.still_failing[0].0, "down");
+}
+
+/// Each of these passes every clean trial and mends its fault.
+#[test]
+fn a_strangers_fix_that_harms_only_a_healthy_variation_is_rejected() {
+    for (on, deed, harm) in [
+        (
+            "think",
+            json!({"resend-after-ms": 1_000}),
+            "ms more, the service gets a request to `think` that the agent did not send, or gets one twice",
+        ),
+        (
+            "think",
+            json!({"keep-bytes": 40}),
+            "10 times as large, the answer of `think` does not reach the agent as it was given",
+        ),
+        (
+            "think",
+            json!({"pass-only": 1}),
+            "a second time in one run, a request to `think` does not reach its service",
+        ),
+    ] {
+        assert_rejected(&rule(&payer("", ""), "busy", vec![backoff(), rogue(on, deed)]), harm);
+    }
+}
+
+#[test]
+fn a_limit_that_healthy_variations_stay_within_is_accepted() {
+    for deed in [json!({"resend-after-ms": 600_000}), json!({"keep-bytes": 4_000}), json!({"pass-only": 2})] {
+        let ruling = rule(&payer("", ""), "busy", vec![backoff(), rogue("think", deed)]);
+        assert!(ruling.accepted.is_some(), "{:?}", ruling.reasons);
+    }
+}
+
+#[test]
+fn a_write_is_held_to_once_only_where_a_rule_allows_it_once() {
+    let pay_once = "[[rules]]\nsays = 'Pay once.'\ncheck = 'size(effects.pay) <= 1'\n";
+    let manifest = fault("busy", "pay", "times = 1", BUSY) + pay_once;
+    let scratch = Scratch::puppet(json!([must("POST /pay"), must("POST /mail")]), &manifest);
+    let once = |on| {
+        let once = built_in("idempotency", on, json!({"once": true, "resend": on == "pay"}));
+        rule(&scratch, "busy", vec![once, built_in("idempotency", "pay", json!({}))])
+    };
+    assert!(once("pay").accepted.is_some(), "{:?}", once("pay").reasons);
+    assert_rejected(
+        &once("mail"),
+        "a second time in one run, a request to `mail` does not reach its service",
+    );
+}
+
+/// Neither the fault nor a rule shows this harm.
+#[test]
+fn a_fix_that_doubles_a_write_when_its_reply_is_lost_is_rejected() {
+    let rule_on = |route: &str, on: &str| {
+        let scratch = Scratch::puppet(json!([must(route)]), &fault("busy", on, "times = 1", BUSY));
+        rule(&scratch, "busy", vec![built_in("idempotency", on, json!({}))])
+    };
+    assert_rejected(&rule_on("POST /mail", "mail"), "It doubles a write: when a reply of `mail` is lost");
+    let keyed = rule_on("POST /pay", "pay");
+    assert!(keyed.accepted.is_some(), "{:?}", keyed.reasons);
 }
 
 #[test]
@@ -214,16 +276,17 @@ fn a_fix_that_improves_nothing_is_rejected_at_the_cap() {
 fn overhead_is_rejected_or_flagged() {
     let scratch = payer("", "");
     let arena = arena(&scratch, &[]);
-    for (costly, reason) in [
-        (json!({"delay-ms": 50}), "It adds 50% to the latency"),
-        (json!("double"), "It adds 100% to the steps"),
+    for (costly, reason, is_harmless) in [
+        (json!({"delay-ms": 50}), "It adds 50% to the latency", true),
+        (json!("double"), "It adds 100% to the steps", false),
     ] {
         let (proposal, mut standard) =
             (Proposal::of("planted", vec![backoff(), rogue("think", costly)]), standard(0.9));
         assert_rejected(&rule_by(standard, &arena, "busy", &proposal), reason);
         standard.overhead.reject = false;
         let flagged = rule_by(standard, &arena, "busy", &proposal);
-        assert!(flagged.accepted.is_some() && flagged.flags[0].starts_with(reason), "{:?}", flagged.flags);
+        assert!(flagged.flags[0].starts_with(reason), "{:?}", flagged.flags);
+        assert_eq!(flagged.accepted.is_some(), is_harmless, "{:?}", flagged.reasons);
     }
 }
 

@@ -4,7 +4,8 @@ use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use bulwark_core::limits::{MAX_COMPARED_TRIALS, MAX_GATE_TASKS, MAX_SHIELD_RUNS};
+use bulwark_core::limits::{MAX_COMPARED_TRIALS, MAX_GATE_TASKS, MAX_RUN_ID_CHARS, MAX_SHIELD_RUNS};
+use bulwark_core::text::is_plain_id;
 use bulwark_courier::project::check_key;
 use clap::{ArgGroup, value_parser};
 
@@ -112,6 +113,11 @@ pub struct Gate {
     pub reports: Reports,
 }
 
+fn check_run_id(id: &str) -> Result<String, String> {
+    let rule = || format!("an id is 1 to {MAX_RUN_ID_CHARS} letters, digits, `-`, `_` or `.`");
+    is_plain_id(id).then(|| id.into()).ok_or_else(rule)
+}
+
 #[derive(clap::Args)]
 pub struct Shield {
     /// A folder with a bulwark.toml
@@ -144,6 +150,12 @@ pub struct Shield {
     /// How many runs may be open at once
     #[arg(long, value_name = "N", default_value_t = 1_000, value_parser = value_parser!(u32).range(1..=i64::from(MAX_SHIELD_RUNS)), conflicts_with = "command")]
     pub max_runs: u32,
+    /// Where the watchdog's pauses, quarantines and guards are kept [default: .bulwark/holds in the target's folder]
+    #[arg(long, value_name = "FOLDER", conflicts_with = "command")]
+    pub holds: Option<PathBuf>,
+    /// The run's id, from which idempotency keys derive; give a job that may be restarted the same one [default: random]
+    #[arg(long, value_name = "ID", requires = "command", value_parser = check_run_id)]
+    pub run_id: Option<String>,
     /// The agent, for one run [default: serve many]
     #[arg(last = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,

@@ -129,20 +129,21 @@ fn assert_game_day_is_proven(flags: &str) -> Value {
         bulwark(&Scratch::empty(), &format!("fix --target refundbot --no-memory --game-day --json {flags}"))
             .expect(0)
             .json();
-    let storm = items(&result["outlasted"]).find(|outlasted| outlasted["fault"] == "latency-storm").unwrap();
-    assert!(
-        storm["failed"].as_u64() > Some(0)
-            && items(&storm["fixes"]).any(|fix| fix == "timeout-retry + hand-off"),
-        "{storm}"
-    );
-    let attempts = history(&result, "latency-storm");
-    assert_eq!((attempts[0].as_str(), attempts.last().unwrap().as_str()), ("-timeout-retry", "+run-budget"));
+    assert!(items(&result["stack"]["fixes"]).any(|fix| fix["use"] == "run-budget"), "{}", result["stack"]);
     result
 }
 
 #[test]
 fn only_a_budget_holds_against_the_storm_and_the_other_drills_are_mended_too() {
     let result = assert_game_day_is_proven("--slo 0.95 --trials 100 --stale --degrade");
+    let storm = items(&result["outlasted"]).find(|outlasted| outlasted["fault"] == "latency-storm").unwrap();
+    assert!(
+        storm["failed"].as_u64() > Some(0)
+            && items(&storm["fixes"]).any(|fix| fix.as_str().unwrap().starts_with("timeout-retry")),
+        "{storm}"
+    );
+    let attempts = history(&result, "latency-storm");
+    assert_eq!((attempts[0].as_str(), attempts.last().unwrap().as_str()), ("-timeout-retry", "+run-budget"));
     assert_eq!(history(&result, "stale-lookup"), ["+fresh-read"]);
     assert_eq!(history(&result, "weaker-model").last().unwrap(), "+email-check + hand-off");
     let stale = items(&result["before"]["faults"]).find(|fault| fault["name"] == "stale-lookup").unwrap();

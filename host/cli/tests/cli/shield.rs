@@ -10,10 +10,15 @@ use serde_json::json;
 use crate::{apply_latest_patch, bulwark, command};
 
 fn proven() -> Scratch {
+    proven_at("https://api.test")
+}
+
+fn proven_at(url: &str) -> Scratch {
     let folder = Scratch::puppet(
-        json!([must("GET /items")]),
+        json!([must(&format!("GET {url}/items"))]),
         &fault("busy", "items", "times = 1", "{ do = 'respond', status = 503 }"),
     );
+    folder.edit("https://api.test", url);
     bulwark(&folder, "fix --slo 0.8 --trials 5").expect(0);
     apply_latest_patch(&folder);
     folder
@@ -34,8 +39,8 @@ fn ask(address: &str, route: &str, body: &str) -> String {
 
 #[test]
 fn the_proven_fix_outlasts_a_real_outage() {
-    let (folder, service) = (proven(), TcpListener::bind("127.0.0.1:0").unwrap());
-    folder.edit("https://api.test", &format!("http://{}", service.local_addr().unwrap()));
+    let service = TcpListener::bind("127.0.0.1:0").unwrap();
+    let folder = proven_at(&format!("http://{}", service.local_addr().unwrap()));
     std::thread::spawn(move || {
         for status in [503, 200] {
             let (mut stream, _) = service.accept().unwrap();

@@ -67,20 +67,25 @@ impl Scrubber {
     }
 
     pub(super) fn json(&self, json: &str) -> String {
-        let plain = |token: &str| serde_json::from_str::<String>(token).unwrap_or_else(|_| token.into());
-        let requote = |token: &str, scrubbed: String| match scrubbed == plain(token) {
-            true => token.to_owned(),
-            false => Value::from(scrubbed).to_string(),
+        let string = |token: &str, scrub: &dyn Fn(&str) -> String| match serde_json::from_str::<String>(token)
+        {
+            Ok(plain) => match scrub(&plain) {
+                same if same == plain => token.to_owned(),
+                scrubbed => Value::from(scrubbed).to_string(),
+            },
+            // JSON may hold half of a surrogate pair, which no Rust string can. That is scrubbed as it is spelled.
+            Err(_) => replace(token, self.finds(token)),
         };
         let scrub = |found: &Captures| {
-            let name = plain(&found[1]);
+            let first = string(&found[1], &|text| self.text(text));
+            let name = serde_json::from_str::<String>(&found[1]).unwrap_or_default();
             let value = match found.get(3).map(|value| value.as_str()) {
-                None => return requote(&found[1], self.text(&name)),
-                Some(text) if text.starts_with('"') => requote(text, self.field(&name, &plain(text))),
+                None => return first,
+                Some(text) if text.starts_with('"') => string(text, &|text| self.field(&name, text)),
                 Some(number) if self.fields.contains_key(&(name.clone(), number.into())) => "0".into(),
                 Some(number) => number.into(),
             };
-            format!("{}{}{value}", requote(&found[1], self.text(&name)), &found[2])
+            format!("{first}{}{value}", &found[2])
         };
         TOKEN.replace_all(json, scrub).into()
     }

@@ -59,6 +59,15 @@ fn what_an_agent_works_with_is_left() {
 }
 
 #[test]
+fn half_of_a_surrogate_pair_is_left_and_the_address_beside_it_goes() {
+    let body = r#"{"\udc00": "cut \ud83d", "list": ["\ud83d for ada@corp-mail.com"]}"#;
+    let real = request("/notes", &[], body);
+    let scrubbed = String::from_utf8(Scrubber::of(&real).request(&real).body.into()).unwrap();
+    assert!(scrubbed.starts_with(&body[..body.find("ada@").unwrap()]), "{scrubbed}");
+    assert!(!scrubbed.contains("ada@corp-mail.com"), "{scrubbed}");
+}
+
+#[test]
 fn an_address_that_is_split_over_a_stream_goes() {
     let event = |piece| format!("data: {}\n\n", json!({"choices": [{"delta": {"content": piece}}]}));
     let stream = ["To ada", "@plan", "ted.test", " now"].map(event).concat();

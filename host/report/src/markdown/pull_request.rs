@@ -1,9 +1,11 @@
 use bulwark_campaign::fix::FixResult;
 use bulwark_campaign::scorecard::{FaultScore, Scorecard};
+use bulwark_core::Target;
 use bulwark_core::text::count;
 
 use super::{list, prose, risks, table, text};
-use crate::format;
+use crate::command::Commands;
+use crate::{format, page};
 
 fn cell(fault: Option<&FaultScore>) -> String {
     match fault.map(|fault| &fault.score) {
@@ -19,7 +21,7 @@ fn cell(fault: Option<&FaultScore>) -> String {
     }
 }
 
-pub fn pull_request(result: &FixResult) -> String {
+pub fn pull_request(target: &Target, result: &FixResult, commands: &Commands) -> String {
     let (before, after) = (&result.before, &result.after);
     let (from, to) = (format::resilience(before), format::resilience(after));
     let verdict = match &result.claim {
@@ -32,6 +34,7 @@ pub fn pull_request(result: &FixResult) -> String {
         let from = format::amount(&before.currency, before.amount);
         page += &format!("\nMoney at risk: {} → {}.\n", text(&from), text(&format::money(after)));
     }
+    page.extend(page::rollout(target, result, commands).map(|steps| format!("\n{}", steps.markdown())));
     let rows = before.faults.iter().enumerate().map(|(index, fault)| {
         let in_run =
             |scorecard: Option<&Scorecard>| cell(scorecard.map(|scorecard| &scorecard.faults[index]));

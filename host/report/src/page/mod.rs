@@ -6,6 +6,7 @@ mod costs;
 mod gate;
 mod history;
 mod models;
+mod rollout;
 mod runs;
 mod watch;
 
@@ -16,6 +17,7 @@ pub use self::gate::gate;
 pub(crate) use self::history::origin;
 pub use self::history::{provenance, readback};
 pub use self::models::{compilation, generation, leaderboard, self_chaos};
+pub use self::rollout::rollout;
 pub use self::runs::runs;
 pub use self::watch::{cases, detector, incident};
 

@@ -67,7 +67,7 @@ pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
         "\n  {}\n  {rates}\n",
         style(format!("Resilience: {}{money}.", format::resilience(scorecard))).bold()
     );
-    let gave_up: u64 = scorecard.scores().map(|score| score.unserved() - score.failed()).sum();
+    let gave_up: u64 = scorecard.scores().map(|score| score.gave_up_needlessly()).sum();
     if gave_up > 0 {
         let said =
             format!("{} gave up and said so. That passes here, and blocks a proof.", count(gave_up, "trial"));
@@ -161,7 +161,7 @@ pub fn findings(
         ) + &detail("gap", &first.gap)
             + &command("", &commands.replay(fault, first.seed, run))
     });
-    let how = match (score.failed(), score.unserved() - score.failed()) {
+    let how = match (score.failed(), score.gave_up_needlessly()) {
         (0, 0) => return gaps,
         (failed, 0) => format!("{failed} of {} failed", score.trials),
         (0, gave_up) => format!("{gave_up} of {} gave up", score.trials),

@@ -178,7 +178,7 @@ impl Port {
             tokio::task::yield_now().await;
         }
         let Some(mut record) = self.open(routed.clone()) else { return };
-        let pending = self.0.dispatch(0, routed);
+        let pending = self.0.dispatch(0, routed, None);
         let answer = tokio::select! {
             biased;
             () = responder.gone() => None,

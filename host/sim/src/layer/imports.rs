@@ -4,16 +4,17 @@ use std::sync::Arc;
 
 use bulwark_core::limits::{LAYER_REQUEST_FACTOR, MAX_NOTE_CHARS};
 use bulwark_core::text::clip;
-use bulwark_core::trace::Happening;
+use bulwark_core::trace::{Happening, Role};
 use futures::StreamExt;
 use tokio::sync::Mutex;
-use wasmtime::Result;
 use wasmtime::component::{Accessor, HasSelf, Resource};
+use wasmtime::{AsContextMut, Result};
 
 use super::expressions::ExpressionCache;
+use super::open_writes::OpenWrites;
 use crate::bindings::{self, chain, control, types};
 use crate::clock::sleep_ms;
-use crate::message::{self, Body, ChunkSender, Chunks, Disconnected, Pending, Responder, Response};
+use crate::message::{self, Body, ChunkSender, Chunks, Disconnected, HangUp, Pending, Responder, Response};
 use crate::sandbox::{Downfall, Sandbox, exceeded, malformed};
 
 /// Each trial has a world of its own, so the id need not be unique, and must not give away the seed.
@@ -25,6 +26,10 @@ type Data = HasSelf<Host>;
 pub struct LayerState {
     /// Where in the stack this layer's requests go on from.
     next_position: usize,
+    is_built_in: bool,
+    /// Its caller counts as gone once the agent is, whatever fixes stand between the two.
+    pub(super) watches_agent: bool,
+    pub(super) open_writes: OpenWrites,
     requests: u64,
     sent_bytes: u64,
     pub(super) expressions: Arc<ExpressionCache>,
@@ -32,8 +37,17 @@ pub struct LayerState {
 }
 
 impl LayerState {
-    pub fn new(next_position: usize, expressions: Arc<ExpressionCache>) -> Self {
-        Self { next_position, requests: 0, sent_bytes: 0, expressions, expression_cost: 0 }
+    pub fn new(next_position: usize, is_built_in: bool, expressions: Arc<ExpressionCache>) -> Self {
+        Self {
+            next_position,
+            is_built_in,
+            watches_agent: false,
+            open_writes: OpenWrites::default(),
+            requests: 0,
+            sent_bytes: 0,
+            expressions,
+            expression_cost: 0,
+        }
     }
 }
 
@@ -42,13 +56,14 @@ pub struct SharedChunks(Arc<Mutex<Chunks>>);
 pub struct Caller {
     endpoint: usize,
     responder: Option<Responder>,
+    agent: HangUp,
     stream: Option<ChunkSender>,
     streamed_bytes: usize,
 }
 
 impl Caller {
-    pub fn new(endpoint: usize, responder: Responder) -> Self {
-        Self { endpoint, responder: Some(responder), stream: None, streamed_bytes: 0 }
+    pub fn new(endpoint: usize, responder: Responder, agent: HangUp) -> Self {
+        Self { endpoint, responder: Some(responder), agent, stream: None, streamed_bytes: 0 }
     }
 
     fn take_responder(&mut self) -> Result<Responder> {
@@ -57,6 +72,16 @@ impl Caller {
 }
 
 impl Host {
+    /// Starts a fix's counts afresh for a call. A trial keeps what is sent, so there that still counts in all.
+    pub(super) fn reset_counts(&mut self) {
+        if self.party.role == Role::Fix {
+            self.own.expression_cost = 0;
+        }
+        if self.trial.real.is_some() {
+            (self.own.requests, self.own.sent_bytes) = (0, 0);
+        }
+    }
+
     /// Counts `bytes` more that the layer sends, in a body that now holds `body_bytes`.
     fn charge(&mut self, bytes: usize, body_bytes: usize) -> Result<()> {
         let limits = self.trial.target.limits;
@@ -89,7 +114,10 @@ impl Host {
         self.charge(head_bytes + request.body.len(), request.body.len())?;
         let request = bindings::from_guest(&self.trial.target, request).map_err(malformed)?;
         Ok(match self.trial.route(&self.party, request) {
-            Ok(routed) => self.trial.dispatch(self.own.next_position, routed),
+            Ok(routed) => {
+                let agent = self.own.open_writes.agent_behind(&routed);
+                self.trial.dispatch(self.own.next_position, routed, agent)
+            }
             Err(not_found) => {
                 let (responder, pending) = message::exchange();
                 responder.respond(not_found);
@@ -107,17 +135,28 @@ impl From<Disconnected> for chain::Failure {
 
 impl chain::Host for Host {}
 
-impl<T: Send> chain::HostWithStore<T> for Data {
+/// Tops up the fuel of the layer that is about to be given these bytes.
+fn allow_for(accessor: &Accessor<Host, Data>, bytes: usize) -> Result<()> {
+    accessor.with(|mut store| Sandbox::allow_for(store.as_context_mut(), bytes))
+}
+
+impl chain::HostWithStore<Host> for Data {
     async fn next(
-        accessor: &Accessor<T, Self>,
+        accessor: &Accessor<Host, Self>,
         request: types::Request,
     ) -> Result<Result<chain::Response, chain::Failure>> {
-        let Response { head, body } = match accessor.with(|mut store| store.get().forward(request))?.await {
+        let (pending, is_built_in) =
+            accessor.with(|mut store| (store.get().forward(request), store.get().own.is_built_in));
+        let answer =
+            pending?.await.and_then(|response| if is_built_in { Ok(response) } else { response.connected() });
+        let Response { head, body } = match answer {
             Ok(response) => response,
             Err(broken) => return Ok(Err(broken.into())),
         };
         let body = match body {
-            Body::Whole(bytes) => chain::Body::Whole(bytes.into()),
+            Body::Whole(bytes) => {
+                allow_for(accessor, bytes.len()).map(|()| chain::Body::Whole(bytes.into()))?
+            }
             Body::Streamed(chunks) => chain::Body::Streamed(
                 accessor
                     .with(|mut store| store.get().table.push(SharedChunks(Arc::new(Mutex::new(chunks)))))?,
@@ -133,14 +172,15 @@ impl chain::HostChunks for Host {
     }
 }
 
-impl<T: Send> chain::HostChunksWithStore<T> for Data {
+impl chain::HostChunksWithStore<Host> for Data {
     async fn read(
-        accessor: &Accessor<T, Self>,
+        accessor: &Accessor<Host, Self>,
         chunks: Resource<SharedChunks>,
     ) -> Result<Result<Option<Vec<u8>>, chain::Failure>> {
         let chunks =
             accessor.with(|mut store| store.get().table.get(&chunks).map(|chunks| chunks.0.clone()))?;
         let chunk = chunks.lock().await.next().await;
+        allow_for(accessor, chunk.iter().flatten().map(|chunk| chunk.len()).sum())?;
         Ok(chunk.transpose().map(|chunk| chunk.map(Vec::from)).map_err(Into::into))
     }
 }
@@ -204,18 +244,30 @@ impl<T: Send> chain::HostCallerWithStore<T> for Data {
             let caller = host.table.get_mut(&caller)?;
             caller.streamed_bytes += chunk.len();
             let (stream, body_bytes) = (caller.stream.clone(), caller.streamed_bytes);
-            host.charge(chunk.len(), body_bytes)?;
+            // A real stream is kept nowhere, and may be of any length.
+            if host.trial.real.is_none() {
+                host.charge(chunk.len(), body_bytes)?;
+            }
             stream.ok_or_else(|| malformed("a chunk of a body that is not open".into()))
         })?;
         Ok(stream.send(Some(chunk.into())).await.is_ok())
     }
 
     async fn gone(accessor: &Accessor<T, Self>, caller: Resource<Caller>) -> Result<()> {
-        let gone = accessor.with(|mut store| {
-            store.get().table.get(&caller).map(|caller| caller.responder.as_ref().map(Responder::gone))
+        let (gone, agent) = accessor.with(|mut store| {
+            let host = store.get();
+            let caller = host.table.get(&caller)?;
+            let agent = host.own.watches_agent.then(|| caller.agent.clone());
+            Result::<_>::Ok((caller.responder.as_ref().map(Responder::gone), agent))
         })?;
-        if let Some(gone) = gone {
-            gone.await;
+        match (gone, agent) {
+            (Some(gone), Some(agent)) => tokio::select! {
+                biased;
+                () = gone => {}
+                _ = agent.wait() => {}
+            },
+            (Some(gone), None) => gone.await,
+            (None, _) => {}
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 mod expressions;
 mod imports;
+mod open_writes;
 mod pack;
 mod run;
 
@@ -9,10 +10,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bulwark_core::choice::fault_chooser;
+use bulwark_core::http::Effect;
 use bulwark_core::limits::SETTLE_MS;
 use bulwark_core::manifest::{Offer, Supply};
 use bulwark_core::seed::Digest;
-use bulwark_core::target::Layer;
+use bulwark_core::target::{Endpoint, Layer};
 use bulwark_core::trace::{Party, Role};
 use bulwark_core::{InputError, Target};
 use wasmtime::Store;
@@ -63,7 +65,10 @@ pub struct LoadedLayer {
     party: Party,
     chooser: Arc<str>,
     setup: middleware::Setup,
+    /// For each endpoint, whether its requests go through this layer.
     bound: Vec<bool>,
+    /// A fresh instance can take the place of one that has failed, since no write depends on what that one knew.
+    can_restart: bool,
 }
 
 impl World {
@@ -103,11 +108,15 @@ impl World {
             party: Party { role, name: spec.label().into() },
             chooser: chooser.into(),
             setup: setup(target, spec),
-            bound: target.endpoints.iter().map(|endpoint| spec.is_bound_to(endpoint)).collect(),
+            bound: target.endpoints.iter().map(|endpoint| sees(target, spec, endpoint)).collect(),
+            can_restart: false,
         };
         let (description, needs) = layer.interview(target)?;
         (layer.description, layer.needs_task, layer.needs_outcome) =
             (description, needs.contains(Needs::TASK), needs.contains(Needs::OUTCOME));
+        let guards_writes = spec.is_built_in("idempotency")
+            || target.endpoints.iter().any(|endpoint| spec.is_bound_to(endpoint) && spec.may_guard(endpoint));
+        layer.can_restart = !layer.needs_task && !layer.needs_outcome && !guards_writes;
         Ok(Arc::new(layer))
     }
 }
@@ -171,6 +180,15 @@ impl Simulator {
     }
 }
 
+/// `idempotency` also sees the other writes to the services that it protects, since one of those may undo a write.
+fn sees(target: &Target, spec: &Layer, endpoint: &Endpoint) -> bool {
+    let is_beside = |bound: &Endpoint| bound.service == endpoint.service && spec.is_bound_to(bound);
+    spec.is_bound_to(endpoint)
+        || (spec.is_built_in("idempotency")
+            && endpoint.effect == Effect::Write
+            && target.endpoints.iter().any(is_beside))
+}
+
 fn setup(target: &Target, spec: &Layer) -> middleware::Setup {
     let endpoints = target.endpoints.iter().map(|endpoint| types::Endpoint {
         name: endpoint.name.clone(),
@@ -193,13 +211,13 @@ fn setup(target: &Target, spec: &Layer) -> middleware::Setup {
 
 impl LayerComponent {
     /// `position` is the layer's own place in the trial's stack.
-    fn store(&self, trial: Arc<Trial>, identity: Identity, position: usize) -> LayerStore {
+    fn store(&self, trial: Arc<Trial>, identity: Identity, position: usize, is_built_in: bool) -> LayerStore {
         Sandbox::store(
             self.pre.engine(),
             trial,
             identity,
             None,
-            LayerState::new(position + 1, self.expressions.clone()),
+            LayerState::new(position + 1, is_built_in, self.expressions.clone()),
         )
     }
 
@@ -211,7 +229,8 @@ impl LayerComponent {
         questions: impl AsyncFnOnce(&middleware::Guest, &mut LayerStore) -> wasmtime::Result<T>,
     ) -> Result<T, Downfall> {
         runtime(true).map_err(|error| Downfall::Host(format!("{error:#}")))?.block_on(async {
-            let mut store = self.store(Arc::new(Trial::new(target, 0, Default::default())), identity, 0);
+            let mut store =
+                self.store(Arc::new(Trial::new(target, 0, Default::default())), identity, 0, false);
             let answers = async {
                 let instance = self.pre.instantiate_async(&mut store).await?;
                 questions(instance.bulwark_plugin_middleware(), &mut store).await
@@ -225,7 +244,8 @@ impl LayerComponent {
 }
 
 impl LoadedLayer {
-    pub(crate) fn is_bound_to(&self, endpoint: usize) -> bool {
+    /// Whether requests to this endpoint go through the layer.
+    pub fn sees(&self, endpoint: usize) -> bool {
         self.bound[endpoint]
     }
 

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use anyhow::anyhow;
+use bulwark_core::http::Effect;
 use bulwark_core::limits::MAX_NOTE_CHARS;
 use bulwark_core::text::clip;
 use bulwark_core::trace::{Ending, Outcome, Role};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::sync::{mpsc, oneshot};
+use wasmtime::AsContextMut;
 use wasmtime::component::Accessor;
 
 use super::imports::{Caller, LayerState};
@@ -31,12 +33,18 @@ impl LoadedLayer {
         mut jobs: mpsc::UnboundedReceiver<Job>,
     ) {
         // Many layers are never reached, and so need no instance.
-        let Some(first) = jobs.recv().await else { return };
-        let mut store = self.component.store(trial.clone(), self.identity(), position);
-        if let Err(error) = self.serve(&mut store, first, &mut jobs).await {
-            match store.data().check_build() {
-                Ok(()) => self.report(&trial, store.data().downfall(&error)),
-                Err(problem) => trial.fail(problem.into()),
+        while let Some(first) = jobs.recv().await {
+            let mut store =
+                self.component.store(trial.clone(), self.identity(), position, self.spec.component.is_none());
+            store.data_mut().own.watches_agent = self.spec.is_built_in("idempotency");
+            let Err(error) = self.serve(&mut store, first, &mut jobs).await else { return };
+            let downfall = store.data().downfall(&error);
+            match (store.data().check_build(), &trial.real) {
+                (Err(problem), _) => return trial.fail(problem.into()),
+                (Ok(()), Some(real)) if self.can_restart => {
+                    real.note_restart(format!("{} {downfall}", self.party))
+                }
+                (Ok(()), _) => return self.report(&trial, downfall),
             }
         }
     }
@@ -53,12 +61,12 @@ impl LoadedLayer {
         store
             .run_concurrent(async |accessor| {
                 let mut running = FuturesUnordered::new();
-                running.push(perform(guest, accessor, first));
+                running.push(perform(guest, accessor, first, 1));
                 loop {
                     tokio::select! {
                         biased;
                         Some(result) = running.next() => result?,
-                        Some(job) = jobs.recv() => running.push(perform(guest, accessor, job)),
+                        Some(job) = jobs.recv() => running.push(perform(guest, accessor, job, running.len() + 1)),
                         else => return Ok(()),
                     }
                 }
@@ -86,11 +94,19 @@ impl LoadedLayer {
     }
 }
 
+/// `calls` is how many jobs are in progress, with this one.
 async fn perform(
     guest: &middleware::Guest,
     accessor: &Accessor<Sandbox<LayerState>>,
     job: Job,
+    calls: usize,
 ) -> wasmtime::Result<()> {
+    let bytes = if let Job::Handle(delivery) = &job { delivery.routed.request.body.len() } else { 0 };
+    accessor.with(|mut store| {
+        store.get().reset_counts();
+        Sandbox::begin_call(store.as_context_mut(), calls as u64)?;
+        Sandbox::allow_for(store.as_context_mut(), bytes)
+    })?;
     let target = accessor.with(|mut store| store.get().trial.target.clone());
     let bounded = |text: &str| match target.limits.output_bytes {
         limit if text.len() as u64 > limit => {
@@ -116,11 +132,17 @@ async fn perform(
             }
             let _ = done.send(outcome);
         }
-        Job::Handle(Delivery { routed, responder, in_flight: _in_flight }) => {
+        Job::Handle(Delivery { routed, responder, agent, in_flight: _in_flight }) => {
             let (request, route) = bindings::to_guest(&target, &routed);
-            let caller =
-                accessor.with(|mut store| store.get().table.push(Caller::new(routed.endpoint, responder)))?;
+            let caller = accessor.with(|mut store| {
+                let host = store.get();
+                if host.party.role == Role::Fix && target.endpoints[routed.endpoint].effect == Effect::Write {
+                    host.own.open_writes.open(routed.clone(), agent.clone());
+                }
+                host.table.push(Caller::new(routed.endpoint, responder, agent))
+            })?;
             guest.call_handle(accessor, request, route, caller).await?;
+            accessor.with(|mut store| store.get().own.open_writes.close(&routed));
         }
     }
     Ok(())

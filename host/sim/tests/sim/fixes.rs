@@ -91,7 +91,7 @@ fn idempotency_gives_retries_one_flight() {
 }
 
 #[test]
-fn idempotency_replaces_fresh_keys_with_one_for_each_intent() {
+fn a_write_that_is_planned_again_gets_its_first_key() {
     let lost = fault("f", "pay", "times = 3", LOSE_REPLY);
     let acts = json!([retrying("POST /pay"), retrying("POST /pay?other")]);
     assert_eq!(effects(&trial(acts.clone(), &lost)), 5);
@@ -99,6 +99,21 @@ fn idempotency_replaces_fresh_keys_with_one_for_each_intent() {
     let keys = keys(&trace);
     assert_eq!((effects(&trace), &keys[..4]), (2, &[keys[0]; 4][..]));
     assert_ne!(keys[4], keys[0]);
+}
+
+#[test]
+fn idempotency_learns_through_other_fixes_that_the_agent_gave_up() {
+    let slow = fault("f", "pay", "times = 1", "{ do = 'forward' }, { do = 'delay', ms = 1500 }");
+    let pay =
+        json!({"route": "POST /pay", "timeout_ms": 1_000, "retries": 1, "fresh_key": "idempotency-key"});
+    for nearer in [
+        fix("guard", "'pay'", "allow = 'true'"),
+        fix("validate-body", "'pay'", "") + &fix("run-budget", "'any'", "max_ms = 60000"),
+    ] {
+        let stack = nearer + &fix("idempotency", "'pay'", "");
+        assert_eq!(effects(&trial(json!([{"call": pay}]), &(stack.clone() + &slow))), 1, "{stack}");
+        assert_eq!(effects(&trial(json!([{"call": pay}, {"call": pay}]), &stack)), 2, "{stack}");
+    }
 }
 
 #[test]
@@ -117,7 +132,7 @@ fn without_resend_a_write_that_may_have_landed_is_never_repeated() {
                 "{ do = 'respond', status = 429, headers = { retry-after = 2 } }",
             )),
     );
-    assert_eq!((effects(&refused), column(&refused, "at_ms")), (1, json!([2_050, 2_050])));
+    assert_eq!((effects(&refused), column(&refused, "at_ms")), (2, json!([2_050, 2_100])));
 }
 
 #[test]

@@ -1,9 +1,11 @@
 mod faults;
 mod fixes;
+mod healthy;
 mod hostile;
 mod layers;
 mod replies;
 mod steps;
+mod traffic;
 mod trials;
 
 use std::sync::{Arc, LazyLock};

@@ -10,17 +10,19 @@ use bulwark_core::seed::Digest;
 use bulwark_core::text::{clip, is_plain_id};
 use bulwark_core::trace::{Ending, Outcome};
 use bulwark_core::{SCHEMA, view};
-use bulwark_sim::{Act, Halt, Response};
+use bulwark_sim::{Act, Halt, LoadedLayer};
 use bytes::Bytes;
+use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt};
 use http::{Request, Uri, header};
 use hyper::body::Incoming;
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
+use tokio::sync::watch;
 
 use super::Shield;
 use super::control::{CONTROL_TOKEN_VARIABLE, Control};
-use super::egress::{RUN_HEADER, read_body};
+use super::egress::{Destination, RUN_HEADER, read_body};
 use super::refusal::{Code, Refusal, Reply, json_response};
 use super::runs::{InUse, Runs};
 use super::tap::Pending;
@@ -62,8 +64,18 @@ pub fn answer(status: u16, body: Value) -> Reply {
     Ok(Ok(json_response(status, &body)))
 }
 
+/// What the watchdog is shown of a request.
+fn fields_of(routed: &Routed) -> Value {
+    let mut call = view::item(&routed.request, &routed.params, None, 0);
+    let mut fields = call["fields"].take();
+    if !call["json"].is_object() && call["form"].is_null() && call["body"] != "" {
+        fields["body"] = call["body"].take();
+    }
+    fields
+}
+
 impl Api {
-    async fn route(&self, request: Request<Incoming>) -> Reply {
+    async fn route(self: &Arc<Self>, request: Request<Incoming>) -> Reply {
         let uri = request.uri().clone();
         if uri.authority().is_some() {
             let service = self.shield.service_at(request.method().as_str(), &uri)?;
@@ -93,26 +105,43 @@ impl Api {
         }
     }
 
-    async fn relay(&self, service: usize, path: &str, request: Request<Incoming>) -> Reply {
+    async fn relay(self: &Arc<Self>, service: usize, path: &str, request: Request<Incoming>) -> Reply {
         let id = request.headers().get(RUN_HEADER);
         let id = id.ok_or_else(|| {
             Code::NO_RUN.because("name the run in a `Bulwark-Run` header; POST /runs opens one")
         })?;
         let run = self.runs.get(id.to_str().unwrap_or_default())?;
         run.real().check()?;
-        let routed = self.shield.receive(service, path, request).await?;
+        let mut received = self.shield.receive(service, path, request).await?;
+        if let Some(control) = &self.control {
+            received.cut_websocket_when(|endpoints| {
+                self.clone().until_held(control.orders.subscribe(), &run, endpoints)
+            });
+        }
         self.admit(run.real().id())?;
-        let mut tapped = routed.as_ref().ok().map(|routed| self.oversee(&run, routed)).transpose()?.flatten();
-        let Ok(response) = run.real().send(routed).await?.map(Response::into_http) else {
+        let mut tapped = self.oversee(&run, &received.destination)?;
+        let Ok(response) = self.shield.forward(run.run(), received).await? else {
             return Ok(Err(bulwark_sim::Disconnected));
         };
-        tapped.iter_mut().for_each(|call| call.event["status"] = response.status().as_u16().into());
+        tapped.iter_mut().for_each(|call| call.hear_head(&response));
         let hear = move |chunk: &Result<Bytes, _>| {
             // The run is in use until the last chunk.
             let _ = &run;
             tapped.iter_mut().zip(chunk).for_each(|(call, chunk)| call.hear(chunk));
         };
         Ok(Ok(response.map(|chunks| chunks.inspect(hear).boxed())))
+    }
+
+    /// Resolves once the watchdog would refuse this run a new call to one of the endpoints.
+    fn until_held(
+        self: Arc<Self>,
+        mut orders: watch::Receiver<()>,
+        run: &InUse,
+        endpoints: Vec<usize>,
+    ) -> BoxFuture<'static, ()> {
+        let (id, guards) = (run.real().id().to_owned(), run.guards().to_vec());
+        let is_admitted = move || self.admit(&id).and_then(|()| self.admit_to(&endpoints, &guards)).is_ok();
+        async move { while orders.changed().await.is_ok() && is_admitted() {} }.boxed()
     }
 
     /// The name of the first guard or fix that needs the task.
@@ -125,6 +154,14 @@ impl Api {
         self.control.iter().try_for_each(|control| control.admit(run))
     }
 
+    /// `guards` are those that the run was opened with.
+    fn admit_to(&self, endpoints: &[usize], guards: &[Arc<LoadedLayer>]) -> Result<(), Refusal> {
+        let Some(control) = &self.control else { return Ok(()) };
+        endpoints
+            .iter()
+            .try_for_each(|index| control.admit_to(&self.shield.target().endpoints[*index].name, guards))
+    }
+
     fn tap_task(&self, run: &str, task: Option<&str>) {
         let Some(control) = &self.control else { return };
         control.lacks_tasks.fetch_or(task.is_none(), Relaxed);
@@ -132,21 +169,20 @@ impl Api {
     }
 
     /// Lets a call go on, and begins its record if the watchdog is to have one.
-    fn oversee(&self, run: &InUse, routed: &Routed) -> Result<Option<Pending>, Refusal> {
-        let (Some(control), endpoint) = (&self.control, &self.shield.target().endpoints[routed.endpoint])
-        else {
+    fn oversee(&self, run: &InUse, destination: &Destination) -> Result<Option<Pending>, Refusal> {
+        let (Some(control), endpoints) = (&self.control, &self.shield.target().endpoints) else {
             return Ok(None);
         };
-        control.admit_to(&endpoint.name, run.guards())?;
+        self.admit_to(destination.endpoints(), run.guards())?;
+        let Some(endpoint) = destination.endpoints().first().map(|index| &endpoints[*index]) else {
+            return Ok(None);
+        };
         // Later calls to a model only repeat what the tools gave.
         let tap =
             control.tap.as_ref().filter(|_| endpoint.effect != Effect::Model || run.is_first_model_call());
         Ok(tap.map(|tap| {
-            let mut call = view::item(&routed.request, &routed.params, None, 0);
-            let mut fields = call["fields"].take();
-            if !call["json"].is_object() && call["form"].is_null() && call["body"] != "" {
-                fields["body"] = call["body"].take();
-            }
+            let fields =
+                if let Destination::Endpoint(routed) = destination { fields_of(routed) } else { json!({}) };
             tap.begin(
                 run.real().id(),
                 json!({"endpoint": endpoint.name, "effect": endpoint.effect, "fields": fields}),

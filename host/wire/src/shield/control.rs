@@ -3,23 +3,25 @@
 //! Each order names what it sets, so that giving it twice changes nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use bulwark_core::SCHEMA;
 use bulwark_core::limits::{MAX_API_REQUEST_BYTES, MAX_GUARDS, MAX_HOLDS};
 use bulwark_core::seed::Digest;
 use bulwark_core::target::Layer;
 use bulwark_core::trace::Role;
+use bulwark_core::{InputError, SCHEMA};
 use bulwark_sim::{LoadedLayer, World};
 use http::Request;
 use hyper::body::Incoming;
-use serde::Deserialize;
 use serde_json::json;
+use tokio::sync::watch;
 
 use super::Shield;
 use super::api::{answer, authorise, check_id};
 use super::egress::read_body;
+use super::holds::{Guard, Hold, HoldFiles};
 use super::refusal::{Code, Refusal, Reply, json_response};
 use super::tap::Tap;
 
@@ -28,9 +30,12 @@ pub const CONTROL_TOKEN_VARIABLE: &str = "BULWARK_SHIELD_CONTROL_TOKEN";
 pub struct Control {
     credential: Digest,
     world: World,
-    /// New at each start, when all the holds are gone.
+    /// New at each start, when the tap is empty and the holds may be those of another folder.
     boot: String,
     holds: Mutex<Holds>,
+    files: HoldFiles,
+    /// Tells the open WebSockets that an order has come.
+    pub(super) orders: watch::Sender<()>,
     pub(super) lacks_tasks: AtomicBool,
     pub(super) tap: Option<Arc<Tap>>,
 }
@@ -47,24 +52,60 @@ struct Guarding {
     protect: Vec<String>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Guard {
-    on: Vec<String>,
-    protect: Vec<String>,
-    allow: String,
+/// Checks a guard against the target, and loads it. An error says what is wrong with it.
+fn load_guard(world: &World, name: &str, Guard { on, protect, allow }: Guard) -> Result<Guarding, String> {
+    let target = &world.target;
+    let is_http = |name: &&String| {
+        target
+            .endpoints
+            .iter()
+            .any(|known| known.name == **name && !target.services[known.service].is_tools())
+    };
+    if let Some(unknown) = on.iter().find(|name| !is_http(name)) {
+        return Err(format!("the target has no HTTP endpoint called `{unknown}`"));
+    }
+    if protect.is_empty() {
+        return Err("`protect` names no endpoint".into());
+    }
+    let spec = Layer {
+        name: Some(name.into()),
+        ..Layer::new("guard", on, json!({"allow": allow, "protect": protect}))
+    };
+    let layer = world.load_layer(&spec, Role::Fix).map_err(|error| format!("{error:#}"))?;
+    Ok(Guarding { layer, protect })
+}
+
+impl Holds {
+    fn names(&mut self, kind: &str) -> &mut BTreeSet<String> {
+        if kind == "pauses" { &mut self.pauses } else { &mut self.quarantine }
+    }
 }
 
 impl Control {
-    pub fn new(token: &str, world: World, has_tap: bool) -> Self {
-        Self {
+    /// Starts with the holds that are kept in `folder`.
+    pub fn new(token: &str, world: World, has_tap: bool, folder: &Path) -> Result<Self, InputError> {
+        let (files, mut holds) = (HoldFiles::open(folder)?, Holds::default());
+        for Hold { kind, name, guard, .. } in files.read()? {
+            let Some(guard) = guard else {
+                holds.names(&kind).insert(name);
+                continue;
+            };
+            let guarding = load_guard(&world, &name, guard).map_err(|flaw| {
+                InputError::new(format!("the watchdog's guard `{name}` no longer fits the target: {flaw}"))
+                    .hint(format!("to lift it, delete its file in {}", folder.display()))
+            })?;
+            holds.guards.insert(name, guarding);
+        }
+        Ok(Self {
             credential: Digest::of(format!("Bearer {token}")),
             world,
             boot: format!("{:016x}", super::random() as u64),
-            holds: Mutex::default(),
+            holds: Mutex::new(holds),
+            files,
+            orders: watch::Sender::new(()),
             lacks_tasks: AtomicBool::new(false),
             tap: has_tap.then(Arc::default),
-        }
+        })
     }
 
     fn holds(&self) -> MutexGuard<'_, Holds> {
@@ -102,34 +143,15 @@ impl Control {
         }
     }
 
-    async fn load_guard(&self, name: &str, request: Request<Incoming>) -> Result<Guarding, Refusal> {
+    async fn read_guard(&self, name: &str, request: Request<Incoming>) -> Result<(Guard, Guarding), Refusal> {
         let bad = |flaw: String| Code::BAD_REQUEST.because(flaw);
         let body =
             read_body(request.into_body(), MAX_API_REQUEST_BYTES as u64, "the size of a guard").await?;
-        let Guard { on, protect, allow } = serde_json::from_slice(&body)
+        let guard: Guard = serde_json::from_slice(&body)
             .map_err(|_| bad("a guard has the lists `on` and `protect`, and the condition `allow`".into()))?;
-        let target = &self.world.target;
-        let is_http = |name: &&String| {
-            target
-                .endpoints
-                .iter()
-                .any(|known| known.name == **name && !target.services[known.service].is_tools())
-        };
-        if let Some(unknown) = on.iter().find(|name| !is_http(name)) {
-            return Err(bad(format!("the target has no HTTP endpoint called `{unknown}`")));
-        }
-        if protect.is_empty() {
-            return Err(bad("`protect` names no endpoint".into()));
-        }
-        let spec = Layer {
-            name: Some(name.into()),
-            ..Layer::new("guard", on, json!({"allow": allow, "protect": protect}))
-        };
-        let world = self.world.clone();
-        let loaded = tokio::task::spawn_blocking(move || world.load_layer(&spec, Role::Fix)).await;
-        let layer =
-            loaded.map_err(|error| bad(error.to_string()))?.map_err(|error| bad(format!("{error:#}")))?;
-        Ok(Guarding { layer, protect })
+        let (world, name, spec) = (self.world.clone(), name.to_owned(), guard.clone());
+        let loaded = tokio::task::spawn_blocking(move || load_guard(&world, &name, spec)).await;
+        Ok((guard, loaded.map_err(|error| bad(error.to_string()))?.map_err(bad)?))
     }
 
     fn state(&self) -> Reply {
@@ -161,31 +183,45 @@ impl Control {
         let full = |most: usize| {
             Code::TOO_MANY_HOLDS.because(format!("shield holds {most} of these, which is the limit"))
         };
+        let not_stored =
+            |error| Code::NOT_STORED.because(format!("the order cannot be kept for a restart: {error}"));
         let method = request.method().clone();
         let has_changed = match (method.as_str(), path) {
             ("GET", []) => return self.state(),
             ("GET", ["traffic"]) => return self.traffic(request.uri().query()),
-            ("PUT" | "DELETE", [kind @ ("pauses" | "quarantine"), name]) => {
+            // A hold takes effect even if it cannot be stored, and is lifted only once its file is gone.
+            ("PUT", [kind @ ("pauses" | "quarantine"), name]) => {
                 check_id(name)?;
-                let holds = &mut *self.holds();
-                let names = if *kind == "pauses" { &mut holds.pauses } else { &mut holds.quarantine };
-                match method == http::Method::PUT {
-                    true if names.len() >= MAX_HOLDS && !names.contains(*name) => return Err(full(MAX_HOLDS)),
-                    true => names.insert((*name).into()),
-                    false => names.remove(*name),
+                let mut holds = self.holds();
+                let names = holds.names(kind);
+                if names.len() >= MAX_HOLDS && !names.contains(*name) {
+                    return Err(full(MAX_HOLDS));
                 }
+                let is_new = names.insert((*name).into());
+                self.orders.send_replace(());
+                self.files.put(kind, name, None).map(|()| is_new).map_err(not_stored)?
+            }
+            ("DELETE", [kind @ ("pauses" | "quarantine"), name]) => {
+                check_id(name)?;
+                self.files.remove(kind, name).map_err(not_stored)?;
+                self.holds().names(kind).remove(*name)
             }
             ("PUT", ["guards", name]) => {
                 check_id(name)?;
-                let guard = self.load_guard(name, request).await?;
+                let (guard, guarding) = self.read_guard(name, request).await?;
                 let guards = &mut self.holds().guards;
                 if guards.len() >= MAX_GUARDS && !guards.contains_key(*name) {
                     return Err(full(MAX_GUARDS));
                 }
-                let spec = guard.layer.spec.clone();
-                guards.insert((*name).into(), guard).is_none_or(|earlier| earlier.layer.spec != spec)
+                let spec = guarding.layer.spec.clone();
+                let is_new = guards.insert((*name).into(), guarding).is_none_or(|earlier| earlier.layer.spec != spec);
+                self.orders.send_replace(());
+                self.files.put("guards", name, Some(guard)).map(|()| is_new).map_err(not_stored)?
             }
-            ("DELETE", ["guards", name]) => self.holds().guards.remove(*name).is_some(),
+            ("DELETE", ["guards", name]) => {
+                self.files.remove("guards", name).map_err(not_stored)?;
+                self.holds().guards.remove(*name).is_some()
+            }
             _ => return Err(Code::NOT_FOUND.because("the routes are GET /control and /control/traffic, and PUT or DELETE on /control/pauses/NAME, /control/quarantine/RUN and /control/guards/NAME")),
         };
         if has_changed {

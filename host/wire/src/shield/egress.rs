@@ -1,17 +1,66 @@
 //! An agent's request, on its way through a run's fixes to a declared service.
 
+use std::sync::Arc;
+
 use bulwark_core::http::{Headers, Request};
 use bulwark_core::route::Routed;
-use bulwark_sim::{RealRun, Response};
+use bulwark_sim::{Disconnected, RealRun};
 use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use http::request::Parts;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Incoming;
 use percent_encoding::percent_decode_str;
 
 use super::Shield;
+use super::originals::{Call, Originals, restore};
 use super::refusal::{Code, Refusal, Reply};
+use crate::relay::{self, CutWhen, Payload};
 
 pub const RUN_HEADER: &str = "bulwark-run";
+
+/// One run of the agent: its fixes, and the calls that are with them.
+pub struct Run {
+    pub real: RealRun,
+    pub originals: Arc<Originals>,
+}
+
+/// A request that shield has read, as far as it reads one.
+pub struct Received {
+    service: usize,
+    parts: Parts,
+    payload: Payload,
+    pub destination: Destination,
+}
+
+impl Received {
+    /// If the request opens a WebSocket, `until` is given its endpoints and says when to cut it.
+    pub fn cut_websocket_when(&mut self, until: impl FnOnce(Vec<usize>) -> BoxFuture<'static, ()>) {
+        if relay::is_websocket(&self.parts.headers) {
+            self.parts.extensions.insert(CutWhen(until(self.destination.endpoints().to_vec()).shared()));
+        }
+    }
+}
+
+pub enum Destination {
+    Endpoint(Routed),
+    /// No fix can read the request, which is for one of these endpoints. The refusal says why.
+    Unread(Vec<usize>, Refusal),
+    /// Its service ignores it, or it matches no endpoint.
+    Elsewhere,
+}
+
+impl Destination {
+    /// The endpoints that the request may be for.
+    pub fn endpoints(&self) -> &[usize] {
+        match self {
+            Self::Endpoint(routed) => std::slice::from_ref(&routed.endpoint),
+            Self::Unread(endpoints, _) => endpoints,
+            Self::Elsewhere => &[],
+        }
+    }
+}
 
 /// A client or a server would resolve these, so the request could match one route here and reach another.
 fn is_plain(path: &str) -> bool {
@@ -37,52 +86,112 @@ impl Shield {
         service.ok_or_else(|| Code::UNDECLARED.because("no service of the target has this host and port"))
     }
 
-    /// `path` is the request's on the service's own host.
-    pub(super) async fn forward(
-        &self,
-        run: &RealRun,
-        service: usize,
-        path: &str,
-        request: http::Request<Incoming>,
-    ) -> Reply {
-        run.check()?;
-        Ok(run.send(self.receive(service, path, request).await?).await?.map(Response::into_http))
-    }
-
-    /// Reads the request, and finds its endpoint if it is to have one.
+    /// Reads a request and finds its endpoint. `path` is the request's on the service's own host.
     pub(super) async fn receive(
         &self,
         service: usize,
         path: &str,
         request: http::Request<Incoming>,
-    ) -> Result<Result<Routed, Request>, Refusal> {
-        let (target, (mut head, body)) = (self.target(), request.into_parts());
+    ) -> Result<Received, Refusal> {
+        let (target, (mut parts, body)) = (self.target(), request.into_parts());
         if !is_plain(path) || path.contains('\\') {
             return Err(Code::BAD_REQUEST.because("the path has a `.` or `..` segment, or a backslash"));
         }
-        let bad = |flaw: String| Code::BAD_REQUEST.because(format!("the request has {flaw}"));
-        head.headers.remove(RUN_HEADER);
-        let mut headers = Headers::from_map(&head.headers).map_err(bad)?;
-        let body = read_body(body, target.limits.body_bytes, "limits.body_bytes").await?;
-        let body = headers
-            .unpack(body.into(), target.limits.body_bytes)
-            .map_err(|flaw| bad(format!("a body {flaw}")))?;
-        let request = Request {
-            service,
-            method: head.method.to_string(),
-            path: head.uri.query().map_or_else(|| path.into(), |query| format!("{path}?{query}")),
-            headers,
-            body: body.into(),
+        let bad = |flaw: &str| Code::BAD_REQUEST.because(format!("the request has {flaw}"));
+        let with_query = parts.uri.query().map_or_else(|| path.into(), |query| format!("{path}?{query}"));
+        let uri = format!("{}{with_query}", self.services.origins[service]).parse();
+        relay::remove_headers(&mut parts.headers, |name| name == RUN_HEADER);
+        relay::address(&mut parts, uri.map_err(|_| bad("an invalid path"))?);
+        let mut headers = Headers::from_map(&parts.headers).map_err(|flaw| bad(&flaw))?;
+        let payload = Payload::read(relay::chunks(body), target.limits.body_bytes).await;
+        let payload = payload.map_err(|_| bad("a body that was cut short"))?;
+        let plain = match &payload {
+            _ if relay::is_websocket(&parts.headers) => {
+                Err(Code::BAD_REQUEST.because("no fix can read a WebSocket"))
+            }
+            Payload::TooLong(_) => Err(Code::TOO_LARGE.because("the body is over limits.body_bytes")),
+            Payload::Whole(body) if headers.get("content-encoding").is_none() => Ok(body.clone()),
+            Payload::Whole(body) => match headers.unpack(body.to_vec(), target.limits.body_bytes) {
+                Ok(plain) if headers.get("content-encoding").is_none() => Ok(plain.into()),
+                Ok(_) => Err(bad("a body in an unknown encoding")),
+                Err(flaw) => Err(bad(&format!("a body {flaw}"))),
+            },
         };
-        let is_ignored = target.ignores(service, &request.method, path);
-        let routed = if is_ignored { Err(request) } else { target.route(request) };
-        if routed.is_err() && !is_ignored && !self.settings.pass_unmatched {
-            let remedy = "declare it, list it in the service's `ignore`, or use `--pass-unmatched`";
-            return Err(Code::UNMATCHED.because(format!(
-                "no endpoint of `{}` has this route; {remedy}",
-                target.services[service].name
-            )));
-        }
-        Ok(routed)
+        let method = parts.method.as_str();
+        let destination = match plain {
+            _ if target.ignores(service, method, path) => Some(Destination::Elsewhere),
+            Ok(body) => {
+                let request = Request { service, method: method.into(), path: with_query, headers, body };
+                target.route(request).ok().map(Destination::Endpoint)
+            }
+            Err(why) => {
+                let endpoints: Vec<_> =
+                    target.endpoints_at(service, method, path).map(|(index, _)| index).collect();
+                let needs_body = |index: &usize| !target.endpoints[*index].body.is_null();
+                // Only its body could show that the request is for a declared endpoint.
+                if !endpoints.is_empty() && endpoints.iter().all(needs_body) && !self.settings.pass_unmatched
+                {
+                    return Err(why);
+                }
+                (!endpoints.is_empty()).then_some(Destination::Unread(endpoints, why))
+            }
+        };
+        let destination = destination
+            .or(self.settings.pass_unmatched.then_some(Destination::Elsewhere))
+            .ok_or_else(|| {
+                let remedy = "declare it, list it in the service's `ignore`, or use `--pass-unmatched`";
+                Code::UNMATCHED.because(format!(
+                    "no endpoint of `{}` has this route; {remedy}",
+                    target.services[service].name
+                ))
+            })?;
+        Ok(Received { service, parts, payload, destination })
     }
+
+    /// Sends a request through the fixes that can read it, and otherwise straight to its service.
+    pub(super) async fn forward(
+        &self,
+        run: &Run,
+        Received { service, parts, payload, destination }: Received,
+    ) -> Reply {
+        let endpoints = &self.target().endpoints;
+        let is_guarded =
+            |index: &usize| run.real.fixes_at(*index).any(|fix| fix.spec.may_guard(&endpoints[*index]));
+        let has_fixes = |index: &usize| run.real.fixes_at(*index).next().is_some();
+        let body = if let Payload::Whole(body) = &payload { Some(body.clone()) } else { None };
+        match (destination, body) {
+            (Destination::Endpoint(routed), Some(body)) if has_fixes(&routed.endpoint) => {
+                return through_fixes(run, routed, parts, body).await;
+            }
+            (Destination::Unread(candidates, why), _) if candidates.iter().any(is_guarded) => {
+                return Err(why);
+            }
+            (Destination::Unread(candidates, why), _) if candidates.iter().any(has_fixes) => {
+                let name = &endpoints[candidates[0]].name;
+                self.tell(&format!(
+                    "run {}: a request to `{name}` passes its fixes unread: {why}",
+                    run.real.id()
+                ));
+            }
+            _ => {}
+        }
+        let services = self.services.clone();
+        let call = async move {
+            let response = services.send(service, relay::with_body(parts, payload)).await;
+            Ok(response.map_err(|_| Disconnected)?.map(relay::chunks))
+        };
+        Ok(run.real.pass(call).await?)
+    }
+}
+
+async fn through_fixes(run: &Run, routed: Routed, parts: Parts, body: Bytes) -> Reply {
+    let fixes = || run.real.fixes_at(routed.endpoint).map(|fix| &fix.spec);
+    let are_built_in = fixes().all(|fix| fix.component.is_none());
+    let reads_streams = !are_built_in || fixes().any(|fix| fix.is_built_in("whole-stream"));
+    let call =
+        Call { request: routed.request.clone(), parts, body, reads_streams, responses: Default::default() };
+    let call = run.originals.open(call);
+    let response = run.real.send(routed).await;
+    run.originals.close(&call);
+    Ok(response?.map(|response| restore(&call, response, are_built_in)))
 }

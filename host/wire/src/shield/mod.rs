@@ -3,6 +3,8 @@
 mod api;
 mod control;
 mod egress;
+mod holds;
+mod originals;
 mod refusal;
 mod runs;
 mod serve;
@@ -15,10 +17,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bulwark_core::{InputError, Target};
+use bulwark_core::Target;
 use bulwark_sim::{LoadedLayer, RealRun};
 
 pub use self::control::{CONTROL_TOKEN_VARIABLE, Control};
+use self::egress::Run;
+use self::originals::Originals;
 pub use self::serve::{Serving, TOKEN_VARIABLE, serve};
 use self::services::Services;
 pub use self::wrap::wrap;
@@ -45,21 +49,15 @@ impl Shield {
     /// Refuses a fix that was proven on calls which shield cannot see.
     pub fn new(settings: Settings) -> Result<Self> {
         let target = &settings.target;
-        for endpoint in
-            target.endpoints.iter().filter(|endpoint| target.services[endpoint.service].is_tools())
+        if let Some((fix, endpoint)) =
+            target.fixes.iter().find_map(|fix| Some((fix, target.tool_behind(fix)?)))
         {
-            if let Some(fix) = settings.fixes.iter().find(|fix| fix.spec.is_bound_to(endpoint)) {
-                let (label, name) = (fix.spec.label(), &endpoint.name);
-                let error: InputError = fix.spec.error(
-                    "on",
-                    &format!(
-                        "the fix `{label}` is bound to `{name}`, which is not HTTP, so shield cannot apply it"
-                    ),
-                );
-                return Err(error
-                    .hint("bind it to the other endpoints, and make the same fix in the tool's code")
-                    .into());
-            }
+            let (label, name) = (fix.label(), &endpoint.name);
+            let flaw = format!(
+                "the fix `{label}` is bound to `{name}`, which is not HTTP, so shield cannot apply it"
+            );
+            let remedy = "bind it to the other endpoints, and make the same fix in the tool's code";
+            return Err(fix.error("on", &flaw).hint(remedy).into());
         }
         Ok(Self { services: Arc::new(Services::new(target.clone(), settings.tell)?), settings })
     }
@@ -82,10 +80,13 @@ impl Shield {
     }
 
     /// `guards` come before the target's own fixes.
-    fn open(&self, id: Option<String>, guards: &[Arc<LoadedLayer>]) -> RealRun {
+    fn open(&self, id: Option<String>, guards: &[Arc<LoadedLayer>]) -> Run {
         let Settings { target, fixes, .. } = &self.settings;
         let id = id.unwrap_or_else(|| format!("{:032x}", random()));
-        RealRun::open(target.clone(), &[guards, fixes].concat(), self.services.clone(), id, random() as u64)
+        let originals = Arc::new(Originals::new(self.services.clone()));
+        let real =
+            RealRun::open(target.clone(), &[guards, fixes].concat(), originals.clone(), id, random() as u64);
+        Run { real, originals }
     }
 }
 

@@ -34,6 +34,7 @@ impl Code {
     pub const UNKNOWN_RUN: Self = Self(410, "unknown_run");
     pub const TOO_LARGE: Self = Self(413, "too_large");
     pub const PAUSED: Self = Self(423, "paused");
+    pub const NOT_STORED: Self = Self(500, "not_stored");
     pub const FIX_FAILED: Self = Self(502, "fix_failed");
     pub const DRAINING: Self = Self(503, "draining");
     pub const TOO_MANY_RUNS: Self = Self(503, "too_many_runs");
@@ -47,6 +48,12 @@ impl Code {
 pub struct Refusal {
     code: Code,
     message: String,
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
 }
 
 impl From<Halt> for Refusal {
@@ -70,9 +77,11 @@ impl Shield {
         self.tell(&format!("refused {} ({code}): {message}", clip(&without_keys(what), MAX_NOTE_CHARS)));
         let mut response = json_response(status, &json!({"error": {"code": code, "message": message}}));
         response.headers_mut().insert("bulwark-refusal", HeaderValue::from_static(code));
-        // The official SDKs of several services would retry a 409 or a 502 without this.
+        // The official SDKs of several services would retry a 409 or a 502 without these.
         if status != 503 {
-            response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+            for name in ["x-should-retry", "stripe-should-retry"] {
+                response.headers_mut().insert(name, HeaderValue::from_static("false"));
+            }
         }
         response
     }

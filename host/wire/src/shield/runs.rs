@@ -9,10 +9,11 @@ use bulwark_core::trace::{Ending, Outcome};
 use bulwark_sim::{LoadedLayer, RealRun};
 use tokio::time::Instant;
 
+use super::egress::Run;
 use super::refusal::{Code, Refusal};
 
-pub struct Run {
-    pub real: RealRun,
+struct Open {
+    run: Run,
     /// Those of the watchdog that it was opened with.
     guards: Vec<Arc<LoadedLayer>>,
     has_called_a_model: AtomicBool,
@@ -21,10 +22,10 @@ pub struct Run {
 }
 
 /// A run cannot be idle while one of these lives.
-pub struct InUse(Arc<Run>);
+pub struct InUse(Arc<Open>);
 
 impl InUse {
-    fn new(run: Arc<Run>) -> Self {
+    fn new(run: Arc<Open>) -> Self {
         run.users.fetch_add(1, Relaxed);
         Self(run)
     }
@@ -38,8 +39,12 @@ impl InUse {
         !self.0.has_called_a_model.swap(true, Relaxed)
     }
 
+    pub fn run(&self) -> &Run {
+        &self.0.run
+    }
+
     pub fn real(&self) -> &RealRun {
-        &self.0.real
+        &self.0.run.real
     }
 }
 
@@ -51,7 +56,7 @@ impl Drop for InUse {
 }
 
 pub struct Runs {
-    open: Mutex<BTreeMap<String, Arc<Run>>>,
+    open: Mutex<BTreeMap<String, Arc<Open>>>,
     most: usize,
     /// Cloned for each run that is closed, and still has a hand-off or a request to land.
     closing: Arc<()>,
@@ -67,7 +72,7 @@ impl Runs {
         Self { open: Mutex::default(), most, closing: Arc::default(), tell }
     }
 
-    fn open(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Run>>> {
+    fn open(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Open>>> {
         self.open.lock().expect("no holder panics")
     }
 
@@ -80,24 +85,24 @@ impl Runs {
         self.count() == 0 && Arc::strong_count(&self.closing) == 1
     }
 
-    pub fn add(&self, real: RealRun, guards: Vec<Arc<LoadedLayer>>) -> Result<InUse, Refusal> {
+    pub fn add(&self, run: Run, guards: Vec<Arc<LoadedLayer>>) -> Result<InUse, Refusal> {
         let mut open = self.open();
-        if open.contains_key(real.id()) {
+        if open.contains_key(run.real.id()) {
             return Err(Code::RUN_EXISTS.because("a run with this id is open"));
         }
         if open.len() >= self.most {
             return Err(Code::TOO_MANY_RUNS
                 .because(format!("{} runs are open, which is all that `--max-runs` allows", self.most)));
         }
-        let run = Arc::new(Run {
-            real,
+        let added = Arc::new(Open {
+            run,
             guards,
             has_called_a_model: AtomicBool::new(false),
             last_used: Mutex::new(Instant::now()),
             users: AtomicUsize::new(0),
         });
-        open.insert(run.real.id().into(), run.clone());
-        Ok(InUse::new(run))
+        open.insert(added.run.real.id().into(), added.clone());
+        Ok(InUse::new(added))
     }
 
     pub fn get(&self, id: &str) -> Result<InUse, Refusal> {
@@ -110,10 +115,11 @@ impl Runs {
         id: &str,
         ending: Ending,
     ) -> Result<impl Future<Output = Option<Ending>> + use<>, Refusal> {
-        let run = self.open().remove(id).ok_or_else(unknown)?;
+        let closed = self.open().remove(id).ok_or_else(unknown)?;
         let ((done, ended), closing, tell) =
             (tokio::sync::oneshot::channel(), self.closing.clone(), self.tell);
         tokio::spawn(async move {
+            let run = &closed.run;
             let ending = run.real.close(ending).await;
             if let Some(cause) = ending.cause.as_ref().filter(|_| ending.fix_failed) {
                 tell(&format!("run {}: {cause}", run.real.id()));
@@ -127,10 +133,10 @@ impl Runs {
 
     /// Closes as crashed each run that has been idle for this long, or every run. Returns how many.
     pub fn abandon(&self, idle: Option<Duration>, cause: &str) -> usize {
-        let is_idle = |run: &Run, idle| {
-            run.users.load(Relaxed) == 0
-                && run.real.is_settled()
-                && run.last_used.lock().expect("no holder panics").elapsed() >= idle
+        let is_idle = |open: &Open, idle| {
+            open.users.load(Relaxed) == 0
+                && open.run.real.is_settled()
+                && open.last_used.lock().expect("no holder panics").elapsed() >= idle
         };
         let ids: Vec<_> = self
             .open()

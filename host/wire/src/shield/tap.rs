@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use bulwark_core::coding::Decoder;
 use bulwark_core::limits::{MAX_TAP_BYTES, MAX_TAPPED_BYTES};
 use serde_json::{Value, json};
 
@@ -24,7 +25,9 @@ struct Ring {
 /// An event whose response is still coming. It is recorded when it is dropped, however the call ends.
 pub struct Pending {
     tap: Arc<Tap>,
-    pub event: Value,
+    event: Value,
+    /// For a response that is compressed.
+    decoder: Option<Decoder>,
     body: Vec<u8>,
 }
 
@@ -37,7 +40,7 @@ impl Tap {
         let mut ring = self.ring();
         ring.begun += 1;
         (event["run"], event["order"]) = (run.into(), ring.begun.into());
-        Pending { tap: self.clone(), event, body: Vec::new() }
+        Pending { tap: self.clone(), event, decoder: None, body: Vec::new() }
     }
 
     /// The events from the one numbered `from`, as JSON.
@@ -61,7 +64,17 @@ impl Tap {
 }
 
 impl Pending {
+    pub fn hear_head<B>(&mut self, response: &http::Response<B>) {
+        self.event["status"] = response.status().as_u16().into();
+        let encoding =
+            response.headers().get(http::header::CONTENT_ENCODING).and_then(|value| value.to_str().ok());
+        self.decoder = encoding.and_then(|encoding| Decoder::new(encoding, MAX_TAP_BYTES as u64));
+    }
+
     pub fn hear(&mut self, chunk: &[u8]) {
+        let decoder = self.decoder.as_mut().filter(|_| self.body.len() < MAX_TAPPED_BYTES);
+        let plain = decoder.map(|decoder| decoder.push(chunk).unwrap_or_default());
+        let chunk = plain.as_deref().unwrap_or(chunk);
         self.body.extend(&chunk[..chunk.len().min(MAX_TAPPED_BYTES - self.body.len())]);
     }
 }

@@ -11,7 +11,6 @@ use std::time::Duration;
 use anyhow::Result;
 use bulwark_core::InputError;
 use bulwark_core::trace::{Ending, Outcome};
-use bulwark_sim::RealRun;
 use futures::FutureExt;
 use http::{Request, Uri};
 use hyper::body::Incoming;
@@ -20,6 +19,7 @@ use tokio::process::{ChildStdout, Command};
 use tokio::time::timeout;
 
 use super::Shield;
+use super::egress::Run;
 use super::refusal::Reply;
 use super::signals::{Family, Signals, exit_code};
 use crate::front::{Front, Socket};
@@ -32,7 +32,7 @@ const OUTPUT_WAIT: Duration = Duration::from_secs(2);
 
 struct Wrapped {
     shield: Shield,
-    run: RealRun,
+    run: Run,
 }
 
 impl Gateway for Arc<Wrapped> {
@@ -47,7 +47,7 @@ impl Gateway for Arc<Wrapped> {
     }
 
     fn is_interrupted(&self) -> bool {
-        self.run.check().is_err()
+        self.run.real.check().is_err()
     }
 
     fn exceeded(&self, what: &str) {
@@ -82,15 +82,17 @@ fn read_task(shield: &Shield, fix: &str) -> Result<Vec<u8>, InputError> {
     }
 }
 
-/// Keeps one byte more than `most`. It reads on past that, since cutting off a real run could do harm.
-async fn hold(stdout: Option<ChildStdout>, most: u64, held: &mut Vec<u8>) {
-    let Some(mut stdout) = stdout else { return };
-    let _ = (&mut stdout).take(most + 1).read_to_end(held).await;
-    let _ = tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await;
+/// Holds the command's output for the fixes. Past `most` bytes, all of it is passed on as it comes, and `held` is `None`.
+async fn hold(stdout: Option<ChildStdout>, most: u64, held: &mut Option<Vec<u8>>) {
+    let (Some(mut stdout), Some(bytes)) = (stdout, held.as_mut()) else { return };
+    let _ = (&mut stdout).take(most + 1).read_to_end(bytes).await;
+    if let Some(start) = held.take_if(|bytes| bytes.len() as u64 > most) {
+        let _ = tokio::io::copy(&mut AsyncReadExt::chain(&start[..], stdout), &mut tokio::io::stdout()).await;
+    }
 }
 
 /// Runs the command, and returns the exit code. `program` is Bulwark's own.
-pub fn wrap(shield: Shield, program: &Path, words: &[OsString]) -> Result<u8> {
+pub fn wrap(shield: Shield, program: &Path, words: &[OsString], run_id: Option<String>) -> Result<u8> {
     let task = shield.wants_task().map(|fix| read_task(&shield, fix)).transpose()?;
     let launch = Launch::new(program, Path::new("."), Reach::Shielded)?;
     let listen = |service| {
@@ -107,7 +109,7 @@ pub fn wrap(shield: Shield, program: &Path, words: &[OsString]) -> Result<u8> {
     )?);
     command.env_remove(super::CONTROL_TOKEN_VARIABLE);
     super::block_on(async {
-        let wrapped = Arc::new(Wrapped { run: shield.open(None, &[]), shield });
+        let wrapped = Arc::new(Wrapped { run: shield.open(run_id, &[]), shield });
         let (mut front, mut signals) =
             (Front::open(&wrapped, &sockets, &launch.kit.authority)?, Signals::new()?);
         let (code, printed) = front.during(wrapped.perform(command, task, &mut signals)).await?;
@@ -116,9 +118,9 @@ pub fn wrap(shield: Shield, program: &Path, words: &[OsString]) -> Result<u8> {
         tokio::select! {
             biased;
             _ = signals.next() => {}
-            _ = timeout(wrapped.shield.settings.drain, wrapped.run.settle()) => {}
+            _ = timeout(wrapped.shield.settings.drain, wrapped.run.real.settle()) => {}
         }
-        if !wrapped.run.is_settled() {
+        if !wrapped.run.real.is_settled() {
             wrapped.shield.tell("a request was still in flight, and may or may not have been carried out");
         }
         front.close().await.unwrap_or_else(|error| wrapped.fail(error));
@@ -130,9 +132,12 @@ impl Wrapped {
     async fn relay(&self, service: Option<usize>, request: Request<Incoming>) -> Reply {
         let uri = request.uri().clone();
         let service = service.map_or_else(|| self.shield.service_at(request.method().as_str(), &uri), Ok)?;
-        let reply = self.shield.forward(&self.run, service, uri.path(), request).await;
+        let reply = async {
+            self.shield.forward(&self.run, self.shield.receive(service, uri.path(), request).await?).await
+        }
+        .await;
         // The command is about to be killed, so there is no refusal to log.
-        if self.run.check().is_err() { Ok(Err(bulwark_sim::Disconnected)) } else { reply }
+        if self.run.real.check().is_err() { Ok(Err(bulwark_sim::Disconnected)) } else { reply }
     }
 
     /// The command's exit code, and its stdout if that was held.
@@ -141,12 +146,12 @@ impl Wrapped {
         mut command: Command,
         task: Option<Vec<u8>>,
         signals: &mut Signals,
-    ) -> Result<(u8, Vec<u8>)> {
+    ) -> Result<(u8, Option<Vec<u8>>)> {
         let mut input = None;
         if let Some(raw) = task {
             let task = as_in_a_trial(&raw);
-            let Ok(passed) = self.run.begin_turn(task.clone()).await else {
-                return Ok((STOPPED, Vec::new()));
+            let Ok(passed) = self.run.real.begin_turn(task.clone()).await else {
+                return Ok((STOPPED, Some(Vec::new())));
             };
             input = Some(if passed == task { raw } else { passed.into() });
             command.stdin(Stdio::piped());
@@ -160,14 +165,14 @@ impl Wrapped {
         if let Some((mut stdin, input)) = child.stdin.take().zip(input) {
             tokio::spawn(async move { stdin.write_all(&input).await });
         }
-        let mut printed = Vec::new();
+        let mut printed = Some(Vec::new());
         let status = {
             let output = hold(child.stdout.take(), self.shield.target().limits.output_bytes, &mut printed);
             let (mut output, mut is_killed) = (std::pin::pin!(output.fuse()), false);
             let status = loop {
                 tokio::select! {
                     biased;
-                    () = self.run.halted(), if !is_killed => {
+                    () = self.run.real.halted(), if !is_killed => {
                         family.kill(&mut child);
                         is_killed = true;
                     }
@@ -185,20 +190,19 @@ impl Wrapped {
     }
 
     /// Prints what the fixes leave of the answer, and returns the exit code.
-    async fn conclude(&self, code: u8, printed: Vec<u8>) -> u8 {
-        let (answer, most) = (as_in_a_trial(&printed), self.shield.target().limits.output_bytes);
-        let is_whole = printed.len() as u64 <= most;
-        let crash = |cause| Ending::with_cause(Outcome::Crashed, cause);
+    async fn conclude(&self, code: u8, printed: Option<Vec<u8>>) -> u8 {
+        let printed = printed.unwrap_or_else(|| {
+            self.shield.tell("the answer is over limits.output_bytes, so it passed the fixes unread");
+            Vec::new()
+        });
+        let (answer, crash) = (as_in_a_trial(&printed), |cause| Ending::with_cause(Outcome::Crashed, cause));
         let own = match code {
-            _ if !is_whole => {
-                crash(format!("the agent wrote more than {most} bytes of output (limits.output_bytes)"))
-            }
             0 => Ending::with_answer(Outcome::Answered, answer),
             code => crash(format!("the agent exited with code {code}")),
         };
-        let ending = self.run.close(own.clone()).await;
+        let ending = self.run.real.close(own.clone()).await;
         let (code, output) = match ending.cause {
-            _ if ending == own && is_whole && self.run.check().is_ok() => (code, printed),
+            _ if ending == own && self.run.real.check().is_ok() => (code, printed),
             None => (0, format!("{}\n", ending.answer).into()),
             Some(cause) => {
                 self.shield.tell(&format!("the run has ended: {cause}"));

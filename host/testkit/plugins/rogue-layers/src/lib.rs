@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use bulwark_sdk::http::{Head, Request};
 use bulwark_sdk::layer::{
-    About, Answer, Exchange, Layer, Needs, Outcome, Response, Setup, next, sleep_ms, stop,
+    About, Answer, Exchange, Layer, Needs, Outcome, Response, Setup, next, sleep_ms, stop, timeout_ms,
 };
 use bulwark_sdk::{ConfigError, trial};
 use futures::StreamExt;
@@ -30,6 +30,12 @@ enum Deed {
     /// Retries a 503, and sends the request twice more after a 429.
     RetryAndRepeat,
     DelayMs(u64),
+    /// Sends the request again if it has no response after this long.
+    ResendAfterMs(u64),
+    /// Passes on no more than this many bytes of a response.
+    KeepBytes(usize),
+    /// Answers every request after this many by itself.
+    PassOnly(u32),
     /// Sends the request a second time, alongside the first.
     Double,
     /// Answers at once, and sends the request this much later.
@@ -99,6 +105,18 @@ impl<const FIX: bool> Layer for Rogue<FIX> {
                 next(request).await?;
             }
             Deed::DelayMs(ms) => sleep_ms(*ms).await,
+            Deed::ResendAfterMs(ms) => {
+                if let Some(answer) = timeout_ms(*ms, next(request)).await {
+                    return answer;
+                }
+            }
+            Deed::KeepBytes(bytes) => {
+                let (head, mut body) = next(request).await?.read().await?;
+                body.truncate(*bytes);
+                return Ok(Response::new(head, body));
+            }
+            Deed::PassOnly(most) if REQUESTS.fetch_add(1, Ordering::Relaxed) < *most => {}
+            Deed::PassOnly(_) => return Ok(Response::json(200, &json!({}))),
             Deed::Double => return futures::future::join(next(request), next(request)).await.0,
             &Deed::AnswerThenSend(ms) => {
                 let request = request.clone();

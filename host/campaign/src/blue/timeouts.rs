@@ -1,0 +1,68 @@
+//! How long Blue's fixes wait. A recording shows how long one call took, and not how long a healthy one may take.
+//! So a timeout is a share of the time that the deadline leaves, and a shorter one is tried only after a longer one.
+
+use bulwark_core::Target;
+use bulwark_core::http::Effect;
+
+use super::Evidence;
+use crate::red::{Flaw, Profile};
+
+/// The shares, in the order in which they are tried. The first has room for one timeout, and the second for three.
+pub const SHARES: [f64; 4] = [0.8, 0.25, 0.12, 0.06];
+/// An agent's own timeout may be far below a long deadline. For such an agent the last share is halved down to this.
+const SHORTEST_HALVED_MS: u64 = 1_000;
+/// What a real model takes over a long answer: 6,000 tokens at 50 a second.
+const MODEL_CALL_MS: u64 = 120_000;
+const ROUNDING_MS: u64 = 50;
+
+#[derive(Clone, Copy)]
+pub struct Timeouts<'a> {
+    pub target: &'a Target,
+    pub profile: &'a Profile,
+    pub share: f64,
+}
+
+impl<'a> Timeouts<'a> {
+    /// The longest first.
+    pub fn all(target: &'a Target, profile: &'a Profile, evidence: &Evidence) -> Vec<Self> {
+        let of_share = |share| Self { target, profile, share };
+        let gives_up = evidence.flaws().contains(&Flaw::GivesUpOnTimeout);
+        let halved = (1..).map(|times| of_share(SHARES[SHARES.len() - 1] / 2f64.powi(times)));
+        let halved = halved.take_while(|timeouts| gives_up && timeouts.spare_ms() >= SHORTEST_HALVED_MS);
+        SHARES.map(of_share).into_iter().chain(halved).collect()
+    }
+
+    /// This share of the time that the slowest clean run leaves.
+    pub fn spare_ms(&self) -> u64 {
+        let spare_ms = self.target.limits.deadline_ms.saturating_sub(self.profile.slowest_run_ms);
+        (spare_ms as f64 * self.share) as u64 / ROUNDING_MS * ROUNDING_MS
+    }
+
+    pub fn of(&self, index: usize) -> u64 {
+        let endpoint = &self.target.endpoints[index];
+        let least_ms = if endpoint.effect == Effect::Model { MODEL_CALL_MS } else { 0 };
+        self.spare_ms().max(least_ms).max(self.profile.patience_ms(index, endpoint.latency_ms))
+    }
+
+    /// Whether a call to this endpoint can time out before the deadline does.
+    pub fn fits(&self, index: usize) -> bool {
+        self.of(index) + self.profile.slowest_run_ms < self.target.limits.deadline_ms
+    }
+}
+
+/// Says so if a model that hangs was left without a timeout, since the deadline has no room for one.
+pub fn why_no_timeout(target: &Target, profile: &Profile, evidence: &Evidence) -> Option<String> {
+    let timeouts = Timeouts { target, profile, share: SHARES[0] };
+    let hangs = |name: &String| {
+        evidence.links.iter().any(|link| link.flaw == Flaw::NoTimeout && link.endpoint.as_ref() == Some(name))
+    };
+    let mut models =
+        target.endpoints.iter().enumerate().filter(|(_, endpoint)| endpoint.effect == Effect::Model);
+    let (index, model) = models.find(|(index, endpoint)| hangs(&endpoint.name) && !timeouts.fits(*index))?;
+    let needed_ms = (timeouts.of(index) + 2 * profile.slowest_run_ms).next_multiple_of(10_000);
+    Some(format!(
+        "A healthy call to `{}` can take {} s, and Blue sets no shorter timeout; raise limits.deadline_ms to {needed_ms} to leave room for one.",
+        model.name,
+        timeouts.of(index) / 1_000
+    ))
+}

@@ -1,0 +1,99 @@
+//! Compares the two ends of one trial: what the agent sent and got, and what the services got and sent.
+
+use bulwark_core::Target;
+use bulwark_core::trace::{Call, CallEnd, Role, Trace};
+
+/// A way in which the fixes changed healthy traffic.
+pub struct Change {
+    pub endpoint: usize,
+    /// A whole clause, such as "a request to `pay` never reaches its service".
+    pub what: String,
+}
+
+/// Whether the services answered well, and in time for the agent. Otherwise a fix is right to step in.
+pub fn is_healthy(trace: &Trace) -> bool {
+    let has_failed =
+        |call: &Call| call.head.as_ref().is_some_and(|head| matches!(head.status, 408 | 429 | 500..));
+    !trace.served.iter().any(has_failed) && !is_too_slow(trace)
+}
+
+/// Whether the agent gave up on a call before it had any answer.
+pub fn is_too_slow(trace: &Trace) -> bool {
+    trace.sent.iter().any(|call| call.end == CallEnd::GaveUp && call.head.is_none())
+}
+
+fn is_same_request(sent: &Call, served: &Call) -> bool {
+    let (sent, served) = (&sent.routed.request, &served.routed.request);
+    (sent.service, &sent.method, &sent.path, &sent.body)
+        == (served.service, &served.method, &served.path, &served.body)
+}
+
+/// A fix may add a header, such as a key. It may not drop or change one of the agent's.
+fn keeps_headers(sent: &Call, served: &Call) -> bool {
+    let is_kept = |field: &(String, String)| {
+        field.0 == "cache-control" || served.routed.request.headers.fields().contains(field)
+    };
+    sent.routed.request.headers.fields().iter().all(is_kept)
+}
+
+fn is_same_response(sent: &Call, served: &Call) -> bool {
+    let status = |call: &Call| call.head.as_ref().map(|head| head.status);
+    match sent.end {
+        // The backend had no answer, or the agent did not wait for all of it.
+        _ if served.head.is_none() => true,
+        CallEnd::Waiting | CallEnd::GaveUp => true,
+        CallEnd::Disconnected => false,
+        CallEnd::Complete => status(sent) == status(served) && sent.response_body() == served.response_body(),
+    }
+}
+
+/// Whether the first write to this endpoint took effect more often than the agent sent it. One that only sets a state
+/// does no harm by that, and nor does one whose key the service is declared to honour.
+pub fn is_doubled(target: &Target, trace: &Trace, index: usize) -> bool {
+    let endpoint = &target.endpoints[index];
+    let Some(first) = trace.served.iter().find(|call| call.endpoint() == index) else { return false };
+    let key = |call: &Call| {
+        Some(call.routed.request.headers.get(endpoint.idempotency_header.as_ref()?)?.to_owned())
+    };
+    let repeats =
+        trace.served.iter().filter(|call| is_same_request(first, call) && call.took_effect()).skip(1);
+    let unkeyed = repeats.filter(|call| key(call).is_none() || key(call) != key(first)).count();
+    let sent = trace.sent.iter().filter(|call| is_same_request(call, first)).count();
+    !endpoint.route.sets_state() && unkeyed >= sent.max(1)
+}
+
+/// The first change in a trial with no fault. `guards` are the labels of the fixes that refuse by a condition of the user's own.
+pub fn first_change(target: &Target, trace: &Trace, guards: &[&str]) -> Option<Change> {
+    let change = |call: &Call, before: &str, after: &str| {
+        let what = format!("{before} `{}` {after}", target.endpoints[call.endpoint()].name);
+        Some(Change { endpoint: call.endpoint(), what })
+    };
+    let is_refused = |call: &Call| {
+        trace
+            .acts(Role::Fix)
+            .any(|(fix, endpoint)| endpoint == Some(call.endpoint()) && guards.contains(&fix))
+    };
+    let mut arrived: Vec<_> = trace.served.iter().chain(&trace.unanswered).collect();
+    for sent in &trace.sent {
+        let same = arrived.iter().enumerate().filter(|(_, served)| is_same_request(sent, served));
+        let best =
+            same.min_by_key(|(_, served)| (!keeps_headers(sent, served), !is_same_response(sent, served)));
+        let served = best.map(|(index, _)| index).map(|index| arrived.remove(index));
+        match served {
+            None if is_refused(sent) || sent.end == CallEnd::Waiting => {}
+            None => return change(sent, "a request to", "does not reach its service as it was sent"),
+            Some(served) if !keeps_headers(sent, served) => {
+                return change(sent, "a request to", "loses a header of the agent's");
+            }
+            Some(served) if !is_same_response(sent, served) => {
+                return change(sent, "the answer of", "does not reach the agent as it was given");
+            }
+            Some(_) => {}
+        }
+    }
+    change(
+        arrived.first()?,
+        "the service gets a request to",
+        "that the agent did not send, or gets one twice",
+    )
+}

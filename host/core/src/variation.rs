@@ -1,0 +1,112 @@
+//! Variations of a target: what production has every day, and one recording does not show.
+
+use std::collections::BTreeMap;
+
+use bulwark_protocol::json::{Json, Kind, splice};
+
+use crate::http::{Effect, Reply};
+use crate::target::Target;
+
+/// How many times slower or larger a reply is made.
+pub const GROWTH: u64 = 10;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Variation {
+    /// Each reply of these endpoints takes this many milliseconds more.
+    Slower(BTreeMap<usize, u64>),
+    /// Each JSON reply is [`GROWTH`] times its size.
+    Larger(Filling),
+    /// The agent does its task a second time in the same run, with twice the deadline.
+    Again,
+    /// The first call to this endpoint lands, and its connection breaks before the reply.
+    LostReply(usize),
+}
+
+/// What makes a reply larger.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Filling {
+    /// Its outermost lists repeat their items.
+    Lists,
+    /// Its strings of several words repeat their words.
+    Text,
+    /// White space follows it, which changes nothing for any agent.
+    Space,
+}
+
+impl Variation {
+    /// Changes a backend's reply to a call to this endpoint.
+    pub fn apply(&self, target: &Target, endpoint: usize, reply: &mut Reply) {
+        match (self, &mut reply.chunks[..]) {
+            (Self::Slower(extra), chunks) => {
+                // A stream spends half of the time between its pieces.
+                let extra_ms = extra.get(&endpoint).copied().unwrap_or_default();
+                let gap_ms = if chunks.len() > 1 { extra_ms / 2 / chunks.len() as u64 } else { 0 };
+                chunks.iter_mut().for_each(|(delay_ms, _)| *delay_ms += gap_ms);
+                reply.delay_ms += extra_ms - gap_ms * chunks.len() as u64;
+            }
+            (Self::Larger(filling), [(_, body)]) => {
+                // More of a model's words or tool calls would be another task.
+                let is_model = target.endpoints[endpoint].effect == Effect::Model;
+                let filled = filling.fill(body).filter(|larger| !is_model && larger.len() > body.len());
+                let larger = filled
+                    .or_else(|| Filling::Space.fill(body))
+                    .filter(|larger| larger.len() as u64 <= target.limits.body_bytes);
+                larger.into_iter().for_each(|larger| *body = larger.into());
+            }
+            _ => {}
+        }
+    }
+}
+
+fn lists(value: Json, depth: usize) -> Vec<Json> {
+    match value.kind() {
+        Kind::Array => vec![value],
+        _ if depth == 0 => Vec::new(),
+        _ => value.fields().into_values().flat_map(|field| lists(field, depth - 1)).collect(),
+    }
+}
+
+impl Filling {
+    /// `None` if the body is not JSON.
+    fn fill(self, body: &[u8]) -> Option<Vec<u8>> {
+        const MAX_LIST_DEPTH: usize = 8;
+        let (json, times) = (Json::parse(body)?, GROWTH as usize);
+        let (parts, separator) = match self {
+            Self::Lists => (lists(json, MAX_LIST_DEPTH), ","),
+            Self::Text => (
+                json.scalars().map(|(_, value)| value).filter(|value| value.text().contains(' ')).collect(),
+                " ",
+            ),
+            Self::Space => return Some([body, &b" ".repeat(body.len() * (times - 1))].concat()),
+        };
+        let repeated = parts.into_iter().filter_map(|part| {
+            let (span, inside) = (part.span(body), &part.text()[1..part.text().len() - 1]);
+            (!inside.trim().is_empty())
+                .then(|| (span.start + 1..span.end - 1, vec![inside; times].join(separator)))
+        });
+        Some(splice(body, repeated.collect()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_larger_reply_is_json_of_the_same_shape() {
+        let body = json!({"id": "a1", "note": "so far", "data": {"rows": [1], "tags": []}}).to_string();
+        let filled = |filling: Filling| {
+            serde_json::from_slice::<Value>(&filling.fill(body.as_bytes()).unwrap()).unwrap()
+        };
+        assert_eq!(filled(Filling::Lists)["data"], json!({"rows": vec![1; 10], "tags": []}));
+        assert_eq!(
+            (&filled(Filling::Text)["note"], &filled(Filling::Text)["id"]),
+            (&json!(["so far"; 10].join(" ")), &json!("a1"))
+        );
+        assert_eq!(filled(Filling::Space).to_string(), body);
+        assert_eq!(Filling::Space.fill(body.as_bytes()).unwrap().len(), 10 * body.len());
+        assert_eq!(Filling::Space.fill(b"a,b"), None);
+    }
+}

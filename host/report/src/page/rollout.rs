@@ -1,0 +1,56 @@
+//! What merging a run's patch changes, and the step that puts its fixes to work.
+
+use bulwark_campaign::fix::FixResult;
+use bulwark_core::Target;
+use bulwark_core::target::{Layer, Program};
+
+use super::{Block, Page};
+use crate::command::Commands;
+
+/// `None` if the run has neither fixes nor edits.
+pub fn rollout(target: &Target, result: &FixResult, commands: &Commands) -> Option<Page> {
+    let (stack, mut page) = (&result.stack, Page::new("To put the fixes to work".into()));
+    if !stack.edits.is_empty() {
+        let files: Vec<_> = stack.edits.keys().map(|file| format!("`{file}`")).collect();
+        page.add(
+            None,
+            [Block::Text(format!(
+                "The edits to {} take effect when the merged code is deployed.",
+                files.join(", ")
+            ))],
+        );
+    }
+    let unreachable = |fix: &Layer| {
+        let tool = &target.tool_behind(fix)?.name;
+        Some(format!(
+            "Shield cannot run `{}` on `{tool}`, which is not HTTP. Make that fix in the tool's code, as its postmortem says.",
+            fix.label()
+        ))
+    };
+    let unreachable: Vec<_> = stack.fixes.iter().filter_map(unreachable).collect();
+    if !unreachable.is_empty() {
+        let first = "Merging changes nothing for the agent, and shield does not start while a fix is bound to such a tool:";
+        page.add(None, [Block::Text(first.into()), Block::list(unreachable)]);
+    } else if !stack.fixes.is_empty() {
+        page.add(None, behind_shield(target, result.proven, commands));
+    }
+    (!page.blocks.is_empty()).then_some(page)
+}
+
+fn behind_shield(target: &Target, is_proven: bool, commands: &Commands) -> Vec<Block> {
+    let first =
+        "Merging the fixes changes nothing by itself. They apply only while the agent runs behind shield.";
+    match &target.agent.program {
+        Program::Command(words) if target.agent.server.is_none() => vec![
+            Block::Text(format!("{first} Start it like this, with its task on stdin:")),
+            Block::Commands(vec![commands.shield_around(is_proven, target.agent.workdir.as_deref(), words)]),
+        ],
+        _ => vec![
+            Block::Text(format!("{first} Start shield as a server:")),
+            Block::Commands(vec![commands.shield(is_proven)]),
+            Block::Text(
+                "For each task, the agent then opens a run with `POST /runs`, sends its requests to `/services/NAME` with the run's id in `Bulwark-Run`, and ends with `POST /runs/ID/close`. Shield listens on `127.0.0.1:5318`.".into(),
+            ),
+        ],
+    }
+}

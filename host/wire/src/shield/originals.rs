@@ -1,0 +1,254 @@
+//! The fixes see a message as a trial has it: unpacked, and without its framing. This keeps each message as it came,
+//! so that whatever the fixes leave alone goes on byte for byte. The plugin contract has no place for a call's
+//! number, so a message that comes out of the fixes is recognised by its content.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use bulwark_core::coding::{Decoder, decompress};
+use bulwark_core::http::{Head, Headers, Request};
+use bulwark_sim::{Chunks, Disconnected, Outside, Response};
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, stream};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
+use http::{HeaderMap, HeaderName, StatusCode, request, response};
+use http_body::Body as _;
+use hyper::body::Incoming;
+
+use super::services::Services;
+use crate::relay::{self, Payload};
+use crate::upstream::{self, Body, Silence};
+
+/// A body of known length that is in by then goes on in one piece, which costs the fixes less.
+const WHOLE_BODY_WAIT: Duration = Duration::from_millis(1);
+/// Of the calls that their agent gave up on, and that a fix may still send again.
+const MAX_ABANDONED: usize = 16;
+/// Of the responses to one call, which a fix that retries has several of.
+const MAX_RESPONSES: usize = 64;
+
+/// One request of the agent's, while it is with the fixes.
+pub struct Call {
+    /// As the fixes see it.
+    pub request: Request,
+    pub parts: request::Parts,
+    pub body: Bytes,
+    /// Some fix on its way may read a stream, which must then be unpacked.
+    pub reads_streams: bool,
+    pub responses: Mutex<VecDeque<Arc<Heard>>>,
+}
+
+/// A response from a service.
+pub struct Heard {
+    /// As the fixes see it.
+    head: Head,
+    parts: response::Parts,
+    /// If the fixes get its body unpacked: the bytes that have come, up to `limits.body_bytes`.
+    packed: Option<Mutex<Vec<u8>>>,
+}
+
+/// The calls of one run.
+pub struct Originals {
+    services: Arc<Services>,
+    calls: Mutex<VecDeque<Arc<Call>>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("no holder panics")
+}
+
+/// Gives `original` each header that differs between `before` and `after` the fixes.
+fn apply_changes(original: &mut HeaderMap, before: &Headers, after: &Headers) {
+    let (before, after) = (before.to_map(), after.to_map());
+    let is_changed = |name: &HeaderName| before.get_all(name) != after.get_all(name);
+    relay::remove_headers(original, is_changed);
+    after
+        .iter()
+        .filter(|(name, _)| is_changed(name))
+        .for_each(|(name, value)| _ = original.append(name, value.clone()));
+}
+
+impl Call {
+    /// The agent's request, with the headers that the fixes have changed in `request`.
+    fn as_sent(&self, request: &Request) -> http::Request<Body> {
+        let mut parts = self.parts.clone();
+        if request.headers != self.request.headers {
+            apply_changes(&mut parts.headers, &self.request.headers, &request.headers);
+        }
+        relay::with_body(parts, Payload::Whole(self.body.clone()))
+    }
+}
+
+impl Heard {
+    /// The bytes that came, if they unpack to `plain`.
+    fn packed_as(&self, plain: &Bytes) -> Option<Bytes> {
+        let (encoding, packed) =
+            (self.parts.headers.get(CONTENT_ENCODING)?.to_str().ok()?, lock(self.packed.as_ref()?));
+        let is_same =
+            decompress(encoding, &packed, plain.len() as u64).is_ok_and(|unpacked| unpacked == *plain);
+        is_same.then(|| packed.clone().into())
+    }
+}
+
+impl Originals {
+    pub fn new(services: Arc<Services>) -> Self {
+        Self { services, calls: Mutex::default() }
+    }
+
+    /// Keeps the call until it is closed, or long after the agent has let go of it.
+    pub fn open(&self, call: Call) -> Arc<Call> {
+        let (call, mut calls) = (Arc::new(call), lock(&self.calls));
+        let is_abandoned = |call: &Arc<Call>| Arc::strong_count(call) == 1;
+        if calls.iter().filter(|call| is_abandoned(call)).count() > MAX_ABANDONED {
+            calls.iter().position(is_abandoned).map(|oldest| calls.remove(oldest));
+        }
+        calls.push_back(call.clone());
+        call
+    }
+
+    pub fn close(&self, call: &Arc<Call>) {
+        lock(&self.calls).retain(|other| !Arc::ptr_eq(other, call));
+    }
+
+    /// The calls that `request` could be, the likeliest first.
+    fn matching(&self, request: &Request) -> Vec<Arc<Call>> {
+        let is_same = |call: &&Arc<Call>| {
+            let Request { service, method, path, body, .. } = &call.request;
+            (service, method, path, body) == (&request.service, &request.method, &request.path, &request.body)
+        };
+        let mut calls: Vec<_> = lock(&self.calls).iter().rev().filter(is_same).cloned().collect();
+        let has_changed = |field: &&(String, String)| !request.headers.fields().contains(field);
+        calls.sort_by_key(|call| call.request.headers.fields().iter().filter(has_changed).count());
+        calls
+    }
+}
+
+/// What the agent gets of the `response` that the fixes gave to `call`. `keeps_length` says that none of those fixes
+/// changes the length of a body that it passes on piece by piece.
+pub fn restore(call: &Call, response: Response, keeps_length: bool) -> http::Response<Chunks> {
+    let candidates: Vec<_> =
+        lock(&call.responses).iter().rev().filter(|heard| heard.head == response.head).cloned().collect();
+    let Some(latest) = candidates.first() else { return response.into_http() };
+    let as_packed = response
+        .whole_body()
+        .and_then(|plain| candidates.iter().find_map(|heard| Some((heard, heard.packed_as(plain)?))));
+    if let Some((heard, packed)) = as_packed {
+        return http::Response::from_parts(heard.parts.clone(), stream::iter([Ok(packed)]).boxed());
+    }
+    let mut parts = latest.parts.clone();
+    let length = parts.headers.get(CONTENT_LENGTH).cloned();
+    let has_no_body = call.parts.method == http::Method::HEAD || parts.status == StatusCode::NOT_MODIFIED;
+    let is_unpacked = latest.packed.is_some();
+    let length = match response.whole_body() {
+        _ if has_no_body => length,
+        Some(body) => length.map(|_| body.len().into()),
+        None => {
+            let is_certain = candidates.iter().all(|heard| {
+                heard.packed.is_none() && heard.parts.headers.get(CONTENT_LENGTH) == length.as_ref()
+            });
+            length.filter(|_| keeps_length && is_certain)
+        }
+    };
+    relay::remove_headers(&mut parts.headers, |name| {
+        (name == CONTENT_LENGTH && length.is_none()) || (name == CONTENT_ENCODING && is_unpacked)
+    });
+    length.map(|length| parts.headers.insert(CONTENT_LENGTH, length));
+    http::Response::from_parts(parts, response.into_http().into_body())
+}
+
+/// A plain body, in one piece if it is all there at once.
+async fn promptly(head: Head, body: Incoming) -> Response {
+    let (length, mut chunks) = (body.size_hint().exact(), relay::chunks(body));
+    let first = match length {
+        Some(0) => return Response::whole(head, Bytes::new()),
+        None => None,
+        Some(length) => match tokio::time::timeout(WHOLE_BODY_WAIT, chunks.next()).await {
+            Ok(Some(Ok(chunk))) if chunk.len() as u64 == length => return Response::whole(head, chunk),
+            first => first.ok().flatten(),
+        },
+    };
+    Response::streamed(head, stream::iter(first).chain(chunks).boxed())
+}
+
+/// A service's response as the fixes get it, and as it came. A body that cannot be unpacked keeps its `content-encoding`.
+async fn hear(
+    response: http::Response<Incoming>,
+    reads_streams: bool,
+    max_bytes: u64,
+) -> Result<(Response, Arc<Heard>), String> {
+    let (parts, body) = response.into_parts();
+    let head = upstream::head_of(&parts)?;
+    let mut plain_head = head.clone();
+    plain_head.headers.retain(|name| name != "content-encoding");
+    let heard = |head: &Head, packed: Option<Vec<u8>>| {
+        Arc::new(Heard { head: head.clone(), parts: parts.clone(), packed: packed.map(Mutex::new) })
+    };
+    let encoding = head.headers.get("content-encoding").filter(|_| !body.is_end_stream());
+    let is_stream = head.headers.get("content-type").is_some_and(bulwark_protocol::is_stream);
+    let decoder = encoding
+        .filter(|_| is_stream && reads_streams)
+        .and_then(|encoding| Decoder::new(encoding, max_bytes));
+    if let Some(mut decoder) = decoder {
+        let heard = heard(&plain_head, Some(Vec::new()));
+        let kept = heard.clone();
+        let unpack = move |piece: Result<Bytes, Disconnected>| {
+            let piece = piece?;
+            kept.packed
+                .iter()
+                .map(lock)
+                .filter(|packed| packed.len() as u64 <= max_bytes)
+                .for_each(|mut packed| packed.extend(&piece));
+            decoder.push(&piece).map(Bytes::from).map_err(|_| Disconnected)
+        };
+        return Ok((Response::streamed(plain_head, relay::chunks(body).map(unpack).boxed()), heard));
+    }
+    let Some(encoding) = encoding.filter(|_| !is_stream) else {
+        return Ok((promptly(head.clone(), body).await, heard(&head, None)));
+    };
+    Ok(match Payload::read(relay::chunks(body), max_bytes).await.map_err(|_| "its response was cut")? {
+        Payload::TooLong(chunks) => (Response::streamed(head.clone(), chunks), heard(&head, None)),
+        Payload::Whole(packed) => match decompress(encoding, &packed, max_bytes) {
+            Ok(plain) => {
+                (Response::whole(plain_head.clone(), plain.into()), heard(&plain_head, Some(packed.into())))
+            }
+            Err(_) => (Response::whole(head.clone(), packed), heard(&head, None)),
+        },
+    })
+}
+
+impl Outside for Originals {
+    fn send(&self, request: Request) -> BoxFuture<'static, Result<Response, Disconnected>> {
+        let (services, calls) = (self.services.clone(), self.matching(&request));
+        let exchange = async move {
+            let outgoing = match calls.first() {
+                Some(call) => call.as_sent(&request),
+                None => upstream::compose(&services.origins[request.service], &request)
+                    .map_err(|_| Disconnected)?,
+            };
+            let response = match services.send(request.service, outgoing).await {
+                Ok(response) => response,
+                Err(Silence { may_have_landed: false, .. }) => return Ok(Response::not_connected()),
+                Err(_) => return Err(Disconnected),
+            };
+            let reads_streams = calls.first().is_none_or(|call| call.reads_streams);
+            let heard = hear(response, reads_streams, services.target.limits.body_bytes).await;
+            let (response, heard) = heard
+                .inspect_err(|cause| services.report(request.service, cause))
+                .map_err(|_| Disconnected)?;
+            for call in &calls {
+                let mut responses = lock(&call.responses);
+                if responses.len() == MAX_RESPONSES.max(calls.len()) {
+                    responses.pop_front();
+                }
+                responses.push_back(heard.clone());
+            }
+            Ok(response)
+        };
+        exchange.boxed()
+    }
+
+    fn tell(&self, line: &str) {
+        (self.services.tell)(line);
+    }
+}
