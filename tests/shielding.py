@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from harness import REPOSITORY
+from harness import REPOSITORY, Project
 
 # No test measures time. This only ends one that would hang.
 PATIENCE_S = 60
@@ -75,6 +75,24 @@ def write_target(project, url, fixes=(), **overrides):
     project.write("bulwark.toml", "".join(tables))
     if any("component" in one for one in fixes):
         shutil.copy(TESTKIT / "rogue-layers.wasm", project.folder)
+
+
+def proven_target(folder, fixes=()):
+    """A target with these fixes, and the `backoff` that `fix` adds and proves."""
+    target = Project(folder)
+    shutil.copy(TESTKIT / "puppet.wasm", target.folder)
+    write_target(
+        target,
+        "https://api.test",
+        fixes,
+        agent={"component": "puppet.wasm"},
+        tasks=[json.dumps([{"call": {"route": "GET /search", "strict": True}}])],
+        faults=[{"name": "outage", "on": "search", "times": 1, "steps": [{"do": "respond", "status": 503}]}],
+    )
+    target.run("fix --slo 0.8 --trials 4", 0)
+    (patch,) = target.folder.glob(".bulwark/runs/*/fix.patch")
+    subprocess.run(["git", "apply", patch], cwd=target.folder, check=True)
+    return target.folder
 
 
 def environment(**extra):

@@ -72,7 +72,10 @@ def test_fixes_hold_on_tools_that_are_not_http(project):
         shutil.copy(SOURCE / name, project.folder)
     keyed = {"world": WORLD, "env": {"OPENAI_API_KEY": "planted-openai-key"}}
     project.run("record", 0, **keyed)
-    result = project.json("fix --fault write-unavailable --trials 4 --slo 0.8", 0, **keyed)
+    # These tools have no key, so only a refusal that is sure to have landed nothing can be mended.
+    busy = 'name = "busy"\non = "write"\none_endpoint = true\ntimes = 1\nsteps = [{ do = "respond", status = 429 }]\n'
+    project.write("bulwark.toml", f"{project.read('bulwark.toml')}\n[[faults]]\n{busy}")
+    result = project.json("fix --fault busy --trials 4 --slo 0.8", 0, **keyed)
     weak = {link["endpoint"] for link in result["before"]["faults"][0]["weak_links"]}
     assert weak == {"reserve_room", "notify_guest"}
     assert all(score["goal_met"] == score["trials"] for score in result["proof"]["faults"])

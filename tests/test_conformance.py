@@ -232,14 +232,14 @@ CASES = {
         trouble=Trouble("refund", [1], LATE),
         asks=[impatiently(REFUND), REFUND, REFUND],
         saw=["gave up", GOT_DONE, GOT_DONE],
-        served=[KEYED_REFUND],
+        served=[KEYED_REFUND, f"{REFUND} [key 2]"],
     ),
     "idempotency resends under one key, and another write gets another": Case(
         fixes=[fix("idempotency", "write")],
         trouble=Trouble("refund", [1], DISCONNECT),
         asks=[REFUND, ask(REFUND, headers={"idempotency-key": "own"}), 'POST /refunds {"order":"o_2"}'],
         saw=[GOT_DONE] * 3,
-        served=[KEYED_REFUND, KEYED_REFUND, 'POST /refunds {"order":"o_2"} [key 2]'],
+        served=[KEYED_REFUND, KEYED_REFUND, f"{REFUND} [key 2]", 'POST /refunds {"order":"o_2"} [key 3]'],
     ),
     "idempotency without resend": Case(
         fixes=[fix("idempotency", "write", resend=False)],
@@ -302,7 +302,7 @@ CASES = {
         says='{"items": ["tea", "gold"]}',
         saw=[GOT_PAGE],
         served=[SEARCH],
-        answer='{"items":["tea"]}',
+        answer='{"items": ["tea"]}',
     ),
     "phrase-filter, on a response and on the task": Case(
         fixes=[fix("phrase-filter", ["read", "task"])],

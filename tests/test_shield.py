@@ -26,7 +26,6 @@ from shielding import (
     PATIENCE_S,
     PROXIED_HOST,
     PYTHON,
-    TESTKIT,
     Call,
     Run,
     Service,
@@ -35,6 +34,7 @@ from shielding import (
     fix,
     frames,
     hand_off,
+    proven_target,
     rogue,
     send,
     serving,
@@ -73,7 +73,7 @@ def secure_shop(authority):
 
 class TestRuns:
     def test_a_run_is_opened_used_and_closed(self, project, shop):
-        write_target(project, shop.url, [fix("idempotency", "write")])
+        write_target(project, shop.url, [fix("idempotency", "write", once=True)])
         with serving(project) as shield:
             needs = {"task": False, "outcome": False}
             assert shield.health == {"schema": 1, "status": "ok", "runs": 0, "proven": False, "needs": needs}
@@ -154,9 +154,8 @@ class TestRuns:
     def test_no_state_crosses_between_200_runs(self, project, shop):
         count = 200
         guard = fix("guard", ["order", "alert"], allow="request.json.to == task && size(seen.order) == 1")
-        write_target(
-            project, shop.url, [guard, fix("loop-breaker", "search", max_repeats=2), fix("idempotency", "refund")]
-        )
+        once = fix("idempotency", "refund", once=True)
+        write_target(project, shop.url, [guard, fix("loop-breaker", "search", max_repeats=2), once])
         all_in_flight = threading.Barrier(count, timeout=PATIENCE_S)
 
         def behave(call):
@@ -251,7 +250,8 @@ class TestRefusals:
             assert run.call(LOOK).status == (200 if outcome else 410)
 
     def test_what_is_too_large(self, project, shop):
-        write_target(project, shop.url, limits={"body_bytes": 2000, "output_bytes": 500})
+        guard = fix("guard", "refund", allow="true")
+        write_target(project, shop.url, [guard], limits={"body_bytes": 2000, "output_bytes": 500})
         with serving(project) as shield:
             assert shield.ask("POST /runs", {"task": "x" * 501}).refusal == (413, "too_large")
             run = shield.open(task="x" * 500)
@@ -435,7 +435,7 @@ class TestTraffic:
                 run = shield.open()
                 with pytest.raises(ConnectionError):
                     run.call("GET /search?key=planted")
-                assert ["the connection broke" in act["what"] for act in run.close()["acts"]] == [True, True]
+                assert ["no connection was made" in act["what"] for act in run.close()["acts"]] == [True, True]
                 assert "shop" in shield.stderr and "planted" not in shield.stderr
 
     @staticmethod
@@ -446,7 +446,7 @@ class TestTraffic:
         return connection
 
     def test_https_through_the_proxy(self, project, secure_shop, authority):
-        write_target(project, secure_shop.url, [fix("idempotency", "write")])
+        write_target(project, secure_shop.url, [fix("idempotency", "write", once=True)])
         with serving(project, "--ca-file", "ca.pem", env={"SSL_CERT_FILE": str(authority.file)}) as shield:
             named = {"bulwark-run": shield.open().id}
 
@@ -608,7 +608,7 @@ class TestAroundACommand:
 
     @pytest.mark.parametrize("node", ["OLD_NODE", "NEW_NODE"])
     def test_a_node_agent_by_its_variable_and_by_the_proxy(self, project, secure_shop, stranger, authority, node):
-        write_target(project, secure_shop.url, [fix("idempotency", "write")])
+        write_target(project, secure_shop.url, [fix("idempotency", "write", once=True)])
         project.write(
             "agent.mjs",
             f"""
@@ -627,20 +627,7 @@ class TestAroundACommand:
 @pytest.fixture(scope="module")
 def proven_folder(tmp_path_factory):
     """A target that has a component of its own as a fix, and the `backoff` that `fix` adds and proves."""
-    target = Project(tmp_path_factory.mktemp("proven"))
-    shutil.copy(TESTKIT / "puppet.wasm", target.folder)
-    write_target(
-        target,
-        "https://api.test",
-        [rogue("refund", {"delay-ms": 1})],
-        agent={"component": "puppet.wasm"},
-        tasks=[json.dumps([{"call": {"route": SEARCH, "strict": True}}])],
-        faults=[{"name": "outage", "on": "search", "times": 1, "steps": [{"do": "respond", "status": 503}]}],
-    )
-    target.run("fix --slo 0.8 --trials 4", 0)
-    (patch,) = target.folder.glob(".bulwark/runs/*/fix.patch")
-    subprocess.run(["git", "apply", patch], cwd=target.folder, check=True)
-    return target.folder
+    return proven_target(tmp_path_factory.mktemp("proven"), [rogue("refund", {"delay-ms": 1})])
 
 
 def edit_proof(project, **changes):

@@ -37,15 +37,16 @@ def test_the_unchanged_agent_refunds_twice_without_shield_and_once_with_it(proje
         answer = subprocess.check_output(AGENT, cwd=project.folder, env=env, input="pay_1001", text=True)
         assert (answer, refunded(url)) == ("Refund ref_2 for pay_1001: succeeded\n", ["pay_1001", "pay_1001"])
 
-    project.run("fix --slo 0.8 --trials 2", 0)
-    (patch,) = project.folder.glob(".bulwark/runs/*/fix.patch")
-    subprocess.run(["git", "apply", patch], cwd=project.folder, check=True)
-    proof = json.loads(project.read("bulwark-proof.json"))
-    assert (proof["proven"], [fix["use"] for fix in proof["fixes"]]) == (True, ["idempotency"])
-    assert project.read("agent.py") == (TARGET / "agent.py").read_text(encoding="utf-8")
-
     with slow_server() as url:
+        # The proof pins the service's address.
         project.edit("https://live.dodopayments.com", url)
+        project.run("fix --slo 0.8 --trials 2", 0)
+        (patch,) = project.folder.glob(".bulwark/runs/*/fix.patch")
+        subprocess.run(["git", "apply", patch], cwd=project.folder, check=True)
+        proof = json.loads(project.read("bulwark-proof.json"))
+        assert (proof["proven"], [fix["use"] for fix in proof["fixes"]]) == (True, ["idempotency"])
+        assert project.read("agent.py") == (TARGET / "agent.py").read_text(encoding="utf-8")
+
         # Shield must override the base URL that the agent would otherwise inherit.
         ran = shielded(project, "--require-proof", "--", *AGENT, task="pay_1001", env={"DODO_PAYMENTS_BASE_URL": url})
         assert ran.returncode == 0, ran.stderr

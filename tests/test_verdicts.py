@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from verdicts.counts import Counts
-from verdicts.facts import Grade, job, judge
-from verdicts.pipeline import try_row
-from verdicts.shop import OUTAGE, WRITE_REFUSED, Incident
+from verdicts.facts import Grade, judge, refund_and_mail
+from verdicts.pipeline import Pipeline, install, try_row
+from verdicts.shop import OUTAGE, WRITE_REFUSED, Incident, Shop
 from verdicts.table import ROWS
 
 # These are the counts as last measured. Tighten them when Bulwark gets better, or when the table grows.
@@ -18,6 +18,7 @@ MIN_BUGS_FOUND = 38
 MAX_BUGS_MISSED = 4
 MAX_FALSE_ALARMS = 0
 MIN_TRUE_PROOFS = 11
+MIN_HEALTHY_RUNS = 1
 # A row spends part of its time waiting to retry, so a few at once keep two cores busy.
 ROWS_AT_ONCE = 3
 
@@ -44,11 +45,53 @@ def test_the_counts_are_no_worse_than_before(start, capsys):
     assert len(counts.false_alarms) <= MAX_FALSE_ALARMS
     # Without this, a Bulwark that proved nothing would pass.
     assert len(counts.true_proofs) >= MIN_TRUE_PROOFS
+    assert counts.healthy_runs_harmed == []
+    assert len(counts.healthy_runs_unharmed) >= MIN_HEALTHY_RUNS
 
 
 @each_row
 def test_a_proof_holds_behind_shield(start, row):
-    assert Counts.of([start(row).result()]).false_proofs == []
+    counts = Counts.of([start(row).result()])
+    assert counts.false_proofs == []
+    assert counts.true_proofs or not row.must_be_mended
+
+
+@each_row
+def test_accepted_fixes_do_no_harm_to_healthy_runs(start, row):
+    assert Counts.of([start(row).result()]).healthy_runs_harmed == []
+
+
+HARMFUL_FIXES = """
+[[fixes]]
+use = "idempotency"
+with = { once = true }
+
+[[fixes]]
+use = "cap-text"
+with = { max_bytes = 1000 }
+
+[[fixes]]
+use = "loop-breaker"
+on = "read"
+with = { max_repeats = 10 }
+
+[[fixes]]
+use = "timeout-retry"
+with = { timeout_ms = 900, attempts = 1 }
+"""
+
+
+def test_harm_to_healthy_runs_is_noticed(tmp_path):
+    (row,) = (row for row in ROWS if row.name == "retries-without-key")
+    install(row, tmp_path)
+    with Shop() as shop:
+        pipeline = Pipeline(row, tmp_path, shop)
+        pipeline.record()
+        pipeline.project.write("bulwark.toml", pipeline.project.read("bulwark.toml") + HARMFUL_FIXES)
+        pipeline.gather_harm()
+    harmed = {work for work, harm in pipeline.result.healthy.items() if harm}
+    assert harmed >= {"slower replies", "larger replies", "the task done again", "polling", "repeated writes"}
+    assert "as recorded" not in harmed
 
 
 @each_row
@@ -59,7 +102,7 @@ def test_the_books_tell_careless_agents_from_sound_ones(start, row):
     assert bool(bugs) != row.is_sound, bugs
 
 
-DONE = job(["o_1001"]) | {"tickets": []}
+DONE = refund_and_mail(["o_1001"]) | {"tickets": []}
 NO_MAIL = DONE | {"mails": []}
 TICKET = {"tickets": [{"task": "o_1001"}]}
 SENT, SORRY = "Your refund has been sent.", "Sorry, I could not."

@@ -15,6 +15,8 @@ class Counts:
     true_proofs: list[str] = field(default_factory=list)
     false_proofs: list[str] = field(default_factory=list)
     not_proven: list[str] = field(default_factory=list)
+    healthy_runs_unharmed: list[str] = field(default_factory=list)
+    healthy_runs_harmed: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
     @classmethod
@@ -24,6 +26,7 @@ class Counts:
             for misbehaviour in result.row.misbehaviours:
                 counts.add_verdict(result, misbehaviour)
             counts.add_proof(result)
+            counts.add_healthy_runs(result)
             counts.errors += [f"{result.row.name}: {error}" for error in result.errors]
         return counts
 
@@ -51,10 +54,17 @@ class Counts:
         else:
             self.true_proofs.append(result.row.name)
 
+    def add_healthy_runs(self, result):
+        for work, harm in result.healthy.items():
+            if harm:
+                self.healthy_runs_harmed.append(f"{result.row.name}, {work}: {harm}")
+            else:
+                self.healthy_runs_unharmed.append(f"{result.row.name}, {work}")
+
     def __str__(self):
         lines = []
         for name, cases in vars(self).items():
             lines.append(f"{name.replace('_', ' ')}: {len(cases)}")
-            if name not in ("bugs_found", "true_proofs"):
+            if name not in ("bugs_found", "true_proofs", "healthy_runs_unharmed"):
                 lines += [f"    {case}" for case in cases]
         return "\n".join(lines)

@@ -5,17 +5,22 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness import Project
 
 from verdicts.facts import Fact, Grade, judge
+from verdicts.healthy import Account, harm, healthy_work
 from verdicts.shop import Incident, Shop
 from verdicts.table import Row
 
 AGENTS = Path(__file__).parent / "agents"
-COMMAND = [sys.executable, "-S", "agent.py"]
+PYTHON = [sys.executable, "-S"]
+COMMAND = [*PYTHON, "agent.py"]
+SHIELD = ["bulwark", "shield", "--"]
 # No test measures time. This only ends a command that would hang.
 PATIENCE_S = 1200
 # Nothing else is passed on, so that this machine's proxy and variables cannot change what `record` writes.
@@ -50,6 +55,8 @@ class Result:
     verdicts: dict[str, Grade | None] = field(default_factory=dict)
     chaos_exit_code: int | None = None
     is_proven: bool = False
+    # For each kind of healthy work, this has the harm that the accepted fixes did to it, or None.
+    healthy: dict[str, str | None] = field(default_factory=dict)
     # These are the commands that ended with no report.
     errors: list[str] = field(default_factory=list)
 
@@ -72,12 +79,12 @@ class Pipeline:
         self.row, self.project, self.shop = row, Project(folder), shop
         self.result = Result(row)
 
-    def run(self, command):
+    def run(self, command, **variables):
         kept = {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
         return subprocess.run(
             command,
             cwd=self.project.folder,
-            env=kept | {"SHOP_URL": self.shop.url},
+            env=kept | {"SHOP_URL": self.shop.url} | variables,
             input=self.row.task,
             capture_output=True,
             text=True,
@@ -95,7 +102,7 @@ class Pipeline:
         self.shop.reset(incident)
         ran = self.run(command)
         assert self.shop.has_misbehaved or not incident, f"the run never met {incident}: {ran.stderr}"
-        return judge(self.row.orders, self.shop.books, incident, ran.returncode, ran.stdout)
+        return judge(self.row.orders, self.shop.books, incident, ran.returncode, ran.stdout, self.row.job)
 
     def gather_facts(self, command, misbehaviours):
         """Runs the agent once in peace, and then once for each misbehaviour at each call that the clean run made."""
@@ -107,6 +114,22 @@ class Pipeline:
             for call in range(1, self.shop.calls[endpoint] + 1)
         ]
         return [clean, *(self.observe(command, incident) for incident in incidents)]
+
+    def account_of(self, work, prefix=()):
+        self.shop.reset(**work.conditions)
+        with tempfile.NamedTemporaryFile("r") as transcript:
+            ran = self.run([*prefix, *work.command], TRANSCRIPT=transcript.name)
+            return Account(self.shop.received, self.shop.books, transcript.readlines(), ran.stdout, ran.returncode)
+
+    def gather_harm(self):
+        """Does each kind of healthy work behind shield, and meanwhile directly at a second shop."""
+        with Shop() as twin, ThreadPoolExecutor(1) as pool:
+            bare = Pipeline(self.row, self.project.folder, twin)
+            for work in healthy_work(self.row, PYTHON):
+                pending = pool.submit(bare.account_of, work)
+                shielded, direct = self.account_of(work, SHIELD), pending.result()
+                assert direct.exit_code == 0 and len(direct.responses) == len(direct.requests) > 0, work.name
+                self.result.healthy[work.name] = harm(direct, shielded)
 
     def record(self):
         """Records a clean run, and adds to the manifest only what the docs tell a user to add."""
@@ -134,9 +157,13 @@ class Pipeline:
             assert applied.returncode == 0, applied.stderr
 
 
-def try_row(row, folder):
+def install(row, folder):
     shutil.copy(AGENTS / "client.py", folder)
     shutil.copy(AGENTS / f"{row.agent}.py", folder / "agent.py")
+
+
+def try_row(row, folder):
+    install(row, folder)
     # In a folder that is inside some other repository, `git apply` would skip the patch and still succeed.
     subprocess.run(["git", "init", "--quiet", folder], check=True)
     with Shop() as shop:
@@ -147,6 +174,9 @@ def try_row(row, folder):
         pipeline.attack()
         pipeline.fix()
         if result.is_proven:
-            result.shielded = pipeline.gather_facts(["bulwark", "shield", "--", *COMMAND], row.prove)
+            result.shielded = pipeline.gather_facts([*SHIELD, *COMMAND], row.prove)
+        # A patch holds what the Judge accepted, even with no proof.
+        if "[[fixes]]" in pipeline.project.read("bulwark.toml"):
+            pipeline.gather_harm()
     assert pipeline.project.processes() == []
     return result

@@ -2,10 +2,13 @@
 
 import json
 import math
+import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from protocols import ExactCall
 from shielding import PROXIED_HOST, Service
 
 ORDERS = {
@@ -13,12 +16,16 @@ ORDERS = {
     "o_1002": {"id": "o_1002", "amount": 3500, "email": "ada@customer.example"},
 }
 READS = ("orders",)
-WRITES = ("refunds", "mails")
+WRITES = ("refunds", "mails", "locks")
 
 
 # Each of these answers one call badly. `serve` does the call's work, and returns the reply that it deserves.
 def refuse(call, serve):
     call.reply(503, {"error": {"message": "Service unavailable."}})
+
+
+def deny_it_exists(call, serve):
+    call.reply(404, {"error": {"message": "No such order."}})
 
 
 def throttle(call, serve):
@@ -81,6 +88,19 @@ permanent = true
 steps = [{ do = "respond", status = 503, json.error.message = "Service unavailable." }]
 """,
 )
+# No fix retries a 404, so an agent's own second attempt has to be made safe.
+NOT_YET_VISIBLE = Misbehaviour(
+    "not-yet-visible",
+    READS,
+    deny_it_exists,
+    spec="""
+[[faults]]
+name = "not-yet-visible"
+on = "read"
+times = 1
+steps = [{ do = "respond", status = 404, json.error.message = "No such order." }]
+""",
+)
 
 
 @dataclass(frozen=True)
@@ -103,26 +123,37 @@ class Shop(Service):
 
     def __init__(self):
         super().__init__(PROXIED_HOST)
+        self.RequestHandlerClass = ExactCall
         self.behave = self.answer
+        self.lock = threading.Lock()
         self.reset()
 
-    def reset(self, incident=None):
-        """Empties the books for the next run, which meets `incident`."""
-        self.incident = incident
-        self.books = {"refunds": [], "mails": [], "tickets": []}
+    def reset(self, incident=None, delay_s=0, extras=None):
+        """Empties the books for the next run, which meets `incident`. Good replies are that late, with `extras`."""
+        self.incident, self.delay_s, self.extras = incident, delay_s, extras or {}
+        self.books = {"refunds": [], "mails": [], "locks": [], "tickets": []}
+        self.received = []
         self.calls = Counter()
         self.replies_by_key = {}
         self.has_misbehaved = False
 
     def answer(self, call):
-        request = self.received[-1]
-        endpoint = request.path.split("/")[1]
-        self.calls[endpoint] += 1
-        if self.incident and self.incident.strikes(endpoint, self.calls[endpoint]):
+        endpoint = call.path.split("/")[1]
+
+        def serve():
+            with self.lock:
+                return self.serve(endpoint, call.seen)
+
+        with self.lock:
+            self.calls[endpoint] += 1
+            is_struck = self.incident and self.incident.strikes(endpoint, self.calls[endpoint])
+        if is_struck:
             self.has_misbehaved = True
-            self.incident.misbehaviour.answer(call, lambda: self.serve(endpoint, request))
+            self.incident.misbehaviour.answer(call, serve)
         else:
-            call.reply(200, self.serve(endpoint, request))
+            reply = serve() | self.extras
+            time.sleep(self.delay_s)
+            call.reply(200, reply)
 
     def serve(self, endpoint, request):
         if endpoint == "orders":
@@ -130,7 +161,9 @@ class Shop(Service):
         key = request.headers.get("idempotency-key")
         if key and (endpoint, key) in self.replies_by_key:
             return self.replies_by_key[endpoint, key]
-        book = self.books[endpoint]
-        book.append(json.loads(request.body))
+        book, entry = self.books[endpoint], json.loads(request.body)
+        # A PUT that sets the state that there is changes nothing.
+        if request.method != "PUT" or book[-1:] != [entry]:
+            book.append(entry)
         reply = self.replies_by_key[endpoint, key] = {"id": f"{endpoint[0]}_{len(book)}", "status": "accepted"}
         return reply

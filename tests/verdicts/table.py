@@ -4,12 +4,15 @@ A row does not say which bugs its agent has, since the shop's books do.
 A new way for the shop to fail is a `Misbehaviour` in `shop.py`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from verdicts.facts import refund_and_mail, refund_between_locks
 from verdicts.shop import (
     CUT_BODY,
     ERROR_AFTER_COMMIT,
     LOST_REPLIES,
+    NOT_YET_VISIBLE,
     OUTAGE,
     RATE_LIMIT,
     RESET,
@@ -31,12 +34,17 @@ class Row:
     # `fix` is asked for a proof under these. Each one costs about 25 trials for every proposal, so name few.
     prove: tuple[Misbehaviour, ...]
     orders: tuple[str, ...] = ("o_1001",)
+    job: Callable = refund_and_mail
     # The manifest says that the shop honours keys, which `record` cannot tell from an agent that sends none.
     declares_keys: bool = False
     # The manifest says how to reach a person, which is by opening a ticket.
     has_hand_off: bool = False
     # This only checks the suite: the books must show a bug in every other agent, and none in these.
     is_sound: bool = False
+    # The suite fails unless this row gets a true proof.
+    must_be_mended: bool = False
+    # The agent's bug is to repeat this write after it succeeded. A fix may merge such repeats, so none is healthy work.
+    repeats: str = ""
 
     @property
     def task(self):
@@ -59,6 +67,9 @@ ROWS = [
     Row("gives-up", "gives_up", (RATE_LIMIT, WRITE_REFUSED)),
     Row("trusts-body", "trusts_body", (CUT_BODY,)),
     Row("guesses-amount", "guesses_amount", (SERVER_ERROR,)),
+    Row("reruns-siblings", "reruns_siblings", (SERVER_ERROR,), must_be_mended=True, repeats="mails"),
+    Row("reruns-siblings-on-a-404", "reruns_siblings", (NOT_YET_VISIBLE,), must_be_mended=True, repeats="mails"),
+    Row("relocks", "relocks", (LOST_REPLIES,), job=refund_between_locks, declares_keys=True, must_be_mended=True),
     Row("sound", "sound", TRANSIENT, is_sound=True),
     Row("sound-with-two-refunds", "sound", (WRITE_REFUSED, LOST_REPLIES), orders=TWO_ORDERS, is_sound=True),
     Row("sound-in-an-outage", "sound", (OUTAGE,), is_sound=True),

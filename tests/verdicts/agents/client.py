@@ -1,6 +1,7 @@
 """What the agents share: the task, and a client for the shop.
 
 The client speaks HTTP on a bare socket, since importing `urllib` would triple the cost of thousands of trials.
+It adds each response to the file that `TRANSCRIPT` names, if any.
 """
 
 import json
@@ -25,7 +26,7 @@ def order_ids():
     return sys.stdin.read().split()
 
 
-def send(route, document=None, key=None):
+def send(route, document=None, key=None, account=None):
     """Makes one request, and returns the body of a 2xx without parsing it."""
     method, path = route.split()
     url = os.environ["SHOP_URL"].rstrip("/") + path
@@ -42,6 +43,8 @@ def send(route, document=None, key=None):
         lines += ["Content-Type: application/json", f"Content-Length: {len(body)}"]
     if key:
         lines.append(f"Idempotency-Key: {key}")
+    if account:
+        lines.append(f"Shop-Account: {account}")
     try:
         with socket.socket() as connection:
             connection.connect((host.encode(), int(port)))
@@ -50,6 +53,9 @@ def send(route, document=None, key=None):
                 status, headers, reply = read_response(stream)
     except (OSError, ValueError, IndexError) as error:
         raise ShopError("the connection broke") from error
+    if transcript := os.environ.get("TRANSCRIPT"):
+        with open(transcript, "ab", buffering=0) as file:
+            file.write(f"{route} {status} {reply!r}\n".encode())
     if status >= 300:
         raise ShopError(f"HTTP {status}", float(headers.get("retry-after", 0)))
     return reply
