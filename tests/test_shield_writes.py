@@ -487,3 +487,36 @@ class TestOtherFixes:
         with serving(project) as shield:
             assert shield.open().call(PAY, AMOUNT, {KEY: "own"}).json == {"id": 1}
         assert bank.keys == ["own"] * 2
+
+
+class TestAGuardThatCountsWrites:
+    CAP = fix("guard", "pay", allow="size(seen.pay) < 2")
+
+    def test_parallel_writes_do_not_pass_the_cap(self, behind, bank):
+        bank.behave = lands_and_stalls
+        with behind(self.CAP) as job:
+            connections = [job.begin(PAY, {"amount": amount}) for amount in range(6)]
+            eventually(lambda: len(bank.landed) >= 2)
+            bank.released.set()
+            assert sorted(finish(connection).status for connection in connections) == [200] * 2 + [403] * 4
+        assert len(bank.landed) == 2
+
+    def test_a_write_that_was_refused_leaves_room_for_one_that_waited(self, behind, bank):
+        def declines(call):
+            bank.released.wait(PATIENCE_S)
+            call.reply(402, {"error": "declined"})
+
+        bank.script(declines, declines)
+        with behind(self.CAP) as job:
+            connections = [job.begin(PAY, {"amount": amount}) for amount in range(4)]
+            eventually(lambda: len(bank.received) >= 2)
+            bank.released.set()
+            assert sorted(finish(connection).status for connection in connections) == [200, 200, 402, 402]
+        assert len(bank.landed) == 2
+
+    def test_a_write_whose_reply_was_lost_counts(self, behind, bank):
+        bank.script(loses_the_reply, loses_the_reply)
+        with behind(self.CAP) as job:
+            assert fails(job, PAY, AMOUNT) and fails(job, PAY, AMOUNT)
+            assert job.call(PAY, AMOUNT).status == 403
+        assert len(bank.landed) == 2

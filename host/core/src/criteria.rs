@@ -24,7 +24,7 @@ pub struct Criteria(BTreeMap<String, String>);
 impl Criteria {
     /// With these of the target's faults.
     pub fn of<'a>(target: &Target, faults: impl IntoIterator<Item = &'a Fault>) -> Self {
-        let manifest = toml::from_str(&target.manifest.text).map_or(Value::Null, to_json);
+        let manifest = target.manifest.parse().map_or(Value::Null, to_json);
         let mut criteria = Self::default();
         criteria.add_checks(target);
         criteria.add("the limits".into(), &manifest["limits"]);

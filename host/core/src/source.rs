@@ -42,7 +42,11 @@ impl Source {
         let explain =
             |error: toml::de::Error| self.explain(error.span().unwrap_or_default(), error.message());
         self.check_version(toml::from_str(&self.text).map_err(explain)?)?;
-        toml::from_str(&self.text).map_err(explain)
+        // TOML keeps the line ends inside a multi-line string, and git changes them from one checkout to another.
+        toml::from_str(&self.text.replace("\r\n", "\n")).map_err(|error| {
+            // Only an error from the text as it was saved points at the right place.
+            explain(toml::from_str::<T>(&self.text).err().unwrap_or(error))
+        })
     }
 
     /// Parses a versioned JSON file.
@@ -203,4 +207,26 @@ pub fn to_toml(json: &Json) -> Option<Value> {
             .collect::<InlineTable>()
             .into(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, PartialEq, Deserialize)]
+    struct Guard {
+        allow: String,
+        attempts: u32,
+    }
+
+    #[test]
+    fn a_file_saved_with_crlf_has_the_same_values_and_errors() {
+        let parse = |attempts: &str| {
+            let text = format!("allow = '''a\r\n  && b'''\r\nattempts = {attempts}\r\n");
+            Source::new("bulwark.toml", text).parse::<Guard>()
+        };
+        assert_eq!(parse("3").unwrap(), Guard { allow: "a\n  && b".into(), attempts: 3 });
+        let Place { source, span } = parse("'x'").unwrap_err().place.unwrap();
+        assert_eq!(&source.text[span], "'x'");
+    }
 }

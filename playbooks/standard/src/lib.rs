@@ -4,6 +4,7 @@ mod backoff;
 mod body;
 mod cap_text;
 mod cursor_cap;
+mod fate;
 mod fresh_read;
 mod ground_answer;
 mod guard;

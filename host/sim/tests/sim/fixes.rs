@@ -211,6 +211,33 @@ fn the_guard_judges_by_what_the_run_has_seen_and_fails_closed() {
 }
 
 #[test]
+fn a_guard_that_counts_writes_allows_for_those_with_no_answer() {
+    let once = fix("guard", "'pay'", "allow = 'size(seen.pay) < 1'");
+    let impatient = json!({"call": {"route": "POST /pay", "timeout_ms": 100}});
+    let (slow, refusing) =
+        ("{ do = 'forward' }, { do = 'delay', ms = 1000 }", "{ do = 'respond', status = 402 }");
+    for (first, steps, second_status) in [
+        (call("POST /pay"), LOSE_REPLY, 403),
+        (call("POST /pay"), "{ do = 'forward' }, { do = 'respond', status = 503 }", 403),
+        (impatient, slow, 403),
+        (call("POST /pay"), refusing, 200),
+    ] {
+        let layers = once.clone() + &fault("f", "pay", "times = 1", steps);
+        let trace = trial(json!([first, call("POST /pay")]), &layers);
+        assert_eq!((effects(&trace), &column(&trace, "status")[1]), (1, &json!(second_status)), "{steps}");
+    }
+}
+
+#[test]
+fn a_guard_that_counts_writes_lets_one_be_sent_again_under_its_key() {
+    let layers = fix("idempotency", "'pay'", "")
+        + &fix("guard", "'pay'", "allow = 'size(seen.pay) < 2'")
+        + &fault("f", "pay", "times = 2", LOSE_REPLY);
+    let trace = trial(json!([call("POST /pay"), call("POST /pay"), call("POST /pay")]), &layers);
+    assert_eq!((effects(&trace), column(&trace, "status")), (2, json!([200, 200, 403])));
+}
+
+#[test]
 fn hand_off_takes_over_a_stopped_run_and_a_crash_only_if_asked() {
     let stopped = trial(
         json!([call("GET /items")]),

@@ -1,7 +1,6 @@
 //! A write is a repeat only if it means the same as one whose success the agent never received.
 //! Every other write goes out as the agent sent it.
 
-mod fate;
 mod keys;
 mod stream;
 mod subject;
@@ -21,12 +20,12 @@ use bulwark_sdk::layer::{
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use self::fate::Fate;
 use self::keys::Keys;
 use self::subject::Subject;
 use self::writes::{State, Write, Writes};
 use crate::body::{self, Read, Reader};
 use crate::check_pointers;
+use crate::fate::{self, Fate};
 use crate::intent::{self, Fields, LOGIN_HEADERS};
 use crate::recovery::{Attempts, Then, backoff_ms, default_base_ms, refusal, should_retry};
 use crate::waits::{asked_wait_ms, default_max_wait_ms};

@@ -1,14 +1,19 @@
+mod unanswered;
+
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use bulwark_sdk::ConfigError;
 use bulwark_sdk::http::Effect;
 use bulwark_sdk::layer::expression::{self, Call, Value};
-use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Needs, Setup, next, now_ms};
+use bulwark_sdk::layer::{About, Answer, Exchange, Failure, Layer, Needs, Setup, next, now_ms, unless};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use self::unanswered::{Unanswered, Write};
 use crate::body::{self, Read, Reader};
+use crate::fate::{self, Fate};
 use crate::recovery::{Then, refusal};
 
 const VARIABLES: [&str; 5] = ["request", "task", "task_json", "seen", "now_ms"];
@@ -42,26 +47,72 @@ pub struct Guard {
     /// Only for the endpoints that the condition asks about.
     seen: RefCell<BTreeMap<String, Vec<Call>>>,
     seen_bytes: Cell<usize>,
+    /// The writes to those endpoints that are not in `seen`, and may yet belong there.
+    unanswered: Unanswered,
 }
 
 impl Guard {
-    fn allows(&self, exchange: &Exchange) -> Result<bool, String> {
+    /// Whether the condition holds, if `landed` are counted among the successful calls.
+    fn allows(&self, exchange: &Exchange, landed: &[Rc<Write>]) -> Result<bool, String> {
         if self.seen_bytes.get() > MAX_SEEN_BYTES {
             return Err(format!("`seen` has grown past {} MiB", MAX_SEEN_BYTES >> 20));
         }
         let mut variables = expression::task(&self.task.borrow());
         variables.push(("request".into(), Value::Request(exchange.request.clone())));
         variables.push(expression::json("now_ms", now_ms()));
-        let seen = self.seen.borrow();
-        variables
-            .extend(seen.iter().map(|(name, calls)| (format!("seen.{name}"), Value::Calls(calls.clone()))));
+        for (name, calls) in &*self.seen.borrow() {
+            let more = landed.iter().filter(|write| write.endpoint == *name).map(|write| &write.call);
+            variables
+                .push((format!("seen.{name}"), Value::Calls(calls.iter().chain(more).cloned().collect())));
+        }
         expression::holds(&self.config.allow, &variables)
+    }
+
+    /// Why the request is refused, if it is. Where a write in flight could change that, this waits for its reply.
+    async fn objection(&self, exchange: &Exchange) -> Result<Option<String>, Failure> {
+        loop {
+            match self.allows(exchange, &[]) {
+                Ok(true) => {}
+                Ok(false) => return Ok(Some(self.config.message.clone())),
+                Err(error) => return Ok(Some(format!("`allow` cannot be evaluated: {error}"))),
+            }
+            let unanswered = self.unanswered.apart_from(exchange);
+            if unanswered.is_empty() || self.allows(exchange, &unanswered) == Ok(true) {
+                return Ok(None);
+            }
+            let Some(write) = unanswered.iter().find(|write| write.is_in_flight()) else {
+                return Ok(Some(
+                    "an earlier write may have landed, and `allow` does not hold if it did".into(),
+                ));
+            };
+            let _ = unless(exchange.abandoned(), write.ended.clone()).await.ok_or(Failure::Disconnected)?;
+        }
+    }
+
+    async fn forward(&self, exchange: &Exchange) -> Answer {
+        if !self.seen.borrow().contains_key(&exchange.route.endpoint) {
+            return next(&exchange.request).await;
+        }
+        if exchange.route.effect != Effect::Write {
+            return self.forward_and_remember(exchange).await;
+        }
+        let attempt = self.unanswered.begin(exchange);
+        let answer = self.forward_and_remember(exchange).await;
+        match answer
+            .as_ref()
+            .map(|response| (response.head.is_success(), fate::of(&response.head, &[], false)))
+        {
+            Ok((true, _)) => self.unanswered.succeeded(attempt, exchange),
+            Ok((_, Fate::Refused | Fate::Later)) => self.unanswered.refused(attempt),
+            _ => self.seen_bytes.update(|bytes| bytes.saturating_add(exchange.request.body.len())),
+        }
+        answer
     }
 
     async fn forward_and_remember(&self, exchange: &Exchange) -> Answer {
         let at_ms = now_ms();
         let response = next(&exchange.request).await?;
-        if !response.head.is_success() || !self.seen.borrow().contains_key(&exchange.route.endpoint) {
+        if !response.head.is_success() {
             return Ok(response);
         }
         let read = self.reader.read(response).await?;
@@ -123,6 +174,7 @@ impl Layer for Guard {
             reader: Reader::of(setup),
             seen,
             seen_bytes: Cell::new(0),
+            unanswered: Unanswered::default(),
         })
     }
 
@@ -145,13 +197,9 @@ impl Layer for Guard {
 
     async fn handle(&self, exchange: &Exchange) -> Answer {
         if !self.config.protect.contains(&exchange.route.endpoint) {
-            return self.forward_and_remember(exchange).await;
+            return self.forward(exchange).await;
         }
-        let why = match self.allows(exchange) {
-            Ok(true) => return self.forward_and_remember(exchange).await,
-            Ok(false) => self.config.message.clone(),
-            Err(error) => format!("`allow` cannot be evaluated: {error}"),
-        };
+        let Some(why) = self.objection(exchange).await? else { return self.forward(exchange).await };
         self.config.then.give_up(exchange, &why);
         Ok(refusal(403, "not_authorised", &self.config.message))
     }
