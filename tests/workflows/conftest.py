@@ -1,0 +1,25 @@
+"""A checkout, and stand-ins for the hosts that the CI templates talk to."""
+
+import pytest
+from checkouts import Checkout, isolate
+from ci_hosts import GitHub, GitLab
+from hosts import Discord, Slack
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    isolate(monkeypatch)
+    yield Checkout(tmp_path)
+    assert not list(tmp_path.rglob("parsed"))
+
+
+def serving(kind):
+    @pytest.fixture
+    def fixture():
+        with kind() as host:
+            yield host
+
+    return fixture
+
+
+github, gitlab, slack, discord = map(serving, [GitHub, GitLab, Slack, Discord])
