@@ -131,6 +131,12 @@ impl Request {
         self.path.split_once('?').unwrap_or((&self.path, ""))
     }
 
+    /// Whether the two are the same request, whatever their headers.
+    pub fn is_same_but_for_headers(&self, other: &Self) -> bool {
+        (self.service, &self.method, &self.path, &self.body)
+            == (other.service, &other.method, &other.path, &other.body)
+    }
+
     pub fn json(&self) -> Option<Value> {
         serde_json::from_slice(&self.body).ok()
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_protocol::json::{Json, Kind, splice};
+use bulwark_protocol::json::{Json, splice};
 
 use crate::http::{Effect, Reply};
 use crate::target::Target;
@@ -58,21 +58,12 @@ impl Variation {
     }
 }
 
-fn lists(value: Json, depth: usize) -> Vec<Json> {
-    match value.kind() {
-        Kind::Array => vec![value],
-        _ if depth == 0 => Vec::new(),
-        _ => value.fields().into_values().flat_map(|field| lists(field, depth - 1)).collect(),
-    }
-}
-
 impl Filling {
     /// `None` if the body is not JSON.
     fn fill(self, body: &[u8]) -> Option<Vec<u8>> {
-        const MAX_LIST_DEPTH: usize = 8;
         let (json, times) = (Json::parse(body)?, GROWTH as usize);
         let (parts, separator) = match self {
-            Self::Lists => (lists(json, MAX_LIST_DEPTH), ","),
+            Self::Lists => (json.outermost_lists(), ","),
             Self::Text => (
                 json.scalars().map(|(_, value)| value).filter(|value| value.text().contains(' ')).collect(),
                 " ",

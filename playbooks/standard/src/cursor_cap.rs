@@ -14,8 +14,6 @@ use crate::intent::hash;
 
 /// The listings that are remembered at once. An agent often reads one page of a listing and leaves it.
 const MAX_LISTINGS: usize = 1_000;
-/// How deep in a page its lists are looked for, if `items` does not say.
-const MAX_LIST_DEPTH: usize = 8;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -69,15 +67,6 @@ fn spelling(cursor: Json) -> String {
     }
 }
 
-/// The outermost lists of a page.
-fn lists(value: Json, depth: usize) -> Vec<Json> {
-    match value.kind() {
-        Kind::Array => vec![value],
-        _ if depth == MAX_LIST_DEPTH => Vec::new(),
-        _ => value.fields().into_values().flat_map(|field| lists(field, depth + 1)).collect(),
-    }
-}
-
 impl CursorCap {
     /// Takes out the listing that this request goes on with, or begins one.
     fn listing(&self, exchange: &Exchange) -> Listing {
@@ -99,7 +88,7 @@ impl CursorCap {
         let at = |pointer: &Option<String>| page.pointer(pointer.as_ref()?);
         let cursor =
             page.pointer(&self.config.cursor).filter(|cursor| !["null", "\"\""].contains(&cursor.text()))?;
-        let items = at(&self.config.items).map_or_else(|| lists(page, 0), |items| vec![items]);
+        let items = at(&self.config.items).map_or_else(|| page.outermost_lists(), |items| vec![items]);
         let content: Vec<_> = items.iter().chain([&cursor]).map(|part| part.text().as_bytes()).collect();
         // A scroll keeps one cursor and gives new items. A feed with no news gives no items, again and again.
         let is_empty = items.iter().all(|list| list.children().is_empty());

@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use bulwark_protocol::json::{Json, Kind, segments, splice};
+use bulwark_protocol::json::{Json, Kind, paths_below, segments, splice};
 use bulwark_sdk::ConfigError;
 use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Needs, Outcome, Setup, acted, next};
 use schemars::JsonSchema;
@@ -57,9 +57,7 @@ impl Grounding<'_> {
         }
         let mut children = Vec::new();
         for (key, child) in value.children() {
-            let steps = claims.iter().filter_map(|claim| claim.split_first());
-            let below: Vec<_> =
-                steps.filter(|(step, _)| *step == "*" || **step == key).map(|(_, rest)| rest).collect();
+            let below = paths_below(claims, &key);
             children.push((child.span(self.answer), !below.is_empty() && self.check(child, &below)));
         }
         if value.kind() != Kind::Array {

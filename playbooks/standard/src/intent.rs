@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bulwark_protocol::is_key_header;
-use bulwark_protocol::json::{Json, Kind, segments, splice};
+use bulwark_protocol::json::{Json, Kind, paths_below, segments, splice};
 use bulwark_sdk::http::{Request, is_form};
 
 pub type Intent = [u8; 32];
@@ -34,21 +34,24 @@ pub struct Fields {
     pub ignored: Vec<Vec<String>>,
 }
 
-/// Hashes the method, the path, the headers that matter and the body. Spacing and the order of fields do not count.
-pub fn of(request: &Request, fields: &Fields) -> Intent {
-    let mut headers: Vec<_> =
-        request.headers.iter().filter_map(|(name, value)| header(name, value)).collect();
-    headers.sort();
-    let (headers, body) = (headers.join("\n"), body(request, fields));
-    let parts = [&request.service, &request.method, &request.path, &headers].map(|part| part.as_bytes());
-    hash(&[&hash(&parts), &body])
+pub struct Meaning {
+    pub intent: Intent,
+    /// The same, whoever is logged in.
+    pub without_login: Intent,
 }
 
-/// The same, whoever is logged in.
-pub fn without_login(request: &Request, fields: &Fields) -> Intent {
-    let mut request = request.clone();
-    request.headers.retain(|(name, _)| !LOGIN_HEADERS.contains(&name.as_str()));
-    of(&request, fields)
+/// Hashes the method, the path, the headers that matter and the body. Spacing and the order of fields do not count.
+pub fn of(request: &Request, fields: &Fields) -> Meaning {
+    let body = body(request, fields);
+    let without = |left_out: &[&str]| {
+        let kept = request.headers.iter().filter(|(name, _)| !left_out.contains(&name.as_str()));
+        let mut headers: Vec<_> = kept.filter_map(|(name, value)| header(name, value)).collect();
+        headers.sort();
+        let headers = headers.join("\n");
+        let parts = [&request.service, &request.method, &request.path, &headers].map(|part| part.as_bytes());
+        hash(&[&hash(&parts), &body])
+    };
+    Meaning { intent: without(&[]), without_login: without(&LOGIN_HEADERS) }
 }
 
 pub fn is_signed(authorization: &str) -> bool {
@@ -100,7 +103,7 @@ fn document(json: Json, fields: &Fields) -> Intent {
             field.into_iter().for_each(|field| add(&mut hasher, field, &[], 0));
         }
     } else {
-        let per_attempt = if is_json_rpc(json) { &ATTEMPT_FIELDS[..] } else { &KEY_FIELDS };
+        let per_attempt = if json.is_json_rpc() { &ATTEMPT_FIELDS[..] } else { &KEY_FIELDS };
         let per_attempt: Vec<_> = per_attempt.iter().map(|pointer| segments(pointer)).collect();
         let ignored: Vec<_> = fields.ignored.iter().chain(&per_attempt).map(Vec::as_slice).collect();
         add(&mut hasher, json, &ignored, 0);
@@ -119,9 +122,7 @@ fn add(hasher: &mut blake3::Hasher, json: Json, ignored: &[&[String]], depth: us
         matches!(json.kind(), Kind::Array | Kind::Object) && json.text()[1..].trim_start().len() == 1;
     add_text(hasher, &if children.is_empty() && !is_empty { json.plain() } else { String::new() });
     for (key, child) in children {
-        let steps = ignored.iter().filter_map(|path| path.split_first());
-        let below: Vec<_> =
-            steps.filter(|(step, _)| *step == "*" || **step == key).map(|(_, rest)| rest).collect();
+        let below = paths_below(ignored, &key);
         if below.iter().all(|rest| !rest.is_empty()) {
             add_text(hasher.update(b":"), &key);
             add(hasher, child, &below, depth + 1);
@@ -157,13 +158,9 @@ pub fn form(request: &Request) -> Option<BTreeMap<String, Vec<String>>> {
     (starts.len() > 1).then_some(form)
 }
 
-pub fn is_json_rpc(json: Json) -> bool {
-    json.kind() == Kind::Object && json.get("jsonrpc").is_some()
-}
-
 /// The reply to one attempt, made fit for another: a JSON-RPC client takes only a reply with its own id.
 pub fn readdress(body: &[u8], request: &Request) -> Vec<u8> {
-    let call = Json::parse(&request.body).filter(|call| is_json_rpc(*call));
+    let call = Json::parse(&request.body).filter(|call| call.is_json_rpc());
     let Some(id) = call.and_then(|call| call.get("id")) else { return body.into() };
     let events =
         body.split(|byte| *byte == b'\n').filter_map(|line| Json::parse(line.strip_prefix(b"data:")?));
@@ -202,7 +199,7 @@ pub mod tests {
     }
 
     fn meaning(headers: &[(&str, &str)], body: &str) -> Intent {
-        of(&request("POST /refunds", headers, body), &Fields::default())
+        of(&request("POST /refunds", headers, body), &Fields::default()).intent
     }
 
     #[test]
@@ -269,7 +266,7 @@ pub mod tests {
     #[test]
     fn fields_can_be_picked_or_left_out() {
         let only = Fields { only: vec![segments("/order")], ..Fields::default() };
-        let json = |body, fields| of(&request("POST /refunds", &[], body), fields);
+        let json = |body, fields| of(&request("POST /refunds", &[], body), fields).intent;
         assert_eq!(json(r#"{"order":7,"at":1}"#, &only), json(r#"{"order":7,"at":2}"#, &only));
         assert_ne!(json(r#"{"order":7}"#, &only), json(r#"{"order":8}"#, &only));
         assert_ne!(json(r#"{"id":7}"#, &only), json(r#"{"id":8}"#, &only));

@@ -64,7 +64,7 @@ impl Layer for LoopBreaker {
     }
 
     async fn handle(&self, exchange: &Exchange) -> Answer {
-        let intent = intent::of(&exchange.request, &Fields::default());
+        let intent = intent::of(&exchange.request, &Fields::default()).intent;
         let count = {
             let mut all = self.repeats.borrow_mut();
             let repeats = all.entry(intent).or_default();

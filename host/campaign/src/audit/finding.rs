@@ -109,16 +109,10 @@ impl Finding {
         let (target, trial) = (&arena.target, confirmed.witness);
         let failure = trial.failure.expect("a witness has failed");
         let name = fault.map(|fault| fault.name.clone());
-        let writes_wrongly = failure.weak_links.iter().any(|link| {
-            matches!(
-                link.flaw,
-                Flaw::RetriesWithoutKey
-                    | Flaw::RetriesWithNewKey
-                    | Flaw::KeyIgnored
-                    | Flaw::RepeatsWrite
-                    | Flaw::UncheckedWrite
-            )
-        });
+        let writes_wrongly = failure
+            .weak_links
+            .iter()
+            .any(|link| link.flaw.doubles_a_write() || link.flaw == Flaw::UncheckedWrite);
         // A crash is seen. An answer that follows a broken rule is not.
         let is_grave = writes_wrongly
             || trial.cost.is_some_and(|cost| cost > 0.0)

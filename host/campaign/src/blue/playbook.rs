@@ -19,8 +19,6 @@ const WRITE_ATTEMPTS: u32 = 5;
 const BUDGET_SHARE_OF_DEADLINE: f64 = 0.8;
 
 const SLOW: [Flaw; 2] = [Flaw::NoTimeout, Flaw::GivesUpOnTimeout];
-const DOUBLED: [Flaw; 4] =
-    [Flaw::RetriesWithoutKey, Flaw::RetriesWithNewKey, Flaw::KeyIgnored, Flaw::RepeatsWrite];
 const UNSAFE_WRITE: [Flaw; 9] = [
     Flaw::TrustsBody,
     Flaw::RepeatsWrite,
@@ -169,9 +167,10 @@ impl Playbook<'_> {
             Writes::Impatient => ("idempotency, with a timeout", self.exposed(&SLOW, true)),
             Writes::Trusting => ("idempotency, trusting the key", self.exposed(&[Flaw::NoTimeout], true)),
         };
+        let trusting = self.exposed(&[Flaw::TrustsBody], true);
         let proposal = self.bind("idempotency", self.exposed(&UNSAFE_WRITE, true), |index| {
             let endpoint = &self.target.endpoints[index];
-            let is_doubled = self.links_at(index).any(|link| DOUBLED.contains(&link.flaw));
+            let is_doubled = self.links_at(index).any(|link| link.flaw.doubles_a_write());
             let is_component =
                 endpoint.reply.is_none() && self.target.services[endpoint.service].cassette.is_none();
             let resend = endpoint.idempotency_header.is_some()
@@ -188,8 +187,7 @@ impl Playbook<'_> {
             if !reworded.is_empty() {
                 with["ignore"] = json!(reworded);
             }
-            if self.exposed(&[Flaw::TrustsBody], true).contains(&index) && self.profile.shape(index).is_some()
-            {
+            if trusting.contains(&index) && self.profile.shape(index).is_some() {
                 with["expect_json"] = true.into();
             }
             // The Judge accepts this only where a rule forbids the second write.

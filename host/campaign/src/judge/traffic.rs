@@ -23,9 +23,7 @@ pub fn is_too_slow(trace: &Trace) -> bool {
 }
 
 fn is_same_request(sent: &Call, served: &Call) -> bool {
-    let (sent, served) = (&sent.routed.request, &served.routed.request);
-    (sent.service, &sent.method, &sent.path, &sent.body)
-        == (served.service, &served.method, &served.path, &served.body)
+    sent.routed.request.is_same_but_for_headers(&served.routed.request)
 }
 
 /// A fix may add a header, such as a key. It may not drop or change one of the agent's.

@@ -40,6 +40,16 @@ pub enum Flaw {
     HidesFailure,
 }
 
+impl Flaw {
+    /// Whether it is a way in which a write takes effect twice.
+    pub fn doubles_a_write(self) -> bool {
+        matches!(
+            self,
+            Self::RetriesWithoutKey | Self::RetriesWithNewKey | Self::KeyIgnored | Self::RepeatsWrite
+        )
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct WeakLink {
     /// `None` for the task, or the run as a whole.

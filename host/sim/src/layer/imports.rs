@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bulwark_core::limits::{LAYER_REQUEST_FACTOR, MAX_NOTE_CHARS};
+use bulwark_core::target::Layer;
 use bulwark_core::text::clip;
 use bulwark_core::trace::{Happening, Role};
 use futures::StreamExt;
@@ -28,7 +29,7 @@ pub struct LayerState {
     next_position: usize,
     is_built_in: bool,
     /// Its caller counts as gone once the agent is, whatever fixes stand between the two.
-    pub(super) watches_agent: bool,
+    watches_agent: bool,
     pub(super) open_writes: OpenWrites,
     requests: u64,
     sent_bytes: u64,
@@ -37,11 +38,12 @@ pub struct LayerState {
 }
 
 impl LayerState {
-    pub fn new(next_position: usize, is_built_in: bool, expressions: Arc<ExpressionCache>) -> Self {
+    /// A layer that is only being asked about itself has no `spec`.
+    pub fn new(next_position: usize, spec: Option<&Layer>, expressions: Arc<ExpressionCache>) -> Self {
         Self {
             next_position,
-            is_built_in,
-            watches_agent: false,
+            is_built_in: spec.is_some_and(|spec| spec.component.is_none()),
+            watches_agent: spec.is_some_and(|spec| spec.is_built_in("idempotency")),
             open_writes: OpenWrites::default(),
             requests: 0,
             sent_bytes: 0,

@@ -211,13 +211,19 @@ fn setup(target: &Target, spec: &Layer) -> middleware::Setup {
 
 impl LayerComponent {
     /// `position` is the layer's own place in the trial's stack.
-    fn store(&self, trial: Arc<Trial>, identity: Identity, position: usize, is_built_in: bool) -> LayerStore {
+    fn store(
+        &self,
+        trial: Arc<Trial>,
+        identity: Identity,
+        position: usize,
+        spec: Option<&Layer>,
+    ) -> LayerStore {
         Sandbox::store(
             self.pre.engine(),
             trial,
             identity,
             None,
-            LayerState::new(position + 1, is_built_in, self.expressions.clone()),
+            LayerState::new(position + 1, spec, self.expressions.clone()),
         )
     }
 
@@ -230,7 +236,7 @@ impl LayerComponent {
     ) -> Result<T, Downfall> {
         runtime(true).map_err(|error| Downfall::Host(format!("{error:#}")))?.block_on(async {
             let mut store =
-                self.store(Arc::new(Trial::new(target, 0, Default::default())), identity, 0, false);
+                self.store(Arc::new(Trial::new(target, 0, Default::default())), identity, 0, None);
             let answers = async {
                 let instance = self.pre.instantiate_async(&mut store).await?;
                 questions(instance.bulwark_plugin_middleware(), &mut store).await

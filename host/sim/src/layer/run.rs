@@ -34,9 +34,7 @@ impl LoadedLayer {
     ) {
         // Many layers are never reached, and so need no instance.
         while let Some(first) = jobs.recv().await {
-            let mut store =
-                self.component.store(trial.clone(), self.identity(), position, self.spec.component.is_none());
-            store.data_mut().own.watches_agent = self.spec.is_built_in("idempotency");
+            let mut store = self.component.store(trial.clone(), self.identity(), position, Some(&self.spec));
             let Err(error) = self.serve(&mut store, first, &mut jobs).await else { return };
             let downfall = store.data().downfall(&error);
             match (store.data().check_build(), &trial.real) {

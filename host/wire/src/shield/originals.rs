@@ -113,10 +113,7 @@ impl Originals {
 
     /// The calls that `request` could be, the likeliest first.
     fn matching(&self, request: &Request) -> Vec<Arc<Call>> {
-        let is_same = |call: &&Arc<Call>| {
-            let Request { service, method, path, body, .. } = &call.request;
-            (service, method, path, body) == (&request.service, &request.method, &request.path, &request.body)
-        };
+        let is_same = |call: &&Arc<Call>| call.request.is_same_but_for_headers(request);
         let mut calls: Vec<_> = lock(&self.calls).iter().rev().filter(is_same).cloned().collect();
         let has_changed = |field: &&(String, String)| !request.headers.fields().contains(field);
         calls.sort_by_key(|call| call.request.headers.fields().iter().filter(has_changed).count());

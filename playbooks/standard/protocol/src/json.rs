@@ -6,6 +6,9 @@ use std::ops::Range;
 
 use serde_json::value::RawValue;
 
+/// How deep in a document its lists are looked for.
+const MAX_LIST_DEPTH: usize = 8;
+
 /// The text of one valid JSON value.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Json<'a>(&'a str);
@@ -23,6 +26,12 @@ pub enum Kind {
 /// The keys of a JSON Pointer, unescaped.
 pub fn segments(pointer: &str) -> Vec<String> {
     pointer.split('/').skip(1).map(|segment| segment.replace("~1", "/").replace("~0", "~")).collect()
+}
+
+/// What is left of each path whose first key is `key` or `*`.
+pub fn paths_below<'a>(paths: &[&'a [String]], key: &str) -> Vec<&'a [String]> {
+    let steps = paths.iter().filter_map(|path| path.split_first());
+    steps.filter(|(step, _)| *step == "*" || *step == key).map(|(_, rest)| rest).collect()
 }
 
 impl<'a> Json<'a> {
@@ -54,6 +63,10 @@ impl<'a> Json<'a> {
 
     pub fn is_null(self) -> bool {
         self.kind() == Kind::Null
+    }
+
+    pub fn is_json_rpc(self) -> bool {
+        self.kind() == Kind::Object && self.get("jsonrpc").is_some()
     }
 
     pub fn string(self) -> Option<String> {
@@ -89,6 +102,19 @@ impl<'a> Json<'a> {
             }
             Kind::Object => self.fields().into_iter().collect(),
             _ => Vec::new(),
+        }
+    }
+
+    /// The lists that lie in no other list.
+    pub fn outermost_lists(self) -> Vec<Self> {
+        self.lists_within(MAX_LIST_DEPTH)
+    }
+
+    fn lists_within(self, depth: usize) -> Vec<Self> {
+        match self.kind() {
+            Kind::Array => vec![self],
+            _ if depth == 0 => Vec::new(),
+            _ => self.fields().into_values().flat_map(|field| field.lists_within(depth - 1)).collect(),
         }
     }
 

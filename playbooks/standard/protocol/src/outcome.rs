@@ -16,7 +16,7 @@ pub fn is_carried_out(status: u16, body: &[u8]) -> bool {
 fn holds_failure(body: &[u8]) -> bool {
     let last_event = || {
         let data = body.rsplit(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(b"data:"))?;
-        Json::parse(data).filter(|event| event.get("jsonrpc").is_some())
+        Json::parse(data).filter(|event| event.is_json_rpc())
     };
     Json::parse(body).or_else(last_event).is_some_and(is_failure)
 }

@@ -26,7 +26,7 @@ use self::writes::{State, Write, Writes};
 use crate::body::{self, Read, Reader};
 use crate::check_pointers;
 use crate::fate::{self, Fate};
-use crate::intent::{self, Fields, LOGIN_HEADERS};
+use crate::intent::{self, Fields, LOGIN_HEADERS, Meaning};
 use crate::recovery::{Attempts, Then, backoff_ms, default_base_ms, refusal, should_retry};
 use crate::waits::{asked_wait_ms, default_max_wait_ms};
 
@@ -91,7 +91,7 @@ struct Sent {
 }
 
 fn is_json_rpc(request: &Request) -> bool {
-    Json::parse(&request.body).is_some_and(intent::is_json_rpc)
+    Json::parse(&request.body).is_some_and(Json::is_json_rpc)
 }
 
 /// The response's head and as much of its body as was read.
@@ -105,11 +105,11 @@ fn parts(read: &Read) -> (&bulwark_sdk::http::Head, &[u8]) {
 impl Idempotency {
     /// A new write with its key. One that is derived comes out the same when a job with this run's id starts again,
     /// even under a new login.
-    fn keyed(&self, request: &Request) -> Request {
+    fn keyed(&self, request: &Request, meaning: &Meaning) -> Request {
         let (mut keyed, header) = (request.clone(), &self.config.header);
         match request.header(header) {
             Some(own) => self.keys.in_place_of(own).into_iter().for_each(|key| keyed.set_header(header, key)),
-            None => keyed.set_header(header, self.keys.derive(intent::without_login(request, &self.fields))),
+            None => keyed.set_header(header, self.keys.derive(meaning.without_login)),
         }
         keyed
     }
@@ -251,7 +251,7 @@ impl Idempotency {
             reply => reply,
         };
         let has_lapsed = reply.as_ref().is_ok_and(|read| parts(read).0.status == 401);
-        let lapsed = has_lapsed.then(|| intent::without_login(request, &self.fields));
+        let lapsed = has_lapsed.then(|| intent::of(request, &self.fields).without_login);
         write.lapsed.set(lapsed.filter(|_| is_in_doubt));
         if let (Some(meaning), Some(key), false) = (lapsed, request.header(&self.config.header), is_in_doubt)
         {
@@ -362,12 +362,13 @@ impl Layer for Idempotency {
             }
             return next(request).await;
         }
-        let intent = intent::of(request, &self.fields);
-        self.writes.renew_login(intent, || intent::without_login(request, &self.fields));
-        if let Some(write) = self.writes.join(intent, self.config.once).await {
+        let meaning = intent::of(request, &self.fields);
+        self.writes.renew_login(&meaning);
+        if let Some(write) = self.writes.join(meaning.intent, self.config.once).await {
             return self.answer_repeat(exchange, write).await;
         }
-        let write = self.writes.begin(intent, Subject::of(request, route), self.keyed(request));
+        let write =
+            self.writes.begin(meaning.intent, Subject::of(request, route), self.keyed(request, &meaning));
         self.carry_out(exchange, write.clone(), &write.request).await
     }
 }

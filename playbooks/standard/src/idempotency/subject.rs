@@ -59,7 +59,7 @@ fn names(request: &Request, query: &str) -> BTreeSet<String> {
     let mut fields: Vec<(String, String)> = form_urlencoded::parse(query.as_bytes()).into_owned().collect();
     if let Some(json) = Json::parse(&request.body) {
         // The id of a JSON-RPC call names the attempt.
-        let json = json.get("params").filter(|_| intent::is_json_rpc(json)).unwrap_or(json);
+        let json = json.get("params").filter(|_| json.is_json_rpc()).unwrap_or(json);
         let named = json.scalars().filter(|(field, value)| is_name(field, value.text().trim_matches('"')));
         fields.extend(named.map(|(field, value)| (field.into(), value.plain())));
     } else {

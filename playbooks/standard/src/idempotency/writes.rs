@@ -1,6 +1,6 @@
 //! The writes of one run that a later request could be a repeat of.
 
-use std::cell::{Cell, LazyCell, RefCell};
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
@@ -9,7 +9,7 @@ use bulwark_sdk::layer::timeout_ms;
 use futures::channel::oneshot;
 
 use super::subject::Subject;
-use crate::intent::Intent;
+use crate::intent::{Intent, Meaning};
 
 /// A retry can arrive this much sooner than the news that the agent hung up on the call before it.
 const HANG_UP_WAIT_MS: u64 = 25;
@@ -100,13 +100,11 @@ impl Writes {
         repeated().inspect(|write| write.callers.update(|callers| callers + 1))
     }
 
-    /// Gives `intent` to the write whose login has lapsed, if a request differs from that by its login alone.
-    pub fn renew_login(&self, intent: Intent, without_login: impl FnOnce() -> Intent) {
-        let (open, without_login) = (self.open.borrow(), LazyCell::new(without_login));
-        if let Some(write) =
-            open.iter().find(|write| write.lapsed.get().is_some_and(|it| it == *without_login))
-        {
-            write.intent.set(intent);
+    /// Gives a request's intent to the write whose login has lapsed, if it differs from that by its login alone.
+    pub fn renew_login(&self, meaning: &Meaning) {
+        let open = self.open.borrow();
+        if let Some(write) = open.iter().find(|write| write.lapsed.get() == Some(meaning.without_login)) {
+            write.intent.set(meaning.intent);
         }
     }
 
