@@ -328,3 +328,15 @@ class TestLargeBodies:
             ("/uploads", 2001),
             ("/payouts", 2000),
         ]
+
+    def test_ground_answer_says_what_it_could_not_check(self, project, service):
+        service.behave = lambda call: call.reply_exactly(200, [JSON], LARGE)
+        declare(project, service.url, BULK_ROUTES, [fix("ground-answer", "read", claims=["/city"])], limits=LIMITS)
+        with serving(project) as shield:
+            job = shield.open()
+            assert job.call("GET /export").status == 200
+            closed = job.close(answer='{"city": "Oz"}')
+        assert closed["answer"] == '{"city": "Oz"}'
+        assert [act["what"] for act in closed["acts"]] == [
+            "could not check 1 of the answer's claims, since a response went unread"
+        ]

@@ -1,4 +1,4 @@
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
@@ -26,8 +26,9 @@ pub struct GroundAnswer {
     claims: Vec<Vec<String>>,
     reader: Reader,
     /// The hash of every string and number in this run's successful responses.
-    /// `None` once one of them went unread, since any claim may have come from it.
-    facts: RefCell<Option<BTreeSet<u64>>>,
+    facts: RefCell<BTreeSet<u64>>,
+    /// One of those responses went unread, so any claim may have come from it.
+    has_unread: Cell<bool>,
 }
 
 /// A hash on which `49`, `49.0` and `"49"` agree. Only a string or a number has one.
@@ -103,7 +104,12 @@ impl Layer for GroundAnswer {
         }
         check_pointers(&config.claims, "/claims")?;
         let claims = config.claims.iter().map(|claim| segments(claim)).collect();
-        Ok(Self { claims, reader: Reader::of(setup), facts: RefCell::new(Some(BTreeSet::new())) })
+        Ok(Self {
+            claims,
+            reader: Reader::of(setup),
+            facts: RefCell::default(),
+            has_unread: Cell::new(false),
+        })
     }
 
     async fn handle(&self, exchange: &Exchange) -> Answer {
@@ -112,23 +118,30 @@ impl Layer for GroundAnswer {
             return Ok(response);
         }
         let read = self.reader.read(response).await?;
-        let mut known = self.facts.borrow_mut();
-        match (&read, known.as_mut()) {
-            (Read::Whole(_, body), Some(facts)) if facts.len() < MAX_FACTS => {
+        let mut facts = self.facts.borrow_mut();
+        match &read {
+            Read::Whole(_, body) if facts.len() < MAX_FACTS => {
                 let values = Json::parse(body).into_iter().flat_map(Json::scalars);
                 facts.extend(values.filter_map(|(_, value)| fact(value)));
             }
-            _ => *known = None,
+            _ => self.has_unread.set(true),
         }
         Ok(read.into_response())
     }
 
     async fn on_outcome(&self, outcome: Outcome) -> Outcome {
-        let (Outcome::Answered(answer), Some(facts)) = (&outcome, &*self.facts.borrow()) else {
+        let Outcome::Answered(answer) = &outcome else { return outcome };
+        let Some((answer, count)) = ground(answer, &self.claims, &self.facts.borrow()) else {
             return outcome;
         };
-        let Some((answer, removed)) = ground(answer, &self.claims, facts) else { return outcome };
-        acted(None, &format!("took {removed} of the answer's claims out, since no tool returned them"));
+        if self.has_unread.get() {
+            acted(
+                None,
+                &format!("could not check {count} of the answer's claims, since a response went unread"),
+            );
+            return outcome;
+        }
+        acted(None, &format!("took {count} of the answer's claims out, since no tool returned them"));
         Outcome::Answered(answer)
     }
 }
