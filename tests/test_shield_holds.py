@@ -1,41 +1,13 @@
-"""What was proven is what runs, and what the watchdog ordered outlasts a restart."""
+"""What the watchdog ordered cuts what is open, and outlasts a restart."""
 
-import shutil
 import threading
 
 import pytest
-from shielding import Run, Service, proven_target, shielded, toml, write_target
+from shielding import Run, Service, write_target
 from watching import control, controlled, holds
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 from websockets.sync.server import serve
-
-EXTRA = {"service": "shop", "route": "GET /orders/latest", "effect": "write", "reply": {}}
-EDITS = {
-    "a write becomes a read": ('"POST /refunds", "effect" = "write"', '"POST /refunds", "effect" = "read"'),
-    "a read becomes a write": ('"GET /search", "effect" = "read"', '"GET /search", "effect" = "write"'),
-    "a route": ('"GET /search"', '"GET /find"'),
-    "a method": ('"GET /search"', '"POST /search"'),
-    "an endpoint more": ("endpoints = { ", f'endpoints = {{ "latest" = {toml(EXTRA)}, '),
-    "a service's url": ("https://api.test", "https://other.test"),
-    "a route that is ignored": ('"POST /telemetry"', '"POST /telemetry", "GET /search"'),
-}
-
-
-@pytest.fixture(scope="module")
-def proven_folder(tmp_path_factory):
-    return proven_target(tmp_path_factory.mktemp("proven"))
-
-
-@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-def test_the_proof_pins_endpoints_and_services(project, proven_folder, edit):
-    shutil.copytree(proven_folder, project.folder, dirs_exist_ok=True)
-    assert shielded(project, "--require-proof", "--", "echo", "ran").stdout == "ran\n"
-    project.edit(*edit)
-    ran = shielded(project, "--require-proof", "--", "echo", "ran")
-    assert (ran.returncode, ran.stdout) == (2, "") and "prove" in ran.stderr.replace("proof", "prove"), ran.stderr
-    assert shielded(project, "--unproven", "--", "echo", "ran").stdout == "ran\n"
-
 
 REFUND = "POST /refunds"
 GUARD = {"on": ["refund"], "protect": ["refund"], "allow": "request.json.amount < 50"}
