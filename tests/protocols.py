@@ -13,10 +13,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from protocol_agents.aws import SECRET_KEY
-from shielding import DONE, PATIENCE_S, PROXIED_HOST, Call, Service, environment, write_target
+from shielding import DONE, PATIENCE_S, PROXIED_HOST, Call, Service, environment, fix, write_target
 
 AGENTS = Path(__file__).parent / "protocol_agents"
 KEY = "idempotency-key"
+JSON = ("content-type", "application/json")
+# None of these has cause to step in on healthy traffic.
+FIXES = [
+    fix("loop-breaker", max_repeats=50),
+    fix("cap-text", max_bytes=100_000),
+    fix("phrase-filter", "read"),
+    fix("idempotency", "write"),
+    fix("retry-after"),
+    fix("backoff"),
+    fix("timeout-retry", timeout_ms=60_000),
+]
 
 
 @dataclass

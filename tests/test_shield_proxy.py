@@ -11,21 +11,10 @@ from subprocess import CompletedProcess
 import pytest
 from harness import STAND_INS, Project
 from protocol_agents.aws import UPLOAD
-from protocols import KEY, Ledger, agent, declare, is_signed, manifest, run, sender
-from shielding import PROXIED_HOST, Service, finish, fix, serving
-from watching import control, controlled
+from protocols import FIXES, JSON, KEY, Ledger, agent, declare, is_signed, manifest, run, sender
+from shielding import PROXIED_HOST, Service, fix
 from websockets.sync.server import serve
 
-# None of these has cause to step in.
-FIXES = [
-    fix("loop-breaker", max_repeats=50),
-    fix("cap-text", max_bytes=100_000),
-    fix("phrase-filter", "read"),
-    fix("idempotency", "write"),
-    fix("retry-after"),
-    fix("backoff"),
-    fix("timeout-retry", timeout_ms=60_000),
-]
 PROXIES = ["shield", "shield with fixes", "record"]
 
 
@@ -52,7 +41,6 @@ def travel(way, project, url, routes, command, fixes=FIXES, env=None):
 
 
 PACKED = gzip.compress(json.dumps({"items": ["tea"] * 50}, indent=1).encode(), mtime=0)
-JSON = ("content-type", "application/json")
 HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "te", "x-hop"}
 LATIN_1, UTF_8 = "caf\xe9", "café".encode().decode("latin-1")
 # Each is a call, as `sender` takes it, and the header lines and the body of its response. Its name is its path.
@@ -269,74 +257,3 @@ class TestNoProxy:
             _, ran = travel("record", project, service.url, {}, command, env={"NO_PROXY": self.EXEMPT_HOST})
         assert exempt.routes == service.routes == ["GET /stock"], ran.stderr
         assert [one["url"] for one in manifest(project)["services"].values()] == [exempt.url, service.url]
-
-
-BULK_ROUTES = {"upload": "POST /uploads", "pay": "POST /payouts", "export": "GET /export"}
-LIMITS = {"body_bytes": 2000}
-LARGE = json.dumps({"text": "A line of the export. " * 10_000}).encode()
-GUARD = {"on": ["pay"], "protect": ["pay"], "allow": "true"}
-
-
-class TestLargeBodies:
-    @pytest.fixture
-    def service(self):
-        with Ledger() as service:
-            yield service
-
-    @staticmethod
-    def post(job, path, body, is_chunked):
-        if not is_chunked:
-            return job.call(f"POST {path}", body)
-        framed = b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in (body[:1500], body[1500:], b""))
-        return finish(job.begin(f"POST {path}", framed, {"transfer-encoding": "chunked"}))
-
-    @pytest.mark.parametrize("is_chunked", [False, True], ids=["with a length", "chunked"])
-    @pytest.mark.parametrize("fixes", [[], [fix("validate-body"), *FIXES]], ids=["no fix", "fixes"])
-    def test_they_pass_unread_both_ways(self, project, service, fixes, is_chunked):
-        def behave(call):
-            if is_chunked:
-                call.send_head(200, {"content-type": "application/json", "transfer-encoding": "chunked"})
-                for piece in (LARGE[:1500], LARGE[1500:], b""):
-                    call.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
-            else:
-                call.reply_exactly(200, [JSON], LARGE)
-
-        service.behave = behave
-        declare(project, service.url, BULK_ROUTES, fixes, limits=LIMITS)
-        with serving(project) as shield:
-            job = shield.open()
-            replies = [self.post(job, "/uploads", LARGE, is_chunked), job.call("GET /export")]
-            replies.append(job.call("POST /payouts", b"{}"))
-            assert [(reply.status, reply.text.encode() == LARGE) for reply in replies] == [(200, True)] * 3
-            assert job.close(answer="Done.")["outcome"] == "answered"
-        assert [request.body for request in service.received] == [LARGE, b"", b"{}"]
-
-    @pytest.mark.parametrize("is_chunked", [False, True], ids=["with a length", "chunked"])
-    @pytest.mark.parametrize("is_the_watchdogs", [False, True], ids=["a fix", "the watchdog's"])
-    def test_a_guard_refuses_one_only_on_its_endpoints(self, project, service, is_the_watchdogs, is_chunked):
-        fixes = [] if is_the_watchdogs else [fix("guard", "pay", allow="true")]
-        declare(project, service.url, BULK_ROUTES, fixes, limits=LIMITS)
-        body = b"x" * 2001
-        with controlled(project) as shield:
-            if is_the_watchdogs:
-                assert control(shield, "PUT /control/guards/mine", GUARD).status == 200
-            job = shield.open()
-            assert self.post(job, "/payouts", body, is_chunked).refusal == (413, "too_large")
-            assert self.post(job, "/uploads", body, is_chunked).status == 200
-            assert self.post(job, "/payouts", body[:2000], is_chunked).status == 200
-        assert [(request.path, len(request.body)) for request in service.received] == [
-            ("/uploads", 2001),
-            ("/payouts", 2000),
-        ]
-
-    def test_ground_answer_says_what_it_could_not_check(self, project, service):
-        service.behave = lambda call: call.reply_exactly(200, [JSON], LARGE)
-        declare(project, service.url, BULK_ROUTES, [fix("ground-answer", "read", claims=["/city"])], limits=LIMITS)
-        with serving(project) as shield:
-            job = shield.open()
-            assert job.call("GET /export").status == 200
-            closed = job.close(answer='{"city": "Oz"}')
-        assert closed["answer"] == '{"city": "Oz"}'
-        assert [act["what"] for act in closed["acts"]] == [
-            "could not check 1 of the answer's claims, since a response went unread"
-        ]

@@ -85,8 +85,8 @@ pub struct Sandbox<X> {
     stderr: MemoryOutputPipe,
     last_note: String,
     memory_bytes: usize,
-    /// The most calls that a fix has served at once in a real run, each of which may use `limits.memory_bytes`.
-    most_calls: u64,
+    /// The most calls that a fix has served at once in a real run. Each of them has the limits to itself.
+    pub most_calls: u64,
     host_calls: u64,
     records: u64,
 }
@@ -171,7 +171,7 @@ impl<X: Send + 'static> Sandbox<X> {
 
     fn count_host_call(&mut self) -> wasmtime::Result<()> {
         self.host_calls += 1;
-        if self.host_calls > MAX_HOST_CALLS {
+        if self.host_calls > MAX_HOST_CALLS * self.most_calls {
             return exceeded(format!("made more than {MAX_HOST_CALLS} calls to the host"));
         }
         // An agent that never waits would otherwise not notice.
@@ -183,7 +183,7 @@ impl<X: Send + 'static> Sandbox<X> {
 
     fn count_record(&mut self) -> wasmtime::Result<()> {
         self.records += 1;
-        if self.records > MAX_RECORDS {
+        if self.records > MAX_RECORDS * self.most_calls {
             exceeded(format!("made more than {MAX_RECORDS} notes and choices"))
         } else {
             Ok(())

@@ -66,10 +66,10 @@ fn size_bytes(value: &expression::Value) -> usize {
 impl Sandbox<LayerState> {
     fn spend(&mut self, cost: u64) -> wasmtime::Result<()> {
         self.own.expression_cost += cost;
-        match self.own.expression_cost {
-            ..=MAX_LAYER_EXPRESSION_COST => Ok(()),
-            _ => exceeded(format!("spent more than {MAX_LAYER_EXPRESSION_COST} units on expressions")),
+        if self.own.expression_cost > MAX_LAYER_EXPRESSION_COST * self.most_calls {
+            return exceeded(format!("spent more than {MAX_LAYER_EXPRESSION_COST} units on expressions"));
         }
+        Ok(())
     }
 
     fn scope(

@@ -94,7 +94,7 @@ impl Host {
                 limits.body_bytes
             ));
         }
-        if self.own.sent_bytes > limits.traffic_bytes {
+        if self.own.sent_bytes > limits.traffic_bytes * self.most_calls {
             return exceeded(format!(
                 "sent more than {} bytes in all (limits.traffic_bytes)",
                 limits.traffic_bytes
@@ -103,10 +103,15 @@ impl Host {
         Ok(())
     }
 
+    /// Only a trial keeps a response. A real one may be of any length, and to break it would make its caller ask again.
+    fn charge_response(&mut self, bytes: usize, body_bytes: usize) -> Result<()> {
+        if self.trial.real.is_some() { Ok(()) } else { self.charge(bytes, body_bytes) }
+    }
+
     fn forward(&mut self, request: types::Request) -> Result<Pending> {
         let limit = self.trial.target.limits.requests * LAYER_REQUEST_FACTOR;
         self.own.requests += 1;
-        if self.own.requests > limit {
+        if self.own.requests > limit * self.most_calls {
             return exceeded(format!(
                 "sent more than {limit} requests ({LAYER_REQUEST_FACTOR} times limits.requests)"
             ));
@@ -191,7 +196,7 @@ impl chain::HostCaller for Host {
     fn respond(&mut self, caller: Resource<Caller>, response: chain::Response) -> Result<()> {
         let body = match response.body {
             chain::Body::Whole(bytes) => {
-                self.charge(bytes.len(), bytes.len()).map(|()| Body::Whole(bytes.into()))?
+                self.charge_response(bytes.len(), bytes.len()).map(|()| Body::Whole(bytes.into()))?
             }
             chain::Body::Streamed(chunks) => {
                 let chunks = Arc::into_inner(self.table.delete(chunks)?.0);
@@ -246,10 +251,7 @@ impl<T: Send> chain::HostCallerWithStore<T> for Data {
             let caller = host.table.get_mut(&caller)?;
             caller.streamed_bytes += chunk.len();
             let (stream, body_bytes) = (caller.stream.clone(), caller.streamed_bytes);
-            // A real stream is kept nowhere, and may be of any length.
-            if host.trial.real.is_none() {
-                host.charge(chunk.len(), body_bytes)?;
-            }
+            host.charge_response(chunk.len(), body_bytes)?;
             stream.ok_or_else(|| malformed("a chunk of a body that is not open".into()))
         })?;
         Ok(stream.send(Some(chunk.into())).await.is_ok())

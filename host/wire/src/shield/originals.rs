@@ -11,7 +11,7 @@ use bulwark_core::http::{Head, Headers, Request};
 use bulwark_sim::{Chunks, Disconnected, Outside, Response};
 use bytes::Bytes;
 use futures::future::BoxFuture;
-use futures::{FutureExt, StreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use http::{HeaderMap, HeaderName, StatusCode, request, response};
 use http_body::Body as _;
@@ -23,6 +23,10 @@ use crate::upstream::{self, Body, Silence};
 
 /// A body of known length that is in by then goes on in one piece, which costs the fixes less.
 const WHOLE_BODY_WAIT: Duration = Duration::from_millis(1);
+/// A compressed stream is unpacked in slices of this size, so that it makes no difference how much arrives at once.
+const SLICE_BYTES: usize = 1 << 10;
+/// What one slice may unpack to. gzip cannot come near it, and other codings only with a body that is built to.
+const MAX_UNPACKED_SLICE_BYTES: u64 = 16 << 20;
 /// Of the calls that their agent gave up on, and that a fix may still send again.
 const MAX_ABANDONED: usize = 16;
 /// Of the responses to one call, which a fix that retries has several of.
@@ -154,10 +158,10 @@ pub fn restore(call: &Call, response: Response, keeps_length: bool) -> http::Res
     http::Response::from_parts(parts, response.into_http().into_body())
 }
 
-/// A plain body, in one piece if it is all there at once.
-async fn promptly(head: Head, body: Incoming) -> Response {
+/// A plain body, in one piece if it is all there at once. A fix reads any body that comes so, whatever its size.
+async fn promptly(head: Head, body: Incoming, max_bytes: u64) -> Response {
     let (length, mut chunks) = (body.size_hint().exact(), relay::chunks(body));
-    let first = match length {
+    let first = match length.filter(|length| *length <= max_bytes) {
         Some(0) => return Response::whole(head, Bytes::new()),
         None => None,
         Some(length) => match tokio::time::timeout(WHOLE_BODY_WAIT, chunks.next()).await {
@@ -166,6 +170,11 @@ async fn promptly(head: Head, body: Incoming) -> Response {
         },
     };
     Response::streamed(head, stream::iter(first).chain(chunks).boxed())
+}
+
+fn slices_of(piece: Bytes) -> Chunks {
+    let slices: Vec<_> = piece.chunks(SLICE_BYTES).map(|slice| Ok(piece.slice_ref(slice))).collect();
+    stream::iter(slices).boxed()
 }
 
 /// A service's response as the fixes get it, and as it came. A body that cannot be unpacked keeps its `content-encoding`.
@@ -185,7 +194,7 @@ async fn hear(
     let is_stream = head.headers.get("content-type").is_some_and(bulwark_protocol::is_stream);
     let decoder = encoding
         .filter(|_| is_stream && reads_streams)
-        .and_then(|encoding| Decoder::new(encoding, max_bytes));
+        .and_then(|encoding| Decoder::new(encoding, MAX_UNPACKED_SLICE_BYTES));
     if let Some(mut decoder) = decoder {
         let heard = heard(&plain_head, Some(Vec::new()));
         let kept = heard.clone();
@@ -198,10 +207,11 @@ async fn hear(
                 .for_each(|mut packed| packed.extend(&piece));
             decoder.push(&piece).map(Bytes::from).map_err(|_| Disconnected)
         };
-        return Ok((Response::streamed(plain_head, relay::chunks(body).map(unpack).boxed()), heard));
+        let slices = relay::chunks(body).map_ok(slices_of).try_flatten();
+        return Ok((Response::streamed(plain_head, slices.map(unpack).boxed()), heard));
     }
     let Some(encoding) = encoding.filter(|_| !is_stream) else {
-        return Ok((promptly(head.clone(), body).await, heard(&head, None)));
+        return Ok((promptly(head.clone(), body, max_bytes).await, heard(&head, None)));
     };
     Ok(match Payload::read(relay::chunks(body), max_bytes).await.map_err(|_| "its response was cut")? {
         Payload::TooLong(chunks) => (Response::streamed(head.clone(), chunks), heard(&head, None)),
