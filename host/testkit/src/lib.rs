@@ -30,8 +30,10 @@ says = "The agent does not crash."
 check = "!crashed"
 "#;
 
+/// Cargo names the tested crate's folder at run time. A path that is compiled in may be that of another checkout,
+/// which shares the build cache.
 pub fn repository() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+    Path::new(&std::env::var_os("CARGO_MANIFEST_DIR").expect("cargo runs the tests")).join("../..")
 }
 
 /// Shared by all tests, so that each component is compiled once. `scratch` is `CARGO_TARGET_TMPDIR`.
@@ -78,7 +80,7 @@ impl Scratch {
         let scratch = Self::empty();
         scratch.write("bulwark.toml", manifest);
         for plugin in PLUGINS {
-            fs::copy(Path::new(env!("CARGO_MANIFEST_DIR")).join(plugin), scratch.path().join(plugin))
+            fs::copy(repository().join("host/testkit").join(plugin), scratch.path().join(plugin))
                 .expect("a test plugin");
         }
         scratch
