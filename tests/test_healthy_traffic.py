@@ -32,6 +32,7 @@ from healthy_traffic import (
     ask,
     generate,
     odd_json,
+    slow_calls_and_long_streams,
     thousands_of_calls,
 )
 from shielding import PATIENCE_S, Call, Service, fix, hand_off, serving, write_target
@@ -286,6 +287,11 @@ def test_no_stack_of_fixes_changes_healthy_traffic(project, shop, size, round_):
     seed = f"stack-{size}-{round_}"
     stack = random.Random(seed).sample(list(FIXES.values()), size)
     assert_harmless(seed, stack, harm(project, shop, generate(seed), stack))
+
+
+def test_a_timeout_that_is_listed_before_whole_stream_lets_a_long_stream_through(project, shop):
+    seed, stack = "order", [FIXES[name] for name in ("timeout-retry", "backoff", "whole-stream")]
+    assert_harmless(seed, stack, harm(project, shop, generate(seed, [slow_calls_and_long_streams]), stack))
 
 
 @pytest.mark.parametrize("round_", ROUNDS)

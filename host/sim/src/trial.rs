@@ -258,7 +258,7 @@ impl Trial {
         layers: impl Iterator<Item = &'a Arc<LoadedLayer>>,
     ) -> (Arc<Self>, Vec<JoinHandle<()>>) {
         let mut queues = Vec::new();
-        for layer in layers {
+        for layer in layer::in_running_order(layers.collect()) {
             let (sender, jobs) = mpsc::unbounded_channel();
             self.layers.push((layer.clone(), sender));
             queues.push(jobs);

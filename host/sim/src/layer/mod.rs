@@ -189,6 +189,25 @@ fn sees(target: &Target, spec: &Layer, endpoint: &Endpoint) -> bool {
             && target.endpoints.iter().any(is_beside))
 }
 
+/// The layers as they were listed, but with a `timeout-retry` behind any `whole-stream` on the same endpoints.
+/// In front of it, the timer would see nothing until a stream had ended, and would cut off a healthy one.
+pub(crate) fn in_running_order(mut layers: Vec<&Arc<LoadedLayer>>) -> Vec<&Arc<LoadedLayer>> {
+    for index in (0..layers.len()).rev() {
+        let timer = layers[index];
+        if !timer.spec.is_built_in("timeout-retry") {
+            continue;
+        }
+        let holds_its_streams = |layer: &&Arc<LoadedLayer>| {
+            layer.spec.is_built_in("whole-stream")
+                && layer.bound.iter().zip(&timer.bound).any(|(one, other)| *one && *other)
+        };
+        if let Some(holder) = layers.iter().rposition(holds_its_streams).filter(|holder| *holder > index) {
+            layers[index..=holder].rotate_left(1);
+        }
+    }
+    layers
+}
+
 fn setup(target: &Target, spec: &Layer) -> middleware::Setup {
     let endpoints = target.endpoints.iter().map(|endpoint| types::Endpoint {
         name: endpoint.name.clone(),

@@ -252,17 +252,11 @@ fn assert_harmless(bench: &Bench, stacks: impl Iterator<Item = Vec<Layer>>) {
     assert!(harms.is_empty(), "{}", harms.join("\n\n"));
 }
 
-/// Some of the fixes, in any order but one: a `timeout-retry` nearer the agent would time the whole of a held stream.
+/// Some of the fixes, in any order.
 fn stack(dice: &mut Dice, size: usize) -> Vec<Layer> {
     let mut stack = fixes();
     dice.shuffle(&mut stack);
     stack.truncate(size);
-    let place = |uses: &str| stack.iter().position(|fix| fix.uses == uses);
-    if let Some((timeout, holder)) =
-        place("timeout-retry").zip(place("whole-stream")).filter(|(one, other)| one < other)
-    {
-        stack.swap(timeout, holder);
-    }
     stack
 }
 
@@ -274,6 +268,13 @@ fn every_fix_of_the_playbook_is_tried() {
         offered.into_iter().map(|offer| offer.name).collect::<BTreeSet<_>>(),
         fixes().into_iter().map(|fix| fix.uses).collect::<BTreeSet<_>>()
     );
+}
+
+#[test]
+fn a_timeout_that_is_listed_before_whole_stream_lets_a_long_stream_through() {
+    let named = |uses: &str| fixes().into_iter().find(|fix| fix.uses == uses).unwrap();
+    let stack = ["timeout-retry", "backoff", "whole-stream"].map(named).to_vec();
+    assert_harmless(&Bench::new(0, Traffic::varied(0)), [stack].into_iter());
 }
 
 #[test]
