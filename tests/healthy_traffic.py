@@ -160,7 +160,27 @@ def slow_calls_and_long_streams(dice, name):
             ask(f"{start}-sse", events, body=body, kind="text/event-stream", gap_s=gap_s),
             ask(f"{start}-lines", [f"{line}\n" for line in lines], body=body, kind="application/x-ndjson", gap_s=gap_s),
         ]
-    yield calls
+    yield calls + slow_downloads(dice, name)
+
+
+def slow_downloads(dice, name):
+    """Each takes longer than the timeout, and brings over a KiB of news with every part."""
+    count = 12
+    plain = json.dumps(receipt(name) | {"blob": dice.randbytes(count * 1500).hex()}).encode()
+    token, done = b'data: {"choices": [{"delta": {"content": "="}}]}\n\n', b"data: [DONE]\n\n"
+
+    def slowly(route, whole, **rest):
+        size = -(-len(whole) // count)
+        parts = [whole[at : at + size] for at in range(0, len(whole), size)]
+        return ask(route, parts, gap_s=1.25 * TIMEOUT_S / (count - 1), **rest)
+
+    stream = {"body": {}, "kind": "text/event-stream"}
+    return [
+        slowly(f"GET /orders/{name}-plain", plain),
+        slowly(f"GET /orders/{name}-packed", PACKERS["gzip"](plain), says=[("content-encoding", "gzip")]),
+        slowly(f"POST /chat?{name}-one-token", token * 5 * count + done, **stream),
+        slowly(f"POST /chat?{name}-one-event", b"data: " + plain + b"\n\n" + done, **stream),
+    ]
 
 
 def large_bodies(dice, name):

@@ -289,8 +289,13 @@ def test_no_stack_of_fixes_changes_healthy_traffic(project, shop, size, round_):
     assert_harmless(seed, stack, harm(project, shop, generate(seed), stack))
 
 
-def test_a_timeout_that_is_listed_before_whole_stream_lets_a_long_stream_through(project, shop):
-    seed, stack = "order", [FIXES[name] for name in ("timeout-retry", "backoff", "whole-stream")]
+# These read a whole body before they pass it on.
+READERS = ["whole-stream", "validate-body", "cap-text", "cursor-cap", "ground-answer", "phrase-filter", "loop-breaker"]
+
+
+@pytest.mark.parametrize("reader", [*READERS, "guard-seen"])
+def test_a_timeout_that_is_listed_before_a_reader_lets_a_slow_body_through(project, shop, reader):
+    seed, stack = reader, [FIXES[name] for name in ("timeout-retry", "backoff", reader)]
     assert_harmless(seed, stack, harm(project, shop, generate(seed, [slow_calls_and_long_streams]), stack))
 
 

@@ -4,6 +4,7 @@ import gzip
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from protocols import FIXES, JSON, Ledger, declare
@@ -83,6 +84,21 @@ class TestLargeBodies:
         with serving(project) as shield:
             reply = shield.open().call("GET /export")
         assert (reply.status, reply.text == events, service.routes) == (200, True, ["GET /export"])
+
+    @pytest.mark.parametrize(
+        ("plain", "expected"),
+        [('"abcdefghijkl"', '"abcdefghij [cut]"'), ('"abc"', None), (json.dumps("x" * 5000), None)],
+        ids=["edited", "left alone", "over the limit once unpacked"],
+    )
+    def test_the_fixes_before_a_timeout_see_a_compressed_body_unpacked(self, project, service, plain, expected):
+        packed = gzip.compress(plain.encode())
+        service.behave = at_once(packed, "application/json", "content-encoding: gzip")
+        fixes = [fix("cap-text", max_bytes=10), fix("timeout-retry", timeout_ms=60_000)]
+        declare(project, service.url, BULK_ROUTES, fixes, limits=LIMITS)
+        with serving(project) as shield, closing(shield.open().begin("GET /export")) as connection:
+            response = connection.getresponse()
+            got = response.headers["content-encoding"], response.read()
+        assert got == ((None, expected.encode()) if expected else ("gzip", packed))
 
     def test_parallel_calls_do_not_share_a_fixs_limits(self, project, service):
         """Each call is refused once, so its body goes out twice. Nothing is answered until all have arrived."""

@@ -62,6 +62,17 @@ impl Response {
         if let Body::Whole(bytes) = &self.body { Some(bytes) } else { None }
     }
 
+    /// Undoes the `content-encoding` of a whole body. One that cannot be unpacked stays as it is.
+    pub(crate) fn unpack(&mut self, max_bytes: u64) {
+        if let Body::Whole(body) = &mut self.body
+            && !body.is_empty()
+            && self.head.headers.get("content-encoding").is_some()
+            && let Ok(plain) = self.head.headers.unpack(body.to_vec(), max_bytes)
+        {
+            *body = plain.into();
+        }
+    }
+
     pub(crate) fn not_found(message: &str) -> Self {
         Self::json(404, serde_json::json!({"error": {"code": "not_found", "message": message}}).to_string())
     }

@@ -171,8 +171,8 @@ impl RealRun {
         self.check().map(|()| task.unwrap_or_default())
     }
 
-    /// The fixes that a request to this endpoint goes through.
-    pub fn fixes_at(&self, endpoint: usize) -> impl Iterator<Item = &LoadedLayer> {
+    /// The fixes that a request to this endpoint goes through, from the agent outwards.
+    pub fn fixes_at(&self, endpoint: usize) -> impl DoubleEndedIterator<Item = &LoadedLayer> {
         self.trial.layers.iter().map(|(layer, _)| &**layer).filter(move |layer| layer.sees(endpoint))
     }
 

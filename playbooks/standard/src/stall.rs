@@ -4,6 +4,9 @@ use std::cell::Cell;
 
 use bulwark_sdk::layer::{now_ms, sleep_ms, unless};
 
+/// A body that brings less than this within the timeout is trickling, and not just large.
+pub const PROGRESS_BYTES: usize = 1_024;
+
 /// When progress was last made.
 pub struct Progress(Cell<u64>);
 

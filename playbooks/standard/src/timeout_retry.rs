@@ -10,10 +10,7 @@ use crate::body::{self, Read, Reader};
 use crate::recovery::{
     Attempt, Attempts, Then, backoff_ms, default_base_ms, is_not_connected, refusal, retry,
 };
-use crate::stall::Progress;
-
-/// A body that brings less than this within the timeout is trickling, and not just large.
-const PROGRESS_BYTES: usize = 1_024;
+use crate::stall::{PROGRESS_BYTES, Progress};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -1,5 +1,6 @@
 use std::num::NonZeroU64;
 
+use bulwark_protocol::json::Json;
 use bulwark_sdk::ConfigError;
 use bulwark_sdk::http::Effect;
 use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Response, Setup, next};
@@ -8,7 +9,11 @@ use serde::Deserialize;
 
 use crate::body::{Read, Reader, is_encoded};
 use crate::recovery::{Attempt, Attempts, Then, backoff_ms, default_base_ms, refusal, retry};
-use crate::stall::Progress;
+use crate::stall::{PROGRESS_BYTES, Progress};
+
+/// The fields in which model APIs stream their text, reasoning and tool calls.
+const TOKEN_FIELDS: [&str; 8] =
+    ["content", "text", "delta", "arguments", "partial_json", "thinking", "reasoning", "reasoning_content"];
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -28,22 +33,40 @@ pub struct WholeStream {
     reader: Reader,
 }
 
-/// Tells a stream's events from its heartbeats, which are comments, or the same data again and again.
+/// Tells a stream's events from its heartbeats, which are comments, or the same data again with no token in it.
 #[derive(Default)]
 struct Events {
     read_bytes: usize,
+    /// Where the line that is still arriving starts.
+    line_start: usize,
     last_data: Vec<u8>,
 }
 
+fn has_token(data: &[u8]) -> bool {
+    let is_token = |(field, value): (&str, Json)| {
+        TOKEN_FIELDS.contains(&field) && value.string().is_some_and(|token| !token.is_empty())
+    };
+    Json::parse(data).is_some_and(|event| event.scalars().any(is_token))
+}
+
 impl Events {
-    /// Whether the stream so far has a new event.
+    /// Whether the stream so far has a new event, or a further KiB of a large one.
     fn has_news(&mut self, stream: &[u8]) -> bool {
-        let lines = stream[self.read_bytes..].split_inclusive(|byte| *byte == b'\n');
         let mut has_news = false;
-        for line in lines.filter(|line| line.ends_with(b"\n")) {
-            self.read_bytes += line.len();
-            if line.starts_with(b"data:") && line != self.last_data {
-                (has_news, self.last_data) = (true, line.into());
+        for piece in stream[self.read_bytes..].split_inclusive(|byte| *byte == b'\n') {
+            let known_bytes = self.read_bytes - self.line_start;
+            self.read_bytes += piece.len();
+            let (line, is_whole) = (&stream[self.line_start..self.read_bytes], piece.ends_with(b"\n"));
+            match line.strip_prefix(b"data:") {
+                Some(data) if is_whole => {
+                    has_news = has_news || data != self.last_data || has_token(data);
+                    self.last_data = data.into();
+                }
+                Some(_) => has_news |= line.len() / PROGRESS_BYTES > known_bytes / PROGRESS_BYTES,
+                None => {}
+            }
+            if is_whole {
+                self.line_start = self.read_bytes;
             }
         }
         has_news
@@ -108,5 +131,40 @@ impl Layer for WholeStream {
         }
         let Config { attempts, then, .. } = self.config;
         retry(exchange, attempts, then, async |number| self.attempt(exchange, number).await).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether each chunk brings news.
+    fn news(chunks: &[&str]) -> Vec<bool> {
+        let (mut events, mut stream) = (Events::default(), Vec::new());
+        let mut push = |chunk: &str| {
+            stream.extend(chunk.as_bytes());
+            events.has_news(&stream)
+        };
+        chunks.iter().map(|chunk| push(chunk)).collect()
+    }
+
+    #[test]
+    fn a_repeated_event_is_news_only_if_it_has_a_token() {
+        for (data, is_news) in [
+            (r#"{"type": "ping"}"#, false),
+            (r#"{"choices": [{"delta": {"content": ""}}]}"#, false),
+            (r#"{"choices": [{"delta": {"content": "="}}]}"#, true),
+            (r#"{"delta": {"type": "text_delta", "text": " "}}"#, true),
+        ] {
+            let event = format!("data: {data}\n\n");
+            assert_eq!(news(&[&event, ": ping\n\n", &event]), [true, false, is_news], "{data}");
+        }
+    }
+
+    #[test]
+    fn a_large_event_is_news_with_each_kib_and_a_large_comment_never() {
+        let kib = "x".repeat(PROGRESS_BYTES);
+        assert_eq!(news(&["data: ", &kib, "x", &kib, "\n"]), [false, true, false, true, true]);
+        assert_eq!(news(&[": ", &kib, "\n"]), [false; 3]);
     }
 }

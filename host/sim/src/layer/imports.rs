@@ -30,6 +30,8 @@ pub struct LayerState {
     is_built_in: bool,
     /// Its caller counts as gone once the agent is, whatever fixes stand between the two.
     watches_agent: bool,
+    /// It times a body as it comes off the wire, so a real one that is compressed is unpacked only when it has passed.
+    times_bodies: bool,
     pub(super) open_writes: OpenWrites,
     requests: u64,
     sent_bytes: u64,
@@ -44,6 +46,7 @@ impl LayerState {
             next_position,
             is_built_in: spec.is_some_and(|spec| spec.component.is_none()),
             watches_agent: spec.is_some_and(|spec| spec.is_built_in("idempotency")),
+            times_bodies: spec.is_some_and(|spec| spec.is_built_in("timeout-retry")),
             open_writes: OpenWrites::default(),
             requests: 0,
             sent_bytes: 0,
@@ -205,11 +208,11 @@ impl chain::HostCaller for Host {
                 )
             }
         };
-        let head = response.head.try_into().map_err(malformed)?;
-        self.table
-            .get_mut(&caller)?
-            .take_responder()
-            .map(|responder| responder.respond(Response { head, body }))
+        let mut response = Response { head: response.head.try_into().map_err(malformed)?, body };
+        if self.own.times_bodies && self.trial.real.is_some() {
+            response.unpack(self.trial.target.limits.body_bytes);
+        }
+        self.table.get_mut(&caller)?.take_responder().map(|responder| responder.respond(response))
     }
 
     fn begin(&mut self, caller: Resource<Caller>, head: types::Head) -> Result<()> {

@@ -37,6 +37,18 @@ use crate::world::{World, runtime};
 const FAULT_INTERPRETER: &[u8] = include_bytes!("../../../../faults/interpreter.wasm");
 const PLAYBOOK: &[u8] = include_bytes!("../../../../playbooks/standard.wasm");
 
+/// The built-in fixes that may read the whole answer to a read or a model call before they pass it on.
+const READERS: [&str; 8] = [
+    "whole-stream",
+    "validate-body",
+    "cap-text",
+    "cursor-cap",
+    "ground-answer",
+    "phrase-filter",
+    "loop-breaker",
+    "guard",
+];
+
 type LayerStore = Store<Sandbox<LayerState>>;
 
 /// What a layer says of itself.
@@ -189,19 +201,19 @@ fn sees(target: &Target, spec: &Layer, endpoint: &Endpoint) -> bool {
             && target.endpoints.iter().any(is_beside))
 }
 
-/// The layers as they were listed, but with a `timeout-retry` behind any `whole-stream` on the same endpoints.
-/// In front of it, the timer would see nothing until a stream had ended, and would cut off a healthy one.
+/// The layers as they were listed, but with a `timeout-retry` behind the [`READERS`] on the same endpoints.
+/// In front of one, the timer would see nothing until a body had ended, and would cut off a long, healthy one.
 pub(crate) fn in_running_order(mut layers: Vec<&Arc<LoadedLayer>>) -> Vec<&Arc<LoadedLayer>> {
     for index in (0..layers.len()).rev() {
         let timer = layers[index];
         if !timer.spec.is_built_in("timeout-retry") {
             continue;
         }
-        let holds_its_streams = |layer: &&Arc<LoadedLayer>| {
-            layer.spec.is_built_in("whole-stream")
+        let holds_its_bodies = |layer: &&Arc<LoadedLayer>| {
+            READERS.iter().any(|reader| layer.spec.is_built_in(reader))
                 && layer.bound.iter().zip(&timer.bound).any(|(one, other)| *one && *other)
         };
-        if let Some(holder) = layers.iter().rposition(holds_its_streams).filter(|holder| *holder > index) {
+        if let Some(holder) = layers.iter().rposition(holds_its_bodies).filter(|holder| *holder > index) {
             layers[index..=holder].rotate_left(1);
         }
     }

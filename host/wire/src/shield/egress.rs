@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use bulwark_core::http::{Headers, Request};
+use bulwark_core::http::{Effect, Headers, Request};
 use bulwark_core::route::Routed;
+use bulwark_core::target::Layer;
 use bulwark_sim::{Disconnected, RealRun};
 use bytes::Bytes;
 use futures::FutureExt;
@@ -161,7 +162,8 @@ impl Shield {
         let body = if let Payload::Whole(body) = &payload { Some(body.clone()) } else { None };
         match (destination, body) {
             (Destination::Endpoint(routed), Some(body)) if has_fixes(&routed.endpoint) => {
-                return through_fixes(run, routed, parts, body).await;
+                let effect = endpoints[routed.endpoint].effect;
+                return through_fixes(run, routed, effect, parts, body).await;
             }
             (Destination::Unread(candidates, why), _) if candidates.iter().any(is_guarded) => {
                 return Err(why);
@@ -184,13 +186,22 @@ impl Shield {
     }
 }
 
-async fn through_fixes(run: &Run, routed: Routed, parts: Parts, body: Bytes) -> Reply {
+async fn through_fixes(run: &Run, routed: Routed, effect: Effect, parts: Parts, body: Bytes) -> Reply {
     let fixes = || run.real.fixes_at(routed.endpoint).map(|fix| &fix.spec);
     let are_built_in = fixes().all(|fix| fix.component.is_none());
     let reads_streams = !are_built_in || fixes().any(|fix| fix.is_built_in("whole-stream"));
-    let call =
-        Call { request: routed.request.clone(), parts, body, reads_streams, responses: Default::default() };
-    let call = run.originals.open(call);
+    let is_timer = |fix: &Layer| fix.is_built_in("timeout-retry");
+    let is_timed = effect != Effect::Write
+        && fixes().rfind(|fix| is_timer(fix) || fix.component.is_some()).is_some_and(is_timer);
+    let request = routed.request.clone();
+    let call = run.originals.open(Call {
+        request,
+        parts,
+        body,
+        reads_streams,
+        is_timed,
+        responses: Default::default(),
+    });
     let response = run.real.send(routed).await;
     run.originals.close(&call);
     Ok(response?.map(|response| restore(&call, response, are_built_in)))

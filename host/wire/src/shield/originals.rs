@@ -40,6 +40,8 @@ pub struct Call {
     pub body: Bytes,
     /// Some fix on its way may read a stream, which must then be unpacked.
     pub reads_streams: bool,
+    /// A `timeout-retry` is the first to read its response, and must see the bytes as they arrive, packed or not.
+    pub is_timed: bool,
     pub responses: Mutex<VecDeque<Arc<Heard>>>,
 }
 
@@ -85,6 +87,18 @@ impl Call {
 }
 
 impl Heard {
+    /// The chunks of its body, of which it keeps the first `max_bytes` as they pass.
+    fn keeping(self: &Arc<Self>, body: Incoming, max_bytes: u64) -> Chunks {
+        let heard = self.clone();
+        let keep = move |piece: &Bytes| {
+            let packed = heard.packed.iter().map(lock);
+            packed
+                .filter(|packed| packed.len() as u64 <= max_bytes)
+                .for_each(|mut packed| packed.extend(piece));
+        };
+        relay::chunks(body).inspect_ok(keep).boxed()
+    }
+
     /// The bytes that came, if they unpack to `plain`.
     fn packed_as(&self, plain: &Bytes) -> Option<Bytes> {
         let (encoding, packed) =
@@ -177,12 +191,13 @@ fn slices_of(piece: Bytes) -> Chunks {
     stream::iter(slices).boxed()
 }
 
-/// A service's response as the fixes get it, and as it came. A body that cannot be unpacked keeps its `content-encoding`.
+/// A service's response as the fixes get it, and as it came for each head that they may see it with.
+/// A body that cannot be unpacked keeps its `content-encoding`. A request of a fix's own has no `call`.
 async fn hear(
     response: http::Response<Incoming>,
-    reads_streams: bool,
+    call: Option<&Call>,
     max_bytes: u64,
-) -> Result<(Response, Arc<Heard>), String> {
+) -> Result<(Response, Vec<Arc<Heard>>), String> {
     let (parts, body) = response.into_parts();
     let head = upstream::head_of(&parts)?;
     let mut plain_head = head.clone();
@@ -193,33 +208,33 @@ async fn hear(
     let encoding = head.headers.get("content-encoding").filter(|_| !body.is_end_stream());
     let is_stream = head.headers.get("content-type").is_some_and(bulwark_protocol::is_stream);
     let decoder = encoding
-        .filter(|_| is_stream && reads_streams)
+        .filter(|_| is_stream && call.is_none_or(|call| call.reads_streams))
         .and_then(|encoding| Decoder::new(encoding, MAX_UNPACKED_SLICE_BYTES));
     if let Some(mut decoder) = decoder {
         let heard = heard(&plain_head, Some(Vec::new()));
-        let kept = heard.clone();
-        let unpack = move |piece: Result<Bytes, Disconnected>| {
-            let piece = piece?;
-            kept.packed
-                .iter()
-                .map(lock)
-                .filter(|packed| packed.len() as u64 <= max_bytes)
-                .for_each(|mut packed| packed.extend(&piece));
-            decoder.push(&piece).map(Bytes::from).map_err(|_| Disconnected)
-        };
-        let slices = relay::chunks(body).map_ok(slices_of).try_flatten();
-        return Ok((Response::streamed(plain_head, slices.map(unpack).boxed()), heard));
+        let slices = heard.keeping(body, max_bytes).map_ok(slices_of).try_flatten();
+        let plain = slices.map(move |slice| decoder.push(&slice?).map(Bytes::from).map_err(|_| Disconnected));
+        return Ok((Response::streamed(plain_head, plain.boxed()), vec![heard]));
     }
+    let as_it_came = heard(&head, None);
     let Some(encoding) = encoding.filter(|_| !is_stream) else {
-        return Ok((promptly(head.clone(), body, max_bytes).await, heard(&head, None)));
+        return Ok((promptly(head.clone(), body, max_bytes).await, vec![as_it_came]));
     };
+    if parts.status.is_success() && call.is_some_and(|call| call.is_timed) {
+        let unpacked = heard(&plain_head, Some(Vec::new()));
+        return Ok((
+            Response::streamed(head.clone(), unpacked.keeping(body, max_bytes)),
+            vec![as_it_came, unpacked],
+        ));
+    }
     Ok(match Payload::read(relay::chunks(body), max_bytes).await.map_err(|_| "its response was cut")? {
-        Payload::TooLong(chunks) => (Response::streamed(head.clone(), chunks), heard(&head, None)),
+        Payload::TooLong(chunks) => (Response::streamed(head.clone(), chunks), vec![as_it_came]),
         Payload::Whole(packed) => match decompress(encoding, &packed, max_bytes) {
-            Ok(plain) => {
-                (Response::whole(plain_head.clone(), plain.into()), heard(&plain_head, Some(packed.into())))
-            }
-            Err(_) => (Response::whole(head.clone(), packed), heard(&head, None)),
+            Ok(plain) => (
+                Response::whole(plain_head.clone(), plain.into()),
+                vec![heard(&plain_head, Some(packed.into()))],
+            ),
+            Err(_) => (Response::whole(head.clone(), packed), vec![as_it_came]),
         },
     })
 }
@@ -238,17 +253,16 @@ impl Outside for Originals {
                 Err(Silence { may_have_landed: false, .. }) => return Ok(Response::not_connected()),
                 Err(_) => return Err(Disconnected),
             };
-            let reads_streams = calls.first().is_none_or(|call| call.reads_streams);
-            let heard = hear(response, reads_streams, services.target.limits.body_bytes).await;
+            let heard =
+                hear(response, calls.first().map(Arc::as_ref), services.target.limits.body_bytes).await;
             let (response, heard) = heard
                 .inspect_err(|cause| services.report(request.service, cause))
                 .map_err(|_| Disconnected)?;
             for call in &calls {
                 let mut responses = lock(&call.responses);
-                if responses.len() == MAX_RESPONSES.max(calls.len()) {
-                    responses.pop_front();
-                }
-                responses.push_back(heard.clone());
+                responses.extend(heard.iter().cloned());
+                let excess = responses.len().saturating_sub(heard.len() * MAX_RESPONSES.max(calls.len()));
+                responses.drain(..excess);
             }
             Ok(response)
         };
