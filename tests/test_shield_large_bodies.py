@@ -86,13 +86,18 @@ class TestLargeBodies:
         assert (reply.status, reply.text == events, service.routes) == (200, True, ["GET /export"])
 
     @pytest.mark.parametrize(
-        ("plain", "expected"),
-        [('"abcdefghijkl"', '"abcdefghij [cut]"'), ('"abc"', None), (json.dumps("x" * 5000), None)],
-        ids=["edited", "left alone", "over the limit once unpacked"],
+        ("kind", "plain", "expected"),
+        [
+            ("application/json", '"abcdefghijkl"', '"abcdefghij [cut]"'),
+            ("application/json", '"abc"', None),
+            ("application/json", json.dumps("x" * 5000), None),
+            ("text/event-stream", frames(["abc"]), None),
+        ],
+        ids=["edited", "left alone", "over the limit once unpacked", "a stream"],
     )
-    def test_the_fixes_before_a_timeout_see_a_compressed_body_unpacked(self, project, service, plain, expected):
+    def test_behind_a_timeout_a_body_stays_compressed_unless_edited(self, project, service, kind, plain, expected):
         packed = gzip.compress(plain.encode())
-        service.behave = at_once(packed, "application/json", "content-encoding: gzip")
+        service.behave = at_once(packed, kind, "content-encoding: gzip")
         fixes = [fix("cap-text", max_bytes=10), fix("timeout-retry", timeout_ms=60_000)]
         declare(project, service.url, BULK_ROUTES, fixes, limits=LIMITS)
         with serving(project) as shield, closing(shield.open().begin("GET /export")) as connection:

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bulwark_core::http::{Head, Headers};
-use bulwark_protocol::NOT_CONNECTED;
+use bulwark_protocol::{NOT_CONNECTED, is_stream};
 use bytes::Bytes;
 use futures::Stream;
 use futures::stream::BoxStream;
@@ -62,11 +62,12 @@ impl Response {
         if let Body::Whole(bytes) = &self.body { Some(bytes) } else { None }
     }
 
-    /// Undoes the `content-encoding` of a whole body. One that cannot be unpacked stays as it is.
+    /// Undoes the `content-encoding` of a whole body. A stream, or a body that cannot be unpacked, stays as it is.
     pub(crate) fn unpack(&mut self, max_bytes: u64) {
         if let Body::Whole(body) = &mut self.body
             && !body.is_empty()
             && self.head.headers.get("content-encoding").is_some()
+            && !self.head.headers.get("content-type").is_some_and(is_stream)
             && let Ok(plain) = self.head.headers.unpack(body.to_vec(), max_bytes)
         {
             *body = plain.into();
