@@ -54,14 +54,15 @@ class TestLargeBodies:
             replies = [self.post(job, "/uploads", LARGE, is_chunked), job.call("GET /export")]
             replies.append(job.call("POST /payouts", b"{}"))
             assert [(reply.status, reply.text.encode() == LARGE) for reply in replies] == [(200, True)] * 3
-            assert job.close(answer="Done.")["acts"] == []
+            closed = job.close(answer="Done.")
+            assert (closed["outcome"], closed["acts"]) == ("answered", [])
         assert [request.body for request in service.received] == [LARGE, b"", b"{}"]
 
     @pytest.mark.parametrize("size", [2001, 5000])
     def test_one_that_arrives_with_its_head_passes_unread_too(self, project, service, size):
         body = json.dumps("x" * (size - 2)).encode()
         service.behave = at_once(body)
-        declare(project, service.url, BULK_ROUTES, [fix("cap-text", max_bytes=10), *FIXES[2:]], limits=LIMITS)
+        declare(project, service.url, BULK_ROUTES, [fix("cap-text", max_bytes=10), *FIXES], limits=LIMITS)
         with serving(project) as shield:
             job = shield.open()
             replies = [job.call("GET /export"), job.call("POST /payouts", b"{}")]
