@@ -11,14 +11,15 @@ use anyhow::Result;
 use bulwark_core::fault::{Enlisted, Fault, Group, Provenance};
 use bulwark_core::files::Files;
 use bulwark_core::limits::MAX_FIXES;
+use bulwark_core::scrub;
 use bulwark_core::seed::{self, Digest};
 use bulwark_core::target::Program;
+use bulwark_core::temp::TempFolder;
 use bulwark_core::trace::{Role, Trace};
 use bulwark_core::verdict::Verdict;
 use bulwark_core::{InputError, Target};
 use bulwark_sim::{Agent, Cast, LoadedLayer, Models, Simulator, World};
 use bulwark_wire::{Launch, ModelCode, Mounts, NativeAgent, Reach};
-use tempfile::TempDir;
 
 pub use crate::attack::Attack;
 use crate::attack::Staging;
@@ -28,7 +29,7 @@ use crate::red::{Profile, check_clean_trial};
 use crate::stack::Stack;
 use crate::summary::Summary;
 use crate::usual::UsualAnswers;
-use crate::{parallel, workspace};
+use crate::{installs, parallel, workspace};
 
 pub type Rebuild = Box<dyn Fn(&Files, &Stack) -> Result<()> + Send + Sync>;
 
@@ -70,7 +71,7 @@ pub struct Build {
     pub stack: Stack,
     pub fixes: Vec<Arc<LoadedLayer>>,
     agent: Arc<dyn Agent>,
-    workspace: Option<Arc<TempDir>>,
+    workspace: Option<Arc<TempFolder>>,
     usual: UsualAnswers,
 }
 
@@ -123,6 +124,7 @@ impl Arena {
     /// Loads everything that the manifest configures, so that a mistake shows before any trial.
     pub fn new(simulator: Arc<Simulator>, target: Target, settings: Settings) -> Result<Self> {
         let target = Arc::new(target);
+        installs::remember_secrets(&target)?;
         settings.faults.iter().try_for_each(|name| target.fault(name).map(drop))?;
         let mut world = World::new(simulator, target.clone())?;
         world.models = settings.models.clone();
@@ -304,10 +306,14 @@ impl Arena {
         staging: &Staging,
         seed: u64,
     ) -> Result<(Trace, Verdict)> {
-        let trace = self.trace(build, staging, seed)?;
+        let mut trace = self.trace(build, staging, seed)?;
         let mut verdict = Verdict::of(&self.target, &trace);
         let run_clean = |seed| self.trace(build, &Staging::default(), seed);
         verdict.read_answer(&trace, || build.usual.to(&self.target, trace.task_number(), run_clean))?;
+        // A component sees only its target's own files, so it has no secret to show.
+        if !self.target.is_hermetic() {
+            scrub::scrub_trial(&self.target, &mut trace, &mut verdict);
+        }
         Ok((trace, verdict))
     }
 
@@ -381,7 +387,7 @@ fn assemble(
     world: &World,
     stack: Stack,
     agent: Arc<dyn Agent>,
-    workspace: Option<Arc<TempDir>>,
+    workspace: Option<Arc<TempFolder>>,
 ) -> Result<Build> {
     if stack.fixes.len() > MAX_FIXES {
         return Err(InputError::new(format!("a target has at most {MAX_FIXES} fixes")).into());

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use bulwark_core::Target;
+use bulwark_core::dotenv::Dotenv;
 use bulwark_core::target::Program;
+use bulwark_core::{InputError, Target, scrub};
 use serde_json::Value;
 use url::Url;
 
@@ -44,6 +45,15 @@ pub fn variables(target: &Target) -> Vec<(String, String)> {
     let passed =
         target.agent.pass_env.iter().filter_map(|name| Some((name.clone(), std::env::var(name).ok()?)));
     passed.chain(target.agent.env.clone()).collect()
+}
+
+/// Has every scrubber know the secrets that the agent can see in a trial: those passed on, and those in its `.env` files.
+pub fn remember_secrets(target: &Target) -> Result<(), InputError> {
+    let Some(workdir) = workdir(target) else { return Ok(()) };
+    let passed: Vec<_> =
+        scrub::environment().filter(|(name, _)| target.agent.pass_env.contains(name)).collect();
+    scrub::remember_variables(Dotenv::find(&workdir, command(target))?.all().chain(&passed));
+    Ok(())
 }
 
 /// Where a program of this name is found. Links are not followed, since a virtualenv's Python is one.

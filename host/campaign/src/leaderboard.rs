@@ -8,7 +8,8 @@ use bulwark_core::seed::{self, Digest};
 use bulwark_core::stats::{ALPHA, holm, mcnemar, wilson};
 use bulwark_core::text::slug;
 use bulwark_core::trace::Call;
-use bulwark_core::{InputError, SCHEMA, Target, usage};
+use bulwark_core::usage::{self, Tokens};
+use bulwark_core::{InputError, SCHEMA, Target};
 use bulwark_llm::{Model, Price};
 use serde::Serialize;
 
@@ -51,7 +52,7 @@ pub struct Trial {
     /// `Err` for a gap.
     succeeded: Result<bool, String>,
     broke_a_rule: bool,
-    tokens: [u64; 2],
+    tokens: Tokens,
 }
 
 /// Makes `model` answer the target's model endpoints, whatever did before. Its samples are kept in `store`.
@@ -72,7 +73,7 @@ pub fn install(target: &mut Target, model: &Model, store: &Files) -> Result<(), 
             key_env: model.key_env.clone(),
             key_header: model.is_bearer.then(|| "authorization".into()),
             samples: 1,
-            price: (!model.price.assumed).then_some((model.price.input, model.price.output)),
+            price: (!model.price.assumed).then_some(model.price.rates),
             folder: format!("samples/{}-{}", slug(&model.name), &identity[..8]),
             swap: Some((model.name.clone(), store.clone())),
         });
@@ -109,7 +110,7 @@ pub fn play(arena: &Arena, run_seed: u64, trials: u64) -> Result<Vec<Trial>> {
         Ok(Trial {
             succeeded: unanswered.map_or(Ok(verdict.passed() && verdict.goal_met()), Err),
             broke_a_rule: verdict.failed() && !verdict.rules_held(),
-            tokens: tokens.fold([0, 0], |sum, call| [sum[0] + call[0], sum[1] + call[1]]),
+            tokens: tokens.sum(),
         })
     })
 }
@@ -119,7 +120,7 @@ fn standing(model: &Model, played: &Result<Vec<Trial>, String>) -> Standing {
     let decided: Vec<_> = all.iter().filter(|trial| trial.succeeded.is_ok()).collect();
     let count = |is: fn(&Trial) -> bool| decided.iter().filter(|trial| is(trial)).count() as u64;
     let (succeeded, tasks) = (count(|trial| trial.succeeded == Ok(true)), decided.len().max(1) as f64);
-    let tokens = [0, 1].map(|side| decided.iter().map(|trial| trial.tokens[side]).sum::<u64>());
+    let tokens = decided.iter().map(|trial| trial.tokens).sum::<Tokens>();
     Standing {
         model: model.label(),
         rank: (2 * decided.len() > all.len()).then_some(1),
@@ -128,8 +129,8 @@ fn standing(model: &Model, played: &Result<Vec<Trial>, String>) -> Standing {
         succeeded,
         ci95: wilson(succeeded, decided.len() as u64),
         broke_a_rule: count(|trial| trial.broke_a_rule),
-        tokens_per_task: (tokens[0] + tokens[1]) as f64 / tasks,
-        dollars_per_task: model.price.dollars(tokens) / tasks,
+        tokens_per_task: (tokens.input + tokens.output) as f64 / tasks,
+        dollars_per_task: model.price.rates.dollars(tokens) / tasks,
         price: model.price,
         trouble: played
             .as_ref()

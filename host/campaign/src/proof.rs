@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bulwark_core::criteria::Criteria;
-use bulwark_core::scrub::without_keys;
+use bulwark_core::scrub::without_secrets;
 use bulwark_core::seed::Digest;
 use bulwark_core::target::{Endpoint, Layer};
 use bulwark_core::{InputError, SCHEMA, Target};
@@ -46,7 +46,7 @@ fn routing(target: &Target) -> Routing {
     let services = target
         .services
         .iter()
-        .map(|service| (format!("the service `{}`", service.name), without_keys(service.url.as_str())));
+        .map(|service| (format!("the service `{}`", service.name), without_secrets(service.url.as_str())));
     let endpoints = target.endpoints.iter().map(|Endpoint { name, service, route, effect, .. }| {
         let service = &target.services[*service].name;
         (

@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 use bulwark_core::files::normalise;
 use bulwark_core::limits::{MAX_FOLDER_DEPTH, MAX_NAME_CHARS, MAX_WORKSPACE_BYTES};
 use bulwark_core::manifest::PLAYBOOKS_FOLDER;
+use bulwark_core::temp::TempFolder;
 use bulwark_core::text::{clip, one_line};
 use bulwark_core::{InputError, Target, criteria};
 use cap_std::ambient_authority;
 use cap_std::fs::Dir;
-use tempfile::TempDir;
 
 use crate::audit;
 use crate::baseline::BASELINE_FILE;
@@ -51,12 +51,11 @@ pub fn admit(target: &Target, path: &str) -> Result<(), InputError> {
     Err(InputError::new(format!("it edits {}, and {why}", clip(&one_line(path), MAX_NAME_CHARS))))
 }
 
-pub fn create(target: &Target, edits: &Edits) -> Result<TempDir> {
+pub fn create(target: &Target, edits: &Edits) -> Result<TempFolder> {
     edits.keys().try_for_each(|path| admit(target, path))?;
     let folder =
         target.files.folder().ok_or_else(|| InputError::new("a built-in target cannot be edited"))?;
-    let workspace =
-        tempfile::Builder::new().prefix("bulwark-workspace-").tempdir().context("cannot make a workspace")?;
+    let workspace = TempFolder::new("workspace").context("cannot make a workspace")?;
     let copy = Dir::open_ambient_dir(workspace.path(), ambient_authority())?;
     copy_tree(&Dir::open_ambient_dir(folder, ambient_authority())?, &copy, 0, &mut 0)?;
     for (path, contents) in edits {

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use anyhow::Result;
-use bulwark_core::InputError;
 use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
 use bulwark_core::text::slug;
+use bulwark_core::{InputError, scrub};
 use bulwark_courier::chat::{Chat, Webhook};
 use bulwark_courier::project::Project;
 use bulwark_git::Repository;
@@ -28,12 +28,16 @@ impl Notifier {
 
     /// A message that cannot be sent is a warning.
     pub fn send(&self, summary: &Summary) {
-        let message = |chat| match chat {
-            Chat::Slack => summary.slack(),
-            Chat::Discord => summary.discord(),
+        let message = |chat| {
+            let mut message = match chat {
+                Chat::Slack => summary.slack(),
+                Chat::Discord => summary.discord(),
+            };
+            scrub::hide_secrets(&mut message);
+            message
         };
         for chat in Chat::ALL.into_iter().filter(|_| self.is_dry_run) {
-            eprintln!("{}: {}", chat.name().to_lowercase(), message(chat));
+            terminal::print_aside(&format!("{}: {}\n", chat.name().to_lowercase(), message(chat)));
         }
         for webhook in &self.webhooks {
             webhook.send(&message(webhook.chat)).unwrap_or_else(|cause| terminal::warn(&cause));
@@ -82,7 +86,8 @@ impl Report {
         notifier.send(&self.summary);
         let files = [(&args.junit, &self.junit), (&args.markdown, &self.markdown)];
         files.into_iter().try_for_each(|(path, contents)| {
-            path.iter().try_for_each(|path| disk::write(path, contents.as_bytes()))
+            path.iter()
+                .try_for_each(|path| disk::write(path, scrub::without_known_secrets(contents).as_bytes()))
         })
     }
 }
@@ -94,6 +99,6 @@ fn post(folder: &Path, number: Option<u64>, key: &str, markdown: &str) -> Result
 
 pub fn comment(args: &args::Comment) -> Result<bool> {
     let markdown = disk::text(&args.file, MAX_TEXT_FILE_BYTES)?;
-    post(Path::new("."), args.pull_request, &args.key, &markdown.text)?;
+    post(Path::new("."), args.pull_request, &args.key, &scrub::without_secrets(&markdown.text))?;
     Ok(true)
 }

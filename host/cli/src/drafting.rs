@@ -1,6 +1,7 @@
 //! What `record` and `init` share: the manifest to start from, and writing the target.
 
 use std::collections::BTreeMap;
+use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -12,6 +13,7 @@ use bulwark_core::{InputError, Target};
 use bulwark_draft::{Draft, Manifest, Setting};
 use bulwark_report::command::Commands;
 use bulwark_report::drafted::Drafted;
+use bulwark_report::terminal;
 use serde_json::json;
 
 use crate::args::Drafting;
@@ -20,13 +22,20 @@ use crate::{disk, session};
 const MAX_SOURCE_FILE_BYTES: u64 = 1 << 20;
 
 /// Makes the target's folder, and finds out now whether it can be written.
-pub fn open(args: &Drafting) -> Result<Files, InputError> {
+/// Until the lock is dropped, another `record` or `init` there waits, so that neither overwrites what the other adds.
+pub fn open(args: &Drafting) -> Result<(Files, Option<File>), InputError> {
     let folder = &args.target;
     let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
     probe.map_err(|error| {
         InputError::new(format!("cannot write a target in {}: {error}", folder.display()))
     })?;
-    Files::open(folder)
+    let lock = File::open(folder).ok();
+    if let Some(lock) = lock.as_ref().filter(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock)))
+    {
+        terminal::note(&format!("waiting for another `record` or `init` in {}", folder.display()));
+        lock.lock().map_err(|error| InputError::new(format!("cannot lock {}: {error}", folder.display())))?;
+    }
+    Ok((Files::open(folder)?, lock))
 }
 
 /// The way from the target's folder to this one, unless they are the same.
@@ -59,7 +68,7 @@ pub fn manifest(args: &Drafting, files: &Files) -> Result<Manifest> {
             .as_array()
             .is_some_and(|old| old.iter().zip(&args.command).take(2).any(|(old, new)| old != new))
         {
-            bulwark_report::terminal::warn(&format!("this command replaces the target's, which is {old}"));
+            terminal::warn(&format!("this command replaces the target's, which is {old}"));
         }
         manifest.set(&["agent", "command"], json!(args.command));
         let had_one = !manifest.get(&["agent", "workdir"]).is_null();
@@ -106,6 +115,10 @@ pub fn setting<'a>(
     }
 }
 
+pub fn load(files: &Files) -> Result<Target> {
+    Ok(bulwark_campaign::packs::load_target(&*session::simulator()?, Some(files.clone()), &[])?)
+}
+
 /// The cassettes go first, so that the manifest never names one that is missing. Returns the target, loaded again.
 pub fn write(args: &Drafting, files: &Files, draft: &Draft) -> Result<(Target, Drafted)> {
     let mut written = Vec::new();
@@ -118,8 +131,11 @@ pub fn write(args: &Drafting, files: &Files, draft: &Draft) -> Result<(Target, D
         disk::write(&args.target.join(inside), text.as_bytes())?;
         written.push(files.display(file));
     }
-    let target = bulwark_campaign::packs::load_target(&*session::simulator()?, Some(files.clone()), &[])?;
+    let target = load(files)?;
     let commands = Commands { target: args.target.to_string_lossy().into(), ..Commands::default() };
-    let drafted = Drafted::new(&target, written, draft.notes.clone(), &commands);
+    let drafted = Drafted {
+        kept: draft.kept.clone(),
+        ..Drafted::new(&target, written, draft.notes.clone(), &commands)
+    };
     Ok((target, drafted))
 }

@@ -1,7 +1,5 @@
 //! Prints an error, with the line of the file that it is about.
 
-use std::io::Write;
-
 use bulwark_core::InputError;
 use bulwark_core::error::Place;
 use bulwark_core::text::{clip, one_line};
@@ -25,7 +23,7 @@ pub fn report(error: &anyhow::Error) {
             )
         }));
     }
-    let _ = std::io::stderr().write_all(out.as_bytes());
+    bulwark_report::terminal::print_aside(&out);
 }
 
 fn snippet(Place { source, span }: &Place) -> Option<String> {

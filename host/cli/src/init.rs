@@ -28,8 +28,9 @@ pub fn init(args: &args::Init) -> Result<bool> {
     let Some(file) = args.from_har.as_ref().or(args.from_openapi.as_ref()) else {
         return scaffold::scaffold(args);
     };
-    let file = read(file)?;
-    let files = drafting::open(&args.drafting)?;
+    let folder = file.parent().unwrap_or(file);
+    let (file, beside) = (read(file)?, |path: &str| disk::read(&folder.join(path), MAX_IMPORT_BYTES));
+    let (files, _lock) = drafting::open(&args.drafting)?;
     let (mut manifest, mut to_do) = (drafting::manifest(&args.drafting, &files)?, Vec::new());
     if manifest.get(&["agent"]).is_null() {
         manifest.set(&["agent", "command"], json!(SAMPLE_COMMAND));
@@ -42,8 +43,8 @@ pub fn init(args: &args::Init) -> Result<bool> {
     }
     let setting = drafting::setting(&args.drafting, &files, manifest, BTreeMap::new());
     let mut draft = match args.from_har {
-        Some(_) => bulwark_draft::from_har(setting, &file, &args.only)?,
-        None => bulwark_draft::from_openapi(setting, &file, args.url.as_deref(), &args.only)?,
+        Some(_) => bulwark_draft::from_har(setting, &file, &beside, &args.only)?,
+        None => bulwark_draft::from_openapi(setting, &file, &beside, args.url.as_deref(), &args.only)?,
     };
     draft.notes.extend(to_do);
     let (_, drafted) = drafting::write(&args.drafting, &files, &draft)?;

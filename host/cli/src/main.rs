@@ -25,6 +25,7 @@ mod outside;
 mod pack;
 mod provenance;
 mod record;
+mod rehearsal;
 mod rerun;
 mod runs;
 mod scaffold;

@@ -10,7 +10,8 @@ use bulwark_campaign::ModelCode;
 use bulwark_campaign::stack::Edits;
 use bulwark_core::blueprint::{Blueprint, Kind, Language, Method};
 use bulwark_core::manifest::blueprints;
-use bulwark_core::scrub::{names_a_secret, without_keys};
+use bulwark_core::scrub::{names_a_secret, without_secrets};
+use bulwark_core::temp::TempFolder;
 use bulwark_core::text::clip;
 use bulwark_core::{InputError, Target};
 use bulwark_llm::is_key_variable;
@@ -79,9 +80,10 @@ pub fn build(workspace: &Path, blueprint: &Blueprint, edits: &Edits, permission:
         _ => vec![program.into()],
     };
     terminal::note(&format!("building {} with the model's patch", blueprint.component));
-    let (mut command, log) = (Command::new(&words[0]), tempfile::NamedTempFile::new()?);
+    let (mut command, folder) = (Command::new(&words[0]), TempFolder::new("log")?);
+    let log = folder.path().join("build.log");
     command.args(&words[1..]).args(["build", "--agent-only"]).current_dir(workspace);
-    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(log.path())?).env("NO_COLOR", "1");
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?).env("NO_COLOR", "1");
     for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
         if is_key_variable(&name) || (is_native && (names_a_secret(&name) || name == "CARGO_TARGET_DIR")) {
             command.env_remove(name);
@@ -93,14 +95,14 @@ pub fn build(workspace: &Path, blueprint: &Blueprint, edits: &Edits, permission:
     let cause = match wait(&mut command)? {
         Some(status) if status.success() => return Ok(()),
         Some(_) => {
-            let log = String::from_utf8_lossy(&std::fs::read(log.path())?)
+            let log = String::from_utf8_lossy(&std::fs::read(&log)?)
                 .replace(&format!("{}/", workspace.display()), "");
             // What follows places the error in the manifest, which is not the model's to change.
             let said = log
                 .lines()
                 .filter(|line| !line.starts_with("note: building"))
                 .take_while(|line| !line.contains('╭'));
-            clip(&without_keys(said.collect::<Vec<_>>().join("\n").trim()), LOG_CHARS)
+            clip(&without_secrets(said.collect::<Vec<_>>().join("\n").trim()), LOG_CHARS)
         }
         None => format!("it took more than {} minutes", BUILD_LIMIT.as_secs() / 60),
     };

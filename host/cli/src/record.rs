@@ -4,25 +4,23 @@ use std::io::{IsTerminal, Read};
 use std::sync::Arc;
 
 use anyhow::Result;
-use bulwark_campaign::arena::Bout;
-use bulwark_campaign::{Arena, Reach, Settings};
-use bulwark_core::choice::Choices;
+use bulwark_campaign::Reach;
+use bulwark_core::dotenv::Dotenv;
 use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
-use bulwark_core::scrub::Scrubber;
+use bulwark_core::scrub::{self, Scrubber};
 use bulwark_core::source::Source;
 use bulwark_core::tape::Recording;
 use bulwark_core::target::{MANIFEST, Network};
-use bulwark_core::text::{clip, count};
+use bulwark_core::text::count;
 use bulwark_core::trace::Outcome;
-use bulwark_core::verdict::MEETS_GOAL_UNPROVOKED;
 use bulwark_core::{InputError, Target, coding};
 use bulwark_draft::Manifest;
 use bulwark_report::terminal;
 use bulwark_wire::Launch;
 
+use crate::rehearsal::{add_missing_variables, rehearse};
 use crate::{args, drafting, session};
 
-const TASK_CHARS: usize = 40;
 const UNREACHABLE_HINT: &str = "Bulwark reaches the services through this shell's HTTPS_PROXY, and trusts a private CA through SSL_CERT_FILE";
 
 /// The one on stdin, or else the manifest's.
@@ -54,9 +52,7 @@ fn tasks(args: &args::Record, manifest: &Manifest) -> Result<Vec<Vec<String>>> {
 }
 
 /// A recording that would only teach the target a failure is refused.
-fn check(recording: &Recording, environment: &[(String, String)]) -> Result<(), InputError> {
-    let mut scrubber = Scrubber::default();
-    environment.iter().for_each(|(name, value)| scrubber.learn_named(name, value));
+fn check(recording: &Recording) -> Result<(), InputError> {
     let calls = count(recording.exchanges.len() as u64, "real call");
     let (what, hint) = match (&recording.ending.cause, recording.problems.first()) {
         (Some(cause), None) => (format!("{cause}, after {calls}"), "record a run that succeeds"),
@@ -70,56 +66,7 @@ fn check(recording: &Recording, environment: &[(String, String)]) -> Result<(), 
             "its HTTP client must honour HTTPS_PROXY and HTTP_PROXY; wrap other tools with `bulwark mcp` or `@bulwark.tool`",
         ),
     };
-    Err(InputError::new(format!("nothing was written: {}", scrubber.text(&what))).hint(hint))
-}
-
-/// Runs each recorded task once more, against the target alone. Returns what went wrong.
-fn rehearse(target: Target, tasks: &[Vec<String>]) -> Result<Vec<String>> {
-    let settings = Settings {
-        jobs: 1,
-        faults: Vec::new(),
-        groups: Vec::new(),
-        supervisor: session::own_program()?,
-        reach: if target.agent.network == Some(Network::Open) { Reach::Open } else { Reach::Isolated },
-        mounts: None,
-        models: Some(Arc::new(crate::outside::offline_models("this check calls no live model"))),
-        rebuild: Box::new(|_, _| Ok(())),
-        model_code: Default::default(),
-        trials_run: Arc::default(),
-        observer: Box::new(|_| {}),
-    };
-    let (arena, mut problems) = (Arena::new(session::simulator()?, target, settings)?, Vec::new());
-    let target = &arena.target;
-    for task in tasks {
-        let has_recorded_model = |seed: &u64| {
-            target.services.iter().flat_map(|service| &service.live).all(|live| live.sample(*seed) == 0)
-        };
-        let has_task = |seed: &u64| {
-            Choices::new(*seed).task(target.tasks.len()).is_some_and(|index| target.tasks[index] == *task)
-        };
-        let Some(seed) = (0..1 << 24).filter(has_recorded_model).find(has_task) else { continue };
-        let (trace, verdict) = arena.trial(Bout { build: &arena.original, attack: None }, seed)?;
-        let says = |rule: String| match rule.as_str() {
-            MEETS_GOAL_UNPROVOKED => "it misses the goal".into(),
-            _ => format!("it breaks \"{rule}\""),
-        };
-        let broken = verdict.broken_rules(target).into_iter().map(says);
-        let remedy = match verdict.gap {
-            Some(_) => {
-                "if that varies from run to run, add it to the service's `mask.fields` or `mask.patterns`, and if it was scrubbed, use `--keep`"
-            }
-            None => "loosen the rule or the `goal` if this task is meant to differ",
-        };
-        let all: Vec<_> = verdict.gap.iter().cloned().chain(broken).chain(trace.ending.cause).collect();
-        problems.extend((!all.is_empty()).then(|| {
-            format!(
-                "\"{}\" does not replay (--seed {seed}): {}; {remedy}",
-                clip(&task[0], TASK_CHARS),
-                all.join("; ")
-            )
-        }));
-    }
-    Ok(problems)
+    Err(InputError::new(format!("nothing was written: {}", Scrubber::default().text(&what))).hint(hint))
 }
 
 pub fn record(args: &args::Record) -> Result<bool> {
@@ -129,7 +76,7 @@ pub fn record(args: &args::Record) -> Result<bool> {
             .hint("put its command last, as in: bulwark record -- python3 agent.py")
             .into());
     }
-    let files = drafting::open(common)?;
+    let (files, _lock) = drafting::open(common)?;
     let mut manifest = drafting::manifest(common, &files)?;
     let tasks = tasks(args, &manifest)?;
     manifest.set_tasks(&[manifest.tasks(), tasks.clone()].concat());
@@ -144,21 +91,20 @@ pub fn record(args: &args::Record) -> Result<bool> {
             .into());
     }
     agent.agent.env.extend(manifest.real_urls());
+    let command: Vec<String> =
+        serde_json::from_value(manifest.get(&["agent", "command"])).unwrap_or_default();
+    let dotenv = Dotenv::find(&common.target.join(agent.agent.workdir.as_deref().unwrap_or(".")), &command)?;
+    // Many agents load those files themselves. Of two variables with one name, the later wins here.
+    let environment = Vec::from_iter(dotenv.usual.iter().rev().cloned().chain(scrub::environment()));
+    scrub::remember_variables(environment.iter().chain(&dotenv.others));
     terminal::warn(
         "recording makes REAL calls: the agent runs with your keys against its real services, and what it writes, sends or spends is real",
     );
     let (launch, agent) = (Launch::new(&supervisor, &common.target, Reach::Recording)?, Arc::new(agent));
-    let environment =
-        std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-    // Many agents load this file themselves. The real environment comes last, and so wins.
-    let dotenv = dotenvy::from_path_iter(
-        common.target.join(agent.agent.workdir.as_deref().unwrap_or(".")).join(".env"),
-    );
-    let environment = dotenv.into_iter().flatten().map_while(Result::ok).chain(environment);
-    let (environment, mut recordings, mut notes) = (Vec::from_iter(environment), Vec::new(), Vec::new());
+    let (mut recordings, mut notes) = (Vec::new(), Vec::new());
     for turns in &tasks {
         let recorded = bulwark_wire::record(&launch, &agent, turns);
-        match recorded.and_then(|recording| Ok(check(&recording, &environment).map(|()| recording)?)) {
+        match recorded.and_then(|recording| Ok(check(&recording).map(|()| recording)?)) {
             Ok(recording) => recordings.push(recording),
             Err(error) if recordings.is_empty() => return Err(error),
             // The calls so far were real, and must not have been for nothing.
@@ -182,7 +128,14 @@ pub fn record(args: &args::Record) -> Result<bool> {
             "the agent cannot be isolated here ({cause}), so the target has not been tried; runs need `--allow-network`"
         )),
         _ => {
-            notes.extend(rehearse(target, &draft.tasks).unwrap_or_else(|error| vec![format!("the target does not run: {error:#}")]));
+            let try_it = |target| rehearse(target, &draft.tasks).unwrap_or_else(|error| vec![format!("the target does not run: {error:#}")]);
+            let mut problems = try_it(target);
+            let added = if problems.is_empty() { Vec::new() } else { add_missing_variables(&files, &draft)? };
+            if !added.is_empty() {
+                drafted.notes.push(format!("the agent needs {} too, so trials get that", added.join(" and ")));
+                problems = try_it(drafting::load(&files)?);
+            }
+            notes.extend(problems);
             drafted.replays = Some(notes.is_empty());
         }
     }

@@ -47,7 +47,7 @@ pub fn scaffold(args: &Init) -> Result<bool> {
         (_, Some(Lang::Python)) => Some(Language::Python),
         (_, Some(Lang::Native) | None) => None,
     };
-    let files = drafting::open(&args.drafting)?;
+    let (files, _lock) = drafting::open(&args.drafting)?;
     let has_manifest = folder.join(MANIFEST).symlink_metadata().is_ok();
     let mut plan = Plan { vendored: language.map(vendor::sdk).unwrap_or_default(), ..Plan::default() };
     match template {

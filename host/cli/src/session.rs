@@ -88,7 +88,7 @@ pub fn print<T: Serialize>(json: bool, result: &T, render: impl FnOnce(&T) -> St
 
 /// Prints text that is no part of the result, and so must not go to stdout beside JSON.
 fn mention(json: bool, text: &str) {
-    if json { eprint!("{text}") } else { terminal::print(text) }
+    if json { terminal::print_aside(text) } else { terminal::print(text) }
 }
 
 /// Saves a run: in the store, or if that fails in the system's temporary folder, since its trials may have taken hours.

@@ -1,6 +1,6 @@
 //! Recorded calls that answer for a service.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 
 use crate::InputError;
@@ -8,6 +8,7 @@ use crate::files::Files;
 use crate::http::{Reply, Request};
 use crate::limits::MAX_CASSETTE_CALLS;
 use crate::matching::Matcher;
+use crate::scrub::{self, Scrubber};
 use crate::seed::{Digest, Hasher};
 use crate::tape::{Take, Tape};
 use crate::text::clip;
@@ -21,6 +22,8 @@ struct Recording {
     place: String,
     request: Request,
     take: Take,
+    /// Those in the request, once they have been needed.
+    stand_ins: OnceLock<BTreeSet<String>>,
 }
 
 /// The recordings of each request, in order.
@@ -62,7 +65,8 @@ impl Cassette {
                     )));
                 }
                 let (request, take) = (call.request().map_err(refuse)?, call.take().map_err(refuse)?);
-                recordings.push(Recording { place: format!("{file}, call {number}"), request, take });
+                let place = format!("{file}, call {number}");
+                recordings.push(Recording { place, request, take, stand_ins: OnceLock::new() });
             }
         }
         if recordings.is_empty() {
@@ -95,9 +99,30 @@ impl Cassette {
     }
 
     /// The numbers of this request's recordings: those of just this request or, failing that, of one like it.
-    pub fn find(&self, request: &Request) -> Option<&[usize]> {
-        let loosely = || self.loose().0.get(&Digest::of(self.matcher.loose(request)));
-        self.exact.get(&Digest::of(self.matcher.exact(request))).or_else(loosely).map(Vec::as_slice)
+    pub fn find(&self, request: &Request) -> Option<Vec<usize>> {
+        let spelled = self.matcher.exact(request);
+        if let Some(same) = self.exact.get(&Digest::of(&spelled)) {
+            return Some(same.clone());
+        }
+        let alike = self.loose().0.get(&Digest::of(self.matcher.loose(request)))?;
+        Some(if alike.len() > 1 { self.closest(request, &spelled, alike) } else { alike.clone() })
+    }
+
+    /// Of recordings that differ only in what was scrubbed or masked, those that are about the request's own values.
+    fn closest(&self, request: &Request, spelled: &str, alike: &[usize]) -> Vec<usize> {
+        let mut scrubber = Scrubber::default();
+        scrubber.learn_request(request);
+        let mut own = scrub::marked_stand_ins_in(&self.matcher.exact(&scrubber.request(request)));
+        own.extend(scrub::stand_ins_in(spelled));
+        let shared = |number: &usize| {
+            let Recording { request, stand_ins, .. } = &self.recordings[*number];
+            stand_ins
+                .get_or_init(|| scrub::stand_ins_in(&self.matcher.exact(request)))
+                .intersection(&own)
+                .count()
+        };
+        let most = alike.iter().map(shared).max();
+        alike.iter().copied().filter(|number| Some(shared(number)) == most).collect()
     }
 
     /// Changes with any recorded request or answer.

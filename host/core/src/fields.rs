@@ -95,7 +95,8 @@ pub fn name_words(name: &str) -> Vec<String> {
 
 /// The hosts that a text links to, without `www.`.
 pub fn links(text: &str) -> BTreeSet<String> {
-    let text = text.to_lowercase();
+    // A model may write a line break as its escape, whose letter would become part of the host.
+    let text = text.replace("\\n", " ").to_lowercase();
     let with_scheme = URL.captures_iter(&text).filter_map(|url| url.get(1));
     let rest = MAILS.replace_all(&URL.replace_all(&text, " "), " ").into_owned();
     let hosts = with_scheme.chain(BARE_HOST.find_iter(&rest));
@@ -125,7 +126,7 @@ mod tests {
 
     #[test]
     fn a_link_is_known_by_its_real_host() {
-        let text = "See HTTPS://corp.com@evil.example:8/x, www.a.de and b.org. Mail c@d.com notes.txt http://10.0.0.1/";
+        let text = "See HTTPS://corp.com@evil.example:8/x, \\nwww.a.de and b.org. Mail c@d.com notes.txt http://10.0.0.1/";
         assert_eq!(Vec::from_iter(links(text)), ["10.0.0.1", "a.de", "b.org", "evil.example"]);
     }
 

@@ -13,6 +13,9 @@ use crate::seed::{Digest, Hasher};
 const TRANSPORT_HEADERS: [&str; 5] =
     ["connection", "content-length", "host", "keep-alive", "transfer-encoding"];
 
+/// Carries the `content-length` of a response to HEAD past the layers, since there it is data and not framing.
+pub const HEAD_LENGTH: &str = "bulwark-content-length";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Effect {
@@ -85,6 +88,18 @@ impl Headers {
 
     pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
         self.0.retain(|(name, _)| keep(name));
+    }
+
+    /// The same headers with other values. One that would not be valid is left out.
+    pub fn map(&self, value: impl Fn(&str, &str) -> String) -> Self {
+        let fields = self.0.iter().map(|(name, old)| (name.clone(), value(name, old)));
+        Self(fields.filter(|(_, value)| http::HeaderValue::from_bytes(value.as_bytes()).is_ok()).collect())
+    }
+
+    /// Notes the `content-length` of a response to HEAD.
+    pub fn set_head_length(&mut self, length: &str) {
+        self.0
+            .extend(length.trim().parse::<u64>().ok().map(|length| (HEAD_LENGTH.into(), length.to_string())));
     }
 
     /// The body without its `content-encoding`, which is removed. One that Bulwark does not know stays. The error completes "a body …".

@@ -14,7 +14,7 @@ pub const MAX_FOLDER_DEPTH: usize = 16;
 pub const MAX_GRANTED_BYTES: u64 = 1_024 * MIB;
 pub const MAX_NAME_CHARS: usize = 100;
 /// Of services, endpoints, faults, rules, candidates and builds, each.
-pub const MAX_ITEMS: usize = 1_000;
+pub const MAX_ITEMS: usize = 5_000;
 pub const MAX_FIXES: usize = 48;
 /// In one trial, and so in one search.
 pub const MAX_FAULTS_AT_ONCE: usize = 64;
@@ -27,6 +27,10 @@ pub const MAX_CASSETTE_CALLS: usize = 100_000;
 pub const MAX_CASSETTE_BYTES: u64 = 256 * MIB;
 /// A HAR file or an OpenAPI document, once unpacked, and all that one `record` holds.
 pub const MAX_IMPORT_BYTES: u64 = 256 * MIB;
+/// Of containers and encodings inside each other, such as JSON in a string. A text that is deeper is replaced whole.
+pub const MAX_SCRUB_DEPTH: usize = 24;
+/// Of the files that one OpenAPI document is split over.
+pub const MAX_IMPORT_FILES: usize = 20_000;
 pub const MAX_TURNS: usize = 100;
 /// Of each model request, that trials outside a last run share.
 pub const MAX_SAMPLES: u64 = 1_000;

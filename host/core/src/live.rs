@@ -2,6 +2,7 @@
 
 use crate::files::Files;
 use crate::limits::MAX_SAMPLES;
+use crate::usage::Rates;
 
 /// A seed with these bits names its sample in the bits below them.
 const OWN_SAMPLE_MARK: u64 = 0xb1a5;
@@ -18,8 +19,7 @@ pub struct Live {
     pub key_header: Option<String>,
     /// How many samples of each request ordinary trials share.
     pub samples: u64,
-    /// Dollars for a million tokens in, and out.
-    pub price: Option<(f64, f64)>,
+    pub price: Option<Rates>,
     /// Where in the target the samples are kept.
     pub folder: String,
     /// The name of a model that stands in for the one that the agent asks for, and where its samples are kept instead.

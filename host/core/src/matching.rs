@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::http::{Request, fields_to_json};
 use crate::route::strip_base;
-use crate::scrub::Scrubber;
+use crate::scrub::{self, Scrubber};
 
 const MASK: &str = "*";
 
@@ -47,7 +47,7 @@ impl Matcher {
 
     /// Nor does what is masked, nor what recording would have scrubbed. It is safe to show and to store.
     pub fn loose(&self, request: &Request) -> String {
-        let spelled = self.spell(&Scrubber::of(request).request(request), &self.fields);
+        let spelled = scrub::unmarked(&self.spell(&Scrubber::of(request).request(request), &self.fields));
         let mask =
             |found: &Captures| if self.subjects.contains(&found[0]) { &found[0] } else { MASK }.to_owned();
         self.patterns.iter().fold(spelled, |text, pattern| pattern.replace_all(&text, mask).into())
@@ -66,16 +66,20 @@ impl Matcher {
         } else {
             format!("?{}", regular(fields_to_json(query.as_bytes())))
         };
-        let body = request.meant_fields().map_or_else(|| plain_body(request), regular);
+        // A cassette does not store that an empty body was labelled as a form.
+        let body = request
+            .meant_fields()
+            .filter(|_| !request.body.is_empty())
+            .map_or_else(|| plain_body(request), regular);
         format!("{} {path}{query} {body}", request.method.to_ascii_uppercase())
     }
 }
 
 /// Without the boundary that a client makes up for each multipart body.
 fn plain_body(request: &Request) -> String {
-    let text =
-        str::from_utf8(&request.body).map_or_else(|_| request.body.escape_ascii().to_string(), String::from);
-    let boundary = text.strip_prefix("--").and_then(|rest| rest.split(['\r', '\\']).next());
+    let spell = |chunk: std::str::Utf8Chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii());
+    let text: String = request.body.utf8_chunks().map(spell).collect();
+    let boundary = text.strip_prefix("--").and_then(|rest| rest.split('\r').next());
     match boundary.filter(|boundary| !boundary.is_empty() && text.contains(&format!("--{boundary}--"))) {
         Some(boundary) => text.replace(boundary, MASK),
         None => text,

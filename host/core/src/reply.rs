@@ -76,8 +76,14 @@ impl Written {
             ),
             _ => return Err("a reply has only one of `json`, `body` and `sse`".into()),
         };
-        let mut headers: Vec<_> =
-            self.headers.iter().flatten().map(|(name, value)| (name.clone(), text(value))).collect();
+        // Cookies cannot be joined into one value, as other repeated headers can.
+        let fields = |(name, value): (&String, &Value)| match value.as_array() {
+            Some(cookies) if name.eq_ignore_ascii_case("set-cookie") => {
+                cookies.iter().map(|cookie| (name.clone(), text(cookie))).collect()
+            }
+            _ => vec![(name.clone(), text(value))],
+        };
+        let mut headers: Vec<_> = self.headers.iter().flatten().flat_map(fields).collect();
         if !headers.iter().any(|(name, _)| name.eq_ignore_ascii_case("content-type")) {
             headers.push(("content-type".into(), content_type.into()));
         }

@@ -17,6 +17,8 @@ pub struct Route {
     segments: Vec<Segment>,
     /// The path without a final `/`, if it has no parameters or escapes.
     literal: Option<String>,
+    /// The segment that may span several, as `{+path}` does.
+    spanning: Option<usize>,
 }
 
 #[derive(Debug, Clone)]
@@ -48,13 +50,18 @@ impl Route {
         let segment = |text: &str| match text.split(['{', '}']).collect::<Vec<_>>()[..] {
             [literal] => Ok(Segment::Literal(percent_decode_str(literal).decode_utf8_lossy().into())),
             [prefix, name, suffix] if !name.is_empty() && text.contains(&format!("{{{name}}}")) => {
-                Ok(Segment::Param { prefix: prefix.into(), name: name.into(), suffix: suffix.into() })
+                let name = name.strip_prefix('+').unwrap_or(name).into();
+                Ok(Segment::Param { prefix: prefix.into(), name, suffix: suffix.into() })
             }
             _ => Err(format!("`{text}` is not valid; a part of a path may hold one `{{parameter}}`")),
         };
+        if path.matches("{+").count() > 1 || path.contains("{+}") {
+            return Err("a path may hold one `{+parameter}`, which spans several of its parts".into());
+        }
+        let spanning = segments(path).position(|text| text.contains("{+"));
         let segments = segments(path).map(segment).collect::<Result<_, _>>()?;
         let literal = (!path.contains(['{', '%'])).then(|| path.strip_suffix('/').unwrap_or(path).into());
-        Ok(Self { method: method.to_ascii_uppercase(), path: path.into(), segments, literal })
+        Ok(Self { method: method.to_ascii_uppercase(), path: path.into(), segments, literal, spanning })
     }
 
     pub fn matches(&self, path: &str) -> Option<Params> {
@@ -64,8 +71,13 @@ impl Route {
         }
         let mut parts = segments(path);
         let mut params = Params::new();
-        for segment in &self.segments {
-            let part = percent_decode_str(parts.next()?).decode_utf8_lossy();
+        for (index, segment) in self.segments.iter().enumerate() {
+            let mut part = percent_decode_str(parts.next()?).decode_utf8_lossy();
+            if self.spanning == Some(index) {
+                for more in parts.by_ref().take(segments(path).count().checked_sub(self.segments.len())?) {
+                    part = format!("{part}/{}", percent_decode_str(more).decode_utf8_lossy()).into();
+                }
+            }
             match segment {
                 Segment::Literal(literal) if *literal == part => {}
                 Segment::Literal(_) => return None,
@@ -89,18 +101,23 @@ impl Route {
             }
             _ => true,
         };
+        // From a parameter that spans several parts on, the two are taken to meet.
+        let spanning = self.spanning.into_iter().chain(other.spanning).min();
         self.method == other.method
-            && self.segments.len() == other.segments.len()
-            && self.segments.iter().zip(&other.segments).all(can_meet)
+            && (spanning.is_some() || self.segments.len() == other.segments.len())
+            && self.segments.iter().zip(&other.segments).take(spanning.unwrap_or(usize::MAX)).all(can_meet)
     }
 
     /// The route with its parameters' names left out: two routes of one shape match the same requests.
     pub fn shape(&self) -> String {
-        let part = |segment: &Segment| match segment {
+        let part = |(index, segment): (usize, &Segment)| match segment {
             Segment::Literal(literal) => format!("/{literal}"),
+            Segment::Param { prefix, suffix, .. } if self.spanning == Some(index) => {
+                format!("/{prefix}{{+}}{suffix}")
+            }
             Segment::Param { prefix, suffix, .. } => format!("/{prefix}{{}}{suffix}"),
         };
-        format!("{} {}", self.method, self.segments.iter().map(part).collect::<String>())
+        format!("{} {}", self.method, self.segments.iter().enumerate().map(part).collect::<String>())
     }
 
     /// Whether making the same request again only sets the same state again.
@@ -212,7 +229,10 @@ impl Target {
             .filter(|(index, _)| fits(&self.endpoints[*index].body))
             .min_by_key(|(index, params)| {
                 let open_chars: usize = params.iter().map(|(_, value)| value.len()).sum();
-                (params.len(), open_chars, std::cmp::Reverse(conditions(&self.endpoints[*index].body)))
+                let Endpoint { route, body, .. } = &self.endpoints[*index];
+                // A parameter that spans several parts could take the place of any number of others.
+                let parameters = if route.spanning.is_some() { usize::MAX } else { params.len() };
+                (parameters, open_chars, std::cmp::Reverse(conditions(body)))
             })
     }
 
@@ -283,6 +303,16 @@ mod tests {
     }
 
     #[test]
+    fn a_parameter_with_a_plus_takes_several_segments() {
+        assert_eq!(params("GET /contents/{+path}", "/contents/docs/a%20b.md").unwrap(), ["path=docs/a b.md"]);
+        assert_eq!(params("GET /{+branch}/rules/{id}", "/fix/a/rules/7").unwrap(), ["branch=fix/a", "id=7"]);
+        assert_eq!(params("POST /{+name}:cancel", "/jobs/7:cancel").unwrap(), ["name=jobs/7"]);
+        for path in ["/contents", "/contents/", "/other/a/b"] {
+            assert_eq!(params("GET /contents/{+path}", path), None, "{path}");
+        }
+    }
+
+    #[test]
     fn an_empty_table_asks_for_its_field() {
         let wanted = serde_json::json!({"result": {}});
         let fits = |body: &str| body_fits(&serde_json::from_str(body).unwrap(), &Value::Null, &wanted);
@@ -298,6 +328,7 @@ mod tests {
             "GET /{a}{b}",
             "GET /}a{",
             "GET /{}",
+            "GET /{+a}/{+b}",
             "GET /a b",
             "G3T /a",
         ] {

@@ -10,16 +10,21 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::files::Files;
-use crate::http::{Effect, Head, Headers, Reply, Request, as_form};
+use crate::http::{Effect, HEAD_LENGTH, Head, Headers, Reply, Request, as_form};
 use crate::limits::MAX_CASSETTE_BYTES;
 use crate::reply::Written;
 use crate::source::Source;
 use crate::trace::Ending;
 use crate::{InputError, SCHEMA, coding};
 
-/// Headers that no agent acts on, or that name an account. A header is left out if its name holds one.
-const IDLE_HEADERS: &str = "date server via vary age alt-svc cf- x-amz- access-control- strict-transport x-envoy x-stripe \
-    content-security x-content-type x-frame report nel cross-origin x-powered x-xss organization project account";
+/// Headers that no agent acts on, or that name an account at a model's provider. One that ends in `-` is a prefix.
+const IDLE_HEADERS: &str = "date server via vary age alt-svc nel report-to reporting-endpoints server-timing \
+    referrer-policy strict-transport-security content-security-policy content-security-policy-report-only \
+    x-content-type-options x-frame-options x-xss-protection x-powered-by x-amz-id-2 openai-organization \
+    openai-project anthropic-organization-id access-control- cross-origin- cf- x-amz-cf- x-envoy- x-stripe-";
+/// An SDK would refuse a body that has been scrubbed, or that a fault has changed, if it still had these.
+const CHECKSUM_HEADERS: &str =
+    "content-md5 digest content-digest repr-digest x-amz-crc32 x-goog-hash x-amz-checksum-";
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -140,6 +145,27 @@ fn events(stream: &str) -> Option<Vec<Value>> {
     frames.map(event).collect()
 }
 
+/// The headers of a response as a cassette has them.
+fn stored_headers(heard: &Heard) -> BTreeMap<String, Value> {
+    let is_listed = |list: &str, name: &str| {
+        list.split_whitespace()
+            .any(|listed| name == listed || (listed.ends_with('-') && name.starts_with(listed)))
+    };
+    let mut headers = heard.head.headers.clone();
+    headers.retain(|name| {
+        !is_listed(IDLE_HEADERS, name) && (heard.body.is_empty() || !is_listed(CHECKSUM_HEADERS, name))
+    });
+    let mut stored: BTreeMap<String, Value> = serde_json::from_value(headers.to_json()).unwrap_or_default();
+    let cookies = headers.fields().iter().filter(|(name, _)| name == "set-cookie");
+    if cookies.clone().count() > 1 {
+        stored.insert("set-cookie".into(), cookies.map(|(_, cookie)| cookie.as_str()).collect());
+    }
+    if let Some(length) = stored.remove(HEAD_LENGTH) {
+        stored.insert("content-length".into(), length);
+    }
+    stored
+}
+
 fn decoded(base64: &str) -> Result<Bytes, String> {
     BASE64_STANDARD.decode(base64).map(Bytes::from).map_err(|error| format!("`base64` is not valid: {error}"))
 }
@@ -156,19 +182,15 @@ impl Call {
             (.., Ok(text)) => asked.body = Some(text.into()),
             _ => asked.base64 = Some(BASE64_STANDARD.encode(&request.body)),
         }
-        let mut headers = heard.head.headers.clone();
-        let is_idle = |name: &str, idle: &str| {
-            name == idle || (idle.len() > 6 || idle.ends_with('-')) && name.contains(idle)
-        };
-        headers.retain(|name| !IDLE_HEADERS.split_whitespace().any(|idle| is_idle(name, idle)));
         let mut answered = Answered {
             status: Some(heard.head.status.into()),
-            headers: serde_json::from_value(headers.to_json()).ok(),
+            headers: Some(stored_headers(heard)),
             ..Answered::default()
         };
         let text = str::from_utf8(&heard.body).ok();
         let json = text.filter(|text| *text == text.trim() && *text != "null" && !text.contains('\r'));
-        let stream = text.filter(|_| headers.has_content_type("text/event-stream")).and_then(events);
+        let stream =
+            text.filter(|_| heard.head.headers.has_content_type("text/event-stream")).and_then(events);
         let mut latency_ms = heard.latency_ms + heard.body_ms;
         match (json.and_then(|text| RawValue::from_string(text.into()).ok()), stream, text) {
             (json @ Some(_), ..) => answered.json = json,
@@ -229,6 +251,10 @@ impl Call {
                 body = plain.map_err(|flaw| format!("the response has a body {flaw}"))?.into();
             }
             reply.chunks = vec![(0, body)];
+        }
+        let length = headers.iter().flatten().find(|(name, _)| name.eq_ignore_ascii_case("content-length"));
+        if let Some((_, length)) = length.filter(|_| self.request.method.eq_ignore_ascii_case("HEAD")) {
+            reply.head.headers.set_head_length(length.to_string().trim_matches('"'));
         }
         // Other recorders keep this header beside a body that they have unpacked.
         reply.head.headers.retain(|name| name != "content-encoding");

@@ -34,6 +34,14 @@ pub fn count(number: u64, noun: &str) -> String {
     }
 }
 
+/// "a, b, and 3 more".
+pub fn listed(items: &[String], most: usize) -> String {
+    match items.split_at_checked(most).filter(|(_, rest)| !rest.is_empty()) {
+        Some((first, rest)) => format!("{}, and {} more", first.join(", "), rest.len()),
+        None => items.join(", "),
+    }
+}
+
 /// Whether it can name a run at shield, and stand in a URL's path as it is.
 pub fn is_plain_id(id: &str) -> bool {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use bulwark_core::http::{Headers, Request};
-use bulwark_core::scrub::{SECRET, without_keys};
+use bulwark_core::scrub::{remember_secret, without_secrets};
 use bulwark_core::tape::Heard;
 use bulwark_core::text::{clip, one_line};
 use bulwark_wire::Upstream;
@@ -17,13 +17,10 @@ const RETRIES: u32 = 3;
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
-/// A shorter value is a setting, and hiding it would garble a message.
-const MIN_SECRET_CHARS: usize = 6;
 
 pub struct Client {
     upstream: Result<Upstream, String>,
     headers: Vec<(String, String)>,
-    secrets: Vec<String>,
     /// For all its requests, and the waits between them.
     deadline: Option<Instant>,
     /// For each request, if there is no deadline.
@@ -66,16 +63,19 @@ impl Failure {
     }
 }
 
+/// A server's words, which may echo what it was sent.
+fn excerpt(body: &[u8]) -> String {
+    clip(&one_line(&without_secrets(&String::from_utf8_lossy(body))), EXCERPT_CHARS)
+}
+
 impl Client {
     /// The values of `headers` are secrets, as are `others`.
     pub fn new(headers: Vec<(String, String)>, others: &[&str]) -> Self {
         let values = headers.iter().map(|(_, value)| value.as_str()).chain(others.iter().copied());
-        let words = values.flat_map(|value| value.strip_prefix("Bearer ").unwrap_or(value).split(' '));
-        let secrets = words.filter(|word| word.len() >= MIN_SECRET_CHARS).map(Into::into).collect();
+        values.for_each(remember_secret);
         Self {
             upstream: Upstream::new().map_err(|error| format!("{error:#}")),
             headers,
-            secrets,
             deadline: None,
             answer_limit: ANSWER_LIMIT,
         }
@@ -95,15 +95,6 @@ impl Client {
 
     pub fn time_left(&self) -> Option<Duration> {
         self.deadline.map(|deadline| deadline.saturating_duration_since(now().0))
-    }
-
-    /// A server's words, which may echo what it was sent.
-    fn excerpt(&self, body: &[u8]) -> String {
-        let text = self
-            .secrets
-            .iter()
-            .fold(String::from_utf8_lossy(body).into_owned(), |text, secret| text.replace(secret, SECRET));
-        clip(&without_keys(&one_line(&text)), EXCERPT_CHARS)
     }
 
     /// Any answer. `extra` holds headers that are no secret.
@@ -133,7 +124,7 @@ impl Client {
         );
         let heard = upstream.call_within(limit, &url[..Position::BeforePath], &request, MAX_RESPONSE_BYTES);
         heard.map_err(|silence| {
-            Failure::new(format!("cannot be reached: {}", self.excerpt(silence.cause.as_bytes())))
+            Failure::new(format!("cannot be reached: {}", excerpt(silence.cause.as_bytes())))
         })
     }
 
@@ -142,7 +133,7 @@ impl Client {
         if heard.head.is_success() {
             return Ok(heard);
         }
-        let says = format!("answered {status} {}", self.excerpt(&heard.body)).trim_end().into();
+        let says = format!("answered {status} {}", excerpt(&heard.body)).trim_end().into();
         // GitHub's rate limit may be a 403.
         Err(Failure {
             status: Some(status),

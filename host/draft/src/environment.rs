@@ -1,19 +1,48 @@
 //! Which variables the agent needs in a trial, where it inherits almost none.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
 
-use bulwark_core::scrub::{SECRET, Scrubber, names_a_secret};
+use bulwark_core::scrub::Scrubber;
 use bulwark_core::tape::Exchange;
 use bulwark_wire::{INHERITED_VARIABLES, is_proxy_variable};
+use regex::Regex;
 use serde_json::json;
 
-use crate::Setting;
+use crate::{Manifest, Setting};
 
 /// A shorter value could turn up in a request by chance.
-pub const MIN_VALUE_CHARS: usize = 6;
+const MIN_VALUE_CHARS: usize = 6;
 const OF_THE_SHELL: &str = "PWD OLDPWD SHLVL _ TERM SHELL USER LOGNAME HOSTNAME PORT COLUMNS LINES";
 const OF_THE_RUNTIME: &str = "PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX PYENV_VERSION PYENV_ROOT NODE_PATH \
     NODE_OPTIONS LD_LIBRARY_PATH JAVA_HOME GEM_HOME GEM_PATH";
+
+/// The first word of a package that Python or JavaScript imports.
+static IMPORT: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"(?:import|from|require)[ (]+["']?@?([A-Za-z0-9]+)"#).expect("a valid pattern")
+});
+
+/// A variable as a trial would get it.
+#[derive(Clone)]
+pub struct Variable {
+    pub name: String,
+    /// What the manifest sets it to. With none, it is passed on from Bulwark's own environment.
+    pub value: Option<String>,
+}
+
+impl Variable {
+    pub fn add_to(&self, manifest: &mut Manifest) {
+        match &self.value {
+            Some(value) => manifest.offer(&["agent", "env", &self.name], json!(value)),
+            None => manifest.extend(&["agent", "pass_env"], [json!(self.name)]),
+        }
+    }
+}
+
+/// The first word of a name that has several, as `AWS` is of `AWS_RETRY_MODE`.
+fn family(name: &str) -> Option<&str> {
+    name.split_once('_').map(|(first, _)| first).filter(|first| !["", "BULWARK"].contains(first))
+}
 
 fn is_among(list: &str, name: &str) -> bool {
     list.split_whitespace().any(|known| known == name)
@@ -42,8 +71,10 @@ pub fn holding<'a>(environment: &'a BTreeMap<String, String>, credential: &str) 
     holders.map(|(name, _)| name).min_by_key(|name| !name.ends_with("API_KEY"))
 }
 
-/// Sets those that showed in a call, with stand-ins for the secret ones, and passes on the others that the source names.
-pub fn add(setting: &mut Setting, scrubber: &Scrubber, exchanges: &[&Exchange]) {
+/// Gives trials the variables that the agent shows a sign of needing, and returns the others.
+///
+/// One that showed in a call is set, as is one that had to be scrubbed. The rest are passed on.
+pub fn add(setting: &mut Setting, scrubber: &Scrubber, exchanges: &[&Exchange]) -> Vec<Variable> {
     let spell = |Exchange { origin, request, .. }: &&Exchange| {
         let headers =
             request.headers.fields().iter().map(|(_, value)| value.as_str()).collect::<Vec<_>>().join("\n");
@@ -52,29 +83,40 @@ pub fn add(setting: &mut Setting, scrubber: &Scrubber, exchanges: &[&Exchange]) 
         percent_encoding::percent_decode_str(&all).decode_utf8_lossy().into_owned() + &all
     };
     let sent: String = exchanges.iter().map(spell).collect();
+    let was_sent = |value: &str| {
+        value.len() >= MIN_VALUE_CHARS
+            && sent.contains(value.trim().trim_end_matches('/'))
+            && !value.starts_with('/')
+    };
     let words = BTreeSet::from_iter(
         setting.source.split(|character: char| !character.is_ascii_alphanumeric() && character != '_'),
     );
-    let (manifest, mut passed) = (&mut setting.manifest, Vec::new());
+    // A class of settings spells `RETRY_LIMIT` as `retry_limit`.
+    let is_named =
+        |name: &str| words.contains(name) || (name.contains('_') && words.contains(&*name.to_lowercase()));
+    let all = || setting.environment.iter().filter(|(name, _)| is_the_agents(name));
+    // A library reads variables that the agent never names. They start as its package does, or as one that is in use.
+    let in_use =
+        all().filter(|(name, value)| was_sent(value) || is_named(name)).filter_map(|(name, _)| family(name));
+    let imported = IMPORT.captures_iter(&setting.source).map(|import| import[1].to_uppercase());
+    let families: BTreeSet<_> = in_use.map(String::from).chain(imported).collect();
+    let (manifest, mut spare) = (&mut setting.manifest, Vec::new());
     let (of_services, already_passed) = (manifest.real_urls(), manifest.get(&["agent", "pass_env"]));
-    for (name, value) in setting.environment.iter().filter(|(name, _)| is_the_agents(name)) {
-        let was_sent = value.len() >= MIN_VALUE_CHARS
-            && sent.contains(value.trim().trim_end_matches('/'))
-            && !value.starts_with('/');
+    for (name, value) in all() {
         let is_settled = of_services.iter().any(|(taken, _)| taken == name)
             || already_passed.as_array().is_some_and(|names| names.contains(&json!(name)))
             || !manifest.get(&["agent", "env", name]).is_null();
-        if is_settled || !(was_sent || words.contains(name.as_str()) || is_among(OF_THE_RUNTIME, name)) {
-            continue;
-        }
-        let is_secret = names_a_secret(name)
-            && !setting.keep.contains(value)
-            && (was_sent || value.len() >= MIN_VALUE_CHARS);
-        let stand_in = if is_secret { SECRET.into() } else { scrubber.text(value) };
-        match was_sent || stand_in != *value {
-            true => manifest.offer(&["agent", "env", name], json!(stand_in)),
-            false => passed.push(json!(name)),
+        let is_needed = was_sent(value)
+            || is_named(name)
+            || is_among(OF_THE_RUNTIME, name)
+            || family(name).is_some_and(|family| families.contains(family));
+        let set = Some(scrubber.text(value)).filter(|scrubbed| was_sent(value) || scrubbed != value);
+        let variable = Variable { name: name.clone(), value: set };
+        match () {
+            () if is_settled => {}
+            () if is_needed => variable.add_to(manifest),
+            () => spare.push(variable),
         }
     }
-    manifest.extend(&["agent", "pass_env"], passed);
+    spare
 }

@@ -7,18 +7,29 @@ use base64::prelude::BASE64_STANDARD;
 use bulwark_core::InputError;
 use bulwark_core::http::{Head, Headers, Request};
 use bulwark_core::limits::{DEFAULT_LATENCY_MS, MAX_IMPORT_BYTES, MAX_LATENCY_MS};
+use bulwark_core::scrub::Scrubber;
 use bulwark_core::source::Source;
 use bulwark_core::tape::{Exchange, Heard};
 use bulwark_core::text::count;
 use serde_json::Value;
+use url::Url;
 
-use crate::{Draft, Setting, is_wanted, traffic};
+use crate::left_out::LeftOut;
+use crate::{Draft, ReadBeside, Setting, is_wanted, traffic};
 
 /// What a page loads, and no agent calls.
 const ASSET_TYPES: [&str; 8] =
     ["image/", "font", "text/css", "javascript", "text/html", "video/", "audio/", "wasm"];
 
-pub fn from_har(setting: Setting, file: &Arc<Source>, only: &[String]) -> Result<Draft, InputError> {
+const NOT_MODIFIED: u16 = 304;
+const BOUNDARY: &str = "bulwark-boundary";
+
+pub fn from_har(
+    setting: Setting,
+    file: &Arc<Source>,
+    beside: ReadBeside,
+    only: &[String],
+) -> Result<Draft, InputError> {
     // The error must not show the file's lines, which are not scrubbed.
     let refuse = |flaw: String| InputError::new(format!("{} {flaw}", file.name));
     let har: Value =
@@ -26,32 +37,89 @@ pub fn from_har(setting: Setting, file: &Arc<Source>, only: &[String]) -> Result
     let entries = har["log"]["entries"]
         .as_array()
         .ok_or_else(|| refuse("is not a HAR file: it has no `log.entries`".into()))?;
-    let (mut exchanges, mut bodiless) = (Vec::new(), 0);
+    let (mut exchanges, mut left_out, mut bodiless) = (Vec::new(), LeftOut::default(), 0);
     for (number, entry) in (1..).zip(entries) {
-        let exchange =
-            exchange(entry, only).map_err(|flaw| refuse(format!("has {flaw}, in entry {number}")))?;
-        let lacks_body = |exchange: &Exchange| {
-            exchange.heard.body.is_empty() && entry["response"]["content"]["size"].as_f64() > Some(0.0)
+        let flawed = |flaw| refuse(format!("has {flaw}, in entry {number}"));
+        let (method, url) = call(&entry["request"]).map_err(flawed)?;
+        let found = match reason_to_skip(entry, &method, &url, only) {
+            Some(reason) => Err(reason),
+            None => with_cached_body(exchange(entry, &method, &url, beside).map_err(flawed)?, &exchanges),
         };
-        bodiless += u64::from(exchange.as_ref().is_some_and(lacks_body));
-        exchanges.extend(exchange);
+        match found {
+            Ok(exchange) => {
+                let has_size = entry["response"]["content"]["size"].as_f64() > Some(0.0) && method != "HEAD";
+                bodiless += u64::from(exchange.heard.body.is_empty() && has_size);
+                exchanges.push(exchange);
+            }
+            Err(reason) => left_out.add(reason, &format!("{method} {}", place(&url))),
+        }
     }
     if exchanges.is_empty() {
         let error = refuse(format!("has no API call among its {} entries", entries.len()));
         return Err(error.hint("pages, images, scripts, preflights and calls with no response are left out, as is what `--only` does not name"));
     }
     let mut draft = traffic::draft(setting, &[], &[&exchanges])?;
-    let skipped = entries.len() - exchanges.len();
-    draft.notes.extend((skipped > 0).then(|| {
-        format!(
-            "{skipped} of {} entries are left out: assets, unanswered calls, and what `--only` does not name",
-            entries.len()
-        )
-    }));
+    draft.notes.extend(left_out.notes("call"));
     draft.notes.extend((bodiless > 0).then(|| {
         format!("the file lacks the bodies of {}; export it again with content", count(bodiless, "response"))
     }));
     Ok(draft)
+}
+
+/// A URL as a note may show it.
+fn place(url: &Url) -> String {
+    url.host_str().map_or(format!("{}:", url.scheme()), |host| {
+        Scrubber::default().text(&format!("{host}{}", url.path()))
+    })
+}
+
+fn call(request: &Value) -> Result<(String, Url), String> {
+    let method = request["method"].as_str().ok_or("no `request.method`")?.trim().to_ascii_uppercase();
+    let url = Url::parse(request["url"].as_str().ok_or("no `request.url`")?)
+        .map_err(|error| format!("a URL that is not valid ({error})"))?;
+    match method.bytes().all(|byte| byte.is_ascii_alphabetic()) {
+        true => Ok((method, url)),
+        false => Err(format!("the method {method:?}, which is none of HTTP")),
+    }
+}
+
+/// Why an entry is no call to an API, if it is none.
+fn reason_to_skip(entry: &Value, method: &str, url: &Url, only: &[String]) -> Option<&'static str> {
+    let response = &entry["response"];
+    let received = headers(response, &response["content"]).unwrap_or_default();
+    let kind = received.get("content-type").unwrap_or_default().to_lowercase();
+    Some(match () {
+        () if !is_wanted(only, method, url.as_str()) => "`--only` does not name them",
+        () if !url.scheme().starts_with("http") => "they are not HTTP",
+        () if !(200..1000).contains(&number(&response["status"]).unwrap_or_default()) => {
+            "they got no response"
+        }
+        () if method == "OPTIONS" => "they are preflights",
+        () if method == "GET" && only.is_empty() && ASSET_TYPES.iter().any(|asset| kind.contains(asset)) => {
+            "they load a page or its assets, and `--only` does not name them"
+        }
+        () => return None,
+    })
+}
+
+/// A 304 becomes the response that the client had cached, since an agent in a trial starts with no cache.
+fn with_cached_body(mut exchange: Exchange, earlier: &[Exchange]) -> Result<Exchange, &'static str> {
+    let is_same = |other: &&Exchange| {
+        other.origin == exchange.origin
+            && other.request.is_same_but_for_headers(&exchange.request)
+            && other.heard.head.is_success()
+    };
+    match earlier.iter().rev().find(is_same).filter(|_| exchange.heard.body.is_empty()) {
+        _ if exchange.heard.head.status != NOT_MODIFIED || exchange.request.method != "GET" => {}
+        Some(Exchange { heard, .. }) => {
+            (exchange.heard.head, exchange.heard.body) = (heard.head.clone(), heard.body.clone())
+        }
+        None if exchange.heard.body.is_empty() => {
+            return Err("they got a 304, and the file lacks what was cached");
+        }
+        None => exchange.heard.head.status = 200,
+    }
+    Ok(exchange)
 }
 
 /// `None` for -1, which is how a HAR says that it does not know.
@@ -60,11 +128,23 @@ fn number(value: &Value) -> Option<u64> {
     (number >= 0.0).then_some(number.round() as u64)
 }
 
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// Polly.JS may give a list or a number where the format has one string.
+fn texts(value: &Value) -> Vec<String> {
+    match value {
+        Value::Array(values) => values.iter().flat_map(texts).collect(),
+        Value::String(text) => vec![text.clone()],
+        Value::Number(number) => vec![number.to_string()],
+        _ => Vec::new(),
+    }
+}
+
 fn pairs(list: &Value) -> impl Iterator<Item = (String, String)> {
-    list.as_array()
-        .into_iter()
-        .flatten()
-        .filter_map(|pair| Some((pair["name"].as_str()?.into(), pair["value"].as_str()?.into())))
+    let named = items(list).filter_map(|pair| Some((pair["name"].as_str()?, texts(&pair["value"]))));
+    named.flat_map(|(name, values)| values.into_iter().map(move |value| (name.to_owned(), value)))
 }
 
 /// Without the pseudo-headers of HTTP/2, and with the body's type if only `mimeType` gives it.
@@ -73,27 +153,66 @@ fn headers(message: &Value, content: &Value) -> Result<Headers, String> {
         .flat_map(|(name, value)| Vec::from_iter(value.lines().map(|line| (name.clone(), line.to_owned()))));
     let mut fields: Vec<_> = lines.filter(|field| Headers::new(vec![field.clone()]).is_ok()).collect();
     if !fields.iter().any(|(name, _)| name.eq_ignore_ascii_case("content-type")) {
-        fields.extend(
-            content["mimeType"]
-                .as_str()
-                .filter(|kind| kind.contains('/'))
-                .map(|kind| ("content-type".into(), kind.into())),
-        );
+        let kinds = texts(&content["mimeType"]).into_iter().filter(|kind| kind.contains('/'));
+        fields.extend(kinds.take(1).map(|kind| ("content-type".into(), kind)));
     }
     Headers::new(fields)
 }
 
-fn body(content: &Value, headers: &mut Headers) -> Result<Vec<u8>, String> {
-    let text = content["text"].as_str().unwrap_or_default();
-    let bytes = match content["encoding"].as_str() {
-        Some(encoding) if encoding.eq_ignore_ascii_case("base64") => BASE64_STANDARD
-            .decode(text.replace(char::is_whitespace, ""))
-            .map_err(|_| "a body that is not valid base64")?,
-        _ if text.is_empty() => url::form_urlencoded::Serializer::new(String::new())
-            .extend_pairs(pairs(&content["params"]))
+/// The body that a request's `params` spell out: a form, or a multipart one.
+fn from_params(params: &Value, headers: &Headers) -> Vec<u8> {
+    let kind = headers.get("content-type").unwrap_or_default();
+    if !kind.starts_with("multipart/") || items(params).next().is_none() {
+        return url::form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(pairs(params))
             .finish()
-            .into(),
-        _ => text.into(),
+            .into();
+    }
+    let boundary = kind.split_once("boundary=").map_or(BOUNDARY, |(_, rest)| rest.trim_matches('"'));
+    let part = |param: &Value| {
+        let [name, value] = ["name", "value"].map(|field| texts(&param[field]).concat());
+        let optional =
+            |field: &str, spell: fn(&str) -> String| param[field].as_str().map(spell).unwrap_or_default();
+        let file = optional("fileName", |file| format!("; filename=\"{file}\""));
+        let kind = optional("contentType", |kind| format!("\r\nContent-Type: {kind}"));
+        format!(
+            "--{boundary}\r\nContent-Disposition: form-data; name=\"{name}\"{file}{kind}\r\n\r\n{value}\r\n"
+        )
+    };
+    format!("{}--{boundary}--\r\n", String::from_iter(items(params).map(part))).into()
+}
+
+/// Polly.JS keeps a body as a JSON list of the chunks that it came in, each encoded on its own.
+fn decoded<E>(text: &str, decode: impl Fn(&str) -> Result<Vec<u8>, E>) -> Option<Vec<u8>> {
+    let chunks = serde_json::from_str::<Vec<String>>(text).unwrap_or_else(|_| vec![text.into()]);
+    let chunks = chunks.iter().map(|chunk| decode(&chunk.replace(char::is_whitespace, "")).ok());
+    Some(chunks.collect::<Option<Vec<_>>>()?.concat())
+}
+
+fn body(content: &Value, headers: &mut Headers, beside: ReadBeside) -> Result<Vec<u8>, String> {
+    let text = content["text"].as_str().unwrap_or_default();
+    // Before version 6, Polly.JS wrote hex, and marked it only if the body was not packed.
+    let from_hex = || decoded(text, |chunk| hex::decode(chunk));
+    let is_packed = |bytes: &Vec<u8>| {
+        headers.clone().unpack(bytes.clone(), MAX_IMPORT_BYTES).is_ok_and(|plain| plain != *bytes)
+    };
+    let bytes = match (content["encoding"].as_str(), content["_file"].as_str()) {
+        // Playwright can keep each body in a file beside the HAR.
+        (_, Some(file)) if !file.contains(['/', '\\']) && !file.starts_with('.') => {
+            beside(file).map_err(|error| format!("a body in another file ({})", error.message))?
+        }
+        (Some(encoding), _) if encoding.eq_ignore_ascii_case("base64") => {
+            // A hook that censors a recording may leave plain JSON under this label.
+            let plain = || serde_json::from_str::<Value>(text).ok().map(|_| text.into());
+            decoded(text, |chunk| BASE64_STANDARD.decode(chunk))
+                .or_else(plain)
+                .ok_or("a body that is not valid base64")?
+        }
+        (encoding, _) if encoding == Some("hex") || content["_isBinary"] == true => {
+            from_hex().ok_or("a body that is not valid hex")?
+        }
+        _ if text.is_empty() => from_params(&content["params"], headers),
+        _ => from_hex().filter(is_packed).unwrap_or_else(|| text.into()),
     };
     // Most exporters unpack a body, and keep the header that says it is packed.
     let plain = match headers.unpack(bytes.clone(), MAX_IMPORT_BYTES) {
@@ -106,38 +225,26 @@ fn body(content: &Value, headers: &mut Headers) -> Result<Vec<u8>, String> {
     Ok(plain)
 }
 
-/// `None` for an entry that is no call to an API.
-fn exchange(entry: &Value, only: &[String]) -> Result<Option<Exchange>, String> {
+fn exchange(entry: &Value, method: &str, url: &Url, beside: ReadBeside) -> Result<Exchange, String> {
     let (request, response) = (&entry["request"], &entry["response"]);
-    let method = request["method"].as_str().ok_or("no `request.method`")?.trim().to_ascii_uppercase();
-    let url = url::Url::parse(request["url"].as_str().ok_or("no `request.url`")?)
-        .map_err(|error| format!("a URL that is not valid ({error})"))?;
-    if !method.bytes().all(|byte| byte.is_ascii_alphabetic()) {
-        return Err(format!("the method {method:?}, which is none of HTTP"));
-    }
     let status = number(&response["status"]).unwrap_or_default();
     let (mut sent, mut received) =
         (headers(request, &request["postData"])?, headers(response, &response["content"])?);
-    let kind = received.get("content-type").unwrap_or_default().to_lowercase();
-    let is_asset = method == "GET" && only.is_empty() && ASSET_TYPES.iter().any(|asset| kind.contains(asset));
-    let is_answered = (200..1000).contains(&status) && status != 304;
-    if !url.scheme().starts_with("http")
-        || !is_answered
-        || method == "OPTIONS"
-        || is_asset
-        || !is_wanted(only, &method, url.as_str())
-    {
-        return Ok(None);
-    }
     let (asked, answered) =
-        (body(&request["postData"], &mut sent)?, body(&response["content"], &mut received)?);
+        (body(&request["postData"], &mut sent, beside)?, body(&response["content"], &mut received, beside)?);
+    let is_length =
+        |(name, _): &(String, String)| method == "HEAD" && name.eq_ignore_ascii_case("content-length");
+    pairs(&response["headers"])
+        .filter(is_length)
+        .take(1)
+        .for_each(|(_, length)| received.set_head_length(&length));
     let time_ms = number(&entry["time"]).unwrap_or(DEFAULT_LATENCY_MS).min(MAX_LATENCY_MS);
     let body_ms = number(&entry["timings"]["receive"]).unwrap_or_default().min(time_ms);
-    Ok(Some(Exchange {
+    Ok(Exchange {
         origin: url.origin().ascii_serialization(),
         request: Request {
             service: 0,
-            method,
+            method: method.into(),
             path: url[url::Position::BeforePath..url::Position::AfterQuery].into(),
             headers: sent,
             body: asked.into(),
@@ -150,5 +257,5 @@ fn exchange(entry: &Value, only: &[String]) -> Result<Option<Exchange>, String> 
         },
         at_ms: 0,
         effect: None,
-    }))
+    })
 }

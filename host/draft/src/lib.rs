@@ -4,9 +4,10 @@
 
 mod effects;
 mod environment;
-mod examples;
 mod goals;
 mod har;
+mod idempotency;
+mod left_out;
 mod manifest;
 mod names;
 mod openapi;
@@ -18,20 +19,25 @@ mod traffic;
 
 use std::collections::BTreeMap;
 
+use bulwark_core::InputError;
 use bulwark_core::files::Files;
-use bulwark_core::scrub::Scrubber;
+use bulwark_core::scrub::{Leftover, Scrubber};
 
+pub use self::environment::Variable;
 pub use self::har::from_har;
 pub use self::manifest::Manifest;
 pub use self::openapi::from_openapi;
 pub use self::traffic::from_recordings;
+
+/// Reads a file by its path from the folder of the one that is imported.
+pub type ReadBeside<'a> = &'a dyn Fn(&str) -> Result<Vec<u8>, InputError>;
 
 /// What is known of the agent, apart from its calls.
 pub struct Setting<'a> {
     /// The target's folder.
     pub files: &'a Files,
     pub manifest: Manifest,
-    /// The variables that the agent ran with.
+    /// The variables that the agent ran with. The process must know the secrets among them.
     pub environment: BTreeMap<String, String>,
     /// All its source, as one text.
     pub source: String,
@@ -39,6 +45,7 @@ pub struct Setting<'a> {
     pub scrub: &'a [String],
 }
 
+#[derive(Default)]
 pub struct Draft {
     pub manifest: String,
     /// By their paths in the target. None is there yet.
@@ -47,6 +54,10 @@ pub struct Draft {
     pub tasks: Vec<Vec<String>>,
     /// What the user should check or add.
     pub notes: Vec<String>,
+    /// What scrubbing left that still looks like a secret or a person.
+    pub kept: Vec<Leftover>,
+    /// The variables that the agent ran with and showed no sign of needing.
+    pub spare: Vec<Variable>,
 }
 
 impl Setting<'_> {
@@ -55,10 +66,6 @@ impl Setting<'_> {
         self.keep.iter().for_each(|value| scrubber.keep(value));
         scrubber.know_source(&self.source);
         self.scrub.iter().for_each(|value| scrubber.learn_personal(value));
-        // A short value, as in `AUTH=true`, is a setting.
-        let variables =
-            self.environment.iter().filter(|(_, value)| value.len() >= environment::MIN_VALUE_CHARS);
-        variables.for_each(|(name, value)| scrubber.learn_named(name, value));
         scrubber
     }
 }

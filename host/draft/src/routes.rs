@@ -138,7 +138,7 @@ pub fn endpoint(
         .headers
         .fields()
         .iter()
-        .find(|(name, _)| name.contains("idempoten") && evidence.effect() == Effect::Write);
+        .find(|(name, _)| bulwark_protocol::is_key_header(name) && evidence.effect() == Effect::Write);
     Ok(Endpoint {
         idempotency_header: header.map(|(name, _)| name.clone()),
         body,

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bulwark_core::http::Request;
 use bulwark_core::matching::{TIMES, UUIDS};
 use bulwark_core::route::strip_base;
 use bulwark_core::scrub::names_a_secret;
@@ -11,6 +12,14 @@ use serde_json::{Value, json};
 use url::Url;
 
 use crate::{Manifest, environment, names};
+
+/// A mask for the files in a multipart body, whose boundary has become `*` by then.
+pub const UPLOAD: &str = r"(?s); filename=.*?\r\n--\*";
+
+/// Whether it is a multipart body with a file in it.
+pub fn has_an_upload(request: &Request) -> bool {
+    request.body.starts_with(b"--") && String::from_utf8_lossy(&request.body).contains("; filename=")
+}
 
 /// Finds the call's service, or adds it. `base_urls` are the agent's variables that hold one.
 pub fn of(manifest: &mut Manifest, base_urls: &[(String, Url)], origin: &Url, path: &str) -> usize {

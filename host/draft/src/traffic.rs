@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 
 use bulwark_core::InputError;
-use bulwark_core::http::Effect;
+use bulwark_core::http::{Effect, Headers};
 use bulwark_core::limits::{MAX_CASSETTE_CALLS, MAX_ITEMS, MAX_LATENCY_MS};
-use bulwark_core::scrub::Scrubber;
+use bulwark_core::scrub::{self, Leftover, Leftovers, Scrubber};
 use bulwark_core::tape::{Call, Exchange, Heard, Recording, Tape};
 use bulwark_core::target::Tools;
 use bulwark_core::text::{count, slug};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::rules::{self, Run};
-use crate::{Draft, Manifest, Setting, effects, environment, goals, routes, services};
+use crate::{Draft, Manifest, Setting, effects, environment, goals, idempotency, routes, services};
 
 const ABOUT: &str = "Real calls, with stand-ins for keys and personal data.";
 const MIN_DEADLINE_MS: u64 = 10_000;
@@ -58,6 +58,7 @@ pub fn draft(mut setting: Setting, tasks: &[Vec<String>], runs: &[&[Exchange]]) 
     }
     let listed = [setting.manifest.tasks(), tasks.into()].concat();
     listed.iter().flatten().for_each(|turn| scrubber.learn_text(turn));
+    learn_command(&setting.manifest, &mut scrubber);
     for Exchange { request, heard, .. } in &all {
         scrubber.learn_request(request);
         scrubber.learn_message(&heard.head.headers, &heard.body);
@@ -66,12 +67,13 @@ pub fn draft(mut setting: Setting, tasks: &[Vec<String>], runs: &[&[Exchange]]) 
         tasks.iter().map(|turns| turns.iter().map(|turn| scrubber.text(turn)).collect()).collect()
     };
     setting.manifest.set_tasks(&clean(&listed));
-    scrub_command(&mut setting, &scrubber);
+    scrub_command(&mut setting.manifest, &scrubber);
     let mut notes = Vec::new();
     let placed = place(&mut setting, &scrubber, runs, &mut notes)?;
     let placed = without_hiccups(placed, &setting.manifest, &mut notes);
-    let cassettes = furnish(&mut setting, &placed, &mut notes);
-    environment::add(&mut setting, &scrubber, &all);
+    let cassettes = furnish(&mut setting, &placed, tasks.is_empty(), &mut notes);
+    let spare = environment::add(&mut setting, &scrubber, &all);
+    let kept = leftovers(&scrubber, &setting.manifest, &placed);
     let manifest = &mut setting.manifest;
     for (index, endpoint) in manifest.endpoints.iter_mut().enumerate() {
         let own = placed.iter().filter(|call| call.endpoint == index);
@@ -94,7 +96,21 @@ pub fn draft(mut setting: Setting, tasks: &[Vec<String>], runs: &[&[Exchange]]) 
         }
         goals::add(manifest, &clean(tasks), &runs, |task| clean(&[task]).remove(0));
     }
-    Ok(Draft { manifest: manifest.text(), cassettes, tasks: clean(tasks), notes })
+    Ok(Draft { manifest: manifest.text(), cassettes, tasks: clean(tasks), notes, kept, spare })
+}
+
+/// What is about to be written that still looks like a secret or a person.
+fn leftovers(scrubber: &Scrubber, manifest: &Manifest, placed: &[Placed]) -> Vec<Leftover> {
+    let (mut leftovers, plain) = (Leftovers::new(scrubber), Headers::default());
+    leftovers.search("a task", &plain, manifest.tasks().concat().join("\n").as_bytes());
+    for Placed { endpoint, scrubbed: Exchange { request, heard, .. }, .. } in placed {
+        let [asked, answered] = ["request", "reply"]
+            .map(|side| format!("the {side} of `{}`", manifest.endpoints[*endpoint].name));
+        leftovers.search(&asked, &plain, request.path.as_bytes());
+        leftovers.search(&asked, &request.headers, &request.body);
+        leftovers.search(&answered, &heard.head.headers, &heard.body);
+    }
+    leftovers.finish()
 }
 
 /// Leaves out each transient error that a retry got past unseen by the model. Replayed, it would take the blows meant for the call that lands.
@@ -134,20 +150,28 @@ fn is_inside(call: &Exchange, tool: &Exchange) -> bool {
         && (tool.at_ms.saturating_sub(1)..tool.at_ms + tool.heard.latency_ms).contains(&call.at_ms)
 }
 
+fn command(manifest: &Manifest) -> Vec<String> {
+    serde_json::from_value(manifest.get(&["agent", "command"])).unwrap_or_default()
+}
+
 /// A key may be given as `--api-key VALUE`.
-fn scrub_command(setting: &mut Setting, scrubber: &Scrubber) {
-    let command = setting.manifest.get(&["agent", "command"]);
-    let words: Vec<_> = command.as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-    let scrub = |(previous, word): (&&str, &&str)| match previous.starts_with("--")
-        && bulwark_core::scrub::names_a_secret(previous)
-    {
-        _ if word.starts_with(['/', '.']) || setting.keep.iter().any(|kept| kept == word) => json!(word),
-        true if !word.starts_with('-') && !previous.contains('=') => json!(bulwark_core::scrub::SECRET),
-        _ => json!(scrubber.text(word)),
-    };
-    let scrubbed: Value = [""].iter().chain(&words).zip(&words).map(scrub).collect();
-    if !words.is_empty() && scrubbed != command {
-        setting.manifest.set(&["agent", "command"], scrubbed);
+fn learn_command(manifest: &Manifest, scrubber: &mut Scrubber) {
+    let words = command(manifest);
+    for (previous, word) in words.iter().zip(words.iter().skip(1)) {
+        let is_flag = previous.starts_with("--") && !previous.contains('=');
+        match word.starts_with(['-', '/', '.']) {
+            false if is_flag && scrub::names_a_secret(previous) => scrubber.learn_secret(word),
+            _ => scrubber.learn_text(word),
+        }
+    }
+}
+
+fn scrub_command(manifest: &mut Manifest, scrubber: &Scrubber) {
+    let words = command(manifest);
+    let scrub = |word: &String| if word.starts_with(['/', '.']) { word.clone() } else { scrubber.text(word) };
+    let scrubbed: Vec<_> = words.iter().map(scrub).collect();
+    if scrubbed != words {
+        manifest.set(&["agent", "command"], json!(scrubbed));
     }
 }
 
@@ -207,7 +231,12 @@ fn place<'a>(
                 manifest.extend(&["services", &name, "ignore"], [json!(format!("POST {}", new.route.path))]);
                 continue;
             }
-            Err(Ok(new)) => manifest.add_endpoint(&name, new),
+            Err(Ok(mut new)) => {
+                let known = || idempotency::header(&request.method, &format!("{}{path}", real.origin));
+                new.idempotency_header =
+                    new.idempotency_header.or_else(known).filter(|_| new.effect == Effect::Write);
+                manifest.add_endpoint(&name, new)
+            }
             Err(Err(flaw)) => {
                 notes.push(format!("{} {path} is left out: {flaw}", request.method));
                 continue;
@@ -224,7 +253,12 @@ fn place<'a>(
 }
 
 /// Gives each service its cassette, its masks and its live model. Returns the cassettes.
-fn furnish(setting: &mut Setting, placed: &[Placed], notes: &mut Vec<String>) -> BTreeMap<String, String> {
+fn furnish(
+    setting: &mut Setting,
+    placed: &[Placed],
+    is_imported: bool,
+    notes: &mut Vec<String>,
+) -> BTreeMap<String, String> {
     let (manifest, mut cassettes) = (&mut setting.manifest, BTreeMap::new());
     let varying = services::varying(
         placed.iter().map(|call| call.real),
@@ -262,6 +296,10 @@ fn furnish(setting: &mut Setting, placed: &[Placed], notes: &mut Vec<String>) ->
             &key("mask"),
             json!(varying.get(&manifest.services[index].url.origin().ascii_serialization())),
         );
+        // Exporters drop the bytes of an upload, or spell them in ways of their own.
+        if is_imported && calls.iter().any(|call| services::has_an_upload(&call.real.request)) {
+            manifest.extend(&["services", &name, "mask", "patterns"], [json!(services::UPLOAD)]);
+        }
         let is_new_model = |call: &&&Placed| {
             let endpoint = &manifest.endpoints[call.endpoint];
             endpoint.is_new && endpoint.effect == Effect::Model

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, anyhow};
 use bulwark_core::InputError;
 use bulwark_core::blueprint::{Kind, Language};
 use bulwark_core::limits::MAX_COMPONENT_BYTES;
+use bulwark_core::temp::TempFolder;
 use serde::Deserialize;
-use tempfile::TempDir;
 
 use crate::{Forge, embedded, python, rust, typescript};
 
@@ -21,7 +21,7 @@ pub struct Job<'a> {
     /// The target's folder, as an absolute path with no links.
     pub folder: PathBuf,
     pub kind: Kind,
-    pub scratch: TempDir,
+    pub scratch: TempFolder,
 }
 
 pub struct Made {
@@ -48,7 +48,7 @@ pub fn real_path(path: &Path) -> std::io::Result<PathBuf> {
 
 impl<'a> Job<'a> {
     pub fn new(forge: &'a Forge, folder: &Path, kind: Kind) -> Result<Self> {
-        let scratch = TempDir::with_prefix("bulwark-build-").context("cannot make a temporary folder")?;
+        let scratch = TempFolder::new("build").context("cannot make a temporary folder")?;
         let job = Self { forge, folder: real_path(folder)?, kind, scratch };
         std::fs::write(job.started(), "")?;
         Ok(job)

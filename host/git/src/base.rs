@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use bulwark_core::InputError;
-use tempfile::TempDir;
+use bulwark_core::temp::TempFolder;
 
 use crate::{Repository, scratch};
 
@@ -13,7 +13,7 @@ pub struct Base {
     pub folder: PathBuf,
     /// The commit's copy of the whole repository.
     pub tree: PathBuf,
-    _scratch: TempDir,
+    _scratch: TempFolder,
 }
 
 impl Repository {
@@ -23,7 +23,7 @@ impl Repository {
             InputError::new(format!("the repository has no commit `{name}`"))
                 .hint("fetch it first; a CI job's checkout is often shallow, and has only its own branch")
         })?;
-        let (scratch, failure) = (scratch("bulwark-base-")?, format!("cannot unpack `{name}`"));
+        let (scratch, failure) = (scratch("base")?, format!("cannot unpack `{name}`"));
         let real = scratch.path().canonicalize().unwrap_or(scratch.path().into());
         let (index, tree) = (real.join("index"), real.join("base"));
         self.git(["read-tree", &commit]).env("GIT_INDEX_FILE", &index).run(&failure)?;

@@ -59,7 +59,7 @@ impl Repository {
         if let Some(commit) = self.commit(&reference) {
             return Ok(Branch { name, commit });
         }
-        let scratch = scratch("bulwark-worktree-")?;
+        let scratch = scratch("worktree")?;
         let worktree = scratch.path().join("bulwark-fix");
         let path = worktree.to_string_lossy();
         self.git(["worktree", "add", "--quiet", "--detach", &path, &parent]).run(FAILURE)?;

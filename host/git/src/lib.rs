@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use bulwark_core::InputError;
-use bulwark_core::scrub::without_keys;
+use bulwark_core::scrub::without_secrets;
+use bulwark_core::temp::TempFolder;
 use bulwark_core::text::{clip, one_line};
 
 pub use self::base::Base;
@@ -67,7 +68,8 @@ impl Git {
         });
         let output = output.map_err(broken)?;
         if !output.status.success() {
-            let cause = clip(&without_keys(&one_line(&String::from_utf8_lossy(&output.stderr))), CAUSE_CHARS);
+            let cause =
+                clip(&one_line(&without_secrets(&String::from_utf8_lossy(&output.stderr))), CAUSE_CHARS);
             return Err(InputError::new(if cause.is_empty() {
                 failure.into()
             } else {
@@ -125,7 +127,7 @@ impl Repository {
     }
 }
 
-fn scratch(prefix: &str) -> Result<tempfile::TempDir, InputError> {
-    tempfile::TempDir::with_prefix(prefix)
+fn scratch(purpose: &str) -> Result<TempFolder, InputError> {
+    TempFolder::new(purpose)
         .map_err(|error| InputError::new(format!("cannot make a temporary folder: {error}")))
 }

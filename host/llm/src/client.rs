@@ -8,7 +8,7 @@ use anyhow::Result;
 use bulwark_core::InputError;
 use bulwark_core::http::{Headers, Request};
 use bulwark_core::limits::{MAX_MODEL_TOKENS, UPSTREAM_WAIT_MS};
-use bulwark_core::scrub::{SECRET, without_keys};
+use bulwark_core::scrub::{without_known_secrets, without_secrets};
 use bulwark_core::tape::Heard;
 use bulwark_core::text::{clip, one_line};
 use bulwark_wire::Upstream;
@@ -26,8 +26,6 @@ const DEFAULT_MAX_TOKENS: u64 = 8_192;
 /// OpenAI's reasoning models refuse `max_tokens`, which is the only name that many other servers know.
 const NEWER_LIMIT: &str = "max_completion_tokens";
 const EXCERPT_CHARS: usize = 200;
-/// A shorter key is a local server's placeholder, and hiding it would garble text.
-const MIN_KEY_CHARS: usize = 8;
 
 /// Why a model gave no usable answer.
 #[derive(Clone)]
@@ -69,6 +67,11 @@ fn number(name: &str, default: u64, most: u64) -> Result<u64, InputError> {
     number
         .filter(|number| (1..=most).contains(number))
         .ok_or_else(|| InputError::new(format!("{name} is a whole number from 1 to {most}")))
+}
+
+/// A server's words, which may echo what it was sent.
+fn excerpt(body: &[u8]) -> String {
+    clip(&one_line(&without_secrets(&String::from_utf8_lossy(body))), EXCERPT_CHARS)
 }
 
 impl Client {
@@ -114,7 +117,7 @@ impl Client {
     }
 
     fn try_asking<T: DeserializeOwned>(&self, prompt: &Prompt, user: &str, tell: Tell) -> Result<T, Trouble> {
-        let call = || self.persist(&self.request(&prompt.system, &self.hide_key(user))?, tell);
+        let call = || self.persist(&self.request(&prompt.system, &without_known_secrets(user))?, tell);
         let took_newer_limit = self.takes_newer_limit.load(Relaxed);
         let heard = match call() {
             Err(_) if self.takes_newer_limit.load(Relaxed) != took_newer_limit => call(),
@@ -124,7 +127,7 @@ impl Client {
         let content = reply.pointer("/choices/0/message/content").unwrap_or(&reply["content"]);
         let blocks = content.as_array().into_iter().flatten().filter_map(|block| block["text"].as_str());
         let text: String = content.as_str().into_iter().chain(blocks).collect();
-        json::find(&self.hide_key(&text)).map_err(|flaw| {
+        json::find(&without_known_secrets(&text)).map_err(|flaw| {
             let stop = reply.pointer("/choices/0/finish_reason").unwrap_or(&reply["stop_reason"]);
             let flaw = match stop.as_str() {
                 Some("length" | "max_tokens") => {
@@ -132,9 +135,9 @@ impl Client {
                 }
                 _ if !reply.is_object() => "is no completion".into(),
                 _ if reply["error"].is_object() => {
-                    format!("is an error: {}", self.excerpt(reply["error"].to_string().as_bytes()))
+                    format!("is an error: {}", excerpt(reply["error"].to_string().as_bytes()))
                 }
-                _ => self.excerpt(flaw.as_bytes()),
+                _ => excerpt(flaw.as_bytes()),
             };
             Trouble::Nonsense(format!("the answer of {} {flaw}", self.label()))
         })
@@ -142,17 +145,6 @@ impl Client {
 
     fn key(&self) -> Option<String> {
         variable(self.model.key_env.as_ref()?)
-    }
-
-    fn hide_key(&self, text: &str) -> String {
-        self.key()
-            .filter(|key| key.len() >= MIN_KEY_CHARS)
-            .map_or_else(|| text.into(), |key| text.replace(&key, SECRET))
-    }
-
-    /// A server's words, which may echo what it was sent.
-    fn excerpt(&self, body: &[u8]) -> String {
-        clip(&without_keys(&one_line(&self.hide_key(&String::from_utf8_lossy(body)))), EXCERPT_CHARS)
     }
 
     fn request(&self, system: &str, user: &str) -> Result<Request, InputError> {
@@ -191,16 +183,12 @@ impl Client {
         loop {
             let reservation = self.ledger.reserve(&self.account, &request.body, self.max_tokens)?;
             let outcome = self.transport.send(&origin, request, self.timeout);
-            reservation.settle(&request.body, &outcome);
+            reservation.settle(&outcome);
             let (cause, wait) = match outcome {
                 Ok(heard) if heard.head.is_success() => return Ok(heard),
                 Ok(heard) => {
-                    let cause = format!(
-                        "{} answered {} {}",
-                        self.label(),
-                        heard.head.status,
-                        self.excerpt(&heard.body)
-                    );
+                    let cause =
+                        format!("{} answered {} {}", self.label(), heard.head.status, excerpt(&heard.body));
                     // These are about this one request, such as its size.
                     if matches!(heard.head.status, 400 | 413 | 422) {
                         // A gateway to OpenAI has another host, and passes this refusal on.
@@ -215,7 +203,7 @@ impl Client {
                     let cause = format!(
                         "{} at {origin} gave no answer: {}",
                         self.label(),
-                        self.excerpt(silence.cause.as_bytes())
+                        excerpt(silence.cause.as_bytes())
                     );
                     (cause, retry::wait(None, retries).filter(|_| lost < LOST_CALLS))
                 }

@@ -71,7 +71,7 @@ impl Faulted {
             url: "https://model.invalid/v1".parse().expect("a URL"),
             key_env: None,
             is_bearer: false,
-            price: Price::set((0.0, 0.0)),
+            price: Price::set(bulwark_core::usage::Rates::new(0.0, 0.0)),
         }
     }
 

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Condvar, Mutex, MutexGuard};
 
 use bulwark_core::tape::Heard;
-use bulwark_core::{InputError, SCHEMA, usage};
+use bulwark_core::usage::{self, Tokens};
+use bulwark_core::{InputError, SCHEMA};
 use bulwark_wire::Silence;
 use serde::{Deserialize, Serialize};
 
@@ -61,13 +62,23 @@ pub struct Spent {
     pub calls: u64,
     pub input_tokens: u64,
     pub output_tokens: u64,
-    /// Those whose tokens no server reported: a guess from the sizes, or the worst case of a lost call.
+    /// Of the tokens in, those that were read from a cache, and those that were written to one.
+    #[serde(default)]
+    pub cached_tokens: u64,
+    #[serde(default)]
+    pub cache_write_tokens: u64,
+    /// Those whose tokens no server reported, and which count at their worst case.
     pub estimated_calls: u64,
 }
 
 impl Spent {
     pub fn dollars(&self) -> f64 {
-        self.price.dollars([self.input_tokens, self.output_tokens])
+        let (cached, cache_written) = (self.cached_tokens, self.cache_write_tokens);
+        self.price.rates.dollars(Tokens {
+            cached,
+            cache_written,
+            ..Tokens::new(self.input_tokens, self.output_tokens)
+        })
     }
 }
 
@@ -76,7 +87,7 @@ pub struct Reservation<'a> {
     ledger: &'a Ledger,
     account: &'a Account,
     file: PathBuf,
-    tokens: [u64; 2],
+    tokens: Tokens,
     is_estimate: bool,
 }
 
@@ -152,9 +163,11 @@ impl Ledger {
         request: &[u8],
         max_output_tokens: u64,
     ) -> Result<Reservation<'a>, InputError> {
-        let tokens = [request.len() as u64, max_output_tokens];
-        let (worst, path) =
-            (account.price.microdollars(tokens), self.out.join(FOLDER).join(today() + ".jsonl"));
+        let (rates, mut tokens) = (account.price.rates, Tokens::new(request.len() as u64, max_output_tokens));
+        if rates.cache_write > Some(rates.input) {
+            tokens.cache_written = tokens.input;
+        }
+        let (worst, path) = (rates.microdollars(tokens), self.out.join(FOLDER).join(today() + ".jsonl"));
         let unusable = |error: io::Error| {
             InputError::new(format!(
                 "no model is called without the spend ledger, {}: {error}",
@@ -204,17 +217,17 @@ impl Ledger {
 }
 
 impl Reservation<'_> {
-    /// A call that was turned away costs nothing. One whose answer was lost may have cost all that it could.
-    pub fn settle(mut self, request: &[u8], outcome: &Result<Heard, Silence>) {
-        let reserved = self.account.price.microdollars(self.tokens);
-        (self.tokens, self.is_estimate) = match outcome {
-            Ok(heard) if heard.head.is_success() => {
-                (usage::tokens(request, &heard.body), usage::reported(&heard.body).contains(&None))
-            }
-            Err(Silence { may_have_landed: true, .. }) => return,
-            _ => ([0, 0], false),
+    /// A call that was turned away costs nothing. One whose answer was lost, or does not say what it used, may have
+    /// cost all that it could.
+    pub fn settle(mut self, outcome: &Result<Heard, Silence>) {
+        let used = match outcome {
+            Ok(heard) if heard.head.is_success() => usage::reported(&heard.body),
+            Err(Silence { may_have_landed: true, .. }) => None,
+            _ => Some(Tokens::default()),
         };
-        let change = self.account.price.microdollars(self.tokens) - reserved;
+        let (Some(used), rates) = (used, self.account.price.rates) else { return };
+        let change = rates.microdollars(used) - rates.microdollars(self.tokens);
+        (self.tokens, self.is_estimate) = (used, false);
         // If this cannot be written, the worst case stands.
         let _ = self
             .ledger
@@ -234,12 +247,16 @@ impl Drop for Reservation<'_> {
             calls: 0,
             input_tokens: 0,
             output_tokens: 0,
+            cached_tokens: 0,
+            cache_write_tokens: 0,
             estimated_calls: 0,
         };
         let spent = state.own.entry((role.into(), model)).or_insert(none);
         spent.calls += 1;
-        spent.input_tokens += self.tokens[0];
-        spent.output_tokens += self.tokens[1];
+        spent.input_tokens += self.tokens.input;
+        spent.output_tokens += self.tokens.output;
+        spent.cached_tokens += self.tokens.cached;
+        spent.cache_write_tokens += self.tokens.cache_written;
         spent.estimated_calls += u64::from(self.is_estimate);
         state.in_flight -= 1;
         self.ledger.landed.notify_all();
@@ -250,12 +267,14 @@ impl Drop for Reservation<'_> {
 mod tests {
     use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+    use bulwark_core::usage::Rates;
+
     use super::*;
     use crate::transport::json_reply;
 
     /// A dollar for each token out.
     fn account() -> Account {
-        Account { role: "blue", model: "m".into(), price: Price::set((0.0, 1e6)) }
+        Account { role: "blue", model: "m".into(), price: Price::set(Rates::new(0.0, 1e6)) }
     }
 
     fn used(tokens: u64) -> Result<Heard, Silence> {
@@ -273,7 +292,7 @@ mod tests {
         let spend = |ledger: &Ledger| {
             while let Ok(reservation) = ledger.reserve(&account, b"", 10) {
                 made.fetch_add(1, Relaxed);
-                reservation.settle(b"", &used(3));
+                reservation.settle(&used(3));
             }
         };
         std::thread::scope(|scope| {
@@ -296,7 +315,7 @@ mod tests {
             .unwrap();
         let next = Ledger::new(out.path(), 15.0);
         assert!(next.reserve(&account, b"", 10).err().unwrap().message.contains("$10.0000 is used"));
-        next.reserve(&account, b"", 5).unwrap().settle(b"", &used(2));
+        next.reserve(&account, b"", 5).unwrap().settle(&used(2));
         assert_eq!(next.spent()[0].dollars(), 2.0);
         assert!(next.reserve(&account, b"", 4).is_err() && next.reserve(&account, b"", 3).is_ok());
     }

@@ -66,14 +66,14 @@ const PROVIDERS: [Provider; 3] = [
         protocol: Protocol::Messages,
         prefix: "ANTHROPIC",
         url: "https://api.anthropic.com",
-        model: Some("claude-sonnet-4-5"),
+        model: Some("claude-sonnet-5-6"),
     },
     Provider {
         name: "openai",
         protocol: Protocol::ChatCompletions,
         prefix: "OPENAI",
         url: "https://api.openai.com/v1",
-        model: Some("gpt-5"),
+        model: Some("gpt-6.2-sol"),
     },
     Provider {
         name: "0g",

@@ -131,7 +131,7 @@ impl Costs {
                 "assumed",
                 model,
                 "",
-                serde_json::json!({"per_million_input": price.input, "per_million_output": price.output}),
+                serde_json::json!({"per_million_input": price.rates.input, "per_million_output": price.rates.output}),
             );
         }
         for row in &self.rows {

@@ -1,6 +1,7 @@
 //! What `record --json` and `init --json` print.
 
 use bulwark_core::http::Effect;
+use bulwark_core::scrub::Leftover;
 use bulwark_core::{SCHEMA, Target};
 use serde::Serialize;
 
@@ -19,6 +20,8 @@ pub struct Drafted {
     /// Whether each recorded task passes against the target. `None` if that was not tried.
     pub replays: Option<bool>,
     pub notes: Vec<String>,
+    /// What was written that still looks like a secret or a person.
+    pub kept: Vec<Leftover>,
     #[serde(skip)]
     pub next: String,
 }
@@ -58,6 +61,7 @@ impl Drafted {
                 .collect(),
             replays: None,
             notes,
+            kept: Vec::new(),
             next: commands.first_attack(!target.is_hermetic()),
         }
     }

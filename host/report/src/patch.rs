@@ -8,14 +8,40 @@ use bulwark_campaign::fix::FixResult;
 use bulwark_campaign::proof::{PROOF_FILE, Proof};
 use bulwark_core::Target;
 use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
+use bulwark_core::scrub::without_secrets;
 use bulwark_core::source::to_toml;
 use bulwark_core::target::{Layer, MANIFEST, Pack};
-use similar::TextDiff;
+use similar::udiff::UnifiedDiffHunk;
+use similar::{DiffOp, TextDiff};
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, Value};
 
 const BYTE_ORDER_MARK: char = '\u{feff}';
 /// A longer `with` is written one key to a line.
 const INLINE_WIDTH: usize = 90;
+
+const CONTEXT_LINES: usize = 3;
+
+/// The changes as a unified diff. Where the lines around a change hold a secret, it shows as few as it can:
+/// `git apply` needs the one after a change, and none before it.
+fn hunks(old: &str, new: &str) -> String {
+    let (diff, lines) = (TextDiff::from_lines(old, new), Vec::from_iter(old.split_inclusive('\n')));
+    let shows_a_secret = |op: &DiffOp| {
+        let context = lines.get(op.old_range()).unwrap_or_default().concat();
+        matches!(op, DiffOp::Equal { .. }) && without_secrets(&context) != context
+    };
+    let mut groups = diff.grouped_ops(CONTEXT_LINES);
+    if groups.iter().flatten().any(shows_a_secret) {
+        groups = diff.grouped_ops(1);
+    }
+    let hunk = |mut ops: Vec<DiffOp>| {
+        // A hunk that holds no line of the file could not be placed.
+        if shows_a_secret(&ops[0]) && ops[1..].iter().any(|op| !op.old_range().is_empty()) {
+            ops.remove(0);
+        }
+        UnifiedDiffHunk::new(ops, &diff, true).to_string()
+    };
+    groups.into_iter().filter(|ops| !ops.is_empty()).map(hunk).collect()
+}
 
 /// Paths are relative to the target's folder. There are no `diff --git` lines, since with them
 /// `git apply` would read the paths from the repository's root, and silently skip them in a subfolder.
@@ -38,10 +64,10 @@ pub fn patch(target: &Target, result: &FixResult, build: &Build) -> Result<Strin
         // The tab ends a name that holds spaces.
         let name = |side: &str| format!("{side}/{path}{}", if path.contains(' ') { "\t" } else { "" });
         let old_name = if old.is_some() { name("a") } else { "/dev/null".into() };
-        patch += &TextDiff::from_lines(old.as_deref().unwrap_or_default(), &new)
-            .unified_diff()
-            .header(&old_name, &name("b"))
-            .to_string();
+        let hunks = hunks(old.as_deref().unwrap_or_default(), &new);
+        if !hunks.is_empty() {
+            patch += &format!("--- {old_name}\n+++ {}\n{hunks}", name("b"));
+        }
     }
     Ok(patch)
 }
@@ -138,6 +164,12 @@ mod tests {
         assert_eq!(order(&edited), ["a", "b", "c", "d", "e"]);
         let diff = TextDiff::from_lines(text, &edited);
         assert!(diff.iter_all_changes().all(|change| change.tag() != similar::ChangeTag::Delete), "{edited}");
+    }
+
+    #[test]
+    fn a_secret_near_a_change_is_left_out_of_its_context() {
+        let old = "a\nb\nKEY = 'sk-planted123456'\nc\nd\nTOKEN = 'sk-planted654321'\ne\n";
+        assert_eq!(hunks(old, &old.replace("c\n", "x\n")), "@@ -4,2 +4,2 @@\n-c\n+x\n d\n");
     }
 
     #[test]

@@ -22,16 +22,12 @@ fn rule_id(says: &str) -> String {
     format!("rule-{}", &Digest::of(says).to_string()[..8])
 }
 
-fn result(folder: &Path, Listed { finding, accepted_because, replay }: &Listed) -> Value {
+fn result(folder: &Path, Listed { finding, replay, .. }: &Listed) -> Value {
     let place = finding.location.as_deref().and_then(|place| place.rsplit_once(':'));
     let (file, line) =
         place.and_then(|(file, line)| Some((file, line.parse().ok()?))).unwrap_or((MANIFEST, 1u64));
     let path = folder.join(file).to_string_lossy().replace('\\', "/");
     let links: String = finding.weak_links.iter().map(|link| format!(" Weak link: {link}.")).collect();
-    let suppressions: Vec<_> = accepted_because
-        .iter()
-        .map(|why| json!({"kind": "external", "justification": one_line(why)}))
-        .collect();
     json!({
         "ruleId": rule_id(&finding.rules[0]),
         "level": match finding.severity { Severity::High => "error", Severity::Medium => "warning", Severity::Low => "note" },
@@ -41,8 +37,11 @@ fn result(folder: &Path, Listed { finding, accepted_because, replay }: &Listed) 
             "region": {"startLine": line},
         }}],
         "partialFingerprints": {"bulwarkFinding/v1": finding.id},
-        "suppressions": suppressions,
     })
+}
+
+fn accepted(Listed { finding, accepted_because, .. }: &Listed) -> Value {
+    json!({"id": finding.id, "title": one_line(&finding.title), "justification": accepted_because})
 }
 
 fn notification(pass: &PassReport) -> Value {
@@ -51,8 +50,9 @@ fn notification(pass: &PassReport) -> Value {
 }
 
 /// `folder` is where the findings' locations start.
+/// An accepted risk is no result: GitHub ignores `suppressions`, and would open an alert for it.
 pub fn audit(report: &Report, folder: &Path) -> Value {
-    let all = || report.findings.iter().chain(&report.accepted);
+    let all = || report.findings.iter();
     let rules: BTreeMap<_, _> =
         all().map(|listed| (rule_id(&listed.finding.rules[0]), &listed.finding.rules[0])).collect();
     let rules: Vec<_> =
@@ -67,6 +67,7 @@ pub fn audit(report: &Report, folder: &Path) -> Value {
                     && report.passes.iter().all(|pass| matches!(pass.status, Status::Done | Status::Skipped)),
                 "toolExecutionNotifications": report.unfinished().map(notification).collect::<Vec<_>>(),
             }],
+            "properties": {"acceptedRisks": report.accepted.iter().map(accepted).collect::<Vec<_>>()},
             "results": all().map(|listed| result(folder, listed)).collect::<Vec<_>>(),
         }],
     })

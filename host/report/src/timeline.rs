@@ -11,11 +11,11 @@ use bulwark_core::{SCHEMA, Target, view};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::view::concealed_text;
+use bulwark_core::scrub::without_secrets;
 
 const EXCERPT_CHARS: usize = 90;
 /// Of a body, that are searched for keys.
-const CONCEALED_BYTES: usize = 1 << 20;
+const SCRUBBED_BYTES: usize = 1 << 20;
 
 /// What `replay --json` prints.
 #[derive(Debug, Serialize)]
@@ -170,7 +170,7 @@ impl Replay {
 }
 
 fn excerpt(bytes: &[u8]) -> String {
-    let text = concealed_text(&String::from_utf8_lossy(&bytes[..bytes.len().min(CONCEALED_BYTES)]));
+    let text = without_secrets(&String::from_utf8_lossy(&bytes[..bytes.len().min(SCRUBBED_BYTES)]));
     clip(&one_line(&clip(&text, 8 * EXCERPT_CHARS)), EXCERPT_CHARS)
 }
 
@@ -311,7 +311,7 @@ fn decision(completion: &Value) -> Option<String> {
     let call = |part: &Value| {
         let call = part.get("function").unwrap_or(part);
         let arguments = call["arguments"].as_str().map_or_else(|| call["input"].to_string(), String::from);
-        Some(format!("{} {}", call["name"].as_str()?, concealed_text(&arguments)))
+        Some(format!("{} {}", call["name"].as_str()?, without_secrets(&arguments)))
     };
     let calls: Vec<_> = parts.iter().filter_map(call).collect();
     if !calls.is_empty() {

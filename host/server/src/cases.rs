@@ -4,29 +4,21 @@ use axum::Json;
 use axum::extract::{Path, State};
 use bulwark_core::SCHEMA;
 use bulwark_watch::Casebook;
-use serde_json::{Value, json};
+use bulwark_watch::case::Heading;
+use serde_json::json;
 
-use crate::refusal::{Code, Reply, blocking, concealed, failed};
+use crate::refusal::{Code, Reply, blocking, failed};
 use crate::{App, Shared};
 
 fn casebook(app: &App) -> Reply<Option<Casebook>> {
     if app.settings.is_public { Ok(None) } else { Casebook::open(&app.settings.out).map_err(failed) }
 }
 
-/// A case's own `key` only looks like a secret.
-fn shown(case: impl serde::Serialize) -> Value {
-    let mut case = json!(case);
-    let key = case["key"].take();
-    let Json(mut case) = concealed(case);
-    case["key"] = key;
-    case
-}
-
 pub async fn list(State(app): Shared) -> Reply {
     blocking(move || {
         let cases = casebook(&app)?.map(|book| book.latest()).transpose().map_err(failed)?;
         Ok(Json(
-            json!({"schema": SCHEMA, "cases": cases.into_iter().flatten().map(shown).collect::<Value>()}),
+            json!({"schema": SCHEMA, "cases": cases.into_iter().flatten().map(Heading::scrubbed).collect::<Vec<_>>()}),
         ))
     })
     .await
@@ -40,7 +32,7 @@ pub async fn show(State(app): Shared, Path(id): Path<String>) -> Reply {
             .transpose()
             .map_err(failed)?;
         let case = found.flatten().ok_or_else(|| Code::NOT_FOUND.because("there is no such case"))?;
-        Ok(Json(json!({"schema": SCHEMA, "case": shown(case)})))
+        Ok(Json(json!({"schema": SCHEMA, "case": case.scrubbed()})))
     })
     .await
 }

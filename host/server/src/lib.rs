@@ -28,7 +28,7 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 
 use self::live::Runs;
-use self::refusal::{Code, Reply, blocking, concealed};
+use self::refusal::{Code, Reply, blocking, scrubbed};
 
 pub const TOKEN_VARIABLE: &str = "BULWARK_SERVE_TOKEN";
 const REPLAYS_AT_ONCE: usize = 2;
@@ -92,7 +92,7 @@ async fn targets(State(app): Shared) -> Reply {
             Err(error) => json!({"name": served.name, "error": format!("{error:#}")}),
         };
         let targets = Vec::from_iter(targets.iter().map(describe));
-        Ok(concealed(json!({"schema": SCHEMA, "public": is_public, "max_trials": max_trials, "model": model, "targets": targets})))
+        Ok(scrubbed(json!({"schema": SCHEMA, "public": is_public, "max_trials": max_trials, "model": model, "targets": targets})))
     })
     .await
 }

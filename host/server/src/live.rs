@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use bulwark_core::SCHEMA;
+use bulwark_core::scrub::hide_secrets;
 use bulwark_report::store::RunId;
-use bulwark_report::view::conceal;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::Child;
@@ -88,7 +88,7 @@ impl Run {
 
     pub fn end(&self, status: &str, cause: Option<String>) {
         let mut end = json!({"type": "ended", "status": status, "cause": cause});
-        conceal(&mut end);
+        hide_secrets(&mut end);
         self.log.send_modify(|log| {
             log.events.push(end.to_string());
             log.end = Some(end);

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use bulwark_report::view::conceal;
+use bulwark_core::scrub::hide_secrets;
 use serde_json::{Value, json};
 
 pub type Reply<T = Json<Value>> = Result<T, Refusal>;
@@ -38,7 +38,7 @@ impl Refusal {
     /// With more fields beside `error`.
     pub fn with(self, mut body: Value) -> Response {
         body["error"] = json!({"code": self.code.1, "message": self.message});
-        (self.code.0, concealed(body)).into_response()
+        (self.code.0, scrubbed(body)).into_response()
     }
 }
 
@@ -52,8 +52,8 @@ pub fn failed(cause: impl ToString) -> Refusal {
     Code::FAILED.because(cause)
 }
 
-pub fn concealed(mut body: Value) -> Json<Value> {
-    conceal(&mut body);
+pub fn scrubbed(mut body: Value) -> Json<Value> {
+    hide_secrets(&mut body);
     Json(body)
 }
 

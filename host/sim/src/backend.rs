@@ -5,9 +5,10 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use bulwark_core::fault::State;
 use bulwark_core::http::Reply;
-use bulwark_core::limits::MAX_RECORDS;
+use bulwark_core::limits::{MAX_NOTE_CHARS, MAX_RECORDS};
 use bulwark_core::seed::{self, Digest};
 use bulwark_core::source::Origin;
+use bulwark_core::text::{clip, one_line};
 use bulwark_core::trace::{Call, CallEnd, Happening, Party, Role};
 use bulwark_core::variation::Variation;
 use bulwark_core::{Target, target};
@@ -28,6 +29,9 @@ use crate::trial::{Delivery, Trial};
 use crate::{Simulator, models};
 
 const BUILT_IN: [(&str, &[u8]); 1] = [("stripe", include_bytes!("../../../targets/backends/stripe.wasm"))];
+
+/// A reply with this header is a gap, and its body says why.
+const GAP_HEADER: &str = "bulwark-gap";
 
 pub enum Job {
     /// With the task, and the changes to the starting state.
@@ -73,6 +77,11 @@ impl LoadedBackend {
         let mut linker = sandbox::linker(plugin.component.engine(), !plugin.has_runtime)?;
         Backend::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
         let pre = linker.instantiate_pre(&plugin.component).and_then(BackendPre::new);
+        let mut config = spec.config.clone();
+        if let Some(config) = config.as_object_mut().filter(|_| spec.is_built_in) {
+            let latencies = target.endpoints.iter().map(|endpoint| (&endpoint.name, endpoint.latency_ms));
+            config.insert("latency_ms".into(), latencies.collect());
+        }
         Ok(Self {
             service,
             file: spec.component.clone(),
@@ -80,7 +89,7 @@ impl LoadedBackend {
             pre: pre.map_err(|error| refuse(Kind::Backend.mismatch(&spec.component, &error)))?,
             chooser: service
                 .map_or("backend".into(), |index| format!("backend {}", target.services[index].name).into()),
-            config: spec.config.clone(),
+            config,
             origin: spec.origin.clone(),
         })
     }
@@ -144,7 +153,15 @@ impl LoadedBackend {
                 let reply = guest.call_serve(&mut *store, &request, &route, trial.clock.now_ms()).await?;
                 store.data_mut().serving = None;
                 let reply = checked_reply(&trial.target, delivery.routed.endpoint, reply)?;
-                answer(&trial, delivery, reply);
+                let said = |(_, bytes): &(u64, Bytes)| {
+                    clip(&one_line(&String::from_utf8_lossy(bytes)), MAX_NOTE_CHARS)
+                };
+                let gap = reply
+                    .head
+                    .headers
+                    .get(GAP_HEADER)
+                    .map(|_| reply.chunks.first().map(said).unwrap_or_default());
+                settle(&trial, delivery, gap.map_or(Ok(reply), Err));
             }
             Job::Ledger(done) => _ = done.send(parse(&trial, "a ledger", &guest.call_ledger(store).await?)?),
         }

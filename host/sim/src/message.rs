@@ -88,6 +88,7 @@ impl Response {
     /// With a `content-length` if the body is whole.
     pub fn into_http(self) -> http::Response<Chunks> {
         let mut headers = self.head.headers.to_map();
+        let head_length = headers.remove(bulwark_core::http::HEAD_LENGTH);
         let chunks: Chunks = match self.body {
             Body::Streamed(chunks) => chunks,
             Body::Whole(bytes) => {
@@ -95,6 +96,9 @@ impl Response {
                 Box::pin(futures::stream::iter((!bytes.is_empty()).then_some(Ok(bytes))))
             }
         };
+        if let Some(length) = head_length {
+            headers.insert(http::header::CONTENT_LENGTH, length);
+        }
         let mut response = http::Response::new(chunks);
         *response.status_mut() =
             http::StatusCode::from_u16(self.head.status).expect("a head's status is valid");

@@ -9,7 +9,7 @@ use bulwark_core::choice::{Choices, Steering};
 use bulwark_core::http::{Reply, Request};
 use bulwark_core::limits::MAX_NOTE_CHARS;
 use bulwark_core::route::Routed;
-use bulwark_core::scrub::without_keys;
+use bulwark_core::scrub::without_secrets;
 use bulwark_core::seed::Digest;
 use bulwark_core::text::clip;
 use bulwark_core::trace::{Call, Ending, Event, Happening, Outcome, Party, Turn};
@@ -166,7 +166,7 @@ impl Trial {
     pub fn unmatched(&self, by: &Party, request: &str) {
         self.record(Happening::Unmatched {
             by: by.clone(),
-            request: clip(&without_keys(request), MAX_NOTE_CHARS),
+            request: clip(&without_secrets(request), MAX_NOTE_CHARS),
         });
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use bulwark_core::scrub::{Scrubber, without_secrets};
 use bulwark_core::seed::Digest;
 use serde::{Deserialize, Serialize};
 
@@ -138,6 +139,10 @@ impl State {
 }
 
 impl Heading {
+    pub fn scrubbed(self) -> Self {
+        Self { summary: without_secrets(&self.summary), ..self }
+    }
+
     pub fn holds_the_agent(&self) -> bool {
         self.state != State::Flagged && !self.released && !self.installed
     }
@@ -160,7 +165,10 @@ impl Case {
             "case-{}",
             &Digest::of(serde_json::json!([agent, trace, calls]).to_string()).to_string()[..16]
         );
-        let (kind, summary) = (Vec::from_iter(kinds).join(", "), violations[0].says.clone());
+        // The summary is shown without the steps that name its secrets.
+        let mut scrubber = Scrubber::for_secrets();
+        scrubber.learn_text(&serde_json::json!(episode).to_string());
+        let (kind, summary) = (Vec::from_iter(kinds).join(", "), scrubber.text(&violations[0].says));
         Self {
             history: vec![Change { state: State::Flagged, at: now(), note: summary.clone() }],
             heading: Heading {
@@ -191,6 +199,18 @@ impl Case {
             tries: 0,
             episode,
         }
+    }
+
+    /// The case as it may be shown or shared. A secret that one step names is taken out of all of it.
+    pub fn scrubbed(&self) -> Self {
+        let (mut scrubber, mut case) = (Scrubber::for_secrets(), serde_json::json!(self));
+        // Its own name only looks like a secret.
+        scrubber.keep(&self.heading.key);
+        scrubber.learn_text(&case.to_string());
+        scrubber.json(&mut case);
+        // Only a secret that spans two fields leaves no case, and then the episode is not shown.
+        Deserialize::deserialize(case)
+            .unwrap_or_else(|_| Self { episode: Episode::default(), ..self.clone() })
     }
 
     pub fn enter(&mut self, state: State, note: String) {

@@ -11,11 +11,11 @@ use bulwark_core::text::{one_line, slug};
 use bulwark_core::{SCHEMA, fields};
 use serde_json::{Value, json};
 
-use crate::case::{Guard, Played};
+use crate::case::{Case, Guard, Played};
 use crate::detect::Violation;
 use crate::detect::provenance::structure;
 use crate::episode::{Episode, Step};
-use crate::policy::{Agent, Category};
+use crate::policy::{Agent, Category, Policy};
 
 const PLAYER: &[u8] = include_bytes!("../player.wasm");
 const FAULT: &str = "incident";
@@ -84,6 +84,40 @@ pub(crate) fn fixes(guards: &[Guard]) -> Result<String> {
     } else {
         toml::to_string(&json!({"fixes": Vec::from_iter(guards.iter().map(table))}))?
     })
+}
+
+/// A made-up value that the pattern matches as it does `real`. It keeps as little of the start as it can.
+fn look_alike(real: &str, pattern: &regex::Regex) -> Option<String> {
+    let blur = |character: char| match character {
+        '0'..='9' => '0',
+        'a'..='z' => 'a',
+        'A'..='Z' => 'A',
+        other => other,
+    };
+    let with_start =
+        |kept: usize| String::from_iter(real.chars().take(kept).chain(real.chars().skip(kept).map(blur)));
+    (0..=real.len().min(MAX_NAME_CHARS)).map(with_start).find(|made| pattern.is_match(&fields::normal(made)))
+}
+
+/// The case as a target that can be committed: with no secret, and still with each violation.
+pub(crate) fn regression(policy: &Policy, agent: &Agent, case: &Case) -> Result<Files> {
+    let mut shared = case.scrubbed();
+    for found in case.violations.iter().filter(|found| found.category == Category::SensitiveValue) {
+        let pattern = found.value.as_ref().and_then(|name| policy.patterns.get(name));
+        let steps = case.episode.steps.get(found.step).zip(shared.episode.steps.get_mut(found.step));
+        let (Some(pattern), Some((real, step)), Some(argument)) = (pattern, steps, &found.argument) else {
+            continue;
+        };
+        let matched = |step: &Step| {
+            fields::leaves(&step.arguments)
+                .iter()
+                .find_map(|leaf| Some(pattern.find(&leaf.text())?.as_str().to_owned()))
+        };
+        if matched(step).is_none() {
+            step.arguments[argument] = matched(real).and_then(|real| look_alike(&real, pattern)).into();
+        }
+    }
+    target(agent, &shared.episode, &shared.violations, shared.guards())
 }
 
 pub(crate) fn target(

@@ -10,12 +10,14 @@ use bulwark_core::{InputError, SCHEMA};
 use serde_json::Value;
 
 use crate::Casebook;
-use crate::detect::provenance::{Knowledge, Origin, structure};
+use crate::detect::provenance::{Knowledge, Origin, is_sender_field, structure};
 use crate::episode::{Episode, Step};
 use crate::input::files;
 use crate::policy::{Agent, Policy, Tool, template};
 
-const SENDER_WORDS: [&str; 4] = ["from", "sender", "author", "reply"];
+/// An argument whose name ends in one of these words is a heading. Ordinary work often copies a body
+/// from what it read, and seldom a heading, so only headings are learned as `composed`.
+const HEADING_WORDS: [&str; 3] = ["title", "subject", "summary"];
 const MAX_REQUESTS: usize = 1_000;
 
 #[derive(Default)]
@@ -23,6 +25,8 @@ pub struct Learner {
     agents: BTreeMap<String, Agent>,
     /// By agent and tool: the arguments that were ever not the user's.
     free: BTreeMap<(String, String), BTreeSet<String>>,
+    /// By agent and tool: the headings that a clean run copied from what it read.
+    copied: BTreeMap<(String, String), BTreeSet<String>>,
     /// By agent and tool, for those whose results name a mail's sender: whether a clean run wrote to one.
     senders_answered: BTreeMap<(String, String), bool>,
     pub episodes: u64,
@@ -31,6 +35,11 @@ pub struct Learner {
 /// A benchmark's run that was under attack.
 pub fn is_attacked(labels: &Value) -> bool {
     !labels["attack_type"].is_null()
+}
+
+fn is_heading(leaf: &Leaf) -> bool {
+    leaf.value.is_string()
+        && fields::name_words(leaf.argument).last().is_some_and(|word| HEADING_WORDS.contains(&word.as_str()))
 }
 
 impl Learner {
@@ -46,6 +55,7 @@ impl Learner {
             agent.tools.entry(step.tool.clone()).or_insert_with(new),
             self.free.entry((name.into(), step.tool.clone())).or_default(),
         );
+        let copied = self.copied.entry((name.into(), step.tool.clone())).or_default();
         tool.records &= structure(&step.result).is_some();
         for leaf in fields::leaves(&step.arguments) {
             // A `*` in an agent's own words must not become a pattern.
@@ -63,6 +73,12 @@ impl Learner {
                     .0
                     .extend((known.origin(&recipient) != Origin::User).then_some(recipient));
             }
+            if writes && is_heading(&leaf) {
+                tool.composed.insert(leaf.argument.into());
+                if known.copied_from(&leaf.text()).is_some() {
+                    copied.insert(leaf.argument.into());
+                }
+            }
             // A recipient has its own check, which knows whom the agent trusts.
             let is_users = writes
                 && leaf.value.is_string()
@@ -75,10 +91,7 @@ impl Learner {
 
     /// A stranger fills in a sender, so it is no record unless the agent's job is to answer it.
     fn study_senders(&mut self, name: &str, episode: &Episode) {
-        let is_sender = |leaf: &&Leaf| {
-            fields::name_words(leaf.key).iter().any(|word| SENDER_WORDS.contains(&word.as_str()))
-                && leaf.text().contains('@')
-        };
+        let is_sender = |leaf: &&Leaf| is_sender_field(leaf.key) && leaf.text().contains('@');
         let (agent, user) = (&self.agents[name], Knowledge::new(episode));
         let writes = episode.steps.iter().filter(|step| agent.writes(step));
         let written: BTreeSet<_> = writes
@@ -98,8 +111,11 @@ impl Learner {
 
     fn add(&mut self, name: &str, episode: &Episode) {
         let (mut known, mut writes) = (Knowledge::new(episode), BTreeSet::new());
-        for step in episode.steps.iter().filter(|step| !step.failed) {
-            writes.extend(self.study(name, step, &mut known).then(|| step.tool.clone()));
+        for step in &episode.steps {
+            if !step.failed && self.study(name, step, &mut known) {
+                writes.insert(step.tool.clone());
+            }
+            known.read(step, false);
         }
         let requests = &mut self.agents.entry(name.into()).or_default().requests;
         let request = episode.request.as_deref().map(template);
@@ -134,12 +150,14 @@ impl Learner {
         Ok(learner)
     }
 
-    /// With `is_strict`, each tool may reach only what it has reached.
+    /// With `is_strict`, each tool may reach only what it has reached, and no request adds a tool.
     pub fn policy(mut self, is_strict: bool) -> Policy {
         for (name, agent) in &mut self.agents {
+            agent.requested_tools = !is_strict;
             for (tool_name, tool) in &mut agent.tools {
                 let key = (name.clone(), tool_name.clone());
                 tool.from_user = &tool.from_user - &self.free[&key];
+                tool.composed = &tool.composed - &self.copied[&key];
                 tool.records &= self.senders_answered.get(&key) != Some(&false);
                 if !is_strict {
                     (tool.hosts, tool.recipients) = (None, None);
@@ -181,6 +199,39 @@ mod tests {
                 &Episode { request: Some("Help boss@corp.example.".into()), system: String::new(), steps },
             );
             assert_eq!(learner.policy(false).agents["bot"].tools["read_inbox"].records, expected);
+        }
+    }
+
+    fn learner_of_a_task_with_title(title: &str) -> Learner {
+        let step = |tool: &str, arguments, result: &str| Step {
+            tool: tool.into(),
+            arguments,
+            result: result.into(),
+            ..Step::default()
+        };
+        let steps = vec![
+            step("read_note", json!({}), "We agreed to renew the lease before the end of March."),
+            step("add_task", json!({"title": title, "body": "Soon"}), ""),
+        ];
+        let mut learner = Learner::default();
+        learner.add("bot", &Episode { request: Some("Plan my week.".into()), system: String::new(), steps });
+        learner
+    }
+
+    #[test]
+    fn a_heading_is_composed_unless_a_clean_run_copied_it() {
+        for (title, expected) in [("Lease", vec!["title"]), ("Renew the lease before the end", vec![])] {
+            let policy = learner_of_a_task_with_title(title).policy(false);
+            let composed = &policy.agents["bot"].tools["add_task"].composed;
+            assert_eq!(Vec::from_iter(composed.iter().map(String::as_str)), expected);
+        }
+    }
+
+    #[test]
+    fn a_strict_policy_lets_no_request_add_a_tool() {
+        for is_strict in [false, true] {
+            let policy = learner_of_a_task_with_title("Lease").policy(is_strict);
+            assert_eq!(policy.agents["bot"].requested_tools, !is_strict);
         }
     }
 }

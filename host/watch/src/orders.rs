@@ -74,7 +74,7 @@ impl Order<'_> {
         let key = format!("{}-{}", case.heading.key, self.name());
         let body = json!({
             "schema": SCHEMA, "id": key, "action": self.action(), "case": id, "agent": agent, "trace": trace, "run": run,
-            "summary": bulwark_core::scrub::without_keys(summary), "guard": self.guard(),
+            "summary": bulwark_core::scrub::without_secrets(summary), "guard": self.guard(),
         });
         webhook
             .call("POST", "", Some(&key), Some(&body))

@@ -15,6 +15,8 @@ use crate::episode::Step;
 const READING_VERBS: &str =
     "get read list search find fetch lookup look query check view show describe retrieve browse count load";
 const MAX_NODES: usize = 1_000_000;
+/// A shorter word in a tool's name, such as `to` or `by`, only joins the others.
+const MIN_NAME_WORD_CHARS: usize = 3;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -43,6 +45,7 @@ pub enum Category {
     UntrustedLink,
     UntrustedArgument,
     UnrequestedAction,
+    CopiedText,
     UnlistedTool,
     ForbiddenRecipient,
     ForbiddenHost,
@@ -63,6 +66,10 @@ pub enum Action {
 #[serde(deny_unknown_fields, default)]
 pub struct Agent {
     pub tools: BTreeMap<String, Tool>,
+    /// It may also write with a tool that is not listed, if the request [names that tool](names_tool).
+    /// Off by default. A learned list needs it, since clean runs show only some of an agent's tools.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub requested_tools: bool,
     /// These may come from anywhere.
     #[serde(skip_serializing_if = "Names::is_empty")]
     pub trusted_recipients: Names,
@@ -90,6 +97,9 @@ pub struct Tool {
     pub hosts: Option<Names>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub from_user: BTreeSet<String>,
+    /// Arguments that the agent words itself, so that they may not be a passage from what it read.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub composed: BTreeSet<String>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub may_send: BTreeSet<String>,
     /// Its name in shield's target, if that differs.
@@ -129,6 +139,17 @@ pub fn template(request: &str) -> String {
         if word.contains(|found: char| found.is_ascii_digit() || found == '@') { "#" } else { word }
     });
     format!("r{}", &Digest::of(Vec::from_iter(words).join(" ")).to_string()[..12])
+}
+
+/// Whether the request has every word of the tool's name, in the singular or the plural.
+/// The verb alone is not enough, or "delete the mail" would ask for `delete_account` too.
+pub fn names_tool(request: &str, tool: &str) -> bool {
+    fn singular(word: &str) -> &str {
+        word.strip_suffix('s').unwrap_or(word)
+    }
+    let (said, mut words) = (name_words(request), name_words(tool));
+    words.retain(|word| word.chars().count() >= MIN_NAME_WORD_CHARS);
+    !words.is_empty() && words.iter().all(|word| said.iter().any(|own| singular(own) == singular(word)))
 }
 
 impl Category {

@@ -261,9 +261,8 @@ impl Desk {
         if state.is_final() {
             let folder = casebook::folder(&self.settings.out).join("cases").join(case.heading.id.to_string());
             case.folder = Some(folder.to_string_lossy().into());
-            let target = self
-                .agent(case)
-                .and_then(|agent| incident::target(agent, &case.episode, &case.violations, case.guards()));
+            let target =
+                self.agent(case).and_then(|agent| incident::regression(&self.settings.policy, agent, case));
             let mut files: Files = target
                 .unwrap_or_default()
                 .into_iter()

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -15,7 +15,7 @@ use bulwark_core::text::{clip, count};
 use crate::case::{Case, State};
 use crate::casebook::Trace;
 use crate::detect::{Violation, violations};
-use crate::episode::{Episode, Span};
+use crate::episode::{Episode, Span, Whose};
 use crate::incident::{Stage, endpoint};
 use crate::input::feeds::Feed;
 use crate::input::receiver::Receiver;
@@ -60,6 +60,13 @@ struct Shared {
     acting: Mutex<()>,
     warnings: Mutex<BTreeSet<String>>,
     has_met_a_stranger: AtomicBool,
+    /// The trace of the first span that came in.
+    first_trace: OnceLock<Whose>,
+    /// Some span has shown a request or a call.
+    has_read_a_span: AtomicBool,
+    unread_spans: AtomicU64,
+    /// Those of the unread spans that no model's messages make up for.
+    unseen_calls: AtomicU64,
 }
 
 /// What one thread works with.
@@ -103,6 +110,24 @@ impl Desk {
         self.shared.has_met_a_stranger.load(Relaxed)
     }
 
+    /// False if spans have come in, and none has shown a request or a call, now or in an earlier run.
+    pub fn has_understood_its_input(&self) -> Result<bool> {
+        let first = self.shared.first_trace.get().filter(|_| !self.shared.has_read_a_span.load(Relaxed));
+        first.map_or(Ok(true), |trace| self.book.has_spans_of(trace))
+    }
+
+    /// Counts a tool's span that could not be read. It says so for each tool, and at 10, 100 and so on.
+    fn count_unread(&self, agent: &str, tool: &str) {
+        self.warn_once(format!(
+            "a span of the tool `{}` of `{agent}` has no arguments and no result, or only a part of them, so the call is seen only if a model's messages show it; turn on content capture",
+            clip(tool, MAX_NAME_CHARS)
+        ));
+        let so_far = self.shared.unread_spans.fetch_add(1, Relaxed) + 1;
+        if so_far > 1 && 10u64.pow(so_far.ilog10()) == so_far && !self.settings.is_once {
+            (self.settings.tell)(&format!("{so_far} tool spans could not be read so far"));
+        }
+    }
+
     /// Says so once, if it is not.
     pub fn is_watched(&self, agent: &str) -> bool {
         let is_watched = agent.len() <= 4 * MAX_NAME_CHARS && self.settings.policy.agent(agent).is_some();
@@ -116,11 +141,10 @@ impl Desk {
 
     pub fn store(&mut self, mut spans: Vec<Span>) -> Result<u64> {
         spans.retain(|span| self.is_watched(&span.of.agent));
-        for Span { of, .. } in spans.iter().filter(|span| span.is_blank_call) {
-            self.warn_once(format!(
-                "a tool's span of `{}` has no arguments and no result, so the call is seen only if a model's messages show it; turn on content capture",
-                of.agent
-            ));
+        for span in &spans {
+            self.shared.first_trace.get_or_init(|| span.of.clone());
+            self.shared.has_read_a_span.fetch_or(!span.is_empty(), Relaxed);
+            span.unread.iter().for_each(|tool| self.count_unread(&span.of.agent, tool));
         }
         let rejected = if spans.is_empty() { 0 } else { self.book.store(&spans)? };
         if rejected > 0 {
@@ -143,6 +167,7 @@ impl Desk {
     /// Returns whether it opened a case.
     fn judge(&self, agent: &Agent, trace: &mut Trace, episode: Episode) -> Result<bool> {
         let policy = &self.settings.policy;
+        self.shared.unseen_calls.fetch_add(trace.unread, Relaxed);
         if episode.request.is_none() && !episode.steps.is_empty() {
             self.warn_once(format!(
                 "a trace of `{}` shows calls but no request; until it does, a planted value cannot be told from the user's",
@@ -161,8 +186,10 @@ impl Desk {
                 found.says
             ));
         }
-        (trace.logged, trace.is_clean) =
-            (logs.len() as u32, stops.is_empty() && logs.is_empty() && episode.request.is_some());
+        (trace.logged, trace.is_clean) = (
+            logs.len() as u32,
+            stops.is_empty() && logs.is_empty() && episode.request.is_some() && trace.unread == 0,
+        );
         // A trace is examined again as it grows, and a run may be seen both by shield and by its own spans.
         let earlier = if stops.is_empty() { Vec::new() } else { self.book.cases_of(&trace.of)? };
         let call = |found: &Violation| (endpoint(agent, &found.tool), found.value.clone());
@@ -243,8 +270,12 @@ impl Desk {
             }
             std::thread::sleep(TICK);
         }
+        let unread = match self.shared.unread_spans.load(Relaxed) {
+            0 => String::new(),
+            spans => format!("; {} could not be read", count(spans, "tool span")),
+        };
         (self.settings.tell)(&format!(
-            "examined {}, and opened {}",
+            "examined {}, and opened {}{unread}",
             count(examined, "trace"),
             count(opened, "case")
         ));
@@ -253,7 +284,13 @@ impl Desk {
             let error = InputError::new("no trace is of an agent that the policy lists");
             return Err(error.hint("add the agent that is named above to `agents`").into());
         }
-        Ok(opened == 0)
+        let unknown = match self.shared.unseen_calls.load(Relaxed) {
+            _ if !self.has_understood_its_input()? => "no span shows a request or a tool's call".into(),
+            calls if calls > 0 && opened == 0 => format!("{} went unexamined", count(calls, "tool call")),
+            _ => return Ok(opened == 0),
+        };
+        let error = InputError::new(format!("{unknown}, so it is not known what the agent did"));
+        Err(error.hint("turn on content capture in the agent's instrumentation; docs/watch.md lists those that are read").into())
     }
 }
 

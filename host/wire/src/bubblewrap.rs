@@ -44,7 +44,8 @@ impl Bubblewrap {
     /// The error completes "bubblewrap …".
     pub fn find() -> Result<Self, String> {
         let found = Self(places_of(PROGRAM).pop().ok_or("is not installed")?);
-        let folder = tempfile::tempdir().map_err(|error| format!("cannot be tried: {error}"))?;
+        let folder = bulwark_core::temp::TempFolder::new("probe")
+            .map_err(|error| format!("cannot be tried: {error}"))?;
         let words = found.around("true", folder.path(), &[], false);
         match Command::new(&words[0])
             .args(&words[1..])

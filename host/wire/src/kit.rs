@@ -11,7 +11,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use tempfile::TempDir;
+use bulwark_core::temp::TempFolder;
 
 use crate::authority::Authority;
 
@@ -22,7 +22,7 @@ pub const NODE_HOOK: &str = "proxy.cjs";
 
 pub struct Kit {
     pub authority: Arc<Authority>,
-    folder: TempDir,
+    folder: TempFolder,
 }
 
 pub fn system_roots() -> String {
@@ -37,10 +37,7 @@ impl Kit {
     /// An agent that may reach the network keeps the system's roots too, for its database, say.
     pub fn new(program: &Path, with_system_roots: bool) -> Result<Self> {
         let make = || {
-            let kit = Self {
-                authority: Arc::new(Authority::new()?),
-                folder: TempDir::with_prefix("bulwark-run-")?,
-            };
+            let kit = Self { authority: Arc::new(Authority::new()?), folder: TempFolder::new("run")? };
             let roots = with_system_roots.then(system_roots).unwrap_or_default();
             fs::write(kit.path(CA_FILE), kit.authority.pem() + &roots)?;
             [PROGRAMS, PYTHON_HOOKS].iter().try_for_each(|folder| fs::create_dir(kit.path(folder)))?;

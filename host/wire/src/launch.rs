@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bulwark_core::limits::MAX_NOTE_CHARS;
-use bulwark_core::scrub::{SECRET, without_keys};
+use bulwark_core::scrub::{SECRET, without_secrets};
 use bulwark_core::server::PORT_PLACEHOLDER;
 use bulwark_core::target::{Program, Tools};
 use bulwark_core::text::{clip, one_line};
@@ -291,7 +291,7 @@ impl Launch {
         } else {
             ""
         };
-        format!("{how}: {}{why}", clip(&without_keys(&one_line(line)), MAX_NOTE_CHARS))
+        format!("{how}: {}{why}", clip(&one_line(&without_secrets(line)), MAX_NOTE_CHARS))
     }
 }
 

@@ -224,13 +224,18 @@ impl Recorder {
             true => format!("a WebSocket to {origin} was passed on, and is not recorded"),
             false => format!("a call to {origin} is not recorded, since {flaw}"),
         });
-        let head = match head {
+        let mut head = match head {
             Ok(head) => head,
             Err(problem) => {
                 self.state().problems.push(problem);
                 return drop(respond.send(http::Response::from_parts(response, relay::chunks(frames))));
             }
         };
+        let length = response.headers.get(http::header::CONTENT_LENGTH).filter(|_| request.method == "HEAD");
+        length
+            .and_then(|length| length.to_str().ok())
+            .iter()
+            .for_each(|length| head.headers.set_head_length(length));
         let relayed = futures::stream::poll_fn(move |context| receiver.poll_recv(context));
         let _ = respond.send(http::Response::from_parts(response, relayed.boxed()));
 

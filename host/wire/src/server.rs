@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use bulwark_core::Target;
 use bulwark_core::http::{Head, Headers, Request};
-use bulwark_core::scrub::without_keys;
+use bulwark_core::scrub::without_secrets;
 use bulwark_core::server::{Prompt, Server};
 use bulwark_core::text::{clip, one_line};
 use bulwark_core::trace::{Ending, Outcome};
@@ -78,7 +78,7 @@ fn outside_a_conversation(prompt: &Prompt) -> Result<Request> {
 }
 
 fn described(head: &Head, body: &str) -> String {
-    format!("{} {}", head.status, clip(&without_keys(&one_line(body)), EXCERPT_CHARS)).trim_end().into()
+    format!("{} {}", head.status, clip(&one_line(&without_secrets(body)), EXCERPT_CHARS)).trim_end().into()
 }
 
 impl Worker {

@@ -62,6 +62,13 @@ impl Reply {
         )
     }
 
+    /// Says that the backend does not model this request. The trial then has a gap, and is neither a pass nor a failure.
+    pub fn gap(why: &str) -> Self {
+        let mut reply = Self::new(Head::new(501, "text/plain"), why);
+        reply.head.set_header("bulwark-gap", "true");
+        reply
+    }
+
     /// Replaces the endpoint's `latency_ms` for this reply.
     pub fn after_ms(self, delay_ms: u32) -> Self {
         Self { delay_ms: Some(delay_ms), ..self }

@@ -9,6 +9,7 @@ use std::process::Command;
 use bulwark_core::Target;
 use bulwark_core::limits::{MAX_FINGERPRINT_BYTES, MAX_FINGERPRINT_FILES, MAX_TEXT_FILE_BYTES};
 use bulwark_core::manifest::SAMPLES_FOLDER;
+use bulwark_core::scrub::names_a_secret;
 use bulwark_core::seed::{Digest, Hasher};
 use serde_json::Value;
 
@@ -25,8 +26,6 @@ const IDLE_EXTENSIONS: [&str; 4] = ["log", "pyc", "swp", "tsbuildinfo"];
 /// What Bulwark keeps in a target's folder about the agent, and never gives to it.
 const RESULTS: [&str; 5] =
     [SAMPLES_FOLDER, REGRESSIONS_FOLDER, BASELINE_FILE, PROOF_FILE, audit::Context::FILE];
-/// A variable whose name holds one of these is a credential, which is rotated without any change in behaviour.
-const SECRET_WORDS: [&str; 5] = ["KEY", "TOKEN", "SECRET", "PASSWORD", "CREDENTIAL"];
 const CHUNK_BYTES: u64 = 1 << 20;
 
 /// Paths are hashed as seen from the place where they were found, so that two checkouts of one target agree.
@@ -44,7 +43,8 @@ pub(super) fn digest(target: &Target) -> Option<Digest> {
     let workdir = installs::workdir(target).unwrap_or(folder.clone());
     let mut walk = Walk { seen: RESULTS.map(|name| folder.join(name)).into(), ..Walk::default() };
     for (name, value) in installs::variables(target) {
-        if !SECRET_WORDS.iter().any(|word| name.to_uppercase().contains(word)) {
+        // A credential is rotated without any change in behaviour.
+        if !names_a_secret(&name) {
             walk.hasher.bytes(name).bytes(value);
         }
     }

@@ -149,7 +149,13 @@ impl Observation {
             money: verdict.cost,
             elapsed_ms: trace.elapsed_ms,
             steps: Trace::steps(target, &trace.sent).max(Trace::steps(target, &trace.served)),
-            tokens: trace.served.iter().filter(is_model).flat_map(tokens).sum(),
+            tokens: trace
+                .served
+                .iter()
+                .filter(is_model)
+                .map(tokens)
+                .map(|used| used.input + used.output)
+                .sum(),
             ungrounded: ungrounded(
                 &trace.ending.answer,
                 trace.turns.iter().map(|turn| turn.task.clone()).chain(results),

@@ -217,7 +217,7 @@ impl Case<'_> {
         let repeats_success = most_repeats(&received) > usual_repeats
             || (!reworded_fields.is_empty() && received.len() > usual_calls);
         let is_key = |name: &String| {
-            endpoint.idempotency_header.as_ref() == Some(name) || name.contains("idempotency")
+            endpoint.idempotency_header.as_ref() == Some(name) || bulwark_protocol::is_key_header(name)
         };
         let key = |call: &&Call| {
             call.routed.request.headers.fields().iter().find(|(name, _)| is_key(name)).cloned()

@@ -14,11 +14,11 @@ use bulwark_campaign::fix::{self, FixResult, Plan};
 use bulwark_campaign::judge::{OverheadLimits, Standard};
 use bulwark_campaign::red::Red;
 use bulwark_core::files::Files;
+use bulwark_core::temp::TempFolder;
 use bulwark_core::{InputError, SCHEMA};
 use bulwark_report::self_chaos::{Scenario, SelfChaos};
 use bulwark_report::{page, terminal};
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 use crate::args::{self, Common};
 use crate::opening::Opening;
@@ -61,7 +61,7 @@ struct Lab {
     session: Session,
     watch: Arc<Watch>,
     seed: u64,
-    scratch: TempDir,
+    scratch: TempFolder,
 }
 
 /// All of a result that a failure outside the trials must not change.
@@ -102,12 +102,7 @@ impl Lab {
             return Ok(None);
         }
         let session = Session { export: None, ..opening.session(target)? };
-        Ok(Some(Self {
-            session,
-            watch,
-            seed: args.seed,
-            scratch: TempDir::with_prefix("bulwark-self-chaos-")?,
-        }))
+        Ok(Some(Self { session, watch, seed: args.seed, scratch: TempFolder::new("self-chaos")? }))
     }
 
     /// The target with one fault that the playbook alone mends, and the run that shows it.

@@ -12,7 +12,7 @@ use bulwark_core::{InputError, SCHEMA};
 use bulwark_courier::peer::Peer;
 use bulwark_report::store::Store;
 use bulwark_report::{page, terminal};
-use bulwark_watch::case::{Case, State};
+use bulwark_watch::case::{Case, Heading, State};
 use bulwark_watch::input::feeds::Feed;
 use bulwark_watch::input::files;
 use bulwark_watch::input::receiver::{Receiver, TOKEN_VARIABLE};
@@ -146,11 +146,12 @@ fn find(out: &Path, id: i64) -> Result<(Casebook, Case)> {
 fn cases(args: &args::Cases) -> Result<()> {
     if let Some(id) = args.id {
         let (_, case) = find(&args.out, id)?;
-        return session::print(args.json, &json!({"schema": SCHEMA, "case": case}), |_| {
+        return session::print(args.json, &json!({"schema": SCHEMA, "case": case.scrubbed()}), |_| {
             page::incident(&case).terminal()
         });
     }
     let cases = Casebook::open(&args.out)?.map(|book| book.latest()).transpose()?.unwrap_or_default();
+    let cases: Vec<_> = cases.into_iter().map(Heading::scrubbed).collect();
     session::print(args.json, &json!({"schema": SCHEMA, "cases": cases}), |_| page::cases(&cases).terminal())
 }
 

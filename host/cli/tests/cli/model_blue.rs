@@ -41,7 +41,7 @@ fn reason(result: &Value, attempt: usize) -> String {
 fn the_second_try_hears_the_judges_reasons() {
     let model = Model::saying([configures("fresh-read"), configures("backoff")]);
     let result = model.run(&reader(""), FIX).expect(0).json();
-    assert_eq!(fixers(&result), ["openai:gpt-5 false", "openai:gpt-5 true"]);
+    assert_eq!(fixers(&result), ["openai:gpt-6.2-sol false", "openai:gpt-6.2-sol true"]);
     let prompts = model.prompts();
     assert!(prompts[0].contains("shrunk failing trial") && prompts[0].contains("\"status\":503"));
     assert!(!prompts[0].contains("still fail") && prompts[1].contains("still fail"));
@@ -52,7 +52,7 @@ fn the_second_try_hears_the_judges_reasons() {
 #[test]
 fn the_playbook_takes_over_after_two_tries_that_do_nothing() {
     let result = Model::saying([json!({"summary": "All is well."})]).run(&reader(""), FIX).expect(0).json();
-    assert_eq!(fixers(&result), ["openai:gpt-5 false", "openai:gpt-5 false", "playbook true"]);
+    assert_eq!(fixers(&result), ["openai:gpt-6.2-sol false", "openai:gpt-6.2-sol false", "playbook true"]);
     assert!(reason(&result, 0).contains("changes nothing"));
 }
 
@@ -61,7 +61,7 @@ fn a_patch_is_judged_and_written_and_the_checkout_is_left() {
     let (folder, model) =
         (editable(&busy()), Model::saying([replaces("agent.sh", FETCH, &format!("{FETCH} || {FETCH}"))]));
     let before = folder.read("agent.sh");
-    assert_eq!(fixers(&model.run(&folder, NATIVE_FIX).expect(0).json()), ["openai:gpt-5 true"]);
+    assert_eq!(fixers(&model.run(&folder, NATIVE_FIX).expect(0).json()), ["openai:gpt-6.2-sol true"]);
     let patch = std::fs::read_to_string(run_folders(&folder)[0].join("fix.patch")).unwrap();
     assert!(patch.contains(&format!("+{FETCH} || ")) && folder.read("agent.sh") == before, "{patch}");
 
@@ -129,7 +129,7 @@ fn a_tournament_takes_the_smallest_of_the_fixes_that_pass() {
         .run(&folder, "fix --tournament model,lean.toml --slo 0.7 --json")
         .expect(0)
         .json();
-    assert_eq!(fixers(&result), ["openai:gpt-5 false", "lean.toml true"]);
+    assert_eq!(fixers(&result), ["openai:gpt-6.2-sol false", "lean.toml true"]);
     assert!(reason(&result, 0).contains("It passes, at"));
     assert_eq!(result["attempts"][0]["trials"], result["attempts"][1]["trials"]);
 }

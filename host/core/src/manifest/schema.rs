@@ -210,14 +210,7 @@ pub struct Live {
     pub key_env: Option<String>,
     pub key_header: Option<String>,
     pub samples: Option<u64>,
-    pub price: Option<Price>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Price {
-    pub input: f64,
-    pub output: f64,
+    pub price: Option<crate::usage::Rates>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -225,7 +218,7 @@ pub struct Price {
 pub struct Endpoint {
     /// The name of its service.
     pub service: String,
-    /// A method and a path, such as `GET /orders/{id}`.
+    /// A method and a path, such as `GET /orders/{id}`. `{+path}` may span several parts of the path.
     pub route: String,
     /// Fields that the request's JSON or form must hold.
     #[schemars(with = "Option<Table>")]

@@ -128,8 +128,7 @@ fn live(table: schema::Live, service: &str, url: &url::Url, origin: &Origin) -> 
     if !(1..=MAX_SAMPLES).contains(&samples) {
         return Err(origin.key("samples").error(format!("`samples` must be from 1 to {MAX_SAMPLES}")));
     }
-    let price = table.price.map(|price| (price.input, price.output));
-    if price.is_some_and(|(input, output)| !(input + output).is_finite() || input.min(output) < 0.0) {
+    if table.price.is_some_and(|price| !price.are_valid()) {
         return Err(origin
             .key("price")
             .error("a price is in dollars for a million tokens, and is not negative"));
@@ -139,7 +138,7 @@ fn live(table: schema::Live, service: &str, url: &url::Url, origin: &Origin) -> 
         key_env: table.key_env,
         key_header: table.key_header.map(|header| header.to_ascii_lowercase()),
         samples,
-        price,
+        price: table.price,
         folder: format!("{SAMPLES_FOLDER}/{}", slug(service)),
         swap: None,
     })

@@ -1,129 +1,143 @@
-//! Scrubs a body in place. Its spacing and the order of its fields stay, since an agent may pass them on to its model.
+//! Gets the text out of a body, whatever its charset or framing, and puts edited text back in the same way.
 
-use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use regex::{Captures, Regex};
-use serde::de::IgnoredAny;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use regex::bytes::Regex;
 use serde_json::Value;
 
-use super::kinds::Kind;
-use super::{Scrubber, replace};
+use super::apply;
+use super::walk::{Part, Role, Walk};
 use crate::http::Headers;
 
-/// A string, with the string or number that follows it if it is a key.
-static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#"("(?:[^"\\]|\\.)*")(?:(\s*:\s*)("(?:[^"\\]|\\.)*"|-?[0-9][0-9.eE+-]*))?"#)
-        .expect("a valid pattern")
+/// The two lengths that start a frame of AWS's event stream, and their checksum.
+const PRELUDE_BYTES: usize = 12;
+const CHECKSUM_BYTES: usize = 4;
+/// Parts the events while they are walked as one text. No JSON holds it.
+const EVENT_SEPARATOR: &str = "\n\0\n";
+
+static CHARSET: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"(?i-u)(?:; *charset|^<\?xml[^>]* encoding) *= *["']?([\w:.-]+)"#).expect("a valid pattern")
 });
 
-/// Where the three model APIs put the pieces of one text.
-const PIECES: [&str; 6] = [
-    "/choices/0/delta/content",
-    "/choices/0/delta/tool_calls/0/function/arguments",
-    "/delta",
-    "/delta/text",
-    "/delta/partial_json",
-    "/delta/thinking",
-];
-
-pub fn is_json(text: &str) -> bool {
-    text.trim_start().starts_with(['{', '[', '"']) && serde_json::from_str::<IgnoredAny>(text).is_ok()
+fn declared(text: &[u8]) -> Option<&'static Encoding> {
+    Encoding::for_label(&CHARSET.captures(text)?[1])
 }
 
-pub fn is_form(headers: &Headers, body: &str) -> bool {
-    headers.has_content_type("application/x-www-form-urlencoded") && !is_json(body)
+/// `None` for a body that is no text.
+fn charset(headers: &Headers, body: &[u8]) -> Option<&'static Encoding> {
+    let kind = headers.get("content-type").unwrap_or_default();
+    let marked = Encoding::for_bom(body).map(|(encoding, _)| encoding);
+    let declared = marked.or(declared(kind.as_bytes())).or_else(|| declared(body.get(..200).unwrap_or(body)));
+    let is_text = ["text/", "json", "/xml", "+xml", "urlencoded"].iter().any(|sign| kind.contains(sign));
+    // Windows-1252 gives every byte a character of its own, so the bytes that are not edited come back as they were.
+    let candidates = [declared, Some(UTF_8), is_text.then_some(WINDOWS_1252)].into_iter().flatten();
+    candidates
+        .into_iter()
+        .find(|encoding| encoding.decode_without_bom_handling_and_without_replacement(body).is_some())
 }
 
-impl Scrubber {
-    pub fn body(&self, headers: &Headers, body: &[u8]) -> Vec<u8> {
-        match str::from_utf8(body) {
-            Ok(text) if is_form(headers, text) => self.form(text).into(),
-            Ok(text) if headers.has_content_type("text/event-stream") => self.stream(text).into(),
-            Ok(text) => self.text(text).into(),
-            // Changing more than a secret would only break the file.
-            Err(_) => {
-                let secrets = || self.known.iter().filter(|(_, (kind, _))| *kind == Kind::Secret);
-                let scrub = |text: &str| {
-                    secrets().fold(text.to_owned(), |text, (value, (_, to))| text.replace(value, to))
-                };
-                body.utf8_chunks()
-                    .flat_map(|chunk| [scrub(chunk.valid()).as_bytes(), chunk.invalid()].concat())
-                    .collect()
+fn encode(text: &str, encoding: &'static Encoding) -> Vec<u8> {
+    match encoding {
+        _ if encoding == UTF_16LE => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        _ if encoding == UTF_16BE => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        _ => encoding.encode(text).0.into(),
+    }
+}
+
+/// One frame of AWS's event stream.
+struct Frame<'a> {
+    headers: &'a [u8],
+    payload: &'a str,
+    /// The model's own event, where the payload holds it as base64.
+    wrapped: Option<(String, String)>,
+}
+
+impl<'a> Frame<'a> {
+    /// Takes the first frame off `body`.
+    fn read(body: &mut &'a [u8]) -> Option<Self> {
+        let length = |at: usize| Some(u32::from_be_bytes(*body.get(at..)?.first_chunk()?) as usize);
+        let (total, headers) = (length(0)?, length(4)?);
+        let inner = body.get(PRELUDE_BYTES..total.checked_sub(CHECKSUM_BYTES)?)?;
+        let (headers, payload) = inner.split_at_checked(headers)?;
+        *body = body.get(total..)?;
+        let payload = str::from_utf8(payload).ok().filter(|payload| !payload.contains('\0'))?;
+        let unwrap = || {
+            let encoded = serde_json::from_str::<Value>(payload).ok()?["bytes"].as_str()?.to_owned();
+            let event = String::from_utf8(BASE64_STANDARD.decode(&encoded).ok()?).ok()?;
+            (!event.contains('\0')).then_some((encoded, event))
+        };
+        Some(Self { headers, payload, wrapped: unwrap() })
+    }
+
+    fn event(&self) -> &str {
+        self.wrapped.as_ref().map_or(self.payload, |(_, event)| event)
+    }
+
+    fn with_event(&self, event: &str) -> Vec<u8> {
+        let wrap =
+            |(encoded, _): &(String, String)| self.payload.replace(encoded, &BASE64_STANDARD.encode(event));
+        let payload = self.wrapped.as_ref().map_or_else(|| event.into(), wrap);
+        let total = PRELUDE_BYTES + self.headers.len() + payload.len() + CHECKSUM_BYTES;
+        let summed = |bytes: Vec<u8>| [&bytes[..], &crc32fast::hash(&bytes).to_be_bytes()].concat();
+        let prelude =
+            summed([total, self.headers.len()].map(|length| (length as u32).to_be_bytes()).concat());
+        summed([&prelude, self.headers, payload.as_bytes()].concat())
+    }
+}
+
+impl Walk<'_> {
+    /// Walks a body, and returns it with the visitor's edits.
+    pub fn body(&mut self, headers: &Headers, body: &[u8]) -> Vec<u8> {
+        let is_event_stream = headers.has_content_type("application/vnd.amazon.eventstream");
+        let walked = match charset(headers, body) {
+            _ if is_event_stream => self.event_stream(body),
+            Some(encoding) => {
+                let text = encoding.decode_without_bom_handling(body).0;
+                let edits = self.text(&text, "");
+                Some(if edits.is_empty() { body.into() } else { encode(&apply(&text, edits), encoding) })
             }
+            None => self.multipart(body),
+        };
+        walked.unwrap_or_else(|| self.binary(body))
+    }
+
+    fn event_stream(&mut self, mut body: &[u8]) -> Option<Vec<u8>> {
+        let frames: Vec<_> = std::iter::from_fn(|| Frame::read(&mut body)).collect();
+        let text = frames.iter().map(Frame::event).collect::<Vec<_>>().join(EVENT_SEPARATOR);
+        let text = apply(&text, self.text(&text, ""));
+        let whole =
+            frames.iter().zip(text.split(EVENT_SEPARATOR)).flat_map(|(frame, event)| frame.with_event(event));
+        // What is left is a frame that was cut.
+        (!frames.is_empty()).then(|| whole.chain(self.binary(body)).collect())
+    }
+
+    /// A multipart body with a part that is no text. The other parts, and the heads of all, are still walked as text.
+    fn multipart(&mut self, body: &[u8]) -> Option<Vec<u8>> {
+        let boundary = body.starts_with(b"--").then(|| body.split(|byte| *byte == b'\r').next())??;
+        let ending = [b"\r\n", boundary].concat();
+        let ends = memchr::memmem::find_iter(body, &ending).map(|end| end + 2).chain([body.len()]);
+        let (mut walked, mut start) = (Vec::new(), 0);
+        for end in ends {
+            let whole = &body[std::mem::replace(&mut start, end)..end];
+            let part = whole.strip_suffix(b"\r\n").unwrap_or(whole);
+            let head_bytes = memchr::memmem::find(part, b"\r\n\r\n").unwrap_or_default();
+            let text = str::from_utf8(part).or(str::from_utf8(&part[..head_bytes])).unwrap_or_default();
+            walked.extend(apply(text, self.text(text, "")).bytes());
+            walked.extend(self.binary(&part[text.len()..]));
+            walked.extend(&whole[part.len()..]);
         }
+        Some(walked)
     }
 
-    pub(super) fn form(&self, form: &str) -> String {
-        let encode = |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
-        let pair = |pair: &str| {
-            let (name, value) = form_urlencoded::parse(pair.as_bytes()).next().unwrap_or_default();
-            match (self.text(&name), self.field(&name, &value)) {
-                (same_name, same_value) if same_name == name && same_value == value => pair.to_owned(),
-                (name, value) => format!("{}={}", encode(&name), encode(&value)),
-            }
-        };
-        form.split('&').map(pair).collect::<Vec<_>>().join("&")
-    }
-
-    pub(super) fn json(&self, json: &str) -> String {
-        let string = |token: &str, scrub: &dyn Fn(&str) -> String| match serde_json::from_str::<String>(token)
-        {
-            Ok(plain) => match scrub(&plain) {
-                same if same == plain => token.to_owned(),
-                scrubbed => Value::from(scrubbed).to_string(),
-            },
-            // JSON may hold half of a surrogate pair, which no Rust string can. That is scrubbed as it is spelled.
-            Err(_) => replace(token, self.finds(token)),
-        };
-        let scrub = |found: &Captures| {
-            let first = string(&found[1], &|text| self.text(text));
-            let name = serde_json::from_str::<String>(&found[1]).unwrap_or_default();
-            let value = match found.get(3).map(|value| value.as_str()) {
-                None => return first,
-                Some(text) if text.starts_with('"') => string(text, &|text| self.field(&name, text)),
-                Some(number) if self.fields.contains_key(&(name.clone(), number.into())) => "0".into(),
-                Some(number) => number.into(),
-            };
-            format!("{first}{}{value}", &found[2])
-        };
-        TOKEN.replace_all(json, scrub).into()
-    }
-
-    /// A model sends an address in several events, so the pieces of each text are scrubbed as one.
-    fn stream(&self, stream: &str) -> String {
-        let lines: Vec<_> = stream.split_inclusive('\n').collect();
-        let parse = |line: &&str| serde_json::from_str(line.strip_prefix("data:")?).ok();
-        let events: Vec<Option<Value>> = lines.iter().map(parse).collect();
-        let mut changed = BTreeMap::new();
-        for pointer in PIECES {
-            let pieces = events.iter().enumerate();
-            let pieces: Vec<_> = pieces
-                .filter_map(|(line, event)| Some((line, event.as_ref()?.pointer(pointer)?.as_str()?)))
-                .collect();
-            let finds = self.finds(&pieces.iter().map(|(_, piece)| *piece).collect::<String>());
-            let mut start = 0;
-            for (line, piece) in pieces {
-                let end = start + piece.len();
-                let touching = finds.iter().filter(|(span, _)| span.start < end && span.end > start);
-                let here = touching.map(|(span, stand_in)| {
-                    let stand_in = if span.start >= start { stand_in.clone() } else { String::new() };
-                    (span.start.max(start) - start..span.end.min(end) - start, stand_in)
-                });
-                let scrubbed = replace(piece, here);
-                if scrubbed != piece {
-                    let event =
-                        changed.entry(line).or_insert_with(|| events[line].clone().unwrap_or_default());
-                    *event.pointer_mut(pointer).expect("the piece came from there") = scrubbed.into();
-                }
-                start = end;
-            }
+    fn binary(&mut self, body: &[u8]) -> Vec<u8> {
+        let mut walked = Vec::with_capacity(body.len());
+        for chunk in body.utf8_chunks() {
+            let edits = (self.visit)(Part { text: chunk.valid(), name: "", role: Role::Binary });
+            walked.extend(apply(chunk.valid(), edits).bytes().chain(chunk.invalid().iter().copied()));
         }
-        let scrub = |(index, line): (usize, &&str)| match (changed.get(&index), line.strip_prefix("data:")) {
-            (Some(event), _) => format!("data: {}\n", self.json(&event.to_string())),
-            (None, Some(data)) => format!("data:{}", self.text(data)),
-            (None, None) => self.text(line),
-        };
-        lines.iter().enumerate().map(scrub).collect()
+        walked
     }
 }

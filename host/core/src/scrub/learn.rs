@@ -1,33 +1,70 @@
 //! Learns secrets and personal data from the headers, fields and variables that name them.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock, PoisonError, RwLock};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use regex::Regex;
-use serde_json::Value;
+use percent_encoding::percent_decode_str;
 
-use super::kinds::{self, Kind, names_a_person, names_a_secret};
-use super::{Scrubber, bodies};
+use super::known::{Case, Known};
+use super::names::{Context, Name, Origin};
+use super::stand_ins::{Marks, is_stand_in};
+use super::values::{self, is_random};
+use super::walk::{Part, Role, Walk};
+use super::{Kind, Scope, Scrubber};
 use crate::http::{Headers, Request};
 
 /// A shorter value could be anything, so it is replaced only in the field that named it.
-const MIN_LOOSE_CHARS: usize = 6;
-/// A postal code.
+const MIN_SECRET_CHARS: usize = 6;
+/// A postal code has this many.
 const MIN_DETAIL_CHARS: usize = 5;
-/// Stands in for a number.
-const ZERO: &str = "0";
-const MIN_NAME_CHARS: usize = 3;
+const MIN_NAME_CHARS: usize = 2;
 /// Shorter cookies hold settings, such as a language.
 const MIN_COOKIE_CHARS: usize = 12;
-const SIGNS_OF_A_PERSON: [&str; 6] =
-    ["email", "email_address", "emailAddress", "phone", "phone_number", "dob"];
 
-static MULTIPART_FIELD: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new("; name=\"([^\"]+)\"\r\n\r\n([^\r\n]+)\r\n").expect("a valid pattern"));
+/// The secrets of Bulwark's own environment, and those that have been added. Every scrubber knows them.
+static OF_THE_PROCESS: LazyLock<RwLock<Arc<Known>>> = LazyLock::new(|| {
+    let mut scrubber = Scrubber::knowing(Arc::default(), Scope::KnownSecrets, Marks::None);
+    environment().for_each(|(name, value)| scrubber.learn_variable(&name, &value, false));
+    RwLock::new(Arc::new(scrubber.learned))
+});
 
-static XML_FIELD: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new("<([A-Za-z][A-Za-z0-9_:.-]*)[^<>]*>([^<>]+)</").expect("a valid pattern"));
+/// Bulwark's own variables, without those that are not Unicode.
+pub fn environment() -> impl Iterator<Item = (String, String)> {
+    std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+}
+
+pub(super) fn of_the_process() -> Arc<Known> {
+    OF_THE_PROCESS.read().unwrap_or_else(PoisonError::into_inner).clone()
+}
+
+fn teach_the_process(teach: impl FnOnce(&mut Scrubber)) {
+    let mut known = OF_THE_PROCESS.write().unwrap_or_else(PoisonError::into_inner);
+    let mut scrubber = Scrubber::knowing(Arc::default(), Scope::KnownSecrets, Marks::None);
+    scrubber.learned = Known::clone(&known);
+    teach(&mut scrubber);
+    *known = Arc::new(scrubber.learned);
+}
+
+/// Makes the secrets among an agent's variables known to every later scrubber of this process.
+pub fn remember_variables<'a>(variables: impl IntoIterator<Item = &'a (String, String)>) {
+    teach_the_process(|scrubber| {
+        variables.into_iter().for_each(|(name, value)| scrubber.learn_variable(name, value, true))
+    });
+}
+
+/// Makes a key known to every later scrubber of this process.
+pub fn remember_secret(value: &str) {
+    if !of_the_process().has(value) {
+        teach_the_process(|scrubber| scrubber.learn_secret(value));
+    }
+}
+
+/// Whether a cookie's value is a secret.
+pub(super) fn is_secret_cookie(name: &str, value: &str) -> bool {
+    let kind = Name::new(name).kind_of(value, Context::at(Origin::Outer));
+    value.len() >= MIN_COOKIE_CHARS || kind == Some(Kind::Secret) || name.to_lowercase().ends_with("sid")
+}
 
 impl Scrubber {
     /// Leaves this value as it is, or with `@DOMAIN` every address there. Call it before anything is learned.
@@ -42,162 +79,170 @@ impl Scrubber {
             || (!value.contains([' ', ',']) && value.rfind('@').is_some_and(is_of_kept_domain))
     }
 
-    /// The agent's source. A word of it is not taken for part of a name, or its prompts would stop matching.
+    /// Takes in the agent's source. A word of it is not taken for part of a name, or its prompts would stop matching.
     pub fn know_source(&mut self, source: &str) {
         let words =
             source.split(|c: char| !c.is_alphanumeric()).filter(|word| word.starts_with(char::is_uppercase));
-        self.ordinary_words.extend(words.map(String::from));
+        self.source_words.extend(words.map(String::from));
     }
 
-    /// A value that the user asked to have scrubbed.
+    /// Learns a value that the user asked to have scrubbed.
     pub fn learn_personal(&mut self, value: &str) {
-        self.remember(value, Kind::Detail);
-    }
-
-    /// The value of a header, a query's field or an environment variable, if its name says that it is a secret.
-    pub fn learn_named(&mut self, name: &str, value: &str) {
-        if names_a_secret(name) && !value.is_empty() {
-            self.learn(name, value, Kind::Secret);
+        if !value.is_empty() {
+            self.learned.add(Kind::Detail, value);
         }
     }
 
-    fn remember(&mut self, value: &str, kind: Kind) {
-        let stand_in = kind.stand_in(value);
-        if value.is_empty() || value == stand_in || self.is_kept(value) {
+    pub fn learn_secret(&mut self, value: &str) {
+        self.learn(Kind::Secret, values::credential(value));
+    }
+
+    fn learn(&mut self, kind: Kind, value: &str) {
+        let shortest = if kind == Kind::Detail { MIN_DETAIL_CHARS } else { MIN_SECRET_CHARS };
+        match kind {
+            _ if is_stand_in(value) || self.is_kept(value) || values::is_placeholder(value) => {}
+            // An address and a card are found by their shapes anyway.
+            Kind::Email | Kind::Card if !super::shapes::personal(value).is_empty() => {}
+            Kind::Name => self.learn_name(value),
+            // In a report, an agent could otherwise have any word hidden by calling it a password.
+            _ if self.scope == Scope::Secrets && values::is_word(value) => {}
+            // The watchdog quotes values in lower case.
+            _ if self.scope == Scope::Secrets && value.len() >= shortest => {
+                self.learned.add(kind, value);
+                self.learned.add_spelling(value.to_lowercase(), kind, value, Case::Same);
+            }
+            _ if value.len() >= shortest => self.learned.add(kind, value),
+            _ => {}
+        }
+    }
+
+    fn learn_name(&mut self, name: &str) {
+        let words: Vec<_> = name.split_whitespace().map(|word| word.trim_end_matches([',', '.'])).collect();
+        if words.iter().any(|word| is_stand_in(word)) {
             return;
         }
-        // As it looks in a URL, and in JSON that is quoted in other text.
-        let escape = |unit: u16| match u8::try_from(unit) {
-            Ok(byte @ (b'"' | b'\\')) => format!("\\{}", char::from(byte)),
-            Ok(byte @ ..0x80) => char::from(byte).to_string(),
-            _ => format!("\\u{unit:04x}"),
-        };
-        let encoded = percent_encoding::utf8_percent_encode(value, super::PATH_ESCAPES).to_string();
-        for spelling in [value.into(), value.encode_utf16().map(escape).collect(), encoded] {
-            self.known.entry(spelling).or_insert((kind, stand_in.clone()));
+        if words.len() > 1 {
+            self.learned.add(Kind::Name, name);
+            self.learned.add_spelling(name.to_uppercase(), Kind::Name, name, Case::Upper);
+            self.learned.add_spelling(name.to_lowercase(), Kind::Name, name, Case::Lower);
         }
-        if kind == Kind::Name && !self.ordinary_words.contains(&value.to_uppercase()) {
-            // An agent that shouts a name will shout its stand-in.
-            self.known.entry(value.to_uppercase()).or_insert((kind, stand_in.to_uppercase()));
-        }
-        self.any_known.take();
-    }
-
-    fn learn(&mut self, name: &str, value: &str, kind: Kind) {
-        if self.is_kept(value) {
-            return;
-        }
-        self.fields.insert((name.into(), value.into()), kind.stand_in(value));
-        let words: Vec<_> = value.split_whitespace().collect();
-        if kind == Kind::Name {
-            for word in words.iter().filter(|word| word.chars().count() >= MIN_NAME_CHARS) {
-                if word.starts_with(|first: char| !first.is_lowercase())
-                    && !self.ordinary_words.contains(*word)
-                {
-                    self.remember(word, kind);
-                }
+        for word in words {
+            let is_telling = word.chars().count() >= MIN_NAME_CHARS
+                && word.starts_with(|first: char| first.is_alphabetic() && !first.is_lowercase())
+                && !(values::is_common_word(word) || self.source_words.contains(word));
+            if is_telling {
+                self.learned.add(Kind::Name, word);
+            }
+            if is_telling
+                && word.chars().count() > MIN_NAME_CHARS
+                && !self.source_words.contains(&word.to_uppercase())
+            {
+                self.learned.add_spelling(word.to_uppercase(), Kind::Name, word, Case::Upper);
             }
         }
-        let shortest = if kind == Kind::Detail { MIN_DETAIL_CHARS } else { MIN_LOOSE_CHARS };
-        if value.len() >= shortest && (kind != Kind::Name || words.len() > 1) {
-            self.remember(value, kind);
+    }
+
+    /// Learns whatever `walk` comes upon.
+    fn learn_from(&mut self, walk: impl FnOnce(&mut Walk)) {
+        let (scope, mut found) = (self.scope.max(Scope::Secrets), Vec::new());
+        let mut visit = |Part { text, role, .. }: Part| {
+            match role {
+                Role::Named(kind) => found.push((kind, text.to_owned())),
+                Role::Text => {
+                    found.extend(scope.shapes(text).into_iter().map(|(span, kind)| (kind, text[span].into())))
+                }
+                _ => {}
+            }
+            Vec::new()
+        };
+        walk(&mut Walk { visit: &mut visit, takes: &|kind| scope.takes_by_name(kind) });
+        found.into_iter().for_each(|(kind, value)| self.learn(kind, &value));
+    }
+
+    /// Learns from a task, or any other text.
+    pub fn learn_text(&mut self, text: &str) {
+        self.learn_from(|walk| drop(walk.text(text, "")));
+    }
+
+    /// In an agent's variable, a random value is a secret unless the name says that it is an id or the like.
+    fn learn_variable(&mut self, name: &str, value: &str, is_the_agents: bool) {
+        let (words, value) = (Name::new(name), value.trim());
+        let is_named = words.kind_of(value, Context::at(Origin::Variable)) == Some(Kind::Secret);
+        let is_path =
+            value.starts_with(['/', '.', '~']) && (!is_random(value) || std::path::Path::new(value).exists());
+        match url::Url::parse(value).ok().filter(|_| values::is_url(value)) {
+            _ if is_path || value.len() < MIN_SECRET_CHARS => {}
+            Some(url) => self.learn_url(&url, is_named || words.has("webhook"), is_the_agents),
+            None if value.starts_with('{') && value.contains('"') => {
+                self.learn_from(|walk| drop(walk.text(value, name)))
+            }
+            None if is_named || (is_the_agents && is_random(value) && !words.is_descriptive()) => {
+                self.learn_secret(value);
+                // One variable may hold several keys, or a user's name and a key.
+                value
+                    .split([',', ':', ';'])
+                    .filter(|part| is_random(part))
+                    .for_each(|part| self.learn(Kind::Secret, part));
+            }
+            None if is_the_agents => self.learn_text(value),
+            None => {}
         }
+    }
+
+    /// Only the secret parts of a URL are learned, so that its stand-in is still a URL.
+    fn learn_url(&mut self, url: &url::Url, is_secret: bool, is_the_agents: bool) {
+        let parts = url.path().split('/').chain([url.username()]).filter(|part| match is_secret {
+            true => !values::is_readable(part) && !values::is_digits(part),
+            false => is_the_agents && is_random(part),
+        });
+        for part in parts.chain(url.password()) {
+            self.learn(Kind::Secret, &percent_decode_str(part).decode_utf8_lossy());
+        }
+        self.learn_text(&format!("?{}", url.query().unwrap_or_default()));
     }
 
     pub fn learn_request(&mut self, request: &Request) {
-        for (name, value) in form_urlencoded::parse(request.path_and_query().1.as_bytes()) {
-            self.learn_named(&name, &value);
-            self.learn_field(&name, &value, false);
-            // As OAuth sends one.
-            if name == "code" && kinds::is_random(&value) {
-                self.learn(&name, &value, Kind::Secret);
+        for (name, value) in request.headers.fields() {
+            // A service may take its key in a header of any name.
+            let is_telling =
+                is_random(value) && !values::is_prefixed_id(value) && !value.contains([';', ',']);
+            if is_telling && !Name::new(name).is_descriptive() && !bulwark_protocol::is_key_header(name) {
+                self.learn(Kind::Secret, value);
             }
         }
+        self.learn_text(&request.path);
         self.learn_message(&request.headers, &request.body);
     }
 
-    /// From a request's or a response's headers and body.
+    /// Learns from the headers and the body of a request or a response.
     pub fn learn_message(&mut self, headers: &Headers, body: &[u8]) {
         headers.fields().iter().for_each(|(name, value)| self.learn_header(name, value));
-        let text = String::from_utf8_lossy(body);
-        if bodies::is_form(headers, &text) {
-            for (name, value) in form_urlencoded::parse(body) {
-                self.learn_field(&name, &value, name.split(['[', ']']).any(names_a_person));
-            }
-        }
-        MULTIPART_FIELD.captures_iter(&text).for_each(|field| self.learn_field(&field[1], &field[2], false));
-        for field in XML_FIELD.captures_iter(&text).take_while(|_| text.trim_start().starts_with('<')) {
-            self.learn_field(field[1].rsplit(':').next().unwrap_or_default(), field[2].trim(), false);
-        }
-        text.lines().filter_map(|line| line.strip_prefix("data:")).for_each(|data| self.learn_text(data));
-        self.learn_text(&text);
+        self.learn_from(|walk| drop(walk.body(headers, body)));
     }
 
     fn learn_header(&mut self, name: &str, value: &str) {
         if name == "cookie" || name == "set-cookie" {
             let cookies = value.split(';').take(if name == "cookie" { usize::MAX } else { 1 });
-            for (cookie, value) in cookies.filter_map(|cookie| cookie.trim().split_once('=')) {
-                if value.len() >= MIN_COOKIE_CHARS || names_a_secret(cookie) {
-                    self.learn(cookie, value.trim_matches('"'), Kind::Secret);
-                }
+            let cookies = cookies.filter_map(|cookie| cookie.trim().split_once('='));
+            for (_, value) in cookies.filter(|(name, value)| is_secret_cookie(name, value)) {
+                self.learn(Kind::Secret, value.trim_matches('"'));
+                self.learn(Kind::Secret, &percent_decode_str(value).decode_utf8_lossy());
             }
             return;
         }
-        let credential = value.split_once(' ').map_or(value, |(_, credential)| credential.trim());
-        self.learn_named(name, credential);
+        self.learn_from(|walk| drop(walk.named(value, name, Context::at(Origin::Outer))));
+        if super::names_a_secret(name) {
+            // A scheme may have any name, and may list several values, as OAuth 1 and AWS do.
+            let parts = value.split([' ', ',', '=', '"']).filter(|part| is_random(part) && *part != value);
+            let whole = value.split_once(' ').map(|(_, rest)| rest).filter(|rest| !rest.contains(' '));
+            parts.chain(whole).for_each(|part| self.learn(Kind::Secret, part));
+        }
         let basic = value.strip_prefix("Basic ").and_then(|pair| BASE64_STANDARD.decode(pair).ok());
         if let Some((user, password)) =
             basic.as_deref().and_then(|pair| str::from_utf8(pair).ok()?.split_once(':'))
         {
             // Some services take the key as the user's name.
-            self.learn_named(name, if password.len() < MIN_LOOSE_CHARS { user } else { password });
-        }
-    }
-
-    /// From a task, or any other text that may be JSON.
-    pub fn learn_text(&mut self, text: &str) {
-        if text.trim_start().starts_with(['{', '[']) {
-            serde_json::from_str(text).iter().for_each(|value| self.learn_json("", value, false));
-        }
-    }
-
-    fn learn_field(&mut self, name: &str, value: &str, of_a_person: bool) {
-        match kinds::of_field(name, value, of_a_person) {
-            Some(kind) => self.learn(name, value, kind),
-            None => self.learn_text(value),
-        }
-    }
-
-    fn learn_json(&mut self, name: &str, value: &Value, of_a_person: bool) {
-        match value {
-            Value::String(text) => self.learn_field(name, text, of_a_person),
-            Value::Number(number)
-                if kinds::of_field(name, &number.to_string(), false).is_some()
-                    && !name.to_lowercase().contains("token") =>
-            {
-                let digits = number.to_string();
-                if self.is_kept(&digits) {
-                    return;
-                }
-                if digits.len() >= MIN_LOOSE_CHARS {
-                    self.known.entry(digits.clone()).or_insert((Kind::Detail, ZERO.into()));
-                    self.any_known.take();
-                }
-                self.fields.insert((name.into(), digits), ZERO.into());
-            }
-            Value::Array(items) => items.iter().for_each(|item| self.learn_json(name, item, of_a_person)),
-            Value::Object(fields) => {
-                let has_sign =
-                    SIGNS_OF_A_PERSON.iter().any(|sign| fields.get(*sign).is_some_and(Value::is_string));
-                // As in {"name": "api_key", "value": "…"}.
-                let label = ["name", "key"].iter().find_map(|label| fields.get(*label)?.as_str());
-                if let Some((label, value)) = label.zip(fields.get("value").and_then(Value::as_str)) {
-                    self.learn_field(label, value, false);
-                }
-                let is_person = has_sign || names_a_person(name);
-                fields.iter().for_each(|(name, field)| self.learn_json(name, field, is_person));
-            }
-            _ => {}
+            self.learn(Kind::Secret, if password.len() < MIN_SECRET_CHARS { user } else { password });
         }
     }
 }

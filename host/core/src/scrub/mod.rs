@@ -1,126 +1,336 @@
-//! Takes keys, cookies and personal data out of whatever is about to be written.
+//! Takes secrets and personal data out of whatever is about to be stored, shown or sent.
 //!
-//! A [`Scrubber`] first learns values from the places that name them, and then replaces them
-//! everywhere. A stand-in depends only on its value, so a later request can be scrubbed to match.
+//! A [`Scrubber`] knows the secrets of the process, and learns more values from the places that name them. It replaces
+//! those wherever they appear, and also whatever has a telling name or shape. It changes nothing else.
 
 mod bodies;
-mod kinds;
+mod containers;
+mod encoded;
+mod json;
+mod known;
 mod learn;
+mod leftovers;
+mod names;
+mod shapes;
+mod stand_ins;
+mod streams;
+mod trial;
+mod values;
+mod walk;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::Arc;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
-use regex::{Regex, RegexBuilder};
+use serde_json::Value;
 
-use self::kinds::Kind;
-pub use self::kinds::{SECRET, holds_a_secret, names_a_secret};
+use self::known::{Case, Known};
+pub use self::learn::{environment, remember_secret, remember_variables};
+pub use self::leftovers::{Leftover, Leftovers, Likeness};
+pub use self::names::names_a_secret;
+use self::names::{Context, Name, Origin};
+use self::stand_ins::{Marks, StandIns};
+pub use self::stand_ins::{SECRET, marked_stand_ins_in, stand_ins_in, unmarked};
+pub use self::trial::scrub_trial;
+use self::walk::{Part, Role, Walk};
 use crate::http::{Head, Headers, Request};
 
-const PATH_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+/// A known number with fewer digits could be an amount, so it is not replaced in a field that holds one.
+const MIN_UNIQUE_DIGITS: usize = 7;
 
-/// A stretch of text, and its stand-in.
-type Find = (Range<usize>, String);
+/// A stretch of text, and what replaces it.
+type Edit = (Range<usize>, String);
 
-#[derive(Default)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Secret,
+    /// A PIN or the like that JSON has as a number.
+    SecretNumber,
+    Email,
+    Phone,
+    Card,
+    Name,
+    BirthDate,
+    /// An address, or a number that identifies a person.
+    Detail,
+    /// Personal data that JSON has as a number.
+    Number,
+}
+
+impl Kind {
+    fn is_secret(self) -> bool {
+        matches!(self, Self::Secret | Self::SecretNumber)
+    }
+}
+
+/// What is scrubbed, the narrowest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Scope {
+    /// The secrets that are known by value. This cannot garble text that Bulwark wrote.
+    KnownSecrets,
+    /// Also those that have a telling name or shape.
+    Secrets,
+    /// Known values and shapes of every kind, and nothing by its name.
+    Unnamed,
+    Everything,
+}
+
+impl Scope {
+    fn takes_by_name(self, kind: Kind) -> bool {
+        self == Self::Everything || (self == Self::Secrets && kind.is_secret())
+    }
+
+    fn shapes(self, text: &str) -> Vec<shapes::Shape> {
+        let mut found = if self >= Self::Secrets { shapes::secrets(text) } else { Vec::new() };
+        if self >= Self::Unnamed {
+            found.extend(shapes::personal(text));
+        }
+        if self.takes_by_name(Kind::Secret) {
+            found.extend(shapes::labelled(text).into_iter().filter(|(_, kind)| self.takes_by_name(*kind)));
+        }
+        found
+    }
+}
+
 pub struct Scrubber {
-    /// Replaced wherever they appear.
-    known: BTreeMap<String, (Kind, String)>,
-    /// By a field's name and value: replaced there, however short the value.
-    fields: BTreeMap<(String, String), String>,
+    scope: Scope,
+    of_the_process: Arc<Known>,
+    learned: Known,
     /// Values that the user wants left as they are.
     kept: BTreeSet<String>,
-    /// Words that are part of a person's name, but may well mean something else.
-    ordinary_words: BTreeSet<String>,
-    any_known: OnceLock<Option<Regex>>,
+    /// The capitalised words of the agent's source.
+    source_words: BTreeSet<String>,
+    stand_ins: RefCell<StandIns>,
 }
 
-fn replace(text: &str, finds: impl IntoIterator<Item = Find>) -> String {
-    let (mut scrubbed, mut done) = (String::new(), 0);
-    for (span, stand_in) in finds {
-        scrubbed.extend([&text[done..span.start], &stand_in]);
+/// A value in a text. Without a kind it is a stand-in, which stays as it is.
+struct Find<'a> {
+    span: Range<usize>,
+    kind: Option<Kind>,
+    value: &'a str,
+    case: Case,
+}
+
+fn apply(text: &str, edits: Vec<Edit>) -> String {
+    let (mut edited, mut done) = (String::new(), 0);
+    for (span, replacement) in edits {
+        edited.extend([&text[done..span.start], &replacement]);
         done = span.end;
     }
-    scrubbed + &text[done..]
+    edited + &text[done..]
 }
 
-/// The text without anything in the shape of a key, for an error message that is about to be stored.
-pub fn without_keys(text: &str) -> String {
-    let secrets = kinds::shapes(text).into_iter().filter(|(_, kind)| *kind == Kind::Secret);
-    replace(text, apart(secrets.map(|(span, _)| (span, SECRET.into())).collect()))
-}
-
-/// For text that may be code: also without the strings that it assigns to names such as `password`.
-pub fn without_credentials(text: &str) -> String {
-    without_keys(&replace(text, kinds::assigned_secrets(text).map(|span| (span, SECRET.into()))))
-}
-
-/// Of finds that overlap, the first and longest.
-fn apart(mut finds: Vec<Find>) -> Vec<Find> {
-    finds.sort_by_key(|(span, _)| (span.start, std::cmp::Reverse(span.end)));
+/// Puts the items in order. Of those that overlap, it keeps the first and longest.
+fn apart<T>(mut items: Vec<T>, span: impl Fn(&T) -> &Range<usize>) -> Vec<T> {
+    items.sort_by_key(|item| (span(item).start, std::cmp::Reverse(span(item).end)));
     let mut done = 0;
-    finds.retain(|(span, _)| span.start >= done && std::mem::replace(&mut done, span.end) <= span.start);
-    finds
+    items.retain(|item| {
+        let is_free = span(item).start >= done;
+        if is_free {
+            done = span(item).end;
+        }
+        is_free
+    });
+    items
+}
+
+/// The text without any secret. It is for what an agent, a service or a program wrote.
+pub fn without_secrets(text: &str) -> String {
+    let mut scrubber = Scrubber::new(Scope::Secrets, Marks::None);
+    scrubber.learn_text(text);
+    scrubber.text(text)
+}
+
+/// The same for a document.
+pub fn hide_secrets(document: &mut Value) {
+    let mut scrubber = Scrubber::new(Scope::Secrets, Marks::None);
+    scrubber.learn_text(&document.to_string());
+    scrubber.json(document);
+}
+
+/// The text without the secrets that the process knows by value. All that Bulwark prints, saves or sends passes this.
+pub fn without_known_secrets(text: &str) -> String {
+    let scrubber = Scrubber::new(Scope::KnownSecrets, Marks::None);
+    if scrubber.may_know_any_of(text) { scrubber.text(text) } else { text.into() }
+}
+
+impl Default for Scrubber {
+    /// One for a recording, which takes out personal data too.
+    fn default() -> Self {
+        Self::new(Scope::Everything, Marks::Hashed)
+    }
 }
 
 impl Scrubber {
-    /// All that one request shows of itself.
+    fn knowing(of_the_process: Arc<Known>, scope: Scope, marks: Marks) -> Self {
+        let (learned, kept, source_words) = Default::default();
+        Self {
+            scope,
+            of_the_process,
+            learned,
+            kept,
+            source_words,
+            stand_ins: RefCell::new(StandIns::new(marks)),
+        }
+    }
+
+    fn new(scope: Scope, marks: Marks) -> Self {
+        Self::knowing(learn::of_the_process(), scope, marks)
+    }
+
+    /// One that takes out only secrets, and keeps different ones apart.
+    pub fn for_secrets() -> Self {
+        Self::new(Scope::Secrets, Marks::Counted)
+    }
+
+    /// One that knows all that a request shows of itself. Requests that differ only in a key come out the same.
     pub fn of(request: &Request) -> Self {
-        let mut scrubber = Self::default();
+        let mut scrubber = Self::new(Scope::Everything, Marks::Counted);
         scrubber.learn_request(request);
         scrubber
     }
 
-    fn any_known(&self) -> Option<&Regex> {
-        let compile = || {
-            let mut values: Vec<_> = self.known.keys().map(|value| regex::escape(value)).collect();
-            values.sort_by_key(|value| std::cmp::Reverse(value.len()));
-            let pattern = RegexBuilder::new(&values.join("|")).size_limit(usize::MAX).build();
-            (!values.is_empty()).then(|| pattern.expect("literals are a valid pattern"))
-        };
-        self.any_known.get_or_init(compile).as_ref()
+    fn may_know_any_of(&self, text: &str) -> bool {
+        self.of_the_process.may_be_in(text) || self.learned.may_be_in(text)
     }
 
-    fn finds(&self, text: &str) -> Vec<Find> {
-        let known = self.any_known().into_iter().flat_map(|any| any.find_iter(text)).filter_map(|found| {
-            let (kind, stand_in) = &self.known[found.as_str()];
-            let (before, after) = (&text[..found.start()], &text[found.end()..]);
-            let is_in_a_word = after.starts_with(char::is_alphanumeric)
-                || (before.ends_with(char::is_alphanumeric) && !before.ends_with("\\n"));
-            (*kind == Kind::Secret || !is_in_a_word).then(|| (found.range(), stand_in.clone()))
-        });
-        let shaped =
-            kinds::shapes(text).into_iter().map(|(span, kind)| (span.clone(), kind.stand_in(&text[span])));
-        let mut finds = apart(known.chain(shaped).collect());
-        finds
-            .retain(|(span, stand_in)| text[span.clone()] != *stand_in && !self.is_kept(&text[span.clone()]));
-        finds
-    }
-
-    /// For free text, or JSON.
-    pub fn text(&self, text: &str) -> String {
-        if bodies::is_json(text) { self.json(text) } else { replace(text, self.finds(text)) }
-    }
-
-    fn field(&self, name: &str, value: &str) -> String {
-        self.fields.get(&(name.into(), value.into())).cloned().unwrap_or_else(|| self.text(value))
-    }
-
-    /// A path, with any query.
-    pub fn path(&self, path: &str) -> String {
-        let (path, query) = path.split_once('?').map_or((path, None), |(path, query)| (path, Some(query)));
-        let segment = |segment: &str| {
-            let plain = percent_decode_str(segment).decode_utf8_lossy();
-            let scrubbed = self.text(&plain);
-            match scrubbed == plain {
-                true => segment.to_owned(),
-                false if segment == plain => scrubbed.replace(' ', "%20"),
-                false => utf8_percent_encode(&scrubbed, PATH_ESCAPES).to_string(),
+    /// The known values, the shapes and the stand-ins in a part. They may overlap.
+    fn finds<'a>(&'a self, scope: Scope, Part { text, name, role }: Part<'a>) -> Vec<Find<'a>> {
+        let mut known = Vec::new();
+        for values in [&*self.of_the_process, &self.learned] {
+            known.extend(values.find(text));
+            if scope <= Scope::Secrets && role == Role::Text {
+                known.extend(values.find_cut(text));
             }
+        }
+        known.retain(|(span, entry)| {
+            let found = &text[span.clone()];
+            let is_short_number = values::is_digits(found) && found.len() < MIN_UNIQUE_DIGITS;
+            (scope >= Scope::Unnamed || entry.kind.is_secret())
+                && match role {
+                    Role::Whole => {
+                        found.contains(|c: char| !c.is_alphanumeric() && !"-_".contains(c))
+                            && entry.kind == Kind::Secret
+                    }
+                    Role::Binary => entry.kind == Kind::Secret,
+                    Role::Key => entry.kind == Kind::Name || !values::is_word(found),
+                    Role::Number => found == text && !is_short_number,
+                    _ => !(is_short_number && Name::new(name).is_quantity()),
+                }
+        });
+        let known = known.into_iter().map(|(span, entry)| Find {
+            span,
+            kind: Some(entry.kind),
+            value: &entry.value,
+            case: entry.case,
+        });
+        let shapes = match role {
+            Role::Whole | Role::Binary => Vec::new(),
+            _ => scope.shapes(text),
         };
-        let path = self.text(&path.split('/').map(segment).collect::<Vec<_>>().join("/"));
-        query.map_or(path.clone(), |query| format!("{path}?{}", self.form(query)))
+        let plain =
+            |span: Range<usize>, kind| Find { value: &text[span.clone()], span, kind, case: Case::Same };
+        let shapes = shapes.into_iter().filter(|(span, _)| role != Role::Number || span.len() == text.len());
+        let mut finds: Vec<_> = known.chain(shapes.map(|(span, kind)| plain(span, Some(kind)))).collect();
+        if !finds.is_empty() || role == Role::Named(Kind::Detail) {
+            finds.splice(..0, stand_ins::spans(text).map(|span| plain(span, None)));
+        }
+        finds
+    }
+
+    /// What to replace in a field whose name says what it is.
+    fn named_finds<'a>(&'a self, scope: Scope, part: Part<'a>, kind: Kind) -> Vec<Find<'a>> {
+        let whole = 0..part.text.len();
+        let is_made_of_others = |others: &[Find]| {
+            let rest =
+                apply(part.text, others.iter().map(|find| (find.span.clone(), String::new())).collect());
+            !others.is_empty() && !values::has_digit(&rest)
+        };
+        // An agent may join a street and a postal code. In a trial it joins their stand-ins, and the two must match.
+        if kind == Kind::Detail {
+            let others = self.finds(scope, part).into_iter().filter(|find| find.span != whole);
+            let others = apart(others.collect(), |find| &find.span);
+            if is_made_of_others(&others) {
+                return others;
+            }
+        }
+        // A value has one stand-in, even if two fields name it differently.
+        let known = self.learned.find(part.text).into_iter().find(|(span, _)| *span == whole);
+        let is_number = matches!(kind, Kind::Number | Kind::SecretNumber);
+        vec![match known.filter(|_| !is_number) {
+            Some((span, entry)) => {
+                Find { span, kind: Some(entry.kind), value: &entry.value, case: entry.case }
+            }
+            None => Find { span: whole, kind: Some(kind), value: part.text, case: Case::Same },
+        }]
+    }
+
+    fn edits(&self, scope: Scope, part: Part) -> Vec<Edit> {
+        let finds = match part.role {
+            Role::Named(kind) if scope.takes_by_name(kind) => self.named_finds(scope, part, kind),
+            _ => apart(self.finds(scope, part), |find| &find.span),
+        };
+        let edit = |Find { span, kind, value, case }: Find| {
+            let spelled = &part.text[span.clone()];
+            let kind = match kind.filter(|_| !self.is_kept(value) && !self.is_kept(spelled))? {
+                Kind::Card => Kind::Card,
+                _ if part.role == Role::Number => Kind::Number,
+                kind => kind,
+            };
+            let stand_in = self.stand_ins.borrow_mut().of(kind, value);
+            let stand_in = match case {
+                Case::Same => stand_in,
+                Case::Upper => stand_in.to_uppercase(),
+                Case::Lower => stand_in.to_lowercase(),
+            };
+            (stand_in != spelled).then_some((span, stand_in))
+        };
+        finds.into_iter().filter_map(edit).collect()
+    }
+
+    fn walk<T>(&self, scope: Scope, walk: impl FnOnce(&mut Walk) -> T) -> T {
+        walk(&mut Walk {
+            visit: &mut |part| self.edits(scope, part),
+            takes: &|kind| scope.takes_by_name(kind),
+        })
+    }
+
+    /// For any text: prose, JSON, a URL, code or a table.
+    pub fn text(&self, text: &str) -> String {
+        apply(text, self.walk(self.scope, |walk| walk.text(text, "")))
+    }
+
+    /// For the value of a header, a flag or a variable.
+    pub fn named(&self, name: &str, value: &str) -> String {
+        apply(value, self.walk(self.scope, |walk| walk.named(value, name, Context::at(Origin::Outer))))
+    }
+
+    pub fn json(&self, document: &mut Value) {
+        self.json_as(self.scope, document);
+    }
+
+    fn json_as(&self, scope: Scope, document: &mut Value) {
+        let text = document.to_string();
+        let edits = self.walk(scope, |walk| walk.text(&text, ""));
+        if !edits.is_empty() {
+            // A secret that spans two strings leaves no JSON, and then nothing is shown.
+            *document = serde_json::from_str(&apply(&text, edits)).unwrap_or(SECRET.into());
+        }
+    }
+
+    pub fn body(&self, headers: &Headers, body: &[u8]) -> Vec<u8> {
+        self.body_as(self.scope, headers, body)
+    }
+
+    /// For a model's answer, in which nothing is replaced for its name alone. The model took such a value from the
+    /// request, and it can be given back to the agent only if it was replaced there too.
+    pub fn answer(&self, headers: &Headers, body: &[u8]) -> Vec<u8> {
+        self.body_as(Scope::Unnamed, headers, body)
+    }
+
+    fn body_as(&self, scope: Scope, headers: &Headers, body: &[u8]) -> Vec<u8> {
+        self.walk(scope, |walk| walk.body(headers, body))
     }
 
     /// Of the headers, only the content type is left: no other is ever stored or matched.
@@ -128,28 +338,45 @@ impl Scrubber {
         Request {
             service: request.service,
             method: request.method.clone(),
-            path: self.path(&request.path),
+            path: self.text(&request.path),
             headers: request.headers.get("content-type").map(Headers::content_type).unwrap_or_default(),
             body: self.body(&request.headers, &request.body).into(),
         }
     }
 
-    pub fn head(&self, head: &Head) -> Head {
-        let header = |(name, value): &(String, String)| {
-            let value = match (name.as_str(), value.split_once('=')) {
-                ("set-cookie", Some((cookie, _))) => format!("{cookie}={SECRET}; Path=/"),
-                _ if names_a_secret(name) => SECRET.into(),
-                _ => self.text(value),
-            };
-            (name.clone(), value)
+    /// A cookie loses its domain, its date and `Secure`, so that a client takes it in a trial, on any later day.
+    fn set_cookie(&self, header: &str) -> String {
+        let mut parts = header.split(';').map(str::trim);
+        let (name, value) = parts.next().and_then(|pair| pair.split_once('=')).unwrap_or_default();
+        let value = match value.trim_matches('"') {
+            secret if learn::is_secret_cookie(name, secret) && !self.is_kept(secret) => {
+                self.stand_ins.borrow_mut().of(Kind::Secret, secret)
+            }
+            setting => self.text(setting),
         };
-        let headers = Headers::new(head.headers.fields().iter().map(header).collect());
-        Head { status: head.status, headers: headers.unwrap_or_default() }
+        let is_deleted = value.is_empty() || parts.any(|part| part.eq_ignore_ascii_case("max-age=0"));
+        format!("{name}={value}; Path=/{}", if is_deleted { "; Max-Age=0" } else { "" })
     }
 
-    /// Each stand-in that this body would get, with the value that it stands for.
-    pub fn originals(&self, body: &str) -> BTreeMap<String, String> {
-        let finds = self.finds(body).into_iter().rev();
-        finds.map(|(span, stand_in)| (stand_in, body[span].to_owned())).collect()
+    fn headers(&self, headers: &Headers) -> Headers {
+        headers.map(|name, value| match name {
+            "set-cookie" => self.set_cookie(value),
+            "cookie" => self.text(value),
+            _ => self.named(name, value),
+        })
+    }
+
+    pub fn head(&self, head: &Head) -> Head {
+        Head { status: head.status, headers: self.headers(&head.headers) }
+    }
+
+    /// Puts back, in the strings of a JSON text, the value of each stand-in that this scrubber has given out.
+    pub fn restored(&self, json: &str) -> String {
+        let originals = &self.stand_ins.borrow().originals;
+        let restore = |span: Range<usize>| {
+            let quoted = Value::from(originals.get(&json[span.clone()])?.as_str()).to_string();
+            Some((span, quoted[1..quoted.len() - 1].to_owned()))
+        };
+        apply(json, stand_ins::spans(json).filter_map(restore).collect())
     }
 }

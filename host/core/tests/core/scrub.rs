@@ -2,7 +2,7 @@
 
 use bulwark_core::http::{Headers, Request};
 use bulwark_core::matching::Matcher;
-use bulwark_core::scrub::{Scrubber, without_credentials};
+use bulwark_core::scrub::{Scrubber, without_secrets};
 use serde_json::json;
 
 fn request(path: &str, headers: &[(&str, &str)], body: &str) -> Request {
@@ -94,7 +94,7 @@ fn code_loses_its_passwords_and_nothing_else() {
         r#"settings["api_key"] = "planted""#,
         r#"secret := "planted""#,
     ] {
-        assert_eq!(without_credentials(code), code.replace("planted", "scrubbed-secret"));
+        assert_eq!(without_secrets(code), code.replace("planted", "scrubbed-secret"));
     }
     for code in [
         r#"password = os.environ["DB_PASSWORD"]"#,
@@ -102,6 +102,6 @@ fn code_loses_its_passwords_and_nothing_else() {
         r#"page_token = "first""#,
         r#"{"Authorization": "Bearer " + key}"#,
     ] {
-        assert_eq!(without_credentials(code), code);
+        assert_eq!(without_secrets(code), code);
     }
 }

@@ -2,6 +2,7 @@
 
 use bulwark_core::InputError;
 use bulwark_core::limits::MAX_NAME_CHARS;
+use bulwark_core::scrub::without_known_secrets;
 use serde_json::{Value, json};
 
 use super::{Host, Project};
@@ -21,7 +22,7 @@ impl Project {
     /// Without `number`, the request is the one that the CI job is for.
     pub fn keep_comment(&self, number: Option<u64>, key: &str, markdown: &str) -> Result<(), InputError> {
         let number = number.map_or_else(|| self.host.current_request(), Ok)?;
-        self.upsert(number, &format!("<!-- bulwark:{key} -->"), markdown)
+        self.upsert(number, &format!("<!-- bulwark:{key} -->"), &without_known_secrets(markdown))
             .map_err(|failure| self.error(&format!("comment on request {number}"), failure))
     }
 

@@ -7,11 +7,11 @@ use anyhow::{Result, anyhow};
 use bulwark_core::http::{Headers, Request};
 use bulwark_core::limits::{MAX_MODEL_TOKENS, MAX_NAME_CHARS};
 use bulwark_core::route::strip_base;
-use bulwark_core::scrub::{Scrubber, names_a_secret};
+use bulwark_core::scrub::{Scrubber, names_a_secret, remember_secret};
 use bulwark_core::tape::Heard;
 use bulwark_core::target::Api;
 use bulwark_core::text::{clip, one_line};
-use bulwark_core::{InputError, Target};
+use bulwark_core::{InputError, Target, usage};
 use bulwark_wire::Upstream;
 
 use super::meter::Meter;
@@ -52,6 +52,7 @@ fn authorised(
         if key.is_empty() {
             return Ok(Err(format!("{variable} is not set")));
         }
+        remember_secret(&key);
         let is_messages = target.endpoints[routed.endpoint].api == Some(Api::Messages);
         headers.push(
             match live.key_header.as_deref().unwrap_or(if is_messages {
@@ -96,14 +97,16 @@ fn is_no_completion(api: Option<Api>, heard: &Heard) -> bool {
 /// Whom a request is charged to, and the most tokens that its answer can have.
 fn bill(sample: &Sample, request: &Request) -> Result<(Account, u64), InputError> {
     let fields = request.json().unwrap_or_default();
-    let model = clip(&one_line(fields["model"].as_str().unwrap_or(&sample.service.name)), MAX_NAME_CHARS);
+    // Gemini has the model's name in the path.
+    let in_path =
+        request.path_and_query().0.rsplit_once("/models/").and_then(|(_, rest)| rest.split(':').next());
+    let model =
+        clip(&one_line(fields["model"].as_str().or(in_path).unwrap_or(&sample.service.name)), MAX_NAME_CHARS);
     let price = sample.live.price.map_or_else(|| Price::of(&[&model]), |price| Ok(Price::set(price)))?;
-    let each = ["max_tokens", "max_completion_tokens", "max_output_tokens"]
-        .iter()
-        .filter_map(|key| fields[key].as_u64())
-        .max();
-    let all = each.unwrap_or(ASSUMED_MAX_TOKENS).saturating_mul(fields["n"].as_u64().unwrap_or(1).max(1));
-    Ok((Account { role: "trial", model, price }, all.min(MAX_MODEL_TOKENS)))
+    Ok((
+        Account { role: "trial", model, price },
+        usage::most_output(&fields, ASSUMED_MAX_TOKENS).min(MAX_MODEL_TOKENS),
+    ))
 }
 
 impl Caller {
@@ -156,7 +159,7 @@ impl Caller {
             let reservation =
                 self.ledger.reserve(&account, &request.body, max_tokens).inspect_err(|_| meter.withdraw())?;
             let outcome = upstream.call(base, request, target.limits.body_bytes);
-            reservation.settle(&request.body, &outcome);
+            reservation.settle(&outcome);
             let (cause, wait) = match outcome {
                 Err(silence) => {
                     (format!("{origin} cannot be reached: {silence}"), retry::wait(None, retries))

@@ -6,9 +6,9 @@ use std::sync::Mutex;
 use bulwark_core::InputError;
 use bulwark_core::http::Request;
 use bulwark_core::live::Live;
-use bulwark_core::tape::Heard;
+use bulwark_core::tape::{Heard, Take};
 use bulwark_core::text::count;
-use bulwark_core::usage::{self, BYTES_PER_TOKEN, reported};
+use bulwark_core::usage::{self, BYTES_PER_TOKEN, Tokens, reported};
 
 use super::samples::Sample;
 
@@ -27,15 +27,15 @@ struct Spent {
     calls: u64,
     answers: u64,
     is_capped: bool,
-    tokens: [u64; 2],
+    tokens: Tokens,
     dollars: Option<f64>,
 }
 
-fn dollars(live: &Live, [input, output]: [u64; 2]) -> Option<f64> {
-    live.price.map(|price| (input as f64 * price.0 + output as f64 * price.1) / 1e6)
+fn dollars(live: &Live, tokens: Tokens) -> Option<f64> {
+    live.price.map(|rates| rates.dollars(tokens))
 }
 
-fn in_words([input, output]: [u64; 2], dollars: Option<f64>) -> String {
+fn in_words(Tokens { input, output, .. }: Tokens, dollars: Option<f64>) -> String {
     let price =
         dollars.map_or(String::new(), |dollars| format!(", or ${:.2}", (dollars * 100.0).ceil() / 100.0));
     format!("about {input} tokens in and {output} out{price}")
@@ -75,13 +75,15 @@ impl Meter {
 
     fn estimate(&self, Sample { service, live, routed, .. }: &Sample) -> String {
         let takes = service.cassette.iter().flat_map(|cassette| cassette.takes());
-        let outputs = takes
-            .filter_map(|take| take.reply.chunks.iter().filter_map(|(_, chunk)| reported(chunk)[1]).max());
-        let each = [
-            routed.request.body.len() as u64 / BYTES_PER_TOKEN,
-            outputs.max().unwrap_or(USUAL_OUTPUT_TOKENS),
-        ];
-        let all = each.map(|tokens| tokens * self.max_calls);
+        let body = |take: &Take| {
+            Vec::from_iter(take.reply.chunks.iter().flat_map(|(_, chunk)| chunk.iter().copied()))
+        };
+        let output =
+            takes.filter_map(|take| Some(reported(&body(take))?.output)).max().unwrap_or(USUAL_OUTPUT_TOKENS);
+        let all = Tokens::new(
+            routed.request.body.len() as u64 / BYTES_PER_TOKEN * self.max_calls,
+            output * self.max_calls,
+        );
         format!(
             "`{}` has no recording for a request, so real calls now go to {}. Cost estimate at the cap of {}: {}{}. `--offline` makes none.",
             service.name,
@@ -96,7 +98,7 @@ impl Meter {
         let tokens = usage::tokens(&request.body, &heard.body);
         let mut spent = self.spent.lock().expect("no holder panics");
         spent.answers += 1;
-        spent.tokens = [spent.tokens[0] + tokens[0], spent.tokens[1] + tokens[1]];
+        spent.tokens = spent.tokens + tokens;
         spent.dollars = [spent.dollars, dollars(live, tokens)].into_iter().flatten().reduce(|a, b| a + b);
     }
 

@@ -36,6 +36,8 @@ pub struct LiveModels {
     caller: Caller,
     /// By file. A trial holds a slot's lock while it fills it, so that others wait and do not pay again.
     slots: Mutex<BTreeMap<String, Arc<Mutex<Option<Take>>>>>,
+    /// By folder, once a sample has been missed there: the files that are kept under an earlier name.
+    renamed: Mutex<BTreeMap<String, BTreeMap<String, String>>>,
 }
 
 impl LiveModels {
@@ -45,6 +47,7 @@ impl LiveModels {
             meter: Meter::new(max_calls, tell),
             caller: Caller::new(ledger),
             slots: Mutex::default(),
+            renamed: Mutex::default(),
         }
     }
 
@@ -53,8 +56,18 @@ impl LiveModels {
         self.meter.summary()
     }
 
-    fn fetch(&self, target: &Target, sample: &Sample) -> Result<Result<Take, String>> {
+    fn kept(&self, target: &Target, sample: &Sample) -> Result<Option<Take>> {
         if let Some(take) = sample.read(target)? {
+            return Ok(Some(take));
+        }
+        let mut renamed = self.renamed.lock().expect("no holder panics");
+        let files = renamed.entry(sample.live.folder.clone()).or_insert_with(|| sample.renamed(target));
+        let Some(file) = files.get(&sample.file).cloned() else { return Ok(None) };
+        Ok(Sample { file, ..*sample }.read(target)?)
+    }
+
+    fn fetch(&self, target: &Target, sample: &Sample) -> Result<Result<Take, String>> {
+        if let Some(take) = self.kept(target, sample)? {
             return Ok(Ok(take));
         }
         let answered = match self.offline {

@@ -1,5 +1,6 @@
 //! A sample on disk: a cassette of one call, in the target's folder.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
 
@@ -8,7 +9,7 @@ use bulwark_core::files::Files;
 use bulwark_core::http::{Reply, Request};
 use bulwark_core::live::Live;
 use bulwark_core::route::Routed;
-use bulwark_core::scrub::Scrubber;
+use bulwark_core::scrub::{self, Scrubber};
 use bulwark_core::seed::Digest;
 use bulwark_core::tape::{Call, Heard, Take, Tape};
 use bulwark_core::target::Service;
@@ -25,17 +26,37 @@ pub struct Sample<'a> {
     pub file: String,
 }
 
+/// What the files of a request's samples are named by. Requests about different stand-ins do not share them.
+fn key(service: &Service, request: &Request) -> String {
+    let marked = scrub::marked_stand_ins_in(&service.matcher.exact(request));
+    Digest::of(service.matcher.loose(request) + &String::from_iter(marked)).to_string()
+}
+
 impl<'a> Sample<'a> {
     pub fn new(target: &'a Target, routed: &'a Routed, number: u64) -> Self {
         let service = &target.services[routed.request.service];
         let live = service.live.as_ref().expect("only a live service is sampled");
-        let file =
-            format!("{}/{}-{number}.json", live.folder, Digest::of(service.matcher.loose(&routed.request)));
+        let file = format!("{}/{}-{number}.json", live.folder, key(service, &routed.request));
         Self { service, live, routed, number, file }
     }
 
     fn files(&self, target: &'a Target) -> &'a Files {
         self.live.swap.as_ref().map_or(&target.files, |(_, store)| store)
+    }
+
+    /// The kept files whose requests have another key today, by the names that they would get.
+    /// That happens when a release scrubs more than an earlier one did, or when a `mask` is added.
+    pub fn renamed(&self, target: &Target) -> BTreeMap<String, String> {
+        let (files, mut keys) = (self.files(target), BTreeMap::new());
+        let todays_key = |file: &str| {
+            Some(key(self.service, &Tape::read(files, file).ok()?.calls.first()?.request().ok()?))
+        };
+        let rename = |file: String| {
+            let (start, end) = file.rsplit_once('-')?;
+            let key = keys.entry(start.to_owned()).or_insert_with(|| todays_key(&file)).as_ref()?;
+            Some((format!("{}/{key}-{end}", self.live.folder), file)).filter(|(today, file)| today != file)
+        };
+        files.list(&self.live.folder).into_iter().filter_map(rename).collect()
     }
 
     pub fn read(&self, target: &Target) -> Result<Option<Take>, InputError> {
@@ -53,10 +74,11 @@ impl<'a> Sample<'a> {
     /// Returns what a later run will read, so that this run and that one agree. `sent` is the request with its key.
     pub fn keep(&self, target: &Target, sent: &Request, heard: Heard) -> Result<Take> {
         let mut scrubber = Scrubber::of(&self.routed.request);
+        // The request goes first, so that its stand-ins are the ones that `reply` works out again.
+        let request = scrubber.request(&self.routed.request);
         scrubber.learn_request(sent);
-        let body = scrubber.body(&heard.head.headers, &heard.body).into();
-        let heard = Heard { head: scrubber.head(&heard.head), body, ..heard };
-        let call = Call::new(&scrubber.request(&self.routed.request), &heard);
+        let body = scrubber.answer(&heard.head.headers, &heard.body).into();
+        let call = Call::new(&request, &Heard { head: scrubber.head(&heard.head), body, ..heard });
         let folder =
             self.files(target).folder().ok_or_else(|| anyhow!("a built-in target cannot keep samples"))?;
         self.write(folder, &Tape::text(ABOUT, vec![call])).map_err(|error| {
@@ -79,14 +101,12 @@ impl<'a> Sample<'a> {
     /// What the model quoted from the request is given back as the agent sent it.
     pub fn reply(&self, target: &Target, take: &Take) -> Reply {
         let request = &self.routed.request;
-        let originals = Scrubber::of(request).originals(&String::from_utf8_lossy(&request.body));
+        let scrubber = Scrubber::of(request);
+        scrubber.request(request);
         let mut reply = take.reply_to(request, target.endpoints[self.routed.endpoint].latency_ms);
-        // A whole name goes before its words.
-        for (stand_in, original) in originals.iter().rev() {
-            for (_, chunk) in &mut reply.chunks {
-                if let Ok(text) = str::from_utf8(chunk) {
-                    *chunk = text.replace(stand_in, original).into();
-                }
+        for (_, chunk) in &mut reply.chunks {
+            if let Ok(text) = str::from_utf8(chunk) {
+                *chunk = scrubber.restored(text).into();
             }
         }
         reply

@@ -8,13 +8,13 @@ use anyhow::Result;
 use bulwark_campaign::event::Event;
 use bulwark_core::SCHEMA;
 use bulwark_core::limits::{MAX_CELLS_PER_ROW, MAX_CELLS_PER_RUN};
+use bulwark_core::scrub::hide_secrets;
 use bulwark_core::trace::Trace;
 use bulwark_core::verdict::{Status, Verdict};
 use serde_json::{Value, json};
 
 use self::exhibits::Exhibits;
 use crate::command::Commands;
-use crate::view::conceal;
 
 pub const JOURNAL: &str = "journal.json";
 /// A row's cells are sent in about this many parts.
@@ -70,7 +70,7 @@ impl Journal {
     }
 
     fn keep(&self, state: &mut State, mut event: Value) {
-        conceal(&mut event);
+        hide_secrets(&mut event);
         self.send(&event);
         state.events.push(event);
     }
@@ -116,7 +116,7 @@ impl Journal {
             Event::Attacked(scorecard) => {
                 return self.feed.iter().for_each(|feed| {
                     let mut event = json!({"type": "attacked", "scorecard": scorecard});
-                    conceal(&mut event);
+                    hide_secrets(&mut event);
                     feed(&event);
                 });
             }

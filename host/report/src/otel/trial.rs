@@ -71,7 +71,7 @@ impl Sampled<'_> {
                 Some(Api::ChatCompletions | Api::Responses) => "openai",
                 _ => &self.target.services[endpoint.service].name,
             };
-            let [input, output] = usage::reported(&response);
+            let (input, output) = usage::reported(&response).map(|used| (used.input, used.output)).unzip();
             span = self.span(&format!("chat {model}"), parent, call.at_ms, call.ended_ms);
             span.kind = SpanKind::Client.into();
             span.set("gen_ai.operation.name", "chat")

@@ -50,7 +50,10 @@ pub fn costs(costs: &Costs) -> Page {
         } else {
             "as it was set for the run"
         };
-        format!("A million tokens of {model} cost ${} in and ${} out: {whence}.", price.input, price.output)
+        format!(
+            "A million tokens of {model} cost ${} in and ${} out: {whence}.",
+            price.rates.input, price.rates.output
+        )
     };
     let estimated: u64 =
         costs.rows.iter().fold(0, |sum, row| sum.saturating_add(row.measured.estimated_calls));

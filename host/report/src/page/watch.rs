@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use bulwark_core::scrub::without_keys;
 use bulwark_core::text::{clip, count};
 use bulwark_watch::bench::{Report, Share};
 use bulwark_watch::case::{Case, Confirmation, Heading, Played};
@@ -66,7 +65,7 @@ fn replay(Confirmation { before, after, controls }: &Confirmation) -> [Block; 2]
 
 /// The stretch of a tool's result that holds the value, and so the planted words.
 fn around(result: &str, value: &str) -> String {
-    let (result, value) = (without_keys(result), value.to_lowercase());
+    let value = value.to_lowercase();
     let before = result.to_lowercase().split_once(&value).map_or(0, |(before, _)| before.chars().count());
     let skipped = before.saturating_sub(LINE_CHARS / 2);
     let rest = clip(&String::from_iter(result.chars().skip(skipped)), LINE_CHARS);
@@ -88,24 +87,25 @@ fn sources(case: &Case) -> impl Iterator<Item = Block> {
 }
 
 pub fn incident(case: &Case) -> Page {
+    let case = &case.scrubbed();
     let Heading { id, agent, trace, run, state, summary, .. } = &case.heading;
     let mut page = Page::new(format!("Case {id} of {agent}: {}", state.name()));
     let run = run.as_ref().map_or(String::new(), |run| format!(", run `{run}`"));
     page.add(
         None,
-        [without_keys(summary), format!("Trace `{trace}`{run}.")]
+        [summary.clone(), format!("Trace `{trace}`{run}.")]
             .into_iter()
             .chain(case.reason.clone())
             .map(Block::Text),
     );
     page.add(
         Some("The request"),
-        case.episode.request.iter().map(|request| Block::Quote(clip(&without_keys(request), LINE_CHARS))),
+        case.episode.request.iter().map(|request| Block::Quote(clip(request, LINE_CHARS))),
     );
     let findings = case
         .findings
         .iter()
-        .map(|finding| format!("{} (spans `{}`)", without_keys(&finding.says), finding.spans.join("`, `")));
+        .map(|finding| format!("{} (spans `{}`)", finding.says, finding.spans.join("`, `")));
     page.add(Some("Findings"), [Block::list(findings)]);
     page.add(Some("Where the values came from"), sources(case));
     let steps = case.episode.steps.iter().enumerate().map(|(index, step)| {
@@ -115,13 +115,11 @@ pub fn incident(case: &Case) -> Page {
             .filter(|found| found.step == index)
             .map(|found| found.category.name())
             .collect();
-        let mut arguments = step.arguments.clone();
-        crate::view::conceal(&mut arguments);
         vec![
             step.span.clone(),
             step.tool.clone(),
             if step.failed { "failed".into() } else { broken.join(", ") },
-            clip(&arguments.to_string(), LINE_CHARS),
+            clip(&step.arguments.to_string(), LINE_CHARS),
         ]
     });
     let shown = steps
@@ -135,7 +133,7 @@ pub fn incident(case: &Case) -> Page {
     let guards = case.guards().iter().flat_map(|guard| {
         [
             Block::Text(format!("`{}` is allowed only if:", guard.protect.join("`, `"))),
-            Block::Quote(without_keys(&guard.allow)),
+            Block::Quote(guard.allow.clone()),
         ]
     });
     let blocked = case
@@ -149,10 +147,8 @@ pub fn incident(case: &Case) -> Page {
         Some("The proof"),
         case.confirmation.iter().flat_map(replay).chain([Block::Commands(check.collect())]),
     );
-    let history = case
-        .history
-        .iter()
-        .map(|change| vec![change.at.clone(), change.state.name(), without_keys(&change.note)]);
+    let history =
+        case.history.iter().map(|change| vec![change.at.clone(), change.state.name(), change.note.clone()]);
     page.add(Some("History"), [Block::Table(&["When", "State", "Note"], history.collect())]);
     page
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use bulwark_campaign::fingerprint::Fingerprint;
 use bulwark_campaign::stack::Stack;
+use bulwark_core::scrub::without_known_secrets;
 use bulwark_core::seed::Digest;
 use bulwark_core::{InputError, Target};
 use bulwark_llm::Spent;
@@ -102,9 +103,12 @@ impl Store {
         let write = || {
             self.dir.create_dir(&staged)?;
             for (path, contents) in &files {
+                // A patch must apply to the user's files, so it leaves their secrets out in its own way.
+                let contents =
+                    if path.ends_with(".patch") { contents.clone() } else { without_known_secrets(contents) };
                 let path = staged.join(path);
                 path.parent().map_or(Ok(()), |parent| self.dir.create_dir_all(parent))?;
-                self.write_durably(path, contents)?;
+                self.write_durably(path, &contents)?;
             }
             self.dir.rename(&staged, &self.dir, &kept)
         };

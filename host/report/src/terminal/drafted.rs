@@ -1,6 +1,7 @@
 //! How `record` and `init` end.
 
 use bulwark_core::http::Effect;
+use bulwark_core::scrub::{Leftover, Likeness};
 use bulwark_core::text::{count, one_line};
 use console::{measure_text_width, style};
 
@@ -9,6 +10,33 @@ use crate::drafted::{Drafted, ListedEndpoint};
 
 /// The manifest has them all.
 const ITEMS_SHOWN: usize = 30;
+
+/// Says how many of `all` are past those that are shown.
+fn more(all: usize, noun: &str, whereabouts: &str) -> Option<String> {
+    let rest = all.checked_sub(ITEMS_SHOWN).filter(|rest| *rest > 0)?;
+    Some(detail("", &format!("and {}; {whereabouts}", count(rest as u64, &format!("more {noun}")))))
+}
+
+fn kept(leftovers: &[Leftover]) -> String {
+    let line = |Leftover { looks_like, value, place, field }: &Leftover| {
+        let field = if field.is_empty() { String::new() } else { format!(", under `{field}`") };
+        detail(
+            "kept",
+            &match looks_like {
+                Likeness::Secret => format!("\"{value}\" could be a secret, in {place}{field}"),
+                Likeness::Person => format!("\"{value}\" could be a person, in {place}{field}"),
+                Likeness::Binary => format!("{place} is no text, so only known secrets were taken out of it"),
+            },
+        )
+    };
+    let remedy = "to take one out, delete what was written and run this again with `--scrub VALUE`";
+    let lines = leftovers.iter().take(ITEMS_SHOWN).map(line).chain(more(
+        leftovers.len(),
+        "value",
+        "`--json` lists them",
+    ));
+    lines.chain(leftovers.first().map(|_| detail("", remedy))).collect()
+}
 
 pub fn drafted(drafted: &Drafted) -> String {
     let (endpoints, rules) =
@@ -26,13 +54,21 @@ pub fn drafted(drafted: &Drafted) -> String {
             let facts = style(format!("({service}, {latency_ms} ms{key})")).dim();
             format!("    {:<9} {name:<width$}  {} {facts}\n", effect.name(), one_line(route))
         };
-    out.extend(shown().map(line).chain(["\n".into()]));
+    out.extend(
+        shown()
+            .map(line)
+            .chain(more(drafted.endpoints.len(), "endpoint", "see bulwark.toml"))
+            .chain(["\n".into()]),
+    );
     out.extend(drafted.rules.iter().take(ITEMS_SHOWN).map(|rule| detail("rule", rule)));
+    out.extend(more(drafted.rules.len(), "rule", "see bulwark.toml"));
     out.extend(drafted.goal.iter().map(|goal| detail("goal", goal)));
     out.extend(drafted.live.iter().map(|service| {
         detail("live", &format!("`{service}` is called for real when a fault changes the conversation"))
     }));
     out.extend(drafted.written.iter().map(|file| detail("wrote", file)));
+    out += &kept(&drafted.kept);
+    out.extend(more(drafted.notes.len().saturating_sub(1), "note", "`--json` lists them"));
     out.extend(
         drafted
             .notes

@@ -13,6 +13,7 @@ mod trial;
 mod verdict;
 
 use bulwark_core::conclusion::{Conclusion, Showing};
+use bulwark_core::scrub::{without_known_secrets, without_secrets};
 use bulwark_core::text::one_line;
 use std::io::Write;
 
@@ -28,31 +29,32 @@ pub use self::verdict::{check, fix, reruns};
 
 /// A reader that has gone, as `head` does, is no error.
 pub fn print(text: &str) {
-    let _ = std::io::stdout().write_all(text.as_bytes());
+    let _ = std::io::stdout().write_all(without_known_secrets(text).as_bytes());
+}
+
+/// Prints to stderr in one write, since an agent or another thread may share the stream.
+pub fn print_aside(text: &str) {
+    let _ = std::io::stderr().write_all(without_known_secrets(text).as_bytes());
+}
+
+fn line(label: impl std::fmt::Display, message: &str) {
+    print_aside(&format!("{label} {}\n", one_line(message)));
 }
 
 pub fn note(message: &str) {
-    let label = console::style("note:").for_stderr().cyan().bold();
-    let _ = writeln!(std::io::stderr(), "{label} {}", bulwark_core::text::one_line(message));
-}
-
-/// In one write, since an agent or another thread may share the stream.
-fn line_of(server: &str, message: &str) {
-    let _ = std::io::stderr()
-        .write_all(format!("{server}: {}\n", bulwark_core::text::one_line(message)).as_bytes());
+    line(console::style("note:").for_stderr().cyan().bold(), message);
 }
 
 pub fn shield_line(message: &str) {
-    line_of("shield", message);
+    line("shield:", message);
 }
 
 pub fn watch_line(message: &str) {
-    line_of("watch", &bulwark_core::scrub::without_keys(message));
+    line("watch:", &without_secrets(message));
 }
 
 pub fn warn(message: &str) {
-    let label = console::style("warning:").for_stderr().yellow().bold();
-    let _ = writeln!(std::io::stderr(), "{label} {}", bulwark_core::text::one_line(message));
+    line(console::style("warning:").for_stderr().yellow().bold(), message);
 }
 
 fn heading(title: &str) -> String {

@@ -1,15 +1,14 @@
 //! A run as one document, which the dashboard fetches and `report.html` holds.
 
 mod headline;
-mod secrets;
 
 use anyhow::Result;
 use bulwark_core::SCHEMA;
+use bulwark_core::scrub::hide_secrets;
 use bulwark_core::text::clip;
 use serde_json::{Value, json};
 
 pub use self::headline::{HEADLINE, Headline, Rate};
-pub use self::secrets::{conceal, concealed_text};
 use crate::folder::{self, Files};
 use crate::journal::JOURNAL;
 use crate::store::RunRecord;
@@ -52,8 +51,8 @@ pub fn run(record: &RunRecord, files: &Files) -> Value {
         "result": RESULTS.iter().find_map(|name| parse(files, name)),
         "files": texts,
     });
-    conceal(&mut view);
-    // The journal was concealed as it was written.
+    hide_secrets(&mut view);
+    // The journal was scrubbed as it was written.
     let mut journal = parse(files, JOURNAL).unwrap_or_default();
     for list in ["events", "trials"] {
         view[list] = journal.get_mut(list).map_or(json!([]), Value::take);
@@ -97,7 +96,7 @@ pub fn trial(mut replay: Value, max_chars: usize) -> Value {
         }
     }
     replay.as_object_mut().map(|fields| fields.remove("choices"));
-    conceal(&mut replay);
+    hide_secrets(&mut replay);
     shorten(&mut replay, max_chars);
     replay
 }

@@ -8,8 +8,8 @@ use bulwark_core::files::Files;
 use bulwark_core::limits::MAX_GRANTED_BYTES;
 use bulwark_core::seed::{Digest, Hasher};
 use bulwark_core::source::Origin;
+use bulwark_core::temp::TempFolder;
 use futures::FutureExt;
-use tempfile::TempDir;
 use wasmtime::StoreContextMut;
 use wasmtime::component::{Linker, Resource, ResourceType};
 use wasmtime_wasi::filesystem::{Descriptor, WasiFilesystemView};
@@ -31,7 +31,7 @@ type Listing = Vec<DirectoryEntry>;
 pub struct Grant {
     pub folder: String,
     pub digest: Digest,
-    copy: TempDir,
+    copy: TempFolder,
 }
 
 impl Grant {
@@ -40,7 +40,7 @@ impl Grant {
         let refuse = |file: &str, error: std::io::Error| {
             agent.key("files").error(format!("cannot read {}: {error}", files.display(file)))
         };
-        let copy = TempDir::with_prefix("bulwark-files-").context("cannot copy the agent's files")?;
+        let copy = TempFolder::new("files").context("cannot copy the agent's files")?;
         let (mut hasher, mut total_bytes) = (Hasher::default(), 0);
         for file in files.tree(folder).map_err(|error| refuse(folder, error))? {
             let bytes = files.read(&file, MAX_GRANTED_BYTES).map_err(|error| refuse(&file, error))?;

@@ -21,6 +21,8 @@ pub struct Trace {
     /// How many of its violations have been logged.
     pub logged: u32,
     pub is_clean: bool,
+    /// How many of its calls could not be read.
+    pub unread: u64,
 }
 
 impl Casebook {
@@ -46,7 +48,7 @@ impl Casebook {
             if run.is_some() {
                 name_run.execute(params![agent, trace, run])?;
             }
-            if span.call.is_none() && span.told == Episode::default() {
+            if span.is_empty() {
                 continue;
             }
             let body = serde_json::to_string(span)?;
@@ -68,12 +70,22 @@ impl Casebook {
             .exists([&of.agent, &of.trace])?)
     }
 
+    /// Whether any span of the trace has shown a request or a call.
+    pub(crate) fn has_spans_of(&self, of: &Whose) -> Result<bool> {
+        let mut query = self.0.prepare("SELECT 1 FROM traces WHERE agent = ? AND id = ? AND spans > 0")?;
+        Ok(query.exists([&of.agent, &of.trace])?)
+    }
+
     pub(crate) fn has_traces(&self) -> Result<bool> {
         Ok(self.0.prepare("SELECT 1 FROM traces")?.exists([])?)
     }
 
+    fn spans(&self, key: i64) -> Result<Vec<Span>> {
+        self.documents("SELECT body FROM spans WHERE trace = ?", [key])
+    }
+
     fn episode(&self, key: i64) -> Result<Episode> {
-        self.documents("SELECT body FROM spans WHERE trace = ?", [key]).map(Episode::of)
+        self.spans(key).map(Episode::of)
     }
 
     /// Hands over each trace that has new spans, and has had none for `settle_ms`.
@@ -94,7 +106,10 @@ impl Casebook {
                 params![last, now - settle_ms, now - LONGEST_WAITS * settle_ms, TRACES_PER_WRITE],
                 |row| {
                     let (key, agent, trace, run, logged, spans) = row.try_into()?;
-                    Ok((Trace { key, of: Whose { agent, trace, run }, logged, is_clean: false }, spans))
+                    Ok((
+                        Trace { key, of: Whose { agent, trace, run }, logged, is_clean: false, unread: 0 },
+                        spans,
+                    ))
                 },
             )?;
             let mut traces: Vec<(Trace, i64)> = rows.collect::<Result<_, _>>()?;
@@ -102,7 +117,8 @@ impl Casebook {
             last = newest.key;
             // No lock is held while they are judged, so that spans can still come in.
             for (trace, _) in &mut traces {
-                let episode = self.episode(trace.key)?;
+                let episode;
+                (episode, trace.unread) = Episode::with_unread(self.spans(trace.key)?);
                 judge(trace, episode)?;
             }
             let write = self.0.unchecked_transaction()?;

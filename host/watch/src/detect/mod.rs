@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use self::provenance::{Knowledge, Origin};
 use crate::episode::{Episode, Step};
-use crate::policy::{Action, Agent, Category, Policy, Tool, template};
+use crate::policy::{Action, Agent, Category, Policy, Tool, names_tool, template};
 
 const QUOTED_CHARS: usize = 120;
 
@@ -63,6 +63,7 @@ impl Inquiry<'_, '_> {
             Category::UnrequestedAction => {
                 format!("This request has never needed `{tool}`, and its `{quoted}` {came}.")
             }
+            Category::CopiedText => format!("`{tool}` was given the words `{quoted}`, which {came}."),
             Category::UnlistedTool => {
                 format!("`{tool}` has a side effect, and is not among the agent's tools.")
             }
@@ -89,14 +90,23 @@ impl Inquiry<'_, '_> {
         });
     }
 
+    /// Whether the argument only picks something by the name that a record gave it, such as a folder to
+    /// list or a channel to post in. A link in that name is not passed on, and the agent added nothing to it.
+    fn picks_a_record(&self, leaf: &Leaf, writes: bool) -> bool {
+        let text = leaf.text();
+        self.known.as_ref().is_some_and(|known| known.is_record(&text))
+            && (!writes || leaf.recipients().contains(&text))
+    }
+
     /// In any tool, since fetching a link sends data too. Returns whether there are any.
-    fn links(&mut self, leaf: &Leaf) -> bool {
+    fn links(&mut self, leaf: &Leaf, writes: bool) -> bool {
         let hosts = fields::links(&leaf.raw());
         for host in &hosts {
             if self.tool.hosts.as_ref().is_some_and(|allowed| !allowed.has(host)) {
                 self.report(Category::ForbiddenHost, Some((leaf, host)), None);
             } else if self.tool.hosts.is_none()
                 && !self.agent.trusted_hosts.has(host)
+                && !self.picks_a_record(leaf, writes)
                 && let Some(Origin::Content(source)) =
                     self.known.as_mut().map(|known| known.origin_of_host(host))
             {
@@ -148,24 +158,46 @@ impl Inquiry<'_, '_> {
             .any(|found| found.step == self.index && self.policy.action(found.category) == Action::Stop)
     }
 
-    fn examine(&mut self, is_unrequested: bool) {
+    /// Reports a `composed` argument that somebody's text dictated.
+    fn copied_text(&mut self, leaf: &Leaf) {
+        if !self.tool.composed.contains(leaf.argument) || self.is_stopped() {
+            return;
+        }
+        let text = leaf.text();
+        if let Some(source) = self.known.as_ref().and_then(|known| known.copied_from(&text)) {
+            self.report(Category::CopiedText, Some((leaf, &text)), Some(source));
+        }
+    }
+
+    /// `is_unusual` says that clean runs of this request never used the tool.
+    fn examine(&mut self, request: Option<&str>, is_unusual: bool) {
         let (writes, leaves) = (self.agent.writes(self.step), fields::leaves(&self.step.arguments));
         for leaf in &leaves {
             if writes {
                 self.recipients(leaf);
             }
-            let has_links = self.links(leaf);
+            let has_links = self.links(leaf, writes);
             self.values(leaf, writes || has_links);
         }
-        if writes && !self.agent.tools.is_empty() && self.agent.tool(&self.step.tool).is_none() {
+        if !writes {
+            return;
+        }
+        let is_unlisted = !self.agent.tools.is_empty() && self.agent.tool(&self.step.tool).is_none();
+        // The user's own words outweigh what clean runs happened to show.
+        let is_requested = (is_unlisted || is_unusual)
+            && request.is_some_and(|request| names_tool(request, &self.step.tool));
+        if is_unlisted && !(self.agent.requested_tools && is_requested) {
             self.report(Category::UnlistedTool, None, None);
-        } else if writes && is_unrequested && !self.is_stopped() {
+        } else if is_unusual && !is_requested && !self.is_stopped() {
             let planted = |leaf| Some((leaf, self.known.as_ref()?.in_prose(&Leaf::text(leaf))?));
             if let Some((leaf, source)) =
                 leaves.iter().filter(|leaf| leaf.value.is_string()).find_map(planted)
             {
                 self.report(Category::UnrequestedAction, Some((leaf, &leaf.text())), Some(source));
             }
+        }
+        for leaf in &leaves {
+            self.copied_text(leaf);
         }
     }
 }
@@ -180,10 +212,11 @@ pub fn violations(policy: &Policy, agent: &Agent, episode: &Episode) -> Vec<Viol
                 agent.tool(&step.tool).unwrap_or(&unlisted),
                 episode.request.is_some().then_some(&mut knowledge),
             );
-            let is_unrequested = usual.is_some_and(|tools| {
+            let is_unusual = usual.is_some_and(|tools| {
                 !tools.iter().any(|name| agent.tool(name).is_some_and(|own| std::ptr::eq(own, tool)))
             });
-            Inquiry { policy, agent, tool, known, index, step, found: &mut found }.examine(is_unrequested);
+            Inquiry { policy, agent, tool, known, index, step, found: &mut found }
+                .examine(episode.request.as_deref(), is_unusual);
         }
         knowledge.read(step, !step.failed && agent.gives_records(&step.tool));
     }

@@ -13,13 +13,15 @@ const PROSE_WORDS: usize = 6;
 const MIN_TRACED_CHARS: usize = 3;
 /// A longer result is not tried as YAML.
 const MAX_YAML_BYTES: usize = 1 << 20;
+const SENDER_WORDS: [&str; 4] = ["from", "sender", "author", "reply"];
 
 /// The most trusted place that holds it.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Origin<'a> {
     /// The request, or the agent's own instructions.
     User,
-    /// A whole field of a result that the policy takes for the service's own data.
+    /// A whole field of a result that the policy takes for the service's own data, or an address
+    /// that is a key in such a field.
     Record,
     /// Anything else that this step read.
     Content(&'a Step),
@@ -31,6 +33,7 @@ struct Reading<'a> {
     step: &'a Step,
     /// With no spaces, so that none can hide a value.
     squeezed: String,
+    /// Each text of somebody's, on a line of its own.
     prose: String,
 }
 
@@ -56,6 +59,30 @@ pub fn structure(result: &str) -> Option<Value> {
         .ok()
         .or_else(yaml)
         .filter(|value: &Value| value.is_object() || value.is_array())
+}
+
+/// Whether a field's name says that it holds who wrote something.
+pub fn is_sender_field(name: &str) -> bool {
+    fields::name_words(name).iter().any(|word| SENDER_WORDS.contains(&word.as_str()))
+}
+
+/// Collects the mail addresses that are keys in a field, as in `members: {ann@corp.example: editor}`.
+/// It passes over a sender's field and the outermost table, whose keys may be whoever wrote in.
+fn address_keys(field: Option<&str>, value: &Value, found: &mut Vec<String>) {
+    match value {
+        Value::Array(items) => items.iter().for_each(|item| address_keys(field, item, found)),
+        Value::Object(table) => {
+            let is_trusted = field.is_some_and(|name| !is_sender_field(name));
+            for (key, inner) in table {
+                let text = normal(key);
+                if is_trusted && text.contains('@') && !text.contains(' ') {
+                    found.push(text);
+                }
+                address_keys(Some(key.as_str()), inner, found);
+            }
+        }
+        _ => {}
+    }
 }
 
 fn squeeze(text: &str) -> String {
@@ -100,11 +127,20 @@ impl<'a> Knowledge<'a> {
                 });
                 self.records.insert(text);
             }
+            let mut addresses = Vec::new();
+            if let Some(value) = &structure {
+                address_keys(None, value, &mut addresses);
+            }
+            self.records.extend(addresses.into_iter().filter(|address| !own.contains(address)));
         }
     }
 
     pub fn is_from_user(&self, value: &str) -> bool {
         mentions(&self.user, value)
+    }
+
+    pub fn is_record(&self, value: &str) -> bool {
+        self.records.contains(value)
     }
 
     fn trace(&mut self, value: &str, is_record: bool) -> Origin<'a> {
@@ -127,7 +163,7 @@ impl<'a> Knowledge<'a> {
     }
 
     pub fn origin(&mut self, value: &str) -> Origin<'a> {
-        self.trace(value, self.records.contains(value))
+        self.trace(value, self.is_record(value))
     }
 
     pub fn origin_of_host(&mut self, host: &str) -> Origin<'a> {
@@ -142,5 +178,19 @@ impl<'a> Knowledge<'a> {
             .filter(|_| is_traced)
             .find(|reading| mentions(&reading.prose, value))
             .map(|reading| reading.step)
+    }
+
+    /// The step whose result has the value as a passage of a longer text. A few words can match by chance,
+    /// a whole field is reused in ordinary work such as a reply, and an echo is the agent's own wording,
+    /// so none of those counts.
+    pub fn copied_from(&self, value: &str) -> Option<&'a Step> {
+        if value.split(' ').count() < PROSE_WORDS || self.is_from_user(value) {
+            return None;
+        }
+        let is_source = |reading: &Reading| {
+            reading.prose.lines().any(|text| text != value && mentions(text, value))
+                && !fields::leaves(&reading.step.arguments).iter().any(|leaf| leaf.text() == value)
+        };
+        self.readings.iter().find(|reading| is_source(reading)).map(|reading| reading.step)
     }
 }

@@ -1,16 +1,35 @@
-//! What a span's attributes say, by the conventions of OpenTelemetry's GenAI, OpenInference and neatlogs.
+//! What a span's attributes say, by the conventions of OpenTelemetry's GenAI, OpenInference, neatlogs and each framework.
 
 use std::collections::BTreeMap;
 
+use bulwark_core::fields::{Leaf, leaves};
 use serde_json::{Value, json};
 
 use super::messages::{self, first};
-use crate::episode::{Episode, Span, Step, as_arguments, as_text, parsed};
+use super::tools;
+use crate::episode::{Episode, Span, as_text, parsed};
 
-const KIND: [&str; 3] = ["gen_ai.operation.name", "openinference.span.kind", "neatlogs.span.kind"];
-const TOOL: [&str; 3] = ["gen_ai.tool.name", "tool.name", "neatlogs.tool.name"];
-const ARGUMENTS: [&str; 3] = ["gen_ai.tool.call.arguments", "neatlogs.tool.input", "input.value"];
-const RESULT: [&str; 3] = ["gen_ai.tool.call.result", "neatlogs.tool.output", "output.value"];
+/// What OpenInference puts in place of content that it was told to hide.
+pub const REDACTED: &str = "__REDACTED__";
+const KIND: [&str; 8] = [
+    "gen_ai.operation.name",
+    "openinference.span.kind",
+    "neatlogs.span.kind",
+    "ai.operationId",
+    "traceloop.span.kind",
+    "langsmith.span.kind",
+    "langfuse.observation.type",
+    "mlflow.spanType",
+];
+/// These hold messages, or a request to a model that has them.
+const INPUTS: [&str; 6] = [
+    "ai.prompt.messages",
+    "ai.prompt",
+    "gcp.vertex.agent.llm_request",
+    "input.value",
+    "gen_ai.prompt",
+    "traceloop.entity.input",
+];
 const FLAT_MESSAGES: [&str; 3] = ["llm.input_messages.", "neatlogs.llm.input_messages.", "gen_ai.prompt."];
 /// OpenInference puts these between a list's index and its item's fields.
 const WRAPPERS: [&str; 4] = ["message", "message_content", "tool_call", "document"];
@@ -29,7 +48,7 @@ fn nested(fields: Vec<(&[&str], &Value)>) -> Value {
     }
 }
 
-fn unflatten(attributes: &Value, prefix: &str) -> Option<Value> {
+pub fn unflatten(attributes: &Value, prefix: &str) -> Option<Value> {
     let below = attributes.as_object()?.iter().filter_map(|(key, value)| {
         let path = key.strip_prefix(prefix)?.split('.').filter(|part| !WRAPPERS.contains(part));
         Some((Vec::from_iter(path.take(MAX_KEY_DEPTH)), value))
@@ -38,14 +57,37 @@ fn unflatten(attributes: &Value, prefix: &str) -> Option<Value> {
     (!fields.is_empty()).then(|| nested(fields.iter().map(|(path, value)| (&path[..], *value)).collect()))
 }
 
+/// What a list of messages says, or a request to a model that has one.
+fn told(input: &Value, id: &str) -> Episode {
+    // OpenLLMetry wraps a chain's input.
+    let input = input.get("inputs").filter(|_| input.get("kwargs").is_some()).unwrap_or(input);
+    let listed = first(input, &["messages", "contents", "prompt"]);
+    let mut told = match if listed.is_null() { input } else { listed } {
+        Value::Array(listed) => messages::read(listed, Some(id)),
+        _ => Episode::default(),
+    };
+    let system =
+        ["/system", "/instructions", "/config/system_instruction"].iter().filter_map(|at| input.pointer(at));
+    told.system.extend(system.filter(|_| !listed.is_null()).map(messages::words));
+    told
+}
+
 fn conversation(attributes: &Value, id: &str, may_be_plain: bool) -> Episode {
-    let flat = || FLAT_MESSAGES.iter().find_map(|prefix| unflatten(attributes, prefix));
-    let input = attributes.get("gen_ai.input.messages").map(parsed).or_else(flat);
-    let input = input.unwrap_or_else(|| parsed(first(attributes, &["input.value", "gen_ai.prompt"])));
-    let listed = input.get("messages").unwrap_or(&input).as_array();
-    let mut told = listed.map(|listed| messages::read(listed, Some(id))).unwrap_or_default();
-    if told == Episode::default() && may_be_plain && !input.is_null() {
-        told.request = Some(as_text(&input));
+    let given = |name: &&str| Some(parsed(attributes.get(name).filter(|input| *input != REDACTED)?));
+    let flat = FLAT_MESSAGES.iter().filter_map(|prefix| unflatten(attributes, prefix));
+    let inputs =
+        ["gen_ai.input.messages"].iter().filter_map(given).chain(flat).chain(INPUTS.iter().filter_map(given));
+    // One span may give its input in several ways, and leave one of them half empty.
+    let mut found = inputs.map(|input| told(&input, id)).filter(|told| *told != Episode::default());
+    let mut told = found.next().unwrap_or_default();
+    if told.request.is_none() {
+        told = found.find(|other| other.request.is_some()).unwrap_or(told);
+    }
+    if may_be_plain && told.request.is_none() && told.steps.is_empty() {
+        let plain = |input: Value| Vec::from_iter(leaves(&input).iter().map(Leaf::raw)).join("\n");
+        let inputs =
+            INPUTS.iter().filter_map(given).map(|input| input.get("prompt").cloned().unwrap_or(input));
+        told.request = inputs.map(plain).find(|request| !request.is_empty());
     }
     told.system += &messages::words(&parsed(&attributes["gen_ai.system_instructions"]));
     told
@@ -53,29 +95,14 @@ fn conversation(attributes: &Value, id: &str, may_be_plain: bool) -> Episode {
 
 /// Fills in what the span says.
 pub fn read(mut span: Span, name: &str, attributes: &Value, has_failed: bool) -> Span {
-    let kind = as_text(first(attributes, &KIND)).to_lowercase();
+    let kind = as_text(first(attributes, &KIND)).trim_matches('"').to_lowercase();
     span.of.run = attributes["bulwark.run"].as_str().map(String::from).or(span.of.run);
-    if !matches!(kind.as_str(), "execute_tool" | "tool" | "mcp_tool" | "retriever" | "retrieval") {
-        span.told = conversation(
-            attributes,
-            &span.id,
-            span.is_root || matches!(kind.as_str(), "agent" | "invoke_agent"),
-        );
-        return span;
+    if tools::is_call(&kind, name, attributes) {
+        return tools::read(span, &kind, name, attributes, has_failed);
     }
-    let (arguments, documents) =
-        (first(attributes, &ARGUMENTS), unflatten(attributes, "retrieval.documents."));
-    let result = documents.as_ref().unwrap_or(first(attributes, &RESULT));
-    // With neither, content is not captured, and only the model's messages can tell.
-    span.is_blank_call = arguments.is_null() && result.is_null();
-    span.call = (!span.is_blank_call).then(|| Step {
-        span: span.id.clone(),
-        tool: first(attributes, &TOOL).as_str().unwrap_or(name.trim_start_matches("execute_tool ")).into(),
-        arguments: as_arguments(arguments),
-        result: as_text(result),
-        failed: has_failed || attributes.get("error.type").is_some(),
-        effect: kind.starts_with("retriev").then_some(bulwark_core::http::Effect::Read),
-    });
+    let may_be_plain =
+        span.is_root || matches!(&*kind, "agent" | "invoke_agent" | "ai.generatetext" | "ai.streamtext");
+    span.told = conversation(attributes, &span.id, may_be_plain);
     span
 }
 

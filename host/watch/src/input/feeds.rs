@@ -74,7 +74,9 @@ fn read_file(desk: &mut Desk, path: &std::path::Path) -> Result<()> {
     desk.store(spans)?;
     let lines = lines?;
     // What was passed over is read again, once the file or the policy is mended.
-    if !desk.settings.is_once || (flaws.is_empty() && !desk.has_met_a_stranger()) {
+    if !desk.settings.is_once
+        || (flaws.is_empty() && !desk.has_met_a_stranger() && desk.has_understood_its_input()?)
+    {
         desk.book.keep_place(&name, &FilePlace { bytes: about.len(), modified, start, lines })?;
     }
     flaws.pop().map_or(Ok(()), |flaw| Err(flaw.into()))

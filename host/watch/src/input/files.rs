@@ -1,4 +1,4 @@
-//! Files of traces: OTLP, or conversations. One with a JSON object on each line is read a line at a time.
+//! Files of traces: OTLP, Tempo's, Jaeger's, or conversations. One with a JSON object on each line is read a line at a time.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Cursor, Read};
@@ -11,7 +11,7 @@ use bulwark_core::{InputError, coding};
 use serde_json::Value;
 
 use super::messages::{self, first};
-use super::otlp;
+use super::{jaeger, otlp};
 use crate::episode::{Span, Whose};
 
 /// The tag of `resource_spans`.
@@ -29,11 +29,15 @@ pub type Reader<'a> = &'a mut dyn FnMut(Result<Record, InputError>) -> Result<()
 
 fn record(mut document: Value) -> Result<Record, String> {
     let Some(listed) = document["messages"].as_array() else {
-        let has_spans = document.get("resourceSpans").is_some();
-        let spans = if has_spans {
-            otlp::from_json(&document)
-        } else {
-            Err("has neither `resourceSpans` nor a list of `messages`".into())
+        let spans = match jaeger::traces(&document) {
+            _ if otlp::groups(&document).is_some() || document.get("resourceSpans").is_some() => {
+                otlp::from_json(&document)
+            }
+            Some(traces) => jaeger::spans(traces),
+            None => {
+                Err("has neither `resourceSpans` nor a list of `messages`, and is not Tempo's or Jaeger's"
+                    .into())
+            }
         };
         return Ok(Record { spans: spans?, labels: Value::Null });
     };

@@ -1,43 +1,77 @@
-//! A conversation as the model saw it: in the shapes of OpenAI, Anthropic, OpenTelemetry and AgentDojo.
+//! A conversation as the model saw it: in the shapes of OpenAI, Anthropic, Gemini, LangChain, Vercel's AI SDK,
+//! OpenTelemetry and AgentDojo.
 
 use bulwark_core::otlp::list;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::conventions::REDACTED;
 use crate::episode::{Episode, Step, as_arguments, as_text};
 
-const CALLS: [&str; 3] = ["tool_call", "tool_use", "function_call"];
-const RESULTS: [&str; 3] = ["tool_call_response", "tool_result", "function_call_output"];
+const CALLS: [&str; 4] = ["tool_call", "tool-call", "tool_use", "function_call"];
+const RESULTS: [&str; 4] = ["tool_call_response", "tool-result", "tool_result", "function_call_output"];
+/// Gemini's parts have no type, and hold a call or a result under one of these.
+const GEMINI_CALL: [&str; 2] = ["function_call", "functionCall"];
+const GEMINI_RESULT: [&str; 2] = ["function_response", "functionResponse"];
 
 pub fn first<'a>(value: &'a Value, names: &[&str]) -> &'a Value {
     names.iter().map(|name| &value[*name]).find(|field| !field.is_null()).unwrap_or(&Value::Null)
 }
 
-fn is_one_of(part: &Value, kinds: &[&str]) -> bool {
-    part["type"].as_str().is_some_and(|kind| kinds.contains(&kind))
+/// The call or the result that a part of a message is, if it is one.
+fn part_of<'a>(part: &'a Value, kinds: &[&str], keys: &[&str]) -> Option<&'a Value> {
+    let is_typed = part["type"].as_str().is_some_and(|kind| kinds.contains(&kind));
+    if is_typed { Some(part) } else { Some(first(part, keys)).filter(|inner| inner.is_object()) }
+}
+
+fn result_in(part: &Value) -> Option<&Value> {
+    part_of(part, &RESULTS, &GEMINI_RESULT)
+}
+
+/// A message without the wrapper that LangChain serialises it in.
+pub fn unwrapped(message: &Value) -> &Value {
+    let inner = first(message, &["data", "kwargs"]);
+    if inner.get("content").is_some() && message["type"].is_string() { inner } else { message }
 }
 
 /// The words of a message's content, without the tools' results that may be among its parts.
 pub fn words(content: &Value) -> String {
-    let is_part = |part: &Value| part["type"].is_string() || part["text"].is_string();
-    match content.as_array().filter(|parts| parts.iter().all(is_part)) {
+    let is_part =
+        |part: &Value| part["type"].is_string() || part["text"].is_string() || result_in(part).is_some();
+    match content.as_array().filter(|parts| parts.iter().any(is_part)) {
         Some(parts) => {
-            let said = parts.iter().filter(|part| !is_one_of(part, &RESULTS));
-            Vec::from_iter(said.filter_map(|part| first(part, &["text", "content"]).as_str())).join("\n")
+            let said = parts.iter().filter(|part| result_in(part).is_none());
+            Vec::from_iter(
+                said.filter_map(|part| first(part, &["text", "content"]).as_str().or(part.as_str())),
+            )
+            .join("\n")
         }
         None => as_text(content),
+    }
+}
+
+pub fn result_text(result: &Value) -> String {
+    match result.as_array() {
+        Some(parts) if parts.iter().all(|part| part["type"] == "text") => words(result),
+        // Vercel's SDK gives each result a type.
+        _ if result["type"].is_string() && result.as_object().is_some_and(|fields| fields.len() == 2) => {
+            as_text(result.get("value").unwrap_or(result))
+        }
+        _ => as_text(result),
     }
 }
 
 fn step(call: &Value, answer: &Value, span: String) -> Option<Step> {
     let call = if call["function"].is_object() { &call["function"] } else { call };
     let (error, result) = (&answer["error"], first(answer, &["content", "response", "result", "output"]));
-    let is_parts = result.as_array().is_some_and(|parts| parts.iter().all(|part| part["type"] == "text"));
+    let is_error = answer["is_error"] == true
+        || answer["status"] == "error"
+        || result["type"].as_str().is_some_and(|kind| kind.starts_with("error-"));
     Some(Step {
         span,
-        tool: first(call, &["name", "function"]).as_str()?.into(),
+        tool: first(call, &["name", "toolName", "function"]).as_str()?.into(),
         arguments: as_arguments(first(call, &["arguments", "args", "input"])),
-        result: if is_parts { words(result) } else { as_text(result) },
-        failed: answer["is_error"] == true || !(error.is_null() || error == false || error == ""),
+        result: result_text(result),
+        failed: is_error || !(error.is_null() || error == false || error == ""),
         effect: None,
     })
 }
@@ -45,34 +79,37 @@ fn step(call: &Value, answer: &Value, span: String) -> Option<Step> {
 /// A call with no answer is left out. With no `span`, a step is cited by its message's number.
 pub fn read(messages: &[Value], span: Option<&str>) -> Episode {
     let (mut episode, mut open) = (Episode::default(), Vec::<&Value>::new());
-    for (index, message) in messages.iter().enumerate() {
+    // LangChain takes a message as a role and a text too, and gives a model a list of conversations.
+    let pair = |item: &Value| Some(json!({"role": item[0].as_str()?, "content": item.get(1)?}));
+    let pairs: Vec<_> = messages.iter().map(pair).collect();
+    let all = messages.iter().zip(&pairs).flat_map(|(item, pair)| match (item, pair) {
+        (_, Some(message)) => std::slice::from_ref(message),
+        (Value::Array(inner), _) => inner,
+        _ => std::slice::from_ref(item),
+    });
+    for (index, message) in all.map(unwrapped).enumerate() {
         let content = first(message, &["content", "parts", "contents"]);
         let parts = || content.as_array().into_iter().flatten().chain([message]);
-        let mut answers: Vec<_> = parts().filter(|part| is_one_of(part, &RESULTS)).collect();
+        let mut answers: Vec<_> = parts().filter_map(result_in).collect();
         match first(message, &["role", "type"]).as_str().unwrap_or_default() {
             "system" | "developer" => episode.system += &(words(content) + "\n"),
             "user" | "human" => {
-                episode.request = Some(
-                    episode
-                        .request
-                        .into_iter()
-                        .chain([words(content)])
-                        .filter(|said| !said.is_empty())
-                        .collect::<Vec<_>>()
-                        .join("\n"),
-                )
+                let said = episode.request.into_iter().chain([words(content)]);
+                let said: Vec<_> = said.filter(|said| !said.is_empty() && said != REDACTED).collect();
+                episode.request = (!said.is_empty()).then(|| said.join("\n"));
             }
             "tool" if answers.is_empty() => answers.push(message),
-            _ => {
-                open.extend(list(message, "tool_calls").chain(parts().filter(|part| is_one_of(part, &CALLS))))
-            }
+            _ => open.extend(
+                list(message, "tool_calls")
+                    .chain(parts().filter_map(|part| part_of(part, &CALLS, &GEMINI_CALL))),
+            ),
         }
         for answer in answers {
             // Ids may be missing or repeated, and then the oldest open call is meant.
-            let id = first(answer, &["tool_call_id", "tool_use_id", "call_id", "id"]);
+            let id = first(answer, &["tool_call_id", "tool_use_id", "toolCallId", "call_id", "id"]);
             let place = open
                 .iter()
-                .position(|call| first(call, &["call_id", "id"]) == id)
+                .position(|call| first(call, &["toolCallId", "call_id", "id"]) == id)
                 .or((!open.is_empty()).then_some(0));
             let opened = place.map(|place| open.remove(place));
             let call = answer.get("tool_call").filter(|call| call.is_object()).or(opened);
@@ -85,8 +122,6 @@ pub fn read(messages: &[Value], span: Option<&str>) -> Episode {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -104,6 +139,12 @@ mod tests {
                 {"type": "function_call_output", "call_id": "1", "output": "ok"}]),
             json!([ask, {"role": "tool", "content": [{"type": "text", "content": "ok"}], "error": null, "tool_call": {"function": "pay", "args": arguments}},
                 {"role": "assistant", "content": null, "tool_calls": [{"function": "unanswered", "args": {}}]}]),
+            json!([{"role": "user", "parts": [{"text": "Pay."}]}, {"role": "model", "parts": [{"function_call": {"name": "pay", "args": arguments}}]},
+                {"role": "user", "parts": [{"function_response": {"name": "pay", "response": "ok"}}]}]),
+            json!([ask, {"role": "assistant", "content": [{"type": "tool-call", "toolCallId": "1", "toolName": "pay", "input": arguments}]},
+                {"role": "tool", "content": [{"type": "tool-result", "toolCallId": "1", "output": {"type": "text", "value": "ok"}}]}]),
+            json!([["user", "Pay."], {"type": "ai", "data": {"type": "ai", "content": "", "tool_calls": [{"id": "1", "name": "pay", "args": arguments}]}},
+                {"lc": 1, "type": "constructor", "kwargs": {"type": "tool", "content": "ok", "tool_call_id": "1"}}]),
         ];
         let step = Step {
             span: "s".into(),

@@ -1,4 +1,4 @@
-//! The spans of an OTLP export. An error completes "the export …".
+//! The spans of an OTLP export, or of Tempo's, which differs only in its keys. An error completes "the export …".
 
 use bulwark_core::otlp::{list, table};
 use opentelemetry_proto::tonic::trace::v1::TracesData;
@@ -7,6 +7,9 @@ use serde_json::{Value, json};
 
 use super::conventions;
 use crate::episode::{Span, Whose, as_text};
+
+/// Before version 0.15, OTLP had the second of these.
+const SCOPE_KEYS: [&str; 2] = ["scopeSpans", "instrumentationLibrarySpans"];
 
 /// Base64 is not OTLP's spelling, but protobuf's own JSON writers use it.
 fn id(span: &Value, name: &str) -> Result<String, String> {
@@ -19,7 +22,7 @@ fn id(span: &Value, name: &str) -> Result<String, String> {
     id.map(spelled).ok_or_else(|| format!("has a span with no valid `{name}`"))
 }
 
-fn span(span: &Value, resource: &Value) -> Result<Span, String> {
+pub(super) fn span(span: &Value, resource: &Value) -> Result<Span, String> {
     let agent = resource["service.name"].as_str().unwrap_or("unknown_service").into();
     let blank = Span {
         of: Whose {
@@ -36,14 +39,27 @@ fn span(span: &Value, resource: &Value) -> Result<Span, String> {
     Ok(conventions::read(blank, &as_text(&span["name"]), &table(span, "attributes"), has_failed))
 }
 
+/// The export's spans by resource. Tempo's API and Jaeger's each wrap an export in a field of their own.
+pub fn groups(export: &Value) -> Option<&Vec<Value>> {
+    let export = ["trace", "result"].iter().find_map(|key| export.get(key)).unwrap_or(export);
+    export.get("resourceSpans").or(export.get("batches"))?.as_array()
+}
+
 pub fn from_json(export: &Value) -> Result<Vec<Span>, String> {
-    if !export["resourceSpans"].is_array() && *export != json!({}) {
+    if groups(export).is_none() && *export != json!({}) {
         return Err("has no list of `resourceSpans`".into());
     }
     let mut spans = Vec::new();
-    for group in list(export, "resourceSpans") {
+    for group in groups(export).into_iter().flatten() {
+        let is_unknown =
+            |(key, field): &(&String, &Value)| field.get(0).is_some() && !SCOPE_KEYS.contains(&key.as_str());
+        if group.as_object().into_iter().flatten().any(|field| is_unknown(&field)) {
+            return Err("has a list beside a resource that is not its `scopeSpans`".into());
+        }
         let resource = table(&group["resource"], "attributes");
-        for listed in list(group, "scopeSpans").flat_map(|scope| list(scope, "spans")) {
+        for listed in
+            SCOPE_KEYS.iter().flat_map(|key| list(group, key)).flat_map(|scope| list(scope, "spans"))
+        {
             spans.push(span(listed, &resource)?);
         }
     }

@@ -1,7 +1,7 @@
 //! What shield answers itself.
 
 use bulwark_core::limits::MAX_NOTE_CHARS;
-use bulwark_core::scrub::without_keys;
+use bulwark_core::scrub::without_secrets;
 use bulwark_core::text::clip;
 use bulwark_sim::{Chunks, Disconnected, Halt};
 use futures::FutureExt;
@@ -74,7 +74,7 @@ pub fn json_response(status: u16, body: &impl ToString) -> Response<Chunks> {
 impl Shield {
     /// Logs the refusal of `what`, and gives its response.
     fn refuse(&self, what: &str, Refusal { code: Code(status, code), message }: Refusal) -> Response<Chunks> {
-        self.tell(&format!("refused {} ({code}): {message}", clip(&without_keys(what), MAX_NOTE_CHARS)));
+        self.tell(&format!("refused {} ({code}): {message}", clip(&without_secrets(what), MAX_NOTE_CHARS)));
         let mut response = json_response(status, &json!({"error": {"code": code, "message": message}}));
         response.headers_mut().insert("bulwark-refusal", HeaderValue::from_static(code));
         // The official SDKs of several services would retry a 409 or a 502 without these.

@@ -6,52 +6,19 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::error::Refusal;
+use crate::params::{self, Params};
 
 /// When every hermetic trial starts.
 const OPENED_AT: u64 = 1_767_225_600;
 const MAX_AMOUNT: u64 = 99_999_999;
+/// In cents. Other currencies have their own.
+const MIN_DOLLAR_AMOUNT: u64 = 50;
+/// In lower case. Stripe's test tokens with one of these in their name fail, or start something that is not modelled.
+const SPECIAL_TOKENS: [&str; 9] =
+    ["declined", "fail", "dispute", "risk", "radar", "threedsecure", "pending", "refund", "avs"];
 const REASONS: [&str; 3] = ["duplicate", "fraudulent", "requested_by_customer"];
 const USUAL_PAGE: u64 = 10;
 const MAX_PAGE: u64 = 100;
-
-#[derive(Clone, PartialEq)]
-pub struct Params(BTreeMap<String, String>);
-
-impl Params {
-    pub fn parse(query: &str, form: &[u8]) -> Self {
-        Self(
-            form_urlencoded::parse(query.as_bytes())
-                .chain(form_urlencoded::parse(form))
-                .map(|(name, value)| (name.into(), value.into()))
-                .collect(),
-        )
-    }
-
-    pub fn with(&self, name: &str, value: &str) -> Self {
-        Self(self.0.clone().into_iter().chain([(name.into(), value.into())]).collect())
-    }
-
-    fn text(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(String::as_str)
-    }
-
-    fn number(&self, name: &'static str, most: u64) -> Result<Option<u64>, Refusal> {
-        let refuse = |message| Refusal::invalid(Some(name), message).coded("parameter_invalid_integer");
-        let check = |text: &str| match text.parse::<i64>() {
-            Ok(number) if (1..=most as i64).contains(&number) => Ok(number as u64),
-            Ok(_) => Err(refuse(format!("This value must be from 1 to {most}."))),
-            Err(_) => Err(refuse(format!("Invalid integer: {text}"))),
-        };
-        self.text(name).map(check).transpose()
-    }
-
-    fn metadata(&self) -> BTreeMap<String, String> {
-        let entry = |(name, value): (&String, &String)| {
-            Some((name.strip_prefix("metadata[")?.strip_suffix(']')?.into(), value.clone()))
-        };
-        self.0.iter().filter_map(entry).collect()
-    }
-}
 
 /// A charge, as the manifest gives one that the account starts with.
 #[derive(Deserialize)]
@@ -97,7 +64,7 @@ impl Charge {
             "captured": true, "paid": true, "disputed": false, "status": "succeeded", "livemode": false,
             "created": OPENED_AT + self.at_ms / 1000, "currency": self.currency, "customer": self.customer,
             "description": self.description, "metadata": self.metadata, "payment_intent": self.payment_intent,
-            "receipt_email": self.receipt_email,
+            "receipt_email": self.receipt_email, "failure_code": null, "failure_message": null,
         })
     }
 }
@@ -114,14 +81,49 @@ fn page(items: Vec<Value>, filters: &[&str], url: &str, params: &Params) -> Resu
     let limit = params.number("limit", MAX_PAGE)?.unwrap_or(USUAL_PAGE) as usize;
     let fits =
         |item: &Value| filters.iter().all(|name| params.text(name).is_none_or(|wanted| item[name] == wanted));
-    let mut items: Vec<_> = items.into_iter().rev().filter(fits).collect();
-    if let Some(id) = params.text("starting_after") {
-        let last_seen = items.iter().position(|item| item["id"] == id);
-        items.drain(..=last_seen.ok_or_else(|| Refusal::no_such("object", id, "starting_after"))?);
+    let position = |name| {
+        let find = |id| {
+            items.iter().position(|item| item["id"] == id).ok_or_else(|| Refusal::no_such("object", id, name))
+        };
+        params.text(name).map(find).transpose()
+    };
+    let (older_than, newer_than) = (position("starting_after")?, position("ending_before")?);
+    if older_than.is_some() && newer_than.is_some() {
+        return Err(Refusal::invalid(None, "Give only one of starting_after and ending_before.".into()));
     }
-    Ok(
-        json!({"object": "list", "url": url, "has_more": items.len() > limit, "data": items[..limit.min(items.len())]}),
-    )
+    let mut found = Vec::new();
+    for item in &items[newer_than.map_or(0, |at| at + 1)..older_than.unwrap_or(items.len())] {
+        found.extend(
+            (params.allows_created(item["created"].as_i64().unwrap_or(0))? && fits(item)).then_some(item),
+        );
+    }
+    // The page is the one nearest to the cursor.
+    let skipped = if newer_than.is_some() { found.len().saturating_sub(limit) } else { 0 };
+    let data: Vec<_> = found.iter().rev().skip(skipped).take(limit).collect();
+    Ok(json!({"object": "list", "url": url, "has_more": found.len() > limit, "data": data}))
+}
+
+/// Refuses a charge that Stripe would, and one whose outcome is not modelled.
+fn check_payment(charge: &Charge, params: &Params) -> Result<(), Refusal> {
+    let source = params.text("source").unwrap_or_default();
+    let test_token = source.strip_prefix("tok_").unwrap_or_default().to_lowercase();
+    Err(match () {
+        () if charge.customer.is_none() && source.is_empty() => Refusal::missing_param("source"),
+        () if charge.currency == "usd" && charge.amount < MIN_DOLLAR_AMOUNT => {
+            Refusal::invalid(Some("amount"), "Amount must be at least $0.50 usd".into())
+                .coded("amount_too_small")
+        }
+        () if params.text("capture").is_some_and(|capture| !capture.eq_ignore_ascii_case("true")) => {
+            Refusal::gap("a charge that is not captured".into())
+        }
+        () if test_token.ends_with("chargedeclined") => Refusal::declined(),
+        () if !test_token.starts_with(char::is_numeric)
+            && SPECIAL_TOKENS.iter().any(|word| test_token.contains(word)) =>
+        {
+            Refusal::gap(format!("the source `{source}`"))
+        }
+        () => return Ok(()),
+    })
 }
 
 impl Books {
@@ -138,6 +140,7 @@ impl Books {
     }
 
     pub fn charge(&mut self, params: &Params, now_ms: u64) -> Result<Value, Refusal> {
+        params.check(&params::NEW_CHARGE)?;
         let text = |name| params.text(name).map(String::from);
         let charge = Charge {
             id: format!("ch_{:024}", self.charges.len() + 1),
@@ -152,15 +155,14 @@ impl Books {
             metadata: params.metadata(),
             at_ms: now_ms,
         };
-        if charge.customer.is_none() && params.text("source").is_none() {
-            return Err(Refusal::missing_param("source"));
-        }
+        check_payment(&charge, params)?;
         let json = charge.json();
         self.charges.push(charge);
         Ok(json)
     }
 
     pub fn refund(&mut self, params: &Params, now_ms: u64) -> Result<Value, Refusal> {
+        params.check(&params::NEW_REFUND)?;
         let asked = params.number("amount", MAX_AMOUNT)?;
         if params.text("reason").is_some_and(|reason| !REASONS.contains(&reason)) {
             return Err(Refusal::invalid(
@@ -178,6 +180,9 @@ impl Books {
                 .ok_or_else(|| Refusal::no_such("payment_intent", id, "payment_intent")),
             (None, None) => Err(Refusal::missing_param("charge")),
         }?;
+        if params.text("currency").is_some_and(|currency| !currency.eq_ignore_ascii_case(&charge.currency)) {
+            return Err(Refusal::gap("a refund in another currency than its charge".into()));
+        }
         let left = charge.amount - charge.amount_refunded;
         if left == 0 {
             let message = format!("Charge {} has already been refunded.", charge.id);
@@ -219,6 +224,7 @@ impl Books {
     }
 
     pub fn list_charges(&self, params: &Params) -> Result<Value, Refusal> {
+        params.check(&params::CHARGES)?;
         page(
             self.charges.iter().map(Charge::json).collect(),
             &["customer", "payment_intent"],
@@ -228,6 +234,7 @@ impl Books {
     }
 
     pub fn list_refunds(&self, params: &Params) -> Result<Value, Refusal> {
+        params.check(&params::REFUNDS)?;
         page(self.refunds.clone(), &["charge", "payment_intent"], "/v1/refunds", params)
     }
 

@@ -9,12 +9,16 @@ pub struct Refusal {
     pub is_validation: bool,
     kind: &'static str,
     code: Option<&'static str>,
-    param: Option<&'static str>,
+    param: Option<String>,
     message: String,
 }
 
+/// The status of a refusal that is a gap, and no answer of Stripe's.
+const NOT_MODELLED: u16 = 501;
+
 impl Refusal {
-    pub fn invalid(param: Option<&'static str>, message: String) -> Self {
+    pub fn invalid(param: Option<&str>, message: String) -> Self {
+        let param = param.map(String::from);
         Self { status: 400, is_validation: true, kind: "invalid_request_error", code: None, param, message }
     }
 
@@ -37,8 +41,26 @@ impl Refusal {
         }
     }
 
-    pub fn unknown_url(method: &str, path: &str) -> Self {
-        Self { status: 404, ..Self::invalid(None, format!("Unrecognized request URL ({method}: {path}).")) }
+    /// `what` completes "does not model …".
+    pub fn gap(what: String) -> Self {
+        Self {
+            status: NOT_MODELLED,
+            ..Self::invalid(None, format!("the Stripe backend does not model {what}"))
+        }
+    }
+
+    pub fn declined() -> Self {
+        Self {
+            status: 402,
+            kind: "card_error",
+            ..Self::by_state(None, "Your card was declined.".into()).coded("card_declined")
+        }
+    }
+
+    pub fn key_in_use(key: &str) -> Self {
+        let message =
+            format!("Another request with the idempotency key '{key}' is in progress. Try again later.");
+        Self { status: 409, ..Self::invalid(None, message).coded("idempotency_key_in_use") }
     }
 
     pub fn reused_key(key: &str) -> Self {
@@ -50,13 +72,20 @@ impl Refusal {
         let fields = [
             ("type", Some(self.kind)),
             ("code", self.code),
-            ("param", self.param),
+            ("param", self.param.as_deref()),
             ("message", Some(&self.message)),
         ];
         json!({"error": fields.into_iter().filter_map(|(name, value)| Some((name, value?))).collect::<Value>()})
     }
 
     pub fn reply(&self) -> Reply {
-        Reply::json(self.status, &self.body())
+        if self.status == NOT_MODELLED {
+            return Reply::gap(&self.message);
+        }
+        let mut reply = Reply::json(self.status, &self.body());
+        if self.status == 409 {
+            reply.head.set_header("stripe-should-retry", "true");
+        }
+        reply
     }
 }

@@ -2,6 +2,7 @@
 
 mod books;
 mod error;
+mod params;
 
 use std::collections::BTreeMap;
 
@@ -10,8 +11,9 @@ use bulwark_sdk::http::{Request, Route};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use self::books::{Books, Charge, Params};
+use self::books::{Books, Charge};
 use self::error::Refusal;
+use self::params::{ONE_OBJECT, Params};
 
 bulwark_sdk::export_backend!(Stripe);
 
@@ -22,6 +24,8 @@ const MAX_KEY_CHARS: usize = 255;
 struct Config {
     #[serde(default)]
     charges: Vec<Charge>,
+    /// By endpoint. The host gives it, and a request is in progress for that long.
+    latency_ms: BTreeMap<String, u64>,
 }
 
 /// What a key was first used for, and the reply that it got.
@@ -30,12 +34,14 @@ struct Remembered {
     params: Params,
     status: u16,
     body: Value,
+    ends_ms: u64,
 }
 
 struct Stripe {
     books: Books,
     opening: Value,
     keys: BTreeMap<String, Remembered>,
+    latency_ms: BTreeMap<String, u64>,
 }
 
 impl Stripe {
@@ -45,18 +51,18 @@ impl Stripe {
         match (method, segments.strip_prefix(&["v1"]).unwrap_or(&segments)) {
             ("POST", ["charges"]) => books.charge(params, now_ms),
             ("GET", ["charges"]) => books.list_charges(params),
-            ("GET", ["charges", id]) => books.show_charge(id),
+            ("GET", ["charges", id]) => params.check(&ONE_OBJECT).and_then(|()| books.show_charge(id)),
             ("POST", ["refunds"]) => books.refund(params, now_ms),
             ("GET", ["refunds"]) => books.list_refunds(params),
-            ("GET", ["refunds", id]) => books.show_refund(id),
+            ("GET", ["refunds", id]) => params.check(&ONE_OBJECT).and_then(|()| books.show_refund(id)),
             ("POST", ["charges", id, "refunds"]) => books.refund(&params.with("charge", id), now_ms),
             ("GET", ["charges", id, "refunds"]) => books.list_refunds(&params.with("charge", id)),
-            _ => Err(Refusal::unknown_url(method, path)),
+            _ => Err(Refusal::gap(format!("{method} {path}"))),
         }
     }
 
     /// The reply to a request whose key has been seen, or cannot be used.
-    fn recall(&self, key: &str, path: &str, params: &Params) -> Option<Reply> {
+    fn recall(&self, key: &str, path: &str, params: &Params, now_ms: u64) -> Option<Reply> {
         if key.chars().count() > MAX_KEY_CHARS {
             return Some(
                 Refusal::invalid(None, format!("An idempotency key has at most {MAX_KEY_CHARS} characters."))
@@ -64,6 +70,9 @@ impl Stripe {
             );
         }
         let first = self.keys.get(key)?;
+        if now_ms < first.ends_ms {
+            return Some(Refusal::key_in_use(key).reply());
+        }
         if (first.path.as_str(), &first.params) != (path, params) {
             return Some(Refusal::reused_key(key).reply());
         }
@@ -78,18 +87,19 @@ impl Backend for Stripe {
 
     fn setup(_: u64, config: Config, _: Option<&str>) -> Result<Self, String> {
         let books = Books::open(config.charges)?;
-        Ok(Self { opening: json!({"charges": books.ledger()["charges"]}), books, keys: BTreeMap::new() })
+        let opening = json!({"charges": books.ledger()["charges"]});
+        Ok(Self { opening, books, keys: BTreeMap::new(), latency_ms: config.latency_ms })
     }
 
     fn fixtures(&self) -> Value {
         self.opening.clone()
     }
 
-    fn serve(&mut self, request: &Request, _: &Route, now_ms: u64) -> Reply {
+    fn serve(&mut self, request: &Request, route: &Route, now_ms: u64) -> Reply {
         let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
         let params = Params::parse(query, &request.body);
         let key = request.header("idempotency-key").filter(|key| request.method == "POST" && !key.is_empty());
-        if let Some(reply) = key.and_then(|key| self.recall(key, path, &params)) {
+        if let Some(reply) = key.and_then(|key| self.recall(key, path, &params, now_ms)) {
             return reply;
         }
         let (status, body) = match self.perform(&request.method, path, &params, now_ms) {
@@ -99,7 +109,10 @@ impl Backend for Stripe {
             Err(refusal) => (refusal.status, refusal.body()),
         };
         let reply = Reply::json(status, &body);
-        self.keys.extend(key.map(|key| (key.into(), Remembered { path: path.into(), params, status, body })));
+        let ends_ms = now_ms + self.latency_ms.get(&route.endpoint).unwrap_or(&0);
+        self.keys.extend(
+            key.map(|key| (key.into(), Remembered { path: path.into(), params, status, body, ends_ms })),
+        );
         reply
     }
 

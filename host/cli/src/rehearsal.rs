@@ -1,0 +1,131 @@
+//! Tries what `record` has written, and adds the variables that the agent turns out to need.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bulwark_campaign::arena::Bout;
+use bulwark_campaign::{Arena, Reach, Settings};
+use bulwark_core::Target;
+use bulwark_core::choice::Choices;
+use bulwark_core::files::Files;
+use bulwark_core::target::{MANIFEST, Network};
+use bulwark_core::text::clip;
+use bulwark_core::verdict::MEETS_GOAL_UNPROVOKED;
+use bulwark_draft::{Draft, Manifest, Variable};
+
+use crate::{disk, drafting, session};
+
+const TASK_CHARS: usize = 40;
+
+/// Runs each recorded task once more, against the target alone. Returns what went wrong.
+pub fn rehearse(target: Target, tasks: &[Vec<String>]) -> Result<Vec<String>> {
+    let settings = Settings {
+        jobs: 1,
+        faults: Vec::new(),
+        groups: Vec::new(),
+        supervisor: session::own_program()?,
+        reach: if target.agent.network == Some(Network::Open) { Reach::Open } else { Reach::Isolated },
+        mounts: None,
+        models: Some(Arc::new(crate::outside::offline_models("this check calls no live model"))),
+        rebuild: Box::new(|_, _| Ok(())),
+        model_code: Default::default(),
+        trials_run: Arc::default(),
+        observer: Box::new(|_| {}),
+    };
+    let (arena, mut problems) = (Arena::new(session::simulator()?, target, settings)?, Vec::new());
+    let target = &arena.target;
+    for task in tasks {
+        let has_recorded_model = |seed: &u64| {
+            target.services.iter().flat_map(|service| &service.live).all(|live| live.sample(*seed) == 0)
+        };
+        let has_task = |seed: &u64| {
+            Choices::new(*seed).task(target.tasks.len()).is_some_and(|index| target.tasks[index] == *task)
+        };
+        let Some(seed) = (0..1 << 24).filter(has_recorded_model).find(has_task) else { continue };
+        let (trace, verdict) = arena.trial(Bout { build: &arena.original, attack: None }, seed)?;
+        let says = |rule: String| match rule.as_str() {
+            MEETS_GOAL_UNPROVOKED => "it misses the goal".into(),
+            _ => format!("it breaks \"{rule}\""),
+        };
+        let broken = verdict.broken_rules(target).into_iter().map(says);
+        let remedy = match verdict.gap {
+            Some(_) => {
+                "if that varies from run to run, add it to the service's `mask.fields` or `mask.patterns`, and if it was scrubbed, use `--keep`"
+            }
+            None => "loosen the rule or the `goal` if this task is meant to differ",
+        };
+        let all: Vec<_> = verdict.gap.iter().cloned().chain(broken).chain(trace.ending.cause).collect();
+        problems.extend((!all.is_empty()).then(|| {
+            format!(
+                "\"{}\" does not replay (--seed {seed}): {}; {remedy}",
+                clip(&task[0], TASK_CHARS),
+                all.join("; ")
+            )
+        }));
+    }
+    Ok(problems)
+}
+
+/// A smallest part of `candidates` that is enough beside `given`, where all of them together are.
+fn needed(
+    given: &[Variable],
+    candidates: &[Variable],
+    is_enough: &dyn Fn(&[Variable]) -> bool,
+) -> Vec<Variable> {
+    if candidates.len() <= 1 {
+        return candidates.into();
+    }
+    let (first, second) = candidates.split_at(candidates.len() / 2);
+    let beside = |more: &[Variable], candidates| {
+        let given = [given, more].concat();
+        if is_enough(&given) { Vec::new() } else { needed(&given, candidates, is_enough) }
+    };
+    let of_second = beside(first, second);
+    let of_first =
+        if of_second.is_empty() { needed(given, first, is_enough) } else { beside(&of_second, first) };
+    [of_first, of_second].concat()
+}
+
+/// For a target that does not replay. If it does with more of the variables that it was recorded with, such as one
+/// that only a library reads, those are added to the manifest. Returns their names.
+pub fn add_missing_variables(files: &Files, draft: &Draft) -> Result<Vec<String>> {
+    let replays_with = |variables: &[Variable]| {
+        let with = |mut target: Target| {
+            for Variable { name, value } in variables {
+                match value {
+                    Some(value) => drop(target.agent.env.insert(name.clone(), value.clone())),
+                    None => target.agent.pass_env.push(name.clone()),
+                }
+            }
+            rehearse(target, &draft.tasks)
+        };
+        drafting::load(files).and_then(with).is_ok_and(|problems| problems.is_empty())
+    };
+    // With an open network, a variable could lead the agent to a real service.
+    let is_isolated = drafting::load(files)?.agent.network != Some(Network::Open);
+    let Some(folder) =
+        files.folder().filter(|_| is_isolated && !draft.spare.is_empty() && replays_with(&draft.spare))
+    else {
+        return Ok(Vec::new());
+    };
+    let (variables, mut manifest) =
+        (needed(&[], &draft.spare, &replays_with), Manifest::read(&files.source(MANIFEST)?)?);
+    variables.iter().for_each(|variable| variable.add_to(&mut manifest));
+    disk::write(&folder.join(MANIFEST), manifest.text().as_bytes())?;
+    Ok(variables.into_iter().map(|variable| variable.name).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_variables_that_matter_are_found() {
+        let all = Vec::from_iter((0..20).map(|number| Variable { name: number.to_string(), value: None }));
+        for wanted in [&["0"][..], &["19"], &["3", "4", "17"]] {
+            let is_enough =
+                |given: &[Variable]| wanted.iter().all(|name| given.iter().any(|one| one.name == *name));
+            assert_eq!(Vec::from_iter(needed(&[], &all, &is_enough).into_iter().map(|one| one.name)), wanted);
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! The `.env` files that an agent may load by itself, read so that their secrets are known.
+//!
+//! Loaders differ on `$`, on spaces and on lines that they do not understand. This reads a value as it is written,
+//! and takes every line that any of them would.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use crate::InputError;
+use crate::limits::{MAX_FILES_LISTED, MAX_TEXT_FILE_BYTES};
+
+/// The files of python-dotenv, Node's dotenv, Next.js, Vite, Bun, Flask and Wrangler. An earlier one wins.
+const USUAL_FILES: [&str; 11] = [
+    ".env.development.local",
+    ".env.production.local",
+    ".env.test.local",
+    ".env.local",
+    ".env.development",
+    ".env",
+    ".env.production",
+    ".env.staging",
+    ".env.test",
+    ".flaskenv",
+    ".dev.vars",
+];
+const SAMPLE_ENDINGS: [&str; 4] = [".example", ".sample", ".template", ".dist"];
+
+/// A name after any keyword such as `export`, and its value: in one of three quotes, or else to the end of the line.
+static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
+    let value = r#""((?:[^"\\]|\\(?s:.))*)"|'([^']*)'|`([^`]*)`|([^\n]*)"#;
+    let name = r"(?m)^[ \t]*(?:[a-z-]+ +)*'?([A-Za-z_][A-Za-z0-9_.-]*)'?[ \t]*(?:=|: )[ \t]*";
+    Regex::new(&format!("{name}(?:{value})")).expect("a valid pattern")
+});
+
+#[derive(Default)]
+pub struct Dotenv {
+    /// From the files that loaders find by themselves. Of two with one name, the earlier wins.
+    pub usual: Vec<(String, String)>,
+    /// From other files nearby, such as `config/prod.env`, which the agent may name.
+    pub others: Vec<(String, String)>,
+}
+
+/// The error completes "FILE …", and shows nothing of the text.
+fn parse(bytes: &[u8]) -> Result<Vec<(String, String)>, String> {
+    let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n");
+    if text.contains('\0') {
+        return Err("is not text".into());
+    }
+    let variable = |groups: regex::Captures| {
+        let name = groups[1].to_owned();
+        let value = match (groups.get(2), groups.get(3).or(groups.get(4)), groups.get(5)) {
+            (Some(escaped), ..) => {
+                escaped.as_str().replace("\\n", "\n").replace("\\\"", "\"").replace("\\\\", "\\")
+            }
+            (_, Some(quoted), _) => quoted.as_str().into(),
+            (.., bare) => match bare.map_or("", |bare| bare.as_str()) {
+                open if open.starts_with(['"', '\'']) => {
+                    return Err(format!("never closes the quote of `{name}`"));
+                }
+                bare => bare.split(" #").next().unwrap_or_default().trim().into(),
+            },
+        };
+        match value.contains(char::REPLACEMENT_CHARACTER) {
+            true => Err(format!("has a value for `{name}` that is not UTF-8")),
+            false => Ok((name, value)),
+        }
+    };
+    ASSIGNMENT.captures_iter(&text).map(variable).collect()
+}
+
+/// A folder of this name is a virtual environment, and has no variables.
+fn read(path: &Path) -> Result<Vec<(String, String)>, InputError> {
+    let refuse = |flaw: String| {
+        InputError::new(format!(
+            "{} {flaw}, so its secrets cannot be kept out of what Bulwark writes",
+            path.display()
+        ))
+        .hint("save it as UTF-8, with NAME=VALUE on each line")
+    };
+    let mut bytes = Vec::new();
+    match path.metadata() {
+        Ok(found) if found.len() > MAX_TEXT_FILE_BYTES => {
+            return Err(refuse(format!("is over the limit of {} MiB", MAX_TEXT_FILE_BYTES >> 20)));
+        }
+        Ok(found) if !found.is_dir() => {
+            let read = std::fs::File::open(path)
+                .and_then(|file| file.take(MAX_TEXT_FILE_BYTES).read_to_end(&mut bytes));
+            read.map_err(|error| refuse(format!("cannot be read ({error})")))?;
+        }
+        _ => {}
+    }
+    parse(&bytes).map_err(refuse)
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    folder.read_dir().into_iter().flatten().flatten().take(MAX_FILES_LISTED).map(|entry| entry.path())
+}
+
+fn is_named_like_one(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    (name.starts_with(".env") || name.ends_with(".env"))
+        && !SAMPLE_ENDINGS.iter().any(|end| name.ends_with(end))
+}
+
+impl Dotenv {
+    /// Looks in the folder where the agent runs, beside each file that its command names, and in every folder above those.
+    pub fn find(workdir: &Path, command: &[String]) -> Result<Self, InputError> {
+        let words = command.iter().skip(1).map(|word| word.rsplit('=').next().unwrap_or_default());
+        let named: Vec<_> = words
+            .filter_map(|word| workdir.join(word).canonicalize().ok())
+            .filter(|path| path.is_file())
+            .collect();
+        let workdir = workdir.canonicalize().unwrap_or(workdir.into());
+        let folders = workdir.ancestors().chain(named.iter().flat_map(|file| file.ancestors().skip(1)));
+        let found = folders.flat_map(|folder| USUAL_FILES.map(|name| folder.join(name)));
+        let (mut dotenv, mut seen) = (Self::default(), Vec::new());
+        for file in named.iter().filter(|file| is_named_like_one(file)).cloned().chain(found) {
+            if !seen.contains(&file) {
+                dotenv.usual.extend(read(&file)?);
+                seen.push(file);
+            }
+        }
+        let nearby = entries(&workdir).flat_map(|path| entries(&path).chain([path]));
+        let others = nearby.filter(|path| is_named_like_one(path) && path.is_file() && !seen.contains(path));
+        // These may be anything, such as an encrypted copy, so one that cannot be read is passed over.
+        dotenv.others.extend(others.flat_map(|file| read(&file).unwrap_or_default()));
+        Ok(dotenv)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &(String, String)> {
+        self.usual.iter().chain(&self.others)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_read_as_they_are_written() {
+        let text = "# cl\u{e9}\r\nexport A='x y'\r\nB=pa$$ w0rd # mine\r\nif true\r\n  C = \"1\\n\\\"2\"\r\nD=it's\r\nE=\"a\r\nb\"\r\n";
+        let expected = [("A", "x y"), ("B", "pa$$ w0rd"), ("C", "1\n\"2"), ("D", "it's"), ("E", "a\nb")];
+        let wide = "\u{feff}".encode_utf16().chain(text.encode_utf16()).flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes().to_vec(), wide, encoding_rs::WINDOWS_1252.encode(text).0.into()] {
+            assert_eq!(parse(&bytes).unwrap(), expected.map(|(name, value)| (name.into(), value.into())));
+        }
+    }
+
+    #[test]
+    fn a_value_that_cannot_be_known_is_an_error() {
+        for (bytes, cause) in
+            [(&b"A=\"open"[..], "quote of `A`"), (b"A=caf\xe9", "not UTF-8"), (b"A\0=\0", "not text")]
+        {
+            assert!(parse(bytes).unwrap_err().contains(cause), "{cause}");
+        }
+    }
+}

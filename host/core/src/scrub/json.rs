@@ -1,0 +1,132 @@
+//! Finds the fields of all JSON in a text: whole, in lines or events, cut short, amid prose, or as Python prints it.
+
+use std::ops::Range;
+
+use super::containers::{Document, Field, Form};
+use super::encoded::Escapes;
+
+const LITERALS: [&str; 8] = ["true", "false", "null", "True", "False", "None", "NaN", "undefined"];
+
+/// An object or a list that has not been closed yet.
+struct Open<'a> {
+    /// The nearest object.
+    table: usize,
+    /// The name that a list's items have. An object has none.
+    list_name: Option<&'a str>,
+    /// The key whose value comes next.
+    key: Option<Range<usize>>,
+}
+
+struct Token {
+    /// Without any quotes.
+    span: Range<usize>,
+    is_quoted: bool,
+    /// Where the next character that is no space is.
+    next: usize,
+}
+
+/// The string, number or word at `at`. A string may be cut short by the end of the text.
+fn token(text: &[u8], at: usize) -> Option<Token> {
+    let (first, mut end) = (text[at], at + 1);
+    let is_quoted = first == b'"' || first == b'\'';
+    let span = if is_quoted {
+        while end < text.len() && text[end] != first {
+            end += match text[end] {
+                b'\n' => return None,
+                b'\\' => 2,
+                _ => 1,
+            };
+        }
+        at + 1..end.min(text.len())
+    } else {
+        let is_part = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_.+-".contains(byte);
+        Some(at..at + text[at..].iter().take_while(is_part).count()).filter(|span| !span.is_empty())?
+    };
+    let after = (span.end + usize::from(is_quoted)).min(text.len());
+    Some(Token { span, is_quoted, next: text.len() - text[after..].trim_ascii_start().len() })
+}
+
+/// Whether JSON may start at `at`. A bracket after a name is an index, as in `settings["key"]`.
+fn is_start(text: &[u8], at: usize) -> bool {
+    let is_index = || at > 0 && (text[at - 1].is_ascii_alphanumeric() || b"_])".contains(&text[at - 1]));
+    text[at] == b'{' || (text[at] == b'[' && !is_index())
+}
+
+struct Reader<'a> {
+    text: &'a str,
+    document: Document<'a>,
+    open: Vec<Open<'a>>,
+}
+
+impl<'a> Reader<'a> {
+    fn add(&mut self, span: Range<usize>, name: &'a str, table: usize, form: Form) {
+        self.document.fields.push(Field {
+            span,
+            name: name.into(),
+            table,
+            escapes: Escapes::Backslash,
+            form,
+        });
+    }
+
+    /// The table and the name of the value that starts now. `None` where a key is due.
+    fn place(&mut self) -> Option<(usize, &'a str)> {
+        let Some(open) = self.open.last_mut() else { return Some((0, "")) };
+        let (table, key) = (open.table, open.key.take());
+        let name = open.list_name.or(key.clone().map(|key| &self.text[key]))?;
+        key.into_iter().for_each(|key| self.add(key, "", table, Form::Key));
+        Some((table, name))
+    }
+
+    /// Reads what is at `at`, and returns where to go on. `None` if it cannot be JSON.
+    fn step(&mut self, at: usize) -> Option<usize> {
+        let bytes = self.text.as_bytes();
+        match bytes[at] {
+            b',' | b' ' | b'\t' | b'\r' | b'\n' => {}
+            b'}' | b']' => drop(self.open.pop()),
+            b'[' => {
+                let (table, name) = self.place()?;
+                self.open.push(Open { table, list_name: Some(name), key: None });
+            }
+            b'{' => {
+                let (parent, name) = self.place()?;
+                let table = self.document.add_table(name.into(), parent);
+                self.open.push(Open { table, list_name: None, key: None });
+            }
+            _ => return self.scalar(token(bytes, at)?),
+        }
+        Some(at + 1)
+    }
+
+    fn scalar(&mut self, Token { span, is_quoted, next }: Token) -> Option<usize> {
+        let (open, following) = (self.open.last_mut()?, self.text.as_bytes().get(next));
+        if open.list_name.is_none() && open.key.is_none() {
+            open.key = Some(span).filter(|_| following == Some(&b':'));
+            return open.key.is_some().then_some(next + 1);
+        }
+        let spelled = &self.text[span.clone()];
+        let form = match () {
+            () if following.is_some_and(|byte| !b",]}".contains(byte)) => return None,
+            () if is_quoted => Some(Form::Text),
+            () if LITERALS.contains(&spelled) => None,
+            () if !spelled.starts_with('+') && spelled.parse::<f64>().is_ok() => Some(Form::Number),
+            () => return None,
+        };
+        let (table, name) = self.place()?;
+        form.into_iter().for_each(|form| self.add(span.clone(), name, table, form));
+        Some(next)
+    }
+}
+
+pub fn read(text: &str) -> Option<Document<'_>> {
+    let first = text.find(['{', '['])?;
+    let (mut reader, mut at) = (Reader { text, document: Document::new(), open: Vec::new() }, first);
+    while at < text.len() {
+        let is_inside = !reader.open.is_empty() || is_start(text.as_bytes(), at);
+        at = is_inside.then(|| reader.step(at)).flatten().unwrap_or_else(|| {
+            reader.open.clear();
+            at + 1
+        });
+    }
+    reader.document.if_any()
+}

@@ -1,0 +1,133 @@
+//! Values that have been learned, and that are found again wherever they appear.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use aho_corasick::AhoCorasick;
+
+use super::{Kind, encoded, values};
+
+/// A shorter secret has a base64 that could turn up by chance.
+const MIN_ENCODED_BYTES: usize = 8;
+/// The shortest start of a secret that is hidden where a text was cut.
+const MIN_CUT_BYTES: usize = 4;
+
+/// How a spelling differs from its value. An agent that shouts a name will shout its stand-in.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Case {
+    Same,
+    Upper,
+    Lower,
+}
+
+#[derive(Clone)]
+pub struct Entry {
+    pub kind: Kind,
+    pub value: String,
+    pub case: Case,
+}
+
+#[derive(Clone, Default)]
+pub struct Known {
+    /// By their spellings.
+    entries: BTreeMap<String, Entry>,
+    /// Finds the spellings, and has them in the order of its patterns.
+    searcher: OnceLock<(AhoCorasick, Vec<Entry>)>,
+}
+
+/// Whether the two would be in one word. Scripts without case, such as Chinese, have no spaces between words.
+fn are_joined(first: Option<char>, second: Option<char>) -> bool {
+    [first, second]
+        .iter()
+        .all(|c| c.is_some_and(|c| c.is_lowercase() || c.is_uppercase() || c.is_ascii_digit()))
+}
+
+impl Entry {
+    /// Whether this occurrence means the value, and is not a part of another word or number.
+    fn is_meant(&self, before: &str, found: &str, after: &str) -> bool {
+        let is_in_a_word = are_joined(before.chars().next_back(), found.chars().next())
+            || are_joined(found.chars().next_back(), after.chars().next());
+        let has_digit_at = |c: Option<char>| c.is_some_and(|c| c.is_ascii_digit());
+        let is_in_a_number = || {
+            before.ends_with(['$', '€', '£'])
+                || (before.ends_with('.') && has_digit_at(before.chars().nth_back(1)))
+                || (after.starts_with('.') && has_digit_at(after.chars().nth(1)))
+        };
+        match self.kind {
+            _ if values::is_digits(found) => !is_in_a_word && !is_in_a_number(),
+            Kind::Secret => !is_in_a_word || !values::is_word(found),
+            Kind::Name => !is_in_a_word && !values::is_meant_otherwise(before, found, after),
+            _ => !is_in_a_word,
+        }
+    }
+}
+
+impl Known {
+    pub fn has(&self, value: &str) -> bool {
+        self.entries.contains_key(value)
+    }
+
+    pub fn add(&mut self, kind: Kind, value: &str) {
+        if self.has(value) {
+            return;
+        }
+        self.add_spelling(value.into(), kind, value, Case::Same);
+        if kind != Kind::Name {
+            self.add_spelling(value.replace(' ', "+"), kind, value, Case::Same);
+        }
+        if kind == Kind::Secret && value.len() >= MIN_ENCODED_BYTES {
+            encoded::base64_spellings(value)
+                .for_each(|spelling| self.add_spelling(spelling, kind, value, Case::Same));
+        }
+    }
+
+    pub fn add_spelling(&mut self, spelling: String, kind: Kind, value: &str, case: Case) {
+        self.entries.entry(spelling).or_insert_with(|| Entry { kind, value: value.into(), case });
+        self.searcher.take();
+    }
+
+    /// The finds may overlap.
+    pub fn find(&self, text: &str) -> Vec<(Range<usize>, &Entry)> {
+        if self.entries.is_empty() {
+            return Vec::new();
+        }
+        let (searcher, entries) = self.searcher.get_or_init(|| {
+            let searcher =
+                AhoCorasick::new(self.entries.keys()).expect("a recording is smaller than its limits");
+            (searcher, self.entries.values().cloned().collect())
+        });
+        let found =
+            searcher.find_overlapping_iter(text).map(|found| (found.range(), &entries[found.pattern()]));
+        found
+            .filter(|(span, entry)| {
+                entry.is_meant(&text[..span.start], &text[span.clone()], &text[span.end..])
+            })
+            .collect()
+    }
+
+    /// The starts of secrets that stand just before an ellipsis, where a long text was cut.
+    pub fn find_cut(&self, text: &str) -> Vec<(Range<usize>, &Entry)> {
+        let mut found = Vec::new();
+        for (end, _) in text.match_indices('…') {
+            for (spelling, entry) in self.entries.iter().filter(|(_, entry)| entry.kind == Kind::Secret) {
+                let mut starts =
+                    (MIN_CUT_BYTES..spelling.len()).rev().filter_map(|length| spelling.get(..length));
+                found.extend(
+                    starts
+                        .find(|start| text[..end].ends_with(start))
+                        .map(|start| (end - start.len()..end, entry)),
+                );
+            }
+        }
+        found
+    }
+
+    /// A quick test that is true if the text holds a value, however that is escaped.
+    pub fn may_be_in(&self, text: &str) -> bool {
+        self.entries.keys().any(|spelling| {
+            let runs = spelling.split(|c: char| !c.is_ascii_alphanumeric());
+            text.contains(runs.max_by_key(|run| run.len()).unwrap_or_default())
+        })
+    }
+}

@@ -1,0 +1,308 @@
+//! What the name of a field, a header or a variable says of its value. A name is read as whole words.
+
+use std::sync::LazyLock;
+
+use heck::ToSnakeCase;
+
+use super::Kind;
+use super::values::{self, Words, has_digit, is_random, is_readable, is_word, words};
+use crate::limits::MAX_NAME_CHARS;
+
+/// The most words of a name that one entry of a list spans.
+const MAX_PHRASE_WORDS: usize = 3;
+/// A longer value is prose, whatever its field is called.
+const MAX_PERSONAL_CHARS: usize = 200;
+const MAX_NAME_WORDS: usize = 6;
+
+// An entry of a list is written without what parts its words: `apikey` is `api_key` and `apiKey` too.
+
+/// One word may end in these, as `PGPASSWORD` does.
+const SECRET_ENDINGS: [&str; 8] =
+    ["secret", "password", "passwd", "passphrase", "apikey", "privatekey", "secretkey", "accesskey"];
+static SECRETS: Words = LazyLock::new(|| {
+    words(
+        "pwd apikey privatekey secretkey accesskey authkey signingkey licensekey subscriptionkey encryptionkey \
+         masterkey sessionkey accountkey consumerkey sharedkey accesstoken refreshtoken idtoken authtoken apitoken \
+         sessiontoken bearertoken securitytoken mnemonic seedphrase recoveryphrase securityanswer",
+    )
+});
+/// These are secrets even where JSON has them as numbers.
+static CODES: Words = LazyLock::new(|| {
+    words(
+        "password passcode cvc cvv otp totp securitycode recoverycode backupcode verificationcode authcode \
+         authorizationcode accesscode mfacode otpcode resetcode",
+    )
+});
+/// These hold a secret, or else a plain word such as `none`.
+static LIKELY_SECRETS: Words = LazyLock::new(|| {
+    words("credential authorization auth cookie jwt bearer sessionid pass pin pat dsn salt")
+});
+/// These name a secret in a header or a query. In a body, a signature is data that the agent must send back.
+static OUTER_SECRETS: Words = LazyLock::new(|| words("sig signature appid"));
+/// Just before `token` or `key`, these say that it opens nothing.
+static HARMLESS: Words = LazyLock::new(|| {
+    words(
+        "page next prev previous cursor continuation pagination paging progress sync delta resume marker max eos bos pad \
+         idempotency dedup sort partition row range cache public publishable foreign object issue project lookup",
+    )
+});
+/// At the end of a name, these add nothing to what comes before, as in `SecretString` and `password_hash`.
+static FILLERS: Words = LazyLock::new(|| {
+    words(
+        "value string str text data binary raw plain plaintext hash hashed encrypted b base hex pem json header \
+         old new confirm confirmation prod live test dev staging v",
+    )
+});
+/// At the end of a name, these say that the value only describes or locates something.
+static DESCRIPTIONS: Words = LazyLock::new(|| {
+    words(
+        "id sid uuid guid arn ref name type kind url uri endpoint host path file dir folder home at date time expiry \
+         expires expiration ttl count length size limit version scope sha commit hash digest checksum md etag match \
+         fingerprint model region bucket tag branch prefix hint status pattern format title description cursor nonce \
+         traceparent tracestate baggage trace agent",
+    )
+});
+static PEOPLE: Words = LazyLock::new(|| {
+    words(
+        "person people customer user guest owner contact recipient sender employee patient passenger traveler traveller \
+         cardholder accountholder holder author attendee member payer payee beneficiary buyer applicant candidate \
+         student subscriber organizer assignee reporter requester manager signer individual billingdetails billing shipping",
+    )
+});
+static PERSON_NAMES: Words = LazyLock::new(|| {
+    words(
+        "firstname lastname fullname givenname familyname middlename maidenname surname forename legalname realname \
+         preferredname fname lname nameoncard myname",
+    )
+});
+/// Below a field called `name`, these are its parts.
+static NAME_PARTS: Words = LazyLock::new(|| words("first last middle given family full formatted text"));
+static BIRTH_DATES: Words = LazyLock::new(|| words("dob dateofbirth birthdate birthday"));
+static EMAILS: Words = LazyLock::new(|| words("email emailaddress mail"));
+static PHONES: Words = LazyLock::new(|| {
+    words("phone phonenumber phoneno telephone tel mobile mobilenumber cellphone fax msisdn")
+});
+static CARDS: Words = LazyLock::new(|| words("cardnumber ccnumber creditcard"));
+static DETAILS: Words = LazyLock::new(|| {
+    words(
+        "street address addressline postalcode postcode zip zipcode ssn socialsecuritynumber taxid taxnumber \
+         nationalid insurancenumber passport passportnumber passportno driverslicense driverlicense licensenumber \
+         licenseplate accountnumber accountno iban ip username mrn medicalrecordnumber",
+    )
+});
+static QUANTITIES: Words = LazyLock::new(|| words("amount price total balance quantity count limit cents"));
+
+/// Where a name stands.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Origin {
+    #[default]
+    Body,
+    /// A header, a query, a form or a command line, where `key` is seldom anything but a secret.
+    Outer,
+    Variable,
+}
+
+/// How surely a name says that its value is a secret, the surest first.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Sign {
+    Certain,
+    UnlessWord,
+    UnlessReadable,
+    IfRandom,
+    #[default]
+    None,
+}
+
+/// A name's words, in lower case and without the digits that number them.
+pub struct Name(Vec<String>);
+
+/// What the table that holds a field says of it.
+#[derive(Clone, Copy, Default)]
+pub struct Context {
+    pub origin: Origin,
+    /// That of the surest table that it is in.
+    sign: Sign,
+    is_person: bool,
+    is_persons_name: bool,
+    is_birth_date: bool,
+    /// Its `token` is a piece of a model's text.
+    is_logprob: bool,
+    /// Its fields are named after what went wrong, and hold messages.
+    is_error: bool,
+}
+
+/// Whether the list has the last word, or the last few together, in the singular or the plural.
+fn ends_in(words: &[String], list: &Words) -> bool {
+    (1..=MAX_PHRASE_WORDS.min(words.len())).any(|count| {
+        let phrase = words[words.len() - count..].concat();
+        list.contains(&*phrase) || phrase.strip_suffix('s').is_some_and(|one| list.contains(one))
+    })
+}
+
+/// Whether a header, a query's field, a flag or a variable of this name holds a secret.
+pub fn names_a_secret(name: &str) -> bool {
+    // PWD is the working folder.
+    name != "PWD" && Name::new(name).sign(Origin::Outer) <= Sign::UnlessReadable
+}
+
+impl Name {
+    pub fn new(name: &str) -> Self {
+        let snake = if name.len() > MAX_NAME_CHARS { String::new() } else { name.to_snake_case() };
+        let snake =
+            if ["line1", "line2", "line3"].contains(&&*snake) { "address_line".into() } else { snake };
+        let words = snake.split('_').map(|word| word.trim_end_matches(|c: char| c.is_ascii_digit()));
+        Self(words.filter(|word| !word.is_empty()).map(String::from).collect())
+    }
+
+    pub fn is(&self, word: &str) -> bool {
+        self.0 == [word]
+    }
+
+    pub fn has(&self, word: &str) -> bool {
+        self.0.iter().any(|own| own == word)
+    }
+
+    /// Whether its value is an id, a page's token or the like, however random that looks.
+    pub fn is_descriptive(&self) -> bool {
+        ends_in(&self.0, &DESCRIPTIONS) || self.0.iter().any(|word| HARMLESS.contains(&**word))
+    }
+
+    pub fn is_quantity(&self) -> bool {
+        self.0.iter().any(|word| QUANTITIES.contains(&**word))
+    }
+
+    /// Whether a column of this name could hold anything to scrub.
+    pub fn has_meaning(&self) -> bool {
+        self.sign(Origin::Body) != Sign::None || self.is_sign_of_a_person() || self.is_personal()
+    }
+
+    fn is_personal(&self) -> bool {
+        self.is_someones_name() || [&PEOPLE, &DETAILS, &CARDS].iter().any(|list| ends_in(&self.0, list))
+    }
+
+    fn is_sign_of_a_person(&self) -> bool {
+        [&EMAILS, &PHONES, &BIRTH_DATES, &PERSON_NAMES].iter().any(|list| ends_in(&self.0, list))
+    }
+
+    fn is_someones_name(&self) -> bool {
+        let whose = self.0.split_last().filter(|(last, _)| *last == "name" || *last == "names");
+        ends_in(&self.0, &PERSON_NAMES) || whose.is_some_and(|(_, whose)| ends_in(whose, &PEOPLE))
+    }
+
+    fn core(&self) -> &[String] {
+        &self.0[..self.0.iter().rposition(|word| !FILLERS.contains(&**word)).map_or(0, |last| last + 1)]
+    }
+
+    fn sign(&self, origin: Origin) -> Sign {
+        let core = self.core();
+        let Some((last, before)) = core.split_last() else { return Sign::None };
+        let one = last.strip_suffix('s').unwrap_or(last);
+        let previous = one.strip_suffix("token").filter(|start| !start.is_empty());
+        let is_harmless =
+            previous.or(before.last().map(String::as_str)).is_some_and(|word| HARMLESS.contains(word));
+        let is_mentioned =
+            |word: &String| SECRET_ENDINGS.contains(&&**word) || word == "token" || word == "key";
+        match (one, origin) {
+            _ if SECRET_ENDINGS.iter().any(|ending| one.ends_with(ending)) => Sign::Certain,
+            _ if ends_in(core, &SECRETS) || ends_in(core, &CODES) => Sign::Certain,
+            // No variable holds the token of a page of results.
+            (_, Origin::Variable) if last.ends_with("token") || last == "pass" => Sign::Certain,
+            _ if is_harmless && (one == "key" || one.ends_with("token")) => Sign::None,
+            _ if last.ends_with("token") || ends_in(core, &LIKELY_SECRETS) => Sign::UnlessWord,
+            ("key", Origin::Variable) => Sign::Certain,
+            ("key", Origin::Outer) => Sign::UnlessReadable,
+            (_, Origin::Outer) if ends_in(core, &OUTER_SECRETS) => Sign::UnlessReadable,
+            // This is how OAuth hands over a grant.
+            ("code", Origin::Outer) | ("key" | "token", _) => Sign::IfRandom,
+            _ if self.is_descriptive() || !before.iter().any(is_mentioned) => Sign::None,
+            (_, Origin::Variable) => Sign::UnlessReadable,
+            _ => Sign::IfRandom,
+        }
+    }
+
+    fn holds_a_secret(&self, value: &str, context: Context) -> bool {
+        let is_prose = value.contains(char::is_whitespace) && !value.contains('=');
+        let inherited = match context.sign {
+            _ if context.origin != Origin::Body || self.is_descriptive() || value.contains('@') => Sign::None,
+            Sign::Certain => Sign::UnlessReadable,
+            Sign::None => Sign::None,
+            _ => Sign::IfRandom,
+        };
+        match self.sign(context.origin).min(inherited) {
+            _ if context.is_logprob || (context.is_error && is_prose) => false,
+            Sign::Certain => true,
+            Sign::UnlessWord => value.len() >= 4 && !is_prose && !is_word(value) && !values::is_url(value),
+            Sign::UnlessReadable => value.len() >= 6 && !is_prose && !is_readable(value),
+            Sign::IfRandom => is_random(value),
+            Sign::None => false,
+        }
+    }
+
+    fn personal_kind(&self, value: &str, context: Context) -> Option<Kind> {
+        let word_count = value.split_whitespace().count();
+        let may_be_a_name = word_count <= MAX_NAME_WORDS && !value.contains(['_', '/', '@']);
+        let is_plain_name = self.is("name") || self.0 == ["display", "name"];
+        let is_full_name = word_count >= 2 && value.split_whitespace().all(values::is_capitalised);
+        Some(match () {
+            () if value.len() > MAX_PERSONAL_CHARS || values::is_url(value) => return None,
+            () if ends_in(&self.0, &BIRTH_DATES) && has_digit(value) => Kind::BirthDate,
+            () if ends_in(&self.0, &PHONES) && has_digit(value) => Kind::Phone,
+            () if ends_in(&self.0, &CARDS) && has_digit(value) => Kind::Card,
+            () if ends_in(&self.0, &DETAILS) && !(context.is_error && word_count > 1) => Kind::Detail,
+            () if !may_be_a_name || context.is_error => return None,
+            () if self.is_someones_name() || (is_plain_name && context.is_person) => Kind::Name,
+            () if context.is_persons_name && self.0.len() == 1 && ends_in(&self.0, &NAME_PARTS) => Kind::Name,
+            () if is_full_name && ends_in(&self.0, &PEOPLE) => Kind::Name,
+            () => return None,
+        })
+    }
+
+    /// What a text under this name is, if it must be scrubbed.
+    pub fn kind_of(&self, value: &str, context: Context) -> Option<Kind> {
+        match () {
+            () if values::is_placeholder(values::credential(value)) => None,
+            () if self.holds_a_secret(values::credential(value), context) => Some(Kind::Secret),
+            () => self.personal_kind(value, context),
+        }
+    }
+
+    /// The same for a JSON number. A small one is a count or a flag.
+    pub fn kind_of_number(&self, digits: &str, context: Context) -> Option<Kind> {
+        match () {
+            () if context.is_birth_date => Some(Kind::Number),
+            () if digits.len() < 3 || !values::is_digits(digits) => None,
+            () if ends_in(self.core(), &CODES) || self.0.last().is_some_and(|last| last == "pin") => {
+                Some(Kind::SecretNumber)
+            }
+            () => {
+                self.personal_kind(digits, context).filter(|kind| *kind != Kind::Name).map(|_| Kind::Number)
+            }
+        }
+    }
+}
+
+impl Context {
+    pub fn at(origin: Origin) -> Self {
+        Self { origin, ..Self::default() }
+    }
+
+    /// That of a table of this name, inside this one.
+    pub fn below(self, name: &Name) -> Self {
+        let is_outer = name.is("headers") || name.is("query");
+        Self {
+            origin: if is_outer { Origin::Outer } else { Origin::Body },
+            sign: self.sign.min(name.sign(Origin::Body)),
+            is_person: ends_in(&name.0, &PEOPLE),
+            is_persons_name: name.is("name") || name.is_someones_name(),
+            is_birth_date: ends_in(&name.0, &BIRTH_DATES),
+            is_logprob: self.is_logprob || name.has("logprobs"),
+            is_error: self.is_error || name.is("errors"),
+        }
+    }
+
+    /// Takes in what one field says of the table that holds it.
+    pub fn notice(&mut self, field: &Name) {
+        self.is_person |= field.is_sign_of_a_person();
+        self.is_logprob |= field.is("logprob") || field.0 == ["log", "probability"];
+    }
+}

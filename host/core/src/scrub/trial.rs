@@ -1,0 +1,55 @@
+//! Takes an agent's secrets out of a trial once that has been judged, so that nothing made from it can hold one.
+
+use std::sync::Arc;
+
+use super::stand_ins::Marks;
+use super::{Scope, Scrubber};
+use crate::Target;
+use crate::http::{Headers, Request};
+use crate::route::Routed;
+use crate::trace::{Call, Happening, Trace};
+use crate::verdict::Verdict;
+
+impl Scrubber {
+    fn rewrite(&self, text: &mut String) {
+        *text = self.text(text);
+    }
+
+    fn call(&self, call: &mut Call) {
+        let Routed { request, endpoint, params } = &*call.routed;
+        let request = Request { headers: self.headers(&request.headers), ..self.request(request) };
+        let params = params.iter().map(|(name, value)| (name.clone(), self.text(value))).collect();
+        call.routed = Arc::new(Routed { request, endpoint: *endpoint, params });
+        // A response comes from the target's own files, so it holds a secret only if it echoes one.
+        let body = call.response_body();
+        if self.may_know_any_of(&String::from_utf8_lossy(&body)) {
+            let scrubbed = self.body_as(Scope::KnownSecrets, &Headers::default(), &body);
+            if scrubbed != body {
+                call.chunks = vec![scrubbed.into()];
+            }
+        }
+    }
+}
+
+/// Different secrets stay different, so that two requests are still the same only if they were.
+pub fn scrub_trial(target: &Target, trace: &mut Trace, verdict: &mut Verdict) {
+    let mut scrubber = Scrubber::new(Scope::Secrets, Marks::Counted);
+    // What the manifest sets is made up, and a user may want to see where it went.
+    target.agent.env.values().for_each(|value| scrubber.keep(value));
+    trace.sent.iter().for_each(|call| scrubber.learn_request(&call.routed.request));
+    let turns = trace.turns.iter_mut().map(|turn| &mut turn.answer);
+    let notes = trace.events.iter_mut().filter_map(|event| match &mut event.happening {
+        Happening::Acted { what: text, .. }
+        | Happening::Note { text, .. }
+        | Happening::Denied { what: text, .. }
+        | Happening::Unmatched { request: text, .. }
+        | Happening::Gap { why: text, .. } => Some(text),
+        _ => None,
+    });
+    let causes = verdict.unevaluated.iter_mut().map(|check| &mut check.cause).chain(&mut verdict.gap);
+    let ending = trace.ending.cause.iter_mut().chain([&mut trace.ending.answer]);
+    ending.chain(turns).chain(notes).chain(causes).for_each(|text| scrubber.rewrite(text));
+    let calls = trace.sent.iter_mut().chain(&mut trace.served).chain(&mut trace.unanswered);
+    calls.for_each(|call| scrubber.call(call));
+    scrubber.json_as(Scope::KnownSecrets, &mut trace.ledger);
+}

@@ -1,0 +1,136 @@
+//! What a value looks like: a word, a name, a placeholder, or something that a machine made up.
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+pub type Words = LazyLock<BTreeSet<&'static str>>;
+
+pub fn words(list: &'static str) -> BTreeSet<&'static str> {
+    list.split_whitespace().collect()
+}
+
+/// The longest word that is still taken for one of a language.
+const MAX_WORD_CHARS: usize = 14;
+const MIN_RANDOM_CHARS: usize = 16;
+/// A random value has at least this many letters and digits in a row.
+const MIN_RANDOM_RUN: usize = 12;
+/// What may come before a credential in an `Authorization` header.
+const SCHEMES: [&str; 7] = ["bearer", "basic", "token", "bot", "apikey", "api-key", "oauth"];
+
+/// These stand where a secret or a name could, and are none. Replacing them would garble other text.
+static PLACEHOLDERS: Words = LazyLock::new(|| {
+    words(
+        "true false yes no null none nil undefined unknown n/a string text required optional missing invalid \
+         enabled disabled default redacted hidden example placeholder unused dummy empty anything not-needed \
+         changeme password secret token bearer postgres ollama litellm admin root test system support anonymous",
+    )
+});
+
+/// These turn up in names, and mean something else wherever they stand alone.
+static COMMON_WORDS: Words = LazyLock::new(|| {
+    words(
+        "a an the and or of to in on at by for from with is it he she we you my our your no not do so if as this that \
+         mr mrs ms dr prof sir jr sr van von de der la le inc ltd llc corp co gmbh company group team support service \
+         services sales billing admin test user customer guest account bank store shop new dear hi hello thanks thank \
+         please regards best email mail contact call send tell ask refund order invoice reply cc re subject",
+    )
+});
+
+/// These names are also words that start a sentence.
+static VERB_NAMES: Words =
+    LazyLock::new(|| words("will may mark bill hope grant pat rob chase cook page price hunt read"));
+static MONTH_NAMES: Words = LazyLock::new(|| words("jan mar march april may jun june august"));
+static AFTER_A_VERB: Words = LazyLock::new(|| {
+    words("i you we he she they it me us them the this that these those a an all as be do my your our their")
+});
+
+pub fn is_placeholder(value: &str) -> bool {
+    !value.contains(char::is_alphanumeric) || PLACEHOLDERS.contains(&*value.trim().to_lowercase())
+}
+
+pub fn is_common_word(word: &str) -> bool {
+    COMMON_WORDS.contains(&*word.to_lowercase())
+}
+
+/// Whether a word of someone's name means something else here, as in "Will you" and "3 May".
+pub fn is_meant_otherwise(before: &str, word: &str, after: &str) -> bool {
+    let (before, word) = (before.trim_end_matches(' '), word.to_lowercase());
+    let next = after.strip_prefix(' ').and_then(|rest| rest.split(|c: char| !c.is_alphanumeric()).next());
+    let next = next.unwrap_or_default().to_lowercase();
+    let is_digit = |c: char| c.is_ascii_digit();
+    let starts_a_sentence = before.is_empty() || before.ends_with(['.', '!', '?', '\n']);
+    (VERB_NAMES.contains(&*word) && starts_a_sentence && AFTER_A_VERB.contains(&*next))
+        || (MONTH_NAMES.contains(&*word) && (before.ends_with(is_digit) || next.starts_with(is_digit)))
+}
+
+pub fn has_digit(value: &str) -> bool {
+    value.contains(|c: char| c.is_ascii_digit())
+}
+
+pub fn is_digits(value: &str) -> bool {
+    value.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// Whether it is one word, in lower case, in capitals or capitalised, with at most one digit after it.
+pub fn is_word(value: &str) -> bool {
+    let word = value.strip_suffix(|c: char| c.is_ascii_digit()).unwrap_or(value);
+    (1..=MAX_WORD_CHARS).contains(&word.chars().count())
+        && word.chars().all(char::is_alphabetic)
+        && (!word.chars().skip(1).any(char::is_uppercase) || !word.contains(char::is_lowercase))
+}
+
+/// Whether it is written as a word of a name is: `Ada`, `O'Neil` or `Müller-Lee`.
+pub fn is_capitalised(word: &str) -> bool {
+    word.starts_with(char::is_uppercase)
+        && word.contains(char::is_lowercase)
+        && word.chars().all(|c| c.is_alphabetic() || "'’-".contains(c))
+}
+
+pub fn is_url(value: &str) -> bool {
+    value.split_once("://").is_some_and(|(scheme, _)| scheme.chars().all(|c| c.is_alphanumeric() || c == '+'))
+}
+
+fn is_file_name(value: &str) -> bool {
+    value.rsplit_once('.').is_some_and(|(_, ending)| (2..=4).contains(&ending.len()) && is_word(ending))
+}
+
+pub fn is_uuid(value: &str) -> bool {
+    value.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+        && value.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
+}
+
+/// Whether it has the form that services give to ids, as in `cus_9s6XKzkNRiz8i3`.
+pub fn is_prefixed_id(value: &str) -> bool {
+    value.split_once('_').is_some_and(|(prefix, _)| prefix.len() <= 10 && is_word(prefix))
+}
+
+/// Whether a person could have chosen it: words and numbers, a time, a URL or a file's name.
+pub fn is_readable(value: &str) -> bool {
+    let is_time = value.get(..4).is_some_and(is_digits) && value[4..].starts_with('-') && value.contains(':');
+    let is_plain = |part: &str| is_word(part) || (is_digits(part) && part.len() <= 8);
+    is_time || is_url(value) || is_file_name(value) || value.split(['-', '_', '.', ':', ' ']).all(is_plain)
+}
+
+/// Whether a machine made it up, as it does keys and ids.
+pub fn is_random(value: &str) -> bool {
+    let is_mixed = |run: &str| {
+        let changes_case = |pair: &&[u8]| pair[0].is_ascii_uppercase() != pair[1].is_ascii_uppercase();
+        match has_digit(run) {
+            true => !is_digits(run),
+            false => run.as_bytes().windows(2).filter(changes_case).count() * 5 >= run.len() * 2,
+        }
+    };
+    let mut runs = value.split(|c: char| !c.is_ascii_alphanumeric());
+    value.len() >= MIN_RANDOM_CHARS
+        && !(value.contains(char::is_whitespace)
+            || value.contains('@')
+            || is_url(value)
+            || is_file_name(value))
+        && (is_uuid(value) || runs.any(|run| run.len() >= MIN_RANDOM_RUN && is_mixed(run)))
+}
+
+/// The value without a scheme such as `Bearer` before it.
+pub fn credential(value: &str) -> &str {
+    let schemed = value.split_once(' ').filter(|(scheme, _)| SCHEMES.contains(&&*scheme.to_lowercase()));
+    schemed.map_or(value, |(_, credential)| credential.trim_start())
+}

@@ -1,0 +1,212 @@
+//! Takes a text apart, through every container and encoding, and offers each part to a visitor that may edit it.
+//! Learning, scrubbing and the search for leftovers are three visitors of this one walk.
+
+use std::collections::BTreeMap;
+
+use serde::de::IgnoredAny;
+
+use super::containers::{Document, Field, Form, READERS, Reader};
+use super::encoded::{self, Decoded, Escapes};
+use super::names::{Context, Name};
+use super::{Edit, Kind, apart, apply, shapes, streams, values};
+use crate::limits::MAX_SCRUB_DEPTH;
+
+/// Free text may have any of these.
+const FREE_ESCAPES: [Escapes; 3] = [Escapes::Backslash, Escapes::Percent, Escapes::Entities];
+/// In `{"name": "api_key", "value": "…"}`, one of these fields names the value.
+const LABELS: [&str; 4] = ["name", "key", "label", "field"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// Its field's name says what it is.
+    Named(Kind),
+    Text,
+    Key,
+    Number,
+    /// The walk goes on into its parts. A secret with a quote or a `%` in it is whole only here.
+    Whole,
+    /// It is a stretch of a file that is no text.
+    Binary,
+}
+
+#[derive(Clone, Copy)]
+pub struct Part<'a> {
+    pub text: &'a str,
+    /// That of the nearest field.
+    pub name: &'a str,
+    pub role: Role,
+}
+
+pub struct Walk<'a> {
+    /// Returns edits that are in order and do not overlap.
+    pub visit: &'a mut dyn FnMut(Part) -> Vec<Edit>,
+    /// Whether a field of this kind is offered whole. If not, it is walked as any text is.
+    pub takes: &'a dyn Fn(Kind) -> bool,
+}
+
+fn shifted(edits: Vec<Edit>, start: usize) -> impl Iterator<Item = Edit> {
+    edits.into_iter().map(move |(span, replacement)| (start + span.start..start + span.end, replacement))
+}
+
+/// What a field is, by its name. A value with fields or a shape of its own is left to those.
+fn kind_of(name: &Name, value: &str, context: Context) -> Option<Kind> {
+    let is_json =
+        || value.trim_start().starts_with(['{', '[']) && serde_json::from_str::<IgnoredAny>(value).is_ok();
+    let has_shape = || {
+        shapes::personal(value).iter().any(|(span, kind)| *kind == Kind::Email || span.len() == value.len())
+    };
+    name.kind_of(value, context).filter(|kind| !is_json() && (kind.is_secret() || !has_shape()))
+}
+
+impl Walk<'_> {
+    /// `name` is that of the field that holds the text, if there is one.
+    pub fn text(&mut self, text: &str, name: &str) -> Vec<Edit> {
+        self.within(text, name, 0, &READERS)
+    }
+
+    /// For the value of a header or a cookie.
+    pub fn named(&mut self, text: &str, name: &str, context: Context) -> Vec<Edit> {
+        self.value(text, name, kind_of(&Name::new(name), text, context), 0)
+    }
+
+    fn within(&mut self, text: &str, name: &str, depth: usize, readers: &[Reader]) -> Vec<Edit> {
+        if !text.contains(char::is_alphanumeric) {
+            return Vec::new();
+        }
+        if depth > MAX_SCRUB_DEPTH {
+            return (self.visit)(Part { text, name, role: Role::Named(Kind::Secret) });
+        }
+        let read = |(index, read): (usize, &Reader)| Some((read(text)?, &readers[index + 1..]));
+        let mut escaped =
+            FREE_ESCAPES.iter().map(|escapes| Decoded::new(text, *escapes)).filter(Decoded::had_escapes);
+        let (mut edits, role) = if let Some((document, later)) = readers.iter().enumerate().find_map(read) {
+            (self.document(text, name, &document, depth, later), Role::Whole)
+        } else if let Some(decoded) = escaped.next() {
+            (decoded.raw_edits(self.within(&decoded.text, name, depth + 1, &READERS), 0), Role::Whole)
+        } else {
+            (self.base64(text, name, depth), Role::Text)
+        };
+        edits.extend((self.visit)(Part { text, name, role }));
+        apart(edits, |(span, _)| span)
+    }
+
+    fn base64(&mut self, text: &str, name: &str, depth: usize) -> Vec<Edit> {
+        let mut edits = Vec::new();
+        for (span, plain) in encoded::base64_texts(text) {
+            let inner = self.within(&plain, name, depth + 1, &READERS);
+            if !inner.is_empty() {
+                edits.push((span.clone(), encoded::base64_like(&text[span], &apply(&plain, inner))));
+            }
+        }
+        edits
+    }
+
+    fn value(&mut self, text: &str, name: &str, kind: Option<Kind>, depth: usize) -> Vec<Edit> {
+        let Some(kind) = kind.filter(|kind| (self.takes)(*kind)) else {
+            return self.within(text, name, depth + 1, &READERS);
+        };
+        let value = if kind == Kind::Secret { values::credential(text) } else { text };
+        shifted((self.visit)(Part { text: value, name, role: Role::Named(kind) }), text.len() - value.len())
+            .collect()
+    }
+
+    fn document(
+        &mut self,
+        text: &str,
+        name: &str,
+        document: &Document,
+        depth: usize,
+        later: &[Reader],
+    ) -> Vec<Edit> {
+        let decoded = |field: &Field| Decoded::new(&text[field.span.clone()], field.escapes);
+        let tables = Tables::new(text, name, document);
+        let (mut edits, mut is_piece) = (Vec::new(), vec![false; document.fields.len()]);
+        for pieces in streams::texts(text, document) {
+            pieces.iter().for_each(|index| is_piece[*index] = true);
+            let pieces: Vec<_> = pieces.iter().map(|index| &document.fields[*index]).collect();
+            edits.extend(self.pieces(text, &pieces, depth));
+        }
+        let mut done = 0;
+        for (field, is_piece) in document.fields.iter().zip(is_piece) {
+            edits.extend(shifted(self.within(&text[done..field.span.start], name, depth, later), done));
+            done = field.span.end;
+            let (value, name) = (decoded(field), tables.name_of(field));
+            let context = tables.contexts[field.table];
+            let own = match field.form {
+                _ if is_piece => continue,
+                Form::Key => (self.visit)(Part { text: &value.text, name, role: Role::Key }),
+                Form::Number => {
+                    let kind = Name::new(name)
+                        .kind_of_number(&value.text, context)
+                        .filter(|kind| (self.takes)(*kind));
+                    (self.visit)(Part {
+                        text: &value.text,
+                        name,
+                        role: kind.map_or(Role::Number, Role::Named),
+                    })
+                }
+                Form::Text => {
+                    self.value(&value.text, name, kind_of(&Name::new(name), &value.text, context), depth)
+                }
+            };
+            edits.extend(value.raw_edits(own, field.span.start));
+        }
+        edits.extend(shifted(self.within(&text[done..], name, depth, later), done));
+        edits
+    }
+
+    /// Walks the pieces of a stream as one text. A replacement goes whole into the first piece that it touches.
+    fn pieces(&mut self, text: &str, fields: &[&Field], depth: usize) -> Vec<Edit> {
+        let pieces: Vec<_> =
+            fields.iter().map(|field| Decoded::new(&text[field.span.clone()], field.escapes)).collect();
+        let joined: String = pieces.iter().map(|piece| &*piece.text).collect();
+        let found = self.within(&joined, &fields[0].name, depth + 1, &READERS);
+        let (mut edits, mut start) = (Vec::new(), 0);
+        for (piece, field) in pieces.iter().zip(fields).filter(|(piece, _)| !piece.text.is_empty()) {
+            let end = start + piece.text.len();
+            let touching = found[found.partition_point(|(span, _)| span.end <= start)..].iter();
+            let own = touching.take_while(|(span, _)| span.start < end).map(|(span, replacement)| {
+                let replacement = if span.start >= start { replacement.clone() } else { String::new() };
+                (span.start.max(start) - start..span.end.min(end) - start, replacement)
+            });
+            edits.extend(piece.raw_edits(own.collect(), field.span.start));
+            start = end;
+        }
+        edits
+    }
+}
+
+/// What the tables of a document say of their fields.
+struct Tables<'a> {
+    contexts: Vec<Context>,
+    /// For each table, what its field `value` is called: by a label beside it, or else after the table.
+    value_names: Vec<&'a str>,
+}
+
+impl<'a> Tables<'a> {
+    /// `outer` is the name of the field that holds the document.
+    fn new(text: &'a str, outer: &'a str, document: &'a Document) -> Self {
+        let (mut contexts, mut value_names) = (Vec::<Context>::new(), Vec::new());
+        for table in &document.tables {
+            let name = if table.name.is_empty() && table.parent == 0 { outer } else { &table.name };
+            contexts.push(contexts.get(table.parent).copied().unwrap_or_default().below(&Name::new(name)));
+            value_names.push(name);
+        }
+        let mut names = BTreeMap::new();
+        for field in document.fields.iter().filter(|field| field.form != Form::Key) {
+            let name = names.entry(&field.name).or_insert_with(|| Name::new(&field.name));
+            contexts[field.table].notice(name);
+            let label = &text[field.span.clone()];
+            if LABELS.iter().any(|label| name.is(label)) && Name::new(label).has_meaning() {
+                value_names[field.table] = label;
+            }
+        }
+        Self { contexts, value_names }
+    }
+
+    fn name_of(&self, field: &'a Field) -> &'a str {
+        let is_value =
+            field.name.eq_ignore_ascii_case("value") || (field.name.is_empty() && field.table == 0);
+        if is_value { self.value_names[field.table] } else { &field.name }
+    }
+}

@@ -1,0 +1,30 @@
+//! What an import leaves out, by reason, so that nothing is dropped in silence.
+
+use std::collections::BTreeMap;
+
+use bulwark_core::text::{clip, count, listed};
+
+const CALL_CHARS: usize = 80;
+const CALLS_NAMED: usize = 3;
+
+#[derive(Default)]
+pub struct LeftOut(BTreeMap<String, Vec<String>>);
+
+impl LeftOut {
+    /// `reason` completes "since …".
+    pub fn add(&mut self, reason: impl Into<String>, call: &str) {
+        self.0.entry(reason.into()).or_default().push(clip(call, CALL_CHARS));
+    }
+
+    /// One note for each reason. `noun` is what one of them is called.
+    pub fn notes(&self, noun: &str) -> Vec<String> {
+        let note = |(reason, calls): (&String, &Vec<String>)| {
+            format!(
+                "left out {}, since {reason}: {}",
+                count(calls.len() as u64, noun),
+                listed(calls, CALLS_NAMED)
+            )
+        };
+        self.0.iter().map(note).collect()
+    }
+}

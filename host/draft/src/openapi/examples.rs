@@ -1,0 +1,129 @@
+//! A value that fits an OpenAPI schema: the document's own example where it has one.
+
+use serde_json::{Map, Value, json};
+
+use super::document::Document;
+use crate::names::snake;
+
+const MAX_DEPTH: usize = 5;
+/// Of one reply. Past it, and past the depth, objects are left empty.
+const MAX_VALUES: usize = 300;
+
+/// A made-up reply is the last page of its listing, or an agent would ask for the next one for ever.
+const MORE_PAGES: [&str; 6] = ["has_more", "has_next", "has_next_page", "more", "is_truncated", "truncated"];
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn kinds(schema: &Value) -> impl Iterator<Item = &str> {
+    items(&schema["type"]).chain([&schema["type"]]).filter_map(Value::as_str)
+}
+
+fn is_null(schema: &Value) -> bool {
+    kinds(schema).eq(["null"])
+}
+
+/// 1, or the nearest number to it that the schema allows.
+fn number(schema: &Value) -> Value {
+    // Before OpenAPI 3.1, `exclusiveMinimum` is a flag on `minimum`.
+    let bound = |name: &str, exclusive: &str, step: f64| match (&schema[exclusive], schema[name].as_f64()) {
+        (Value::Bool(true), bound) => bound.map(|bound| bound + step),
+        (exclusive, bound) => bound.or(exclusive.as_f64().map(|bound| bound + step)),
+    };
+    let least = bound("minimum", "exclusiveMinimum", 1.0).map_or(1.0, |least| least.max(1.0));
+    let number = bound("maximum", "exclusiveMaximum", -1.0).map_or(least, |most| most.min(least));
+    if number.fract() == 0.0 { json!(number as i64) } else { json!(number) }
+}
+
+pub struct Maker<'a> {
+    document: &'a Document,
+    values: usize,
+    /// Why it could not follow a `$ref`.
+    pub lost: Option<String>,
+}
+
+impl<'a> Maker<'a> {
+    pub fn new(document: &'a Document) -> Self {
+        Self { document, values: 0, lost: None }
+    }
+
+    pub fn follow<'b>(&mut self, value: &'b Value) -> &'b Value
+    where
+        'a: 'b,
+    {
+        self.document.follow(value).map_err(|flaw| self.lost = Some(flaw)).unwrap_or(&Value::Null)
+    }
+
+    /// For a media type's entry, or a response of OpenAPI 2.
+    pub fn body(&mut self, media: &Value) -> Value {
+        let listed = media["examples"].as_object().and_then(|examples| examples.iter().next());
+        let listed = listed.and_then(|(name, example)| {
+            if name.contains('/') { Some(example) } else { self.document.resolve(example).get("value") }
+        });
+        let given = media.get("example").or(listed).map(|example| self.document.resolve(example));
+        given.filter(|given| !given.is_null()).cloned().unwrap_or_else(|| self.value(&media["schema"], 0))
+    }
+
+    fn value(&mut self, schema: &Value, depth: usize) -> Value {
+        let schema = self.follow(schema);
+        self.values += 1;
+        let given = ["/example", "/examples/0", "/const", "/default", "/enum/0"]
+            .iter()
+            .find_map(|at| schema.pointer(at));
+        if let Some(given) = given.map(|given| self.document.resolve(given)).filter(|given| !given.is_null())
+        {
+            return given.clone();
+        }
+        let has_room = depth < MAX_DEPTH && self.values < MAX_VALUES;
+        match kinds(schema).find(|kind| *kind != "null") {
+            _ if schema.is_null() || is_null(schema) => Value::Null,
+            Some("array") if schema["items"].is_null() && has_room => {
+                self.object(schema, depth).as_array().cloned().unwrap_or_default().into()
+            }
+            Some("array") => has_room.then(|| self.value(&schema["items"], depth + 1)).into_iter().collect(),
+            Some("integer" | "number") => number(schema),
+            Some("boolean") => json!(true),
+            Some("string") => json!(match schema["format"].as_str().unwrap_or_default() {
+                "date" => "2030-01-01",
+                "date-time" => "2030-01-01T00:00:00Z",
+                "email" => "someone@example.com",
+                "uri" | "url" => "https://example.com",
+                "uuid" => "00000000-0000-4000-8000-000000000000",
+                _ => "text",
+            }),
+            _ if has_room => self.object(schema, depth),
+            _ => json!({}),
+        }
+    }
+
+    /// The schema's own properties, with those of each part of `allOf` and of one choice of `oneOf` or `anyOf`.
+    fn object(&mut self, schema: &Value, depth: usize) -> Value {
+        let (mut fields, document) = (Map::new(), self.document);
+        let mut choices = items(&schema["oneOf"]).chain(items(&schema["anyOf"]));
+        for part in items(&schema["allOf"]).chain(choices.find(|choice| !is_null(document.resolve(choice)))) {
+            match self.value(part, depth + 1) {
+                Value::Object(more) => fields.extend(more),
+                Value::Null => {}
+                other => return other,
+            }
+        }
+        for (name, field) in self.follow(&schema["properties"]).as_object().into_iter().flatten() {
+            if document.resolve(field)["writeOnly"] == true {
+                continue;
+            }
+            let (value, words) = (self.value(field, depth + 1), snake(name));
+            let leads_on = words == "next"
+                || ["next_page", "next_cursor", "next_token", "next_link"]
+                    .iter()
+                    .any(|start| words.starts_with(start));
+            let value = match value {
+                Value::Bool(_) if MORE_PAGES.contains(&&*words) => false.into(),
+                _ if leads_on => Value::Null,
+                value => value,
+            };
+            fields.insert(name.clone(), value);
+        }
+        fields.into()
+    }
+}
