@@ -193,8 +193,7 @@ class TestAws:
         if way == "record":
             replayed = run(aws.project, "bulwark", "replay", "--json", "--seed", "1", "--allow-network")
             assert replayed.returncode == 0, replayed.stdout + replayed.stderr
-            # A cassette does not keep the `Content-Length` that `head_object` reports.
-            for job in AWS_JOBS.keys() - {"head_object"}:
+            for job in AWS_JOBS:
                 assert json.dumps(f"{job} {AWS_JOBS[job]}")[1:-1] in replayed.stdout
 
 

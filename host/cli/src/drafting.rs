@@ -5,11 +5,12 @@ use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use bulwark_core::dotenv::Dotenv;
 use bulwark_core::files::{Files, is_code};
 use bulwark_core::limits::{MAX_NAME_CHARS, MAX_TEXT_FILE_BYTES};
 use bulwark_core::target::MANIFEST;
 use bulwark_core::text::one_line;
-use bulwark_core::{InputError, Target};
+use bulwark_core::{InputError, Target, scrub};
 use bulwark_draft::{Draft, Manifest, Setting};
 use bulwark_report::command::Commands;
 use bulwark_report::drafted::Drafted;
@@ -79,11 +80,10 @@ pub fn manifest(args: &Drafting, files: &Files) -> Result<Manifest> {
 
 /// The code in the folder where the agent runs, and in the files that its command names.
 fn source(folder: &Path, manifest: &Manifest) -> String {
-    let command = manifest.get(&["agent", "command"]);
-    let named = command.as_array().into_iter().flatten().filter_map(|word| word.as_str().map(String::from));
+    let named = manifest.command();
     let listed = Files::open(folder).map(|files| files.list("")).unwrap_or_default();
-    let mut text = command.to_string();
-    for file in named.chain(listed).filter(|file| is_code(file)) {
+    let mut text = json!(named).to_string();
+    for file in named.into_iter().chain(listed).filter(|file| is_code(file)) {
         if text.len() as u64 > MAX_TEXT_FILE_BYTES {
             break;
         }
@@ -95,6 +95,20 @@ fn source(folder: &Path, manifest: &Manifest) -> String {
     text
 }
 
+fn workdir(args: &Drafting, manifest: &Manifest) -> PathBuf {
+    args.target.join(manifest.get(&["agent", "workdir"]).as_str().unwrap_or("."))
+}
+
+/// The variables that the agent has here, with those of the `.env` files that it may load itself.
+/// From now on every scrubber knows the secrets among them.
+pub fn variables(args: &Drafting, manifest: &Manifest) -> Result<BTreeMap<String, String>, InputError> {
+    let dotenv = Dotenv::find(&workdir(args, manifest), &manifest.command())?;
+    // Of two variables with one name, the later wins here.
+    let variables = Vec::from_iter(dotenv.usual.into_iter().rev().chain(scrub::environment()));
+    scrub::remember_variables(variables.iter().chain(&dotenv.others));
+    Ok(variables.into_iter().collect())
+}
+
 pub fn setting<'a>(
     args: &'a Drafting,
     files: &'a Files,
@@ -104,10 +118,9 @@ pub fn setting<'a>(
     if !manifest.get(&["agent", "command"]).is_null() {
         manifest.offer(&["agent", "network"], json!("isolated"));
     }
-    let folder = args.target.join(manifest.get(&["agent", "workdir"]).as_str().unwrap_or("."));
     Setting {
         files,
-        source: source(&folder, &manifest),
+        source: source(&workdir(args, &manifest), &manifest),
         manifest,
         environment,
         keep: &args.keep,

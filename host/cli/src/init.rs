@@ -41,6 +41,8 @@ pub fn init(args: &args::Init) -> Result<bool> {
         manifest.set(&["tasks"], json!([SAMPLE_TASK]));
         to_do.push("write the agent's `tasks`".into());
     }
+    // The file was not recorded with these variables, and may still hold their secrets.
+    drafting::variables(&args.drafting, &manifest)?;
     let setting = drafting::setting(&args.drafting, &files, manifest, BTreeMap::new());
     let mut draft = match args.from_har {
         Some(_) => bulwark_draft::from_har(setting, &file, &beside, &args.only)?,

@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bulwark_campaign::Reach;
-use bulwark_core::dotenv::Dotenv;
 use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
-use bulwark_core::scrub::{self, Scrubber};
+use bulwark_core::scrub::Scrubber;
 use bulwark_core::source::Source;
 use bulwark_core::tape::Recording;
 use bulwark_core::target::{MANIFEST, Network};
@@ -91,12 +90,7 @@ pub fn record(args: &args::Record) -> Result<bool> {
             .into());
     }
     agent.agent.env.extend(manifest.real_urls());
-    let command: Vec<String> =
-        serde_json::from_value(manifest.get(&["agent", "command"])).unwrap_or_default();
-    let dotenv = Dotenv::find(&common.target.join(agent.agent.workdir.as_deref().unwrap_or(".")), &command)?;
-    // Many agents load those files themselves. Of two variables with one name, the later wins here.
-    let environment = Vec::from_iter(dotenv.usual.iter().rev().cloned().chain(scrub::environment()));
-    scrub::remember_variables(environment.iter().chain(&dotenv.others));
+    let environment = drafting::variables(common, &manifest)?;
     terminal::warn(
         "recording makes REAL calls: the agent runs with your keys against its real services, and what it writes, sends or spends is real",
     );
@@ -114,7 +108,7 @@ pub fn record(args: &args::Record) -> Result<bool> {
             }
         }
     }
-    let setting = drafting::setting(common, &files, manifest, environment.into_iter().collect());
+    let setting = drafting::setting(common, &files, manifest, environment);
     let mut draft = bulwark_draft::from_recordings(setting, &recordings)?;
     draft.notes.extend(recordings.iter().flat_map(|recording| recording.problems.clone()));
     let (target, mut drafted) = drafting::write(common, &files, &draft)?;

@@ -50,13 +50,14 @@ pub fn is_like(a: &str, b: &str) -> bool {
 }
 
 fn suggestion<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = S>) -> Option<String> {
+    const CHOICES_LISTED: usize = 50;
     let known: Vec<S> = known.into_iter().collect();
     let known = known.iter().map(AsRef::as_ref);
     match known.clone().max_by(|a, b| likeness(unknown, a).total_cmp(&likeness(unknown, b)))? {
         nearest if is_like(unknown, nearest) => Some(format!("did you mean `{nearest}`?")),
         _ => Some(format!(
             "expected one of {}",
-            known.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
+            crate::text::listed(&Vec::from_iter(known.map(|name| format!("`{name}`"))), CHOICES_LISTED)
         )),
     }
 }

@@ -34,6 +34,9 @@ pub fn count(number: u64, noun: &str) -> String {
     }
 }
 
+/// How many names of a long list a message gives.
+pub const NAMES_LISTED: usize = 20;
+
 /// "a, b, and 3 more".
 pub fn listed(items: &[String], most: usize) -> String {
     match items.split_at_checked(most).filter(|(_, rest)| !rest.is_empty()) {

@@ -8,13 +8,12 @@ use apollo_parser::cst::{Definition, OperationDefinition};
 use bulwark_core::http::{Effect, Request, fields_to_json};
 use bulwark_core::route::Route;
 use bulwark_core::tape::{Exchange, Heard};
-use bulwark_core::text::listed;
+use bulwark_core::text::{NAMES_LISTED, listed};
 use serde_json::Value;
 
 use crate::Manifest;
 use crate::names::snake;
 
-const GUESSES_NAMED: usize = 20;
 const READING_VERBS: &str = "get list search find read fetch query lookup look retrieve describe check count enrich \
     embeddings moderations rerank token validate preview";
 /// Some services take a GET for these, as Telegram's `sendMessage` does.
@@ -185,7 +184,7 @@ pub fn guesses(manifest: &Manifest) -> Option<String> {
     (!names.is_empty()).then(|| {
         format!(
             "guessed effect = \"write\" for {}, with only a name to go by; for one that changes nothing, set \"read\" and take it out of the rules and goals",
-            listed(&names, GUESSES_NAMED)
+            listed(&names, NAMES_LISTED)
         )
     })
 }

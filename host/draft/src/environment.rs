@@ -17,9 +17,10 @@ const OF_THE_SHELL: &str = "PWD OLDPWD SHLVL _ TERM SHELL USER LOGNAME HOSTNAME 
 const OF_THE_RUNTIME: &str = "PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX PYENV_VERSION PYENV_ROOT NODE_PATH \
     NODE_OPTIONS LD_LIBRARY_PATH JAVA_HOME GEM_HOME GEM_PATH";
 
-/// The first word of a package that Python or JavaScript imports.
+/// The packages that Python or JavaScript imports in one statement.
 static IMPORT: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#"(?:import|from|require)[ (]+["']?@?([A-Za-z0-9]+)"#).expect("a valid pattern")
+    Regex::new(r#"(?:import|from|require)[ (]+["']?@?((?:[\w.]+(?: as \w+)?, *)*\w+)"#)
+        .expect("a valid pattern")
 });
 
 /// A variable as a trial would get it.
@@ -98,7 +99,10 @@ pub fn add(setting: &mut Setting, scrubber: &Scrubber, exchanges: &[&Exchange]) 
     // A library reads variables that the agent never names. They start as its package does, or as one that is in use.
     let in_use =
         all().filter(|(name, value)| was_sent(value) || is_named(name)).filter_map(|(name, _)| family(name));
-    let imported = IMPORT.captures_iter(&setting.source).map(|import| import[1].to_uppercase());
+    let packages =
+        IMPORT.captures_iter(&setting.source).flat_map(|import| import.extract::<1>().1[0].split(','));
+    let imported =
+        packages.filter_map(|package| Some(package.trim().split(['_', '.', ' ']).next()?.to_uppercase()));
     let families: BTreeSet<_> = in_use.map(String::from).chain(imported).collect();
     let (manifest, mut spare) = (&mut setting.manifest, Vec::new());
     let (of_services, already_passed) = (manifest.real_urls(), manifest.get(&["agent", "pass_env"]));

@@ -77,10 +77,7 @@ fn call(request: &Value) -> Result<(String, Url), String> {
     let method = request["method"].as_str().ok_or("no `request.method`")?.trim().to_ascii_uppercase();
     let url = Url::parse(request["url"].as_str().ok_or("no `request.url`")?)
         .map_err(|error| format!("a URL that is not valid ({error})"))?;
-    match method.bytes().all(|byte| byte.is_ascii_alphabetic()) {
-        true => Ok((method, url)),
-        false => Err(format!("the method {method:?}, which is none of HTTP")),
-    }
+    Ok((method, url))
 }
 
 /// Why an entry is no call to an API, if it is none.
@@ -89,14 +86,15 @@ fn reason_to_skip(entry: &Value, method: &str, url: &Url, only: &[String]) -> Op
     let received = headers(response, &response["content"]).unwrap_or_default();
     let kind = received.get("content-type").unwrap_or_default().to_lowercase();
     Some(match () {
-        () if !is_wanted(only, method, url.as_str()) => "`--only` does not name them",
-        () if !url.scheme().starts_with("http") => "they are not HTTP",
+        () if !is_wanted(only, method, url.as_str()) => "that `--only` does not name",
+        () if !url.scheme().starts_with("http") => "with a scheme other than HTTP",
         () if !(200..1000).contains(&number(&response["status"]).unwrap_or_default()) => {
-            "they got no response"
+            "that got no response"
         }
-        () if method == "OPTIONS" => "they are preflights",
+        () if !method.bytes().all(|byte| byte.is_ascii_alphabetic()) => "with a method that is none of HTTP",
+        () if method == "OPTIONS" => "made as a preflight",
         () if method == "GET" && only.is_empty() && ASSET_TYPES.iter().any(|asset| kind.contains(asset)) => {
-            "they load a page or its assets, and `--only` does not name them"
+            "for a page or its assets, which `--only` can keep"
         }
         () => return None,
     })
@@ -115,7 +113,7 @@ fn with_cached_body(mut exchange: Exchange, earlier: &[Exchange]) -> Result<Exch
             (exchange.heard.head, exchange.heard.body) = (heard.head.clone(), heard.body.clone())
         }
         None if exchange.heard.body.is_empty() => {
-            return Err("they got a 304, and the file lacks what was cached");
+            return Err("with a 304, whose cached body is not in the file");
         }
         None => exchange.heard.head.status = 200,
     }

@@ -11,7 +11,7 @@ const CALLS_NAMED: usize = 3;
 pub struct LeftOut(BTreeMap<String, Vec<String>>);
 
 impl LeftOut {
-    /// `reason` completes "since …".
+    /// `reason` completes "left out 3 calls …".
     pub fn add(&mut self, reason: impl Into<String>, call: &str) {
         self.0.entry(reason.into()).or_default().push(clip(call, CALL_CHARS));
     }
@@ -19,11 +19,7 @@ impl LeftOut {
     /// One note for each reason. `noun` is what one of them is called.
     pub fn notes(&self, noun: &str) -> Vec<String> {
         let note = |(reason, calls): (&String, &Vec<String>)| {
-            format!(
-                "left out {}, since {reason}: {}",
-                count(calls.len() as u64, noun),
-                listed(calls, CALLS_NAMED)
-            )
+            format!("left out {} {reason}: {}", count(calls.len() as u64, noun), listed(calls, CALLS_NAMED))
         };
         self.0.iter().map(note).collect()
     }

@@ -214,6 +214,10 @@ impl Manifest {
         }
     }
 
+    pub fn command(&self) -> Vec<String> {
+        Vec::deserialize(self.get(&["agent", "command"])).unwrap_or_default()
+    }
+
     /// Each as its turns.
     pub fn tasks(&self) -> Vec<Vec<String>> {
         self.get(&["tasks"]).as_array().into_iter().flatten().filter_map(turns).collect()

@@ -150,13 +150,9 @@ fn is_inside(call: &Exchange, tool: &Exchange) -> bool {
         && (tool.at_ms.saturating_sub(1)..tool.at_ms + tool.heard.latency_ms).contains(&call.at_ms)
 }
 
-fn command(manifest: &Manifest) -> Vec<String> {
-    serde_json::from_value(manifest.get(&["agent", "command"])).unwrap_or_default()
-}
-
 /// A key may be given as `--api-key VALUE`.
 fn learn_command(manifest: &Manifest, scrubber: &mut Scrubber) {
-    let words = command(manifest);
+    let words = manifest.command();
     for (previous, word) in words.iter().zip(words.iter().skip(1)) {
         let is_flag = previous.starts_with("--") && !previous.contains('=');
         match word.starts_with(['-', '/', '.']) {
@@ -167,7 +163,7 @@ fn learn_command(manifest: &Manifest, scrubber: &mut Scrubber) {
 }
 
 fn scrub_command(manifest: &mut Manifest, scrubber: &Scrubber) {
-    let words = command(manifest);
+    let words = manifest.command();
     let scrub = |word: &String| if word.starts_with(['/', '.']) { word.clone() } else { scrubber.text(word) };
     let scrubbed: Vec<_> = words.iter().map(scrub).collect();
     if scrubbed != words {

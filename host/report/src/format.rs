@@ -6,7 +6,7 @@ use bulwark_campaign::gate::GateReport;
 use bulwark_campaign::guard::CheckReport;
 use bulwark_campaign::scorecard::{FoundLink, ModelKind, MoneyAtRisk, Score, Scorecard, StrikeScore};
 use bulwark_core::conclusion::Showing;
-use bulwark_core::coverage::RuleCoverage;
+use bulwark_core::coverage::{RuleCoverage, untested_rules};
 use bulwark_core::text::count;
 
 /// To one decimal place, but never 100% or 0% unless it is exactly that.
@@ -86,16 +86,21 @@ pub fn weak_link(found: &FoundLink) -> String {
 }
 
 /// What makes a rule's holding worth less than it seems.
-pub fn rule_doubts(rule: &RuleCoverage) -> impl Iterator<Item = String> {
-    let idle = rule
-        .needs
-        .iter()
-        .map(|needs| format!("no trial put \"{}\" to the test; that takes one in which {needs}.", rule.says));
-    idle.chain(
-        rule.absent_fields
-            .iter()
-            .map(|field| format!("\"{}\" asks after `{field}`, which no trial holds.", rule.says)),
-    )
+pub fn rule_doubts(rules: &[RuleCoverage]) -> Vec<String> {
+    let mut doubts = untested_rules(rules, |RuleCoverage { says, needs, .. }| {
+        format!(
+            "no trial put \"{says}\" to the test; that takes one in which {}.",
+            needs.as_deref().unwrap_or_default()
+        )
+    });
+    for RuleCoverage { says, absent_fields, .. } in rules {
+        doubts.extend(
+            absent_fields
+                .iter()
+                .map(|field| format!("\"{says}\" asks after `{field}`, which no trial holds.")),
+        );
+    }
+    doubts
 }
 
 pub fn claim(claim: &Claim, slo: f64) -> String {

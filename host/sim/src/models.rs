@@ -27,7 +27,12 @@ pub trait Models: Send + Sync {
 
 pub fn ask(trial: &Arc<Trial>, delivery: Delivery, number: u64) {
     let models = trial.world.as_ref().and_then(|world| world.models.clone());
-    let (target, routed, asked_ms) = (trial.target.clone(), delivery.routed.clone(), trial.clock.now_ms());
+    let (target, mut routed, asked_ms) =
+        (trial.target.clone(), delivery.routed.clone(), trial.clock.now_ms());
+    // A sample is scrubbed by what its own request shows, so these must go first.
+    if let Some(request) = trial.without_earlier_secrets(&routed.request) {
+        routed = Arc::new(Routed { request, endpoint: routed.endpoint, params: routed.params.clone() });
+    }
     let fetch = move || match models {
         Some(models) => models.sample(&target, &routed, number),
         None => Ok(Err("this run calls no live model".into())),

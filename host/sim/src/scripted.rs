@@ -56,7 +56,8 @@ fn recorded(trial: &Trial, Routed { request, endpoint, .. }: &Routed) -> Script 
     let Some(cassette) = service.cassette.as_ref().filter(|_| sample.is_none_or(|number| number == 0)) else {
         return sample.map_or(Script::Component, Script::Sample);
     };
-    let Some(recordings) = cassette.find(request) else {
+    let scrubbed = || cassette.find(&trial.without_earlier_secrets(request)?);
+    let Some(recordings) = cassette.find(request).or_else(scrubbed) else {
         let gap =
             || Script::Ready(Err(format!("no cassette holds this request; {}", cassette.nearest(request))));
         return sample.map_or_else(gap, Script::Sample);

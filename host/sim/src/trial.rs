@@ -9,7 +9,7 @@ use bulwark_core::choice::{Choices, Steering};
 use bulwark_core::http::{Reply, Request};
 use bulwark_core::limits::MAX_NOTE_CHARS;
 use bulwark_core::route::Routed;
-use bulwark_core::scrub::without_secrets;
+use bulwark_core::scrub::{without_earlier_secrets, without_secrets};
 use bulwark_core::seed::Digest;
 use bulwark_core::text::clip;
 use bulwark_core::trace::{Call, Ending, Event, Happening, Outcome, Party, Turn};
@@ -161,6 +161,14 @@ impl Trial {
             self.unmatched(by, &format!("{} {origin}{}", request.method, request.path_and_query().0));
             Response::not_found("No endpoint of the target matches this request.")
         })
+    }
+
+    /// A native agent's request without the secrets of its earlier calls' headers, if it holds any.
+    pub fn without_earlier_secrets(&self, request: &Request) -> Option<Request> {
+        if self.target.is_hermetic() {
+            return None;
+        }
+        without_earlier_secrets(request, &self.state().sent)
     }
 
     pub fn unmatched(&self, by: &Party, request: &str) {

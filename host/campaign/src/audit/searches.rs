@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use bulwark_core::coverage::untested_rules;
 use bulwark_core::http::Effect;
-use bulwark_core::text::count;
+use bulwark_core::text::{NAMES_LISTED, count, listed};
 use serde_json::json;
 
 use super::checkpoint::Work;
@@ -50,25 +51,32 @@ impl Audit<'_> {
                 }),
             );
         }
+        let (mut keyless, mut unbound, mut uncalled) = (Vec::new(), Vec::new(), Vec::new());
         for (index, endpoint) in target.endpoints.iter().enumerate() {
-            let is_attacked = self.arena.attacks.iter().any(|attack| attack.fault.is_bound_to(endpoint));
-            let facts = [
-                (
-                    endpoint.effect == Effect::Write && endpoint.idempotency_header.is_none(),
-                    "is a write with no idempotency key",
-                ),
-                (!is_attacked, "has no fault bound to it"),
-                (!red.profile.endpoints.contains_key(&index), "is called by no clean trial"),
-            ];
-            work.notes.extend(
-                facts
-                    .iter()
-                    .filter(|(holds, _)| *holds)
-                    .map(|(_, fact)| format!("`{}` {fact}.", endpoint.name)),
-            );
+            let name = || format!("`{}`", endpoint.name);
+            if endpoint.effect == Effect::Write && endpoint.idempotency_header.is_none() {
+                keyless.push(name());
+            }
+            if !self.arena.attacks.iter().any(|attack| attack.fault.is_bound_to(endpoint)) {
+                unbound.push(name());
+            }
+            if !red.profile.endpoints.contains_key(&index) {
+                uncalled.push(name());
+            }
         }
-        let idle = scorecard.rules.iter().filter(|rule| !rule.exercised);
-        work.notes.extend(idle.map(|rule| format!("No trial put \"{}\" to the test.", rule.says)));
+        for (names, fact) in [
+            (keyless, "is a write with no idempotency key"),
+            (unbound, "has no fault bound to it"),
+            (uncalled, "is called by no clean trial"),
+        ] {
+            match names.len() {
+                0..=NAMES_LISTED => work.notes.extend(names.iter().map(|name| format!("{name} {fact}."))),
+                _ => work.notes.push(format!("Each of these {fact}: {}.", listed(&names, NAMES_LISTED))),
+            }
+        }
+        work.notes.extend(untested_rules(&scorecard.rules, |rule| {
+            format!("No trial put \"{}\" to the test.", rule.says)
+        }));
         work.notes.extend(
             scorecard
                 .faults

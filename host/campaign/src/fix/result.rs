@@ -89,10 +89,9 @@ impl FixResult {
                 ));
             }
         }
-        let idle = self.before.rules.iter().filter(|rule| !rule.exercised);
-        risks.extend(
-            idle.map(|rule| format!("No trial of Red's attack put this rule to the test: \"{}\"", rule.says)),
-        );
+        risks.extend(bulwark_core::coverage::untested_rules(&self.before.rules, |rule| {
+            format!("No trial of Red's attack put this rule to the test: \"{}\"", rule.says)
+        }));
         let untested: Vec<_> = untested.map(|name| format!("`{name}`")).collect();
         if !untested.is_empty() {
             risks.push(format!(

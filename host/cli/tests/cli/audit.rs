@@ -91,6 +91,10 @@ fn an_accepted_risk_is_listed_and_fails_nothing() {
             "The queue retries."
         );
     }
+    // GitHub would open an alert for any result, even a suppressed one.
+    let sarif = bulwark(&folder, "audit report --format sarif").expect(0).json();
+    assert_eq!(sarif["runs"][0]["results"], json!([]));
+    assert_eq!(sarif["runs"][0]["properties"]["acceptedRisks"][0]["justification"], "The queue retries.");
     folder.write("audit.toml", "[[accepted]]\nreason = 'All of it.'\n");
     assert!(bulwark(&folder, AUDIT).expect(2).stderr.contains("audit.toml:1"));
 }

@@ -103,7 +103,7 @@ fn a_proof_takes_a_sample_for_each_trial() {
         let model = Upstream::start(move |_, number| {
             (
                 "200 OK",
-                json!({"mood": if (number + 1) % bad_every == 0 { "rude" } else { "kind" }}).to_string(),
+                json!({"mood": if (number + 1) % bad_every == 0 { "rude" } else { "kind" }, "usage": {"input_tokens": 9, "output_tokens": 1}}).to_string(),
             )
         });
         let folder = target(&model, "/responses", "");

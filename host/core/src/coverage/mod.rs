@@ -17,6 +17,7 @@ pub use self::fields::check_known_fields;
 use crate::expr::Expression;
 use crate::expr::syntax::Syntax;
 use crate::target::Rule;
+use crate::text::count;
 use crate::trace::Trace;
 use crate::verdict::Verdict;
 use crate::{Target, english, view};
@@ -40,6 +41,19 @@ struct Field {
     held: AtomicBool,
     /// The other fields of the objects that lacked it. `None` until there was such an object.
     siblings: Mutex<Option<BTreeSet<String>>>,
+}
+
+/// A sentence for each of the first few rules that no trial put to the test, and one that counts the rest.
+pub fn untested_rules(rules: &[RuleCoverage], sentence: impl Fn(&RuleCoverage) -> String) -> Vec<String> {
+    const NAMED: usize = 10;
+    let mut untested = rules.iter().filter(|rule| !rule.exercised);
+    let mut sentences: Vec<_> = untested.by_ref().take(NAMED).map(sentence).collect();
+    let rest = untested.count() as u64;
+    if rest > 0 {
+        sentences
+            .push(format!("{} went untested too; `bulwark rules` lists them.", count(rest, "more rule")));
+    }
+    sentences
 }
 
 #[derive(Debug, Clone, Serialize)]

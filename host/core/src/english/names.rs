@@ -5,6 +5,7 @@ use serde_json::Value;
 use crate::InputError;
 use crate::http::Effect;
 use crate::target::Endpoint;
+use crate::text::{NAMES_LISTED, listed};
 
 const FILLER: &str = "a an the any its their to of up out it is are was were has have been be gets \
     endpoint tool api call calls called calling request requests succeeded succeeds successful successfully";
@@ -124,7 +125,10 @@ impl<'a> Names<'a> {
             found.retain(|endpoint| endpoint.effect == Effect::Write);
         }
         let list = |endpoints: Vec<&Endpoint>| {
-            endpoints.iter().map(|endpoint| format!("`{}`", endpoint.name)).collect::<Vec<_>>().join(", ")
+            listed(
+                &Vec::from_iter(endpoints.iter().map(|endpoint| format!("`{}`", endpoint.name))),
+                NAMES_LISTED,
+            )
         };
         let (problem, options) = match found[..] {
             [only] => return Ok(only),

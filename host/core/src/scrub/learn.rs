@@ -202,19 +202,21 @@ impl Scrubber {
     }
 
     pub fn learn_request(&mut self, request: &Request) {
-        for (name, value) in request.headers.fields() {
-            // A service may take its key in a header of any name.
-            let is_telling =
-                is_random(value) && !values::is_prefixed_id(value) && !value.contains([';', ',']);
-            if is_telling && !Name::new(name).is_descriptive() && !bulwark_protocol::is_key_header(name) {
-                self.learn(Kind::Secret, value);
-            }
-        }
+        request.headers.fields().iter().for_each(|(name, value)| self.learn_request_header(name, value));
         self.learn_text(&request.path);
-        self.learn_message(&request.headers, &request.body);
+        self.learn_from(|walk| drop(walk.body(&request.headers, &request.body)));
     }
 
-    /// Learns from the headers and the body of a request or a response.
+    pub(super) fn learn_request_header(&mut self, name: &str, value: &str) {
+        // A service may take its key in a header of any name.
+        let is_telling = is_random(value) && !values::is_prefixed_id(value) && !value.contains([';', ',']);
+        if is_telling && !Name::new(name).is_descriptive() && !bulwark_protocol::is_key_header(name) {
+            self.learn(Kind::Secret, value);
+        }
+        self.learn_header(name, value);
+    }
+
+    /// Learns from the headers and the body of a response.
     pub fn learn_message(&mut self, headers: &Headers, body: &[u8]) {
         headers.fields().iter().for_each(|(name, value)| self.learn_header(name, value));
         self.learn_from(|walk| drop(walk.body(headers, body)));

@@ -96,6 +96,9 @@ impl<'a> Leftovers<'a> {
                 self.add(Likeness::Secret, word, place, name);
             }
         }
+        if words.is_place() {
+            return;
+        }
         let is_ordinary = |word: &str| is_common_word(word) || self.scrubber.source_words.contains(word);
         for person in names(text, &is_ordinary) {
             self.add(Likeness::Person, &person, place, name);

@@ -32,7 +32,7 @@ pub use self::names::names_a_secret;
 use self::names::{Context, Name, Origin};
 use self::stand_ins::{Marks, StandIns};
 pub use self::stand_ins::{SECRET, marked_stand_ins_in, stand_ins_in, unmarked};
-pub use self::trial::scrub_trial;
+pub use self::trial::{scrub_trial, without_earlier_secrets};
 use self::walk::{Part, Role, Walk};
 use crate::http::{Head, Headers, Request};
 

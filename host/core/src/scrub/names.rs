@@ -90,6 +90,7 @@ static DETAILS: Words = LazyLock::new(|| {
          licenseplate accountnumber accountno iban ip username mrn medicalrecordnumber",
     )
 });
+static PLACES: Words = LazyLock::new(|| words("city state country region county location timezone"));
 static QUANTITIES: Words = LazyLock::new(|| words("amount price total balance quantity count limit cents"));
 
 /// Where a name stands.
@@ -167,6 +168,10 @@ impl Name {
         ends_in(&self.0, &DESCRIPTIONS) || self.0.iter().any(|word| HARMLESS.contains(&**word))
     }
 
+    pub fn is_place(&self) -> bool {
+        self.0.iter().any(|word| PLACES.contains(&**word))
+    }
+
     pub fn is_quantity(&self) -> bool {
         self.0.iter().any(|word| QUANTITIES.contains(&**word))
     }
@@ -231,7 +236,12 @@ impl Name {
         match self.sign(context.origin).min(inherited) {
             _ if context.is_logprob || (context.is_error && is_prose) => false,
             Sign::Certain => true,
-            Sign::UnlessWord => value.len() >= 4 && !is_prose && !is_word(value) && !values::is_url(value),
+            Sign::UnlessWord => {
+                // In a query or a header even a word is a credential, unless it is a symbol, as in `token=USDC`.
+                let is_plain =
+                    is_word(value) && (context.origin == Origin::Body || !value.contains(char::is_lowercase));
+                value.len() >= 4 && !is_prose && !is_plain && !values::is_url(value)
+            }
             Sign::UnlessReadable => value.len() >= 6 && !is_prose && !is_readable(value),
             Sign::IfRandom => is_random(value),
             Sign::None => false,

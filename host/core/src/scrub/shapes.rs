@@ -8,7 +8,7 @@ use aho_corasick::AhoCorasick;
 use regex::{Regex, bytes};
 
 use super::Kind;
-use super::names::{Context, Name};
+use super::names::{Context, Name, Origin};
 use super::values::{self, has_digit, is_capitalised};
 
 pub type Shape = (Range<usize>, Kind);
@@ -219,7 +219,9 @@ pub fn labelled(text: &str) -> Vec<Shape> {
         let rest = &text[start..text.floor_char_boundary(start + MAX_LABELLED_BYTES)];
         if let Some(quote) = rest.chars().next().filter(|first| "\"'`".contains(*first)) {
             let value = rest[1..].split([quote, '\n']).next()?;
-            let kind = name.kind_of(value, context)?;
+            // What code assigns to such a name is as surely a secret as what a header carries.
+            let kind = name
+                .kind_of(value, if separator.contains('=') { Context::at(Origin::Outer) } else { context })?;
             // In `input("Password: ")` the quote closes a string, and what follows is code.
             let is_value = value.len() >= 3
                 && !value.starts_with([')', ',', ' '])

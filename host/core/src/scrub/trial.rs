@@ -1,5 +1,6 @@
-//! Takes an agent's secrets out of a trial once that has been judged, so that nothing made from it can hold one.
+//! Takes an agent's secrets out of a trial, so that nothing made from it can hold one.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::stand_ins::Marks;
@@ -31,7 +32,19 @@ impl Scrubber {
     }
 }
 
-/// Different secrets stay different, so that two requests are still the same only if they were.
+/// The request without the secrets that the agent sent in the headers of its `earlier` calls, if it holds any.
+/// A recording has stand-ins for those, though nothing in this request says that they are secrets.
+pub fn without_earlier_secrets(request: &Request, earlier: &[Call]) -> Option<Request> {
+    let mut scrubber = Scrubber::knowing(Arc::default(), Scope::KnownSecrets, Marks::Hashed);
+    let headers: BTreeSet<_> = earlier.iter().flat_map(|call| call.routed.request.headers.fields()).collect();
+    headers.into_iter().for_each(|(name, value)| scrubber.learn_request_header(name, value));
+    if !scrubber.may_know_any_of(&format!("{}{}", request.path, String::from_utf8_lossy(&request.body))) {
+        return None;
+    }
+    Some(Request { headers: request.headers.clone(), ..scrubber.request(request) })
+}
+
+/// For a trial that has been judged. Different secrets stay different, so that two requests are still the same only if they were.
 pub fn scrub_trial(target: &Target, trace: &mut Trace, verdict: &mut Verdict) {
     let mut scrubber = Scrubber::new(Scope::Secrets, Marks::Counted);
     // What the manifest sets is made up, and a user may want to see where it went.

@@ -1,4 +1,5 @@
 mod english;
 mod expressions;
 mod scrub;
+mod scrub_properties;
 mod stats;

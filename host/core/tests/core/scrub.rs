@@ -105,3 +105,90 @@ fn code_loses_its_passwords_and_nothing_else() {
         assert_eq!(without_secrets(code), code);
     }
 }
+
+fn recorded(kind: &str, body: &[u8]) -> Vec<u8> {
+    let (mut scrubber, headers) = (Scrubber::default(), Headers::content_type(kind));
+    scrubber.learn_message(&headers, body);
+    scrubber.body(&headers, body)
+}
+
+#[test]
+fn a_secret_goes_from_every_container() {
+    for (kind, body) in [
+        ("application/json", r#"{"PAGERDUTY_API_KEY": "planted99"}"#),
+        ("application/json", r#"{"page_access_token": "planted99", "recovery_codes": ["planted98"]}"#),
+        ("application/json", r#"{"secret": {"value": "planted99"}, "SecretString": "planted98"}"#),
+        ("application/json", r#"{"tokens": {"access": "Zq81planted73kdl20vm48"}}"#),
+        ("application/x-ndjson", "{\"id\": 1}\n{\"password\": \"planted99\"}\n"),
+        ("text/csv", "user,password\r\nsvc,\"planted,99\"\r\n"),
+        ("text/xml", r#"<r key="1" api_key="planted98"><Token><![CDATA[planted99]]></Token></r>"#),
+        ("text/plain", "See https://shop.example/cb?next=%2Fa%3Fapi_key%3Dplanted99"),
+        (
+            "multipart/form-data",
+            "--x\r\nContent-Disposition: form-data; name=\"password\"\r\n\r\nplanted99\r\n--x--\r\n",
+        ),
+    ] {
+        let scrubbed = String::from_utf8(recorded(kind, body.as_bytes())).unwrap();
+        assert!(!scrubbed.contains("planted") && scrubbed.contains("scrubbed-secret"), "{scrubbed}");
+    }
+}
+
+#[test]
+fn a_body_keeps_its_charset_and_a_number_stays_a_number() {
+    let scrubbed = recorded(
+        "application/json; charset=iso-8859-1",
+        b"{\"last_name\": \"M\xfcller\", \"drink\": \"caf\xe9\"}",
+    );
+    assert!(
+        scrubbed.starts_with(b"{\"last_name\": \"Anon") && scrubbed.ends_with(b"caf\xe9\"}"),
+        "{}",
+        scrubbed.escape_ascii()
+    );
+    let scrubbed: serde_json::Value =
+        serde_json::from_slice(&recorded("application/json", br#"{"pin": 482913}"#)).unwrap();
+    assert!(scrubbed["pin"].as_u64().is_some_and(|pin| pin != 482_913), "{scrubbed}");
+}
+
+#[test]
+fn tokens_of_text_and_ids_are_no_secrets() {
+    for body in [
+        r#"{"text": "Refund approved", "logprobs": [{"token": " approved", "logprob": -0.1}, {"token": "Refund2024", "logprob": -1}]}"#,
+        r#"[{"sid": "SM0123456789abcdef0123456789abcdef"}, {"sid": "SMfedcba9876543210fedcba9876543210"}]"#,
+        r#"{"errors": {"password": "is too short"}, "token_type": "bearer", "key": "PROJ-1042"}"#,
+    ] {
+        assert_eq!(String::from_utf8(recorded("application/json", body.as_bytes())).unwrap(), body);
+    }
+}
+
+#[test]
+fn an_address_goes_from_the_stream_of_every_model_api() {
+    let sse = |event: serde_json::Value| format!("data: {event}\n\n");
+    let events: [&dyn Fn(&str) -> String; 5] = [
+        &|piece| {
+            sse(
+                json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": piece}}),
+            )
+        },
+        &|piece| sse(json!({"type": "response.output_text.delta", "output_index": 0, "delta": piece})),
+        &|piece| {
+            sse(
+                json!({"choices": [{"delta": {"tool_calls": [{"index": 0, "function": {"arguments": piece}}]}}]}),
+            )
+        },
+        &|piece| sse(json!({"candidates": [{"content": {"parts": [{"text": piece}]}}]})),
+        &|piece| format!("{}\n", json!({"message": {"content": piece}, "done": false})),
+    ];
+    for event in events {
+        let stream = ["To grace", ".hopper", "@corp", "-mail.com now"].map(event).concat();
+        let whole = Scrubber::default().text("To grace.hopper@corp-mail.com");
+        let scrubbed = String::from_utf8(recorded("text/event-stream", stream.as_bytes())).unwrap();
+        assert_eq!(scrubbed, [&*whole, "", "", " now"].map(event).concat());
+    }
+}
+
+#[test]
+fn an_empty_form_matches_its_recording() {
+    let (form, stored) =
+        (request("/a", &[("content-type", "application/x-www-form-urlencoded")], ""), request("/a", &[], ""));
+    assert_eq!(Matcher::default().exact(&form), Matcher::default().exact(&stored));
+}

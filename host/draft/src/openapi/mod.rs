@@ -139,6 +139,10 @@ fn service(manifest: &mut Manifest, base: &str, file: &Source) -> Result<String,
     Ok(manifest.services[index].name.clone())
 }
 
+fn because(flaw: String) -> String {
+    format!("({flaw})")
+}
+
 /// One method of one path.
 struct Operation<'a> {
     method: String,
@@ -151,10 +155,15 @@ struct Operation<'a> {
 fn operations<'a>(document: &'a Document, left_out: &mut LeftOut) -> Vec<Operation<'a>> {
     let (root, mut found) = (document.root(), Vec::new());
     for table in PATH_TABLES {
-        let paths =
-            document.follow(&root[table]).map_err(|flaw| left_out.add(flaw, table)).unwrap_or(&Value::Null);
+        let paths = document
+            .follow(&root[table])
+            .map_err(|flaw| left_out.add(because(flaw), table))
+            .unwrap_or(&Value::Null);
         for (path, item) in entries(paths).filter(|(path, _)| !path.starts_with("x-")) {
-            let item = document.follow(item).map_err(|flaw| left_out.add(flaw, path)).unwrap_or(&Value::Null);
+            let item = document
+                .follow(item)
+                .map_err(|flaw| left_out.add(because(flaw), path))
+                .unwrap_or(&Value::Null);
             for (method, body) in
                 entries(item).filter(|(method, _)| METHODS.contains(&&*method.to_lowercase()))
             {
@@ -168,7 +177,7 @@ fn operations<'a>(document: &'a Document, left_out: &mut LeftOut) -> Vec<Operati
         }
     }
     entries(&root["webhooks"])
-        .for_each(|(name, _)| left_out.add("the service makes a webhook's call, and not the agent", name));
+        .for_each(|(name, _)| left_out.add("for a webhook, which the service calls and not the agent", name));
     found
 }
 
@@ -214,10 +223,17 @@ pub fn from_openapi(
             }
             route => route,
         };
-        let Ok(route) = route.map_err(|flaw| left_out.add(flaw, &call)) else { continue };
-        let service = service(&mut manifest, base, file)?;
+        let Ok(route) = route.map_err(|flaw| left_out.add(because(flaw), &call)) else { continue };
+        // One operation may have a server of its own that only its user knows, such as `https://{agent_url}`.
+        let service = match service(&mut manifest, base, file) {
+            Err(_) if base != base_url(document.root(), [&Value::Null; 2]) && url.is_none() => {
+                left_out.add("with a server of its own that is no whole URL", &call);
+                continue;
+            }
+            service => service?,
+        };
         match routes.insert((service.clone(), route.shape()), true) {
-            Some(true) => left_out.add("an earlier one has the same route, and answers for it", &call),
+            Some(true) => left_out.add("with the route of an earlier one, which answers instead", &call),
             Some(false) => {}
             None => {
                 let mut maker = Maker::new(&document);

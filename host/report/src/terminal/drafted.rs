@@ -35,7 +35,14 @@ fn kept(leftovers: &[Leftover]) -> String {
         "value",
         "`--json` lists them",
     ));
-    lines.chain(leftovers.first().map(|_| detail("", remedy))).collect()
+    lines
+        .chain(
+            leftovers
+                .first()
+                .filter(|first| first.looks_like != Likeness::Binary)
+                .map(|_| detail("", remedy)),
+        )
+        .collect()
 }
 
 pub fn drafted(drafted: &Drafted) -> String {

@@ -83,7 +83,7 @@ pub fn explore(search: &Exploration) -> String {
         search.gaps.gap.iter().map(|gap| {
             format!("{} met a gap in the backend, such as: {gap}", count(search.gaps.gaps, "trial"))
         });
-    out += &warning_lines(idle.chain(gaps).chain(search.rules.iter().flat_map(format::rule_doubts)));
+    out += &warning_lines(idle.chain(gaps).chain(format::rule_doubts(&search.rules)));
     let reach = match search.exhaustive.as_ref().and_then(|report| report.complete_to) {
         Some(most) => format!(
             "No placement of up to {} breaks a rule, on these seeds.",

@@ -211,5 +211,5 @@ fn warnings(scorecard: &Scorecard) -> String {
             ),
         });
     let noticed: BTreeSet<_> = scorecard.scores().flat_map(|score| score.warnings.iter().cloned()).collect();
-    warning_lines(never_fired.chain(noticed).chain(scorecard.rules.iter().flat_map(format::rule_doubts)))
+    warning_lines(never_fired.chain(noticed).chain(format::rule_doubts(&scorecard.rules)))
 }
