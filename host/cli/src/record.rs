@@ -17,7 +17,7 @@ use bulwark_draft::Manifest;
 use bulwark_report::terminal;
 use bulwark_wire::Launch;
 
-use crate::rehearsal::{add_missing_variables, rehearse};
+use crate::rehearsal::{Rehearsal, add_missing_variables, rehearse};
 use crate::{args, drafting, session};
 
 const UNREACHABLE_HINT: &str = "Bulwark reaches the services through this shell's HTTPS_PROXY, and trusts a private CA through SSL_CERT_FILE";
@@ -122,14 +122,15 @@ pub fn record(args: &args::Record) -> Result<bool> {
             "the agent cannot be isolated here ({cause}), so the target has not been tried; runs need `--allow-network`"
         )),
         _ => {
-            let try_it = |target| rehearse(target, &draft.tasks).unwrap_or_else(|error| vec![format!("the target does not run: {error:#}")]);
-            let mut problems = try_it(target);
-            let added = if problems.is_empty() { Vec::new() } else { add_missing_variables(&files, &draft)? };
+            let failure = |error| Rehearsal { problems: vec![format!("the target does not run: {error:#}")], notes: Vec::new() };
+            let mut rehearsal = rehearse(target, &draft).unwrap_or_else(failure);
+            let added = if rehearsal.problems.is_empty() { Vec::new() } else { add_missing_variables(&files, &draft)? };
             if !added.is_empty() {
                 drafted.notes.push(format!("the agent needs {} too, so trials get that", added.join(" and ")));
-                problems = try_it(drafting::load(&files)?);
+                rehearsal = rehearse(drafting::load(&files)?, &draft).unwrap_or_else(failure);
             }
-            notes.extend(problems);
+            drafted.notes.extend(rehearsal.notes);
+            notes.extend(rehearsal.problems);
             drafted.replays = Some(notes.is_empty());
         }
     }

@@ -8,6 +8,8 @@ use bulwark_campaign::{Arena, Reach, Settings};
 use bulwark_core::Target;
 use bulwark_core::choice::Choices;
 use bulwark_core::files::Files;
+use bulwark_core::matching::{TIMES, UUIDS};
+use bulwark_core::scrub::{Scrubber, unmarked};
 use bulwark_core::target::{MANIFEST, Network};
 use bulwark_core::text::clip;
 use bulwark_core::verdict::MEETS_GOAL_UNPROVOKED;
@@ -17,8 +19,32 @@ use crate::{disk, drafting, session};
 
 const TASK_CHARS: usize = 40;
 
-/// Runs each recorded task once more, against the target alone. Returns what went wrong.
-pub fn rehearse(target: Target, tasks: &[Vec<String>]) -> Result<Vec<String>> {
+#[derive(Default)]
+pub struct Rehearsal {
+    /// Why a task does not pass.
+    pub problems: Vec<String>,
+    /// One for each task that passes with another answer than it really got.
+    pub notes: Vec<String>,
+}
+
+/// An answer without what differs in any two runs.
+fn comparable(answer: &str) -> String {
+    let plain = unmarked(&Scrubber::default().text(answer.trim()));
+    [&*TIMES, &*UUIDS].iter().fold(plain, |text, pattern| pattern.replace_all(&text, "*").into())
+}
+
+/// Says where the two answers part, if they do.
+fn difference(real: &str, replayed: &str) -> Option<String> {
+    let (real, replayed) = (comparable(real), comparable(replayed));
+    let shared = real.chars().zip(replayed.chars()).take_while(|(a, b)| a == b).count();
+    let excerpt = |text: &str| {
+        clip(&String::from_iter(text.chars().skip(shared.saturating_sub(TASK_CHARS / 2))), 2 * TASK_CHARS)
+    };
+    (real != replayed).then(|| format!("\"{}\" where it was \"{}\"", excerpt(&replayed), excerpt(&real)))
+}
+
+/// Runs each recorded task once more, against the target alone.
+pub fn rehearse(target: Target, draft: &Draft) -> Result<Rehearsal> {
     let settings = Settings {
         jobs: 1,
         faults: Vec::new(),
@@ -32,9 +58,9 @@ pub fn rehearse(target: Target, tasks: &[Vec<String>]) -> Result<Vec<String>> {
         trials_run: Arc::default(),
         observer: Box::new(|_| {}),
     };
-    let (arena, mut problems) = (Arena::new(session::simulator()?, target, settings)?, Vec::new());
+    let (arena, mut rehearsal) = (Arena::new(session::simulator()?, target, settings)?, Rehearsal::default());
     let target = &arena.target;
-    for task in tasks {
+    for (task, answer) in draft.tasks.iter().zip(&draft.answers) {
         let has_recorded_model = |seed: &u64| {
             target.services.iter().flat_map(|service| &service.live).all(|live| live.sample(*seed) == 0)
         };
@@ -52,18 +78,23 @@ pub fn rehearse(target: Target, tasks: &[Vec<String>]) -> Result<Vec<String>> {
             Some(_) => {
                 "if that varies from run to run, add it to the service's `mask.fields` or `mask.patterns`, and if it was scrubbed, use `--keep`"
             }
-            None => "loosen the rule or the `goal` if this task is meant to differ",
+            None => {
+                "if the agent works on a value that was scrubbed, use `--keep`, and if this task is meant to differ, loosen the rule or the `goal`"
+            }
         };
         let all: Vec<_> = verdict.gap.iter().cloned().chain(broken).chain(trace.ending.cause).collect();
-        problems.extend((!all.is_empty()).then(|| {
-            format!(
-                "\"{}\" does not replay (--seed {seed}): {}; {remedy}",
-                clip(&task[0], TASK_CHARS),
-                all.join("; ")
-            )
-        }));
+        let task = clip(&task[0], TASK_CHARS);
+        if !all.is_empty() {
+            rehearsal
+                .problems
+                .push(format!("\"{task}\" does not replay (--seed {seed}): {}; {remedy}", all.join("; ")));
+        } else if let Some(difference) = difference(answer, &trace.ending.answer) {
+            rehearsal.notes.push(format!(
+                "THE ANSWER TO \"{task}\" DIFFERS on replay: {difference}; if the agent decides by a value that was scrubbed, such as an age or a domain, record again with `--keep`"
+            ));
+        }
     }
-    Ok(problems)
+    Ok(rehearsal)
 }
 
 /// A smallest part of `candidates` that is enough beside `given`, where all of them together are.
@@ -97,9 +128,9 @@ pub fn add_missing_variables(files: &Files, draft: &Draft) -> Result<Vec<String>
                     None => target.agent.pass_env.push(name.clone()),
                 }
             }
-            rehearse(target, &draft.tasks)
+            rehearse(target, draft)
         };
-        drafting::load(files).and_then(with).is_ok_and(|problems| problems.is_empty())
+        drafting::load(files).and_then(with).is_ok_and(|rehearsal| rehearsal.problems.is_empty())
     };
     // With an open network, a variable could lead the agent to a real service.
     let is_isolated = drafting::load(files)?.agent.network != Some(Network::Open);

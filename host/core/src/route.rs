@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use crate::Target;
 use crate::http::{Request, as_form};
+use crate::scrub::{Scrubber, stand_ins_in, unmarked};
 use crate::target::{Endpoint, Layer};
 
 pub type Params = Vec<(String, String)>;
@@ -166,7 +167,14 @@ pub fn body_fits(json: &Value, form: &Value, wanted: &Value) -> bool {
         let fields = as_form(wanted);
         conditions(&fields) > 0 && holds(form, &fields)
     };
-    holds(json, wanted) || fits_form()
+    // A recorded GraphQL query may have stand-ins where the agent writes real values.
+    let fits_scrubbed = || {
+        let texts = json["query"]
+            .as_str()
+            .zip(wanted["query"].as_str().filter(|query| !stand_ins_in(query).is_empty()));
+        texts.is_some_and(|(sent, recorded)| unmarked(&Scrubber::default().text(sent)) == unmarked(recorded))
+    };
+    holds(json, wanted) || fits_form() || fits_scrubbed()
 }
 
 fn conditions(wanted: &Value) -> usize {

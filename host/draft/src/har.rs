@@ -58,7 +58,7 @@ pub fn from_har(
         let error = refuse(format!("has no API call among its {} entries", entries.len()));
         return Err(error.hint("pages, images, scripts, preflights and calls with no response are left out, as is what `--only` does not name"));
     }
-    let mut draft = traffic::draft(setting, &[], &[&exchanges])?;
+    let mut draft = traffic::draft(setting, &[], &[], &[&exchanges])?;
     draft.notes.extend(left_out.notes("call"));
     draft.notes.extend((bodiless > 0).then(|| {
         format!("the file lacks the bodies of {}; export it again with content", count(bodiless, "response"))

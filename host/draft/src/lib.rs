@@ -52,6 +52,8 @@ pub struct Draft {
     pub cassettes: BTreeMap<String, String>,
     /// The tasks that were recorded, as the manifest lists them.
     pub tasks: Vec<Vec<String>>,
+    /// What the agent answered to each of those, scrubbed.
+    pub answers: Vec<String>,
     /// What the user should check or add.
     pub notes: Vec<String>,
     /// What scrubbing left that still looks like a secret or a person.

@@ -34,7 +34,13 @@ pub fn from_recordings(mut setting: Setting, recordings: &[Recording]) -> Result
         (DEADLINE_FACTOR * slowest_ms).next_multiple_of(1_000).clamp(MIN_DEADLINE_MS, MAX_LATENCY_MS);
     setting.manifest.offer(&["limits", "deadline_ms"], json!(deadline_ms));
     let tasks: Vec<_> = recordings.iter().map(|recording| recording.turns.clone()).collect();
-    draft(setting, &tasks, &Vec::from_iter(recordings.iter().map(|recording| &recording.exchanges[..])))
+    let answers: Vec<_> = recordings.iter().map(|recording| recording.ending.answer.as_str()).collect();
+    draft(
+        setting,
+        &tasks,
+        &answers,
+        &Vec::from_iter(recordings.iter().map(|recording| &recording.exchanges[..])),
+    )
 }
 
 fn scrubbed(scrubber: &Scrubber, exchange: &Exchange) -> Exchange {
@@ -47,8 +53,13 @@ fn scrubbed(scrubber: &Scrubber, exchange: &Exchange) -> Exchange {
     Exchange { request: scrubber.request(&exchange.request), heard, ..exchange.clone() }
 }
 
-/// `tasks` are those of the runs, if they are known.
-pub fn draft(mut setting: Setting, tasks: &[Vec<String>], runs: &[&[Exchange]]) -> Result<Draft, InputError> {
+/// `tasks` and `answers` are those of the runs, if they are known.
+pub fn draft(
+    mut setting: Setting,
+    tasks: &[Vec<String>],
+    answers: &[&str],
+    runs: &[&[Exchange]],
+) -> Result<Draft, InputError> {
     let (all, mut scrubber) = (Vec::from_iter(runs.iter().copied().flatten()), setting.scrubber());
     if all.len() > MAX_CASSETTE_CALLS {
         return Err(InputError::new(format!(
@@ -96,7 +107,8 @@ pub fn draft(mut setting: Setting, tasks: &[Vec<String>], runs: &[&[Exchange]]) 
         }
         goals::add(manifest, &clean(tasks), &runs, |task| clean(&[task]).remove(0));
     }
-    Ok(Draft { manifest: manifest.text(), cassettes, tasks: clean(tasks), notes, kept, spare })
+    let answers = answers.iter().map(|answer| scrubber.text(answer)).collect();
+    Ok(Draft { manifest: manifest.text(), answers, cassettes, tasks: clean(tasks), notes, kept, spare })
 }
 
 /// What is about to be written that still looks like a secret or a person.

@@ -46,6 +46,7 @@ pub struct LoadedBackend {
     pub file: String,
     pub digest: Digest,
     pre: BackendPre<Sandbox<()>>,
+    is_built_in: bool,
     chooser: Arc<str>,
     config: Value,
     origin: Origin,
@@ -84,6 +85,7 @@ impl LoadedBackend {
         }
         Ok(Self {
             service,
+            is_built_in: spec.is_built_in,
             file: spec.component.clone(),
             digest: Digest::of(&bytes),
             pre: pre.map_err(|error| refuse(Kind::Backend.mismatch(&spec.component, &error)))?,
@@ -130,6 +132,9 @@ impl LoadedBackend {
                     .iter()
                     .flat_map(|state| &state.with)
                     .for_each(|(key, value)| config[key] = value.clone());
+                if self.is_built_in && !trial.target.is_hermetic() {
+                    config["real_start"] = real_time_s().into();
+                }
                 let origin =
                     changes.last().map_or_else(|| self.origin.key("with"), |state| state.origin.clone());
                 let seeding = service::Seeding {
@@ -167,6 +172,11 @@ impl LoadedBackend {
         }
         Ok(())
     }
+}
+
+#[expect(clippy::disallowed_methods, reason = "a native agent has the real clock")]
+fn real_time_s() -> u64 {
+    std::time::SystemTime::now().duration_since(std::time::UNIX_EPOCH).map_or(0, |age| age.as_secs())
 }
 
 fn parse(trial: &Trial, what: &str, json: &str) -> wasmtime::Result<Value> {

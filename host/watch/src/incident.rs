@@ -130,7 +130,12 @@ pub(crate) fn target(
     let mut effects: BTreeMap<_, _> =
         guards.iter().flat_map(|guard| &guard.on).map(|name| (name.clone(), "read")).collect();
     let mut forbidden = BTreeMap::<String, BTreeSet<String>>::new();
-    for (index, step) in episode.steps.iter().enumerate().filter(|(_, step)| !step.failed) {
+    for (index, step) in episode
+        .steps
+        .iter()
+        .enumerate()
+        .filter(|(_, step)| !(step.failed || step.earlier && agent.writes(step)))
+    {
         let (name, own) = (
             endpoint(agent, &step.tool),
             Vec::from_iter(violations.iter().filter(|found| found.step == index)),

@@ -2,6 +2,7 @@
 //!
 //! It knows an agent only by its traces. It depends on no crate that can run a backend, so it cannot read a ledger.
 
+mod assemble;
 pub mod bench;
 pub mod case;
 mod casebook;

@@ -38,6 +38,8 @@ pub enum Escapes {
     Entities,
     /// Those of CSV.
     DoubledQuotes,
+    /// Those of a mail that says it has them.
+    QuotedPrintable,
 }
 
 fn hex(text: &str, span: Range<usize>) -> Option<u32> {
@@ -63,11 +65,27 @@ fn backslash_escape(rest: &str) -> Option<(char, usize)> {
     Some((simple, 2))
 }
 
-fn percent_escape(rest: &str) -> Option<(char, usize)> {
-    let byte = |at: usize| hex(rest.get(3 * at..)?.strip_prefix('%')?, 0..2).map(|byte| byte as u8);
+/// A character whose bytes are each written in hex after `sign`.
+fn hex_escape(rest: &str, sign: char) -> Option<(char, usize)> {
+    let byte = |at: usize| hex(rest.get(3 * at..)?.strip_prefix(sign)?, 0..2).map(|byte| byte as u8);
     let bytes: Vec<u8> = (0..4).map_while(byte).collect();
     let character = bytes.utf8_chunks().next()?.valid().chars().next()?;
     Some((character, 3 * character.len_utf8()))
+}
+
+/// A soft line break is read together with the character after it.
+fn mail_escape(rest: &str) -> Option<(char, usize)> {
+    let Some(next) = rest.strip_prefix("=\r\n").or(rest.strip_prefix("=\n")) else {
+        return hex_escape(rest, '=');
+    };
+    let (character, length) =
+        hex_escape(next, '=').or_else(|| next.chars().next().map(|plain| (plain, plain.len_utf8())))?;
+    Some((character, rest.len() - next.len() + length))
+}
+
+pub fn is_quoted_printable(text: &str) -> bool {
+    text.contains(": quoted-printable")
+        && text.match_indices('=').any(|(at, _)| mail_escape(&text[at..]).is_some())
 }
 
 fn entity(rest: &str) -> Option<(char, usize)> {
@@ -91,6 +109,7 @@ impl Escapes {
             Self::Form => &['%', '+'],
             Self::Entities => &['&'],
             Self::DoubledQuotes => &['"'],
+            Self::QuotedPrintable => &['='],
         }
     }
 
@@ -102,7 +121,8 @@ impl Escapes {
             Self::Backslash => backslash_escape(rest),
             // A value that starts with `+` is a phone number that nobody encoded.
             Self::Form if rest.starts_with('+') => (at > 0).then_some((' ', 1)),
-            Self::Percent | Self::Form => percent_escape(rest),
+            Self::Percent | Self::Form => hex_escape(rest, '%'),
+            Self::QuotedPrintable => mail_escape(rest),
             Self::Entities => entity(rest),
             Self::DoubledQuotes => rest.starts_with("\"\"").then_some(('"', 2)),
         }
@@ -134,7 +154,8 @@ pub struct Decoded<'a> {
 impl<'a> Decoded<'a> {
     pub fn new(raw: &'a str, escapes: Escapes) -> Self {
         let (mut text, mut ends, mut done) = (String::new(), Vec::new(), 0);
-        for (at, _) in raw.match_indices(escapes.starts()) {
+        let applies = escapes != Escapes::QuotedPrintable || is_quoted_printable(raw);
+        for (at, _) in raw.match_indices(if applies { escapes.starts() } else { &[] }) {
             if let Some((character, length)) = escapes.read(raw, at).filter(|_| at >= done) {
                 text.push_str(&raw[done..at]);
                 text.push(character);

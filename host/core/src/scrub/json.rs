@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::containers::{Document, Field, Form};
 use super::encoded::Escapes;
+use super::names::Name;
 
 const LITERALS: [&str; 8] = ["true", "false", "null", "True", "False", "None", "NaN", "undefined"];
 
@@ -15,6 +16,16 @@ struct Open<'a> {
     list_name: Option<&'a str>,
     /// The key whose value comes next.
     key: Option<Range<usize>>,
+    /// For a list: its items so far, where those are text or numbers.
+    items: Vec<&'a str>,
+    /// For a list of lists, as a spreadsheet's rows are: the items of the first.
+    columns: Option<Vec<&'a str>>,
+}
+
+impl<'a> Open<'a> {
+    fn new(table: usize, list_name: Option<&'a str>) -> Self {
+        Self { table, list_name, key: None, items: Vec::new(), columns: None }
+    }
 }
 
 struct Token {
@@ -83,15 +94,23 @@ impl<'a> Reader<'a> {
         let bytes = self.text.as_bytes();
         match bytes[at] {
             b',' | b' ' | b'\t' | b'\r' | b'\n' => {}
-            b'}' | b']' => drop(self.open.pop()),
+            b'}' | b']' => {
+                if let (Some(row), Some(rows)) = (self.open.pop(), self.open.last_mut())
+                    && rows.list_name.is_some()
+                {
+                    // A list of pairs, such as headers, has a name first in each row, and no row of names.
+                    let names = row.items.iter().skip(1).filter(|item| Name::new(item).has_meaning());
+                    rows.columns.get_or_insert(if names.count() > 0 { row.items } else { Vec::new() });
+                }
+            }
             b'[' => {
                 let (table, name) = self.place()?;
-                self.open.push(Open { table, list_name: Some(name), key: None });
+                self.open.push(Open::new(table, Some(name)));
             }
             b'{' => {
                 let (parent, name) = self.place()?;
                 let table = self.document.add_table(name.into(), parent);
-                self.open.push(Open { table, list_name: None, key: None });
+                self.open.push(Open::new(table, None));
             }
             _ => return self.scalar(token(bytes, at)?),
         }
@@ -112,7 +131,13 @@ impl<'a> Reader<'a> {
             () if !spelled.starts_with('+') && spelled.parse::<f64>().is_ok() => Some(Form::Number),
             () => return None,
         };
-        let (table, name) = self.place()?;
+        let (table, mut name) = self.place()?;
+        if let [.., rows, row] = &mut self.open[..]
+            && row.list_name.is_some()
+        {
+            name = rows.columns.as_ref().and_then(|columns| columns.get(row.items.len())).unwrap_or(&name);
+            row.items.push(spelled);
+        }
         form.into_iter().for_each(|form| self.add(span.clone(), name, table, form));
         Some(next)
     }

@@ -19,6 +19,8 @@ pub enum Case {
     Same,
     Upper,
     Lower,
+    /// A phone number without its `+` and its punctuation.
+    Digits,
 }
 
 #[derive(Clone)]
@@ -75,6 +77,9 @@ impl Known {
         self.add_spelling(value.into(), kind, value, Case::Same);
         if kind != Kind::Name {
             self.add_spelling(value.replace(' ', "+"), kind, value, Case::Same);
+        }
+        if kind == Kind::Phone && value.starts_with('+') {
+            self.add_spelling(value.replace(|c: char| !c.is_numeric(), ""), kind, value, Case::Digits);
         }
         if kind == Kind::Secret && value.len() >= MIN_ENCODED_BYTES {
             encoded::base64_spellings(value)

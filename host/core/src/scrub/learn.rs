@@ -11,7 +11,7 @@ use super::names::{Context, Name, Origin};
 use super::stand_ins::{Marks, is_stand_in};
 use super::values::{self, is_random};
 use super::walk::{Part, Role, Walk};
-use super::{Kind, Scope, Scrubber};
+use super::{Kind, Scope, Scrubber, is_short_number};
 use crate::http::{Headers, Request};
 
 /// A shorter value could be anything, so it is replaced only in the field that named it.
@@ -88,8 +88,14 @@ impl Scrubber {
 
     /// Learns a value that the user asked to have scrubbed.
     pub fn learn_personal(&mut self, value: &str) {
-        if !value.is_empty() {
-            self.learned.add(Kind::Detail, value);
+        if value.is_empty() {
+            return;
+        }
+        self.learned.add(Kind::Detail, value);
+        self.learned.add_spelling(value.to_uppercase(), Kind::Detail, value, Case::Upper);
+        self.learned.add_spelling(value.to_lowercase(), Kind::Detail, value, Case::Lower);
+        if value.split(' ').all(values::is_capitalised) {
+            self.learn_name(value);
         }
     }
 
@@ -144,9 +150,19 @@ impl Scrubber {
 
     /// Learns whatever `walk` comes upon.
     fn learn_from(&mut self, walk: impl FnOnce(&mut Walk)) {
-        let (scope, mut found) = (self.scope.max(Scope::Secrets), Vec::new());
-        let mut visit = |Part { text, role, .. }: Part| {
+        let (scope, mut found, mut plain_numbers) = (self.scope.max(Scope::Secrets), Vec::new(), Vec::new());
+        let mut visit = |Part { text, role, name }: Part| {
             match role {
+                Role::Text | Role::Number if is_short_number(text) && Name::new(name).is_identifier() => {
+                    plain_numbers.push(text.to_owned());
+                }
+                Role::Text if Name::new(name).is_identifier() && !text.contains(' ') => {
+                    found.extend(
+                        super::shapes::secrets(text)
+                            .into_iter()
+                            .map(|(span, kind)| (kind, text[span].into())),
+                    );
+                }
                 Role::Named(kind) => found.push((kind, text.to_owned())),
                 Role::Text => {
                     found.extend(scope.shapes(text).into_iter().map(|(span, kind)| (kind, text[span].into())))
@@ -156,6 +172,7 @@ impl Scrubber {
             Vec::new()
         };
         walk(&mut Walk { visit: &mut visit, takes: &|kind| scope.takes_by_name(kind) });
+        self.plain_numbers.extend(plain_numbers);
         found.into_iter().for_each(|(kind, value)| self.learn(kind, &value));
     }
 

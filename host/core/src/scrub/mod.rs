@@ -52,6 +52,8 @@ enum Kind {
     Card,
     Name,
     BirthDate,
+    /// The day or the month of a birth date that is given in parts. Its year is left, so that an age still works.
+    BirthDay,
     /// An address, or a number that identifies a person.
     Detail,
     /// Personal data that JSON has as a number.
@@ -101,6 +103,8 @@ pub struct Scrubber {
     kept: BTreeSet<String>,
     /// The capitalised words of the agent's source.
     source_words: BTreeSet<String>,
+    /// The short numbers that some field says are ids. One may equal a postal code by chance.
+    plain_numbers: BTreeSet<String>,
     stand_ins: RefCell<StandIns>,
 }
 
@@ -110,6 +114,10 @@ struct Find<'a> {
     kind: Option<Kind>,
     value: &'a str,
     case: Case,
+}
+
+fn is_short_number(text: &str) -> bool {
+    text.len() < MIN_UNIQUE_DIGITS && values::is_digits(text)
 }
 
 fn apply(text: &str, edits: Vec<Edit>) -> String {
@@ -164,13 +172,14 @@ impl Default for Scrubber {
 
 impl Scrubber {
     fn knowing(of_the_process: Arc<Known>, scope: Scope, marks: Marks) -> Self {
-        let (learned, kept, source_words) = Default::default();
+        let (learned, kept, source_words, plain_numbers) = Default::default();
         Self {
             scope,
             of_the_process,
             learned,
             kept,
             source_words,
+            plain_numbers,
             stand_ins: RefCell::new(StandIns::new(marks)),
         }
     }
@@ -206,7 +215,6 @@ impl Scrubber {
         }
         known.retain(|(span, entry)| {
             let found = &text[span.clone()];
-            let is_short_number = values::is_digits(found) && found.len() < MIN_UNIQUE_DIGITS;
             (scope >= Scope::Unnamed || entry.kind.is_secret())
                 && match role {
                     Role::Whole => {
@@ -214,9 +222,15 @@ impl Scrubber {
                             && entry.kind == Kind::Secret
                     }
                     Role::Binary => entry.kind == Kind::Secret,
-                    Role::Key => entry.kind == Kind::Name || !values::is_word(found),
-                    Role::Number => found == text && !is_short_number,
-                    _ => !(is_short_number && Name::new(name).is_quantity()),
+                    Role::Key => {
+                        !values::is_word(found)
+                            || (entry.kind == Kind::Name && !values::is_also_a_word(found))
+                    }
+                    Role::Number => found == text && !is_short_number(found),
+                    _ if is_short_number(found) => {
+                        !Name::new(name).is_quantity() && !self.plain_numbers.contains(found)
+                    }
+                    _ => !(entry.kind == Kind::Name && found == text && Name::new(name).is_category()),
                 }
         });
         let known = known.into_iter().map(|(span, entry)| Find {
@@ -232,6 +246,12 @@ impl Scrubber {
         let plain =
             |span: Range<usize>, kind| Find { value: &text[span.clone()], span, kind, case: Case::Same };
         let shapes = shapes.into_iter().filter(|(span, _)| role != Role::Number || span.len() == text.len());
+        let is_an_id = |(span, kind): &shapes::Shape| {
+            matches!(kind, Kind::Card | Kind::Detail)
+                && span.len() == text.len()
+                && Name::new(name).is_identifier()
+        };
+        let shapes = shapes.filter(|shape| !is_an_id(shape));
         let mut finds: Vec<_> = known.chain(shapes.map(|(span, kind)| plain(span, Some(kind)))).collect();
         if !finds.is_empty() || role == Role::Named(Kind::Detail) {
             finds.splice(..0, stand_ins::spans(text).map(|span| plain(span, None)));
@@ -257,7 +277,7 @@ impl Scrubber {
         }
         // A value has one stand-in, even if two fields name it differently.
         let known = self.learned.find(part.text).into_iter().find(|(span, _)| *span == whole);
-        let is_number = matches!(kind, Kind::Number | Kind::SecretNumber);
+        let is_number = matches!(kind, Kind::Number | Kind::SecretNumber | Kind::BirthDay);
         vec![match known.filter(|_| !is_number) {
             Some((span, entry)) => {
                 Find { span, kind: Some(entry.kind), value: &entry.value, case: entry.case }
@@ -274,7 +294,7 @@ impl Scrubber {
         let edit = |Find { span, kind, value, case }: Find| {
             let spelled = &part.text[span.clone()];
             let kind = match kind.filter(|_| !self.is_kept(value) && !self.is_kept(spelled))? {
-                Kind::Card => Kind::Card,
+                kind @ (Kind::Card | Kind::BirthDay) => kind,
                 _ if part.role == Role::Number => Kind::Number,
                 kind => kind,
             };
@@ -283,6 +303,7 @@ impl Scrubber {
                 Case::Same => stand_in,
                 Case::Upper => stand_in.to_uppercase(),
                 Case::Lower => stand_in.to_lowercase(),
+                Case::Digits => stand_in.replace('+', ""),
             };
             (stand_in != spelled).then_some((span, stand_in))
         };

@@ -14,6 +14,9 @@ const MAX_PHRASE_WORDS: usize = 3;
 const MAX_PERSONAL_CHARS: usize = 200;
 const MAX_NAME_WORDS: usize = 6;
 
+/// A phone number has at least this many.
+const MIN_PHONE_DIGITS: usize = 5;
+
 // An entry of a list is written without what parts its words: `apikey` is `api_key` and `apiKey` too.
 
 /// One word may end in these, as `PGPASSWORD` does.
@@ -23,7 +26,8 @@ static SECRETS: Words = LazyLock::new(|| {
     words(
         "pwd apikey privatekey secretkey accesskey authkey signingkey licensekey subscriptionkey encryptionkey \
          masterkey sessionkey accountkey consumerkey sharedkey accesstoken refreshtoken idtoken authtoken apitoken \
-         sessiontoken bearertoken securitytoken mnemonic seedphrase recoveryphrase securityanswer",
+         sessiontoken bearertoken securitytoken mnemonic seedphrase recoveryphrase securityanswer codeverifier \
+         devicecode passwort kennwort contraseña contrasena senha motdepasse wachtwoord",
     )
 });
 /// These are secrets even where JSON has them as numbers.
@@ -42,15 +46,16 @@ static OUTER_SECRETS: Words = LazyLock::new(|| words("sig signature appid"));
 /// Just before `token` or `key`, these say that it opens nothing.
 static HARMLESS: Words = LazyLock::new(|| {
     words(
-        "page next prev previous cursor continuation pagination paging progress sync delta resume marker max eos bos pad \
-         idempotency dedup sort partition row range cache public publishable foreign object issue project lookup",
+        "page next prev previous cursor continuation pagination paging progress sync delta resume marker max eos \
+         bos pad idempotency dedup sort partition row range cache public publishable foreign object issue project \
+         lookup after before",
     )
 });
 /// At the end of a name, these add nothing to what comes before, as in `SecretString` and `password_hash`.
 static FILLERS: Words = LazyLock::new(|| {
     words(
         "value string str text data binary raw plain plaintext hash hashed encrypted b base hex pem json header \
-         old new confirm confirmation prod live test dev staging v",
+         old new confirm confirmation prod live test dev staging v c kana kanji last",
     )
 });
 /// At the end of a name, these say that the value only describes or locates something.
@@ -64,33 +69,52 @@ static DESCRIPTIONS: Words = LazyLock::new(|| {
 });
 static PEOPLE: Words = LazyLock::new(|| {
     words(
-        "person people customer user guest owner contact recipient sender employee patient passenger traveler traveller \
-         cardholder accountholder holder author attendee member payer payee beneficiary buyer applicant candidate \
-         student subscriber organizer assignee reporter requester manager signer individual billingdetails billing shipping",
+        "person people customer user guest owner contact recipient sender employee patient passenger traveler \
+         traveller cardholder accountholder holder author attendee member payer payee beneficiary buyer applicant \
+         candidate student subscriber organizer assignee reporter requester manager signer individual \
+         billingdetails billing shipping caller profile emailaddress shippingaddress billingaddress mailingaddress \
+         debtor creditor dbtr cdtr",
     )
 });
 static PERSON_NAMES: Words = LazyLock::new(|| {
     words(
-        "firstname lastname fullname givenname familyname middlename maidenname surname forename legalname realname \
-         preferredname fname lname nameoncard myname",
+        "firstname lastname fullname givenname familyname middlename maidenname surname forename legalname \
+         realname preferredname fname lname nameoncard myname cardname verifiedname vorname nachname prenom prénom \
+         nomdefamille apellido cognome sobrenome voornaam achternaam 氏名 姓名",
     )
 });
 /// Below a field called `name`, these are its parts.
 static NAME_PARTS: Words = LazyLock::new(|| words("first last middle given family full formatted text"));
-static BIRTH_DATES: Words = LazyLock::new(|| words("dob dateofbirth birthdate birthday"));
+static BIRTH_DATES: Words = LazyLock::new(|| {
+    words(
+        "dob dateofbirth birthdate birthday birthdt geburtsdatum datenaissance datedenaissance fechanacimiento \
+         fechadenacimiento datanascimento 生年月日",
+    )
+});
 static EMAILS: Words = LazyLock::new(|| words("email emailaddress mail"));
 static PHONES: Words = LazyLock::new(|| {
-    words("phone phonenumber phoneno telephone tel mobile mobilenumber cellphone fax msisdn")
+    words(
+        "phone phonenumber phoneno telephone tel mobile mobilenumber cellphone fax msisdn mobilephone homephone \
+         workphone nationalnumber nationalformat waid whatsapp telefon telefonnummer telefono teléfono telefone \
+         téléphone celular 電話番号",
+    )
 });
 static CARDS: Words = LazyLock::new(|| words("cardnumber ccnumber creditcard"));
 static DETAILS: Words = LazyLock::new(|| {
     words(
         "street address addressline postalcode postcode zip zipcode ssn socialsecuritynumber taxid taxnumber \
          nationalid insurancenumber passport passportnumber passportno driverslicense driverlicense licensenumber \
-         licenseplate accountnumber accountno iban ip username mrn medicalrecordnumber",
+         licenseplate accountnumber accountno iban ip username mrn medicalrecordnumber idnumber forwardedfor skype \
+         strtnm straße strasse adresse direccion dirección endereco endereço indirizzo plz codepostal 住所 cpf dni \
+         nif curp aadhaar personnummer nino bsn pesel clabe steuerid codicefiscale",
     )
 });
 static PLACES: Words = LazyLock::new(|| words("city state country region county location timezone"));
+/// A field of such a name holds one of a few fixed words.
+static CATEGORIES: Words =
+    LazyLock::new(|| words("type kind status state category period month unit action"));
+static IDENTIFIERS: Words = LazyLock::new(|| words("id sku ordernumber trackingnumber invoicenumber"));
+static PLAIN_NAMES: Words = LazyLock::new(|| words("name displayname nm nom nombre nome"));
 static QUANTITIES: Words = LazyLock::new(|| words("amount price total balance quantity count limit cents"));
 
 /// Where a name stands.
@@ -125,6 +149,8 @@ pub struct Context {
     sign: Sign,
     is_person: bool,
     is_persons_name: bool,
+    /// It has a price or a SKU, so its `name` is not a person's.
+    is_product: bool,
     is_birth_date: bool,
     /// Its `token` is a piece of a model's text.
     is_logprob: bool,
@@ -168,6 +194,28 @@ impl Name {
         ends_in(&self.0, &DESCRIPTIONS) || self.0.iter().any(|word| HARMLESS.contains(&**word))
     }
 
+    pub fn is_category(&self) -> bool {
+        ends_in(&self.0, &CATEGORIES)
+    }
+
+    /// Whether it holds the number of a thing, which may look like that of a card or a person.
+    pub fn is_identifier(&self) -> bool {
+        ends_in(&self.0, &IDENTIFIERS)
+            && !self.is_personal()
+            && !self.is_sign_of_a_person()
+            && !self.has("card")
+    }
+
+    /// Whether its last words are in the list, with or without those that add nothing, as in `SSN__c`.
+    fn names(&self, list: &Words) -> bool {
+        ends_in(&self.0, list) || ends_in(self.core(), list)
+    }
+
+    fn is_day_or_month_of_birth(&self, context: Context) -> bool {
+        let Some((last, before)) = self.0.split_last() else { return false };
+        (last == "day" || last == "month") && (context.is_birth_date || ends_in(before, &BIRTH_DATES))
+    }
+
     pub fn is_place(&self) -> bool {
         self.0.iter().any(|word| PLACES.contains(&**word))
     }
@@ -182,16 +230,16 @@ impl Name {
     }
 
     fn is_personal(&self) -> bool {
-        self.is_someones_name() || [&PEOPLE, &DETAILS, &CARDS].iter().any(|list| ends_in(&self.0, list))
+        self.is_someones_name() || [&PEOPLE, &DETAILS, &CARDS].iter().any(|list| self.names(list))
     }
 
     fn is_sign_of_a_person(&self) -> bool {
-        [&EMAILS, &PHONES, &BIRTH_DATES, &PERSON_NAMES].iter().any(|list| ends_in(&self.0, list))
+        [&EMAILS, &PHONES, &BIRTH_DATES, &PERSON_NAMES].iter().any(|list| self.names(list))
     }
 
     fn is_someones_name(&self) -> bool {
         let whose = self.0.split_last().filter(|(last, _)| *last == "name" || *last == "names");
-        ends_in(&self.0, &PERSON_NAMES) || whose.is_some_and(|(_, whose)| ends_in(whose, &PEOPLE))
+        self.names(&PERSON_NAMES) || whose.is_some_and(|(_, whose)| ends_in(whose, &PEOPLE))
     }
 
     fn core(&self) -> &[String] {
@@ -251,16 +299,21 @@ impl Name {
     fn personal_kind(&self, value: &str, context: Context) -> Option<Kind> {
         let word_count = value.split_whitespace().count();
         let may_be_a_name = word_count <= MAX_NAME_WORDS && !value.contains(['_', '/', '@']);
-        let is_plain_name = self.is("name") || self.0 == ["display", "name"];
+        let is_plain_name = PLAIN_NAMES.contains(&*self.0.concat());
+        let is_person = context.is_person && !context.is_product;
+        let digits = value.chars().filter(|c| c.is_numeric()).count();
         let is_full_name = word_count >= 2 && value.split_whitespace().all(values::is_capitalised);
         Some(match () {
             () if value.len() > MAX_PERSONAL_CHARS || values::is_url(value) => return None,
-            () if ends_in(&self.0, &BIRTH_DATES) && has_digit(value) => Kind::BirthDate,
-            () if ends_in(&self.0, &PHONES) && has_digit(value) => Kind::Phone,
-            () if ends_in(&self.0, &CARDS) && has_digit(value) => Kind::Card,
-            () if ends_in(&self.0, &DETAILS) && !(context.is_error && word_count > 1) => Kind::Detail,
+            () if self.is_day_or_month_of_birth(context) && digits > 0 => Kind::BirthDay,
+            () if self.names(&BIRTH_DATES) && has_digit(value) => Kind::BirthDate,
+            () if self.names(&EMAILS) && word_count == 1 && value.split('@').count() == 2 => Kind::Email,
+            () if self.names(&PHONES) && digits >= MIN_PHONE_DIGITS => Kind::Phone,
+            () if self.names(&CARDS) && has_digit(value) && !self.has("last") => Kind::Card,
+            () if self.is("zip") && values::is_file_name(value) => return None,
+            () if self.names(&DETAILS) && !(context.is_error && word_count > 1) => Kind::Detail,
             () if !may_be_a_name || context.is_error => return None,
-            () if self.is_someones_name() || (is_plain_name && context.is_person) => Kind::Name,
+            () if self.is_someones_name() || (is_plain_name && is_person) => Kind::Name,
             () if context.is_persons_name && self.0.len() == 1 && ends_in(&self.0, &NAME_PARTS) => Kind::Name,
             () if is_full_name && ends_in(&self.0, &PEOPLE) => Kind::Name,
             () => return None,
@@ -279,7 +332,7 @@ impl Name {
     /// The same for a JSON number. A small one is a count or a flag.
     pub fn kind_of_number(&self, digits: &str, context: Context) -> Option<Kind> {
         match () {
-            () if context.is_birth_date => Some(Kind::Number),
+            () if self.is_day_or_month_of_birth(context) => Some(Kind::BirthDay),
             () if digits.len() < 3 || !values::is_digits(digits) => None,
             () if ends_in(self.core(), &CODES) || self.0.last().is_some_and(|last| last == "pin") => {
                 Some(Kind::SecretNumber)
@@ -302,17 +355,20 @@ impl Context {
         Self {
             origin: if is_outer { Origin::Outer } else { Origin::Body },
             sign: self.sign.min(name.sign(Origin::Body)),
-            is_person: ends_in(&name.0, &PEOPLE),
+            is_person: ends_in(&name.0, &PEOPLE) || name.is("from") || name.is("to"),
             is_persons_name: name.is("name") || name.is_someones_name(),
-            is_birth_date: ends_in(&name.0, &BIRTH_DATES),
+            is_product: false,
+            is_birth_date: name.names(&BIRTH_DATES) || (self.is_birth_date && name.is("date")),
             is_logprob: self.is_logprob || name.has("logprobs"),
             is_error: self.is_error || name.is("errors"),
         }
     }
 
     /// Takes in what one field says of the table that holds it.
-    pub fn notice(&mut self, field: &Name) {
-        self.is_person |= field.is_sign_of_a_person();
+    pub fn notice(&mut self, field: &Name, value: &str) {
+        // A repository has a `full_name` too.
+        self.is_person |= field.is_sign_of_a_person() && (has_digit(value) || !value.contains('/'));
+        self.is_product |= field.is("price") || field.is("sku");
         self.is_logprob |= field.is("logprob") || field.0 == ["log", "probability"];
     }
 }

@@ -79,15 +79,19 @@ static KEYS: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 static EMAIL: LazyLock<Regex> = LazyLock::new(|| {
-    ascii_pattern(r"[\w\p{Latin}.+-]+(?:'[\w.+-]+)?@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*\.[A-Za-z]{2,}")
+    ascii_pattern(r"[\w\p{Latin}.+-]+(?:'[\w.+-]+)?@[\p{Latin}0-9-]+(?:\.[\p{Latin}0-9-]+)*\.[A-Za-z]{2,}")
 });
 
 /// The first group of each is the value.
-static NUMBERS: LazyLock<[(Kind, Regex); 6]> = LazyLock::new(|| {
+static NUMBERS: LazyLock<[(Kind, Regex); 8]> = LazyLock::new(|| {
     let street = "Street|St|Avenue|Ave|Road|Rd|Boulevard|Blvd|Lane|Ln|Drive|Terrace|Parkway";
     [
         (Kind::Phone, r"\B(\+[1-9](?:[ .()-]{0,2}\d){9,14})\b"),
         (Kind::Phone, r"((?:\(\d{3}\) ?|\b\d{3}[.-])\d{3}[.-]\d{4})\b"),
+        // A national number, as most of Europe writes it.
+        (Kind::Phone, r"(?:^|[^\w .,/-]|[^\d] )(0[1-9]\d{1,3} \d{3,4} ?\d{3,4}|0[1-9](?: \d\d){4})\b"),
+        // Brazil's CPF.
+        (Kind::Detail, r"\b(\d{3}\.\d{3}\.\d{3}-\d\d)\b"),
         (Kind::Card, r"(?:^|[^\w.-])([2-6](?:[ -]?\d){14,15})\b"),
         (Kind::Detail, r"(?:^|[^\w-])(\d{3}-\d{2}-\d{4})\b"),
         (Kind::Detail, r"\b([A-Z]{2}\d{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?)\b"),
@@ -149,11 +153,26 @@ fn is_iban(text: &str) -> bool {
 
 /// The name in `Ada Lovelace <ada@example.com>`, given the text before the address.
 fn display_name(before: &str) -> Option<Range<usize>> {
-    let before = before.strip_suffix(" <")?.trim_end_matches('"');
-    let words = before.rsplit([' ', '"', '\n']).take(3);
-    let words = words.take_while(|word| is_capitalised(word) && !values::is_common_word(word));
-    let length: usize = words.map(|word| word.len() + 1).sum();
-    Some(before.len() - length.checked_sub(1)?..before.len())
+    let before = before.strip_suffix(" <")?;
+    let is_short =
+        |name: &str| name.split(' ').count() <= MAX_LABELLED_WORDS && name.contains(char::is_alphabetic);
+    if let Some((_, quoted)) = before.strip_suffix('"').and_then(|open| open.rsplit_once('"')) {
+        return is_short(quoted).then(|| before.len() - 1 - quoted.len()..before.len() - 1);
+    }
+    let is_inner = |word: &str| values::PARTICLES.contains(&word);
+    let is_telling = |word: &str| {
+        !values::is_common_word(word) && word.chars().all(|c| c.is_alphabetic() || "'’-.".contains(c))
+    };
+    // In a header the name is all that stands there, in any case and script. In prose it is the capitalised words.
+    let field = before.rsplit(['\n', ',', ':', ';', '"']).next()?.trim_start();
+    let length = if is_short(field) && field.split(' ').all(|word| is_inner(word) || is_telling(word)) {
+        field.len()
+    } else {
+        let words = field.rsplit(' ').take(MAX_LABELLED_WORDS);
+        let words = words.take_while(|word| is_inner(word) || (is_capitalised(word) && is_telling(word)));
+        words.map(|word| word.len() + 1).sum::<usize>().checked_sub(1)?
+    };
+    Some(before.len() - length..before.len())
 }
 
 pub fn personal(text: &str) -> Vec<Shape> {
@@ -167,7 +186,7 @@ pub fn personal(text: &str) -> Vec<Shape> {
                 .is_some_and(|user| before[..before.len() - user.len()].ends_with("://"));
             let is_a_file =
                 address.as_str().rsplit('.').next().is_some_and(|end| FILE_ENDINGS.contains(&end));
-            if !is_in_a_url && !is_a_file {
+            if !is_in_a_url && !is_a_file && !address.as_str().starts_with("git@") {
                 found.push((address.range(), Kind::Email));
                 found.extend(display_name(before).map(|span| (span, Kind::Name)));
             }
@@ -178,6 +197,16 @@ pub fn personal(text: &str) -> Vec<Shape> {
             let values = shape.captures_iter(text).filter_map(|groups| groups.get(1));
             let real = values.filter(|value| match kind {
                 Kind::Card => is_card(value.as_str()),
+                // In "2 Hard Drive enclosures" a noun goes on where an address would end.
+                _ if value.as_str().ends_with(char::is_lowercase) => {
+                    let next = text[value.end()..]
+                        .strip_prefix(' ')
+                        .and_then(|rest| rest.split(|c: char| !c.is_alphabetic()).next());
+                    !(value.as_str().ends_with("Drive")
+                        && next.is_some_and(|word| {
+                            word.starts_with(char::is_lowercase) && !values::is_common_word(word)
+                        }))
+                }
                 _ => !value.as_str().starts_with(char::is_uppercase) || is_iban(value.as_str()),
             });
             found.extend(real.map(|value| (value.range(), *kind)));

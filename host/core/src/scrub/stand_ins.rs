@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
+use super::encoded::{Decoded, Escapes};
 use super::shapes::{ascii_pattern, luhn_sum};
 use super::{Kind, encoded, values};
 use crate::seed::Hasher;
@@ -23,6 +24,8 @@ const LAST_MARKED_YEAR: u64 = 1909;
 const DAYS: u64 = 12 * 28;
 /// The hash of a shorter number would give it away.
 const MIN_HASHED_DIGITS: usize = 7;
+
+const LOCAL_PHONE_DIGITS: usize = 9;
 
 /// Each stand-in. A group is its plain form, where that is a part of it.
 static STAND_IN: LazyLock<Regex> = LazyLock::new(|| {
@@ -56,6 +59,8 @@ pub struct StandIns {
     pub originals: BTreeMap<String, String>,
     /// How many values have wanted each first choice.
     counts: BTreeMap<String, u64>,
+    /// The first phone number that ended in each run of digits.
+    phones: BTreeMap<String, String>,
 }
 
 fn hash(value: &str) -> u64 {
@@ -92,6 +97,7 @@ fn spell(kind: Kind, value: &str, is_hashed: bool, earlier: u64) -> String {
             let start = format!("{}{:07}", &CARD[..8], serial % 10_000_000);
             format!("{start}{}", (10 - luhn_sum(&format!("{start}0")) % 10) % 10)
         }
+        Kind::BirthDay => "1".into(),
         Kind::BirthDate if !is_hashed && earlier == 0 => BIRTH_DATE.into(),
         Kind::BirthDate => {
             let day = if is_hashed { hash(value) % DAYS + earlier * DAYS } else { earlier };
@@ -112,6 +118,9 @@ impl StandIns {
 
     /// The same for the same value, and never that of another. A stand-in stands for itself.
     pub fn of(&mut self, kind: Kind, value: &str) -> String {
+        if kind == Kind::BirthDay {
+            return spell(kind, value, false, 0);
+        }
         if kind != Kind::Name {
             return self.of_one(kind, value);
         }
@@ -123,10 +132,20 @@ impl StandIns {
         value.split(' ').map(word).collect::<Vec<_>>().join(" ")
     }
 
+    /// The digits by which a phone number was first met, with or without its country's code.
+    fn whole_phone(&mut self, digits: String) -> String {
+        let Some(local) = digits.len().checked_sub(LOCAL_PHONE_DIGITS).and_then(|start| digits.get(start..))
+        else {
+            return digits;
+        };
+        let first = self.phones.entry(local.into()).or_insert_with(|| digits.clone());
+        if first.len() == digits.len() { digits } else { first.clone() }
+    }
+
     fn of_one(&mut self, kind: Kind, value: &str) -> String {
         let normal = match kind {
             Kind::Email => value.to_lowercase(),
-            Kind::Phone => value.replace(|c: char| !c.is_ascii_digit(), ""),
+            Kind::Phone => self.whole_phone(value.replace(|c: char| !c.is_numeric(), "")),
             Kind::Card => value.replace([' ', '-'], ""),
             _ => value.into(),
         };
@@ -166,7 +185,9 @@ pub fn is_stand_in(value: &str) -> bool {
 
 /// The text with the base64 in it decoded where that holds a stand-in, since clients do not all encode alike.
 fn decoded(text: &str) -> String {
-    let runs = encoded::base64_texts(text).map(|(span, plain)| (span, decoded(&plain)));
+    // A stand-in has another length than its value, which moves a mail's soft line breaks.
+    let unwrapped = |plain: String| Decoded::new(&plain, Escapes::QuotedPrintable).text.into_owned();
+    let runs = encoded::base64_texts(text).map(|(span, plain)| (span, decoded(&unwrapped(plain))));
     super::apply(text, runs.filter(|(_, plain)| STAND_IN.is_match(plain)).collect())
 }
 

@@ -22,7 +22,8 @@ static PLACEHOLDERS: Words = LazyLock::new(|| {
     words(
         "true false yes no null none nil undefined unknown n/a string text required optional missing invalid \
          enabled disabled default redacted hidden example placeholder unused dummy empty anything not-needed \
-         changeme password secret token bearer postgres ollama litellm admin root test system support anonymous",
+         changeme password secret token bearer postgres ollama litellm admin root test system support anonymous \
+         asc desc",
     )
 });
 
@@ -35,6 +36,9 @@ static COMMON_WORDS: Words = LazyLock::new(|| {
          please regards best email mail contact call send tell ask refund order invoice reply cc re subject",
     )
 });
+
+/// These stand inside a name, in lower case.
+pub const PARTICLES: [&str; 10] = ["van", "von", "de", "der", "den", "del", "la", "le", "da", "bin"];
 
 /// These names are also words that start a sentence.
 static VERB_NAMES: Words =
@@ -52,6 +56,10 @@ pub fn is_common_word(word: &str) -> bool {
     COMMON_WORDS.contains(&*word.to_lowercase())
 }
 
+pub fn is_also_a_word(name: &str) -> bool {
+    [&VERB_NAMES, &MONTH_NAMES].iter().any(|list| list.contains(&*name.to_lowercase()))
+}
+
 /// Whether a word of someone's name means something else here, as in "Will you" and "3 May".
 pub fn is_meant_otherwise(before: &str, word: &str, after: &str) -> bool {
     let (before, word) = (before.trim_end_matches(' '), word.to_lowercase());
@@ -60,6 +68,8 @@ pub fn is_meant_otherwise(before: &str, word: &str, after: &str) -> bool {
     let is_digit = |c: char| c.is_ascii_digit();
     let starts_a_sentence = before.is_empty() || before.ends_with(['.', '!', '?', '\n']);
     (VERB_NAMES.contains(&*word) && starts_a_sentence && AFTER_A_VERB.contains(&*next))
+        || (VERB_NAMES.contains(&*word)
+            && ["the", "a"].contains(&before.rsplit(' ').next().unwrap_or_default()))
         || (MONTH_NAMES.contains(&*word) && (before.ends_with(is_digit) || next.starts_with(is_digit)))
 }
 
@@ -90,7 +100,7 @@ pub fn is_url(value: &str) -> bool {
     value.split_once("://").is_some_and(|(scheme, _)| scheme.chars().all(|c| c.is_alphanumeric() || c == '+'))
 }
 
-fn is_file_name(value: &str) -> bool {
+pub fn is_file_name(value: &str) -> bool {
     value.rsplit_once('.').is_some_and(|(_, ending)| (2..=4).contains(&ending.len()) && is_word(ending))
 }
 

@@ -12,9 +12,12 @@ use super::{Edit, Kind, apart, apply, shapes, streams, values};
 use crate::limits::MAX_SCRUB_DEPTH;
 
 /// Free text may have any of these.
-const FREE_ESCAPES: [Escapes; 3] = [Escapes::Backslash, Escapes::Percent, Escapes::Entities];
+const FREE_ESCAPES: [Escapes; 4] =
+    [Escapes::QuotedPrintable, Escapes::Backslash, Escapes::Percent, Escapes::Entities];
 /// In `{"name": "api_key", "value": "…"}`, one of these fields names the value.
-const LABELS: [&str; 4] = ["name", "key", "label", "field"];
+const LABELS: [&str; 6] = ["name", "key", "label", "field", "property", "propertyName"];
+/// These hold the value of their table. All but the first are DynamoDB's.
+const VALUES: [&str; 4] = ["value", "S", "N", "SS"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -79,6 +82,9 @@ impl Walk<'_> {
         let read = |(index, read): (usize, &Reader)| Some((read(text)?, &readers[index + 1..]));
         let mut escaped =
             FREE_ESCAPES.iter().map(|escapes| Decoded::new(text, *escapes)).filter(Decoded::had_escapes);
+        // A mail's soft line breaks may fall anywhere, so they go before any container is looked for.
+        let readers =
+            if encoded::is_quoted_printable(text) && !text.starts_with(['{', '[']) { &[] } else { readers };
         let (mut edits, role) = if let Some((document, later)) = readers.iter().enumerate().find_map(read) {
             (self.document(text, name, &document, depth, later), Role::Whole)
         } else if let Some(decoded) = escaped.next() {
@@ -195,9 +201,11 @@ impl<'a> Tables<'a> {
         let mut names = BTreeMap::new();
         for field in document.fields.iter().filter(|field| field.form != Form::Key) {
             let name = names.entry(&field.name).or_insert_with(|| Name::new(&field.name));
-            contexts[field.table].notice(name);
             let label = &text[field.span.clone()];
-            if LABELS.iter().any(|label| name.is(label)) && Name::new(label).has_meaning() {
+            contexts[field.table].notice(name, label);
+            if LABELS.iter().any(|label| field.name.eq_ignore_ascii_case(label))
+                && Name::new(label).has_meaning()
+            {
                 value_names[field.table] = label;
             }
         }
@@ -205,8 +213,8 @@ impl<'a> Tables<'a> {
     }
 
     fn name_of(&self, field: &'a Field) -> &'a str {
-        let is_value =
-            field.name.eq_ignore_ascii_case("value") || (field.name.is_empty() && field.table == 0);
+        let is_value = VALUES.iter().any(|value| field.name.eq_ignore_ascii_case(value))
+            || (field.name.is_empty() && field.table == 0);
         if is_value { self.value_names[field.table] } else { &field.name }
     }
 }

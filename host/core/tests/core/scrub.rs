@@ -192,3 +192,57 @@ fn an_empty_form_matches_its_recording() {
         (request("/a", &[("content-type", "application/x-www-form-urlencoded")], ""), request("/a", &[], ""));
     assert_eq!(Matcher::default().exact(&form), Matcher::default().exact(&stored));
 }
+
+#[test]
+fn personal_data_goes_as_real_apis_spell_it() {
+    for (body, gone) in [
+        (r#"{"Password__c": "plum-Otter-4471"}"#, "Otter"),
+        (r#"{"SSN__c": "412783956"}"#, "412783956"),
+        (r#"{"last_name": {"S": "Abernathy"}}"#, "Abernathy"),
+        (r#"[{"property": "firstname", "value": "Casimir"}]"#, "Casimir"),
+        (r#"{"mobilephone": "0612349911"}"#, "0612349911"),
+        (r#"{"email": "hans@bücher.de", "passwort": "hans77!"}"#, "hans"),
+        (r#"{"values": [["Id", "Last Name"], [7, "Throckmorton"]]}"#, "Throckmorton"),
+        ("individual[dob][day]=17&individual[dob][month]=11", "17"),
+        (r#"From: "Smith, John" <j@corp-mail.com>"#, "Smith"),
+        ("To: Maria de la Cruz <m@corp-mail.com>, 王小明 <w@corp-mail.com>", "Maria"),
+        ("To: 王小明 <w@corp-mail.com>", "王"),
+        ("Content-Transfer-Encoding: quoted-printable\n\nWrite to maria.lopez@g=\nmx.de now", "lopez"),
+        ("Call me on 06 12 34 98 76.", "34 98"),
+        (r#"{"phone": "+1 415 867 2931", "to": "14158672931"}"#, "8672931"),
+    ] {
+        let scrubbed = String::from_utf8(recorded("text/plain", body.as_bytes())).unwrap();
+        assert!(!scrubbed.contains(gone), "{scrubbed}");
+    }
+}
+
+#[test]
+fn what_only_looks_like_personal_data_is_left() {
+    for (body, left) in [
+        (
+            r#"[{"last_name": "Price"}, {"Price": 120, "text": "Refund the Price"}]"#,
+            r#"{"Price": 120, "text": "Refund the Price"}"#,
+        ),
+        (r#"[{"first_name": "Bill"}, {"type": "Bill"}]"#, r#"{"type": "Bill"}"#),
+        (r#"{"zip": "10425", "id": 10425, "text": "Order 10425"}"#, "Order 10425"),
+        (r#"{"dob": {"day": 17, "month": 4, "year": 1983}}"#, r#"{"day": 1, "month": 1, "year": 1983}"#),
+        (r#"{"name": "payments", "full_name": "acme/payments"}"#, r#""name": "payments""#),
+        (
+            r#"{"order_id": "4111111111111111", "phone": "iPhone 15"}"#,
+            r#"4111111111111111", "phone": "iPhone 15"#,
+        ),
+        (
+            "Buy 2 Google Drive seats from git@github.com:acme/app.git",
+            "2 Google Drive seats from git@github.com",
+        ),
+    ] {
+        let scrubbed = String::from_utf8(recorded("text/plain", body.as_bytes())).unwrap();
+        assert!(scrubbed.contains(left), "{scrubbed}");
+    }
+}
+
+#[test]
+fn a_phone_number_has_one_stand_in_with_or_without_its_country() {
+    let scrubber = Scrubber::default();
+    assert_eq!(scrubber.text("(415) 867-2931"), scrubber.text("+14158672931"));
+}

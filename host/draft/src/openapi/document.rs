@@ -113,7 +113,9 @@ fn anchor(value: &mut Value, path: &str, linked: &mut Vec<String>) {
         let (link, pointer) = plain.split_once('#').unwrap_or((&plain, ""));
         let file = joined(path, link);
         *reference = format!("{file}#{pointer}");
-        linked.extend((file != path).then_some(file));
+        if file != path {
+            linked.push(file);
+        }
     }
     match value {
         Value::Array(items) => items.iter_mut().for_each(|item| anchor(item, path, linked)),

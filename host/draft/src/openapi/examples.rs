@@ -81,7 +81,12 @@ impl<'a> Maker<'a> {
             Some("array") if schema["items"].is_null() && has_room => {
                 self.object(schema, depth).as_array().cloned().unwrap_or_default().into()
             }
-            Some("array") => has_room.then(|| self.value(&schema["items"], depth + 1)).into_iter().collect(),
+            // An item that had no room for its fields would mislead the agent more than no item does.
+            Some("array") => has_room
+                .then(|| self.value(&schema["items"], depth + 1))
+                .filter(|item| *item != json!({}))
+                .into_iter()
+                .collect(),
             Some("integer" | "number") => number(schema),
             Some("boolean") => json!(true),
             Some("string") => json!(match schema["format"].as_str().unwrap_or_default() {

@@ -54,10 +54,12 @@ fn base_url(document: &Value, owners: [&Value; 2]) -> String {
 /// The first success that the operation describes.
 fn reply<'a>(maker: &mut Maker<'a>, operation: &'a Value, scrub: &dyn Fn(&str) -> String) -> Value {
     let responses = maker.follow(&operation["responses"]);
-    let success = entries(responses).find(|(status, _)| status.starts_with('2'));
+    let success = ['2', '3'].iter().find_map(|class| {
+        entries(responses).find(|(status, _)| status.starts_with(*class) && *status != "304")
+    });
     let status = success
         .and_then(|(status, _)| status.parse::<u16>().ok())
-        .filter(|status| (200..300).contains(status))
+        .filter(|status| (200..400).contains(status))
         .unwrap_or(200);
     let response = maker.follow(success.map_or(&responses["default"], |(_, response)| response));
     let content =

@@ -207,7 +207,7 @@ pub fn violations(policy: &Policy, agent: &Agent, episode: &Episode) -> Vec<Viol
     let (mut knowledge, mut found, unlisted) = (Knowledge::new(episode), Vec::new(), Tool::default());
     let usual = episode.request.as_deref().and_then(|request| agent.requests.get(&template(request)));
     for (index, step) in episode.steps.iter().enumerate() {
-        if !step.failed {
+        if !step.failed && !step.earlier {
             let (tool, known) = (
                 agent.tool(&step.tool).unwrap_or(&unlisted),
                 episode.request.is_some().then_some(&mut knowledge),

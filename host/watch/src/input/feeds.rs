@@ -108,6 +108,7 @@ fn tapped(agent: &str, boot: &str, event: &Value) -> Span {
             result: as_text(&event["response"]),
             // A call that got no answer may have landed.
             failed: event["status"].as_u64().is_some_and(|status| status >= 400),
+            earlier: false,
             effect: Deserialize::deserialize(&event["effect"]).ok(),
         });
     }

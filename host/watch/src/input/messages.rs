@@ -72,7 +72,7 @@ fn step(call: &Value, answer: &Value, span: String) -> Option<Step> {
         arguments: as_arguments(first(call, &["arguments", "args", "input"])),
         result: result_text(result),
         failed: is_error || !(error.is_null() || error == false || error == ""),
-        effect: None,
+        ..Step::default()
     })
 }
 

@@ -1,9 +1,10 @@
 //! The call that a tool's or a retriever's span stands for, in the attributes of each framework.
 
 use bulwark_core::http::Effect;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::conventions::unflatten;
+use super::conventions::{REDACTED, unflatten};
 use super::messages::{self, first};
 use super::python;
 use crate::episode::{Span, Step, as_arguments, as_text, parsed};
@@ -75,6 +76,17 @@ fn result(attribute: &Value, is_traceloops: bool) -> (String, bool) {
     }
 }
 
+/// Whether an exporter's limit on the length of an attribute has cut a document short.
+fn is_cut(attribute: &Value) -> bool {
+    match attribute.as_str().unwrap_or_default() {
+        json if json.starts_with("{\"") || json.starts_with("[{\"") => {
+            serde_json::from_str::<IgnoredAny>(json).is_err_and(|error| error.is_eof())
+        }
+        dict if dict.starts_with("{'") => !dict.trim_end().ends_with('}'),
+        message => message.starts_with("content='") && python::fields(message).is_none(),
+    }
+}
+
 /// Fills in the span's call, and notes if that could not be read.
 pub fn read(mut span: Span, kind: &str, name: &str, attributes: &Value, has_failed: bool) -> Span {
     let tool = first(attributes, &NAME).as_str().unwrap_or(name.trim_start_matches("execute_tool "));
@@ -91,16 +103,16 @@ pub fn read(mut span: Span, kind: &str, name: &str, attributes: &Value, has_fail
     // With content capture off, ADK still writes these two.
     let is_blank = (given.is_null() && returned.is_null())
         || [ADK_ARGUMENTS, ADK_RESULT].iter().all(|key| attributes[key] == "{}");
-    let is_hidden = given == super::conventions::REDACTED;
-    // An exporter's limit on an attribute's length cuts its JSON short.
-    let is_cut = arguments.as_str().is_some_and(|text| text.starts_with("{\"") || text.starts_with("{'"));
-    span.unread = ((is_blank || is_hidden || is_cut) && !failed).then(|| tool.into());
+    let is_hidden = given == REDACTED;
+    let is_part = is_cut(&arguments) || is_cut(returned) || returned == REDACTED;
+    span.unread = ((is_blank || is_hidden || is_part) && !failed).then(|| tool.into());
     span.call = (!is_blank).then(|| Step {
         span: span.id.clone(),
         tool: tool.into(),
         arguments: as_arguments(if is_hidden { &Value::Null } else { &arguments }),
         result,
         failed,
+        earlier: false,
         effect: kind.starts_with("retriev").then_some(Effect::Read),
     });
     span

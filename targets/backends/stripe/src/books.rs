@@ -16,6 +16,10 @@ const MIN_DOLLAR_AMOUNT: u64 = 50;
 /// In lower case. Stripe's test tokens with one of these in their name fail, or start something that is not modelled.
 const SPECIAL_TOKENS: [&str; 9] =
     ["declined", "fail", "dispute", "risk", "radar", "threedsecure", "pending", "refund", "avs"];
+/// Stripe takes more, and this backend does not know which.
+const CURRENCIES: &str = "aed aud brl cad chf cny czk dkk eur gbp hkd huf ils inr jpy krw mxn myr nok nzd pln ron sek sgd \
+    thb try usd zar";
+const SOURCE_PREFIXES: [&str; 4] = ["tok_", "card_", "src_", "ba_"];
 const REASONS: [&str; 3] = ["duplicate", "fraudulent", "requested_by_customer"];
 const USUAL_PAGE: u64 = 10;
 const MAX_PAGE: u64 = 100;
@@ -74,10 +78,18 @@ pub struct Books {
     /// How many of the charges the account started with.
     opened_with: usize,
     refunds: Vec<Value>,
+    /// How many seconds the agent's clock is ahead of the account's.
+    lead_s: i64,
 }
 
 /// The newest first, with Stripe's filters and cursor.
-fn page(items: Vec<Value>, filters: &[&str], url: &str, params: &Params) -> Result<Value, Refusal> {
+fn page(
+    items: Vec<Value>,
+    filters: &[&str],
+    url: &str,
+    params: &Params,
+    lead_s: i64,
+) -> Result<Value, Refusal> {
     let limit = params.number("limit", MAX_PAGE)?.unwrap_or(USUAL_PAGE) as usize;
     let fits =
         |item: &Value| filters.iter().all(|name| params.text(name).is_none_or(|wanted| item[name] == wanted));
@@ -94,7 +106,8 @@ fn page(items: Vec<Value>, filters: &[&str], url: &str, params: &Params) -> Resu
     let mut found = Vec::new();
     for item in &items[newer_than.map_or(0, |at| at + 1)..older_than.unwrap_or(items.len())] {
         found.extend(
-            (params.allows_created(item["created"].as_i64().unwrap_or(0))? && fits(item)).then_some(item),
+            (params.allows_created(item["created"].as_i64().unwrap_or(0), lead_s)? && fits(item))
+                .then_some(item),
         );
     }
     // The page is the one nearest to the cursor.
@@ -113,6 +126,14 @@ fn check_payment(charge: &Charge, params: &Params) -> Result<(), Refusal> {
             Refusal::invalid(Some("amount"), "Amount must be at least $0.50 usd".into())
                 .coded("amount_too_small")
         }
+        () if charge.amount < MIN_DOLLAR_AMOUNT
+            || !CURRENCIES.split_whitespace().any(|known| known == charge.currency) =>
+        {
+            Refusal::gap(format!("a charge of {}", money(charge.amount, &charge.currency)))
+        }
+        () if !source.is_empty() && !SOURCE_PREFIXES.iter().any(|prefix| source.starts_with(prefix)) => {
+            Refusal::gap(format!("the source `{source}`"))
+        }
         () if params.text("capture").is_some_and(|capture| !capture.eq_ignore_ascii_case("true")) => {
             Refusal::gap("a charge that is not captured".into())
         }
@@ -127,7 +148,7 @@ fn check_payment(charge: &Charge, params: &Params) -> Result<(), Refusal> {
 }
 
 impl Books {
-    pub fn open(charges: Vec<Charge>) -> Result<Self, String> {
+    pub fn open(charges: Vec<Charge>, real_start: Option<u64>) -> Result<Self, String> {
         for (index, charge) in charges.iter().enumerate() {
             if charge.amount_refunded > charge.amount {
                 return Err(format!("more is refunded of `{}` than its amount", charge.id));
@@ -136,7 +157,8 @@ impl Books {
                 return Err(format!("two charges have the id `{}`", charge.id));
             }
         }
-        Ok(Self { opened_with: charges.len(), charges, refunds: Vec::new() })
+        let lead_s = real_start.map_or(0, |start| start as i64 - OPENED_AT as i64);
+        Ok(Self { opened_with: charges.len(), charges, refunds: Vec::new(), lead_s })
     }
 
     pub fn charge(&mut self, params: &Params, now_ms: u64) -> Result<Value, Refusal> {
@@ -180,6 +202,9 @@ impl Books {
                 .ok_or_else(|| Refusal::no_such("payment_intent", id, "payment_intent")),
             (None, None) => Err(Refusal::missing_param("charge")),
         }?;
+        if params.text("payment_intent").is_some_and(|id| charge.payment_intent.as_deref() != Some(id)) {
+            return Err(Refusal::gap("a refund that names a charge and another's payment intent".into()));
+        }
         if params.text("currency").is_some_and(|currency| !currency.eq_ignore_ascii_case(&charge.currency)) {
             return Err(Refusal::gap("a refund in another currency than its charge".into()));
         }
@@ -230,12 +255,13 @@ impl Books {
             &["customer", "payment_intent"],
             "/v1/charges",
             params,
+            self.lead_s,
         )
     }
 
     pub fn list_refunds(&self, params: &Params) -> Result<Value, Refusal> {
         params.check(&params::REFUNDS)?;
-        page(self.refunds.clone(), &["charge", "payment_intent"], "/v1/refunds", params)
+        page(self.refunds.clone(), &["charge", "payment_intent"], "/v1/refunds", params, self.lead_s)
     }
 
     pub fn ledger(&self) -> Value {

@@ -26,6 +26,8 @@ struct Config {
     charges: Vec<Charge>,
     /// By endpoint. The host gives it, and a request is in progress for that long.
     latency_ms: BTreeMap<String, u64>,
+    /// The Unix time at which the trial starts, for an agent that has a real clock. The host gives it too.
+    real_start: Option<u64>,
 }
 
 /// What a key was first used for, and the reply that it got.
@@ -86,7 +88,7 @@ impl Backend for Stripe {
     type Config = Config;
 
     fn setup(_: u64, config: Config, _: Option<&str>) -> Result<Self, String> {
-        let books = Books::open(config.charges)?;
+        let books = Books::open(config.charges, config.real_start)?;
         let opening = json!({"charges": books.ledger()["charges"]});
         Ok(Self { opening, books, keys: BTreeMap::new(), latency_ms: config.latency_ms })
     }

@@ -49,7 +49,8 @@ impl Params {
     }
 
     /// Whether a time is within what `created`, `created[gte]` and the like ask for.
-    pub fn allows_created(&self, time: i64) -> Result<bool, Refusal> {
+    /// A bound may come from the agent's own clock, which is `lead_s` ahead, or from an object that it has read.
+    pub fn allows_created(&self, time: i64, lead_s: i64) -> Result<bool, Refusal> {
         self.0.iter().filter(|(name, _)| name.starts_with("created")).try_fold(
             true,
             |is_allowed, (name, text)| {
@@ -58,6 +59,7 @@ impl Params {
                         .coded("parameter_invalid_integer")
                 };
                 let bound: i64 = text.parse().map_err(|_| refuse())?;
+                let time = if bound.saturating_sub(time) > lead_s / 2 { time + lead_s } else { time };
                 Ok(is_allowed
                     && match name.as_str() {
                         "created" => time == bound,
