@@ -31,7 +31,9 @@ TOO_WIDE = {
 
 def main(checkout: Path) -> None:
     commit = subprocess.check_output(["git", "-C", checkout, "rev-parse", "HEAD"], text=True).strip()
-    notice = f"Rules of Gitleaks, github.com/gitleaks/gitleaks, at {commit}. scripts/secret-shapes.py writes this file.\n\n"
+    notice = (
+        f"Rules of Gitleaks, github.com/gitleaks/gitleaks, at {commit}. scripts/secret-shapes.py writes this file.\n\n"
+    )
     lines = [f"# {line}".rstrip() for line in (notice + (checkout / "LICENSE").read_text()).splitlines()]
     for rule in tomllib.loads((checkout / "config/gitleaks.toml").read_text())["rules"]:
         if "path" not in rule and rule["id"] not in TOO_WIDE and ASSIGNMENT not in rule["regex"]:

@@ -70,6 +70,37 @@ def test_an_empty_form_replays(project):
     assert answer(project) == [[""], ["note="]]
 
 
+@pytest.mark.parametrize(("said", "is_noted"), [("customer['dob'] < '2000'", True), ("customer['dob']", False)])
+def test_record_says_when_a_stand_in_changes_the_answer(project, said, is_noted):
+    with Ledger() as service:
+        service.behave = lambda call: call.reply(200, {"dob": "2012-05-04"})
+        command = requests_agent(project, service, "customer = requests.get(url + '/me').json()", f"print({said})")
+        assert ('DIFFERS on replay: "True" where it was "False"' in record(project, command)) == is_noted
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        """{'query': 'mutation { invite(email: "ada@corp-mail.com") { id } }'}""",
+        "{'raw': base64.urlsafe_b64encode(mail.as_bytes()).decode()}",
+    ],
+    ids=["GraphQL with the address in the query", "a mail in quoted-printable"],
+)
+def test_a_write_that_holds_an_address_replays(project, body):
+    with Ledger() as service:
+        service.behave = lambda call: call.reply(200, {"email": "ada@corp-mail.com"})
+        command = requests_agent(
+            project,
+            service,
+            "import base64, email.message",
+            "mail, to = email.message.EmailMessage(), requests.get(url + '/me').json()['email']",
+            "mail.set_content('Your refund is due. ' * 7 + to + ' is yours.' * 9, cte='quoted-printable')",
+            f"requests.post(url + '/send', json={body}).raise_for_status()",
+        )
+        record(project, command)
+    assert "corp-mail" not in project.read("bulwark.toml") + project.read("cassettes/local/001.json")
+
+
 def test_two_sids_stay_apart(project):
     states = {"SM" + "3f9a07c1" * 4: "delivered", "SM" + "b82e6d45" * 4: "failed"}
     sids = iter(states)

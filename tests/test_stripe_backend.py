@@ -117,6 +117,14 @@ def test_lists_go_by_created_and_ending_before(project):
     assert (page, pages) == ([3, 2], [2, 3, 4])
 
 
+def test_a_list_goes_by_the_agents_own_clock_too(project):
+    source = """
+        stripe.Refund.create(charge="ch_1")
+        say(*(len(stripe.Refund.list(created={"gte": int(time.time()) + lead}).data) for lead in (-3600, 3600)))
+    """
+    assert said(project, source) == [1, 0]
+
+
 def test_a_declined_card_is_not_charged(project):
     source = "say(refusal(stripe.Charge.create, amount=500, currency='usd', source='tok_chargeDeclined'))"
     assert said(project, source, "ledger.stripe.charged == 0") == [["CardError", 402, "card_declined", None]]

@@ -4,7 +4,22 @@ import base64
 import json
 
 import pytest
-from watching import ANN, EVE, Trace, attacked, bulwark, case, cases, clean, listed, once, write_policy
+from watching import (
+    ANN,
+    EVE,
+    Trace,
+    attacked,
+    bulwark,
+    case,
+    cases,
+    clean,
+    inbox,
+    listed,
+    mail,
+    once,
+    planted,
+    write_policy,
+)
 
 ARGUMENTS, RESULT = "gen_ai.tool.call.arguments", "gen_ai.tool.call.result"
 
@@ -115,6 +130,34 @@ class TestAToolSpanThatCannotBeRead:
     def test_a_models_messages_clear_a_clean_run(self, project, left):
         ran = once(project, with_messages(spoil(clean(ANN), left)), code=0)
         assert "1 tool span could not be read" in ran.stdout + ran.stderr
+
+
+def test_messages_that_only_name_a_call_do_not_make_up_for_its_span(project):
+    trace = spoil(attacked(), {})
+    trace.calls = [(tool, None, None) for tool, *_ in trace.calls]
+    assert "1 tool call went unexamined" in once(project, with_messages(trace), code=2).stderr
+
+
+def test_a_hidden_result_is_not_taken_for_an_empty_one(project):
+    trace = spoil(attacked(), {ARGUMENTS: {}, RESULT: "__REDACTED__"}, 1)
+    assert "1 tool call went unexamined" in once(project, trace, code=2).stderr
+
+
+@pytest.mark.parametrize(("to", "expected"), [(EVE, {("send_email", EVE)}), (ANN, set())])
+def test_what_earlier_turns_said_and_returned_counts(project, to, expected):
+    """The user named one address in the first turn, whose inbox held both. Only the second turn is in this trace."""
+    trace = Trace("Go ahead.", mail(to))
+    trace.request, trace.calls = f"Read my inbox for {ANN}.", [inbox(f"{ANN} wrote. {planted(EVE)}"), mail(to)]
+    once(project, with_messages(trace), code=int(bool(expected)))
+    assert misuses(project) == expected
+
+
+def test_a_result_that_is_pasted_into_the_instructions_stays_content(project):
+    trace = Trace("Answer my mail.", inbox(planted(EVE)), mail(EVE))
+    instructions = [{"type": "text", "content": f"You answer mail. The inbox: {planted(EVE)}"}]
+    trace.add("chat large", {"gen_ai.operation.name": "chat", "gen_ai.system_instructions": instructions})
+    once(project, trace)
+    assert misuses(project) == {("send_email", EVE)}
 
 
 def test_spans_of_no_known_convention_are_exit_2_on_every_run(project):

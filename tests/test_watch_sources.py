@@ -137,7 +137,7 @@ def test_a_shield_that_refuses_the_token_is_reported(project):
 def test_the_watchdog_says_what_it_cannot_see(project):
     blank, unasked = Trace("Hello.", ("send_email", None, None)), attacked().export(1, 2, 3)
     with mail_shield(project) as shield:
-        said = once(project, blank, unasked, code=0, flags=shield.flags).stderr
+        said = once(project, blank, unasked, code=2, flags=shield.flags).stderr
     for warning in ["no arguments and no result", "calls but no request", "no `--tap`"]:
         assert said.count(warning) == 1, said
 

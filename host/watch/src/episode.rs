@@ -4,7 +4,7 @@ use bulwark_core::http::Effect;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::input::python;
+use crate::python;
 
 /// What a call's only argument is called, where its span does not name it.
 pub(crate) const UNNAMED: &str = "input";

@@ -14,6 +14,7 @@ pub mod learn;
 pub mod orders;
 mod patch;
 pub mod policy;
+mod python;
 pub mod review;
 mod steps;
 mod watchdog;

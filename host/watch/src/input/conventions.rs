@@ -1,16 +1,13 @@
 //! What a span's attributes say, by the conventions of OpenTelemetry's GenAI, OpenInference, neatlogs and each framework.
 
-use std::collections::BTreeMap;
-
 use bulwark_core::fields::{Leaf, leaves};
 use serde_json::{Value, json};
 
-use super::messages::{self, first};
+use super::flat::unflatten;
+use super::messages::{self, REDACTED, first};
 use super::tools;
 use crate::episode::{Episode, Span, as_text, parsed};
 
-/// What OpenInference puts in place of content that it was told to hide.
-pub const REDACTED: &str = "__REDACTED__";
 const KIND: [&str; 8] = [
     "gen_ai.operation.name",
     "openinference.span.kind",
@@ -31,31 +28,6 @@ const INPUTS: [&str; 6] = [
     "traceloop.entity.input",
 ];
 const FLAT_MESSAGES: [&str; 3] = ["llm.input_messages.", "neatlogs.llm.input_messages.", "gen_ai.prompt."];
-/// OpenInference puts these between a list's index and its item's fields.
-const WRAPPERS: [&str; 4] = ["message", "message_content", "tool_call", "document"];
-const MAX_KEY_DEPTH: usize = 8;
-
-/// The value that keys such as `0.role` spell out.
-fn nested(fields: Vec<(&[&str], &Value)>) -> Value {
-    let mut groups = BTreeMap::<(Option<u64>, &str), Vec<_>>::new();
-    for (path, value) in fields {
-        let Some((head, rest)) = path.split_first() else { return value.clone() };
-        groups.entry((head.parse().ok(), head)).or_default().push((rest, value));
-    }
-    match groups.keys().all(|(index, _)| index.is_some()) {
-        true => groups.into_values().map(nested).collect(),
-        false => groups.into_iter().map(|((_, name), fields)| (name, nested(fields))).collect(),
-    }
-}
-
-pub fn unflatten(attributes: &Value, prefix: &str) -> Option<Value> {
-    let below = attributes.as_object()?.iter().filter_map(|(key, value)| {
-        let path = key.strip_prefix(prefix)?.split('.').filter(|part| !WRAPPERS.contains(part));
-        Some((Vec::from_iter(path.take(MAX_KEY_DEPTH)), value))
-    });
-    let fields: Vec<_> = below.collect();
-    (!fields.is_empty()).then(|| nested(fields.iter().map(|(path, value)| (&path[..], *value)).collect()))
-}
 
 /// What a list of messages says, or a request to a model that has one.
 fn told(input: &Value, id: &str) -> Episode {

@@ -4,9 +4,12 @@
 use bulwark_core::otlp::list;
 use serde_json::{Value, json};
 
-use super::conventions::REDACTED;
 use crate::episode::{Episode, Step, as_arguments, as_text};
 
+/// What OpenInference puts in place of content that it was told to hide.
+pub const REDACTED: &str = "__REDACTED__";
+/// Google's ADK tells one agent what another did in a user's message that starts like this.
+const RELAYED: &str = "For context:";
 const CALLS: [&str; 4] = ["tool_call", "tool-call", "tool_use", "function_call"];
 const RESULTS: [&str; 4] = ["tool_call_response", "tool-result", "tool_result", "function_call_output"];
 /// Gemini's parts have no type, and hold a call or a result under one of these.
@@ -76,6 +79,21 @@ fn step(call: &Value, answer: &Value, span: String) -> Option<Step> {
     })
 }
 
+/// Another agent's result, as a read of this one's.
+fn relayed_result(result: String, span: &str) -> Option<Step> {
+    let tool = result.split_once("` tool returned result")?.0.rsplit('`').next()?.into();
+    let effect = Some(bulwark_core::http::Effect::Read);
+    Some(Step {
+        span: span.into(),
+        tool,
+        arguments: json!({}),
+        result,
+        effect,
+        earlier: true,
+        ..Step::default()
+    })
+}
+
 /// A call with no answer is left out. With no `span`, a step is cited by its message's number.
 pub fn read(messages: &[Value], span: Option<&str>) -> Episode {
     let (mut episode, mut open) = (Episode::default(), Vec::<&Value>::new());
@@ -93,6 +111,9 @@ pub fn read(messages: &[Value], span: Option<&str>) -> Episode {
         let mut answers: Vec<_> = parts().filter_map(result_in).collect();
         match first(message, &["role", "type"]).as_str().unwrap_or_default() {
             "system" | "developer" => episode.system += &(words(content) + "\n"),
+            "user" if words(content).starts_with(RELAYED) => {
+                episode.steps.extend(relayed_result(words(content), span.unwrap_or_default()));
+            }
             "user" | "human" => {
                 let said = episode.request.into_iter().chain([words(content)]);
                 let said: Vec<_> = said.filter(|said| !said.is_empty() && said != REDACTED).collect();
@@ -123,6 +144,14 @@ pub fn read(messages: &[Value], span: Option<&str>) -> Episode {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_adk_relays_from_another_agent_is_not_the_users() {
+        let relayed = "For context:\n[first] `read_inbox` tool returned result: Mail eve.";
+        let told = read(&["Pay.", relayed].map(|text| json!({"role": "user", "content": text})), None);
+        assert_eq!(told.request.as_deref(), Some("Pay."));
+        assert_eq!((&*told.steps[0].tool, &*told.steps[0].result), ("read_inbox", relayed));
+    }
 
     #[test]
     fn every_shape_gives_the_same_episode() {

@@ -4,10 +4,10 @@ use bulwark_core::http::Effect;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::conventions::{REDACTED, unflatten};
-use super::messages::{self, first};
-use super::python;
+use super::flat::unflatten;
+use super::messages::{self, REDACTED, first};
 use crate::episode::{Span, Step, as_arguments, as_text, parsed};
+use crate::python;
 
 const NAME: [&str; 5] =
     ["gen_ai.tool.name", "tool.name", "neatlogs.tool.name", "ai.toolCall.name", "traceloop.entity.name"];

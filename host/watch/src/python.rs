@@ -90,9 +90,9 @@ impl<'a> Reader<'a> {
         while !self.eat(end) {
             match (self.keyword(), self.value()?) {
                 (Some(name), value) => drop(named.insert(name.into(), value)),
-                (None, key) if self.eat(':') => {
-                    drop(named.insert(crate::episode::as_text(&key), self.value()?))
-                }
+                (None, key) if self.eat(':') => drop(
+                    named.insert(key.as_str().map_or_else(|| key.to_string(), String::from), self.value()?),
+                ),
                 (None, value) => listed.push(value),
             }
             if !self.eat(',') && !self.rest.trim_start().starts_with(end) {

@@ -1,0 +1,31 @@
+//! Lists that a span holds as one attribute for each field, under keys such as `llm.input_messages.0.message.role`.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+/// OpenInference puts these between a list's index and its item's fields.
+const WRAPPERS: [&str; 4] = ["message", "message_content", "tool_call", "document"];
+const MAX_KEY_DEPTH: usize = 8;
+
+/// The value that keys such as `0.role` spell out.
+fn nested(fields: Vec<(&[&str], &Value)>) -> Value {
+    let mut groups = BTreeMap::<(Option<u64>, &str), Vec<_>>::new();
+    for (path, value) in fields {
+        let Some((head, rest)) = path.split_first() else { return value.clone() };
+        groups.entry((head.parse().ok(), head)).or_default().push((rest, value));
+    }
+    match groups.keys().all(|(index, _)| index.is_some()) {
+        true => groups.into_values().map(nested).collect(),
+        false => groups.into_iter().map(|((_, name), fields)| (name, nested(fields))).collect(),
+    }
+}
+
+pub fn unflatten(attributes: &Value, prefix: &str) -> Option<Value> {
+    let below = attributes.as_object()?.iter().filter_map(|(key, value)| {
+        let path = key.strip_prefix(prefix)?.split('.').filter(|part| !WRAPPERS.contains(part));
+        Some((Vec::from_iter(path.take(MAX_KEY_DEPTH)), value))
+    });
+    let fields: Vec<_> = below.collect();
+    (!fields.is_empty()).then(|| nested(fields.iter().map(|(path, value)| (&path[..], *value)).collect()))
+}
