@@ -93,6 +93,18 @@ def test_the_cap_holds_for_geminis_thoughts(project):
     assert (len(server.posted), spent(project)) == (2, 2 * (10 * 2 + 20_000 * 10))
 
 
+def test_a_sample_that_an_earlier_release_named_otherwise_still_answers(project):
+    """A sample's name is a hash of its scrubbed request, so it changes when a release scrubs more."""
+    with Mock(lambda _: {"choices": []}) as server:
+        go_live(project, server, CHAT, MESSAGES)
+        bulwark(project, "replay", "--seed", 1)
+    (sample,) = project.folder.glob("samples/*/*.json")
+    earlier = sample.rename(sample.with_name("0" * 16 + sample.name[16:]))
+    bulwark(project, "replay", "--seed", 1, "--offline")
+    earlier.unlink()
+    bulwark(project, "replay", "--seed", 1, "--offline", code=2)
+
+
 WORST_CASE = len(json.dumps(MESSAGES)) * 2 + 1000 * 10
 CACHED = PRICE | {"cached": 0.5, "cache_write": 4}
 OPENAIS = {"usage": {"prompt_tokens": 100, "prompt_tokens_details": {"cached_tokens": 80}, "completion_tokens": 7}}
