@@ -13,10 +13,11 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
-# Both sides write each task that they get, in one piece, to a file outside the repository.
+# Both sides write each task that they get to a file outside the repository.
+# Bash writes a line at a time, so they lock the file.
 AGENT = r"""
     IFS= read -r -d '' task
-    printf '%s\0' "$task" >>"$HEARD"
+    { flock 9; printf '%s\0' "$task" >&9; } 9>>"$HEARD"
     printf %s "$task"
 """
 MANIFEST = """
