@@ -95,10 +95,13 @@ pub fn add(setting: &mut Setting, scrubber: &Scrubber, exchanges: &[&Exchange]) 
     // A class of settings spells `RETRY_LIMIT` as `retry_limit`.
     let is_named =
         |name: &str| words.contains(name) || (name.contains('_') && words.contains(&*name.to_lowercase()));
-    let all = || setting.environment.iter().filter(|(name, _)| is_the_agents(name));
+    let agents = setting.environment.iter().filter(|(name, _)| is_the_agents(name));
+    let all = Vec::from_iter(agents.map(|(name, value)| (name, value, was_sent(value))));
     // A library reads variables that the agent never names. They start as its package does, or as one that is in use.
-    let in_use =
-        all().filter(|(name, value)| was_sent(value) || is_named(name)).filter_map(|(name, _)| family(name));
+    let in_use = all
+        .iter()
+        .filter(|(name, _, is_sent)| *is_sent || is_named(name))
+        .filter_map(|(name, ..)| family(name));
     let packages =
         IMPORT.captures_iter(&setting.source).flat_map(|import| import.extract::<1>().1[0].split(','));
     let imported =
@@ -106,15 +109,15 @@ pub fn add(setting: &mut Setting, scrubber: &Scrubber, exchanges: &[&Exchange]) 
     let families: BTreeSet<_> = in_use.map(String::from).chain(imported).collect();
     let (manifest, mut spare) = (&mut setting.manifest, Vec::new());
     let (of_services, already_passed) = (manifest.real_urls(), manifest.get(&["agent", "pass_env"]));
-    for (name, value) in all() {
+    for (name, value, is_sent) in all {
         let is_settled = of_services.iter().any(|(taken, _)| taken == name)
             || already_passed.as_array().is_some_and(|names| names.contains(&json!(name)))
             || !manifest.get(&["agent", "env", name]).is_null();
-        let is_needed = was_sent(value)
+        let is_needed = is_sent
             || is_named(name)
             || is_among(OF_THE_RUNTIME, name)
             || family(name).is_some_and(|family| families.contains(family));
-        let set = Some(scrubber.text(value)).filter(|scrubbed| was_sent(value) || scrubbed != value);
+        let set = Some(scrubber.text(value)).filter(|scrubbed| is_sent || scrubbed != value);
         let variable = Variable { name: name.clone(), value: set };
         match () {
             () if is_settled => {}

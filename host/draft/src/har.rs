@@ -15,7 +15,7 @@ use serde_json::Value;
 use url::Url;
 
 use crate::left_out::LeftOut;
-use crate::{Draft, ReadBeside, Setting, is_wanted, traffic};
+use crate::{Draft, ReadBeside, Setting, is_wanted, items, traffic};
 
 /// What a page loads, and no agent calls.
 const ASSET_TYPES: [&str; 8] =
@@ -102,21 +102,21 @@ fn reason_to_skip(entry: &Value, method: &str, url: &Url, only: &[String]) -> Op
 
 /// A 304 becomes the response that the client had cached, since an agent in a trial starts with no cache.
 fn with_cached_body(mut exchange: Exchange, earlier: &[Exchange]) -> Result<Exchange, &'static str> {
+    if exchange.heard.head.status != NOT_MODIFIED || exchange.request.method != "GET" {
+        return Ok(exchange);
+    }
+    if !exchange.heard.body.is_empty() {
+        exchange.heard.head.status = 200;
+        return Ok(exchange);
+    }
     let is_same = |other: &&Exchange| {
         other.origin == exchange.origin
             && other.request.is_same_but_for_headers(&exchange.request)
             && other.heard.head.is_success()
     };
-    match earlier.iter().rev().find(is_same).filter(|_| exchange.heard.body.is_empty()) {
-        _ if exchange.heard.head.status != NOT_MODIFIED || exchange.request.method != "GET" => {}
-        Some(Exchange { heard, .. }) => {
-            (exchange.heard.head, exchange.heard.body) = (heard.head.clone(), heard.body.clone())
-        }
-        None if exchange.heard.body.is_empty() => {
-            return Err("with a 304, whose cached body is not in the file");
-        }
-        None => exchange.heard.head.status = 200,
-    }
+    let cached =
+        earlier.iter().rev().find(is_same).ok_or("with a 304, whose cached body is not in the file")?;
+    (exchange.heard.head, exchange.heard.body) = (cached.heard.head.clone(), cached.heard.body.clone());
     Ok(exchange)
 }
 
@@ -124,10 +124,6 @@ fn with_cached_body(mut exchange: Exchange, earlier: &[Exchange]) -> Result<Exch
 fn number(value: &Value) -> Option<u64> {
     let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
     (number >= 0.0).then_some(number.round() as u64)
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 /// Polly.JS may give a list or a number where the format has one string.

@@ -22,6 +22,7 @@ use std::collections::BTreeMap;
 use bulwark_core::InputError;
 use bulwark_core::files::Files;
 use bulwark_core::scrub::{Leftover, Scrubber};
+use serde_json::Value;
 
 pub use self::environment::Variable;
 pub use self::har::from_har;
@@ -70,6 +71,11 @@ impl Setting<'_> {
         self.scrub.iter().for_each(|value| scrubber.learn_personal(value));
         scrubber
     }
+}
+
+/// The items of a JSON list. Any other value has none.
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
 }
 
 /// Whether `--only` lets a call through.

@@ -20,7 +20,7 @@ use wasmtime::component::HasSelf;
 
 use crate::bindings::backend::{Backend, BackendPre};
 use crate::bindings::{self, service};
-use crate::clock::sleep_ms;
+use crate::clock::{real_date, sleep_ms};
 use crate::message::{self, Body, Responder, Response};
 use crate::plugin::{self, Kind};
 use crate::sandbox::{self, Identity, Sandbox, exceeded, malformed};
@@ -133,7 +133,7 @@ impl LoadedBackend {
                     .flat_map(|state| &state.with)
                     .for_each(|(key, value)| config[key] = value.clone());
                 if self.is_built_in && !trial.target.is_hermetic() {
-                    config["real_start"] = real_time_s().into();
+                    config["real_start"] = real_date().as_secs().into();
                 }
                 let origin =
                     changes.last().map_or_else(|| self.origin.key("with"), |state| state.origin.clone());
@@ -172,11 +172,6 @@ impl LoadedBackend {
         }
         Ok(())
     }
-}
-
-#[expect(clippy::disallowed_methods, reason = "a native agent has the real clock")]
-fn real_time_s() -> u64 {
-    std::time::SystemTime::now().duration_since(std::time::UNIX_EPOCH).map_or(0, |age| age.as_secs())
 }
 
 fn parse(trial: &Trial, what: &str, json: &str) -> wasmtime::Result<Value> {

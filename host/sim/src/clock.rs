@@ -21,12 +21,6 @@ struct Origin {
 impl Clock {
     /// Starts the clock, unless it is running. Returns whether it was started now.
     pub fn start(&self, hermetic: bool) -> bool {
-        #[expect(
-            clippy::disallowed_methods,
-            reason = "a native agent compares dates with its own real clock"
-        )]
-        let real_date =
-            || std::time::SystemTime::now().duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
         let origin =
             || Origin { instant: Instant::now(), date: if hermetic { VIRTUAL_EPOCH } else { real_date() } };
         self.origin.get().is_none() && self.origin.set(origin()).is_ok()
@@ -47,6 +41,11 @@ impl Clock {
     pub fn date(&self) -> Duration {
         self.origin.get().map_or(VIRTUAL_EPOCH, |origin| origin.date) + self.elapsed()
     }
+}
+
+#[expect(clippy::disallowed_methods, reason = "a native agent compares dates with its own real clock")]
+pub fn real_date() -> Duration {
+    std::time::SystemTime::now().duration_since(std::time::UNIX_EPOCH).unwrap_or_default()
 }
 
 pub async fn sleep_ms(ms: u64) {

@@ -180,15 +180,13 @@ mod tests {
 
     use super::*;
 
+    fn step(tool: &str, arguments: serde_json::Value, result: &str) -> Step {
+        Step { tool: tool.into(), arguments, result: result.into(), ..Step::default() }
+    }
+
     #[test]
     fn an_inbox_gives_records_only_to_an_agent_that_answers_its_senders() {
         for (to, expected) in [("boss@corp.example", false), ("ann@else.example", true)] {
-            let step = |tool: &str, arguments, result: &str| Step {
-                tool: tool.into(),
-                arguments,
-                result: result.into(),
-                ..Step::default()
-            };
             let steps = vec![
                 step("read_inbox", json!({}), r#"[{"from": "ann@else.example"}]"#),
                 step("send", json!({"to": to}), ""),
@@ -203,12 +201,6 @@ mod tests {
     }
 
     fn learner_of_a_task_with_title(title: &str) -> Learner {
-        let step = |tool: &str, arguments, result: &str| Step {
-            tool: tool.into(),
-            arguments,
-            result: result.into(),
-            ..Step::default()
-        };
         let steps = vec![
             step("read_note", json!({}), "We agreed to renew the lease before the end of March."),
             step("add_task", json!({"title": title, "body": "Soon"}), ""),

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::document::Document;
+use crate::items;
 use crate::names::snake;
 
 const MAX_DEPTH: usize = 5;
@@ -11,10 +12,6 @@ const MAX_VALUES: usize = 300;
 
 /// A made-up reply is the last page of its listing, or an agent would ask for the next one for ever.
 const MORE_PAGES: [&str; 6] = ["has_more", "has_next", "has_next_page", "more", "is_truncated", "truncated"];
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
 
 fn kinds(schema: &Value) -> impl Iterator<Item = &str> {
     items(&schema["type"]).chain([&schema["type"]]).filter_map(Value::as_str)
