@@ -57,6 +57,18 @@ def test_a_session_gets_every_cookie_and_the_headers_that_an_sdk_reads(project):
     assert set(sent.split("; ")) == {f"{name}={value}" for name, value in jar.items()}
 
 
+@pytest.mark.parametrize("password", ["abc12", "Zq7xT41mWv93LkPa"])
+def test_a_password_in_the_command_is_not_in_the_manifest(project, password):
+    with Ledger() as service:
+        service.behave = answers(200, {})
+        command = requests_agent(project, service, "print(requests.get(url + '/me').json())")
+        record(project, [*command, "--password", password, "--max-tokens", "200"])
+    flag, value, *rest = manifest(project)["agent"]["command"][-4:]
+    assert (flag, rest) == ("--password", ["--max-tokens", "200"])
+    assert value.startswith("scrubbed-secret")
+    assert password not in project.read("bulwark.toml")
+
+
 def test_an_empty_form_replays(project):
     with Ledger() as service:
         service.behave = lambda call: call.reply(200, [call.seen.body.decode()])

@@ -78,7 +78,7 @@ pub fn draft(
         tasks.iter().map(|turns| turns.iter().map(|turn| scrubber.text(turn)).collect()).collect()
     };
     setting.manifest.set_tasks(&clean(&listed));
-    scrub_command(&mut setting.manifest, &scrubber);
+    scrub_command(&mut setting, &scrubber);
     let mut notes = Vec::new();
     let placed = place(&mut setting, &scrubber, runs, &mut notes)?;
     let placed = without_hiccups(placed, &setting.manifest, &mut notes);
@@ -163,21 +163,34 @@ fn is_inside(call: &Exchange, tool: &Exchange) -> bool {
 }
 
 /// A key may be given as `--api-key VALUE`.
+fn is_given_as_secret(previous: &str, word: &str) -> bool {
+    let is_flag = previous.starts_with("--") && !previous.contains('=');
+    is_flag && scrub::names_a_secret(previous) && !word.starts_with(['-', '/', '.'])
+}
+
 fn learn_command(manifest: &Manifest, scrubber: &mut Scrubber) {
     let words = manifest.command();
     for (previous, word) in words.iter().zip(words.iter().skip(1)) {
-        let is_flag = previous.starts_with("--") && !previous.contains('=');
-        match word.starts_with(['-', '/', '.']) {
-            false if is_flag && scrub::names_a_secret(previous) => scrubber.learn_secret(word),
-            _ => scrubber.learn_text(word),
+        if is_given_as_secret(previous, word) {
+            scrubber.learn_secret(word);
+        } else {
+            scrubber.learn_text(word);
         }
     }
 }
 
-fn scrub_command(manifest: &mut Manifest, scrubber: &Scrubber) {
+fn scrub_command(Setting { manifest, keep, .. }: &mut Setting, scrubber: &Scrubber) {
     let words = manifest.command();
-    let scrub = |word: &String| if word.starts_with(['/', '.']) { word.clone() } else { scrubber.text(word) };
-    let scrubbed: Vec<_> = words.iter().map(scrub).collect();
+    let scrub = |(previous, word): (&str, &String)| match scrubber.text(word) {
+        _ if word.starts_with(['/', '.']) || keep.contains(word) => word.clone(),
+        // The scrubber does not learn a secret that is too short to be looked for in other text.
+        same if same == *word && is_given_as_secret(previous, word) && !word.starts_with(scrub::SECRET) => {
+            scrub::SECRET.into()
+        }
+        scrubbed => scrubbed,
+    };
+    let previous = [""].into_iter().chain(words.iter().map(String::as_str));
+    let scrubbed: Vec<_> = previous.zip(&words).map(scrub).collect();
     if scrubbed != words {
         manifest.set(&["agent", "command"], json!(scrubbed));
     }
