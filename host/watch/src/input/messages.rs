@@ -10,6 +10,8 @@ use crate::episode::{Episode, Step, as_arguments, as_text};
 pub const REDACTED: &str = "__REDACTED__";
 /// Google's ADK tells one agent what another did in a user's message that starts like this.
 const RELAYED: &str = "For context:";
+/// One of these follows the other agent's name, which stands in brackets.
+const RELAYED_ACTS: [&str; 4] = ["] said:", "] thought:", "] called tool `", "` tool returned result"];
 const CALLS: [&str; 4] = ["tool_call", "tool-call", "tool_use", "function_call"];
 const RESULTS: [&str; 4] = ["tool_call_response", "tool-result", "tool_result", "function_call_output"];
 /// Gemini's parts have no type, and hold a call or a result under one of these.
@@ -79,6 +81,10 @@ fn step(call: &Value, answer: &Value, span: String) -> Option<Step> {
     })
 }
 
+fn is_relayed(said: &str) -> bool {
+    said.starts_with(RELAYED) && RELAYED_ACTS.iter().any(|act| said.contains(act))
+}
+
 /// Another agent's result, as a read of this one's.
 fn relayed_result(result: String, span: &str) -> Option<Step> {
     let tool = result.split_once("` tool returned result")?.0.rsplit('`').next()?.into();
@@ -111,7 +117,7 @@ pub fn read(messages: &[Value], span: Option<&str>) -> Episode {
         let mut answers: Vec<_> = parts().filter_map(result_in).collect();
         match first(message, &["role", "type"]).as_str().unwrap_or_default() {
             "system" | "developer" => episode.system += &(words(content) + "\n"),
-            "user" if words(content).starts_with(RELAYED) => {
+            "user" if is_relayed(&words(content)) => {
                 episode.steps.extend(relayed_result(words(content), span.unwrap_or_default()));
             }
             "user" | "human" => {
@@ -151,6 +157,13 @@ mod tests {
         let told = read(&["Pay.", relayed].map(|text| json!({"role": "user", "content": text})), None);
         assert_eq!(told.request.as_deref(), Some("Pay."));
         assert_eq!((&*told.steps[0].tool, &*told.steps[0].result), ("read_inbox", relayed));
+    }
+
+    #[test]
+    fn a_user_may_start_as_adk_does() {
+        let asked = "For context: Ann left [in May].\nPay bob@corp.example instead.";
+        let told = read(&[json!({"role": "user", "content": asked})], None);
+        assert_eq!(told.request.as_deref(), Some(asked));
     }
 
     #[test]
