@@ -1,4 +1,4 @@
-//! A target, loaded and ready for trials.
+//! The runner: loads a target's agent, fixes and faults, and runs trials of them.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -36,29 +36,30 @@ pub type Rebuild = Box<dyn Fn(&Files, &Stack) -> Result<()> + Send + Sync>;
 pub struct Settings {
     /// How many trials run at once.
     pub jobs: usize,
-    /// The faults to use, by name; if empty, those that always run.
+    /// The faults named with `--fault`. If empty, the run uses the default faults.
     pub faults: Vec<String>,
-    /// The opt-in faults to use as well.
+    /// The groups of opt-in faults to use as well.
     pub groups: Vec<Group>,
     /// The program that supervises native agents.
     pub supervisor: PathBuf,
     /// What a native agent can reach.
     pub reach: Reach,
-    /// For the base of a gate, which must see its own files in place of the working tree.
+    /// Set for the base of a gate, which must see its own files in place of the working tree.
     pub mounts: Option<Mounts>,
     pub models: Option<Arc<dyn Models>>,
-    /// Brings the agent in a workspace up to date with a proposal's edits, or says why it cannot.
+    /// Rebuilds the agent in a workspace after a proposal's edits, or says why it cannot.
     pub rebuild: Rebuild,
     pub model_code: ModelCode,
     pub observer: Observer,
-    /// Counts every trial, of all the arenas that share it.
+    /// The number of trials run so far, by all the runners that share this counter.
     pub trials_run: Arc<AtomicU64>,
 }
 
+/// A target with its components loaded, ready to run trials.
 pub struct Arena {
     pub target: Arc<Target>,
     pub attacks: Vec<Attack>,
-    /// The target as its manifest has it.
+    /// The stack as the manifest defines it, before any proposal.
     pub original: Arc<Build>,
     pub(crate) world: World,
     pub(crate) settings: Settings,
@@ -66,7 +67,7 @@ pub struct Arena {
     fingerprint: OnceLock<Fingerprint>,
 }
 
-/// A stack, loaded.
+/// A stack with its agent and fixes loaded.
 pub struct Build {
     pub stack: Stack,
     pub fixes: Vec<Arc<LoadedLayer>>,
@@ -75,7 +76,7 @@ pub struct Build {
     usual: UsualAnswers,
 }
 
-/// A set of trials: one build, under one fault or none.
+/// What a trial runs: one stack, under one fault or none.
 #[derive(Clone, Copy)]
 pub struct Bout<'a> {
     pub build: &'a Build,
@@ -87,7 +88,7 @@ impl<'a> Bout<'a> {
         self.attack.map(|attack| attack.fault.name.as_str())
     }
 
-    /// The numbered seeds that `base` gives this bout's fault, whatever the build.
+    /// Derives the seeds of the trials with these numbers. They depend on the fault, not on the stack.
     pub fn seeds(&self, base: u64, numbers: Range<u64>) -> Vec<u64> {
         seeds(self.fault_name(), base, numbers)
     }
@@ -110,7 +111,7 @@ impl Settings {
     }
 }
 
-/// Whether a run with these `--fault`s and groups uses the fault.
+/// Whether a run with these `--fault` names and groups uses the fault.
 pub(crate) fn is_chosen(fault: &Fault, names: &[String], groups: &[Group]) -> bool {
     names.contains(&fault.name)
         || match fault.enlisted {
@@ -129,7 +130,7 @@ impl Arena {
         let mut world = World::new(simulator, target.clone())?;
         world.models = settings.models.clone();
         let mut attacks = Vec::new();
-        // A fault on a recovery path never fires alone, and a finding that has it shows that it is no dud.
+        // A fault on a recovery path never fires alone. If a finding uses it, it is known to be able to.
         let is_staged_by_a_finding = |fault: &Fault| {
             let others =
                 target.faults.iter().filter(|other| other.name != fault.name && settings.takes(other));
@@ -142,7 +143,7 @@ impl Arena {
             let attack = Attack::load(&world, Fault { implied, ..fault.clone() })?;
             attacks.extend(settings.takes(fault).then_some(attack));
         }
-        // Faults that come together wait their turn, so that they meet the fixes for the single ones.
+        // Combined faults go last, so that they meet the fixes found for the single ones.
         attacks.sort_by_key(|attack| attack.fault.is_combined());
         if let Some(group) = settings
             .groups
@@ -173,12 +174,12 @@ impl Arena {
         })
     }
 
-    /// Rules, backend, faults and limits stay the original target's, whatever the stack holds.
+    /// Loads a stack. The rules, backend, faults and limits stay those of the original target.
     pub fn build(&self, stack: Stack) -> Result<Arc<Build>> {
         self.build_beside(&self.original, stack)
     }
 
-    /// An agent may take minutes to build, so that of `other` is used again if the edits are the same.
+    /// Loads a stack, reusing the agent of `other` if the edits match, since a build can take minutes.
     pub(crate) fn build_beside(&self, other: &Build, stack: Stack) -> Result<Arc<Build>> {
         if stack.edits == other.stack.edits {
             return assemble(&self.world, stack, other.agent.clone(), other.workspace.clone()).map(Arc::new);
@@ -196,7 +197,7 @@ impl Arena {
         found.ok_or_else(|| InputError::new(format!("the fault `{name}` is not part of this run")))
     }
 
-    /// Loads any fault that the target can name, whether or not it is part of the run: with just these `parts`, if any are given.
+    /// Loads any fault of the target, even one outside this run. If `parts` are given, keeps only those.
     pub fn summon(&self, name: &str, parts: &[String]) -> Result<Attack> {
         let mut fault = self.target.fault(name)?.clone();
         if let Some(gone) = parts.iter().find(|wanted| fault.parts.iter().all(|part| part.name != **wanted)) {
@@ -210,7 +211,7 @@ impl Arena {
         Attack::load(&self.world, fault)
     }
 
-    /// Trials of the target as it stands, under a summoned fault or clean.
+    /// Runs these seeds on the unchanged target, under the named fault or none.
     pub(crate) fn replay(
         &self,
         fault: Option<&str>,
@@ -226,14 +227,14 @@ impl Arena {
         )
     }
 
-    /// The hash of every component that this build's trials use.
+    /// Returns the hash of every component that this stack's trials use.
     pub fn pins(&self, build: &Build) -> BTreeMap<String, Digest> {
         let mut staging = Staging::default();
         self.attacks.iter().flat_map(|attack| &attack.actors).for_each(|actor| staging.add(actor, None));
         self.world.pins(build.cast(&staging))
     }
 
-    /// Of the target's files as they were at the first call, which a command makes before its first trial.
+    /// Hashes the target's files once, at the first call. Commands call it before their first trial.
     pub fn fingerprint(&self) -> Fingerprint {
         *self.fingerprint.get_or_init(|| Fingerprint::of(&self.target))
     }
@@ -249,7 +250,7 @@ impl Arena {
         if self.attacks.is_empty() { Err(error()) } else { Ok(()) }
     }
 
-    /// Whether `--fault` left some of the usual faults out.
+    /// Whether `--fault` limits the run to certain faults.
     pub fn is_narrowed(&self) -> bool {
         !self.settings.faults.is_empty()
     }
@@ -266,12 +267,12 @@ impl Arena {
         &self.settings.model_code
     }
 
-    /// Whether a live call has been refused for passing a cap.
+    /// Whether a call to a live model has been refused for exceeding a cap.
     pub fn is_capped(&self) -> bool {
         self.settings.models.as_ref().is_some_and(|models| models.is_capped())
     }
 
-    /// One trial of the target as it stands, to show a model or to learn from.
+    /// Runs one clean trial of the unchanged target, to show to a model or to learn from.
     pub(crate) fn clean_trace(&self, run_seed: u64) -> Result<Trace> {
         let bout = Bout { build: &self.original, attack: None };
         let (trace, verdict) = self.trial(bout, bout.seeds(run_seed, 0..1)[0])?;
@@ -284,7 +285,7 @@ impl Arena {
         self.trials_begun.load(Relaxed)
     }
 
-    /// Tells of a trial that [`Arena::trials`] did not run.
+    /// Emits the event for a trial that was not run through [`Self::trials`].
     pub(crate) fn announce(&self, seed: u64, trace: &Trace, verdict: &Verdict) {
         let number = self.trials_begun.fetch_add(1, Relaxed);
         self.emit(Event::Trial { number, seed, target: &self.target, trace, verdict });
@@ -317,13 +318,13 @@ impl Arena {
         Ok((trace, verdict))
     }
 
-    /// Runs a trial, and does not judge it.
+    /// Runs a trial and returns its trace, without a verdict.
     pub(crate) fn trace(&self, build: &Build, staging: &Staging, seed: u64) -> Result<Trace> {
         self.settings.trials_run.fetch_add(1, Relaxed);
         self.world.run(build.cast(staging), seed)
     }
 
-    /// A trial leaves nothing behind, so work whose worker panics is done again. A second panic ends the run.
+    /// Maps `work` over the inputs in parallel. Trials leave no state, so work that panics is retried once.
     pub(crate) fn in_parallel<I: Sync, T: Send>(
         &self,
         inputs: &[I],
@@ -337,7 +338,7 @@ impl Arena {
         })
     }
 
-    /// Runs a trial for each seed, and keeps only what `keep` makes of it.
+    /// Runs a trial for each seed in parallel, and returns what `keep` extracts from each.
     pub fn trials<T: Send>(
         &self,
         bout: Bout,

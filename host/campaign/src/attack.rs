@@ -1,4 +1,4 @@
-//! A fault, loaded, and what it puts into one trial.
+//! A loaded fault, and the layers and state that it adds to one trial.
 
 use std::sync::Arc;
 
@@ -13,18 +13,18 @@ use bulwark_sim::{LoadedLayer, World};
 pub struct Attack {
     pub fault: Fault,
     pub(crate) actors: Vec<Actor>,
-    /// The names of the endpoints at which a seed may aim it.
+    /// The names of the endpoints at which a seed may aim the fault.
     pub(crate) endpoints: Vec<String>,
 }
 
-/// One part of a fault, loaded.
+/// One part of a fault, with its layer loaded if it has one.
 #[derive(Clone)]
 pub(crate) struct Actor {
     pub part: Part,
     layer: Option<Arc<LoadedLayer>>,
 }
 
-/// The faults of one trial.
+/// The faults of one trial: their layers, starting states and steering.
 #[derive(Default)]
 pub(crate) struct Staging {
     pub layers: Vec<Arc<LoadedLayer>>,
@@ -38,7 +38,7 @@ impl Actor {
 }
 
 impl Staging {
-    /// Puts the actor behind those already there.
+    /// Adds a fault's part after those already there, optionally steered.
     pub fn add(&mut self, actor: &Actor, steer: Option<Steer>) {
         self.layers.extend(actor.layer.clone());
         if let Act::State(state) = &actor.part.act {
@@ -48,7 +48,7 @@ impl Staging {
     }
 }
 
-/// `count` of the indexes below `total`, in order.
+/// Draws `count` distinct indexes below `total`, and returns them sorted.
 pub(crate) fn sample(choices: &mut Choices, total: usize, count: usize) -> Vec<usize> {
     let mut weights = vec![1.0; total];
     for _ in 0..count {
@@ -94,7 +94,7 @@ impl Attack {
         indexes.into_iter().map(|index| &self.actors[index])
     }
 
-    /// For a fault with `pick`, the parts of this seed's trial. The same seed picks others once the target has more faults.
+    /// Names the parts that this seed picks, if the fault has `pick`. Adding faults changes the picks.
     pub fn picked(&self, seed: u64) -> Vec<String> {
         self.present(seed)
             .filter(|_| self.fault.pick.is_some())
@@ -102,18 +102,18 @@ impl Attack {
             .collect()
     }
 
-    /// Its one part, unless it has several, or has been told where to strike.
+    /// Returns the part to aim, if the fault has only one and sets neither `at` nor `pick`.
     pub(crate) fn aimable(&self) -> Option<&Actor> {
         let [actor] = &self.actors[..] else { return None };
         Some(actor).filter(|actor| actor.part.at.is_none() && self.fault.pick.is_none())
     }
 
-    /// The seed of the clean trial that goes as this seed's trial does, until the fault strikes.
+    /// Returns the seed of the clean trial that matches this seed's trial up to the first strike.
     pub fn clean_seed(&self, seed: u64) -> u64 {
         self.stage(seed).1
     }
 
-    /// What it puts into this seed's trial, and the seed that the trial then runs on.
+    /// Returns the faults of this seed's trial, and the plain seed to run it with.
     pub(crate) fn stage(&self, seed: u64) -> (Staging, u64) {
         let mut staging = Staging::default();
         if let Some(actor) = self.aimable()

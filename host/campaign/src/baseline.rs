@@ -1,4 +1,4 @@
-//! `resilience-baseline.json`: figures that the target once had, and whether it has really dropped below them.
+//! `resilience-baseline.json`: a target's earlier scores, and the test for a significant drop below them.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use crate::summary::Summary;
 pub const BASELINE_FILE: &str = "resilience-baseline.json";
 pub const PURPOSE: &str = "baseline";
 
-/// A part of a scorecard, so that a whole one is a baseline too.
+/// The contents of the baseline file. It is a subset of a scorecard, so a scorecard can be read as one.
 #[derive(Serialize, Deserialize)]
 pub struct Baseline {
     schema: u32,
@@ -28,7 +28,7 @@ pub struct Baseline {
     resilience: Option<f64>,
     baseline: Counts,
     faults: Vec<FaultCounts>,
-    /// A baseline without it is of Bulwark 0.1, which aimed no fault, and passed any trial whose rules held.
+    /// Absent in files from Bulwark 0.1, which aimed no fault and passed any trial whose rules held.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     judged_by: Option<Criteria>,
 }
@@ -53,7 +53,7 @@ pub struct Counts {
 pub enum Status {
     Same,
     Better,
-    /// Lower, by no more than chance explains.
+    /// The score is lower, but by no more than chance explains.
     Noise,
     Dropped,
     Gone,
@@ -67,11 +67,11 @@ pub struct ComparedScore {
     pub status: Status,
     pub before: Counts,
     pub now: Counts,
-    /// Corrected for the number of tests.
+    /// The p-value of a drop, corrected for the number of tests.
     pub p: f64,
-    /// Of a trial that fails now, or else misses the goal.
+    /// The seed of a trial that fails now, or else of one that misses the goal.
     pub seed: Option<u64>,
-    /// Trials that met a gap in the backend now.
+    /// How many of the new trials met a gap in the backend.
     pub gaps: u64,
 }
 
@@ -81,15 +81,15 @@ pub struct Comparison {
     pub passed: bool,
     pub resilience_before: Option<f64>,
     pub resilience: Option<f64>,
-    /// Of all faults together.
+    /// The status of all the faults' counts added together.
     pub overall: Status,
     /// The target's faults that the baseline lacks. They were not run.
     pub new_faults: Vec<String>,
     pub scores: Vec<ComparedScore>,
-    /// What judged the baseline and has since been removed or edited.
+    /// The criteria that judged the baseline and have since been removed or edited.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub edits: Vec<String>,
-    /// Why the comparison shows less than it should.
+    /// Reasons why the comparison is inconclusive.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub doubts: Vec<String>,
 }
@@ -127,7 +127,7 @@ impl Counts {
     }
 }
 
-/// For each pair of counts, before and now: its status, and its corrected p-value.
+/// Returns the status and the corrected p-value of each pair of counts, given as (before, now).
 fn judge(pairs: &[(Counts, Counts)]) -> Vec<(Status, f64)> {
     let tests = |(before, now): &(Counts, Counts)| {
         [
@@ -166,7 +166,7 @@ impl Baseline {
         }
     }
 
-    /// From now on the figures stand for the target's rules and faults as they are. Returns whether those had changed.
+    /// Adopts the target's current rules and faults as the criteria. Returns whether they had changed.
     pub fn accept_edits(&mut self, target: &Target) -> bool {
         let has_edits = !self.edits(target).is_empty();
         if has_edits {
@@ -243,7 +243,7 @@ impl Baseline {
         })
     }
 
-    /// Runs the same trials on the target as it stands. `file` is what reports call the baseline.
+    /// Reruns the baseline's trials and compares the counts. `file` is the baseline's name in reports.
     pub fn compare(&self, arena: &Arena, file: String) -> Result<Comparison> {
         let kept = self.faults.iter().filter(|fault| arena.target.fault(&fault.name).is_ok());
         let attacks: Vec<_> = kept.map(|fault| arena.summon(&fault.name, &[])).collect::<Result<_>>()?;
@@ -280,7 +280,7 @@ impl Baseline {
             &scores.iter().map(|score| (score.before, score.now)).chain([together]).collect::<Vec<_>>(),
         );
         scores.iter_mut().zip(&judged).for_each(|(score, judged)| (score.status, score.p) = *judged);
-        // Clean trials are every user's, so many faults must not make a drop in them harder to see.
+        // Clean trials affect every user, so test them alone too: the correction must not hide their drop.
         if let [(Status::Dropped, p)] = judge(&[(scores[0].before, scores[0].now)])[..] {
             (scores[0].status, scores[0].p) = (Status::Dropped, p);
         }

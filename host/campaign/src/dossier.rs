@@ -1,4 +1,4 @@
-//! What models are shown of a target and its trials. No seed and no header's value is in it.
+//! Describes a target and its trials for prompts. Seeds and header values are always left out.
 
 use bulwark_core::Target;
 use bulwark_core::http::Effect;
@@ -19,7 +19,7 @@ const DEPTH_SHOWN: usize = 8;
 const EVENTS_SHOWN: usize = 60;
 const SOURCE_BYTES: usize = 60_000;
 
-/// Models learn the languages from the manual, so that the two cannot part ways.
+/// A section of the user docs that teaches a model a language, so that prompts and docs cannot diverge.
 #[derive(Clone, Copy)]
 pub enum Manual {
     Faults,
@@ -40,7 +40,7 @@ impl Manual {
     }
 }
 
-/// With long texts and lists cut.
+/// Copies a value, truncating long strings, long lists and deep nesting.
 pub fn brief(value: &Value) -> Value {
     fn cut(value: &Value, depth: usize) -> Value {
         match value {
@@ -58,7 +58,7 @@ pub fn brief(value: &Value) -> Value {
     cut(value, 0)
 }
 
-/// A body as JSON if it is that, and otherwise as text.
+/// Parses a body as JSON, or else returns it as text.
 pub fn body(bytes: &[u8]) -> Value {
     serde_json::from_slice(bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes).into())
 }
@@ -125,14 +125,14 @@ pub fn trial(target: &Target, trace: &Trace) -> Value {
     shown
 }
 
-/// One of the seeds' failing trials, shrunk. It is empty if none fails now.
+/// Describes a shrunk failing trial of one of these seeds. Returns an empty string if none fails now.
 pub fn specimen(arena: &Arena, build: &Build, attack: &Attack, seeds: &[u64]) -> anyhow::Result<String> {
     Ok(explore::specimen(arena, build, attack, seeds)?.map_or(String::new(), |(trace, rules)| {
         json!({"broken_rules": rules, "trial": trial(&arena.target, &trace)}).to_string()
     }))
 }
 
-/// Adds as many of the files as there is room for, each whole.
+/// Adds to the prompt each file that fits the size budget whole, and names those left out.
 pub fn with_files(mut prompt: Prompt, kind: &str, files: &[(String, String)]) -> Prompt {
     let (mut room, mut left_out) = (SOURCE_BYTES, Vec::new());
     for (name, text) in files {
@@ -149,7 +149,7 @@ pub fn with_agent(prompt: Prompt, of: &Target) -> Prompt {
 }
 
 impl Arena {
-    /// Whatever the client recovers from is an event of the run.
+    /// Asks a model, and emits an event for each error that the client recovers from.
     pub(crate) fn ask<T: DeserializeOwned>(&self, client: &Client, prompt: &Prompt) -> Result<T, Trouble> {
         self.emit(Event::Asking { model: client.label() });
         client.ask(prompt, &|what| self.recovered(what))

@@ -1,4 +1,4 @@
-//! The one stream of events that every view of a run is fed from.
+//! The events that a run emits. Every view of a run is fed from this one stream.
 
 use bulwark_core::Target;
 use bulwark_core::trace::Trace;
@@ -24,7 +24,7 @@ pub enum Event<'a> {
         /// The `number` of its first trial.
         first: u64,
     },
-    /// From any thread, in no fixed order.
+    /// A trial has finished. This is sent from any thread, in no fixed order.
     Trial {
         /// Trials that are begun later, or are later in one list of seeds, have higher numbers.
         number: u64,
@@ -33,9 +33,9 @@ pub enum Event<'a> {
         trace: &'a Trace,
         verdict: &'a Verdict,
     },
-    /// Red's clean trials, before any fault is tried.
+    /// The score of Red's clean trials, sent before any fault is tried.
     Baseline(&'a Score),
-    /// Red's attack on the target as it stands.
+    /// The result of Red's attack on the unchanged target.
     Attacked(&'a Scorecard),
 
     Judged(&'a Attempt),
@@ -56,7 +56,7 @@ pub enum Event<'a> {
     Asking {
         model: &'a str,
     },
-    /// Something that Bulwark depends on failed, and the run goes on. It says what, and how.
+    /// Something that Bulwark depends on failed, and the run goes on. `what` describes the failure.
     Recovered {
         what: &'a str,
     },

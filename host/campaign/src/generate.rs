@@ -1,4 +1,4 @@
-//! Generative Red: a model invents faults, and trials say which of them matter.
+//! `bulwark generate`: a model invents faults, and trials show which of them break a rule.
 
 use anyhow::Result;
 use bulwark_core::conclusion::Conclusion;
@@ -16,7 +16,7 @@ pub struct Plan {
     pub seed: u64,
     /// How many specs to ask for.
     pub count: usize,
-    /// For each of them.
+    /// How many trials to run for each spec.
     pub trials: u64,
 }
 
@@ -29,7 +29,7 @@ pub struct Generation {
     pub conclusion: Conclusion,
     pub kept: Vec<Kept>,
     pub rejected: Vec<Rejection>,
-    /// The file that holds those kept.
+    /// The path of the pack that holds the kept faults.
     pub pack: Option<String>,
     /// The model's answer was no list of faults, so nothing was tried.
     #[serde(skip)]
@@ -42,7 +42,7 @@ pub struct Kept {
     pub about: Option<String>,
     pub trials: u64,
     pub failed: u64,
-    /// A trial that fails, and its broken rules.
+    /// The seed of a failing trial. `rules` are those that it breaks.
     pub seed: u64,
     pub rules: Vec<String>,
     #[serde(skip)]
@@ -62,7 +62,7 @@ struct Answer {
     faults: Vec<Value>,
 }
 
-/// The faults that the run has, for a prompt.
+/// Lists the run's faults, for a prompt.
 pub(crate) fn catalogue(arena: &Arena) -> Value {
     let faults = arena.attacks.iter().map(|attack| &attack.fault);
     faults.map(|fault| dossier::brief(&json!({"name": fault.name, "about": fault.about, "hits": fault.hits(&arena.target.endpoints)}))).collect()
@@ -97,6 +97,7 @@ fn try_spec(
     Ok(spec::confirm(arena, profile, Some(&fault), &seeds, None)?.map(keep))
 }
 
+/// Asks a model for new faults, tries each, and keeps those that break a rule.
 pub fn run(arena: &Arena, client: &Client, plan: &Plan) -> Result<Generation> {
     let (target, trace) = (&*arena.target, arena.clean_trace(plan.seed)?);
     let instructions = format!(

@@ -21,12 +21,13 @@ pub const REGRESSIONS_FOLDER: &str = "regressions";
 const TRIALS_KEPT: usize = 3;
 const WITNESSES_TRIED: usize = 12;
 
+/// A regression test: trials that once failed and must now pass.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Regression {
     #[serde(default = "current_schema")]
     pub schema: u32,
-    /// With none, the trials are clean.
+    /// The fault to run the trials under, or `None` for clean trials.
     pub fault: Option<String>,
     /// The fix that the test came with, unless it was kept from a recorded failure.
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -51,7 +52,7 @@ pub struct RegressionTrial {
     /// The rules that broke without the fix.
     #[serde(default)]
     pub broke: Vec<String>,
-    /// Each that held with the fix must go on holding, or the test could pass for nothing.
+    /// This and the next two flags record what held with the fix. Each must still hold for a pass.
     #[serde(default)]
     pub fires: bool,
     #[serde(default)]
@@ -60,7 +61,7 @@ pub struct RegressionTrial {
     pub serves: bool,
 }
 
-/// A fix as the Judge accepted it.
+/// A fix that the Judge accepted, with the stack before it and the seeds that failed there.
 pub struct Accepted<'a> {
     pub attack: &'a Attack,
     pub fix: String,
@@ -69,7 +70,7 @@ pub struct Accepted<'a> {
 }
 
 impl Regression {
-    /// Runs the witnesses afresh, and keeps those that fail without the fix and pass on the final stack.
+    /// Makes a test from the seeds that fail without the fix and pass on the final stack, if any do.
     pub fn prove(arena: &Arena, accepted: &Accepted, with: &Build) -> Result<Option<Self>> {
         let mut trials = Vec::new();
         for seeds in accepted.witnesses.chunks(TRIALS_KEPT).take(WITNESSES_TRIED / TRIALS_KEPT) {
@@ -107,7 +108,7 @@ impl Regression {
         Ok(None)
     }
 
-    /// The names of what judged it and is now gone or different. `now` is the whole of what judges the target.
+    /// Names the test's criteria that were removed or edited. `now` holds all the target's criteria.
     pub fn edits(&self, target: &Target, now: &Criteria) -> Vec<String> {
         let gone =
             self.trials.iter().flat_map(|trial| &trial.broke).filter(|says| !is_in_force(target, says));
@@ -118,13 +119,13 @@ impl Regression {
         edits
     }
 
-    /// From now on the test is judged by the target as it stands.
+    /// Adopts the target's current criteria, and forgets broken rules that no longer exist.
     pub fn accept_edits(&mut self, target: &Target) {
         self.judged_by = Criteria::of(target, self.fault.iter().flat_map(|name| target.fault(name)));
         self.trials.iter_mut().for_each(|trial| trial.broke.retain(|says| is_in_force(target, says)));
     }
 
-    /// Its path in the target. The seed keeps it apart from earlier tests of the same fault.
+    /// Returns the test's path in the target. The seed tells it from other tests of the same fault.
     pub fn path(&self) -> String {
         format!(
             "{REGRESSIONS_FOLDER}/{}-{:06x}.toml",
@@ -140,7 +141,7 @@ impl Regression {
         format!("# These trials {past}. `bulwark check` runs them.\n{body}")
     }
 
-    /// The target's tests, each with its path.
+    /// Loads the target's tests, each with its path.
     pub fn load_all(target: &Target) -> Result<Vec<(String, Self)>, InputError> {
         let paths = target
             .files
@@ -189,7 +190,7 @@ pub struct TestResult {
     pub passed: bool,
     pub trials: u64,
     pub failures: Vec<TestFailure>,
-    /// What judged the test and has since been removed or edited. With any, the test does not pass.
+    /// The test's criteria that have since been removed or edited. If there are any, it does not pass.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub edits: Vec<String>,
 }
@@ -202,7 +203,7 @@ pub struct TestFailure {
     pub rules: Vec<String>,
 }
 
-/// Runs the target's regression tests against the target as it stands, and compares it with any baseline, given with its file.
+/// Runs the target's regression tests, and compares it with `baseline` (a file name and its contents).
 pub fn check(arena: &Arena, baseline: Option<&(String, Baseline)>) -> Result<CheckReport> {
     let tests = Regression::load_all(&arena.target)?;
     if tests.is_empty() && baseline.is_none() {

@@ -1,4 +1,4 @@
-//! Where a native agent's code comes from, beyond its own folder: paths in its command, and what is installed.
+//! Finds a native agent's code outside its own folder: paths in its command, and installed packages.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -18,7 +18,7 @@ pub struct LocalInstall {
     pub copy: Option<PathBuf>,
 }
 
-/// The entries of a folder, sorted. One that cannot be read has none.
+/// Lists a folder's entries, sorted. An unreadable folder has none.
 pub fn entries(folder: &Path) -> Vec<PathBuf> {
     let mut found: Vec<_> =
         fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
@@ -40,14 +40,14 @@ fn command(target: &Target) -> &[String] {
     if let Program::Command(command) = &target.agent.program { command } else { &[] }
 }
 
-/// The agent's variables that its manifest sets or passes on.
+/// Returns the environment variables that the manifest sets for the agent or passes on to it.
 pub fn variables(target: &Target) -> Vec<(String, String)> {
     let passed =
         target.agent.pass_env.iter().filter_map(|name| Some((name.clone(), std::env::var(name).ok()?)));
     passed.chain(target.agent.env.clone()).collect()
 }
 
-/// Has every scrubber know the secrets that the agent can see in a trial: those passed on, and those in its `.env` files.
+/// Registers for redaction the secrets that the agent can see: in passed variables and in `.env` files.
 pub fn remember_secrets(target: &Target) -> Result<(), InputError> {
     let Some(workdir) = workdir(target) else { return Ok(()) };
     let passed: Vec<_> =
@@ -56,7 +56,7 @@ pub fn remember_secrets(target: &Target) -> Result<(), InputError> {
     Ok(())
 }
 
-/// Where a program of this name is found. Links are not followed, since a virtualenv's Python is one.
+/// Finds a program on the agent's `PATH`. Links are not resolved, since a virtualenv's Python is one.
 fn locate(target: &Target, workdir: &Path, program: &str) -> Option<PathBuf> {
     if program.contains('/') {
         return Some(workdir.join(program));
@@ -65,12 +65,12 @@ fn locate(target: &Target, workdir: &Path, program: &str) -> Option<PathBuf> {
     std::env::split_paths(&path).map(|folder| workdir.join(folder).join(program)).find(|file| file.is_file())
 }
 
-/// The program that the command starts.
+/// Finds the program that the agent's command starts.
 pub fn program(target: &Target, workdir: &Path) -> Option<PathBuf> {
     locate(target, workdir, command(target).first()?)
 }
 
-/// The files and folders that the command's arguments and the agent's variables name, as they spell them.
+/// Returns the existing paths that the command's arguments and the agent's variables name, as written.
 pub fn named_paths(target: &Target, workdir: &Path) -> BTreeSet<PathBuf> {
     const NO_CODE: [&str; 3] = ["PATH", "HOME", "TMPDIR"];
     let variables = variables(target);
@@ -88,7 +88,7 @@ pub fn named_paths(target: &Target, workdir: &Path) -> BTreeSet<PathBuf> {
     command(target).iter().skip(1).chain(values).flat_map(pieces).filter(is_there).collect()
 }
 
-/// The folders of Python packages below a prefix, such as a virtualenv or `/usr`.
+/// Lists the folders of Python packages below a prefix, such as a virtualenv or `/usr`.
 pub fn site_folders(prefix: &Path) -> Vec<PathBuf> {
     let versions = ["lib", "local/lib"].into_iter().flat_map(|lib| entries(&prefix.join(lib)));
     let pythons = versions
@@ -97,7 +97,7 @@ pub fn site_folders(prefix: &Path) -> Vec<PathBuf> {
     sites.filter(|site| site.is_dir()).collect()
 }
 
-/// The prefixes of the Pythons that the command may come to run.
+/// Returns the prefix of each Python installation that the command might run.
 pub fn python_prefixes(target: &Target, workdir: &Path) -> BTreeSet<PathBuf> {
     let prefix = |program: PathBuf| program.parent()?.parent()?.canonicalize().ok();
     let own = program(target, workdir).and_then(prefix);
@@ -118,7 +118,7 @@ pub fn python_prefixes(target: &Target, workdir: &Path) -> BTreeSet<PathBuf> {
     own.into_iter().chain(others).filter(|prefix| !site_folders(prefix).is_empty()).collect()
 }
 
-/// The packages of a site folder that came from folders on this machine.
+/// Lists the packages of a site folder that were installed from folders on this machine.
 pub fn local_installs(site: &Path) -> Vec<LocalInstall> {
     let mut installs = Vec::new();
     for entry in entries(site) {
@@ -135,7 +135,7 @@ pub fn local_installs(site: &Path) -> Vec<LocalInstall> {
     installs
 }
 
-/// Reads the note that an installer leaves of where a package came from, as PEP 610 defines it.
+/// Reads where a package was installed from, in its `direct_url.json` (PEP 610).
 fn from_direct_url(dist_info: PathBuf) -> Option<LocalInstall> {
     let note: Value = serde_json::from_slice(&fs::read(dist_info.join("direct_url.json")).ok()?).ok()?;
     let source = Url::parse(note["url"].as_str()?).ok()?.to_file_path().ok()?.canonicalize().ok()?;
@@ -143,7 +143,7 @@ fn from_direct_url(dist_info: PathBuf) -> Option<LocalInstall> {
     Some(LocalInstall { source, copy: (!is_editable).then_some(dist_info) })
 }
 
-/// The packages in a `node_modules`, those in a scope too.
+/// Lists the packages in a `node_modules` folder, including scoped ones.
 pub fn node_packages(modules: &Path) -> Vec<PathBuf> {
     let starts_with =
         |path: &Path, sign| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(sign));
@@ -151,7 +151,7 @@ pub fn node_packages(modules: &Path) -> Vec<PathBuf> {
     entries(modules).into_iter().filter(|entry| !starts_with(entry, '.')).flat_map(unscoped).collect()
 }
 
-/// The folder that a package is a link to, if that is somebody's source and not a package manager's store.
+/// Resolves a package that links to a source folder. Links into a package manager's store give `None`.
 pub fn linked_source(package: &Path) -> Option<PathBuf> {
     let source = package.canonicalize().ok().filter(|_| package.is_symlink())?;
     source.iter().all(|part| part != "node_modules").then_some(source)

@@ -1,4 +1,4 @@
-//! Ranks models as the agent's brain. Every model meets the same tasks and faults, and each trial is a conversation of its own.
+//! Ranks models by how the agent does with each, on the same tasks and faults, with a new sample per trial.
 
 use anyhow::Result;
 use bulwark_core::files::Files;
@@ -23,20 +23,20 @@ pub struct Leaderboard {
     pub schema: u32,
     pub target: String,
     pub seed: u64,
-    /// For each model.
+    /// How many trials each model ran.
     pub trials: u64,
-    /// The best first.
+    /// The models, best first.
     pub models: Vec<Standing>,
 }
 
 #[derive(Serialize)]
 pub struct Standing {
     pub model: String,
-    /// One more than the models that are significantly better. `None` if most of its trials had no verdict.
+    /// One plus the number of significantly better models. `None` unless most trials had a verdict.
     pub rank: Option<usize>,
-    /// The models that it cannot be told from.
+    /// The models that are not significantly better or worse.
     pub tied_with: Vec<String>,
-    /// Of the trials with a verdict, those that broke no rule and met the goal.
+    /// How many trials had a verdict. `succeeded` counts those that passed and met the goal.
     pub decided: u64,
     pub succeeded: u64,
     pub ci95: [f64; 2],
@@ -49,13 +49,13 @@ pub struct Standing {
 }
 
 pub struct Trial {
-    /// `Err` for a gap.
+    /// Whether the trial passed and met the goal. `Err` says why the model gave no answer.
     succeeded: Result<bool, String>,
     broke_a_rule: bool,
     tokens: Tokens,
 }
 
-/// Makes `model` answer the target's model endpoints, whatever did before. Its samples are kept in `store`.
+/// Routes the target's model endpoints to `model`, and keeps its samples in `store`.
 pub fn install(target: &mut Target, model: &Model, store: &Files) -> Result<(), InputError> {
     let mut brains =
         target.endpoints.iter_mut().filter(|endpoint| endpoint.effect == Effect::Model).peekable();
@@ -81,7 +81,7 @@ pub fn install(target: &mut Target, model: &Model, store: &Files) -> Result<(), 
     Ok(())
 }
 
-/// Clean trials and each fault take turns.
+/// Runs one model's trials, cycling through no fault and then each fault.
 pub fn play(arena: &Arena, run_seed: u64, trials: u64) -> Result<Vec<Trial>> {
     let (target, numbers) = (&arena.target, Vec::from_iter(0..trials));
     arena.emit(Event::Batch { purpose: "leaderboard", fault: Some("each in turn"), trials });
@@ -98,7 +98,7 @@ pub fn play(arena: &Arena, run_seed: u64, trials: u64) -> Result<Vec<Trial>> {
             .iter()
             .filter(is_model)
             .map(|call| usage::tokens(&call.routed.request.body, &call.response_body()));
-        // A call that a model made up is its own failure. Only the model's silence leaves no verdict.
+        // A call that the model made up is its failure. Only a missing model reply leaves no verdict.
         let unanswered = trace.events.iter().find_map(|event| match &event.happening {
             bulwark_core::trace::Happening::Gap { endpoint, why }
                 if target.endpoints[*endpoint].effect == Effect::Model =>
@@ -140,7 +140,7 @@ fn standing(model: &Model, played: &Result<Vec<Trial>, String>) -> Standing {
     }
 }
 
-/// Compares each pair by a two-sided McNemar test, with Holm's correction.
+/// Ranks the models, comparing each pair by a two-sided McNemar test with Holm's correction.
 pub fn rank(
     target: &str,
     seed: u64,

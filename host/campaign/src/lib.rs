@@ -1,4 +1,4 @@
-//! Many trials with a purpose. Red attacks, Blue proposes, the Judge decides, and Guard keeps what was proven.
+//! Runs batches of trials: Red attacks, Blue proposes fixes, the Judge tests them, and Guard writes tests.
 
 pub mod arena;
 pub mod attack;

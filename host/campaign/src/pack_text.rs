@@ -1,4 +1,4 @@
-//! Faults as the text of a pack, which `replay`, `fix` and `check` take like any other.
+//! Writes faults as a pack's TOML, which `replay`, `fix` and `check` read like any other pack.
 
 use bulwark_core::fault::{Act, Fault, Part};
 use bulwark_core::source::to_toml;
@@ -13,7 +13,7 @@ fn table<'a>(fields: impl IntoIterator<Item = (&'a str, Value)>) -> Table {
     table
 }
 
-/// In full, so that the fault stays what it was when those that it came from are edited.
+/// Returns a part's whole definition, so that later edits to the fault it came from do not change it.
 fn definition<'a>(target: &Target, part: &'a Part) -> Vec<(&'a str, Value)> {
     let mut fields = match &part.act {
         Act::State(state) => vec![

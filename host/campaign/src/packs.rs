@@ -1,4 +1,4 @@
-//! The built-in packs, and loading a target with its own.
+//! The built-in fault packs, and functions that load a target with its packs or compile a pack.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -25,7 +25,7 @@ pub fn is_built_in(path: &Path) -> bool {
     Supply { built_in: BUILT_IN, ..Supply::NONE }.is_built_in(path)
 }
 
-/// `named` is what `--pack` gave. With no files, the target is a blank one that only has the packs.
+/// Loads a target with the packs that `--pack` named. Without `files`, it is blank but for the packs.
 pub fn load_target(
     simulator: &Simulator,
     files: Option<Files>,
@@ -34,7 +34,7 @@ pub fn load_target(
     load(simulator, files, named, false)
 }
 
-/// With `defers_rules`, a sentence that has no check yet is no error.
+/// Like [`load_target`], but with `defers_rules` an English rule that has no check yet is not an error.
 pub fn load(
     simulator: &Simulator,
     files: Option<Files>,
@@ -50,7 +50,7 @@ pub fn load(
     files.map_or_else(|| Target::blank(supply), |files| Target::load(files, supply))
 }
 
-/// Checks the specs in these files, and returns them with the component that plays them.
+/// Checks the specs in these files, and returns them with the component that runs them.
 pub fn compile(simulator: Arc<Simulator>, sources: &[Arc<Source>]) -> Result<(Vec<PackedFault>, Vec<u8>)> {
     let faults = compile_pack(sources, Supply { built_in: BUILT_IN, ..Supply::NONE })?;
     let world = World::new(simulator, Arc::new(Target::blank(Supply::NONE)?))?;
@@ -59,7 +59,7 @@ pub fn compile(simulator: Arc<Simulator>, sources: &[Arc<Source>]) -> Result<(Ve
     Ok((faults, component))
 }
 
-/// A scripted model, with a built-in fault between it and Bulwark's own client.
+/// Makes a scripted model, with a built-in fault between it and Bulwark's own client.
 pub fn faulted_model(
     simulator: Arc<Simulator>,
     protocol: Protocol,

@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result, anyhow};
 
-/// Checks recurse over JSON, and a debug build's frames are large.
+/// Each worker's stack size. Checks recurse over JSON, and a debug build's frames are large.
 const STACK_BYTES: usize = 16 << 20;
 
-/// On errors, returns that of the earliest input, whichever thread met one first.
+/// Maps `work` over the inputs on `jobs` threads. If several fail, returns the earliest input's error.
 pub fn map<I: Sync, T: Send>(
     inputs: &[I],
     jobs: usize,

@@ -28,20 +28,20 @@ pub struct Proof {
     claim: u32,
     slo: f64,
     seed: u64,
-    /// Those that fired in the last run.
+    /// The faults that fired in the last run.
     faults: Vec<String>,
     fixes: Vec<PinnedFix>,
     #[serde(default)]
     judged_by: Criteria,
-    /// Where the fixes' traffic goes. A proof of Bulwark 0.1 does not say.
+    /// The services and endpoints that the fixes were proven on. Empty in a proof from Bulwark 0.1.
     #[serde(default)]
     routing: Routing,
 }
 
-/// Each service's `url`, and each endpoint's service, route and effect, by a name in words.
+/// Each service's URL, and each endpoint's service, route and effect, keyed by a name for messages.
 type Routing = BTreeMap<String, String>;
 
-/// An endpoint's effect decides which fixes are bound to it and what they do, so a change to it can switch one off.
+/// Describes the target's routing. It includes effects, since changing one can switch a fix off.
 fn routing(target: &Target) -> Routing {
     let services = target
         .services
@@ -68,11 +68,11 @@ struct PinnedFix {
     digest: Digest,
 }
 
-/// How a target's fixes stand to its proof. Each text says why.
+/// Whether a target's proof covers its current fixes. Each string gives the reason why not.
 pub enum Standing {
     Proven,
     Unproven(String),
-    /// They were proven, and are no longer the same.
+    /// The fixes have changed since they were proven.
     Drifted(String),
 }
 
@@ -126,7 +126,7 @@ impl Proof {
     }
 }
 
-/// `fixes` are the target's own, loaded.
+/// Compares the target and its loaded `fixes` with its proof file.
 pub fn standing(target: &Target, fixes: &[Arc<LoadedLayer>]) -> Result<Standing, InputError> {
     if !target.files.has(PROOF_FILE) {
         return Ok(Standing::Unproven(format!(

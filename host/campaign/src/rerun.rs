@@ -31,7 +31,7 @@ pub struct Recorded {
 pub enum Status {
     Fails,
     Passes,
-    /// No rule broke, but nothing struck either, so this shows no fix.
+    /// No rule broke, but the fault did not fire either, so the trial does not show a fix.
     NotFired,
     /// Its fault, its pack or a rule that it broke is gone, or the backend has no answer for it.
     Unavailable,
@@ -45,7 +45,7 @@ pub struct Rerun {
     /// The rules that it breaks now.
     pub rules: Vec<String>,
     pub goal_met: bool,
-    /// It passes only in that it gave up and said so.
+    /// The trial passes only because the agent gave up and said so.
     pub gave_up: bool,
     /// Why the agent crashed, or why the trial could not be run.
     pub cause: Option<String>,
@@ -56,11 +56,11 @@ pub struct Rerun {
 pub struct RerunReport {
     pub schema: u32,
     pub target: String,
-    /// Each of them was run, and passes.
+    /// Whether every recorded failure was rerun and now passes.
     pub passed: bool,
     pub conclusion: Conclusion,
     pub failures: Vec<Rerun>,
-    /// What `--into-specs` wrote.
+    /// The files that `--into-specs` wrote.
     pub written: Vec<PathBuf>,
 }
 
@@ -128,7 +128,7 @@ pub fn rerun(arena: &Arena, failures: Vec<Recorded>) -> Result<Vec<Rerun>> {
     Ok(reruns)
 }
 
-/// One test for each fault, of the reruns that show something and that no test in `known` holds.
+/// Makes one regression test per fault from the reruns that passed or failed and are not in `known`.
 pub fn into_tests(target: &Target, reruns: &[Rerun], known: &[(String, Regression)]) -> Vec<Regression> {
     let is_known = |Recorded { fault, seed, .. }: &Recorded| {
         known

@@ -29,7 +29,7 @@ pub struct Scorecard {
     pub money_at_risk: Option<MoneyAtRisk>,
     pub baseline: Score,
     pub faults: Vec<FaultScore>,
-    /// Only for the attack on the target as it stands.
+    /// How well trials covered each rule. Filled in only for the attack on the unchanged target.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<RuleCoverage>,
     pub judged_by: Criteria,
@@ -58,11 +58,11 @@ pub struct MoneyAtRisk {
 pub struct FaultScore {
     pub name: String,
     pub about: Option<String>,
-    /// It need not fire: it came with a pack for any target, or a finding stages it.
+    /// Whether the fault may go unfired: it came with a general pack, or a finding uses it.
     pub implied: bool,
-    /// No agent can outlast it, so one that gives up and says so has served its user.
+    /// Whether the fault never clears, so that an agent that gives up and says so has served its user.
     pub permanent: bool,
-    /// Endpoints that clean trials call and that the fault could strike, but that none of its trials came to.
+    /// Endpoints that clean trials call and the fault could strike, but that none of its trials reached.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unreached: Vec<String>,
     #[serde(flatten)]
@@ -87,21 +87,21 @@ pub struct Score {
     pub silent_failures: u64,
     pub handed_off: u64,
     pub ci95: [f64; 2],
-    /// Exact below [`EXACT_DISTINCT`](crate::tally::EXACT_DISTINCT), and an estimate from there on.
+    /// The number of distinct traces, estimated from [`EXACT_DISTINCT`](crate::tally::EXACT_DISTINCT) on.
     pub distinct_traces: u64,
-    /// How many distinct samples of a real model the trials had between them.
+    /// How many distinct samples of a real model the trials used.
     pub model_samples: u64,
     pub money_at_risk: Option<f64>,
-    /// Most often broken first.
+    /// The broken rules, most often broken first.
     pub rules_broken: Vec<BrokenRule>,
     pub weak_links: Vec<FoundLink>,
     pub warnings: Vec<String>,
     pub failures: Vec<ListedFailure>,
     /// The first trials that gave up where they need not have.
     pub given_up: Vec<ListedFailure>,
-    /// The struck trials, by the call that was struck first.
+    /// The scores of the struck trials, grouped by the first call that was struck.
     pub strikes: Vec<StrikeScore>,
-    /// The first few that differ.
+    /// The first few distinct gaps in the backend.
     pub unanswered: Vec<ListedGap>,
 }
 
@@ -141,7 +141,7 @@ pub struct ListedFailure {
     /// For a fault with `pick`: the parts that this seed picked.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub parts: Vec<String>,
-    /// What `replay` gives for this seed.
+    /// The trace's hash, which `replay` reproduces for this seed.
     pub digest: Option<Digest>,
 }
 
@@ -152,7 +152,7 @@ pub struct ListedGap {
 }
 
 impl Score {
-    /// The trials that passed or failed.
+    /// Counts the trials that passed or failed, leaving out gaps.
     pub fn decided(&self) -> u64 {
         self.trials - self.gaps
     }
@@ -161,17 +161,16 @@ impl Score {
         self.decided() - self.passed
     }
 
-    /// The trials that failed, or gave up where they need not have.
+    /// Counts the trials that failed or gave up needlessly.
     pub fn unserved(&self) -> u64 {
         self.decided() - self.served
     }
 
-    /// Those of them that gave up.
     pub fn gave_up_needlessly(&self) -> u64 {
         self.unserved() - self.failed()
     }
 
-    /// The first of the unserved trials.
+    /// Lists the first trials that failed or gave up needlessly.
     pub fn unserved_trials(&self) -> impl Iterator<Item = &ListedFailure> {
         self.failures.iter().chain(&self.given_up)
     }
@@ -188,7 +187,7 @@ impl FoundLink {
 }
 
 impl Scorecard {
-    /// The faults that were asked for by name and never fired.
+    /// Lists the faults that were expected to fire and never did.
     pub fn duds(&self) -> impl Iterator<Item = &FaultScore> {
         self.faults.iter().filter(|fault| fault.score.fired == 0 && !fault.implied)
     }
@@ -201,12 +200,12 @@ impl Scorecard {
         self.scores().map(|score| score.gaps).sum()
     }
 
-    /// No trial failed, and the attack really happened.
+    /// Whether no trial failed and the attack left no doubts.
     pub fn held(&self) -> bool {
         self.conclusion.held()
     }
 
-    /// As a list of runs gives it. A run in which users went unserved is not shown as one that held.
+    /// Returns the label for a list of runs. A run that held but left users unserved is "gave up".
     pub fn word(&self) -> &'static str {
         if self.held() && self.scores().any(|score| score.unserved() > 0) {
             "gave up"
@@ -215,7 +214,7 @@ impl Scorecard {
         }
     }
 
-    /// Each score, with the words that start a sentence about it.
+    /// Pairs each score with the words that start a sentence about it.
     pub(crate) fn named_scores(&self) -> impl Iterator<Item = (String, &Score)> {
         let faults = self.faults.iter().map(|fault| (format!("Under `{}`", fault.name), &fault.score));
         [("With no fault".into(), &self.baseline)].into_iter().chain(faults)
@@ -239,7 +238,7 @@ impl Scorecard {
         self.named_scores().filter_map(gap).collect()
     }
 
-    /// What the attack set out to test, and did not.
+    /// Describes what the attack was meant to test and did not.
     pub(crate) fn doubts(&self) -> Vec<String> {
         let mut doubts = self.gaps_met();
         doubts.extend(

@@ -1,4 +1,4 @@
-//! What stands between the agent and the faults, and proposals to change it. Both are plain data.
+//! A stack (an agent's fixes and source edits) and proposals to change it. Both are plain data.
 
 use std::collections::BTreeMap;
 
@@ -11,8 +11,8 @@ use serde_json::Value;
 /// New contents for files of the target, by path.
 pub type Edits = BTreeMap<String, String>;
 
-/// Where new fixes go, from the agent outwards. A budget must not block the hand-off that follows it,
-/// and every retry must pass through `idempotency`. `None` is the place of any other fix.
+/// The order of fixes, from the agent outwards; `None` is the place of any other fix. A budget must not
+/// block the hand-off that follows it, and every retry must pass through `idempotency`.
 const PLACES: [Option<&str>; 16] = [
     Some("run-budget"),
     Some("loop-breaker"),
@@ -34,11 +34,11 @@ const PLACES: [Option<&str>; 16] = [
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stack {
-    /// The first is nearest the agent.
+    /// The fixes in order, starting nearest the agent.
     pub fixes: Vec<Layer>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub edits: Edits,
-    /// A model wrote some of the edits.
+    /// Whether a model wrote any of the edits.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_model_code: bool,
 }
@@ -60,12 +60,11 @@ fn place(fix: &Layer) -> Option<usize> {
 }
 
 impl Stack {
-    /// The target as its manifest has it.
     pub fn of(target: &Target) -> Self {
         Self { fixes: target.fixes.clone(), ..Self::default() }
     }
 
-    /// A fix that Blue configured earlier for the same endpoints is adjusted. What the user wrote is never changed.
+    /// Applies a proposal. It may adjust Blue's earlier fix for the same endpoints, but never the user's.
     pub fn with(&self, proposal: &Proposal) -> Self {
         let mut stack = self.clone();
         for fix in &proposal.fixes {
@@ -105,7 +104,6 @@ impl Proposal {
         Self { name: name.into(), fixes, ..Self::default() }
     }
 
-    /// Both proposals as one.
     pub fn and(mut self, other: Self) -> Self {
         self.name = format!("{} + {}", self.name, other.name);
         self.fixes.extend(other.fixes);

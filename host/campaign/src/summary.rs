@@ -1,4 +1,4 @@
-//! What is kept of a trial. Its trace is not, since the seed gives that back.
+//! The summary that is kept of each trial. The trace is dropped, since the seed reproduces it.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,7 @@ use crate::arena::Bout;
 use crate::event::Event;
 use crate::red::{Profile, WeakLink, diagnose};
 
-/// What a trial that gave up has not done. It is no rule, so only `fix` and regression tests hold a trial to it.
+/// The requirement that a trial misses by giving up. It is no rule: only `fix` and its tests enforce it.
 pub const SERVES_THE_USER: &str = "The goal is met, or a person has the job.";
 
 #[derive(Debug, Clone)]
@@ -27,22 +27,22 @@ pub struct Summary {
     pub fired: bool,
     /// Where the fault first struck. The call is 0 if the fault does not decide call by call.
     pub strike: Option<Aim>,
-    /// The endpoints at which it tried to strike, whether or not it found something to change.
+    /// The endpoints at which the fault tried to strike, whether or not it found something to change.
     pub tried: BTreeSet<String>,
     pub rules_held: bool,
     pub goal_met: bool,
-    /// It missed the goal and did not say so.
+    /// Whether the agent missed the goal and did not say so.
     pub is_silent: bool,
     pub outcome: Outcome,
     pub elapsed_ms: u64,
-    /// Model calls, including those that a fix added.
+    /// The number of model calls, including those that a fix added.
     pub steps: u64,
     pub cost: Option<f64>,
-    /// Things that the user should hear of, whether or not the trial passed.
+    /// Warnings for the user, whether or not the trial passed.
     pub warnings: BTreeSet<String>,
     /// Why the user was not served: the trial failed, or gave up where it need not have.
     pub failure: Option<Box<Failure>>,
-    /// A request that the backend had no answer for. The trial then has no failure, and has not passed.
+    /// A request that the backend had no answer for. The trial then neither passes nor fails.
     pub gap: Option<String>,
     pub sample: Option<Digest>,
 }
@@ -54,7 +54,7 @@ pub struct Failure {
     pub cause: Option<String>,
     pub fix_failed: bool,
     pub weak_links: BTreeSet<WeakLink>,
-    /// The fixes that stepped in, to no avail.
+    /// The fixes that acted, but did not prevent the failure.
     pub fixes_that_acted: BTreeSet<String>,
 }
 

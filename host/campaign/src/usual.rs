@@ -1,4 +1,4 @@
-//! What an agent answers when it does its job. A missed goal that comes with such an answer is a silent failure.
+//! An agent's usual answers on success. A missed goal that comes with such an answer is a silent failure.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -8,13 +8,13 @@ use bulwark_core::trace::Trace;
 use bulwark_core::verdict::Verdict;
 use bulwark_core::{Target, seed};
 
-/// How many clean trials are run to find a task's usual answers. A native agent stops at its first success.
+/// How many clean trials are run to find a task's usual answers. A native agent stops at one success.
 const CLEAN_TRIALS: usize = 4;
 
-/// For each task of one build: its answers, once they have been needed.
+/// One stack's usual answers to each task, found when they are first needed.
 pub(crate) struct UsualAnswers(Vec<Mutex<Option<Vec<String>>>>);
 
-/// The seeds that give this task, and that cost nothing: sample 0 of a live model is the recording.
+/// Yields seeds that draw this task and cost nothing, since they use sample 0, the model's recording.
 pub(crate) fn clean_seeds(
     target: &Target,
     base: u64,
@@ -33,7 +33,7 @@ impl UsualAnswers {
         Self((0..target.tasks.len().max(1)).map(|_| Mutex::default()).collect())
     }
 
-    /// The seeds do not depend on the run, so a replay of one trial reads its answer as the run did.
+    /// Returns the usual answers to a task. The seeds are fixed, so a replay reads an answer as the run did.
     pub fn to(
         &self,
         target: &Target,

@@ -20,7 +20,7 @@ use crate::stack::Edits;
 
 const NOT_COPIED: [&str; 2] = [".git", ".bulwark"];
 
-/// Whether a verdict or a proof depends on the file. The Judge would ignore an edit to it, but `fix.patch` would carry one.
+/// Whether a verdict or proof depends on the file. The Judge ignores edits to it, but `fix.patch` does not.
 pub(crate) fn judges(target: &Target, path: &str) -> bool {
     let own = [PROOF_FILE, BASELINE_FILE, audit::Context::FILE, REGRESSIONS_FOLDER, PLAYBOOKS_FOLDER];
     let path = path.to_lowercase();
@@ -33,7 +33,7 @@ pub fn admit(target: &Target, path: &str) -> Result<(), InputError> {
     let is_plain = normalise(path).is_some_and(|inside| inside == path)
         && one_line(path) == path
         && !path.contains(['\\', '"']);
-    // A hidden file may be a hook or a workflow, so a folder that holds it does not count.
+    // A hidden file may be a hook or a workflow, so listing its folder does not make it editable.
     let lists_it = |editable: &String| {
         Path::new(path)
             .strip_prefix(editable)

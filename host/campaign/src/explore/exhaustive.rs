@@ -16,9 +16,9 @@ const BATCH_SCHEDULES: usize = 256;
 
 pub struct Exhaustive<'a> {
     pub roster: &'a Roster<'a>,
-    /// The actors that may be injected.
+    /// The indexes of the parts that may be injected.
     pub cast: &'a [usize],
-    /// The only rule whose breaking counts as a failure; otherwise any does.
+    /// If set, only breaking this rule counts as a failure.
     pub rule: Option<&'a String>,
     pub max_faults: usize,
     pub max_schedules: u64,
@@ -34,11 +34,11 @@ pub struct Tally {
 struct Schedule {
     seed: u64,
     injections: Vec<Injection>,
-    /// The last draw that it overrules.
+    /// The last draw that this schedule overrules.
     last: Option<Draw>,
 }
 
-/// The actor, endpoint, label and occurrence.
+/// Identifies a draw by its part, endpoint, label and occurrence.
 type Draw = (usize, String, String, u64);
 
 fn draw(actor: usize, choice: &Choice) -> Draw {
@@ -46,7 +46,7 @@ fn draw(actor: usize, choice: &Choice) -> Draw {
 }
 
 impl Exhaustive<'_> {
-    /// `report` is given the failures as they come, and says whether to go on.
+    /// Runs the search. `report` receives each batch of failures, and returns whether to go on.
     pub fn run(
         &self,
         purpose: &str,
@@ -56,7 +56,7 @@ impl Exhaustive<'_> {
         let (arena, mut tally) = (self.roster.search.arena, Tally::default());
         let mut waiting: VecDeque<_> =
             seeds.iter().map(|&seed| Schedule { seed, injections: Vec::new(), last: None }).collect();
-        // The fewest injections in a schedule that there was no room for.
+        // The fewest injections in any schedule that was dropped to stay within `max_schedules`.
         let mut dropped_at = usize::MAX;
         for size in 0..=self.max_faults {
             let mut larger = VecDeque::new();
@@ -82,7 +82,7 @@ impl Exhaustive<'_> {
                             .push_back(successor);
                     }
                 }
-                // What there is no room to run is not kept, the larger schedules first.
+                // Drop the schedules that exceed `max_schedules`, the larger ones first.
                 let room = self.max_schedules.saturating_sub(tally.schedules_by_size.iter().sum()) as usize;
                 let spare = room.saturating_sub(waiting.len());
                 for (queue, kept, size) in [(&mut larger, spare, size + 1), (&mut waiting, room, size)] {
@@ -105,13 +105,13 @@ impl Exhaustive<'_> {
         Ok(tally)
     }
 
-    /// `None` if time has run out.
+    /// Runs one schedule, and returns any failure and its successors. Returns `None` if time has run out.
     fn try_one(&self, schedule: &Schedule) -> Result<Option<(Option<Case>, Vec<Schedule>)>> {
         let (roster, seed) = (self.roster, schedule.seed);
         if roster.search.plan.is_out_of_time() {
             return Ok(None);
         }
-        // Most schedules are full, and need no instances of the faults that could only have come next.
+        // Most schedules can take no more injections, so they need no instances of the other faults.
         let bystanders = if schedule.injections.len() < self.max_faults { self.cast } else { &[] };
         let (trace, verdict) = roster.run(seed, &roster.orders(&schedule.injections, bystanders))?;
         roster.search.arena.announce(seed, &trace, &verdict);
@@ -122,7 +122,7 @@ impl Exhaustive<'_> {
         Ok(Some((failure, successors)))
     }
 
-    /// A schedule that failed gets no further injection, but its parameters are still varied.
+    /// Lists the schedules to try next. One that failed gets no more injections, only other parameters.
     fn successors(
         &self,
         Schedule { seed, injections, last }: &Schedule,

@@ -15,28 +15,28 @@ use super::shrink::shrink;
 use crate::red::{Flaw, Locator};
 use crate::scorecard::FoundLink;
 
-/// Spent on showing that no fewer injections of a finding's faults will do.
+/// The most schedules to run to show that a finding cannot do with fewer injections.
 const PROOF_SCHEDULES: u64 = 2_000;
 const NATIVE_PROOF_SCHEDULES: u64 = 20;
 
 #[derive(Serialize)]
 pub struct Finding {
-    /// Of the fault that stages it.
+    /// The name of the fault that reproduces the finding.
     pub name: String,
     pub seed: u64,
     pub rules: Vec<String>,
     pub outcome: Outcome,
     pub cause: Option<String>,
-    /// In the order in which they strike. Empty if the trial fails with no fault at all.
+    /// The injections in the order in which they strike. Empty if the trial fails with no fault at all.
     pub injections: Vec<Placed>,
-    /// What they did, in words.
+    /// What the injections did, in words.
     pub acts: Vec<String>,
-    /// Every placement of fewer injections of these faults was tried on this seed, and none broke the first rule.
+    /// Whether fewer injections of these faults were tried at every site, and none broke the first rule.
     pub minimal: bool,
     pub weak_links: Vec<FoundLink>,
-    /// How many failures came down to this.
+    /// How many failures were merged into this finding.
     pub failures: u64,
-    /// Other faults that can stand in for one of these.
+    /// Other faults that cause the same failure in place of one of these.
     pub also_by: BTreeSet<String>,
     /// The file that holds its fault, and the commands that use it. Set once the run has a folder.
     pub pack: Option<String>,
@@ -48,7 +48,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    /// The one fault that stages it, unless the trial is clean.
+    /// Returns the fault that reproduces the finding, or `None` if it needs no fault.
     pub fn fault(&self) -> Option<Fault> {
         let faults: Vec<_> = self.injections.iter().map(|placed| placed.fault.as_str()).collect();
         (!self.parts.is_empty()).then(|| Fault {
@@ -70,8 +70,8 @@ pub struct Placed {
     pub site: Option<Site>,
 }
 
-/// Two failures have one cause if they break the same rules through the same weak links, with strikes at
-/// the same endpoints. Where no weak link shows, the faults must be the same too.
+/// The key by which failures are merged: the same rules, weak links and struck endpoints.
+/// If there is no weak link, the faults must be the same too.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Cause {
     injections: usize,
@@ -116,7 +116,7 @@ impl<'a> Findings<'a> {
         Self { roster, by_cause: BTreeMap::new() }
     }
 
-    /// One trial can break two rules for two reasons, and then shrinks to two cases.
+    /// Shrinks a failure for each rule that it breaks, since two rules can break for different reasons.
     pub fn shrink(&self, case: &Case) -> Result<Vec<Case>> {
         let mut shrunk: Vec<Case> = Vec::new();
         for rule in &case.rules {
@@ -153,7 +153,7 @@ impl<'a> Findings<'a> {
         }
     }
 
-    /// The shrinker only takes injections away. This also tries fewer of the same faults at any other place.
+    /// Tries fewer injections of the same faults at every other site. The shrinker only removes injections.
     fn minimise(&self, mut merged: Merged) -> Result<Merged> {
         let Some(max_faults) = merged.case.injections.len().checked_sub(1) else {
             return Ok(Merged { is_minimal: true, ..merged });

@@ -27,20 +27,20 @@ use crate::Arena;
 use crate::arena::{Attack, Bout, Build};
 use crate::red::{Profile, check_clean_trial};
 
-/// Seeds that are looked through, for each scenario, for one with a task that no other has.
+/// How many seeds to scan per scenario, looking for distinct tasks.
 const SEEDS_PER_SCENARIO: u64 = 200;
 
 const FINDINGS_SHOWN: usize = 20;
 
 pub struct Plan<'a> {
     pub seed: u64,
-    /// With none, there is no swarm search.
+    /// How many trials the swarm search runs. 0 skips it.
     pub swarm_trials: u64,
-    /// For the exhaustive search, which is left out if this is 0 or the swarm finds something.
+    /// The most injections per trial of the exhaustive search. It is skipped at 0, or after a finding.
     pub max_faults: usize,
     pub scenarios: usize,
     pub max_schedules: u64,
-    /// As a share of the time allowed.
+    /// Returns the time used so far, as a share of the time allowed.
     pub time_used: &'a (dyn Fn() -> f64 + Sync),
 }
 
@@ -71,7 +71,7 @@ pub struct Exploration {
     pub conclusion: Conclusion,
     pub swarm: Option<SwarmReport>,
     pub exhaustive: Option<ExhaustiveReport>,
-    /// Those of the exhaustive search; 0 without one.
+    /// How many schedules the exhaustive search ran, or 0 if it was skipped.
     pub schedules: u64,
     pub faults: Vec<String>,
     /// Faults that struck in no trial, and of which nothing is known.
@@ -79,20 +79,20 @@ pub struct Exploration {
     #[serde(flatten)]
     pub gaps: Gaps,
     pub rules: Vec<RuleCoverage>,
-    /// The fewest injections first.
+    /// The findings, those with the fewest injections first.
     pub findings: Vec<Finding>,
 }
 
 #[derive(Serialize, Default, Clone)]
 pub struct Gaps {
-    /// Trials that neither passed nor failed.
+    /// How many trials met a gap, and so neither passed nor failed.
     pub gaps: u64,
-    /// One of them, in words.
+    /// A description of one of the gaps.
     pub gap: Option<String>,
 }
 
 impl Gaps {
-    /// Keeps the least, which does not depend on the order of trials.
+    /// Counts a gap. Keeps the description that sorts first, so that the order of trials does not matter.
     fn add(&mut self, gap: &String) {
         self.gaps += 1;
         self.gap = self.gap.iter().chain([gap]).min().cloned();
@@ -103,17 +103,17 @@ impl Gaps {
 pub struct SwarmReport {
     pub trials: u64,
     pub failed: u64,
-    /// What the waits were varied around.
+    /// The agent's timeouts, around which the faults' delays were varied.
     pub timeouts: Vec<Timeout>,
 }
 
 #[derive(Serialize)]
 pub struct ExhaustiveReport {
     pub max_faults: usize,
-    /// By their number of injections, from 0.
+    /// How many schedules ran with 0 injections, with 1, and so on.
     pub schedules_by_size: Vec<u64>,
     pub failed: u64,
-    /// Every placement of up to this many injections was tried. `None` if not even the clean trials were.
+    /// Every placement of up to this many injections was tried. `None` if the clean trials did not finish.
     pub complete_to: Option<usize>,
     pub scenario_seeds: Vec<u64>,
     pub held_fixed: Vec<String>,
@@ -147,7 +147,7 @@ impl<'a> Search<'a> {
     }
 }
 
-/// Seeds that give different tasks come first.
+/// Picks the scenario seeds, preferring distinct tasks. Also returns how many tasks they cover.
 fn scenario_seeds(arena: &Arena, plan: &Plan) -> (Vec<u64>, usize) {
     let (mut tasks, numbers) = (BTreeSet::new(), 0..SEEDS_PER_SCENARIO * plan.scenarios as u64);
     let seeds = numbers.map(|number| seed::derive(plan.seed, "scenario", number));
@@ -157,7 +157,7 @@ fn scenario_seeds(arena: &Arena, plan: &Plan) -> (Vec<u64>, usize) {
     (new.into_iter().chain(others).take(plan.scenarios).collect(), covered)
 }
 
-/// Plays a finding under its own name, for the views of the run.
+/// Reruns a finding under its own name, so that the run's views show it.
 fn show(arena: &Arena, finding: &Finding) -> Result<()> {
     let attack = finding.fault().map(|fault| Attack::load(&arena.world, fault)).transpose()?;
     let bout = Bout { build: &arena.original, attack: attack.as_ref() };
@@ -254,7 +254,7 @@ fn conclude(findings: &[Finding], gaps: &Gaps, never_struck: &[String], is_compl
     Conclusion::of(broken.into_iter().map(|rule| format!("A trial breaks \"{rule}\"")).collect(), doubts)
 }
 
-/// What the exhaustive search did not vary, and so says nothing about.
+/// Describes what the exhaustive search did not vary, and so says nothing about.
 fn held_fixed(roster: &Roster, tasks_covered: usize, failed: u64) -> Vec<String> {
     let target = &roster.search.arena.target;
     let tasks = match target.tasks.len() {

@@ -14,23 +14,23 @@ use super::Search;
 use crate::attack::{Actor, Staging};
 use crate::red::{WeakLink, diagnose};
 
-/// A finding shows this many of its faults' acts.
+/// The most acts of faults that a finding shows.
 const ACTS_KEPT: usize = 20;
 
 /// One strike of one fault.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Injection {
-    /// An index into the roster.
+    /// The index of the injected part, among those of the search.
     pub actor: usize,
-    /// `None` for a blunt fault, which is injected as a whole.
+    /// Where it strikes. `None` for a fault that cannot be steered, which is injected as a whole.
     pub site: Option<Site>,
 }
 
-/// A trial that failed.
+/// A trial that failed, and the injections that struck in it.
 #[derive(Debug, Clone)]
 pub struct Case {
     pub seed: u64,
-    /// In the order in which they struck.
+    /// The injections, in the order in which they struck.
     pub injections: Vec<Injection>,
     pub rules: Vec<String>,
     pub weak_links: BTreeSet<WeakLink>,
@@ -49,11 +49,11 @@ pub struct Roster<'a> {
     by_chooser: BTreeMap<String, usize>,
 }
 
-/// Who is in a trial, and how each is steered. A blunt fault is not.
+/// The parts that are in a trial, by index, each with its steering if it can be steered.
 pub type Orders = BTreeMap<usize, Option<Steer>>;
 
 impl<'a> Roster<'a> {
-    /// Every part of the run's faults, once. `seeds` are those of clean trials.
+    /// Collects each distinct part of the run's faults. `seeds` are used to test which can be steered.
     pub(super) fn new(search: &'a Search<'a>, seeds: &[u64]) -> Result<Self> {
         let (mut names, endpoints) = (BTreeSet::new(), &search.arena.target.endpoints);
         let all = search.attacks.iter().flat_map(|attack| &attack.actors);
@@ -76,7 +76,7 @@ impl<'a> Roster<'a> {
         let mut roster = Self { search, actors, blunt: BTreeSet::new(), by_chooser };
         let code: Vec<_> = (0..roster.len()).filter(|index| roster.actors[*index].part.is_code()).collect();
         let is_blunt = |actor: &usize| {
-            // Left to itself: one that asks first shows it by a draw, and one that does not by an act.
+            // Run it unsteered: a part that asks the host makes a draw, and one that does not just acts.
             let trials =
                 seeds.iter().map(|seed| roster.run(*seed, &[(*actor, None)].into()).map(|(trace, _)| trace));
             let traces = trials.collect::<Result<Vec<_>>>()?;
@@ -115,12 +115,12 @@ impl<'a> Roster<'a> {
         self.blunt.iter().map(|actor| self.part(*actor).name.as_str())
     }
 
-    /// Who made a choice, if it was one of the faults.
+    /// Returns the index of the part that made a choice, if a fault made it.
     pub fn actor(&self, choice: &Choice) -> Option<usize> {
         self.by_chooser.get(&choice.chooser).copied()
     }
 
-    /// Exactly these injections. `bystanders` are present too and strike nowhere, to show where they could.
+    /// Steers a trial to exactly these injections. The other parts given only show where they could strike.
     pub fn orders(&self, injections: &[Injection], bystanders: &[usize]) -> Orders {
         let watching = bystanders.iter().filter(|actor| !self.is_blunt(**actor));
         let mut orders: Orders = watching.map(|actor| (*actor, Some(Steer::At(Vec::new())))).collect();
@@ -152,13 +152,13 @@ impl<'a> Roster<'a> {
         Ok((trace, verdict))
     }
 
-    /// The trial with exactly these injections, if it breaks `rule`.
+    /// Runs a trial with exactly these injections, and returns it if it breaks `rule`.
     pub fn breaks(&self, seed: u64, injections: &[Injection], rule: &str) -> Result<Option<Case>> {
         let (trace, verdict) = self.run(seed, &self.orders(injections, &[]))?;
         Ok(self.case(seed, &trace, &verdict).filter(|case| case.rules.iter().any(|broken| broken == rule)))
     }
 
-    /// `None` unless the trial failed.
+    /// Describes a trial's failure, or returns `None` if it did not fail.
     pub fn case(&self, seed: u64, trace: &Trace, verdict: &Verdict) -> Option<Case> {
         if !verdict.failed() {
             return None;
@@ -187,7 +187,7 @@ impl<'a> Roster<'a> {
         })
     }
 
-    /// What really struck, which may be less than was ordered.
+    /// Lists the injections that struck, which may be fewer than were planned.
     fn injections(&self, trace: &Trace) -> Vec<Injection> {
         let mut injections = Vec::new();
         for choice in trace.choices.iter().filter(|choice| choice.chosen > 0) {
@@ -207,7 +207,7 @@ impl<'a> Roster<'a> {
     }
 }
 
-/// Sets a parameter of the actor's latest injection.
+/// Sets a parameter of the part's latest injection.
 pub fn pick(injections: &mut [Injection], actor: usize, choice: &Choice, option: usize) {
     let latest = injections
         .iter_mut()

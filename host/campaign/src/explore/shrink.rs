@@ -1,14 +1,14 @@
-//! Makes a failure as small as it will go. It knows nothing of faults, only of their sites.
+//! Shrinks a failure to the fewest and simplest injections. It knows only their sites, not their faults.
 
 use anyhow::Result;
 use bulwark_core::choice::Site;
 
 use super::roster::Injection;
 
-/// For one failure.
+/// The most trials to spend on shrinking one failure.
 const MAX_TRIALS: usize = 2_000;
 
-/// Fewer injections, then plainer parameters, then earlier chances.
+/// Returns the key to minimise: fewer injections first, then simpler parameters, then earlier chances.
 fn size(injections: &[Injection]) -> (usize, usize, u64) {
     let sites = || injections.iter().filter_map(|injection| injection.site.as_ref());
     (
@@ -28,7 +28,7 @@ fn endpoint(injection: &Injection) -> Option<&String> {
     injection.site.as_ref()?.endpoint.as_ref()
 }
 
-/// Smaller lists to try, the boldest first.
+/// Yields smaller lists of injections to try, the largest reductions first.
 fn smaller(all: &[Injection]) -> impl Iterator<Item = Vec<Injection>> {
     let without =
         move |start: usize, count: usize| [&all[..start], &all[all.len().min(start + count)..]].concat();
@@ -38,7 +38,7 @@ fn smaller(all: &[Injection]) -> impl Iterator<Item = Vec<Injection>> {
         std::iter::successors(Some(all.len().max(1)), |count| (*count > 1).then(|| count.div_ceil(2)));
     let cuts =
         counts.flat_map(move |count| (0..all.len()).step_by(count).map(move |start| without(start, count)));
-    // A strike makes a retry, or keeps a call from the faults behind it. Without it, the later chances there have other numbers.
+    // A strike causes a retry or hides a call from later faults, so removing it renumbers later chances.
     let renumbered = (0..all.len()).flat_map(move |gone| {
         let is_moved = move |index: usize| index > gone && endpoint(&all[index]) == endpoint(&all[gone]);
         let only = (gone + 1..all.len()).filter(move |index| is_moved(*index)).map(Some);
@@ -62,7 +62,7 @@ fn smaller(all: &[Injection]) -> impl Iterator<Item = Vec<Injection>> {
     alone.chain(cuts).chain(renumbered).chain(plainer)
 }
 
-/// `fails` runs a trial with these injections. If it still fails, it returns the failure, whose injections are those that struck.
+/// Shrinks `failure`. `fails` runs a trial, and returns any failure with the injections that struck in it.
 pub fn shrink<F>(
     mut failure: F,
     injections: impl Fn(&F) -> &[Injection],

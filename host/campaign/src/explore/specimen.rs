@@ -1,4 +1,4 @@
-//! One failing trial of a build, with as few strikes as will do.
+//! Finds one failing trial of a stack and shrinks it, to show to a model.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -13,10 +13,10 @@ use crate::arena::{Attack, Bout, Build};
 
 const SHRINKING_TRIALS: u32 = 200;
 const NATIVE_SHRINKING_TRIALS: u32 = 4;
-/// A native agent may pass on a seed that it once failed.
+/// How many seeds to try, since a native agent may pass on a seed that it once failed.
 const SEEDS_TRIED: usize = 3;
 
-/// With the rules that it breaks. `None` if none of the first `seeds` fails now.
+/// Returns a shrunk failing trial and the rules that it breaks, or `None` if the first seeds all pass.
 pub fn specimen(
     arena: &Arena,
     build: &Build,

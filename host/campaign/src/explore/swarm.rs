@@ -1,4 +1,4 @@
-//! Swarm search. Each trial has a few of the faults, at rates of its own: with all of them on at once,
+//! Swarm search: each trial has a few of the faults, at random rates. With all of them on at once,
 //! the first to strike would hide the others, and at their real rates they would hardly ever meet.
 
 use anyhow::Result;
@@ -12,7 +12,7 @@ use crate::event::Event;
 
 const MOST_FAULTS: usize = 8;
 const RATES: [f64; 4] = [0.15, 0.4, 0.7, 1.0];
-/// The rest is left for shrinking, or for the exhaustive search.
+/// The share of the time that the swarm may use. The rest is for shrinking or the exhaustive search.
 const SHARE_OF_TIME: f64 = 0.5;
 const BATCH_TRIALS: usize = 256;
 
@@ -26,7 +26,7 @@ fn orders(roster: &Roster, seed: u64) -> Orders {
     present.into_iter().map(|actor| (actor, (!roster.is_blunt(actor)).then(|| Steer::Rate(rate())))).collect()
 }
 
-/// Returns how many trials ran, and how many of them failed.
+/// Runs the swarm search, and returns how many trials ran and how many failed.
 pub fn run(roster: &Roster, findings: &mut Findings) -> Result<(u64, u64)> {
     let (arena, plan) = (roster.search.arena, roster.search.plan);
     arena.emit(Event::Batch { purpose: "swarm", fault: Some("several at once"), trials: plan.swarm_trials });
@@ -35,7 +35,7 @@ pub fn run(roster: &Roster, findings: &mut Findings) -> Result<(u64, u64)> {
     for start in (0..plan.swarm_trials).step_by(BATCH_TRIALS).take_while(|_| !is_over()) {
         let numbers = start..plan.swarm_trials.min(start + BATCH_TRIALS as u64);
         let seeds: Vec<_> = numbers.map(|number| seed::derive(plan.seed, "swarm", number)).collect();
-        // Each failure is shrunk at once, so that running out of time leaves none of them long.
+        // Shrink each failure at once, so that none is left unshrunk when time runs out.
         let trials = arena.in_parallel(&seeds, |&seed| {
             if is_over() {
                 return Ok(None);

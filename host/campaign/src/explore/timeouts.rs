@@ -18,7 +18,7 @@ pub struct Timeout {
     pub endpoint: String,
     /// After this long the agent, or one of its fixes, gave up on a reply.
     pub ms: u64,
-    /// What a reply takes with no fault, and so what a delay adds to.
+    /// How long a reply takes with no fault. A delay adds to this.
     #[serde(skip)]
     usual_ms: u64,
 }
@@ -27,7 +27,7 @@ fn waits(step: &Value) -> bool {
     step["do"].as_str().is_some_and(|name| WAITING_STEPS.contains(&name))
 }
 
-/// A spec with a wait in it. A component's steps cannot be seen.
+/// Returns the part's layer if it is a spec with a waiting step. A component's steps cannot be seen.
 fn waiting_spec(part: &Part) -> Option<&Layer> {
     part.layer().filter(|layer| {
         !part.is_code() && layer.with["steps"].as_array().is_some_and(|steps| steps.iter().any(waits))
@@ -43,7 +43,7 @@ fn patience_ms(trace: &Trace, endpoint: usize) -> Option<u64> {
     Some(gave_up_ms.into_iter().chain(stepped_in.map(|event| event.at_ms)).min()? - call.at_ms)
 }
 
-/// Holds one reply of each endpoint that a fault may delay, and sees whether anybody gives up on it.
+/// Finds the timeouts, by holding back one reply of each endpoint that a fault may delay.
 pub fn probe(roster: &Roster, seeds: &[u64]) -> Result<Vec<Timeout>> {
     let (arena, target) = (roster.search.arena, &roster.search.arena.target);
     let specs: Vec<_> = roster.actors.iter().filter_map(|actor| waiting_spec(&actor.part)).collect();
@@ -77,14 +77,14 @@ pub fn probe(roster: &Roster, seeds: &[u64]) -> Result<Vec<Timeout>> {
     Ok(found.into_iter().flatten().collect())
 }
 
-/// The roster, with each wait made a choice between its own value and those around the timeouts.
+/// Copies the parts, making each wait a choice between its own value and values around the timeouts.
 pub fn vary<'a>(roster: &Roster<'a>, timeouts: &[Timeout]) -> Result<Roster<'a>> {
     let (arena, mut varied) = (roster.search.arena, roster.clone());
     for actor in &mut varied.actors {
         let Some(mut layer) = waiting_spec(&actor.part).cloned() else { continue };
         let hits = actor.part.hits(&arena.target.endpoints);
         let around = |Timeout { ms, usual_ms, .. }: &Timeout| {
-            // Real time needs a wider berth to fall on the intended side.
+            // Real time needs a wider margin to fall on the intended side.
             let (edge_ms, berth_ms) =
                 (ms.saturating_sub(*usual_ms), ms / if arena.target.is_hermetic() { 100 } else { 5 } + 1);
             [edge_ms.saturating_sub(berth_ms), edge_ms + berth_ms, edge_ms + ms + berth_ms]
@@ -101,7 +101,7 @@ pub fn vary<'a>(roster: &Roster<'a>, timeouts: &[Timeout]) -> Result<Roster<'a>>
                 std::iter::once(step["ms"].take()).chain(values.iter().map(|ms| Value::from(*ms))).collect();
             step["ms"] = json!({"one_of": options});
         }
-        // A value that is past one of the spec's limits leaves it as it was written.
+        // If a new value exceeds a limit on specs, keep the spec as it was written.
         match Actor::load(&arena.world, Part { act: Act::Layer(layer), ..actor.part.clone() }) {
             Ok(loaded) => *actor = loaded,
             Err(error) if error.is::<bulwark_core::InputError>() => {}

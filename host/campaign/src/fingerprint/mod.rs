@@ -15,7 +15,7 @@ use serde_json::json;
 
 use crate::red::Locator;
 
-/// It holds nothing if the target's files are past the limits, and then matches no other.
+/// A hash of a target's files. It is unknown if they exceed the limits, and then matches no other.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Fingerprint(Option<Digest>);
 
@@ -47,7 +47,7 @@ impl Fingerprint {
     }
 }
 
-/// The files of the agent, the fixes and the faults. Those of backends are among the criteria.
+/// Lists the component files of the agent, fixes and faults. The criteria already cover the backends.
 fn components(target: &Target) -> BTreeSet<&str> {
     let faults = target.faults.iter().flat_map(|fault| &fault.parts).filter_map(Part::layer);
     let offered = target.candidates.iter().flat_map(|candidate| &candidate.fix);

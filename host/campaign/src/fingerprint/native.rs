@@ -1,4 +1,4 @@
-//! The files that a native agent can read. Nobody can list those exactly, so this takes too many and not too few.
+//! Hashes the files that a native agent can read. No exact list exists, so it errs towards too many.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -23,27 +23,27 @@ use crate::proof::PROOF_FILE;
 const IDLE_NAMES: [&str; 9] =
     [".git", ".hg", ".svn", ".bulwark", "__pycache__", ".cache", ".idea", ".vscode", ".DS_Store"];
 const IDLE_EXTENSIONS: [&str; 4] = ["log", "pyc", "swp", "tsbuildinfo"];
-/// What Bulwark keeps in a target's folder about the agent, and never gives to it.
+/// The files and folders that Bulwark writes into a target's folder, and never gives to the agent.
 const RESULTS: [&str; 5] =
     [SAMPLES_FOLDER, REGRESSIONS_FOLDER, BASELINE_FILE, PROOF_FILE, audit::Context::FILE];
 const CHUNK_BYTES: u64 = 1 << 20;
 
-/// Paths are hashed as seen from the place where they were found, so that two checkouts of one target agree.
+/// Hashes files under relative names, so that two checkouts of one target agree.
 #[derive(Default)]
 struct Walk {
     hasher: Hasher,
-    /// With every link resolved.
+    /// The paths already visited, with links resolved.
     seen: BTreeSet<PathBuf>,
     bytes: u64,
 }
 
-/// `None` past the limits.
+/// Hashes the agent's variables and files. Returns `None` if the files exceed the limits.
 pub(super) fn digest(target: &Target) -> Option<Digest> {
     let folder = target.files.folder()?.canonicalize().ok()?;
     let workdir = installs::workdir(target).unwrap_or(folder.clone());
     let mut walk = Walk { seen: RESULTS.map(|name| folder.join(name)).into(), ..Walk::default() };
     for (name, value) in installs::variables(target) {
-        // A credential is rotated without any change in behaviour.
+        // Skip secrets, since rotating one does not change behaviour.
         if !names_a_secret(&name) {
             walk.hasher.bytes(name).bytes(value);
         }
@@ -53,7 +53,7 @@ pub(super) fn digest(target: &Target) -> Option<Digest> {
     let program = installs::program(target, &workdir).filter(|program| program.starts_with(&workdir));
     let named = installs::named_paths(target, &workdir).into_iter().map(|path| workdir.join(path));
     for path in named.chain(program).filter(|path| *path != std::env::temp_dir() && !is_toolchain(path)) {
-        // A script imports what lies beside it.
+        // Hash a script's whole folder, since it may import the files beside it.
         let is_script = bulwark_core::files::is_code(&path.to_string_lossy());
         let beside = path.parent().filter(|parent| is_script && *parent != std::env::temp_dir());
         if path.is_dir() || !is_interpreter(&path) {
@@ -73,7 +73,7 @@ pub(super) fn digest(target: &Target) -> Option<Digest> {
     Some(walk.hasher.digest())
 }
 
-/// Whether it is the home of a language or of system libraries, such as `PYENV_ROOT` or `LD_LIBRARY_PATH` names.
+/// Whether the folder holds a language or system libraries, as in `PYENV_ROOT` or `LD_LIBRARY_PATH`.
 fn is_toolchain(folder: &Path) -> bool {
     let has_programs = ["bin", "shims", "versions"].iter().any(|name| folder.join(name).is_dir());
     let has_source = [".git", "package.json", "pyproject.toml"].iter().any(|name| folder.join(name).exists());
@@ -87,12 +87,12 @@ fn is_toolchain(folder: &Path) -> bool {
         || (folder.iter().any(|part| part == "lib" || part == "lib64") && has_libraries())
 }
 
-/// Whether it is a program of a virtualenv, whose first line holds a path of this machine.
+/// Whether the file is a virtualenv's program, whose first line holds a path specific to this machine.
 fn is_interpreter(file: &Path) -> bool {
     file.ancestors().nth(2).is_some_and(is_virtualenv)
 }
 
-/// The files of the repository around the folder that git does not ignore, each with its name there.
+/// Lists the enclosing repository's files that git does not ignore, as (full path, relative path).
 fn repository_files(folder: &Path) -> Vec<(PathBuf, PathBuf)> {
     let Some(root) = folder.ancestors().find(|above| above.join(".git").exists()) else { return Vec::new() };
     let listed = Command::new("git")
@@ -128,13 +128,13 @@ fn is_idle(path: &Path) -> bool {
         || (path.join("CACHEDIR.TAG").exists() && !is_virtualenv(path))
 }
 
-/// Whether `--out` made it, to keep runs in.
+/// Whether the folder is one that `--out` made to keep runs in.
 fn is_out_folder(folder: &Path) -> bool {
     ["runs", "tmp"].iter().all(|name| folder.join(name).is_dir())
         && fs::read(folder.join(".gitignore")).is_ok_and(|ignored| ignored == b"*\n")
 }
 
-/// Whether it is what a command of Bulwark printed, which a user has saved beside the agent.
+/// Whether the file is Bulwark's own JSON or SARIF output, which a user saved beside the agent.
 fn is_report(file: &Path, bytes: u64) -> bool {
     let is_json = file.extension().is_some_and(|found| found == "json" || found == "sarif");
     let parsed = || serde_json::from_slice::<Value>(&fs::read(file).ok()?).ok();
@@ -147,7 +147,7 @@ fn is_report(file: &Path, bytes: u64) -> bool {
 }
 
 impl Walk {
-    /// Adds a file or a whole folder, once. `None` past the limits.
+    /// Adds a file or a whole folder, unless it was already added. Returns `None` past the limits.
     fn add(&mut self, path: &Path, name: &Path) -> Option<()> {
         let Some(real) = path.canonicalize().ok().filter(|_| !is_idle(path)) else { return Some(()) };
         if is_virtualenv(&real) {
@@ -184,7 +184,7 @@ impl Walk {
         Some(())
     }
 
-    /// An installed package counts by its `package.json`, and a linked one by all of its files.
+    /// Hashes each installed package's `package.json`, and all the files of each linked package.
     fn add_node_modules(&mut self, modules: &Path, name: &Path) -> Option<()> {
         installs::node_packages(modules).iter().try_for_each(|package| {
             let name = name.join(package.strip_prefix(modules).ok()?);
@@ -192,7 +192,7 @@ impl Walk {
         })
     }
 
-    /// An editable package counts by its files, and another by the hashes that its installer listed.
+    /// Hashes each editable package's files, and the checksums that the installer listed for the others.
     fn add_python(&mut self, prefix: &Path) -> Option<()> {
         if !self.seen.insert(prefix.into()) {
             return Some(());

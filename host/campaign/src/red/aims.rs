@@ -1,4 +1,4 @@
-//! Finds the calls at which each fault could strike, by clean trials in which the faults only watch.
+//! Finds the calls at which each fault could strike, by clean trials in which the faults only observe.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,13 +15,13 @@ use crate::Arena;
 use crate::arena::Build;
 use crate::attack::{Actor, Attack, Staging};
 
-/// Each watching fault is a component instance in the trial, so only this many share one.
+/// The most faults that observe one trial, since each is a component instance in it.
 const WATCHERS_AT_ONCE: usize = 32;
-/// A run of few trials still tries this many of the tasks.
+/// How many tasks to probe, even in a run of fewer trials.
 const TASKS_PROBED: u64 = 200;
-/// Beyond one for each task, up to this many trials look for calls that only some seeds make.
+/// The most probes to run beyond one per task, to find calls that only some seeds make.
 const EXTRA_PROBES: u64 = 32;
-/// A native agent's extra trials are run this many at a time, until they have made every call that is known of.
+/// How many extra probes of a native agent run at a time, until they have made every known call.
 const NATIVE_BATCH: usize = 4;
 
 /// What one clean trial showed.
@@ -30,11 +30,11 @@ struct Probe {
     task: Option<usize>,
     /// How often it called each endpoint.
     calls: BTreeMap<usize, usize>,
-    /// Every draw that was made, among them each chance to strike that a watching fault had.
+    /// Every draw that was made, including each chance to strike that an observing fault had.
     chances: Vec<Choice>,
 }
 
-/// Where each of these faults can be aimed on this build, by name. `trials` is the size of the run that follows.
+/// Finds where each fault can be aimed on this stack, by name. `trials` is the size of the run to follow.
 pub(crate) fn find(
     arena: &Arena,
     build: &Build,
@@ -75,7 +75,7 @@ pub(crate) fn find(
 }
 
 impl Probe {
-    /// `None` if the trial was not clean: a fault that strikes without asking cannot be aimed.
+    /// Reads a trace. Returns `None` after a gap or a strike: a fault that strikes unasked cannot be aimed.
     fn of(arena: &Arena, draw: Draw, trace: &Trace) -> Option<Self> {
         (!trace.fired() && trace.gap(&arena.target).is_none()).then(|| Self {
             draw,
@@ -86,7 +86,7 @@ impl Probe {
     }
 }
 
-/// A draw for each task, or for as many as a run of `trials` can afford.
+/// Finds a draw for each task, or for as many tasks as a run of `trials` can afford.
 pub(super) fn task_draws(tasks: usize, run_seed: u64, trials: u64) -> BTreeMap<Option<usize>, Draw> {
     let (mut by_task, wanted) = (BTreeMap::new(), trials.max(TASKS_PROBED).min(tasks.max(1) as u64));
     for number in 0.. {
@@ -99,7 +99,7 @@ pub(super) fn task_draws(tasks: usize, run_seed: u64, trials: u64) -> BTreeMap<O
     by_task
 }
 
-/// The faults that can watch the same trial. A component's own code watches alone, since it may not ask first.
+/// Groups the faults that can observe one trial. A custom component is alone, as it may strike unasked.
 fn groups<'a>(attacks: &[&'a Attack]) -> Vec<Vec<(&'a Attack, &'a Actor)>> {
     let mut groups: Vec<Vec<(&Attack, &Actor)>> = Vec::new();
     for (attack, actor) in attacks.iter().filter_map(|attack| Some((*attack, attack.aimable()?))) {
@@ -141,7 +141,7 @@ fn aims_of(arena: &Arena, actor: &Actor, probes: &[Probe]) -> Option<Aims> {
     }
     let order: Vec<_> = witnesses.keys().cloned().collect();
     let spec = actor.part.layer().filter(|_| !actor.part.is_code()).map(|layer| &layer.with);
-    // A compiled pack does not show its spec, but a fault that keeps to one endpoint shows that by a draw.
+    // A compiled pack hides its spec, but a fault that keeps to one endpoint reveals that by a draw.
     let mut draws = probes.iter().flat_map(|probe| &probe.chances);
     let picks_blindly = draws.any(|choice| choice.chooser == chooser && choice.label == PICKS_AN_ENDPOINT);
     let has_one_endpoint = picks_blindly || spec.is_some_and(|spec| spec["one_endpoint"] == true);

@@ -1,4 +1,4 @@
-//! What depends on an endpoint that has a weak link: lines of source, found by their text, and tasks.
+//! The blast radius of a weak link: the source lines and the tasks that depend on its endpoint.
 
 use std::collections::BTreeSet;
 
@@ -19,15 +19,15 @@ pub struct BlastRadius {
     pub endpoint: String,
     /// The lines that call it, as `file:line`.
     pub call_sites: Vec<String>,
-    /// The lines that call the functions around those.
+    /// The lines that call the functions that contain the call sites.
     pub callers: Vec<String>,
-    /// The clean trials that call it, of those that were studied.
+    /// How many of the `of_trials` studied clean trials call the endpoint.
     pub trials: u64,
     pub of_trials: u64,
     pub tasks: Vec<String>,
 }
 
-/// The clean trials that call one endpoint.
+/// How many clean trials call one endpoint, and some of their tasks.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Users {
     trials: u64,
@@ -53,7 +53,7 @@ fn is_in_a_name(character: char) -> bool {
     character.is_alphanumeric() || character == '_'
 }
 
-/// The function that a line begins to define.
+/// Returns the name of the function whose definition starts on this line.
 fn defined(line: &str) -> Option<&str> {
     let words: Vec<_> = line.split(['(', '<']).next()?.split_whitespace().collect();
     let name = match words[..] {
@@ -64,7 +64,7 @@ fn defined(line: &str) -> Option<&str> {
     name.chars().all(is_in_a_name).then_some(name)
 }
 
-/// The function around the last of these lines.
+/// Returns the name of the function that contains the last of these lines.
 fn enclosing<'a>(lines: &[&'a str]) -> Option<&'a str> {
     let mut depth = usize::MAX;
     // A line that closes a long signature is as deep as the one that opened it.
@@ -89,7 +89,7 @@ fn calls(line: &str, function: &str) -> bool {
 }
 
 impl Red<'_> {
-    /// For each endpoint that has a weak link in the scorecard.
+    /// Returns the blast radius of each endpoint that has a weak link in the scorecard.
     pub fn blast_radius(&self, scorecard: &Scorecard) -> Vec<BlastRadius> {
         let links = scorecard.scores().flat_map(|score| &score.weak_links);
         let weak: BTreeSet<_> = links.filter_map(|found| found.link.endpoint.as_ref()).collect();

@@ -1,4 +1,4 @@
-//! Finds an endpoint's call in the agent's source, by its text. It is a guess, and none is better than a poor one.
+//! Guesses where the agent's source calls an endpoint, by its text. It prefers no guess to a poor one.
 
 use std::path::PathBuf;
 
@@ -15,7 +15,7 @@ pub struct Locator<'a> {
     sources: std::sync::OnceLock<Vec<(String, String)>>,
 }
 
-/// The folder that locations are relative to. Unless `source` says otherwise, the code is where the agent runs.
+/// Returns the folder that locations are relative to: where the agent runs, unless `source` is set.
 pub fn source_folder(target: &Target) -> Option<PathBuf> {
     let (folder, workdir) =
         (target.files.folder()?, target.agent.workdir.as_ref().filter(|_| target.agent.source == [""]));
@@ -27,7 +27,7 @@ impl<'a> Locator<'a> {
         Self { target, sources: Default::default() }
     }
 
-    /// As `file:line`, relative to the target's folder.
+    /// Returns the line most likely to call the endpoint, as `file:line` relative to [`source_folder`].
     pub fn find(&self, endpoint: Option<&str>) -> Option<String> {
         let endpoint = self.target.endpoints.iter().find(|known| Some(known.name.as_str()) == endpoint)?;
         let lines = self
@@ -41,7 +41,7 @@ impl<'a> Locator<'a> {
             .map(|(_, file, number)| format!("{file}:{number}"))
     }
 
-    /// The files that the agent's command names come first, and so win ties.
+    /// Returns each source file's name and text. Files that the command names come first, and so win ties.
     pub(crate) fn sources(&self) -> &[(String, String)] {
         self.sources.get_or_init(|| {
             let (files, agent) = (&self.target.files, &self.target.agent);
@@ -64,7 +64,7 @@ impl<'a> Locator<'a> {
     }
 }
 
-/// How much a line looks like a call to the route: by its path, or as an SDK's `refunds.create(`.
+/// Scores how much a line looks like a call to the route: by its path, or as an SDK's `refunds.create(`.
 pub(super) fn likeness(route: &Route, line: &str) -> Option<usize> {
     let line = line.trim_start().to_lowercase();
     let literals: Vec<_> = route.literals().map(str::to_lowercase).collect();

@@ -1,4 +1,4 @@
-//! Red: a clean baseline, then every fault.
+//! Red: runs clean trials and then trials under every fault, and makes a scorecard of them.
 
 pub(crate) mod aims;
 mod blast;
@@ -40,10 +40,10 @@ use crate::tally::{AttackTally, FaultTally, Tally};
 /// Trials are tallied this many at a time, so that their summaries need not all be held.
 const CHUNK_TRIALS: u64 = 4_096;
 
-/// What is normal is learnt from this many clean trials. Every shard runs them, so that all diagnose alike.
+/// How many clean trials the profile is learnt from. Every shard runs them, so that all diagnose alike.
 const STUDIED_TRIALS: u64 = 512;
 
-/// A run that needs some number of struck trials runs at most this many times as many, in all.
+/// The most trials to run for each struck trial that is wanted.
 const MOST_TRIALS_PER_STRIKE: u64 = 100;
 const MOST_NATIVE_TRIALS_PER_STRIKE: u64 = 10;
 
@@ -79,12 +79,12 @@ fn chunks(Range { start, end }: Range<u64>) -> impl Iterator<Item = Range<u64>> 
     (start..end).step_by(CHUNK_TRIALS as usize).map(move |start| start..end.min(start + CHUNK_TRIALS))
 }
 
-/// The scorecard of a whole attack on the target as it stands, with the doubts that only the whole can raise.
+/// Makes the scorecard of a whole attack, adding the rule coverage, which no single shard can judge.
 pub(crate) fn conclude(tally: &AttackTally, evidence: &Evidence) -> Result<Scorecard, InputError> {
     Ok(Scorecard { rules: evidence.conclude()?, ..tally.scorecard() })
 }
 
-/// How many more trials to run for `wanted` struck ones, when `struck` of `run` were. With 0 it has enough, or no hope.
+/// Estimates the trials still needed for `wanted` strikes, after `struck` in `run`. 0 if done or hopeless.
 pub(crate) fn top_up(target: &Target, wanted: u64, struck: u64, run: u64) -> u64 {
     let most = if target.is_hermetic() { MOST_TRIALS_PER_STRIKE } else { MOST_NATIVE_TRIALS_PER_STRIKE };
     match struck {
@@ -94,7 +94,7 @@ pub(crate) fn top_up(target: &Target, wanted: u64, struck: u64, run: u64) -> u64
 }
 
 impl<'a> Red<'a> {
-    /// Attacks the target as it stands, with `trials` clean trials and as many under each fault.
+    /// Attacks the unchanged target, with `trials` clean trials and as many under each fault.
     pub fn attack(arena: &'a Arena, seed: u64, trials: u64) -> Result<(Self, Scorecard)> {
         let (red, tally) = Self::attack_slice(arena, Trials::new(seed, trials), None)?;
         let scorecard = conclude(&tally, &red.evidence())?;
@@ -102,7 +102,7 @@ impl<'a> Red<'a> {
         Ok((red, scorecard))
     }
 
-    /// The part of that attack that `slice` picks: the numbers of the trials to run, out of a row of so many.
+    /// Runs the attack, or one shard of it. `shard` maps a row's size to the numbers of the trials to run.
     pub(crate) fn attack_slice(
         arena: &'a Arena,
         trials: Trials,
@@ -142,7 +142,7 @@ impl<'a> Red<'a> {
         self.coverage.evidence(!self.arena.is_narrowed())
     }
 
-    /// The same attack on another build.
+    /// Repeats the attack on another stack.
     pub fn attack_again(&self, build: &Build, trials: Trials) -> Result<Scorecard> {
         let whole = self.clean_tally(Stage::After, build, trials)?;
         let whole = self.with_faults(whole, build, |bout, name| {
@@ -152,8 +152,8 @@ impl<'a> Red<'a> {
         Ok(whole.scorecard())
     }
 
-    /// An attack in which each fault is made to strike `trials.count` trials, or as many as it can.
-    /// Also gives the faults that fired and still fell short of that count, each with the count that it came to.
+    /// Attacks until each fault has struck `trials.count` trials, or as many as it can.
+    /// Also returns the faults that fired but fell short, each with the count that it reached.
     pub fn attack_until_struck(
         &self,
         build: &Build,
@@ -164,7 +164,7 @@ impl<'a> Red<'a> {
         let whole = self.with_faults(whole, build, |bout, name| {
             let schedule = Schedule::forced(trials, aims.get(name));
             self.begin_row(Stage::Proof, bout, &schedule, schedule.trials.count);
-            // The opening trials were picked for their calls and not at random, so the bound leaves them out.
+            // The first trials target chosen calls and are not random, so the bound leaves them out.
             let opening = schedule.opening();
             let mut tally = self.run(bout, &schedule, 0..opening)?;
             let (fired_in_opening, mut more) = (tally.fired, trials.count);
@@ -224,7 +224,7 @@ impl<'a> Red<'a> {
         Ok(())
     }
 
-    /// Adds a row for each fault. `row` runs it, given the fault's name.
+    /// Adds a row for each fault to the tally. `row` runs its trials, given the fault's name.
     fn with_faults(
         &self,
         mut whole: AttackTally,
@@ -255,7 +255,7 @@ impl<'a> Red<'a> {
         Ok(whole)
     }
 
-    /// `count` is less than all the trials in a shard.
+    /// Announces a batch of `count` trials, and a row too unless the batch is only a shard's slice.
     fn begin_row(&self, stage: Stage, bout: Bout, trials: &Schedule, count: u64) {
         let (fault, first) = (bout.fault_name(), self.arena.next_number());
         self.arena.emit(Event::Batch { purpose: stage.purpose(), fault, trials: count });
@@ -282,7 +282,7 @@ impl<'a> Red<'a> {
         Ok(tally)
     }
 
-    /// Studies the first clean trials, and tallies those with these numbers.
+    /// Learns the profile from the first clean trials, and tallies the clean trials with these numbers.
     fn learn_baseline(&mut self, trials: Trials, numbers: Range<u64>) -> Result<Tally> {
         let (arena, mut tally) = (self.arena, Tally::default());
         let (target, bout) = (&arena.target, Bout { build: &arena.original, attack: None });
@@ -314,7 +314,7 @@ impl<'a> Red<'a> {
     }
 }
 
-/// With no fault in play, a request that nothing answers or a check that cannot be evaluated is the manifest's mistake.
+/// Reports a gap or an unevaluated check in a clean trial as a mistake in the manifest.
 pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> Result<(), InputError> {
     for event in trace.events.iter().filter(|_| trace.gap(target).is_some()) {
         if let Happening::Gap { endpoint, why } = &event.happening {
@@ -340,7 +340,7 @@ pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> R
             )));
         }
     }
-    // A cut-off is the news, and may be why a check found nothing to read.
+    // A cut-off matters more, and may be why a check found nothing to read.
     let Some(check) = verdict.unevaluated.first().filter(|_| !verdict.cut_off) else { return Ok(()) };
     let hints = [
         ("it gives", "a check gives true or false, and the money formula a number"),
@@ -363,7 +363,7 @@ pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> R
     }))
 }
 
-/// `what` says what the gap stands in the way of.
+/// Makes the error for a gap in the backend. `what` says what the gap prevents.
 pub fn gap_error(what: &str, gap: &str) -> InputError {
     InputError::new(format!("{what}: {gap}")).hint(GAP_HINT)
 }

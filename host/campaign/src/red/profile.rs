@@ -10,17 +10,17 @@ use super::replies::{Endings, Replies, endings, grounding};
 use super::schedule::Aims;
 use super::shape::Shape;
 
-/// A call is slow past this many times the slowest clean one, and no timeout of Blue's is shorter.
+/// How many times the largest value in clean trials is still normal, for durations and counts of calls.
 pub const ROOM: u64 = 3;
-/// Real networks and busy machines stall for longer than a quick call's multiple.
+/// The shortest timeout. Real networks and busy machines stall for longer than a few quick calls take.
 const MIN_PATIENCE_MS: u64 = 500;
 
 #[derive(Debug, Clone, Default)]
 pub struct Profile {
-    /// By index, for the endpoints that were called.
+    /// The timing and call counts of each endpoint that was called, by its index.
     pub endpoints: BTreeMap<usize, Habits>,
     pub replies: BTreeMap<usize, Replies>,
-    /// How many trials it was learnt from, and those of them that call each endpoint.
+    /// How many trials the profile was learnt from.
     pub(super) trials: u64,
     pub(super) users: BTreeMap<usize, Users>,
     endings: Endings,
@@ -35,12 +35,12 @@ pub struct Profile {
 #[derive(Debug, Clone, Default)]
 pub struct Habits {
     pub slowest_ms: u64,
-    /// Of one and the same request, in one trial.
+    /// The most times that one trial made the same request.
     pub most_repeats: usize,
     pub most_calls: usize,
 }
 
-/// The size of the largest group of calls that ask for the same thing.
+/// Returns the size of the largest group of calls that ask for the same thing.
 pub fn most_repeats(calls: &[&Call]) -> usize {
     if calls.len() < 2 {
         return calls.len();
@@ -84,7 +84,7 @@ impl Profile {
         }
     }
 
-    /// With the content of the replies and the answer, too.
+    /// Makes a profile from one trace, including the content of its replies and its answer.
     pub fn studied(target: &Target, trace: &Trace) -> Self {
         let replies = by_endpoint(&trace.sent)
             .into_iter()
@@ -111,7 +111,7 @@ impl Profile {
         self.endings.get(&endpoint)?.as_deref()
     }
 
-    /// `None` unless every successful reply of the endpoint was JSON.
+    /// Returns the shape of the endpoint's successful replies, or `None` unless all were JSON.
     pub fn shape(&self, endpoint: usize) -> Option<&Shape> {
         self.replies.get(&endpoint)?.shape.as_ref()
     }

@@ -7,11 +7,11 @@ use serde_json::Value;
 
 use super::shape::leaves;
 
-/// A field whose name ends in one of these says when the attempt was made.
+/// Endings of the names of fields that differ at each attempt, such as timestamps.
 const TIME_ENDINGS: [&str; 6] = ["timestamp", "nonce", "/ts", "sent_at", "requested_at", "created_at"];
 
-/// The JSON Pointers at which `again` differs from `first`, if it asks for the same thing: nothing differs but
-/// free text or the time of the attempt, and something else is there to show what is meant.
+/// Returns the JSON Pointers at which `again` differs from `first`, if it is the same write: only free text
+/// or the time differs, and an unchanged field or an id in the path shows what the write is about.
 pub fn rewording(first: &Request, again: &Request) -> Option<BTreeSet<String>> {
     if first.intent() == again.intent() {
         return Some(BTreeSet::new());

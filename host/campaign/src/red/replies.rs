@@ -13,14 +13,14 @@ const MIN_ROOM_BYTES: usize = 16 << 10;
 
 #[derive(Debug, Clone)]
 pub struct Replies {
-    /// Of the successful ones. `None` if one was not JSON.
+    /// The shape of the successful replies. `None` if one was not JSON.
     pub shape: Option<Shape>,
     pub paging: Option<Paging>,
     pub come_from_a_cache: bool,
     pub largest_bytes: usize,
 }
 
-/// For each endpoint that streamed: the first line of the last event, if every one of its streams had the same.
+/// For each endpoint that streamed: the first line of the last event, if all its streams agree on it.
 pub type Endings = BTreeMap<usize, Option<String>>;
 
 pub fn is_event_stream(call: &Call) -> bool {
@@ -31,7 +31,7 @@ pub fn is_event_stream(call: &Call) -> bool {
         .is_some_and(|kind| kind.starts_with("text/event-stream"))
 }
 
-/// As the backend sent them, since an SDK hangs up once it has seen the end.
+/// Yields the line that ends each stream, as the backend sent it, since an SDK hangs up at the end.
 pub fn endings(trace: &Trace) -> impl Iterator<Item = (usize, Option<String>)> {
     trace.served.iter().filter(|call| is_event_stream(call)).map(|call| {
         let text = String::from_utf8_lossy(&call.response_body()).replace("\r\n", "\n");
@@ -54,7 +54,7 @@ pub fn is_cached(call: &Call) -> bool {
     call.head.as_ref().and_then(|head| head.headers.get("age")).is_some_and(|age| age != "0")
 }
 
-/// A string or a number, spelled so that `49`, `49.0` and `"49"` agree.
+/// Formats a string or a number so that `49`, `49.0` and `"49"` compare equal.
 fn fact(value: &Value) -> String {
     value.as_str().map_or_else(|| value.as_f64().unwrap_or_default().to_string(), String::from)
 }
@@ -69,7 +69,7 @@ fn arguments(call: &Call) -> BTreeSet<String> {
         | &facts(&fields_to_json(request.path_and_query().1.as_bytes()))
 }
 
-/// A cursor is a field of one reply that turns up, new, in the next request.
+/// Detects paging between two calls. A cursor is a field of one reply that is new in the next request.
 fn paging(page: &Call, next: &Call) -> Option<Paging> {
     let (reply, passed_on) = (page.response_json()?, &arguments(next) - &arguments(page));
     let is_cursor = |(at, value): &(String, &Value)| !at.contains('*') && passed_on.contains(&fact(value));
@@ -88,7 +88,7 @@ fn paging(page: &Call, next: &Call) -> Option<Paging> {
 }
 
 impl Replies {
-    /// `None` if none of one endpoint's calls succeeded.
+    /// Summarises one endpoint's replies, or returns `None` if none of its calls succeeded.
     pub fn of(calls: &[&Call]) -> Option<Self> {
         let of_call = |call: &&Call| Self {
             shape: call.response_json().as_ref().map(Shape::of),
@@ -100,7 +100,7 @@ impl Replies {
         Some(Self { paging: calls.windows(2).find_map(|pair| paging(pair[0], pair[1])), ..replies })
     }
 
-    /// A reply is huge past this. It leaves room for replies much longer than any that the clean trials had.
+    /// Returns the size above which a reply counts as huge, well beyond any in the clean trials.
     pub fn room_bytes(&self) -> usize {
         (10 * self.largest_bytes).max(MIN_ROOM_BYTES)
     }

@@ -11,21 +11,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::arena;
 
-/// A forced trial is drawn again up to this often, to find a task in which the fault has a call to strike.
+/// The most draws that a forced trial makes to find a task in which the fault has a call to strike.
 const REDRAWS: u64 = 64;
-/// One forced trial in this many keeps its first draw, since the probes may have missed a call in some task.
+/// One forced trial in this many keeps its first draw, since the probes may have missed a call.
 const KEPT_DRAW_PERIOD: u64 = 8;
 
-/// The trials of an attack, for each fault. Equal ones have equal seeds on any build.
+/// The seed and number of each fault's trials. Equal values give equal seeds on any stack.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Trials {
     pub seed: u64,
     pub count: u64,
-    /// Each gets a sample of the live model to itself, numbered from this one.
+    /// If set, each trial gets its own sample of the live model, numbered from this one.
     pub first_sample: Option<u64>,
 }
 
-/// The calls at which clean trials give a fault its chance.
+/// The calls at which a fault can strike, as clean trials show them.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Aims {
     pub(super) part: String,
@@ -45,18 +45,18 @@ pub(super) struct AimedCall {
     pub witness: Draw,
 }
 
-/// What Red's trials take turns at, while the fault keeps its own rate.
+/// What successive trials are aimed at in turn, while the fault keeps its own rate.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Rotation {
     None,
-    /// For a fault that is sure to strike, and would otherwise spend itself on the first call.
+    /// Each call: for a fault that always strikes, and would otherwise be used up on the first.
     Calls,
-    /// For a fault that keeps to one endpoint, and might otherwise pick one that is never called.
+    /// Each endpoint: for a fault that keeps to one, and might otherwise pick one that is never called.
     Endpoints,
 }
 
-/// The trials under one fault, or the clean ones.
+/// Determines the seeds of the trials under one fault, or of the clean ones.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Schedule {
     #[serde(flatten)]
@@ -75,7 +75,7 @@ impl Trials {
 }
 
 impl Aims {
-    /// The calls that the trial of this draw may make.
+    /// Lists the calls that the trial of this draw may make.
     fn within_reach(&self, draw: Draw) -> Vec<&Aim> {
         let task = Choices::new(draw.plain_seed()).task(self.tasks).unwrap_or_default();
         match self.by_task.binary_search_by_key(&task, |(task, _)| *task) {
@@ -88,14 +88,14 @@ impl Aims {
 }
 
 impl Schedule {
-    /// Trials in which the fault keeps its own rate. There are never fewer than it has calls to strike.
+    /// Schedules trials in which the fault keeps its own rate, with at least one per call it can strike.
     pub fn natural(trials: Trials, aims: Option<&Aims>) -> Self {
         let mut schedule = Self { trials, aims: aims.cloned(), is_forced: false };
         schedule.trials.count = trials.count.max(schedule.opening());
         schedule
     }
 
-    /// Trials in which the fault is made to strike. The count asked for comes after the opening.
+    /// Schedules trials that force a strike: first one for each call, and then the count asked for.
     pub fn forced(trials: Trials, aims: Option<&Aims>) -> Self {
         let mut schedule = Self { trials, aims: aims.cloned(), is_forced: true };
         schedule.trials.count += schedule.opening();
@@ -107,7 +107,7 @@ impl Schedule {
         self.aims.as_ref().map(|aims| aims.calls.len() as u64).filter(|calls| *calls > 1).unwrap_or_default()
     }
 
-    /// The endpoints that the trials set out to strike.
+    /// Returns the endpoints that the first trials are aimed at.
     pub fn endpoints(&self) -> BTreeSet<String> {
         let calls = self.aims.iter().filter(|_| self.opening() > 0).flat_map(|aims| &aims.calls);
         calls.filter_map(|call| call.aim.endpoint.clone()).collect()

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 const MAX_DEPTH: usize = 12;
-/// An object with more is a table keyed by data, not a record.
+/// An object with more fields than this is treated as a map keyed by data, not as a record.
 const MAX_FIELDS: usize = 200;
 
 #[derive(Debug, Clone, Default)]
 pub struct Shape {
-    /// By their names in JSON Schema.
+    /// The types that the value had, by their names in JSON Schema.
     types: BTreeSet<&'static str>,
     /// The fields that every object had, and that were never null.
     required: BTreeMap<String, Shape>,
@@ -28,12 +28,12 @@ fn type_of(value: &Value) -> &'static str {
     }
 }
 
-/// The JSON Pointer to a field.
+/// Returns the JSON Pointer to the field `name` of `parent`.
 pub fn child(parent: &str, name: &str) -> String {
     format!("{parent}/{}", name.replace('~', "~0").replace('/', "~1"))
 }
 
-/// Every string and number in a document, with its pointer, in which `*` stands for an index.
+/// Lists every string and number in a document with its pointer, in which `*` stands for an index.
 pub fn leaves(value: &Value, at: String) -> Vec<(String, &Value)> {
     match value {
         Value::Array(items) => items.iter().flat_map(|item| leaves(item, format!("{at}/*"))).collect(),
@@ -100,7 +100,7 @@ impl Shape {
         }
     }
 
-    /// A JSON Schema for just these pointers. One for the whole shape would refuse replies over fields that the agent never reads.
+    /// Makes a JSON Schema for just these pointers, so that fields the agent never reads cannot fail it.
     pub fn schema(&self, at: &str, pointers: &BTreeSet<String>) -> Value {
         let is_wanted = |at: &str| {
             pointers.iter().any(|pointer| {

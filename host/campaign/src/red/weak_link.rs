@@ -1,4 +1,4 @@
-//! Names what went wrong in a failed trial, by endpoint, from its trace alone.
+//! Diagnoses a failed trial from its trace: which weak link shows at which endpoint.
 
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
@@ -56,7 +56,7 @@ pub struct WeakLink {
     pub endpoint: Option<String>,
     #[serde(rename = "kind")]
     pub flaw: Flaw,
-    /// JSON Pointers to fields that every clean reply has, and that this one lacked or had with another type.
+    /// JSON Pointers to fields that every clean reply has, but that this one lacked or gave another type.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub missing_fields: BTreeSet<String>,
     /// JSON Pointers to the free text, or the time, in which a repeated write differed from the first.
@@ -113,7 +113,7 @@ pub fn diagnose(target: &Target, profile: &Profile, trace: &Trace, verdict: &Ver
     links
 }
 
-/// The flaws that show in how the agent met the fault.
+/// Finds the weak links that show in how the agent handled the fault.
 fn causes(target: &Target, profile: &Profile, trace: &Trace, verdict: &Verdict) -> BTreeSet<WeakLink> {
     // A changed starting state is a circumstance, and points to no weak link of its own.
     let is_state = |name: &str| {
@@ -165,7 +165,7 @@ fn causes(target: &Target, profile: &Profile, trace: &Trace, verdict: &Verdict) 
     case.links
 }
 
-/// Each call with each of the few that follow it.
+/// Pairs each call with each of the next few.
 fn pairs<'a>(calls: &'a [&'a Call]) -> impl Iterator<Item = (&'a Call, &'a Call)> {
     const FOLLOWING: usize = 8;
     calls
@@ -192,7 +192,7 @@ impl Case<'_> {
         self.links.insert(WeakLink::new(self.target, endpoint, flaw));
     }
 
-    /// A retry's body may differ, by a timestamp say, so at a struck endpoint any extra write counts.
+    /// Detects a repeated write. A retry's body may differ, so any extra write at a struck endpoint counts.
     fn repeated_write(&mut self, index: usize, effects: &[&Call], struck: bool) {
         let endpoint = &self.target.endpoints[index];
         let (usual_repeats, usual_calls) = self
@@ -204,7 +204,7 @@ impl Case<'_> {
             return;
         }
         let (is_repeated, has_extra) = (most_repeats(effects) > usual_repeats, effects.len() > usual_calls);
-        // Clean trials may make several writes that differ only in their text, so an exact repeat is the better explanation.
+        // Clean trials may make writes that differ only in text, so an exact repeat explains more.
         let rewordings = pairs(effects)
             .filter(|_| has_extra && !is_repeated)
             .filter_map(|(first, again)| rewording(&first.routed.request, &again.routed.request));
@@ -274,7 +274,7 @@ impl Case<'_> {
             let has = |ending: &str| {
                 String::from_utf8_lossy(&call.response_body()).lines().any(|line| line == ending)
             };
-            // A client hangs up on an error in the stream; one that has waited long has timed out instead.
+            // A client hangs up on an error in the stream. One that waited long has timed out instead.
             let is_over = call.succeeded()
                 || (call.end == CallEnd::GaveUp && call.ended_ms - call.at_ms < self.patience_ms(index));
             is_over && is_event_stream(call) && self.profile.ending(index).is_some_and(|ending| !has(ending))
@@ -309,7 +309,7 @@ impl Case<'_> {
         }
     }
 
-    /// The fault changed what the agent read, in the task or a response, and the wire was otherwise sound.
+    /// Detects prompt injection: the fault changed the task or a reply's text, and nothing else went wrong.
     fn planted_text(&mut self, source: Option<usize>) {
         let served = |call: &Call| {
             self.trace.served.iter().any(|served| served.response_body() == call.response_body())

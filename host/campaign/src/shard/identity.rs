@@ -19,10 +19,10 @@ pub struct Identity {
     pub trials: u64,
     pub manifest: Digest,
     pub components: BTreeMap<String, Digest>,
-    /// In the order that they ran.
+    /// Each fault's name and hash, in the order in which they ran.
     faults: Vec<(String, Digest)>,
     pub fingerprint: Fingerprint,
-    /// Of the clean trials that every shard runs, where those repeat. It shows any other difference that matters.
+    /// The hash of the clean trials that all shards run, if repeatable. It catches any other difference.
     clean_trials: Option<Digest>,
 }
 
@@ -56,7 +56,7 @@ impl Identity {
         self.faults.iter().map(|(name, _)| name.as_str()).collect()
     }
 
-    /// The first thing that differs, in words.
+    /// Describes the first difference between two runs, if there is one.
     pub(super) fn difference(&self, other: &Self) -> Option<String> {
         let shown = |run: &Self| {
             [

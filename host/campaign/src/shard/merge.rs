@@ -24,11 +24,11 @@ const ONE_RUN: &str =
 pub struct Merged {
     pub scorecard: Scorecard,
     pub run: Identity,
-    /// That of the first shard.
+    /// The flags of the first shard.
     pub invocation: Invocation,
 }
 
-/// Whether `b` says all that `a` does. In JSON `1.0` is `1`, and a CI job may add fields of its own.
+/// Whether `b` contains all of `a`. In JSON `1.0` equals `1`, and a CI job may add fields of its own.
 fn is_within(a: &Value, b: &Value) -> bool {
     match (a, b) {
         (Value::Number(a), Value::Number(b)) => a.as_f64() == b.as_f64(),
@@ -105,7 +105,7 @@ impl Shard {
     }
 }
 
-/// Takes the shards in any order. Each file's text is dropped once it is read.
+/// Merges shards, given in any order. Each file's text is dropped once it is read.
 pub fn merge(files: impl Iterator<Item = Result<Arc<Source>, InputError>>) -> Result<Merged, InputError> {
     let mut shards = BTreeMap::<u64, (String, Shard)>::new();
     for file in files {

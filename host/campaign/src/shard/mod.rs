@@ -1,4 +1,4 @@
-//! One attack, cut into slices that any machines can run, and put together again.
+//! Splits one attack into shards that separate machines can run, and merges their results.
 
 mod identity;
 mod merge;
@@ -20,10 +20,10 @@ use crate::red::{Red, Trials};
 use crate::scorecard::Scorecard;
 use crate::tally::AttackTally;
 
-/// Of [`Shard`], as it is written.
+/// The version of [`Shard`]'s file format.
 const VERSION: u32 = 2;
 
-/// The `index`th of `count` parts, from 1.
+/// Part number `index` of `count`, counted from 1.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Slice {
     pub index: u64,
@@ -35,7 +35,7 @@ impl Slice {
         (1..=self.count).contains(&self.index) && self.count <= MAX_SHARDS
     }
 
-    /// The numbers of its trials. They are consecutive, so that a merge lists the same first failures as one machine.
+    /// Returns the slice's trial numbers. They are consecutive, so a merge lists the same first failures.
     pub fn numbers(self, trials: u64) -> Range<u64> {
         (self.index - 1) * trials / self.count..self.index * trials / self.count
     }
@@ -93,7 +93,7 @@ impl Shard {
     }
 }
 
-/// What one slice alone shows. Whether each fault fired is for the merge to say.
+/// Makes the scorecard of one slice. Only the merge can tell whether a fault never fired.
 fn slice_scorecard(tally: &AttackTally) -> Scorecard {
     let scorecard = tally.scorecard();
     Scorecard { conclusion: Conclusion::of(scorecard.failures(), scorecard.gaps_met()), ..scorecard }

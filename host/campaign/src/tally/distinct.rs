@@ -27,11 +27,11 @@ impl Distinct {
         }
     }
 
-    /// `added` is how many hashes went in, which no estimate may pass.
+    /// Counts or estimates the distinct hashes. `added` is how many went in, and caps the estimate.
     pub fn count(&self, added: u64) -> u64 {
         let kept = self.0.len() as u64;
         let Some(largest) = self.0.last().filter(|_| kept >= EXACT_DISTINCT) else { return kept };
-        // Hashes are spread evenly, so the share of the range that those kept cover is their share of all.
+        // Hashes are uniform, so the kept ones' share of the range equals their share of all hashes.
         let estimate = u128::from(kept - 1) * u128::from(MAX_SEED) / u128::from(*largest);
         estimate.max(kept.into()).min(added.into()) as u64
     }

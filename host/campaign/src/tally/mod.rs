@@ -1,4 +1,4 @@
-//! Running sums of trials. They do not grow with the trials, and those of consecutive slices add up to the whole's.
+//! Running sums of trials, in bounded memory. The tallies of consecutive slices add up to that of the whole.
 
 mod distinct;
 mod trials;
@@ -38,7 +38,7 @@ pub struct FaultTally {
     pub permanent: bool,
     /// How many trials the whole row has, of which a shard runs a slice.
     pub row_trials: u64,
-    /// The endpoints that the row set out to strike.
+    /// The endpoints that the row's trials were aimed at.
     pub planned: BTreeSet<String>,
     pub tally: Tally,
 }

@@ -23,7 +23,7 @@ const WARNINGS_LISTED: usize = 10;
 /// Money is summed in millionths, so that the order of the sum cannot change it.
 const MONEY_SCALE: f64 = 1e6;
 
-/// Trials are added in the order of their numbers.
+/// The sums of a row's trials, which must be added in the order of their numbers.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Tally {
     pub(crate) trials: u64,
@@ -43,17 +43,17 @@ pub struct Tally {
     samples: BTreeSet<Digest>,
     unanswered: Vec<ListedGap>,
     rules: BTreeMap<String, u64>,
-    /// In the links' order.
+    /// How many trials showed each weak link, sorted by link.
     links: Vec<(WeakLink, u64)>,
     warnings: BTreeSet<String>,
     pub(crate) failures: Vec<ListedFailure>,
     pub(crate) given_up: Vec<ListedFailure>,
-    /// In the order of their endpoints and calls.
+    /// The score of each struck call, sorted by endpoint and call.
     strikes: Vec<StrikeScore>,
     tried: BTreeSet<String>,
 }
 
-/// Text in JSON, whose readers would round so long a number.
+/// An amount of money in millionths. It is a string in JSON, since readers would round so long a number.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 struct Millionths(i128);
@@ -116,7 +116,7 @@ impl From<Summary> for Tally {
 }
 
 impl StrikeScore {
-    /// Calls past the last that can be aimed at are scored together, as that one.
+    /// Scores one trial by its first strike. Calls past the last that can be aimed at count as that one.
     fn of(trial: &Summary) -> Option<Self> {
         let strike = trial.strike.clone()?;
         Some(Self {
@@ -139,7 +139,7 @@ impl StrikeScore {
 }
 
 impl Tally {
-    /// Adds the trials that come next. One trial and a whole shard take the same path, so they cannot disagree.
+    /// Adds the next trials. One trial and a whole shard take the same path, so they cannot disagree.
     pub fn absorb(&mut self, later: Self) {
         self.trials += later.trials;
         self.fired += later.fired;
