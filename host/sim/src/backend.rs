@@ -1,4 +1,4 @@
-//! The far end of a trial: a backend component, a cassette, a live model, or a reply from the manifest.
+//! Answers requests that passed all layers, from a backend component, a cassette, a model or the manifest.
 
 use std::sync::Arc;
 
@@ -30,11 +30,11 @@ use crate::{Simulator, models};
 
 const BUILT_IN: [(&str, &[u8]); 1] = [("stripe", include_bytes!("../../../targets/backends/stripe.wasm"))];
 
-/// A reply with this header is a gap, and its body says why.
+/// A backend sets this header to report a gap. The reply's body gives the reason.
 const GAP_HEADER: &str = "bulwark-gap";
 
 pub enum Job {
-    /// With the task, and the changes to the starting state.
+    /// Sets the backend up with the task and any state changes. The reply is the task and the fixtures.
     Setup(Option<String>, Vec<State>, oneshot::Sender<(Option<String>, Value)>),
     Serve(Delivery),
     Ledger(oneshot::Sender<Value>),
@@ -96,7 +96,7 @@ impl LoadedBackend {
         })
     }
 
-    /// Serves one trial. A backend that fails takes the trial's verdict with it.
+    /// Runs an instance of the backend for one trial. If it fails, the trial has no verdict.
     pub async fn run(self: Arc<Self>, trial: Arc<Trial>, mut jobs: mpsc::UnboundedReceiver<Job>) {
         let party = Party { role: Role::Backend, name: self.file.as_str().into() };
         let identity = Identity { party: party.clone(), chooser: self.chooser.clone() };
@@ -198,7 +198,7 @@ fn checked_reply(target: &Target, endpoint: usize, reply: service::Reply) -> was
     })
 }
 
-/// Takes a request that has passed every layer.
+/// Answers a request that has passed every layer.
 pub fn deliver(trial: &Arc<Trial>, delivery: Delivery) {
     let service = delivery.routed.request.service;
     match scripted::reply(trial, &delivery.routed) {
@@ -211,7 +211,7 @@ pub fn deliver(trial: &Arc<Trial>, delivery: Delivery) {
     }
 }
 
-/// Plays a reply, or records why there is none.
+/// Sends the reply, or records a gap and sends a 404 if there is none.
 pub fn settle(trial: &Arc<Trial>, delivery: Delivery, reply: Result<Reply, String>) {
     match reply {
         Ok(reply) => answer(trial, delivery, reply),
@@ -224,7 +224,7 @@ pub fn settle(trial: &Arc<Trial>, delivery: Delivery, reply: Result<Reply, Strin
     }
 }
 
-/// Records the request as served, and plays the reply out in time.
+/// Records the request as served, and sends the reply with its delays.
 fn answer(trial: &Arc<Trial>, delivery: Delivery, mut reply: Reply) {
     if let Some(variation) = &trial.variation {
         variation.apply(&trial.target, delivery.routed.endpoint, &mut reply);

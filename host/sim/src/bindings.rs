@@ -81,7 +81,7 @@ pub fn to_guest(target: &Target, routed: &Routed) -> (types::Request, types::Rou
     )
 }
 
-/// An error completes "it sent …".
+/// Validates and converts a request that a plugin made. The error completes "it sent …".
 pub fn from_guest(target: &Target, request: types::Request) -> Result<Request, String> {
     let service = target.services.iter().position(|service| service.name == request.service);
     let service = service

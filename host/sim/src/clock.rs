@@ -1,11 +1,11 @@
-//! A trial's time. It is tokio's, so on a paused runtime it moves only when everything is waiting.
+//! A trial's clock. It uses tokio's time, which on a paused runtime moves only when every task is waiting.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// When every hermetic trial starts: 2026-01-01T00:00:00Z.
+/// The date at which every hermetic trial starts: 2026-01-01T00:00:00Z.
 const VIRTUAL_EPOCH: Duration = Duration::from_secs(1_767_225_600);
 
 #[derive(Clone, Default)]

@@ -4,29 +4,29 @@ use anyhow::Result;
 use bulwark_core::limits::{MAX_FAULTS_AT_ONCE, MAX_FIXES, MAX_TABLE_ELEMENTS};
 use wasmtime::{Cache, Config, Enabled, Engine, PoolingAllocationConfig, Strategy};
 
-/// What one component may be made of.
+/// The most memories, tables and core instances that one component may have.
 const MEMORIES: u32 = 2;
 const TABLES: u32 = 16;
 const CORE_INSTANCES: u32 = 64;
-/// An agent, and room for a backend for each of several services.
+/// Pool slots per trial for the agent and the backends.
 pub(crate) const PLAIN_INSTANCES: u32 = 16;
-/// The fixes, and room for the faults of one trial.
+/// Pool slots per trial for the fixes and the faults.
 const LAYER_INSTANCES: u32 = (MAX_FIXES + MAX_FAULTS_AT_ONCE) as u32;
 /// Up to this much of a memory is reset by copying, which is cheaper than faulting it in again.
 const RESIDENT_BYTES: usize = 512 << 10;
 
-/// The same where the kernel can list the pages that a trial wrote. A language's runtime writes megabytes.
+/// The same limit where the kernel can list dirty pages. It is higher, as runtimes write megabytes.
 const RESIDENT_WRITTEN_BYTES: usize = 16 << 20;
-/// Winch's frames are larger than Cranelift's, whose code gets half of this.
+/// The Wasm stack size under Winch. It is twice Cranelift's, because Winch's frames are larger.
 const WINCH_STACK_BYTES: usize = 1 << 20;
 
-/// A memory outside the pool is copied whenever it has grown by this much. With little room, a large body costs the square of its size.
+/// Spare room for an unpooled memory, which is copied when that runs out. Too little makes growth quadratic.
 const ROOM_BYTES: u64 = 32 << 20;
-/// The same where the pool was refused, since address space is short.
+/// The spare room when the system refused the pool, which means that address space is short.
 const SCARCE_ROOM_BYTES: u64 = 1 << 20;
 
 pub struct Engines {
-    /// For agents and backends, which run faster without support for concurrent calls.
+    /// The engine for agents and backends, which run faster without support for concurrent calls.
     pub plain: Engine,
     pub concurrent: Engine,
 }

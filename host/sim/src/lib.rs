@@ -27,5 +27,5 @@ pub use real::{Act, Halt, Outside, RealRun};
 pub use simulator::{Compiler, Options, Simulator};
 pub use world::{Cast, World};
 
-/// Traces are pinned to this: the contract's version and the engine's.
+/// The versions of the plugin contract and of Wasmtime, to which traces are pinned.
 pub const ENGINE: &str = "bulwark:plugin@0.1.0 on wasmtime 48";

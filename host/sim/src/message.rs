@@ -11,7 +11,7 @@ use futures::Stream;
 use futures::stream::BoxStream;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
-/// How far a writer may get ahead of its reader.
+/// How many chunks a body's writer may get ahead of its reader.
 const CHUNKS_BUFFERED: usize = 1_024;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -46,18 +46,18 @@ impl Response {
         Self { head, body: Body::Streamed(chunks) }
     }
 
-    /// Stands for a connection that was never made. Only the built-in fixes get it as a response.
+    /// Makes the response that means "could not connect". Only the built-in fixes see it as a response.
     pub fn not_connected() -> Self {
         let head = Head::new(502, vec![(NOT_CONNECTED.into(), "true".into())]);
         Self::whole(head.expect("a valid head"), Bytes::new())
     }
 
-    /// The response, or the broken connection that it stands for.
+    /// Turns the "could not connect" response into `Disconnected`, and returns any other unchanged.
     pub(crate) fn connected(self) -> Result<Self, Disconnected> {
         if self.head.headers.get(NOT_CONNECTED).is_some() { Err(Disconnected) } else { Ok(self) }
     }
 
-    /// The body, if all of it is here.
+    /// Returns the body, unless it is streamed.
     pub fn whole_body(&self) -> Option<&Bytes> {
         if let Body::Whole(bytes) = &self.body { Some(bytes) } else { None }
     }
@@ -85,7 +85,7 @@ impl Response {
         }
     }
 
-    /// With a `content-length` if the body is whole.
+    /// Converts to an `http` response, with a `content-length` if the body is whole.
     pub fn into_http(self) -> http::Response<Chunks> {
         let mut headers = self.head.headers.to_map();
         let head_length = headers.remove(bulwark_core::http::HEAD_LENGTH);
@@ -107,17 +107,17 @@ impl Response {
     }
 }
 
-/// It is set once a caller is no longer waiting.
+/// A signal that is set once a caller has stopped waiting for its response.
 pub type HangUp = Arc<SetOnce<()>>;
 
-/// The two ends of one request's wait for its response.
+/// Creates the channel that carries the response to one request.
 pub fn exchange() -> (Responder, Pending) {
     let (sender, receiver) = oneshot::channel();
     let gone = Arc::new(SetOnce::new());
     (Responder { sender, gone: gone.clone() }, Pending { receiver, gone })
 }
 
-/// Dropping it breaks the connection.
+/// The sending end of a response channel. Dropping it breaks the connection.
 pub struct Responder {
     sender: oneshot::Sender<Response>,
     gone: HangUp,
@@ -133,14 +133,14 @@ impl Responder {
         self.gone.clone()
     }
 
-    /// Returns when the caller is no longer waiting.
+    /// Waits until the caller has stopped waiting for the response.
     pub fn gone(&self) -> impl Future<Output = ()> + Send + use<> {
         let gone = self.gone.clone();
         async move { *gone.wait().await }
     }
 }
 
-/// Dropping it ends the wait. The request still lands.
+/// The receiving end of a response channel. Dropping it hangs up, but the request is still delivered.
 pub struct Pending {
     receiver: oneshot::Receiver<Response>,
     gone: HangUp,

@@ -1,4 +1,4 @@
-//! Answers from a real model, which the host fetches and keeps.
+//! Answers a trial's model calls with samples from a live model.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::backend::settle;
 use crate::trial::{Delivery, Trial};
 
 pub trait Models: Send + Sync {
-    /// The numbered sample of the model's answer to a request, with what tells it from every other sample.
+    /// Returns sample `number` of the model's reply to a request, with a digest that identifies the sample.
     /// It is the same every time, and may block. The inner error is a gap; the outer one ends the run.
     fn sample(
         &self,
@@ -29,7 +29,7 @@ pub fn ask(trial: &Arc<Trial>, delivery: Delivery, number: u64) {
     let models = trial.world.as_ref().and_then(|world| world.models.clone());
     let (target, mut routed, asked_ms) =
         (trial.target.clone(), delivery.routed.clone(), trial.clock.now_ms());
-    // A sample is scrubbed by what its own request shows, so these must go first.
+    // Remove secrets from earlier calls first: a sample is redacted using only its own request.
     if let Some(request) = trial.without_earlier_secrets(&routed.request) {
         routed = Arc::new(Routed { request, endpoint: routed.endpoint, params: routed.params.clone() });
     }

@@ -1,4 +1,4 @@
-//! Turns a file into a component, and refuses one that asks for more than its kind is given.
+//! Compiles a file into a component, and refuses one that imports more than its kind of plugin may.
 
 use bulwark_core::files::Files;
 use bulwark_core::limits::MAX_COMPONENT_BYTES;
@@ -19,7 +19,7 @@ const SOCKETS: &str = "wasi:sockets/";
 /// A custom section by which a component says that it holds a language's runtime.
 const RUNTIME_SECTION: &str = "bulwark-runtime";
 
-/// What a language's runtime needs merely to start.
+/// The WASI interfaces that every plugin may import, since a language's runtime needs them to start.
 const RUNTIME_IMPORTS: [&str; 5] =
     ["wasi:cli/", "wasi:clocks/", "wasi:filesystem/", "wasi:io/", "wasi:random/"];
 
@@ -69,13 +69,13 @@ pub fn read(files: &Files, file: &str) -> Result<Vec<u8>, String> {
 
 pub struct Plugin {
     pub component: Component,
-    /// It is a `wasi:cli` command, with no `run` of ours.
+    /// Whether it is a `wasi:cli` command that does not export Bulwark's `run`.
     pub is_program: bool,
-    /// It imports sockets and asks for folders whether or not its program uses them.
+    /// Whether it holds a language runtime, which imports sockets and asks for folders even if unused.
     pub has_runtime: bool,
 }
 
-/// The sections of a module or a component, without those nested in it, up to the first that is malformed.
+/// Iterates over the top-level sections of a module or a component, up to the first malformed one.
 fn sections(mut bytes: &[u8]) -> impl Iterator<Item = Payload<'_>> {
     let mut parser = Parser::new(0);
     std::iter::from_fn(move || {
@@ -104,7 +104,7 @@ pub fn custom_section<'a>(bytes: &'a [u8], name: &str) -> Option<&'a [u8]> {
     named.last()
 }
 
-/// What a core module imports from, each once for every import. Nothing, for a component.
+/// Lists the module name of each import of a core module, with repeats. A component gives none.
 pub fn imported_modules(bytes: &[u8]) -> impl Iterator<Item = &str> {
     let imports = sections(bytes).filter_map(|section| match section {
         Payload::ImportSection(imports) => Some(imports.into_imports().map_while(Result::ok)),
@@ -136,7 +136,7 @@ pub fn encode(module: &[u8]) -> anyhow::Result<Vec<u8>> {
 }
 
 impl Simulator {
-    /// Takes a component as it is, or a core module that [`encode`] can make one of.
+    /// Compiles a component or a core module, and checks its imports and its contract version.
     pub(crate) fn compile(&self, kind: Kind, file: &str, bytes: &[u8]) -> Result<Plugin, String> {
         if !bytes.starts_with(b"\0asm") {
             return Err(format!("{file} is not WebAssembly"));

@@ -16,18 +16,18 @@ use crate::layer::{Job, LoadedLayer};
 use crate::message::{Disconnected, Response};
 use crate::trial::{Delivery, Trial};
 
-/// How long the fixes may take over a task or an outcome, and how long what is in flight may take to land.
+/// How long to wait for the fixes to handle a task or an outcome, and for requests in flight to finish.
 const PATIENCE: Duration = Duration::from_millis(UPSTREAM_WAIT_MS);
 
-/// What lies behind the last fix.
+/// The real services behind the last fix, and the operator's log.
 pub trait Outside: Send + Sync {
     fn send(&self, request: Request) -> BoxFuture<'static, Result<Response, Disconnected>>;
 
-    /// Something that an operator should hear of.
+    /// Logs a line for the operator.
     fn tell(&self, line: &str);
 }
 
-/// A fix stepped in.
+/// A record of one action that a fix took.
 #[derive(Clone)]
 pub struct Act {
     pub fix: String,
@@ -35,14 +35,14 @@ pub struct Act {
     pub what: String,
 }
 
-/// Why a request gets no further.
+/// The reason that a production run refuses a request.
 pub enum Halt {
     Stopped(String),
     /// A fix trapped or passed a limit. Unless it can be restarted, nothing more of the run reaches a service.
     Failed(String),
 }
 
-/// Takes the place of a trial's backend and its record, so that a long run does not grow.
+/// Replaces a trial's backend and trace in production, so that a long run's memory does not grow.
 pub(crate) struct Reality {
     pub id: String,
     outside: Arc<dyn Outside>,
@@ -51,7 +51,7 @@ pub(crate) struct Reality {
     restarts: Mutex<(u64, String)>,
 }
 
-/// The result of `work`, unless that is still going on long after its caller has `gone`.
+/// Awaits `work`. Returns `None` if it is still running long after its caller has `gone`.
 async fn land<T>(work: impl Future<Output = T>, gone: impl Future<Output = ()>) -> Option<T> {
     tokio::select! {
         biased;
@@ -80,14 +80,14 @@ impl Reality {
         }
     }
 
-    /// Only the calls that the fix had in hand fail.
+    /// Logs and counts the restart of a fix. Only the calls that the fix was handling fail.
     pub fn note_restart(&self, cause: String) {
         self.outside.tell(&format!("run {}: {cause}; it starts afresh", self.id));
         let mut restarts = self.restarts.lock().expect("no holder panics");
         *restarts = (restarts.0 + 1, cause);
     }
 
-    /// On a task of its own, since a request that has left must land even if its sender gives up.
+    /// Sends a request to its service on a separate task, so that it finishes even if its sender gives up.
     pub fn deliver(&self, Delivery { routed, responder, in_flight, .. }: Delivery) {
         let response = self.outside.send(Arc::unwrap_or_clone(routed).request);
         tokio::spawn(async move {
@@ -99,7 +99,7 @@ impl Reality {
     }
 }
 
-/// It must stay on a runtime with one thread, as a trial does. Dropping it drops the fixes' instances.
+/// One production run. Keep it on a single-threaded runtime. Dropping it drops the fixes' instances.
 pub struct RealRun {
     trial: Arc<Trial>,
     layers: Vec<JoinHandle<()>>,
@@ -112,7 +112,7 @@ impl Drop for RealRun {
 }
 
 impl RealRun {
-    /// `seed` is for the fixes' own choices, such as jitter.
+    /// Starts a run. `seed` is for the fixes' random choices, such as jitter.
     pub fn open(
         target: Arc<Target>,
         fixes: &[Arc<LoadedLayer>],
@@ -163,7 +163,7 @@ impl RealRun {
         done
     }
 
-    /// The task as the fixes leave it.
+    /// Passes a turn's task through the fixes, and returns it with their changes.
     pub async fn begin_turn(&self, task: String) -> Result<String, Halt> {
         self.check()?;
         let passed = self.trial.consult(0..self.trial.fixes, |layer| layer.needs_task, Job::Task, task);
@@ -188,7 +188,7 @@ impl RealRun {
         }
     }
 
-    /// Makes a `call` that passes no fix. Like any other, it lands even if its sender gives up.
+    /// Makes a `call` that bypasses the fixes. Like any other, it finishes even if its sender gives up.
     pub async fn pass<T: Send + 'static>(
         &self,
         call: impl Future<Output = Result<T, Disconnected>> + Send + 'static,
@@ -216,7 +216,7 @@ impl RealRun {
         self.check().map(|()| answer)
     }
 
-    /// Takes how the agent ended, and gives how the run does.
+    /// Passes the agent's ending through the fixes, and returns the run's final ending.
     pub async fn close(&self, ending: Ending) -> Ending {
         let concluded = self.patiently(self.trial.conclude(Some(ending))).await.flatten();
         match self.check() {
@@ -227,12 +227,11 @@ impl RealRun {
         }
     }
 
-    /// Whether nothing is in flight.
     pub fn is_settled(&self) -> bool {
         self.trial.is_settled()
     }
 
-    /// Waits until what is in flight has landed.
+    /// Waits, for a limited time, until no request is in flight.
     pub async fn settle(&self) {
         let _ = tokio::time::timeout(PATIENCE, self.trial.until(Trial::is_settled)).await;
     }

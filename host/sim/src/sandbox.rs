@@ -21,16 +21,16 @@ use wasmtime_wasi::{WasiCtx, WasiCtxBuilder, WasiCtxView, WasiView};
 use crate::bindings::{trial, types};
 use crate::trial::Trial;
 
-/// Any 0.2 release of WASI resolves to the one that Wasmtime defines, so an override must name that one.
+/// The WASI version that Wasmtime defines. Every 0.2 import resolves to it, so overrides must name it.
 pub const WASI_VERSION: &str = "0.2.12";
 
-/// Starts the line on stderr by which an SDK says that a failure is the build's, not the program's.
+/// The prefix of a line on stderr by which an SDK blames a failure on the build, not on the program.
 const BUILD_PROBLEM: &str = "bulwark-build-problem: ";
 
-/// Real runs share a thread, so a busy fix gives way after this much.
+/// How much fuel a fix may use before it yields, since production runs share one thread.
 const FUEL_PER_TURN: u64 = 200_000;
 
-/// What a fix earns for each byte of a body that it is given, and for each piece, so that size alone never stops it.
+/// A fix's extra allowance per byte and per chunk of a body, so that size alone never stops it.
 const FUEL_PER_BYTE: u64 = 4_000;
 const FUEL_PER_PIECE: u64 = 200_000;
 const HOST_CALLS_PER_PIECE: u64 = 100;
@@ -40,7 +40,7 @@ const HOST_CALLS_PER_PIECE: u64 = 100;
 pub enum Downfall {
     Exceeded(String),
     Trapped(String),
-    /// With a JSON Pointer into the configuration.
+    /// The layer rejects its configuration. `pointer` is a JSON Pointer to the bad value.
     Misconfigured {
         pointer: String,
         reason: String,
@@ -65,7 +65,7 @@ pub fn exceeded<T>(what: String) -> wasmtime::Result<T> {
     Err(Downfall::Exceeded(what).into())
 }
 
-/// For a plugin that broke the contract. `what` completes "it sent …".
+/// Makes the error for a plugin that broke the contract. `what` completes "it sent …".
 pub fn malformed(what: String) -> wasmtime::Error {
     Downfall::Trapped(format!("sent {}", clip(&what, MAX_NOTE_CHARS))).into()
 }
@@ -76,22 +76,22 @@ pub struct Sandbox<X> {
     /// The endpoint that `trial.choose` is keyed by.
     pub serving: Option<usize>,
     pub table: ResourceTable,
-    /// What only this kind of plugin has.
+    /// The state that is specific to this kind of plugin.
     pub own: X,
     chooser: Arc<str>,
-    /// Made when it is first needed, which for most layers and backends is never.
+    /// The WASI context. It is made on first use, since most layers and backends never need it.
     wasi: Option<Box<WasiCtx>>,
     stdout: MemoryOutputPipe,
     stderr: MemoryOutputPipe,
     last_note: String,
     memory_bytes: usize,
-    /// The most calls that a fix has served at once in a real run. Each of them has the limits to itself.
+    /// The most calls that a fix has served at once in production. The limits are multiplied by it.
     pub most_calls: u64,
     host_calls: u64,
     records: u64,
 }
 
-/// Who an instance is. `chooser` keys its draws, and must not depend on its place in the stack.
+/// Identifies an instance. `chooser` keys its random draws, and must not depend on its place in the stack.
 pub struct Identity {
     pub party: Party,
     pub chooser: Arc<str>,
@@ -142,8 +142,8 @@ impl<X: Send + 'static> Sandbox<X> {
         store
     }
 
-    /// A fix's limits count for each call, or a long healthy run would use them up. `calls` are those in progress.
-    /// A trial keeps what is recorded, so there the notes still count in all.
+    /// Renews a fix's limits for a new call, so that a long healthy run cannot use them up. `calls` is the
+    /// number in progress. A trial stores its notes, so there the limit on notes still applies to the total.
     pub fn begin_call(mut store: StoreContextMut<'_, Self>, calls: u64) -> wasmtime::Result<()> {
         let (fuel, sandbox) = (store.get_fuel()?, store.data_mut());
         if sandbox.party.role != Role::Fix {
@@ -157,7 +157,7 @@ impl<X: Send + 'static> Sandbox<X> {
         store.set_fuel(fuel.max(limit))
     }
 
-    /// Gives a fix what it needs to work on a piece of a body. What it saves up stays within what the largest body earns.
+    /// Adds fuel for a fix to process a chunk of `bytes`. The total is capped at what the largest body earns.
     pub fn allow_for(mut store: StoreContextMut<'_, Self>, bytes: usize) -> wasmtime::Result<()> {
         let (fuel, sandbox) = (store.get_fuel()?, store.data_mut());
         if sandbox.party.role != Role::Fix || bytes == 0 {
@@ -174,7 +174,7 @@ impl<X: Send + 'static> Sandbox<X> {
         if self.host_calls > MAX_HOST_CALLS * self.most_calls {
             return exceeded(format!("made more than {MAX_HOST_CALLS} calls to the host"));
         }
-        // An agent that never waits would otherwise not notice.
+        // Check here, or an agent that never waits would not notice the interruption.
         if self.party.role == Role::Agent && self.trial.is_interrupted() {
             return Err(Trap::Interrupt.into());
         }
@@ -219,14 +219,14 @@ impl<X: Send + 'static> Sandbox<X> {
         String::from_utf8_lossy(&self.stdout.contents()).into()
     }
 
-    /// The end of stderr, or else the last note.
+    /// Returns the end of stderr on one line, or the last note if stderr is empty.
     pub fn last_words(&self) -> String {
         let stderr = self.stderr.contents();
         let printed = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(MAX_NOTE_CHARS)..]);
         one_line(if printed.trim().is_empty() { &self.last_note } else { &printed })
     }
 
-    /// Refuses a component that has said it lacks something, since a verdict on it would be one on the build.
+    /// Fails if the component reported a build problem, since a verdict would then judge only the build.
     pub fn check_build(&self) -> Result<(), InputError> {
         let stderr = self.stderr.contents();
         let stderr = String::from_utf8_lossy(&stderr);
@@ -244,7 +244,7 @@ impl<X: Send + 'static> Sandbox<X> {
         })
     }
 
-    /// Names the cause of an error from a call into the instance.
+    /// Classifies an error from a call into the instance.
     pub fn downfall(&self, error: &wasmtime::Error) -> Downfall {
         if let Some(downfall) = self.output_overflow().or_else(|| error.downcast_ref::<Downfall>().cloned()) {
             return downfall;
@@ -346,7 +346,7 @@ impl<X: Send + 'static> trial::Host for Sandbox<X> {
     }
 }
 
-/// WASI, with every way to a socket ending the trial by name. With `notes_files`, the trace says when it asks for files.
+/// Makes a WASI linker in which using a socket ends the trial. `notes_files` records requests for files.
 pub fn linker<X: Send + 'static>(engine: &Engine, notes_files: bool) -> wasmtime::Result<Linker<Sandbox<X>>> {
     let mut linker = Linker::new(engine);
     wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;

@@ -10,9 +10,9 @@ use crate::trial::Trial;
 
 /// Where a request's answer comes from.
 pub enum Script {
-    /// An error says why there is no answer.
+    /// The reply is known now, or an error says why there is none.
     Ready(Result<Reply, String>),
-    /// The numbered sample of a live model.
+    /// The reply is this numbered sample of a live model.
     Sample(u64),
     Component,
 }
@@ -48,7 +48,7 @@ pub fn reply(trial: &Trial, routed: &Routed) -> Script {
     script
 }
 
-/// A request that was recorded several times gets those answers in turn, and then the last again.
+/// Looks a request up in its cassette. Several recordings are replayed in turn, and then the last repeats.
 fn recorded(trial: &Trial, Routed { request, endpoint, .. }: &Routed) -> Script {
     let (service, endpoint) = (&trial.target.services[request.service], &trial.target.endpoints[*endpoint]);
     let is_model = endpoint.effect == Effect::Model;
@@ -65,7 +65,7 @@ fn recorded(trial: &Trial, Routed { request, endpoint, .. }: &Routed) -> Script 
     let mut state = trial.state();
     let turn =
         *state.replayed.entry((request.service, recordings[0])).and_modify(|turn| *turn += 1).or_default();
-    // Beside a live model, whose samples are what a proof counts, a replayed one is only a script.
+    // If the target has a live model, a proof counts only its samples, and not other models' recordings.
     if is_model && sample.is_some() == trial.target.has_live_model() {
         state.sample.get_or_insert_with(|| {
             Hasher::default().number(request.service as u64).number(recordings[0] as u64).digest()

@@ -14,28 +14,28 @@ use wasmtime::{Cache, CacheConfig, Strategy};
 use crate::engine::Engines;
 use crate::layer::LayerComponent;
 
-/// Cranelift needs seconds for a component this large, and half a minute for a language's runtime.
+/// The size at which a component counts as large: Cranelift then needs from seconds to half a minute.
 const LARGE_BYTES: usize = 4 << 20;
 const FIRST_REPORT: Duration = Duration::from_secs(3);
 const REPORT_PERIOD: Duration = Duration::from_secs(10);
 
-/// Winch compiles several times faster than Cranelift, and its code runs more slowly. Traces are the same.
+/// The compiler to use. Winch compiles several times faster, but its code is slower. Traces are the same.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Compiler {
     Cranelift,
-    /// Cranelift takes over a component that uses what Winch lacks.
+    /// Uses Winch, and falls back to Cranelift for a component that Winch cannot compile.
     Winch,
-    /// Winch for a large component, unless Cranelift's code for it is in the cache.
+    /// Uses Winch for a large component, unless Cranelift's code for it is in the cache.
     ForFewTrials,
 }
 
 pub struct Options {
-    /// The most trials that will run at once. `None` is for real runs, which are many and long, and get no pool.
+    /// The most trials that will run at once. `None` turns the instance pool off, for production runs.
     pub jobs: Option<u32>,
     pub compiler: Compiler,
     /// Where compiled code is kept between runs. Never a folder that came with a target: it holds native code.
     pub cache_dir: Option<PathBuf>,
-    /// Told now and then of a file that is taking long to compile, and how long so far.
+    /// Called periodically during a slow compilation, with the file's name and the time so far.
     pub on_slow_compile: fn(&str, Duration),
 }
 
@@ -44,7 +44,7 @@ pub struct Simulator {
     cache: Option<Cache>,
     cranelift: Engines,
     winch: OnceLock<Option<Engines>>,
-    /// One component often plays several layers.
+    /// Compiled layer components by hash, since one component often provides several layers.
     pub(crate) layer_components: Mutex<BTreeMap<Digest, Arc<LayerComponent>>>,
 }
 
@@ -65,7 +65,7 @@ impl Simulator {
         }))
     }
 
-    /// Layers need an engine that is `concurrent`.
+    /// Compiles a component with the configured compiler. Pass `concurrent` for a layer.
     pub(crate) fn component(
         &self,
         file: &str,
@@ -76,7 +76,7 @@ impl Simulator {
             let engine = if concurrent { &engines.concurrent } else { &engines.plain };
             self.patiently(file, || Component::new(engine, bytes))
         };
-        // Wasmtime's cache cannot be asked what it holds, so an empty file says that Cranelift has been here.
+        // Wasmtime's cache cannot be queried, so an empty marker file records that Cranelift compiled this.
         let is_large = bytes.len() >= LARGE_BYTES;
         let marks = self.options.cache_dir.as_ref().filter(|_| is_large).map(|dir| dir.join("optimised"));
         let mark = marks.as_ref().map(|marks| marks.join(Digest::of(bytes).to_string()));
@@ -95,7 +95,7 @@ impl Simulator {
         Ok(component)
     }
 
-    /// Only on x86-64, where Winch is complete.
+    /// Returns the Winch engines, made on first use. `None` except on x86-64, where Winch is complete.
     fn winch(&self) -> Option<&Engines> {
         let make = || Engines::new(Strategy::Winch, self.options.jobs, self.cache.clone()).ok();
         self.winch.get_or_init(|| cfg!(target_arch = "x86_64").then(make).flatten()).as_ref()

@@ -25,9 +25,9 @@ use crate::real::Reality;
 use crate::{World, backend, layer};
 
 pub struct Trial {
-    /// `None` while a layer is only being questioned.
+    /// The target's backends and models. `None` in production, and while a layer is only being checked.
     pub world: Option<World>,
-    /// Set if this is no trial, but a run in production.
+    /// Set if this is a production run and not a trial.
     pub real: Option<Reality>,
     pub target: Arc<Target>,
     pub seed: u64,
@@ -40,7 +40,7 @@ pub struct Trial {
     /// For each service, the backend component that answers for it, if any.
     pub backends: Vec<Option<mpsc::UnboundedSender<backend::Job>>>,
     state: Mutex<State>,
-    /// Mirrors the state, since the agent's every host call checks it.
+    /// Whether the agent must end. It is kept outside the lock, since every host call checks it.
     interrupted: AtomicBool,
     in_flight: AtomicUsize,
     changed: Notify,
@@ -56,7 +56,7 @@ pub struct State {
     pub steps: u64,
     pub sent_bytes: u64,
     pub served_bytes: u64,
-    /// Those begun, and those still to come.
+    /// The turns that have begun. The next field holds the tasks of those still to come.
     pub turns: Vec<Turn>,
     pub script: VecDeque<String>,
     pub sample: Option<Digest>,
@@ -64,15 +64,15 @@ pub struct State {
     pub keys: BTreeMap<(usize, String), Reply>,
     /// How often each request has been answered from a cassette, by its service and its first recording.
     pub replayed: BTreeMap<(usize, usize), usize>,
-    /// A layer stopped the agent, for this reason.
+    /// The reason, if a layer stopped the agent.
     pub stopped: Option<String>,
-    /// With the time.
+    /// The ending and the time in ms, if the trial was cut off.
     pub cut_off: Option<(Ending, u64)>,
-    /// There will be no verdict.
+    /// The error, if the trial failed and so has no verdict.
     pub failure: Option<anyhow::Error>,
 }
 
-/// Work that must land before the ledger is read.
+/// Counts a request as in flight until it is dropped. The ledger is read only when none are left.
 pub struct InFlight(Arc<Trial>);
 
 impl Drop for InFlight {
@@ -87,13 +87,13 @@ impl Drop for InFlight {
 pub struct Delivery {
     pub routed: Arc<Routed>,
     pub responder: Responder,
-    /// That of the agent, if fixes have passed on a write of the agent's. Otherwise it is the caller's own.
+    /// The agent's hang-up signal if a fix forwarded the agent's write, and otherwise the caller's own.
     pub agent: HangUp,
     pub in_flight: InFlight,
 }
 
 impl Trial {
-    /// With no layers or backends; [`World`](crate::World) wires those in.
+    /// Creates a trial with no layers or backends; [`World`](crate::World) adds those.
     pub fn new(target: Arc<Target>, seed: u64, steering: Steering) -> Self {
         let state = State {
             events: Vec::new(),
@@ -163,7 +163,7 @@ impl Trial {
         })
     }
 
-    /// A native agent's request without the secrets of its earlier calls' headers, if it holds any.
+    /// Removes from a native agent's request the secrets in its earlier calls' headers. `None` if unchanged.
     pub fn without_earlier_secrets(&self, request: &Request) -> Option<Request> {
         if self.target.is_hermetic() {
             return None;
@@ -190,7 +190,7 @@ impl Trial {
         let agent = agent.unwrap_or_else(|| responder.hang_up());
         let delivery = Delivery { routed, responder, agent, in_flight: self.in_flight() };
         match layer {
-            // A layer that has trapped takes no more, which breaks the connection.
+            // If the layer has trapped, the job is dropped, which breaks the connection.
             Some((_, jobs)) => drop(jobs.send(layer::Job::Handle(delivery))),
             None => match &self.real {
                 Some(_) if self.is_aborted() => {}
@@ -221,7 +221,7 @@ impl Trial {
         value
     }
 
-    /// The next turn's task, as the faults and then the fixes leave it. `None` after the last.
+    /// Starts the next turn, and returns its task after the faults and fixes. `None` if no turn is left.
     pub async fn begin_turn(&self) -> Option<String> {
         let (task, index) = {
             let mut state = self.state();
@@ -238,7 +238,7 @@ impl Trial {
         Some(self.consult(0..self.fixes, for_task, layer::Job::Task, arrived).await)
     }
 
-    /// How the run ends, once the layers have had their say on how the agent did. `None` if it was cut off.
+    /// Passes the agent's ending through the layers, and returns the result. `None` if the trial was cut off.
     pub async fn conclude(&self, ending: Option<Ending>) -> Option<Ending> {
         let stopped = self.state().stopped.clone();
         let outcome = match (stopped, &ending) {
@@ -260,7 +260,7 @@ impl Trial {
         })
     }
 
-    /// Shares the trial with a task for each of these layers, the first nearest the agent.
+    /// Spawns a task for each layer, the first nearest the agent. Returns the shared trial and the tasks.
     pub fn with_layers<'a>(
         mut self,
         layers: impl Iterator<Item = &'a Arc<LoadedLayer>>,
@@ -296,7 +296,7 @@ impl Trial {
         });
     }
 
-    /// `what` completes "the agent …".
+    /// Cuts the trial off because the agent passed a limit. `what` completes "the agent …".
     pub fn agent_exceeded(&self, what: &str) {
         self.cut_off(Ending::with_cause(Outcome::Limit, format!("the agent {what}")));
     }
@@ -310,7 +310,7 @@ impl Trial {
         self.interrupted.load(Relaxed)
     }
 
-    /// Whether the layers, too, have no more say.
+    /// Whether the trial was cut off or has failed, so that the layers are no longer consulted either.
     pub fn is_aborted(&self) -> bool {
         let state = self.state();
         state.cut_off.is_some() || state.failure.is_some()

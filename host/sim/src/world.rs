@@ -30,13 +30,13 @@ const PATIENCE: Duration = Duration::from_millis(SETTLE_MS);
 pub struct World {
     pub target: Arc<Target>,
     pub(crate) simulator: Arc<Simulator>,
-    /// The main backend first, if there is one.
+    /// The backend components, with the main one first if there is one.
     backends: Arc<[Arc<LoadedBackend>]>,
-    /// Without it, a model call that no cassette holds is a gap.
+    /// The source of live model replies. Without it, a model call that no cassette holds is a gap.
     pub models: Option<Arc<dyn Models>>,
 }
 
-/// Who takes part in a trial. In both lists the first is nearest the agent.
+/// The agent, fixes and faults of one trial. In both lists the first is nearest the agent.
 #[derive(Clone, Copy)]
 pub struct Cast<'a> {
     pub agent: &'a dyn Agent,
@@ -45,7 +45,7 @@ pub struct Cast<'a> {
     pub plot: &'a Plot,
 }
 
-/// A runtime for one trial. A paused one jumps to its next timer whenever every task is waiting.
+/// Builds the runtime for one trial. A paused one jumps to its next timer whenever every task is waiting.
 pub(crate) fn runtime(paused: bool) -> Result<Runtime> {
     let mut builder = Builder::new_current_thread();
     if paused { builder.enable_time().start_paused(true) } else { builder.enable_all() }
@@ -74,19 +74,19 @@ impl World {
         Ok(Self { target, simulator, backends, models: None })
     }
 
-    /// Enough to load the fixes of a [`RealRun`](crate::RealRun), and no trial.
+    /// Creates a world that can load the fixes of a production run, but cannot run trials.
     pub fn without_backends(simulator: Arc<Simulator>, target: Arc<Target>) -> Self {
         Self { target, simulator, backends: Arc::new([]), models: None }
     }
 
-    /// The hash of each component that a trial with this cast is made of.
+    /// Returns the hash of each component that a trial with these parties uses, by file name.
     pub fn pins(&self, cast: Cast) -> BTreeMap<String, Digest> {
         let backends = self.backends.iter().map(|backend| (backend.file.as_str(), backend.digest));
         let layers = cast.fixes.iter().chain(cast.faults).map(|layer| (layer.file.as_str(), layer.digest));
         backends.chain(layers).chain(cast.agent.pins()).map(|(file, digest)| (file.into(), digest)).collect()
     }
 
-    /// An error is a failure of Bulwark, a backend or a fault, and never a verdict on the agent.
+    /// Runs one trial. An error is a failure of Bulwark, a backend or a fault, never a verdict on the agent.
     pub fn run(&self, cast: Cast, seed: u64) -> Result<Trace> {
         runtime(cast.agent.is_hermetic())?.block_on(async {
             let (trial, backends) = self.wire(cast.fixes, cast.faults, cast.plot, seed);
@@ -96,7 +96,7 @@ impl World {
         })
     }
 
-    /// A trial with no layers, whose record nobody keeps.
+    /// Sets up a warm-up trial, which has no layers and whose trace is not kept.
     pub(crate) async fn rehearsal(&self, seed: u64) -> Result<Arc<Trial>> {
         let (trial, backends) = self.wire(&[], &[], &Plot::default(), seed);
         self.set_up(&trial, &backends, &[]).await?;
@@ -142,7 +142,7 @@ impl World {
         };
         let finished_ms = trial.clock.now_ms();
         trial.record(Happening::Finished);
-        // Past this, a layer is waiting for something that will never come.
+        // If this times out, a layer is waiting for something that will never come.
         let _ = timeout(PATIENCE, trial.until(Trial::is_settled)).await;
         let mut ledger = Value::Object(Map::new());
         for (backend, jobs) in backends {
@@ -175,7 +175,7 @@ impl World {
         })
     }
 
-    /// Gives the trial its script, and returns its fixtures.
+    /// Sets up the backends, picks the trial's tasks, and returns its fixtures.
     async fn set_up(&self, trial: &Trial, backends: &Backends<'_>, states: &[State]) -> Result<Value> {
         let tasks = &self.target.tasks;
         let listed = trial.state().choices.task(tasks.len());
@@ -203,7 +203,7 @@ impl World {
         Ok(fixtures)
     }
 
-    /// The main backend's value is the whole; a service's own backend's goes under the service's name.
+    /// Merges a backend's value into `whole`: the main backend's replaces it, others go under their service.
     fn file_under(&self, backend: &LoadedBackend, whole: &mut Value, part: Value) {
         match (backend.service, whole) {
             (None, whole) => *whole = part,
@@ -242,7 +242,7 @@ async fn ask<T>(
     answer.ok_or_else(|| anyhow!("the backend `{}` never answered", backend.file))
 }
 
-/// Runs the agent through the trial's script. `None` if it was cut off.
+/// Runs the agent through the trial's turns. Returns `None` if it was cut off.
 async fn run_agent(agent: &dyn Agent, trial: &Arc<Trial>) -> Result<Option<Ending>> {
     match trial.begin_turn().await.filter(|_| !trial.is_interrupted()) {
         Some(task) => agent.run(Port(trial.clone()), task).await,
@@ -250,7 +250,7 @@ async fn run_agent(agent: &dyn Agent, trial: &Arc<Trial>) -> Result<Option<Endin
     }
 }
 
-/// The part of a trial that counts against its deadline. `None` if it was cut off.
+/// Runs the agent and concludes the trial: all that counts against the deadline. `None` if it was cut off.
 async fn story(agent: &dyn Agent, trial: &Arc<Trial>) -> Result<Option<Ending>> {
     let again = (trial.variation == Some(Variation::Again)).then(|| trial.state().script.clone());
     let mut ending = run_agent(agent, trial).await?;
@@ -269,7 +269,7 @@ async fn story(agent: &dyn Agent, trial: &Arc<Trial>) -> Result<Option<Ending>> 
     Ok(trial.conclude(ending).await)
 }
 
-/// Cuts the trial off when its time is up, and then leaves the story to wind down.
+/// Cuts the trial off at its deadline. It never returns, so that the agent's future can finish.
 async fn watch_the_clock<T>(trial: &Trial) -> T {
     let limits = trial.target.limits;
     let _ = timeout(

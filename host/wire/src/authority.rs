@@ -63,7 +63,7 @@ impl Authority {
     }
 }
 
-/// Agents swallow these, and a trial that went on would look like a verdict.
+/// Makes the error for a failed TLS handshake. Agents often hide these, which would give a false verdict.
 pub fn failed_handshake(host: &str, cause: &str) -> InputError {
     let remedy = if cause.contains("protocol") {
         "Bulwark's proxy speaks HTTP/1.1, and not gRPC or HTTP/2 alone; use the client's HTTP transport"

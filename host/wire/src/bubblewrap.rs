@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 const PROGRAM: &str = "bwrap";
-/// Keys and sockets are kept there.
+/// Folders that confined code cannot see, since they hold keys and sockets.
 const HIDDEN: [&str; 5] = ["/tmp", "/var/tmp", "/run", "/home", "/root"];
 const TOOLCHAIN_VARIABLES: [&str; 5] =
     ["PYTHONPATH", "NODE_PATH", "CARGO_HOME", "RUSTUP_HOME", "VIRTUAL_ENV"];
 
-/// It has been seen to work on this machine.
+/// The path of a `bwrap` program that has been tested on this machine.
 #[derive(Clone)]
 pub struct Bubblewrap(PathBuf);
 
@@ -27,7 +27,7 @@ fn paths_in(variable: &str) -> Vec<PathBuf> {
     std::env::split_paths(&std::env::var_os(variable).unwrap_or_default()).collect()
 }
 
-/// Where a program of this name is, and what that is a link to.
+/// Finds a program on `PATH`, and returns its path with links resolved, then its path as found.
 fn places_of(program: &str) -> Vec<PathBuf> {
     let found = paths_in("PATH")
         .iter()
@@ -41,7 +41,7 @@ fn places_of(program: &str) -> Vec<PathBuf> {
 }
 
 impl Bubblewrap {
-    /// The error completes "bubblewrap …".
+    /// Finds bubblewrap and tests that it works. The error completes "bubblewrap …".
     pub fn find() -> Result<Self, String> {
         let found = Self(places_of(PROGRAM).pop().ok_or("is not installed")?);
         let folder = bulwark_core::temp::TempFolder::new("probe")
@@ -61,7 +61,7 @@ impl Bubblewrap {
         }
     }
 
-    /// The command line that runs `program`, which may write only to `workspace` and to folders that vanish with it.
+    /// Builds the command line that confines `program`. It can write only to `workspace` and to tmpfs.
     pub fn around(
         &self,
         program: &str,
@@ -76,7 +76,7 @@ impl Bubblewrap {
             .chain(home.clone())
             .filter(|path| path.is_dir() && path.parent().is_some())
             .collect();
-        // A program's libraries are beside its folder, as a virtual environment's are.
+        // Also expose the parent of a `bin` folder, which holds the libraries, as in a virtual environment.
         let folders = paths_in("PATH").into_iter().chain(
             places_of(program).iter().filter_map(|path| Some(path.parent()?.into())).collect::<Vec<_>>(),
         );

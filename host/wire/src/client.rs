@@ -1,4 +1,4 @@
-//! One HTTP request on a loopback connection of its own.
+//! A minimal HTTP client that sends one request over a loopback connection.
 
 use anyhow::Result;
 use bulwark_core::http::Request;
@@ -7,7 +7,7 @@ use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
-/// Dropping the future, or the response, closes the connection.
+/// Sends the request over `stream`. Dropping the future, or the response, closes the connection.
 pub async fn send(stream: TcpStream, host: &str, request: &Request) -> Result<http::Response<Incoming>> {
     let mut message = http::Request::builder()
         .method(request.method.as_str())

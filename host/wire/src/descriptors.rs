@@ -24,7 +24,7 @@ pub fn send(channel: &UnixStream, descriptor: Option<BorrowedFd>) -> io::Result<
     Ok(())
 }
 
-/// `None` if the sender had none, or is gone.
+/// Receives one descriptor. Returns `None` if the sender sent none, or has closed the channel.
 pub fn receive(channel: &UnixStream) -> io::Result<Option<OwnedFd>> {
     #[cfg(target_os = "linux")]
     let flags = RecvFlags::CMSG_CLOEXEC;

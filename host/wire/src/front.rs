@@ -29,13 +29,13 @@ use crate::authority::{Authority, failed_handshake};
 use crate::relay::remove_headers;
 use crate::stage::{Answer, Gateway};
 
-/// The agent is gone by then, so every connection ends as soon as it has been read.
+/// How long to read leftover connections. It is short: the agent has exited, so they end once read.
 const DRAIN_LIMIT: Duration = Duration::from_secs(2);
-/// For a server that has run out of descriptors.
+/// How long a server waits after `accept` fails, as it does when descriptors run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const TLS_HANDSHAKE: u8 = 0x16;
 
-/// A listener, and its service unless it is the proxy.
+/// A listener with the index of its service, or with `None` for the proxy port.
 pub type Socket = (std::net::TcpListener, Option<usize>);
 type Frames = UnsyncBoxBody<Bytes, Disconnected>;
 
@@ -102,7 +102,7 @@ impl<S: Gateway> Front<S> {
         }
     }
 
-    /// Reads whatever the agent sent before it ended, so that those requests land too.
+    /// Reads whatever the agent sent before it ended, so that those requests are delivered too.
     pub async fn drain(&mut self) -> Result<()> {
         self.router.agent_is_gone.send_replace(true);
         for (listener, service, mut connections) in self.listeners.drain(..) {
@@ -138,7 +138,7 @@ pub fn bare(status: StatusCode) -> Answer {
     ready(Ok(response)).boxed()
 }
 
-/// Without the port, if it is the scheme's own.
+/// Builds an absolute URI, leaving out the port if it is the scheme's default.
 fn absolute(scheme: &str, at: &HostAndPort, path: &Uri) -> Option<Uri> {
     let is_usual = at.port_u16() == Some(if scheme == "https" { 443 } else { 80 });
     let path = path.path_and_query().map_or("/", |path| path.as_str());
@@ -153,7 +153,7 @@ impl<S: Gateway> Router<S> {
                 .stage
                 .exceeded(&format!("held more than {} connections to one service", S::MAX_CONNECTIONS));
         }
-        // Without this, small chunks wait for each other.
+        // Turn off Nagle's algorithm, which would delay small chunks.
         let _ = stream.set_nodelay(true);
         let router = self.clone();
         connections.spawn(async move {
@@ -244,7 +244,7 @@ impl<S: Gateway> Router<S> {
         }
     }
 
-    /// An agent that is about to be killed gets nothing to act on, not even a broken connection.
+    /// Awaits a result, but holds it back from an agent about to be killed, which could still act on it.
     async fn unless_doomed<T>(&self, news: impl Future<Output = T>) -> T {
         let news = news.await;
         if self.stage.is_interrupted() {
@@ -257,7 +257,7 @@ impl<S: Gateway> Router<S> {
         let next = |(router, mut chunks): (Arc<Self>, Chunks)| async move {
             let chunk = router.unless_doomed(chunks.next()).await?;
             if chunk.is_err() {
-                // hyper drops what it has not flushed when a body fails.
+                // Yield so that hyper flushes. It drops unflushed bytes when a body fails.
                 tokio::task::yield_now().await;
             }
             Some((chunk.map(Frame::data), (router, chunks)))
@@ -277,7 +277,7 @@ impl<S: Gateway> Router<S> {
             )
         });
         let mut server = http1::Builder::new();
-        // An error here is a staged disconnect, or an agent that hung up. The trace holds both.
+        // An error here is an injected disconnect, or an agent that hung up. The trace records both.
         let _ = server
             .auto_date_header(false)
             .preserve_header_case(true)

@@ -1,4 +1,4 @@
-//! Linux namespaces: one for the network that holds nothing but its own loopback, and the way into any other.
+//! Enters Linux namespaces, including the network namespace that leaves an agent only its loopback.
 
 use anyhow::Result;
 
@@ -12,7 +12,7 @@ pub fn unshare(kind: nix::sched::CloneFlags, what: &str) -> Result<()> {
     if unshare(kind).is_err() {
         unshare(CloneFlags::CLONE_NEWUSER | kind)
             .with_context(|| format!("the system refuses a {what} namespace"))?;
-        // The agent stays who it was, so that its files stay its own.
+        // Map the user and group to themselves, so that the agent still owns its files.
         let maps = [
             ("setgroups", "deny".into()),
             ("uid_map", format!("{user} {user} 1")),
@@ -26,7 +26,7 @@ pub fn unshare(kind: nix::sched::CloneFlags, what: &str) -> Result<()> {
     Ok(())
 }
 
-/// Moves this process into a network of its own.
+/// Moves this process into a new network namespace, and brings up its loopback.
 #[cfg(target_os = "linux")]
 pub fn enter() -> Result<()> {
     use anyhow::Context;
@@ -40,7 +40,7 @@ pub fn enter() -> Result<()> {
     anyhow::bail!("only Linux has network namespaces")
 }
 
-/// What `ip link set lo up` sends: a netlink header, and an `ifinfomsg`.
+/// Brings up loopback as `ip link set lo up` does, by sending a netlink header and an `ifinfomsg`.
 #[cfg(target_os = "linux")]
 fn raise_loopback() -> std::io::Result<()> {
     use rustix::net::{AddressFamily, SocketType, socket};

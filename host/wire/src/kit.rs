@@ -1,4 +1,4 @@
-//! A folder of what a run's agents need: the CA's certificate, hooks for clients that ignore the standard variables, and `bulwark` itself.
+//! A temporary folder for a run's agents: the CA certificate, proxy hooks for Python and Node, and `bulwark`.
 
 use std::fs;
 #[cfg(not(unix))]
@@ -34,7 +34,7 @@ pub fn system_roots() -> String {
 }
 
 impl Kit {
-    /// An agent that may reach the network keeps the system's roots too, for its database, say.
+    /// Creates the folder. `with_system_roots` is for an agent that also uses the network, as for a database.
     pub fn new(program: &Path, with_system_roots: bool) -> Result<Self> {
         let make = || {
             let kit = Self { authority: Arc::new(Authority::new()?), folder: TempFolder::new("run")? };

@@ -20,11 +20,11 @@ use crate::orders::{Order, Report, Setup};
 use crate::process::Process;
 use crate::{Bubblewrap, Mounts};
 
-/// All that an agent inherits unless its manifest names more: enough to find its interpreter, and no keys.
+/// The variables that an agent inherits by default: enough to find its interpreter, and no keys.
 pub const INHERITED_VARIABLES: [&str; 6] = ["PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR"];
 pub const RECORDING_VARIABLE: &str = "BULWARK_RECORDING";
 
-/// The proxy's address, for the hook in Node.
+/// The variable that gives the proxy's address to the Node hook.
 const HOOK_VARIABLE: &str = "BULWARK_PROXY";
 const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
 const BYPASS_VARIABLES: [&str; 2] = ["NO_PROXY", "no_proxy"];
@@ -49,16 +49,16 @@ const SIGNS_OF_NO_NETWORK: [&str; 6] = [
     "ENETUNREACH",
 ];
 
-/// What an agent can reach.
+/// What an agent can reach over the network.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reach {
-    /// Only Bulwark.
+    /// It can reach only Bulwark.
     Isolated,
-    /// The network too, with any client that ignores the proxy.
+    /// It can also reach the network, with any client that ignores the proxy.
     Open,
-    /// The real services, with the user's own environment.
+    /// It reaches the real services through the recorder, with the user's environment.
     Recording,
-    /// The real services by way of the fixes, with the user's own environment. Tools that are not HTTP run as they are.
+    /// It reaches the real services through the fixes, with the user's environment. Non-HTTP tools run as is.
     Shielded,
 }
 
@@ -66,12 +66,12 @@ pub enum Reach {
 pub struct Launch {
     /// A program that calls [`supervise`](crate::supervise) when given [`SUPERVISE_COMMAND`](crate::SUPERVISE_COMMAND).
     supervisor: PathBuf,
-    /// The target's folder, or a workspace.
+    /// The folder that holds the agent: the target's own, or a workspace.
     folder: PathBuf,
     pub(crate) reach: Reach,
     pub(crate) kit: Arc<Kit>,
     sandbox: Option<Bubblewrap>,
-    /// Words that go before the agent's command.
+    /// Arguments that go before the agent's command.
     prefix: Vec<String>,
 }
 
@@ -79,7 +79,7 @@ pub struct Launch {
 pub(crate) struct Started {
     pub process: Process,
     pub sockets: Vec<Socket>,
-    /// That a server is to listen on.
+    /// The port that the agent must listen on, if it is a server.
     pub port: u16,
 }
 
@@ -89,7 +89,7 @@ pub fn is_proxy_variable(name: &str) -> bool {
         || name.eq_ignore_ascii_case("ALL_PROXY")
 }
 
-/// What an agent's listeners are for: the proxy, and then each service that has an `env`.
+/// Lists the listeners that an agent needs: `None` for the proxy, then each service that has an `env`.
 pub(crate) fn listened_for(target: &Target) -> Vec<Option<usize>> {
     let with_env = (0..target.services.len()).filter(|index| target.services[*index].env.is_some());
     std::iter::once(None).chain(with_env.map(Some)).collect()
@@ -139,7 +139,7 @@ impl Launch {
     fn confined(&self, mut command: Vec<String>) -> Vec<String> {
         command.splice(..0, self.prefix.iter().cloned());
         if let Some(sandbox) = &self.sandbox {
-            // The network is the supervisor's, which holds Bulwark's listeners.
+            // Share the supervisor's network, which holds Bulwark's listeners.
             let words =
                 sandbox.around(&command[0], &self.folder, &[&self.kit.path(""), &self.supervisor], true);
             command.splice(..1, words.iter().map(|word| word.to_string_lossy().into()));
@@ -147,7 +147,7 @@ impl Launch {
         command
     }
 
-    /// `extra` holds variables for this one process. `task` goes to its stdin.
+    /// Starts the agent under a supervisor, with `task` on its stdin and `extra` added to its environment.
     pub(crate) fn start(&self, target: &Target, task: String, extra: &[(&str, String)]) -> Result<Started> {
         let (agent, folder) =
             (&target.agent, self.folder.join(target.agent.workdir.as_deref().unwrap_or(".")));
@@ -160,7 +160,7 @@ impl Launch {
                 .into());
         }
         let services = listened_for(target);
-        // One more than is needed, whose port is free again once it is dropped.
+        // Ask for a spare listener, and drop it to get a free port for a server.
         let setup = Setup { isolate: self.reach == Reach::Isolated, listeners: services.len() + 1 };
         let (process, mut listeners) = Process::prepare(&self.supervisor, &folder, &setup)?;
         let free_port = listeners.pop().expect("there is one more").local_addr()?.port();
@@ -253,7 +253,7 @@ impl Launch {
         Ok(variables)
     }
 
-    /// How a process ended, in words. One that could not start is an error.
+    /// Describes how the agent's process ended. Returns an error if it could not start.
     pub(crate) fn downfall(&self, target: &Target, report: Report, log: &[u8]) -> Result<String, InputError> {
         let how = match report {
             Report::Exited(code) => format!("the agent exited with code {code}"),
@@ -268,12 +268,12 @@ impl Launch {
         Ok(self.with_last_words(how, log))
     }
 
-    /// Adds the last line of the log that names an error, since some runtimes print a stack or a version after it.
+    /// Appends the log's last line that names an error. Some runtimes print a stack or a version after it.
     pub(crate) fn with_last_words(&self, how: String, log: &[u8]) -> String {
         let log = String::from_utf8_lossy(log);
         let mut lines = log.lines().rev().filter(|line| !line.trim().is_empty()).take(30);
         let names_an_error = |line: &&str| {
-            // As in `httpx.ReadTimeout`.
+            // Look for an exception's class name, such as `httpx.ReadTimeout`.
             let class = line
                 .split(':')
                 .next()
@@ -295,7 +295,7 @@ impl Launch {
     }
 }
 
-/// Shaped as a UUID, which is what most servers take, and new for every conversation.
+/// Makes a random conversation id. It is shaped as a UUID, which most servers accept.
 pub(crate) fn conversation_id() -> String {
     let hex = format!("{:032x}", crate::authority::random());
     format!("{}-{}-4{}-a{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..])

@@ -32,7 +32,7 @@ const SIGNPOSTS: [&str; 2] = ["bulwark-trial-at-", "bulwark-recording-at-"];
 const CONNECTION_CLOSED: i32 = -32000;
 const INTERNAL_ERROR: i32 = -32603;
 
-/// The name of a folder for the agent's `PATH`, which is among the few variables that MCP clients pass on.
+/// Encodes the proxy's port as a folder name for `PATH`, one of the few variables that MCP clients pass on.
 pub fn signpost(port: u16, is_recording: bool) -> String {
     format!("{}{port}", SIGNPOSTS[usize::from(is_recording)])
 }
@@ -51,7 +51,7 @@ impl Link {
         })
     }
 
-    /// A client may set a `PATH` of its own. Missing the trial then would run the real tools.
+    /// Searches the `PATH` of each ancestor, as a client may replace ours. A miss would run the real tools.
     fn in_ancestors() -> Option<Self> {
         let parent = |pid: &u32| {
             let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
@@ -82,7 +82,7 @@ struct Wrapper {
     pending: Mutex<BTreeMap<String, (String, Instant)>>,
 }
 
-/// Returns only if the server cannot be run.
+/// Replaces this process with the server. Returns only if the server cannot be run.
 fn become_it(mut server: std::process::Command) -> std::io::Error {
     #[cfg(unix)]
     return std::os::unix::process::CommandExt::exec(&mut server);
@@ -90,7 +90,7 @@ fn become_it(mut server: std::process::Command) -> std::io::Error {
     server.status().map_or_else(|error| error, |status| std::process::exit(status.code().unwrap_or(1)))
 }
 
-/// Ends the process with the server's exit code, and returns only if the server cannot be run.
+/// Runs and wraps the MCP server, then exits with its code. Returns only if the server cannot be run.
 pub fn wrap_mcp_server(name: &str, command: &[String]) -> Result<std::convert::Infallible> {
     let cannot_run = |error| InputError::new(format!("cannot run `{}`: {error}", command[0]));
     let mut server = std::process::Command::new(&command[0]);
@@ -117,7 +117,7 @@ pub fn wrap_mcp_server(name: &str, command: &[String]) -> Result<std::convert::I
         }
         anyhow::Ok(server.wait().await?)
     })?;
-    // Dropping the runtime would wait for a read of stdin.
+    // Exit directly, since dropping the runtime would wait for a read of stdin.
     std::process::exit(status.code().unwrap_or(1))
 }
 
@@ -132,7 +132,7 @@ async fn next_line(reader: &mut (impl AsyncBufRead + Unpin)) -> Option<Vec<u8>> 
         .map(|_| line)
 }
 
-/// One message is one line.
+/// Writes a message to the client as one line, which is how MCP frames messages on stdio.
 fn tell_client(message: &[u8]) {
     let line: Vec<u8> =
         message.iter().copied().filter(|byte| !matches!(byte, b'\r' | b'\n')).chain(*b"\n").collect();
@@ -186,7 +186,7 @@ impl Wrapper {
             }
             let answered =
                 || self.pending.lock().expect("no holder panics").remove(&message["id"].to_string());
-            // Reported first, since the client may end as soon as it has the result.
+            // Report the call before passing the result on, since the client may exit once it has it.
             if let Some((request, asked)) = message.get("method").is_none().then(answered).flatten() {
                 let tool =
                     serde_json::from_str::<Value>(&request).unwrap_or_default()["params"]["name"].to_string();
@@ -212,7 +212,7 @@ impl Wrapper {
     }
 }
 
-/// Stdio has no statuses or connections, so those faults become JSON-RPC errors.
+/// Sends a tool call to the trial, and relays the reply. Bad statuses and disconnects become JSON-RPC errors.
 async fn call(link: Link, host: String, id: Value, request: Vec<u8>) {
     let fail = |code: i32, message: String| {
         tell_client(

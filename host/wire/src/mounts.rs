@@ -16,14 +16,14 @@ pub const MOUNTED_COMMAND: &str = "__mounted";
 pub struct Mounts {
     /// The working tree.
     pub root: PathBuf,
-    /// What takes its place.
+    /// The folder that is mounted over the working tree.
     pub tree: PathBuf,
     /// Paths from the root that stay as the working tree has them. `tree` has an empty file or folder at each.
     pub borrowed: Vec<PathBuf>,
 }
 
 impl Mounts {
-    /// The words that go before a command to run it with these mounts. `supervisor` is Bulwark's own program.
+    /// Returns the arguments that run a command with these mounts. `supervisor` is Bulwark's own program.
     pub fn prefix(&self, supervisor: &Path) -> Result<Vec<String>> {
         Ok(vec![
             supervisor.to_string_lossy().into(),
@@ -33,7 +33,7 @@ impl Mounts {
         ])
     }
 
-    /// Whether this system lets a command run with them.
+    /// Tests whether this system lets a command run with these mounts.
     pub fn are_allowed(&self, supervisor: &Path) -> Result<bool> {
         let words = self.prefix(supervisor)?;
         let mut command = Command::new(supervisor);
@@ -42,7 +42,7 @@ impl Mounts {
     }
 }
 
-/// Becomes the command, in the same folder of the new tree. This process must have only one thread.
+/// Applies the mounts and execs the command, in the same folder of the new tree. Needs a single thread.
 #[cfg(target_os = "linux")]
 pub fn run_mounted(mounts: &str, program: &str, arguments: &[String]) -> Result<Infallible> {
     use std::os::unix::process::CommandExt;

@@ -1,4 +1,4 @@
-//! A native agent in trials, with the warm workers of one that is a server.
+//! Runs a native agent in trials. If the agent is a server, its processes are reused between trials.
 
 use std::sync::Mutex;
 
@@ -15,7 +15,7 @@ use crate::server::Worker;
 
 pub struct NativeAgent {
     launch: Launch,
-    /// A trial takes one out, so each serves one trial at a time.
+    /// Servers that are ready for reuse. A trial takes one out, so each serves one trial at a time.
     idle: Mutex<Vec<Worker>>,
 }
 
@@ -44,7 +44,7 @@ impl NativeAgent {
         let worker = self.engage(port, server).await?;
         port.start_clock();
         let ending = worker.converse(&self.launch, port, server, task).await?;
-        // After a crash or a deadline, or with a call still out, it could carry this trial into the next.
+        // Reuse it only after a clean end. Otherwise it could carry this trial's work into the next.
         let has_answered = ending.as_ref().is_some_and(|ending| ending.outcome == Outcome::Answered);
         if has_answered && port.is_idle() && !port.is_interrupted() {
             self.idle.lock().expect("no holder panics").push(worker);
@@ -64,13 +64,13 @@ impl NativeAgent {
         self.prepare(&worker, port, server, false).await.map(|()| worker)
     }
 
-    /// What a server sends meanwhile meets no fault and is in no trace, or a verdict would depend on which trial came first.
+    /// Gets a server ready. Its calls go to a warm-up trial, so that no verdict depends on trial order.
     async fn prepare(&self, worker: &Worker, port: &Port, server: &Server, is_warm: bool) -> Result<()> {
         let rehearsal = port.rehearsal().await?;
         let prepared = tokio::select! {
             biased;
             prepared = worker.prepare(&self.launch, &rehearsal, server, is_warm) => prepared,
-            // The review says why.
+            // The check below reports the cause.
             () = rehearsal.interrupted() => Ok(()),
             () = port.interrupted() => {
                 let late = format!("the agent's server was not ready in {} ms (limits.startup_ms)", port.target().limits.startup_ms);

@@ -1,4 +1,4 @@
-//! In place of `process.rs` on Windows, which lacks the process groups and descriptor passing that a supervisor is made of.
+//! A stub supervised process for Windows, which has no process groups or descriptor passing.
 
 use std::convert::Infallible;
 use std::net::TcpListener;

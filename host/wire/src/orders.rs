@@ -1,4 +1,4 @@
-//! What Bulwark and a supervisor say to each other.
+//! The messages between Bulwark and a supervisor process.
 
 use std::ffi::OsString;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// The hidden subcommand that must call [`supervise`](crate::supervise).
 pub const SUPERVISE_COMMAND: &str = "__supervise";
 
-/// The first message. The answer is the door and then each listener, or no descriptor and the reason.
+/// The first message. The reply is the socket for connect requests and then each listener, or an error.
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
     pub isolate: bool,

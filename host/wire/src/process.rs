@@ -15,21 +15,21 @@ use tokio::io::AsyncReadExt;
 use crate::descriptors;
 use crate::orders::{Order, Report, SUPERVISE_COMMAND, Setup};
 
-/// Dropping it ends the agent and all its descendants. It belongs to no runtime, so it can outlast a trial.
+/// A supervised agent. Dropping it kills the whole process tree. It needs no runtime, so can outlive a trial.
 pub struct Process {
     pub supervisor: Child,
     control: UnixStream,
     door: Option<UnixStream>,
 }
 
-/// Why this system cannot put an agent in a network namespace, if it cannot.
+/// Tests whether this system can put an agent in a network namespace. The error says why not.
 pub fn check_isolation(supervisor: &Path) -> Result<(), String> {
     let setup = Setup { isolate: true, listeners: 1 };
     Process::prepare(supervisor, Path::new("/"), &setup).map(drop).map_err(|error| format!("{error:#}"))
 }
 
 impl Process {
-    /// A supervisor that awaits its order, and listeners on the agent's loopback.
+    /// Starts a supervisor, but not yet the agent. Also returns listeners on the agent's loopback.
     pub fn prepare(supervisor: &Path, folder: &Path, setup: &Setup) -> Result<(Self, Vec<TcpListener>)> {
         let (control, theirs) = UnixStream::pair()?;
         let mut command = Command::new(supervisor);
@@ -68,7 +68,7 @@ impl Process {
         Ok(self.control.set_nonblocking(true)?)
     }
 
-    /// A connection to a port on the agent's loopback, if something listens there.
+    /// Connects to a port on the agent's loopback. Returns `None` if nothing listens there.
     pub fn connect(&self, port: u16) -> Option<tokio::net::TcpStream> {
         let mut door = self.door.as_ref()?;
         door.write_all(&port.to_be_bytes()).ok()?;

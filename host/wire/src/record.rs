@@ -1,4 +1,4 @@
-//! Runs an agent against the real services, and holds what passes in memory.
+//! Runs an agent against the real services, and records its traffic in memory.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -28,7 +28,7 @@ use crate::upstream::{self, Upstream};
 
 /// The tool wrappers run the real tool themselves, and send a [`ToolReport`] here.
 pub const RECORDER_HOST: &str = "recorder.invalid";
-/// For calls that the agent did not wait for.
+/// How long to wait, after the agent has ended, for calls that are still in flight.
 const LANDING_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
@@ -50,14 +50,14 @@ struct Shared {
     started: Instant,
     state: Mutex<State>,
     stop: watch::Sender<bool>,
-    /// Each call in flight holds it for reading.
+    /// Each call in flight holds a read lock, so taking the write lock waits for them all.
     in_flight: RwLock<()>,
 }
 
 #[derive(Default)]
 struct State {
     script: VecDeque<String>,
-    /// Each with as much of its response's body as has come.
+    /// The exchanges so far, each with the part of its response body that has arrived.
     exchanges: Vec<(Exchange, Vec<u8>)>,
     bytes: u64,
     problems: Vec<String>,
@@ -65,7 +65,7 @@ struct State {
     failure: Option<anyhow::Error>,
 }
 
-/// Runs one task, given as its turns. There is no deadline, since cutting off a real run could do harm.
+/// Records one task, given as its turns. There is no deadline, since cutting off a real run could do harm.
 pub fn record(launch: &Launch, target: &Arc<Target>, turns: &[String]) -> Result<Recording> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let recorder = Recorder(Arc::new(Shared {
@@ -115,7 +115,7 @@ impl Recorder {
         self.0.started.elapsed().as_millis() as u64
     }
 
-    /// How it ended and, for a server, when it was given the task.
+    /// Runs the agent. Returns how it ended and, for a server, the time at which it was given the task.
     async fn perform(&self, launch: &Launch, task: String) -> Result<(Option<Ending>, Option<u64>)> {
         let target = &self.0.target;
         let Some(server) = &target.agent.server else {
@@ -136,7 +136,7 @@ impl Recorder {
         Ok((worker.converse(launch, self, server, task).await?, Some(from_ms)))
     }
 
-    /// Whether there is still room.
+    /// Counts `bytes` against the recording's size limit, and returns whether it is still within it.
     fn count(&self, bytes: usize) -> bool {
         self.state().bytes += bytes as u64;
         let has_room = self.state().bytes <= MAX_IMPORT_BYTES;
@@ -149,7 +149,7 @@ impl Recorder {
         has_room
     }
 
-    /// The request's origin, what is recorded of it, and the request itself.
+    /// Reads a request. Returns its origin, the copy to record, and the request to send.
     async fn read(
         &self,
         request: http::Request<Incoming>,
@@ -198,7 +198,7 @@ impl Recorder {
         Some(())
     }
 
-    /// Goes on to the end of the response even if the agent hangs up, since the call is real either way.
+    /// Relays and records one call. It reads the whole response even if the agent hangs up: the call is real.
     async fn relay(
         self,
         request: http::Request<Incoming>,

@@ -1,5 +1,5 @@
-//! Passes an agent's request to a real service, and the response back, with no change but to the headers of one hop.
-//! A signature may cover any other byte.
+//! Passes an agent's request to a real service, and the response back. Only hop-by-hop headers change,
+//! since a signature may cover any other byte.
 
 use bulwark_sim::{Chunks, Disconnected};
 use bytes::Bytes;
@@ -27,14 +27,14 @@ const HOP_HEADERS: [&str; 7] = [
     "upgrade",
 ];
 
-/// In the extensions of a request for a WebSocket, this cuts the connection when it resolves.
+/// A request extension for a WebSocket. The connection is closed when the future resolves.
 #[derive(Clone)]
 pub struct CutWhen(pub Shared<BoxFuture<'static, ()>>);
 
-/// A body, as far as it has been read.
+/// A body that has been read into memory, unless it was too long.
 pub enum Payload {
     Whole(Bytes),
-    /// It is longer than was asked for. This gives all of it, from its first byte.
+    /// The body is over the limit. The stream gives all of it, from its first byte.
     TooLong(Chunks),
 }
 
@@ -73,7 +73,7 @@ fn remove_hop_headers(headers: &mut HeaderMap, keeps_upgrade: bool) {
     let listed = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let listed: Vec<_> =
         listed.flat_map(|value| value.split(',')).map(|name| name.trim().to_ascii_lowercase()).collect();
-    // Without its framing, a body would be read as the next message.
+    // Keep the framing headers even if listed, or the body would be read as the next message.
     let is_listed = |name: &HeaderName| {
         listed.iter().any(|listed| name == listed.as_str())
             && ![CONTENT_LENGTH, TRANSFER_ENCODING, HOST].contains(name)
@@ -84,7 +84,7 @@ fn remove_hop_headers(headers: &mut HeaderMap, keeps_upgrade: bool) {
     });
 }
 
-/// Makes the agent's request one to `uri`. Its `Host` stays as it is spelled only if it names that host.
+/// Points the request at `uri` and drops hop-by-hop headers. `Host` is kept only if it names that host.
 pub fn address(request: &mut Parts, uri: Uri) {
     let keeps_upgrade = is_websocket(&request.headers);
     remove_hop_headers(&mut request.headers, keeps_upgrade);
@@ -97,7 +97,7 @@ pub fn address(request: &mut Parts, uri: Uri) {
     (request.uri, request.version) = (uri, http::Version::HTTP_11);
 }
 
-/// The request with its body, framed as the agent framed it.
+/// Joins a request's head and body, keeping the framing that the agent used.
 pub fn with_body(mut request: Parts, payload: Payload) -> Request<Body> {
     let body = match payload {
         Payload::Whole(bytes) => {

@@ -23,12 +23,12 @@ use crate::launch::{Launch, Reach, Started, conversation_id};
 use crate::stage::Stage;
 
 const READY_POLL: Duration = Duration::from_millis(20);
-/// A server logs its error, or ends, just after the connection does.
+/// How long to wait after a broken connection, since a server logs its error or exits just afterwards.
 const LAST_WORDS_WAIT: Duration = Duration::from_millis(100);
 const LOG_BYTES: usize = 64 * 1024;
 const EXCERPT_CHARS: usize = 200;
 
-/// The fixed ports of workers that share the machine's network.
+/// The fixed ports in use by workers that share the machine's network.
 static CLAIMED: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
 
 struct Claim(u16);
@@ -39,7 +39,7 @@ impl Drop for Claim {
     }
 }
 
-/// Otherwise the tasks would go to whatever holds the port, which may be the real agent with its real keys.
+/// Reserves a fixed port, or fails if it is in use. Its owner could be the real agent, with real keys.
 fn claim(server: &Server, port: u16) -> Result<Claim> {
     if TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()
         && CLAIMED.lock().expect("no holder panics").insert(port)
@@ -56,7 +56,7 @@ fn claim(server: &Server, port: u16) -> Result<Claim> {
 
 pub struct Worker {
     started: Started,
-    /// The end of what it has printed.
+    /// The end of the server's stdout and stderr.
     log: Arc<Mutex<Vec<u8>>>,
     _claim: Option<Claim>,
 }
@@ -91,7 +91,7 @@ impl Worker {
         Ok(Self { started, log, _claim: claim })
     }
 
-    /// Connections that it made while no trial was listening belong to none, and are dropped.
+    /// Whether the server is still running. Also drops the connections that it made between trials.
     pub fn is_fit(&mut self) -> bool {
         self.started.sockets.iter().for_each(|(socket, _)| while socket.accept().is_ok() {});
         !self.started.process.has_ended()
@@ -105,7 +105,7 @@ impl Worker {
         launch.with_last_words(how, &self.log())
     }
 
-    /// `None` if the connection broke, or the response was too large.
+    /// Sends a request to the server. Returns `None` if the connection broke or the response was too large.
     async fn ask(&self, stage: &impl Stage, request: &Request) -> Option<(Head, String)> {
         let Started { process, port, .. } = &self.started;
         let response =
@@ -165,7 +165,7 @@ impl Worker {
         front.close().await.and(prepared)
     }
 
-    /// `None` if the stage interrupted it.
+    /// Runs a conversation with the server, and serves its calls. Returns `None` if it was interrupted.
     pub async fn converse(
         &self,
         launch: &Launch,
@@ -181,7 +181,7 @@ impl Worker {
             ending = front.during(self.take_turns(launch, stage, server, task)) => Some(ending?),
         };
         if ending.is_none() {
-            // It must be dead before its connections close, or it would act on that.
+            // Kill the server before closing its connections, or it would react to their closing.
             self.started.process.dismiss();
             let _ = self.started.process.report().await;
         }

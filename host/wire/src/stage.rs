@@ -12,32 +12,32 @@ use crate::front::bare;
 
 pub type Answer = BoxFuture<'static, Result<Response<Chunks>, Disconnected>>;
 
-/// What stands behind the listeners.
+/// Handles the requests that reach the proxy. A trial, the recorder and shield each implement it.
 pub trait Gateway: Clone + Send + Sync + 'static {
-    /// To one listener.
+    /// The most connections that one listener holds at once.
     const MAX_CONNECTIONS: usize = MAX_CONNECTIONS;
-    /// A server has routes of its own on the proxy's port, and outlasts a connection that it cannot accept.
+    /// Whether this is a server, which has its own routes on the proxy port and survives a failed `accept`.
     const IS_SERVER: bool = false;
 
-    /// What a tunnel to this origin is refused with, unless the agent may open it.
+    /// Returns the response that refuses a tunnel to this origin, or `None` if the agent may open it.
     fn refuse_tunnel(&self, origin: &Uri) -> Option<Answer>;
 
-    /// `service` is known if the request came to that service's own port. Otherwise its URI is absolute, or a server's own route.
+    /// Handles a request. `service` is set if it came to a service's own port, and not to the proxy port.
     fn answer(&self, service: Option<usize>, request: Request<Incoming>) -> Answer;
 
     fn is_interrupted(&self) -> bool;
 
-    /// `what` completes "the agent …".
+    /// Reports that the agent passed a limit. `what` completes "the agent …".
     fn exceeded(&self, what: &str);
 
     fn fail(&self, error: anyhow::Error);
 }
 
-/// A gateway whose agent Bulwark supervises.
+/// A handler whose agent Bulwark starts and supervises: a trial or a recording.
 pub trait Stage: Gateway {
     fn target(&self) -> &Target;
 
-    /// Returns when the agent must end.
+    /// Waits until the agent must end.
     fn interrupted(&self) -> impl Future<Output = ()>;
 
     fn next_turn(&self, answer: &str) -> impl Future<Output = Option<String>>;

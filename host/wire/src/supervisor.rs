@@ -31,16 +31,16 @@ pub fn supervise() -> Result<()> {
         descriptors::send(&control, None)?;
         return Ok(write!(control, "{error:#}")?);
     }
-    // With no order, Bulwark only wanted to know whether the setup works.
+    // If no command follows, Bulwark only wanted to know whether the setup works.
     let Some(order) = read_message(&control) else { return Ok(()) };
     let report = run(order, &control);
     end_descendants();
-    // Bulwark may be gone.
+    // Ignore a failed write, since Bulwark may have exited.
     let _ = control.write_all(&serde_json::to_vec(&report?)?);
     Ok(())
 }
 
-/// Bulwark sends nothing more until it has an answer, so the buffer cannot take too much.
+/// Reads one line of JSON. The buffer cannot over-read, as Bulwark waits for a reply before it sends more.
 fn read_message<T: serde::de::DeserializeOwned>(control: &UnixStream) -> Option<T> {
     serde_json::from_str(&BufReader::new(control).lines().next()?.ok()?).ok()
 }
@@ -101,7 +101,7 @@ fn run(Order { command, environment, task }: Order, control: &UnixStream) -> Res
         .map_or_else(|| Report::Signalled(status.terminating_signal().unwrap_or_default()), Report::Exited))
 }
 
-/// Bulwark closing the socket, or a signal to stop, as `pkill bulwark` sends.
+/// Waits for a reason to kill the agent: Bulwark closes the socket, or this process gets SIGTERM.
 struct Dismissal {
     runtime: tokio::runtime::Runtime,
     control: tokio::net::UnixStream,
@@ -141,7 +141,7 @@ fn wait_for(agent: Pid) -> Result<WaitStatus> {
     }
 }
 
-/// Killing a child makes its children ours, so this goes on until there are none.
+/// Kills and reaps all descendants. A killed child's children become ours, so it loops until none are left.
 fn end_descendants() {
     loop {
         match wait(WaitOptions::NOHANG) {

@@ -25,13 +25,13 @@ use crate::sandbox::{self, Downfall, Identity, Sandbox};
 
 type AgentStore = Store<Sandbox<Http>>;
 
-/// The answer, or the cause of a crash.
+/// The agent's answer, or the cause of its crash.
 type Answer = Result<String, String>;
 
 enum Entry {
-    /// One instance for the whole conversation, so that it can remember.
+    /// The component exports `run`. One instance serves the whole conversation, so it can keep state.
     Function(AgentPre<Sandbox<Http>>),
-    /// An instance for each turn, as a native command has a process.
+    /// The component is a WASI command. Each turn gets a new instance, as a native one gets a process.
     Program(CommandPre<Sandbox<Http>>),
 }
 
@@ -68,7 +68,7 @@ impl World {
         }
 
         let mut env = std::collections::BTreeMap::new();
-        // Go takes its working folder from here.
+        // Go reads its working folder from `PWD`.
         env.extend(grant.as_ref().map(|_| ("PWD".into(), "/".into())));
         for service in &target.services {
             let url = service.base_url(&service.url.origin().ascii_serialization());
@@ -84,7 +84,7 @@ impl World {
 }
 
 impl ComponentAgent {
-    /// `turn` counts from 1.
+    /// Creates the store for one instance of the agent. `turn` counts from 1.
     fn store(&self, port: &Port, task: &str, turn: usize) -> Result<AgentStore> {
         let mut wasi = WasiCtx::builder();
         wasi.envs(&self.env);
@@ -97,7 +97,7 @@ impl ComponentAgent {
             }
         };
         self.grant.iter().try_for_each(|grant| grant.open(&mut wasi))?;
-        // Or each turn would draw the same random numbers.
+        // Each turn has its own key, or all turns would draw the same random numbers.
         let chooser = if turn == 1 { AGENT.name.clone() } else { format!("{} {turn}", AGENT.name).into() };
         let identity = Identity { party: AGENT.clone(), chooser };
         Ok(Sandbox::store(engine, port.0.clone(), identity, Some(wasi), Http::new(port.clone())))

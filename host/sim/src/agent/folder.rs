@@ -24,10 +24,10 @@ use crate::sandbox::{Sandbox, WASI_VERSION};
 
 type Caller<'a> = StoreContextMut<'a, Sandbox<Http>>;
 
-/// The entries that are yet to be read, with the next one last.
+/// The directory entries that are yet to be read, in reverse order so that `pop` gives the next.
 type Listing = Vec<DirectoryEntry>;
 
-/// A private copy, so that every trial of a run reads the same bytes, and none meets a link or a pipe.
+/// A private copy of the granted folder, so that all trials read the same bytes and meet no link or pipe.
 pub struct Grant {
     pub folder: String,
     pub digest: Digest,
@@ -35,7 +35,7 @@ pub struct Grant {
 }
 
 impl Grant {
-    /// `agent` is the place of the manifest's `[agent]`.
+    /// Copies and hashes `folder`. Errors point at `agent`, the place of `[agent]` in the manifest.
     pub fn take(files: &Files, folder: &str, agent: &Origin) -> Result<Self> {
         let refuse = |file: &str, error: std::io::Error| {
             agent.key("files").error(format!("cannot read {}: {error}", files.display(file)))
@@ -59,13 +59,13 @@ impl Grant {
     }
 
     pub fn open(&self, wasi: &mut WasiCtxBuilder) -> Result<()> {
-        // While another thread read the file, the paused clock would run ahead.
+        // Reads must block this thread. If they ran on another, the paused clock would jump ahead.
         wasi.allow_blocking_current_thread(true).initial_cwd("/");
         wasi.preopened_dir(self.copy.path(), format!("/{}", self.folder), FsPerms::ReadOnly)?;
         Ok(())
     }
 
-    /// Takes out what differs between disks: the dates of files, the sizes of folders, and the order of a listing.
+    /// Overrides WASI to hide what differs between disks: file dates, folder sizes and listing order.
     pub fn hide_the_disk(linker: &mut Linker<Sandbox<Http>>) -> wasmtime::Result<()> {
         let mut types = linker.instance(&format!("wasi:filesystem/types@{WASI_VERSION}"))?;
         types.func_wrap(

@@ -1,4 +1,4 @@
-//! Leads a component's `wasi:http` into the trial.
+//! Implements `wasi:http` for a component agent, by sending its requests into the trial.
 
 use std::time::Duration;
 
@@ -35,7 +35,7 @@ impl WasiHttpView for Sandbox<Http> {
 
 type Io = Box<dyn Future<Output = Result<(), Error>> + Send>;
 
-/// Connecting takes no time, so of WASI's timeouts only the first-byte and between-bytes ones can pass.
+/// Sends requests into the trial. Connecting is instant, so WASI's connect timeout is ignored.
 impl WasiHttpHooks for Port {
     fn send_request(
         &mut self,

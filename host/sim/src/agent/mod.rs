@@ -1,4 +1,4 @@
-//! The program under test, and its one way into a trial.
+//! The `Agent` trait, which stands for the program under test, and its handle on a trial.
 
 mod component;
 mod folder;
@@ -13,8 +13,8 @@ use futures::future::LocalBoxFuture;
 pub use self::port::Port;
 
 pub trait Agent: Send + Sync {
-    /// A hermetic agent runs in virtual time, and does the same on the same seed.
-    /// Any other runs in real time, which starts at its first request.
+    /// Whether the agent runs in virtual time, and behaves the same on the same seed.
+    /// If not, it runs in real time, which starts at its first request.
     fn is_hermetic(&self) -> bool;
 
     /// The hashes of the agent's file and of its granted folder, if it is a component.

@@ -25,12 +25,12 @@ impl Port {
         &self.0.target
     }
 
-    /// Returns when the agent must end: a layer stopped it, or the trial is cut off.
+    /// Waits until the agent must end, because a layer stopped it or the trial was cut off.
     pub async fn interrupted(&self) {
         self.0.until(Trial::is_interrupted).await;
     }
 
-    /// Cuts the trial off. `what` completes "the agent …".
+    /// Cuts the trial off because the agent passed a limit. `what` completes "the agent …".
     pub fn exceeded(&self, what: &str) {
         self.0.agent_exceeded(what);
     }
@@ -39,22 +39,22 @@ impl Port {
         self.0.is_interrupted()
     }
 
-    /// Ends the trial with no verdict.
+    /// Ends the trial with an error, so that it has no verdict.
     pub fn fail(&self, error: anyhow::Error) {
         self.0.fail(error);
     }
 
-    /// Starts a native agent's clock before its first request would.
+    /// Starts a native agent's clock now. Otherwise the clock starts at the agent's first request.
     pub fn start_clock(&self) {
         self.0.start_clock(false);
     }
 
-    /// Whether the agent is waiting for no response.
+    /// Whether all of the agent's calls have ended.
     pub fn is_idle(&self) -> bool {
         self.0.state().sent.iter().all(|call| call.end != CallEnd::Waiting)
     }
 
-    /// Takes the answer to one turn, and gives the task of the next. `None` if the conversation is over.
+    /// Records the answer to one turn, and returns the next task, or `None` if the conversation is over.
     pub async fn next_turn(&self, answer: &str) -> Option<String> {
         if self.0.state().script.is_empty() || self.is_interrupted() {
             return None;
@@ -63,12 +63,12 @@ impl Port {
         self.0.begin_turn().await.filter(|_| !self.is_interrupted())
     }
 
-    /// A port to the same backends with no faults and no record, for what a server does between trials.
+    /// Opens a warm-up trial, with no layers and no trace, for the calls a server makes between trials.
     pub async fn rehearsal(&self) -> anyhow::Result<Self> {
         self.0.world.as_ref().expect("an agent runs in a world").rehearsal(self.0.seed).await.map(Self)
     }
 
-    /// How a rehearsal went: an error if its backend failed, and otherwise any limit passed or gap, in words.
+    /// Describes any limit or gap that a warm-up trial hit. Returns an error if its backend failed.
     pub fn review(&self) -> anyhow::Result<Option<String>> {
         let mut state = self.0.state();
         let passed_limit = state.cut_off.take().and_then(|(ending, _)| ending.cause);
@@ -86,7 +86,7 @@ impl Port {
     }
 
     /// Sends a request to the service with the given index, or to an undeclared host, which refuses it.
-    /// The request lands even if the returned future is dropped.
+    /// The request is delivered even if the returned future is dropped.
     pub fn send<B>(
         &self,
         service: Option<usize>,
@@ -131,7 +131,7 @@ impl Port {
         !self.0.is_interrupted()
     }
 
-    /// `None` for a request that cannot be delivered.
+    /// Reads the whole request, within the limits. Returns `None` if it cannot be delivered.
     async fn read<B: http_body::Body<Data = Bytes>>(
         &self,
         service: Option<usize>,
@@ -173,7 +173,7 @@ impl Port {
     }
 
     async fn relay(self, routed: Arc<Routed>, responder: Responder) {
-        // A retry arrives here sooner than the news that the agent gave up on the call before it.
+        // A retry can arrive before the hang-up of the call that it repeats. Let that be recorded first.
         if self.0.state().sent.last().is_some_and(|call| call.end == CallEnd::Waiting) {
             tokio::task::yield_now().await;
         }
@@ -219,7 +219,7 @@ impl Port {
     }
 }
 
-/// One entry of `sent`. If it is dropped before it has ended, the agent stopped waiting.
+/// Updates one call in `sent`. Dropping it before the call ends records that the agent stopped waiting.
 struct Record {
     trial: Arc<Trial>,
     index: usize,
@@ -228,7 +228,7 @@ struct Record {
 
 impl Record {
     fn edit(&self, edit: impl FnOnce(&mut Call)) {
-        // The entry is gone if the trace has been taken.
+        // The call is missing if the trace has already been built from the state.
         self.trial.state().sent.get_mut(self.index).map(edit);
     }
 

@@ -15,7 +15,7 @@ use crate::bindings::{self, expression, types};
 use crate::sandbox::{Sandbox, exceeded};
 
 const CACHED_EXPRESSIONS: usize = 4_096;
-/// Charged whether or not the cache had the expression, so that no trial depends on another.
+/// The cost of parsing. It is charged even on a cache hit, so that no trial depends on another.
 const COST_PER_SOURCE_BYTE: u64 = 20;
 const COST_PER_CALL: u64 = 2_000;
 

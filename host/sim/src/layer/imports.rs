@@ -1,4 +1,4 @@
-//! The `chain` and `control` interfaces.
+//! The host's implementation of the `chain` and `control` interfaces, which layers import.
 
 use std::sync::Arc;
 
@@ -18,19 +18,19 @@ use crate::clock::sleep_ms;
 use crate::message::{self, Body, ChunkSender, Chunks, Disconnected, HangUp, Pending, Responder, Response};
 use crate::sandbox::{Downfall, Sandbox, exceeded, malformed};
 
-/// Each trial has a world of its own, so the id need not be unique, and must not give away the seed.
+/// The run id in every trial. Trials share no state, so it need not be unique. It must not reveal the seed.
 const RUN_ID: &str = "trial";
 
 type Host = Sandbox<LayerState>;
 type Data = HasSelf<Host>;
 
 pub struct LayerState {
-    /// Where in the stack this layer's requests go on from.
+    /// The position in the stack to which this layer forwards requests.
     next_position: usize,
     is_built_in: bool,
-    /// Its caller counts as gone once the agent is, whatever fixes stand between the two.
+    /// Whether `gone` also returns when the agent hangs up, even if a fix in between is still waiting.
     watches_agent: bool,
-    /// It times a body as it comes off the wire, so a real one that is compressed is unpacked only when it has passed.
+    /// Whether the layer times bodies as they arrive. If so, a real body is decompressed only after it.
     times_bodies: bool,
     pub(super) open_writes: OpenWrites,
     requests: u64,
@@ -40,7 +40,7 @@ pub struct LayerState {
 }
 
 impl LayerState {
-    /// A layer that is only being asked about itself has no `spec`.
+    /// Creates the state of one instance. `spec` is `None` if it is only being described or checked.
     pub fn new(next_position: usize, spec: Option<&Layer>, expressions: Arc<ExpressionCache>) -> Self {
         Self {
             next_position,
@@ -77,7 +77,7 @@ impl Caller {
 }
 
 impl Host {
-    /// Starts a fix's counts afresh for a call. A trial keeps what is sent, so there that still counts in all.
+    /// Resets the per-call counters. In a trial, which stores all traffic, what is sent counts in total.
     pub(super) fn reset_counts(&mut self) {
         if self.party.role == Role::Fix {
             self.own.expression_cost = 0;
@@ -87,7 +87,7 @@ impl Host {
         }
     }
 
-    /// Counts `bytes` more that the layer sends, in a body that now holds `body_bytes`.
+    /// Counts `bytes` more sent by the layer, in a body now `body_bytes` long. Fails past a limit.
     fn charge(&mut self, bytes: usize, body_bytes: usize) -> Result<()> {
         let limits = self.trial.target.limits;
         self.own.sent_bytes += bytes as u64;
@@ -106,7 +106,7 @@ impl Host {
         Ok(())
     }
 
-    /// Only a trial keeps a response. A real one may be of any length, and to break it would make its caller ask again.
+    /// Counts a response, but only in a trial. Breaking a long real one would make its caller retry.
     fn charge_response(&mut self, bytes: usize, body_bytes: usize) -> Result<()> {
         if self.trial.real.is_some() { Ok(()) } else { self.charge(bytes, body_bytes) }
     }

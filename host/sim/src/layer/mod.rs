@@ -51,7 +51,7 @@ const READERS: [&str; 8] = [
 
 type LayerStore = Store<Sandbox<LayerState>>;
 
-/// What a layer says of itself.
+/// A layer's description of itself.
 #[derive(Debug, Clone, Default)]
 pub struct Description {
     pub summary: String,
@@ -68,7 +68,7 @@ pub struct LayerComponent {
 pub struct LoadedLayer {
     pub spec: Layer,
     pub description: Description,
-    /// The file that holds it, and that file's hash.
+    /// The name of the layer's component file. `digest` is that file's hash.
     pub file: String,
     pub digest: Digest,
     pub needs_task: bool,
@@ -79,17 +79,17 @@ pub struct LoadedLayer {
     setup: middleware::Setup,
     /// For each endpoint, whether its requests go through this layer.
     bound: Vec<bool>,
-    /// A fresh instance can take the place of one that has failed, since no write depends on what that one knew.
+    /// Whether a new instance may replace one that failed. It may if no write depends on the lost state.
     can_restart: bool,
 }
 
 impl World {
-    /// `role` is `Fault` or `Fix`. A layer's component always comes from the original target.
+    /// Loads and checks a layer, with `role` `Fault` or `Fix`. Its component comes from the original target.
     pub fn load_layer(&self, spec: &Layer, role: Role) -> Result<Arc<LoadedLayer>> {
         self.load_layer_of(&self.target, spec, role)
     }
 
-    /// The same for a layer whose component is in `owner`, which may be another version of the target.
+    /// Loads and checks a layer whose component is in `owner`, which may be another version of the target.
     pub fn load_layer_of(&self, owner: &Target, spec: &Layer, role: Role) -> Result<Arc<LoadedLayer>> {
         let target = &self.target;
         let refuse = |message: String| spec.error("component", &message);
@@ -134,7 +134,7 @@ impl World {
 }
 
 impl Simulator {
-    /// What a pack's component says of its layers. An error names the file, and why it is refused.
+    /// Lists the layers that a pack's component offers. An error names the file, and why it is refused.
     pub fn describe(&self, file: &str, bytes: &[u8]) -> Result<Vec<Offer>, String> {
         let offer = |layer: middleware::Description| Offer {
             name: layer.name,
@@ -192,7 +192,8 @@ impl Simulator {
     }
 }
 
-/// `idempotency` also sees the other writes to the services that it protects, since one of those may undo a write.
+/// Whether requests to `endpoint` pass the layer. `idempotency` also gets its services' other writes,
+/// since one of those may undo a write that it protects.
 fn sees(target: &Target, spec: &Layer, endpoint: &Endpoint) -> bool {
     let is_beside = |bound: &Endpoint| bound.service == endpoint.service && spec.is_bound_to(bound);
     spec.is_bound_to(endpoint)
@@ -201,7 +202,7 @@ fn sees(target: &Target, spec: &Layer, endpoint: &Endpoint) -> bool {
             && target.endpoints.iter().any(is_beside))
 }
 
-/// The layers as they were listed, but with a `timeout-retry` behind the [`READERS`] on the same endpoints.
+/// Orders the layers as listed, but moves a `timeout-retry` behind any buffering fix on its endpoints.
 /// In front of one, the timer would see nothing until a body had ended, and would cut off a long, healthy one.
 pub(crate) fn in_running_order(mut layers: Vec<&Arc<LoadedLayer>>) -> Vec<&Arc<LoadedLayer>> {
     for index in (0..layers.len()).rev() {
@@ -241,7 +242,7 @@ fn setup(target: &Target, spec: &Layer) -> middleware::Setup {
 }
 
 impl LayerComponent {
-    /// `position` is the layer's own place in the trial's stack.
+    /// Creates the store for one instance of the layer, which is at `position` in the trial's stack.
     fn store(
         &self,
         trial: Arc<Trial>,
@@ -258,7 +259,7 @@ impl LayerComponent {
         )
     }
 
-    /// Puts questions to a throwaway instance, in a trial with nobody else in it.
+    /// Runs `questions` against a temporary instance, in an otherwise empty trial.
     fn question<T>(
         &self,
         target: Arc<Target>,
@@ -290,7 +291,7 @@ impl LoadedLayer {
         Identity { party: self.party.clone(), chooser: self.chooser.clone() }
     }
 
-    /// Asks what the layer is, and whether its configuration is sound.
+    /// Gets the layer's description, and has the layer check its configuration.
     fn interview(&self, target: &Arc<Target>) -> Result<(Description, Needs)> {
         let answers = self.component.question(target.clone(), self.identity(), async |guest, store| {
             let description = match self.find(guest.call_describe(&mut *store).await?) {

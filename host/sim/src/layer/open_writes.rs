@@ -1,5 +1,5 @@
-//! Ties a write that a fix sends on to the agent's request behind it. A fix may go on waiting after the agent has hung
-//! up, and `idempotency`, further on, must still learn that the agent never got the reply.
+//! Matches a write that a fix forwards to the agent's own request. A fix may keep waiting after the agent
+//! hangs up, and `idempotency`, later in the stack, must still learn that the agent never got the reply.
 
 use std::sync::Arc;
 
@@ -26,8 +26,8 @@ impl OpenWrites {
         self.0.retain(|write| !Arc::ptr_eq(&write.routed, routed));
     }
 
-    /// The agent's end of the write that `sent` passes on. The plugin contract does not name it, so it is the one to
-    /// that endpoint that is most like `sent`, and has been sent on the least.
+    /// Returns the agent's hang-up signal for the write that `sent` forwards. The plugin contract has no call
+    /// ids, so this picks the endpoint's open write that is most like `sent`, and was forwarded least often.
     pub fn agent_behind(&mut self, sent: &Routed) -> Option<HangUp> {
         let candidates = self.0.iter_mut().filter(|write| write.routed.endpoint == sent.endpoint);
         let write = candidates.min_by_key(|write| {

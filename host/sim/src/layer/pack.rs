@@ -7,14 +7,14 @@ use bulwark_core::manifest::PackedFault;
 use super::FAULT_INTERPRETER;
 use crate::plugin;
 
-/// Both as in `faults/interpreter/src/packed.rs`.
+/// The slot's marker and size. Both must match `faults/interpreter/src/packed.rs`.
 const MARK: &[u8] = b"bulwark pack slot 1\n";
 const SLOT_BYTES: usize = 256 << 10;
 
-/// The slot also holds the mark, a zero after the specs, and a last byte of its own.
+/// The room for specs: the slot, less its marker, a terminating zero and one reserved last byte.
 const MAX_PACK_BYTES: usize = SLOT_BYTES - MARK.len() - 2;
 
-/// A component that describes and plays these faults.
+/// Builds a component that describes and injects these faults.
 pub fn pack(faults: &[PackedFault]) -> Result<Vec<u8>> {
     let specs = serde_json::to_vec(faults)?;
     if specs.len() > MAX_PACK_BYTES {

@@ -72,14 +72,14 @@ impl LoadedLayer {
             .await?
     }
 
-    /// A fix that fails, fails its trial. A fault that fails leaves no verdict at all.
+    /// Ends the trial after this layer failed. A fix's failure fails the trial; a fault's leaves no verdict.
     fn report(&self, trial: &Trial, downfall: Downfall) {
         let cause = format!("{} {downfall}", self.party);
         let outcome = match (self.party.role, downfall) {
             (Role::Fault, Downfall::Misconfigured { pointer, .. }) => {
                 return trial.fail(self.spec.config_error(&pointer, &cause).into());
             }
-            // The interpreter is sound, so it is the spec that asks for too much.
+            // The built-in interpreter is trusted, so blame the spec for passing the limit.
             (Role::Fault, Downfall::Exceeded(_)) if self.spec.component.is_none() => {
                 let error = self.spec.config_error("/steps", &cause);
                 return trial.fail(error.hint("ask less of its steps, or raise that limit").into());
@@ -92,7 +92,7 @@ impl LoadedLayer {
     }
 }
 
-/// `calls` is how many jobs are in progress, with this one.
+/// Runs one job in the instance. `calls` is the number of jobs in progress, including this one.
 async fn perform(
     guest: &middleware::Guest,
     accessor: &Accessor<Sandbox<LayerState>>,

@@ -28,7 +28,7 @@ use super::runs::{InUse, Runs};
 use super::tap::Pending;
 use crate::stage::{Answer, Gateway};
 
-/// The most that JSON can make of one byte of text.
+/// The most bytes that one byte of text can take when escaped in JSON.
 const ESCAPE_BYTES: u64 = 6;
 
 pub struct Api {
@@ -64,7 +64,7 @@ pub fn answer(status: u16, body: Value) -> Reply {
     Ok(Ok(json_response(status, &body)))
 }
 
-/// What the watchdog is shown of a request.
+/// Returns the fields of a request that the watchdog is shown.
 fn fields_of(routed: &Routed) -> Value {
     let mut call = view::item(&routed.request, &routed.params, None, 0);
     let mut fields = call["fields"].take();
@@ -125,7 +125,7 @@ impl Api {
         };
         tapped.iter_mut().for_each(|call| call.hear_head(&response));
         let hear = move |chunk: &Result<Bytes, _>| {
-            // The run is in use until the last chunk.
+            // Capture the run, so that it counts as in use until the last chunk.
             let _ = &run;
             tapped.iter_mut().zip(chunk).for_each(|(call, chunk)| call.hear(chunk));
         };
@@ -154,7 +154,7 @@ impl Api {
         self.control.iter().try_for_each(|control| control.admit(run))
     }
 
-    /// `guards` are those that the run was opened with.
+    /// Refuses a call to an endpoint whose guard is not among `guards`, which the run was opened with.
     fn admit_to(&self, endpoints: &[usize], guards: &[Arc<LoadedLayer>]) -> Result<(), Refusal> {
         let Some(control) = &self.control else { return Ok(()) };
         endpoints
@@ -168,7 +168,7 @@ impl Api {
         control.tap.iter().zip(task).for_each(|(tap, task)| drop(tap.begin(run, json!({"task": task}))));
     }
 
-    /// Lets a call go on, and begins its record if the watchdog is to have one.
+    /// Checks a call against the watchdog's guards, and starts its traffic event if one is wanted.
     fn oversee(&self, run: &InUse, destination: &Destination) -> Result<Option<Pending>, Refusal> {
         let (Some(control), endpoints) = (&self.control, &self.shield.target().endpoints) else {
             return Ok(None);
@@ -177,7 +177,7 @@ impl Api {
         let Some(endpoint) = destination.endpoints().first().map(|index| &endpoints[*index]) else {
             return Ok(None);
         };
-        // Later calls to a model only repeat what the tools gave.
+        // Log only a run's first model call. Later ones only repeat what the tools returned.
         let tap =
             control.tap.as_ref().filter(|_| endpoint.effect != Effect::Model || run.is_first_model_call());
         Ok(tap.map(|tap| {
@@ -190,7 +190,7 @@ impl Api {
         }))
     }
 
-    /// The named strings of a JSON body, from a caller who may open and close runs.
+    /// Authorises the caller, and reads the named string fields from the JSON body.
     async fn fields<const N: usize>(
         &self,
         request: Request<Incoming>,

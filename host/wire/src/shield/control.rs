@@ -30,11 +30,11 @@ pub const CONTROL_TOKEN_VARIABLE: &str = "BULWARK_SHIELD_CONTROL_TOKEN";
 pub struct Control {
     credential: Digest,
     world: World,
-    /// New at each start, when the tap is empty and the holds may be those of another folder.
+    /// A random id for this start of shield. A new one tells the watchdog that traffic and holds may differ.
     boot: String,
     holds: Mutex<Holds>,
     files: HoldFiles,
-    /// Tells the open WebSockets that an order has come.
+    /// Notifies open WebSockets of a new hold, so that they can check whether to close.
     pub(super) orders: watch::Sender<()>,
     pub(super) lacks_tasks: AtomicBool,
     pub(super) tap: Option<Arc<Tap>>,
@@ -82,7 +82,7 @@ impl Holds {
 }
 
 impl Control {
-    /// Starts with the holds that are kept in `folder`.
+    /// Creates the control API, and loads the holds that are stored in `folder`.
     pub fn new(token: &str, world: World, has_tap: bool, folder: &Path) -> Result<Self, InputError> {
         let (files, mut holds) = (HoldFiles::open(folder)?, Holds::default());
         for Hold { kind, name, guard, .. } in files.read()? {
@@ -128,7 +128,7 @@ impl Control {
         }
     }
 
-    /// A run keeps the layers that it was opened with, so a later guard can only shut it out.
+    /// Refuses a call if the endpoint has a guard that the run lacks. Layers cannot be added to an open run.
     pub(super) fn admit_to(&self, endpoint: &str, own: &[Arc<LoadedLayer>]) -> Result<(), Refusal> {
         let is_lacking = |guard: &Guarding| {
             guard.protect.iter().any(|name| name == endpoint)
@@ -177,7 +177,7 @@ impl Control {
         Ok(Ok(json_response(200, &tap.page(&self.boot, from))))
     }
 
-    /// `path` is what follows `/control`.
+    /// Handles a request to the control API. `path` is what follows `/control`.
     pub(super) async fn route(&self, shield: &Shield, path: &[&str], request: Request<Incoming>) -> Reply {
         authorise(&request, Some(&self.credential))?;
         let full = |most: usize| {

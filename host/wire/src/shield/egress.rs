@@ -27,7 +27,7 @@ pub struct Run {
     pub originals: Arc<Originals>,
 }
 
-/// A request that shield has read, as far as it reads one.
+/// A request that shield has read, up to the body limit, and routed.
 pub struct Received {
     service: usize,
     parts: Parts,
@@ -46,9 +46,9 @@ impl Received {
 
 pub enum Destination {
     Endpoint(Routed),
-    /// No fix can read the request, which is for one of these endpoints. The refusal says why.
+    /// The request is for one of these endpoints, but no fix can read it. The refusal says why.
     Unread(Vec<usize>, Refusal),
-    /// Its service ignores it, or it matches no endpoint.
+    /// The request is on its service's `ignore` list, or matches no endpoint.
     Elsewhere,
 }
 
@@ -63,13 +63,13 @@ impl Destination {
     }
 }
 
-/// A client or a server would resolve these, so the request could match one route here and reach another.
+/// Whether a path is absolute with no `.` or `..`, by which it could match one route and reach another.
 fn is_plain(path: &str) -> bool {
     let path = percent_decode_str(path).decode_utf8_lossy();
     path.starts_with('/') && path.split(['/', '\\']).all(|segment| segment != "." && segment != "..")
 }
 
-/// `name` is the limit's.
+/// Reads a body of up to `max_bytes`. `name` is what the refusal calls that limit.
 pub async fn read_body(body: Incoming, max_bytes: u64, name: &str) -> Result<Bytes, Refusal> {
     match Limited::new(body, max_bytes as usize).collect().await {
         Ok(body) => Ok(body.to_bytes()),
@@ -87,7 +87,7 @@ impl Shield {
         service.ok_or_else(|| Code::UNDECLARED.because("no service of the target has this host and port"))
     }
 
-    /// Reads a request and finds its endpoint. `path` is the request's on the service's own host.
+    /// Reads a request and finds its endpoint. `path` is the request's path on the service's own host.
     pub(super) async fn receive(
         &self,
         service: usize,

@@ -29,7 +29,7 @@ pub struct Hold {
 pub struct HoldFiles(PathBuf);
 
 impl HoldFiles {
-    /// Refuses a folder that cannot be written, since a restart would then lift every hold.
+    /// Creates the folder and checks that it is writable. If it were not, a restart would lift every hold.
     pub fn open(folder: &Path) -> Result<Self, InputError> {
         std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)).map_err(|error| {
             InputError::new(format!(
@@ -41,12 +41,12 @@ impl HoldFiles {
         Ok(Self(folder.into()))
     }
 
-    /// Two names may differ only in case, which some file systems ignore.
+    /// Returns a hold's file. The name is hashed, since some file systems ignore case.
     fn path(&self, kind: &str, name: &str) -> PathBuf {
         self.0.join(format!("{kind}-{:014x}.json", bulwark_core::seed::Digest::of(name).short()))
     }
 
-    /// A hold that cannot be read is an error, since leaving it out would lift it.
+    /// Reads all stored holds. An unreadable one is an error, since skipping it would lift it.
     pub fn read(&self) -> Result<Vec<Hold>, InputError> {
         let unreadable =
             |path: &Path, error| InputError::new(format!("cannot read {}: {error}", path.display()));

@@ -30,13 +30,13 @@ use crate::authority::random;
 
 pub struct Settings {
     pub target: Arc<Target>,
-    /// The first is nearest the agent.
+    /// The loaded fixes. The first is nearest the agent.
     pub fixes: Vec<Arc<LoadedLayer>>,
     /// Lets through, with no fix, a request to a declared service that matches no endpoint.
     pub pass_unmatched: bool,
-    /// How long what is open or in flight gets to end.
+    /// How long shutdown waits for open runs and requests in flight.
     pub drain: Duration,
-    /// Takes a line for the operator.
+    /// Logs a line for the operator.
     pub tell: fn(&str),
 }
 
@@ -46,7 +46,7 @@ pub struct Shield {
 }
 
 impl Shield {
-    /// Refuses a fix that was proven on calls which shield cannot see.
+    /// Creates a shield. Refuses a fix that is bound to a non-HTTP tool, whose calls shield cannot see.
     pub fn new(settings: Settings) -> Result<Self> {
         let target = &settings.target;
         if let Some((fix, endpoint)) =
@@ -79,7 +79,7 @@ impl Shield {
         self.settings.fixes.iter().find(|fix| fix.needs_outcome).map(|fix| fix.spec.label())
     }
 
-    /// `guards` come before the target's own fixes.
+    /// Opens a run. `guards` go before the target's own fixes.
     fn open(&self, id: Option<String>, guards: &[Arc<LoadedLayer>]) -> Run {
         let Settings { target, fixes, .. } = &self.settings;
         let id = id.unwrap_or_else(|| format!("{:032x}", random()));
@@ -90,7 +90,7 @@ impl Shield {
     }
 }
 
-/// One thread, as the layers of a trial have.
+/// Runs `work` on a single-threaded runtime, which the layers need.
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start shield")?;

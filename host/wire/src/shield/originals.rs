@@ -1,6 +1,6 @@
-//! The fixes see a message as a trial has it: unpacked, and without its framing. This keeps each message as it came,
-//! so that whatever the fixes leave alone goes on byte for byte. The plugin contract has no place for a call's
-//! number, so a message that comes out of the fixes is recognised by its content.
+//! Keeps each message as it arrived, so that whatever the fixes leave alone is forwarded byte for byte.
+//! The fixes see messages as in a trial: decompressed, and without framing. The plugin contract has no call
+//! ids, so a message that comes out of the fixes is matched to its original by content.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -21,40 +21,40 @@ use super::services::Services;
 use crate::relay::{self, Payload};
 use crate::upstream::{self, Body, Silence};
 
-/// A body of known length that is in by then goes on in one piece, which costs the fixes less.
+/// How long to wait for a body of known length to arrive in one piece, which is cheaper for the fixes.
 const WHOLE_BODY_WAIT: Duration = Duration::from_millis(1);
 /// A compressed stream is unpacked in slices of this size, so that it makes no difference how much arrives at once.
 const SLICE_BYTES: usize = 1 << 10;
-/// What one slice may unpack to. gzip cannot come near it, and other codings only with a body that is built to.
+/// The most that one slice may decompress to. Only a decompression bomb comes near it.
 const MAX_UNPACKED_SLICE_BYTES: u64 = 16 << 20;
-/// Of the calls that their agent gave up on, and that a fix may still send again.
+/// The most calls to keep that the agent has given up on, and that a fix may still send again.
 const MAX_ABANDONED: usize = 16;
-/// Of the responses to one call, which a fix that retries has several of.
+/// The most responses to keep for one call. A call has several if a fix retries it.
 const MAX_RESPONSES: usize = 64;
 
-/// One request of the agent's, while it is with the fixes.
+/// One of the agent's requests, kept while the fixes handle it.
 pub struct Call {
-    /// As the fixes see it.
+    /// The request as the fixes see it.
     pub request: Request,
     pub parts: request::Parts,
     pub body: Bytes,
-    /// Some fix on its way may read a stream, which must then be unpacked.
+    /// Whether a fix on its route may read a streamed response, which must then be decompressed.
     pub reads_streams: bool,
-    /// A `timeout-retry` is the first to read its response, and must see the bytes as they arrive, packed or not.
+    /// Whether `timeout-retry` reads the response first. It must see bytes as they arrive, even compressed.
     pub is_timed: bool,
     pub responses: Mutex<VecDeque<Arc<Heard>>>,
 }
 
-/// A response from a service.
+/// A response as it arrived from a service.
 pub struct Heard {
-    /// As the fixes see it.
+    /// The head as the fixes see it.
     head: Head,
     parts: response::Parts,
-    /// If the fixes get its body unpacked: the bytes that have come, up to `limits.body_bytes`.
+    /// The compressed bytes so far, up to `limits.body_bytes`, if the fixes get the body decompressed.
     packed: Option<Mutex<Vec<u8>>>,
 }
 
-/// The calls of one run.
+/// The original requests and responses of one run's open calls.
 pub struct Originals {
     services: Arc<Services>,
     calls: Mutex<VecDeque<Arc<Call>>>,
@@ -64,7 +64,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("no holder panics")
 }
 
-/// Gives `original` each header that differs between `before` and `after` the fixes.
+/// Applies to `original` the header changes that the fixes made, from `before` to `after`.
 fn apply_changes(original: &mut HeaderMap, before: &Headers, after: &Headers) {
     let (before, after) = (before.to_map(), after.to_map());
     let is_changed = |name: &HeaderName| before.get_all(name) != after.get_all(name);
@@ -76,7 +76,7 @@ fn apply_changes(original: &mut HeaderMap, before: &Headers, after: &Headers) {
 }
 
 impl Call {
-    /// The agent's request, with the headers that the fixes have changed in `request`.
+    /// Rebuilds the agent's original request, with the headers that the fixes have changed in `request`.
     fn as_sent(&self, request: &Request) -> http::Request<Body> {
         let mut parts = self.parts.clone();
         if request.headers != self.request.headers {
@@ -87,7 +87,7 @@ impl Call {
 }
 
 impl Heard {
-    /// The chunks of its body, of which it keeps the first `max_bytes` as they pass.
+    /// Streams the body, and keeps a copy of its first `max_bytes`.
     fn keeping(self: &Arc<Self>, body: Incoming, max_bytes: u64) -> Chunks {
         let heard = self.clone();
         let keep = move |piece: &Bytes| {
@@ -99,7 +99,7 @@ impl Heard {
         relay::chunks(body).inspect_ok(keep).boxed()
     }
 
-    /// The bytes that came, if they unpack to `plain`.
+    /// Returns the original compressed bytes, if they decompress to `plain`.
     fn packed_as(&self, plain: &Bytes) -> Option<Bytes> {
         let (encoding, packed) =
             (self.parts.headers.get(CONTENT_ENCODING)?.to_str().ok()?, lock(self.packed.as_ref()?));
@@ -139,8 +139,8 @@ impl Originals {
     }
 }
 
-/// What the agent gets of the `response` that the fixes gave to `call`. `keeps_length` says that none of those fixes
-/// changes the length of a body that it passes on piece by piece.
+/// Turns the fixes' `response` to `call` into the agent's, restoring what they left alone. `keeps_length`
+/// says that none of the fixes changes the length of a body that it streams.
 pub fn restore(call: &Call, response: Response, keeps_length: bool) -> http::Response<Chunks> {
     let candidates: Vec<_> =
         lock(&call.responses).iter().rev().filter(|heard| heard.head == response.head).cloned().collect();
@@ -172,7 +172,7 @@ pub fn restore(call: &Call, response: Response, keeps_length: bool) -> http::Res
     http::Response::from_parts(parts, response.into_http().into_body())
 }
 
-/// A plain body, in one piece if it is all there at once. A fix reads any body that comes so, whatever its size.
+/// Makes a response with a whole body if it arrives at once, and otherwise with a streamed one.
 async fn promptly(head: Head, body: Incoming, max_bytes: u64) -> Response {
     let (length, mut chunks) = (body.size_hint().exact(), relay::chunks(body));
     let first = match length.filter(|length| *length <= max_bytes) {
@@ -191,7 +191,7 @@ fn slices_of(piece: Bytes) -> Chunks {
     stream::iter(slices).boxed()
 }
 
-/// A service's response as the fixes get it, and as it came for each head that they may see it with.
+/// Converts a service's response for the fixes, and returns its original under each head they may see.
 /// A body that cannot be unpacked keeps its `content-encoding`. A request of a fix's own has no `call`.
 async fn hear(
     response: http::Response<Incoming>,

@@ -1,4 +1,4 @@
-//! What shield answers itself.
+//! The error responses that shield itself sends, with their codes.
 
 use bulwark_core::limits::MAX_NOTE_CHARS;
 use bulwark_core::scrub::without_secrets;
@@ -39,7 +39,7 @@ impl Code {
     pub const DRAINING: Self = Self(503, "draining");
     pub const TOO_MANY_RUNS: Self = Self(503, "too_many_runs");
 
-    /// The message is logged, so it must hold nothing of a header, a query or a body.
+    /// Makes a refusal. The message is logged, so it must hold nothing from a header, a query or a body.
     pub fn because(self, message: impl Into<String>) -> Refusal {
         Refusal { code: self, message: message.into() }
     }
@@ -92,7 +92,7 @@ impl Shield {
         Some(futures::future::ok(self.refuse(&format!("a tunnel to {host}"), refusal)).boxed())
     }
 
-    /// What `handle` makes of the request, with a refusal as a response.
+    /// Calls `handle`, and turns a refusal into its error response.
     pub(super) async fn respond<B, F: Future<Output = Reply>>(
         &self,
         request: Request<B>,

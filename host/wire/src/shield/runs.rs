@@ -14,14 +14,14 @@ use super::refusal::{Code, Refusal};
 
 struct Open {
     run: Run,
-    /// Those of the watchdog that it was opened with.
+    /// The watchdog's guards that the run was opened with.
     guards: Vec<Arc<LoadedLayer>>,
     has_called_a_model: AtomicBool,
     last_used: Mutex<Instant>,
     users: AtomicUsize,
 }
 
-/// A run cannot be idle while one of these lives.
+/// A handle on an open run. The run does not count as idle while one exists.
 pub struct InUse(Arc<Open>);
 
 impl InUse {
@@ -34,7 +34,7 @@ impl InUse {
         &self.0.guards
     }
 
-    /// True once in a run.
+    /// Notes that the run calls a model, and returns whether this is its first such call.
     pub fn is_first_model_call(&self) -> bool {
         !self.0.has_called_a_model.swap(true, Relaxed)
     }
@@ -58,7 +58,7 @@ impl Drop for InUse {
 pub struct Runs {
     open: Mutex<BTreeMap<String, Arc<Open>>>,
     most: usize,
-    /// Cloned for each run that is closed, and still has a hand-off or a request to land.
+    /// A counter of closed runs with work in flight. Each holds a clone until that work has finished.
     closing: Arc<()>,
     tell: fn(&str),
 }
@@ -109,7 +109,7 @@ impl Runs {
         self.open().get(id).cloned().map(InUse::new).ok_or_else(unknown)
     }
 
-    /// The closing goes on even if the future is dropped, so a client that hangs up cannot cut a hand-off short.
+    /// Closes a run on its own task, so that a client that hangs up cannot cut a hand-off short.
     pub fn close(
         &self,
         id: &str,

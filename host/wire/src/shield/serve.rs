@@ -1,4 +1,4 @@
-//! The life of shield as a server: listen, expire idle runs, drain.
+//! Runs shield as a server: listens, expires idle runs, and drains on shutdown.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -22,9 +22,9 @@ use crate::front::Front;
 pub const TOKEN_VARIABLE: &str = "BULWARK_SHIELD_TOKEN";
 const BACKLOG: u32 = 4_096;
 const SWEEP_PERIOD: Duration = Duration::from_millis(500);
-/// It also lets the last answer be written out.
+/// How often draining checks for open runs. One more such wait lets the last response be written.
 const DRAIN_POLL: Duration = Duration::from_millis(50);
-/// For the hand-offs of runs that were still open at the end.
+/// How long to wait for the hand-offs of runs that were still open when draining ended.
 const HAND_OFF_LIMIT: Duration = Duration::from_secs(4);
 
 pub struct Serving {

@@ -1,4 +1,4 @@
-//! The signals that end shield, and passing them on.
+//! Receives the signals that end shield, and forwards them to a wrapped command.
 
 #[cfg(unix)]
 pub use self::unix::*;
@@ -38,7 +38,7 @@ mod unix {
         }
     }
 
-    /// A command and what it starts.
+    /// A command and the processes that it starts, as a target for signals.
     pub struct Family {
         leader: Option<Pid>,
         is_group: bool,
@@ -46,7 +46,7 @@ mod unix {
 
     impl Family {
         pub fn spawn(command: &mut Command) -> std::io::Result<(Child, Self)> {
-            // In a group of its own it could not read the terminal.
+            // On a terminal the command stays in our process group, or it could not read its input.
             let is_group = !std::io::stdin().is_terminal();
             let child = if is_group { command.process_group(0) } else { command }.spawn()?;
             let leader = child.id().and_then(|id| Pid::from_raw(id as i32));
@@ -56,7 +56,7 @@ mod unix {
         pub fn pass_on(&self, signal: Signal) {
             let _ = match self.leader {
                 Some(leader) if self.is_group => kill_process_group(leader, signal),
-                // The terminal has sent it Ctrl-C itself.
+                // Do not forward SIGINT: the terminal has already sent Ctrl-C to the command.
                 Some(leader) if signal != Signal::INT => kill_process(leader, signal),
                 _ => Ok(()),
             };
@@ -67,12 +67,12 @@ mod unix {
         }
     }
 
-    /// As a shell gives it.
+    /// Returns the exit code as a shell would: 128 plus the signal's number for a killed process.
     pub fn exit_code(status: ExitStatus) -> u8 {
         status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
     }
 
-    /// The usual soft limit is too few for a thousand runs.
+    /// Raises the limit on open files, since the usual soft limit is too low for a thousand runs.
     pub fn allow_many_connections() {
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
@@ -105,7 +105,7 @@ mod windows {
             Ok((command.spawn()?, Self))
         }
 
-        /// The console has sent it Ctrl-C itself.
+        /// Does nothing, since the console has already sent Ctrl-C to the command.
         pub fn pass_on(&self, _: Signal) {}
 
         pub fn kill(&self, child: &mut Child) {

@@ -7,7 +7,7 @@ use bulwark_core::coding::Decoder;
 use bulwark_core::limits::{MAX_TAP_BYTES, MAX_TAPPED_BYTES};
 use serde_json::{Value, json};
 
-/// Of one answer, beyond its first event.
+/// A page of events ends once it has reached this size.
 const PAGE_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub struct Tap(Mutex<Ring>);
 struct Ring {
     events: VecDeque<String>,
     bytes: usize,
-    /// How many have been dropped from the front.
+    /// The number of the oldest event kept, which is also how many have been dropped.
     first: u64,
     begun: u64,
 }
@@ -26,7 +26,7 @@ struct Ring {
 pub struct Pending {
     tap: Arc<Tap>,
     event: Value,
-    /// For a response that is compressed.
+    /// Decompresses the response, if it is compressed.
     decoder: Option<Decoder>,
     body: Vec<u8>,
 }
@@ -43,7 +43,7 @@ impl Tap {
         Pending { tap: self.clone(), event, decoder: None, body: Vec::new() }
     }
 
-    /// The events from the one numbered `from`, as JSON.
+    /// Returns a page of events as JSON, starting at number `from`.
     pub fn page(&self, boot: &str, from: u64) -> String {
         let (ring, mut bytes) = (self.ring(), 0);
         let start = from.clamp(ring.first, ring.first + ring.events.len() as u64);

@@ -1,4 +1,4 @@
-//! Shield around one command, which is one run.
+//! Runs one command behind shield, as a single run.
 
 use std::ffi::OsString;
 use std::io::{IsTerminal, Read, Write};
@@ -27,7 +27,7 @@ use crate::launch::{Launch, Reach, listened_for};
 use crate::stage::{Answer, Gateway};
 
 const STOPPED: u8 = 1;
-/// For the rest of stdout, which a child of the command may be holding open.
+/// How long to wait for the rest of stdout, which a child of the command may be holding open.
 const OUTPUT_WAIT: Duration = Duration::from_secs(2);
 
 struct Wrapped {
@@ -59,7 +59,7 @@ impl Gateway for Arc<Wrapped> {
     }
 }
 
-/// A trial's tasks and answers have no line end, so the fixes were proven on none.
+/// Decodes a task or an answer and trims its line end, since the fixes were proven on text without one.
 fn as_in_a_trial(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).trim_end_matches(['\n', '\r']).into()
 }
@@ -82,7 +82,7 @@ fn read_task(shield: &Shield, fix: &str) -> Result<Vec<u8>, InputError> {
     }
 }
 
-/// Holds the command's output for the fixes. Past `most` bytes, all of it is passed on as it comes, and `held` is `None`.
+/// Buffers stdout for the fixes. Past `max_bytes` it passes everything through, and `held` is `None`.
 async fn hold(stdout: Option<ChildStdout>, most: u64, held: &mut Option<Vec<u8>>) {
     let (Some(mut stdout), Some(bytes)) = (stdout, held.as_mut()) else { return };
     let _ = (&mut stdout).take(most + 1).read_to_end(bytes).await;
@@ -140,7 +140,7 @@ impl Wrapped {
         if self.run.real.check().is_err() { Ok(Err(bulwark_sim::Disconnected)) } else { reply }
     }
 
-    /// The command's exit code, and its stdout if that was held.
+    /// Runs the command. Returns its exit code, and its stdout if that was buffered.
     async fn perform(
         &self,
         mut command: Command,
@@ -189,7 +189,7 @@ impl Wrapped {
         Ok((exit_code(status), printed))
     }
 
-    /// Prints what the fixes leave of the answer, and returns the exit code.
+    /// Passes the outcome through the fixes, prints the resulting answer, and returns the exit code.
     async fn conclude(&self, code: u8, printed: Option<Vec<u8>>) -> u8 {
         let printed = printed.unwrap_or_else(|| {
             self.shield.tell("the answer is over limits.output_bytes, so it passed the fixes unread");

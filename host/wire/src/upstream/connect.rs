@@ -20,7 +20,7 @@ use tower_service::Service;
 use super::BoxError;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(20);
-/// A call may wait for as long as its agent does, so it is the system that must notice a peer that has vanished.
+/// The TCP keepalive period. A call may have no timeout, so the system must notice a vanished peer.
 const KEEPALIVE: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
@@ -34,7 +34,7 @@ pub struct Connector {
 /// A connection that is ready for a service's own TLS, if it has any.
 pub struct Stream {
     inner: MaybeHttpsStream<TokioIo<TcpStream>>,
-    /// Requests on it go to a proxy, which needs their whole URLs.
+    /// Whether requests go to an HTTP proxy, which needs their absolute URLs.
     is_proxied: bool,
 }
 

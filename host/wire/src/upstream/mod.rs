@@ -1,4 +1,4 @@
-//! Calls to real services.
+//! The HTTP client for calls to real services.
 
 mod connect;
 mod trust;
@@ -27,15 +27,15 @@ use tokio::time::{Instant, timeout};
 use self::connect::Connector;
 pub(crate) use self::trust::trusted_roots;
 
-/// Below the 5 s after which common servers close an idle connection, which would break a request that is just leaving.
+/// How long to keep an idle connection. Many servers close one after 5 s, which could break a request.
 const IDLE_LIMIT: Duration = Duration::from_secs(4);
-/// A call of Bulwark's own leaves these out. With no `accept-encoding`, a body comes as it can be stored.
+/// Headers that Bulwark's own calls leave out. Without `accept-encoding`, bodies arrive uncompressed.
 const NOT_SENT: [&str; 5] = ["accept-encoding", "expect", "proxy-authorization", "te", "upgrade"];
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
 
-/// It honours the proxy and CA variables of Bulwark's own environment. It follows no redirect and adds no header.
+/// An HTTP client that honours the proxy and CA variables. It follows no redirect and adds no header.
 #[derive(Clone)]
 pub struct Upstream {
     client: Client<HttpsConnector<Connector>, Body>,
@@ -46,12 +46,12 @@ pub(crate) fn whole_body(bytes: Bytes) -> Body {
     Full::new(bytes).map_err(Into::into).boxed_unsync()
 }
 
-/// The innermost cause says the most, and holds no URL, whose query may hold a key.
+/// Returns an error's root cause, which says the most and holds no URL. A URL's query may hold a key.
 pub(crate) fn cause(error: impl Into<anyhow::Error>) -> String {
     error.into().root_cause().to_string()
 }
 
-/// A request that Bulwark or a fix has made. `base` is what comes before its path.
+/// Builds the HTTP request for a call that Bulwark or a fix has made. `base` goes before its path.
 pub(crate) fn compose(base: &str, request: &Request) -> Result<http::Request<Body>, Silence> {
     let invalid = |what| Silence { cause: format!("the {what} is not valid"), may_have_landed: false };
     let mut url = url::Url::parse(&format!("{base}{}", request.path)).map_err(|_| invalid("URL"))?;
@@ -74,18 +74,18 @@ pub(crate) fn compose(base: &str, request: &Request) -> Result<http::Request<Bod
     Ok(composed)
 }
 
-/// The head of a real response, as trials and fixes see one.
+/// Converts the head of a real response to the form that trials and fixes see.
 pub(crate) fn head_of(response: &http::response::Parts) -> Result<Head, String> {
     let head = Headers::from_map(&response.headers)
         .and_then(|headers| Head::new(response.status.as_u16(), headers.fields().into()));
     head.map_err(|flaw| format!("its response has {flaw}"))
 }
 
-/// Why a request got no whole answer.
+/// The reason that a request got no complete response.
 #[derive(Debug)]
 pub struct Silence {
     pub cause: String,
-    /// False only if no connection was made.
+    /// Whether the service may have received the request. It is false only if no connection was made.
     pub may_have_landed: bool,
 }
 
@@ -101,7 +101,7 @@ impl std::fmt::Display for Silence {
     }
 }
 
-/// By `retry-after-ms`, or else `Retry-After` in seconds or as a date. A date is by the server's clock, if it gives that.
+/// Reads the wait from `retry-after-ms`, or else `Retry-After`. A date is compared with `Date`, if present.
 #[expect(clippy::disallowed_methods, reason = "outside services keep real time")]
 pub fn asked_wait(headers: &Headers) -> Option<Duration> {
     let span = |name, seconds: f64| {
@@ -119,17 +119,17 @@ pub fn asked_wait(headers: &Headers) -> Option<Duration> {
 }
 
 impl Upstream {
-    /// A connection belongs to the runtime that made it, and each call may have its own. So it keeps none.
+    /// Creates a client that pools no connections, since each call may run on a runtime of its own.
     pub fn new() -> Result<Self> {
         Self::keeping(0)
     }
 
-    /// For plain HTTP on this machine, whatever proxy the environment names.
+    /// Creates a client that ignores the proxy variables, for plain HTTP on this machine.
     pub fn direct() -> Result<Self> {
         Self::with(Matcher::builder().build(), 0)
     }
 
-    /// For use on one runtime, with up to this many idle connections to each host.
+    /// Creates a client for use on one runtime, which keeps up to this many idle connections to each host.
     pub(crate) fn keeping(connections: usize) -> Result<Self> {
         Self::with(Matcher::from_env(), connections)
     }
@@ -160,7 +160,7 @@ impl Upstream {
         response.map_err(|error| Silence { may_have_landed: !error.is_connect(), cause: cause(error) })
     }
 
-    /// Blocks until the whole response is in, even on a thread that runs a trial.
+    /// Sends a request and blocks until the whole response is in. It is safe on a thread that runs a trial.
     pub fn call(&self, base: &str, request: &Request, max_bytes: u64) -> Result<Heard, Silence> {
         self.call_within(Duration::MAX, base, request, max_bytes)
     }

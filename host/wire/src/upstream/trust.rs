@@ -11,7 +11,7 @@ use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme
 
 use crate::authority::cryptography;
 
-/// Beside `SSL_CERT_FILE` and `SSL_CERT_DIR`, where an agent's own clients would have found more roots.
+/// Variables that name more root certificates, beside `SSL_CERT_FILE` and `SSL_CERT_DIR`.
 const EXTRA_ROOTS: [&str; 3] = ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
 
 pub(crate) fn trusted_roots() -> Vec<CertificateDer<'static>> {
@@ -39,7 +39,7 @@ pub fn client_config() -> Result<ClientConfig> {
     Ok(config.with_no_client_auth())
 }
 
-/// The usual checks, except that a server may show the very certificate that the user trusts, as OpenSSL allows.
+/// Verifies certificates as usual, but also accepts a trusted root as a server's own, as OpenSSL does.
 #[derive(Debug)]
 struct Verifier {
     usual: Arc<WebPkiServerVerifier>,
