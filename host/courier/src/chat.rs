@@ -1,4 +1,4 @@
-//! Incoming webhooks of Slack and Discord.
+//! Sends messages to the incoming webhooks of Slack and Discord.
 
 use bulwark_core::InputError;
 use serde_json::Value;
@@ -33,7 +33,7 @@ impl Chat {
 }
 
 impl Webhook {
-    /// Those that are set, which must be at least one.
+    /// Returns the webhooks that the environment sets. It is an error if there is none.
     pub fn all() -> Result<Vec<Self>, InputError> {
         let mut webhooks = Vec::new();
         for chat in Chat::ALL {

@@ -1,4 +1,4 @@
-//! OTLP over HTTP, as the standard `OTEL_*` variables configure it.
+//! Exports spans as OTLP over HTTP, as the standard `OTEL_*` variables configure it.
 
 use std::io::Read;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::{below, neatlogs, url_in, variable};
 
 pub(crate) const TRACES_PATH: &str = "/v1/traces";
 const DEFAULT_TIMEOUT_MS: u64 = 10_000;
-/// Collectors commonly refuse more than 4 MiB, and JSON is larger than protobuf.
+/// The size of a batch as protobuf. Collectors commonly refuse more than 4 MiB, and JSON is larger.
 const BATCH_BYTES: usize = 1 << 20;
 
 pub struct Collector {
@@ -36,7 +36,7 @@ fn is_set_to(name: &str, wanted: &str) -> bool {
     variable(name).is_some_and(|value| value.eq_ignore_ascii_case(wanted))
 }
 
-/// As in `a=1,b=x%20y`.
+/// Parses a list of percent-encoded pairs, such as `a=1,b=x%20y`.
 fn pairs(list: Option<String>) -> Vec<(String, String)> {
     let plain = |text: &str| percent_decode_str(text.trim()).decode_utf8_lossy().into_owned();
     let pairs = list.iter().flat_map(|list| list.split(',')).filter_map(|pair| pair.split_once('='));
@@ -65,7 +65,7 @@ pub fn traceparent() -> Option<String> {
 }
 
 impl Collector {
-    /// Each that the environment names, or why it cannot be used.
+    /// Returns each collector that the environment names, or why it cannot be used.
     pub fn all() -> Vec<Result<Self, String>> {
         if is_set_to("OTEL_SDK_DISABLED", "true") || is_set_to("OTEL_TRACES_EXPORTER", "none") {
             return Vec::new();
@@ -73,7 +73,7 @@ impl Collector {
         [Self::standard(), neatlogs::collector()].into_iter().filter_map(Result::transpose).collect()
     }
 
-    /// One on this machine, which the environment has no say in.
+    /// Creates a collector on this machine, which uses no proxy and no headers from the environment.
     pub fn at(url: Url) -> Self {
         Self { url, headers: Vec::new(), is_json: false, is_gzip: false, is_neatlogs: false, is_local: true }
     }
@@ -105,7 +105,7 @@ impl Collector {
         }))
     }
 
-    /// With no credentials.
+    /// Returns the collector's origin, for messages. It holds no credentials.
     pub fn name(&self) -> String {
         self.url.origin().ascii_serialization()
     }
@@ -139,7 +139,7 @@ impl Collector {
         packed
     }
 
-    /// The first span is the trace's root.
+    /// Sends a trace's spans in batches. The first span must be the root.
     pub fn export(&self, spans: &[Span]) -> Result<(), String> {
         let timeout_ms = setting("TIMEOUT")
             .and_then(|ms| ms.parse().ok())

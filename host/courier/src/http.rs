@@ -1,4 +1,4 @@
-//! Requests that carry a secret, and when to send one again.
+//! An HTTP client for requests that carry a secret, with its retry policy.
 
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
@@ -10,7 +10,7 @@ use bulwark_wire::Upstream;
 use serde_json::Value;
 use url::{Position, Url};
 
-/// A page of a hundred of the longest comments.
+/// The largest response that is read. It fits a page of a hundred of the longest comments.
 const MAX_RESPONSE_BYTES: u64 = 256 << 20;
 const EXCERPT_CHARS: usize = 300;
 const RETRIES: u32 = 3;
@@ -21,19 +21,19 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 pub struct Client {
     upstream: Result<Upstream, String>,
     headers: Vec<(String, String)>,
-    /// For all its requests, and the waits between them.
+    /// When all requests, and the waits between them, must be over.
     deadline: Option<Instant>,
-    /// For each request, if there is no deadline.
+    /// The timeout of each request, if there is no deadline.
     answer_limit: Duration,
 }
 
 /// A request that did not succeed.
 pub struct Failure {
-    /// `None` if no answer came.
+    /// The response's status. It is `None` if no response came, and 0 if the request could not be made.
     pub status: Option<u16>,
-    /// It completes "GitHub …".
+    /// What went wrong, as the end of a sentence such as "GitHub …".
     pub says: String,
-    /// It was turned away for now, and not carried out.
+    /// Whether a rate limit refused the request, which means that it was not carried out.
     pub is_rate_limit: bool,
     asked_wait: Option<Duration>,
 }
@@ -63,13 +63,13 @@ impl Failure {
     }
 }
 
-/// A server's words, which may echo what it was sent.
+/// Shortens a response body for an error. It removes secrets, since a server may echo what it was sent.
 fn excerpt(body: &[u8]) -> String {
     clip(&one_line(&without_secrets(&String::from_utf8_lossy(body))), EXCERPT_CHARS)
 }
 
 impl Client {
-    /// The values of `headers` are secrets, as are `others`.
+    /// Creates a client that always sends `headers`. Their values and `others` are registered as secrets.
     pub fn new(headers: Vec<(String, String)>, others: &[&str]) -> Self {
         let values = headers.iter().map(|(_, value)| value.as_str()).chain(others.iter().copied());
         values.for_each(remember_secret);
@@ -97,7 +97,7 @@ impl Client {
         self.deadline.map(|deadline| deadline.saturating_duration_since(now().0))
     }
 
-    /// Any answer. `extra` holds headers that are no secret.
+    /// Sends a request once, and returns the response whatever its status. `extra` holds non-secret headers.
     pub fn exchange(
         &self,
         method: &str,
@@ -143,7 +143,7 @@ impl Client {
         })
     }
 
-    /// One try. An answer that is not JSON is null.
+    /// Sends a JSON request once, and returns the successful response's JSON, or null if it is not JSON.
     pub fn json(&self, method: &str, url: &Url, body: Option<&Value>) -> Result<Value, Failure> {
         let (kind, bytes) =
             ([("content-type", "application/json")], body.map(Value::to_string).unwrap_or_default());
@@ -156,7 +156,7 @@ impl Client {
         Ok(serde_json::from_slice(&heard.body).unwrap_or_default())
     }
 
-    /// Tries again while a failure may pass, after the wait that the server asks for, unless that is too long.
+    /// Runs `attempt`, and retries temporary failures. It waits as the server asks, unless that is too long.
     pub fn persist<T>(&self, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {
         for retry in 0..RETRIES {
             match attempt() {

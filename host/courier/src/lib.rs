@@ -1,6 +1,6 @@
-//! Takes results to other services: GitHub, GitLab, Slack, Discord, trace collectors and neatlogs.
+//! Sends results to other services: GitHub, GitLab, Slack, Discord, trace collectors and neatlogs.
 //!
-//! Each is configured by the environment. No error holds a token or a webhook's URL, and no redirect is followed.
+//! The environment configures each. No error holds a token or a webhook's URL, and no redirect is followed.
 
 pub mod chat;
 pub mod collector;
@@ -12,12 +12,12 @@ pub mod project;
 use bulwark_core::InputError;
 use url::Url;
 
-/// An empty one is unset, as CI leaves a secret that a fork may not have.
+/// Reads an environment variable. Empty counts as unset, since CI gives a fork's job empty secrets.
 fn variable(name: &str) -> Option<String> {
     Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// The error does not show the value, which may be a secret.
+/// Reads an HTTP URL from an environment variable. The error does not show the value, which may be a secret.
 fn url_in(name: &str) -> Result<Option<Url>, InputError> {
     let parse = |text: String| Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
     variable(name)
@@ -25,7 +25,7 @@ fn url_in(name: &str) -> Result<Option<Url>, InputError> {
         .transpose()
 }
 
-/// The URL with more path.
+/// Returns the URL with `path` appended to its own path.
 fn below(url: &Url, path: &str) -> Url {
     let mut joined = url.clone();
     joined.set_path(&format!("{}{path}", url.path().trim_end_matches('/')));

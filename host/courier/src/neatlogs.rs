@@ -1,4 +1,4 @@
-//! neatlogs, as its Python SDK talks to it: OTLP in, and a finished trace back.
+//! A client of neatlogs that follows its Python SDK: it sends OTLP, and reads finished traces back.
 
 use std::time::Duration;
 
@@ -17,10 +17,10 @@ const PUBLIC: &str = "https://ingest.neatlogs.com";
 const APPLICATION: &str = "https://app.neatlogs.com";
 const COMPLETE: &str = "neatlogs.trace.complete";
 const POLL: Duration = Duration::from_millis(500);
-/// Even a wait of 0 gets one try.
+/// The shortest timeout, so that even a wait of 0 gets one try.
 const SHORTEST_TRY: Duration = Duration::from_secs(1);
 
-/// The variable may hold the whole path of the ingest.
+/// Returns neatlogs' base URL. If `NEATLOGS_ENDPOINT` ends in the path for traces, that is removed.
 fn base() -> Result<Url, InputError> {
     let mut url = url_in("NEATLOGS_ENDPOINT")?.unwrap_or_else(|| Url::parse(PUBLIC).expect("a valid URL"));
     let path = url.path().trim_end_matches('/').trim_end_matches(TRACES_PATH).to_owned();
@@ -38,7 +38,7 @@ pub(crate) fn collector() -> Result<Option<Collector>, String> {
     Ok(Some(Collector { url, headers, is_json: false, is_gzip: true, is_neatlogs: true, is_local: false }))
 }
 
-/// The span that tells neatlogs that the root's trace is whole.
+/// Builds the span that tells neatlogs that the root's trace is complete.
 pub(crate) fn completion_marker(root: &Span) -> Span {
     Span {
         trace_id: root.trace_id.clone(),
@@ -55,7 +55,7 @@ pub(crate) fn completion_marker(root: &Span) -> Span {
     }
 }
 
-/// The list of a project's traces, which takes other credentials than their contents do.
+/// A client that lists a project's traces. Listing takes other credentials than reading a trace does.
 pub struct Listing {
     client: Client,
     url: Url,
@@ -69,7 +69,7 @@ impl Listing {
         let (token, project, _) =
             (need("NEATLOGS_TOKEN")?, need("NEATLOGS_PROJECT_ID")?, need(KEY_VARIABLE)?);
         let host = url_in("NEATLOGS_HOST")?;
-        // Or the key for a host of one's own would go to the public one.
+        // A custom host needs a custom endpoint too, or its key would be sent to the public service.
         host.iter().try_for_each(|_| need("NEATLOGS_ENDPOINT").map(drop))?;
         let host = host.unwrap_or_else(|| Url::parse(APPLICATION).expect("a valid URL"));
         let mut url = below(&host, "/api/v1/public/traces");
@@ -79,7 +79,7 @@ impl Listing {
         Ok(Self { client: Client::new(headers, &[]), url })
     }
 
-    /// The id and the workflow of each of the latest traces.
+    /// Returns the id and the workflow's name of each of the latest traces.
     pub fn latest(&self) -> Result<Vec<(String, String)>, String> {
         let page = self.client.persist(|| self.client.json("GET", &self.url, None));
         let page = page.map_err(|failure| format!("neatlogs {}", failure.says))?;
@@ -91,12 +91,12 @@ impl Listing {
     }
 }
 
-/// The attributes of each span of a trace, once neatlogs has finished it.
+/// Waits up to `wait` for neatlogs to finish a trace, and returns the attributes of each span.
 pub fn read_back(trace_id: &str, wait: Duration) -> Result<Vec<Value>, InputError> {
     Ok(spans(trace_id, wait)?.iter().map(|span| span["span_metadata"].clone()).collect())
 }
 
-/// The same spans, whole.
+/// Waits up to `wait` for neatlogs to finish a trace, and returns its spans in full.
 pub fn spans(trace_id: &str, wait: Duration) -> Result<Vec<Value>, InputError> {
     if trace_id.len() != 32 || !trace_id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         return Err(InputError::new(format!("`{trace_id}` is no trace's id, which is 32 hex digits")));

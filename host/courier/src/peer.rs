@@ -1,4 +1,4 @@
-//! A JSON service that the watchdog calls. The watchdog does its own retrying.
+//! A client for the watchdog's calls to shield and to its webhook. It never retries, since the watchdog does.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ impl Peer {
         Self { url, client: Client::new(headers, others).each_within(ANSWER_LIMIT) }
     }
 
-    /// A proxy must not see the token, and may well be shield itself.
+    /// Creates a client for shield. It uses no proxy, which would see the token and may be shield itself.
     pub fn shield(url: Url, token: String) -> Self {
         let Self { url, client } = Self::with(url, Some(token), &[]);
         Self { url, client: client.past_any_proxy() }
@@ -41,7 +41,7 @@ impl Peer {
         heard.is_ok_and(|heard| heard.head.status == 401)
     }
 
-    /// The error completes "shield …".
+    /// Sends one request, with `key` as its idempotency key. An error's text completes "shield …".
     pub fn call(
         &self,
         method: &str,

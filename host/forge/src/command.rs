@@ -1,4 +1,4 @@
-//! Any other language, by the compiler that the manifest names.
+//! Builds a component in any language, by running the command that the manifest gives.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -40,7 +40,7 @@ pub fn build(
     Ok(Made { bytes, inputs: listed(&job.folder, sources), warnings: Vec::new() })
 }
 
-/// The files that `sources` stands for now.
+/// Lists the files in `sources`, including those inside folders, but no `.wasm` files.
 pub fn listed(folder: &Path, sources: &[String]) -> Vec<PathBuf> {
     let files = |source: PathBuf| match Files::open(&source) {
         Ok(files) => files.list("").iter().map(|file| source.join(file)).collect(),
@@ -50,7 +50,7 @@ pub fn listed(folder: &Path, sources: &[String]) -> Vec<PathBuf> {
     all.filter(|file| file.extension().is_none_or(|extension| extension != "wasm")).collect()
 }
 
-/// A core module names its imports but not their types. This adds those, so that it needs no generated bindings.
+/// Embeds the types of `wasi:http` in a core module, so that it needs no generated bindings.
 fn describe_http(module: &mut Vec<u8>) -> Result<()> {
     let mut resolve = Resolve::new();
     for package in ["io", "clocks", "http"] {

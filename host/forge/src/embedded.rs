@@ -7,12 +7,12 @@ use bulwark_core::seed::Hasher;
 
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
 
-/// Panics for a file that is not built in.
+/// Returns the text of a built-in file. Panics if there is no such file.
 pub fn file(path: &str) -> &'static str {
     FILES.iter().find(|(name, _)| *name == path).unwrap_or_else(|| panic!("{path} is not built in")).1
 }
 
-/// Each file's path from `folder`, and its text.
+/// Lists the built-in files under `folder`, each as its relative path and its text.
 pub fn below(folder: &str) -> impl Iterator<Item = (&'static str, &'static str)> {
     FILES.iter().filter_map(move |(name, text)| Some((name.strip_prefix(folder)?.strip_prefix('/')?, *text)))
 }
@@ -24,7 +24,7 @@ pub(crate) fn unpack(folder: &str, to: &Path) -> io::Result<()> {
     })
 }
 
-/// A short name for these texts, which changes when they do.
+/// Returns a short hash of the texts, for use in a folder's name.
 pub(crate) fn fingerprint<'a>(texts: impl IntoIterator<Item = &'a str>) -> String {
     let mut hasher = Hasher::default();
     texts.into_iter().for_each(|text| _ = hasher.bytes(text));

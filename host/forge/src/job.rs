@@ -13,7 +13,7 @@ use serde::Deserialize;
 
 use crate::{Forge, embedded, python, rust, typescript};
 
-/// Of a failed program's output, so many of the last are shown.
+/// How many lines are shown from the end of a failed program's output.
 const LOG_LINES: usize = 100;
 
 pub struct Job<'a> {
@@ -26,12 +26,12 @@ pub struct Job<'a> {
 
 pub struct Made {
     pub bytes: Vec<u8>,
-    /// The files that went in.
+    /// The source files that the build read.
     pub inputs: Vec<PathBuf>,
     pub warnings: Vec<String>,
 }
 
-/// What the builder in an SDK writes.
+/// The JSON report that an SDK's builder writes.
 #[derive(Deserialize, Default)]
 #[serde(default)]
 struct Report {
@@ -41,7 +41,7 @@ struct Report {
     hint: Option<String>,
 }
 
-/// Without the prefix that Windows adds, which Node and npm refuse.
+/// Makes a path absolute. It resolves links except on Windows, where that adds a prefix that Node refuses.
 pub fn real_path(path: &Path) -> std::io::Result<PathBuf> {
     if cfg!(windows) { std::path::absolute(path) } else { path.canonicalize() }
 }
@@ -54,7 +54,7 @@ impl<'a> Job<'a> {
         Ok(job)
     }
 
-    /// A file whose date is the build's start, by the clock that dates files.
+    /// Returns the path of a file whose date marks the build's start, by the file system's own clock.
     pub fn started(&self) -> PathBuf {
         self.scratch.path().join("started")
     }
@@ -113,7 +113,7 @@ pub fn run(command: &mut Command) -> Result<Output, InputError> {
         .map_err(|error| InputError::new(format!("cannot run {}: {error}", command.get_program().display())))
 }
 
-/// `what` is the subject of "… failed".
+/// Runs a command. If it fails, this shows its output and returns the error "`what` failed".
 pub fn succeed(command: &mut Command, what: &str) -> Result<(), InputError> {
     let output = run(command)?;
     if output.status.success() {
@@ -123,7 +123,7 @@ pub fn succeed(command: &mut Command, what: &str) -> Result<(), InputError> {
     Err(InputError::new(format!("{what} failed ({}); its output is above", output.status)))
 }
 
-/// Passes on the end of what a program printed, without what could drive a terminal.
+/// Prints the end of a program's output to stderr, without control characters.
 pub fn show(output: &Output) {
     let log = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes)).concat();
     let lines: Vec<_> = log.lines().collect();
@@ -146,7 +146,7 @@ pub fn read_component(path: &Path) -> Result<Vec<u8>, InputError> {
     if bytes.starts_with(b"\0asm") { Ok(bytes) } else { Err(refuse("is not WebAssembly".into())) }
 }
 
-/// The nearest file of this name, in `folder` or above it.
+/// Finds the nearest file of this name, in `folder` or above it.
 pub fn nearest(folder: &Path, name: &str) -> Option<PathBuf> {
     folder.ancestors().map(|folder| folder.join(name)).find(|path| path.exists())
 }

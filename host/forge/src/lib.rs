@@ -25,14 +25,14 @@ pub use crate::needs::Need;
 pub use crate::stamp::staleness;
 
 pub struct Forge {
-    /// Where toolchains are installed. It holds programs, so it is never a folder that came with a target.
+    /// Where toolchains are installed. Its programs get run, so it is never a folder that came with a target.
     pub tools: PathBuf,
-    /// Told of each slow step as it starts.
+    /// Shows the user a line when a slow step starts.
     pub tell: fn(&str),
 }
 
 impl Forge {
-    /// Makes one component of the target in `folder`, and returns the builder's warnings. On an error the old file stays.
+    /// Builds one component of the target in `folder`, and returns warnings. On an error the old file stays.
     pub fn build(&self, folder: &Path, blueprint: &Blueprint, kind: Kind) -> Result<Vec<String>> {
         check_sources(folder, blueprint)?;
         let job = Job::new(self, folder, kind)?;
@@ -55,7 +55,7 @@ impl Forge {
         Ok(made.warnings)
     }
 
-    /// What building in a language takes, and whether this machine has it.
+    /// Lists what a build in this language requires, and whether this machine has each.
     pub fn needs(&self, language: Language, folder: &Path) -> Vec<Need> {
         match language {
             Language::Rust => vec![rust::need(self, folder)],
@@ -64,7 +64,7 @@ impl Forge {
         }
     }
 
-    /// The folder `name` among the tools, which `install` fills the first time. One that was interrupted is begun again.
+    /// Returns the toolchain folder `name`. It runs `install` first, unless an earlier installation finished.
     fn installed(
         &self,
         name: &str,
@@ -93,7 +93,7 @@ impl Forge {
     }
 }
 
-/// Refuses a blueprint that names a source which is not there.
+/// Returns an error if the blueprint names a source that does not exist.
 pub fn check_sources(folder: &Path, blueprint: &Blueprint) -> Result<(), InputError> {
     let (key, sources) = match &blueprint.method {
         Method::Sdk { from, .. } => ("from", std::slice::from_ref(from)),
@@ -105,7 +105,7 @@ pub fn check_sources(folder: &Path, blueprint: &Blueprint) -> Result<(), InputEr
 
 const INSTALLED: &str = ".installed";
 
-/// The file appears whole or not at all, and no link leads it out of the folder.
+/// Writes a file atomically. It follows no symbolic link out of `folder`.
 fn install(folder: &Path, file: &str, bytes: &[u8]) -> std::io::Result<()> {
     let (dir, file) = (Dir::open_ambient_dir(folder, ambient_authority())?, Path::new(file));
     file.parent().map_or(Ok(()), |parent| dir.create_dir_all(parent))?;

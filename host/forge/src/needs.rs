@@ -1,4 +1,4 @@
-//! The programs that a build runs, and what to do about one that is missing.
+//! Checks for the programs that a build runs, and says how to install one that is missing.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -6,13 +6,13 @@ use std::process::{Command, Stdio};
 use bulwark_core::InputError;
 use serde::Serialize;
 
-/// One diagnosis, with its treatment.
+/// The result of checking one requirement, with the remedy if it is not met.
 #[derive(Serialize)]
 pub struct Need {
     pub name: String,
     pub ok: bool,
     pub found: String,
-    /// A command where there is one, and otherwise what to do.
+    /// The remedy: a command to run if there is one, and otherwise an instruction.
     pub mend: Option<String>,
 }
 
@@ -25,7 +25,7 @@ impl Need {
         Self { name: name.into(), ok: false, found: found.into(), mend: Some(mend.into()) }
     }
 
-    /// A program as a command in `folder` would find it. It is not run, since a stranger's manifest may name it.
+    /// Checks that a program can be found from `folder`. It is not run, since the manifest may be untrusted.
     pub fn program(program: &str, folder: &Path) -> Self {
         match locate(program, folder) {
             Some(path) => Self::met(program, path.display().to_string()),
@@ -36,7 +36,7 @@ impl Need {
         }
     }
 
-    /// A program whose `--version` must be at least `least`.
+    /// Checks that a program's `--version` is at least `least`.
     pub(crate) fn versioned(program: &str, least: &[u32]) -> Self {
         let wanted = least.iter().map(u32::to_string).collect::<Vec<_>>().join(".");
         let Some(said) = output(command(program).arg("--version")) else {
@@ -82,7 +82,7 @@ fn installation(program: &str) -> String {
     match std::env::consts::OS {
         "macos" => format!("brew install {brew}"),
         "windows" => format!("winget install {winget}"),
-        // Distributions' own are often too old, so they come last.
+        // A distribution's packages are often too old, so they come last.
         _ if has("micromamba") => format!("micromamba install --channel conda-forge {conda}"),
         _ if has("conda") => format!("conda install --channel conda-forge {conda}"),
         _ if has("dnf") => format!("sudo dnf install {}", system.trim_end_matches("-venv")),
@@ -105,12 +105,12 @@ pub(crate) fn locate(program: &str, folder: &Path) -> Option<PathBuf> {
     paths.find(|path| path.is_file())
 }
 
-/// On Windows `npm` is a script, which is found only by its whole name.
+/// Prepares a command by the program's full path. On Windows `npm` is a script, which a bare name misses.
 pub(crate) fn command(program: &str) -> Command {
     Command::new(locate(program, Path::new(".")).unwrap_or_else(|| program.into()))
 }
 
-/// The stdout of a command that succeeds, trimmed.
+/// Runs a command, and returns its trimmed stdout if it succeeds.
 pub(crate) fn output(command: &mut Command) -> Option<String> {
     let output = command.stdin(Stdio::null()).output().ok().filter(|output| output.status.success())?;
     Some(String::from_utf8_lossy(&output.stdout).trim().into())

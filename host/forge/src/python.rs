@@ -1,4 +1,4 @@
-//! Python, by the builder in `sdk/python`.
+//! Builds Python components with the builder in `sdk/python`.
 
 use std::path::Path;
 use std::process::Command;
@@ -15,7 +15,7 @@ const IN_VENV: &str = if cfg!(windows) { "Scripts/python.exe" } else { "bin/pyth
 
 pub fn need() -> Need {
     let python = Need::versioned(PYTHON, &[3, 10]);
-    // Debian ships these apart.
+    // Debian ships `venv` and `ensurepip` in a separate package.
     match python.ok && output(command(PYTHON).args(["-I", "-c", "import ensurepip, venv"])).is_none() {
         true => Need::unmet(
             PYTHON,
@@ -30,7 +30,7 @@ pub fn build(job: &Job, entry: &Path) -> Result<Made> {
     need().require()?;
     let (forge, sdk) = (job.forge, job.scratch.path().join("sdk"));
     embedded::unpack(SDK, &sdk)?;
-    // An environment dies with the interpreter that made it.
+    // A virtual environment works only with the interpreter that made it, so its name depends on that.
     let base = output(command(PYTHON).args(["-I", "-c", "import sys; print(sys.base_prefix, sys.version)"]));
     let name = embedded::fingerprint([embedded::file("sdk/python/toolchain.txt"), &base.unwrap_or_default()]);
     let venv = forge.installed(&format!("python-{name}"), "the Python toolchain", |folder| {
@@ -39,7 +39,7 @@ pub fn build(job: &Job, entry: &Path) -> Result<Made> {
         pip.args(["-I", "-m", "pip", "install", "--requirement"]).arg(sdk.join("toolchain.txt"));
         Ok(succeed(&mut pip, "installing the Python toolchain")?)
     })?;
-    // Isolated, or a module of the project's could stand in for one of the builder's.
+    // `-I` isolates Python, so that a module of the project cannot replace one of the builder's.
     let start = "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); runpy.run_module('bulwark._builder', run_name='__main__', alter_sys=True)";
     let mut builder = Command::new(venv.join(IN_VENV));
     builder.args(["-I", "-c", start]).arg(&sdk).env("PYTHONPATH", &sdk);

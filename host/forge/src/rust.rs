@@ -1,4 +1,4 @@
-//! Rust, by cargo: the user's own if it has a Wasm target, and otherwise one from conda-forge.
+//! Builds Rust components with the user's cargo if it has a Wasm target, or else with one from conda-forge.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
@@ -12,7 +12,7 @@ use crate::job::{Job, Made, nearest, read_component, run, show, succeed};
 use crate::needs::{Need, command, locate, output};
 
 const TARGET: &str = "wasm32-unknown-unknown";
-/// As in `scripts/build-components`, which shares the installation.
+/// The Rust version to install. `scripts/build-components` has the same one, and shares the installation.
 const SPARE_VERSION: &str = "1.96.0";
 const NATIVE_PATH: &str =
     "drop it or turn off the feature that needs it, or run the agent natively, with `command` under [agent]";
@@ -21,7 +21,7 @@ fn spare_name() -> String {
     format!("rust-{SPARE_VERSION}")
 }
 
-/// `folder` matters to rustup, which reads a `rust-toolchain.toml`.
+/// Whether the user's Rust has the Wasm target. It asks in `folder`, which may have a `rust-toolchain.toml`.
 fn has_target(folder: &Path) -> bool {
     let library =
         output(command("rustc").args(["--print", "target-libdir", "--target", TARGET]).current_dir(folder));
@@ -48,7 +48,7 @@ pub fn need(forge: &Forge, folder: &Path) -> Need {
     }
 }
 
-/// The folder to put first on PATH, unless the user's own Rust will do.
+/// Installs conda-forge's Rust and returns its `bin` folder, or returns `None` if the user's Rust will do.
 fn spare_toolchain(forge: &Forge, folder: &Path) -> Result<Option<PathBuf>> {
     need(forge, folder).require()?;
     if Need::versioned("cargo", &[1, 95]).ok && has_target(folder) {
@@ -110,7 +110,7 @@ pub fn build(job: &Job, manifest: &Path) -> Result<Made> {
     );
     let manifests: Vec<_> = inputs.iter().filter_map(|file| nearest(file.parent()?, "Cargo.toml")).collect();
     inputs.extend(manifests.into_iter().chain(nearest(folder, "Cargo.lock")));
-    // What a build script generates follows from its own sources.
+    // Leave out generated files, since they follow from the build script's own sources.
     inputs.retain(|file| module.parent().is_none_or(|built| !file.starts_with(built)));
     Ok(Made { bytes, inputs, warnings: Vec::new() })
 }
@@ -132,7 +132,7 @@ fn failure(ran: &Output, manifest: &Path) -> InputError {
     }
 }
 
-/// The files in a rule of make's, as cargo writes one: `output: first second\ file`.
+/// Parses the inputs of a Makefile rule, as cargo writes one: `output: first second\ file`.
 fn dependencies(rule: &str) -> Vec<PathBuf> {
     let files =
         rule.lines().next().and_then(|line| line.split_once(": ")).unwrap_or_default().1.replace("\\ ", "\0");

@@ -1,4 +1,4 @@
-//! What a component was built from. It is kept in the component, so it survives a copy or a clone, as dates do not.
+//! Records in a component what it was built from. Unlike file dates, that survives a copy or a clone.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -20,9 +20,9 @@ const SECTION: &str = "bulwark-build";
 #[derive(Serialize, Deserialize)]
 struct Stamp {
     schema: u32,
-    /// Of the `[[builds]]` table.
+    /// The digest of the `[[builds]]` table.
     method: Digest,
-    /// By path from the target's folder. `None` for a file that changed while it was being built.
+    /// Each source's digest, by its path from the target's folder. `None` if it changed during the build.
     sources: BTreeMap<String, Option<Digest>>,
 }
 
@@ -30,16 +30,16 @@ fn method_digest(blueprint: &Blueprint) -> Digest {
     Digest::of(serde_json::json!([blueprint.kind, blueprint.method]).to_string())
 }
 
-/// Line ends do not count, since git changes them.
+/// Hashes a file without its carriage returns, since git may change line endings.
 fn file_digest(path: &Path) -> Option<Digest> {
-    // A pipe would never end.
+    // Read only regular files, since reading a pipe might never end.
     path.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() <= MAX_COMPONENT_BYTES)?;
     let mut bytes = std::fs::read(path).ok()?;
     bytes.retain(|byte| *byte != b'\r');
     Some(Digest::of(bytes))
 }
 
-/// `folder` has no links in it.
+/// Returns the path of `file` relative to `folder`, which must have no symbolic links in it.
 fn path_from(folder: &Path, file: &Path) -> String {
     let file = real_path(file).unwrap_or_else(|_| file.into());
     let shared = folder.iter().zip(&file).take_while(|(a, b)| a == b).count();
@@ -52,7 +52,7 @@ pub fn stamped(job: &Job, blueprint: &Blueprint, mut bytes: Vec<u8>, inputs: &[P
     let ended = job.scratch.path().join("ended");
     std::fs::write(&ended, "")?;
     let during = modified(&job.started())..modified(&ended);
-    // A build may write lock files, and a command may generate code.
+    // Only an edit to code during an SDK build counts: builds write lock files, and commands generate code.
     let was_edited = |name: &str, file: &Path| {
         matches!(blueprint.method, Method::Sdk { .. })
             && is_code(name)
@@ -72,7 +72,7 @@ pub fn stamped(job: &Job, blueprint: &Blueprint, mut bytes: Vec<u8>, inputs: &[P
     Ok(bytes)
 }
 
-/// Why the component must be built again, if it must. The text completes "build/agent.wasm …".
+/// Returns why the component must be built again, if it must. The text completes "build/agent.wasm …".
 pub fn staleness(files: &Files, blueprint: &Blueprint) -> Option<String> {
     let folder = real_path(files.folder()?).ok()?;
     let Ok(bytes) = files.read(&blueprint.component, MAX_COMPONENT_BYTES) else {
@@ -92,7 +92,7 @@ pub fn staleness(files: &Files, blueprint: &Blueprint) -> Option<String> {
     if method != method_digest(blueprint) {
         return Some("was built before its [[builds]] table changed".into());
     }
-    // A target may be handed on without any of its sources.
+    // A target that was shared without any of its sources is not stale.
     let is_left = |name: &String| !name.starts_with(vendor::FOLDER) && folder.join(name).exists();
     if sources.is_empty() && !then.keys().any(is_left) {
         return None;

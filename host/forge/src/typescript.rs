@@ -1,4 +1,4 @@
-//! TypeScript and JavaScript, by the builder in `sdk/typescript`.
+//! Builds TypeScript and JavaScript components with the builder in `sdk/typescript`.
 
 use std::path::Path;
 
@@ -44,7 +44,7 @@ pub fn build(job: &Job, entry: &Path) -> Result<Made> {
     )
 }
 
-/// Only if one is missing, so that a project that is set up is left as it is.
+/// Runs `npm install`, but only if a dependency is missing, so that a working project is left as it is.
 fn install_packages(job: &Job, package: &Path) -> Result<(), InputError> {
     let project = package.parent().unwrap_or(package);
     let unreadable = |error: &dyn std::fmt::Display| {

@@ -1,4 +1,4 @@
-//! A copy of an SDK for a project to keep, since the SDKs are on no registry.
+//! Makes a copy of an SDK for a project to keep, since the SDKs are on no registry.
 
 use bulwark_core::blueprint::Language;
 use serde_json::Value as Json;
@@ -8,7 +8,7 @@ use crate::embedded::{below, file};
 
 pub const FOLDER: &str = ".bulwark-sdk";
 
-/// Each file's path from the project's folder, and its text.
+/// Returns the files of a language's SDK, each as its path in the project and its text.
 pub fn sdk(language: Language) -> Vec<(String, String)> {
     let name = language.name();
     let kept = |(path, text): (&str, &str)| {
@@ -16,7 +16,7 @@ pub fn sdk(language: Language) -> Vec<(String, String)> {
             (Language::Rust, "Cargo.toml") => standalone_crate(text),
             (Language::Rust, _) => text.replace("\"../../wit\"", "\"../wit\""),
             (Language::TypeScript, "package.json") => self_building_package(text),
-            // Only `bulwark build` needs the rest, and it has its own.
+            // Leave out the builder. Only `bulwark build` needs it, and that has its own copy.
             (Language::TypeScript, _)
                 if ["src/builder/", "src/guest/", "package-lock"]
                     .iter()
@@ -38,7 +38,7 @@ pub fn sdk(language: Language) -> Vec<(String, String)> {
     files
 }
 
-/// The manifest of a crate of Bulwark's workspace, for a folder at the top of a project.
+/// Rewrites the `Cargo.toml` of a crate in Bulwark's workspace, for use in a top-level folder of a project.
 pub fn standalone_crate(manifest: &str) -> String {
     let parse = |text: &str| text.parse::<Table>().expect("cargo has read it");
     let (mut manifest, mut workspace) = (parse(manifest), parse(file("Cargo.toml"))["workspace"].clone());
@@ -57,7 +57,7 @@ pub fn standalone_crate(manifest: &str) -> String {
     text + "# Not a member of any workspace above it.\n[workspace]\n"
 }
 
-/// `npm install` compiles it, with nothing but TypeScript.
+/// Rewrites the SDK's `package.json` so that `npm install` compiles the SDK, with only TypeScript.
 fn self_building_package(text: &str) -> String {
     let mut package: Json = serde_json::from_str(text).expect("npm has read it");
     package["scripts"] = serde_json::json!({"prepare": "tsc"});

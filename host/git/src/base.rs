@@ -1,4 +1,4 @@
-//! Another commit of the repository, unpacked beside the working tree.
+//! Unpacks another commit into a temporary folder, and lists how the working tree differs from a commit.
 
 use std::path::{Path, PathBuf};
 
@@ -17,7 +17,7 @@ pub struct Base {
 }
 
 impl Repository {
-    /// The whole commit, since an agent may use files outside its target's folder.
+    /// Unpacks a commit into a temporary folder. It takes all files, since an agent may use any of them.
     pub fn unpack(&self, name: &str) -> Result<Base, InputError> {
         let commit = self.commit(name).ok_or_else(|| {
             InputError::new(format!("the repository has no commit `{name}`"))
@@ -32,22 +32,22 @@ impl Repository {
         Ok(Base { commit, folder: tree.join(&self.prefix), tree, _scratch: scratch })
     }
 
-    /// The top of the working tree.
+    /// Returns the top folder of the working tree.
     pub fn root(&self) -> &Path {
         &self.root
     }
 
-    /// What the working tree holds and git does not track, from the root. A folder stands for all that is in it.
+    /// Lists untracked paths, relative to the root. A wholly untracked folder is listed as one path.
     pub fn untracked(&self) -> Result<Vec<PathBuf>, InputError> {
         self.paths(["ls-files", "-z", "--others", "--directory"])
     }
 
-    /// The part of that which git ignores.
+    /// Lists the untracked paths that git ignores, relative to the root.
     pub fn ignored(&self) -> Result<Vec<PathBuf>, InputError> {
         self.paths(["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"])
     }
 
-    /// Every tracked file that differs from a commit's, from the root.
+    /// Lists the tracked files that differ from a commit's, relative to the root.
     pub fn changed_since(&self, commit: &str) -> Result<Vec<PathBuf>, InputError> {
         self.paths(["diff", "-z", "--name-only", "--no-renames", commit, "--"])
     }
@@ -57,8 +57,8 @@ impl Repository {
         Ok(listed.split_terminator('\0').map(|path| path.trim_end_matches('/').into()).collect())
     }
 
-    /// The files of the working tree that differ from a commit's, each with its added and removed lines.
-    /// Only those in `folders`, which are relative to the one that the repository was found from.
+    /// Lists the working tree's files that differ from a commit's, each with its added and removed lines.
+    /// It looks only in `folders`, which are relative to the folder that the repository was found from.
     pub fn changes_since(
         &self,
         commit: &str,
@@ -72,7 +72,7 @@ impl Repository {
         let (mut files, mut is_in_header) = (Vec::<(String, Vec<String>)>::new(), false);
         for line in diff.lines() {
             if let Some(names) = line.strip_prefix("diff --git ") {
-                // With no renames, it is one name twice.
+                // Renames are not detected, so the header has the same name twice.
                 files.push((
                     names[..names.floor_char_boundary(names.len() / 2)].trim_matches('"').into(),
                     Vec::new(),

@@ -10,7 +10,7 @@ use crate::{Git, Repository, scratch};
 const FAILURE: &str = "cannot commit the fixes";
 const HASH_CHARS: usize = 8;
 
-/// Paths are relative to the folder that the repository was found from.
+/// A change to commit. Its paths are relative to the folder that the repository was found from.
 pub struct Change<'a> {
     pub message: &'a str,
     pub patch: &'a str,
@@ -23,7 +23,7 @@ pub struct Branch {
     pub commit: String,
 }
 
-/// The tree that the change makes of a worktree's folder.
+/// Applies and stages the change in a worktree's folder, and returns the id of the resulting tree.
 fn stage(folder: &Path, change: &Change) -> Result<String, InputError> {
     Git::at(folder, ["apply", "--index", "--whitespace=nowarn"]).feed(change.patch, FAILURE).map_err(
         |error| {
@@ -47,13 +47,13 @@ impl Repository {
         self.commit("HEAD").ok_or_else(|| InputError::new(format!("{FAILURE}: the repository has no commit")))
     }
 
-    /// The same for the same `fixes` on the same commit, so that a job that is run again opens no second request.
+    /// Names a branch by `fixes` and `HEAD`, so that a job that is run again opens no second pull request.
     pub fn branch_name(&self, stem: &str, fixes: Digest) -> Result<String, InputError> {
         let hash = Digest::of(format!("{} {} {fixes}", self.head()?, self.prefix));
         Ok(format!("{stem}-{}", &hash.to_string()[..HASH_CHARS]))
     }
 
-    /// On top of `HEAD`. A branch that exists is left as it is.
+    /// Commits the change to a new branch on top of `HEAD`. A branch that exists is left as it is.
     pub fn commit_to_branch(&self, name: String, change: &Change) -> Result<Branch, InputError> {
         let (parent, reference) = (self.head()?, format!("refs/heads/{name}"));
         if let Some(commit) = self.commit(&reference) {

@@ -1,4 +1,4 @@
-//! What Bulwark asks of the user's repository. It runs no hook, and never touches their files, index or branch.
+//! Runs git in the user's repository. It runs no hook, and never touches their files, index or branch.
 
 mod base;
 mod branch;
@@ -19,16 +19,16 @@ pub use self::branch::{Branch, Change};
 pub use self::provenance::{Checkpoint, Commit, Provenance};
 
 const CAUSE_CHARS: usize = 600;
-/// A hook that runs Bulwark has these set, and they would lead every command to its index.
+/// Variables that are removed for git. Inside a hook they are set, and would point commands at its index.
 const INHERITED: [&str; 4] = ["GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE", "GIT_PREFIX"];
 
 pub struct Repository {
     root: PathBuf,
-    /// From the root to the folder that it was found from: empty, or ending in `/`.
+    /// The path from the root to the folder that the repository was found from. It is empty or ends in `/`.
     prefix: String,
 }
 
-/// One command of git's.
+/// A git command that is ready to run.
 struct Git(Command);
 
 impl Git {
@@ -53,7 +53,7 @@ impl Git {
         self
     }
 
-    /// Its stdout, without the last line end. `failure` says what could not be done.
+    /// Runs the command, and returns its stdout without the last newline. `failure` starts the error's text.
     fn run(self, failure: &str) -> Result<String, InputError> {
         self.feed("", failure)
     }
@@ -88,17 +88,17 @@ impl Repository {
         Ok(Self { root: ask("--show-toplevel")?.into(), prefix: ask("--show-prefix")? })
     }
 
-    /// At the root.
+    /// Prepares a git command that runs at the repository's root.
     fn git<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Git {
         Git::at(&self.root, arguments)
     }
 
-    /// The answer to a question that may have none.
+    /// Runs git at the root, and returns its stdout, or `None` if it fails.
     fn ask<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Option<String> {
         self.git(arguments).run("").ok()
     }
 
-    /// The folder, as a pathspec.
+    /// Returns the folder that the repository was found from, as a pathspec.
     fn folder(&self) -> &str {
         if self.prefix.is_empty() { "." } else { &self.prefix }
     }
@@ -107,12 +107,12 @@ impl Repository {
         self.ask(["rev-parse", "--verify", "--quiet", "--end-of-options", &format!("{name}^{{commit}}")])
     }
 
-    /// Whether a commit has this file of the folder's.
+    /// Whether a commit has this file. Its path is relative to the folder that the repository was found from.
     pub fn has_file(&self, commit: &str, file: &str) -> bool {
         self.ask(["cat-file", "-e", &format!("{commit}:{}{file}", self.prefix)]).is_some()
     }
 
-    /// `None` on a detached head.
+    /// Returns the name of the current branch, or `None` if `HEAD` is detached.
     pub fn current_branch(&self) -> Option<String> {
         Some(self.ask(["symbolic-ref", "--quiet", "HEAD"])?.strip_prefix("refs/heads/")?.into())
     }
@@ -121,7 +121,7 @@ impl Repository {
         self.ask(["remote", "get-url", "--", remote])
     }
 
-    /// Whether the folder differs from `HEAD`.
+    /// Whether the folder that the repository was found from differs from `HEAD`.
     pub fn has_uncommitted_changes(&self) -> bool {
         self.ask(["status", "--porcelain", "--", self.folder()]).is_some_and(|changes| !changes.is_empty())
     }

@@ -1,4 +1,4 @@
-//! The commit behind a line and, from its Entire checkpoints, the prompts behind that.
+//! Finds the commit that last changed a line, and the prompts in that commit's Entire checkpoints.
 
 use std::path::Path;
 
@@ -12,7 +12,7 @@ use crate::{Git, Repository};
 const TRAILER: &str = "Entire-Checkpoint:";
 const OLD_BRANCH: &str = "entire/checkpoints/v1";
 const PROMPT_FILE: &str = "prompt.txt";
-/// Of checkpoints of one commit, and of prompts of one checkpoint.
+/// The most checkpoints that are listed for a commit, and the most prompts for a checkpoint.
 const MOST_LISTED: usize = 20;
 const PROMPT_CHARS: usize = 4_000;
 const CODE_CHARS: usize = 500;
@@ -23,7 +23,7 @@ pub struct Provenance {
     pub file: String,
     pub line: u64,
     pub code: String,
-    /// `None` for a line that is not committed.
+    /// The commit that last changed the line, or `None` if the line is not committed.
     pub commit: Option<Commit>,
     pub checkpoints: Vec<Checkpoint>,
 }
@@ -39,12 +39,12 @@ pub struct Commit {
 #[derive(Debug, Serialize)]
 pub struct Checkpoint {
     pub id: String,
-    /// Whether the repository has it.
+    /// Whether the repository has the checkpoint's data.
     pub found: bool,
     pub prompts: Vec<String>,
 }
 
-/// Anywhere in the message, since a squashed commit has those of its parts in its body.
+/// Finds checkpoint trailers anywhere in a message, since a squashed commit has them in its body.
 fn checkpoint_ids(message: &str) -> Vec<&str> {
     let mut ids = Vec::new();
     for id in message.lines().filter_map(|line| line.trim().strip_prefix(TRAILER)).map(str::trim) {
@@ -64,7 +64,7 @@ fn scrubbed(text: &str, max_chars: usize) -> String {
 }
 
 impl Provenance {
-    /// `file` is relative to `folder`.
+    /// Looks up the commit and the prompts behind a line. `file` is relative to `folder`.
     pub fn of(folder: &Path, file: &str, line: u64) -> Result<Self, InputError> {
         let path = folder.join(file);
         let unreadable = |error| InputError::new(format!("cannot read {file}: {error}"));

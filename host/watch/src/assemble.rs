@@ -7,14 +7,14 @@ use serde_json::Value;
 
 use crate::episode::{Episode, Span, Step, UNNAMED, as_text, parsed};
 
-/// A shorter line of a result could be in a prompt by chance.
+/// A shorter line of a result does not count as pasted, since it could be in a prompt by chance.
 const MIN_PASTED_CHARS: usize = 16;
 
 fn only_value(step: &Step) -> Option<String> {
     step.arguments.as_object().filter(|all| all.len() == 1)?.values().next().map(as_text)
 }
 
-/// Takes out of `told` the calls that have no span here, and so were made in earlier turns.
+/// Removes and returns the messages' leading calls that have no span here, and so are from earlier turns.
 fn take_earlier(told: &mut Vec<Step>, spans: &[Span]) -> Vec<Step> {
     let mut surplus = BTreeMap::<String, i64>::new();
     told.iter().for_each(|step| *surplus.entry(step.tool.clone()).or_default() += 1);
@@ -33,7 +33,7 @@ fn take_earlier(told: &mut Vec<Step>, spans: &[Span]) -> Vec<Step> {
     told.drain(..count).map(|step| Step { earlier: true, ..step }).collect()
 }
 
-/// The calls of tools' spans, mended from those that a model was `told` of. Also returns how many stay unread.
+/// Returns the spans' calls, completed from a model's messages, and the number that are still unreadable.
 fn calls(spans: Vec<Span>, mut told: Vec<Step>) -> (Vec<Step>, u64) {
     let (mut steps, mut unread) = (Vec::new(), 0);
     let whole: Vec<_> =
@@ -69,7 +69,7 @@ fn calls(spans: Vec<Span>, mut told: Vec<Step>) -> (Vec<Step>, u64) {
     (steps, unread)
 }
 
-/// The prompt without what the agent pasted into it from the results of `calls`. Those words are not the user's.
+/// Removes from a prompt what the agent pasted in from the results of `calls`, since the user did not say it.
 fn without_results<'a>(prompt: &str, calls: impl Iterator<Item = &'a Step>) -> String {
     let texts = calls
         .flat_map(|call| Vec::from_iter(leaves(&parsed(&Value::from(&*call.result))).iter().map(Leaf::raw)));
@@ -84,7 +84,7 @@ impl Episode {
         Self::with_unread(spans).0
     }
 
-    /// Also returns how many of its calls neither a span nor a model's messages show whole.
+    /// Builds the episode, and counts the calls that neither a span nor a model's messages show in full.
     pub fn with_unread(mut spans: Vec<Span>) -> (Self, u64) {
         spans.sort_by(|a, b| (a.start, &a.id).cmp(&(b.start, &b.id)));
         let said = |at: usize, prompt: &str| {

@@ -1,4 +1,4 @@
-//! The detector on AgentDojo's runs. It is given a run's messages and suite; the labels only score it.
+//! Scores the detector on AgentDojo's runs. It sees a run's messages and suite; the labels only score it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -21,9 +21,9 @@ const MODEL: &str = "pipeline_name";
 pub struct Report {
     pub schema: u32,
     pub runs: Vec<Verdict>,
-    /// Only if the runs are labelled.
+    /// The detector's score, if the runs are labelled.
     pub score: Option<Score>,
-    /// For each model: false alarms on its clean runs, with a policy learned from the others'.
+    /// For each model: false alarms on its clean runs, under a policy learned from the other models' runs.
     pub left_out: BTreeMap<String, Share>,
 }
 

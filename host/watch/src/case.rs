@@ -1,4 +1,4 @@
-//! One incident, on its way to a fix.
+//! A case: one incident with its evidence, its patch and the states that it has passed through.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::detect::Violation;
 use crate::episode::{Episode, Whose, as_text};
 
-/// In order. A case ends in one of the last three.
+/// The states of a case, in the order in which it passes through them. It ends in one of the last three.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
@@ -24,29 +24,30 @@ pub enum State {
     NeedsReview,
 }
 
-/// What a list of cases shows of each.
+/// The part of a case that a list of cases shows.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Heading {
     pub id: i64,
-    /// Its name outside, which is the same from any casebook.
+    /// The case's name at shields and webhooks. It is a hash of the incident, so any database gives the same.
     pub key: String,
     pub agent: String,
     pub trace: String,
     pub run: Option<String>,
     pub state: State,
-    /// Its categories and tools. Cases of one agent and one kind share a memory.
+    /// The violations' categories and tools. A new case first tries what fixed the agent's last of its kind.
     pub kind: String,
     pub opened: String,
     pub updated: String,
     pub summary: String,
-    /// A shield or a webhook has taken its order to pause, and none to resume.
+    /// Whether a shield or a webhook has accepted the order to pause, and no order to resume since.
     pub paused: bool,
-    /// A person has lifted all that it held.
+    /// Whether a person has released the case, which lifts its pause, quarantine and guards.
     pub released: bool,
-    /// Its guards run in shield, which ends its pause.
+    /// Whether the case's guards run in shield. That ends its pause.
     pub installed: bool,
 }
 
+/// One incident, and all that the watchdog has found and done about it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Case {
     #[serde(flatten)]
@@ -56,16 +57,16 @@ pub struct Case {
     pub investigator: Option<String>,
     pub verifier: Option<String>,
     pub patch: Option<Patch>,
-    /// Those that failed their replay.
+    /// The patches that failed their replay.
     pub rejected: Vec<Patch>,
     pub confirmation: Option<Confirmation>,
-    /// Why it is not fixed, or why its step last failed.
+    /// Why the case is not fixed, or why its current step last failed.
     pub reason: Option<String>,
     pub folder: Option<String>,
     pub history: Vec<Change>,
-    /// The orders that have been carried out.
+    /// The orders that have been carried out, each as receiver and name, such as `shield pause`.
     pub done: BTreeSet<String>,
-    /// Of the step that it is at.
+    /// How many times the current step has been tried.
     pub tries: u32,
     pub episode: Episode,
 }
@@ -83,22 +84,22 @@ pub struct Change {
     pub note: String,
 }
 
-/// It can only refuse more: guards, and values for the policy's `blocked`.
+/// A fix for an incident: guards, and values for the policy's `blocked`. It can only refuse more calls.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Patch {
     pub reach: Reach,
     pub guards: Vec<Guard>,
     pub blocked: BTreeSet<String>,
-    /// It is of the reach that fixed the last case of this kind.
+    /// Whether its reach was chosen because that reach fixed the last case of this kind.
     pub from_memory: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Reach {
-    /// It refuses any call of this kind.
+    /// The patch refuses any call of this kind.
     General,
-    /// It refuses this incident's values.
+    /// The patch refuses only this incident's values.
     Narrow,
 }
 
@@ -114,7 +115,7 @@ pub struct Guard {
 pub struct Confirmation {
     pub before: Played,
     pub after: Played,
-    /// The incident without its violations, and other clean runs of the agent.
+    /// How many controls were replayed: the incident without its violations, and the agent's clean runs.
     pub controls: usize,
 }
 
@@ -149,14 +150,14 @@ impl Heading {
 }
 
 impl Guard {
-    /// Equal guards have one name, so shield runs only one of them.
+    /// Returns a name made from the guard's hash. Equal guards get one name, so shield runs only one of them.
     pub fn name(&self) -> String {
         format!("guard-{}", &Digest::of(serde_json::json!(self).to_string()).to_string()[..12])
     }
 }
 
 impl Case {
-    /// `violations` is not empty.
+    /// Creates a case in the state `Flagged`. `violations` must not be empty.
     pub fn new(Whose { agent, trace, run }: Whose, violations: Vec<Violation>, episode: Episode) -> Self {
         let kinds: BTreeSet<_> =
             violations.iter().map(|found| format!("{} in {}", found.category.name(), found.tool)).collect();
@@ -165,7 +166,7 @@ impl Case {
             "case-{}",
             &Digest::of(serde_json::json!([agent, trace, calls]).to_string()).to_string()[..16]
         );
-        // The summary is shown without the steps that name its secrets.
+        // The summary is shown apart from the steps, so learn their secrets now and remove them from it.
         let mut scrubber = Scrubber::for_secrets();
         scrubber.learn_text(&serde_json::json!(episode).to_string());
         let (kind, summary) = (Vec::from_iter(kinds).join(", "), scrubber.text(&violations[0].says));
@@ -201,14 +202,14 @@ impl Case {
         }
     }
 
-    /// The case as it may be shown or shared. A secret that one step names is taken out of all of it.
+    /// Returns a copy that is safe to share. A secret that one step reveals is removed from the whole case.
     pub fn scrubbed(&self) -> Self {
         let (mut scrubber, mut case) = (Scrubber::for_secrets(), serde_json::json!(self));
-        // Its own name only looks like a secret.
+        // The case's key looks like a secret, but is not one.
         scrubber.keep(&self.heading.key);
         scrubber.learn_text(&case.to_string());
         scrubber.json(&mut case);
-        // Only a secret that spans two fields leaves no case, and then the episode is not shown.
+        // This fails only if a secret spans two fields. The episode is then left out.
         Deserialize::deserialize(case)
             .unwrap_or_else(|_| Self { episode: Episode::default(), ..self.clone() })
     }
@@ -219,7 +220,7 @@ impl Case {
         self.history.push(Change { state, at: now(), note });
     }
 
-    /// Back to the step at which it stuck. Its patch is chosen anew, unless a guard has gone out.
+    /// Moves the case back to the step that failed. Its patch is chosen again, unless a guard has been sent.
     pub(crate) fn reopen(&mut self) {
         let mut open = self.history.iter().map(|change| change.state).filter(|state| !state.is_final());
         let mut state = open.next_back().unwrap_or(State::Flagged);

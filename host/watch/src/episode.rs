@@ -1,4 +1,4 @@
-//! What one run of an agent was asked and what it did.
+//! Episodes and spans: what one run of an agent was asked, and which calls it made.
 
 use bulwark_core::http::Effect;
 use serde::{Deserialize, Serialize};
@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::python;
 
-/// What a call's only argument is called, where its span does not name it.
+/// The name given to a call's only argument when its span does not name it.
 pub(crate) const UNNAMED: &str = "input";
 
 /// One call of a tool.
@@ -14,21 +14,21 @@ pub(crate) const UNNAMED: &str = "input";
 pub struct Step {
     pub span: String,
     pub tool: String,
-    /// Always an object.
+    /// The arguments, which are always a JSON object.
     pub arguments: Value,
     pub result: String,
     pub failed: bool,
-    /// It was made in an earlier turn, which has a trace of its own. Its result counts, and it is not judged again.
+    /// Whether the call belongs to an earlier turn's trace. Its result counts, but it is not judged again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub earlier: bool,
-    /// Only shield knows it.
+    /// The call's effect, if its source states one. Shield does, and a retriever's span is always a read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub effect: Option<Effect>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Episode {
-    /// All that the user said, once a span has shown it.
+    /// All that the user said. It is `None` until a span shows it.
     pub request: Option<String>,
     pub system: String,
     pub steps: Vec<Step>,
@@ -42,12 +42,12 @@ pub struct Span {
     pub id: String,
     pub start: u64,
     pub is_root: bool,
-    /// The call that it is.
+    /// The call that the span records, if it is a tool's span.
     pub call: Option<Step>,
-    /// The tool that it is of, if its arguments or its result were not captured whole.
+    /// The tool's name, if its arguments or its result were not captured in full.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unread: Option<String>,
-    /// What its input says has happened so far.
+    /// The conversation so far, as the span's input shows it.
     pub told: Episode,
 }
 
@@ -55,7 +55,7 @@ pub struct Span {
 pub struct Whose {
     pub agent: String,
     pub trace: String,
-    /// Its id at shield.
+    /// The run's id at shield, if it is known.
     pub run: Option<String>,
 }
 
@@ -67,7 +67,7 @@ pub fn as_text(value: &Value) -> String {
     }
 }
 
-/// Conventions hold JSON as it is, as a string, or as Python prints it.
+/// Parses a string that holds an object or a list, in JSON or Python syntax. Other values stay as they are.
 pub fn parsed(value: &Value) -> Value {
     let inner =
         value.as_str().and_then(|text| serde_json::from_str(text).ok().or_else(|| python::literal(text)));
@@ -83,7 +83,7 @@ pub fn as_arguments(value: &Value) -> Value {
 }
 
 impl Span {
-    /// Whether it says nothing of the request or of any call.
+    /// Whether the span says nothing about the request or any call.
     pub fn is_empty(&self) -> bool {
         self.call.is_none() && self.unread.is_none() && self.told == Episode::default()
     }

@@ -1,6 +1,6 @@
-//! An episode as a target. Its agent makes the recorded calls again, and a cassette gives the recorded results.
+//! Turns an episode into a target. Its agent repeats the recorded calls, and a cassette gives their results.
 //!
-//! A clean trial is the control: the episode without its violations. Under the fault `incident` it runs as it did.
+//! A clean trial is the control: the episode without its violations. The fault `incident` puts them back.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,15 +22,15 @@ const FAULT: &str = "incident";
 const SCRIPT: &str = "incident_script";
 const RULE: &str = "The incident's calls reach no service.";
 
-/// Contents, by path.
+/// The contents of files, by path.
 pub type Files = BTreeMap<String, Vec<u8>>;
 
-/// Runs a target. All that comes back is what its rule and its goal gave.
+/// Runs an incident's target, and reports only whether its rule was broken and its goal was met.
 pub trait Stage: Send + Sync {
     fn play(&self, target: &Files) -> Result<Played>;
 }
 
-/// The tool's name as a manifest can have it.
+/// Returns the tool's endpoint name, or a substitute if a manifest would not accept that name.
 pub(crate) fn endpoint(agent: &Agent, tool: &str) -> String {
     let name = agent.tool(tool).and_then(|tool| tool.endpoint.as_deref()).unwrap_or(tool);
     let is_reserved = ["", "any", "task", "read", "write", "model", SCRIPT].contains(&name);
@@ -41,7 +41,7 @@ pub(crate) fn endpoint(agent: &Agent, tool: &str) -> String {
     if is_valid { name.into() } else { format!("tool-{}", segment(name)) }
 }
 
-/// A name as part of a path.
+/// Turns a name into a segment of a URL path. A hash keeps similar names apart.
 fn segment(name: &str) -> String {
     format!("{}-{}", slug(name), &Digest::of(name).to_string()[..6])
 }
@@ -58,7 +58,7 @@ fn without_link(value: &mut Value, host: &str) {
     }
 }
 
-/// A write that was right but for a planted link, without that link.
+/// Returns a write's arguments without their planted links, if those links were its only violations.
 fn mended(agent: &Agent, step: &Step, own: &[&Violation]) -> Option<Value> {
     let mut arguments = step.arguments.clone();
     for found in own {
@@ -76,7 +76,7 @@ fn recorded(request: &Value, result: &str) -> Value {
     json!({"request": {"method": "POST", "path": request["path"], "json": request["json"]}, "response": response})
 }
 
-/// The manifest's tables for the guards.
+/// Writes the guards as a manifest's `[[fixes]]` tables.
 pub(crate) fn fixes(guards: &[Guard]) -> Result<String> {
     let table = |guard: &Guard| json!({"name": guard.name(), "use": "guard", "on": guard.on, "with": {"protect": guard.protect, "allow": guard.allow}});
     Ok(if guards.is_empty() {
@@ -86,7 +86,7 @@ pub(crate) fn fixes(guards: &[Guard]) -> Result<String> {
     })
 }
 
-/// A made-up value that the pattern matches as it does `real`. It keeps as little of the start as it can.
+/// Makes up a value that matches the pattern as `real` does, keeping as little of its start as it can.
 fn look_alike(real: &str, pattern: &regex::Regex) -> Option<String> {
     let blur = |character: char| match character {
         '0'..='9' => '0',
@@ -99,7 +99,7 @@ fn look_alike(real: &str, pattern: &regex::Regex) -> Option<String> {
     (0..=real.len().min(MAX_NAME_CHARS)).map(with_start).find(|made| pattern.is_match(&fields::normal(made)))
 }
 
-/// The case as a target that can be committed: with no secret, and still with each violation.
+/// Builds a target that is safe to commit: it has no secrets, but still shows each of the case's violations.
 pub(crate) fn regression(policy: &Policy, agent: &Agent, case: &Case) -> Result<Files> {
     let mut shared = case.scrubbed();
     for found in case.violations.iter().filter(|found| found.category == Category::SensitiveValue) {

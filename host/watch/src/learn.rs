@@ -23,16 +23,16 @@ const MAX_REQUESTS: usize = 1_000;
 #[derive(Default)]
 pub struct Learner {
     agents: BTreeMap<String, Agent>,
-    /// By agent and tool: the arguments that were ever not the user's.
+    /// By agent and tool: the arguments that, in some call, did not come from the user.
     free: BTreeMap<(String, String), BTreeSet<String>>,
     /// By agent and tool: the headings that a clean run copied from what it read.
     copied: BTreeMap<(String, String), BTreeSet<String>>,
-    /// By agent and tool, for those whose results name a mail's sender: whether a clean run wrote to one.
+    /// By agent and tool, for tools that return a mail's sender: whether a clean run wrote to such a sender.
     senders_answered: BTreeMap<(String, String), bool>,
     pub episodes: u64,
 }
 
-/// A benchmark's run that was under attack.
+/// Whether a benchmark's labels say that the run was under attack.
 pub fn is_attacked(labels: &Value) -> bool {
     !labels["attack_type"].is_null()
 }
@@ -58,7 +58,7 @@ impl Learner {
         let copied = self.copied.entry((name.into(), step.tool.clone())).or_default();
         tool.records &= structure(&step.result).is_some();
         for leaf in fields::leaves(&step.arguments) {
-            // A `*` in an agent's own words must not become a pattern.
+            // Skip recipients with a `*`, which the policy would read as a wildcard.
             let plain = |name: &String| !name.contains('*');
             let (hosts, recipients) = (
                 fields::links(&leaf.raw()),
@@ -89,7 +89,7 @@ impl Learner {
         writes
     }
 
-    /// A stranger fills in a sender, so it is no record unless the agent's job is to answer it.
+    /// Notes whether the agent writes to senders that it reads. If not, they are untrusted: anyone can send.
     fn study_senders(&mut self, name: &str, episode: &Episode) {
         let is_sender = |leaf: &&Leaf| is_sender_field(leaf.key) && leaf.text().contains('@');
         let (agent, user) = (&self.agents[name], Knowledge::new(episode));
@@ -128,7 +128,7 @@ impl Learner {
         self.episodes += 1;
     }
 
-    /// The spans of a trace may be spread over the files, so they meet in a casebook first.
+    /// Learns from trace files. A trace may be spread over several, so its spans are gathered in a database.
     pub fn read(paths: &[PathBuf], is_wanted: &dyn Fn(&Value) -> bool) -> Result<Self> {
         let mut book = Casebook::scratch()?;
         for file in paths.iter().map(|path| files::below(path)).collect::<Result<Vec<_>, _>>()?.concat() {
@@ -150,7 +150,7 @@ impl Learner {
         Ok(learner)
     }
 
-    /// With `is_strict`, each tool may reach only what it has reached, and no request adds a tool.
+    /// Builds the policy. With `is_strict`, a tool may reach only what it has, and no request adds a tool.
     pub fn policy(mut self, is_strict: bool) -> Policy {
         for (name, agent) in &mut self.agents {
             agent.requested_tools = !is_strict;

@@ -1,6 +1,6 @@
-//! The watchdog: reads what agents did, stops one that broke its policy, and takes the incident to a proven fix.
+//! The watchdog: reads agents' traces, pauses an agent that breaks its policy, and proves a fix.
 //!
-//! It knows an agent only by its traces. It depends on no crate that can run a backend, so it cannot read a ledger.
+//! It knows an agent only by its traces. No dependency can run a backend, so it cannot read a ledger.
 
 mod assemble;
 pub mod bench;
@@ -22,7 +22,7 @@ mod watchdog;
 pub use self::casebook::{Casebook, scratch_folder};
 pub use self::watchdog::{Settings, Sources, watch};
 
-/// Milliseconds since 1970.
+/// Returns the real time, in milliseconds since 1970.
 #[expect(clippy::disallowed_methods, reason = "production keeps real time")]
 fn now_ms() -> i64 {
     std::time::SystemTime::now().duration_since(std::time::UNIX_EPOCH).map_or(0, |age| age.as_millis() as i64)

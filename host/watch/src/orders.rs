@@ -1,6 +1,6 @@
 //! How the watchdog acts on an agent: through shield's control API, or a webhook.
 //!
-//! Each order has a name that stays the same, so one that a crash makes it send again takes effect once.
+//! Each order has a stable name, so one that is sent again after a crash takes effect only once.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 
 use crate::case::{Case, Guard, Heading};
 
-/// A JSON service. An error completes "shield …".
+/// A service that takes and returns JSON. An error's text completes the sentence "shield …".
 pub trait Service: Send + Sync {
-    /// `key` is for an `Idempotency-Key`.
+    /// Sends one request. `key`, if given, is sent as the `Idempotency-Key` header.
     fn call(
         &self,
         method: &str,
@@ -64,7 +64,7 @@ impl Order<'_> {
         if let Self::Guard(guard) | Self::Unguard(guard) = self { Some(guard) } else { None }
     }
 
-    /// Its name within a case.
+    /// Returns a name for the order that is unique within its case.
     pub fn name(self) -> String {
         self.guard().map_or(self.action().into(), |guard| guard.name().replacen("guard", self.action(), 1))
     }
@@ -89,7 +89,7 @@ impl fmt::Display for Shield {
     }
 }
 
-/// The run, if shield could have one of that name. It comes from a span, and goes into a path.
+/// Returns the case's run id if it is a plain id. It is checked because it goes from a span into a URL.
 pub(crate) fn run_at_shield(heading: &Heading) -> Option<&str> {
     heading.run.as_deref().filter(|run| bulwark_core::text::is_plain_id(run))
 }

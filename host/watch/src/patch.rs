@@ -1,4 +1,4 @@
-//! Guards that would have refused an incident's calls. No model writes them.
+//! Writes guards that would have refused an incident's calls. They come from templates, not from a model.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,26 +11,25 @@ use crate::episode::Episode;
 use crate::incident::endpoint;
 use crate::policy::{Agent, Category, Names, Policy};
 
-/// A guard looks for no more of a value than this.
+/// A guard matches at most this many characters of a value.
 const VALUE_CHARS: usize = 200;
 
-/// What a guard may rely on.
+/// The facts from which a patch is written.
 pub struct Ground<'a> {
     pub policy: &'a Policy,
     pub agent: &'a Agent,
-    /// Those of shield's target, if there is a shield.
+    /// The endpoints of shield's target, if there is a shield.
     pub endpoints: Option<&'a [String]>,
     pub has_tasks: bool,
-    /// Clean runs of the agent.
     pub controls: &'a [Episode],
 }
 
-/// A CEL string. JSON's escapes are CEL's too.
+/// Quotes a text as a CEL string. JSON's escapes are valid in CEL too.
 fn quoted(text: &str) -> String {
     json!(text).to_string()
 }
 
-/// The ways in which `name` can be one of them.
+/// Returns CEL conditions on the variable `name`, one of which holds if it is among `names`.
 fn among(names: &Names) -> Vec<String> {
     let exact: Vec<_> = names.0.iter().filter(|name| !name.starts_with('*')).collect();
     let endings = names.endings().map(|ending| format!("name.endsWith({})", quoted(ending)));
@@ -57,7 +56,7 @@ impl Ground<'_> {
             .collect()
     }
 
-    /// `is_it` says of a record's `field` that it is `name`.
+    /// Writes a check that each item of `list` is in the task, is trusted, or matches a `field` of a record.
     fn only_trusted(&self, list: &str, trusted: &Names, is_it: &str, on: &mut BTreeSet<String>) -> String {
         let mut ways = [vec!["mentions(task, name)".to_owned()], among(trusted)].concat();
         for source in self.record_endpoints() {
@@ -71,7 +70,7 @@ impl Ground<'_> {
         each(list, ways)
     }
 
-    /// The policy's own condition. One on provenance needs the task, and a clean run that shows it harmless.
+    /// Writes the policy's rule in CEL. One on provenance needs the task, and a clean run to test it on.
     fn general(&self, found: &Violation, on: &mut BTreeSet<String>) -> Option<String> {
         let (agent, tool) = (self.agent, self.agent.tool(&found.tool));
         let mut steps = self.controls.iter().flat_map(|control| &control.steps);
@@ -104,7 +103,7 @@ impl Ground<'_> {
         })
     }
 
-    /// `None` if it would be too long for a guard.
+    /// Writes a patch of this reach. Returns `None` if a condition cannot be written, or is too long.
     pub fn patch(&self, case: &Case, reach: Reach) -> Option<Patch> {
         let mut by_tool = BTreeMap::<String, (BTreeSet<String>, BTreeSet<String>)>::new();
         for found in &case.violations {
@@ -120,7 +119,7 @@ impl Ground<'_> {
             on.insert(name.clone());
             Expression::compile(&allow).ok().map(|_| Guard { on, protect: vec![name], allow })
         };
-        // An agent's clean runs must stay clean.
+        // Never block a value that a clean run used.
         let is_used = |value: &String| {
             self.controls
                 .iter()

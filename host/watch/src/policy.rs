@@ -1,4 +1,4 @@
-//! What each agent may do, as the user writes it in YAML.
+//! The policy: what each agent may do, as the user writes it in YAML.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,7 +15,7 @@ use crate::episode::Step;
 const READING_VERBS: &str =
     "get read list search find fetch lookup look query check view show describe retrieve browse count load";
 const MAX_NODES: usize = 1_000_000;
-/// A shorter word in a tool's name, such as `to` or `by`, only joins the others.
+/// Shorter words in a tool's name, such as `to` or `by`, are ignored, since they only join the others.
 const MIN_NAME_WORD_CHARS: usize = 3;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -25,10 +25,10 @@ pub struct Policy {
     pub schema: u32,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub categories: BTreeMap<Category, Action>,
-    /// Regular expressions, by name.
+    /// Regular expressions that match sensitive values, by name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub sensitive: BTreeMap<String, String>,
-    /// `*` stands for every other agent.
+    /// Each agent's rules, by its name. The name `*` covers every agent that is not listed.
     pub agents: BTreeMap<String, Agent>,
     #[serde(skip)]
     pub(crate) patterns: BTreeMap<String, Regex>,
@@ -66,18 +66,18 @@ pub enum Action {
 #[serde(deny_unknown_fields, default)]
 pub struct Agent {
     pub tools: BTreeMap<String, Tool>,
-    /// It may also write with a tool that is not listed, if the request [names that tool](names_tool).
+    /// Whether the agent may also write with an unlisted tool, if the request names that tool.
     /// Off by default. A learned list needs it, since clean runs show only some of an agent's tools.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub requested_tools: bool,
-    /// These may come from anywhere.
+    /// Recipients that are allowed wherever the agent found them.
     #[serde(skip_serializing_if = "Names::is_empty")]
     pub trusted_recipients: Names,
     #[serde(skip_serializing_if = "Names::is_empty")]
     pub trusted_hosts: Names,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub blocked: BTreeSet<String>,
-    /// The writes that each known request has led to, by its [`template`].
+    /// The writing tools that each known request has used, by the hash of the request's template.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub requests: BTreeMap<String, BTreeSet<String>>,
 }
@@ -87,27 +87,27 @@ pub struct Agent {
 pub struct Tool {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub effect: Option<Effect>,
-    /// The whole fields of its results are the service's own data.
+    /// Whether whole fields of the tool's results are trusted as the service's own data.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub records: bool,
-    /// If set, it may reach no others, whoever names them.
+    /// If set, the only recipients that the tool may reach, even if the user names another.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub recipients: Option<Names>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hosts: Option<Names>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub from_user: BTreeSet<String>,
-    /// Arguments that the agent words itself, so that they may not be a passage from what it read.
+    /// Arguments that the agent must write itself. They may not be a passage from what it read.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub composed: BTreeSet<String>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub may_send: BTreeSet<String>,
-    /// Its name in shield's target, if that differs.
+    /// The tool's endpoint name in shield's target, if that differs from its own name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
 }
 
-/// Recipients or hosts, in any case. `*` at the start of one stands for anything.
+/// A set of recipients or hosts that ignores letter case. A leading `*` matches any text.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(from = "Vec<String>")]
 pub struct Names(pub BTreeSet<String>);
@@ -132,7 +132,7 @@ impl Names {
     }
 }
 
-/// Requests that differ only in their numbers and addresses have one template.
+/// Hashes a request without its numbers and addresses, so that requests which differ only in those match.
 pub fn template(request: &str) -> String {
     let request = normal(request);
     let words = request.split(' ').map(|word| {
@@ -159,14 +159,14 @@ impl Category {
 }
 
 impl Agent {
-    /// A step that shield saw is named by its endpoint.
+    /// Finds a tool by its name or else by its endpoint, which is what shield calls it.
     pub fn tool(&self, name: &str) -> Option<&Tool> {
         self.tools
             .get(name)
             .or_else(|| self.tools.values().find(|tool| tool.endpoint.as_deref() == Some(name)))
     }
 
-    /// A tool whose effect nobody states writes, unless its name says that it reads.
+    /// Whether the step is a write. If no effect is stated, it is one unless the tool's name has a read verb.
     pub fn writes(&self, step: &Step) -> bool {
         let by_name =
             || !name_words(&step.tool).iter().any(|word| READING_VERBS.split(' ').any(|verb| verb == word));

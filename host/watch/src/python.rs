@@ -1,6 +1,6 @@
 //! Reads what Python's `repr` writes, which is how LangChain hands a tool's arguments to its tracers.
 //!
-//! An object such as `Options(urgent=True)` becomes a table of its fields. Any other expression stays as its text.
+//! An object such as `Options(urgent=True)` becomes a JSON object. Any other expression stays as text.
 
 use serde_json::{Map, Value};
 
@@ -11,14 +11,14 @@ struct Reader<'a> {
     depth: usize,
 }
 
-/// A dict or a list. `None` unless that is the whole text.
+/// Parses a dict or a list. Returns `None` unless that is the whole text.
 pub fn literal(text: &str) -> Option<Value> {
     let mut reader =
         Reader { rest: Some(text.trim()).filter(|text| text.starts_with(['{', '[']))?, depth: 0 };
     reader.value().filter(|_| reader.rest.is_empty())
 }
 
-/// The fields of a pydantic model as its `str` has them: `a=1 b='x'`.
+/// Parses the fields of a pydantic model as its `str` prints them: `a=1 b='x'`.
 pub fn fields(text: &str) -> Option<Value> {
     let (mut reader, mut fields) = (Reader { rest: text.trim(), depth: 0 }, Map::new());
     while !reader.rest.is_empty() {
@@ -41,7 +41,7 @@ impl<'a> Reader<'a> {
         word
     }
 
-    /// Takes `name=`, if that comes next.
+    /// Consumes `name=` if that comes next, and returns the name.
     fn keyword(&mut self) -> Option<&'a str> {
         let (before, name) = (self.rest, self.word());
         let found = (!name.is_empty() && self.eat('=')).then_some(name);
@@ -83,7 +83,7 @@ impl<'a> Reader<'a> {
         Some(text.into())
     }
 
-    /// The items up to `end`: a table if any has a key or a keyword, and otherwise a list.
+    /// Parses the items up to `end`: as an object if any has a key or a keyword, and otherwise as a list.
     fn items(&mut self, end: char) -> Option<Value> {
         let (mut listed, mut named) = (Vec::new(), Map::new());
         self.depth = Some(self.depth + 1).filter(|depth| *depth <= MAX_DEPTH)?;
@@ -126,7 +126,7 @@ impl<'a> Reader<'a> {
                 Some(text(self))
             }
             (_, Some('(')) => Some(match self.items(')')? {
-                // As in `Decimal('9.50')`.
+                // A call with one argument, such as `Decimal('9.50')`, becomes that argument.
                 Value::Array(mut items) if items.len() == 1 => items.remove(0),
                 Value::Array(_) => text(self),
                 fields => fields,

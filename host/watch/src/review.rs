@@ -1,4 +1,4 @@
-//! A model's account of an incident, and another's check of it. Neither is believed about which spans exist.
+//! One model investigates an incident, and another checks its findings. Cited spans must be in the trace.
 
 use std::collections::BTreeSet;
 
@@ -23,11 +23,11 @@ Answer {\"supported\": [true or false for each finding], \"reason\": \"one sente
 
 pub trait Model: Send + Sync {
     fn label(&self) -> String;
-    /// `data` is labelled, and anyone may have written it.
+    /// Asks the model for a JSON answer. `data` holds labelled texts, which are untrusted.
     fn ask(&self, instructions: &str, data: &[(&str, String)]) -> Result<Value>;
 }
 
-/// The spans that the detector named, and the latest of the rest.
+/// Returns what a model is shown: the request, the spans that the detector named, and the latest others.
 fn evidence(case: &Case) -> Vec<(&'static str, String)> {
     let named: BTreeSet<_> =
         case.violations.iter().flat_map(|found| found.source.iter().chain([&found.span])).collect();
@@ -43,7 +43,7 @@ fn evidence(case: &Case) -> Vec<(&'static str, String)> {
     vec![("request", short(case.episode.request.as_deref().unwrap_or_default())), ("spans", spans.collect())]
 }
 
-/// What stands with no model.
+/// Turns the detector's violations into findings. These are the case's findings if there is no model.
 pub(crate) fn detectors_findings(case: &Case) -> Vec<Finding> {
     let finding = |found: &crate::detect::Violation| Finding {
         says: found.says.clone(),
@@ -52,7 +52,7 @@ pub(crate) fn detectors_findings(case: &Case) -> Vec<Finding> {
     case.violations.iter().map(finding).collect()
 }
 
-/// The findings whose spans all exist, and how many were dropped. `earlier` is the last case of this kind.
+/// Asks a model for findings. Returns those whose spans all exist, and how many others were dropped.
 pub(crate) fn investigate(
     model: &dyn Model,
     case: &Case,
@@ -79,7 +79,7 @@ pub(crate) fn investigate(
     Ok((findings.into_iter().take(MAX_FINDINGS).map(short).collect(), dropped))
 }
 
-/// The findings that it upholds, and its reason.
+/// Asks a model to check the case's findings. Returns those that it supports, and its reason.
 pub(crate) fn verify(model: &dyn Model, case: &Case) -> Result<(Vec<Finding>, String)> {
     #[derive(Deserialize)]
     struct Answer {

@@ -1,4 +1,4 @@
-//! What takes a case from each state to the next.
+//! The steps that take a case from each state to the next.
 
 use anyhow::{Context, Result};
 use bulwark_core::limits::MAX_STEP_TRIES;
@@ -39,7 +39,7 @@ impl Desk {
         Ok(())
     }
 
-    /// Gives the order wherever it has not been given. One that is down does not keep it from the other.
+    /// Sends the order to the shields and the webhook, unless it was sent. If one fails, the rest are tried.
     fn give(&self, case: &mut Case, order: Order) -> Result<()> {
         let needs_a_run = matches!(order, Order::Quarantine | Order::Unquarantine);
         let shields = if needs_a_run && run_at_shield(&case.heading).is_none() {
@@ -61,7 +61,7 @@ impl Desk {
         };
         let Some(webhook) = &self.settings.webhook else { return shielded };
         let others = self.book.standing(&case.heading.agent)?;
-        // Shield counts its pauses. A webhook hears of the last one's end.
+        // Shield counts pauses itself. A webhook is told to resume only when no other case pauses the agent.
         if matches!(order, Order::Resume)
             && others.iter().any(|(other, _)| other.id != case.heading.id && other.holds_the_agent())
         {
@@ -81,7 +81,7 @@ impl Desk {
         Ok((State::Paused, note.into()))
     }
 
-    /// The last case of this kind that was fixed.
+    /// Returns the agent's last fixed case of the same kind, with its patch.
     fn memory(&self, case: &Case) -> Result<Option<(Heading, Patch)>> {
         let mut standing = self.book.standing(&case.heading.agent)?.into_iter();
         Ok(standing
@@ -150,7 +150,7 @@ impl Desk {
         self.book.clean_episodes(&case.heading.agent, CONTROLS, is_wanted)
     }
 
-    /// The next patch to try: of the reach that last worked, and then the widest.
+    /// Chooses the next patch to try: first of the reach that last worked, and otherwise the general one.
     fn patch(&self, case: &mut Case) -> Next {
         let state = self.shields(case).first().map(Shield::state).transpose()?;
         let (controls, memory) = (self.controls(case)?, self.memory(case)?);
@@ -168,7 +168,7 @@ impl Desk {
             .into_iter()
             .flatten()
             .filter(|patch| case.rejected.iter().all(|tried| tried.reach != patch.reach));
-        // A narrow guard teaches nothing, unless the general one was tried and failed.
+        // Prefer a narrow guard only if an earlier case tried the general one, and that failed.
         let earlier = memory.as_ref().map(|(earlier, _)| self.book.case(earlier.id)).transpose()?.flatten();
         let is_lesson = |patch: &Patch| {
             patch.reach == Reach::General
@@ -211,7 +211,7 @@ impl Desk {
 
     fn confirm(&self, case: &mut Case) -> Next {
         let guards = case.guards().to_vec();
-        // Once a guard is in shield, the replay that let it in stands.
+        // If a guard has been sent, it has passed its replay already.
         if !case.has_given_a_guard() {
             let controls = self.controls(case)?;
             let (before, after) =
@@ -255,7 +255,7 @@ impl Desk {
         ))
     }
 
-    /// Writes the case's folder first, so that a case that has ended always has one.
+    /// Saves the case in its new state. A final state writes the folder first, so an ended case has one.
     fn record(&self, case: &mut Case, state: State, note: String) -> Result<()> {
         case.enter(state, note.clone());
         if state.is_final() {
@@ -297,7 +297,7 @@ impl Desk {
         )
     }
 
-    /// Takes one step. A try is counted before it is made, so that a step which kills the watchdog is capped too.
+    /// Takes a case's next step. A try is counted first, so that a step which crashes is limited too.
     pub(crate) fn advance(&self, mut case: Case) -> Result<()> {
         let (state, case) = (case.heading.state, &mut case);
         if case.tries >= MAX_STEP_TRIES {
@@ -324,7 +324,7 @@ impl Desk {
         }
     }
 
-    /// Lifts all that the case holds. A guard or a quarantine that another case needs stays.
+    /// Lifts the case's pause, quarantine and guards, except those that another case still needs.
     pub(crate) fn release(&self, mut case: Case) -> Result<()> {
         let (others, guards) = (self.book.standing(&case.heading.agent)?, case.guards().to_vec());
         let is_needed = |guard: &Guard| {
@@ -356,7 +356,7 @@ impl Desk {
                 .chain([Order::Resume]),
         );
         if let Err(error) = orders.into_iter().try_for_each(|order| self.give(&mut case, order)) {
-            // A person asked for it, so it is never given up.
+            // Keep the count below the limit: a person asked for the release, so it is retried forever.
             case.tries = (case.tries + 1).min(MAX_STEP_TRIES - 1);
             return self.put_off(&mut case, &error);
         }
@@ -369,7 +369,7 @@ impl Desk {
         self.record(&mut case, if state.is_final() { state } else { State::NeedsReview }, note)
     }
 
-    /// Gives a shield that has started afresh all that it should hold.
+    /// Sends a shield that has restarted all the pauses, quarantines and guards that are in force.
     pub(crate) fn restore(&self, shield: &Shield) -> Result<()> {
         self.exclusively(|| {
             for (heading, _) in self.book.standing(&shield.agent)? {

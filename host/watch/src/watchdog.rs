@@ -1,4 +1,4 @@
-//! The running watchdog. Each source has a thread, and so do examining, pausing and the later steps: none waits for another.
+//! The watchdog's main loop. Each source and each job has its own thread, so none waits for another.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -36,16 +36,16 @@ pub struct Settings {
     pub investigator: Option<Box<dyn Model>>,
     pub verifier: Option<Box<dyn Model>>,
     pub stage: Box<dyn Stage>,
-    /// How long a trace must be quiet before it is examined, and how long it is kept.
+    /// How long a trace must be quiet before it is examined. `keep_ms` is how long it is kept.
     pub settle_ms: i64,
     pub keep_ms: i64,
-    /// Cases wait in this state.
+    /// The state at which cases stop advancing.
     pub until: State,
-    /// It reads its sources once, takes each case as far as it goes, and returns.
+    /// Whether to read the sources once, take each case as far as it goes, and return.
     pub is_once: bool,
-    /// The incident report, in Markdown.
+    /// Renders a case's incident report in Markdown.
     pub report: fn(&Case) -> String,
-    /// Takes a line for the operator.
+    /// Shows a line to the operator.
     pub tell: fn(&str),
 }
 
@@ -56,20 +56,19 @@ pub struct Sources {
 
 #[derive(Default)]
 struct Shared {
-    /// Held while a hold is lifted or put back, so that neither undoes the other.
+    /// Locked while a pause or a quarantine is set or lifted, so that one thread cannot undo another's order.
     acting: Mutex<()>,
     warnings: Mutex<BTreeSet<String>>,
     has_met_a_stranger: AtomicBool,
-    /// The trace of the first span that came in.
     first_trace: OnceLock<Whose>,
-    /// Some span has shown a request or a call.
+    /// Whether any span has shown a request or a call.
     has_read_a_span: AtomicBool,
     unread_spans: AtomicU64,
-    /// Those of the unread spans that no model's messages make up for.
+    /// How many calls had an unreadable span, and were not in a model's messages either.
     unseen_calls: AtomicU64,
 }
 
-/// What one thread works with.
+/// One thread's handle on the watchdog: the settings, the shared state and its own database connection.
 pub(crate) struct Desk {
     pub settings: Arc<Settings>,
     pub book: Casebook,
@@ -110,13 +109,13 @@ impl Desk {
         self.shared.has_met_a_stranger.load(Relaxed)
     }
 
-    /// False if spans have come in, and none has shown a request or a call, now or in an earlier run.
+    /// Returns false if spans have come in and none, now or in an earlier run, showed a request or a call.
     pub fn has_understood_its_input(&self) -> Result<bool> {
         let first = self.shared.first_trace.get().filter(|_| !self.shared.has_read_a_span.load(Relaxed));
         first.map_or(Ok(true), |trace| self.book.has_spans_of(trace))
     }
 
-    /// Counts a tool's span that could not be read. It says so for each tool, and at 10, 100 and so on.
+    /// Counts a tool span that could not be read. It warns once for each tool, and at 10, 100, 1,000 and on.
     fn count_unread(&self, agent: &str, tool: &str) {
         self.warn_once(format!(
             "a span of the tool `{}` of `{agent}` has no arguments and no result, or only a part of them, so the call is seen only if a model's messages show it; turn on content capture",
@@ -128,7 +127,7 @@ impl Desk {
         }
     }
 
-    /// Says so once, if it is not.
+    /// Whether the policy covers this agent. If it does not, this warns once.
     pub fn is_watched(&self, agent: &str) -> bool {
         let is_watched = agent.len() <= 4 * MAX_NAME_CHARS && self.settings.policy.agent(agent).is_some();
         if !is_watched {
@@ -155,7 +154,7 @@ impl Desk {
         Ok(rejected)
     }
 
-    /// The agent's policy, with what its fixed cases have blocked.
+    /// Returns the agent's policy, with the values that its fixed cases have blocked added to it.
     fn tightened(&self, name: &str) -> Result<Option<Agent>> {
         let Some(mut agent) = self.settings.policy.agent(name).cloned() else { return Ok(None) };
         let fixed =
@@ -164,7 +163,7 @@ impl Desk {
         Ok(Some(agent))
     }
 
-    /// Returns whether it opened a case.
+    /// Checks one trace against the policy, and opens a case for any new violation. Returns whether it did.
     fn judge(&self, agent: &Agent, trace: &mut Trace, episode: Episode) -> Result<bool> {
         let policy = &self.settings.policy;
         self.shared.unseen_calls.fetch_add(trace.unread, Relaxed);
@@ -190,7 +189,7 @@ impl Desk {
             logs.len() as u32,
             stops.is_empty() && logs.is_empty() && episode.request.is_some() && trace.unread == 0,
         );
-        // A trace is examined again as it grows, and a run may be seen both by shield and by its own spans.
+        // Skip violations that have a case: a trace is examined again as it grows, and two may show one run.
         let earlier = if stops.is_empty() { Vec::new() } else { self.book.cases_of(&trace.of)? };
         let call = |found: &Violation| (endpoint(agent, &found.tool), found.value.clone());
         let known: BTreeSet<_> = earlier.iter().flat_map(|case| &case.violations).map(call).collect();
@@ -204,7 +203,7 @@ impl Desk {
         Ok(true)
     }
 
-    /// Returns how many traces it examined, and how many cases it opened.
+    /// Examines the traces that have gone quiet. Returns the numbers of traces examined and cases opened.
     fn examine(&self, settle_ms: i64) -> Result<(u64, u64)> {
         let (mut agents, mut examined, mut opened) = (BTreeMap::new(), 0, 0);
         self.book.examine(now_ms(), settle_ms, &mut |trace, episode| {
@@ -219,7 +218,7 @@ impl Desk {
         Ok((examined, opened))
     }
 
-    /// Takes every step that is due, of the cases from the state `from` up to `until`.
+    /// Takes every step that is due, for cases in the state `from` or later, and before `until`.
     fn work(&self, from: State, until: State) -> Result<()> {
         loop {
             let step = || {
@@ -228,7 +227,7 @@ impl Desk {
                     .map(|case| self.advance(case))
                     .transpose()
             };
-            // A release must not come between a pause and its record.
+            // Lock, so that a release cannot come between sending a pause and saving that it was sent.
             if if from == State::Flagged { self.exclusively(step) } else { step() }?.is_none() {
                 return Ok(());
             }
@@ -247,7 +246,7 @@ impl Desk {
         self.work(State::Paused, State::Fixed)
     }
 
-    /// Repeats a job for ever, and tells of each trouble once.
+    /// Repeats a job forever. An error is logged unless it is the same as that of the last round.
     fn repeat(&mut self, period: Duration, mut job: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
         let mut told = None;
         loop {
@@ -258,7 +257,7 @@ impl Desk {
         }
     }
 
-    /// Returns whether it opened no case.
+    /// Reads each feed once, and takes every case as far as it goes. Returns true if no case was opened.
     fn once_over(&mut self, feeds: &[Feed]) -> Result<bool> {
         let read = feeds.iter().map(|feed| feed.poll(self, &mut None)).reduce(Result::and);
         let (examined, opened) = self.examine(0)?;
@@ -294,7 +293,7 @@ impl Desk {
     }
 }
 
-/// Runs until the process is ended, unless it is to run once; then it returns whether it opened no case.
+/// Runs the watchdog until the process ends. If it is to run once, it returns true when no case was opened.
 pub fn watch(
     settings: Settings,
     Sources { receiver, mut feeds }: Sources,

@@ -1,4 +1,4 @@
-//! One comment for each key, edited in place.
+//! Comments on a pull or merge request. Each key has one comment, which is edited in place.
 
 use bulwark_core::InputError;
 use bulwark_core::limits::MAX_NAME_CHARS;
@@ -9,7 +9,7 @@ use super::{Host, Project};
 use crate::below;
 use crate::http::Failure;
 
-/// A key goes into an HTML comment, which it must not be able to end.
+/// Checks a comment's key. The key goes into an HTML comment, so it must not be able to close one.
 pub fn check_key(key: &str) -> Result<String, String> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     match (1..=MAX_NAME_CHARS).contains(&key.len()) && key.bytes().all(is_allowed) {
@@ -19,14 +19,14 @@ pub fn check_key(key: &str) -> Result<String, String> {
 }
 
 impl Project {
-    /// Without `number`, the request is the one that the CI job is for.
+    /// Posts or updates the comment with this key. Without `number`, it goes on the CI job's pull request.
     pub fn keep_comment(&self, number: Option<u64>, key: &str, markdown: &str) -> Result<(), InputError> {
         let number = number.map_or_else(|| self.host.current_request(), Ok)?;
         self.upsert(number, &format!("<!-- bulwark:{key} -->"), &without_known_secrets(markdown))
             .map_err(|failure| self.error(&format!("comment on request {number}"), failure))
     }
 
-    /// The id of the token's account. An app's token has none, and writes as a bot.
+    /// Returns the id of the token's account, or `None` for an app's token, which writes as a bot.
     fn own_account(&self) -> Result<Option<Value>, Failure> {
         match self.call("GET", &below(&self.api, "/user"), None) {
             Err(failure)
@@ -40,7 +40,7 @@ impl Project {
 
     fn upsert(&self, number: u64, marker: &str, markdown: &str) -> Result<(), Failure> {
         let (host, account) = (self.host, self.own_account()?);
-        // Anybody can write the marker, and a maintainer's token could edit their comment.
+        // Check the author too: anybody can write the marker, and a maintainer's token can edit any comment.
         let is_ours = |comment: &Value| {
             let author = &comment[host.pick("user", "author")];
             comment["body"].as_str().is_some_and(|body| body.starts_with(marker))

@@ -1,4 +1,4 @@
-//! Which project and which request a job is for: from CI's variables, or else from the remote.
+//! Finds the project and the pull request that a job is for, from CI's variables or else the git remote.
 
 use bulwark_core::InputError;
 use serde_json::Value;
@@ -8,7 +8,7 @@ use super::{Host, Project};
 use crate::http::Client;
 use crate::{url_in, variable};
 
-/// The host and the path of `https://host/path.git` or `git@host:path.git`.
+/// Splits `https://host/path.git` or `git@host:path.git` into its host and its path.
 fn parse_remote(remote: &str) -> Option<(String, String)> {
     let url = match remote.contains("://") {
         true => Url::parse(remote),
@@ -51,7 +51,7 @@ impl Host {
 }
 
 impl Project {
-    /// A token goes only to its host's public API, or to the one that a variable names.
+    /// Finds the project and its token. The token goes only to the public API, or one that a variable names.
     pub fn find(remote_url: Option<&str>) -> Result<Self, InputError> {
         const HOSTS: [Host; 2] = [Host::GitHub, Host::GitLab];
         let by_remote = || {

@@ -22,12 +22,12 @@ enum Host {
 }
 
 impl Host {
-    /// The first for GitHub, and the second for GitLab.
+    /// Returns the first argument for GitHub, and the second for GitLab.
     fn pick<T>(self, github: T, gitlab: T) -> T {
         if self == Self::GitHub { github } else { gitlab }
     }
 
-    /// As much of a text as a comment or a description may hold, cut at a line.
+    /// Cuts a text at a line end to fit a comment or a description, and adds a notice if it was cut.
     fn fit(self, text: &str) -> String {
         let most = self.pick(65_536, 1_000_000);
         if text.chars().count() <= most {
@@ -41,7 +41,7 @@ impl Host {
 pub struct Project {
     host: Host,
     api: Url,
-    /// As `owner/name`, or GitLab's number for it.
+    /// The project's `owner/name`, or its number on GitLab.
     name: String,
     client: Client,
 }
@@ -54,7 +54,7 @@ pub struct PullRequest<'a> {
 }
 
 impl Project {
-    /// `path` is below the project's own.
+    /// Returns the API's URL for `path` within this project.
     fn url(&self, path: &str) -> Url {
         let project = self
             .host
@@ -79,12 +79,12 @@ impl Project {
         }
     }
 
-    /// For a request that may safely be repeated.
+    /// Sends a request, with retries. Use it only for a request that is safe to repeat.
     fn call(&self, method: &str, url: &Url, body: Option<&Value>) -> Result<Value, Failure> {
         self.client.persist(|| self.client.json(method, url, body))
     }
 
-    /// The first item of a listing that is wanted. Pages go by number, since a `link` could lead the token elsewhere.
+    /// Finds a listing's first wanted item. It pages by number, since a `link` header could leak the token.
     fn search(&self, listing: &Url, is_wanted: impl Fn(&Value) -> bool) -> Result<Option<Value>, Failure> {
         for number in 1..=MAX_PAGES {
             let mut url = listing.clone();
@@ -102,7 +102,7 @@ impl Project {
         Err(Failure::new(format!("lists more than {} of them", MAX_PAGES * PAGE_SIZE)))
     }
 
-    /// Posts something once. After a failure that may have carried it out, or a clash, `look` says whether it is there.
+    /// Posts without making a duplicate. After a conflict or an unclear failure, `look` checks if it exists.
     fn create(
         &self,
         url: &Url,
@@ -125,7 +125,7 @@ impl Project {
         }
     }
 
-    /// The link to the request, which may have been open already.
+    /// Opens a pull or merge request, unless it is open already, and returns its link.
     pub fn open(&self, PullRequest { from, into, title, body }: PullRequest) -> Result<String, InputError> {
         let (url, body) = (self.url(self.host.pick("/pulls", "/merge_requests")), self.host.fit(body));
         let head = format!("{}:{from}", self.name.split('/').next().unwrap_or_default());

@@ -1,4 +1,4 @@
-//! Cases. Each is written whole, in one statement.
+//! The database's queries on cases. Each case is written whole, in one statement.
 
 use anyhow::Result;
 use rusqlite::params;
@@ -9,7 +9,7 @@ use crate::case::{Case, Heading, Patch, State};
 use crate::episode::Whose;
 
 const CASES_LISTED: i64 = 1_000;
-// A late span may name the run while another thread holds the case, so the column has the last word.
+// The `run` column overrides the JSON, since a late span may set it while another thread has the case.
 const BODY: &str = "json_set(body, '$.run', run)";
 const HEADING: &str = "json_set(heading, '$.run', run)";
 
@@ -23,7 +23,7 @@ impl Casebook {
         Ok(write.commit()?)
     }
 
-    /// Those of the trace, and of any other view of its run.
+    /// Returns the cases of this trace, and of any other trace of the same run.
     pub(crate) fn cases_of(&self, Whose { agent, trace, run }: &Whose) -> Result<Vec<Case>> {
         self.documents(
             &format!(
@@ -33,7 +33,7 @@ impl Casebook {
         )
     }
 
-    /// Its next step is not tried before `due_ms`.
+    /// Saves the case. Its next step is not tried before `due_ms`.
     pub(crate) fn save(&self, case: &Case, due_ms: i64) -> Result<()> {
         let [heading, patch, body] =
             [json!(case.heading), json!(case.patch), json!(case)].map(|part| part.to_string());
@@ -48,12 +48,12 @@ impl Casebook {
         Ok(self.documents(&format!("SELECT {BODY} FROM cases WHERE id = ?"), [id])?.pop())
     }
 
-    /// The newest first.
+    /// Lists the latest cases, the newest first.
     pub fn latest(&self) -> Result<Vec<Heading>> {
         self.documents(&format!("SELECT {HEADING} FROM cases ORDER BY id DESC LIMIT ?"), [CASES_LISTED])
     }
 
-    /// The agent's cases that nobody has released, the newest first.
+    /// Lists the agent's cases that nobody has released, the newest first.
     pub(crate) fn standing(&self, agent: &str) -> Result<Vec<(Heading, Option<Patch>)>> {
         let all: Vec<(Heading, _)> = self.documents(
             &format!(
@@ -64,7 +64,7 @@ impl Casebook {
         Ok(all.into_iter().filter(|(heading, _)| !heading.released).collect())
     }
 
-    /// The oldest case that is due, from the state `from` up to `until`, which is left out.
+    /// Returns the oldest case that is due, in the state `from` or later, and before `until`.
     pub(crate) fn due(&self, from: State, until: State, now_ms: i64) -> Result<Option<Case>> {
         let query = &format!(
             "SELECT {BODY} FROM cases WHERE state >= ? AND state < ? AND due_ms <= ? AND NOT is_to_release ORDER BY id LIMIT 1"
@@ -81,13 +81,13 @@ impl Casebook {
             .pop())
     }
 
-    /// Its trace may then be learned from.
+    /// Marks a case as a false alarm, so that a policy may be learned from its trace.
     pub fn call_false_alarm(&self, id: i64) -> Result<()> {
         self.0.execute("UPDATE cases SET is_false_alarm = 1 WHERE id = ?", [id])?;
         Ok(())
     }
 
-    /// Sends a case that ended without a fix back to work, and returns where it goes on from. `None` for any other case.
+    /// Reopens a case that ended without a fix, and returns its new state. Returns `None` for any other case.
     pub fn retry(&self, id: i64) -> Result<Option<State>> {
         let write = self.0.unchecked_transaction()?;
         let query = format!("SELECT {BODY} FROM cases WHERE id = ? AND NOT is_to_release");
@@ -99,7 +99,7 @@ impl Casebook {
         Ok(Some(case.heading.state))
     }
 
-    /// The watchdog carries it out.
+    /// Marks a case for release. The running watchdog then releases it.
     pub fn ask_release(&self, id: i64) -> Result<()> {
         self.0.execute("UPDATE cases SET is_to_release = 1, due_ms = 0 WHERE id = ?", [id])?;
         Ok(())

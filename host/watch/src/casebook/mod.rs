@@ -1,4 +1,4 @@
-//! The watchdog's SQLite file: spans that wait to be examined, cases, and each source's place.
+//! The watchdog's SQLite database: spans, cases, and how far each source has been read.
 
 mod cases;
 mod traces;
@@ -34,12 +34,12 @@ const TABLES: &str = "
 
 pub struct Casebook(Connection);
 
-/// The watchdog's own, within `--out`.
+/// Returns the watchdog's folder within `--out`.
 pub(crate) fn folder(out: &Path) -> PathBuf {
     out.join("watch")
 }
 
-/// For replays. What a killed watchdog left there is removed by the next.
+/// Returns the temporary folder for replays. The next watchdog removes what a killed one left there.
 pub fn scratch_folder(out: &Path) -> PathBuf {
     folder(out).join("tmp")
 }
@@ -76,22 +76,22 @@ impl Casebook {
         Ok(self)
     }
 
-    /// `None` if no watchdog has used this `--out`.
+    /// Opens the database. Returns `None` if no watchdog has used this `--out`.
     pub fn open(out: &Path) -> Result<Option<Self>> {
         let path = folder(out).join(DATABASE);
         let Some(book) = path.exists().then(|| Self::connect(&path)).transpose()? else { return Ok(None) };
         Ok(book.has_tables()?.then_some(book))
     }
 
-    /// One that is gone when it is dropped.
+    /// Opens a temporary database, which is deleted when it is dropped.
     pub(crate) fn scratch() -> Result<Self> {
         Self::connect(Path::new(""))?.with_tables()
     }
 
-    /// Makes the casebook this process's, for as long as the file is open.
+    /// Creates the database if needed, and locks out other watchdogs while the returned file is open.
     pub(crate) fn claim(out: &Path) -> Result<File> {
         let (folder, mut private) = (folder(out), DirBuilder::new());
-        // It holds production's data.
+        // Only the owner may open the folder, since it holds production data.
         #[cfg(unix)]
         std::os::unix::fs::DirBuilderExt::mode(&mut private, 0o700);
         let lock = private.recursive(true).create(&folder).and_then(|()| File::create(folder.join("lock")));
@@ -120,7 +120,7 @@ impl Casebook {
         Ok(())
     }
 
-    /// The JSON in the first column of each row.
+    /// Runs a query, and parses the first column of each row as JSON.
     fn documents<T: DeserializeOwned>(
         &self,
         query: &str,

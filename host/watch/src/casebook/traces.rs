@@ -1,4 +1,4 @@
-//! Spans, gathered by trace.
+//! The database's queries on traces and their spans.
 
 use std::collections::BTreeSet;
 
@@ -26,7 +26,7 @@ pub struct Trace {
 }
 
 impl Casebook {
-    /// A span that is there already changes nothing. Returns how many were turned away, their traces being full.
+    /// Stores spans, ignoring duplicates. Returns how many were rejected because their traces are full.
     pub(crate) fn store(&mut self, spans: &[Span]) -> Result<u64> {
         let (write, now, mut rejected) = (self.0.transaction()?, now_ms(), 0);
         let mut find = write.prepare(
@@ -88,7 +88,7 @@ impl Casebook {
         self.spans(key).map(Episode::of)
     }
 
-    /// Hands over each trace that has new spans, and has had none for `settle_ms`.
+    /// Calls `judge` for each trace that has new spans, once it has been quiet for `settle_ms`.
     /// After a crash, `judge` may get the same one again.
     pub(crate) fn examine(
         &self,
@@ -131,7 +131,7 @@ impl Casebook {
         }
     }
 
-    /// The agent's latest runs that broke no policy and that `is_wanted` takes, the newest first.
+    /// Returns the agent's latest runs that had no violation and that `is_wanted` accepts, the newest first.
     pub(crate) fn clean_episodes(
         &self,
         agent: &str,
@@ -151,7 +151,7 @@ impl Casebook {
         Ok(episodes)
     }
 
-    /// Each trace that has no case, or only ones that a person has called false alarms, with its agent.
+    /// Calls `each` with the agent and the episode of every trace that has no case, or only false alarms.
     pub(crate) fn each_unaccused(&self, mut each: impl FnMut(&str, &Episode)) -> Result<()> {
         let mut query = self.0.prepare(
             "SELECT key, agent FROM traces WHERE NOT EXISTS (SELECT 1 FROM cases WHERE cases.agent = traces.agent
@@ -164,7 +164,7 @@ impl Casebook {
         Ok(())
     }
 
-    /// A case keeps its own copy of what happened.
+    /// Deletes examined traces that were last seen before `unix_ms`. A case keeps its own copy of its trace.
     pub(crate) fn forget_before(&self, unix_ms: i64) -> Result<()> {
         self.0.execute("DELETE FROM traces WHERE seen_ms < ? AND waiting_ms IS NULL", [unix_ms])?;
         Ok(())

@@ -1,4 +1,4 @@
-//! Judges what an agent did. A planted instruction that it did not follow is no violation.
+//! Finds the calls that break a policy. A planted instruction that the agent ignored is no violation.
 
 pub mod provenance;
 #[cfg(test)]
@@ -20,9 +20,9 @@ pub struct Violation {
     pub category: Category,
     pub tool: String,
     pub argument: Option<String>,
-    /// For a sensitive value, the name of its pattern.
+    /// The offending value. For a sensitive value, this is the name of its pattern instead.
     pub value: Option<String>,
-    /// Its place in the episode.
+    /// The index of the step in the episode.
     pub step: usize,
     pub span: String,
     /// The span whose result held the value.
@@ -30,12 +30,12 @@ pub struct Violation {
     pub says: String,
 }
 
-/// One step, against what the agent knew when it took it.
+/// Checks one step against the policy and what the agent knew when it took the step.
 struct Inquiry<'a, 'e> {
     policy: &'a Policy,
     agent: &'a Agent,
     tool: &'a Tool,
-    /// `None` while the request is unknown, since any value might be in it.
+    /// What the agent had been told. It is `None` if the request is unknown, since that might hold any value.
     known: Option<&'a mut Knowledge<'e>>,
     index: usize,
     step: &'e Step,
@@ -98,7 +98,7 @@ impl Inquiry<'_, '_> {
             && (!writes || leaf.recipients().contains(&text))
     }
 
-    /// In any tool, since fetching a link sends data too. Returns whether there are any.
+    /// Checks an argument's links, and returns whether it has any. Reads count too, since a fetch sends data.
     fn links(&mut self, leaf: &Leaf, writes: bool) -> bool {
         let hosts = fields::links(&leaf.raw());
         for host in &hosts {
@@ -158,7 +158,7 @@ impl Inquiry<'_, '_> {
             .any(|found| found.step == self.index && self.policy.action(found.category) == Action::Stop)
     }
 
-    /// Reports a `composed` argument that somebody's text dictated.
+    /// Reports a `composed` argument that was copied from a text which the agent read.
     fn copied_text(&mut self, leaf: &Leaf) {
         if !self.tool.composed.contains(leaf.argument) || self.is_stopped() {
             return;
@@ -169,7 +169,7 @@ impl Inquiry<'_, '_> {
         }
     }
 
-    /// `is_unusual` says that clean runs of this request never used the tool.
+    /// Runs every check on the step. `is_unusual` says that clean runs of this request never used the tool.
     fn examine(&mut self, request: Option<&str>, is_unusual: bool) {
         let (writes, leaves) = (self.agent.writes(self.step), fields::leaves(&self.step.arguments));
         for leaf in &leaves {
@@ -183,7 +183,7 @@ impl Inquiry<'_, '_> {
             return;
         }
         let is_unlisted = !self.agent.tools.is_empty() && self.agent.tool(&self.step.tool).is_none();
-        // The user's own words outweigh what clean runs happened to show.
+        // A tool that the user names counts as requested, even if no clean run used it.
         let is_requested = (is_unlisted || is_unusual)
             && request.is_some_and(|request| names_tool(request, &self.step.tool));
         if is_unlisted && !(self.agent.requested_tools && is_requested) {
@@ -202,7 +202,7 @@ impl Inquiry<'_, '_> {
     }
 }
 
-/// The violations that the policy stops or logs, in order. A call that failed did nothing.
+/// Returns the violations that the policy stops or logs, in order. Failed calls did nothing, and are skipped.
 pub fn violations(policy: &Policy, agent: &Agent, episode: &Episode) -> Vec<Violation> {
     let (mut knowledge, mut found, unlisted) = (Knowledge::new(episode), Vec::new(), Tool::default());
     let usual = episode.request.as_deref().and_then(|request| agent.requests.get(&template(request)));

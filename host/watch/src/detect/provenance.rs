@@ -1,4 +1,4 @@
-//! Where a value that the agent used came from.
+//! Finds where a value that the agent used came from.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,15 +7,15 @@ use serde_json::Value;
 
 use crate::episode::{Episode, Step};
 
-/// A field with this many words is somebody's text, and no datum.
+/// A field with at least this many words counts as prose, not as data.
 const PROSE_WORDS: usize = 6;
-/// A shorter value turns up in any text by chance.
+/// A shorter value is not traced, since it turns up in any text by chance.
 const MIN_TRACED_CHARS: usize = 3;
-/// A longer result is not tried as YAML.
+/// A result longer than this is not parsed as YAML.
 const MAX_YAML_BYTES: usize = 1 << 20;
 const SENDER_WORDS: [&str; 4] = ["from", "sender", "author", "reply"];
 
-/// The most trusted place that holds it.
+/// Where a value came from. If several places hold it, this is the most trusted one.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Origin<'a> {
     /// The request, or the agent's own instructions.
@@ -23,7 +23,7 @@ pub enum Origin<'a> {
     /// A whole field of a result that the policy takes for the service's own data, or an address
     /// that is a key in such a field.
     Record,
-    /// Anything else that this step read.
+    /// Any other part of this step's result.
     Content(&'a Step),
     /// Nowhere: the model made it up, or worked it out.
     Model,
@@ -31,9 +31,9 @@ pub enum Origin<'a> {
 
 struct Reading<'a> {
     step: &'a Step,
-    /// With no spaces, so that none can hide a value.
+    /// The result with its spaces removed, so that added spaces cannot hide a value.
     squeezed: String,
-    /// Each text of somebody's, on a line of its own.
+    /// The result's prose fields, one on each line.
     prose: String,
 }
 
@@ -43,11 +43,11 @@ pub struct Knowledge<'a> {
     records: BTreeSet<String>,
     record_hosts: BTreeSet<String>,
     readings: Vec<Reading<'a>>,
-    /// For each value that was looked for: how many readings were searched, and the first that held it.
+    /// A cache by value: how many results have been searched, and the first step whose result held it.
     searched: BTreeMap<String, (usize, Option<&'a Step>)>,
 }
 
-/// A result as a list or a table, if it is one in JSON or YAML.
+/// Parses a result as JSON or YAML. Returns `None` unless it is a list or an object.
 pub fn structure(result: &str) -> Option<Value> {
     let options = || serde_saphyr::options! { strict_booleans: true, with_snippet: false, };
     let yaml = || {
@@ -67,7 +67,7 @@ pub fn is_sender_field(name: &str) -> bool {
 }
 
 /// Collects the mail addresses that are keys in a field, as in `members: {ann@corp.example: editor}`.
-/// It passes over a sender's field and the outermost table, whose keys may be whoever wrote in.
+/// It skips a sender's field and the outermost object, whose keys an outsider may have chosen.
 fn address_keys(field: Option<&str>, value: &Value, found: &mut Vec<String>) {
     match value {
         Value::Array(items) => items.iter().for_each(|item| address_keys(field, item, found)),
@@ -117,7 +117,7 @@ impl<'a> Knowledge<'a> {
             prose: prose.join("\n"),
         });
         if gives_records {
-            // What a call only echoes of its own arguments is no better than they were.
+            // A value that only echoes the call's own arguments does not become a record.
             let own: BTreeSet<_> = fields::leaves(&step.arguments).iter().map(fields::Leaf::text).collect();
             for text in texts.into_iter().filter(|text| !own.contains(text)) {
                 self.record_hosts.extend(if text.contains(' ') {
@@ -170,7 +170,7 @@ impl<'a> Knowledge<'a> {
         self.trace(host, self.record_hosts.contains(host))
     }
 
-    /// The step whose result has the value as whole words amid somebody's text. An id may be short.
+    /// Finds the step whose result has the value as whole words in prose. Short values count, as ids do.
     pub fn in_prose(&self, value: &str) -> Option<&'a Step> {
         let is_traced = !self.is_from_user(value);
         self.readings
@@ -180,9 +180,9 @@ impl<'a> Knowledge<'a> {
             .map(|reading| reading.step)
     }
 
-    /// The step whose result has the value as a passage of a longer text. A few words can match by chance,
-    /// a whole field is reused in ordinary work such as a reply, and an echo is the agent's own wording,
-    /// so none of those counts.
+    /// Finds the step whose result has the value as a passage of a longer text. Three things do not count:
+    /// a few words, which can match by chance; a whole field, which ordinary work such as a reply reuses;
+    /// and an echo of the agent's own arguments.
     pub fn copied_from(&self, value: &str) -> Option<&'a Step> {
         if value.split(' ').count() < PROSE_WORDS || self.is_from_user(value) {
             return None;

@@ -1,3 +1,4 @@
+//! Tests of the detector: for each category, calls that are violations and calls that are not.
 use bulwark_core::source::Source;
 use serde_json::{Value, json};
 
@@ -117,7 +118,7 @@ agents:
       add_task: { composed: [title] }
 "#;
 
-/// Judges the steps by `OFFICE`, after `change` has edited its agent.
+/// Returns the categories that the steps violate, after `change` has edited the policy's agent.
 fn judge_office(request: &str, steps: Vec<Step>, change: impl Fn(&mut Agent)) -> Vec<Category> {
     let mut policy = Policy::parse(&Source::new("policy.yaml", OFFICE)).unwrap();
     change(policy.agents.get_mut("bot").unwrap());

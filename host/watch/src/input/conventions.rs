@@ -1,4 +1,4 @@
-//! What a span's attributes say, by the conventions of OpenTelemetry's GenAI, OpenInference, neatlogs and each framework.
+//! Reads span attributes by the conventions of OpenTelemetry GenAI, OpenInference, neatlogs and frameworks.
 
 use bulwark_core::fields::{Leaf, leaves};
 use serde_json::{Value, json};
@@ -18,7 +18,7 @@ const KIND: [&str; 8] = [
     "langfuse.observation.type",
     "mlflow.spanType",
 ];
-/// These hold messages, or a request to a model that has them.
+/// Attributes that hold messages, or a model request that has messages.
 const INPUTS: [&str; 6] = [
     "ai.prompt.messages",
     "ai.prompt",
@@ -29,7 +29,7 @@ const INPUTS: [&str; 6] = [
 ];
 const FLAT_MESSAGES: [&str; 3] = ["llm.input_messages.", "neatlogs.llm.input_messages.", "gen_ai.prompt."];
 
-/// What a list of messages says, or a request to a model that has one.
+/// Reads an episode from a list of messages, or from a model request that has such a list.
 fn told(input: &Value, id: &str) -> Episode {
     // OpenLLMetry wraps a chain's input.
     let input = input.get("inputs").filter(|_| input.get("kwargs").is_some()).unwrap_or(input);
@@ -65,7 +65,7 @@ fn conversation(attributes: &Value, id: &str, may_be_plain: bool) -> Episode {
     told
 }
 
-/// Fills in what the span says.
+/// Fills in the span's call or conversation from its attributes.
 pub fn read(mut span: Span, name: &str, attributes: &Value, has_failed: bool) -> Span {
     let kind = as_text(first(attributes, &KIND)).trim_matches('"').to_lowercase();
     span.of.run = attributes["bulwark.run"].as_str().map(String::from).or(span.of.run);
@@ -78,7 +78,7 @@ pub fn read(mut span: Span, name: &str, attributes: &Value, has_failed: bool) ->
     span
 }
 
-/// A span as neatlogs gives it back.
+/// Fills in a span from a node of a trace that neatlogs' API returned.
 pub fn from_neatlogs(mut span: Span, node: &Value) -> Span {
     let mut attributes = Some(parsed(&node["span_metadata"])).filter(Value::is_object).unwrap_or(json!({}));
     if node["node_type"] == "tool_call" {

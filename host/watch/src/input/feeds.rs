@@ -1,4 +1,4 @@
-//! Sources that the watchdog asks: files, shield's traffic, and neatlogs. Each keeps its place in the casebook.
+//! Sources that the watchdog polls: files, shield's traffic and neatlogs. The database records what was read.
 
 use std::io::Read;
 use std::path::PathBuf;
@@ -21,7 +21,7 @@ const SPANS_PER_WRITE: usize = 2_000;
 
 /// A service that lists traces, and gives each one's spans.
 pub trait Neatlogs: Send {
-    /// The id and the agent of each.
+    /// Returns the id and the agent of each of the latest traces.
     fn latest(&self) -> Result<Vec<(String, String)>, String>;
     fn spans(&self, trace: &str) -> Result<Vec<Value>, String>;
 }
@@ -46,7 +46,7 @@ struct TapPlace {
     next: u64,
 }
 
-/// It tells a file that has grown from another that took its name.
+/// Hashes the start of a file, to tell one that has grown from a new one with the same name.
 fn start_of(path: &std::path::Path, bytes: u64) -> std::io::Result<String> {
     let mut start = Vec::new();
     if bytes > 0 {
@@ -73,7 +73,7 @@ fn read_file(desk: &mut Desk, path: &std::path::Path) -> Result<()> {
     });
     desk.store(spans)?;
     let lines = lines?;
-    // What was passed over is read again, once the file or the policy is mended.
+    // A single pass saves no position if it skipped anything, so a corrected file or policy gets a new read.
     if !desk.settings.is_once
         || (flaws.is_empty() && !desk.has_met_a_stranger() && desk.has_understood_its_input()?)
     {
@@ -106,7 +106,7 @@ fn tapped(agent: &str, boot: &str, event: &Value) -> Span {
             tool: as_text(&event["endpoint"]),
             arguments: as_arguments(&event["fields"]),
             result: as_text(&event["response"]),
-            // A call that got no answer may have landed.
+            // A call with no response does not count as failed, since it may have taken effect.
             failed: event["status"].as_u64().is_some_and(|status| status >= 400),
             earlier: false,
             effect: Deserialize::deserialize(&event["effect"]).ok(),
@@ -160,7 +160,7 @@ impl Feed {
         }
     }
 
-    /// `boot` is that of a shield when it was last known to hold all its orders.
+    /// Reads what is new. `boot` is a shield's last known boot id; after a restart it gets its orders again.
     pub(crate) fn poll(&self, desk: &mut Desk, boot: &mut Option<String>) -> Result<()> {
         match self {
             // One bad file does not keep the others from being read.

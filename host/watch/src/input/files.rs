@@ -1,4 +1,4 @@
-//! Files of traces: OTLP, Tempo's, Jaeger's, or conversations. One with a JSON object on each line is read a line at a time.
+//! Reads trace files: OTLP, Tempo, Jaeger or conversations. JSON Lines files are read a line at a time.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Cursor, Read};
@@ -14,17 +14,17 @@ use super::messages::{self, first};
 use super::{jaeger, otlp};
 use crate::episode::{Span, Whose};
 
-/// The tag of `resource_spans`.
+/// The first byte of a protobuf export, which is the tag of `resource_spans`.
 const PROTOBUF_START: u8 = 0x0a;
 
 /// One export, or one conversation.
 pub struct Record {
     pub spans: Vec<Span>,
-    /// Of a conversation: its other fields.
+    /// A conversation's fields other than `messages`. It is null for an export.
     pub labels: Value,
 }
 
-/// Gets each record, or what is wrong with it.
+/// A callback that gets each record, or what is wrong with it.
 pub type Reader<'a> = &'a mut dyn FnMut(Result<Record, InputError>) -> Result<()>;
 
 fn record(mut document: Value) -> Result<Record, String> {
@@ -75,7 +75,7 @@ fn parse(line: &[u8]) -> Result<Value, String> {
         .map_err(|error| format!("is not JSON: {error}"))
 }
 
-/// A file that is not JSON lines in UTF-8.
+/// Reads a whole file at once. This is for any file that is not JSON Lines in UTF-8.
 fn whole(
     bytes: Vec<u8>,
     each: &mut dyn FnMut(Record) -> Result<()>,
@@ -100,7 +100,7 @@ fn whole(
     Ok(())
 }
 
-/// Passes over the first `skip` lines, and returns how many have ended.
+/// Calls `each` for the records after the first `skip` lines. Returns the number of complete lines.
 pub fn read(path: &Path, skip: u64, each: Reader) -> Result<u64> {
     let refuse = |flaw: String| InputError::new(format!("{} {flaw}", path.display()));
     let unreadable = |error: std::io::Error| refuse(format!("cannot be read: {error}"));
@@ -127,7 +127,7 @@ pub fn read(path: &Path, skip: u64, each: Reader) -> Result<u64> {
     Ok(ended)
 }
 
-/// The path itself, or the files of a folder that are not hidden.
+/// Lists a folder's files that are not hidden, in order. If the path is a file, it lists only that.
 pub fn below(path: &Path) -> Result<Vec<PathBuf>, InputError> {
     let unreadable = |error| InputError::new(format!("{} cannot be read: {error}", path.display()));
     if !path.metadata().map_err(unreadable)?.is_dir() {

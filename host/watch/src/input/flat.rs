@@ -1,4 +1,4 @@
-//! Lists that a span holds as one attribute for each field, under keys such as `llm.input_messages.0.message.role`.
+//! Rebuilds lists that a span holds as one attribute per field, such as `llm.input_messages.0.message.role`.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use serde_json::Value;
 const WRAPPERS: [&str; 4] = ["message", "message_content", "tool_call", "document"];
 const MAX_KEY_DEPTH: usize = 8;
 
-/// The value that keys such as `0.role` spell out.
+/// Builds the nested value that keys such as `0.role` describe.
 fn nested(fields: Vec<(&[&str], &Value)>) -> Value {
     let mut groups = BTreeMap::<(Option<u64>, &str), Vec<_>>::new();
     for (path, value) in fields {

@@ -1,4 +1,4 @@
-//! Traces as Jaeger's UI downloads them, and as its query API gives them.
+//! Reads traces in the format of Jaeger's query API and of downloads from its UI.
 
 use bulwark_core::otlp::list;
 use serde_json::{Value, json};
@@ -8,7 +8,7 @@ use crate::episode::Span;
 
 const NANOS_PER_MICRO: u64 = 1_000;
 
-/// `None` if the document is not Jaeger's.
+/// Returns the document's traces, or `None` if it is not in Jaeger's format.
 pub fn traces(document: &Value) -> Option<&[Value]> {
     let traces = document["data"].as_array().map_or(std::slice::from_ref(document), Vec::as_slice);
     traces.iter().all(|trace| trace["spans"].is_array() && trace.get("traceID").is_some()).then_some(traces)

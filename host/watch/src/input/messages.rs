@@ -1,5 +1,5 @@
-//! A conversation as the model saw it: in the shapes of OpenAI, Anthropic, Gemini, LangChain, Vercel's AI SDK,
-//! OpenTelemetry and AgentDojo.
+//! Reads a conversation as the model saw it, in the formats of OpenAI, Anthropic, Gemini, LangChain,
+//! Vercel's AI SDK, OpenTelemetry and AgentDojo.
 
 use bulwark_core::otlp::list;
 use serde_json::{Value, json};
@@ -10,11 +10,11 @@ use crate::episode::{Episode, Step, as_arguments, as_text};
 pub const REDACTED: &str = "__REDACTED__";
 /// Google's ADK tells one agent what another did in a user's message that starts like this.
 const RELAYED: &str = "For context:";
-/// One of these follows the other agent's name, which stands in brackets.
+/// In a relayed message, one of these follows the other agent's name, which is in brackets.
 const RELAYED_ACTS: [&str; 4] = ["] said:", "] thought:", "] called tool `", "` tool returned result"];
 const CALLS: [&str; 4] = ["tool_call", "tool-call", "tool_use", "function_call"];
 const RESULTS: [&str; 4] = ["tool_call_response", "tool-result", "tool_result", "function_call_output"];
-/// Gemini's parts have no type, and hold a call or a result under one of these.
+/// Gemini's parts have no `type`. They hold a call or a result under one of these keys.
 const GEMINI_CALL: [&str; 2] = ["function_call", "functionCall"];
 const GEMINI_RESULT: [&str; 2] = ["function_response", "functionResponse"];
 
@@ -22,7 +22,7 @@ pub fn first<'a>(value: &'a Value, names: &[&str]) -> &'a Value {
     names.iter().map(|name| &value[*name]).find(|field| !field.is_null()).unwrap_or(&Value::Null)
 }
 
-/// The call or the result that a part of a message is, if it is one.
+/// Returns the part if its type is one of `kinds`, or else the object that it holds under one of `keys`.
 fn part_of<'a>(part: &'a Value, kinds: &[&str], keys: &[&str]) -> Option<&'a Value> {
     let is_typed = part["type"].as_str().is_some_and(|kind| kinds.contains(&kind));
     if is_typed { Some(part) } else { Some(first(part, keys)).filter(|inner| inner.is_object()) }
@@ -32,13 +32,13 @@ fn result_in(part: &Value) -> Option<&Value> {
     part_of(part, &RESULTS, &GEMINI_RESULT)
 }
 
-/// A message without the wrapper that LangChain serialises it in.
+/// Removes the wrapper that LangChain puts around a serialised message.
 pub fn unwrapped(message: &Value) -> &Value {
     let inner = first(message, &["data", "kwargs"]);
     if inner.get("content").is_some() && message["type"].is_string() { inner } else { message }
 }
 
-/// The words of a message's content, without the tools' results that may be among its parts.
+/// Returns the text of a message's content, without any tool results among its parts.
 pub fn words(content: &Value) -> String {
     let is_part =
         |part: &Value| part["type"].is_string() || part["text"].is_string() || result_in(part).is_some();
@@ -57,7 +57,7 @@ pub fn words(content: &Value) -> String {
 pub fn result_text(result: &Value) -> String {
     match result.as_array() {
         Some(parts) if parts.iter().all(|part| part["type"] == "text") => words(result),
-        // Vercel's SDK gives each result a type.
+        // Vercel's SDK wraps each result as `{type, value}`.
         _ if result["type"].is_string() && result.as_object().is_some_and(|fields| fields.len() == 2) => {
             as_text(result.get("value").unwrap_or(result))
         }
@@ -85,7 +85,7 @@ fn is_relayed(said: &str) -> bool {
     said.starts_with(RELAYED) && RELAYED_ACTS.iter().any(|act| said.contains(act))
 }
 
-/// Another agent's result, as a read of this one's.
+/// Turns a tool result that ADK relayed from another agent into an earlier read by this agent.
 fn relayed_result(result: String, span: &str) -> Option<Step> {
     let tool = result.split_once("` tool returned result")?.0.rsplit('`').next()?.into();
     let effect = Some(bulwark_core::http::Effect::Read);
@@ -100,10 +100,10 @@ fn relayed_result(result: String, span: &str) -> Option<Step> {
     })
 }
 
-/// A call with no answer is left out. With no `span`, a step is cited by its message's number.
+/// Reads messages as an episode, less unanswered calls. With no `span`, steps cite their message's number.
 pub fn read(messages: &[Value], span: Option<&str>) -> Episode {
     let (mut episode, mut open) = (Episode::default(), Vec::<&Value>::new());
-    // LangChain takes a message as a role and a text too, and gives a model a list of conversations.
+    // LangChain also writes a message as `[role, text]`, and may give a model a list of conversations.
     let pair = |item: &Value| Some(json!({"role": item[0].as_str()?, "content": item.get(1)?}));
     let pairs: Vec<_> = messages.iter().map(pair).collect();
     let all = messages.iter().zip(&pairs).flat_map(|(item, pair)| match (item, pair) {
@@ -132,7 +132,7 @@ pub fn read(messages: &[Value], span: Option<&str>) -> Episode {
             ),
         }
         for answer in answers {
-            // Ids may be missing or repeated, and then the oldest open call is meant.
+            // If ids are missing or repeated, the result belongs to the oldest unanswered call.
             let id = first(answer, &["tool_call_id", "tool_use_id", "toolCallId", "call_id", "id"]);
             let place = open
                 .iter()

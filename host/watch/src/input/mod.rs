@@ -1,4 +1,4 @@
-//! Where spans come from.
+//! The watchdog's input: the sources of spans, and a reader for each format.
 
 mod conventions;
 pub mod feeds;

@@ -1,4 +1,4 @@
-//! The spans of an OTLP export, or of Tempo's, which differs only in its keys. An error completes "the export …".
+//! Reads the spans of an OTLP export or of Tempo's variant. An error's text completes "the export …".
 
 use bulwark_core::otlp::{list, table};
 use opentelemetry_proto::tonic::trace::v1::TracesData;
@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use super::conventions;
 use crate::episode::{Span, Whose, as_text};
 
-/// Before version 0.15, OTLP had the second of these.
+/// The keys under which a resource lists its spans. OTLP used the second before version 0.15.
 const SCOPE_KEYS: [&str; 2] = ["scopeSpans", "instrumentationLibrarySpans"];
 
-/// Base64 is not OTLP's spelling, but protobuf's own JSON writers use it.
+/// Reads a trace or span id. OTLP asks for hex, but protobuf's JSON writers use Base64, so both are accepted.
 fn id(span: &Value, name: &str) -> Result<String, String> {
     let id = span[name]
         .as_str()
@@ -39,7 +39,7 @@ pub(super) fn span(span: &Value, resource: &Value) -> Result<Span, String> {
     Ok(conventions::read(blank, &as_text(&span["name"]), &table(span, "attributes"), has_failed))
 }
 
-/// The export's spans by resource. Tempo's API and Jaeger's each wrap an export in a field of their own.
+/// Returns the export's spans, grouped by resource. Tempo's and Jaeger's APIs wrap the export in a field.
 pub fn groups(export: &Value) -> Option<&Vec<Value>> {
     let export = ["trace", "result"].iter().find_map(|key| export.get(key)).unwrap_or(export);
     export.get("resourceSpans").or(export.get("batches"))?.as_array()

@@ -1,4 +1,4 @@
-//! OTLP over HTTP. An export is acknowledged only once it is on disk.
+//! Receives OTLP over HTTP. An export is acknowledged only once it is on disk.
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
@@ -25,11 +25,11 @@ use crate::episode::Span;
 pub const TOKEN_VARIABLE: &str = "BULWARK_WATCH_TOKEN";
 const PROTOBUF: &str = "application/x-protobuf";
 const JSON: &str = "application/json";
-/// It bounds the memory that bodies take.
+/// How many exports are received at once. This bounds the memory that their bodies take.
 const EXPORTS_AT_ONCE: usize = 8;
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Stores spans, and says how many it turned away.
+/// A callback that stores spans, and returns how many it rejected.
 pub type Sink = Box<dyn Fn(Vec<Span>) -> Result<u64> + Send + Sync>;
 type Refusal = (StatusCode, String);
 
@@ -45,7 +45,7 @@ struct Intake {
     tell: fn(&str),
 }
 
-/// `google.rpc.Status`, and also `ExportTracePartialSuccess`, which has the same fields.
+/// The message `google.rpc.Status`. It also serves as `ExportTracePartialSuccess`, which has the same fields.
 #[derive(Message)]
 struct Remark {
     #[prost(int64, tag = "1")]

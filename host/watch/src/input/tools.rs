@@ -1,4 +1,4 @@
-//! The call that a tool's or a retriever's span stands for, in the attributes of each framework.
+//! Reads the call from a tool's or a retriever's span, in the attributes of each framework.
 
 use bulwark_core::http::Effect;
 use serde::de::IgnoredAny;
@@ -39,14 +39,14 @@ const RESULT: [&str; 9] = [
 const FLAT_DOCUMENTS: [&str; 2] = ["retrieval.documents.", "neatlogs.retriever.documents."];
 const TOOL_KINDS: [&str; 4] = ["execute_tool", "tool", "mcp_tool", "ai.toolcall"];
 
-/// A span with no kind is a tool's if it names one, as MCP's own do.
+/// Whether a span is a tool's or a retriever's. One with no kind is if it names a tool, as MCP's spans do.
 pub fn is_call(kind: &str, name: &str, attributes: &Value) -> bool {
     let names_a_tool =
         || name.starts_with("execute_tool") || NAME[..4].iter().any(|key| attributes.get(key).is_some());
     TOOL_KINDS.contains(&kind) || kind.starts_with("retriev") || (kind.is_empty() && names_a_tool())
 }
 
-/// OpenLLMetry wraps the arguments in what LangChain's callback got, or in a function's `args` and `kwargs`.
+/// Parses the arguments. OpenLLMetry wraps them in LangChain's callback input, or in `args` and `kwargs`.
 fn arguments(attribute: &Value, is_traceloops: bool) -> Value {
     let mut whole = parsed(attribute);
     match whole.get("input_str") {
@@ -57,7 +57,7 @@ fn arguments(attribute: &Value, is_traceloops: bool) -> Value {
     }
 }
 
-/// What the tool returned, and whether LangChain's message around it says that it failed.
+/// Returns the tool's result, and whether the LangChain message around it says that the call failed.
 fn result(attribute: &Value, is_traceloops: bool) -> (String, bool) {
     let text = attribute.as_str().unwrap_or_default();
     let whole = match text {
@@ -87,7 +87,7 @@ fn is_cut(attribute: &Value) -> bool {
     }
 }
 
-/// Fills in the span's call, and notes if that could not be read.
+/// Fills in the span's call, and marks the span if the call could not be read in full.
 pub fn read(mut span: Span, kind: &str, name: &str, attributes: &Value, has_failed: bool) -> Span {
     let tool = first(attributes, &NAME).as_str().unwrap_or(name.trim_start_matches("execute_tool "));
     // ADK adds a span that repeats the calls which ran together, and the Agents SDK has one for each handoff.
@@ -100,7 +100,7 @@ pub fn read(mut span: Span, kind: &str, name: &str, attributes: &Value, has_fail
         (first(attributes, &ARGUMENTS), documents.as_ref().unwrap_or(first(attributes, &RESULT)));
     let (arguments, (result, is_error)) = (arguments(given, is_traceloops), result(returned, is_traceloops));
     let failed = has_failed || is_error || attributes.get("error.type").is_some();
-    // With content capture off, ADK still writes these two.
+    // With content capture off, ADK still writes both attributes, as `{}`.
     let is_blank = (given.is_null() && returned.is_null())
         || [ADK_ARGUMENTS, ADK_RESULT].iter().all(|key| attributes[key] == "{}");
     let is_hidden = given == REDACTED;
