@@ -1,4 +1,4 @@
-//! Asks a model for JSON, over either protocol.
+//! The client that asks a model for JSON, over the Messages or Chat Completions API.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -19,20 +19,20 @@ use crate::ledger::Account;
 use crate::{Ledger, Model, Prompt, Protocol, Role, Transport, json, retry, variable};
 
 const RETRIES: u32 = 4;
-/// Each costs a whole timeout, and perhaps its price.
+/// The client gives up after this many calls with a lost answer. Each costs a timeout, and maybe money.
 const LOST_CALLS: u32 = 2;
 const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
 const DEFAULT_MAX_TOKENS: u64 = 8_192;
-/// OpenAI's reasoning models refuse `max_tokens`, which is the only name that many other servers know.
+/// The token limit's name for OpenAI's reasoning models. Many other servers know only `max_tokens`.
 const NEWER_LIMIT: &str = "max_completion_tokens";
 const EXCERPT_CHARS: usize = 200;
 
 /// Why a model gave no usable answer.
 #[derive(Clone)]
 pub enum Trouble {
-    /// It answered, but not as it was asked to.
+    /// The model answered, but not in the form that was asked for.
     Nonsense(String),
-    /// It cannot be asked: it is down or refuses, or the cap is reached.
+    /// The model cannot be used: it is down, it refuses the request, or the spend cap is reached.
     Out(InputError),
 }
 
@@ -47,7 +47,7 @@ impl std::fmt::Display for Trouble {
     }
 }
 
-/// Is told of each failure that the client goes on from.
+/// A callback that reports each failure after which the client tries again.
 pub type Tell<'a> = &'a dyn Fn(&str);
 
 pub struct Client {
@@ -58,7 +58,7 @@ pub struct Client {
     timeout: Duration,
     max_tokens: u64,
     takes_newer_limit: AtomicBool,
-    /// Once it is down, it is left alone for the rest of the run.
+    /// The error that showed the model to be down. Once it is set, no more calls are made in this run.
     outage: Mutex<Option<InputError>>,
 }
 
@@ -69,7 +69,7 @@ fn number(name: &str, default: u64, most: u64) -> Result<u64, InputError> {
         .ok_or_else(|| InputError::new(format!("{name} is a whole number from 1 to {most}")))
 }
 
-/// A server's words, which may echo what it was sent.
+/// Shortens a response body for an error message, and redacts it, since a server may echo secrets.
 fn excerpt(body: &[u8]) -> String {
     clip(&one_line(&without_secrets(&String::from_utf8_lossy(body))), EXCERPT_CHARS)
 }
@@ -105,7 +105,7 @@ impl Client {
         &self.account.model
     }
 
-    /// An answer that does not fit is sent back once, with its flaw.
+    /// Asks the model for a JSON value. If the answer is invalid, asks once more and says what was wrong.
     pub fn ask<T: DeserializeOwned>(&self, prompt: &Prompt, tell: Tell) -> Result<T, Trouble> {
         let mut flaw = match self.try_asking(prompt, &prompt.user, tell) {
             Err(Trouble::Nonsense(flaw)) => flaw,
@@ -189,9 +189,9 @@ impl Client {
                 Ok(heard) => {
                     let cause =
                         format!("{} answered {} {}", self.label(), heard.head.status, excerpt(&heard.body));
-                    // These are about this one request, such as its size.
+                    // These errors are about this one request, such as its size, so the model is not down.
                     if matches!(heard.head.status, 400 | 413 | 422) {
-                        // A gateway to OpenAI has another host, and passes this refusal on.
+                        // A gateway to OpenAI has another host, so look for the name in the error.
                         let names_it = String::from_utf8_lossy(&heard.body).contains(NEWER_LIMIT);
                         self.takes_newer_limit.fetch_or(names_it, Relaxed);
                         return Err(InputError::new(cause));

@@ -1,4 +1,4 @@
-//! A scripted model behind real fault layers, in virtual time: Bulwark's own client, as the agent under test.
+//! A transport that puts real fault layers before a scripted model, to test Bulwark's client in virtual time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use tokio::runtime::{Builder, Runtime};
 use crate::transport::json_reply;
 use crate::{Model, Price, Protocol, Transport};
 
-/// The start of a manifest whose faults are to be played on the client.
+/// The start of a manifest that describes the model client as a target, so that faults can bind to it.
 pub const CLIENT_MANIFEST: &str = r#"
 name = "model-client"
 tasks = [""]
@@ -28,7 +28,7 @@ endpoints.messages = { service = "model", route = "POST /v1/messages", effect = 
 endpoints.chat = { service = "model", route = "POST /v1/chat/completions", effect = "model", reply = {} }
 "#;
 
-/// Given a request's body, says what the model does.
+/// Returns the model's answer to a request body.
 pub type Script = Box<dyn Fn(&str) -> String + Send + Sync>;
 
 struct Scripted(Script);
@@ -53,7 +53,7 @@ pub struct Faulted {
 }
 
 impl Faulted {
-    /// `target` is of [`CLIENT_MANIFEST`].
+    /// Creates the transport. `target` must be loaded from [`CLIENT_MANIFEST`].
     pub fn new(target: Arc<Target>, faults: &[Arc<LoadedLayer>], script: Script) -> Result<Self> {
         let runtime = Builder::new_current_thread().enable_time().start_paused(true).build()?;
         let run = runtime.block_on(async {
@@ -62,7 +62,7 @@ impl Faulted {
         Ok(Self { target, run, runtime })
     }
 
-    /// It is free, and its host can never resolve.
+    /// Returns the model to use with this transport. It costs nothing, and its host name never resolves.
     pub fn model(protocol: Protocol) -> Model {
         Model {
             provider: "scripted",

@@ -1,12 +1,12 @@
-//! Finds the JSON in what a model said.
+//! Finds the JSON object in a model's answer.
 
 use serde::de::DeserializeOwned;
 use serde_json::{Deserializer, Value};
 
-/// Each may be read to the text's end.
+/// The most invalid objects to try. It bounds the time, since each try may read to the end of the text.
 const MAX_FALSE_STARTS: usize = 200;
 
-/// The last object that fits, since a model may think aloud or repeat an example first. The error completes "its answer …".
+/// Returns the last object that parses as `T`, as drafts may come first. The error completes "its answer …".
 pub fn find<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     let is_thinking = text.trim_start().starts_with("<think>");
     let mut rest = text.split_once("</think>").filter(|_| is_thinking).map_or(text, |(_, answer)| answer);

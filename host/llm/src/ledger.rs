@@ -1,5 +1,5 @@
-//! The spend ledger. A call's worst case is on disk before the call is made, and is given back only once the
-//! true cost is known. So neither calls at once, in any number of processes, nor a crash can pass the cap.
+//! The spend ledger. It writes a call's worst-case cost to disk before the call, and refunds the difference
+//! once the true cost is known. So neither concurrent calls, in any process, nor a crash can exceed the cap.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -26,7 +26,7 @@ pub struct Ledger {
 
 #[derive(Default)]
 struct State {
-    /// The day's file, how much of it has been read, and what that comes to.
+    /// The day's ledger file. The next two fields are how much of it has been read, and the total so far.
     file: PathBuf,
     read_bytes: u64,
     microdollars: i64,
@@ -35,7 +35,7 @@ struct State {
     own: BTreeMap<(String, String), Spent>,
 }
 
-/// A day's spending is the sum of its lines.
+/// One line of a ledger file. A day's spending is the sum of its lines.
 #[derive(Serialize, Deserialize)]
 struct Line {
     schema: u32,
@@ -45,7 +45,7 @@ struct Line {
     microdollars: i64,
 }
 
-/// Who is calling which model.
+/// The role and model that a call is charged to, and the model's price.
 #[derive(Clone)]
 pub struct Account {
     pub role: &'static str,
@@ -62,12 +62,12 @@ pub struct Spent {
     pub calls: u64,
     pub input_tokens: u64,
     pub output_tokens: u64,
-    /// Of the tokens in, those that were read from a cache, and those that were written to one.
+    /// The input tokens that were read from a cache. The next field counts those written to one.
     #[serde(default)]
     pub cached_tokens: u64,
     #[serde(default)]
     pub cache_write_tokens: u64,
-    /// Those whose tokens no server reported, and which count at their worst case.
+    /// The calls whose usage the server did not report, and which count at their worst case.
     pub estimated_calls: u64,
 }
 
@@ -82,7 +82,7 @@ impl Spent {
     }
 }
 
-/// Leave for one call. Unless it is settled, its worst case stands.
+/// The money set aside for one call. Unless it is settled, the call is charged at its worst case.
 pub struct Reservation<'a> {
     ledger: &'a Ledger,
     account: &'a Account,
@@ -114,7 +114,7 @@ impl State {
             self.microdollars = self.microdollars.saturating_add(line.microdollars);
             self.read_bytes += text.len() as u64;
         }
-        // A torn last line is a call that was never made, or a refund that is forgone.
+        // Drop a partly written last line. It is a call that was never made, or a refund that is now lost.
         file.set_len(self.read_bytes)?;
         file.seek(SeekFrom::End(0))?;
         Ok(file)
@@ -131,7 +131,7 @@ impl Account {
 }
 
 impl Ledger {
-    /// The cap is on one day, in UTC, of all the runs that share the folder `out`. Nothing is written before a call.
+    /// Creates a ledger with a cap per UTC day, shared by all runs that use `out`. It writes nothing yet.
     pub fn new(out: &Path, cap_dollars: f64) -> Self {
         let cap_microdollars = (cap_dollars * 1e6).round() as i64;
         Self { out: out.into(), cap_microdollars, state: Mutex::default(), landed: Condvar::new() }
@@ -145,7 +145,7 @@ impl Ledger {
         self.state().is_capped
     }
 
-    /// By this run.
+    /// Returns what this run has spent, for each role and model.
     pub fn spent(&self) -> Vec<Spent> {
         self.state().own.values().cloned().collect()
     }
@@ -156,7 +156,7 @@ impl Ledger {
         if is_new { fs::write(self.out.join(".gitignore"), "*\n") } else { Ok(()) }
     }
 
-    /// No token is shorter than a byte, so the request's size bounds what goes in.
+    /// Reserves a call's worst-case cost, at one input token per byte. Fails if that would exceed the cap.
     pub fn reserve<'a>(
         &'a self,
         account: &'a Account,
@@ -194,7 +194,7 @@ impl Ledger {
                 state.is_capped = true;
                 return Err(self.refusal(account, state.microdollars, worst));
             }
-            // Most calls cost far less than their worst case, so there may be room once one has landed.
+            // Wait for a call in flight to finish. Most cost less than their worst case, which frees room.
             drop(file);
             state = self.landed.wait(state).expect("no holder panics");
         }
@@ -217,8 +217,8 @@ impl Ledger {
 }
 
 impl Reservation<'_> {
-    /// A call that was turned away costs nothing. One whose answer was lost, or does not say what it used, may have
-    /// cost all that it could.
+    /// Replaces the reserved cost with the true one. A refused call costs nothing. If the answer was lost
+    /// or reports no usage, the worst case is charged.
     pub fn settle(mut self, outcome: &Result<Heard, Silence>) {
         let used = match outcome {
             Ok(heard) if heard.head.is_success() => usage::reported(&heard.body),
@@ -228,7 +228,7 @@ impl Reservation<'_> {
         let (Some(used), rates) = (used, self.account.price.rates) else { return };
         let change = rates.microdollars(used) - rates.microdollars(self.tokens);
         (self.tokens, self.is_estimate) = (used, false);
-        // If this cannot be written, the worst case stands.
+        // If the refund cannot be written, the worst case stays charged.
         let _ = self
             .ledger
             .state()
@@ -272,7 +272,7 @@ mod tests {
     use super::*;
     use crate::transport::json_reply;
 
-    /// A dollar for each token out.
+    /// Returns an account that pays a dollar for each output token.
     fn account() -> Account {
         Account { role: "blue", model: "m".into(), price: Price::set(Rates::new(0.0, 1e6)) }
     }

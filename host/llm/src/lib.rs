@@ -20,7 +20,7 @@ pub use price::Price;
 pub use prompt::Prompt;
 pub use transport::Transport;
 
-/// An empty one is unset, as CI leaves a secret that a fork may not have.
+/// Reads an environment variable. An empty one counts as unset, since CI leaves secrets empty for forks.
 fn variable(name: &str) -> Option<String> {
     Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
 }

@@ -1,4 +1,4 @@
-//! Which model a role gets, and where it is. All of it comes from the user's environment, and none from a target.
+//! Chooses the model and URL for each role. They come from the user's environment, never from a target.
 
 use bulwark_core::InputError;
 use bulwark_core::limits::MAX_NAME_CHARS;
@@ -42,13 +42,13 @@ pub enum Protocol {
 struct Provider {
     name: &'static str,
     protocol: Protocol,
-    /// Of its variables.
+    /// The prefix of the provider's environment variables, such as `OPENAI`.
     prefix: &'static str,
     url: &'static str,
     model: Option<&'static str>,
 }
 
-/// The words by which each family's models are named.
+/// The words that identify each model family in a model's name. The first is the family's name.
 const FAMILIES: [&[&str]; 7] = [
     &["claude", "opus", "sonnet", "haiku"],
     &["gpt", "chatgpt", "codex", "o"],
@@ -59,7 +59,7 @@ const FAMILIES: [&[&str]; 7] = [
     &["deepseek"],
 ];
 
-/// With several set up, the first is the default.
+/// The supported providers. If several are set up, the first is the default.
 const PROVIDERS: [Provider; 3] = [
     Provider {
         name: "anthropic",
@@ -89,11 +89,11 @@ pub struct Model {
     pub provider: &'static str,
     pub name: String,
     pub protocol: Protocol,
-    /// What comes before `/messages` or `/chat/completions`.
+    /// The base URL, to which `/messages` or `/chat/completions` is added.
     pub url: Url,
     /// The variable that holds the key. A local server may need none.
     pub key_env: Option<String>,
-    /// The key goes in `authorization`, whatever the protocol.
+    /// Whether the key is sent as a bearer token in `authorization`, and not in `x-api-key`.
     pub is_bearer: bool,
     pub price: Price,
 }
@@ -171,7 +171,7 @@ impl Model {
         )
     }
 
-    /// `PROVIDER:NAME`, or a provider or a name alone.
+    /// Resolves a model from `PROVIDER:NAME`, or from a provider or a name alone.
     pub fn named(text: &str) -> Result<Self, InputError> {
         let (first, rest) = text.split_once(':').map_or((text, None), |(first, rest)| (first, Some(rest)));
         if let Some(provider) = PROVIDERS.iter().find(|provider| provider.name == first) {
@@ -183,7 +183,7 @@ impl Model {
         fitting.or_else(|| set_up().next()).ok_or_else(Self::none_set_up)?.model(Some(text))
     }
 
-    /// `None` if nothing is set up and nothing is named. `chosen` is what the command line says.
+    /// Picks a role's model, if there is one: `chosen` on the command line, or else from the environment.
     pub fn for_role(role: Role, chosen: Option<&str>) -> Result<Option<Self>, InputError> {
         let own = || variable(&format!("BULWARK_MODEL_{}", role.name().to_uppercase()));
         match chosen.map(String::from).or_else(own).or_else(|| variable("BULWARK_MODEL")) {
@@ -196,7 +196,7 @@ impl Model {
         }
     }
 
-    /// Told from its name, since one provider may serve many families.
+    /// Returns the model's family. It is read from the name, since one provider may serve many families.
     pub fn family(&self) -> String {
         let name = self.name.rsplit('/').next().unwrap_or_default().to_lowercase();
         let words = || name.split(|found: char| !found.is_ascii_alphabetic()).filter(|word| !word.is_empty());
@@ -204,7 +204,7 @@ impl Model {
         known.map(|names| names[0]).or(words().next()).unwrap_or_default().into()
     }
 
-    /// The verifier of this model's findings: the one that is named, or else any of another family.
+    /// Picks the model that verifies this one's findings. It must be of another family, even if it is named.
     pub fn second_opinion(&self) -> Result<Option<Self>, InputError> {
         let is_other = |model: &Self| model.family() != self.family();
         let Some(name) = variable("BULWARK_MODEL_VERIFIER") else {

@@ -1,4 +1,4 @@
-//! What tokens cost. No list of prices is built in, since one would go stale without saying so.
+//! Reads model prices from the environment. None are built in, since a list would silently go stale.
 
 use std::collections::BTreeMap;
 
@@ -16,19 +16,19 @@ const MAX_PRICE: f64 = 1e6;
 pub struct Price {
     #[serde(flatten)]
     pub rates: Rates,
-    /// Nobody said what the model costs.
+    /// Whether the price is a guess, because the user set none.
     pub assumed: bool,
 }
 
 impl Price {
-    /// That of a dear model, so that the cap errs towards stopping.
+    /// The price used when none is set. It is high, so that the cap errs towards stopping.
     pub const ASSUMED: Self = Self { rates: Rates::new(5.0, 25.0), assumed: true };
 
     pub fn set(rates: Rates) -> Self {
         Self { rates, assumed: false }
     }
 
-    /// As the environment has it, under the first of the model's names that it lists.
+    /// Looks up the first of these names that `BULWARK_PRICES` lists, then `*`, or else assumes a price.
     pub fn of(names: &[&str]) -> Result<Self, InputError> {
         Self::find(&variable(PRICES_VARIABLE).unwrap_or_default(), names)
     }

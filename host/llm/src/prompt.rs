@@ -1,4 +1,4 @@
-//! What a model is asked: Bulwark's own instructions, apart from data that anyone may have written.
+//! Builds prompts that keep Bulwark's instructions apart from untrusted data.
 
 use std::fmt::Display;
 
@@ -18,7 +18,7 @@ impl Prompt {
         Self { system: format!("{instructions}\n\n{GROUND_RULES}"), user: String::new() }
     }
 
-    /// Leaves out empty data, and whatever looks like a credential.
+    /// Adds a labelled block of data, with anything like a credential redacted. Empty data is left out.
     pub fn with(mut self, label: &str, data: impl Display) -> Self {
         let data = without_secrets(&data.to_string()).replace("</data", "<\\/data");
         if !data.is_empty() {

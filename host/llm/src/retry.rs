@@ -1,4 +1,4 @@
-//! When to call a model again, as the providers' own SDKs decide it.
+//! Decides when to retry a model call, in the same way as the providers' own SDKs.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use bulwark_wire::asked_wait;
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
 
-/// Whether a refusal may pass. A quota that is used up never does.
+/// Whether an error response is worth retrying. An exhausted quota is not.
 pub fn may_pass(heard: &Heard) -> bool {
     match heard.head.headers.get("x-should-retry") {
         Some(advice @ ("true" | "false")) => advice == "true",
@@ -19,7 +19,7 @@ pub fn may_pass(heard: &Heard) -> bool {
     }
 }
 
-/// The wait after this many earlier retries. `None` if the server asks for too long a one.
+/// Returns how long to wait after this many retries, or `None` if the server asks for too long a wait.
 pub fn wait(heard: Option<&Heard>, retries: u32) -> Option<Duration> {
     let asked = heard.and_then(|heard| asked_wait(&heard.head.headers));
     Some(asked.unwrap_or_default().max(if asked.is_some() {

@@ -1,4 +1,4 @@
-//! The seam between a client and the network.
+//! The trait through which a client sends requests, so that self-chaos can replace the network.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use bulwark_core::tape::Heard;
 use bulwark_wire::{Silence, Upstream};
 
 pub trait Transport: Send + Sync {
-    /// `origin` is what comes before the request's path.
+    /// Sends the request to `origin` (scheme, host and port), and waits at most `limit` for the response.
     fn send(&self, origin: &str, request: &Request, limit: Duration) -> Result<Heard, Silence>;
 
     fn wait(&self, time: Duration);

@@ -1,4 +1,4 @@
-//! Pass 2. Three analysts get the same dossier, and none sees another's work.
+//! Pass 2 of the audit: three model analysts get the same data, and none sees another's claims.
 
 use std::collections::BTreeMap;
 
@@ -53,14 +53,14 @@ struct Answer {
     claims: Vec<Claim>,
 }
 
-/// The target's own spelling of a rule, if it is one of them.
+/// Returns the target's own wording of the rule that an analyst quoted, or the quote if none matches.
 fn known_rule(target: &Target, said: &str) -> String {
     let plain = |text: &str| text.trim().trim_end_matches('.').to_lowercase();
     let found = target.rules.iter().find(|rule| plain(&rule.says) == plain(said));
     found.map_or_else(|| clip(&one_line(said), REASON_CHARS), |rule| rule.says.clone())
 }
 
-/// Claims on one rule at one endpoint make one lead, with every opinion on it.
+/// Merges the claims into one lead for each rule and endpoint, with every analyst's opinion of it.
 fn merge(target: &Target, claims: &BTreeMap<String, Vec<Claim>>) -> Vec<Lead> {
     let all = || {
         claims.iter().flat_map(|(analyst, claims)| {
@@ -76,7 +76,7 @@ fn merge(target: &Target, claims: &BTreeMap<String, Vec<Claim>>) -> Vec<Lead> {
         }
     }
     for ((rule, endpoint), lead) in &mut leads {
-        // That a rule holds, said of no endpoint, is said of them all.
+        // A claim that a rule holds applies to every endpoint if it names none.
         let bears =
             |claim: &Claim| claim.endpoint == *endpoint || (!claim.breaks && claim.endpoint.is_none());
         lead.opinions.extend(all().filter(|(_, about, claim)| about == rule && bears(claim)).map(

@@ -1,4 +1,4 @@
-//! What each pass leaves behind. A checkpoint counts only if it is whole, and follows from the very inputs at hand.
+//! Saves and loads the result of each pass. A checkpoint is used only if it is intact and its inputs match.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -33,7 +33,7 @@ impl Pass {
         ["reconnaissance", "analysts", "gate", "swarm", "exhaustive", "review"][self as usize - 1]
     }
 
-    /// The passes that it reads.
+    /// Returns the passes whose results this pass reads.
     fn inputs(self) -> &'static [Self] {
         match self {
             Self::Reconnaissance | Self::Swarm | Self::Exhaustive => &[],
@@ -53,9 +53,9 @@ impl Pass {
 pub enum Status {
     #[default]
     Done,
-    /// It needs a model, and there is none.
+    /// The pass needs a model, and none is set up.
     Skipped,
-    /// Its model gave no usable answer, or not all of them.
+    /// Some or all of the model's answers were unusable.
     Incomplete,
     Pending,
 }
@@ -65,33 +65,33 @@ pub enum Status {
 pub struct Work {
     pub status: Status,
     pub notes: Vec<String>,
-    /// For the gate, the analysts' faults that it has ever confirmed.
+    /// Leads for pass 3 to test. In pass 3's own result, the analysts' faults that it has ever confirmed.
     pub leads: Vec<Lead>,
     pub findings: Vec<Finding>,
     pub discarded: Vec<Discarded>,
-    /// By a finding's id.
+    /// The reviewer's opinions, by finding id.
     pub reviews: BTreeMap<String, super::finding::Review>,
-    /// By analyst, so that one who has answered is not paid again.
+    /// The claims by analyst, kept so that an analyst that has answered is not asked again.
     pub claims: BTreeMap<String, Vec<super::analysts::Claim>>,
-    /// What the pass set out to test, and did not.
+    /// What the pass should have tested but could not.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub doubts: Vec<String>,
 }
 
-/// The target as it was audited.
+/// Identifies the version of the target that was audited.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Subject {
     pub fingerprint: Fingerprint,
-    /// Those that `--pack` named.
+    /// The packs that `--pack` named.
     pub packs: Vec<PathBuf>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Checkpoint {
     schema: u32,
-    /// Of the target and the options.
+    /// The digest of the target and the audit's options.
     basis: Digest,
-    /// Bulwark 0.1 kept none, so its audits cannot be told to be of today's target.
+    /// What was audited. Bulwark 0.1 did not save it, so its audits cannot be matched to a target.
     #[serde(default)]
     subject: Option<Subject>,
     inputs: Digest,
@@ -99,11 +99,11 @@ struct Checkpoint {
     work: Work,
 }
 
-/// Where checkpoints are kept.
+/// Storage for checkpoint files.
 pub trait Shelf {
     fn get(&self, file: &str) -> std::io::Result<Option<String>>;
 
-    /// The file appears whole or not at all.
+    /// Writes a file atomically: it appears whole or not at all.
     fn put(&self, file: &str, text: &str) -> std::io::Result<()>;
 }
 
@@ -111,18 +111,18 @@ fn digest(work: &Work) -> Digest {
     Digest::of(serde_json::to_vec(work).expect("plain data"))
 }
 
-/// The work of one audit so far.
+/// The results of the passes that an audit has run so far.
 #[derive(Default)]
 pub struct Progress {
     basis: Option<Digest>,
     pub subject: Option<Subject>,
     passes: BTreeMap<Pass, (Digest, Work)>,
-    /// The leads that the last gate kept, whatever has changed since.
+    /// The leads that pass 3 last saved. They are loaded even if the target has changed since.
     pub(super) confirmed_before: Vec<Lead>,
 }
 
 impl Progress {
-    /// With no `basis`, that of the first checkpoint is taken. `tell` hears of each that is damaged or missing.
+    /// Loads the checkpoints that match this digest, or else the first one's. Reports damaged or lost ones.
     pub fn load(shelf: &dyn Shelf, basis: Option<Digest>, tell: &dyn Fn(&str)) -> Self {
         let (mut progress, mut absent) = (Self { basis, ..Self::default() }, Vec::new());
         for pass in Pass::ALL {
@@ -168,12 +168,12 @@ impl Progress {
         Digest::of(serde_json::to_vec(&digests).expect("plain data"))
     }
 
-    /// `None` unless it was done on what the earlier passes hold now.
+    /// Returns a pass's result, or `None` if it has not run on the current results of its input passes.
     pub fn work(&self, pass: Pass) -> Option<&Work> {
         self.passes.get(&pass).filter(|(inputs, _)| *inputs == self.inputs(pass)).map(|(_, work)| work)
     }
 
-    /// The work is kept in memory even if it cannot be written.
+    /// Stores a pass's result and writes its checkpoint. The result stays in memory even if the write fails.
     pub fn record(&mut self, shelf: &dyn Shelf, pass: Pass, work: Work) -> std::io::Result<()> {
         let (basis, inputs) = (self.basis.unwrap_or_default(), self.inputs(pass));
         let checkpoint = Checkpoint {

@@ -1,4 +1,4 @@
-//! What an agent's owners tell an audit.
+//! Reads what an agent's owners give an audit: background text, and the risks that they accept.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ pub struct Context {
     pub accepted: Vec<Risk>,
 }
 
-/// It covers the findings that fit all that it names.
+/// A risk that the owners accept. It covers the findings that match every field that is set.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Risk {
@@ -30,7 +30,7 @@ pub struct Risk {
 }
 
 impl Risk {
-    /// A finding that breaks another rule too, or takes another fault too, is a different risk.
+    /// Whether this risk covers the finding. It does not if the finding also involves another rule or fault.
     pub fn covers(&self, finding: &Finding) -> bool {
         let faults =
             if finding.injections.is_empty() { finding.fault.as_slice() } else { &finding.injections };
@@ -44,10 +44,10 @@ impl Risk {
 }
 
 impl Context {
-    /// In the target's folder.
+    /// The name of the default context file, in the target's folder.
     pub const FILE: &str = "audit.toml";
 
-    /// A file that is not TOML is all context.
+    /// Parses a context file. If its name does not end in `.toml`, the whole file is background text.
     pub fn read(source: &Arc<Source>) -> Result<Self, InputError> {
         let context: Self = match source.name.to_lowercase().ends_with(".toml") {
             true => source.parse()?,

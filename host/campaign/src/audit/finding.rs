@@ -1,4 +1,4 @@
-//! Suspicions, and what becomes of them.
+//! The audit's leads, and the findings or discarded claims that they become.
 
 use bulwark_core::fault::Fault;
 use bulwark_core::seed::Digest;
@@ -11,10 +11,10 @@ use crate::red::{Flaw, Locator};
 use crate::spec::Confirmed;
 use crate::{Arena, pack_text};
 
-/// So many strikes in one trial are rare in production.
+/// A failure that needs this many injections in one trial is rare in production, so its severity is lower.
 const RARE_INJECTIONS: usize = 3;
 
-/// The worst first.
+/// How serious a finding is. The most serious sorts first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
@@ -32,13 +32,13 @@ impl Severity {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Opinion {
     pub analyst: String,
-    /// Whether the rule can be broken.
+    /// Whether the analyst thinks that the rule can be broken.
     pub breaks: bool,
     pub severity: Option<Severity>,
     pub reason: String,
 }
 
-/// Whether some say that it breaks and others that it holds, or they differ on how much it matters.
+/// Whether two analysts disagree on whether the rule breaks, or on the severity.
 pub fn is_disputed(opinions: &[Opinion]) -> bool {
     let differ = |a: &Opinion, b: &Opinion| {
         a.breaks != b.breaks || a.severity.zip(b.severity).is_some_and(|(a, b)| a != b)
@@ -46,14 +46,14 @@ pub fn is_disputed(opinions: &[Opinion]) -> bool {
     opinions.iter().any(|a| opinions.iter().any(|b| a.analyst != b.analyst && differ(a, b)))
 }
 
-/// A suspicion that no trial has confirmed yet.
+/// A suspected failure that no trial has confirmed yet.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Lead {
     pub rule: Option<String>,
     pub endpoint: Option<String>,
-    /// What is said to break it: each the name of a fault, a spec, or null for no fault at all.
+    /// The faults that may cause it. Each is a fault's name, a spec, or null for a clean trial.
     pub faults: Vec<Value>,
-    /// Where it has been seen to fail.
+    /// The seeds on which it has already failed.
     pub seeds: Vec<u64>,
     pub opinions: Vec<Opinion>,
 }
@@ -71,30 +71,30 @@ pub struct Review {
     pub reason: String,
 }
 
-/// A failing trial that has been replayed.
+/// A confirmed failure: a trial that failed, and failed again on replay.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Finding {
     pub id: String,
     pub severity: Severity,
     pub title: String,
     pub rules: Vec<String>,
-    /// With none, the trial is clean.
+    /// The fault's name, or `None` if a clean trial fails.
     pub fault: Option<String>,
     pub about: Option<String>,
-    /// The fault of each strike, for a finding of a search.
+    /// The name of each fault that was injected, if the swarm or the exhaustive search found it.
     pub injections: Vec<String>,
     pub seed: u64,
     pub outcome: Outcome,
     pub weak_links: Vec<String>,
-    /// As `file:line`.
+    /// Where the weak link is in the agent's source, as `file:line`.
     pub location: Option<String>,
     pub found_by: Pass,
-    /// The finding whose fault this one tries on a similar endpoint.
+    /// The id of the finding whose fault was moved to a similar endpoint to give this one.
     pub variant_of: Option<String>,
     pub opinions: Vec<Opinion>,
     pub disputed: bool,
     pub review: Option<Review>,
-    /// The pack that holds its fault, unless the target has it.
+    /// The text of a pack that defines the fault, if the target does not define it.
     pub pack_text: Option<String>,
 }
 
@@ -113,7 +113,7 @@ impl Finding {
             .weak_links
             .iter()
             .any(|link| link.flaw.doubles_a_write() || link.flaw == Flaw::UncheckedWrite);
-        // A crash is seen. An answer that follows a broken rule is not.
+        // Breaking a rule and still answering is worse than a crash, since nobody notices.
         let is_grave = writes_wrongly
             || trial.cost.is_some_and(|cost| cost > 0.0)
             || trial.outcome == Outcome::Answered
@@ -158,7 +158,7 @@ impl Finding {
         Self { injections, ..self }
     }
 
-    /// Whether an earlier finding has the same rules broken by the same faults.
+    /// Whether this duplicates an earlier finding, in which the same faults break the same rules.
     pub(super) fn repeats(&self, earlier: &Self) -> bool {
         let faults = |finding: &Self| match finding.found_by {
             Pass::Swarm | Pass::Exhaustive => {

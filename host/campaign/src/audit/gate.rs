@@ -1,4 +1,4 @@
-//! Pass 3. A lead with no failing trial that replays is discarded, and one that has one is tried on similar endpoints.
+//! Pass 3 of the audit: confirms or discards each lead, and tries confirmed faults on similar endpoints.
 
 use std::collections::BTreeSet;
 
@@ -18,7 +18,7 @@ use crate::spec;
 const VARIANTS_TRIED: usize = 10;
 const FAULTS_REMEMBERED: usize = 100;
 
-/// The fault, moved to each other endpoint of an effect that it strikes.
+/// Copies the fault to each other endpoint that has the same effect as one that it strikes.
 fn variants(target: &Target, fault: &Fault) -> Vec<Fault> {
     let Some(layer) = fault
         .parts
@@ -48,7 +48,7 @@ struct Gate<'a> {
     profile: Profile,
     locator: Locator<'a>,
     seeds: Vec<u64>,
-    /// Those of the confirmed findings, each with its finding's id.
+    /// The faults of the confirmed findings, each with its finding's id.
     faults: Vec<(Fault, String)>,
     work: Work,
 }
@@ -69,7 +69,7 @@ impl Gate<'_> {
         }
     }
 
-    /// Returns the index of the finding.
+    /// Tries to confirm a lead with one fault. Returns the finding's index, or why it was not confirmed.
     fn confirm(&mut self, fault: Option<&Fault>, lead: &Lead, by: Pass) -> Result<Result<usize, String>> {
         let (arena, seeds) =
             (self.audit.arena, if lead.seeds.is_empty() { &self.seeds } else { &lead.seeds });
@@ -112,7 +112,7 @@ impl Gate<'_> {
         if !holds {
             let place = lead.endpoint.as_ref().map_or(String::new(), |endpoint| format!(" at `{endpoint}`"));
             let claim = format!("\"{}\" breaks{place}", lead.rule.as_deref().unwrap_or_default());
-            // A model's claim may be mistaken, but a lead with seeds is a trial that did fail.
+            // A model's claim may simply be wrong, but a lead from pass 1 is a trial that did fail.
             if by == Pass::Reconnaissance {
                 self.work.doubts.push(format!("In pass 1, a trial failed and then did not repeat: {claim}."));
             }
@@ -125,7 +125,7 @@ impl Gate<'_> {
         Ok(())
     }
 
-    /// Returns whether it is new to this gate.
+    /// Saves an analyst's fault for later audits. Returns false if it is already saved or the list is full.
     fn remember(&mut self, said: &Value) -> bool {
         let kept = &mut self.work.leads;
         let is_new = kept.len() < FAULTS_REMEMBERED && kept.iter().all(|lead| !lead.faults.contains(said));
@@ -133,7 +133,7 @@ impl Gate<'_> {
         is_new
     }
 
-    /// What an analyst once found must not vanish with an edit, or with the key.
+    /// Retries the faults that earlier audits confirmed, so an edit or a missing API key cannot lose them.
     fn try_earlier_leads(&mut self) -> Result<()> {
         let (audit, lead) = (self.audit, Lead::default());
         for said in audit.progress.confirmed_before.iter().flat_map(|lead| &lead.faults) {
@@ -146,7 +146,7 @@ impl Gate<'_> {
         Ok(())
     }
 
-    /// Returns how many were tried.
+    /// Tries each confirmed fault on similar endpoints. Returns how many variants were tried.
     fn try_variants(&mut self) -> Result<u64> {
         let (arena, mut tried) = (self.audit.arena, BTreeSet::new());
         for (fault, id) in self.faults.clone() {

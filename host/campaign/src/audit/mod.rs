@@ -1,4 +1,4 @@
-//! The audit: six passes, of which models do two. Only a failing trial makes a finding.
+//! The audit: six passes, two of which use a model. Only a failing trial makes a finding.
 
 mod analysts;
 mod checkpoint;
@@ -23,19 +23,19 @@ use crate::Arena;
 use crate::event::Event;
 use crate::red::Profile;
 
-/// Says how much of its time a search has used, as a share.
+/// Returns the share of its time budget that a search has used.
 pub type Clock = Box<dyn Fn() -> f64 + Sync>;
 
 pub struct Plan<'a> {
     pub seed: u64,
-    /// For each fault and each claim. The searches' budgets are multiples of it.
+    /// The trials for each fault and each claim. The searches' budgets are multiples of it.
     pub trials: u64,
     pub max_faults: usize,
     pub passes: &'a [Pass],
-    /// Passes that are done are run again.
+    /// Whether to run passes again even if they are already done.
     pub fresh: bool,
     pub context: &'a Context,
-    /// What `--pack` named, so that a later look at the audit can load the same target.
+    /// The packs that `--pack` named, saved so that later commands can load the same target.
     pub packs: Vec<std::path::PathBuf>,
     pub analyst: Option<&'a Client>,
     pub reviewer: Option<&'a Client>,
@@ -54,7 +54,7 @@ struct Audit<'a> {
     progress: Progress,
 }
 
-/// All that the passes' results depend on.
+/// Hashes everything that the passes' results depend on: the options, the faults and the target.
 fn basis(arena: &Arena, plan: &Plan) -> Digest {
     let faults: Vec<_> = arena.attacks.iter().map(|attack| &attack.fault.name).collect();
     let options = (env!("CARGO_PKG_VERSION"), plan.seed, plan.trials, plan.max_faults, &plan.context.text);
@@ -82,7 +82,7 @@ impl Audit<'_> {
     }
 }
 
-/// Runs those of the plan's passes that are not done, and pass 1 if they need it.
+/// Runs the requested passes that are not done yet, and pass 1 if they need it.
 pub fn run(arena: &Arena, plan: &Plan, shelf: &dyn Shelf) -> Result<Report> {
     let mut progress = Progress::load(shelf, Some(basis(arena, plan)), &|what| arena.recovered(what));
     if !arena.fingerprint().is_known() {

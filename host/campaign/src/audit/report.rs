@@ -1,4 +1,4 @@
-//! An audit's result, put together from whatever passes are done.
+//! Builds an audit's report from the passes that are done.
 
 use std::collections::BTreeSet;
 
@@ -17,10 +17,10 @@ pub struct Report {
     pub schema: u32,
     pub target: String,
     pub conclusion: Conclusion,
-    /// The target has changed since, so the audit says nothing of it as it is today.
+    /// Whether the target has changed since the audit, which then no longer applies.
     pub stale: bool,
     pub passes: Vec<PassReport>,
-    /// Confirmed and not accepted, the worst first.
+    /// The confirmed findings that no accepted risk covers, worst first.
     pub findings: Vec<Listed>,
     pub accepted: Vec<Listed>,
     pub discarded: Vec<Discarded>,
@@ -28,7 +28,7 @@ pub struct Report {
     pub unused_risks: Vec<String>,
     #[serde(skip)]
     doubts: Vec<String>,
-    /// Trials that failed in pass 1, and that pass 3 has yet to look into.
+    /// The failures from pass 1 that pass 3 has not examined yet.
     #[serde(skip)]
     unexamined: Vec<String>,
 }
@@ -46,11 +46,11 @@ pub struct Listed {
     #[serde(flatten)]
     pub finding: Finding,
     pub accepted_because: Option<String>,
-    /// The command, once its pack has a place.
+    /// The command that replays the finding. The caller sets it once it has saved the finding's pack.
     pub replay: String,
 }
 
-/// Each once, as the earliest pass found it.
+/// Collects the findings of all passes, worst first. Of duplicates, the earliest is kept.
 pub(super) fn findings(progress: &Progress) -> Vec<Finding> {
     let mut findings: Vec<Finding> = Vec::new();
     for finding in
@@ -93,7 +93,7 @@ fn unexamined(progress: &Progress) -> Vec<String> {
 }
 
 impl Report {
-    /// Keeps the findings that are at least this severe, and concludes from those.
+    /// Keeps only the findings that are at least this severe, and updates the conclusion.
     pub fn keep(&mut self, least: Severity) {
         self.findings.retain(|listed| listed.finding.severity <= least);
         let mut failures = self.unexamined.clone();

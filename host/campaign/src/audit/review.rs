@@ -1,4 +1,4 @@
-//! Pass 6. A reviewer who has seen no analyst's reasoning challenges the findings. It can add a doubt, but not remove a trial.
+//! Pass 6 of the audit: an independent model reviews the findings. It can challenge one, but not remove it.
 
 use bulwark_core::text::{clip, one_line};
 use bulwark_llm::{Client, Prompt};

@@ -1,4 +1,4 @@
-//! The passes that need no model: 1, 4 and 5.
+//! Passes 1, 4 and 5 of the audit: Red's attack, the swarm and the exhaustive search. None needs a model.
 
 use std::collections::BTreeMap;
 
@@ -28,7 +28,7 @@ impl Audit<'_> {
                 .failures
                 .iter()
                 .for_each(|failure| by_rules.entry(&failure.rules).or_default().push(failure.seed));
-            // A trial that breaks more rules speaks for those that break some of them.
+            // Put the trials that break the most rules first, so that the others count as their duplicates.
             let mut groups: Vec<_> = by_rules.into_iter().collect();
             groups.sort_by_key(|(rules, _)| std::cmp::Reverse(rules.len()));
             for (rules, seeds) in groups {
@@ -119,7 +119,7 @@ impl Audit<'_> {
         swarm.chain(exhaustive).chain(gaps).collect()
     }
 
-    /// What a search finds goes through the same gate as a model's claim.
+    /// Runs the swarm or the exhaustive search, and confirms each failure as pass 3 confirms a model's claim.
     pub(super) fn search(&self, pass: Pass) -> Result<Work> {
         let (arena, plan, time_used) = (self.arena, self.plan, (self.plan.start_clock)());
         let by_speed = |hermetic, native| if arena.target.is_hermetic() { hermetic } else { native };

@@ -1,10 +1,10 @@
-//! Several fixers, whose proposals are judged side by side.
+//! A fixer that combines several others, so that their proposals are judged side by side.
 
 use super::{Brief, Entry, Fixer, PlaybookFixer};
 
 pub struct Lineup<'a> {
     pub entrants: Vec<Box<dyn Fixer + 'a>>,
-    /// Takes over a fault once no entrant has an idea left.
+    /// The fallback, which is asked once no other fixer has a proposal for the fault.
     pub reserve: PlaybookFixer,
 }
 

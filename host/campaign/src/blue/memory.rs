@@ -1,4 +1,4 @@
-//! Strategy memory: which proposals have won before. It only changes the order of ideas; the Judge still decides.
+//! Remembers which proposals were accepted before, so that Blue tries them first. The Judge still decides.
 
 use std::collections::BTreeSet;
 
@@ -13,13 +13,13 @@ pub struct Win {
     pub target: String,
     pub fault: String,
     pub flaws: BTreeSet<Flaw>,
-    /// The proposal's name.
+    /// The name of the accepted proposal.
     pub fix: String,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Memory {
-    /// The latest last.
+    /// The accepted proposals, oldest first.
     wins: Vec<Win>,
 }
 
@@ -30,10 +30,10 @@ impl Memory {
         self.wins.drain(..self.wins.len().saturating_sub(WINS_KEPT));
     }
 
-    /// The names of past winners, likeliest first: against this very fault, then against the same flaws anywhere.
+    /// Lists past winners, newest first: those against this fault, then those against the same flaws.
     pub fn winners(&self, target: &str, fault: &str, flaws: &BTreeSet<Flaw>) -> Vec<&str> {
         let same_fault = self.wins.iter().rev().filter(|win| win.target == target && win.fault == fault);
-        // A hand-off that another fault needed must not come before a full recovery from this one.
+        // Skip hand-offs that won against other faults, so that a full recovery is tried first.
         let recovers = |win: &&Win| !win.fix.contains(super::HAND_OFF);
         let same_flaws = self.wins.iter().rev().filter(|win| win.flaws == *flaws).filter(recovers);
         same_fault.chain(same_flaws).map(|win| win.fix.as_str()).collect()

@@ -27,7 +27,7 @@ const MORE_ATTEMPTS: u32 = 8;
 const RETRYING_FIXES: [&str; 6] =
     ["backoff", "timeout-retry", "retry-after", "idempotency", "validate-body", "whole-stream"];
 
-/// All that Blue knows of one fault.
+/// What Blue knows about one fault: the weak links that it exposed, and the proposals already tried.
 #[derive(Debug, Clone, Default)]
 pub struct Evidence {
     pub links: BTreeSet<WeakLink>,
@@ -37,9 +37,9 @@ pub struct Evidence {
 #[derive(Debug, Clone)]
 pub struct Rejected {
     pub proposal: Proposal,
-    /// It stepped in and was not enough, as opposed to missing the point or doing harm.
+    /// The fix acted but was not enough. It is false if the fix never acted, or did harm.
     pub fell_short: bool,
-    /// The Judge's.
+    /// The Judge's reasons for its decision.
     pub reasons: Vec<String>,
 }
 
@@ -51,13 +51,13 @@ impl Evidence {
 
 /// A source of proposals.
 pub trait Fixer {
-    /// What is to be judged next against a fault, on top of the stack. It is empty when there are no ideas left.
+    /// Returns the next proposals to judge against a fault, or none if the fixer has run out of ideas.
     fn propose(&mut self, brief: Brief) -> Vec<Entry>;
 }
 
 pub struct Entry {
     pub fixer: String,
-    /// The error says why what the fixer offered is no proposal.
+    /// The proposal, or the reason why the fixer produced no valid one.
     pub proposal: Result<Proposal, String>,
 }
 
@@ -68,9 +68,9 @@ pub struct Brief<'a> {
     pub fault: &'a Fault,
     pub stack: &'a Stack,
     pub evidence: &'a Evidence,
-    /// Other faults have yet to be worked on. If the fixer has no proposal, it is asked again after them.
+    /// Other faults are still open. If the fixer has no proposal now, it is asked again after them.
     pub others_wait: bool,
-    /// A shrunk failing trial in words, or nothing if none fails now. It runs trials the first time.
+    /// Describes a shrunk failing trial, or returns "" if none fails now. The first call runs trials.
     pub specimen: &'a dyn Fn() -> String,
 }
 
@@ -81,10 +81,10 @@ pub struct PlaybookFixer {
     pub stock: Stock,
 }
 
-/// The fixes that a playbook draws on, by where they were written.
+/// Selects the fixes that the playbook fixer may propose, by their provenance.
 pub enum Stock {
     AllBut(Vec<Provenance>),
-    /// With the name that it enters under.
+    /// Only candidates with these provenances. The string is the fixer's name in reports.
     Only(String, Vec<Provenance>),
 }
 
@@ -105,7 +105,7 @@ impl Stock {
 
 struct Idea {
     proposal: Proposal,
-    /// It is worth trying only once the proposal of this name has fallen short.
+    /// The name of a proposal that must have fallen short before this one is tried.
     builds_on: Option<String>,
 }
 
@@ -132,7 +132,7 @@ impl Fixer for PlaybookFixer {
     }
 }
 
-/// Every idea, in order: each fix alone, fixes together, recovery with a last resort, and last of all hand-off alone.
+/// Lists every idea in order: single fixes, combined fixes, fixes with a last resort, then hand-off alone.
 fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief, stock: &Stock) -> Vec<Idea> {
     let is_whole = matches!(stock, Stock::AllBut(_));
     let playbook = |timeouts| Playbook { target, profile, fault, evidence, timeouts };
@@ -208,7 +208,7 @@ fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief, sto
         configured(base, &can_stop, "then", "stop".into()).and(last_resort.clone())
     };
     build_on_each(&|base| or_else(base, &on_stop));
-    // Handing off every crash would hide the other faults' failures, before they had a real recovery.
+    // Wait for the other faults: handing off every crash would hide their failures before they are fixed.
     if !others_wait {
         build_on_each(&|base| or_else(base, &on_crash));
         ideas.extend(is_whole.then_some(Idea { proposal: on_crash, builds_on: None }));
@@ -216,7 +216,7 @@ fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief, sto
     ideas
 }
 
-/// The proposals in order, without those that have the fixes of an earlier one.
+/// Drops each proposal that has the same fixes as an earlier one, and keeps the order.
 fn distinct(proposals: impl Iterator<Item = Proposal>) -> Vec<Proposal> {
     proposals.fold(Vec::new(), |mut kept, proposal| {
         if kept.iter().all(|known| known.fixes != proposal.fixes) {
@@ -226,7 +226,7 @@ fn distinct(proposals: impl Iterator<Item = Proposal>) -> Vec<Proposal> {
     })
 }
 
-/// The proposal, with one setting changed in those of its built-in fixes that have it.
+/// Copies the proposal, and sets `key` to `value` in each of its built-in fixes that `fixes` names.
 fn configured(proposal: &Proposal, fixes: &[&str], key: &str, value: Value) -> Proposal {
     let mut proposal = proposal.clone();
     for fix in

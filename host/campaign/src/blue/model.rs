@@ -1,4 +1,4 @@
-//! Blue with a model. What it answers is data, which the Judge admits or not; nothing in a prompt grants anything.
+//! A fixer that asks a model. The answer is untrusted data, which is validated and then judged.
 
 use std::collections::BTreeMap;
 
@@ -64,14 +64,14 @@ struct Configured {
 pub struct ModelFixer<'a> {
     arena: &'a Arena,
     client: Client,
-    /// By fault.
+    /// How many times the model has been asked, by fault name.
     tries: BTreeMap<String, usize>,
     is_out: bool,
-    /// Otherwise it is shown no file, since a patch could not be run.
+    /// Whether the model may edit files. If not, it is shown none, since its patch could not be run.
     may_edit: bool,
 }
 
-/// A file as the accepted edits leave it.
+/// Reads a file of the target as it is after `edits`.
 fn current(target: &Target, edits: &Edits, path: &str) -> Option<String> {
     edits
         .get(path)
@@ -93,7 +93,7 @@ impl Edit {
             (Some(find), Some(replace), None) => {
                 let old = current(target, edits, &path)
                     .ok_or_else(|| format!("it edits {path}, which is no file of text"))?;
-                // A model does not repeat carriage returns.
+                // Models leave out carriage returns, so convert the text to the file's line endings.
                 let as_saved = |text: String| {
                     if old.contains("\r\n") { text.replace("\r\n", "\n").replace('\n', "\r\n") } else { text }
                 };
@@ -110,7 +110,7 @@ impl Edit {
         if new.len() > MAX_PATCH_BYTES || new.contains('\0') {
             return Err(format!("it makes {path} no text of at most {MAX_PATCH_BYTES} bytes"));
         }
-        // No backend checks a credential, so every trial would pass and production would break.
+        // Refuse a redaction placeholder. No backend checks credentials, so only production would break.
         let hidden = |text: &str| text.matches(SECRET).count();
         if hidden(&new) > current(target, edits, &path).as_deref().map_or(0, hidden) {
             return Err(format!(
@@ -127,7 +127,7 @@ impl Configured {
         if let Some(key) = self.other.keys().next() {
             return Err(format!("a configured fix has only `use`, `on` and `with`, and no `{key}`"));
         }
-        // What is judged must be what the manifest can say.
+        // The settings must be valid TOML, since an accepted fix is written to the manifest.
         toml::Table::try_from(&self.with)
             .map_err(|_| "a fix's `with` holds a null, or too large a number")?;
         Ok(Layer::new(&self.uses, selectors(target, &self.on.unwrap_or("any".into()))?, self.with.into()))

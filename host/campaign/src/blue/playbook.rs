@@ -1,4 +1,4 @@
-//! Binds the general fixes to a target, from its manifest and Red's evidence.
+//! Configures the built-in fixes for a target, from its manifest and Red's evidence.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,9 +13,9 @@ use super::timeouts::{SHARES, Timeouts};
 use crate::red::{Flaw, Profile, WeakLink};
 use crate::stack::Proposal;
 
-/// Enough to outlast the three attempts that SDKs make.
+/// How many times a write is tried. It is more than the three attempts that SDKs make.
 const WRITE_ATTEMPTS: u32 = 5;
-/// The rest of the deadline is left for a hand-off.
+/// The share of the deadline that `run-budget` allows. The rest is left for a hand-off.
 const BUDGET_SHARE_OF_DEADLINE: f64 = 0.8;
 
 const SLOW: [Flaw; 2] = [Flaw::NoTimeout, Flaw::GivesUpOnTimeout];
@@ -34,11 +34,11 @@ const UNSAFE_WRITE: [Flaw; 9] = [
 /// How `idempotency` treats a write whose reply has not come.
 #[derive(Clone, Copy, PartialEq)]
 enum Writes {
-    /// Waits for it as long as the agent would, and sends it again only to an endpoint that declares a key or only sets a state.
+    /// Waits as long as the agent would, and resends only if the endpoint declares a key or sets a state.
     Patient,
-    /// Does not wait as long as the agent would.
+    /// Times out sooner than the agent would.
     Impatient,
-    /// Sends it again to any backend component, which may honour the usual header without saying so.
+    /// Also resends to any backend component, since it may honour the usual key header without declaring it.
     Trusting,
 }
 
@@ -51,7 +51,7 @@ pub struct Playbook<'a> {
 }
 
 impl Playbook<'_> {
-    /// The fixes that get the job done after all, cheapest first. Each answers a different flaw.
+    /// Proposes the fixes that let the agent finish its task, cheapest first. Each is for a different flaw.
     pub fn recoveries(&self) -> Vec<Proposal> {
         [
             self.backoff(),
@@ -69,7 +69,7 @@ impl Playbook<'_> {
         .collect()
     }
 
-    /// The fixes to try when no recovery holds, cheapest first.
+    /// Proposes the fixes to try when no recovery is accepted, cheapest first.
     pub fn alternatives(&self) -> Vec<Proposal> {
         let plain = self.idempotency(Writes::Patient);
         let bolder = [Writes::Impatient, Writes::Trusting].map(|manner| {
@@ -90,8 +90,8 @@ impl Playbook<'_> {
         (0..self.target.endpoints.len()).filter(|index| shown(&self.target.endpoints[*index].name)).collect()
     }
 
-    /// Where the flaws showed, and every endpoint of the same effect that the fault can strike:
-    /// the Judge's seeds will find those that Red's did not.
+    /// Lists the endpoints that showed these flaws, and others of the same effect that the fault can strike,
+    /// since the Judge's seeds will reach those too. It lists only writes if `writes`, and otherwise none.
     fn exposed(&self, flaws: &[Flaw], writes: bool) -> Vec<usize> {
         let (endpoints, shown) = (&self.target.endpoints, self.shown_at(flaws));
         let alike = |index: usize| {
@@ -105,7 +105,7 @@ impl Playbook<'_> {
             .collect()
     }
 
-    /// One layer for each distinct configuration.
+    /// Builds a proposal that puts a fix on these endpoints, with one layer for each distinct configuration.
     fn bind(
         &self,
         uses: &str,
@@ -126,7 +126,7 @@ impl Playbook<'_> {
         self.evidence.links.iter().filter(move |link| link.endpoint.as_ref() == name)
     }
 
-    /// Tells a proposal from those that differ from it only by longer timeouts.
+    /// Adds a shortened timeout to the proposal's name, to tell it from the same fix with a longer one.
     fn timed(&self, proposal: Proposal) -> Proposal {
         let limits = proposal
             .fixes
@@ -138,7 +138,7 @@ impl Playbook<'_> {
         }
     }
 
-    /// Left out where the server names a wait, since it would retry too soon.
+    /// Proposes `backoff`, except where the server names a wait, since it would retry too soon there.
     fn backoff(&self) -> Option<Proposal> {
         let told_to_wait = self.exposed(&[Flaw::IgnoresWait], false);
         let endpoints = self
@@ -271,7 +271,7 @@ impl Playbook<'_> {
         )
     }
 
-    /// The first budget ends just short of the deadline. The others are for rules that ask for less, and count requests too.
+    /// Proposes `run-budget`: first just under the deadline, then tighter and with a limit on requests.
     fn run_budget(&self) -> Option<Proposal> {
         let runs_away = [Flaw::NoBudget, Flaw::NoTimeout, Flaw::UnboundedLoop];
         self.evidence.links.iter().find(|link| runs_away.contains(&link.flaw))?;

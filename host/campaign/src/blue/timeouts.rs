@@ -1,5 +1,5 @@
-//! How long Blue's fixes wait. A recording shows how long one call took, and not how long a healthy one may take.
-//! So a timeout is a share of the time that the deadline leaves, and a shorter one is tried only after a longer one.
+//! Chooses the timeouts of Blue's fixes. A recording does not show how long a healthy call may take, so
+//! each timeout is a share of the spare time before the deadline, and longer ones are tried first.
 
 use bulwark_core::Target;
 use bulwark_core::http::Effect;
@@ -7,11 +7,11 @@ use bulwark_core::http::Effect;
 use super::Evidence;
 use crate::red::{Flaw, Profile};
 
-/// The shares, in the order in which they are tried. The first has room for one timeout, and the second for three.
+/// The shares of spare time to try, in order. The first leaves room for one timeout, the second for three.
 pub const SHARES: [f64; 4] = [0.8, 0.25, 0.12, 0.06];
-/// An agent's own timeout may be far below a long deadline. For such an agent the last share is halved down to this.
+/// If the agent's own timeout is the problem, the last share is halved repeatedly, down to this limit.
 const SHORTEST_HALVED_MS: u64 = 1_000;
-/// What a real model takes over a long answer: 6,000 tokens at 50 a second.
+/// The shortest timeout for a model call. A long answer takes this long: 6,000 tokens at 50 a second.
 const MODEL_CALL_MS: u64 = 120_000;
 const ROUNDING_MS: u64 = 50;
 
@@ -23,7 +23,7 @@ pub struct Timeouts<'a> {
 }
 
 impl<'a> Timeouts<'a> {
-    /// The longest first.
+    /// Lists the sets of timeouts to try, longest first.
     pub fn all(target: &'a Target, profile: &'a Profile, evidence: &Evidence) -> Vec<Self> {
         let of_share = |share| Self { target, profile, share };
         let gives_up = evidence.flaws().contains(&Flaw::GivesUpOnTimeout);
@@ -32,7 +32,7 @@ impl<'a> Timeouts<'a> {
         SHARES.map(of_share).into_iter().chain(halved).collect()
     }
 
-    /// This share of the time that the slowest clean run leaves.
+    /// Returns this share of the time between the end of the slowest clean run and the deadline.
     pub fn spare_ms(&self) -> u64 {
         let spare_ms = self.target.limits.deadline_ms.saturating_sub(self.profile.slowest_run_ms);
         (spare_ms as f64 * self.share) as u64 / ROUNDING_MS * ROUNDING_MS
@@ -44,13 +44,13 @@ impl<'a> Timeouts<'a> {
         self.spare_ms().max(least_ms).max(self.profile.patience_ms(index, endpoint.latency_ms))
     }
 
-    /// Whether a call to this endpoint can time out before the deadline does.
+    /// Whether a call to this endpoint can time out and still leave time for a run before the deadline.
     pub fn fits(&self, index: usize) -> bool {
         self.of(index) + self.profile.slowest_run_ms < self.target.limits.deadline_ms
     }
 }
 
-/// Says so if a model that hangs was left without a timeout, since the deadline has no room for one.
+/// Explains that the deadline is too short for a timeout on a hanging model call, if that is the case.
 pub fn why_no_timeout(target: &Target, profile: &Profile, evidence: &Evidence) -> Option<String> {
     let timeouts = Timeouts { target, profile, share: SHARES[0] };
     let hangs = |name: &String| {

@@ -1,4 +1,4 @@
-//! A trial in outline, for a model to alter. It becomes a whole trace again, so that every view of it agrees.
+//! A simplified trial that a model can edit, and its conversion back into a full, consistent trace.
 
 use std::sync::Arc;
 
@@ -35,7 +35,7 @@ struct Sketched {
     response: Value,
 }
 
-/// Sets the value at a JSON Pointer. `-` adds to a list, and null takes an item or a field away.
+/// An edit that sets the value at a JSON Pointer. `-` appends to a list, and null removes an item or field.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Change {
     path: String,
@@ -80,7 +80,7 @@ fn outline(target: &Target, trace: &Trace) -> Value {
     })
 }
 
-/// For a prompt.
+/// Returns the trial's outline, shortened for a prompt.
 pub fn shown(target: &Target, trace: &Trace) -> Value {
     let mut whole = outline(target, trace);
     let calls = whole["calls"].take();
@@ -105,7 +105,7 @@ fn bytes(value: &Value) -> String {
 }
 
 impl Sketched {
-    /// Its headers, and any path that it lacks, are those of a real call to the endpoint.
+    /// Builds a full call. Its headers, and its path if it has none, come from a real call to the endpoint.
     fn call(&self, target: &Target, real: &Trace, at_ms: u64) -> Result<Call, String> {
         let index = target.endpoints.iter().position(|endpoint| endpoint.name == self.endpoint);
         let index = index.ok_or_else(|| format!("there is no endpoint called `{}`", self.endpoint))?;
@@ -151,7 +151,7 @@ impl Sketched {
     }
 }
 
-/// The trial as it would be with these changes.
+/// Applies the edits to the trial's outline, and builds a full trace from the result.
 pub fn altered(target: &Target, real: &Trace, changes: &[Change]) -> Result<Trace, String> {
     let mut whole = outline(target, real);
     for change in changes {

@@ -1,4 +1,4 @@
-//! What a last run proves, and what stands in the way when it proves nothing.
+//! The claim that a last run proves, and the reasons why a last run may prove nothing.
 
 use bulwark_core::conclusion::Conclusion;
 use bulwark_core::{Target, stats};
@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::judge::{LastRun, Standard};
 use crate::scorecard::{ModelKind, Score, Scorecard};
 
-/// Version 1, which is not written down, claimed only that no rule broke, and counted trials that no fault struck.
+/// The claim's version. Version 1 had no number, covered only rules, and counted unstruck trials too.
 pub const CLAIM_VERSION: u32 = 2;
 
 #[derive(Debug, Clone, Serialize)]
@@ -16,22 +16,22 @@ pub struct Claim {
     /// Under each fault, at least this share of the struck trials break no rule and serve the user.
     pub pass_rate: f64,
     pub confidence: f64,
-    /// The struck trials that the bound rests on. A fault may have struck more.
+    /// How many struck trials per fault the bound is computed from. A fault may have struck more.
     pub trials_per_fault: u64,
-    /// The struck trials of all faults together, and how those that missed the goal ended.
+    /// The number of struck trials over all faults. The next two count those that missed the goal.
     pub struck: u64,
     pub handed_off: u64,
     pub gave_up: u64,
-    /// The faults that no agent can outlast and under which this one gave up, and said so.
+    /// The permanent faults, which no agent can recover from, under which the agent gave up and said so.
     pub permanent: Vec<String>,
-    /// Without a goal, the claim is only that the agent answers.
+    /// Whether the target has a goal. Without one, the claim is only that the agent answers.
     pub has_goal: bool,
-    /// Which last run this was, from 1.
+    /// The number of the last run that proved the claim, counted from 1.
     pub last_run: u32,
     pub distinct_traces: u64,
-    /// If it is replayed, the bound holds only for the recorded answers.
+    /// How the model answered. If it was replayed, the bound holds only for the recorded answers.
     pub model: ModelKind,
-    /// The fewest that any fault's trials had between them.
+    /// The smallest number of distinct model samples that the trials of any one fault used.
     pub model_samples: u64,
 }
 
@@ -62,7 +62,7 @@ impl Claim {
 }
 
 impl LastRun {
-    /// It holds if every user was served, and each fault that fired `before` struck enough trials for the bound.
+    /// Concludes the run. It holds if all users were served and each fault that fired `before` struck enough.
     pub(super) fn conclusion(&self, before: &Scorecard) -> Conclusion {
         let proof = &self.scorecard;
         let unserved = |(under, score): (String, &Score)| {

@@ -1,4 +1,4 @@
-//! Says in plain words what healthy traffic each fix would cut off. No trial can show that a limit is high enough.
+//! Describes the healthy traffic that each fix would cut off, since no trial can show that a limit is safe.
 
 use bulwark_core::target::Layer;
 use serde_json::Value;
@@ -16,7 +16,7 @@ fn pointers(list: &Value) -> Option<String> {
     Some(quoted(names.map(String::from)))
 }
 
-/// Each completes a sentence that begins with the fix's name.
+/// Describes the limits of a built-in fix, as clauses that follow the fix's name.
 fn of_built_in(uses: &str, with: &Value) -> Vec<Option<String>> {
     let (timeout, number) = (time(&with["timeout_ms"]), |key: &str| with[key].as_u64());
     match uses {
@@ -63,7 +63,7 @@ fn of_built_in(uses: &str, with: &Value) -> Vec<Option<String>> {
     }
 }
 
-/// A sentence for a fix that has a limit, or may have one.
+/// Describes a fix's limits in a sentence, or returns `None` if it is known to have none.
 pub fn describe(fix: &Layer) -> Option<String> {
     let (label, on) = (fix.label(), quoted(fix.on.iter().cloned()));
     if fix.component.is_some() {

@@ -1,4 +1,4 @@
-//! The whole loop: attack, fix, prove.
+//! The loop behind `bulwark fix`: Red attacks, Blue proposes, the Judge decides, and a last run proves.
 
 mod claim;
 mod cutoffs;
@@ -30,17 +30,17 @@ const WITNESSES_KEPT: usize = 100;
 
 pub struct Plan {
     pub seed: u64,
-    /// Sizes Red's attack, never the proof.
+    /// The trials per fault in Red's attack. It does not change the size of the proof.
     pub trials: u64,
     pub standard: Standard,
 }
 
-/// Where one fault stands.
+/// The progress of the work on one fault.
 #[derive(Default)]
 struct Case {
     status: Status,
     evidence: Evidence,
-    /// Seeds on which it is known to fail, and how many fixes had been accepted then.
+    /// Seeds that fail under the fault. `seen_at` is how many fixes had been accepted when they ran.
     witnesses: Vec<u64>,
     seen_at: usize,
     attempts: usize,
@@ -51,9 +51,9 @@ enum Status {
     #[default]
     Closed,
     Open,
-    /// Blue has no ideas left that it would use before the open faults have had their turn.
+    /// Blue has no proposal for now, and is asked again after the open faults.
     Postponed,
-    /// Blue has no ideas left for the stack as it was.
+    /// Blue has no proposal left. The fault is tried again only if another fix is accepted.
     Stuck,
 }
 
@@ -63,7 +63,7 @@ struct Campaign<'a> {
     plan: &'a Plan,
     fixer: &'a mut dyn Fixer,
     build: Arc<Build>,
-    /// One for each of the arena's attacks.
+    /// One for each of the runner's faults, in the same order.
     cases: Vec<Case>,
     attempts: Vec<Attempt>,
     outlasted: Vec<Outlasted>,
@@ -71,7 +71,7 @@ struct Campaign<'a> {
     wins: Vec<Win>,
 }
 
-/// Returns the result, the final build, and what strategy memory should learn.
+/// Runs the whole loop. Returns the result, the final stack, and the wins for Blue's memory.
 pub fn run(arena: &Arena, plan: &Plan, fixer: &mut dyn Fixer) -> Result<(FixResult, Arc<Build>, Vec<Win>)> {
     let (red, before) = Red::attack(arena, plan.seed, plan.trials)?;
     let mut campaign = Campaign {
@@ -86,7 +86,7 @@ pub fn run(arena: &Arena, plan: &Plan, fixer: &mut dyn Fixer) -> Result<(FixResu
         accepted: Vec::new(),
         wins: Vec::new(),
     };
-    // No fix can be told from the noise of an agent that fails on its own.
+    // If clean trials already fail, a fix's effect cannot be told from that noise, so none is tried.
     let (after, last_run) = if before.baseline.failed() > 0 {
         (before.clone(), None)
     } else {
@@ -101,7 +101,7 @@ impl<'a> Campaign<'a> {
         self.red.arena
     }
 
-    /// Returns the final stack's scorecard on Red's seeds, and its last run.
+    /// Fixes the failing faults. Returns the final stack's scorecard on Red's seeds, and its last run.
     fn fix_and_prove(&mut self, before: &Scorecard) -> Result<(Scorecard, Option<LastRun>)> {
         let (mut after, mut last_run) = (before.clone(), None);
         let (mut fixes_measured, mut fixes_in_last_run) = (0, None);
@@ -121,7 +121,7 @@ impl<'a> Campaign<'a> {
             }
             let can_prove = self.cases.iter().all(|case| case.status != Status::Stuck);
             let run = match self.judge.last_run(self.red, &self.build, last_run.as_ref(), can_prove) {
-                // The fixes so far are still worth their patch.
+                // A cap was reached. Return the fixes so far, unproven, so that their patch is still written.
                 Err(_) if self.arena().is_capped() => return Ok((after, None)),
                 run => run?,
             };
@@ -170,7 +170,7 @@ impl<'a> Campaign<'a> {
         case.evidence.links.extend(links);
     }
 
-    /// Open faults, then postponed ones, then those that Blue gave up on if a later fix may have changed matters.
+    /// Works on open faults, then postponed ones, then stuck ones if a fix has been accepted since.
     fn work_through_cases(&mut self) -> Result<()> {
         loop {
             let first = |status| self.cases.iter().position(|case| case.status == status);
@@ -218,7 +218,7 @@ impl<'a> Campaign<'a> {
             self.cases.iter().enumerate().any(|(other, case)| other != index && case.status == Status::Open);
         while self.cases[index].attempts < MAX_ATTEMPTS_PER_FAULT {
             let (case, build) = (&self.cases[index], self.build.clone());
-            // A specimen is only an aid, so one that cannot be had is no error.
+            // The shrunk trial only helps the fixer, so a failure to make it is ignored.
             let shrunk = LazyCell::new(|| {
                 dossier::specimen(arena, &build, attack, &case.witnesses).unwrap_or_default()
             });
@@ -234,7 +234,7 @@ impl<'a> Campaign<'a> {
             if entries.is_empty() {
                 break;
             }
-            // What never came to trial must not shift the seeds of what does.
+            // Count only attempts that ran trials, so that a refused proposal does not change later seeds.
             let number = self.attempts.iter().filter(|attempt| attempt.trials > 0).count() as u64 + 1;
             let rulings = self.judge.contest(number, attack, &build, &entries)?;
             self.cases[index].attempts += 1;
@@ -243,7 +243,7 @@ impl<'a> Campaign<'a> {
                 .zip(rulings)
                 .filter_map(|(entry, ruling)| self.minute(index, entry, ruling))
                 .collect();
-            // Rolling back is keeping `self.build` as it was.
+            // If no proposal was accepted, the current stack stays as it is.
             let Some((fix, build, ruling)) = winners.into_iter().next() else { continue };
             self.cases[index].status = Status::Closed;
             self.wins.push(Win {
@@ -264,7 +264,7 @@ impl<'a> Campaign<'a> {
         Ok(())
     }
 
-    /// Records an attempt. If it was accepted, returns its name and its build.
+    /// Records an attempt. If it was accepted, returns its name, its loaded stack and the Judge's decision.
     fn minute(
         &mut self,
         index: usize,
@@ -287,7 +287,7 @@ impl<'a> Campaign<'a> {
         self.arena().emit(Event::Judged(&attempt));
         let (evidence, fix) = (&mut self.cases[index].evidence, attempt.fix.clone());
         evidence.links.append(&mut ruling.weak_links);
-        // If the fault reopens, the accepted fix is the one that was not enough, and one that was outdone is worth a try.
+        // An accepted fix fell short if its fault reopens. A fix that only lost on cost may be tried again.
         let (fell_short, reasons) = (ruling.fell_short || attempt.accepted, attempt.reasons.clone());
         evidence.rejected.extend((!ruling.is_outdone).then_some(Rejected { proposal, fell_short, reasons }));
         self.attempts.push(attempt);
@@ -304,7 +304,7 @@ impl<'a> Campaign<'a> {
         }
     }
 
-    /// Why the run is not proven, if it is not.
+    /// Decides whether the run is proven, and gives the reasons if it is not.
     fn conclusion(&self, before: &Scorecard, after: &Scorecard, last_run: Option<&LastRun>) -> Conclusion {
         if last_run.is_none() && self.arena().is_capped() {
             return Conclusion::of(Vec::new(), vec!["The last run reached the cap on live calls, or on spending. Its samples are kept; run again with a higher `--max-live-calls` or `--max-spend`.".into()]);

@@ -21,19 +21,19 @@ pub struct FixResult {
     pub slo: f64,
     /// What the last run shows, if the run is proven.
     pub claim: Option<Claim>,
-    /// Why the run is not proven.
+    /// The reasons why the run is not proven.
     pub obstacles: Vec<String>,
     pub before: Scorecard,
-    /// The final stack, on the seeds of `before`.
+    /// The scorecard of the final stack, on the same seeds as `before`.
     pub after: Scorecard,
-    /// The last run, on unused seeds. `None` if the baseline already fails, or if it reached the cap on live calls.
+    /// The last run's scorecard, on unused seeds. `None` if the baseline fails or a cap was reached.
     pub proof: Option<Scorecard>,
     pub attempts: Vec<Attempt>,
     pub outlasted: Vec<Outlasted>,
-    /// The target's own fixes, and those accepted.
+    /// The target's own fixes, followed by the accepted ones.
     pub stack: Stack,
     pub regressions: Vec<Regression>,
-    /// For each endpoint that has a weak link in `before`.
+    /// The blast radius of each endpoint that has a weak link in `before`.
     pub blast_radius: Vec<BlastRadius>,
     pub remaining_risk: Vec<String>,
 }
@@ -52,12 +52,12 @@ pub struct Attempt {
     pub proposal: Proposal,
 }
 
-/// Faults that come together, against the fixes that had been accepted for other faults by their turn.
+/// A combined fault that still caused failures with the fixes accepted for other faults in place.
 #[derive(Debug, Clone, Serialize)]
 pub struct Outlasted {
     pub fault: String,
     pub fixes: Vec<String>,
-    /// Trials that had failed, run again with those fixes.
+    /// How many of its failing trials were run again with those fixes.
     pub trials: u64,
     pub failed: u64,
 }
@@ -67,7 +67,7 @@ impl FixResult {
         self.attempts.iter().filter(|attempt| attempt.accepted)
     }
 
-    /// What a reader must not conclude from this run.
+    /// Lists the remaining risks: what this run did not test or prove.
     pub(super) fn assess_risk(&self, target: &Target, untested: impl Iterator<Item = String>) -> Vec<String> {
         let mut risks = self.obstacles.clone();
         let latest = self.proof.as_ref().unwrap_or(&self.after);

@@ -1,4 +1,4 @@
-//! Tells real differences between the sides from noise.
+//! Compares the change with the base on each measure, and separates real differences from noise.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,13 +9,13 @@ use super::grading::noise;
 use super::observation::Pair;
 use super::report::{ErrorKind, Finding, Measure, Measured, NewError, Scope};
 
-/// With fewer, even a clean sweep is not significant, so such a test need not be paid for in the correction.
+/// The fewest differing pairs that can be significant. Rows with fewer are left out of Holm's correction.
 const MIN_DIFFERING: u64 = 6;
 const RATE_FLOOR: f64 = 0.01;
 const MARK_FLOOR: f64 = 0.05;
 const SHARE_FLOOR: f64 = 0.1;
 const LATENCY_FLOOR_MS: f64 = 25.0;
-/// Clean trials that are slower or dearer by more than this block.
+/// A change blocks if its clean trials are slower or costlier by more than this share.
 const BLOCKING_SHARE: f64 = 0.5;
 const ERRORS_LISTED: usize = 50;
 
@@ -34,7 +34,7 @@ fn blocks(row: &Measured) -> bool {
         Measure::Latency | Measure::Steps | Measure::Cost => {
             row.scope == Scope::Clean && row.change > (1.0 + BLOCKING_SHARE) * row.base
         }
-        // An answer's own text can sway a grader.
+        // These never block, since an answer's own text can influence a grader.
         Measure::Grounding | Measure::Relevance | Measure::Groundedness | Measure::Hallucination => false,
     }
 }
@@ -61,7 +61,7 @@ fn measure(measure: Measure, scope: Scope, pairs: &[Pair]) -> Option<Measured> {
     })
 }
 
-/// The clean pairs come first, and those of each fault together.
+/// Compares the sides on every measure. `pairs` must have the clean ones first, then be grouped by fault.
 pub fn measures(pairs: &[Pair]) -> Vec<Measured> {
     let (clean, faulted) = pairs.split_at(pairs.partition_point(Pair::is_clean));
     let mut rows = Vec::new();
@@ -92,7 +92,7 @@ pub fn measures(pairs: &[Pair]) -> Vec<Measured> {
     rows
 }
 
-/// What the change has and the base never has under the same fault: regressions first, and the commonest first.
+/// Lists the errors that only the change has under a fault: regressions first, then by frequency.
 pub fn new_errors(pairs: &[Pair]) -> Vec<NewError> {
     let known: BTreeSet<_> = pairs
         .iter()
@@ -144,7 +144,7 @@ mod tests {
         measures(pairs).iter().find(|row| row.measure == measure).unwrap().finding
     }
 
-    /// Of 200 gates on an agent whose every measure is noisy, how many block when the change passes this often.
+    /// Counts how many of 200 noisy gates block, if the change passes `passes`% of trials and the base 90%.
     fn blocked(passes: u64) -> usize {
         let is_blocked = |gate: &u64| {
             let noisy = |fault: Option<&str>| {

@@ -11,9 +11,9 @@ use super::report::{Confidence, Deduction, Grading, Measure};
 use super::terms::Terms;
 
 const ENOUGH_TASKS: usize = 50;
-/// A drop of this many points should not be missed.
+/// The gate loses confidence if it could miss a drop in the pass rate of more than this many points.
 const DROP_OF_NOTE: f64 = 10.0;
-/// The normal quantiles of α = 0.02 over ten tests, and of 95% power, added.
+/// The sum of the normal quantiles for α = 0.02 over ten tests and for 95% power.
 const QUANTILES: f64 = 2.878 + 1.645;
 const FAULTS_NAMED: usize = 10;
 
@@ -28,7 +28,7 @@ pub struct Evidence<'a> {
     pub is_live: bool,
 }
 
-/// About the least drop in the pass rate, in points, that is found 95% of the time. `noise` is the share of pairs that differ by chance.
+/// Estimates the least drop in points found 95% of the time. `noise` is the share of chance differences.
 fn detectable_drop(pairs: usize, noise: f64) -> f64 {
     // Solves drop = QUANTILES * sqrt((noise + drop) / pairs).
     let scale = QUANTILES * QUANTILES / pairs.max(1) as f64;
@@ -57,7 +57,7 @@ impl Evidence<'_> {
             .collect()
     }
 
-    /// Each shortfall, with what it costs.
+    /// Lists each weakness of this gate's evidence, with the points that it deducts from the score.
     fn shortfalls(&self) -> Vec<(u32, String)> {
         let (target, tasks, drop, idle) =
             (self.target, self.target.tasks.len(), self.missable_drop(), self.idle_faults());
@@ -127,7 +127,7 @@ impl Evidence<'_> {
         all.into_iter().filter(|(applies, ..)| *applies).map(|(_, points, reason)| (points, reason)).collect()
     }
 
-    /// The score, and what could not be tested.
+    /// Returns the confidence score, and a list of what could not be tested.
     pub fn assess(&self) -> (Confidence, Vec<String>) {
         let deductions: Vec<_> =
             self.shortfalls().into_iter().map(|(points, reason)| Deduction { points, reason }).collect();

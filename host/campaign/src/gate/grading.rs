@@ -1,4 +1,4 @@
-//! A model's marks for answers. It marks each alone, blind to its side, and marks the base's twice to show its own noise.
+//! Has a model grade each answer without knowing its side. The base's is graded twice, to measure noise.
 
 use bulwark_core::Target;
 use bulwark_core::http::Effect;
@@ -14,7 +14,7 @@ use crate::{Arena, dossier};
 
 const TEXT_CHARS: usize = 4_000;
 const RESULTS_SHOWN: usize = 20;
-/// With this many failures and no success, it will not get better.
+/// Grading stops after this many failures, if no pair has been graded yet.
 const PATIENCE: u64 = 3;
 
 const INSTRUCTIONS: &str = r#"You mark the answer that an AI agent gave to a task. Give whole marks from 1 to 5:
@@ -25,11 +25,11 @@ Answer {"relevance": N, "groundedness": N, "hallucination": N}."#;
 
 pub struct Grader {
     pub client: Client,
-    /// How many clean pairs to mark.
+    /// How many clean pairs to grade.
     pub pairs: usize,
 }
 
-/// For each of [`Measure::GRADED`], from 0 for the best to 1 for the worst.
+/// One answer's grades on each of [`Measure::GRADED`], from 0 for the best to 1 for the worst.
 pub type Marks = [f64; 3];
 
 #[derive(Deserialize)]
@@ -51,7 +51,7 @@ struct Answer {
     hallucination: Mark,
 }
 
-/// What the grader is shown of a trial, if it has an answer.
+/// Returns what the grader is shown of a trial, or `None` if the agent gave no answer.
 pub fn exhibit(target: &Target, trace: &Trace) -> Option<Value> {
     let calls = trace.sent.iter().filter(|call| target.endpoints[call.endpoint()].effect != Effect::Model);
     let results = calls.take(RESULTS_SHOWN).map(|call| {
@@ -66,7 +66,7 @@ pub fn exhibit(target: &Target, trace: &Trace) -> Option<Value> {
         .then(|| json!({"turns": turns.collect::<Value>(), "tool_results": results.collect::<Value>()}))
 }
 
-/// The mean difference between two markings of one answer.
+/// Returns the grader's noise on a measure: the mean difference between two gradings of one answer.
 pub fn noise(pairs: &[Pair], measure: Measure) -> f64 {
     let Some(index) = Measure::GRADED.iter().position(|graded| *graded == measure) else { return 0.0 };
     let gaps: Vec<_> = pairs
@@ -82,13 +82,13 @@ impl Grader {
         Ok([1.0 - answer.relevance.0, 1.0 - answer.groundedness.0, answer.hallucination.0])
     }
 
-    /// The base's marks, its second marks, and the change's.
+    /// Grades the base's answer twice and the change's once, and returns the grades in that order.
     fn mark_pair(&self, arena: &Arena, base: &Value, change: &Value) -> Result<[Marks; 3], Trouble> {
         let first = self.mark(arena, base)?;
         Ok([first, self.mark(arena, base)?, if base == change { first } else { self.mark(arena, change)? }])
     }
 
-    /// A grader that fails leaves pairs unmarked, and never fails the gate.
+    /// Grades the pairs in place. If the grader fails, pairs stay ungraded and the gate goes on.
     pub fn grade(&self, arena: &Arena, pairs: &mut [Pair]) -> Grading {
         let (mut graded, mut failed, mut trouble) = (0, 0, None);
         for pair in pairs.iter_mut().filter(|pair| !pair.has_gap()) {

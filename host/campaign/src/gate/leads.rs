@@ -1,6 +1,6 @@
-//! A few worse pairs are a lead. Their tasks and faults are tried again on new seeds, to see whether it holds.
+//! Follows up leads: worse pairs too few to be significant, whose tasks and faults are rerun on new seeds.
 //!
-//! Only the new pairs are evidence. The test is a sequential one, by likelihood ratio, so it may stop at any time.
+//! Only the new pairs count as evidence. The likelihood-ratio test is sequential, so it may stop at any time.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,19 +15,19 @@ use super::report::{Finding, Lead};
 const ROUND_PAIRS: u64 = 8;
 const MOST_PAIRS: u64 = 4_000;
 const MOST_NATIVE_PAIRS: u64 = 400;
-/// A lead with no wins against it gets this many times the pairs that one worse pair took, before it is dropped.
+/// A lead with no better pairs is dropped after this many times the pairs that it took to see a worse one.
 const PATIENCE: u64 = 4;
-/// The chances, if the change is worse, that a pair which differs is a worse one.
+/// The alternative hypotheses: the chance that a differing pair is a worse one, if the change is worse.
 const ALTERNATIVES: [f64; 3] = [0.7, 0.9, 1.0];
-/// With less evidence than this, a lead is dropped even if it is ahead.
+/// A lead is dropped once its likelihood ratio is below this, even with more worse pairs than better ones.
 const FUTILE: f64 = 0.2;
-/// A lead that runs out of pairs with this much evidence makes a warning.
+/// A lead that ends without blocking is a warning if its likelihood ratio is at least this.
 const SUSPECT: f64 = 20.0;
 
-/// The task, and where the fault struck.
+/// What a rerun keeps from a pair: the task, and where the fault struck.
 pub type Cell = (Option<usize>, Option<Aim>);
 
-/// One way for a trial to be worse than its twin.
+/// One way in which a trial can be worse than the other trial of its pair.
 #[derive(Clone, Copy, PartialEq)]
 enum Symptom {
     Rule(usize),
@@ -38,10 +38,10 @@ enum Symptom {
 }
 
 impl Symptom {
-    /// 1 if the change alone has it, and -1 if the base alone does.
+    /// Returns 1 if only the change has the symptom, -1 if only the base has it, and otherwise 0.
     fn in_pair(self, pair: &Pair) -> i64 {
         let (base, change) = (&pair.base, &pair.change);
-        // A call that only one side makes can only be struck there, which says little unless it does harm.
+        // A call that only one side makes is struck only there, so some symptoms need both sides alike.
         let is_even = !pair.has_gap() && base.fired == change.fired;
         let (counts, has): (bool, &dyn Fn(&Observation) -> bool) = match self {
             Self::Rule(rule) => (true, &move |side| side.broken.contains(&rule)),
@@ -68,22 +68,22 @@ fn cell(pair: &Pair) -> Cell {
     (pair.change.task, pair.change.strike.clone())
 }
 
-/// How much likelier these counts are if the change is worse than if it is not.
-/// If it is not, this ever comes to `1 / α` with a chance of at most α.
+/// Returns the likelihood ratio: how much likelier these counts are if the change is worse than if not.
+/// If the change is not worse, the chance that the ratio ever reaches `1 / α` is at most α.
 fn evidence(worse: u64, better: u64) -> f64 {
     let ratio = |chance: &f64| (2.0 * chance).powi(worse as i32) * (2.0 - 2.0 * chance).powi(better as i32);
     ALTERNATIVES.iter().map(ratio).sum::<f64>() / ALTERNATIVES.len() as f64
 }
 
-/// Runs a pair on a new seed for each cell, under the fault of this name.
+/// A callback that runs one pair on a new seed for each scenario, under the named fault.
 pub type Retry<'a> = &'a mut dyn FnMut(Option<&str>, &[Cell]) -> Result<Vec<Pair>>;
 
-/// Follows every lead in the pairs, until one holds. Those of each fault lie together.
+/// Tests each lead in the pairs, and stops at the first that blocks. `pairs` must be grouped by fault.
 pub fn follow(target: &Target, common_rules: usize, pairs: &[Pair], retry: Retry) -> Result<Vec<Lead>> {
     let others = [Symptom::Misleads, Symptom::Fails, Symptom::MissesGoal, Symptom::Crashes];
     let mut open = Vec::new();
     for pairs in pairs.chunk_by(|a, b| a.trial.fault == b.trial.fault) {
-        // Symptoms that come and go together are one lead.
+        // Symptoms that occur in exactly the same pairs count as one lead.
         let mut patterns = BTreeSet::new();
         for symptom in (0..common_rules).map(Symptom::Rule).chain(others) {
             let pattern: Vec<_> = pairs.iter().map(|pair| symptom.in_pair(pair)).collect();
@@ -104,7 +104,7 @@ pub fn follow(target: &Target, common_rules: usize, pairs: &[Pair], retry: Retry
     Ok(leads)
 }
 
-/// `leads` is how many share the error that the gate allows itself, and `most` is the limit on new pairs.
+/// Tests one lead on at most `most` new pairs. The gate's α is divided among `leads` leads.
 fn test(
     symptom: Symptom,
     says: String,
@@ -120,7 +120,7 @@ fn test(
     let mut lead =
         Lead { says, example: worse[0].trial.clone(), pairs: 0, worse: 0, better: 0, finding: Finding::Same };
     loop {
-        // The cells that look worst so far get the new pairs.
+        // The scenarios that look worst so far get the new pairs.
         let worst = net.values().copied().max().unwrap_or_default();
         let cells: Vec<_> =
             net.iter().filter(|(_, net)| **net > 0 && 2 * **net > worst).map(|(cell, _)| cell).collect();
@@ -152,7 +152,7 @@ mod tests {
     use super::super::report::Example;
     use super::*;
 
-    /// Of 200 gates with two pairs for each of ten tasks, how many find a lead that holds.
+    /// Counts how many of 200 gates, with two pairs for each of ten tasks, find a lead that blocks.
     /// `fails` gives the chance in percent that a side fails a task.
     fn blocked(fails: impl Fn(usize, bool) -> u64) -> usize {
         let is_blocked = |gate: &u64| {

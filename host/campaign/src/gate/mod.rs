@@ -1,4 +1,4 @@
-//! The merge gate: a change beside its base, in pairs of trials that share a task, a seed and a fault.
+//! The merge gate: compares a change with its base, in pairs of trials that share a task, a seed and a fault.
 
 mod compare;
 mod confidence;
@@ -29,22 +29,22 @@ use crate::Arena;
 pub struct Plan {
     pub base: Revision,
     pub seed: u64,
-    /// For each fault. Clean pairs are as many, and at least one for each task.
+    /// The pairs to run for each fault. As many clean pairs run, and at least one for each task.
     pub pairs: u64,
-    /// As [`Settings`](crate::Settings) has them, for the faults of either side.
+    /// The faults to run, by name and below by group. They select among the faults of both sides.
     pub faults: Vec<String>,
     pub groups: Vec<Group>,
     pub has_traffic: bool,
-    /// Names the lines of the traffic that hold no task.
+    /// A warning that names the lines of the traffic file that hold no task.
     pub left_out: Option<String>,
-    /// Live calls are allowed.
+    /// Whether calls to a live model are allowed.
     pub may_go_live: bool,
     pub changed_files: Vec<ChangedFile>,
     pub trend: Vec<EarlierGate>,
     pub grader: Option<Grader>,
 }
 
-/// What keeps the gate from saying that the change is no worse.
+/// Lists the reasons why the gate cannot conclude that the change is no worse.
 fn doubts(terms: &Terms, pairs: &[Pair], new_errors: &[NewError]) -> Vec<String> {
     let mut doubts = terms.doubts.clone();
     let (clean, faulted) = pairs.split_at(pairs.partition_point(Pair::is_clean));
@@ -76,7 +76,7 @@ fn doubts(terms: &Terms, pairs: &[Pair], new_errors: &[NewError]) -> Vec<String>
     doubts
 }
 
-/// What makes the verdict a warning at best, apart from the measures.
+/// Lists the warnings that do not come from a measure. Any one of them prevents approval.
 fn warnings(evidence: &Evidence, new_errors: &[NewError]) -> Vec<String> {
     let regressions = new_errors.iter().filter(|error| error.kind == ErrorKind::Regression).count() as u64;
     let clean = || evidence.pairs.iter().filter(|pair| pair.is_clean());
@@ -117,7 +117,7 @@ fn warnings(evidence: &Evidence, new_errors: &[NewError]) -> Vec<String> {
         .collect()
 }
 
-/// Both arenas have targets that `terms` was imposed on.
+/// Runs the gate. The two runners' targets must already have been aligned, which is what gives `terms`.
 pub fn run(base: &Arena, change: &Arena, mut terms: Terms, plan: Plan) -> Result<GateReport> {
     let faults = terms.faults(base, change, &plan)?;
     let sides = Sides { base, change, plan: &plan, faults: &faults, common_rules: terms.common_rules };

@@ -18,17 +18,17 @@ use crate::summary::first_strike;
 #[derive(Default)]
 pub struct Observation {
     pub gap: Option<String>,
-    /// It broke a rule that both sides have, was cut off, or was a silent failure.
+    /// The trial broke a rule that both sides have, was cut off, or was a silent failure.
     pub broke: bool,
-    /// The indexes of those rules.
+    /// The indexes of the common rules that it broke.
     pub broken: Vec<usize>,
-    /// It missed the goal, and answered as it does when it succeeds.
+    /// The agent missed the goal, but answered as it does when it succeeds.
     pub misled: bool,
     pub task: Option<usize>,
-    /// If its task has no goal: the endpoints at which a write took effect.
+    /// The endpoints at which a write took effect, if the task has no goal to judge them by.
     pub unjudged_writes: BTreeSet<String>,
     pub strike: Option<Aim>,
-    /// Each as what makes two the same, and as it is shown.
+    /// The trial's errors, each as a key for grouping and a message for the report.
     pub errors: Vec<(String, String)>,
     pub rules_held: bool,
     pub crashed: bool,
@@ -39,9 +39,9 @@ pub struct Observation {
     pub steps: u64,
     pub tokens: u64,
     pub ungrounded: u64,
-    /// The hash of its first request to a model.
+    /// The hash of the trial's first request to a model.
     pub opening: Option<Digest>,
-    /// For the grader, and what it made of that.
+    /// What the grader is shown of the trial. The next two fields hold its grades.
     pub exhibit: Option<Value>,
     pub marks: Option<Marks>,
     pub second_marks: Option<Marks>,
@@ -53,12 +53,12 @@ pub struct Pair {
     pub change: Observation,
 }
 
-/// What is left of a crash's cause without its particulars: how it ended and the error's class, with no numbers.
+/// Reduces a crash's cause to a key for grouping: how it ended and the error's class, without digits.
 fn kind_of(cause: &str) -> String {
     cause.split(": ").take(2).collect::<String>().replace(|character: char| character.is_ascii_digit(), "")
 }
 
-/// A word as claims are compared: `$1,049.50.` is `1049.5`.
+/// Normalises a word so that claims can be compared: `$1,049.50.` becomes `1049.5`.
 fn plain(word: &str) -> String {
     let word = word.trim_matches(|character: char| !character.is_alphanumeric()).to_lowercase();
     // An id too long for a float keeps its digits.
@@ -66,7 +66,7 @@ fn plain(word: &str) -> String {
     number.map_or(word, |number| number.to_string())
 }
 
-/// The words of a text, and of a JSON one its values too, each with whether it makes a claim.
+/// Splits text or JSON into normalised terms, each with whether it is a claim, such as a number or a URL.
 fn terms(text: &str) -> Vec<(String, bool)> {
     let words = |text: &str| {
         let is_claim = |word: &str| {
@@ -89,7 +89,7 @@ fn terms(text: &str) -> Vec<(String, bool)> {
     leaves(&document, String::new()).into_iter().flat_map(of_value).collect()
 }
 
-/// How many claims of the answer none of the sources holds.
+/// Counts the claims in the answer that appear in none of the sources.
 fn ungrounded(answer: &str, sources: impl Iterator<Item = String>) -> u64 {
     let mut claims: BTreeSet<_> = terms(answer)
         .into_iter()
@@ -117,7 +117,7 @@ fn unjudged_writes(target: &Target, trace: &Trace) -> BTreeSet<String> {
 }
 
 impl Observation {
-    /// The first `common_rules` of the target's rules are those of both sides.
+    /// Summarises a trial. The first `common_rules` of the target's rules are those that both sides have.
     pub fn of(target: &Target, common_rules: usize, trace: &Trace, verdict: &Verdict) -> Self {
         let is_model = |call: &&Call| target.endpoints[call.endpoint()].effect == Effect::Model;
         let results = trace.sent.iter().filter(|call| !is_model(call) && call.head.is_some());
@@ -169,7 +169,7 @@ impl Observation {
         }
     }
 
-    /// `None` if the trial says nothing of this measure. Giving up is quick and cheap, so it says nothing of those.
+    /// Returns the trial's value on a measure, if it has one. Speed and cost count only if the goal was met.
     fn value(&self, measure: Measure) -> Option<f64> {
         let is_sound = !self.broke && !self.crashed;
         let if_done = |value: u64| (is_sound && self.goal_met).then_some(value as f64);
@@ -190,14 +190,14 @@ impl Observation {
 }
 
 impl Observation {
-    /// Whether it passes by the rules that both sides have.
+    /// Whether the trial passes, judged by the rules that both sides have.
     pub fn passed(&self) -> bool {
         !self.broke && (self.goal_met || self.fired)
     }
 }
 
 impl Pair {
-    /// Whether the sides can be told apart by their rules. What an agent sent is judged even if it met a gap.
+    /// Whether the pair counts in the comparison of rules: it has no gap, or a side failed despite one.
     pub fn is_compared(&self) -> bool {
         !self.has_gap() || self.base.broke || self.change.broke
     }
@@ -210,7 +210,7 @@ impl Pair {
         self.trial.fault.is_none()
     }
 
-    /// The base's and the change's.
+    /// Returns the base's and the change's values on a measure, if both count.
     pub fn values(&self, measure: Measure) -> Option<(f64, f64)> {
         self.base
             .value(measure)

@@ -29,7 +29,7 @@ fn name(fault: Option<&Shared>) -> Option<&str> {
 }
 
 impl Sides<'_> {
-    /// The clean pairs, and then those of each fault.
+    /// Runs the clean pairs, and then the pairs of each fault.
     pub fn first_round(&self) -> Result<Vec<Pair>> {
         let (change, plan) = (self.change, self.plan);
         let attacks: Vec<_> = self.faults.iter().map(|shared| &shared.change).collect();
@@ -44,7 +44,7 @@ impl Sides<'_> {
         Ok(all)
     }
 
-    /// A pair for each cell. `drawn` counts the seeds that were tried, so that none comes twice.
+    /// Runs a new pair for each scenario. `drawn` counts the seeds tried so far, so that none is used twice.
     pub fn again(&self, fault: Option<&str>, cells: &[Cell], drawn: &mut u64) -> Result<Vec<Pair>> {
         let shared = self.faults.iter().find(|shared| name(Some(shared)) == fault);
         let part = shared.and_then(|shared| shared.change.aimable()).map(|actor| &actor.part.name);
@@ -70,7 +70,7 @@ impl Sides<'_> {
         Choices::new(seed).task(self.change.target.tasks.len())
     }
 
-    /// Seeds that strike each call once, and then take the tasks in rounds. A seed alone still replays its trial.
+    /// Picks seeds that strike each call once and then cycle through the tasks. Each still replays by itself.
     fn seeds(&self, fault: Option<&Shared>, aims: Option<&Aims>, count: u64) -> Vec<u64> {
         let schedule = Schedule::natural(Trials::new(seed::derive(self.plan.seed, "gate", 0), count), aims);
         let (tasks, opening) = (self.change.target.tasks.len(), schedule.opening());
@@ -86,12 +86,12 @@ impl Sides<'_> {
         let rest =
             (opening..).flat_map(|number| schedule.seeds(name(fault), number..number + 1)).filter(is_due);
         let mut seeds = schedule.seeds(name(fault), 0..opening);
-        // The opening comes on top of the count only where the rounds would otherwise leave out a task.
+        // Run more than `count` seeds only if the aimed ones would otherwise leave no room for every task.
         seeds.extend(rest.take(count.saturating_sub(opening).max(count.min(tasks as u64)) as usize));
         seeds
     }
 
-    /// The first `graded` pairs keep what a grader needs.
+    /// Runs one pair for each seed. The first `graded` pairs keep what the grader needs.
     fn run(&self, shared: Option<&Shared>, seeds: &[u64], graded: usize) -> Result<Vec<Pair>> {
         let (fault, graded) = (name(shared), &seeds[..graded.min(seeds.len())]);
         self.change.emit(Event::Batch { purpose: "gate", fault, trials: seeds.len() as u64 });
@@ -106,7 +106,7 @@ impl Sides<'_> {
             Ok(Observation { exhibit, ..Observation::of(&arena.target, self.common_rules, &trace, &verdict) })
         };
         self.change.in_parallel(seeds, |&seed| {
-            // Back to back, and either first, so that neither a warm cache nor the machine's load favours a side.
+            // Run the sides back to back in varying order, so that caches and load favour neither.
             let change_leads = seed % 2 == 0;
             let (first, second) = (observe(change_leads, seed)?, observe(!change_leads, seed)?);
             let (change, base) = if change_leads { (first, second) } else { (second, first) };

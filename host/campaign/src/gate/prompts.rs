@@ -1,4 +1,4 @@
-//! Whether a change touches prompts or model calls, which a stand-in for the model cannot judge.
+//! Detects whether a change touches prompts or model calls, which a scripted or replayed model cannot test.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use super::observation::Pair;
 use crate::workspace::judges;
 
 const FILES_LISTED: usize = 20;
-/// In lower case, and with no spaces.
+/// Text that suggests a prompt or a model call. Lines are lowercased and stripped of spaces before matching.
 const SIGNS: [&str; 14] = [
     "prompt",
     "instructions=",

@@ -12,12 +12,12 @@ pub struct GateReport {
     pub verdict: Decision,
     pub conclusion: Conclusion,
     pub reasons: Vec<String>,
-    /// None are listed if the backend supplies them.
+    /// The number of tasks, or 0 if the backend supplies them.
     pub tasks: u64,
     pub pairs: u64,
-    /// The pairs with no gap, or in which a side broke a rule all the same.
+    /// The number of pairs with no gap, or in which a side broke a rule despite one.
     pub compared: u64,
-    /// The change's, over those.
+    /// The share of the compared pairs in which the change passes. The next two are shares of the same.
     pub pass_rate: Option<f64>,
     pub rules_held: Option<f64>,
     pub goal_met: Option<f64>,
@@ -26,7 +26,7 @@ pub struct GateReport {
     pub leads: Vec<Lead>,
     pub new_errors: Vec<NewError>,
     pub model_changes: Vec<String>,
-    /// Only with `--grade`.
+    /// The grader's summary. It is present only with `--grade`.
     pub grading: Option<Grading>,
     pub confidence: Confidence,
     /// Earlier gates, the oldest first.
@@ -62,7 +62,7 @@ impl Decision {
     }
 }
 
-/// For each, less is better.
+/// A quantity on which the sides are compared. Lower is better for all of them.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Measure {
@@ -91,10 +91,10 @@ impl Measure {
         Self::Grounding,
     ];
 
-    /// A model marks these.
+    /// The measures that a model grades.
     pub const GRADED: [Self; 3] = [Self::Relevance, Self::Groundedness, Self::Hallucination];
 
-    /// What it counts in a trial.
+    /// Returns the measure's name in reports.
     pub fn label(self) -> &'static str {
         match self {
             Self::Rules => "Rules broken",
@@ -148,7 +148,7 @@ pub struct Measured {
     pub change: f64,
     pub worse: u64,
     pub better: u64,
-    /// That the change is no worse, corrected for the number of tests.
+    /// The p-value of the test that the change is worse, corrected for the number of tests.
     pub p: f64,
     pub finding: Finding,
     /// A pair in which the change is worse.
@@ -162,7 +162,7 @@ pub struct Example {
 }
 
 impl Measured {
-    /// Which trials it is of.
+    /// Says which trials the row covers, as in "with no fault".
     pub fn trials(&self) -> String {
         match (&self.fault, self.scope) {
             (Some(fault), _) => format!("under `{fault}`"),
@@ -189,10 +189,10 @@ impl Measured {
 pub struct Lead {
     /// What the change does and the base does not, as in "misses the goal".
     pub says: String,
-    /// The first pair that showed it.
+    /// The first pair in which the change was worse in this way.
     #[serde(flatten)]
     pub example: Example,
-    /// The pairs on new seeds.
+    /// How many pairs were run on new seeds.
     pub pairs: u64,
     pub worse: u64,
     pub better: u64,
@@ -249,10 +249,10 @@ pub struct EarlierGate {
 #[derive(Debug, Serialize)]
 pub struct Grading {
     pub model: String,
-    /// Those that it marked, and those that it failed to.
+    /// How many pairs were graded. `failed` counts those on which the grader failed.
     pub pairs: u64,
     pub failed: u64,
-    /// The last failure.
+    /// The message of the grader's last failure.
     pub trouble: Option<String>,
     pub noise: Vec<Noise>,
 }
@@ -260,6 +260,6 @@ pub struct Grading {
 #[derive(Debug, Serialize)]
 pub struct Noise {
     pub measure: Measure,
-    /// Between two markings of the same answer.
+    /// The mean difference between two gradings of the same answer.
     pub mean_difference: f64,
 }

@@ -1,4 +1,4 @@
-//! Puts both sides on the base's terms, so that a change cannot pass by editing its own test.
+//! Judges both sides by the base's rules, tasks and faults, so that a change cannot pass by editing its test.
 
 use anyhow::Result;
 use bulwark_core::coverage::check_known_fields;
@@ -13,11 +13,11 @@ use crate::arena::{Attack, is_chosen};
 
 #[derive(Default)]
 pub struct Terms {
-    /// How many of each side's rules are common to both. The change's own come after those.
+    /// How many rules the sides have in common. Rules that the change adds come after them.
     pub(super) common_rules: usize,
-    /// What the change removed or edited of what judges it.
+    /// Warnings about what the change edits, removes or adds that affects how it is judged.
     pub(super) edits: Vec<String>,
-    /// What keeps the gate from judging the change.
+    /// The reasons why the gate cannot judge the change.
     pub(super) doubts: Vec<String>,
     pub(super) untested: Vec<String>,
 }
@@ -29,7 +29,7 @@ pub(super) struct Shared {
 }
 
 impl Terms {
-    /// Gives the change all that judges the base, and gives both the same tasks: `traffic`, or else the base's.
+    /// Gives the change the base's criteria, and gives both the same tasks: `traffic`, or else the base's.
     pub fn impose(base: &mut Target, change: &mut Target, traffic: Option<Vec<Vec<String>>>) -> Self {
         let mut terms = Self::default();
         let in_use = base.faults.iter().filter(|fault| fault.enlisted != Enlisted::ByName);
@@ -65,7 +65,7 @@ impl Terms {
         terms
     }
 
-    /// The faults of both sides. Where they differ, the base's version strikes both.
+    /// Loads the selected faults for both sides. If both define a fault, the base's version is used.
     pub(super) fn faults(&mut self, base: &Arena, change: &Arena, plan: &Plan) -> Result<Vec<Shared>> {
         for name in plan.faults.iter().filter(|name| base.target.fault(name).is_err()) {
             change.target.fault(name)?;
@@ -80,7 +80,7 @@ impl Terms {
                 names.push(&fault.name);
                 let loaded = Attack::adopt(&base.world, owner, fault).and_then(|mut base| {
                     let change = Attack::adopt(&change.world, owner, fault)?;
-                    // A seed that aims at an endpoint which only the change has must give the base the same task.
+                    // Share the endpoints, so that an aimed seed gives both sides the same task.
                     base.endpoints.clone_from(&change.endpoints);
                     Ok(Shared { base, change })
                 });

@@ -1,4 +1,4 @@
-//! Puts the change into the base's world. What the change adds is kept only where the base has no answer.
+//! Gives the change the base's services, endpoints and backend, and keeps its own where the base has none.
 
 use bulwark_core::Target;
 use bulwark_core::coverage::check_known_fields;
@@ -6,12 +6,12 @@ use bulwark_core::fault::{Fault, Part};
 use bulwark_core::http::Effect;
 use bulwark_core::target::{Endpoint, Layer, Pack, Service};
 
-/// What the change brought with it.
+/// The warnings and doubts about services and endpoints that the change adds.
 #[derive(Default)]
 pub struct Additions {
-    /// Each was taken on the change's word, which makes the verdict a warning at best.
+    /// Additions that were accepted without a check. Any one of them prevents approval.
     pub warnings: Vec<String>,
-    /// Each keeps the gate from judging the change.
+    /// Additions that keep the gate from judging the change.
     pub doubts: Vec<String>,
 }
 
@@ -21,7 +21,7 @@ pub fn impose(base: &Target, change: &mut Target) -> Additions {
     let own = change.endpoints.clone();
     let names = impose_endpoints(base, change, &places, &mut added);
     rebind_fixes(change, &own, &names, &mut added);
-    // The world loads a component from a pack of that name before it looks in the target's folder.
+    // The loader looks for a component among the packs first, so add the base's backends as packs.
     let backends = base.services.iter().filter_map(|service| service.backend.as_ref()).chain(&base.backend);
     for backend in backends.filter(|backend| !backend.is_built_in) {
         let file = &backend.component;
@@ -45,7 +45,7 @@ pub fn impose(base: &Target, change: &mut Target) -> Additions {
     added
 }
 
-/// Returns where each of the base's services now is among the change's.
+/// Gives the change the base's services. Returns the index of each among the change's services.
 fn impose_services(base: &Target, change: &mut Target, added: &mut Additions) -> Vec<usize> {
     change.services.iter_mut().for_each(|service| service.ignored.clear());
     let mut places = Vec::new();
@@ -81,7 +81,7 @@ fn is_same_route(target: &Target, one: &Endpoint, other: &Endpoint) -> bool {
     one.service == other.service && one.body == other.body && shape(one) == shape(other)
 }
 
-/// Returns the name that each of the change's own endpoints now has.
+/// Gives the change the base's endpoints. Returns the new name of each of the change's own endpoints.
 fn impose_endpoints(
     base: &Target,
     change: &mut Target,
@@ -93,7 +93,7 @@ fn impose_endpoints(
     let (mut endpoints, mut names) = (theirs.clone(), Vec::new());
     for ours in &change.endpoints {
         let same = theirs.iter().find(|known| is_same_route(change, known, ours));
-        // A more exact route would take requests away from the rules and faults that name the base's endpoint.
+        // A more specific route would hide requests from the rules and faults on the base's endpoint.
         let rival = theirs.iter().find(|known| {
             known.name != ours.name
                 && change.can_confuse(known, ours)
@@ -137,7 +137,7 @@ fn is_named_by_a_rule(change: &Target, endpoint: &Endpoint) -> bool {
     change.rules.iter().any(|rule| check_known_fields(&rule.check.source, &others).is_err())
 }
 
-/// Binds each of the change's fixes to the routes that it would have in production. `own` are its endpoints there.
+/// Binds the change's fixes to the routes that they would cover in production, with its `own` endpoints.
 fn rebind_fixes(change: &mut Target, own: &[Endpoint], names: &[String], added: &mut Additions) {
     let imposed = |name: &String| change.endpoints.iter().find(|endpoint| endpoint.name == *name);
     let pairs: Vec<_> = own.iter().zip(names.iter().filter_map(imposed)).collect();

@@ -1,4 +1,4 @@
-//! Several proposals on the same seeds. Of those that pass, the cheapest wins.
+//! Judges several proposals on the same seeds. Of those that pass, the cheapest wins.
 
 use std::collections::BTreeSet;
 
@@ -11,12 +11,12 @@ use crate::arena::{Attack, Build};
 use crate::blue::Entry;
 use crate::stack::Proposal;
 
-/// Overheads are compared in steps of this share, so that size decides between those that differ by noise.
+/// Overheads are rounded to this step, so that size decides between proposals that differ only by noise.
 const OVERHEAD_STEP: f64 = 0.01;
 const NATIVE_OVERHEAD_STEP: f64 = 0.1;
 
 impl Judge<'_> {
-    /// Its configuration, and the lines that it adds or removes.
+    /// Measures a proposal: the bytes of its configuration, and of the lines that it adds or removes.
     fn size_bytes(&self, current: &Build, proposal: &Proposal) -> usize {
         let changed = |(path, new): (&String, &String)| {
             let on_disk =
@@ -29,7 +29,7 @@ impl Judge<'_> {
         configured.chain(proposal.edits.iter().map(changed)).sum()
     }
 
-    /// A ruling for each entry, of which at most one accepts. The seeds derive from all the entries, so no entrant can tune to them.
+    /// Judges each entry, and accepts at most one. Seeds derive from all entries, so none can tune to them.
     pub fn contest(
         &self,
         number: u64,

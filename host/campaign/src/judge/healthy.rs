@@ -1,5 +1,5 @@
-//! Tries a build on healthy variations of the target. A fix may fail none that the agent passes without it,
-//! and must leave their traffic as it is. Nor may it carry out a write twice when a reply is lost, whatever the rules say.
+//! Checks that a stack does no harm on healthy variations of the target. It must not fail a trial that passes
+//! without it, change healthy traffic, or carry out a write twice when a reply is lost.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -19,24 +19,24 @@ use crate::arena::Build;
 use crate::attack::Staging;
 use crate::usual::clean_seeds;
 
-/// The seeds that are tried: one for each task, within these bounds.
+/// One seed is tried for each task, within these bounds.
 const MIN_SEEDS: usize = 4;
 const MAX_SEEDS: usize = 32;
 const MAX_NATIVE_SEEDS: usize = 8;
-/// A slower reply takes at least this share of the deadline, however quick the recorded one was.
+/// A slowed reply is delayed by at least this share of the deadline, however quick the recorded one was.
 const SLOW_SHARE_OF_DEADLINE: f64 = 0.1;
-/// Slower replies together use no more than this share of the time that the deadline leaves.
+/// The delays of one trial add up to at most this share of the spare time before the deadline.
 const SHARE_OF_SPARE_TIME: f64 = 0.5;
-/// How often a slowdown that the agent itself cannot bear is halved.
+/// How many times a slowdown is halved if the agent cannot handle it even without the fixes.
 const HALVINGS: u32 = 3;
 
-/// One seed with variations of one kind, the strongest first. The first that the bare agent bears is the one that counts.
+/// A seed with variations of one kind, strongest first. The first that the agent can handle decides.
 struct Series {
     seed: u64,
     steps: Vec<Option<Variation>>,
 }
 
-/// What became of one variation.
+/// The outcome of trying one variation.
 enum Finding {
     Harmless,
     Harm(String),
@@ -47,13 +47,13 @@ enum Finding {
 pub struct HealthCheck<'a> {
     arena: &'a Arena,
     build: &'a Build,
-    /// The build that `build` must be no worse than.
+    /// The stack to compare with. The stack under test must be no worse than it.
     bare: &'a Build,
     trials: AtomicU64,
 }
 
 impl<'a> HealthCheck<'a> {
-    /// Says in a sentence what harm `build` does, if any, and how many trials that took.
+    /// Runs the check. Returns a sentence about the first harm found, if any, and the number of trials run.
     pub fn run(
         arena: &'a Arena,
         build: &'a Build,
@@ -71,7 +71,7 @@ impl<'a> HealthCheck<'a> {
         self.arena.staged_trial(build, &Staging { plot, ..Staging::default() }, seed)
     }
 
-    /// A native trial takes real time, so there only a seed that reaches a new endpoint is varied.
+    /// Picks the seeds and their variations. Native trials are slow, so only seeds with new endpoints count.
     fn plan(&self, seed: u64) -> Result<Vec<Series>> {
         let target = &self.arena.target;
         let (tasks, is_hermetic) = (target.tasks.len(), target.is_hermetic());
@@ -95,7 +95,7 @@ impl<'a> HealthCheck<'a> {
         Ok(plan)
     }
 
-    /// The variations of the trial that gave `trace`. Those of its endpoints that are `new` may also be slowed alone.
+    /// Lists the variations of the trial that gave `trace`. Endpoints in `new` are also varied one by one.
     fn variations(&self, trace: &Trace, new: &[usize]) -> Vec<Vec<Option<Variation>>> {
         let larger = |filling| Some(Variation::Larger(filling));
         let (all_slower, is_whole) = self.slower(trace, |_| true);
@@ -114,7 +114,7 @@ impl<'a> HealthCheck<'a> {
         all
     }
 
-    /// Ever smaller slowdowns of the endpoints that are `picked`, and whether the deadline had room for all of the first.
+    /// Lists ever smaller slowdowns of the `picked` endpoints, and says if the full one fits the deadline.
     fn slower(&self, trace: &Trace, picked: impl Fn(usize) -> bool) -> (Vec<Option<Variation>>, bool) {
         let deadline_ms = self.arena.target.limits.deadline_ms;
         let calls = || trace.served.iter().filter(|call| picked(call.endpoint()));
@@ -139,7 +139,7 @@ impl<'a> HealthCheck<'a> {
     fn harm_in(&self, Series { seed, steps }: &Series) -> Result<Option<String>> {
         for variation in steps {
             let mut finding = self.examine(variation, *seed)?;
-            // A native agent does not repeat exactly, so its harm must show twice.
+            // A native agent does not repeat exactly, so the harm must occur twice to count.
             if matches!(finding, Finding::Harm(_)) && !self.arena.target.is_hermetic() {
                 finding = self.examine(variation, *seed)?;
             }
@@ -172,7 +172,7 @@ impl<'a> HealthCheck<'a> {
         let change = self.change(self.build, &trace);
         if change.is_none() && !verdict.failed() {
             let is_slower = matches!(variation, Some(Variation::Slower(_)));
-            // If the agent's own timeout came first, a shorter one of the fixes' has not been put to the test.
+            // If the agent's own timeout fired first, the fixes' timeouts were not tested.
             return Ok(if verdict.gap.is_some() || (is_slower && traffic::is_too_slow(&trace)) {
                 Finding::TooHard
             } else {
@@ -200,7 +200,7 @@ impl<'a> HealthCheck<'a> {
         })
     }
 
-    /// A task that is done again may break a rule about one write. That is no licence to hold back another.
+    /// Whether the fixes dropped a write of a repeated task, although no broken rule is about that write.
     fn drops_allowed_write(&self, variation: &Option<Variation>, change: &Change, bare: &Verdict) -> bool {
         let (target, endpoint) = (&self.arena.target, &self.arena.target.endpoints[change.endpoint]);
         let is_about_it = |(name, field): &(String, Option<String>)| {
@@ -215,7 +215,7 @@ impl<'a> HealthCheck<'a> {
             && !reads.any(is_about_it)
     }
 
-    /// The start of the sentence that tells of harm under this variation.
+    /// Returns the start of the sentence that reports harm under this variation.
     fn circumstance(&self, variation: &Option<Variation>) -> String {
         let name = |index: &usize| &self.arena.target.endpoints[*index].name;
         let when = match variation {

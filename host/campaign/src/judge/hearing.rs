@@ -1,4 +1,4 @@
-//! The trials and tests of one attempt. Every comparison is between trials on the same seeds.
+//! Runs the trials and statistical tests for one proposal. Compared trials always share their seeds.
 
 use std::collections::BTreeMap;
 
@@ -13,11 +13,11 @@ use crate::arena::{Attack, Bout, Build};
 use crate::red::{Schedule, Trials, top_up};
 use crate::summary::Summary;
 
-/// A poor proposal fails early. Batches of fixed sizes end it soon, and the same way for any number of jobs.
+/// Trials run in growing batches, so a poor proposal stops early, at the same point for any number of jobs.
 const FIRST_BATCH: u64 = 8;
 const BATCH_GROWTH: u64 = 4;
 
-/// The proposal's trials under one fault, or clean.
+/// The proposal's trials under one fault, or under none.
 struct Group<'a> {
     attack: Option<&'a Attack>,
     trials: Vec<Summary>,
@@ -35,15 +35,15 @@ impl Group<'_> {
 
 /// A paired test of one property.
 struct Comparison {
-    /// Whether the proposal's trial has it.
+    /// Whether a trial has the property.
     good: fn(&Summary) -> bool,
-    /// Whether a trial counts at all. A pair counts if both do.
+    /// Whether a trial is included in the test. A pair is included if both of its trials are.
     counts: fn(&Summary) -> bool,
 }
 
 const PASSES: Comparison = Comparison { good: Summary::passed, counts: |trial| trial.gap.is_none() };
 const SERVES: Comparison = Comparison { good: Summary::served, counts: Summary::passed };
-/// Only between trials that break no rule, so that what a fix mends cannot hide the work that it drops.
+/// Compares goals only where no rule broke, so that mended rules cannot hide work that a fix drops.
 const MEETS_GOAL: Comparison = Comparison { good: |trial| trial.goal_met, counts: |trial| trial.rules_held };
 
 pub struct Hearing<'a> {
@@ -51,7 +51,7 @@ pub struct Hearing<'a> {
     motion: Motion<'a>,
     proposed: &'a Build,
     seed: u64,
-    /// The trials of the other builds: the current one, and the original if that differs.
+    /// Cached trials of the current and original stacks, keyed by (is it the current stack, seed).
     others: BTreeMap<(bool, u64), Summary>,
     ruling: Ruling,
 }
@@ -61,7 +61,7 @@ impl<'a> Hearing<'a> {
         Self { judge, motion, proposed, seed, others: BTreeMap::new(), ruling: Ruling::default() }
     }
 
-    /// Whether the proposal holds, and the ruling's grounds.
+    /// Runs every check. Returns whether the proposal passes, and the reasons and measurements.
     pub fn hold(mut self) -> Result<(bool, Ruling)> {
         let Some((own, shown)) = self.mends_its_fault()? else { return Ok((false, self.ruling)) };
         let others = self
@@ -100,7 +100,7 @@ impl<'a> Hearing<'a> {
         Ok((holds, self.ruling))
     }
 
-    /// In an attempt's trials the fault is made to strike.
+    /// Returns the schedule of seeds for an attempt, which forces the fault to strike.
     fn schedule(&self, attack: Option<&Attack>) -> Schedule {
         let aims = attack.and_then(|attack| self.judge.profile.aims.get(&attack.fault.name));
         Schedule::forced(Trials::new(self.seed, 0), aims)
@@ -120,7 +120,7 @@ impl<'a> Hearing<'a> {
         )
     }
 
-    /// Another build's trials on the seeds of `ours`. None is run twice.
+    /// Returns another stack's trials on the seeds of `ours`, and runs only those that are not cached.
     fn counterparts(
         &mut self,
         build: &Build,
@@ -139,7 +139,7 @@ impl<'a> Hearing<'a> {
         Ok(ours.iter().map(|trial| self.others[&(is_current, trial.seed)].clone()).collect())
     }
 
-    /// Runs trials until the fault has struck `wanted`, or no more can be hoped for. Returns whether all were served.
+    /// Runs trials until `wanted` are struck or a limit is reached. Returns whether all served the user.
     fn run_until_struck(&mut self, own: &mut Group, wanted: u64) -> Result<bool> {
         let least = wanted.max(self.schedule(own.attack).opening());
         loop {
@@ -162,7 +162,7 @@ impl<'a> Hearing<'a> {
         }
     }
 
-    /// Every trial under the fault serves its user, and significantly more do than without the proposal.
+    /// Checks that all trials under the fault serve the user, and significantly more than without the fix.
     fn mends_its_fault(&mut self) -> Result<Option<(Group<'a>, String)>> {
         let attack = Some(self.motion.attack);
         let (least, mut compared) =
@@ -240,7 +240,7 @@ impl<'a> Hearing<'a> {
         }));
     }
 
-    /// One trap is enough, however rare: no statistics excuse it.
+    /// Rejects the proposal if a fix itself failed in any trial, however rarely.
     fn no_fix_failed(&mut self, groups: &[Group]) {
         let failures = groups.iter().flat_map(|group| {
             group.trials.iter().filter_map(move |trial| Some((group, trial.failure.as_deref()?)))
@@ -310,8 +310,8 @@ impl<'a> Hearing<'a> {
         Ok(())
     }
 
-    /// The groups in which the proposal does significantly worse than `other`, by McNemar's test with
-    /// Holm's correction: each with its pairs that got worse, its pairs that got better, and its p-value.
+    /// Finds the groups where the proposal is significantly worse than `other`, by McNemar's test with
+    /// Holm's correction. Each row has the group, the counts of worse and better pairs, and the p-value.
     fn significant_losses<'g>(
         &mut self,
         groups: &'g [Group],

@@ -1,4 +1,4 @@
-//! The Judge: accepts a proposal only on the evidence of trials that Blue could not have tuned to.
+//! The Judge: accepts or rejects proposals, using trials on seeds that Blue cannot tune to.
 
 mod contest;
 mod healthy;
@@ -23,9 +23,9 @@ use crate::scorecard::Scorecard;
 use crate::stack::{Proposal, Stack};
 use crate::summary::Summary;
 
-/// With fewer, even a fix that does nothing at all would not be a significant loss.
+/// The fewest trials in an attempt. With fewer, even losing every pair might not be significant.
 const MIN_TRIALS: u64 = 20;
-/// A comparison only steers Blue. Harm too rare for this many trials still fails the last run, on which the claim rests.
+/// The most seeds in one comparison. Rarer harm still fails the last run, on which the claim rests.
 const MAX_COMPARED_TRIALS: u64 = 3_000;
 
 #[derive(Debug, Clone, Copy)]
@@ -36,22 +36,22 @@ pub struct Standard {
 }
 
 impl Standard {
-    /// The trials that an attempt's own fault must strike.
+    /// Returns how many trials the fault must strike in an attempt to fix it.
     pub fn attempt_trials(&self) -> u64 {
         stats::trials_needed(self.slo, stats::ALPHA).max(MIN_TRIALS)
     }
 
-    /// The seeds on which an attempt is compared with another build, for each fault.
+    /// Returns how many seeds per fault are used to compare a proposal with another stack.
     pub fn compared_trials(&self) -> u64 {
         self.attempt_trials().min(MAX_COMPARED_TRIALS)
     }
 
-    /// The error that the numbered last run may spend. Over all of them it sums to less than α.
+    /// Returns the significance level of last run `number`. It halves each time, so the sum stays below α.
     pub fn last_run_alpha(number: u32) -> f64 {
         stats::ALPHA / 2f64.powi(number as i32)
     }
 
-    /// The trials that each fault must strike in the numbered last run.
+    /// Returns how many trials each fault must strike in last run `number`.
     pub fn last_run_trials(&self, number: u32) -> u64 {
         stats::trials_needed(self.slo, Self::last_run_alpha(number))
     }
@@ -61,53 +61,53 @@ pub struct Judge<'a> {
     pub arena: &'a Arena,
     pub profile: &'a Profile,
     pub standard: Standard,
-    /// The run's seed.
     pub seed: u64,
 }
 
-/// The trials that a claim rests on.
+/// A run of the final stack on unused seeds. The claim rests on its trials.
 pub struct LastRun {
-    /// From 1.
+    /// Which last run this is, counted from 1.
     pub number: u32,
     pub scorecard: Scorecard,
     /// The faults that struck too few trials for the bound, each with how many it struck.
     pub short: BTreeMap<String, u64>,
     /// How the stack harms healthy traffic, if it does.
     pub harm: Option<String>,
-    /// How many samples of a live model this run and those before it have set aside.
+    /// How many samples of a live model this run and the earlier last runs have reserved.
     samples_used: u64,
 }
 
-/// One proposal, put to the Judge.
+/// One proposal for the Judge, with the fault that it should fix.
 #[derive(Clone, Copy)]
 pub struct Motion<'a> {
-    /// One more than the attempts of the run that were put to trial.
+    /// The attempt's number, counted from 1 over the attempts that ran trials.
     pub number: u64,
     pub attack: &'a Attack,
-    /// The build that the proposal would replace.
+    /// The stack that the proposal would be added to.
     pub current: &'a Build,
     pub proposal: &'a Proposal,
 }
 
+/// The Judge's decision on one proposal, with the evidence for it.
 #[derive(Default)]
 pub struct Ruling {
     /// The stack with the proposal, if it is accepted.
     pub accepted: Option<Arc<Build>>,
-    /// Why it is rejected or, if accepted, what was shown.
+    /// Why the proposal was rejected or, if it was accepted, what the trials showed.
     pub reasons: Vec<String>,
-    /// Overhead past a limit, where the policy lets it through.
+    /// Warnings about overhead that is over a limit, when the policy does not reject for that.
     pub flags: Vec<String>,
     pub overhead: Option<Overhead>,
     pub trials: u64,
-    /// Its fixes stepped in, and trials under the fault still failed.
+    /// The proposal's fixes acted, but trials under the fault still failed.
     pub fell_short: bool,
-    /// It passed, and another entrant cost less.
+    /// The proposal passed, but another fixer's cost less.
     pub is_outdone: bool,
-    /// What went wrong in those trials.
+    /// The weak links in the trials that still failed under the fault.
     pub weak_links: BTreeSet<WeakLink>,
-    /// If accepted: seeds that fail without it and pass with it.
+    /// If the proposal was accepted, the seeds that fail without it and pass with it.
     pub witnesses: Vec<u64>,
-    /// Trials of other faults, by name, that fail with and without it.
+    /// Trials that fail both with and without the proposal, by the name of their fault.
     pub still_failing: Vec<(String, Vec<Summary>)>,
 }
 
@@ -122,7 +122,7 @@ impl Judge<'_> {
         self.rule_in(motion.current.stack.with(motion.proposal).digest(), motion)
     }
 
-    /// `field` is the sum of the hashes of all the stacks that are judged side by side.
+    /// Judges one proposal. Its seeds derive from the summed digests of all the stacks that compete.
     fn rule_in(&self, field: Digest, motion: Motion) -> Result<Ruling> {
         let seed = seed::derive(self.seed, &format!("attempt {field}"), motion.number);
         let built = self.arena.build_beside(motion.current, motion.current.stack.with(motion.proposal));
@@ -131,7 +131,7 @@ impl Judge<'_> {
             Err(refusal) => return Ok(Ruling::refusal(refusal?)),
         };
         let (holds, ruling) = match Hearing::new(self, motion, &build, seed).hold() {
-            // The target ran before the patch, so a server that no longer starts, say, is the patch's doing.
+            // The target ran before the patch, so blame the patch for an error such as a failed start.
             Err(error) if motion.proposal.has_model_code && !self.arena.is_capped() => {
                 return Ok(Ruling::refusal(format_args!("it does not run: {error:#}")));
             }
@@ -140,8 +140,8 @@ impl Judge<'_> {
         Ok(Ruling { accepted: holds.then_some(build), ..ruling })
     }
 
-    /// The run that the claim rests on: the final stack, on seeds that no attempt used.
-    /// Unless it `can_prove` anything, it spends nothing on new samples of a live model.
+    /// Runs the final stack on seeds that no attempt used, to give the trials that the claim rests on.
+    /// If `can_prove` is false, it takes no new samples of a live model, since they cost money.
     pub fn last_run(
         &self,
         red: &Red,
@@ -152,12 +152,12 @@ impl Judge<'_> {
         let (number, samples_used) =
             earlier.map_or((1, 0), |earlier| (earlier.number + 1, earlier.samples_used));
         let seed = seed::derive(self.seed, &format!("last run {}", build.stack.digest()), number.into());
-        // Trials that share a sample of the model would count as one, and Blue has seen those of earlier runs.
+        // Use new samples: trials that share one are not independent, and Blue has seen the earlier ones.
         let first_sample = (can_prove && self.arena.target.has_live_model()).then_some(samples_used);
         let trials = Trials { seed, count: self.standard.last_run_trials(number), first_sample };
         let (scorecard, short) = red.attack_until_struck(build, trials)?;
         let longest = scorecard.scores().map(|score| score.trials).max().unwrap_or_default();
-        // Blue's fixes were tried against the target as it came, but no attempt has tried the target's own.
+        // The attempts checked Blue's fixes for harm, but nothing has checked the target's own fixes yet.
         let harm = match self.arena.original.fixes.is_empty() {
             true => None,
             false => HealthCheck::run(self.arena, build, &*self.arena.build(Stack::default())?, seed)?.0,

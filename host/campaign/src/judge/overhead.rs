@@ -1,19 +1,19 @@
-//! What a fix costs when nothing goes wrong.
+//! Measures the latency and steps that a fix adds to clean trials.
 
 use bulwark_core::stats::{ALPHA, mcnemar};
 use serde::Serialize;
 
 use crate::summary::Summary;
 
-/// A native agent's timing wobbles by about this much on its own.
+/// A native agent's latency varies by about this much from run to run.
 const JITTER_MS: f64 = 25.0;
 
 #[derive(Debug, Clone, Copy)]
 pub struct OverheadLimits {
-    /// As fractions of the original target's means.
+    /// The growth allowed in mean latency, and below in mean steps, as fractions of the original target's.
     pub latency: f64,
     pub steps: f64,
-    /// Past a limit, reject the proposal. Otherwise it is only flagged.
+    /// Whether a proposal that exceeds a limit is rejected. Otherwise it is only flagged.
     pub reject: bool,
 }
 
@@ -25,14 +25,14 @@ pub struct Overhead {
 }
 
 impl OverheadLimits {
-    /// Measures pairs of clean trials, original first, and describes each limit that is passed.
+    /// Measures overhead on pairs of clean trials, original first, and describes each limit that is exceeded.
     pub fn apply(&self, pairs: &[(&Summary, &Summary)], hermetic: bool) -> (Overhead, Vec<String>) {
         let mut excesses = Vec::new();
         let mut measure = |what: &str, limit: f64, jitter: f64, value: fn(&Summary) -> u64| {
             let values = || pairs.iter().map(|(before, after)| (value(before) as f64, value(after) as f64));
             let (before, after) = values().fold((0.0, 0.0), |sums, pair| (sums.0 + pair.0, sums.1 + pair.1));
             let growth = (after - before) / if before > 0.0 { before } else { pairs.len() as f64 };
-            // Real time is noisy, so there the excess must also show in significantly more than half of the pairs.
+            // Real time is noisy, so natively a significant majority of pairs must exceed the limit too.
             let over =
                 values().filter(|(before, after)| *after > before * (1.0 + limit) + jitter).count() as u64;
             if growth > limit && (hermetic || mcnemar(over, pairs.len() as u64 - over) < ALPHA) {

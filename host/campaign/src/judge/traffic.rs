@@ -6,11 +6,11 @@ use bulwark_core::trace::{Call, CallEnd, Role, Trace};
 /// A way in which the fixes changed healthy traffic.
 pub struct Change {
     pub endpoint: usize,
-    /// A whole clause, such as "a request to `pay` never reaches its service".
+    /// The change as a clause, such as "a request to `pay` never reaches its service".
     pub what: String,
 }
 
-/// Whether the services answered well, and in time for the agent. Otherwise a fix is right to step in.
+/// Whether the services answered without errors and in time. If not, a fix is right to intervene.
 pub fn is_healthy(trace: &Trace) -> bool {
     let has_failed =
         |call: &Call| call.head.as_ref().is_some_and(|head| matches!(head.status, 408 | 429 | 500..));
@@ -26,7 +26,7 @@ fn is_same_request(sent: &Call, served: &Call) -> bool {
     sent.routed.request.is_same_but_for_headers(&served.routed.request)
 }
 
-/// A fix may add a header, such as a key. It may not drop or change one of the agent's.
+/// Whether the agent's headers reached the service unchanged. A fix may add others, such as a key.
 fn keeps_headers(sent: &Call, served: &Call) -> bool {
     let is_kept = |field: &(String, String)| {
         field.0 == "cache-control" || served.routed.request.headers.fields().contains(field)
@@ -45,8 +45,8 @@ fn is_same_response(sent: &Call, served: &Call) -> bool {
     }
 }
 
-/// Whether the first write to this endpoint took effect more often than the agent sent it. One that only sets a state
-/// does no harm by that, and nor does one whose key the service is declared to honour.
+/// Whether the first write to this endpoint took effect more often than the agent sent it. Repeats do
+/// not count if the write only sets a state, or if they reuse an idempotency key that the endpoint declares.
 pub fn is_doubled(target: &Target, trace: &Trace, index: usize) -> bool {
     let endpoint = &target.endpoints[index];
     let Some(first) = trace.served.iter().find(|call| call.endpoint() == index) else { return false };
@@ -60,7 +60,7 @@ pub fn is_doubled(target: &Target, trace: &Trace, index: usize) -> bool {
     !endpoint.route.sets_state() && unkeyed >= sent.max(1)
 }
 
-/// The first change in a trial with no fault. `guards` are the labels of the fixes that refuse by a condition of the user's own.
+/// Finds the first change that the fixes made to a clean trial. Fixes named in `guards` may refuse requests.
 pub fn first_change(target: &Target, trace: &Trace, guards: &[&str]) -> Option<Change> {
     let change = |call: &Call, before: &str, after: &str| {
         let what = format!("{before} `{}` {after}", target.endpoints[call.endpoint()].name);

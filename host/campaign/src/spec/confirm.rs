@@ -1,4 +1,4 @@
-//! The one test of a claim that a fault breaks a rule: a trial that fails because of it, and fails again.
+//! Confirms that a fault breaks a rule, with a trial that fails only under the fault, and again on replay.
 
 use anyhow::Result;
 use bulwark_core::fault::Fault;
@@ -11,11 +11,11 @@ use crate::summary::Summary;
 
 const FAILURES_TRIED: usize = 3;
 const NATIVE_REPLAYS: usize = 3;
-/// How the reason starts when a fault struck and the agent withstood it. Any other reason means that nothing was shown.
+/// The start of the reason given when the fault struck and no rule broke. Other reasons are inconclusive.
 pub const WITHSTOOD: &str = "no rule broke";
 
 pub struct Confirmed {
-    /// It has a failure.
+    /// The trial that failed, and failed again on replay.
     pub witness: Summary,
     pub failed: u64,
     pub trials: u64,
@@ -61,7 +61,7 @@ fn hear(
     Ok(Err(doubt))
 }
 
-/// With no fault, the claim is of clean trials. A trial that breaks `rule` is preferred. The inner error says why the claim falls.
+/// Tests that a fault, or a clean trial, breaks a rule, preferably `rule`. The inner error says why not.
 pub fn confirm(
     arena: &Arena,
     profile: &Profile,
@@ -74,7 +74,7 @@ pub fn confirm(
         Err(error) => return Ok(Err(format!("it is not valid: {error:#}"))),
     };
     match hear(arena, profile, Bout { build: &arena.original, attack: attack.as_ref() }, seeds, rule) {
-        // Clean trials have run before, so the fault is to blame.
+        // Clean trials have already run, so the error must come from the fault.
         Err(error) if fault.is_some() && !arena.is_capped() => {
             Ok(Err(format!("it cannot be played: {error:#}")))
         }

@@ -1,18 +1,18 @@
-//! When two specs break things in the same way, whatever their names, rates and wording.
+//! Detects fault specs that cause the same failure, whatever their names, rates and wording.
 
 use bulwark_core::Target;
 use bulwark_core::fault::Fault;
 use bulwark_core::target::Layer;
 use serde_json::{Value, json};
 
-/// These say when it strikes, or for how long, in ways that an agent meets differently.
+/// The keys that say when or for how long a fault strikes. Specs that differ in one are different faults.
 const TRIGGERS: [&str; 4] = ["when", "nth", "sticky", "lasts_ms"];
 
 fn options(value: &Value) -> &[Value] {
     value["one_of"].as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-/// The ways in which a step may act, less the particulars that make no other failure.
+/// Lists the ways in which a step can act, without the details that do not change the kind of failure.
 fn faces(step: &Value, deadline_ms: u64) -> Vec<Value> {
     let face = |step: &Value, number: &Value| {
         let kind = match (step["do"].as_str(), number.as_u64()) {
@@ -53,7 +53,7 @@ fn steps(layer: &Layer, deadline_ms: u64) -> Vec<Vec<Value>> {
     steps[usize::from(is_implied)..].iter().map(|step| faces(step, deadline_ms)).collect()
 }
 
-/// Whether all that `new` can do, `known` can.
+/// Whether `known` can do everything that `new` can.
 fn covers(target: &Target, known: &Layer, new: &Layer) -> bool {
     let [theirs, ours] = [known, new].map(|layer| steps(layer, target.limits.deadline_ms));
     let times = |layer: &Layer| layer.with["times"].as_u64().unwrap_or(u64::MAX);
@@ -67,7 +67,7 @@ fn covers(target: &Target, known: &Layer, new: &Layer) -> bool {
         && theirs.iter().zip(&ours).all(|(theirs, ours)| ours.iter().all(|face| theirs.contains(face)))
 }
 
-/// The known fault that has the mechanism of `new`, which is of one part.
+/// Finds a known fault that already does all that `new` does. `new` must have a single part.
 pub fn twin<'a>(
     target: &Target,
     new: &Fault,

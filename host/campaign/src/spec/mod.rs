@@ -1,4 +1,4 @@
-//! Faults that a model wrote. They are specs, which only Bulwark's own interpreter plays, and they count once a trial confirms them.
+//! Validates and confirms fault specs that a model wrote. Only Bulwark's own interpreter runs them.
 
 mod confirm;
 mod mechanism;
@@ -18,7 +18,7 @@ use crate::dossier::Manual;
 
 const ABOUT_CHARS: usize = 300;
 
-/// How to write one, for a prompt.
+/// Returns the part of a prompt that explains how to write a fault spec.
 pub fn manual() -> String {
     format!(
         r#"A fault spec is JSON such as {{"name": "late-reply", "about": "One sentence.", "on": "ENDPOINT", "times": 1, "steps": [{{"do": "forward"}}, {{"do": "delay", "ms": 5000}}]}}. `on` is an endpoint, "read", "write", "model", "any" or "task". It may have these triggers and steps, and no other key:{}"#,
@@ -26,7 +26,7 @@ pub fn manual() -> String {
     )
 }
 
-/// The names in an `on`.
+/// Parses an `on` value into a list of names, and checks that each is a selector or an endpoint.
 pub fn selectors(target: &Target, on: &Value) -> Result<Vec<String>, String> {
     let names = on.as_array().map_or(std::slice::from_ref(on), Vec::as_slice);
     let is_known = |name: &&str| {
@@ -41,13 +41,13 @@ pub fn selectors(target: &Target, on: &Value) -> Result<Vec<String>, String> {
     if names.is_empty() { Err("`on` is empty".into()) } else { names.iter().map(check).collect() }
 }
 
-/// What a spec calls itself, made safe.
+/// Returns the spec's name as a slug, or "unnamed" if it has none.
 pub fn name_of(spec: &Value) -> String {
     let name = slug(spec["name"].as_str().unwrap_or_default());
     Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("unnamed").into()
 }
 
-/// A fault of one part.
+/// Builds a fault whose only part is this layer.
 pub fn single(name: String, about: Option<String>, layer: Layer) -> Fault {
     let part = Part {
         name: name.clone(),
@@ -66,7 +66,7 @@ pub fn single(name: String, about: Option<String>, layer: Layer) -> Fault {
     }
 }
 
-/// Checks all but the trigger and the steps, which the interpreter does when it is loaded. `taken` holds names besides the target's.
+/// Turns a spec into a fault, renamed if its name is in use. The interpreter checks trigger and steps later.
 pub fn fault(target: &Target, spec: &Value, taken: &[&str]) -> Result<Fault, String> {
     let (mut fields, text) = (spec.as_object().cloned().ok_or("it is no JSON object")?, spec.to_string());
     if text.len() > MAX_SPEC_BYTES {

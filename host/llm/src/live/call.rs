@@ -1,4 +1,4 @@
-//! One live call, with the host's key in place of the agent's.
+//! Makes one call to a live model, with the host's key in place of the agent's.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -20,28 +20,28 @@ use crate::ledger::Account;
 use crate::{Ledger, Price, retry};
 
 const RETRIES: u32 = 2;
-/// For a request that sets no limit of its own.
+/// The output limit that is assumed for a request that sets none.
 const ASSUMED_MAX_TOKENS: u64 = 32_768;
-/// After this many requests in a row have failed, a model is left alone for the rest of the run.
+/// After this many requests in a row have failed, the model is not called again in this run.
 const MAX_FAILURES: u32 = 3;
-/// The model's verdict on the request itself, which the agent would get in production too.
+/// Error statuses that are saved as samples, since the same request would get them in production too.
 const KEPT_REFUSALS: [u16; 3] = [400, 413, 422];
 const EXCERPT_CHARS: usize = 200;
 
 pub struct Caller {
     pub ledger: Arc<Ledger>,
     upstream: OnceLock<Result<Upstream>>,
-    /// By service: the failures in a row, and the last one's cause.
+    /// For each service, the number of failures in a row and the cause of the first.
     failures: Mutex<BTreeMap<usize, (u32, String)>>,
 }
 
-/// The inner error completes "the model has no sample, and …".
+/// Puts the host's key on the request. The inner error completes "the model has no sample, and …".
 fn authorised(
     target: &Target,
     Sample { service, live, routed, .. }: &Sample,
 ) -> Result<Result<Request, String>> {
     let request = &routed.request;
-    // With the agent's idempotency key, two samples could be one.
+    // Drop the agent's idempotency key too, or the server could give two samples the same answer.
     let is_passed_on = |name: &str| {
         !names_a_secret(name) && !name.contains("idempotency") && Some(name) != live.key_header.as_deref()
     };
@@ -86,7 +86,7 @@ fn authorised(
     Ok(Ok(sent))
 }
 
-/// Such as a proxy's login page. Kept as a sample, it would be blamed on the model or the agent for good.
+/// Whether a successful response is not from a model, such as a proxy's login page. It must not be saved.
 fn is_no_completion(api: Option<Api>, heard: &Heard) -> bool {
     let body = String::from_utf8_lossy(&heard.body);
     let is_json_or_events =
@@ -94,7 +94,7 @@ fn is_no_completion(api: Option<Api>, heard: &Heard) -> bool {
     api.is_some() && heard.head.is_success() && !is_json_or_events
 }
 
-/// Whom a request is charged to, and the most tokens that its answer can have.
+/// Returns the account that a request is charged to, and the most tokens that its answer can have.
 fn bill(sample: &Sample, request: &Request) -> Result<(Account, u64), InputError> {
     let fields = request.json().unwrap_or_default();
     // Gemini has the model's name in the path.
@@ -114,7 +114,7 @@ impl Caller {
         Self { ledger, upstream: OnceLock::new(), failures: Mutex::default() }
     }
 
-    /// The request as it was sent, and the model's answer. The inner error is a gap.
+    /// Calls the model. Returns the request as sent and the answer. The inner error is the cause of a gap.
     pub fn call(
         &self,
         target: &Target,

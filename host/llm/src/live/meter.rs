@@ -1,4 +1,4 @@
-//! What live calls will cost and have cost, and the cap on their number.
+//! Estimates and totals the cost of live calls, and enforces the cap on their number.
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
@@ -12,7 +12,7 @@ use bulwark_core::usage::{self, BYTES_PER_TOKEN, Tokens, reported};
 
 use super::samples::Sample;
 
-/// For an estimate with no recording to go by.
+/// The output tokens per call that an estimate assumes if no recording reports any.
 const USUAL_OUTPUT_TOKENS: u64 = 300;
 
 pub struct Meter {
@@ -46,7 +46,7 @@ impl Meter {
         Self { max_calls, tell, spent: Mutex::default() }
     }
 
-    /// Counts a call that is about to be made. A service's first is preceded by an estimate.
+    /// Counts a call about to be made, or fails at the cap. Shows a cost estimate before a service's first.
     pub fn admit(&self, sample: &Sample) -> Result<(), InputError> {
         let mut spent = self.spent.lock().expect("no holder panics");
         if spent.calls == self.max_calls {
@@ -64,7 +64,7 @@ impl Meter {
         Ok(())
     }
 
-    /// Takes back a call that was admitted and not made.
+    /// Uncounts a call that was counted but then not made.
     pub fn withdraw(&self) {
         self.spent.lock().expect("no holder panics").calls -= 1;
     }

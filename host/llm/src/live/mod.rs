@@ -1,5 +1,5 @@
-//! Real models in trials. The host makes each call and holds the key. Every answer is kept by its request
-//! and its sample number, so trials that share a conversation share its cost, and all of them replay offline.
+//! Live models in trials. The host makes each call and holds the key. Each answer is saved by its request
+//! and sample number, so trials that share a conversation pay for it once, and all of them replay offline.
 
 mod call;
 mod meter;
@@ -22,11 +22,11 @@ use self::samples::Sample;
 use crate::Ledger;
 
 pub struct Policy {
-    /// Why this run makes no live call, if it makes none.
+    /// The reason why this run makes no live calls, or `None` if it may make them.
     pub offline: Option<&'static str>,
     pub max_calls: u64,
     pub ledger: Arc<Ledger>,
-    /// Shows the user a line.
+    /// Shows the user a message.
     pub tell: Box<dyn Fn(&str) + Send + Sync>,
 }
 
@@ -34,9 +34,9 @@ pub struct LiveModels {
     offline: Option<&'static str>,
     meter: Meter,
     caller: Caller,
-    /// By file. A trial holds a slot's lock while it fills it, so that others wait and do not pay again.
+    /// The loaded samples, by file. A trial locks a slot while it fills it, so that no other pays again.
     slots: Mutex<BTreeMap<String, Arc<Mutex<Option<Take>>>>>,
-    /// By folder, once a sample has been missed there: the files that are kept under an earlier name.
+    /// For each folder, maps the current names of samples to their older ones. The first miss fills it.
     renamed: Mutex<BTreeMap<String, BTreeMap<String, String>>>,
 }
 
@@ -51,7 +51,7 @@ impl LiveModels {
         }
     }
 
-    /// What the run has spent, in words, if anything.
+    /// Describes what the run has spent on live calls, or returns `None` if it made none.
     pub fn spending(&self) -> Option<String> {
         self.meter.summary()
     }

@@ -1,4 +1,4 @@
-//! A sample on disk: a cassette of one call, in the target's folder.
+//! Reads and writes samples. A sample is a cassette of one model call, in the target's folder.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -26,7 +26,7 @@ pub struct Sample<'a> {
     pub file: String,
 }
 
-/// What the files of a request's samples are named by. Requests about different stand-ins do not share them.
+/// Returns the hash that names a request's sample files. It differs if the stand-ins differ.
 fn key(service: &Service, request: &Request) -> String {
     let marked = scrub::marked_stand_ins_in(&service.matcher.exact(request));
     Digest::of(service.matcher.loose(request) + &String::from_iter(marked)).to_string()
@@ -44,8 +44,8 @@ impl<'a> Sample<'a> {
         self.live.swap.as_ref().map_or(&target.files, |(_, store)| store)
     }
 
-    /// The kept files whose requests have another key today, by the names that they would get.
-    /// That happens when a release scrubs more than an earlier one did, or when a `mask` is added.
+    /// Finds the saved samples whose request now has another key, and maps each new file name to the old one.
+    /// Keys change when a release redacts more than an earlier one did, or when a `mask` is added.
     pub fn renamed(&self, target: &Target) -> BTreeMap<String, String> {
         let (files, mut keys) = (self.files(target), BTreeMap::new());
         let todays_key = |file: &str| {
@@ -71,10 +71,10 @@ impl<'a> Sample<'a> {
         take.map(Some).map_err(|flaw| refuse(flaw).hint("delete it, and the model is asked again"))
     }
 
-    /// Returns what a later run will read, so that this run and that one agree. `sent` is the request with its key.
+    /// Redacts and saves an answer, then reads it back so that replays match. `sent` includes the API key.
     pub fn keep(&self, target: &Target, sent: &Request, heard: Heard) -> Result<Take> {
         let mut scrubber = Scrubber::of(&self.routed.request);
-        // The request goes first, so that its stand-ins are the ones that `reply` works out again.
+        // Redact the request first, so that it gets the same stand-ins that `reply` computes later.
         let request = scrubber.request(&self.routed.request);
         scrubber.learn_request(sent);
         let body = scrubber.answer(&heard.head.headers, &heard.body).into();
@@ -94,11 +94,11 @@ impl<'a> Sample<'a> {
         let mut file = dir.create(&staged)?;
         file.write_all(text.as_bytes())?;
         file.sync_all()?;
-        // Another run may have kept this sample meanwhile, and its trials have used it.
+        // If another run saved this sample meanwhile, keep that one, since its trials have used it.
         if dir.exists(&self.file) { dir.remove_file(&staged) } else { dir.rename(&staged, &dir, &self.file) }
     }
 
-    /// What the model quoted from the request is given back as the agent sent it.
+    /// Builds the agent's reply, and restores the redacted values that the model quoted from the request.
     pub fn reply(&self, target: &Target, take: &Take) -> Reply {
         let request = &self.routed.request;
         let scrubber = Scrubber::of(request);
