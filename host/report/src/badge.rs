@@ -5,7 +5,7 @@ use bulwark_campaign::fix::FixResult;
 use crate::format;
 
 const LABEL: &str = "bulwark";
-/// Wide enough for digits in 11px Verdana.
+/// The width of a character in pixels, enough for a digit in 11px Verdana.
 const CHARACTER_WIDTH: usize = 7;
 const PADDING: usize = 12;
 

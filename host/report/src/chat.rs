@@ -1,4 +1,4 @@
-//! A run in a few lines, for Slack and Discord. Nothing in it can mention, link or format.
+//! Short summaries of a run for Slack and Discord, escaped so that they cannot mention, link or format.
 
 use bulwark_campaign::fix::FixResult;
 use bulwark_campaign::gate::{Decision, GateReport};
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::{format, markdown};
 
-/// In UTF-16, which is the stricter reading of their limits: 150 for Slack's header, and 3,000 for its section.
+/// The longest title, in UTF-16 units (the stricter count). Slack allows 150, and 3,000 for the body.
 const TITLE_UNITS: usize = 149;
 const LINE_UNITS: usize = 280;
 const LINES: usize = 9;
@@ -24,7 +24,7 @@ pub struct Summary {
     lines: Vec<String>,
 }
 
-/// Cut before it is escaped, so that no escape is cut in two.
+/// Escapes text and fits it within `units`. It cuts before escaping, so that no escape is split.
 fn fitted(raw: &str, units: usize, escape: fn(&str) -> String) -> String {
     let mut kept: String = one_line(raw).chars().take(units + 1).collect();
     let mut ending = "";
@@ -35,12 +35,12 @@ fn fitted(raw: &str, units: usize, escape: fn(&str) -> String) -> String {
     escape(&kept) + ending
 }
 
-/// Slack reads `<…>` even in plain text's fallback, and some of its clients a bare `@name`.
+/// Disarms links and mentions. Slack reads `<…>` even in fallback text, and some clients a bare `@name`.
 fn for_slack(raw: &str) -> String {
     raw.replace('<', "‹").replace('>', "›").replace('@', "@\u{200b}").replace("://", ":\u{200b}//")
 }
 
-/// `is_clear` is false for a run that held and still calls for a look.
+/// Picks the message's colour. `is_clear` is false for a run that passed but still needs attention.
 fn colour(conclusion: &Conclusion, is_clear: bool) -> u32 {
     match conclusion.status {
         Showing::Held if is_clear => GREEN,

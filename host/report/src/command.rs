@@ -3,13 +3,10 @@
 /// What a command needs in order to find the target and the run again.
 #[derive(Debug, Clone, Default)]
 pub struct Commands {
-    /// `--target` as the user gave it.
     pub target: String,
-    /// `--out`, if the user gave it.
     pub out: Option<String>,
-    /// Each `--pack`.
     pub packs: Vec<String>,
-    /// The tasks of the run's trials, unless they are the target's own.
+    /// The `--traffic` file with the run's tasks. `None` if the run used the target's own tasks.
     pub traffic: Option<String>,
 }
 
@@ -22,12 +19,12 @@ pub fn check(target: &str) -> String {
 }
 
 impl Commands {
-    /// With `run`, the trial has that run's fixes.
+    /// Returns the command that replays a trial, with the fixes of `run` if one is given.
     pub fn replay(&self, fault: Option<&str>, seed: u64, run: Option<&str>) -> String {
         self.trial("replay", fault, seed, run)
     }
 
-    /// For a trial whose parts were picked when the target may have had other faults.
+    /// Like `replay`, but names each `--part`, since the target's faults may have changed since the trial.
     pub fn replay_parts(&self, fault: Option<&str>, seed: u64, parts: &[String]) -> String {
         parts
             .iter()
@@ -46,13 +43,13 @@ impl Commands {
         Self { packs: Vec::new(), ..self.clone() }.command("build", &[])
     }
 
-    /// Shield as a server. The patch brings the packs that its fixes need.
+    /// Returns the command that starts shield as a server. It needs no `--pack`: the patch adds the packs.
     pub fn shield(&self, is_proven: bool) -> String {
         let command = Self { packs: Vec::new(), ..self.clone() }.command("shield", &[]);
         if is_proven { command + " --require-proof" } else { command }
     }
 
-    /// Shield around the agent's command, in the folder that its trials ran in.
+    /// Returns the command that runs the agent under shield, in the folder that its trials ran in.
     pub fn shield_around(&self, is_proven: bool, workdir: Option<&str>, words: &[String]) -> String {
         let below: Vec<_> =
             workdir.unwrap_or_default().split('/').filter(|part| !["", "."].contains(part)).collect();
@@ -68,7 +65,7 @@ impl Commands {
         format!("{enter}{} -- {}", Self { target, ..Self::default() }.shield(is_proven), words.join(" "))
     }
 
-    /// A native agent gets few enough trials for a first finding in minutes.
+    /// Returns the first `chaos` command to try. A native agent gets few trials, so that it ends in minutes.
     pub fn first_attack(&self, is_native: bool) -> String {
         self.command("chaos", &[("--trials", is_native.then_some("2"))])
     }
@@ -78,7 +75,7 @@ impl Commands {
         Self { packs: self.packs.iter().cloned().chain(more).collect(), ..self.clone() }
     }
 
-    /// Applies a run's patch from wherever Bulwark was run.
+    /// Returns the command that applies a run's patch, from the folder where Bulwark was run.
     pub fn apply(&self, folder: &std::path::Path, patch: &std::path::Path) -> String {
         let patch = quote(&patch.to_string_lossy());
         match folder.to_string_lossy().as_ref() {

@@ -1,4 +1,4 @@
-//! Unit costs from stored runs. What was measured is kept apart from what is assumed, and from what follows from both.
+//! Unit costs of stored runs, with measured, assumed and derived figures kept apart.
 
 use std::collections::BTreeMap;
 
@@ -15,15 +15,15 @@ pub struct Costs {
     pub schema: u32,
     pub assumptions: Assumptions,
     pub rows: Vec<Row>,
-    /// Runs that hold no usage, such as merges, or that cannot be read.
+    /// How many runs were skipped because they are unreadable or record no usage, as merges do.
     pub left_out: u64,
 }
 
 #[derive(Serialize)]
 pub struct Assumptions {
-    /// Dollars for an hour of one of `--jobs`.
+    /// The price in dollars of one core for an hour. A run uses one core for each of its `--jobs`.
     pub core_hour: f64,
-    /// Each price that a run was charged at.
+    /// Every distinct model price that the runs were charged.
     pub prices: Vec<ModelPrice>,
 }
 
@@ -47,16 +47,16 @@ pub struct Measured {
     pub runs: u64,
     pub trials: u64,
     pub accepted_fixes: u64,
-    /// Each run's time, times its `--jobs`.
+    /// The sum of each run's duration multiplied by its `--jobs`.
     pub core_seconds: f64,
     pub model_calls: u64,
-    /// Of those, the ones whose tokens no server reported.
+    /// How many model calls have estimated token counts, because the server reported none.
     pub estimated_calls: u64,
     pub input_tokens: u64,
     pub output_tokens: u64,
 }
 
-/// In dollars.
+/// Costs in dollars, computed from the measurements and the assumptions.
 #[derive(Serialize)]
 pub struct Derived {
     pub compute: f64,
@@ -115,7 +115,7 @@ impl Costs {
         }
     }
 
-    /// One figure a line.
+    /// Renders the costs as CSV, with one figure on each line.
     pub fn csv(&self) -> String {
         let mut out = String::from("kind,subject,command,figure,value\r\n");
         let mut add = |kind: &str, subject: &str, command: &str, figures: serde_json::Value| {
@@ -142,7 +142,7 @@ impl Costs {
     }
 }
 
-/// Text that no spreadsheet takes for a formula.
+/// Quotes a CSV cell, and escapes it so that no spreadsheet runs it as a formula.
 fn cell(text: &str) -> String {
     let text = one_line(text);
     format!(

@@ -20,7 +20,7 @@ pub struct Drafted {
     /// Whether each recorded task passes against the target. `None` if that was not tried.
     pub replays: Option<bool>,
     pub notes: Vec<String>,
-    /// What was written that still looks like a secret or a person.
+    /// Values in the written files that still look like a secret or personal data.
     pub kept: Vec<Leftover>,
     #[serde(skip)]
     pub next: String,

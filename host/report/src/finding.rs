@@ -1,4 +1,4 @@
-//! A finding as a pack of one fault, which `replay`, `fix` and `check` take like any other.
+//! The files of an `explore` run. Each finding is a pack of one fault, for `replay`, `fix` and `check`.
 
 use std::path::Path;
 
@@ -13,12 +13,12 @@ use crate::folder::{self, Files};
 
 pub const EXPLORATION: &str = "explore.json";
 
-/// The finding's file, in its run's folder.
+/// Returns the path of a finding's pack, relative to its run's folder.
 pub fn path(name: &str) -> String {
     format!("findings/{}.toml", bulwark_core::text::slug(name))
 }
 
-/// The run's files. It also tells each finding where it will be, once they are saved in `run_folder`.
+/// Builds the run's files, and fills in each finding's commands and its pack's path under `run_folder`.
 pub fn files(
     target: &Target,
     exploration: &mut Exploration,

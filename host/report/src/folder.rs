@@ -17,14 +17,14 @@ use crate::{badge, markdown, patch};
 pub const PATCH: &str = "fix.patch";
 pub const PULL_REQUEST: &str = "pull-request.md";
 pub const GATE: &str = "gate.json";
-/// The real tasks that a gate ran.
+/// The file that holds the real tasks that a gate ran.
 pub const TASKS: &str = "tasks.jsonl";
 pub const TRACE: &str = "trace.json";
 pub const SCORECARD: &str = "scorecard.json";
 pub const BEFORE: &str = "before.json";
 pub const RESULT: &str = "result.json";
 
-/// Contents, by path.
+/// The contents of a run's files, by path within its folder.
 pub type Files = BTreeMap<String, String>;
 
 pub fn json(value: &impl Serialize) -> Result<String> {

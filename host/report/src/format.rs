@@ -1,4 +1,4 @@
-//! Numbers and verdicts as every report writes them.
+//! Formats numbers and verdicts, so that every report writes them in the same way.
 
 use bulwark_campaign::baseline::{Comparison, Status};
 use bulwark_campaign::fix::Claim;
@@ -9,7 +9,7 @@ use bulwark_core::conclusion::Showing;
 use bulwark_core::coverage::{RuleCoverage, untested_rules};
 use bulwark_core::text::count;
 
-/// To one decimal place, but never 100% or 0% unless it is exactly that.
+/// Formats a share as a percentage to one decimal place, never rounding to 100% or 0%.
 pub fn percent(share: f64) -> String {
     match share * 100.0 {
         exact if exact == 0.0 || exact == 100.0 => format!("{exact:.0}%"),
@@ -17,7 +17,7 @@ pub fn percent(share: f64) -> String {
     }
 }
 
-/// A share that was chosen, such as an SLO, with the digits that it has.
+/// Formats a configured share, such as an SLO, as a percentage with all of its digits.
 pub fn exact_percent(share: f64) -> String {
     format!("{}%", format!("{:.7}", share * 100.0).trim_end_matches('0').trim_end_matches('.'))
 }
@@ -34,7 +34,7 @@ pub fn resilience(scorecard: &Scorecard) -> String {
     scorecard.resilience.map_or("unknown".into(), percent)
 }
 
-/// How often the rules held and the goal was met, which every headline gives beside the resilience.
+/// Formats how often the rules held and the goal was met. Reports show this beside the resilience.
 pub fn rules_and_goal(rules_held: Option<f64>, goal_met: Option<f64>) -> String {
     let [rules, goal] = [rules_held, goal_met].map(|share| share.map_or("unknown".into(), percent));
     format!("Rules held: {rules}. Goal met: {goal}.")
@@ -47,12 +47,12 @@ pub fn rules_and_goal_change(before: &Scorecard, after: &Scorecard) -> String {
     format!("Rules held: {}. Goal met: {}.", change(|card| card.rules_held), change(|card| card.goal_met))
 }
 
-/// The share of the trials with a verdict that `count` is.
+/// Formats `count` as a percentage of the trials that have a verdict.
 pub fn share(count: u64, score: &Score) -> String {
     if score.decided() == 0 { "unknown".into() } else { percent(count as f64 / score.decided() as f64) }
 }
 
-/// As in "call 2 of refund: 3 of 17 pass, and 0 meet the goal".
+/// Formats the score of one strike, as in "refund, call 2: 3 of 17 pass, and 0 meet the goal".
 pub fn strike(strike: &StrikeScore) -> String {
     let place = match (&strike.at.endpoint, strike.at.call) {
         (None, _) => "the start".into(),
@@ -62,14 +62,14 @@ pub fn strike(strike: &StrikeScore) -> String {
     format!("{place}: {} of {} pass, and {} meet the goal", strike.passed, strike.trials, strike.goal_met)
 }
 
-/// Whole units, with thousands set apart.
+/// Formats an amount of money in whole units, with commas between thousands.
 pub fn amount(currency: &str, amount: f64) -> String {
     let digits = format!("{:.0}", amount.abs());
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
     format!("{}{currency}{}", if amount <= -0.5 { "-" } else { "" }, groups.join(","))
 }
 
-/// To the cent, or to two digits if it is less than ten of them.
+/// Formats dollars to the cent, or to two significant digits below ten cents.
 pub fn dollars(amount: f64) -> String {
     let places = if amount > 0.0 { (1.0 - amount.log10().floor()).clamp(2.0, 9.0) } else { 2.0 };
     format!("${amount:.*}", places as usize)
@@ -85,7 +85,7 @@ pub fn weak_link(found: &FoundLink) -> String {
     format!("{endpoint}{}{location}", found.says)
 }
 
-/// What makes a rule's holding worth less than it seems.
+/// Returns warnings about rules that no trial exercised, or that read a field that no trial has.
 pub fn rule_doubts(rules: &[RuleCoverage]) -> Vec<String> {
     let mut doubts = untested_rules(rules, |RuleCoverage { says, needs, .. }| {
         format!(

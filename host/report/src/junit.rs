@@ -9,12 +9,12 @@ use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 use crate::command::Commands;
 use crate::format;
 
-/// XML has no way to write the last two characters of the plane.
+/// Puts text on one line, and replaces U+FFFE and U+FFFF, which XML cannot represent.
 fn text(raw: &str) -> String {
     one_line(raw).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}")
 }
 
-/// It fails if there is a `failure`, whose first line is the message.
+/// Builds a test case. It fails if `failure` is given, whose first line becomes the message.
 fn case(name: &str, failure: Option<Vec<String>>) -> TestCase {
     let mut status = TestCaseStatus::success();
     if let Some(lines) = failure {
@@ -74,7 +74,7 @@ pub fn check(report: &CheckReport, commands: &Commands) -> Result<String> {
     document(&report.target, vec![("regressions", tests.collect()), ("baseline", scores)])
 }
 
-/// If `is_strict`, what warns fails too.
+/// Renders a gate's report as JUnit XML. If `is_strict`, warnings count as failures.
 pub fn gate(report: &GateReport, commands: &Commands, is_strict: bool) -> Result<String> {
     let fails = !report.conclusion.held() || (is_strict && report.verdict == Decision::Warning);
     let measures = report.measures.iter().map(|row| {

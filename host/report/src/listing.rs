@@ -1,4 +1,4 @@
-//! What a target has, as `faults --json` and `rules --json` print it.
+//! Lists of a target's faults and rules, as `faults --json` and `rules --json` print them.
 
 use anyhow::Result;
 use bulwark_campaign::scorecard::Scorecard;
@@ -11,10 +11,10 @@ use serde::Serialize;
 #[derive(Serialize)]
 pub struct FaultListing {
     pub schema: u32,
-    /// `None` outside a target, where only the packs can be listed.
+    /// The target's name. `None` outside a target, where only the packs can be listed.
     pub target: Option<String>,
     pub faults: Vec<ListedFault>,
-    /// What the manifest and the playbooks offer Blue.
+    /// The fixes that the manifest and the playbooks offer to Blue.
     pub candidates: Vec<ListedCandidate>,
     /// How many built-in faults are left out.
     pub unlisted: usize,
@@ -25,10 +25,10 @@ pub struct ListedFault {
     pub name: String,
     pub about: Option<String>,
     pub source: String,
-    /// `always`, `by-name`, or the flag that turns it on.
+    /// When the fault runs: `always`, `by-name`, or the name of the flag that turns it on.
     pub runs: &'static str,
     pub hits: Vec<String>,
-    /// For faults that come together.
+    /// The names of its parts, if it combines several faults.
     pub parts: Vec<String>,
 }
 
@@ -41,7 +41,7 @@ pub struct ListedCandidate {
 }
 
 impl FaultListing {
-    /// Unless `all`, leaves out the built-in faults that run only by name.
+    /// Lists the faults. For a real target, built-ins that run only by name are left out unless `all` is set.
     pub fn new(target: &Target, is_real: bool, all: bool) -> Self {
         let is_idle = |fault: &&Fault| {
             fault.enlisted == Enlisted::ByName && matches!(fault.provenance, Provenance::BuiltIn(_))
@@ -84,7 +84,7 @@ impl FaultListing {
 pub struct RuleListing {
     pub schema: u32,
     pub target: String,
-    /// Clean and faulted, that the rules were tried on.
+    /// How many trials the rules were checked on, counting both clean and faulted ones.
     pub trials: u64,
     pub rules: Vec<ListedRule>,
 }
@@ -92,14 +92,14 @@ pub struct RuleListing {
 #[derive(Serialize)]
 pub struct ListedRule {
     pub says: String,
-    /// `written`, `pattern` or `model`.
+    /// Where the check came from: `written`, `pattern` or `model`.
     pub source: &'static str,
     pub pattern: Option<&'static str>,
     pub model: Option<String>,
     pub check: String,
-    /// The check, in English.
+    /// The check, explained in English.
     pub means: String,
-    /// Left out if no trials were run.
+    /// How the rule fared in the trials. Omitted if none were run.
     #[serde(flatten)]
     pub tried: Option<Tried>,
 }
@@ -154,7 +154,6 @@ impl RuleListing {
     }
 }
 
-/// What `rules --patterns --json` prints.
 #[derive(Serialize)]
 pub struct PatternListing {
     pub schema: u32,

@@ -1,4 +1,4 @@
-//! `fix.patch`: the accepted fixes, their proof and their regression tests, as changes to the target's folder.
+//! Builds `fix.patch`, which adds the accepted fixes, their proof and their regression tests to the target.
 
 use std::collections::BTreeMap;
 
@@ -16,13 +16,13 @@ use similar::{DiffOp, TextDiff};
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, Value};
 
 const BYTE_ORDER_MARK: char = '\u{feff}';
-/// A longer `with` is written one key to a line.
+/// The widest `with` table that is written inline. A wider one gets a line for each key.
 const INLINE_WIDTH: usize = 90;
 
 const CONTEXT_LINES: usize = 3;
 
-/// The changes as a unified diff. Where the lines around a change hold a secret, it shows as few as it can:
-/// `git apply` needs the one after a change, and none before it.
+/// Renders the changes as the hunks of a unified diff. If the context holds a secret, it is cut to the
+/// minimum: `git apply` needs one line after a change, and none before it.
 fn hunks(old: &str, new: &str) -> String {
     let (diff, lines) = (TextDiff::from_lines(old, new), Vec::from_iter(old.split_inclusive('\n')));
     let shows_a_secret = |op: &DiffOp| {
@@ -34,7 +34,7 @@ fn hunks(old: &str, new: &str) -> String {
         groups = diff.grouped_ops(1);
     }
     let hunk = |mut ops: Vec<DiffOp>| {
-        // A hunk that holds no line of the file could not be placed.
+        // Drop leading context that shows a secret, unless no old line would be left to locate the hunk.
         if shows_a_secret(&ops[0]) && ops[1..].iter().any(|op| !op.old_range().is_empty()) {
             ops.remove(0);
         }
@@ -43,7 +43,7 @@ fn hunks(old: &str, new: &str) -> String {
     groups.into_iter().filter(|ops| !ops.is_empty()).map(hunk).collect()
 }
 
-/// Paths are relative to the target's folder. There are no `diff --git` lines, since with them
+/// Builds the patch, with paths relative to the target's folder. It has no `diff --git` lines: with them,
 /// `git apply` would read the paths from the repository's root, and silently skip them in a subfolder.
 pub fn patch(target: &Target, result: &FixResult, build: &Build) -> Result<String> {
     let mut files: BTreeMap<String, String> = result.stack.edits.clone();
@@ -61,7 +61,7 @@ pub fn patch(target: &Target, result: &FixResult, build: &Build) -> Result<Strin
     for (path, new) in files {
         let old = target.files.read(&path, MAX_TEXT_FILE_BYTES).ok().map(String::from_utf8).transpose();
         let old = old.with_context(|| format!("{path} is not text, so a patch cannot change it"))?;
-        // The tab ends a name that holds spaces.
+        // A tab marks the end of a file name that contains spaces.
         let name = |side: &str| format!("{side}/{path}{}", if path.contains(' ') { "\t" } else { "" });
         let old_name = if old.is_some() { name("a") } else { "/dev/null".into() };
         let hunks = hunks(old.as_deref().unwrap_or_default(), &new);
@@ -72,7 +72,7 @@ pub fn patch(target: &Target, result: &FixResult, build: &Build) -> Result<Strin
     Ok(patch)
 }
 
-/// The packs from outside the target that its new tests or fixes need. A patch can add those that are text.
+/// Returns the packs from outside the target that its new tests or fixes need. A patch can add text ones.
 pub fn borrowed_packs<'a>(target: &'a Target, result: &'a FixResult) -> impl Iterator<Item = &'a Pack> {
     let for_tests =
         result.regressions.iter().filter_map(|test| test.fault.as_deref()).any(|fault| target.borrows(fault));
@@ -81,7 +81,7 @@ pub fn borrowed_packs<'a>(target: &'a Target, result: &'a FixResult) -> impl Ite
     target.packs.iter().filter(move |pack| pack.outside.is_some() && (for_tests || holds_a_fix(pack)))
 }
 
-/// The manifest with `[[fixes]]` added. `fixes` holds those of `own`, in order, with new ones among them.
+/// Adds the new `[[fixes]]` to the manifest. `fixes` holds all of `own`, in order, plus the new ones.
 fn manifest(text: &str, own: &[Layer], fixes: &[Layer]) -> Result<String> {
     let mut document: DocumentMut = text.parse()?;
     let written =
@@ -91,13 +91,13 @@ fn manifest(text: &str, own: &[Layer], fixes: &[Layer]) -> Result<String> {
     for fix in fixes {
         tables.push(kept.next_if(|(layer, _)| *layer == fix).map(|(_, table)| table).unwrap_or_else(|| {
             let mut table = fix_table(fix);
-            // Tables are written by position, so a new one takes that of the one it must precede.
+            // toml_edit orders tables by position, so a new one takes that of the table it precedes.
             table.set_position(kept.peek().map_or(Some(isize::MAX), |(_, next)| next.position()));
             table
         }));
     }
     document.insert("fixes", Item::ArrayOfTables(tables));
-    // toml_edit forgets how the file was saved.
+    // Restore the line endings and the byte order mark, which toml_edit drops.
     let mut edited = document.to_string();
     if text.contains("\r\n") {
         edited = edited.replace("\r\n", "\n").replace('\n', "\r\n");
@@ -108,7 +108,7 @@ fn manifest(text: &str, own: &[Layer], fixes: &[Layer]) -> Result<String> {
     Ok(edited)
 }
 
-/// The `[[fixes]]` tables for these fixes.
+/// Renders these fixes as `[[fixes]]` tables.
 pub fn fixes_toml(fixes: &[Layer]) -> String {
     let mut document = DocumentMut::new();
     document.insert("fixes", Item::ArrayOfTables(fixes.iter().map(fix_table).collect()));

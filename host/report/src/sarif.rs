@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 const URI_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
-/// In a message, square brackets make links and curly ones placeholders.
+/// Builds a SARIF message, escaping square brackets (links) and curly ones (placeholders).
 fn text(raw: &str) -> Value {
     let plain = one_line(raw).replace('\\', "\\\\").replace('[', "\\[").replace(']', "\\]");
     json!({"text": plain.replace('{', "{{").replace('}', "}}")})
@@ -49,8 +49,8 @@ fn notification(pass: &PassReport) -> Value {
     json!({"level": if pass.status == Status::Incomplete { "error" } else { "note" }, "message": text(&said)})
 }
 
-/// `folder` is where the findings' locations start.
-/// An accepted risk is no result: GitHub ignores `suppressions`, and would open an alert for it.
+/// Renders an audit as SARIF. The findings' locations are relative to `folder`.
+/// Accepted risks are not listed as results: GitHub ignores `suppressions`, and would open alerts for them.
 pub fn audit(report: &Report, folder: &Path) -> Value {
     let all = || report.findings.iter();
     let rules: BTreeMap<_, _> =

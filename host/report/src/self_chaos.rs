@@ -16,14 +16,14 @@ pub struct SelfChaos {
 #[derive(Serialize)]
 pub struct Scenario {
     pub name: &'static str,
-    /// The built-in fault that staged it, if one did.
+    /// The built-in fault that caused the failure, if one did.
     pub fault: Option<&'static str>,
-    /// The failure really happened.
+    /// Whether the failure really happened.
     pub injected: bool,
-    /// What the run said of its recovery.
+    /// The recovery messages that the run reported.
     pub events: Vec<String>,
     pub equals_control: bool,
     pub recovered: bool,
-    /// Why the run ended, if it did.
+    /// The error that ended the run, if any.
     pub error: Option<String>,
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 pub struct Scaffolded {
     pub schema: u32,
     pub written: Vec<String>,
-    /// The commands to run, in order.
+    /// The commands that the user should run next, in order.
     pub next: Vec<String>,
 }
 
@@ -21,7 +21,6 @@ pub struct Built {
 pub struct BuiltComponent {
     pub file: String,
     pub kind: Kind,
-    /// False if it was up to date.
     pub rebuilt: bool,
     pub warnings: Vec<String>,
 }
@@ -38,7 +37,7 @@ pub struct Checkup {
 pub struct Finding {
     pub name: String,
     pub ok: bool,
-    /// By the target in hand.
+    /// Whether the current target needs this check to pass.
     pub needed: bool,
     pub found: String,
     pub mend: Option<String>,

@@ -14,7 +14,7 @@ use serde_json::Value;
 use bulwark_core::scrub::without_secrets;
 
 const EXCERPT_CHARS: usize = 90;
-/// Of a body, that are searched for keys.
+/// How many bytes at the start of a body are searched for secrets before an excerpt is taken.
 const SCRUBBED_BYTES: usize = 1 << 20;
 
 /// What `replay --json` prints.
@@ -31,11 +31,10 @@ pub struct Replay {
     pub passed: bool,
     pub status: Status,
     pub conclusion: Conclusion,
-    /// The rules that broke.
     pub rules: Vec<String>,
     /// A request that the backend had no answer for. The trial then neither passed nor failed.
     pub gap: Option<String>,
-    /// How often the seed was run, and how many of those failed. The rest is of the first that did.
+    /// How often the seed was run; `reproduced` counts the failures. The other fields show the first failure.
     pub tries: u64,
     pub reproduced: u64,
     pub unevaluated: Vec<String>,
@@ -73,10 +72,10 @@ pub struct Entry {
     pub by: Role,
     pub endpoint: Option<String>,
     pub text: String,
-    /// For `sent` and `served`: the whole call, as a rule sees it.
+    /// For `sent` and `served` events: the whole call, as a rule sees it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub call: Option<Value>,
-    /// With `call`: how it went.
+    /// How the call went. Present whenever `call` is.
     #[serde(flatten)]
     pub course: Option<Course>,
 }
@@ -87,7 +86,7 @@ pub struct Course {
     pub until_ms: u64,
     pub end: CallEnd,
     pub took_effect: bool,
-    /// What a model's reply decided.
+    /// For a model call: the tools that the reply called, or else its text.
     pub decision: Option<String>,
 }
 
@@ -103,7 +102,7 @@ pub struct Diff {
 
 impl Diff {
     pub fn new(before: Replay, after: Replay) -> Self {
-        // Real times never agree.
+        // Compare times only in hermetic trials, since real times never match.
         let same = |(a, b): (&Entry, &Entry)| {
             (a.kind, &a.endpoint, &a.text) == (b.kind, &b.endpoint, &b.text)
                 && (a.at_ms == b.at_ms || !before.hermetic)
@@ -257,12 +256,12 @@ fn is_model(target: &Target, call: &Call) -> bool {
     target.endpoints[call.endpoint()].effect == Effect::Model
 }
 
-/// A model's request is the whole conversation again, so its body is left out.
+/// Describes a request in one line. A model's body is left out, since it repeats the whole conversation.
 fn request(target: &Target, sent: &[Call], call: &Call) -> String {
     let request = &call.routed.request;
     let body = if is_model(target, call) { String::new() } else { excerpt(&request.body) };
     let header = target.endpoints[call.endpoint()].idempotency_header.as_deref();
-    // Real keys are random, and a diff must not part at one.
+    // Label idempotency keys in order of first use. Real keys are random, and would make diffs diverge.
     let keys = sent.iter().filter_map(|call| call.routed.request.headers.get(header?));
     let mut seen = std::collections::BTreeSet::new();
     let key = header.and_then(|header| request.headers.get(header));
@@ -303,7 +302,7 @@ fn decided(target: &Target, call: &Call) -> Option<String> {
     decision(&is_model(target, call).then(|| call.response_json())??)
 }
 
-/// What a model's reply decided, without its wrapping, on any of the three APIs.
+/// Extracts the tool calls, or else the text, from a model's reply in any of the three APIs.
 fn decision(completion: &Value) -> Option<String> {
     let message = completion.pointer("/choices/0/message").unwrap_or(completion);
     let parts = ["tool_calls", "output", "content"].iter().find_map(|list| message[list].as_array());

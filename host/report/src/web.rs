@@ -14,7 +14,7 @@ macro_rules! sources {
 static STYLE: LazyLock<String> =
     LazyLock::new(|| sources!("base.css", "runs.css", "trial.css").concat().replace('\r', ""));
 
-/// The modules as one, each after those that it uses at once. Their imports are single lines.
+/// All modules as one script, each after those it needs at load time. An import must fit on one line.
 static SCRIPT: LazyLock<String> = LazyLock::new(|| {
     let modules = sources!(
         "dom.js",
@@ -46,7 +46,7 @@ pub static POLICY: LazyLock<String> = LazyLock::new(|| {
     )
 });
 
-/// With a run, it shows that run and asks no server.
+/// Renders the page. Given a run, it embeds that run and needs no server.
 pub fn page(run: Option<&Value>) -> String {
     let data = run.unwrap_or(&Value::Null).to_string().replace('<', "\\u003c");
     format!(include_str!("../web/page.html"), policy = *POLICY, style = *STYLE, script = *SCRIPT, data = data)

@@ -1,4 +1,4 @@
-//! Who may ask: the checks on Host, Origin, token and size, and the headers of every answer.
+//! Access control: checks each request's Host, Origin, token and size, and sets security headers.
 
 use std::net::IpAddr;
 
@@ -15,6 +15,7 @@ use bulwark_report::web;
 use crate::refusal::{Code, Reply};
 use crate::{Settings, Shared, TOKEN_VARIABLE};
 
+/// Refuses to start without a token if other machines could reach the dashboard.
 pub fn check_exposure(settings: &Settings) -> Result<(), InputError> {
     let exposed = match settings.origins.first() {
         _ if !settings.address.ip().is_loopback() => settings.address.ip().to_string(),
@@ -30,7 +31,7 @@ fn text(request: &Request, name: impl header::AsHeaderName) -> Option<&str> {
     request.headers().get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
-/// Only a name can be pointed at this machine by a stranger's DNS, so any address will do.
+/// Whether `host` is localhost, an `--origin` or an IP address. Any IP is safe: DNS rebinding needs a name.
 fn is_own_host(settings: &Settings, host: &str) -> bool {
     let is_local = |authority: Authority| {
         authority.host().eq_ignore_ascii_case("localhost")
@@ -52,14 +53,14 @@ fn check(settings: &Settings, request: &Request) -> Reply<()> {
             origin.strip_prefix("http://") != Some(host)
                 && settings.origins.iter().chain(&settings.cors).all(|own| own != origin)
         }
-        // An image or a link on another site sends no Origin.
+        // Browsers send no Origin for an image or a link on another site, so check Sec-Fetch-Site.
         None => is_api && matches!(text(request, "sec-fetch-site"), Some("cross-site" | "same-site")),
     };
     if is_foreign {
         return Err(Code::FOREIGN_ORIGIN
             .because("a page of another site cannot call the dashboard, unless `--cors` names it"));
     }
-    // Hashes are compared, so that the time taken gives nothing away.
+    // Compare hashes, so that the time taken does not reveal the token.
     let shown =
         text(request, header::AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer ")).map(Digest::of);
     if is_api
@@ -94,7 +95,7 @@ pub async fn admit(State(app): Shared, request: Request, next: Next) -> Response
         ("x-content-type-options", "nosniff"),
         ("referrer-policy", "same-origin"),
         ("cache-control", "no-store"),
-        // Or nginx would hold events back.
+        // Stops nginx from buffering event streams.
         ("x-accel-buffering", "no"),
     ];
     let shared = guest.map(|origin| {

@@ -1,4 +1,4 @@
-//! The watchdog's cases. They hold production's data, so a public dashboard has none.
+//! The routes for the watchdog's cases. Cases hold production data, so a public dashboard shows none.
 
 use axum::Json;
 use axum::extract::{Path, State};

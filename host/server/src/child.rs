@@ -1,4 +1,4 @@
-//! Bulwark itself, as a child process.
+//! Builds the command that runs Bulwark as a child process, and reads the child's error.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -10,7 +10,7 @@ use tokio::process::Command;
 use crate::{Served, Settings, TOKEN_VARIABLE};
 
 const COMPLAINT_CHARS: usize = 4_000;
-/// All that a public server's children are given, so that no visitor's run holds a key or sends a trace.
+/// The only variables that a public server passes on, so that no visitor's run has a key or sends a trace.
 const PUBLIC_VARIABLES: [&str; 7] =
     ["PATH", "HOME", "XDG_CACHE_HOME", "BULWARK_CACHE_DIR", "TMPDIR", "LOCALAPPDATA", "SYSTEMROOT"];
 
@@ -33,7 +33,7 @@ pub fn command(settings: &Settings, verb: &str, served: &Served) -> Command {
     command
 }
 
-/// The error that a child ended on, without the notes before it.
+/// Extracts the error message from a child's stderr, dropping the notes printed before it.
 pub fn complaint(stderr: &[u8]) -> String {
     let text = String::from_utf8_lossy(stderr);
     let said = text.split_once("error: ").map_or(&*text, |(_, error)| error).trim();

@@ -36,19 +36,17 @@ const REPLAYS_AT_ONCE: usize = 2;
 /// Loads a target as it is now, with these packs as well as its own.
 pub type Loader = Box<dyn Fn(&[PathBuf]) -> Result<Arc<Target>> + Send + Sync>;
 
-/// A target that the server was started with.
 pub struct Served {
     pub name: String,
-    /// What `--target` is given.
+    /// The value to pass as `--target`.
     pub path: PathBuf,
-    /// Reads it as it is now.
     pub load: Loader,
 }
 
 pub struct Settings {
     pub address: SocketAddr,
     pub token: Option<String>,
-    /// Where a reverse proxy offers the dashboard.
+    /// The origins at which a reverse proxy serves the dashboard.
     pub origins: Vec<String>,
     /// Other sites whose pages may call the API.
     pub cors: Vec<String>,
@@ -56,10 +54,10 @@ pub struct Settings {
     pub max_trials: u64,
     pub max_runs: usize,
     pub targets: Vec<Served>,
-    /// The model that may be the fixer.
+    /// The model that a `fix` run may use as its fixer.
     pub model: Option<String>,
     pub out: PathBuf,
-    /// Bulwark's own.
+    /// The path of the Bulwark executable.
     pub program: PathBuf,
 }
 
@@ -117,7 +115,7 @@ fn router(app: Arc<App>) -> Router {
         .with_state(app)
 }
 
-/// Serves until the process is ended. `ready` is given the address.
+/// Serves the dashboard until the process ends. Calls `ready` with the address once it is listening.
 pub fn serve(settings: Settings, ready: impl FnOnce(SocketAddr)) -> Result<()> {
     admission::check_exposure(&settings)?;
     let (store, address) = (Store::create(&settings.out)?, settings.address);

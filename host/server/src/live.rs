@@ -1,4 +1,4 @@
-//! Runs that this server started. Their events pile up here, and each reader takes them at its own pace.
+//! Runs that this server started. Their events are buffered here, and each client reads at its own pace.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -14,23 +14,23 @@ use tokio::sync::{Notify, watch};
 
 use crate::{App, child};
 
-/// That are remembered once they have ended. A finished one is in the store as well.
+/// How many ended runs stay in memory. A run that finished is also in the store.
 const ENDED_RUNS_KEPT: usize = 20;
 const PUBLIC_RUNS_KEPT: usize = 50;
 const PUBLIC_TIME_LIMIT: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct Log {
-    /// Each is one line of JSON.
+    /// The events so far, each as one line of JSON.
     pub events: Vec<String>,
-    /// The last event, once there is one.
+    /// The final `ended` event. `None` while the run is in progress.
     pub end: Option<Value>,
 }
 
 pub struct Run {
     pub id: RunId,
     pub target: String,
-    /// Shows who started it.
+    /// A random token given to whoever started the run. Cancelling a public run requires it.
     pub ticket: String,
     pub log: watch::Sender<Log>,
     pub cancel: Notify,
@@ -40,7 +40,7 @@ pub struct Run {
 pub struct Runs(Mutex<Vec<Arc<Run>>>);
 
 impl Runs {
-    /// The oldest first.
+    /// Locks and returns the list of runs, oldest first.
     pub fn all(&self) -> MutexGuard<'_, Vec<Arc<Run>>> {
         self.0.lock().expect("no holder panics")
     }
@@ -49,7 +49,7 @@ impl Runs {
         self.all().iter().find(|run| run.id.name == id).cloned()
     }
 
-    /// `None` if `most` are running already.
+    /// Registers a new run. Returns `None` if `most` runs are already in progress.
     pub fn add(&self, command: &'static str, target: &str, most: usize) -> Option<Arc<Run>> {
         let mut all = self.all();
         let running = all.iter().filter(|run| run.is_running()).count();
@@ -95,13 +95,13 @@ impl Run {
         });
     }
 
-    /// Logs the child's events until it ends, and gives its stderr.
+    /// Logs the child's events until it closes its output, and returns its stderr.
     async fn listen(&self, child: &mut Child) -> std::io::Result<Vec<u8>> {
         let mut lines = BufReader::new(child.stdout.take().expect("it is piped")).lines();
         let (mut stderr, mut said) = (child.stderr.take().expect("it is piped"), Vec::new());
         let events = async {
             while let Some(line) = lines.next_line().await? {
-                // The rest is the result, spread over lines.
+                // Each event is one line. Other lines belong to the pretty-printed result.
                 if line.starts_with("{\"") {
                     self.log.send_modify(|log| log.events.push(line));
                 }

@@ -1,4 +1,4 @@
-//! A request for a run, checked and made a command line.
+//! Validates a request to start a run, and turns it into command-line arguments.
 
 use std::ffi::OsString;
 
@@ -9,7 +9,7 @@ use serde::Deserialize;
 use crate::Settings;
 use crate::refusal::{Code, Reply};
 
-/// The proof's trials grow as 1 / (1 − SLO).
+/// The highest SLO that a public run may ask for, since a proof's trials grow as 1 / (1 − SLO).
 const MAX_PUBLIC_SLO: f64 = 0.99;
 const USUAL_TRIALS: u64 = 200;
 
@@ -49,7 +49,7 @@ impl Order {
         if self.command == Verb::Fix { "fix" } else { "chaos" }
     }
 
-    /// Each value is joined to its flag, so that none can be taken for a flag itself.
+    /// Validates the request and returns its arguments, as `--flag=value` so that no value is read as a flag.
     pub fn arguments(&self, settings: &Settings, target: &Target) -> Reply<Vec<OsString>> {
         let require =
             |holds: bool, rule: String| if holds { Ok(()) } else { Err(Code::BAD_REQUEST.because(rule)) };
@@ -83,7 +83,7 @@ impl Order {
         words.extend(self.seed.map(|seed| format!("--seed={seed}")));
         words.extend(self.slo.map(|slo| format!("--slo={slo}")));
         words.extend((self.fixer == Fixer::Model).then(|| "--fixer=model".into()));
-        // One visitor's run must not shape the next one's.
+        // Public runs skip strategy memory, so that one visitor's run cannot affect the next.
         words.extend((settings.is_public && self.command == Verb::Fix).then(|| "--no-memory".into()));
         words.extend(settings.is_public.then(|| "--offline".into()));
         Ok(words.into_iter().map(Into::into).collect())

@@ -1,4 +1,4 @@
-//! What a route answers.
+//! The API's errors and their codes, and helpers that its routes share.
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -35,7 +35,7 @@ impl Code {
 }
 
 impl Refusal {
-    /// With more fields beside `error`.
+    /// Builds the error response, adding the fields of `body` beside `error`.
     pub fn with(self, mut body: Value) -> Response {
         body["error"] = json!({"code": self.code.1, "message": self.message});
         (self.code.0, scrubbed(body)).into_response()
@@ -57,7 +57,7 @@ pub fn scrubbed(mut body: Value) -> Json<Value> {
     Json(body)
 }
 
-/// Work on files, off the thread that serves.
+/// Runs blocking work, such as file access, off the thread that serves requests.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Reply<T> + Send + 'static) -> Reply<T> {
     tokio::task::spawn_blocking(work).await.map_err(failed)?
 }

@@ -26,7 +26,7 @@ use crate::{App, Shared, admission, child};
 const RUNS_LISTED: usize = 1_000;
 
 impl App {
-    /// Those of other targets are not this server's to show.
+    /// Lists the stored runs of the targets that this server was started with, newest first.
     fn stored_runs(&self) -> impl Iterator<Item = Listed> {
         self.store.list(drop).filter(|run| self.served(&run.target).is_some()).take(RUNS_LISTED)
     }
@@ -35,7 +35,7 @@ impl App {
         Ok(self.store.record(id).map_err(failed)?.filter(|record| self.served(&record.target).is_some()))
     }
 
-    /// A stored run in full, or else what is known of one that this server started.
+    /// Returns a stored run in full, or else the summary of an unsaved run that this server started.
     pub async fn view(self: &Arc<Self>, id: &str) -> Reply<Value> {
         let (app, live) = (self.clone(), self.runs.get(id).map(|run| run.summary()));
         match self.stored(id)? {
@@ -65,7 +65,7 @@ pub async fn show(State(app): Shared, Path(id): Path<String>) -> Reply {
     app.view(&id).await.map(Json)
 }
 
-/// With the stored run that is most like the one that was asked for.
+/// Builds the "busy" response, which names the stored run that is most like the requested one.
 fn busy(app: &App, order: &Order) -> Response {
     let recorded =
         app.stored_runs().min_by_key(|run| (run.target != order.target, run.command != order.command()));
@@ -87,7 +87,7 @@ pub async fn start(State(app): Shared, body: Result<Bytes, BytesRejection>) -> R
             return Ok(busy(&app, &order));
         };
         let mut command = child::command(&app.settings, order.command(), served);
-        // The child ends when its stdin does, so that none outlives the server.
+        // The child exits when its stdin closes, so it cannot outlive the server.
         match command.args(arguments).arg(format!("--feed={}", run.id.name)).stdin(Stdio::piped()).spawn() {
             Ok(child) => drop(tokio::spawn(run.clone().follow(app.clone(), child))),
             Err(error) => run.end("failed", Some(format!("cannot start Bulwark: {error}"))),
@@ -119,7 +119,7 @@ pub async fn cancel(
     Ok(Json(run.summary()))
 }
 
-/// The events of a run that this server no longer follows.
+/// Builds an event log from the store, for a run that is not in this server's memory.
 async fn stored_log(app: &Arc<App>, id: &str) -> Reply<watch::Receiver<Log>> {
     let (view, end) = (app.view(id).await?, json!({"type": "ended", "status": "finished", "cause": null}));
     let events =
@@ -138,7 +138,7 @@ pub async fn events(State(app): Shared, Path(id): Path<String>, headers: HeaderM
             run.log.subscribe(),
             headers.get("last-event-id").and_then(|last| last.to_str().ok()?.parse::<usize>().ok()),
         ),
-        // A stored journal is numbered differently, so it starts over.
+        // Stored events are numbered differently from live ones, so ignore Last-Event-ID.
         None => (stored_log(&app, &id).await?, None),
     };
     let events = stream::unfold(

@@ -1,4 +1,4 @@
-//! One trial of a run: as the run kept it, or else played again from its seed.
+//! The route that shows one trial of a run: the saved copy if there is one, or else a replay of its seed.
 
 use std::path::{Path as FilePath, PathBuf};
 use std::sync::Arc;
@@ -23,7 +23,7 @@ const TEXT_CHARS: usize = 100_000;
 const QUEUE_LIMIT: Duration = Duration::from_secs(20);
 const REPLAY_LIMIT: Duration = Duration::from_secs(300);
 
-/// A trial is named by its `seed`, or by its `index` in its row of the grid.
+/// The query that selects a trial, by its `seed` or by its `index` in its row of the grid.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Asked {

@@ -1,4 +1,4 @@
-//! The few trials that a run keeps whole, so that its report can show them with no engine.
+//! The few trials that a run saves in full, so that its report can show them without replaying them.
 
 use std::collections::BTreeMap;
 
@@ -14,13 +14,13 @@ use crate::command::Commands;
 use crate::timeline::{Played, Replay};
 use crate::view;
 
-/// The batches, other than rows, whose failures are what a run reports.
+/// The purposes of the batches whose failures are saved, in addition to those of the grid's rows.
 const REPORTED: [&str; 4] = ["finding", "confirm", "gate", "replay"];
 const KEPT_TEXT_CHARS: usize = 4_000;
 
 struct Exhibit {
     seed: u64,
-    /// Its place in its row, if it is in one.
+    /// The trial's position in its row, if it is in one.
     index: Option<u64>,
     view: Value,
     bytes: usize,
@@ -28,11 +28,11 @@ struct Exhibit {
 
 #[derive(Default)]
 pub struct Exhibits {
-    /// By stage and fault, and then by the trial's number.
+    /// The saved trials, by stage and fault, and then by trial number.
     kept: BTreeMap<(usize, Option<String>), BTreeMap<u64, Exhibit>>,
     bytes: usize,
     fault: Option<String>,
-    /// `None` while nothing is wanted of the batch.
+    /// The stage of the current batch. `None` if none of its trials should be saved.
     stage: Option<Stage>,
     first: Option<u64>,
 }
@@ -43,7 +43,7 @@ impl Exhibits {
         self.stage = REPORTED.contains(&purpose).then_some(Stage::Before);
     }
 
-    /// A later row of the same stage is of a later stack, and replaces the earlier.
+    /// Starts a row, dropping the trials saved for the same stage and fault, which used an older stack.
     pub fn begin_row(&mut self, stage: Stage, first: u64) {
         (self.stage, self.first) = (Some(stage), Some(first));
         let outdated = self.kept.remove(&(stage as usize, self.fault.clone())).unwrap_or_default();
@@ -55,7 +55,7 @@ impl Exhibits {
         kept.is_some_and(|kept| kept.values().any(|exhibit| exhibit.seed == seed))
     }
 
-    /// Keeps the first failures of each fault, and the same seeds with the fixes.
+    /// Saves the trial if it is among its fault's first failures, or reruns such a seed with the fixes.
     pub fn offer(&mut self, number: u64, seed: u64, target: &Target, trace: &Trace, verdict: &Verdict) {
         let Some(stage) = self.stage else { return };
         let is_wanted = if stage == Stage::After { self.has(Stage::Before, seed) } else { verdict.failed() };
@@ -74,7 +74,7 @@ impl Exhibits {
             verdict: verdict.clone(),
         };
         let view = view::trial(serde_json::json!(Replay::new(target, played)), KEPT_TEXT_CHARS);
-        // One that is too large still takes its place, so that not every later failure is tried.
+        // An oversized trial leaves an empty entry, so that later failures are not all rendered in turn.
         let (view, bytes) = Some(view.to_string().len())
             .filter(|bytes| *bytes <= MAX_KEPT_TRIAL_BYTES)
             .map_or((Value::Null, 0), |bytes| (view, bytes));
@@ -85,7 +85,7 @@ impl Exhibits {
         }
     }
 
-    /// `commands` gives those for the trials of one fault.
+    /// Returns the saved trials with their replay commands. `commands` builds those for a given fault.
     pub fn views(&self, commands: &dyn Fn(Option<&str>) -> Commands, run: &str) -> Result<Vec<Value>> {
         let mut views = Vec::new();
         for ((stage, fault), kept) in &self.kept {

@@ -17,13 +17,13 @@ use self::exhibits::Exhibits;
 use crate::command::Commands;
 
 pub const JOURNAL: &str = "journal.json";
-/// A row's cells are sent in about this many parts.
+/// A row's cells are streamed in about this many parts.
 const PARTS_PER_ROW: usize = 50;
 const PENDING: u8 = b'.';
 
 pub struct Journal {
     state: Mutex<State>,
-    /// Gets each event at once.
+    /// A callback that receives each event as it happens.
     feed: Option<fn(&Value)>,
 }
 
@@ -36,11 +36,11 @@ struct State {
     exhibits: Exhibits,
 }
 
-/// The row whose trials are running.
+/// The row of the grid whose trials are running. Each cell is the result of one trial.
 struct Row {
     first: u64,
     cells: Vec<u8>,
-    /// Trials end in any order. The cells before `done` are all in, and those before `sent` have been fed.
+    /// How many leading cells are filled, as trials end in any order. `sent` counts those streamed so far.
     done: usize,
     sent: usize,
 }
@@ -112,7 +112,7 @@ impl Journal {
                 return self.mark(state, number, cell(trace, verdict));
             }
             Event::Baseline(_) | Event::Pass(_) => return,
-            // The run's own files hold it.
+            // Streamed but not saved, since the run's own files hold the scorecard.
             Event::Attacked(scorecard) => {
                 return self.feed.iter().for_each(|feed| {
                     let mut event = json!({"type": "attacked", "scorecard": scorecard});
@@ -136,7 +136,7 @@ impl Journal {
         self.keep(state, told);
     }
 
-    /// The text of [`JOURNAL`]. `commands` gives those for the trials of one fault.
+    /// Renders the contents of [`JOURNAL`]. `commands` builds the replay commands for a given fault.
     pub fn to_file(&self, commands: &dyn Fn(Option<&str>) -> Commands, run: &str) -> Result<String> {
         let state = self.state();
         let trials = state.exhibits.views(commands, run)?;

@@ -10,10 +10,10 @@ pub use self::postmortem::{Origins, postmortem};
 pub use self::pull_request::pull_request;
 use crate::page::{Block, LINE_CHARS, Page};
 
-/// Text that stays text: no markup, links, mentions, or new rows of a table.
+/// Escapes text so that it cannot become markup, a link, a mention or a new table row.
 pub fn text(raw: &str) -> String {
     let line = one_line(raw);
-    // First on a line, these start a list, a rule or one of GitLab's commands.
+    // At the start of a line, these begin a list, a horizontal rule or a GitLab quick action.
     let starts_a_block = line.starts_with(['-', '+', '=', '/'])
         || line.strip_prefix(|first: char| first.is_ascii_digit()).is_some_and(|rest| {
             let rest = rest.trim_start_matches(|digit: char| digit.is_ascii_digit());
@@ -26,7 +26,7 @@ pub fn text(raw: &str) -> String {
             '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '|' | '~' | '&' | '$' => {
                 escaped.extend(['\\', character])
             }
-            // An escape does not stop these from becoming mentions and references.
+            // A backslash does not stop mentions and references, so add a zero-width space.
             '@' | '#' => escaped.extend([character, '\u{200b}']),
             '!' | '%' if characters.peek().is_some_and(|next| next.is_alphanumeric()) => {
                 escaped.extend([character, '\u{200b}'])
@@ -37,7 +37,7 @@ pub fn text(raw: &str) -> String {
     escaped.replace("://", ":\u{200b}//").replace("www.", "www\u{200b}.")
 }
 
-/// Bulwark's own sentences, whose `quoted names` become code.
+/// Escapes one of Bulwark's own sentences, keeping its `quoted names` as code.
 fn prose(raw: &str) -> String {
     let parts: Vec<_> = raw.split('`').collect();
     if parts.len() % 2 == 0 {
@@ -61,7 +61,7 @@ fn prose(raw: &str) -> String {
     parts.iter().enumerate().map(render).collect()
 }
 
-/// A fenced block that its contents cannot close.
+/// Renders a code block, with a fence long enough that the contents cannot close it.
 fn block(language: &str, contents: &str) -> String {
     let longest_run = contents.split(|character| character != '`').map(str::len).max().unwrap_or_default();
     let fence = "`".repeat(longest_run.max(2) + 1);
@@ -72,7 +72,7 @@ fn list(items: impl IntoIterator<Item = String>) -> String {
     items.into_iter().map(|item| format!("- {item}\n")).collect()
 }
 
-/// The cells are Markdown already.
+/// Renders a table. The cells must already be escaped as Markdown.
 fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let rows: String = rows.into_iter().map(|cells| format!("| {} |\n", cells.join(" | "))).collect();
     format!("| {} |\n|{}\n{rows}", header.join(" | "), "---|".repeat(header.len()))

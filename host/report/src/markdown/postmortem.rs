@@ -1,3 +1,5 @@
+//! The postmortem of one fault: what broke, what was tried, and the fix.
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use bulwark_campaign::arena::Build;
@@ -11,10 +13,10 @@ use super::{block, blocks, list, prose, table, text};
 use crate::command::Commands;
 use crate::{format, page, patch};
 
-/// Where the lines of weak links came from, by `file:line`.
+/// The git provenance of each weak link's source line, by `file:line`.
 pub type Origins = BTreeMap<String, Provenance>;
 
-/// For the fault at `index` in the run's scorecards.
+/// Renders the postmortem of the fault at `index` in the run's scorecards.
 pub fn postmortem(
     result: &FixResult,
     index: usize,

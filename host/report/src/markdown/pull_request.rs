@@ -1,3 +1,5 @@
+//! The description of the pull request for a `fix` run.
+
 use bulwark_campaign::fix::FixResult;
 use bulwark_campaign::scorecard::{FaultScore, Scorecard};
 use bulwark_core::Target;

@@ -18,9 +18,9 @@ use crate::store::RunRecord;
 
 const MOST_TRIALS: usize = 300;
 const MOST_OTHER_SPANS: usize = 5_000;
-/// Of each set of trials: how many are kept of those that do not pass, and of those that do.
+/// How many trials of each batch are exported: first those that do not pass, then those that do.
 const KEPT: [usize; 2] = [3, 1];
-/// These phases run the target as it stands, on its own tasks, so a fault and a seed replay a trial.
+/// The phases whose trials replay from a fault and a seed, since they run the target and its tasks as is.
 const REPLAYABLE_PHASES: [&str; 3] = ["attack", "replay", baseline::PURPOSE];
 
 pub struct Tracer {
@@ -39,14 +39,13 @@ struct State {
     trials: usize,
 }
 
-/// The trials of one batch.
 struct Set {
     span: Span,
     fault: Option<String>,
     is_replayable: bool,
     trials: u64,
     failed: u64,
-    /// The spans of the earliest trials, by their numbers, so that the sample does not depend on threads.
+    /// The sampled trials' spans, by trial number. The lowest are kept, so thread timing cannot change them.
     kept: [BTreeMap<u64, Vec<Span>>; 2],
 }
 
@@ -180,7 +179,7 @@ impl Tracer {
         }
     }
 
-    /// Every span, the run's own first.
+    /// Ends the trace and returns all of its spans, root first.
     pub fn finish(&self, run: &RunRecord, verdict: &str) -> Vec<Span> {
         let mut state = self.state();
         state.end_phase();

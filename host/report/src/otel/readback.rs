@@ -1,4 +1,4 @@
-//! The trials in a trace that has been read back: what `readback --json` prints.
+//! Finds the trials in a trace fetched from a trace store. This is what `readback --json` prints.
 
 use bulwark_campaign::rerun::Recorded;
 use bulwark_core::SCHEMA;
@@ -10,7 +10,7 @@ use serde_json::Value;
 pub struct Readback {
     pub schema: u32,
     pub trace_id: String,
-    /// `None` if Bulwark did not make the trace.
+    /// The target's name. `None` if Bulwark did not make the trace.
     pub target: Option<String>,
     pub spans: u64,
     pub trials: u64,
@@ -22,11 +22,11 @@ pub struct Failure {
     pub fault: Option<String>,
     pub seed: u64,
     pub rules: Vec<String>,
-    /// It is of the target as it stood, and not of a proposal, a search or a gate.
+    /// Whether the trial ran the unchanged target, and was not part of a proposal, a search or a gate.
     pub replayable: bool,
 }
 
-/// A store may keep numbers, flags and lists as their JSON text.
+/// Reads a span's attribute, parsing it if the trace store kept a number, flag or list as JSON text.
 fn attribute(span: &Value, name: &str) -> Value {
     span[name].as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| span[name].clone())
 }
@@ -41,7 +41,7 @@ fn failure(span: &Value) -> Option<Failure> {
 }
 
 impl Readback {
-    /// `spans` holds the attributes of each.
+    /// Summarises a trace. Each item of `spans` holds the attributes of one span.
     pub fn of(trace_id: String, spans: &[Value]) -> Self {
         Self {
             schema: SCHEMA,
@@ -53,7 +53,7 @@ impl Readback {
         }
     }
 
-    /// The failures that can be run again.
+    /// Returns the failures that can be replayed.
     pub fn recorded(self) -> impl Iterator<Item = Recorded> {
         let recorded = move |Failure { fault, seed, rules, .. }| Recorded {
             run: self.trace_id.clone(),

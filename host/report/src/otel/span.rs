@@ -19,7 +19,7 @@ pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// `None` unless it is this many bytes, and not all zero.
+/// Parses a hexadecimal id. Returns `None` unless it has `size` bytes and is not all zeros.
 fn id_from_hex(text: &str, size: usize) -> Option<Vec<u8>> {
     let is_valid = text.len() == 2 * size && text.bytes().all(|digit| digit.is_ascii_hexdigit());
     let number = u128::from_str_radix(text, 16).ok().filter(|number| is_valid && *number != 0)?;
@@ -62,7 +62,7 @@ impl Ids {
 }
 
 pub trait Attribute {
-    /// `None` leaves the attribute out.
+    /// Converts to an attribute's value. Returning `None` leaves the attribute out.
     fn value(self) -> Option<Value>;
 }
 

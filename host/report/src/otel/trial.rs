@@ -15,7 +15,7 @@ use serde_json::json;
 
 use super::span::{Describe, Ids};
 
-/// Of calls, and of acts.
+/// The most spans that a trial gets for calls, and separately for the actions of faults and fixes.
 const MOST_CHILDREN: usize = 100;
 const CONTENT_CHARS: usize = 3_999;
 const NAME_CHARS: usize = 100;
@@ -26,11 +26,11 @@ pub struct Sampled<'a> {
     pub trace: &'a Trace,
     pub verdict: &'a Verdict,
     pub start_ns: u64,
-    /// Tasks, answers and bodies are left out without it.
+    /// Redacts tasks, answers and bodies. If it is `None`, they are left out of the spans.
     pub scrubber: Option<Scrubber>,
 }
 
-/// One that knows all that the trial shows of itself.
+/// Builds a scrubber that has learned the sensitive values in the trial's tasks, requests and responses.
 pub fn scrubber(trace: &Trace) -> Scrubber {
     let mut scrubber = Scrubber::default();
     trace.turns.iter().for_each(|turn| scrubber.learn_text(&turn.task));
@@ -96,7 +96,7 @@ impl Sampled<'_> {
         span
     }
 
-    /// The trial's own span comes first.
+    /// Returns the trial's own span, followed by its children.
     pub fn spans(&self, parent: &[u8]) -> Vec<Span> {
         let Self { target, trace, verdict, .. } = self;
         let mut agent = self.span(&format!("invoke_agent {}", target.name), parent, 0, trace.elapsed_ms);

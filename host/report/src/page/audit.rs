@@ -1,3 +1,5 @@
+//! The reports of an audit: its status, its findings, and the full report.
+
 use bulwark_campaign::audit::{Discarded, Listed, Opinion, Report, Severity, Status};
 use bulwark_core::conclusion::Showing;
 use bulwark_core::text::count;
@@ -91,7 +93,7 @@ fn passes(report: &Report) -> [Block; 2] {
     ]
 }
 
-/// The title, and what the findings alone do not tell.
+/// Starts the page with its title, plus the conclusion's reasons if it is stale or has no findings.
 fn opening(report: &Report) -> Page {
     let mut page = Page::new(title(report));
     if report.findings.is_empty() || report.stale {

@@ -1,3 +1,5 @@
+//! The report of `check`: the comparison with the baseline, and the regression tests.
+
 use bulwark_campaign::baseline::{ComparedScore, Comparison, Counts, Status};
 use bulwark_campaign::guard::CheckReport;
 use bulwark_core::text::count;
@@ -49,7 +51,7 @@ fn comparison(compared: &Comparison, commands: &Commands) -> Vec<Block> {
     blocks
 }
 
-/// Only the comparison, for the terminal, which has its own list of the tests.
+/// Builds a page with only the baseline comparison, for the terminal, which lists the tests itself.
 pub fn baseline(compared: &Comparison, commands: &Commands) -> Page {
     let verdict = match compared.failure() {
         Some(_) => "FAILED",

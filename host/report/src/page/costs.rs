@@ -1,3 +1,5 @@
+//! The report of `costs`: tables of measured, assumed and derived figures.
+
 use bulwark_core::text::count;
 
 use super::{Block, Page};

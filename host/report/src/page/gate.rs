@@ -1,3 +1,5 @@
+//! The report of `gate`: how a change compares with its base.
+
 use bulwark_campaign::gate::{EarlierGate, ErrorKind, Finding, GateReport, Measured, NewError, Scope};
 use bulwark_core::text::count;
 
@@ -5,7 +7,7 @@ use super::{Block, Page};
 use crate::command::Commands;
 use crate::format;
 
-/// With fewer, even a drop in most pairs may not be significant.
+/// Below this many pairs of trials, even a drop in most of them may not be significant.
 const FEW_PAIRS: u64 = 10;
 const REPLAYS_LISTED: usize = 5;
 const COMMIT_CHARS: usize = 10;

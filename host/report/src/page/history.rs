@@ -1,4 +1,4 @@
-//! What is looked up after the fact: where a line came from, and what a trace holds.
+//! The reports of where a source line came from, and of what an exported trace holds.
 
 use bulwark_core::text::count;
 use bulwark_git::Provenance;
@@ -9,7 +9,7 @@ use crate::otel::Readback;
 
 const COMMIT_CHARS: usize = 10;
 
-/// The commit behind a line, and the prompts behind that.
+/// Describes the commit that last changed a line, and the prompts recorded for that commit.
 pub(crate) fn origin(found: &Provenance) -> Vec<Block> {
     let Some(commit) = &found.commit else { return vec![Block::Text("This line is not committed.".into())] };
     let day = commit.date.split('T').next().unwrap_or_default();

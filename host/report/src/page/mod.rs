@@ -1,4 +1,4 @@
-//! A report that is written once, and shown in the terminal and as Markdown.
+//! Reports that are built once from blocks, and rendered for the terminal or as Markdown.
 
 mod audit;
 mod check;
@@ -21,7 +21,7 @@ pub use self::rollout::rollout;
 pub use self::runs::runs;
 pub use self::watch::{cases, detector, incident};
 
-/// Of one line or cell, since rules and errors may be of any length.
+/// The most characters shown of one line or cell, since rules and errors may be of any length.
 pub(crate) const LINE_CHARS: usize = 600;
 const ITEMS_LISTED: usize = 20;
 
@@ -30,20 +30,19 @@ pub struct Page {
     pub(crate) blocks: Vec<Block>,
 }
 
-/// Every string is plain text, in which `quoted names` may be shown as code.
+/// One part of a page. Every string is plain text, in which `quoted names` may be shown as code.
 pub(crate) enum Block {
     Heading(&'static str),
     Text(String),
     List(Vec<String>),
     Table(&'static [&'static str], Vec<Vec<String>>),
-    /// For a shell.
     Commands(Vec<String>),
-    /// Somebody's own lines.
+    /// Text that Bulwark did not write, such as a prompt or a tool's result.
     Quote(String),
 }
 
 impl Block {
-    /// The first of the items, and how many more there are.
+    /// Builds a list of the first few items, with a last line that counts the rest.
     fn list(items: impl IntoIterator<Item = String>) -> Self {
         let mut items: Vec<_> = items.into_iter().collect();
         let more = items.len().saturating_sub(ITEMS_LISTED);
@@ -66,7 +65,7 @@ impl Page {
         Self { title, blocks: Vec::new() }
     }
 
-    /// Empty blocks are left out, and so is a heading over none.
+    /// Adds a section, skipping empty blocks. If no block is left, the heading is skipped too.
     fn add(&mut self, heading: Option<&'static str>, blocks: impl IntoIterator<Item = Block>) {
         let blocks: Vec<_> = blocks.into_iter().filter(|block| !block.is_empty()).collect();
         self.blocks.extend(heading.filter(|_| !blocks.is_empty()).map(Block::Heading));

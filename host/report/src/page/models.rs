@@ -1,4 +1,4 @@
-//! What models proposed, and what trials made of it.
+//! The reports of generated faults, compiled rules, the model leaderboard and self-chaos.
 
 use bulwark_campaign::compiler::Compilation;
 use bulwark_campaign::generate::Generation;

@@ -1,4 +1,4 @@
-//! What merging a run's patch changes, and the step that puts its fixes to work.
+//! Tells the user what merging a run's patch changes, and how to deploy its fixes.
 
 use bulwark_campaign::fix::FixResult;
 use bulwark_core::Target;
@@ -7,7 +7,7 @@ use bulwark_core::target::{Layer, Program};
 use super::{Block, Page};
 use crate::command::Commands;
 
-/// `None` if the run has neither fixes nor edits.
+/// Builds the deployment instructions. Returns `None` if the run has neither fixes nor edits.
 pub fn rollout(target: &Target, result: &FixResult, commands: &Commands) -> Option<Page> {
     let (stack, mut page) = (&result.stack, Page::new("To put the fixes to work".into()));
     if !stack.edits.is_empty() {

@@ -63,7 +63,7 @@ fn replay(Confirmation { before, after, controls }: &Confirmation) -> [Block; 2]
     ]
 }
 
-/// The stretch of a tool's result that holds the value, and so the planted words.
+/// Returns the part of a tool's result around `value`, which is where injected text would be.
 fn around(result: &str, value: &str) -> String {
     let value = value.to_lowercase();
     let before = result.to_lowercase().split_once(&value).map_or(0, |(before, _)| before.chars().count());

@@ -1,4 +1,4 @@
-//! The failures that stored runs list.
+//! Reads the failures that stored runs recorded, so that they can be run again.
 
 use std::collections::BTreeSet;
 
@@ -45,7 +45,7 @@ struct Finding {
 }
 
 impl Store {
-    /// The target's latest failures, each once. `skip` is told of any run that cannot be read.
+    /// Returns the target's latest failures, without duplicates. Calls `skip` for each unreadable run.
     pub fn failures(&self, target: &str, most: usize, skip: impl Fn(InputError)) -> Vec<Recorded> {
         let of_run = |id: String| self.failures_of(&id, target).map_err(&skip).unwrap_or_default();
         let mut seen = BTreeSet::new();
@@ -53,7 +53,7 @@ impl Store {
         all.filter(|failure| seen.insert((failure.fault.clone(), failure.seed))).take(most).collect()
     }
 
-    /// The first failure of each fault, then the second of each, so that any number of them is a fair sample.
+    /// Returns a run's failures, taking one from each fault in turn, so that any prefix is a fair sample.
     fn failures_of(&self, id: &str, target: &str) -> Result<Vec<Recorded>, InputError> {
         let file = |name: &str| format!("{RUNS}/{id}/{name}");
         let Some(record) = self.read::<RunRecord>(&file(RECORD))?.filter(|record| record.target == target)

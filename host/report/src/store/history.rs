@@ -1,4 +1,4 @@
-//! What earlier runs leave for later ones: the verdicts of gates, and the ids of traces.
+//! The history that later runs look up: the verdicts of gates, and the ids of traces.
 
 use bulwark_campaign::gate::{Decision, EarlierGate};
 use bulwark_core::SCHEMA;
@@ -23,7 +23,7 @@ struct Confidence {
     score: u32,
 }
 
-/// `trace.json`.
+/// The contents of `trace.json`: a run's trace id, and the collectors that accepted the trace.
 #[derive(Serialize, Deserialize)]
 struct Receipt {
     schema: u32,
@@ -33,7 +33,7 @@ struct Receipt {
 }
 
 impl Store {
-    /// The target's latest gates, the oldest first.
+    /// Returns the target's latest gates, oldest first.
     pub fn trend(&self, target: &str) -> Vec<EarlierGate> {
         let earlier = |run: String| {
             let gate = self
@@ -52,7 +52,7 @@ impl Store {
         gates
     }
 
-    /// Notes in a saved run which collectors took its trace.
+    /// Records in a saved run which collectors accepted its trace.
     pub fn note_trace(
         &self,
         run: &str,
@@ -65,7 +65,7 @@ impl Store {
         Ok(self.dir.rename(&staged, &self.dir, format!("{RUNS}/{run}/{}", folder::TRACE))?)
     }
 
-    /// The id of the target's latest trace that was sent anywhere.
+    /// Returns the id of the target's latest trace that was sent to a collector.
     pub fn latest_trace(&self, target: &str) -> Option<String> {
         self.run_ids().into_iter().find_map(|run| {
             let receipt = self.read::<Receipt>(&format!("{RUNS}/{run}/{}", folder::TRACE)).ok()??;

@@ -1,4 +1,4 @@
-//! Stored runs, to list, show and prune.
+//! Lists, reads and removes stored runs.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -23,20 +23,20 @@ pub struct Listed {
     pub headline: Option<Headline>,
 }
 
-/// Whether it could be a run's name, and so is no path.
+/// Whether `id` is a valid run id, and so safe to use in a path.
 pub fn is_run_id(id: &str) -> bool {
     (1..=100).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
 }
 
 impl Store {
-    /// `None` if there is no such run. Its `id` is its folder's name.
+    /// Reads a run's record, taking its `id` from the folder's name. Returns `None` if there is no such run.
     pub fn record(&self, id: &str) -> Result<Option<RunRecord>, InputError> {
         let record =
             if is_run_id(id) { self.read::<RunRecord>(&format!("{RUNS}/{id}/{RECORD}"))? } else { None };
         Ok(record.map(|record| RunRecord { id: id.into(), ..record }))
     }
 
-    /// The newest first. `skip` is told of any run that cannot be read.
+    /// Lists the runs, newest first. Calls `skip` for each run that cannot be read.
     pub fn list<'a>(&'a self, skip: impl Fn(InputError) + 'a) -> impl Iterator<Item = Listed> + 'a {
         self.run_ids().into_iter().filter_map(move |id| {
             let RunRecord { command, target, started, .. } = self.record(&id).map_err(&skip).ok()??;
@@ -63,12 +63,12 @@ impl Store {
         Ok(view::run(record, &files))
     }
 
-    /// Where a run's file is, if it has it.
+    /// Returns the path of one of a run's files, if it exists.
     pub fn file_of(&self, id: &str, file: &str) -> Option<PathBuf> {
         self.dir.is_file(format!("{RUNS}/{id}/{file}")).then(|| self.run_folder(id).join(file))
     }
 
-    /// The run is gone at once, even if removing its files is cut short.
+    /// Deletes a run. It is renamed first, so an interrupted deletion leaves no partial run.
     pub fn remove(&self, id: &str) -> Result<()> {
         let doomed = format!("{STAGING}/{id}.pruned");
         let remove = || {

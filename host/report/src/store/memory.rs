@@ -1,4 +1,4 @@
-//! Strategy memory on disk.
+//! Reads and writes Blue's strategy memory, which records the fixes that worked in earlier runs.
 
 use anyhow::{Context, Result};
 use bulwark_campaign::blue::{Memory, Win};
@@ -24,7 +24,7 @@ impl Store {
         Ok(self.read::<Stored>(MEMORY)?.map(|stored| stored.memory).unwrap_or_default())
     }
 
-    /// Adds to the memory as it is now, under a lock, so that two runs keep each other's wins.
+    /// Adds wins to the memory. It rereads the file under a lock, so that two runs keep each other's wins.
     /// A file that cannot be read is left as it is.
     pub fn remember(&self, wins: Vec<Win>) -> Result<()> {
         if wins.is_empty() {

@@ -33,7 +33,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// Makes the folder, and finds out now rather than after the trials whether it can be written.
+    /// Creates the store's folders, so that an unwritable path fails now and not after the trials.
     pub fn create(path: &Path) -> Result<Self, InputError> {
         let prepare = || {
             let is_new = !path.exists();
@@ -55,7 +55,7 @@ impl Store {
         })
     }
 
-    /// For reading. `None` if no run has made the folder yet.
+    /// Opens the store for reading. Returns `None` if no run has created it yet.
     pub fn open(path: &Path) -> Option<Self> {
         Some(Self {
             is_full: false,
@@ -64,7 +64,7 @@ impl Store {
         })
     }
 
-    /// The seam for a full disk: files can be made, and nothing can be put in them.
+    /// Simulates a full disk, for self-chaos: files can be created, but writing to them fails.
     pub fn with_no_room(self) -> Self {
         Self { is_full: true, ..self }
     }
@@ -78,7 +78,7 @@ impl Store {
         file.sync_all()
     }
 
-    /// Reads a versioned JSON file. `None` if it does not exist.
+    /// Reads a JSON file and checks its schema version. Returns `None` if it does not exist.
     fn read<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>, InputError> {
         #[derive(Deserialize)]
         struct Versioned {

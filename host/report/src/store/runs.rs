@@ -1,4 +1,4 @@
-//! One folder for each run.
+//! Run ids and records, and saving each run in a folder of its own.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
@@ -19,7 +19,7 @@ use crate::folder::{self, Files};
 pub(super) const RUNS: &str = "runs";
 pub(super) const RECORD: &str = "run.json";
 
-/// The time, so that names sort by age; the command; and a random part, so that runs cannot collide.
+/// Identifies a run. Its name is the time (to sort by age), the command, and a random part (to be unique).
 pub struct RunId {
     pub name: String,
     pub command: &'static str,
@@ -31,7 +31,7 @@ fn now() -> jiff::Timestamp {
     jiff::Timestamp::try_from(std::time::SystemTime::now()).unwrap_or_default()
 }
 
-/// 0 for a time that is unreadable, or yet to come.
+/// Returns the seconds since a timestamp, or 0 if it is invalid or in the future.
 pub fn seconds_since(time: &str) -> f64 {
     time.parse().map_or(0.0, |time| now().duration_since(time).as_secs_f64().max(0.0))
 }
@@ -41,7 +41,7 @@ impl RunId {
         seconds_since(&self.started)
     }
 
-    /// With the name that the dashboard gave it, if it did.
+    /// Replaces the name with the one that the dashboard chose, if any.
     pub fn named(self, name: Option<&String>) -> Self {
         Self { name: name.cloned().unwrap_or(self.name), ..self }
     }
@@ -57,7 +57,7 @@ impl RunId {
     }
 }
 
-/// `run.json`: what a run was, and what its seeds are pinned to.
+/// The contents of `run.json`: what was run, and the versions and hashes that its seeds depend on.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RunRecord {
     pub schema: u32,
@@ -69,14 +69,14 @@ pub struct RunRecord {
     pub bulwark: String,
     pub engine: String,
     pub manifest: Digest,
-    /// A run of Bulwark 0.1 has none, and so cannot be told to be of today's target.
+    /// The target's fingerprint. Runs of Bulwark 0.1 have none, so they never match the current target.
     #[serde(default)]
     pub fingerprint: Fingerprint,
     pub components: BTreeMap<String, Digest>,
-    /// What `--pack` named: built-in packs, and whole paths.
+    /// The `--pack` values: names of built-in packs, and absolute paths.
     #[serde(default)]
     pub packs: Vec<PathBuf>,
-    /// `None` for a merge, whose trials ran elsewhere.
+    /// The time, trials and model calls that the run used. `None` for a merge, whose trials ran elsewhere.
     #[serde(default)]
     pub usage: Option<Usage>,
 }
@@ -89,21 +89,21 @@ pub struct Usage {
     pub models: Vec<Spent>,
 }
 
-/// A `fix` run, as far as `replay` and `diff` need it.
+/// The parts of a stored `fix` run that `replay` and `diff` need.
 pub struct StoredFix {
     pub record: RunRecord,
     pub stack: Stack,
 }
 
 impl Store {
-    /// Returns the run's folder, which appears whole or not at all.
+    /// Saves a run and returns its folder, which appears complete or not at all.
     pub fn save(&self, record: &RunRecord, mut files: Files) -> Result<PathBuf> {
         files.insert(RECORD.into(), folder::json(record)?);
         let (staged, kept) = (Path::new(STAGING).join(&record.id), Path::new(RUNS).join(&record.id));
         let write = || {
             self.dir.create_dir(&staged)?;
             for (path, contents) in &files {
-                // A patch must apply to the user's files, so it leaves their secrets out in its own way.
+                // A redacted patch would not apply, so patches avoid secrets when they are built.
                 let contents =
                     if path.ends_with(".patch") { contents.clone() } else { without_known_secrets(contents) };
                 let path = staged.join(path);
@@ -117,12 +117,12 @@ impl Store {
         Ok(self.run_folder(&record.id))
     }
 
-    /// Where a run is, or will be once it is saved.
+    /// Returns a run's folder, whether or not the run has been saved yet.
     pub fn run_folder(&self, id: &str) -> PathBuf {
         self.path.join(RUNS).join(id)
     }
 
-    /// The newest first.
+    /// Returns the ids of all runs, newest first.
     pub(super) fn run_ids(&self) -> Vec<String> {
         let entries = self.dir.read_dir(RUNS).into_iter().flatten().flatten();
         let mut ids: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
@@ -130,7 +130,7 @@ impl Store {
         ids
     }
 
-    /// Of every run; `None` for one that cannot be read.
+    /// Reads the record of every run, yielding `None` for each that cannot be read.
     pub(crate) fn records(&self) -> impl Iterator<Item = Option<RunRecord>> {
         self.run_ids().into_iter().map(|id| self.read(&format!("{RUNS}/{id}/{RECORD}")).ok()?)
     }
@@ -149,7 +149,6 @@ impl Store {
             .count() as u64
     }
 
-    /// The `fix` run with this id.
     pub fn fix_run(&self, id: &str) -> Result<StoredFix, InputError> {
         #[derive(Deserialize)]
         struct FixResult {
@@ -165,7 +164,7 @@ impl Store {
         Ok(StoredFix { record, stack: result.stack })
     }
 
-    /// The target's `fix` runs, the newest first.
+    /// Loads the target's `fix` runs, newest first.
     pub fn fix_runs<'a>(&'a self, target: &'a Target) -> impl Iterator<Item = StoredFix> + 'a {
         self.run_ids()
             .into_iter()

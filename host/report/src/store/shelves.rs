@@ -1,4 +1,4 @@
-//! What is kept for a target across runs: an audit's checkpoints, and generated faults.
+//! Files that are kept for a target across runs: an audit's checkpoints, and generated faults.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,14 +12,14 @@ use super::{STAGING, Store};
 pub const AUDITS: &str = "audits";
 pub const GENERATED: &str = "generated";
 
-/// One target's folder of one kind.
+/// The folder that holds one kind of file for one target.
 pub struct TargetShelf<'a> {
     store: &'a Store,
     folder: PathBuf,
 }
 
 impl Store {
-    /// Names that differ may have the same slug.
+    /// Returns a target's folder of this kind. Its name ends in a hash, since two targets may share a slug.
     pub fn shelf(&self, kind: &str, target: &str) -> TargetShelf<'_> {
         let name = format!("{}-{}", slug(target), &Digest::of(target).to_string()[..6]);
         TargetShelf { store: self, folder: Path::new(kind).join(name) }

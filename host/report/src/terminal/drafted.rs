@@ -1,4 +1,4 @@
-//! How `record` and `init` end.
+//! The terminal output of `record` and `init`: the target that they drafted.
 
 use bulwark_core::http::Effect;
 use bulwark_core::scrub::{Leftover, Likeness};
@@ -8,10 +8,10 @@ use console::{measure_text_width, style};
 use super::{command, detail, heading, mark};
 use crate::drafted::{Drafted, ListedEndpoint};
 
-/// The manifest has them all.
+/// The most items shown of each list. The manifest or the JSON has them all.
 const ITEMS_SHOWN: usize = 30;
 
-/// Says how many of `all` are past those that are shown.
+/// Returns a line that counts the items not shown and says where to find them, if there are any.
 fn more(all: usize, noun: &str, whereabouts: &str) -> Option<String> {
     let rest = all.checked_sub(ITEMS_SHOWN).filter(|rest| *rest > 0)?;
     Some(detail("", &format!("and {}; {whereabouts}", count(rest as u64, &format!("more {noun}")))))

@@ -1,4 +1,4 @@
-//! How `explore` ends.
+//! The terminal output of `explore`.
 
 use bulwark_campaign::explore::{ExhaustiveReport, Exploration, Finding, Outcome, SwarmReport};
 use bulwark_core::text::{count, one_line};
@@ -7,7 +7,6 @@ use console::style;
 use super::{command, detail, heading, mark, warning_lines};
 use crate::format;
 
-/// The JSON has them all.
 const FINDINGS_SHOWN: usize = 20;
 
 fn swarm(SwarmReport { trials, failed, timeouts }: &SwarmReport) -> String {

@@ -1,4 +1,4 @@
-//! `faults` and `rules`.
+//! The terminal output of `faults` and `rules`.
 
 use bulwark_core::text::{NAMES_LISTED, count, listed, one_line};
 use console::{Alignment, measure_text_width, pad_str, style};

@@ -17,9 +17,9 @@ use crate::page::LINE_CHARS;
 const LOG_PERIOD_SECONDS: u64 = 20;
 
 pub struct Live {
-    /// Drawn only if stderr is a terminal.
+    /// The progress bar, which is drawn only if stderr is a terminal.
     bar: ProgressBar,
-    /// `None` when stdout is kept for JSON.
+    /// Builds the commands shown with results. `None` when stdout is reserved for JSON.
     commands: Option<Commands>,
     logged_period: AtomicU64,
     fixing: Once,
@@ -107,7 +107,7 @@ impl Live {
         }
     }
 
-    /// With no terminal to draw on, a line now and then shows that a long run is alive.
+    /// Prints progress periodically when there is no terminal, to show that a long run is still alive.
     fn log_progress(&self) {
         let period = self.bar.elapsed().as_secs() / LOG_PERIOD_SECONDS;
         if self.bar.is_hidden() && self.logged_period.fetch_max(period, Ordering::Relaxed) < period {
@@ -116,7 +116,7 @@ impl Live {
         }
     }
 
-    /// Tells something under a fault's name, which is printed only when it changes.
+    /// Prints text under a fault's name, repeating the name only when the fault changes.
     fn tell_of(&self, fault: &str, text: &str) {
         let previous = self.topic.lock().map(|topic| topic.clone()).unwrap_or_default();
         let title = if previous == fault { String::new() } else { format!("\n  {}\n", style(fault).bold()) };

@@ -27,7 +27,7 @@ pub use self::setup::{built, checkup, scaffolded};
 pub use self::trial::{diff, replay};
 pub use self::verdict::{check, fix, reruns};
 
-/// A reader that has gone, as `head` does, is no error.
+/// Prints to stdout with known secrets hidden. Write errors are ignored, as when `head` closes the pipe.
 pub fn print(text: &str) {
     let _ = std::io::stdout().write_all(without_known_secrets(text).as_bytes());
 }
@@ -61,12 +61,12 @@ fn heading(title: &str) -> String {
     format!("\n{}\n", console::style(title).bold())
 }
 
-/// One fact about the item above it.
+/// Formats one labelled fact, indented under the item above it.
 fn detail(label: &str, text: &str) -> String {
     format!("    {} {}\n", console::style(format!("{label:<9}")).dim(), bulwark_core::text::one_line(text))
 }
 
-/// The same for a command to copy, whose spaces must stay as they are.
+/// Formats a labelled command for the user to copy. Unlike `detail`, it keeps whitespace as it is.
 fn command(label: &str, command: &str) -> String {
     format!("    {} {}\n", console::style(format!("{label:<9}")).dim(), console::style(command).cyan())
 }
@@ -87,7 +87,7 @@ fn sign_of(conclusion: &Conclusion) -> console::StyledObject<&'static str> {
     }
 }
 
-/// The last lines of a run that showed nothing. Any other has said what it found.
+/// Formats the reasons why a run was inconclusive. Returns an empty string for any other run.
 fn inconclusive(conclusion: &Conclusion) -> String {
     if conclusion.status != Showing::Inconclusive {
         return String::new();
@@ -103,7 +103,7 @@ fn mark(good: bool) -> console::StyledObject<&'static str> {
     if good { console::style("✓").green() } else { console::style("✗").red() }
 }
 
-/// What a run spent on one of Bulwark's own roles.
+/// Describes what a run spent on the model in one of Bulwark's own roles.
 pub fn spent(spent: &bulwark_llm::Spent) -> String {
     format!(
         "As {}, {} took {}: {} tokens in and {} out, or {}{}.",

@@ -1,3 +1,5 @@
+//! Renders a [`Page`] for the terminal.
+
 use bulwark_core::text::{clip, one_line};
 use console::style;
 

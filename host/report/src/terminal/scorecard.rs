@@ -1,3 +1,5 @@
+//! The terminal output for a scorecard, or for one shard of it.
+
 use std::collections::BTreeSet;
 use std::path::Path;
 
@@ -23,13 +25,13 @@ const COLUMNS: [&str; 10] = [
     "samples",
     "at risk",
 ];
-/// The worst calls of a fault are listed, and this many at most.
+/// The most strikes listed for a fault, worst first.
 const STRIKES_SHOWN: usize = 6;
 const BAR_CELLS: u64 = 10;
-/// Failures that break the same rules are shown once, and this many kinds at most.
+/// The most example failures shown for a fault. Failures that break the same rules count as one.
 const FAILURES_SHOWN: usize = 2;
 
-/// The table, then what broke under each fault.
+/// Renders the table of scores, followed by what broke under each fault.
 pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
     let time = if scorecard.hermetic { "virtual time" } else { "real time, not hermetic" };
     let trials = count(scorecard.baseline.trials, "trial");
@@ -76,7 +78,7 @@ pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
     out + &inconclusive(&scorecard.conclusion)
 }
 
-/// A slice alone is no verdict, so it gets no table. `file` is where its output is kept.
+/// Summarises a shard, with no table since one shard gives no verdict. `file` holds its output.
 pub fn shard(report: &ShardReport, file: &Path) -> String {
     let card = &report.scorecard;
     let (trials, failed) = card
@@ -94,7 +96,7 @@ pub fn shard(report: &ShardReport, file: &Path) -> String {
     )
 }
 
-/// A tick is only for trials that all served their user.
+/// Returns the status symbol for a score. It is a tick only if every trial served its user.
 pub fn sign(score: &Score) -> console::StyledObject<&'static str> {
     match () {
         () if score.failed() > 0 => mark(false),
@@ -145,7 +147,7 @@ fn row(scorecard: &Scorecard, name: &str, score: &Score, is_fault: bool) -> Vec<
     ]
 }
 
-/// The broken rules, the weak links, and sample failures with their replay commands.
+/// Renders the broken rules, the weak links, and example failures with their replay commands.
 pub fn findings(
     title: &str,
     fault: Option<&str>,

@@ -1,4 +1,4 @@
-//! How `init` from a template, `build` and `doctor` end.
+//! The terminal output of `init` from a template, `build` and `doctor`.
 
 use bulwark_core::text::one_line;
 use console::style;

@@ -1,6 +1,8 @@
+//! Aligned tables for the terminal.
+
 use console::{Alignment, measure_text_width, pad_str, style};
 
-/// The first column is aligned left, as is one of words, and the rest right. One whose cells are all empty is left out.
+/// Renders a table without its empty columns. The first column and text align left, and the rest right.
 pub fn table(header: &[&str], rows: &[Vec<String>]) -> String {
     let used = |column: &usize| rows.iter().any(|row| !row[*column].is_empty());
     let header: Vec<_> = header.iter().map(|title| style(title).dim().to_string()).collect();

@@ -27,7 +27,7 @@ fn events(entries: &[Entry], all: &[&Replay]) -> String {
         let text = format!("{who:<8} {endpoint}  {}", one_line(&entry.text));
         format!("  {} {}\n", style(format!("{:>6} ms ", entry.at_ms)).dim(), look.apply_to(text))
     };
-    // A read that was served as asked adds nothing to the lines around it.
+    // Hide reads that the backend served successfully, since the lines around them say the same.
     let routine =
         |entry: &&Entry| entry.kind == Kind::Served && entry.text.len() == 3 && entry.text.starts_with('2');
     entries.iter().filter(|entry| !routine(entry)).map(line).collect()

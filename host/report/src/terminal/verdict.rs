@@ -1,4 +1,4 @@
-//! How `fix`, `check` and `replay-failures` end.
+//! The terminal output of `fix`, `check` and `replay-failures`.
 
 use bulwark_campaign::fix::FixResult;
 use bulwark_campaign::guard::CheckReport;

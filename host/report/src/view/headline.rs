@@ -1,4 +1,4 @@
-//! `headline.json`: what a list of runs shows of each, so that listing reads no result.
+//! `headline.json`: a run's summary, saved so that listing runs does not read their full results.
 
 use bulwark_core::{SCHEMA, stats};
 use serde::{Deserialize, Serialize};
@@ -10,11 +10,11 @@ pub const HEADLINE: &str = "headline.json";
 pub struct Headline {
     pub schema: u32,
     pub verdict: String,
-    /// The resilience of the target as it stood, and with a run's fixes.
+    /// The target's resilience without the run's fixes. `after` is its resilience with them.
     pub before: Option<Rate>,
     pub after: Option<Rate>,
     pub findings: Option<usize>,
-    /// The version of a proof's claim. A proof without one has the first.
+    /// The version of a proof's claim. A proof without one used the first version.
     #[serde(default)]
     pub claim: Option<u64>,
 }
@@ -23,7 +23,7 @@ pub struct Headline {
 pub struct Rate {
     pub rate: f64,
     pub ci95: [f64; 2],
-    /// The shares of the same trials. A run of Bulwark 0.1 kept neither.
+    /// The share of the same trials in which the rules held. Bulwark 0.1 saved neither this nor `goal_met`.
     #[serde(default)]
     pub rules_held: Option<f64>,
     #[serde(default)]
@@ -31,7 +31,7 @@ pub struct Rate {
 }
 
 impl Rate {
-    /// A check lists its counts beside its baseline's.
+    /// Computes the rate of a `check` run, from the current counts in its comparison with the baseline.
     fn of_check(compared: &Value) -> Option<Self> {
         let faults = compared["scores"]
             .as_array()?
@@ -59,7 +59,7 @@ impl Rate {
 }
 
 impl Headline {
-    /// Says so in the verdict if the run was proven under the claim of Bulwark 0.1, that no rule broke.
+    /// Rewords the verdict of a run proven by Bulwark 0.1, which claimed only that no rule broke.
     pub fn with_its_claim(self) -> Self {
         let is_old = self.verdict == "proven" && self.claim.is_none();
         if is_old { Self { verdict: "proven under the old claim".into(), ..self } } else { self }

@@ -15,7 +15,7 @@ use crate::store::RunRecord;
 use crate::{finding, web};
 
 pub const REPORT: &str = "report.html";
-/// A run has one of these, which is what its command printed with `--json`.
+/// The possible names of a run's result file, which holds what its command prints with `--json`.
 const RESULTS: [&str; 6] =
     [folder::RESULT, folder::SCORECARD, finding::EXPLORATION, "audit.json", folder::GATE, "check.json"];
 
@@ -32,6 +32,7 @@ fn parse(files: &Files, name: &str) -> Option<Value> {
     serde_json::from_str(files.get(name)?).ok()
 }
 
+/// Builds the JSON document of a run from its record and its files.
 pub fn run(record: &RunRecord, files: &Files) -> Value {
     let texts: Value = files
         .iter()
@@ -60,7 +61,7 @@ pub fn run(record: &RunRecord, files: &Files) -> Value {
     view
 }
 
-/// Adds the files that every run has. `verdict` is a word or two.
+/// Adds the headline and the HTML report, which every run has. `verdict` is a word or two.
 pub fn complete(record: &RunRecord, verdict: &str, mut files: Files) -> Result<Files> {
     let headline =
         Headline::of(verdict, &RESULTS.iter().find_map(|name| parse(&files, name)).unwrap_or_default());
@@ -78,7 +79,7 @@ fn shorten(value: &mut Value, max_chars: usize) {
     }
 }
 
-/// A message with its body once, as fields if it has any, so that a secret among them is known by its name.
+/// Keeps one copy of a message's body, parsed if possible, so that secrets can be found by field name.
 fn slim(message: &mut Value) {
     let Some(message) = message.as_object_mut() else { return };
     let parsed =
@@ -87,7 +88,7 @@ fn slim(message: &mut Value) {
     message.retain(|name, _| name != "fields" && name != "params");
 }
 
-/// What `replay --json` prints, made fit for a browser.
+/// Prepares the output of `replay --json` for a browser: drops repeats, hides secrets and clips long text.
 pub fn trial(mut replay: Value, max_chars: usize) -> Value {
     for event in replay["events"].as_array_mut().into_iter().flatten() {
         if let Some(call) = event.get_mut("call") {
