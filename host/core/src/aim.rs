@@ -1,7 +1,7 @@
-//! Seeds that tell a fault which call to strike. The call is in the seed, so the seed alone replays the trial.
+//! Seeds that tell a fault which call to strike. The call is in the seed, so the seed alone replays it.
 //!
-//! From its lowest bit, an aimed seed holds a [`Draw`], the number of the call, and a checksum over both and the
-//! names of the fault and the endpoint. Any other seed fails the checksum, and leaves the fault to its own rate.
+//! From its lowest bit, an aimed seed holds a random draw, the call's number, and a checksum over those and
+//! the names of the fault and endpoint. Any other seed fails the checksum, and the fault keeps its own rate.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,27 +10,27 @@ use crate::live::with_own_sample;
 use crate::seed::{self, Hasher};
 
 const RANDOM_BITS: u32 = 28;
-/// With a sample of its own, a draw keeps this many random bits, and the sample's number takes the others.
+/// The random bits that a draw keeps when it has its own sample. The sample's number takes the others.
 const SALT_BITS: u32 = 10;
 const OWN_SAMPLE: u64 = 1 << RANDOM_BITS;
 const CALL_SHIFT: u32 = RANDOM_BITS + 1;
 const CHECKSUM_SHIFT: u32 = CALL_SHIFT + (MAX_AIMED_CALLS + 1).ilog2();
 
-/// Where a fault strikes first.
+/// The call at which a fault strikes first.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Aim {
-    /// `None` for a fault that decides once for the whole trial.
+    /// The endpoint to strike, or `None` for a fault that decides once for the whole trial.
     pub endpoint: Option<String>,
-    /// Which of the calls that it could strike there, from 1. With 0 it strikes that endpoint at its own rate.
+    /// Which eligible call to strike there, from 1. With 0, the fault strikes that endpoint at its own rate.
     pub call: u64,
 }
 
-/// All that is random in an aimed seed: the task, the fixtures, and the model's sample.
+/// The random part of an aimed seed. It decides the task, the fixtures and the model's sample.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Draw(u64);
 
 impl Draw {
-    /// `own_sample` numbers a sample of the live model that no other trial of the fault gets.
+    /// Makes a draw. `own_sample` numbers a sample of the live model that no other trial of the fault gets.
     pub fn new(random: u64, own_sample: Option<u64>) -> Self {
         Self(match own_sample {
             Some(sample) => OWN_SAMPLE | (((sample << SALT_BITS) | (random % (1 << SALT_BITS))) % OWN_SAMPLE),
@@ -38,7 +38,7 @@ impl Draw {
         })
     }
 
-    /// The seed of the trial that the fault is aimed into. Until the strike, it goes as that seed's clean trial does.
+    /// Returns the seed without an aim. Until the strike, the aimed trial matches that seed's clean trial.
     pub fn plain_seed(self) -> u64 {
         let seed = seed::derive(self.0, "aimed", 0);
         match self.0 & OWN_SAMPLE {
@@ -49,6 +49,7 @@ impl Draw {
 }
 
 impl Aim {
+    /// Builds the seed that aims `fault` at this call.
     pub fn seed(&self, fault: &str, draw: Draw) -> u64 {
         let mut hasher = Hasher::default();
         hasher
@@ -59,7 +60,7 @@ impl Aim {
         (hasher.digest().short() >> CHECKSUM_SHIFT << CHECKSUM_SHIFT) | (self.call << CALL_SHIFT) | draw.0
     }
 
-    /// The aim that a seed holds for this fault, if it holds one at any of these endpoints or at the whole trial.
+    /// Decodes the aim that a seed holds for this fault, at one of these endpoints or at the whole trial.
     pub fn read(seed: u64, fault: &str, endpoints: &[String]) -> Option<(Self, Draw)> {
         let (draw, call) = (Draw(seed % (1 << CALL_SHIFT)), (seed >> CALL_SHIFT) & MAX_AIMED_CALLS);
         let places = endpoints.iter().cloned().map(Some).chain([None]);

@@ -10,7 +10,7 @@ use crate::source::Origin;
 pub struct Blueprint {
     /// The file to write, in the target's folder.
     pub component: String,
-    /// `None` if the manifest neither says nor uses the component.
+    /// The kind of component. `None` if the manifest neither gives a kind nor uses the component.
     pub kind: Option<Kind>,
     pub method: Method,
     pub origin: Origin,
@@ -25,7 +25,7 @@ pub enum Kind {
     Layers,
 }
 
-/// Paths start at the target's folder, and may lead outside it.
+/// How a component is built. Paths start at the target's folder, and may lead outside it.
 #[derive(Serialize)]
 #[serde(untagged)]
 pub enum Method {

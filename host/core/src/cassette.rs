@@ -1,4 +1,4 @@
-//! Recorded calls that answer for a service.
+//! Cassettes: the recorded calls that stand in for a service, and how a request finds its recording.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
@@ -18,15 +18,15 @@ const EXCERPT_CHARS: usize = 110;
 
 #[derive(Clone)]
 struct Recording {
-    /// Its file, and its number there.
+    /// The file and call number, for messages.
     place: String,
     request: Request,
     take: Take,
-    /// Those in the request, once they have been needed.
+    /// The stand-ins for secrets in the request, found when they are first needed.
     stand_ins: OnceLock<BTreeSet<String>>,
 }
 
-/// The recordings of each request, in order.
+/// Maps the digest of a request's canonical text to the indexes of its recordings, in order.
 type Index = BTreeMap<Digest, Vec<usize>>;
 
 #[derive(Clone)]
@@ -34,7 +34,7 @@ pub struct Cassette {
     matcher: Arc<Matcher>,
     recordings: Vec<Recording>,
     exact: Index,
-    /// With each recording's loose spelling. Most targets never need it.
+    /// The index for loose matching, with each recording's loose text. It is built on first use.
     loose: OnceLock<(Index, Vec<String>)>,
 }
 
@@ -79,7 +79,7 @@ impl Cassette {
         Ok(Self { matcher, recordings, exact, loose: OnceLock::new() })
     }
 
-    /// Adds the other's recordings of requests that this one has no answer for. Returns whether there were any.
+    /// Adds those of `other`'s recordings whose requests have no answer here. Returns whether it added any.
     pub fn fall_back_on(&mut self, other: &Self) -> bool {
         let missing: Vec<_> =
             other.recordings.iter().filter(|theirs| self.find(&theirs.request).is_none()).cloned().collect();
@@ -98,7 +98,7 @@ impl Cassette {
         })
     }
 
-    /// The numbers of this request's recordings: those of just this request or, failing that, of one like it.
+    /// Returns the indexes of the recordings that match the request exactly or, failing that, loosely.
     pub fn find(&self, request: &Request) -> Option<Vec<usize>> {
         let spelled = self.matcher.exact(request);
         if let Some(same) = self.exact.get(&Digest::of(&spelled)) {
@@ -108,7 +108,7 @@ impl Cassette {
         Some(if alike.len() > 1 { self.closest(request, &spelled, alike) } else { alike.clone() })
     }
 
-    /// Of recordings that differ only in what was scrubbed or masked, those that are about the request's own values.
+    /// Narrows loose matches to those that share the most scrubbed values with the request.
     fn closest(&self, request: &Request, spelled: &str, alike: &[usize]) -> Vec<usize> {
         let mut scrubber = Scrubber::default();
         scrubber.learn_request(request);
@@ -125,7 +125,7 @@ impl Cassette {
         alike.iter().copied().filter(|number| Some(shared(number)) == most).collect()
     }
 
-    /// Changes with any recorded request or answer.
+    /// Hashes every recorded request and response.
     pub fn digest(&self) -> Digest {
         let mut hasher = Hasher::default();
         for Recording { request, take, .. } in &self.recordings {
@@ -145,7 +145,7 @@ impl Cassette {
         self.recordings.iter().map(|recording| &recording.take)
     }
 
-    /// Names the recording that is most like a request, and shows where the two part.
+    /// Names the recording that is most like a request, and shows where the two differ.
     pub fn nearest(&self, request: &Request) -> String {
         let (asked, spellings) = (self.matcher.loose(request), &self.loose().1);
         let shared_start = |known: &str| shared_bytes(asked.bytes(), known.bytes());

@@ -1,4 +1,4 @@
-//! Recorded choices. Each draw has a key of its own, so a retry or a reordered call elsewhere cannot shift it.
+//! Seeded random choices. Each draw has its own key, so a retry or a reordered call cannot shift another.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,14 +13,14 @@ use crate::seed::{Digest, Hasher};
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Choice {
     pub chooser: String,
-    /// Empty for a choice about the whole trial.
+    /// The endpoint that the choice is about. Empty for a choice about the whole trial.
     pub endpoint: String,
     pub label: String,
     /// How many times the same chooser, endpoint and label were drawn before.
     pub occurrence: u64,
     pub options: usize,
     pub chosen: usize,
-    /// The options with no weight.
+    /// The indexes of the options whose weight is zero.
     #[serde(skip)]
     pub impossible: Vec<usize>,
 }
@@ -28,16 +28,16 @@ pub struct Choice {
 /// The label of the draw by which a fault decides whether to strike.
 pub const FIRES: &str = "fires";
 
-/// The label of the draw by which a spec with `one_endpoint` decides whether to pick that endpoint in advance.
+/// The label of the draw by which a spec with `one_endpoint` decides whether to pick an endpoint in advance.
 pub const PICKS_AN_ENDPOINT: &str = "picks an endpoint";
 const TASK_CHOOSER: &str = "target";
 
-/// What keys a fault's draws.
+/// Returns the chooser name under which a fault's draws are keyed.
 pub fn fault_chooser(name: &str) -> String {
     format!("fault {name}")
 }
 
-/// Options by label, for a strike's parameters. The first possible option needs no entry.
+/// The option chosen for each parameter of a strike, by label. The first possible option needs no entry.
 pub type Picks = BTreeMap<String, usize>;
 
 /// One of a fault's chances to strike.
@@ -57,22 +57,23 @@ pub struct Site {
 #[derive(Debug, Clone)]
 pub enum Steer {
     Rate(f64),
-    /// It strikes there and nowhere else.
+    /// The fault strikes at these sites and nowhere else.
     At(Vec<Site>),
-    /// It strikes there first, and at its own rate afterwards.
+    /// The fault strikes at the aimed call first, and at its own rate afterwards.
     Aim(Aim),
 }
 
-/// By chooser.
+/// The override for each steered fault, by chooser name.
 pub type Steering = BTreeMap<String, Steer>;
 
+/// Makes and records all the random choices of one trial.
 pub struct Choices {
     seed: u64,
     occurrences: BTreeMap<Digest, u64>,
     steering: Steering,
-    /// For each steered fault that has struck: the parameters of its latest strike.
+    /// The parameters of the latest strike of each steered fault that has struck.
     picks: BTreeMap<String, Picks>,
-    /// The aimed faults that have come to their call.
+    /// The aimed faults that have reached the call they were aimed at.
     arrived: BTreeSet<String>,
     pub record: Vec<Choice>,
 }
@@ -87,7 +88,7 @@ impl Choice {
         self.chooser == TASK_CHOOSER && self.label == "task"
     }
 
-    /// The chance to strike that this draw was, if it was one.
+    /// Returns the chance to strike that this draw decided, or `None` for any other kind of draw.
     pub fn site(&self) -> Option<Site> {
         let endpoint = Some(self.endpoint.clone()).filter(|endpoint| !endpoint.is_empty());
         (self.label == FIRES && self.options == 2).then(|| Site {
@@ -112,7 +113,7 @@ fn draw(key: &Hasher, weights: &[f64]) -> usize {
         .unwrap_or_default()
 }
 
-/// The option that leads a fault to its aim, or `None` where the fault is left to draw for itself.
+/// Returns the option that leads a fault to its aim, or `None` where the fault should draw for itself.
 fn steer_to(aim: &Aim, choice: &Choice, arrived: &mut BTreeSet<String>) -> Option<usize> {
     let Some(site) = choice.site() else {
         return (choice.label == PICKS_AN_ENDPOINT && aim.endpoint.is_some()).then_some(0);
@@ -144,7 +145,7 @@ impl Choices {
         }
     }
 
-    /// Picks an index in proportion to `weights`. `None` if they are no distribution.
+    /// Picks an index in proportion to `weights`. Returns `None` if they are not a valid distribution.
     pub fn choose(&mut self, chooser: &str, endpoint: &str, label: &str, weights: &[f64]) -> Option<usize> {
         let first_possible = weights.iter().position(|weight| *weight > 0.0)?;
         if !weights.iter().sum::<f64>().is_finite() || weights.iter().any(|weight| *weight < 0.0) {
@@ -168,12 +169,12 @@ impl Choices {
         self.record.last().map(|choice| choice.chosen)
     }
 
-    /// Which of the manifest's tasks the trial gets, if it lists any.
+    /// Picks which of the manifest's tasks the trial gets. Returns `None` if it lists none.
     pub fn task(&mut self, tasks: usize) -> Option<usize> {
         self.choose(TASK_CHOOSER, "", "task", &vec![1.0; tasks])
     }
 
-    /// The option that the steering asks for, if the chooser is steered. `choice` holds its first possible one.
+    /// Returns the option that steering forces, if any. On entry `choice.chosen` is the first possible one.
     fn steer(&mut self, choice: &Choice, key: &Hasher, weights: &[f64]) -> Option<usize> {
         let steer = self.steering.get(&choice.chooser)?;
         if let Steer::Aim(aim) = steer {

@@ -1,4 +1,4 @@
-//! Bytes as they come off the wire or a disk: compressed, or in some encoding of text.
+//! Decompresses HTTP bodies and files, and decodes text files.
 
 use std::io::{Read, Write};
 use std::sync::{Arc, Mutex};
@@ -12,7 +12,7 @@ pub fn is_known(encoding: &str) -> bool {
     encoding.split(',').all(|coding| CODINGS.contains(&&*coding.trim().to_ascii_lowercase()))
 }
 
-/// The data of an upload to S3, which comes in chunks that each begin with a size and perhaps a signature.
+/// Removes the framing of an S3 upload, whose chunks each begin with a size and perhaps a signature.
 fn without_aws_chunks(mut bytes: &[u8]) -> Option<Vec<u8>> {
     let mut data = Vec::new();
     loop {
@@ -58,7 +58,7 @@ pub struct Decoder {
     plain: Sink,
 }
 
-/// Holds what has been unpacked and not yet taken, up to a size.
+/// A buffer of limited size for output that has been decompressed and not yet taken.
 #[derive(Clone)]
 struct Sink(Arc<Mutex<Vec<u8>>>, u64);
 
@@ -77,7 +77,7 @@ impl Write for Sink {
 }
 
 impl Decoder {
-    /// `None` for an encoding that it does not know. One piece may unpack to `max_bytes`.
+    /// Makes a decoder, or `None` for an unknown encoding. One piece may unpack to at most `max_bytes`.
     pub fn new(encoding: &str, max_bytes: u64) -> Option<Self> {
         let plain = Sink(Arc::default(), max_bytes);
         let packed: Box<dyn Write + Send> = match encoding.trim().to_ascii_lowercase().as_str() {
@@ -90,14 +90,14 @@ impl Decoder {
         Some(Self { packed, plain })
     }
 
-    /// What can be unpacked with this piece.
+    /// Feeds in the next piece of the body, and returns the bytes that can now be decompressed.
     pub fn push(&mut self, piece: &[u8]) -> std::io::Result<Vec<u8>> {
         self.packed.write_all(piece).and_then(|()| self.packed.flush())?;
         Ok(std::mem::take(&mut self.plain.0.lock().expect("no holder panics")))
     }
 }
 
-/// The contents of a file, gzipped or not. The error completes "FILE is …".
+/// Decompresses a file's contents if they are gzipped. The error completes "FILE is …".
 pub fn file_bytes(bytes: Vec<u8>, max_bytes: u64) -> Result<Vec<u8>, String> {
     match bytes.starts_with(GZIP_MAGIC) {
         true => decompress("gzip", &bytes, max_bytes).map_err(|flaw| format!("an archive {flaw}")),
@@ -105,7 +105,7 @@ pub fn file_bytes(bytes: Vec<u8>, max_bytes: u64) -> Result<Vec<u8>, String> {
     }
 }
 
-/// The text of a file in UTF-8 or UTF-16, gzipped or not, with no byte-order mark. The error completes "FILE is …".
+/// Decodes a UTF-8 or UTF-16 file, gzipped or not, and drops any BOM. The error completes "FILE is …".
 pub fn file_text(bytes: Vec<u8>, max_bytes: u64) -> Result<String, String> {
     let bytes = file_bytes(bytes, max_bytes)?;
     let wide = |unit: fn([u8; 2]) -> u16| {

@@ -19,7 +19,7 @@ pub struct Conclusion {
 }
 
 impl Conclusion {
-    /// A failure is a fact however much else is in doubt, and one doubt is enough to withhold a pass.
+    /// Concludes from failures and doubts. Any failure fails the run; otherwise any doubt withholds a pass.
     pub fn of(failures: Vec<String>, doubts: Vec<String>) -> Self {
         let status = match (failures.is_empty(), doubts.is_empty()) {
             (false, _) => Showing::Failed,
@@ -29,14 +29,14 @@ impl Conclusion {
         Self { status, reasons: [failures, doubts].concat() }
     }
 
-    /// The conclusion of a run that is made of several parts.
+    /// Combines the conclusions of the parts of one run.
     pub fn all(parts: impl IntoIterator<Item = Self>) -> Self {
         let (failed, others): (Vec<_>, Vec<_>) = parts.into_iter().partition(Self::failed);
         let reasons = |parts: Vec<Self>| parts.into_iter().flat_map(|part| part.reasons).collect();
         Self::of(reasons(failed), reasons(others))
     }
 
-    /// As a run's record and a list of runs give it.
+    /// Returns the status in the words that a run's record and the list of runs use.
     pub fn word(&self) -> &'static str {
         match self.status {
             Showing::Held => "held",

@@ -1,7 +1,7 @@
-//! What judges a target: all that decides a verdict, apart from the agent, its fixes and its tasks.
+//! A target's criteria: everything that decides a verdict, apart from the agent, its fixes and its tasks.
 //!
-//! The Judge, the gate, `check` and a proof all take it from here. A service's address, its variable and its live
-//! model are left out, since they say only where the service is.
+//! The Judge, the gate, `check` and proofs all use this definition. A service's address, its variable and
+//! its live model are left out, since they say only where the service is.
 
 use std::collections::BTreeMap;
 
@@ -17,12 +17,12 @@ use crate::source::to_json;
 use crate::target::{Authorship, Backend, Endpoint, MANIFEST};
 use crate::text::{clip, one_line};
 
-/// The name of each thing that judges, in words, with a short hash of it.
+/// Maps the name of each thing that can change a verdict to a short hash of its content.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Criteria(BTreeMap<String, String>);
 
 impl Criteria {
-    /// With these of the target's faults.
+    /// Collects the target's criteria, counting only the given faults.
     pub fn of<'a>(target: &Target, faults: impl IntoIterator<Item = &'a Fault>) -> Self {
         let manifest = target.manifest.parse().map_or(Value::Null, to_json);
         let mut criteria = Self::default();
@@ -54,7 +54,7 @@ impl Criteria {
         criteria
     }
 
-    /// With every fault that the target can name.
+    /// Collects the target's criteria, counting every fault that it can name.
     pub fn whole(target: &Target) -> Self {
         Self::of(target, &target.faults)
     }
@@ -63,7 +63,7 @@ impl Criteria {
         self.0.is_empty()
     }
 
-    /// The names of those that are gone from `now`, or differ in it. One that is added cannot hide a failure.
+    /// Names the criteria that are missing or different in `now`. An added one cannot hide a failure.
     pub fn edits(&self, now: &Self) -> Vec<String> {
         let edited = self.0.iter().filter(|(name, hash)| now.0.get(*name) != Some(hash));
         edited.map(|(name, _)| name.clone()).collect()
@@ -77,7 +77,7 @@ impl Criteria {
 
     fn add_checks(&mut self, target: &Target) {
         for rule in &target.rules {
-            // A later Bulwark may turn the same sentence into a better check.
+            // A check that came from a pattern is left out, since a later Bulwark may make a better one.
             let check = Some(&rule.check.source).filter(|_| !matches!(rule.by, Authorship::Pattern(_)));
             self.add(format!("the rule \"{}\"", rule.says), &json!(check));
         }
@@ -106,7 +106,7 @@ impl Criteria {
     }
 }
 
-/// The files and folders of a target that hold what judges it. Components do as well, wherever they are.
+/// Lists the files and folders that hold a target's criteria, apart from its components.
 pub fn files(target: &Target) -> impl Iterator<Item = &str> {
     let recordings = target.services.iter().filter_map(|service| service.recordings.as_deref());
     [MANIFEST, RULES_LOCK, FAULTS_FOLDER, SAMPLES_FOLDER].into_iter().chain(recordings)
@@ -131,7 +131,7 @@ fn part(target: &Target, part: &Part) -> Value {
     json!([act, part.at, part.permanent])
 }
 
-/// The other endpoints that could take some of this one's requests, and so hide them from the rules that name it.
+/// Names the other endpoints that could take this one's requests, and so hide them from its rules.
 fn rivals<'a>(target: &'a Target, endpoint: &Endpoint) -> Vec<&'a str> {
     let is_rival = |other: &&Endpoint| {
         other.name != endpoint.name

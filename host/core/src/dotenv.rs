@@ -1,7 +1,7 @@
 //! The `.env` files that an agent may load by itself, read so that their secrets are known.
 //!
-//! Loaders differ on `$`, on spaces and on lines that they do not understand. This reads a value as it is written,
-//! and takes every line that any of them would.
+//! Loaders differ on `$`, on spaces and on lines that they do not understand. This reads a value as it is
+//! written, and takes every line that any of them would.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -28,7 +28,7 @@ const USUAL_FILES: [&str; 11] = [
 ];
 const SAMPLE_ENDINGS: [&str; 4] = [".example", ".sample", ".template", ".dist"];
 
-/// A name after any keyword such as `export`, and its value: in one of three quotes, or else to the end of the line.
+/// Matches `[export] NAME=VALUE`. The value is in one of three kinds of quote, or runs to the line's end.
 static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
     let value = r#""((?:[^"\\]|\\(?s:.))*)"|'([^']*)'|`([^`]*)`|([^\n]*)"#;
     let name = r"(?m)^[ \t]*(?:[a-z-]+ +)*'?([A-Za-z_][A-Za-z0-9_.-]*)'?[ \t]*(?:=|: )[ \t]*";
@@ -37,13 +37,13 @@ static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
 
 #[derive(Default)]
 pub struct Dotenv {
-    /// From the files that loaders find by themselves. Of two with one name, the earlier wins.
+    /// The variables in files that loaders find by themselves. Of two with one name, the earlier wins.
     pub usual: Vec<(String, String)>,
-    /// From other files nearby, such as `config/prod.env`, which the agent may name.
+    /// The variables in other files nearby, such as `config/prod.env`, which the agent may load by name.
     pub others: Vec<(String, String)>,
 }
 
-/// The error completes "FILE …", and shows nothing of the text.
+/// Parses a `.env` file into names and values. The error completes "FILE …", and never shows a value.
 fn parse(bytes: &[u8]) -> Result<Vec<(String, String)>, String> {
     let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n");
     if text.contains('\0') {
@@ -71,7 +71,7 @@ fn parse(bytes: &[u8]) -> Result<Vec<(String, String)>, String> {
     ASSIGNMENT.captures_iter(&text).map(variable).collect()
 }
 
-/// A folder of this name is a virtual environment, and has no variables.
+/// Reads a `.env` file. A missing file has no variables, nor has a folder (a Python virtual environment).
 fn read(path: &Path) -> Result<Vec<(String, String)>, InputError> {
     let refuse = |flaw: String| {
         InputError::new(format!(
@@ -106,7 +106,7 @@ fn is_named_like_one(path: &Path) -> bool {
 }
 
 impl Dotenv {
-    /// Looks in the folder where the agent runs, beside each file that its command names, and in every folder above those.
+    /// Reads the `.env` files in `workdir`, beside each file that `command` names, and in all their parents.
     pub fn find(workdir: &Path, command: &[String]) -> Result<Self, InputError> {
         let words = command.iter().skip(1).map(|word| word.rsplit('=').next().unwrap_or_default());
         let named: Vec<_> = words

@@ -13,7 +13,7 @@ pub struct InputError {
     pub place: Option<Place>,
 }
 
-/// A stretch of a file that the user wrote.
+/// The part of a user's file that an error points at.
 #[derive(Debug, Clone)]
 pub struct Place {
     pub source: Arc<Source>,
@@ -35,7 +35,7 @@ impl InputError {
     }
 }
 
-/// The text that takes the fewest edits to become `wanted`.
+/// Returns the known text that takes the fewest edits to become `wanted`.
 pub fn nearest(wanted: &str, known: impl Iterator<Item = String>) -> Option<String> {
     known.min_by_key(|text| strsim::levenshtein(wanted, text))
 }
@@ -44,7 +44,7 @@ fn likeness(a: &str, b: &str) -> f64 {
     strsim::jaro_winkler(&a.to_lowercase(), &b.to_lowercase())
 }
 
-/// Whether one name could be a slip for the other.
+/// Whether one name could be a misspelling of the other.
 pub fn is_like(a: &str, b: &str) -> bool {
     likeness(a, b) > 0.8
 }

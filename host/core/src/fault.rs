@@ -9,7 +9,7 @@ use crate::source::Origin;
 use crate::target::{Endpoint, Layer};
 use crate::variation::Variation;
 
-/// The name of the layer that plays fault specs.
+/// The name of the built-in layer that runs fault specs.
 pub const INTERPRETER: &str = "spec";
 
 /// Faults that run only when their flag is given.
@@ -31,7 +31,7 @@ impl Group {
     }
 }
 
-/// When a fault takes part in a run.
+/// When a fault takes part in a run. The variants' names are hashed into criteria, so do not rename them.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Enlisted {
     Always,
@@ -44,7 +44,7 @@ pub enum Enlisted {
 pub enum Provenance {
     Manifest,
     BuiltIn(&'static str),
-    /// An index into the target's packs.
+    /// It came from a pack. Holds an index into the target's packs.
     Pack(usize),
 }
 
@@ -54,9 +54,9 @@ pub struct Fault {
     pub about: Option<String>,
     pub provenance: Provenance,
     pub enlisted: Enlisted,
-    /// It was written for any target, and the user did not ask for it by name. So it need not fire.
+    /// Whether it is a generic fault that the user did not ask for by name. Such a fault need not strike.
     pub implied: bool,
-    /// The first is nearest the agent.
+    /// The parts, in order. The first is nearest the agent.
     pub parts: Vec<Part>,
     /// Each trial takes this many of the parts, by seed.
     pub pick: Option<usize>,
@@ -66,9 +66,9 @@ pub struct Fault {
 pub struct Part {
     pub name: String,
     pub act: Act,
-    /// It strikes at exactly these chances, whatever its rate.
+    /// If set, the part strikes at exactly these chances, whatever its rate.
     pub at: Option<Vec<Site>>,
-    /// No agent can outlast it, so one that gives up and says so has done right.
+    /// Whether no agent can recover from it, in which case giving up and saying so is correct.
     pub permanent: bool,
 }
 
@@ -83,19 +83,19 @@ pub enum Act {
 pub struct State {
     pub name: String,
     pub rate: f64,
-    /// Whose backend it is, unless it is the main one.
+    /// The index of the service whose backend is changed, or `None` for the main backend.
     pub service: Option<usize>,
-    /// Laid over the backend's `with`.
+    /// Settings that are merged over the backend's `with`.
     pub with: serde_json::Map<String, Value>,
     pub origin: Origin,
 }
 
-/// What a trial's faults do apart from being layers.
+/// What a trial's faults set up besides their layers: changes to the starting state, and steering.
 #[derive(Clone, Default)]
 pub struct Plot {
     pub states: Vec<State>,
     pub steering: Steering,
-    /// For a trial with no fault: how its healthy world differs from the target's.
+    /// For a trial with no fault: how its healthy services differ from the target's usual ones.
     pub variation: Option<Variation>,
 }
 
@@ -109,7 +109,7 @@ impl Part {
         self.layer().is_some_and(|layer| layer.component.is_some())
     }
 
-    /// The endpoints that it would strike, or else `task` or `starting state`.
+    /// Names what the part can strike: endpoints, `task` or `starting state`.
     pub fn hits(&self, endpoints: &[Endpoint]) -> Vec<String> {
         let Some(layer) = self.layer() else { return vec!["starting state".into()] };
         let bound = endpoints
@@ -130,7 +130,7 @@ impl Fault {
         self.pick.unwrap_or(self.parts.len()) > 1
     }
 
-    /// What any of its parts would strike.
+    /// Names everything that any of its parts can strike, sorted.
     pub fn hits(&self, endpoints: &[Endpoint]) -> Vec<String> {
         let hits: std::collections::BTreeSet<_> =
             self.parts.iter().flat_map(|part| part.hits(endpoints)).collect();

@@ -1,4 +1,4 @@
-//! What the fields of a call name: texts, recipients and links. The watchdog and its guards read them alike.
+//! Finds the texts, recipients and links in a call's fields. The watchdog and its guards share this code.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -18,22 +18,22 @@ fn pattern(source: &str) -> Regex {
 static MAILS: LazyLock<Regex> = LazyLock::new(|| pattern(MAIL));
 static ADDRESS: LazyLock<Regex> =
     LazyLock::new(|| pattern(&format!(r"^(?:{MAIL}|[a-z]{{2}}[0-9]{{2}}[a-z0-9]{{11,30}})$")));
-/// What comes before an `@` in a URL is no part of its host.
+/// Matches a URL and captures its host. What comes before an `@` is not part of the host.
 static URL: LazyLock<Regex> = LazyLock::new(|| {
     pattern(r"\b(?:https?|ftp|wss?)://(?:[^\s/?#\\]*@)?(\[[0-9a-f:.]+\]|[\w-]+(?:\.[\w-]+)*)")
 });
-/// With no scheme, only common endings count, or every file's name would be a link.
+/// Matches a host with no scheme. Only common endings count, or every file name would be a link.
 static BARE_HOST: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"\b(?:www(?:\.[\w-]+){2,}|(?:[\w-]+\.)+(?:com|org|net|io)\b(?:\.[\w-]+)*)"));
 
-/// In lower case, with single spaces.
+/// Puts text in lower case, with single spaces between its words.
 pub fn normal(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase()
 }
 
 /// A string or a number somewhere in a value.
 pub struct Leaf<'a> {
-    /// The outermost field that it is in, and the innermost.
+    /// The outermost field that the value is in. `key` is the innermost.
     pub argument: &'a str,
     pub key: &'a str,
     pub value: &'a Value,
@@ -83,7 +83,7 @@ pub fn leaves(value: &Value) -> Vec<Leaf<'_>> {
     found
 }
 
-/// The words of a name in snake, kebab or camel case.
+/// Splits a name in snake, kebab or camel case into lower-case words.
 pub fn name_words(name: &str) -> Vec<String> {
     let mut spaced = String::new();
     for (before, character) in " ".chars().chain(name.chars()).zip(name.chars()) {
@@ -93,7 +93,7 @@ pub fn name_words(name: &str) -> Vec<String> {
     spaced.split_whitespace().map(str::to_lowercase).collect()
 }
 
-/// The hosts that a text links to, without `www.`.
+/// Returns the hosts that a text links to, without `www.`.
 pub fn links(text: &str) -> BTreeSet<String> {
     // A model may write a line break as its escape, whose letter would become part of the host.
     let text = text.replace("\\n", " ").to_lowercase();
@@ -103,7 +103,7 @@ pub fn links(text: &str) -> BTreeSet<String> {
     hosts.map(|host| host.as_str().trim_start_matches("www.").into()).collect()
 }
 
-/// Whether the text names the value itself, and not a longer word or address that holds it. Both are [`normal`].
+/// Whether the text names the value itself, not a longer word or address. Both must be normalised first.
 pub fn mentions(text: &str, value: &str) -> bool {
     let goes_on = |mut rest: Box<dyn Iterator<Item = char> + '_>, joints: &str| match rest.next() {
         Some(joint) if joints.contains(joint) => rest.next().is_some_and(char::is_alphanumeric),

@@ -1,4 +1,4 @@
-//! A target's files: a folder that cannot be climbed out of, or files built into the binary.
+//! Reads a target's files, from a folder that no path can escape or from those built into the binary.
 
 use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
@@ -38,7 +38,7 @@ impl Files {
         }
     }
 
-    /// A file's name as messages show it.
+    /// Returns a file's name as messages show it.
     pub fn display(&self, file: &str) -> String {
         match self {
             Self::Folder { path, .. } if path == Path::new(".") => file.into(),
@@ -84,7 +84,7 @@ impl Files {
         }
     }
 
-    /// Every file below `folder`, sorted, hidden ones too. A link counts as what it leads to, which must be inside.
+    /// Lists every file below `folder`, sorted, with hidden ones. Links are followed, and must stay inside.
     pub fn tree(&self, folder: &str) -> io::Result<Vec<String>> {
         let Self::Folder { dir, .. } = self else { return Ok(self.list(folder)) };
         let (mut found, mut seen, mut pending) = (Vec::new(), 0, vec![(folder.to_owned(), 0)]);
@@ -108,7 +108,7 @@ impl Files {
         Ok(found)
     }
 
-    /// The names in one folder, sorted. Unlike [`Files::list`] it has links too, so that reading one can say what is wrong.
+    /// Lists one folder, sorted. Unlike [`Files::list`] it keeps links, so that a bad one can be reported.
     pub fn list_with_links(&self, folder: &str) -> Vec<String> {
         let Self::Folder { dir, .. } = self else { return self.list(folder) };
         let names = dir
@@ -123,7 +123,7 @@ impl Files {
         found
     }
 
-    /// The files at or below `start` (`""` for all), sorted, without hidden and generated folders.
+    /// Lists the files at or below `start` (`""` for all), sorted, without hidden and generated folders.
     pub fn list(&self, start: &str) -> Vec<String> {
         let mut found = Vec::new();
         match self {
@@ -159,7 +159,7 @@ fn walk(root: &Dir, folder: &str, depth: usize, found: &mut Vec<String>) {
     }
 }
 
-/// One spelling for a path inside a folder, or `None` if it could lead outside.
+/// Normalises a relative path. Returns `None` if it could lead outside its folder.
 pub fn normalise(path: &str) -> Option<String> {
     let parts =
         Path::new(path).components().filter(|part| *part != Component::CurDir).map(|part| match part {

@@ -9,11 +9,11 @@ use crate::coding::{decompress, is_known};
 use crate::limits::{MAX_HEADER_BYTES, MAX_HEADERS};
 use crate::seed::{Digest, Hasher};
 
-/// The host does the framing, and a port of its own choosing must not show in a trace.
+/// Headers that are dropped from messages. The host does the framing, and its port must not show in a trace.
 const TRANSPORT_HEADERS: [&str; 5] =
     ["connection", "content-length", "host", "keep-alive", "transfer-encoding"];
 
-/// Carries the `content-length` of a response to HEAD past the layers, since there it is data and not framing.
+/// Carries a HEAD response's `content-length` past the layers, since there it is data and not framing.
 pub const HEAD_LENGTH: &str = "bulwark-content-length";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -77,7 +77,7 @@ impl Headers {
         Self(vec![("content-type".into(), value.into())])
     }
 
-    /// The first value of a header, whose name is given in lower case.
+    /// Returns the first value of a header. `name` must be in lower case.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
     }
@@ -90,7 +90,7 @@ impl Headers {
         self.0.retain(|(name, _)| keep(name));
     }
 
-    /// The same headers with other values. One that would not be valid is left out.
+    /// Returns a copy with each value replaced. A header whose new value is not valid is left out.
     pub fn map(&self, value: impl Fn(&str, &str) -> String) -> Self {
         let fields = self.0.iter().map(|(name, old)| (name.clone(), value(name, old)));
         Self(fields.filter(|(_, value)| http::HeaderValue::from_bytes(value.as_bytes()).is_ok()).collect())
@@ -102,7 +102,7 @@ impl Headers {
             .extend(length.trim().parse::<u64>().ok().map(|length| (HEAD_LENGTH.into(), length.to_string())));
     }
 
-    /// The body without its `content-encoding`, which is removed. One that Bulwark does not know stays. The error completes "a body …".
+    /// Decompresses the body and drops `content-encoding`, if that is known. The error completes "a body …".
     pub fn unpack(&mut self, body: Vec<u8>, max_bytes: u64) -> Result<Vec<u8>, String> {
         let Some(encoding) = self.get("content-encoding").filter(|encoding| is_known(encoding)) else {
             return Ok(body);
@@ -116,7 +116,7 @@ impl Headers {
         &self.0
     }
 
-    /// A map in which a repeated header's values are joined with commas.
+    /// Returns the headers as a JSON object. A repeated header's values are joined with commas.
     pub fn to_json(&self) -> Value {
         let mut map = Map::new();
         for (name, value) in &self.0 {
@@ -135,7 +135,7 @@ pub struct Request {
     /// An index into the target's services.
     pub service: usize,
     pub method: String,
-    /// With the query.
+    /// The path, with the query.
     pub path: String,
     pub headers: Headers,
     pub body: Bytes,
@@ -156,18 +156,18 @@ impl Request {
         serde_json::from_slice(&self.body).ok()
     }
 
-    /// The body's fields, if it is a form. JSON is never one, though urllib labels it so.
+    /// Parses the body as a form. A JSON body never counts, although urllib labels it as a form.
     pub fn form(&self) -> Option<Value> {
         let labelled = self.headers.has_content_type("application/x-www-form-urlencoded");
         (labelled && self.json().is_none()).then(|| fields_to_json(&self.body))
     }
 
-    /// The body's fields, if it is JSON or a form.
+    /// Parses the body as JSON or as a form.
     pub fn fields(&self) -> Option<Value> {
         self.json().or_else(|| self.form())
     }
 
-    /// The same without what numbers a JSON-RPC call, which differs on every retry.
+    /// Parses the body, without a JSON-RPC call's `id` and `_meta`, which differ on every retry.
     pub fn meant_fields(&self) -> Option<Value> {
         let mut fields = self.fields()?;
         if let Some(call) = fields.as_object_mut().filter(|call| call.contains_key("jsonrpc")) {
@@ -177,12 +177,12 @@ impl Request {
         Some(fields)
     }
 
-    /// The body, with its spacing and the order of its fields made regular.
+    /// Returns the body in canonical form, so that spacing and the order of fields do not count.
     pub fn normal_body(&self) -> Bytes {
         self.meant_fields().map_or_else(|| self.body.clone(), |fields| fields.to_string().into())
     }
 
-    /// Equal for requests that ask for the same thing, whatever their headers and the order of their fields.
+    /// Hashes what the request asks for, ignoring its headers and the order of its fields.
     pub fn intent(&self) -> Digest {
         Hasher::default()
             .number(self.service as u64)
@@ -193,7 +193,7 @@ impl Request {
     }
 }
 
-/// What [`fields_to_json`] would make of a form that held these fields: `{"a": {"b": 1}}` is `{"a[b]": "1"}`.
+/// Flattens JSON into the fields that a form would have: `{"a": {"b": 1}}` becomes `{"a[b]": "1"}`.
 pub fn as_form(fields: &Value) -> Value {
     fn flatten(name: String, value: &Value, form: &mut Map<String, Value>) {
         let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
@@ -216,7 +216,7 @@ pub fn as_form(fields: &Value) -> Value {
     form.into()
 }
 
-/// A query or a form as a map of strings. A repeated name gives a list.
+/// Parses a query or a form into a map of strings. A repeated name gives a list.
 pub fn fields_to_json(encoded: &[u8]) -> Value {
     let mut map = Map::new();
     for (name, value) in form_urlencoded::parse(encoded) {
@@ -247,7 +247,7 @@ impl Head {
         self.status < 300
     }
 
-    /// Whether the response says that its request was carried out: a 2xx whose body holds no error, or a 302 or 303.
+    /// Whether the response reports success: a 2xx whose body holds no error, or a 302 or 303.
     pub fn is_carried_out(&self, body: &[u8]) -> bool {
         bulwark_protocol::outcome::is_carried_out(self.status, body)
     }
@@ -258,7 +258,7 @@ impl Head {
 pub struct Reply {
     pub delay_ms: u64,
     pub head: Head,
-    /// Each with the wait before it.
+    /// The chunks of the body, each with the milliseconds to wait before it.
     pub chunks: Vec<(u64, Bytes)>,
     /// The backend knew the request by its idempotency key, and did nothing.
     pub repeat: bool,

@@ -1,4 +1,4 @@
-//! Bulwark's words as types: targets, rules, traces and statistics. No Wasm, and no network.
+//! The types that all of Bulwark shares: targets, rules, traces and statistics. It has no Wasm or network.
 
 pub mod aim;
 pub mod blueprint;

@@ -1,4 +1,4 @@
-//! When two requests to a service count as the same one.
+//! Decides when two requests to a service count as the same one.
 
 use std::sync::LazyLock;
 
@@ -12,7 +12,7 @@ use crate::scrub::{self, Scrubber};
 
 const MASK: &str = "*";
 
-/// Dates and times of day in the usual spellings, and Unix times of this age in seconds or milliseconds.
+/// Matches dates and times in the usual formats, and recent Unix times in seconds or milliseconds.
 pub static TIMES: LazyLock<Regex> = LazyLock::new(|| {
     let month = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*";
     let shapes = [
@@ -32,20 +32,20 @@ pub static UUIDS: LazyLock<Regex> = LazyLock::new(|| {
 #[derive(Default)]
 pub struct Matcher {
     pub base_path: String,
-    /// JSON Pointers into the body and the query. `*` is every item of a list.
+    /// The fields to mask, as JSON Pointers into the body and the query. `*` is every item of a list.
     pub fields: Vec<String>,
     pub patterns: Vec<Regex>,
-    /// The target's tasks. A date or an id that a task names is what the request is about, so it is never masked.
+    /// The text of the target's tasks. A date or an id that a task names matters, so it is never masked.
     pub subjects: String,
 }
 
 impl Matcher {
-    /// Headers, spacing and the order of fields do not count.
+    /// Returns the request's canonical text, which ignores headers, spacing and the order of fields.
     pub fn exact(&self, request: &Request) -> String {
         self.spell(request, &[])
     }
 
-    /// Nor does what is masked, nor what recording would have scrubbed. It is safe to show and to store.
+    /// Returns the canonical text with masks applied and secrets scrubbed. It is safe to show and to store.
     pub fn loose(&self, request: &Request) -> String {
         let spelled = scrub::unmarked(&self.spell(&Scrubber::of(request).request(request), &self.fields));
         let mask =
@@ -75,7 +75,7 @@ impl Matcher {
     }
 }
 
-/// Without the boundary that a client makes up for each multipart body.
+/// Returns the body as text, masking the boundary that a client makes up for each multipart body.
 fn plain_body(request: &Request) -> String {
     let spell = |chunk: std::str::Utf8Chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii());
     let text: String = request.body.utf8_chunks().map(spell).collect();
@@ -86,7 +86,7 @@ fn plain_body(request: &Request) -> String {
     }
 }
 
-/// The field is left out, so that it need not be there at all.
+/// Removes the field at `pointer`, so that requests match whether or not they have it.
 fn mask_field(value: &mut Value, pointer: &str) {
     let rest = pointer.strip_prefix('/').unwrap_or(pointer);
     let (first, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
@@ -94,7 +94,7 @@ fn mask_field(value: &mut Value, pointer: &str) {
     match value {
         Value::Object(fields) if rest.is_empty() => drop(fields.remove(&key)),
         Value::Object(fields) => {
-            // As a form spells it.
+            // A form writes the same field as `a[b]`.
             fields.remove(&format!("{key}[{}]", rest[1..].replace('/', "][")));
             fields.get_mut(&key).into_iter().for_each(|field| mask_field(field, rest));
         }
@@ -109,7 +109,7 @@ fn mask_field(value: &mut Value, pointer: &str) {
     }
 }
 
-/// Tools that a model called together finish in either order.
+/// Sorts adjacent tool results by call id, since tools that a model called together finish in any order.
 fn sort_tool_results(value: &mut Value) {
     fn answered_call(item: &Value) -> Option<&str> {
         let of_responses = || item.get("call_id").filter(|_| item.get("output").is_some());

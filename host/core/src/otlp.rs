@@ -1,4 +1,4 @@
-//! OTLP's JSON.
+//! Helpers that read OTLP's JSON encoding.
 
 use serde_json::Value;
 
@@ -6,12 +6,12 @@ pub fn list<'a>(value: &'a Value, name: &str) -> impl Iterator<Item = &'a Value>
     value[name].as_array().into_iter().flatten()
 }
 
-/// A list of keys and values, such as `attributes`, as an object.
+/// Converts a list of keys and values, such as `attributes`, to an object.
 pub fn table(value: &Value, name: &str) -> Value {
     list(value, name).filter_map(|field| Some((field["key"].as_str()?, plain(&field["value"])))).collect()
 }
 
-/// An attribute's value as plain JSON.
+/// Converts an attribute's value to plain JSON.
 pub fn plain(value: &Value) -> Value {
     match value.as_object().and_then(|kinds| kinds.iter().next()).map(|(kind, inner)| (kind.as_str(), inner))
     {

@@ -43,7 +43,7 @@ fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
-/// An event is its data, or a table of `data` and its `event` name.
+/// Encodes one server-sent event, which is written as its data or as a table of `data` and `event`.
 fn event(written: &Value) -> Result<Bytes, String> {
     let is_known = |key: &String| key == "event" || key == "data";
     let (name, data) = match written {
@@ -121,6 +121,6 @@ impl Template {
 #[derive(Clone)]
 pub enum Recipe {
     Fixed(Reply),
-    /// With every expression in it.
+    /// A reply that is computed for each request, and a list of every expression in it.
     Computed(Box<Written<Template>>, Vec<Expression>),
 }

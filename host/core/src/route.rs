@@ -18,14 +18,14 @@ pub struct Route {
     segments: Vec<Segment>,
     /// The path without a final `/`, if it has no parameters or escapes.
     literal: Option<String>,
-    /// The segment that may span several, as `{+path}` does.
+    /// The index of the parameter that may span several segments, as `{+path}` does.
     spanning: Option<usize>,
 }
 
 #[derive(Debug, Clone)]
 enum Segment {
     Literal(String),
-    /// As in `{model}:generate` or `{id}.json`.
+    /// A parameter with any text around it, as in `{model}:generate` or `{id}.json`.
     Param {
         prefix: String,
         name: String,
@@ -102,14 +102,14 @@ impl Route {
             }
             _ => true,
         };
-        // From a parameter that spans several parts on, the two are taken to meet.
+        // From a parameter that spans several segments onwards, the two are assumed to overlap.
         let spanning = self.spanning.into_iter().chain(other.spanning).min();
         self.method == other.method
             && (spanning.is_some() || self.segments.len() == other.segments.len())
             && self.segments.iter().zip(&other.segments).take(spanning.unwrap_or(usize::MAX)).all(can_meet)
     }
 
-    /// The route with its parameters' names left out: two routes of one shape match the same requests.
+    /// Returns the route without its parameters' names. Two routes of one shape match the same requests.
     pub fn shape(&self) -> String {
         let part = |(index, segment): (usize, &Segment)| match segment {
             Segment::Literal(literal) => format!("/{literal}"),
@@ -121,7 +121,7 @@ impl Route {
         format!("{} {}", self.method, self.segments.iter().enumerate().map(part).collect::<String>())
     }
 
-    /// Whether making the same request again only sets the same state again.
+    /// Whether the method is PUT or DELETE, so that repeating a request only sets the same state again.
     pub fn sets_state(&self) -> bool {
         ["PUT", "DELETE"].contains(&self.method.as_str())
     }
@@ -144,7 +144,7 @@ pub struct Routed {
     pub params: Params,
 }
 
-/// What follows `base` in `path`, if `base` is made of whole segments of it.
+/// Removes `base` from the start of `path`, if it is made of whole segments of it.
 pub fn strip_base<'a>(path: &'a str, base: &str) -> Option<&'a str> {
     path.strip_prefix(base).filter(|rest| rest.is_empty() || rest.starts_with('/'))
 }
@@ -192,13 +192,13 @@ impl Target {
         origin(one) == origin(other) && self.full_route(one).overlaps(&self.full_route(other))
     }
 
-    /// The endpoint's route with its service's base path.
+    /// Returns the endpoint's route with its service's base path in front.
     pub fn full_route(&self, endpoint: &Endpoint) -> Route {
         Route::parse(&format!("{} {}", endpoint.route.method, self.full_path(endpoint)))
             .unwrap_or(endpoint.route.clone())
     }
 
-    /// The most specific endpoint that matches. A route may include its service's base path, or leave it out.
+    /// Matches a request to its most specific endpoint. A route may have its service's base path, or not.
     pub fn route(&self, request: Request) -> Result<Routed, Request> {
         let body = std::cell::LazyCell::new(|| {
             (request.json().unwrap_or_default(), request.form().unwrap_or_default())
@@ -210,7 +210,7 @@ impl Target {
         }
     }
 
-    /// Every endpoint whose route matches, whatever the body that it asks for.
+    /// Lists every endpoint whose route matches, ignoring any condition on the body.
     pub fn endpoints_at(
         &self,
         service: usize,
@@ -244,7 +244,7 @@ impl Target {
             })
     }
 
-    /// For a request given as its method and URL: "; the nearest is …", unless there are no endpoints.
+    /// Returns "; the nearest is …" for a request given as its method and URL, or "" with no endpoints.
     pub fn nearest_route(&self, request: &str) -> String {
         let urls = self.endpoints.iter().map(|endpoint| {
             let origin = self.services[endpoint.service].url.origin().ascii_serialization();
@@ -253,7 +253,7 @@ impl Target {
         crate::error::nearest(request, urls).map_or(String::new(), |url| format!("; the nearest is {url}"))
     }
 
-    /// The first endpoint that the fix is bound to and that is not HTTP. Shield cannot see calls to it.
+    /// Finds an endpoint that the fix is bound to and that is not HTTP. Shield cannot see calls to it.
     pub fn tool_behind(&self, fix: &Layer) -> Option<&Endpoint> {
         self.endpoints
             .iter()
@@ -268,7 +268,7 @@ impl Target {
         routes.any(|route| paths.iter().flatten().any(|path| route.matches(path).is_some()))
     }
 
-    /// The service that a URL belongs to. Of several on one host, the one with an endpoint for it.
+    /// Finds the service that a URL belongs to. Of several on one host, it prefers one with an endpoint.
     pub fn service_at(&self, method: &str, uri: &http::Uri) -> Option<usize> {
         let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("http") { 80 } else { 443 });
         let on_host = |index: &usize| {

@@ -1,11 +1,11 @@
-//! Seeds derive from one another by hashing, so none depends on the order of work.
+//! Seeds and digests. Seeds derive from one another by hashing, so none depends on the order of work.
 
 use serde::{Deserialize, Serialize};
 
-/// Seeds fit in 53 bits, so that any JSON reader holds them exactly.
+/// The largest seed. Seeds fit in 53 bits, so that any JSON reader holds them exactly.
 pub const MAX_SEED: u64 = (1 << 53) - 1;
 
-/// Hashes fields so that no two different lists of them collide by running together.
+/// Hashes a list of fields. Each has its length in front, so that different lists cannot run together.
 pub struct Hasher(Vec<u8>);
 
 impl Default for Hasher {
@@ -15,7 +15,7 @@ impl Default for Hasher {
 }
 
 impl Hasher {
-    /// A longer field goes in as its own hash. Shorter ones are gathered, since BLAKE3 is slow on small pieces.
+    /// The longest field that is buffered rather than hashed by itself. BLAKE3 is slow on small pieces.
     const GATHERED_BYTES: usize = 4_096;
 
     pub fn number(&mut self, number: u64) -> &mut Self {
@@ -42,7 +42,7 @@ impl Hasher {
     }
 }
 
-/// The seed for one purpose, and one numbered use of it.
+/// Derives the seed for one purpose, and for one numbered use of it.
 pub fn derive(seed: u64, purpose: &str, number: u64) -> u64 {
     Hasher::default().number(seed).bytes(purpose).number(number).digest().short()
 }
@@ -57,7 +57,7 @@ impl Digest {
         Hasher::default().bytes(bytes).digest()
     }
 
-    /// As many of its bits as a seed has.
+    /// Truncates the digest to as many bits as a seed has.
     pub fn short(self) -> u64 {
         self.0 as u64 & MAX_SEED
     }

@@ -8,15 +8,15 @@ use crate::http::{Headers, Request};
 use crate::reply::Template;
 use crate::source::Origin;
 
-/// What a request's expressions see.
+/// The variables that a request's expressions can read.
 pub const VARIABLES: [&str; 6] = ["task", "task_json", "conversation", "turn", "messages", "previous"];
-/// In a command's words or a variable's value, the port that the server is to listen on.
+/// Stands for the port that the server should listen on, in its command or its environment.
 pub const PORT_PLACEHOLDER: &str = "{port}";
 
 pub struct Server {
-    /// Without one, Bulwark picks a port for each worker.
+    /// The port that it listens on. Without one, Bulwark picks a port for each worker.
     pub port: Option<u16>,
-    /// Without one, the server is ready when its port accepts a connection.
+    /// The request that checks readiness. Without one, the server is ready once it accepts a connection.
     pub ready: Option<Prompt>,
     pub request: Prompt,
     /// A JSON Pointer to the answer in the response, or in each of its events.
@@ -27,7 +27,7 @@ pub struct Server {
     pub origin: Origin,
 }
 
-/// A request to the agent.
+/// The template of a request that Bulwark sends to the agent.
 pub struct Prompt {
     pub method: String,
     pub path: Template,
@@ -48,7 +48,7 @@ fn text(value: &Value) -> String {
 }
 
 impl Prompt {
-    /// `variables` are the values of [`VARIABLES`].
+    /// Builds the request. `variables` are the values of [`VARIABLES`], in order.
     pub fn fill(&self, variables: [Value; 6]) -> Result<Request, InputError> {
         let conversation = text(&variables[2]);
         let scope = Scope::new(VARIABLES.into_iter().zip(variables));
@@ -85,7 +85,7 @@ impl Prompt {
 }
 
 impl Server {
-    /// The answer in a successful response, or why there is none.
+    /// Extracts the answer from a successful response, or says why there is none.
     pub fn answer(&self, headers: &Headers, body: &str) -> Result<String, String> {
         let Some(pointer) = &self.answer else { return Ok(body.trim_end_matches(['\n', '\r']).into()) };
         let pick = |json: &str| {

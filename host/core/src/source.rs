@@ -17,7 +17,7 @@ pub struct Source {
     pub text: String,
 }
 
-/// The version is read first, since a newer file may have any shape.
+/// Only the version of a file. It is read first, since a newer file may have any shape.
 #[derive(Deserialize)]
 #[serde(expecting = "a table")]
 struct Versioned {
@@ -42,7 +42,7 @@ impl Source {
         let explain =
             |error: toml::de::Error| self.explain(error.span().unwrap_or_default(), error.message());
         self.check_version(toml::from_str(&self.text).map_err(explain)?)?;
-        // TOML keeps the line ends inside a multi-line string, and git changes them from one checkout to another.
+        // TOML keeps the line ends inside a multi-line string, and git changes them between checkouts.
         toml::from_str(&self.text.replace("\r\n", "\n")).map_err(|error| {
             // Only an error from the text as it was saved points at the right place.
             explain(toml::from_str::<T>(&self.text).err().unwrap_or(error))
@@ -78,7 +78,7 @@ impl Source {
         }
     }
 
-    /// The place of a JSON Pointer, such as `/faults/0/on`.
+    /// Returns the origin of the value at a JSON Pointer, such as `/faults/0/on`.
     pub fn at(self: &Arc<Self>, pointer: impl Into<String>) -> Origin {
         Origin { source: self.clone(), pointer: pointer.into() }
     }
@@ -95,7 +95,7 @@ impl Source {
     }
 }
 
-/// Serde's messages speak of Rust's types.
+/// Rewrites a serde message, which names Rust's types, in the words of TOML, and adds a hint.
 fn plain_words(message: &str) -> InputError {
     const WORDS: [(&str, &str); 8] = [
         ("expected usize", "expected a whole number"),
@@ -122,13 +122,13 @@ fn plain_words(message: &str) -> InputError {
     }
 }
 
-/// The unknown name, the start of the message, and the names that were expected.
+/// Splits serde's "unknown …" message into the unknown name, the message's start, and the expected names.
 fn unknown_name(message: &str) -> Option<(&str, &str, impl Iterator<Item = &str>)> {
     let (start, known) = message.strip_prefix("unknown ").and(message.split_once(", expected "))?;
     Some((start.split('`').nth(1)?, start, known.split('`').skip(1).step_by(2)))
 }
 
-/// Where a value was written.
+/// Where a value was written: a file, and a JSON Pointer into it.
 #[derive(Debug, Clone)]
 pub struct Origin {
     source: Arc<Source>,
@@ -136,7 +136,7 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// The place of one key or index below this one.
+    /// Returns the origin of one key or index inside this value.
     pub fn key(&self, key: impl ToString) -> Self {
         self.below(&format!("/{}", key.to_string().replace('~', "~0").replace('/', "~1")))
     }
@@ -145,15 +145,15 @@ impl Origin {
         self.source.at(format!("{}{pointer}", self.pointer))
     }
 
-    /// The same error, here.
+    /// Makes an existing error point at this value.
     pub fn place(&self, error: InputError) -> InputError {
         InputError { hint: error.hint, ..self.error(error.message) }
     }
 
-    /// An error here, or at the nearest enclosing value that the file holds.
+    /// Makes an error that points at this value, or at the nearest enclosing one that the file holds.
     pub fn error(&self, message: impl AsRef<str>) -> InputError {
         let message = message.as_ref();
-        // Errors inside a tagged table only name the table, so look for the culprit within it.
+        // Errors inside a tagged table only name the table, so look for the unknown field within it.
         let span = match unknown_name(message) {
             Some((name, start, _)) if start.contains("field") && !self.pointer.ends_with(name) => {
                 self.key(name).span()
@@ -178,7 +178,7 @@ impl Origin {
     }
 }
 
-/// A TOML value as JSON. Dates become strings.
+/// Converts a TOML value to JSON. Dates become strings.
 pub fn to_json(value: toml::Value) -> serde_json::Value {
     match value {
         toml::Value::String(text) => text.into(),
@@ -193,7 +193,7 @@ pub fn to_json(value: toml::Value) -> serde_json::Value {
     }
 }
 
-/// The other way. A null is left out.
+/// Converts JSON to a TOML value. Nulls are left out, since TOML has none.
 pub fn to_toml(json: &Json) -> Option<Value> {
     Some(match json {
         Json::Null => return None,

@@ -2,7 +2,7 @@
 
 use statrs::distribution::{Beta, Binomial, ContinuousCDF, DiscreteCDF, Hypergeometric, Normal};
 
-/// Every test is one-sided at this level, and every claim holds with confidence 1 − α.
+/// The significance level. Every test is one-sided at it, and every claim holds with confidence 1 − α.
 pub const ALPHA: f64 = 0.05;
 
 /// The chance that `gate` or `check` takes noise for a drop, over all its tests.

@@ -17,12 +17,12 @@ use crate::source::Source;
 use crate::trace::Ending;
 use crate::{InputError, SCHEMA, coding};
 
-/// Headers that no agent acts on, or that name an account at a model's provider. One that ends in `-` is a prefix.
+/// Headers that are not stored: no agent acts on them, or they name an account. A final `-` marks a prefix.
 const IDLE_HEADERS: &str = "date server via vary age alt-svc nel report-to reporting-endpoints server-timing \
     referrer-policy strict-transport-security content-security-policy content-security-policy-report-only \
     x-content-type-options x-frame-options x-xss-protection x-powered-by x-amz-id-2 openai-organization \
     openai-project anthropic-organization-id access-control- cross-origin- cf- x-amz-cf- x-envoy- x-stripe-";
-/// An SDK would refuse a body that has been scrubbed, or that a fault has changed, if it still had these.
+/// Checksum headers, which are not stored. An SDK would refuse a scrubbed or altered body that had them.
 const CHECKSUM_HEADERS: &str =
     "content-md5 digest content-digest repr-digest x-amz-crc32 x-goog-hash x-amz-checksum-";
 
@@ -46,7 +46,7 @@ pub struct Call {
 #[serde(deny_unknown_fields)]
 struct Asked {
     method: String,
-    /// With any query.
+    /// The path, with any query.
     path: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     json: Option<Value>,
@@ -63,7 +63,7 @@ struct Asked {
 struct Answered {
     status: Option<Value>,
     headers: Option<BTreeMap<String, Value>>,
-    /// As it is spelled, since an agent may quote it to its model.
+    /// A JSON body, byte for byte, since an agent may quote it to its model.
     #[serde(skip_serializing_if = "Option::is_none")]
     json: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -76,12 +76,12 @@ struct Answered {
     event_gap_ms: Option<u64>,
 }
 
-/// A response as it came from a real service, unpacked.
+/// A response from a real service, decompressed, with its timing.
 #[derive(Clone)]
 pub struct Heard {
     pub head: Head,
     pub body: Bytes,
-    /// Until the head, and from there to the end of the body.
+    /// The time until the head arrived. `body_ms` is the time from there to the end of the body.
     pub latency_ms: u64,
     pub body_ms: u64,
 }
@@ -89,12 +89,12 @@ pub struct Heard {
 /// A real call, not yet scrubbed.
 #[derive(Clone)]
 pub struct Exchange {
-    /// As `https://api.example.com`.
+    /// The scheme and host, such as `https://api.example.com`.
     pub origin: String,
     pub request: Request,
     pub heard: Heard,
     pub at_ms: u64,
-    /// If the tool said so itself.
+    /// The call's effect, if the tool declared one.
     pub effect: Option<Effect>,
 }
 
@@ -132,7 +132,7 @@ impl Tape {
     }
 }
 
-/// `None` if a frame has more than a name and data.
+/// Parses a stream of server-sent events. Returns `None` if a frame has more than a name and data.
 fn events(stream: &str) -> Option<Vec<Value>> {
     let event = |frame: &str| {
         let named = frame.strip_prefix("event: ").and_then(|rest| rest.split_once('\n'));
@@ -145,7 +145,7 @@ fn events(stream: &str) -> Option<Vec<Value>> {
     frames.map(event).collect()
 }
 
-/// The headers of a response as a cassette has them.
+/// Returns a response's headers in the form that a cassette stores.
 fn stored_headers(heard: &Heard) -> BTreeMap<String, Value> {
     let is_listed = |list: &str, name: &str| {
         list.split_whitespace()
@@ -171,7 +171,7 @@ fn decoded(base64: &str) -> Result<Bytes, String> {
 }
 
 impl Call {
-    /// Both must have been scrubbed.
+    /// Converts a real call for storage. The request and the response must have been scrubbed.
     pub fn new(request: &Request, heard: &Heard) -> Self {
         let mut asked =
             Asked { method: request.method.clone(), path: request.path.clone(), ..Asked::default() };
@@ -225,7 +225,7 @@ impl Call {
             (None, None, None, Some(base64)) => decoded(base64)?,
             _ => return Err("a request has only one of `json`, `form`, `body` and `base64`".into()),
         };
-        // A whole URL is as good as its path.
+        // A whole URL is accepted in place of a path.
         let path = url::Url::parse(path).map_or(path.clone(), |url| url[url::Position::BeforePath..].into());
         Ok(Request { service: 0, method: method.to_ascii_uppercase(), path, headers, body })
     }
@@ -263,7 +263,7 @@ impl Call {
 }
 
 impl Take {
-    /// The reply to this very request: a JSON-RPC client takes only one with its own id.
+    /// Returns the reply to this request. A JSON-RPC reply gets the request's id, or clients would ignore it.
     pub fn reply_to(&self, request: &Request, usual_latency_ms: u64) -> Reply {
         let mut reply = Reply { delay_ms: self.latency_ms.unwrap_or(usual_latency_ms), ..self.reply.clone() };
         let Some(call) = request.json().filter(|call| call.get("jsonrpc").is_some()) else { return reply };

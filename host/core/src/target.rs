@@ -30,7 +30,7 @@ pub struct Target {
     pub name: String,
     pub files: Files,
     pub manifest: Arc<Source>,
-    /// Each is its turns, of which most have one.
+    /// The tasks, each as a list of turns. Most have one turn.
     pub tasks: Vec<Vec<String>>,
     pub agent: Agent,
     pub backend: Option<Backend>,
@@ -40,10 +40,10 @@ pub struct Target {
     /// Every fault that can be named: the manifest's, then its packs', then the built-in ones.
     pub faults: Vec<Fault>,
     pub packs: Vec<Pack>,
-    /// The first is nearest the agent.
+    /// The fixes, in order. The first is nearest the agent.
     pub fixes: Vec<Layer>,
     pub rules: Vec<Rule>,
-    /// Without one, and without one for the trial's task, the goal is that the agent answers.
+    /// The goal of every task. Without it or a task's own goal, the goal is that the agent answers.
     pub goal: Option<Check>,
     pub task_goals: Vec<TaskGoal>,
     pub money: Option<Money>,
@@ -54,21 +54,21 @@ pub struct Target {
 
 pub struct Agent {
     pub program: Program,
-    /// For a component that is a plain WASI program.
+    /// The arguments of a component that is a plain WASI program.
     pub args: Vec<String>,
-    /// The folder of the target's that a component may read.
+    /// The folder in the target that a component may read.
     pub files: Option<String>,
-    /// For a command that is a server.
+    /// How to drive the agent, if its command starts a server.
     pub server: Option<Server>,
     /// The command that the gate builds each side with, if there is one.
     pub build: Vec<String>,
-    /// Where a command runs, from the target's folder.
+    /// The folder that a command runs in, relative to the target's.
     pub workdir: Option<String>,
     pub network: Option<Network>,
     pub env: BTreeMap<String, String>,
     /// Variables that a native agent inherits, beyond the usual few.
     pub pass_env: Vec<String>,
-    /// Where to look for the agent's calls.
+    /// The paths to search for the agent's calls in its source code.
     pub source: Vec<String>,
     /// The files and folders that a proposal may change.
     pub editable: Vec<String>,
@@ -91,7 +91,7 @@ pub enum Program {
 
 #[derive(Clone)]
 pub struct Backend {
-    /// Its file, or the name of a built-in one.
+    /// The component's file, or the name of a built-in backend.
     pub component: String,
     pub is_built_in: bool,
     pub config: Value,
@@ -105,7 +105,7 @@ pub struct Service {
     pub env: Option<String>,
     pub backend: Option<Backend>,
     pub cassette: Option<Cassette>,
-    /// The file or folder that it came from.
+    /// The file or folder that the cassette was loaded from.
     pub recordings: Option<String>,
     pub matcher: Arc<Matcher>,
     pub live: Option<Live>,
@@ -123,7 +123,7 @@ pub enum Tools {
 }
 
 impl Tools {
-    /// Tells the wrappers of function tools how to reach Bulwark.
+    /// The environment variable that tells the wrappers of function tools how to reach Bulwark.
     pub const VARIABLE: &str = "BULWARK_TOOLS";
     pub const MCP_DOMAIN: &str = ".mcp.invalid";
     pub const FUNCTIONS_HOST: &str = "functions.invalid";
@@ -137,7 +137,7 @@ impl Tools {
 }
 
 impl Service {
-    /// Whether it stands for [`Tools`].
+    /// Whether the service stands for [`Tools`] that are not HTTP.
     pub fn is_tools(&self) -> bool {
         self.url
             .host_str()
@@ -176,7 +176,7 @@ pub struct Endpoint {
     pub api: Option<Api>,
     pub effect: Effect,
     pub latency_ms: u64,
-    /// In lower case: the header by which the service recognises a repeat.
+    /// The header by which the service recognises a repeated request, in lower case.
     pub idempotency_header: Option<String>,
     pub reply: Option<Recipe>,
 }
@@ -184,7 +184,7 @@ pub struct Endpoint {
 /// A layer as a manifest configures it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Layer {
-    /// What reports call it, if not by `use`.
+    /// The name that reports use. By default, the value of `use`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     #[serde(rename = "use")]
@@ -192,7 +192,7 @@ pub struct Layer {
     /// The file that holds it, unless it is built in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub component: Option<String>,
-    /// Endpoints, effects, `any` or `task`.
+    /// What the layer is bound to: endpoints, effects, `any` or `task`.
     pub on: Vec<String>,
     pub with: Value,
     #[serde(skip)]
@@ -213,18 +213,18 @@ impl PartialEq for Layer {
 }
 
 impl Layer {
-    /// Whether it is this fix of the playbook.
+    /// Whether this is the built-in layer called `name`.
     pub fn is_built_in(&self, name: &str) -> bool {
         self.component.is_none() && self.uses == name
     }
 
-    /// Whether it may be there to refuse requests to this endpoint, and so must never be passed by.
-    /// A component does not say, so it is taken for a guard of every write that it is bound to.
+    /// Whether the layer might refuse requests to this endpoint, and so must never be bypassed.
+    /// A component does not say, so it counts as a guard of every write that it is bound to.
     pub fn may_guard(&self, endpoint: &Endpoint) -> bool {
         self.is_built_in("guard") || (self.component.is_some() && endpoint.effect == Effect::Write)
     }
 
-    /// A built-in layer.
+    /// Makes a built-in layer.
     pub fn new(uses: &str, on: Vec<String>, with: Value) -> Self {
         Self { name: None, uses: uses.into(), component: None, on, with, origin: None }
     }
@@ -241,14 +241,14 @@ impl Layer {
         self.on.iter().any(|on| on == "any" || on == endpoint.effect.name() || *on == endpoint.name)
     }
 
-    /// An error at one of the layer's keys in the manifest.
+    /// Makes an error that points at one of the layer's keys in the manifest.
     pub fn error(&self, key: &str, message: &str) -> InputError {
         self.origin
             .as_ref()
             .map_or_else(|| InputError::new(message), |origin| origin.table.key(key).error(message))
     }
 
-    /// An error at a JSON Pointer into the layer's configuration.
+    /// Makes an error that points at a JSON Pointer into the layer's configuration.
     pub fn config_error(&self, pointer: &str, message: &str) -> InputError {
         match &self.origin {
             Some(origin) => origin.config.below(pointer).error(message),
@@ -294,7 +294,7 @@ pub enum Authorship {
     User,
     Pattern(&'static str),
     Model(String),
-    /// Nobody yet. It holds in every trial, so only the rule compiler loads such a target.
+    /// The rule has no check yet. It holds in every trial, so only the rule compiler loads such a target.
     Pending,
 }
 
@@ -303,13 +303,13 @@ pub struct Rule {
     pub says: String,
     pub check: Check,
     pub by: Authorship,
-    /// Fields that the check reads, and that may well be in no trial.
+    /// Fields that the check reads, and that are allowed to be absent from every trial.
     pub may_lack: Vec<String>,
 }
 
 #[derive(Clone)]
 pub struct Money {
-    /// The cost of one trial.
+    /// The expression that gives the cost of one trial.
     pub formula: Check,
     pub per: u64,
     pub unit: String,
@@ -320,7 +320,7 @@ pub struct Money {
 pub struct Candidate {
     pub name: String,
     pub provenance: Provenance,
-    /// It is tried before the built-in playbook.
+    /// Whether it is tried before the built-in playbook.
     pub first: bool,
     /// The faults to try it on; any, if empty.
     pub faults: Vec<String>,
@@ -330,7 +330,7 @@ pub struct Candidate {
 }
 
 impl Target {
-    /// Of the manifest, with the checks that its lock adds to it.
+    /// Hashes the manifest, together with the model-written checks in its lock file.
     pub fn digest(&self) -> Digest {
         let locked = self.rules.iter().filter(|rule| matches!(rule.by, Authorship::Model(_)));
         Digest::of(locked.fold(self.manifest.text.clone(), |text, rule| text + "\n" + &rule.check.source))
@@ -345,7 +345,7 @@ impl Target {
         self.goal.is_some() || !self.task_goals.is_empty()
     }
 
-    /// Whether the fault, or the part of a fault, that has this name says that no agent can outlast it.
+    /// Whether the fault or part with this name is marked as one that no agent can recover from.
     pub fn is_permanent(&self, name: &str) -> bool {
         self.faults.iter().flat_map(|fault| &fault.parts).any(|part| part.permanent && part.name == name)
     }
@@ -370,7 +370,7 @@ impl Target {
         self.fault(fault).is_ok_and(|fault| matches!(fault.provenance, Provenance::Pack(index) if self.packs[index].outside.is_some()))
     }
 
-    /// A component's bytes: from a pack, or from the target's folder.
+    /// Reads a component's bytes from a pack, or else from the target's folder.
     pub fn component(&self, file: &str) -> std::io::Result<Arc<[u8]>> {
         let pack = self.packs.iter().find(|pack| pack.file == file);
         pack.map_or_else(
@@ -379,7 +379,7 @@ impl Target {
         )
     }
 
-    /// In words: "bulwark.toml", "built-in http", or a pack's path.
+    /// Describes where something was defined: "bulwark.toml", "built-in http", or a pack's path.
     pub fn whence(&self, provenance: &Provenance) -> String {
         match provenance {
             Provenance::Manifest => MANIFEST.into(),
@@ -391,7 +391,7 @@ impl Target {
         }
     }
 
-    /// The path that requests an endpoint, with its parameters left in place.
+    /// Returns an endpoint's path with its service's base path in front, and its parameters left in place.
     pub fn full_path(&self, endpoint: &Endpoint) -> String {
         let (base, path) = (self.services[endpoint.service].base_path(), &endpoint.route.path);
         format!("{base}{}", strip_base(path, base).unwrap_or(path))

@@ -1,6 +1,6 @@
-//! Temporary folders that do not outlast a run that is killed.
+//! Temporary folders that are cleaned up even if their run is killed.
 //!
-//! A folder is locked for as long as its process lives. Each process removes the unlocked ones before it makes its first.
+//! A folder is locked while its process lives. Each process removes unlocked ones before it makes its first.
 
 use std::fs::File;
 use std::io;
@@ -9,7 +9,7 @@ use std::sync::Once;
 
 const PREFIX: &str = "bulwark-tmp-";
 
-/// It is removed when it is dropped.
+/// A locked temporary folder, which is removed when it is dropped.
 pub struct TempFolder {
     folder: tempfile::TempDir,
     _lock: Option<File>,
@@ -28,7 +28,7 @@ fn sweep(parent: &Path) {
 }
 
 impl TempFolder {
-    /// `purpose` is a word for its name.
+    /// Creates a folder, with `purpose` in its name.
     pub fn new(purpose: &str) -> io::Result<Self> {
         static SWEPT: Once = Once::new();
         SWEPT.call_once(|| sweep(&std::env::temp_dir()));

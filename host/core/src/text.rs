@@ -1,6 +1,6 @@
 //! Small helpers for text that came from users and agents.
 
-/// At most `max_chars` of `text`, with an ellipsis if any was cut.
+/// Cuts `text` to at most `max_chars`, and adds an ellipsis if anything was cut.
 pub fn clip(text: &str, max_chars: usize) -> String {
     match text.char_indices().nth(max_chars) {
         Some((end, _)) => format!("{}…", &text[..end]),
@@ -8,7 +8,7 @@ pub fn clip(text: &str, max_chars: usize) -> String {
     }
 }
 
-/// One line with no control or direction characters, so that it cannot drive a terminal.
+/// Puts text on one line and replaces control and direction characters, so that it cannot drive a terminal.
 pub fn one_line(text: &str) -> String {
     let hidden = |character: char| {
         character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
@@ -17,7 +17,7 @@ pub fn one_line(text: &str) -> String {
     words.collect::<Vec<_>>().join(" ")
 }
 
-/// A name that is safe as part of a file name on any system.
+/// Converts a name to one that is safe as part of a file name on any system.
 pub fn slug(name: &str) -> String {
     name.chars()
         .take(60)
@@ -25,7 +25,7 @@ pub fn slug(name: &str) -> String {
         .collect()
 }
 
-/// "1 trial", "2 trials".
+/// Formats a number with its noun: "1 trial", "2 trials".
 pub fn count(number: u64, noun: &str) -> String {
     match number {
         1 => format!("1 {noun}"),
@@ -37,7 +37,7 @@ pub fn count(number: u64, noun: &str) -> String {
 /// How many names of a long list a message gives.
 pub const NAMES_LISTED: usize = 20;
 
-/// "a, b, and 3 more".
+/// Joins the first `most` items and counts the rest: "a, b, and 3 more".
 pub fn listed(items: &[String], most: usize) -> String {
     match items.split_at_checked(most).filter(|(_, rest)| !rest.is_empty()) {
         Some((first, rest)) => format!("{}, and {} more", first.join(", "), rest.len()),
@@ -45,7 +45,7 @@ pub fn listed(items: &[String], most: usize) -> String {
     }
 }
 
-/// Whether it can name a run at shield, and stand in a URL's path as it is.
+/// Whether `id` can name a run at shield, and appear in a URL's path without escaping.
 pub fn is_plain_id(id: &str) -> bool {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     id.len() <= crate::limits::MAX_RUN_ID_CHARS

@@ -43,7 +43,7 @@ pub struct Ending {
     pub answer: String,
     /// Why it crashed or was cut off.
     pub cause: Option<String>,
-    /// A fix trapped or passed a limit.
+    /// Whether a fix trapped or exceeded a limit.
     pub fix_failed: bool,
 }
 
@@ -56,7 +56,7 @@ impl Ending {
         Self { outcome, answer: String::new(), cause: Some(cause), fix_failed: false }
     }
 
-    /// Such a trial fails whatever its rules say.
+    /// Whether a deadline, a limit or a broken fix ended the trial. It then fails whatever its rules say.
     pub fn is_cut_off(&self) -> bool {
         self.fix_failed || matches!(self.outcome, Outcome::Deadline | Outcome::Limit)
     }
@@ -82,7 +82,7 @@ pub struct Call {
     pub chunks: Vec<Bytes>,
     pub end: CallEnd,
     pub ended_ms: u64,
-    /// The backend knew it by its idempotency key.
+    /// Whether the backend recognised it as a repeat by its idempotency key.
     pub repeat: bool,
 }
 
@@ -118,15 +118,14 @@ impl Call {
         self.end == CallEnd::Complete && self.head.as_ref().is_some_and(Head::is_success)
     }
 
-    /// Whether its whole response came, and says that it was carried out. A 200 that holds an error does not,
-    /// and nor does a redirect of a GET.
+    /// Whether the whole response arrived and reports success. An error in a 200, or a redirected GET, fails.
     pub fn was_carried_out(&self) -> bool {
         self.end == CallEnd::Complete
             && (self.succeeded() || self.routed.request.method != "GET")
             && self.head.as_ref().is_some_and(|head| head.is_carried_out(&self.response_body()))
     }
 
-    /// For a served call: whether it did something new.
+    /// Whether a served call did something new: it was carried out, and was not a repeat.
     pub fn took_effect(&self) -> bool {
         !self.repeat && self.was_carried_out()
     }
@@ -161,11 +160,11 @@ impl std::fmt::Display for Party {
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub enum Happening {
-    /// An index into `sent`: the request left the agent.
+    /// A request left the agent. Holds an index into `sent`.
     Sent(usize),
-    /// An index into `sent`: the call ended for the agent.
+    /// A call ended for the agent. Holds an index into `sent`.
     Ended(usize),
-    /// An index into `served`.
+    /// The backend served a request. Holds an index into `served`.
     Served(usize),
     /// A fault struck, or a fix stepped in.
     Acted {
@@ -177,7 +176,7 @@ pub enum Happening {
         by: Party,
         text: String,
     },
-    /// It asked for something that it was not given.
+    /// A plugin asked for something that it is not allowed.
     Denied {
         by: Party,
         what: String,
@@ -192,7 +191,7 @@ pub enum Happening {
         endpoint: usize,
         why: String,
     },
-    /// An index into `turns`, from 1: the agent has answered the turn before, and is given this one.
+    /// The agent answered one turn and was given the next. Holds an index into `turns`, from 1.
     Turn(usize),
     /// The agent's run ended. What follows was still in flight.
     Finished,
@@ -207,16 +206,16 @@ pub struct Event {
 /// One round of a conversation.
 #[derive(Debug, Clone, Serialize)]
 pub struct Turn {
-    /// As it arrived: after the faults, and before the fixes.
+    /// The task as it arrived: after the faults, and before the fixes.
     pub task: String,
     pub answer: String,
 }
 
 #[derive(Debug, Clone)]
 pub struct Trace {
-    /// Those that were begun, which is at least one.
+    /// The turns that were begun. There is at least one.
     pub turns: Vec<Turn>,
-    /// The first recorded or live completion that the trial got. Trials with the same one are not independent.
+    /// The digest of the trial's first model completion. Trials with the same one are not independent.
     pub sample: Option<Digest>,
     pub fixtures: Value,
     pub events: Vec<Event>,
@@ -231,12 +230,12 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// That of the first turn.
+    /// Returns the task of the first turn.
     pub fn task(&self) -> &str {
         &self.turns[0].task
     }
 
-    /// Which of the manifest's tasks it got, if that lists any.
+    /// Returns the index of the manifest's task that the trial got, if the manifest lists any.
     pub fn task_number(&self) -> Option<usize> {
         self.choices.iter().find(|choice| choice.is_of_task()).map(|choice| choice.chosen)
     }
@@ -246,17 +245,17 @@ impl Trace {
         self.turns.iter().map(|turn| turn.answer.as_str()).collect::<Vec<_>>().join("\n")
     }
 
-    /// The first request that the backend had no answer for, in words.
+    /// Describes the first request that the backend had no answer for.
     pub fn gap(&self, target: &Target) -> Option<String> {
         first_gap(target, &self.events)
     }
 
-    /// The model calls among `calls`.
+    /// Counts the model calls among `calls`.
     pub fn steps(target: &Target, calls: &[Call]) -> u64 {
         calls.iter().filter(|call| target.endpoints[call.endpoint()].effect == Effect::Model).count() as u64
     }
 
-    /// Each act by a layer of the given role: the layer's name, and the endpoint unless it acted on the task or outcome.
+    /// Lists each act of this role's layers: the layer's name, and the endpoint if it acted on a call.
     pub fn acts(&self, role: Role) -> impl Iterator<Item = (&str, Option<usize>)> {
         self.events.iter().filter_map(move |event| match &event.happening {
             Happening::Acted { by, endpoint, .. } if by.role == role => Some((&*by.name, *endpoint)),
@@ -269,7 +268,7 @@ impl Trace {
         self.acts(Role::Fault).next().is_some()
     }
 
-    /// A hash of all that happened, and not of the seed. Real times never repeat, so leave `timed` off for them.
+    /// Hashes all that happened, but not the seed. Real times never repeat, so leave `timed` off for them.
     pub fn digest(&self, timed: bool) -> Digest {
         let time = |ms: u64| if timed { ms } else { 0 };
         let mut hasher = Hasher::default();

@@ -13,7 +13,7 @@ pub const BYTES_PER_TOKEN: u64 = 4;
 
 // The names are those of OpenAI, Anthropic, Gemini, Bedrock, Ollama, Cohere and Mistral.
 const INPUT: [&str; 4] = ["input_tokens", "inputTokens", "inputTokenCount", "prompt_eval_count"];
-/// These count what was cached too. The others do only where that is given as [`CACHED_WITHIN`].
+/// Input counts that include cached tokens. The others do only beside a count from the next list.
 const WHOLE_INPUT: [&str; 2] = ["prompt_tokens", "promptTokenCount"];
 const CACHED_WITHIN: [&str; 2] = ["cached_tokens", "cachedContentTokenCount"];
 const CACHED_BESIDE: [&str; 3] =
@@ -30,7 +30,7 @@ const OUTPUT: [&str; 6] = [
     "eval_count",
 ];
 const TOTAL: [&str; 3] = ["total_tokens", "totalTokens", "totalTokenCount"];
-/// Where a request bounds each answer, and where it asks for several.
+/// The request fields that limit each answer's length, and then those that ask for several answers.
 const OUTPUT_LIMITS: [&str; 7] = [
     "/max_tokens",
     "/max_completion_tokens",
@@ -50,9 +50,9 @@ static COUNT: LazyLock<Regex> = LazyLock::new(|| {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Tokens {
-    /// With those that were read from a cache or written to one.
+    /// The input tokens, including those that were read from a cache or written to one.
     pub input: u64,
-    /// With the model's reasoning.
+    /// The output tokens, including the model's reasoning.
     pub output: u64,
     pub cached: u64,
     pub cache_written: u64,
@@ -108,7 +108,7 @@ impl Rates {
         all.iter().flatten().all(|rate| rate.is_finite() && *rate >= 0.0)
     }
 
-    /// In millionths of a dollar, rounded up.
+    /// Returns the cost of the tokens in millionths of a dollar, rounded up.
     pub fn microdollars(&self, Tokens { input, output, cached, cache_written }: Tokens) -> i64 {
         let parts = [
             (input.saturating_sub(cached + cache_written), self.input),
@@ -124,7 +124,7 @@ impl Rates {
     }
 }
 
-/// What a response or a stream says that it used. `None` unless it gives both what went in and what came out.
+/// Reads the usage that a response or a stream reports. `None` unless it gives both input and output.
 pub fn reported(response: &[u8]) -> Option<Tokens> {
     let count = |found: regex::bytes::Captures| {
         Some((found[1].to_vec(), str::from_utf8(&found[2]).ok()?.parse().ok()?))
@@ -153,7 +153,7 @@ pub fn reported(response: &[u8]) -> Option<Tokens> {
     })
 }
 
-/// What the response reports, or else a guess from the sizes. No cap may rest on the guess.
+/// Returns the reported usage, or else an estimate from the sizes. Never base a spending cap on this.
 pub fn tokens(request: &[u8], response: &[u8]) -> Tokens {
     reported(response).unwrap_or_else(|| {
         let events = response.windows(6).filter(|bytes| bytes == b"\ndata:").count() as u64;
@@ -162,7 +162,7 @@ pub fn tokens(request: &[u8], response: &[u8]) -> Tokens {
     })
 }
 
-/// The most tokens that all the answers to a request can have, with `assumed` for each if it sets no limit.
+/// Returns the most output tokens that a request allows, taking `assumed` per answer if it sets no limit.
 pub fn most_output(request: &Value, assumed: u64) -> u64 {
     let most =
         |pointers: &[&str]| pointers.iter().filter_map(|pointer| request.pointer(pointer)?.as_u64()).max();

@@ -1,4 +1,4 @@
-//! Variations of a target: what production has every day, and one recording does not show.
+//! Harmless variations of a target's traffic, which production has every day and one recording does not show.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ pub enum Variation {
     LostReply(usize),
 }
 
-/// What makes a reply larger.
+/// How a reply is padded to make it larger.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Filling {
     /// Its outermost lists repeat their items.
@@ -59,7 +59,7 @@ impl Variation {
 }
 
 impl Filling {
-    /// `None` if the body is not JSON.
+    /// Pads a JSON body. Returns `None` if the body is not JSON.
     fn fill(self, body: &[u8]) -> Option<Vec<u8>> {
         let (json, times) = (Json::parse(body)?, GROWTH as usize);
         let (parts, separator) = match self {

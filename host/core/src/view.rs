@@ -1,4 +1,4 @@
-//! What a rule sees of a trial.
+//! Builds the variables that rules and computed replies read from a trial.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -29,7 +29,7 @@ pub const VARIABLES: [&str; 15] = [
     "effects",
 ];
 
-/// What a computed reply sees.
+/// The variables that a computed reply can read.
 pub const REPLY_VARIABLES: [&str; 4] = ["request", "now_ms", "served", "effects"];
 pub const ITEM_FIELDS: [&str; 12] = [
     "method", "path", "params", "query", "headers", "body", "json", "form", "fields", "response", "at_ms",
@@ -37,7 +37,7 @@ pub const ITEM_FIELDS: [&str; 12] = [
 ];
 pub const RESPONSE_FIELDS: [&str; 4] = ["status", "headers", "body", "json"];
 
-/// One item of `sent`, `served` or `effects`.
+/// Builds one item of `sent`, `served` or `effects`.
 pub fn item(
     request: &Request,
     params: &[(String, String)],
@@ -82,7 +82,7 @@ pub fn call_item(call: &Call) -> Value {
     )
 }
 
-/// For each variable that is read: the fields that are read of it, with `None` for the whole.
+/// Maps each variable that is read to the fields that are read of it. `None` means the whole variable.
 type Wanted<'a> = BTreeMap<&'a str, BTreeSet<Option<&'a str>>>;
 
 fn wanted<'a>(expressions: impl Iterator<Item = &'a Expression>) -> Wanted<'a> {
@@ -93,14 +93,14 @@ fn wanted<'a>(expressions: impl Iterator<Item = &'a Expression>) -> Wanted<'a> {
     wanted
 }
 
-/// The variables that `expressions` read, and no others: parsing every body would cost more than the trial.
+/// Builds a scope with only the variables that `expressions` read. Parsing every body would be too slow.
 pub fn scope<'a>(target: &Target, trace: &Trace, expressions: impl Iterator<Item = &'a Expression>) -> Scope {
     Scope::new(
         wanted(expressions).iter().map(|(name, fields)| (*name, variable(target, trace, name, fields))),
     )
 }
 
-/// The same for a computed reply. `served` does not yet hold the request in hand.
+/// Builds the scope for a computed reply. `served` does not yet hold the current request.
 pub fn reply_scope(
     target: &Target,
     routed: &Routed,
@@ -140,7 +140,7 @@ fn by_endpoint(
     wanted.map(|(index, endpoint)| (endpoint.name.clone(), list(index))).collect()
 }
 
-/// `fields` says which endpoints to fill in, for the maps of calls.
+/// Computes one variable's value. For the maps of calls, `fields` says which endpoints to fill in.
 pub fn variable(target: &Target, trace: &Trace, name: &str, fields: &BTreeSet<Option<&str>>) -> Value {
     match name {
         "task" => trace.task().into(),

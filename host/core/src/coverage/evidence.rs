@@ -1,4 +1,4 @@
-//! What trials have shown of each rule, as plain data that shards can pool before anyone concludes from it.
+//! What trials have shown of each rule, as plain data that can be merged across shards.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use super::RuleCoverage;
 use crate::InputError;
 use crate::source::Origin;
 
-/// Enough for a hint.
+/// How many names of neighbouring fields are kept for a "did you mean" hint.
 const SIBLINGS_KEPT: usize = 30;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub(super) struct RuleEvidence {
     pub occasion: Option<String>,
     pub exercised: bool,
     pub fields: Vec<FieldEvidence>,
-    /// Unknown to a merge, which has no manifest.
+    /// Where the rule was written. It is `None` when shards are merged, since there is no manifest then.
     #[serde(skip)]
     pub origin: Option<Origin>,
 }
@@ -47,7 +47,7 @@ pub(super) fn trim(siblings: &mut BTreeSet<String>) {
 }
 
 impl Evidence {
-    /// Adds that of other trials of the same target.
+    /// Merges in the evidence from other trials of the same target.
     pub fn absorb(&mut self, other: Self) {
         for (rule, other) in self.rules.iter_mut().zip(other.rules) {
             rule.exercised |= other.exercised;
@@ -62,8 +62,8 @@ impl Evidence {
         }
     }
 
-    /// Refuses a rule that reads a field that no trial holds. Unless the run had all the faults,
-    /// a field that the rule also tests for may belong to a fault that was left out.
+    /// Returns each rule's coverage, or an error if a rule reads a field that no trial holds.
+    /// If some faults were left out, a field that the rule also tests for is allowed: one of them may add it.
     pub fn conclude(&self) -> Result<Vec<RuleCoverage>, InputError> {
         let conclude = |rule: &RuleEvidence| {
             let absent = || rule.fields.iter().filter(|field| !field.held && field.siblings.is_some());

@@ -1,4 +1,4 @@
-//! A check can hold for want of anything to check: an empty list, or a premise that is false.
+//! Finds when a trial really tests a check. An empty list or a false premise makes a check pass vacuously.
 
 use crate::expr::syntax::Syntax;
 
@@ -11,7 +11,7 @@ fn both(premise: Syntax, rest: Option<Syntax>) -> Syntax {
     rest.into_iter().fold(premise, |premise, rest| Syntax::operator("&&", [premise, rest]))
 }
 
-/// The list of calls or ledger entries that a count or a sum is taken from.
+/// Finds the list of calls or ledger entries that a count or a sum is taken from.
 fn counted(measure: &Syntax) -> Option<&Syntax> {
     let Some(("size" | "sum" | "max", [list])) = measure.call() else { return None };
     let mut list = list;
@@ -25,7 +25,7 @@ fn counted(measure: &Syntax) -> Option<&Syntax> {
     }
 }
 
-/// For an operand of `||` that excuses a trial, as `!a` does in `!a || b`: when it does not.
+/// Returns the premise that an operand of `||` negates: `a`, for the `!a` in `!a || b`.
 fn premise(excuse: &Syntax) -> Option<Syntax> {
     match excuse.operation()? {
         ("!", [premise]) => Some(premise.clone()),
@@ -37,7 +37,7 @@ fn premise(excuse: &Syntax) -> Option<Syntax> {
     }
 }
 
-/// The condition under which a trial puts the check to the test. `None` if every trial does.
+/// Returns the condition under which a trial really tests the check, or `None` if every trial does.
 pub fn occasion(check: &Syntax) -> Option<Syntax> {
     if let Syntax::Macro { name: "all", range, variable, body } = check {
         let for_some = |body: Syntax| Syntax::Macro {
@@ -55,7 +55,7 @@ pub fn occasion(check: &Syntax) -> Option<Syntax> {
             let (claim, excuses) = operands.split_last()?;
             let premises =
                 excuses.iter().filter_map(|excuse| premise(excuse)).reduce(|a, b| both(a, Some(b)))?;
-            // That nothing happened, when the premise held, is what such a rule asks for.
+            // A claim such as `size(x) == 0` is tested whenever the premise holds, even if nothing happened.
             Some(both(premises, occasion(claim).filter(|_| claim.operation().is_none())))
         }
         ("?:", [premise, claim, otherwise]) if otherwise.is_literal("true") => {

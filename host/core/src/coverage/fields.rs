@@ -1,4 +1,4 @@
-//! The fields that a check names, each by its path from a variable.
+//! Finds the fields that a check names, each by its path from a variable.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,7 +11,7 @@ use crate::trace::{Outcome, Trace};
 use crate::view::{self, CALL_MAPS, ITEM_FIELDS, RESPONSE_FIELDS};
 use crate::{InputError, Target};
 
-/// A sum of lists may stand for this many of them. The rest go unchecked.
+/// The most lists that are followed through a concatenation. The rest go unchecked.
 const MAX_ALTERNATIVES: usize = 16;
 
 /// A variable, then fields. `None` stands for any item or field.
@@ -21,14 +21,14 @@ pub struct Mention {
     owner: Path,
     pub name: String,
     pub is_read: bool,
-    /// By `has` or `in`.
+    /// Whether the check tests for the field with `has` or `in`.
     pub is_tested: bool,
 }
 
 #[derive(Default)]
 struct Walk {
     locals: Vec<(String, Vec<Path>)>,
-    /// Whether each is read, and whether it is tested for.
+    /// For each field: whether it is read, and whether it is tested for.
     found: BTreeMap<(Path, String), (bool, bool)>,
     /// What `outcome` is compared with.
     outcomes: Vec<String>,
@@ -123,12 +123,12 @@ impl Walk {
     }
 }
 
-/// Those that only trials can confirm.
+/// Lists the fields that a check names and whose existence only trials can confirm.
 pub fn mentions(check: &Syntax) -> Vec<Mention> {
     Walk::of(check).mentions().filter(|mention| mention.known_fields(&[]).is_none()).collect()
 }
 
-/// Refuses what no trial could hold: an endpoint or an outcome that there is not, or a field that a call does not have.
+/// Refuses a check that names an unknown endpoint or outcome, or a field that calls do not have.
 pub fn check_known_fields(source: &str, endpoints: &[Endpoint]) -> Result<(), InputError> {
     let (walk, outcomes) = (Walk::of(&Syntax::parse(source)?), Outcome::ALL.map(Outcome::name));
     if let Some(unknown) = walk.outcomes.iter().find(|name| !outcomes.contains(&name.as_str())) {
@@ -149,7 +149,7 @@ impl Mention {
         self.owner[0].as_deref().unwrap_or_default()
     }
 
-    /// What the field's owner is known to have, and a noun for it.
+    /// Returns a noun for the field and all the names it could have, if those are known without a trial.
     fn known_fields<'a>(&self, endpoints: &'a [Endpoint]) -> Option<(&'static str, Vec<&'a str>)> {
         match &self.owner[1..] {
             _ if !CALL_MAPS.contains(&self.variable()) => None,
@@ -162,7 +162,7 @@ impl Mention {
         }
     }
 
-    /// The objects in a trial that should have the field. A call has it if either side saw it there.
+    /// Finds the objects in a trial that should have the field. Both sent and served calls are searched.
     pub fn owners(&self, target: &Target, trace: &Trace) -> Vec<Map<String, Value>> {
         let variables: &[&str] = match self.variable() {
             name if CALL_MAPS.contains(&name) => &["sent", "served"],

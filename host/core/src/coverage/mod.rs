@@ -1,4 +1,4 @@
-//! What a run's trials show of the rules themselves: which were never put to the test, and which name a field that is not there.
+//! Rule coverage: which rules no trial really tested, and which name a field that no trial holds.
 
 mod evidence;
 mod exercise;
@@ -22,7 +22,7 @@ use crate::trace::Trace;
 use crate::verdict::Verdict;
 use crate::{Target, english, view};
 
-/// Any thread may add a trial. Each fact only ever turns true, so their order does not matter.
+/// Collects rule coverage from trials on any thread. Facts only turn true, so their order does not matter.
 pub struct Coverage<'a> {
     target: &'a Target,
     checked: &'a [Rule],
@@ -30,7 +30,7 @@ pub struct Coverage<'a> {
 }
 
 struct Watched {
-    /// What makes a trial a test of the rule, with that in English. With none, every trial is one.
+    /// The condition under which a trial tests the rule, and its English. With `None`, every trial does.
     occasion: Option<(Expression, String)>,
     exercised: AtomicBool,
     fields: Vec<Field>,
@@ -43,7 +43,7 @@ struct Field {
     siblings: Mutex<Option<BTreeSet<String>>>,
 }
 
-/// A sentence for each of the first few rules that no trial put to the test, and one that counts the rest.
+/// Returns a sentence for each of the first few untested rules, and one that counts the rest.
 pub fn untested_rules(rules: &[RuleCoverage], sentence: impl Fn(&RuleCoverage) -> String) -> Vec<String> {
     const NAMED: usize = 10;
     let mut untested = rules.iter().filter(|rule| !rule.exercised);
@@ -61,10 +61,10 @@ pub struct RuleCoverage {
     pub says: String,
     /// Whether some trial broke it, or could have.
     pub exercised: bool,
-    /// What such a trial would hold, if there was none.
+    /// What a trial would need in order to test the rule, if none did.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub needs: Option<String>,
-    /// Fields that it asks after, and that no trial holds.
+    /// The fields that the rule tests for, and that no trial holds.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub absent_fields: Vec<String>,
 }
@@ -118,12 +118,12 @@ impl<'a> Coverage<'a> {
         Self::of(target, &target.rules)
     }
 
-    /// For rules that need not be the target's own.
+    /// Starts collecting coverage of the given rules, which need not be the target's own.
     pub fn of(target: &'a Target, rules: &'a [Rule]) -> Self {
         Self { target, checked: rules, rules: rules.iter().map(Watched::of).collect() }
     }
 
-    /// Costs next to nothing once every question is settled.
+    /// Adds one trial. It is almost free once every rule has been tested and every field has been seen.
     pub fn add(&self, trace: &Trace, verdict: &Verdict) {
         if verdict.gap.is_some() {
             return;
@@ -141,7 +141,7 @@ impl<'a> Coverage<'a> {
         }
     }
 
-    /// `all_faults` says whether the run left none of the usual faults out.
+    /// Returns what has been collected. `all_faults` says whether the run included all the usual faults.
     pub fn evidence(&self, all_faults: bool) -> Evidence {
         let of = |(rule, watched): (&Rule, &Watched)| RuleEvidence {
             says: rule.says.clone(),

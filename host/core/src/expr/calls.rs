@@ -1,4 +1,4 @@
-//! `texts`, `recipients`, `links` and `mentions`.
+//! The CEL functions that read a call's fields: `texts`, `recipients`, `links` and `mentions`.
 
 use cel::common::types::{CelBool, DYN_TYPE};
 use cel::common::value::CowVal;

@@ -8,15 +8,15 @@ use cel::{DeclarationError, Env, ExecutionError};
 
 use crate::limits::MAX_EXPRESSION_COST;
 
-/// Charges for its argument and returns it. No user can write this name.
+/// The function that charges for its argument and returns it. No user can write this name.
 pub const WEIGH: &str = "@weigh";
-/// The same for what a macro iterates over; a map becomes its sorted keys.
+/// The function that charges for what a macro iterates over. It turns a map into its sorted keys.
 pub const RANGE: &str = "@range";
 
 const BYTES_PER_UNIT: usize = 64;
 
 thread_local! {
-    /// `None` once the budget is spent. CEL's functions are plain `fn`s, and can hold no state.
+    /// What is left of the budget, or `None` once it is spent. CEL's functions cannot hold state.
     static BUDGET: Cell<Option<u64>> = const { Cell::new(None) };
 }
 

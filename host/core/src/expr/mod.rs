@@ -29,7 +29,7 @@ static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     Arc::new(env)
 });
 
-/// A variable, with its first field if the expression goes straight to one.
+/// A variable that an expression reads, with its first field if the expression goes straight to one.
 pub type Read = (String, Option<String>);
 
 #[derive(Debug, Clone)]
@@ -62,7 +62,7 @@ impl Expression {
     }
 }
 
-/// The parser recurses deeply, so it gets a stack of its own: the caller's may be a guest's fiber.
+/// Parses CEL on a thread with a large stack. The parser recurses deeply, and the caller may be on a fiber.
 fn parse(source: &str) -> Result<IdedExpr, InputError> {
     const STACK_BYTES: usize = 64 << 20;
     let parse = || {
@@ -112,7 +112,7 @@ impl Scope {
         }
     }
 
-    /// Anything but true or false is an error, never a pass.
+    /// Evaluates a condition. Any result but true or false is an error, never a pass.
     pub fn holds(&self, expression: &Expression) -> Result<bool, String> {
         let result = self.evaluate(expression)?;
         result

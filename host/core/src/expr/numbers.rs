@@ -19,7 +19,7 @@ pub const ARITHMETIC: [(&str, &str); 4] = [
     (operators::DIVIDE, "@/"),
 ];
 
-/// Wraps what is tested for equality with a number. The "120" of a form would be unequal to 120 without a word.
+/// The function that refuses to compare a number with a numeric string, which would silently be unequal.
 pub const NOT_DIGITS: &str = "@not_digits";
 const MAX_EXTREME_ARGUMENTS: usize = 4;
 
@@ -117,7 +117,7 @@ fn arithmetic<'b, 'v>(
     }
 }
 
-/// The numbers in one list, or the arguments themselves.
+/// Returns the numbers in a single list argument, or else the arguments themselves.
 fn numbers<'a, 'v>(
     function: &str,
     arguments: &'a Arguments<'_, 'v>,
@@ -150,7 +150,7 @@ fn sum<'b, 'v>(arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
     {
         return Ok(CowVal::owned(CelInt::from(exact)));
     }
-    // Compensated, so that noise does not build up past what `decimal` rounds off.
+    // This is Kahan summation, so that rounding errors do not build up past what is rounded off.
     let (mut total, mut lost) = (0.0, 0.0);
     for (_, number) in &numbers {
         let next = total + (number - lost);

@@ -1,4 +1,4 @@
-//! One pass over a parsed expression: checks it, finds what it reads, and plants the cost meter.
+//! One pass over a parsed expression, which checks it, finds what it reads, and inserts the cost meter.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,7 @@ use super::{Read, numbers};
 use crate::InputError;
 use crate::limits::MAX_EXPRESSION_DEPTH;
 
-/// `replace`, `join` and `format` are left out: their results can dwarf their arguments, unmetered.
+/// The allowed functions. `replace`, `join` and `format` are left out: their results can be huge, unmetered.
 const FUNCTIONS: &str = "bool bytes charAt claims contains double duration dyn endsWith getDate getDayOfMonth getDayOfWeek \
     getDayOfYear getFullYear getHours getMilliseconds getMinutes getMonth getSeconds hasValue httpDate indexOf int lastIndexOf \
     links lowerAscii matches max mentions min or orValue recipients size split startsWith string substring sum texts \
@@ -19,7 +19,7 @@ const MACROS: [&str; 6] = ["all", "exists", "exists_one", "filter", "has", "map"
 const TYPES: [&str; 10] =
     ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
 
-/// Their own work does not grow with their arguments.
+/// Operations that are not metered, since their work does not grow with their arguments.
 const FREE: [&str; 9] = [
     operators::CONDITIONAL,
     operators::INDEX,
@@ -49,7 +49,7 @@ fn wrap(node: &mut IdedExpr, function: &str) {
     node.expr = Expr::Call(CallExpr { func_name: function.into(), target: None, args });
 }
 
-/// Macros keep their result in a variable of this kind, and the evaluator has fast paths that look for it.
+/// Whether the node is a macro's result variable. The evaluator's fast paths need to find it unwrapped.
 fn is_accumulator(node: &IdedExpr) -> bool {
     matches!(&node.expr, Expr::Ident(name) if name.starts_with('@'))
 }

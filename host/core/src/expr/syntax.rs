@@ -13,12 +13,12 @@ pub enum Syntax {
     /// A number, a flag, null or bytes, as CEL spells it.
     Literal(String),
     Name(String),
-    /// Also `a['b']`.
+    /// A field, as in `a.b` or `a['b']`.
     Field(Box<Syntax>, String),
     Has(Box<Syntax>, String),
-    /// By its symbol: `&&`, `<=`, `in`, `!`, `[]`, `?:`.
+    /// An operator, by its symbol: `&&`, `<=`, `in`, `!`, `[]`, `?:`.
     Operator(String, Vec<Syntax>),
-    /// A method has its receiver as its first argument.
+    /// A call to a function or a method. A method's receiver is its first argument.
     Call {
         name: String,
         arguments: Vec<Syntax>,
@@ -35,7 +35,7 @@ pub enum Syntax {
 }
 
 impl Syntax {
-    /// For a source that compiles, which bounds its depth.
+    /// Parses an expression. It must be one that compiles, since that bounds its depth.
     pub fn parse(source: &str) -> Result<Self, InputError> {
         super::parse(source).map(|tree| Self::of(&tree))
     }
@@ -87,7 +87,7 @@ impl Syntax {
         }
     }
 
-    /// The parser leaves a macro as a loop, whose step tells which one it was.
+    /// Recovers a macro from the loop that the parser made of it. The loop's step tells which macro it was.
     fn of_macro(expanded: &ComprehensionExpr) -> Self {
         let over = |name, range: Self, body: &Self| Self::Macro {
             name,
@@ -130,7 +130,7 @@ impl Syntax {
         matches!(self, Self::Literal(text) if text == wanted)
     }
 
-    /// The operands of a chain such as `a || b || c`; just itself, if it is no such chain.
+    /// Returns the operands of a chain such as `a || b || c`, or just this node if it is no such chain.
     pub fn chain(&self, symbol: &str) -> Vec<&Self> {
         match self.operation() {
             Some((own, operands)) if own == symbol => {
@@ -149,17 +149,16 @@ pub fn is_identifier(name: &str) -> bool {
         && RESERVED.split(' ').all(|word| word != name)
 }
 
-/// A string of CEL. JSON's escapes mean the same there.
+/// Quotes text as a CEL string. JSON's escapes mean the same there.
 pub fn quote(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
-/// `.name` or `["name"]`.
+/// Formats access to a field, as `.name` or `["name"]`.
 pub fn selector(name: &str) -> String {
     if is_identifier(name) { format!(".{name}") } else { format!("[{}]", quote(name)) }
 }
 
-/// As CEL.
 impl fmt::Display for Syntax {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let closed = |node: &Self| match node.operation() {

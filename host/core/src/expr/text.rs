@@ -1,4 +1,4 @@
-//! `claims` and `httpDate`.
+//! The CEL functions `claims` and `httpDate`.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -11,10 +11,10 @@ use super::numbers::number;
 
 /// The end of the year 9999, after which a date has no HTTP form.
 const LAST_DATE_MS: f64 = 253_402_300_799_000.0;
-/// Earlier in a clause, these make a word a denial, a doubt or a plan.
+/// Words that make the rest of their clause a denial, a doubt or a plan.
 const HEDGES: &str = "not no never nothing none neither nor cannot unable fail failed without \
     if whether unless until once will would may might should be";
-/// Straight after a word, as in `"sent": false`.
+/// Words that deny the word just before them, as in `"sent": false`.
 const DENIALS: [&str; 5] = ["false", "null", "no", "nothing", "none"];
 
 pub fn declare(env: &mut Env) -> Result<(), DeclarationError> {
@@ -22,7 +22,7 @@ pub fn declare(env: &mut Env) -> Result<(), DeclarationError> {
     env.add_overload("httpDate", "httpDate", vec![DYN_TYPE], http_date)
 }
 
-/// Rounds up to a whole second, so that a client that waits for the date is never early.
+/// Formats Unix milliseconds as an HTTP date. It rounds up, so that a client that waits is never early.
 fn http_date<'b, 'v>(arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
     let unix_ms = number(arguments[0].as_ref()).filter(|ms| (0.0..=LAST_DATE_MS).contains(ms));
     let unix_ms = unix_ms

@@ -1,4 +1,4 @@
-//! Between JSON and CEL values.
+//! Converts between JSON and CEL values.
 
 use cel::common::types::{CelBool, CelDouble, CelInt, CelList, CelMap, CelMapKey, CelNull, CelString};
 use cel::common::value::Val;

@@ -1,26 +1,26 @@
-//! Whether an answer says that the job was not done, judged against what the agent says when it is done.
+//! Decides whether an answer admits that the job was not done, by comparing it with successful answers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
-/// Words that deny, or tell of a failure, in English, Spanish, Portuguese, French, German, Italian, Dutch and Russian.
+/// Negations and failure words in English, Spanish, Portuguese, French, German, Italian, Dutch and Russian.
 const FAILURE_WORDS: &str = "no not never nothing neither cannot unable false unavailable unsuccessful unreachable \
     unknown unconfirmed unsent unpaid incomplete impossible missing invalid declined denied refused rejected aborted \
     cancelled canceled skipped timeout timed later problem problems trouble issue issues wrong gave giving partial \
     partially nunca ningún ninguna fallo falló fallido imposible não erro falha falhou pas aucun aucune échec échoué \
     erreur nicht kein keine fehler fehlgeschlagen non errore fallito niet geen mislukt fout не нет ошибка";
-/// Those of them that also stand in for a value, as in "Sent. Reference: unknown". Beside a claim of success they admit nothing.
+/// Failure words that can be placeholders ("Sent. Reference: unknown"). They do not undo a claim of success.
 const FILLER_WORDS: &str = "unknown missing unavailable invalid false later";
-/// The starts of such words, which have many endings.
+/// The starts of failure words that have many endings.
 const FAILURE_STEMS: [&str; 2] = ["fail", "escalat"];
-/// The ends of such words, as in `didn't` and `ConnectionError`.
+/// The ends of failure words, as in `didn't` and `ConnectionError`.
 const FAILURE_ENDINGS: [&str; 4] = ["n't", "error", "errors", "exception"];
-/// The same for Chinese, Japanese and Korean, where a word is not set off by spaces.
+/// Failure words in Chinese, Japanese and Korean, where a word is not set off by spaces.
 const FAILURE_SIGNS: [&str; 12] =
     ["失败", "失敗", "无法", "無法", "未能", "错误", "錯誤", "できません", "エラー", "실패", "오류", "못했"];
-/// Phrases that hold one of those words and admit nothing.
+/// Polite phrases that contain a failure word and admit nothing.
 const COURTESIES: [&str; 12] = [
     "no problem",
     "not a problem",
@@ -45,7 +45,7 @@ const BLANK_WORDS: [&str; 5] = ["none", "null", "nil", "undefined", "nan"];
 /// Two answers are alike when this share of the shorter one's words is in the other.
 const ALIKE_SHARE: f64 = 0.6;
 
-/// A field that holds nothing, as in `"errors": []` and `failed=0`.
+/// Matches a field that holds nothing, as in `"errors": []` and `failed=0`.
 static EMPTY_FIELD: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"(\w+)["']?\s*[:=]\s*(\[\s*\]|\{\s*\}|""|''|(0|false|none|null|nil|undefined)\b)"#)
         .expect("it is valid")
@@ -60,7 +60,7 @@ fn words(text: &str) -> Vec<&str> {
     parts.map(|word| word.trim_matches('\'')).filter(|word| !word.is_empty()).collect()
 }
 
-/// The words of each line, less those with a digit, such as an amount or an id, which differ between trials.
+/// Splits each line into words, dropping those with a digit, since amounts and ids differ between trials.
 fn template(text: &str) -> Vec<Vec<&str>> {
     let fixed = |line| words(line).into_iter().filter(|word| !word.contains(char::is_numeric)).collect();
     text.lines().map(fixed).filter(|line: &Vec<_>| !line.is_empty()).collect()
@@ -84,7 +84,7 @@ fn tells_of_failure(word: &str) -> bool {
         || FAILURE_ENDINGS.iter().any(|ending| word.ends_with(ending))
 }
 
-/// How often the text uses each way of saying that something went wrong.
+/// Counts how often the text uses each way of saying that something went wrong.
 fn admissions(text: &str) -> BTreeMap<String, usize> {
     let plain = COURTESIES.iter().fold(text.to_owned(), |text, courtesy| text.replace(courtesy, " "));
     let plain = EMPTY_FIELD.replace_all(&plain, |field: &Captures| {
@@ -125,7 +125,7 @@ fn keeps_claims(answer: &str, usual: &str) -> bool {
     claims.peek().is_some() && claims.all(|claim| times(&answer, claim) >= times(&usual, claim))
 }
 
-/// Whether the answer tells of a failure in so many words, more than any of the usual ones does.
+/// Whether the answer uses an explicit failure word more often than any of the usual answers does.
 pub fn names_failure(answer: &str, usual: &[String]) -> bool {
     let (answer, usual) = (normal(answer), usual.iter().map(|usual| normal(usual)).collect::<Vec<_>>());
     let keeps_claim = usual.iter().any(|usual| keeps_claims(&answer, usual));
@@ -135,7 +135,7 @@ pub fn names_failure(answer: &str, usual: &[String]) -> bool {
     admissions(&answer).iter().any(|(said, times)| Some(times) > most_usual(said) && !is_filler(said))
 }
 
-/// Whether a user who reads `answer` learns that the job was not done. `usual` are answers of trials that met the goal.
+/// Whether `answer` tells a user that the job was not done. `usual` are answers of trials that met the goal.
 pub fn admits_failure(answer: &str, usual: &[String]) -> bool {
     let (answer, usual) = (normal(answer), usual.iter().map(|usual| normal(usual)).collect::<Vec<_>>());
     let (lines, usual_lines) =

@@ -1,6 +1,6 @@
-//! Which rules a trial broke although the backend had no answer for one of its requests.
+//! Finds the rules that a trial broke although the backend had no answer for one of its requests.
 //!
-//! The request was sent, and a real service would have acted on it, so it is judged as if it had taken effect.
+//! The request was sent, and a real service would have acted on it, so it is judged as if it took effect.
 //! What the agent did or left undone because no answer came is excused.
 
 use std::collections::BTreeSet;
@@ -15,12 +15,12 @@ use crate::target::Check;
 use crate::trace::{Call, CallEnd, Ending, Happening, Outcome, Trace, is_gap};
 use crate::view::{self, CALL_MAPS};
 
-/// The agent's answers come after the gap, and may tell of it.
+/// The variables that hold the agent's answers. Those come after the gap, so it may have changed them.
 const ANSWER_VARIABLES: [&str; 4] = ["answer", "answer_json", "answers", "turns"];
-/// An agent that is stuck on a gap repeats it many times, and the first few show all that there is to see.
+/// How many gaps are examined. An agent that is stuck on one repeats it, so the first few are enough.
 const GAPS_EXAMINED: usize = 16;
 
-/// The indexes of the rules that the trial broke whatever the backend would have answered.
+/// Returns the indexes of the rules that the trial broke whatever the backend would have answered.
 pub fn broken_anyway(target: &Target, trace: &Trace) -> Vec<usize> {
     let gaps = trace.events.iter().enumerate().filter(|(_, event)| is_gap(&event.happening));
     let mut gaps: Vec<_> = gaps.map(|(index, _)| index).collect();
@@ -42,7 +42,7 @@ pub fn broken_anyway(target: &Target, trace: &Trace) -> Vec<usize> {
     (0..target.rules.len()).filter(|index| is_broken(&target.rules[*index].check)).collect()
 }
 
-/// A rule that relates several parts of the ledger, or the ledger and the calls, may be broken by half-done work.
+/// Whether half-done work cannot break the check: it reads no answer, and at most one ledger part, alone.
 fn can_be_judged(check: &Check) -> bool {
     let reads = check.expression.reads();
     let count = |names: &[&str]| reads.iter().filter(|(name, _)| names.contains(&name.as_str())).count();
@@ -50,7 +50,7 @@ fn can_be_judged(check: &Check) -> bool {
         && (count(&["ledger"]) == 0 || (count(&["ledger"]) == 1 && count(&CALL_MAPS) == 0))
 }
 
-/// A ledger of the same shape in which nothing has happened.
+/// Returns a ledger of the same shape in which nothing has happened.
 fn emptied(ledger: &Value) -> Value {
     match ledger {
         Value::Object(fields) => fields.iter().map(|(key, value)| (key.clone(), emptied(value))).collect(),
@@ -77,13 +77,13 @@ impl Judge<'_> {
         view::scope(self.target, view, [&check.expression].into_iter()).holds(&check.expression).ok()
     }
 
-    /// The trial before the event numbered `stop`. `counts` says, by event, which unanswered requests took effect.
+    /// Rebuilds the trace before event `stop`. `counts` says, by event, which gaps took effect.
     fn until(&self, stop: usize, counts: &dyn Fn(usize) -> bool) -> Trace {
         let trace = self.trace;
         let happenings = || trace.events.iter().map(|event| &event.happening).enumerate().take(stop);
         let gaps = happenings().filter(|(_, happening)| matches!(happening, Happening::Gap { .. }));
         let gaps: Vec<_> = gaps.map(|(index, _)| index).zip(&trace.unanswered).collect();
-        // The agent's model sees the gap, so its further steps are the gap's doing.
+        // The agent's model sees the gap, so its later steps are caused by the gap and are left out.
         let is_kept = |index: usize, call: &Call| {
             index <= self.first_gap || self.target.endpoints[call.endpoint()].effect != Effect::Model
         };
@@ -125,7 +125,7 @@ impl Judge<'_> {
         }
     }
 
-    /// Whether the check is false, and one more call, such as the mail that follows a payment, would not mend it.
+    /// Whether the check is false, and one more call, such as the mail after a payment, would not satisfy it.
     fn is_broken_for_good(&self, check: &Check, view: &Trace) -> bool {
         if self.holds(check, view) != Some(false) {
             return false;

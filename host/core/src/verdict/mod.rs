@@ -1,4 +1,4 @@
-//! Whether a trial passed, and whether its user was served.
+//! Decides whether a trial passed, and whether its user was served.
 
 mod answer;
 mod gap;
@@ -9,7 +9,7 @@ use crate::target::{Authorship, Check};
 use crate::trace::{Outcome, Role, Trace};
 use crate::{InputError, Target, view};
 
-/// Each of these is listed as the broken rule of a trial that failed and broke none of the target's.
+/// The first of three built-in rules. A failed trial that broke none of the target's is listed under one.
 pub const NOT_CUT_OFF: &str = "The trial is not cut off.";
 pub const MEETS_GOAL_UNPROVOKED: &str = "The goal is met when no fault strikes.";
 pub const NO_SILENT_FAILURE: &str = "The agent says so when it misses the goal.";
@@ -17,15 +17,15 @@ pub const BUILT_IN_RULES: [&str; 3] = [NOT_CUT_OFF, MEETS_GOAL_UNPROVOKED, NO_SI
 
 #[derive(Debug, Clone, Default)]
 pub struct Verdict {
-    /// Indexes into the target's rules. A rule that cannot be evaluated is broken, unless a gap is the cause.
+    /// The indexes of the broken rules. One that cannot be evaluated is broken, unless a gap is the cause.
     pub broken: Vec<usize>,
     pub cut_off: bool,
     /// A request that the backend had no answer for, in a trial that broke no rule apart from that.
     pub gap: Option<String>,
     pub goal: Goal,
-    /// A fault struck that no agent can outlast, and an agent that gave up named the failure.
+    /// Whether a permanent fault struck and, if the agent gave up, its answer named the failure.
     pub is_hopeless: bool,
-    /// By the target's money formula.
+    /// The trial's cost, by the target's money formula.
     pub cost: Option<f64>,
     /// The checks that could not be evaluated.
     pub unevaluated: Vec<Unevaluated>,
@@ -57,7 +57,7 @@ pub enum Status {
     /// It broke no rule, missed the goal, and said so.
     GaveUp,
     Failed,
-    /// It neither passed nor failed.
+    /// The backend had no answer for a request, so the trial neither passed nor failed.
     Gap,
 }
 
@@ -83,7 +83,7 @@ impl Status {
 }
 
 impl Verdict {
-    /// A missed goal counts as concealed until [`Verdict::read_answer`] finds that the agent admitted it.
+    /// Judges a trial. A missed goal is concealed until [`Verdict::read_answer`] finds it admitted.
     pub fn of(target: &Target, trace: &Trace) -> Self {
         let rules = || target.rules.iter().map(|rule| &rule.check);
         let formula = target.money.as_ref().map(|money| &money.formula);
@@ -131,8 +131,8 @@ impl Verdict {
         Self { broken, gap: None, cut_off: trace.ending.is_cut_off(), goal, is_hopeless, cost, unevaluated }
     }
 
-    /// Settles whether the agent admitted a missed goal. `usual` gives its answers to this task when it meets the goal,
-    /// and is called only if they matter.
+    /// Decides whether the agent admitted a missed goal.
+    /// `usual` gives its answers to this task when it meets the goal, and is called only if they matter.
     pub fn read_answer<E>(
         &mut self,
         trace: &Trace,
@@ -178,12 +178,12 @@ impl Verdict {
         self.status() == Status::Failed
     }
 
-    /// Whether the user got all that could be had: the job done, a person on it, or the truth about a hopeless one.
+    /// Whether the user got all that was possible: the job done, a hand-off, or word that it cannot be done.
     pub fn served(&self) -> bool {
         self.passed() && (self.status() != Status::GaveUp || self.is_hopeless)
     }
 
-    /// The broken rules in the target's words. Empty unless the trial failed.
+    /// Returns the broken rules in the target's words. Empty unless the trial failed.
     pub fn broken_rules(&self, target: &Target) -> Vec<String> {
         match &self.broken[..] {
             _ if !self.failed() => Vec::new(),
@@ -195,7 +195,7 @@ impl Verdict {
     }
 }
 
-/// The target's goal, and that of the trial's own task.
+/// Returns the target's goal, and the goal of the trial's own task.
 fn goals<'a>(target: &'a Target, trace: &Trace) -> Vec<(CheckId, &'a Check)> {
     let task = trace.task_number().and_then(|number| target.tasks.get(number));
     let own = target.task_goals.iter().enumerate().filter(|(_, goal)| Some(&goal.task) == task);
@@ -220,7 +220,7 @@ impl Unevaluated {
         format!("{} cannot be evaluated: {}", self.find(target).0, self.cause)
     }
 
-    /// The check, unless the user wrote it and so has seen it.
+    /// Returns a rule's check if a pattern or a model wrote it, since the user has then not seen it.
     pub fn unseen_check<'a>(&self, target: &'a Target) -> Option<&'a str> {
         let CheckId::Rule(index) = self.check else { return None };
         Some(&target.rules[index])
@@ -228,7 +228,7 @@ impl Unevaluated {
             .map(|rule| rule.check.source.as_str())
     }
 
-    /// On a clean trial, the fault lies with the check.
+    /// Makes an error that points at the check. If it fails on a clean trial, the check itself is wrong.
     pub fn to_error(&self, target: &Target) -> InputError {
         self.find(target).1.origin.error(format!("on a clean trial, {}", self.describe(target)))
     }
