@@ -1,5 +1,5 @@
-//! What a call does to the world. A read is retried freely and no rule watches it, so a call is a read only when
-//! a protocol or the tool itself says so. Where a name is the only evidence, it is a write.
+//! Infers whether a call is a read, a write or a model call. Reads are retried freely and no rule checks
+//! them, so a call is a read only if a protocol or the tool says so. A name alone makes it a write.
 
 use std::collections::BTreeSet;
 
@@ -16,12 +16,12 @@ use crate::names::snake;
 
 const READING_VERBS: &str = "get list search find read fetch query lookup look retrieve describe check count enrich \
     embeddings moderations rerank token validate preview";
-/// Some services take a GET for these, as Telegram's `sendMessage` does.
+/// Verbs that suggest a write even in a GET, as in Telegram's `sendMessage`.
 const WRITING_VERBS: &str = "send delete remove create cancel unsubscribe pay sendmail sendmsg sendsms";
-/// A parameter of the query that names what a request does, as AWS's `Action` does.
+/// Query parameters that name what a request does, as AWS's `Action` does.
 const ACTION_PARAMETERS: &str = "action method _method cmd command op operation";
 const SCRIPT_ENDINGS: [&str; 5] = [".php", ".asp", ".aspx", ".cgi", ".json"];
-/// The reply of every model's API has one of these.
+/// JSON Pointers of which at least one is in the reply of every model API.
 const MODEL_FIELDS: [&str; 9] = [
     "/choices",
     "/output",
@@ -39,21 +39,21 @@ const PROTOCOL_READS: &str = "initialize ping server/discover tools/list prompts
     completion/complete logging/setLevel tasks/get tasks/list tasks/result tasks/resubscribe \
     tasks/pushNotificationConfig/get tasks/pushNotificationConfig/list agent/getAuthenticatedExtendedCard";
 const PROTOCOL_WRITES: &str = "message/send message/stream tasks/send tasks/cancel";
-/// The ends of paths that are a model's if the body names one, and of those that are a model's in any case.
+/// Path endings that mark a model call if the body names a model. Those in the next list always do.
 const MODEL_ENDINGS: [&str; 6] =
     ["/completions", "/responses", "/messages", "/chat", "/generate", "/complete"];
 const CERTAIN_MODEL_ENDINGS: [&str; 4] =
     ["/chat/completions", "generatecontent", ":rawpredict", ":streamrawpredict"];
 const BEDROCK_ENDINGS: [&str; 4] =
     ["/converse", "/converse-stream", "/invoke", "/invoke-with-response-stream"];
-/// A model computes these and keeps nothing.
+/// Path endings at which a model computes a result and stores nothing, so the call is a read.
 const COMPUTING_ENDINGS: [&str; 5] = ["/embeddings", "/embed", "/moderations", "/rerank", "/count_tokens"];
 
-/// An effect, and how it is known.
+/// A call's effect, and whether it is certain or guessed.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Evidence {
     Certain(Effect),
-    /// There is only a name, so it is taken for a write.
+    /// Only the name is known, so the call is treated as a write.
     Guess,
 }
 
@@ -79,7 +79,7 @@ pub fn is_model(path: &str, names_a_model: bool) -> bool {
         || (path.contains("/model/") && ends_in(&BEDROCK_ENDINGS))
 }
 
-/// By the method. A name that suggests otherwise makes it a guess.
+/// Infers the effect from the HTTP method. It is only a guess if the route's name suggests otherwise.
 pub fn of_route(route: &Route) -> Evidence {
     let path = SCRIPT_ENDINGS.iter().fold(&*route.path, |path, ending| path.trim_end_matches(ending));
     let name = path.trim_end_matches('/').rsplit(['/', ':', '.']).next().filter(|name| !name.ends_with('}'));
@@ -100,19 +100,19 @@ fn names_an_action(request: &Request) -> bool {
         || request.headers.get("x-http-method-override").is_some()
 }
 
-/// Whether a model may have given this reply. An error or a stream does not say.
+/// Whether this response could be a model's. It is true for an error or a stream, which cannot tell.
 pub fn may_be_a_models(heard: &Heard) -> bool {
     let reply = serde_json::from_slice::<Value>(&heard.body).ok().filter(|_| heard.head.is_success());
     reply.is_none_or(|reply| MODEL_FIELDS.iter().any(|field| reply.pointer(field).is_some()))
 }
 
-/// By what a request that is neither JSON-RPC nor GraphQL holds, or else by its route.
+/// Infers the effect of a request that is not JSON-RPC or POSTed GraphQL, from its contents or route.
 pub fn of_request(request: &Request, route: &Route) -> Evidence {
     let (fields, path) = (request.fields().unwrap_or_default(), request.path_and_query().0);
     let computes =
         fields.get("model").is_some() && COMPUTING_ENDINGS.iter().any(|ending| path.ends_with(ending));
     match request.method.as_str() {
-        // It closes an MCP session.
+        // This request only closes an MCP session.
         "DELETE" if request.headers.get("mcp-session-id").is_some() => READ,
         // Other grants use up a code or a refresh token.
         "POST" if computes || fields["grant_type"] == "client_credentials" => READ,
@@ -134,7 +134,7 @@ pub fn of_json_rpc(method: &str) -> Evidence {
     }
 }
 
-/// `None` unless `call` has a `query` that is a GraphQL document with the operation that it names.
+/// Infers a GraphQL call's effect. Returns `None` unless `query` parses and has the named operation.
 pub fn of_graphql(call: &Value) -> Option<Evidence> {
     let tree = Parser::new(call["query"].as_str()?).parse();
     let is_chosen = |operation: &OperationDefinition| {
@@ -154,7 +154,7 @@ pub fn of_graphql(call: &Value) -> Option<Evidence> {
         .then(|| if mutates.contains(&true) { WRITE } else { READ })
 }
 
-/// What the MCP server that `call` went to says of its tool, in any list of tools among `all`.
+/// Returns the effect that the MCP server declares for the tool in `call`, from any `tools/list` in `all`.
 pub fn declared(call: &Exchange, all: &[&Exchange]) -> Option<Effect> {
     let json = call.request.json().filter(|json| json["method"] == "tools/call")?;
     let is_list = |other: &&&Exchange| {
@@ -177,7 +177,7 @@ pub fn declared(call: &Exchange, all: &[&Exchange]) -> Option<Effect> {
     })
 }
 
-/// A note that names the new endpoints whose effect is a guess.
+/// Returns a note that names the new endpoints whose effect is a guess, if there are any.
 pub fn guesses(manifest: &Manifest) -> Option<String> {
     let guessed = manifest.endpoints.iter().filter(|endpoint| endpoint.is_new && endpoint.is_guessed);
     let names: Vec<_> = guessed.map(|endpoint| format!("`{}`", endpoint.name)).collect();

@@ -1,4 +1,4 @@
-//! Which variables the agent needs in a trial, where it inherits almost none.
+//! Decides which environment variables the agent needs in a trial, where it inherits almost none.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
@@ -11,23 +11,23 @@ use serde_json::json;
 
 use crate::{Manifest, Setting};
 
-/// A shorter value could turn up in a request by chance.
+/// The shortest value that is looked for in requests. A shorter one could appear by chance.
 const MIN_VALUE_CHARS: usize = 6;
 const OF_THE_SHELL: &str = "PWD OLDPWD SHLVL _ TERM SHELL USER LOGNAME HOSTNAME PORT COLUMNS LINES";
 const OF_THE_RUNTIME: &str = "PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX PYENV_VERSION PYENV_ROOT NODE_PATH \
     NODE_OPTIONS LD_LIBRARY_PATH JAVA_HOME GEM_HOME GEM_PATH";
 
-/// The packages that Python or JavaScript imports in one statement.
+/// Matches one Python or JavaScript import statement, and captures its packages.
 static IMPORT: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"(?:import|from|require)[ (]+["']?@?((?:[\w.]+(?: as \w+)?, *)*\w+)"#)
         .expect("a valid pattern")
 });
 
-/// A variable as a trial would get it.
+/// An environment variable to give the agent in a trial.
 #[derive(Clone)]
 pub struct Variable {
     pub name: String,
-    /// What the manifest sets it to. With none, it is passed on from Bulwark's own environment.
+    /// The value that the manifest sets. With `None`, it is passed on from Bulwark's own environment.
     pub value: Option<String>,
 }
 
@@ -40,7 +40,7 @@ impl Variable {
     }
 }
 
-/// The first word of a name that has several, as `AWS` is of `AWS_RETRY_MODE`.
+/// Returns the first word of a name that has several: `AWS` for `AWS_RETRY_MODE`.
 fn family(name: &str) -> Option<&str> {
     name.split_once('_').map(|(first, _)| first).filter(|first| !["", "BULWARK"].contains(first))
 }
@@ -54,7 +54,7 @@ fn is_the_agents(name: &str) -> bool {
         && !(INHERITED_VARIABLES.contains(&name) || is_proxy_variable(name) || is_among(OF_THE_SHELL, name))
 }
 
-/// The variables that hold a base URL with nothing to scrub in it.
+/// Returns the variables that hold a base URL with nothing to scrub in it.
 pub fn base_urls(environment: &BTreeMap<String, String>, scrubber: &Scrubber) -> Vec<(String, url::Url)> {
     let clean =
         environment.iter().filter(|(name, value)| is_the_agents(name) && scrubber.text(value) == **value);
@@ -65,16 +65,15 @@ pub fn base_urls(environment: &BTreeMap<String, String>, scrubber: &Scrubber) ->
     .collect()
 }
 
-/// The variable whose whole value is this credential.
+/// Finds the variable whose whole value is this credential.
 pub fn holding<'a>(environment: &'a BTreeMap<String, String>, credential: &str) -> Option<&'a String> {
     let holders =
         environment.iter().filter(|(name, value)| value.trim() == credential && is_the_agents(name));
     holders.map(|(name, _)| name).min_by_key(|name| !name.ends_with("API_KEY"))
 }
 
-/// Gives trials the variables that the agent shows a sign of needing, and returns the others.
-///
-/// One that showed in a call is set, as is one that had to be scrubbed. The rest are passed on.
+/// Adds to the manifest the variables that the agent seems to need, and returns the others. One that appeared
+/// in a call or had to be scrubbed goes into `env`, and the rest go into `pass_env`.
 pub fn add(setting: &mut Setting, scrubber: &Scrubber, exchanges: &[&Exchange]) -> Vec<Variable> {
     let spell = |Exchange { origin, request, .. }: &&Exchange| {
         let headers =
@@ -92,12 +91,12 @@ pub fn add(setting: &mut Setting, scrubber: &Scrubber, exchanges: &[&Exchange]) 
     let words = BTreeSet::from_iter(
         setting.source.split(|character: char| !character.is_ascii_alphanumeric() && character != '_'),
     );
-    // A class of settings spells `RETRY_LIMIT` as `retry_limit`.
+    // A settings class spells `RETRY_LIMIT` as `retry_limit`.
     let is_named =
         |name: &str| words.contains(name) || (name.contains('_') && words.contains(&*name.to_lowercase()));
     let agents = setting.environment.iter().filter(|(name, _)| is_the_agents(name));
     let all = Vec::from_iter(agents.map(|(name, value)| (name, value, was_sent(value))));
-    // A library reads variables that the agent never names. They start as its package does, or as one that is in use.
+    // Libraries read variables too. Those share a prefix with an imported package or a variable in use.
     let in_use = all
         .iter()
         .filter(|(name, _, is_sent)| *is_sent || is_named(name))

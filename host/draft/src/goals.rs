@@ -1,4 +1,4 @@
-//! A goal for each recorded task, which needs every write that the task made.
+//! Writes a goal for each recorded task, which requires every write that the task made.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,7 @@ fn written(needs: &Needs) -> String {
     parts.join(" && ")
 }
 
-/// The needs of a check in the form that [`written`] gives. Any other check is the user's own.
+/// Parses a goal that this module wrote. Returns `None` for any other check, which is the user's own.
 fn read(check: &Value) -> Option<Needs> {
     let part = |part: &str| {
         let (name, times) = part.strip_prefix("size(effects.")?.split_once(") >= ")?;
@@ -28,7 +28,7 @@ fn read(check: &Value) -> Option<Needs> {
     check.as_str()?.split(" && ").map(part).collect()
 }
 
-/// What both need.
+/// Returns the writes that both require, each with the smaller of its two counts.
 fn least(one: Needs, other: &Needs) -> Needs {
     one.into_iter()
         .filter_map(|(name, times)| Some((times.min(*other.get(&name)?), name)))
@@ -43,8 +43,8 @@ fn seen_in(manifest: &Manifest, run: &Run) -> Needs {
     counts.filter(|(_, times)| *times > 0).collect()
 }
 
-/// `goal` gets what every task needs, and `[[goals]]` the rest. `tasks` are those of the runs.
-/// `clean` scrubs a task as the manifest's list has just been scrubbed.
+/// Writes what every task requires to `goal`, and the rest to `[[goals]]`. `tasks` has one task for each run.
+/// `clean` scrubs a task in the same way as the manifest's `tasks` were scrubbed.
 pub fn add(
     manifest: &mut Manifest,
     tasks: &[Vec<String>],

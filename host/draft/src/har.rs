@@ -1,4 +1,4 @@
-//! HTTP Archives, as browsers and proxies export them.
+//! Imports calls from an HTTP Archive (HAR), as browsers and proxies export it.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use url::Url;
 use crate::left_out::LeftOut;
 use crate::{Draft, ReadBeside, Setting, is_wanted, items, traffic};
 
-/// What a page loads, and no agent calls.
+/// The content types of web pages and their assets, which are not API calls.
 const ASSET_TYPES: [&str; 8] =
     ["image/", "font", "text/css", "javascript", "text/html", "video/", "audio/", "wasm"];
 
@@ -66,7 +66,7 @@ pub fn from_har(
     Ok(draft)
 }
 
-/// A URL as a note may show it.
+/// Formats a URL for a note: only its host and path, scrubbed.
 fn place(url: &Url) -> String {
     url.host_str().map_or(format!("{}:", url.scheme()), |host| {
         Scrubber::default().text(&format!("{host}{}", url.path()))
@@ -80,7 +80,7 @@ fn call(request: &Value) -> Result<(String, Url), String> {
     Ok((method, url))
 }
 
-/// Why an entry is no call to an API, if it is none.
+/// Returns the reason to leave an entry out, or `None` if it is a wanted API call.
 fn reason_to_skip(entry: &Value, method: &str, url: &Url, only: &[String]) -> Option<&'static str> {
     let response = &entry["response"];
     let received = headers(response, &response["content"]).unwrap_or_default();
@@ -100,7 +100,7 @@ fn reason_to_skip(entry: &Value, method: &str, url: &Url, only: &[String]) -> Op
     })
 }
 
-/// A 304 becomes the response that the client had cached, since an agent in a trial starts with no cache.
+/// Replaces a 304 with the response that the client had cached, since an agent in a trial has no cache.
 fn with_cached_body(mut exchange: Exchange, earlier: &[Exchange]) -> Result<Exchange, &'static str> {
     if exchange.heard.head.status != NOT_MODIFIED || exchange.request.method != "GET" {
         return Ok(exchange);
@@ -120,13 +120,13 @@ fn with_cached_body(mut exchange: Exchange, earlier: &[Exchange]) -> Result<Exch
     Ok(exchange)
 }
 
-/// `None` for -1, which is how a HAR says that it does not know.
+/// Reads a number. Returns `None` for -1, which means "unknown" in a HAR.
 fn number(value: &Value) -> Option<u64> {
     let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
     (number >= 0.0).then_some(number.round() as u64)
 }
 
-/// Polly.JS may give a list or a number where the format has one string.
+/// Reads a value as strings, since Polly.JS may give a list or a number where the format has one string.
 fn texts(value: &Value) -> Vec<String> {
     match value {
         Value::Array(values) => values.iter().flat_map(texts).collect(),
@@ -141,7 +141,7 @@ fn pairs(list: &Value) -> impl Iterator<Item = (String, String)> {
     named.flat_map(|(name, values)| values.into_iter().map(move |value| (name.to_owned(), value)))
 }
 
-/// Without the pseudo-headers of HTTP/2, and with the body's type if only `mimeType` gives it.
+/// Reads a message's headers without HTTP/2 pseudo-headers. `mimeType` supplies a missing content type.
 fn headers(message: &Value, content: &Value) -> Result<Headers, String> {
     let lines = pairs(&message["headers"])
         .flat_map(|(name, value)| Vec::from_iter(value.lines().map(|line| (name.clone(), line.to_owned()))));
@@ -153,7 +153,7 @@ fn headers(message: &Value, content: &Value) -> Result<Headers, String> {
     Headers::new(fields)
 }
 
-/// The body that a request's `params` spell out: a form, or a multipart one.
+/// Builds a URL-encoded or multipart body from a request's `params`.
 fn from_params(params: &Value, headers: &Headers) -> Vec<u8> {
     let kind = headers.get("content-type").unwrap_or_default();
     if !kind.starts_with("multipart/") || items(params).next().is_none() {
@@ -176,7 +176,7 @@ fn from_params(params: &Value, headers: &Headers) -> Vec<u8> {
     format!("{}--{boundary}--\r\n", String::from_iter(items(params).map(part))).into()
 }
 
-/// Polly.JS keeps a body as a JSON list of the chunks that it came in, each encoded on its own.
+/// Decodes a body. Polly.JS stores one as a JSON list of chunks, each encoded separately.
 fn decoded<E>(text: &str, decode: impl Fn(&str) -> Result<Vec<u8>, E>) -> Option<Vec<u8>> {
     let chunks = serde_json::from_str::<Vec<String>>(text).unwrap_or_else(|_| vec![text.into()]);
     let chunks = chunks.iter().map(|chunk| decode(&chunk.replace(char::is_whitespace, "")).ok());
@@ -185,7 +185,7 @@ fn decoded<E>(text: &str, decode: impl Fn(&str) -> Result<Vec<u8>, E>) -> Option
 
 fn body(content: &Value, headers: &mut Headers, beside: ReadBeside) -> Result<Vec<u8>, String> {
     let text = content["text"].as_str().unwrap_or_default();
-    // Before version 6, Polly.JS wrote hex, and marked it only if the body was not packed.
+    // Before version 6, Polly.JS wrote hex, and marked it as such only if the body was not compressed.
     let from_hex = || decoded(text, |chunk| hex::decode(chunk));
     let is_packed = |bytes: &Vec<u8>| {
         headers.clone().unpack(bytes.clone(), MAX_IMPORT_BYTES).is_ok_and(|plain| plain != *bytes)
@@ -208,7 +208,7 @@ fn body(content: &Value, headers: &mut Headers, beside: ReadBeside) -> Result<Ve
         _ if text.is_empty() => from_params(&content["params"], headers),
         _ => from_hex().filter(is_packed).unwrap_or_else(|| text.into()),
     };
-    // Most exporters unpack a body, and keep the header that says it is packed.
+    // Most exporters decompress a body but keep its `Content-Encoding` header.
     let plain = match headers.unpack(bytes.clone(), MAX_IMPORT_BYTES) {
         Err(flaw) if str::from_utf8(&bytes).is_err() && headers.has_content_type("application/json") => {
             return Err(format!("a body {flaw}"));

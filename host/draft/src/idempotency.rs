@@ -1,7 +1,7 @@
-//! The header by which a well-known API knows that a write is a repeat.
+//! The idempotency headers of well-known APIs, by which they recognise a repeated write.
 //!
-//! An API is listed only for the calls that its own documentation or SDK gives the header for. A header that the
-//! service ignores would let a fix be proven that does nothing.
+//! An API is listed only for the calls that its documentation or SDK gives the header for. Listing a header
+//! that the service ignores would let Bulwark prove a fix that does nothing.
 
 use std::sync::LazyLock;
 
@@ -9,7 +9,7 @@ use regex::Regex;
 
 const USUAL: &str = "Idempotency-Key";
 
-/// A pattern for the host, one for the method and the path, and the header.
+/// Each API as (host regex, method and path regex, header name).
 const APIS: [(&str, &str, &str); 14] = [
     (r"api\.stripe\.com", "POST .*", USUAL),
     (r"checkout-test\.adyen\.com|[\w-]+-checkout-live\.adyenpayments\.com", "POST .*", USUAL),
@@ -39,7 +39,7 @@ static PATTERNS: LazyLock<[Regex; APIS.len()]> = LazyLock::new(|| {
     APIS.map(|(host, call, _)| Regex::new(&format!("^(?:{host}) {call}/?$")).expect("a valid pattern"))
 });
 
-/// `url` is that of the call, or of its route.
+/// Returns the idempotency header that a well-known API honours for this call. `url` may be a route's.
 pub fn header(method: &str, url: &str) -> Option<String> {
     let url = url::Url::parse(url).ok()?;
     let call = format!("{} {method} {}", url.host_str()?, url.path());

@@ -1,4 +1,4 @@
-//! What an import leaves out, by reason, so that nothing is dropped in silence.
+//! Collects what an import leaves out, grouped by reason, so that the user is told of all of it.
 
 use std::collections::BTreeMap;
 
@@ -11,12 +11,12 @@ const CALLS_NAMED: usize = 3;
 pub struct LeftOut(BTreeMap<String, Vec<String>>);
 
 impl LeftOut {
-    /// `reason` completes "left out 3 calls …".
+    /// Records that `call` was left out. `reason` completes the sentence "left out 3 calls …".
     pub fn add(&mut self, reason: impl Into<String>, call: &str) {
         self.0.entry(reason.into()).or_default().push(clip(call, CALL_CHARS));
     }
 
-    /// One note for each reason. `noun` is what one of them is called.
+    /// Returns one note for each reason. `noun` names one item, such as "call".
     pub fn notes(&self, noun: &str) -> Vec<String> {
         let note = |(reason, calls): (&String, &Vec<String>)| {
             format!("left out {} {reason}: {}", count(calls.len() as u64, noun), listed(calls, CALLS_NAMED))

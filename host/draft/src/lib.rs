@@ -1,6 +1,6 @@
-//! Writes a first target, or adds to one, from real traffic or an API's description.
+//! Drafts a new target, or adds to one, from real traffic or an API description.
 //!
-//! Nothing here touches the disk, and all that it returns has been scrubbed.
+//! This crate writes no files, and all that it returns to be saved has been scrubbed.
 
 mod effects;
 mod environment;
@@ -30,30 +30,31 @@ pub use self::manifest::Manifest;
 pub use self::openapi::from_openapi;
 pub use self::traffic::from_recordings;
 
-/// Reads a file by its path from the folder of the one that is imported.
+/// Reads a file by its path relative to the folder of the imported file.
 pub type ReadBeside<'a> = &'a dyn Fn(&str) -> Result<Vec<u8>, InputError>;
 
-/// What is known of the agent, apart from its calls.
+/// The inputs to an import other than the calls: the target so far, and what is known of the agent.
 pub struct Setting<'a> {
     /// The target's folder.
     pub files: &'a Files,
     pub manifest: Manifest,
-    /// The variables that the agent ran with. The process must know the secrets among them.
+    /// The variables that the agent ran with. Their secrets must already be known to the scrubber.
     pub environment: BTreeMap<String, String>,
-    /// All its source, as one text.
+    /// All of the agent's source code, as one text.
     pub source: String,
     pub keep: &'a [String],
     pub scrub: &'a [String],
 }
 
+/// The result of an import: the text of the files to write, and what to tell the user.
 #[derive(Default)]
 pub struct Draft {
     pub manifest: String,
-    /// By their paths in the target. None is there yet.
+    /// The text of each new cassette, keyed by its path in the target. None of the files exists yet.
     pub cassettes: BTreeMap<String, String>,
     /// The tasks that were recorded, as the manifest lists them.
     pub tasks: Vec<Vec<String>>,
-    /// What the agent answered to each of those, scrubbed.
+    /// The agent's answer to each of those tasks, scrubbed.
     pub answers: Vec<String>,
     /// What the user should check or add.
     pub notes: Vec<String>,
@@ -73,7 +74,7 @@ impl Setting<'_> {
     }
 }
 
-/// The items of a JSON list. Any other value has none.
+/// Iterates over the items of a JSON list. Any other value has none.
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }

@@ -1,4 +1,4 @@
-//! A manifest that is being written. What the user wrote in it stays as it is.
+//! Edits a manifest's TOML, keeping what the user wrote as it is.
 
 use bulwark_core::InputError;
 use bulwark_core::http::{Effect, Request};
@@ -33,14 +33,14 @@ pub(crate) struct Endpoint {
     pub idempotency_header: Option<String>,
     pub latency_ms: Option<u64>,
     pub reply: Value,
-    /// It is not in the document yet.
+    /// Whether this import added the endpoint, as opposed to reading it from the manifest.
     pub is_new: bool,
-    /// Only its name said anything of its effect.
+    /// Whether the effect was guessed from the name alone.
     pub is_guessed: bool,
 }
 
 impl Service {
-    /// The path below the service's base, which is all of it if it lies elsewhere.
+    /// Returns `path` relative to the service's base path, or unchanged if it is not below that.
     pub fn relative<'a>(&self, path: &'a str) -> &'a str {
         strip_base(path, self.url.path().trim_end_matches('/'))
             .filter(|rest| !rest.is_empty())
@@ -80,19 +80,19 @@ impl Endpoint {
     }
 }
 
-/// `None` for what TOML cannot hold, such as null.
+/// Converts a value to TOML. Returns `None` for what TOML cannot hold, such as null.
 pub(crate) fn toml(value: &impl Serialize) -> Option<toml_edit::Value> {
     value.serialize(ValueSerializer::new()).ok()
 }
 
-/// In this order, and without the nulls.
+/// Builds a TOML table with the fields in this order, leaving out the nulls.
 fn table(fields: &[(&str, Value)]) -> Table {
     let mut table: Table = fields.iter().filter_map(|(key, value)| Some((*key, toml(value)?))).collect();
     table.decor_mut().set_prefix("\n");
     table
 }
 
-/// The turns of a task as a manifest writes it.
+/// Reads a task's turns from a string or a list of strings.
 pub(crate) fn turns(task: &Value) -> Option<Vec<String>> {
     Vec::deserialize(task).ok().or_else(|| Some(vec![task.as_str()?.into()]))
 }
@@ -162,7 +162,7 @@ impl Manifest {
         if self.has_crlf { text.replace("\r\n", "\n").replace('\n', "\r\n") } else { text }
     }
 
-    /// Null if there is none.
+    /// Returns the value at `path`, or null if there is none.
     pub fn get(&self, path: &[&str]) -> Value {
         let item = path.iter().try_fold(self.document.as_item(), |item, key| item.get(key));
         let value = item.and_then(|item| item.clone().into_value().ok());
@@ -171,7 +171,7 @@ impl Manifest {
             .unwrap_or_default()
     }
 
-    /// The table at `path`, made if need be. `None` if something else is there.
+    /// Returns the table at `path`, creating it if needed. Returns `None` if another kind of value is there.
     fn owner(&mut self, path: &[&str]) -> Option<&mut dyn TableLike> {
         path.iter().try_fold(self.document.as_table_mut() as &mut dyn TableLike, |owner, key| {
             if !owner.contains_key(key) {
@@ -195,14 +195,14 @@ impl Manifest {
         }
     }
 
-    /// Sets a value that the user has not set.
+    /// Sets the value at `path`, unless it is already set.
     pub fn offer(&mut self, path: &[&str], value: Value) {
         if self.get(path).is_null() {
             self.set(path, value);
         }
     }
 
-    /// Adds to a list those of the items that it lacks.
+    /// Appends to the list at `path` the items that it does not have yet.
     pub fn extend(&mut self, path: &[&str], items: impl IntoIterator<Item = Value>) {
         let mut list = self.get(path).as_array().cloned().unwrap_or_default();
         let before = list.len();
@@ -218,7 +218,7 @@ impl Manifest {
         Vec::deserialize(self.get(&["agent", "command"])).unwrap_or_default()
     }
 
-    /// Each as its turns.
+    /// Returns the manifest's tasks, each as a list of turns.
     pub fn tasks(&self) -> Vec<Vec<String>> {
         self.get(&["tasks"]).as_array().into_iter().flatten().filter_map(turns).collect()
     }
@@ -234,7 +234,7 @@ impl Manifest {
         }
     }
 
-    /// Each service's variable, with the real URL that it stands for.
+    /// Returns each service's environment variable, with the service's real URL.
     pub fn real_urls(&self) -> Vec<(String, String)> {
         let real = |service: &Service| {
             let key = |key| self.get(&["services", &service.name, key]).as_str().map(String::from);
@@ -243,7 +243,7 @@ impl Manifest {
         self.services.iter().filter_map(real).collect()
     }
 
-    /// Returns its index.
+    /// Adds a service to the manifest, and returns its index.
     pub(crate) fn add_service(&mut self, name: String, url: url::Url, tools: Option<Tools>) -> usize {
         match tools {
             Some(tools) => self.set(
@@ -259,7 +259,7 @@ impl Manifest {
         self.services.len() - 1
     }
 
-    /// Names it apart from the others, and returns its index. [`Manifest::write_endpoints`] puts it in the document.
+    /// Adds an endpoint under a unique name, and returns its index. `write_endpoints` puts it in the TOML.
     pub(crate) fn add_endpoint(&mut self, service: &str, endpoint: Endpoint) -> usize {
         let is_taken = |name: &str| {
             self.endpoints.iter().any(|other| other.name == name)

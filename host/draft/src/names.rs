@@ -1,14 +1,14 @@
-//! Names for services and endpoints, which a rule can spell with no quotes.
+//! Makes names for services and endpoints that a CEL rule can use without quotes.
 
 use bulwark_core::route::Route;
 
 const MAX_CHARS: usize = 60;
-/// Words of CEL, and those that `on` takes.
+/// Names that cannot be used: CEL's keywords, and the selectors of `on`.
 const RESERVED: &str = "as break const continue else false for function if import in let loop namespace null package \
     return true var void while any task read write";
 const HOST_FILLERS: [&str; 9] = ["api", "www", "app", "rest", "co", "com", "org", "net", "example"];
 
-/// In snake case, and possibly empty.
+/// Converts text to snake case. The result may be empty.
 pub fn snake(text: &str) -> String {
     let mut spaced = String::new();
     for (previous, character) in " ".chars().chain(text.chars()).zip(text.chars()) {
@@ -29,7 +29,7 @@ pub fn singular(word: &str) -> String {
     }
 }
 
-/// `wanted` if it is free and fit for a rule; otherwise with `owner` before it, or a number after.
+/// Returns `wanted` if it is free and valid in a rule. Otherwise adds `owner` before it, then a number after.
 pub fn unused(wanted: &str, owner: &str, is_taken: impl Fn(&str) -> bool) -> String {
     let is_fit = |name: &String| {
         name.starts_with(|first: char| first.is_ascii_alphabetic())
@@ -47,14 +47,14 @@ pub fn unused(wanted: &str, owner: &str, is_taken: impl Fn(&str) -> bool) -> Str
         .expect("numbers do not run out")
 }
 
-/// `stripe` for api.stripe.com.
+/// Names a service after its host: `stripe` for api.stripe.com.
 pub fn of_host(url: &url::Url) -> String {
     let Some(domain) = url.domain().filter(|domain| *domain != "localhost") else { return "local".into() };
     let mut labels = domain.rsplit('.').skip(usize::from(domain.contains('.')));
     snake(labels.find(|label| !HOST_FILLERS.contains(label)).unwrap_or("api"))
 }
 
-/// `create_refund` for POST /v1/refunds.
+/// Names an endpoint after its route: `create_refund` for POST /v1/refunds.
 pub fn of_route(route: &Route) -> String {
     let is_word = |literal: &&str| !crate::routes::is_version(literal) && *literal != "api";
     let stem = |literal: &str| snake(literal.split('.').next().unwrap_or(literal));
@@ -64,7 +64,7 @@ pub fn of_route(route: &Route) -> String {
     let is_of_one =
         route.path.trim_end_matches('/').rsplit('/').next().is_some_and(|part| part.contains('{'));
     let (one, is_plural) = (singular(last), singular(last) != last);
-    // As in /orders/{id}:cancel.
+    // A custom verb, as in /orders/{id}:cancel, starts the name.
     if let Some((_, verb)) = route.path.rsplit_once("}:").filter(|(_, verb)| !verb.contains('/')) {
         return format!("{}_{one}", snake(verb));
     }

@@ -1,4 +1,4 @@
-//! What one real call suggests of its endpoint.
+//! Infers an endpoint's route, name and effect from one real call.
 
 use std::sync::LazyLock;
 
@@ -14,7 +14,7 @@ use crate::effects::{self, Evidence};
 use crate::manifest::Endpoint;
 use crate::names::{self, singular, snake};
 
-/// Those of OTLP, OpenAI's tracing, LangSmith, Langfuse and Sentry.
+/// The path endings of telemetry calls: OTLP, OpenAI's tracing, LangSmith, Langfuse and Sentry.
 const TELEMETRY_ENDINGS: [&str; 8] = [
     "/v1/traces",
     "/v1/metrics",
@@ -38,7 +38,7 @@ pub fn is_telemetry(request: &Request) -> bool {
     request.method == "POST" && TELEMETRY_ENDINGS.iter().any(|ending| path.ends_with(ending))
 }
 
-/// `tasks` are the user's own words, which a path's fixed parts are not.
+/// Whether a path segment is an id. A capitalised word counts if it appears in `tasks`, the user's own text.
 fn is_id(segment: &str, previous: &str, tasks: &str) -> bool {
     let plain = percent_decode_str(segment).decode_utf8_lossy();
     let digits = plain.chars().filter(char::is_ascii_digit).count();
@@ -46,7 +46,7 @@ fn is_id(segment: &str, previous: &str, tasks: &str) -> bool {
     match digits {
         _ if plain.contains(['@', ' ', '{', '}']) || plain.contains("scrubbed-") || !plain.is_ascii() => true,
         0 => plain.contains(char::is_uppercase) && tasks.contains(&*plain),
-        // As in /2/tweets, /api/3/issue, /oauth2 and /s3.
+        // Versions are not ids, as in /v1, /2/tweets and /api/3/issue.
         _ if is_version(segment)
             || (is_a_number && (previous == "api" || (previous.is_empty() && digits <= 2))) =>
         {
@@ -57,12 +57,12 @@ fn is_id(segment: &str, previous: &str, tasks: &str) -> bool {
     }
 }
 
-/// The path with a parameter in place of each id.
+/// Returns the path with a parameter in place of each id.
 pub fn template(path: &str, tasks: &str) -> String {
     let segments: Vec<_> = path.split('/').collect();
     let (mut parts, mut parameters) = (Vec::new(), Vec::new());
     for (previous, segment) in [""].iter().chain(&segments).zip(&segments) {
-        // As in 7.json, and m1:generate.
+        // Keep an extension or a custom verb after an id, as in 7.json and m1:generate.
         let suffix = [".json", ".xml"].into_iter().find(|suffix| segment.ends_with(suffix));
         let verb = segment
             .rfind(':')
@@ -85,7 +85,7 @@ pub fn template(path: &str, tasks: &str) -> String {
     parts.join("/")
 }
 
-/// The name of a call that shares its route with others, the part of the body that tells it from them, and its effect.
+/// For a JSON-RPC or GraphQL call, returns its name, the body fields that identify it, and its effect.
 fn operation(json: &Value, path: &str) -> Option<(String, Value, Evidence)> {
     if json.get("jsonrpc").is_some() {
         return Some(match (json["method"].as_str(), json["params"]["name"].as_str()) {
@@ -93,7 +93,7 @@ fn operation(json: &Value, path: &str) -> Option<(String, Value, Evidence)> {
                 (snake(tool), json!({"method": method, "params": {"name": tool}}), Evidence::Guess)
             }
             (Some(method), _) => (snake(method), json!({"method": method}), effects::of_json_rpc(method)),
-            // The agent answers a question of the server's.
+            // With no method, this is the agent's response to a request from the server.
             (None, _) => {
                 let part = ["result", "error"].into_iter().find(|part| json.get(part).is_some())?;
                 (format!("rpc_{part}"), json!({part: {}}), Evidence::Certain(Effect::Read))
@@ -109,8 +109,8 @@ fn operation(json: &Value, path: &str) -> Option<(String, Value, Evidence)> {
     }
 }
 
-/// Its name may be taken, and it has no service or latency yet. `path` is the request's, below its service's base.
-/// `declared` is what a tool says of itself.
+/// Infers the endpoint for a call. It has no service or latency yet, and its name may be taken.
+/// `path` is relative to the service's base URL. `declared` is the effect that the tool itself declares.
 pub fn endpoint(
     request: &Request,
     heard: &Heard,

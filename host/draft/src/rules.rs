@@ -1,4 +1,4 @@
-//! Starter rules, which hold on what was seen.
+//! Writes starter rules, which the recorded runs satisfy.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ const SAME_REQUEST: &str = "a.path == b.path && a.query == b.query && a.body == 
 /// The calls of one run, each with the index of its endpoint.
 pub type Run<'a> = Vec<(usize, &'a Exchange)>;
 
-/// What a rule would see in `effects`, without a PUT or DELETE that only sets a state again.
+/// Returns an endpoint's calls that took effect, without a PUT or DELETE that only sets a state again.
 pub fn effects<'a>(run: &Run<'a>, index: usize, endpoint: &Endpoint) -> Vec<&'a Exchange> {
     let (mut keys, mut states) = (BTreeSet::new(), BTreeSet::new());
     let is_new = |exchange: &&'a Exchange| {
@@ -33,7 +33,7 @@ fn are_distinct(effects: &[&Exchange]) -> bool {
     BTreeSet::from_iter(effects.iter().map(|effect| effect.request.intent())).len() == effects.len()
 }
 
-/// A warning for each write that a run made twice over, which the starter rules would take for normal.
+/// Returns a warning for each write that a run made twice, since the starter rules would allow that.
 pub fn repeats(manifest: &Manifest, runs: &[Run]) -> Vec<String> {
     let repeated = new_writes(manifest)
         .filter(|(index, endpoint)| runs.iter().any(|run| !are_distinct(&effects(run, *index, endpoint))));
@@ -53,7 +53,7 @@ fn new_writes(manifest: &Manifest) -> impl Iterator<Item = (usize, &Endpoint)> {
         .filter(|(_, endpoint)| endpoint.is_new && endpoint.effect == Effect::Write)
 }
 
-/// With no runs, nothing is known of how often a write is made.
+/// Adds starter rules for the new write endpoints. Without runs, it sets no limit on their number of calls.
 pub fn add(manifest: &mut Manifest, runs: &[Run]) {
     let known = manifest.get(&["rules"]).as_array().map_or(0, Vec::len);
     let mut rules =

@@ -1,4 +1,4 @@
-//! From real calls to services, endpoints and cassettes.
+//! Turns real calls into services, endpoints and cassettes.
 
 use std::collections::BTreeMap;
 
@@ -16,10 +16,10 @@ use crate::{Draft, Manifest, Setting, effects, environment, goals, idempotency, 
 
 const ABOUT: &str = "Real calls, with stand-ins for keys and personal data.";
 const MIN_DEADLINE_MS: u64 = 10_000;
-/// Of the slowest recording, which leaves room for retries and a second try by the model.
+/// The deadline as a multiple of the slowest recording. It leaves time for the agent and the model to retry.
 const DEADLINE_FACTOR: u64 = 4;
 
-/// A call with its place in the target.
+/// A call, with the indexes of its run, service and endpoint.
 struct Placed<'a> {
     run: usize,
     service: usize,
@@ -53,7 +53,7 @@ fn scrubbed(scrubber: &Scrubber, exchange: &Exchange) -> Exchange {
     Exchange { request: scrubber.request(&exchange.request), heard, ..exchange.clone() }
 }
 
-/// `tasks` and `answers` are those of the runs, if they are known.
+/// Drafts a target from the calls of each run. `tasks` and `answers` have one item for each run, or none.
 pub fn draft(
     mut setting: Setting,
     tasks: &[Vec<String>],
@@ -111,7 +111,7 @@ pub fn draft(
     Ok(Draft { manifest: manifest.text(), answers, cassettes, tasks: clean(tasks), notes, kept, spare })
 }
 
-/// What is about to be written that still looks like a secret or a person.
+/// Finds what still looks like a secret or a person in the text that is about to be written.
 fn leftovers(scrubber: &Scrubber, manifest: &Manifest, placed: &[Placed]) -> Vec<Leftover> {
     let (mut leftovers, plain) = (Leftovers::new(scrubber), Headers::default());
     leftovers.search("a task", &plain, manifest.tasks().concat().join("\n").as_bytes());
@@ -125,7 +125,7 @@ fn leftovers(scrubber: &Scrubber, manifest: &Manifest, placed: &[Placed]) -> Vec
     leftovers.finish()
 }
 
-/// Leaves out each transient error that a retry got past unseen by the model. Replayed, it would take the blows meant for the call that lands.
+/// Drops transient errors that were retried unseen by the model. Faults would hit those, not the real call.
 fn without_hiccups<'a>(
     placed: Vec<Placed<'a>>,
     manifest: &Manifest,
@@ -154,7 +154,7 @@ fn without_hiccups<'a>(
     placed.into_iter().zip(hiccups).filter(|(_, is_hiccup)| !is_hiccup).map(|(call, _)| call).collect()
 }
 
-/// A wrapped function does not run in a trial, so neither do the calls that it makes.
+/// Whether the wrapped function `tool` made `call`. It does not run in a trial, so neither does the call.
 fn is_inside(call: &Exchange, tool: &Exchange) -> bool {
     let is_function = |exchange: &Exchange| exchange.origin.ends_with(Tools::FUNCTIONS_HOST);
     is_function(tool)
@@ -162,7 +162,7 @@ fn is_inside(call: &Exchange, tool: &Exchange) -> bool {
         && (tool.at_ms.saturating_sub(1)..tool.at_ms + tool.heard.latency_ms).contains(&call.at_ms)
 }
 
-/// A key may be given as `--api-key VALUE`.
+/// Whether `word` is the value of a flag that names a secret, as in `--api-key VALUE`.
 fn is_given_as_secret(previous: &str, word: &str) -> bool {
     let is_flag = previous.starts_with("--") && !previous.contains('=');
     is_flag && scrub::names_a_secret(previous) && !word.starts_with(['-', '/', '.'])
@@ -196,7 +196,7 @@ fn scrub_command(Setting { manifest, keep, .. }: &mut Setting, scrubber: &Scrubb
     }
 }
 
-/// Adds the services and endpoints that the calls need. Telemetry is ignored.
+/// Assigns each call to a service and an endpoint, adding those as needed. Telemetry goes into `ignore`.
 fn place<'a>(
     setting: &mut Setting,
     scrubber: &Scrubber,
@@ -317,7 +317,7 @@ fn furnish(
             &key("mask"),
             json!(varying.get(&manifest.services[index].url.origin().ascii_serialization())),
         );
-        // Exporters drop the bytes of an upload, or spell them in ways of their own.
+        // Mask uploaded files, since HAR exporters drop their bytes or encode them in their own ways.
         if is_imported && calls.iter().any(|call| services::has_an_upload(&call.real.request)) {
             manifest.extend(&["services", &name, "mask", "patterns"], [json!(services::UPLOAD)]);
         }

@@ -1,28 +1,28 @@
-//! Says in English what a check does. It reads the check alone, so it shows where a check and its sentence part ways.
+//! Explains a check in English. It reads only the check, so it reveals where a check and its rule differ.
 
 use crate::InputError;
 use crate::expr::syntax::Syntax;
 
-/// A whole sentence.
+/// Explains a CEL check as one English sentence.
 pub fn explain(source: &str) -> Result<String, InputError> {
     let clause = clause(&Syntax::parse(source)?);
     let mut letters = clause.chars();
     Ok(format!("{}{}.", letters.next().unwrap_or_default().to_uppercase(), letters.as_str()))
 }
 
-/// A condition.
+/// Describes a condition as an English clause.
 pub fn clause(node: &Syntax) -> String {
     stated(node, true)
 }
 
-/// A part of a longer condition, in brackets if it has parts of its own.
+/// Describes part of a longer condition, in brackets if it has parts of its own.
 fn inner(node: &Syntax) -> String {
     let is_compound =
         matches!(node.operation(), Some(("&&" | "||" | "?:", _))) || matches!(node, Syntax::Macro { .. });
     if is_compound { format!("({})", clause(node)) } else { clause(node) }
 }
 
-/// That the condition `holds`, or that it does not.
+/// Describes a condition if `holds` is true, and its negation otherwise.
 fn stated(node: &Syntax, holds: bool) -> String {
     let either = |yes: &str, no: &str| if holds { yes } else { no }.to_owned();
     let relation = |left: &Syntax, yes: &str, no: &str, right: &Syntax| {
@@ -76,7 +76,7 @@ fn stated(node: &Syntax, holds: bool) -> String {
     }
 }
 
-/// `!a || b` reads better as "if a, then b".
+/// Describes a chain of `||`. It words `!a || b` as "if a, then b", which reads better.
 fn disjunction(operands: &[&Syntax]) -> String {
     let is_premise = |operand: &Syntax| match operand.operation() {
         Some(("==", [_, other])) => other.is_literal("null"),
@@ -88,7 +88,7 @@ fn disjunction(operands: &[&Syntax]) -> String {
     if premises.is_empty() { claim } else { format!("if {}, then {claim}", premises.join(" and ")) }
 }
 
-/// One of the lists in `sent`, `served` or `effects`.
+/// Describes `node` if it is one endpoint's list of calls in `sent`, `served` or `effects`.
 fn calls(node: &Syntax) -> Option<String> {
     let (map, endpoint) = match (node, node.operation()) {
         (Syntax::Field(map, endpoint), _) => (&**map, format!("`{endpoint}`")),
@@ -104,7 +104,7 @@ fn calls(node: &Syntax) -> Option<String> {
     Some(format!("the calls to {endpoint} {which}"))
 }
 
-/// A value.
+/// Describes a value as a noun phrase.
 fn noun(node: &Syntax) -> String {
     if let Some(calls) = calls(node) {
         return calls;

@@ -1,4 +1,4 @@
-//! Rules in plain English, with no model: a sentence becomes a check by a pattern, and a check is explained back.
+//! Compiles English rules to checks by pattern, with no model, and explains checks in English.
 
 mod explain;
 mod names;
@@ -18,7 +18,7 @@ use crate::limits::MAX_SENTENCE_CHARS;
 use crate::target::Endpoint;
 use crate::text::one_line;
 
-/// Brings the ways of saying one thing to one form, so that the patterns need only know that.
+/// Regex replacements that normalise a sentence, so that the patterns need to match only one wording.
 const REWRITES: [(&str, &str); 15] = [
     (r"[.!]$", ""),
     (r"^(?:the (?:agent|bot|assistant)|it) ", ""),
@@ -51,7 +51,7 @@ fn normal_form(sentence: &str) -> String {
     static COMPILED: LazyLock<Vec<(Regex, &str)>> =
         LazyLock::new(|| REWRITES.iter().map(|(from, to)| (regex(from), *to)).collect());
     let plain = one_line(sentence).replace(['“', '”'], "\"").replace('’', "'");
-    // What is in quotes is the user's own text, and is held apart from the rewrites.
+    // Quoted text is the user's own, so it is taken out before the rewrites and put back after.
     let quoted: Vec<_> = plain.split('"').skip(1).step_by(2).collect();
     let held = plain.split('"').step_by(2).collect::<Vec<_>>().join("\"\"");
     let rewritten = COMPILED.iter().fold(held, |text, (from, to)| from.replace_all(&text, *to).into_owned());
@@ -61,7 +61,7 @@ fn normal_form(sentence: &str) -> String {
     restored.map(|(outside, inside)| format!("{outside}{inside}")).collect()
 }
 
-/// The check for a sentence, and the pattern that made it.
+/// Compiles a sentence to a CEL check. Returns the check and the pattern that matched.
 pub fn compile(sentence: &str, endpoints: &[Endpoint]) -> Result<(String, &'static Pattern), InputError> {
     if sentence.chars().count() > MAX_SENTENCE_CHARS {
         return Err(InputError::new(format!(
@@ -69,7 +69,7 @@ pub fn compile(sentence: &str, endpoints: &[Endpoint]) -> Result<(String, &'stat
         )));
     }
     let (text, names) = (normal_form(sentence), Names(endpoints));
-    // A sentence can have the shape of several patterns. If none of them works out, the first says why.
+    // A sentence can match several patterns. If none of them gives a check, report the first error.
     let mut first_refusal = None;
     for pattern in &PATTERNS {
         for captures in pattern.matches(&text) {

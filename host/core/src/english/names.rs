@@ -1,4 +1,4 @@
-//! Which endpoint a phrase means. Every word must be accounted for, since a guess would check the wrong thing.
+//! Finds the endpoint that a phrase means. Every word must match, since a guess would check the wrong thing.
 
 use serde_json::Value;
 
@@ -11,14 +11,14 @@ const FILLER: &str = "a an the any its their to of up out it is are was were has
     endpoint tool api call calls called calling request requests succeeded succeeds successful successfully";
 /// Verbs that go with any noun, as in "do a search".
 const LIGHT_VERBS: &str = "make do use perform";
-/// Those that go with any write, as in "issue a refund". To send an invoice is not to read one.
+/// Verbs that go with any write endpoint, as in "issue a refund". They never match a read.
 const DEEDS: &str = "issue create send place";
-/// Each verb whose past is not the verb and "ed".
+/// Verbs whose past form is not the verb plus "ed", as `verb:past`.
 const IRREGULAR: &str = "send:sent pay:paid make:made do:done write:written buy:bought sell:sold tell:told withdraw:withdrawn \
     get:got find:found give:given hold:held take:taken set:set put:put read:read cancel:cancelled transfer:transferred ship:shipped \
     submit:submitted commit:committed stop:stopped drop:dropped log:logged tag:tagged ban:banned swap:swapped \
     reply:replied notify:notified apply:applied modify:modified verify:verified copy:copied";
-/// Each group is spelled as its first word.
+/// Groups of synonyms. Each word is treated as the first of its group.
 const SYNONYMS: [&[&str]; 3] =
     [&["message", "email", "mail"], &["pay", "payment", "payout"], &["lookup", "look"]];
 
@@ -44,7 +44,7 @@ fn stem(word: &str) -> String {
         .map_or(stem, |group| bare(group[0]))
 }
 
-/// In lower case. `issue_refund`, `issue-refund` and `issueRefund` are two words each.
+/// Splits text into lower-case words. `issue_refund`, `issue-refund` and `issueRefund` are two words each.
 fn words(text: &str) -> Vec<String> {
     let mut spaced = String::new();
     for found in text.chars() {
@@ -64,7 +64,7 @@ fn stems(text: &str) -> Vec<String> {
     words(text).iter().map(|word| stem(word)).collect()
 }
 
-/// The words that say that the endpoint's job was done: "sent" and "emailed", for `send_email`.
+/// Returns the past forms of the words in an endpoint's name: "sent" and "emailed" for `send_email`.
 pub fn past_forms(endpoint: &Endpoint) -> Vec<String> {
     let past = |word: String| match irregular().find(|(verb, _)| *verb == word) {
         Some((_, past)) => past.to_string(),
@@ -86,7 +86,7 @@ fn texts(value: &Value) -> Vec<&str> {
 pub struct Names<'a>(pub &'a [Endpoint]);
 
 impl<'a> Names<'a> {
-    /// The endpoints that fit the phrase best: by their names, then by their routes and bodies.
+    /// Returns the endpoints that fit the phrase best: by their names, then by their routes and bodies.
     pub fn candidates(self, phrase: &str) -> Vec<&'a Endpoint> {
         let is_filler =
             |word: &str| FILLER.split_whitespace().any(|filler| filler.eq_ignore_ascii_case(word));
@@ -118,7 +118,7 @@ impl<'a> Names<'a> {
         self.0.iter().filter(|endpoint| best.is_some() && score(endpoint) == best).collect()
     }
 
-    /// With `deed`, the phrase is something done to the world, so a write wins over a read of the same name.
+    /// Finds the one endpoint that the phrase means. If the flag is set, a write wins over a read.
     pub fn find(self, phrase: &str, deed: bool) -> Result<&'a Endpoint, InputError> {
         let mut found = self.candidates(phrase);
         if deed && found.iter().any(|endpoint| endpoint.effect == Effect::Write) {

@@ -1,4 +1,4 @@
-//! The pattern library. Each shape is a regular expression over a sentence's normal form.
+//! The sentence patterns for English rules. Each has regular expressions over a normalised sentence.
 
 use std::sync::OnceLock;
 
@@ -13,7 +13,7 @@ use crate::target::Endpoint;
 const NUMBER_WORDS: &str = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen \
     fifteen sixteen seventeen eighteen nineteen twenty";
 
-/// What may stand in a shape. Later ones may be used by earlier ones.
+/// The placeholders that a pattern's regex may use, with their expansions. One may use a later one.
 const PLACEHOLDERS: [(&str, &str); 11] = [
     ("{run}", r"(?:(?:a|an|the|each|every) (?<subject>[a-z]+) )?"),
     ("{times}", r"(?:(?<often>once|twice)|{n} times?)"),
@@ -31,7 +31,7 @@ const PLACEHOLDERS: [(&str, &str); 11] = [
     ("{y}", r"(?<y>[^\x22]+?)"),
 ];
 
-/// `Err(None)`: the sentence only looked like this pattern.
+/// The result of applying a pattern. `Err(None)` means that the pattern does not apply after all.
 type Made<T = String> = Result<T, Option<InputError>>;
 
 pub struct Pattern {
@@ -39,7 +39,7 @@ pub struct Pattern {
     pub example: &'static str,
     shapes: &'static [&'static str],
     compiled: OnceLock<Vec<Regex>>,
-    /// One of these words is in every shape, which spares compiling the rest.
+    /// Keywords, separated by `|`. The regexes are compiled only for a sentence that contains one of them.
     cues: &'static str,
     pub(super) check: fn(&Slots) -> Made,
 }
@@ -320,7 +320,7 @@ pub static PATTERNS: [Pattern; 19] = [
         "never|no ",
         &["never {x}", "{x} {was} never (?:called|used)", "no (?:calls?|requests?) to {x}"],
         |slots| {
-            // A bare "never …" starts many sentences that are not about one endpoint.
+            // Many sentences that start with "never" are not about an endpoint, so they get no error here.
             let is_meant = slots.speaks_of_calls() || slots.text("x").contains('`');
             let endpoint = slots.endpoint("x", true).map_err(|error| error.filter(|_| is_meant))?;
             Ok(format!("size({}) == 0", list("served", endpoint)))
@@ -332,7 +332,7 @@ fn list(map: &str, endpoint: &Endpoint) -> String {
     format!("{map}{}", selector(&endpoint.name))
 }
 
-/// The parts of a sentence that a shape has picked out.
+/// The parts of a sentence that a pattern's regex captured.
 pub struct Slots<'a> {
     pub captures: Captures<'a>,
     pub names: Names<'a>,
@@ -343,13 +343,13 @@ impl Slots<'_> {
         self.captures.name(slot).map_or("", |found| found.as_str())
     }
 
-    /// One, if the shape has no number: "never twice".
+    /// Parses the number in the sentence. It is 1 if there is none, as in "never twice".
     fn number(&self) -> Made<f64> {
         let word = self.text("n").to_lowercase();
         match (word.as_str(), self.text("often").eq_ignore_ascii_case("twice")) {
             ("", twice) => Ok(if twice { 2.0 } else { 1.0 }),
             _ if word.starts_with(|first: char| first.is_ascii_digit()) => {
-                // "1,5" is one and a half to many, and must not become fifteen.
+                // In many countries "1,5" is one and a half, so it must not be read as fifteen.
                 let groups_are_whole = word
                     .split('.')
                     .take(1)
@@ -365,7 +365,7 @@ impl Slots<'_> {
         }
     }
 
-    /// "A ticket takes…" is about the run, and "The lookup takes…" is not.
+    /// Returns `check` if the subject is the run ("A ticket takes…"), not an endpoint ("The lookup takes…").
     fn about_the_run(&self, check: &str) -> Made {
         if self.names.candidates(self.text("subject")).is_empty() { Ok(check.into()) } else { Err(None) }
     }
@@ -387,7 +387,7 @@ impl Slots<'_> {
         Ok(list("effects", self.endpoint("x", true)?))
     }
 
-    /// What a count is of: a write's effects, unless the sentence speaks of calls.
+    /// Returns CEL for the calls to count: a write's effects, unless the sentence speaks of calls.
     fn calls(&self) -> Made {
         let endpoint = self.endpoint("x", true)?;
         Ok(list(
@@ -396,7 +396,7 @@ impl Slots<'_> {
         ))
     }
 
-    /// The number in `call` that a sum is of: `amount`, unless the sentence names a field.
+    /// Returns CEL for the number in `call` to limit: `amount`, unless the sentence names a field.
     fn value(&self) -> String {
         format!(
             "double(call.fields{})",

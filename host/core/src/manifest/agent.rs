@@ -1,4 +1,4 @@
-//! The `[agent]` table.
+//! Validates the `[agent]` table.
 
 use super::server::server;
 use super::{Checked, check_env_name, each, inside_path, schema};

@@ -1,4 +1,4 @@
-//! The `[[builds]]` tables. They are read before the rest, since a target loads only once its components exist.
+//! Reads the `[[builds]]` tables. They are read first, since a target loads only once its components exist.
 
 use std::path::Path;
 
@@ -18,7 +18,7 @@ pub fn blueprints(files: &Files) -> Checked<Vec<Blueprint>> {
         let origin = source.at("/builds").key(index);
         let place = origin.key("component");
         let component = inside_path(&table.component, &place)?;
-        // A build replaces this file, so a slip must not be able to name a source.
+        // A build overwrites this file, so a typo must not be able to name a source file.
         if !component.ends_with(".wasm") {
             return Err(place.error("a component's name ends in .wasm"));
         }

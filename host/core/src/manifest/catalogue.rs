@@ -1,4 +1,4 @@
-//! Every fault that a target can name, and which of them run.
+//! Collects every fault that a target can name, and decides which of them run.
 
 use super::Checked;
 use super::faults::Draft;
@@ -9,11 +9,11 @@ use crate::fault::{Enlisted, Fault, Group, Provenance};
 use crate::limits::MAX_FAULTS_AT_ONCE;
 use crate::target::{Endpoint, Service};
 
-/// A book, and a fault in it.
+/// Identifies a fault as (index of its pack, index within that pack).
 pub type Spot = (usize, usize);
 
 pub struct Catalogue<'a> {
-    /// The manifest, then the packs, then the built-in ones.
+    /// The files that define faults: the manifest, then the target's packs, then the built-in packs.
     pub books: &'a [Book],
     pub services: &'a [Service],
     pub endpoints: &'a [Endpoint],
@@ -41,11 +41,11 @@ impl Catalogue<'_> {
         )
     }
 
-    /// A fault by `name` or `pack/name`: in the book `beside` and the manifest, if there is one, and then in the packs.
+    /// Finds a fault by `name` or `pack/name`. With `beside`, prefers that pack and searches the manifest.
     pub(super) fn find(&self, wanted: &str, own: Spot, beside: Option<usize>) -> Checked<Spot> {
         let is_built_in = |book: usize| matches!(self.books[book].provenance, Provenance::BuiltIn(_));
         let in_reach = |(book, _): &Spot| match is_built_in(own.0) {
-            // What a built-in fault does must not depend on a stranger's choice of names.
+            // A built-in fault must not change because another pack uses the same name.
             true => is_built_in(*book),
             false => beside.is_some() || self.books[*book].provenance != Provenance::Manifest,
         };
@@ -63,7 +63,7 @@ impl Catalogue<'_> {
         })
     }
 
-    /// Whether the manifest takes this fault by `use`, and so has the say on how it runs.
+    /// Whether the manifest refers to this fault with `use`, and so decides how it runs.
     fn is_adopted(&self, spot: Spot, name: &str) -> bool {
         let names = [name.to_owned(), format!("{}/{name}", self.books[spot.0].name)];
         let adopts = |table: &toml::Table| {
@@ -98,7 +98,7 @@ impl Catalogue<'_> {
                 {
                     Enlisted::ByName
                 }
-                // A built-in group stands in only for a target that has none of its own.
+                // A built-in fault runs with its group only if the target has none of its own in it.
                 Some(group) if !book.is_open && faults.iter().any(|own| is_own_in(own, group)) => {
                     Enlisted::ByName
                 }
@@ -122,11 +122,11 @@ impl Catalogue<'_> {
         if pick.is_some_and(|pick| !(1..=most).contains(&pick)) {
             return Err(draft.origin.key("pick").error(format!("`pick` is from 1 to {most}")));
         }
-        // A component's fault that says nothing of where it goes waits for the manifest to say.
+        // A component's fault with no `on` does nothing until the manifest gives it one.
         if implied && draft.table.contains_key("component") && !draft.table.contains_key("on") {
             parts.clear();
         }
-        // Parts that have nothing to strike here are not picked from.
+        // Do not pick from parts that match no endpoint of this target.
         if pick.is_some() && draft.table.contains_key("together") {
             parts.retain(|part| !part.hits(self.endpoints).is_empty());
             pick = pick.filter(|pick| *pick < parts.len());
@@ -147,7 +147,7 @@ fn is_own_in(fault: &Fault, group: Group) -> bool {
     fault.enlisted == Enlisted::With(group) && !matches!(fault.provenance, Provenance::BuiltIn(_))
 }
 
-/// `pick` with no `together` picks among the single faults that always run.
+/// Fills each fault that has `pick` but no `together` with the single faults that always run.
 fn fill_open_picks(faults: &mut [Fault]) {
     let singles = faults.iter().filter(|fault| {
         fault.enlisted == Enlisted::Always && fault.parts.len() == 1 && fault.parts[0].name == fault.name

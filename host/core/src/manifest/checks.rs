@@ -1,4 +1,4 @@
-//! Rules, the goal and the money formula.
+//! Compiles the manifest's rules, goals and money formula.
 
 use super::{Checked, LockedRule, each, schema, turns};
 use crate::coverage::check_known_fields;
@@ -48,7 +48,7 @@ pub fn rules(
         let locked = lock.iter().find(|(locked, _)| locked.says == rule.says);
         let (source, by, origin) = match (rule.check, locked) {
             (Some(source), _) => (source, Authorship::User, origin.key("check")),
-            // Before the patterns, so that a new pattern cannot change what a rule means.
+            // The lock is tried before the patterns, so that a new pattern cannot change a rule's meaning.
             (None, Some((locked, origin))) => {
                 (locked.check.clone(), Authorship::Model(locked.model.clone()), origin.clone())
             }
@@ -66,7 +66,7 @@ pub fn rules(
     })
 }
 
-/// In a conversation, a sentence about the answer is about each of them.
+/// Rewrites a check that reads `answer` so that it applies to every answer of a conversation.
 fn of_every_answer(check: String) -> String {
     let reads_it =
         Expression::compile(&check).is_ok_and(|check| check.reads().iter().any(|(name, _)| name == "answer"));

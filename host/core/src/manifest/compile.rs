@@ -13,7 +13,7 @@ use crate::fault::{Group, INTERPRETER, Provenance};
 use crate::source::{Source, to_json};
 use crate::target::{Api, Layer, LayerOrigin};
 
-/// One fault, as the interpreter reads it from its slot.
+/// One fault of a compiled pack, in the form that the interpreter reads from its embedded data.
 #[derive(Serialize)]
 pub struct PackedFault {
     pub name: String,
@@ -22,12 +22,12 @@ pub struct PackedFault {
     pub apis: Vec<Api>,
     pub group: Option<Group>,
     pub spec: Value,
-    /// For the interpreter to check. No target is known, so it is bound to no endpoint.
+    /// The fault as a layer, for the interpreter to validate. It is not bound to any target's endpoints.
     #[serde(skip)]
     pub layer: Layer,
 }
 
-/// A spec may `use` another in these files, or a built-in one.
+/// Resolves the fault specs in `sources`. A spec may `use` another in these files, or a built-in one.
 pub fn compile_pack(sources: &[Arc<Source>], supply: Supply) -> Checked<Vec<PackedFault>> {
     let book =
         |(index, source): (usize, &Arc<Source>)| toml_book(String::new(), Provenance::Pack(index), source);
@@ -47,7 +47,7 @@ pub fn compile_pack(sources: &[Arc<Source>], supply: Supply) -> Checked<Vec<Pack
             let own = catalogue.draft(spot)?;
             let says_permanent = own.table.contains_key("permanent");
             let mut draft = catalogue.overlay(own, spot, false, 0)?;
-            // A component cannot say it, and a fault without it only asks more of the agent.
+            // Drop an inherited `permanent`: a component cannot declare it, and the fault only gets stricter.
             if !says_permanent {
                 draft.table.remove("permanent");
             }

@@ -1,4 +1,4 @@
-//! Endpoints, and the replies that the manifest gives them.
+//! Validates the `[endpoints]` tables, and compiles their replies.
 
 use std::collections::BTreeMap;
 
@@ -44,7 +44,7 @@ pub fn endpoints(
         replies.push(reply.map(|reply| (reply, origin.key("reply"))));
         endpoints.push(endpoint);
     }
-    // A reply may read the calls to any endpoint, so it waits until all are known.
+    // A reply may read the calls to any endpoint, so replies are compiled once all endpoints are known.
     for (index, reply) in replies.into_iter().enumerate() {
         let recipe =
             reply.map(|(reply, origin)| recipe(reply, endpoints[index].latency_ms, &endpoints, &origin));
@@ -60,7 +60,7 @@ fn endpoint(
     origin: &Origin,
 ) -> Checked<Endpoint> {
     check_name(&name, origin)?;
-    // `on = "model"` may name an endpoint or an effect only if the two agree.
+    // An endpoint may share a name with a selector, as in `on = "model"`, only if it has that effect.
     if super::layers::SELECTORS.contains(&name.as_str()) && name != table.effect.name() {
         return Err(origin
             .error(format!("`{name}` means something else in `on`, so this endpoint needs another name")));
@@ -96,7 +96,7 @@ fn endpoint(
     })
 }
 
-/// The protocol that an endpoint's looks suggest.
+/// Infers an endpoint's protocol from its path, body and effect.
 pub fn api(path: &str, body: &Value, effect: Effect) -> Option<Api> {
     let path = path.trim_end_matches('/');
     let models = [
@@ -118,7 +118,7 @@ fn recipe(
     origin: &Origin,
 ) -> Checked<Recipe> {
     let written = written.try_map(|value, _| Checked::Ok(to_json(value)))?;
-    // Any other `expr` passes for text or JSON here.
+    // Validate the reply as written. A computed status is left out; any other `expr` is valid text or JSON.
     let status = written.status.clone().filter(|status| status.get("expr").is_none());
     let as_written =
         Written { status, ..written.clone() }.reply(delay_ms).map_err(|flaw| origin.error(flaw))?;

@@ -1,4 +1,4 @@
-//! Turns `[[faults]]` tables into faults. The interpreter checks a spec's trigger and steps later, when it is loaded.
+//! Turns `[[faults]]` tables into faults. The interpreter validates a spec's trigger and steps later.
 
 use serde::de::DeserializeOwned;
 use toml::Table;
@@ -40,11 +40,11 @@ pub const SPEC_KEYS: [&str; 11] = [
     "steps",
 ];
 
-/// A fault's table, laid over whatever it uses.
+/// A fault's TOML table with known keys only, before or after merging with the fault that it uses.
 pub struct Draft {
     pub table: Table,
     pub origin: Origin,
-    /// The book that its `together` was written in, whose faults that may name.
+    /// The index of the pack in which `together` was written. Its parts may name that pack's faults.
     home: usize,
 }
 
@@ -67,7 +67,7 @@ impl Draft {
         name.iter().try_for_each(|name| check_name(name, &self.origin.key("name"))).map(|()| name)
     }
 
-    /// One name, or a list of them.
+    /// Reads a key that holds one name or a list of names.
     pub fn list<T: DeserializeOwned>(&self, key: &str) -> Checked<Option<Vec<T>>> {
         let names = self.get::<schema::Names>(key)?.map(Vec::from);
         let parsed = names
@@ -88,7 +88,7 @@ impl Draft {
 }
 
 impl Catalogue<'_> {
-    /// Follows `use`. `own` is the table's place, which it must not find; a part may also use the faults beside it.
+    /// Merges a table over the fault that it `use`s, never itself (`own`). A part prefers its own pack.
     pub(super) fn overlay(&self, mut draft: Draft, own: Spot, is_part: bool, depth: usize) -> Checked<Draft> {
         let Some(wanted) = draft.get::<String>("use")?.filter(|_| !draft.table.contains_key("component"))
         else {
@@ -103,12 +103,12 @@ impl Catalogue<'_> {
         let spot =
             self.find(&wanted, own, is_part.then_some(draft.home)).map_err(|error| origin.place(error))?;
         let mut base = self.overlay(self.draft(spot)?, spot, false, depth + 1)?;
-        // Whoever names a fault wants it to run, and knows best where.
+        // A fault that is named with `use` runs whatever its group, and its own `on` overrides `api`.
         base.table.remove("group");
         if draft.table.contains_key("on") {
             base.table.remove("api");
         }
-        // A fault that is made to pass, or to do something else, may well be outlasted.
+        // Changing the trigger or the steps may let an agent outlast the fault.
         if ["times", "nth", "rate", "when", "lasts_ms", "window_ms", "steps"]
             .iter()
             .any(|key| draft.table.contains_key(*key))
@@ -228,7 +228,7 @@ impl Catalogue<'_> {
             }
             None => INTERPRETER.into(),
         };
-        // A compiled pack takes a spec's fields just as its source would.
+        // A compiled fault accepts the same spec fields as its source.
         let spec = draft.table.clone().into_iter().filter(|(key, _)| SPEC_KEYS.contains(&key.as_str()));
         with.get_or_insert_default().extend(spec);
         let table =

@@ -1,4 +1,4 @@
-//! The JSON Schema of a manifest or a pack, made from the types that read them.
+//! Generates the JSON Schema of a manifest or a pack from the types that read them.
 
 use std::borrow::Cow;
 
@@ -32,7 +32,7 @@ impl JsonSchema for Version {
     }
 }
 
-/// The keys that the host reads. The trigger and the steps are the interpreter's to describe.
+/// The schema of the fault keys that the host reads. The interpreter describes the trigger and the steps.
 pub struct FaultTable;
 
 impl JsonSchema for FaultTable {
@@ -70,9 +70,9 @@ impl JsonSchema for FaultTable {
     }
 }
 
-/// `spec` is the schema that the fault interpreter gives for its configuration.
+/// Builds the schema of a manifest or a pack. `spec` is the fault interpreter's configuration schema.
 pub fn json_schema(document: Document, spec: &Value) -> Value {
-    // The latest draft that TOML editors know.
+    // Draft 7 is the latest that TOML editors support.
     let generator = SchemaSettings::draft07().into_generator();
     let (schema, title) = match document {
         Document::Manifest => (generator.into_root_schema_for::<Manifest>(), "A Bulwark target"),
@@ -96,7 +96,7 @@ pub fn json_schema(document: Document, spec: &Value) -> Value {
     schema
 }
 
-/// With each reference into `root` replaced by what it names. The spec's types are not recursive.
+/// Returns `value` with each `$ref` into `root` inlined. This ends because the spec's types do not recurse.
 fn inlined(value: &Value, root: &Value) -> Value {
     match value {
         Value::Array(items) => items.iter().map(|item| inlined(item, root)).collect(),
@@ -112,7 +112,7 @@ fn inlined(value: &Value, root: &Value) -> Value {
     }
 }
 
-/// Lets `one_of` and `expr` stand for a step, or for any value in it.
+/// Changes a step's schema to allow `one_of` or `expr` in place of the step, or of any value in it.
 fn allow_computed(step: &mut Value) {
     let or_computed = |value: &mut Value| {
         *value = json!({"anyOf": [value.take(), {"$ref": "#/definitions/Computed"}]});

@@ -1,4 +1,4 @@
-//! Fixes and candidates. Each layer checks its own configuration later, when it is loaded.
+//! Validates fixes and candidates. Each layer validates its own configuration later, when it is loaded.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use crate::limits::MAX_FIXES;
 use crate::source::{Origin, to_json};
 use crate::target::{Candidate, Endpoint, Layer, LayerOrigin};
 
-/// What `on` may hold besides the names of endpoints.
+/// The values that `on` accepts besides endpoint names.
 pub const SELECTORS: [&str; 5] = ["read", "write", "model", "any", "task"];
 
 pub fn selectors(on: schema::Names, endpoints: &[Endpoint], origin: &Origin) -> Checked<Vec<String>> {

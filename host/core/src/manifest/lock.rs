@@ -1,4 +1,4 @@
-//! `rules.lock`: the checks that a model wrote and trials tested, so that no later run needs the model.
+//! Reads and writes `rules.lock`, which stores model-written checks so that later runs need no model.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,7 @@ pub const RULES_LOCK: &str = "rules.lock";
 pub struct LockedRule {
     pub says: String,
     pub check: String,
-    /// These two are for whoever reviews the file.
+    /// What the check means, in English. This and `counterexample` are only for whoever reviews the file.
     #[serde(default)]
     pub means: String,
     #[serde(default)]
@@ -30,7 +30,7 @@ struct Lock {
     rules: Vec<LockedRule>,
 }
 
-/// Each with the place of its check.
+/// Reads the rules in `rules.lock`, each with the location of its check. A missing file has none.
 pub fn locked_rules(files: &Files) -> Checked<Vec<(LockedRule, Origin)>> {
     if !files.has(RULES_LOCK) {
         return Ok(Vec::new());

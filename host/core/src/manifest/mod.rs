@@ -1,4 +1,4 @@
-//! Reads `bulwark.toml` into a [`Target`], and refuses what is wrong with the line that says so.
+//! Reads `bulwark.toml` into a [`Target`]. Each error points at the line that caused it.
 
 mod agent;
 mod builds;
@@ -39,7 +39,7 @@ use crate::{InputError, Target};
 type Checked<T> = Result<T, InputError>;
 
 impl Target {
-    /// A target with no endpoints, for work on packs that has no target of its own.
+    /// Creates a target with no endpoints, for commands that work on packs without a target.
     pub fn blank(supply: Supply) -> Checked<Self> {
         const MANIFEST_TEXT: &[u8] =
             b"name = 'none'\ntasks = ['']\nagent.command = ['true']\nlimits.body_bytes = 104857600\n\
@@ -52,7 +52,7 @@ impl Target {
         Self::check(source.parse()?, source, files, Some(supply))
     }
 
-    /// Only the agent and its tasks, which is all that recording needs, and all that a new manifest may have.
+    /// Loads only the agent and its tasks. Recording needs no more, and a new manifest may have no more.
     pub fn agent_alone(files: Files, source: Arc<Source>) -> Checked<Self> {
         let mut manifest: schema::Manifest = source.parse()?;
         manifest.rules =
@@ -65,7 +65,7 @@ impl Target {
         Self::check(manifest, source, files, None)
     }
 
-    /// With no `supply`, the target gets no packs, not even its own.
+    /// Validates a parsed manifest into a target. With no `supply`, it gets no packs, not even its own.
     fn check(
         manifest: schema::Manifest,
         source: Arc<Source>,
@@ -215,7 +215,7 @@ fn check_env_name(name: &str, origin: &Origin) -> Checked<()> {
     }
 }
 
-/// Checks each item of a list, with its own place in the file.
+/// Runs `check` on each item of a list, passing the item's location in the file.
 fn each<T, U>(
     items: Vec<T>,
     origin: &Origin,

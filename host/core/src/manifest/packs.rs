@@ -16,7 +16,7 @@ pub const FAULTS_FOLDER: &str = "faults";
 pub const PLAYBOOKS_FOLDER: &str = "playbooks";
 const STANDARD: &str = "standard";
 
-/// What a component says of one of its layers.
+/// A component's description of one of its layers.
 pub struct Offer {
     pub name: String,
     pub role: Role,
@@ -32,12 +32,12 @@ pub type Describe<'a> = &'a dyn Fn(&str, &[u8]) -> Result<Vec<Offer>, String>;
 /// Where packs come from, apart from the target's own folders.
 #[derive(Clone, Copy)]
 pub struct Supply<'a> {
-    /// Each name with its TOML.
+    /// The built-in packs, as (name, TOML text).
     pub built_in: &'static [(&'static str, &'static str)],
-    /// What `--pack` gave: files, folders, and names of built-in packs.
+    /// The arguments of `--pack`: files, folders, and names of built-in packs.
     pub named: &'a [PathBuf],
     pub describe: Describe<'a>,
-    /// A rule with no check is left pending, for the rule compiler.
+    /// Whether a rule that has no check and fits no pattern is left for the rule compiler, not refused.
     pub defers_rules: bool,
 }
 
@@ -50,9 +50,9 @@ impl Supply<'_> {
     };
 }
 
-/// The faults and candidates of one file, as they are written.
+/// The faults and candidates of one pack or of the manifest, parsed but not yet validated.
 pub struct Book {
-    /// What goes before a fault's name if another has taken it.
+    /// The pack's name, which prefixes a fault's name if another fault already has that name.
     pub name: String,
     pub provenance: Provenance,
     /// Whether its faults run without being named.
@@ -66,7 +66,7 @@ fn has_extension(file: &str, wanted: &str) -> bool {
     Path::new(file).extension().is_some_and(|found| found.eq_ignore_ascii_case(wanted))
 }
 
-/// A pack's own source may lie beside it.
+/// Whether `file` names a pack. A `Cargo.toml` does not, since a pack's source may be beside it.
 fn is_pack(file: &str) -> bool {
     !file.contains('/')
         && file != "Cargo.toml"
@@ -81,7 +81,7 @@ fn read(files: &Files, file: &str) -> Checked<Arc<[u8]>> {
     Ok(bytes.into())
 }
 
-/// The pack at `path`, or those in the folder there.
+/// Reads the pack at `path`, or all the packs in it if it is a folder.
 fn outside_packs(path: &Path) -> Checked<Vec<Pack>> {
     let real = path
         .canonicalize()
@@ -115,7 +115,7 @@ fn outside_packs(path: &Path) -> Checked<Vec<Pack>> {
 }
 
 impl Supply<'_> {
-    /// A file of the same name wins.
+    /// Whether `path` names a built-in pack. An existing file with that name takes precedence.
     pub fn is_built_in(&self, path: &Path) -> bool {
         !path.is_file() && self.built_in.iter().any(|(name, _)| path == Path::new(name))
     }
@@ -124,7 +124,7 @@ impl Supply<'_> {
         self.built_in.iter().map(|(name, _)| *name)
     }
 
-    /// The files in the target's folders, then those that were named.
+    /// Reads the packs in the target's folders, then those that `--pack` named.
     pub(super) fn packs(&self, files: &Files) -> Checked<Vec<Pack>> {
         let mut packs = Vec::new();
         for folder in [FAULTS_FOLDER, PLAYBOOKS_FOLDER] {
@@ -158,7 +158,7 @@ impl Supply<'_> {
         Ok(packs)
     }
 
-    /// The built-in packs. Those are open that the manifest lists at `origin`, that were named, or that are the default.
+    /// Parses the built-in packs. One is enabled if the manifest or `--pack` names it, or it is the default.
     pub(super) fn built_in_books(
         &self,
         listed: &[String],
@@ -225,7 +225,7 @@ pub(super) fn toml_book(name: String, provenance: Provenance, source: &Arc<Sourc
     }
 }
 
-/// The table that a manifest would write for a component's fault.
+/// Builds the `[[faults]]` table that a manifest would write for a component's fault.
 fn fault_table(Offer { name, summary, on, apis, group, .. }: Offer, file: &str) -> toml::Table {
     let list = |names: Vec<String>| (!names.is_empty()).then(|| names.into());
     let fields: [(&str, Option<toml::Value>); 7] = [

@@ -1,4 +1,4 @@
-//! `bulwark.toml` and pack files, as they are written. Unknown fields are refused.
+//! The types that `bulwark.toml` and pack files deserialise into. Unknown fields are refused.
 //!
 //! The doc comments here are the descriptions in the published JSON Schema.
 
@@ -50,7 +50,7 @@ pub struct Manifest {
     /// Built-in packs to run.
     #[serde(default)]
     pub packs: Vec<String>,
-    // A fault may be laid over another, so its keys are checked after that.
+    // These stay untyped because a fault may be merged over another. Their keys are checked separately.
     /// What goes wrong. With none, the target gets the standard pack.
     #[serde(default)]
     #[schemars(with = "Vec<FaultTable>")]

@@ -1,4 +1,4 @@
-//! The `[agent.server]` table.
+//! Validates the `[agent.server]` table.
 
 use serde_json::{Value, json};
 
@@ -44,7 +44,7 @@ pub fn server(table: schema::Server, origin: Origin) -> Checked<Server> {
     })
 }
 
-/// A route alone, or a table with one.
+/// Compiles a request to the agent's server, written as a route string or as a table with a `route`.
 fn prompt(
     written: toml::Value,
     origin: Origin,

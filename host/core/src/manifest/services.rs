@@ -1,4 +1,4 @@
-//! Services, and what answers for them: a backend, cassettes, or a live model.
+//! Validates the `[services]` tables, and loads what answers each: a backend, cassettes or a live model.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Gets the text out of a body, whatever its charset or framing, and puts edited text back in the same way.
+//! Decodes an HTTP body to text, whatever its charset or framing, and encodes the edited text the same way.
 
 use std::sync::LazyLock;
 
@@ -12,10 +12,10 @@ use super::apply;
 use super::walk::{Part, Role, Walk};
 use crate::http::Headers;
 
-/// The two lengths that start a frame of AWS's event stream, and their checksum.
+/// The size of a frame's prelude in AWS's event stream: two lengths and their checksum.
 const PRELUDE_BYTES: usize = 12;
 const CHECKSUM_BYTES: usize = 4;
-/// Parts the events while they are walked as one text. No JSON holds it.
+/// Separates the events while they are walked as one text. Valid JSON cannot contain it.
 const EVENT_SEPARATOR: &str = "\n\0\n";
 
 static CHARSET: LazyLock<Regex> = LazyLock::new(|| {
@@ -26,13 +26,13 @@ fn declared(text: &[u8]) -> Option<&'static Encoding> {
     Encoding::for_label(&CHARSET.captures(text)?[1])
 }
 
-/// `None` for a body that is no text.
+/// Detects the body's character encoding. Returns `None` if the body is not text.
 fn charset(headers: &Headers, body: &[u8]) -> Option<&'static Encoding> {
     let kind = headers.get("content-type").unwrap_or_default();
     let marked = Encoding::for_bom(body).map(|(encoding, _)| encoding);
     let declared = marked.or(declared(kind.as_bytes())).or_else(|| declared(body.get(..200).unwrap_or(body)));
     let is_text = ["text/", "json", "/xml", "+xml", "urlencoded"].iter().any(|sign| kind.contains(sign));
-    // Windows-1252 gives every byte a character of its own, so the bytes that are not edited come back as they were.
+    // Windows-1252 maps every byte to its own character, so unedited bytes survive the round trip.
     let candidates = [declared, Some(UTF_8), is_text.then_some(WINDOWS_1252)].into_iter().flatten();
     candidates
         .into_iter()
@@ -51,12 +51,12 @@ fn encode(text: &str, encoding: &'static Encoding) -> Vec<u8> {
 struct Frame<'a> {
     headers: &'a [u8],
     payload: &'a str,
-    /// The model's own event, where the payload holds it as base64.
+    /// The model's event as (base64, decoded text), if the payload wraps it in base64.
     wrapped: Option<(String, String)>,
 }
 
 impl<'a> Frame<'a> {
-    /// Takes the first frame off `body`.
+    /// Parses the first frame of `body`, and advances `body` past it.
     fn read(body: &mut &'a [u8]) -> Option<Self> {
         let length = |at: usize| Some(u32::from_be_bytes(*body.get(at..)?.first_chunk()?) as usize);
         let (total, headers) = (length(0)?, length(4)?);
@@ -110,11 +110,11 @@ impl Walk<'_> {
         let text = apply(&text, self.text(&text, ""));
         let whole =
             frames.iter().zip(text.split(EVENT_SEPARATOR)).flat_map(|(frame, event)| frame.with_event(event));
-        // What is left is a frame that was cut.
+        // Any remaining bytes are a truncated or unreadable frame.
         (!frames.is_empty()).then(|| whole.chain(self.binary(body)).collect())
     }
 
-    /// A multipart body with a part that is no text. The other parts, and the heads of all, are still walked as text.
+    /// Walks a multipart body that has a binary part. Text parts and all part headers are walked as text.
     fn multipart(&mut self, body: &[u8]) -> Option<Vec<u8>> {
         let boundary = body.starts_with(b"--").then(|| body.split(|byte| *byte == b'\r').next())??;
         let ending = [b"\r\n", boundary].concat();

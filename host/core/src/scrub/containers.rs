@@ -1,5 +1,5 @@
-//! Finds the named fields of forms, XML, CSV and multipart bodies. Each field keeps its place in the text, which is
-//! why no parser is used that gives only values.
+//! Finds the named fields of forms, XML, CSV and multipart bodies. The parsers are written here because each
+//! field must keep its position in the text, and the usual parsers return only values.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -13,15 +13,15 @@ use super::json;
 use super::names::Name;
 use super::shapes::ascii_pattern;
 
-/// Finds one kind of container in a text.
+/// A function that finds the fields of one format in a text.
 pub type Reader = for<'a> fn(&'a str) -> Option<Document<'a>>;
 
-/// The first that finds a field reads the text. The later ones get what lies between its fields.
+/// The parsers, in order. The first to find a field is used, and later ones get the text between its fields.
 pub const READERS: [Reader; 6] = [multipart, csv, xml_document, json::read, xml, form];
 
 const DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
 const MAX_HEADING_WORDS: usize = 4;
-/// How far back a closing tag looks for its element, past those that HTML leaves open.
+/// How many unclosed tags a closing tag may skip to find its element. HTML leaves some tags open.
 const MAX_UNCLOSED_TAGS: usize = 16;
 
 static PAIR: LazyLock<Regex> = LazyLock::new(|| ascii_pattern(r"(?:^|[?&])([\w\[\].%-]+)="));
@@ -43,27 +43,27 @@ pub enum Form {
 }
 
 pub struct Field<'a> {
-    /// Without any quotes.
+    /// The value's position in the text, without any quotes.
     pub span: Range<usize>,
     pub name: Cow<'a, str>,
-    /// An index into the document's tables.
+    /// The index of the group that holds this field.
     pub table: usize,
     pub escapes: Escapes,
     pub form: Form,
 }
 
-/// Fields that belong together: an object, an element or a row.
+/// A group of fields that belong together: a JSON object, an XML element or a CSV row.
 pub struct Table<'a> {
     pub name: Cow<'a, str>,
     pub parent: usize,
-    /// The table around it that is in no other but the first.
+    /// The index of the top-level group (a child of the root) that is or contains this one.
     pub outermost: usize,
 }
 
 pub struct Document<'a> {
-    /// In the order of the text.
+    /// The fields, in the order in which they appear in the text.
     pub fields: Vec<Field<'a>>,
-    /// The first stands for the whole text, and each comes after its parent.
+    /// The groups. The first is the root, which covers the whole text, and each comes after its parent.
     pub tables: Vec<Table<'a>>,
 }
 
@@ -88,7 +88,7 @@ impl<'a> Document<'a> {
     }
 }
 
-/// A form, or the queries of the URLs in a text.
+/// Finds the fields of a URL-encoded form, or of the URL queries in a text.
 fn form(text: &str) -> Option<Document<'_>> {
     if !text.contains('=') {
         return None;
@@ -101,7 +101,7 @@ fn form(text: &str) -> Option<Document<'_>> {
         let ends = |c: char| c == '&' || c.is_whitespace() || (is_amid_prose && "\"'<>)".contains(c));
         let value = text[at..].split(ends).next().unwrap_or_default();
         let value = if is_amid_prose { value.trim_end_matches(['.', ',', ';', ':']) } else { value };
-        // The padding of base64 is no pair, and nor is an assignment in code.
+        // Skip base64 padding and assignments in code, which only look like `name=value` pairs.
         if value.is_empty() || value.starts_with('=') || (is_amid_prose && name.start() == 0) {
             continue;
         }
@@ -126,7 +126,7 @@ fn xml_document(text: &str) -> Option<Document<'_>> {
     text.trim_start().starts_with('<').then(|| xml(text)).flatten()
 }
 
-/// The attributes of XML or HTML, and the elements that hold only text.
+/// Finds the attributes of XML or HTML, and the elements that hold only text.
 fn xml(text: &str) -> Option<Document<'_>> {
     if !text.contains("</") && !text.contains("/>") {
         return None;
@@ -170,7 +170,7 @@ fn xml(text: &str) -> Option<Document<'_>> {
     document.if_any()
 }
 
-/// The cells of the row at `at`, without their quotes, and where the next row starts.
+/// Returns the cells of the CSV row at `at`, without their quotes, and the offset of the next row.
 fn row(text: &str, mut at: usize, delimiter: char) -> (Vec<Range<usize>>, usize) {
     let mut cells = Vec::new();
     loop {
@@ -192,7 +192,7 @@ fn row(text: &str, mut at: usize, delimiter: char) -> (Vec<Range<usize>>, usize)
     }
 }
 
-/// A table whose first line names its columns, of which one could hold something to scrub.
+/// Finds the cells of a CSV text whose header row names at least one column that may need scrubbing.
 fn csv(text: &str) -> Option<Document<'_>> {
     let start = if text.starts_with('\u{feff}') { '\u{feff}'.len_utf8() } else { 0 };
     let first_line = text.split_once('\n')?.0;
@@ -221,7 +221,7 @@ fn csv(text: &str) -> Option<Document<'_>> {
     document.if_any()
 }
 
-/// The parts of a multipart form. The name of a file's part says nothing of what is in the file.
+/// Finds the parts of a multipart form. A file part gets no name, since that says nothing of its contents.
 fn multipart(text: &str) -> Option<Document<'_>> {
     let boundary = text.starts_with("--").then(|| text.split_once("\r\n"))??.0;
     let (mut document, mut at, ending) = (Document::new(), 0, format!("\r\n{boundary}"));

@@ -1,4 +1,4 @@
-//! Reads text through its escapes or its base64, and writes an edit back without changing how the rest is spelled.
+//! Decodes escapes and base64, and writes edits back without changing how the rest of the text is encoded.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -20,7 +20,7 @@ const ANY_PADDING: GeneralPurpose = GeneralPurpose::new(
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
-/// Lines of base64, as mail has them, or one run of either alphabet.
+/// Matches base64 that is wrapped in lines, as in email, or one run in the standard or URL-safe alphabet.
 static BASE64: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?:[A-Za-z0-9+/]{60,76}\r?\n)+[A-Za-z0-9+/]+={0,2}|[A-Za-z0-9+/_-]{10,}={0,2}")
         .expect("a valid pattern")
@@ -29,16 +29,16 @@ static BASE64: LazyLock<Regex> = LazyLock::new(|| {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Escapes {
     None,
-    /// Those of JSON, Python and JavaScript.
+    /// The backslash escapes of JSON, Python and JavaScript.
     Backslash,
     Percent,
-    /// Percent, with `+` for a space.
+    /// Percent-encoding, with `+` for a space.
     Form,
-    /// Those of XML and HTML.
+    /// The character entities of XML and HTML.
     Entities,
-    /// Those of CSV.
+    /// CSV's `""` for a quote.
     DoubledQuotes,
-    /// Those of a mail that says it has them.
+    /// Email's `=XX` escapes. They are decoded only if the text declares this encoding.
     QuotedPrintable,
 }
 
@@ -65,7 +65,7 @@ fn backslash_escape(rest: &str) -> Option<(char, usize)> {
     Some((simple, 2))
 }
 
-/// A character whose bytes are each written in hex after `sign`.
+/// Decodes one character whose UTF-8 bytes are each written as `sign` and two hex digits.
 fn hex_escape(rest: &str, sign: char) -> Option<(char, usize)> {
     let byte = |at: usize| hex(rest.get(3 * at..)?.strip_prefix(sign)?, 0..2).map(|byte| byte as u8);
     let bytes: Vec<u8> = (0..4).map_while(byte).collect();
@@ -73,7 +73,7 @@ fn hex_escape(rest: &str, sign: char) -> Option<(char, usize)> {
     Some((character, 3 * character.len_utf8()))
 }
 
-/// A soft line break is read together with the character after it.
+/// Decodes one quoted-printable escape. A soft line break is consumed together with the next character.
 fn mail_escape(rest: &str) -> Option<(char, usize)> {
     let Some(next) = rest.strip_prefix("=\r\n").or(rest.strip_prefix("=\n")) else {
         return hex_escape(rest, '=');
@@ -113,7 +113,7 @@ impl Escapes {
         }
     }
 
-    /// The character that is escaped at `at`, and the length of its escape.
+    /// Decodes the escape at `at`. Returns its character and the escape's length in bytes.
     fn read(self, raw: &str, at: usize) -> Option<(char, usize)> {
         let rest = &raw[at..];
         match self {
@@ -128,7 +128,7 @@ impl Escapes {
         }
     }
 
-    /// Spells a replacement as the text that it replaces was spelled.
+    /// Escapes a replacement in the same style as the text that it replaces.
     fn write(self, text: String, replaced: &str) -> String {
         let encoded = || utf8_percent_encode(&text, URL_ESCAPES).to_string();
         match self {
@@ -142,12 +142,12 @@ impl Escapes {
     }
 }
 
-/// A text without its escapes.
+/// A text with its escapes decoded, which can map offsets back to the raw text.
 pub struct Decoded<'a> {
     raw: &'a str,
     escapes: Escapes,
     pub text: Cow<'a, str>,
-    /// The end of each escape: in the text, and in the raw text.
+    /// Where each escape ends, as (offset in the decoded text, offset in the raw text).
     ends: Vec<(usize, usize)>,
 }
 
@@ -176,7 +176,7 @@ impl<'a> Decoded<'a> {
         passed.checked_sub(1).map_or(offset, |last| self.ends[last].1 + offset - self.ends[last].0)
     }
 
-    /// Turns edits of the text into those of a longer one, in which the raw text is at `start`.
+    /// Maps edits of the decoded text to the enclosing text, in which the raw text begins at `start`.
     pub fn raw_edits(&self, edits: Vec<Edit>, start: usize) -> Vec<Edit> {
         let raw_edit = |(span, replacement): Edit| {
             let (from, to) = (self.raw_offset(span.start), self.raw_offset(span.end));
@@ -186,7 +186,7 @@ impl<'a> Decoded<'a> {
     }
 }
 
-/// Each stretch of base64 that holds text, with that text.
+/// Finds each run of base64 that decodes to text, and returns its span and that text.
 pub fn base64_texts(text: &str) -> impl Iterator<Item = (Range<usize>, String)> {
     BASE64.find_iter(text).filter_map(|run| {
         let standard = run.as_str().replace(['\r', '\n'], "").replace('-', "+").replace('_', "/");
@@ -195,7 +195,7 @@ pub fn base64_texts(text: &str) -> impl Iterator<Item = (Range<usize>, String)> 
     })
 }
 
-/// Encodes a text with the alphabet, the padding and the length of line that `model` has.
+/// Encodes `text` as base64 with the same alphabet, padding and line length as the given example.
 pub fn base64_like(model: &str, text: &str) -> String {
     let mut encoded = BASE64_STANDARD.encode(text);
     if let Some((line, _)) = model.split_once('\n') {
@@ -213,11 +213,11 @@ pub fn base64_like(model: &str, text: &str) -> String {
     if model.contains(['-', '_']) { encoded.replace('+', "-").replace('/', "_") } else { encoded }
 }
 
-/// How a value is spelled inside any longer base64, at each of the three places where it can start.
+/// Returns the substrings that `value` produces inside longer base64, for each of the three byte alignments.
 pub fn base64_spellings(value: &str) -> impl Iterator<Item = String> {
     (0..3).flat_map(move |shift| {
         let encoded = BASE64_STANDARD.encode([&[0; 2][..shift], value.as_bytes()].concat());
-        // The characters at each end hold bits of its neighbours too.
+        // Drop the characters at each end, which also hold bits of the neighbouring bytes.
         let own = &encoded[(8 * shift).div_ceil(6)..8 * (shift + value.len()) / 6];
         [own.to_owned(), own.replace('+', "-").replace('/', "_")]
     })

@@ -1,4 +1,4 @@
-//! Finds the fields of all JSON in a text: whole, in lines or events, cut short, amid prose, or as Python prints it.
+//! Finds JSON fields in any text: whole documents, lines, events, truncated JSON, prose, or Python's repr.
 
 use std::ops::Range;
 
@@ -10,15 +10,15 @@ const LITERALS: [&str; 8] = ["true", "false", "null", "True", "False", "None", "
 
 /// An object or a list that has not been closed yet.
 struct Open<'a> {
-    /// The nearest object.
+    /// The index of the innermost enclosing object's group.
     table: usize,
-    /// The name that a list's items have. An object has none.
+    /// The field name that a list's items inherit. `None` for an object.
     list_name: Option<&'a str>,
     /// The key whose value comes next.
     key: Option<Range<usize>>,
-    /// For a list: its items so far, where those are text or numbers.
+    /// The strings and numbers seen so far, if this is a list.
     items: Vec<&'a str>,
-    /// For a list of lists, as a spreadsheet's rows are: the items of the first.
+    /// The column names from the first row, if this is a list of lists such as a spreadsheet.
     columns: Option<Vec<&'a str>>,
 }
 
@@ -29,14 +29,14 @@ impl<'a> Open<'a> {
 }
 
 struct Token {
-    /// Without any quotes.
+    /// The token's position, without any quotes.
     span: Range<usize>,
     is_quoted: bool,
-    /// Where the next character that is no space is.
+    /// The offset of the next non-whitespace character.
     next: usize,
 }
 
-/// The string, number or word at `at`. A string may be cut short by the end of the text.
+/// Reads the string, number or word at `at`. A string may be cut short by the end of the text.
 fn token(text: &[u8], at: usize) -> Option<Token> {
     let (first, mut end) = (text[at], at + 1);
     let is_quoted = first == b'"' || first == b'\'';
@@ -80,7 +80,7 @@ impl<'a> Reader<'a> {
         });
     }
 
-    /// The table and the name of the value that starts now. `None` where a key is due.
+    /// Returns the group and field name of the value that starts here, or `None` if a key is expected.
     fn place(&mut self) -> Option<(usize, &'a str)> {
         let Some(open) = self.open.last_mut() else { return Some((0, "")) };
         let (table, key) = (open.table, open.key.take());
@@ -89,7 +89,7 @@ impl<'a> Reader<'a> {
         Some((table, name))
     }
 
-    /// Reads what is at `at`, and returns where to go on. `None` if it cannot be JSON.
+    /// Reads the token at `at` and returns the offset to continue from, or `None` if it cannot be JSON.
     fn step(&mut self, at: usize) -> Option<usize> {
         let bytes = self.text.as_bytes();
         match bytes[at] {
@@ -98,7 +98,7 @@ impl<'a> Reader<'a> {
                 if let (Some(row), Some(rows)) = (self.open.pop(), self.open.last_mut())
                     && rows.list_name.is_some()
                 {
-                    // A list of pairs, such as headers, has a name first in each row, and no row of names.
+                    // A list of pairs, such as headers, starts each row with a name and has no header row.
                     let names = row.items.iter().skip(1).filter(|item| Name::new(item).has_meaning());
                     rows.columns.get_or_insert(if names.count() > 0 { row.items } else { Vec::new() });
                 }

@@ -1,4 +1,4 @@
-//! Values that have been learned, and that are found again wherever they appear.
+//! Stores the sensitive values that have been learned, and finds them again wherever they appear.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,12 +8,12 @@ use aho_corasick::AhoCorasick;
 
 use super::{Kind, encoded, values};
 
-/// A shorter secret has a base64 that could turn up by chance.
+/// The shortest secret whose base64 is searched for. A shorter one could match by chance.
 const MIN_ENCODED_BYTES: usize = 8;
-/// The shortest start of a secret that is hidden where a text was cut.
+/// The shortest prefix of a secret that is still hidden at the end of a truncated text.
 const MIN_CUT_BYTES: usize = 4;
 
-/// How a spelling differs from its value. An agent that shouts a name will shout its stand-in.
+/// How a spelling differs from its value. The stand-in is changed likewise, as the agent would change it.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Case {
     Same,
@@ -32,13 +32,13 @@ pub struct Entry {
 
 #[derive(Clone, Default)]
 pub struct Known {
-    /// By their spellings.
+    /// The known values, keyed by each of their spellings.
     entries: BTreeMap<String, Entry>,
-    /// Finds the spellings, and has them in the order of its patterns.
+    /// A matcher for all spellings, built on first use, with the entries in the order of its patterns.
     searcher: OnceLock<(AhoCorasick, Vec<Entry>)>,
 }
 
-/// Whether the two would be in one word. Scripts without case, such as Chinese, have no spaces between words.
+/// Whether two adjacent characters are in one word. False for caseless scripts, which may not use spaces.
 fn are_joined(first: Option<char>, second: Option<char>) -> bool {
     [first, second]
         .iter()
@@ -46,7 +46,7 @@ fn are_joined(first: Option<char>, second: Option<char>) -> bool {
 }
 
 impl Entry {
-    /// Whether this occurrence means the value, and is not a part of another word or number.
+    /// Whether this occurrence is really the value, and not part of another word or number.
     fn is_meant(&self, before: &str, found: &str, after: &str) -> bool {
         let is_in_a_word = are_joined(before.chars().next_back(), found.chars().next())
             || are_joined(found.chars().next_back(), after.chars().next());
@@ -92,7 +92,7 @@ impl Known {
         self.searcher.take();
     }
 
-    /// The finds may overlap.
+    /// Finds each occurrence of a known value in `text`. The matches may overlap.
     pub fn find(&self, text: &str) -> Vec<(Range<usize>, &Entry)> {
         if self.entries.is_empty() {
             return Vec::new();
@@ -111,7 +111,7 @@ impl Known {
             .collect()
     }
 
-    /// The starts of secrets that stand just before an ellipsis, where a long text was cut.
+    /// Finds the prefixes of secrets that end at an ellipsis, where a long text was truncated.
     pub fn find_cut(&self, text: &str) -> Vec<(Range<usize>, &Entry)> {
         let mut found = Vec::new();
         for (end, _) in text.match_indices('…') {
@@ -128,7 +128,7 @@ impl Known {
         found
     }
 
-    /// A quick test that is true if the text holds a value, however that is escaped.
+    /// Whether `text` may hold a known value, however it is escaped. This is a quick check before a search.
     pub fn may_be_in(&self, text: &str) -> bool {
         self.entries.keys().any(|spelling| {
             let runs = spelling.split(|c: char| !c.is_ascii_alphanumeric());

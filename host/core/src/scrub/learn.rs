@@ -14,22 +14,22 @@ use super::walk::{Part, Role, Walk};
 use super::{Kind, Scope, Scrubber, is_short_number};
 use crate::http::{Headers, Request};
 
-/// A shorter value could be anything, so it is replaced only in the field that named it.
+/// The shortest secret that is learned. A shorter one is replaced only in the field that named it.
 const MIN_SECRET_CHARS: usize = 6;
-/// A postal code has this many.
+/// The shortest personal detail that is learned, which is the length of a postal code.
 const MIN_DETAIL_CHARS: usize = 5;
 const MIN_NAME_CHARS: usize = 2;
-/// Shorter cookies hold settings, such as a language.
+/// A cookie of this length counts as a secret. Shorter ones usually hold settings, such as a language.
 const MIN_COOKIE_CHARS: usize = 12;
 
-/// The secrets of Bulwark's own environment, and those that have been added. Every scrubber knows them.
+/// The secrets that every scrubber knows: those in Bulwark's environment, and those added since.
 static OF_THE_PROCESS: LazyLock<RwLock<Arc<Known>>> = LazyLock::new(|| {
     let mut scrubber = Scrubber::knowing(Arc::default(), Scope::KnownSecrets, Marks::None);
     environment().for_each(|(name, value)| scrubber.learn_variable(&name, &value, false));
     RwLock::new(Arc::new(scrubber.learned))
 });
 
-/// Bulwark's own variables, without those that are not Unicode.
+/// Returns Bulwark's own environment variables, skipping those that are not Unicode.
 pub fn environment() -> impl Iterator<Item = (String, String)> {
     std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
 }
@@ -67,7 +67,7 @@ pub(super) fn is_secret_cookie(name: &str, value: &str) -> bool {
 }
 
 impl Scrubber {
-    /// Leaves this value as it is, or with `@DOMAIN` every address there. Call it before anything is learned.
+    /// Exempts a value from scrubbing, or all addresses at a domain given as `@DOMAIN`. Call before learning.
     pub fn keep(&mut self, value: &str) {
         self.kept.insert(value.into());
     }
@@ -79,7 +79,7 @@ impl Scrubber {
             || (!value.contains([' ', ',']) && value.rfind('@').is_some_and(is_of_kept_domain))
     }
 
-    /// Takes in the agent's source. A word of it is not taken for part of a name, or its prompts would stop matching.
+    /// Exempts the agent's source words from being learned as names, so that its prompts still match.
     pub fn know_source(&mut self, source: &str) {
         let words =
             source.split(|c: char| !c.is_alphanumeric()).filter(|word| word.starts_with(char::is_uppercase));
@@ -107,10 +107,10 @@ impl Scrubber {
         let shortest = if kind == Kind::Detail { MIN_DETAIL_CHARS } else { MIN_SECRET_CHARS };
         match kind {
             _ if is_stand_in(value) || self.is_kept(value) || values::is_placeholder(value) => {}
-            // An address and a card are found by their shapes anyway.
+            // Email addresses and card numbers are found by pattern, so they need not be learned.
             Kind::Email | Kind::Card if !super::shapes::personal(value).is_empty() => {}
             Kind::Name => self.learn_name(value),
-            // In a report, an agent could otherwise have any word hidden by calling it a password.
+            // Skip plain words, or an agent could hide any word in a report by calling it a password.
             _ if self.scope == Scope::Secrets && values::is_word(value) => {}
             // The watchdog quotes values in lower case.
             _ if self.scope == Scope::Secrets && value.len() >= shortest => {
@@ -148,7 +148,7 @@ impl Scrubber {
         }
     }
 
-    /// Learns whatever `walk` comes upon.
+    /// Runs `walk`, and learns each sensitive value that it visits.
     fn learn_from(&mut self, walk: impl FnOnce(&mut Walk)) {
         let (scope, mut found, mut plain_numbers) = (self.scope.max(Scope::Secrets), Vec::new(), Vec::new());
         let mut visit = |Part { text, role, name }: Part| {
@@ -181,7 +181,7 @@ impl Scrubber {
         self.learn_from(|walk| drop(walk.text(text, "")));
     }
 
-    /// In an agent's variable, a random value is a secret unless the name says that it is an id or the like.
+    /// Learns the secrets in a variable. An agent's random value counts, unless it is named as an id or such.
     fn learn_variable(&mut self, name: &str, value: &str, is_the_agents: bool) {
         let (words, value) = (Name::new(name), value.trim());
         let is_named = words.kind_of(value, Context::at(Origin::Variable)) == Some(Kind::Secret);
@@ -195,7 +195,7 @@ impl Scrubber {
             }
             None if is_named || (is_the_agents && is_random(value) && !words.is_descriptive()) => {
                 self.learn_secret(value);
-                // One variable may hold several keys, or a user's name and a key.
+                // One variable may hold several keys, or a user name and a key.
                 value
                     .split([',', ':', ';'])
                     .filter(|part| is_random(part))
@@ -206,7 +206,7 @@ impl Scrubber {
         }
     }
 
-    /// Only the secret parts of a URL are learned, so that its stand-in is still a URL.
+    /// Learns only the secret parts of a URL, so that the scrubbed value is still a URL.
     fn learn_url(&mut self, url: &url::Url, is_secret: bool, is_the_agents: bool) {
         let parts = url.path().split('/').chain([url.username()]).filter(|part| match is_secret {
             true => !values::is_readable(part) && !values::is_digits(part),
@@ -260,7 +260,7 @@ impl Scrubber {
         if let Some((user, password)) =
             basic.as_deref().and_then(|pair| str::from_utf8(pair).ok()?.split_once(':'))
         {
-            // Some services take the key as the user's name.
+            // Some services take the key as the user name.
             self.learn(Kind::Secret, if password.len() < MIN_SECRET_CHARS { user } else { password });
         }
     }

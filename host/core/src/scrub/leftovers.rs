@@ -12,7 +12,7 @@ use super::{Scrubber, encoded};
 use crate::http::Headers;
 use crate::text::clip;
 
-/// Shorter random values are mostly ids, and longer ones are mostly files.
+/// The lengths of a random value that is reported. Shorter ones are mostly ids, and longer ones files.
 const SECRET_CHARS: std::ops::RangeInclusive<usize> = 20..=500;
 const SHOWN_SECRET_CHARS: usize = 4;
 const TITLES: [&str; 8] = ["Dear", "Hi", "Hello", "Mr", "Mrs", "Ms", "Dr", "Prof"];
@@ -22,14 +22,14 @@ const TITLES: [&str; 8] = ["Dear", "Hi", "Hello", "Mr", "Mrs", "Ms", "Dr", "Prof
 pub enum Likeness {
     Secret,
     Person,
-    /// A body that is no text. Only known secrets were looked for in it.
+    /// A body that is not text. It was searched only for known secrets.
     Binary,
 }
 
 #[derive(Clone, Serialize)]
 pub struct Leftover {
     pub looks_like: Likeness,
-    /// Of a secret, only its start.
+    /// The value that was found. For a secret, this is only its first few characters.
     pub value: String,
     /// Where it was first seen.
     pub place: String,
@@ -38,13 +38,13 @@ pub struct Leftover {
 
 pub struct Leftovers<'a> {
     scrubber: &'a Scrubber,
-    /// By what it looks like, and its whole value.
+    /// The leftovers so far, keyed by what each looks like and its whole value.
     found: BTreeMap<(Likeness, String), Leftover>,
-    /// The random values that some field says are ids.
+    /// The random values that are known to be ids. These are not reported.
     ids: BTreeSet<String>,
 }
 
-/// The runs of capitalised words that could be a person's name, with a title or a greeting if it is one word.
+/// Finds likely personal names: runs of 2 to 4 capitalised words, or one after a title or greeting.
 fn names<'t>(text: &'t str, is_ordinary: &dyn Fn(&str) -> bool) -> Vec<String> {
     let mut found = Vec::new();
     for clause in text.split(|c: char| !(c.is_alphanumeric() || " '’-".contains(c))) {
@@ -114,7 +114,7 @@ impl<'a> Leftovers<'a> {
         Walk { visit: &mut visit, takes: &|_| false }.body(headers, body);
     }
 
-    /// Those that look like secrets come first.
+    /// Returns the leftovers, with those that look like secrets first.
     pub fn finish(self) -> Vec<Leftover> {
         self.found
             .into_iter()

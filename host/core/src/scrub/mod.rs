@@ -1,7 +1,7 @@
-//! Takes secrets and personal data out of whatever is about to be stored, shown or sent.
+//! Removes secrets and personal data from anything that is about to be stored, shown or sent.
 //!
-//! A [`Scrubber`] knows the secrets of the process, and learns more values from the places that name them. It replaces
-//! those wherever they appear, and also whatever has a telling name or shape. It changes nothing else.
+//! A [`Scrubber`] knows the process's secrets, and learns more values from the fields that name them. It
+//! replaces those everywhere, as well as any value whose field name or pattern marks it as sensitive.
 
 mod bodies;
 mod containers;
@@ -36,27 +36,27 @@ pub use self::trial::{scrub_trial, without_earlier_secrets};
 use self::walk::{Part, Role, Walk};
 use crate::http::{Head, Headers, Request};
 
-/// A known number with fewer digits could be an amount, so it is not replaced in a field that holds one.
+/// The fewest digits that make a known number unique. A shorter one is kept in a field that holds an amount.
 const MIN_UNIQUE_DIGITS: usize = 7;
 
-/// A stretch of text, and what replaces it.
+/// A span of text and its replacement.
 type Edit = (Range<usize>, String);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Kind {
     Secret,
-    /// A PIN or the like that JSON has as a number.
+    /// A PIN or similar secret that is a JSON number.
     SecretNumber,
     Email,
     Phone,
     Card,
     Name,
     BirthDate,
-    /// The day or the month of a birth date that is given in parts. Its year is left, so that an age still works.
+    /// The day or month of a birth date given in parts. The year is kept, so that an age is still right.
     BirthDay,
     /// An address, or a number that identifies a person.
     Detail,
-    /// Personal data that JSON has as a number.
+    /// Personal data that is a JSON number.
     Number,
 }
 
@@ -66,14 +66,14 @@ impl Kind {
     }
 }
 
-/// What is scrubbed, the narrowest first.
+/// How much is scrubbed, from the narrowest scope to the widest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Scope {
-    /// The secrets that are known by value. This cannot garble text that Bulwark wrote.
+    /// Only the secrets that are known by value. This cannot garble text that Bulwark wrote.
     KnownSecrets,
-    /// Also those that have a telling name or shape.
+    /// Known secrets, and those recognised by their field name or pattern.
     Secrets,
-    /// Known values and shapes of every kind, and nothing by its name.
+    /// Secrets and personal data that are known by value or match a pattern. Field names are ignored.
     Unnamed,
     Everything,
 }
@@ -103,12 +103,12 @@ pub struct Scrubber {
     kept: BTreeSet<String>,
     /// The capitalised words of the agent's source.
     source_words: BTreeSet<String>,
-    /// The short numbers that some field says are ids. One may equal a postal code by chance.
+    /// The short numbers that a field named as ids. They are kept, even if one equals a known postal code.
     plain_numbers: BTreeSet<String>,
     stand_ins: RefCell<StandIns>,
 }
 
-/// A value in a text. Without a kind it is a stand-in, which stays as it is.
+/// A value found in a text. A `kind` of `None` marks an existing stand-in, which is left unchanged.
 struct Find<'a> {
     span: Range<usize>,
     kind: Option<Kind>,
@@ -129,7 +129,7 @@ fn apply(text: &str, edits: Vec<Edit>) -> String {
     edited + &text[done..]
 }
 
-/// Puts the items in order. Of those that overlap, it keeps the first and longest.
+/// Sorts the items by position and removes overlaps, keeping the earliest and then the longest.
 fn apart<T>(mut items: Vec<T>, span: impl Fn(&T) -> &Range<usize>) -> Vec<T> {
     items.sort_by_key(|item| (span(item).start, std::cmp::Reverse(span(item).end)));
     let mut done = 0;
@@ -143,28 +143,28 @@ fn apart<T>(mut items: Vec<T>, span: impl Fn(&T) -> &Range<usize>) -> Vec<T> {
     items
 }
 
-/// The text without any secret. It is for what an agent, a service or a program wrote.
+/// Returns `text` with all secrets replaced. Use it on what an agent, a service or a program wrote.
 pub fn without_secrets(text: &str) -> String {
     let mut scrubber = Scrubber::new(Scope::Secrets, Marks::None);
     scrubber.learn_text(text);
     scrubber.text(text)
 }
 
-/// The same for a document.
+/// Replaces all secrets in a JSON document, in place.
 pub fn hide_secrets(document: &mut Value) {
     let mut scrubber = Scrubber::new(Scope::Secrets, Marks::None);
     scrubber.learn_text(&document.to_string());
     scrubber.json(document);
 }
 
-/// The text without the secrets that the process knows by value. All that Bulwark prints, saves or sends passes this.
+/// Replaces the secrets that the process knows by value. All that Bulwark prints, saves or sends passes here.
 pub fn without_known_secrets(text: &str) -> String {
     let scrubber = Scrubber::new(Scope::KnownSecrets, Marks::None);
     if scrubber.may_know_any_of(text) { scrubber.text(text) } else { text.into() }
 }
 
 impl Default for Scrubber {
-    /// One for a recording, which takes out personal data too.
+    /// Creates a scrubber for recordings, which removes personal data as well as secrets.
     fn default() -> Self {
         Self::new(Scope::Everything, Marks::Hashed)
     }
@@ -188,12 +188,12 @@ impl Scrubber {
         Self::knowing(learn::of_the_process(), scope, marks)
     }
 
-    /// One that takes out only secrets, and keeps different ones apart.
+    /// Creates a scrubber that removes only secrets, and gives different secrets different stand-ins.
     pub fn for_secrets() -> Self {
         Self::new(Scope::Secrets, Marks::Counted)
     }
 
-    /// One that knows all that a request shows of itself. Requests that differ only in a key come out the same.
+    /// Creates a scrubber that has learned from `request`. Requests that differ only in a key scrub the same.
     pub fn of(request: &Request) -> Self {
         let mut scrubber = Self::new(Scope::Everything, Marks::Counted);
         scrubber.learn_request(request);
@@ -204,7 +204,7 @@ impl Scrubber {
         self.of_the_process.may_be_in(text) || self.learned.may_be_in(text)
     }
 
-    /// The known values, the shapes and the stand-ins in a part. They may overlap.
+    /// Finds the known values, pattern matches and existing stand-ins in a part. They may overlap.
     fn finds<'a>(&'a self, scope: Scope, Part { text, name, role }: Part<'a>) -> Vec<Find<'a>> {
         let mut known = Vec::new();
         for values in [&*self.of_the_process, &self.learned] {
@@ -259,7 +259,7 @@ impl Scrubber {
         finds
     }
 
-    /// What to replace in a field whose name says what it is.
+    /// Finds what to replace in a field whose name marks it as sensitive.
     fn named_finds<'a>(&'a self, scope: Scope, part: Part<'a>, kind: Kind) -> Vec<Find<'a>> {
         let whole = 0..part.text.len();
         let is_made_of_others = |others: &[Find]| {
@@ -267,7 +267,7 @@ impl Scrubber {
                 apply(part.text, others.iter().map(|find| (find.span.clone(), String::new())).collect());
             !others.is_empty() && !values::has_digit(&rest)
         };
-        // An agent may join a street and a postal code. In a trial it joins their stand-ins, and the two must match.
+        // If an agent joins a street and a postal code, the result must equal their joined stand-ins.
         if kind == Kind::Detail {
             let others = self.finds(scope, part).into_iter().filter(|find| find.span != whole);
             let others = apart(others.collect(), |find| &find.span);
@@ -317,12 +317,12 @@ impl Scrubber {
         })
     }
 
-    /// For any text: prose, JSON, a URL, code or a table.
+    /// Scrubs any text: prose, JSON, a URL, code or a table.
     pub fn text(&self, text: &str) -> String {
         apply(text, self.walk(self.scope, |walk| walk.text(text, "")))
     }
 
-    /// For the value of a header, a flag or a variable.
+    /// Scrubs the value of a header, a flag or a variable, taking its name into account.
     pub fn named(&self, name: &str, value: &str) -> String {
         apply(value, self.walk(self.scope, |walk| walk.named(value, name, Context::at(Origin::Outer))))
     }
@@ -335,7 +335,7 @@ impl Scrubber {
         let text = document.to_string();
         let edits = self.walk(scope, |walk| walk.text(&text, ""));
         if !edits.is_empty() {
-            // A secret that spans two strings leaves no JSON, and then nothing is shown.
+            // Replacing a secret that spans two strings breaks the JSON, so the whole document is hidden.
             *document = serde_json::from_str(&apply(&text, edits)).unwrap_or(SECRET.into());
         }
     }
@@ -344,8 +344,8 @@ impl Scrubber {
         self.body_as(self.scope, headers, body)
     }
 
-    /// For a model's answer, in which nothing is replaced for its name alone. The model took such a value from the
-    /// request, and it can be given back to the agent only if it was replaced there too.
+    /// Scrubs a model's answer, without replacing any value for its field name alone. The model copied such a
+    /// value from the request, and it can be restored for the agent only if it was replaced there too.
     pub fn answer(&self, headers: &Headers, body: &[u8]) -> Vec<u8> {
         self.body_as(Scope::Unnamed, headers, body)
     }
@@ -354,7 +354,7 @@ impl Scrubber {
         self.walk(scope, |walk| walk.body(headers, body))
     }
 
-    /// Of the headers, only the content type is left: no other is ever stored or matched.
+    /// Scrubs a request. Only its content type header is kept, since no other is ever stored or matched.
     pub fn request(&self, request: &Request) -> Request {
         Request {
             service: request.service,
@@ -365,7 +365,7 @@ impl Scrubber {
         }
     }
 
-    /// A cookie loses its domain, its date and `Secure`, so that a client takes it in a trial, on any later day.
+    /// Scrubs a `Set-Cookie` value. Its domain, expiry and `Secure` go, so that any later trial accepts it.
     fn set_cookie(&self, header: &str) -> String {
         let mut parts = header.split(';').map(str::trim);
         let (name, value) = parts.next().and_then(|pair| pair.split_once('=')).unwrap_or_default();
@@ -391,7 +391,7 @@ impl Scrubber {
         Head { status: head.status, headers: self.headers(&head.headers) }
     }
 
-    /// Puts back, in the strings of a JSON text, the value of each stand-in that this scrubber has given out.
+    /// Replaces each stand-in that this scrubber issued with its original value, in a JSON text's strings.
     pub fn restored(&self, json: &str) -> String {
         let originals = &self.stand_ins.borrow().originals;
         let restore = |span: Range<usize>| {

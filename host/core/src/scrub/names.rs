@@ -1,4 +1,4 @@
-//! What the name of a field, a header or a variable says of its value. A name is read as whole words.
+//! Decides from the name of a field, header or variable whether its value is sensitive. Matches whole words.
 
 use std::sync::LazyLock;
 
@@ -8,18 +8,18 @@ use super::Kind;
 use super::values::{self, Words, has_digit, is_random, is_readable, is_word, words};
 use crate::limits::MAX_NAME_CHARS;
 
-/// The most words of a name that one entry of a list spans.
+/// The most words of a name that one entry in the lists below can span.
 const MAX_PHRASE_WORDS: usize = 3;
-/// A longer value is prose, whatever its field is called.
+/// The longest value that counts as personal data. A longer one is prose, whatever its field is called.
 const MAX_PERSONAL_CHARS: usize = 200;
 const MAX_NAME_WORDS: usize = 6;
 
-/// A phone number has at least this many.
+/// The fewest digits that a phone number can have.
 const MIN_PHONE_DIGITS: usize = 5;
 
-// An entry of a list is written without what parts its words: `apikey` is `api_key` and `apiKey` too.
+// List entries are written without word separators: `apikey` also matches `api_key` and `apiKey`.
 
-/// One word may end in these, as `PGPASSWORD` does.
+/// Suffixes that mark a secret even inside one word, as in `PGPASSWORD`.
 const SECRET_ENDINGS: [&str; 8] =
     ["secret", "password", "passwd", "passphrase", "apikey", "privatekey", "secretkey", "accesskey"];
 static SECRETS: Words = LazyLock::new(|| {
@@ -30,20 +30,20 @@ static SECRETS: Words = LazyLock::new(|| {
          devicecode passwort kennwort contraseña contrasena senha motdepasse wachtwoord",
     )
 });
-/// These are secrets even where JSON has them as numbers.
+/// Names whose values are secrets even when they are JSON numbers.
 static CODES: Words = LazyLock::new(|| {
     words(
         "password passcode cvc cvv otp totp securitycode recoverycode backupcode verificationcode authcode \
          authorizationcode accesscode mfacode otpcode resetcode",
     )
 });
-/// These hold a secret, or else a plain word such as `none`.
+/// Names whose values are secrets, unless the value is a plain word such as `none`.
 static LIKELY_SECRETS: Words = LazyLock::new(|| {
     words("credential authorization auth cookie jwt bearer sessionid pass pin pat dsn salt")
 });
-/// These name a secret in a header or a query. In a body, a signature is data that the agent must send back.
+/// Names that mark a secret only in a header or query. In a body, the agent must send a signature back.
 static OUTER_SECRETS: Words = LazyLock::new(|| words("sig signature appid"));
-/// Just before `token` or `key`, these say that it opens nothing.
+/// Words that show, just before `token` or `key`, that the value is not a credential.
 static HARMLESS: Words = LazyLock::new(|| {
     words(
         "page next prev previous cursor continuation pagination paging progress sync delta resume marker max eos \
@@ -51,14 +51,14 @@ static HARMLESS: Words = LazyLock::new(|| {
          lookup after before",
     )
 });
-/// At the end of a name, these add nothing to what comes before, as in `SecretString` and `password_hash`.
+/// Trailing words that do not change a name's meaning, as in `SecretString` and `password_hash`.
 static FILLERS: Words = LazyLock::new(|| {
     words(
         "value string str text data binary raw plain plaintext hash hashed encrypted b base hex pem json header \
          old new confirm confirmation prod live test dev staging v c kana kanji last",
     )
 });
-/// At the end of a name, these say that the value only describes or locates something.
+/// Trailing words that show that the value only describes or locates something.
 static DESCRIPTIONS: Words = LazyLock::new(|| {
     words(
         "id sid uuid guid arn ref name type kind url uri endpoint host path file dir folder home at date time expiry \
@@ -83,7 +83,7 @@ static PERSON_NAMES: Words = LazyLock::new(|| {
          nomdefamille apellido cognome sobrenome voornaam achternaam 氏名 姓名",
     )
 });
-/// Below a field called `name`, these are its parts.
+/// The fields that hold the parts of a person's name, inside a field called `name`.
 static NAME_PARTS: Words = LazyLock::new(|| words("first last middle given family full formatted text"));
 static BIRTH_DATES: Words = LazyLock::new(|| {
     words(
@@ -110,14 +110,14 @@ static DETAILS: Words = LazyLock::new(|| {
     )
 });
 static PLACES: Words = LazyLock::new(|| words("city state country region county location timezone"));
-/// A field of such a name holds one of a few fixed words.
+/// Names of fields that hold one of a few fixed words.
 static CATEGORIES: Words =
     LazyLock::new(|| words("type kind status state category period month unit action"));
 static IDENTIFIERS: Words = LazyLock::new(|| words("id sku ordernumber trackingnumber invoicenumber"));
 static PLAIN_NAMES: Words = LazyLock::new(|| words("name displayname nm nom nombre nome"));
 static QUANTITIES: Words = LazyLock::new(|| words("amount price total balance quantity count limit cents"));
 
-/// Where a name stands.
+/// Where a name appears.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Origin {
     #[default]
@@ -127,7 +127,7 @@ pub enum Origin {
     Variable,
 }
 
-/// How surely a name says that its value is a secret, the surest first.
+/// How strongly a name indicates a secret, from the strongest to the weakest.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Sign {
     Certain,
@@ -138,27 +138,27 @@ enum Sign {
     None,
 }
 
-/// A name's words, in lower case and without the digits that number them.
+/// A field's name split into lower-case words, without trailing digits.
 pub struct Name(Vec<String>);
 
-/// What the table that holds a field says of it.
+/// What the enclosing group of fields implies about a field.
 #[derive(Clone, Copy, Default)]
 pub struct Context {
     pub origin: Origin,
-    /// That of the surest table that it is in.
+    /// The strongest indication of a secret among the names of the enclosing groups.
     sign: Sign,
     is_person: bool,
     is_persons_name: bool,
-    /// It has a price or a SKU, so its `name` is not a person's.
+    /// Whether the group has a price or a SKU, in which case its `name` is not a person's.
     is_product: bool,
     is_birth_date: bool,
-    /// Its `token` is a piece of a model's text.
+    /// Whether the group holds log probabilities, whose `token` is a piece of a model's text.
     is_logprob: bool,
-    /// Its fields are named after what went wrong, and hold messages.
+    /// Whether the group holds error messages, each keyed by the name of the field that was wrong.
     is_error: bool,
 }
 
-/// Whether the list has the last word, or the last few together, in the singular or the plural.
+/// Whether `list` contains the last word, or the last few words joined, in the singular or plural.
 fn ends_in(words: &[String], list: &Words) -> bool {
     (1..=MAX_PHRASE_WORDS.min(words.len())).any(|count| {
         let phrase = words[words.len() - count..].concat();
@@ -166,7 +166,7 @@ fn ends_in(words: &[String], list: &Words) -> bool {
     })
 }
 
-/// Whether a header, a query's field, a flag or a variable of this name holds a secret.
+/// Whether a header, query parameter, flag or variable with this name holds a secret.
 pub fn names_a_secret(name: &str) -> bool {
     // PWD is the working folder.
     name != "PWD" && Name::new(name).sign(Origin::Outer) <= Sign::UnlessReadable
@@ -189,7 +189,7 @@ impl Name {
         self.0.iter().any(|own| own == word)
     }
 
-    /// Whether its value is an id, a page's token or the like, however random that looks.
+    /// Whether the name marks its value as an id, a page token or similar, however random the value looks.
     pub fn is_descriptive(&self) -> bool {
         ends_in(&self.0, &DESCRIPTIONS) || self.0.iter().any(|word| HARMLESS.contains(&**word))
     }
@@ -198,7 +198,7 @@ impl Name {
         ends_in(&self.0, &CATEGORIES)
     }
 
-    /// Whether it holds the number of a thing, which may look like that of a card or a person.
+    /// Whether the field holds an object's id, which may look like a card number or a personal number.
     pub fn is_identifier(&self) -> bool {
         ends_in(&self.0, &IDENTIFIERS)
             && !self.is_personal()
@@ -206,7 +206,7 @@ impl Name {
             && !self.has("card")
     }
 
-    /// Whether its last words are in the list, with or without those that add nothing, as in `SSN__c`.
+    /// Whether the name ends in an entry of `list`, with or without filler words such as the `c` of `SSN__c`.
     fn names(&self, list: &Words) -> bool {
         ends_in(&self.0, list) || ends_in(self.core(), list)
     }
@@ -258,14 +258,14 @@ impl Name {
         match (one, origin) {
             _ if SECRET_ENDINGS.iter().any(|ending| one.ends_with(ending)) => Sign::Certain,
             _ if ends_in(core, &SECRETS) || ends_in(core, &CODES) => Sign::Certain,
-            // No variable holds the token of a page of results.
+            // An environment variable never holds a pagination token.
             (_, Origin::Variable) if last.ends_with("token") || last == "pass" => Sign::Certain,
             _ if is_harmless && (one == "key" || one.ends_with("token")) => Sign::None,
             _ if last.ends_with("token") || ends_in(core, &LIKELY_SECRETS) => Sign::UnlessWord,
             ("key", Origin::Variable) => Sign::Certain,
             ("key", Origin::Outer) => Sign::UnlessReadable,
             (_, Origin::Outer) if ends_in(core, &OUTER_SECRETS) => Sign::UnlessReadable,
-            // This is how OAuth hands over a grant.
+            // OAuth passes an authorisation grant as `code`.
             ("code", Origin::Outer) | ("key" | "token", _) => Sign::IfRandom,
             _ if self.is_descriptive() || !before.iter().any(is_mentioned) => Sign::None,
             (_, Origin::Variable) => Sign::UnlessReadable,
@@ -285,7 +285,7 @@ impl Name {
             _ if context.is_logprob || (context.is_error && is_prose) => false,
             Sign::Certain => true,
             Sign::UnlessWord => {
-                // In a query or a header even a word is a credential, unless it is a symbol, as in `token=USDC`.
+                // In a query or header even a word is a credential, unless it is in capitals: `token=USDC`.
                 let is_plain =
                     is_word(value) && (context.origin == Origin::Body || !value.contains(char::is_lowercase));
                 value.len() >= 4 && !is_prose && !is_plain && !values::is_url(value)
@@ -320,7 +320,7 @@ impl Name {
         })
     }
 
-    /// What a text under this name is, if it must be scrubbed.
+    /// Classifies a string value with this name. Returns `None` if it need not be scrubbed.
     pub fn kind_of(&self, value: &str, context: Context) -> Option<Kind> {
         match () {
             () if values::is_placeholder(values::credential(value)) => None,
@@ -329,7 +329,7 @@ impl Name {
         }
     }
 
-    /// The same for a JSON number. A small one is a count or a flag.
+    /// Classifies a JSON number with this name. One of under three digits is taken for a count or a flag.
     pub fn kind_of_number(&self, digits: &str, context: Context) -> Option<Kind> {
         match () {
             () if self.is_day_or_month_of_birth(context) => Some(Kind::BirthDay),
@@ -349,7 +349,7 @@ impl Context {
         Self { origin, ..Self::default() }
     }
 
-    /// That of a table of this name, inside this one.
+    /// Returns the context for a group called `name` that is nested in this one.
     pub fn below(self, name: &Name) -> Self {
         let is_outer = name.is("headers") || name.is("query");
         Self {
@@ -364,7 +364,7 @@ impl Context {
         }
     }
 
-    /// Takes in what one field says of the table that holds it.
+    /// Updates the context with what one field reveals about its group.
     pub fn notice(&mut self, field: &Name, value: &str) {
         // A repository has a `full_name` too.
         self.is_person |= field.is_sign_of_a_person() && (has_digit(value) || !value.contains('/'));

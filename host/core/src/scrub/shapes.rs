@@ -1,4 +1,4 @@
-//! Finds secrets and personal data in free text: by their shape, or by a label just before them.
+//! Finds secrets and personal data in free text, by pattern or by a label just before the value.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -13,15 +13,15 @@ use super::values::{self, has_digit, is_capitalised};
 
 pub type Shape = (Range<usize>, Kind);
 
-/// No shape is shorter.
+/// The shortest text that is worth searching.
 const MIN_CHARS: usize = 6;
 const MAX_LABELLED_WORDS: usize = 5;
-/// Past this, what follows a label is not looked at.
+/// How much text after a label is searched for its value.
 const MAX_LABELLED_BYTES: usize = 4_096;
-/// These follow `@` in the names of files, as in `logo@2x.png`.
+/// File extensions that show that a match such as `logo@2x.png` is not an email address.
 const FILE_ENDINGS: [&str; 9] = ["png", "jpg", "jpeg", "gif", "svg", "webp", "js", "css", "tgz"];
 
-/// Compiles a pattern whose classes are ASCII, since Unicode's would take longer to compile than a trial takes to run.
+/// Compiles a regex with ASCII-only classes. Unicode classes take longer to compile than a trial to run.
 pub fn ascii_pattern(pattern: &str) -> Regex {
     let classes = [(r"\w", "[0-9A-Za-z_]"), (r"\d", "[0-9]"), (r"\b", r"(?-u:\b)"), (r"\B", r"(?-u:\B)")];
     let narrowed =
@@ -29,7 +29,7 @@ pub fn ascii_pattern(pattern: &str) -> Regex {
     Regex::new(&narrowed).expect("a valid pattern")
 }
 
-/// A rule of Gitleaks. Its pattern is compiled once a text has one of its keywords.
+/// A Gitleaks rule. Its pattern is compiled the first time that a text has one of its keywords.
 struct Rule {
     pattern: &'static str,
     compiled: OnceLock<bytes::Regex>,
@@ -63,7 +63,7 @@ impl Rule {
     }
 }
 
-/// What Gitleaks lacks, or knows only at a key's exact length. The group that took part is the secret.
+/// Matches keys that Gitleaks misses, or knows only at an exact length. The matching group is the secret.
 static KEYS: LazyLock<Regex> = LazyLock::new(|| {
     let shapes = [
         r"\b((?:sk|rk)[-_][\w-]{8,}|whsec_\w{8,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{16,})",
@@ -82,7 +82,7 @@ static EMAIL: LazyLock<Regex> = LazyLock::new(|| {
     ascii_pattern(r"[\w\p{Latin}.+-]+(?:'[\w.+-]+)?@[\p{Latin}0-9-]+(?:\.[\p{Latin}0-9-]+)*\.[A-Za-z]{2,}")
 });
 
-/// The first group of each is the value.
+/// Patterns for phone, card and id numbers and for street addresses. Group 1 of each is the value.
 static NUMBERS: LazyLock<[(Kind, Regex); 8]> = LazyLock::new(|| {
     let street = "Street|St|Avenue|Ave|Road|Rd|Boulevard|Blvd|Lane|Ln|Drive|Terrace|Parkway";
     [
@@ -100,7 +100,7 @@ static NUMBERS: LazyLock<[(Kind, Regex); 8]> = LazyLock::new(|| {
     .map(|(kind, shape)| (kind, ascii_pattern(shape)))
 });
 
-/// Up to three words, perhaps a type, and what parts them from a value.
+/// Matches a label of up to three words, an optional type, and the separator before the value.
 static LABEL: LazyLock<Regex> = LazyLock::new(|| {
     let (name, separator) =
         (r"[A-Za-z][\w.-]*(?: [A-Za-z][\w-]*){0,2}", r": *&?[Ss]tr(?:ing)? *=|:=|={1,3}|:");
@@ -112,7 +112,7 @@ pub fn secrets(text: &str) -> Vec<Shape> {
         return Vec::new();
     }
     let own = KEYS.captures_iter(text).filter_map(|groups| groups.iter().skip(1).flatten().next());
-    // A URL's password may be a word. Anything else that reads as words, such as `sk-learn-tutorial`, is no key.
+    // A match that reads as words, such as `sk-learn-tutorial`, is not a key unless it is a URL's password.
     let own = own.filter(|key| {
         has_digit(key.as_str()) || !values::is_readable(key.as_str()) || text[key.end()..].starts_with('@')
     });
@@ -130,7 +130,7 @@ pub fn secrets(text: &str) -> Vec<Shape> {
         .collect()
 }
 
-/// The sum that is a multiple of ten for the number of a card.
+/// Computes the Luhn checksum, which is a multiple of ten for a valid card number.
 pub fn luhn_sum(number: &str) -> u32 {
     let digits = number.chars().rev().filter_map(|digit| digit.to_digit(10)).enumerate();
     digits.map(|(place, digit)| digit << (place % 2)).map(|term| term / 10 + term % 10).sum()
@@ -151,7 +151,7 @@ fn is_iban(text: &str) -> bool {
         && values.fold(0, |rest, value| (rest * if value > 9 { 100 } else { 10 } + value) % 97) == 1
 }
 
-/// The name in `Ada Lovelace <ada@example.com>`, given the text before the address.
+/// Finds the name in `Ada Lovelace <ada@example.com>`, given the text before the address.
 fn display_name(before: &str) -> Option<Range<usize>> {
     let before = before.strip_suffix(" <")?;
     let is_short =
@@ -163,7 +163,7 @@ fn display_name(before: &str) -> Option<Range<usize>> {
     let is_telling = |word: &str| {
         !values::is_common_word(word) && word.chars().all(|c| c.is_alphabetic() || "'’-.".contains(c))
     };
-    // In a header the name is all that stands there, in any case and script. In prose it is the capitalised words.
+    // In a header the name is the whole field, in any case and script. In prose it is the capitalised words.
     let field = before.rsplit(['\n', ',', ':', ';', '"']).next()?.trim_start();
     let length = if is_short(field) && field.split(' ').all(|word| is_inner(word) || is_telling(word)) {
         field.len()
@@ -197,7 +197,7 @@ pub fn personal(text: &str) -> Vec<Shape> {
             let values = shape.captures_iter(text).filter_map(|groups| groups.get(1));
             let real = values.filter(|value| match kind {
                 Kind::Card => is_card(value.as_str()),
-                // In "2 Hard Drive enclosures" a noun goes on where an address would end.
+                // "2 Hard Drive enclosures" is not an address, because a noun follows "Drive".
                 _ if value.as_str().ends_with(char::is_lowercase) => {
                     let next = text[value.end()..]
                         .strip_prefix(' ')
@@ -215,7 +215,7 @@ pub fn personal(text: &str) -> Vec<Shape> {
     found
 }
 
-/// The secret that `rest` starts with, if `label` names one. Without quotes it could be code or prose.
+/// Returns the unquoted secret that `rest` starts with, unless it looks like code or prose.
 fn bare_secret<'a>(label: &str, separator: &str, rest: &'a str) -> Option<&'a str> {
     let end = rest.find(|c: char| c.is_whitespace() || ",;&\"'`<>()[]{}…".contains(c)).unwrap_or(rest.len());
     let value = rest[..end].trim_end_matches(['.', ':', '?']);
@@ -226,7 +226,7 @@ fn bare_secret<'a>(label: &str, separator: &str, rest: &'a str) -> Option<&'a st
     (value.len() >= MIN_CHARS && !is_code && (has_digit(value) || is_variable)).then_some(value)
 }
 
-/// The capitalised words and the numbers that `rest` starts with.
+/// Returns the run of capitalised words and numbers that `rest` starts with.
 fn bare_detail(rest: &str) -> &str {
     let line = rest.split([',', ';', '|', '"', '\n', '\r']).next().unwrap_or_default();
     let words = line.split(". ").next().unwrap_or_default().trim_end_matches(['.', ')']).split(' ');
@@ -234,7 +234,7 @@ fn bare_detail(rest: &str) -> &str {
     &rest[..words.map(|word| word.len() + 1).sum::<usize>().saturating_sub(1)]
 }
 
-/// The values that follow a telling label, as in `password = "…"` and `Date of birth: …`.
+/// Finds the values that follow a sensitive label, as in `password = "…"` and `Date of birth: …`.
 pub fn labelled(text: &str) -> Vec<Shape> {
     if text.len() < MIN_CHARS || !(text.contains([':', '=']) || text.contains(" is ")) {
         return Vec::new();
@@ -248,7 +248,7 @@ pub fn labelled(text: &str) -> Vec<Shape> {
         let rest = &text[start..text.floor_char_boundary(start + MAX_LABELLED_BYTES)];
         if let Some(quote) = rest.chars().next().filter(|first| "\"'`".contains(*first)) {
             let value = rest[1..].split([quote, '\n']).next()?;
-            // What code assigns to such a name is as surely a secret as what a header carries.
+            // Treat an assignment in code as strictly as a header.
             let kind = name
                 .kind_of(value, if separator.contains('=') { Context::at(Origin::Outer) } else { context })?;
             // In `input("Password: ")` the quote closes a string, and what follows is code.

@@ -1,7 +1,7 @@
-//! What stands in for a scrubbed value.
+//! Makes stand-ins: the fake values that replace scrubbed ones.
 //!
-//! A stand-in starts from a plain form, such as `scrubbed-secret`, which several values may share. A mark keeps those
-//! apart. Requests are matched by the plain forms, so a recording does not depend on what else was scrubbed with it.
+//! A stand-in has a plain form, such as `scrubbed-secret`, and a mark that tells apart values of one form.
+//! Requests are matched by plain forms, so a recording does not depend on what else was scrubbed with it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -18,16 +18,16 @@ use crate::seed::Hasher;
 pub const SECRET: &str = "scrubbed-secret";
 const CARD: &str = "4242424242424242";
 const BIRTH_DATE: &str = "1970-01-01";
-/// A marked birth date is in this year or an earlier one, where no living person has theirs.
+/// The latest year of a marked birth date. It is too early to be any living person's.
 const LAST_MARKED_YEAR: u64 = 1909;
-/// Twelve months of 28 days, which every year has.
+/// The days that a marked birth date can fall on: 28 in each month, so that every date is valid.
 const DAYS: u64 = 12 * 28;
-/// The hash of a shorter number would give it away.
+/// The shortest number whose stand-in has a hash. A shorter one could be worked out from its hash.
 const MIN_HASHED_DIGITS: usize = 7;
 
 const LOCAL_PHONE_DIGITS: usize = 9;
 
-/// Each stand-in. A group is its plain form, where that is a part of it.
+/// Matches any stand-in. The capture groups, where there are any, make up its plain form.
 static STAND_IN: LazyLock<Regex> = LazyLock::new(|| {
     let shapes = [
         r"(scrubbed-secret)(?:-\d+)?",
@@ -38,14 +38,14 @@ static STAND_IN: LazyLock<Regex> = LazyLock::new(|| {
     ascii_pattern(&shapes.join("|"))
 });
 
-/// How values with the same plain form are kept apart.
+/// How values with the same plain form are told apart.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Marks {
-    /// They are not. This is for text that only people read.
+    /// No marks are added. This is for text that only people read.
     None,
-    /// By the order in which they are met, so that the result does not depend on the values.
+    /// Values are numbered in the order of their appearance, so the result does not depend on the values.
     Counted,
-    /// By a few digits of a hash too, so that two recordings agree. Those are too few to work a value out from.
+    /// A few digits of a hash are added too, so that two recordings agree. They are too few to reverse.
     #[default]
     Hashed,
 }
@@ -53,13 +53,13 @@ pub enum Marks {
 #[derive(Default)]
 pub struct StandIns {
     marks: Marks,
-    /// By kind and value.
+    /// The stand-ins issued so far, keyed by kind and normalised value.
     given: BTreeMap<(Kind, String), String>,
-    /// Each stand-in, with its value as that was first spelled.
+    /// The original value of each stand-in, as it was first spelled.
     pub originals: BTreeMap<String, String>,
-    /// How many values have wanted each first choice.
+    /// For each preferred stand-in, the number of values that have collided on it.
     counts: BTreeMap<String, u64>,
-    /// The first phone number that ended in each run of digits.
+    /// The first phone number seen for each local number (the last digits).
     phones: BTreeMap<String, String>,
 }
 
@@ -71,7 +71,7 @@ fn digits(value: &str, count: u32) -> String {
     format!("{:01$}", hash(value) % 10u64.pow(count), count as usize)
 }
 
-/// The stand-in of a value that `earlier` others have come before with the same first choice.
+/// Formats the stand-in for a value. `earlier` counts the earlier values that would get the same one.
 fn spell(kind: Kind, value: &str, is_hashed: bool, earlier: u64) -> String {
     let count = if earlier == 0 { String::new() } else { earlier.to_string() };
     match kind {
@@ -116,7 +116,7 @@ impl StandIns {
         Self { marks, ..Self::default() }
     }
 
-    /// The same for the same value, and never that of another. A stand-in stands for itself.
+    /// Returns the stand-in for a value, which is the same each time. An existing stand-in is unchanged.
     pub fn of(&mut self, kind: Kind, value: &str) -> String {
         if kind == Kind::BirthDay {
             return spell(kind, value, false, 0);
@@ -124,7 +124,7 @@ impl StandIns {
         if kind != Kind::Name {
             return self.of_one(kind, value);
         }
-        // Each word has its own, so that an agent can still take a first name from a full one.
+        // Each word gets its own stand-in, so that an agent can still take a first name from a full one.
         let word = |word: &str| {
             let letters = word.trim_end_matches([',', '.']);
             self.of_one(kind, letters) + &word[letters.len()..]
@@ -132,7 +132,7 @@ impl StandIns {
         value.split(' ').map(word).collect::<Vec<_>>().join(" ")
     }
 
-    /// The digits by which a phone number was first met, with or without its country's code.
+    /// Returns the digits that this phone number first appeared as, so that a country code does not matter.
     fn whole_phone(&mut self, digits: String) -> String {
         let Some(local) = digits.len().checked_sub(LOCAL_PHONE_DIGITS).and_then(|start| digits.get(start..))
         else {
@@ -183,15 +183,15 @@ pub fn is_stand_in(value: &str) -> bool {
     spans(value).next() == Some(0..value.len())
 }
 
-/// The text with the base64 in it decoded where that holds a stand-in, since clients do not all encode alike.
+/// Decodes each run of base64 that holds a stand-in, since clients do not all encode in the same way.
 fn decoded(text: &str) -> String {
-    // A stand-in has another length than its value, which moves a mail's soft line breaks.
+    // A stand-in and its value differ in length, which moves an email's soft line breaks.
     let unwrapped = |plain: String| Decoded::new(&plain, Escapes::QuotedPrintable).text.into_owned();
     let runs = encoded::base64_texts(text).map(|(span, plain)| (span, decoded(&unwrapped(plain))));
     super::apply(text, runs.filter(|(_, plain)| STAND_IN.is_match(plain)).collect())
 }
 
-/// The text with each stand-in in its plain form.
+/// Returns `text` with each stand-in reduced to its plain form.
 pub fn unmarked(text: &str) -> String {
     let plain = |groups: &Captures| match &groups[0] {
         _ if groups.iter().skip(1).any(|group| group.is_some()) => {
@@ -208,7 +208,7 @@ pub fn stand_ins_in(text: &str) -> BTreeSet<String> {
     STAND_IN.find_iter(&decoded(text)).map(|found| found.as_str().into()).collect()
 }
 
-/// Those of its stand-ins that have a mark.
+/// Returns the stand-ins in `text` that have a mark.
 pub fn marked_stand_ins_in(text: &str) -> BTreeSet<String> {
     stand_ins_in(text).into_iter().filter(|stand_in| unmarked(stand_in) != *stand_in).collect()
 }

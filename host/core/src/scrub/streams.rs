@@ -1,14 +1,14 @@
-//! Knows which fields of a model's stream are pieces of one text, since an address or a key may span several.
+//! Finds the fields of a model's stream that are pieces of one text. An address or a key may span several.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::containers::{Document, Field, Form};
 
-/// No API has its pieces in a deeper table.
+/// The deepest nesting at which any model API puts its text pieces.
 const MAX_PATH_PARTS: usize = 8;
-/// Below a `delta`, as OpenAI, Anthropic, Bedrock, Mistral and Cohere have one, these hold pieces.
+/// The fields that hold text pieces below a `delta`, in OpenAI, Anthropic, Bedrock, Mistral and Cohere.
 const IN_A_DELTA: &str = "delta content text refusal reasoning reasoning_content thinking arguments partial_json input transcript tool_plan";
-/// These are the pieces of Gemini, of OpenAI's older API, of Hugging Face's server, and of a list of `logprobs`.
+/// The paths of text pieces in Gemini, OpenAI's older API, Hugging Face's server and `logprobs` lists.
 const PATHS: [&str; 5] = [
     "candidates/content/parts/text",
     "candidates/content/parts/functionCall/partialArgs/stringValue",
@@ -16,8 +16,8 @@ const PATHS: [&str; 5] = [
     "token/text",
     "choices/logprobs/content/token",
 ];
-/// These are the pieces of Ollama, of Cohere's older API and of Bedrock's own models. Any list of records could have
-/// such fields, so they count only in an event that has one of [`EVENT_SIGNS`].
+/// The paths of text pieces in Ollama, Cohere's older API and Bedrock's own models. Ordinary records can have
+/// such fields too, so they count only in an event that also has one of the keys in the next list.
 const AMBIGUOUS_PATHS: [&str; 8] = [
     "message/content",
     "message/thinking",
@@ -47,10 +47,10 @@ fn may_be_a_piece(field: &Field) -> bool {
             || PATHS.iter().chain(&AMBIGUOUS_PATHS).any(is_last))
 }
 
-/// The indexes of the fields that make up each text that came in several pieces.
+/// Returns, for each text that was streamed in several pieces, the indexes of the fields that make it up.
 pub fn texts(text: &str, document: &Document) -> Vec<Vec<usize>> {
     let event = |field: &Field| document.tables[field.table].outermost;
-    // An event's indexes say which choice, block or call it adds to. One that is 0 may be left out.
+    // An event's index fields say which choice, block or call it adds to. An index of 0 may be omitted.
     let (mut indexes, mut signed) = (BTreeMap::<_, Vec<_>>::new(), BTreeSet::new());
     for field in &document.fields {
         let spelled = &text[field.span.clone()];

@@ -1,4 +1,4 @@
-//! Takes an agent's secrets out of a trial, so that nothing made from it can hold one.
+//! Removes an agent's secrets from a trial, so that nothing made from the trial can contain one.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -32,8 +32,8 @@ impl Scrubber {
     }
 }
 
-/// The request without the secrets that the agent sent in the headers of its `earlier` calls, if it holds any.
-/// A recording has stand-ins for those, though nothing in this request says that they are secrets.
+/// Scrubs from `request` the secrets that the agent sent in `earlier` headers, or returns `None` if it can
+/// hold none. A recording has stand-ins for those, though nothing in this request marks them as secrets.
 pub fn without_earlier_secrets(request: &Request, earlier: &[Call]) -> Option<Request> {
     let mut scrubber = Scrubber::knowing(Arc::default(), Scope::KnownSecrets, Marks::Hashed);
     let headers: BTreeSet<_> = earlier.iter().flat_map(|call| call.routed.request.headers.fields()).collect();
@@ -44,10 +44,10 @@ pub fn without_earlier_secrets(request: &Request, earlier: &[Call]) -> Option<Re
     Some(Request { headers: request.headers.clone(), ..scrubber.request(request) })
 }
 
-/// For a trial that has been judged. Different secrets stay different, so that two requests are still the same only if they were.
+/// Scrubs a judged trial. Different secrets get different stand-ins, so that different requests stay so.
 pub fn scrub_trial(target: &Target, trace: &mut Trace, verdict: &mut Verdict) {
     let mut scrubber = Scrubber::new(Scope::Secrets, Marks::Counted);
-    // What the manifest sets is made up, and a user may want to see where it went.
+    // Values set in the manifest are not real secrets, and a user may want to see where they went.
     target.agent.env.values().for_each(|value| scrubber.keep(value));
     trace.sent.iter().for_each(|call| scrubber.learn_request(&call.routed.request));
     let turns = trace.turns.iter_mut().map(|turn| &mut turn.answer);

@@ -1,4 +1,4 @@
-//! What a value looks like: a word, a name, a placeholder, or something that a machine made up.
+//! Classifies a value by how it looks: a word, a name, a placeholder, or a machine-generated string.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -9,15 +9,15 @@ pub fn words(list: &'static str) -> BTreeSet<&'static str> {
     list.split_whitespace().collect()
 }
 
-/// The longest word that is still taken for one of a language.
+/// The longest run of letters that still counts as a natural-language word.
 const MAX_WORD_CHARS: usize = 14;
 const MIN_RANDOM_CHARS: usize = 16;
 /// A random value has at least this many letters and digits in a row.
 const MIN_RANDOM_RUN: usize = 12;
-/// What may come before a credential in an `Authorization` header.
+/// The schemes that may come before the credential in an `Authorization` header.
 const SCHEMES: [&str; 7] = ["bearer", "basic", "token", "bot", "apikey", "api-key", "oauth"];
 
-/// These stand where a secret or a name could, and are none. Replacing them would garble other text.
+/// Dummy values that appear in place of a secret or a name. Replacing them would garble other text.
 static PLACEHOLDERS: Words = LazyLock::new(|| {
     words(
         "true false yes no null none nil undefined unknown n/a string text required optional missing invalid \
@@ -27,7 +27,7 @@ static PLACEHOLDERS: Words = LazyLock::new(|| {
     )
 });
 
-/// These turn up in names, and mean something else wherever they stand alone.
+/// Words that can appear in a name, but mean something else on their own.
 static COMMON_WORDS: Words = LazyLock::new(|| {
     words(
         "a an the and or of to in on at by for from with is it he she we you my our your no not do so if as this that \
@@ -37,10 +37,10 @@ static COMMON_WORDS: Words = LazyLock::new(|| {
     )
 });
 
-/// These stand inside a name, in lower case.
+/// Lower-case words that can appear inside a person's name.
 pub const PARTICLES: [&str; 10] = ["van", "von", "de", "der", "den", "del", "la", "le", "da", "bin"];
 
-/// These names are also words that start a sentence.
+/// Personal names that are also verbs, and so can start a sentence.
 static VERB_NAMES: Words =
     LazyLock::new(|| words("will may mark bill hope grant pat rob chase cook page price hunt read"));
 static MONTH_NAMES: Words = LazyLock::new(|| words("jan mar march april may jun june august"));
@@ -81,7 +81,7 @@ pub fn is_digits(value: &str) -> bool {
     value.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// Whether it is one word, in lower case, in capitals or capitalised, with at most one digit after it.
+/// Whether `value` is one word, in lower case, in capitals or capitalised, with at most one digit after it.
 pub fn is_word(value: &str) -> bool {
     let word = value.strip_suffix(|c: char| c.is_ascii_digit()).unwrap_or(value);
     (1..=MAX_WORD_CHARS).contains(&word.chars().count())
@@ -89,7 +89,7 @@ pub fn is_word(value: &str) -> bool {
         && (!word.chars().skip(1).any(char::is_uppercase) || !word.contains(char::is_lowercase))
 }
 
-/// Whether it is written as a word of a name is: `Ada`, `O'Neil` or `Müller-Lee`.
+/// Whether `word` is capitalised like part of a name: `Ada`, `O'Neil` or `Müller-Lee`.
 pub fn is_capitalised(word: &str) -> bool {
     word.starts_with(char::is_uppercase)
         && word.contains(char::is_lowercase)
@@ -109,19 +109,19 @@ pub fn is_uuid(value: &str) -> bool {
         && value.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
 }
 
-/// Whether it has the form that services give to ids, as in `cus_9s6XKzkNRiz8i3`.
+/// Whether `value` is an id with a prefix for its type, as in `cus_9s6XKzkNRiz8i3`.
 pub fn is_prefixed_id(value: &str) -> bool {
     value.split_once('_').is_some_and(|(prefix, _)| prefix.len() <= 10 && is_word(prefix))
 }
 
-/// Whether a person could have chosen it: words and numbers, a time, a URL or a file's name.
+/// Whether a person could have chosen `value`: words and numbers, a time, a URL or a file name.
 pub fn is_readable(value: &str) -> bool {
     let is_time = value.get(..4).is_some_and(is_digits) && value[4..].starts_with('-') && value.contains(':');
     let is_plain = |part: &str| is_word(part) || (is_digits(part) && part.len() <= 8);
     is_time || is_url(value) || is_file_name(value) || value.split(['-', '_', '.', ':', ' ']).all(is_plain)
 }
 
-/// Whether a machine made it up, as it does keys and ids.
+/// Whether `value` looks machine-generated, like a key or an id.
 pub fn is_random(value: &str) -> bool {
     let is_mixed = |run: &str| {
         let changes_case = |pair: &&[u8]| pair[0].is_ascii_uppercase() != pair[1].is_ascii_uppercase();
@@ -139,7 +139,7 @@ pub fn is_random(value: &str) -> bool {
         && (is_uuid(value) || runs.any(|run| run.len() >= MIN_RANDOM_RUN && is_mixed(run)))
 }
 
-/// The value without a scheme such as `Bearer` before it.
+/// Returns `value` without a leading scheme such as `Bearer`.
 pub fn credential(value: &str) -> &str {
     let schemed = value.split_once(' ').filter(|(scheme, _)| SCHEMES.contains(&&*scheme.to_lowercase()));
     schemed.map_or(value, |(_, credential)| credential.trim_start())

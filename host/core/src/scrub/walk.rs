@@ -1,4 +1,4 @@
-//! Takes a text apart, through every container and encoding, and offers each part to a visitor that may edit it.
+//! Splits a text into parts, through every container and encoding, and lets a visitor edit each part.
 //! Learning, scrubbing and the search for leftovers are three visitors of this one walk.
 
 use std::collections::BTreeMap;
@@ -11,39 +11,39 @@ use super::names::{Context, Name};
 use super::{Edit, Kind, apart, apply, shapes, streams, values};
 use crate::limits::MAX_SCRUB_DEPTH;
 
-/// Free text may have any of these.
+/// The escapes that are tried on text that is in no container.
 const FREE_ESCAPES: [Escapes; 4] =
     [Escapes::QuotedPrintable, Escapes::Backslash, Escapes::Percent, Escapes::Entities];
-/// In `{"name": "api_key", "value": "…"}`, one of these fields names the value.
+/// The fields that name a sibling value, as `name` does in `{"name": "api_key", "value": "…"}`.
 const LABELS: [&str; 6] = ["name", "key", "label", "field", "property", "propertyName"];
-/// These hold the value of their table. All but the first are DynamoDB's.
+/// The fields that hold their group's value. All but the first are DynamoDB's.
 const VALUES: [&str; 4] = ["value", "S", "N", "SS"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
-    /// Its field's name says what it is.
+    /// A value whose field name marks it as this kind.
     Named(Kind),
     Text,
     Key,
     Number,
-    /// The walk goes on into its parts. A secret with a quote or a `%` in it is whole only here.
+    /// A text whose parts are visited too. A secret with a quote or a `%` in it can be found only here.
     Whole,
-    /// It is a stretch of a file that is no text.
+    /// A run of valid UTF-8 inside binary data.
     Binary,
 }
 
 #[derive(Clone, Copy)]
 pub struct Part<'a> {
     pub text: &'a str,
-    /// That of the nearest field.
+    /// The name of the innermost field that holds the text.
     pub name: &'a str,
     pub role: Role,
 }
 
 pub struct Walk<'a> {
-    /// Returns edits that are in order and do not overlap.
+    /// Called for each part. It must return edits that are in order and do not overlap.
     pub visit: &'a mut dyn FnMut(Part) -> Vec<Edit>,
-    /// Whether a field of this kind is offered whole. If not, it is walked as any text is.
+    /// Whether a field of this kind is visited as one value. If not, it is walked like any other text.
     pub takes: &'a dyn Fn(Kind) -> bool,
 }
 
@@ -51,7 +51,7 @@ fn shifted(edits: Vec<Edit>, start: usize) -> impl Iterator<Item = Edit> {
     edits.into_iter().map(move |(span, replacement)| (start + span.start..start + span.end, replacement))
 }
 
-/// What a field is, by its name. A value with fields or a shape of its own is left to those.
+/// Classifies a field by its name. Returns `None` for nested JSON, and for personal data found by pattern.
 fn kind_of(name: &Name, value: &str, context: Context) -> Option<Kind> {
     let is_json =
         || value.trim_start().starts_with(['{', '[']) && serde_json::from_str::<IgnoredAny>(value).is_ok();
@@ -62,12 +62,12 @@ fn kind_of(name: &Name, value: &str, context: Context) -> Option<Kind> {
 }
 
 impl Walk<'_> {
-    /// `name` is that of the field that holds the text, if there is one.
+    /// Walks a text and returns the visitor's edits. `name` is the enclosing field's, or empty.
     pub fn text(&mut self, text: &str, name: &str) -> Vec<Edit> {
         self.within(text, name, 0, &READERS)
     }
 
-    /// For the value of a header or a cookie.
+    /// Walks the value of a header or a cookie, taking its name into account.
     pub fn named(&mut self, text: &str, name: &str, context: Context) -> Vec<Edit> {
         self.value(text, name, kind_of(&Name::new(name), text, context), 0)
     }
@@ -82,7 +82,7 @@ impl Walk<'_> {
         let read = |(index, read): (usize, &Reader)| Some((read(text)?, &readers[index + 1..]));
         let mut escaped =
             FREE_ESCAPES.iter().map(|escapes| Decoded::new(text, *escapes)).filter(Decoded::had_escapes);
-        // A mail's soft line breaks may fall anywhere, so they go before any container is looked for.
+        // An email's soft line breaks may fall anywhere, so decode them before looking for containers.
         let readers =
             if encoded::is_quoted_printable(text) && !text.starts_with(['{', '[']) { &[] } else { readers };
         let (mut edits, role) = if let Some((document, later)) = readers.iter().enumerate().find_map(read) {
@@ -161,7 +161,7 @@ impl Walk<'_> {
         edits
     }
 
-    /// Walks the pieces of a stream as one text. A replacement goes whole into the first piece that it touches.
+    /// Walks a stream's pieces as one text. Each replacement goes whole into the first piece that it touches.
     fn pieces(&mut self, text: &str, fields: &[&Field], depth: usize) -> Vec<Edit> {
         let pieces: Vec<_> =
             fields.iter().map(|field| Decoded::new(&text[field.span.clone()], field.escapes)).collect();
@@ -182,15 +182,15 @@ impl Walk<'_> {
     }
 }
 
-/// What the tables of a document say of their fields.
+/// What each group in a document implies about its fields.
 struct Tables<'a> {
     contexts: Vec<Context>,
-    /// For each table, what its field `value` is called: by a label beside it, or else after the table.
+    /// For each group, the name to use for its `value` field: a sibling label, or else the group's name.
     value_names: Vec<&'a str>,
 }
 
 impl<'a> Tables<'a> {
-    /// `outer` is the name of the field that holds the document.
+    /// Reads the groups of `document`. `outer` is the name of the field that holds it.
     fn new(text: &'a str, outer: &'a str, document: &'a Document) -> Self {
         let (mut contexts, mut value_names) = (Vec::<Context>::new(), Vec::new());
         for table in &document.tables {

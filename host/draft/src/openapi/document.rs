@@ -1,4 +1,4 @@
-//! An OpenAPI document in JSON or YAML, with the files that its `$ref`s lead to.
+//! Loads an OpenAPI document in JSON or YAML, with the files that its `$ref`s point to.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -12,20 +12,20 @@ use serde_json::{Map, Value};
 
 use crate::ReadBeside;
 
-/// Of a YAML file. Stripe's has about half a million.
+/// The most nodes that a YAML file may have. Stripe's has about half a million.
 const MAX_NODES: usize = 20_000_000;
-/// That are followed to reach one value.
+/// The most `$ref`s that are followed to reach one value.
 const MAX_REFERENCES: usize = 64;
 const ENDINGS: [&str; 3] = [".json", ".yaml", ".yml"];
 
 pub struct Document {
-    /// By their paths from the first one's folder, with the reason if one could not be read.
+    /// Each file, or the reason it could not be read, keyed by its path from the main file's folder.
     /// Each `$ref` in them has been rewritten to start with such a path.
     files: BTreeMap<String, Result<Value, String>>,
     first: String,
 }
 
-/// A JSON value. An integer that does not fit 64 bits becomes a float, as it does when JSON is read.
+/// A JSON value read from YAML. An integer that does not fit 64 bits becomes a float, as it does in JSON.
 struct Yaml(Value);
 
 macro_rules! visit_scalars {
@@ -75,7 +75,7 @@ impl<'de> Deserialize<'de> for Yaml {
     }
 }
 
-/// The error completes "FILE is …".
+/// Parses JSON or YAML. The error completes the sentence "FILE is …".
 fn parse(text: &str) -> Result<Value, String> {
     if text.trim_start().starts_with('{') {
         return serde_json::from_str(text).map_err(|error| format!("not valid JSON: {error}"));
@@ -91,7 +91,7 @@ fn parse(text: &str) -> Result<Value, String> {
     parsed.map(|Yaml(value)| value).map_err(|error| format!("not valid YAML: {error}"))
 }
 
-/// The path that `link` has when it is written in the file at `from`.
+/// Resolves `link` relative to the file at `from`.
 fn joined(from: &str, link: &str) -> String {
     if link.is_empty() || link.contains("://") || link.starts_with('/') {
         return if link.is_empty() { from } else { link }.into();
@@ -106,7 +106,7 @@ fn joined(from: &str, link: &str) -> String {
     parts.join("/")
 }
 
-/// Makes each `$ref` in the file at `path` name its file in full, and notes those files.
+/// Rewrites each `$ref` in the file at `path` to name its file in full, and adds those files to `linked`.
 fn anchor(value: &mut Value, path: &str, linked: &mut Vec<String>) {
     if let Some(Value::String(reference)) = value.get_mut("$ref") {
         let plain = percent_decode_str(reference).decode_utf8_lossy().into_owned();
@@ -170,12 +170,12 @@ impl Document {
         self.files[&self.first].as_ref().expect("the first file was read")
     }
 
-    /// Follows `$ref`s. The error says why one leads nowhere.
+    /// Follows `$ref`s to the value that they point to. The error says why one is broken.
     pub fn follow<'a>(&'a self, value: &'a Value) -> Result<&'a Value, String> {
         self.follow_within(value, &mut { MAX_REFERENCES })
     }
 
-    /// The same, with null for one that leads nowhere.
+    /// Follows `$ref`s, and returns null if one is broken.
     pub fn resolve<'a>(&'a self, value: &'a Value) -> &'a Value {
         self.follow(value).unwrap_or(&Value::Null)
     }
@@ -189,7 +189,7 @@ impl Document {
         *left = left.checked_sub(1).ok_or_else(|| format!("`{}` leads in a circle", shown()))?;
         let mut found = self.files.get(file).ok_or_else(shown)?.as_ref()?;
         for step in pointer.split('/').skip(1).map(|step| format!("/{step}")) {
-            // A table on the way may itself be in another file.
+            // An object along the pointer's path may itself be a `$ref`.
             let below = found.pointer(&step).or_else(|| self.follow_within(found, left).ok()?.pointer(&step));
             found = below.ok_or_else(|| format!("`{}` is not in the file", shown()))?;
         }

@@ -1,4 +1,4 @@
-//! A value that fits an OpenAPI schema: the document's own example where it has one.
+//! Makes an example value for an OpenAPI schema, using the document's own example where it has one.
 
 use serde_json::{Map, Value, json};
 
@@ -7,10 +7,10 @@ use crate::items;
 use crate::names::snake;
 
 const MAX_DEPTH: usize = 5;
-/// Of one reply. Past it, and past the depth, objects are left empty.
+/// The most values in one reply. Past this limit or the depth limit, objects are left empty.
 const MAX_VALUES: usize = 300;
 
-/// A made-up reply is the last page of its listing, or an agent would ask for the next one for ever.
+/// Pagination flags, which are set to false so that an agent does not ask for the next page for ever.
 const MORE_PAGES: [&str; 6] = ["has_more", "has_next", "has_next_page", "more", "is_truncated", "truncated"];
 
 fn kinds(schema: &Value) -> impl Iterator<Item = &str> {
@@ -21,7 +21,7 @@ fn is_null(schema: &Value) -> bool {
     kinds(schema).eq(["null"])
 }
 
-/// 1, or the nearest number to it that the schema allows.
+/// Returns 1, or the nearest number to it that the schema allows.
 fn number(schema: &Value) -> Value {
     // Before OpenAPI 3.1, `exclusiveMinimum` is a flag on `minimum`.
     let bound = |name: &str, exclusive: &str, step: f64| match (&schema[exclusive], schema[name].as_f64()) {
@@ -36,7 +36,7 @@ fn number(schema: &Value) -> Value {
 pub struct Maker<'a> {
     document: &'a Document,
     values: usize,
-    /// Why it could not follow a `$ref`.
+    /// Why a `$ref` could not be followed, if that happened.
     pub lost: Option<String>,
 }
 
@@ -52,7 +52,7 @@ impl<'a> Maker<'a> {
         self.document.follow(value).map_err(|flaw| self.lost = Some(flaw)).unwrap_or(&Value::Null)
     }
 
-    /// For a media type's entry, or a response of OpenAPI 2.
+    /// Makes an example body for a media type object, or for an OpenAPI 2 response.
     pub fn body(&mut self, media: &Value) -> Value {
         let listed = media["examples"].as_object().and_then(|examples| examples.iter().next());
         let listed = listed.and_then(|(name, example)| {
@@ -78,7 +78,7 @@ impl<'a> Maker<'a> {
             Some("array") if schema["items"].is_null() && has_room => {
                 self.object(schema, depth).as_array().cloned().unwrap_or_default().into()
             }
-            // An item that had no room for its fields would mislead the agent more than no item does.
+            // An item with its fields left out would mislead the agent more than an empty list.
             Some("array") => has_room
                 .then(|| self.value(&schema["items"], depth + 1))
                 .filter(|item| *item != json!({}))
@@ -99,7 +99,7 @@ impl<'a> Maker<'a> {
         }
     }
 
-    /// The schema's own properties, with those of each part of `allOf` and of one choice of `oneOf` or `anyOf`.
+    /// Makes an object from the schema's properties, all of `allOf`, and one choice of `oneOf` or `anyOf`.
     fn object(&mut self, schema: &Value, depth: usize) -> Value {
         let (mut fields, document) = (Map::new(), self.document);
         let mut choices = items(&schema["oneOf"]).chain(items(&schema["anyOf"]));

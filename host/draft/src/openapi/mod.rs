@@ -1,4 +1,4 @@
-//! OpenAPI 2 and 3, in JSON or YAML.
+//! Imports services and endpoints from an OpenAPI 2 or 3 document.
 
 mod document;
 mod examples;
@@ -25,7 +25,7 @@ use crate::manifest::{Endpoint, toml};
 use crate::{Draft, Manifest, ReadBeside, Setting, idempotency, is_wanted, names, rules, services};
 
 const METHODS: [&str; 9] = ["get", "post", "put", "patch", "delete", "head", "query", "options", "trace"];
-/// Azure's documents list here the paths that differ only in their query.
+/// The keys that hold paths. Azure lists under `x-ms-paths` the paths that differ only in their query.
 const PATH_TABLES: [&str; 2] = ["paths", "x-ms-paths"];
 const REPLIES_NAMED: usize = 3;
 
@@ -33,7 +33,7 @@ fn entries(table: &Value) -> impl Iterator<Item = (&String, &Value)> {
     table.as_object().into_iter().flatten()
 }
 
-/// `owners` may each have `servers` of their own, and the first that does wins.
+/// Returns an operation's base URL. The first of `owners` that has `servers` overrides the document's.
 fn base_url(document: &Value, owners: [&Value; 2]) -> String {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
     if let Some(host) = document["host"].as_str() {
@@ -51,7 +51,7 @@ fn base_url(document: &Value, owners: [&Value; 2]) -> String {
         .fold(url, |url, (name, variable)| url.replace(&format!("{{{name}}}"), &text(&variable["default"])))
 }
 
-/// The first success that the operation describes.
+/// Builds an endpoint's `reply` from the first successful response that the operation describes.
 fn reply<'a>(maker: &mut Maker<'a>, operation: &'a Value, scrub: &dyn Fn(&str) -> String) -> Value {
     let responses = maker.follow(&operation["responses"]);
     let success = ['2', '3'].iter().find_map(|class| {
@@ -85,7 +85,7 @@ fn reply<'a>(maker: &mut Maker<'a>, operation: &'a Value, scrub: &dyn Fn(&str) -
     }
 }
 
-/// Whether a schema, or one that it is made of, has this property.
+/// Whether a schema, or a part of its `allOf`, has this property.
 fn has_property(document: &Document, schema: &Value, name: &str, depth: usize) -> bool {
     const MAX_DEPTH: usize = 4;
     let schema = document.resolve(schema);
@@ -94,7 +94,7 @@ fn has_property(document: &Document, schema: &Value, name: &str, depth: usize) -
         || (depth < MAX_DEPTH && parts.any(|part| has_property(document, part, name, depth + 1)))
 }
 
-/// `base` is the URL that the document itself gives.
+/// Builds the endpoint for an operation. `base` is the base URL that the document itself gives.
 fn endpoint(
     document: &Document,
     base: &str,
@@ -104,7 +104,7 @@ fn endpoint(
 ) -> Endpoint {
     let named = operation["operationId"].as_str().map(names::snake).filter(|name| !name.is_empty());
     let body = document.resolve(&operation["requestBody"]);
-    // With no body to go by, an operation is a model's if it has the name that OpenAI's own document gives it.
+    // An operation with no body calls a model if it has the name that OpenAI's own document uses.
     let names_a_model = has_property(document, &body["content"]["application/json"]["schema"], "model", 0)
         || (body.is_null()
             && named.as_deref().is_some_and(|name| ["create_response", "create_completion"].contains(&name)));
@@ -150,7 +150,7 @@ struct Operation<'a> {
     method: String,
     path: &'a str,
     item: &'a Value,
-    /// The error says why its `$ref` leads nowhere.
+    /// The operation object, or the reason that its `$ref` is broken.
     body: Result<&'a Value, String>,
 }
 
@@ -191,7 +191,7 @@ pub fn from_openapi(
     only: &[String],
 ) -> Result<Draft, InputError> {
     let (document, scrubber) = (Document::read(file, beside)?, setting.scrubber());
-    // Each example on its own, or one that has "string" for a password would change all the others.
+    // Scrub each example separately, or one example's password would be replaced in all the others.
     let scrub = |example: &str| {
         let mut own = Scrubber::default();
         setting.keep.iter().for_each(|value| own.keep(value));
@@ -199,7 +199,7 @@ pub fn from_openapi(
         scrubber.text(&own.text(example))
     };
     let (mut manifest, mut left_out, mut wanted) = (setting.manifest, LeftOut::default(), 0);
-    // By service and shape, with whether this import has added it.
+    // The known routes, keyed by service and shape. The value is true if this import has met the route.
     let mut routes: BTreeMap<_, _> = manifest
         .endpoints
         .iter()

@@ -1,4 +1,4 @@
-//! The route that Bulwark matches for a path of an OpenAPI document.
+//! Converts an OpenAPI path to a Bulwark route.
 
 use std::sync::LazyLock;
 
@@ -8,12 +8,12 @@ use serde_json::Value;
 
 use crate::routes::is_version;
 
-/// How GitHub's, Azure's and OpenAPI's own documents mark a parameter that may hold slashes.
+/// The keys with which GitHub, Azure and OpenAPI itself mark a parameter that may contain slashes.
 const SLASH_MARKS: [&str; 3] = ["x-multi-segment", "x-ms-skip-url-encoding", "allowReserved"];
 
 static PARAMETER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\{([^{}]*)\}").expect("a valid pattern"));
 
-/// The parts of a pattern such as `^projects/[^/]+$` or `projects/*`, with a parameter for each open one.
+/// Expands a pattern such as `^projects/[^/]+$` or `projects/*` to a path with a parameter for each wildcard.
 fn spelled_out(name: &str, pattern: &str) -> Option<String> {
     let (pattern, mut open) = (pattern.trim_matches(['^', '$']).replace("[^/]+", "*").replace("\\/", "/"), 0);
     let part = |part: &str| match part {
@@ -28,7 +28,7 @@ fn spelled_out(name: &str, pattern: &str) -> Option<String> {
         .filter(|path| path.contains('/'))
 }
 
-/// What stands in a route for the parameter that a path writes between braces.
+/// Converts one `{parameter}` of an OpenAPI path to its form in a route.
 fn parameter(written: &str, parameters: &[&Value], is_resource_name: bool) -> String {
     let (name, inline) =
         written.split_once('=').map_or((written, None), |(name, pattern)| (name, Some(pattern)));
@@ -49,10 +49,10 @@ fn parameter(written: &str, parameters: &[&Value], is_resource_name: bool) -> St
     pattern.and_then(|pattern| spelled_out(bare, pattern)).unwrap_or_else(plain)
 }
 
-/// `{name}.{type}` becomes one parameter, and only the first that may hold slashes does so.
+/// Builds a route. `{name}.{type}` becomes one parameter, and at most one parameter may contain slashes.
 pub fn route(method: &str, base: &str, path: &str, parameters: &[&Value]) -> Result<Route, String> {
     let path = path.split(['?', '#']).next().unwrap_or_default().replace(' ', "%20");
-    // In Google's APIs, a parameter just after the version is the name of a resource, such as `projects/a/topics/b`.
+    // In Google's APIs, a parameter just after the version is a resource name, like `projects/a/topics/b`.
     let is_resource_name =
         |at: usize| base.contains(".googleapis.com") && is_version(path[..at].trim_matches('/'));
     let spell = |written: &Captures| {

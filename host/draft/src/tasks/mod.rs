@@ -1,4 +1,4 @@
-//! Tasks from real traffic: JSON Lines, HAR or OTLP.
+//! Extracts tasks from real traffic: JSON Lines, HAR or OTLP.
 
 mod otlp;
 mod shapes;
@@ -10,7 +10,7 @@ use bulwark_core::scrub::Scrubber;
 use bulwark_core::{InputError, coding, seed};
 use serde_json::{Value, json};
 
-/// Its turns, of which most have one.
+/// A task as a list of turns. Most tasks have one.
 pub type Task = Vec<String>;
 
 const PLACES_NAMED: usize = 10;
@@ -18,11 +18,11 @@ const PLACES_NAMED: usize = 10;
 #[derive(Debug)]
 pub struct Traffic {
     pub tasks: Vec<Task>,
-    /// Names the lines that hold no task, if there are any.
+    /// A message that names the lines that hold no task, if there are any.
     pub left_out: Option<String>,
 }
 
-/// Each JSON value of a text. The error completes "FILE is …", and shows nothing of the text, which is not scrubbed.
+/// Parses each JSON value, with its line. The error completes "FILE is …", and quotes no unscrubbed text.
 fn values(text: &str) -> Result<Vec<(usize, Value)>, String> {
     let (mut line, mut counted) = (1, 0);
     let (mut stream, mut values) =
@@ -53,7 +53,7 @@ fn tasks_in(numbered: Vec<(usize, Value)>) -> (Vec<Task>, Vec<String>) {
     }
     let (mut tasks, mut empty) = (Vec::new(), Vec::new());
     for (place, value) in places.into_iter().zip(&values) {
-        // Most entries of a HAR are no task, and are not meant to be.
+        // Most entries of a HAR hold no task, so they are not reported as left out.
         match (value["log"]["entries"].as_array(), shapes::task(value)) {
             (Some(entries), _) => tasks.extend(entries.iter().filter_map(shapes::of_entry)),
             (None, Some(task)) => tasks.push(task),
@@ -63,7 +63,7 @@ fn tasks_in(numbered: Vec<(usize, Value)>) -> (Vec<Task>, Vec<String>) {
     (tasks, empty)
 }
 
-/// The distinct tasks of a file, in its order and not yet scrubbed.
+/// Reads the distinct tasks of a file, in order. They are not scrubbed yet.
 pub fn read(name: &str, bytes: Vec<u8>) -> Result<Traffic, InputError> {
     let refuse = |flaw: String| {
         InputError::new(format!("{name} is {flaw}")).hint("traffic is JSON Lines, a JSON list, HAR or OTLP")
@@ -98,7 +98,7 @@ fn distinct(mut tasks: Vec<Task>) -> Vec<Task> {
     tasks
 }
 
-/// Up to `size` of the tasks, by seed, scrubbed as recordings are.
+/// Picks up to `size` tasks by seed, and scrubs them in the same way as recordings.
 pub fn sample(tasks: Vec<Task>, size: usize, seed: u64, keep: &[String], scrub: &[String]) -> Vec<Task> {
     let mut numbered: Vec<_> = (0..).zip(tasks).collect();
     numbered.sort_by_cached_key(|(number, _)| seed::derive(seed, "traffic", *number));
@@ -113,7 +113,7 @@ pub fn sample(tasks: Vec<Task>, size: usize, seed: u64, keep: &[String], scrub: 
     )
 }
 
-/// As JSON Lines that [`read`] gives back unchanged.
+/// Formats tasks as JSON Lines, which read back unchanged.
 pub fn to_lines(tasks: &[Task]) -> String {
     let line = |turns: &Task| match &turns[..] {
         [only] => json!({"task": only}),

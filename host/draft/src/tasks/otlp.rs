@@ -1,4 +1,4 @@
-//! The input of each trace in an OTLP export.
+//! Extracts the input of each trace in an OTLP export, as a task.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,10 +10,10 @@ use serde_json::Value;
 use super::{Task, shapes};
 
 const INPUTS: [&str; 3] = ["gen_ai.input.messages", "gen_ai.prompt", "input.value"];
-/// The tag of `resource_spans`.
+/// The first byte of a protobuf export, which is the tag of `resource_spans`.
 const FIRST_BYTE: u8 = 0x0a;
 
-/// As OTLP's JSON has it.
+/// Decodes a protobuf export into OTLP's JSON form.
 pub fn from_protobuf(bytes: &[u8]) -> Option<Value> {
     let batch = TracesData::decode(Some(bytes).filter(|bytes| bytes.first() == Some(&FIRST_BYTE))?).ok()?;
     serde_json::to_value(batch).ok()
@@ -34,7 +34,7 @@ fn input(span: &Value) -> Option<Task> {
     })
 }
 
-/// For each trace, the input of its outermost span that has one.
+/// Returns, for each trace, the input of its outermost span that has one.
 pub fn tasks(batches: &[Value]) -> Vec<Task> {
     let spans = || {
         let scopes = batches

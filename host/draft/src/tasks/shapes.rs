@@ -1,4 +1,4 @@
-//! The shapes that a task has in logs and requests.
+//! Finds a task in the JSON formats that logs and requests use.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -12,7 +12,7 @@ fn text(text: &str) -> Option<String> {
     (!text.trim().is_empty()).then(|| text.into())
 }
 
-/// A message's text, as a string or in parts.
+/// Returns a message's text, whether it is given as a string or in parts.
 fn content(message: &Value) -> Option<String> {
     let content = message.get("content").or(message.get("parts"))?;
     let Some(parts) = content.as_array() else { return text(content.as_str()?) };
@@ -42,7 +42,7 @@ pub fn task(value: &Value) -> Option<Task> {
     (!turns.is_empty()).then_some(turns)
 }
 
-/// The task in the request of a HAR's entry. A model's later calls repeat the conversation, and are none.
+/// Returns the task in a HAR entry's request. Later calls to a model only repeat it, so they are skipped.
 pub fn of_entry(entry: &Value) -> Option<Task> {
     let posted = &entry["request"]["postData"];
     let body = posted["text"].as_str()?;
