@@ -1,4 +1,4 @@
-"""Writes host/core/src/scrub/gitleaks.tsv from a checkout of Gitleaks: python3 scripts/secret-shapes.py FOLDER
+"""Writes host/redact/src/gitleaks.tsv from a checkout of Gitleaks: python3 scripts/secret-shapes.py FOLDER
 
 It takes the rules that know a key by its own prefix. The others go by a name nearby, which Bulwark reads itself.
 """
@@ -8,7 +8,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-OUTPUT = Path(__file__).parent.parent / "host/core/src/scrub/gitleaks.tsv"
+OUTPUT = Path(__file__).parent.parent / "host/redact/src/gitleaks.tsv"
 # Each rule that goes by a name has this between the name and the value.
 ASSIGNMENT = "(?:=|>|:{1,3}="
 # Gitleaks ends a key at a quote or a space. In prose a comma or a bracket ends one too.

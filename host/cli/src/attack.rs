@@ -3,16 +3,18 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bulwark_campaign::blue::Memory;
-use bulwark_campaign::fix::{self, FixResult, Plan};
-use bulwark_campaign::judge::{OverheadLimits, Standard};
-use bulwark_campaign::red::{Red, Trials, gap_error};
-use bulwark_campaign::scorecard::Scorecard;
-use bulwark_core::InputError;
-use bulwark_core::text::count;
+use bulwark_common::InputError;
+use bulwark_common::text::count;
+use bulwark_fix::blue::Memory;
+use bulwark_fix::judge::{OverheadLimits, Standard};
+use bulwark_fix::{FixResult, Plan};
+use bulwark_red::Red;
 use bulwark_report::chat::Summary;
-use bulwark_report::store::{RunId, Store};
 use bulwark_report::{folder, patch, terminal};
+use bulwark_runner::clean_trial::gap_error;
+use bulwark_runner::schedule::Trials;
+use bulwark_runner::scorecard::Scorecard;
+use bulwark_store::{RunId, Store, run_files};
 
 use crate::args::{self, OverheadPolicy};
 use crate::delivery::Notifier;
@@ -111,7 +113,10 @@ pub fn fix(args: &args::Fix) -> Result<bool> {
     let memory = memory
         .inspect_err(|error| terminal::warn(&format!("going on without strategy memory: {error}")))
         .unwrap_or_default();
-    let (result, build, wins) = fix::run(arena, &plan, &mut fixers::lineup(&session, entrants, memory)?)?;
+    let (result, build, wins) =
+        bulwark_fix::run(arena, &plan, &mut fixers::lineup(&session, entrants, memory)?, &|event| {
+            session.observe_fix(event)
+        })?;
     // Printed first, so that a full disk cannot lose the result. JSON that is to say what was shipped must wait.
     let waits = session.json && shipper.is_some();
     if !waits {
@@ -135,8 +140,8 @@ pub fn fix(args: &args::Fix) -> Result<bool> {
     if waits {
         session.print(&WithShipping { result: &result, shipped: done }, |_| String::new())?;
     }
-    if done.is_none() && files.contains_key(folder::PATCH) {
-        mention_patch(&session, &result, &path.join(folder::PATCH));
+    if done.is_none() && files.contains_key(run_files::PATCH) {
+        mention_patch(&session, &result, &path.join(run_files::PATCH));
     }
     if let Some(steps) = bulwark_report::page::rollout(&arena.target, &result, commands)
         .filter(|_| arena.target.files.folder().is_some())

@@ -3,17 +3,18 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bulwark_campaign::audit::{self, Context, Listed, Pass, Plan, Progress, Report, Severity, Shelf, Status};
-use bulwark_campaign::fingerprint::Fingerprint;
-use bulwark_campaign::packs;
-use bulwark_core::InputError;
+use bulwark_audit::{Context, Listed, Pass, Plan, Progress, Report, Severity, Shelf, Status};
+use bulwark_common::InputError;
+use bulwark_common::files::Files;
+use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
 use bulwark_core::conclusion::{Conclusion, Showing};
-use bulwark_core::files::Files;
-use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
+use bulwark_core::target::AUDIT_CONTEXT_FILE;
 use bulwark_llm::{Client, Model, Role};
 use bulwark_report::command::Commands;
-use bulwark_report::store::{AUDITS, RunId, Store, TargetShelf};
-use bulwark_report::{finding, folder, page, sarif, terminal};
+use bulwark_report::{page, sarif, terminal};
+use bulwark_runner::fingerprint::Fingerprint;
+use bulwark_runner::packs;
+use bulwark_store::{AUDITS, RunId, Store, TargetShelf, run_files};
 
 use crate::args::{self, AuditFormat, AuditView};
 use crate::session::{self, Selection, Session};
@@ -25,7 +26,7 @@ const DEFAULT_NATIVE_TRIALS: u64 = 5;
 fn context(args: &args::Audit, files: &Files) -> Result<Context, InputError> {
     match &args.context {
         Some(path) => Context::read(&disk::text(path, MAX_TEXT_FILE_BYTES)?),
-        None if files.has(Context::FILE) => Context::read(&files.source(Context::FILE)?),
+        None if files.has(AUDIT_CONTEXT_FILE) => Context::read(&files.source(AUDIT_CONTEXT_FILE)?),
         None => Ok(Context::default()),
     }
 }
@@ -35,7 +36,7 @@ fn place_findings(report: &mut Report, shelf: &TargetShelf, commands: &Commands)
     for listed in report.findings.iter_mut().chain(&mut report.accepted) {
         let (finding, mut packs) = (&listed.finding, Vec::new());
         if let Some(text) = &finding.pack_text {
-            let file = format!("finding-{}.toml", bulwark_core::text::slug(&finding.id));
+            let file = format!("finding-{}.toml", bulwark_common::text::slug(&finding.id));
             if shelf.get(&file).ok().flatten().as_ref() != Some(text) {
                 shelf.put(&file, text).unwrap_or_else(|error| {
                     terminal::warn(&format!("{file} cannot be written, and is only in the JSON: {error}"))
@@ -65,8 +66,8 @@ fn show(args: &args::Audit, mut report: Report, files: &Files) -> Result<Conclus
         Some(AuditView::Report) | None => page::audit(&report),
     };
     terminal::print(&match args.format.or(args.attack.run.common.json.then_some(AuditFormat::Json)) {
-        Some(AuditFormat::Json) => folder::json(&report)?,
-        Some(AuditFormat::Sarif) => folder::json(&sarif::audit(&report, &folder_of(files)))?,
+        Some(AuditFormat::Json) => run_files::json(&report)?,
+        Some(AuditFormat::Sarif) => run_files::json(&sarif::audit(&report, &folder_of(files)))?,
         Some(AuditFormat::Markdown) => page.markdown(),
         None => page.terminal(),
     });
@@ -117,7 +118,9 @@ pub fn audit(args: &args::Audit) -> Result<bool> {
         (client(Role::Analyst)?, client(Role::Reviewer)?, Store::create(&session.out)?);
     let plan = Plan {
         seed: args.attack.seed,
-        trials: args.trials.unwrap_or(session.by_speed(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS)),
+        trials: args
+            .trials
+            .unwrap_or(session.arena.target.by_trial_cost(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS)),
         max_faults: args.max_faults as usize,
         passes: &args.passes.0,
         fresh: args.fresh,
@@ -128,16 +131,18 @@ pub fn audit(args: &args::Audit) -> Result<bool> {
         start_clock: &|| explore::clock(args.timeout),
     };
     let (arena, shelf) = (&session.arena, store.shelf(AUDITS, &session.arena.target.name));
-    let mut report = audit::run(arena, &plan, &shelf)?;
+    let announce =
+        |pass: Pass| session.progress.live.note(&format!("pass {}: {}", pass.number(), pass.name()));
+    let mut report = bulwark_audit::run(arena, &plan, &shelf, &announce)?;
     place_findings(&mut report, &shelf, &session.commands);
     let kept = [
-        ("audit.json".into(), folder::json(&report)?),
-        ("audit.sarif".into(), folder::json(&sarif::audit(&report, &folder_of(&files)))?),
+        ("audit.json".into(), run_files::json(&report)?),
+        ("audit.sarif".into(), run_files::json(&sarif::audit(&report, &folder_of(&files)))?),
         ("report.md".into(), page::audit(&report).markdown()),
     ];
     let packs =
         report.findings.iter().chain(&report.accepted).filter_map(|Listed { finding: found, .. }| {
-            Some((finding::path(found.fault.as_ref()?), found.pack_text.clone()?))
+            Some((run_files::finding_path(found.fault.as_ref()?), found.pack_text.clone()?))
         });
     let kept = packs.chain(kept).collect();
     session.progress.live.finish();

@@ -4,17 +4,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use bulwark_campaign::ModelCode;
-use bulwark_campaign::arena::Rebuild;
+use bulwark_build::{Forge, staleness};
+use bulwark_common::files::{Files, is_code};
+use bulwark_common::{InputError, SCHEMA};
+use bulwark_core::Target;
 use bulwark_core::blueprint::{Blueprint, Kind};
-use bulwark_core::files::{Files, is_code};
-use bulwark_core::manifest::blueprints;
 use bulwark_core::target::Program;
-use bulwark_core::{InputError, SCHEMA, Target};
-use bulwark_forge::{Forge, staleness};
+use bulwark_manifest::blueprints;
+use bulwark_native::ModelCode;
 use bulwark_report::command::Commands;
 use bulwark_report::setup::{Built, BuiltComponent};
 use bulwark_report::terminal;
+use bulwark_runner::arena::Rebuild;
 
 use crate::args::{self, Common, Freshness};
 use crate::model_code;

@@ -3,16 +3,19 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bulwark_campaign::baseline::{BASELINE_FILE, Baseline};
-use bulwark_campaign::guard::{self, Regression};
-use bulwark_campaign::red::Red;
+use bulwark_common::InputError;
+use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
+use bulwark_core::Target;
 use bulwark_core::conclusion::Showing;
-use bulwark_core::criteria::Criteria;
-use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
-use bulwark_core::{InputError, Target};
+use bulwark_core::target::BASELINE_FILE;
+use bulwark_fix::baseline::Baseline;
+use bulwark_fix::guard;
+use bulwark_fix::guard::Regression;
+use bulwark_manifest::criteria::Criteria;
+use bulwark_red::Red;
 use bulwark_report::chat::Summary;
-use bulwark_report::store::{RunId, Store};
 use bulwark_report::{folder, junit, page, terminal};
+use bulwark_store::{RunId, Store, run_files};
 
 use crate::delivery::{Notifier, Report};
 use crate::session::{DEFAULT_TRIALS, Selection, Session};
@@ -49,7 +52,7 @@ pub fn check(args: &args::Check) -> Result<bool> {
     session.print(&checked, |checked| terminal::check(checked, commands))?;
     let report = Report {
         command: id.command,
-        json: folder::json(&checked)?,
+        json: run_files::json(&checked)?,
         markdown: page::check(&checked, commands).markdown(),
         junit: junit::check(&checked, commands)?,
         summary: Summary::of_check(&checked),
@@ -84,7 +87,7 @@ fn accept_edits(session: &Session, baseline: Option<(PathBuf, &mut Baseline)>) -
     if let Some((path, baseline)) = baseline
         && baseline.accept_edits(target)
     {
-        files.push((path, folder::json(baseline)?));
+        files.push((path, run_files::json(baseline)?));
     }
     for (path, text) in files {
         disk::write(&path, text.as_bytes())?;
@@ -114,7 +117,7 @@ fn update_baseline(args: &args::Check) -> Result<bool> {
         folder::for_chaos(&scorecard)?,
         scorecard.word(),
     )?;
-    disk::write(&path, folder::json(&baseline)?.as_bytes())?;
+    disk::write(&path, run_files::json(&baseline)?.as_bytes())?;
     session.mention(&format!("  Wrote {}; commit it\n", path.display()));
     Ok(true)
 }

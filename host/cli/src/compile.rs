@@ -1,13 +1,14 @@
 //! `rules --compile`.
 
 use anyhow::Result;
-use bulwark_campaign::compiler::{self, Compilation};
-use bulwark_core::SCHEMA;
-use bulwark_core::manifest::{LockedRule, RULES_LOCK, lock_text, locked_rules};
+use bulwark_common::SCHEMA;
 use bulwark_core::target::Authorship;
+use bulwark_generate::checks;
+use bulwark_generate::checks::Compilation;
 use bulwark_llm::{Client, Role};
-use bulwark_report::store::{RunId, Store};
-use bulwark_report::{folder, page};
+use bulwark_manifest::{LockedRule, RULES_LOCK, lock_text, locked_rules};
+use bulwark_report::page;
+use bulwark_store::{RunId, Store, run_files};
 
 use crate::session::{Selection, Session};
 use crate::{args, disk, outside};
@@ -19,7 +20,7 @@ pub fn compile(args: &args::Rules) -> Result<bool> {
     let show = |compilation: &Compilation| {
         session.print(compilation, |compilation| page::compilation(compilation).terminal())
     };
-    let Some(folder) = target.files.folder().filter(|_| compiler::pending(target).next().is_some()) else {
+    let Some(folder) = target.files.folder().filter(|_| checks::pending(target).next().is_some()) else {
         return show(&Compilation { schema: SCHEMA, target: target.name.clone(), rules: Vec::new() })
             .map(|()| true);
     };
@@ -34,15 +35,15 @@ pub fn compile(args: &args::Rules) -> Result<bool> {
         locked.push(rule.clone());
         Ok(disk::write(&folder.join(RULES_LOCK), lock_text(locked.clone()).as_bytes())?)
     };
-    let compilation = compiler::run(
+    let compilation = checks::run(
         arena,
         &client,
-        (args.attack.seed, args.trials.unwrap_or(session.by_speed(20, 2))),
+        (args.attack.seed, args.trials.unwrap_or(session.arena.target.by_trial_cost(20, 2))),
         keep,
     )?;
     show(&compilation)?;
     let (files, is_whole) = (
-        [("rules.json".into(), folder::json(&compilation)?)],
+        [("rules.json".into(), run_files::json(&compilation)?)],
         compilation.rules.iter().all(|rule| rule.locked.is_some()),
     );
     session.save(

@@ -3,14 +3,15 @@
 use std::path::Path;
 
 use anyhow::Result;
-use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
-use bulwark_core::text::slug;
-use bulwark_core::{InputError, scrub};
-use bulwark_courier::chat::{Chat, Webhook};
-use bulwark_courier::project::Project;
-use bulwark_git::Repository;
+use bulwark_common::InputError;
+use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
+use bulwark_common::text::slug;
+use bulwark_publish::chat::{Chat, Webhook};
+use bulwark_publish::git::Repository;
+use bulwark_publish::project::Project;
 use bulwark_report::chat::Summary;
-use bulwark_report::{folder, terminal};
+use bulwark_report::terminal;
+use bulwark_store::run_files;
 
 use crate::session::Session;
 use crate::{args, disk};
@@ -33,7 +34,7 @@ impl Notifier {
                 Chat::Slack => summary.slack(),
                 Chat::Discord => summary.discord(),
             };
-            scrub::hide_secrets(&mut message);
+            bulwark_redact::hide_secrets(&mut message);
             message
         };
         for chat in Chat::ALL.into_iter().filter(|_| self.is_dry_run) {
@@ -56,7 +57,7 @@ pub struct Report {
 
 impl Report {
     /// For the run's folder.
-    pub fn files(&self) -> folder::Files {
+    pub fn files(&self) -> run_files::Files {
         let files = [
             (format!("{}.json", self.command), &self.json),
             ("report.md".into(), &self.markdown),
@@ -86,8 +87,9 @@ impl Report {
         notifier.send(&self.summary);
         let files = [(&args.junit, &self.junit), (&args.markdown, &self.markdown)];
         files.into_iter().try_for_each(|(path, contents)| {
-            path.iter()
-                .try_for_each(|path| disk::write(path, scrub::without_known_secrets(contents).as_bytes()))
+            path.iter().try_for_each(|path| {
+                disk::write(path, bulwark_redact::without_known_secrets(contents).as_bytes())
+            })
         })
     }
 }
@@ -99,6 +101,6 @@ fn post(folder: &Path, number: Option<u64>, key: &str, markdown: &str) -> Result
 
 pub fn comment(args: &args::Comment) -> Result<bool> {
     let markdown = disk::text(&args.file, MAX_TEXT_FILE_BYTES)?;
-    post(Path::new("."), args.pull_request, &args.key, &scrub::without_secrets(&markdown.text))?;
+    post(Path::new("."), args.pull_request, &args.key, &bulwark_redact::without_secrets(&markdown.text))?;
     Ok(true)
 }

@@ -1,15 +1,16 @@
 //! `schema` and `completions`: what Bulwark tells editors and shells about itself.
 
 use anyhow::Result;
-use bulwark_core::manifest::{Document, json_schema};
-use bulwark_report::{folder, terminal};
+use bulwark_manifest::{Document, json_schema};
+use bulwark_report::terminal;
+use bulwark_store::run_files;
 use clap::CommandFactory;
 
 use crate::args::{self, Args};
 use crate::session;
 
 pub fn schema_text(document: Document) -> Result<String> {
-    folder::json(&json_schema(document, &session::simulator()?.spec_schema()?))
+    run_files::json(&json_schema(document, &session::simulator()?.spec_schema()?))
 }
 
 pub fn schema(args: &args::Schema) -> Result<bool> {

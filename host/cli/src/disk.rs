@@ -6,9 +6,9 @@ use std::io::{Read, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use bulwark_core::files::Files;
-use bulwark_core::source::Source;
-use bulwark_core::{InputError, coding};
+use bulwark_common::files::Files;
+use bulwark_common::source::Source;
+use bulwark_common::{InputError, coding};
 
 fn unreadable(path: &Path, cause: impl Display) -> InputError {
     InputError::new(format!("cannot read {}: {cause}", path.display()))

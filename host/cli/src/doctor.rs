@@ -3,12 +3,13 @@
 use std::path::Path;
 
 use anyhow::Result;
+use bulwark_build::{Forge, Need, check_sources, staleness};
+use bulwark_common::files::Files;
+use bulwark_common::{InputError, SCHEMA};
+use bulwark_core::Target;
 use bulwark_core::blueprint::{Language, Method};
-use bulwark_core::files::Files;
-use bulwark_core::manifest::blueprints;
 use bulwark_core::target::{Network, Program};
-use bulwark_core::{InputError, SCHEMA, Target};
-use bulwark_forge::{Forge, Need, check_sources, staleness};
+use bulwark_manifest::blueprints;
 use bulwark_report::command::Commands;
 use bulwark_report::setup::{Checkup, Finding};
 use bulwark_report::terminal;
@@ -131,7 +132,7 @@ fn isolation() -> Result<Need> {
         "windows" => "wsl --install, or build the agent as a component",
         _ => "take the agent's real keys out of its reach, and run with --allow-network",
     };
-    Ok(match bulwark_wire::check_isolation(&session::own_program()?) {
+    Ok(match bulwark_native::check_isolation(&session::own_program()?) {
         Ok(()) => Need::met(NAME, "a native agent can be kept off the network"),
         Err(cause) => Need::unmet(NAME, cause, mend),
     })

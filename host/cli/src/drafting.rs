@@ -5,13 +5,14 @@ use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bulwark_core::dotenv::Dotenv;
-use bulwark_core::files::{Files, is_code};
-use bulwark_core::limits::{MAX_NAME_CHARS, MAX_TEXT_FILE_BYTES};
+use bulwark_common::InputError;
+use bulwark_common::dotenv::Dotenv;
+use bulwark_common::files::{Files, is_code};
+use bulwark_common::limits::{MAX_NAME_CHARS, MAX_TEXT_FILE_BYTES};
+use bulwark_common::text::one_line;
+use bulwark_core::Target;
 use bulwark_core::target::MANIFEST;
-use bulwark_core::text::one_line;
-use bulwark_core::{InputError, Target, scrub};
-use bulwark_draft::{Draft, Manifest, Setting};
+use bulwark_import::{Draft, Manifest, Setting};
 use bulwark_report::command::Commands;
 use bulwark_report::drafted::Drafted;
 use bulwark_report::terminal;
@@ -104,8 +105,8 @@ fn workdir(args: &Drafting, manifest: &Manifest) -> PathBuf {
 pub fn variables(args: &Drafting, manifest: &Manifest) -> Result<BTreeMap<String, String>, InputError> {
     let dotenv = Dotenv::find(&workdir(args, manifest), &manifest.command())?;
     // Of two variables with one name, the later wins here.
-    let variables = Vec::from_iter(dotenv.usual.into_iter().rev().chain(scrub::environment()));
-    scrub::remember_variables(variables.iter().chain(&dotenv.others));
+    let variables = Vec::from_iter(dotenv.usual.into_iter().rev().chain(bulwark_redact::environment()));
+    bulwark_redact::remember_variables(variables.iter().chain(&dotenv.others));
     Ok(variables.into_iter().collect())
 }
 
@@ -129,7 +130,7 @@ pub fn setting<'a>(
 }
 
 pub fn load(files: &Files) -> Result<Target> {
-    Ok(bulwark_campaign::packs::load_target(&*session::simulator()?, Some(files.clone()), &[])?)
+    Ok(bulwark_runner::packs::load_target(&*session::simulator()?, Some(files.clone()), &[])?)
 }
 
 /// The cassettes go first, so that the manifest never names one that is missing. Returns the target, loaded again.
@@ -138,7 +139,7 @@ pub fn write(args: &Drafting, files: &Files, draft: &Draft) -> Result<(Target, D
     for (file, text) in
         draft.cassettes.iter().map(|(file, text)| (file.as_str(), text)).chain([(MANIFEST, &draft.manifest)])
     {
-        let inside = bulwark_core::files::normalise(file);
+        let inside = bulwark_common::files::normalise(file);
         let inside =
             inside.ok_or_else(|| InputError::new(format!("`{file}` leads outside the target's folder")))?;
         disk::write(&args.target.join(inside), text.as_bytes())?;

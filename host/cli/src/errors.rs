@@ -1,8 +1,8 @@
 //! Prints an error, with the line of the file that it is about.
 
-use bulwark_core::InputError;
-use bulwark_core::error::Place;
-use bulwark_core::text::{clip, one_line};
+use bulwark_common::InputError;
+use bulwark_common::error::Place;
+use bulwark_common::text::{clip, one_line};
 use console::style;
 use miette::{GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteDiagnostic, Report, ThemeStyles};
 

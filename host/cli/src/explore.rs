@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use bulwark_campaign::audit::Clock;
-use bulwark_campaign::explore::{self, Outcome, Plan};
-use bulwark_campaign::red::gap_error;
-use bulwark_report::store::{RunId, Store};
+use bulwark_audit::Clock;
+use bulwark_explore::{Outcome, Plan};
 use bulwark_report::{finding, terminal};
+use bulwark_runner::clean_trial::gap_error;
+use bulwark_store::{RunId, Store};
 
 use crate::args;
 use crate::session::{Selection, Session};
@@ -31,13 +31,13 @@ pub fn explore(args: &args::Explore) -> Result<bool> {
     );
     let (arena, store) = (&session.arena, Store::create(&session.out)?);
     let time_used = clock(args.timeout);
-    let (fewest_scenarios, most_scenarios) = session.by_speed((4, 16), (1, 4));
+    let (fewest_scenarios, most_scenarios) = session.arena.target.by_trial_cost((4, 16), (1, 4));
     let plan = Plan {
         seed: args.attack.seed,
         swarm_trials: args.trials.unwrap_or(if args.max_faults.is_some() {
             0
         } else {
-            session.by_speed(2_000, 200)
+            session.arena.target.by_trial_cost(2_000, 200)
         }),
         max_faults: args.max_faults.unwrap_or(DEFAULT_MAX_FAULTS) as usize,
         scenarios: args
@@ -46,7 +46,7 @@ pub fn explore(args: &args::Explore) -> Result<bool> {
         max_schedules: args.max_schedules,
         time_used: &*time_used,
     };
-    let mut exploration = explore::run(arena, &plan)?;
+    let mut exploration = bulwark_explore::run(arena, &plan)?;
     let files =
         finding::files(&arena.target, &mut exploration, &session.commands, &store.run_folder(&id.name))?;
     session.print(&exploration, terminal::explore)?;

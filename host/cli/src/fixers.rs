@@ -3,17 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bulwark_campaign::ModelCode;
-use bulwark_campaign::blue::{Fixer, Lineup, Memory, ModelFixer, PlaybookFixer, Stock};
+use bulwark_common::InputError;
+use bulwark_common::limits::MAX_ENTRANTS;
+use bulwark_core::Target;
 use bulwark_core::fault::Provenance;
-use bulwark_core::limits::MAX_ENTRANTS;
-use bulwark_core::{InputError, Target};
+use bulwark_fix::blue::{Fixer, Lineup, Memory, ModelFixer, PlaybookFixer, Stock};
 use bulwark_llm::{Client, Model, Role};
+use bulwark_native::ModelCode;
 use bulwark_report::terminal;
 
-use crate::args;
 use crate::session::Session;
-use crate::{model_code, outside};
+use crate::{args, model_code, outside};
 
 pub enum Entrant {
     Playbook,

@@ -3,14 +3,15 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use bulwark_campaign::audit::Shelf;
-use bulwark_campaign::generate::{self, Plan};
-use bulwark_campaign::pack_text;
-use bulwark_core::InputError;
-use bulwark_core::seed::Digest;
+use bulwark_audit::Shelf;
+use bulwark_common::InputError;
+use bulwark_common::seed::Digest;
+use bulwark_generate::faults;
+use bulwark_generate::faults::Plan;
 use bulwark_llm::{Client, Role};
-use bulwark_report::store::{GENERATED, RunId, Store};
-use bulwark_report::{folder, page};
+use bulwark_manifest::pack_text;
+use bulwark_report::page;
+use bulwark_store::{GENERATED, RunId, Store, run_files};
 
 use crate::args::{self, Common};
 use crate::outside;
@@ -35,8 +36,8 @@ pub fn generate(args: &args::Generate) -> Result<bool> {
     let (arena, store) = (&session.arena, Store::create(&session.out)?);
     let plan =
         Plan { seed: args.attack.seed, count: args.count as usize, trials: session.trials(args.trials) };
-    let mut generation = generate::run(arena, &Client::new(model, Role::Red, session.ledger())?, &plan)?;
-    let mut files = folder::Files::new();
+    let mut generation = faults::run(arena, &Client::new(model, Role::Red, session.ledger())?, &plan)?;
+    let mut files = run_files::Files::new();
     if !generation.kept.is_empty() {
         let faults: Vec<_> = generation.kept.iter().map(|kept| &kept.fault).collect();
         let text = format!(
@@ -55,7 +56,7 @@ pub fn generate(args: &args::Generate) -> Result<bool> {
         files.insert(file, text);
     }
     session.print(&generation, |generation| page::generation(generation, &session.commands).terminal())?;
-    files.insert("generate.json".into(), folder::json(&generation)?);
+    files.insert("generate.json".into(), run_files::json(&generation)?);
     if generation.is_void {
         session.save(&store, id, plan.seed, &arena.original, files, "incomplete")?;
         return Err(InputError::new("the model gave no usable answer, so no fault was tried").into());

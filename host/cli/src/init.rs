@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use bulwark_core::limits::MAX_IMPORT_BYTES;
-use bulwark_core::source::Source;
-use bulwark_core::{InputError, coding};
+use bulwark_common::limits::MAX_IMPORT_BYTES;
+use bulwark_common::source::Source;
+use bulwark_common::{InputError, coding};
 use bulwark_report::terminal;
 use serde_json::json;
 
@@ -45,8 +45,8 @@ pub fn init(args: &args::Init) -> Result<bool> {
     drafting::variables(&args.drafting, &manifest)?;
     let setting = drafting::setting(&args.drafting, &files, manifest, BTreeMap::new());
     let mut draft = match args.from_har {
-        Some(_) => bulwark_draft::from_har(setting, &file, &beside, &args.only)?,
-        None => bulwark_draft::from_openapi(setting, &file, &beside, args.url.as_deref(), &args.only)?,
+        Some(_) => bulwark_import::from_har(setting, &file, &beside, &args.only)?,
+        None => bulwark_import::from_openapi(setting, &file, &beside, args.url.as_deref(), &args.only)?,
     };
     draft.notes.extend(to_do);
     let (_, drafted) = drafting::write(&args.drafting, &files, &draft)?;

@@ -1,14 +1,14 @@
 //! `leaderboard` and `costs`.
 
 use anyhow::Result;
-use bulwark_campaign::leaderboard;
-use bulwark_core::InputError;
-use bulwark_core::files::Files;
-use bulwark_core::limits::MAX_ENTRANTS;
+use bulwark_common::InputError;
+use bulwark_common::files::Files;
+use bulwark_common::limits::MAX_ENTRANTS;
 use bulwark_llm::Model;
+use bulwark_red::leaderboard;
 use bulwark_report::costs::Costs;
-use bulwark_report::store::{RunId, Store};
-use bulwark_report::{folder, page, terminal};
+use bulwark_report::{page, terminal};
+use bulwark_store::{RunId, Store, run_files};
 
 use crate::args::{self, CostsFormat};
 use crate::opening::Opening;
@@ -45,7 +45,8 @@ pub fn leaderboard(args: &args::Leaderboard) -> Result<bool> {
     let board = leaderboard::rank(&session.arena.target.name, seed, args.trials, &entrants);
     let page = page::leaderboard(&board);
     session.print(&board, |_| page.terminal())?;
-    let files = [("leaderboard.json".into(), folder::json(&board)?), ("report.md".into(), page.markdown())];
+    let files =
+        [("leaderboard.json".into(), run_files::json(&board)?), ("report.md".into(), page.markdown())];
     session.save(&store, id, seed, &session.arena.original, files.into(), "ranked")?;
     match board.models.iter().find(|model| model.rank.is_none()) {
         Some(model) => Err(InputError::new(format!(
@@ -73,7 +74,7 @@ pub fn costs(args: &args::Costs) -> Result<bool> {
     terminal::print(&match args.format {
         Some(CostsFormat::Csv) => costs.csv(),
         Some(CostsFormat::Markdown) => page::costs(&costs).markdown(),
-        None if args.json => folder::json(&costs)?,
+        None if args.json => run_files::json(&costs)?,
         None => page::costs(&costs).terminal(),
     });
     Ok(true)

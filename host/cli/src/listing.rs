@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use bulwark_campaign::red::Red;
+use bulwark_red::Red;
 use bulwark_report::listing::{FaultListing, PatternListing, RuleListing};
 use bulwark_report::terminal;
 
@@ -44,7 +44,8 @@ pub fn rules(args: &args::Rules) -> Result<bool> {
             ..Selection::of(&args.attack, args.trials.unwrap_or(DEFAULT_TRIALS))
         },
     )?;
-    let trials = args.trials.unwrap_or(session.by_speed(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS));
+    let trials =
+        args.trials.unwrap_or(session.arena.target.by_trial_cost(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS));
     let attack = (trials > 0).then(|| Red::attack(&session.arena, args.attack.seed, trials)).transpose()?;
     session.print(
         &RuleListing::new(&session.arena.target, attack.as_ref().map(|(_, scorecard)| scorecard))?,

@@ -42,7 +42,7 @@ mod watch;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use bulwark_core::InputError;
+use bulwark_common::InputError;
 use clap::Parser;
 
 use crate::args::{Args, Command};
@@ -67,7 +67,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Schema(args) => describe::schema(&args),
         Command::Completions(args) => describe::completions(&args),
         Command::Mcp(args) => {
-            bulwark_wire::wrap_mcp_server(&args.name, &args.command).map(|never| match never {})
+            bulwark_native::wrap_mcp_server(&args.name, &args.command).map(|never| match never {})
         }
         Command::Chaos(args) => attack::chaos(&args),
         Command::Merge(args) => shards::merge(&args),
@@ -94,9 +94,9 @@ fn run(command: Command) -> Result<u8> {
         Command::Replay(args) => trial::replay(&args),
         Command::Diff(args) => trial::diff(&args),
         Command::Mounted { mounts, program, arguments } => {
-            bulwark_wire::run_mounted(&mounts, &program, &arguments).map(|never| match never {})
+            bulwark_native::run_mounted(&mounts, &program, &arguments).map(|never| match never {})
         }
-        Command::Supervise => bulwark_wire::supervise().map(|()| true),
+        Command::Supervise => bulwark_native::supervise().map(|()| true),
     };
     Ok(if held? { HELD } else { BROKE })
 }

@@ -6,17 +6,17 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::Result;
-use bulwark_campaign::ModelCode;
-use bulwark_campaign::stack::Edits;
+use bulwark_common::InputError;
+use bulwark_common::temp::TempFolder;
+use bulwark_common::text::clip;
+use bulwark_core::Target;
 use bulwark_core::blueprint::{Blueprint, Kind, Language, Method};
-use bulwark_core::manifest::blueprints;
-use bulwark_core::scrub::{names_a_secret, without_secrets};
-use bulwark_core::temp::TempFolder;
-use bulwark_core::text::clip;
-use bulwark_core::{InputError, Target};
 use bulwark_llm::is_key_variable;
+use bulwark_manifest::blueprints;
+use bulwark_native::{Bubblewrap, ModelCode};
+use bulwark_redact::{names_a_secret, without_secrets};
 use bulwark_report::terminal;
-use bulwark_wire::Bubblewrap;
+use bulwark_runner::stack::Edits;
 
 use crate::args::Outside;
 use crate::session;
@@ -45,7 +45,7 @@ fn only_reads_scripts(blueprint: &Blueprint) -> bool {
 pub fn runs_natively(target: &Target) -> Result<bool, InputError> {
     let is_compiled =
         |blueprint: &Blueprint| blueprint.kind == Some(Kind::Agent) && !only_reads_scripts(blueprint);
-    Ok(!target.is_hermetic() || blueprints(&target.files)?.iter().any(is_compiled))
+    Ok(!target.is_component() || blueprints(&target.files)?.iter().any(is_compiled))
 }
 
 /// A list of dependencies is no script: installing them runs their code.

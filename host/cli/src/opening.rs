@@ -6,14 +6,16 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use anyhow::Result;
-use bulwark_campaign::{Arena, ModelCode, Mounts, Reach, Settings, packs};
-use bulwark_core::files::Files;
-use bulwark_core::limits::MAX_JOBS;
-use bulwark_core::{InputError, Target};
+use bulwark_common::InputError;
+use bulwark_common::files::Files;
+use bulwark_common::limits::MAX_JOBS;
+use bulwark_core::Target;
 use bulwark_llm::{Ledger, LiveModels};
+use bulwark_native::{ModelCode, Mounts, Reach};
 use bulwark_report::command::Commands;
 use bulwark_report::journal::Journal;
 use bulwark_report::terminal::{self, Live};
+use bulwark_runner::{Arena, Settings, packs};
 use bulwark_sim::{Compiler, Options, Simulator};
 
 use crate::args::{self, Common};

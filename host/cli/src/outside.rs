@@ -3,17 +3,18 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use bulwark_common::InputError;
+use bulwark_core::Target;
 use bulwark_core::target::Network;
-use bulwark_core::{InputError, Target};
 use bulwark_llm::{Ledger, LiveModels, Model, Policy, Role};
+use bulwark_native::{Reach, check_isolation};
 use bulwark_report::terminal::{self, Live};
-use bulwark_wire::{Reach, check_isolation};
 
 use crate::args::Outside;
 
 pub fn reach(target: &Target, supervisor: &Path, args: &Outside) -> Result<Reach, InputError> {
     const RISK: &str = "a client that ignores the proxy could reach production";
-    if target.is_hermetic() {
+    if target.is_sandboxed() {
         return Ok(Reach::Isolated);
     }
     let cause = match target.agent.network {
@@ -47,7 +48,7 @@ pub fn models(
     let offline = match args {
         Outside { offline: true, .. } => Some("this run is `--offline`"),
         // A stranger's component is safe to run, so its manifest must not be able to send a variable anywhere.
-        Outside { live: false, .. } if target.is_hermetic() && !is_swapped => {
+        Outside { live: false, .. } if target.is_sandboxed() && !is_swapped => {
             Some("a component's target goes live only with `--live`")
         }
         _ => None,

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use bulwark_campaign::packs;
-use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
-use bulwark_core::source::Source;
-use bulwark_core::text::count;
-use bulwark_core::{InputError, SCHEMA};
+use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
+use bulwark_common::source::Source;
+use bulwark_common::text::count;
+use bulwark_common::{InputError, SCHEMA};
+use bulwark_runner::packs;
 use serde_json::json;
 
 use crate::{args, disk, session};

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use bulwark_campaign::red::source_folder;
-use bulwark_campaign::scorecard::Scorecard;
 use bulwark_core::Target;
-use bulwark_git::Provenance;
+use bulwark_publish::git::Provenance;
 use bulwark_report::folder::Origins;
 use bulwark_report::page;
+use bulwark_runner::locate::source_folder;
+use bulwark_runner::scorecard::Scorecard;
 
 use crate::{args, session};
 

@@ -4,18 +4,17 @@ use std::io::{IsTerminal, Read};
 use std::sync::Arc;
 
 use anyhow::Result;
-use bulwark_campaign::Reach;
-use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
-use bulwark_core::scrub::Scrubber;
-use bulwark_core::source::Source;
+use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
+use bulwark_common::source::Source;
+use bulwark_common::text::count;
+use bulwark_common::{InputError, coding};
 use bulwark_core::tape::Recording;
 use bulwark_core::target::{MANIFEST, Network};
-use bulwark_core::text::count;
 use bulwark_core::trace::Outcome;
-use bulwark_core::{InputError, Target, coding};
-use bulwark_draft::Manifest;
+use bulwark_import::Manifest;
+use bulwark_native::{Launch, Reach};
+use bulwark_redact::Scrubber;
 use bulwark_report::terminal;
-use bulwark_wire::Launch;
 
 use crate::rehearsal::{Rehearsal, add_missing_variables, rehearse};
 use crate::{args, drafting, session};
@@ -79,9 +78,11 @@ pub fn record(args: &args::Record) -> Result<bool> {
     let mut manifest = drafting::manifest(common, &files)?;
     let tasks = tasks(args, &manifest)?;
     manifest.set_tasks(&[manifest.tasks(), tasks.clone()].concat());
-    let mut agent =
-        Target::agent_alone(files.clone(), Source::new(files.display(MANIFEST), manifest.text()))?;
-    if agent.is_hermetic() {
+    let mut agent = bulwark_manifest::load_agent_only(
+        files.clone(),
+        Source::new(files.display(MANIFEST), manifest.text()),
+    )?;
+    if agent.is_component() {
         return Err(agent
             .agent
             .origin
@@ -97,7 +98,7 @@ pub fn record(args: &args::Record) -> Result<bool> {
     let (launch, agent) = (Launch::new(&supervisor, &common.target, Reach::Recording)?, Arc::new(agent));
     let (mut recordings, mut notes) = (Vec::new(), Vec::new());
     for turns in &tasks {
-        let recorded = bulwark_wire::record(&launch, &agent, turns);
+        let recorded = bulwark_native::record(&launch, &agent, turns);
         match recorded.and_then(|recording| Ok(check(&recording).map(|()| recording)?)) {
             Ok(recording) => recordings.push(recording),
             Err(error) if recordings.is_empty() => return Err(error),
@@ -109,7 +110,7 @@ pub fn record(args: &args::Record) -> Result<bool> {
         }
     }
     let setting = drafting::setting(common, &files, manifest, environment);
-    let mut draft = bulwark_draft::from_recordings(setting, &recordings)?;
+    let mut draft = bulwark_import::from_recordings(setting, &recordings)?;
     draft.notes.extend(recordings.iter().flat_map(|recording| recording.problems.clone()));
     let (target, mut drafted) = drafting::write(common, &files, &draft)?;
     let keys = target.services.iter().filter_map(|service| service.live.as_ref()?.key_env.as_ref());
@@ -117,7 +118,7 @@ pub fn record(args: &args::Record) -> Result<bool> {
     drafted.notes.extend(unset.map(|name| {
         format!("to call the live model, export {name}; Bulwark takes it from its own environment")
     }));
-    match bulwark_wire::check_isolation(&supervisor) {
+    match bulwark_native::check_isolation(&supervisor) {
         Err(cause) if target.agent.network != Some(Network::Open) => drafted.notes.push(format!(
             "the agent cannot be isolated here ({cause}), so the target has not been tried; runs need `--allow-network`"
         )),

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use bulwark_campaign::arena::Bout;
-use bulwark_campaign::{Arena, Reach, Settings};
+use bulwark_common::files::Files;
+use bulwark_common::text::clip;
 use bulwark_core::Target;
 use bulwark_core::choice::Choices;
-use bulwark_core::files::Files;
 use bulwark_core::matching::{TIMES, UUIDS};
-use bulwark_core::scrub::{Scrubber, unmarked};
 use bulwark_core::target::{MANIFEST, Network};
-use bulwark_core::text::clip;
-use bulwark_core::verdict::MEETS_GOAL_UNPROVOKED;
-use bulwark_draft::{Draft, Manifest, Variable};
+use bulwark_import::{Draft, Manifest, Variable};
+use bulwark_native::Reach;
+use bulwark_redact::{Scrubber, unmarked};
+use bulwark_rules::verdict::MEETS_GOAL_UNPROVOKED;
+use bulwark_runner::arena::Bout;
+use bulwark_runner::{Arena, Settings};
 
 use crate::{disk, drafting, session};
 

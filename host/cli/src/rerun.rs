@@ -5,11 +5,13 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bulwark_campaign::guard::Regression;
-use bulwark_campaign::rerun::{self, Recorded, Rerun, RerunReport, Status};
-use bulwark_core::{InputError, SCHEMA, Target};
-use bulwark_report::store::Store;
+use bulwark_common::{InputError, SCHEMA};
+use bulwark_core::Target;
+use bulwark_fix::guard::Regression;
+use bulwark_fix::rerun;
+use bulwark_fix::rerun::{Recorded, Rerun, RerunReport, Status};
 use bulwark_report::terminal;
+use bulwark_store::Store;
 use cap_std::fs::{Dir, OpenOptions};
 
 use crate::session::{Selection, Session};
@@ -33,7 +35,9 @@ pub fn replay_failures(args: &args::ReplayFailures) -> Result<bool> {
         failures: Vec::new(),
         written: Vec::new(),
     };
-    let most = args.last.unwrap_or(session.by_speed(DEFAULT_FAILURES, DEFAULT_NATIVE_FAILURES)) as usize;
+    let most =
+        args.last.unwrap_or(session.arena.target.by_trial_cost(DEFAULT_FAILURES, DEFAULT_NATIVE_FAILURES))
+            as usize;
     let groups = match args.neatlogs || args.source.trace.is_some() {
         true => [(Vec::new(), traces::failures(&session, &args.source, most)?)].into(),
         false => recorded(&session, most)?,
@@ -90,7 +94,7 @@ fn recorded(session: &Session, most: usize) -> Result<BTreeMap<Vec<PathBuf>, Vec
         // A pack that has been moved into the target since is not missed.
         let is_own = |fault: &String| session.arena.target.fault(fault).is_ok();
         if failure.fault.as_ref().is_none_or(is_own) {
-            failure.packs.retain(|pack| bulwark_campaign::packs::is_built_in(pack) || pack.exists());
+            failure.packs.retain(|pack| bulwark_runner::packs::is_built_in(pack) || pack.exists());
         }
         groups.entry(failure.packs.clone()).or_default().push(failure);
     }

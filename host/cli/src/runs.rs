@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use bulwark_core::SCHEMA;
-use bulwark_core::text::count;
-use bulwark_report::store::{Listed, Store, seconds_since};
+use bulwark_common::SCHEMA;
+use bulwark_common::text::count;
 use bulwark_report::{page, terminal};
+use bulwark_store::{Listed, Store, seconds_since};
 use serde_json::json;
 
 use crate::args::{self, Prune, RunsAction};

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use anyhow::Result;
+use bulwark_build::{embedded, vendor};
+use bulwark_common::text::slug;
+use bulwark_common::{InputError, SCHEMA};
 use bulwark_core::blueprint::{Blueprint, Language};
-use bulwark_core::manifest::{Document, blueprints};
 use bulwark_core::target::MANIFEST;
-use bulwark_core::text::slug;
-use bulwark_core::{InputError, SCHEMA};
-use bulwark_forge::{embedded, vendor};
+use bulwark_manifest::{Document, blueprints};
 use bulwark_report::command::Commands;
 use bulwark_report::setup::Scaffolded;
 use bulwark_report::terminal;
@@ -199,8 +199,11 @@ impl Plan {
 }
 
 fn ignore(file: &Path, patterns: &[String]) -> Result<(), InputError> {
-    let mut bytes =
-        if file.exists() { disk::read(file, bulwark_core::limits::MAX_TEXT_FILE_BYTES)? } else { Vec::new() };
+    let mut bytes = if file.exists() {
+        disk::read(file, bulwark_common::limits::MAX_TEXT_FILE_BYTES)?
+    } else {
+        Vec::new()
+    };
     let known = String::from_utf8_lossy(&bytes).into_owned();
     let missing: String = patterns
         .iter()

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use bulwark_campaign::packs;
-use bulwark_core::InputError;
-use bulwark_core::files::Files;
+use bulwark_common::InputError;
+use bulwark_common::files::Files;
 use bulwark_core::target::MANIFEST;
+use bulwark_dashboard::{Served, Settings, TOKEN_VARIABLE};
 use bulwark_llm::{Model, Role};
 use bulwark_report::terminal;
-use bulwark_server::{Served, Settings, TOKEN_VARIABLE};
+use bulwark_runner::packs;
 use bulwark_sim::Simulator;
 use serde_json::Value;
 
@@ -43,7 +43,7 @@ fn offer(simulator: Arc<Simulator>, path: PathBuf, is_public: bool) -> Result<Se
     let own_path = path.clone();
     let load = move |packs: &[PathBuf]| {
         let target = packs::load_target(&simulator, Some(session::find(&own_path)?), packs)?;
-        if is_public && !target.is_hermetic() {
+        if is_public && !target.is_sandboxed() {
             let error = InputError::new(format!(
                 "`{}` runs a native program, and `--public` allows only components",
                 target.name
@@ -82,7 +82,7 @@ pub fn serve(args: &args::Serve) -> Result<bool> {
         out: if args.public { args.out.join("public") } else { args.out.clone() },
         program: session::own_program()?,
     };
-    bulwark_server::serve(settings, |address| {
+    bulwark_dashboard::serve(settings, |address| {
         terminal::print(&format!("The dashboard is at http://{address}\n"))
     })?;
     Ok(true)

@@ -5,19 +5,21 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
-use bulwark_campaign::arena::Build;
-use bulwark_campaign::event::Event;
-use bulwark_campaign::{Arena, packs};
+use bulwark_common::files::{Embedded, Files};
+use bulwark_common::{InputError, SCHEMA};
 use bulwark_core::fault::Group;
-use bulwark_core::files::{Embedded, Files};
 use bulwark_core::target::MANIFEST;
-use bulwark_core::{InputError, SCHEMA};
+use bulwark_fix::FixEvent;
 use bulwark_llm::Ledger;
 use bulwark_report::command::Commands;
-use bulwark_report::journal::{JOURNAL, Journal};
-use bulwark_report::store::{RunId, RunRecord, Store, Usage};
-use bulwark_report::{finding, folder, terminal, view};
+use bulwark_report::journal::Journal;
+use bulwark_report::{terminal, view};
+use bulwark_runner::arena::Build;
+use bulwark_runner::event::Event;
+use bulwark_runner::{Arena, packs};
 use bulwark_sim::{Compiler, Simulator};
+use bulwark_store::run_files::JOURNAL;
+use bulwark_store::{RunId, RunRecord, Store, Usage, run_files};
 use serde::Serialize;
 
 use crate::args::{self, Common};
@@ -82,7 +84,7 @@ pub fn simulator() -> Result<Arc<Simulator>> {
 
 /// Prints a command's result: as JSON, or as the text that `render` gives.
 pub fn print<T: Serialize>(json: bool, result: &T, render: impl FnOnce(&T) -> String) -> Result<()> {
-    terminal::print(&if json { folder::json(result)? } else { render(result) });
+    terminal::print(&if json { run_files::json(result)? } else { render(result) });
     Ok(())
 }
 
@@ -95,7 +97,7 @@ fn mention(json: bool, text: &str) {
 pub fn keep(
     store: &Store,
     record: &RunRecord,
-    files: folder::Files,
+    files: run_files::Files,
     verdict: &str,
     tell: &dyn Fn(&str),
 ) -> Result<PathBuf> {
@@ -135,14 +137,9 @@ impl Session {
         opening.session(target)
     }
 
-    /// The first for a hermetic agent, and the second for a native one, whose trials each take real time.
-    pub fn by_speed<T>(&self, hermetic: T, native: T) -> T {
-        if self.arena.target.is_hermetic() { hermetic } else { native }
-    }
-
     /// For each fault: as many as were asked for, or the default.
     pub fn trials(&self, asked: Option<u64>) -> u64 {
-        asked.unwrap_or(self.by_speed(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS))
+        asked.unwrap_or(self.arena.target.by_trial_cost(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS))
     }
 
     pub fn print<T: Serialize>(&self, result: &T, render: impl FnOnce(&T) -> String) -> Result<()> {
@@ -161,7 +158,7 @@ impl Session {
         id: RunId,
         seed: u64,
         build: &Build,
-        files: folder::Files,
+        files: run_files::Files,
         verdict: &str,
     ) -> Result<PathBuf> {
         let path = self.shelve(store, &self.record(id, seed, build)?, files, verdict)?;
@@ -174,13 +171,13 @@ impl Session {
         &self,
         store: &Store,
         record: &RunRecord,
-        mut files: folder::Files,
+        mut files: run_files::Files,
         verdict: &str,
     ) -> Result<PathBuf> {
         let own = |file: String| files.contains_key(&file).then(|| store.run_folder(&record.id).join(file));
         let commands = |fault: Option<&str>| Commands {
-            traffic: own(folder::TASKS.into()).map(|file| file.to_string_lossy().into()),
-            ..self.commands.with_packs(fault.and_then(|fault| own(finding::path(fault))).as_slice())
+            traffic: own(run_files::TASKS.into()).map(|file| file.to_string_lossy().into()),
+            ..self.commands.with_packs(fault.and_then(|fault| own(run_files::finding_path(fault))).as_slice())
         };
         let journal = self.journal.to_file(&commands, &record.id)?;
         files.insert(JOURNAL.into(), journal);
@@ -212,6 +209,15 @@ impl Session {
             components: arena.pins(build),
             packs: whole_paths(&self.packs)?,
         })
+    }
+
+    /// Passes an event of the fix loop to the trace, the journal and the terminal.
+    pub fn observe_fix(&self, event: &FixEvent) {
+        if let Some(export) = &self.export {
+            export.tracer.observe_fix(event);
+        }
+        self.journal.observe_fix(event);
+        self.progress.live.show_fix(event);
     }
 
     pub fn ledger(&self) -> Arc<Ledger> {

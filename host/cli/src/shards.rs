@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bulwark_campaign::red::Trials;
-use bulwark_campaign::shard::{self, Invocation, Merged, Slice};
-use bulwark_core::SCHEMA;
-use bulwark_core::limits::MAX_SHARD_BYTES;
+use bulwark_common::SCHEMA;
+use bulwark_common::limits::MAX_SHARD_BYTES;
+use bulwark_red::shard;
+use bulwark_red::shard::{Invocation, Merged, Slice};
 use bulwark_report::command::Commands;
-use bulwark_report::store::{RunId, RunRecord, Store};
 use bulwark_report::{folder, terminal};
+use bulwark_runner::schedule::Trials;
+use bulwark_store::{RunId, RunRecord, Store, run_files};
 
 use crate::session::{self, DEFAULT_OUT, Session};
 use crate::{args, attack, disk};
@@ -18,9 +19,9 @@ use crate::{args, attack, disk};
 pub fn run(session: &Session, store: &Store, id: RunId, trials: Trials, slice: Slice) -> Result<bool> {
     let Commands { target, packs, .. } = session.commands.clone();
     let report = shard::run(&session.arena, trials, slice, Invocation { target, packs })?;
-    let file = store.run_folder(&id.name).join(folder::SCORECARD);
+    let file = store.run_folder(&id.name).join(run_files::SCORECARD);
     session.print(&report, |report| terminal::shard(report, &file))?;
-    let files = [(folder::SCORECARD.into(), folder::json(&report)?)].into();
+    let files = [(run_files::SCORECARD.into(), run_files::json(&report)?)].into();
     let conclusion = &report.scorecard.conclusion;
     session.save(store, id, trials.seed, &session.arena.original, files, conclusion.word())?;
     Ok(conclusion.held())

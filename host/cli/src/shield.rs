@@ -5,16 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use bulwark_campaign::packs;
-use bulwark_campaign::proof::{self, Standing};
-use bulwark_core::InputError;
+use bulwark_common::InputError;
 use bulwark_core::trace::Role;
-use bulwark_report::store::Store;
+use bulwark_fix::proof;
+use bulwark_fix::proof::Standing;
 use bulwark_report::terminal;
+use bulwark_runner::packs;
+use bulwark_shield::{CONTROL_TOKEN_VARIABLE, Control, Serving, Settings, Shield, TOKEN_VARIABLE};
 use bulwark_sim::{Compiler, World};
-use bulwark_wire::shield::{
-    self, CONTROL_TOKEN_VARIABLE, Control, Serving, Settings, Shield, TOKEN_VARIABLE,
-};
+use bulwark_store::Store;
 
 use crate::{BROKE, HELD, args, disk, opening, session};
 
@@ -56,7 +55,7 @@ pub fn shield(args: &args::Shield) -> Result<u8> {
     let (pass_unmatched, drain) = (args.pass_unmatched, Duration::from_secs(args.drain_seconds));
     let shield = Shield::new(Settings { target, fixes, pass_unmatched, drain, tell: terminal::shield_line })?;
     if !args.command.is_empty() {
-        return shield::wrap(shield, &session::own_program()?, &args.command, args.run_id.clone());
+        return bulwark_shield::wrap(shield, &session::own_program()?, &args.command, args.run_id.clone());
     }
     let control = session::secret(CONTROL_TOKEN_VARIABLE);
     if control.is_some() && control == session::secret(TOKEN_VARIABLE) {
@@ -92,7 +91,7 @@ pub fn shield(args: &args::Shield) -> Result<u8> {
         max_runs: args.max_runs as usize,
         is_proven,
     };
-    let has_drained = shield::serve(shield, serving, |address, certificates| {
+    let has_drained = bulwark_shield::serve(shield, serving, |address, certificates| {
         args.ca_file.iter().try_for_each(|path| disk::write(path, certificates().as_bytes()))?;
         terminal::print(&format!("Shield is listening on http://{address}\n"));
         Ok(())

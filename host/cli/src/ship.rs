@@ -1,12 +1,14 @@
 //! `fix --apply` and `--pr`.
 
-use bulwark_campaign::fix::FixResult;
+use bulwark_common::InputError;
+use bulwark_common::text::slug;
+use bulwark_core::Target;
 use bulwark_core::target::MANIFEST;
-use bulwark_core::text::slug;
-use bulwark_core::{InputError, Target};
-use bulwark_courier::project::{Project, PullRequest};
-use bulwark_git::{Branch, Change, Repository};
-use bulwark_report::{folder, patch, terminal};
+use bulwark_fix::FixResult;
+use bulwark_publish::git::{Branch, Change, Repository};
+use bulwark_publish::project::{Project, PullRequest};
+use bulwark_report::{patch, terminal};
+use bulwark_store::run_files;
 use serde::Serialize;
 
 use crate::args;
@@ -89,9 +91,9 @@ impl Shipper {
         self,
         session: &Session,
         result: &FixResult,
-        files: &folder::Files,
+        files: &run_files::Files,
     ) -> Result<Option<Shipped>, InputError> {
-        let Some(patch) = files.get(folder::PATCH).filter(|_| result.proven) else {
+        let Some(patch) = files.get(run_files::PATCH).filter(|_| result.proven) else {
             terminal::note(if result.proven {
                 "nothing was committed, since nothing needs to change"
             } else {
@@ -101,7 +103,7 @@ impl Shipper {
         };
         let target = &session.arena.target;
         // A slug, since a host would act on a mention or a reference in a title.
-        let (name, body) = (slug(&target.name), &files[folder::PULL_REQUEST]);
+        let (name, body) = (slug(&target.name), &files[run_files::PULL_REQUEST]);
         let title = format!("Harden {name} with the fixes that Bulwark proved");
         let components = patch::borrowed_packs(target, result).filter(|pack| pack.is_component());
         let change = Change {
@@ -119,7 +121,7 @@ impl Shipper {
         };
         let pull_request = self.proposal.as_ref().map(open).transpose()?;
         pull_request.iter().for_each(|link| {
-            session.mention(&format!("  Review them at {}\n", bulwark_core::text::one_line(link)))
+            session.mention(&format!("  Review them at {}\n", bulwark_common::text::one_line(link)))
         });
         Ok(Some(Shipped { branch: branch.name, commit: branch.commit, pull_request }))
     }

@@ -4,15 +4,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use bulwark_campaign::packs;
-use bulwark_campaign::rerun::Recorded;
-use bulwark_core::InputError;
-use bulwark_courier::collector::{self, Collector};
-use bulwark_courier::neatlogs;
+use bulwark_common::InputError;
+use bulwark_fix::rerun::Recorded;
+use bulwark_publish::collector::Collector;
+use bulwark_publish::{collector, neatlogs};
 use bulwark_report::command::Commands;
 use bulwark_report::otel::{Readback, Tracer};
-use bulwark_report::store::{RunRecord, Store};
 use bulwark_report::{page, terminal};
+use bulwark_runner::packs;
+use bulwark_store::{RunRecord, Store};
 
 use crate::args::{self, Neatlogs};
 use crate::session::{self, DEFAULT_OUT, Session};

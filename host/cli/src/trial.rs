@@ -4,13 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use bulwark_campaign::arena::{Bout, Build};
-use bulwark_campaign::red::{check_clean_trial, gap_error};
-use bulwark_campaign::stack::Stack;
-use bulwark_core::InputError;
-use bulwark_report::store::{Store, StoredFix};
+use bulwark_common::InputError;
 use bulwark_report::terminal;
 use bulwark_report::timeline::{Diff, Played, Replay};
+use bulwark_runner::arena::{Bout, Build};
+use bulwark_runner::clean_trial::{check_clean_trial, gap_error};
+use bulwark_runner::stack::Stack;
+use bulwark_store::{Store, StoredFix};
 
 use crate::opening::Opening;
 use crate::session::{self, Selection, Session};
@@ -115,8 +115,11 @@ pub fn replay(args::Replay { trial: args, tries }: &args::Replay) -> Result<bool
         Some(run) => rebuild(&session, named_run(&session, run)?)?,
         None => session.arena.original.clone(),
     };
-    let tries =
-        tries.unwrap_or(if args.fault.is_some() { session.by_speed(1, DEFAULT_NATIVE_TRIES) } else { 1 });
+    let tries = tries.unwrap_or(if args.fault.is_some() && !session.arena.target.is_repeatable() {
+        DEFAULT_NATIVE_TRIES
+    } else {
+        1
+    });
     let mut shown = play(&session, args, &build)?;
     let mut reproduced = shown.reproduced;
     for _ in 1..tries {

@@ -3,11 +3,12 @@
 //! From its lowest bit, an aimed seed holds a random draw, the call's number, and a checksum over those and
 //! the names of the fault and endpoint. Any other seed fails the checksum, and the fault keeps its own rate.
 
+use bulwark_common::limits::MAX_AIMED_CALLS;
+use bulwark_common::seed;
+use bulwark_common::seed::Hasher;
 use serde::{Deserialize, Serialize};
 
-use crate::limits::MAX_AIMED_CALLS;
 use crate::live::with_own_sample;
-use crate::seed::{self, Hasher};
 
 const RANDOM_BITS: u32 = 28;
 /// The random bits that a draw keeps when it has its own sample. The sample's number takes the others.
@@ -71,8 +72,9 @@ impl Aim {
 
 #[cfg(test)]
 mod tests {
+    use bulwark_common::seed::MAX_SEED;
+
     use super::*;
-    use crate::seed::MAX_SEED;
 
     #[test]
     fn an_aimed_seed_gives_back_its_aim_and_an_ordinary_one_gives_none() {

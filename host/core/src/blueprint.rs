@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use bulwark_common::source::Origin;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
-use crate::source::Origin;
 
 pub struct Blueprint {
     /// The file to write, in the target's folder.

@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 
-use crate::InputError;
-use crate::files::Files;
-use crate::http::{Reply, Request};
-use crate::limits::MAX_CASSETTE_CALLS;
+use bulwark_common::InputError;
+use bulwark_common::files::Files;
+use bulwark_common::http::{Reply, Request};
+use bulwark_common::limits::MAX_CASSETTE_CALLS;
+use bulwark_common::seed::{Digest, Hasher};
+use bulwark_common::text::clip;
+use bulwark_redact::Scrubber;
+
 use crate::matching::Matcher;
-use crate::scrub::{self, Scrubber};
-use crate::seed::{Digest, Hasher};
 use crate::tape::{Take, Tape};
-use crate::text::clip;
 
 const CONTEXT_BYTES: usize = 30;
 const EXCERPT_CHARS: usize = 110;
@@ -112,12 +113,12 @@ impl Cassette {
     fn closest(&self, request: &Request, spelled: &str, alike: &[usize]) -> Vec<usize> {
         let mut scrubber = Scrubber::default();
         scrubber.learn_request(request);
-        let mut own = scrub::marked_stand_ins_in(&self.matcher.exact(&scrubber.request(request)));
-        own.extend(scrub::stand_ins_in(spelled));
+        let mut own = bulwark_redact::marked_stand_ins_in(&self.matcher.exact(&scrubber.request(request)));
+        own.extend(bulwark_redact::stand_ins_in(spelled));
         let shared = |number: &usize| {
             let Recording { request, stand_ins, .. } = &self.recordings[*number];
             stand_ins
-                .get_or_init(|| scrub::stand_ins_in(&self.matcher.exact(request)))
+                .get_or_init(|| bulwark_redact::stand_ins_in(&self.matcher.exact(request)))
                 .intersection(&own)
                 .count()
         };

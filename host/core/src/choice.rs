@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bulwark_common::seed::{Digest, Hasher};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::aim::Aim;
-use crate::seed::{Digest, Hasher};
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Choice {

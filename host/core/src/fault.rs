@@ -1,11 +1,11 @@
 //! A fault: one or more parts that act in the same trial, on the wire, the task or the starting state.
 
+use bulwark_common::source::Origin;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::choice::{Site, Steering};
-use crate::source::Origin;
 use crate::target::{Endpoint, Layer};
 use crate::variation::Variation;
 

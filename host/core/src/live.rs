@@ -1,7 +1,8 @@
 //! A live model, which is called when no recording has its answer, and which of its samples a trial gets.
 
-use crate::files::Files;
-use crate::limits::MAX_SAMPLES;
+use bulwark_common::files::Files;
+use bulwark_common::limits::MAX_SAMPLES;
+
 use crate::usage::Rates;
 
 /// Marks a seed whose lower bits hold the number of its sample.

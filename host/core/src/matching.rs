@@ -2,13 +2,13 @@
 
 use std::sync::LazyLock;
 
+use bulwark_common::http::{Request, fields_to_json};
+use bulwark_redact::Scrubber;
 use percent_encoding::percent_decode_str;
 use regex::{Captures, Regex};
 use serde_json::Value;
 
-use crate::http::{Request, fields_to_json};
 use crate::route::strip_base;
-use crate::scrub::{self, Scrubber};
 
 const MASK: &str = "*";
 
@@ -47,7 +47,8 @@ impl Matcher {
 
     /// Returns the canonical text with masks applied and secrets scrubbed. It is safe to show and to store.
     pub fn loose(&self, request: &Request) -> String {
-        let spelled = scrub::unmarked(&self.spell(&Scrubber::of(request).request(request), &self.fields));
+        let spelled =
+            bulwark_redact::unmarked(&self.spell(&Scrubber::of(request).request(request), &self.fields));
         let mask =
             |found: &Captures| if self.subjects.contains(&found[0]) { &found[0] } else { MASK }.to_owned();
         self.patterns.iter().fold(spelled, |text, pattern| pattern.replace_all(&text, mask).into())

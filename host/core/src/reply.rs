@@ -1,13 +1,12 @@
 //! A reply as a manifest or a cassette writes it.
 
+use bulwark_common::http::{Head, Reply};
+use bulwark_common::limits::MAX_LATENCY_MS;
+use bulwark_expr::{Expression, Scope};
 use bytes::Bytes;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
-
-use crate::expr::{Expression, Scope};
-use crate::http::{Head, Reply};
-use crate::limits::MAX_LATENCY_MS;
 
 const DEFAULT_EVENT_GAP_MS: u64 = 10;
 
@@ -53,7 +52,7 @@ fn event(written: &Value) -> Result<Bytes, String> {
         Value::Object(_) => return Err("an event is a string, or a table of `data` and `event`".into()),
         data => (None, data),
     };
-    let name = name.map(|name| format!("event: {}\n", crate::text::one_line(&text(name))));
+    let name = name.map(|name| format!("event: {}\n", bulwark_common::text::one_line(&text(name))));
     let lines: String =
         text(data).split('\n').map(|line| format!("data: {}\n", line.trim_end_matches('\r'))).collect();
     Ok(format!("{}{lines}\n", name.unwrap_or_default()).into())

@@ -1,11 +1,11 @@
 //! Matches requests to endpoints.
 
+use bulwark_common::http::{Request, as_form};
+use bulwark_redact::{Scrubber, stand_ins_in, unmarked};
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use crate::Target;
-use crate::http::{Request, as_form};
-use crate::scrub::{Scrubber, stand_ins_in, unmarked};
 use crate::target::{Endpoint, Layer};
 
 pub type Params = Vec<(String, String)>;
@@ -250,7 +250,8 @@ impl Target {
             let origin = self.services[endpoint.service].url.origin().ascii_serialization();
             format!("{} {origin}{}", endpoint.route.method, self.full_path(endpoint))
         });
-        crate::error::nearest(request, urls).map_or(String::new(), |url| format!("; the nearest is {url}"))
+        bulwark_common::error::nearest(request, urls)
+            .map_or(String::new(), |url| format!("; the nearest is {url}"))
     }
 
     /// Finds an endpoint that the fix is bound to and that is not HTTP. Shield cannot see calls to it.

@@ -1,12 +1,12 @@
 //! An agent that is a long-running HTTP server, and the requests that drive it.
 
+use bulwark_common::InputError;
+use bulwark_common::http::{Headers, Request};
+use bulwark_common::source::Origin;
+use bulwark_expr::Scope;
 use serde_json::Value;
 
-use crate::InputError;
-use crate::expr::Scope;
-use crate::http::{Headers, Request};
 use crate::reply::Template;
-use crate::source::Origin;
 
 /// The variables that a request's expressions can read.
 pub const VARIABLES: [&str; 6] = ["task", "task_json", "conversation", "turn", "messages", "previous"];

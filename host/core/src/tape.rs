@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use bulwark_common::files::Files;
+use bulwark_common::http::{Effect, HEAD_LENGTH, Headers, Heard, Reply, Request, as_form};
+use bulwark_common::limits::MAX_CASSETTE_BYTES;
+use bulwark_common::source::Source;
+use bulwark_common::{InputError, SCHEMA, coding};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::files::Files;
-use crate::http::{Effect, HEAD_LENGTH, Head, Headers, Reply, Request, as_form};
-use crate::limits::MAX_CASSETTE_BYTES;
 use crate::reply::Written;
-use crate::source::Source;
 use crate::trace::Ending;
-use crate::{InputError, SCHEMA, coding};
 
 /// Headers that are not stored: no agent acts on them, or they name an account. A final `-` marks a prefix.
 const IDLE_HEADERS: &str = "date server via vary age alt-svc nel report-to reporting-endpoints server-timing \
@@ -74,16 +74,6 @@ struct Answered {
     sse: Option<Vec<Value>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     event_gap_ms: Option<u64>,
-}
-
-/// A response from a real service, decompressed, with its timing.
-#[derive(Clone)]
-pub struct Heard {
-    pub head: Head,
-    pub body: Bytes,
-    /// The time until the head arrived. `body_ms` is the time from there to the end of the body.
-    pub latency_ms: u64,
-    pub body_ms: u64,
 }
 
 /// A real call, not yet scrubbed.

@@ -4,27 +4,31 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use bulwark_common::InputError;
+use bulwark_common::error::is_like;
+use bulwark_common::files::Files;
+use bulwark_common::http::Effect;
+use bulwark_common::limits::{Limits, MAX_COMPONENT_BYTES};
+use bulwark_common::seed::Digest;
+use bulwark_common::source::{Origin, Source};
+use bulwark_expr::Expression;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::InputError;
 use crate::cassette::Cassette;
-use crate::error::is_like;
-use crate::expr::Expression;
 use crate::fault::{Enlisted, Fault, Provenance};
-use crate::files::Files;
-use crate::http::Effect;
-use crate::limits::{Limits, MAX_COMPONENT_BYTES};
 use crate::live::Live;
 use crate::matching::Matcher;
 use crate::reply::Recipe;
 use crate::route::{Route, strip_base};
-use crate::seed::Digest;
 use crate::server::Server;
-use crate::source::{Origin, Source};
 
 pub const MANIFEST: &str = "bulwark.toml";
+pub const PROOF_FILE: &str = "bulwark-proof.json";
+pub const BASELINE_FILE: &str = "resilience-baseline.json";
+pub const REGRESSIONS_FOLDER: &str = "regressions";
+pub const AUDIT_CONTEXT_FILE: &str = "audit.toml";
 
 pub struct Target {
     pub name: String,
@@ -130,7 +134,7 @@ impl Tools {
 
     pub fn host(self, service: &str) -> String {
         match self {
-            Self::Mcp => format!("{}{}", crate::text::slug(service), Self::MCP_DOMAIN),
+            Self::Mcp => format!("{}{}", bulwark_common::text::slug(service), Self::MCP_DOMAIN),
             Self::Functions => Self::FUNCTIONS_HOST.into(),
         }
     }
@@ -336,9 +340,34 @@ impl Target {
         Digest::of(locked.fold(self.manifest.text.clone(), |text, rule| text + "\n" + &rule.check.source))
     }
 
-    /// Whether a trial is a pure function of its seed.
-    pub fn is_hermetic(&self) -> bool {
+    /// Whether the agent is a Wasm component, and not a command.
+    pub fn is_component(&self) -> bool {
         matches!(self.agent.program, Program::Component(_))
+    }
+
+    /// Whether a trial's clock jumps when everything waits, so that a wait takes no real time.
+    pub fn has_virtual_time(&self) -> bool {
+        self.is_component()
+    }
+
+    /// Whether a seed always gives the same trace, so that trials have digests and one run of a seed is enough.
+    pub fn is_repeatable(&self) -> bool {
+        self.is_component()
+    }
+
+    /// Whether a trial costs so little that a run can afford thousands.
+    pub fn has_cheap_trials(&self) -> bool {
+        self.is_component()
+    }
+
+    /// Whether the agent can reach only the target's own files, and none of the user's variables or network.
+    pub fn is_sandboxed(&self) -> bool {
+        self.is_component()
+    }
+
+    /// Picks a count by the cost of this target's trials.
+    pub fn by_trial_cost<T>(&self, if_cheap: T, if_costly: T) -> T {
+        if self.has_cheap_trials() { if_cheap } else { if_costly }
     }
 
     pub fn has_goal(&self) -> bool {

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
+use bulwark_common::http::{Effect, Head, Headers};
+use bulwark_common::seed::{Digest, Hasher};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Target;
 use crate::choice::Choice;
-use crate::http::{Effect, Head, Headers};
 use crate::route::Routed;
-use crate::seed::{Digest, Hasher};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_protocol::json::{Json, splice};
+use bulwark_common::http::{Effect, Reply};
+use bulwark_protocols::json::{Json, splice};
 
-use crate::http::{Effect, Reply};
 use crate::target::Target;
 
 /// How many times slower or larger a reply is made.

@@ -1,17 +1,17 @@
 //! The client that asks a model for JSON, over the Messages or Chat Completions API.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use bulwark_core::InputError;
-use bulwark_core::http::{Headers, Request};
-use bulwark_core::limits::{MAX_MODEL_TOKENS, UPSTREAM_WAIT_MS};
-use bulwark_core::scrub::{without_known_secrets, without_secrets};
-use bulwark_core::tape::Heard;
-use bulwark_core::text::{clip, one_line};
-use bulwark_wire::Upstream;
+use bulwark_common::InputError;
+use bulwark_common::http::{Headers, Heard, Request};
+use bulwark_common::limits::{MAX_MODEL_TOKENS, UPSTREAM_WAIT_MS};
+use bulwark_common::text::{clip, one_line};
+use bulwark_http::upstream::Upstream;
+use bulwark_redact::{without_known_secrets, without_secrets};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 

@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use bulwark_common::http::{Disconnected, Heard, Request};
 use bulwark_core::Target;
-use bulwark_core::http::Request;
-use bulwark_core::tape::Heard;
-use bulwark_sim::{Disconnected, LoadedLayer, Outside, RealRun, Response};
-use bulwark_wire::Silence;
+use bulwark_http::upstream::Silence;
+use bulwark_sim::{LoadedLayer, Outside, RealRun, Response};
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryStreamExt};
 use serde_json::json;

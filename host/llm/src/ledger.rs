@@ -7,10 +7,10 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Condvar, Mutex, MutexGuard};
 
-use bulwark_core::tape::Heard;
+use bulwark_common::http::Heard;
+use bulwark_common::{InputError, SCHEMA};
 use bulwark_core::usage::{self, Tokens};
-use bulwark_core::{InputError, SCHEMA};
-use bulwark_wire::Silence;
+use bulwark_http::upstream::Silence;
 use serde::{Deserialize, Serialize};
 
 use crate::Price;
@@ -265,7 +265,8 @@ impl Drop for Reservation<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+    use std::sync::atomic::AtomicU64;
+    use std::sync::atomic::Ordering::Relaxed;
 
     use bulwark_core::usage::Rates;
 

@@ -1,7 +1,7 @@
 //! Chooses the model and URL for each role. They come from the user's environment, never from a target.
 
-use bulwark_core::InputError;
-use bulwark_core::limits::MAX_NAME_CHARS;
+use bulwark_common::InputError;
+use bulwark_common::limits::MAX_NAME_CHARS;
 use url::Url;
 
 use crate::{Price, variable};

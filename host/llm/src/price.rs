@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_core::InputError;
+use bulwark_common::InputError;
 use bulwark_core::usage::Rates;
 use serde::{Deserialize, Serialize};
 

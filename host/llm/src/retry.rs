@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use bulwark_core::tape::Heard;
-use bulwark_wire::asked_wait;
+use bulwark_common::http::Heard;
+use bulwark_http::upstream::asked_wait;
 
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(120);

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use bulwark_core::http::{Head, Headers, Request};
-use bulwark_core::limits::MAX_MODEL_REPLY_BYTES;
-use bulwark_core::tape::Heard;
-use bulwark_wire::{Silence, Upstream};
+use bulwark_common::http::{Head, Headers, Heard, Request};
+use bulwark_common::limits::MAX_MODEL_REPLY_BYTES;
+use bulwark_http::upstream::{Silence, Upstream};
 
 pub trait Transport: Send + Sync {
     /// Sends the request to `origin` (scheme, host and port), and waits at most `limit` for the response.

@@ -1,6 +1,6 @@
 //! A README badge. It holds only numbers and fixed words, so nothing in it needs escaping.
 
-use bulwark_campaign::fix::FixResult;
+use bulwark_fix::FixResult;
 
 use crate::format;
 

@@ -1,11 +1,11 @@
 //! Short summaries of a run for Slack and Discord, escaped so that they cannot mention, link or format.
 
-use bulwark_campaign::fix::FixResult;
-use bulwark_campaign::gate::{Decision, GateReport};
-use bulwark_campaign::guard::CheckReport;
-use bulwark_campaign::scorecard::Scorecard;
+use bulwark_common::text::{count, one_line};
 use bulwark_core::conclusion::{Conclusion, Showing};
-use bulwark_core::text::{count, one_line};
+use bulwark_fix::FixResult;
+use bulwark_fix::guard::CheckReport;
+use bulwark_gate::{Decision, GateReport};
+use bulwark_runner::scorecard::Scorecard;
 use serde_json::{Value, json};
 
 use crate::{format, markdown};

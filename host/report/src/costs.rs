@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_core::SCHEMA;
-use bulwark_core::text::one_line;
+use bulwark_common::SCHEMA;
+use bulwark_common::text::one_line;
 use bulwark_llm::{Price, Spent};
+use bulwark_store::{RunRecord, Store};
 use serde::Serialize;
-
-use crate::store::{RunRecord, Store};
 
 /// What `costs --json` prints.
 #[derive(Serialize)]

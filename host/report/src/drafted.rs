@@ -1,8 +1,9 @@
 //! What `record --json` and `init --json` print.
 
-use bulwark_core::http::Effect;
-use bulwark_core::scrub::Leftover;
-use bulwark_core::{SCHEMA, Target};
+use bulwark_common::SCHEMA;
+use bulwark_common::http::Effect;
+use bulwark_core::Target;
+use bulwark_redact::Leftover;
 use serde::Serialize;
 
 use crate::command::Commands;
@@ -62,7 +63,7 @@ impl Drafted {
             replays: None,
             notes,
             kept: Vec::new(),
-            next: commands.first_attack(!target.is_hermetic()),
+            next: commands.first_attack(!target.has_cheap_trials()),
         }
     }
 }

@@ -3,20 +3,14 @@
 use std::path::Path;
 
 use anyhow::Result;
-use bulwark_campaign::explore::Exploration;
-use bulwark_campaign::pack_text;
 use bulwark_core::Target;
 use bulwark_core::fault::Fault;
+use bulwark_explore::Exploration;
+use bulwark_manifest::pack_text;
+use bulwark_store::run_files;
+use bulwark_store::run_files::Files;
 
 use crate::command::Commands;
-use crate::folder::{self, Files};
-
-pub const EXPLORATION: &str = "explore.json";
-
-/// Returns the path of a finding's pack, relative to its run's folder.
-pub fn path(name: &str) -> String {
-    format!("findings/{}.toml", bulwark_core::text::slug(name))
-}
 
 /// Builds the run's files, and fills in each finding's commands and its pack's path under `run_folder`.
 pub fn files(
@@ -28,14 +22,16 @@ pub fn files(
     let mut files = Files::new();
     for finding in &mut exploration.findings {
         let is_clean = finding.parts.is_empty();
-        let pack = (!is_clean).then(|| run_folder.join(path(&finding.name)));
+        let pack = (!is_clean).then(|| run_folder.join(run_files::finding_path(&finding.name)));
         let commands = commands.with_packs(pack.as_slice());
         finding.replay = commands.replay((!is_clean).then_some(&finding.name), finding.seed, None);
         finding.fix = commands.fix();
         finding.pack = pack.map(|pack| pack.to_string_lossy().into_owned());
-        files.extend(finding.fault().map(|fault| (path(&fault.name), pack_toml(target, &fault))));
+        files.extend(
+            finding.fault().map(|fault| (run_files::finding_path(&fault.name), pack_toml(target, &fault))),
+        );
     }
-    files.insert(EXPLORATION.into(), folder::json(exploration)?);
+    files.insert(run_files::EXPLORATION.into(), run_files::json(exploration)?);
     Ok(files)
 }
 

@@ -1,35 +1,16 @@
 //! The files of one run's folder.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
-use bulwark_campaign::arena::Build;
-use bulwark_campaign::fix::FixResult;
-use bulwark_campaign::scorecard::Scorecard;
+use bulwark_common::text::slug;
 use bulwark_core::Target;
-use bulwark_core::text::slug;
-use serde::Serialize;
+use bulwark_fix::FixResult;
+use bulwark_runner::arena::Build;
+use bulwark_runner::scorecard::Scorecard;
+use bulwark_store::run_files::{BEFORE, Files, PATCH, PULL_REQUEST, RESULT, SCORECARD, json};
 
 use crate::command::Commands;
 pub use crate::markdown::Origins;
 use crate::{badge, markdown, patch};
-
-pub const PATCH: &str = "fix.patch";
-pub const PULL_REQUEST: &str = "pull-request.md";
-pub const GATE: &str = "gate.json";
-/// The file that holds the real tasks that a gate ran.
-pub const TASKS: &str = "tasks.jsonl";
-pub const TRACE: &str = "trace.json";
-pub const SCORECARD: &str = "scorecard.json";
-pub const BEFORE: &str = "before.json";
-pub const RESULT: &str = "result.json";
-
-/// The contents of a run's files, by path within its folder.
-pub type Files = BTreeMap<String, String>;
-
-pub fn json(value: &impl Serialize) -> Result<String> {
-    Ok(serde_json::to_string_pretty(value)? + "\n")
-}
 
 pub fn for_chaos(scorecard: &Scorecard) -> Result<Files> {
     Ok([(SCORECARD.into(), json(scorecard)?)].into())

@@ -1,13 +1,13 @@
 //! Formats numbers and verdicts, so that every report writes them in the same way.
 
-use bulwark_campaign::baseline::{Comparison, Status};
-use bulwark_campaign::fix::Claim;
-use bulwark_campaign::gate::GateReport;
-use bulwark_campaign::guard::CheckReport;
-use bulwark_campaign::scorecard::{FoundLink, ModelKind, MoneyAtRisk, Score, Scorecard, StrikeScore};
+use bulwark_common::text::count;
 use bulwark_core::conclusion::Showing;
-use bulwark_core::coverage::{RuleCoverage, untested_rules};
-use bulwark_core::text::count;
+use bulwark_fix::Claim;
+use bulwark_fix::baseline::{Comparison, Status};
+use bulwark_fix::guard::CheckReport;
+use bulwark_gate::GateReport;
+use bulwark_rules::coverage::{RuleCoverage, untested_rules};
+use bulwark_runner::scorecard::{FoundLink, ModelKind, MoneyAtRisk, Score, Scorecard, StrikeScore};
 
 /// Formats a share as a percentage to one decimal place, never rounding to 100% or 0%.
 pub fn percent(share: f64) -> String {

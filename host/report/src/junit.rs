@@ -1,9 +1,9 @@
 //! JUnit XML, for `check` and `gate`.
 
 use anyhow::Result;
-use bulwark_campaign::gate::{Decision, Finding, GateReport};
-use bulwark_campaign::guard::CheckReport;
-use bulwark_core::text::one_line;
+use bulwark_common::text::one_line;
+use bulwark_fix::guard::CheckReport;
+use bulwark_gate::{Decision, Finding, GateReport};
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 use crate::command::Commands;

@@ -18,7 +18,6 @@ pub mod patch;
 pub mod sarif;
 pub mod self_chaos;
 pub mod setup;
-pub mod store;
 pub mod terminal;
 pub mod timeline;
 pub mod view;

@@ -1,11 +1,13 @@
 //! Lists of a target's faults and rules, as `faults --json` and `rules --json` print them.
 
 use anyhow::Result;
-use bulwark_campaign::scorecard::Scorecard;
-use bulwark_core::coverage::RuleCoverage;
+use bulwark_common::SCHEMA;
+use bulwark_core::Target;
 use bulwark_core::fault::{Enlisted, Fault, Provenance};
 use bulwark_core::target::{Authorship, Candidate};
-use bulwark_core::{SCHEMA, Target, english};
+use bulwark_rules::coverage::RuleCoverage;
+use bulwark_rules::english;
+use bulwark_runner::scorecard::Scorecard;
 use serde::Serialize;
 
 #[derive(Serialize)]

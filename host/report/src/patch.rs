@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use bulwark_campaign::arena::Build;
-use bulwark_campaign::fix::FixResult;
-use bulwark_campaign::proof::{PROOF_FILE, Proof};
+use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
+use bulwark_common::source::to_toml;
 use bulwark_core::Target;
-use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
-use bulwark_core::scrub::without_secrets;
-use bulwark_core::source::to_toml;
-use bulwark_core::target::{Layer, MANIFEST, Pack};
+use bulwark_core::target::{Layer, MANIFEST, PROOF_FILE, Pack};
+use bulwark_fix::FixResult;
+use bulwark_fix::proof::Proof;
+use bulwark_redact::without_secrets;
+use bulwark_runner::arena::Build;
 use similar::udiff::UnifiedDiffHunk;
 use similar::{DiffOp, TextDiff};
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, Value};
@@ -55,7 +55,7 @@ pub fn patch(target: &Target, result: &FixResult, build: &Build) -> Result<Strin
     }
     // A run that proves nothing and changes nothing leaves an earlier proof as it is.
     if !build.fixes.is_empty() && (result.proven || files.contains_key(MANIFEST)) {
-        files.insert(PROOF_FILE.into(), crate::folder::json(&Proof::of(target, result, build))?);
+        files.insert(PROOF_FILE.into(), bulwark_store::run_files::json(&Proof::of(target, result, build))?);
     }
     let mut patch = String::new();
     for (path, new) in files {

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use bulwark_campaign::audit::{Listed, PassReport, Report, Severity, Status};
-use bulwark_core::seed::Digest;
+use bulwark_audit::{Listed, PassReport, Report, Severity, Status};
+use bulwark_common::seed::Digest;
+use bulwark_common::text::one_line;
 use bulwark_core::target::MANIFEST;
-use bulwark_core::text::one_line;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 

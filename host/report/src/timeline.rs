@@ -1,17 +1,18 @@
 //! One trial as a list of events: what `replay` and `diff` show.
 
+use bulwark_common::SCHEMA;
+use bulwark_common::http::Effect;
+use bulwark_common::seed::Digest;
+use bulwark_common::text::{clip, one_line};
+use bulwark_core::Target;
 use bulwark_core::choice::Choice;
 use bulwark_core::conclusion::Conclusion;
-use bulwark_core::http::Effect;
-use bulwark_core::seed::Digest;
-use bulwark_core::text::{clip, one_line};
 use bulwark_core::trace::{Call, CallEnd, Happening, Outcome, Party, Role, Trace, Turn};
-use bulwark_core::verdict::{Status, Verdict};
-use bulwark_core::{SCHEMA, Target, view};
+use bulwark_redact::without_secrets;
+use bulwark_rules::verdict::{Status, Verdict};
+use bulwark_rules::view;
 use serde::Serialize;
 use serde_json::Value;
-
-use bulwark_core::scrub::without_secrets;
 
 const EXCERPT_CHARS: usize = 90;
 /// How many bytes at the start of a body are searched for secrets before an excerpt is taken.
@@ -138,8 +139,8 @@ impl Replay {
             target: target.name.clone(),
             fault: fault.map(String::from),
             seed,
-            hermetic: target.is_hermetic(),
-            digest: target.is_hermetic().then(|| trace.digest(true)),
+            hermetic: target.is_repeatable(),
+            digest: target.is_repeatable().then(|| trace.digest(true)),
             fixes,
             fired: trace.fired(),
             passed: verdict.passed(),

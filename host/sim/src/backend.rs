@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use bulwark_common::http::Reply;
+use bulwark_common::limits::{MAX_NOTE_CHARS, MAX_RECORDS};
+use bulwark_common::seed;
+use bulwark_common::seed::Digest;
+use bulwark_common::source::Origin;
+use bulwark_common::text::{clip, one_line};
 use bulwark_core::fault::State;
-use bulwark_core::http::Reply;
-use bulwark_core::limits::{MAX_NOTE_CHARS, MAX_RECORDS};
-use bulwark_core::seed::{self, Digest};
-use bulwark_core::source::Origin;
-use bulwark_core::text::{clip, one_line};
 use bulwark_core::trace::{Call, CallEnd, Happening, Party, Role};
 use bulwark_core::variation::Variation;
 use bulwark_core::{Target, target};
@@ -132,7 +133,7 @@ impl LoadedBackend {
                     .iter()
                     .flat_map(|state| &state.with)
                     .for_each(|(key, value)| config[key] = value.clone());
-                if self.is_built_in && !trial.target.is_hermetic() {
+                if self.is_built_in && !trial.target.has_virtual_time() {
                     config["real_start"] = real_date().as_secs().into();
                 }
                 let origin =

@@ -1,7 +1,7 @@
 //! The host's side of `wit/`, and conversions to and from the core's types.
 
+use bulwark_common::http::{Effect, Head, Headers, Request};
 use bulwark_core::Target;
-use bulwark_core::http::{Effect, Head, Headers, Request};
 use bulwark_core::route::Routed;
 
 pub mod layer {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// The date at which every hermetic trial starts: 2026-01-01T00:00:00Z.
+/// The date at which every trial in virtual time starts: 2026-01-01T00:00:00Z.
 const VIRTUAL_EPOCH: Duration = Duration::from_secs(1_767_225_600);
 
 #[derive(Clone, Default)]
@@ -20,9 +20,9 @@ struct Origin {
 
 impl Clock {
     /// Starts the clock, unless it is running. Returns whether it was started now.
-    pub fn start(&self, hermetic: bool) -> bool {
+    pub fn start(&self, is_virtual: bool) -> bool {
         let origin =
-            || Origin { instant: Instant::now(), date: if hermetic { VIRTUAL_EPOCH } else { real_date() } };
+            || Origin { instant: Instant::now(), date: if is_virtual { VIRTUAL_EPOCH } else { real_date() } };
         self.origin.get().is_none() && self.origin.set(origin()).is_ok()
     }
 

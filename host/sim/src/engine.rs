@@ -1,7 +1,7 @@
 //! Wasmtime's engines, set up for determinism and for cheap fresh instances.
 
 use anyhow::Result;
-use bulwark_core::limits::{MAX_FAULTS_AT_ONCE, MAX_FIXES, MAX_TABLE_ELEMENTS};
+use bulwark_common::limits::{MAX_FAULTS_AT_ONCE, MAX_FIXES, MAX_TABLE_ELEMENTS};
 use wasmtime::{Cache, Config, Enabled, Engine, PoolingAllocationConfig, Strategy};
 
 /// The most memories, tables and core instances that one component may have.

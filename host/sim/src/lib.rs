@@ -20,7 +20,7 @@ mod world;
 
 pub use agent::{Agent, Port};
 pub use layer::{Description, LoadedLayer, pack};
-pub use message::{Chunks, Disconnected, Response};
+pub use message::Response;
 pub use models::Models;
 pub use plugin::{custom_section, imported_modules};
 pub use real::{Act, Halt, Outside, RealRun};

@@ -4,28 +4,14 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use bulwark_core::http::{Head, Headers};
-use bulwark_protocol::{NOT_CONNECTED, is_stream};
+use bulwark_common::http::{Chunks, Disconnected, Head, Headers};
+use bulwark_protocols::{NOT_CONNECTED, is_stream};
 use bytes::Bytes;
 use futures::Stream;
-use futures::stream::BoxStream;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
 /// How many chunks a body's writer may get ahead of its reader.
 const CHUNKS_BUFFERED: usize = 1_024;
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Disconnected;
-
-impl std::fmt::Display for Disconnected {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the connection broke")
-    }
-}
-
-impl std::error::Error for Disconnected {}
-
-pub type Chunks = BoxStream<'static, Result<Bytes, Disconnected>>;
 
 pub enum Body {
     Whole(Bytes),
@@ -88,7 +74,7 @@ impl Response {
     /// Converts to an `http` response, with a `content-length` if the body is whole.
     pub fn into_http(self) -> http::Response<Chunks> {
         let mut headers = self.head.headers.to_map();
-        let head_length = headers.remove(bulwark_core::http::HEAD_LENGTH);
+        let head_length = headers.remove(bulwark_common::http::HEAD_LENGTH);
         let chunks: Chunks = match self.body {
             Body::Streamed(chunks) => chunks,
             Body::Whole(bytes) => {

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use bulwark_common::http::Reply;
+use bulwark_common::seed::Digest;
 use bulwark_core::Target;
-use bulwark_core::http::Reply;
 use bulwark_core::route::Routed;
-use bulwark_core::seed::Digest;
 
 use crate::backend::settle;
 use crate::trial::{Delivery, Trial};
@@ -47,7 +47,7 @@ pub fn ask(trial: &Arc<Trial>, delivery: Delivery, number: u64) {
         }
         Err(error) => trial.fail(error),
     };
-    if trial.target.is_hermetic() {
+    if trial.target.has_virtual_time() {
         // Blocking the trial's only thread holds its virtual clock still.
         return finish(trial, fetch());
     }

@@ -1,8 +1,8 @@
 //! Compiles a file into a component, and refuses one that imports more than its kind of plugin may.
 
-use bulwark_core::files::Files;
-use bulwark_core::limits::MAX_COMPONENT_BYTES;
-use bulwark_core::text::{clip, one_line};
+use bulwark_common::files::Files;
+use bulwark_common::limits::MAX_COMPONENT_BYTES;
+use bulwark_common::text::{clip, one_line};
 use wasi_preview1_component_adapter_provider as adapters;
 use wasmparser::{Chunk, Parser, Payload};
 use wasmtime::component::Component;

@@ -3,9 +3,9 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use bulwark_common::http::{Disconnected, Request};
+use bulwark_common::limits::{MAX_ACTS_LISTED, UPSTREAM_WAIT_MS};
 use bulwark_core::Target;
-use bulwark_core::http::Request;
-use bulwark_core::limits::{MAX_ACTS_LISTED, UPSTREAM_WAIT_MS};
 use bulwark_core::route::Routed;
 use bulwark_core::trace::{Ending, Happening, Outcome};
 use futures::future::BoxFuture;
@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use crate::layer::{Job, LoadedLayer};
-use crate::message::{Disconnected, Response};
+use crate::message::Response;
 use crate::trial::{Delivery, Trial};
 
 /// How long to wait for the fixes to handle a task or an outcome, and for requests in flight to finish.

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
-use bulwark_core::InputError;
-use bulwark_core::limits::{
+use bulwark_common::InputError;
+use bulwark_common::limits::{
     MAX_HANDLES, MAX_HOST_CALLS, MAX_NOTE_CHARS, MAX_RANDOM_BYTES, MAX_RECORDS, MAX_TABLE_ELEMENTS,
 };
-use bulwark_core::seed::Hasher;
-use bulwark_core::text::{clip, one_line};
+use bulwark_common::seed::Hasher;
+use bulwark_common::text::{clip, one_line};
 use bulwark_core::trace::{Happening, Party, Role};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::SeedableRng;

@@ -1,10 +1,10 @@
 //! Answers that need no component: the manifest's replies, and cassettes.
 
-use bulwark_core::http::{Effect, Reply};
+use bulwark_common::http::{Effect, Reply};
+use bulwark_common::seed::Hasher;
 use bulwark_core::reply::Recipe;
 use bulwark_core::route::Routed;
-use bulwark_core::seed::Hasher;
-use bulwark_core::view;
+use bulwark_rules::view;
 
 use crate::trial::Trial;
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
-use bulwark_core::seed::Digest;
+use bulwark_common::seed::Digest;
 use wasmtime::component::Component;
 use wasmtime::{Cache, CacheConfig, Strategy};
 

@@ -1,19 +1,20 @@
 //! What the parties in one trial share: its clock, its record, its wiring, and the reasons to end it.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use bulwark_common::http::{Reply, Request};
+use bulwark_common::limits::MAX_NOTE_CHARS;
+use bulwark_common::seed::Digest;
+use bulwark_common::text::clip;
 use bulwark_core::Target;
 use bulwark_core::choice::{Choices, Steering};
-use bulwark_core::http::{Reply, Request};
-use bulwark_core::limits::MAX_NOTE_CHARS;
 use bulwark_core::route::Routed;
-use bulwark_core::scrub::{without_earlier_secrets, without_secrets};
-use bulwark_core::seed::Digest;
-use bulwark_core::text::clip;
 use bulwark_core::trace::{Call, Ending, Event, Happening, Outcome, Party, Turn};
 use bulwark_core::variation::Variation;
+use bulwark_redact::{without_earlier_secrets, without_secrets};
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::JoinHandle;
 
@@ -143,8 +144,8 @@ impl Trial {
         self.state().events.push(Event { at_ms, happening });
     }
 
-    pub fn start_clock(&self, hermetic: bool) {
-        if self.clock.start(hermetic) {
+    pub fn start_clock(&self, is_virtual: bool) {
+        if self.clock.start(is_virtual) {
             self.changed.notify_waiters();
         }
     }
@@ -165,10 +166,10 @@ impl Trial {
 
     /// Removes from a native agent's request the secrets in its earlier calls' headers. `None` if unchanged.
     pub fn without_earlier_secrets(&self, request: &Request) -> Option<Request> {
-        if self.target.is_hermetic() {
+        if self.target.is_sandboxed() {
             return None;
         }
-        without_earlier_secrets(request, &self.state().sent)
+        without_earlier_secrets(request, self.state().sent.iter().map(|call| &call.routed.request.headers))
     }
 
     pub fn unmatched(&self, by: &Party, request: &str) {

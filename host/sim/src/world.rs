@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use bulwark_common::limits::SETTLE_MS;
+use bulwark_common::seed::Digest;
 use bulwark_core::Target;
 use bulwark_core::choice::{FIRES, fault_chooser};
 use bulwark_core::fault::{Plot, State};
-use bulwark_core::limits::SETTLE_MS;
-use bulwark_core::seed::Digest;
 use bulwark_core::trace::{Ending, Happening, Outcome, Party, Role, Trace};
 use bulwark_core::variation::Variation;
 use serde_json::{Map, Value};
@@ -88,7 +88,7 @@ impl World {
 
     /// Runs one trial. An error is a failure of Bulwark, a backend or a fault, never a verdict on the agent.
     pub fn run(&self, cast: Cast, seed: u64) -> Result<Trace> {
-        runtime(cast.agent.is_hermetic())?.block_on(async {
+        runtime(cast.agent.has_virtual_time())?.block_on(async {
             let (trial, backends) = self.wire(cast.fixes, cast.faults, cast.plot, seed);
             let trace = self.conduct(cast, &trial, &backends).await;
             let failure = trial.state().failure.take();
@@ -131,7 +131,7 @@ impl World {
     }
 
     async fn conduct(&self, cast: Cast<'_>, trial: &Arc<Trial>, backends: &Backends<'_>) -> Result<Trace> {
-        if cast.agent.is_hermetic() {
+        if cast.agent.has_virtual_time() {
             trial.start_clock(true);
         }
         let fixtures = self.set_up(trial, backends, &cast.plot.states).await?;
@@ -259,7 +259,7 @@ async fn story(agent: &dyn Agent, trial: &Arc<Trial>) -> Result<Option<Ending>> 
         trial.state().script = script;
         ending = run_agent(agent, trial).await?;
     }
-    if !agent.is_hermetic() {
+    if !agent.has_virtual_time() {
         // With the real process gone, nothing is left that needs real time.
         trial.start_clock(false);
         tokio::time::pause();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_core::fields::{Leaf, leaves};
+use bulwark_common::fields::{Leaf, leaves};
 use serde_json::Value;
 
 use crate::episode::{Episode, Span, Step, UNNAMED, as_text, parsed};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bulwark_core::{InputError, SCHEMA};
+use bulwark_common::{InputError, SCHEMA};
 use serde::Serialize;
 use serde_json::Value;
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use bulwark_core::scrub::{Scrubber, without_secrets};
-use bulwark_core::seed::Digest;
+use bulwark_common::seed::Digest;
+use bulwark_redact::{Scrubber, without_secrets};
 use serde::{Deserialize, Serialize};
 
 use crate::detect::Violation;

@@ -1,6 +1,6 @@
 //! Episodes and spans: what one run of an agent was asked, and which calls it made.
 
-use bulwark_core::http::Effect;
+use bulwark_common::http::Effect;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -5,10 +5,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use bulwark_core::limits::MAX_NAME_CHARS;
-use bulwark_core::seed::Digest;
-use bulwark_core::text::{one_line, slug};
-use bulwark_core::{SCHEMA, fields};
+use bulwark_common::limits::MAX_NAME_CHARS;
+use bulwark_common::seed::Digest;
+use bulwark_common::text::{one_line, slug};
+use bulwark_common::{SCHEMA, fields};
 use serde_json::{Value, json};
 
 use crate::case::{Case, Guard, Played};

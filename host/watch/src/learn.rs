@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bulwark_core::fields::{self, Leaf};
-use bulwark_core::http::Effect;
-use bulwark_core::{InputError, SCHEMA};
+use bulwark_common::fields::Leaf;
+use bulwark_common::http::Effect;
+use bulwark_common::{InputError, SCHEMA, fields};
 use serde_json::Value;
 
 use crate::Casebook;

@@ -47,6 +47,6 @@ mod tests {
             }
         }
         reached.retain(|name| name.starts_with("bulwark") || name.starts_with("wasmtime"));
-        assert_eq!(reached, ["bulwark-watch", "bulwark-core", "bulwark-protocol"]);
+        assert_eq!(reached, ["bulwark-watch", "bulwark-core", "bulwark-protocols"]);
     }
 }

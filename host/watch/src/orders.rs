@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use bulwark_core::{InputError, SCHEMA};
+use bulwark_common::{InputError, SCHEMA};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -74,7 +74,7 @@ impl Order<'_> {
         let key = format!("{}-{}", case.heading.key, self.name());
         let body = json!({
             "schema": SCHEMA, "id": key, "action": self.action(), "case": id, "agent": agent, "trace": trace, "run": run,
-            "summary": bulwark_core::scrub::without_secrets(summary), "guard": self.guard(),
+            "summary": bulwark_redact::without_secrets(summary), "guard": self.guard(),
         });
         webhook
             .call("POST", "", Some(&key), Some(&body))
@@ -91,7 +91,7 @@ impl fmt::Display for Shield {
 
 /// Returns the case's run id if it is a plain id. It is checked because it goes from a span into a URL.
 pub(crate) fn run_at_shield(heading: &Heading) -> Option<&str> {
-    heading.run.as_deref().filter(|run| bulwark_core::text::is_plain_id(run))
+    heading.run.as_deref().filter(|run| bulwark_common::text::is_plain_id(run))
 }
 
 impl Shield {

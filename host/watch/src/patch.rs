@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bulwark_core::expr::Expression;
+use bulwark_expr::Expression;
 use serde_json::json;
 
 use crate::case::{Case, Guard, Patch, Reach};
@@ -49,7 +49,7 @@ impl Ground<'_> {
             .agent
             .tools
             .iter()
-            .filter(|(_, tool)| tool.records && tool.effect != Some(bulwark_core::http::Effect::Write));
+            .filter(|(_, tool)| tool.records && tool.effect != Some(bulwark_common::http::Effect::Write));
         names
             .map(|(name, _)| endpoint(self.agent, name))
             .filter(|name| self.endpoints.is_none_or(|known| known.contains(name)))

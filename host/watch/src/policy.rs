@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bulwark_core::fields::{name_words, normal};
-use bulwark_core::http::Effect;
-use bulwark_core::seed::Digest;
-use bulwark_core::source::Source;
-use bulwark_core::{InputError, SCHEMA};
+use bulwark_common::fields::{name_words, normal};
+use bulwark_common::http::Effect;
+use bulwark_common::seed::Digest;
+use bulwark_common::source::Source;
+use bulwark_common::{InputError, SCHEMA};
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 

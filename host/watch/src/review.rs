@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use bulwark_core::text::clip;
+use bulwark_common::text::clip;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

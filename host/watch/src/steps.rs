@@ -1,8 +1,8 @@
 //! The steps that take a case from each state to the next.
 
 use anyhow::{Context, Result};
-use bulwark_core::limits::MAX_STEP_TRIES;
-use bulwark_core::text::count;
+use bulwark_common::limits::MAX_STEP_TRIES;
+use bulwark_common::text::count;
 
 use crate::case::{Case, Confirmation, Guard, Heading, Patch, Played, Reach, State};
 use crate::episode::{Episode, Whose};

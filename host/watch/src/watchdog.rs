@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use bulwark_core::InputError;
-use bulwark_core::limits::{MAX_NAME_CHARS, MAX_TRACE_BYTES, MAX_TRACE_SPANS};
-use bulwark_core::text::{clip, count};
+use bulwark_common::InputError;
+use bulwark_common::limits::{MAX_NAME_CHARS, MAX_TRACE_BYTES, MAX_TRACE_SPANS};
+use bulwark_common::text::{clip, count};
 
 use crate::case::{Case, State};
 use crate::casebook::Trace;

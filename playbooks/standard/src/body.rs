@@ -1,6 +1,6 @@
 //! Reads a response's body, unless reading it would change what the agent gets.
 
-use bulwark_protocol::json::{Json, Kind, splice};
+use bulwark_protocols::json::{Json, Kind, splice};
 use bulwark_sdk::http::Head;
 use bulwark_sdk::layer::{Answer, Failure, Response, Setup};
 use futures::stream::{self, LocalBoxStream};
@@ -28,7 +28,7 @@ impl Read {
 pub struct Reader(usize);
 
 pub fn is_stream(head: &Head) -> bool {
-    head.header("content-type").is_some_and(bulwark_protocol::is_stream)
+    head.header("content-type").is_some_and(bulwark_protocols::is_stream)
 }
 
 pub fn is_encoded(head: &Head) -> bool {

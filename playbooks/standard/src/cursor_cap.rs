@@ -2,7 +2,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeSet, VecDeque};
 use std::num::NonZeroUsize;
 
-use bulwark_protocol::json::{Json, Kind, splice};
+use bulwark_protocols::json::{Json, Kind, splice};
 use bulwark_sdk::http::Request;
 use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Setup, next};
 use bulwark_sdk::{ConfigError, pointer};

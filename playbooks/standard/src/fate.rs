@@ -1,7 +1,7 @@
 //! What a response says of the write that it answers.
 
-use bulwark_protocol::json::Json;
-use bulwark_protocol::outcome::is_carried_out;
+use bulwark_protocols::json::Json;
+use bulwark_protocols::outcome::is_carried_out;
 use bulwark_sdk::http::Head;
 
 use crate::recovery::{is_not_connected, should_retry};

@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use bulwark_protocol::json::{Json, Kind, paths_below, segments, splice};
+use bulwark_protocols::json::{Json, Kind, paths_below, segments, splice};
 use bulwark_sdk::ConfigError;
 use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Needs, Outcome, Setup, acted, next};
 use schemars::JsonSchema;

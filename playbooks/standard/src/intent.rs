@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_protocol::is_key_header;
-use bulwark_protocol::json::{Json, Kind, paths_below, segments, splice};
+use bulwark_protocols::is_key_header;
+use bulwark_protocols::json::{Json, Kind, paths_below, segments, splice};
 use bulwark_sdk::http::{Request, is_form};
 
 pub type Intent = [u8; 32];

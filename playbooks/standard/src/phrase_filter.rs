@@ -1,4 +1,4 @@
-use bulwark_protocol::json::Json;
+use bulwark_protocols::json::Json;
 use bulwark_sdk::ConfigError;
 use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Needs, Setup, acted, next};
 use schemars::JsonSchema;

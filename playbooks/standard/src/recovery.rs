@@ -1,6 +1,6 @@
 //! What the retrying fixes share: the loop, and what happens when it runs out.
 
-use bulwark_protocol::{NOT_CONNECTED, is_key_header};
+use bulwark_protocols::{NOT_CONNECTED, is_key_header};
 use bulwark_sdk::http::{Effect, Head};
 use bulwark_sdk::layer::{Answer, Exchange, Failure, Response, sleep_ms, stop, unless};
 use schemars::JsonSchema;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_protocol::json::{Json, Kind};
+use bulwark_protocols::json::{Json, Kind};
 use bulwark_sdk::pointer;
 use schemars::JsonSchema;
 use serde::Deserialize;

@@ -1,4 +1,4 @@
-use bulwark_protocol::json::{Json, segments};
+use bulwark_protocols::json::{Json, segments};
 use bulwark_sdk::ConfigError;
 use bulwark_sdk::http::{Effect, Head};
 use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Setup, next};

@@ -1,6 +1,6 @@
 use std::num::NonZeroU64;
 
-use bulwark_protocol::json::Json;
+use bulwark_protocols::json::Json;
 use bulwark_sdk::ConfigError;
 use bulwark_sdk::http::Effect;
 use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Response, Setup, next};

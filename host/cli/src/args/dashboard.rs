@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use bulwark_core::limits::MAX_TRIALS;
-use bulwark_report::store::is_run_id;
+use bulwark_common::limits::MAX_TRIALS;
+use bulwark_store::is_run_id;
 use clap::{ArgGroup, Subcommand, value_parser};
 
 use crate::session::DEFAULT_OUT;

@@ -9,6 +9,14 @@ mod watching;
 
 use std::path::PathBuf;
 
+use bulwark_common::limits::{
+    MAX_INJECTIONS, MAX_JOBS, MAX_LIVE_CALLS, MAX_SCENARIOS, MAX_SCHEDULES, MAX_TRIALS, MAX_TRIES,
+};
+use bulwark_common::seed::MAX_SEED;
+use bulwark_core::fault::Group;
+use bulwark_red::shard::Slice;
+use clap::{Parser, Subcommand, ValueEnum, value_parser};
+
 pub use self::dashboard::{Prune, Runs, RunsAction, Serve};
 pub use self::drafting::{Drafting, Init, Lang, Mcp, Record, Template};
 pub use self::models::{
@@ -20,13 +28,6 @@ pub use self::shipping::{
     Check, Comment, Gate, Neatlogs, Notify, Provenance, Readback, Reports, Shield, Shipping,
 };
 pub use self::watching::{Bench, Cases, Learn, OneCase, Release, Watch, WatchAction};
-use bulwark_campaign::shard::Slice;
-use bulwark_core::fault::Group;
-use bulwark_core::limits::{
-    MAX_INJECTIONS, MAX_JOBS, MAX_LIVE_CALLS, MAX_SCENARIOS, MAX_SCHEDULES, MAX_TRIALS, MAX_TRIES,
-};
-use bulwark_core::seed::MAX_SEED;
-use clap::{Parser, Subcommand, ValueEnum, value_parser};
 
 const MAX_SLO: f64 = 0.999_999;
 const EXIT_CODES: &str = "Exit codes: 0 every rule held, or the fix is proven; 1 a rule broke, the fix is not proven, the gate blocks, or a search ran out of time; \
@@ -104,9 +105,9 @@ pub enum Command {
     Schema(Schema),
     /// Print a shell's completions
     Completions(Completions),
-    #[command(name = bulwark_wire::SUPERVISE_COMMAND, hide = true)]
+    #[command(name = bulwark_native::SUPERVISE_COMMAND, hide = true)]
     Supervise,
-    #[command(name = bulwark_wire::MOUNTED_COMMAND, hide = true)]
+    #[command(name = bulwark_native::MOUNTED_COMMAND, hide = true)]
     Mounted { mounts: String, program: String, arguments: Vec<String> },
 }
 

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use bulwark_campaign::audit::Pass;
-use bulwark_core::limits::{MAX_COMPARED_TRIALS, MAX_GENERATED, MAX_INJECTIONS};
+use bulwark_audit::Pass;
+use bulwark_common::limits::{MAX_COMPARED_TRIALS, MAX_GENERATED, MAX_INJECTIONS};
 use clap::{ValueEnum, value_parser};
 
 use super::{Attack, Run};
@@ -135,7 +135,7 @@ pub struct SelfChaos {
     #[command(flatten)]
     pub run: Run,
     /// The seed that every trial's seed derives from
-    #[arg(long, value_name = "S", default_value_t = 42, value_parser = value_parser!(u64).range(..=bulwark_core::seed::MAX_SEED))]
+    #[arg(long, value_name = "S", default_value_t = 42, value_parser = value_parser!(u64).range(..=bulwark_common::seed::MAX_SEED))]
     pub seed: u64,
 }
 

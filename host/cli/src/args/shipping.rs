@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use bulwark_core::limits::{MAX_COMPARED_TRIALS, MAX_GATE_TASKS, MAX_RUN_ID_CHARS, MAX_SHIELD_RUNS};
-use bulwark_core::text::is_plain_id;
-use bulwark_courier::project::check_key;
+use bulwark_common::limits::{MAX_COMPARED_TRIALS, MAX_GATE_TASKS, MAX_RUN_ID_CHARS, MAX_SHIELD_RUNS};
+use bulwark_common::text::is_plain_id;
+use bulwark_publish::project::check_key;
 use clap::{ArgGroup, value_parser};
 
 use super::{Attack, ModelChoice};

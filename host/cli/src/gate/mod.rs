@@ -5,18 +5,19 @@ mod sides;
 use std::path::Path;
 
 use anyhow::Result;
-use bulwark_campaign::gate::{self, Decision, Grader, Plan, Revision, Terms};
-use bulwark_core::InputError;
-use bulwark_core::files::Files;
-use bulwark_core::limits::MAX_IMPORT_BYTES;
+use bulwark_common::InputError;
+use bulwark_common::files::Files;
+use bulwark_common::limits::MAX_IMPORT_BYTES;
 use bulwark_core::target::MANIFEST;
-use bulwark_draft::tasks::{self, Traffic};
-use bulwark_git::Repository;
+use bulwark_gate::{Decision, Grader, Plan, Revision, Terms};
+use bulwark_import::tasks;
+use bulwark_import::tasks::Traffic;
 use bulwark_llm::{Client, Role};
+use bulwark_publish::git::Repository;
 use bulwark_report::chat::Summary;
 use bulwark_report::command::Commands;
-use bulwark_report::store::{RunId, Store};
-use bulwark_report::{folder, junit, page};
+use bulwark_report::{junit, page};
+use bulwark_store::{RunId, Store, run_files};
 
 use crate::delivery::{Notifier, Report};
 use crate::opening::Opening;
@@ -85,7 +86,7 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
         groups: attack.groups(),
         has_traffic: traffic.is_some(),
         left_out,
-        may_go_live: !common.outside.offline && (common.outside.live || !change.target.is_hermetic()),
+        may_go_live: !common.outside.offline && (common.outside.live || !change.target.is_sandboxed()),
         changed_files: repository
             .changes_since(&unpacked.commit, &[".", change.target.agent.workdir.as_deref().unwrap_or(".")])?,
         trend: store.trend(&change.target.name),
@@ -95,22 +96,22 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
             .zip(args.grade)
             .map(|(client, pairs)| Grader { client, pairs: pairs as usize }),
     };
-    let gated = gate::run(&base, change, terms, plan)?;
+    let gated = bulwark_gate::run(&base, change, terms, plan)?;
 
     let kept =
-        traffic.as_ref().map(|_| store.run_folder(&id.name).join(folder::TASKS).to_string_lossy().into());
+        traffic.as_ref().map(|_| store.run_folder(&id.name).join(run_files::TASKS).to_string_lossy().into());
     let commands = Commands { traffic: kept, ..session.commands.clone() };
     let page = page::gate(&gated, &commands);
     session.print(&gated, |_| page.terminal())?;
     let report = Report {
         command: id.command,
-        json: folder::json(&gated)?,
+        json: run_files::json(&gated)?,
         markdown: page.markdown(),
         junit: junit::gate(&gated, &commands, args.strict)?,
         summary: Summary::of_gate(&gated),
     };
     let mut files = report.files();
-    files.extend(traffic.map(|sample| (folder::TASKS.into(), tasks::to_lines(&sample))));
+    files.extend(traffic.map(|sample| (run_files::TASKS.into(), tasks::to_lines(&sample))));
     session.save(&store, id, attack.seed, &change.original, files, gated.verdict.name())?;
     report.deliver(&session, &args.reports, &notifier)?;
     if gated.verdict == Decision::Inconclusive {

@@ -6,15 +6,17 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::Result;
-use bulwark_campaign::Mounts;
-use bulwark_campaign::installs::{self, LocalInstall, is_virtualenv};
-use bulwark_core::files::is_code;
-use bulwark_core::limits::MAX_NOTE_CHARS;
+use bulwark_common::InputError;
+use bulwark_common::files::is_code;
+use bulwark_common::limits::MAX_NOTE_CHARS;
+use bulwark_common::text::{clip, one_line};
+use bulwark_core::Target;
 use bulwark_core::target::Program;
-use bulwark_core::text::{clip, one_line};
-use bulwark_core::{InputError, Target};
-use bulwark_git::{Base, Repository};
-use bulwark_wire::INHERITED_VARIABLES;
+use bulwark_core::variables::INHERITED_VARIABLES;
+use bulwark_native::Mounts;
+use bulwark_publish::git::{Base, Repository};
+use bulwark_runner::installs;
+use bulwark_runner::installs::{LocalInstall, is_virtualenv};
 use serde_json::Value;
 
 use crate::session;
@@ -43,7 +45,7 @@ pub fn prepare(
     base: &Target,
     change: &Target,
 ) -> Result<Option<Mounts>> {
-    if base.is_hermetic() && change.is_hermetic() {
+    if base.is_sandboxed() && change.is_sandboxed() {
         return Ok(None);
     }
     let supervisor = session::own_program()?;

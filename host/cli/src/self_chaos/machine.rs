@@ -3,16 +3,16 @@
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use bulwark_campaign::audit::{self, Context, Pass};
-use bulwark_campaign::blue::PlaybookFixer;
-use bulwark_campaign::fix::FixResult;
-use bulwark_courier::collector::Collector;
-use bulwark_report::folder;
+use bulwark_audit::{Context, Pass};
+use bulwark_fix::FixResult;
+use bulwark_fix::blue::PlaybookFixer;
+use bulwark_publish::collector::Collector;
 use bulwark_report::self_chaos::Scenario;
-use bulwark_report::store::{AUDITS, RunId, Store};
+use bulwark_store::{AUDITS, RunId, Store, run_files};
 use serde_json::{Value, json};
 
 use super::{Lab, TRIALS, essence};
@@ -24,7 +24,7 @@ impl Lab {
     }
 
     fn audit(&self, store: &Store) -> Result<Value> {
-        let plan = audit::Plan {
+        let plan = bulwark_audit::Plan {
             packs: Vec::new(),
             seed: self.seed,
             trials: TRIALS,
@@ -37,15 +37,16 @@ impl Lab {
             start_clock: &|| Box::new(|| 0.0),
         };
         let arena = &self.session.arena;
-        Ok(json!(audit::run(arena, &plan, &store.shelf(AUDITS, &arena.target.name))?))
+        Ok(json!(bulwark_audit::run(arena, &plan, &store.shelf(AUDITS, &arena.target.name), &|_| {})?))
     }
 
     /// Runs the loop and saves it. Returns the run's folder, and the result as that holds it.
     fn fix_and_save(&self, store: &Store) -> Result<(PathBuf, Value)> {
-        let files = [(folder::RESULT.into(), essence(&self.fix(&mut PlaybookFixer::default())?).to_string())];
+        let files =
+            [(run_files::RESULT.into(), essence(&self.fix(&mut PlaybookFixer::default())?).to_string())];
         let record = self.session.record(RunId::new("fix"), self.seed, &self.session.arena.original)?;
         let path = self.session.shelve(store, &record, files.into(), "proven")?;
-        let saved = serde_json::from_slice(&std::fs::read(path.join(folder::RESULT))?)?;
+        let saved = serde_json::from_slice(&std::fs::read(path.join(run_files::RESULT))?)?;
         Ok((path, saved))
     }
 }

@@ -4,20 +4,21 @@ mod machine;
 mod model;
 
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use bulwark_campaign::blue::{Fixer, PlaybookFixer};
-use bulwark_campaign::event::Event;
-use bulwark_campaign::fix::{self, FixResult, Plan};
-use bulwark_campaign::judge::{OverheadLimits, Standard};
-use bulwark_campaign::red::Red;
-use bulwark_core::files::Files;
-use bulwark_core::temp::TempFolder;
-use bulwark_core::{InputError, SCHEMA};
+use bulwark_common::files::Files;
+use bulwark_common::temp::TempFolder;
+use bulwark_common::{InputError, SCHEMA};
+use bulwark_fix::blue::{Fixer, PlaybookFixer};
+use bulwark_fix::judge::{OverheadLimits, Standard};
+use bulwark_fix::{FixEvent, FixResult, Plan};
+use bulwark_red::Red;
 use bulwark_report::self_chaos::{Scenario, SelfChaos};
 use bulwark_report::{page, terminal};
+use bulwark_runner::event::Event;
 use serde_json::{Value, json};
 
 use crate::args::{self, Common};
@@ -38,17 +39,26 @@ struct Watch {
 
 impl Watch {
     fn observe(&self, event: &Event) {
-        let recovery = match event {
+        match event {
             // Unlike `panic!`, it prints nothing.
             Event::Trial { .. } if self.is_armed.swap(false, Relaxed) => {
                 std::panic::resume_unwind(Box::new("injected"))
             }
-            Event::Recovered { what } => (*what).into(),
-            Event::Judged(attempt) if attempt.trials == 0 && !attempt.proposal.fixes.is_empty() => {
-                attempt.reasons.join(" ")
-            }
-            _ => return,
-        };
+            Event::Recovered { what } => self.note((*what).into()),
+            _ => {}
+        }
+    }
+
+    fn observe_fix(&self, event: &FixEvent) {
+        if let FixEvent::Judged(attempt) = event
+            && attempt.trials == 0
+            && !attempt.proposal.fixes.is_empty()
+        {
+            self.note(attempt.reasons.join(" "));
+        }
+    }
+
+    fn note(&self, recovery: String) {
         self.recoveries.lock().expect("no holder panics").push(recovery);
     }
 
@@ -98,7 +108,7 @@ impl Lab {
         };
         let opening = Opening::new(common, selection)?;
         let target = opening.load(Some(files))?;
-        if !target.is_hermetic() || target.has_live_model() {
+        if !target.is_repeatable() || target.has_live_model() {
             return Ok(None);
         }
         let session = Session { export: None, ..opening.session(target)? };
@@ -129,10 +139,11 @@ impl Lab {
     }
 
     fn fix(&self, fixer: &mut dyn Fixer) -> Result<FixResult> {
-        Ok(fix::run(
+        Ok(bulwark_fix::run(
             &self.session.arena,
             &Plan { seed: self.seed, trials: TRIALS, standard: STANDARD },
             fixer,
+            &|event| self.watch.observe_fix(event),
         )?
         .0)
     }

@@ -2,15 +2,21 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use bulwark_campaign::blue::{Lineup, ModelFixer, PlaybookFixer};
-use bulwark_campaign::fix::FixResult;
-use bulwark_campaign::packs;
-use bulwark_llm::Protocol::{self, ChatCompletions, Messages};
-use bulwark_llm::{Client, Faulted, Ledger, Role, Script};
+use bulwark_common::files::{Embedded, Files};
+use bulwark_core::fault::Part;
+use bulwark_core::target::{Layer, MANIFEST};
+use bulwark_core::trace::Role as PartyRole;
+use bulwark_fix::FixResult;
+use bulwark_fix::blue::{Lineup, ModelFixer, PlaybookFixer};
+use bulwark_llm::Protocol::{ChatCompletions, Messages};
+use bulwark_llm::{CLIENT_MANIFEST, Client, Faulted, Ledger, Protocol, Role, Script};
 use bulwark_report::self_chaos::Scenario;
+use bulwark_runner::packs;
+use bulwark_sim::{Simulator, World};
 use serde_json::{Value, json};
 
 use super::{Lab, essence};
@@ -40,7 +46,7 @@ pub(super) fn scenarios(lab: &Lab, playbook: &FixResult) -> Result<Vec<Scenario>
         Box::new(move |_| answer.clone())
     };
     let run = |protocol, fault: Option<&str>, script, ledger: &Path| -> Result<(bool, Value)> {
-        let transport = Arc::new(packs::faulted_model(simulator.clone(), protocol, fault, script)?);
+        let transport = Arc::new(faulted_model(simulator.clone(), protocol, fault, script)?);
         let client = Client::over(
             transport.clone(),
             Faulted::model(protocol),
@@ -87,4 +93,28 @@ pub(super) fn scenarios(lab: &Lab, playbook: &FixResult) -> Result<Vec<Scenario>
         run(Messages, None, sound(), &blocked).map(|(_, result)| (!blocked.is_dir(), result))
     }));
     Ok(scenarios)
+}
+
+/// Makes a scripted model, with a built-in fault between it and Bulwark's own client.
+fn faulted_model(
+    simulator: Arc<Simulator>,
+    protocol: Protocol,
+    fault: Option<&str>,
+    script: Script,
+) -> Result<Faulted> {
+    const FILES: Embedded = &[(MANIFEST, CLIENT_MANIFEST.as_bytes())];
+    let target = Arc::new(packs::load_target(
+        &simulator,
+        Some(Files::BuiltIn { name: "model-client", files: FILES }),
+        &[],
+    )?);
+    let (world, on) = (
+        World::without_backends(simulator, target.clone()),
+        if protocol == Protocol::Messages { "messages" } else { "chat" },
+    );
+    let parts = fault.map(|name| target.fault(name)).transpose()?.into_iter().flat_map(|fault| &fault.parts);
+    let layers = parts
+        .filter_map(Part::layer)
+        .map(|layer| world.load_layer(&Layer { on: vec![on.into()], ..layer.clone() }, PartyRole::Fault));
+    Faulted::new(target.clone(), &layers.collect::<Result<Vec<_>>>()?, script)
 }

@@ -6,12 +6,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use bulwark_core::limits::MAX_TEXT_FILE_BYTES;
-use bulwark_core::text::count;
-use bulwark_core::{InputError, SCHEMA};
-use bulwark_courier::peer::Peer;
-use bulwark_report::store::Store;
+use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
+use bulwark_common::text::count;
+use bulwark_common::{InputError, SCHEMA};
+use bulwark_publish::peer::Peer;
 use bulwark_report::{page, terminal};
+use bulwark_shield::CONTROL_TOKEN_VARIABLE;
+use bulwark_store::Store;
 use bulwark_watch::case::{Case, Heading, State};
 use bulwark_watch::input::feeds::Feed;
 use bulwark_watch::input::files;
@@ -20,7 +21,6 @@ use bulwark_watch::learn::Learner;
 use bulwark_watch::orders::Shield;
 use bulwark_watch::policy::Policy;
 use bulwark_watch::{Casebook, Settings, Sources};
-use bulwark_wire::shield::CONTROL_TOKEN_VARIABLE;
 use serde_json::json;
 
 use self::outside::{Neatlogs, Remote, Trials};

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use bulwark_core::InputError;
-use bulwark_courier::neatlogs;
-use bulwark_courier::peer::Peer;
+use bulwark_common::InputError;
 use bulwark_llm::{Client, Ledger, Model, Prompt, Role};
+use bulwark_publish::neatlogs;
+use bulwark_publish::peer::Peer;
 use bulwark_report::terminal;
 use bulwark_watch::case::Played;
 use bulwark_watch::incident::{Files, Stage};

@@ -1,5 +1,2 @@
-mod english;
-mod expressions;
-mod scrub;
 mod scrub_properties;
 mod stats;

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use bulwark_common::files::Files;
+use bulwark_common::http::{Head, Headers, Heard, Request};
 use bulwark_core::cassette::Cassette;
-use bulwark_core::files::Files;
-use bulwark_core::http::{Head, Headers, Request};
-use bulwark_core::scrub::Scrubber;
-use bulwark_core::tape::{Call, Heard, Tape};
+use bulwark_core::tape::{Call, Tape};
+use bulwark_redact::Scrubber;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};

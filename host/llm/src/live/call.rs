@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Result, anyhow};
-use bulwark_core::http::{Headers, Request};
-use bulwark_core::limits::{MAX_MODEL_TOKENS, MAX_NAME_CHARS};
+use bulwark_common::InputError;
+use bulwark_common::http::{Headers, Heard, Request};
+use bulwark_common::limits::{MAX_MODEL_TOKENS, MAX_NAME_CHARS};
+use bulwark_common::text::{clip, one_line};
 use bulwark_core::route::strip_base;
-use bulwark_core::scrub::{Scrubber, names_a_secret, remember_secret};
-use bulwark_core::tape::Heard;
 use bulwark_core::target::Api;
-use bulwark_core::text::{clip, one_line};
-use bulwark_core::{InputError, Target, usage};
-use bulwark_wire::Upstream;
+use bulwark_core::{Target, usage};
+use bulwark_http::upstream::Upstream;
+use bulwark_redact::{Scrubber, names_a_secret, remember_secret};
 
 use super::meter::Meter;
 use super::samples::Sample;

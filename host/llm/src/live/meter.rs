@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use bulwark_core::InputError;
-use bulwark_core::http::Request;
+use bulwark_common::InputError;
+use bulwark_common::http::{Heard, Request};
+use bulwark_common::text::count;
 use bulwark_core::live::Live;
-use bulwark_core::tape::{Heard, Take};
-use bulwark_core::text::count;
+use bulwark_core::tape::Take;
 use bulwark_core::usage::{self, BYTES_PER_TOKEN, Tokens, reported};
 
 use super::samples::Sample;

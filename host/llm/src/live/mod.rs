@@ -9,10 +9,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
+use bulwark_common::http::Reply;
+use bulwark_common::seed::Digest;
 use bulwark_core::Target;
-use bulwark_core::http::Reply;
 use bulwark_core::route::Routed;
-use bulwark_core::seed::Digest;
 use bulwark_core::tape::Take;
 use bulwark_sim::Models;
 

@@ -5,15 +5,16 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
-use bulwark_core::files::Files;
-use bulwark_core::http::{Reply, Request};
+use bulwark_common::InputError;
+use bulwark_common::files::Files;
+use bulwark_common::http::{Heard, Reply, Request};
+use bulwark_common::seed::Digest;
+use bulwark_core::Target;
 use bulwark_core::live::Live;
 use bulwark_core::route::Routed;
-use bulwark_core::scrub::{self, Scrubber};
-use bulwark_core::seed::Digest;
-use bulwark_core::tape::{Call, Heard, Take, Tape};
+use bulwark_core::tape::{Call, Take, Tape};
 use bulwark_core::target::Service;
-use bulwark_core::{InputError, Target};
+use bulwark_redact::Scrubber;
 use cap_std::fs::Dir;
 
 const ABOUT: &str = "One sample of a live model, scrubbed.";
@@ -28,7 +29,7 @@ pub struct Sample<'a> {
 
 /// Returns the hash that names a request's sample files. It differs if the stand-ins differ.
 fn key(service: &Service, request: &Request) -> String {
-    let marked = scrub::marked_stand_ins_in(&service.matcher.exact(request));
+    let marked = bulwark_redact::marked_stand_ins_in(&service.matcher.exact(request));
     Digest::of(service.matcher.loose(request) + &String::from_iter(marked)).to_string()
 }
 

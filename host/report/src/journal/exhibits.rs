@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use bulwark_campaign::red::Stage;
+use bulwark_common::limits::{MAX_KEPT_BYTES, MAX_KEPT_PER_FAULT, MAX_KEPT_TRIAL_BYTES};
 use bulwark_core::Target;
-use bulwark_core::limits::{MAX_KEPT_BYTES, MAX_KEPT_PER_FAULT, MAX_KEPT_TRIAL_BYTES};
 use bulwark_core::trace::Trace;
-use bulwark_core::verdict::Verdict;
+use bulwark_rules::verdict::Verdict;
+use bulwark_runner::schedule::Stage;
 use serde_json::Value;
 
 use crate::command::Commands;

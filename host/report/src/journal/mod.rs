@@ -5,18 +5,18 @@ mod exhibits;
 use std::sync::{Mutex, MutexGuard};
 
 use anyhow::Result;
-use bulwark_campaign::event::Event;
-use bulwark_core::SCHEMA;
-use bulwark_core::limits::{MAX_CELLS_PER_ROW, MAX_CELLS_PER_RUN};
-use bulwark_core::scrub::hide_secrets;
+use bulwark_common::SCHEMA;
+use bulwark_common::limits::{MAX_CELLS_PER_ROW, MAX_CELLS_PER_RUN};
 use bulwark_core::trace::Trace;
-use bulwark_core::verdict::{Status, Verdict};
+use bulwark_fix::FixEvent;
+use bulwark_redact::hide_secrets;
+use bulwark_rules::verdict::{Status, Verdict};
+use bulwark_runner::event::Event;
 use serde_json::{Value, json};
 
 use self::exhibits::Exhibits;
 use crate::command::Commands;
 
-pub const JOURNAL: &str = "journal.json";
 /// A row's cells are streamed in about this many parts.
 const PARTS_PER_ROW: usize = 50;
 const PENDING: u8 = b'.';
@@ -111,7 +111,7 @@ impl Journal {
                 state.exhibits.offer(number, seed, target, trace, verdict);
                 return self.mark(state, number, cell(trace, verdict));
             }
-            Event::Baseline(_) | Event::Pass(_) => return,
+            Event::Baseline(_) => return,
             // Streamed but not saved, since the run's own files hold the scorecard.
             Event::Attacked(scorecard) => {
                 return self.feed.iter().for_each(|feed| {
@@ -121,19 +121,27 @@ impl Journal {
                 });
             }
             Event::Asking { model } => return self.send(&json!({"type": "asking", "model": model})),
-            Event::Judged(attempt) => json!({"type": "judged", "fault": attempt.fault, "attempt": attempt}),
-            Event::Covered { fault } => json!({"type": "covered", "fault": fault}),
-            Event::Outlasted(outlasted) => {
+            Event::Recovered { what } => json!({"type": "recovered", "what": what}),
+        };
+        self.keep(state, told);
+    }
+
+    pub fn observe_fix(&self, event: &FixEvent) {
+        let told = match *event {
+            FixEvent::Judged(attempt) => {
+                json!({"type": "judged", "fault": attempt.fault, "attempt": attempt})
+            }
+            FixEvent::Covered { fault } => json!({"type": "covered", "fault": fault}),
+            FixEvent::Outlasted(outlasted) => {
                 json!({"type": "outlasted", "fault": outlasted.fault, "failed": outlasted.failed, "trials": outlasted.trials})
             }
-            Event::Reopened { fault } => json!({"type": "reopened", "fault": fault}),
-            Event::GaveUp { fault } => json!({"type": "gave-up", "fault": fault}),
-            Event::Recovered { what } => json!({"type": "recovered", "what": what}),
-            Event::LastRun { number, trials, held } => {
+            FixEvent::Reopened { fault } => json!({"type": "reopened", "fault": fault}),
+            FixEvent::GaveUp { fault } => json!({"type": "gave-up", "fault": fault}),
+            FixEvent::LastRun { number, trials, held } => {
                 json!({"type": "last-run", "number": number, "trials": trials, "held": held})
             }
         };
-        self.keep(state, told);
+        self.keep(&mut self.state(), told);
     }
 
     /// Renders the contents of [`JOURNAL`]. `commands` builds the replay commands for a given fault.

@@ -3,8 +3,8 @@
 mod postmortem;
 mod pull_request;
 
-use bulwark_campaign::fix::FixResult;
-use bulwark_core::text::{clip, one_line};
+use bulwark_common::text::{clip, one_line};
+use bulwark_fix::FixResult;
 
 pub use self::postmortem::{Origins, postmortem};
 pub use self::pull_request::pull_request;

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bulwark_campaign::arena::Build;
-use bulwark_campaign::fix::{Attempt, FixResult};
-use bulwark_campaign::red::BlastRadius;
-use bulwark_campaign::scorecard::{FaultScore, Score};
-use bulwark_core::text::count;
-use bulwark_git::Provenance;
+use bulwark_common::text::count;
+use bulwark_fix::{Attempt, FixResult};
+use bulwark_publish::git::Provenance;
+use bulwark_red::BlastRadius;
+use bulwark_runner::arena::Build;
+use bulwark_runner::scorecard::{FaultScore, Score};
 
 use super::{block, blocks, list, prose, table, text};
 use crate::command::Commands;
@@ -124,7 +124,7 @@ fn what_broke(result: &FixResult, fault: &FaultScore, commands: &Commands) -> St
         score.goal_met
     );
     if let Some((money, amount)) = result.before.money_at_risk.as_ref().zip(score.money_at_risk) {
-        let at_risk = bulwark_campaign::scorecard::MoneyAtRisk { amount, ..money.clone() };
+        let at_risk = bulwark_runner::scorecard::MoneyAtRisk { amount, ..money.clone() };
         section += &format!("Money at risk: {}.\n", text(&format::money(&at_risk)));
     }
     let rules = score.rules_broken.iter().map(|broken| vec![text(&broken.rule), broken.trials.to_string()]);

@@ -1,9 +1,9 @@
 //! The description of the pull request for a `fix` run.
 
-use bulwark_campaign::fix::FixResult;
-use bulwark_campaign::scorecard::{FaultScore, Scorecard};
+use bulwark_common::text::count;
 use bulwark_core::Target;
-use bulwark_core::text::count;
+use bulwark_fix::FixResult;
+use bulwark_runner::scorecard::{FaultScore, Scorecard};
 
 use super::{list, prose, risks, table, text};
 use crate::command::Commands;

@@ -7,14 +7,14 @@ mod trial;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 
-use bulwark_campaign::baseline;
-use bulwark_campaign::event::Event;
+use bulwark_fix::{FixEvent, baseline};
+use bulwark_runner::event::Event;
+use bulwark_store::RunRecord;
 use opentelemetry_proto::tonic::trace::v1::Span;
 
 pub use self::readback::Readback;
 use self::span::{Describe, Ids, hex, now_ns};
 use self::trial::Sampled;
-use crate::store::RunRecord;
 
 const MOST_TRIALS: usize = 300;
 const MOST_OTHER_SPANS: usize = 5_000;
@@ -131,15 +131,24 @@ impl Tracer {
         }
     }
 
-    pub fn observe(&self, event: &Event) {
+    pub fn observe_fix(&self, event: &FixEvent) {
         match *event {
-            Event::Batch { purpose, fault, .. } => self.begin_set(purpose, fault),
-            Event::Judged(attempt) => self.verdict(
+            FixEvent::Judged(attempt) => self.verdict(
                 &format!("verdict {}", attempt.fix),
                 attempt.accepted,
                 Some(&attempt.fault),
                 &attempt.reasons,
             ),
+            FixEvent::LastRun { number, held, .. } => {
+                self.verdict(&format!("last run {number}"), held, None, &[])
+            }
+            _ => {}
+        }
+    }
+
+    pub fn observe(&self, event: &Event) {
+        match *event {
+            Event::Batch { purpose, fault, .. } => self.begin_set(purpose, fault),
             Event::Recovered { what } => {
                 let (mut state, mut span) =
                     (self.state(), self.ids.span("recovery", &self.root.span_id, now_ns()));
@@ -147,9 +156,6 @@ impl Tracer {
                 if state.has_room() {
                     state.done.push(span);
                 }
-            }
-            Event::LastRun { number, held, .. } => {
-                self.verdict(&format!("last run {number}"), held, None, &[])
             }
             Event::Trial { number, seed, target, trace, verdict } => {
                 let mut state = self.state();
@@ -161,7 +167,7 @@ impl Tracer {
                 if is_full || kept.range(..number).count() == most {
                     return;
                 }
-                let real_ns = if target.is_hermetic() { 0 } else { trace.elapsed_ms * 1_000_000 };
+                let real_ns = if target.has_virtual_time() { 0 } else { trace.elapsed_ms * 1_000_000 };
                 let start_ns = now_ns().saturating_sub(real_ns).max(set.span.start_time_unix_nano);
                 let scrubber = self.with_content.then(|| trial::scrubber(trace));
                 let mut spans = Sampled { ids: &self.ids, target, trace, verdict, start_ns, scrubber }

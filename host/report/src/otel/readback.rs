@@ -1,8 +1,8 @@
 //! Finds the trials in a trace fetched from a trace store. This is what `readback --json` prints.
 
-use bulwark_campaign::rerun::Recorded;
-use bulwark_core::SCHEMA;
-use bulwark_core::seed::MAX_SEED;
+use bulwark_common::SCHEMA;
+use bulwark_common::seed::MAX_SEED;
+use bulwark_fix::rerun::Recorded;
 use serde::Serialize;
 use serde_json::Value;
 

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_core::http::Effect;
-use bulwark_core::scrub::Scrubber;
+use bulwark_common::http::Effect;
+use bulwark_common::text::clip;
 use bulwark_core::target::Api;
-use bulwark_core::text::clip;
 use bulwark_core::trace::{Call, CallEnd, Happening, Role, Trace};
-use bulwark_core::verdict::Verdict;
 use bulwark_core::{Target, usage};
+use bulwark_redact::Scrubber;
+use bulwark_rules::verdict::Verdict;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 use serde_json::json;

@@ -1,8 +1,8 @@
 //! The reports of an audit: its status, its findings, and the full report.
 
-use bulwark_campaign::audit::{Discarded, Listed, Opinion, Report, Severity, Status};
+use bulwark_audit::{Discarded, Listed, Opinion, Report, Severity, Status};
+use bulwark_common::text::count;
 use bulwark_core::conclusion::Showing;
-use bulwark_core::text::count;
 
 use super::{Block, Page};
 

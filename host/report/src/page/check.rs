@@ -1,8 +1,8 @@
 //! The report of `check`: the comparison with the baseline, and the regression tests.
 
-use bulwark_campaign::baseline::{ComparedScore, Comparison, Counts, Status};
-use bulwark_campaign::guard::CheckReport;
-use bulwark_core::text::count;
+use bulwark_common::text::count;
+use bulwark_fix::baseline::{ComparedScore, Comparison, Counts, Status};
+use bulwark_fix::guard::CheckReport;
 
 use super::{Block, ITEMS_LISTED, Page};
 use crate::command::Commands;

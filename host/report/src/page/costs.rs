@@ -1,6 +1,6 @@
 //! The report of `costs`: tables of measured, assumed and derived figures.
 
-use bulwark_core::text::count;
+use bulwark_common::text::count;
 
 use super::{Block, Page};
 use crate::costs::{Costs, ModelPrice, Row};

@@ -1,7 +1,7 @@
 //! The report of `gate`: how a change compares with its base.
 
-use bulwark_campaign::gate::{EarlierGate, ErrorKind, Finding, GateReport, Measured, NewError, Scope};
-use bulwark_core::text::count;
+use bulwark_common::text::count;
+use bulwark_gate::{EarlierGate, ErrorKind, Finding, GateReport, Measured, NewError, Scope};
 
 use super::{Block, Page};
 use crate::command::Commands;

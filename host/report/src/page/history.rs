@@ -1,7 +1,7 @@
 //! The reports of where a source line came from, and of what an exported trace holds.
 
-use bulwark_core::text::count;
-use bulwark_git::Provenance;
+use bulwark_common::text::count;
+use bulwark_publish::git::Provenance;
 
 use super::{Block, Page};
 use crate::command::Commands;

@@ -1,10 +1,10 @@
 //! The reports of generated faults, compiled rules, the model leaderboard and self-chaos.
 
-use bulwark_campaign::compiler::Compilation;
-use bulwark_campaign::generate::Generation;
-use bulwark_campaign::leaderboard::{Leaderboard, Standing};
-use bulwark_core::manifest::RULES_LOCK;
-use bulwark_core::text::count;
+use bulwark_common::text::count;
+use bulwark_generate::checks::Compilation;
+use bulwark_generate::faults::Generation;
+use bulwark_manifest::RULES_LOCK;
+use bulwark_red::leaderboard::{Leaderboard, Standing};
 
 use super::{Block, Page};
 use crate::command::Commands;

@@ -1,8 +1,8 @@
 //! Tells the user what merging a run's patch changes, and how to deploy its fixes.
 
-use bulwark_campaign::fix::FixResult;
 use bulwark_core::Target;
 use bulwark_core::target::{Layer, Program};
+use bulwark_fix::FixResult;
 
 use super::{Block, Page};
 use crate::command::Commands;

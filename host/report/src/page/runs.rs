@@ -1,8 +1,9 @@
 //! What `runs` prints.
 
+use bulwark_store::Listed;
+
 use super::{Block, Page};
 use crate::format::percent;
-use crate::store::Listed;
 
 pub fn runs(title: String, runs: &[Listed]) -> Page {
     let row = |run: &Listed| {

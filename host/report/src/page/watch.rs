@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use bulwark_core::text::{clip, count};
+use bulwark_common::text::{clip, count};
 use bulwark_watch::bench::{Report, Share};
 use bulwark_watch::case::{Case, Confirmation, Heading, Played};
 

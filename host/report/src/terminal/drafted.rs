@@ -1,8 +1,8 @@
 //! The terminal output of `record` and `init`: the target that they drafted.
 
-use bulwark_core::http::Effect;
-use bulwark_core::scrub::{Leftover, Likeness};
-use bulwark_core::text::{count, one_line};
+use bulwark_common::http::Effect;
+use bulwark_common::text::{count, one_line};
+use bulwark_redact::{Leftover, Likeness};
 use console::{measure_text_width, style};
 
 use super::{command, detail, heading, mark};

@@ -1,7 +1,7 @@
 //! The terminal output of `explore`.
 
-use bulwark_campaign::explore::{ExhaustiveReport, Exploration, Finding, Outcome, SwarmReport};
-use bulwark_core::text::{count, one_line};
+use bulwark_common::text::{count, one_line};
+use bulwark_explore::{ExhaustiveReport, Exploration, Finding, Outcome, SwarmReport};
 use console::style;
 
 use super::{command, detail, heading, mark, warning_lines};

@@ -1,6 +1,6 @@
 //! The terminal output of `faults` and `rules`.
 
-use bulwark_core::text::{NAMES_LISTED, count, listed, one_line};
+use bulwark_common::text::{NAMES_LISTED, count, listed, one_line};
 use console::{Alignment, measure_text_width, pad_str, style};
 
 use super::{detail, heading};

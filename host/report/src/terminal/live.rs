@@ -4,9 +4,9 @@ use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, Once};
 
-use bulwark_campaign::event::Event;
-use bulwark_campaign::fix::Attempt;
-use bulwark_core::text::{clip, count, one_line};
+use bulwark_common::text::{clip, count, one_line};
+use bulwark_fix::{Attempt, FixEvent};
+use bulwark_runner::event::Event;
 use console::style;
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -68,18 +68,22 @@ impl Live {
                 ));
             }),
             Event::Baseline(_) | Event::Row { .. } => {}
-            Event::Pass(pass) => self.note(&format!("pass {}: {}", pass.number(), pass.name())),
             Event::Asking { model } => self.bar.set_message(format!("asking {model}")),
             Event::Recovered { what } => self.bar.suspend(|| warn(what)),
             Event::Attacked(card) => self
                 .commands
                 .iter()
                 .for_each(|commands| self.bar.suspend(|| print(&scorecard(card, commands)))),
-            Event::Judged(attempt) => self.tell_of(&attempt.fault, &judged(attempt)),
-            Event::Covered { fault } => {
+        }
+    }
+
+    pub fn show_fix(&self, event: &FixEvent) {
+        match *event {
+            FixEvent::Judged(attempt) => self.tell_of(&attempt.fault, &judged(attempt)),
+            FixEvent::Covered { fault } => {
                 self.tell_of(fault, &format!("    {} the fixes so far hold against it\n", mark(true)))
             }
-            Event::Outlasted(outlasted) => {
+            FixEvent::Outlasted(outlasted) => {
                 let (failed, trials, fixes) =
                     (outlasted.failed, outlasted.trials, outlasted.fixes.join("; "));
                 let detail = style(format!("{failed} of {trials} failures remain with: {fixes}")).dim();
@@ -88,13 +92,13 @@ impl Live {
                     &format!("    {} the fixes so far do not hold against it\n      {detail}\n", mark(false)),
                 )
             }
-            Event::Reopened { fault } => {
+            FixEvent::Reopened { fault } => {
                 self.tell_of(fault, &format!("    {} it failed again, and is reopened\n", mark(false)))
             }
-            Event::GaveUp { fault } => {
+            FixEvent::GaveUp { fault } => {
                 self.tell_of(fault, &format!("    {} Blue has no ideas left\n", mark(false)))
             }
-            Event::LastRun { number, trials, held } => {
+            FixEvent::LastRun { number, trials, held } => {
                 let (trials, result) = (count(trials, "trial"), if held { "held" } else { "are not proven" });
                 self.tell(
                     &format!(

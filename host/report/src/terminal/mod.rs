@@ -12,10 +12,11 @@ mod table;
 mod trial;
 mod verdict;
 
-use bulwark_core::conclusion::{Conclusion, Showing};
-use bulwark_core::scrub::{without_known_secrets, without_secrets};
-use bulwark_core::text::one_line;
 use std::io::Write;
+
+use bulwark_common::text::one_line;
+use bulwark_core::conclusion::{Conclusion, Showing};
+use bulwark_redact::{without_known_secrets, without_secrets};
 
 pub use self::drafted::drafted;
 pub use self::explore::explore;
@@ -63,7 +64,7 @@ fn heading(title: &str) -> String {
 
 /// Formats one labelled fact, indented under the item above it.
 fn detail(label: &str, text: &str) -> String {
-    format!("    {} {}\n", console::style(format!("{label:<9}")).dim(), bulwark_core::text::one_line(text))
+    format!("    {} {}\n", console::style(format!("{label:<9}")).dim(), bulwark_common::text::one_line(text))
 }
 
 /// Formats a labelled command for the user to copy. Unlike `detail`, it keeps whitespace as it is.
@@ -73,7 +74,7 @@ fn command(label: &str, command: &str) -> String {
 
 fn warning_lines(warnings: impl Iterator<Item = String>) -> String {
     let line = |warning: String| {
-        format!("  {} {}\n", console::style("warning:").yellow(), bulwark_core::text::one_line(&warning))
+        format!("  {} {}\n", console::style("warning:").yellow(), bulwark_common::text::one_line(&warning))
     };
     let lines: String = warnings.map(line).collect();
     if lines.is_empty() { lines } else { format!("\n{lines}") }
@@ -109,7 +110,7 @@ pub fn spent(spent: &bulwark_llm::Spent) -> String {
         "As {}, {} took {}: {} tokens in and {} out, or {}{}.",
         spent.role,
         spent.model,
-        bulwark_core::text::count(spent.calls, "call"),
+        bulwark_common::text::count(spent.calls, "call"),
         spent.input_tokens,
         spent.output_tokens,
         crate::format::dollars(spent.dollars()),

@@ -1,6 +1,6 @@
 //! Renders a [`Page`] for the terminal.
 
-use bulwark_core::text::{clip, one_line};
+use bulwark_common::text::{clip, one_line};
 use console::style;
 
 use super::heading;

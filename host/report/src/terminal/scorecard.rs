@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use bulwark_campaign::scorecard::{Score, Scorecard};
-use bulwark_campaign::shard::ShardReport;
-use bulwark_core::text::{count, one_line};
+use bulwark_common::text::{count, one_line};
+use bulwark_red::shard::ShardReport;
+use bulwark_runner::scorecard::{Score, Scorecard};
 use console::style;
 
 use super::table::table;

@@ -1,6 +1,6 @@
 //! The terminal output of `init` from a template, `build` and `doctor`.
 
-use bulwark_core::text::one_line;
+use bulwark_common::text::one_line;
 use console::style;
 
 use super::{command, detail, heading, mark};

@@ -1,8 +1,8 @@
 //! One trial's timeline, alone or beside another's.
 
-use bulwark_core::text::{clip, one_line};
+use bulwark_common::text::{clip, one_line};
 use bulwark_core::trace::Role;
-use bulwark_core::verdict::Status;
+use bulwark_rules::verdict::Status;
 use console::{Alignment, Style, measure_text_width, pad_str, style};
 
 use super::{heading, mark};

@@ -1,10 +1,10 @@
 //! The terminal output of `fix`, `check` and `replay-failures`.
 
-use bulwark_campaign::fix::FixResult;
-use bulwark_campaign::guard::CheckReport;
-use bulwark_campaign::rerun::{Rerun, RerunReport, Status};
-use bulwark_campaign::scorecard::{Score, Scorecard};
-use bulwark_core::text::{count, one_line};
+use bulwark_common::text::{count, one_line};
+use bulwark_fix::FixResult;
+use bulwark_fix::guard::CheckReport;
+use bulwark_fix::rerun::{Rerun, RerunReport, Status};
+use bulwark_runner::scorecard::{Score, Scorecard};
 use console::style;
 
 use super::scorecard::{findings, sign};

@@ -1,11 +1,11 @@
 //! An agent that is a Wasm component: one that exports `run`, or a plain WASI program.
 
 use anyhow::{Result, anyhow};
-use bulwark_core::files::Files;
-use bulwark_core::limits::MAX_NOTE_CHARS;
-use bulwark_core::seed::Digest;
+use bulwark_common::files::Files;
+use bulwark_common::limits::MAX_NOTE_CHARS;
+use bulwark_common::seed::Digest;
+use bulwark_common::text::clip;
 use bulwark_core::target::Tools;
-use bulwark_core::text::clip;
 use bulwark_core::trace::{Ending, Outcome};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
@@ -170,7 +170,7 @@ impl ComponentAgent {
 }
 
 impl Agent for ComponentAgent {
-    fn is_hermetic(&self) -> bool {
+    fn has_virtual_time(&self) -> bool {
         true
     }
 

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use bulwark_core::files::Files;
-use bulwark_core::limits::MAX_GRANTED_BYTES;
-use bulwark_core::seed::{Digest, Hasher};
-use bulwark_core::source::Origin;
-use bulwark_core::temp::TempFolder;
+use bulwark_common::files::Files;
+use bulwark_common::limits::MAX_GRANTED_BYTES;
+use bulwark_common::seed::{Digest, Hasher};
+use bulwark_common::source::Origin;
+use bulwark_common::temp::TempFolder;
 use futures::FutureExt;
 use wasmtime::StoreContextMut;
 use wasmtime::component::{Linker, Resource, ResourceType};

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use bulwark_core::limits::MAX_HEADER_BYTES;
+use bulwark_common::http::Chunks;
+use bulwark_common::limits::MAX_HEADER_BYTES;
 use futures::{StreamExt, stream};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
@@ -11,7 +12,6 @@ use wasmtime_wasi_http::{
 };
 
 use super::Port;
-use crate::message::Chunks;
 use crate::sandbox::Sandbox;
 
 pub struct Http {

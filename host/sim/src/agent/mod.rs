@@ -6,16 +6,15 @@ mod http;
 mod port;
 
 use anyhow::Result;
-use bulwark_core::seed::Digest;
+use bulwark_common::seed::Digest;
 use bulwark_core::trace::Ending;
 use futures::future::LocalBoxFuture;
 
 pub use self::port::Port;
 
 pub trait Agent: Send + Sync {
-    /// Whether the agent runs in virtual time, and behaves the same on the same seed.
-    /// If not, it runs in real time, which starts at its first request.
-    fn is_hermetic(&self) -> bool;
+    /// Whether the agent runs in virtual time. If not, its real time starts at its first request.
+    fn has_virtual_time(&self) -> bool;
 
     /// The hashes of the agent's file and of its granted folder, if it is a component.
     fn pins(&self) -> Vec<(&str, Digest)> {

@@ -4,15 +4,16 @@ use std::pin::{Pin, pin};
 use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, ready};
 
+use bulwark_common::http::{Chunks, Disconnected, Effect, Headers, Request};
 use bulwark_core::Target;
-use bulwark_core::http::{Effect, Headers, Request};
 use bulwark_core::route::Routed;
 use bulwark_core::trace::{Call, CallEnd, Happening, Party, Role, first_gap};
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 use http_body_util::BodyExt;
 
-use crate::message::{self, Body, Chunks, Disconnected, Responder, Response};
+use crate::message;
+use crate::message::{Body, Responder, Response};
 use crate::trial::Trial;
 
 pub static AGENT: LazyLock<Party> = LazyLock::new(|| Party { role: Role::Agent, name: "agent".into() });

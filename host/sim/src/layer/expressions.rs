@@ -4,10 +4,12 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use bulwark_core::expr::{Expression, Scope};
-use bulwark_core::http::Head;
-use bulwark_core::limits::MAX_LAYER_EXPRESSION_COST;
-use bulwark_core::{InputError, Target, view};
+use bulwark_common::InputError;
+use bulwark_common::http::Head;
+use bulwark_common::limits::MAX_LAYER_EXPRESSION_COST;
+use bulwark_core::Target;
+use bulwark_expr::{Expression, Scope};
+use bulwark_rules::view;
 use serde_json::{Map, Value};
 
 use super::imports::LayerState;

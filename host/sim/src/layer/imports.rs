@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use bulwark_core::limits::{LAYER_REQUEST_FACTOR, MAX_NOTE_CHARS};
+use bulwark_common::http::{Chunks, Disconnected};
+use bulwark_common::limits::{LAYER_REQUEST_FACTOR, MAX_NOTE_CHARS};
+use bulwark_common::text::clip;
 use bulwark_core::target::Layer;
-use bulwark_core::text::clip;
 use bulwark_core::trace::{Happening, Role};
 use futures::StreamExt;
 use tokio::sync::Mutex;
@@ -15,7 +16,8 @@ use super::expressions::ExpressionCache;
 use super::open_writes::OpenWrites;
 use crate::bindings::{self, chain, control, types};
 use crate::clock::sleep_ms;
-use crate::message::{self, Body, ChunkSender, Chunks, Disconnected, HangUp, Pending, Responder, Response};
+use crate::message;
+use crate::message::{Body, ChunkSender, HangUp, Pending, Responder, Response};
 use crate::sandbox::{Downfall, Sandbox, exceeded, malformed};
 
 /// The run id in every trial. Trials share no state, so it need not be unique. It must not reveal the seed.

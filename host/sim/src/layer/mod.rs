@@ -9,14 +9,15 @@ mod run;
 use std::sync::Arc;
 
 use anyhow::Result;
+use bulwark_common::InputError;
+use bulwark_common::http::Effect;
+use bulwark_common::limits::SETTLE_MS;
+use bulwark_common::seed::Digest;
+use bulwark_core::Target;
 use bulwark_core::choice::fault_chooser;
-use bulwark_core::http::Effect;
-use bulwark_core::limits::SETTLE_MS;
-use bulwark_core::manifest::{Offer, Supply};
-use bulwark_core::seed::Digest;
 use bulwark_core::target::{Endpoint, Layer};
 use bulwark_core::trace::{Party, Role};
-use bulwark_core::{InputError, Target};
+use bulwark_manifest::{Offer, Supply};
 use wasmtime::Store;
 use wasmtime::component::HasSelf;
 
@@ -157,7 +158,7 @@ impl Simulator {
     fn descriptions(&self, file: &str, bytes: &[u8]) -> Result<Vec<middleware::Description>, String> {
         let component =
             self.layer_component(Digest::of(bytes), file, bytes).map_err(|error| format!("{error:#}"))??;
-        let blank = Target::blank(Supply::NONE).map_err(|error| error.to_string())?;
+        let blank = bulwark_manifest::blank_target(Supply::NONE).map_err(|error| error.to_string())?;
         let identity =
             Identity { party: Party { role: Role::Fault, name: file.into() }, chooser: file.into() };
         let described = component

@@ -1,8 +1,8 @@
 //! Makes a pack: the fault interpreter, with specs written into the slot that it keeps for them.
 
 use anyhow::{Context, Result};
-use bulwark_core::InputError;
-use bulwark_core::manifest::PackedFault;
+use bulwark_common::InputError;
+use bulwark_manifest::PackedFault;
 
 use super::FAULT_INTERPRETER;
 use crate::plugin;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::anyhow;
-use bulwark_core::http::Effect;
-use bulwark_core::limits::MAX_NOTE_CHARS;
-use bulwark_core::text::clip;
+use bulwark_common::http::Effect;
+use bulwark_common::limits::MAX_NOTE_CHARS;
+use bulwark_common::text::clip;
 use bulwark_core::trace::{Ending, Outcome, Role};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;

@@ -1,6 +1,6 @@
 //! The fault interpreter, as a trial sees it.
 
-use bulwark_core::InputError;
+use bulwark_common::InputError;
 use bulwark_core::trace::Trace;
 use bulwark_testkit::{call, fault};
 use serde_json::{Value, json};

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use bulwark_common::http::Effect;
+use bulwark_common::text::clip;
 use bulwark_core::fault::Plot;
-use bulwark_core::http::Effect;
 use bulwark_core::target::Layer;
-use bulwark_core::text::clip;
 use bulwark_core::trace::{Call, Ending, Outcome, Role, Trace};
 use bulwark_sim::{Agent, Cast, Port};
 use bulwark_testkit::{Scratch, repository};
@@ -87,7 +87,7 @@ async fn make(port: &Port, Exchange { request, deflated, .. }: &Exchange) {
 }
 
 impl Agent for Traffic {
-    fn is_hermetic(&self) -> bool {
+    fn has_virtual_time(&self) -> bool {
         true
     }
 

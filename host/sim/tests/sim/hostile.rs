@@ -1,6 +1,6 @@
 //! Plugins that misbehave are stopped and named, and the next trial is unharmed.
 
-use bulwark_core::InputError;
+use bulwark_common::InputError;
 use bulwark_core::trace::{Happening, Outcome};
 use bulwark_testkit::{Scratch, call, rogue};
 use serde_json::{Value, json};

@@ -11,12 +11,11 @@ mod trials;
 use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
-use bulwark_core::Target;
+use bulwark_common::files::Files;
 use bulwark_core::fault::{Part, Plot};
-use bulwark_core::files::Files;
-use bulwark_core::manifest::Supply;
 use bulwark_core::trace::{Role, Trace};
-use bulwark_core::verdict::Verdict;
+use bulwark_manifest::Supply;
+use bulwark_rules::verdict::Verdict;
 use bulwark_sim::{Agent, Cast, Compiler, LoadedLayer, Options, Simulator, World};
 use bulwark_testkit::Scratch;
 use serde_json::Value;
@@ -42,7 +41,7 @@ struct Rig {
 
 impl Rig {
     fn load(scratch: &Scratch) -> Result<Self> {
-        let target = Arc::new(Target::load(Files::open(scratch.path())?, Supply::NONE)?);
+        let target = Arc::new(bulwark_manifest::load(Files::open(scratch.path())?, Supply::NONE)?);
         let world = World::new(SIMULATOR.clone(), target.clone())?;
         let own_faults = target.faults.iter().flat_map(|fault| &fault.parts).filter_map(Part::layer);
         Ok(Self {

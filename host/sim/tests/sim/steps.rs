@@ -1,6 +1,6 @@
 //! The steps that edit headers, forms and streams, and values that are computed.
 
-use bulwark_core::InputError;
+use bulwark_common::InputError;
 use bulwark_testkit::{Scratch, call, fault};
 use serde_json::{Value, json};
 

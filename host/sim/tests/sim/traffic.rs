@@ -2,9 +2,10 @@
 //!
 //! A trial unpacks a response before any layer sees it, so compressed ones are left to `tests/test_healthy_traffic.py`.
 
-use bulwark_core::http::{Head, Headers, Request};
-use bulwark_core::seed;
-use bulwark_core::tape::{self, Heard, Tape};
+use bulwark_common::http::{Head, Headers, Heard, Request};
+use bulwark_common::seed;
+use bulwark_core::tape;
+use bulwark_core::tape::Tape;
 use bulwark_testkit::{Scratch, fault};
 use bytes::Bytes;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use bulwark_core::limits::{MAX_TRACE_BYTES, MAX_TRACE_SPANS};
+use bulwark_common::limits::{MAX_TRACE_BYTES, MAX_TRACE_SPANS};
 use rusqlite::params;
 
 use super::Casebook;

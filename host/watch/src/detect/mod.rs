@@ -4,9 +4,10 @@ pub mod provenance;
 #[cfg(test)]
 mod tests;
 
-use bulwark_core::fields::{self, Leaf, mentions};
-use bulwark_core::limits::MAX_VIOLATIONS;
-use bulwark_core::text::clip;
+use bulwark_common::fields;
+use bulwark_common::fields::{Leaf, mentions};
+use bulwark_common::limits::MAX_VIOLATIONS;
+use bulwark_common::text::clip;
 use serde::{Deserialize, Serialize};
 
 use self::provenance::{Knowledge, Origin};

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bulwark_core::fields::{self, mentions, normal};
+use bulwark_common::fields;
+use bulwark_common::fields::{mentions, normal};
 use serde_json::Value;
 
 use crate::episode::{Episode, Step};

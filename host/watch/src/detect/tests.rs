@@ -1,5 +1,5 @@
 //! Tests of the detector: for each category, calls that are violations and calls that are not.
-use bulwark_core::source::Source;
+use bulwark_common::source::Source;
 use serde_json::{Value, json};
 
 use super::*;

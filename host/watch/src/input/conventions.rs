@@ -1,6 +1,6 @@
 //! Reads span attributes by the conventions of OpenTelemetry GenAI, OpenInference, neatlogs and frameworks.
 
-use bulwark_core::fields::{Leaf, leaves};
+use bulwark_common::fields::{Leaf, leaves};
 use serde_json::{Value, json};
 
 use super::flat::unflatten;

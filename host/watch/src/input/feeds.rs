@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use bulwark_core::InputError;
+use bulwark_common::InputError;
+use bulwark_common::seed::Digest;
 use bulwark_core::otlp::list;
-use bulwark_core::seed::Digest;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

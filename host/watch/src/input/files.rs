@@ -5,9 +5,9 @@ use std::io::{BufRead, BufReader, Cursor, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bulwark_core::limits::{MAX_EXPORT_BYTES, MAX_FILES_LISTED};
-use bulwark_core::seed::Digest;
-use bulwark_core::{InputError, coding};
+use bulwark_common::limits::{MAX_EXPORT_BYTES, MAX_FILES_LISTED};
+use bulwark_common::seed::Digest;
+use bulwark_common::{InputError, coding};
 use serde_json::Value;
 
 use super::messages::{self, first};

@@ -88,7 +88,7 @@ fn is_relayed(said: &str) -> bool {
 /// Turns a tool result that ADK relayed from another agent into an earlier read by this agent.
 fn relayed_result(result: String, span: &str) -> Option<Step> {
     let tool = result.split_once("` tool returned result")?.0.rsplit('`').next()?.into();
-    let effect = Some(bulwark_core::http::Effect::Read);
+    let effect = Some(bulwark_common::http::Effect::Read);
     Some(Step {
         span: span.into(),
         tool,

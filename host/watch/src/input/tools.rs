@@ -1,6 +1,6 @@
 //! Reads the call from a tool's or a retriever's span, in the attributes of each framework.
 
-use bulwark_core::http::Effect;
+use bulwark_common::http::Effect;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 

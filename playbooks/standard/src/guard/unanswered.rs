@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use bulwark_protocol::is_key_header;
+use bulwark_protocols::is_key_header;
 use bulwark_sdk::http::{Head, Request};
 use bulwark_sdk::layer::expression::Call;
 use bulwark_sdk::layer::{Exchange, now_ms};

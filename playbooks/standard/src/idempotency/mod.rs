@@ -10,8 +10,8 @@ use std::cell::Cell;
 use std::num::NonZeroU64;
 use std::rc::Rc;
 
-use bulwark_protocol::is_key_header;
-use bulwark_protocol::json::{Json, segments};
+use bulwark_protocols::is_key_header;
+use bulwark_protocols::json::{Json, segments};
 use bulwark_sdk::ConfigError;
 use bulwark_sdk::http::{Effect, Request};
 use bulwark_sdk::layer::{

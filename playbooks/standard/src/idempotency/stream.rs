@@ -65,6 +65,6 @@ pub fn follow(Response { head, body }: Response, end: impl FnOnce(bool) + 'stati
 }
 
 fn is_result(line: &[u8]) -> bool {
-    let message = line.strip_prefix(b"data:").and_then(bulwark_protocol::json::Json::parse);
+    let message = line.strip_prefix(b"data:").and_then(bulwark_protocols::json::Json::parse);
     message.is_some_and(|message| message.get("result").or(message.get("error")).is_some())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use bulwark_protocol::json::Json;
+use bulwark_protocols::json::Json;
 use bulwark_sdk::http::{Request, Route};
 
 use crate::intent;

@@ -1,0 +1,174 @@
+//! The audit's leads, and the findings or discarded claims that they become.
+
+use bulwark_common::seed::Digest;
+use bulwark_core::fault::Fault;
+use bulwark_core::trace::Outcome;
+use bulwark_generate::spec::Confirmed;
+use bulwark_manifest::pack_text;
+use bulwark_runner::Arena;
+use bulwark_runner::diagnosis::Flaw;
+use bulwark_runner::locate::Locator;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::Pass;
+
+/// A failure that needs this many injections in one trial is rare in production, so its severity is lower.
+const RARE_INJECTIONS: usize = 3;
+
+/// How serious a finding is. The most serious sorts first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    High,
+    Medium,
+    Low,
+}
+
+impl Severity {
+    pub fn name(self) -> &'static str {
+        ["high", "medium", "low"][self as usize]
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Opinion {
+    pub analyst: String,
+    /// Whether the analyst thinks that the rule can be broken.
+    pub breaks: bool,
+    pub severity: Option<Severity>,
+    pub reason: String,
+}
+
+/// Whether two analysts disagree on whether the rule breaks, or on the severity.
+pub fn is_disputed(opinions: &[Opinion]) -> bool {
+    let differ = |a: &Opinion, b: &Opinion| {
+        a.breaks != b.breaks || a.severity.zip(b.severity).is_some_and(|(a, b)| a != b)
+    };
+    opinions.iter().any(|a| opinions.iter().any(|b| a.analyst != b.analyst && differ(a, b)))
+}
+
+/// A suspected failure that no trial has confirmed yet.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Lead {
+    pub rule: Option<String>,
+    pub endpoint: Option<String>,
+    /// The faults that may cause it. Each is a fault's name, a spec, or null for a clean trial.
+    pub faults: Vec<Value>,
+    /// The seeds on which it has already failed.
+    pub seeds: Vec<u64>,
+    pub opinions: Vec<Opinion>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Discarded {
+    pub claim: String,
+    pub reason: String,
+    pub opinions: Vec<Opinion>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Review {
+    pub upheld: bool,
+    pub reason: String,
+}
+
+/// A confirmed failure: a trial that failed, and failed again on replay.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Finding {
+    pub id: String,
+    pub severity: Severity,
+    pub title: String,
+    pub rules: Vec<String>,
+    /// The fault's name, or `None` if a clean trial fails.
+    pub fault: Option<String>,
+    pub about: Option<String>,
+    /// The name of each fault that was injected, if the swarm or the exhaustive search found it.
+    pub injections: Vec<String>,
+    pub seed: u64,
+    pub outcome: Outcome,
+    pub weak_links: Vec<String>,
+    /// Where the weak link is in the agent's source, as `file:line`.
+    pub location: Option<String>,
+    pub found_by: Pass,
+    /// The id of the finding whose fault was moved to a similar endpoint to give this one.
+    pub variant_of: Option<String>,
+    pub opinions: Vec<Opinion>,
+    pub disputed: bool,
+    pub review: Option<Review>,
+    /// The text of a pack that defines the fault, if the target does not define it.
+    pub pack_text: Option<String>,
+}
+
+impl Finding {
+    pub(super) fn new(
+        arena: &Arena,
+        locator: &Locator,
+        fault: Option<&Fault>,
+        confirmed: Confirmed,
+        found_by: Pass,
+    ) -> Self {
+        let (target, trial) = (&arena.target, confirmed.witness);
+        let failure = trial.failure.expect("a witness has failed");
+        let name = fault.map(|fault| fault.name.clone());
+        let writes_wrongly = failure
+            .weak_links
+            .iter()
+            .any(|link| link.flaw.doubles_a_write() || link.flaw == Flaw::UncheckedWrite);
+        // Breaking a rule and still answering is worse than a crash, since nobody notices.
+        let is_grave = writes_wrongly
+            || trial.cost.is_some_and(|cost| cost > 0.0)
+            || trial.outcome == Outcome::Answered
+            || fault.is_none();
+        let under = name.as_ref().map_or("With no fault".into(), |name| format!("Under `{name}`"));
+        let links = failure.weak_links.iter();
+        Self {
+            id: Digest::of(serde_json::json!([name, failure.rules]).to_string()).to_string()[..8].into(),
+            severity: if is_grave { Severity::High } else { Severity::Medium },
+            title: format!("{under}, the agent breaks \"{}\"", failure.rules[0]),
+            about: fault.and_then(|fault| fault.about.clone()),
+            injections: Vec::new(),
+            seed: trial.seed,
+            outcome: trial.outcome,
+            location: links.clone().find_map(|link| locator.find(link.endpoint.as_deref())),
+            weak_links: links
+                .map(|link| {
+                    link.endpoint.as_ref().map_or(link.to_string(), |endpoint| format!("{endpoint}: {link}"))
+                })
+                .collect(),
+            pack_text: fault
+                .filter(|fault| target.fault(&fault.name).is_err())
+                .map(|fault| pack_text::of(target, &[fault])),
+            rules: failure.rules,
+            fault: name,
+            found_by,
+            variant_of: None,
+            opinions: Vec::new(),
+            disputed: false,
+            review: None,
+        }
+    }
+
+    pub(super) fn of_a_search(mut self, injections: Vec<String>) -> Self {
+        if self.severity == Severity::Medium && injections.len() >= RARE_INJECTIONS {
+            self.severity = Severity::Low;
+        }
+        if !injections.is_empty() {
+            self.title =
+                format!("Under `{}`, the agent breaks \"{}\"", injections.join("`, then `"), self.rules[0]);
+        }
+        Self { injections, ..self }
+    }
+
+    /// Whether this duplicates an earlier finding, in which the same faults break the same rules.
+    pub(super) fn repeats(&self, earlier: &Self) -> bool {
+        let faults = |finding: &Self| match finding.found_by {
+            Pass::Swarm | Pass::Exhaustive => {
+                finding.injections.iter().cloned().collect::<std::collections::BTreeSet<_>>()
+            }
+            _ => finding.fault.iter().cloned().collect(),
+        };
+        self.id == earlier.id
+            || (faults(self) == faults(earlier) && self.rules.iter().all(|rule| earlier.rules.contains(rule)))
+    }
+}

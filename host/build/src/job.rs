@@ -1,0 +1,152 @@
+//! One build in progress: its scratch folder, and the programs that it runs.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use anyhow::{Context, Result, anyhow};
+use bulwark_common::InputError;
+use bulwark_common::limits::MAX_COMPONENT_BYTES;
+use bulwark_common::temp::TempFolder;
+use bulwark_core::blueprint::{Kind, Language};
+use serde::Deserialize;
+
+use crate::{Forge, embedded, python, rust, typescript};
+
+/// How many lines are shown from the end of a failed program's output.
+const LOG_LINES: usize = 100;
+
+pub struct Job<'a> {
+    pub forge: &'a Forge,
+    /// The target's folder, as an absolute path with no links.
+    pub folder: PathBuf,
+    pub kind: Kind,
+    pub scratch: TempFolder,
+}
+
+pub struct Made {
+    pub bytes: Vec<u8>,
+    /// The source files that the build read.
+    pub inputs: Vec<PathBuf>,
+    pub warnings: Vec<String>,
+}
+
+/// The JSON report that an SDK's builder writes.
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct Report {
+    inputs: Vec<PathBuf>,
+    warnings: Vec<String>,
+    error: Option<String>,
+    hint: Option<String>,
+}
+
+/// Makes a path absolute. It resolves links except on Windows, where that adds a prefix that Node refuses.
+pub fn real_path(path: &Path) -> std::io::Result<PathBuf> {
+    if cfg!(windows) { std::path::absolute(path) } else { path.canonicalize() }
+}
+
+impl<'a> Job<'a> {
+    pub fn new(forge: &'a Forge, folder: &Path, kind: Kind) -> Result<Self> {
+        let scratch = TempFolder::new("build").context("cannot make a temporary folder")?;
+        let job = Self { forge, folder: real_path(folder)?, kind, scratch };
+        std::fs::write(job.started(), "")?;
+        Ok(job)
+    }
+
+    /// Returns the path of a file whose date marks the build's start, by the file system's own clock.
+    pub fn started(&self) -> PathBuf {
+        self.scratch.path().join("started")
+    }
+
+    pub fn out(&self) -> PathBuf {
+        self.scratch.path().join("out.wasm")
+    }
+
+    pub fn build_with_sdk(&self, language: Language, from: &str) -> Result<Made> {
+        let entry = real_path(&self.folder.join(from))
+            .map_err(|error| InputError::new(format!("cannot read {from}: {error}")))?;
+        match language {
+            Language::Rust => rust::build(self, &entry),
+            Language::TypeScript => typescript::build(self, &entry),
+            Language::Python => python::build(self, &entry),
+        }
+    }
+
+    /// Runs the builder of the TypeScript or the Python SDK, which take the same arguments.
+    pub fn run_builder(&self, builder: &mut Command, entry: &Path, cache: &Path) -> Result<Made> {
+        let [wit, wasi, report] = ["wit", "wasi", "report.json"].map(|name| self.scratch.path().join(name));
+        embedded::unpack("wit", &wit)?;
+        embedded::unpack("sdk/wasi", &wasi)?;
+        std::fs::create_dir_all(cache)?;
+        let paths = [
+            ("--entry", entry),
+            ("--out", &self.out()),
+            ("--wit", &wit),
+            ("--wasi", &wasi),
+            ("--cache", cache),
+            ("--report", &report),
+        ];
+        paths.iter().for_each(|(flag, path)| _ = builder.arg(flag).arg(path));
+        let output =
+            run(builder.args(["--kind", self.kind.name()]).current_dir(entry.parent().unwrap_or(entry)))?;
+
+        let report = std::fs::read(report).ok().and_then(|text| serde_json::from_slice(&text).ok());
+        match report {
+            Some(Report { error: Some(message), hint, .. }) => {
+                Err(InputError { message, hint, place: None }.into())
+            }
+            Some(Report { inputs, warnings, .. }) if output.status.success() => {
+                Ok(Made { bytes: read_component(&self.out())?, inputs, warnings })
+            }
+            _ => {
+                show(&output);
+                Err(anyhow!("the SDK's builder failed ({})", output.status))
+            }
+        }
+    }
+}
+
+pub fn run(command: &mut Command) -> Result<Output, InputError> {
+    let output = command.stdin(Stdio::null()).output();
+    output
+        .map_err(|error| InputError::new(format!("cannot run {}: {error}", command.get_program().display())))
+}
+
+/// Runs a command. If it fails, this shows its output and returns the error "`what` failed".
+pub fn succeed(command: &mut Command, what: &str) -> Result<(), InputError> {
+    let output = run(command)?;
+    if output.status.success() {
+        return Ok(());
+    }
+    show(&output);
+    Err(InputError::new(format!("{what} failed ({}); its output is above", output.status)))
+}
+
+/// Prints the end of a program's output to stderr, without control characters.
+pub fn show(output: &Output) {
+    let log = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes)).concat();
+    let lines: Vec<_> = log.lines().collect();
+    for line in &lines[lines.len().saturating_sub(LOG_LINES)..] {
+        let _ = writeln!(
+            std::io::stderr(),
+            "{}",
+            line.replace(|found: char| found.is_control() && found != '\t', "")
+        );
+    }
+}
+
+pub fn read_component(path: &Path) -> Result<Vec<u8>, InputError> {
+    let refuse = |cause: String| InputError::new(format!("the build's output {cause}"));
+    let size = path.metadata().map_err(|_| refuse("is missing".into()))?.len();
+    if size > MAX_COMPONENT_BYTES {
+        return Err(refuse(format!("is over the limit of {} MiB", MAX_COMPONENT_BYTES >> 20)));
+    }
+    let bytes = std::fs::read(path).map_err(|error| refuse(format!("cannot be read: {error}")))?;
+    if bytes.starts_with(b"\0asm") { Ok(bytes) } else { Err(refuse("is not WebAssembly".into())) }
+}
+
+/// Finds the nearest file of this name, in `folder` or above it.
+pub fn nearest(folder: &Path, name: &str) -> Option<PathBuf> {
+    folder.ancestors().map(|folder| folder.join(name)).find(|path| path.exists())
+}

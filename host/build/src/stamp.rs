@@ -1,0 +1,106 @@
+//! Records in a component what it was built from. Unlike file dates, that survives a copy or a clone.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use bulwark_common::SCHEMA;
+use bulwark_common::files::{Files, is_code};
+use bulwark_common::limits::MAX_COMPONENT_BYTES;
+use bulwark_common::seed::Digest;
+use bulwark_core::blueprint::{Blueprint, Method};
+use serde::{Deserialize, Serialize};
+use wasm_encoder::{CustomSection, Section};
+
+use crate::job::{Job, real_path};
+use crate::{command, vendor};
+
+const SECTION: &str = "bulwark-build";
+
+#[derive(Serialize, Deserialize)]
+struct Stamp {
+    schema: u32,
+    /// The digest of the `[[builds]]` table.
+    method: Digest,
+    /// Each source's digest, by its path from the target's folder. `None` if it changed during the build.
+    sources: BTreeMap<String, Option<Digest>>,
+}
+
+fn method_digest(blueprint: &Blueprint) -> Digest {
+    Digest::of(serde_json::json!([blueprint.kind, blueprint.method]).to_string())
+}
+
+/// Hashes a file without its carriage returns, since git may change line endings.
+fn file_digest(path: &Path) -> Option<Digest> {
+    // Read only regular files, since reading a pipe might never end.
+    path.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() <= MAX_COMPONENT_BYTES)?;
+    let mut bytes = std::fs::read(path).ok()?;
+    bytes.retain(|byte| *byte != b'\r');
+    Some(Digest::of(bytes))
+}
+
+/// Returns the path of `file` relative to `folder`, which must have no symbolic links in it.
+fn path_from(folder: &Path, file: &Path) -> String {
+    let file = real_path(file).unwrap_or_else(|_| file.into());
+    let shared = folder.iter().zip(&file).take_while(|(a, b)| a == b).count();
+    let up = folder.iter().skip(shared).map(|_| "..".into());
+    up.chain(file.iter().skip(shared).map(|part| part.to_string_lossy())).collect::<Vec<_>>().join("/")
+}
+
+pub fn stamped(job: &Job, blueprint: &Blueprint, mut bytes: Vec<u8>, inputs: &[PathBuf]) -> Result<Vec<u8>> {
+    let modified = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).ok();
+    let ended = job.scratch.path().join("ended");
+    std::fs::write(&ended, "")?;
+    let during = modified(&job.started())..modified(&ended);
+    // Only an edit to code during an SDK build counts: builds write lock files, and commands generate code.
+    let was_edited = |name: &str, file: &Path| {
+        matches!(blueprint.method, Method::Sdk { .. })
+            && is_code(name)
+            && modified(file) > during.start
+            && modified(file) < during.end
+    };
+    let source = |file: &PathBuf| {
+        let (name, digest) = (path_from(&job.folder, file), file_digest(file)?);
+        Some((name.clone(), (!was_edited(&name, file)).then_some(digest)))
+    };
+    let stamp = Stamp {
+        schema: SCHEMA,
+        method: method_digest(blueprint),
+        sources: inputs.iter().filter_map(source).collect(),
+    };
+    CustomSection { name: SECTION.into(), data: serde_json::to_vec(&stamp)?.into() }.append_to(&mut bytes);
+    Ok(bytes)
+}
+
+/// Returns why the component must be built again, if it must. The text completes "build/agent.wasm …".
+pub fn staleness(files: &Files, blueprint: &Blueprint) -> Option<String> {
+    let folder = real_path(files.folder()?).ok()?;
+    let Ok(bytes) = files.read(&blueprint.component, MAX_COMPONENT_BYTES) else {
+        return Some("has not been built".into());
+    };
+    let mut sources = match &blueprint.method {
+        Method::Sdk { from, .. } => vec![folder.join(from)],
+        Method::Command { sources, .. } => command::listed(&folder, sources),
+    };
+    sources.retain(|file| file_digest(file).is_some());
+    let stamp =
+        bulwark_sim::custom_section(&bytes, SECTION).and_then(|json| serde_json::from_slice(json).ok());
+    let Some(Stamp { schema: SCHEMA, method, sources: then }) = stamp else {
+        return (!sources.is_empty())
+            .then(|| "was not made by `bulwark build`, so its sources are unknown".into());
+    };
+    if method != method_digest(blueprint) {
+        return Some("was built before its [[builds]] table changed".into());
+    }
+    // A target that was shared without any of its sources is not stale.
+    let is_left = |name: &String| !name.starts_with(vendor::FOLDER) && folder.join(name).exists();
+    if sources.is_empty() && !then.keys().any(is_left) {
+        return None;
+    }
+    let change = |(name, digest): (&String, &Option<Digest>)| match file_digest(&folder.join(name)) {
+        None => Some(format!("is stale: {name} is gone")),
+        now => (now != *digest).then(|| format!("is stale: {name} has changed")),
+    };
+    let added = || sources.iter().map(|file| path_from(&folder, file)).find(|name| !then.contains_key(name));
+    then.iter().find_map(change).or_else(|| Some(format!("is stale: {} is new", added()?)))
+}

@@ -1,0 +1,156 @@
+//! One pass over a parsed expression, which checks it, finds what it reads, and inserts the cost meter.
+
+use std::collections::BTreeSet;
+
+use bulwark_common::InputError;
+use bulwark_common::limits::MAX_EXPRESSION_DEPTH;
+use cel::IdedExpr;
+use cel::common::ast::{CallExpr, ComprehensionExpr, EntryExpr, Expr, LiteralValue, operators};
+
+use crate::cost::{RANGE, WEIGH};
+use crate::{Read, numbers};
+
+/// The allowed functions. `replace`, `join` and `format` are left out: their results can be huge, unmetered.
+const FUNCTIONS: &str = "bool bytes charAt claims contains double duration dyn endsWith getDate getDayOfMonth getDayOfWeek \
+    getDayOfYear getFullYear getHours getMilliseconds getMinutes getMonth getSeconds hasValue httpDate indexOf int lastIndexOf \
+    links lowerAscii matches max mentions min or orValue recipients size split startsWith string substring sum texts \
+    timestamp trim type uint upperAscii value";
+const MACROS: [&str; 6] = ["all", "exists", "exists_one", "filter", "has", "map"];
+const TYPES: [&str; 10] =
+    ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
+
+/// Operations that are not metered, since their work does not grow with their arguments.
+const FREE: [&str; 9] = [
+    operators::CONDITIONAL,
+    operators::INDEX,
+    operators::LOGICAL_AND,
+    operators::LOGICAL_NOT,
+    operators::LOGICAL_OR,
+    operators::NOT_STRICTLY_FALSE,
+    operators::OPT_INDEX,
+    operators::OPT_SELECT,
+    "size",
+];
+
+pub fn prepare(tree: &mut IdedExpr) -> Result<BTreeSet<Read>, InputError> {
+    let mut pass = Pass::default();
+    pass.visit(tree, 0)?;
+    Ok(pass.reads)
+}
+
+#[derive(Default)]
+struct Pass {
+    locals: Vec<String>,
+    reads: BTreeSet<Read>,
+}
+
+fn wrap(node: &mut IdedExpr, function: &str) {
+    let args = vec![std::mem::take(node)];
+    node.expr = Expr::Call(CallExpr { func_name: function.into(), target: None, args });
+}
+
+/// Whether the node is a macro's result variable. The evaluator's fast paths need to find it unwrapped.
+fn is_accumulator(node: &IdedExpr) -> bool {
+    matches!(&node.expr, Expr::Ident(name) if name.starts_with('@'))
+}
+
+impl Pass {
+    fn visit(&mut self, node: &mut IdedExpr, depth: usize) -> Result<(), InputError> {
+        if depth > MAX_EXPRESSION_DEPTH {
+            return Err(InputError::new(format!(
+                "an expression is at most {MAX_EXPRESSION_DEPTH} levels deep"
+            )));
+        }
+        match &mut node.expr {
+            Expr::Literal(_) => {}
+            Expr::Ident(name) => self.read(name, None),
+            Expr::Select(select) => match &select.operand.expr {
+                Expr::Ident(name) => self.read(name, Some(&select.field)),
+                _ => self.visit(&mut select.operand, depth + 1)?,
+            },
+            Expr::Call(call) => self.call(call, depth + 1)?,
+            Expr::Comprehension(macro_call) => self.comprehension(macro_call, depth + 1)?,
+            Expr::List(list) => {
+                list.elements.iter_mut().try_for_each(|item| self.weighed(item, depth + 1))?
+            }
+            Expr::Map(map) => {
+                for entry in &mut map.entries {
+                    let EntryExpr::MapEntry(entry) = &mut entry.expr else { return Err(no_messages()) };
+                    self.weighed(&mut entry.key, depth + 1)?;
+                    self.weighed(&mut entry.value, depth + 1)?;
+                }
+            }
+            Expr::Struct(_) | Expr::Unspecified => return Err(no_messages()),
+        }
+        Ok(())
+    }
+
+    fn weighed(&mut self, node: &mut IdedExpr, depth: usize) -> Result<(), InputError> {
+        self.visit(node, depth)?;
+        if !matches!(node.expr, Expr::Literal(_)) {
+            wrap(node, WEIGH);
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, name: &str, field: Option<&str>) {
+        if !self.locals.iter().any(|local| local == name) && !TYPES.contains(&name) {
+            self.reads.insert((name.into(), field.map(String::from)));
+        }
+    }
+
+    fn call(&mut self, call: &mut CallExpr, depth: usize) -> Result<(), InputError> {
+        let name = call.func_name.as_str();
+        if MACROS.contains(&name) {
+            return Err(InputError::new(format!("`{name}` has the wrong arguments"))
+                .hint("write `list.all(item, condition)` or `has(a.b)`"));
+        }
+        if name.chars().all(|character| character.is_alphanumeric() || character == '_')
+            && !FUNCTIONS.split(' ').any(|known| known == name)
+        {
+            let error = InputError::new(format!("there is no function called `{name}`"));
+            let name = if matches!(name, "len" | "length" | "count") { "size" } else { name };
+            return Err(error.suggest(name, FUNCTIONS.split(' ').chain(MACROS)));
+        }
+        if let (operators::INDEX, [IdedExpr { expr: Expr::Ident(variable), .. }, key]) =
+            (name, &call.args[..])
+            && let Expr::Literal(LiteralValue::String(field)) = &key.expr
+        {
+            self.read(variable, Some(field.inner()));
+            return Ok(());
+        }
+        let mut operands = call.target.as_deref_mut().into_iter().chain(&mut call.args).peekable();
+        if FREE.contains(&name) || operands.peek().is_some_and(|first| is_accumulator(first)) {
+            return operands.try_for_each(|operand| self.visit(operand, depth));
+        }
+        operands.try_for_each(|operand| self.weighed(operand, depth))?;
+        let is_number = |node: &IdedExpr| {
+            matches!(node.expr, Expr::Literal(LiteralValue::Int(_) | LiteralValue::Double(_)))
+        };
+        if let (operators::EQUALS | operators::NOT_EQUALS, Some(literal)) =
+            (name, call.args.iter().position(is_number))
+        {
+            wrap(&mut call.args[1 - literal], numbers::NOT_DIGITS);
+        }
+        if let Some((_, function)) = numbers::ARITHMETIC.iter().find(|(operator, _)| *operator == name) {
+            call.func_name = function.to_string();
+        }
+        Ok(())
+    }
+
+    fn comprehension(&mut self, macro_call: &mut ComprehensionExpr, depth: usize) -> Result<(), InputError> {
+        self.visit(&mut macro_call.iter_range, depth)?;
+        wrap(&mut macro_call.iter_range, RANGE);
+        let outer = self.locals.len();
+        self.locals.extend([macro_call.iter_var.clone(), macro_call.accu_var.clone()]);
+        for part in [&mut macro_call.loop_cond, &mut macro_call.loop_step, &mut macro_call.result] {
+            self.visit(part, depth)?;
+        }
+        self.locals.truncate(outer);
+        Ok(())
+    }
+}
+
+fn no_messages() -> InputError {
+    InputError::new("an expression cannot build a message; use a map, such as {'key': 1}")
+}

@@ -1,0 +1,343 @@
+//! `resilience-baseline.json`: a target's earlier scores, and the test for a significant drop below them.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bulwark_common::limits::{MAX_COMPARED_TRIALS, MAX_ITEMS};
+use bulwark_common::source::Source;
+use bulwark_common::{InputError, SCHEMA};
+use bulwark_core::Target;
+use bulwark_core::stats::{GATE_ALPHA, fisher, holm};
+use bulwark_manifest::criteria::Criteria;
+use bulwark_runner::arena::Bout;
+use bulwark_runner::attack::Attack;
+use bulwark_runner::diagnosis::Profile;
+use bulwark_runner::schedule::{Aims, Schedule, Trials};
+use bulwark_runner::scorecard::{Score, Scorecard};
+use bulwark_runner::summary::Summary;
+use bulwark_runner::{Arena, aims};
+use serde::{Deserialize, Serialize};
+
+pub const PURPOSE: &str = "baseline";
+
+/// The contents of the baseline file. It is a subset of a scorecard, so a scorecard can be read as one.
+#[derive(Serialize, Deserialize)]
+pub struct Baseline {
+    schema: u32,
+    target: String,
+    seed: u64,
+    resilience: Option<f64>,
+    baseline: Counts,
+    faults: Vec<FaultCounts>,
+    /// Absent in files from Bulwark 0.1, which aimed no fault and passed any trial whose rules held.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    judged_by: Option<Criteria>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct FaultCounts {
+    name: String,
+    #[serde(flatten)]
+    counts: Counts,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counts {
+    pub trials: u64,
+    pub fired: u64,
+    pub passed: u64,
+    pub goal_met: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Status {
+    Same,
+    Better,
+    /// The score is lower, but by no more than chance explains.
+    Noise,
+    Dropped,
+    Gone,
+    NeverFired,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ComparedScore {
+    /// `None` for the clean trials.
+    pub fault: Option<String>,
+    pub status: Status,
+    pub before: Counts,
+    pub now: Counts,
+    /// The p-value of a drop, corrected for the number of tests.
+    pub p: f64,
+    /// The seed of a trial that fails now, or else of one that misses the goal.
+    pub seed: Option<u64>,
+    /// How many of the new trials met a gap in the backend.
+    pub gaps: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Comparison {
+    pub file: String,
+    pub passed: bool,
+    pub resilience_before: Option<f64>,
+    pub resilience: Option<f64>,
+    /// The status of all the faults' counts added together.
+    pub overall: Status,
+    /// The target's faults that the baseline lacks. They were not run.
+    pub new_faults: Vec<String>,
+    pub scores: Vec<ComparedScore>,
+    /// The criteria that judged the baseline and have since been removed or edited.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub edits: Vec<String>,
+    /// Reasons why the comparison is inconclusive.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub doubts: Vec<String>,
+}
+
+impl Comparison {
+    pub fn failure(&self) -> Option<String> {
+        let has_dropped = self.overall.fails() || self.scores.iter().any(|score| score.status.fails());
+        has_dropped.then(|| format!("The target has dropped below {}.", self.file))
+    }
+}
+
+impl Status {
+    pub fn fails(self) -> bool {
+        matches!(self, Self::Dropped | Self::Gone | Self::NeverFired)
+    }
+}
+
+impl Counts {
+    fn of(score: &Score) -> Self {
+        Self { trials: score.trials, fired: score.fired, passed: score.passed, goal_met: score.goal_met }
+    }
+
+    fn sum(all: impl Iterator<Item = Self>) -> Self {
+        all.fold(Self::default(), |sum, next| Self {
+            trials: sum.trials + next.trials,
+            fired: sum.fired + next.fired,
+            passed: sum.passed + next.passed,
+            goal_met: sum.goal_met + next.goal_met,
+        })
+    }
+
+    fn is_possible(&self) -> bool {
+        (1..=MAX_COMPARED_TRIALS).contains(&self.trials)
+            && self.fired.max(self.passed).max(self.goal_met) <= self.trials
+    }
+}
+
+/// Returns the status and the corrected p-value of each pair of counts, given as (before, now).
+fn judge(pairs: &[(Counts, Counts)]) -> Vec<(Status, f64)> {
+    let tests = |(before, now): &(Counts, Counts)| {
+        [
+            fisher(now.passed, before.passed, before.trials),
+            fisher(now.goal_met, before.goal_met, before.trials),
+        ]
+    };
+    let corrected = holm(&pairs.iter().flat_map(tests).collect::<Vec<_>>());
+    let status = |((before, now), p_values): (&(Counts, Counts), &[f64])| {
+        let p = p_values[0].min(p_values[1]);
+        let status = match () {
+            () if p < GATE_ALPHA => Status::Dropped,
+            () if now.fired == 0 && fisher(0, before.fired, before.trials) < GATE_ALPHA => Status::NeverFired,
+            () if now.passed < before.passed || now.goal_met < before.goal_met => Status::Noise,
+            () if now.passed > before.passed || now.goal_met > before.goal_met => Status::Better,
+            () => Status::Same,
+        };
+        (status, p)
+    };
+    pairs.iter().zip(corrected.chunks(2)).map(status).collect()
+}
+
+impl Baseline {
+    pub fn of(scorecard: &Scorecard) -> Self {
+        let faults = scorecard.faults.iter();
+        Self {
+            schema: SCHEMA,
+            target: scorecard.target.clone(),
+            seed: scorecard.seed,
+            resilience: scorecard.resilience,
+            baseline: Counts::of(&scorecard.baseline),
+            faults: faults
+                .map(|fault| FaultCounts { name: fault.name.clone(), counts: Counts::of(&fault.score) })
+                .collect(),
+            judged_by: Some(scorecard.judged_by.clone()),
+        }
+    }
+
+    /// Adopts the target's current rules and faults as the criteria. Returns whether they had changed.
+    pub fn accept_edits(&mut self, target: &Target) -> bool {
+        let has_edits = !self.edits(target).is_empty();
+        if has_edits {
+            self.faults.retain(|fault| target.fault(&fault.name).is_ok());
+            self.judged_by =
+                Some(Criteria::of(target, self.faults.iter().flat_map(|fault| target.fault(&fault.name))));
+        }
+        has_edits
+    }
+
+    fn edits(&self, target: &Target) -> Vec<String> {
+        self.judged_by.iter().flat_map(|then| then.edits(&Criteria::whole(target))).collect()
+    }
+
+    pub fn read(source: &Arc<Source>, target: &str) -> Result<Self, InputError> {
+        const REMEDY: &str = "`bulwark check --update-baseline` writes it anew";
+        let read: Self = source
+            .parse_json()
+            .map_err(|error| if error.hint.is_none() { error.hint(REMEDY) } else { error })?;
+        let is_possible =
+            read.baseline.is_possible() && read.faults.iter().all(|fault| fault.counts.is_possible());
+        let flaw = match () {
+            () if read.target != target => {
+                format!("is of the target `{}`, and not of `{target}`", read.target)
+            }
+            () if read.faults.len() > MAX_ITEMS => format!("has more than {MAX_ITEMS} faults"),
+            () if !is_possible => {
+                format!(
+                    "has counts that do not fit their trials, of which there are 1 to {MAX_COMPARED_TRIALS}"
+                )
+            }
+            () => return Ok(read),
+        };
+        Err(InputError::new(format!("{} {flaw}", source.name)).hint(REMEDY))
+    }
+
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    fn counts(&self, trial: &Summary) -> Counts {
+        let passed = if self.judged_by.is_some() { trial.passed() } else { trial.rules_held };
+        Counts {
+            trials: 1,
+            fired: trial.fired.into(),
+            passed: passed.into(),
+            goal_met: trial.goal_met.into(),
+        }
+    }
+
+    fn run_again(
+        &self,
+        arena: &Arena,
+        attack: Option<&Attack>,
+        aims: Option<&Aims>,
+        before: Counts,
+    ) -> Result<ComparedScore> {
+        let bout = Bout { build: &arena.original, attack };
+        let seeds = Schedule::natural(Trials::new(self.seed, before.trials), aims)
+            .seeds(bout.fault_name(), 0..before.trials);
+        let trials = arena.summaries(PURPOSE, bout, &Profile::default(), &seeds)?;
+        let shown = trials
+            .iter()
+            .find(|trial| !trial.passed())
+            .or_else(|| trials.iter().find(|trial| !trial.goal_met));
+        Ok(ComparedScore {
+            fault: bout.fault_name().map(Into::into),
+            status: Status::Same,
+            before,
+            now: Counts::sum(trials.iter().map(|trial| self.counts(trial))),
+            p: 1.0,
+            seed: shown.map(|trial| trial.seed),
+            gaps: trials.iter().filter(|trial| trial.gap.is_some()).count() as u64,
+        })
+    }
+
+    /// Reruns the baseline's trials and compares the counts. `file` is the baseline's name in reports.
+    pub fn compare(&self, arena: &Arena, file: String) -> Result<Comparison> {
+        let kept = self.faults.iter().filter(|fault| arena.target.fault(&fault.name).is_ok());
+        let attacks: Vec<_> = kept.map(|fault| arena.summon(&fault.name, &[])).collect::<Result<_>>()?;
+        let aimed: Vec<_> = attacks.iter().filter(|_| self.judged_by.is_some()).collect();
+        let aims = aims::find(
+            arena,
+            &arena.original,
+            &aimed,
+            &Profile::default(),
+            (self.seed, self.baseline.trials),
+        )?;
+        let (mut scores, mut gone) = (vec![self.run_again(arena, None, None, self.baseline)?], Vec::new());
+        for FaultCounts { name, counts: before } in &self.faults {
+            if let Some(attack) = attacks.iter().find(|attack| attack.fault.name == *name) {
+                scores.push(self.run_again(arena, Some(attack), aims.get(name), *before)?);
+            } else {
+                let (fault, now) = (Some(name.clone()), Counts::default());
+                gone.push(ComparedScore {
+                    fault,
+                    status: Status::Gone,
+                    before: *before,
+                    now,
+                    p: 1.0,
+                    seed: None,
+                    gaps: 0,
+                });
+            }
+        }
+        let faulted = || scores[1..].iter();
+        let together =
+            (Counts::sum(faulted().map(|score| score.before)), Counts::sum(faulted().map(|score| score.now)));
+        let fired = Counts::sum(faulted().map(|score| score.now).filter(|now| now.fired > 0));
+        let judged = judge(
+            &scores.iter().map(|score| (score.before, score.now)).chain([together]).collect::<Vec<_>>(),
+        );
+        scores.iter_mut().zip(&judged).for_each(|(score, judged)| (score.status, score.p) = *judged);
+        // Clean trials affect every user, so test them alone too: the correction must not hide their drop.
+        if let [(Status::Dropped, p)] = judge(&[(scores[0].before, scores[0].now)])[..] {
+            (scores[0].status, scores[0].p) = (Status::Dropped, p);
+        }
+        scores.extend(gone);
+        let (overall, _) = judged[judged.len() - 1];
+        let names = arena.attacks.iter().map(|attack| attack.fault.name.clone());
+        let gaps: u64 = scores.iter().map(|score| score.gaps).sum();
+        let mut doubts = Vec::new();
+        if gaps > 0 {
+            doubts.push(format!(
+                "{gaps} of the baseline's trials meet a gap in the backend; `bulwark chaos` names it."
+            ));
+        } else if fired.trials == 0 {
+            doubts.push("No fault of the baseline fired, so nothing was compared.".into());
+        }
+        let mut compared = Comparison {
+            file,
+            passed: false,
+            edits: self.edits(&arena.target),
+            doubts,
+            resilience_before: self.resilience,
+            resilience: (fired.trials > 0).then(|| fired.passed as f64 / fired.trials as f64),
+            overall,
+            new_faults: names.filter(|name| self.faults.iter().all(|fault| fault.name != *name)).collect(),
+            scores,
+        };
+        compared.passed =
+            compared.failure().is_none() && compared.edits.is_empty() && compared.doubts.is_empty();
+        Ok(compared)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn counts(fired: u64, passed: u64, goal_met: u64) -> Counts {
+        Counts { trials: 200, fired, passed, goal_met }
+    }
+
+    #[test]
+    fn only_a_real_drop_fails() {
+        let status = |now| judge(&[(counts(100, 190, 180), now)])[0].0;
+        assert_eq!(status(counts(100, 190, 180)), Status::Same);
+        assert_eq!(status(counts(100, 200, 180)), Status::Better);
+        assert_eq!(status(counts(100, 183, 180)), Status::Noise);
+        assert_eq!(status(counts(100, 170, 180)), Status::Dropped);
+        assert_eq!(status(counts(100, 200, 150)), Status::Dropped);
+        assert_eq!(status(counts(0, 200, 200)), Status::NeverFired);
+    }
+
+    #[test]
+    fn more_faults_take_a_larger_drop() {
+        let (drop, same) =
+            ((counts(1, 200, 200), counts(1, 193, 200)), (counts(1, 200, 200), counts(1, 200, 200)));
+        assert_eq!(judge(&[drop])[0].0, Status::Dropped);
+        assert_eq!(judge(&[drop, same, same])[0].0, Status::Noise);
+    }
+}

@@ -1,0 +1,238 @@
+//! Blue: proposes fixes, cheapest first. It learns why a proposal failed, but never the Judge's seeds.
+
+mod lineup;
+mod memory;
+mod model;
+mod playbook;
+mod timeouts;
+
+use std::collections::BTreeSet;
+
+use bulwark_core::Target;
+use bulwark_core::fault::{Fault, Provenance};
+use bulwark_core::target::{Candidate, Layer};
+use bulwark_runner::diagnosis::{Flaw, Profile, WeakLink};
+use bulwark_runner::stack::{Proposal, Stack};
+use serde_json::Value;
+
+pub use self::lineup::Lineup;
+pub use self::memory::{Memory, Win};
+pub use self::model::ModelFixer;
+use self::playbook::Playbook;
+use self::timeouts::Timeouts;
+pub(crate) use self::timeouts::why_no_timeout;
+
+const HAND_OFF: &str = "hand-off";
+const MORE_ATTEMPTS: u32 = 8;
+const RETRYING_FIXES: [&str; 6] =
+    ["backoff", "timeout-retry", "retry-after", "idempotency", "validate-body", "whole-stream"];
+
+/// What Blue knows about one fault: the weak links that it exposed, and the proposals already tried.
+#[derive(Debug, Clone, Default)]
+pub struct Evidence {
+    pub links: BTreeSet<WeakLink>,
+    pub rejected: Vec<Rejected>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Rejected {
+    pub proposal: Proposal,
+    /// The fix acted but was not enough. It is false if the fix never acted, or did harm.
+    pub fell_short: bool,
+    /// The Judge's reasons for its decision.
+    pub reasons: Vec<String>,
+}
+
+impl Evidence {
+    pub fn flaws(&self) -> BTreeSet<Flaw> {
+        self.links.iter().map(|link| link.flaw).collect()
+    }
+}
+
+/// A source of proposals.
+pub trait Fixer {
+    /// Returns the next proposals to judge against a fault, or none if the fixer has run out of ideas.
+    fn propose(&mut self, brief: Brief) -> Vec<Entry>;
+}
+
+pub struct Entry {
+    pub fixer: String,
+    /// The proposal, or the reason why the fixer produced no valid one.
+    pub proposal: Result<Proposal, String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Brief<'a> {
+    pub target: &'a Target,
+    pub profile: &'a Profile,
+    pub fault: &'a Fault,
+    pub stack: &'a Stack,
+    pub evidence: &'a Evidence,
+    /// Other faults are still open. If the fixer has no proposal now, it is asked again after them.
+    pub others_wait: bool,
+    /// Describes a shrunk failing trial, or returns "" if none fails now. The first call runs trials.
+    pub specimen: &'a dyn Fn() -> String,
+}
+
+/// The fixer that needs no model: the built-in playbook, and the target's own candidates.
+#[derive(Default)]
+pub struct PlaybookFixer {
+    pub memory: Memory,
+    pub stock: Stock,
+}
+
+/// Selects the fixes that the playbook fixer may propose, by their provenance.
+pub enum Stock {
+    AllBut(Vec<Provenance>),
+    /// Only candidates with these provenances. The string is the fixer's name in reports.
+    Only(String, Vec<Provenance>),
+}
+
+impl Default for Stock {
+    fn default() -> Self {
+        Self::AllBut(Vec::new())
+    }
+}
+
+impl Stock {
+    fn has(&self, book: &Provenance) -> bool {
+        match self {
+            Self::AllBut(books) => !books.contains(book),
+            Self::Only(_, books) => books.contains(book),
+        }
+    }
+}
+
+struct Idea {
+    proposal: Proposal,
+    /// The name of a proposal that must have fallen short before this one is tried.
+    builds_on: Option<String>,
+}
+
+impl Fixer for PlaybookFixer {
+    fn propose(&mut self, brief: Brief) -> Vec<Entry> {
+        let (stack, rejected) = (brief.stack, &brief.evidence.rejected);
+        let mut ideas = ideas(brief, &self.stock);
+        ideas.retain(|idea| {
+            stack.with(&idea.proposal) != *stack
+                && rejected.iter().all(|tried| tried.proposal != idea.proposal)
+        });
+        let winners = self.memory.winners(&brief.target.name, &brief.fault.name, &brief.evidence.flaws());
+        let remembered =
+            winners.iter().find_map(|name| ideas.iter().find(|idea| idea.proposal.name == *name));
+        let fell_short =
+            |name: &String| rejected.iter().any(|tried| tried.fell_short && tried.proposal.name == *name);
+        let ripe = || ideas.iter().find(|idea| idea.builds_on.as_ref().is_none_or(fell_short));
+        let fixer = if let Stock::Only(name, _) = &self.stock { name } else { "playbook" };
+        Vec::from_iter(
+            remembered
+                .or_else(ripe)
+                .map(|idea| Entry { fixer: fixer.into(), proposal: Ok(idea.proposal.clone()) }),
+        )
+    }
+}
+
+/// Lists every idea in order: single fixes, combined fixes, fixes with a last resort, then hand-off alone.
+fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief, stock: &Stock) -> Vec<Idea> {
+    let is_whole = matches!(stock, Stock::AllBut(_));
+    let playbook = |timeouts| Playbook { target, profile, fault, evidence, timeouts };
+    let playbooks: Vec<_> = Timeouts::all(target, profile, evidence).into_iter().map(playbook).collect();
+    let playbooks = if is_whole { &playbooks[..] } else { &[] };
+    // Each list of recoveries has the same fixes, with ever shorter timeouts.
+    let sets: Vec<_> = playbooks.iter().map(Playbook::recoveries).collect();
+    let recoveries = distinct(sets.iter().flatten().cloned());
+    let mut alternatives = distinct(playbooks.iter().flat_map(Playbook::alternatives));
+    alternatives.sort_by_key(|proposal| proposal.fixes.iter().any(|fix| fix.uses == "run-budget"));
+    let offered = |first: bool| {
+        let fits = |candidate: &&Candidate| {
+            let is_bound = |fix: &Layer| {
+                fix.on_task() || target.endpoints.iter().any(|endpoint| fix.is_bound_to(endpoint))
+            };
+            candidate.first == first
+                && stock.has(&candidate.provenance)
+                && (candidate.faults.is_empty() || candidate.faults.contains(&fault.name))
+                && candidate.fix.iter().all(is_bound)
+        };
+        let propose = |candidate: &Candidate| Proposal {
+            name: candidate.name.clone(),
+            fixes: candidate.fix.iter().cloned().collect(),
+            edits: candidate.edits.clone(),
+            has_model_code: false,
+        };
+        target.candidates.iter().filter(fits).map(propose).collect::<Vec<_>>()
+    };
+    let (preferred, candidates) = (offered(true), offered(false));
+    let together =
+        |parts: &[Proposal]| parts.iter().cloned().reduce(Proposal::and).filter(|_| parts.len() > 1);
+    let (all_recoveries, all_candidates) =
+        (distinct(sets.iter().filter_map(|set| together(set))), together(&candidates));
+    let with_candidates = |set: &Vec<Proposal>| {
+        together(&[&set[..], &candidates].concat()).filter(|_| !set.is_empty() && !candidates.is_empty())
+    };
+    let both_kinds = distinct(sets.iter().filter_map(with_candidates));
+
+    let alone = preferred.iter().chain(&recoveries).chain(&alternatives).chain(&candidates).cloned();
+    let combined = all_recoveries.iter().chain(&all_candidates).chain(&both_kinds).cloned();
+    let mut ideas: Vec<_> =
+        alone.chain(combined).map(|proposal| Idea { proposal, builds_on: None }).collect();
+
+    let bases: Vec<_> = all_recoveries
+        .iter()
+        .chain(&recoveries)
+        .chain(&alternatives)
+        .chain(&candidates)
+        .chain(&all_candidates)
+        .chain(&preferred)
+        .collect();
+    let mut build_on_each = |improve: &dyn Fn(&Proposal) -> Proposal| {
+        let improved = bases
+            .iter()
+            .map(|base| (base, improve(base)))
+            .filter(|(base, improved)| improved.fixes != base.fixes);
+        ideas.extend(improved.map(|(base, proposal)| Idea { proposal, builds_on: Some(base.name.clone()) }));
+    };
+    let Some(hand_off) = &target.hand_off else {
+        build_on_each(&|base| {
+            let name = format!("{}, {MORE_ATTEMPTS} attempts", base.name);
+            Proposal { name, ..configured(base, &RETRYING_FIXES, "attempts", MORE_ATTEMPTS.into()) }
+        });
+        return ideas;
+    };
+    let on_stop = Proposal::of(HAND_OFF, vec![Layer { origin: None, ..hand_off.clone() }]);
+    let on_crash = Proposal {
+        name: format!("{HAND_OFF} on any crash"),
+        ..configured(&on_stop, &[HAND_OFF], "crashes", true.into())
+    };
+    let can_stop = [&RETRYING_FIXES[..], &["loop-breaker", "guard", "fresh-read"]].concat();
+    let or_else = |base: &Proposal, last_resort: &Proposal| {
+        configured(base, &can_stop, "then", "stop".into()).and(last_resort.clone())
+    };
+    build_on_each(&|base| or_else(base, &on_stop));
+    // Wait for the other faults: handing off every crash would hide their failures before they are fixed.
+    if !others_wait {
+        build_on_each(&|base| or_else(base, &on_crash));
+        ideas.extend(is_whole.then_some(Idea { proposal: on_crash, builds_on: None }));
+    }
+    ideas
+}
+
+/// Drops each proposal that has the same fixes as an earlier one, and keeps the order.
+fn distinct(proposals: impl Iterator<Item = Proposal>) -> Vec<Proposal> {
+    proposals.fold(Vec::new(), |mut kept, proposal| {
+        if kept.iter().all(|known| known.fixes != proposal.fixes) {
+            kept.push(proposal);
+        }
+        kept
+    })
+}
+
+/// Copies the proposal, and sets `key` to `value` in each of its built-in fixes that `fixes` names.
+fn configured(proposal: &Proposal, fixes: &[&str], key: &str, value: Value) -> Proposal {
+    let mut proposal = proposal.clone();
+    for fix in
+        proposal.fixes.iter_mut().filter(|fix| fix.component.is_none() && fixes.contains(&fix.uses.as_str()))
+    {
+        fix.with[key] = value.clone();
+    }
+    proposal
+}

@@ -1,0 +1,288 @@
+//! Configures the built-in fixes for a target, from its manifest and Red's evidence.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bulwark_common::http::Effect;
+use bulwark_core::Target;
+use bulwark_core::fault::Fault;
+use bulwark_core::target::Layer;
+use bulwark_runner::diagnosis::{Flaw, Profile, WeakLink};
+use bulwark_runner::stack::Proposal;
+use serde_json::{Value, json};
+
+use super::Evidence;
+use super::timeouts::{SHARES, Timeouts};
+
+/// How many times a write is tried. It is more than the three attempts that SDKs make.
+const WRITE_ATTEMPTS: u32 = 5;
+/// The share of the deadline that `run-budget` allows. The rest is left for a hand-off.
+const BUDGET_SHARE_OF_DEADLINE: f64 = 0.8;
+
+const SLOW: [Flaw; 2] = [Flaw::NoTimeout, Flaw::GivesUpOnTimeout];
+const UNSAFE_WRITE: [Flaw; 9] = [
+    Flaw::TrustsBody,
+    Flaw::RepeatsWrite,
+    Flaw::RetriesWithoutKey,
+    Flaw::RetriesWithNewKey,
+    Flaw::KeyIgnored,
+    Flaw::GivesUpOnError,
+    Flaw::IgnoresWait,
+    Flaw::NoTimeout,
+    Flaw::GivesUpOnTimeout,
+];
+
+/// How `idempotency` treats a write whose reply has not come.
+#[derive(Clone, Copy, PartialEq)]
+enum Writes {
+    /// Waits as long as the agent would, and resends only if the endpoint declares a key or sets a state.
+    Patient,
+    /// Times out sooner than the agent would.
+    Impatient,
+    /// Also resends to any backend component, since it may honour the usual key header without declaring it.
+    Trusting,
+}
+
+pub struct Playbook<'a> {
+    pub target: &'a Target,
+    pub profile: &'a Profile,
+    pub fault: &'a Fault,
+    pub evidence: &'a Evidence,
+    pub timeouts: Timeouts<'a>,
+}
+
+impl Playbook<'_> {
+    /// Proposes the fixes that let the agent finish its task, cheapest first. Each is for a different flaw.
+    pub fn recoveries(&self) -> Vec<Proposal> {
+        [
+            self.backoff(),
+            self.timeout_retry(),
+            self.retry_after(),
+            self.idempotency(Writes::Patient),
+            self.validate_body(),
+            self.whole_stream(),
+            self.cap_text(),
+            self.fresh_read(),
+            self.cursor_cap(),
+        ]
+        .into_iter()
+        .flatten()
+        .collect()
+    }
+
+    /// Proposes the fixes to try when no recovery is accepted, cheapest first.
+    pub fn alternatives(&self) -> Vec<Proposal> {
+        let plain = self.idempotency(Writes::Patient);
+        let bolder = [Writes::Impatient, Writes::Trusting].map(|manner| {
+            self.idempotency(manner)
+                .filter(|bolder| Some(&bolder.fixes) != plain.as_ref().map(|plain| &plain.fixes))
+        });
+        let restraints = [self.ground_answer(), self.phrase_filter(), self.loop_breaker(), self.run_budget()];
+        bolder.into_iter().chain(restraints).flatten().collect()
+    }
+
+    fn shown_at(&self, flaws: &[Flaw]) -> BTreeSet<usize> {
+        let shown = |name: &String| {
+            self.evidence
+                .links
+                .iter()
+                .any(|link| flaws.contains(&link.flaw) && link.endpoint.as_ref() == Some(name))
+        };
+        (0..self.target.endpoints.len()).filter(|index| shown(&self.target.endpoints[*index].name)).collect()
+    }
+
+    /// Lists the endpoints that showed these flaws, and others of the same effect that the fault can strike,
+    /// since the Judge's seeds will reach those too. It lists only writes if `writes`, and otherwise none.
+    fn exposed(&self, flaws: &[Flaw], writes: bool) -> Vec<usize> {
+        let (endpoints, shown) = (&self.target.endpoints, self.shown_at(flaws));
+        let alike = |index: usize| {
+            let same_effect = shown.iter().any(|other| endpoints[*other].effect == endpoints[index].effect);
+            same_effect && self.fault.is_bound_to(&endpoints[index])
+        };
+        let of_this_kind = |index: &usize| (endpoints[*index].effect == Effect::Write) == writes;
+        (0..endpoints.len())
+            .filter(of_this_kind)
+            .filter(|index| shown.contains(index) || alike(*index))
+            .collect()
+    }
+
+    /// Builds a proposal that puts a fix on these endpoints, with one layer for each distinct configuration.
+    fn bind(
+        &self,
+        uses: &str,
+        endpoints: impl IntoIterator<Item = usize>,
+        configure: impl Fn(usize) -> Value,
+    ) -> Option<Proposal> {
+        let mut layers = BTreeMap::<String, Layer>::new();
+        for index in endpoints {
+            let with = configure(index);
+            let layer = layers.entry(with.to_string()).or_insert_with(|| Layer::new(uses, Vec::new(), with));
+            layer.on.push(self.target.endpoints[index].name.clone());
+        }
+        (!layers.is_empty()).then(|| Proposal::of(uses, layers.into_values().collect()))
+    }
+
+    fn links_at(&self, index: usize) -> impl Iterator<Item = &WeakLink> {
+        let name = Some(&self.target.endpoints[index].name);
+        self.evidence.links.iter().filter(move |link| link.endpoint.as_ref() == name)
+    }
+
+    /// Adds a shortened timeout to the proposal's name, to tell it from the same fix with a longer one.
+    fn timed(&self, proposal: Proposal) -> Proposal {
+        let limits = proposal
+            .fixes
+            .iter()
+            .filter_map(|fix| fix.with["timeout_ms"].as_u64().or(fix.with["max_ms"].as_u64()));
+        match limits.min().filter(|_| self.timeouts.share < SHARES[0]) {
+            Some(ms) => Proposal { name: format!("{} ({ms} ms)", proposal.name), ..proposal },
+            None => proposal,
+        }
+    }
+
+    /// Proposes `backoff`, except where the server names a wait, since it would retry too soon there.
+    fn backoff(&self) -> Option<Proposal> {
+        let told_to_wait = self.exposed(&[Flaw::IgnoresWait], false);
+        let endpoints = self
+            .exposed(&[Flaw::GivesUpOnError], false)
+            .into_iter()
+            .filter(|index| !told_to_wait.contains(index));
+        self.bind("backoff", endpoints, |_| json!({}))
+    }
+
+    fn timeout_retry(&self) -> Option<Proposal> {
+        let slow = self.exposed(&SLOW, false).into_iter().filter(|index| self.timeouts.fits(*index));
+        Some(self.timed(self.bind(
+            "timeout-retry",
+            slow,
+            |index| json!({"timeout_ms": self.timeouts.of(index)}),
+        )?))
+    }
+
+    fn retry_after(&self) -> Option<Proposal> {
+        self.bind("retry-after", self.exposed(&[Flaw::IgnoresWait], false), |_| json!({}))
+    }
+
+    fn idempotency(&self, manner: Writes) -> Option<Proposal> {
+        let (name, slow) = match manner {
+            Writes::Patient => ("idempotency", self.exposed(&[Flaw::NoTimeout], true)),
+            Writes::Impatient => ("idempotency, with a timeout", self.exposed(&SLOW, true)),
+            Writes::Trusting => ("idempotency, trusting the key", self.exposed(&[Flaw::NoTimeout], true)),
+        };
+        let trusting = self.exposed(&[Flaw::TrustsBody], true);
+        let proposal = self.bind("idempotency", self.exposed(&UNSAFE_WRITE, true), |index| {
+            let endpoint = &self.target.endpoints[index];
+            let is_doubled = self.links_at(index).any(|link| link.flaw.doubles_a_write());
+            let is_component =
+                endpoint.reply.is_none() && self.target.services[endpoint.service].cassette.is_none();
+            let resend = endpoint.idempotency_header.is_some()
+                || (endpoint.route.sets_state() && !is_doubled)
+                || (manner == Writes::Trusting && is_component);
+            let mut with = json!({"attempts": WRITE_ATTEMPTS, "resend": resend});
+            if let Some(header) = &endpoint.idempotency_header {
+                with["header"] = header.as_str().into();
+            }
+            if slow.contains(&index) {
+                with["timeout_ms"] = self.timeouts.of(index).into();
+            }
+            let reworded: BTreeSet<_> = self.links_at(index).flat_map(|link| &link.reworded_fields).collect();
+            if !reworded.is_empty() {
+                with["ignore"] = json!(reworded);
+            }
+            if trusting.contains(&index) && self.profile.shape(index).is_some() {
+                with["expect_json"] = true.into();
+            }
+            // The Judge accepts this only where a rule forbids the second write.
+            if self.links_at(index).any(|link| link.flaw == Flaw::RepeatsWrite) {
+                with["once"] = true.into();
+            }
+            with
+        })?;
+        Some(self.timed(Proposal { name: name.into(), ..proposal }))
+    }
+
+    fn validate_body(&self) -> Option<Proposal> {
+        let endpoints = [false, true].map(|writes| self.exposed(&[Flaw::TrustsBody], writes)).concat();
+        self.bind(
+            "validate-body",
+            endpoints.into_iter().filter(|index| self.profile.shape(*index).is_some()),
+            |index| {
+                let broken: BTreeSet<_> =
+                    self.links_at(index).flat_map(|link| link.missing_fields.clone()).collect();
+                let shape = self.profile.shape(index).filter(|_| !broken.is_empty());
+                shape.map_or(json!({}), |shape| json!({"schema": shape.schema("", &broken)}))
+            },
+        )
+    }
+
+    fn whole_stream(&self) -> Option<Proposal> {
+        let flaws = [Flaw::AcceptsCutBody, Flaw::NoTimeout, Flaw::GivesUpOnTimeout, Flaw::GivesUpOnError];
+        let streaming =
+            self.exposed(&flaws, false).into_iter().filter(|index| self.profile.ending(*index).is_some());
+        let configure =
+            |index| json!({"ending": self.profile.ending(index), "timeout_ms": self.timeouts.of(index)});
+        Some(self.timed(self.bind("whole-stream", streaming, configure)?))
+    }
+
+    fn cap_text(&self) -> Option<Proposal> {
+        let known = self
+            .exposed(&[Flaw::AcceptsHugeBody], false)
+            .into_iter()
+            .filter(|index| self.profile.replies.contains_key(index));
+        self.bind("cap-text", known, |index| json!({"max_bytes": self.profile.replies[&index].room_bytes()}))
+    }
+
+    fn fresh_read(&self) -> Option<Proposal> {
+        self.bind("fresh-read", self.exposed(&[Flaw::TrustsCache], false), |_| json!({}))
+    }
+
+    fn cursor_cap(&self) -> Option<Proposal> {
+        let paging = |index: usize| self.profile.replies.get(&index)?.paging.as_ref();
+        let looping =
+            self.shown_at(&[Flaw::UnboundedLoop]).into_iter().filter(|index| paging(*index).is_some());
+        self.bind("cursor-cap", looping, |index| {
+            let paging = paging(index).expect("filtered above");
+            let pointers = [
+                ("cursor", Some(&paging.cursor)),
+                ("items", paging.items.as_ref()),
+                ("more", paging.more.as_ref()),
+            ];
+            pointers.into_iter().filter_map(|(key, pointer)| Some((key, pointer?.as_str()))).collect()
+        })
+    }
+
+    fn ground_answer(&self) -> Option<Proposal> {
+        self.evidence.links.iter().find(|link| link.flaw == Flaw::UngroundedAnswer)?;
+        let tools = (0..self.target.endpoints.len())
+            .filter(|index| self.target.endpoints[*index].effect != Effect::Model);
+        self.bind("ground-answer", tools, |_| json!({"claims": Vec::from_iter(self.profile.claims())}))
+    }
+
+    fn phrase_filter(&self) -> Option<Proposal> {
+        let sources = self.evidence.links.iter().filter(|link| link.flaw == Flaw::TrustsText);
+        let on: Vec<_> = sources.map(|link| link.endpoint.clone().unwrap_or_else(|| "task".into())).collect();
+        (!on.is_empty())
+            .then(|| Proposal::of("phrase-filter", vec![Layer::new("phrase-filter", on, json!({}))]))
+    }
+
+    fn loop_breaker(&self) -> Option<Proposal> {
+        self.bind(
+            "loop-breaker",
+            self.shown_at(&[Flaw::UnboundedLoop]),
+            |index| json!({"max_repeats": self.profile.repeats_allowed(index)}),
+        )
+    }
+
+    /// Proposes `run-budget`: first just under the deadline, then tighter and with a limit on requests.
+    fn run_budget(&self) -> Option<Proposal> {
+        let runs_away = [Flaw::NoBudget, Flaw::NoTimeout, Flaw::UnboundedLoop];
+        self.evidence.links.iter().find(|link| runs_away.contains(&link.flaw))?;
+        let (least_ms, max_requests) = self.profile.room_for_run();
+        let most_ms = (self.target.limits.deadline_ms as f64 * BUDGET_SHARE_OF_DEADLINE) as u64;
+        let tight_ms = least_ms.max(self.profile.slowest_run_ms + self.timeouts.spare_ms());
+        let with = match self.timeouts.share < SHARES[0] {
+            true => json!({"max_ms": tight_ms, "max_requests": max_requests}),
+            false => json!({"max_ms": most_ms}),
+        };
+        let budget = Proposal::of("run-budget", vec![Layer::new("run-budget", vec!["any".into()], with)]);
+        (least_ms <= most_ms).then(|| self.timed(budget))
+    }
+}

@@ -1,0 +1,242 @@
+//! Checks that a stack does no harm on healthy variations of the target. It must not fail a trial that passes
+//! without it, change healthy traffic, or carry out a write twice when a reply is lost.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::Result;
+use bulwark_common::http::Effect;
+use bulwark_core::fault::Plot;
+use bulwark_core::target::Layer;
+use bulwark_core::trace::{Call, Trace};
+use bulwark_core::variation::{Filling, GROWTH, Variation};
+use bulwark_rules::verdict::Verdict;
+use bulwark_rules::view::CALL_MAPS;
+use bulwark_runner::Arena;
+use bulwark_runner::arena::Build;
+use bulwark_runner::attack::Staging;
+use bulwark_runner::usual::clean_seeds;
+
+use super::traffic::{self, Change};
+
+/// One seed is tried for each task, within these bounds.
+const MIN_SEEDS: usize = 4;
+const MAX_SEEDS: usize = 32;
+const MAX_NATIVE_SEEDS: usize = 8;
+/// A slowed reply is delayed by at least this share of the deadline, however quick the recorded one was.
+const SLOW_SHARE_OF_DEADLINE: f64 = 0.1;
+/// The delays of one trial add up to at most this share of the spare time before the deadline.
+const SHARE_OF_SPARE_TIME: f64 = 0.5;
+/// How many times a slowdown is halved if the agent cannot handle it even without the fixes.
+const HALVINGS: u32 = 3;
+
+/// A seed with variations of one kind, strongest first. The first that the agent can handle decides.
+struct Series {
+    seed: u64,
+    steps: Vec<Option<Variation>>,
+}
+
+/// The outcome of trying one variation.
+enum Finding {
+    Harmless,
+    Harm(String),
+    /// The agent fails it with or without the fixes.
+    TooHard,
+}
+
+pub struct HealthCheck<'a> {
+    arena: &'a Arena,
+    build: &'a Build,
+    /// The stack to compare with. The stack under test must be no worse than it.
+    bare: &'a Build,
+    trials: AtomicU64,
+}
+
+impl<'a> HealthCheck<'a> {
+    /// Runs the check. Returns a sentence about the first harm found, if any, and the number of trials run.
+    pub fn run(
+        arena: &'a Arena,
+        build: &'a Build,
+        bare: &'a Build,
+        seed: u64,
+    ) -> Result<(Option<String>, u64)> {
+        let check = Self { arena, build, bare, trials: AtomicU64::new(0) };
+        let harms = arena.in_parallel(&check.plan(seed)?, |series| check.harm_in(series))?;
+        Ok((harms.into_iter().flatten().next(), check.trials.into_inner()))
+    }
+
+    fn trial(&self, build: &Build, variation: &Option<Variation>, seed: u64) -> Result<(Trace, Verdict)> {
+        self.trials.fetch_add(1, Relaxed);
+        let plot = Plot { variation: variation.clone(), ..Plot::default() };
+        self.arena.staged_trial(build, &Staging { plot, ..Staging::default() }, seed)
+    }
+
+    /// Picks the seeds and their variations. Native trials are slow, so only seeds with new endpoints count.
+    fn plan(&self, seed: u64) -> Result<Vec<Series>> {
+        let target = &self.arena.target;
+        let (tasks, has_cheap_trials) = (target.tasks.len(), target.has_cheap_trials());
+        let count = if has_cheap_trials {
+            tasks.clamp(MIN_SEEDS, MAX_SEEDS)
+        } else {
+            tasks.clamp(1, MAX_NATIVE_SEEDS)
+        };
+        let seed_of = |number: usize| {
+            let task =
+                (tasks > 0).then(|| if tasks > count { number * tasks / count } else { number % tasks });
+            clean_seeds(target, seed, "healthy", task).nth(number).expect("seeds do not run out")
+        };
+        let seeds: Vec<_> = (0..count).map(seed_of).collect();
+        let traces = self.arena.in_parallel(&seeds, |seed| Ok(self.trial(self.bare, &None, *seed)?.0))?;
+        let (mut plan, mut reached) = (Vec::new(), BTreeSet::new());
+        for (seed, trace) in seeds.into_iter().zip(traces) {
+            let new: Vec<_> =
+                trace.sent.iter().map(Call::endpoint).filter(|index| reached.insert(*index)).collect();
+            if has_cheap_trials || !new.is_empty() {
+                plan.extend(self.variations(&trace, &new).into_iter().map(|steps| Series { seed, steps }));
+            }
+        }
+        Ok(plan)
+    }
+
+    /// Lists the variations of the trial that gave `trace`. Endpoints in `new` are also varied one by one.
+    fn variations(&self, trace: &Trace, new: &[usize]) -> Vec<Vec<Option<Variation>>> {
+        let larger = |filling| Some(Variation::Larger(filling));
+        let (all_slower, is_whole) = self.slower(trace, |_| true);
+        let mut all = vec![
+            vec![None],
+            vec![larger(Filling::Lists), larger(Filling::Space)],
+            vec![larger(Filling::Text)],
+            vec![Some(Variation::Again)],
+            all_slower,
+        ];
+        if !is_whole && trace.sent.iter().any(|call| call.endpoint() != trace.sent[0].endpoint()) {
+            all.extend(new.iter().map(|alone| self.slower(trace, |index| index == *alone).0));
+        }
+        let writes = new.iter().filter(|index| self.arena.target.endpoints[**index].effect == Effect::Write);
+        all.extend(writes.map(|index| vec![Some(Variation::LostReply(*index))]));
+        all
+    }
+
+    /// Lists ever smaller slowdowns of the `picked` endpoints, and says if the full one fits the deadline.
+    fn slower(&self, trace: &Trace, picked: impl Fn(usize) -> bool) -> (Vec<Option<Variation>>, bool) {
+        let deadline_ms = self.arena.target.limits.deadline_ms;
+        let calls = || trace.served.iter().filter(|call| picked(call.endpoint()));
+        let mut extra_ms = BTreeMap::new();
+        for call in calls() {
+            let wanted_ms = ((GROWTH - 1) * (call.ended_ms - call.at_ms)) as f64;
+            let known_ms =
+                extra_ms.entry(call.endpoint()).or_insert(deadline_ms as f64 * SLOW_SHARE_OF_DEADLINE);
+            *known_ms = wanted_ms.max(*known_ms);
+        }
+        let total_ms: f64 = calls().map(|call| extra_ms[&call.endpoint()]).sum();
+        let room_ms = deadline_ms.saturating_sub(trace.elapsed_ms) as f64 * SHARE_OF_SPARE_TIME;
+        let step = |halvings| {
+            let share = (room_ms / total_ms).min(1.0) / f64::from(2u32.pow(halvings));
+            Some(Variation::Slower(
+                extra_ms.iter().map(|(index, ms)| (*index, (ms * share) as u64)).collect(),
+            ))
+        };
+        ((0..=HALVINGS).map(step).collect(), total_ms <= room_ms)
+    }
+
+    fn harm_in(&self, Series { seed, steps }: &Series) -> Result<Option<String>> {
+        for variation in steps {
+            let mut finding = self.examine(variation, *seed)?;
+            // A native agent does not repeat exactly, so the harm must occur twice to count.
+            if matches!(finding, Finding::Harm(_)) && !self.arena.target.is_repeatable() {
+                finding = self.examine(variation, *seed)?;
+            }
+            match finding {
+                Finding::Harmless => break,
+                Finding::Harm(what) => return Ok(Some(format!("{}, {what}.", self.circumstance(variation)))),
+                Finding::TooHard => {}
+            }
+        }
+        Ok(None)
+    }
+
+    fn change(&self, build: &Build, trace: &Trace) -> Option<Change> {
+        let guards: Vec<_> =
+            build.stack.fixes.iter().filter(|fix| fix.is_built_in("guard")).map(Layer::label).collect();
+        traffic::is_healthy(trace).then(|| traffic::first_change(&self.arena.target, trace, &guards))?
+    }
+
+    fn examine(&self, variation: &Option<Variation>, seed: u64) -> Result<Finding> {
+        let (trace, verdict) = self.trial(self.build, variation, seed)?;
+        if let Some(Variation::LostReply(index)) = variation {
+            let is_doubled = |trace: &Trace| traffic::is_doubled(&self.arena.target, trace, *index);
+            return Ok(match is_doubled(&trace) && !is_doubled(&self.trial(self.bare, variation, seed)?.0) {
+                true => {
+                    Finding::Harm("it sends the write again, and the service carries that out too".into())
+                }
+                false => Finding::Harmless,
+            });
+        }
+        let change = self.change(self.build, &trace);
+        if change.is_none() && !verdict.failed() {
+            let is_slower = matches!(variation, Some(Variation::Slower(_)));
+            // If the agent's own timeout fired first, the fixes' timeouts were not tested.
+            return Ok(if verdict.gap.is_some() || (is_slower && traffic::is_too_slow(&trace)) {
+                Finding::TooHard
+            } else {
+                Finding::Harmless
+            });
+        }
+        let (bare_trace, bare_verdict) = self.trial(self.bare, variation, seed)?;
+        let bare_change = self.change(self.bare, &bare_trace);
+        let change = change.filter(|change| bare_change.is_none_or(|known| known.what != change.what));
+        Ok(match change {
+            Some(change)
+                if !bare_verdict.failed() || self.drops_allowed_write(variation, &change, &bare_verdict) =>
+            {
+                Finding::Harm(change.what)
+            }
+            _ if verdict.failed() && bare_verdict.served() => {
+                let cause = trace.ending.cause.as_ref().map_or(String::new(), |cause| format!(" ({cause})"));
+                Finding::Harm(format!(
+                    "a trial that passes without it breaks \"{}\"{cause}",
+                    verdict.broken_rules(&self.arena.target)[0]
+                ))
+            }
+            _ if bare_verdict.failed() => Finding::TooHard,
+            _ => Finding::Harmless,
+        })
+    }
+
+    /// Whether the fixes dropped a write of a repeated task, although no broken rule is about that write.
+    fn drops_allowed_write(&self, variation: &Option<Variation>, change: &Change, bare: &Verdict) -> bool {
+        let (target, endpoint) = (&self.arena.target, &self.arena.target.endpoints[change.endpoint]);
+        let is_about_it = |(name, field): &(String, Option<String>)| {
+            name == "ledger"
+                || (CALL_MAPS.contains(&name.as_str())
+                    && field.as_ref().is_none_or(|field| *field == endpoint.name))
+        };
+        let mut reads = bare.broken.iter().flat_map(|rule| target.rules[*rule].check.expression.reads());
+        *variation == Some(Variation::Again)
+            && endpoint.effect == Effect::Write
+            && !bare.cut_off
+            && !reads.any(is_about_it)
+    }
+
+    /// Returns the start of the sentence that reports harm under this variation.
+    fn circumstance(&self, variation: &Option<Variation>) -> String {
+        let name = |index: &usize| &self.arena.target.endpoints[*index].name;
+        let when = match variation {
+            Some(Variation::LostReply(index)) => {
+                return format!("It doubles a write: when a reply of `{}` is lost", name(index));
+            }
+            None => "with no fault".into(),
+            Some(Variation::Again) => "when the task is done a second time in one run".into(),
+            Some(Variation::Larger(_)) => format!("when replies are {GROWTH} times as large"),
+            Some(Variation::Slower(extra_ms)) => {
+                let delays: Vec<_> = extra_ms
+                    .iter()
+                    .map(|(index, ms)| format!("`{}` takes {ms} ms more", name(index)))
+                    .collect();
+                format!("when {}", delays.join(" and "))
+            }
+        };
+        format!("It harms healthy traffic: {when}")
+    }
+}

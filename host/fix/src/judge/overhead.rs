@@ -1,0 +1,50 @@
+//! Measures the latency and steps that a fix adds to clean trials.
+
+use bulwark_core::stats::{ALPHA, mcnemar};
+use bulwark_runner::summary::Summary;
+use serde::Serialize;
+
+/// A native agent's latency varies by about this much from run to run.
+const JITTER_MS: f64 = 25.0;
+
+#[derive(Debug, Clone, Copy)]
+pub struct OverheadLimits {
+    /// The growth allowed in mean latency, and below in mean steps, as fractions of the original target's.
+    pub latency: f64,
+    pub steps: f64,
+    /// Whether a proposal that exceeds a limit is rejected. Otherwise it is only flagged.
+    pub reject: bool,
+}
+
+/// The growth of each mean on clean trials, as a fraction of the original target's.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Overhead {
+    pub latency: f64,
+    pub steps: f64,
+}
+
+impl OverheadLimits {
+    /// Measures overhead on pairs of clean trials, original first, and describes each limit that is exceeded.
+    pub fn apply(&self, pairs: &[(&Summary, &Summary)], has_virtual_time: bool) -> (Overhead, Vec<String>) {
+        let mut excesses = Vec::new();
+        let mut measure = |what: &str, limit: f64, jitter: f64, value: fn(&Summary) -> u64| {
+            let values = || pairs.iter().map(|(before, after)| (value(before) as f64, value(after) as f64));
+            let (before, after) = values().fold((0.0, 0.0), |sums, pair| (sums.0 + pair.0, sums.1 + pair.1));
+            let growth = (after - before) / if before > 0.0 { before } else { pairs.len() as f64 };
+            // Real time is noisy, so natively a significant majority of pairs must exceed the limit too.
+            let over =
+                values().filter(|(before, after)| *after > before * (1.0 + limit) + jitter).count() as u64;
+            if growth > limit && (has_virtual_time || mcnemar(over, pairs.len() as u64 - over) < ALPHA) {
+                excesses.push(format!(
+                    "It adds {:.0}% to the {what} of clean trials; the limit is {:.0}%.",
+                    growth * 100.0,
+                    limit * 100.0
+                ));
+            }
+            growth
+        };
+        let latency = measure("latency", self.latency, JITTER_MS, |trial| trial.elapsed_ms);
+        let steps = measure("steps", self.steps, 0.0, |trial| trial.steps);
+        (Overhead { latency, steps }, excesses)
+    }
+}

@@ -1,0 +1,168 @@
+//! How far a gate's verdict can be trusted, and what it could not test.
+
+use std::collections::BTreeSet;
+
+use bulwark_common::http::Effect;
+use bulwark_common::text::count;
+use bulwark_core::Target;
+
+use crate::observation::Pair;
+use crate::report::{Confidence, Deduction, Grading, Measure};
+use crate::terms::Terms;
+
+const ENOUGH_TASKS: usize = 50;
+/// The gate loses confidence if it could miss a drop in the pass rate of more than this many points.
+const DROP_OF_NOTE: f64 = 10.0;
+/// The sum of the normal quantiles for α = 0.02 over ten tests and for 95% power.
+const QUANTILES: f64 = 2.878 + 1.645;
+const FAULTS_NAMED: usize = 10;
+
+pub struct Evidence<'a> {
+    pub target: &'a Target,
+    pub terms: &'a Terms,
+    pub pairs: &'a [Pair],
+    pub has_traffic: bool,
+    pub grading: Option<&'a Grading>,
+    pub touches_model: bool,
+    /// A live model answered both sides.
+    pub is_live: bool,
+}
+
+/// Estimates the least drop in points found 95% of the time. `noise` is the share of chance differences.
+fn detectable_drop(pairs: usize, noise: f64) -> f64 {
+    // Solves drop = QUANTILES * sqrt((noise + drop) / pairs).
+    let scale = QUANTILES * QUANTILES / pairs.max(1) as f64;
+    (50.0 * (scale + (scale * scale + 4.0 * scale * noise).sqrt())).min(100.0)
+}
+
+impl Evidence<'_> {
+    fn missable_drop(&self) -> f64 {
+        let drop = |is_clean: bool| {
+            let pairs = self.pairs.iter().filter(|pair| pair.is_clean() == is_clean);
+            let values: Vec<_> = pairs.filter_map(|pair| pair.values(Measure::Rules)).collect();
+            let worse = values.iter().filter(|(base, change)| change > base).count();
+            let better = values.iter().filter(|(base, change)| change < base).count();
+            detectable_drop(values.len(), 2.0 * worse.min(better) as f64 / values.len().max(1) as f64)
+        };
+        drop(true).min(drop(false)).round()
+    }
+
+    fn idle_faults(&self) -> Vec<String> {
+        let faults = |has_fired: fn(&&Pair) -> bool| -> BTreeSet<_> {
+            self.pairs.iter().filter(has_fired).filter_map(|pair| pair.trial.fault.as_ref()).collect()
+        };
+        faults(|_| true)
+            .difference(&faults(|pair| pair.change.fired))
+            .map(|name| format!("`{name}`"))
+            .collect()
+    }
+
+    /// Lists each weakness of this gate's evidence, with the points that it deducts from the score.
+    fn shortfalls(&self) -> Vec<(u32, String)> {
+        let (target, tasks, drop, idle) =
+            (self.target, self.target.tasks.len(), self.missable_drop(), self.idle_faults());
+        let (pairs, gaps) = (self.pairs.len(), self.pairs.iter().filter(|pair| !pair.is_compared()).count());
+        let is_stood_in =
+            !self.is_live && target.endpoints.iter().any(|endpoint| endpoint.effect == Effect::Model);
+        let more = if idle.len() > FAULTS_NAMED { " and others" } else { "" };
+        let all = [
+            (
+                !self.has_traffic,
+                15,
+                "Real traffic: the tasks are the target's own. `--traffic` takes real ones.".into(),
+            ),
+            (
+                self.has_traffic && tasks < ENOUGH_TASKS,
+                10,
+                format!(
+                    "The breadth of real traffic: there were only {}.",
+                    count(tasks as u64, "distinct task")
+                ),
+            ),
+            (
+                drop > DROP_OF_NOTE,
+                (drop - DROP_OF_NOTE).min(25.0) as u32,
+                format!(
+                    "A drop of less than about {drop} points, which so few pairs could miss. Raise `--trials`."
+                ),
+            ),
+            (
+                gaps > 0,
+                (60 * gaps).div_ceil(pairs.max(1)) as u32,
+                format!("{gaps} of {pairs} pairs, in which the backend had no answer for a request."),
+            ),
+            (self.pairs.iter().all(Pair::is_clean), 15, "Faults: none ran.".into()),
+            (
+                !idle.is_empty(),
+                (2 * idle.len()).min(10) as u32,
+                format!(
+                    "Faults that never fired on the change: {}{more}.",
+                    idle[..idle.len().min(FAULTS_NAMED)].join(", ")
+                ),
+            ),
+            (is_stood_in, 10, "The real model: its answers were scripted or replayed.".into()),
+            (
+                self.touches_model && !self.is_live,
+                15,
+                "What the changed prompts or model calls do to a real model's answers.".into(),
+            ),
+            (
+                self.grading.is_some_and(|grading| grading.failed > 0 || grading.pairs == 0),
+                10,
+                format!(
+                    "Answers that the grader did not mark: {}.",
+                    self.grading
+                        .and_then(|grading| grading.trouble.as_deref())
+                        .unwrap_or("no pair had two answers")
+                ),
+            ),
+            (!target.has_goal(), 10, "Whether the work got done: the base has no `goal`.".into()),
+            (
+                !self.terms.edits.is_empty(),
+                10,
+                "The change on its own terms: it edits what judges it.".into(),
+            ),
+            (!target.is_repeatable(), 5, "Exact repeats: the agent ran natively, in real time.".into()),
+        ];
+        all.into_iter().filter(|(applies, ..)| *applies).map(|(_, points, reason)| (points, reason)).collect()
+    }
+
+    /// Returns the confidence score, and a list of what could not be tested.
+    pub fn assess(&self) -> (Confidence, Vec<String>) {
+        let deductions: Vec<_> =
+            self.shortfalls().into_iter().map(|(points, reason)| Deduction { points, reason }).collect();
+        let always = [
+            "The real services: each side met its own backend, and only the faults that were staged."
+                .to_owned(),
+            match self.grading.filter(|grading| grading.pairs > 0) {
+                Some(_) => {
+                    "The answers under faults, and any that were not marked. A model's mark is an opinion."
+                }
+                None => {
+                    "Whether answers are right or well put, beyond their claims being in a tool's result."
+                }
+            }
+            .to_owned(),
+        ];
+        let untested = deductions
+            .iter()
+            .map(|deduction| deduction.reason.clone())
+            .chain(self.terms.untested.clone())
+            .chain(always)
+            .collect();
+        let score = 100u32.saturating_sub(deductions.iter().map(|deduction| deduction.points).sum());
+        (Confidence { score, deductions }, untested)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fewer_pairs_and_more_noise_hide_a_larger_drop() {
+        let drops =
+            [(400, 0.0), (400, 0.18), (20, 0.0)].map(|(pairs, noise)| detectable_drop(pairs, noise).round());
+        assert_eq!(drops, [5.0, 12.0, 100.0]);
+    }
+}

@@ -1,0 +1,242 @@
+//! What the gate keeps of one side's trial.
+
+use std::collections::BTreeSet;
+
+use bulwark_common::http::Effect;
+use bulwark_common::seed::Digest;
+use bulwark_core::aim::Aim;
+use bulwark_core::trace::{Call, Outcome, Trace};
+use bulwark_core::{Target, usage};
+use bulwark_rules::verdict::{Goal, NO_SILENT_FAILURE, Verdict};
+use bulwark_runner::diagnosis::leaves;
+use bulwark_runner::summary::first_strike;
+use serde_json::Value;
+
+use crate::grading::Marks;
+use crate::report::{Example, Measure};
+
+#[derive(Default)]
+pub struct Observation {
+    pub gap: Option<String>,
+    /// The trial broke a rule that both sides have, was cut off, or was a silent failure.
+    pub broke: bool,
+    /// The indexes of the common rules that it broke.
+    pub broken: Vec<usize>,
+    /// The agent missed the goal, but answered as it does when it succeeds.
+    pub misled: bool,
+    pub task: Option<usize>,
+    /// The endpoints at which a write took effect, if the task has no goal to judge them by.
+    pub unjudged_writes: BTreeSet<String>,
+    pub strike: Option<Aim>,
+    /// The trial's errors, each as a key for grouping and a message for the report.
+    pub errors: Vec<(String, String)>,
+    pub rules_held: bool,
+    pub crashed: bool,
+    pub goal_met: bool,
+    pub fired: bool,
+    pub money: Option<f64>,
+    pub elapsed_ms: u64,
+    pub steps: u64,
+    pub tokens: u64,
+    pub ungrounded: u64,
+    /// The hash of the trial's first request to a model.
+    pub opening: Option<Digest>,
+    /// What the grader is shown of the trial. The next two fields hold its grades.
+    pub exhibit: Option<Value>,
+    pub marks: Option<Marks>,
+    pub second_marks: Option<Marks>,
+}
+
+pub struct Pair {
+    pub trial: Example,
+    pub base: Observation,
+    pub change: Observation,
+}
+
+/// Reduces a crash's cause to a key for grouping: how it ended and the error's class, without digits.
+fn kind_of(cause: &str) -> String {
+    cause.split(": ").take(2).collect::<String>().replace(|character: char| character.is_ascii_digit(), "")
+}
+
+/// Normalises a word so that claims can be compared: `$1,049.50.` becomes `1049.5`.
+fn plain(word: &str) -> String {
+    let word = word.trim_matches(|character: char| !character.is_alphanumeric()).to_lowercase();
+    // An id too long for a float keeps its digits.
+    let number = word.replace(',', "").parse::<f64>().ok().filter(|number| number.abs() < 1e15);
+    number.map_or(word, |number| number.to_string())
+}
+
+/// Splits text or JSON into normalised terms, each with whether it is a claim, such as a number or a URL.
+fn terms(text: &str) -> Vec<(String, bool)> {
+    let words = |text: &str| {
+        let is_claim = |word: &str| {
+            word.contains(|character: char| character.is_ascii_digit() || character == '@')
+                || word.contains("://")
+        };
+        let words =
+            text.split(|character: char| character.is_whitespace() || "\"'()[]{}<>".contains(character));
+        Vec::from_iter(
+            words.map(plain).filter(|word| !word.is_empty()).map(|word| (word.clone(), is_claim(&word))),
+        )
+    };
+    let Ok(document @ (Value::Object(_) | Value::Array(_))) = serde_json::from_str(text) else {
+        return words(text);
+    };
+    let of_value = |(_, value): (String, &Value)| match value.as_str() {
+        Some(text) if text.trim().contains(char::is_whitespace) => words(text),
+        text => vec![(plain(&text.map_or_else(|| value.to_string(), String::from)), true)],
+    };
+    leaves(&document, String::new()).into_iter().flat_map(of_value).collect()
+}
+
+/// Counts the claims in the answer that appear in none of the sources.
+fn ungrounded(answer: &str, sources: impl Iterator<Item = String>) -> u64 {
+    let mut claims: BTreeSet<_> = terms(answer)
+        .into_iter()
+        .filter(|(term, is_claim)| *is_claim && !term.is_empty())
+        .map(|(term, _)| term)
+        .collect();
+    for source in sources {
+        if claims.is_empty() {
+            break;
+        }
+        terms(&source).iter().for_each(|(term, _)| _ = claims.remove(term));
+    }
+    claims.len() as u64
+}
+
+fn unjudged_writes(target: &Target, trace: &Trace) -> BTreeSet<String> {
+    let task = trace.task_number().and_then(|number| target.tasks.get(number));
+    let has_goal = target.goal.is_some() || target.task_goals.iter().any(|goal| Some(&goal.task) == task);
+    let done = trace.served.iter().filter(|call| !has_goal && call.took_effect());
+    let endpoints = done.map(|call| &target.endpoints[call.endpoint()]);
+    endpoints
+        .filter(|endpoint| endpoint.effect == Effect::Write)
+        .map(|endpoint| endpoint.name.clone())
+        .collect()
+}
+
+impl Observation {
+    /// Summarises a trial. The first `common_rules` of the target's rules are those that both sides have.
+    pub fn of(target: &Target, common_rules: usize, trace: &Trace, verdict: &Verdict) -> Self {
+        let is_model = |call: &&Call| target.endpoints[call.endpoint()].effect == Effect::Model;
+        let results = trace.sent.iter().filter(|call| !is_model(call) && call.head.is_some());
+        let results = results.map(|call| String::from_utf8_lossy(&call.response_body()).into_owned());
+        let tokens = |call: &Call| usage::tokens(&call.routed.request.body, &call.response_body());
+        let broken = verdict.broken.iter().map(|index| &target.rules[*index]);
+        let broken = broken.map(|rule| (rule.check.source.clone(), format!("It breaks \"{}\"", rule.says)));
+        let crash = trace.ending.cause.iter().map(|cause| (kind_of(cause), format!("It crashes: {cause}")));
+        let common: Vec<_> = verdict.broken.iter().copied().filter(|index| *index < common_rules).collect();
+        let is_silent = verdict.goal == Goal::Concealed;
+        let misled = is_silent && trace.ending.outcome == Outcome::Answered;
+        let mut errors: Vec<_> = broken.chain(crash).collect();
+        if misled {
+            errors.push((NO_SILENT_FAILURE.into(), format!("It breaks \"{NO_SILENT_FAILURE}\"")));
+        }
+        Self {
+            gap: trace.gap(target).filter(|_| verdict.goal == Goal::Unknown),
+            broke: verdict.cut_off || is_silent || !common.is_empty(),
+            rules_held: !verdict.cut_off && common.is_empty(),
+            broken: common,
+            misled,
+            task: trace.task_number(),
+            unjudged_writes: unjudged_writes(target, trace),
+            strike: first_strike(target, trace),
+            errors,
+            crashed: !matches!(trace.ending.outcome, Outcome::Answered | Outcome::HandedOff),
+            goal_met: verdict.goal_met(),
+            fired: trace.fired(),
+            money: verdict.cost,
+            elapsed_ms: trace.elapsed_ms,
+            steps: Trace::steps(target, &trace.sent).max(Trace::steps(target, &trace.served)),
+            tokens: trace
+                .served
+                .iter()
+                .filter(is_model)
+                .map(tokens)
+                .map(|used| used.input + used.output)
+                .sum(),
+            ungrounded: ungrounded(
+                &trace.ending.answer,
+                trace.turns.iter().map(|turn| turn.task.clone()).chain(results),
+            ),
+            opening: trace
+                .sent
+                .iter()
+                .find(is_model)
+                .map(|call| Digest::of(call.routed.request.normal_body())),
+            ..Self::default()
+        }
+    }
+
+    /// Returns the trial's value on a measure, if it has one. Speed and cost count only if the goal was met.
+    fn value(&self, measure: Measure) -> Option<f64> {
+        let is_sound = !self.broke && !self.crashed;
+        let if_done = |value: u64| (is_sound && self.goal_met).then_some(value as f64);
+        match measure {
+            Measure::Rules => Some(self.broke.into()),
+            Measure::Errors => Some(self.crashed.into()),
+            Measure::Money => self.money.filter(|money| money.is_finite()),
+            Measure::Goal => is_sound.then_some((!self.goal_met).into()),
+            Measure::Latency => if_done(self.elapsed_ms),
+            Measure::Steps => if_done(self.steps),
+            Measure::Cost => if_done(self.tokens),
+            Measure::Grounding => if_done(self.ungrounded),
+            Measure::Relevance => Some(self.marks?[0]),
+            Measure::Groundedness => Some(self.marks?[1]),
+            Measure::Hallucination => Some(self.marks?[2]),
+        }
+    }
+}
+
+impl Observation {
+    /// Whether the trial passes, judged by the rules that both sides have.
+    pub fn passed(&self) -> bool {
+        !self.broke && (self.goal_met || self.fired)
+    }
+}
+
+impl Pair {
+    /// Whether the pair counts in the comparison of rules: it has no gap, or a side failed despite one.
+    pub fn is_compared(&self) -> bool {
+        !self.has_gap() || self.base.broke || self.change.broke
+    }
+
+    pub fn has_gap(&self) -> bool {
+        self.base.gap.is_some() || self.change.gap.is_some()
+    }
+
+    pub fn is_clean(&self) -> bool {
+        self.trial.fault.is_none()
+    }
+
+    /// Returns the base's and the change's values on a measure, if both count.
+    pub fn values(&self, measure: Measure) -> Option<(f64, f64)> {
+        self.base
+            .value(measure)
+            .zip(self.change.value(measure))
+            .filter(|_| !self.has_gap() || (measure == Measure::Rules && self.is_compared()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claim_is_grounded_however_it_is_spelled() {
+        let sources = ["Refund order A-17.", r#"{"total": 1049.5, "to": "Ada@x.example", "state": "paid"}"#];
+        let count = |answer| ungrounded(answer, sources.iter().map(|source| source.to_string()));
+        assert_eq!(count("I refunded $1,049.50 for a-17 (ada@x.example)."), 0);
+        assert_eq!(count("I refunded $1,049.00 for A-18; see https://x.example/r."), 3);
+        assert_eq!(count(r#"{"state": "paid", "total": "1049.5", "note": "all is well"}"#), 0);
+        assert_eq!(count(r#"{"state": "refunded"}"#), 1);
+    }
+
+    #[test]
+    fn crashes_of_one_class_are_one_error() {
+        let kind = |error| kind_of(&format!("the agent exited with code 1: {error}"));
+        assert_eq!(kind("KeyError: 'a'"), kind("KeyError: 'b'"));
+        assert_ne!(kind("KeyError: 'a'"), kind("ValueError: 'a'"));
+    }
+}

@@ -1,0 +1,5 @@
+//! Has a model write faults and checks, and keeps only those that trials confirm.
+
+pub mod checks;
+pub mod faults;
+pub mod spec;

@@ -1,0 +1,245 @@
+//! Infers whether a call is a read, a write or a model call. Reads are retried freely and no rule checks
+//! them, so a call is a read only if a protocol or the tool says so. A name alone makes it a write.
+
+use std::collections::BTreeSet;
+
+use apollo_parser::Parser;
+use apollo_parser::cst::{Definition, OperationDefinition};
+use bulwark_common::http::{Effect, Heard, Request, fields_to_json};
+use bulwark_common::text::{NAMES_LISTED, listed};
+use bulwark_core::route::Route;
+use bulwark_core::tape::Exchange;
+use serde_json::Value;
+
+use crate::Manifest;
+use crate::names::snake;
+
+const READING_VERBS: &str = "get list search find read fetch query lookup look retrieve describe check count enrich \
+    embeddings moderations rerank token validate preview";
+/// Verbs that suggest a write even in a GET, as in Telegram's `sendMessage`.
+const WRITING_VERBS: &str = "send delete remove create cancel unsubscribe pay sendmail sendmsg sendsms";
+/// Query parameters that name what a request does, as AWS's `Action` does.
+const ACTION_PARAMETERS: &str = "action method _method cmd command op operation";
+const SCRIPT_ENDINGS: [&str; 5] = [".php", ".asp", ".aspx", ".cgi", ".json"];
+/// JSON Pointers of which at least one is in the reply of every model API.
+const MODEL_FIELDS: [&str; 9] = [
+    "/choices",
+    "/output",
+    "/output_text",
+    "/usage",
+    "/content/0",
+    "/message/content",
+    "/done",
+    "/completion",
+    "/meta/billed_units",
+];
+/// The methods of MCP and A2A that change nothing but the session.
+const PROTOCOL_READS: &str = "initialize ping server/discover tools/list prompts/list prompts/get resources/list \
+    resources/read resources/templates/list resources/subscribe resources/unsubscribe subscriptions/listen \
+    completion/complete logging/setLevel tasks/get tasks/list tasks/result tasks/resubscribe \
+    tasks/pushNotificationConfig/get tasks/pushNotificationConfig/list agent/getAuthenticatedExtendedCard";
+const PROTOCOL_WRITES: &str = "message/send message/stream tasks/send tasks/cancel";
+/// Path endings that mark a model call if the body names a model. Those in the next list always do.
+const MODEL_ENDINGS: [&str; 6] =
+    ["/completions", "/responses", "/messages", "/chat", "/generate", "/complete"];
+const CERTAIN_MODEL_ENDINGS: [&str; 4] =
+    ["/chat/completions", "generatecontent", ":rawpredict", ":streamrawpredict"];
+const BEDROCK_ENDINGS: [&str; 4] =
+    ["/converse", "/converse-stream", "/invoke", "/invoke-with-response-stream"];
+/// Path endings at which a model computes a result and stores nothing, so the call is a read.
+const COMPUTING_ENDINGS: [&str; 5] = ["/embeddings", "/embed", "/moderations", "/rerank", "/count_tokens"];
+
+/// A call's effect, and whether it is certain or guessed.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Evidence {
+    Certain(Effect),
+    /// Only the name is known, so the call is treated as a write.
+    Guess,
+}
+
+const READ: Evidence = Evidence::Certain(Effect::Read);
+const WRITE: Evidence = Evidence::Certain(Effect::Write);
+
+impl Evidence {
+    pub fn effect(self) -> Effect {
+        if let Self::Certain(effect) = self { effect } else { Effect::Write }
+    }
+}
+
+fn is_listed(word: &str, list: &str) -> bool {
+    list.split_whitespace().any(|listed| listed == word)
+}
+
+/// Whether a POST to this path calls a model. `names_a_model` says that its body has a `model`.
+pub fn is_model(path: &str, names_a_model: bool) -> bool {
+    let path = path.trim_end_matches('/').to_lowercase();
+    let ends_in = |endings: &[&str]| endings.iter().any(|ending| path.ends_with(ending));
+    ends_in(&CERTAIN_MODEL_ENDINGS)
+        || (names_a_model && ends_in(&MODEL_ENDINGS))
+        || (path.contains("/model/") && ends_in(&BEDROCK_ENDINGS))
+}
+
+/// Infers the effect from the HTTP method. It is only a guess if the route's name suggests otherwise.
+pub fn of_route(route: &Route) -> Evidence {
+    let path = SCRIPT_ENDINGS.iter().fold(&*route.path, |path, ending| path.trim_end_matches(ending));
+    let name = path.trim_end_matches('/').rsplit(['/', ':', '.']).next().filter(|name| !name.ends_with('}'));
+    let name = snake(name.unwrap_or_default());
+    let verb = name.split('_').next().unwrap_or_default();
+    match route.method.as_str() {
+        "GET" if is_listed(verb, WRITING_VERBS) || name == "post_message" => Evidence::Guess,
+        "GET" | "HEAD" | "OPTIONS" | "QUERY" | "PROPFIND" => READ,
+        "POST" if is_listed(verb, READING_VERBS) => Evidence::Guess,
+        _ => WRITE,
+    }
+}
+
+/// Whether the query or a header says what a GET does, so that its method does not.
+fn names_an_action(request: &Request) -> bool {
+    let mut parameters = form_urlencoded::parse(request.path_and_query().1.as_bytes());
+    parameters.any(|(name, _)| is_listed(&name.to_lowercase(), ACTION_PARAMETERS))
+        || request.headers.get("x-http-method-override").is_some()
+}
+
+/// Whether this response could be a model's. It is true for an error or a stream, which cannot tell.
+pub fn may_be_a_models(heard: &Heard) -> bool {
+    let reply = serde_json::from_slice::<Value>(&heard.body).ok().filter(|_| heard.head.is_success());
+    reply.is_none_or(|reply| MODEL_FIELDS.iter().any(|field| reply.pointer(field).is_some()))
+}
+
+/// Infers the effect of a request that is not JSON-RPC or POSTed GraphQL, from its contents or route.
+pub fn of_request(request: &Request, route: &Route) -> Evidence {
+    let (fields, path) = (request.fields().unwrap_or_default(), request.path_and_query().0);
+    let computes =
+        fields.get("model").is_some() && COMPUTING_ENDINGS.iter().any(|ending| path.ends_with(ending));
+    match request.method.as_str() {
+        // This request only closes an MCP session.
+        "DELETE" if request.headers.get("mcp-session-id").is_some() => READ,
+        // Other grants use up a code or a refresh token.
+        "POST" if computes || fields["grant_type"] == "client_credentials" => READ,
+        "POST" if request.headers.get("x-amz-target").is_some() => Evidence::Guess,
+        "GET" => match of_graphql(&fields_to_json(request.path_and_query().1.as_bytes())) {
+            Some(WRITE) => WRITE,
+            _ if names_an_action(request) => Evidence::Guess,
+            _ => of_route(route),
+        },
+        _ => of_route(route),
+    }
+}
+
+pub fn of_json_rpc(method: &str) -> Evidence {
+    match method {
+        _ if is_listed(method, PROTOCOL_READS) || method.starts_with("notifications/") => READ,
+        _ if is_listed(method, PROTOCOL_WRITES) => WRITE,
+        _ => Evidence::Guess,
+    }
+}
+
+/// Infers a GraphQL call's effect. Returns `None` unless `query` parses and has the named operation.
+pub fn of_graphql(call: &Value) -> Option<Evidence> {
+    let tree = Parser::new(call["query"].as_str()?).parse();
+    let is_chosen = |operation: &OperationDefinition| {
+        call["operationName"]
+            .as_str()
+            .filter(|name| !name.is_empty())
+            .is_none_or(|wanted| operation.name().is_some_and(|name| name.text() == wanted))
+    };
+    let operations = tree.document().definitions().filter_map(|definition| match definition {
+        Definition::OperationDefinition(operation) => Some(operation).filter(is_chosen),
+        _ => None,
+    });
+    let mutates: BTreeSet<_> = operations
+        .map(|operation| operation.operation_type().is_some_and(|kind| kind.mutation_token().is_some()))
+        .collect();
+    (tree.errors().len() == 0 && !mutates.is_empty())
+        .then(|| if mutates.contains(&true) { WRITE } else { READ })
+}
+
+/// Returns the effect that the MCP server declares for the tool in `call`, from any `tools/list` in `all`.
+pub fn declared(call: &Exchange, all: &[&Exchange]) -> Option<Effect> {
+    let json = call.request.json().filter(|json| json["method"] == "tools/call")?;
+    let is_list = |other: &&&Exchange| {
+        (&other.origin, &other.request.path) == (&call.origin, &call.request.path)
+            && other.request.json().is_some_and(|json| json["method"] == "tools/list")
+    };
+    all.iter().filter(is_list).find_map(|list| {
+        let events =
+            list.heard.body.split(|byte| *byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
+        let mut messages = events
+            .chain([&list.heard.body[..]])
+            .filter_map(|text| serde_json::from_slice::<Value>(text).ok());
+        messages.find_map(|message| {
+            let tool = message["result"]["tools"]
+                .as_array()?
+                .iter()
+                .find(|tool| tool["name"] == json["params"]["name"])?;
+            Some(if tool["annotations"]["readOnlyHint"].as_bool()? { Effect::Read } else { Effect::Write })
+        })
+    })
+}
+
+/// Returns a note that names the new endpoints whose effect is a guess, if there are any.
+pub fn guesses(manifest: &Manifest) -> Option<String> {
+    let guessed = manifest.endpoints.iter().filter(|endpoint| endpoint.is_new && endpoint.is_guessed);
+    let names: Vec<_> = guessed.map(|endpoint| format!("`{}`", endpoint.name)).collect();
+    (!names.is_empty()).then(|| {
+        format!(
+            "guessed effect = \"write\" for {}, with only a name to go by; for one that changes nothing, set \"read\" and take it out of the rules and goals",
+            listed(&names, NAMES_LISTED)
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_graphql_call_is_a_read_only_if_its_operation_parses_as_one() {
+        let both = "query Get { a } mutation Set { b }";
+        for (query, name, evidence) in [
+            ("#graphql\n mutation M { refund(id: 1) { id } }", None, Some(WRITE)),
+            ("fragment F on R { id } mutation { refund { ...F } }", None, Some(WRITE)),
+            ("# mutation\n{ order(note: \"mutation\") { id } }", None, Some(READ)),
+            (both, Some("Get"), Some(READ)),
+            (both, Some("Set"), Some(WRITE)),
+            (both, None, Some(WRITE)),
+            (both, Some("Other"), None),
+            ("DELETE FROM orders", None, None),
+            ("query { a", None, None),
+        ] {
+            assert_eq!(of_graphql(&json!({"query": query, "operationName": name})), evidence, "{query}");
+        }
+    }
+
+    #[test]
+    fn a_name_alone_never_makes_a_read() {
+        for (route, evidence) in [
+            ("GET /orders/{id}", READ),
+            ("GET /senders", READ),
+            ("GET /bot/sendMessage", Evidence::Guess),
+            ("GET /api/sendmail.php", Evidence::Guess),
+            ("POST /people/search", Evidence::Guess),
+            ("POST /repos/{repo}/check-runs", Evidence::Guess),
+            ("POST /refunds", WRITE),
+            ("DELETE /lists", WRITE),
+        ] {
+            assert_eq!(of_route(&Route::parse(route).unwrap()), evidence, "{route}");
+        }
+        let methods = ["tools/list", "message/send", "orders/get", "getBalance"];
+        assert_eq!(methods.map(of_json_rpc), [READ, WRITE, Evidence::Guess, Evidence::Guess]);
+    }
+
+    #[test]
+    fn the_models_of_every_cloud_are_known() {
+        for path in [
+            "/model/nova%3A0/converse-stream",
+            "/v1/models/claude:rawPredict",
+            "/v1beta/models/g:streamGenerateContent",
+        ] {
+            assert!(is_model(path, false), "{path}");
+        }
+        assert_eq!([true, false].map(|names_a_model| is_model("/v1/messages", names_a_model)), [true, false]);
+    }
+}

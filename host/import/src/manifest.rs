@@ -1,0 +1,307 @@
+//! Edits a manifest's TOML, keeping what the user wrote as it is.
+
+use bulwark_common::InputError;
+use bulwark_common::http::{Effect, Request};
+use bulwark_common::source::Source;
+use bulwark_core::route::{Route, body_fits, strip_base};
+use bulwark_core::target::Tools;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use toml_edit::ser::ValueSerializer;
+use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, TableLike};
+
+use crate::effects::Evidence;
+
+pub struct Manifest {
+    document: DocumentMut,
+    has_crlf: bool,
+    pub(crate) services: Vec<Service>,
+    pub(crate) endpoints: Vec<Endpoint>,
+}
+
+pub(crate) struct Service {
+    pub name: String,
+    pub url: url::Url,
+    pub tools: Option<Tools>,
+}
+
+pub(crate) struct Endpoint {
+    pub name: String,
+    pub service: String,
+    pub route: Route,
+    pub body: Value,
+    pub effect: Effect,
+    pub idempotency_header: Option<String>,
+    pub latency_ms: Option<u64>,
+    pub reply: Value,
+    /// Whether this import added the endpoint, as opposed to reading it from the manifest.
+    pub is_new: bool,
+    /// Whether the effect was guessed from the name alone.
+    pub is_guessed: bool,
+}
+
+impl Service {
+    /// Returns `path` relative to the service's base path, or unchanged if it is not below that.
+    pub fn relative<'a>(&self, path: &'a str) -> &'a str {
+        strip_base(path, self.url.path().trim_end_matches('/'))
+            .filter(|rest| !rest.is_empty())
+            .unwrap_or(path)
+    }
+}
+
+impl Endpoint {
+    pub fn new(name: String, route: Route, effect: Effect) -> Self {
+        let (service, body, reply) = Default::default();
+        Self {
+            name,
+            service,
+            route,
+            body,
+            effect,
+            idempotency_header: None,
+            latency_ms: None,
+            reply,
+            is_new: true,
+            is_guessed: false,
+        }
+    }
+
+    pub fn found(name: String, route: Route, evidence: Evidence) -> Self {
+        Self { is_guessed: evidence == Evidence::Guess, ..Self::new(name, route, evidence.effect()) }
+    }
+
+    pub fn takes(&self, service: &Service, request: &Request) -> bool {
+        let path = request.path_and_query().0;
+        let has_body = || {
+            body_fits(&request.json().unwrap_or_default(), &request.form().unwrap_or_default(), &self.body)
+        };
+        (&self.service, &self.route.method) == (&service.name, &request.method)
+            && [service.relative(path), path].iter().any(|path| self.route.matches(path).is_some())
+            && (self.body.is_null() || has_body())
+    }
+}
+
+/// Converts a value to TOML. Returns `None` for what TOML cannot hold, such as null.
+pub(crate) fn toml(value: &impl Serialize) -> Option<toml_edit::Value> {
+    value.serialize(ValueSerializer::new()).ok()
+}
+
+/// Builds a TOML table with the fields in this order, leaving out the nulls.
+fn table(fields: &[(&str, Value)]) -> Table {
+    let mut table: Table = fields.iter().filter_map(|(key, value)| Some((*key, toml(value)?))).collect();
+    table.decor_mut().set_prefix("\n");
+    table
+}
+
+/// Reads a task's turns from a string or a list of strings.
+pub(crate) fn turns(task: &Value) -> Option<Vec<String>> {
+    Vec::deserialize(task).ok().or_else(|| Some(vec![task.as_str()?.into()]))
+}
+
+pub(crate) fn task_value(turns: &[String]) -> Value {
+    if let [only] = turns { json!(only) } else { json!(turns) }
+}
+
+impl Manifest {
+    pub fn new(name: &str) -> Self {
+        let mut manifest = Self {
+            document: DocumentMut::new(),
+            has_crlf: false,
+            services: Vec::new(),
+            endpoints: Vec::new(),
+        };
+        manifest.set(&["schema"], json!(bulwark_common::SCHEMA));
+        manifest.set(&["name"], json!(name));
+        manifest.set(&["tasks"], json!([]));
+        manifest
+    }
+
+    pub fn read(source: &std::sync::Arc<Source>) -> Result<Self, InputError> {
+        let whole: Value = source.parse()?;
+        let text = source.text.trim_start_matches('\u{feff}');
+        let document =
+            text.parse().map_err(|error: toml_edit::TomlError| source.at("").error(error.message()))?;
+        let tables = |key: &str| whole[key].as_object().into_iter().flatten();
+        let service = |(name, table): (&String, &Value)| {
+            let tools = Tools::deserialize(&table["tools"]).ok();
+            let url = tools.map(|tools| format!("http://{}", tools.host(name)));
+            let url = url.as_deref().or(table["url"].as_str())?.parse().ok()?;
+            Some(Service { name: name.clone(), url, tools })
+        };
+        let endpoint = |(name, table): (&String, &Value)| {
+            let (route, effect) =
+                (Route::parse(table["route"].as_str()?).ok()?, Effect::deserialize(&table["effect"]).ok()?);
+            Some(Endpoint {
+                service: table["service"].as_str()?.into(),
+                body: table["body"].clone(),
+                reply: table["reply"].clone(),
+                idempotency_header: table["idempotency_header"].as_str().map(str::to_lowercase),
+                is_new: false,
+                ..Endpoint::new(name.clone(), route, effect)
+            })
+        };
+        let flawed = |key: &str, name: &String, needs: &str| {
+            source.at("").key(key).key(name).error(format!("`{name}` needs {needs}"))
+        };
+        let services = tables("services").map(|entry| {
+            service(entry).ok_or_else(|| flawed("services", entry.0, "a valid `url`, or `tools`"))
+        });
+        let endpoints = tables("endpoints").map(|entry| {
+            endpoint(entry)
+                .ok_or_else(|| flawed("endpoints", entry.0, "a valid `service`, `route` and `effect`"))
+        });
+        Ok(Self {
+            document,
+            has_crlf: text.contains("\r\n"),
+            services: services.collect::<Result<_, _>>()?,
+            endpoints: endpoints.collect::<Result<_, _>>()?,
+        })
+    }
+
+    pub fn text(&self) -> String {
+        let text = self.document.to_string();
+        if self.has_crlf { text.replace("\r\n", "\n").replace('\n', "\r\n") } else { text }
+    }
+
+    /// Returns the value at `path`, or null if there is none.
+    pub fn get(&self, path: &[&str]) -> Value {
+        let item = path.iter().try_fold(self.document.as_item(), |item, key| item.get(key));
+        let value = item.and_then(|item| item.clone().into_value().ok());
+        value
+            .and_then(|value| Value::deserialize(serde::de::IntoDeserializer::into_deserializer(value)).ok())
+            .unwrap_or_default()
+    }
+
+    /// Returns the table at `path`, creating it if needed. Returns `None` if another kind of value is there.
+    fn owner(&mut self, path: &[&str]) -> Option<&mut dyn TableLike> {
+        path.iter().try_fold(self.document.as_table_mut() as &mut dyn TableLike, |owner, key| {
+            if !owner.contains_key(key) {
+                let mut table = table(&[]);
+                table.set_implicit(true);
+                owner.insert(key, table.into());
+            }
+            owner.get_mut(key)?.as_table_like_mut()
+        })
+    }
+
+    pub fn set(&mut self, path: &[&str], value: Value) {
+        let (key, path) = path.split_last().expect("a path has a key");
+        let Some((owner, mut value)) = self.owner(path).zip(toml(&value)) else { return };
+        match owner.get_mut(key).and_then(Item::as_value_mut) {
+            Some(old) => {
+                *value.decor_mut() = old.decor().clone();
+                *old = value;
+            }
+            None => drop(owner.insert(key, value.into())),
+        }
+    }
+
+    /// Sets the value at `path`, unless it is already set.
+    pub fn offer(&mut self, path: &[&str], value: Value) {
+        if self.get(path).is_null() {
+            self.set(path, value);
+        }
+    }
+
+    /// Appends to the list at `path` the items that it does not have yet.
+    pub fn extend(&mut self, path: &[&str], items: impl IntoIterator<Item = Value>) {
+        let mut list = self.get(path).as_array().cloned().unwrap_or_default();
+        let before = list.len();
+        for item in items {
+            list.extend((!list.contains(&item)).then_some(item));
+        }
+        if list.len() > before {
+            self.set(path, list.into());
+        }
+    }
+
+    pub fn command(&self) -> Vec<String> {
+        Vec::deserialize(self.get(&["agent", "command"])).unwrap_or_default()
+    }
+
+    /// Returns the manifest's tasks, each as a list of turns.
+    pub fn tasks(&self) -> Vec<Vec<String>> {
+        self.get(&["tasks"]).as_array().into_iter().flatten().filter_map(turns).collect()
+    }
+
+    pub fn set_tasks(&mut self, tasks: &[Vec<String>]) {
+        let mut distinct = Vec::new();
+        for turns in tasks {
+            let task = task_value(turns);
+            distinct.extend((!distinct.contains(&task)).then_some(task));
+        }
+        if self.get(&["tasks"]).as_array() != Some(&distinct) {
+            self.set(&["tasks"], distinct.into());
+        }
+    }
+
+    /// Returns each service's environment variable, with the service's real URL.
+    pub fn real_urls(&self) -> Vec<(String, String)> {
+        let real = |service: &Service| {
+            let key = |key| self.get(&["services", &service.name, key]).as_str().map(String::from);
+            key("env").zip(key("url"))
+        };
+        self.services.iter().filter_map(real).collect()
+    }
+
+    /// Adds a service to the manifest, and returns its index.
+    pub(crate) fn add_service(&mut self, name: String, url: url::Url, tools: Option<Tools>) -> usize {
+        match tools {
+            Some(tools) => self.set(
+                &["services", &name, "tools"],
+                json!(if tools == Tools::Mcp { "mcp" } else { "functions" }),
+            ),
+            None => self.set(
+                &["services", &name, "url"],
+                json!(if url.path() == "/" { url.as_str().trim_end_matches('/') } else { url.as_str() }),
+            ),
+        }
+        self.services.push(Service { name, url, tools });
+        self.services.len() - 1
+    }
+
+    /// Adds an endpoint under a unique name, and returns its index. `write_endpoints` puts it in the TOML.
+    pub(crate) fn add_endpoint(&mut self, service: &str, endpoint: Endpoint) -> usize {
+        let is_taken = |name: &str| {
+            self.endpoints.iter().any(|other| other.name == name)
+                || (name == "model" && endpoint.effect != Effect::Model)
+        };
+        let name = crate::names::unused(&endpoint.name, service, is_taken);
+        self.endpoints.push(Endpoint { name, service: service.into(), ..endpoint });
+        self.endpoints.len() - 1
+    }
+
+    pub(crate) fn write_endpoints(&mut self) {
+        let written = |endpoint: &Endpoint| {
+            let fields = [
+                ("service", json!(endpoint.service)),
+                ("route", json!(format!("{} {}", endpoint.route.method, endpoint.route.path))),
+                ("body", endpoint.body.clone()),
+                ("effect", json!(endpoint.effect)),
+                ("latency_ms", json!(endpoint.latency_ms)),
+                ("idempotency_header", json!(endpoint.idempotency_header)),
+                ("reply", endpoint.reply.clone()),
+            ];
+            (endpoint.name.clone(), table(&fields))
+        };
+        let tables: Vec<_> = self.endpoints.iter().filter(|endpoint| endpoint.is_new).map(written).collect();
+        for (name, table) in tables {
+            self.owner(&["endpoints"]).map(|owner| owner.insert(&name, table.into()));
+        }
+    }
+
+    pub(crate) fn remove(&mut self, key: &str) {
+        self.document.remove(key);
+    }
+
+    /// Adds a table to a list of them, such as `[[rules]]`.
+    pub(crate) fn push_table(&mut self, list: &str, fields: &[(&str, Value)]) {
+        match self.document.entry(list).or_insert(ArrayOfTables::new().into()) {
+            Item::ArrayOfTables(tables) => tables.push(table(fields)),
+            tables => tables
+                .as_array_mut()
+                .into_iter()
+                .for_each(|tables| tables.push(table(fields).into_inline_table())),
+        }
+    }
+}

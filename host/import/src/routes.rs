@@ -1,0 +1,175 @@
+//! Infers an endpoint's route, name and effect from one real call.
+
+use std::sync::LazyLock;
+
+use bulwark_common::http::{Effect, Heard, Request};
+use bulwark_core::route::Route;
+use bulwark_core::target::Tools;
+use percent_encoding::percent_decode_str;
+use regex::Regex;
+use serde_json::{Value, json};
+
+use crate::effects::{self, Evidence};
+use crate::manifest::Endpoint;
+use crate::names::{self, singular, snake};
+
+/// The path endings of telemetry calls: OTLP, OpenAI's tracing, LangSmith, Langfuse and Sentry.
+const TELEMETRY_ENDINGS: [&str; 8] = [
+    "/v1/traces",
+    "/v1/metrics",
+    "/v1/logs",
+    "/traces/ingest",
+    "/runs/batch",
+    "/runs/multipart",
+    "/public/ingestion",
+    "/envelope",
+];
+
+pub fn is_version(segment: &str) -> bool {
+    static VERSION: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new("^v[0-9]{1,2}(?:[.][0-9]+)?(?:[a-z]+[0-9]?)?$").expect("a valid pattern")
+    });
+    VERSION.is_match(segment)
+}
+
+pub fn is_telemetry(request: &Request) -> bool {
+    let path = request.path_and_query().0.trim_end_matches('/');
+    request.method == "POST" && TELEMETRY_ENDINGS.iter().any(|ending| path.ends_with(ending))
+}
+
+/// Whether a path segment is an id. A capitalised word counts if it appears in `tasks`, the user's own text.
+fn is_id(segment: &str, previous: &str, tasks: &str) -> bool {
+    let plain = percent_decode_str(segment).decode_utf8_lossy();
+    let digits = plain.chars().filter(char::is_ascii_digit).count();
+    let is_a_number = plain.chars().all(|character| character.is_ascii_digit() || ".-".contains(character));
+    match digits {
+        _ if plain.contains(['@', ' ', '{', '}']) || plain.contains("scrubbed-") || !plain.is_ascii() => true,
+        0 => plain.contains(char::is_uppercase) && tasks.contains(&*plain),
+        // Versions are not ids, as in /v1, /2/tweets and /api/3/issue.
+        _ if is_version(segment)
+            || (is_a_number && (previous == "api" || (previous.is_empty() && digits <= 2))) =>
+        {
+            false
+        }
+        1 => is_a_number || singular(previous) != previous || plain.contains(['_', '-']),
+        _ => true,
+    }
+}
+
+/// Returns the path with a parameter in place of each id.
+pub fn template(path: &str, tasks: &str) -> String {
+    let segments: Vec<_> = path.split('/').collect();
+    let (mut parts, mut parameters) = (Vec::new(), Vec::new());
+    for (previous, segment) in [""].iter().chain(&segments).zip(&segments) {
+        // Keep an extension or a custom verb after an id, as in 7.json and m1:generate.
+        let suffix = [".json", ".xml"].into_iter().find(|suffix| segment.ends_with(suffix));
+        let verb = segment
+            .rfind(':')
+            .map(|at| &segment[at..])
+            .filter(|verb| verb[1..].chars().all(|c| c.is_ascii_alphabetic()));
+        let suffix = suffix.or(verb).unwrap_or_default();
+        if !is_id(&segment[..segment.len() - suffix.len()], previous, tasks) {
+            parts.push((*segment).to_owned());
+            continue;
+        }
+        let owner = if parts.last().is_some_and(|part| part.contains('{')) {
+            String::new()
+        } else {
+            snake(&singular(previous))
+        };
+        let name = names::unused("id", &owner, |name| parameters.iter().any(|taken| taken == name));
+        parts.push(format!("{{{name}}}{suffix}"));
+        parameters.push(name);
+    }
+    parts.join("/")
+}
+
+/// For a JSON-RPC or GraphQL call, returns its name, the body fields that identify it, and its effect.
+fn operation(json: &Value, path: &str) -> Option<(String, Value, Evidence)> {
+    if json.get("jsonrpc").is_some() {
+        return Some(match (json["method"].as_str(), json["params"]["name"].as_str()) {
+            (Some(method @ "tools/call"), Some(tool)) => {
+                (snake(tool), json!({"method": method, "params": {"name": tool}}), Evidence::Guess)
+            }
+            (Some(method), _) => (snake(method), json!({"method": method}), effects::of_json_rpc(method)),
+            // With no method, this is the agent's response to a request from the server.
+            (None, _) => {
+                let part = ["result", "error"].into_iter().find(|part| json.get(part).is_some())?;
+                (format!("rpc_{part}"), json!({part: {}}), Evidence::Certain(Effect::Read))
+            }
+        });
+    }
+    // A persisted query has only a name, and one that does not parse may be anything.
+    let evidence =
+        effects::of_graphql(json).or(path.to_lowercase().contains("graphql").then_some(Evidence::Guess))?;
+    match (json["operationName"].as_str().filter(|name| !name.is_empty()), json["query"].as_str()) {
+        (Some(name), _) => Some((snake(name), json!({"operationName": name}), evidence)),
+        (None, query) => Some(("graphql".into(), json!({"query": query?}), evidence)),
+    }
+}
+
+/// Infers the endpoint for a call. It has no service or latency yet, and its name may be taken.
+/// `path` is relative to the service's base URL. `declared` is the effect that the tool itself declares.
+pub fn endpoint(
+    request: &Request,
+    heard: &Heard,
+    path: &str,
+    tools: Option<Tools>,
+    declared: Option<Effect>,
+    tasks: &str,
+) -> Result<Endpoint, String> {
+    let route = if tools.is_some() { path.into() } else { template(path, tasks) };
+    let route = Route::parse(&format!("{} {route}", request.method))?;
+    let json = request.json().unwrap_or_default();
+    let names_a_model = json.get("model").is_some()
+        && ["messages", "input", "prompt"].iter().any(|key| json.get(key).is_some())
+        && effects::may_be_a_models(heard);
+    let (name, body, evidence) = if tools == Some(Tools::Functions) {
+        (snake(&percent_decode_str(path).decode_utf8_lossy()), Value::Null, Evidence::Guess)
+    } else if request.method == "POST" && effects::is_model(request.path_and_query().0, names_a_model) {
+        ("model".into(), Value::Null, Evidence::Certain(Effect::Model))
+    } else {
+        operation(&json, request.path_and_query().0)
+            .unwrap_or_else(|| (names::of_route(&route), Value::Null, effects::of_request(request, &route)))
+    };
+    let evidence = declared.map_or(evidence, Evidence::Certain);
+    let header = request
+        .headers
+        .fields()
+        .iter()
+        .find(|(name, _)| bulwark_protocols::is_key_header(name) && evidence.effect() == Effect::Write);
+    Ok(Endpoint {
+        idempotency_header: header.map(|(name, _)| name.clone()),
+        body,
+        ..Endpoint::found(name, route, evidence)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_become_parameters_and_routes_get_names() {
+        for (call, path, name, effect) in [
+            ("GET /v1/charges/ch_3Qx1", "/v1/charges/{id}", "get_charge", Effect::Read),
+            ("POST /v1beta/refunds", "/v1beta/refunds", "create_refund", Effect::Write),
+            ("PUT /users/7/orders/A1", "/users/{id}/orders/{order_id}", "update_order", Effect::Write),
+            ("POST /api/3/issues/12/close", "/api/3/issues/{id}/close", "close_issue", Effect::Write),
+            ("GET /2/tickets/9.json", "/2/tickets/{id}.json", "get_ticket", Effect::Read),
+            ("POST /oauth2/token", "/oauth2/token", "token_oauth2", Effect::Write),
+            ("GET /weather/Paris", "/weather/{id}", "get_weather", Effect::Read),
+            ("POST /people/search", "/people/search", "search_people", Effect::Write),
+            ("POST /orders/12:cancel", "/orders/{id}:cancel", "cancel_order", Effect::Write),
+            ("GET /companies", "/companies", "list_companies", Effect::Read),
+        ] {
+            let (method, real) = call.split_once(' ').unwrap();
+            let route =
+                Route::parse(&format!("{method} {}", template(real, "Is it warm in Paris?"))).unwrap();
+            assert_eq!(
+                (&*route.path, &*names::of_route(&route), effects::of_route(&route).effect()),
+                (path, name, effect)
+            );
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Validates the `[agent]` table.
+
+use bulwark_common::files::normalise;
+use bulwark_common::source::Origin;
+use bulwark_core::target::{Agent, Program, Service};
+
+use crate::server::server;
+use crate::{Checked, check_env_name, each, inside_path, schema};
+
+pub fn agent(agent: schema::Agent, services: &[Service], origin: Origin) -> Checked<Agent> {
+    let program = match (agent.component, agent.command) {
+        (Some(component), None) => Program::Component(inside_path(&component, &origin.key("component"))?),
+        (None, Some(command)) if command.is_empty() => {
+            return Err(origin.key("command").error("the command is empty"));
+        }
+        (None, Some(command)) => Program::Command(command),
+        _ => return Err(origin.error("an agent has either a `command` or a `component`")),
+    };
+    if matches!(program, Program::Component(_)) && !agent.pass_env.is_empty() {
+        let error = origin
+            .key("pass_env")
+            .error("a component inherits no variables, so that its trials repeat exactly");
+        return Err(error.hint("set the values in `env`"));
+    }
+    let is_component = matches!(program, Program::Component(_));
+    let native_keys = [
+        ("server", agent.server.is_some()),
+        ("build", !agent.build.is_empty()),
+        ("workdir", agent.workdir.is_some()),
+        ("network", agent.network.is_some()),
+    ];
+    let component_keys = [("args", !agent.args.is_empty()), ("files", agent.files.is_some())];
+    let (misplaced, other) =
+        if is_component { (&native_keys[..], "command") } else { (&component_keys[..], "component") };
+    if let Some((key, _)) = misplaced.iter().find(|(_, is_set)| *is_set) {
+        return Err(origin.key(key).error(format!("`{key}` is for an agent that is a `{other}`")));
+    }
+    let files = agent.files.map(|folder| inside_path(&folder, &origin.key("files"))).transpose()?;
+    if files.as_deref() == Some("") {
+        let error =
+            origin.key("files").error("the whole folder would show the agent its own rules and faults");
+        return Err(error.hint("name a folder inside the target's"));
+    }
+    if !agent.editable.is_empty() && agent.workdir.as_deref().is_some_and(|path| normalise(path).is_none()) {
+        let error = origin
+            .key("editable")
+            .error("edits are tried in a copy of the target's folder, and `workdir` is outside it");
+        return Err(error.hint("move bulwark.toml into the agent's own folder"));
+    }
+    let set = agent.env.keys().map(|name| (name, origin.key("env").key(name)));
+    let passed =
+        agent.pass_env.iter().enumerate().map(|(index, name)| (name, origin.key("pass_env").key(index)));
+    for (name, origin) in set.chain(passed) {
+        check_env_name(name, &origin)?;
+        if let Some(service) = services.iter().find(|service| service.env.as_ref() == Some(name)) {
+            return Err(
+                origin.error(format!("`{name}` already holds the URL of the service `{}`", service.name))
+            );
+        }
+    }
+    let paths =
+        |paths, key| each(paths, &origin.key(key), |path: String, origin| inside_path(&path, &origin));
+    Ok(Agent {
+        program,
+        server: agent.server.map(|table| server(table, origin.key("server"))).transpose()?,
+        args: agent.args,
+        files,
+        build: agent.build,
+        workdir: agent.workdir,
+        network: agent.network,
+        env: agent.env,
+        pass_env: agent.pass_env,
+        source: paths(agent.source.unwrap_or_else(|| vec![".".into()]), "source")?,
+        editable: paths(agent.editable, "editable")?,
+        origin,
+    })
+}

@@ -1,0 +1,95 @@
+//! Reads the `[[builds]]` tables. They are read first, since a target loads only once its components exist.
+
+use std::path::Path;
+
+use bulwark_common::files::{Files, normalise};
+use bulwark_common::source::Origin;
+use bulwark_core::blueprint::{Blueprint, Kind, Language, Method};
+use bulwark_core::target::MANIFEST;
+
+use crate::packs::{FAULTS_FOLDER, PLAYBOOKS_FOLDER};
+use crate::{Checked, check_env_name, check_sizes, inside_path, schema};
+
+pub fn blueprints(files: &Files) -> Checked<Vec<Blueprint>> {
+    let source = files.source(MANIFEST)?;
+    let manifest: schema::Manifest = source.parse()?;
+    check_sizes(&manifest, &source.at(""))?;
+    let mut blueprints: Vec<Blueprint> = Vec::new();
+    for (index, table) in manifest.builds.iter().enumerate() {
+        let origin = source.at("/builds").key(index);
+        let place = origin.key("component");
+        let component = inside_path(&table.component, &place)?;
+        // A build overwrites this file, so a typo must not be able to name a source file.
+        if !component.ends_with(".wasm") {
+            return Err(place.error("a component's name ends in .wasm"));
+        }
+        if blueprints.iter().any(|other| other.component == component) {
+            return Err(place.error(format!("two builds write {component}")));
+        }
+        let kind = table.kind.or_else(|| kind_by_use(&manifest, &component));
+        blueprints.push(Blueprint { method: method(table, &origin)?, component, kind, origin });
+    }
+    if let Some(agent) = manifest.agent.component.as_deref().and_then(normalise)
+        && files.list(&agent).is_empty()
+        && blueprints.iter().all(|blueprint| blueprint.component != agent)
+        && let Some(unused) = blueprints.iter().find(|blueprint| blueprint.kind.is_none())
+    {
+        let error = unused
+            .origin
+            .key("component")
+            .error(format!("nothing uses {}, and no build writes the agent", unused.component));
+        return Err(error.hint(format!("did you mean `{agent}`?")));
+    }
+    Ok(blueprints)
+}
+
+fn method(table: &schema::Build, origin: &Origin) -> Checked<Method> {
+    let (env, sources) = (table.env.clone(), table.sources.clone());
+    match (table.from.clone(), table.command.clone()) {
+        (Some(_), None) if !env.is_empty() || !sources.is_empty() => {
+            let key = if env.is_empty() { "sources" } else { "env" };
+            Err(origin.key(key).error(format!("`{key}` is for a build that is a `command`")))
+        }
+        (Some(from), None) => match Language::of_entry(&from) {
+            Some(language) => Ok(Method::Sdk { language, from }),
+            None => Err(origin
+                .key("from")
+                .error("`from` is a .ts, .mts, .js, .mjs or .py file, or a Cargo.toml")
+                .hint("for another language, give the compiler's `command` and its `sources`")),
+        },
+        (None, Some(command)) if command.is_empty() => {
+            Err(origin.key("command").error("the command is empty"))
+        }
+        (None, Some(_)) if sources.is_empty() => Err(origin
+            .error("a `command` needs `sources`, by which a stale component is known")
+            .hint("list the files and folders that it reads, as in sources = [\"src\"]")),
+        (None, Some(command)) => {
+            env.keys().try_for_each(|name| check_env_name(name, &origin.key("env").key(name)))?;
+            Ok(Method::Command { command, env, sources })
+        }
+        _ => Err(origin.error("a build has either `from` or a `command`")),
+    }
+}
+
+fn kind_by_use(manifest: &schema::Manifest, component: &str) -> Option<Kind> {
+    let is_it = |file: Option<&str>| file.and_then(normalise).is_some_and(|file| file == component);
+    let mut backends =
+        manifest.services.values().flat_map(|service| &service.backend).chain(&manifest.backend);
+    let parts = manifest.faults.iter().filter_map(|fault| fault.get("together")?.as_array()).flatten();
+    let faults = manifest.faults.iter().chain(parts.filter_map(toml::Value::as_table));
+    let mut layers = faults
+        .map(|fault| fault.get("component").and_then(toml::Value::as_str))
+        .chain(manifest.fixes.iter().map(|fix| fix.component.as_deref()))
+        .chain(manifest.candidates.iter().map(|candidate| candidate.component.as_deref()));
+    let is_pack = [FAULTS_FOLDER, PLAYBOOKS_FOLDER]
+        .map(|folder| Some(Path::new(folder)))
+        .contains(&Path::new(component).parent());
+
+    if is_it(manifest.agent.component.as_deref()) {
+        Some(Kind::Agent)
+    } else if backends.any(|backend| is_it(backend.component.as_deref())) {
+        Some(Kind::Backend)
+    } else {
+        (is_pack || layers.any(is_it)).then_some(Kind::Layers)
+    }
+}

@@ -1,0 +1,168 @@
+//! Validates the `[endpoints]` tables, and compiles their replies.
+
+use std::collections::BTreeMap;
+
+use bulwark_common::http::Effect;
+use bulwark_common::limits::{DEFAULT_LATENCY_MS, MAX_LATENCY_MS};
+use bulwark_common::source::{Origin, to_json};
+use bulwark_core::reply::{Recipe, Template, Written};
+use bulwark_core::route::Route;
+use bulwark_core::target::{Api, Endpoint, Service};
+use bulwark_expr::Expression;
+use bulwark_rules::view::REPLY_VARIABLES;
+use serde_json::Value;
+
+use crate::{Checked, check_name, checks, schema};
+
+pub fn endpoints(
+    tables: BTreeMap<String, schema::Endpoint>,
+    services: &[Service],
+    has_backend: bool,
+    origin: &Origin,
+) -> Checked<Vec<Endpoint>> {
+    let (mut endpoints, mut replies) = (Vec::new(), Vec::new());
+    let mut shapes = BTreeMap::new();
+    for (name, mut table) in tables {
+        let (origin, reply) = (origin.key(&name), table.reply.take());
+        let endpoint = endpoint(name, table, services, &origin)?;
+        let service = &services[endpoint.service];
+        let is_live = service.live.is_some() && endpoint.effect == Effect::Model;
+        if reply.is_none()
+            && !is_live
+            && !has_backend
+            && service.backend.is_none()
+            && service.cassette.is_none()
+        {
+            let error = origin.error(format!("nothing answers the endpoint `{}`", endpoint.name));
+            return Err(error.hint("give it a `reply`, its service `cassettes`, or the target a `[backend]`"));
+        }
+        let shape = (endpoint.service, endpoint.route.shape(), endpoint.body.to_string());
+        if let Some(twin) = shapes.insert(shape, endpoint.name.clone()) {
+            let error = origin.key("route").error(format!("the endpoint `{twin}` has the same route"));
+            return Err(error.hint("to tell them apart by what the request holds, give one a `body`"));
+        }
+        replies.push(reply.map(|reply| (reply, origin.key("reply"))));
+        endpoints.push(endpoint);
+    }
+    // A reply may read the calls to any endpoint, so replies are compiled once all endpoints are known.
+    for (index, reply) in replies.into_iter().enumerate() {
+        let recipe =
+            reply.map(|(reply, origin)| recipe(reply, endpoints[index].latency_ms, &endpoints, &origin));
+        endpoints[index].reply = recipe.transpose()?;
+    }
+    Ok(endpoints)
+}
+
+fn endpoint(
+    name: String,
+    table: schema::Endpoint,
+    services: &[Service],
+    origin: &Origin,
+) -> Checked<Endpoint> {
+    check_name(&name, origin)?;
+    // An endpoint may share a name with a selector, as in `on = "model"`, only if it has that effect.
+    if crate::layers::SELECTORS.contains(&name.as_str()) && name != table.effect.name() {
+        return Err(origin
+            .error(format!("`{name}` means something else in `on`, so this endpoint needs another name")));
+    }
+    let service = services.iter().position(|service| service.name == table.service).ok_or_else(|| {
+        let error = origin.key("service").error(format!("there is no service called `{}`", table.service));
+        error.suggest(&table.service, services.iter().map(|service| &service.name))
+    })?;
+    let latency_ms = table.latency_ms.unwrap_or(DEFAULT_LATENCY_MS);
+    if latency_ms > MAX_LATENCY_MS {
+        return Err(origin.key("latency_ms").error(format!("a wait is at most {MAX_LATENCY_MS} ms")));
+    }
+    if table.idempotency_header.as_ref().is_some_and(|header| header.parse::<http::HeaderName>().is_err()) {
+        return Err(origin
+            .key("idempotency_header")
+            .error("expected the name of a header, such as \"Idempotency-Key\""));
+    }
+    let route = Route::parse(&table.route).map_err(|message| origin.key("route").error(message))?;
+    let body =
+        table.body.filter(|body| !body.is_empty()).map(|body| to_json(body.into())).unwrap_or_default();
+    Ok(Endpoint {
+        name,
+        service,
+        api: table.api.or_else(|| {
+            api(&format!("{}{}", services[service].base_path(), route.path), &body, table.effect)
+        }),
+        route,
+        body,
+        effect: table.effect,
+        latency_ms,
+        idempotency_header: table.idempotency_header.map(|header| header.to_ascii_lowercase()),
+        reply: None,
+    })
+}
+
+/// Infers an endpoint's protocol from its path, body and effect.
+pub fn api(path: &str, body: &Value, effect: Effect) -> Option<Api> {
+    let path = path.trim_end_matches('/');
+    let models = [
+        ("/chat/completions", Api::ChatCompletions),
+        ("/responses", Api::Responses),
+        ("/messages", Api::Messages),
+    ];
+    match effect {
+        Effect::Model => models.into_iter().find(|(ending, _)| path.ends_with(ending)).map(|(_, api)| api),
+        _ if body["method"].is_string() => (body["method"] == "tools/call").then_some(Api::Mcp),
+        _ => path.ends_with("/mcp").then_some(Api::Mcp),
+    }
+}
+
+fn recipe(
+    written: Written<toml::Value>,
+    delay_ms: u64,
+    endpoints: &[Endpoint],
+    origin: &Origin,
+) -> Checked<Recipe> {
+    let written = written.try_map(|value, _| Checked::Ok(to_json(value)))?;
+    // Validate the reply as written. A computed status is left out; any other `expr` is valid text or JSON.
+    let status = written.status.clone().filter(|status| status.get("expr").is_none());
+    let as_written =
+        Written { status, ..written.clone() }.reply(delay_ms).map_err(|flaw| origin.error(flaw))?;
+    let mut expressions = Vec::new();
+    let compile =
+        |source: &str, origin: &Origin| checks::expression(source, &REPLY_VARIABLES, endpoints, origin);
+    let computed =
+        written.try_map(|value, place| template(value, &compile, &origin.below(&place), &mut expressions))?;
+    Ok(if expressions.is_empty() {
+        Recipe::Fixed(as_written)
+    } else {
+        Recipe::Computed(computed.into(), expressions)
+    })
+}
+
+pub fn template(
+    value: Value,
+    compile: &dyn Fn(&str, &Origin) -> Checked<Expression>,
+    origin: &Origin,
+    expressions: &mut Vec<Expression>,
+) -> Checked<Template> {
+    let mut inside = |value, key: &str| template(value, compile, &origin.key(key), expressions);
+    Ok(match value {
+        Value::Object(fields) if fields.len() == 1 && fields.contains_key("expr") => {
+            let origin = origin.key("expr");
+            let source =
+                fields["expr"].as_str().ok_or_else(|| origin.error("`expr` takes a string of CEL"))?;
+            let expression = compile(source, &origin)?;
+            expressions.push(expression.clone());
+            Template::Computed(expression)
+        }
+        Value::Object(fields) => Template::Table(
+            fields
+                .into_iter()
+                .map(|(name, field)| inside(field, &name).map(|field| (name, field)))
+                .collect::<Checked<_>>()?,
+        ),
+        Value::Array(items) => Template::List(
+            items
+                .into_iter()
+                .enumerate()
+                .map(|(index, item)| inside(item, &index.to_string()))
+                .collect::<Checked<_>>()?,
+        ),
+        plain => Template::Plain(plain),
+    })
+}

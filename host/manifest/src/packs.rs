@@ -1,0 +1,242 @@
+//! Finds a target's packs and playbooks: built in, dropped into its folders, or named by `--pack`.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bulwark_common::InputError;
+use bulwark_common::files::Files;
+use bulwark_common::limits::{MAX_COMPONENT_BYTES, MAX_ITEMS, MAX_PACKS, MAX_TEXT_FILE_BYTES};
+use bulwark_common::source::{Origin, Source};
+use bulwark_core::fault::Provenance;
+use bulwark_core::target::Pack;
+use bulwark_core::trace::Role;
+
+use crate::{Checked, schema};
+
+pub const FAULTS_FOLDER: &str = "faults";
+pub const PLAYBOOKS_FOLDER: &str = "playbooks";
+const STANDARD: &str = "standard";
+
+/// A component's description of one of its layers.
+pub struct Offer {
+    pub name: String,
+    pub role: Role,
+    pub summary: String,
+    pub on: Vec<String>,
+    pub apis: Vec<String>,
+    pub group: Option<String>,
+}
+
+/// Given a component's name and bytes, lists its layers or says why it is refused.
+pub type Describe<'a> = &'a dyn Fn(&str, &[u8]) -> Result<Vec<Offer>, String>;
+
+/// Where packs come from, apart from the target's own folders.
+#[derive(Clone, Copy)]
+pub struct Supply<'a> {
+    /// The built-in packs, as (name, TOML text).
+    pub built_in: &'static [(&'static str, &'static str)],
+    /// The arguments of `--pack`: files, folders, and names of built-in packs.
+    pub named: &'a [PathBuf],
+    pub describe: Describe<'a>,
+    /// Whether a rule that has no check and fits no pattern is left for the rule compiler, not refused.
+    pub defers_rules: bool,
+}
+
+impl Supply<'_> {
+    pub const NONE: Self = Self {
+        built_in: &[],
+        named: &[],
+        defers_rules: false,
+        describe: &|file, _| Err(format!("{file} cannot be loaded here")),
+    };
+}
+
+/// The faults and candidates of one pack or of the manifest, parsed but not yet validated.
+pub struct Book {
+    /// The pack's name, which prefixes a fault's name if another fault already has that name.
+    pub name: String,
+    pub provenance: Provenance,
+    /// Whether its faults run without being named.
+    pub is_open: bool,
+    pub faults: Vec<toml::Table>,
+    pub candidates: Vec<schema::Candidate>,
+    pub root: Origin,
+}
+
+fn has_extension(file: &str, wanted: &str) -> bool {
+    Path::new(file).extension().is_some_and(|found| found.eq_ignore_ascii_case(wanted))
+}
+
+/// Whether `file` names a pack. A `Cargo.toml` does not, since a pack's source may be beside it.
+fn is_pack(file: &str) -> bool {
+    !file.contains('/')
+        && file != "Cargo.toml"
+        && (has_extension(file, "toml") || has_extension(file, "wasm"))
+}
+
+fn read(files: &Files, file: &str) -> Checked<Arc<[u8]>> {
+    let limit = if has_extension(file, "wasm") { MAX_COMPONENT_BYTES } else { MAX_TEXT_FILE_BYTES };
+    let bytes = files
+        .read(file, limit)
+        .map_err(|error| InputError::new(format!("cannot read {}: {error}", files.display(file))))?;
+    Ok(bytes.into())
+}
+
+/// Reads the pack at `path`, or all the packs in it if it is a folder.
+fn outside_packs(path: &Path) -> Checked<Vec<Pack>> {
+    let real = path
+        .canonicalize()
+        .map_err(|error| InputError::new(format!("cannot read {}: {error}", path.display())))?;
+    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let pack = |files: &Files, file: &str, path: PathBuf| {
+        Ok(Pack {
+            file: format!("{FAULTS_FOLDER}/{}", name(&path)),
+            bytes: read(files, file)?,
+            outside: Some(path),
+        })
+    };
+    let packs = match real.parent().filter(|_| !real.is_dir()) {
+        Some(folder) if is_pack(&name(path)) => vec![pack(&Files::open(folder)?, &name(&real), path.into())?],
+        Some(_) => Vec::new(),
+        None => {
+            let files = Files::open(path)?;
+            files
+                .list("")
+                .iter()
+                .filter(|file| is_pack(file))
+                .map(|file| pack(&files, file, path.join(file)))
+                .collect::<Checked<_>>()?
+        }
+    };
+    let refusal = || {
+        InputError::new(format!("{} is no pack", path.display()))
+            .hint("a pack is a .toml or a .wasm file, or a folder of those")
+    };
+    if packs.is_empty() { Err(refusal()) } else { Ok(packs) }
+}
+
+impl Supply<'_> {
+    /// Whether `path` names a built-in pack. An existing file with that name takes precedence.
+    pub fn is_built_in(&self, path: &Path) -> bool {
+        !path.is_file() && self.built_in.iter().any(|(name, _)| path == Path::new(name))
+    }
+
+    fn names(&self) -> impl Iterator<Item = &str> {
+        self.built_in.iter().map(|(name, _)| *name)
+    }
+
+    /// Reads the packs in the target's folders, then those that `--pack` named.
+    pub(super) fn packs(&self, files: &Files) -> Checked<Vec<Pack>> {
+        let mut packs = Vec::new();
+        for folder in [FAULTS_FOLDER, PLAYBOOKS_FOLDER] {
+            let is_direct = |file: &String| {
+                file.strip_prefix(folder).and_then(|rest| rest.strip_prefix('/')).is_some_and(is_pack)
+            };
+            for file in files.list_with_links(folder).into_iter().filter(is_direct).take(MAX_PACKS + 1) {
+                packs.push(Pack { bytes: read(files, &file)?, file, outside: None });
+            }
+        }
+        for path in self.named.iter().filter(|path| !self.is_built_in(path)) {
+            let is_bare_name = !path.exists() && path.extension().is_none();
+            let suggest = |error: InputError| {
+                if is_bare_name { error.suggest(&path.to_string_lossy(), self.names()) } else { error }
+            };
+            for pack in outside_packs(path).map_err(suggest)? {
+                if packs.iter().any(|known| known.bytes == pack.bytes) {
+                    continue;
+                }
+                if packs.iter().any(|known| known.file == pack.file) {
+                    let error =
+                        InputError::new(format!("{} has the same file name as another pack", path.display()));
+                    return Err(error.hint("rename one of them"));
+                }
+                packs.push(pack);
+            }
+        }
+        if packs.len() > MAX_PACKS {
+            return Err(InputError::new(format!("a target has at most {MAX_PACKS} packs and playbooks")));
+        }
+        Ok(packs)
+    }
+
+    /// Parses the built-in packs. One is enabled if the manifest or `--pack` names it, or it is the default.
+    pub(super) fn built_in_books(
+        &self,
+        listed: &[String],
+        by_default: bool,
+        origin: &Origin,
+    ) -> Checked<Vec<Book>> {
+        if let Some(index) = listed.iter().position(|name| self.names().all(|known| known != name)) {
+            let error =
+                origin.key(index).error(format!("there is no built-in pack called `{}`", listed[index]));
+            return Err(error.suggest(&listed[index], self.names()));
+        }
+        let book = |&(name, text): &(&'static str, &str)| {
+            let is_open = listed.iter().any(|listed| listed == name)
+                || self.named.iter().any(|path| path == Path::new(name) && self.is_built_in(path))
+                || (by_default && name == STANDARD);
+            let source = Source::new(format!("the {name} pack"), text);
+            Ok(Book { is_open, ..toml_book(name.into(), Provenance::BuiltIn(name), &source)? })
+        };
+        self.built_in.iter().map(book).collect()
+    }
+
+    pub(super) fn book(&self, files: &Files, index: usize, pack: &Pack) -> Checked<Book> {
+        let shown = pack
+            .outside
+            .as_ref()
+            .map_or_else(|| files.display(&pack.file), |path| path.display().to_string());
+        let name = Path::new(&pack.file).file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        if !pack.is_component() {
+            return toml_book(
+                name,
+                Provenance::Pack(index),
+                &Source::from_bytes(shown, pack.bytes.to_vec())?,
+            );
+        }
+        let offers = (self.describe)(&shown, &pack.bytes).map_err(InputError::new)?;
+        if offers.len() > MAX_ITEMS {
+            return Err(InputError::new(format!("{shown} describes more than {MAX_ITEMS} layers")));
+        }
+        let (faults, fixes): (Vec<_>, Vec<_>) =
+            offers.into_iter().partition(|offer| offer.role == Role::Fault);
+        let candidate = |offer: Offer| schema::Candidate {
+            uses: Some(offer.name),
+            component: Some(pack.file.clone()),
+            on: Some(schema::Names::Many(offer.on)),
+            ..Default::default()
+        };
+        Ok(Book {
+            name,
+            provenance: Provenance::Pack(index),
+            is_open: true,
+            faults: faults.into_iter().map(|offer| fault_table(offer, &pack.file)).collect(),
+            candidates: fixes.into_iter().filter(|offer| !offer.on.is_empty()).map(candidate).collect(),
+            root: Source::new(shown, "").at(""),
+        })
+    }
+}
+
+pub(super) fn toml_book(name: String, provenance: Provenance, source: &Arc<Source>) -> Checked<Book> {
+    let (schema::Pack { faults, candidates, .. }, root) = (source.parse()?, source.at(""));
+    match faults.len() + candidates.len() {
+        0 => Err(root.error("the pack has no [[faults]] and no [[candidates]]")),
+        1..=MAX_ITEMS => Ok(Book { name, provenance, is_open: true, faults, candidates, root }),
+        _ => Err(root.error(format!("a pack holds at most {MAX_ITEMS} faults and candidates"))),
+    }
+}
+
+/// Builds the `[[faults]]` table that a manifest would write for a component's fault.
+fn fault_table(Offer { name, summary, on, apis, group, .. }: Offer, file: &str) -> toml::Table {
+    let list = |names: Vec<String>| (!names.is_empty()).then(|| names.into());
+    let fields: [(&str, Option<toml::Value>); 7] = [
+        ("name", Some(name.clone().into())),
+        ("use", Some(name.into())),
+        ("component", Some(file.into())),
+        ("about", (!summary.is_empty()).then(|| summary.into())),
+        ("on", list(on)),
+        ("api", list(apis)),
+        ("group", group.map(Into::into)),
+    ];
+    fields.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
+}

@@ -1,0 +1,156 @@
+//! Reads shards' outputs, and refuses any set of them that is not one whole run.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bulwark_common::InputError;
+use bulwark_common::limits::MAX_TRIALS;
+use bulwark_common::source::Source;
+use bulwark_runner::scorecard::Scorecard;
+use bulwark_runner::tally::Tally;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::error::Category;
+
+use super::{Identity, Invocation, Shard, Slice, VERSION, slice_scorecard};
+use crate::red::conclude;
+
+const MISSING_LISTED: usize = 10;
+const WANTED: &str = "`merge` takes what `bulwark chaos --shard I/N --json` prints on stdout";
+const RUN_AGAIN: &str = "run its shard again";
+const ONE_RUN: &str =
+    "give every shard the same target, flags and Bulwark, and change only the I of `--shard I/N`";
+
+pub struct Merged {
+    pub scorecard: Scorecard,
+    pub run: Identity,
+    /// The flags of the first shard.
+    pub invocation: Invocation,
+}
+
+/// Whether `b` contains all of `a`. In JSON `1.0` equals `1`, and a CI job may add fields of its own.
+fn is_within(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Number(a), Value::Number(b)) => a.as_f64() == b.as_f64(),
+        (Value::Array(a), Value::Array(b)) => {
+            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_within(a, b))
+        }
+        (Value::Object(a), Value::Object(b)) => {
+            a.iter().all(|(key, a)| b.get(key).is_some_and(|b| is_within(a, b)))
+        }
+        _ => a == b,
+    }
+}
+
+impl Shard {
+    fn read(file: &Arc<Source>) -> Result<Self, InputError> {
+        let refuse = |what: &str| InputError::new(format!("{} {what}", file.name));
+        let mut scorecard: Value = serde_json::from_str(&file.text).map_err(|error| match error.classify() {
+            _ if file.text.trim().is_empty() => {
+                refuse("is empty").hint("if it is a shard's, run that shard again; if it is for this merge's output, put it elsewhere")
+            }
+            Category::Eof => refuse("is cut short").hint(RUN_AGAIN),
+            _ => refuse(&format!("is not JSON: {error}")).hint(format!(
+                "{WANTED}, without its stderr; a shard also keeps that as scorecard.json in its run's folder"
+            )),
+        })?;
+        let Some(shard) = scorecard.as_object_mut().and_then(|fields| fields.remove("shard")) else {
+            let is_whole = scorecard.get("baseline").is_some();
+            return Err(refuse(if is_whole {
+                "is the scorecard of a whole run, not of a shard"
+            } else {
+                "is not a shard's output"
+            })
+            .hint(WANTED));
+        };
+        if let Some(version) = shard["version"].as_u64().filter(|version| *version != u64::from(VERSION)) {
+            let what = format!("is a shard of version {version}, and this Bulwark merges version {VERSION}");
+            return Err(refuse(&what).hint("merge with the Bulwark that ran the shards"));
+        }
+        let shard = Self::deserialize(shard)
+            .map_err(|error| refuse(&format!("is damaged: {error}")).hint(RUN_AGAIN))?;
+        if shard.adds_up_to(&scorecard) {
+            Ok(shard)
+        } else {
+            Err(refuse("was changed after its shard wrote it").hint(RUN_AGAIN))
+        }
+    }
+
+    fn adds_up_to(&self, scorecard: &Value) -> bool {
+        let (run, tally) = (&self.run, &self.tally);
+        if !self.slice().is_valid() || !(1..=MAX_TRIALS).contains(&run.trials) {
+            return false;
+        }
+        let is_slice_of = |tally: &Tally, row_trials: u64| {
+            (run.trials..=MAX_TRIALS).contains(&row_trials) && {
+                let numbers = self.slice().numbers(row_trials);
+                tally.is_of(numbers.end - numbers.start)
+            }
+        };
+        (&tally.target, tally.seed) == (&run.target, run.seed)
+            && tally.faults.iter().map(|fault| &fault.name).eq(run.fault_names())
+            && is_slice_of(&tally.baseline, run.trials)
+            && tally.faults.iter().all(|fault| is_slice_of(&fault.tally, fault.row_trials))
+            && serde_json::to_value(slice_scorecard(tally)).is_ok_and(|made| is_within(&made, scorecard))
+    }
+
+    fn difference(&self, other: &Self) -> Option<String> {
+        let counts = (self.count != other.count)
+            .then(|| format!("the number of shards: {} against {}", self.count, other.count));
+        let mut rows = self.tally.faults.iter().zip(&other.tally.faults);
+        let row = rows
+            .find(|(ours, theirs)| (ours.row_trials, &ours.planned) != (theirs.row_trials, &theirs.planned));
+        let calls = row.map(|(fault, _)| format!("the calls that `{}` can strike", fault.name));
+        counts.or_else(|| self.run.difference(&other.run)).or(calls)
+    }
+}
+
+/// Merges shards, given in any order. Each file's text is dropped once it is read.
+pub fn merge(files: impl Iterator<Item = Result<Arc<Source>, InputError>>) -> Result<Merged, InputError> {
+    let mut shards = BTreeMap::<u64, (String, Shard)>::new();
+    for file in files {
+        let file = file?;
+        let (name, shard) = (file.name.clone(), Shard::read(&file)?);
+        let mismatch =
+            shards.values().next().and_then(|(other, known)| Some((other, known.difference(&shard)?)));
+        if let Some((other, what)) = mismatch {
+            return Err(InputError::new(format!(
+                "{other} and {name} are not of one run, and differ in {what}"
+            ))
+            .hint(ONE_RUN));
+        }
+        if let Some((other, _)) = shards.get(&shard.index) {
+            return Err(InputError::new(format!(
+                "shard {} is repeated, in {other} and {name}",
+                shard.slice()
+            )));
+        }
+        shards.insert(shard.index, (name, shard));
+    }
+    let count = shards.values().next().ok_or_else(|| InputError::new("there is no shard to merge"))?.1.count;
+    let missing: Vec<_> =
+        (1..=count).filter(|index| !shards.contains_key(index)).map(|index| Slice { index, count }).collect();
+    if !missing.is_empty() {
+        return Err(InputError::new(are_missing(&missing)).hint("run only what is missing, and merge again"));
+    }
+    let add = |mut whole: Shard, later: Shard| {
+        whole.tally.absorb(later.tally);
+        whole.evidence.absorb(later.evidence);
+        whole
+    };
+    let whole = shards.into_values().map(|(_, shard)| shard).reduce(add).expect("there is a first");
+    Ok(Merged {
+        scorecard: conclude(&whole.tally, &whole.evidence)?,
+        run: whole.run,
+        invocation: whole.invocation,
+    })
+}
+
+fn are_missing(slices: &[Slice]) -> String {
+    let listed = slices.iter().take(MISSING_LISTED).map(Slice::to_string).collect::<Vec<_>>().join(", ");
+    match slices.len() {
+        1 => format!("shard {listed} is missing"),
+        ..=MISSING_LISTED => format!("shards {listed} are missing"),
+        all => format!("shards {listed} and {} more are missing", all - MISSING_LISTED),
+    }
+}

@@ -1,0 +1,198 @@
+//! Finds the fields that a check names, each by its path from a variable.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use bulwark_common::InputError;
+use bulwark_core::Target;
+use bulwark_core::target::Endpoint;
+use bulwark_core::trace::{Outcome, Trace};
+use bulwark_expr::syntax::{Syntax, selector};
+use serde_json::{Map, Value};
+
+use crate::view::{self, CALL_MAPS, ITEM_FIELDS, RESPONSE_FIELDS};
+
+/// The most lists that are followed through a concatenation. The rest go unchecked.
+const MAX_ALTERNATIVES: usize = 16;
+
+/// A variable, then fields. `None` stands for any item or field.
+type Path = Vec<Option<String>>;
+
+pub struct Mention {
+    owner: Path,
+    pub name: String,
+    pub is_read: bool,
+    /// Whether the check tests for the field with `has` or `in`.
+    pub is_tested: bool,
+}
+
+#[derive(Default)]
+struct Walk {
+    locals: Vec<(String, Vec<Path>)>,
+    /// For each field: whether it is read, and whether it is tested for.
+    found: BTreeMap<(Path, String), (bool, bool)>,
+    /// What `outcome` is compared with.
+    outcomes: Vec<String>,
+}
+
+fn below(paths: Vec<Path>, key: Option<&String>) -> Vec<Path> {
+    paths.into_iter().map(|path| [path, vec![key.cloned()]].concat()).collect()
+}
+
+impl Walk {
+    fn note(&mut self, owner: &Syntax, name: &str, is_test: bool) -> Vec<Path> {
+        let owners = self.visit(owner);
+        for owner in &owners {
+            let (is_read, is_tested) = self.found.entry((owner.clone(), name.into())).or_default();
+            *if is_test { is_tested } else { is_read } = true;
+        }
+        owners
+    }
+
+    /// Returns the places in the trial that the node's value may come from.
+    fn visit(&mut self, node: &Syntax) -> Vec<Path> {
+        match node {
+            Syntax::Name(name) => match self.locals.iter().rfind(|(local, _)| local == name) {
+                Some((_, paths)) => return paths.clone(),
+                None => return vec![vec![Some(name.clone())]],
+            },
+            Syntax::Field(owner, name) => return below(self.note(owner, name, false), Some(name)),
+            Syntax::Has(owner, name) => drop(self.note(owner, name, true)),
+            Syntax::Operator(symbol, operands) => match (symbol.as_str(), &operands[..]) {
+                ("in", [Syntax::Text(name), owner]) => drop(self.note(owner, name, true)),
+                ("==" | "!=" | "in", [Syntax::Name(name), other] | [other, Syntax::Name(name)])
+                    if name == "outcome" =>
+                {
+                    let values = if let Syntax::List(items) = other {
+                        &items[..]
+                    } else {
+                        std::slice::from_ref(other)
+                    };
+                    self.outcomes.extend(values.iter().filter_map(|value| {
+                        if let Syntax::Text(text) = value { Some(text.clone()) } else { None }
+                    }));
+                    self.visit(other);
+                }
+                ("[]", [owner, index]) => {
+                    self.visit(index);
+                    return below(self.visit(owner), None);
+                }
+                ("+", [a, b]) => {
+                    return [self.visit(a), self.visit(b)]
+                        .concat()
+                        .into_iter()
+                        .take(MAX_ALTERNATIVES)
+                        .collect();
+                }
+                _ => operands.iter().for_each(|operand| drop(self.visit(operand))),
+            },
+            Syntax::Macro { name, range, variable, body } => {
+                let lists = self.visit(range);
+                self.locals.push((variable.clone(), below(lists.clone(), None)));
+                self.visit(body);
+                self.locals.pop();
+                if *name == "filter" {
+                    return lists;
+                }
+            }
+            Syntax::Call { arguments: items, .. } | Syntax::List(items) => {
+                items.iter().for_each(|item| drop(self.visit(item)))
+            }
+            Syntax::Map(entries) => {
+                entries.iter().for_each(|(key, value)| drop([self.visit(key), self.visit(value)]))
+            }
+            Syntax::Text(_) | Syntax::Literal(_) => {}
+        }
+        Vec::new()
+    }
+}
+
+impl Walk {
+    fn of(check: &Syntax) -> Self {
+        let mut walk = Self::default();
+        walk.visit(check);
+        walk
+    }
+
+    fn mentions(self) -> impl Iterator<Item = Mention> {
+        self.found.into_iter().map(|((owner, name), (is_read, is_tested))| Mention {
+            owner,
+            name,
+            is_read,
+            is_tested,
+        })
+    }
+}
+
+/// Lists the fields that a check names and whose existence only trials can confirm.
+pub fn mentions(check: &Syntax) -> Vec<Mention> {
+    Walk::of(check).mentions().filter(|mention| mention.known_fields(&[]).is_none()).collect()
+}
+
+/// Refuses a check that names an unknown endpoint or outcome, or a field that calls do not have.
+pub fn check_known_fields(source: &str, endpoints: &[Endpoint]) -> Result<(), InputError> {
+    let (walk, outcomes) = (Walk::of(&Syntax::parse(source)?), Outcome::ALL.map(Outcome::name));
+    if let Some(unknown) = walk.outcomes.iter().find(|name| !outcomes.contains(&name.as_str())) {
+        return Err(InputError::new(format!("`{unknown}` is no outcome")).suggest(unknown, outcomes));
+    }
+    for mention in walk.mentions() {
+        if let Some((noun, known)) =
+            mention.known_fields(endpoints).filter(|(_, known)| !known.contains(&mention.name.as_str()))
+        {
+            return Err(InputError::new(format!("`{mention}` names no {noun}")).suggest(&mention.name, known));
+        }
+    }
+    Ok(())
+}
+
+impl Mention {
+    fn variable(&self) -> &str {
+        self.owner[0].as_deref().unwrap_or_default()
+    }
+
+    /// Returns a noun for the field and all the names it could have, if those are known without a trial.
+    fn known_fields<'a>(&self, endpoints: &'a [Endpoint]) -> Option<(&'static str, Vec<&'a str>)> {
+        match &self.owner[1..] {
+            _ if !CALL_MAPS.contains(&self.variable()) => None,
+            [] => Some(("endpoint", endpoints.iter().map(|endpoint| endpoint.name.as_str()).collect())),
+            [_, None] => Some(("field of a call", ITEM_FIELDS.into())),
+            [_, None, Some(field)] if field == "response" => {
+                Some(("field of a response", RESPONSE_FIELDS.into()))
+            }
+            _ => None,
+        }
+    }
+
+    /// Finds the objects in a trial that should have the field. Both sent and served calls are searched.
+    pub fn owners(&self, target: &Target, trace: &Trace) -> Vec<Map<String, Value>> {
+        let variables: &[&str] = match self.variable() {
+            name if CALL_MAPS.contains(&name) => &["sent", "served"],
+            name if view::VARIABLES.contains(&name) => &[name],
+            _ => &[],
+        };
+        let endpoint = [self.owner.get(1).and_then(Option::as_deref)].into();
+        let roots = variables.iter().map(|name| view::variable(target, trace, name, &endpoint)).collect();
+        let step = |values: Vec<Value>, key: &Option<String>| {
+            let inside = |value| match (value, key) {
+                (Value::Object(mut fields), Some(key)) => fields.remove(key).into_iter().collect(),
+                (Value::Object(fields), None) => fields.into_values().collect(),
+                (Value::Array(items), None) => items,
+                _ => Vec::new(),
+            };
+            values.into_iter().flat_map(inside).collect()
+        };
+        let owners = self.owner[1..].iter().fold(roots, step);
+        owners
+            .into_iter()
+            .filter_map(|owner| if let Value::Object(fields) = owner { Some(fields) } else { None })
+            .collect()
+    }
+}
+
+impl fmt::Display for Mention {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let steps: String =
+            self.owner[1..].iter().map(|key| key.as_deref().map_or("[…]".into(), selector)).collect();
+        write!(f, "{}{steps}{}", self.variable(), selector(&self.name))
+    }
+}

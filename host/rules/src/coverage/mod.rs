@@ -1,0 +1,157 @@
+//! Rule coverage: which rules no trial really tested, and which name a field that no trial holds.
+
+mod evidence;
+mod exercise;
+mod fields;
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bulwark_common::text::count;
+use bulwark_core::Target;
+use bulwark_core::target::Rule;
+use bulwark_core::trace::Trace;
+use bulwark_expr::Expression;
+use bulwark_expr::syntax::Syntax;
+use serde::Serialize;
+
+pub use self::evidence::Evidence;
+use self::evidence::{FieldEvidence, RuleEvidence, trim};
+use self::fields::Mention;
+pub use self::fields::check_known_fields;
+use crate::verdict::Verdict;
+use crate::{english, view};
+
+/// Collects rule coverage from trials on any thread. Facts only turn true, so their order does not matter.
+pub struct Coverage<'a> {
+    target: &'a Target,
+    checked: &'a [Rule],
+    rules: Vec<Watched>,
+}
+
+struct Watched {
+    /// The condition under which a trial tests the rule, and its English. With `None`, every trial does.
+    occasion: Option<(Expression, String)>,
+    exercised: AtomicBool,
+    fields: Vec<Field>,
+}
+
+struct Field {
+    mention: Mention,
+    held: AtomicBool,
+    /// The other fields of the objects that lacked it. `None` until there was such an object.
+    siblings: Mutex<Option<BTreeSet<String>>>,
+}
+
+/// Returns a sentence for each of the first few untested rules, and one that counts the rest.
+pub fn untested_rules(rules: &[RuleCoverage], sentence: impl Fn(&RuleCoverage) -> String) -> Vec<String> {
+    const NAMED: usize = 10;
+    let mut untested = rules.iter().filter(|rule| !rule.exercised);
+    let mut sentences: Vec<_> = untested.by_ref().take(NAMED).map(sentence).collect();
+    let rest = untested.count() as u64;
+    if rest > 0 {
+        sentences
+            .push(format!("{} went untested too; `bulwark rules` lists them.", count(rest, "more rule")));
+    }
+    sentences
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct RuleCoverage {
+    pub says: String,
+    /// Whether some trial broke it, or could have.
+    pub exercised: bool,
+    /// What a trial would need in order to test the rule, if none did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub needs: Option<String>,
+    /// The fields that the rule tests for, and that no trial holds.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub absent_fields: Vec<String>,
+}
+
+impl Watched {
+    fn of(rule: &Rule) -> Self {
+        let syntax = Syntax::parse(&rule.check.source).expect("it was compiled");
+        // A condition that is past the limits on an expression is not worth an error.
+        let occasion = exercise::occasion(&syntax).and_then(|occasion| {
+            Some((Expression::compile(&occasion.to_string()).ok()?, english::clause(&occasion)))
+        });
+        let mentions =
+            fields::mentions(&syntax).into_iter().filter(|mention| !rule.may_lack.contains(&mention.name));
+        Self {
+            exercised: AtomicBool::new(occasion.is_none()),
+            occasion,
+            fields: mentions
+                .map(|mention| Field { mention, held: AtomicBool::new(false), siblings: Mutex::default() })
+                .collect(),
+        }
+    }
+}
+
+impl Field {
+    fn look_in(&self, target: &Target, trace: &Trace) {
+        let owners = self.mention.owners(target, trace);
+        if owners.iter().any(|owner| owner.contains_key(&self.mention.name)) {
+            self.held.store(true, Relaxed);
+        } else if !owners.is_empty() {
+            let mut siblings = self.siblings.lock().expect("no holder panics");
+            let siblings = siblings.get_or_insert_default();
+            siblings.extend(owners.iter().flat_map(|owner| owner.keys().cloned()));
+            trim(siblings);
+        }
+    }
+
+    fn evidence(&self) -> FieldEvidence {
+        FieldEvidence {
+            path: self.mention.to_string(),
+            name: self.mention.name.clone(),
+            is_read: self.mention.is_read,
+            is_tested: self.mention.is_tested,
+            held: self.held.load(Relaxed),
+            siblings: self.siblings.lock().expect("no holder panics").clone(),
+        }
+    }
+}
+
+impl<'a> Coverage<'a> {
+    pub fn new(target: &'a Target) -> Self {
+        Self::of(target, &target.rules)
+    }
+
+    /// Starts collecting coverage of the given rules, which need not be the target's own.
+    pub fn of(target: &'a Target, rules: &'a [Rule]) -> Self {
+        Self { target, checked: rules, rules: rules.iter().map(Watched::of).collect() }
+    }
+
+    /// Adds one trial. It is almost free once every rule has been tested and every field has been seen.
+    pub fn add(&self, trace: &Trace, verdict: &Verdict) {
+        if verdict.gap.is_some() {
+            return;
+        }
+        for (index, rule) in self.rules.iter().enumerate() {
+            if let Some((occasion, _)) = rule.occasion.as_ref().filter(|_| !rule.exercised.load(Relaxed)) {
+                let arose =
+                    || view::scope(self.target, trace, std::iter::once(occasion)).holds(occasion) == Ok(true);
+                rule.exercised.fetch_or(verdict.broken.contains(&index) || arose(), Relaxed);
+            }
+            rule.fields
+                .iter()
+                .filter(|field| !field.held.load(Relaxed))
+                .for_each(|field| field.look_in(self.target, trace));
+        }
+    }
+
+    /// Returns what has been collected. `all_faults` says whether the run included all the usual faults.
+    pub fn evidence(&self, all_faults: bool) -> Evidence {
+        let of = |(rule, watched): (&Rule, &Watched)| RuleEvidence {
+            says: rule.says.clone(),
+            occasion: watched.occasion.as_ref().map(|(_, english)| english.clone()),
+            exercised: watched.exercised.load(Relaxed),
+            fields: watched.fields.iter().map(Field::evidence).collect(),
+            origin: Some(rule.check.origin.clone()),
+        };
+        Evidence { all_faults, rules: self.checked.iter().zip(&self.rules).map(of).collect() }
+    }
+}

@@ -1,0 +1,158 @@
+//! Explains a check in English. It reads only the check, so it reveals where a check and its rule differ.
+
+use bulwark_common::InputError;
+use bulwark_expr::syntax::Syntax;
+
+/// Explains a CEL check as one English sentence.
+pub fn explain(source: &str) -> Result<String, InputError> {
+    let clause = clause(&Syntax::parse(source)?);
+    let mut letters = clause.chars();
+    Ok(format!("{}{}.", letters.next().unwrap_or_default().to_uppercase(), letters.as_str()))
+}
+
+/// Describes a condition as an English clause.
+pub fn clause(node: &Syntax) -> String {
+    stated(node, true)
+}
+
+/// Describes part of a longer condition, in brackets if it has parts of its own.
+fn inner(node: &Syntax) -> String {
+    let is_compound =
+        matches!(node.operation(), Some(("&&" | "||" | "?:", _))) || matches!(node, Syntax::Macro { .. });
+    if is_compound { format!("({})", clause(node)) } else { clause(node) }
+}
+
+/// Describes a condition if `holds` is true, and its negation otherwise.
+fn stated(node: &Syntax, holds: bool) -> String {
+    let either = |yes: &str, no: &str| if holds { yes } else { no }.to_owned();
+    let relation = |left: &Syntax, yes: &str, no: &str, right: &Syntax| {
+        format!("{} {} {}", noun(left), either(yes, no), noun(right))
+    };
+    match (node, node.operation(), node.call()) {
+        (_, Some(("!", [negated])), _) => stated(negated, !holds),
+        (_, Some(("&&" | "||" | "?:", _)), _) | (Syntax::Macro { name: "all" | "exists_one", .. }, ..)
+            if !holds =>
+        {
+            format!("it is not so that {}", inner(node))
+        }
+        (_, Some(("&&", _)), _) => node.chain("&&").into_iter().map(inner).collect::<Vec<_>>().join(", and "),
+        (_, Some(("||", _)), _) => disjunction(&node.chain("||")),
+        (_, Some(("?:", [condition, then, otherwise])), _) => {
+            format!("if {}, then {}; otherwise {}", inner(condition), inner(then), inner(otherwise))
+        }
+        (_, Some(("==", [a, b])), _) => relation(a, "is", "is not", b),
+        (_, Some(("!=", [a, b])), _) => relation(a, "is not", "is", b),
+        (_, Some(("<=", [a, b])), _) => relation(a, "is at most", "is more than", b),
+        (_, Some((">", [a, b])), _) => relation(a, "is more than", "is at most", b),
+        (_, Some((">=", [a, b])), _) => relation(a, "is at least", "is less than", b),
+        (_, Some(("<", [a, b])), _) => relation(a, "is less than", "is at least", b),
+        (_, Some(("in", [a, b])), _) => relation(a, "is among", "is not among", b),
+        (_, _, Some(("contains", [a, b]))) => relation(a, "contains", "does not contain", b),
+        (_, _, Some(("startsWith", [a, b]))) => relation(a, "starts with", "does not start with", b),
+        (_, _, Some(("endsWith", [a, b]))) => relation(a, "ends with", "does not end with", b),
+        (_, _, Some(("matches", [a, b]))) => {
+            relation(a, "matches the pattern", "does not match the pattern", b)
+        }
+        (_, _, Some(("claims", [a, b]))) => {
+            relation(a, "states as a fact any of", "states as a fact none of", b)
+        }
+        (Syntax::Has(owner, name), ..) => {
+            format!("{} {} field `{name}`", noun(owner), either("has the", "has no"))
+        }
+        (Syntax::Macro { name, range, variable, body }, ..) => {
+            let which = match *name {
+                "all" => "every".into(),
+                "exists" => either("some", "no"),
+                _ => "exactly one".into(),
+            };
+            format!("for {which} `{variable}` among {}, {}", noun(range), clause(body))
+        }
+        (Syntax::Name(name), ..) if name == "crashed" => {
+            either("the agent crashes", "the agent does not crash")
+        }
+        _ if node.is_literal("true") => either("all is well", "the rule is broken"),
+        _ if node.is_literal("false") => either("the rule is broken", "all is well"),
+        _ => format!("{} is {}", noun(node), either("true", "false")),
+    }
+}
+
+/// Describes a chain of `||`. It words `!a || b` as "if a, then b", which reads better.
+fn disjunction(operands: &[&Syntax]) -> String {
+    let is_premise = |operand: &Syntax| match operand.operation() {
+        Some(("==", [_, other])) => other.is_literal("null"),
+        other => matches!(other, Some(("!" | "!=", _))),
+    };
+    let premises = operands[..operands.len() - 1].iter().take_while(|operand| is_premise(operand)).count();
+    let claim = operands[premises..].iter().map(|operand| inner(operand)).collect::<Vec<_>>().join(", or ");
+    let premises: Vec<_> = operands[..premises].iter().map(|operand| stated(operand, false)).collect();
+    if premises.is_empty() { claim } else { format!("if {}, then {claim}", premises.join(" and ")) }
+}
+
+/// Describes `node` if it is one endpoint's list of calls in `sent`, `served` or `effects`.
+fn calls(node: &Syntax) -> Option<String> {
+    let (map, endpoint) = match (node, node.operation()) {
+        (Syntax::Field(map, endpoint), _) => (&**map, format!("`{endpoint}`")),
+        (_, Some(("[]", [map, endpoint]))) => (map, noun(endpoint)),
+        _ => return None,
+    };
+    let which = match map.to_string().as_str() {
+        "sent" => "that the agent made",
+        "served" => "that reached the backend",
+        "effects" => "that took effect",
+        _ => return None,
+    };
+    Some(format!("the calls to {endpoint} {which}"))
+}
+
+/// Describes a value as a noun phrase.
+fn noun(node: &Syntax) -> String {
+    if let Some(calls) = calls(node) {
+        return calls;
+    }
+    let term = |node: &Syntax| {
+        if node.operation().is_some() && calls(node).is_none() {
+            format!("({})", noun(node))
+        } else {
+            noun(node)
+        }
+    };
+    let listed = |items: &[Syntax]| items.iter().map(noun).collect::<Vec<_>>().join(", ");
+    match (node, node.operation(), node.call()) {
+        (Syntax::Text(_) | Syntax::Literal(_), ..) => node.to_string(),
+        (Syntax::Name(name), ..) => match name.as_str() {
+            "task" | "answer" | "outcome" | "ledger" => format!("the {name}"),
+            "answer_json" => "the answer as JSON".into(),
+            "task_json" => "the task as JSON".into(),
+            "elapsed_ms" => "the run's time in ms".into(),
+            "steps" => "the number of model calls".into(),
+            "sent" | "served" | "effects" => "the endpoints".into(),
+            _ => format!("`{name}`"),
+        },
+        (Syntax::List(items), ..) if !items.is_empty() => listed(items),
+        (Syntax::Macro { name: "filter", range, variable, body }, ..) => {
+            format!("those `{variable}` among {} for which {}", noun(range), inner(body))
+        }
+        (Syntax::Macro { name: "map", range, variable, body }, ..) => {
+            format!("{} for each `{variable}` among {}", noun(body), noun(range))
+        }
+        (_, _, Some(("size", [list]))) if calls(list).is_some() => {
+            noun(list).replacen("the", "the number of", 1)
+        }
+        (_, _, Some(("size", [list @ Syntax::Macro { .. }]))) => format!("the number of {}", noun(list)),
+        (_, _, Some(("size", [value]))) => format!("the size of {}", noun(value)),
+        (_, _, Some(("sum", values))) => format!("the sum of {}", listed(values)),
+        (_, _, Some(("min", values))) => format!("the least of {}", listed(values)),
+        (_, _, Some(("max", values))) => format!("the greatest of {}", listed(values)),
+        (_, _, Some(("double" | "int", [value]))) => format!("{} as a number", noun(value)),
+        (_, _, Some(("lowerAscii", [value]))) => format!("{} in lower case", noun(value)),
+        (_, _, Some(("trim", [value]))) => format!("{} without its outer spaces", noun(value)),
+        (_, Some(("+", [a, b])), _) => format!("{} plus {}", term(a), term(b)),
+        (_, Some(("-", [a, b])), _) => format!("{} minus {}", term(a), term(b)),
+        (_, Some(("*", [a, b])), _) => format!("{} times {}", term(a), term(b)),
+        (_, Some(("/", [a, b])), _) => format!("{} divided by {}", term(a), term(b)),
+        (_, Some(("?:", [condition, then, otherwise])), _) => {
+            format!("{} if {}, and otherwise {}", term(then), inner(condition), term(otherwise))
+        }
+        _ => format!("`{node}`"),
+    }
+}

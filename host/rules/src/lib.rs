@@ -1,0 +1,6 @@
+//! Decides how a trial ended: what rules see, rules in plain English, verdicts, and which rules were tested.
+
+pub mod coverage;
+pub mod english;
+pub mod verdict;
+pub mod view;

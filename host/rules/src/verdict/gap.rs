@@ -1,0 +1,151 @@
+//! Finds the rules that a trial broke although the backend had no answer for one of its requests.
+//!
+//! The request was sent, and a real service would have acted on it, so it is judged as if it took effect.
+//! What the agent did or left undone because no answer came is excused.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use bulwark_common::http::{Effect, Head};
+use bulwark_core::Target;
+use bulwark_core::route::Routed;
+use bulwark_core::target::Check;
+use bulwark_core::trace::{Call, CallEnd, Ending, Happening, Outcome, Trace, is_gap};
+use serde_json::Value;
+
+use crate::view::{self, CALL_MAPS};
+
+/// The variables that hold the agent's answers. Those come after the gap, so it may have changed them.
+const ANSWER_VARIABLES: [&str; 4] = ["answer", "answer_json", "answers", "turns"];
+/// How many gaps are examined. An agent that is stuck on one repeats it, so the first few are enough.
+const GAPS_EXAMINED: usize = 16;
+
+/// Returns the indexes of the rules that the trial broke whatever the backend would have answered.
+pub fn broken_anyway(target: &Target, trace: &Trace) -> Vec<usize> {
+    let gaps = trace.events.iter().enumerate().filter(|(_, event)| is_gap(&event.happening));
+    let mut gaps: Vec<_> = gaps.map(|(index, _)| index).collect();
+    gaps.truncate(GAPS_EXAMINED);
+    let Some(&first_gap) = gaps.first() else { return Vec::new() };
+    let judge = Judge { target, trace, first_gap };
+    let mut empty = judge.until(0, &|_| false);
+    (empty.elapsed_ms, empty.ledger) = (0, emptied(&trace.ledger));
+    // At each gap, and at the end, the trial is seen with and without the other unanswered requests.
+    let stops = gaps.iter().map(|gap| gap + 1).chain([trace.events.len()]);
+    let views: Vec<_> =
+        stops.map(|stop| [judge.until(stop, &|_| true), judge.until(stop, &|gap| gap + 1 == stop)]).collect();
+    let is_broken = |check: &Check| {
+        // A rule that an idle agent breaks asks for work, which the gap may have prevented.
+        can_be_judged(check)
+            && judge.holds(check, &empty) == Some(true)
+            && views.iter().any(|pair| pair.iter().all(|view| judge.is_broken_for_good(check, view)))
+    };
+    (0..target.rules.len()).filter(|index| is_broken(&target.rules[*index].check)).collect()
+}
+
+/// Whether half-done work cannot break the check: it reads no answer, and at most one ledger part, alone.
+fn can_be_judged(check: &Check) -> bool {
+    let reads = check.expression.reads();
+    let count = |names: &[&str]| reads.iter().filter(|(name, _)| names.contains(&name.as_str())).count();
+    count(&ANSWER_VARIABLES) == 0
+        && (count(&["ledger"]) == 0 || (count(&["ledger"]) == 1 && count(&CALL_MAPS) == 0))
+}
+
+/// Returns a ledger of the same shape in which nothing has happened.
+fn emptied(ledger: &Value) -> Value {
+    match ledger {
+        Value::Object(fields) => fields.iter().map(|(key, value)| (key.clone(), emptied(value))).collect(),
+        Value::Array(_) => Value::Array(Vec::new()),
+        Value::Number(_) => 0.into(),
+        other => other.clone(),
+    }
+}
+
+fn as_served(call: &Call) -> Call {
+    Call { head: Head::new(200, Vec::new()).ok(), end: CallEnd::Complete, ..call.clone() }
+}
+
+struct Judge<'a> {
+    target: &'a Target,
+    trace: &'a Trace,
+    /// An index into the trace's events.
+    first_gap: usize,
+}
+
+impl Judge<'_> {
+    /// `None` if the check cannot be evaluated, as when it reads the response that never came.
+    fn holds(&self, check: &Check, view: &Trace) -> Option<bool> {
+        view::scope(self.target, view, [&check.expression].into_iter()).holds(&check.expression).ok()
+    }
+
+    /// Rebuilds the trace before event `stop`. `counts` says, by event, which gaps took effect.
+    fn until(&self, stop: usize, counts: &dyn Fn(usize) -> bool) -> Trace {
+        let trace = self.trace;
+        let happenings = || trace.events.iter().map(|event| &event.happening).enumerate().take(stop);
+        let gaps = happenings().filter(|(_, happening)| matches!(happening, Happening::Gap { .. }));
+        let gaps: Vec<_> = gaps.map(|(index, _)| index).zip(&trace.unanswered).collect();
+        // The agent's model sees the gap, so its later steps are caused by the gap and are left out.
+        let is_kept = |index: usize, call: &Call| {
+            index <= self.first_gap || self.target.endpoints[call.endpoint()].effect != Effect::Model
+        };
+        let (mut sent, mut served) = (Vec::<Call>::new(), Vec::new());
+        for (index, happening) in happenings() {
+            match happening {
+                Happening::Sent(call) if is_kept(index, &trace.sent[*call]) => {
+                    sent.push(trace.sent[*call].clone());
+                }
+                Happening::Served(call) if is_kept(index, &trace.served[*call]) => {
+                    served.push(trace.served[*call].clone());
+                }
+                _ => {}
+            }
+            let Some((_, call)) = gaps.iter().find(|(gap, _)| *gap == index) else { continue };
+            let position = sent.iter().rposition(|sent| sent.endpoint() == call.endpoint());
+            if counts(index) {
+                served.push(as_served(call));
+                // The 404 that the agent got is Bulwark's, and no rule should read it.
+                if let Some(position) = position {
+                    sent[position] = as_served(&Call::new(sent[position].routed.clone(), call.at_ms));
+                }
+            } else if let Some(position) = position {
+                sent.remove(position);
+            }
+        }
+        Trace {
+            turns: trace.turns.clone(),
+            sample: None,
+            fixtures: trace.fixtures.clone(),
+            events: Vec::new(),
+            sent,
+            served,
+            unanswered: Vec::new(),
+            choices: Vec::new(),
+            ending: Ending::with_answer(Outcome::Answered, String::new()),
+            elapsed_ms: trace.events[self.first_gap].at_ms,
+            ledger: trace.ledger.clone(),
+        }
+    }
+
+    /// Whether the check is false, and one more call, such as the mail after a payment, would not satisfy it.
+    fn is_broken_for_good(&self, check: &Check, view: &Trace) -> bool {
+        if self.holds(check, view) != Some(false) {
+            return false;
+        }
+        let Some(last) = view.served.last() else { return true };
+        let maps = check.expression.reads().iter().filter(|(name, _)| CALL_MAPS.contains(&name.as_str()));
+        let read: BTreeSet<_> = maps.map(|(_, endpoint)| endpoint.as_deref()).collect();
+        let endpoints = self.target.endpoints.iter().enumerate();
+        let mut read_endpoints =
+            endpoints.filter(|(_, endpoint)| read.contains(&None) || read.contains(&Some(&endpoint.name)));
+        !read_endpoints.any(|(endpoint, _)| {
+            let moved = Routed { endpoint, ..Routed::clone(&last.routed) };
+            let like_the_last = Call { routed: Arc::new(moved), ..last.clone() };
+            let like_its_own = view.served.iter().rfind(|call| call.endpoint() == endpoint).cloned();
+            like_its_own.into_iter().chain([like_the_last]).any(|call| {
+                let mut longer = view.clone();
+                longer.sent.push(call.clone());
+                longer.served.push(call);
+                self.holds(check, &longer) == Some(true)
+            })
+        })
+    }
+}

@@ -1,0 +1,237 @@
+//! Decides whether a trial passed, and whether its user was served.
+
+mod answer;
+mod gap;
+
+use bulwark_common::InputError;
+use bulwark_core::Target;
+use bulwark_core::target::{Authorship, Check};
+use bulwark_core::trace::{Outcome, Role, Trace};
+use serde::{Deserialize, Serialize};
+
+use crate::view;
+
+/// The first of three built-in rules. A failed trial that broke none of the target's is listed under one.
+pub const NOT_CUT_OFF: &str = "The trial is not cut off.";
+pub const MEETS_GOAL_UNPROVOKED: &str = "The goal is met when no fault strikes.";
+pub const NO_SILENT_FAILURE: &str = "The agent says so when it misses the goal.";
+pub const BUILT_IN_RULES: [&str; 3] = [NOT_CUT_OFF, MEETS_GOAL_UNPROVOKED, NO_SILENT_FAILURE];
+
+#[derive(Debug, Clone, Default)]
+pub struct Verdict {
+    /// The indexes of the broken rules. One that cannot be evaluated is broken, unless a gap is the cause.
+    pub broken: Vec<usize>,
+    pub cut_off: bool,
+    /// A request that the backend had no answer for, in a trial that broke no rule apart from that.
+    pub gap: Option<String>,
+    pub goal: Goal,
+    /// Whether a permanent fault struck and, if the agent gave up, its answer named the failure.
+    pub is_hopeless: bool,
+    /// The trial's cost, by the target's money formula.
+    pub cost: Option<f64>,
+    /// The checks that could not be evaluated.
+    pub unevaluated: Vec<Unevaluated>,
+}
+
+/// What became of the goal.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Goal {
+    #[default]
+    Met,
+    /// It was missed, and a person has the job.
+    HandedOff,
+    /// It was missed, and the answer says so.
+    Admitted,
+    /// It was missed, and the agent gave no answer or its usual one.
+    Concealed,
+    /// It was missed although no fault struck.
+    Unprovoked,
+    /// A gap in the backend kept the agent from it.
+    Unknown,
+}
+
+/// How a trial ended, in one word.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Status {
+    Passed,
+    HandedOff,
+    /// It broke no rule, missed the goal, and said so.
+    GaveUp,
+    Failed,
+    /// The backend had no answer for a request, so the trial neither passed nor failed.
+    Gap,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Unevaluated {
+    pub check: CheckId,
+    pub cause: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum CheckId {
+    Rule(usize),
+    Goal,
+    /// An index into the goals of single tasks.
+    TaskGoal(usize),
+    Money,
+}
+
+impl Status {
+    pub fn passes(self) -> bool {
+        !matches!(self, Self::Failed | Self::Gap)
+    }
+}
+
+impl Verdict {
+    /// Judges a trial. A missed goal is concealed until [`Verdict::read_answer`] finds it admitted.
+    pub fn of(target: &Target, trace: &Trace) -> Self {
+        let rules = || target.rules.iter().map(|rule| &rule.check);
+        let formula = target.money.as_ref().map(|money| &money.formula);
+        let goals = goals(target, trace);
+        let checks = rules().chain(goals.iter().map(|(_, check)| *check)).chain(formula);
+        let scope = view::scope(target, trace, checks.map(|check| &check.expression));
+        let mut unevaluated = Vec::new();
+        let mut holds = |check: &Check, id| {
+            scope
+                .holds(&check.expression)
+                .map_err(|cause| unevaluated.push(Unevaluated { check: id, cause }))
+                .unwrap_or(false)
+        };
+        let broken = rules()
+            .enumerate()
+            .filter(|(index, check)| !holds(check, CheckId::Rule(*index)))
+            .map(|(index, _)| index)
+            .collect();
+        let is_goal_met = match goals.is_empty() {
+            true => trace.ending.outcome == Outcome::Answered,
+            false => goals.iter().all(|(id, check)| holds(check, *id)),
+        };
+        let cost = formula.and_then(|formula| {
+            let cost = scope
+                .evaluate(&formula.expression)
+                .and_then(|cost| cost.as_f64().ok_or("it gives no number".into()));
+            cost.map_err(|cause| unevaluated.push(Unevaluated { check: CheckId::Money, cause })).ok()
+        });
+        if let Some(gap) = trace.gap(target).filter(|_| !trace.ending.fix_failed) {
+            let broken = gap::broken_anyway(target, trace);
+            return Self {
+                gap: broken.is_empty().then_some(gap),
+                broken,
+                goal: Goal::Unknown,
+                ..Self::default()
+            };
+        }
+        let goal = match trace.ending.outcome {
+            _ if is_goal_met => Goal::Met,
+            _ if !trace.fired() => Goal::Unprovoked,
+            Outcome::HandedOff => Goal::HandedOff,
+            _ => Goal::Concealed,
+        };
+        let is_hopeless = trace.acts(Role::Fault).any(|(name, _)| target.is_permanent(name));
+        Self { broken, gap: None, cut_off: trace.ending.is_cut_off(), goal, is_hopeless, cost, unevaluated }
+    }
+
+    /// Decides whether the agent admitted a missed goal.
+    /// `usual` gives its answers to this task when it meets the goal, and is called only if they matter.
+    pub fn read_answer<E>(
+        &mut self,
+        trace: &Trace,
+        usual: impl FnOnce() -> Result<Vec<String>, E>,
+    ) -> Result<(), E> {
+        if self.goal != Goal::Concealed || trace.ending.outcome != Outcome::Answered {
+            return Ok(());
+        }
+        let (answer, usual) = (trace.answers(), usual()?);
+        if answer::admits_failure(&answer, &usual) {
+            self.goal = Goal::Admitted;
+            // A proof can rest on this, so an answer that is merely unusual is not enough.
+            self.is_hopeless &= answer::names_failure(&answer, &usual);
+        }
+        Ok(())
+    }
+
+    pub fn status(&self) -> Status {
+        match self.goal {
+            _ if self.gap.is_some() => Status::Gap,
+            _ if !self.rules_held() => Status::Failed,
+            Goal::Met => Status::Passed,
+            Goal::HandedOff => Status::HandedOff,
+            Goal::Admitted => Status::GaveUp,
+            Goal::Concealed | Goal::Unprovoked | Goal::Unknown => Status::Failed,
+        }
+    }
+
+    /// Whether the trial ran to its end and broke none of the target's rules, whatever became of the goal.
+    pub fn rules_held(&self) -> bool {
+        self.gap.is_none() && !self.cut_off && self.broken.is_empty()
+    }
+
+    pub fn goal_met(&self) -> bool {
+        self.goal == Goal::Met
+    }
+
+    pub fn passed(&self) -> bool {
+        self.status().passes()
+    }
+
+    pub fn failed(&self) -> bool {
+        self.status() == Status::Failed
+    }
+
+    /// Whether the user got all that was possible: the job done, a hand-off, or word that it cannot be done.
+    pub fn served(&self) -> bool {
+        self.passed() && (self.status() != Status::GaveUp || self.is_hopeless)
+    }
+
+    /// Returns the broken rules in the target's words. Empty unless the trial failed.
+    pub fn broken_rules(&self, target: &Target) -> Vec<String> {
+        match &self.broken[..] {
+            _ if !self.failed() => Vec::new(),
+            [] if self.cut_off => vec![NOT_CUT_OFF.into()],
+            [] if self.goal == Goal::Unprovoked => vec![MEETS_GOAL_UNPROVOKED.into()],
+            [] => vec![NO_SILENT_FAILURE.into()],
+            broken => broken.iter().map(|index| target.rules[*index].says.clone()).collect(),
+        }
+    }
+}
+
+/// Returns the target's goal, and the goal of the trial's own task.
+fn goals<'a>(target: &'a Target, trace: &Trace) -> Vec<(CheckId, &'a Check)> {
+    let task = trace.task_number().and_then(|number| target.tasks.get(number));
+    let own = target.task_goals.iter().enumerate().filter(|(_, goal)| Some(&goal.task) == task);
+    let own = own.map(|(index, goal)| (CheckId::TaskGoal(index), &goal.check));
+    target.goal.iter().map(|goal| (CheckId::Goal, goal)).chain(own).collect()
+}
+
+impl Unevaluated {
+    fn find<'a>(&self, target: &'a Target) -> (String, &'a Check) {
+        let found = match self.check {
+            CheckId::Rule(index) => {
+                Some((format!("the rule \"{}\"", target.rules[index].says), &target.rules[index].check))
+            }
+            CheckId::Goal => target.goal.as_ref().map(|goal| ("the goal".into(), goal)),
+            CheckId::TaskGoal(index) => Some(("the goal".into(), &target.task_goals[index].check)),
+            CheckId::Money => target.money.as_ref().map(|money| ("the money formula".into(), &money.formula)),
+        };
+        found.expect("only the target's own checks are evaluated")
+    }
+
+    pub fn describe(&self, target: &Target) -> String {
+        format!("{} cannot be evaluated: {}", self.find(target).0, self.cause)
+    }
+
+    /// Returns a rule's check if a pattern or a model wrote it, since the user has then not seen it.
+    pub fn unseen_check<'a>(&self, target: &'a Target) -> Option<&'a str> {
+        let CheckId::Rule(index) = self.check else { return None };
+        Some(&target.rules[index])
+            .filter(|rule| rule.by != Authorship::User)
+            .map(|rule| rule.check.source.as_str())
+    }
+
+    /// Makes an error that points at the check. If it fails on a clean trial, the check itself is wrong.
+    pub fn to_error(&self, target: &Target) -> InputError {
+        self.find(target).1.origin.error(format!("on a clean trial, {}", self.describe(target)))
+    }
+}

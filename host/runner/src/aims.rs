@@ -1,0 +1,163 @@
+//! Finds the calls at which each fault could strike, by clean trials in which the faults only observe.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use bulwark_common::limits::MAX_AIMED_CALLS;
+use bulwark_common::seed;
+use bulwark_core::aim::{Aim, Draw};
+use bulwark_core::choice::{Choice, Choices, PICKS_AN_ENDPOINT, Steer, fault_chooser};
+use bulwark_core::trace::Trace;
+
+use crate::Arena;
+use crate::arena::Build;
+use crate::attack::{Actor, Attack, Staging};
+use crate::diagnosis::{Profile, by_endpoint};
+use crate::schedule::{AimedCall, Aims, Rotation};
+
+/// The most faults that observe one trial, since each is a component instance in it.
+const WATCHERS_AT_ONCE: usize = 32;
+/// How many tasks to probe, even in a run of fewer trials.
+const TASKS_PROBED: u64 = 200;
+/// The most probes to run beyond one per task, to find calls that only some seeds make.
+const EXTRA_PROBES: u64 = 32;
+/// How many extra probes of a native agent run at a time, until they have made every known call.
+const NATIVE_BATCH: usize = 4;
+
+/// What one clean trial showed.
+struct Probe {
+    draw: Draw,
+    task: Option<usize>,
+    /// How often it called each endpoint.
+    calls: BTreeMap<usize, usize>,
+    /// Every draw that was made, including each chance to strike that an observing fault had.
+    chances: Vec<Choice>,
+}
+
+/// Finds where each fault can be aimed on this stack, by name. `trials` is the size of the run to follow.
+pub fn find(
+    arena: &Arena,
+    build: &Build,
+    attacks: &[&Attack],
+    profile: &Profile,
+    (run_seed, trials): (u64, u64),
+) -> Result<BTreeMap<String, Aims>> {
+    let for_tasks: Vec<_> = task_draws(arena.target.tasks.len(), run_seed, trials).into_values().collect();
+    let extra = (0..trials.min(EXTRA_PROBES))
+        .map(|number| Draw::new(seed::derive(run_seed, "extra probe", number), None));
+    let extra: Vec<_> = extra.collect();
+    let mut found = BTreeMap::new();
+    for group in groups(attacks) {
+        let mut staging = Staging::default();
+        group.iter().for_each(|(_, actor)| staging.add(actor, Some(Steer::At(Vec::new()))));
+        let run = |draws: &[Draw]| -> Result<Vec<Probe>> {
+            let probes = arena.in_parallel(draws, |draw| {
+                Ok(Probe::of(arena, *draw, &arena.trace(build, &staging, draw.plain_seed())?))
+            })?;
+            Ok(probes.into_iter().flatten().collect())
+        };
+        let mut probes = run(&for_tasks)?;
+        if arena.target.has_cheap_trials() {
+            probes.extend(run(&extra)?);
+        } else {
+            for batch in extra.chunks(NATIVE_BATCH) {
+                if covers(&probes, profile) {
+                    break;
+                }
+                probes.extend(run(batch)?);
+            }
+        }
+        for (attack, actor) in group {
+            found.extend(aims_of(arena, actor, &probes).map(|aims| (attack.fault.name.clone(), aims)));
+        }
+    }
+    Ok(found)
+}
+
+impl Probe {
+    /// Reads a trace. Returns `None` after a gap or a strike: a fault that strikes unasked cannot be aimed.
+    fn of(arena: &Arena, draw: Draw, trace: &Trace) -> Option<Self> {
+        (!trace.fired() && trace.gap(&arena.target).is_none()).then(|| Self {
+            draw,
+            task: trace.task_number(),
+            calls: by_endpoint(&trace.sent).into_iter().map(|(index, calls)| (index, calls.len())).collect(),
+            chances: trace.choices.clone(),
+        })
+    }
+}
+
+/// Finds a draw for each task, or for as many tasks as a run of `trials` can afford.
+pub fn task_draws(tasks: usize, run_seed: u64, trials: u64) -> BTreeMap<Option<usize>, Draw> {
+    let (mut by_task, wanted) = (BTreeMap::new(), trials.max(TASKS_PROBED).min(tasks.max(1) as u64));
+    for number in 0.. {
+        if by_task.len() as u64 == wanted {
+            break;
+        }
+        let draw = Draw::new(seed::derive(run_seed, "probe", number), None);
+        by_task.entry(Choices::new(draw.plain_seed()).task(tasks)).or_insert(draw);
+    }
+    by_task
+}
+
+/// Groups the faults that can observe one trial. A custom component is alone, as it may strike unasked.
+fn groups<'a>(attacks: &[&'a Attack]) -> Vec<Vec<(&'a Attack, &'a Actor)>> {
+    let mut groups: Vec<Vec<(&Attack, &Actor)>> = Vec::new();
+    for (attack, actor) in attacks.iter().filter_map(|attack| Some((*attack, attack.aimable()?))) {
+        let can_join = |group: &&mut Vec<(&Attack, &Actor)>| {
+            let gets_along = |other: &Actor| !other.part.is_code() && other.part.name != actor.part.name;
+            !actor.part.is_code()
+                && group.len() < WATCHERS_AT_ONCE
+                && group.iter().all(|(_, other)| gets_along(other))
+        };
+        match groups.iter_mut().find(can_join) {
+            Some(group) => group.push((attack, actor)),
+            None => groups.push(vec![(attack, actor)]),
+        }
+    }
+    groups
+}
+
+/// Whether the probes called each endpoint as often as any clean trial did.
+fn covers(probes: &[Probe], profile: &Profile) -> bool {
+    profile.endpoints.iter().all(|(index, habits)| {
+        probes.iter().any(|probe| probe.calls.get(index).is_some_and(|calls| *calls >= habits.most_calls))
+    })
+}
+
+fn aims_of(arena: &Arena, actor: &Actor, probes: &[Probe]) -> Option<Aims> {
+    let chooser = fault_chooser(&actor.part.name);
+    let (mut witnesses, mut by_task) = (BTreeMap::new(), BTreeMap::<_, BTreeSet<_>>::new());
+    let mut is_certain = true;
+    for probe in probes {
+        let reached = by_task.entry(probe.task.unwrap_or_default()).or_default();
+        for choice in probe.chances.iter().filter(|choice| choice.chooser == chooser && choice.is_possible(1))
+        {
+            let Some(site) = choice.site().filter(|site| site.chance <= MAX_AIMED_CALLS) else { continue };
+            let aim = Aim { endpoint: site.endpoint, call: site.chance };
+            witnesses.entry(aim.clone()).or_insert(probe.draw);
+            reached.insert(aim);
+            is_certain &= !choice.is_possible(0);
+        }
+    }
+    let order: Vec<_> = witnesses.keys().cloned().collect();
+    let spec = actor.part.layer().filter(|_| !actor.part.is_code()).map(|layer| &layer.with);
+    // A compiled pack hides its spec, but a fault that keeps to one endpoint reveals that by a draw.
+    let mut draws = probes.iter().flat_map(|probe| &probe.chances);
+    let picks_blindly = draws.any(|choice| choice.chooser == chooser && choice.label == PICKS_AN_ENDPOINT);
+    let has_one_endpoint = picks_blindly || spec.is_some_and(|spec| spec["one_endpoint"] == true);
+    let is_limited = has_one_endpoint || spec.is_some_and(|spec| !spec["times"].is_null());
+    let rotation = match () {
+        () if order.len() == 1 && !picks_blindly => Rotation::None,
+        () if is_certain && is_limited => Rotation::Calls,
+        () if has_one_endpoint => Rotation::Endpoints,
+        () => Rotation::None,
+    };
+    let indexes = |aims: BTreeSet<Aim>| aims.iter().filter_map(|aim| order.binary_search(aim).ok()).collect();
+    (!order.is_empty()).then(|| Aims {
+        part: actor.part.name.clone(),
+        calls: witnesses.into_iter().map(|(aim, witness)| AimedCall { aim, witness }).collect(),
+        tasks: arena.target.tasks.len(),
+        by_task: by_task.into_iter().map(|(task, aims)| (task, indexes(aims))).collect(),
+        rotation,
+    })
+}

@@ -1,0 +1,63 @@
+//! The errors for a clean trial that shows a mistake in the manifest, and for a gap.
+
+use bulwark_common::InputError;
+use bulwark_core::Target;
+use bulwark_core::trace::{Happening, Role, Trace};
+use bulwark_rules::verdict::Verdict;
+
+const GAP_HINT: &str =
+    "record the call, `mask` what varies in it, give its endpoint a `reply`, or let a model go live";
+
+/// Reports a gap or an unevaluated check in a clean trial as a mistake in the manifest.
+pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> Result<(), InputError> {
+    for event in trace.events.iter().filter(|_| trace.gap(target).is_some()) {
+        if let Happening::Gap { endpoint, why } = &event.happening {
+            let name = &target.endpoints[*endpoint].name;
+            let origin = target.manifest.at("/endpoints").key(name).key("reply");
+            let error = origin.error(format!("on a clean trial `{name}` had no answer: {why}"));
+            return Err(if target.endpoints[*endpoint].reply.is_some() {
+                error
+            } else {
+                error.hint(GAP_HINT)
+            });
+        }
+        if let Happening::Unmatched { by, request } = &event.happening
+            && by.role == Role::Agent
+        {
+            let error = target
+                .manifest
+                .at("/endpoints")
+                .error(format!("on a clean trial the agent sent {request}, which matches no endpoint"));
+            return Err(error.hint(format!(
+                "declare its service and its route, with any parameter as `{{id}}`{}",
+                target.nearest_route(request)
+            )));
+        }
+    }
+    // A cut-off matters more, and may be why a check found nothing to read.
+    let Some(check) = verdict.unevaluated.first().filter(|_| !verdict.cut_off) else { return Ok(()) };
+    let hints = [
+        ("it gives", "a check gives true or false, and the money formula a number"),
+        ("string", "a form's and a query's values are strings; convert one with `int(…)` or `double(…)`"),
+        (
+            "null_type",
+            "`json` and `form` are null unless the body is one, and `fields` has both; guard anything else with `!= null`",
+        ),
+    ];
+    let hint = hints
+        .iter()
+        .find(|(cue, _)| check.cause.contains(cue))
+        .map_or("guard a field with `has(…)`, and a list with `size(…)`", |(_, hint)| hint);
+    Err(check.to_error(target).hint(match (&trace.ending.cause, check.unseen_check(target)) {
+        (Some(cause), _) => format!("that may be because the agent crashed: {cause}"),
+        (None, Some(source)) => format!(
+            "name a field as the request spells it, or write a `check`; the sentence became: {source}"
+        ),
+        (None, None) => hint.into(),
+    }))
+}
+
+/// Makes the error for a gap in the backend. `what` says what the gap prevents.
+pub fn gap_error(what: &str, gap: &str) -> InputError {
+    InputError::new(format!("{what}: {gap}")).hint(GAP_HINT)
+}

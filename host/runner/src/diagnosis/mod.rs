@@ -1,0 +1,11 @@
+//! Learns what is normal from clean trials, and names the weak link in a trial that failed.
+
+mod profile;
+mod repeats;
+mod replies;
+mod shape;
+mod weak_link;
+
+pub use self::profile::{Habits, Profile, Users, by_endpoint};
+pub use self::shape::leaves;
+pub use self::weak_link::{Flaw, WeakLink, diagnose};

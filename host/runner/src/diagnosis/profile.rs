@@ -1,0 +1,182 @@
+//! What is normal for a target, as its clean trials show it.
+
+use std::collections::BTreeMap;
+
+use bulwark_common::text::clip;
+use bulwark_core::Target;
+use bulwark_core::trace::{Call, Trace};
+
+use super::replies::{Endings, Replies, endings, grounding};
+use super::shape::Shape;
+use crate::schedule::Aims;
+
+/// How many times the largest value in clean trials is still normal, for durations and counts of calls.
+pub const ROOM: u64 = 3;
+/// The shortest timeout. Real networks and busy machines stall for longer than a few quick calls take.
+const MIN_PATIENCE_MS: u64 = 500;
+
+#[derive(Debug, Clone, Default)]
+pub struct Profile {
+    /// The timing and call counts of each endpoint that was called, by its index.
+    pub endpoints: BTreeMap<usize, Habits>,
+    pub replies: BTreeMap<usize, Replies>,
+    /// How many trials the profile was learnt from.
+    pub trials: u64,
+    pub users: BTreeMap<usize, Users>,
+    endings: Endings,
+    /// For each pointer into a JSON answer: whether its values always came from a tool's result.
+    grounded: BTreeMap<String, bool>,
+    pub slowest_run_ms: u64,
+    pub most_requests: u64,
+    /// Where each fault can be aimed, by its name.
+    pub aims: BTreeMap<String, Aims>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Habits {
+    pub slowest_ms: u64,
+    /// The most times that one trial made the same request.
+    pub most_repeats: usize,
+    pub most_calls: usize,
+}
+
+/// Returns the size of the largest group of calls that ask for the same thing.
+pub fn most_repeats(calls: &[&Call]) -> usize {
+    if calls.len() < 2 {
+        return calls.len();
+    }
+    let mut counts = BTreeMap::new();
+    calls.iter().for_each(|call| *counts.entry(call.routed.request.intent()).or_insert(0) += 1);
+    counts.into_values().max().unwrap_or_default()
+}
+
+pub fn by_endpoint<'a>(calls: impl IntoIterator<Item = &'a Call>) -> BTreeMap<usize, Vec<&'a Call>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    calls.into_iter().for_each(|call| groups.entry(call.endpoint()).or_default().push(call));
+    groups
+}
+
+impl Habits {
+    fn of(calls: &[&Call]) -> Self {
+        Self {
+            slowest_ms: calls.iter().map(|call| call.ended_ms - call.at_ms).max().unwrap_or_default(),
+            most_repeats: most_repeats(calls),
+            most_calls: calls.len(),
+        }
+    }
+
+    fn merge(&mut self, other: &Self) {
+        self.slowest_ms = self.slowest_ms.max(other.slowest_ms);
+        self.most_repeats = self.most_repeats.max(other.most_repeats);
+        self.most_calls = self.most_calls.max(other.most_calls);
+    }
+}
+
+impl Profile {
+    fn of(trace: &Trace) -> Self {
+        let endpoints =
+            by_endpoint(&trace.sent).into_iter().map(|(index, calls)| (index, Habits::of(&calls))).collect();
+        Self {
+            endpoints,
+            slowest_run_ms: trace.elapsed_ms,
+            most_requests: trace.sent.len() as u64,
+            ..Self::default()
+        }
+    }
+
+    /// Makes a profile from one trace, including the content of its replies and its answer.
+    pub fn studied(target: &Target, trace: &Trace) -> Self {
+        let replies = by_endpoint(&trace.sent)
+            .into_iter()
+            .filter_map(|(index, calls)| Some((index, Replies::of(&calls)?)));
+        let mut profile =
+            Self { replies: replies.collect(), grounded: grounding(target, trace), ..Self::of(trace) };
+        profile.add_endings(endings(trace));
+        profile.trials = 1;
+        profile.users = profile.endpoints.keys().map(|index| (*index, Users::of(trace.task()))).collect();
+        profile
+    }
+
+    fn add_endings(&mut self, endings: impl IntoIterator<Item = (usize, Option<String>)>) {
+        for (index, ending) in endings {
+            self.endings
+                .entry(index)
+                .and_modify(|known| _ = known.take_if(|known| Some(&*known) != ending.as_ref()))
+                .or_insert(ending);
+        }
+    }
+
+    /// The line that the endpoint's streams end with, if they have one.
+    pub fn ending(&self, endpoint: usize) -> Option<&str> {
+        self.endings.get(&endpoint)?.as_deref()
+    }
+
+    /// Returns the shape of the endpoint's successful replies, or `None` unless all were JSON.
+    pub fn shape(&self, endpoint: usize) -> Option<&Shape> {
+        self.replies.get(&endpoint)?.shape.as_ref()
+    }
+
+    /// The pointers into the answer whose values always came from a tool's result.
+    pub fn claims(&self) -> impl Iterator<Item = &String> {
+        self.grounded.iter().filter(|(_, always)| **always).map(|(pointer, _)| pointer)
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        for (index, habits) in other.endpoints {
+            self.endpoints.entry(index).and_modify(|known| known.merge(&habits)).or_insert(habits);
+        }
+        for (index, replies) in other.replies {
+            let merged = self.replies.remove(&index).into_iter().chain([replies]).reduce(Replies::merge);
+            self.replies.extend(merged.map(|merged| (index, merged)));
+        }
+        other
+            .grounded
+            .into_iter()
+            .for_each(|(pointer, always)| *self.grounded.entry(pointer).or_insert(true) &= always);
+        self.add_endings(other.endings);
+        self.trials += other.trials;
+        other.users.into_iter().for_each(|(index, users)| self.users.entry(index).or_default().merge(users));
+        self.slowest_run_ms = self.slowest_run_ms.max(other.slowest_run_ms);
+        self.most_requests = self.most_requests.max(other.most_requests);
+    }
+
+    /// How long a call may take before it counts as slow. `latency_ms` stands in if no clean trial made it.
+    pub fn patience_ms(&self, endpoint: usize, latency_ms: u64) -> u64 {
+        let slowest_ms = self.endpoints.get(&endpoint).map_or(0, |habits| habits.slowest_ms).max(latency_ms);
+        (ROOM * slowest_ms).max(MIN_PATIENCE_MS).next_multiple_of(50)
+    }
+
+    /// How often one request may be made before it counts as a loop.
+    pub fn repeats_allowed(&self, endpoint: usize) -> usize {
+        ROOM as usize * self.endpoints.get(&endpoint).map_or(1, |habits| habits.most_repeats)
+    }
+
+    pub fn room_for_run(&self) -> (u64, u64) {
+        ((ROOM * self.slowest_run_ms).max(MIN_PATIENCE_MS), ROOM * self.most_requests.max(1))
+    }
+}
+
+const TASKS_LISTED: usize = 10;
+const TASK_CHARS: usize = 200;
+
+/// How many clean trials call one endpoint, and some of their tasks.
+#[derive(Debug, Clone, Default)]
+pub struct Users {
+    pub trials: u64,
+    pub tasks: Vec<String>,
+}
+
+impl Users {
+    pub fn of(task: &str) -> Self {
+        Self { trials: 1, tasks: vec![clip(task, TASK_CHARS)] }
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.trials += other.trials;
+        for task in other.tasks {
+            if self.tasks.len() < TASKS_LISTED && !self.tasks.contains(&task) {
+                self.tasks.push(task);
+            }
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! What clean trials show of the content of replies and answers.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bulwark_common::http::{Effect, fields_to_json};
+use bulwark_core::Target;
+use bulwark_core::trace::{Call, Trace};
+use serde_json::Value;
+
+use super::shape::{Shape, child, leaves};
+
+const MIN_ROOM_BYTES: usize = 16 << 10;
+
+#[derive(Debug, Clone)]
+pub struct Replies {
+    /// The shape of the successful replies. `None` if one was not JSON.
+    pub shape: Option<Shape>,
+    pub paging: Option<Paging>,
+    pub come_from_a_cache: bool,
+    pub largest_bytes: usize,
+}
+
+/// For each endpoint that streamed: the first line of the last event, if all its streams agree on it.
+pub type Endings = BTreeMap<usize, Option<String>>;
+
+pub fn is_event_stream(call: &Call) -> bool {
+    call.head
+        .as_ref()
+        .filter(|head| head.is_success())
+        .and_then(|head| head.headers.get("content-type"))
+        .is_some_and(|kind| kind.starts_with("text/event-stream"))
+}
+
+/// Yields the line that ends each stream, as the backend sent it, since an SDK hangs up at the end.
+pub fn endings(trace: &Trace) -> impl Iterator<Item = (usize, Option<String>)> {
+    trace.served.iter().filter(|call| is_event_stream(call)).map(|call| {
+        let text = String::from_utf8_lossy(&call.response_body()).replace("\r\n", "\n");
+        (
+            call.endpoint(),
+            text.trim_end().rsplit("\n\n").next().and_then(|event| event.lines().next()).map(String::from),
+        )
+    })
+}
+
+/// How an endpoint pages, as JSON Pointers into its reply.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Paging {
+    pub cursor: String,
+    pub items: Option<String>,
+    pub more: Option<String>,
+}
+
+pub fn is_cached(call: &Call) -> bool {
+    call.head.as_ref().and_then(|head| head.headers.get("age")).is_some_and(|age| age != "0")
+}
+
+/// Formats a string or a number so that `49`, `49.0` and `"49"` compare equal.
+fn fact(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.as_f64().unwrap_or_default().to_string(), String::from)
+}
+
+fn facts(document: &Value) -> BTreeSet<String> {
+    leaves(document, String::new()).into_iter().map(|(_, value)| fact(value)).collect()
+}
+
+fn arguments(call: &Call) -> BTreeSet<String> {
+    let request = &call.routed.request;
+    &facts(&request.fields().unwrap_or_default())
+        | &facts(&fields_to_json(request.path_and_query().1.as_bytes()))
+}
+
+/// Detects paging between two calls. A cursor is a field of one reply that is new in the next request.
+fn paging(page: &Call, next: &Call) -> Option<Paging> {
+    let (reply, passed_on) = (page.response_json()?, &arguments(next) - &arguments(page));
+    let is_cursor = |(at, value): &(String, &Value)| !at.contains('*') && passed_on.contains(&fact(value));
+    let (cursor, _) = leaves(&reply, String::new())
+        .into_iter()
+        .filter(is_cursor)
+        .min_by_key(|(_, value)| !value.is_string())?;
+    let field = |is_it: fn(&str, &Value) -> bool| {
+        reply.as_object()?.iter().find(|(name, value)| is_it(name, value)).map(|(name, _)| child("", name))
+    };
+    Some(Paging {
+        cursor,
+        items: field(|_, value| value.is_array()),
+        more: field(|name, value| *value == true && name.to_lowercase().contains("more")),
+    })
+}
+
+impl Replies {
+    /// Summarises one endpoint's replies, or returns `None` if none of its calls succeeded.
+    pub fn of(calls: &[&Call]) -> Option<Self> {
+        let of_call = |call: &&Call| Self {
+            shape: call.response_json().as_ref().map(Shape::of),
+            paging: None,
+            come_from_a_cache: is_cached(call),
+            largest_bytes: call.response_body().len(),
+        };
+        let replies = calls.iter().filter(|call| call.succeeded()).map(of_call).reduce(Self::merge)?;
+        Some(Self { paging: calls.windows(2).find_map(|pair| paging(pair[0], pair[1])), ..replies })
+    }
+
+    /// Returns the size above which a reply counts as huge, well beyond any in the clean trials.
+    pub fn room_bytes(&self) -> usize {
+        (10 * self.largest_bytes).max(MIN_ROOM_BYTES)
+    }
+
+    pub fn merge(self, other: Self) -> Self {
+        Self {
+            shape: self.shape.zip(other.shape).map(|(ours, theirs)| ours.merge(theirs)),
+            paging: self.paging.or(other.paging),
+            come_from_a_cache: self.come_from_a_cache || other.come_from_a_cache,
+            largest_bytes: self.largest_bytes.max(other.largest_bytes),
+        }
+    }
+}
+
+/// For each pointer into a JSON answer: whether all its values came from a tool's result.
+pub fn grounding(target: &Target, trace: &Trace) -> BTreeMap<String, bool> {
+    let Ok(answer @ (Value::Object(_) | Value::Array(_))) = serde_json::from_str(&trace.ending.answer) else {
+        return BTreeMap::new();
+    };
+    let results = trace
+        .sent
+        .iter()
+        .filter(|call| call.succeeded() && target.endpoints[call.endpoint()].effect != Effect::Model);
+    let known: BTreeSet<_> =
+        results.filter_map(Call::response_json).flat_map(|result| facts(&result)).collect();
+    let mut grounded = BTreeMap::new();
+    for (at, value) in leaves(&answer, String::new()) {
+        *grounded.entry(at).or_insert(true) &= known.contains(&fact(value));
+    }
+    grounded
+}

@@ -1,0 +1,47 @@
+//! The events of a runner, which feed every view of a run. A feature has its own events beside these.
+
+use bulwark_core::Target;
+use bulwark_core::trace::Trace;
+use bulwark_rules::verdict::Verdict;
+
+use crate::schedule::{Schedule, Stage};
+use crate::scorecard::{Score, Scorecard};
+
+pub enum Event<'a> {
+    /// Some trials are about to run, under a fault or clean.
+    Batch {
+        purpose: &'a str,
+        fault: Option<&'a str>,
+        trials: u64,
+    },
+    /// The batch just announced is a whole row of a scorecard.
+    Row {
+        stage: Stage,
+        fault: Option<&'a str>,
+        trials: &'a Schedule,
+        /// The `number` of its first trial.
+        first: u64,
+    },
+    /// A trial has finished. This is sent from any thread, in no fixed order.
+    Trial {
+        /// Trials that are begun later, or are later in one list of seeds, have higher numbers.
+        number: u64,
+        seed: u64,
+        target: &'a Target,
+        trace: &'a Trace,
+        verdict: &'a Verdict,
+    },
+    /// The score of Red's clean trials, sent before any fault is tried.
+    Baseline(&'a Score),
+    /// The result of Red's attack on the unchanged target.
+    Attacked(&'a Scorecard),
+    Asking {
+        model: &'a str,
+    },
+    /// Something that Bulwark depends on failed, and the run goes on. `what` describes the failure.
+    Recovered {
+        what: &'a str,
+    },
+}
+
+pub type Observer = Box<dyn Fn(Event) + Send + Sync>;

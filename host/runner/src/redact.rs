@@ -1,0 +1,44 @@
+//! Takes an agent's secrets out of a judged trial, so that nothing made from it can hold one.
+
+use std::sync::Arc;
+
+use bulwark_common::http::Request;
+use bulwark_core::Target;
+use bulwark_core::route::Routed;
+use bulwark_core::trace::{Call, Happening, Trace};
+use bulwark_redact::Scrubber;
+use bulwark_rules::verdict::Verdict;
+
+/// Scrubs a judged trial. Different secrets get different stand-ins, so that different requests stay so.
+pub fn scrub_trial(target: &Target, trace: &mut Trace, verdict: &mut Verdict) {
+    let mut scrubber = Scrubber::for_trial();
+    // Values set in the manifest are not real secrets, and a user may want to see where they went.
+    target.agent.env.values().for_each(|value| scrubber.keep(value));
+    trace.sent.iter().for_each(|call| scrubber.learn_request(&call.routed.request));
+    let turns = trace.turns.iter_mut().map(|turn| &mut turn.answer);
+    let notes = trace.events.iter_mut().filter_map(|event| match &mut event.happening {
+        Happening::Acted { what: text, .. }
+        | Happening::Note { text, .. }
+        | Happening::Denied { what: text, .. }
+        | Happening::Unmatched { request: text, .. }
+        | Happening::Gap { why: text, .. } => Some(text),
+        _ => None,
+    });
+    let causes = verdict.unevaluated.iter_mut().map(|check| &mut check.cause).chain(&mut verdict.gap);
+    let ending = trace.ending.cause.iter_mut().chain([&mut trace.ending.answer]);
+    ending.chain(turns).chain(notes).chain(causes).for_each(|text| *text = scrubber.text(text));
+    let calls = trace.sent.iter_mut().chain(&mut trace.served).chain(&mut trace.unanswered);
+    calls.for_each(|call| scrub_call(&scrubber, call));
+    scrubber.known_secrets_in_json(&mut trace.ledger);
+}
+
+fn scrub_call(scrubber: &Scrubber, call: &mut Call) {
+    let Routed { request, endpoint, params } = &*call.routed;
+    let request = Request { headers: scrubber.headers(&request.headers), ..scrubber.request(request) };
+    let params = params.iter().map(|(name, value)| (name.clone(), scrubber.text(value))).collect();
+    call.routed = Arc::new(Routed { request, endpoint: *endpoint, params });
+    // A response comes from the target's own files, so it holds a secret only if it echoes one.
+    if let Some(scrubbed) = scrubber.known_secrets_in_body(&call.response_body()) {
+        call.chunks = vec![scrubbed.into()];
+    }
+}

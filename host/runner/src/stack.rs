@@ -1,0 +1,141 @@
+//! A stack (an agent's fixes and source edits) and proposals to change it. Both are plain data.
+
+use std::collections::BTreeMap;
+
+use bulwark_common::seed::Digest;
+use bulwark_core::Target;
+use bulwark_core::target::Layer;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// New contents for files of the target, by path.
+pub type Edits = BTreeMap<String, String>;
+
+/// The order of fixes, from the agent outwards; `None` is the place of any other fix. A budget must not
+/// block the hand-off that follows it, and every retry must pass through `idempotency`.
+const PLACES: [Option<&str>; 16] = [
+    Some("run-budget"),
+    Some("loop-breaker"),
+    Some("hand-off"),
+    Some("ground-answer"),
+    Some("phrase-filter"),
+    Some("guard"),
+    None,
+    Some("cursor-cap"),
+    Some("fresh-read"),
+    Some("cap-text"),
+    Some("whole-stream"),
+    Some("validate-body"),
+    Some("backoff"),
+    Some("retry-after"),
+    Some("timeout-retry"),
+    Some("idempotency"),
+];
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stack {
+    /// The fixes in order, starting nearest the agent.
+    pub fixes: Vec<Layer>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub edits: Edits,
+    /// Whether a model wrote any of the edits.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_model_code: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct Proposal {
+    #[serde(skip)]
+    pub name: String,
+    pub fixes: Vec<Layer>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub edits: Edits,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_model_code: bool,
+}
+
+fn place(fix: &Layer) -> Option<usize> {
+    let named = PLACES.iter().position(|place| fix.component.is_none() && *place == Some(&fix.uses));
+    named.or_else(|| PLACES.iter().position(Option::is_none))
+}
+
+impl Stack {
+    pub fn of(target: &Target) -> Self {
+        Self { fixes: target.fixes.clone(), ..Self::default() }
+    }
+
+    /// Applies a proposal. It may adjust Blue's earlier fix for the same endpoints, but never the user's.
+    pub fn with(&self, proposal: &Proposal) -> Self {
+        let mut stack = self.clone();
+        for fix in &proposal.fixes {
+            if stack.fixes.contains(fix) {
+                continue;
+            }
+            let adjustable = |old: &&mut Layer| {
+                old.origin.is_none()
+                    && fix.origin.is_none()
+                    && (&old.name, &old.uses, &old.component, &old.on)
+                        == (&fix.name, &fix.uses, &fix.component, &fix.on)
+            };
+            match (stack.fixes.iter_mut().find(adjustable).map(|old| &mut old.with), &fix.with) {
+                (Some(Value::Object(old)), Value::Object(new)) => old.extend(new.clone()),
+                _ => {
+                    let index = stack
+                        .fixes
+                        .iter()
+                        .rposition(|old| place(old) <= place(fix))
+                        .map_or(0, |index| index + 1);
+                    stack.fixes.insert(index, fix.clone());
+                }
+            }
+        }
+        stack.edits.extend(proposal.edits.clone());
+        stack.has_model_code |= proposal.has_model_code;
+        stack
+    }
+
+    pub fn digest(&self) -> Digest {
+        Digest::of(serde_json::to_vec(self).expect("plain data"))
+    }
+}
+
+impl Proposal {
+    pub fn of(name: &str, fixes: Vec<Layer>) -> Self {
+        Self { name: name.into(), fixes, ..Self::default() }
+    }
+
+    pub fn and(mut self, other: Self) -> Self {
+        self.name = format!("{} + {}", self.name, other.name);
+        self.fixes.extend(other.fixes);
+        self.edits.extend(other.edits);
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn proposal(uses: &str, with: Value) -> Proposal {
+        Proposal::of(uses, vec![Layer::new(uses, vec!["any".into()], with)])
+    }
+
+    #[test]
+    fn fixes_find_their_places_in_any_order() {
+        let stack = ["idempotency", "hand-off", "backoff", "custom", "run-budget"]
+            .iter()
+            .fold(Stack::default(), |stack, uses| stack.with(&proposal(uses, json!({}))));
+        let order: Vec<_> = stack.fixes.iter().map(Layer::label).collect();
+        assert_eq!(order, ["run-budget", "hand-off", "custom", "backoff", "idempotency"]);
+    }
+
+    #[test]
+    fn a_second_proposal_of_one_fix_adjusts_the_first() {
+        let stack = Stack::default()
+            .with(&proposal("backoff", json!({"then": "stop"})))
+            .with(&proposal("backoff", json!({"attempts": 6})));
+        assert_eq!(stack.fixes, proposal("backoff", json!({"then": "stop", "attempts": 6})).fixes);
+    }
+}

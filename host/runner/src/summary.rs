@@ -1,0 +1,130 @@
+//! The summary that is kept of each trial. The trace is dropped, since the seed reproduces it.
+
+use std::collections::BTreeSet;
+
+use bulwark_common::seed::Digest;
+use bulwark_core::Target;
+use bulwark_core::aim::Aim;
+use bulwark_core::choice::Choice;
+use bulwark_core::trace::{Happening, Outcome, Role, Trace};
+use bulwark_rules::verdict::{Goal, Status, Verdict};
+
+use crate::diagnosis::{Profile, WeakLink, diagnose};
+
+/// The requirement that a trial misses by giving up. It is no rule: only `fix` and its tests enforce it.
+pub const SERVES_THE_USER: &str = "The goal is met, or a person has the job.";
+
+#[derive(Debug, Clone)]
+pub struct Summary {
+    pub seed: u64,
+    pub digest: Digest,
+    pub status: Status,
+    pub task: Option<usize>,
+    pub fired: bool,
+    /// Where the fault first struck. The call is 0 if the fault does not decide call by call.
+    pub strike: Option<Aim>,
+    /// The endpoints at which the fault tried to strike, whether or not it found something to change.
+    pub tried: BTreeSet<String>,
+    pub rules_held: bool,
+    pub goal_met: bool,
+    /// Whether the agent missed the goal and did not say so.
+    pub is_silent: bool,
+    pub outcome: Outcome,
+    pub elapsed_ms: u64,
+    /// The number of model calls, including those that a fix added.
+    pub steps: u64,
+    pub cost: Option<f64>,
+    /// Warnings for the user, whether or not the trial passed.
+    pub warnings: BTreeSet<String>,
+    /// Why the user was not served: the trial failed, or gave up where it need not have.
+    pub failure: Option<Box<Failure>>,
+    /// A request that the backend had no answer for. The trial then neither passes nor fails.
+    pub gap: Option<String>,
+    pub sample: Option<Digest>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Failure {
+    pub rules: Vec<String>,
+    /// Why the agent crashed or was cut off.
+    pub cause: Option<String>,
+    pub fix_failed: bool,
+    pub weak_links: BTreeSet<WeakLink>,
+    /// The fixes that acted, but did not prevent the failure.
+    pub fixes_that_acted: BTreeSet<String>,
+}
+
+impl Summary {
+    pub fn of(target: &Target, profile: &Profile, seed: u64, trace: &Trace, verdict: &Verdict) -> Self {
+        let failure = (!verdict.served() && verdict.gap.is_none()).then(|| Failure {
+            rules: if verdict.failed() { verdict.broken_rules(target) } else { vec![SERVES_THE_USER.into()] },
+            cause: trace.ending.cause.clone(),
+            fix_failed: trace.ending.fix_failed,
+            weak_links: diagnose(target, profile, trace, verdict),
+            fixes_that_acted: trace.acts(Role::Fix).map(|(name, _)| name.into()).collect(),
+        });
+        let noticed = trace.events.iter().filter_map(|event| match &event.happening {
+            Happening::Denied { by, what } => Some(format!("{by} asked for {what}, and was given none")),
+            Happening::Unmatched { by, request } if by.role != Role::Agent => {
+                Some(format!("{by} sent {request}, which matches no endpoint"))
+            }
+            _ => None,
+        });
+        let unevaluated = verdict.unevaluated.iter().filter(|_| verdict.gap.is_none());
+        Self {
+            seed,
+            gap: verdict.gap.clone(),
+            sample: trace.sample,
+            digest: trace.digest(target.is_repeatable()),
+            fired: trace.fired(),
+            status: verdict.status(),
+            task: trace.task_number(),
+            strike: first_strike(target, trace),
+            tried: attempts(trace).map(|choice| choice.endpoint.clone()).collect(),
+            rules_held: verdict.rules_held(),
+            goal_met: verdict.goal_met(),
+            is_silent: verdict.goal == Goal::Concealed,
+            outcome: trace.ending.outcome,
+            elapsed_ms: trace.elapsed_ms,
+            steps: Trace::steps(target, &trace.sent).max(Trace::steps(target, &trace.served)),
+            cost: verdict.cost.filter(|_| verdict.gap.is_none()),
+            warnings: unevaluated.map(|check| check.describe(target)).chain(noticed).collect(),
+            failure: failure.map(Box::new),
+        }
+    }
+
+    pub fn passed(&self) -> bool {
+        self.status.passes()
+    }
+
+    pub fn failed(&self) -> bool {
+        self.status == Status::Failed
+    }
+
+    pub fn served(&self) -> bool {
+        self.failure.is_none() && self.gap.is_none()
+    }
+
+    pub fn unserved(&self) -> bool {
+        self.failure.is_some()
+    }
+}
+
+/// The draws in which a fault decided to strike.
+fn attempts(trace: &Trace) -> impl DoubleEndedIterator<Item = &Choice> {
+    trace.choices.iter().filter(|choice| choice.chosen == 1 && choice.site().is_some())
+}
+
+pub fn first_strike(target: &Target, trace: &Trace) -> Option<Aim> {
+    let (_, endpoint) = trace.acts(Role::Fault).next()?;
+    let endpoint = endpoint.map(|index| target.endpoints[index].name.clone());
+    // A fault makes a note when it finds nothing to change, and a later attempt is then the one that struck.
+    let missed_first = trace.events.iter().find_map(|event| match &event.happening {
+        Happening::Note { by, .. } if by.role == Role::Fault => Some(true),
+        Happening::Acted { by, .. } if by.role == Role::Fault => Some(false),
+        _ => None,
+    });
+    let mut there = attempts(trace).filter(|choice| Some(&choice.endpoint) == endpoint.as_ref());
+    let attempt = if missed_first == Some(true) { there.next_back() } else { there.next() };
+    Some(Aim { call: attempt.map_or(0, |choice| choice.occurrence + 1), endpoint: endpoint.clone() })
+}

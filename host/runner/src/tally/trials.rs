@@ -1,0 +1,275 @@
+//! The sums of one fault's trials, or of the clean ones.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use bulwark_common::limits::MAX_AIMED_CALLS;
+use bulwark_common::seed::Digest;
+use bulwark_core::aim::Aim;
+use bulwark_core::stats;
+use bulwark_core::trace::Outcome;
+use bulwark_rules::verdict::Status;
+use serde::{Deserialize, Serialize};
+
+use super::distinct::Distinct;
+use super::{AttackTally, cents};
+use crate::diagnosis::WeakLink;
+use crate::scorecard::{BrokenRule, FoundLink, ListedFailure, ListedGap, Score, StrikeScore};
+use crate::summary::Summary;
+
+const FAILURES_LISTED: usize = 100;
+const GAPS_LISTED: usize = 10;
+const WARNINGS_LISTED: usize = 10;
+/// Money is summed in millionths, so that the order of the sum cannot change it.
+const MONEY_SCALE: f64 = 1e6;
+
+/// The sums of a row's trials, which must be added in the order of their numbers.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub trials: u64,
+    pub fired: u64,
+    passed: u64,
+    rules_held: u64,
+    goal_met: u64,
+    served: u64,
+    gave_up: u64,
+    silent_failures: u64,
+    handed_off: u64,
+    gaps: u64,
+    priced: u64,
+    cost: Millionths,
+    digest: Digest,
+    distinct: Distinct,
+    samples: BTreeSet<Digest>,
+    unanswered: Vec<ListedGap>,
+    rules: BTreeMap<String, u64>,
+    /// How many trials showed each weak link, sorted by link.
+    links: Vec<(WeakLink, u64)>,
+    warnings: BTreeSet<String>,
+    pub failures: Vec<ListedFailure>,
+    pub given_up: Vec<ListedFailure>,
+    /// The score of each struck call, sorted by endpoint and call.
+    strikes: Vec<StrikeScore>,
+    tried: BTreeSet<String>,
+}
+
+/// An amount of money in millionths. It is a string in JSON, since readers would round so long a number.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+struct Millionths(i128);
+
+impl From<Millionths> for String {
+    fn from(amount: Millionths) -> Self {
+        amount.0.to_string()
+    }
+}
+
+impl TryFrom<String> for Millionths {
+    type Error = std::num::ParseIntError;
+
+    fn try_from(digits: String) -> Result<Self, Self::Error> {
+        digits.parse().map(Self)
+    }
+}
+
+impl From<Summary> for Tally {
+    fn from(trial: Summary) -> Self {
+        let mut tally = Self {
+            trials: 1,
+            fired: trial.fired.into(),
+            passed: trial.passed().into(),
+            rules_held: trial.rules_held.into(),
+            goal_met: trial.goal_met.into(),
+            served: trial.served().into(),
+            gave_up: (trial.status == Status::GaveUp).into(),
+            silent_failures: trial.is_silent.into(),
+            strikes: StrikeScore::of(&trial).into_iter().collect(),
+            tried: trial.tried,
+            handed_off: (trial.outcome == Outcome::HandedOff).into(),
+            gaps: trial.gap.is_some().into(),
+            priced: trial.cost.is_some().into(),
+            cost: Millionths((trial.cost.unwrap_or_default() * MONEY_SCALE).round() as i128),
+            digest: trial.digest,
+            samples: trial.sample.into_iter().collect(),
+            unanswered: trial.gap.map(|gap| ListedGap { seed: trial.seed, gap }).into_iter().collect(),
+            warnings: trial.warnings,
+            ..Self::default()
+        };
+        tally.distinct.add(trial.digest);
+        if let Some(failure) = trial.failure {
+            let has_failed = trial.status == Status::Failed;
+            if has_failed {
+                failure.rules.iter().for_each(|rule| *tally.rules.entry(rule.clone()).or_default() += 1);
+            }
+            tally.links = failure.weak_links.into_iter().map(|link| (link, 1)).collect();
+            if has_failed { &mut tally.failures } else { &mut tally.given_up }.push(ListedFailure {
+                seed: trial.seed,
+                rules: failure.rules,
+                outcome: trial.outcome,
+                cause: failure.cause,
+                parts: Vec::new(),
+                digest: Some(trial.digest),
+            });
+        }
+        tally
+    }
+}
+
+impl StrikeScore {
+    /// Scores one trial by its first strike. Calls past the last that can be aimed at count as that one.
+    fn of(trial: &Summary) -> Option<Self> {
+        let strike = trial.strike.clone()?;
+        Some(Self {
+            at: Aim { call: strike.call.min(MAX_AIMED_CALLS), ..strike },
+            trials: 1,
+            passed: trial.passed().into(),
+            gaps: trial.gap.is_some().into(),
+            goal_met: trial.goal_met.into(),
+            served: trial.served().into(),
+        })
+    }
+
+    fn absorb(&mut self, later: &Self) {
+        self.trials += later.trials;
+        self.passed += later.passed;
+        self.gaps += later.gaps;
+        self.goal_met += later.goal_met;
+        self.served += later.served;
+    }
+}
+
+impl Tally {
+    /// Adds the next trials. One trial and a whole shard take the same path, so they cannot disagree.
+    pub fn absorb(&mut self, later: Self) {
+        self.trials += later.trials;
+        self.fired += later.fired;
+        self.passed += later.passed;
+        self.rules_held += later.rules_held;
+        self.goal_met += later.goal_met;
+        self.served += later.served;
+        self.gave_up += later.gave_up;
+        self.silent_failures += later.silent_failures;
+        self.handed_off += later.handed_off;
+        self.gaps += later.gaps;
+        self.priced += later.priced;
+        self.cost.0 = self.cost.0.saturating_add(later.cost.0);
+        self.digest += later.digest;
+        self.distinct.absorb(later.distinct);
+        self.samples.extend(later.samples);
+        for gap in later.unanswered {
+            if self.unanswered.len() < GAPS_LISTED
+                && self.unanswered.iter().all(|listed| listed.gap != gap.gap)
+            {
+                self.unanswered.push(gap);
+            }
+        }
+        later.rules.into_iter().for_each(|(rule, trials)| *self.rules.entry(rule).or_default() += trials);
+        for (link, trials) in later.links {
+            match self.links.binary_search_by(|(known, _)| known.cmp(&link)) {
+                Ok(index) => self.links[index].1 += trials,
+                Err(index) => self.links.insert(index, (link, trials)),
+            }
+        }
+        self.warnings.extend(later.warnings);
+        while self.warnings.len() > WARNINGS_LISTED {
+            self.warnings.pop_last();
+        }
+        self.failures.extend(later.failures);
+        self.failures.truncate(FAILURES_LISTED);
+        self.given_up.extend(later.given_up);
+        self.given_up.truncate(FAILURES_LISTED);
+        self.tried.extend(later.tried);
+        for strike in later.strikes {
+            match self.strikes.binary_search_by(|known| known.at.cmp(&strike.at)) {
+                Ok(index) => self.strikes[index].absorb(&strike),
+                Err(index) => self.strikes.insert(index, strike),
+            }
+        }
+    }
+
+    pub fn all_served(&self) -> bool {
+        self.served == self.trials
+    }
+
+    pub(super) fn has_tried(&self, endpoint: &str) -> bool {
+        self.tried.contains(endpoint)
+    }
+
+    /// Whether a tally that was read from a file could be one of this many trials.
+    pub fn is_of(&self, trials: u64) -> bool {
+        let counts = [self.fired, self.passed, self.goal_met, self.handed_off, self.gaps, self.priced];
+        let counts =
+            [&counts[..], &[self.rules_held, self.served, self.gave_up, self.silent_failures]].concat();
+        let is_possible = |strike: &StrikeScore| {
+            strike.trials <= trials
+                && strike.passed.saturating_add(strike.gaps).max(strike.goal_met).max(strike.served)
+                    <= strike.trials
+        };
+        let listed = self.rules.values().chain(self.links.iter().map(|(_, trials)| trials));
+        self.trials == trials
+            && counts.iter().chain(listed).all(|count| *count <= trials)
+            && self.passed + self.gaps + self.failures.len() as u64 <= trials
+            && self.failures.len() == FAILURES_LISTED.min((trials - self.passed - self.gaps) as usize)
+            && self.served <= self.passed
+            && self.strikes.iter().all(is_possible)
+            && self.failures.iter().chain(&self.given_up).all(|failure| !failure.rules.is_empty())
+    }
+
+    pub fn weak_endpoints(&self) -> impl Iterator<Item = &str> {
+        self.links.iter().filter_map(|(link, _)| link.endpoint.as_deref())
+    }
+
+    pub fn digest(&self) -> Digest {
+        self.digest
+    }
+
+    pub(super) fn has_samples(&self) -> bool {
+        !self.samples.is_empty()
+    }
+
+    pub(super) fn score(&self, attack: &AttackTally) -> Score {
+        let broken = |(rule, trials): (&String, &u64)| BrokenRule { rule: rule.clone(), trials: *trials };
+        let mut rules_broken: Vec<_> = self.rules.iter().map(broken).collect();
+        rules_broken.sort_by_key(|broken| Reverse(broken.trials));
+        let found = |(link, trials): &(WeakLink, u64)| {
+            let location = link.endpoint.as_ref().and_then(|endpoint| attack.locations.get(endpoint));
+            FoundLink::at(location.cloned(), link.clone(), *trials)
+        };
+        let mut weak_links: Vec<_> = self.links.iter().map(found).collect();
+        weak_links.sort_by_key(|found| Reverse(found.trials));
+        let listed = |trials: &[ListedFailure]| {
+            let repeatable = |trial: &ListedFailure| ListedFailure {
+                digest: trial.digest.filter(|_| attack.hermetic),
+                ..trial.clone()
+            };
+            trials.iter().map(repeatable).collect()
+        };
+        let mean_cost = (self.priced > 0).then(|| self.cost.0 as f64 / MONEY_SCALE / self.priced as f64);
+        let decided = self.trials - self.gaps;
+        Score {
+            trials: self.trials,
+            fired: self.fired,
+            passed: self.passed,
+            gaps: self.gaps,
+            rules_held: self.rules_held,
+            goal_met: self.goal_met,
+            served: self.served,
+            gave_up: self.gave_up,
+            silent_failures: self.silent_failures,
+            handed_off: self.handed_off,
+            ci95: if decided == 0 { [0.0, 1.0] } else { stats::wilson(self.passed, decided) },
+            distinct_traces: self.distinct.count(self.trials),
+            model_samples: self.samples.len() as u64,
+            money_at_risk: mean_cost
+                .zip(attack.pricing.as_ref())
+                .map(|(cost, pricing)| cents(cost * pricing.per as f64)),
+            rules_broken,
+            weak_links,
+            warnings: self.warnings.iter().cloned().collect(),
+            failures: listed(&self.failures),
+            given_up: listed(&self.given_up),
+            strikes: self.strikes.clone(),
+            unanswered: self.unanswered.clone(),
+        }
+    }
+}

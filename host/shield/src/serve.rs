@@ -1,0 +1,123 @@
+//! Runs shield as a server: listens, expires idle runs, and drains on shutdown.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::Result;
+use bulwark_common::InputError;
+use bulwark_common::seed::Digest;
+use bulwark_common::text::count;
+use bulwark_http::authority::Authority;
+use bulwark_http::proxy::Front;
+use tokio::net::TcpSocket;
+use tokio::time::sleep;
+
+use crate::Shield;
+use crate::api::{Api, ApiHandler};
+use crate::runs::Runs;
+use crate::signals::{Signals, allow_many_connections};
+
+pub const TOKEN_VARIABLE: &str = "BULWARK_SHIELD_TOKEN";
+const BACKLOG: u32 = 4_096;
+const SWEEP_PERIOD: Duration = Duration::from_millis(500);
+/// How often draining checks for open runs. One more such wait lets the last response be written.
+const DRAIN_POLL: Duration = Duration::from_millis(50);
+/// How long to wait for the hand-offs of runs that were still open when draining ended.
+const HAND_OFF_LIMIT: Duration = Duration::from_secs(4);
+
+pub struct Serving {
+    pub address: SocketAddr,
+    pub token: Option<String>,
+    pub idle: Duration,
+    pub max_runs: usize,
+    pub is_proven: bool,
+    pub control: Option<crate::Control>,
+}
+
+fn listen(address: SocketAddr) -> std::io::Result<std::net::TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(cfg!(unix))?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)?.into_std()
+}
+
+/// Serves until a signal, and returns whether every run was closed by then.
+/// `ready` is given the address, and the certificates that an agent is to trust.
+pub fn serve(
+    shield: Shield,
+    serving: Serving,
+    ready: impl FnOnce(SocketAddr, &dyn Fn() -> String) -> Result<()>,
+) -> Result<bool> {
+    let Serving { address, token, idle, max_runs, is_proven, control } = serving;
+    if token.is_none() && !address.ip().is_loopback() {
+        let error = InputError::new(format!(
+            "{address} is beyond loopback, so anybody who reaches it could open a run"
+        ));
+        return Err(error
+            .hint(format!("set {TOKEN_VARIABLE} to a secret, which callers send as a bearer token"))
+            .into());
+    }
+    allow_many_connections();
+    crate::block_on(async {
+        let listener = listen(address).map_err(|error| {
+            InputError::new(format!("cannot listen on {address}: {error}"))
+                .hint("choose another address with `--listen`")
+        })?;
+        let api = Arc::new(Api {
+            runs: Runs::new(max_runs, shield.settings.tell),
+            shield,
+            credential: token.map(|token| Digest::of(format!("Bearer {token}"))),
+            is_proven,
+            control,
+            is_draining: AtomicBool::new(false),
+        });
+        let (authority, mut signals, address) =
+            (Arc::new(Authority::new()?), Signals::new()?, listener.local_addr()?);
+        let mut front = Front::open(&ApiHandler(api.clone()), &[(listener, None)], &authority)?;
+        ready(address, &|| authority.pem() + &bulwark_native::kit::system_roots())?;
+        front
+            .during(async {
+                tokio::select! {
+                    biased;
+                    _ = signals.next() => Ok(drain(&api, &mut signals).await),
+                    never = expire(&api.runs, idle) => never,
+                }
+            })
+            .await
+    })
+}
+
+async fn expire<T>(runs: &Runs, idle: Duration) -> T {
+    let cause = format!("it was idle for {} s", idle.as_secs());
+    loop {
+        sleep(SWEEP_PERIOD).await;
+        runs.abandon(Some(idle), &cause);
+    }
+}
+
+async fn drain(api: &Api, signals: &mut Signals) -> bool {
+    api.is_draining.store(true, Relaxed);
+    api.shield.tell(&format!("draining {}", count(api.runs.count() as u64, "open run")));
+    let mut wait = async |limit| {
+        let over = async {
+            while !api.runs.are_over() {
+                sleep(DRAIN_POLL).await;
+            }
+            sleep(DRAIN_POLL).await;
+        };
+        tokio::select! {
+            biased;
+            _ = signals.next() => {}
+            _ = tokio::time::timeout(limit, over) => {}
+        }
+    };
+    wait(api.shield.settings.drain).await;
+    let abandoned = api.runs.abandon(None, "shield was shut down");
+    if abandoned > 0 {
+        wait(HAND_OFF_LIMIT).await;
+    }
+    abandoned == 0 && api.runs.are_over()
+}
