@@ -1,7 +1,8 @@
-"""End-to-end tests on real frameworks and a real model. `.ci/run` installs those, and puts `bulwark` on PATH."""
+"""The fixture that every folder shares. README.md, beside this file, says how to run the tests."""
 
 import pytest
-from harness import Project
+
+from support.project import Project
 
 
 @pytest.fixture

@@ -1,9 +1,10 @@
 """A checkout, and stand-ins for the hosts that the CI templates talk to."""
 
 import pytest
-from checkouts import Checkout, isolate
-from ci_hosts import GitHub, GitLab
-from hosts import Discord, Slack
+
+from support.git_checkout import Checkout, isolate
+from support.mock_ci_hosts import GitHub, GitLab
+from support.mock_hosts import Discord, Slack
 
 
 @pytest.fixture

@@ -7,12 +7,13 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from checkouts import Checkout, git
-from ci_hosts import GitHub
-from github_runner import Job, assert_kept_apart, noting_install, play
-from hosts import BAD_GATEWAY, SECRET
-from rendering import Rendered
-from workflow_files import HEAD, SHELL, WORDS, printed, regress, script
+
+from support.git_checkout import Checkout, git
+from support.github_runner import Job, assert_kept_apart, noting_install, play
+from support.markdown import Rendered
+from support.mock_ci_hosts import GitHub
+from support.mock_hosts import BAD_GATEWAY, SECRET
+from support.workflow_files import HEAD, SHELL, WORDS, printed, regress, script
 
 
 def pull_request(base, repository=GitHub.PROJECT):

@@ -5,11 +5,12 @@ import json
 import re
 
 import pytest
-from checkouts import Checkout, git
-from github_runner import Job, assert_kept_apart, noting_install, play
-from hosts import BAD_GATEWAY, SECRET, Reply
-from rendering import Rendered
-from workflow_files import SHELL, WORDS, script
+
+from support.git_checkout import Checkout, git
+from support.github_runner import Job, assert_kept_apart, noting_install, play
+from support.markdown import Rendered
+from support.mock_hosts import BAD_GATEWAY, SECRET, Reply
+from support.workflow_files import SHELL, WORDS, script
 
 
 def say(checkout, github, body, login="wendy", **options):

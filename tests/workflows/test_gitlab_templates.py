@@ -4,10 +4,11 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from checkouts import Checkout, git
-from harness import REPOSITORY
-from hosts import SECRET
-from workflow_files import HEAD, NOTES, SHELL, TEMPLATE, WORDS, bash, load, regress
+
+from support.git_checkout import Checkout, git
+from support.mock_hosts import SECRET
+from support.project import REPOSITORY
+from support.workflow_files import HEAD, NOTES, SHELL, TEMPLATE, WORDS, bash, load, regress
 
 
 def pipeline(checkout, gitlab, base, code, before_script="", **variables):

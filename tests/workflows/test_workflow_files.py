@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from checkouts import git
-from harness import REPOSITORY
-from workflow_files import ACTIONS, EXAMPLES, NOTES, OURS, TEMPLATE, load
+
+from support.git_checkout import git
+from support.project import REPOSITORY
+from support.workflow_files import ACTIONS, EXAMPLES, NOTES, OURS, TEMPLATE, load
 
 
 def test_the_examples_pass_actionlint(tmp_path):

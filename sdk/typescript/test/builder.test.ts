@@ -1,4 +1,4 @@
-// All of a build but the engine's part, which tests/test_typescript.py covers.
+// All of a build but the engine's part, which tests/builds/test_typescript.py covers.
 
 import assert from "node:assert/strict";
 import { join, relative } from "node:path";
