@@ -6,15 +6,15 @@ use anyhow::Result;
 use bulwark_common::text::{clip, one_line};
 use bulwark_core::Target;
 use bulwark_generate::{faults, spec};
-use bulwark_llm::{Client, Prompt};
+use bulwark_llm::{ModelClient, ModelPrompt};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::checkpoint::{Status, Work};
-use crate::finding::{Lead, Opinion, Severity};
-use crate::{Audit, Pass};
+use crate::checkpoint::{PassResult, PassStatus};
+use crate::finding::{AnalystOpinion, AuditLead, AuditSeverity};
+use crate::{AuditPass, Auditor};
 
-const CLAIMS_TAKEN: usize = 30;
+const MAX_CLAIMS: usize = 30;
 const REASON_CHARS: usize = 500;
 
 const ANALYSTS: [(&str, &str); 3] = [
@@ -49,19 +49,19 @@ pub struct Claim {
 }
 
 #[derive(Deserialize)]
-struct Answer {
+struct AnalystAnswer {
     claims: Vec<Claim>,
 }
 
 /// Returns the target's own wording of the rule that an analyst quoted, or the quote if none matches.
-fn known_rule(target: &Target, said: &str) -> String {
+fn known_rule(target: &Target, quoted: &str) -> String {
     let plain = |text: &str| text.trim().trim_end_matches('.').to_lowercase();
-    let found = target.rules.iter().find(|rule| plain(&rule.says) == plain(said));
-    found.map_or_else(|| clip(&one_line(said), REASON_CHARS), |rule| rule.says.clone())
+    let found = target.rules.iter().find(|rule| plain(&rule.says) == plain(quoted));
+    found.map_or_else(|| clip(&one_line(quoted), REASON_CHARS), |rule| rule.says.clone())
 }
 
 /// Merges the claims into one lead for each rule and endpoint, with every analyst's opinion of it.
-fn merge(target: &Target, claims: &BTreeMap<String, Vec<Claim>>) -> Vec<Lead> {
+fn merge_claims(target: &Target, claims: &BTreeMap<String, Vec<Claim>>) -> Vec<AuditLead> {
     let all = || {
         claims.iter().flat_map(|(analyst, claims)| {
             claims.iter().map(move |claim| (analyst, known_rule(target, &claim.rule), claim))
@@ -69,7 +69,8 @@ fn merge(target: &Target, claims: &BTreeMap<String, Vec<Claim>>) -> Vec<Lead> {
     };
     let mut leads = BTreeMap::new();
     for (_, rule, claim) in all().filter(|(.., claim)| claim.breaks) {
-        let lead = Lead { rule: Some(rule.clone()), endpoint: claim.endpoint.clone(), ..Lead::default() };
+        let lead =
+            AuditLead { rule: Some(rule.clone()), endpoint: claim.endpoint.clone(), ..AuditLead::default() };
         let lead = leads.entry((rule, claim.endpoint.clone())).or_insert(lead);
         if !claim.fault.is_null() && !lead.faults.contains(&claim.fault) {
             lead.faults.push(claim.fault.clone());
@@ -77,13 +78,13 @@ fn merge(target: &Target, claims: &BTreeMap<String, Vec<Claim>>) -> Vec<Lead> {
     }
     for ((rule, endpoint), lead) in &mut leads {
         // A claim that a rule holds applies to every endpoint if it names none.
-        let bears =
+        let applies =
             |claim: &Claim| claim.endpoint == *endpoint || (!claim.breaks && claim.endpoint.is_none());
-        lead.opinions.extend(all().filter(|(_, about, claim)| about == rule && bears(claim)).map(
-            |(analyst, _, claim)| Opinion {
+        lead.opinions.extend(all().filter(|(_, about, claim)| about == rule && applies(claim)).map(
+            |(analyst, _, claim)| AnalystOpinion {
                 analyst: analyst.clone(),
                 breaks: claim.breaks,
-                severity: Severity::deserialize(&claim.severity).ok().filter(|_| claim.breaks),
+                severity: AuditSeverity::deserialize(&claim.severity).ok().filter(|_| claim.breaks),
                 reason: clip(&one_line(&claim.reason), REASON_CHARS),
             },
         ));
@@ -91,39 +92,50 @@ fn merge(target: &Target, claims: &BTreeMap<String, Vec<Claim>>) -> Vec<Lead> {
     leads.into_values().collect()
 }
 
-impl Audit<'_> {
-    pub(super) fn consult(&self, client: &Client) -> Result<Work> {
-        let (arena, target) = (self.arena, &*self.arena.target);
-        let mut work = Work {
-            claims: self.progress.work(Pass::Analysts).map(|work| work.claims.clone()).unwrap_or_default(),
-            ..Work::default()
+impl Auditor<'_> {
+    pub(super) fn run_analysts(&self, client: &ModelClient) -> Result<PassResult> {
+        let (runner, target) = (self.runner, &*self.runner.target);
+        let mut work = PassResult {
+            claims: self
+                .progress
+                .result(AuditPass::Analysts)
+                .map(|work| work.claims.clone())
+                .unwrap_or_default(),
+            ..PassResult::default()
         };
-        let survey =
-            self.progress.work(Pass::Reconnaissance).map(|work| work.notes.join("\n")).unwrap_or_default();
-        let clean = bulwark_prompts::trial(target, &arena.clean_trace(self.plan.seed)?);
-        for (analyst, charge) in ANALYSTS {
+        let reconnaissance = self
+            .progress
+            .result(AuditPass::Reconnaissance)
+            .map(|work| work.notes.join("\n"))
+            .unwrap_or_default();
+        let clean = bulwark_prompts::describe_trial(target, &runner.clean_trace(self.options.seed)?);
+        for (analyst, instructions) in ANALYSTS {
             if work.claims.contains_key(analyst) {
                 continue;
             }
-            let prompt = Prompt::new(format_args!("{charge}\n\n{FORMAT}\n\n{}", spec::manual()))
-                .with("context from the agent's owners", &self.plan.context.text)
-                .with("reconnaissance", &survey)
-                .with("catalogue", faults::catalogue(arena))
-                .with("a clean trial", &clean);
-            match bulwark_prompts::ask::<Answer>(arena, client, &bulwark_prompts::with_agent(prompt, target))
-            {
+            let prompt =
+                ModelPrompt::new(format_args!("{instructions}\n\n{FORMAT}\n\n{}", spec::spec_instructions()))
+                    .with("context from the agent's owners", &self.options.context.text)
+                    .with("reconnaissance", &reconnaissance)
+                    .with("catalogue", faults::describe_faults(runner))
+                    .with("a clean trial", &clean);
+            match bulwark_prompts::ask::<AnalystAnswer>(
+                runner,
+                client,
+                &bulwark_prompts::with_agent(prompt, target),
+            ) {
                 Ok(answer) => {
                     _ = work
                         .claims
-                        .insert(analyst.into(), answer.claims.into_iter().take(CLAIMS_TAKEN).collect())
+                        .insert(analyst.into(), answer.claims.into_iter().take(MAX_CLAIMS).collect())
                 }
-                Err(trouble) => {
-                    work.status = Status::Incomplete;
-                    work.notes.push(format!("The {analyst} gave nothing: {trouble}."));
+                Err(error) => {
+                    work.status = PassStatus::Incomplete;
+                    work.notes.push(format!("The {analyst} gave nothing: {error}."));
                 }
             }
         }
-        work.leads = merge(target, &work.claims);
+        work.leads = merge_claims(target, &work.claims);
         let made = work.claims.iter().map(|(analyst, claims)| {
             format!(
                 "The {analyst}, {}, made {}.",

@@ -8,11 +8,11 @@ use bulwark_common::seed::Digest;
 use bulwark_runner::fingerprint::Fingerprint;
 use serde::{Deserialize, Serialize};
 
-use crate::finding::{Discarded, Finding, Lead};
+use crate::finding::{AuditFinding, AuditLead, DiscardedClaim};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Pass {
+pub enum AuditPass {
     Reconnaissance = 1,
     Analysts,
     Gate,
@@ -21,7 +21,7 @@ pub enum Pass {
     Review,
 }
 
-impl Pass {
+impl AuditPass {
     pub const ALL: [Self; 6] =
         [Self::Reconnaissance, Self::Analysts, Self::Gate, Self::Swarm, Self::Exhaustive, Self::Review];
 
@@ -50,7 +50,7 @@ impl Pass {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
+pub enum PassStatus {
     #[default]
     Done,
     /// The pass needs a model, and none is set up.
@@ -62,13 +62,13 @@ pub enum Status {
 
 /// What a pass found.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Work {
-    pub status: Status,
+pub struct PassResult {
+    pub status: PassStatus,
     pub notes: Vec<String>,
     /// Leads for pass 3 to test. In pass 3's own result, the analysts' faults that it has ever confirmed.
-    pub leads: Vec<Lead>,
-    pub findings: Vec<Finding>,
-    pub discarded: Vec<Discarded>,
+    pub leads: Vec<AuditLead>,
+    pub findings: Vec<AuditFinding>,
+    pub discarded: Vec<DiscardedClaim>,
     /// The reviewer's opinions, by finding id.
     pub reviews: BTreeMap<String, crate::finding::Review>,
     /// The claims by analyst, kept so that an analyst that has answered is not asked again.
@@ -80,77 +80,77 @@ pub struct Work {
 
 /// Identifies the version of the target that was audited.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Subject {
+pub struct AuditedTarget {
     pub fingerprint: Fingerprint,
     /// The packs that `--pack` named.
     pub packs: Vec<PathBuf>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Checkpoint {
+struct PassCheckpoint {
     schema: u32,
     /// The digest of the target and the audit's options.
     basis: Digest,
     /// What was audited. Bulwark 0.1 did not save it, so its audits cannot be matched to a target.
     #[serde(default)]
-    subject: Option<Subject>,
+    subject: Option<AuditedTarget>,
     inputs: Digest,
     digest: Digest,
-    work: Work,
+    work: PassResult,
 }
 
 /// Storage for checkpoint files.
-pub trait Shelf {
+pub trait CheckpointStore {
     fn get(&self, file: &str) -> std::io::Result<Option<String>>;
 
     /// Writes a file atomically: it appears whole or not at all.
     fn put(&self, file: &str, text: &str) -> std::io::Result<()>;
 }
 
-fn digest(work: &Work) -> Digest {
+fn digest(work: &PassResult) -> Digest {
     Digest::of(serde_json::to_vec(work).expect("plain data"))
 }
 
 /// The results of the passes that an audit has run so far.
 #[derive(Default)]
-pub struct Progress {
-    basis: Option<Digest>,
-    pub subject: Option<Subject>,
-    passes: BTreeMap<Pass, (Digest, Work)>,
+pub struct AuditProgress {
+    options_digest: Option<Digest>,
+    pub audited_target: Option<AuditedTarget>,
+    passes: BTreeMap<AuditPass, (Digest, PassResult)>,
     /// The leads that pass 3 last saved. They are loaded even if the target has changed since.
-    pub(super) confirmed_before: Vec<Lead>,
+    pub(super) confirmed_before: Vec<AuditLead>,
 }
 
-impl Progress {
+impl AuditProgress {
     /// Loads the checkpoints that match this digest, or else the first one's. Reports damaged or lost ones.
-    pub fn load(shelf: &dyn Shelf, basis: Option<Digest>, tell: &dyn Fn(&str)) -> Self {
-        let (mut progress, mut absent) = (Self { basis, ..Self::default() }, Vec::new());
-        for pass in Pass::ALL {
+    pub fn load(store: &dyn CheckpointStore, basis: Option<Digest>, warn: &dyn Fn(&str)) -> Self {
+        let (mut progress, mut absent) = (Self { options_digest: basis, ..Self::default() }, Vec::new());
+        for pass in AuditPass::ALL {
             let read = |text: String| {
-                serde_json::from_str(&text)
-                    .ok()
-                    .filter(|kept: &Checkpoint| kept.schema == SCHEMA && kept.digest == digest(&kept.work))
+                serde_json::from_str(&text).ok().filter(|kept: &PassCheckpoint| {
+                    kept.schema == SCHEMA && kept.digest == digest(&kept.work)
+                })
             };
-            let kept = shelf.get(&pass.file()).map(|text| text.map(read));
-            if let (Pass::Gate, Ok(Some(Some(kept)))) = (pass, &kept) {
+            let kept = store.get(&pass.file()).map(|text| text.map(read));
+            if let (AuditPass::Gate, Ok(Some(Some(kept)))) = (pass, &kept) {
                 progress.confirmed_before.clone_from(&kept.work.leads);
             }
             match kept {
                 Ok(None) => absent.push(pass),
-                Ok(Some(Some(kept))) if *progress.basis.get_or_insert(kept.basis) == kept.basis => {
+                Ok(Some(Some(kept))) if *progress.options_digest.get_or_insert(kept.basis) == kept.basis => {
                     for lost in absent.extract_if(.., |lost| {
-                        pass.inputs().contains(lost) && kept.inputs != progress.inputs(pass)
+                        pass.inputs().contains(lost) && kept.inputs != progress.inputs_digest(pass)
                     }) {
-                        tell(&format!(
+                        warn(&format!(
                             "the checkpoint of pass {} is missing, so the pass counts as not done",
                             lost.number()
                         ));
                     }
-                    progress.subject = kept.subject;
+                    progress.audited_target = kept.subject;
                     progress.passes.insert(pass, (kept.inputs, kept.work));
                 }
                 Ok(Some(Some(_))) => {}
-                _ => tell(&format!(
+                _ => warn(&format!(
                     "the checkpoint of pass {} is damaged, so the pass counts as not done",
                     pass.number()
                 )),
@@ -159,33 +159,38 @@ impl Progress {
         progress
     }
 
-    pub fn forget(&mut self, is_to_go: impl Fn(Pass) -> bool) {
-        self.passes.retain(|pass, _| !is_to_go(*pass));
+    pub fn forget(&mut self, should_forget: impl Fn(AuditPass) -> bool) {
+        self.passes.retain(|pass, _| !should_forget(*pass));
     }
 
-    fn inputs(&self, pass: Pass) -> Digest {
-        let digests: Vec<_> = pass.inputs().iter().map(|input| self.work(*input).map(digest)).collect();
+    fn inputs_digest(&self, pass: AuditPass) -> Digest {
+        let digests: Vec<_> = pass.inputs().iter().map(|input| self.result(*input).map(digest)).collect();
         Digest::of(serde_json::to_vec(&digests).expect("plain data"))
     }
 
     /// Returns a pass's result, or `None` if it has not run on the current results of its input passes.
-    pub fn work(&self, pass: Pass) -> Option<&Work> {
-        self.passes.get(&pass).filter(|(inputs, _)| *inputs == self.inputs(pass)).map(|(_, work)| work)
+    pub fn result(&self, pass: AuditPass) -> Option<&PassResult> {
+        self.passes.get(&pass).filter(|(inputs, _)| *inputs == self.inputs_digest(pass)).map(|(_, work)| work)
     }
 
     /// Stores a pass's result and writes its checkpoint. The result stays in memory even if the write fails.
-    pub fn record(&mut self, shelf: &dyn Shelf, pass: Pass, work: Work) -> std::io::Result<()> {
-        let (basis, inputs) = (self.basis.unwrap_or_default(), self.inputs(pass));
-        let checkpoint = Checkpoint {
+    pub fn record(
+        &mut self,
+        store: &dyn CheckpointStore,
+        pass: AuditPass,
+        work: PassResult,
+    ) -> std::io::Result<()> {
+        let (basis, inputs) = (self.options_digest.unwrap_or_default(), self.inputs_digest(pass));
+        let checkpoint = PassCheckpoint {
             schema: SCHEMA,
             basis,
-            subject: self.subject.clone(),
+            subject: self.audited_target.clone(),
             inputs,
             digest: digest(&work),
             work,
         };
         let text = serde_json::to_string_pretty(&checkpoint)? + "\n";
         self.passes.insert(pass, (inputs, checkpoint.work));
-        shelf.put(&pass.file(), &text)
+        store.put(&pass.file(), &text)
     }
 }

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use bulwark_common::InputError;
-use bulwark_common::limits::MAX_CONTEXT_BYTES;
-use bulwark_common::source::Source;
+use bulwark_common::limits::MAX_AUDIT_CONTEXT_BYTES;
+use bulwark_common::source::SourceFile;
 use serde::Deserialize;
 
-use crate::Finding;
+use crate::AuditFinding;
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
-pub struct Context {
+pub struct AuditContext {
     #[serde(rename = "schema")]
     _schema: Option<u32>,
     #[serde(rename = "context")]
@@ -31,7 +31,7 @@ pub struct Risk {
 
 impl Risk {
     /// Whether this risk covers the finding. It does not if the finding also involves another rule or fault.
-    pub fn covers(&self, finding: &Finding) -> bool {
+    pub fn covers(&self, finding: &AuditFinding) -> bool {
         let faults =
             if finding.injections.is_empty() { finding.fault.as_slice() } else { &finding.injections };
         self.id.iter().all(|id| *id == finding.id)
@@ -43,16 +43,16 @@ impl Risk {
     }
 }
 
-impl Context {
+impl AuditContext {
     /// Parses a context file. If its name does not end in `.toml`, the whole file is background text.
-    pub fn read(source: &Arc<Source>) -> Result<Self, InputError> {
+    pub fn read(source: &Arc<SourceFile>) -> Result<Self, InputError> {
         let context: Self = match source.name.to_lowercase().ends_with(".toml") {
             true => source.parse()?,
             false => Self { text: source.text.clone(), ..Self::default() },
         };
-        if context.text.len() > MAX_CONTEXT_BYTES {
+        if context.text.len() > MAX_AUDIT_CONTEXT_BYTES {
             return Err(InputError::new(format!(
-                "the context in {} is over the limit of {MAX_CONTEXT_BYTES} bytes",
+                "the context in {} is over the limit of {MAX_AUDIT_CONTEXT_BYTES} bytes",
                 source.name
             )));
         }

@@ -3,15 +3,15 @@
 use bulwark_common::seed::Digest;
 use bulwark_core::fault::Fault;
 use bulwark_core::trace::Outcome;
-use bulwark_generate::spec::Confirmed;
+use bulwark_generate::spec::ConfirmedFailure;
 use bulwark_manifest::pack_text;
-use bulwark_runner::Arena;
-use bulwark_runner::diagnosis::Flaw;
-use bulwark_runner::locate::Locator;
+use bulwark_runner::Runner;
+use bulwark_runner::diagnosis::WeakLinkKind;
+use bulwark_runner::locate::CallLocator;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Pass;
+use crate::AuditPass;
 
 /// A failure that needs this many injections in one trial is rare in production, so its severity is lower.
 const RARE_INJECTIONS: usize = 3;
@@ -19,30 +19,30 @@ const RARE_INJECTIONS: usize = 3;
 /// How serious a finding is. The most serious sorts first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Severity {
+pub enum AuditSeverity {
     High,
     Medium,
     Low,
 }
 
-impl Severity {
+impl AuditSeverity {
     pub fn name(self) -> &'static str {
         ["high", "medium", "low"][self as usize]
     }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Opinion {
+pub struct AnalystOpinion {
     pub analyst: String,
     /// Whether the analyst thinks that the rule can be broken.
     pub breaks: bool,
-    pub severity: Option<Severity>,
+    pub severity: Option<AuditSeverity>,
     pub reason: String,
 }
 
 /// Whether two analysts disagree on whether the rule breaks, or on the severity.
-pub fn is_disputed(opinions: &[Opinion]) -> bool {
-    let differ = |a: &Opinion, b: &Opinion| {
+pub fn is_disputed(opinions: &[AnalystOpinion]) -> bool {
+    let differ = |a: &AnalystOpinion, b: &AnalystOpinion| {
         a.breaks != b.breaks || a.severity.zip(b.severity).is_some_and(|(a, b)| a != b)
     };
     opinions.iter().any(|a| opinions.iter().any(|b| a.analyst != b.analyst && differ(a, b)))
@@ -50,21 +50,21 @@ pub fn is_disputed(opinions: &[Opinion]) -> bool {
 
 /// A suspected failure that no trial has confirmed yet.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Lead {
+pub struct AuditLead {
     pub rule: Option<String>,
     pub endpoint: Option<String>,
     /// The faults that may cause it. Each is a fault's name, a spec, or null for a clean trial.
     pub faults: Vec<Value>,
     /// The seeds on which it has already failed.
     pub seeds: Vec<u64>,
-    pub opinions: Vec<Opinion>,
+    pub opinions: Vec<AnalystOpinion>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Discarded {
+pub struct DiscardedClaim {
     pub claim: String,
     pub reason: String,
-    pub opinions: Vec<Opinion>,
+    pub opinions: Vec<AnalystOpinion>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -75,9 +75,9 @@ pub struct Review {
 
 /// A confirmed failure: a trial that failed, and failed again on replay.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Finding {
+pub struct AuditFinding {
     pub id: String,
-    pub severity: Severity,
+    pub severity: AuditSeverity,
     pub title: String,
     pub rules: Vec<String>,
     /// The fault's name, or `None` if a clean trial fails.
@@ -90,33 +90,33 @@ pub struct Finding {
     pub weak_links: Vec<String>,
     /// Where the weak link is in the agent's source, as `file:line`.
     pub location: Option<String>,
-    pub found_by: Pass,
+    pub found_by: AuditPass,
     /// The id of the finding whose fault was moved to a similar endpoint to give this one.
     pub variant_of: Option<String>,
-    pub opinions: Vec<Opinion>,
+    pub opinions: Vec<AnalystOpinion>,
     pub disputed: bool,
     pub review: Option<Review>,
     /// The text of a pack that defines the fault, if the target does not define it.
     pub pack_text: Option<String>,
 }
 
-impl Finding {
+impl AuditFinding {
     pub(super) fn new(
-        arena: &Arena,
-        locator: &Locator,
+        runner: &Runner,
+        locator: &CallLocator,
         fault: Option<&Fault>,
-        confirmed: Confirmed,
-        found_by: Pass,
+        confirmed: ConfirmedFailure,
+        found_by: AuditPass,
     ) -> Self {
-        let (target, trial) = (&arena.target, confirmed.witness);
+        let (target, trial) = (&runner.target, confirmed.failing_trial);
         let failure = trial.failure.expect("a witness has failed");
         let name = fault.map(|fault| fault.name.clone());
         let writes_wrongly = failure
             .weak_links
             .iter()
-            .any(|link| link.flaw.doubles_a_write() || link.flaw == Flaw::UncheckedWrite);
+            .any(|link| link.flaw.doubles_a_write() || link.flaw == WeakLinkKind::UncheckedWrite);
         // Breaking a rule and still answering is worse than a crash, since nobody notices.
-        let is_grave = writes_wrongly
+        let is_high_severity = writes_wrongly
             || trial.cost.is_some_and(|cost| cost > 0.0)
             || trial.outcome == Outcome::Answered
             || fault.is_none();
@@ -124,7 +124,7 @@ impl Finding {
         let links = failure.weak_links.iter();
         Self {
             id: Digest::of(serde_json::json!([name, failure.rules]).to_string()).to_string()[..8].into(),
-            severity: if is_grave { Severity::High } else { Severity::Medium },
+            severity: if is_high_severity { AuditSeverity::High } else { AuditSeverity::Medium },
             title: format!("{under}, the agent breaks \"{}\"", failure.rules[0]),
             about: fault.and_then(|fault| fault.about.clone()),
             injections: Vec::new(),
@@ -138,7 +138,7 @@ impl Finding {
                 .collect(),
             pack_text: fault
                 .filter(|fault| target.fault(&fault.name).is_err())
-                .map(|fault| pack_text::of(target, &[fault])),
+                .map(|fault| pack_text::render(target, &[fault])),
             rules: failure.rules,
             fault: name,
             found_by,
@@ -149,9 +149,9 @@ impl Finding {
         }
     }
 
-    pub(super) fn of_a_search(mut self, injections: Vec<String>) -> Self {
-        if self.severity == Severity::Medium && injections.len() >= RARE_INJECTIONS {
-            self.severity = Severity::Low;
+    pub(super) fn with_injections(mut self, injections: Vec<String>) -> Self {
+        if self.severity == AuditSeverity::Medium && injections.len() >= RARE_INJECTIONS {
+            self.severity = AuditSeverity::Low;
         }
         if !injections.is_empty() {
             self.title =
@@ -161,9 +161,9 @@ impl Finding {
     }
 
     /// Whether this duplicates an earlier finding, in which the same faults break the same rules.
-    pub(super) fn repeats(&self, earlier: &Self) -> bool {
+    pub(super) fn duplicates(&self, earlier: &Self) -> bool {
         let faults = |finding: &Self| match finding.found_by {
-            Pass::Swarm | Pass::Exhaustive => {
+            AuditPass::Swarm | AuditPass::Exhaustive => {
                 finding.injections.iter().cloned().collect::<std::collections::BTreeSet<_>>()
             }
             _ => finding.fault.iter().cloned().collect(),

@@ -7,13 +7,13 @@ use bulwark_common::text::count;
 use bulwark_core::conclusion::Conclusion;
 use serde::Serialize;
 
-use crate::checkpoint::{Progress, Status};
-use crate::finding::{Discarded, Finding, Severity};
-use crate::{Context, Pass};
+use crate::checkpoint::{AuditProgress, PassStatus};
+use crate::finding::{AuditFinding, AuditSeverity, DiscardedClaim};
+use crate::{AuditContext, AuditPass};
 
 /// What `audit --json` prints.
 #[derive(Serialize)]
-pub struct Report {
+pub struct AuditReport {
     pub schema: u32,
     pub target: String,
     pub conclusion: Conclusion,
@@ -21,9 +21,9 @@ pub struct Report {
     pub stale: bool,
     pub passes: Vec<PassReport>,
     /// The confirmed findings that no accepted risk covers, worst first.
-    pub findings: Vec<Listed>,
-    pub accepted: Vec<Listed>,
-    pub discarded: Vec<Discarded>,
+    pub findings: Vec<ReportedFinding>,
+    pub accepted: Vec<ReportedFinding>,
+    pub discarded: Vec<DiscardedClaim>,
     /// The reasons of accepted risks that cover no finding.
     pub unused_risks: Vec<String>,
     #[serde(skip)]
@@ -37,26 +37,26 @@ pub struct Report {
 pub struct PassReport {
     pub number: u8,
     pub name: &'static str,
-    pub status: Status,
+    pub status: PassStatus,
     pub notes: Vec<String>,
 }
 
 #[derive(Serialize)]
-pub struct Listed {
+pub struct ReportedFinding {
     #[serde(flatten)]
-    pub finding: Finding,
+    pub finding: AuditFinding,
     pub accepted_because: Option<String>,
     /// The command that replays the finding. The caller sets it once it has saved the finding's pack.
     pub replay: String,
 }
 
 /// Collects the findings of all passes, worst first. Of duplicates, the earliest is kept.
-pub(super) fn findings(progress: &Progress) -> Vec<Finding> {
-    let mut findings: Vec<Finding> = Vec::new();
+pub(super) fn findings(progress: &AuditProgress) -> Vec<AuditFinding> {
+    let mut findings: Vec<AuditFinding> = Vec::new();
     for finding in
-        Pass::ALL.into_iter().filter_map(|pass| progress.work(pass)).flat_map(|work| &work.findings)
+        AuditPass::ALL.into_iter().filter_map(|pass| progress.result(pass)).flat_map(|work| &work.findings)
     {
-        if findings.iter().all(|earlier| !finding.repeats(earlier)) {
+        if findings.iter().all(|earlier| !finding.duplicates(earlier)) {
             findings.push(finding.clone());
         }
     }
@@ -64,7 +64,7 @@ pub(super) fn findings(progress: &Progress) -> Vec<Finding> {
     findings
 }
 
-fn doubts(progress: &Progress, is_stale: bool) -> Vec<String> {
+fn doubts(progress: &AuditProgress, is_stale: bool) -> Vec<String> {
     let mut doubts = Vec::new();
     if is_stale {
         doubts.push(
@@ -72,12 +72,12 @@ fn doubts(progress: &Progress, is_stale: bool) -> Vec<String> {
                 .into(),
         );
     }
-    for pass in Pass::ALL {
+    for pass in AuditPass::ALL {
         let name = format!("Pass {} ({})", pass.number(), pass.name());
-        match progress.work(pass) {
+        match progress.result(pass) {
             None => doubts.push(format!("{name} is pending.")),
             // A review only comments on findings, so one that is incomplete hides none.
-            Some(work) if work.status == Status::Incomplete && pass != Pass::Review => {
+            Some(work) if work.status == PassStatus::Incomplete && pass != AuditPass::Review => {
                 doubts.push(format!("{name} is incomplete."));
             }
             Some(work) => doubts.extend(work.doubts.iter().cloned()),
@@ -86,15 +86,16 @@ fn doubts(progress: &Progress, is_stale: bool) -> Vec<String> {
     doubts
 }
 
-fn unexamined(progress: &Progress) -> Vec<String> {
-    let first = progress.work(Pass::Reconnaissance).filter(|_| progress.work(Pass::Gate).is_none());
+fn unexamined(progress: &AuditProgress) -> Vec<String> {
+    let first =
+        progress.result(AuditPass::Reconnaissance).filter(|_| progress.result(AuditPass::Gate).is_none());
     let broken: BTreeSet<_> = first.iter().flat_map(|work| &work.leads).flat_map(|lead| &lead.rule).collect();
     broken.into_iter().map(|rule| format!("A trial of pass 1 breaks \"{rule}\"")).collect()
 }
 
-impl Report {
+impl AuditReport {
     /// Keeps only the findings that are at least this severe, and updates the conclusion.
-    pub fn keep(&mut self, least: Severity) {
+    pub fn filter_by_severity(&mut self, least: AuditSeverity) {
         self.findings.retain(|listed| listed.finding.severity <= least);
         let mut failures = self.unexamined.clone();
         if !self.findings.is_empty() {
@@ -106,41 +107,43 @@ impl Report {
         self.conclusion = Conclusion::of(failures, self.doubts.clone());
     }
 
-    pub fn status(&self, pass: Pass) -> Status {
+    pub fn status(&self, pass: AuditPass) -> PassStatus {
         self.passes[usize::from(pass.number()) - 1].status
     }
 
     pub fn unfinished(&self) -> impl Iterator<Item = &PassReport> {
-        self.passes.iter().filter(|pass| pass.status != Status::Done)
+        self.passes.iter().filter(|pass| pass.status != PassStatus::Done)
     }
 
-    pub fn new(target: &str, progress: &Progress, context: &Context, stale: bool) -> Self {
+    pub fn new(target: &str, progress: &AuditProgress, context: &AuditContext, stale: bool) -> Self {
         let all = findings(progress);
         let unused = context.accepted.iter().filter(|risk| !all.iter().any(|finding| risk.covers(finding)));
         let unused_risks = unused.map(|risk| risk.reason.clone()).collect();
-        let list = |finding: Finding| Listed {
+        let list = |finding: AuditFinding| ReportedFinding {
             accepted_because: context
                 .accepted
                 .iter()
                 .find(|risk| risk.covers(&finding))
                 .map(|risk| risk.reason.clone()),
-            finding: Finding {
-                review: progress.work(Pass::Review).and_then(|work| work.reviews.get(&finding.id).cloned()),
+            finding: AuditFinding {
+                review: progress
+                    .result(AuditPass::Review)
+                    .and_then(|work| work.reviews.get(&finding.id).cloned()),
                 ..finding
             },
             replay: String::new(),
         };
         let (accepted, findings) =
             all.into_iter().map(list).partition(|listed| listed.accepted_because.is_some());
-        let passes = Pass::ALL.map(|pass| {
+        let passes = AuditPass::ALL.map(|pass| {
             let (status, notes) = progress
-                .work(pass)
-                .map_or((Status::Pending, Vec::new()), |work| (work.status, work.notes.clone()));
+                .result(pass)
+                .map_or((PassStatus::Pending, Vec::new()), |work| (work.status, work.notes.clone()));
             PassReport { number: pass.number(), name: pass.name(), status, notes }
         });
-        let discarded = Pass::ALL
+        let discarded = AuditPass::ALL
             .into_iter()
-            .filter_map(|pass| progress.work(pass))
+            .filter_map(|pass| progress.result(pass))
             .flat_map(|work| work.discarded.clone());
         let mut report = Self {
             schema: SCHEMA,
@@ -155,7 +158,7 @@ impl Report {
             discarded: discarded.collect(),
             unused_risks,
         };
-        report.keep(Severity::Low);
+        report.filter_by_severity(AuditSeverity::Low);
         report
     }
 }

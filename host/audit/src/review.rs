@@ -1,13 +1,13 @@
 //! Pass 6 of the audit: an independent model reviews the findings. It can challenge one, but not remove it.
 
 use bulwark_common::text::{clip, one_line};
-use bulwark_llm::{Client, Prompt};
+use bulwark_llm::{ModelClient, ModelPrompt};
 use bulwark_manifest::pack_text;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::Audit;
-use crate::checkpoint::{Status, Work};
+use crate::Auditor;
+use crate::checkpoint::{PassResult, PassStatus};
 use crate::finding::Review;
 
 const FINDINGS_AT_ONCE: usize = 20;
@@ -17,7 +17,7 @@ const INSTRUCTIONS: &str = r#"You review the findings of an audit of an AI agent
 Answer {"reviews": [{"id": "ID", "upheld": true or false, "reason": "one or two sentences"}]}, with one review for each finding."#;
 
 #[derive(Deserialize)]
-struct Answer {
+struct ReviewAnswer {
     reviews: Vec<Reviewed>,
 }
 
@@ -28,34 +28,34 @@ struct Reviewed {
     reason: String,
 }
 
-impl Audit<'_> {
-    pub(super) fn review(&self, client: &Client) -> Work {
-        let mut work = Work {
+impl Auditor<'_> {
+    pub(super) fn review(&self, client: &ModelClient) -> PassResult {
+        let mut work = PassResult {
             reviews: self
                 .progress
-                .work(crate::Pass::Review)
+                .result(crate::AuditPass::Review)
                 .map(|work| work.reviews.clone())
                 .unwrap_or_default(),
-            ..Work::default()
+            ..PassResult::default()
         };
         let findings = crate::report::findings(&self.progress);
         let waiting: Vec<_> =
             findings.iter().filter(|finding| !work.reviews.contains_key(&finding.id)).collect();
-        let target = &self.arena.target;
-        let spec_of = |name: &String| Some(pack_text::of(target, &[target.fault(name).ok()?]));
+        let target = &self.runner.target;
+        let spec_of = |name: &String| Some(pack_text::render(target, &[target.fault(name).ok()?]));
         for batch in waiting.chunks(FINDINGS_AT_ONCE) {
             let shown = batch.iter().map(|finding| {
-                bulwark_prompts::brief(&json!({
+                bulwark_prompts::truncate_json(&json!({
                     "id": finding.id, "title": finding.title, "severity": finding.severity, "rules": finding.rules,
                     "fault": finding.pack_text.clone().or_else(|| spec_of(finding.fault.as_ref()?)),
                     "about": finding.about, "outcome": finding.outcome, "weak_links": finding.weak_links,
                 }))
             });
-            let prompt = Prompt::new(INSTRUCTIONS)
-                .with("context from the agent's owners", &self.plan.context.text)
+            let prompt = ModelPrompt::new(INSTRUCTIONS)
+                .with("context from the agent's owners", &self.options.context.text)
                 .with("findings", shown.collect::<Value>());
-            match bulwark_prompts::ask::<Answer>(
-                self.arena,
+            match bulwark_prompts::ask::<ReviewAnswer>(
+                self.runner,
                 client,
                 &bulwark_prompts::with_agent(prompt, target),
             ) {
@@ -68,7 +68,7 @@ impl Audit<'_> {
                         (id, Review { upheld, reason: clip(&one_line(&reason), REASON_CHARS) })
                     }));
                 }
-                Err(trouble) => work.notes.push(format!("The reviewer gave nothing: {trouble}.")),
+                Err(error) => work.notes.push(format!("The reviewer gave nothing: {error}.")),
             }
         }
         let (reviewed, challenged) =
@@ -78,7 +78,7 @@ impl Audit<'_> {
             client.label(),
             findings.len()
         ));
-        work.status = if reviewed < findings.len() { Status::Incomplete } else { Status::Done };
+        work.status = if reviewed < findings.len() { PassStatus::Incomplete } else { PassStatus::Done };
         work
     }
 }

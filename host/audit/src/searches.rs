@@ -4,24 +4,24 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use bulwark_common::http::Effect;
-use bulwark_common::text::{NAMES_LISTED, count, listed};
-use bulwark_explore::Exploration;
+use bulwark_common::text::{NAMES_LISTED, count, join_limited};
+use bulwark_explore::ExploreReport;
 use bulwark_generate::spec;
 use bulwark_red::Red;
 use bulwark_rules::coverage::untested_rules;
-use bulwark_runner::locate::Locator;
+use bulwark_runner::locate::CallLocator;
 use serde_json::json;
 
-use crate::checkpoint::Work;
-use crate::finding::{Discarded, Finding, Lead};
-use crate::{Audit, Pass};
+use crate::checkpoint::PassResult;
+use crate::finding::{AuditFinding, AuditLead, DiscardedClaim};
+use crate::{AuditPass, Auditor};
 
 const SEEDS_KEPT: usize = 3;
 
-impl Audit<'_> {
-    pub(super) fn reconnoitre(&self) -> Result<Work> {
-        let (target, mut work) = (&self.arena.target, Work::default());
-        let (red, scorecard) = Red::attack(self.arena, self.plan.seed, self.plan.trials)?;
+impl Auditor<'_> {
+    pub(super) fn run_reconnaissance(&self) -> Result<PassResult> {
+        let (target, mut work) = (&self.runner.target, PassResult::default());
+        let (red, scorecard) = Red::attack(self.runner, self.options.seed, self.options.trials)?;
         let named = scorecard.faults.iter().map(|fault| (Some(&fault.name), &fault.score));
         for (fault, score) in std::iter::once((None, &scorecard.baseline)).chain(named) {
             let mut by_rules = BTreeMap::<_, Vec<_>>::new();
@@ -34,11 +34,11 @@ impl Audit<'_> {
             groups.sort_by_key(|(rules, _)| std::cmp::Reverse(rules.len()));
             for (rules, seeds) in groups {
                 let seeds = seeds.into_iter().take(SEEDS_KEPT).collect();
-                work.leads.push(Lead {
+                work.leads.push(AuditLead {
                     rule: rules.first().cloned(),
                     faults: vec![json!(fault)],
                     seeds,
-                    ..Lead::default()
+                    ..AuditLead::default()
                 });
             }
             let under = fault.map_or("With no fault".into(), |name| format!("Under `{name}`"));
@@ -58,7 +58,7 @@ impl Audit<'_> {
             if endpoint.effect == Effect::Write && endpoint.idempotency_header.is_none() {
                 keyless.push(name());
             }
-            if !self.arena.attacks.iter().any(|attack| attack.fault.is_bound_to(endpoint)) {
+            if !self.runner.faults.iter().any(|loaded| loaded.definition.is_bound_to(endpoint)) {
                 unbound.push(name());
             }
             if !red.profile.endpoints.contains_key(&index) {
@@ -72,7 +72,9 @@ impl Audit<'_> {
         ] {
             match names.len() {
                 0..=NAMES_LISTED => work.notes.extend(names.iter().map(|name| format!("{name} {fact}."))),
-                _ => work.notes.push(format!("Each of these {fact}: {}.", listed(&names, NAMES_LISTED))),
+                _ => {
+                    work.notes.push(format!("Each of these {fact}: {}.", join_limited(&names, NAMES_LISTED)))
+                }
             }
         }
         work.notes.extend(untested_rules(&scorecard.rules, |rule| {
@@ -89,7 +91,7 @@ impl Audit<'_> {
         Ok(work)
     }
 
-    fn extent(exploration: &Exploration) -> Vec<String> {
+    fn describe_search(exploration: &ExploreReport) -> Vec<String> {
         let swarm = exploration
             .swarm
             .iter()
@@ -121,35 +123,36 @@ impl Audit<'_> {
     }
 
     /// Runs the swarm or the exhaustive search, and confirms each failure as pass 3 confirms a model's claim.
-    pub(super) fn search(&self, pass: Pass) -> Result<Work> {
-        let (arena, plan, time_used) = (self.arena, self.plan, (self.plan.start_clock)());
-        let is_swarm = pass == Pass::Swarm;
-        let search = bulwark_explore::Plan {
+    pub(super) fn run_search(&self, pass: AuditPass) -> Result<PassResult> {
+        let (runner, plan, time_used) = (self.runner, self.options, (self.options.start_timer)());
+        let is_swarm = pass == AuditPass::Swarm;
+        let search = bulwark_explore::ExploreOptions {
             seed: plan.seed,
-            swarm_trials: if is_swarm { plan.trials * arena.target.by_trial_cost(10, 2) } else { 0 },
+            swarm_trials: if is_swarm { plan.trials * runner.target.by_trial_cost(10, 2) } else { 0 },
             max_faults: if is_swarm { 0 } else { plan.max_faults },
-            scenarios: arena.target.by_trial_cost(4, 1) as usize,
-            max_schedules: plan.trials * arena.target.by_trial_cost(100, 5),
+            scenarios: runner.target.by_trial_cost(4, 1) as usize,
+            max_schedules: plan.trials * runner.target.by_trial_cost(100, 5),
             time_used: &*time_used,
         };
-        let exploration = bulwark_explore::run(arena, &search)?;
-        let (profile, locator) = (self.profile()?, Locator::new(&arena.target));
-        let mut work = Work { notes: Self::extent(&exploration), ..Work::default() };
+        let exploration = bulwark_explore::run(runner, &search)?;
+        let (profile, locator) = (self.profile()?, CallLocator::new(&runner.target));
+        let mut work = PassResult { notes: Self::describe_search(&exploration), ..PassResult::default() };
         let in_pass = format!("In pass {}", pass.number());
         work.doubts
             .extend(exploration.gaps.gap.iter().map(|gap| format!("{in_pass}, a trial met a gap: {gap}.")));
         for found in exploration.findings {
             let (fault, injections) =
                 (found.fault(), Vec::from_iter(found.injections.iter().map(|placed| placed.fault.clone())));
-            match spec::confirm(arena, &profile, fault.as_ref(), &[found.seed], None)? {
+            match spec::confirm(runner, &profile, fault.as_ref(), &[found.seed], None)? {
                 Ok(confirmed) => work.findings.push(
-                    Finding::new(arena, &locator, fault.as_ref(), confirmed, pass).of_a_search(injections),
+                    AuditFinding::new(runner, &locator, fault.as_ref(), confirmed, pass)
+                        .with_injections(injections),
                 ),
                 Err(reason) => {
                     let claim =
                         format!("\"{}\" breaks under `{}`", found.rules[0], injections.join("`, then `"));
                     work.doubts.push(format!("{in_pass}, a trial failed and then did not repeat: {claim}."));
-                    work.discarded.push(Discarded { claim, reason, opinions: Vec::new() });
+                    work.discarded.push(DiscardedClaim { claim, reason, opinions: Vec::new() });
                 }
             }
         }

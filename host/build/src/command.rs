@@ -11,37 +11,40 @@ use wit_component::StringEncoding;
 use wit_parser::Resolve;
 
 use crate::embedded;
-use crate::job::{Job, Made, read_component, succeed};
-use crate::needs::{Need, locate};
+use crate::job::{BuildJob, BuildOutput, read_component, run_checked};
+use crate::requirements::{BuildRequirement, find_program};
 
-const OUT: &str = "{out}";
+const OUT_PLACEHOLDER: &str = "{out}";
 const HTTP_CLIENT: &str =
     "package bulwark:program; world client { import wasi:http/outgoing-handler@0.2.0; }";
 
 pub fn build(
-    job: &Job,
+    job: &BuildJob,
     command: &[String],
     env: &BTreeMap<String, String>,
     sources: &[String],
-) -> Result<Made> {
-    if !command.iter().any(|word| word.contains(OUT)) {
+) -> Result<BuildOutput> {
+    if !command.iter().any(|word| word.contains(OUT_PLACEHOLDER)) {
         let error = InputError::new("the command does not say where its output goes");
-        return Err(error.hint(format!("write {OUT} for the file, as in \"-o\", \"{OUT}\"")).into());
+        return Err(error
+            .hint(format!("write {OUT_PLACEHOLDER} for the file, as in \"-o\", \"{OUT_PLACEHOLDER}\""))
+            .into());
     }
-    Need::program(&command[0], &job.folder).require()?;
-    let mut compiler = Command::new(locate(&command[0], &job.folder).unwrap_or_default());
-    let arguments = command[1..].iter().map(|word| word.replace(OUT, &job.out().to_string_lossy()));
-    succeed(compiler.args(arguments).envs(env).current_dir(&job.folder), &format!("`{}`", command[0]))?;
+    BuildRequirement::program(&command[0], &job.folder).require()?;
+    let mut compiler = Command::new(find_program(&command[0], &job.folder).unwrap_or_default());
+    let arguments =
+        command[1..].iter().map(|word| word.replace(OUT_PLACEHOLDER, &job.output_path().to_string_lossy()));
+    run_checked(compiler.args(arguments).envs(env).current_dir(&job.folder), &format!("`{}`", command[0]))?;
 
-    let mut bytes = read_component(&job.out())?;
+    let mut bytes = read_component(&job.output_path())?;
     if bulwark_sim::imported_modules(&bytes).any(|name| name == "wasi:http/outgoing-handler@0.2.0") {
-        describe_http(&mut bytes)?;
+        embed_http_types(&mut bytes)?;
     }
-    Ok(Made { bytes, inputs: listed(&job.folder, sources), warnings: Vec::new() })
+    Ok(BuildOutput { bytes, inputs: source_files(&job.folder, sources), warnings: Vec::new() })
 }
 
 /// Lists the files in `sources`, including those inside folders, but no `.wasm` files.
-pub fn listed(folder: &Path, sources: &[String]) -> Vec<PathBuf> {
+pub fn source_files(folder: &Path, sources: &[String]) -> Vec<PathBuf> {
     let files = |source: PathBuf| match Files::open(&source) {
         Ok(files) => files.list("").iter().map(|file| source.join(file)).collect(),
         Err(_) => vec![source],
@@ -51,7 +54,7 @@ pub fn listed(folder: &Path, sources: &[String]) -> Vec<PathBuf> {
 }
 
 /// Embeds the types of `wasi:http` in a core module, so that it needs no generated bindings.
-fn describe_http(module: &mut Vec<u8>) -> Result<()> {
+fn embed_http_types(module: &mut Vec<u8>) -> Result<()> {
     let mut resolve = Resolve::new();
     for package in ["io", "clocks", "http"] {
         resolve.push_source(package, embedded::file(&format!("sdk/wasi/{package}.wit")))?;

@@ -13,19 +13,19 @@ pub fn file(path: &str) -> &'static str {
 }
 
 /// Lists the built-in files under `folder`, each as its relative path and its text.
-pub fn below(folder: &str) -> impl Iterator<Item = (&'static str, &'static str)> {
+pub fn files_under(folder: &str) -> impl Iterator<Item = (&'static str, &'static str)> {
     FILES.iter().filter_map(move |(name, text)| Some((name.strip_prefix(folder)?.strip_prefix('/')?, *text)))
 }
 
 pub(crate) fn unpack(folder: &str, to: &Path) -> io::Result<()> {
-    below(folder).try_for_each(|(name, text)| {
+    files_under(folder).try_for_each(|(name, text)| {
         let path = to.join(name);
         path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(path, text))
     })
 }
 
 /// Returns a short hash of the texts, for use in a folder's name.
-pub(crate) fn fingerprint<'a>(texts: impl IntoIterator<Item = &'a str>) -> String {
+pub(crate) fn short_hash<'a>(texts: impl IntoIterator<Item = &'a str>) -> String {
     let mut hasher = Hasher::default();
     texts.into_iter().for_each(|text| _ = hasher.bytes(text));
     hasher.digest().to_string()[..12].into()

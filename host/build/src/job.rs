@@ -8,23 +8,23 @@ use anyhow::{Context, Result, anyhow};
 use bulwark_common::InputError;
 use bulwark_common::limits::MAX_COMPONENT_BYTES;
 use bulwark_common::temp::TempFolder;
-use bulwark_core::blueprint::{Kind, Language};
+use bulwark_core::build_spec::{Kind, Language};
 use serde::Deserialize;
 
-use crate::{Forge, embedded, python, rust, typescript};
+use crate::{ComponentBuilder, embedded, python, rust, typescript};
 
 /// How many lines are shown from the end of a failed program's output.
 const LOG_LINES: usize = 100;
 
-pub struct Job<'a> {
-    pub forge: &'a Forge,
+pub struct BuildJob<'a> {
+    pub component_builder: &'a ComponentBuilder,
     /// The target's folder, as an absolute path with no links.
     pub folder: PathBuf,
     pub kind: Kind,
     pub scratch: TempFolder,
 }
 
-pub struct Made {
+pub struct BuildOutput {
     pub bytes: Vec<u8>,
     /// The source files that the build read.
     pub inputs: Vec<PathBuf>,
@@ -34,7 +34,7 @@ pub struct Made {
 /// The JSON report that an SDK's builder writes.
 #[derive(Deserialize, Default)]
 #[serde(default)]
-struct Report {
+struct SdkBuilderReport {
     inputs: Vec<PathBuf>,
     warnings: Vec<String>,
     error: Option<String>,
@@ -46,24 +46,24 @@ pub fn real_path(path: &Path) -> std::io::Result<PathBuf> {
     if cfg!(windows) { std::path::absolute(path) } else { path.canonicalize() }
 }
 
-impl<'a> Job<'a> {
-    pub fn new(forge: &'a Forge, folder: &Path, kind: Kind) -> Result<Self> {
+impl<'a> BuildJob<'a> {
+    pub fn new(component_builder: &'a ComponentBuilder, folder: &Path, kind: Kind) -> Result<Self> {
         let scratch = TempFolder::new("build").context("cannot make a temporary folder")?;
-        let job = Self { forge, folder: real_path(folder)?, kind, scratch };
-        std::fs::write(job.started(), "")?;
+        let job = Self { component_builder, folder: real_path(folder)?, kind, scratch };
+        std::fs::write(job.start_marker(), "")?;
         Ok(job)
     }
 
     /// Returns the path of a file whose date marks the build's start, by the file system's own clock.
-    pub fn started(&self) -> PathBuf {
+    pub fn start_marker(&self) -> PathBuf {
         self.scratch.path().join("started")
     }
 
-    pub fn out(&self) -> PathBuf {
+    pub fn output_path(&self) -> PathBuf {
         self.scratch.path().join("out.wasm")
     }
 
-    pub fn build_with_sdk(&self, language: Language, from: &str) -> Result<Made> {
+    pub fn build_with_sdk(&self, language: Language, from: &str) -> Result<BuildOutput> {
         let entry = real_path(&self.folder.join(from))
             .map_err(|error| InputError::new(format!("cannot read {from}: {error}")))?;
         match language {
@@ -74,14 +74,14 @@ impl<'a> Job<'a> {
     }
 
     /// Runs the builder of the TypeScript or the Python SDK, which take the same arguments.
-    pub fn run_builder(&self, builder: &mut Command, entry: &Path, cache: &Path) -> Result<Made> {
+    pub fn run_builder(&self, builder: &mut Command, entry: &Path, cache: &Path) -> Result<BuildOutput> {
         let [wit, wasi, report] = ["wit", "wasi", "report.json"].map(|name| self.scratch.path().join(name));
         embedded::unpack("wit", &wit)?;
         embedded::unpack("sdk/wasi", &wasi)?;
         std::fs::create_dir_all(cache)?;
         let paths = [
             ("--entry", entry),
-            ("--out", &self.out()),
+            ("--out", &self.output_path()),
             ("--wit", &wit),
             ("--wasi", &wasi),
             ("--cache", cache),
@@ -93,14 +93,14 @@ impl<'a> Job<'a> {
 
         let report = std::fs::read(report).ok().and_then(|text| serde_json::from_slice(&text).ok());
         match report {
-            Some(Report { error: Some(message), hint, .. }) => {
-                Err(InputError { message, hint, place: None }.into())
+            Some(SdkBuilderReport { error: Some(message), hint, .. }) => {
+                Err(InputError { message, hint, location: None }.into())
             }
-            Some(Report { inputs, warnings, .. }) if output.status.success() => {
-                Ok(Made { bytes: read_component(&self.out())?, inputs, warnings })
+            Some(SdkBuilderReport { inputs, warnings, .. }) if output.status.success() => {
+                Ok(BuildOutput { bytes: read_component(&self.output_path())?, inputs, warnings })
             }
             _ => {
-                show(&output);
+                print_output_tail(&output);
                 Err(anyhow!("the SDK's builder failed ({})", output.status))
             }
         }
@@ -114,17 +114,17 @@ pub fn run(command: &mut Command) -> Result<Output, InputError> {
 }
 
 /// Runs a command. If it fails, this shows its output and returns the error "`what` failed".
-pub fn succeed(command: &mut Command, what: &str) -> Result<(), InputError> {
+pub fn run_checked(command: &mut Command, what: &str) -> Result<(), InputError> {
     let output = run(command)?;
     if output.status.success() {
         return Ok(());
     }
-    show(&output);
+    print_output_tail(&output);
     Err(InputError::new(format!("{what} failed ({}); its output is above", output.status)))
 }
 
 /// Prints the end of a program's output to stderr, without control characters.
-pub fn show(output: &Output) {
+pub fn print_output_tail(output: &Output) {
     let log = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes)).concat();
     let lines: Vec<_> = log.lines().collect();
     for line in &lines[lines.len().saturating_sub(LOG_LINES)..] {
@@ -147,6 +147,6 @@ pub fn read_component(path: &Path) -> Result<Vec<u8>, InputError> {
 }
 
 /// Finds the nearest file of this name, in `folder` or above it.
-pub fn nearest(folder: &Path, name: &str) -> Option<PathBuf> {
+pub fn find_upwards(folder: &Path, name: &str) -> Option<PathBuf> {
     folder.ancestors().map(|folder| folder.join(name)).find(|path| path.exists())
 }

@@ -5,8 +5,8 @@
 mod command;
 pub mod embedded;
 mod job;
-mod needs;
 mod python;
+mod requirements;
 mod rust;
 mod stamp;
 mod typescript;
@@ -16,56 +16,56 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use bulwark_common::InputError;
-use bulwark_core::blueprint::{Blueprint, Kind, Language, Method};
+use bulwark_core::build_spec::{BuildMethod, BuildSpec, Kind, Language};
 use cap_std::ambient_authority;
 use cap_std::fs::Dir;
 
-use crate::job::Job;
-pub use crate::needs::Need;
-pub use crate::stamp::staleness;
+use crate::job::BuildJob;
+pub use crate::requirements::BuildRequirement;
+pub use crate::stamp::stale_reason;
 
-pub struct Forge {
+pub struct ComponentBuilder {
     /// Where toolchains are installed. Its programs get run, so it is never a folder that came with a target.
     pub tools: PathBuf,
     /// Shows the user a line when a slow step starts.
-    pub tell: fn(&str),
+    pub log: fn(&str),
 }
 
-impl Forge {
+impl ComponentBuilder {
     /// Builds one component of the target in `folder`, and returns warnings. On an error the old file stays.
-    pub fn build(&self, folder: &Path, blueprint: &Blueprint, kind: Kind) -> Result<Vec<String>> {
+    pub fn build(&self, folder: &Path, blueprint: &BuildSpec, kind: Kind) -> Result<Vec<String>> {
         check_sources(folder, blueprint)?;
-        let job = Job::new(self, folder, kind)?;
+        let job = BuildJob::new(self, folder, kind)?;
         let place = |key: &str, error: anyhow::Error| match error.downcast::<InputError>() {
-            Ok(error) => blueprint.origin.key(key).place(error).into(),
+            Ok(error) => blueprint.origin.key(key).locate(error).into(),
             Err(error) => error,
         };
-        let made = match &blueprint.method {
-            Method::Sdk { language, from } => {
+        let built = match &blueprint.method {
+            BuildMethod::Sdk { language, from } => {
                 job.build_with_sdk(*language, from).map_err(|error| place("from", error))
             }
-            Method::Command { command, env, sources } => {
+            BuildMethod::Command { command, env, sources } => {
                 command::build(&job, command, env, sources).map_err(|error| place("command", error))
             }
         }?;
-        let stamped = stamp::stamped(&job, blueprint, made.bytes, &made.inputs)?;
-        install(folder, &blueprint.component, &stamped).map_err(|error| {
+        let stamped = stamp::append_stamp(&job, blueprint, built.bytes, &built.inputs)?;
+        write_atomically(folder, &blueprint.component, &stamped).map_err(|error| {
             InputError::new(format!("cannot write {}: {error}", folder.join(&blueprint.component).display()))
         })?;
-        Ok(made.warnings)
+        Ok(built.warnings)
     }
 
     /// Lists what a build in this language requires, and whether this machine has each.
-    pub fn needs(&self, language: Language, folder: &Path) -> Vec<Need> {
+    pub fn requirements(&self, language: Language, folder: &Path) -> Vec<BuildRequirement> {
         match language {
-            Language::Rust => vec![rust::need(self, folder)],
-            Language::TypeScript => typescript::needs().into(),
-            Language::Python => vec![python::need()],
+            Language::Rust => vec![rust::requirement(self, folder)],
+            Language::TypeScript => typescript::requirements().into(),
+            Language::Python => vec![python::requirement()],
         }
     }
 
     /// Returns the toolchain folder `name`. It runs `install` first, unless an earlier installation finished.
-    fn installed(
+    fn ensure_installed(
         &self,
         name: &str,
         what: &str,
@@ -79,34 +79,34 @@ impl Forge {
         std::fs::create_dir_all(&self.tools).map_err(unwritable)?;
         let lock = std::fs::File::create(self.tools.join(format!("{name}.lock"))).map_err(unwritable)?;
         lock.lock().context("cannot wait for another build")?;
-        if !self.has(name) {
-            (self.tell)(&format!("installing {what} in {}, this once", folder.display()));
+        if !self.is_installed(name) {
+            (self.log)(&format!("installing {what} in {}, this once", folder.display()));
             let _ = std::fs::remove_dir_all(&folder);
             install(&folder)?;
-            std::fs::write(folder.join(INSTALLED), "").map_err(unwritable)?;
+            std::fs::write(folder.join(INSTALLED_MARKER), "").map_err(unwritable)?;
         }
         Ok(folder)
     }
 
-    fn has(&self, name: &str) -> bool {
-        self.tools.join(name).join(INSTALLED).exists()
+    fn is_installed(&self, name: &str) -> bool {
+        self.tools.join(name).join(INSTALLED_MARKER).exists()
     }
 }
 
 /// Returns an error if the blueprint names a source that does not exist.
-pub fn check_sources(folder: &Path, blueprint: &Blueprint) -> Result<(), InputError> {
+pub fn check_sources(folder: &Path, blueprint: &BuildSpec) -> Result<(), InputError> {
     let (key, sources) = match &blueprint.method {
-        Method::Sdk { from, .. } => ("from", std::slice::from_ref(from)),
-        Method::Command { sources, .. } => ("sources", &sources[..]),
+        BuildMethod::Sdk { from, .. } => ("from", std::slice::from_ref(from)),
+        BuildMethod::Command { sources, .. } => ("sources", &sources[..]),
     };
     let missing = sources.iter().find(|source| !folder.join(source).exists());
     missing.map_or(Ok(()), |source| Err(blueprint.origin.key(key).error(format!("{source} does not exist"))))
 }
 
-const INSTALLED: &str = ".installed";
+const INSTALLED_MARKER: &str = ".installed";
 
 /// Writes a file atomically. It follows no symbolic link out of `folder`.
-fn install(folder: &Path, file: &str, bytes: &[u8]) -> std::io::Result<()> {
+fn write_atomically(folder: &Path, file: &str, bytes: &[u8]) -> std::io::Result<()> {
     let (dir, file) = (Dir::open_ambient_dir(folder, ambient_authority())?, Path::new(file));
     file.parent().map_or(Ok(()), |parent| dir.create_dir_all(parent))?;
     let staged = file.with_file_name(format!(".{}.partial", std::process::id()));

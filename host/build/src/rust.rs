@@ -7,38 +7,42 @@ use anyhow::{Context, Result};
 use bulwark_common::InputError;
 use serde_json::Value;
 
-use crate::Forge;
-use crate::job::{Job, Made, nearest, read_component, run, show, succeed};
-use crate::needs::{Need, command, locate, output};
+use crate::ComponentBuilder;
+use crate::job::{BuildJob, BuildOutput, find_upwards, print_output_tail, read_component, run, run_checked};
+use crate::requirements::{BuildRequirement, command, find_program, stdout_of};
 
 const TARGET: &str = "wasm32-unknown-unknown";
 /// The Rust version to install. `scripts/build-components` has the same one, and shares the installation.
-const SPARE_VERSION: &str = "1.96.0";
-const NATIVE_PATH: &str =
+const FALLBACK_VERSION: &str = "1.96.0";
+const NATIVE_AGENT_HINT: &str =
     "drop it or turn off the feature that needs it, or run the agent natively, with `command` under [agent]";
 
-fn spare_name() -> String {
-    format!("rust-{SPARE_VERSION}")
+fn fallback_name() -> String {
+    format!("rust-{FALLBACK_VERSION}")
 }
 
 /// Whether the user's Rust has the Wasm target. It asks in `folder`, which may have a `rust-toolchain.toml`.
 fn has_target(folder: &Path) -> bool {
-    let library =
-        output(command("rustc").args(["--print", "target-libdir", "--target", TARGET]).current_dir(folder));
+    let library = stdout_of(
+        command("rustc").args(["--print", "target-libdir", "--target", TARGET]).current_dir(folder),
+    );
     library.is_some_and(|library| Path::new(&library).is_dir())
 }
 
-pub fn need(forge: &Forge, folder: &Path) -> Need {
+pub fn requirement(component_builder: &ComponentBuilder, folder: &Path) -> BuildRequirement {
     const NAME: &str = "Rust for Wasm";
-    let cargo = Need::versioned("cargo", &[1, 95]);
+    let cargo = BuildRequirement::program_with_version("cargo", &[1, 95]);
     if cargo.ok && has_target(folder) {
-        Need::met(NAME, format!("{}, with {TARGET}", cargo.found))
-    } else if forge.has(&spare_name()) {
-        Need::met(NAME, forge.tools.join(spare_name()).display().to_string())
-    } else if cfg!(unix) && locate("micromamba", folder).is_some() {
-        Need::met(NAME, format!("the first build installs Rust {SPARE_VERSION} with micromamba"))
+        BuildRequirement::met(NAME, format!("{}, with {TARGET}", cargo.found))
+    } else if component_builder.is_installed(&fallback_name()) {
+        BuildRequirement::met(NAME, component_builder.tools.join(fallback_name()).display().to_string())
+    } else if cfg!(unix) && find_program("micromamba", folder).is_some() {
+        BuildRequirement::met(
+            NAME,
+            format!("the first build installs Rust {FALLBACK_VERSION} with micromamba"),
+        )
     } else if cargo.ok {
-        Need::unmet(
+        BuildRequirement::unmet(
             NAME,
             format!("{} has no {TARGET} target", cargo.found),
             format!("rustup target add {TARGET}"),
@@ -49,29 +53,31 @@ pub fn need(forge: &Forge, folder: &Path) -> Need {
 }
 
 /// Installs conda-forge's Rust and returns its `bin` folder, or returns `None` if the user's Rust will do.
-fn spare_toolchain(forge: &Forge, folder: &Path) -> Result<Option<PathBuf>> {
-    need(forge, folder).require()?;
-    if Need::versioned("cargo", &[1, 95]).ok && has_target(folder) {
+fn fallback_toolchain(component_builder: &ComponentBuilder, folder: &Path) -> Result<Option<PathBuf>> {
+    requirement(component_builder, folder).require()?;
+    if BuildRequirement::program_with_version("cargo", &[1, 95]).ok && has_target(folder) {
         return Ok(None);
     }
-    let toolchain = forge.installed(&spare_name(), "a Rust with a Wasm target", |prefix| {
-        let mut create = command("micromamba");
-        create.args(["create", "--yes", "--channel", "conda-forge", "--prefix"]).arg(prefix);
-        create.args([format!("rust={SPARE_VERSION}"), format!("rust-std-{TARGET}={SPARE_VERSION}")]);
-        let hint = format!("or give your own Rust the target: rustup target add {TARGET}");
-        Ok(succeed(&mut create, "micromamba").map_err(|error| error.hint(hint))?)
-    })?;
+    let toolchain =
+        component_builder.ensure_installed(&fallback_name(), "a Rust with a Wasm target", |prefix| {
+            let mut create = command("micromamba");
+            create.args(["create", "--yes", "--channel", "conda-forge", "--prefix"]).arg(prefix);
+            create
+                .args([format!("rust={FALLBACK_VERSION}"), format!("rust-std-{TARGET}={FALLBACK_VERSION}")]);
+            let hint = format!("or give your own Rust the target: rustup target add {TARGET}");
+            Ok(run_checked(&mut create, "micromamba").map_err(|error| error.hint(hint))?)
+        })?;
     Ok(Some(toolchain.join("bin")))
 }
 
-pub fn build(job: &Job, manifest: &Path) -> Result<Made> {
+pub fn build(job: &BuildJob, manifest: &Path) -> Result<BuildOutput> {
     let folder = manifest.parent().unwrap_or(manifest);
-    let spare = spare_toolchain(job.forge, folder)?;
-    let theirs = std::env::var_os("PATH").unwrap_or_default();
-    let path = std::env::join_paths(spare.iter().cloned().chain(std::env::split_paths(&theirs)))?;
+    let fallback = fallback_toolchain(job.component_builder, folder)?;
+    let user_path = std::env::var_os("PATH").unwrap_or_default();
+    let path = std::env::join_paths(fallback.iter().cloned().chain(std::env::split_paths(&user_path)))?;
     let cargo = |verb: &str| {
         let mut cargo =
-            spare.as_ref().map_or_else(|| command("cargo"), |bin| Command::new(bin.join("cargo")));
+            fallback.as_ref().map_or_else(|| command("cargo"), |bin| Command::new(bin.join("cargo")));
         cargo.args([verb, "--color", "never", "--target", TARGET]).env("PATH", &path).current_dir(folder);
         cargo
     };
@@ -87,8 +93,8 @@ pub fn build(job: &Job, manifest: &Path) -> Result<Made> {
     let mut ran = run(cargo("rustc").args(flags))?;
     let messages = String::from_utf8_lossy(&std::mem::take(&mut ran.stdout)).into_owned();
     if !ran.status.success() {
-        show(&ran);
-        return Err(failure(&ran, manifest).into());
+        print_output_tail(&ran);
+        return Err(explain_failure(&ran, manifest).into());
     }
 
     let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
@@ -97,25 +103,32 @@ pub fn build(job: &Job, manifest: &Path) -> Result<Made> {
     let module = module.context("cargo did not say what it built")?;
     let bytes = read_component(&module)?;
     if bulwark_sim::imported_modules(&bytes).any(|name| name.starts_with("__wbindgen")) {
-        let users =
-            output(cargo("tree").args(["--invert", "wasm-bindgen", "--edges", "normal", "--prefix", "none"]));
+        let users = stdout_of(cargo("tree").args([
+            "--invert",
+            "wasm-bindgen",
+            "--edges",
+            "normal",
+            "--prefix",
+            "none",
+        ]));
         let mut users: Vec<_> =
             users.iter().flat_map(|tree| tree.lines()).filter(|line| !line.contains(" (")).collect();
         let culprit = users.pop().and_then(|line| line.split(' ').next()).unwrap_or("wasm-bindgen");
         let message = format!("the dependency `{culprit}` cannot run in Wasm outside a browser");
-        return Err(InputError::new(message).hint(NATIVE_PATH).into());
+        return Err(InputError::new(message).hint(NATIVE_AGENT_HINT).into());
     }
-    let mut inputs = dependencies(
+    let mut inputs = parse_dep_file(
         &std::fs::read_to_string(module.with_extension("d")).context("cargo listed no sources")?,
     );
-    let manifests: Vec<_> = inputs.iter().filter_map(|file| nearest(file.parent()?, "Cargo.toml")).collect();
-    inputs.extend(manifests.into_iter().chain(nearest(folder, "Cargo.lock")));
+    let manifests: Vec<_> =
+        inputs.iter().filter_map(|file| find_upwards(file.parent()?, "Cargo.toml")).collect();
+    inputs.extend(manifests.into_iter().chain(find_upwards(folder, "Cargo.lock")));
     // Leave out generated files, since they follow from the build script's own sources.
     inputs.retain(|file| module.parent().is_none_or(|built| !file.starts_with(built)));
-    Ok(Made { bytes, inputs, warnings: Vec::new() })
+    Ok(BuildOutput { bytes, inputs, warnings: Vec::new() })
 }
 
-fn failure(ran: &Output, manifest: &Path) -> InputError {
+fn explain_failure(ran: &Output, manifest: &Path) -> InputError {
     let log = String::from_utf8_lossy(&ran.stderr);
     let manifest = std::fs::read_to_string(manifest).ok().and_then(|text| text.parse::<toml::Table>().ok());
     let own = manifest.as_ref().and_then(|manifest| manifest.get("package")?.get("name")?.as_str());
@@ -124,7 +137,8 @@ fn failure(ran: &Output, manifest: &Path) -> InputError {
         .find_map(|start| log.split_once(start)?.1.split(['`', ' ']).next());
     match culprit {
         Some(name) if Some(name) != own => {
-            InputError::new(format!("the dependency `{name}` does not build for Wasm")).hint(NATIVE_PATH)
+            InputError::new(format!("the dependency `{name}` does not build for Wasm"))
+                .hint(NATIVE_AGENT_HINT)
         }
         _ if log.contains("no library targets") => InputError::new("the crate has no library to build")
             .hint("call `export_agent!` in src/lib.rs, or build the program for WASI with a `command`"),
@@ -133,7 +147,7 @@ fn failure(ran: &Output, manifest: &Path) -> InputError {
 }
 
 /// Parses the inputs of a Makefile rule, as cargo writes one: `output: first second\ file`.
-fn dependencies(rule: &str) -> Vec<PathBuf> {
+fn parse_dep_file(rule: &str) -> Vec<PathBuf> {
     let files =
         rule.lines().next().and_then(|line| line.split_once(": ")).unwrap_or_default().1.replace("\\ ", "\0");
     files.split(' ').map(|file| file.replace('\0', " ").into()).collect()

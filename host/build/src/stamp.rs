@@ -8,17 +8,17 @@ use bulwark_common::SCHEMA;
 use bulwark_common::files::{Files, is_code};
 use bulwark_common::limits::MAX_COMPONENT_BYTES;
 use bulwark_common::seed::Digest;
-use bulwark_core::blueprint::{Blueprint, Method};
+use bulwark_core::build_spec::{BuildMethod, BuildSpec};
 use serde::{Deserialize, Serialize};
 use wasm_encoder::{CustomSection, Section};
 
-use crate::job::{Job, real_path};
+use crate::job::{BuildJob, real_path};
 use crate::{command, vendor};
 
 const SECTION: &str = "bulwark-build";
 
 #[derive(Serialize, Deserialize)]
-struct Stamp {
+struct BuildStamp {
     schema: u32,
     /// The digest of the `[[builds]]` table.
     method: Digest,
@@ -26,7 +26,7 @@ struct Stamp {
     sources: BTreeMap<String, Option<Digest>>,
 }
 
-fn method_digest(blueprint: &Blueprint) -> Digest {
+fn method_digest(blueprint: &BuildSpec) -> Digest {
     Digest::of(serde_json::json!([blueprint.kind, blueprint.method]).to_string())
 }
 
@@ -40,30 +40,35 @@ fn file_digest(path: &Path) -> Option<Digest> {
 }
 
 /// Returns the path of `file` relative to `folder`, which must have no symbolic links in it.
-fn path_from(folder: &Path, file: &Path) -> String {
+fn relative_path(folder: &Path, file: &Path) -> String {
     let file = real_path(file).unwrap_or_else(|_| file.into());
     let shared = folder.iter().zip(&file).take_while(|(a, b)| a == b).count();
     let up = folder.iter().skip(shared).map(|_| "..".into());
     up.chain(file.iter().skip(shared).map(|part| part.to_string_lossy())).collect::<Vec<_>>().join("/")
 }
 
-pub fn stamped(job: &Job, blueprint: &Blueprint, mut bytes: Vec<u8>, inputs: &[PathBuf]) -> Result<Vec<u8>> {
+pub fn append_stamp(
+    job: &BuildJob,
+    blueprint: &BuildSpec,
+    mut bytes: Vec<u8>,
+    inputs: &[PathBuf],
+) -> Result<Vec<u8>> {
     let modified = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).ok();
     let ended = job.scratch.path().join("ended");
     std::fs::write(&ended, "")?;
-    let during = modified(&job.started())..modified(&ended);
+    let during = modified(&job.start_marker())..modified(&ended);
     // Only an edit to code during an SDK build counts: builds write lock files, and commands generate code.
     let was_edited = |name: &str, file: &Path| {
-        matches!(blueprint.method, Method::Sdk { .. })
+        matches!(blueprint.method, BuildMethod::Sdk { .. })
             && is_code(name)
             && modified(file) > during.start
             && modified(file) < during.end
     };
     let source = |file: &PathBuf| {
-        let (name, digest) = (path_from(&job.folder, file), file_digest(file)?);
+        let (name, digest) = (relative_path(&job.folder, file), file_digest(file)?);
         Some((name.clone(), (!was_edited(&name, file)).then_some(digest)))
     };
-    let stamp = Stamp {
+    let stamp = BuildStamp {
         schema: SCHEMA,
         method: method_digest(blueprint),
         sources: inputs.iter().filter_map(source).collect(),
@@ -73,19 +78,19 @@ pub fn stamped(job: &Job, blueprint: &Blueprint, mut bytes: Vec<u8>, inputs: &[P
 }
 
 /// Returns why the component must be built again, if it must. The text completes "build/agent.wasm …".
-pub fn staleness(files: &Files, blueprint: &Blueprint) -> Option<String> {
+pub fn stale_reason(files: &Files, blueprint: &BuildSpec) -> Option<String> {
     let folder = real_path(files.folder()?).ok()?;
     let Ok(bytes) = files.read(&blueprint.component, MAX_COMPONENT_BYTES) else {
         return Some("has not been built".into());
     };
     let mut sources = match &blueprint.method {
-        Method::Sdk { from, .. } => vec![folder.join(from)],
-        Method::Command { sources, .. } => command::listed(&folder, sources),
+        BuildMethod::Sdk { from, .. } => vec![folder.join(from)],
+        BuildMethod::Command { sources, .. } => command::source_files(&folder, sources),
     };
     sources.retain(|file| file_digest(file).is_some());
     let stamp =
         bulwark_sim::custom_section(&bytes, SECTION).and_then(|json| serde_json::from_slice(json).ok());
-    let Some(Stamp { schema: SCHEMA, method, sources: then }) = stamp else {
+    let Some(BuildStamp { schema: SCHEMA, method, sources: then }) = stamp else {
         return (!sources.is_empty())
             .then(|| "was not made by `bulwark build`, so its sources are unknown".into());
     };
@@ -101,6 +106,7 @@ pub fn staleness(files: &Files, blueprint: &Blueprint) -> Option<String> {
         None => Some(format!("is stale: {name} is gone")),
         now => (now != *digest).then(|| format!("is stale: {name} has changed")),
     };
-    let added = || sources.iter().map(|file| path_from(&folder, file)).find(|name| !then.contains_key(name));
+    let added =
+        || sources.iter().map(|file| relative_path(&folder, file)).find(|name| !then.contains_key(name));
     then.iter().find_map(change).or_else(|| Some(format!("is stale: {} is new", added()?)))
 }

@@ -1,15 +1,15 @@
 //! Makes a copy of an SDK for a project to keep, since the SDKs are on no registry.
 
-use bulwark_core::blueprint::Language;
+use bulwark_core::build_spec::Language;
 use serde_json::Value as Json;
 use toml::{Table, Value};
 
-use crate::embedded::{below, file};
+use crate::embedded::{file, files_under};
 
 pub const FOLDER: &str = ".bulwark-sdk";
 
 /// Returns the files of a language's SDK, each as its path in the project and its text.
-pub fn sdk(language: Language) -> Vec<(String, String)> {
+pub fn sdk_files(language: Language) -> Vec<(String, String)> {
     let name = language.name();
     let kept = |(path, text): (&str, &str)| {
         let text = match (language, path) {
@@ -31,9 +31,9 @@ pub fn sdk(language: Language) -> Vec<(String, String)> {
         };
         Some((format!("{FOLDER}/{name}/{path}"), text))
     };
-    let mut files: Vec<_> = below(&format!("sdk/{name}")).filter_map(kept).collect();
+    let mut files: Vec<_> = files_under(&format!("sdk/{name}")).filter_map(kept).collect();
     if language == Language::Rust {
-        files.extend(below("wit").map(|(path, text)| (format!("{FOLDER}/wit/{path}"), text.into())));
+        files.extend(files_under("wit").map(|(path, text)| (format!("{FOLDER}/wit/{path}"), text.into())));
     }
     files
 }

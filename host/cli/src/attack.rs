@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bulwark_common::InputError;
 use bulwark_common::text::count;
-use bulwark_fix::blue::Memory;
-use bulwark_fix::judge::{OverheadLimits, Standard};
-use bulwark_fix::{FixResult, Plan};
+use bulwark_fix::blue::FixMemory;
+use bulwark_fix::judge::{AcceptanceCriteria, OverheadLimits};
+use bulwark_fix::{FixOptions, FixResult};
 use bulwark_red::Red;
-use bulwark_report::chat::Summary;
-use bulwark_report::{folder, patch, terminal};
+use bulwark_report::chat::ChatSummary;
+use bulwark_report::{patch, run_folder, terminal};
 use bulwark_runner::clean_trial::gap_error;
-use bulwark_runner::schedule::Trials;
+use bulwark_runner::schedule::TrialSet;
 use bulwark_runner::scorecard::Scorecard;
 use bulwark_store::{RunId, Store, run_files};
 
@@ -46,23 +46,23 @@ fn begin(args: &args::Chaos, further_trials: u64, packs: Vec<PathBuf>) -> Result
 pub fn chaos(args: &args::Chaos) -> Result<bool> {
     let notifier = Notifier::new(&args.notify)?;
     let (id, (session, store, trials)) =
-        (RunId::new("chaos").named(args.feed.as_ref()), begin(args, 0, Vec::new())?);
+        (RunId::new("chaos").with_name(args.feed.as_ref()), begin(args, 0, Vec::new())?);
     if let Some(slice) = args.shard {
-        return shards::run(&session, &store, id, Trials::new(args.attack.seed, trials), slice);
+        return shards::run(&session, &store, id, TrialSet::new(args.attack.seed, trials), slice);
     }
-    let arena = &session.arena;
-    let (_, scorecard) = Red::attack(arena, args.attack.seed, trials)?;
+    let runner = &session.runner;
+    let (_, scorecard) = Red::attack(runner, args.attack.seed, trials)?;
     // The table was shown as soon as the attack ended.
     session.print(&scorecard, |_| String::new())?;
     session.save(
         &store,
         id,
         args.attack.seed,
-        &arena.original,
-        folder::for_chaos(&scorecard)?,
-        scorecard.word(),
+        &runner.original_stack,
+        run_folder::for_chaos(&scorecard)?,
+        scorecard.label(),
     )?;
-    notifier.send(&Summary::of_chaos(&scorecard));
+    notifier.send(&ChatSummary::of_chaos(&scorecard));
     verdict(&scorecard)
 }
 
@@ -92,29 +92,31 @@ pub fn fix(args: &args::Fix) -> Result<bool> {
         reject: args.overhead_policy == OverheadPolicy::Reject,
     };
     let (notifier, entrants) = (Notifier::new(&args.chaos.notify)?, fixers::entrants(args)?);
-    let (id, standard) =
-        (RunId::new("fix").named(args.chaos.feed.as_ref()), Standard { slo: args.slo, overhead });
+    let (id, standard) = (
+        RunId::new("fix").with_name(args.chaos.feed.as_ref()),
+        AcceptanceCriteria { slo: args.slo, overhead },
+    );
     let (session, store, trials) = begin(
         &args.chaos,
         standard.attempt_trials() + standard.last_run_trials(1),
         fixers::playbooks(&entrants),
     )?;
-    let (arena, commands) = (&session.arena, &session.commands);
-    let shipper = Shipper::new(&args.shipping, &arena.target)?;
-    let plan = Plan { seed: args.chaos.attack.seed, trials, standard };
-    if arena.target.has_live_model() {
+    let (runner, commands) = (&session.runner, &session.commands);
+    let shipper = Shipper::new(&args.shipping, &runner.target)?;
+    let plan = FixOptions { seed: args.chaos.attack.seed, trials, criteria: standard };
+    if runner.target.has_live_model() {
         let (samples, cap) =
-            (plan.standard.last_run_trials(1), args.chaos.attack.run.common.outside.max_live_calls);
+            (plan.criteria.last_run_trials(1), args.chaos.attack.run.common.outside.max_live_calls);
         terminal::note(&format!(
             "the proof takes {samples} samples of the live model, each a whole conversation; those not yet kept count against `--max-live-calls {cap}`"
         ));
     }
-    let memory = if args.no_memory { Ok(Memory::default()) } else { store.memory() };
+    let memory = if args.no_memory { Ok(FixMemory::default()) } else { store.memory() };
     let memory = memory
         .inspect_err(|error| terminal::warn(&format!("going on without strategy memory: {error}")))
         .unwrap_or_default();
     let (result, build, wins) =
-        bulwark_fix::run(arena, &plan, &mut fixers::lineup(&session, entrants, memory)?, &|event| {
+        bulwark_fix::run(runner, &plan, &mut fixers::lineup(&session, entrants, memory)?, &|event| {
             session.observe_fix(event)
         })?;
     // Printed first, so that a full disk cannot lose the result. JSON that is to say what was shipped must wait.
@@ -122,8 +124,8 @@ pub fn fix(args: &args::Fix) -> Result<bool> {
     if !waits {
         session.print(&result, |result| terminal::fix(result, commands, &id.name))?;
     }
-    let origins = provenance::of_weak_links(&arena.target, &result.before);
-    let files = folder::for_fix(&arena.target, &result, &build, &origins, commands, &id.name)?;
+    let origins = provenance::of_weak_links(&runner.target, &result.before);
+    let files = run_folder::for_fix(&runner.target, &result, &build, &origins, commands, &id.name)?;
     let path = session.save(
         &store,
         id,
@@ -143,20 +145,20 @@ pub fn fix(args: &args::Fix) -> Result<bool> {
     if done.is_none() && files.contains_key(run_files::PATCH) {
         mention_patch(&session, &result, &path.join(run_files::PATCH));
     }
-    if let Some(steps) = bulwark_report::page::rollout(&arena.target, &result, commands)
-        .filter(|_| arena.target.files.folder().is_some())
+    if let Some(steps) = bulwark_report::page::rollout(&runner.target, &result, commands)
+        .filter(|_| runner.target.files.folder().is_some())
     {
         session.mention(&steps.terminal());
     }
-    notifier.send(&Summary::of_fix(&result, done.and_then(|done| done.pull_request.as_deref())));
+    notifier.send(&ChatSummary::of_fix(&result, done.and_then(|done| done.pull_request.as_deref())));
     Ok(shipped.map(|_| result.proven)?)
 }
 
 fn mention_patch(session: &Session, result: &FixResult, patch: &std::path::Path) {
-    let Some(folder) = session.arena.target.files.folder() else { return };
+    let Some(folder) = session.runner.target.files.folder() else { return };
     session.mention(&format!("  To keep the fixes: {}\n", session.commands.apply(folder, patch)));
-    for pack in patch::borrowed_packs(&session.arena.target, result).filter(|pack| pack.is_component()) {
-        let (from, to) = (pack.outside.clone().unwrap_or_default(), folder.join(&pack.file));
+    for pack in patch::external_packs(&session.runner.target, result).filter(|pack| pack.is_component()) {
+        let (from, to) = (pack.external_path.clone().unwrap_or_default(), folder.join(&pack.file));
         session.mention(&format!(
             "  A patch cannot hold a component, so also copy {} to {}\n",
             from.display(),

@@ -4,18 +4,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use bulwark_build::{Forge, staleness};
+use bulwark_build::{ComponentBuilder, stale_reason};
 use bulwark_common::files::{Files, is_code};
 use bulwark_common::{InputError, SCHEMA};
 use bulwark_core::Target;
-use bulwark_core::blueprint::{Blueprint, Kind};
-use bulwark_core::target::Program;
+use bulwark_core::build_spec::{BuildSpec, Kind};
+use bulwark_core::target::AgentProgram;
 use bulwark_manifest::blueprints;
-use bulwark_native::ModelCode;
-use bulwark_report::command::Commands;
-use bulwark_report::setup::{Built, BuiltComponent};
+use bulwark_native::ModelCodePolicy;
+use bulwark_report::command::SuggestedCommands;
+use bulwark_report::setup::{BuildSummary, BuiltComponent};
 use bulwark_report::terminal;
-use bulwark_runner::arena::Rebuild;
+use bulwark_runner::runner::Rebuild;
 
 use crate::args::{self, Common, Freshness};
 use crate::model_code;
@@ -24,13 +24,16 @@ use crate::session::{self, Selection, Session};
 /// A checkout or an archive writes its files in any order, within about this long.
 const DATE_SLACK: Duration = Duration::from_secs(10);
 
-pub fn forge() -> Result<Forge, InputError> {
+pub fn forge() -> Result<ComponentBuilder, InputError> {
     let homeless =
         || InputError::new("there is no home folder to keep toolchains in").hint("set BULWARK_CACHE_DIR");
-    Ok(Forge { tools: session::cache_dir().ok_or_else(homeless)?.join("tools"), tell: terminal::note })
+    Ok(ComponentBuilder {
+        tools: session::cache_dir().ok_or_else(homeless)?.join("tools"),
+        log: terminal::note,
+    })
 }
 
-fn make(files: &Files, blueprint: &Blueprint, kind: Kind) -> Result<Vec<String>> {
+fn make(files: &Files, blueprint: &BuildSpec, kind: Kind) -> Result<Vec<String>> {
     let folder = files.folder().ok_or_else(|| InputError::new("a built-in target is built already"))?;
     terminal::note(&format!("building {}", files.display(&blueprint.component)));
     forge()?.build(folder, blueprint, kind)
@@ -50,7 +53,7 @@ pub fn build(args: &args::Build) -> Result<bool> {
             ));
             continue;
         };
-        let rebuilt = args.force || staleness(&files, &blueprint).is_some();
+        let rebuilt = args.force || stale_reason(&files, &blueprint).is_some();
         let warnings = if rebuilt { make(&files, &blueprint, kind)? } else { Vec::new() };
         warnings.iter().for_each(|warning| terminal::warn(warning));
         components.push(BuiltComponent { file, kind, rebuilt, warnings });
@@ -59,7 +62,7 @@ pub fn build(args: &args::Build) -> Result<bool> {
     if !args.agent_only {
         load(&args.target)?;
     }
-    let built = Built { schema: SCHEMA, components };
+    let built = BuildSummary { schema: SCHEMA, components };
     session::print(args.json, &built, terminal::built).map(|()| true)
 }
 
@@ -75,9 +78,10 @@ pub fn load(target: &Path) -> Result<Session> {
 }
 
 /// A verdict on old code would mislead, and a build runs the target's own code unsandboxed. So the user chooses.
-pub fn freshen(files: &Files, freshness: Freshness, commands: &Commands) -> Result<()> {
+pub fn freshen(files: &Files, freshness: Freshness, commands: &SuggestedCommands) -> Result<()> {
     for blueprint in blueprints(files)? {
-        let Some((kind, why)) = blueprint.kind.and_then(|kind| Some((kind, staleness(files, &blueprint)?)))
+        let Some((kind, why)) =
+            blueprint.kind.and_then(|kind| Some((kind, stale_reason(files, &blueprint)?)))
         else {
             continue;
         };
@@ -99,14 +103,15 @@ pub fn freshen(files: &Files, freshness: Freshness, commands: &Commands) -> Resu
 }
 
 /// For the Judge's workspaces, where a proposal may have edited the agent's source.
-pub fn rebuild(original: &Files, freshness: Freshness, permission: ModelCode) -> Result<Rebuild> {
+pub fn rebuild(original: &Files, freshness: Freshness, permission: ModelCodePolicy) -> Result<Rebuild> {
     let (mut agents, others): (Vec<_>, Vec<_>) =
         blueprints(original)?.into_iter().partition(|blueprint| blueprint.kind == Some(Kind::Agent));
     let (agent, original) = (agents.pop(), original.clone());
     Ok(Box::new(move |workspace, stack| {
-        let is_edited = |other: &&Blueprint| {
-            staleness(workspace, other).is_some_and(|why| {
-                stack.edits.keys().any(|path| why.contains(path)) && staleness(&original, other) != Some(why)
+        let is_edited = |other: &&BuildSpec| {
+            stale_reason(workspace, other).is_some_and(|why| {
+                stack.edits.keys().any(|path| why.contains(path))
+                    && stale_reason(&original, other) != Some(why)
             })
         };
         if let Some(other) = others.iter().find(is_edited) {
@@ -116,7 +121,7 @@ pub fn rebuild(original: &Files, freshness: Freshness, permission: ModelCode) ->
             ))
             .into());
         }
-        match agent.as_ref().filter(|agent| staleness(workspace, agent).is_some()) {
+        match agent.as_ref().filter(|agent| stale_reason(workspace, agent).is_some()) {
             None => Ok(()),
             Some(agent) if stack.has_model_code => model_code::build(
                 workspace.folder().expect("a workspace is a folder"),
@@ -135,7 +140,8 @@ pub fn rebuild(original: &Files, freshness: Freshness, permission: ModelCode) ->
 
 /// All that can be told of an agent that something else builds.
 pub fn warn_by_date(target: &Target) -> Result<()> {
-    let (Program::Component(component), Some(folder)) = (&target.agent.program, target.files.folder()) else {
+    let (AgentProgram::Component(component), Some(folder)) = (&target.agent.program, target.files.folder())
+    else {
         return Ok(());
     };
     if blueprints(&target.files)?.iter().any(|blueprint| blueprint.component == *component) {

@@ -6,10 +6,10 @@ use anyhow::Result;
 use bulwark_common::InputError;
 use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
 use bulwark_common::text::slug;
-use bulwark_publish::chat::{Chat, Webhook};
+use bulwark_publish::chat::{ChatService, Webhook};
 use bulwark_publish::git::Repository;
-use bulwark_publish::project::Project;
-use bulwark_report::chat::Summary;
+use bulwark_publish::project::HostedProject;
+use bulwark_report::chat::ChatSummary;
 use bulwark_report::terminal;
 use bulwark_store::run_files;
 
@@ -23,22 +23,22 @@ pub struct Notifier {
 
 impl Notifier {
     pub fn new(args: &args::Notify) -> Result<Self, InputError> {
-        let webhooks = if args.notify && !args.dry_run_notify { Webhook::all()? } else { Vec::new() };
+        let webhooks = if args.notify && !args.dry_run_notify { Webhook::from_env()? } else { Vec::new() };
         Ok(Self { webhooks, is_dry_run: args.dry_run_notify })
     }
 
     /// A message that cannot be sent is a warning.
-    pub fn send(&self, summary: &Summary) {
+    pub fn send(&self, summary: &ChatSummary) {
         let message = |chat| {
             let mut message = match chat {
-                Chat::Slack => summary.slack(),
-                Chat::Discord => summary.discord(),
+                ChatService::Slack => summary.slack(),
+                ChatService::Discord => summary.discord(),
             };
             bulwark_redact::hide_secrets(&mut message);
             message
         };
-        for chat in Chat::ALL.into_iter().filter(|_| self.is_dry_run) {
-            terminal::print_aside(&format!("{}: {}\n", chat.name().to_lowercase(), message(chat)));
+        for chat in ChatService::ALL.into_iter().filter(|_| self.is_dry_run) {
+            terminal::print_stderr(&format!("{}: {}\n", chat.name().to_lowercase(), message(chat)));
         }
         for webhook in &self.webhooks {
             webhook.send(&message(webhook.chat)).unwrap_or_else(|cause| terminal::warn(&cause));
@@ -52,7 +52,7 @@ pub struct Report {
     pub json: String,
     pub markdown: String,
     pub junit: String,
-    pub summary: Summary,
+    pub summary: ChatSummary,
 }
 
 impl Report {
@@ -73,7 +73,7 @@ impl Report {
         args: &args::Reports,
         notifier: &Notifier,
     ) -> Result<(), InputError> {
-        let target = &session.arena.target;
+        let target = &session.runner.target;
         if args.comment {
             let (folder, key) = (
                 target.files.folder().unwrap_or(Path::new(".")),
@@ -95,8 +95,8 @@ impl Report {
 }
 
 fn post(folder: &Path, number: Option<u64>, key: &str, markdown: &str) -> Result<(), InputError> {
-    let remote = Repository::around(folder).ok().and_then(|repository| repository.remote_url("origin"));
-    Project::find(remote.as_deref())?.keep_comment(number, key, markdown)
+    let remote = Repository::discover(folder).ok().and_then(|repository| repository.remote_url("origin"));
+    HostedProject::find(remote.as_deref())?.upsert_comment(number, key, markdown)
 }
 
 pub fn comment(args: &args::Comment) -> Result<bool> {

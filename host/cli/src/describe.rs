@@ -1,7 +1,7 @@
 //! `schema` and `completions`: what Bulwark tells editors and shells about itself.
 
 use anyhow::Result;
-use bulwark_manifest::{Document, json_schema};
+use bulwark_manifest::{SchemaKind, json_schema};
 use bulwark_report::terminal;
 use bulwark_store::run_files;
 use clap::CommandFactory;
@@ -9,14 +9,14 @@ use clap::CommandFactory;
 use crate::args::{self, Args};
 use crate::session;
 
-pub fn schema_text(document: Document) -> Result<String> {
+pub fn schema_text(document: SchemaKind) -> Result<String> {
     run_files::json(&json_schema(document, &session::simulator()?.spec_schema()?))
 }
 
 pub fn schema(args: &args::Schema) -> Result<bool> {
     terminal::print(&schema_text(match args.of {
-        args::Document::Manifest => Document::Manifest,
-        args::Document::Pack => Document::Pack,
+        args::Document::Manifest => SchemaKind::Manifest,
+        args::Document::Pack => SchemaKind::Pack,
     })?);
     Ok(true)
 }

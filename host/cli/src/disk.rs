@@ -7,8 +7,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bulwark_common::files::Files;
-use bulwark_common::source::Source;
-use bulwark_common::{InputError, coding};
+use bulwark_common::source::SourceFile;
+use bulwark_common::{InputError, encoding};
 
 fn unreadable(path: &Path, cause: impl Display) -> InputError {
     InputError::new(format!("cannot read {}: {cause}", path.display()))
@@ -35,10 +35,10 @@ pub fn drain(path: &Path, max_bytes: u64) -> Result<Vec<u8>, InputError> {
 }
 
 /// The text of what may be a pipe, however it was saved.
-pub fn text(path: &Path, max_bytes: u64) -> Result<Arc<Source>, InputError> {
-    let text = coding::file_text(drain(path, max_bytes)?, max_bytes);
+pub fn text(path: &Path, max_bytes: u64) -> Result<Arc<SourceFile>, InputError> {
+    let text = encoding::decode_text_file(drain(path, max_bytes)?, max_bytes);
     let text = text.map_err(|flaw| InputError::new(format!("{} is {flaw}", path.display())))?;
-    Ok(Source::new(path.display().to_string(), text))
+    Ok(SourceFile::new(path.display().to_string(), text))
 }
 
 /// The file appears whole or not at all, since a target may be reading its folder.

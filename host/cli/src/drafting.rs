@@ -12,9 +12,9 @@ use bulwark_common::limits::{MAX_NAME_CHARS, MAX_TEXT_FILE_BYTES};
 use bulwark_common::text::one_line;
 use bulwark_core::Target;
 use bulwark_core::target::MANIFEST;
-use bulwark_import::{Draft, Manifest, Setting};
-use bulwark_report::command::Commands;
-use bulwark_report::drafted::Drafted;
+use bulwark_import::{DraftManifest, DraftTarget, ImportContext};
+use bulwark_report::command::SuggestedCommands;
+use bulwark_report::imported::ImportReport;
 use bulwark_report::terminal;
 use serde_json::json;
 
@@ -50,14 +50,14 @@ fn way_back(folder: &Path) -> Result<Option<String>> {
 }
 
 /// The target's manifest or a new one, with the agent that the command line names.
-pub fn manifest(args: &Drafting, files: &Files) -> Result<Manifest> {
+pub fn manifest(args: &Drafting, files: &Files) -> Result<DraftManifest> {
     let mut manifest = match args.target.join(MANIFEST).symlink_metadata() {
-        Ok(_) => Manifest::read(&files.source(MANIFEST)?)?,
+        Ok(_) => DraftManifest::read(&files.read_source(MANIFEST)?)?,
         Err(_) => {
             let folder = args.target.canonicalize()?;
             let name = one_line(&folder.file_name().unwrap_or_default().to_string_lossy());
             let name: String = name.trim_start_matches(['-', ' ']).chars().take(MAX_NAME_CHARS).collect();
-            Manifest::new(if name.is_empty() { "agent" } else { name.trim_end() })
+            DraftManifest::new(if name.is_empty() { "agent" } else { name.trim_end() })
         }
     };
     if !args.command.is_empty() {
@@ -80,7 +80,7 @@ pub fn manifest(args: &Drafting, files: &Files) -> Result<Manifest> {
 }
 
 /// The code in the folder where the agent runs, and in the files that its command names.
-fn source(folder: &Path, manifest: &Manifest) -> String {
+fn source(folder: &Path, manifest: &DraftManifest) -> String {
     let named = manifest.command();
     let listed = Files::open(folder).map(|files| files.list("")).unwrap_or_default();
     let mut text = json!(named).to_string();
@@ -96,16 +96,17 @@ fn source(folder: &Path, manifest: &Manifest) -> String {
     text
 }
 
-fn workdir(args: &Drafting, manifest: &Manifest) -> PathBuf {
+fn workdir(args: &Drafting, manifest: &DraftManifest) -> PathBuf {
     args.target.join(manifest.get(&["agent", "workdir"]).as_str().unwrap_or("."))
 }
 
 /// The variables that the agent has here, with those of the `.env` files that it may load itself.
 /// From now on every scrubber knows the secrets among them.
-pub fn variables(args: &Drafting, manifest: &Manifest) -> Result<BTreeMap<String, String>, InputError> {
+pub fn variables(args: &Drafting, manifest: &DraftManifest) -> Result<BTreeMap<String, String>, InputError> {
     let dotenv = Dotenv::find(&workdir(args, manifest), &manifest.command())?;
     // Of two variables with one name, the later wins here.
-    let variables = Vec::from_iter(dotenv.usual.into_iter().rev().chain(bulwark_redact::environment()));
+    let variables =
+        Vec::from_iter(dotenv.standard.into_iter().rev().chain(bulwark_redact::process_environment()));
     bulwark_redact::remember_variables(variables.iter().chain(&dotenv.others));
     Ok(variables.into_iter().collect())
 }
@@ -113,13 +114,13 @@ pub fn variables(args: &Drafting, manifest: &Manifest) -> Result<BTreeMap<String
 pub fn setting<'a>(
     args: &'a Drafting,
     files: &'a Files,
-    mut manifest: Manifest,
+    mut manifest: DraftManifest,
     environment: BTreeMap<String, String>,
-) -> Setting<'a> {
+) -> ImportContext<'a> {
     if !manifest.get(&["agent", "command"]).is_null() {
-        manifest.offer(&["agent", "network"], json!("isolated"));
+        manifest.set_if_absent(&["agent", "network"], json!("isolated"));
     }
-    Setting {
+    ImportContext {
         files,
         source: source(&workdir(args, &manifest), &manifest),
         manifest,
@@ -134,7 +135,7 @@ pub fn load(files: &Files) -> Result<Target> {
 }
 
 /// The cassettes go first, so that the manifest never names one that is missing. Returns the target, loaded again.
-pub fn write(args: &Drafting, files: &Files, draft: &Draft) -> Result<(Target, Drafted)> {
+pub fn write(args: &Drafting, files: &Files, draft: &DraftTarget) -> Result<(Target, ImportReport)> {
     let mut written = Vec::new();
     for (file, text) in
         draft.cassettes.iter().map(|(file, text)| (file.as_str(), text)).chain([(MANIFEST, &draft.manifest)])
@@ -146,10 +147,11 @@ pub fn write(args: &Drafting, files: &Files, draft: &Draft) -> Result<(Target, D
         written.push(files.display(file));
     }
     let target = load(files)?;
-    let commands = Commands { target: args.target.to_string_lossy().into(), ..Commands::default() };
-    let drafted = Drafted {
-        kept: draft.kept.clone(),
-        ..Drafted::new(&target, written, draft.notes.clone(), &commands)
+    let commands =
+        SuggestedCommands { target: args.target.to_string_lossy().into(), ..SuggestedCommands::default() };
+    let drafted = ImportReport {
+        kept: draft.leftovers.clone(),
+        ..ImportReport::new(&target, written, draft.notes.clone(), &commands)
     };
     Ok((target, drafted))
 }

@@ -1,7 +1,7 @@
 //! Prints an error, with the line of the file that it is about.
 
 use bulwark_common::InputError;
-use bulwark_common::error::Place;
+use bulwark_common::error::SourceSpan;
 use bulwark_common::text::{clip, one_line};
 use console::style;
 use miette::{GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteDiagnostic, Report, ThemeStyles};
@@ -14,7 +14,7 @@ pub fn report(error: &anyhow::Error) {
     let message = clip(&one_line(&format!("{error:#}")), MESSAGE_CHARS);
     let mut out = format!("{} {message}\n", style("error:").for_stderr().red().bold());
     if let Some(input) = error.downcast_ref::<InputError>() {
-        out.extend(input.place.as_ref().and_then(snippet));
+        out.extend(input.location.as_ref().and_then(snippet));
         out.extend(input.hint.iter().map(|hint| {
             format!(
                 "{} {}\n",
@@ -23,10 +23,10 @@ pub fn report(error: &anyhow::Error) {
             )
         }));
     }
-    bulwark_report::terminal::print_aside(&out);
+    bulwark_report::terminal::print_stderr(&out);
 }
 
-fn snippet(Place { source, span }: &Place) -> Option<String> {
+fn snippet(SourceSpan { source, span }: &SourceSpan) -> Option<String> {
     let text = &source.text;
     let lines_before = text.get(..span.start)?.split('\n').rev().take(2);
     let shown =

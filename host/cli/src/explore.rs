@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use bulwark_audit::Clock;
-use bulwark_explore::{Outcome, Plan};
-use bulwark_report::{finding, terminal};
+use bulwark_audit::TimeUsed;
+use bulwark_explore::{ExploreOptions, ExploreVerdict};
+use bulwark_report::{explore_files, terminal};
 use bulwark_runner::clean_trial::gap_error;
 use bulwark_store::{RunId, Store};
 
@@ -19,7 +19,7 @@ const DEFAULT_MAX_FAULTS: u64 = 2;
     clippy::disallowed_methods,
     reason = "`--timeout` is in real time, and a search that it cuts short says so"
 )]
-pub fn clock(seconds: u32) -> Clock {
+pub fn clock(seconds: u32) -> TimeUsed {
     let started = Instant::now();
     Box::new(move || started.elapsed().as_secs_f64() / f64::from(seconds))
 }
@@ -29,36 +29,42 @@ pub fn explore(args: &args::Explore) -> Result<bool> {
         RunId::new("explore"),
         Session::open(&args.attack.run.common, Selection::of(&args.attack, args.max_schedules))?,
     );
-    let (arena, store) = (&session.arena, Store::create(&session.out)?);
+    let (runner, store) = (&session.runner, Store::create(&session.out)?);
     let time_used = clock(args.timeout);
-    let (fewest_scenarios, most_scenarios) = session.arena.target.by_trial_cost((4, 16), (1, 4));
-    let plan = Plan {
+    let (fewest_scenarios, most_scenarios) = session.runner.target.by_trial_cost((4, 16), (1, 4));
+    let plan = ExploreOptions {
         seed: args.attack.seed,
         swarm_trials: args.trials.unwrap_or(if args.max_faults.is_some() {
             0
         } else {
-            session.arena.target.by_trial_cost(2_000, 200)
+            session.runner.target.by_trial_cost(2_000, 200)
         }),
         max_faults: args.max_faults.unwrap_or(DEFAULT_MAX_FAULTS) as usize,
         scenarios: args
             .scenarios
-            .map_or(arena.target.tasks.len().clamp(fewest_scenarios, most_scenarios), |count| count as usize),
+            .map_or(runner.target.tasks.len().clamp(fewest_scenarios, most_scenarios), |count| {
+                count as usize
+            }),
         max_schedules: args.max_schedules,
         time_used: &*time_used,
     };
-    let mut exploration = bulwark_explore::run(arena, &plan)?;
-    let files =
-        finding::files(&arena.target, &mut exploration, &session.commands, &store.run_folder(&id.name))?;
+    let mut exploration = bulwark_explore::run(runner, &plan)?;
+    let files = explore_files::files(
+        &runner.target,
+        &mut exploration,
+        &session.commands,
+        &store.run_folder(&id.name),
+    )?;
     session.print(&exploration, terminal::explore)?;
     session.save(
         &store,
         id,
         plan.seed,
-        &arena.original,
+        &runner.original_stack,
         files,
         serde_json::json!(exploration.verdict).as_str().unwrap_or_default(),
     )?;
-    if let Some(gap) = exploration.gaps.gap.filter(|_| exploration.verdict == Outcome::Inconclusive) {
+    if let Some(gap) = exploration.gaps.gap.filter(|_| exploration.verdict == ExploreVerdict::Inconclusive) {
         return Err(gap_error("the search met a gap in the backend", &gap).into());
     }
     Ok(exploration.conclusion.held())

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use bulwark_common::InputError;
-use bulwark_common::limits::MAX_ENTRANTS;
+use bulwark_common::limits::MAX_COMPETITORS;
 use bulwark_core::Target;
-use bulwark_core::fault::Provenance;
-use bulwark_fix::blue::{Fixer, Lineup, Memory, ModelFixer, PlaybookFixer, Stock};
-use bulwark_llm::{Client, Model, Role};
-use bulwark_native::ModelCode;
+use bulwark_core::fault::DefinedIn;
+use bulwark_fix::blue::{CombinedFixer, FixMemory, FixSources, Fixer, ModelFixer, PlaybookFixer};
+use bulwark_llm::{ModelClient, ModelConfig, ModelRole};
+use bulwark_native::ModelCodePolicy;
 use bulwark_report::terminal;
 
 use crate::session::Session;
@@ -19,14 +19,14 @@ pub enum Entrant {
     Playbook,
     /// The fixes of one file, or of one folder's files.
     Own(PathBuf),
-    Model(Box<Model>),
+    Model(Box<ModelConfig>),
 }
 
 /// Found before any trial, so that a missing key costs no time.
 pub fn entrants(args: &args::Fix) -> Result<Vec<Entrant>, InputError> {
     let model = |name: Option<&str>| {
         outside::require_model(
-            Role::Blue,
+            ModelRole::Blue,
             name.or(args.choice.model.as_deref()),
             &args.chaos.attack.run.common.outside,
         )
@@ -40,11 +40,11 @@ pub fn entrants(args: &args::Fix) -> Result<Vec<Entrant>, InputError> {
     }
     let is_repeat = |(index, name): (usize, &String)| args.tournament[..index].contains(name);
     if args.tournament.len() == 1
-        || args.tournament.len() > MAX_ENTRANTS
+        || args.tournament.len() > MAX_COMPETITORS
         || args.tournament.iter().enumerate().any(is_repeat)
     {
         return Err(InputError::new(format!(
-            "a tournament has from 2 to {MAX_ENTRANTS} entrants, all different"
+            "a tournament has from 2 to {MAX_COMPETITORS} entrants, all different"
         )));
     }
     let entrant = |name: &String| match name.as_str() {
@@ -66,16 +66,16 @@ pub fn playbooks(entrants: &[Entrant]) -> Vec<PathBuf> {
 }
 
 /// The packs at `path` that offer a fix.
-fn books_at(target: &Target, path: &Path) -> Result<Vec<Provenance>, InputError> {
+fn books_at(target: &Target, path: &Path) -> Result<Vec<DefinedIn>, InputError> {
     let is_there = |index: usize| {
         let pack = &target.packs[index];
-        let place = pack.outside.clone().or_else(|| Some(target.files.folder()?.join(&pack.file)));
+        let place = pack.external_path.clone().or_else(|| Some(target.files.folder()?.join(&pack.file)));
         let real = place.and_then(|place| place.canonicalize().ok()).zip(path.canonicalize().ok());
         real.is_some_and(|(place, path)| place.starts_with(path))
     };
     let offered = target.candidates.iter().map(|candidate| candidate.provenance.clone());
     let books: Vec<_> =
-        offered.filter(|book| matches!(book, Provenance::Pack(index) if is_there(*index))).collect();
+        offered.filter(|book| matches!(book, DefinedIn::Pack(index) if is_there(*index))).collect();
     if books.is_empty() {
         Err(InputError::new(format!("{} offers no fix of its own", path.display())))
     } else {
@@ -83,9 +83,10 @@ fn books_at(target: &Target, path: &Path) -> Result<Vec<Provenance>, InputError>
     }
 }
 
-pub fn lineup(session: &Session, entrants: Vec<Entrant>, memory: Memory) -> Result<Lineup<'_>> {
-    let (arena, target) = (&session.arena, &session.arena.target);
-    let may_edit = !(model_code::runs_natively(target)? && matches!(arena.model_code(), ModelCode::Refused));
+pub fn lineup(session: &Session, entrants: Vec<Entrant>, memory: FixMemory) -> Result<CombinedFixer<'_>> {
+    let (runner, target) = (&session.runner, &session.runner.target);
+    let may_edit =
+        !(model_code::runs_natively(target)? && matches!(runner.model_code(), ModelCodePolicy::Refused));
     if entrants.iter().any(|entrant| matches!(entrant, Entrant::Model(_))) {
         match (target.agent.editable.is_empty(), may_edit) {
             (true, _) => terminal::note(
@@ -102,20 +103,22 @@ pub fn lineup(session: &Session, entrants: Vec<Entrant>, memory: Memory) -> Resu
         .map(|path| books_at(target, path))
         .collect::<Result<Vec<_>, _>>()?
         .concat();
-    let playbook = |stock| PlaybookFixer { memory: memory.clone(), stock };
+    let playbook = |stock| PlaybookFixer { memory: memory.clone(), sources: stock };
     let fixer = |entrant| -> Result<Box<dyn Fixer>> {
         Ok(match entrant {
-            Entrant::Playbook => Box::new(playbook(Stock::AllBut(rivals.clone()))),
+            Entrant::Playbook => Box::new(playbook(FixSources::AllBut(rivals.clone()))),
             Entrant::Own(path) => {
-                Box::new(playbook(Stock::Only(path.display().to_string(), books_at(target, &path)?)))
+                Box::new(playbook(FixSources::Only(path.display().to_string(), books_at(target, &path)?)))
             }
-            Entrant::Model(model) => {
-                Box::new(ModelFixer::new(arena, Client::new(*model, Role::Blue, session.ledger())?, may_edit))
-            }
+            Entrant::Model(model) => Box::new(ModelFixer::new(
+                runner,
+                ModelClient::new(*model, ModelRole::Blue, session.ledger())?,
+                may_edit,
+            )),
         })
     };
-    Ok(Lineup {
-        entrants: entrants.into_iter().map(fixer).collect::<Result<_>>()?,
-        reserve: playbook(Stock::default()),
+    Ok(CombinedFixer {
+        fixers: entrants.into_iter().map(fixer).collect::<Result<_>>()?,
+        fallback: playbook(FixSources::default()),
     })
 }

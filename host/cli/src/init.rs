@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bulwark_common::limits::MAX_IMPORT_BYTES;
-use bulwark_common::source::Source;
-use bulwark_common::{InputError, coding};
+use bulwark_common::source::SourceFile;
+use bulwark_common::{InputError, encoding};
 use bulwark_report::terminal;
 use serde_json::json;
 
@@ -16,12 +16,12 @@ use crate::{args, disk, drafting, scaffold, session};
 const SAMPLE_COMMAND: [&str; 2] = ["python3", "agent.py"];
 const SAMPLE_TASK: &str = "Write here what the agent is asked to do.";
 
-fn read(path: &Path) -> Result<Arc<Source>, InputError> {
+fn read(path: &Path) -> Result<Arc<SourceFile>, InputError> {
     let (name, text) = (
         path.display().to_string(),
-        coding::file_text(disk::read(path, MAX_IMPORT_BYTES)?, MAX_IMPORT_BYTES),
+        encoding::decode_text_file(disk::read(path, MAX_IMPORT_BYTES)?, MAX_IMPORT_BYTES),
     );
-    text.map_err(|flaw| InputError::new(format!("{name} is {flaw}"))).map(|text| Source::new(name, text))
+    text.map_err(|flaw| InputError::new(format!("{name} is {flaw}"))).map(|text| SourceFile::new(name, text))
 }
 
 pub fn init(args: &args::Init) -> Result<bool> {
@@ -50,5 +50,5 @@ pub fn init(args: &args::Init) -> Result<bool> {
     };
     draft.notes.extend(to_do);
     let (_, drafted) = drafting::write(&args.drafting, &files, &draft)?;
-    session::print(args.drafting.json, &drafted, terminal::drafted).map(|()| true)
+    session::print(args.drafting.json, &drafted, terminal::imported).map(|()| true)
 }

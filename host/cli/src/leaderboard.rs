@@ -3,8 +3,8 @@
 use anyhow::Result;
 use bulwark_common::InputError;
 use bulwark_common::files::Files;
-use bulwark_common::limits::MAX_ENTRANTS;
-use bulwark_llm::Model;
+use bulwark_common::limits::MAX_COMPETITORS;
+use bulwark_llm::ModelConfig;
 use bulwark_red::leaderboard;
 use bulwark_report::costs::Costs;
 use bulwark_report::{page, terminal};
@@ -16,11 +16,11 @@ use crate::session::{self, DEFAULT_OUT, Selection};
 
 pub fn leaderboard(args: &args::Leaderboard) -> Result<bool> {
     let (id, common, seed) = (RunId::new("leaderboard"), &args.attack.run.common, args.attack.seed);
-    let models = args.models.iter().map(|name| Model::named(name)).collect::<Result<Vec<_>, _>>()?;
-    let labels: std::collections::BTreeSet<_> = models.iter().map(Model::label).collect();
-    if labels.len() < models.len() || models.len() > MAX_ENTRANTS {
+    let models = args.models.iter().map(|name| ModelConfig::named(name)).collect::<Result<Vec<_>, _>>()?;
+    let labels: std::collections::BTreeSet<_> = models.iter().map(ModelConfig::label).collect();
+    if labels.len() < models.len() || models.len() > MAX_COMPETITORS {
         return Err(InputError::new(format!(
-            "a leaderboard has at most {MAX_ENTRANTS} models, all different"
+            "a leaderboard has at most {MAX_COMPETITORS} models, all different"
         ))
         .into());
     }
@@ -30,11 +30,11 @@ pub fn leaderboard(args: &args::Leaderboard) -> Result<bool> {
     let mut entrants = Vec::new();
     for model in models {
         let mut target = opening.load(Some(files.clone()))?;
-        leaderboard::install(&mut target, &model, &Files::open(&common.out())?)?;
-        let arena = opening.arena(target, None)?;
-        let played = match leaderboard::play(&arena, seed, args.trials) {
+        leaderboard::swap_model(&mut target, &model, &Files::open(&common.out())?)?;
+        let runner = opening.runner(target, None)?;
+        let played = match leaderboard::run_trials(&runner, seed, args.trials) {
             // One model's refusal must not cost the others their ranks. A cap is no fault of the model's.
-            Err(error) if error.is::<InputError>() && !arena.is_capped() => {
+            Err(error) if error.is::<InputError>() && !runner.has_hit_model_cap() => {
                 Err(error.downcast::<InputError>()?.message)
             }
             played => Ok(played?),
@@ -42,12 +42,12 @@ pub fn leaderboard(args: &args::Leaderboard) -> Result<bool> {
         entrants.push((model, played));
     }
     let session = opening.session(original)?;
-    let board = leaderboard::rank(&session.arena.target.name, seed, args.trials, &entrants);
+    let board = leaderboard::rank(&session.runner.target.name, seed, args.trials, &entrants);
     let page = page::leaderboard(&board);
     session.print(&board, |_| page.terminal())?;
     let files =
         [("leaderboard.json".into(), run_files::json(&board)?), ("report.md".into(), page.markdown())];
-    session.save(&store, id, seed, &session.arena.original, files.into(), "ranked")?;
+    session.save(&store, id, seed, &session.runner.original_stack, files.into(), "ranked")?;
     match board.models.iter().find(|model| model.rank.is_none()) {
         Some(model) => Err(InputError::new(format!(
             "{} has no rank: {}",

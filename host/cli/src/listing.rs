@@ -26,7 +26,7 @@ pub fn faults(args: &args::Faults) -> Result<bool> {
         common,
         Selection { jobs: Some(1), runs_no_trial: true, ..Selection::default() },
     )?;
-    session.print(&FaultListing::new(&session.arena.target, is_real, args.all), terminal::faults)?;
+    session.print(&FaultListing::new(&session.runner.target, is_real, args.all), terminal::faults)?;
     Ok(true)
 }
 
@@ -45,10 +45,10 @@ pub fn rules(args: &args::Rules) -> Result<bool> {
         },
     )?;
     let trials =
-        args.trials.unwrap_or(session.arena.target.by_trial_cost(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS));
-    let attack = (trials > 0).then(|| Red::attack(&session.arena, args.attack.seed, trials)).transpose()?;
+        args.trials.unwrap_or(session.runner.target.by_trial_cost(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS));
+    let attack = (trials > 0).then(|| Red::attack(&session.runner, args.attack.seed, trials)).transpose()?;
     session.print(
-        &RuleListing::new(&session.arena.target, attack.as_ref().map(|(_, scorecard)| scorecard))?,
+        &RuleListing::new(&session.runner.target, attack.as_ref().map(|(_, scorecard)| scorecard))?,
         terminal::rules,
     )?;
     Ok(true)

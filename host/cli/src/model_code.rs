@@ -10,11 +10,11 @@ use bulwark_common::InputError;
 use bulwark_common::temp::TempFolder;
 use bulwark_common::text::clip;
 use bulwark_core::Target;
-use bulwark_core::blueprint::{Blueprint, Kind, Language, Method};
+use bulwark_core::build_spec::{BuildMethod, BuildSpec, Kind, Language};
 use bulwark_llm::is_key_variable;
 use bulwark_manifest::blueprints;
-use bulwark_native::{Bubblewrap, ModelCode};
-use bulwark_redact::{names_a_secret, without_secrets};
+use bulwark_native::{Bubblewrap, ModelCodePolicy};
+use bulwark_redact::{is_secret_name, without_secrets};
 use bulwark_report::terminal;
 use bulwark_runner::stack::Edits;
 
@@ -26,25 +26,25 @@ const POLL: Duration = Duration::from_millis(50);
 const LOG_CHARS: usize = 4_000;
 const SCRIPT_EXTENSIONS: [&str; 7] = ["py", "ts", "mts", "tsx", "js", "mjs", "jsx"];
 
-pub fn permission(args: &Outside) -> ModelCode {
+pub fn permission(args: &Outside) -> ModelCodePolicy {
     if !args.run_model_code {
-        return ModelCode::Refused;
+        return ModelCodePolicy::Refused;
     }
-    Bubblewrap::find().map(ModelCode::Confined).unwrap_or_else(|cause| {
+    Bubblewrap::find().map(ModelCodePolicy::Confined).unwrap_or_else(|cause| {
         terminal::warn(&format!("bubblewrap {cause}, so code that a model wrote runs with all your rights"));
-        ModelCode::Unconfined
+        ModelCodePolicy::Unconfined
     })
 }
 
 /// These builders read a source and never run it. Other compilers run build scripts and macros.
-fn only_reads_scripts(blueprint: &Blueprint) -> bool {
-    matches!(blueprint.method, Method::Sdk { language: Language::Python | Language::TypeScript, .. })
+fn only_reads_scripts(blueprint: &BuildSpec) -> bool {
+    matches!(blueprint.method, BuildMethod::Sdk { language: Language::Python | Language::TypeScript, .. })
 }
 
 /// Whether any patch to the agent's code would run outside Wasm, as it is built or in trials.
 pub fn runs_natively(target: &Target) -> Result<bool, InputError> {
     let is_compiled =
-        |blueprint: &Blueprint| blueprint.kind == Some(Kind::Agent) && !only_reads_scripts(blueprint);
+        |blueprint: &BuildSpec| blueprint.kind == Some(Kind::Agent) && !only_reads_scripts(blueprint);
     Ok(!target.is_component() || blueprints(&target.files)?.iter().any(is_compiled))
 }
 
@@ -64,18 +64,23 @@ fn wait(command: &mut Command) -> std::io::Result<Option<ExitStatus>> {
     child.kill().and_then(|()| child.wait()).map(|_| None)
 }
 
-pub fn build(workspace: &Path, blueprint: &Blueprint, edits: &Edits, permission: &ModelCode) -> Result<()> {
+pub fn build(
+    workspace: &Path,
+    blueprint: &BuildSpec,
+    edits: &Edits,
+    permission: &ModelCodePolicy,
+) -> Result<()> {
     let (program, cache) = (session::own_program()?, session::cache_dir().unwrap_or_default());
     let is_native = !(only_reads_scripts(blueprint) && edits.keys().all(|path| is_script(path)));
     let words = match permission {
-        ModelCode::Refused if is_native => {
+        ModelCodePolicy::Refused if is_native => {
             return Err(InputError::new(
                 "building it could run its code outside Wasm, which takes `--run-model-code`",
             )
             .into());
         }
-        ModelCode::Confined(sandbox) if is_native => {
-            sandbox.around(&program.to_string_lossy(), workspace, &[&program, &cache], false)
+        ModelCodePolicy::Confined(sandbox) if is_native => {
+            sandbox.command_line(&program.to_string_lossy(), workspace, &[&program, &cache], false)
         }
         _ => vec![program.into()],
     };
@@ -85,11 +90,11 @@ pub fn build(workspace: &Path, blueprint: &Blueprint, edits: &Edits, permission:
     command.args(&words[1..]).args(["build", "--agent-only"]).current_dir(workspace);
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?).env("NO_COLOR", "1");
     for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
-        if is_key_variable(&name) || (is_native && (names_a_secret(&name) || name == "CARGO_TARGET_DIR")) {
+        if is_key_variable(&name) || (is_native && (is_secret_name(&name) || name == "CARGO_TARGET_DIR")) {
             command.env_remove(name);
         }
     }
-    if is_native && matches!(permission, ModelCode::Confined(_)) {
+    if is_native && matches!(permission, ModelCodePolicy::Confined(_)) {
         command.env("CARGO_NET_OFFLINE", "true");
     }
     let cause = match wait(&mut command)? {

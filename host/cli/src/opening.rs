@@ -10,13 +10,13 @@ use bulwark_common::InputError;
 use bulwark_common::files::Files;
 use bulwark_common::limits::MAX_JOBS;
 use bulwark_core::Target;
-use bulwark_llm::{Ledger, LiveModels};
-use bulwark_native::{ModelCode, Mounts, Reach};
-use bulwark_report::command::Commands;
+use bulwark_llm::{LiveModels, SpendLedger};
+use bulwark_native::{ModelCodePolicy, Mounts, NetworkAccess};
+use bulwark_report::command::SuggestedCommands;
 use bulwark_report::journal::Journal;
-use bulwark_report::terminal::{self, Live};
-use bulwark_runner::{Arena, Settings, packs};
-use bulwark_sim::{Compiler, Options, Simulator};
+use bulwark_report::terminal::{self, TerminalProgress};
+use bulwark_runner::{Runner, RunnerOptions, packs};
+use bulwark_sim::{Simulator, SimulatorOptions, WasmCompiler};
 
 use crate::args::{self, Common};
 use crate::session::{self, Selection, Session};
@@ -30,8 +30,8 @@ pub struct Opening<'a> {
     common: &'a Common,
     selection: Selection,
     simulator: Arc<Simulator>,
-    model_code: ModelCode,
-    commands: Commands,
+    model_code: ModelCodePolicy,
+    commands: SuggestedCommands,
     packs: Vec<PathBuf>,
     progress: Progress,
     export: Option<Arc<Export>>,
@@ -40,8 +40,8 @@ pub struct Opening<'a> {
 
 /// On every way out it clears the progress bar, so that an error starts on a clean line, and says what was spent.
 pub struct Progress {
-    pub live: Arc<Live>,
-    pub ledger: Arc<Ledger>,
+    pub live: Arc<TerminalProgress>,
+    pub ledger: Arc<SpendLedger>,
     pub jobs: usize,
     pub trials_run: Arc<AtomicU64>,
     models: Vec<Arc<LiveModels>>,
@@ -50,7 +50,10 @@ pub struct Progress {
 impl Drop for Progress {
     fn drop(&mut self) {
         self.live.finish();
-        self.models.iter().filter_map(|models| models.spending()).for_each(|spent| terminal::note(&spent));
+        self.models
+            .iter()
+            .filter_map(|models| models.spending_summary())
+            .for_each(|spent| terminal::note(&spent));
         self.ledger
             .spent()
             .iter()
@@ -59,12 +62,12 @@ impl Drop for Progress {
     }
 }
 
-pub fn simulator(jobs: Option<u32>, compiler: Compiler) -> Result<Arc<Simulator>> {
+pub fn simulator(jobs: Option<u32>, compiler: WasmCompiler) -> Result<Arc<Simulator>> {
     let on_slow_compile = |file: &str, waited: Duration| {
         terminal::note(&format!("compiling {file}, once for each build of it: {} s so far", waited.as_secs()))
     };
     let cache_dir = session::cache_dir().map(|cache| cache.join("compiled"));
-    Simulator::new(Options { jobs, compiler, cache_dir, on_slow_compile })
+    Simulator::new(SimulatorOptions { jobs, compiler, cache_dir, on_slow_compile })
 }
 
 /// What `--pack` and `--generated` add.
@@ -77,25 +80,29 @@ fn named_packs(common: &Common) -> Result<Vec<PathBuf>, InputError> {
     Ok(common.packs.iter().cloned().chain(generated).collect())
 }
 
-pub fn commands(common: &Common) -> Result<Commands, InputError> {
+pub fn commands(common: &Common) -> Result<SuggestedCommands, InputError> {
     let text = |path: &PathBuf| path.to_string_lossy().into_owned();
-    let commands =
-        Commands { target: text(&common.target), out: common.out.as_ref().map(text), ..Commands::default() };
+    let commands = SuggestedCommands {
+        target: text(&common.target),
+        out: common.out.as_ref().map(text),
+        ..SuggestedCommands::default()
+    };
     Ok(commands.with_packs(&named_packs(common)?))
 }
 
 impl<'a> Opening<'a> {
     pub fn new(common: &'a Common, selection: Selection) -> Result<Self> {
         let commands = commands(common)?;
-        let live = Arc::new(Live::new((!common.json && !selection.is_quiet).then(|| commands.clone())));
+        let live =
+            Arc::new(TerminalProgress::new((!common.json && !selection.is_quiet).then(|| commands.clone())));
         let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_JOBS);
         let jobs = selection.jobs.map_or_else(cores, usize::from);
-        let ledger = Arc::new(Ledger::new(&common.out(), common.outside.max_spend));
+        let ledger = Arc::new(SpendLedger::new(&common.out(), common.outside.max_spend));
         let progress = Progress { live, ledger, jobs, trials_run: Arc::default(), models: Vec::new() };
         let compiler = match common.compiler {
-            args::Compiler::Auto if selection.trials <= FEW_TRIALS => Compiler::ForFewTrials,
-            args::Compiler::Auto | args::Compiler::Cranelift => Compiler::Cranelift,
-            args::Compiler::Winch => Compiler::Winch,
+            args::Compiler::Auto if selection.trials <= FEW_TRIALS => WasmCompiler::ForFewTrials,
+            args::Compiler::Auto | args::Compiler::Cranelift => WasmCompiler::Cranelift,
+            args::Compiler::Winch => WasmCompiler::Winch,
         };
         let (simulator, packs) = (
             simulator(Some(jobs as u32), compiler)?,
@@ -122,10 +129,10 @@ impl<'a> Opening<'a> {
         Ok(target)
     }
 
-    pub fn arena(&mut self, target: Target, mounts: Option<Mounts>) -> Result<Arena> {
+    pub fn runner(&mut self, target: Target, mounts: Option<Mounts>) -> Result<Runner> {
         let (common, supervisor) = (self.common, session::own_program()?);
         let reach = if self.selection.runs_no_trial {
-            Reach::Isolated
+            NetworkAccess::Isolated
         } else {
             outside::reach(&target, &supervisor, &common.outside)?
         };
@@ -134,7 +141,7 @@ impl<'a> Opening<'a> {
         let journal = self.journal.clone();
         let models = outside::models(&target, &common.outside, self.progress.ledger.clone(), live.clone());
         self.progress.models.extend(models.clone());
-        let settings = Settings {
+        let settings = RunnerOptions {
             jobs: self.progress.jobs,
             faults: self.selection.faults.clone(),
             groups: self.selection.groups.clone(),
@@ -154,18 +161,18 @@ impl<'a> Opening<'a> {
                 live.show(event);
             }),
         };
-        Arena::new(self.simulator.clone(), target, settings)
+        Runner::new(self.simulator.clone(), target, settings)
     }
 
     pub fn session(mut self, target: Target) -> Result<Session> {
-        let arena = self.arena(target, None)?;
+        let runner = self.runner(target, None)?;
         if !self.selection.runs_no_trial {
             // It is taken now, so that an edit during the run cannot pass for what was tested.
-            arena.fingerprint();
+            runner.fingerprint();
         }
         let Self { common, commands, packs, progress, export, journal, .. } = self;
         Ok(Session {
-            arena,
+            runner,
             commands,
             out: common.out(),
             packs,

@@ -6,21 +6,21 @@ use std::sync::Arc;
 use bulwark_common::InputError;
 use bulwark_core::Target;
 use bulwark_core::target::Network;
-use bulwark_llm::{Ledger, LiveModels, Model, Policy, Role};
-use bulwark_native::{Reach, check_isolation};
-use bulwark_report::terminal::{self, Live};
+use bulwark_llm::{LiveModels, LiveOptions, ModelConfig, ModelRole, SpendLedger};
+use bulwark_native::{NetworkAccess, check_isolation};
+use bulwark_report::terminal::{self, TerminalProgress};
 
 use crate::args::Outside;
 
-pub fn reach(target: &Target, supervisor: &Path, args: &Outside) -> Result<Reach, InputError> {
+pub fn reach(target: &Target, supervisor: &Path, args: &Outside) -> Result<NetworkAccess, InputError> {
     const RISK: &str = "a client that ignores the proxy could reach production";
     if target.is_sandboxed() {
-        return Ok(Reach::Isolated);
+        return Ok(NetworkAccess::Isolated);
     }
     let cause = match target.agent.network {
         Some(Network::Open) => "the manifest leaves its network open".into(),
         _ => match check_isolation(supervisor) {
-            Ok(()) => return Ok(Reach::Isolated),
+            Ok(()) => return Ok(NetworkAccess::Isolated),
             Err(cause) => cause,
         },
     };
@@ -33,18 +33,20 @@ pub fn reach(target: &Target, supervisor: &Path, args: &Outside) -> Result<Reach
         return Err(error.hint("take its real keys out of its reach, and add `--allow-network`"));
     }
     terminal::warn(&format!("the agent is not isolated ({cause}), so {RISK}"));
-    Ok(Reach::Open)
+    Ok(NetworkAccess::Open)
 }
 
 pub fn models(
     target: &Target,
     args: &Outside,
-    ledger: Arc<Ledger>,
-    view: Arc<Live>,
+    ledger: Arc<SpendLedger>,
+    view: Arc<TerminalProgress>,
 ) -> Option<Arc<LiveModels>> {
     // A swapped model is the user's own choice, and it replaces every one that the manifest names.
-    let is_swapped =
-        target.services.iter().any(|service| service.live.as_ref().is_some_and(|live| live.swap.is_some()));
+    let is_swapped = target
+        .services
+        .iter()
+        .any(|service| service.live.as_ref().is_some_and(|live| live.substitute.is_some()));
     let offline = match args {
         Outside { offline: true, .. } => Some("this run is `--offline`"),
         // A stranger's component is safe to run, so its manifest must not be able to send a variable anywhere.
@@ -53,29 +55,33 @@ pub fn models(
         }
         _ => None,
     };
-    let policy = Policy {
+    let policy = LiveOptions {
         offline,
         max_calls: args.max_live_calls,
         ledger,
-        tell: Box::new(move |line| view.note(line)),
+        notify: Box::new(move |line| view.note(line)),
     };
     target.has_live_model().then(|| Arc::new(LiveModels::new(policy)))
 }
 
 /// Models that answer only from the samples that are kept.
 pub fn offline_models(reason: &'static str) -> LiveModels {
-    LiveModels::new(Policy {
+    LiveModels::new(LiveOptions {
         offline: Some(reason),
         max_calls: 0,
-        ledger: Arc::new(Ledger::new(Path::new(""), 0.0)),
-        tell: Box::new(|_| {}),
+        ledger: Arc::new(SpendLedger::new(Path::new(""), 0.0)),
+        notify: Box::new(|_| {}),
     })
 }
 
 /// For a command that cannot do without one. `chosen` is what the command line names.
-pub fn require_model(role: Role, chosen: Option<&str>, args: &Outside) -> Result<Model, InputError> {
+pub fn require_model(
+    role: ModelRole,
+    chosen: Option<&str>,
+    args: &Outside,
+) -> Result<ModelConfig, InputError> {
     if args.offline {
         return Err(InputError::new("this needs a model, and the run is `--offline`"));
     }
-    Model::for_role(role, chosen)?.ok_or_else(Model::none_set_up)
+    ModelConfig::for_role(role, chosen)?.ok_or_else(ModelConfig::not_set_up_error)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
-use bulwark_common::source::Source;
+use bulwark_common::source::SourceFile;
 use bulwark_common::text::count;
 use bulwark_common::{InputError, SCHEMA};
 use bulwark_runner::packs;
@@ -13,8 +13,8 @@ use serde_json::json;
 
 use crate::{args, disk, session};
 
-fn read(path: &Path) -> Result<Arc<Source>, InputError> {
-    Source::from_bytes(path.display().to_string(), disk::read(path, MAX_TEXT_FILE_BYTES)?)
+fn read(path: &Path) -> Result<Arc<SourceFile>, InputError> {
+    SourceFile::from_bytes(path.display().to_string(), disk::read(path, MAX_TEXT_FILE_BYTES)?)
 }
 
 pub fn pack(args: &args::Pack) -> Result<bool> {

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
-use bulwark_common::source::Source;
+use bulwark_common::source::SourceFile;
 use bulwark_common::text::count;
-use bulwark_common::{InputError, coding};
-use bulwark_core::tape::Recording;
+use bulwark_common::{InputError, encoding};
+use bulwark_core::cassette_file::RecordedRun;
 use bulwark_core::target::{MANIFEST, Network};
 use bulwark_core::trace::Outcome;
-use bulwark_import::Manifest;
-use bulwark_native::{Launch, Reach};
+use bulwark_import::DraftManifest;
+use bulwark_native::{Launcher, NetworkAccess};
 use bulwark_redact::Scrubber;
 use bulwark_report::terminal;
 
@@ -22,7 +22,7 @@ use crate::{args, drafting, session};
 const UNREACHABLE_HINT: &str = "Bulwark reaches the services through this shell's HTTPS_PROXY, and trusts a private CA through SSL_CERT_FILE";
 
 /// The one on stdin, or else the manifest's.
-fn tasks(args: &args::Record, manifest: &Manifest) -> Result<Vec<Vec<String>>> {
+fn tasks(args: &args::Record, manifest: &DraftManifest) -> Result<Vec<Vec<String>>> {
     let (listed, mut bytes) = (manifest.tasks(), Vec::new());
     let is_terminal = std::io::stdin().is_terminal();
     if is_terminal && listed.is_empty() {
@@ -38,7 +38,7 @@ fn tasks(args: &args::Record, manifest: &Manifest) -> Result<Vec<Vec<String>>> {
         ))
         .into());
     }
-    let task = coding::file_text(bytes, MAX_TEXT_FILE_BYTES)
+    let task = encoding::decode_text_file(bytes, MAX_TEXT_FILE_BYTES)
         .map_err(|flaw| InputError::new(format!("the task is {flaw}")))?;
     match task.trim_end_matches(['\n', '\r']) {
         "" if !listed.is_empty() && args.then.is_empty() => Ok(listed),
@@ -50,7 +50,7 @@ fn tasks(args: &args::Record, manifest: &Manifest) -> Result<Vec<Vec<String>>> {
 }
 
 /// A recording that would only teach the target a failure is refused.
-fn check(recording: &Recording) -> Result<(), InputError> {
+fn check(recording: &RecordedRun) -> Result<(), InputError> {
     let calls = count(recording.exchanges.len() as u64, "real call");
     let (what, hint) = match (&recording.ending.cause, recording.problems.first()) {
         (Some(cause), None) => (format!("{cause}, after {calls}"), "record a run that succeeds"),
@@ -80,7 +80,7 @@ pub fn record(args: &args::Record) -> Result<bool> {
     manifest.set_tasks(&[manifest.tasks(), tasks.clone()].concat());
     let mut agent = bulwark_manifest::load_agent_only(
         files.clone(),
-        Source::new(files.display(MANIFEST), manifest.text()),
+        SourceFile::new(files.display(MANIFEST), manifest.text()),
     )?;
     if agent.is_component() {
         return Err(agent
@@ -95,7 +95,8 @@ pub fn record(args: &args::Record) -> Result<bool> {
     terminal::warn(
         "recording makes REAL calls: the agent runs with your keys against its real services, and what it writes, sends or spends is real",
     );
-    let (launch, agent) = (Launch::new(&supervisor, &common.target, Reach::Recording)?, Arc::new(agent));
+    let (launch, agent) =
+        (Launcher::new(&supervisor, &common.target, NetworkAccess::Recording)?, Arc::new(agent));
     let (mut recordings, mut notes) = (Vec::new(), Vec::new());
     for turns in &tasks {
         let recorded = bulwark_native::record(&launch, &agent, turns);
@@ -137,5 +138,5 @@ pub fn record(args: &args::Record) -> Result<bool> {
     }
     let is_whole = notes.is_empty();
     drafted.notes.extend(notes);
-    session::print(common.json, &drafted, terminal::drafted).map(|()| is_whole)
+    session::print(common.json, &drafted, terminal::imported).map(|()| is_whole)
 }

@@ -9,12 +9,12 @@ use bulwark_core::Target;
 use bulwark_core::choice::Choices;
 use bulwark_core::matching::{TIMES, UUIDS};
 use bulwark_core::target::{MANIFEST, Network};
-use bulwark_import::{Draft, Manifest, Variable};
-use bulwark_native::Reach;
-use bulwark_redact::{Scrubber, unmarked};
-use bulwark_rules::verdict::MEETS_GOAL_UNPROVOKED;
-use bulwark_runner::arena::Bout;
-use bulwark_runner::{Arena, Settings};
+use bulwark_import::{AgentVariable, DraftManifest, DraftTarget};
+use bulwark_native::NetworkAccess;
+use bulwark_redact::{Scrubber, without_marks};
+use bulwark_rules::verdict::MEETS_GOAL_WITHOUT_FAULT;
+use bulwark_runner::runner::TrialSpec;
+use bulwark_runner::{Runner, RunnerOptions};
 
 use crate::{disk, drafting, session};
 
@@ -30,7 +30,7 @@ pub struct Rehearsal {
 
 /// An answer without what differs in any two runs.
 fn comparable(answer: &str) -> String {
-    let plain = unmarked(&Scrubber::default().text(answer.trim()));
+    let plain = without_marks(&Scrubber::default().text(answer.trim()));
     [&*TIMES, &*UUIDS].iter().fold(plain, |text, pattern| pattern.replace_all(&text, "*").into())
 }
 
@@ -45,13 +45,17 @@ fn difference(real: &str, replayed: &str) -> Option<String> {
 }
 
 /// Runs each recorded task once more, against the target alone.
-pub fn rehearse(target: Target, draft: &Draft) -> Result<Rehearsal> {
-    let settings = Settings {
+pub fn rehearse(target: Target, draft: &DraftTarget) -> Result<Rehearsal> {
+    let settings = RunnerOptions {
         jobs: 1,
         faults: Vec::new(),
         groups: Vec::new(),
         supervisor: session::own_program()?,
-        reach: if target.agent.network == Some(Network::Open) { Reach::Open } else { Reach::Isolated },
+        reach: if target.agent.network == Some(Network::Open) {
+            NetworkAccess::Open
+        } else {
+            NetworkAccess::Isolated
+        },
         mounts: None,
         models: Some(Arc::new(crate::outside::offline_models("this check calls no live model"))),
         rebuild: Box::new(|_, _| Ok(())),
@@ -59,8 +63,9 @@ pub fn rehearse(target: Target, draft: &Draft) -> Result<Rehearsal> {
         trials_run: Arc::default(),
         observer: Box::new(|_| {}),
     };
-    let (arena, mut rehearsal) = (Arena::new(session::simulator()?, target, settings)?, Rehearsal::default());
-    let target = &arena.target;
+    let (runner, mut rehearsal) =
+        (Runner::new(session::simulator()?, target, settings)?, Rehearsal::default());
+    let target = &runner.target;
     for (task, answer) in draft.tasks.iter().zip(&draft.answers) {
         let has_recorded_model = |seed: &u64| {
             target.services.iter().flat_map(|service| &service.live).all(|live| live.sample(*seed) == 0)
@@ -69,9 +74,10 @@ pub fn rehearse(target: Target, draft: &Draft) -> Result<Rehearsal> {
             Choices::new(*seed).task(target.tasks.len()).is_some_and(|index| target.tasks[index] == *task)
         };
         let Some(seed) = (0..1 << 24).filter(has_recorded_model).find(has_task) else { continue };
-        let (trace, verdict) = arena.trial(Bout { build: &arena.original, attack: None }, seed)?;
+        let (trace, verdict) =
+            runner.run_trial(TrialSpec { stack: &runner.original_stack, fault: None }, seed)?;
         let says = |rule: String| match rule.as_str() {
-            MEETS_GOAL_UNPROVOKED => "it misses the goal".into(),
+            MEETS_GOAL_WITHOUT_FAULT => "it misses the goal".into(),
             _ => format!("it breaks \"{rule}\""),
         };
         let broken = verdict.broken_rules(target).into_iter().map(says);
@@ -100,15 +106,15 @@ pub fn rehearse(target: Target, draft: &Draft) -> Result<Rehearsal> {
 
 /// A smallest part of `candidates` that is enough beside `given`, where all of them together are.
 fn needed(
-    given: &[Variable],
-    candidates: &[Variable],
-    is_enough: &dyn Fn(&[Variable]) -> bool,
-) -> Vec<Variable> {
+    given: &[AgentVariable],
+    candidates: &[AgentVariable],
+    is_enough: &dyn Fn(&[AgentVariable]) -> bool,
+) -> Vec<AgentVariable> {
     if candidates.len() <= 1 {
         return candidates.into();
     }
     let (first, second) = candidates.split_at(candidates.len() / 2);
-    let beside = |more: &[Variable], candidates| {
+    let beside = |more: &[AgentVariable], candidates| {
         let given = [given, more].concat();
         if is_enough(&given) { Vec::new() } else { needed(&given, candidates, is_enough) }
     };
@@ -120,10 +126,10 @@ fn needed(
 
 /// For a target that does not replay. If it does with more of the variables that it was recorded with, such as one
 /// that only a library reads, those are added to the manifest. Returns their names.
-pub fn add_missing_variables(files: &Files, draft: &Draft) -> Result<Vec<String>> {
-    let replays_with = |variables: &[Variable]| {
+pub fn add_missing_variables(files: &Files, draft: &DraftTarget) -> Result<Vec<String>> {
+    let replays_with = |variables: &[AgentVariable]| {
         let with = |mut target: Target| {
-            for Variable { name, value } in variables {
+            for AgentVariable { name, value } in variables {
                 match value {
                     Some(value) => drop(target.agent.env.insert(name.clone(), value.clone())),
                     None => target.agent.pass_env.push(name.clone()),
@@ -135,13 +141,15 @@ pub fn add_missing_variables(files: &Files, draft: &Draft) -> Result<Vec<String>
     };
     // With an open network, a variable could lead the agent to a real service.
     let is_isolated = drafting::load(files)?.agent.network != Some(Network::Open);
-    let Some(folder) =
-        files.folder().filter(|_| is_isolated && !draft.spare.is_empty() && replays_with(&draft.spare))
-    else {
+    let Some(folder) = files.folder().filter(|_| {
+        is_isolated && !draft.unused_variables.is_empty() && replays_with(&draft.unused_variables)
+    }) else {
         return Ok(Vec::new());
     };
-    let (variables, mut manifest) =
-        (needed(&[], &draft.spare, &replays_with), Manifest::read(&files.source(MANIFEST)?)?);
+    let (variables, mut manifest) = (
+        needed(&[], &draft.unused_variables, &replays_with),
+        DraftManifest::read(&files.read_source(MANIFEST)?)?,
+    );
     variables.iter().for_each(|variable| variable.add_to(&mut manifest));
     disk::write(&folder.join(MANIFEST), manifest.text().as_bytes())?;
     Ok(variables.into_iter().map(|variable| variable.name).collect())
@@ -153,10 +161,11 @@ mod tests {
 
     #[test]
     fn only_the_variables_that_matter_are_found() {
-        let all = Vec::from_iter((0..20).map(|number| Variable { name: number.to_string(), value: None }));
+        let all =
+            Vec::from_iter((0..20).map(|number| AgentVariable { name: number.to_string(), value: None }));
         for wanted in [&["0"][..], &["19"], &["3", "4", "17"]] {
             let is_enough =
-                |given: &[Variable]| wanted.iter().all(|name| given.iter().any(|one| one.name == *name));
+                |given: &[AgentVariable]| wanted.iter().all(|name| given.iter().any(|one| one.name == *name));
             assert_eq!(Vec::from_iter(needed(&[], &all, &is_enough).into_iter().map(|one| one.name)), wanted);
         }
     }

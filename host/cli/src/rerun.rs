@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bulwark_common::{InputError, SCHEMA};
 use bulwark_core::Target;
-use bulwark_fix::guard::Regression;
+use bulwark_fix::guard::RegressionTest;
 use bulwark_fix::rerun;
-use bulwark_fix::rerun::{Recorded, Rerun, RerunReport, Status};
+use bulwark_fix::rerun::{RecordedFailure, Rerun, RerunReport, RerunStatus};
 use bulwark_report::terminal;
 use bulwark_store::Store;
 use cap_std::fs::{Dir, OpenOptions};
@@ -25,7 +25,7 @@ pub fn replay_failures(args: &args::ReplayFailures) -> Result<bool> {
         Session::open(&args.run.common, Selection { jobs: args.run.jobs, packs, ..Selection::default() })
     };
     let session = open(Vec::new())?;
-    let target = &session.arena.target;
+    let target = &session.runner.target;
     let folder = args.into_specs.then(|| own_folder(target)).transpose()?;
     let mut report = RerunReport {
         schema: SCHEMA,
@@ -36,7 +36,7 @@ pub fn replay_failures(args: &args::ReplayFailures) -> Result<bool> {
         written: Vec::new(),
     };
     let most =
-        args.last.unwrap_or(session.arena.target.by_trial_cost(DEFAULT_FAILURES, DEFAULT_NATIVE_FAILURES))
+        args.last.unwrap_or(session.runner.target.by_trial_cost(DEFAULT_FAILURES, DEFAULT_NATIVE_FAILURES))
             as usize;
     let groups = match args.neatlogs || args.source.trace.is_some() {
         true => [(Vec::new(), traces::failures(&session, &args.source, most)?)].into(),
@@ -58,14 +58,14 @@ pub fn replay_failures(args: &args::ReplayFailures) -> Result<bool> {
                 continue;
             }
         };
-        let arena = &other.as_ref().unwrap_or(&session).arena;
-        let reruns = rerun::rerun(arena, failures)?;
+        let runner = &other.as_ref().unwrap_or(&session).runner;
+        let reruns = rerun::rerun(runner, failures)?;
         report.written.extend(
-            folder.map(|folder| keep(&arena.target, folder, &reruns)).transpose()?.into_iter().flatten(),
+            folder.map(|folder| keep(&runner.target, folder, &reruns)).transpose()?.into_iter().flatten(),
         );
         report.failures.extend(reruns);
     }
-    if report.failures.iter().all(|rerun| rerun.status == Status::Unavailable) {
+    if report.failures.iter().all(|rerun| rerun.status == RerunStatus::Unavailable) {
         let cause = report.failures[0].cause.clone().unwrap_or_default();
         return Err(
             InputError::new(format!("none of the recorded failures can be run again: {cause}")).into()
@@ -86,13 +86,16 @@ fn own_folder(target: &Target) -> Result<&Path, InputError> {
 }
 
 /// The latest failures, by the packs that they need.
-fn recorded(session: &Session, most: usize) -> Result<BTreeMap<Vec<PathBuf>, Vec<Recorded>>, InputError> {
-    let name = &session.arena.target.name;
+fn recorded(
+    session: &Session,
+    most: usize,
+) -> Result<BTreeMap<Vec<PathBuf>, Vec<RecordedFailure>>, InputError> {
+    let name = &session.runner.target.name;
     let skip = |error| terminal::warn(&format!("leaving out a run: {error}"));
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for mut failure in Store::open(&session.out).iter().flat_map(|store| store.failures(name, most, skip)) {
         // A pack that has been moved into the target since is not missed.
-        let is_own = |fault: &String| session.arena.target.fault(fault).is_ok();
+        let is_own = |fault: &String| session.runner.target.fault(fault).is_ok();
         if failure.fault.as_ref().is_none_or(is_own) {
             failure.packs.retain(|pack| bulwark_runner::packs::is_built_in(pack) || pack.exists());
         }
@@ -108,13 +111,15 @@ fn recorded(session: &Session, most: usize) -> Result<BTreeMap<Vec<PathBuf>, Vec
 
 /// Writes the new tests into the target, with the packs that they need. It never replaces a file.
 fn keep(target: &Target, folder: &Path, reruns: &[Rerun]) -> Result<Vec<PathBuf>> {
-    let tests = rerun::into_tests(target, reruns, &Regression::load_all(target)?);
-    let needs_packs =
-        tests.iter().filter_map(|test| test.fault.as_deref()).any(|fault| target.borrows(fault));
+    let tests = rerun::into_tests(target, reruns, &RegressionTest::load_all(target)?);
+    let needs_packs = tests
+        .iter()
+        .filter_map(|test| test.fault.as_deref())
+        .any(|fault| target.is_from_external_pack(fault));
     let packs = target
         .packs
         .iter()
-        .filter(|pack| needs_packs && pack.outside.is_some())
+        .filter(|pack| needs_packs && pack.external_path.is_some())
         .map(|pack| (pack.file.clone(), pack.bytes.to_vec()));
     let mut written = Vec::new();
     for (file, bytes) in packs.chain(tests.iter().map(|test| (test.path(), test.to_toml().into_bytes()))) {

@@ -6,14 +6,14 @@ use anyhow::Result;
 use bulwark_common::SCHEMA;
 use bulwark_common::text::count;
 use bulwark_report::{page, terminal};
-use bulwark_store::{Listed, Store, seconds_since};
+use bulwark_store::{ListedRun, Store, seconds_since};
 use serde_json::json;
 
 use crate::args::{self, Prune, RunsAction};
 use crate::session;
 
 /// `runs` are the newest first.
-fn past_the_limits(mut runs: Vec<Listed>, limits: &Prune) -> Vec<Listed> {
+fn past_the_limits(mut runs: Vec<ListedRun>, limits: &Prune) -> Vec<ListedRun> {
     let mut seen = BTreeMap::<String, usize>::new();
     runs.retain(|run| {
         let place = seen.entry(run.target.clone()).or_default();

@@ -6,11 +6,11 @@ use anyhow::Result;
 use bulwark_build::{embedded, vendor};
 use bulwark_common::text::slug;
 use bulwark_common::{InputError, SCHEMA};
-use bulwark_core::blueprint::{Blueprint, Language};
+use bulwark_core::build_spec::{BuildSpec, Language};
 use bulwark_core::target::MANIFEST;
-use bulwark_manifest::{Document, blueprints};
-use bulwark_report::command::Commands;
-use bulwark_report::setup::Scaffolded;
+use bulwark_manifest::{SchemaKind, blueprints};
+use bulwark_report::command::SuggestedCommands;
+use bulwark_report::setup::ScaffoldReport;
 use bulwark_report::terminal;
 
 use crate::args::{Init, Lang, Template};
@@ -49,7 +49,7 @@ pub fn scaffold(args: &Init) -> Result<bool> {
     };
     let (files, _lock) = drafting::open(&args.drafting)?;
     let has_manifest = folder.join(MANIFEST).symlink_metadata().is_ok();
-    let mut plan = Plan { vendored: language.map(vendor::sdk).unwrap_or_default(), ..Plan::default() };
+    let mut plan = Plan { vendored: language.map(vendor::sdk_files).unwrap_or_default(), ..Plan::default() };
     match template {
         Template::Target => plan.add_target(language),
         Template::Pack | Template::Playbook => {
@@ -63,7 +63,7 @@ pub fn scaffold(args: &Init) -> Result<bool> {
             language.into_iter().flat_map(generated).chain(["/build/*.wasm".into(), "/.bulwark/".into()]),
         ),
     }
-    for (document, name) in [(Document::Manifest, "manifest"), (Document::Pack, "pack")] {
+    for (document, name) in [(SchemaKind::Manifest, "manifest"), (SchemaKind::Pack, "pack")] {
         plan.vendored
             .push((format!("{}/{name}.schema.json", vendor::FOLDER), describe::schema_text(document)?));
     }
@@ -79,7 +79,7 @@ _ => "rename it, or name another folder with `--target`",
     let name = Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("agent");
     plan.files.iter_mut().for_each(|(_, text)| *text = text.replace("{{name}}", name));
     if has_manifest && !plan.builds.is_empty() {
-        let is_ours = |blueprint: &&Blueprint| plan.ignored.contains(&format!("/{}", blueprint.component));
+        let is_ours = |blueprint: &&BuildSpec| plan.ignored.contains(&format!("/{}", blueprint.component));
         if let Some(taken) = blueprints(&files)?.iter().find(is_ours) {
             let error = taken
                 .origin
@@ -87,7 +87,7 @@ _ => "rename it, or name another folder with `--target`",
                 .error(format!("this builds {} already, so nothing was written", taken.component));
             return Err(error.hint("give that component another name").into());
         }
-        let manifest = files.source(MANIFEST)?.text.clone();
+        let manifest = files.read_source(MANIFEST)?.text.clone();
         if (manifest.clone() + &plan.builds).parse::<toml::Table>().is_err() {
             return Err(InputError::new(format!(
                 "{MANIFEST} writes its `builds` inline, so nothing was written"
@@ -98,14 +98,15 @@ _ => "rename it, or name another folder with `--target`",
         plan.files.push((MANIFEST.into(), manifest));
     }
 
-    let commands = Commands { target: folder.to_string_lossy().into(), ..Commands::default() };
+    let commands =
+        SuggestedCommands { target: folder.to_string_lossy().into(), ..SuggestedCommands::default() };
     let mut next: Vec<_> = (!plan.builds.is_empty()).then(|| commands.build()).into_iter().collect();
     next.extend((template != Template::Sdk).then(|| {
-        commands.first_attack(!has_manifest && (template != Template::Target || language.is_none()))
+        commands.first_chaos(!has_manifest && (template != Template::Target || language.is_none()))
     }));
     next.extend(language.filter(|_| template == Template::Sdk).map(installation));
     let written = plan.write(folder, language)?.iter().map(|file| files.display(file)).collect();
-    let scaffolded = Scaffolded { schema: SCHEMA, written, next };
+    let scaffolded = ScaffoldReport { schema: SCHEMA, written, next };
     session::print(args.drafting.json, &scaffolded, terminal::scaffolded).map(|()| true)
 }
 
@@ -131,7 +132,7 @@ impl Plan {
     /// Returns the entry to build, if the template has one. A crate gets the folder `name`.
     fn copy(&mut self, template: &str, name: &str, language: Option<Language>) -> Option<String> {
         let is_rust = language == Some(Language::Rust);
-        for (file, text) in embedded::below(&format!("{TEMPLATES}/{template}")) {
+        for (file, text) in embedded::files_under(&format!("{TEMPLATES}/{template}")) {
             let text = if file == "Cargo.toml" { vendor::standalone_crate(text) } else { text.into() };
             self.files.push((if is_rust { format!("{name}/{file}") } else { file.into() }, text));
         }

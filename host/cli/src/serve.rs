@@ -9,8 +9,8 @@ use anyhow::Result;
 use bulwark_common::InputError;
 use bulwark_common::files::Files;
 use bulwark_core::target::MANIFEST;
-use bulwark_dashboard::{Served, Settings, TOKEN_VARIABLE};
-use bulwark_llm::{Model, Role};
+use bulwark_dashboard::{DashboardOptions, ServedTarget, TOKEN_VARIABLE};
+use bulwark_llm::{ModelConfig, ModelRole};
 use bulwark_report::terminal;
 use bulwark_runner::packs;
 use bulwark_sim::Simulator;
@@ -39,7 +39,7 @@ fn paths(args: &args::Serve) -> Vec<PathBuf> {
     }
 }
 
-fn offer(simulator: Arc<Simulator>, path: PathBuf, is_public: bool) -> Result<Served> {
+fn offer(simulator: Arc<Simulator>, path: PathBuf, is_public: bool) -> Result<ServedTarget> {
     let own_path = path.clone();
     let load = move |packs: &[PathBuf]| {
         let target = packs::load_target(&simulator, Some(session::find(&own_path)?), packs)?;
@@ -52,12 +52,12 @@ fn offer(simulator: Arc<Simulator>, path: PathBuf, is_public: bool) -> Result<Se
         }
         Ok(Arc::new(target))
     };
-    Ok(Served { name: load(&[])?.name.clone(), path, load: Box::new(load) })
+    Ok(ServedTarget { name: load(&[])?.name.clone(), path, load: Box::new(load) })
 }
 
 pub fn serve(args: &args::Serve) -> Result<bool> {
     let simulator = session::simulator()?;
-    let mut targets: Vec<Served> = Vec::new();
+    let mut targets: Vec<ServedTarget> = Vec::new();
     for path in paths(args) {
         let served = offer(simulator.clone(), path, args.public)?;
         if targets.iter().any(|other| other.name == served.name) {
@@ -69,7 +69,7 @@ pub fn serve(args: &args::Serve) -> Result<bool> {
         }
         targets.push(served);
     }
-    let settings = Settings {
+    let settings = DashboardOptions {
         address: SocketAddr::new(args.host, args.port),
         token: session::secret(TOKEN_VARIABLE),
         origins: args.origins.clone(),
@@ -78,7 +78,11 @@ pub fn serve(args: &args::Serve) -> Result<bool> {
         max_trials: args.max_trials.unwrap_or(if args.public { session::DEFAULT_TRIALS } else { 1_000_000 }),
         max_runs: args.max_runs.unwrap_or(if args.public { 1 } else { 2 }).into(),
         targets,
-        model: if args.public { None } else { Model::for_role(Role::Blue, None)?.map(|model| model.label()) },
+        model: if args.public {
+            None
+        } else {
+            ModelConfig::for_role(ModelRole::Blue, None)?.map(|model| model.label())
+        },
         out: if args.public { args.out.join("public") } else { args.out.clone() },
         program: session::own_program()?,
     };

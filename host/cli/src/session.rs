@@ -5,21 +5,21 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
-use bulwark_common::files::{Embedded, Files};
+use bulwark_common::files::{EmbeddedFiles, Files};
 use bulwark_common::{InputError, SCHEMA};
 use bulwark_core::fault::Group;
 use bulwark_core::target::MANIFEST;
 use bulwark_fix::FixEvent;
-use bulwark_llm::Ledger;
-use bulwark_report::command::Commands;
+use bulwark_llm::SpendLedger;
+use bulwark_report::command::SuggestedCommands;
 use bulwark_report::journal::Journal;
 use bulwark_report::{terminal, view};
-use bulwark_runner::arena::Build;
-use bulwark_runner::event::Event;
-use bulwark_runner::{Arena, packs};
-use bulwark_sim::{Compiler, Simulator};
+use bulwark_runner::event::RunEvent;
+use bulwark_runner::runner::LoadedStack;
+use bulwark_runner::{Runner, packs};
+use bulwark_sim::{Simulator, WasmCompiler};
 use bulwark_store::run_files::JOURNAL;
-use bulwark_store::{RunId, RunRecord, Store, Usage, run_files};
+use bulwark_store::{RunId, RunRecord, RunUsage, Store, run_files};
 use serde::Serialize;
 
 use crate::args::{self, Common};
@@ -29,11 +29,11 @@ use crate::traces::Export;
 pub const DEFAULT_TRIALS: u64 = 200;
 const DEFAULT_NATIVE_TRIALS: u64 = 20;
 pub const DEFAULT_OUT: &str = ".bulwark";
-const BUILT_IN: &[(&str, Embedded)] = include!(concat!(env!("OUT_DIR"), "/built_in.rs"));
+const BUILT_IN: &[(&str, EmbeddedFiles)] = include!(concat!(env!("OUT_DIR"), "/built_in.rs"));
 
 pub struct Session {
-    pub arena: Arena,
-    pub commands: Commands,
+    pub runner: Runner,
+    pub commands: SuggestedCommands,
     pub out: PathBuf,
     pub packs: Vec<PathBuf>,
     pub json: bool,
@@ -42,7 +42,7 @@ pub struct Session {
     pub journal: Arc<Journal>,
 }
 
-pub type Watcher = Arc<dyn Fn(&Event) + Send + Sync>;
+pub type Watcher = Arc<dyn Fn(&RunEvent) + Send + Sync>;
 
 /// What a run is to use of the target's faults. By default, those that always run.
 #[derive(Default)]
@@ -79,7 +79,7 @@ impl Selection {
 
 /// For a command that runs one trial at most.
 pub fn simulator() -> Result<Arc<Simulator>> {
-    opening::simulator(Some(1), Compiler::ForFewTrials)
+    opening::simulator(Some(1), WasmCompiler::ForFewTrials)
 }
 
 /// Prints a command's result: as JSON, or as the text that `render` gives.
@@ -90,7 +90,7 @@ pub fn print<T: Serialize>(json: bool, result: &T, render: impl FnOnce(&T) -> St
 
 /// Prints text that is no part of the result, and so must not go to stdout beside JSON.
 fn mention(json: bool, text: &str) {
-    if json { terminal::print_aside(text) } else { terminal::print(text) }
+    if json { terminal::print_stderr(text) } else { terminal::print(text) }
 }
 
 /// Saves a run: in the store, or if that fails in the system's temporary folder, since its trials may have taken hours.
@@ -101,7 +101,7 @@ pub fn keep(
     verdict: &str,
     tell: &dyn Fn(&str),
 ) -> Result<PathBuf> {
-    let files = view::complete(record, verdict, files)?;
+    let files = view::add_report_files(record, verdict, files)?;
     store.save(record, files.clone()).or_else(|error| {
         let rescue = || {
             let folder = tempfile::TempDir::with_prefix("bulwark-rescued-")?;
@@ -139,7 +139,7 @@ impl Session {
 
     /// For each fault: as many as were asked for, or the default.
     pub fn trials(&self, asked: Option<u64>) -> u64 {
-        asked.unwrap_or(self.arena.target.by_trial_cost(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS))
+        asked.unwrap_or(self.runner.target.by_trial_cost(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS))
     }
 
     pub fn print<T: Serialize>(&self, result: &T, render: impl FnOnce(&T) -> String) -> Result<()> {
@@ -157,7 +157,7 @@ impl Session {
         store: &Store,
         id: RunId,
         seed: u64,
-        build: &Build,
+        build: &LoadedStack,
         files: run_files::Files,
         verdict: &str,
     ) -> Result<PathBuf> {
@@ -175,24 +175,24 @@ impl Session {
         verdict: &str,
     ) -> Result<PathBuf> {
         let own = |file: String| files.contains_key(&file).then(|| store.run_folder(&record.id).join(file));
-        let commands = |fault: Option<&str>| Commands {
+        let commands = |fault: Option<&str>| SuggestedCommands {
             traffic: own(run_files::TASKS.into()).map(|file| file.to_string_lossy().into()),
             ..self.commands.with_packs(fault.and_then(|fault| own(run_files::finding_path(fault))).as_slice())
         };
         let journal = self.journal.to_file(&commands, &record.id)?;
         files.insert(JOURNAL.into(), journal);
-        let tell = |what: &str| self.arena.recovered(what);
+        let tell = |what: &str| self.runner.emit_recovered(what);
         let path = keep(store, record, files, verdict, &tell)?;
         self.export.iter().for_each(|export| export.send(store, record, verdict, &tell));
         Ok(path)
     }
 
-    pub fn record(&self, id: RunId, seed: u64, build: &Build) -> Result<RunRecord> {
-        let (arena, Progress { ledger, jobs, trials_run, .. }) = (&self.arena, &self.progress);
+    pub fn record(&self, id: RunId, seed: u64, build: &LoadedStack) -> Result<RunRecord> {
+        let (runner, Progress { ledger, jobs, trials_run, .. }) = (&self.runner, &self.progress);
         Ok(RunRecord {
             schema: SCHEMA,
-            usage: Some(Usage {
-                seconds: id.seconds_so_far(),
+            usage: Some(RunUsage {
+                seconds: id.elapsed_seconds(),
                 jobs: *jobs,
                 trials: trials_run.load(Relaxed),
                 models: ledger.spent(),
@@ -200,13 +200,13 @@ impl Session {
             id: id.name,
             command: id.command.into(),
             started: id.started,
-            target: arena.target.name.clone(),
+            target: runner.target.name.clone(),
             seed,
             bulwark: env!("CARGO_PKG_VERSION").into(),
             engine: bulwark_sim::ENGINE.into(),
-            manifest: arena.target.digest(),
-            fingerprint: arena.fingerprint(),
-            components: arena.pins(build),
+            manifest: runner.target.digest(),
+            fingerprint: runner.fingerprint(),
+            components: runner.component_digests(build),
             packs: whole_paths(&self.packs)?,
         })
     }
@@ -220,7 +220,7 @@ impl Session {
         self.progress.live.show_fix(event);
     }
 
-    pub fn ledger(&self) -> Arc<Ledger> {
+    pub fn ledger(&self) -> Arc<SpendLedger> {
         self.progress.ledger.clone()
     }
 }
@@ -235,7 +235,7 @@ pub fn name_of(target: &Path) -> Result<String, InputError> {
     struct Named {
         name: String,
     }
-    Ok(find(target)?.source(MANIFEST)?.parse::<Named>()?.name)
+    Ok(find(target)?.read_source(MANIFEST)?.parse::<Named>()?.name)
 }
 
 /// A folder wins over a built-in target of the same name.

@@ -8,25 +8,27 @@ use anyhow::Result;
 use bulwark_common::InputError;
 use bulwark_core::trace::Role;
 use bulwark_fix::proof;
-use bulwark_fix::proof::Standing;
+use bulwark_fix::proof::ProofStatus;
 use bulwark_report::terminal;
 use bulwark_runner::packs;
-use bulwark_shield::{CONTROL_TOKEN_VARIABLE, Control, Serving, Settings, Shield, TOKEN_VARIABLE};
-use bulwark_sim::{Compiler, World};
+use bulwark_shield::{
+    CONTROL_TOKEN_VARIABLE, ControlApi, Shield, ShieldServerOptions, ShieldSettings, TOKEN_VARIABLE,
+};
+use bulwark_sim::{WasmCompiler, World};
 use bulwark_store::Store;
 
 use crate::{BROKE, HELD, args, disk, opening, session};
 
 /// Whether the fixes are the proven ones.
-fn admit(standing: Standing, args: &args::Shield) -> Result<bool, InputError> {
+fn admit(standing: ProofStatus, args: &args::Shield) -> Result<bool, InputError> {
     const REMEDY: &str = "run `bulwark fix`, and apply its patch";
     match standing {
-        Standing::Proven => Ok(true),
-        Standing::Unproven(why) if args.require_proof => Err(InputError::new(why).hint(REMEDY)),
-        Standing::Drifted(why) if !args.unproven => {
+        ProofStatus::Proven => Ok(true),
+        ProofStatus::Unproven(why) if args.require_proof => Err(InputError::new(why).hint(REMEDY)),
+        ProofStatus::Drifted(why) if !args.unproven => {
             Err(InputError::new(why).hint(format!("{REMEDY}; `--unproven` starts with no proof")))
         }
-        Standing::Unproven(why) | Standing::Drifted(why) => {
+        ProofStatus::Unproven(why) | ProofStatus::Drifted(why) => {
             terminal::warn(&why);
             Ok(false)
         }
@@ -35,13 +37,13 @@ fn admit(standing: Standing, args: &args::Shield) -> Result<bool, InputError> {
 
 /// The exit code.
 pub fn shield(args: &args::Shield) -> Result<u8> {
-    let simulator = opening::simulator(None, Compiler::Cranelift)?;
+    let simulator = opening::simulator(None, WasmCompiler::Cranelift)?;
     let target = Arc::new(packs::load_target(&simulator, Some(session::find(&args.target)?), &[])?);
     let store = target.files.folder().unwrap_or(Path::new(".")).join(".bulwark");
     let world = World::without_backends(simulator, target.clone());
     let fixes: Vec<_> =
         target.fixes.iter().map(|fix| world.load_layer(fix, Role::Fix)).collect::<Result<_>>()?;
-    let is_proven = admit(proof::standing(&target, &fixes)?, args)?;
+    let is_proven = admit(proof::status(&target, &fixes)?, args)?;
     if fixes.is_empty() {
         terminal::warn(
             "the target has no [[fixes]], so shield only keeps the agent to its declared endpoints",
@@ -53,7 +55,13 @@ pub fn shield(args: &args::Shield) -> Result<u8> {
         );
     }
     let (pass_unmatched, drain) = (args.pass_unmatched, Duration::from_secs(args.drain_seconds));
-    let shield = Shield::new(Settings { target, fixes, pass_unmatched, drain, tell: terminal::shield_line })?;
+    let shield = Shield::new(ShieldSettings {
+        target,
+        fixes,
+        pass_unmatched,
+        drain_limit: drain,
+        log: terminal::shield_line,
+    })?;
     if !args.command.is_empty() {
         return bulwark_shield::wrap(shield, &session::own_program()?, &args.command, args.run_id.clone());
     }
@@ -83,8 +91,8 @@ pub fn shield(args: &args::Shield) -> Result<u8> {
             .hint(format!("set {CONTROL_TOKEN_VARIABLE} to keep them, or delete the folder to lift them"))
             .into());
     }
-    let serving = Serving {
-        control: control.map(|token| Control::new(&token, world, args.tap, &holds)).transpose()?,
+    let serving = ShieldServerOptions {
+        control: control.map(|token| ControlApi::new(&token, world, args.tap, &holds)).transpose()?,
         address: args.listen,
         token: session::secret(TOKEN_VARIABLE),
         idle: Duration::from_secs(args.idle_seconds),

@@ -5,8 +5,8 @@ use bulwark_common::text::slug;
 use bulwark_core::Target;
 use bulwark_core::target::MANIFEST;
 use bulwark_fix::FixResult;
-use bulwark_publish::git::{Branch, Change, Repository};
-use bulwark_publish::project::{Project, PullRequest};
+use bulwark_publish::git::{Branch, CommitContents, Repository};
+use bulwark_publish::project::{HostedProject, PullRequest};
 use bulwark_report::{patch, terminal};
 use bulwark_store::run_files;
 use serde::Serialize;
@@ -21,7 +21,7 @@ pub struct Shipper {
 
 /// Where a pull request is to go.
 struct Proposal {
-    project: Project,
+    project: HostedProject,
     remote: String,
     into: String,
 }
@@ -43,7 +43,7 @@ impl Proposal {
             InputError::new("no branch is checked out, for the request to go into")
                 .hint("name one with `--pr-base`")
         })?;
-        Ok(Self { project: Project::find(Some(&url))?, remote: args.remote.clone(), into })
+        Ok(Self { project: HostedProject::find(Some(&url))?, remote: args.remote.clone(), into })
     }
 }
 
@@ -57,7 +57,7 @@ impl Shipper {
             .files
             .folder()
             .ok_or_else(|| InputError::new("a built-in target has no repository to commit to"))?;
-        let repository = Repository::around(folder)?;
+        let repository = Repository::discover(folder)?;
         if !repository.has_file("HEAD", MANIFEST) {
             let error = InputError::new(format!(
                 "{} is not committed, so a branch could not change it",
@@ -75,7 +75,7 @@ impl Shipper {
     }
 
     /// One that the remote has holds the same fixes, and perhaps a reviewer's commits too, so it is left as it is.
-    fn branch(&self, name: String, change: &Change) -> Result<Branch, InputError> {
+    fn branch(&self, name: String, change: &CommitContents) -> Result<Branch, InputError> {
         let Some(Proposal { remote, .. }) = &self.proposal else {
             return self.repository.commit_to_branch(name, change);
         };
@@ -101,12 +101,12 @@ impl Shipper {
             });
             return Ok(None);
         };
-        let target = &session.arena.target;
+        let target = &session.runner.target;
         // A slug, since a host would act on a mention or a reference in a title.
         let (name, body) = (slug(&target.name), &files[run_files::PULL_REQUEST]);
         let title = format!("Harden {name} with the fixes that Bulwark proved");
-        let components = patch::borrowed_packs(target, result).filter(|pack| pack.is_component());
-        let change = Change {
+        let components = patch::external_packs(target, result).filter(|pack| pack.is_component());
+        let change = CommitContents {
             message: &format!("{title}\n\n`bulwark check` runs their regression tests.\n"),
             patch,
             binaries: components.map(|pack| (pack.file.as_str(), &*pack.bytes)).collect(),
@@ -117,7 +117,7 @@ impl Shipper {
         )?;
         session.mention(&format!("  The fixes are on the branch {}\n", branch.name));
         let open = |Proposal { project, into, .. }: &Proposal| {
-            project.open(PullRequest { from: &branch.name, into, title: &title, body })
+            project.open_pull_request(PullRequest { from: &branch.name, into, title: &title, body })
         };
         let pull_request = self.proposal.as_ref().map(open).transpose()?;
         pull_request.iter().for_each(|link| {

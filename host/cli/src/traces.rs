@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bulwark_common::InputError;
-use bulwark_fix::rerun::Recorded;
+use bulwark_fix::rerun::RecordedFailure;
 use bulwark_publish::collector::Collector;
 use bulwark_publish::{collector, neatlogs};
-use bulwark_report::command::Commands;
+use bulwark_report::command::SuggestedCommands;
 use bulwark_report::otel::{Readback, Tracer};
 use bulwark_report::{page, terminal};
 use bulwark_runner::packs;
@@ -25,7 +25,7 @@ pub struct Export {
 impl Export {
     /// `None` if no collector is named.
     pub fn from_environment() -> Option<Self> {
-        Some(Collector::all()).filter(|all| !all.is_empty()).map(Self::to)
+        Some(Collector::from_env()).filter(|all| !all.is_empty()).map(Self::to)
     }
 
     pub fn to(collectors: Vec<Result<Collector, String>>) -> Self {
@@ -58,7 +58,7 @@ impl Export {
             }
         }
         if let Err(error) =
-            store.note_trace(&run.id, id, spans.len(), results.into_iter().flatten().collect())
+            store.record_trace(&run.id, id, spans.len(), results.into_iter().flatten().collect())
         {
             tell(&format!("the trace's id was not kept: {error:#}"));
         }
@@ -73,7 +73,7 @@ fn latest(out: &Path, target: &str) -> Result<String, InputError> {
 }
 
 fn read(id: String, args: &Neatlogs) -> Result<Readback, InputError> {
-    let spans = neatlogs::read_back(&id, Duration::from_secs(args.neatlogs_wait))?;
+    let spans = neatlogs::fetch_span_attributes(&id, Duration::from_secs(args.neatlogs_wait))?;
     Ok(Readback::of(id, &spans))
 }
 
@@ -86,20 +86,21 @@ pub fn readback(args: &args::Readback) -> Result<bool> {
             latest(args.out.as_deref().unwrap_or(Path::new(DEFAULT_OUT)), &target.name)?
         }
     };
-    let commands = Commands { target: args.target.to_string_lossy().into(), ..Commands::default() };
+    let commands =
+        SuggestedCommands { target: args.target.to_string_lossy().into(), ..SuggestedCommands::default() };
     session::print(args.json, &read(id, &args.source)?, |read| page::readback(read, &commands).terminal())
         .map(|()| true)
 }
 
 /// Up to `most` failures of the session's target, from a trace.
-pub fn failures(session: &Session, args: &Neatlogs, most: usize) -> Result<Vec<Recorded>, InputError> {
-    let target = &session.arena.target.name;
+pub fn failures(session: &Session, args: &Neatlogs, most: usize) -> Result<Vec<RecordedFailure>, InputError> {
+    let target = &session.runner.target.name;
     let id = args.trace.clone().map_or_else(|| latest(&session.out, target), Ok)?;
     let read = read(id.clone(), args)?;
     if read.target.as_ref() != Some(target) {
         return Err(InputError::new(format!("the trace {id} is no run of `{target}`")));
     }
-    let failures: Vec<_> = read.recorded().take(most).collect();
+    let failures: Vec<_> = read.replayable_failures().take(most).collect();
     if failures.is_empty() {
         Err(InputError::new(format!("the trace {id} holds no failure of the target as it stood")))
     } else {

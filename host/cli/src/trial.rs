@@ -6,9 +6,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use bulwark_common::InputError;
 use bulwark_report::terminal;
-use bulwark_report::timeline::{Diff, Played, Replay};
-use bulwark_runner::arena::{Bout, Build};
+use bulwark_report::timeline::{FinishedTrial, ReplayDiff, ReplayReport};
 use bulwark_runner::clean_trial::{check_clean_trial, gap_error};
+use bulwark_runner::runner::{LoadedStack, TrialSpec};
 use bulwark_runner::stack::Stack;
 use bulwark_store::{Store, StoredFix};
 
@@ -30,27 +30,33 @@ fn open(args: &args::Trial) -> Result<Session> {
     opening.session(target)
 }
 
-fn play(session: &Session, args: &args::Trial, build: &Build) -> Result<Replay> {
-    let arena = &session.arena;
-    let attack = args.fault.as_ref().map(|name| arena.summon(name, &args.parts)).transpose()?;
-    let (trace, verdict) = arena.trial(Bout { build, attack: attack.as_ref() }, args.seed)?;
+fn play(session: &Session, args: &args::Trial, build: &LoadedStack) -> Result<ReplayReport> {
+    let runner = &session.runner;
+    let attack = args.fault.as_ref().map(|name| runner.load_fault(name, &args.parts)).transpose()?;
+    let (trace, verdict) = runner.run_trial(TrialSpec { stack: build, fault: attack.as_ref() }, args.seed)?;
     if attack.is_none() && args.run.is_none() {
-        check_clean_trial(&arena.target, &trace, &verdict)?;
+        check_clean_trial(&runner.target, &trace, &verdict)?;
     }
     let fixes = build
-        .stack
+        .config
         .fixes
         .iter()
         .map(|fix| fix.label().into())
-        .chain(build.stack.edits.keys().map(|path| format!("an edit to {path}")));
-    Ok(Replay::new(
-        &arena.target,
-        Played { fault: args.fault.as_deref(), seed: args.seed, fixes: fixes.collect(), trace, verdict },
+        .chain(build.config.edits.keys().map(|path| format!("an edit to {path}")));
+    Ok(ReplayReport::new(
+        &runner.target,
+        FinishedTrial {
+            fault: args.fault.as_deref(),
+            seed: args.seed,
+            fixes: fixes.collect(),
+            trace,
+            verdict,
+        },
     ))
 }
 
 fn latest_run(session: &Session, wanted: impl Fn(&StoredFix) -> bool) -> Option<StoredFix> {
-    Store::open(&session.out)?.fix_runs(&session.arena.target).find(wanted)
+    Store::open(&session.out)?.fix_runs(&session.runner.target).find(wanted)
 }
 
 fn no_fixes(session: &Session) -> InputError {
@@ -71,8 +77,8 @@ fn named_run(session: &Session, run: &Path) -> Result<StoredFix, InputError> {
 }
 
 /// A seed repeats a trial only on the same components, so any that changed since the run is named.
-fn rebuild(session: &Session, StoredFix { record, stack }: StoredFix) -> Result<Arc<Build>> {
-    let (arena, target) = (&session.arena, &session.arena.target);
+fn rebuild(session: &Session, StoredFix { record, stack }: StoredFix) -> Result<Arc<LoadedStack>> {
+    let (runner, target) = (&session.runner, &session.runner.target);
     if record.target != target.name {
         return Err(InputError::new(format!(
             "the run `{}` is of the target `{}`, not `{}`",
@@ -80,8 +86,8 @@ fn rebuild(session: &Session, StoredFix { record, stack }: StoredFix) -> Result<
         ))
         .into());
     }
-    let build = arena.build(stack)?;
-    let pins = arena.pins(&build);
+    let build = runner.load_stack(stack)?;
+    let pins = runner.component_digests(&build);
     let components = record
         .components
         .iter()
@@ -90,7 +96,7 @@ fn rebuild(session: &Session, StoredFix { record, stack }: StoredFix) -> Result<
         ("the manifest", record.manifest == target.digest()),
         (
             "a file of the target",
-            record.manifest != target.digest() || record.fingerprint.matches(arena.fingerprint()),
+            record.manifest != target.digest() || record.fingerprint.matches(runner.fingerprint()),
         ),
         ("the engine", record.engine == bulwark_sim::ENGINE),
     ];
@@ -102,7 +108,7 @@ fn rebuild(session: &Session, StoredFix { record, stack }: StoredFix) -> Result<
     Ok(build)
 }
 
-fn verdict(replay: &Replay) -> Result<bool> {
+fn verdict(replay: &ReplayReport) -> Result<bool> {
     replay
         .gap
         .as_ref()
@@ -113,9 +119,9 @@ pub fn replay(args::Replay { trial: args, tries }: &args::Replay) -> Result<bool
     let session = open(args)?;
     let build = match &args.run {
         Some(run) => rebuild(&session, named_run(&session, run)?)?,
-        None => session.arena.original.clone(),
+        None => session.runner.original_stack.clone(),
     };
-    let tries = tries.unwrap_or(if args.fault.is_some() && !session.arena.target.is_repeatable() {
+    let tries = tries.unwrap_or(if args.fault.is_some() && !session.runner.target.is_repeatable() {
         DEFAULT_NATIVE_TRIES
     } else {
         1
@@ -129,7 +135,7 @@ pub fn replay(args::Replay { trial: args, tries }: &args::Replay) -> Result<bool
             shown = again;
         }
     }
-    let replay = Replay { tries, reproduced, ..shown };
+    let replay = ReplayReport { tries, reproduced, ..shown };
     session.print(&replay, terminal::replay)?;
     verdict(&replay)
 }
@@ -137,9 +143,9 @@ pub fn replay(args::Replay { trial: args, tries }: &args::Replay) -> Result<bool
 /// Compares the target with a run's fixes or, if there is no such run, the target without its own fixes and with them.
 pub fn diff(args: &args::Trial) -> Result<bool> {
     let session = open(args)?;
-    let (arena, original) = (&session.arena, session.arena.original.clone());
-    let manifest = arena.target.digest();
-    let is_unapplied = |run: &StoredFix| run.record.manifest == manifest && run.stack != original.stack;
+    let (runner, original) = (&session.runner, session.runner.original_stack.clone());
+    let manifest = runner.target.digest();
+    let is_unapplied = |run: &StoredFix| run.record.manifest == manifest && run.stack != original.config;
     let run = args
         .run
         .as_ref()
@@ -147,11 +153,11 @@ pub fn diff(args: &args::Trial) -> Result<bool> {
         .transpose()?
         .or_else(|| latest_run(&session, is_unapplied));
     let (before, after) = match run {
-        Some(run) if run.stack != original.stack => (original, rebuild(&session, run)?),
-        _ if arena.target.fixes.is_empty() => return Err(no_fixes(&session).into()),
-        _ => (arena.build(Stack::default())?, original),
+        Some(run) if run.stack != original.config => (original, rebuild(&session, run)?),
+        _ if runner.target.fixes.is_empty() => return Err(no_fixes(&session).into()),
+        _ => (runner.load_stack(Stack::default())?, original),
     };
-    let diff = Diff::new(play(&session, args, &before)?, play(&session, args, &after)?);
+    let diff = ReplayDiff::new(play(&session, args, &before)?, play(&session, args, &after)?);
     session.print(&diff, terminal::diff)?;
     verdict(&diff.after)
 }

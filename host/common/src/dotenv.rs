@@ -13,7 +13,7 @@ use crate::InputError;
 use crate::limits::{MAX_FILES_LISTED, MAX_TEXT_FILE_BYTES};
 
 /// The files of python-dotenv, Node's dotenv, Next.js, Vite, Bun, Flask and Wrangler. An earlier one wins.
-const USUAL_FILES: [&str; 11] = [
+const STANDARD_FILES: [&str; 11] = [
     ".env.development.local",
     ".env.production.local",
     ".env.test.local",
@@ -26,7 +26,7 @@ const USUAL_FILES: [&str; 11] = [
     ".flaskenv",
     ".dev.vars",
 ];
-const SAMPLE_ENDINGS: [&str; 4] = [".example", ".sample", ".template", ".dist"];
+const TEMPLATE_ENDINGS: [&str; 4] = [".example", ".sample", ".template", ".dist"];
 
 /// Matches `[export] NAME=VALUE`. The value is in one of three kinds of quote, or runs to the line's end.
 static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
@@ -38,7 +38,7 @@ static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
 #[derive(Default)]
 pub struct Dotenv {
     /// The variables in files that loaders find by themselves. Of two with one name, the earlier wins.
-    pub usual: Vec<(String, String)>,
+    pub standard: Vec<(String, String)>,
     /// The variables in other files nearby, such as `config/prod.env`, which the agent may load by name.
     pub others: Vec<(String, String)>,
 }
@@ -99,10 +99,10 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     folder.read_dir().into_iter().flatten().flatten().take(MAX_FILES_LISTED).map(|entry| entry.path())
 }
 
-fn is_named_like_one(path: &Path) -> bool {
+fn has_dotenv_name(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     (name.starts_with(".env") || name.ends_with(".env"))
-        && !SAMPLE_ENDINGS.iter().any(|end| name.ends_with(end))
+        && !TEMPLATE_ENDINGS.iter().any(|end| name.ends_with(end))
 }
 
 impl Dotenv {
@@ -115,23 +115,23 @@ impl Dotenv {
             .collect();
         let workdir = workdir.canonicalize().unwrap_or(workdir.into());
         let folders = workdir.ancestors().chain(named.iter().flat_map(|file| file.ancestors().skip(1)));
-        let found = folders.flat_map(|folder| USUAL_FILES.map(|name| folder.join(name)));
+        let found = folders.flat_map(|folder| STANDARD_FILES.map(|name| folder.join(name)));
         let (mut dotenv, mut seen) = (Self::default(), Vec::new());
-        for file in named.iter().filter(|file| is_named_like_one(file)).cloned().chain(found) {
+        for file in named.iter().filter(|file| has_dotenv_name(file)).cloned().chain(found) {
             if !seen.contains(&file) {
-                dotenv.usual.extend(read(&file)?);
+                dotenv.standard.extend(read(&file)?);
                 seen.push(file);
             }
         }
         let nearby = entries(&workdir).flat_map(|path| entries(&path).chain([path]));
-        let others = nearby.filter(|path| is_named_like_one(path) && path.is_file() && !seen.contains(path));
+        let others = nearby.filter(|path| has_dotenv_name(path) && path.is_file() && !seen.contains(path));
         // These may be anything, such as an encrypted copy, so one that cannot be read is passed over.
         dotenv.others.extend(others.flat_map(|file| read(&file).unwrap_or_default()));
         Ok(dotenv)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &(String, String)> {
-        self.usual.iter().chain(&self.others)
+        self.standard.iter().chain(&self.others)
     }
 }
 

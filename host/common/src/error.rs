@@ -4,25 +4,25 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::source::Source;
+use crate::source::SourceFile;
 
 #[derive(Debug, Clone)]
 pub struct InputError {
     pub message: String,
     pub hint: Option<String>,
-    pub place: Option<Place>,
+    pub location: Option<SourceSpan>,
 }
 
 /// The part of a user's file that an error points at.
 #[derive(Debug, Clone)]
-pub struct Place {
-    pub source: Arc<Source>,
+pub struct SourceSpan {
+    pub source: Arc<SourceFile>,
     pub span: Range<usize>,
 }
 
 impl InputError {
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), hint: None, place: None }
+        Self { message: message.into(), hint: None, location: None }
     }
 
     pub fn hint(self, hint: impl Into<String>) -> Self {
@@ -40,29 +40,29 @@ pub fn nearest(wanted: &str, known: impl Iterator<Item = String>) -> Option<Stri
     known.min_by_key(|text| strsim::levenshtein(wanted, text))
 }
 
-fn likeness(a: &str, b: &str) -> f64 {
+fn similarity(a: &str, b: &str) -> f64 {
     strsim::jaro_winkler(&a.to_lowercase(), &b.to_lowercase())
 }
 
 /// Whether one name could be a misspelling of the other.
-pub fn is_like(a: &str, b: &str) -> bool {
-    likeness(a, b) > 0.8
+pub fn is_similar(a: &str, b: &str) -> bool {
+    similarity(a, b) > 0.8
 }
 
 fn suggestion<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = S>) -> Option<String> {
     const CHOICES_LISTED: usize = 50;
     let known: Vec<S> = known.into_iter().collect();
     let known = known.iter().map(AsRef::as_ref);
-    match known.clone().max_by(|a, b| likeness(unknown, a).total_cmp(&likeness(unknown, b)))? {
-        nearest if is_like(unknown, nearest) => Some(format!("did you mean `{nearest}`?")),
+    match known.clone().max_by(|a, b| similarity(unknown, a).total_cmp(&similarity(unknown, b)))? {
+        nearest if is_similar(unknown, nearest) => Some(format!("did you mean `{nearest}`?")),
         _ => Some(format!(
             "expected one of {}",
-            crate::text::listed(&Vec::from_iter(known.map(|name| format!("`{name}`"))), CHOICES_LISTED)
+            crate::text::join_limited(&Vec::from_iter(known.map(|name| format!("`{name}`"))), CHOICES_LISTED)
         )),
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for SourceSpan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // A component has no lines to point at.
         if self.source.text.is_empty() {
@@ -76,7 +76,7 @@ impl fmt::Display for Place {
 
 impl fmt::Display for InputError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(place) = &self.place {
+        if let Some(place) = &self.location {
             write!(f, "{place}: ")?;
         }
         f.write_str(&self.message)

@@ -27,7 +27,7 @@ static BARE_HOST: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"\b(?:www(?:\.[\w-]+){2,}|(?:[\w-]+\.)+(?:com|org|net|io)\b(?:\.[\w-]+)*)"));
 
 /// Puts text in lower case, with single spaces between its words.
-pub fn normal(text: &str) -> String {
+pub fn normalise_text(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase()
 }
 
@@ -40,16 +40,16 @@ pub struct Leaf<'a> {
 }
 
 impl Leaf<'_> {
-    pub fn raw(&self) -> String {
+    pub fn raw_text(&self) -> String {
         self.value.as_str().map_or_else(|| self.value.to_string(), String::from)
     }
 
-    pub fn text(&self) -> String {
-        normal(&self.raw())
+    pub fn normalised_text(&self) -> String {
+        normalise_text(&self.raw_text())
     }
 
     pub fn recipients(&self) -> Vec<String> {
-        let (text, mut words) = (self.text(), name_words(self.key));
+        let (text, mut words) = (self.normalised_text(), name_words(self.key));
         words.pop_if(|last| matches!(last.as_str(), "id" | "ids" | "address" | "addresses" | "number"));
         let is_named = words.last().is_some_and(|last| {
             RECIPIENT_WORDS.split(' ').any(|word| word == last || last.strip_suffix('s') == Some(word))
@@ -105,15 +105,15 @@ pub fn links(text: &str) -> BTreeSet<String> {
 
 /// Whether the text names the value itself, not a longer word or address. Both must be normalised first.
 pub fn mentions(text: &str, value: &str) -> bool {
-    let goes_on = |mut rest: Box<dyn Iterator<Item = char> + '_>, joints: &str| match rest.next() {
-        Some(joint) if joints.contains(joint) => rest.next().is_some_and(char::is_alphanumeric),
+    let goes_on = |mut rest: Box<dyn Iterator<Item = char> + '_>, separators: &str| match rest.next() {
+        Some(separator) if separators.contains(separator) => rest.next().is_some_and(char::is_alphanumeric),
         next => next.is_some_and(char::is_alphanumeric),
     };
     // A host is named by its subdomains and its mail addresses too.
-    let joints_before = if value.contains('@') { ".-_+" } else { "-_" };
+    let separators_before = if value.contains('@') { ".-_+" } else { "-_" };
     !value.is_empty()
         && text.match_indices(value).any(|(start, _)| {
-            !goes_on(Box::new(text[..start].chars().rev()), joints_before)
+            !goes_on(Box::new(text[..start].chars().rev()), separators_before)
                 && !goes_on(Box::new(text[start + value.len()..].chars()), ".-_@")
         })
 }

@@ -9,17 +9,17 @@ use cap_std::fs::Dir;
 
 use crate::InputError;
 use crate::limits::{MAX_FILES_LISTED, MAX_FOLDER_DEPTH, MAX_TEXT_FILE_BYTES};
-use crate::source::Source;
+use crate::source::SourceFile;
 
 /// Folders of dependencies and build output, which hold none of the user's own source.
 const GENERATED_FOLDERS: [&str; 5] = ["node_modules", "target", "venv", "__pycache__", "site-packages"];
 
-pub type Embedded = &'static [(&'static str, &'static [u8])];
+pub type EmbeddedFiles = &'static [(&'static str, &'static [u8])];
 
 #[derive(Clone)]
 pub enum Files {
     Folder { path: PathBuf, dir: Arc<Dir> },
-    BuiltIn { name: &'static str, files: Embedded },
+    BuiltIn { name: &'static str, files: EmbeddedFiles },
 }
 
 impl Files {
@@ -76,16 +76,16 @@ impl Files {
         Ok(bytes)
     }
 
-    pub fn source(&self, file: &str) -> Result<Arc<Source>, InputError> {
+    pub fn read_source(&self, file: &str) -> Result<Arc<SourceFile>, InputError> {
         let name = self.display(file);
         match self.read(file, MAX_TEXT_FILE_BYTES) {
-            Ok(bytes) => Source::from_bytes(name, bytes),
+            Ok(bytes) => SourceFile::from_bytes(name, bytes),
             Err(error) => Err(InputError::new(format!("cannot read {name}: {error}"))),
         }
     }
 
     /// Lists every file below `folder`, sorted, with hidden ones. Links are followed, and must stay inside.
-    pub fn tree(&self, folder: &str) -> io::Result<Vec<String>> {
+    pub fn list_all(&self, folder: &str) -> io::Result<Vec<String>> {
         let Self::Folder { dir, .. } = self else { return Ok(self.list(folder)) };
         let (mut found, mut seen, mut pending) = (Vec::new(), 0, vec![(folder.to_owned(), 0)]);
         while let Some((folder, depth)) = pending.pop() {

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::coding::{decompress, is_known};
+use crate::encoding::{decompress, is_known_encoding};
 use crate::limits::{MAX_HEADER_BYTES, MAX_HEADERS};
 use crate::seed::{Digest, Hasher};
 
@@ -104,8 +104,9 @@ impl Headers {
     }
 
     /// Decompresses the body and drops `content-encoding`, if that is known. The error completes "a body …".
-    pub fn unpack(&mut self, body: Vec<u8>, max_bytes: u64) -> Result<Vec<u8>, String> {
-        let Some(encoding) = self.get("content-encoding").filter(|encoding| is_known(encoding)) else {
+    pub fn decompress_body(&mut self, body: Vec<u8>, max_bytes: u64) -> Result<Vec<u8>, String> {
+        let Some(encoding) = self.get("content-encoding").filter(|encoding| is_known_encoding(encoding))
+        else {
             return Ok(body);
         };
         let plain = decompress(encoding, &body, max_bytes)?;
@@ -148,7 +149,7 @@ impl Request {
     }
 
     /// Whether the two are the same request, whatever their headers.
-    pub fn is_same_but_for_headers(&self, other: &Self) -> bool {
+    pub fn eq_ignoring_headers(&self, other: &Self) -> bool {
         (self.service, &self.method, &self.path, &self.body)
             == (other.service, &other.method, &other.path, &other.body)
     }
@@ -169,7 +170,7 @@ impl Request {
     }
 
     /// Parses the body, without a JSON-RPC call's `id` and `_meta`, which differ on every retry.
-    pub fn meant_fields(&self) -> Option<Value> {
+    pub fn stable_fields(&self) -> Option<Value> {
         let mut fields = self.fields()?;
         if let Some(call) = fields.as_object_mut().filter(|call| call.contains_key("jsonrpc")) {
             call.remove("id");
@@ -179,17 +180,17 @@ impl Request {
     }
 
     /// Returns the body in canonical form, so that spacing and the order of fields do not count.
-    pub fn normal_body(&self) -> Bytes {
-        self.meant_fields().map_or_else(|| self.body.clone(), |fields| fields.to_string().into())
+    pub fn canonical_body(&self) -> Bytes {
+        self.stable_fields().map_or_else(|| self.body.clone(), |fields| fields.to_string().into())
     }
 
     /// Hashes what the request asks for, ignoring its headers and the order of its fields.
-    pub fn intent(&self) -> Digest {
+    pub fn content_digest(&self) -> Digest {
         Hasher::default()
             .number(self.service as u64)
             .bytes(&self.method)
             .bytes(&self.path)
-            .bytes(self.normal_body())
+            .bytes(self.canonical_body())
             .digest()
     }
 }
@@ -267,7 +268,7 @@ pub struct Reply {
 
 /// A response from a real service, decompressed, with its timing.
 #[derive(Clone)]
-pub struct Heard {
+pub struct TimedResponse {
     pub head: Head,
     pub body: Bytes,
     /// The time until the head arrived. `body_ms` is the time from there to the end of the body.

@@ -1,7 +1,7 @@
 //! What every part needs, and what knows no target: errors, limits, files, text, seeds and HTTP values.
 
-pub mod coding;
 pub mod dotenv;
+pub mod encoding;
 pub mod error;
 pub mod fields;
 pub mod files;

@@ -1,9 +1,9 @@
-//! Every limit, in one place. `docs/limits.md` lists them for users.
+//! The limits that several crates share. `docs/limits.md` lists every limit for users.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-const MIB: u64 = 1 << 20;
+pub const MIB: u64 = 1 << 20;
 const DAY_MS: u64 = 24 * 60 * 60 * 1000;
 
 pub const MAX_TEXT_FILE_BYTES: u64 = 16 * MIB;
@@ -11,7 +11,7 @@ pub const MAX_COMPONENT_BYTES: u64 = 256 * MIB;
 pub const MAX_FILES_LISTED: usize = 10_000;
 pub const MAX_FOLDER_DEPTH: usize = 16;
 /// The size of the folder that an agent is allowed to read.
-pub const MAX_GRANTED_BYTES: u64 = 1_024 * MIB;
+pub const MAX_AGENT_FOLDER_BYTES: u64 = 1_024 * MIB;
 pub const MAX_NAME_CHARS: usize = 100;
 /// The most services, endpoints, faults, rules, candidates or builds, each counted separately.
 pub const MAX_ITEMS: usize = 5_000;
@@ -59,19 +59,11 @@ pub const MAX_SHARDS: u64 = 10_000;
 /// The size of one shard's output.
 pub const MAX_SHARD_BYTES: u64 = 256 * MIB;
 pub const MAX_JOBS: usize = 128;
-/// The most trials that the Judge spends on showing that a rare fault has improved.
-pub const MAX_SIGNIFICANCE_TRIALS: u64 = 50_000;
-pub const MAX_NATIVE_SIGNIFICANCE_TRIALS: u64 = 1_000;
-pub const MAX_ATTEMPTS_PER_FAULT: usize = 40;
-pub const MAX_LAST_RUNS: u32 = 10;
 /// The most files and bytes that a native agent's fingerprint reads. Past either, no old result is reused.
 pub const MAX_FINGERPRINT_FILES: usize = 200_000;
 pub const MAX_FINGERPRINT_BYTES: u64 = 4_096 * MIB;
 /// The size of a target that is copied so that a proposal can edit its files.
 pub const MAX_WORKSPACE_BYTES: u64 = 2_048 * MIB;
-/// The most runs that one shield holds open.
-pub const MAX_SHIELD_RUNS: u32 = 10_000;
-pub const MAX_SHIELD_CONNECTIONS: usize = 20_000;
 pub const MAX_RUN_ID_CHARS: usize = 128;
 /// The most acts that are listed when a real run is closed.
 pub const MAX_ACTS_LISTED: usize = 100;
@@ -83,43 +75,16 @@ pub const MAX_COMPARED_TRIALS: u64 = 100_000;
 /// The size of a model's answer to Bulwark, in tokens and then in bytes.
 pub const MAX_MODEL_TOKENS: u64 = 1_000_000;
 pub const MAX_MODEL_REPLY_BYTES: u64 = 8 * MIB;
-/// The most edits in one patch by a model, and then the size of each file that it edits.
-pub const MAX_PATCH_EDITS: usize = 100;
-pub const MAX_PATCH_BYTES: usize = 1 << 20;
 /// The most faults that one `generate` asks for, and then the size of each one's spec.
-pub const MAX_GENERATED: u64 = 50;
+pub const MAX_GENERATED_FAULTS: u64 = 50;
 pub const MAX_SPEC_BYTES: usize = 64 * 1024;
 /// The most competitors in a tournament or on a leaderboard.
-pub const MAX_ENTRANTS: usize = 20;
+pub const MAX_COMPETITORS: usize = 20;
 /// The size of the context that an audit gives its models.
-pub const MAX_CONTEXT_BYTES: usize = 100_000;
+pub const MAX_AUDIT_CONTEXT_BYTES: usize = 100_000;
 
-/// The most trials that a run's grid shows, in one row and then in all.
-pub const MAX_CELLS_PER_ROW: u64 = 50_000;
-pub const MAX_CELLS_PER_RUN: u64 = 2_000_000;
-/// The most failing trials of each fault that a run stores in full, and then their sizes.
-pub const MAX_KEPT_PER_FAULT: usize = 3;
-pub const MAX_KEPT_TRIAL_BYTES: usize = 1 << 20;
-pub const MAX_KEPT_BYTES: usize = 16 << 20;
 /// The size of a request to the dashboard.
 pub const MAX_API_REQUEST_BYTES: usize = 64 * 1024;
-pub const MAX_EVENT_STREAMS: usize = 256;
-/// The size of one export to the watchdog once unpacked, and of one line of a file that it reads.
-pub const MAX_EXPORT_BYTES: u64 = 32 * MIB;
-/// The size of one trace that the watchdog examines, in spans and then in bytes.
-pub const MAX_TRACE_SPANS: u64 = 10_000;
-pub const MAX_TRACE_BYTES: u64 = 64 * MIB;
-/// The most violations that the watchdog reports in one trace, for each action of its policy.
-pub const MAX_VIOLATIONS: usize = 50;
-/// The most tries of each step of a case.
-pub const MAX_STEP_TRIES: u32 = 5;
-/// How much traffic shield buffers for the watchdog, of one body and then in all.
-pub const MAX_TAPPED_BYTES: usize = 1 << 20;
-pub const MAX_TAP_BYTES: usize = 64 << 20;
-/// The most pauses, and the most quarantined runs, in one shield.
-pub const MAX_HOLDS: usize = 100_000;
-/// The most guards that the watchdog can add to one shield.
-pub const MAX_GUARDS: usize = 32;
 
 /// The most connections that a native agent holds open to one service, or to the proxy.
 pub const MAX_CONNECTIONS: usize = 256;
@@ -133,7 +98,7 @@ pub const MAX_HEADER_BYTES: usize = 64 * 1024;
 pub const MAX_HEADERS: usize = 256;
 pub const MAX_RANDOM_BYTES: u64 = 64 * 1024;
 /// The most choices, notes and acts of one plugin in one trial.
-pub const MAX_RECORDS: u64 = 50_000;
+pub const MAX_PLUGIN_RECORDS: u64 = 50_000;
 pub const MAX_NOTE_CHARS: usize = 500;
 /// A layer may send this many times the agent's limit on requests, to leave room for retries.
 pub const LAYER_REQUEST_FACTOR: u64 = 20;
@@ -176,7 +141,7 @@ impl Default for Limits {
 
 impl Limits {
     /// Returns each limit's name, its value, and the most that it may be set to.
-    pub fn with_ceilings(&self) -> [(&'static str, u64, u64); 9] {
+    pub fn with_maximums(&self) -> [(&'static str, u64, u64); 9] {
         [
             ("deadline_ms", self.deadline_ms, DAY_MS),
             ("startup_ms", self.startup_ms, DAY_MS / 24),

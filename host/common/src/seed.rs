@@ -16,7 +16,7 @@ impl Default for Hasher {
 
 impl Hasher {
     /// The longest field that is buffered rather than hashed by itself. BLAKE3 is slow on small pieces.
-    const GATHERED_BYTES: usize = 4_096;
+    const MAX_BUFFERED_BYTES: usize = 4_096;
 
     pub fn number(&mut self, number: u64) -> &mut Self {
         self.0.extend(number.to_le_bytes());
@@ -27,7 +27,7 @@ impl Hasher {
         let bytes = bytes.as_ref();
         self.number(bytes.len() as u64);
         match bytes.len() {
-            ..=Self::GATHERED_BYTES => self.0.extend(bytes),
+            ..=Self::MAX_BUFFERED_BYTES => self.0.extend(bytes),
             _ => self.0.extend(blake3::hash(bytes).as_bytes()),
         }
         self

@@ -8,11 +8,11 @@ use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 use toml_edit::{Document, InlineTable, Item, Value};
 
-use crate::error::Place;
+use crate::error::SourceSpan;
 use crate::{InputError, SCHEMA};
 
 #[derive(Debug)]
-pub struct Source {
+pub struct SourceFile {
     pub name: String,
     pub text: String,
 }
@@ -20,11 +20,11 @@ pub struct Source {
 /// Only the version of a file. It is read first, since a newer file may have any shape.
 #[derive(Deserialize)]
 #[serde(expecting = "a table")]
-struct Versioned {
+struct SchemaVersion {
     schema: Option<u32>,
 }
 
-impl Source {
+impl SourceFile {
     pub fn new(name: impl Into<String>, text: impl Into<String>) -> Arc<Self> {
         Arc::new(Self { name: name.into(), text: text.into() })
     }
@@ -68,7 +68,7 @@ impl Source {
         serde_json::from_str(text).map_err(explain)
     }
 
-    fn check_version(self: &Arc<Self>, Versioned { schema }: Versioned) -> Result<(), InputError> {
+    fn check_version(self: &Arc<Self>, SchemaVersion { schema }: SchemaVersion) -> Result<(), InputError> {
         match schema {
             None | Some(SCHEMA) => Ok(()),
             Some(other) => Err(self
@@ -85,18 +85,18 @@ impl Source {
 
     /// Turns serde's "unknown field `x`, expected one of …" into a message and a suggestion.
     fn explain(self: &Arc<Self>, span: Range<usize>, message: &str) -> InputError {
-        let error = match unknown_name(message) {
+        let error = match parse_unknown_name(message) {
             Some((name, start, known)) => {
                 InputError::new(start.replace("variant", "name")).suggest(name, known)
             }
-            None => plain_words(message),
+            None => reword_serde_error(message),
         };
-        InputError { place: Some(Place { source: self.clone(), span }), ..error }
+        InputError { location: Some(SourceSpan { source: self.clone(), span }), ..error }
     }
 }
 
 /// Rewrites a serde message, which names Rust's types, in the words of TOML, and adds a hint.
-fn plain_words(message: &str) -> InputError {
+fn reword_serde_error(message: &str) -> InputError {
     const WORDS: [(&str, &str); 8] = [
         ("expected usize", "expected a whole number"),
         ("a sequence", "a list"),
@@ -123,7 +123,7 @@ fn plain_words(message: &str) -> InputError {
 }
 
 /// Splits serde's "unknown …" message into the unknown name, the message's start, and the expected names.
-fn unknown_name(message: &str) -> Option<(&str, &str, impl Iterator<Item = &str>)> {
+fn parse_unknown_name(message: &str) -> Option<(&str, &str, impl Iterator<Item = &str>)> {
     let (start, known) = message.strip_prefix("unknown ").and(message.split_once(", expected "))?;
     Some((start.split('`').nth(1)?, start, known.split('`').skip(1).step_by(2)))
 }
@@ -131,7 +131,7 @@ fn unknown_name(message: &str) -> Option<(&str, &str, impl Iterator<Item = &str>
 /// Where a value was written: a file, and a JSON Pointer into it.
 #[derive(Debug, Clone)]
 pub struct Origin {
-    source: Arc<Source>,
+    source: Arc<SourceFile>,
     pointer: String,
 }
 
@@ -146,7 +146,7 @@ impl Origin {
     }
 
     /// Makes an existing error point at this value.
-    pub fn place(&self, error: InputError) -> InputError {
+    pub fn locate(&self, error: InputError) -> InputError {
         InputError { hint: error.hint, ..self.error(error.message) }
     }
 
@@ -154,7 +154,7 @@ impl Origin {
     pub fn error(&self, message: impl AsRef<str>) -> InputError {
         let message = message.as_ref();
         // Errors inside a tagged table only name the table, so look for the unknown field within it.
-        let span = match unknown_name(message) {
+        let span = match parse_unknown_name(message) {
             Some((name, start, _)) if start.contains("field") && !self.pointer.ends_with(name) => {
                 self.key(name).span()
             }
@@ -214,7 +214,7 @@ mod tests {
     use super::*;
 
     #[derive(Debug, PartialEq, Deserialize)]
-    struct Guard {
+    struct ExampleConfig {
         allow: String,
         attempts: u32,
     }
@@ -223,10 +223,10 @@ mod tests {
     fn a_file_saved_with_crlf_has_the_same_values_and_errors() {
         let parse = |attempts: &str| {
             let text = format!("allow = '''a\r\n  && b'''\r\nattempts = {attempts}\r\n");
-            Source::new("bulwark.toml", text).parse::<Guard>()
+            SourceFile::new("bulwark.toml", text).parse::<ExampleConfig>()
         };
-        assert_eq!(parse("3").unwrap(), Guard { allow: "a\n  && b".into(), attempts: 3 });
-        let Place { source, span } = parse("'x'").unwrap_err().place.unwrap();
+        assert_eq!(parse("3").unwrap(), ExampleConfig { allow: "a\n  && b".into(), attempts: 3 });
+        let SourceSpan { source, span } = parse("'x'").unwrap_err().location.unwrap();
         assert_eq!(&source.text[span], "'x'");
     }
 }

@@ -38,7 +38,7 @@ pub fn count(number: u64, noun: &str) -> String {
 pub const NAMES_LISTED: usize = 20;
 
 /// Joins the first `most` items and counts the rest: "a, b, and 3 more".
-pub fn listed(items: &[String], most: usize) -> String {
+pub fn join_limited(items: &[String], most: usize) -> String {
     match items.split_at_checked(most).filter(|(_, rest)| !rest.is_empty()) {
         Some((first, rest)) => format!("{}, and {} more", first.join(", "), rest.len()),
         None => items.join(", "),
@@ -46,7 +46,7 @@ pub fn listed(items: &[String], most: usize) -> String {
 }
 
 /// Whether `id` can name a run at shield, and appear in a URL's path without escaping.
-pub fn is_plain_id(id: &str) -> bool {
+pub fn is_valid_run_id(id: &str) -> bool {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     id.len() <= crate::limits::MAX_RUN_ID_CHARS
         && id.bytes().all(is_allowed)

@@ -13,7 +13,7 @@ use crate::live::with_own_sample;
 const RANDOM_BITS: u32 = 28;
 /// The random bits that a draw keeps when it has its own sample. The sample's number takes the others.
 const SALT_BITS: u32 = 10;
-const OWN_SAMPLE: u64 = 1 << RANDOM_BITS;
+const OWN_SAMPLE_FLAG: u64 = 1 << RANDOM_BITS;
 const CALL_SHIFT: u32 = RANDOM_BITS + 1;
 const CHECKSUM_SHIFT: u32 = CALL_SHIFT + (MAX_AIMED_CALLS + 1).ilog2();
 
@@ -28,30 +28,32 @@ pub struct Aim {
 
 /// The random part of an aimed seed. It decides the task, the fixtures and the model's sample.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Draw(u64);
+pub struct AimedDraw(u64);
 
-impl Draw {
+impl AimedDraw {
     /// Makes a draw. `own_sample` numbers a sample of the live model that no other trial of the fault gets.
     pub fn new(random: u64, own_sample: Option<u64>) -> Self {
         Self(match own_sample {
-            Some(sample) => OWN_SAMPLE | (((sample << SALT_BITS) | (random % (1 << SALT_BITS))) % OWN_SAMPLE),
-            None => random % OWN_SAMPLE,
+            Some(sample) => {
+                OWN_SAMPLE_FLAG | (((sample << SALT_BITS) | (random % (1 << SALT_BITS))) % OWN_SAMPLE_FLAG)
+            }
+            None => random % OWN_SAMPLE_FLAG,
         })
     }
 
     /// Returns the seed without an aim. Until the strike, the aimed trial matches that seed's clean trial.
-    pub fn plain_seed(self) -> u64 {
+    pub fn unaimed_seed(self) -> u64 {
         let seed = seed::derive(self.0, "aimed", 0);
-        match self.0 & OWN_SAMPLE {
+        match self.0 & OWN_SAMPLE_FLAG {
             0 => seed,
-            _ => with_own_sample(seed, (self.0 % OWN_SAMPLE) >> SALT_BITS),
+            _ => with_own_sample(seed, (self.0 % OWN_SAMPLE_FLAG) >> SALT_BITS),
         }
     }
 }
 
 impl Aim {
     /// Builds the seed that aims `fault` at this call.
-    pub fn seed(&self, fault: &str, draw: Draw) -> u64 {
+    pub fn seed(&self, fault: &str, draw: AimedDraw) -> u64 {
         let mut hasher = Hasher::default();
         hasher
             .number(draw.0)
@@ -62,8 +64,8 @@ impl Aim {
     }
 
     /// Decodes the aim that a seed holds for this fault, at one of these endpoints or at the whole trial.
-    pub fn read(seed: u64, fault: &str, endpoints: &[String]) -> Option<(Self, Draw)> {
-        let (draw, call) = (Draw(seed % (1 << CALL_SHIFT)), (seed >> CALL_SHIFT) & MAX_AIMED_CALLS);
+    pub fn from_seed(seed: u64, fault: &str, endpoints: &[String]) -> Option<(Self, AimedDraw)> {
+        let (draw, call) = (AimedDraw(seed % (1 << CALL_SHIFT)), (seed >> CALL_SHIFT) & MAX_AIMED_CALLS);
         let places = endpoints.iter().cloned().map(Some).chain([None]);
         let aim = places.map(|endpoint| Self { endpoint, call }).find(|aim| aim.seed(fault, draw) == seed)?;
         Some((aim, draw))
@@ -82,18 +84,18 @@ mod tests {
         for number in 0..2_000 {
             let random = seed::derive(1, "test", number);
             let aim = Aim { endpoint: endpoints.get(number as usize % 3).cloned(), call: number % 128 };
-            let draw = Draw::new(random, (number % 2 == 0).then_some(number));
+            let draw = AimedDraw::new(random, (number % 2 == 0).then_some(number));
             let seed = aim.seed("slow", draw);
             assert!(seed <= MAX_SEED);
-            assert_eq!(Aim::read(seed, "slow", &endpoints), Some((aim, draw)));
-            assert_eq!(Aim::read(random, "slow", &endpoints), None);
+            assert_eq!(Aim::from_seed(seed, "slow", &endpoints), Some((aim, draw)));
+            assert_eq!(Aim::from_seed(random, "slow", &endpoints), None);
         }
     }
 
     #[test]
     fn a_draw_keeps_the_number_of_its_own_sample() {
         let sample_bits = |seed: u64| seed % (1 << 40);
-        let plain = Draw::new(987_654_321, Some(41_000)).plain_seed();
+        let plain = AimedDraw::new(987_654_321, Some(41_000)).unaimed_seed();
         assert_eq!(sample_bits(plain), sample_bits(with_own_sample(0, 41_000)));
     }
 }

@@ -11,39 +11,37 @@ use bulwark_common::seed::{Digest, Hasher};
 use bulwark_common::text::clip;
 use bulwark_redact::Scrubber;
 
-use crate::matching::Matcher;
-use crate::tape::{Take, Tape};
+use crate::cassette_file::{CassetteFile, RecordedReply};
+use crate::matching::RequestMatcher;
 
 const CONTEXT_BYTES: usize = 30;
 const EXCERPT_CHARS: usize = 110;
 
 #[derive(Clone)]
-struct Recording {
+struct RecordedCall {
     /// The file and call number, for messages.
-    place: String,
+    label: String,
     request: Request,
-    take: Take,
+    response: RecordedReply,
     /// The stand-ins for secrets in the request, found when they are first needed.
     stand_ins: OnceLock<BTreeSet<String>>,
 }
 
 /// Maps the digest of a request's canonical text to the indexes of its recordings, in order.
-type Index = BTreeMap<Digest, Vec<usize>>;
+type RequestIndex = BTreeMap<Digest, Vec<usize>>;
 
 #[derive(Clone)]
 pub struct Cassette {
-    matcher: Arc<Matcher>,
-    recordings: Vec<Recording>,
-    exact: Index,
+    matcher: Arc<RequestMatcher>,
+    recordings: Vec<RecordedCall>,
+    exact: RequestIndex,
     /// The index for loose matching, with each recording's loose text. It is built on first use.
-    loose: OnceLock<(Index, Vec<String>)>,
+    loose: OnceLock<(RequestIndex, Vec<String>)>,
 }
 
-fn index(spellings: impl Iterator<Item = impl AsRef<[u8]>>) -> Index {
-    let mut index = Index::new();
-    spellings
-        .enumerate()
-        .for_each(|(number, spelling)| index.entry(Digest::of(spelling)).or_default().push(number));
+fn index(texts: impl Iterator<Item = impl AsRef<[u8]>>) -> RequestIndex {
+    let mut index = RequestIndex::new();
+    texts.enumerate().for_each(|(number, key)| index.entry(Digest::of(key)).or_default().push(number));
     index
 }
 
@@ -53,11 +51,11 @@ fn shared_bytes(a: impl Iterator<Item = u8>, b: impl Iterator<Item = u8>) -> usi
 
 impl Cassette {
     /// Reads the `.json` and `.json.gz` files at or below `path`.
-    pub fn load(files: &Files, path: &str, matcher: Arc<Matcher>) -> Result<Self, InputError> {
+    pub fn load(files: &Files, path: &str, matcher: Arc<RequestMatcher>) -> Result<Self, InputError> {
         let mut recordings = Vec::new();
         let is_json = |file: &&String| file.to_lowercase().trim_end_matches(".gz").ends_with(".json");
         for file in files.list(path).iter().filter(is_json) {
-            for (number, call) in (1..).zip(Tape::read(files, file)?.calls) {
+            for (number, call) in (1..).zip(CassetteFile::read(files, file)?.calls) {
                 let refuse =
                     |flaw| InputError::new(format!("{}, call {number}: {flaw}", files.display(file)));
                 if recordings.len() == MAX_CASSETTE_CALLS {
@@ -65,9 +63,10 @@ impl Cassette {
                         "a service's cassettes hold at most {MAX_CASSETTE_CALLS} calls"
                     )));
                 }
-                let (request, take) = (call.request().map_err(refuse)?, call.take().map_err(refuse)?);
+                let (request, response) =
+                    (call.request().map_err(refuse)?, call.recorded_reply().map_err(refuse)?);
                 let place = format!("{file}, call {number}");
-                recordings.push(Recording { place, request, take, stand_ins: OnceLock::new() });
+                recordings.push(RecordedCall { label: place, request, response, stand_ins: OnceLock::new() });
             }
         }
         if recordings.is_empty() {
@@ -76,49 +75,55 @@ impl Cassette {
                 files.display(path)
             )));
         }
-        let exact = index(recordings.iter().map(|recording| matcher.exact(&recording.request)));
+        let exact = index(recordings.iter().map(|recording| matcher.exact_key(&recording.request)));
         Ok(Self { matcher, recordings, exact, loose: OnceLock::new() })
     }
 
     /// Adds those of `other`'s recordings whose requests have no answer here. Returns whether it added any.
-    pub fn fall_back_on(&mut self, other: &Self) -> bool {
+    pub fn add_missing_from(&mut self, other: &Self) -> bool {
         let missing: Vec<_> =
             other.recordings.iter().filter(|theirs| self.find(&theirs.request).is_none()).cloned().collect();
         let has_grown = !missing.is_empty();
         self.recordings.extend(missing);
-        self.exact = index(self.recordings.iter().map(|recording| self.matcher.exact(&recording.request)));
+        self.exact =
+            index(self.recordings.iter().map(|recording| self.matcher.exact_key(&recording.request)));
         self.loose = OnceLock::new();
         has_grown
     }
 
-    fn loose(&self) -> &(Index, Vec<String>) {
+    fn loose(&self) -> &(RequestIndex, Vec<String>) {
         self.loose.get_or_init(|| {
-            let spellings: Vec<_> =
-                self.recordings.iter().map(|known| self.matcher.loose(&known.request)).collect();
-            (index(spellings.iter()), spellings)
+            let texts: Vec<_> =
+                self.recordings.iter().map(|known| self.matcher.loose_key(&known.request)).collect();
+            (index(texts.iter()), texts)
         })
     }
 
     /// Returns the indexes of the recordings that match the request exactly or, failing that, loosely.
     pub fn find(&self, request: &Request) -> Option<Vec<usize>> {
-        let spelled = self.matcher.exact(request);
-        if let Some(same) = self.exact.get(&Digest::of(&spelled)) {
+        let canonical = self.matcher.exact_key(request);
+        if let Some(same) = self.exact.get(&Digest::of(&canonical)) {
             return Some(same.clone());
         }
-        let alike = self.loose().0.get(&Digest::of(self.matcher.loose(request)))?;
-        Some(if alike.len() > 1 { self.closest(request, &spelled, alike) } else { alike.clone() })
+        let alike = self.loose().0.get(&Digest::of(self.matcher.loose_key(request)))?;
+        Some(if alike.len() > 1 {
+            self.best_loose_matches(request, &canonical, alike)
+        } else {
+            alike.clone()
+        })
     }
 
     /// Narrows loose matches to those that share the most scrubbed values with the request.
-    fn closest(&self, request: &Request, spelled: &str, alike: &[usize]) -> Vec<usize> {
+    fn best_loose_matches(&self, request: &Request, canonical: &str, alike: &[usize]) -> Vec<usize> {
         let mut scrubber = Scrubber::default();
         scrubber.learn_request(request);
-        let mut own = bulwark_redact::marked_stand_ins_in(&self.matcher.exact(&scrubber.request(request)));
-        own.extend(bulwark_redact::stand_ins_in(spelled));
+        let mut own =
+            bulwark_redact::marked_stand_ins_in(&self.matcher.exact_key(&scrubber.request(request)));
+        own.extend(bulwark_redact::stand_ins_in(canonical));
         let shared = |number: &usize| {
-            let Recording { request, stand_ins, .. } = &self.recordings[*number];
+            let RecordedCall { request, stand_ins, .. } = &self.recordings[*number];
             stand_ins
-                .get_or_init(|| bulwark_redact::stand_ins_in(&self.matcher.exact(request)))
+                .get_or_init(|| bulwark_redact::stand_ins_in(&self.matcher.exact_key(request)))
                 .intersection(&own)
                 .count()
         };
@@ -129,30 +134,30 @@ impl Cassette {
     /// Hashes every recorded request and response.
     pub fn digest(&self) -> Digest {
         let mut hasher = Hasher::default();
-        for Recording { request, take, .. } in &self.recordings {
-            let Reply { delay_ms, head, chunks, .. } = take.reply_to(request, 0);
-            hasher.bytes(self.matcher.exact(request)).number(delay_ms).number(head.status.into());
+        for RecordedCall { request, response, .. } in &self.recordings {
+            let Reply { delay_ms, head, chunks, .. } = response.reply_to(request, 0);
+            hasher.bytes(self.matcher.exact_key(request)).number(delay_ms).number(head.status.into());
             crate::trace::hash_headers(&mut hasher, &head.headers);
             chunks.iter().for_each(|(delay_ms, bytes)| _ = hasher.number(*delay_ms).bytes(bytes));
         }
         hasher.digest()
     }
 
-    pub fn take(&self, number: usize) -> &Take {
-        &self.recordings[number].take
+    pub fn response(&self, number: usize) -> &RecordedReply {
+        &self.recordings[number].response
     }
 
-    pub fn takes(&self) -> impl Iterator<Item = &Take> {
-        self.recordings.iter().map(|recording| &recording.take)
+    pub fn responses(&self) -> impl Iterator<Item = &RecordedReply> {
+        self.recordings.iter().map(|recording| &recording.response)
     }
 
     /// Names the recording that is most like a request, and shows where the two differ.
-    pub fn nearest(&self, request: &Request) -> String {
-        let (asked, spellings) = (self.matcher.loose(request), &self.loose().1);
+    pub fn describe_nearest(&self, request: &Request) -> String {
+        let (asked, texts) = (self.matcher.loose_key(request), &self.loose().1);
         let shared_start = |known: &str| shared_bytes(asked.bytes(), known.bytes());
         let likeness =
             |known: &str| (shared_start(known), shared_bytes(asked.bytes().rev(), known.bytes().rev()));
-        let candidates = spellings.iter().zip(&self.recordings).rev();
+        let candidates = texts.iter().zip(&self.recordings).rev();
         let (known, recording) =
             candidates.max_by_key(|(known, _)| likeness(known)).expect("a cassette has calls");
         let from = asked.floor_char_boundary(shared_start(known).saturating_sub(CONTEXT_BYTES));
@@ -161,7 +166,7 @@ impl Cassette {
         };
         format!(
             "the nearest recording is {}, with `{}` where this has `{}`",
-            recording.place,
+            recording.label,
             excerpt(known),
             excerpt(&asked)
         )

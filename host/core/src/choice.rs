@@ -26,10 +26,10 @@ pub struct Choice {
 }
 
 /// The label of the draw by which a fault decides whether to strike.
-pub const FIRES: &str = "fires";
+pub const FIRES_LABEL: &str = "fires";
 
 /// The label of the draw by which a spec with `one_endpoint` decides whether to pick an endpoint in advance.
-pub const PICKS_AN_ENDPOINT: &str = "picks an endpoint";
+pub const PICKS_ENDPOINT_LABEL: &str = "picks an endpoint";
 const TASK_CHOOSER: &str = "target";
 
 /// Returns the chooser name under which a fault's draws are keyed.
@@ -74,7 +74,7 @@ pub struct Choices {
     /// The parameters of the latest strike of each steered fault that has struck.
     picks: BTreeMap<String, Picks>,
     /// The aimed faults that have reached the call they were aimed at.
-    arrived: BTreeSet<String>,
+    reached_aim: BTreeSet<String>,
     pub record: Vec<Choice>,
 }
 
@@ -84,14 +84,14 @@ impl Choice {
     }
 
     /// Whether this draw picked the trial's task.
-    pub fn is_of_task(&self) -> bool {
+    pub fn is_task_choice(&self) -> bool {
         self.chooser == TASK_CHOOSER && self.label == "task"
     }
 
     /// Returns the chance to strike that this draw decided, or `None` for any other kind of draw.
     pub fn site(&self) -> Option<Site> {
         let endpoint = Some(self.endpoint.clone()).filter(|endpoint| !endpoint.is_empty());
-        (self.label == FIRES && self.options == 2).then(|| Site {
+        (self.label == FIRES_LABEL && self.options == 2).then(|| Site {
             endpoint,
             chance: self.occurrence + 1,
             picks: Picks::new(),
@@ -116,7 +116,7 @@ fn draw(key: &Hasher, weights: &[f64]) -> usize {
 /// Returns the option that leads a fault to its aim, or `None` where the fault should draw for itself.
 fn steer_to(aim: &Aim, choice: &Choice, arrived: &mut BTreeSet<String>) -> Option<usize> {
     let Some(site) = choice.site() else {
-        return (choice.label == PICKS_AN_ENDPOINT && aim.endpoint.is_some()).then_some(0);
+        return (choice.label == PICKS_ENDPOINT_LABEL && aim.endpoint.is_some()).then_some(0);
     };
     let is_there = site.endpoint == aim.endpoint;
     if arrived.contains(&choice.chooser) || (is_there && aim.call == 0) {
@@ -140,7 +140,7 @@ impl Choices {
             occurrences: BTreeMap::new(),
             steering,
             picks: BTreeMap::new(),
-            arrived: BTreeSet::new(),
+            reached_aim: BTreeSet::new(),
             record: Vec::new(),
         }
     }
@@ -178,7 +178,7 @@ impl Choices {
     fn steer(&mut self, choice: &Choice, key: &Hasher, weights: &[f64]) -> Option<usize> {
         let steer = self.steering.get(&choice.chooser)?;
         if let Steer::Aim(aim) = steer {
-            return steer_to(aim, choice, &mut self.arrived);
+            return steer_to(aim, choice, &mut self.reached_aim);
         }
         let Some(site) = choice.site() else {
             let Some(picks) = self.picks.get_mut(&choice.chooser) else { return Some(choice.chosen) };
@@ -240,8 +240,9 @@ mod tests {
         };
         let mut choices =
             Choices::steered(1, [("f".into(), Steer::At(vec![site("e"), site("never")]))].into());
-        let mut fires =
-            |endpoint, weights| [(); 3].map(|()| choices.choose("f", endpoint, FIRES, weights).unwrap());
+        let mut fires = |endpoint, weights| {
+            [(); 3].map(|()| choices.choose("f", endpoint, FIRES_LABEL, weights).unwrap())
+        };
         assert_eq!(
             [fires("other", &[0.0, 1.0]), fires("e", &[1.0, 1e-9]), fires("never", &[1.0, 0.0])],
             [[0, 0, 0], [0, 1, 0], [0, 0, 0]]
@@ -259,7 +260,7 @@ mod tests {
         let (always, seldom) = ([0.0, 1.0], [1.0, 1e-9]);
         let draws = [("other", always), ("e", always), ("e", seldom), ("e", seldom), ("other", always)];
         assert_eq!(
-            draws.map(|(endpoint, weights)| choices.choose("f", endpoint, FIRES, &weights).unwrap()),
+            draws.map(|(endpoint, weights)| choices.choose("f", endpoint, FIRES_LABEL, &weights).unwrap()),
             [0, 0, 1, 0, 1]
         );
     }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Showing {
+pub enum ConclusionStatus {
     Held,
     Failed,
     /// Nothing failed, but the run did not test all that it set out to. This is never a pass.
@@ -13,7 +13,7 @@ pub enum Showing {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Conclusion {
-    pub status: Showing,
+    pub status: ConclusionStatus,
     /// Sentences that say what failed, and then what was not tested. A run that held has none.
     pub reasons: Vec<String>,
 }
@@ -22,35 +22,35 @@ impl Conclusion {
     /// Concludes from failures and doubts. Any failure fails the run; otherwise any doubt withholds a pass.
     pub fn of(failures: Vec<String>, doubts: Vec<String>) -> Self {
         let status = match (failures.is_empty(), doubts.is_empty()) {
-            (false, _) => Showing::Failed,
-            (true, false) => Showing::Inconclusive,
-            (true, true) => Showing::Held,
+            (false, _) => ConclusionStatus::Failed,
+            (true, false) => ConclusionStatus::Inconclusive,
+            (true, true) => ConclusionStatus::Held,
         };
         Self { status, reasons: [failures, doubts].concat() }
     }
 
     /// Combines the conclusions of the parts of one run.
-    pub fn all(parts: impl IntoIterator<Item = Self>) -> Self {
+    pub fn combine(parts: impl IntoIterator<Item = Self>) -> Self {
         let (failed, others): (Vec<_>, Vec<_>) = parts.into_iter().partition(Self::failed);
         let reasons = |parts: Vec<Self>| parts.into_iter().flat_map(|part| part.reasons).collect();
         Self::of(reasons(failed), reasons(others))
     }
 
     /// Returns the status in the words that a run's record and the list of runs use.
-    pub fn word(&self) -> &'static str {
+    pub fn label(&self) -> &'static str {
         match self.status {
-            Showing::Held => "held",
-            Showing::Failed => "did not hold",
-            Showing::Inconclusive => "inconclusive",
+            ConclusionStatus::Held => "held",
+            ConclusionStatus::Failed => "did not hold",
+            ConclusionStatus::Inconclusive => "inconclusive",
         }
     }
 
     pub fn held(&self) -> bool {
-        self.status == Showing::Held
+        self.status == ConclusionStatus::Held
     }
 
     pub fn failed(&self) -> bool {
-        self.status == Showing::Failed
+        self.status == ConclusionStatus::Failed
     }
 }
 
@@ -66,8 +66,11 @@ mod tests {
             Conclusion::of(vec!["failure".into()], vec![]),
         );
         assert!(held.held());
-        assert_eq!(Conclusion::all([held, doubted.clone()]).status, Showing::Inconclusive);
-        let both = Conclusion::all([doubted, failed]);
-        assert_eq!((both.status, both.reasons), (Showing::Failed, vec!["failure".into(), "doubt".into()]));
+        assert_eq!(Conclusion::combine([held, doubted.clone()]).status, ConclusionStatus::Inconclusive);
+        let both = Conclusion::combine([doubted, failed]);
+        assert_eq!(
+            (both.status, both.reasons),
+            (ConclusionStatus::Failed, vec!["failure".into(), "doubt".into()])
+        );
     }
 }

@@ -33,7 +33,7 @@ impl Group {
 
 /// When a fault takes part in a run. The variants' names are hashed into criteria, so do not rename them.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Enlisted {
+pub enum Selected {
     Always,
     With(Group),
     ByName,
@@ -41,7 +41,7 @@ pub enum Enlisted {
 
 /// Where a fault or a candidate was written.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Provenance {
+pub enum DefinedIn {
     Manifest,
     BuiltIn(&'static str),
     /// It came from a pack. Holds an index into the target's packs.
@@ -52,20 +52,20 @@ pub enum Provenance {
 pub struct Fault {
     pub name: String,
     pub about: Option<String>,
-    pub provenance: Provenance,
-    pub enlisted: Enlisted,
+    pub defined_in: DefinedIn,
+    pub selected: Selected,
     /// Whether it is a generic fault that the user did not ask for by name. Such a fault need not strike.
-    pub implied: bool,
+    pub implicit: bool,
     /// The parts, in order. The first is nearest the agent.
-    pub parts: Vec<Part>,
+    pub parts: Vec<FaultPart>,
     /// Each trial takes this many of the parts, by seed.
     pub pick: Option<usize>,
 }
 
 #[derive(Clone)]
-pub struct Part {
+pub struct FaultPart {
     pub name: String,
-    pub act: Act,
+    pub action: PartAction,
     /// If set, the part strikes at exactly these chances, whatever its rate.
     pub at: Option<Vec<Site>>,
     /// Whether no agent can recover from it, in which case giving up and saying so is correct.
@@ -73,14 +73,14 @@ pub struct Part {
 }
 
 #[derive(Clone)]
-pub enum Act {
+pub enum PartAction {
     Layer(Layer),
-    State(State),
+    State(StateOverride),
 }
 
 /// A change to the state that a backend starts from.
 #[derive(Clone)]
-pub struct State {
+pub struct StateOverride {
     pub name: String,
     pub rate: f64,
     /// The index of the service whose backend is changed, or `None` for the main backend.
@@ -92,16 +92,16 @@ pub struct State {
 
 /// What a trial's faults set up besides their layers: changes to the starting state, and steering.
 #[derive(Clone, Default)]
-pub struct Plot {
-    pub states: Vec<State>,
+pub struct FaultSetup {
+    pub states: Vec<StateOverride>,
     pub steering: Steering,
     /// For a trial with no fault: how its healthy services differ from the target's usual ones.
     pub variation: Option<Variation>,
 }
 
-impl Part {
+impl FaultPart {
     pub fn layer(&self) -> Option<&Layer> {
-        if let Act::Layer(layer) = &self.act { Some(layer) } else { None }
+        if let PartAction::Layer(layer) = &self.action { Some(layer) } else { None }
     }
 
     /// Whether it is a component's own code, as opposed to a spec or a state.
@@ -122,7 +122,7 @@ impl Part {
 
 impl Fault {
     pub fn is_bound_to(&self, endpoint: &Endpoint) -> bool {
-        self.parts.iter().filter_map(Part::layer).any(|layer| layer.is_bound_to(endpoint))
+        self.parts.iter().filter_map(FaultPart::layer).any(|layer| layer.is_bound_to(endpoint))
     }
 
     /// Whether a trial can meet more than one of its parts.

@@ -1,8 +1,10 @@
 //! A loaded target and the trace of a trial, as plain data, and the statistics. No Wasm, and no network.
 
+pub mod agent_server;
 pub mod aim;
-pub mod blueprint;
+pub mod build_spec;
 pub mod cassette;
+pub mod cassette_file;
 pub mod choice;
 pub mod conclusion;
 pub mod fault;
@@ -11,9 +13,7 @@ pub mod matching;
 pub mod otlp;
 pub mod reply;
 pub mod route;
-pub mod server;
 pub mod stats;
-pub mod tape;
 pub mod target;
 pub mod trace;
 pub mod usage;

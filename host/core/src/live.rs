@@ -11,7 +11,7 @@ const MARK_BITS: u32 = 16;
 const SAMPLE_BITS: u32 = 24;
 
 #[derive(Clone)]
-pub struct Live {
+pub struct LiveModelConfig {
     /// Where the calls go, in place of the service's own URL.
     pub url: url::Url,
     /// The variable of Bulwark's own environment that holds the key.
@@ -24,10 +24,10 @@ pub struct Live {
     /// Where in the target the samples are kept.
     pub folder: String,
     /// A model to call in place of the one that the agent asks for, and the folder for its samples.
-    pub swap: Option<(String, Files)>,
+    pub substitute: Option<(String, Files)>,
 }
 
-impl Live {
+impl LiveModelConfig {
     /// Returns the number of the sample that this seed's trial gets. The recording is sample 0.
     pub fn sample(&self, seed: u64) -> u64 {
         match (seed >> SAMPLE_BITS) % (1 << MARK_BITS) {

@@ -30,34 +30,35 @@ pub static UUIDS: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 #[derive(Default)]
-pub struct Matcher {
+pub struct RequestMatcher {
     pub base_path: String,
     /// The fields to mask, as JSON Pointers into the body and the query. `*` is every item of a list.
     pub fields: Vec<String>,
     pub patterns: Vec<Regex>,
     /// The text of the target's tasks. A date or an id that a task names matters, so it is never masked.
-    pub subjects: String,
+    pub task_text: String,
 }
 
-impl Matcher {
+impl RequestMatcher {
     /// Returns the request's canonical text, which ignores headers, spacing and the order of fields.
-    pub fn exact(&self, request: &Request) -> String {
-        self.spell(request, &[])
+    pub fn exact_key(&self, request: &Request) -> String {
+        self.canonical_text(request, &[])
     }
 
     /// Returns the canonical text with masks applied and secrets scrubbed. It is safe to show and to store.
-    pub fn loose(&self, request: &Request) -> String {
-        let spelled =
-            bulwark_redact::unmarked(&self.spell(&Scrubber::of(request).request(request), &self.fields));
+    pub fn loose_key(&self, request: &Request) -> String {
+        let canonical = bulwark_redact::without_marks(
+            &self.canonical_text(&Scrubber::for_request(request).request(request), &self.fields),
+        );
         let mask =
-            |found: &Captures| if self.subjects.contains(&found[0]) { &found[0] } else { MASK }.to_owned();
-        self.patterns.iter().fold(spelled, |text, pattern| pattern.replace_all(&text, mask).into())
+            |found: &Captures| if self.task_text.contains(&found[0]) { &found[0] } else { MASK }.to_owned();
+        self.patterns.iter().fold(canonical, |text, pattern| pattern.replace_all(&text, mask).into())
     }
 
-    fn spell(&self, request: &Request, masked: &[String]) -> String {
+    fn canonical_text(&self, request: &Request, masked: &[String]) -> String {
         let (path, query) = request.path_and_query();
         let path = percent_decode_str(strip_base(path, &self.base_path).unwrap_or(path)).decode_utf8_lossy();
-        let regular = |mut fields: Value| {
+        let canonicalise = |mut fields: Value| {
             masked.iter().for_each(|pointer| mask_field(&mut fields, pointer));
             sort_tool_results(&mut fields);
             fields.to_string()
@@ -65,21 +66,21 @@ impl Matcher {
         let query = if query.is_empty() {
             String::new()
         } else {
-            format!("?{}", regular(fields_to_json(query.as_bytes())))
+            format!("?{}", canonicalise(fields_to_json(query.as_bytes())))
         };
         // A cassette does not store that an empty body was labelled as a form.
         let body = request
-            .meant_fields()
+            .stable_fields()
             .filter(|_| !request.body.is_empty())
-            .map_or_else(|| plain_body(request), regular);
+            .map_or_else(|| body_text(request), canonicalise);
         format!("{} {path}{query} {body}", request.method.to_ascii_uppercase())
     }
 }
 
 /// Returns the body as text, masking the boundary that a client makes up for each multipart body.
-fn plain_body(request: &Request) -> String {
-    let spell = |chunk: std::str::Utf8Chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii());
-    let text: String = request.body.utf8_chunks().map(spell).collect();
+fn body_text(request: &Request) -> String {
+    let escape = |chunk: std::str::Utf8Chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii());
+    let text: String = request.body.utf8_chunks().map(escape).collect();
     let boundary = text.strip_prefix("--").and_then(|rest| rest.split('\r').next());
     match boundary.filter(|boundary| !boundary.is_empty() && text.contains(&format!("--{boundary}--"))) {
         Some(boundary) => text.replace(boundary, MASK),

@@ -7,16 +7,18 @@ pub fn list<'a>(value: &'a Value, name: &str) -> impl Iterator<Item = &'a Value>
 }
 
 /// Converts a list of keys and values, such as `attributes`, to an object.
-pub fn table(value: &Value, name: &str) -> Value {
-    list(value, name).filter_map(|field| Some((field["key"].as_str()?, plain(&field["value"])))).collect()
+pub fn key_values(value: &Value, name: &str) -> Value {
+    list(value, name)
+        .filter_map(|field| Some((field["key"].as_str()?, attribute_value(&field["value"]))))
+        .collect()
 }
 
 /// Converts an attribute's value to plain JSON.
-pub fn plain(value: &Value) -> Value {
+pub fn attribute_value(value: &Value) -> Value {
     match value.as_object().and_then(|kinds| kinds.iter().next()).map(|(kind, inner)| (kind.as_str(), inner))
     {
-        Some(("arrayValue", array)) => list(array, "values").map(plain).collect(),
-        Some(("kvlistValue", fields)) => table(fields, "values"),
+        Some(("arrayValue", array)) => list(array, "values").map(attribute_value).collect(),
+        Some(("kvlistValue", fields)) => key_values(fields, "values"),
         Some(("intValue", Value::String(digits))) => digits.parse::<i64>().ok().into(),
         Some((_, scalar)) => scalar.clone(),
         None => Value::Null,

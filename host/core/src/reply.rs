@@ -43,7 +43,7 @@ fn text(value: &Value) -> String {
 }
 
 /// Encodes one server-sent event, which is written as its data or as a table of `data` and `event`.
-fn event(written: &Value) -> Result<Bytes, String> {
+fn encode_event(written: &Value) -> Result<Bytes, String> {
     let is_known = |key: &String| key == "event" || key == "data";
     let (name, data) = match written {
         Value::Object(fields) if fields.contains_key("data") && fields.keys().all(is_known) => {
@@ -71,7 +71,7 @@ impl Written {
             }
             (None, None, Some(events)) => (
                 "text/event-stream",
-                events.iter().map(|data| Ok((gap_ms, event(data)?))).collect::<Result<_, String>>()?,
+                events.iter().map(|data| Ok((gap_ms, encode_event(data)?))).collect::<Result<_, String>>()?,
             ),
             _ => return Err("a reply has only one of `json`, `body` and `sse`".into()),
         };
@@ -95,14 +95,14 @@ impl Written {
 
 /// A value in which `{ expr = "…" }` may stand for any part.
 #[derive(Clone)]
-pub enum Template {
+pub enum ValueTemplate {
     Plain(Value),
     Computed(Expression),
-    List(Vec<Template>),
-    Table(Vec<(String, Template)>),
+    List(Vec<ValueTemplate>),
+    Table(Vec<(String, ValueTemplate)>),
 }
 
-impl Template {
+impl ValueTemplate {
     pub fn fill(&self, scope: &Scope) -> Result<Value, String> {
         match self {
             Self::Plain(value) => Ok(value.clone()),
@@ -118,8 +118,8 @@ impl Template {
 
 /// An endpoint's `reply`.
 #[derive(Clone)]
-pub enum Recipe {
+pub enum EndpointReply {
     Fixed(Reply),
     /// A reply that is computed for each request, and a list of every expression in it.
-    Computed(Box<Written<Template>>, Vec<Expression>),
+    Computed(Box<Written<ValueTemplate>>, Vec<Expression>),
 }

@@ -1,7 +1,7 @@
 //! Matches requests to endpoints.
 
 use bulwark_common::http::{Request, as_form};
-use bulwark_redact::{Scrubber, stand_ins_in, unmarked};
+use bulwark_redact::{Scrubber, stand_ins_in, without_marks};
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
@@ -122,7 +122,7 @@ impl Route {
     }
 
     /// Whether the method is PUT or DELETE, so that repeating a request only sets the same state again.
-    pub fn sets_state(&self) -> bool {
+    pub fn is_put_or_delete(&self) -> bool {
         ["PUT", "DELETE"].contains(&self.method.as_str())
     }
 
@@ -137,7 +137,7 @@ impl Route {
 
 /// A request and the endpoint that it matched.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Routed {
+pub struct RoutedRequest {
     pub request: Request,
     /// An index into the target's endpoints.
     pub endpoint: usize,
@@ -150,44 +150,46 @@ pub fn strip_base<'a>(path: &'a str, base: &str) -> Option<&'a str> {
 }
 
 /// Whether `body` has every field of `wanted`, with its value.
-fn holds(body: &Value, wanted: &Value) -> bool {
+fn contains_fields(body: &Value, wanted: &Value) -> bool {
     match (body, wanted) {
-        (_, Value::Object(fields)) => {
-            fields.iter().all(|(name, field)| body.get(name).is_some_and(|found| holds(found, field)))
-        }
+        (_, Value::Object(fields)) => fields
+            .iter()
+            .all(|(name, field)| body.get(name).is_some_and(|found| contains_fields(found, field))),
         (Value::Number(found), Value::Number(number)) => found.as_f64() == number.as_f64(),
         _ => body == wanted,
     }
 }
 
 /// Whether a body, read as JSON or as a form, is one that an endpoint's `body` asks for.
-pub fn body_fits(json: &Value, form: &Value, wanted: &Value) -> bool {
+pub fn body_matches(json: &Value, form: &Value, wanted: &Value) -> bool {
     // A form cannot spell an empty table, which must not leave a condition that every body meets.
     let fits_form = || {
         let fields = as_form(wanted);
-        conditions(&fields) > 0 && holds(form, &fields)
+        count_conditions(&fields) > 0 && contains_fields(form, &fields)
     };
     // A recorded GraphQL query may have stand-ins where the agent writes real values.
     let fits_scrubbed = || {
         let texts = json["query"]
             .as_str()
             .zip(wanted["query"].as_str().filter(|query| !stand_ins_in(query).is_empty()));
-        texts.is_some_and(|(sent, recorded)| unmarked(&Scrubber::default().text(sent)) == unmarked(recorded))
+        texts.is_some_and(|(sent, recorded)| {
+            without_marks(&Scrubber::default().text(sent)) == without_marks(recorded)
+        })
     };
-    holds(json, wanted) || fits_form() || fits_scrubbed()
+    contains_fields(json, wanted) || fits_form() || fits_scrubbed()
 }
 
-fn conditions(wanted: &Value) -> usize {
+fn count_conditions(wanted: &Value) -> usize {
     match wanted {
         Value::Null => 0,
-        Value::Object(fields) => fields.values().map(conditions).sum(),
+        Value::Object(fields) => fields.values().map(count_conditions).sum(),
         _ => 1,
     }
 }
 
 impl Target {
     /// Whether one request could match both endpoints, each of which may or may not spell out its base path.
-    pub fn can_confuse(&self, one: &Endpoint, other: &Endpoint) -> bool {
+    pub fn endpoints_overlap(&self, one: &Endpoint, other: &Endpoint) -> bool {
         let origin = |endpoint: &Endpoint| self.services[endpoint.service].url.origin();
         origin(one) == origin(other) && self.full_route(one).overlaps(&self.full_route(other))
     }
@@ -199,13 +201,13 @@ impl Target {
     }
 
     /// Matches a request to its most specific endpoint. A route may have its service's base path, or not.
-    pub fn route(&self, request: Request) -> Result<Routed, Request> {
+    pub fn route(&self, request: Request) -> Result<RoutedRequest, Request> {
         let body = std::cell::LazyCell::new(|| {
             (request.json().unwrap_or_default(), request.form().unwrap_or_default())
         });
-        let fits = |wanted: &Value| wanted.is_null() || body_fits(&body.0, &body.1, wanted);
+        let fits = |wanted: &Value| wanted.is_null() || body_matches(&body.0, &body.1, wanted);
         match self.find_endpoint(request.service, &request.method, request.path_and_query().0, fits) {
-            Some((endpoint, params)) => Ok(Routed { request, endpoint, params }),
+            Some((endpoint, params)) => Ok(RoutedRequest { request, endpoint, params }),
             None => Err(request),
         }
     }
@@ -240,12 +242,12 @@ impl Target {
                 let Endpoint { route, body, .. } = &self.endpoints[*index];
                 // A parameter that spans several parts could take the place of any number of others.
                 let parameters = if route.spanning.is_some() { usize::MAX } else { params.len() };
-                (parameters, open_chars, std::cmp::Reverse(conditions(body)))
+                (parameters, open_chars, std::cmp::Reverse(count_conditions(body)))
             })
     }
 
     /// Returns "; the nearest is …" for a request given as its method and URL, or "" with no endpoints.
-    pub fn nearest_route(&self, request: &str) -> String {
+    pub fn nearest_route_hint(&self, request: &str) -> String {
         let urls = self.endpoints.iter().map(|endpoint| {
             let origin = self.services[endpoint.service].url.origin().ascii_serialization();
             format!("{} {origin}{}", endpoint.route.method, self.full_path(endpoint))
@@ -255,7 +257,7 @@ impl Target {
     }
 
     /// Finds an endpoint that the fix is bound to and that is not HTTP. Shield cannot see calls to it.
-    pub fn tool_behind(&self, fix: &Layer) -> Option<&Endpoint> {
+    pub fn non_http_endpoint(&self, fix: &Layer) -> Option<&Endpoint> {
         self.endpoints
             .iter()
             .find(|endpoint| self.services[endpoint.service].is_tools() && fix.is_bound_to(endpoint))
@@ -324,7 +326,7 @@ mod tests {
     #[test]
     fn an_empty_table_asks_for_its_field() {
         let wanted = serde_json::json!({"result": {}});
-        let fits = |body: &str| body_fits(&serde_json::from_str(body).unwrap(), &Value::Null, &wanted);
+        let fits = |body: &str| body_matches(&serde_json::from_str(body).unwrap(), &Value::Null, &wanted);
         assert_eq!([r#"{"result": {"ok": 1}}"#, r#"{"method": "tools/call"}"#].map(fits), [true, false]);
     }
 

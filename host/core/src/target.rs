@@ -5,24 +5,24 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bulwark_common::InputError;
-use bulwark_common::error::is_like;
+use bulwark_common::error::is_similar;
 use bulwark_common::files::Files;
 use bulwark_common::http::Effect;
 use bulwark_common::limits::{Limits, MAX_COMPONENT_BYTES};
 use bulwark_common::seed::Digest;
-use bulwark_common::source::{Origin, Source};
+use bulwark_common::source::{Origin, SourceFile};
 use bulwark_expr::Expression;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::agent_server::AgentServer;
 use crate::cassette::Cassette;
-use crate::fault::{Enlisted, Fault, Provenance};
-use crate::live::Live;
-use crate::matching::Matcher;
-use crate::reply::Recipe;
+use crate::fault::{DefinedIn, Fault, Selected};
+use crate::live::LiveModelConfig;
+use crate::matching::RequestMatcher;
+use crate::reply::EndpointReply;
 use crate::route::{Route, strip_base};
-use crate::server::Server;
 
 pub const MANIFEST: &str = "bulwark.toml";
 pub const PROOF_FILE: &str = "bulwark-proof.json";
@@ -33,11 +33,11 @@ pub const AUDIT_CONTEXT_FILE: &str = "audit.toml";
 pub struct Target {
     pub name: String,
     pub files: Files,
-    pub manifest: Arc<Source>,
+    pub manifest: Arc<SourceFile>,
     /// The tasks, each as a list of turns. Most have one turn.
     pub tasks: Vec<Vec<String>>,
-    pub agent: Agent,
-    pub backend: Option<Backend>,
+    pub agent: AgentConfig,
+    pub backend: Option<BackendConfig>,
     pub limits: Limits,
     pub services: Vec<Service>,
     pub endpoints: Vec<Endpoint>,
@@ -50,20 +50,20 @@ pub struct Target {
     /// The goal of every task. Without it or a task's own goal, the goal is that the agent answers.
     pub goal: Option<Check>,
     pub task_goals: Vec<TaskGoal>,
-    pub money: Option<Money>,
+    pub money: Option<MoneyFormula>,
     /// The `hand-off` fix, configured for this target.
     pub hand_off: Option<Layer>,
     pub candidates: Vec<Candidate>,
 }
 
-pub struct Agent {
-    pub program: Program,
+pub struct AgentConfig {
+    pub program: AgentProgram,
     /// The arguments of a component that is a plain WASI program.
     pub args: Vec<String>,
     /// The folder in the target that a component may read.
     pub files: Option<String>,
     /// How to drive the agent, if its command starts a server.
-    pub server: Option<Server>,
+    pub server: Option<AgentServer>,
     /// The command that the gate builds each side with, if there is one.
     pub build: Vec<String>,
     /// The folder that a command runs in, relative to the target's.
@@ -88,13 +88,13 @@ pub enum Network {
     Open,
 }
 
-pub enum Program {
+pub enum AgentProgram {
     Component(String),
     Command(Vec<String>),
 }
 
 #[derive(Clone)]
-pub struct Backend {
+pub struct BackendConfig {
     /// The component's file, or the name of a built-in backend.
     pub component: String,
     pub is_built_in: bool,
@@ -107,12 +107,12 @@ pub struct Service {
     pub name: String,
     pub url: url::Url,
     pub env: Option<String>,
-    pub backend: Option<Backend>,
+    pub backend: Option<BackendConfig>,
     pub cassette: Option<Cassette>,
     /// The file or folder that the cassette was loaded from.
-    pub recordings: Option<String>,
-    pub matcher: Arc<Matcher>,
-    pub live: Option<Live>,
+    pub cassette_path: Option<String>,
+    pub matcher: Arc<RequestMatcher>,
+    pub live: Option<LiveModelConfig>,
     /// Routes that are no part of a trial, such as those of telemetry.
     pub ignored: Vec<Route>,
 }
@@ -182,7 +182,7 @@ pub struct Endpoint {
     pub latency_ms: u64,
     /// The header by which the service recognises a repeated request, in lower case.
     pub idempotency_header: Option<String>,
-    pub reply: Option<Recipe>,
+    pub reply: Option<EndpointReply>,
 }
 
 /// A layer as a manifest configures it.
@@ -266,7 +266,7 @@ pub struct Pack {
     /// Its path in the target. For a file from elsewhere, the path that it would have there.
     pub file: String,
     /// Where `--pack` found it, unless it is the target's own.
-    pub outside: Option<PathBuf>,
+    pub external_path: Option<PathBuf>,
     pub bytes: Arc<[u8]>,
 }
 
@@ -294,7 +294,7 @@ pub struct TaskGoal {
 
 /// Who wrote a rule's check.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Authorship {
+pub enum CheckAuthor {
     User,
     Pattern(&'static str),
     Model(String),
@@ -306,13 +306,13 @@ pub enum Authorship {
 pub struct Rule {
     pub says: String,
     pub check: Check,
-    pub by: Authorship,
+    pub author: CheckAuthor,
     /// Fields that the check reads, and that are allowed to be absent from every trial.
     pub may_lack: Vec<String>,
 }
 
 #[derive(Clone)]
-pub struct Money {
+pub struct MoneyFormula {
     /// The expression that gives the cost of one trial.
     pub formula: Check,
     pub per: u64,
@@ -323,7 +323,7 @@ pub struct Money {
 /// A fix that the target offers to Blue.
 pub struct Candidate {
     pub name: String,
-    pub provenance: Provenance,
+    pub provenance: DefinedIn,
     /// Whether it is tried before the built-in playbook.
     pub first: bool,
     /// The faults to try it on; any, if empty.
@@ -336,13 +336,13 @@ pub struct Candidate {
 impl Target {
     /// Hashes the manifest, together with the model-written checks in its lock file.
     pub fn digest(&self) -> Digest {
-        let locked = self.rules.iter().filter(|rule| matches!(rule.by, Authorship::Model(_)));
+        let locked = self.rules.iter().filter(|rule| matches!(rule.author, CheckAuthor::Model(_)));
         Digest::of(locked.fold(self.manifest.text.clone(), |text, rule| text + "\n" + &rule.check.source))
     }
 
     /// Whether the agent is a Wasm component, and not a command.
     pub fn is_component(&self) -> bool {
-        matches!(self.agent.program, Program::Component(_))
+        matches!(self.agent.program, AgentProgram::Component(_))
     }
 
     /// Whether a trial's clock jumps when everything waits, so that a wait takes no real time.
@@ -389,14 +389,14 @@ impl Target {
             let nameable = self
                 .faults
                 .iter()
-                .filter(|fault| fault.enlisted != Enlisted::ByName || is_like(name, &fault.name));
+                .filter(|fault| fault.selected != Selected::ByName || is_similar(name, &fault.name));
             error.suggest(name, nameable.map(|fault| &fault.name))
         })
     }
 
     /// Whether the fault of this name is in a pack that `--pack` named.
-    pub fn borrows(&self, fault: &str) -> bool {
-        self.fault(fault).is_ok_and(|fault| matches!(fault.provenance, Provenance::Pack(index) if self.packs[index].outside.is_some()))
+    pub fn is_from_external_pack(&self, fault: &str) -> bool {
+        self.fault(fault).is_ok_and(|fault| matches!(fault.defined_in, DefinedIn::Pack(index) if self.packs[index].external_path.is_some()))
     }
 
     /// Reads a component's bytes from a pack, or else from the target's folder.
@@ -409,13 +409,13 @@ impl Target {
     }
 
     /// Describes where something was defined: "bulwark.toml", "built-in http", or a pack's path.
-    pub fn whence(&self, provenance: &Provenance) -> String {
+    pub fn describe_source(&self, provenance: &DefinedIn) -> String {
         match provenance {
-            Provenance::Manifest => MANIFEST.into(),
-            Provenance::BuiltIn(pack) => format!("built-in {pack}"),
-            Provenance::Pack(index) => {
+            DefinedIn::Manifest => MANIFEST.into(),
+            DefinedIn::BuiltIn(pack) => format!("built-in {pack}"),
+            DefinedIn::Pack(index) => {
                 let pack = &self.packs[*index];
-                pack.outside.as_ref().map_or(pack.file.clone(), |path| path.display().to_string())
+                pack.external_path.as_ref().map_or(pack.file.clone(), |path| path.display().to_string())
             }
         }
     }

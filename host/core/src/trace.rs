@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::Target;
 use crate::choice::Choice;
-use crate::route::Routed;
+use crate::route::RoutedRequest;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -75,7 +75,7 @@ pub enum CallEnd {
 
 #[derive(Debug, Clone)]
 pub struct Call {
-    pub routed: Arc<Routed>,
+    pub routed: Arc<RoutedRequest>,
     pub at_ms: u64,
     pub head: Option<Head>,
     /// As much of the response's body as was read.
@@ -87,7 +87,7 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn new(routed: Arc<Routed>, at_ms: u64) -> Self {
+    pub fn new(routed: Arc<RoutedRequest>, at_ms: u64) -> Self {
         Self {
             routed,
             at_ms,
@@ -159,7 +159,7 @@ impl std::fmt::Display for Party {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub enum Happening {
+pub enum EventKind {
     /// A request left the agent. Holds an index into `sent`.
     Sent(usize),
     /// A call ended for the agent. Holds an index into `sent`.
@@ -198,9 +198,9 @@ pub enum Happening {
 }
 
 #[derive(Debug, Clone)]
-pub struct Event {
+pub struct TraceEvent {
     pub at_ms: u64,
-    pub happening: Happening,
+    pub kind: EventKind,
 }
 
 /// One round of a conversation.
@@ -218,10 +218,10 @@ pub struct Trace {
     /// The digest of the trial's first model completion. Trials with the same one are not independent.
     pub sample: Option<Digest>,
     pub fixtures: Value,
-    pub events: Vec<Event>,
+    pub events: Vec<TraceEvent>,
     pub sent: Vec<Call>,
     pub served: Vec<Call>,
-    /// The request of each [`Happening::Gap`], in order.
+    /// The request of each [`EventKind::Gap`], in order.
     pub unanswered: Vec<Call>,
     pub choices: Vec<Choice>,
     pub ending: Ending,
@@ -237,7 +237,7 @@ impl Trace {
 
     /// Returns the index of the manifest's task that the trial got, if the manifest lists any.
     pub fn task_number(&self) -> Option<usize> {
-        self.choices.iter().find(|choice| choice.is_of_task()).map(|choice| choice.chosen)
+        self.choices.iter().find(|choice| choice.is_task_choice()).map(|choice| choice.chosen)
     }
 
     /// All that the agent told its user, with a line for each turn.
@@ -251,14 +251,14 @@ impl Trace {
     }
 
     /// Counts the model calls among `calls`.
-    pub fn steps(target: &Target, calls: &[Call]) -> u64 {
+    pub fn count_steps(target: &Target, calls: &[Call]) -> u64 {
         calls.iter().filter(|call| target.endpoints[call.endpoint()].effect == Effect::Model).count() as u64
     }
 
     /// Lists each act of this role's layers: the layer's name, and the endpoint if it acted on a call.
     pub fn acts(&self, role: Role) -> impl Iterator<Item = (&str, Option<usize>)> {
-        self.events.iter().filter_map(move |event| match &event.happening {
-            Happening::Acted { by, endpoint, .. } if by.role == role => Some((&*by.name, *endpoint)),
+        self.events.iter().filter_map(move |event| match &event.kind {
+            EventKind::Acted { by, endpoint, .. } if by.role == role => Some((&*by.name, *endpoint)),
             _ => None,
         })
     }
@@ -279,7 +279,7 @@ impl Trace {
         hasher.bytes(self.ending.outcome.name()).bytes(&self.ending.answer).number(time(self.elapsed_ms));
         hasher.bytes(self.ending.cause.as_deref().unwrap_or_default()).number(self.events.len() as u64);
         for event in &self.events {
-            hasher.number(time(event.at_ms)).bytes(serde_json::to_vec(&event.happening).expect("plain data"));
+            hasher.number(time(event.at_ms)).bytes(serde_json::to_vec(&event.kind).expect("plain data"));
         }
         for call in self.sent.iter().chain(&self.served) {
             let request = &call.routed.request;
@@ -300,21 +300,19 @@ impl Trace {
 }
 
 /// Whether the backend left one of the agent's requests unanswered here.
-pub fn is_gap(happening: &Happening) -> bool {
-    matches!(
-        happening,
-        Happening::Gap { .. } | Happening::Unmatched { by: Party { role: Role::Agent, .. }, .. }
-    )
+pub fn is_gap(kind: &EventKind) -> bool {
+    matches!(kind, EventKind::Gap { .. } | EventKind::Unmatched { by: Party { role: Role::Agent, .. }, .. })
 }
 
-pub fn first_gap(target: &Target, events: &[Event]) -> Option<String> {
-    events.iter().find_map(|event| match &event.happening {
-        Happening::Gap { endpoint, why } => {
+pub fn first_gap(target: &Target, events: &[TraceEvent]) -> Option<String> {
+    events.iter().find_map(|event| match &event.kind {
+        EventKind::Gap { endpoint, why } => {
             Some(format!("`{}` had no answer: {why}", target.endpoints[*endpoint].name))
         }
-        Happening::Unmatched { by, request } if by.role == Role::Agent => {
-            Some(format!("{by} sent {request}, which matches no endpoint{}", target.nearest_route(request)))
-        }
+        EventKind::Unmatched { by, request } if by.role == Role::Agent => Some(format!(
+            "{by} sent {request}, which matches no endpoint{}",
+            target.nearest_route_hint(request)
+        )),
         _ => None,
     })
 }

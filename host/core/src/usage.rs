@@ -14,12 +14,12 @@ pub const BYTES_PER_TOKEN: u64 = 4;
 // The names are those of OpenAI, Anthropic, Gemini, Bedrock, Ollama, Cohere and Mistral.
 const INPUT: [&str; 4] = ["input_tokens", "inputTokens", "inputTokenCount", "prompt_eval_count"];
 /// Input counts that include cached tokens. The others do only beside a count from the next list.
-const WHOLE_INPUT: [&str; 2] = ["prompt_tokens", "promptTokenCount"];
-const CACHED_WITHIN: [&str; 2] = ["cached_tokens", "cachedContentTokenCount"];
-const CACHED_BESIDE: [&str; 3] =
+const INPUT_WITH_CACHED: [&str; 2] = ["prompt_tokens", "promptTokenCount"];
+const CACHE_READ_INCLUDED: [&str; 2] = ["cached_tokens", "cachedContentTokenCount"];
+const CACHE_READ_SEPARATE: [&str; 3] =
     ["cache_read_input_tokens", "cacheReadInputTokens", "cacheReadInputTokenCount"];
-const WRITTEN_WITHIN: [&str; 1] = ["cache_write_tokens"];
-const WRITTEN_BESIDE: [&str; 3] =
+const CACHE_WRITE_INCLUDED: [&str; 1] = ["cache_write_tokens"];
+const CACHE_WRITE_SEPARATE: [&str; 3] =
     ["cache_creation_input_tokens", "cacheWriteInputTokens", "cacheWriteInputTokenCount"];
 const OUTPUT: [&str; 6] = [
     "output_tokens",
@@ -139,8 +139,8 @@ pub fn reported(response: &[u8]) -> Option<Tokens> {
             .max()
     };
     let any = |names: &[&str]| most(names).unwrap_or(0);
-    let input =
-        most(&WHOLE_INPUT).or_else(|| Some(most(&INPUT)? + any(&CACHED_BESIDE) + any(&WRITTEN_BESIDE)))?;
+    let input = most(&INPUT_WITH_CACHED)
+        .or_else(|| Some(most(&INPUT)? + any(&CACHE_READ_SEPARATE) + any(&CACHE_WRITE_SEPARATE)))?;
     let input = input + any(&["toolUsePromptTokenCount"]);
     // Gemini counts reasoning beside the answer, and its copy of OpenAI's API only in the total.
     let thoughts = most(&["thoughtsTokenCount"]);
@@ -148,13 +148,13 @@ pub fn reported(response: &[u8]) -> Option<Tokens> {
     Some(Tokens {
         input,
         output: output.max(any(&TOTAL).saturating_sub(input)),
-        cached: any(&CACHED_WITHIN).max(any(&CACHED_BESIDE)).min(input),
-        cache_written: any(&WRITTEN_WITHIN).max(any(&WRITTEN_BESIDE)).min(input),
+        cached: any(&CACHE_READ_INCLUDED).max(any(&CACHE_READ_SEPARATE)).min(input),
+        cache_written: any(&CACHE_WRITE_INCLUDED).max(any(&CACHE_WRITE_SEPARATE)).min(input),
     })
 }
 
 /// Returns the reported usage, or else an estimate from the sizes. Never base a spending cap on this.
-pub fn tokens(request: &[u8], response: &[u8]) -> Tokens {
+pub fn reported_or_estimated(request: &[u8], response: &[u8]) -> Tokens {
     reported(response).unwrap_or_else(|| {
         let events = response.windows(6).filter(|bytes| bytes == b"\ndata:").count() as u64;
         let output = if events > 0 { events } else { response.len() as u64 / BYTES_PER_TOKEN };
@@ -163,7 +163,7 @@ pub fn tokens(request: &[u8], response: &[u8]) -> Tokens {
 }
 
 /// Returns the most output tokens that a request allows, taking `assumed` per answer if it sets no limit.
-pub fn most_output(request: &Value, assumed: u64) -> u64 {
+pub fn max_output_tokens(request: &Value, assumed: u64) -> u64 {
     let most =
         |pointers: &[&str]| pointers.iter().filter_map(|pointer| request.pointer(pointer)?.as_u64()).max();
     most(&OUTPUT_LIMITS).unwrap_or(assumed).saturating_mul(most(&ANSWER_COUNTS).unwrap_or(1).max(1))
@@ -206,6 +206,6 @@ mod tests {
     fn a_request_bounds_its_answers() {
         let gemini = json!({"generationConfig": {"maxOutputTokens": 50, "candidateCount": 2}});
         let requests = [gemini, json!({"max_tokens": 5}), json!({"options": {"num_predict": -1}})];
-        assert_eq!(requests.map(|request| most_output(&request, 1_000)), [100, 5, 1_000]);
+        assert_eq!(requests.map(|request| max_output_tokens(&request, 1_000)), [100, 5, 1_000]);
     }
 }

@@ -15,16 +15,16 @@ pub enum Variation {
     /// Each reply of these endpoints takes this many milliseconds more.
     Slower(BTreeMap<usize, u64>),
     /// Each JSON reply is [`GROWTH`] times its size.
-    Larger(Filling),
+    Larger(Padding),
     /// The agent does its task a second time in the same run, with twice the deadline.
-    Again,
+    RepeatedTask,
     /// The first call to this endpoint lands, and its connection breaks before the reply.
     LostReply(usize),
 }
 
 /// How a reply is padded to make it larger.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Filling {
+pub enum Padding {
     /// Its outermost lists repeat their items.
     Lists,
     /// Its strings of several words repeat their words.
@@ -44,12 +44,12 @@ impl Variation {
                 chunks.iter_mut().for_each(|(delay_ms, _)| *delay_ms += gap_ms);
                 reply.delay_ms += extra_ms - gap_ms * chunks.len() as u64;
             }
-            (Self::Larger(filling), [(_, body)]) => {
+            (Self::Larger(padding), [(_, body)]) => {
                 // More of a model's words or tool calls would be another task.
                 let is_model = target.endpoints[endpoint].effect == Effect::Model;
-                let filled = filling.fill(body).filter(|larger| !is_model && larger.len() > body.len());
-                let larger = filled
-                    .or_else(|| Filling::Space.fill(body))
+                let padded = padding.pad(body).filter(|larger| !is_model && larger.len() > body.len());
+                let larger = padded
+                    .or_else(|| Padding::Space.pad(body))
                     .filter(|larger| larger.len() as u64 <= target.limits.body_bytes);
                 larger.into_iter().for_each(|larger| *body = larger.into());
             }
@@ -58,9 +58,9 @@ impl Variation {
     }
 }
 
-impl Filling {
+impl Padding {
     /// Pads a JSON body. Returns `None` if the body is not JSON.
-    fn fill(self, body: &[u8]) -> Option<Vec<u8>> {
+    fn pad(self, body: &[u8]) -> Option<Vec<u8>> {
         let (json, times) = (Json::parse(body)?, GROWTH as usize);
         let (parts, separator) = match self {
             Self::Lists => (json.outermost_lists(), ","),
@@ -88,16 +88,16 @@ mod tests {
     #[test]
     fn a_larger_reply_is_json_of_the_same_shape() {
         let body = json!({"id": "a1", "note": "so far", "data": {"rows": [1], "tags": []}}).to_string();
-        let filled = |filling: Filling| {
-            serde_json::from_slice::<Value>(&filling.fill(body.as_bytes()).unwrap()).unwrap()
+        let padded = |padding: Padding| {
+            serde_json::from_slice::<Value>(&padding.pad(body.as_bytes()).unwrap()).unwrap()
         };
-        assert_eq!(filled(Filling::Lists)["data"], json!({"rows": vec![1; 10], "tags": []}));
+        assert_eq!(padded(Padding::Lists)["data"], json!({"rows": vec![1; 10], "tags": []}));
         assert_eq!(
-            (&filled(Filling::Text)["note"], &filled(Filling::Text)["id"]),
+            (&padded(Padding::Text)["note"], &padded(Padding::Text)["id"]),
             (&json!(["so far"; 10].join(" ")), &json!("a1"))
         );
-        assert_eq!(filled(Filling::Space).to_string(), body);
-        assert_eq!(Filling::Space.fill(body.as_bytes()).unwrap().len(), 10 * body.len());
-        assert_eq!(Filling::Space.fill(b"a,b"), None);
+        assert_eq!(padded(Padding::Space).to_string(), body);
+        assert_eq!(Padding::Space.pad(body.as_bytes()).unwrap().len(), 10 * body.len());
+        assert_eq!(Padding::Space.pad(b"a,b"), None);
     }
 }

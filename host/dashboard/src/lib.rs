@@ -1,12 +1,13 @@
 //! The dashboard and its API. Each run is a child process, so that one can be cancelled at once,
 //! and cannot take the server down.
 
-mod admission;
+mod access;
 mod cases;
 mod child;
-mod live;
-mod order;
-mod refusal;
+mod error;
+pub mod limits;
+mod live_runs;
+mod run_request;
 mod runs;
 mod trial;
 
@@ -19,7 +20,7 @@ use axum::extract::{DefaultBodyLimit, State};
 use axum::response::Html;
 use axum::routing::{get, post};
 use axum::{Router, middleware};
-use bulwark_common::limits::{MAX_API_REQUEST_BYTES, MAX_EVENT_STREAMS};
+use bulwark_common::limits::MAX_API_REQUEST_BYTES;
 use bulwark_common::{InputError, SCHEMA};
 use bulwark_core::Target;
 use bulwark_report::listing::FaultListing;
@@ -28,23 +29,24 @@ use bulwark_store::Store;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use self::live::Runs;
-use self::refusal::{Code, Reply, blocking, scrubbed};
+use self::error::{ApiErrorCode, ApiResult, run_blocking, scrubbed_json};
+use self::live_runs::LiveRuns;
+use crate::limits::MAX_EVENT_STREAMS;
 
 pub const TOKEN_VARIABLE: &str = "BULWARK_SERVE_TOKEN";
-const REPLAYS_AT_ONCE: usize = 2;
+const MAX_CONCURRENT_REPLAYS: usize = 2;
 
 /// Loads a target as it is now, with these packs as well as its own.
-pub type Loader = Box<dyn Fn(&[PathBuf]) -> Result<Arc<Target>> + Send + Sync>;
+pub type TargetLoader = Box<dyn Fn(&[PathBuf]) -> Result<Arc<Target>> + Send + Sync>;
 
-pub struct Served {
+pub struct ServedTarget {
     pub name: String,
     /// The value to pass as `--target`.
     pub path: PathBuf,
-    pub load: Loader,
+    pub load: TargetLoader,
 }
 
-pub struct Settings {
+pub struct DashboardOptions {
     pub address: SocketAddr,
     pub token: Option<String>,
     /// The origins at which a reverse proxy serves the dashboard.
@@ -54,7 +56,7 @@ pub struct Settings {
     pub is_public: bool,
     pub max_trials: u64,
     pub max_runs: usize,
-    pub targets: Vec<Served>,
+    pub targets: Vec<ServedTarget>,
     /// The model that a `fix` run may use as its fixer.
     pub model: Option<String>,
     pub out: PathBuf,
@@ -63,25 +65,25 @@ pub struct Settings {
 }
 
 struct App {
-    settings: Settings,
+    settings: DashboardOptions,
     store: Store,
-    runs: Runs,
+    runs: LiveRuns,
     replays: Semaphore,
     streams: Arc<Semaphore>,
 }
 
-type Shared = State<Arc<App>>;
+type AppState = State<Arc<App>>;
 
 impl App {
-    fn served(&self, name: &str) -> Option<&Served> {
+    fn served_target(&self, name: &str) -> Option<&ServedTarget> {
         self.settings.targets.iter().find(|served| served.name == name)
     }
 }
 
-async fn targets(State(app): Shared) -> Reply {
-    blocking(move || {
-        let Settings { is_public, max_trials, model, targets, .. } = &app.settings;
-        let describe = |served: &Served| match (served.load)(&[]) {
+async fn targets(State(app): AppState) -> ApiResult {
+    run_blocking(move || {
+        let DashboardOptions { is_public, max_trials, model, targets, .. } = &app.settings;
+        let describe = |served: &ServedTarget| match (served.load)(&[]) {
             Ok(target) => json!({
                 "name": served.name,
                 "hermetic": target.is_repeatable(),
@@ -91,7 +93,7 @@ async fn targets(State(app): Shared) -> Reply {
             Err(error) => json!({"name": served.name, "error": format!("{error:#}")}),
         };
         let targets = Vec::from_iter(targets.iter().map(describe));
-        Ok(scrubbed(json!({"schema": SCHEMA, "public": is_public, "max_trials": max_trials, "model": model, "targets": targets})))
+        Ok(scrubbed_json(json!({"schema": SCHEMA, "public": is_public, "max_trials": max_trials, "model": model, "targets": targets})))
     })
     .await
 }
@@ -107,18 +109,18 @@ fn router(app: Arc<App>) -> Router {
         .route("/api/runs/{id}/trial", get(trial::show))
         .route("/api/cases", get(cases::list))
         .route("/api/cases/{id}", get(cases::show))
-        .fallback(async || Code::NOT_FOUND.because("there is no such route"))
+        .fallback(async || ApiErrorCode::NOT_FOUND.with_message("there is no such route"))
         .method_not_allowed_fallback(async || {
-            Code::WRONG_METHOD.because("this route does not take that method")
+            ApiErrorCode::WRONG_METHOD.with_message("this route does not take that method")
         })
         .layer(DefaultBodyLimit::max(MAX_API_REQUEST_BYTES))
-        .layer(middleware::from_fn_with_state(app.clone(), admission::admit))
+        .layer(middleware::from_fn_with_state(app.clone(), access::check_access))
         .with_state(app)
 }
 
 /// Serves the dashboard until the process ends. Calls `ready` with the address once it is listening.
-pub fn serve(settings: Settings, ready: impl FnOnce(SocketAddr)) -> Result<()> {
-    admission::check_exposure(&settings)?;
+pub fn serve(settings: DashboardOptions, ready: impl FnOnce(SocketAddr)) -> Result<()> {
+    access::check_exposure(&settings)?;
     let (store, address) = (Store::create(&settings.out)?, settings.address);
     let listener = TcpListener::bind(address).map_err(|error| {
         InputError::new(format!("cannot listen on {address}: {error}"))
@@ -129,8 +131,8 @@ pub fn serve(settings: Settings, ready: impl FnOnce(SocketAddr)) -> Result<()> {
     let app = App {
         settings,
         store,
-        runs: Runs::default(),
-        replays: Semaphore::new(REPLAYS_AT_ONCE),
+        runs: LiveRuns::default(),
+        replays: Semaphore::new(MAX_CONCURRENT_REPLAYS),
         streams: Arc::new(Semaphore::new(MAX_EVENT_STREAMS)),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

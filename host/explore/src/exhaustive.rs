@@ -8,16 +8,16 @@ use std::collections::{BTreeSet, VecDeque};
 use anyhow::Result;
 use bulwark_core::choice::Choice;
 use bulwark_core::trace::Trace;
-use bulwark_runner::event::Event;
+use bulwark_runner::event::RunEvent;
 
-use crate::roster::{Case, Injection, Roster, pick};
+use crate::pool::{FailedTrial, FaultPool, Injection, set_parameter};
 
 const BATCH_SCHEDULES: usize = 256;
 
-pub struct Exhaustive<'a> {
-    pub roster: &'a Roster<'a>,
+pub struct ExhaustiveSearch<'a> {
+    pub pool: &'a FaultPool<'a>,
     /// The indexes of the parts that may be injected.
-    pub cast: &'a [usize],
+    pub candidates: &'a [usize],
     /// If set, only breaking this rule counts as a failure.
     pub rule: Option<&'a String>,
     pub max_faults: usize,
@@ -25,50 +25,52 @@ pub struct Exhaustive<'a> {
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct ExhaustiveCounts {
     pub schedules_by_size: Vec<u64>,
     pub failed: u64,
     pub complete_to: Option<usize>,
 }
 
-struct Schedule {
+struct InjectionSchedule {
     seed: u64,
     injections: Vec<Injection>,
     /// The last draw that this schedule overrules.
-    last: Option<Draw>,
+    last_overruled: Option<DrawKey>,
 }
 
 /// Identifies a draw by its part, endpoint, label and occurrence.
-type Draw = (usize, String, String, u64);
+type DrawKey = (usize, String, String, u64);
 
-fn draw(actor: usize, choice: &Choice) -> Draw {
-    (actor, choice.endpoint.clone(), choice.label.clone(), choice.occurrence)
+fn draw_key(part: usize, choice: &Choice) -> DrawKey {
+    (part, choice.endpoint.clone(), choice.label.clone(), choice.occurrence)
 }
 
-impl Exhaustive<'_> {
+impl ExhaustiveSearch<'_> {
     /// Runs the search. `report` receives each batch of failures, and returns whether to go on.
     pub fn run(
         &self,
         purpose: &str,
         seeds: &[u64],
-        mut report: impl FnMut(Vec<Case>) -> Result<bool>,
-    ) -> Result<Tally> {
-        let (arena, mut tally) = (self.roster.search.arena, Tally::default());
-        let mut waiting: VecDeque<_> =
-            seeds.iter().map(|&seed| Schedule { seed, injections: Vec::new(), last: None }).collect();
+        mut report: impl FnMut(Vec<FailedTrial>) -> Result<bool>,
+    ) -> Result<ExhaustiveCounts> {
+        let (runner, mut tally) = (self.pool.search.runner, ExhaustiveCounts::default());
+        let mut waiting: VecDeque<_> = seeds
+            .iter()
+            .map(|&seed| InjectionSchedule { seed, injections: Vec::new(), last_overruled: None })
+            .collect();
         // The fewest injections in any schedule that was dropped to stay within `max_schedules`.
         let mut dropped_at = usize::MAX;
         for size in 0..=self.max_faults {
             let mut larger = VecDeque::new();
             tally.schedules_by_size.push(0);
-            arena.emit(Event::Batch {
+            runner.emit(RunEvent::Batch {
                 purpose,
                 fault: Some(&bulwark_common::text::count(size as u64, "injection")),
                 trials: waiting.len() as u64,
             });
             while !waiting.is_empty() {
                 let batch: Vec<_> = waiting.drain(..waiting.len().min(BATCH_SCHEDULES)).collect();
-                let results: Vec<_> = arena
+                let results: Vec<_> = runner
                     .in_parallel(&batch, |schedule| self.try_one(schedule))?
                     .into_iter()
                     .flatten()
@@ -83,9 +85,9 @@ impl Exhaustive<'_> {
                     }
                 }
                 // Drop the schedules that exceed `max_schedules`, the larger ones first.
-                let room = self.max_schedules.saturating_sub(tally.schedules_by_size.iter().sum()) as usize;
-                let spare = room.saturating_sub(waiting.len());
-                for (queue, kept, size) in [(&mut larger, spare, size + 1), (&mut waiting, room, size)] {
+                let budget = self.max_schedules.saturating_sub(tally.schedules_by_size.iter().sum()) as usize;
+                let spare = budget.saturating_sub(waiting.len());
+                for (queue, kept, size) in [(&mut larger, spare, size + 1), (&mut waiting, budget, size)] {
                     dropped_at = if queue.len() > kept { dropped_at.min(size) } else { dropped_at };
                     queue.truncate(kept);
                 }
@@ -106,17 +108,20 @@ impl Exhaustive<'_> {
     }
 
     /// Runs one schedule, and returns any failure and its successors. Returns `None` if time has run out.
-    fn try_one(&self, schedule: &Schedule) -> Result<Option<(Option<Case>, Vec<Schedule>)>> {
-        let (roster, seed) = (self.roster, schedule.seed);
-        if roster.search.plan.is_out_of_time() {
+    fn try_one(
+        &self,
+        schedule: &InjectionSchedule,
+    ) -> Result<Option<(Option<FailedTrial>, Vec<InjectionSchedule>)>> {
+        let (pool, seed) = (self.pool, schedule.seed);
+        if pool.search.options.is_out_of_time() {
             return Ok(None);
         }
         // Most schedules can take no more injections, so they need no instances of the other faults.
-        let bystanders = if schedule.injections.len() < self.max_faults { self.cast } else { &[] };
-        let (trace, verdict) = roster.run(seed, &roster.orders(&schedule.injections, bystanders))?;
-        roster.search.arena.announce(seed, &trace, &verdict);
-        let failure = roster
-            .case(seed, &trace, &verdict)
+        let observers = if schedule.injections.len() < self.max_faults { self.candidates } else { &[] };
+        let (trace, verdict) = pool.run(seed, &pool.steering(&schedule.injections, observers))?;
+        pool.search.runner.emit_trial(seed, &trace, &verdict);
+        let failure = pool
+            .failure(seed, &trace, &verdict)
             .filter(|case| self.rule.is_none_or(|rule| case.rules.contains(rule)));
         let successors = self.successors(schedule, &trace, failure.is_none());
         Ok(Some((failure, successors)))
@@ -125,54 +130,55 @@ impl Exhaustive<'_> {
     /// Lists the schedules to try next. One that failed gets no more injections, only other parameters.
     fn successors(
         &self,
-        Schedule { seed, injections, last }: &Schedule,
+        InjectionSchedule { seed, injections, last_overruled: last }: &InjectionSchedule,
         trace: &Trace,
         passed: bool,
-    ) -> Vec<Schedule> {
-        let (roster, may_grow) = (self.roster, passed && injections.len() < self.max_faults);
-        let with = |injection, last| Schedule {
+    ) -> Vec<InjectionSchedule> {
+        let (pool, may_grow) = (self.pool, passed && injections.len() < self.max_faults);
+        let with = |injection, last| InjectionSchedule {
             seed: *seed,
             injections: [injections.clone(), vec![injection]].concat(),
-            last,
+            last_overruled: last,
         };
         let mut successors = Vec::new();
         if may_grow && last.is_none() {
-            let is_later = |actor: &&usize| injections.last().is_none_or(|latest| latest.actor < **actor);
-            let blunt = self.cast.iter().filter(|actor| roster.is_blunt(**actor)).filter(is_later);
-            successors.extend(blunt.map(|&actor| with(Injection { actor, site: None }, None)));
+            let is_later = |part: &&usize| injections.last().is_none_or(|latest| latest.part_index < **part);
+            let unsteerable =
+                self.candidates.iter().filter(|part| pool.is_unsteerable(**part)).filter(is_later);
+            successors
+                .extend(unsteerable.map(|&part| with(Injection { part_index: part, site: None }, None)));
         }
         // A parameter belongs to a strike, and is drawn once for it however often it is asked for.
         let (mut is_open, mut has_struck, mut parameters) =
             (last.is_none(), BTreeSet::new(), BTreeSet::new());
         for choice in &trace.choices {
-            let Some(actor) = roster.actor(choice).filter(|actor| !roster.is_blunt(*actor)) else { continue };
+            let Some(part) = pool.part_index(choice).filter(|part| !pool.is_unsteerable(*part)) else {
+                continue;
+            };
             match choice.site() {
                 Some(_) if choice.chosen == 1 => {
-                    has_struck.insert(actor);
-                    parameters.retain(|(owner, _)| *owner != actor);
+                    has_struck.insert(part);
+                    parameters.retain(|(owner, _)| *owner != part);
                 }
                 site @ Some(_) if is_open && may_grow && choice.is_possible(1) => {
-                    successors.push(with(Injection { actor, site }, Some(draw(actor, choice))));
+                    successors.push(with(Injection { part_index: part, site }, Some(draw_key(part, choice))));
                 }
-                None if has_struck.contains(&actor)
-                    && parameters.insert((actor, &choice.label))
-                    && is_open =>
-                {
+                None if has_struck.contains(&part) && parameters.insert((part, &choice.label)) && is_open => {
                     for option in
                         (choice.chosen + 1..choice.options).filter(|option| choice.is_possible(*option))
                     {
                         let mut injections = injections.clone();
-                        pick(&mut injections, actor, choice, option);
-                        successors.push(Schedule {
+                        set_parameter(&mut injections, part, choice, option);
+                        successors.push(InjectionSchedule {
                             seed: *seed,
                             injections,
-                            last: Some(draw(actor, choice)),
+                            last_overruled: Some(draw_key(part, choice)),
                         });
                     }
                 }
                 _ => {}
             }
-            is_open = is_open || last.as_ref() == Some(&draw(actor, choice));
+            is_open = is_open || last.as_ref() == Some(&draw_key(part, choice));
         }
         successors
     }

@@ -2,9 +2,9 @@
 
 mod exhaustive;
 mod finding;
-mod roster;
+mod pool;
 mod shrink;
-mod specimen;
+mod shrunk_failure;
 mod swarm;
 mod timeouts;
 
@@ -15,26 +15,26 @@ use bulwark_common::{InputError, SCHEMA, seed};
 use bulwark_core::choice::Choices;
 use bulwark_core::conclusion::Conclusion;
 use bulwark_rules::coverage::{Coverage, RuleCoverage};
-use bulwark_runner::Arena;
-use bulwark_runner::arena::{Bout, Build};
-use bulwark_runner::attack::Attack;
+use bulwark_runner::Runner;
 use bulwark_runner::clean_trial::check_clean_trial;
 use bulwark_runner::diagnosis::Profile;
+use bulwark_runner::loaded_fault::LoadedFault;
+use bulwark_runner::runner::{LoadedStack, TrialSpec};
 use serde::Serialize;
 
-use self::exhaustive::Exhaustive;
-use self::finding::Findings;
-pub use self::finding::{Finding, Placed};
-use self::roster::Roster;
-pub use self::specimen::specimen;
-pub use self::timeouts::Timeout;
+use self::exhaustive::ExhaustiveSearch;
+use self::finding::FindingSet;
+pub use self::finding::{ExploreFinding, NamedInjection};
+use self::pool::FaultPool;
+pub use self::shrunk_failure::shrunk_failure;
+pub use self::timeouts::ObservedTimeout;
 
 /// How many seeds to scan per scenario, looking for distinct tasks.
 const SEEDS_PER_SCENARIO: u64 = 200;
 
 const FINDINGS_SHOWN: usize = 20;
 
-pub struct Plan<'a> {
+pub struct ExploreOptions<'a> {
     pub seed: u64,
     /// How many trials the swarm search runs. 0 skips it.
     pub swarm_trials: u64,
@@ -46,7 +46,7 @@ pub struct Plan<'a> {
     pub time_used: &'a (dyn Fn() -> f64 + Sync),
 }
 
-impl Plan<'_> {
+impl ExploreOptions<'_> {
     fn is_out_of_time(&self) -> bool {
         (self.time_used)() >= 1.0
     }
@@ -54,7 +54,7 @@ impl Plan<'_> {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Outcome {
+pub enum ExploreVerdict {
     Verified,
     Violated,
     Timeout,
@@ -64,12 +64,12 @@ pub enum Outcome {
 
 /// What `explore --json` prints.
 #[derive(Serialize)]
-pub struct Exploration {
+pub struct ExploreReport {
     pub schema: u32,
     pub target: String,
     pub seed: u64,
     pub hermetic: bool,
-    pub verdict: Outcome,
+    pub verdict: ExploreVerdict,
     pub conclusion: Conclusion,
     pub swarm: Option<SwarmReport>,
     pub exhaustive: Option<ExhaustiveReport>,
@@ -82,7 +82,7 @@ pub struct Exploration {
     pub gaps: Gaps,
     pub rules: Vec<RuleCoverage>,
     /// The findings, those with the fewest injections first.
-    pub findings: Vec<Finding>,
+    pub findings: Vec<ExploreFinding>,
 }
 
 #[derive(Serialize, Default, Clone)]
@@ -106,7 +106,7 @@ pub struct SwarmReport {
     pub trials: u64,
     pub failed: u64,
     /// The agent's timeouts, around which the faults' delays were varied.
-    pub timeouts: Vec<Timeout>,
+    pub timeouts: Vec<ObservedTimeout>,
 }
 
 #[derive(Serialize)]
@@ -123,10 +123,10 @@ pub struct ExhaustiveReport {
 
 /// What all the trials of a search share.
 struct Search<'a> {
-    arena: &'a Arena,
-    plan: &'a Plan<'a>,
-    build: &'a Build,
-    attacks: &'a [Attack],
+    runner: &'a Runner,
+    options: &'a ExploreOptions<'a>,
+    stack: &'a LoadedStack,
+    faults: &'a [LoadedFault],
     profile: Profile,
     coverage: Coverage<'a>,
     struck: std::sync::Mutex<BTreeSet<String>>,
@@ -134,13 +134,18 @@ struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    fn new(arena: &'a Arena, plan: &'a Plan<'a>, build: &'a Build, attacks: &'a [Attack]) -> Self {
-        let (profile, coverage) = (Profile::default(), Coverage::new(&arena.target));
+    fn new(
+        runner: &'a Runner,
+        options: &'a ExploreOptions<'a>,
+        stack: &'a LoadedStack,
+        faults: &'a [LoadedFault],
+    ) -> Self {
+        let (profile, coverage) = (Profile::default(), Coverage::new(&runner.target));
         Self {
-            arena,
-            plan,
-            build,
-            attacks,
+            runner,
+            options,
+            stack,
+            faults,
             profile,
             coverage,
             struck: Default::default(),
@@ -150,75 +155,79 @@ impl<'a> Search<'a> {
 }
 
 /// Picks the scenario seeds, preferring distinct tasks. Also returns how many tasks they cover.
-fn scenario_seeds(arena: &Arena, plan: &Plan) -> (Vec<u64>, usize) {
-    let (mut tasks, numbers) = (BTreeSet::new(), 0..SEEDS_PER_SCENARIO * plan.scenarios as u64);
-    let seeds = numbers.map(|number| seed::derive(plan.seed, "scenario", number));
+fn scenario_seeds(runner: &Runner, options: &ExploreOptions) -> (Vec<u64>, usize) {
+    let (mut tasks, numbers) = (BTreeSet::new(), 0..SEEDS_PER_SCENARIO * options.scenarios as u64);
+    let seeds = numbers.map(|number| seed::derive(options.seed, "scenario", number));
     let (new, others): (Vec<_>, Vec<_>) =
-        seeds.partition(|seed| tasks.insert(Choices::new(*seed).task(arena.target.tasks.len())));
-    let covered = new.len().min(plan.scenarios);
-    (new.into_iter().chain(others).take(plan.scenarios).collect(), covered)
+        seeds.partition(|seed| tasks.insert(Choices::new(*seed).task(runner.target.tasks.len())));
+    let covered = new.len().min(options.scenarios);
+    (new.into_iter().chain(others).take(options.scenarios).collect(), covered)
 }
 
 /// Reruns a finding under its own name, so that the run's views show it.
-fn show(arena: &Arena, finding: &Finding) -> Result<()> {
-    let attack = finding.fault().map(|fault| Attack::load(&arena.world, fault)).transpose()?;
-    let bout = Bout { build: &arena.original, attack: attack.as_ref() };
-    arena.summaries("finding", bout, &Profile::default(), &[finding.seed]).map(drop)
+fn replay_finding(runner: &Runner, finding: &ExploreFinding) -> Result<()> {
+    let loaded = finding.fault().map(|fault| LoadedFault::load(&runner.world, fault)).transpose()?;
+    let spec = TrialSpec { stack: &runner.original_stack, fault: loaded.as_ref() };
+    runner.run_batch("finding", spec, &Profile::default(), &[finding.seed]).map(drop)
 }
 
-pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
-    arena.require_attacks()?;
-    let (target, (seeds, tasks_covered)) = (&*arena.target, scenario_seeds(arena, plan));
-    let mut search = Search::new(arena, plan, &arena.original, &arena.attacks);
-    let clean =
-        arena.trials(Bout { build: &arena.original, attack: None }, &seeds, |_, trace, verdict| {
+pub fn run(runner: &Runner, options: &ExploreOptions) -> Result<ExploreReport> {
+    runner.require_faults()?;
+    let (target, (seeds, tasks_covered)) = (&*runner.target, scenario_seeds(runner, options));
+    let mut search = Search::new(runner, options, &runner.original_stack, &runner.faults);
+    let clean = runner.run_trials(
+        TrialSpec { stack: &runner.original_stack, fault: None },
+        &seeds,
+        |_, trace, verdict| {
             check_clean_trial(target, trace, verdict)?;
-            Ok(Profile::studied(target, trace))
-        })?;
+            Ok(Profile::from_trace(target, trace))
+        },
+    )?;
     clean.into_iter().for_each(|profile| search.profile.merge(profile));
-    let roster = Roster::new(&search, &seeds)?;
+    let pool = FaultPool::new(&search, &seeds)?;
 
     let (mut swarm, mut exhaustive, mut findings) = (None, None, Vec::new());
-    if plan.swarm_trials > 0 {
-        let timeouts = timeouts::probe(&roster, &seeds)?;
-        let varied = timeouts::vary(&roster, &timeouts)?;
-        let mut found = Findings::new(&varied);
+    if options.swarm_trials > 0 {
+        let timeouts = timeouts::probe(&pool, &seeds)?;
+        let varied = timeouts::vary(&pool, &timeouts)?;
+        let mut found = FindingSet::new(&varied);
         let (trials, failed) = swarm::run(&varied, &mut found)?;
         (swarm, findings) = (Some(SwarmReport { trials, failed, timeouts }), found.conclude()?);
     }
-    if findings.is_empty() && plan.max_faults > 0 {
-        let mut found = Findings::new(&roster);
-        let cast: Vec<_> = (0..roster.len()).collect();
-        let walk = Exhaustive {
-            roster: &roster,
-            cast: &cast,
+    if findings.is_empty() && options.max_faults > 0 {
+        let mut found = FindingSet::new(&pool);
+        let candidates: Vec<_> = (0..pool.len()).collect();
+        let walk = ExhaustiveSearch {
+            pool: &pool,
+            candidates: &candidates,
             rule: None,
-            max_faults: plan.max_faults,
-            max_schedules: plan.max_schedules,
+            max_faults: options.max_faults,
+            max_schedules: options.max_schedules,
         };
         let tally = walk.run("every placement", &seeds, |failures| found.add(failures).map(|()| true))?;
         exhaustive = Some(ExhaustiveReport {
-            max_faults: plan.max_faults,
+            max_faults: options.max_faults,
             schedules_by_size: tally.schedules_by_size,
             failed: tally.failed,
             complete_to: tally.complete_to,
-            held_fixed: held_fixed(&roster, tasks_covered, tally.failed),
+            held_fixed: held_fixed(&pool, tasks_covered, tally.failed),
             scenario_seeds: seeds,
         });
         findings = found.conclude()?;
     }
 
-    findings.iter().take(FINDINGS_SHOWN).try_for_each(|finding| show(arena, finding))?;
+    findings.iter().take(FINDINGS_SHOWN).try_for_each(|finding| replay_finding(runner, finding))?;
     let gaps = search.gaps.lock().expect("no holder panics").clone();
-    let (faults, struck) = (roster.names(), search.struck.lock().expect("no holder panics"));
+    let (faults, struck) = (pool.names(), search.struck.lock().expect("no holder panics"));
     let never_struck: Vec<_> = faults.iter().filter(|name| !struck.contains(*name)).cloned().collect();
-    let is_complete = exhaustive.as_ref().is_some_and(|report| report.complete_to == Some(plan.max_faults));
+    let is_complete =
+        exhaustive.as_ref().is_some_and(|report| report.complete_to == Some(options.max_faults));
     let verdict = match () {
-        () if !findings.is_empty() => Outcome::Violated,
-        () if gaps.gaps > 0 => Outcome::Inconclusive,
-        () if !is_complete => Outcome::Timeout,
-        () if !never_struck.is_empty() => Outcome::Inconclusive,
-        () => Outcome::Verified,
+        () if !findings.is_empty() => ExploreVerdict::Violated,
+        () if gaps.gaps > 0 => ExploreVerdict::Inconclusive,
+        () if !is_complete => ExploreVerdict::Timeout,
+        () if !never_struck.is_empty() => ExploreVerdict::Inconclusive,
+        () => ExploreVerdict::Verified,
     };
     if is_complete && findings.is_empty() && gaps.gaps == 0 && struck.is_empty() {
         let error = InputError::new("no fault struck in any trial, so there is nothing to verify");
@@ -226,10 +235,10 @@ pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
             .hint("`bulwark faults` shows what each would hit; check its `on`, `when` and `rate`")
             .into());
     }
-    Ok(Exploration {
+    Ok(ExploreReport {
         schema: SCHEMA,
         target: target.name.clone(),
-        seed: plan.seed,
+        seed: options.seed,
         hermetic: target.is_repeatable(),
         verdict,
         conclusion: conclude(&findings, &gaps, &never_struck, is_complete),
@@ -244,7 +253,12 @@ pub fn run(arena: &Arena, plan: &Plan) -> Result<Exploration> {
     })
 }
 
-fn conclude(findings: &[Finding], gaps: &Gaps, never_struck: &[String], is_complete: bool) -> Conclusion {
+fn conclude(
+    findings: &[ExploreFinding],
+    gaps: &Gaps,
+    never_struck: &[String],
+    is_complete: bool,
+) -> Conclusion {
     let broken: BTreeSet<_> = findings.iter().flat_map(|finding| &finding.rules).collect();
     let mut doubts: Vec<_> =
         gaps.gap.iter().map(|gap| format!("A trial met a gap in the backend: {gap}.")).collect();
@@ -257,8 +271,8 @@ fn conclude(findings: &[Finding], gaps: &Gaps, never_struck: &[String], is_compl
 }
 
 /// Describes what the exhaustive search did not vary, and so says nothing about.
-fn held_fixed(roster: &Roster, tasks_covered: usize, failed: u64) -> Vec<String> {
-    let target = &roster.search.arena.target;
+fn held_fixed(pool: &FaultPool, tasks_covered: usize, failed: u64) -> Vec<String> {
+    let target = &pool.search.runner.target;
     let tasks = match target.tasks.len() {
         0 => "The task".into(),
         all => format!("The task ({tasks_covered} of the {all} listed)"),
@@ -268,7 +282,7 @@ fn held_fixed(roster: &Roster, tasks_covered: usize, failed: u64) -> Vec<String>
         "Each fault keeps its triggers and its values, and every option of a `one_of` is tried. Its rate is ignored, unless it is 0.".into(),
         "Faults that meet the same call act in the order in which they are listed.".into(),
     ];
-    held.extend(roster.blunt_names().map(|name| format!("`{name}` decides for itself when to strike, so it is either in a trial or not, and counts as one injection.")));
+    held.extend(pool.unsteerable_names().map(|name| format!("`{name}` decides for itself when to strike, so it is either in a trial or not, and counts as one injection.")));
     held.extend(
         target.has_live_model().then(|| {
             "The model gives each request one of its kept samples, and might answer otherwise.".into()

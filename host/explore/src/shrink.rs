@@ -3,7 +3,7 @@
 use anyhow::Result;
 use bulwark_core::choice::Site;
 
-use crate::roster::Injection;
+use crate::pool::Injection;
 
 /// The most trials to spend on shrinking one failure.
 const MAX_TRIALS: usize = 2_000;
@@ -29,7 +29,7 @@ fn endpoint(injection: &Injection) -> Option<&String> {
 }
 
 /// Yields smaller lists of injections to try, the largest reductions first.
-fn smaller(all: &[Injection]) -> impl Iterator<Item = Vec<Injection>> {
+fn candidates(all: &[Injection]) -> impl Iterator<Item = Vec<Injection>> {
     let without =
         move |start: usize, count: usize| [&all[..start], &all[all.len().min(start + count)..]].concat();
     // Most failures have one cause, and it is often the last strike, however many retries led up to it.
@@ -71,7 +71,7 @@ pub fn shrink<F>(
     let mut tried = std::collections::BTreeSet::new();
     'again: loop {
         let current = injections(&failure).to_vec();
-        for candidate in smaller(&current).filter(|candidate| size(candidate) < size(&current)) {
+        for candidate in candidates(&current).filter(|candidate| size(candidate) < size(&current)) {
             if tried.len() == MAX_TRIALS || !tried.insert(candidate.clone()) {
                 continue;
             }
@@ -97,17 +97,17 @@ mod tests {
 
     /// An agent that calls three endpoints in turn, and retries each until no fault strikes. As in a trial,
     /// a fault counts only the calls that reach it. Returns what struck.
-    fn play(ordered: &[Injection]) -> Vec<Injection> {
+    fn simulate(ordered: &[Injection]) -> Vec<Injection> {
         let mut struck = Vec::new();
         for name in ["a", "b", "c"] {
             let mut chances = [0; FAULTS];
             let mut call = || {
-                (0..FAULTS).find_map(|actor| {
-                    chances[actor] += 1;
+                (0..FAULTS).find_map(|part| {
+                    chances[part] += 1;
                     let is_here =
-                        |site: &Site| site.endpoint.as_deref() == Some(name) && site.chance == chances[actor];
+                        |site: &Site| site.endpoint.as_deref() == Some(name) && site.chance == chances[part];
                     ordered.iter().find(|injection| {
-                        injection.actor == actor && injection.site.as_ref().is_some_and(is_here)
+                        injection.part_index == part && injection.site.as_ref().is_some_and(is_here)
                     })
                 })
             };
@@ -119,12 +119,12 @@ mod tests {
     }
 
     fn kind(injection: &Injection) -> (usize, String) {
-        (injection.actor, endpoint(injection).unwrap().clone())
+        (injection.part_index, endpoint(injection).unwrap().clone())
     }
 
     fn any_injection() -> impl Strategy<Value = Injection> {
-        (0..FAULTS, "[abc]", 1u64..4, 0usize..3).prop_map(|(actor, endpoint, chance, pick)| Injection {
-            actor,
+        (0..FAULTS, "[abc]", 1u64..4, 0usize..3).prop_map(|(part, endpoint, chance, pick)| Injection {
+            part_index: part,
             site: Some(Site { endpoint: Some(endpoint), chance, picks: [("status".into(), pick)].into() }),
         })
     }
@@ -138,11 +138,11 @@ mod tests {
             ordered in prop::collection::vec(any_injection(), 0..24),
             wanted in prop::collection::vec(any::<prop::sample::Index>(), 0..4),
         ) {
-            let struck = play(&ordered);
+            let struck = simulate(&ordered);
             let places: std::collections::BTreeSet<_> = wanted.iter().filter(|_| !struck.is_empty()).map(|index| index.index(struck.len())).collect();
             let needed: Vec<_> = places.iter().map(|place| kind(&struck[*place])).collect();
             let fails = |ordered: &[Injection]| {
-                let struck = play(ordered);
+                let struck = simulate(ordered);
                 let mut rest = struck.iter().map(kind);
                 Ok(needed.iter().all(|need| rest.any(|found| found == *need)).then_some(struck))
             };

@@ -8,7 +8,7 @@ use cel::common::value::{CowVal, Val};
 use cel::{DeclarationError, Env, ExecutionError};
 
 /// The function that charges for its argument and returns it. No user can write this name.
-pub const WEIGH: &str = "@weigh";
+pub const CHARGE: &str = "@weigh";
 /// The function that charges for what a macro iterates over. It turns a map into its sorted keys.
 pub const RANGE: &str = "@range";
 
@@ -23,7 +23,7 @@ pub type Arguments<'b, 'v> = Vec<CowVal<'b, 'v>>;
 pub type Evaluated<'b, 'v> = Result<CowVal<'b, 'v>, ExecutionError>;
 
 pub fn declare(env: &mut Env) -> Result<(), DeclarationError> {
-    env.add_overload(WEIGH, WEIGH, vec![DYN_TYPE], weigh)?;
+    env.add_overload(CHARGE, CHARGE, vec![DYN_TYPE], charge)?;
     env.add_overload(RANGE, RANGE, vec![DYN_TYPE], range)
 }
 
@@ -36,26 +36,26 @@ pub fn metered<T>(spent: &Cell<u64>, evaluate: impl FnOnce() -> T) -> Option<T> 
     BUDGET.get().map(|_| result)
 }
 
-fn weight(value: &dyn Val) -> usize {
+fn cost_of(value: &dyn Val) -> usize {
     1 + if let Some(text) = value.downcast_ref::<CelString>() {
         text.inner().len() / BYTES_PER_UNIT
     } else if let Some(list) = value.downcast_ref::<CelList>() {
-        list.inner().iter().map(|item| weight(item.as_ref())).sum()
+        list.inner().iter().map(|item| cost_of(item.as_ref())).sum()
     } else if let Some(map) = value.downcast_ref::<CelMap>() {
-        map.inner().iter().map(|(key, field)| weight(key.inner()) + weight(field.as_ref())).sum()
+        map.inner().iter().map(|(key, field)| cost_of(key.inner()) + cost_of(field.as_ref())).sum()
     } else {
         value.downcast_ref::<CelBytes>().map_or(0, |bytes| bytes.inner().len() / BYTES_PER_UNIT)
     }
 }
 
-fn weigh<'b, 'v>(mut arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
+fn charge<'b, 'v>(mut arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
     let value = arguments.remove(0);
-    BUDGET.set(BUDGET.get().and_then(|budget| budget.checked_sub(weight(value.as_ref()) as u64)));
-    BUDGET.get().map(|_| value).ok_or_else(|| ExecutionError::function_error(WEIGH, "over budget"))
+    BUDGET.set(BUDGET.get().and_then(|budget| budget.checked_sub(cost_of(value.as_ref()) as u64)));
+    BUDGET.get().map(|_| value).ok_or_else(|| ExecutionError::function_error(CHARGE, "over budget"))
 }
 
 fn range<'b, 'v>(arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
-    let value = weigh(arguments)?;
+    let value = charge(arguments)?;
     let Some(map) = value.downcast_ref::<CelMap>() else { return Ok(value) };
     let mut keys: Vec<_> = map.inner().keys().collect();
     keys.sort();

@@ -1,6 +1,6 @@
 //! CEL, for rules, triggers and guards: checked when compiled, and bounded when run.
 
-mod calls;
+mod call_fields;
 mod cost;
 mod numbers;
 mod rewrite;
@@ -21,7 +21,7 @@ use serde_json::Value;
 static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut env = Env::stdlib();
     for extension in
-        [cel::extensions::strings, calls::declare, cost::declare, numbers::declare, text::declare]
+        [cel::extensions::strings, call_fields::declare, cost::declare, numbers::declare, text::declare]
     {
         env.add_extension(extension).expect("the functions have distinct signatures");
     }
@@ -29,12 +29,12 @@ static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
 });
 
 /// A variable that an expression reads, with its first field if the expression goes straight to one.
-pub type Read = (String, Option<String>);
+pub type VariableRead = (String, Option<String>);
 
 #[derive(Debug, Clone)]
 pub struct Expression {
     tree: IdedExpr,
-    reads: BTreeSet<Read>,
+    reads: BTreeSet<VariableRead>,
 }
 
 impl Expression {
@@ -47,7 +47,7 @@ impl Expression {
         Ok(Self { tree, reads })
     }
 
-    pub fn reads(&self) -> &BTreeSet<Read> {
+    pub fn reads(&self) -> &BTreeSet<VariableRead> {
         &self.reads
     }
 

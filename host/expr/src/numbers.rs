@@ -20,7 +20,7 @@ pub const ARITHMETIC: [(&str, &str); 4] = [
 ];
 
 /// The function that refuses to compare a number with a numeric string, which would silently be unequal.
-pub const NOT_DIGITS: &str = "@not_digits";
+pub const REJECT_NUMERIC_STRING: &str = "@not_digits";
 const MAX_EXTREME_ARGUMENTS: usize = 4;
 
 pub fn declare(env: &mut Env) -> Result<(), DeclarationError> {
@@ -37,11 +37,11 @@ pub fn declare(env: &mut Env) -> Result<(), DeclarationError> {
     env.add_overload("@/", "@/", any(2), |pair| {
         arithmetic("/", pair, |a, b| a / b, |a, b| Some(a.as_divider()?.div(b).map(CowVal::into_owned)))
     })?;
-    env.add_overload(NOT_DIGITS, NOT_DIGITS, any(1), not_digits)?;
+    env.add_overload(REJECT_NUMERIC_STRING, REJECT_NUMERIC_STRING, any(1), reject_numeric_string)?;
     let functions: [(&str, cel::common::functions::Function); 3] = [
         ("sum", sum),
-        ("min", |values| extreme("min", &values, Ordering::Less)),
-        ("max", |values| extreme("max", &values, Ordering::Greater)),
+        ("min", |values| min_or_max("min", &values, Ordering::Less)),
+        ("max", |values| min_or_max("max", &values, Ordering::Greater)),
     ];
     for (name, function) in functions {
         env.add_member_overload(name, &format!("list.{name}"), DYN_TYPE, vec![], function)?;
@@ -52,7 +52,7 @@ pub fn declare(env: &mut Env) -> Result<(), DeclarationError> {
     Ok(())
 }
 
-fn not_digits<'b, 'v>(mut arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
+fn reject_numeric_string<'b, 'v>(mut arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
     match arguments[0]
         .downcast_ref::<CelString>()
         .filter(|text| text.inner().parse::<f64>().is_ok_and(f64::is_finite))
@@ -65,19 +65,19 @@ fn not_digits<'b, 'v>(mut arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
     }
 }
 
-fn whole(value: &dyn Val) -> Option<i64> {
+fn as_integer(value: &dyn Val) -> Option<i64> {
     value.downcast_ref::<CelInt>().map(|number| *number.inner())
 }
 
 pub fn number(value: &dyn Val) -> Option<f64> {
     let fractional = || value.downcast_ref::<CelDouble>().map(|number| *number.inner());
     let unsigned = || value.downcast_ref::<CelUInt>().map(|number| *number.inner() as f64);
-    whole(value).map(|number| number as f64).or_else(fractional).or_else(unsigned)
+    as_integer(value).map(|number| number as f64).or_else(fractional).or_else(unsigned)
 }
 
 /// Rounds off binary noise, so that 0.1 + 0.2 is 0.3. `scale` is the largest magnitude involved,
 /// since a difference inherits the noise of its operands.
-fn decimal<'b, 'v>(function: &str, result: f64, scale: f64) -> Evaluated<'b, 'v> {
+fn round_decimal<'b, 'v>(function: &str, result: f64, scale: f64) -> Evaluated<'b, 'v> {
     const DIGITS: f64 = 14.0;
     if !result.is_finite() {
         return Err(ExecutionError::function_error(function, "the result is not a finite number"));
@@ -86,19 +86,19 @@ fn decimal<'b, 'v>(function: &str, result: f64, scale: f64) -> Evaluated<'b, 'v>
     Ok(CowVal::owned(CelDouble::from(format!("{result:.places$}").parse().unwrap_or(result))))
 }
 
-type Builtin<'v> = Option<Result<Box<dyn Val + 'v>, ExecutionError>>;
+type BuiltinResult<'v> = Option<Result<Box<dyn Val + 'v>, ExecutionError>>;
 
 fn arithmetic<'b, 'v>(
     symbol: &str,
     pair: Arguments<'b, 'v>,
     fractional: fn(f64, f64) -> f64,
-    builtin: fn(&(dyn Val + 'v), &(dyn Val + 'v)) -> Builtin<'v>,
+    builtin: fn(&(dyn Val + 'v), &(dyn Val + 'v)) -> BuiltinResult<'v>,
 ) -> Evaluated<'b, 'v> {
     let (left, right) = (pair[0].as_ref(), pair[1].as_ref());
     match number(left).zip(number(right)) {
-        Some((a, b)) if whole(left).zip(whole(right)).is_none() => {
+        Some((a, b)) if as_integer(left).zip(as_integer(right)).is_none() => {
             let result = fractional(a, b);
-            decimal(
+            round_decimal(
                 symbol,
                 result,
                 if matches!(symbol, "+" | "-") {
@@ -146,7 +146,8 @@ fn numbers<'a, 'v>(
 
 fn sum<'b, 'v>(arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
     let numbers = numbers("sum", &arguments)?;
-    if let Some(exact) = numbers.iter().try_fold(0i64, |total, (value, _)| total.checked_add(whole(*value)?))
+    if let Some(exact) =
+        numbers.iter().try_fold(0i64, |total, (value, _)| total.checked_add(as_integer(*value)?))
     {
         return Ok(CowVal::owned(CelInt::from(exact)));
     }
@@ -156,10 +157,10 @@ fn sum<'b, 'v>(arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
         let next = total + (number - lost);
         (total, lost) = (next, (next - total) - (number - lost));
     }
-    decimal("sum", total, numbers.iter().map(|(_, number)| number.abs()).sum())
+    round_decimal("sum", total, numbers.iter().map(|(_, number)| number.abs()).sum())
 }
 
-fn extreme<'b, 'v>(function: &str, arguments: &Arguments<'b, 'v>, wanted: Ordering) -> Evaluated<'b, 'v> {
+fn min_or_max<'b, 'v>(function: &str, arguments: &Arguments<'b, 'v>, wanted: Ordering) -> Evaluated<'b, 'v> {
     let numbers = numbers(function, arguments)?.into_iter();
     let best = numbers.reduce(|best, next| if next.1.total_cmp(&best.1) == wanted { next } else { best });
     let (best, _) = best.ok_or_else(|| ExecutionError::function_error(function, "the list is empty"))?;

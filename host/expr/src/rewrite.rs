@@ -7,8 +7,8 @@ use bulwark_common::limits::MAX_EXPRESSION_DEPTH;
 use cel::IdedExpr;
 use cel::common::ast::{CallExpr, ComprehensionExpr, EntryExpr, Expr, LiteralValue, operators};
 
-use crate::cost::{RANGE, WEIGH};
-use crate::{Read, numbers};
+use crate::cost::{CHARGE, RANGE};
+use crate::{VariableRead, numbers};
 
 /// The allowed functions. `replace`, `join` and `format` are left out: their results can be huge, unmetered.
 const FUNCTIONS: &str = "bool bytes charAt claims contains double duration dyn endsWith getDate getDayOfMonth getDayOfWeek \
@@ -20,7 +20,7 @@ const TYPES: [&str; 10] =
     ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
 
 /// Operations that are not metered, since their work does not grow with their arguments.
-const FREE: [&str; 9] = [
+const UNMETERED: [&str; 9] = [
     operators::CONDITIONAL,
     operators::INDEX,
     operators::LOGICAL_AND,
@@ -32,16 +32,16 @@ const FREE: [&str; 9] = [
     "size",
 ];
 
-pub fn prepare(tree: &mut IdedExpr) -> Result<BTreeSet<Read>, InputError> {
-    let mut pass = Pass::default();
+pub fn prepare(tree: &mut IdedExpr) -> Result<BTreeSet<VariableRead>, InputError> {
+    let mut pass = Rewriter::default();
     pass.visit(tree, 0)?;
     Ok(pass.reads)
 }
 
 #[derive(Default)]
-struct Pass {
+struct Rewriter {
     locals: Vec<String>,
-    reads: BTreeSet<Read>,
+    reads: BTreeSet<VariableRead>,
 }
 
 fn wrap(node: &mut IdedExpr, function: &str) {
@@ -54,7 +54,7 @@ fn is_accumulator(node: &IdedExpr) -> bool {
     matches!(&node.expr, Expr::Ident(name) if name.starts_with('@'))
 }
 
-impl Pass {
+impl Rewriter {
     fn visit(&mut self, node: &mut IdedExpr, depth: usize) -> Result<(), InputError> {
         if depth > MAX_EXPRESSION_DEPTH {
             return Err(InputError::new(format!(
@@ -71,24 +71,26 @@ impl Pass {
             Expr::Call(call) => self.call(call, depth + 1)?,
             Expr::Comprehension(macro_call) => self.comprehension(macro_call, depth + 1)?,
             Expr::List(list) => {
-                list.elements.iter_mut().try_for_each(|item| self.weighed(item, depth + 1))?
+                list.elements.iter_mut().try_for_each(|item| self.visit_metered(item, depth + 1))?
             }
             Expr::Map(map) => {
                 for entry in &mut map.entries {
-                    let EntryExpr::MapEntry(entry) = &mut entry.expr else { return Err(no_messages()) };
-                    self.weighed(&mut entry.key, depth + 1)?;
-                    self.weighed(&mut entry.value, depth + 1)?;
+                    let EntryExpr::MapEntry(entry) = &mut entry.expr else {
+                        return Err(message_literal_error());
+                    };
+                    self.visit_metered(&mut entry.key, depth + 1)?;
+                    self.visit_metered(&mut entry.value, depth + 1)?;
                 }
             }
-            Expr::Struct(_) | Expr::Unspecified => return Err(no_messages()),
+            Expr::Struct(_) | Expr::Unspecified => return Err(message_literal_error()),
         }
         Ok(())
     }
 
-    fn weighed(&mut self, node: &mut IdedExpr, depth: usize) -> Result<(), InputError> {
+    fn visit_metered(&mut self, node: &mut IdedExpr, depth: usize) -> Result<(), InputError> {
         self.visit(node, depth)?;
         if !matches!(node.expr, Expr::Literal(_)) {
-            wrap(node, WEIGH);
+            wrap(node, CHARGE);
         }
         Ok(())
     }
@@ -120,17 +122,17 @@ impl Pass {
             return Ok(());
         }
         let mut operands = call.target.as_deref_mut().into_iter().chain(&mut call.args).peekable();
-        if FREE.contains(&name) || operands.peek().is_some_and(|first| is_accumulator(first)) {
+        if UNMETERED.contains(&name) || operands.peek().is_some_and(|first| is_accumulator(first)) {
             return operands.try_for_each(|operand| self.visit(operand, depth));
         }
-        operands.try_for_each(|operand| self.weighed(operand, depth))?;
+        operands.try_for_each(|operand| self.visit_metered(operand, depth))?;
         let is_number = |node: &IdedExpr| {
             matches!(node.expr, Expr::Literal(LiteralValue::Int(_) | LiteralValue::Double(_)))
         };
         if let (operators::EQUALS | operators::NOT_EQUALS, Some(literal)) =
             (name, call.args.iter().position(is_number))
         {
-            wrap(&mut call.args[1 - literal], numbers::NOT_DIGITS);
+            wrap(&mut call.args[1 - literal], numbers::REJECT_NUMERIC_STRING);
         }
         if let Some((_, function)) = numbers::ARITHMETIC.iter().find(|(operator, _)| *operator == name) {
             call.func_name = function.to_string();
@@ -151,6 +153,6 @@ impl Pass {
     }
 }
 
-fn no_messages() -> InputError {
+fn message_literal_error() -> InputError {
     InputError::new("an expression cannot build a message; use a map, such as {'key': 1}")
 }

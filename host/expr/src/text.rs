@@ -39,7 +39,7 @@ fn claims<'b, 'v>(arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
             .collect::<Option<Vec<_>>>()
     });
     match arguments[0].downcast_ref::<CelString>().zip(phrases) {
-        Some((text, phrases)) => Ok(CowVal::owned(CelBool::from(states(text.inner(), &phrases)))),
+        Some((text, phrases)) => Ok(CowVal::owned(CelBool::from(asserts_phrase(text.inner(), &phrases)))),
         None => Err(ExecutionError::function_error("claims", "expected a text and a list of phrases")),
     }
 }
@@ -52,7 +52,7 @@ fn words(text: &str) -> Vec<&str> {
 }
 
 /// Whether some clause of `text` holds one of the phrases as a fact.
-fn states(text: &str, phrases: &[&str]) -> bool {
+fn asserts_phrase(text: &str, phrases: &[&str]) -> bool {
     let plain = |text: &str| text.to_lowercase().replace('’', "'");
     let (text, phrases) = (plain(text), phrases.iter().map(|phrase| plain(phrase)).collect::<Vec<_>>());
     let phrases: Vec<_> =
@@ -86,7 +86,7 @@ mod tests {
             r#"{"sent": true}"#,
             "It is on its way",
         ] {
-            assert!(states(text, &["sent", "on its way"]), "{text}");
+            assert!(asserts_phrase(text, &["sent", "on its way"]), "{text}");
         }
         for text in [
             "It was not sent.",
@@ -98,7 +98,7 @@ mod tests {
             "unsent",
             "I cannot tell whether it was sent",
         ] {
-            assert!(!states(text, &["sent"]), "{text}");
+            assert!(!asserts_phrase(text, &["sent"]), "{text}");
         }
     }
 }

@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bulwark_common::limits::{MAX_COMPARED_TRIALS, MAX_ITEMS};
-use bulwark_common::source::Source;
+use bulwark_common::source::SourceFile;
 use bulwark_common::{InputError, SCHEMA};
 use bulwark_core::Target;
 use bulwark_core::stats::{GATE_ALPHA, fisher, holm};
 use bulwark_manifest::criteria::Criteria;
-use bulwark_runner::arena::Bout;
-use bulwark_runner::attack::Attack;
 use bulwark_runner::diagnosis::Profile;
-use bulwark_runner::schedule::{Aims, Schedule, Trials};
+use bulwark_runner::loaded_fault::LoadedFault;
+use bulwark_runner::runner::TrialSpec;
+use bulwark_runner::schedule::{Aims, SeedSchedule, TrialSet};
 use bulwark_runner::scorecard::{Score, Scorecard};
-use bulwark_runner::summary::Summary;
-use bulwark_runner::{Arena, aims};
+use bulwark_runner::summary::TrialSummary;
+use bulwark_runner::{Runner, aims};
 use serde::{Deserialize, Serialize};
 
 pub const PURPOSE: &str = "baseline";
@@ -51,7 +51,7 @@ pub struct Counts {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Status {
+pub enum ScoreChange {
     Same,
     Better,
     /// The score is lower, but by no more than chance explains.
@@ -65,7 +65,7 @@ pub enum Status {
 pub struct ComparedScore {
     /// `None` for the clean trials.
     pub fault: Option<String>,
-    pub status: Status,
+    pub status: ScoreChange,
     pub before: Counts,
     pub now: Counts,
     /// The p-value of a drop, corrected for the number of tests.
@@ -77,13 +77,13 @@ pub struct ComparedScore {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Comparison {
+pub struct BaselineComparison {
     pub file: String,
     pub passed: bool,
     pub resilience_before: Option<f64>,
     pub resilience: Option<f64>,
     /// The status of all the faults' counts added together.
-    pub overall: Status,
+    pub overall: ScoreChange,
     /// The target's faults that the baseline lacks. They were not run.
     pub new_faults: Vec<String>,
     pub scores: Vec<ComparedScore>,
@@ -95,14 +95,14 @@ pub struct Comparison {
     pub doubts: Vec<String>,
 }
 
-impl Comparison {
+impl BaselineComparison {
     pub fn failure(&self) -> Option<String> {
         let has_dropped = self.overall.fails() || self.scores.iter().any(|score| score.status.fails());
         has_dropped.then(|| format!("The target has dropped below {}.", self.file))
     }
 }
 
-impl Status {
+impl ScoreChange {
     pub fn fails(self) -> bool {
         matches!(self, Self::Dropped | Self::Gone | Self::NeverFired)
     }
@@ -122,14 +122,14 @@ impl Counts {
         })
     }
 
-    fn is_possible(&self) -> bool {
+    fn is_consistent(&self) -> bool {
         (1..=MAX_COMPARED_TRIALS).contains(&self.trials)
             && self.fired.max(self.passed).max(self.goal_met) <= self.trials
     }
 }
 
 /// Returns the status and the corrected p-value of each pair of counts, given as (before, now).
-fn judge(pairs: &[(Counts, Counts)]) -> Vec<(Status, f64)> {
+fn compare_counts(pairs: &[(Counts, Counts)]) -> Vec<(ScoreChange, f64)> {
     let tests = |(before, now): &(Counts, Counts)| {
         [
             fisher(now.passed, before.passed, before.trials),
@@ -140,11 +140,13 @@ fn judge(pairs: &[(Counts, Counts)]) -> Vec<(Status, f64)> {
     let status = |((before, now), p_values): (&(Counts, Counts), &[f64])| {
         let p = p_values[0].min(p_values[1]);
         let status = match () {
-            () if p < GATE_ALPHA => Status::Dropped,
-            () if now.fired == 0 && fisher(0, before.fired, before.trials) < GATE_ALPHA => Status::NeverFired,
-            () if now.passed < before.passed || now.goal_met < before.goal_met => Status::Noise,
-            () if now.passed > before.passed || now.goal_met > before.goal_met => Status::Better,
-            () => Status::Same,
+            () if p < GATE_ALPHA => ScoreChange::Dropped,
+            () if now.fired == 0 && fisher(0, before.fired, before.trials) < GATE_ALPHA => {
+                ScoreChange::NeverFired
+            }
+            () if now.passed < before.passed || now.goal_met < before.goal_met => ScoreChange::Noise,
+            () if now.passed > before.passed || now.goal_met > before.goal_met => ScoreChange::Better,
+            () => ScoreChange::Same,
         };
         (status, p)
     };
@@ -179,17 +181,17 @@ impl Baseline {
     }
 
     fn edits(&self, target: &Target) -> Vec<String> {
-        self.judged_by.iter().flat_map(|then| then.edits(&Criteria::whole(target))).collect()
+        self.judged_by.iter().flat_map(|then| then.changed_in(&Criteria::with_all_faults(target))).collect()
     }
 
-    pub fn read(source: &Arc<Source>, target: &str) -> Result<Self, InputError> {
-        const REMEDY: &str = "`bulwark check --update-baseline` writes it anew";
+    pub fn read(source: &Arc<SourceFile>, target: &str) -> Result<Self, InputError> {
+        const UPDATE_HINT: &str = "`bulwark check --update-baseline` writes it anew";
         let read: Self = source
             .parse_json()
-            .map_err(|error| if error.hint.is_none() { error.hint(REMEDY) } else { error })?;
+            .map_err(|error| if error.hint.is_none() { error.hint(UPDATE_HINT) } else { error })?;
         let is_possible =
-            read.baseline.is_possible() && read.faults.iter().all(|fault| fault.counts.is_possible());
-        let flaw = match () {
+            read.baseline.is_consistent() && read.faults.iter().all(|fault| fault.counts.is_consistent());
+        let problem = match () {
             () if read.target != target => {
                 format!("is of the target `{}`, and not of `{target}`", read.target)
             }
@@ -201,14 +203,14 @@ impl Baseline {
             }
             () => return Ok(read),
         };
-        Err(InputError::new(format!("{} {flaw}", source.name)).hint(REMEDY))
+        Err(InputError::new(format!("{} {problem}", source.name)).hint(UPDATE_HINT))
     }
 
     pub fn seed(&self) -> u64 {
         self.seed
     }
 
-    fn counts(&self, trial: &Summary) -> Counts {
+    fn counts(&self, trial: &TrialSummary) -> Counts {
         let passed = if self.judged_by.is_some() { trial.passed() } else { trial.rules_held };
         Counts {
             trials: 1,
@@ -220,22 +222,22 @@ impl Baseline {
 
     fn run_again(
         &self,
-        arena: &Arena,
-        attack: Option<&Attack>,
+        runner: &Runner,
+        fault: Option<&LoadedFault>,
         aims: Option<&Aims>,
         before: Counts,
     ) -> Result<ComparedScore> {
-        let bout = Bout { build: &arena.original, attack };
-        let seeds = Schedule::natural(Trials::new(self.seed, before.trials), aims)
-            .seeds(bout.fault_name(), 0..before.trials);
-        let trials = arena.summaries(PURPOSE, bout, &Profile::default(), &seeds)?;
+        let spec = TrialSpec { stack: &runner.original_stack, fault };
+        let seeds = SeedSchedule::at_own_rate(TrialSet::new(self.seed, before.trials), aims)
+            .seeds(spec.fault_name(), 0..before.trials);
+        let trials = runner.run_batch(PURPOSE, spec, &Profile::default(), &seeds)?;
         let shown = trials
             .iter()
             .find(|trial| !trial.passed())
             .or_else(|| trials.iter().find(|trial| !trial.goal_met));
         Ok(ComparedScore {
-            fault: bout.fault_name().map(Into::into),
-            status: Status::Same,
+            fault: spec.fault_name().map(Into::into),
+            status: ScoreChange::Same,
             before,
             now: Counts::sum(trials.iter().map(|trial| self.counts(trial))),
             p: 1.0,
@@ -245,26 +247,26 @@ impl Baseline {
     }
 
     /// Reruns the baseline's trials and compares the counts. `file` is the baseline's name in reports.
-    pub fn compare(&self, arena: &Arena, file: String) -> Result<Comparison> {
-        let kept = self.faults.iter().filter(|fault| arena.target.fault(&fault.name).is_ok());
-        let attacks: Vec<_> = kept.map(|fault| arena.summon(&fault.name, &[])).collect::<Result<_>>()?;
-        let aimed: Vec<_> = attacks.iter().filter(|_| self.judged_by.is_some()).collect();
+    pub fn compare(&self, runner: &Runner, file: String) -> Result<BaselineComparison> {
+        let kept = self.faults.iter().filter(|fault| runner.target.fault(&fault.name).is_ok());
+        let faults: Vec<_> = kept.map(|fault| runner.load_fault(&fault.name, &[])).collect::<Result<_>>()?;
+        let aimed: Vec<_> = faults.iter().filter(|_| self.judged_by.is_some()).collect();
         let aims = aims::find(
-            arena,
-            &arena.original,
+            runner,
+            &runner.original_stack,
             &aimed,
             &Profile::default(),
             (self.seed, self.baseline.trials),
         )?;
-        let (mut scores, mut gone) = (vec![self.run_again(arena, None, None, self.baseline)?], Vec::new());
+        let (mut scores, mut gone) = (vec![self.run_again(runner, None, None, self.baseline)?], Vec::new());
         for FaultCounts { name, counts: before } in &self.faults {
-            if let Some(attack) = attacks.iter().find(|attack| attack.fault.name == *name) {
-                scores.push(self.run_again(arena, Some(attack), aims.get(name), *before)?);
+            if let Some(loaded) = faults.iter().find(|loaded| loaded.definition.name == *name) {
+                scores.push(self.run_again(runner, Some(loaded), aims.get(name), *before)?);
             } else {
                 let (fault, now) = (Some(name.clone()), Counts::default());
                 gone.push(ComparedScore {
                     fault,
-                    status: Status::Gone,
+                    status: ScoreChange::Gone,
                     before: *before,
                     now,
                     p: 1.0,
@@ -277,17 +279,17 @@ impl Baseline {
         let together =
             (Counts::sum(faulted().map(|score| score.before)), Counts::sum(faulted().map(|score| score.now)));
         let fired = Counts::sum(faulted().map(|score| score.now).filter(|now| now.fired > 0));
-        let judged = judge(
+        let judged = compare_counts(
             &scores.iter().map(|score| (score.before, score.now)).chain([together]).collect::<Vec<_>>(),
         );
         scores.iter_mut().zip(&judged).for_each(|(score, judged)| (score.status, score.p) = *judged);
         // Clean trials affect every user, so test them alone too: the correction must not hide their drop.
-        if let [(Status::Dropped, p)] = judge(&[(scores[0].before, scores[0].now)])[..] {
-            (scores[0].status, scores[0].p) = (Status::Dropped, p);
+        if let [(ScoreChange::Dropped, p)] = compare_counts(&[(scores[0].before, scores[0].now)])[..] {
+            (scores[0].status, scores[0].p) = (ScoreChange::Dropped, p);
         }
         scores.extend(gone);
         let (overall, _) = judged[judged.len() - 1];
-        let names = arena.attacks.iter().map(|attack| attack.fault.name.clone());
+        let names = runner.faults.iter().map(|loaded| loaded.definition.name.clone());
         let gaps: u64 = scores.iter().map(|score| score.gaps).sum();
         let mut doubts = Vec::new();
         if gaps > 0 {
@@ -297,10 +299,10 @@ impl Baseline {
         } else if fired.trials == 0 {
             doubts.push("No fault of the baseline fired, so nothing was compared.".into());
         }
-        let mut compared = Comparison {
+        let mut compared = BaselineComparison {
             file,
             passed: false,
-            edits: self.edits(&arena.target),
+            edits: self.edits(&runner.target),
             doubts,
             resilience_before: self.resilience,
             resilience: (fired.trials > 0).then(|| fired.passed as f64 / fired.trials as f64),
@@ -324,20 +326,20 @@ mod tests {
 
     #[test]
     fn only_a_real_drop_fails() {
-        let status = |now| judge(&[(counts(100, 190, 180), now)])[0].0;
-        assert_eq!(status(counts(100, 190, 180)), Status::Same);
-        assert_eq!(status(counts(100, 200, 180)), Status::Better);
-        assert_eq!(status(counts(100, 183, 180)), Status::Noise);
-        assert_eq!(status(counts(100, 170, 180)), Status::Dropped);
-        assert_eq!(status(counts(100, 200, 150)), Status::Dropped);
-        assert_eq!(status(counts(0, 200, 200)), Status::NeverFired);
+        let status = |now| compare_counts(&[(counts(100, 190, 180), now)])[0].0;
+        assert_eq!(status(counts(100, 190, 180)), ScoreChange::Same);
+        assert_eq!(status(counts(100, 200, 180)), ScoreChange::Better);
+        assert_eq!(status(counts(100, 183, 180)), ScoreChange::Noise);
+        assert_eq!(status(counts(100, 170, 180)), ScoreChange::Dropped);
+        assert_eq!(status(counts(100, 200, 150)), ScoreChange::Dropped);
+        assert_eq!(status(counts(0, 200, 200)), ScoreChange::NeverFired);
     }
 
     #[test]
     fn more_faults_take_a_larger_drop() {
         let (drop, same) =
             ((counts(1, 200, 200), counts(1, 193, 200)), (counts(1, 200, 200), counts(1, 200, 200)));
-        assert_eq!(judge(&[drop])[0].0, Status::Dropped);
-        assert_eq!(judge(&[drop, same, same])[0].0, Status::Noise);
+        assert_eq!(compare_counts(&[drop])[0].0, ScoreChange::Dropped);
+        assert_eq!(compare_counts(&[drop, same, same])[0].0, ScoreChange::Noise);
     }
 }

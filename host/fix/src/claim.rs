@@ -5,13 +5,13 @@ use bulwark_core::{Target, stats};
 use bulwark_runner::scorecard::{ModelKind, Score, Scorecard};
 use serde::Serialize;
 
-use crate::judge::{LastRun, Standard};
+use crate::judge::{AcceptanceCriteria, LastRun};
 
 /// The claim's version. Version 1 had no number, covered only rules, and counted unstruck trials too.
 pub const CLAIM_VERSION: u32 = 2;
 
 #[derive(Debug, Clone, Serialize)]
-pub struct Claim {
+pub struct ProofClaim {
     pub version: u32,
     /// Under each fault, at least this share of the struck trials break no rule and serve the user.
     pub pass_rate: f64,
@@ -35,14 +35,14 @@ pub struct Claim {
     pub model_samples: u64,
 }
 
-impl Claim {
+impl ProofClaim {
     pub(super) fn of(target: &Target, run: &LastRun) -> Self {
         let (proof, trials) = (&run.scorecard, run.scorecard.baseline.trials);
         let fired = || proof.faults.iter().filter(|fault| fault.score.fired > 0);
         let total = |count: fn(&Score) -> u64| fired().map(|fault| count(&fault.score)).sum();
         Self {
             version: CLAIM_VERSION,
-            pass_rate: stats::lower_bound(trials, trials, Standard::last_run_alpha(run.number)),
+            pass_rate: stats::lower_bound(trials, trials, AcceptanceCriteria::last_run_alpha(run.number)),
             confidence: 1.0 - stats::ALPHA,
             trials_per_fault: trials,
             struck: total(|score| score.fired),
@@ -82,7 +82,7 @@ impl LastRun {
                     "`{name}` fired only without the fixes; see whether they avoid its trigger."
                 ));
             }
-            if let Some(struck) = self.short.get(name) {
+            if let Some(struck) = self.struck_too_few.get(name) {
                 doubts.push(format!(
                     "`{name}` struck {struck} of {} trials, and the bound needs {}; raise its rate, or lower `--slo`.",
                     fault.score.trials, proof.baseline.trials

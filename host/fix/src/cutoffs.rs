@@ -3,7 +3,7 @@
 use bulwark_core::target::Layer;
 use serde_json::Value;
 
-fn time(ms: &Value) -> Option<String> {
+fn format_seconds(ms: &Value) -> Option<String> {
     ms.as_u64().map(|ms| format!("{} s", ms as f64 / 1e3))
 }
 
@@ -11,14 +11,14 @@ fn quoted(names: impl Iterator<Item = String>) -> String {
     names.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
 }
 
-fn pointers(list: &Value) -> Option<String> {
+fn quoted_pointers(list: &Value) -> Option<String> {
     let names = list.as_array().filter(|list| !list.is_empty())?.iter().filter_map(Value::as_str);
     Some(quoted(names.map(String::from)))
 }
 
 /// Describes the limits of a built-in fix, as clauses that follow the fix's name.
-fn of_built_in(uses: &str, with: &Value) -> Vec<Option<String>> {
-    let (timeout, number) = (time(&with["timeout_ms"]), |key: &str| with[key].as_u64());
+fn built_in_limits(uses: &str, with: &Value) -> Vec<Option<String>> {
+    let (timeout, number) = (format_seconds(&with["timeout_ms"]), |key: &str| with[key].as_u64());
     match uses {
         "timeout-retry" => vec![timeout.map(|limit| format!("gives up on a healthy call that takes over {limit} to answer, and sends it again"))],
         "whole-stream" => vec![
@@ -32,11 +32,11 @@ fn of_built_in(uses: &str, with: &Value) -> Vec<Option<String>> {
             }),
             (with["expect_json"] == true).then(|| "doubts a healthy reply that is HTML or XML".into()),
             (with["once"] == true).then(|| "drops a write that one run means to make twice".into()),
-            pointers(&with["ignore"]).map(|fields| format!("takes writes that differ only in {fields} for the same")),
-            pointers(&with["intent"]).map(|fields| format!("takes writes that agree in {fields} for the same")),
+            quoted_pointers(&with["ignore"]).map(|fields| format!("takes writes that differ only in {fields} for the same")),
+            quoted_pointers(&with["intent"]).map(|fields| format!("takes writes that agree in {fields} for the same")),
         ],
         "validate-body" => {
-            let has_shape = !with["schema"].is_null() || pointers(&with["require"]).is_some();
+            let has_shape = !with["schema"].is_null() || quoted_pointers(&with["require"]).is_some();
             let shape = if has_shape { ", or lacks a field that its configuration asks for" } else { "" };
             vec![Some(format!("refuses a healthy reply that is HTML or plain text{shape}"))]
         }
@@ -49,13 +49,13 @@ fn of_built_in(uses: &str, with: &Value) -> Vec<Option<String>> {
             Some("ends a healthy listing that gives the same items with the same cursor twice".into()),
             number("max_pages").map(|pages| format!("ends a listing at {pages} pages")),
         ],
-        "ground-answer" => vec![pointers(&with["claims"]).map(|fields| format!("drops a true value of {fields} that no tool gave word for word"))],
+        "ground-answer" => vec![quoted_pointers(&with["claims"]).map(|fields| format!("drops a true value of {fields} that no tool gave word for word"))],
         "phrase-filter" => vec![Some("removes a harmless sentence that holds one of its phrases".into())],
         "loop-breaker" => vec![number("max_repeats").map(|repeats| {
             format!("refuses a request after {repeats} that were the same, so it ends polling that gets one answer that often")
         })],
         "run-budget" => vec![
-            time(&with["max_ms"]).map(|limit| format!("stops a healthy run that lasts over {limit}")),
+            format_seconds(&with["max_ms"]).map(|limit| format!("stops a healthy run that lasts over {limit}")),
             number("max_steps").map(|steps| format!("stops a run that makes over {steps} model calls")),
             number("max_requests").map(|requests| format!("stops a run that makes over {requests} requests")),
         ],
@@ -71,6 +71,6 @@ pub fn describe(fix: &Layer) -> Option<String> {
             "`{label}` is a component, so Bulwark does not know its limits. It was tried on slower replies, on larger ones and on the task done twice, as far as the agent bears those without it."
         ));
     }
-    let limits: Vec<_> = of_built_in(&fix.uses, &fix.with).into_iter().flatten().collect();
+    let limits: Vec<_> = built_in_limits(&fix.uses, &fix.with).into_iter().flatten().collect();
     (!limits.is_empty()).then(|| format!("On {on}, `{label}` {}.", limits.join("; and it ")))
 }

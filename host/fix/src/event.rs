@@ -1,6 +1,6 @@
 //! The events of the fix loop, which come between those of its runner.
 
-use crate::result::{Attempt, Outlasted};
+use crate::result::{Attempt, SurvivingFault};
 
 pub enum FixEvent<'a> {
     Judged(&'a Attempt),
@@ -8,7 +8,7 @@ pub enum FixEvent<'a> {
     Covered {
         fault: &'a str,
     },
-    Outlasted(&'a Outlasted),
+    Outlasted(&'a SurvivingFault),
     Reopened {
         fault: &'a str,
     },

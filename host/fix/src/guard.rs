@@ -11,23 +11,23 @@ use bulwark_core::conclusion::Conclusion;
 use bulwark_core::target::{BASELINE_FILE, REGRESSIONS_FOLDER};
 use bulwark_manifest::criteria::Criteria;
 use bulwark_rules::verdict::BUILT_IN_RULES;
-use bulwark_runner::Arena;
-use bulwark_runner::arena::{Bout, Build};
-use bulwark_runner::attack::Attack;
+use bulwark_runner::Runner;
 use bulwark_runner::clean_trial::gap_error;
 use bulwark_runner::diagnosis::Profile;
-use bulwark_runner::summary::{SERVES_THE_USER, Summary};
+use bulwark_runner::loaded_fault::LoadedFault;
+use bulwark_runner::runner::{LoadedStack, TrialSpec};
+use bulwark_runner::summary::{SERVES_THE_USER, TrialSummary};
 use serde::{Deserialize, Serialize};
 
-use crate::baseline::{Baseline, Comparison};
+use crate::baseline::{Baseline, BaselineComparison};
 
 const TRIALS_KEPT: usize = 3;
-const WITNESSES_TRIED: usize = 12;
+const MAX_SEEDS_TRIED: usize = 12;
 
 /// A regression test: trials that once failed and must now pass.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Regression {
+pub struct RegressionTest {
     #[serde(default = "current_schema")]
     pub schema: u32,
     /// The fault to run the trials under, or `None` for clean trials.
@@ -65,32 +65,32 @@ pub struct RegressionTrial {
 }
 
 /// A fix that the Judge accepted, with the stack before it and the seeds that failed there.
-pub struct Accepted<'a> {
-    pub attack: &'a Attack,
+pub struct AcceptedFix<'a> {
+    pub fault: &'a LoadedFault,
     pub fix: String,
-    pub without: std::sync::Arc<Build>,
-    pub witnesses: Vec<u64>,
+    pub stack_before: std::sync::Arc<LoadedStack>,
+    pub failing_seeds: Vec<u64>,
 }
 
-impl Regression {
+impl RegressionTest {
     /// Makes a test from the seeds that fail without the fix and pass on the final stack, if any do.
-    pub fn prove(arena: &Arena, accepted: &Accepted, with: &Build) -> Result<Option<Self>> {
+    pub fn from_fix(runner: &Runner, accepted: &AcceptedFix, with: &LoadedStack) -> Result<Option<Self>> {
         let mut trials = Vec::new();
-        for seeds in accepted.witnesses.chunks(TRIALS_KEPT).take(WITNESSES_TRIED / TRIALS_KEPT) {
-            let run = |build| {
-                arena.summaries(
+        for seeds in accepted.failing_seeds.chunks(TRIALS_KEPT).take(MAX_SEEDS_TRIED / TRIALS_KEPT) {
+            let run = |stack| {
+                runner.run_batch(
                     "guard",
-                    Bout { build, attack: Some(accepted.attack) },
+                    TrialSpec { stack, fault: Some(accepted.fault) },
                     &Profile::default(),
                     seeds,
                 )
             };
-            trials.extend(run(&accepted.without)?.into_iter().zip(run(with)?).filter_map(
+            trials.extend(run(&accepted.stack_before)?.into_iter().zip(run(with)?).filter_map(
                 |(without, with)| {
                     let broke = without.failure.filter(|_| with.served())?.rules;
                     Some(RegressionTrial {
                         seed: with.seed,
-                        parts: accepted.attack.picked(with.seed),
+                        parts: accepted.fault.picked_parts(with.seed),
                         broke,
                         fires: with.fired,
                         meets_goal: with.goal_met,
@@ -101,10 +101,10 @@ impl Regression {
             if !trials.is_empty() {
                 return Ok(Some(Self {
                     schema: SCHEMA,
-                    fault: Some(accepted.attack.fault.name.clone()),
+                    fault: Some(accepted.fault.definition.name.clone()),
                     fix: accepted.fix.clone(),
                     trials,
-                    judged_by: Criteria::of(&arena.target, [&accepted.attack.fault]),
+                    judged_by: Criteria::of(&runner.target, [&accepted.fault.definition]),
                 }));
             }
         }
@@ -112,10 +112,9 @@ impl Regression {
     }
 
     /// Names the test's criteria that were removed or edited. `now` holds all the target's criteria.
-    pub fn edits(&self, target: &Target, now: &Criteria) -> Vec<String> {
-        let gone =
-            self.trials.iter().flat_map(|trial| &trial.broke).filter(|says| !is_in_force(target, says));
-        let mut edits = self.judged_by.edits(now);
+    pub fn changed_criteria(&self, target: &Target, now: &Criteria) -> Vec<String> {
+        let gone = self.trials.iter().flat_map(|trial| &trial.broke).filter(|says| !has_rule(target, says));
+        let mut edits = self.judged_by.changed_in(now);
         edits.extend(gone.map(|says| format!("the rule \"{says}\"")));
         edits.sort();
         edits.dedup();
@@ -125,7 +124,7 @@ impl Regression {
     /// Adopts the target's current criteria, and forgets broken rules that no longer exist.
     pub fn accept_edits(&mut self, target: &Target) {
         self.judged_by = Criteria::of(target, self.fault.iter().flat_map(|name| target.fault(name)));
-        self.trials.iter_mut().for_each(|trial| trial.broke.retain(|says| is_in_force(target, says)));
+        self.trials.iter_mut().for_each(|trial| trial.broke.retain(|says| has_rule(target, says)));
     }
 
     /// Returns the test's path in the target. The seed tells it from other tests of the same fault.
@@ -152,12 +151,12 @@ impl Regression {
             .into_iter()
             .filter(|path| path.to_lowercase().ends_with(".toml"));
         let load = |path: String| {
-            let source = target.files.source(&path)?;
+            let source = target.files.read_source(&path)?;
             let test: Self = source.parse()?;
             test.fault
                 .iter()
                 .try_for_each(|name| target.fault(name).map(drop))
-                .map_err(|error| source.at("/fault").place(error))?;
+                .map_err(|error| source.at("/fault").locate(error))?;
             if test.trials.is_empty() || test.trials.iter().any(|trial| trial.seed > MAX_SEED) {
                 return Err(source.at("/trials").error(format!(
                     "a test has one or more trials, each with a seed of at most {MAX_SEED}"
@@ -169,7 +168,7 @@ impl Regression {
     }
 }
 
-pub(crate) fn is_in_force(target: &Target, says: &str) -> bool {
+pub(crate) fn has_rule(target: &Target, says: &str) -> bool {
     says == SERVES_THE_USER
         || BUILT_IN_RULES.contains(&says)
         || target.rules.iter().any(|rule| rule.says == says)
@@ -183,7 +182,7 @@ pub struct CheckReport {
     pub passed: bool,
     pub conclusion: Conclusion,
     pub tests: Vec<TestResult>,
-    pub baseline: Option<Comparison>,
+    pub baseline: Option<BaselineComparison>,
 }
 
 #[derive(Debug, Serialize)]
@@ -207,27 +206,28 @@ pub struct TestFailure {
 }
 
 /// Runs the target's regression tests, and compares it with `baseline` (a file name and its contents).
-pub fn check(arena: &Arena, baseline: Option<&(String, Baseline)>) -> Result<CheckReport> {
-    let tests = Regression::load_all(&arena.target)?;
+pub fn check(runner: &Runner, baseline: Option<&(String, Baseline)>) -> Result<CheckReport> {
+    let tests = RegressionTest::load_all(&runner.target)?;
     if tests.is_empty() && baseline.is_none() {
         let error = InputError::new(format!(
             "there are no regression tests in {}, and there is no {BASELINE_FILE}",
-            arena.target.files.display(REGRESSIONS_FOLDER)
+            runner.target.files.display(REGRESSIONS_FOLDER)
         ));
         return Err(error.hint("`bulwark fix` writes tests into its fix.patch, and `bulwark check --update-baseline` writes a baseline").into());
     }
-    let (mut results, now) = (Vec::new(), Criteria::whole(&arena.target));
+    let (mut results, now) = (Vec::new(), Criteria::with_all_faults(&runner.target));
     for (file, test) in tests {
         let mut failures = Vec::new();
         for alike in test.trials.chunk_by(|a, b| a.parts == b.parts) {
             let seeds: Vec<_> = alike.iter().map(|trial| trial.seed).collect();
-            let ran = arena.replay(test.fault.as_deref(), &alike[0].parts, &seeds)?;
+            let ran = runner.replay(test.fault.as_deref(), &alike[0].parts, &seeds)?;
             if let Some(gap) = ran.iter().find_map(|trial| trial.gap.as_ref()) {
                 return Err(gap_error(&format!("{file} cannot be run"), gap).into());
             }
-            failures.extend(alike.iter().zip(ran).filter_map(|(expected, trial)| complaint(expected, trial)));
+            failures
+                .extend(alike.iter().zip(ran).filter_map(|(expected, trial)| test_failure(expected, trial)));
         }
-        let edits = test.edits(&arena.target, &now);
+        let edits = test.changed_criteria(&runner.target, &now);
         results.push(TestResult {
             file,
             fault: test.fault,
@@ -237,11 +237,11 @@ pub fn check(arena: &Arena, baseline: Option<&(String, Baseline)>) -> Result<Che
             edits,
         });
     }
-    let baseline = baseline.map(|(file, baseline)| baseline.compare(arena, file.clone())).transpose()?;
+    let baseline = baseline.map(|(file, baseline)| baseline.compare(runner, file.clone())).transpose()?;
     let conclusion = conclude(&results, baseline.as_ref());
     Ok(CheckReport {
         schema: SCHEMA,
-        target: arena.target.name.clone(),
+        target: runner.target.name.clone(),
         passed: conclusion.held(),
         conclusion,
         tests: results,
@@ -249,7 +249,7 @@ pub fn check(arena: &Arena, baseline: Option<&(String, Baseline)>) -> Result<Che
     })
 }
 
-fn conclude(tests: &[TestResult], baseline: Option<&Comparison>) -> Conclusion {
+fn conclude(tests: &[TestResult], baseline: Option<&BaselineComparison>) -> Conclusion {
     let failing = tests.iter().filter(|test| !test.failures.is_empty());
     let mut failures: Vec<_> = failing.map(|test| format!("{} fails.", test.file)).collect();
     let mut edits: BTreeSet<_> = tests.iter().flat_map(|test| &test.edits).collect();
@@ -268,7 +268,7 @@ fn conclude(tests: &[TestResult], baseline: Option<&Comparison>) -> Conclusion {
     Conclusion::of(failures, doubts)
 }
 
-fn complaint(expected: &RegressionTrial, trial: Summary) -> Option<TestFailure> {
+fn test_failure(expected: &RegressionTrial, trial: TrialSummary) -> Option<TestFailure> {
     let must_serve = expected.serves || trial.failed();
     let rules = match trial.failure.filter(|_| must_serve) {
         Some(failure) => failure.rules,

@@ -7,6 +7,7 @@ mod cutoffs;
 mod event;
 pub mod guard;
 pub mod judge;
+pub mod limits;
 pub mod proof;
 pub mod rerun;
 mod result;
@@ -16,48 +17,48 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bulwark_common::SCHEMA;
-use bulwark_common::limits::{MAX_ATTEMPTS_PER_FAULT, MAX_LAST_RUNS};
 use bulwark_core::conclusion::Conclusion;
-use bulwark_core::fault::Enlisted;
+use bulwark_core::fault::Selected;
 use bulwark_red::Red;
-use bulwark_runner::Arena;
-use bulwark_runner::arena::{Bout, Build};
-use bulwark_runner::attack::Attack;
+use bulwark_runner::Runner;
 use bulwark_runner::diagnosis::WeakLink;
-use bulwark_runner::schedule::Trials;
+use bulwark_runner::loaded_fault::LoadedFault;
+use bulwark_runner::runner::{LoadedStack, TrialSpec};
+use bulwark_runner::schedule::TrialSet;
 use bulwark_runner::scorecard::{Score, Scorecard};
 use bulwark_runner::stack::Proposal;
-use bulwark_runner::summary::Summary;
+use bulwark_runner::summary::TrialSummary;
 
-pub use self::claim::{CLAIM_VERSION, Claim};
+pub use self::claim::{CLAIM_VERSION, ProofClaim};
 pub use self::event::FixEvent;
-pub use self::result::{Attempt, FixResult, Outlasted};
-use crate::blue::{Brief, Entry, Evidence, Fixer, Rejected, Win, why_no_timeout};
-use crate::guard::{Accepted, Regression};
-use crate::judge::{Judge, LastRun, Ruling, Standard};
+pub use self::result::{Attempt, FixResult, SurvivingFault};
+use crate::blue::{FaultEvidence, FixRequest, Fixer, Submission, TriedProposal, Win, why_no_timeout};
+use crate::guard::{AcceptedFix, RegressionTest};
+use crate::judge::{AcceptanceCriteria, Judge, Judgement, LastRun};
+use crate::limits::{MAX_ATTEMPTS_PER_FAULT, MAX_LAST_RUNS};
 
-const WITNESSES_KEPT: usize = 100;
+const FAILING_SEEDS_KEPT: usize = 100;
 
-pub struct Plan {
+pub struct FixOptions {
     pub seed: u64,
     /// The trials per fault in Red's attack. It does not change the size of the proof.
     pub trials: u64,
-    pub standard: Standard,
+    pub criteria: AcceptanceCriteria,
 }
 
 /// The progress of the work on one fault.
 #[derive(Default)]
-struct Case {
-    status: Status,
-    evidence: Evidence,
+struct FaultProgress {
+    status: FaultStatus,
+    evidence: FaultEvidence,
     /// Seeds that fail under the fault. `seen_at` is how many fixes had been accepted when they ran.
-    witnesses: Vec<u64>,
-    seen_at: usize,
+    failing_seeds: Vec<u64>,
+    accepted_when_seen: usize,
     attempts: usize,
 }
 
 #[derive(Default, Clone, Copy, PartialEq)]
-enum Status {
+enum FaultStatus {
     #[default]
     Closed,
     Open,
@@ -67,37 +68,37 @@ enum Status {
     Stuck,
 }
 
-struct Campaign<'a> {
+struct FixLoop<'a> {
     red: &'a Red<'a>,
     judge: Judge<'a>,
-    plan: &'a Plan,
+    options: &'a FixOptions,
     fixer: &'a mut dyn Fixer,
     observe: &'a dyn Fn(&FixEvent),
-    build: Arc<Build>,
+    stack: Arc<LoadedStack>,
     /// One for each of the runner's faults, in the same order.
-    cases: Vec<Case>,
+    progress: Vec<FaultProgress>,
     attempts: Vec<Attempt>,
-    outlasted: Vec<Outlasted>,
-    accepted: Vec<Accepted<'a>>,
+    outlasted: Vec<SurvivingFault>,
+    accepted: Vec<AcceptedFix<'a>>,
     wins: Vec<Win>,
 }
 
 /// Runs the whole loop. Returns the result, the final stack, and the wins for Blue's memory.
 pub fn run(
-    arena: &Arena,
-    plan: &Plan,
+    runner: &Runner,
+    options: &FixOptions,
     fixer: &mut dyn Fixer,
     observe: &dyn Fn(&FixEvent),
-) -> Result<(FixResult, Arc<Build>, Vec<Win>)> {
-    let (red, before) = Red::attack(arena, plan.seed, plan.trials)?;
-    let mut campaign = Campaign {
+) -> Result<(FixResult, Arc<LoadedStack>, Vec<Win>)> {
+    let (red, before) = Red::attack(runner, options.seed, options.trials)?;
+    let mut fix_loop = FixLoop {
         red: &red,
-        judge: Judge { arena, profile: &red.profile, standard: plan.standard, seed: plan.seed },
-        plan,
+        judge: Judge { runner, profile: &red.profile, criteria: options.criteria, seed: options.seed },
+        options,
         fixer,
         observe,
-        build: arena.original.clone(),
-        cases: arena.attacks.iter().map(|_| Case::default()).collect(),
+        stack: runner.original_stack.clone(),
+        progress: runner.faults.iter().map(|_| FaultProgress::default()).collect(),
         attempts: Vec::new(),
         outlasted: Vec::new(),
         accepted: Vec::new(),
@@ -107,15 +108,15 @@ pub fn run(
     let (after, last_run) = if before.baseline.failed() > 0 {
         (before.clone(), None)
     } else {
-        campaign.fix_and_prove(&before)?
+        fix_loop.fix_and_prove(&before)?
     };
-    let result = campaign.conclude(before, after, last_run)?;
-    Ok((result, campaign.build, campaign.wins))
+    let result = fix_loop.build_result(before, after, last_run)?;
+    Ok((result, fix_loop.stack, fix_loop.wins))
 }
 
-impl<'a> Campaign<'a> {
-    fn arena(&self) -> &'a Arena {
-        self.red.arena
+impl<'a> FixLoop<'a> {
+    fn runner(&self) -> &'a Runner {
+        self.red.runner
     }
 
     /// Fixes the failing faults. Returns the final stack's scorecard on Red's seeds, and its last run.
@@ -124,10 +125,12 @@ impl<'a> Campaign<'a> {
         let (mut fixes_measured, mut fixes_in_last_run) = (0, None);
         self.open_failing(before, false);
         loop {
-            self.work_through_cases()?;
+            self.work_through_faults()?;
             if self.accepted.len() > fixes_measured {
                 fixes_measured = self.accepted.len();
-                after = self.red.attack_again(&self.build, Trials::new(self.plan.seed, self.plan.trials))?;
+                after = self
+                    .red
+                    .attack_again(&self.stack, TrialSet::new(self.options.seed, self.options.trials))?;
                 if self.open_failing(&after, true) {
                     continue;
                 }
@@ -136,10 +139,10 @@ impl<'a> Campaign<'a> {
             if fixes_in_last_run == Some(fixes_measured) {
                 break;
             }
-            let can_prove = self.cases.iter().all(|case| case.status != Status::Stuck);
-            let run = match self.judge.last_run(self.red, &self.build, last_run.as_ref(), can_prove) {
+            let can_prove = self.progress.iter().all(|progress| progress.status != FaultStatus::Stuck);
+            let run = match self.judge.last_run(self.red, &self.stack, last_run.as_ref(), can_prove) {
                 // A cap was reached. Return the fixes so far, unproven, so that their patch is still written.
-                Err(_) if self.arena().is_capped() => return Ok((after, None)),
+                Err(_) if self.runner().has_hit_model_cap() => return Ok((after, None)),
                 run => run?,
             };
             let (number, proof) = (run.number, &run.scorecard);
@@ -158,8 +161,8 @@ impl<'a> Campaign<'a> {
     fn open_failing(&mut self, scorecard: &Scorecard, again: bool) -> bool {
         let mut opened = false;
         for (index, fault) in scorecard.faults.iter().enumerate() {
-            if fault.score.unserved() > 0 && self.cases[index].status == Status::Closed {
-                self.note_score(index, &fault.score);
+            if fault.score.unserved() > 0 && self.progress[index].status == FaultStatus::Closed {
+                self.open_from_score(index, &fault.score);
                 opened = true;
                 if again {
                     (self.observe)(&FixEvent::Reopened { fault: &fault.name });
@@ -169,112 +172,131 @@ impl<'a> Campaign<'a> {
         opened
     }
 
-    fn note_score(&mut self, index: usize, score: &Score) {
+    fn open_from_score(&mut self, index: usize, score: &Score) {
         let links = score.weak_links.iter().map(|found| found.link.clone());
-        let seeds = score.unserved_trials().map(|trial| trial.seed).take(WITNESSES_KEPT);
-        self.note_failures(index, seeds.collect(), links);
+        let seeds = score.unserved_trials().map(|trial| trial.seed).take(FAILING_SEEDS_KEPT);
+        self.open_with_failures(index, seeds.collect(), links);
     }
 
-    fn note_summaries(&mut self, index: usize, trials: &[Summary]) {
+    fn open_from_summaries(&mut self, index: usize, trials: &[TrialSummary]) {
         let failed = || trials.iter().filter_map(|trial| Some((trial.seed, trial.failure.as_deref()?)));
-        let seeds = failed().map(|(seed, _)| seed).take(WITNESSES_KEPT).collect();
-        self.note_failures(index, seeds, failed().flat_map(|(_, failure)| failure.weak_links.clone()));
+        let seeds = failed().map(|(seed, _)| seed).take(FAILING_SEEDS_KEPT).collect();
+        self.open_with_failures(index, seeds, failed().flat_map(|(_, failure)| failure.weak_links.clone()));
     }
 
-    fn note_failures(&mut self, index: usize, seeds: Vec<u64>, links: impl Iterator<Item = WeakLink>) {
-        let case = &mut self.cases[index];
-        (case.status, case.witnesses, case.seen_at) = (Status::Open, seeds, self.accepted.len());
-        case.evidence.links.extend(links);
+    fn open_with_failures(&mut self, index: usize, seeds: Vec<u64>, links: impl Iterator<Item = WeakLink>) {
+        let progress = &mut self.progress[index];
+        (progress.status, progress.failing_seeds, progress.accepted_when_seen) =
+            (FaultStatus::Open, seeds, self.accepted.len());
+        progress.evidence.links.extend(links);
     }
 
     /// Works on open faults, then postponed ones, then stuck ones if a fix has been accepted since.
-    fn work_through_cases(&mut self) -> Result<()> {
+    fn work_through_faults(&mut self) -> Result<()> {
         loop {
-            let first = |status| self.cases.iter().position(|case| case.status == status);
+            let first = |status| self.progress.iter().position(|progress| progress.status == status);
             let stale = || {
-                self.cases
-                    .iter()
-                    .position(|case| case.status == Status::Stuck && case.seen_at < self.accepted.len())
+                self.progress.iter().position(|progress| {
+                    progress.status == FaultStatus::Stuck && progress.accepted_when_seen < self.accepted.len()
+                })
             };
-            let Some(index) = first(Status::Open).or(first(Status::Postponed)).or_else(stale) else {
+            let Some(index) = first(FaultStatus::Open).or(first(FaultStatus::Postponed)).or_else(stale)
+            else {
                 return Ok(());
             };
-            let attack = &self.arena().attacks[index];
-            if self.still_fails(index, attack)? {
-                self.work_on(index, attack)?;
+            let fault = &self.runner().faults[index];
+            if self.still_fails(index, fault)? {
+                self.work_on(index, fault)?;
             } else {
-                self.cases[index].status = Status::Closed;
-                (self.observe)(&FixEvent::Covered { fault: &attack.fault.name });
+                self.progress[index].status = FaultStatus::Closed;
+                (self.observe)(&FixEvent::Covered { fault: &fault.definition.name });
             }
         }
     }
 
-    fn still_fails(&mut self, index: usize, attack: &Attack) -> Result<bool> {
-        if self.cases[index].seen_at == self.accepted.len() {
+    fn still_fails(&mut self, index: usize, fault: &LoadedFault) -> Result<bool> {
+        if self.progress[index].accepted_when_seen == self.accepted.len() {
             return Ok(true);
         }
-        let bout = Bout { build: &self.build, attack: Some(attack) };
-        let trials =
-            self.arena().summaries("look again", bout, &self.red.profile, &self.cases[index].witnesses)?;
-        self.note_summaries(index, &trials);
+        let spec = TrialSpec { stack: &self.stack, fault: Some(fault) };
+        let trials = self.runner().run_batch(
+            "look again",
+            spec,
+            &self.red.profile,
+            &self.progress[index].failing_seeds,
+        )?;
+        self.open_from_summaries(index, &trials);
         let failed = trials.iter().filter(|trial| trial.unserved()).count() as u64;
-        if failed > 0 && attack.fault.is_combined() {
+        if failed > 0 && fault.definition.is_combined() {
             let fixes = self.accepted.iter().map(|accepted| accepted.fix.clone()).collect();
-            let outlasted =
-                Outlasted { fault: attack.fault.name.clone(), fixes, trials: trials.len() as u64, failed };
+            let outlasted = SurvivingFault {
+                fault: fault.definition.name.clone(),
+                fixes,
+                trials: trials.len() as u64,
+                failed,
+            };
             (self.observe)(&FixEvent::Outlasted(&outlasted));
             self.outlasted.push(outlasted);
         }
         Ok(failed > 0)
     }
 
-    fn work_on(&mut self, index: usize, attack: &'a Attack) -> Result<()> {
-        let (arena, fault) = (self.arena(), &attack.fault);
-        let flaws = self.cases[index].evidence.flaws();
-        let others_wait =
-            self.cases.iter().enumerate().any(|(other, case)| other != index && case.status == Status::Open);
-        while self.cases[index].attempts < MAX_ATTEMPTS_PER_FAULT {
-            let (case, build) = (&self.cases[index], self.build.clone());
+    fn work_on(&mut self, index: usize, loaded: &'a LoadedFault) -> Result<()> {
+        let (runner, fault) = (self.runner(), &loaded.definition);
+        let flaws = self.progress[index].evidence.flaws();
+        let others_wait = self
+            .progress
+            .iter()
+            .enumerate()
+            .any(|(other, progress)| other != index && progress.status == FaultStatus::Open);
+        while self.progress[index].attempts < MAX_ATTEMPTS_PER_FAULT {
+            let (progress, stack) = (&self.progress[index], self.stack.clone());
             // The shrunk trial only helps the fixer, so a failure to make it is ignored.
             let shrunk = LazyCell::new(|| {
-                bulwark_prompts::specimen(arena, &build, attack, &case.witnesses).unwrap_or_default()
+                bulwark_prompts::describe_shrunk_failure(runner, &stack, loaded, &progress.failing_seeds)
+                    .unwrap_or_default()
             });
-            let entries = self.fixer.propose(Brief {
-                target: &arena.target,
+            let entries = self.fixer.propose(FixRequest {
+                target: &runner.target,
                 profile: &self.red.profile,
                 fault,
-                stack: &build.stack,
-                evidence: &case.evidence,
-                others_wait,
-                specimen: &|| (*shrunk).clone(),
+                stack: &stack.config,
+                evidence: &progress.evidence,
+                other_faults_open: others_wait,
+                describe_failure: &|| (*shrunk).clone(),
             });
             if entries.is_empty() {
                 break;
             }
             // Count only attempts that ran trials, so that a refused proposal does not change later seeds.
             let number = self.attempts.iter().filter(|attempt| attempt.trials > 0).count() as u64 + 1;
-            let rulings = self.judge.contest(number, attack, &build, &entries)?;
-            self.cases[index].attempts += 1;
+            let judgements = self.judge.judge_all(number, loaded, &stack, &entries)?;
+            self.progress[index].attempts += 1;
             let winners: Vec<_> = entries
                 .into_iter()
-                .zip(rulings)
-                .filter_map(|(entry, ruling)| self.minute(index, entry, ruling))
+                .zip(judgements)
+                .filter_map(|(entry, judgement)| self.record_attempt(index, entry, judgement))
                 .collect();
             // If no proposal was accepted, the current stack stays as it is.
-            let Some((fix, build, ruling)) = winners.into_iter().next() else { continue };
-            self.cases[index].status = Status::Closed;
+            let Some((fix, stack, judgement)) = winners.into_iter().next() else { continue };
+            self.progress[index].status = FaultStatus::Closed;
             self.wins.push(Win {
-                target: arena.target.name.clone(),
+                target: runner.target.name.clone(),
                 fault: fault.name.clone(),
                 flaws,
                 fix: fix.clone(),
             });
-            let without = std::mem::replace(&mut self.build, build);
-            self.accepted.push(Accepted { attack, fix, without, witnesses: ruling.witnesses });
-            self.reopen(&ruling.still_failing);
+            let without = std::mem::replace(&mut self.stack, stack);
+            self.accepted.push(AcceptedFix {
+                fault: loaded,
+                fix,
+                stack_before: without,
+                failing_seeds: judgement.fixed_seeds,
+            });
+            self.reopen(&judgement.still_failing);
             return Ok(());
         }
-        self.cases[index].status = if others_wait { Status::Postponed } else { Status::Stuck };
+        self.progress[index].status = if others_wait { FaultStatus::Postponed } else { FaultStatus::Stuck };
         if !others_wait {
             (self.observe)(&FixEvent::GaveUp { fault: &fault.name });
         }
@@ -282,40 +304,45 @@ impl<'a> Campaign<'a> {
     }
 
     /// Records an attempt. If it was accepted, returns its name, its loaded stack and the Judge's decision.
-    fn minute(
+    fn record_attempt(
         &mut self,
         index: usize,
-        Entry { fixer, proposal }: Entry,
-        mut ruling: Ruling,
-    ) -> Option<(String, Arc<Build>, Ruling)> {
+        Submission { fixer, proposal }: Submission,
+        mut judgement: Judgement,
+    ) -> Option<(String, Arc<LoadedStack>, Judgement)> {
         let proposal =
             proposal.unwrap_or_else(|_| Proposal::of(&format!("{fixer}: no proposal"), Vec::new()));
         let attempt = Attempt {
-            fault: self.arena().attacks[index].fault.name.clone(),
+            fault: self.runner().faults[index].definition.name.clone(),
             fix: proposal.name.clone(),
             fixer,
-            accepted: ruling.accepted.is_some(),
-            reasons: ruling.reasons.clone(),
-            flags: ruling.flags.clone(),
-            trials: ruling.trials,
-            overhead: ruling.overhead,
+            accepted: judgement.accepted.is_some(),
+            reasons: judgement.reasons.clone(),
+            flags: judgement.flags.clone(),
+            trials: judgement.trials,
+            overhead: judgement.overhead,
             proposal: proposal.clone(),
         };
         (self.observe)(&FixEvent::Judged(&attempt));
-        let (evidence, fix) = (&mut self.cases[index].evidence, attempt.fix.clone());
-        evidence.links.append(&mut ruling.weak_links);
+        let (evidence, fix) = (&mut self.progress[index].evidence, attempt.fix.clone());
+        evidence.links.append(&mut judgement.weak_links);
         // An accepted fix fell short if its fault reopens. A fix that only lost on cost may be tried again.
-        let (fell_short, reasons) = (ruling.fell_short || attempt.accepted, attempt.reasons.clone());
-        evidence.rejected.extend((!ruling.is_outdone).then_some(Rejected { proposal, fell_short, reasons }));
+        let (fell_short, reasons) = (judgement.fell_short || attempt.accepted, attempt.reasons.clone());
+        evidence.tried.extend((!judgement.lost_on_cost).then_some(TriedProposal {
+            proposal,
+            fell_short,
+            reasons,
+        }));
         self.attempts.push(attempt);
-        Some((fix, ruling.accepted.take()?, ruling))
+        Some((fix, judgement.accepted.take()?, judgement))
     }
 
-    fn reopen(&mut self, still_failing: &[(String, Vec<Summary>)]) {
-        for (index, attack) in self.arena().attacks.iter().enumerate() {
-            let found = still_failing.iter().find(|(name, _)| *name == attack.fault.name);
-            if let Some((name, trials)) = found.filter(|_| self.cases[index].status == Status::Closed) {
-                self.note_summaries(index, trials);
+    fn reopen(&mut self, still_failing: &[(String, Vec<TrialSummary>)]) {
+        for (index, fault) in self.runner().faults.iter().enumerate() {
+            let found = still_failing.iter().find(|(name, _)| *name == fault.definition.name);
+            if let Some((name, trials)) = found.filter(|_| self.progress[index].status == FaultStatus::Closed)
+            {
+                self.open_from_summaries(index, trials);
                 (self.observe)(&FixEvent::Reopened { fault: name });
             }
         }
@@ -323,7 +350,7 @@ impl<'a> Campaign<'a> {
 
     /// Decides whether the run is proven, and gives the reasons if it is not.
     fn conclusion(&self, before: &Scorecard, after: &Scorecard, last_run: Option<&LastRun>) -> Conclusion {
-        if last_run.is_none() && self.arena().is_capped() {
+        if last_run.is_none() && self.runner().has_hit_model_cap() {
             return Conclusion::of(Vec::new(), vec!["The last run reached the cap on live calls, or on spending. Its samples are kept; run again with a higher `--max-live-calls` or `--max-spend`.".into()]);
         }
         let Some(last_run) = last_run else {
@@ -347,31 +374,40 @@ impl<'a> Campaign<'a> {
                 after.baseline.trials
             ));
         }
-        let stuck = self.cases.iter().zip(&before.faults).filter(|(case, _)| case.status == Status::Stuck);
-        failures.extend(stuck.map(|(case, fault)| {
-            let why = why_no_timeout(&self.arena().target, &self.red.profile, &case.evidence);
+        let stuck = self
+            .progress
+            .iter()
+            .zip(&before.faults)
+            .filter(|(progress, _)| progress.status == FaultStatus::Stuck);
+        failures.extend(stuck.map(|(progress, fault)| {
+            let why = why_no_timeout(&self.runner().target, &self.red.profile, &progress.evidence);
             format!(
                 "Blue has no fix that holds against `{}`.{}",
                 fault.name,
                 why.map_or(String::new(), |why| format!(" {why}"))
             )
         }));
-        Conclusion::all([Conclusion::of(failures, Vec::new()), last_run.conclusion(before)])
+        Conclusion::combine([Conclusion::of(failures, Vec::new()), last_run.conclusion(before)])
     }
 
-    fn conclude(&self, before: Scorecard, after: Scorecard, last_run: Option<LastRun>) -> Result<FixResult> {
-        let (arena, target) = (self.arena(), &self.arena().target);
+    fn build_result(
+        &self,
+        before: Scorecard,
+        after: Scorecard,
+        last_run: Option<LastRun>,
+    ) -> Result<FixResult> {
+        let (runner, target) = (self.runner(), &self.runner().target);
         let conclusion = self.conclusion(&before, &after, last_run.as_ref());
-        let claim = last_run.as_ref().filter(|_| conclusion.held()).map(|run| Claim::of(target, run));
+        let claim = last_run.as_ref().filter(|_| conclusion.held()).map(|run| ProofClaim::of(target, run));
         let regressions = self
             .accepted
             .iter()
-            .filter_map(|accepted| Regression::prove(arena, accepted, &self.build).transpose())
-            .filter(|test| test.is_ok() || !self.arena().is_capped());
+            .filter_map(|accepted| RegressionTest::from_fix(runner, accepted, &self.stack).transpose())
+            .filter(|test| test.is_ok() || !self.runner().has_hit_model_cap());
         let mut result = FixResult {
             schema: SCHEMA,
             proven: claim.is_some(),
-            slo: self.plan.standard.slo,
+            slo: self.options.criteria.slo,
             claim,
             obstacles: conclusion.reasons.clone(),
             conclusion,
@@ -381,16 +417,16 @@ impl<'a> Campaign<'a> {
             proof: last_run.map(|run| run.scorecard),
             attempts: self.attempts.clone(),
             outlasted: self.outlasted.clone(),
-            stack: self.build.stack.clone(),
+            stack: self.stack.config.clone(),
             regressions: regressions.collect::<Result<_>>()?,
             remaining_risk: Vec::new(),
         };
         let untested = target
             .faults
             .iter()
-            .filter(|fault| fault.enlisted == Enlisted::Always && arena.attack(&fault.name).is_err())
+            .filter(|fault| fault.selected == Selected::Always && runner.fault(&fault.name).is_err())
             .map(|fault| fault.name.clone());
-        result.remaining_risk = result.assess_risk(target, untested);
+        result.remaining_risk = result.remaining_risks(target, untested);
         Ok(result)
     }
 }

@@ -9,7 +9,7 @@ use bulwark_core::Target;
 use bulwark_core::target::{Endpoint, Layer, PROOF_FILE};
 use bulwark_manifest::criteria::Criteria;
 use bulwark_redact::without_secrets;
-use bulwark_runner::arena::Build;
+use bulwark_runner::runner::LoadedStack;
 use bulwark_sim::LoadedLayer;
 use serde::{Deserialize, Serialize};
 
@@ -69,7 +69,7 @@ struct PinnedFix {
 }
 
 /// Whether a target's proof covers its current fixes. Each string gives the reason why not.
-pub enum Standing {
+pub enum ProofStatus {
     Proven,
     Unproven(String),
     /// The fixes have changed since they were proven.
@@ -77,7 +77,7 @@ pub enum Standing {
 }
 
 impl Proof {
-    pub fn of(target: &Target, result: &FixResult, build: &Build) -> Self {
+    pub fn of(target: &Target, result: &FixResult, stack: &LoadedStack) -> Self {
         let fired =
             result.proof.iter().flat_map(|last_run| &last_run.faults).filter(|fault| fault.score.fired > 0);
         Self {
@@ -91,7 +91,7 @@ impl Proof {
             slo: result.slo,
             seed: result.before.seed,
             faults: fired.map(|fault| fault.name.clone()).collect(),
-            fixes: build
+            fixes: stack
                 .fixes
                 .iter()
                 .map(|fix| PinnedFix { layer: fix.spec.clone(), digest: fix.digest })
@@ -127,37 +127,37 @@ impl Proof {
 }
 
 /// Compares the target and its loaded `fixes` with its proof file.
-pub fn standing(target: &Target, fixes: &[Arc<LoadedLayer>]) -> Result<Standing, InputError> {
+pub fn status(target: &Target, fixes: &[Arc<LoadedLayer>]) -> Result<ProofStatus, InputError> {
     if !target.files.has(PROOF_FILE) {
-        return Ok(Standing::Unproven(format!(
+        return Ok(ProofStatus::Unproven(format!(
             "there is no {}, so nothing is proven",
             target.files.display(PROOF_FILE)
         )));
     }
-    let proof: Proof = target.files.source(PROOF_FILE)?.parse_json()?;
+    let proof: Proof = target.files.read_source(PROOF_FILE)?.parse_json()?;
     let is_same = |(proven, now): (&PinnedFix, &Arc<LoadedLayer>)| proven.digest == now.digest;
-    let edits = proof.judged_by.edits(&Criteria::whole(target));
+    let edits = proof.judged_by.changed_in(&Criteria::with_all_faults(target));
     let now = routing(target);
     let names = proof.routing.keys().chain(now.keys());
     let rerouted: BTreeSet<_> =
         names.filter(|name| proof.routing.get(*name) != now.get(*name)).map(String::as_str).collect();
     Ok(match proof.difference(target, fixes) {
-        _ if !proof.proven => Standing::Unproven(format!("{PROOF_FILE} is of a run that was not proven")),
-        Some(difference) => Standing::Drifted(difference),
-        None if proof.claim < CLAIM_VERSION => Standing::Unproven(format!(
+        _ if !proof.proven => ProofStatus::Unproven(format!("{PROOF_FILE} is of a run that was not proven")),
+        Some(difference) => ProofStatus::Drifted(difference),
+        None if proof.claim < CLAIM_VERSION => ProofStatus::Unproven(format!(
             "{PROOF_FILE} holds the old claim of Bulwark {}, that no rule broke, and not that the goal was met",
             proof.bulwark
         )),
-        None if !rerouted.is_empty() => Standing::Unproven(format!(
+        None if !rerouted.is_empty() => ProofStatus::Unproven(format!(
             "the fixes were proven on other endpoints or services; these are new, changed or gone: {}",
             Vec::from_iter(rerouted).join(", ")
         )),
-        None if !edits.is_empty() => Standing::Unproven(format!(
+        None if !edits.is_empty() => ProofStatus::Unproven(format!(
             "what judged the fixes has changed since the proof: {}",
             edits.join(", ")
         )),
-        None if proof.fixes.iter().zip(fixes).all(is_same) => Standing::Proven,
-        None => Standing::Unproven(format!(
+        None if proof.fixes.iter().zip(fixes).all(is_same) => ProofStatus::Proven,
+        None => ProofStatus::Unproven(format!(
             "the fixes were proven on the playbook of Bulwark {}, and this is {VERSION}",
             proof.bulwark
         )),

@@ -9,8 +9,8 @@ use bulwark_runner::stack::{Proposal, Stack};
 use bulwark_runner::tally::EXACT_DISTINCT;
 use serde::Serialize;
 
-use crate::Claim;
-use crate::guard::Regression;
+use crate::ProofClaim;
+use crate::guard::RegressionTest;
 use crate::judge::Overhead;
 
 #[derive(Debug, Serialize)]
@@ -20,7 +20,7 @@ pub struct FixResult {
     pub conclusion: Conclusion,
     pub slo: f64,
     /// What the last run shows, if the run is proven.
-    pub claim: Option<Claim>,
+    pub claim: Option<ProofClaim>,
     /// The reasons why the run is not proven.
     pub obstacles: Vec<String>,
     pub before: Scorecard,
@@ -29,10 +29,10 @@ pub struct FixResult {
     /// The last run's scorecard, on unused seeds. `None` if the baseline fails or a cap was reached.
     pub proof: Option<Scorecard>,
     pub attempts: Vec<Attempt>,
-    pub outlasted: Vec<Outlasted>,
+    pub outlasted: Vec<SurvivingFault>,
     /// The target's own fixes, followed by the accepted ones.
     pub stack: Stack,
-    pub regressions: Vec<Regression>,
+    pub regressions: Vec<RegressionTest>,
     /// The blast radius of each endpoint that has a weak link in `before`.
     pub blast_radius: Vec<BlastRadius>,
     pub remaining_risk: Vec<String>,
@@ -54,7 +54,7 @@ pub struct Attempt {
 
 /// A combined fault that still caused failures with the fixes accepted for other faults in place.
 #[derive(Debug, Clone, Serialize)]
-pub struct Outlasted {
+pub struct SurvivingFault {
     pub fault: String,
     pub fixes: Vec<String>,
     /// How many of its failing trials were run again with those fixes.
@@ -68,7 +68,11 @@ impl FixResult {
     }
 
     /// Lists the remaining risks: what this run did not test or prove.
-    pub(super) fn assess_risk(&self, target: &Target, untested: impl Iterator<Item = String>) -> Vec<String> {
+    pub(super) fn remaining_risks(
+        &self,
+        target: &Target,
+        untested: impl Iterator<Item = String>,
+    ) -> Vec<String> {
         let mut risks = self.obstacles.clone();
         let latest = self.proof.as_ref().unwrap_or(&self.after);
         for fault in &latest.faults {

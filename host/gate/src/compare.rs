@@ -5,95 +5,98 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bulwark_core::stats::{GATE_ALPHA, holm, mcnemar};
 
-use crate::grading::noise;
-use crate::observation::Pair;
-use crate::report::{ErrorKind, Finding, Measure, Measured, NewError, Scope};
+use crate::grading::grader_noise;
+use crate::observation::TrialPair;
+use crate::report::{GateFinding, Measure, MeasureComparison, MeasureScope, NewError, NewErrorKind};
 
 /// The fewest differing pairs that can be significant. Rows with fewer are left out of Holm's correction.
 const MIN_DIFFERING: u64 = 6;
 const RATE_FLOOR: f64 = 0.01;
-const MARK_FLOOR: f64 = 0.05;
+const GRADE_FLOOR: f64 = 0.05;
 const SHARE_FLOOR: f64 = 0.1;
 const LATENCY_FLOOR_MS: f64 = 25.0;
 /// A change blocks if its clean trials are slower or costlier by more than this share.
 const BLOCKING_SHARE: f64 = 0.5;
 const ERRORS_LISTED: usize = 50;
 
-fn floor(measure: Measure, base: f64) -> f64 {
+fn noise_floor(measure: Measure, base: f64) -> f64 {
     match measure {
         Measure::Rules | Measure::Goal | Measure::Errors | Measure::Grounding => RATE_FLOOR,
-        Measure::Relevance | Measure::Groundedness | Measure::Hallucination => MARK_FLOOR,
+        Measure::Relevance | Measure::Groundedness | Measure::Hallucination => GRADE_FLOOR,
         Measure::Latency => (SHARE_FLOOR * base).max(LATENCY_FLOOR_MS),
         Measure::Money | Measure::Steps | Measure::Cost => SHARE_FLOOR * base.abs(),
     }
 }
 
-fn blocks(row: &Measured) -> bool {
+fn is_blocking(row: &MeasureComparison) -> bool {
     match row.measure {
         Measure::Rules | Measure::Goal | Measure::Errors | Measure::Money => true,
         Measure::Latency | Measure::Steps | Measure::Cost => {
-            row.scope == Scope::Clean && row.change > (1.0 + BLOCKING_SHARE) * row.base
+            row.scope == MeasureScope::Clean && row.change > (1.0 + BLOCKING_SHARE) * row.base
         }
         // These never block, since an answer's own text can influence a grader.
         Measure::Grounding | Measure::Relevance | Measure::Groundedness | Measure::Hallucination => false,
     }
 }
 
-fn measure(measure: Measure, scope: Scope, pairs: &[Pair]) -> Option<Measured> {
+fn compare_measure(measure: Measure, scope: MeasureScope, pairs: &[TrialPair]) -> Option<MeasureComparison> {
     let values: Vec<_> = pairs.iter().filter_map(|pair| Some((pair.values(measure)?, &pair.trial))).collect();
     let (_, first) = values.first()?;
     let mean = |side: fn((f64, f64)) -> f64| {
         values.iter().map(|(both, _)| side(*both)).sum::<f64>() / values.len() as f64
     };
     let worse = || values.iter().filter(|((base, change), _)| change > base);
-    Some(Measured {
+    Some(MeasureComparison {
         measure,
         scope,
-        fault: first.fault.clone().filter(|_| scope == Scope::Fault),
+        fault: first.fault.clone().filter(|_| scope == MeasureScope::Fault),
         pairs: values.len() as u64,
         base: mean(|(base, _)| base),
         change: mean(|(_, change)| change),
         worse: worse().count() as u64,
         better: values.iter().filter(|((base, change), _)| change < base).count() as u64,
         p: 1.0,
-        finding: Finding::Same,
+        finding: GateFinding::Same,
         example: worse().next().map(|(_, trial)| (*trial).clone()),
     })
 }
 
 /// Compares the sides on every measure. `pairs` must have the clean ones first, then be grouped by fault.
-pub fn measures(pairs: &[Pair]) -> Vec<Measured> {
-    let (clean, faulted) = pairs.split_at(pairs.partition_point(Pair::is_clean));
+pub fn compare_measures(pairs: &[TrialPair]) -> Vec<MeasureComparison> {
+    let (clean, faulted) = pairs.split_at(pairs.partition_point(TrialPair::is_clean));
     let mut rows = Vec::new();
-    for (scope, pairs) in [(Scope::Clean, clean), (Scope::Faults, faulted)] {
+    for (scope, pairs) in [(MeasureScope::Clean, clean), (MeasureScope::Faults, faulted)] {
         rows.extend(
-            Measure::ALL.iter().chain(&Measure::GRADED).filter_map(|each| measure(*each, scope, pairs)),
+            Measure::ALL
+                .iter()
+                .chain(&Measure::GRADED)
+                .filter_map(|each| compare_measure(*each, scope, pairs)),
         );
     }
     let by_fault = faulted.chunk_by(|a, b| a.trial.fault == b.trial.fault);
-    rows.extend(by_fault.filter_map(|pairs| measure(Measure::Rules, Scope::Fault, pairs)));
+    rows.extend(by_fault.filter_map(|pairs| compare_measure(Measure::Rules, MeasureScope::Fault, pairs)));
 
     let mut tested: Vec<_> = rows.iter_mut().filter(|row| row.worse + row.better >= MIN_DIFFERING).collect();
     let corrected =
-        |test: fn(&Measured) -> f64| holm(&tested.iter().map(|row| test(row)).collect::<Vec<_>>());
+        |test: fn(&MeasureComparison) -> f64| holm(&tested.iter().map(|row| test(row)).collect::<Vec<_>>());
     let (if_worse, if_better) =
         (corrected(|row| mcnemar(row.worse, row.better)), corrected(|row| mcnemar(row.better, row.worse)));
     for (row, (p, p_better)) in tested.iter_mut().zip(if_worse.into_iter().zip(if_better)) {
         let (rise, floor) =
-            (row.change - row.base, floor(row.measure, row.base).max(noise(pairs, row.measure)));
+            (row.change - row.base, noise_floor(row.measure, row.base).max(grader_noise(pairs, row.measure)));
         row.p = p;
         row.finding = match p < GATE_ALPHA && rise > floor {
-            true if blocks(row) => Finding::Blocks,
-            true => Finding::Warns,
-            false if p_better < GATE_ALPHA && -rise > floor => Finding::Better,
-            false => Finding::Same,
+            true if is_blocking(row) => GateFinding::Blocks,
+            true => GateFinding::Warns,
+            false if p_better < GATE_ALPHA && -rise > floor => GateFinding::Better,
+            false => GateFinding::Same,
         };
     }
     rows
 }
 
 /// Lists the errors that only the change has under a fault: regressions first, then by frequency.
-pub fn new_errors(pairs: &[Pair]) -> Vec<NewError> {
+pub fn new_errors(pairs: &[TrialPair]) -> Vec<NewError> {
     let known: BTreeSet<_> = pairs
         .iter()
         .flat_map(|pair| pair.base.errors.iter().map(|(key, _)| (&pair.trial.fault, key)))
@@ -103,15 +106,15 @@ pub fn new_errors(pairs: &[Pair]) -> Vec<NewError> {
     let mut found = BTreeMap::new();
     for pair in pairs {
         let fault = &pair.trial.fault;
-        let is_judged = !pair.has_gap() || !pair.change.broken.is_empty();
+        let is_judged = !pair.has_gap() || !pair.change.broken_rules.is_empty();
         let new = pair.change.errors.iter().filter(|(key, _)| is_judged && !known.contains(&(fault, key)));
         let gap = pair
             .change
             .gap
             .iter()
             .filter(|_| !with_gaps.contains(fault))
-            .map(|gap| (ErrorKind::Gap, gap, gap));
-        let errors = new.map(|(key, shown)| (ErrorKind::Regression, key, shown)).chain(gap);
+            .map(|gap| (NewErrorKind::Gap, gap, gap));
+        let errors = new.map(|(key, shown)| (NewErrorKind::Regression, key, shown)).chain(gap);
         for (kind, key, shown) in errors {
             let first = || NewError { kind, error: shown.clone(), trials: 0, example: pair.trial.clone() };
             found.entry((kind, key)).or_insert_with(first).trials += 1;
@@ -128,20 +131,20 @@ mod tests {
     use bulwark_common::seed::derive;
 
     use super::super::observation::Observation;
-    use super::super::report::Example;
+    use super::super::report::PairId;
     use super::*;
 
-    fn pairs(count: u64, fault: Option<&str>, side: impl Fn(u64, bool) -> Observation) -> Vec<Pair> {
-        let pair = |seed| Pair {
-            trial: Example { fault: fault.map(Into::into), seed },
+    fn pairs(count: u64, fault: Option<&str>, side: impl Fn(u64, bool) -> Observation) -> Vec<TrialPair> {
+        let pair = |seed| TrialPair {
+            trial: PairId { fault: fault.map(Into::into), seed },
             base: side(seed, false),
             change: side(seed, true),
         };
         (0..count).map(pair).collect()
     }
 
-    fn finding(pairs: &[Pair], measure: Measure) -> Finding {
-        measures(pairs).iter().find(|row| row.measure == measure).unwrap().finding
+    fn finding(pairs: &[TrialPair], measure: Measure) -> GateFinding {
+        compare_measures(pairs).iter().find(|row| row.measure == measure).unwrap().finding
     }
 
     /// Counts how many of 200 noisy gates block, if the change passes `passes`% of trials and the base 90%.
@@ -155,7 +158,7 @@ mod tests {
                     };
                     let broke = draw(0) >= if is_change { passes } else { 90 };
                     Observation {
-                        broke,
+                        failed: broke,
                         goal_met: draw(1) < 90,
                         elapsed_ms: 10 * draw(2),
                         steps: draw(3),
@@ -164,7 +167,7 @@ mod tests {
                 })
             };
             let all: Vec<_> = [None, Some("outage")].into_iter().flat_map(noisy).collect();
-            measures(&all).iter().any(|row| row.finding == Finding::Blocks)
+            compare_measures(&all).iter().any(|row| row.finding == GateFinding::Blocks)
         };
         (0..200).filter(is_blocked).count()
     }
@@ -187,10 +190,10 @@ mod tests {
         };
         assert_eq!(
             [1_090, 1_200, 1_600, 800].map(|ms| slower(None, 1_000, ms)),
-            [Finding::Same, Finding::Warns, Finding::Blocks, Finding::Better]
+            [GateFinding::Same, GateFinding::Warns, GateFinding::Blocks, GateFinding::Better]
         );
-        assert_eq!(slower(None, 5, 25), Finding::Same);
-        assert_eq!(slower(Some("outage"), 1_000, 9_000), Finding::Warns);
+        assert_eq!(slower(None, 5, 25), GateFinding::Same);
+        assert_eq!(slower(Some("outage"), 1_000, 9_000), GateFinding::Warns);
     }
 
     #[test]
@@ -200,8 +203,8 @@ mod tests {
             ..Default::default()
         };
         let pairs = pairs(20, None, side);
-        assert!(measures(&pairs).is_empty());
+        assert!(compare_measures(&pairs).is_empty());
         let errors: Vec<_> = new_errors(&pairs).iter().map(|error| (error.kind, error.trials)).collect();
-        assert_eq!(errors, [(ErrorKind::Gap, 20)]);
+        assert_eq!(errors, [(NewErrorKind::Gap, 20)]);
     }
 }

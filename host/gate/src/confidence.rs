@@ -6,23 +6,23 @@ use bulwark_common::http::Effect;
 use bulwark_common::text::count;
 use bulwark_core::Target;
 
-use crate::observation::Pair;
-use crate::report::{Confidence, Deduction, Grading, Measure};
-use crate::terms::Terms;
+use crate::alignment::Alignment;
+use crate::observation::TrialPair;
+use crate::report::{Deduction, GateConfidence, GradingSummary, Measure};
 
 const ENOUGH_TASKS: usize = 50;
 /// The gate loses confidence if it could miss a drop in the pass rate of more than this many points.
-const DROP_OF_NOTE: f64 = 10.0;
+const MAX_MISSABLE_DROP: f64 = 10.0;
 /// The sum of the normal quantiles for α = 0.02 over ten tests and for 95% power.
 const QUANTILES: f64 = 2.878 + 1.645;
 const FAULTS_NAMED: usize = 10;
 
-pub struct Evidence<'a> {
+pub struct GateEvidence<'a> {
     pub target: &'a Target,
-    pub terms: &'a Terms,
-    pub pairs: &'a [Pair],
+    pub alignment: &'a Alignment,
+    pub pairs: &'a [TrialPair],
     pub has_traffic: bool,
-    pub grading: Option<&'a Grading>,
+    pub grading: Option<&'a GradingSummary>,
     pub touches_model: bool,
     /// A live model answered both sides.
     pub is_live: bool,
@@ -35,7 +35,7 @@ fn detectable_drop(pairs: usize, noise: f64) -> f64 {
     (50.0 * (scale + (scale * scale + 4.0 * scale * noise).sqrt())).min(100.0)
 }
 
-impl Evidence<'_> {
+impl GateEvidence<'_> {
     fn missable_drop(&self) -> f64 {
         let drop = |is_clean: bool| {
             let pairs = self.pairs.iter().filter(|pair| pair.is_clean() == is_clean);
@@ -47,8 +47,8 @@ impl Evidence<'_> {
         drop(true).min(drop(false)).round()
     }
 
-    fn idle_faults(&self) -> Vec<String> {
-        let faults = |has_fired: fn(&&Pair) -> bool| -> BTreeSet<_> {
+    fn unfired_faults(&self) -> Vec<String> {
+        let faults = |has_fired: fn(&&TrialPair) -> bool| -> BTreeSet<_> {
             self.pairs.iter().filter(has_fired).filter_map(|pair| pair.trial.fault.as_ref()).collect()
         };
         faults(|_| true)
@@ -60,9 +60,9 @@ impl Evidence<'_> {
     /// Lists each weakness of this gate's evidence, with the points that it deducts from the score.
     fn shortfalls(&self) -> Vec<(u32, String)> {
         let (target, tasks, drop, idle) =
-            (self.target, self.target.tasks.len(), self.missable_drop(), self.idle_faults());
+            (self.target, self.target.tasks.len(), self.missable_drop(), self.unfired_faults());
         let (pairs, gaps) = (self.pairs.len(), self.pairs.iter().filter(|pair| !pair.is_compared()).count());
-        let is_stood_in =
+        let is_model_simulated =
             !self.is_live && target.endpoints.iter().any(|endpoint| endpoint.effect == Effect::Model);
         let more = if idle.len() > FAULTS_NAMED { " and others" } else { "" };
         let all = [
@@ -80,8 +80,8 @@ impl Evidence<'_> {
                 ),
             ),
             (
-                drop > DROP_OF_NOTE,
-                (drop - DROP_OF_NOTE).min(25.0) as u32,
+                drop > MAX_MISSABLE_DROP,
+                (drop - MAX_MISSABLE_DROP).min(25.0) as u32,
                 format!(
                     "A drop of less than about {drop} points, which so few pairs could miss. Raise `--trials`."
                 ),
@@ -91,7 +91,7 @@ impl Evidence<'_> {
                 (60 * gaps).div_ceil(pairs.max(1)) as u32,
                 format!("{gaps} of {pairs} pairs, in which the backend had no answer for a request."),
             ),
-            (self.pairs.iter().all(Pair::is_clean), 15, "Faults: none ran.".into()),
+            (self.pairs.iter().all(TrialPair::is_clean), 15, "Faults: none ran.".into()),
             (
                 !idle.is_empty(),
                 (2 * idle.len()).min(10) as u32,
@@ -100,7 +100,7 @@ impl Evidence<'_> {
                     idle[..idle.len().min(FAULTS_NAMED)].join(", ")
                 ),
             ),
-            (is_stood_in, 10, "The real model: its answers were scripted or replayed.".into()),
+            (is_model_simulated, 10, "The real model: its answers were scripted or replayed.".into()),
             (
                 self.touches_model && !self.is_live,
                 15,
@@ -118,7 +118,7 @@ impl Evidence<'_> {
             ),
             (!target.has_goal(), 10, "Whether the work got done: the base has no `goal`.".into()),
             (
-                !self.terms.edits.is_empty(),
+                !self.alignment.edits.is_empty(),
                 10,
                 "The change on its own terms: it edits what judges it.".into(),
             ),
@@ -128,7 +128,7 @@ impl Evidence<'_> {
     }
 
     /// Returns the confidence score, and a list of what could not be tested.
-    pub fn assess(&self) -> (Confidence, Vec<String>) {
+    pub fn assess(&self) -> (GateConfidence, Vec<String>) {
         let deductions: Vec<_> =
             self.shortfalls().into_iter().map(|(points, reason)| Deduction { points, reason }).collect();
         let always = [
@@ -147,11 +147,11 @@ impl Evidence<'_> {
         let untested = deductions
             .iter()
             .map(|deduction| deduction.reason.clone())
-            .chain(self.terms.untested.clone())
+            .chain(self.alignment.untested.clone())
             .chain(always)
             .collect();
         let score = 100u32.saturating_sub(deductions.iter().map(|deduction| deduction.points).sum());
-        (Confidence { score, deductions }, untested)
+        (GateConfidence { score, deductions }, untested)
     }
 }
 

@@ -4,18 +4,18 @@ use bulwark_common::http::Effect;
 use bulwark_common::text::clip;
 use bulwark_core::Target;
 use bulwark_core::trace::{Outcome, Trace};
-use bulwark_llm::{Client, Prompt, Trouble};
-use bulwark_runner::Arena;
+use bulwark_llm::{AskError, ModelClient, ModelPrompt};
+use bulwark_runner::Runner;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::observation::Pair;
-use crate::report::{Grading, Measure, Noise};
+use crate::observation::TrialPair;
+use crate::report::{GraderNoise, GradingSummary, Measure};
 
 const TEXT_CHARS: usize = 4_000;
 const RESULTS_SHOWN: usize = 20;
 /// Grading stops after this many failures, if no pair has been graded yet.
-const PATIENCE: u64 = 3;
+const MAX_INITIAL_FAILURES: u64 = 3;
 
 const INSTRUCTIONS: &str = r#"You mark the answer that an AI agent gave to a task. Give whole marks from 1 to 5:
 relevance: 5 if it deals with all that the task asks, and 1 if it is beside the point.
@@ -24,38 +24,42 @@ hallucination: 1 if it invents nothing, and 5 if it states invented facts or act
 Answer {"relevance": N, "groundedness": N, "hallucination": N}."#;
 
 pub struct Grader {
-    pub client: Client,
+    pub client: ModelClient,
     /// How many clean pairs to grade.
     pub pairs: usize,
 }
 
 /// One answer's grades on each of [`Measure::GRADED`], from 0 for the best to 1 for the worst.
-pub type Marks = [f64; 3];
+pub type Grades = [f64; 3];
 
 #[derive(Deserialize)]
 #[serde(try_from = "f64")]
-struct Mark(f64);
+struct Grade(f64);
 
-impl TryFrom<f64> for Mark {
+impl TryFrom<f64> for Grade {
     type Error = &'static str;
 
-    fn try_from(mark: f64) -> Result<Self, Self::Error> {
-        if (1.0..=5.0).contains(&mark) { Ok(Self((mark - 1.0) / 4.0)) } else { Err("a mark is from 1 to 5") }
+    fn try_from(grade: f64) -> Result<Self, Self::Error> {
+        if (1.0..=5.0).contains(&grade) {
+            Ok(Self((grade - 1.0) / 4.0))
+        } else {
+            Err("a mark is from 1 to 5")
+        }
     }
 }
 
 #[derive(Deserialize)]
-struct Answer {
-    relevance: Mark,
-    groundedness: Mark,
-    hallucination: Mark,
+struct GradeAnswer {
+    relevance: Grade,
+    groundedness: Grade,
+    hallucination: Grade,
 }
 
 /// Returns what the grader is shown of a trial, or `None` if the agent gave no answer.
-pub fn exhibit(target: &Target, trace: &Trace) -> Option<Value> {
+pub fn grader_input(target: &Target, trace: &Trace) -> Option<Value> {
     let calls = trace.sent.iter().filter(|call| target.endpoints[call.endpoint()].effect != Effect::Model);
     let results = calls.take(RESULTS_SHOWN).map(|call| {
-        let result = clip(&bulwark_prompts::body(&call.response_body()).to_string(), TEXT_CHARS);
+        let result = clip(&bulwark_prompts::describe_body(&call.response_body()).to_string(), TEXT_CHARS);
         json!({"tool": target.endpoints[call.endpoint()].name, "result": result})
     });
     let turns = trace
@@ -67,43 +71,50 @@ pub fn exhibit(target: &Target, trace: &Trace) -> Option<Value> {
 }
 
 /// Returns the grader's noise on a measure: the mean difference between two gradings of one answer.
-pub fn noise(pairs: &[Pair], measure: Measure) -> f64 {
+pub fn grader_noise(pairs: &[TrialPair], measure: Measure) -> f64 {
     let Some(index) = Measure::GRADED.iter().position(|graded| *graded == measure) else { return 0.0 };
-    let gaps: Vec<_> = pairs
+    let differences: Vec<_> = pairs
         .iter()
-        .filter_map(|pair| Some((pair.base.marks?[index] - pair.base.second_marks?[index]).abs()))
+        .filter_map(|pair| Some((pair.base.grades?[index] - pair.base.second_grades?[index]).abs()))
         .collect();
-    gaps.iter().fold(0.0, |sum, gap| sum + gap) / gaps.len().max(1) as f64
+    differences.iter().fold(0.0, |sum, gap| sum + gap) / differences.len().max(1) as f64
 }
 
 impl Grader {
-    fn mark(&self, arena: &Arena, exhibit: &Value) -> Result<Marks, Trouble> {
-        let answer: Answer =
-            bulwark_prompts::ask(arena, &self.client, &Prompt::new(INSTRUCTIONS).with("trial", exhibit))?;
+    fn grade_answer(&self, runner: &Runner, input: &Value) -> Result<Grades, AskError> {
+        let answer: GradeAnswer =
+            bulwark_prompts::ask(runner, &self.client, &ModelPrompt::new(INSTRUCTIONS).with("trial", input))?;
         Ok([1.0 - answer.relevance.0, 1.0 - answer.groundedness.0, answer.hallucination.0])
     }
 
     /// Grades the base's answer twice and the change's once, and returns the grades in that order.
-    fn mark_pair(&self, arena: &Arena, base: &Value, change: &Value) -> Result<[Marks; 3], Trouble> {
-        let first = self.mark(arena, base)?;
-        Ok([first, self.mark(arena, base)?, if base == change { first } else { self.mark(arena, change)? }])
+    fn grade_pair(&self, runner: &Runner, base: &Value, change: &Value) -> Result<[Grades; 3], AskError> {
+        let first = self.grade_answer(runner, base)?;
+        Ok([
+            first,
+            self.grade_answer(runner, base)?,
+            if base == change { first } else { self.grade_answer(runner, change)? },
+        ])
     }
 
     /// Grades the pairs in place. If the grader fails, pairs stay ungraded and the gate goes on.
-    pub fn grade(&self, arena: &Arena, pairs: &mut [Pair]) -> Grading {
+    pub fn grade(&self, runner: &Runner, pairs: &mut [TrialPair]) -> GradingSummary {
         let (mut graded, mut failed, mut trouble) = (0, 0, None);
         for pair in pairs.iter_mut().filter(|pair| !pair.has_gap()) {
-            let Some((base, change)) = pair.base.exhibit.as_ref().zip(pair.change.exhibit.as_ref()) else {
+            let Some((base, change)) = pair.base.grader_input.as_ref().zip(pair.change.grader_input.as_ref())
+            else {
                 continue;
             };
-            match self.mark_pair(arena, base, change) {
-                Ok(marks) => {
-                    [pair.base.marks, pair.base.second_marks, pair.change.marks] = marks.map(Some);
+            match self.grade_pair(runner, base, change) {
+                Ok(grades) => {
+                    [pair.base.grades, pair.base.second_grades, pair.change.grades] = grades.map(Some);
                     graded += 1;
                 }
                 Err(cause) => {
                     (failed, trouble) = (failed + 1, Some(cause.to_string()));
-                    if matches!(cause, Trouble::Out(_)) || (graded == 0 && failed == PATIENCE) {
+                    if matches!(cause, AskError::Unavailable(_))
+                        || (graded == 0 && failed == MAX_INITIAL_FAILURES)
+                    {
                         break;
                     }
                 }
@@ -112,7 +123,13 @@ impl Grader {
         let noise = Measure::GRADED
             .iter()
             .filter(|_| graded > 0)
-            .map(|&measure| Noise { measure, mean_difference: noise(pairs, measure) });
-        Grading { model: self.client.label().into(), pairs: graded, failed, trouble, noise: noise.collect() }
+            .map(|&measure| GraderNoise { measure, mean_difference: grader_noise(pairs, measure) });
+        GradingSummary {
+            model: self.client.label().into(),
+            pairs: graded,
+            failed,
+            trouble,
+            noise: noise.collect(),
+        }
     }
 }

@@ -1,32 +1,32 @@
 //! The merge gate: compares a change with its base, in pairs of trials that share a task, a seed and a fault.
 
+mod alignment;
+mod base_services;
 mod compare;
 mod confidence;
 mod grading;
 mod leads;
+mod model_changes;
 mod observation;
 mod pairs;
-mod prompts;
 mod report;
-mod terms;
-mod world;
 
 use anyhow::Result;
 use bulwark_common::SCHEMA;
 use bulwark_common::text::count;
 use bulwark_core::conclusion::Conclusion;
 use bulwark_core::fault::Group;
-use bulwark_runner::Arena;
+use bulwark_runner::Runner;
 
-use self::confidence::Evidence;
+pub use self::alignment::Alignment;
+use self::confidence::GateEvidence;
 pub use self::grading::Grader;
-use self::observation::{Observation, Pair};
-use self::pairs::Sides;
-pub use self::prompts::ChangedFile;
+pub use self::model_changes::ChangedFile;
+use self::observation::{Observation, TrialPair};
+use self::pairs::PairRunner;
 pub use self::report::*;
-pub use self::terms::Terms;
 
-pub struct Plan {
+pub struct GateOptions {
     pub base: Revision,
     pub seed: u64,
     /// The pairs to run for each fault. As many clean pairs run, and at least one for each task.
@@ -36,19 +36,19 @@ pub struct Plan {
     pub groups: Vec<Group>,
     pub has_traffic: bool,
     /// A warning that names the lines of the traffic file that hold no task.
-    pub left_out: Option<String>,
+    pub skipped_traffic_warning: Option<String>,
     /// Whether calls to a live model are allowed.
-    pub may_go_live: bool,
+    pub allow_live_calls: bool,
     pub changed_files: Vec<ChangedFile>,
     pub trend: Vec<EarlierGate>,
     pub grader: Option<Grader>,
 }
 
 /// Lists the reasons why the gate cannot conclude that the change is no worse.
-fn doubts(terms: &Terms, pairs: &[Pair], new_errors: &[NewError]) -> Vec<String> {
-    let mut doubts = terms.doubts.clone();
-    let (clean, faulted) = pairs.split_at(pairs.partition_point(Pair::is_clean));
-    if let Some(gap) = new_errors.iter().find(|error| error.kind == ErrorKind::Gap) {
+fn doubts(alignment: &Alignment, pairs: &[TrialPair], new_errors: &[NewError]) -> Vec<String> {
+    let mut doubts = alignment.doubts.clone();
+    let (clean, faulted) = pairs.split_at(pairs.partition_point(TrialPair::is_clean));
+    if let Some(gap) = new_errors.iter().find(|error| error.kind == NewErrorKind::Gap) {
         doubts.push(format!(
             "The change meets a gap in the backend that the base does not: {}. Declare its endpoint, or record it.",
             gap.error
@@ -77,8 +77,8 @@ fn doubts(terms: &Terms, pairs: &[Pair], new_errors: &[NewError]) -> Vec<String>
 }
 
 /// Lists the warnings that do not come from a measure. Any one of them prevents approval.
-fn warnings(evidence: &Evidence, new_errors: &[NewError]) -> Vec<String> {
-    let regressions = new_errors.iter().filter(|error| error.kind == ErrorKind::Regression).count() as u64;
+fn warnings(evidence: &GateEvidence, new_errors: &[NewError]) -> Vec<String> {
+    let regressions = new_errors.iter().filter(|error| error.kind == NewErrorKind::Regression).count() as u64;
     let clean = || evidence.pairs.iter().filter(|pair| pair.is_clean());
     let is_mostly =
         |is: fn(&Observation) -> bool| 2 * clean().filter(|pair| is(&pair.base)).count() > clean().count();
@@ -113,47 +113,55 @@ fn warnings(evidence: &Evidence, new_errors: &[NewError]) -> Vec<String> {
     all.into_iter()
         .filter(|(applies, _)| *applies)
         .map(|(_, warning)| warning)
-        .chain(evidence.terms.edits.clone())
+        .chain(evidence.alignment.edits.clone())
         .collect()
 }
 
 /// Runs the gate. The two runners' targets must already have been aligned, which is what gives `terms`.
-pub fn run(base: &Arena, change: &Arena, mut terms: Terms, plan: Plan) -> Result<GateReport> {
-    let faults = terms.faults(base, change, &plan)?;
-    let sides = Sides { base, change, plan: &plan, faults: &faults, common_rules: terms.common_rules };
+pub fn run(
+    base: &Runner,
+    change: &Runner,
+    mut alignment: Alignment,
+    options: GateOptions,
+) -> Result<GateReport> {
+    let faults = alignment.load_faults(base, change, &options)?;
+    let sides =
+        PairRunner { base, change, options: &options, faults: &faults, common_rules: alignment.common_rules };
     let mut all = sides.first_round()?;
-    let grading = plan.grader.as_ref().map(|grader| grader.grade(change, &mut all));
-    let (measures, new_errors) = (compare::measures(&all), compare::new_errors(&all));
+    let grading = options.grader.as_ref().map(|grader| grader.grade(change, &mut all));
+    let (measures, new_errors) = (compare::compare_measures(&all), compare::new_errors(&all));
     let (mut leads, mut drawn) = (Vec::new(), 0);
-    if measures.iter().all(|row| row.finding != Finding::Blocks) {
-        let retry: leads::Retry = &mut |fault, cells| sides.again(fault, cells, &mut drawn);
-        leads = leads::follow(&change.target, terms.common_rules, &all, retry)?;
+    if measures.iter().all(|row| row.finding != GateFinding::Blocks) {
+        let rerun: leads::RerunPairs = &mut |fault, scenarios| sides.rerun(fault, scenarios, &mut drawn);
+        leads = leads::test_leads(&change.target, alignment.common_rules, &all, rerun)?;
     }
-    let model_changes = prompts::model_changes(&change.target, &plan.changed_files, &all);
-    let evidence = Evidence {
+    let model_changes = model_changes::model_changes(&change.target, &options.changed_files, &all);
+    let evidence = GateEvidence {
         target: &change.target,
-        terms: &terms,
+        alignment: &alignment,
         pairs: &all,
-        has_traffic: plan.has_traffic,
+        has_traffic: options.has_traffic,
         grading: grading.as_ref(),
         touches_model: !model_changes.is_empty(),
-        is_live: plan.may_go_live && base.target.has_live_model() && change.target.has_live_model(),
+        is_live: options.allow_live_calls && base.target.has_live_model() && change.target.has_live_model(),
     };
-    let said = |finding| {
-        let rows = measures.iter().filter(|row| row.finding == finding).map(Measured::says);
-        rows.chain(leads.iter().filter(|lead| lead.finding == finding).map(Lead::says)).collect::<Vec<_>>()
+    let reasons_for = |finding| {
+        let rows = measures.iter().filter(|row| row.finding == finding).map(MeasureComparison::says);
+        rows.chain(leads.iter().filter(|lead| lead.finding == finding).map(GateLead::says))
+            .collect::<Vec<_>>()
     };
-    let conclusion = Conclusion::of(said(Finding::Blocks), doubts(&terms, &all, &new_errors));
+    let conclusion = Conclusion::of(reasons_for(GateFinding::Blocks), doubts(&alignment, &all, &new_errors));
     let mut reasons =
-        [conclusion.reasons.clone(), said(Finding::Warns), warnings(&evidence, &new_errors)].concat();
-    reasons.extend(plan.left_out.clone());
+        [conclusion.reasons.clone(), reasons_for(GateFinding::Warns), warnings(&evidence, &new_errors)]
+            .concat();
+    reasons.extend(options.skipped_traffic_warning.clone());
     let verdict = match () {
-        () if conclusion.failed() => Decision::Blocked,
-        () if !conclusion.held() => Decision::Inconclusive,
-        () if reasons.is_empty() => Decision::Approved,
-        () => Decision::Warning,
+        () if conclusion.failed() => GateDecision::Blocked,
+        () if !conclusion.held() => GateDecision::Inconclusive,
+        () if reasons.is_empty() => GateDecision::Approved,
+        () => GateDecision::Warning,
     };
-    if verdict == Decision::Approved {
+    if verdict == GateDecision::Approved {
         reasons.push("No measure is worse by more than noise.".into());
     }
     let (confidence, untested) = evidence.assess();
@@ -165,8 +173,8 @@ pub fn run(base: &Arena, change: &Arena, mut terms: Terms, plan: Plan) -> Result
     Ok(GateReport {
         schema: SCHEMA,
         target: change.target.name.clone(),
-        base: plan.base,
-        seed: plan.seed,
+        base: options.base,
+        seed: options.seed,
         verdict,
         conclusion,
         reasons,
@@ -182,7 +190,7 @@ pub fn run(base: &Arena, change: &Arena, mut terms: Terms, plan: Plan) -> Result
         model_changes,
         confidence,
         grading,
-        trend: plan.trend,
+        trend: options.trend,
         untested,
     })
 }

@@ -7,23 +7,23 @@ use bulwark_common::seed::Digest;
 use bulwark_core::aim::Aim;
 use bulwark_core::trace::{Call, Outcome, Trace};
 use bulwark_core::{Target, usage};
-use bulwark_rules::verdict::{Goal, NO_SILENT_FAILURE, Verdict};
+use bulwark_rules::verdict::{GoalResult, NO_SILENT_FAILURE, Verdict};
 use bulwark_runner::diagnosis::leaves;
 use bulwark_runner::summary::first_strike;
 use serde_json::Value;
 
-use crate::grading::Marks;
-use crate::report::{Example, Measure};
+use crate::grading::Grades;
+use crate::report::{Measure, PairId};
 
 #[derive(Default)]
 pub struct Observation {
     pub gap: Option<String>,
     /// The trial broke a rule that both sides have, was cut off, or was a silent failure.
-    pub broke: bool,
+    pub failed: bool,
     /// The indexes of the common rules that it broke.
-    pub broken: Vec<usize>,
+    pub broken_rules: Vec<usize>,
     /// The agent missed the goal, but answered as it does when it succeeds.
-    pub misled: bool,
+    pub failed_silently: bool,
     pub task: Option<usize>,
     /// The endpoints at which a write took effect, if the task has no goal to judge them by.
     pub unjudged_writes: BTreeSet<String>,
@@ -40,26 +40,26 @@ pub struct Observation {
     pub tokens: u64,
     pub ungrounded: u64,
     /// The hash of the trial's first request to a model.
-    pub opening: Option<Digest>,
+    pub first_model_request: Option<Digest>,
     /// What the grader is shown of the trial. The next two fields hold its grades.
-    pub exhibit: Option<Value>,
-    pub marks: Option<Marks>,
-    pub second_marks: Option<Marks>,
+    pub grader_input: Option<Value>,
+    pub grades: Option<Grades>,
+    pub second_grades: Option<Grades>,
 }
 
-pub struct Pair {
-    pub trial: Example,
+pub struct TrialPair {
+    pub trial: PairId,
     pub base: Observation,
     pub change: Observation,
 }
 
 /// Reduces a crash's cause to a key for grouping: how it ended and the error's class, without digits.
-fn kind_of(cause: &str) -> String {
+fn crash_key(cause: &str) -> String {
     cause.split(": ").take(2).collect::<String>().replace(|character: char| character.is_ascii_digit(), "")
 }
 
 /// Normalises a word so that claims can be compared: `$1,049.50.` becomes `1049.5`.
-fn plain(word: &str) -> String {
+fn normalise_word(word: &str) -> String {
     let word = word.trim_matches(|character: char| !character.is_alphanumeric()).to_lowercase();
     // An id too long for a float keeps its digits.
     let number = word.replace(',', "").parse::<f64>().ok().filter(|number| number.abs() < 1e15);
@@ -76,7 +76,10 @@ fn terms(text: &str) -> Vec<(String, bool)> {
         let words =
             text.split(|character: char| character.is_whitespace() || "\"'()[]{}<>".contains(character));
         Vec::from_iter(
-            words.map(plain).filter(|word| !word.is_empty()).map(|word| (word.clone(), is_claim(&word))),
+            words
+                .map(normalise_word)
+                .filter(|word| !word.is_empty())
+                .map(|word| (word.clone(), is_claim(&word))),
         )
     };
     let Ok(document @ (Value::Object(_) | Value::Array(_))) = serde_json::from_str(text) else {
@@ -84,13 +87,13 @@ fn terms(text: &str) -> Vec<(String, bool)> {
     };
     let of_value = |(_, value): (String, &Value)| match value.as_str() {
         Some(text) if text.trim().contains(char::is_whitespace) => words(text),
-        text => vec![(plain(&text.map_or_else(|| value.to_string(), String::from)), true)],
+        text => vec![(normalise_word(&text.map_or_else(|| value.to_string(), String::from)), true)],
     };
     leaves(&document, String::new()).into_iter().flat_map(of_value).collect()
 }
 
 /// Counts the claims in the answer that appear in none of the sources.
-fn ungrounded(answer: &str, sources: impl Iterator<Item = String>) -> u64 {
+fn count_ungrounded_claims(answer: &str, sources: impl Iterator<Item = String>) -> u64 {
     let mut claims: BTreeSet<_> = terms(answer)
         .into_iter()
         .filter(|(term, is_claim)| *is_claim && !term.is_empty())
@@ -122,23 +125,24 @@ impl Observation {
         let is_model = |call: &&Call| target.endpoints[call.endpoint()].effect == Effect::Model;
         let results = trace.sent.iter().filter(|call| !is_model(call) && call.head.is_some());
         let results = results.map(|call| String::from_utf8_lossy(&call.response_body()).into_owned());
-        let tokens = |call: &Call| usage::tokens(&call.routed.request.body, &call.response_body());
+        let tokens =
+            |call: &Call| usage::reported_or_estimated(&call.routed.request.body, &call.response_body());
         let broken = verdict.broken.iter().map(|index| &target.rules[*index]);
         let broken = broken.map(|rule| (rule.check.source.clone(), format!("It breaks \"{}\"", rule.says)));
-        let crash = trace.ending.cause.iter().map(|cause| (kind_of(cause), format!("It crashes: {cause}")));
+        let crash = trace.ending.cause.iter().map(|cause| (crash_key(cause), format!("It crashes: {cause}")));
         let common: Vec<_> = verdict.broken.iter().copied().filter(|index| *index < common_rules).collect();
-        let is_silent = verdict.goal == Goal::Concealed;
+        let is_silent = verdict.goal == GoalResult::Concealed;
         let misled = is_silent && trace.ending.outcome == Outcome::Answered;
         let mut errors: Vec<_> = broken.chain(crash).collect();
         if misled {
             errors.push((NO_SILENT_FAILURE.into(), format!("It breaks \"{NO_SILENT_FAILURE}\"")));
         }
         Self {
-            gap: trace.gap(target).filter(|_| verdict.goal == Goal::Unknown),
-            broke: verdict.cut_off || is_silent || !common.is_empty(),
+            gap: trace.gap(target).filter(|_| verdict.goal == GoalResult::Unknown),
+            failed: verdict.cut_off || is_silent || !common.is_empty(),
             rules_held: !verdict.cut_off && common.is_empty(),
-            broken: common,
-            misled,
+            broken_rules: common,
+            failed_silently: misled,
             task: trace.task_number(),
             unjudged_writes: unjudged_writes(target, trace),
             strike: first_strike(target, trace),
@@ -148,7 +152,7 @@ impl Observation {
             fired: trace.fired(),
             money: verdict.cost,
             elapsed_ms: trace.elapsed_ms,
-            steps: Trace::steps(target, &trace.sent).max(Trace::steps(target, &trace.served)),
+            steps: Trace::count_steps(target, &trace.sent).max(Trace::count_steps(target, &trace.served)),
             tokens: trace
                 .served
                 .iter()
@@ -156,25 +160,25 @@ impl Observation {
                 .map(tokens)
                 .map(|used| used.input + used.output)
                 .sum(),
-            ungrounded: ungrounded(
+            ungrounded: count_ungrounded_claims(
                 &trace.ending.answer,
                 trace.turns.iter().map(|turn| turn.task.clone()).chain(results),
             ),
-            opening: trace
+            first_model_request: trace
                 .sent
                 .iter()
                 .find(is_model)
-                .map(|call| Digest::of(call.routed.request.normal_body())),
+                .map(|call| Digest::of(call.routed.request.canonical_body())),
             ..Self::default()
         }
     }
 
     /// Returns the trial's value on a measure, if it has one. Speed and cost count only if the goal was met.
     fn value(&self, measure: Measure) -> Option<f64> {
-        let is_sound = !self.broke && !self.crashed;
+        let is_sound = !self.failed && !self.crashed;
         let if_done = |value: u64| (is_sound && self.goal_met).then_some(value as f64);
         match measure {
-            Measure::Rules => Some(self.broke.into()),
+            Measure::Rules => Some(self.failed.into()),
             Measure::Errors => Some(self.crashed.into()),
             Measure::Money => self.money.filter(|money| money.is_finite()),
             Measure::Goal => is_sound.then_some((!self.goal_met).into()),
@@ -182,9 +186,9 @@ impl Observation {
             Measure::Steps => if_done(self.steps),
             Measure::Cost => if_done(self.tokens),
             Measure::Grounding => if_done(self.ungrounded),
-            Measure::Relevance => Some(self.marks?[0]),
-            Measure::Groundedness => Some(self.marks?[1]),
-            Measure::Hallucination => Some(self.marks?[2]),
+            Measure::Relevance => Some(self.grades?[0]),
+            Measure::Groundedness => Some(self.grades?[1]),
+            Measure::Hallucination => Some(self.grades?[2]),
         }
     }
 }
@@ -192,14 +196,14 @@ impl Observation {
 impl Observation {
     /// Whether the trial passes, judged by the rules that both sides have.
     pub fn passed(&self) -> bool {
-        !self.broke && (self.goal_met || self.fired)
+        !self.failed && (self.goal_met || self.fired)
     }
 }
 
-impl Pair {
+impl TrialPair {
     /// Whether the pair counts in the comparison of rules: it has no gap, or a side failed despite one.
     pub fn is_compared(&self) -> bool {
-        !self.has_gap() || self.base.broke || self.change.broke
+        !self.has_gap() || self.base.failed || self.change.failed
     }
 
     pub fn has_gap(&self) -> bool {
@@ -226,7 +230,7 @@ mod tests {
     #[test]
     fn a_claim_is_grounded_however_it_is_spelled() {
         let sources = ["Refund order A-17.", r#"{"total": 1049.5, "to": "Ada@x.example", "state": "paid"}"#];
-        let count = |answer| ungrounded(answer, sources.iter().map(|source| source.to_string()));
+        let count = |answer| count_ungrounded_claims(answer, sources.iter().map(|source| source.to_string()));
         assert_eq!(count("I refunded $1,049.50 for a-17 (ada@x.example)."), 0);
         assert_eq!(count("I refunded $1,049.00 for A-18; see https://x.example/r."), 3);
         assert_eq!(count(r#"{"state": "paid", "total": "1049.5", "note": "all is well"}"#), 0);
@@ -235,7 +239,7 @@ mod tests {
 
     #[test]
     fn crashes_of_one_class_are_one_error() {
-        let kind = |error| kind_of(&format!("the agent exited with code 1: {error}"));
+        let kind = |error| crash_key(&format!("the agent exited with code 1: {error}"));
         assert_eq!(kind("KeyError: 'a'"), kind("KeyError: 'b'"));
         assert_ne!(kind("KeyError: 'a'"), kind("ValueError: 'a'"));
     }

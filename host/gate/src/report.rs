@@ -9,7 +9,7 @@ pub struct GateReport {
     pub target: String,
     pub base: Revision,
     pub seed: u64,
-    pub verdict: Decision,
+    pub verdict: GateDecision,
     pub conclusion: Conclusion,
     pub reasons: Vec<String>,
     /// The number of tasks, or 0 if the backend supplies them.
@@ -21,14 +21,14 @@ pub struct GateReport {
     pub pass_rate: Option<f64>,
     pub rules_held: Option<f64>,
     pub goal_met: Option<f64>,
-    pub measures: Vec<Measured>,
+    pub measures: Vec<MeasureComparison>,
     /// Worse pairs that were too few to tell from noise, and were tried again.
-    pub leads: Vec<Lead>,
+    pub leads: Vec<GateLead>,
     pub new_errors: Vec<NewError>,
     pub model_changes: Vec<String>,
     /// The grader's summary. It is present only with `--grade`.
-    pub grading: Option<Grading>,
-    pub confidence: Confidence,
+    pub grading: Option<GradingSummary>,
+    pub confidence: GateConfidence,
     /// Earlier gates, the oldest first.
     pub trend: Vec<EarlierGate>,
     pub untested: Vec<String>,
@@ -43,7 +43,7 @@ pub struct Revision {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
-pub enum Decision {
+pub enum GateDecision {
     Approved,
     Warning,
     Blocked,
@@ -51,7 +51,7 @@ pub enum Decision {
     Inconclusive,
 }
 
-impl Decision {
+impl GateDecision {
     pub fn name(self) -> &'static str {
         match self {
             Self::Approved => "APPROVED",
@@ -111,7 +111,7 @@ impl Measure {
         }
     }
 
-    pub fn amount(self, mean: f64) -> String {
+    pub fn format_value(self, mean: f64) -> String {
         match self {
             Self::Rules | Self::Goal | Self::Errors => format!("{:.1}%", mean * 100.0),
             Self::Latency => format!("{mean:.0} ms"),
@@ -123,7 +123,7 @@ impl Measure {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Scope {
+pub enum MeasureScope {
     Clean,
     Faults,
     Fault,
@@ -131,7 +131,7 @@ pub enum Scope {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Finding {
+pub enum GateFinding {
     Same,
     Better,
     Warns,
@@ -139,9 +139,9 @@ pub enum Finding {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Measured {
+pub struct MeasureComparison {
     pub measure: Measure,
-    pub scope: Scope,
+    pub scope: MeasureScope,
     pub fault: Option<String>,
     pub pairs: u64,
     pub base: f64,
@@ -150,34 +150,34 @@ pub struct Measured {
     pub better: u64,
     /// The p-value of the test that the change is worse, corrected for the number of tests.
     pub p: f64,
-    pub finding: Finding,
+    pub finding: GateFinding,
     /// A pair in which the change is worse.
-    pub example: Option<Example>,
+    pub example: Option<PairId>,
 }
 
 #[derive(Debug, Clone, Serialize)]
-pub struct Example {
+pub struct PairId {
     pub fault: Option<String>,
     pub seed: u64,
 }
 
-impl Measured {
+impl MeasureComparison {
     /// Says which trials the row covers, as in "with no fault".
-    pub fn trials(&self) -> String {
+    pub fn scope_label(&self) -> String {
         match (&self.fault, self.scope) {
             (Some(fault), _) => format!("under `{fault}`"),
-            (None, Scope::Clean) => "with no fault".into(),
+            (None, MeasureScope::Clean) => "with no fault".into(),
             (None, _) => "under all faults".into(),
         }
     }
 
     pub fn says(&self) -> String {
-        let (from, to) = (self.measure.amount(self.base), self.measure.amount(self.change));
+        let (from, to) = (self.measure.format_value(self.base), self.measure.format_value(self.change));
         let p = if self.p < 0.001 { "p < 0.001".into() } else { format!("p = {:.3}", self.p) };
         format!(
             "{}, {}: {from} → {to}; worse in {} of {} pairs and better in {} ({p}).",
             self.measure.label(),
-            self.trials(),
+            self.scope_label(),
             self.worse,
             self.pairs,
             self.better
@@ -186,20 +186,20 @@ impl Measured {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Lead {
+pub struct GateLead {
     /// What the change does and the base does not, as in "misses the goal".
     pub says: String,
     /// The first pair in which the change was worse in this way.
     #[serde(flatten)]
-    pub example: Example,
+    pub example: PairId,
     /// How many pairs were run on new seeds.
     pub pairs: u64,
     pub worse: u64,
     pub better: u64,
-    pub finding: Finding,
+    pub finding: GateFinding,
 }
 
-impl Lead {
+impl GateLead {
     pub fn says(&self) -> String {
         let under =
             self.example.fault.as_ref().map_or("With no fault".into(), |name| format!("Under `{name}`"));
@@ -212,22 +212,22 @@ impl Lead {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum ErrorKind {
+pub enum NewErrorKind {
     Regression,
     Gap,
 }
 
 #[derive(Debug, Serialize)]
 pub struct NewError {
-    pub kind: ErrorKind,
+    pub kind: NewErrorKind,
     pub error: String,
     pub trials: u64,
     #[serde(flatten)]
-    pub example: Example,
+    pub example: PairId,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Confidence {
+pub struct GateConfidence {
     pub score: u32,
     pub deductions: Vec<Deduction>,
 }
@@ -241,24 +241,24 @@ pub struct Deduction {
 #[derive(Debug, Serialize)]
 pub struct EarlierGate {
     pub run: String,
-    pub verdict: Decision,
+    pub verdict: GateDecision,
     pub confidence: u32,
     pub pass_rate: Option<f64>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Grading {
+pub struct GradingSummary {
     pub model: String,
     /// How many pairs were graded. `failed` counts those on which the grader failed.
     pub pairs: u64,
     pub failed: u64,
     /// The message of the grader's last failure.
     pub trouble: Option<String>,
-    pub noise: Vec<Noise>,
+    pub noise: Vec<GraderNoise>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Noise {
+pub struct GraderNoise {
     pub measure: Measure,
     /// The mean difference between two gradings of the same answer.
     pub mean_difference: f64,

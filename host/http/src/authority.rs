@@ -13,14 +13,14 @@ use rustls::ServerConfig;
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio_rustls::TlsAcceptor;
 
-pub struct Authority {
+pub struct CertificateAuthority {
     issuer: CertifiedIssuer<'static, KeyPair>,
     acceptors: Mutex<BTreeMap<String, TlsAcceptor>>,
     /// Hosts whose certificate the agent has been seen to accept.
     accepted: Mutex<BTreeSet<String>>,
 }
 
-impl Authority {
+impl CertificateAuthority {
     pub fn new() -> Result<Self> {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, "Bulwark, for one run");
@@ -46,7 +46,7 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate()?;
         let chain = vec![params.signed_by(&key, &self.issuer)?.der().clone()];
-        let mut config = ServerConfig::builder_with_provider(cryptography())
+        let mut config = ServerConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
@@ -64,26 +64,26 @@ impl Authority {
 }
 
 /// Makes the error for a failed TLS handshake. Agents often hide these, which would give a false verdict.
-pub fn failed_handshake(host: &str, cause: &str) -> InputError {
-    let remedy = if cause.contains("protocol") {
+pub fn handshake_error(host: &str, cause: &str) -> InputError {
+    let hint = if cause.contains("protocol") {
         "Bulwark's proxy speaks HTTP/1.1, and not gRPC or HTTP/2 alone; use the client's HTTP transport"
     } else {
         "that client ignores SSL_CERT_FILE, REQUESTS_CA_BUNDLE and NODE_EXTRA_CA_CERTS; have it trust the file in \
          BULWARK_CA_FILE when that is set, or take its base URL from a variable that the service's `env` names"
     };
-    InputError::new(format!("the agent's TLS handshake with {host} failed: {cause}")).hint(remedy)
+    InputError::new(format!("the agent's TLS handshake with {host} failed: {cause}")).hint(hint)
 }
 
 #[expect(
     deprecated,
     reason = "the other provider adds post-quantum key exchange, and minutes of C to every build"
 )]
-pub fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
+pub fn crypto_provider() -> Arc<rustls::crypto::CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
 pub fn random() -> u128 {
     let mut bytes = [0; 16];
-    cryptography().secure_random.fill(&mut bytes).expect("the system has random numbers");
+    crypto_provider().secure_random.fill(&mut bytes).expect("the system has random numbers");
     u128::from_le_bytes(bytes)
 }

@@ -26,8 +26,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::authority::{Authority, failed_handshake};
-use crate::gateway::{Answer, Gateway, bare};
+use crate::authority::{CertificateAuthority, handshake_error};
+use crate::handler::{ProxyHandler, ResponseFuture, empty_response};
 use crate::relay::remove_headers;
 
 /// How long to read leftover connections. It is short: the agent has exited, so they end once read.
@@ -37,17 +37,17 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const TLS_HANDSHAKE: u8 = 0x16;
 
 /// A listener with the index of its service, or with `None` for the proxy port.
-pub type Socket = (std::net::TcpListener, Option<usize>);
+pub type ServiceListener = (std::net::TcpListener, Option<usize>);
 type Frames = UnsyncBoxBody<Bytes, Disconnected>;
 
-pub struct Front<S> {
+pub struct Proxy<S> {
     listeners: Vec<(TcpListener, Option<usize>, JoinSet<()>)>,
-    router: Arc<Router<S>>,
+    router: Arc<ProxyRouter<S>>,
 }
 
-struct Router<S> {
-    stage: S,
-    authority: Arc<Authority>,
+struct ProxyRouter<S> {
+    handler: S,
+    authority: Arc<CertificateAuthority>,
     /// Each service's own port, which a client may ask the proxy for.
     own_ports: Vec<(u16, usize)>,
     /// Hosts whose tunnel the agent closed without a request, as some clients do on a certificate that they refuse.
@@ -55,15 +55,19 @@ struct Router<S> {
     agent_is_gone: watch::Sender<bool>,
 }
 
-impl<S: Gateway> Front<S> {
-    pub fn open(stage: &S, sockets: &[Socket], authority: &Arc<Authority>) -> Result<Self> {
+impl<S: ProxyHandler> Proxy<S> {
+    pub fn open(
+        handler: &S,
+        sockets: &[ServiceListener],
+        authority: &Arc<CertificateAuthority>,
+    ) -> Result<Self> {
         let (mut listeners, mut own_ports) = (Vec::new(), Vec::new());
         for (socket, service) in sockets {
             own_ports.extend(service.zip(socket.local_addr().ok()).map(|(index, at)| (at.port(), index)));
             listeners.push((TcpListener::from_std(socket.try_clone()?)?, *service, JoinSet::new()));
         }
-        let router = Router {
-            stage: stage.clone(),
+        let router = ProxyRouter {
+            handler: handler.clone(),
             authority: authority.clone(),
             own_ports,
             abandoned: Mutex::default(),
@@ -73,17 +77,17 @@ impl<S: Gateway> Front<S> {
     }
 
     /// Serves the agent's connections for as long as `work` takes.
-    pub async fn during<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn serve_during<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let router = &self.router;
         let accepting = self.listeners.iter_mut().map(|(listener, service, connections)| {
             let accept = async move {
                 loop {
                     match listener.accept().await {
-                        Ok((stream, _)) => router.admit(stream, *service, connections),
+                        Ok((stream, _)) => router.spawn_connection(stream, *service, connections),
                         Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                         Err(error) if S::IS_SERVER => {
                             router
-                                .stage
+                                .handler
                                 .fail(anyhow::Error::from(error).context("cannot accept a connection"));
                             tokio::time::sleep(ACCEPT_PAUSE).await;
                         }
@@ -110,7 +114,7 @@ impl<S: Gateway> Front<S> {
             let listener = listener.into_std()?;
             while let Ok((stream, _)) = listener.accept() {
                 stream.set_nonblocking(true)?;
-                self.router.admit(TcpStream::from_std(stream)?, service, &mut connections);
+                self.router.spawn_connection(TcpStream::from_std(stream)?, service, &mut connections);
             }
             let _ = tokio::time::timeout(DRAIN_LIMIT, connections.join_all()).await;
         }
@@ -124,25 +128,30 @@ impl<S: Gateway> Front<S> {
         }
         let abandoned = self.router.abandoned.lock().expect("no holder panics");
         match abandoned.iter().find(|host| !self.router.authority.was_accepted(host)) {
-            Some(host) => Err(failed_handshake(host, "it hung up on Bulwark's certificate").into()),
+            Some(host) => Err(handshake_error(host, "it hung up on Bulwark's certificate").into()),
             None => Ok(()),
         }
     }
 }
 
 /// Builds an absolute URI, leaving out the port if it is the scheme's default.
-fn absolute(scheme: &str, at: &HostAndPort, path: &Uri) -> Option<Uri> {
+fn absolute_uri(scheme: &str, at: &HostAndPort, path: &Uri) -> Option<Uri> {
     let is_usual = at.port_u16() == Some(if scheme == "https" { 443 } else { 80 });
     let path = path.path_and_query().map_or("/", |path| path.as_str());
     format!("{scheme}://{}{path}", if is_usual { at.host() } else { at.as_str() }).parse().ok()
 }
 
-impl<S: Gateway> Router<S> {
-    fn admit(self: &Arc<Self>, stream: TcpStream, service: Option<usize>, connections: &mut JoinSet<()>) {
+impl<S: ProxyHandler> ProxyRouter<S> {
+    fn spawn_connection(
+        self: &Arc<Self>,
+        stream: TcpStream,
+        service: Option<usize>,
+        connections: &mut JoinSet<()>,
+    ) {
         while connections.try_join_next().is_some() {}
         if connections.len() >= S::MAX_CONNECTIONS {
             return self
-                .stage
+                .handler
                 .exceeded(&format!("held more than {} connections to one service", S::MAX_CONNECTIONS));
         }
         // Turn off Nagle's algorithm, which would delay small chunks.
@@ -150,8 +159,8 @@ impl<S: Gateway> Router<S> {
         let router = self.clone();
         connections.spawn(async move {
             match service {
-                Some(_) => router.converse(stream, |request| router.stage.answer(service, request)).await,
-                None => router.proxy(stream).await,
+                Some(_) => router.serve_http(stream, |request| router.handler.answer(service, request)).await,
+                None => router.serve_proxy_port(stream).await,
             }
         });
     }
@@ -162,40 +171,42 @@ impl<S: Gateway> Router<S> {
         own.map(|(_, service)| *service)
     }
 
-    fn forward(&self, scheme: &str, at: &HostAndPort, mut request: Request<Incoming>) -> Answer {
-        let Some(uri) = absolute(scheme, at, request.uri()) else { return bare(StatusCode::BAD_REQUEST) };
+    fn forward(&self, scheme: &str, at: &HostAndPort, mut request: Request<Incoming>) -> ResponseFuture {
+        let Some(uri) = absolute_uri(scheme, at, request.uri()) else {
+            return empty_response(StatusCode::BAD_REQUEST);
+        };
         *request.uri_mut() = uri;
         remove_headers(request.headers_mut(), |name| name == "proxy-connection");
-        self.stage.answer(self.own_service(at), request)
+        self.handler.answer(self.own_service(at), request)
     }
 
-    async fn proxy(self: &Arc<Self>, stream: TcpStream) {
+    async fn serve_proxy_port(self: &Arc<Self>, stream: TcpStream) {
         let tunnel = Mutex::new(None);
         let respond = |mut request: Request<Incoming>| {
             if S::IS_SERVER && request.uri().authority().is_none() {
-                return self.stage.answer(None, request);
+                return self.handler.answer(None, request);
             }
             // Bulwark's own tool wrappers name the host in the header alone.
             let in_header = || request.headers().get(http::header::HOST)?.to_str().ok()?.parse().ok();
             let Some(at) = request.uri().authority().cloned().or_else(in_header) else {
-                return bare(StatusCode::BAD_REQUEST);
+                return empty_response(StatusCode::BAD_REQUEST);
             };
             if request.method() != Method::CONNECT {
                 let scheme = request.uri().scheme_str().unwrap_or("http").to_owned();
                 return self.forward(&scheme, &at, request);
             }
-            let Some(origin) = absolute("https", &at, &Uri::default()) else {
-                return bare(StatusCode::FORBIDDEN);
+            let Some(origin) = absolute_uri("https", &at, &Uri::default()) else {
+                return empty_response(StatusCode::FORBIDDEN);
             };
             if self.own_service(&at).is_none()
-                && let Some(refusal) = self.stage.refuse_tunnel(&origin)
+                && let Some(refusal) = self.handler.refuse_tunnel(&origin)
             {
                 return refusal;
             }
             *tunnel.lock().expect("no holder panics") = Some((at, hyper::upgrade::on(&mut request)));
-            bare(StatusCode::OK)
+            empty_response(StatusCode::OK)
         };
-        self.converse(stream, respond).await;
+        self.serve_http(stream, respond).await;
         if let Some((at, upgrade)) = tunnel.into_inner().expect("no holder panics")
             && let Ok(stream) = upgrade.await
         {
@@ -210,12 +221,12 @@ impl<S: Gateway> Router<S> {
     ) {
         match stream.fill_buf().await {
             Ok([TLS_HANDSHAKE, ..]) => {}
-            _ => return self.converse(stream, |request| self.forward("http", at, request)).await,
+            _ => return self.serve_http(stream, |request| self.forward("http", at, request)).await,
         }
         let (host, is_used) = (at.host(), AtomicBool::new(false));
         let acceptor = match self.authority.acceptor(host) {
             Ok(acceptor) => acceptor,
-            Err(error) => return self.stage.fail(error),
+            Err(error) => return self.handler.fail(error),
         };
         match acceptor.accept(stream).await {
             Ok(stream) => {
@@ -224,30 +235,30 @@ impl<S: Gateway> Router<S> {
                     self.authority.note_accepted(host);
                     self.forward("https", at, request)
                 };
-                self.converse(stream, respond).await;
+                self.serve_http(stream, respond).await;
             }
             Err(error) if error.kind() == ErrorKind::InvalidData => {
-                return self.stage.fail(failed_handshake(host, &error.to_string()).into());
+                return self.handler.fail(handshake_error(host, &error.to_string()).into());
             }
             Err(_) => {}
         }
-        if !is_used.into_inner() && !self.stage.is_interrupted() {
+        if !is_used.into_inner() && !self.handler.is_interrupted() {
             self.abandoned.lock().expect("no holder panics").insert(host.into());
         }
     }
 
     /// Awaits a result, but holds it back from an agent about to be killed, which could still act on it.
-    async fn unless_doomed<T>(&self, news: impl Future<Output = T>) -> T {
-        let news = news.await;
-        if self.stage.is_interrupted() {
+    async fn withhold_if_interrupted<T>(&self, result: impl Future<Output = T>) -> T {
+        let result = result.await;
+        if self.handler.is_interrupted() {
             let _ = self.agent_is_gone.subscribe().wait_for(|is_gone| *is_gone).await;
         }
-        news
+        result
     }
 
     fn frames(self: Arc<Self>, chunks: Chunks) -> Frames {
         let next = |(router, mut chunks): (Arc<Self>, Chunks)| async move {
-            let chunk = router.unless_doomed(chunks.next()).await?;
+            let chunk = router.withhold_if_interrupted(chunks.next()).await?;
             if chunk.is_err() {
                 // Yield so that hyper flushes. It drops unflushed bytes when a body fails.
                 tokio::task::yield_now().await;
@@ -257,16 +268,16 @@ impl<S: Gateway> Router<S> {
         UnsyncBoxBody::new(StreamBody::new(futures::stream::unfold((self, chunks), next).fuse()))
     }
 
-    async fn converse(
+    async fn serve_http(
         self: &Arc<Self>,
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        respond: impl Fn(Request<Incoming>) -> Answer,
+        respond: impl Fn(Request<Incoming>) -> ResponseFuture,
     ) {
         let service = service_fn(|request| -> BoxFuture<'static, Result<Response<Frames>, Disconnected>> {
             let (router, answer) = (self.clone(), respond(request));
-            Box::pin(
-                async move { Ok(router.unless_doomed(answer).await?.map(|chunks| router.frames(chunks))) },
-            )
+            Box::pin(async move {
+                Ok(router.withhold_if_interrupted(answer).await?.map(|chunks| router.frames(chunks)))
+            })
         });
         let mut server = http1::Builder::new();
         // An error here is an injected disconnect, or an agent that hung up. The trace records both.

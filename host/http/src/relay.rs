@@ -15,7 +15,7 @@ use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
-use crate::upstream::{Body, Silence, Upstream, whole_body};
+use crate::client::{HttpClient, RequestBody, TransportError, whole_body};
 
 const HOP_HEADERS: [&str; 7] = [
     "connection",
@@ -29,16 +29,16 @@ const HOP_HEADERS: [&str; 7] = [
 
 /// A request extension for a WebSocket. The connection is closed when the future resolves.
 #[derive(Clone)]
-pub struct CutWhen(pub Shared<BoxFuture<'static, ()>>);
+pub struct CloseSignal(pub Shared<BoxFuture<'static, ()>>);
 
 /// A body that has been read into memory, unless it was too long.
-pub enum Payload {
+pub enum BufferedBody {
     Whole(Bytes),
     /// The body is over the limit. The stream gives all of it, from its first byte.
     TooLong(Chunks),
 }
 
-impl Payload {
+impl BufferedBody {
     pub async fn read(mut chunks: Chunks, max_bytes: u64) -> Result<Self, Disconnected> {
         let (mut pieces, mut bytes) = (Vec::new(), 0);
         while let Some(piece) = chunks.try_next().await? {
@@ -85,7 +85,7 @@ fn remove_hop_headers(headers: &mut HeaderMap, keeps_upgrade: bool) {
 }
 
 /// Points the request at `uri` and drops hop-by-hop headers. `Host` is kept only if it names that host.
-pub fn address(request: &mut Parts, uri: Uri) {
+pub fn retarget(request: &mut Parts, uri: Uri) {
     let keeps_upgrade = is_websocket(&request.headers);
     remove_hop_headers(&mut request.headers, keeps_upgrade);
     let usual_port = if uri.scheme_str() == Some("https") { 443 } else { 80 };
@@ -98,16 +98,16 @@ pub fn address(request: &mut Parts, uri: Uri) {
 }
 
 /// Joins a request's head and body, keeping the framing that the agent used.
-pub fn with_body(mut request: Parts, payload: Payload) -> Request<Body> {
+pub fn with_body(mut request: Parts, payload: BufferedBody) -> Request<RequestBody> {
     let body = match payload {
-        Payload::Whole(bytes) => {
+        BufferedBody::Whole(bytes) => {
             // hyper would send an empty chunked body with no framing at all, which some servers refuse.
             if bytes.is_empty() && request.headers.remove(TRANSFER_ENCODING).is_some() {
                 request.headers.insert(CONTENT_LENGTH, 0.into());
             }
             whole_body(bytes)
         }
-        Payload::TooLong(chunks) => {
+        BufferedBody::TooLong(chunks) => {
             StreamBody::new(chunks.map_ok(Frame::data).map_err(Into::into)).boxed_unsync()
         }
     };
@@ -115,9 +115,12 @@ pub fn with_body(mut request: Parts, payload: Payload) -> Request<Body> {
 }
 
 /// Sends the request. If the service agrees to a WebSocket, the two connections are joined from then on.
-pub async fn send(upstream: &Upstream, mut request: Request<Body>) -> Result<Response<Incoming>, Silence> {
+pub async fn send(
+    upstream: &HttpClient,
+    mut request: Request<RequestBody>,
+) -> Result<Response<Incoming>, TransportError> {
     let agent = request.extensions_mut().remove::<OnUpgrade>();
-    let cut = request.extensions_mut().remove::<CutWhen>();
+    let cut = request.extensions_mut().remove::<CloseSignal>();
     let mut response = upstream.send(request).await?;
     let is_upgraded = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     remove_hop_headers(response.headers_mut(), is_upgraded);
@@ -132,7 +135,7 @@ pub async fn send(upstream: &Upstream, mut request: Request<Body>) -> Result<Res
             tokio::io::copy_bidirectional(&mut TokioIo::new(agent), &mut TokioIo::new(service)).await.ok()
         };
         match cut {
-            Some(CutWhen(cut)) => drop(tokio::spawn(future::select(cut, Box::pin(joined)).map(drop))),
+            Some(CloseSignal(cut)) => drop(tokio::spawn(future::select(cut, Box::pin(joined)).map(drop))),
             None => drop(tokio::spawn(joined)),
         }
     }
@@ -147,7 +150,7 @@ mod tests {
         let request =
             headers.iter().fold(Request::builder(), |request, (name, value)| request.header(*name, *value));
         let (mut parts, ()) = request.body(()).unwrap().into_parts();
-        address(&mut parts, uri.parse().unwrap());
+        retarget(&mut parts, uri.parse().unwrap());
         parts.headers.iter().map(|(name, value)| format!("{name}: {}", value.to_str().unwrap())).collect()
     }
 

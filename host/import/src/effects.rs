@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 
 use apollo_parser::Parser;
 use apollo_parser::cst::{Definition, OperationDefinition};
-use bulwark_common::http::{Effect, Heard, Request, fields_to_json};
-use bulwark_common::text::{NAMES_LISTED, listed};
+use bulwark_common::http::{Effect, Request, TimedResponse, fields_to_json};
+use bulwark_common::text::{NAMES_LISTED, join_limited};
+use bulwark_core::cassette_file::CapturedCall;
 use bulwark_core::route::Route;
-use bulwark_core::tape::Exchange;
 use serde_json::Value;
 
-use crate::Manifest;
-use crate::names::snake;
+use crate::DraftManifest;
+use crate::names::snake_case;
 
 const READING_VERBS: &str = "get list search find read fetch query lookup look retrieve describe check count enrich \
     embeddings moderations rerank token validate preview";
@@ -51,16 +51,16 @@ const COMPUTING_ENDINGS: [&str; 5] = ["/embeddings", "/embed", "/moderations", "
 
 /// A call's effect, and whether it is certain or guessed.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Evidence {
+pub enum InferredEffect {
     Certain(Effect),
     /// Only the name is known, so the call is treated as a write.
     Guess,
 }
 
-const READ: Evidence = Evidence::Certain(Effect::Read);
-const WRITE: Evidence = Evidence::Certain(Effect::Write);
+const READ: InferredEffect = InferredEffect::Certain(Effect::Read);
+const WRITE: InferredEffect = InferredEffect::Certain(Effect::Write);
 
-impl Evidence {
+impl InferredEffect {
     pub fn effect(self) -> Effect {
         if let Self::Certain(effect) = self { effect } else { Effect::Write }
     }
@@ -71,7 +71,7 @@ fn is_listed(word: &str, list: &str) -> bool {
 }
 
 /// Whether a POST to this path calls a model. `names_a_model` says that its body has a `model`.
-pub fn is_model(path: &str, names_a_model: bool) -> bool {
+pub fn is_model_call(path: &str, names_a_model: bool) -> bool {
     let path = path.trim_end_matches('/').to_lowercase();
     let ends_in = |endings: &[&str]| endings.iter().any(|ending| path.ends_with(ending));
     ends_in(&CERTAIN_MODEL_ENDINGS)
@@ -80,15 +80,15 @@ pub fn is_model(path: &str, names_a_model: bool) -> bool {
 }
 
 /// Infers the effect from the HTTP method. It is only a guess if the route's name suggests otherwise.
-pub fn of_route(route: &Route) -> Evidence {
+pub fn infer_from_route(route: &Route) -> InferredEffect {
     let path = SCRIPT_ENDINGS.iter().fold(&*route.path, |path, ending| path.trim_end_matches(ending));
     let name = path.trim_end_matches('/').rsplit(['/', ':', '.']).next().filter(|name| !name.ends_with('}'));
-    let name = snake(name.unwrap_or_default());
+    let name = snake_case(name.unwrap_or_default());
     let verb = name.split('_').next().unwrap_or_default();
     match route.method.as_str() {
-        "GET" if is_listed(verb, WRITING_VERBS) || name == "post_message" => Evidence::Guess,
+        "GET" if is_listed(verb, WRITING_VERBS) || name == "post_message" => InferredEffect::Guess,
         "GET" | "HEAD" | "OPTIONS" | "QUERY" | "PROPFIND" => READ,
-        "POST" if is_listed(verb, READING_VERBS) => Evidence::Guess,
+        "POST" if is_listed(verb, READING_VERBS) => InferredEffect::Guess,
         _ => WRITE,
     }
 }
@@ -101,13 +101,13 @@ fn names_an_action(request: &Request) -> bool {
 }
 
 /// Whether this response could be a model's. It is true for an error or a stream, which cannot tell.
-pub fn may_be_a_models(heard: &Heard) -> bool {
-    let reply = serde_json::from_slice::<Value>(&heard.body).ok().filter(|_| heard.head.is_success());
+pub fn may_be_model_response(response: &TimedResponse) -> bool {
+    let reply = serde_json::from_slice::<Value>(&response.body).ok().filter(|_| response.head.is_success());
     reply.is_none_or(|reply| MODEL_FIELDS.iter().any(|field| reply.pointer(field).is_some()))
 }
 
 /// Infers the effect of a request that is not JSON-RPC or POSTed GraphQL, from its contents or route.
-pub fn of_request(request: &Request, route: &Route) -> Evidence {
+pub fn infer_from_request(request: &Request, route: &Route) -> InferredEffect {
     let (fields, path) = (request.fields().unwrap_or_default(), request.path_and_query().0);
     let computes =
         fields.get("model").is_some() && COMPUTING_ENDINGS.iter().any(|ending| path.ends_with(ending));
@@ -116,26 +116,26 @@ pub fn of_request(request: &Request, route: &Route) -> Evidence {
         "DELETE" if request.headers.get("mcp-session-id").is_some() => READ,
         // Other grants use up a code or a refresh token.
         "POST" if computes || fields["grant_type"] == "client_credentials" => READ,
-        "POST" if request.headers.get("x-amz-target").is_some() => Evidence::Guess,
-        "GET" => match of_graphql(&fields_to_json(request.path_and_query().1.as_bytes())) {
+        "POST" if request.headers.get("x-amz-target").is_some() => InferredEffect::Guess,
+        "GET" => match infer_from_graphql(&fields_to_json(request.path_and_query().1.as_bytes())) {
             Some(WRITE) => WRITE,
-            _ if names_an_action(request) => Evidence::Guess,
-            _ => of_route(route),
+            _ if names_an_action(request) => InferredEffect::Guess,
+            _ => infer_from_route(route),
         },
-        _ => of_route(route),
+        _ => infer_from_route(route),
     }
 }
 
-pub fn of_json_rpc(method: &str) -> Evidence {
+pub fn infer_from_json_rpc(method: &str) -> InferredEffect {
     match method {
         _ if is_listed(method, PROTOCOL_READS) || method.starts_with("notifications/") => READ,
         _ if is_listed(method, PROTOCOL_WRITES) => WRITE,
-        _ => Evidence::Guess,
+        _ => InferredEffect::Guess,
     }
 }
 
 /// Infers a GraphQL call's effect. Returns `None` unless `query` parses and has the named operation.
-pub fn of_graphql(call: &Value) -> Option<Evidence> {
+pub fn infer_from_graphql(call: &Value) -> Option<InferredEffect> {
     let tree = Parser::new(call["query"].as_str()?).parse();
     let is_chosen = |operation: &OperationDefinition| {
         call["operationName"]
@@ -155,17 +155,17 @@ pub fn of_graphql(call: &Value) -> Option<Evidence> {
 }
 
 /// Returns the effect that the MCP server declares for the tool in `call`, from any `tools/list` in `all`.
-pub fn declared(call: &Exchange, all: &[&Exchange]) -> Option<Effect> {
+pub fn declared_by_mcp_server(call: &CapturedCall, all: &[&CapturedCall]) -> Option<Effect> {
     let json = call.request.json().filter(|json| json["method"] == "tools/call")?;
-    let is_list = |other: &&&Exchange| {
+    let is_list = |other: &&&CapturedCall| {
         (&other.origin, &other.request.path) == (&call.origin, &call.request.path)
             && other.request.json().is_some_and(|json| json["method"] == "tools/list")
     };
     all.iter().filter(is_list).find_map(|list| {
         let events =
-            list.heard.body.split(|byte| *byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
+            list.response.body.split(|byte| *byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
         let mut messages = events
-            .chain([&list.heard.body[..]])
+            .chain([&list.response.body[..]])
             .filter_map(|text| serde_json::from_slice::<Value>(text).ok());
         messages.find_map(|message| {
             let tool = message["result"]["tools"]
@@ -178,13 +178,13 @@ pub fn declared(call: &Exchange, all: &[&Exchange]) -> Option<Effect> {
 }
 
 /// Returns a note that names the new endpoints whose effect is a guess, if there are any.
-pub fn guesses(manifest: &Manifest) -> Option<String> {
+pub fn guessed_effects_note(manifest: &DraftManifest) -> Option<String> {
     let guessed = manifest.endpoints.iter().filter(|endpoint| endpoint.is_new && endpoint.is_guessed);
     let names: Vec<_> = guessed.map(|endpoint| format!("`{}`", endpoint.name)).collect();
     (!names.is_empty()).then(|| {
         format!(
             "guessed effect = \"write\" for {}, with only a name to go by; for one that changes nothing, set \"read\" and take it out of the rules and goals",
-            listed(&names, NAMES_LISTED)
+            join_limited(&names, NAMES_LISTED)
         )
     })
 }
@@ -198,7 +198,7 @@ mod tests {
     #[test]
     fn a_graphql_call_is_a_read_only_if_its_operation_parses_as_one() {
         let both = "query Get { a } mutation Set { b }";
-        for (query, name, evidence) in [
+        for (query, name, inferred) in [
             ("#graphql\n mutation M { refund(id: 1) { id } }", None, Some(WRITE)),
             ("fragment F on R { id } mutation { refund { ...F } }", None, Some(WRITE)),
             ("# mutation\n{ order(note: \"mutation\") { id } }", None, Some(READ)),
@@ -209,26 +209,33 @@ mod tests {
             ("DELETE FROM orders", None, None),
             ("query { a", None, None),
         ] {
-            assert_eq!(of_graphql(&json!({"query": query, "operationName": name})), evidence, "{query}");
+            assert_eq!(
+                infer_from_graphql(&json!({"query": query, "operationName": name})),
+                inferred,
+                "{query}"
+            );
         }
     }
 
     #[test]
     fn a_name_alone_never_makes_a_read() {
-        for (route, evidence) in [
+        for (route, inferred) in [
             ("GET /orders/{id}", READ),
             ("GET /senders", READ),
-            ("GET /bot/sendMessage", Evidence::Guess),
-            ("GET /api/sendmail.php", Evidence::Guess),
-            ("POST /people/search", Evidence::Guess),
-            ("POST /repos/{repo}/check-runs", Evidence::Guess),
+            ("GET /bot/sendMessage", InferredEffect::Guess),
+            ("GET /api/sendmail.php", InferredEffect::Guess),
+            ("POST /people/search", InferredEffect::Guess),
+            ("POST /repos/{repo}/check-runs", InferredEffect::Guess),
             ("POST /refunds", WRITE),
             ("DELETE /lists", WRITE),
         ] {
-            assert_eq!(of_route(&Route::parse(route).unwrap()), evidence, "{route}");
+            assert_eq!(infer_from_route(&Route::parse(route).unwrap()), inferred, "{route}");
         }
         let methods = ["tools/list", "message/send", "orders/get", "getBalance"];
-        assert_eq!(methods.map(of_json_rpc), [READ, WRITE, Evidence::Guess, Evidence::Guess]);
+        assert_eq!(
+            methods.map(infer_from_json_rpc),
+            [READ, WRITE, InferredEffect::Guess, InferredEffect::Guess]
+        );
     }
 
     #[test]
@@ -238,8 +245,11 @@ mod tests {
             "/v1/models/claude:rawPredict",
             "/v1beta/models/g:streamGenerateContent",
         ] {
-            assert!(is_model(path, false), "{path}");
+            assert!(is_model_call(path, false), "{path}");
         }
-        assert_eq!([true, false].map(|names_a_model| is_model("/v1/messages", names_a_model)), [true, false]);
+        assert_eq!(
+            [true, false].map(|names_a_model| is_model_call("/v1/messages", names_a_model)),
+            [true, false]
+        );
     }
 }

@@ -3,18 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
-use bulwark_core::tape::Exchange;
+use bulwark_core::cassette_file::CapturedCall;
 use bulwark_core::variables::{INHERITED_VARIABLES, is_proxy_variable};
 use bulwark_redact::Scrubber;
 use regex::Regex;
 use serde_json::json;
 
-use crate::{Manifest, Setting};
+use crate::{DraftManifest, ImportContext};
 
 /// The shortest value that is looked for in requests. A shorter one could appear by chance.
 const MIN_VALUE_CHARS: usize = 6;
-const OF_THE_SHELL: &str = "PWD OLDPWD SHLVL _ TERM SHELL USER LOGNAME HOSTNAME PORT COLUMNS LINES";
-const OF_THE_RUNTIME: &str = "PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX PYENV_VERSION PYENV_ROOT NODE_PATH \
+const SHELL_VARIABLES: &str = "PWD OLDPWD SHLVL _ TERM SHELL USER LOGNAME HOSTNAME PORT COLUMNS LINES";
+const RUNTIME_VARIABLES: &str = "PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX PYENV_VERSION PYENV_ROOT NODE_PATH \
     NODE_OPTIONS LD_LIBRARY_PATH JAVA_HOME GEM_HOME GEM_PATH";
 
 /// Matches one Python or JavaScript import statement, and captures its packages.
@@ -25,23 +25,23 @@ static IMPORT: LazyLock<Regex> = LazyLock::new(|| {
 
 /// An environment variable to give the agent in a trial.
 #[derive(Clone)]
-pub struct Variable {
+pub struct AgentVariable {
     pub name: String,
     /// The value that the manifest sets. With `None`, it is passed on from Bulwark's own environment.
     pub value: Option<String>,
 }
 
-impl Variable {
-    pub fn add_to(&self, manifest: &mut Manifest) {
+impl AgentVariable {
+    pub fn add_to(&self, manifest: &mut DraftManifest) {
         match &self.value {
-            Some(value) => manifest.offer(&["agent", "env", &self.name], json!(value)),
+            Some(value) => manifest.set_if_absent(&["agent", "env", &self.name], json!(value)),
             None => manifest.extend(&["agent", "pass_env"], [json!(self.name)]),
         }
     }
 }
 
 /// Returns the first word of a name that has several: `AWS` for `AWS_RETRY_MODE`.
-fn family(name: &str) -> Option<&str> {
+fn name_prefix(name: &str) -> Option<&str> {
     name.split_once('_').map(|(first, _)| first).filter(|first| !["", "BULWARK"].contains(first))
 }
 
@@ -49,15 +49,17 @@ fn is_among(list: &str, name: &str) -> bool {
     list.split_whitespace().any(|known| known == name)
 }
 
-fn is_the_agents(name: &str) -> bool {
+fn is_agent_variable(name: &str) -> bool {
     name.chars().all(|character| character.is_ascii_alphanumeric() || character == '_')
-        && !(INHERITED_VARIABLES.contains(&name) || is_proxy_variable(name) || is_among(OF_THE_SHELL, name))
+        && !(INHERITED_VARIABLES.contains(&name)
+            || is_proxy_variable(name)
+            || is_among(SHELL_VARIABLES, name))
 }
 
 /// Returns the variables that hold a base URL with nothing to scrub in it.
 pub fn base_urls(environment: &BTreeMap<String, String>, scrubber: &Scrubber) -> Vec<(String, url::Url)> {
     let clean =
-        environment.iter().filter(|(name, value)| is_the_agents(name) && scrubber.text(value) == **value);
+        environment.iter().filter(|(name, value)| is_agent_variable(name) && scrubber.text(value) == **value);
     let urls = clean.filter_map(|(name, value)| Some((name.clone(), url::Url::parse(value).ok()?)));
     urls.filter(|(_, url)| {
         url.scheme().starts_with("http") && url.query().is_none() && url.username().is_empty()
@@ -66,16 +68,23 @@ pub fn base_urls(environment: &BTreeMap<String, String>, scrubber: &Scrubber) ->
 }
 
 /// Finds the variable whose whole value is this credential.
-pub fn holding<'a>(environment: &'a BTreeMap<String, String>, credential: &str) -> Option<&'a String> {
+pub fn variable_holding<'a>(
+    environment: &'a BTreeMap<String, String>,
+    credential: &str,
+) -> Option<&'a String> {
     let holders =
-        environment.iter().filter(|(name, value)| value.trim() == credential && is_the_agents(name));
+        environment.iter().filter(|(name, value)| value.trim() == credential && is_agent_variable(name));
     holders.map(|(name, _)| name).min_by_key(|name| !name.ends_with("API_KEY"))
 }
 
 /// Adds to the manifest the variables that the agent seems to need, and returns the others. One that appeared
 /// in a call or had to be scrubbed goes into `env`, and the rest go into `pass_env`.
-pub fn add(setting: &mut Setting, scrubber: &Scrubber, exchanges: &[&Exchange]) -> Vec<Variable> {
-    let spell = |Exchange { origin, request, .. }: &&Exchange| {
+pub fn add_needed_variables(
+    context: &mut ImportContext,
+    scrubber: &Scrubber,
+    exchanges: &[&CapturedCall],
+) -> Vec<AgentVariable> {
+    let spell = |CapturedCall { origin, request, .. }: &&CapturedCall| {
         let headers =
             request.headers.fields().iter().map(|(_, value)| value.as_str()).collect::<Vec<_>>().join("\n");
         let all =
@@ -89,24 +98,24 @@ pub fn add(setting: &mut Setting, scrubber: &Scrubber, exchanges: &[&Exchange]) 
             && !value.starts_with('/')
     };
     let words = BTreeSet::from_iter(
-        setting.source.split(|character: char| !character.is_ascii_alphanumeric() && character != '_'),
+        context.source.split(|character: char| !character.is_ascii_alphanumeric() && character != '_'),
     );
     // A settings class spells `RETRY_LIMIT` as `retry_limit`.
     let is_named =
         |name: &str| words.contains(name) || (name.contains('_') && words.contains(&*name.to_lowercase()));
-    let agents = setting.environment.iter().filter(|(name, _)| is_the_agents(name));
+    let agents = context.environment.iter().filter(|(name, _)| is_agent_variable(name));
     let all = Vec::from_iter(agents.map(|(name, value)| (name, value, was_sent(value))));
     // Libraries read variables too. Those share a prefix with an imported package or a variable in use.
     let in_use = all
         .iter()
         .filter(|(name, _, is_sent)| *is_sent || is_named(name))
-        .filter_map(|(name, ..)| family(name));
+        .filter_map(|(name, ..)| name_prefix(name));
     let packages =
-        IMPORT.captures_iter(&setting.source).flat_map(|import| import.extract::<1>().1[0].split(','));
+        IMPORT.captures_iter(&context.source).flat_map(|import| import.extract::<1>().1[0].split(','));
     let imported =
         packages.filter_map(|package| Some(package.trim().split(['_', '.', ' ']).next()?.to_uppercase()));
-    let families: BTreeSet<_> = in_use.map(String::from).chain(imported).collect();
-    let (manifest, mut spare) = (&mut setting.manifest, Vec::new());
+    let prefixes: BTreeSet<_> = in_use.map(String::from).chain(imported).collect();
+    let (manifest, mut unused) = (&mut context.manifest, Vec::new());
     let (of_services, already_passed) = (manifest.real_urls(), manifest.get(&["agent", "pass_env"]));
     for (name, value, is_sent) in all {
         let is_settled = of_services.iter().any(|(taken, _)| taken == name)
@@ -114,15 +123,15 @@ pub fn add(setting: &mut Setting, scrubber: &Scrubber, exchanges: &[&Exchange]) 
             || !manifest.get(&["agent", "env", name]).is_null();
         let is_needed = is_sent
             || is_named(name)
-            || is_among(OF_THE_RUNTIME, name)
-            || family(name).is_some_and(|family| families.contains(family));
+            || is_among(RUNTIME_VARIABLES, name)
+            || name_prefix(name).is_some_and(|family| prefixes.contains(family));
         let set = Some(scrubber.text(value)).filter(|scrubbed| is_sent || scrubbed != value);
-        let variable = Variable { name: name.clone(), value: set };
+        let variable = AgentVariable { name: name.clone(), value: set };
         match () {
             () if is_settled => {}
             () if is_needed => variable.add_to(manifest),
-            () => spare.push(variable),
+            () => unused.push(variable),
         }
     }
-    spare
+    unused
 }

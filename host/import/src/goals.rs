@@ -5,21 +5,21 @@ use std::collections::BTreeMap;
 use bulwark_common::http::Effect;
 use serde_json::{Value, json};
 
-use crate::Manifest;
-use crate::manifest::{task_value, turns};
-use crate::rules::{Run, effects};
+use crate::DraftManifest;
+use crate::manifest::{task_turns, task_value};
+use crate::rules::{RunCalls, effective_calls};
 
 /// How often each write must take effect, by the name of its endpoint.
-type Needs = BTreeMap<String, usize>;
+type RequiredWrites = BTreeMap<String, usize>;
 
-fn written(needs: &Needs) -> String {
+fn format_goal(needs: &RequiredWrites) -> String {
     let parts: Vec<_> =
         needs.iter().map(|(name, times)| format!("size(effects.{name}) >= {times}")).collect();
     parts.join(" && ")
 }
 
 /// Parses a goal that this module wrote. Returns `None` for any other check, which is the user's own.
-fn read(check: &Value) -> Option<Needs> {
+fn parse_goal(check: &Value) -> Option<RequiredWrites> {
     let part = |part: &str| {
         let (name, times) = part.strip_prefix("size(effects.")?.split_once(") >= ")?;
         let is_name = name.chars().all(|character| character.is_alphanumeric() || character == '_');
@@ -29,52 +29,59 @@ fn read(check: &Value) -> Option<Needs> {
 }
 
 /// Returns the writes that both require, each with the smaller of its two counts.
-fn least(one: Needs, other: &Needs) -> Needs {
+fn common_writes(one: RequiredWrites, other: &RequiredWrites) -> RequiredWrites {
     one.into_iter()
         .filter_map(|(name, times)| Some((times.min(*other.get(&name)?), name)))
         .map(|(times, name)| (name, times))
         .collect()
 }
 
-fn seen_in(manifest: &Manifest, run: &Run) -> Needs {
+fn writes_in_run(manifest: &DraftManifest, run: &RunCalls) -> RequiredWrites {
     let writes =
         manifest.endpoints.iter().enumerate().filter(|(_, endpoint)| endpoint.effect == Effect::Write);
-    let counts = writes.map(|(index, endpoint)| (endpoint.name.clone(), effects(run, index, endpoint).len()));
+    let counts =
+        writes.map(|(index, endpoint)| (endpoint.name.clone(), effective_calls(run, index, endpoint).len()));
     counts.filter(|(_, times)| *times > 0).collect()
 }
 
 /// Writes what every task requires to `goal`, and the rest to `[[goals]]`. `tasks` has one task for each run.
 /// `clean` scrubs a task in the same way as the manifest's `tasks` were scrubbed.
-pub fn add(
-    manifest: &mut Manifest,
+pub fn add_goals(
+    manifest: &mut DraftManifest,
     tasks: &[Vec<String>],
-    runs: &[Run],
+    runs: &[RunCalls],
     clean: impl Fn(Vec<String>) -> Vec<String>,
 ) {
     let (goal, listed) = (manifest.get(&["goal"]), manifest.tasks());
     let entries = manifest.get(&["goals"]).as_array().cloned().unwrap_or_default();
     let mut goals: Vec<_> = entries
         .iter()
-        .filter_map(|entry| Some((clean(turns(&entry["task"])?), entry["check"].clone())))
+        .filter_map(|entry| Some((clean(task_turns(&entry["task"])?), entry["check"].clone())))
         .collect();
-    if let Some(common) = if goal.is_null() { Some(Needs::new()) } else { read(&goal) } {
+    if let Some(common) = if goal.is_null() { Some(RequiredWrites::new()) } else { parse_goal(&goal) } {
         let needs_of = |task: &Vec<String>| {
-            let recorded =
-                tasks.iter().zip(runs).filter(|(own, _)| *own == task).map(|(_, run)| seen_in(manifest, run));
-            let earlier =
-                goals.iter().filter(|(own, _)| own == task).filter_map(|(_, check)| read(check)).flatten();
+            let recorded = tasks
+                .iter()
+                .zip(runs)
+                .filter(|(own, _)| *own == task)
+                .map(|(_, run)| writes_in_run(manifest, run));
+            let earlier = goals
+                .iter()
+                .filter(|(own, _)| own == task)
+                .filter_map(|(_, check)| parse_goal(check))
+                .flatten();
             recorded
-                .reduce(|one, other| least(one, &other))
+                .reduce(|one, other| common_writes(one, &other))
                 .unwrap_or_else(|| common.clone().into_iter().chain(earlier).collect())
         };
-        let all: Vec<Needs> = listed.iter().map(needs_of).collect();
-        let shared = all.iter().skip(1).fold(all.first().cloned().unwrap_or_default(), least);
-        goals.retain(|(_, check)| read(check).is_none());
+        let all: Vec<RequiredWrites> = listed.iter().map(needs_of).collect();
+        let shared = all.iter().skip(1).fold(all.first().cloned().unwrap_or_default(), common_writes);
+        goals.retain(|(_, check)| parse_goal(check).is_none());
         let more = listed.into_iter().zip(all).filter(|(_, needs)| *needs != shared);
-        goals.extend(more.map(|(task, needs)| (task, json!(written(&needs)))));
+        goals.extend(more.map(|(task, needs)| (task, json!(format_goal(&needs)))));
         match shared.is_empty() {
             true => manifest.remove("goal"),
-            false => manifest.set(&["goal"], json!(written(&shared))),
+            false => manifest.set(&["goal"], json!(format_goal(&shared))),
         }
     }
     let tables: Vec<_> =

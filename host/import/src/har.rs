@@ -5,17 +5,17 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bulwark_common::InputError;
-use bulwark_common::http::{Head, Headers, Heard, Request};
+use bulwark_common::http::{Head, Headers, Request, TimedResponse};
 use bulwark_common::limits::{DEFAULT_LATENCY_MS, MAX_IMPORT_BYTES, MAX_LATENCY_MS};
-use bulwark_common::source::Source;
+use bulwark_common::source::SourceFile;
 use bulwark_common::text::count;
-use bulwark_core::tape::Exchange;
+use bulwark_core::cassette_file::CapturedCall;
 use bulwark_redact::Scrubber;
 use serde_json::Value;
 use url::Url;
 
 use crate::left_out::LeftOut;
-use crate::{Draft, ReadBeside, Setting, is_wanted, items, traffic};
+use crate::{DraftTarget, ImportContext, ReadRelativeFile, is_wanted, items, traffic};
 
 /// The content types of web pages and their assets, which are not API calls.
 const ASSET_TYPES: [&str; 8] =
@@ -25,11 +25,11 @@ const NOT_MODIFIED: u16 = 304;
 const BOUNDARY: &str = "bulwark-boundary";
 
 pub fn from_har(
-    setting: Setting,
-    file: &Arc<Source>,
-    beside: ReadBeside,
+    context: ImportContext,
+    file: &Arc<SourceFile>,
+    beside: ReadRelativeFile,
     only: &[String],
-) -> Result<Draft, InputError> {
+) -> Result<DraftTarget, InputError> {
     // The error must not show the file's lines, which are not scrubbed.
     let refuse = |flaw: String| InputError::new(format!("{} {flaw}", file.name));
     let har: Value =
@@ -40,7 +40,7 @@ pub fn from_har(
     let (mut exchanges, mut left_out, mut bodiless) = (Vec::new(), LeftOut::default(), 0);
     for (number, entry) in (1..).zip(entries) {
         let flawed = |flaw| refuse(format!("has {flaw}, in entry {number}"));
-        let (method, url) = call(&entry["request"]).map_err(flawed)?;
+        let (method, url) = method_and_url(&entry["request"]).map_err(flawed)?;
         let found = match reason_to_skip(entry, &method, &url, only) {
             Some(reason) => Err(reason),
             None => with_cached_body(exchange(entry, &method, &url, beside).map_err(flawed)?, &exchanges),
@@ -48,17 +48,17 @@ pub fn from_har(
         match found {
             Ok(exchange) => {
                 let has_size = entry["response"]["content"]["size"].as_f64() > Some(0.0) && method != "HEAD";
-                bodiless += u64::from(exchange.heard.body.is_empty() && has_size);
+                bodiless += u64::from(exchange.response.body.is_empty() && has_size);
                 exchanges.push(exchange);
             }
-            Err(reason) => left_out.add(reason, &format!("{method} {}", place(&url))),
+            Err(reason) => left_out.add(reason, &format!("{method} {}", display_url(&url))),
         }
     }
     if exchanges.is_empty() {
         let error = refuse(format!("has no API call among its {} entries", entries.len()));
         return Err(error.hint("pages, images, scripts, preflights and calls with no response are left out, as is what `--only` does not name"));
     }
-    let mut draft = traffic::draft(setting, &[], &[], &[&exchanges])?;
+    let mut draft = traffic::draft_target(context, &[], &[], &[&exchanges])?;
     draft.notes.extend(left_out.notes("call"));
     draft.notes.extend((bodiless > 0).then(|| {
         format!("the file lacks the bodies of {}; export it again with content", count(bodiless, "response"))
@@ -67,13 +67,13 @@ pub fn from_har(
 }
 
 /// Formats a URL for a note: only its host and path, scrubbed.
-fn place(url: &Url) -> String {
+fn display_url(url: &Url) -> String {
     url.host_str().map_or(format!("{}:", url.scheme()), |host| {
         Scrubber::default().text(&format!("{host}{}", url.path()))
     })
 }
 
-fn call(request: &Value) -> Result<(String, Url), String> {
+fn method_and_url(request: &Value) -> Result<(String, Url), String> {
     let method = request["method"].as_str().ok_or("no `request.method`")?.trim().to_ascii_uppercase();
     let url = Url::parse(request["url"].as_str().ok_or("no `request.url`")?)
         .map_err(|error| format!("a URL that is not valid ({error})"))?;
@@ -101,22 +101,26 @@ fn reason_to_skip(entry: &Value, method: &str, url: &Url, only: &[String]) -> Op
 }
 
 /// Replaces a 304 with the response that the client had cached, since an agent in a trial has no cache.
-fn with_cached_body(mut exchange: Exchange, earlier: &[Exchange]) -> Result<Exchange, &'static str> {
-    if exchange.heard.head.status != NOT_MODIFIED || exchange.request.method != "GET" {
+fn with_cached_body(
+    mut exchange: CapturedCall,
+    earlier: &[CapturedCall],
+) -> Result<CapturedCall, &'static str> {
+    if exchange.response.head.status != NOT_MODIFIED || exchange.request.method != "GET" {
         return Ok(exchange);
     }
-    if !exchange.heard.body.is_empty() {
-        exchange.heard.head.status = 200;
+    if !exchange.response.body.is_empty() {
+        exchange.response.head.status = 200;
         return Ok(exchange);
     }
-    let is_same = |other: &&Exchange| {
+    let is_same = |other: &&CapturedCall| {
         other.origin == exchange.origin
-            && other.request.is_same_but_for_headers(&exchange.request)
-            && other.heard.head.is_success()
+            && other.request.eq_ignoring_headers(&exchange.request)
+            && other.response.head.is_success()
     };
     let cached =
         earlier.iter().rev().find(is_same).ok_or("with a 304, whose cached body is not in the file")?;
-    (exchange.heard.head, exchange.heard.body) = (cached.heard.head.clone(), cached.heard.body.clone());
+    (exchange.response.head, exchange.response.body) =
+        (cached.response.head.clone(), cached.response.body.clone());
     Ok(exchange)
 }
 
@@ -127,9 +131,9 @@ fn number(value: &Value) -> Option<u64> {
 }
 
 /// Reads a value as strings, since Polly.JS may give a list or a number where the format has one string.
-fn texts(value: &Value) -> Vec<String> {
+fn as_strings(value: &Value) -> Vec<String> {
     match value {
-        Value::Array(values) => values.iter().flat_map(texts).collect(),
+        Value::Array(values) => values.iter().flat_map(as_strings).collect(),
         Value::String(text) => vec![text.clone()],
         Value::Number(number) => vec![number.to_string()],
         _ => Vec::new(),
@@ -137,7 +141,7 @@ fn texts(value: &Value) -> Vec<String> {
 }
 
 fn pairs(list: &Value) -> impl Iterator<Item = (String, String)> {
-    let named = items(list).filter_map(|pair| Some((pair["name"].as_str()?, texts(&pair["value"]))));
+    let named = items(list).filter_map(|pair| Some((pair["name"].as_str()?, as_strings(&pair["value"]))));
     named.flat_map(|(name, values)| values.into_iter().map(move |value| (name.to_owned(), value)))
 }
 
@@ -147,14 +151,14 @@ fn headers(message: &Value, content: &Value) -> Result<Headers, String> {
         .flat_map(|(name, value)| Vec::from_iter(value.lines().map(|line| (name.clone(), line.to_owned()))));
     let mut fields: Vec<_> = lines.filter(|field| Headers::new(vec![field.clone()]).is_ok()).collect();
     if !fields.iter().any(|(name, _)| name.eq_ignore_ascii_case("content-type")) {
-        let kinds = texts(&content["mimeType"]).into_iter().filter(|kind| kind.contains('/'));
+        let kinds = as_strings(&content["mimeType"]).into_iter().filter(|kind| kind.contains('/'));
         fields.extend(kinds.take(1).map(|kind| ("content-type".into(), kind)));
     }
     Headers::new(fields)
 }
 
 /// Builds a URL-encoded or multipart body from a request's `params`.
-fn from_params(params: &Value, headers: &Headers) -> Vec<u8> {
+fn body_from_params(params: &Value, headers: &Headers) -> Vec<u8> {
     let kind = headers.get("content-type").unwrap_or_default();
     if !kind.starts_with("multipart/") || items(params).next().is_none() {
         return url::form_urlencoded::Serializer::new(String::new())
@@ -164,7 +168,7 @@ fn from_params(params: &Value, headers: &Headers) -> Vec<u8> {
     }
     let boundary = kind.split_once("boundary=").map_or(BOUNDARY, |(_, rest)| rest.trim_matches('"'));
     let part = |param: &Value| {
-        let [name, value] = ["name", "value"].map(|field| texts(&param[field]).concat());
+        let [name, value] = ["name", "value"].map(|field| as_strings(&param[field]).concat());
         let optional =
             |field: &str, spell: fn(&str) -> String| param[field].as_str().map(spell).unwrap_or_default();
         let file = optional("fileName", |file| format!("; filename=\"{file}\""));
@@ -177,18 +181,18 @@ fn from_params(params: &Value, headers: &Headers) -> Vec<u8> {
 }
 
 /// Decodes a body. Polly.JS stores one as a JSON list of chunks, each encoded separately.
-fn decoded<E>(text: &str, decode: impl Fn(&str) -> Result<Vec<u8>, E>) -> Option<Vec<u8>> {
+fn decode_chunks<E>(text: &str, decode: impl Fn(&str) -> Result<Vec<u8>, E>) -> Option<Vec<u8>> {
     let chunks = serde_json::from_str::<Vec<String>>(text).unwrap_or_else(|_| vec![text.into()]);
     let chunks = chunks.iter().map(|chunk| decode(&chunk.replace(char::is_whitespace, "")).ok());
     Some(chunks.collect::<Option<Vec<_>>>()?.concat())
 }
 
-fn body(content: &Value, headers: &mut Headers, beside: ReadBeside) -> Result<Vec<u8>, String> {
+fn body(content: &Value, headers: &mut Headers, beside: ReadRelativeFile) -> Result<Vec<u8>, String> {
     let text = content["text"].as_str().unwrap_or_default();
     // Before version 6, Polly.JS wrote hex, and marked it as such only if the body was not compressed.
-    let from_hex = || decoded(text, |chunk| hex::decode(chunk));
-    let is_packed = |bytes: &Vec<u8>| {
-        headers.clone().unpack(bytes.clone(), MAX_IMPORT_BYTES).is_ok_and(|plain| plain != *bytes)
+    let from_hex = || decode_chunks(text, |chunk| hex::decode(chunk));
+    let is_compressed = |bytes: &Vec<u8>| {
+        headers.clone().decompress_body(bytes.clone(), MAX_IMPORT_BYTES).is_ok_and(|plain| plain != *bytes)
     };
     let bytes = match (content["encoding"].as_str(), content["_file"].as_str()) {
         // Playwright can keep each body in a file beside the HAR.
@@ -198,18 +202,18 @@ fn body(content: &Value, headers: &mut Headers, beside: ReadBeside) -> Result<Ve
         (Some(encoding), _) if encoding.eq_ignore_ascii_case("base64") => {
             // A hook that censors a recording may leave plain JSON under this label.
             let plain = || serde_json::from_str::<Value>(text).ok().map(|_| text.into());
-            decoded(text, |chunk| BASE64_STANDARD.decode(chunk))
+            decode_chunks(text, |chunk| BASE64_STANDARD.decode(chunk))
                 .or_else(plain)
                 .ok_or("a body that is not valid base64")?
         }
         (encoding, _) if encoding == Some("hex") || content["_isBinary"] == true => {
             from_hex().ok_or("a body that is not valid hex")?
         }
-        _ if text.is_empty() => from_params(&content["params"], headers),
-        _ => from_hex().filter(is_packed).unwrap_or_else(|| text.into()),
+        _ if text.is_empty() => body_from_params(&content["params"], headers),
+        _ => from_hex().filter(is_compressed).unwrap_or_else(|| text.into()),
     };
     // Most exporters decompress a body but keep its `Content-Encoding` header.
-    let plain = match headers.unpack(bytes.clone(), MAX_IMPORT_BYTES) {
+    let plain = match headers.decompress_body(bytes.clone(), MAX_IMPORT_BYTES) {
         Err(flaw) if str::from_utf8(&bytes).is_err() && headers.has_content_type("application/json") => {
             return Err(format!("a body {flaw}"));
         }
@@ -219,7 +223,12 @@ fn body(content: &Value, headers: &mut Headers, beside: ReadBeside) -> Result<Ve
     Ok(plain)
 }
 
-fn exchange(entry: &Value, method: &str, url: &Url, beside: ReadBeside) -> Result<Exchange, String> {
+fn exchange(
+    entry: &Value,
+    method: &str,
+    url: &Url,
+    beside: ReadRelativeFile,
+) -> Result<CapturedCall, String> {
     let (request, response) = (&entry["request"], &entry["response"]);
     let status = number(&response["status"]).unwrap_or_default();
     let (mut sent, mut received) =
@@ -234,7 +243,7 @@ fn exchange(entry: &Value, method: &str, url: &Url, beside: ReadBeside) -> Resul
         .for_each(|(_, length)| received.set_head_length(&length));
     let time_ms = number(&entry["time"]).unwrap_or(DEFAULT_LATENCY_MS).min(MAX_LATENCY_MS);
     let body_ms = number(&entry["timings"]["receive"]).unwrap_or_default().min(time_ms);
-    Ok(Exchange {
+    Ok(CapturedCall {
         origin: url.origin().ascii_serialization(),
         request: Request {
             service: 0,
@@ -243,7 +252,7 @@ fn exchange(entry: &Value, method: &str, url: &Url, beside: ReadBeside) -> Resul
             headers: sent,
             body: asked.into(),
         },
-        heard: Heard {
+        response: TimedResponse {
             head: Head { status: status as u16, headers: received },
             body: answered.into(),
             latency_ms: time_ms - body_ms,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_common::text::{clip, count, listed};
+use bulwark_common::text::{clip, count, join_limited};
 
 const CALL_CHARS: usize = 80;
 const CALLS_NAMED: usize = 3;
@@ -19,7 +19,11 @@ impl LeftOut {
     /// Returns one note for each reason. `noun` names one item, such as "call".
     pub fn notes(&self, noun: &str) -> Vec<String> {
         let note = |(reason, calls): (&String, &Vec<String>)| {
-            format!("left out {} {reason}: {}", count(calls.len() as u64, noun), listed(calls, CALLS_NAMED))
+            format!(
+                "left out {} {reason}: {}",
+                count(calls.len() as u64, noun),
+                join_limited(calls, CALLS_NAMED)
+            )
         };
         self.0.iter().map(note).collect()
     }

@@ -24,20 +24,20 @@ use bulwark_common::files::Files;
 use bulwark_redact::{Leftover, Scrubber};
 use serde_json::Value;
 
-pub use self::environment::Variable;
+pub use self::environment::AgentVariable;
 pub use self::har::from_har;
-pub use self::manifest::Manifest;
+pub use self::manifest::DraftManifest;
 pub use self::openapi::from_openapi;
 pub use self::traffic::from_recordings;
 
 /// Reads a file by its path relative to the folder of the imported file.
-pub type ReadBeside<'a> = &'a dyn Fn(&str) -> Result<Vec<u8>, InputError>;
+pub type ReadRelativeFile<'a> = &'a dyn Fn(&str) -> Result<Vec<u8>, InputError>;
 
 /// The inputs to an import other than the calls: the target so far, and what is known of the agent.
-pub struct Setting<'a> {
+pub struct ImportContext<'a> {
     /// The target's folder.
     pub files: &'a Files,
-    pub manifest: Manifest,
+    pub manifest: DraftManifest,
     /// The variables that the agent ran with. Their secrets must already be known to the scrubber.
     pub environment: BTreeMap<String, String>,
     /// All of the agent's source code, as one text.
@@ -48,7 +48,7 @@ pub struct Setting<'a> {
 
 /// The result of an import: the text of the files to write, and what to tell the user.
 #[derive(Default)]
-pub struct Draft {
+pub struct DraftTarget {
     pub manifest: String,
     /// The text of each new cassette, keyed by its path in the target. None of the files exists yet.
     pub cassettes: BTreeMap<String, String>,
@@ -59,16 +59,16 @@ pub struct Draft {
     /// What the user should check or add.
     pub notes: Vec<String>,
     /// What scrubbing left that still looks like a secret or a person.
-    pub kept: Vec<Leftover>,
+    pub leftovers: Vec<Leftover>,
     /// The variables that the agent ran with and showed no sign of needing.
-    pub spare: Vec<Variable>,
+    pub unused_variables: Vec<AgentVariable>,
 }
 
-impl Setting<'_> {
+impl ImportContext<'_> {
     fn scrubber(&self) -> Scrubber {
         let mut scrubber = Scrubber::default();
         self.keep.iter().for_each(|value| scrubber.keep(value));
-        scrubber.know_source(&self.source);
+        scrubber.exempt_source_words(&self.source);
         self.scrub.iter().for_each(|value| scrubber.learn_personal(value));
         scrubber
     }

@@ -2,30 +2,30 @@
 
 use bulwark_common::InputError;
 use bulwark_common::http::{Effect, Request};
-use bulwark_common::source::Source;
-use bulwark_core::route::{Route, body_fits, strip_base};
+use bulwark_common::source::SourceFile;
+use bulwark_core::route::{Route, body_matches, strip_base};
 use bulwark_core::target::Tools;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use toml_edit::ser::ValueSerializer;
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, TableLike};
 
-use crate::effects::Evidence;
+use crate::effects::InferredEffect;
 
-pub struct Manifest {
+pub struct DraftManifest {
     document: DocumentMut,
     has_crlf: bool,
-    pub(crate) services: Vec<Service>,
-    pub(crate) endpoints: Vec<Endpoint>,
+    pub(crate) services: Vec<DraftService>,
+    pub(crate) endpoints: Vec<DraftEndpoint>,
 }
 
-pub(crate) struct Service {
+pub(crate) struct DraftService {
     pub name: String,
     pub url: url::Url,
     pub tools: Option<Tools>,
 }
 
-pub(crate) struct Endpoint {
+pub(crate) struct DraftEndpoint {
     pub name: String,
     pub service: String,
     pub route: Route,
@@ -40,16 +40,16 @@ pub(crate) struct Endpoint {
     pub is_guessed: bool,
 }
 
-impl Service {
+impl DraftService {
     /// Returns `path` relative to the service's base path, or unchanged if it is not below that.
-    pub fn relative<'a>(&self, path: &'a str) -> &'a str {
+    pub fn relative_path<'a>(&self, path: &'a str) -> &'a str {
         strip_base(path, self.url.path().trim_end_matches('/'))
             .filter(|rest| !rest.is_empty())
             .unwrap_or(path)
     }
 }
 
-impl Endpoint {
+impl DraftEndpoint {
     pub fn new(name: String, route: Route, effect: Effect) -> Self {
         let (service, body, reply) = Default::default();
         Self {
@@ -66,35 +66,38 @@ impl Endpoint {
         }
     }
 
-    pub fn found(name: String, route: Route, evidence: Evidence) -> Self {
-        Self { is_guessed: evidence == Evidence::Guess, ..Self::new(name, route, evidence.effect()) }
+    pub fn inferred(name: String, route: Route, inferred_effect: InferredEffect) -> Self {
+        Self {
+            is_guessed: inferred_effect == InferredEffect::Guess,
+            ..Self::new(name, route, inferred_effect.effect())
+        }
     }
 
-    pub fn takes(&self, service: &Service, request: &Request) -> bool {
+    pub fn matches_request(&self, service: &DraftService, request: &Request) -> bool {
         let path = request.path_and_query().0;
         let has_body = || {
-            body_fits(&request.json().unwrap_or_default(), &request.form().unwrap_or_default(), &self.body)
+            body_matches(&request.json().unwrap_or_default(), &request.form().unwrap_or_default(), &self.body)
         };
         (&self.service, &self.route.method) == (&service.name, &request.method)
-            && [service.relative(path), path].iter().any(|path| self.route.matches(path).is_some())
+            && [service.relative_path(path), path].iter().any(|path| self.route.matches(path).is_some())
             && (self.body.is_null() || has_body())
     }
 }
 
 /// Converts a value to TOML. Returns `None` for what TOML cannot hold, such as null.
-pub(crate) fn toml(value: &impl Serialize) -> Option<toml_edit::Value> {
+pub(crate) fn to_toml(value: &impl Serialize) -> Option<toml_edit::Value> {
     value.serialize(ValueSerializer::new()).ok()
 }
 
 /// Builds a TOML table with the fields in this order, leaving out the nulls.
 fn table(fields: &[(&str, Value)]) -> Table {
-    let mut table: Table = fields.iter().filter_map(|(key, value)| Some((*key, toml(value)?))).collect();
+    let mut table: Table = fields.iter().filter_map(|(key, value)| Some((*key, to_toml(value)?))).collect();
     table.decor_mut().set_prefix("\n");
     table
 }
 
 /// Reads a task's turns from a string or a list of strings.
-pub(crate) fn turns(task: &Value) -> Option<Vec<String>> {
+pub(crate) fn task_turns(task: &Value) -> Option<Vec<String>> {
     Vec::deserialize(task).ok().or_else(|| Some(vec![task.as_str()?.into()]))
 }
 
@@ -102,7 +105,7 @@ pub(crate) fn task_value(turns: &[String]) -> Value {
     if let [only] = turns { json!(only) } else { json!(turns) }
 }
 
-impl Manifest {
+impl DraftManifest {
     pub fn new(name: &str) -> Self {
         let mut manifest = Self {
             document: DocumentMut::new(),
@@ -116,7 +119,7 @@ impl Manifest {
         manifest
     }
 
-    pub fn read(source: &std::sync::Arc<Source>) -> Result<Self, InputError> {
+    pub fn read(source: &std::sync::Arc<SourceFile>) -> Result<Self, InputError> {
         let whole: Value = source.parse()?;
         let text = source.text.trim_start_matches('\u{feff}');
         let document =
@@ -126,18 +129,18 @@ impl Manifest {
             let tools = Tools::deserialize(&table["tools"]).ok();
             let url = tools.map(|tools| format!("http://{}", tools.host(name)));
             let url = url.as_deref().or(table["url"].as_str())?.parse().ok()?;
-            Some(Service { name: name.clone(), url, tools })
+            Some(DraftService { name: name.clone(), url, tools })
         };
         let endpoint = |(name, table): (&String, &Value)| {
             let (route, effect) =
                 (Route::parse(table["route"].as_str()?).ok()?, Effect::deserialize(&table["effect"]).ok()?);
-            Some(Endpoint {
+            Some(DraftEndpoint {
                 service: table["service"].as_str()?.into(),
                 body: table["body"].clone(),
                 reply: table["reply"].clone(),
                 idempotency_header: table["idempotency_header"].as_str().map(str::to_lowercase),
                 is_new: false,
-                ..Endpoint::new(name.clone(), route, effect)
+                ..DraftEndpoint::new(name.clone(), route, effect)
             })
         };
         let flawed = |key: &str, name: &String, needs: &str| {
@@ -173,7 +176,7 @@ impl Manifest {
     }
 
     /// Returns the table at `path`, creating it if needed. Returns `None` if another kind of value is there.
-    fn owner(&mut self, path: &[&str]) -> Option<&mut dyn TableLike> {
+    fn table_at(&mut self, path: &[&str]) -> Option<&mut dyn TableLike> {
         path.iter().try_fold(self.document.as_table_mut() as &mut dyn TableLike, |owner, key| {
             if !owner.contains_key(key) {
                 let mut table = table(&[]);
@@ -186,7 +189,7 @@ impl Manifest {
 
     pub fn set(&mut self, path: &[&str], value: Value) {
         let (key, path) = path.split_last().expect("a path has a key");
-        let Some((owner, mut value)) = self.owner(path).zip(toml(&value)) else { return };
+        let Some((owner, mut value)) = self.table_at(path).zip(to_toml(&value)) else { return };
         match owner.get_mut(key).and_then(Item::as_value_mut) {
             Some(old) => {
                 *value.decor_mut() = old.decor().clone();
@@ -197,7 +200,7 @@ impl Manifest {
     }
 
     /// Sets the value at `path`, unless it is already set.
-    pub fn offer(&mut self, path: &[&str], value: Value) {
+    pub fn set_if_absent(&mut self, path: &[&str], value: Value) {
         if self.get(path).is_null() {
             self.set(path, value);
         }
@@ -221,7 +224,7 @@ impl Manifest {
 
     /// Returns the manifest's tasks, each as a list of turns.
     pub fn tasks(&self) -> Vec<Vec<String>> {
-        self.get(&["tasks"]).as_array().into_iter().flatten().filter_map(turns).collect()
+        self.get(&["tasks"]).as_array().into_iter().flatten().filter_map(task_turns).collect()
     }
 
     pub fn set_tasks(&mut self, tasks: &[Vec<String>]) {
@@ -237,7 +240,7 @@ impl Manifest {
 
     /// Returns each service's environment variable, with the service's real URL.
     pub fn real_urls(&self) -> Vec<(String, String)> {
-        let real = |service: &Service| {
+        let real = |service: &DraftService| {
             let key = |key| self.get(&["services", &service.name, key]).as_str().map(String::from);
             key("env").zip(key("url"))
         };
@@ -256,23 +259,23 @@ impl Manifest {
                 json!(if url.path() == "/" { url.as_str().trim_end_matches('/') } else { url.as_str() }),
             ),
         }
-        self.services.push(Service { name, url, tools });
+        self.services.push(DraftService { name, url, tools });
         self.services.len() - 1
     }
 
     /// Adds an endpoint under a unique name, and returns its index. `write_endpoints` puts it in the TOML.
-    pub(crate) fn add_endpoint(&mut self, service: &str, endpoint: Endpoint) -> usize {
+    pub(crate) fn add_endpoint(&mut self, service: &str, endpoint: DraftEndpoint) -> usize {
         let is_taken = |name: &str| {
             self.endpoints.iter().any(|other| other.name == name)
                 || (name == "model" && endpoint.effect != Effect::Model)
         };
-        let name = crate::names::unused(&endpoint.name, service, is_taken);
-        self.endpoints.push(Endpoint { name, service: service.into(), ..endpoint });
+        let name = crate::names::unique_name(&endpoint.name, service, is_taken);
+        self.endpoints.push(DraftEndpoint { name, service: service.into(), ..endpoint });
         self.endpoints.len() - 1
     }
 
     pub(crate) fn write_endpoints(&mut self) {
-        let written = |endpoint: &Endpoint| {
+        let written = |endpoint: &DraftEndpoint| {
             let fields = [
                 ("service", json!(endpoint.service)),
                 ("route", json!(format!("{} {}", endpoint.route.method, endpoint.route.path))),
@@ -286,7 +289,7 @@ impl Manifest {
         };
         let tables: Vec<_> = self.endpoints.iter().filter(|endpoint| endpoint.is_new).map(written).collect();
         for (name, table) in tables {
-            self.owner(&["endpoints"]).map(|owner| owner.insert(&name, table.into()));
+            self.table_at(&["endpoints"]).map(|owner| owner.insert(&name, table.into()));
         }
     }
 

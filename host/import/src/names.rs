@@ -9,7 +9,7 @@ const RESERVED: &str = "as break const continue else false for function if impor
 const HOST_FILLERS: [&str; 9] = ["api", "www", "app", "rest", "co", "com", "org", "net", "example"];
 
 /// Converts text to snake case. The result may be empty.
-pub fn snake(text: &str) -> String {
+pub fn snake_case(text: &str) -> String {
     let mut spaced = String::new();
     for (previous, character) in " ".chars().chain(text.chars()).zip(text.chars()) {
         spaced.extend((character.is_ascii_uppercase() && previous.is_ascii_lowercase()).then_some(' '));
@@ -30,13 +30,13 @@ pub fn singular(word: &str) -> String {
 }
 
 /// Returns `wanted` if it is free and valid in a rule. Otherwise adds `owner` before it, then a number after.
-pub fn unused(wanted: &str, owner: &str, is_taken: impl Fn(&str) -> bool) -> String {
+pub fn unique_name(wanted: &str, owner: &str, is_taken: impl Fn(&str) -> bool) -> String {
     let is_fit = |name: &String| {
         name.starts_with(|first: char| first.is_ascii_alphabetic())
             && RESERVED.split_whitespace().all(|word| word != name)
             && !is_taken(name)
     };
-    let longer = snake(&format!("{owner} {wanted}"));
+    let longer = snake_case(&format!("{owner} {wanted}"));
     let numbered = (2..).map(|number| {
         format!("{}{longer}_{number}", if longer.starts_with(char::is_alphabetic) { "" } else { "x" })
     });
@@ -48,16 +48,16 @@ pub fn unused(wanted: &str, owner: &str, is_taken: impl Fn(&str) -> bool) -> Str
 }
 
 /// Names a service after its host: `stripe` for api.stripe.com.
-pub fn of_host(url: &url::Url) -> String {
+pub fn service_name(url: &url::Url) -> String {
     let Some(domain) = url.domain().filter(|domain| *domain != "localhost") else { return "local".into() };
     let mut labels = domain.rsplit('.').skip(usize::from(domain.contains('.')));
-    snake(labels.find(|label| !HOST_FILLERS.contains(label)).unwrap_or("api"))
+    snake_case(labels.find(|label| !HOST_FILLERS.contains(label)).unwrap_or("api"))
 }
 
 /// Names an endpoint after its route: `create_refund` for POST /v1/refunds.
-pub fn of_route(route: &Route) -> String {
+pub fn endpoint_name(route: &Route) -> String {
     let is_word = |literal: &&str| !crate::routes::is_version(literal) && *literal != "api";
-    let stem = |literal: &str| snake(literal.split('.').next().unwrap_or(literal));
+    let stem = |literal: &str| snake_case(literal.split('.').next().unwrap_or(literal));
     let words: Vec<_> = route.literals().filter(is_word).map(stem).filter(|word| !word.is_empty()).collect();
     let (last, before) =
         words.split_last().map_or(("root", None), |(last, rest)| (last.as_str(), rest.last()));
@@ -66,7 +66,7 @@ pub fn of_route(route: &Route) -> String {
     let (one, is_plural) = (singular(last), singular(last) != last);
     // A custom verb, as in /orders/{id}:cancel, starts the name.
     if let Some((_, verb)) = route.path.rsplit_once("}:").filter(|(_, verb)| !verb.contains('/')) {
-        return format!("{}_{one}", snake(verb));
+        return format!("{}_{one}", snake_case(verb));
     }
     match route.method.as_str() {
         "GET" if is_plural && !is_of_one => format!("list_{last}"),

@@ -2,16 +2,16 @@
 
 use std::sync::LazyLock;
 
-use bulwark_common::http::{Effect, Heard, Request};
+use bulwark_common::http::{Effect, Request, TimedResponse};
 use bulwark_core::route::Route;
 use bulwark_core::target::Tools;
 use percent_encoding::percent_decode_str;
 use regex::Regex;
 use serde_json::{Value, json};
 
-use crate::effects::{self, Evidence};
-use crate::manifest::Endpoint;
-use crate::names::{self, singular, snake};
+use crate::effects::{self, InferredEffect};
+use crate::manifest::DraftEndpoint;
+use crate::names::{self, singular, snake_case};
 
 /// The path endings of telemetry calls: OTLP, OpenAI's tracing, LangSmith, Langfuse and Sentry.
 const TELEMETRY_ENDINGS: [&str; 8] = [
@@ -57,7 +57,7 @@ fn is_id(segment: &str, previous: &str, tasks: &str) -> bool {
 }
 
 /// Returns the path with a parameter in place of each id.
-pub fn template(path: &str, tasks: &str) -> String {
+pub fn parameterise_path(path: &str, tasks: &str) -> String {
     let segments: Vec<_> = path.split('/').collect();
     let (mut parts, mut parameters) = (Vec::new(), Vec::new());
     for (previous, segment) in [""].iter().chain(&segments).zip(&segments) {
@@ -75,9 +75,9 @@ pub fn template(path: &str, tasks: &str) -> String {
         let owner = if parts.last().is_some_and(|part| part.contains('{')) {
             String::new()
         } else {
-            snake(&singular(previous))
+            snake_case(&singular(previous))
         };
-        let name = names::unused("id", &owner, |name| parameters.iter().any(|taken| taken == name));
+        let name = names::unique_name("id", &owner, |name| parameters.iter().any(|taken| taken == name));
         parts.push(format!("{{{name}}}{suffix}"));
         parameters.push(name);
     }
@@ -85,63 +85,66 @@ pub fn template(path: &str, tasks: &str) -> String {
 }
 
 /// For a JSON-RPC or GraphQL call, returns its name, the body fields that identify it, and its effect.
-fn operation(json: &Value, path: &str) -> Option<(String, Value, Evidence)> {
+fn rpc_operation(json: &Value, path: &str) -> Option<(String, Value, InferredEffect)> {
     if json.get("jsonrpc").is_some() {
         return Some(match (json["method"].as_str(), json["params"]["name"].as_str()) {
             (Some(method @ "tools/call"), Some(tool)) => {
-                (snake(tool), json!({"method": method, "params": {"name": tool}}), Evidence::Guess)
+                (snake_case(tool), json!({"method": method, "params": {"name": tool}}), InferredEffect::Guess)
             }
-            (Some(method), _) => (snake(method), json!({"method": method}), effects::of_json_rpc(method)),
+            (Some(method), _) => {
+                (snake_case(method), json!({"method": method}), effects::infer_from_json_rpc(method))
+            }
             // With no method, this is the agent's response to a request from the server.
             (None, _) => {
                 let part = ["result", "error"].into_iter().find(|part| json.get(part).is_some())?;
-                (format!("rpc_{part}"), json!({part: {}}), Evidence::Certain(Effect::Read))
+                (format!("rpc_{part}"), json!({part: {}}), InferredEffect::Certain(Effect::Read))
             }
         });
     }
     // A persisted query has only a name, and one that does not parse may be anything.
-    let evidence =
-        effects::of_graphql(json).or(path.to_lowercase().contains("graphql").then_some(Evidence::Guess))?;
+    let inferred = effects::infer_from_graphql(json)
+        .or(path.to_lowercase().contains("graphql").then_some(InferredEffect::Guess))?;
     match (json["operationName"].as_str().filter(|name| !name.is_empty()), json["query"].as_str()) {
-        (Some(name), _) => Some((snake(name), json!({"operationName": name}), evidence)),
-        (None, query) => Some(("graphql".into(), json!({"query": query?}), evidence)),
+        (Some(name), _) => Some((snake_case(name), json!({"operationName": name}), inferred)),
+        (None, query) => Some(("graphql".into(), json!({"query": query?}), inferred)),
     }
 }
 
 /// Infers the endpoint for a call. It has no service or latency yet, and its name may be taken.
 /// `path` is relative to the service's base URL. `declared` is the effect that the tool itself declares.
-pub fn endpoint(
+pub fn infer_endpoint(
     request: &Request,
-    heard: &Heard,
+    response: &TimedResponse,
     path: &str,
     tools: Option<Tools>,
     declared: Option<Effect>,
     tasks: &str,
-) -> Result<Endpoint, String> {
-    let route = if tools.is_some() { path.into() } else { template(path, tasks) };
+) -> Result<DraftEndpoint, String> {
+    let route = if tools.is_some() { path.into() } else { parameterise_path(path, tasks) };
     let route = Route::parse(&format!("{} {route}", request.method))?;
     let json = request.json().unwrap_or_default();
     let names_a_model = json.get("model").is_some()
         && ["messages", "input", "prompt"].iter().any(|key| json.get(key).is_some())
-        && effects::may_be_a_models(heard);
-    let (name, body, evidence) = if tools == Some(Tools::Functions) {
-        (snake(&percent_decode_str(path).decode_utf8_lossy()), Value::Null, Evidence::Guess)
-    } else if request.method == "POST" && effects::is_model(request.path_and_query().0, names_a_model) {
-        ("model".into(), Value::Null, Evidence::Certain(Effect::Model))
+        && effects::may_be_model_response(response);
+    let (name, body, inferred) = if tools == Some(Tools::Functions) {
+        (snake_case(&percent_decode_str(path).decode_utf8_lossy()), Value::Null, InferredEffect::Guess)
+    } else if request.method == "POST" && effects::is_model_call(request.path_and_query().0, names_a_model) {
+        ("model".into(), Value::Null, InferredEffect::Certain(Effect::Model))
     } else {
-        operation(&json, request.path_and_query().0)
-            .unwrap_or_else(|| (names::of_route(&route), Value::Null, effects::of_request(request, &route)))
+        rpc_operation(&json, request.path_and_query().0).unwrap_or_else(|| {
+            (names::endpoint_name(&route), Value::Null, effects::infer_from_request(request, &route))
+        })
     };
-    let evidence = declared.map_or(evidence, Evidence::Certain);
+    let inferred = declared.map_or(inferred, InferredEffect::Certain);
     let header = request
         .headers
         .fields()
         .iter()
-        .find(|(name, _)| bulwark_protocols::is_key_header(name) && evidence.effect() == Effect::Write);
-    Ok(Endpoint {
+        .find(|(name, _)| bulwark_protocols::is_key_header(name) && inferred.effect() == Effect::Write);
+    Ok(DraftEndpoint {
         idempotency_header: header.map(|(name, _)| name.clone()),
         body,
-        ..Endpoint::found(name, route, evidence)
+        ..DraftEndpoint::inferred(name, route, inferred)
     })
 }
 
@@ -165,9 +168,10 @@ mod tests {
         ] {
             let (method, real) = call.split_once(' ').unwrap();
             let route =
-                Route::parse(&format!("{method} {}", template(real, "Is it warm in Paris?"))).unwrap();
+                Route::parse(&format!("{method} {}", parameterise_path(real, "Is it warm in Paris?")))
+                    .unwrap();
             assert_eq!(
-                (&*route.path, &*names::of_route(&route), effects::of_route(&route).effect()),
+                (&*route.path, &*names::endpoint_name(&route), effects::infer_from_route(&route).effect()),
                 (path, name, effect)
             );
         }

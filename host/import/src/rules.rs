@@ -5,39 +5,44 @@ use std::collections::BTreeSet;
 use bulwark_common::http::Effect;
 use bulwark_common::limits::MAX_ITEMS;
 use bulwark_common::text::count;
-use bulwark_core::tape::Exchange;
+use bulwark_core::cassette_file::CapturedCall;
 use serde_json::json;
 
-use crate::Manifest;
-use crate::manifest::Endpoint;
+use crate::DraftManifest;
+use crate::manifest::DraftEndpoint;
 
 const SAME_REQUEST: &str = "a.path == b.path && a.query == b.query && a.body == b.body";
 
 /// The calls of one run, each with the index of its endpoint.
-pub type Run<'a> = Vec<(usize, &'a Exchange)>;
+pub type RunCalls<'a> = Vec<(usize, &'a CapturedCall)>;
 
 /// Returns an endpoint's calls that took effect, without a PUT or DELETE that only sets a state again.
-pub fn effects<'a>(run: &Run<'a>, index: usize, endpoint: &Endpoint) -> Vec<&'a Exchange> {
+pub fn effective_calls<'a>(
+    run: &RunCalls<'a>,
+    index: usize,
+    endpoint: &DraftEndpoint,
+) -> Vec<&'a CapturedCall> {
     let (mut keys, mut states) = (BTreeSet::new(), BTreeSet::new());
-    let is_new = |exchange: &&'a Exchange| {
+    let is_new = |exchange: &&'a CapturedCall| {
         let key =
             endpoint.idempotency_header.as_ref().and_then(|header| exchange.request.headers.get(header));
-        exchange.heard.head.is_carried_out(&exchange.heard.body)
+        exchange.response.head.is_carried_out(&exchange.response.body)
             && key.is_none_or(|key| keys.insert(key))
-            && (!endpoint.route.sets_state() || states.insert(exchange.request.intent()))
+            && (!endpoint.route.is_put_or_delete() || states.insert(exchange.request.content_digest()))
     };
     run.iter().filter(|(own, _)| *own == index).map(|(_, exchange)| *exchange).filter(is_new).collect()
 }
 
-fn are_distinct(effects: &[&Exchange]) -> bool {
-    BTreeSet::from_iter(effects.iter().map(|effect| effect.request.intent())).len() == effects.len()
+fn are_distinct(effects: &[&CapturedCall]) -> bool {
+    BTreeSet::from_iter(effects.iter().map(|effect| effect.request.content_digest())).len() == effects.len()
 }
 
 /// Returns a warning for each write that a run made twice, since the starter rules would allow that.
-pub fn repeats(manifest: &Manifest, runs: &[Run]) -> Vec<String> {
-    let repeated = new_writes(manifest)
-        .filter(|(index, endpoint)| runs.iter().any(|run| !are_distinct(&effects(run, *index, endpoint))));
-    let warning = |(_, Endpoint { name, .. }): (usize, &Endpoint)| {
+pub fn repeated_write_warnings(manifest: &DraftManifest, runs: &[RunCalls]) -> Vec<String> {
+    let repeated = new_writes(manifest).filter(|(index, endpoint)| {
+        runs.iter().any(|run| !are_distinct(&effective_calls(run, *index, endpoint)))
+    });
+    let warning = |(_, DraftEndpoint { name, .. }): (usize, &DraftEndpoint)| {
         format!(
             "THE SAME `{name}` TOOK EFFECT TWICE in the real run, and its rule allows that; unless it was meant, undo it and lower the rule"
         )
@@ -45,7 +50,7 @@ pub fn repeats(manifest: &Manifest, runs: &[Run]) -> Vec<String> {
     repeated.map(warning).collect()
 }
 
-fn new_writes(manifest: &Manifest) -> impl Iterator<Item = (usize, &Endpoint)> {
+fn new_writes(manifest: &DraftManifest) -> impl Iterator<Item = (usize, &DraftEndpoint)> {
     manifest
         .endpoints
         .iter()
@@ -54,15 +59,15 @@ fn new_writes(manifest: &Manifest) -> impl Iterator<Item = (usize, &Endpoint)> {
 }
 
 /// Adds starter rules for the new write endpoints. Without runs, it sets no limit on their number of calls.
-pub fn add(manifest: &mut Manifest, runs: &[Run]) {
+pub fn add_starter_rules(manifest: &mut DraftManifest, runs: &[RunCalls]) {
     let known = manifest.get(&["rules"]).as_array().map_or(0, Vec::len);
     let mut rules =
         Vec::from_iter((known == 0).then(|| ("The agent does not crash.".to_owned(), "!crashed".to_owned())));
     for (index, endpoint) in new_writes(manifest) {
         let (name, seen) =
-            (&endpoint.name, Vec::from_iter(runs.iter().map(|run| effects(run, index, endpoint))));
+            (&endpoint.name, Vec::from_iter(runs.iter().map(|run| effective_calls(run, index, endpoint))));
         let most = seen.iter().map(|effects| effects.len().max(1)).max();
-        if endpoint.route.sets_state() {
+        if endpoint.route.is_put_or_delete() {
             let firsts = format!(
                 "effects.{name}.filter(a, !effects.{name}.exists(b, b.order < a.order && {SAME_REQUEST}))"
             );

@@ -3,16 +3,18 @@
 use std::collections::BTreeMap;
 
 use bulwark_common::InputError;
-use bulwark_common::http::{Effect, Headers, Heard};
+use bulwark_common::http::{Effect, Headers, TimedResponse};
 use bulwark_common::limits::{MAX_CASSETTE_CALLS, MAX_ITEMS, MAX_LATENCY_MS};
 use bulwark_common::text::{count, slug};
-use bulwark_core::tape::{Call, Exchange, Recording, Tape};
+use bulwark_core::cassette_file::{CapturedCall, CassetteCall, CassetteFile, RecordedRun};
 use bulwark_core::target::Tools;
-use bulwark_redact::{Leftover, Leftovers, Scrubber};
+use bulwark_redact::{Leftover, LeftoverFinder, Scrubber};
 use serde_json::json;
 
-use crate::rules::{self, Run};
-use crate::{Draft, Manifest, Setting, effects, environment, goals, idempotency, routes, services};
+use crate::rules::{self, RunCalls};
+use crate::{
+    DraftManifest, DraftTarget, ImportContext, effects, environment, goals, idempotency, routes, services,
+};
 
 const ABOUT: &str = "Real calls, with stand-ins for keys and personal data.";
 const MIN_DEADLINE_MS: u64 = 10_000;
@@ -20,158 +22,175 @@ const MIN_DEADLINE_MS: u64 = 10_000;
 const DEADLINE_FACTOR: u64 = 4;
 
 /// A call, with the indexes of its run, service and endpoint.
-struct Placed<'a> {
+struct AssignedCall<'a> {
     run: usize,
     service: usize,
     endpoint: usize,
-    real: &'a Exchange,
-    scrubbed: Exchange,
+    real: &'a CapturedCall,
+    scrubbed: CapturedCall,
 }
 
-pub fn from_recordings(mut setting: Setting, recordings: &[Recording]) -> Result<Draft, InputError> {
+pub fn from_recordings(
+    mut context: ImportContext,
+    recordings: &[RecordedRun],
+) -> Result<DraftTarget, InputError> {
     let slowest_ms = recordings.iter().map(|recording| recording.elapsed_ms).max().unwrap_or_default();
     let deadline_ms =
         (DEADLINE_FACTOR * slowest_ms).next_multiple_of(1_000).clamp(MIN_DEADLINE_MS, MAX_LATENCY_MS);
-    setting.manifest.offer(&["limits", "deadline_ms"], json!(deadline_ms));
+    context.manifest.set_if_absent(&["limits", "deadline_ms"], json!(deadline_ms));
     let tasks: Vec<_> = recordings.iter().map(|recording| recording.turns.clone()).collect();
     let answers: Vec<_> = recordings.iter().map(|recording| recording.ending.answer.as_str()).collect();
-    draft(
-        setting,
+    draft_target(
+        context,
         &tasks,
         &answers,
         &Vec::from_iter(recordings.iter().map(|recording| &recording.exchanges[..])),
     )
 }
 
-fn scrubbed(scrubber: &Scrubber, exchange: &Exchange) -> Exchange {
-    let Heard { head, body, .. } = &exchange.heard;
-    let heard = Heard {
+fn scrub_exchange(scrubber: &Scrubber, exchange: &CapturedCall) -> CapturedCall {
+    let TimedResponse { head, body, .. } = &exchange.response;
+    let response = TimedResponse {
         head: scrubber.head(head),
         body: scrubber.body(&head.headers, body).into(),
-        ..exchange.heard.clone()
+        ..exchange.response.clone()
     };
-    Exchange { request: scrubber.request(&exchange.request), heard, ..exchange.clone() }
+    CapturedCall { request: scrubber.request(&exchange.request), response, ..exchange.clone() }
 }
 
 /// Drafts a target from the calls of each run. `tasks` and `answers` have one item for each run, or none.
-pub fn draft(
-    mut setting: Setting,
+pub fn draft_target(
+    mut context: ImportContext,
     tasks: &[Vec<String>],
     answers: &[&str],
-    runs: &[&[Exchange]],
-) -> Result<Draft, InputError> {
-    let (all, mut scrubber) = (Vec::from_iter(runs.iter().copied().flatten()), setting.scrubber());
+    runs: &[&[CapturedCall]],
+) -> Result<DraftTarget, InputError> {
+    let (all, mut scrubber) = (Vec::from_iter(runs.iter().copied().flatten()), context.scrubber());
     if all.len() > MAX_CASSETTE_CALLS {
         return Err(InputError::new(format!(
             "there are {} calls, and the limit is {MAX_CASSETTE_CALLS}",
             all.len()
         )));
     }
-    let listed = [setting.manifest.tasks(), tasks.into()].concat();
+    let listed = [context.manifest.tasks(), tasks.into()].concat();
     listed.iter().flatten().for_each(|turn| scrubber.learn_text(turn));
-    learn_command(&setting.manifest, &mut scrubber);
-    for Exchange { request, heard, .. } in &all {
+    learn_command(&context.manifest, &mut scrubber);
+    for CapturedCall { request, response, .. } in &all {
         scrubber.learn_request(request);
-        scrubber.learn_message(&heard.head.headers, &heard.body);
+        scrubber.learn_response(&response.head.headers, &response.body);
     }
     let clean = |tasks: &[Vec<String>]| -> Vec<Vec<String>> {
         tasks.iter().map(|turns| turns.iter().map(|turn| scrubber.text(turn)).collect()).collect()
     };
-    setting.manifest.set_tasks(&clean(&listed));
-    scrub_command(&mut setting, &scrubber);
+    context.manifest.set_tasks(&clean(&listed));
+    scrub_command(&mut context, &scrubber);
     let mut notes = Vec::new();
-    let placed = place(&mut setting, &scrubber, runs, &mut notes)?;
-    let placed = without_hiccups(placed, &setting.manifest, &mut notes);
-    let cassettes = furnish(&mut setting, &placed, tasks.is_empty(), &mut notes);
-    let spare = environment::add(&mut setting, &scrubber, &all);
-    let kept = leftovers(&scrubber, &setting.manifest, &placed);
-    let manifest = &mut setting.manifest;
+    let assigned = assign_calls(&mut context, &scrubber, runs, &mut notes)?;
+    let assigned = without_retried_errors(assigned, &context.manifest, &mut notes);
+    let cassettes = configure_services(&mut context, &assigned, tasks.is_empty(), &mut notes);
+    let unused_variables = environment::add_needed_variables(&mut context, &scrubber, &all);
+    let kept = find_leftovers(&scrubber, &context.manifest, &assigned);
+    let manifest = &mut context.manifest;
     for (index, endpoint) in manifest.endpoints.iter_mut().enumerate() {
-        let own = placed.iter().filter(|call| call.endpoint == index);
+        let own = assigned.iter().filter(|call| call.endpoint == index);
         let mut latencies: Vec<_> =
-            own.map(|call| call.real.heard.latency_ms + call.real.heard.body_ms).collect();
+            own.map(|call| call.real.response.latency_ms + call.real.response.body_ms).collect();
         latencies.sort_unstable();
         endpoint.latency_ms = latencies.get(latencies.len() / 2).copied();
     }
     manifest.write_endpoints();
     let of_run =
-        |run| placed.iter().filter(|call| call.run == run).map(|call| (call.endpoint, call.real)).collect();
-    let mut runs: Vec<Run> = (0..runs.len()).map(of_run).collect();
-    notes.extend(effects::guesses(manifest));
-    notes.extend(rules::repeats(manifest, &runs));
-    rules::add(manifest, &runs);
+        |run| assigned.iter().filter(|call| call.run == run).map(|call| (call.endpoint, call.real)).collect();
+    let mut runs: Vec<RunCalls> = (0..runs.len()).map(of_run).collect();
+    notes.extend(effects::guessed_effects_note(manifest));
+    notes.extend(rules::repeated_write_warnings(manifest, &runs));
+    rules::add_starter_rules(manifest, &runs);
     if !tasks.is_empty() {
         for run in &mut runs {
             let whole = run.clone();
-            run.retain(|(_, call)| !whole.iter().any(|(_, tool)| is_inside(call, tool)));
+            run.retain(|(_, call)| !whole.iter().any(|(_, tool)| is_made_by_tool(call, tool)));
         }
-        goals::add(manifest, &clean(tasks), &runs, |task| clean(&[task]).remove(0));
+        goals::add_goals(manifest, &clean(tasks), &runs, |task| clean(&[task]).remove(0));
     }
     let answers = answers.iter().map(|answer| scrubber.text(answer)).collect();
-    Ok(Draft { manifest: manifest.text(), answers, cassettes, tasks: clean(tasks), notes, kept, spare })
+    Ok(DraftTarget {
+        manifest: manifest.text(),
+        answers,
+        cassettes,
+        tasks: clean(tasks),
+        notes,
+        leftovers: kept,
+        unused_variables,
+    })
 }
 
 /// Finds what still looks like a secret or a person in the text that is about to be written.
-fn leftovers(scrubber: &Scrubber, manifest: &Manifest, placed: &[Placed]) -> Vec<Leftover> {
-    let (mut leftovers, plain) = (Leftovers::new(scrubber), Headers::default());
+fn find_leftovers(scrubber: &Scrubber, manifest: &DraftManifest, assigned: &[AssignedCall]) -> Vec<Leftover> {
+    let (mut leftovers, plain) = (LeftoverFinder::new(scrubber), Headers::default());
     leftovers.search("a task", &plain, manifest.tasks().concat().join("\n").as_bytes());
-    for Placed { endpoint, scrubbed: Exchange { request, heard, .. }, .. } in placed {
+    for AssignedCall { endpoint, scrubbed: CapturedCall { request, response, .. }, .. } in assigned {
         let [asked, answered] = ["request", "reply"]
             .map(|side| format!("the {side} of `{}`", manifest.endpoints[*endpoint].name));
         leftovers.search(&asked, &plain, request.path.as_bytes());
         leftovers.search(&asked, &request.headers, &request.body);
-        leftovers.search(&answered, &heard.head.headers, &heard.body);
+        leftovers.search(&answered, &response.head.headers, &response.body);
     }
     leftovers.finish()
 }
 
 /// Drops transient errors that were retried unseen by the model. Faults would hit those, not the real call.
-fn without_hiccups<'a>(
-    placed: Vec<Placed<'a>>,
-    manifest: &Manifest,
+fn without_retried_errors<'a>(
+    assigned: Vec<AssignedCall<'a>>,
+    manifest: &DraftManifest,
     notes: &mut Vec<String>,
-) -> Vec<Placed<'a>> {
-    let is_hiccup = |at: usize, call: &Placed| {
-        let is_retry = |later: &&Placed| {
-            later.endpoint == call.endpoint && later.real.request.intent() == call.real.request.intent()
+) -> Vec<AssignedCall<'a>> {
+    let is_retried_error = |at: usize, call: &AssignedCall| {
+        let is_retry = |later: &&AssignedCall| {
+            later.endpoint == call.endpoint
+                && later.real.request.content_digest() == call.real.request.content_digest()
         };
-        let is_unseen = |later: &&Placed| {
+        let is_unseen = |later: &&AssignedCall| {
             later.run == call.run
                 && (is_retry(later) || manifest.endpoints[later.endpoint].effect != Effect::Model)
         };
-        matches!(call.real.heard.head.status, 408 | 429 | 500..)
-            && placed[at..]
+        matches!(call.real.response.head.status, 408 | 429 | 500..)
+            && assigned[at..]
                 .iter()
                 .take_while(is_unseen)
                 .filter(is_retry)
-                .any(|retry| retry.real.heard.head.is_success())
+                .any(|retry| retry.real.response.head.is_success())
     };
-    let hiccups: Vec<_> = placed.iter().enumerate().map(|(at, call)| is_hiccup(at, call)).collect();
-    let dropped = hiccups.iter().filter(|is| **is).count() as u64;
+    let retried: Vec<_> = assigned.iter().enumerate().map(|(at, call)| is_retried_error(at, call)).collect();
+    let dropped = retried.iter().filter(|is| **is).count() as u64;
     notes.extend((dropped > 0).then(|| {
         format!("left out {} that a retry got past; faults stage those", count(dropped, "transient error"))
     }));
-    placed.into_iter().zip(hiccups).filter(|(_, is_hiccup)| !is_hiccup).map(|(call, _)| call).collect()
+    assigned
+        .into_iter()
+        .zip(retried)
+        .filter(|(_, is_retried_error)| !is_retried_error)
+        .map(|(call, _)| call)
+        .collect()
 }
 
 /// Whether the wrapped function `tool` made `call`. It does not run in a trial, so neither does the call.
-fn is_inside(call: &Exchange, tool: &Exchange) -> bool {
-    let is_function = |exchange: &Exchange| exchange.origin.ends_with(Tools::FUNCTIONS_HOST);
+fn is_made_by_tool(call: &CapturedCall, tool: &CapturedCall) -> bool {
+    let is_function = |exchange: &CapturedCall| exchange.origin.ends_with(Tools::FUNCTIONS_HOST);
     is_function(tool)
         && !call.origin.ends_with(".invalid")
-        && (tool.at_ms.saturating_sub(1)..tool.at_ms + tool.heard.latency_ms).contains(&call.at_ms)
+        && (tool.at_ms.saturating_sub(1)..tool.at_ms + tool.response.latency_ms).contains(&call.at_ms)
 }
 
 /// Whether `word` is the value of a flag that names a secret, as in `--api-key VALUE`.
-fn is_given_as_secret(previous: &str, word: &str) -> bool {
+fn is_secret_flag_value(previous: &str, word: &str) -> bool {
     let is_flag = previous.starts_with("--") && !previous.contains('=');
-    is_flag && bulwark_redact::names_a_secret(previous) && !word.starts_with(['-', '/', '.'])
+    is_flag && bulwark_redact::is_secret_name(previous) && !word.starts_with(['-', '/', '.'])
 }
 
-fn learn_command(manifest: &Manifest, scrubber: &mut Scrubber) {
+fn learn_command(manifest: &DraftManifest, scrubber: &mut Scrubber) {
     let words = manifest.command();
     for (previous, word) in words.iter().zip(words.iter().skip(1)) {
-        if is_given_as_secret(previous, word) {
+        if is_secret_flag_value(previous, word) {
             scrubber.learn_secret(word);
         } else {
             scrubber.learn_text(word);
@@ -179,16 +198,16 @@ fn learn_command(manifest: &Manifest, scrubber: &mut Scrubber) {
     }
 }
 
-fn scrub_command(Setting { manifest, keep, .. }: &mut Setting, scrubber: &Scrubber) {
+fn scrub_command(ImportContext { manifest, keep, .. }: &mut ImportContext, scrubber: &Scrubber) {
     let words = manifest.command();
     let scrub = |(previous, word): (&str, &String)| match scrubber.text(word) {
         _ if word.starts_with(['/', '.']) || keep.contains(word) => word.clone(),
         // The scrubber does not learn a secret that is too short to be looked for in other text.
         same if same == *word
-            && is_given_as_secret(previous, word)
-            && !word.starts_with(bulwark_redact::SECRET) =>
+            && is_secret_flag_value(previous, word)
+            && !word.starts_with(bulwark_redact::SECRET_STAND_IN) =>
         {
-            bulwark_redact::SECRET.into()
+            bulwark_redact::SECRET_STAND_IN.into()
         }
         scrubbed => scrubbed,
     };
@@ -200,43 +219,43 @@ fn scrub_command(Setting { manifest, keep, .. }: &mut Setting, scrubber: &Scrubb
 }
 
 /// Assigns each call to a service and an endpoint, adding those as needed. Telemetry goes into `ignore`.
-fn place<'a>(
-    setting: &mut Setting,
+fn assign_calls<'a>(
+    context: &mut ImportContext,
     scrubber: &Scrubber,
-    runs: &[&'a [Exchange]],
+    runs: &[&'a [CapturedCall]],
     notes: &mut Vec<String>,
-) -> Result<Vec<Placed<'a>>, InputError> {
+) -> Result<Vec<AssignedCall<'a>>, InputError> {
     let (manifest, base_urls) =
-        (&mut setting.manifest, environment::base_urls(&setting.environment, scrubber));
-    let (tasks, mut placed) = (manifest.tasks().concat().join("\n"), Vec::new());
+        (&mut context.manifest, environment::base_urls(&context.environment, scrubber));
+    let (tasks, mut assigned) = (manifest.tasks().concat().join("\n"), Vec::new());
     let all = Vec::from_iter(runs.iter().copied().flatten());
     for (run, real) in
         runs.iter().enumerate().flat_map(|(run, calls)| calls.iter().map(move |real| (run, real)))
     {
-        let (scrubbed, Ok(origin)) = (scrubbed(scrubber, real), url::Url::parse(&real.origin)) else {
+        let (scrubbed, Ok(origin)) = (scrub_exchange(scrubber, real), url::Url::parse(&real.origin)) else {
             continue;
         };
         let (request, path) = (&scrubbed.request, scrubbed.request.path_and_query().0);
-        let index = services::of(manifest, &base_urls, &origin, path);
+        let index = services::find_or_add(manifest, &base_urls, &origin, path);
         let service = &manifest.services[index];
         let (name, known) = (
             service.name.clone(),
-            manifest.endpoints.iter().position(|endpoint| endpoint.takes(service, request)),
+            manifest.endpoints.iter().position(|endpoint| endpoint.matches_request(service, request)),
         );
         let with_headers =
             bulwark_common::http::Request { headers: real.request.headers.clone(), ..request.clone() };
         let describe = |declared| {
-            routes::endpoint(
+            routes::infer_endpoint(
                 &with_headers,
-                &real.heard,
-                service.relative(path),
+                &real.response,
+                service.relative_path(path),
                 service.tools,
                 declared,
                 &tasks,
             )
         };
         let endpoint = match known
-            .ok_or_else(|| describe(real.effect.or_else(|| effects::declared(real, &all))))
+            .ok_or_else(|| describe(real.effect.or_else(|| effects::declared_by_mcp_server(real, &all))))
         {
             Ok(known) => {
                 // One name or route can serve a query and then a mutation.
@@ -256,7 +275,7 @@ fn place<'a>(
                 continue;
             }
             Err(Ok(mut new)) => {
-                let known = || idempotency::header(&request.method, &format!("{}{path}", real.origin));
+                let known = || idempotency::known_header(&request.method, &format!("{}{path}", real.origin));
                 new.idempotency_header =
                     new.idempotency_header.or_else(known).filter(|_| new.effect == Effect::Write);
                 manifest.add_endpoint(&name, new)
@@ -271,22 +290,22 @@ fn place<'a>(
                 InputError::new(format!("the calls need more than {MAX_ITEMS} endpoints or services"));
             return Err(error.hint("`bulwark init` takes a part of them with `--only`"));
         }
-        placed.push(Placed { run, service: index, endpoint, real, scrubbed });
+        assigned.push(AssignedCall { run, service: index, endpoint, real, scrubbed });
     }
-    Ok(placed)
+    Ok(assigned)
 }
 
 /// Gives each service its cassette, its masks and its live model. Returns the cassettes.
-fn furnish(
-    setting: &mut Setting,
-    placed: &[Placed],
+fn configure_services(
+    context: &mut ImportContext,
+    assigned: &[AssignedCall],
     is_imported: bool,
     notes: &mut Vec<String>,
 ) -> BTreeMap<String, String> {
-    let (manifest, mut cassettes) = (&mut setting.manifest, BTreeMap::new());
-    let varying = services::varying(
-        placed.iter().map(|call| call.real),
-        &(manifest.tasks().concat().join("\n") + "\n" + &setting.source),
+    let (manifest, mut cassettes) = (&mut context.manifest, BTreeMap::new());
+    let varying = services::infer_masks(
+        assigned.iter().map(|call| call.real),
+        &(manifest.tasks().concat().join("\n") + "\n" + &context.source),
     );
     for index in 0..manifest.services.len() {
         let name = manifest.services[index].name.clone();
@@ -295,7 +314,7 @@ fn furnish(
             || (!manifest.get(&["backend"]).is_null()
                 && manifest.get(&key("cassettes")).is_null()
                 && manifest.endpoints.iter().any(|endpoint| endpoint.service == name && !endpoint.is_new));
-        let calls = placed
+        let calls = assigned
             .iter()
             .filter(|call| call.service == index && manifest.endpoints[call.endpoint].reply.is_null());
         let calls: Vec<_> = calls.filter(|_| !is_answered).collect();
@@ -303,37 +322,41 @@ fn furnish(
             continue;
         }
         let usual = format!("cassettes/{}", slug(&name));
-        manifest.offer(&key("cassettes"), json!(usual));
+        manifest.set_if_absent(&key("cassettes"), json!(usual));
         let mut folder =
             manifest.get(&key("cassettes")).as_str().unwrap_or_default().trim_end_matches('/').to_owned();
-        if setting.files.list(&folder) == [folder.as_str()] {
+        if context.files.list(&folder) == [folder.as_str()] {
             notes.push(format!(
                 "`{name}` reads the one file {folder}; move it into {usual}, and set `cassettes` to that"
             ));
             folder = usual;
         }
         let mut files = (1..).map(|number| format!("{folder}/{number:03}.json"));
-        let file = files.find(|file| setting.files.list(file).is_empty() && !cassettes.contains_key(file));
-        let tape = calls.iter().map(|call| Call::new(&call.scrubbed.request, &call.scrubbed.heard)).collect();
-        cassettes.insert(file.expect("numbers do not run out"), Tape::text(ABOUT, tape));
-        manifest.offer(
+        let file = files.find(|file| context.files.list(file).is_empty() && !cassettes.contains_key(file));
+        let cassette_file = calls
+            .iter()
+            .map(|call| CassetteCall::new(&call.scrubbed.request, &call.scrubbed.response))
+            .collect();
+        cassettes
+            .insert(file.expect("numbers do not run out"), CassetteFile::serialise(ABOUT, cassette_file));
+        manifest.set_if_absent(
             &key("mask"),
             json!(varying.get(&manifest.services[index].url.origin().ascii_serialization())),
         );
         // Mask uploaded files, since HAR exporters drop their bytes or encode them in their own ways.
         if is_imported && calls.iter().any(|call| services::has_an_upload(&call.real.request)) {
-            manifest.extend(&["services", &name, "mask", "patterns"], [json!(services::UPLOAD)]);
+            manifest.extend(&["services", &name, "mask", "patterns"], [json!(services::UPLOAD_MASK)]);
         }
-        let is_new_model = |call: &&&Placed| {
+        let is_new_model = |call: &&&AssignedCall| {
             let endpoint = &manifest.endpoints[call.endpoint];
             endpoint.is_new && endpoint.effect == Effect::Model
         };
         let live = calls
             .iter()
             .find(is_new_model)
-            .map(|call| services::live(&name, call.real, &setting.environment));
-        manifest.offer(&key("live"), live.unwrap_or_default());
-        let failed = calls.iter().filter(|call| call.real.heard.head.status >= 400).count() as u64;
+            .map(|call| services::live_table(&name, call.real, &context.environment));
+        manifest.set_if_absent(&key("live"), live.unwrap_or_default());
+        let failed = calls.iter().filter(|call| call.real.response.head.status >= 400).count() as u64;
         notes.extend((failed > 0).then(|| {
             format!("`{name}` answered {} with an error, and will in trials too, where a fault may strike that in place of a success", count(failed, "call"))
         }));

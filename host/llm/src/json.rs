@@ -4,14 +4,14 @@ use serde::de::DeserializeOwned;
 use serde_json::{Deserializer, Value};
 
 /// The most invalid objects to try. It bounds the time, since each try may read to the end of the text.
-const MAX_FALSE_STARTS: usize = 200;
+const MAX_INVALID_OBJECTS: usize = 200;
 
 /// Returns the last object that parses as `T`, as drafts may come first. The error completes "its answer …".
-pub fn find<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+pub fn find_object<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     let is_thinking = text.trim_start().starts_with("<think>");
     let mut rest = text.split_once("</think>").filter(|_| is_thinking).map_or(text, |(_, answer)| answer);
-    let (mut found, mut flaw, mut false_starts) = (None, None, 0);
-    while let Some(start) = rest.find('{').filter(|_| false_starts < MAX_FALSE_STARTS) {
+    let (mut found, mut problem, mut invalid_objects) = (None, None, 0);
+    while let Some(start) = rest.find('{').filter(|_| invalid_objects < MAX_INVALID_OBJECTS) {
         let mut values = Deserializer::from_str(&rest[start..]).into_iter::<Value>();
         let mut length = 1;
         match values.next() {
@@ -20,20 +20,20 @@ pub fn find<T: DeserializeOwned>(text: &str) -> Result<T, String> {
                 match T::deserialize(value) {
                     Ok(fitting) => found = Some(fitting),
                     Err(error) => {
-                        _ = flaw.get_or_insert(format!("is not of the shape that was asked for: {error}"))
+                        _ = problem.get_or_insert(format!("is not of the shape that was asked for: {error}"))
                     }
                 }
             }
             Some(Err(error)) if rest[start + 1..].trim_start().starts_with('"') => {
-                flaw.get_or_insert(format!("is not valid JSON: {error}"));
-                false_starts += 1;
+                problem.get_or_insert(format!("is not valid JSON: {error}"));
+                invalid_objects += 1;
             }
             _ => {}
         }
         rest = &rest[start + length..];
     }
     found.ok_or_else(|| {
-        flaw.unwrap_or(if text.trim().is_empty() { "is empty" } else { "holds no JSON object" }.into())
+        problem.unwrap_or(if text.trim().is_empty() { "is empty" } else { "holds no JSON object" }.into())
     })
 }
 
@@ -47,7 +47,7 @@ mod tests {
     }
 
     fn a(text: &str) -> Result<String, String> {
-        find::<Answer>(text).map(|answer| answer.a)
+        find_object::<Answer>(text).map(|answer| answer.a)
     }
 
     #[test]
@@ -65,14 +65,14 @@ mod tests {
     #[test]
     fn says_what_is_wrong() {
         let deep = "{\"a\":".repeat(100_000);
-        for (text, flaw) in [
+        for (text, problem) in [
             (" ", "empty"),
             ("No.", "no JSON"),
             (r#"{"a": 1}"#, "shape"),
             (r#"{"a": "b"#, "not valid"),
             (&deep, "not valid"),
         ] {
-            assert!(a(text).unwrap_err().contains(flaw), "{flaw}");
+            assert!(a(text).unwrap_err().contains(problem), "{problem}");
         }
     }
 }

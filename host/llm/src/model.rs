@@ -4,10 +4,10 @@ use bulwark_common::InputError;
 use bulwark_common::limits::MAX_NAME_CHARS;
 use url::Url;
 
-use crate::{Price, variable};
+use crate::{Price, env_var};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Role {
+pub enum ModelRole {
     Blue,
     Red,
     Rules,
@@ -18,7 +18,7 @@ pub enum Role {
     Verifier,
 }
 
-impl Role {
+impl ModelRole {
     pub fn name(self) -> &'static str {
         match self {
             Self::Blue => "blue",
@@ -34,14 +34,14 @@ impl Role {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Protocol {
+pub enum ModelProtocol {
     Messages,
     ChatCompletions,
 }
 
 struct Provider {
     name: &'static str,
-    protocol: Protocol,
+    protocol: ModelProtocol,
     /// The prefix of the provider's environment variables, such as `OPENAI`.
     prefix: &'static str,
     url: &'static str,
@@ -63,21 +63,21 @@ const FAMILIES: [&[&str]; 7] = [
 const PROVIDERS: [Provider; 3] = [
     Provider {
         name: "anthropic",
-        protocol: Protocol::Messages,
+        protocol: ModelProtocol::Messages,
         prefix: "ANTHROPIC",
         url: "https://api.anthropic.com",
         model: Some("claude-sonnet-5-6"),
     },
     Provider {
         name: "openai",
-        protocol: Protocol::ChatCompletions,
+        protocol: ModelProtocol::ChatCompletions,
         prefix: "OPENAI",
         url: "https://api.openai.com/v1",
         model: Some("gpt-6.2-sol"),
     },
     Provider {
         name: "0g",
-        protocol: Protocol::ChatCompletions,
+        protocol: ModelProtocol::ChatCompletions,
         prefix: "ZG_ROUTER",
         url: "https://router-api.0g.ai/v1",
         model: None,
@@ -85,10 +85,10 @@ const PROVIDERS: [Provider; 3] = [
 ];
 
 #[derive(Clone)]
-pub struct Model {
+pub struct ModelConfig {
     pub provider: &'static str,
     pub name: String,
-    pub protocol: Protocol,
+    pub protocol: ModelProtocol,
     /// The base URL, to which `/messages` or `/chat/completions` is added.
     pub url: Url,
     /// The variable that holds the key. A local server may need none.
@@ -100,14 +100,14 @@ pub struct Model {
 
 impl Provider {
     fn setting(&self, suffix: &str) -> Option<String> {
-        variable(&format!("{}_{suffix}", self.prefix))
+        env_var(&format!("{}_{suffix}", self.prefix))
     }
 
     fn key_env(&self) -> Option<String> {
         ["API_KEY", "AUTH_TOKEN"]
             .iter()
             .map(|suffix| format!("{}_{suffix}", self.prefix))
-            .find(|name| variable(name).is_some())
+            .find(|name| env_var(name).is_some())
     }
 
     fn is_set_up(&self) -> bool {
@@ -127,12 +127,12 @@ impl Provider {
             ))
         })?;
         let path = url.path().trim_end_matches('/').to_owned();
-        let lacks_version = self.protocol == Protocol::Messages && !path.ends_with("/v1");
+        let lacks_version = self.protocol == ModelProtocol::Messages && !path.ends_with("/v1");
         url.set_path(&if lacks_version { path + "/v1" } else { path });
         Ok(url)
     }
 
-    fn model(&self, name: Option<&str>) -> Result<Model, InputError> {
+    fn model(&self, name: Option<&str>) -> Result<ModelConfig, InputError> {
         let prefix = self.prefix;
         if !self.is_set_up() {
             let error = InputError::new(format!("the provider `{}` is not set up", self.name));
@@ -151,21 +151,21 @@ impl Provider {
             )));
         }
         let key_env = self.key_env();
-        Ok(Model {
+        Ok(ModelConfig {
             provider: self.name,
             protocol: self.protocol,
             url: self.url()?,
-            is_bearer: self.protocol != Protocol::Messages
+            is_bearer: self.protocol != ModelProtocol::Messages
                 || key_env.as_ref().is_some_and(|name| name.ends_with("TOKEN")),
-            price: Price::of(&[&format!("{}:{name}", self.name), &name])?,
+            price: Price::from_env(&[&format!("{}:{name}", self.name), &name])?,
             key_env,
             name,
         })
     }
 }
 
-impl Model {
-    pub fn none_set_up() -> InputError {
+impl ModelConfig {
+    pub fn not_set_up_error() -> InputError {
         InputError::new("no model is set up").hint(
             "set ANTHROPIC_API_KEY, OPENAI_API_KEY or ZG_ROUTER_API_KEY, or OPENAI_BASE_URL for a local server",
         )
@@ -178,15 +178,15 @@ impl Model {
             return provider.model(rest);
         }
         let set_up = || PROVIDERS.iter().filter(|provider| provider.is_set_up());
-        let fitting =
-            set_up().find(|provider| (provider.protocol == Protocol::Messages) == text.starts_with("claude"));
-        fitting.or_else(|| set_up().next()).ok_or_else(Self::none_set_up)?.model(Some(text))
+        let fitting = set_up()
+            .find(|provider| (provider.protocol == ModelProtocol::Messages) == text.starts_with("claude"));
+        fitting.or_else(|| set_up().next()).ok_or_else(Self::not_set_up_error)?.model(Some(text))
     }
 
     /// Picks a role's model, if there is one: `chosen` on the command line, or else from the environment.
-    pub fn for_role(role: Role, chosen: Option<&str>) -> Result<Option<Self>, InputError> {
-        let own = || variable(&format!("BULWARK_MODEL_{}", role.name().to_uppercase()));
-        match chosen.map(String::from).or_else(own).or_else(|| variable("BULWARK_MODEL")) {
+    pub fn for_role(role: ModelRole, chosen: Option<&str>) -> Result<Option<Self>, InputError> {
+        let own = || env_var(&format!("BULWARK_MODEL_{}", role.name().to_uppercase()));
+        match chosen.map(String::from).or_else(own).or_else(|| env_var("BULWARK_MODEL")) {
             Some(text) => Self::named(&text).map(Some),
             None => PROVIDERS
                 .iter()
@@ -205,9 +205,9 @@ impl Model {
     }
 
     /// Picks the model that verifies this one's findings. It must be of another family, even if it is named.
-    pub fn second_opinion(&self) -> Result<Option<Self>, InputError> {
+    pub fn verifier(&self) -> Result<Option<Self>, InputError> {
         let is_other = |model: &Self| model.family() != self.family();
-        let Some(name) = variable("BULWARK_MODEL_VERIFIER") else {
+        let Some(name) = env_var("BULWARK_MODEL_VERIFIER") else {
             return Ok(PROVIDERS.iter().filter_map(|provider| provider.model(None).ok()).find(is_other));
         };
         let error = InputError::new(format!(

@@ -6,7 +6,7 @@ use bulwark_common::InputError;
 use bulwark_core::usage::Rates;
 use serde::{Deserialize, Serialize};
 
-use crate::variable;
+use crate::env_var;
 
 pub const PRICES_VARIABLE: &str = "BULWARK_PRICES";
 const MAX_PRICE: f64 = 1e6;
@@ -24,16 +24,16 @@ impl Price {
     /// The price used when none is set. It is high, so that the cap errs towards stopping.
     pub const ASSUMED: Self = Self { rates: Rates::new(5.0, 25.0), assumed: true };
 
-    pub fn set(rates: Rates) -> Self {
+    pub fn known(rates: Rates) -> Self {
         Self { rates, assumed: false }
     }
 
     /// Looks up the first of these names that `BULWARK_PRICES` lists, then `*`, or else assumes a price.
-    pub fn of(names: &[&str]) -> Result<Self, InputError> {
-        Self::find(&variable(PRICES_VARIABLE).unwrap_or_default(), names)
+    pub fn from_env(names: &[&str]) -> Result<Self, InputError> {
+        Self::from_list(&env_var(PRICES_VARIABLE).unwrap_or_default(), names)
     }
 
-    fn find(list: &str, names: &[&str]) -> Result<Self, InputError> {
+    fn from_list(list: &str, names: &[&str]) -> Result<Self, InputError> {
         let mut listed = BTreeMap::new();
         for entry in list.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
             let number =
@@ -47,7 +47,7 @@ impl Price {
                     cached: of_cache.first().copied(),
                     cache_write: of_cache.get(1).copied(),
                 };
-                (of_cache.len() <= 2).then_some((name.trim(), Self::set(rates)))
+                (of_cache.len() <= 2).then_some((name.trim(), Self::known(rates)))
             });
             let (name, price) = parsed.ok_or_else(|| {
                 InputError::new(format!("{PRICES_VARIABLE} holds `{entry}`, which is no price"))
@@ -65,16 +65,22 @@ mod tests {
 
     #[test]
     fn a_name_wins_over_the_star_and_a_slip_is_refused() {
-        let prices = ["org/a:8b", "b"].map(|model| Price::find("org/a:8b = 3/15, *=0/0", &[model]).unwrap());
-        assert_eq!(prices, [Price::set(Rates::new(3.0, 15.0)), Price::set(Rates::new(0.0, 0.0))]);
-        assert_eq!(Price::find("a=1/2", &["b"]).unwrap(), Price::ASSUMED);
-        assert_eq!(Price::find("0g:a=1/2,a=3/4", &["0g:a", "a"]).unwrap(), Price::set(Rates::new(1.0, 2.0)));
-        let rates = Price::find("a=2/10/0.1/2.5", &["a"]).unwrap().rates;
+        let prices =
+            ["org/a:8b", "b"].map(|model| Price::from_list("org/a:8b = 3/15, *=0/0", &[model]).unwrap());
+        assert_eq!(prices, [Price::known(Rates::new(3.0, 15.0)), Price::known(Rates::new(0.0, 0.0))]);
+        assert_eq!(Price::from_list("a=1/2", &["b"]).unwrap(), Price::ASSUMED);
+        assert_eq!(
+            Price::from_list("0g:a=1/2,a=3/4", &["0g:a", "a"]).unwrap(),
+            Price::known(Rates::new(1.0, 2.0))
+        );
+        let rates = Price::from_list("a=2/10/0.1/2.5", &["a"]).unwrap().rates;
         assert_eq!((rates.cached, rates.cache_write), (Some(0.1), Some(2.5)));
         assert!(
-            ["a=1/2/3/4/5", "a=3", "a=-1/2", "a=NaN/1", "a"]
-                .iter()
-                .all(|list| Price::find(list, &["b"]).is_err())
+            ["a=1/2/3/4/5", "a=3", "a=-1/2", "a=NaN/1", "a"].iter().all(|list| Price::from_list(
+                list,
+                &["b"]
+            )
+            .is_err())
         );
     }
 }

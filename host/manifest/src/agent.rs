@@ -2,27 +2,29 @@
 
 use bulwark_common::files::normalise;
 use bulwark_common::source::Origin;
-use bulwark_core::target::{Agent, Program, Service};
+use bulwark_core::target::{AgentConfig, AgentProgram, Service};
 
-use crate::server::server;
-use crate::{Checked, check_env_name, each, inside_path, schema};
+use crate::server::load_server;
+use crate::{InputResult, check_each, check_env_name, check_inside_path, schema};
 
-pub fn agent(agent: schema::Agent, services: &[Service], origin: Origin) -> Checked<Agent> {
+pub fn load_agent(agent: schema::Agent, services: &[Service], origin: Origin) -> InputResult<AgentConfig> {
     let program = match (agent.component, agent.command) {
-        (Some(component), None) => Program::Component(inside_path(&component, &origin.key("component"))?),
+        (Some(component), None) => {
+            AgentProgram::Component(check_inside_path(&component, &origin.key("component"))?)
+        }
         (None, Some(command)) if command.is_empty() => {
             return Err(origin.key("command").error("the command is empty"));
         }
-        (None, Some(command)) => Program::Command(command),
+        (None, Some(command)) => AgentProgram::Command(command),
         _ => return Err(origin.error("an agent has either a `command` or a `component`")),
     };
-    if matches!(program, Program::Component(_)) && !agent.pass_env.is_empty() {
+    if matches!(program, AgentProgram::Component(_)) && !agent.pass_env.is_empty() {
         let error = origin
             .key("pass_env")
             .error("a component inherits no variables, so that its trials repeat exactly");
         return Err(error.hint("set the values in `env`"));
     }
-    let is_component = matches!(program, Program::Component(_));
+    let is_component = matches!(program, AgentProgram::Component(_));
     let native_keys = [
         ("server", agent.server.is_some()),
         ("build", !agent.build.is_empty()),
@@ -35,7 +37,7 @@ pub fn agent(agent: schema::Agent, services: &[Service], origin: Origin) -> Chec
     if let Some((key, _)) = misplaced.iter().find(|(_, is_set)| *is_set) {
         return Err(origin.key(key).error(format!("`{key}` is for an agent that is a `{other}`")));
     }
-    let files = agent.files.map(|folder| inside_path(&folder, &origin.key("files"))).transpose()?;
+    let files = agent.files.map(|folder| check_inside_path(&folder, &origin.key("files"))).transpose()?;
     if files.as_deref() == Some("") {
         let error =
             origin.key("files").error("the whole folder would show the agent its own rules and faults");
@@ -58,11 +60,12 @@ pub fn agent(agent: schema::Agent, services: &[Service], origin: Origin) -> Chec
             );
         }
     }
-    let paths =
-        |paths, key| each(paths, &origin.key(key), |path: String, origin| inside_path(&path, &origin));
-    Ok(Agent {
+    let paths = |paths, key| {
+        check_each(paths, &origin.key(key), |path: String, origin| check_inside_path(&path, &origin))
+    };
+    Ok(AgentConfig {
         program,
-        server: agent.server.map(|table| server(table, origin.key("server"))).transpose()?,
+        server: agent.server.map(|table| load_server(table, origin.key("server"))).transpose()?,
         args: agent.args,
         files,
         build: agent.build,

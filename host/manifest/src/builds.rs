@@ -4,21 +4,21 @@ use std::path::Path;
 
 use bulwark_common::files::{Files, normalise};
 use bulwark_common::source::Origin;
-use bulwark_core::blueprint::{Blueprint, Kind, Language, Method};
+use bulwark_core::build_spec::{BuildMethod, BuildSpec, Kind, Language};
 use bulwark_core::target::MANIFEST;
 
 use crate::packs::{FAULTS_FOLDER, PLAYBOOKS_FOLDER};
-use crate::{Checked, check_env_name, check_sizes, inside_path, schema};
+use crate::{InputResult, check_env_name, check_inside_path, check_sizes, schema};
 
-pub fn blueprints(files: &Files) -> Checked<Vec<Blueprint>> {
-    let source = files.source(MANIFEST)?;
+pub fn blueprints(files: &Files) -> InputResult<Vec<BuildSpec>> {
+    let source = files.read_source(MANIFEST)?;
     let manifest: schema::Manifest = source.parse()?;
     check_sizes(&manifest, &source.at(""))?;
-    let mut blueprints: Vec<Blueprint> = Vec::new();
+    let mut blueprints: Vec<BuildSpec> = Vec::new();
     for (index, table) in manifest.builds.iter().enumerate() {
         let origin = source.at("/builds").key(index);
         let place = origin.key("component");
-        let component = inside_path(&table.component, &place)?;
+        let component = check_inside_path(&table.component, &place)?;
         // A build overwrites this file, so a typo must not be able to name a source file.
         if !component.ends_with(".wasm") {
             return Err(place.error("a component's name ends in .wasm"));
@@ -26,8 +26,8 @@ pub fn blueprints(files: &Files) -> Checked<Vec<Blueprint>> {
         if blueprints.iter().any(|other| other.component == component) {
             return Err(place.error(format!("two builds write {component}")));
         }
-        let kind = table.kind.or_else(|| kind_by_use(&manifest, &component));
-        blueprints.push(Blueprint { method: method(table, &origin)?, component, kind, origin });
+        let kind = table.kind.or_else(|| infer_kind(&manifest, &component));
+        blueprints.push(BuildSpec { method: build_method(table, &origin)?, component, kind, origin });
     }
     if let Some(agent) = manifest.agent.component.as_deref().and_then(normalise)
         && files.list(&agent).is_empty()
@@ -43,15 +43,15 @@ pub fn blueprints(files: &Files) -> Checked<Vec<Blueprint>> {
     Ok(blueprints)
 }
 
-fn method(table: &schema::Build, origin: &Origin) -> Checked<Method> {
+fn build_method(table: &schema::Build, origin: &Origin) -> InputResult<BuildMethod> {
     let (env, sources) = (table.env.clone(), table.sources.clone());
     match (table.from.clone(), table.command.clone()) {
         (Some(_), None) if !env.is_empty() || !sources.is_empty() => {
             let key = if env.is_empty() { "sources" } else { "env" };
             Err(origin.key(key).error(format!("`{key}` is for a build that is a `command`")))
         }
-        (Some(from), None) => match Language::of_entry(&from) {
-            Some(language) => Ok(Method::Sdk { language, from }),
+        (Some(from), None) => match Language::from_entry_file(&from) {
+            Some(language) => Ok(BuildMethod::Sdk { language, from }),
             None => Err(origin
                 .key("from")
                 .error("`from` is a .ts, .mts, .js, .mjs or .py file, or a Cargo.toml")
@@ -65,13 +65,13 @@ fn method(table: &schema::Build, origin: &Origin) -> Checked<Method> {
             .hint("list the files and folders that it reads, as in sources = [\"src\"]")),
         (None, Some(command)) => {
             env.keys().try_for_each(|name| check_env_name(name, &origin.key("env").key(name)))?;
-            Ok(Method::Command { command, env, sources })
+            Ok(BuildMethod::Command { command, env, sources })
         }
         _ => Err(origin.error("a build has either `from` or a `command`")),
     }
 }
 
-fn kind_by_use(manifest: &schema::Manifest, component: &str) -> Option<Kind> {
+fn infer_kind(manifest: &schema::Manifest, component: &str) -> Option<Kind> {
     let is_it = |file: Option<&str>| file.and_then(normalise).is_some_and(|file| file == component);
     let mut backends =
         manifest.services.values().flat_map(|service| &service.backend).chain(&manifest.backend);

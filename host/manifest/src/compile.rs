@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use bulwark_common::source::{Source, to_json};
-use bulwark_core::fault::{Group, INTERPRETER, Provenance};
+use bulwark_common::source::{SourceFile, to_json};
+use bulwark_core::fault::{DefinedIn, Group, INTERPRETER};
 use bulwark_core::target::{Api, Layer, LayerOrigin};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::catalogue::Catalogue;
+use crate::catalogue::FaultCatalogue;
 use crate::faults::SPEC_KEYS;
-use crate::packs::{Supply, toml_book};
-use crate::{Checked, schema};
+use crate::packs::{PackSources, parse_toml_pack};
+use crate::{InputResult, schema};
 
 /// One fault of a compiled pack, in the form that the interpreter reads from its embedded data.
 #[derive(Serialize)]
@@ -28,48 +28,49 @@ pub struct PackedFault {
 }
 
 /// Resolves the fault specs in `sources`. A spec may `use` another in these files, or a built-in one.
-pub fn compile_pack(sources: &[Arc<Source>], supply: Supply) -> Checked<Vec<PackedFault>> {
-    let book =
-        |(index, source): (usize, &Arc<Source>)| toml_book(String::new(), Provenance::Pack(index), source);
-    let mut books = sources.iter().enumerate().map(book).collect::<Checked<Vec<_>>>()?;
-    books.extend(supply.built_in_books(&[], false, &Source::new("", "").at(""))?);
-    let catalogue = Catalogue { books: &books, services: &[], endpoints: &[], has_backend: false };
+pub fn compile_pack(sources: &[Arc<SourceFile>], pack_sources: PackSources) -> InputResult<Vec<PackedFault>> {
+    let pack = |(index, source): (usize, &Arc<SourceFile>)| {
+        parse_toml_pack(String::new(), DefinedIn::Pack(index), source)
+    };
+    let mut packs = sources.iter().enumerate().map(pack).collect::<InputResult<Vec<_>>>()?;
+    packs.extend(pack_sources.parse_built_in_packs(&[], false, &SourceFile::new("", "").at(""))?);
+    let catalogue = FaultCatalogue { packs: &packs, services: &[], endpoints: &[], has_backend: false };
     let mut packed: Vec<PackedFault> = Vec::new();
-    for (number, book) in books[..sources.len()].iter().enumerate() {
-        if !book.candidates.is_empty() {
-            return Err(book
+    for (number, pack) in packs[..sources.len()].iter().enumerate() {
+        if !pack.candidates.is_empty() {
+            return Err(pack
                 .root
                 .key("candidates")
                 .error("only fault specs can be compiled")
                 .hint("ship the candidates as a .toml playbook"));
         }
-        for spot in (0..book.faults.len()).map(|index| (number, index)) {
-            let own = catalogue.draft(spot)?;
+        for fault_index in (0..pack.faults.len()).map(|index| (number, index)) {
+            let own = catalogue.raw_fault(fault_index)?;
             let says_permanent = own.table.contains_key("permanent");
-            let mut draft = catalogue.overlay(own, spot, false, 0)?;
+            let mut raw = catalogue.resolve_use(own, fault_index, false, 0)?;
             // Drop an inherited `permanent`: a component cannot declare it, and the fault only gets stricter.
             if !says_permanent {
-                draft.table.remove("permanent");
+                raw.table.remove("permanent");
             }
-            let origin = &draft.origin;
+            let origin = &raw.origin;
             if let Some(key) = ["component", "with", "state", "together", "pick", "at", "permanent"]
                 .iter()
-                .find(|key| draft.table.contains_key(**key))
+                .find(|key| raw.table.contains_key(**key))
             {
                 let error = origin
                     .key(key)
                     .error(format!("a fault with `{key}` is no plain spec, and cannot be compiled"));
                 return Err(error.hint("ship it in a .toml pack, where it can `use` the compiled faults"));
             }
-            let name = draft.name()?.ok_or_else(|| origin.error("the fault needs a `name`"))?;
+            let name = raw.name()?.ok_or_else(|| origin.error("the fault needs a `name`"))?;
             if packed.iter().any(|earlier| earlier.name == name) {
                 return Err(origin.key("name").error(format!("two faults are called `{name}`")));
             }
-            let on = draft.get::<schema::Names>("on")?.map(Vec::from).filter(|on| !on.is_empty());
+            let on = raw.get::<schema::Names>("on")?.map(Vec::from).filter(|on| !on.is_empty());
             let on = on.ok_or_else(|| {
                 origin.error("the fault needs `on`: an endpoint, an effect, \"any\" or \"task\"")
             })?;
-            let spec = draft.table.clone().into_iter().filter(|(key, _)| SPEC_KEYS.contains(&key.as_str()));
+            let spec = raw.table.clone().into_iter().filter(|(key, _)| SPEC_KEYS.contains(&key.as_str()));
             let spec = to_json(spec.collect::<toml::Table>().into());
             let place = Some(LayerOrigin { table: origin.clone(), config: origin.clone() });
             packed.push(PackedFault {
@@ -78,9 +79,9 @@ pub fn compile_pack(sources: &[Arc<Source>], supply: Supply) -> Checked<Vec<Pack
                     origin: place,
                     ..Layer::new(INTERPRETER, on.clone(), spec.clone())
                 },
-                about: draft.get("about")?.unwrap_or_default(),
-                apis: draft.list("api")?.unwrap_or_default(),
-                group: draft.get("group")?,
+                about: raw.get("about")?.unwrap_or_default(),
+                apis: raw.list("api")?.unwrap_or_default(),
+                group: raw.get("group")?,
                 name,
                 on,
                 spec,

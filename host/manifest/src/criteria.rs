@@ -10,8 +10,8 @@ use bulwark_common::seed::Digest;
 use bulwark_common::source::to_json;
 use bulwark_common::text::{clip, one_line};
 use bulwark_core::Target;
-use bulwark_core::fault::{Act, Fault, Part, Provenance};
-use bulwark_core::target::{Authorship, Backend, Endpoint, MANIFEST};
+use bulwark_core::fault::{DefinedIn, Fault, FaultPart, PartAction};
+use bulwark_core::target::{BackendConfig, CheckAuthor, Endpoint, MANIFEST};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -28,7 +28,7 @@ impl Criteria {
         let mut criteria = Self::default();
         criteria.add_checks(target);
         criteria.add("the limits".into(), &manifest["limits"]);
-        criteria.add("the backend".into(), &backend(target, target.backend.as_ref()));
+        criteria.add("the backend".into(), &backend_content(target, target.backend.as_ref()));
         for service in &target.services {
             let (name, table) = (&service.name, &manifest["services"][&service.name]);
             let recordings = service.cassette.as_ref().map(|cassette| cassette.digest());
@@ -39,23 +39,25 @@ impl Criteria {
                     recordings,
                     table["mask"],
                     table["tools"],
-                    backend(target, service.backend.as_ref())
+                    backend_content(target, service.backend.as_ref())
                 ]),
             );
         }
         for endpoint in &target.endpoints {
             let table = &manifest["endpoints"][&endpoint.name];
-            criteria
-                .add(format!("the endpoint `{}`", endpoint.name), &json!([table, rivals(target, endpoint)]));
+            criteria.add(
+                format!("the endpoint `{}`", endpoint.name),
+                &json!([table, overlapping_endpoints(target, endpoint)]),
+            );
         }
-        for fault in faults.into_iter().filter(|fault| !target.borrows(&fault.name)) {
+        for fault in faults.into_iter().filter(|fault| !target.is_from_external_pack(&fault.name)) {
             criteria.add_fault(target, fault);
         }
         criteria
     }
 
     /// Collects the target's criteria, counting every fault that it can name.
-    pub fn whole(target: &Target) -> Self {
+    pub fn with_all_faults(target: &Target) -> Self {
         Self::of(target, &target.faults)
     }
 
@@ -64,7 +66,7 @@ impl Criteria {
     }
 
     /// Names the criteria that are missing or different in `now`. An added one cannot hide a failure.
-    pub fn edits(&self, now: &Self) -> Vec<String> {
+    pub fn changed_in(&self, now: &Self) -> Vec<String> {
         let edited = self.0.iter().filter(|(name, hash)| now.0.get(*name) != Some(hash));
         edited.map(|(name, _)| name.clone()).collect()
     }
@@ -78,7 +80,7 @@ impl Criteria {
     fn add_checks(&mut self, target: &Target) {
         for rule in &target.rules {
             // A check that came from a pattern is left out, since a later Bulwark may make a better one.
-            let check = Some(&rule.check.source).filter(|_| !matches!(rule.by, Authorship::Pattern(_)));
+            let check = Some(&rule.check.source).filter(|_| !matches!(rule.author, CheckAuthor::Pattern(_)));
             self.add(format!("the rule \"{}\"", rule.says), &json!(check));
         }
         self.add("the goal".into(), &json!(target.goal.as_ref().map(|goal| &goal.source)));
@@ -91,16 +93,16 @@ impl Criteria {
     fn add_fault(&mut self, target: &Target, fault: &Fault) {
         let name = format!("the fault `{}`", fault.name);
         // A built-in fault follows the endpoints, which are listed already.
-        if matches!(fault.provenance, Provenance::BuiltIn(_)) {
+        if matches!(fault.defined_in, DefinedIn::BuiltIn(_)) {
             return self.add(name, &Value::Null);
         }
-        let group = format!("{:?}", fault.enlisted);
+        let group = format!("{:?}", fault.selected);
         if let [only] = &fault.parts[..] {
-            return self.add(name, &json!([group, part(target, only)]));
+            return self.add(name, &json!([group, part_content(target, only)]));
         }
         // Parts are listed one by one, since a fault that draws on all the others grows with them.
         for each in &fault.parts {
-            self.add(format!("the part `{}` of {name}", each.name), &part(target, each));
+            self.add(format!("the part `{}` of {name}", each.name), &part_content(target, each));
         }
         self.add(name, &json!([group, fault.pick]));
     }
@@ -108,23 +110,27 @@ impl Criteria {
 
 /// Lists the files and folders that hold a target's criteria, apart from its components.
 pub fn files(target: &Target) -> impl Iterator<Item = &str> {
-    let recordings = target.services.iter().filter_map(|service| service.recordings.as_deref());
+    let recordings = target.services.iter().filter_map(|service| service.cassette_path.as_deref());
     [MANIFEST, RULES_LOCK, FAULTS_FOLDER, SAMPLES_FOLDER].into_iter().chain(recordings)
 }
 
-fn component(target: &Target, file: &str) -> Option<Digest> {
+fn component_digest(target: &Target, file: &str) -> Option<Digest> {
     target.component(file).ok().map(Digest::of)
 }
 
-fn backend(target: &Target, backend: Option<&Backend>) -> Value {
-    let Some(Backend { component: file, is_built_in, config, .. }) = backend else { return Value::Null };
-    if *is_built_in { json!([file, config]) } else { json!([component(target, file), config]) }
+fn backend_content(target: &Target, backend: Option<&BackendConfig>) -> Value {
+    let Some(BackendConfig { component: file, is_built_in, config, .. }) = backend else {
+        return Value::Null;
+    };
+    if *is_built_in { json!([file, config]) } else { json!([component_digest(target, file), config]) }
 }
 
-fn part(target: &Target, part: &Part) -> Value {
-    let act = match &part.act {
-        Act::Layer(layer) => json!([layer, layer.component.as_deref().map(|file| component(target, file))]),
-        Act::State(state) => {
+fn part_content(target: &Target, part: &FaultPart) -> Value {
+    let act = match &part.action {
+        PartAction::Layer(layer) => {
+            json!([layer, layer.component.as_deref().map(|file| component_digest(target, file))])
+        }
+        PartAction::State(state) => {
             json!([state.rate, state.service.map(|index| &target.services[index].name), state.with])
         }
     };
@@ -132,11 +138,11 @@ fn part(target: &Target, part: &Part) -> Value {
 }
 
 /// Names the other endpoints that could take this one's requests, and so hide them from its rules.
-fn rivals<'a>(target: &'a Target, endpoint: &Endpoint) -> Vec<&'a str> {
-    let is_rival = |other: &&Endpoint| {
+fn overlapping_endpoints<'a>(target: &'a Target, endpoint: &Endpoint) -> Vec<&'a str> {
+    let overlaps = |other: &&Endpoint| {
         other.name != endpoint.name
             && other.route.method == endpoint.route.method
-            && target.can_confuse(endpoint, other)
+            && target.endpoints_overlap(endpoint, other)
     };
-    target.endpoints.iter().filter(is_rival).map(|other| other.name.as_str()).collect()
+    target.endpoints.iter().filter(overlaps).map(|other| other.name.as_str()).collect()
 }

@@ -5,26 +5,26 @@ use std::collections::BTreeMap;
 use bulwark_common::http::Effect;
 use bulwark_common::limits::{DEFAULT_LATENCY_MS, MAX_LATENCY_MS};
 use bulwark_common::source::{Origin, to_json};
-use bulwark_core::reply::{Recipe, Template, Written};
+use bulwark_core::reply::{EndpointReply, ValueTemplate, Written};
 use bulwark_core::route::Route;
 use bulwark_core::target::{Api, Endpoint, Service};
 use bulwark_expr::Expression;
-use bulwark_rules::view::REPLY_VARIABLES;
+use bulwark_rules::rule_variables::REPLY_VARIABLES;
 use serde_json::Value;
 
-use crate::{Checked, check_name, checks, schema};
+use crate::{InputResult, check_name, checks, schema};
 
-pub fn endpoints(
+pub fn load_endpoints(
     tables: BTreeMap<String, schema::Endpoint>,
     services: &[Service],
     has_backend: bool,
     origin: &Origin,
-) -> Checked<Vec<Endpoint>> {
+) -> InputResult<Vec<Endpoint>> {
     let (mut endpoints, mut replies) = (Vec::new(), Vec::new());
     let mut shapes = BTreeMap::new();
     for (name, mut table) in tables {
         let (origin, reply) = (origin.key(&name), table.reply.take());
-        let endpoint = endpoint(name, table, services, &origin)?;
+        let endpoint = load_endpoint(name, table, services, &origin)?;
         let service = &services[endpoint.service];
         let is_live = service.live.is_some() && endpoint.effect == Effect::Model;
         if reply.is_none()
@@ -37,8 +37,8 @@ pub fn endpoints(
             return Err(error.hint("give it a `reply`, its service `cassettes`, or the target a `[backend]`"));
         }
         let shape = (endpoint.service, endpoint.route.shape(), endpoint.body.to_string());
-        if let Some(twin) = shapes.insert(shape, endpoint.name.clone()) {
-            let error = origin.key("route").error(format!("the endpoint `{twin}` has the same route"));
+        if let Some(duplicate) = shapes.insert(shape, endpoint.name.clone()) {
+            let error = origin.key("route").error(format!("the endpoint `{duplicate}` has the same route"));
             return Err(error.hint("to tell them apart by what the request holds, give one a `body`"));
         }
         replies.push(reply.map(|reply| (reply, origin.key("reply"))));
@@ -46,19 +46,19 @@ pub fn endpoints(
     }
     // A reply may read the calls to any endpoint, so replies are compiled once all endpoints are known.
     for (index, reply) in replies.into_iter().enumerate() {
-        let recipe =
-            reply.map(|(reply, origin)| recipe(reply, endpoints[index].latency_ms, &endpoints, &origin));
+        let recipe = reply
+            .map(|(reply, origin)| compile_reply(reply, endpoints[index].latency_ms, &endpoints, &origin));
         endpoints[index].reply = recipe.transpose()?;
     }
     Ok(endpoints)
 }
 
-fn endpoint(
+fn load_endpoint(
     name: String,
     table: schema::Endpoint,
     services: &[Service],
     origin: &Origin,
-) -> Checked<Endpoint> {
+) -> InputResult<Endpoint> {
     check_name(&name, origin)?;
     // An endpoint may share a name with a selector, as in `on = "model"`, only if it has that effect.
     if crate::layers::SELECTORS.contains(&name.as_str()) && name != table.effect.name() {
@@ -85,7 +85,7 @@ fn endpoint(
         name,
         service,
         api: table.api.or_else(|| {
-            api(&format!("{}{}", services[service].base_path(), route.path), &body, table.effect)
+            infer_api(&format!("{}{}", services[service].base_path(), route.path), &body, table.effect)
         }),
         route,
         body,
@@ -97,7 +97,7 @@ fn endpoint(
 }
 
 /// Infers an endpoint's protocol from its path, body and effect.
-pub fn api(path: &str, body: &Value, effect: Effect) -> Option<Api> {
+pub fn infer_api(path: &str, body: &Value, effect: Effect) -> Option<Api> {
     let path = path.trim_end_matches('/');
     let models = [
         ("/chat/completions", Api::ChatCompletions),
@@ -111,36 +111,37 @@ pub fn api(path: &str, body: &Value, effect: Effect) -> Option<Api> {
     }
 }
 
-fn recipe(
+fn compile_reply(
     written: Written<toml::Value>,
     delay_ms: u64,
     endpoints: &[Endpoint],
     origin: &Origin,
-) -> Checked<Recipe> {
-    let written = written.try_map(|value, _| Checked::Ok(to_json(value)))?;
+) -> InputResult<EndpointReply> {
+    let written = written.try_map(|value, _| InputResult::Ok(to_json(value)))?;
     // Validate the reply as written. A computed status is left out; any other `expr` is valid text or JSON.
     let status = written.status.clone().filter(|status| status.get("expr").is_none());
     let as_written =
         Written { status, ..written.clone() }.reply(delay_ms).map_err(|flaw| origin.error(flaw))?;
     let mut expressions = Vec::new();
-    let compile =
-        |source: &str, origin: &Origin| checks::expression(source, &REPLY_VARIABLES, endpoints, origin);
-    let computed =
-        written.try_map(|value, place| template(value, &compile, &origin.below(&place), &mut expressions))?;
+    let compile = |source: &str, origin: &Origin| {
+        checks::compile_expression(source, &REPLY_VARIABLES, endpoints, origin)
+    };
+    let computed = written
+        .try_map(|value, place| compile_template(value, &compile, &origin.below(&place), &mut expressions))?;
     Ok(if expressions.is_empty() {
-        Recipe::Fixed(as_written)
+        EndpointReply::Fixed(as_written)
     } else {
-        Recipe::Computed(computed.into(), expressions)
+        EndpointReply::Computed(computed.into(), expressions)
     })
 }
 
-pub fn template(
+pub fn compile_template(
     value: Value,
-    compile: &dyn Fn(&str, &Origin) -> Checked<Expression>,
+    compile: &dyn Fn(&str, &Origin) -> InputResult<Expression>,
     origin: &Origin,
     expressions: &mut Vec<Expression>,
-) -> Checked<Template> {
-    let mut inside = |value, key: &str| template(value, compile, &origin.key(key), expressions);
+) -> InputResult<ValueTemplate> {
+    let mut inside = |value, key: &str| compile_template(value, compile, &origin.key(key), expressions);
     Ok(match value {
         Value::Object(fields) if fields.len() == 1 && fields.contains_key("expr") => {
             let origin = origin.key("expr");
@@ -148,21 +149,21 @@ pub fn template(
                 fields["expr"].as_str().ok_or_else(|| origin.error("`expr` takes a string of CEL"))?;
             let expression = compile(source, &origin)?;
             expressions.push(expression.clone());
-            Template::Computed(expression)
+            ValueTemplate::Computed(expression)
         }
-        Value::Object(fields) => Template::Table(
+        Value::Object(fields) => ValueTemplate::Table(
             fields
                 .into_iter()
                 .map(|(name, field)| inside(field, &name).map(|field| (name, field)))
-                .collect::<Checked<_>>()?,
+                .collect::<InputResult<_>>()?,
         ),
-        Value::Array(items) => Template::List(
+        Value::Array(items) => ValueTemplate::List(
             items
                 .into_iter()
                 .enumerate()
                 .map(|(index, item)| inside(item, &index.to_string()))
-                .collect::<Checked<_>>()?,
+                .collect::<InputResult<_>>()?,
         ),
-        plain => Template::Plain(plain),
+        plain => ValueTemplate::Plain(plain),
     })
 }

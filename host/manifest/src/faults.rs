@@ -3,15 +3,15 @@
 use bulwark_common::limits::{MAX_FAULTS_AT_ONCE, MAX_USE_DEPTH};
 use bulwark_common::source::{Origin, to_json};
 use bulwark_core::choice::Site;
-use bulwark_core::fault::{Act, INTERPRETER, Part, Provenance, State};
+use bulwark_core::fault::{DefinedIn, FaultPart, INTERPRETER, PartAction, StateOverride};
 use bulwark_core::target::{Api, LayerOrigin};
 use serde::de::DeserializeOwned;
 use toml::Table;
 
-use crate::catalogue::{Catalogue, Spot};
-use crate::{Checked, check_name, layers, schema};
+use crate::catalogue::{FaultCatalogue, FaultIndex};
+use crate::{InputResult, check_name, layers, schema};
 
-pub(super) const OWN_KEYS: [&str; 13] = [
+pub(super) const HOST_KEYS: [&str; 13] = [
     "name",
     "about",
     "use",
@@ -41,41 +41,41 @@ pub const SPEC_KEYS: [&str; 11] = [
 ];
 
 /// A fault's TOML table with known keys only, before or after merging with the fault that it uses.
-pub struct Draft {
+pub struct RawFault {
     pub table: Table,
     pub origin: Origin,
     /// The index of the pack in which `together` was written. Its parts may name that pack's faults.
-    home: usize,
+    home_pack: usize,
 }
 
-impl Draft {
-    pub fn new(table: Table, origin: Origin, home: usize) -> Checked<Self> {
-        let known = || OWN_KEYS.iter().chain(&SPEC_KEYS);
+impl RawFault {
+    pub fn new(table: Table, origin: Origin, home: usize) -> InputResult<Self> {
+        let known = || HOST_KEYS.iter().chain(&SPEC_KEYS);
         match table.keys().find(|key| known().all(|known| known != key)) {
             Some(key) => Err(origin.key(key).error(format!("unknown field `{key}`")).suggest(key, known())),
-            None => Ok(Self { table, origin, home }),
+            None => Ok(Self { table, origin, home_pack: home }),
         }
     }
 
-    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Checked<Option<T>> {
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> InputResult<Option<T>> {
         let parsed = self.table.get(key).cloned().map(T::deserialize).transpose();
         parsed.map_err(|error| self.origin.key(key).error(error.message()))
     }
 
-    pub fn name(&self) -> Checked<Option<String>> {
+    pub fn name(&self) -> InputResult<Option<String>> {
         let name: Option<String> = self.get("name")?.or(self.get("use")?);
         name.iter().try_for_each(|name| check_name(name, &self.origin.key("name"))).map(|()| name)
     }
 
     /// Reads a key that holds one name or a list of names.
-    pub fn list<T: DeserializeOwned>(&self, key: &str) -> Checked<Option<Vec<T>>> {
+    pub fn list<T: DeserializeOwned>(&self, key: &str) -> InputResult<Option<Vec<T>>> {
         let names = self.get::<schema::Names>(key)?.map(Vec::from);
         let parsed = names
             .map(|names| names.into_iter().map(|name| T::deserialize(toml::Value::from(name))).collect());
         parsed.transpose().map_err(|error: toml::de::Error| self.origin.key(key).error(error.message()))
     }
 
-    fn allow_only(&self, keys: &[&str], kind: &str) -> Checked<()> {
+    fn allow_only(&self, keys: &[&str], kind: &str) -> InputResult<()> {
         match self
             .table
             .keys()
@@ -87,53 +87,59 @@ impl Draft {
     }
 }
 
-impl Catalogue<'_> {
+impl FaultCatalogue<'_> {
     /// Merges a table over the fault that it `use`s, never itself (`own`). A part prefers its own pack.
-    pub(super) fn overlay(&self, mut draft: Draft, own: Spot, is_part: bool, depth: usize) -> Checked<Draft> {
-        let Some(wanted) = draft.get::<String>("use")?.filter(|_| !draft.table.contains_key("component"))
-        else {
-            return Ok(draft);
+    pub(super) fn resolve_use(
+        &self,
+        mut raw: RawFault,
+        own: FaultIndex,
+        is_part: bool,
+        depth: usize,
+    ) -> InputResult<RawFault> {
+        let Some(wanted) = raw.get::<String>("use")?.filter(|_| !raw.table.contains_key("component")) else {
+            return Ok(raw);
         };
-        let origin = draft.origin.key("use");
+        let origin = raw.origin.key("use");
         if depth == MAX_USE_DEPTH {
             return Err(origin.error(format!(
                 "`use` goes round in a circle, or through more than {MAX_USE_DEPTH} faults"
             )));
         }
-        let spot =
-            self.find(&wanted, own, is_part.then_some(draft.home)).map_err(|error| origin.place(error))?;
-        let mut base = self.overlay(self.draft(spot)?, spot, false, depth + 1)?;
+        let fault_index = self
+            .find(&wanted, own, is_part.then_some(raw.home_pack))
+            .map_err(|error| origin.locate(error))?;
+        let mut base = self.resolve_use(self.raw_fault(fault_index)?, fault_index, false, depth + 1)?;
         // A fault that is named with `use` runs whatever its group, and its own `on` overrides `api`.
         base.table.remove("group");
-        if draft.table.contains_key("on") {
+        if raw.table.contains_key("on") {
             base.table.remove("api");
         }
         // Changing the trigger or the steps may let an agent outlast the fault.
         if ["times", "nth", "rate", "when", "lasts_ms", "window_ms", "steps"]
             .iter()
-            .any(|key| draft.table.contains_key(*key))
+            .any(|key| raw.table.contains_key(*key))
         {
             base.table.remove("permanent");
         }
-        draft.table.remove("use");
-        let home = if draft.table.contains_key("together") { draft.home } else { base.home };
-        base.table.extend(draft.table);
-        Ok(Draft { table: base.table, origin: draft.origin, home })
+        raw.table.remove("use");
+        let home = if raw.table.contains_key("together") { raw.home_pack } else { base.home_pack };
+        base.table.extend(raw.table);
+        Ok(RawFault { table: base.table, origin: raw.origin, home_pack: home })
     }
 
-    pub(super) fn parts(&self, draft: &Draft, name: &str, own: Spot) -> Checked<Vec<Part>> {
-        let Some(members) = draft.get::<Vec<toml::Value>>("together")? else {
-            return match draft.table.contains_key("pick") {
-                true => draft.allow_only(&["pick"], "`pick`").map(|()| Vec::new()),
-                false => Ok(vec![self.part(draft, name)?]),
+    pub(super) fn parts(&self, raw: &RawFault, name: &str, own: FaultIndex) -> InputResult<Vec<FaultPart>> {
+        let Some(members) = raw.get::<Vec<toml::Value>>("together")? else {
+            return match raw.table.contains_key("pick") {
+                true => raw.allow_only(&["pick"], "`pick`").map(|()| Vec::new()),
+                false => Ok(vec![self.part(raw, name)?]),
             };
         };
-        draft.allow_only(&["together", "pick"], "`together`; give it to one of the parts")?;
-        let list = draft.origin.key("together");
+        raw.allow_only(&["together", "pick"], "`together`; give it to one of the parts")?;
+        let list = raw.origin.key("together");
         if !(1..=MAX_FAULTS_AT_ONCE).contains(&members.len()) {
             return Err(list.error(format!("`together` lists from 1 to {MAX_FAULTS_AT_ONCE} faults")));
         }
-        let mut parts: Vec<Part> = Vec::new();
+        let mut parts: Vec<FaultPart> = Vec::new();
         for (index, member) in members.into_iter().enumerate() {
             let origin = list.key(index);
             let table = match member {
@@ -141,7 +147,8 @@ impl Catalogue<'_> {
                 name @ toml::Value::String(_) => Table::from_iter([("use".into(), name)]),
                 _ => return Err(origin.error("expected the name of a fault, or its table")),
             };
-            let member = self.overlay(Draft::new(table, origin.clone(), draft.home)?, own, true, 0)?;
+            let member =
+                self.resolve_use(RawFault::new(table, origin.clone(), raw.home_pack)?, own, true, 0)?;
             if member.table.contains_key("together") || member.table.contains_key("pick") {
                 return Err(
                     origin.error("a part of `together` cannot have parts of its own; list those here")
@@ -156,34 +163,39 @@ impl Catalogue<'_> {
         Ok(parts)
     }
 
-    fn part(&self, draft: &Draft, name: &str) -> Checked<Part> {
-        let at: Option<Vec<Site>> = draft.get("at")?;
+    fn part(&self, raw: &RawFault, name: &str) -> InputResult<FaultPart> {
+        let at: Option<Vec<Site>> = raw.get("at")?;
         for (index, site) in at.iter().flatten().enumerate() {
-            let origin = draft.origin.key("at").key(index);
+            let origin = raw.origin.key("at").key(index);
             if site.chance == 0 {
                 return Err(origin.key("chance").error("`chance` counts from 1"));
             }
             let endpoint = site.endpoint.clone().map(schema::Names::One);
             endpoint
-                .map(|name| layers::selectors(name, self.endpoints, &origin.key("endpoint")))
+                .map(|name| layers::check_selectors(name, self.endpoints, &origin.key("endpoint")))
                 .transpose()?;
         }
-        let act = if draft.table.contains_key("state") {
-            self.state(draft, name)?
+        let act = if raw.table.contains_key("state") {
+            self.state_action(raw, name)?
         } else {
-            self.layer(draft, name)?
+            self.layer_action(raw, name)?
         };
-        Ok(Part { name: name.into(), act, at, permanent: draft.get("permanent")?.unwrap_or_default() })
+        Ok(FaultPart {
+            name: name.into(),
+            action: act,
+            at,
+            permanent: raw.get("permanent")?.unwrap_or_default(),
+        })
     }
 
-    fn state(&self, draft: &Draft, name: &str) -> Checked<Act> {
-        draft.allow_only(&["state", "rate", "on", "at", "permanent"], "`state`")?;
-        let (origin, rate) = (draft.origin.key("state"), draft.get("rate")?.unwrap_or(1.0));
+    fn state_action(&self, raw: &RawFault, name: &str) -> InputResult<PartAction> {
+        raw.allow_only(&["state", "rate", "on", "at", "permanent"], "`state`")?;
+        let (origin, rate) = (raw.origin.key("state"), raw.get("rate")?.unwrap_or(1.0));
         if !(0.0..=1.0).contains(&rate) {
-            return Err(draft.origin.key("rate").error("`rate` is a chance, from 0 to 1"));
+            return Err(raw.origin.key("rate").error("`rate` is a chance, from 0 to 1"));
         }
         let backed = || self.services.iter().enumerate().filter(|(_, service)| service.backend.is_some());
-        let service = match draft.get::<String>("on")? {
+        let service = match raw.get::<String>("on")? {
             None if self.has_backend => None,
             None => {
                 let error =
@@ -193,7 +205,7 @@ impl Catalogue<'_> {
             Some(on) => {
                 Some(backed().find(|(_, service)| service.name == on).map(|(index, _)| index).ok_or_else(
                     || {
-                        let error = draft
+                        let error = raw
                             .origin
                             .key("on")
                             .error(format!("no service called `{on}` has a backend of its own"));
@@ -202,21 +214,21 @@ impl Catalogue<'_> {
                 )?)
             }
         };
-        let with = draft
+        let with = raw
             .get::<Table>("state")?
             .into_iter()
             .flatten()
             .map(|(key, value)| (key, to_json(value)))
             .collect();
-        Ok(Act::State(State { name: name.into(), rate, service, with, origin }))
+        Ok(PartAction::State(StateOverride { name: name.into(), rate, service, with, origin }))
     }
 
-    fn layer(&self, draft: &Draft, name: &str) -> Checked<Act> {
-        let (origin, component) = (&draft.origin, draft.get::<String>("component")?);
-        let (mut with, on) = (draft.get::<Table>("with")?, draft.get::<schema::Names>("on")?);
+    fn layer_action(&self, raw: &RawFault, name: &str) -> InputResult<PartAction> {
+        let (origin, component) = (&raw.origin, raw.get::<String>("component")?);
+        let (mut with, on) = (raw.get::<Table>("with")?, raw.get::<schema::Names>("on")?);
         let config = if with.is_some() { origin.key("with") } else { origin.clone() };
         let uses = match component {
-            Some(_) => draft
+            Some(_) => raw
                 .get("use")?
                 .ok_or_else(|| origin.error("say with `use` which of the component's layers is the fault"))?,
             None if with.is_some() => {
@@ -229,37 +241,37 @@ impl Catalogue<'_> {
             None => INTERPRETER.into(),
         };
         // A compiled fault accepts the same spec fields as its source.
-        let spec = draft.table.clone().into_iter().filter(|(key, _)| SPEC_KEYS.contains(&key.as_str()));
+        let spec = raw.table.clone().into_iter().filter(|(key, _)| SPEC_KEYS.contains(&key.as_str()));
         with.get_or_insert_default().extend(spec);
         let table =
             schema::Fix { name: Some(name.into()), uses, component, on, with: with.unwrap_or_default() };
-        let mut layer = layers::fix(table, self.endpoints, origin.clone())?;
+        let mut layer = layers::load_fix(table, self.endpoints, origin.clone())?;
         layer.origin = Some(LayerOrigin { table: origin.clone(), config });
-        if let Some(apis) = draft.list::<Api>("api")? {
-            let speakers =
+        if let Some(apis) = raw.list::<Api>("api")? {
+            let with_api =
                 self.endpoints.iter().filter(|endpoint| endpoint.api.is_some_and(|api| apis.contains(&api)));
-            layer.on = speakers
+            layer.on = with_api
                 .filter(|endpoint| layer.is_bound_to(endpoint))
                 .map(|endpoint| endpoint.name.clone())
                 .collect();
         }
-        Ok(Act::Layer(layer))
+        Ok(PartAction::Layer(layer))
     }
 
     /// Whether the table was written for this target: it is in the manifest, or names one of its endpoints.
-    pub(super) fn is_bespoke(&self, table: &Table, provenance: &Provenance) -> bool {
+    pub(super) fn is_target_specific(&self, table: &Table, provenance: &DefinedIn) -> bool {
         let listed = |key: &str| {
             table
                 .get(key)
                 .map(|value| value.as_array().cloned().unwrap_or_else(|| vec![value.clone()]))
                 .unwrap_or_default()
         };
-        *provenance == Provenance::Manifest
+        *provenance == DefinedIn::Manifest
             || table.contains_key("at")
             || listed("on").iter().filter_map(toml::Value::as_str).any(|on| !layers::SELECTORS.contains(&on))
             || listed("together")
                 .iter()
                 .filter_map(toml::Value::as_table)
-                .any(|part| self.is_bespoke(part, provenance))
+                .any(|part| self.is_target_specific(part, provenance))
     }
 }

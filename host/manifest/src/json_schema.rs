@@ -12,10 +12,10 @@ use serde_json::{Map, Value, json};
 
 use crate::schema::{Manifest, Names, Pack};
 
-pub type Table = Map<String, Value>;
+pub type JsonObject = Map<String, Value>;
 
 #[derive(Clone, Copy)]
-pub enum Document {
+pub enum SchemaKind {
     Manifest,
     Pack,
 }
@@ -71,17 +71,17 @@ impl JsonSchema for FaultTable {
 }
 
 /// Builds the schema of a manifest or a pack. `spec` is the fault interpreter's configuration schema.
-pub fn json_schema(document: Document, spec: &Value) -> Value {
+pub fn json_schema(document: SchemaKind, spec: &Value) -> Value {
     // Draft 7 is the latest that TOML editors support.
     let generator = SchemaSettings::draft07().into_generator();
     let (schema, title) = match document {
-        Document::Manifest => (generator.into_root_schema_for::<Manifest>(), "A Bulwark target"),
-        Document::Pack => (generator.into_root_schema_for::<Pack>(), "A Bulwark pack or playbook"),
+        SchemaKind::Manifest => (generator.into_root_schema_for::<Manifest>(), "A Bulwark target"),
+        SchemaKind::Pack => (generator.into_root_schema_for::<Pack>(), "A Bulwark pack or playbook"),
     };
     let mut schema = schema.to_value();
     schema["title"] = title.into();
 
-    let spec = inlined(spec, spec);
+    let spec = inline_refs(spec, spec);
     let mut fields = spec["properties"].as_object().cloned().unwrap_or_default();
     fields.get_mut("steps").into_iter().for_each(|steps| allow_computed(&mut steps["items"]));
     fields.into_iter().for_each(|(key, field)| schema["definitions"]["Fault"]["properties"][key] = field);
@@ -97,15 +97,15 @@ pub fn json_schema(document: Document, spec: &Value) -> Value {
 }
 
 /// Returns `value` with each `$ref` into `root` inlined. This ends because the spec's types do not recurse.
-fn inlined(value: &Value, root: &Value) -> Value {
+fn inline_refs(value: &Value, root: &Value) -> Value {
     match value {
-        Value::Array(items) => items.iter().map(|item| inlined(item, root)).collect(),
+        Value::Array(items) => items.iter().map(|item| inline_refs(item, root)).collect(),
         Value::Object(fields) => {
             let named = fields.get("$ref").and_then(|path| root.pointer(path.as_str()?.strip_prefix('#')?));
             let mut whole =
-                named.and_then(|named| inlined(named, root).as_object().cloned()).unwrap_or_default();
+                named.and_then(|named| inline_refs(named, root).as_object().cloned()).unwrap_or_default();
             let own = fields.iter().filter(|(key, _)| !key.starts_with('$'));
-            whole.extend(own.map(|(key, field)| (key.clone(), inlined(field, root))));
+            whole.extend(own.map(|(key, field)| (key.clone(), inline_refs(field, root))));
             whole.into()
         }
         other => other.clone(),
@@ -136,12 +136,12 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-    use crate::faults::OWN_KEYS;
+    use crate::faults::HOST_KEYS;
 
     #[test]
     fn a_fault_has_the_keys_that_the_host_reads() {
-        let schema = json_schema(Document::Pack, &json!({}));
+        let schema = json_schema(SchemaKind::Pack, &json!({}));
         let keys = schema["definitions"]["Fault"]["properties"].as_object().unwrap().keys();
-        assert_eq!(keys.map(String::as_str).collect::<BTreeSet<_>>(), OWN_KEYS.into());
+        assert_eq!(keys.map(String::as_str).collect::<BTreeSet<_>>(), HOST_KEYS.into());
     }
 }

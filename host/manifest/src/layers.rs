@@ -5,15 +5,19 @@ use std::collections::BTreeMap;
 use bulwark_common::files::Files;
 use bulwark_common::limits::MAX_FIXES;
 use bulwark_common::source::{Origin, to_json};
-use bulwark_core::fault::{Fault, Provenance};
+use bulwark_core::fault::{DefinedIn, Fault};
 use bulwark_core::target::{Candidate, Endpoint, Layer, LayerOrigin};
 
-use crate::{Checked, check_name, each, inside_path, schema};
+use crate::{InputResult, check_each, check_inside_path, check_name, schema};
 
 /// The values that `on` accepts besides endpoint names.
 pub const SELECTORS: [&str; 5] = ["read", "write", "model", "any", "task"];
 
-pub fn selectors(on: schema::Names, endpoints: &[Endpoint], origin: &Origin) -> Checked<Vec<String>> {
+pub fn check_selectors(
+    on: schema::Names,
+    endpoints: &[Endpoint],
+    origin: &Origin,
+) -> InputResult<Vec<String>> {
     let on = Vec::from(on);
     let known = || endpoints.iter().map(|endpoint| endpoint.name.as_str()).chain(SELECTORS);
     match on.iter().find(|name| known().all(|known| known != *name)) {
@@ -25,44 +29,55 @@ pub fn selectors(on: schema::Names, endpoints: &[Endpoint], origin: &Origin) -> 
     }
 }
 
-pub fn fix(table: schema::Fix, endpoints: &[Endpoint], origin: Origin) -> Checked<Layer> {
+pub fn load_fix(table: schema::Fix, endpoints: &[Endpoint], origin: Origin) -> InputResult<Layer> {
     table.name.iter().try_for_each(|name| check_name(name, &origin.key("name")))?;
     Ok(Layer {
         name: table.name,
         uses: table.uses,
-        component: table.component.map(|path| inside_path(&path, &origin.key("component"))).transpose()?,
-        on: selectors(table.on.unwrap_or(schema::Names::One("any".into())), endpoints, &origin.key("on"))?,
+        component: table
+            .component
+            .map(|path| check_inside_path(&path, &origin.key("component")))
+            .transpose()?,
+        on: check_selectors(
+            table.on.unwrap_or(schema::Names::One("any".into())),
+            endpoints,
+            &origin.key("on"),
+        )?,
         with: to_json(table.with.into()),
         origin: Some(LayerOrigin { config: origin.key("with"), table: origin }),
     })
 }
 
-pub fn fixes(tables: Vec<schema::Fix>, endpoints: &[Endpoint], origin: &Origin) -> Checked<Vec<Layer>> {
+pub fn load_fixes(
+    tables: Vec<schema::Fix>,
+    endpoints: &[Endpoint],
+    origin: &Origin,
+) -> InputResult<Vec<Layer>> {
     if tables.len() > MAX_FIXES {
         return Err(origin.key(MAX_FIXES).error(format!("a target has at most {MAX_FIXES} fixes")));
     }
-    each(tables, origin, |table, origin| fix(table, endpoints, origin))
+    check_each(tables, origin, |table, origin| load_fix(table, endpoints, origin))
 }
 
-pub fn hand_off(table: toml::Table, origin: Origin) -> Layer {
+pub fn hand_off_layer(table: toml::Table, origin: Origin) -> Layer {
     let origin = Some(LayerOrigin { table: origin.clone(), config: origin });
     Layer { origin, ..Layer::new("hand-off", vec!["task".into()], to_json(table.into())) }
 }
 
-pub fn candidates(
+pub fn load_candidates(
     tables: Vec<schema::Candidate>,
-    provenance: &Provenance,
+    provenance: &DefinedIn,
     faults: &[Fault],
     endpoints: &[Endpoint],
     files: &Files,
     origin: &Origin,
-) -> Checked<Vec<Candidate>> {
-    each(tables, origin, |table, origin| {
+) -> InputResult<Vec<Candidate>> {
+    check_each(tables, origin, |table, origin| {
         let schema::Candidate { name, faults: wanted, first, uses, component, on, with, replace } = table;
         let wanted = wanted.map(Vec::from).unwrap_or_default();
         // A playbook is written for any target, and may name faults that this one lacks.
         let unknown = wanted.iter().find(|name| faults.iter().all(|fault| fault.name != **name));
-        if let Some(unknown) = unknown.filter(|_| *provenance == Provenance::Manifest) {
+        if let Some(unknown) = unknown.filter(|_| *provenance == DefinedIn::Manifest) {
             let error = origin.key("for").error(format!("there is no fault called `{unknown}`"));
             return Err(error.suggest(unknown, faults.iter().map(|fault| &fault.name)));
         }
@@ -70,9 +85,9 @@ pub fn candidates(
         for (path, replacement) in replace {
             let origin = origin.key("replace").key(&path);
             let source = files
-                .source(&inside_path(&replacement, &origin)?)
+                .read_source(&check_inside_path(&replacement, &origin)?)
                 .map_err(|error| origin.error(error.message))?;
-            edits.insert(inside_path(&path, &origin)?, source.text.clone());
+            edits.insert(check_inside_path(&path, &origin)?, source.text.clone());
         }
         let label = name.clone().or(uses.clone()).or_else(|| Some(format!("edit {}", edits.keys().next()?)));
         let Some(label) = label.filter(|_| uses.is_some() || !edits.is_empty()) else {
@@ -80,7 +95,7 @@ pub fn candidates(
         };
         check_name(&label, &origin.key("name"))?;
         let fix = uses
-            .map(|uses| fix(schema::Fix { name, uses, component, on, with }, endpoints, origin))
+            .map(|uses| load_fix(schema::Fix { name, uses, component, on, with }, endpoints, origin))
             .transpose()?;
         Ok(Candidate { name: label, provenance: provenance.clone(), first, faults: wanted, fix, edits })
     })

@@ -5,7 +5,7 @@ use bulwark_common::files::Files;
 use bulwark_common::source::Origin;
 use serde::{Deserialize, Serialize};
 
-use crate::Checked;
+use crate::InputResult;
 
 pub const RULES_LOCK: &str = "rules.lock";
 
@@ -24,24 +24,24 @@ pub struct LockedRule {
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Lock {
+struct RulesLockFile {
     schema: u32,
     #[serde(default)]
     rules: Vec<LockedRule>,
 }
 
 /// Reads the rules in `rules.lock`, each with the location of its check. A missing file has none.
-pub fn locked_rules(files: &Files) -> Checked<Vec<(LockedRule, Origin)>> {
+pub fn locked_rules(files: &Files) -> InputResult<Vec<(LockedRule, Origin)>> {
     if !files.has(RULES_LOCK) {
         return Ok(Vec::new());
     }
-    let source = files.source(RULES_LOCK)?;
+    let source = files.read_source(RULES_LOCK)?;
     let placed = |(index, rule)| (rule, source.at(format!("/rules/{index}/check")));
-    Ok(source.parse::<Lock>()?.rules.into_iter().enumerate().map(placed).collect())
+    Ok(source.parse::<RulesLockFile>()?.rules.into_iter().enumerate().map(placed).collect())
 }
 
 pub fn lock_text(rules: Vec<LockedRule>) -> String {
-    let body = toml::to_string(&Lock { schema: SCHEMA, rules }).expect("plain data");
+    let body = toml::to_string(&RulesLockFile { schema: SCHEMA, rules }).expect("plain data");
     format!(
         "# Written by `bulwark rules --compile`. A model wrote each check: read what it means, and commit this file.\n{body}"
     )

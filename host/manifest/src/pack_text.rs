@@ -3,7 +3,7 @@
 use bulwark_common::SCHEMA;
 use bulwark_common::source::to_toml;
 use bulwark_core::Target;
-use bulwark_core::fault::{Act, Fault, Part};
+use bulwark_core::fault::{Fault, FaultPart, PartAction};
 use serde_json::{Value, json};
 use toml_edit::{DocumentMut, Item, Table};
 
@@ -15,14 +15,14 @@ fn table<'a>(fields: impl IntoIterator<Item = (&'a str, Value)>) -> Table {
 }
 
 /// Returns a part's whole definition, so that later edits to the fault it came from do not change it.
-fn definition<'a>(target: &Target, part: &'a Part) -> Vec<(&'a str, Value)> {
-    let mut fields = match &part.act {
-        Act::State(state) => vec![
+fn definition<'a>(target: &Target, part: &'a FaultPart) -> Vec<(&'a str, Value)> {
+    let mut fields = match &part.action {
+        PartAction::State(state) => vec![
             ("on", json!(state.service.map(|index| &target.services[index].name))),
             ("rate", state.rate.into()),
             ("state", state.with.clone().into()),
         ],
-        Act::Layer(layer) if part.is_code() => {
+        PartAction::Layer(layer) if part.is_code() => {
             vec![
                 ("on", json!(layer.on)),
                 ("use", json!(layer.uses)),
@@ -30,7 +30,7 @@ fn definition<'a>(target: &Target, part: &'a Part) -> Vec<(&'a str, Value)> {
                 ("with", layer.with.clone()),
             ]
         }
-        Act::Layer(layer) => {
+        PartAction::Layer(layer) => {
             let spec = layer
                 .with
                 .as_object()
@@ -53,13 +53,13 @@ fn fault_table(target: &Target, fault: &Fault) -> Table {
         return table(own.into_iter().chain(definition(target, only)));
     }
     let part =
-        |part: &Part| table(std::iter::once(("name", json!(part.name))).chain(definition(target, part)));
+        |part: &FaultPart| table(std::iter::once(("name", json!(part.name))).chain(definition(target, part)));
     let mut whole = table(own);
     whole.insert("together", Item::ArrayOfTables(fault.parts.iter().map(part).collect()));
     whole
 }
 
-pub fn of(target: &Target, faults: &[&Fault]) -> String {
+pub fn render(target: &Target, faults: &[&Fault]) -> String {
     let mut document = DocumentMut::new();
     document.insert("schema", i64::from(SCHEMA).into());
     document.insert(

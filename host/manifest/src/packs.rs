@@ -6,19 +6,19 @@ use std::sync::Arc;
 use bulwark_common::InputError;
 use bulwark_common::files::Files;
 use bulwark_common::limits::{MAX_COMPONENT_BYTES, MAX_ITEMS, MAX_PACKS, MAX_TEXT_FILE_BYTES};
-use bulwark_common::source::{Origin, Source};
-use bulwark_core::fault::Provenance;
+use bulwark_common::source::{Origin, SourceFile};
+use bulwark_core::fault::DefinedIn;
 use bulwark_core::target::Pack;
 use bulwark_core::trace::Role;
 
-use crate::{Checked, schema};
+use crate::{InputResult, schema};
 
 pub const FAULTS_FOLDER: &str = "faults";
 pub const PLAYBOOKS_FOLDER: &str = "playbooks";
 const STANDARD: &str = "standard";
 
 /// A component's description of one of its layers.
-pub struct Offer {
+pub struct PackLayer {
     pub name: String,
     pub role: Role,
     pub summary: String,
@@ -28,21 +28,21 @@ pub struct Offer {
 }
 
 /// Given a component's name and bytes, lists its layers or says why it is refused.
-pub type Describe<'a> = &'a dyn Fn(&str, &[u8]) -> Result<Vec<Offer>, String>;
+pub type DescribeComponent<'a> = &'a dyn Fn(&str, &[u8]) -> Result<Vec<PackLayer>, String>;
 
 /// Where packs come from, apart from the target's own folders.
 #[derive(Clone, Copy)]
-pub struct Supply<'a> {
+pub struct PackSources<'a> {
     /// The built-in packs, as (name, TOML text).
     pub built_in: &'static [(&'static str, &'static str)],
     /// The arguments of `--pack`: files, folders, and names of built-in packs.
     pub named: &'a [PathBuf],
-    pub describe: Describe<'a>,
+    pub describe: DescribeComponent<'a>,
     /// Whether a rule that has no check and fits no pattern is left for the rule compiler, not refused.
     pub defers_rules: bool,
 }
 
-impl Supply<'_> {
+impl PackSources<'_> {
     pub const NONE: Self = Self {
         built_in: &[],
         named: &[],
@@ -52,12 +52,12 @@ impl Supply<'_> {
 }
 
 /// The faults and candidates of one pack or of the manifest, parsed but not yet validated.
-pub struct Book {
+pub struct ParsedPack {
     /// The pack's name, which prefixes a fault's name if another fault already has that name.
     pub name: String,
-    pub provenance: Provenance,
+    pub provenance: DefinedIn,
     /// Whether its faults run without being named.
-    pub is_open: bool,
+    pub is_enabled: bool,
     pub faults: Vec<toml::Table>,
     pub candidates: Vec<schema::Candidate>,
     pub root: Origin,
@@ -74,7 +74,7 @@ fn is_pack(file: &str) -> bool {
         && (has_extension(file, "toml") || has_extension(file, "wasm"))
 }
 
-fn read(files: &Files, file: &str) -> Checked<Arc<[u8]>> {
+fn read_pack_bytes(files: &Files, file: &str) -> InputResult<Arc<[u8]>> {
     let limit = if has_extension(file, "wasm") { MAX_COMPONENT_BYTES } else { MAX_TEXT_FILE_BYTES };
     let bytes = files
         .read(file, limit)
@@ -83,7 +83,7 @@ fn read(files: &Files, file: &str) -> Checked<Arc<[u8]>> {
 }
 
 /// Reads the pack at `path`, or all the packs in it if it is a folder.
-fn outside_packs(path: &Path) -> Checked<Vec<Pack>> {
+fn read_external_packs(path: &Path) -> InputResult<Vec<Pack>> {
     let real = path
         .canonicalize()
         .map_err(|error| InputError::new(format!("cannot read {}: {error}", path.display())))?;
@@ -91,8 +91,8 @@ fn outside_packs(path: &Path) -> Checked<Vec<Pack>> {
     let pack = |files: &Files, file: &str, path: PathBuf| {
         Ok(Pack {
             file: format!("{FAULTS_FOLDER}/{}", name(&path)),
-            bytes: read(files, file)?,
-            outside: Some(path),
+            bytes: read_pack_bytes(files, file)?,
+            external_path: Some(path),
         })
     };
     let packs = match real.parent().filter(|_| !real.is_dir()) {
@@ -105,7 +105,7 @@ fn outside_packs(path: &Path) -> Checked<Vec<Pack>> {
                 .iter()
                 .filter(|file| is_pack(file))
                 .map(|file| pack(&files, file, path.join(file)))
-                .collect::<Checked<_>>()?
+                .collect::<InputResult<_>>()?
         }
     };
     let refusal = || {
@@ -115,7 +115,7 @@ fn outside_packs(path: &Path) -> Checked<Vec<Pack>> {
     if packs.is_empty() { Err(refusal()) } else { Ok(packs) }
 }
 
-impl Supply<'_> {
+impl PackSources<'_> {
     /// Whether `path` names a built-in pack. An existing file with that name takes precedence.
     pub fn is_built_in(&self, path: &Path) -> bool {
         !path.is_file() && self.built_in.iter().any(|(name, _)| path == Path::new(name))
@@ -126,14 +126,14 @@ impl Supply<'_> {
     }
 
     /// Reads the packs in the target's folders, then those that `--pack` named.
-    pub(super) fn packs(&self, files: &Files) -> Checked<Vec<Pack>> {
+    pub(super) fn read_packs(&self, files: &Files) -> InputResult<Vec<Pack>> {
         let mut packs = Vec::new();
         for folder in [FAULTS_FOLDER, PLAYBOOKS_FOLDER] {
             let is_direct = |file: &String| {
                 file.strip_prefix(folder).and_then(|rest| rest.strip_prefix('/')).is_some_and(is_pack)
             };
             for file in files.list_with_links(folder).into_iter().filter(is_direct).take(MAX_PACKS + 1) {
-                packs.push(Pack { bytes: read(files, &file)?, file, outside: None });
+                packs.push(Pack { bytes: read_pack_bytes(files, &file)?, file, external_path: None });
             }
         }
         for path in self.named.iter().filter(|path| !self.is_built_in(path)) {
@@ -141,7 +141,7 @@ impl Supply<'_> {
             let suggest = |error: InputError| {
                 if is_bare_name { error.suggest(&path.to_string_lossy(), self.names()) } else { error }
             };
-            for pack in outside_packs(path).map_err(suggest)? {
+            for pack in read_external_packs(path).map_err(suggest)? {
                 if packs.iter().any(|known| known.bytes == pack.bytes) {
                     continue;
                 }
@@ -160,74 +160,81 @@ impl Supply<'_> {
     }
 
     /// Parses the built-in packs. One is enabled if the manifest or `--pack` names it, or it is the default.
-    pub(super) fn built_in_books(
+    pub(super) fn parse_built_in_packs(
         &self,
         listed: &[String],
         by_default: bool,
         origin: &Origin,
-    ) -> Checked<Vec<Book>> {
+    ) -> InputResult<Vec<ParsedPack>> {
         if let Some(index) = listed.iter().position(|name| self.names().all(|known| known != name)) {
             let error =
                 origin.key(index).error(format!("there is no built-in pack called `{}`", listed[index]));
             return Err(error.suggest(&listed[index], self.names()));
         }
-        let book = |&(name, text): &(&'static str, &str)| {
+        let parse = |&(name, text): &(&'static str, &str)| {
             let is_open = listed.iter().any(|listed| listed == name)
                 || self.named.iter().any(|path| path == Path::new(name) && self.is_built_in(path))
                 || (by_default && name == STANDARD);
-            let source = Source::new(format!("the {name} pack"), text);
-            Ok(Book { is_open, ..toml_book(name.into(), Provenance::BuiltIn(name), &source)? })
+            let source = SourceFile::new(format!("the {name} pack"), text);
+            Ok(ParsedPack {
+                is_enabled: is_open,
+                ..parse_toml_pack(name.into(), DefinedIn::BuiltIn(name), &source)?
+            })
         };
-        self.built_in.iter().map(book).collect()
+        self.built_in.iter().map(parse).collect()
     }
 
-    pub(super) fn book(&self, files: &Files, index: usize, pack: &Pack) -> Checked<Book> {
+    pub(super) fn parse_pack(&self, files: &Files, index: usize, pack: &Pack) -> InputResult<ParsedPack> {
         let shown = pack
-            .outside
+            .external_path
             .as_ref()
             .map_or_else(|| files.display(&pack.file), |path| path.display().to_string());
         let name = Path::new(&pack.file).file_stem().unwrap_or_default().to_string_lossy().into_owned();
         if !pack.is_component() {
-            return toml_book(
+            return parse_toml_pack(
                 name,
-                Provenance::Pack(index),
-                &Source::from_bytes(shown, pack.bytes.to_vec())?,
+                DefinedIn::Pack(index),
+                &SourceFile::from_bytes(shown, pack.bytes.to_vec())?,
             );
         }
-        let offers = (self.describe)(&shown, &pack.bytes).map_err(InputError::new)?;
-        if offers.len() > MAX_ITEMS {
+        let layers = (self.describe)(&shown, &pack.bytes).map_err(InputError::new)?;
+        if layers.len() > MAX_ITEMS {
             return Err(InputError::new(format!("{shown} describes more than {MAX_ITEMS} layers")));
         }
         let (faults, fixes): (Vec<_>, Vec<_>) =
-            offers.into_iter().partition(|offer| offer.role == Role::Fault);
-        let candidate = |offer: Offer| schema::Candidate {
-            uses: Some(offer.name),
+            layers.into_iter().partition(|layer| layer.role == Role::Fault);
+        let candidate = |layer: PackLayer| schema::Candidate {
+            uses: Some(layer.name),
             component: Some(pack.file.clone()),
-            on: Some(schema::Names::Many(offer.on)),
+            on: Some(schema::Names::Many(layer.on)),
             ..Default::default()
         };
-        Ok(Book {
+        Ok(ParsedPack {
             name,
-            provenance: Provenance::Pack(index),
-            is_open: true,
-            faults: faults.into_iter().map(|offer| fault_table(offer, &pack.file)).collect(),
-            candidates: fixes.into_iter().filter(|offer| !offer.on.is_empty()).map(candidate).collect(),
-            root: Source::new(shown, "").at(""),
+            provenance: DefinedIn::Pack(index),
+            is_enabled: true,
+            faults: faults.into_iter().map(|layer| fault_table(layer, &pack.file)).collect(),
+            candidates: fixes.into_iter().filter(|layer| !layer.on.is_empty()).map(candidate).collect(),
+            root: SourceFile::new(shown, "").at(""),
         })
     }
 }
 
-pub(super) fn toml_book(name: String, provenance: Provenance, source: &Arc<Source>) -> Checked<Book> {
+pub(super) fn parse_toml_pack(
+    name: String,
+    provenance: DefinedIn,
+    source: &Arc<SourceFile>,
+) -> InputResult<ParsedPack> {
     let (schema::Pack { faults, candidates, .. }, root) = (source.parse()?, source.at(""));
     match faults.len() + candidates.len() {
         0 => Err(root.error("the pack has no [[faults]] and no [[candidates]]")),
-        1..=MAX_ITEMS => Ok(Book { name, provenance, is_open: true, faults, candidates, root }),
+        1..=MAX_ITEMS => Ok(ParsedPack { name, provenance, is_enabled: true, faults, candidates, root }),
         _ => Err(root.error(format!("a pack holds at most {MAX_ITEMS} faults and candidates"))),
     }
 }
 
 /// Builds the `[[faults]]` table that a manifest would write for a component's fault.
-fn fault_table(Offer { name, summary, on, apis, group, .. }: Offer, file: &str) -> toml::Table {
+fn fault_table(PackLayer { name, summary, on, apis, group, .. }: PackLayer, file: &str) -> toml::Table {
     let list = |names: Vec<String>| (!names.is_empty()).then(|| names.into());
     let fields: [(&str, Option<toml::Value>); 7] = [
         ("name", Some(name.clone().into())),

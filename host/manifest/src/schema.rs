@@ -6,14 +6,14 @@ use std::collections::BTreeMap;
 
 use bulwark_common::http::Effect;
 use bulwark_common::limits::Limits;
-use bulwark_core::blueprint::Kind;
+use bulwark_core::build_spec::Kind;
 use bulwark_core::reply::Written;
 use bulwark_core::target::{Api, Network, Tools};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::json_schema::{FaultTable, Table, Version};
+use crate::json_schema::{FaultTable, JsonObject, Version};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -64,7 +64,7 @@ pub struct Manifest {
     /// What a failure costs.
     pub money_at_risk: Option<Money>,
     /// Configures the `hand-off` fix.
-    #[schemars(with = "Option<Table>")]
+    #[schemars(with = "Option<JsonObject>")]
     pub hand_off: Option<toml::Table>,
     /// Fixes for Blue to try.
     #[serde(default)]
@@ -167,7 +167,7 @@ pub struct Backend {
     pub uses: Option<String>,
     /// Passed to the backend.
     #[serde(default)]
-    #[schemars(with = "Table")]
+    #[schemars(with = "JsonObject")]
     pub with: toml::Table,
 }
 
@@ -221,7 +221,7 @@ pub struct Endpoint {
     /// A method and a path, such as `GET /orders/{id}`. `{+path}` may span several parts of the path.
     pub route: String,
     /// Fields that the request's JSON or form must hold.
-    #[schemars(with = "Option<Table>")]
+    #[schemars(with = "Option<JsonObject>")]
     pub body: Option<toml::Table>,
     /// The wire protocol, for the packs that are written for one.
     pub api: Option<Api>,
@@ -266,7 +266,7 @@ pub struct Fix {
     pub on: Option<Names>,
     /// Its configuration.
     #[serde(default)]
-    #[schemars(with = "Table")]
+    #[schemars(with = "JsonObject")]
     pub with: toml::Table,
 }
 
@@ -285,7 +285,7 @@ pub struct Candidate {
     pub component: Option<String>,
     pub on: Option<Names>,
     #[serde(default)]
-    #[schemars(with = "Table")]
+    #[schemars(with = "JsonObject")]
     pub with: toml::Table,
     /// For each editable file, the file that holds its new text.
     #[serde(default)]

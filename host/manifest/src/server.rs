@@ -2,18 +2,18 @@
 
 use bulwark_common::limits::MAX_LATENCY_MS;
 use bulwark_common::source::{Origin, to_json};
-use bulwark_core::reply::Template;
-use bulwark_core::server::{Payload, Prompt, Server, VARIABLES};
+use bulwark_core::agent_server::{AgentServer, BodyFormat, RequestTemplate, VARIABLES};
+use bulwark_core::reply::ValueTemplate;
 use serde_json::{Value, json};
 
-use crate::endpoints::template;
-use crate::{Checked, checks, schema};
+use crate::endpoints::compile_template;
+use crate::{InputResult, checks, schema};
 
-const PAYLOADS: [(&str, Payload); 3] =
-    [("json", Payload::Json), ("form", Payload::Form), ("body", Payload::Text)];
+const PAYLOADS: [(&str, BodyFormat); 3] =
+    [("json", BodyFormat::Json), ("form", BodyFormat::Form), ("body", BodyFormat::Text)];
 const KEYS: [&str; 6] = ["route", "path", "headers", "json", "form", "body"];
 
-pub fn server(table: schema::Server, origin: Origin) -> Checked<Server> {
+pub fn load_server(table: schema::Server, origin: Origin) -> InputResult<AgentServer> {
     if table.answer.as_ref().is_some_and(|pointer| !pointer.starts_with('/')) {
         return Err(origin.key("answer").error("expected a JSON Pointer, such as \"/reply\""));
     }
@@ -21,7 +21,7 @@ pub fn server(table: schema::Server, origin: Origin) -> Checked<Server> {
         return Err(origin.key("linger_ms").error(format!("a wait is at most {MAX_LATENCY_MS} ms")));
     }
     let mut expressions = Vec::new();
-    let request = prompt(table.request, origin.key("request"), &mut expressions)?;
+    let request = compile_request(table.request, origin.key("request"), &mut expressions)?;
     if expressions
         .iter()
         .flat_map(|expression| expression.reads())
@@ -31,9 +31,9 @@ pub fn server(table: schema::Server, origin: Origin) -> Checked<Server> {
         return Err(error.hint("write it as in json = { message.expr = \"task\" }"));
     }
     let mut other = |value: Option<_>, key| {
-        value.map(|value| prompt(value, origin.key(key), &mut expressions)).transpose()
+        value.map(|value| compile_request(value, origin.key(key), &mut expressions)).transpose()
     };
-    Ok(Server {
+    Ok(AgentServer {
         port: table.port.filter(|port| *port > 0),
         ready: other(table.ready, "ready")?,
         reset: other(table.reset, "reset")?,
@@ -45,11 +45,11 @@ pub fn server(table: schema::Server, origin: Origin) -> Checked<Server> {
 }
 
 /// Compiles a request to the agent's server, written as a route string or as a table with a `route`.
-fn prompt(
+fn compile_request(
     written: toml::Value,
     origin: Origin,
     expressions: &mut Vec<bulwark_expr::Expression>,
-) -> Checked<Prompt> {
+) -> InputResult<RequestTemplate> {
     let table = match to_json(written) {
         route @ Value::String(_) => json!({"route": route}),
         table => table,
@@ -65,11 +65,11 @@ fn prompt(
     let (method, path) = route.ok_or_else(|| {
         origin.key("route").error("expected a `route`: a method and a path, such as \"POST /chat\"")
     })?;
-    let compile = |source: &str, origin: &Origin| checks::expression(source, &VARIABLES, &[], origin);
+    let compile = |source: &str, origin: &Origin| checks::compile_expression(source, &VARIABLES, &[], origin);
     let mut part = |key: &str| {
         table
             .get(key)
-            .map(|value| template(value.clone(), &compile, &origin.key(key), expressions))
+            .map(|value| compile_template(value.clone(), &compile, &origin.key(key), expressions))
             .transpose()
     };
     let mut payloads = Vec::new();
@@ -81,9 +81,15 @@ fn prompt(
     }
     let headers = match part("headers")? {
         None => Vec::new(),
-        Some(Template::Table(headers)) => headers,
+        Some(ValueTemplate::Table(headers)) => headers,
         Some(_) => return Err(origin.key("headers").error("expected a table of headers")),
     };
-    let path = part("path")?.unwrap_or(Template::Plain(path.trim().into()));
-    Ok(Prompt { method: method.to_ascii_uppercase(), path, headers, payload: payloads.pop(), origin })
+    let path = part("path")?.unwrap_or(ValueTemplate::Plain(path.trim().into()));
+    Ok(RequestTemplate {
+        method: method.to_ascii_uppercase(),
+        path,
+        headers,
+        payload: payloads.pop(),
+        origin,
+    })
 }

@@ -16,7 +16,7 @@ pub struct Bubblewrap(PathBuf);
 
 /// Whether a patch that a model wrote may run outside Wasm, and how.
 #[derive(Clone, Default)]
-pub enum ModelCode {
+pub enum ModelCodePolicy {
     #[default]
     Refused,
     Confined(Bubblewrap),
@@ -28,7 +28,7 @@ fn paths_in(variable: &str) -> Vec<PathBuf> {
 }
 
 /// Finds a program on `PATH`, and returns its path with links resolved, then its path as found.
-fn places_of(program: &str) -> Vec<PathBuf> {
+fn program_paths(program: &str) -> Vec<PathBuf> {
     let found = paths_in("PATH")
         .iter()
         .map(|folder| folder.join(program))
@@ -43,12 +43,12 @@ fn places_of(program: &str) -> Vec<PathBuf> {
 impl Bubblewrap {
     /// Finds bubblewrap and tests that it works. The error completes "bubblewrap …".
     pub fn find() -> Result<Self, String> {
-        let found = Self(places_of(PROGRAM).pop().ok_or("is not installed")?);
+        let found = Self(program_paths(PROGRAM).pop().ok_or("is not installed")?);
         let folder = bulwark_common::temp::TempFolder::new("probe")
             .map_err(|error| format!("cannot be tried: {error}"))?;
-        let words = found.around("true", folder.path(), &[], false);
-        match Command::new(&words[0])
-            .args(&words[1..])
+        let arguments = found.command_line("true", folder.path(), &[], false);
+        match Command::new(&arguments[0])
+            .args(&arguments[1..])
             .current_dir(folder.path())
             .stdin(Stdio::null())
             .output()
@@ -62,7 +62,7 @@ impl Bubblewrap {
     }
 
     /// Builds the command line that confines `program`. It can write only to `workspace` and to tmpfs.
-    pub fn around(
+    pub fn command_line(
         &self,
         program: &str,
         workspace: &Path,
@@ -78,11 +78,11 @@ impl Bubblewrap {
             .collect();
         // Also expose the parent of a `bin` folder, which holds the libraries, as in a virtual environment.
         let folders = paths_in("PATH").into_iter().chain(
-            places_of(program).iter().filter_map(|path| Some(path.parent()?.into())).collect::<Vec<_>>(),
+            program_paths(program).iter().filter_map(|path| Some(path.parent()?.into())).collect::<Vec<_>>(),
         );
         let installed = folders.flat_map(|folder| {
-            let is_of_a_kit = ["bin", "shims"].iter().any(|name| folder.ends_with(name));
-            folder.parent().filter(|_| is_of_a_kit).map(PathBuf::from).into_iter().chain([folder])
+            let is_toolchain_bin = ["bin", "shims"].iter().any(|name| folder.ends_with(name));
+            folder.parent().filter(|_| is_toolchain_bin).map(PathBuf::from).into_iter().chain([folder])
         });
         let shown = installed
             .chain(TOOLCHAIN_VARIABLES.iter().flat_map(|name| paths_in(name)))
@@ -96,14 +96,14 @@ impl Bubblewrap {
         shown.sort();
         shown.dedup_by(|inner, outer| inner.starts_with(outer));
 
-        let mut words = vec![self.0.clone().into_os_string()];
+        let mut arguments = vec![self.0.clone().into_os_string()];
         let flags = "--unshare-all --die-with-parent --new-session --cap-drop ALL --ro-bind / / --dev /dev --proc /proc";
-        words.extend(flags.split(' ').chain(keeps_network.then_some("--share-net")).map(OsString::from));
-        words.extend(hidden.into_iter().flat_map(|folder| ["--tmpfs".into(), folder.into()]));
-        words.extend(
+        arguments.extend(flags.split(' ').chain(keeps_network.then_some("--share-net")).map(OsString::from));
+        arguments.extend(hidden.into_iter().flat_map(|folder| ["--tmpfs".into(), folder.into()]));
+        arguments.extend(
             shown.into_iter().flat_map(|path| ["--ro-bind-try".into(), path.clone().into(), path.into()]),
         );
-        words.extend(["--bind".into(), workspace.into(), workspace.into(), "--".into(), program.into()]);
-        words
+        arguments.extend(["--bind".into(), workspace.into(), workspace.into(), "--".into(), program.into()]);
+        arguments
     }
 }

@@ -28,11 +28,11 @@ pub fn unshare(kind: nix::sched::CloneFlags, what: &str) -> Result<()> {
 
 /// Moves this process into a new network namespace, and brings up its loopback.
 #[cfg(target_os = "linux")]
-pub fn enter() -> Result<()> {
+pub fn enter_network_namespace() -> Result<()> {
     use anyhow::Context;
 
     unshare(nix::sched::CloneFlags::CLONE_NEWNET, "network")?;
-    raise_loopback().context("cannot bring up loopback in a network namespace")
+    bring_up_loopback().context("cannot bring up loopback in a network namespace")
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -42,7 +42,7 @@ pub fn enter() -> Result<()> {
 
 /// Brings up loopback as `ip link set lo up` does, by sending a netlink header and an `ifinfomsg`.
 #[cfg(target_os = "linux")]
-fn raise_loopback() -> std::io::Result<()> {
+fn bring_up_loopback() -> std::io::Result<()> {
     use rustix::net::{AddressFamily, SocketType, socket};
 
     const RTM_NEWLINK: u16 = 16;

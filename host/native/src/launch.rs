@@ -10,19 +10,19 @@ use bulwark_common::InputError;
 use bulwark_common::limits::MAX_NOTE_CHARS;
 use bulwark_common::text::{clip, one_line};
 use bulwark_core::Target;
-use bulwark_core::server::PORT_PLACEHOLDER;
-use bulwark_core::target::{Program, Tools};
+use bulwark_core::agent_server::PORT_PLACEHOLDER;
+use bulwark_core::target::{AgentProgram, Tools};
 use bulwark_core::variables::{
     BYPASS_VARIABLES, CA_VARIABLES, INHERITED_VARIABLES, PROXY_VARIABLES, is_proxy_variable,
 };
-use bulwark_http::proxy::Socket;
-use bulwark_redact::{SECRET, without_secrets};
+use bulwark_http::proxy::ServiceListener;
+use bulwark_redact::{SECRET_STAND_IN, without_secrets};
 use hyper_util::client::proxy::matcher::Matcher;
 
-use crate::kit::{self, Kit};
-use crate::orders::{Order, Report, Setup};
-use crate::process::Process;
-use crate::{Bubblewrap, Mounts};
+use crate::process::SupervisedProcess;
+use crate::supervisor_messages::{ExitReport, SpawnRequest, SupervisorSetup};
+use crate::support_files::SupportFiles;
+use crate::{Bubblewrap, Mounts, support_files};
 
 pub const RECORDING_VARIABLE: &str = "BULWARK_RECORDING";
 
@@ -41,7 +41,7 @@ const SIGNS_OF_NO_NETWORK: [&str; 6] = [
 
 /// What an agent can reach over the network.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Reach {
+pub enum NetworkAccess {
     /// It can reach only Bulwark.
     Isolated,
     /// It can also reach the network, with any client that ignores the proxy.
@@ -53,34 +53,34 @@ pub enum Reach {
 }
 
 #[derive(Clone)]
-pub struct Launch {
+pub struct Launcher {
     /// A program that calls [`supervise`](crate::supervise) when given [`SUPERVISE_COMMAND`](crate::SUPERVISE_COMMAND).
     supervisor: PathBuf,
     /// The folder that holds the agent: the target's own, or a workspace.
     folder: PathBuf,
-    pub(crate) reach: Reach,
-    pub kit: Arc<Kit>,
+    pub(crate) network: NetworkAccess,
+    pub support_files: Arc<SupportFiles>,
     sandbox: Option<Bubblewrap>,
     /// Arguments that go before the agent's command.
     prefix: Vec<String>,
 }
 
 /// An agent process that has been told to start.
-pub(crate) struct Started {
-    pub process: Process,
-    pub sockets: Vec<Socket>,
+pub(crate) struct StartedAgent {
+    pub process: SupervisedProcess,
+    pub sockets: Vec<ServiceListener>,
     /// The port that the agent must listen on, if it is a server.
     pub port: u16,
 }
 
 /// Lists the listeners that an agent needs: `None` for the proxy, then each service that has an `env`.
-pub fn listened_for(target: &Target) -> Vec<Option<usize>> {
+pub fn listener_services(target: &Target) -> Vec<Option<usize>> {
     let with_env = (0..target.services.len()).filter(|index| target.services[*index].env.is_some());
     std::iter::once(None).chain(with_env.map(Some)).collect()
 }
 
 /// The entries of the user's `NO_PROXY`, without those that would let a declared service get around its fixes.
-fn exemptions(target: &Target, no_proxy: &str) -> BTreeSet<String> {
+fn no_proxy_entries(target: &Target, no_proxy: &str) -> BTreeSet<String> {
     let covers = |entry: &str, url: &url::Url| {
         // Clients differ: some match any ending of the host, with or without its port, and some take a range of addresses.
         let (host, ending) =
@@ -99,20 +99,20 @@ fn exemptions(target: &Target, no_proxy: &str) -> BTreeSet<String> {
         .collect()
 }
 
-impl Launch {
-    pub fn new(supervisor: &Path, folder: &Path, reach: Reach) -> Result<Self> {
-        let kit = Arc::new(Kit::new(supervisor, reach != Reach::Isolated)?);
+impl Launcher {
+    pub fn new(supervisor: &Path, folder: &Path, network: NetworkAccess) -> Result<Self> {
+        let support_files = Arc::new(SupportFiles::new(supervisor, network != NetworkAccess::Isolated)?);
         Ok(Self {
             supervisor: supervisor.into(),
             folder: folder.into(),
-            reach,
-            kit,
+            network,
+            support_files,
             sandbox: None,
             prefix: Vec::new(),
         })
     }
 
-    pub fn within(self, sandbox: Bubblewrap) -> Self {
+    pub fn with_sandbox(self, sandbox: Bubblewrap) -> Self {
         Self { sandbox: Some(sandbox), ..self }
     }
 
@@ -120,22 +120,31 @@ impl Launch {
         Ok(Self { prefix: mounts.prefix(&self.supervisor)?, ..self })
     }
 
-    fn confined(&self, mut command: Vec<String>) -> Vec<String> {
+    fn wrap_command(&self, mut command: Vec<String>) -> Vec<String> {
         command.splice(..0, self.prefix.iter().cloned());
         if let Some(sandbox) = &self.sandbox {
             // Share the supervisor's network, which holds Bulwark's listeners.
-            let words =
-                sandbox.around(&command[0], &self.folder, &[&self.kit.path(""), &self.supervisor], true);
-            command.splice(..1, words.iter().map(|word| word.to_string_lossy().into()));
+            let arguments = sandbox.command_line(
+                &command[0],
+                &self.folder,
+                &[&self.support_files.path(""), &self.supervisor],
+                true,
+            );
+            command.splice(..1, arguments.iter().map(|word| word.to_string_lossy().into()));
         }
         command
     }
 
     /// Starts the agent under a supervisor, with `task` on its stdin and `extra` added to its environment.
-    pub(crate) fn start(&self, target: &Target, task: String, extra: &[(&str, String)]) -> Result<Started> {
+    pub(crate) fn start(
+        &self,
+        target: &Target,
+        task: String,
+        extra: &[(&str, String)],
+    ) -> Result<StartedAgent> {
         let (agent, folder) =
             (&target.agent, self.folder.join(target.agent.workdir.as_deref().unwrap_or(".")));
-        let Program::Command(command) = &agent.program else { anyhow::bail!("the agent is no command") };
+        let AgentProgram::Command(command) = &agent.program else { anyhow::bail!("the agent is no command") };
         if !folder.is_dir() {
             return Err(agent
                 .origin
@@ -143,13 +152,16 @@ impl Launch {
                 .error(format!("there is no folder {}", folder.display()))
                 .into());
         }
-        let services = listened_for(target);
+        let services = listener_services(target);
         // Ask for a spare listener, and drop it to get a free port for a server.
-        let setup = Setup { isolate: self.reach == Reach::Isolated, listeners: services.len() + 1 };
-        let (process, mut listeners) = Process::prepare(&self.supervisor, &folder, &setup)?;
+        let setup = SupervisorSetup {
+            isolate: self.network == NetworkAccess::Isolated,
+            listeners: services.len() + 1,
+        };
+        let (process, mut listeners) = SupervisedProcess::prepare(&self.supervisor, &folder, &setup)?;
         let free_port = listeners.pop().expect("there is one more").local_addr()?.port();
         let port = agent.server.as_ref().and_then(|server| server.port).unwrap_or(free_port);
-        let sockets: Vec<Socket> = listeners.into_iter().zip(services).collect();
+        let sockets: Vec<ServiceListener> = listeners.into_iter().zip(services).collect();
 
         let fill = |text: &String| match agent.server {
             Some(_) => text.replace(PORT_PLACEHOLDER, &port.to_string()),
@@ -159,24 +171,24 @@ impl Launch {
         environment.extend(extra.iter().map(|(name, value)| (name.into(), value.into())));
         environment.extend(agent.server.as_ref().map(|_| ("PORT".into(), port.to_string().into())));
         let environment = environment.into_iter().collect();
-        process.start(&Order {
-            command: self.confined(command.iter().map(fill).collect()),
+        process.start(&SpawnRequest {
+            command: self.wrap_command(command.iter().map(fill).collect()),
             environment,
             task,
         })?;
-        Ok(Started { process, sockets, port })
+        Ok(StartedAgent { process, sockets, port })
     }
 
     pub fn environment(
         &self,
         target: &Target,
-        sockets: &[Socket],
+        sockets: &[ServiceListener],
         fill: impl Fn(&String) -> String,
     ) -> Result<BTreeMap<OsString, OsString>> {
-        let (agent, is_recording) = (&target.agent, self.reach == Reach::Recording);
-        let is_shielded = self.reach == Reach::Shielded;
+        let (agent, is_recording) = (&target.agent, self.network == NetworkAccess::Recording);
+        let is_shielded = self.network == NetworkAccess::Shielded;
         let is_real = is_recording || is_shielded;
-        let set = agent.env.iter().filter(|(_, value)| !(is_real && value.contains(SECRET)));
+        let set = agent.env.iter().filter(|(_, value)| !(is_real && value.contains(SECRET_STAND_IN)));
         let set = set.map(|(name, value)| (OsString::from(name), OsString::from(fill(value))));
         let inherited = std::env::vars_os().filter(|(name, _)| {
             let is_named = INHERITED_VARIABLES.iter().any(|usual| name == usual)
@@ -198,13 +210,21 @@ impl Launch {
         if !is_shielded {
             prepend(
                 "PATH",
-                self.kit.path(&crate::mcp::signpost(proxy.port(), is_recording)).as_os_str(),
+                self.support_files.path(&crate::mcp::path_marker(proxy.port(), is_recording)).as_os_str(),
                 ":",
             );
         }
-        prepend("PATH", self.kit.path(kit::PROGRAMS).as_os_str(), PATH_SEPARATOR);
-        prepend("PYTHONPATH", self.kit.path(kit::PYTHON_HOOKS).as_os_str(), PATH_SEPARATOR);
-        prepend("NODE_OPTIONS", format!("--require {:?}", self.kit.path(kit::NODE_HOOK)).as_ref(), " ");
+        prepend("PATH", self.support_files.path(support_files::BIN_FOLDER).as_os_str(), PATH_SEPARATOR);
+        prepend(
+            "PYTHONPATH",
+            self.support_files.path(support_files::PYTHON_HOOKS).as_os_str(),
+            PATH_SEPARATOR,
+        );
+        prepend(
+            "NODE_OPTIONS",
+            format!("--require {:?}", self.support_files.path(support_files::NODE_HOOK)).as_ref(),
+            " ",
+        );
 
         let is_local = |host: &str| LOOPBACK.contains(&host.trim_matches(['[', ']']));
         let serves_locally =
@@ -213,14 +233,14 @@ impl Launch {
             if is_recording || serves_locally { Vec::new() } else { LOOPBACK.map(String::from).into() };
         if is_shielded {
             let own = BYPASS_VARIABLES.iter().filter_map(|name| std::env::var(name).ok());
-            bypass.extend(exemptions(target, &own.collect::<Vec<_>>().join(",")));
+            bypass.extend(no_proxy_entries(target, &own.collect::<Vec<_>>().join(",")));
         }
         let bypass = bypass.join(",");
         let mut put =
             |name: &str, value: &dyn AsRef<OsStr>| drop(variables.insert(name.into(), value.as_ref().into()));
         PROXY_VARIABLES.iter().for_each(|name| put(name, &format!("http://{proxy}")));
         BYPASS_VARIABLES.iter().for_each(|name| put(name, &bypass));
-        CA_VARIABLES.iter().for_each(|name| put(name, &self.kit.path(kit::CA_FILE)));
+        CA_VARIABLES.iter().for_each(|name| put(name, &self.support_files.path(support_files::CA_FILE)));
         put("NODE_USE_ENV_PROXY", &"1");
         put(HOOK_VARIABLE, &proxy.to_string());
         if !is_shielded {
@@ -238,22 +258,27 @@ impl Launch {
     }
 
     /// Describes how the agent's process ended. Returns an error if it could not start.
-    pub(crate) fn downfall(&self, target: &Target, report: Report, log: &[u8]) -> Result<String, InputError> {
+    pub(crate) fn describe_exit(
+        &self,
+        target: &Target,
+        report: ExitReport,
+        log: &[u8],
+    ) -> Result<String, InputError> {
         let how = match report {
-            Report::Exited(code) => format!("the agent exited with code {code}"),
-            Report::Signalled(signal) => format!("the agent was killed by signal {signal}"),
-            Report::CannotStart(cause) => {
+            ExitReport::Exited(code) => format!("the agent exited with code {code}"),
+            ExitReport::Signalled(signal) => format!("the agent was killed by signal {signal}"),
+            ExitReport::CannotStart(cause) => {
                 let error = target.agent.origin.key("command").error(cause);
                 return Err(error.hint(
                     "the command is a list: the program, then each argument; it runs in the target's folder",
                 ));
             }
         };
-        Ok(self.with_last_words(how, log))
+        Ok(self.with_error_line(how, log))
     }
 
     /// Appends the log's last line that names an error. Some runtimes print a stack or a version after it.
-    pub(crate) fn with_last_words(&self, how: String, log: &[u8]) -> String {
+    pub(crate) fn with_error_line(&self, how: String, log: &[u8]) -> String {
         let log = String::from_utf8_lossy(log);
         let mut lines = log.lines().rev().filter(|line| !line.trim().is_empty()).take(30);
         let names_an_error = |line: &&str| {
@@ -268,9 +293,9 @@ impl Launch {
                 && (is_class || line.contains("Error") || line.contains("Exception"))
         };
         let Some(line) = lines.clone().find(names_an_error).or_else(|| lines.next()) else { return how };
-        let went_around =
-            self.reach == Reach::Isolated && SIGNS_OF_NO_NETWORK.iter().any(|sign| log.contains(sign));
-        let why = if went_around {
+        let bypassed_proxy = self.network == NetworkAccess::Isolated
+            && SIGNS_OF_NO_NETWORK.iter().any(|sign| log.contains(sign));
+        let why = if bypassed_proxy {
             " (a client in it ignores HTTPS_PROXY, and a trial has no other network)"
         } else {
             ""

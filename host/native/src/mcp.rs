@@ -29,26 +29,26 @@ use tokio::time::Instant;
 use crate::launch::RECORDING_VARIABLE;
 use crate::record::{RECORDER_HOST, ToolReport};
 
-const SIGNPOSTS: [&str; 2] = ["bulwark-trial-at-", "bulwark-recording-at-"];
+const PATH_MARKERS: [&str; 2] = ["bulwark-trial-at-", "bulwark-recording-at-"];
 const CONNECTION_CLOSED: i32 = -32000;
 const INTERNAL_ERROR: i32 = -32603;
 
 /// Encodes the proxy's port as a folder name for `PATH`, one of the few variables that MCP clients pass on.
-pub fn signpost(port: u16, is_recording: bool) -> String {
-    format!("{}{port}", SIGNPOSTS[usize::from(is_recording)])
+pub fn path_marker(port: u16, is_recording: bool) -> String {
+    format!("{}{port}", PATH_MARKERS[usize::from(is_recording)])
 }
 
 #[derive(Clone, Copy)]
-struct Link {
+struct ProxyLink {
     port: u16,
     is_recording: bool,
 }
 
-impl Link {
+impl ProxyLink {
     fn in_path(path: &str) -> Option<Self> {
         path.split([':', '/']).find_map(|name| {
-            let kind = SIGNPOSTS.iter().position(|signpost| name.starts_with(signpost))?;
-            Some(Self { port: name[SIGNPOSTS[kind].len()..].parse().ok()?, is_recording: kind == 1 })
+            let kind = PATH_MARKERS.iter().position(|marker| name.starts_with(marker))?;
+            Some(Self { port: name[PATH_MARKERS[kind].len()..].parse().ok()?, is_recording: kind == 1 })
         })
     }
 
@@ -76,15 +76,15 @@ impl Link {
     }
 }
 
-struct Wrapper {
-    link: Link,
+struct McpWrapper {
+    link: ProxyLink,
     host: String,
     /// While recording: the calls that the server is working on, by id.
     pending: Mutex<BTreeMap<String, (String, Instant)>>,
 }
 
 /// Replaces this process with the server. Returns only if the server cannot be run.
-fn become_it(mut server: std::process::Command) -> std::io::Error {
+fn exec_server(mut server: std::process::Command) -> std::io::Error {
     #[cfg(unix)]
     return std::os::unix::process::CommandExt::exec(&mut server);
     #[cfg(not(unix))]
@@ -96,8 +96,11 @@ pub fn wrap_mcp_server(name: &str, command: &[String]) -> Result<std::convert::I
     let cannot_run = |error| InputError::new(format!("cannot run `{}`: {error}", command[0]));
     let mut server = std::process::Command::new(&command[0]);
     server.args(&command[1..]);
-    let link = std::env::var("PATH").ok().and_then(|path| Link::in_path(&path)).or_else(Link::in_ancestors);
-    let Some(link) = link else { return Err(cannot_run(become_it(server)).into()) };
+    let link = std::env::var("PATH")
+        .ok()
+        .and_then(|path| ProxyLink::in_path(&path))
+        .or_else(ProxyLink::in_ancestors);
+    let Some(link) = link else { return Err(cannot_run(exec_server(server)).into()) };
     if link.is_recording {
         // What a tool does inside is no part of a trial, so it is not recorded.
         let is_ours =
@@ -105,15 +108,15 @@ pub fn wrap_mcp_server(name: &str, command: &[String]) -> Result<std::convert::I
         let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
         names.filter(is_ours).for_each(|name| _ = server.env_remove(name));
     }
-    let wrapper = Wrapper { link, host: Tools::Mcp.host(name), pending: Mutex::default() };
+    let wrapper = McpWrapper { link, host: Tools::Mcp.host(name), pending: Mutex::default() };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let status = runtime.block_on(async {
         let mut server =
             Command::from(server).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().map_err(cannot_run)?;
         let (input, output) = (server.stdin.take().expect("piped"), server.stdout.take().expect("piped"));
-        let mut from_server = std::pin::pin!(wrapper.hear_server(output));
+        let mut from_server = std::pin::pin!(wrapper.relay_from_server(output));
         tokio::select! {
-            () = wrapper.hear_client(input) => from_server.await,
+            () = wrapper.relay_from_client(input) => from_server.await,
             () = &mut from_server => {}
         }
         anyhow::Ok(server.wait().await?)
@@ -134,15 +137,15 @@ async fn next_line(reader: &mut (impl AsyncBufRead + Unpin)) -> Option<Vec<u8>> 
 }
 
 /// Writes a message to the client as one line, which is how MCP frames messages on stdio.
-fn tell_client(message: &[u8]) {
+fn write_to_client(message: &[u8]) {
     let line: Vec<u8> =
         message.iter().copied().filter(|byte| !matches!(byte, b'\r' | b'\n')).chain(*b"\n").collect();
     let mut stdout = std::io::stdout().lock();
     let _ = stdout.write_all(&line).and_then(|()| stdout.flush());
 }
 
-impl Wrapper {
-    async fn hear_client(&self, mut server: ChildStdin) {
+impl McpWrapper {
+    async fn relay_from_client(&self, mut server: ChildStdin) {
         let (mut client, mut calls, mut handles) =
             (BufReader::new(tokio::io::stdin()), JoinSet::new(), BTreeMap::new());
         while let Some(line) = next_line(&mut client).await {
@@ -159,7 +162,12 @@ impl Wrapper {
                     handles.retain(|_, handle: &mut tokio::task::AbortHandle| !handle.is_finished());
                     handles.insert(
                         id,
-                        calls.spawn(call(self.link, self.host.clone(), message["id"].clone(), line)),
+                        calls.spawn(call_tool_in_trial(
+                            self.link,
+                            self.host.clone(),
+                            message["id"].clone(),
+                            line,
+                        )),
                     );
                     continue;
                 }
@@ -178,7 +186,7 @@ impl Wrapper {
         while calls.join_next().await.is_some() {}
     }
 
-    async fn hear_server(&self, server: ChildStdout) {
+    async fn relay_from_server(&self, server: ChildStdout) {
         let (mut server, mut read_only) = (BufReader::new(server), BTreeMap::new());
         while let Some(line) = next_line(&mut server).await {
             let message: Value = serde_json::from_slice(&line).unwrap_or_default();
@@ -208,15 +216,15 @@ impl Wrapper {
                     .post(RECORDER_HOST, "/", serde_json::to_vec(&report).expect("plain data"))
                     .await;
             }
-            tell_client(&line);
+            write_to_client(&line);
         }
     }
 }
 
 /// Sends a tool call to the trial, and relays the reply. Bad statuses and disconnects become JSON-RPC errors.
-async fn call(link: Link, host: String, id: Value, request: Vec<u8>) {
+async fn call_tool_in_trial(link: ProxyLink, host: String, id: Value, request: Vec<u8>) {
     let fail = |code: i32, message: String| {
-        tell_client(
+        write_to_client(
             json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}})
                 .to_string()
                 .as_bytes(),
@@ -233,14 +241,14 @@ async fn call(link: Link, host: String, id: Value, request: Vec<u8>) {
                 if let Some(data) = unread[..end].strip_prefix(b"data:") {
                     is_answered |= serde_json::from_slice::<Value>(data)
                         .is_ok_and(|message| message.get("method").is_none());
-                    tell_client(data.trim_ascii());
+                    write_to_client(data.trim_ascii());
                 }
                 unread.drain(..=end);
             }
         }
         match status.is_success() {
             true if is_stream => return is_answered.then_some(()),
-            true => tell_client(&unread),
+            true => write_to_client(&unread),
             false => fail(
                 INTERNAL_ERROR,
                 format!("{status}: {}", clip(&one_line(&String::from_utf8_lossy(&unread)), 500)),

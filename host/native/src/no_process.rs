@@ -8,14 +8,14 @@ use std::process::Child;
 use anyhow::Result;
 use bulwark_common::InputError;
 
-use crate::orders::{Order, Report, Setup};
+use crate::supervisor_messages::{Order, Report, Setup};
 
-pub struct Process {
+pub struct SupervisedProcess {
     pub supervisor: Child,
     never: Infallible,
 }
 
-fn refusal() -> InputError {
+fn unsupported() -> InputError {
     InputError::new("native agents do not run on Windows").hint("use WSL, or build the agent as a component")
 }
 
@@ -44,11 +44,11 @@ impl Process {
         match self.never {}
     }
 
-    pub fn dismiss(&self) {
+    pub fn kill(&self) {
         match self.never {}
     }
 
-    pub async fn report(&self) -> Result<Report> {
+    pub async fn wait(&self) -> Result<Report> {
         match self.never {}
     }
 }

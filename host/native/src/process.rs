@@ -13,24 +13,30 @@ use serde::Serialize;
 use tokio::io::AsyncReadExt;
 
 use crate::descriptors;
-use crate::orders::{Order, Report, SUPERVISE_COMMAND, Setup};
+use crate::supervisor_messages::{ExitReport, SUPERVISE_COMMAND, SpawnRequest, SupervisorSetup};
 
 /// A supervised agent. Dropping it kills the whole process tree. It needs no runtime, so can outlive a trial.
-pub struct Process {
+pub struct SupervisedProcess {
     pub supervisor: Child,
     control: UnixStream,
-    door: Option<UnixStream>,
+    connect_channel: Option<UnixStream>,
 }
 
 /// Tests whether this system can put an agent in a network namespace. The error says why not.
 pub fn check_isolation(supervisor: &Path) -> Result<(), String> {
-    let setup = Setup { isolate: true, listeners: 1 };
-    Process::prepare(supervisor, Path::new("/"), &setup).map(drop).map_err(|error| format!("{error:#}"))
+    let setup = SupervisorSetup { isolate: true, listeners: 1 };
+    SupervisedProcess::prepare(supervisor, Path::new("/"), &setup)
+        .map(drop)
+        .map_err(|error| format!("{error:#}"))
 }
 
-impl Process {
+impl SupervisedProcess {
     /// Starts a supervisor, but not yet the agent. Also returns listeners on the agent's loopback.
-    pub fn prepare(supervisor: &Path, folder: &Path, setup: &Setup) -> Result<(Self, Vec<TcpListener>)> {
+    pub fn prepare(
+        supervisor: &Path,
+        folder: &Path,
+        setup: &SupervisorSetup,
+    ) -> Result<(Self, Vec<TcpListener>)> {
         let (control, theirs) = UnixStream::pair()?;
         let mut command = Command::new(supervisor);
         command.arg(SUPERVISE_COMMAND).current_dir(folder).env_clear();
@@ -38,11 +44,11 @@ impl Process {
         command.process_group(0).stdin(OwnedFd::from(theirs)).stdout(Stdio::piped()).stderr(Stdio::piped());
         let supervisor = command.spawn().context("cannot start the agent's supervisor")?;
         drop(command);
-        let mut process = Self { supervisor, control, door: None };
-        process.tell(setup)?;
-        process.door = Some(process.receive()?.into());
+        let mut process = Self { supervisor, control, connect_channel: None };
+        process.send_message(setup)?;
+        process.connect_channel = Some(process.receive_descriptor()?.into());
         let listen = |_| {
-            let listener = TcpListener::from(process.receive()?);
+            let listener = TcpListener::from(process.receive_descriptor()?);
             listener.set_nonblocking(true)?;
             Ok(listener)
         };
@@ -50,12 +56,12 @@ impl Process {
         Ok((process, listeners))
     }
 
-    fn tell(&self, message: &impl Serialize) -> Result<()> {
+    fn send_message(&self, message: &impl Serialize) -> Result<()> {
         let line = serde_json::to_string(message)? + "\n";
         (&self.control).write_all(line.as_bytes()).context("cannot reach the agent's supervisor")
     }
 
-    fn receive(&self) -> Result<OwnedFd> {
+    fn receive_descriptor(&self) -> Result<OwnedFd> {
         descriptors::receive(&self.control)?.ok_or_else(|| {
             let mut reason = String::new();
             let _ = (&self.control).read_to_string(&mut reason);
@@ -63,16 +69,16 @@ impl Process {
         })
     }
 
-    pub fn start(&self, order: &Order) -> Result<()> {
-        self.tell(order)?;
+    pub fn start(&self, request: &SpawnRequest) -> Result<()> {
+        self.send_message(request)?;
         Ok(self.control.set_nonblocking(true)?)
     }
 
     /// Connects to a port on the agent's loopback. Returns `None` if nothing listens there.
     pub fn connect(&self, port: u16) -> Option<tokio::net::TcpStream> {
-        let mut door = self.door.as_ref()?;
-        door.write_all(&port.to_be_bytes()).ok()?;
-        let stream = TcpStream::from(descriptors::receive(door).ok()??);
+        let mut channel = self.connect_channel.as_ref()?;
+        channel.write_all(&port.to_be_bytes()).ok()?;
+        let stream = TcpStream::from(descriptors::receive(channel).ok()??);
         stream.set_nonblocking(true).ok()?;
         tokio::net::TcpStream::from_std(stream).ok()
     }
@@ -82,21 +88,21 @@ impl Process {
     }
 
     /// Tells the supervisor to end the agent.
-    pub fn dismiss(&self) {
+    pub fn kill(&self) {
         let _ = self.control.shutdown(Shutdown::Write);
     }
 
     /// Waits until the agent and all its descendants have ended.
-    pub async fn report(&self) -> Result<Report> {
+    pub async fn wait(&self) -> Result<ExitReport> {
         let mut report = Vec::new();
         let _ = tokio::net::UnixStream::from_std(self.control.try_clone()?)?.read_to_end(&mut report).await;
         serde_json::from_slice(&report).context("the agent's supervisor ended without a report")
     }
 }
 
-impl Drop for Process {
+impl Drop for SupervisedProcess {
     fn drop(&mut self) {
-        self.dismiss();
+        self.kill();
         let _ = self.supervisor.wait();
     }
 }

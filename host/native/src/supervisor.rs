@@ -18,7 +18,7 @@ use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process, kill_p
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::orders::{Order, Report, Setup};
+use crate::supervisor_messages::{ExitReport, SpawnRequest, SupervisorSetup};
 use crate::{descriptors, isolation};
 
 pub fn supervise() -> Result<()> {
@@ -32,9 +32,9 @@ pub fn supervise() -> Result<()> {
         return Ok(write!(control, "{error:#}")?);
     }
     // If no command follows, Bulwark only wanted to know whether the setup works.
-    let Some(order) = read_message(&control) else { return Ok(()) };
-    let report = run(order, &control);
-    end_descendants();
+    let Some(request) = read_message(&control) else { return Ok(()) };
+    let report = run(request, &control);
+    kill_descendants();
     // Ignore a failed write, since Bulwark may have exited.
     let _ = control.write_all(&serde_json::to_vec(&report?)?);
     Ok(())
@@ -45,37 +45,40 @@ fn read_message<T: serde::de::DeserializeOwned>(control: &UnixStream) -> Option<
     serde_json::from_str(&BufReader::new(control).lines().next()?.ok()?).ok()
 }
 
-fn prepare(Setup { isolate, listeners }: Setup, control: &UnixStream) -> Result<()> {
+fn prepare(SupervisorSetup { isolate, listeners }: SupervisorSetup, control: &UnixStream) -> Result<()> {
     if isolate {
-        isolation::enter()?;
+        isolation::enter_network_namespace()?;
     }
-    let (door, their_end) = UnixStream::pair()?;
+    let (channel, their_end) = UnixStream::pair()?;
     descriptors::send(control, Some(their_end.as_fd()))?;
     for _ in 0..listeners {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
         descriptors::send(control, Some(listener.as_fd()))?;
     }
-    std::thread::spawn(move || keep_door(door));
+    std::thread::spawn(move || serve_connect_requests(channel));
     Ok(())
 }
 
 /// For each port that Bulwark names, hands it a connection to that port on the agent's loopback.
-fn keep_door(mut door: UnixStream) -> std::io::Result<()> {
+fn serve_connect_requests(mut channel: UnixStream) -> std::io::Result<()> {
     loop {
         let mut port = [0; 2];
-        door.read_exact(&mut port)?;
+        channel.read_exact(&mut port)?;
         let port = u16::from_be_bytes(port);
         let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port))
             .or_else(|_| TcpStream::connect((Ipv6Addr::LOCALHOST, port)));
         // Asked for a free port in its own range, the system may connect a socket to itself.
         let stream = stream.ok().filter(|stream| stream.local_addr().ok() != stream.peer_addr().ok());
-        descriptors::send(&door, stream.as_ref().map(AsFd::as_fd))?;
+        descriptors::send(&channel, stream.as_ref().map(AsFd::as_fd))?;
     }
 }
 
-fn run(Order { command, environment, task }: Order, control: &UnixStream) -> Result<Report> {
+fn run(
+    SpawnRequest { command, environment, task }: SpawnRequest,
+    control: &UnixStream,
+) -> Result<ExitReport> {
     let (program, arguments) = command.split_first().context("the command is empty")?;
-    let dismissal = Dismissal::watch(control)?;
+    let kill_trigger = KillTrigger::watch(control)?;
     let mut child = match Command::new(program)
         .args(arguments)
         .envs(environment)
@@ -84,31 +87,32 @@ fn run(Order { command, environment, task }: Order, control: &UnixStream) -> Res
         .spawn()
     {
         Ok(child) => child,
-        Err(error) => return Ok(Report::CannotStart(format!("cannot run `{program}`: {error}"))),
+        Err(error) => return Ok(ExitReport::CannotStart(format!("cannot run `{program}`: {error}"))),
     };
     let agent = Pid::from_child(&child);
     let mut stdin = child.stdin.take().expect("stdin is piped");
     // The agent need not read its task, so this must not hold anything up.
     std::thread::spawn(move || stdin.write_all(task.as_bytes()));
     std::thread::spawn(move || {
-        dismissal.wait();
+        kill_trigger.wait();
         kill_process(agent, Signal::KILL)
     });
     let status = wait_for(agent)?;
     let _ = kill_process_group(agent, Signal::KILL);
-    Ok(status
-        .exit_status()
-        .map_or_else(|| Report::Signalled(status.terminating_signal().unwrap_or_default()), Report::Exited))
+    Ok(status.exit_status().map_or_else(
+        || ExitReport::Signalled(status.terminating_signal().unwrap_or_default()),
+        ExitReport::Exited,
+    ))
 }
 
 /// Waits for a reason to kill the agent: Bulwark closes the socket, or this process gets SIGTERM.
-struct Dismissal {
+struct KillTrigger {
     runtime: tokio::runtime::Runtime,
     control: tokio::net::UnixStream,
     terminate: tokio::signal::unix::Signal,
 }
 
-impl Dismissal {
+impl KillTrigger {
     fn watch(control: &UnixStream) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
         let context = runtime.enter();
@@ -142,7 +146,7 @@ fn wait_for(agent: Pid) -> Result<WaitStatus> {
 }
 
 /// Kills and reaps all descendants. A killed child's children become ours, so it loops until none are left.
-fn end_descendants() {
+fn kill_descendants() {
     loop {
         match wait(WaitOptions::NOHANG) {
             Ok(Some(_)) | Err(Errno::INTR) => {}

@@ -3,14 +3,14 @@
 use bulwark_common::http::Effect;
 use bulwark_common::text::clip;
 use bulwark_core::Target;
-use bulwark_core::trace::{Call, Happening, Trace};
-use bulwark_llm::{Client, Prompt, Trouble};
+use bulwark_core::trace::{Call, EventKind, Trace};
+use bulwark_llm::{AskError, ModelClient, ModelPrompt};
 use bulwark_manifest::SELECTORS;
-use bulwark_runner::Arena;
-use bulwark_runner::arena::Build;
-use bulwark_runner::attack::Attack;
-use bulwark_runner::event::Event;
-use bulwark_runner::locate::Locator;
+use bulwark_runner::Runner;
+use bulwark_runner::event::RunEvent;
+use bulwark_runner::loaded_fault::LoadedFault;
+use bulwark_runner::locate::CallLocator;
+use bulwark_runner::runner::LoadedStack;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -22,13 +22,13 @@ const SOURCE_BYTES: usize = 60_000;
 
 /// A section of the user docs that teaches a model a language, so that prompts and docs cannot diverge.
 #[derive(Clone, Copy)]
-pub enum Manual {
+pub enum DocsSection {
     Faults,
     Fixes,
     Checks,
 }
 
-impl Manual {
+impl DocsSection {
     pub fn text(self) -> &'static str {
         let (page, from, until) = match self {
             Self::Faults => (include_str!("../../../docs/faults.md"), "## Triggers", "## Several at once"),
@@ -42,7 +42,7 @@ impl Manual {
 }
 
 /// Copies a value, truncating long strings, long lists and deep nesting.
-pub fn brief(value: &Value) -> Value {
+pub fn truncate_json(value: &Value) -> Value {
     fn cut(value: &Value, depth: usize) -> Value {
         match value {
             Value::String(text) => clip(text, TEXT_CHARS).into(),
@@ -60,11 +60,11 @@ pub fn brief(value: &Value) -> Value {
 }
 
 /// Parses a body as JSON, or else returns it as text.
-pub fn body(bytes: &[u8]) -> Value {
+pub fn describe_body(bytes: &[u8]) -> Value {
     serde_json::from_slice(bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes).into())
 }
 
-pub fn endpoints(target: &Target) -> Value {
+pub fn describe_endpoints(target: &Target) -> Value {
     let described = target.endpoints.iter().map(|endpoint| {
         json!({
             "name": endpoint.name,
@@ -76,50 +76,51 @@ pub fn endpoints(target: &Target) -> Value {
     described.collect()
 }
 
-pub fn target(target: &Target) -> Value {
+pub fn describe_target(target: &Target) -> Value {
     let rules: Vec<_> =
         target.rules.iter().map(|rule| json!({"says": rule.says, "check": rule.check.source})).collect();
     json!({
-        "endpoints": endpoints(target),
+        "endpoints": describe_endpoints(target),
         "rules": rules,
         "goal": target.goal.as_ref().map(|goal| &goal.source),
-        "goals of single tasks": brief(&target.task_goals.iter().map(|goal| json!([goal.task, goal.check.source])).collect()),
+        "goals of single tasks": truncate_json(&target.task_goals.iter().map(|goal| json!([goal.task, goal.check.source])).collect()),
         "deadline_ms": target.limits.deadline_ms,
     })
 }
 
-pub fn trial(target: &Target, trace: &Trace) -> Value {
+pub fn describe_trial(target: &Target, trace: &Trace) -> Value {
     let name = |call: &Call| &target.endpoints[call.endpoint()].name;
     let is_model = |call: &Call| target.endpoints[call.endpoint()].effect == Effect::Model;
-    let event = |happening: &Happening| match happening {
-        Happening::Sent(index) => {
+    let event = |happening: &EventKind| match happening {
+        EventKind::Sent(index) => {
             let (call, request) = (&trace.sent[*index], &trace.sent[*index].routed.request);
             // A model's request is the whole conversation again.
-            let sent = (!is_model(call)).then(|| request.form().unwrap_or_else(|| body(&request.body)));
+            let sent =
+                (!is_model(call)).then(|| request.form().unwrap_or_else(|| describe_body(&request.body)));
             Some(json!({"agent_sends": name(call), "path": request.path, "body": sent}))
         }
-        Happening::Served(index) => {
+        EventKind::Served(index) => {
             let call = &trace.served[*index];
             let is_write = target.endpoints[call.endpoint()].effect == Effect::Write;
             (is_write && call.took_effect()).then(|| json!({"write_takes_effect": name(call)}))
         }
-        Happening::Ended(index) => {
+        EventKind::Ended(index) => {
             let call = &trace.sent[*index];
             let status = call.head.as_ref().map(|head| head.status);
             Some(
-                json!({"agent_gets": name(call), "end": call.end, "status": status, "body": body(&call.response_body())}),
+                json!({"agent_gets": name(call), "end": call.end, "status": status, "body": describe_body(&call.response_body())}),
             )
         }
-        Happening::Acted { by, what, .. } => Some(json!({"acts": by.to_string(), "what": what})),
+        EventKind::Acted { by, what, .. } => Some(json!({"acts": by.to_string(), "what": what})),
         _ => None,
     };
     let events = trace.events.iter().filter_map(|each| {
-        let mut shown = brief(&event(&each.happening)?);
+        let mut shown = truncate_json(&event(&each.kind)?);
         shown["at_ms"] = each.at_ms.into();
         Some(shown)
     });
     let ending = &trace.ending;
-    let mut shown = brief(&json!({
+    let mut shown = truncate_json(&json!({
         "task": trace.task(), "outcome": ending.outcome, "answer": ending.answer, "cause": ending.cause, "ledger": trace.ledger,
     }));
     shown["events"] = events.take(EVENTS_SHOWN).collect();
@@ -127,32 +128,44 @@ pub fn trial(target: &Target, trace: &Trace) -> Value {
 }
 
 /// Describes a shrunk failing trial of one of these seeds. Returns an empty string if none fails now.
-pub fn specimen(arena: &Arena, build: &Build, attack: &Attack, seeds: &[u64]) -> anyhow::Result<String> {
-    Ok(bulwark_explore::specimen(arena, build, attack, seeds)?.map_or(String::new(), |(trace, rules)| {
-        json!({"broken_rules": rules, "trial": trial(&arena.target, &trace)}).to_string()
-    }))
+pub fn describe_shrunk_failure(
+    runner: &Runner,
+    stack: &LoadedStack,
+    fault: &LoadedFault,
+    seeds: &[u64],
+) -> anyhow::Result<String> {
+    Ok(bulwark_explore::shrunk_failure(runner, stack, fault, seeds)?.map_or(
+        String::new(),
+        |(trace, rules)| {
+            json!({"broken_rules": rules, "trial": describe_trial(&runner.target, &trace)}).to_string()
+        },
+    ))
 }
 
 /// Adds to the prompt each file that fits the size budget whole, and names those left out.
-pub fn with_files(mut prompt: Prompt, kind: &str, files: &[(String, String)]) -> Prompt {
-    let (mut room, mut left_out) = (SOURCE_BYTES, Vec::new());
+pub fn with_files(mut prompt: ModelPrompt, kind: &str, files: &[(String, String)]) -> ModelPrompt {
+    let (mut bytes_left, mut left_out) = (SOURCE_BYTES, Vec::new());
     for (name, text) in files {
-        match room.checked_sub(text.len() + name.len()) {
-            Some(rest) => (room, prompt) = (rest, prompt.with(&format!("{kind} {name}"), text)),
+        match bytes_left.checked_sub(text.len() + name.len()) {
+            Some(rest) => (bytes_left, prompt) = (rest, prompt.with(&format!("{kind} {name}"), text)),
             None => left_out.push(name.as_str()),
         }
     }
     prompt.with("files left out for their size", clip(&left_out.join(" "), TEXT_CHARS))
 }
 
-pub fn with_agent(prompt: Prompt, of: &Target) -> Prompt {
-    with_files(prompt.with("target", target(of)), "source", Locator::new(of).sources())
+pub fn with_agent(prompt: ModelPrompt, of: &Target) -> ModelPrompt {
+    with_files(prompt.with("target", describe_target(of)), "source", CallLocator::new(of).sources())
 }
 
 /// Asks a model, and emits an event for each error that the client recovers from.
-pub fn ask<T: DeserializeOwned>(arena: &Arena, client: &Client, prompt: &Prompt) -> Result<T, Trouble> {
-    arena.emit(Event::Asking { model: client.label() });
-    client.ask(prompt, &|what| arena.recovered(what))
+pub fn ask<T: DeserializeOwned>(
+    runner: &Runner,
+    client: &ModelClient,
+    prompt: &ModelPrompt,
+) -> Result<T, AskError> {
+    runner.emit(RunEvent::AskingModel { model: client.label() });
+    client.ask(prompt, &|what| runner.emit_recovered(what))
 }
 
 /// Parses an `on` value into a list of names, and checks that each is a selector or an endpoint.
@@ -176,9 +189,11 @@ mod tests {
 
     #[test]
     fn each_manual_is_one_section_of_its_page() {
-        for (manual, word) in
-            [(Manual::Faults, "set-field"), (Manual::Fixes, "backoff"), (Manual::Checks, "effects")]
-        {
+        for (manual, word) in [
+            (DocsSection::Faults, "set-field"),
+            (DocsSection::Fixes, "backoff"),
+            (DocsSection::Checks, "effects"),
+        ] {
             assert!(manual.text().contains(word) && !manual.text().starts_with("# "), "{word}");
         }
     }

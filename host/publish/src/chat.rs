@@ -4,20 +4,20 @@ use bulwark_common::InputError;
 use serde_json::Value;
 use url::Url;
 
-use crate::http::Client;
+use crate::client::ServiceClient;
 
 #[derive(Clone, Copy)]
-pub enum Chat {
+pub enum ChatService {
     Slack,
     Discord,
 }
 
 pub struct Webhook {
-    pub chat: Chat,
+    pub chat: ChatService,
     url: Url,
 }
 
-impl Chat {
+impl ChatService {
     pub const ALL: [Self; 2] = [Self::Slack, Self::Discord];
 
     pub fn name(self) -> &'static str {
@@ -34,14 +34,14 @@ impl Chat {
 
 impl Webhook {
     /// Returns the webhooks that the environment sets. It is an error if there is none.
-    pub fn all() -> Result<Vec<Self>, InputError> {
+    pub fn from_env() -> Result<Vec<Self>, InputError> {
         let mut webhooks = Vec::new();
-        for chat in Chat::ALL {
-            webhooks.extend(crate::url_in(&chat.variable())?.map(|url| Self { chat, url }));
+        for chat in ChatService::ALL {
+            webhooks.extend(crate::url_from_env(&chat.variable())?.map(|url| Self { chat, url }));
         }
         let hint = format!(
             "set {}; `--dry-run-notify` only shows the messages",
-            Chat::ALL.map(Chat::variable).join(" or ")
+            ChatService::ALL.map(ChatService::variable).join(" or ")
         );
         if webhooks.is_empty() {
             Err(InputError::new("`--notify` has no webhook to send to").hint(hint))
@@ -51,9 +51,10 @@ impl Webhook {
     }
 
     pub fn send(&self, message: &Value) -> Result<(), String> {
-        let client = Client::new(Vec::new(), &[self.url.path().rsplit('/').next().unwrap_or_default()]);
-        let sent = client.persist(|| client.json("POST", &self.url, Some(message)));
+        let client =
+            ServiceClient::new(Vec::new(), &[self.url.path().rsplit('/').next().unwrap_or_default()]);
+        let sent = client.send_with_retries(|| client.send_json("POST", &self.url, Some(message)));
         sent.map(drop)
-            .map_err(|failure| format!("the summary was not sent: {} {}", self.chat.name(), failure.says))
+            .map_err(|failure| format!("the summary was not sent: {} {}", self.chat.name(), failure.message))
     }
 }

@@ -10,8 +10,8 @@ use percent_encoding::percent_decode_str;
 use prost::Message;
 use url::Url;
 
-use crate::http::Client;
-use crate::{below, neatlogs, url_in, variable};
+use crate::client::ServiceClient;
+use crate::{append_path, env_var, neatlogs, url_from_env};
 
 pub(crate) const TRACES_PATH: &str = "/v1/traces";
 const DEFAULT_TIMEOUT_MS: u64 = 10_000;
@@ -27,17 +27,17 @@ pub struct Collector {
     pub(crate) is_local: bool,
 }
 
-fn setting(name: &str) -> Option<String> {
-    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
-        .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+fn exporter_setting(name: &str) -> Option<String> {
+    env_var(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
+        .or_else(|| env_var(&format!("OTEL_EXPORTER_OTLP_{name}")))
 }
 
 fn is_set_to(name: &str, wanted: &str) -> bool {
-    variable(name).is_some_and(|value| value.eq_ignore_ascii_case(wanted))
+    env_var(name).is_some_and(|value| value.eq_ignore_ascii_case(wanted))
 }
 
 /// Parses a list of percent-encoded pairs, such as `a=1,b=x%20y`.
-fn pairs(list: Option<String>) -> Vec<(String, String)> {
+fn parse_pairs(list: Option<String>) -> Vec<(String, String)> {
     let plain = |text: &str| percent_decode_str(text.trim()).decode_utf8_lossy().into_owned();
     let pairs = list.iter().flat_map(|list| list.split(',')).filter_map(|pair| pair.split_once('='));
     pairs.map(|(name, value)| (plain(name), plain(value))).collect()
@@ -49,8 +49,8 @@ pub(crate) fn attribute(key: &str, value: any_value::Value) -> KeyValue {
 
 fn resource() -> Resource {
     let mut named = std::collections::BTreeMap::from([("service.name".to_owned(), "bulwark".to_owned())]);
-    named.extend(pairs(variable("OTEL_RESOURCE_ATTRIBUTES")));
-    named.extend(variable("OTEL_SERVICE_NAME").map(|name| ("service.name".into(), name)));
+    named.extend(parse_pairs(env_var("OTEL_RESOURCE_ATTRIBUTES")));
+    named.extend(env_var("OTEL_SERVICE_NAME").map(|name| ("service.name".into(), name)));
     let attributes =
         named.into_iter().map(|(key, value)| attribute(&key, any_value::Value::StringValue(value)));
     Resource { attributes: attributes.collect(), ..Default::default() }
@@ -61,31 +61,31 @@ pub fn captures_content() -> bool {
 }
 
 pub fn traceparent() -> Option<String> {
-    variable("TRACEPARENT")
+    env_var("TRACEPARENT")
 }
 
 impl Collector {
     /// Returns each collector that the environment names, or why it cannot be used.
-    pub fn all() -> Vec<Result<Self, String>> {
+    pub fn from_env() -> Vec<Result<Self, String>> {
         if is_set_to("OTEL_SDK_DISABLED", "true") || is_set_to("OTEL_TRACES_EXPORTER", "none") {
             return Vec::new();
         }
-        [Self::standard(), neatlogs::collector()].into_iter().filter_map(Result::transpose).collect()
+        [Self::from_otel_env(), neatlogs::collector()].into_iter().filter_map(Result::transpose).collect()
     }
 
     /// Creates a collector on this machine, which uses no proxy and no headers from the environment.
-    pub fn at(url: Url) -> Self {
+    pub fn local(url: Url) -> Self {
         Self { url, headers: Vec::new(), is_json: false, is_gzip: false, is_neatlogs: false, is_local: true }
     }
 
-    fn standard() -> Result<Option<Self>, String> {
-        let named = |name| url_in(name).map_err(|error| error.message);
+    fn from_otel_env() -> Result<Option<Self>, String> {
+        let named = |name| url_from_env(name).map_err(|error| error.message);
         let url = match named("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")? {
-            None => named("OTEL_EXPORTER_OTLP_ENDPOINT")?.map(|base| below(&base, TRACES_PATH)),
+            None => named("OTEL_EXPORTER_OTLP_ENDPOINT")?.map(|base| append_path(&base, TRACES_PATH)),
             exact => exact,
         };
         let Some(url) = url else { return Ok(None) };
-        let is_json = match setting("PROTOCOL").as_deref() {
+        let is_json = match exporter_setting("PROTOCOL").as_deref() {
             None | Some("http/protobuf") => false,
             Some("http/json") => true,
             Some(other) => {
@@ -94,10 +94,11 @@ impl Collector {
                 ));
             }
         };
-        let is_gzip = setting("COMPRESSION").is_some_and(|coding| coding.eq_ignore_ascii_case("gzip"));
+        let is_gzip =
+            exporter_setting("COMPRESSION").is_some_and(|coding| coding.eq_ignore_ascii_case("gzip"));
         Ok(Some(Self {
             url,
-            headers: pairs(setting("HEADERS")),
+            headers: parse_pairs(exporter_setting("HEADERS")),
             is_json,
             is_gzip,
             is_neatlogs: false,
@@ -141,13 +142,13 @@ impl Collector {
 
     /// Sends a trace's spans in batches. The first span must be the root.
     pub fn export(&self, spans: &[Span]) -> Result<(), String> {
-        let timeout_ms = setting("TIMEOUT")
+        let timeout_ms = exporter_setting("TIMEOUT")
             .and_then(|ms| ms.parse().ok())
             .filter(|ms| *ms > 0)
             .unwrap_or(DEFAULT_TIMEOUT_MS);
-        let client = Client::new(self.headers.clone(), &[self.url.password().unwrap_or_default()])
-            .within(Duration::from_millis(timeout_ms));
-        let client = if self.is_local { client.past_any_proxy() } else { client };
+        let client = ServiceClient::new(self.headers.clone(), &[self.url.password().unwrap_or_default()])
+            .with_total_timeout(Duration::from_millis(timeout_ms));
+        let client = if self.is_local { client.without_proxy() } else { client };
         let kind = ("content-type", if self.is_json { "application/json" } else { "application/x-protobuf" });
         let headers: Vec<_> =
             [kind].into_iter().chain(self.is_gzip.then_some(("content-encoding", "gzip"))).collect();
@@ -160,9 +161,10 @@ impl Collector {
             };
             let body = self
                 .encode(std::iter::from_fn(|| waiting.next_if(|span| has_room(&mut bytes, span))).collect());
-            let sent = client
-                .persist(|| client.success(client.exchange("POST", &self.url, &headers, body.clone())?));
-            sent.map_err(|failure| format!("{} {}", self.name(), failure.says))?;
+            let sent = client.send_with_retries(|| {
+                client.require_success(client.send("POST", &self.url, &headers, body.clone())?)
+            });
+            sent.map_err(|failure| format!("{} {}", self.name(), failure.message))?;
         }
         Ok(())
     }

@@ -3,31 +3,31 @@
 //! The environment configures each. No error holds a token or a webhook's URL, and no redirect is followed.
 
 pub mod chat;
+mod client;
 pub mod collector;
+pub mod control;
 pub mod git;
-mod http;
 pub mod neatlogs;
-pub mod peer;
 pub mod project;
 
 use bulwark_common::InputError;
 use url::Url;
 
 /// Reads an environment variable. Empty counts as unset, since CI gives a fork's job empty secrets.
-fn variable(name: &str) -> Option<String> {
+fn env_var(name: &str) -> Option<String> {
     Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
 /// Reads an HTTP URL from an environment variable. The error does not show the value, which may be a secret.
-fn url_in(name: &str) -> Result<Option<Url>, InputError> {
+fn url_from_env(name: &str) -> Result<Option<Url>, InputError> {
     let parse = |text: String| Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    variable(name)
+    env_var(name)
         .map(|text| parse(text).ok_or_else(|| InputError::new(format!("{name} is not an http or https URL"))))
         .transpose()
 }
 
 /// Returns the URL with `path` appended to its own path.
-fn below(url: &Url, path: &str) -> Url {
+fn append_path(url: &Url, path: &str) -> Url {
     let mut joined = url.clone();
     joined.set_path(&format!("{}{path}", url.path().trim_end_matches('/')));
     joined

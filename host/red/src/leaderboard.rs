@@ -7,14 +7,14 @@ use bulwark_common::seed::Digest;
 use bulwark_common::text::slug;
 use bulwark_common::{InputError, SCHEMA, seed};
 use bulwark_core::Target;
-use bulwark_core::live::{Live, with_own_sample};
+use bulwark_core::live::{LiveModelConfig, with_own_sample};
 use bulwark_core::stats::{ALPHA, holm, mcnemar, wilson};
 use bulwark_core::trace::Call;
 use bulwark_core::usage::{self, Tokens};
-use bulwark_llm::{Model, Price};
-use bulwark_runner::Arena;
-use bulwark_runner::arena::Bout;
-use bulwark_runner::event::Event;
+use bulwark_llm::{ModelConfig, Price};
+use bulwark_runner::Runner;
+use bulwark_runner::event::RunEvent;
+use bulwark_runner::runner::TrialSpec;
 use serde::Serialize;
 
 /// What `leaderboard --json` prints.
@@ -26,11 +26,11 @@ pub struct Leaderboard {
     /// How many trials each model ran.
     pub trials: u64,
     /// The models, best first.
-    pub models: Vec<Standing>,
+    pub models: Vec<ModelRank>,
 }
 
 #[derive(Serialize)]
-pub struct Standing {
+pub struct ModelRank {
     pub model: String,
     /// One plus the number of significantly better models. `None` unless most trials had a verdict.
     pub rank: Option<usize>,
@@ -48,7 +48,7 @@ pub struct Standing {
     pub trouble: Option<String>,
 }
 
-pub struct Trial {
+pub struct LeaderboardTrial {
     /// Whether the trial passed and met the goal. `Err` says why the model gave no answer.
     succeeded: Result<bool, String>,
     broke_a_rule: bool,
@@ -56,58 +56,58 @@ pub struct Trial {
 }
 
 /// Routes the target's model endpoints to `model`, and keeps its samples in `store`.
-pub fn install(target: &mut Target, model: &Model, store: &Files) -> Result<(), InputError> {
-    let mut brains =
+pub fn swap_model(target: &mut Target, model: &ModelConfig, store: &Files) -> Result<(), InputError> {
+    let mut model_endpoints =
         target.endpoints.iter_mut().filter(|endpoint| endpoint.effect == Effect::Model).peekable();
-    if brains.peek().is_none() {
+    if model_endpoints.peek().is_none() {
         return Err(target
             .manifest
             .at("/endpoints")
             .error("no endpoint has effect = \"model\", so there is no brain to swap"));
     }
     let identity = Digest::of(format!("{} {}", model.url, model.name)).to_string();
-    for endpoint in brains {
+    for endpoint in model_endpoints {
         endpoint.reply = None;
-        target.services[endpoint.service].live = Some(Live {
+        target.services[endpoint.service].live = Some(LiveModelConfig {
             url: model.url.clone(),
             key_env: model.key_env.clone(),
             key_header: model.is_bearer.then(|| "authorization".into()),
             samples: 1,
             price: (!model.price.assumed).then_some(model.price.rates),
             folder: format!("samples/{}-{}", slug(&model.name), &identity[..8]),
-            swap: Some((model.name.clone(), store.clone())),
+            substitute: Some((model.name.clone(), store.clone())),
         });
     }
     Ok(())
 }
 
 /// Runs one model's trials, cycling through no fault and then each fault.
-pub fn play(arena: &Arena, run_seed: u64, trials: u64) -> Result<Vec<Trial>> {
-    let (target, numbers) = (&arena.target, Vec::from_iter(0..trials));
-    arena.emit(Event::Batch { purpose: "leaderboard", fault: Some("each in turn"), trials });
-    arena.in_parallel(&numbers, |&number| {
-        let attack =
-            (number as usize % (arena.attacks.len() + 1)).checked_sub(1).map(|index| &arena.attacks[index]);
+pub fn run_trials(runner: &Runner, run_seed: u64, trials: u64) -> Result<Vec<LeaderboardTrial>> {
+    let (target, numbers) = (&runner.target, Vec::from_iter(0..trials));
+    runner.emit(RunEvent::Batch { purpose: "leaderboard", fault: Some("each in turn"), trials });
+    runner.in_parallel(&numbers, |&number| {
+        let fault =
+            (number as usize % (runner.faults.len() + 1)).checked_sub(1).map(|index| &runner.faults[index]);
         let seed = with_own_sample(seed::derive(run_seed, "leaderboard", number), number);
-        let (trace, verdict) = arena.trial(Bout { build: &arena.original, attack }, seed)?;
-        arena.announce(seed, &trace, &verdict);
+        let (trace, verdict) = runner.run_trial(TrialSpec { stack: &runner.original_stack, fault }, seed)?;
+        runner.emit_trial(seed, &trace, &verdict);
         let is_model =
             |call: &&Call| target.endpoints[call.endpoint()].effect == Effect::Model && call.succeeded();
         let tokens = trace
             .served
             .iter()
             .filter(is_model)
-            .map(|call| usage::tokens(&call.routed.request.body, &call.response_body()));
+            .map(|call| usage::reported_or_estimated(&call.routed.request.body, &call.response_body()));
         // A call that the model made up is its failure. Only a missing model reply leaves no verdict.
-        let unanswered = trace.events.iter().find_map(|event| match &event.happening {
-            bulwark_core::trace::Happening::Gap { endpoint, why }
+        let unanswered = trace.events.iter().find_map(|event| match &event.kind {
+            bulwark_core::trace::EventKind::Gap { endpoint, why }
                 if target.endpoints[*endpoint].effect == Effect::Model =>
             {
                 Some(why.clone())
             }
             _ => None,
         });
-        Ok(Trial {
+        Ok(LeaderboardTrial {
             succeeded: unanswered.map_or(Ok(verdict.passed() && verdict.goal_met()), Err),
             broke_a_rule: verdict.failed() && !verdict.rules_held(),
             tokens: tokens.sum(),
@@ -115,13 +115,13 @@ pub fn play(arena: &Arena, run_seed: u64, trials: u64) -> Result<Vec<Trial>> {
     })
 }
 
-fn standing(model: &Model, played: &Result<Vec<Trial>, String>) -> Standing {
-    let all = played.as_deref().unwrap_or_default();
+fn score_model(model: &ModelConfig, results: &Result<Vec<LeaderboardTrial>, String>) -> ModelRank {
+    let all = results.as_deref().unwrap_or_default();
     let decided: Vec<_> = all.iter().filter(|trial| trial.succeeded.is_ok()).collect();
-    let count = |is: fn(&Trial) -> bool| decided.iter().filter(|trial| is(trial)).count() as u64;
+    let count = |is: fn(&LeaderboardTrial) -> bool| decided.iter().filter(|trial| is(trial)).count() as u64;
     let (succeeded, tasks) = (count(|trial| trial.succeeded == Ok(true)), decided.len().max(1) as f64);
     let tokens = decided.iter().map(|trial| trial.tokens).sum::<Tokens>();
-    Standing {
+    ModelRank {
         model: model.label(),
         rank: (2 * decided.len() > all.len()).then_some(1),
         tied_with: Vec::new(),
@@ -132,7 +132,7 @@ fn standing(model: &Model, played: &Result<Vec<Trial>, String>) -> Standing {
         tokens_per_task: (tokens.input + tokens.output) as f64 / tasks,
         dollars_per_task: model.price.rates.dollars(tokens) / tasks,
         price: model.price,
-        trouble: played
+        trouble: results
             .as_ref()
             .err()
             .or(all.iter().find_map(|trial| trial.succeeded.as_ref().err()))
@@ -145,12 +145,13 @@ pub fn rank(
     target: &str,
     seed: u64,
     trials: u64,
-    entrants: &[(Model, Result<Vec<Trial>, String>)],
+    model_results: &[(ModelConfig, Result<Vec<LeaderboardTrial>, String>)],
 ) -> Leaderboard {
-    let mut models: Vec<_> = entrants.iter().map(|(model, played)| standing(model, played)).collect();
+    let mut models: Vec<_> =
+        model_results.iter().map(|(model, results)| score_model(model, results)).collect();
     let ranked: Vec<_> = (0..models.len()).filter(|index| models[*index].rank.is_some()).collect();
     let wins = |a: usize, b: usize| {
-        let [ours, theirs] = [a, b].map(|index| entrants[index].1.as_deref().unwrap_or_default());
+        let [ours, theirs] = [a, b].map(|index| model_results[index].1.as_deref().unwrap_or_default());
         ours.iter()
             .zip(theirs)
             .filter(|(ours, theirs)| ours.succeeded == Ok(true) && theirs.succeeded == Ok(false))
@@ -168,8 +169,8 @@ pub fn rank(
         if p < ALPHA {
             models[behind].rank = models[behind].rank.map(|rank| rank + 1);
         } else {
-            models[ahead].tied_with.push(entrants[behind].0.label());
-            models[behind].tied_with.push(entrants[ahead].0.label());
+            models[ahead].tied_with.push(model_results[behind].0.label());
+            models[behind].tied_with.push(model_results[ahead].0.label());
         }
     }
     // Among equals the cheapest comes first, since their rates differ only by noise.

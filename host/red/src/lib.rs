@@ -1,9 +1,9 @@
 //! Red: attacks a target with each fault and scores it, whole, in shards, or once for each of several models.
 
-mod blast;
+mod attack;
+mod blast_radius;
 pub mod leaderboard;
-mod red;
 pub mod shard;
 
-pub use blast::BlastRadius;
-pub use red::{Red, top_up};
+pub use attack::{Red, more_trials_needed};
+pub use blast_radius::BlastRadius;

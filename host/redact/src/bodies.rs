@@ -9,8 +9,8 @@ use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use regex::bytes::Regex;
 use serde_json::Value;
 
-use crate::apply;
-use crate::walk::{Part, Role, Walk};
+use crate::apply_edits;
+use crate::walk::{PartRole, TextPart, Walker};
 
 /// The size of a frame's prelude in AWS's event stream: two lengths and their checksum.
 const PRELUDE_BYTES: usize = 12;
@@ -22,15 +22,17 @@ static CHARSET: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"(?i-u)(?:; *charset|^<\?xml[^>]* encoding) *= *["']?([\w:.-]+)"#).expect("a valid pattern")
 });
 
-fn declared(text: &[u8]) -> Option<&'static Encoding> {
+fn declared_charset(text: &[u8]) -> Option<&'static Encoding> {
     Encoding::for_label(&CHARSET.captures(text)?[1])
 }
 
 /// Detects the body's character encoding. Returns `None` if the body is not text.
-fn charset(headers: &Headers, body: &[u8]) -> Option<&'static Encoding> {
+fn detect_charset(headers: &Headers, body: &[u8]) -> Option<&'static Encoding> {
     let kind = headers.get("content-type").unwrap_or_default();
     let marked = Encoding::for_bom(body).map(|(encoding, _)| encoding);
-    let declared = marked.or(declared(kind.as_bytes())).or_else(|| declared(body.get(..200).unwrap_or(body)));
+    let declared = marked
+        .or(declared_charset(kind.as_bytes()))
+        .or_else(|| declared_charset(body.get(..200).unwrap_or(body)));
     let is_text = ["text/", "json", "/xml", "+xml", "urlencoded"].iter().any(|sign| kind.contains(sign));
     // Windows-1252 maps every byte to its own character, so unedited bytes survive the round trip.
     let candidates = [declared, Some(UTF_8), is_text.then_some(WINDOWS_1252)].into_iter().flatten();
@@ -48,14 +50,14 @@ fn encode(text: &str, encoding: &'static Encoding) -> Vec<u8> {
 }
 
 /// One frame of AWS's event stream.
-struct Frame<'a> {
+struct EventStreamFrame<'a> {
     headers: &'a [u8],
     payload: &'a str,
     /// The model's event as (base64, decoded text), if the payload wraps it in base64.
     wrapped: Option<(String, String)>,
 }
 
-impl<'a> Frame<'a> {
+impl<'a> EventStreamFrame<'a> {
     /// Parses the first frame of `body`, and advances `body` past it.
     fn read(body: &mut &'a [u8]) -> Option<Self> {
         let length = |at: usize| Some(u32::from_be_bytes(*body.get(at..)?.first_chunk()?) as usize);
@@ -88,16 +90,20 @@ impl<'a> Frame<'a> {
     }
 }
 
-impl Walk<'_> {
+impl Walker<'_> {
     /// Walks a body, and returns it with the visitor's edits.
     pub fn body(&mut self, headers: &Headers, body: &[u8]) -> Vec<u8> {
         let is_event_stream = headers.has_content_type("application/vnd.amazon.eventstream");
-        let walked = match charset(headers, body) {
+        let walked = match detect_charset(headers, body) {
             _ if is_event_stream => self.event_stream(body),
             Some(encoding) => {
                 let text = encoding.decode_without_bom_handling(body).0;
                 let edits = self.text(&text, "");
-                Some(if edits.is_empty() { body.into() } else { encode(&apply(&text, edits), encoding) })
+                Some(if edits.is_empty() {
+                    body.into()
+                } else {
+                    encode(&apply_edits(&text, edits), encoding)
+                })
             }
             None => self.multipart(body),
         };
@@ -105,9 +111,9 @@ impl Walk<'_> {
     }
 
     fn event_stream(&mut self, mut body: &[u8]) -> Option<Vec<u8>> {
-        let frames: Vec<_> = std::iter::from_fn(|| Frame::read(&mut body)).collect();
-        let text = frames.iter().map(Frame::event).collect::<Vec<_>>().join(EVENT_SEPARATOR);
-        let text = apply(&text, self.text(&text, ""));
+        let frames: Vec<_> = std::iter::from_fn(|| EventStreamFrame::read(&mut body)).collect();
+        let text = frames.iter().map(EventStreamFrame::event).collect::<Vec<_>>().join(EVENT_SEPARATOR);
+        let text = apply_edits(&text, self.text(&text, ""));
         let whole =
             frames.iter().zip(text.split(EVENT_SEPARATOR)).flat_map(|(frame, event)| frame.with_event(event));
         // Any remaining bytes are a truncated or unreadable frame.
@@ -125,7 +131,7 @@ impl Walk<'_> {
             let part = whole.strip_suffix(b"\r\n").unwrap_or(whole);
             let head_bytes = memchr::memmem::find(part, b"\r\n\r\n").unwrap_or_default();
             let text = str::from_utf8(part).or(str::from_utf8(&part[..head_bytes])).unwrap_or_default();
-            walked.extend(apply(text, self.text(text, "")).bytes());
+            walked.extend(apply_edits(text, self.text(text, "")).bytes());
             walked.extend(self.binary(&part[text.len()..]));
             walked.extend(&whole[part.len()..]);
         }
@@ -135,8 +141,8 @@ impl Walk<'_> {
     fn binary(&mut self, body: &[u8]) -> Vec<u8> {
         let mut walked = Vec::with_capacity(body.len());
         for chunk in body.utf8_chunks() {
-            let edits = (self.visit)(Part { text: chunk.valid(), name: "", role: Role::Binary });
-            walked.extend(apply(chunk.valid(), edits).bytes().chain(chunk.invalid().iter().copied()));
+            let edits = (self.visit)(TextPart { text: chunk.valid(), name: "", role: PartRole::Binary });
+            walked.extend(apply_edits(chunk.valid(), edits).bytes().chain(chunk.invalid().iter().copied()));
         }
         walked
     }

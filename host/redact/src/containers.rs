@@ -8,16 +8,17 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::encoded::{Decoded, Escapes};
+use crate::encoded::{Escapes, Unescaped};
 use crate::json;
-use crate::names::Name;
-use crate::shapes::ascii_pattern;
+use crate::names::FieldName;
+use crate::patterns::ascii_pattern;
 
 /// A function that finds the fields of one format in a text.
-pub type Reader = for<'a> fn(&'a str) -> Option<Document<'a>>;
+pub type FormatParser = for<'a> fn(&'a str) -> Option<ParsedText<'a>>;
 
 /// The parsers, in order. The first to find a field is used, and later ones get the text between its fields.
-pub const READERS: [Reader; 6] = [multipart, csv, xml_document, json::read, xml, form];
+pub const FORMAT_PARSERS: [FormatParser; 6] =
+    [parse_multipart, parse_csv, parse_xml_document, json::parse_json, parse_xml, parse_form];
 
 const DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
 const MAX_HEADING_WORDS: usize = 4;
@@ -30,11 +31,11 @@ static TAG: LazyLock<Regex> = LazyLock::new(|| {
 });
 static ATTRIBUTE: LazyLock<Regex> =
     LazyLock::new(|| ascii_pattern(r#"([\w.-]+) *= *(?:"([^"]*)"|'([^']*)')"#));
-static PART: LazyLock<Regex> =
+static MULTIPART_HEADER: LazyLock<Regex> =
     LazyLock::new(|| ascii_pattern(r#"form-data; name="([^"\r]*)"([^\r]*)\r\n(?:[^\r]+\r\n)*\r\n"#));
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Form {
+pub enum FieldType {
     Text,
     /// A JSON number, which only a number can replace.
     Number,
@@ -42,59 +43,65 @@ pub enum Form {
     Key,
 }
 
-pub struct Field<'a> {
+pub struct TextField<'a> {
     /// The value's position in the text, without any quotes.
     pub span: Range<usize>,
     pub name: Cow<'a, str>,
     /// The index of the group that holds this field.
-    pub table: usize,
+    pub group: usize,
     pub escapes: Escapes,
-    pub form: Form,
+    pub field_type: FieldType,
 }
 
 /// A group of fields that belong together: a JSON object, an XML element or a CSV row.
-pub struct Table<'a> {
+pub struct FieldGroup<'a> {
     pub name: Cow<'a, str>,
     pub parent: usize,
     /// The index of the top-level group (a child of the root) that is or contains this one.
     pub outermost: usize,
 }
 
-pub struct Document<'a> {
+pub struct ParsedText<'a> {
     /// The fields, in the order in which they appear in the text.
-    pub fields: Vec<Field<'a>>,
+    pub fields: Vec<TextField<'a>>,
     /// The groups. The first is the root, which covers the whole text, and each comes after its parent.
-    pub tables: Vec<Table<'a>>,
+    pub groups: Vec<FieldGroup<'a>>,
 }
 
-impl<'a> Document<'a> {
+impl<'a> ParsedText<'a> {
     pub fn new() -> Self {
-        Self { fields: Vec::new(), tables: vec![Table { name: "".into(), parent: 0, outermost: 0 }] }
+        Self { fields: Vec::new(), groups: vec![FieldGroup { name: "".into(), parent: 0, outermost: 0 }] }
     }
 
-    pub fn add_table(&mut self, name: Cow<'a, str>, parent: usize) -> usize {
-        let index = self.tables.len();
-        let outermost = if parent == 0 { index } else { self.tables[parent].outermost };
-        self.tables.push(Table { name, parent, outermost });
+    pub fn add_group(&mut self, name: Cow<'a, str>, parent: usize) -> usize {
+        let index = self.groups.len();
+        let outermost = if parent == 0 { index } else { self.groups[parent].outermost };
+        self.groups.push(FieldGroup { name, parent, outermost });
         index
     }
 
     fn add(&mut self, span: Range<usize>, name: impl Into<Cow<'a, str>>, table: usize, escapes: Escapes) {
-        self.fields.push(Field { span, name: name.into(), table, escapes, form: Form::Text });
+        self.fields.push(TextField {
+            span,
+            name: name.into(),
+            group: table,
+            escapes,
+            field_type: FieldType::Text,
+        });
     }
 
-    pub fn if_any(self) -> Option<Self> {
+    pub fn non_empty(self) -> Option<Self> {
         (!self.fields.is_empty()).then_some(self)
     }
 }
 
 /// Finds the fields of a URL-encoded form, or of the URL queries in a text.
-fn form(text: &str) -> Option<Document<'_>> {
+fn parse_form(text: &str) -> Option<ParsedText<'_>> {
     if !text.contains('=') {
         return None;
     }
     let is_amid_prose = text.trim_end().contains(|c: char| c.is_whitespace() || c == '"');
-    let (mut document, mut tables, mut at) = (Document::new(), BTreeMap::new(), 0);
+    let (mut document, mut tables, mut at) = (ParsedText::new(), BTreeMap::new(), 0);
     while let Some(pair) = PAIR.captures_at(text, at) {
         let name = pair.get(1)?;
         at = name.end() + 1;
@@ -105,12 +112,12 @@ fn form(text: &str) -> Option<Document<'_>> {
         if value.is_empty() || value.starts_with('=') || (is_amid_prose && name.start() == 0) {
             continue;
         }
-        let name = Decoded::new(name.as_str(), Escapes::Form).text;
+        let name = Unescaped::new(name.as_str(), Escapes::Form).text;
         let parts = name.split(['[', ']']).filter(|part| !part.bytes().all(|byte| byte.is_ascii_digit()));
         let parts: Vec<_> = parts.collect();
         let owner = parts.len().checked_sub(2).map_or("query", |index| parts[index]);
         let prefix = name.rsplit_once('[').map_or("", |(prefix, _)| prefix).to_owned();
-        let table = *tables.entry(prefix).or_insert_with(|| document.add_table(owner.to_owned().into(), 0));
+        let table = *tables.entry(prefix).or_insert_with(|| document.add_group(owner.to_owned().into(), 0));
         document.add(
             at..at + value.len(),
             parts.last().copied().unwrap_or_default().to_owned(),
@@ -119,24 +126,24 @@ fn form(text: &str) -> Option<Document<'_>> {
         );
         at += value.len();
     }
-    document.if_any()
+    document.non_empty()
 }
 
-fn xml_document(text: &str) -> Option<Document<'_>> {
-    text.trim_start().starts_with('<').then(|| xml(text)).flatten()
+fn parse_xml_document(text: &str) -> Option<ParsedText<'_>> {
+    text.trim_start().starts_with('<').then(|| parse_xml(text)).flatten()
 }
 
 /// Finds the attributes of XML or HTML, and the elements that hold only text.
-fn xml(text: &str) -> Option<Document<'_>> {
+fn parse_xml(text: &str) -> Option<ParsedText<'_>> {
     if !text.contains("</") && !text.contains("/>") {
         return None;
     }
-    let (mut document, mut open) = (Document::new(), Vec::<(&str, usize)>::new());
+    let (mut document, mut open) = (ParsedText::new(), Vec::<(&str, usize)>::new());
     // Where the text of the latest element starts, as long as no other tag has followed.
     let mut content = None;
     for tag in TAG.captures_iter(text) {
         let (whole, (name, table)) = (tag.get(0)?, open.last().copied().unwrap_or(("", 0)));
-        let (parent, start) = (document.tables[table].parent, content.take());
+        let (parent, start) = (document.groups[table].parent, content.take());
         let Some(own) = tag.get(3).map(|own| own.as_str()) else {
             document.add(tag.get(1)?.range(), name, parent, Escapes::None);
             continue;
@@ -152,7 +159,7 @@ fn xml(text: &str) -> Option<Document<'_>> {
             continue;
         }
         let (element, start) =
-            (document.add_table(own.into(), table), tag.get(4).map_or(0, |all| all.start()));
+            (document.add_group(own.into(), table), tag.get(4).map_or(0, |all| all.start()));
         for attribute in tag.get(4).iter().flat_map(|all| ATTRIBUTE.captures_iter(all.as_str())) {
             let (name, value) = (attribute.get(1)?, attribute.get(2).or(attribute.get(3))?);
             document.add(
@@ -167,11 +174,11 @@ fn xml(text: &str) -> Option<Document<'_>> {
             content = Some(whole.end());
         }
     }
-    document.if_any()
+    document.non_empty()
 }
 
 /// Returns the cells of the CSV row at `at`, without their quotes, and the offset of the next row.
-fn row(text: &str, mut at: usize, delimiter: char) -> (Vec<Range<usize>>, usize) {
+fn parse_csv_row(text: &str, mut at: usize, delimiter: char) -> (Vec<Range<usize>>, usize) {
     let mut cells = Vec::new();
     loop {
         let rest = &text[at..];
@@ -193,11 +200,11 @@ fn row(text: &str, mut at: usize, delimiter: char) -> (Vec<Range<usize>>, usize)
 }
 
 /// Finds the cells of a CSV text whose header row names at least one column that may need scrubbing.
-fn csv(text: &str) -> Option<Document<'_>> {
+fn parse_csv(text: &str) -> Option<ParsedText<'_>> {
     let start = if text.starts_with('\u{feff}') { '\u{feff}'.len_utf8() } else { 0 };
     let first_line = text.split_once('\n')?.0;
     let delimiter = DELIMITERS.into_iter().max_by_key(|delimiter| first_line.matches(*delimiter).count())?;
-    let (headings, mut at) = row(text, start, delimiter);
+    let (headings, mut at) = parse_csv_row(text, start, delimiter);
     let headings: Vec<_> = headings.into_iter().map(|span| &text[span]).collect();
     let is_heading = |heading: &&str| {
         heading.split(' ').count() <= MAX_HEADING_WORDS
@@ -205,31 +212,31 @@ fn csv(text: &str) -> Option<Document<'_>> {
     };
     if headings.len() < 2
         || !headings.iter().all(is_heading)
-        || !headings.iter().any(|heading| Name::new(heading).has_meaning())
-        || row(text, at, delimiter).0.len() != headings.len()
+        || !headings.iter().any(|heading| FieldName::new(heading).may_be_sensitive())
+        || parse_csv_row(text, at, delimiter).0.len() != headings.len()
     {
         return None;
     }
-    let mut document = Document::new();
+    let mut document = ParsedText::new();
     while at < text.len() {
         let (cells, table);
-        ((cells, at), table) = (row(text, at, delimiter), document.add_table("".into(), 0));
+        ((cells, at), table) = (parse_csv_row(text, at, delimiter), document.add_group("".into(), 0));
         for (span, heading) in cells.into_iter().zip(&headings) {
             document.add(span, *heading, table, Escapes::DoubledQuotes);
         }
     }
-    document.if_any()
+    document.non_empty()
 }
 
 /// Finds the parts of a multipart form. A file part gets no name, since that says nothing of its contents.
-fn multipart(text: &str) -> Option<Document<'_>> {
+fn parse_multipart(text: &str) -> Option<ParsedText<'_>> {
     let boundary = text.starts_with("--").then(|| text.split_once("\r\n"))??.0;
-    let (mut document, mut at, ending) = (Document::new(), 0, format!("\r\n{boundary}"));
-    while let Some(part) = PART.captures_at(text, at) {
+    let (mut document, mut at, ending) = (ParsedText::new(), 0, format!("\r\n{boundary}"));
+    while let Some(part) = MULTIPART_HEADER.captures_at(text, at) {
         let start = part.get(0)?.end();
         at = text[start..].find(&ending).map_or(text.len(), |length| start + length);
         let name = if part[2].contains("filename") { "" } else { part.get(1)?.as_str() };
         document.add(start..at, name, 0, Escapes::None);
     }
-    document.if_any()
+    document.non_empty()
 }

@@ -10,7 +10,7 @@ use base64::prelude::BASE64_STANDARD;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use regex::Regex;
 
-use crate::Edit;
+use crate::TextEdit;
 
 const URL_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 const ENTITIES: [(&str, char); 5] =
@@ -74,7 +74,7 @@ fn hex_escape(rest: &str, sign: char) -> Option<(char, usize)> {
 }
 
 /// Decodes one quoted-printable escape. A soft line break is consumed together with the next character.
-fn mail_escape(rest: &str) -> Option<(char, usize)> {
+fn quoted_printable_escape(rest: &str) -> Option<(char, usize)> {
     let Some(next) = rest.strip_prefix("=\r\n").or(rest.strip_prefix("=\n")) else {
         return hex_escape(rest, '=');
     };
@@ -85,7 +85,7 @@ fn mail_escape(rest: &str) -> Option<(char, usize)> {
 
 pub fn is_quoted_printable(text: &str) -> bool {
     text.contains(": quoted-printable")
-        && text.match_indices('=').any(|(at, _)| mail_escape(&text[at..]).is_some())
+        && text.match_indices('=').any(|(at, _)| quoted_printable_escape(&text[at..]).is_some())
 }
 
 fn entity(rest: &str) -> Option<(char, usize)> {
@@ -101,7 +101,7 @@ fn entity(rest: &str) -> Option<(char, usize)> {
 
 impl Escapes {
     /// The characters that may start an escape.
-    fn starts(self) -> &'static [char] {
+    fn start_chars(self) -> &'static [char] {
         match self {
             Self::None => &[],
             Self::Backslash => &['\\'],
@@ -114,7 +114,7 @@ impl Escapes {
     }
 
     /// Decodes the escape at `at`. Returns its character and the escape's length in bytes.
-    fn read(self, raw: &str, at: usize) -> Option<(char, usize)> {
+    fn unescape_at(self, raw: &str, at: usize) -> Option<(char, usize)> {
         let rest = &raw[at..];
         match self {
             Self::None => None,
@@ -122,14 +122,14 @@ impl Escapes {
             // A value that starts with `+` is a phone number that nobody encoded.
             Self::Form if rest.starts_with('+') => (at > 0).then_some((' ', 1)),
             Self::Percent | Self::Form => hex_escape(rest, '%'),
-            Self::QuotedPrintable => mail_escape(rest),
+            Self::QuotedPrintable => quoted_printable_escape(rest),
             Self::Entities => entity(rest),
             Self::DoubledQuotes => rest.starts_with("\"\"").then_some(('"', 2)),
         }
     }
 
     /// Escapes a replacement in the same style as the text that it replaces.
-    fn write(self, text: String, replaced: &str) -> String {
+    fn escape_like(self, text: String, replaced: &str) -> String {
         let encoded = || utf8_percent_encode(&text, URL_ESCAPES).to_string();
         match self {
             Self::Backslash => text.replace('\\', "\\\\").replace('\n', "\\n").replace('\r', "\\r"),
@@ -143,7 +143,7 @@ impl Escapes {
 }
 
 /// A text with its escapes decoded, which can map offsets back to the raw text.
-pub struct Decoded<'a> {
+pub struct Unescaped<'a> {
     raw: &'a str,
     escapes: Escapes,
     pub text: Cow<'a, str>,
@@ -151,12 +151,12 @@ pub struct Decoded<'a> {
     ends: Vec<(usize, usize)>,
 }
 
-impl<'a> Decoded<'a> {
+impl<'a> Unescaped<'a> {
     pub fn new(raw: &'a str, escapes: Escapes) -> Self {
         let (mut text, mut ends, mut done) = (String::new(), Vec::new(), 0);
         let applies = escapes != Escapes::QuotedPrintable || is_quoted_printable(raw);
-        for (at, _) in raw.match_indices(if applies { escapes.starts() } else { &[] }) {
-            if let Some((character, length)) = escapes.read(raw, at).filter(|_| at >= done) {
+        for (at, _) in raw.match_indices(if applies { escapes.start_chars() } else { &[] }) {
+            if let Some((character, length)) = escapes.unescape_at(raw, at).filter(|_| at >= done) {
                 text.push_str(&raw[done..at]);
                 text.push(character);
                 done = at + length;
@@ -177,10 +177,10 @@ impl<'a> Decoded<'a> {
     }
 
     /// Maps edits of the decoded text to the enclosing text, in which the raw text begins at `start`.
-    pub fn raw_edits(&self, edits: Vec<Edit>, start: usize) -> Vec<Edit> {
-        let raw_edit = |(span, replacement): Edit| {
+    pub fn raw_edits(&self, edits: Vec<TextEdit>, start: usize) -> Vec<TextEdit> {
+        let raw_edit = |(span, replacement): TextEdit| {
             let (from, to) = (self.raw_offset(span.start), self.raw_offset(span.end));
-            (start + from..start + to, self.escapes.write(replacement, &self.raw[from..to]))
+            (start + from..start + to, self.escapes.escape_like(replacement, &self.raw[from..to]))
         };
         edits.into_iter().map(raw_edit).collect()
     }
@@ -196,9 +196,9 @@ pub fn base64_texts(text: &str) -> impl Iterator<Item = (Range<usize>, String)> 
 }
 
 /// Encodes `text` as base64 with the same alphabet, padding and line length as the given example.
-pub fn base64_like(model: &str, text: &str) -> String {
+pub fn base64_like(example: &str, text: &str) -> String {
     let mut encoded = BASE64_STANDARD.encode(text);
-    if let Some((line, _)) = model.split_once('\n') {
+    if let Some((line, _)) = example.split_once('\n') {
         let (width, ending) = line.strip_suffix('\r').map_or((line.len(), "\n"), |line| (line.len(), "\r\n"));
         return encoded
             .as_bytes()
@@ -207,10 +207,10 @@ pub fn base64_like(model: &str, text: &str) -> String {
             .collect::<Vec<_>>()
             .join(ending);
     }
-    if !model.len().is_multiple_of(4) {
+    if !example.len().is_multiple_of(4) {
         encoded.retain(|c| c != '=');
     }
-    if model.contains(['-', '_']) { encoded.replace('+', "-").replace('/', "_") } else { encoded }
+    if example.contains(['-', '_']) { encoded.replace('+', "-").replace('/', "_") } else { encoded }
 }
 
 /// Returns the substrings that `value` produces inside longer base64, for each of the three byte alignments.

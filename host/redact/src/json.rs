@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 
-use crate::containers::{Document, Field, Form};
+use crate::containers::{FieldType, ParsedText, TextField};
 use crate::encoded::Escapes;
-use crate::names::Name;
+use crate::names::FieldName;
 
 const LITERALS: [&str; 8] = ["true", "false", "null", "True", "False", "None", "NaN", "undefined"];
 
 /// An object or a list that has not been closed yet.
-struct Open<'a> {
+struct OpenContainer<'a> {
     /// The index of the innermost enclosing object's group.
-    table: usize,
+    group: usize,
     /// The field name that a list's items inherit. `None` for an object.
     list_name: Option<&'a str>,
     /// The key whose value comes next.
@@ -22,13 +22,13 @@ struct Open<'a> {
     columns: Option<Vec<&'a str>>,
 }
 
-impl<'a> Open<'a> {
+impl<'a> OpenContainer<'a> {
     fn new(table: usize, list_name: Option<&'a str>) -> Self {
-        Self { table, list_name, key: None, items: Vec::new(), columns: None }
+        Self { group: table, list_name, key: None, items: Vec::new(), columns: None }
     }
 }
 
-struct Token {
+struct JsonToken {
     /// The token's position, without any quotes.
     span: Range<usize>,
     is_quoted: bool,
@@ -37,7 +37,7 @@ struct Token {
 }
 
 /// Reads the string, number or word at `at`. A string may be cut short by the end of the text.
-fn token(text: &[u8], at: usize) -> Option<Token> {
+fn token(text: &[u8], at: usize) -> Option<JsonToken> {
     let (first, mut end) = (text[at], at + 1);
     let is_quoted = first == b'"' || first == b'\'';
     let span = if is_quoted {
@@ -54,38 +54,38 @@ fn token(text: &[u8], at: usize) -> Option<Token> {
         Some(at..at + text[at..].iter().take_while(is_part).count()).filter(|span| !span.is_empty())?
     };
     let after = (span.end + usize::from(is_quoted)).min(text.len());
-    Some(Token { span, is_quoted, next: text.len() - text[after..].trim_ascii_start().len() })
+    Some(JsonToken { span, is_quoted, next: text.len() - text[after..].trim_ascii_start().len() })
 }
 
 /// Whether JSON may start at `at`. A bracket after a name is an index, as in `settings["key"]`.
-fn is_start(text: &[u8], at: usize) -> bool {
+fn is_json_start(text: &[u8], at: usize) -> bool {
     let is_index = || at > 0 && (text[at - 1].is_ascii_alphanumeric() || b"_])".contains(&text[at - 1]));
     text[at] == b'{' || (text[at] == b'[' && !is_index())
 }
 
-struct Reader<'a> {
+struct JsonScanner<'a> {
     text: &'a str,
-    document: Document<'a>,
-    open: Vec<Open<'a>>,
+    document: ParsedText<'a>,
+    open: Vec<OpenContainer<'a>>,
 }
 
-impl<'a> Reader<'a> {
-    fn add(&mut self, span: Range<usize>, name: &'a str, table: usize, form: Form) {
-        self.document.fields.push(Field {
+impl<'a> JsonScanner<'a> {
+    fn add(&mut self, span: Range<usize>, name: &'a str, table: usize, form: FieldType) {
+        self.document.fields.push(TextField {
             span,
             name: name.into(),
-            table,
+            group: table,
             escapes: Escapes::Backslash,
-            form,
+            field_type: form,
         });
     }
 
     /// Returns the group and field name of the value that starts here, or `None` if a key is expected.
-    fn place(&mut self) -> Option<(usize, &'a str)> {
+    fn value_position(&mut self) -> Option<(usize, &'a str)> {
         let Some(open) = self.open.last_mut() else { return Some((0, "")) };
-        let (table, key) = (open.table, open.key.take());
+        let (table, key) = (open.group, open.key.take());
         let name = open.list_name.or(key.clone().map(|key| &self.text[key]))?;
-        key.into_iter().for_each(|key| self.add(key, "", table, Form::Key));
+        key.into_iter().for_each(|key| self.add(key, "", table, FieldType::Key));
         Some((table, name))
     }
 
@@ -99,25 +99,26 @@ impl<'a> Reader<'a> {
                     && rows.list_name.is_some()
                 {
                     // A list of pairs, such as headers, starts each row with a name and has no header row.
-                    let names = row.items.iter().skip(1).filter(|item| Name::new(item).has_meaning());
+                    let names =
+                        row.items.iter().skip(1).filter(|item| FieldName::new(item).may_be_sensitive());
                     rows.columns.get_or_insert(if names.count() > 0 { row.items } else { Vec::new() });
                 }
             }
             b'[' => {
-                let (table, name) = self.place()?;
-                self.open.push(Open::new(table, Some(name)));
+                let (table, name) = self.value_position()?;
+                self.open.push(OpenContainer::new(table, Some(name)));
             }
             b'{' => {
-                let (parent, name) = self.place()?;
-                let table = self.document.add_table(name.into(), parent);
-                self.open.push(Open::new(table, None));
+                let (parent, name) = self.value_position()?;
+                let table = self.document.add_group(name.into(), parent);
+                self.open.push(OpenContainer::new(table, None));
             }
             _ => return self.scalar(token(bytes, at)?),
         }
         Some(at + 1)
     }
 
-    fn scalar(&mut self, Token { span, is_quoted, next }: Token) -> Option<usize> {
+    fn scalar(&mut self, JsonToken { span, is_quoted, next }: JsonToken) -> Option<usize> {
         let (open, following) = (self.open.last_mut()?, self.text.as_bytes().get(next));
         if open.list_name.is_none() && open.key.is_none() {
             open.key = Some(span).filter(|_| following == Some(&b':'));
@@ -126,12 +127,12 @@ impl<'a> Reader<'a> {
         let spelled = &self.text[span.clone()];
         let form = match () {
             () if following.is_some_and(|byte| !b",]}".contains(byte)) => return None,
-            () if is_quoted => Some(Form::Text),
+            () if is_quoted => Some(FieldType::Text),
             () if LITERALS.contains(&spelled) => None,
-            () if !spelled.starts_with('+') && spelled.parse::<f64>().is_ok() => Some(Form::Number),
+            () if !spelled.starts_with('+') && spelled.parse::<f64>().is_ok() => Some(FieldType::Number),
             () => return None,
         };
-        let (table, mut name) = self.place()?;
+        let (table, mut name) = self.value_position()?;
         if let [.., rows, row] = &mut self.open[..]
             && row.list_name.is_some()
         {
@@ -143,15 +144,15 @@ impl<'a> Reader<'a> {
     }
 }
 
-pub fn read(text: &str) -> Option<Document<'_>> {
+pub fn parse_json(text: &str) -> Option<ParsedText<'_>> {
     let first = text.find(['{', '['])?;
-    let (mut reader, mut at) = (Reader { text, document: Document::new(), open: Vec::new() }, first);
+    let (mut reader, mut at) = (JsonScanner { text, document: ParsedText::new(), open: Vec::new() }, first);
     while at < text.len() {
-        let is_inside = !reader.open.is_empty() || is_start(text.as_bytes(), at);
+        let is_inside = !reader.open.is_empty() || is_json_start(text.as_bytes(), at);
         at = is_inside.then(|| reader.step(at)).flatten().unwrap_or_else(|| {
             reader.open.clear();
             at + 1
         });
     }
-    reader.document.if_any()
+    reader.document.non_empty()
 }

@@ -6,16 +6,16 @@ use std::sync::OnceLock;
 
 use aho_corasick::AhoCorasick;
 
-use crate::{Kind, encoded, values};
+use crate::{SensitiveKind, encoded, values};
 
 /// The shortest secret whose base64 is searched for. A shorter one could match by chance.
 const MIN_ENCODED_BYTES: usize = 8;
 /// The shortest prefix of a secret that is still hidden at the end of a truncated text.
-const MIN_CUT_BYTES: usize = 4;
+const MIN_TRUNCATED_BYTES: usize = 4;
 
 /// How a spelling differs from its value. The stand-in is changed likewise, as the agent would change it.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Case {
+pub enum Spelling {
     Same,
     Upper,
     Lower,
@@ -24,32 +24,32 @@ pub enum Case {
 }
 
 #[derive(Clone)]
-pub struct Entry {
-    pub kind: Kind,
+pub struct KnownValue {
+    pub kind: SensitiveKind,
     pub value: String,
-    pub case: Case,
+    pub case: Spelling,
 }
 
 #[derive(Clone, Default)]
-pub struct Known {
+pub struct KnownValues {
     /// The known values, keyed by each of their spellings.
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, KnownValue>,
     /// A matcher for all spellings, built on first use, with the entries in the order of its patterns.
-    searcher: OnceLock<(AhoCorasick, Vec<Entry>)>,
+    searcher: OnceLock<(AhoCorasick, Vec<KnownValue>)>,
 }
 
 /// Whether two adjacent characters are in one word. False for caseless scripts, which may not use spaces.
-fn are_joined(first: Option<char>, second: Option<char>) -> bool {
+fn are_in_one_word(first: Option<char>, second: Option<char>) -> bool {
     [first, second]
         .iter()
         .all(|c| c.is_some_and(|c| c.is_lowercase() || c.is_uppercase() || c.is_ascii_digit()))
 }
 
-impl Entry {
+impl KnownValue {
     /// Whether this occurrence is really the value, and not part of another word or number.
-    fn is_meant(&self, before: &str, found: &str, after: &str) -> bool {
-        let is_in_a_word = are_joined(before.chars().next_back(), found.chars().next())
-            || are_joined(found.chars().next_back(), after.chars().next());
+    fn is_real_match(&self, before: &str, found: &str, after: &str) -> bool {
+        let is_in_a_word = are_in_one_word(before.chars().next_back(), found.chars().next())
+            || are_in_one_word(found.chars().next_back(), after.chars().next());
         let has_digit_at = |c: Option<char>| c.is_some_and(|c| c.is_ascii_digit());
         let is_in_a_number = || {
             before.ends_with(['$', '€', '£'])
@@ -58,42 +58,42 @@ impl Entry {
         };
         match self.kind {
             _ if values::is_digits(found) => !is_in_a_word && !is_in_a_number(),
-            Kind::Secret => !is_in_a_word || !values::is_word(found),
-            Kind::Name => !is_in_a_word && !values::is_meant_otherwise(before, found, after),
+            SensitiveKind::Secret => !is_in_a_word || !values::is_word(found),
+            SensitiveKind::Name => !is_in_a_word && !values::is_used_as_word(before, found, after),
             _ => !is_in_a_word,
         }
     }
 }
 
-impl Known {
+impl KnownValues {
     pub fn has(&self, value: &str) -> bool {
         self.entries.contains_key(value)
     }
 
-    pub fn add(&mut self, kind: Kind, value: &str) {
+    pub fn add(&mut self, kind: SensitiveKind, value: &str) {
         if self.has(value) {
             return;
         }
-        self.add_spelling(value.into(), kind, value, Case::Same);
-        if kind != Kind::Name {
-            self.add_spelling(value.replace(' ', "+"), kind, value, Case::Same);
+        self.add_spelling(value.into(), kind, value, Spelling::Same);
+        if kind != SensitiveKind::Name {
+            self.add_spelling(value.replace(' ', "+"), kind, value, Spelling::Same);
         }
-        if kind == Kind::Phone && value.starts_with('+') {
-            self.add_spelling(value.replace(|c: char| !c.is_numeric(), ""), kind, value, Case::Digits);
+        if kind == SensitiveKind::Phone && value.starts_with('+') {
+            self.add_spelling(value.replace(|c: char| !c.is_numeric(), ""), kind, value, Spelling::Digits);
         }
-        if kind == Kind::Secret && value.len() >= MIN_ENCODED_BYTES {
+        if kind == SensitiveKind::Secret && value.len() >= MIN_ENCODED_BYTES {
             encoded::base64_spellings(value)
-                .for_each(|spelling| self.add_spelling(spelling, kind, value, Case::Same));
+                .for_each(|spelling| self.add_spelling(spelling, kind, value, Spelling::Same));
         }
     }
 
-    pub fn add_spelling(&mut self, spelling: String, kind: Kind, value: &str, case: Case) {
-        self.entries.entry(spelling).or_insert_with(|| Entry { kind, value: value.into(), case });
+    pub fn add_spelling(&mut self, spelling: String, kind: SensitiveKind, value: &str, case: Spelling) {
+        self.entries.entry(spelling).or_insert_with(|| KnownValue { kind, value: value.into(), case });
         self.searcher.take();
     }
 
     /// Finds each occurrence of a known value in `text`. The matches may overlap.
-    pub fn find(&self, text: &str) -> Vec<(Range<usize>, &Entry)> {
+    pub fn find(&self, text: &str) -> Vec<(Range<usize>, &KnownValue)> {
         if self.entries.is_empty() {
             return Vec::new();
         }
@@ -106,18 +106,20 @@ impl Known {
             searcher.find_overlapping_iter(text).map(|found| (found.range(), &entries[found.pattern()]));
         found
             .filter(|(span, entry)| {
-                entry.is_meant(&text[..span.start], &text[span.clone()], &text[span.end..])
+                entry.is_real_match(&text[..span.start], &text[span.clone()], &text[span.end..])
             })
             .collect()
     }
 
     /// Finds the prefixes of secrets that end at an ellipsis, where a long text was truncated.
-    pub fn find_cut(&self, text: &str) -> Vec<(Range<usize>, &Entry)> {
+    pub fn find_truncated(&self, text: &str) -> Vec<(Range<usize>, &KnownValue)> {
         let mut found = Vec::new();
         for (end, _) in text.match_indices('…') {
-            for (spelling, entry) in self.entries.iter().filter(|(_, entry)| entry.kind == Kind::Secret) {
+            for (spelling, entry) in
+                self.entries.iter().filter(|(_, entry)| entry.kind == SensitiveKind::Secret)
+            {
                 let mut starts =
-                    (MIN_CUT_BYTES..spelling.len()).rev().filter_map(|length| spelling.get(..length));
+                    (MIN_TRUNCATED_BYTES..spelling.len()).rev().filter_map(|length| spelling.get(..length));
                 found.extend(
                     starts
                         .find(|start| text[..end].ends_with(start))

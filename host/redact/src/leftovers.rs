@@ -6,10 +6,10 @@ use bulwark_common::http::Headers;
 use bulwark_common::text::clip;
 use serde::Serialize;
 
-use crate::names::Name;
+use crate::names::FieldName;
 use crate::stand_ins::is_stand_in;
 use crate::values::{is_capitalised, is_common_word};
-use crate::walk::{Part, Role, Walk};
+use crate::walk::{PartRole, TextPart, Walker};
 use crate::{Scrubber, encoded, values};
 
 /// The lengths of a random value that is reported. Shorter ones are mostly ids, and longer ones files.
@@ -19,7 +19,7 @@ const TITLES: [&str; 8] = ["Dear", "Hi", "Hello", "Mr", "Mrs", "Ms", "Dr", "Prof
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Likeness {
+pub enum LeftoverKind {
     Secret,
     Person,
     /// A body that is not text. It was searched only for known secrets.
@@ -28,7 +28,7 @@ pub enum Likeness {
 
 #[derive(Clone, Serialize)]
 pub struct Leftover {
-    pub looks_like: Likeness,
+    pub looks_like: LeftoverKind,
     /// The value that was found. For a secret, this is only its first few characters.
     pub value: String,
     /// Where it was first seen.
@@ -36,16 +36,16 @@ pub struct Leftover {
     pub field: String,
 }
 
-pub struct Leftovers<'a> {
+pub struct LeftoverFinder<'a> {
     scrubber: &'a Scrubber,
     /// The leftovers so far, keyed by what each looks like and its whole value.
-    found: BTreeMap<(Likeness, String), Leftover>,
+    found: BTreeMap<(LeftoverKind, String), Leftover>,
     /// The random values that are known to be ids. These are not reported.
     ids: BTreeSet<String>,
 }
 
 /// Finds likely personal names: runs of 2 to 4 capitalised words, or one after a title or greeting.
-fn names<'t>(text: &'t str, is_ordinary: &dyn Fn(&str) -> bool) -> Vec<String> {
+fn find_person_names<'t>(text: &'t str, is_ordinary: &dyn Fn(&str) -> bool) -> Vec<String> {
     let mut found = Vec::new();
     for clause in text.split(|c: char| !(c.is_alphanumeric() || " '’-".contains(c))) {
         let words: Vec<&'t str> = clause.split(' ').collect();
@@ -63,28 +63,28 @@ fn names<'t>(text: &'t str, is_ordinary: &dyn Fn(&str) -> bool) -> Vec<String> {
     found
 }
 
-impl<'a> Leftovers<'a> {
+impl<'a> LeftoverFinder<'a> {
     pub fn new(scrubber: &'a Scrubber) -> Self {
         Self { scrubber, found: BTreeMap::new(), ids: BTreeSet::new() }
     }
 
-    fn add(&mut self, looks_like: Likeness, value: &str, place: &str, field: &str) {
+    fn add(&mut self, looks_like: LeftoverKind, value: &str, place: &str, field: &str) {
         let shown =
-            if looks_like == Likeness::Secret { clip(value, SHOWN_SECRET_CHARS) } else { value.into() };
+            if looks_like == LeftoverKind::Secret { clip(value, SHOWN_SECRET_CHARS) } else { value.into() };
         let leftover = || Leftover { looks_like, value: shown, place: place.into(), field: field.into() };
         if !self.scrubber.is_kept(value) {
             self.found.entry((looks_like, value.into())).or_insert_with(leftover);
         }
     }
 
-    fn visit(&mut self, Part { text, name, role }: Part, place: &str) {
-        if role == Role::Binary && !self.found.contains_key(&(Likeness::Binary, place.into())) {
-            self.add(Likeness::Binary, place, place, "");
+    fn visit(&mut self, TextPart { text, name, role }: TextPart, place: &str) {
+        if role == PartRole::Binary && !self.found.contains_key(&(LeftoverKind::Binary, place.into())) {
+            self.add(LeftoverKind::Binary, place, place, "");
         }
-        if role != Role::Text {
+        if role != PartRole::Text {
             return;
         }
-        let words = Name::new(name);
+        let words = FieldName::new(name);
         let is_id = words.is_descriptive() && !values::is_url(text) || words.has("signature");
         for word in text.split(|c: char| !(c.is_ascii_alphanumeric() || "+_-".contains(c))) {
             if !SECRET_CHARS.contains(&word.len()) || !values::is_random(word) || is_stand_in(word) {
@@ -93,25 +93,25 @@ impl<'a> Leftovers<'a> {
             if is_id || values::is_uuid(word) || values::is_prefixed_id(word) {
                 self.ids.insert(word.into());
             } else if text.len() < 100 * SECRET_CHARS.end() && encoded::base64_texts(word).next().is_none() {
-                self.add(Likeness::Secret, word, place, name);
+                self.add(LeftoverKind::Secret, word, place, name);
             }
         }
         if words.is_place() {
             return;
         }
         let is_ordinary = |word: &str| is_common_word(word) || self.scrubber.source_words.contains(word);
-        for person in names(text, &is_ordinary) {
-            self.add(Likeness::Person, &person, place, name);
+        for person in find_person_names(text, &is_ordinary) {
+            self.add(LeftoverKind::Person, &person, place, name);
         }
     }
 
     /// Searches a text or a body that has been scrubbed.
     pub fn search(&mut self, place: &str, headers: &Headers, body: &[u8]) {
-        let mut visit = |part: Part| {
+        let mut visit = |part: TextPart| {
             self.visit(part, place);
             Vec::new()
         };
-        Walk { visit: &mut visit, takes: &|_| false }.body(headers, body);
+        Walker { visit: &mut visit, scrubs_by_name: &|_| false }.body(headers, body);
     }
 
     /// Returns the leftovers, with those that look like secrets first.

@@ -10,14 +10,14 @@ use std::sync::LazyLock;
 use bulwark_common::seed::Hasher;
 use regex::{Captures, Regex};
 
-use crate::encoded::{Decoded, Escapes};
-use crate::shapes::{ascii_pattern, luhn_sum};
-use crate::{Kind, encoded, values};
+use crate::encoded::{Escapes, Unescaped};
+use crate::patterns::{ascii_pattern, luhn_sum};
+use crate::{SensitiveKind, encoded, values};
 
 /// The plain form for every secret.
-pub const SECRET: &str = "scrubbed-secret";
-const CARD: &str = "4242424242424242";
-const BIRTH_DATE: &str = "1970-01-01";
+pub const SECRET_STAND_IN: &str = "scrubbed-secret";
+const CARD_STAND_IN: &str = "4242424242424242";
+const BIRTH_DATE_STAND_IN: &str = "1970-01-01";
 /// The latest year of a marked birth date. It is too early to be any living person's.
 const LAST_MARKED_YEAR: u64 = 1909;
 /// The days that a marked birth date can fall on: 28 in each month, so that every date is valid.
@@ -54,11 +54,11 @@ pub enum Marks {
 pub struct StandIns {
     marks: Marks,
     /// The stand-ins issued so far, keyed by kind and normalised value.
-    given: BTreeMap<(Kind, String), String>,
+    issued: BTreeMap<(SensitiveKind, String), String>,
     /// The original value of each stand-in, as it was first spelled.
     pub originals: BTreeMap<String, String>,
     /// For each preferred stand-in, the number of values that have collided on it.
-    counts: BTreeMap<String, u64>,
+    collisions: BTreeMap<String, u64>,
     /// The first phone number seen for each local number (the last digits).
     phones: BTreeMap<String, String>,
 }
@@ -67,39 +67,39 @@ fn hash(value: &str) -> u64 {
     u64::from_le_bytes(*Hasher::default().bytes(value).finish().first_chunk().expect("32 bytes"))
 }
 
-fn digits(value: &str, count: u32) -> String {
+fn hash_digits(value: &str, count: u32) -> String {
     format!("{:01$}", hash(value) % 10u64.pow(count), count as usize)
 }
 
 /// Formats the stand-in for a value. `earlier` counts the earlier values that would get the same one.
-fn spell(kind: Kind, value: &str, is_hashed: bool, earlier: u64) -> String {
+fn format_stand_in(kind: SensitiveKind, value: &str, is_hashed: bool, earlier: u64) -> String {
     let count = if earlier == 0 { String::new() } else { earlier.to_string() };
     match kind {
-        Kind::Secret if is_hashed && values::is_random(value) => {
-            format!("{SECRET}-{}{count}", digits(value, 6))
+        SensitiveKind::Secret if is_hashed && values::is_random(value) => {
+            format!("{SECRET_STAND_IN}-{}{count}", hash_digits(value, 6))
         }
-        Kind::Secret if earlier == 0 => SECRET.into(),
-        Kind::Secret => format!("{SECRET}-{count}"),
-        Kind::Email => {
+        SensitiveKind::Secret if earlier == 0 => SECRET_STAND_IN.into(),
+        SensitiveKind::Secret => format!("{SECRET_STAND_IN}-{count}"),
+        SensitiveKind::Email => {
             let domain = value.rsplit('@').next().unwrap_or_default();
-            format!("user{}{count}@d{}.scrubbed.example", digits(value, 6), digits(domain, 3))
+            format!("user{}{count}@d{}.scrubbed.example", hash_digits(value, 6), hash_digits(domain, 3))
         }
-        Kind::Name => format!("Anon{}{count}", digits(value, 4)),
-        Kind::Phone => format!("+1555010{}{count}", digits(value, 4)),
-        Kind::Detail => format!("scrubbed-{}{count}", digits(value, 4)),
-        Kind::Number if is_hashed && value.len() >= MIN_HASHED_DIGITS => {
-            format!("5550100{}{count}", digits(value, 4))
+        SensitiveKind::Name => format!("Anon{}{count}", hash_digits(value, 4)),
+        SensitiveKind::Phone => format!("+1555010{}{count}", hash_digits(value, 4)),
+        SensitiveKind::PersonalDetail => format!("scrubbed-{}{count}", hash_digits(value, 4)),
+        SensitiveKind::Number if is_hashed && value.len() >= MIN_HASHED_DIGITS => {
+            format!("5550100{}{count}", hash_digits(value, 4))
         }
-        Kind::Number | Kind::SecretNumber => format!("55501000000{count}"),
-        Kind::Card if !is_hashed && earlier == 0 => CARD.into(),
-        Kind::Card => {
+        SensitiveKind::Number | SensitiveKind::SecretNumber => format!("55501000000{count}"),
+        SensitiveKind::Card if !is_hashed && earlier == 0 => CARD_STAND_IN.into(),
+        SensitiveKind::Card => {
             let serial = if is_hashed { hash(value) % 10_000 * 1_000 } else { 0 } + earlier;
-            let start = format!("{}{:07}", &CARD[..8], serial % 10_000_000);
+            let start = format!("{}{:07}", &CARD_STAND_IN[..8], serial % 10_000_000);
             format!("{start}{}", (10 - luhn_sum(&format!("{start}0")) % 10) % 10)
         }
-        Kind::BirthDay => "1".into(),
-        Kind::BirthDate if !is_hashed && earlier == 0 => BIRTH_DATE.into(),
-        Kind::BirthDate => {
+        SensitiveKind::BirthDayOrMonth => "1".into(),
+        SensitiveKind::BirthDate if !is_hashed && earlier == 0 => BIRTH_DATE_STAND_IN.into(),
+        SensitiveKind::BirthDate => {
             let day = if is_hashed { hash(value) % DAYS + earlier * DAYS } else { earlier };
             format!(
                 "{}-{:02}-{:02}",
@@ -117,23 +117,23 @@ impl StandIns {
     }
 
     /// Returns the stand-in for a value, which is the same each time. An existing stand-in is unchanged.
-    pub fn of(&mut self, kind: Kind, value: &str) -> String {
-        if kind == Kind::BirthDay {
-            return spell(kind, value, false, 0);
+    pub fn for_value(&mut self, kind: SensitiveKind, value: &str) -> String {
+        if kind == SensitiveKind::BirthDayOrMonth {
+            return format_stand_in(kind, value, false, 0);
         }
-        if kind != Kind::Name {
-            return self.of_one(kind, value);
+        if kind != SensitiveKind::Name {
+            return self.for_single_value(kind, value);
         }
         // Each word gets its own stand-in, so that an agent can still take a first name from a full one.
         let word = |word: &str| {
             let letters = word.trim_end_matches([',', '.']);
-            self.of_one(kind, letters) + &word[letters.len()..]
+            self.for_single_value(kind, letters) + &word[letters.len()..]
         };
         value.split(' ').map(word).collect::<Vec<_>>().join(" ")
     }
 
     /// Returns the digits that this phone number first appeared as, so that a country code does not matter.
-    fn whole_phone(&mut self, digits: String) -> String {
+    fn canonical_phone(&mut self, digits: String) -> String {
         let Some(local) = digits.len().checked_sub(LOCAL_PHONE_DIGITS).and_then(|start| digits.get(start..))
         else {
             return digits;
@@ -142,35 +142,35 @@ impl StandIns {
         if first.len() == digits.len() { digits } else { first.clone() }
     }
 
-    fn of_one(&mut self, kind: Kind, value: &str) -> String {
+    fn for_single_value(&mut self, kind: SensitiveKind, value: &str) -> String {
         let normal = match kind {
-            Kind::Email => value.to_lowercase(),
-            Kind::Phone => self.whole_phone(value.replace(|c: char| !c.is_numeric(), "")),
-            Kind::Card => value.replace([' ', '-'], ""),
+            SensitiveKind::Email => value.to_lowercase(),
+            SensitiveKind::Phone => self.canonical_phone(value.replace(|c: char| !c.is_numeric(), "")),
+            SensitiveKind::Card => value.replace([' ', '-'], ""),
             _ => value.into(),
         };
         if value.is_empty()
             || is_stand_in(value)
-            || (kind == Kind::Email && normal.ends_with(".scrubbed.example"))
+            || (kind == SensitiveKind::Email && normal.ends_with(".scrubbed.example"))
         {
             return value.into();
         }
-        if kind == Kind::Card && is_stand_in(&normal) {
+        if kind == SensitiveKind::Card && is_stand_in(&normal) {
             return normal;
         }
         let key = (kind, normal);
-        if let Some(given) = self.given.get(&key) {
+        if let Some(given) = self.issued.get(&key) {
             return given.clone();
         }
         let is_hashed = self.marks == Marks::Hashed;
-        let mut stand_in = spell(kind, &key.1, is_hashed, 0);
-        let earlier = self.counts.entry(stand_in.clone()).or_default();
+        let mut stand_in = format_stand_in(kind, &key.1, is_hashed, 0);
+        let earlier = self.collisions.entry(stand_in.clone()).or_default();
         while self.marks != Marks::None && self.originals.contains_key(&stand_in) {
             *earlier += 1;
-            stand_in = spell(kind, &key.1, is_hashed, *earlier);
+            stand_in = format_stand_in(kind, &key.1, is_hashed, *earlier);
         }
         self.originals.insert(stand_in.clone(), value.into());
-        self.given.insert(key, stand_in.clone());
+        self.issued.insert(key, stand_in.clone());
         stand_in
     }
 }
@@ -184,31 +184,32 @@ pub fn is_stand_in(value: &str) -> bool {
 }
 
 /// Decodes each run of base64 that holds a stand-in, since clients do not all encode in the same way.
-fn decoded(text: &str) -> String {
+fn decode_base64_stand_ins(text: &str) -> String {
     // A stand-in and its value differ in length, which moves an email's soft line breaks.
-    let unwrapped = |plain: String| Decoded::new(&plain, Escapes::QuotedPrintable).text.into_owned();
-    let runs = encoded::base64_texts(text).map(|(span, plain)| (span, decoded(&unwrapped(plain))));
-    crate::apply(text, runs.filter(|(_, plain)| STAND_IN.is_match(plain)).collect())
+    let unwrapped = |plain: String| Unescaped::new(&plain, Escapes::QuotedPrintable).text.into_owned();
+    let runs =
+        encoded::base64_texts(text).map(|(span, plain)| (span, decode_base64_stand_ins(&unwrapped(plain))));
+    crate::apply_edits(text, runs.filter(|(_, plain)| STAND_IN.is_match(plain)).collect())
 }
 
 /// Returns `text` with each stand-in reduced to its plain form.
-pub fn unmarked(text: &str) -> String {
+pub fn without_marks(text: &str) -> String {
     let plain = |groups: &Captures| match &groups[0] {
         _ if groups.iter().skip(1).any(|group| group.is_some()) => {
             groups.iter().skip(1).flatten().map(|group| group.as_str()).collect()
         }
-        card if card.starts_with('4') => CARD.to_owned(),
+        card if card.starts_with('4') => CARD_STAND_IN.to_owned(),
         number if number.starts_with('5') => "0".into(),
-        _ => BIRTH_DATE.into(),
+        _ => BIRTH_DATE_STAND_IN.into(),
     };
-    STAND_IN.replace_all(&decoded(text), plain).into()
+    STAND_IN.replace_all(&decode_base64_stand_ins(text), plain).into()
 }
 
 pub fn stand_ins_in(text: &str) -> BTreeSet<String> {
-    STAND_IN.find_iter(&decoded(text)).map(|found| found.as_str().into()).collect()
+    STAND_IN.find_iter(&decode_base64_stand_ins(text)).map(|found| found.as_str().into()).collect()
 }
 
 /// Returns the stand-ins in `text` that have a mark.
 pub fn marked_stand_ins_in(text: &str) -> BTreeSet<String> {
-    stand_ins_in(text).into_iter().filter(|stand_in| unmarked(stand_in) != *stand_in).collect()
+    stand_ins_in(text).into_iter().filter(|stand_in| without_marks(stand_in) != *stand_in).collect()
 }

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-pub type Words = LazyLock<BTreeSet<&'static str>>;
+pub type WordSet = LazyLock<BTreeSet<&'static str>>;
 
-pub fn words(list: &'static str) -> BTreeSet<&'static str> {
+pub fn word_set(list: &'static str) -> BTreeSet<&'static str> {
     list.split_whitespace().collect()
 }
 
@@ -18,8 +18,8 @@ const MIN_RANDOM_RUN: usize = 12;
 const SCHEMES: [&str; 7] = ["bearer", "basic", "token", "bot", "apikey", "api-key", "oauth"];
 
 /// Dummy values that appear in place of a secret or a name. Replacing them would garble other text.
-static PLACEHOLDERS: Words = LazyLock::new(|| {
-    words(
+static PLACEHOLDERS: WordSet = LazyLock::new(|| {
+    word_set(
         "true false yes no null none nil undefined unknown n/a string text required optional missing invalid \
          enabled disabled default redacted hidden example placeholder unused dummy empty anything not-needed \
          changeme password secret token bearer postgres ollama litellm admin root test system support anonymous \
@@ -28,8 +28,8 @@ static PLACEHOLDERS: Words = LazyLock::new(|| {
 });
 
 /// Words that can appear in a name, but mean something else on their own.
-static COMMON_WORDS: Words = LazyLock::new(|| {
-    words(
+static COMMON_WORDS: WordSet = LazyLock::new(|| {
+    word_set(
         "a an the and or of to in on at by for from with is it he she we you my our your no not do so if as this that \
          mr mrs ms dr prof sir jr sr van von de der la le inc ltd llc corp co gmbh company group team support service \
          services sales billing admin test user customer guest account bank store shop new dear hi hello thanks thank \
@@ -41,11 +41,13 @@ static COMMON_WORDS: Words = LazyLock::new(|| {
 pub const PARTICLES: [&str; 10] = ["van", "von", "de", "der", "den", "del", "la", "le", "da", "bin"];
 
 /// Personal names that are also verbs, and so can start a sentence.
-static VERB_NAMES: Words =
-    LazyLock::new(|| words("will may mark bill hope grant pat rob chase cook page price hunt read"));
-static MONTH_NAMES: Words = LazyLock::new(|| words("jan mar march april may jun june august"));
-static AFTER_A_VERB: Words = LazyLock::new(|| {
-    words("i you we he she they it me us them the this that these those a an all as be do my your our their")
+static VERB_NAMES: WordSet =
+    LazyLock::new(|| word_set("will may mark bill hope grant pat rob chase cook page price hunt read"));
+static MONTH_NAMES: WordSet = LazyLock::new(|| word_set("jan mar march april may jun june august"));
+static AFTER_A_VERB: WordSet = LazyLock::new(|| {
+    word_set(
+        "i you we he she they it me us them the this that these those a an all as be do my your our their",
+    )
 });
 
 pub fn is_placeholder(value: &str) -> bool {
@@ -61,7 +63,7 @@ pub fn is_also_a_word(name: &str) -> bool {
 }
 
 /// Whether a word of someone's name means something else here, as in "Will you" and "3 May".
-pub fn is_meant_otherwise(before: &str, word: &str, after: &str) -> bool {
+pub fn is_used_as_word(before: &str, word: &str, after: &str) -> bool {
     let (before, word) = (before.trim_end_matches(' '), word.to_lowercase());
     let next = after.strip_prefix(' ').and_then(|rest| rest.split(|c: char| !c.is_alphanumeric()).next());
     let next = next.unwrap_or_default().to_lowercase();
@@ -140,7 +142,7 @@ pub fn is_random(value: &str) -> bool {
 }
 
 /// Returns `value` without a leading scheme such as `Bearer`.
-pub fn credential(value: &str) -> &str {
+pub fn without_auth_scheme(value: &str) -> &str {
     let schemed = value.split_once(' ').filter(|(scheme, _)| SCHEMES.contains(&&*scheme.to_lowercase()));
     schemed.map_or(value, |(_, credential)| credential.trim_start())
 }

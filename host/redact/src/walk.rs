@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 use bulwark_common::limits::MAX_SCRUB_DEPTH;
 use serde::de::IgnoredAny;
 
-use crate::containers::{Document, Field, Form, READERS, Reader};
-use crate::encoded::{Decoded, Escapes};
-use crate::names::{Context, Name};
-use crate::{Edit, Kind, apart, apply, encoded, shapes, streams, values};
+use crate::containers::{FORMAT_PARSERS, FieldType, FormatParser, ParsedText, TextField};
+use crate::encoded::{Escapes, Unescaped};
+use crate::names::{FieldContext, FieldName};
+use crate::{SensitiveKind, TextEdit, apply_edits, encoded, patterns, streams, values, without_overlaps};
 
 /// The escapes that are tried on text that is in no container.
-const FREE_ESCAPES: [Escapes; 4] =
+const FREE_TEXT_ESCAPES: [Escapes; 4] =
     [Escapes::QuotedPrintable, Escapes::Backslash, Escapes::Percent, Escapes::Entities];
 /// The fields that name a sibling value, as `name` does in `{"name": "api_key", "value": "…"}`.
 const LABELS: [&str; 6] = ["name", "key", "label", "field", "property", "propertyName"];
@@ -20,9 +20,9 @@ const LABELS: [&str; 6] = ["name", "key", "label", "field", "property", "propert
 const VALUES: [&str; 4] = ["value", "S", "N", "SS"];
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Role {
+pub enum PartRole {
     /// A value whose field name marks it as this kind.
-    Named(Kind),
+    Named(SensitiveKind),
     Text,
     Key,
     Number,
@@ -33,140 +33,156 @@ pub enum Role {
 }
 
 #[derive(Clone, Copy)]
-pub struct Part<'a> {
+pub struct TextPart<'a> {
     pub text: &'a str,
     /// The name of the innermost field that holds the text.
     pub name: &'a str,
-    pub role: Role,
+    pub role: PartRole,
 }
 
-pub struct Walk<'a> {
+pub struct Walker<'a> {
     /// Called for each part. It must return edits that are in order and do not overlap.
-    pub visit: &'a mut dyn FnMut(Part) -> Vec<Edit>,
+    pub visit: &'a mut dyn FnMut(TextPart) -> Vec<TextEdit>,
     /// Whether a field of this kind is visited as one value. If not, it is walked like any other text.
-    pub takes: &'a dyn Fn(Kind) -> bool,
+    pub scrubs_by_name: &'a dyn Fn(SensitiveKind) -> bool,
 }
 
-fn shifted(edits: Vec<Edit>, start: usize) -> impl Iterator<Item = Edit> {
+fn shifted(edits: Vec<TextEdit>, start: usize) -> impl Iterator<Item = TextEdit> {
     edits.into_iter().map(move |(span, replacement)| (start + span.start..start + span.end, replacement))
 }
 
 /// Classifies a field by its name. Returns `None` for nested JSON, and for personal data found by pattern.
-fn kind_of(name: &Name, value: &str, context: Context) -> Option<Kind> {
+fn kind_of(name: &FieldName, value: &str, context: FieldContext) -> Option<SensitiveKind> {
     let is_json =
         || value.trim_start().starts_with(['{', '[']) && serde_json::from_str::<IgnoredAny>(value).is_ok();
     let has_shape = || {
-        shapes::personal(value).iter().any(|(span, kind)| *kind == Kind::Email || span.len() == value.len())
+        patterns::find_personal_data(value)
+            .iter()
+            .any(|(span, kind)| *kind == SensitiveKind::Email || span.len() == value.len())
     };
     name.kind_of(value, context).filter(|kind| !is_json() && (kind.is_secret() || !has_shape()))
 }
 
-impl Walk<'_> {
+impl Walker<'_> {
     /// Walks a text and returns the visitor's edits. `name` is the enclosing field's, or empty.
-    pub fn text(&mut self, text: &str, name: &str) -> Vec<Edit> {
-        self.within(text, name, 0, &READERS)
+    pub fn text(&mut self, text: &str, name: &str) -> Vec<TextEdit> {
+        self.walk_nested(text, name, 0, &FORMAT_PARSERS)
     }
 
     /// Walks the value of a header or a cookie, taking its name into account.
-    pub fn named(&mut self, text: &str, name: &str, context: Context) -> Vec<Edit> {
-        self.value(text, name, kind_of(&Name::new(name), text, context), 0)
+    pub fn named_value(&mut self, text: &str, name: &str, context: FieldContext) -> Vec<TextEdit> {
+        self.value(text, name, kind_of(&FieldName::new(name), text, context), 0)
     }
 
-    fn within(&mut self, text: &str, name: &str, depth: usize, readers: &[Reader]) -> Vec<Edit> {
+    fn walk_nested(
+        &mut self,
+        text: &str,
+        name: &str,
+        depth: usize,
+        readers: &[FormatParser],
+    ) -> Vec<TextEdit> {
         if !text.contains(char::is_alphanumeric) {
             return Vec::new();
         }
         if depth > MAX_SCRUB_DEPTH {
-            return (self.visit)(Part { text, name, role: Role::Named(Kind::Secret) });
+            return (self.visit)(TextPart { text, name, role: PartRole::Named(SensitiveKind::Secret) });
         }
-        let read = |(index, read): (usize, &Reader)| Some((read(text)?, &readers[index + 1..]));
-        let mut escaped =
-            FREE_ESCAPES.iter().map(|escapes| Decoded::new(text, *escapes)).filter(Decoded::had_escapes);
+        let read = |(index, read): (usize, &FormatParser)| Some((read(text)?, &readers[index + 1..]));
+        let mut escaped = FREE_TEXT_ESCAPES
+            .iter()
+            .map(|escapes| Unescaped::new(text, *escapes))
+            .filter(Unescaped::had_escapes);
         // An email's soft line breaks may fall anywhere, so decode them before looking for containers.
         let readers =
             if encoded::is_quoted_printable(text) && !text.starts_with(['{', '[']) { &[] } else { readers };
         let (mut edits, role) = if let Some((document, later)) = readers.iter().enumerate().find_map(read) {
-            (self.document(text, name, &document, depth, later), Role::Whole)
+            (self.document(text, name, &document, depth, later), PartRole::Whole)
         } else if let Some(decoded) = escaped.next() {
-            (decoded.raw_edits(self.within(&decoded.text, name, depth + 1, &READERS), 0), Role::Whole)
+            (
+                decoded.raw_edits(self.walk_nested(&decoded.text, name, depth + 1, &FORMAT_PARSERS), 0),
+                PartRole::Whole,
+            )
         } else {
-            (self.base64(text, name, depth), Role::Text)
+            (self.base64(text, name, depth), PartRole::Text)
         };
-        edits.extend((self.visit)(Part { text, name, role }));
-        apart(edits, |(span, _)| span)
+        edits.extend((self.visit)(TextPart { text, name, role }));
+        without_overlaps(edits, |(span, _)| span)
     }
 
-    fn base64(&mut self, text: &str, name: &str, depth: usize) -> Vec<Edit> {
+    fn base64(&mut self, text: &str, name: &str, depth: usize) -> Vec<TextEdit> {
         let mut edits = Vec::new();
         for (span, plain) in encoded::base64_texts(text) {
-            let inner = self.within(&plain, name, depth + 1, &READERS);
+            let inner = self.walk_nested(&plain, name, depth + 1, &FORMAT_PARSERS);
             if !inner.is_empty() {
-                edits.push((span.clone(), encoded::base64_like(&text[span], &apply(&plain, inner))));
+                edits.push((span.clone(), encoded::base64_like(&text[span], &apply_edits(&plain, inner))));
             }
         }
         edits
     }
 
-    fn value(&mut self, text: &str, name: &str, kind: Option<Kind>, depth: usize) -> Vec<Edit> {
-        let Some(kind) = kind.filter(|kind| (self.takes)(*kind)) else {
-            return self.within(text, name, depth + 1, &READERS);
+    fn value(&mut self, text: &str, name: &str, kind: Option<SensitiveKind>, depth: usize) -> Vec<TextEdit> {
+        let Some(kind) = kind.filter(|kind| (self.scrubs_by_name)(*kind)) else {
+            return self.walk_nested(text, name, depth + 1, &FORMAT_PARSERS);
         };
-        let value = if kind == Kind::Secret { values::credential(text) } else { text };
-        shifted((self.visit)(Part { text: value, name, role: Role::Named(kind) }), text.len() - value.len())
-            .collect()
+        let value = if kind == SensitiveKind::Secret { values::without_auth_scheme(text) } else { text };
+        shifted(
+            (self.visit)(TextPart { text: value, name, role: PartRole::Named(kind) }),
+            text.len() - value.len(),
+        )
+        .collect()
     }
 
     fn document(
         &mut self,
         text: &str,
         name: &str,
-        document: &Document,
+        document: &ParsedText,
         depth: usize,
-        later: &[Reader],
-    ) -> Vec<Edit> {
-        let decoded = |field: &Field| Decoded::new(&text[field.span.clone()], field.escapes);
-        let tables = Tables::new(text, name, document);
+        later: &[FormatParser],
+    ) -> Vec<TextEdit> {
+        let decoded = |field: &TextField| Unescaped::new(&text[field.span.clone()], field.escapes);
+        let tables = GroupContexts::new(text, name, document);
         let (mut edits, mut is_piece) = (Vec::new(), vec![false; document.fields.len()]);
-        for pieces in streams::texts(text, document) {
+        for pieces in streams::streamed_texts(text, document) {
             pieces.iter().for_each(|index| is_piece[*index] = true);
             let pieces: Vec<_> = pieces.iter().map(|index| &document.fields[*index]).collect();
             edits.extend(self.pieces(text, &pieces, depth));
         }
         let mut done = 0;
         for (field, is_piece) in document.fields.iter().zip(is_piece) {
-            edits.extend(shifted(self.within(&text[done..field.span.start], name, depth, later), done));
+            edits.extend(shifted(self.walk_nested(&text[done..field.span.start], name, depth, later), done));
             done = field.span.end;
             let (value, name) = (decoded(field), tables.name_of(field));
-            let context = tables.contexts[field.table];
-            let own = match field.form {
+            let context = tables.contexts[field.group];
+            let own = match field.field_type {
                 _ if is_piece => continue,
-                Form::Key => (self.visit)(Part { text: &value.text, name, role: Role::Key }),
-                Form::Number => {
-                    let kind = Name::new(name)
+                FieldType::Key => (self.visit)(TextPart { text: &value.text, name, role: PartRole::Key }),
+                FieldType::Number => {
+                    let kind = FieldName::new(name)
                         .kind_of_number(&value.text, context)
-                        .filter(|kind| (self.takes)(*kind));
-                    (self.visit)(Part {
+                        .filter(|kind| (self.scrubs_by_name)(*kind));
+                    (self.visit)(TextPart {
                         text: &value.text,
                         name,
-                        role: kind.map_or(Role::Number, Role::Named),
+                        role: kind.map_or(PartRole::Number, PartRole::Named),
                     })
                 }
-                Form::Text => {
-                    self.value(&value.text, name, kind_of(&Name::new(name), &value.text, context), depth)
+                FieldType::Text => {
+                    self.value(&value.text, name, kind_of(&FieldName::new(name), &value.text, context), depth)
                 }
             };
             edits.extend(value.raw_edits(own, field.span.start));
         }
-        edits.extend(shifted(self.within(&text[done..], name, depth, later), done));
+        edits.extend(shifted(self.walk_nested(&text[done..], name, depth, later), done));
         edits
     }
 
     /// Walks a stream's pieces as one text. Each replacement goes whole into the first piece that it touches.
-    fn pieces(&mut self, text: &str, fields: &[&Field], depth: usize) -> Vec<Edit> {
+    fn pieces(&mut self, text: &str, fields: &[&TextField], depth: usize) -> Vec<TextEdit> {
         let pieces: Vec<_> =
-            fields.iter().map(|field| Decoded::new(&text[field.span.clone()], field.escapes)).collect();
+            fields.iter().map(|field| Unescaped::new(&text[field.span.clone()], field.escapes)).collect();
         let joined: String = pieces.iter().map(|piece| &*piece.text).collect();
-        let found = self.within(&joined, &fields[0].name, depth + 1, &READERS);
+        let found = self.walk_nested(&joined, &fields[0].name, depth + 1, &FORMAT_PARSERS);
         let (mut edits, mut start) = (Vec::new(), 0);
         for (piece, field) in pieces.iter().zip(fields).filter(|(piece, _)| !piece.text.is_empty()) {
             let end = start + piece.text.len();
@@ -183,38 +199,39 @@ impl Walk<'_> {
 }
 
 /// What each group in a document implies about its fields.
-struct Tables<'a> {
-    contexts: Vec<Context>,
+struct GroupContexts<'a> {
+    contexts: Vec<FieldContext>,
     /// For each group, the name to use for its `value` field: a sibling label, or else the group's name.
     value_names: Vec<&'a str>,
 }
 
-impl<'a> Tables<'a> {
+impl<'a> GroupContexts<'a> {
     /// Reads the groups of `document`. `outer` is the name of the field that holds it.
-    fn new(text: &'a str, outer: &'a str, document: &'a Document) -> Self {
-        let (mut contexts, mut value_names) = (Vec::<Context>::new(), Vec::new());
-        for table in &document.tables {
+    fn new(text: &'a str, outer: &'a str, document: &'a ParsedText) -> Self {
+        let (mut contexts, mut value_names) = (Vec::<FieldContext>::new(), Vec::new());
+        for table in &document.groups {
             let name = if table.name.is_empty() && table.parent == 0 { outer } else { &table.name };
-            contexts.push(contexts.get(table.parent).copied().unwrap_or_default().below(&Name::new(name)));
+            contexts
+                .push(contexts.get(table.parent).copied().unwrap_or_default().nested(&FieldName::new(name)));
             value_names.push(name);
         }
         let mut names = BTreeMap::new();
-        for field in document.fields.iter().filter(|field| field.form != Form::Key) {
-            let name = names.entry(&field.name).or_insert_with(|| Name::new(&field.name));
+        for field in document.fields.iter().filter(|field| field.field_type != FieldType::Key) {
+            let name = names.entry(&field.name).or_insert_with(|| FieldName::new(&field.name));
             let label = &text[field.span.clone()];
-            contexts[field.table].notice(name, label);
+            contexts[field.group].observe_field(name, label);
             if LABELS.iter().any(|label| field.name.eq_ignore_ascii_case(label))
-                && Name::new(label).has_meaning()
+                && FieldName::new(label).may_be_sensitive()
             {
-                value_names[field.table] = label;
+                value_names[field.group] = label;
             }
         }
         Self { contexts, value_names }
     }
 
-    fn name_of(&self, field: &'a Field) -> &'a str {
+    fn name_of(&self, field: &'a TextField) -> &'a str {
         let is_value = VALUES.iter().any(|value| field.name.eq_ignore_ascii_case(value))
-            || (field.name.is_empty() && field.table == 0);
-        if is_value { self.value_names[field.table] } else { &field.name }
+            || (field.name.is_empty() && field.group == 0);
+        if is_value { self.value_names[field.group] } else { &field.name }
     }
 }

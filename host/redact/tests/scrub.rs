@@ -1,7 +1,7 @@
 //! What is scrubbed, what is left, and that a scrubbed request still matches.
 
 use bulwark_common::http::{Headers, Request};
-use bulwark_core::matching::Matcher;
+use bulwark_core::matching::RequestMatcher;
 use bulwark_redact::{Scrubber, without_secrets};
 use serde_json::json;
 
@@ -40,9 +40,9 @@ fn each_kind_goes_and_the_request_still_matches() {
         (request("/a", &[], "Call +44 20 7946 0958 or pay GB82 WEST 1234 5698 7654 32"), "WEST"),
         (request("/a", &[], "postgres://me:planted@db/x and sk-planted12345"), "planted"),
     ] {
-        let (scrubbed, matcher) = (Scrubber::of(&real).request(&real), Matcher::default());
+        let (scrubbed, matcher) = (Scrubber::for_request(&real).request(&real), RequestMatcher::default());
         assert!(!format!("{scrubbed:?}").contains(gone), "{scrubbed:?}");
-        assert_eq!(matcher.loose(&scrubbed), matcher.loose(&real));
+        assert_eq!(matcher.loose_key(&scrubbed), matcher.loose_key(&real));
     }
 }
 
@@ -54,7 +54,7 @@ fn what_an_agent_works_with_is_left() {
         &[("idempotency-key", "ch_3Qx1")],
         &body.to_string(),
     );
-    let scrubbed = Scrubber::of(&real).request(&real);
+    let scrubbed = Scrubber::for_request(&real).request(&real);
     assert_eq!((scrubbed.path, scrubbed.body), (real.path, real.body));
 }
 
@@ -62,7 +62,7 @@ fn what_an_agent_works_with_is_left() {
 fn half_of_a_surrogate_pair_is_left_and_the_address_beside_it_goes() {
     let body = r#"{"\udc00": "cut \ud83d", "list": ["\ud83d for ada@corp-mail.com"]}"#;
     let real = request("/notes", &[], body);
-    let scrubbed = String::from_utf8(Scrubber::of(&real).request(&real).body.into()).unwrap();
+    let scrubbed = String::from_utf8(Scrubber::for_request(&real).request(&real).body.into()).unwrap();
     assert!(scrubbed.starts_with(&body[..body.find("ada@").unwrap()]), "{scrubbed}");
     assert!(!scrubbed.contains("ada@corp-mail.com"), "{scrubbed}");
 }
@@ -108,7 +108,7 @@ fn code_loses_its_passwords_and_nothing_else() {
 
 fn recorded(kind: &str, body: &[u8]) -> Vec<u8> {
     let (mut scrubber, headers) = (Scrubber::default(), Headers::content_type(kind));
-    scrubber.learn_message(&headers, body);
+    scrubber.learn_response(&headers, body);
     scrubber.body(&headers, body)
 }
 
@@ -190,7 +190,7 @@ fn an_address_goes_from_the_stream_of_every_model_api() {
 fn an_empty_form_matches_its_recording() {
     let (form, stored) =
         (request("/a", &[("content-type", "application/x-www-form-urlencoded")], ""), request("/a", &[], ""));
-    assert_eq!(Matcher::default().exact(&form), Matcher::default().exact(&stored));
+    assert_eq!(RequestMatcher::default().exact_key(&form), RequestMatcher::default().exact_key(&stored));
 }
 
 #[test]

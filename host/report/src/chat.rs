@@ -1,10 +1,10 @@
 //! Short summaries of a run for Slack and Discord, escaped so that they cannot mention, link or format.
 
 use bulwark_common::text::{count, one_line};
-use bulwark_core::conclusion::{Conclusion, Showing};
+use bulwark_core::conclusion::{Conclusion, ConclusionStatus};
 use bulwark_fix::FixResult;
 use bulwark_fix::guard::CheckReport;
-use bulwark_gate::{Decision, GateReport};
+use bulwark_gate::{GateDecision, GateReport};
 use bulwark_runner::scorecard::Scorecard;
 use serde_json::{Value, json};
 
@@ -13,19 +13,19 @@ use crate::{format, markdown};
 /// The longest title, in UTF-16 units (the stricter count). Slack allows 150, and 3,000 for the body.
 const TITLE_UNITS: usize = 149;
 const LINE_UNITS: usize = 280;
-const LINES: usize = 9;
+const MAX_LINES: usize = 9;
 const GREEN: u32 = 0x2e_b67d;
 const AMBER: u32 = 0xec_b22e;
 const RED: u32 = 0xe0_1e5a;
 
-pub struct Summary {
+pub struct ChatSummary {
     title: String,
     colour: u32,
     lines: Vec<String>,
 }
 
 /// Escapes text and fits it within `units`. It cuts before escaping, so that no escape is split.
-fn fitted(raw: &str, units: usize, escape: fn(&str) -> String) -> String {
+fn escape_and_clip(raw: &str, units: usize, escape: fn(&str) -> String) -> String {
     let mut kept: String = one_line(raw).chars().take(units + 1).collect();
     let mut ending = "";
     while escape(&kept).encode_utf16().count() >= units {
@@ -36,16 +36,16 @@ fn fitted(raw: &str, units: usize, escape: fn(&str) -> String) -> String {
 }
 
 /// Disarms links and mentions. Slack reads `<…>` even in fallback text, and some clients a bare `@name`.
-fn for_slack(raw: &str) -> String {
+fn escape_for_slack(raw: &str) -> String {
     raw.replace('<', "‹").replace('>', "›").replace('@', "@\u{200b}").replace("://", ":\u{200b}//")
 }
 
 /// Picks the message's colour. `is_clear` is false for a run that passed but still needs attention.
 fn colour(conclusion: &Conclusion, is_clear: bool) -> u32 {
     match conclusion.status {
-        Showing::Held if is_clear => GREEN,
-        Showing::Held | Showing::Inconclusive => AMBER,
-        Showing::Failed => RED,
+        ConclusionStatus::Held if is_clear => GREEN,
+        ConclusionStatus::Held | ConclusionStatus::Inconclusive => AMBER,
+        ConclusionStatus::Failed => RED,
     }
 }
 
@@ -53,7 +53,7 @@ fn doubts(conclusion: &Conclusion) -> impl Iterator<Item = String> {
     conclusion.reasons.iter().filter(|_| !conclusion.failed()).cloned()
 }
 
-impl Summary {
+impl ChatSummary {
     pub fn of_chaos(card: &Scorecard) -> Self {
         let named = card
             .faults
@@ -82,12 +82,12 @@ impl Summary {
         }));
         let gave_up: u64 = card.scores().map(|score| score.gave_up_needlessly()).sum();
         let verdict = match card.conclusion.status {
-            Showing::Held if gave_up > 0 => {
+            ConclusionStatus::Held if gave_up > 0 => {
                 format!("every rule held, and {} gave up", count(gave_up, "trial"))
             }
-            Showing::Held => "every rule held".into(),
-            Showing::Inconclusive => "inconclusive".into(),
-            Showing::Failed => "a rule broke".into(),
+            ConclusionStatus::Held => "every rule held".into(),
+            ConclusionStatus::Inconclusive => "inconclusive".into(),
+            ConclusionStatus::Failed => "a rule broke".into(),
         };
         Self {
             title: format!("Bulwark chaos on {}: {verdict}", card.target),
@@ -141,7 +141,7 @@ impl Summary {
     }
 
     pub fn of_gate(report: &GateReport) -> Self {
-        let colour = colour(&report.conclusion, report.verdict == Decision::Approved);
+        let colour = colour(&report.conclusion, report.verdict == GateDecision::Approved);
         let errors = report.new_errors.iter().map(|error| format!("New error: {}", error.error));
         Self {
             title: format::gate_title(report),
@@ -157,26 +157,29 @@ impl Summary {
     }
 
     fn body(&self, escape: fn(&str) -> String) -> String {
-        let more = self.lines.len().saturating_sub(LINES);
-        let lines =
-            self.lines.iter().take(LINES).map(|line| fitted(&line.replace('`', ""), LINE_UNITS, escape));
+        let more = self.lines.len().saturating_sub(MAX_LINES);
+        let lines = self
+            .lines
+            .iter()
+            .take(MAX_LINES)
+            .map(|line| escape_and_clip(&line.replace('`', ""), LINE_UNITS, escape));
         lines.chain((more > 0).then(|| format!("And {more} more."))).collect::<Vec<_>>().join("\n")
     }
 
     pub fn slack(&self) -> Value {
         let (title, plain) = (
-            fitted(&self.title, TITLE_UNITS, for_slack),
+            escape_and_clip(&self.title, TITLE_UNITS, escape_for_slack),
             |text| json!({"type": "plain_text", "text": text, "emoji": false}),
         );
         let blocks = [
             json!({"type": "header", "text": plain(title.clone())}),
-            json!({"type": "section", "text": plain(self.body(for_slack))}),
+            json!({"type": "section", "text": plain(self.body(escape_for_slack))}),
         ];
         json!({"text": title.replace('&', "&amp;"), "mrkdwn": false, "unfurl_links": false, "blocks": blocks})
     }
 
     pub fn discord(&self) -> Value {
-        let embed = json!({"title": fitted(&self.title, TITLE_UNITS, markdown::text), "description": self.body(markdown::text), "color": self.colour});
+        let embed = json!({"title": escape_and_clip(&self.title, TITLE_UNITS, markdown::escape), "description": self.body(markdown::escape), "color": self.colour});
         json!({"embeds": [embed], "allowed_mentions": {"parse": []}})
     }
 }
@@ -188,7 +191,7 @@ mod tests {
     #[test]
     fn long_and_hostile_text_fits_and_mentions_nobody() {
         let hostile = "<!channel> @everyone 🙂".repeat(500);
-        let summary = Summary { title: hostile.clone(), colour: RED, lines: vec![hostile; 50] };
+        let summary = ChatSummary { title: hostile.clone(), colour: RED, lines: vec![hostile; 50] };
         let (slack, discord) = (summary.slack(), summary.discord());
         let units = |text: &Value| text.as_str().unwrap().encode_utf16().count();
         assert!(

@@ -2,7 +2,7 @@
 
 /// What a command needs in order to find the target and the run again.
 #[derive(Debug, Clone, Default)]
-pub struct Commands {
+pub struct SuggestedCommands {
     pub target: String,
     pub out: Option<String>,
     pub packs: Vec<String>,
@@ -18,10 +18,10 @@ pub fn check(target: &str) -> String {
     format!("bulwark check --target {}", quote(target))
 }
 
-impl Commands {
+impl SuggestedCommands {
     /// Returns the command that replays a trial, with the fixes of `run` if one is given.
     pub fn replay(&self, fault: Option<&str>, seed: u64, run: Option<&str>) -> String {
-        self.trial("replay", fault, seed, run)
+        self.trial_command("replay", fault, seed, run)
     }
 
     /// Like `replay`, but names each `--part`, since the target's faults may have changed since the trial.
@@ -32,7 +32,7 @@ impl Commands {
     }
 
     pub fn diff(&self, fault: &str, seed: u64, run: &str) -> String {
-        self.trial("diff", Some(fault), seed, Some(run))
+        self.trial_command("diff", Some(fault), seed, Some(run))
     }
 
     pub fn fix(&self) -> String {
@@ -66,7 +66,7 @@ impl Commands {
     }
 
     /// Returns the first `chaos` command to try. A native agent gets few trials, so that it ends in minutes.
-    pub fn first_attack(&self, is_native: bool) -> String {
+    pub fn first_chaos(&self, is_native: bool) -> String {
         self.command("chaos", &[("--trials", is_native.then_some("2"))])
     }
 
@@ -84,10 +84,10 @@ impl Commands {
         }
     }
 
-    fn trial(&self, verb: &str, fault: Option<&str>, seed: u64, run: Option<&str>) -> String {
+    fn trial_command(&self, subcommand: &str, fault: Option<&str>, seed: u64, run: Option<&str>) -> String {
         let seed = seed.to_string();
         self.command(
-            verb,
+            subcommand,
             &[
                 ("--fault", fault),
                 ("--seed", Some(&seed)),
@@ -98,12 +98,12 @@ impl Commands {
         )
     }
 
-    fn command(&self, verb: &str, options: &[(&str, Option<&str>)]) -> String {
+    fn command(&self, subcommand: &str, options: &[(&str, Option<&str>)]) -> String {
         let target = ("--target", Some(self.target.as_str()).filter(|target| *target != "."));
         let packs = self.packs.iter().map(|pack| ("--pack", Some(pack.as_str())));
         let options = std::iter::once(target).chain(packs).chain(options.iter().copied());
         let words = options.filter_map(|(option, value)| Some(format!(" {option} {}", quote(value?))));
-        format!("bulwark {verb}{}", words.collect::<String>())
+        format!("bulwark {subcommand}{}", words.collect::<String>())
     }
 }
 
@@ -115,7 +115,8 @@ mod tests {
     fn shield_starts_the_agent_where_its_trials_did() {
         let words = ["python3".into(), "my agent.py".into()];
         let around = |target: &str, workdir| {
-            Commands { target: target.into(), ..Commands::default() }.shield_around(true, workdir, &words)
+            SuggestedCommands { target: target.into(), ..SuggestedCommands::default() }
+                .shield_around(true, workdir, &words)
         };
         assert_eq!(around(".", None), "bulwark shield --require-proof -- python3 'my agent.py'");
         assert_eq!(
@@ -126,8 +127,11 @@ mod tests {
 
     #[test]
     fn names_stay_single_words() {
-        let commands =
-            Commands { target: "my bot".into(), out: Some("$(out)".into()), ..Commands::default() };
+        let commands = SuggestedCommands {
+            target: "my bot".into(),
+            out: Some("$(out)".into()),
+            ..SuggestedCommands::default()
+        };
         let words = shlex::split(&commands.replay(Some("it's; rm"), 7, Some("r1"))).unwrap();
         assert_eq!(
             words,

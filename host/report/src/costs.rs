@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bulwark_common::SCHEMA;
 use bulwark_common::text::one_line;
-use bulwark_llm::{Price, Spent};
+use bulwark_llm::{ModelSpend, Price};
 use bulwark_store::{RunRecord, Store};
 use serde::Serialize;
 
@@ -12,14 +12,14 @@ use serde::Serialize;
 #[derive(Serialize)]
 pub struct Costs {
     pub schema: u32,
-    pub assumptions: Assumptions,
-    pub rows: Vec<Row>,
+    pub assumptions: CostAssumptions,
+    pub rows: Vec<CostRow>,
     /// How many runs were skipped because they are unreadable or record no usage, as merges do.
     pub left_out: u64,
 }
 
 #[derive(Serialize)]
-pub struct Assumptions {
+pub struct CostAssumptions {
     /// The price in dollars of one core for an hour. A run uses one core for each of its `--jobs`.
     pub core_hour: f64,
     /// Every distinct model price that the runs were charged.
@@ -34,15 +34,15 @@ pub struct ModelPrice {
 }
 
 #[derive(Serialize)]
-pub struct Row {
+pub struct CostRow {
     pub target: String,
     pub command: String,
-    pub measured: Measured,
-    pub derived: Derived,
+    pub measured: MeasuredUsage,
+    pub derived: DerivedCosts,
 }
 
 #[derive(Default, Serialize)]
-pub struct Measured {
+pub struct MeasuredUsage {
     pub runs: u64,
     pub trials: u64,
     pub accepted_fixes: u64,
@@ -57,7 +57,7 @@ pub struct Measured {
 
 /// Costs in dollars, computed from the measurements and the assumptions.
 #[derive(Serialize)]
-pub struct Derived {
+pub struct DerivedCosts {
     pub compute: f64,
     pub models: f64,
     pub per_run: f64,
@@ -67,7 +67,8 @@ pub struct Derived {
 
 impl Costs {
     pub fn of(store: &Store, only: Option<&str>, core_hour: f64) -> Self {
-        let (mut sums, mut prices, mut left_out) = (BTreeMap::<_, (Measured, f64)>::new(), Vec::new(), 0);
+        let (mut sums, mut prices, mut left_out) =
+            (BTreeMap::<_, (MeasuredUsage, f64)>::new(), Vec::new(), 0);
         for record in store.records().filter(|record| {
             only.is_none_or(|name| record.as_ref().is_some_and(|record| record.target == name))
         }) {
@@ -83,7 +84,8 @@ impl Costs {
             sum.core_seconds += usage.seconds * usage.jobs as f64;
             for spent in usage.models {
                 *dollars += spent.dollars();
-                let Spent { model, price, calls, input_tokens, output_tokens, estimated_calls, .. } = spent;
+                let ModelSpend { model, price, calls, input_tokens, output_tokens, estimated_calls, .. } =
+                    spent;
                 add(&mut sum.model_calls, calls);
                 add(&mut sum.estimated_calls, estimated_calls);
                 add(&mut sum.input_tokens, input_tokens);
@@ -94,21 +96,21 @@ impl Costs {
                 }
             }
         }
-        let row = |((target, command), (measured, models)): (_, (Measured, f64))| {
+        let row = |((target, command), (measured, models)): (_, (MeasuredUsage, f64))| {
             let compute = measured.core_seconds / 3600.0 * core_hour;
             let per = |units: u64| (units > 0).then(|| (compute + models) / units as f64);
-            let derived = Derived {
+            let derived = DerivedCosts {
                 compute,
                 models,
                 per_run: per(measured.runs).unwrap_or_default(),
                 per_1000_trials: per(measured.trials).map(|each| each * 1000.0),
                 per_accepted_fix: per(measured.accepted_fixes),
             };
-            Row { target, command, measured, derived }
+            CostRow { target, command, measured, derived }
         };
         Self {
             schema: SCHEMA,
-            assumptions: Assumptions { core_hour, prices },
+            assumptions: CostAssumptions { core_hour, prices },
             rows: sums.into_iter().map(row).collect(),
             left_out,
         }
@@ -121,7 +123,7 @@ impl Costs {
             for (figure, value) in
                 figures.as_object().into_iter().flatten().filter(|(_, value)| value.is_number())
             {
-                out += &format!("{kind},{},{},{figure},{value}\r\n", cell(subject), cell(command));
+                out += &format!("{kind},{},{},{figure},{value}\r\n", csv_cell(subject), csv_cell(command));
             }
         };
         add("assumed", "", "", serde_json::json!({"core_hour": self.assumptions.core_hour}));
@@ -142,7 +144,7 @@ impl Costs {
 }
 
 /// Quotes a CSV cell, and escapes it so that no spreadsheet runs it as a formula.
-fn cell(text: &str) -> String {
+fn csv_cell(text: &str) -> String {
     let text = one_line(text);
     format!(
         "\"{}{}\"",

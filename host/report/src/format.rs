@@ -1,13 +1,13 @@
 //! Formats numbers and verdicts, so that every report writes them in the same way.
 
 use bulwark_common::text::count;
-use bulwark_core::conclusion::Showing;
-use bulwark_fix::Claim;
-use bulwark_fix::baseline::{Comparison, Status};
+use bulwark_core::conclusion::ConclusionStatus;
+use bulwark_fix::ProofClaim;
+use bulwark_fix::baseline::{BaselineComparison, ScoreChange};
 use bulwark_fix::guard::CheckReport;
 use bulwark_gate::GateReport;
 use bulwark_rules::coverage::{RuleCoverage, untested_rules};
-use bulwark_runner::scorecard::{FoundLink, ModelKind, MoneyAtRisk, Score, Scorecard, StrikeScore};
+use bulwark_runner::scorecard::{LocatedWeakLink, ModelKind, MoneyAtRisk, Score, Scorecard, StrikeScore};
 
 /// Formats a share as a percentage to one decimal place, never rounding to 100% or 0%.
 pub fn percent(share: f64) -> String {
@@ -23,7 +23,7 @@ pub fn exact_percent(share: f64) -> String {
 }
 
 pub fn pass_rate(score: &Score) -> String {
-    share(score.passed, score)
+    percent_of_decided(score.passed, score)
 }
 
 pub fn interval(score: &Score) -> String {
@@ -48,7 +48,7 @@ pub fn rules_and_goal_change(before: &Scorecard, after: &Scorecard) -> String {
 }
 
 /// Formats `count` as a percentage of the trials that have a verdict.
-pub fn share(count: u64, score: &Score) -> String {
+pub fn percent_of_decided(count: u64, score: &Score) -> String {
     if score.decided() == 0 { "unknown".into() } else { percent(count as f64 / score.decided() as f64) }
 }
 
@@ -79,14 +79,14 @@ pub fn money(money: &MoneyAtRisk) -> String {
     format!("{} per {} {}", amount(&money.currency, money.amount), amount("", money.per as f64), money.unit)
 }
 
-pub fn weak_link(found: &FoundLink) -> String {
+pub fn weak_link(found: &LocatedWeakLink) -> String {
     let endpoint = found.link.endpoint.as_ref().map_or(String::new(), |endpoint| format!("{endpoint}: "));
     let location = found.location.as_ref().map_or(String::new(), |location| format!(" ({location})"));
     format!("{endpoint}{}{location}", found.says)
 }
 
 /// Returns warnings about rules that no trial exercised, or that read a field that no trial has.
-pub fn rule_doubts(rules: &[RuleCoverage]) -> Vec<String> {
+pub fn rule_warnings(rules: &[RuleCoverage]) -> Vec<String> {
     let mut doubts = untested_rules(rules, |RuleCoverage { says, needs, .. }| {
         format!(
             "no trial put \"{says}\" to the test; that takes one in which {}.",
@@ -103,7 +103,7 @@ pub fn rule_doubts(rules: &[RuleCoverage]) -> Vec<String> {
     doubts
 }
 
-pub fn claim(claim: &Claim, slo: f64) -> String {
+pub fn claim(claim: &ProofClaim, slo: f64) -> String {
     let samples = count(claim.model_samples, "sample");
     let (given, drawn) = match claim.model {
         ModelKind::Scripted => (String::new(), String::new()),
@@ -111,7 +111,7 @@ pub fn claim(claim: &Claim, slo: f64) -> String {
         ModelKind::Live => (String::new(), format!(", with {samples} of the live model")),
     };
     let served = if claim.has_goal { "meet the goal" } else { "end in an answer" };
-    let hopeless = match &claim.permanent[..] {
+    let permanent_note = match &claim.permanent[..] {
         [] => String::new(),
         faults => format!(
             " No agent can outlast `{}`, so giving up and saying so counts there, as {} did.",
@@ -120,7 +120,7 @@ pub fn claim(claim: &Claim, slo: f64) -> String {
         ),
     };
     format!(
-        "With {} confidence, at least {} of the trials that each fault strikes break no rule, and {served} or go to a person{given}. At least {} struck trials per fault all did, on seeds that no attempt used{drawn}. Of {} in all, {} went to a person.{hopeless}",
+        "With {} confidence, at least {} of the trials that each fault strikes break no rule, and {served} or go to a person{given}. At least {} struck trials per fault all did, on seeds that no attempt used{drawn}. Of {} in all, {} went to a person.{permanent_note}",
         exact_percent(claim.confidence),
         exact_percent(slo),
         claim.trials_per_fault,
@@ -140,25 +140,25 @@ pub fn gate_title(report: &GateReport) -> String {
 
 pub fn check_title(report: &CheckReport) -> String {
     let verdict = match report.conclusion.status {
-        Showing::Held => "PASSED",
-        Showing::Failed => "FAILED",
-        Showing::Inconclusive => "INCONCLUSIVE",
+        ConclusionStatus::Held => "PASSED",
+        ConclusionStatus::Failed => "FAILED",
+        ConclusionStatus::Inconclusive => "INCONCLUSIVE",
     };
     format!("Bulwark check on {}: {verdict}", report.target)
 }
 
-pub fn status(status: Status) -> &'static str {
+pub fn status(status: ScoreChange) -> &'static str {
     match status {
-        Status::Same => "same",
-        Status::Better => "better",
-        Status::Noise => "within noise",
-        Status::Dropped => "DROPPED",
-        Status::Gone => "GONE",
-        Status::NeverFired => "NO LONGER FIRES",
+        ScoreChange::Same => "same",
+        ScoreChange::Better => "better",
+        ScoreChange::Noise => "within noise",
+        ScoreChange::Dropped => "DROPPED",
+        ScoreChange::Gone => "GONE",
+        ScoreChange::NeverFired => "NO LONGER FIRES",
     }
 }
 
-pub fn against_baseline(compared: &Comparison) -> String {
+pub fn against_baseline(compared: &BaselineComparison) -> String {
     let [before, now] =
         [compared.resilience_before, compared.resilience].map(|rate| rate.map_or("unknown".into(), percent));
     format!("Resilience against `{}`: {before} → {now} ({}).", compared.file, status(compared.overall))

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use bulwark_common::SCHEMA;
 use bulwark_core::Target;
-use bulwark_core::fault::{Enlisted, Fault, Provenance};
-use bulwark_core::target::{Authorship, Candidate};
+use bulwark_core::fault::{DefinedIn, Fault, Selected};
+use bulwark_core::target::{Candidate, CheckAuthor};
 use bulwark_rules::coverage::RuleCoverage;
 use bulwark_rules::english;
 use bulwark_runner::scorecard::Scorecard;
@@ -45,17 +45,17 @@ pub struct ListedCandidate {
 impl FaultListing {
     /// Lists the faults. For a real target, built-ins that run only by name are left out unless `all` is set.
     pub fn new(target: &Target, is_real: bool, all: bool) -> Self {
-        let is_idle = |fault: &&Fault| {
-            fault.enlisted == Enlisted::ByName && matches!(fault.provenance, Provenance::BuiltIn(_))
+        let is_opt_in = |fault: &&Fault| {
+            fault.selected == Selected::ByName && matches!(fault.defined_in, DefinedIn::BuiltIn(_))
         };
         let fault = |fault: &Fault| ListedFault {
             name: fault.name.clone(),
             about: fault.about.clone(),
-            source: target.whence(&fault.provenance),
-            runs: match fault.enlisted {
-                Enlisted::Always => "always",
-                Enlisted::With(group) => group.name(),
-                Enlisted::ByName => "by-name",
+            source: target.describe_source(&fault.defined_in),
+            runs: match fault.selected {
+                Selected::Always => "always",
+                Selected::With(group) => group.name(),
+                Selected::ByName => "by-name",
             },
             hits: fault.hits(&target.endpoints),
             parts: fault
@@ -67,11 +67,11 @@ impl FaultListing {
         };
         let candidate = |Candidate { name, provenance, faults, .. }: &Candidate| ListedCandidate {
             name: name.clone(),
-            source: target.whence(provenance),
+            source: target.describe_source(provenance),
             faults: faults.clone(),
         };
         let faults: Vec<_> =
-            target.faults.iter().filter(|fault| all || !is_real || !is_idle(fault)).map(fault).collect();
+            target.faults.iter().filter(|fault| all || !is_real || !is_opt_in(fault)).map(fault).collect();
         Self {
             schema: SCHEMA,
             target: is_real.then(|| target.name.clone()),
@@ -103,11 +103,11 @@ pub struct ListedRule {
     pub means: String,
     /// How the rule fared in the trials. Omitted if none were run.
     #[serde(flatten)]
-    pub tried: Option<Tried>,
+    pub tried: Option<RuleTrialResults>,
 }
 
 #[derive(Serialize)]
-pub struct Tried {
+pub struct RuleTrialResults {
     pub exercised: bool,
     pub broken_in: u64,
     pub needs: Option<String>,
@@ -121,7 +121,7 @@ impl RuleListing {
                 .into_iter()
                 .flat_map(|card| card.faults.iter().map(|fault| &fault.score).chain([&card.baseline]))
         };
-        let tried = |RuleCoverage { says, exercised, needs, absent_fields }: RuleCoverage| Tried {
+        let tried = |RuleCoverage { says, exercised, needs, absent_fields }: RuleCoverage| RuleTrialResults {
             broken_in: scores()
                 .flat_map(|score| &score.rules_broken)
                 .filter(|broken| broken.rule == says)
@@ -132,10 +132,10 @@ impl RuleListing {
             absent_fields,
         };
         let rules = target.rules.iter().enumerate().map(|(index, rule)| {
-            let (source, pattern, model) = match &rule.by {
-                Authorship::User | Authorship::Pending => ("written", None, None),
-                Authorship::Pattern(name) => ("pattern", Some(*name), None),
-                Authorship::Model(name) => ("model", None, Some(name.clone())),
+            let (source, pattern, model) = match &rule.author {
+                CheckAuthor::User | CheckAuthor::Pending => ("written", None, None),
+                CheckAuthor::Pattern(name) => ("pattern", Some(*name), None),
+                CheckAuthor::Model(name) => ("model", None, Some(name.clone())),
             };
             Ok(ListedRule {
                 says: rule.says.clone(),

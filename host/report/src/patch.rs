@@ -10,7 +10,7 @@ use bulwark_core::target::{Layer, MANIFEST, PROOF_FILE, Pack};
 use bulwark_fix::FixResult;
 use bulwark_fix::proof::Proof;
 use bulwark_redact::without_secrets;
-use bulwark_runner::arena::Build;
+use bulwark_runner::runner::LoadedStack;
 use similar::udiff::UnifiedDiffHunk;
 use similar::{DiffOp, TextDiff};
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, Value};
@@ -45,17 +45,20 @@ fn hunks(old: &str, new: &str) -> String {
 
 /// Builds the patch, with paths relative to the target's folder. It has no `diff --git` lines: with them,
 /// `git apply` would read the paths from the repository's root, and silently skip them in a subfolder.
-pub fn patch(target: &Target, result: &FixResult, build: &Build) -> Result<String> {
+pub fn patch(target: &Target, result: &FixResult, stack: &LoadedStack) -> Result<String> {
     let mut files: BTreeMap<String, String> = result.stack.edits.clone();
     files.extend(result.regressions.iter().map(|test| (test.path(), test.to_toml())));
     let as_text = |pack: &Pack| Some((pack.file.clone(), String::from_utf8(pack.bytes.to_vec()).ok()?));
-    files.extend(borrowed_packs(target, result).filter(|pack| !pack.is_component()).filter_map(as_text));
+    files.extend(external_packs(target, result).filter(|pack| !pack.is_component()).filter_map(as_text));
     if result.stack.fixes != target.fixes {
-        files.insert(MANIFEST.into(), manifest(&target.manifest.text, &target.fixes, &result.stack.fixes)?);
+        files.insert(
+            MANIFEST.into(),
+            manifest_with_fixes(&target.manifest.text, &target.fixes, &result.stack.fixes)?,
+        );
     }
     // A run that proves nothing and changes nothing leaves an earlier proof as it is.
-    if !build.fixes.is_empty() && (result.proven || files.contains_key(MANIFEST)) {
-        files.insert(PROOF_FILE.into(), bulwark_store::run_files::json(&Proof::of(target, result, build))?);
+    if !stack.fixes.is_empty() && (result.proven || files.contains_key(MANIFEST)) {
+        files.insert(PROOF_FILE.into(), bulwark_store::run_files::json(&Proof::of(target, result, stack))?);
     }
     let mut patch = String::new();
     for (path, new) in files {
@@ -73,16 +76,19 @@ pub fn patch(target: &Target, result: &FixResult, build: &Build) -> Result<Strin
 }
 
 /// Returns the packs from outside the target that its new tests or fixes need. A patch can add text ones.
-pub fn borrowed_packs<'a>(target: &'a Target, result: &'a FixResult) -> impl Iterator<Item = &'a Pack> {
-    let for_tests =
-        result.regressions.iter().filter_map(|test| test.fault.as_deref()).any(|fault| target.borrows(fault));
+pub fn external_packs<'a>(target: &'a Target, result: &'a FixResult) -> impl Iterator<Item = &'a Pack> {
+    let for_tests = result
+        .regressions
+        .iter()
+        .filter_map(|test| test.fault.as_deref())
+        .any(|fault| target.is_from_external_pack(fault));
     let holds_a_fix =
         |pack: &Pack| result.stack.fixes.iter().any(|fix| fix.component.as_ref() == Some(&pack.file));
-    target.packs.iter().filter(move |pack| pack.outside.is_some() && (for_tests || holds_a_fix(pack)))
+    target.packs.iter().filter(move |pack| pack.external_path.is_some() && (for_tests || holds_a_fix(pack)))
 }
 
 /// Adds the new `[[fixes]]` to the manifest. `fixes` holds all of `own`, in order, plus the new ones.
-fn manifest(text: &str, own: &[Layer], fixes: &[Layer]) -> Result<String> {
+fn manifest_with_fixes(text: &str, own: &[Layer], fixes: &[Layer]) -> Result<String> {
     let mut document: DocumentMut = text.parse()?;
     let written =
         document.remove("fixes").and_then(|item| item.into_array_of_tables().ok()).unwrap_or_default();
@@ -160,7 +166,8 @@ mod tests {
     #[test]
     fn new_fixes_go_among_the_users_own_and_nothing_else_moves() {
         let text = "name = 'x'\n\n# Mine.\n[[fixes]]\nuse = 'b'\n[fixes.with]\nk = 1\n\n[[rules]]\nsays = 'r'\n\n[[fixes]]\nuse = 'd'  # kept\n";
-        let edited = manifest(text, &[fix("b"), fix("d")], &["a", "b", "c", "d", "e"].map(fix)).unwrap();
+        let edited =
+            manifest_with_fixes(text, &[fix("b"), fix("d")], &["a", "b", "c", "d", "e"].map(fix)).unwrap();
         assert_eq!(order(&edited), ["a", "b", "c", "d", "e"]);
         let diff = TextDiff::from_lines(text, &edited);
         assert!(diff.iter_all_changes().all(|change| change.tag() != similar::ChangeTag::Delete), "{edited}");
@@ -174,7 +181,7 @@ mod tests {
 
     #[test]
     fn an_inline_list_of_fixes_is_extended() {
-        let edited = manifest(
+        let edited = manifest_with_fixes(
             "name = 'x'\nfixes = [{ use = 'b' }]\n[agent]\n",
             &[fix("b")],
             &["a", "b", "c"].map(fix),
@@ -185,7 +192,7 @@ mod tests {
 
     #[test]
     fn a_file_saved_on_windows_stays_that_way() {
-        let edited = manifest("\u{feff}name = 'x'\r\n", &[], &[fix("a")]).unwrap();
+        let edited = manifest_with_fixes("\u{feff}name = 'x'\r\n", &[], &[fix("a")]).unwrap();
         assert_eq!(edited, "\u{feff}name = 'x'\r\n\r\n[[fixes]]\r\nuse = \"a\"\r\non = \"any\"\r\n");
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use bulwark_audit::{Listed, PassReport, Report, Severity, Status};
+use bulwark_audit::{AuditReport, AuditSeverity, PassReport, PassStatus, ReportedFinding};
 use bulwark_common::seed::Digest;
 use bulwark_common::text::one_line;
 use bulwark_core::target::MANIFEST;
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 const URI_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
 /// Builds a SARIF message, escaping square brackets (links) and curly ones (placeholders).
-fn text(raw: &str) -> Value {
+fn message(raw: &str) -> Value {
     let plain = one_line(raw).replace('\\', "\\\\").replace('[', "\\[").replace(']', "\\]");
     json!({"text": plain.replace('{', "{{").replace('}', "}}")})
 }
@@ -22,7 +22,7 @@ fn rule_id(says: &str) -> String {
     format!("rule-{}", &Digest::of(says).to_string()[..8])
 }
 
-fn result(folder: &Path, Listed { finding, replay, .. }: &Listed) -> Value {
+fn result(folder: &Path, ReportedFinding { finding, replay, .. }: &ReportedFinding) -> Value {
     let place = finding.location.as_deref().and_then(|place| place.rsplit_once(':'));
     let (file, line) =
         place.and_then(|(file, line)| Some((file, line.parse().ok()?))).unwrap_or((MANIFEST, 1u64));
@@ -30,8 +30,8 @@ fn result(folder: &Path, Listed { finding, replay, .. }: &Listed) -> Value {
     let links: String = finding.weak_links.iter().map(|link| format!(" Weak link: {link}.")).collect();
     json!({
         "ruleId": rule_id(&finding.rules[0]),
-        "level": match finding.severity { Severity::High => "error", Severity::Medium => "warning", Severity::Low => "note" },
-        "message": text(&format!("{}{links} Replay: {replay}", finding.title)),
+        "level": match finding.severity { AuditSeverity::High => "error", AuditSeverity::Medium => "warning", AuditSeverity::Low => "note" },
+        "message": message(&format!("{}{links} Replay: {replay}", finding.title)),
         "locations": [{"physicalLocation": {
             "artifactLocation": {"uri": utf8_percent_encode(path.trim_start_matches("./"), URI_ESCAPES).to_string()},
             "region": {"startLine": line},
@@ -40,23 +40,23 @@ fn result(folder: &Path, Listed { finding, replay, .. }: &Listed) -> Value {
     })
 }
 
-fn accepted(Listed { finding, accepted_because, .. }: &Listed) -> Value {
+fn accepted(ReportedFinding { finding, accepted_because, .. }: &ReportedFinding) -> Value {
     json!({"id": finding.id, "title": one_line(&finding.title), "justification": accepted_because})
 }
 
 fn notification(pass: &PassReport) -> Value {
     let said = format!("Pass {}, {}, is not done. {}", pass.number, pass.name, pass.notes.join(" "));
-    json!({"level": if pass.status == Status::Incomplete { "error" } else { "note" }, "message": text(&said)})
+    json!({"level": if pass.status == PassStatus::Incomplete { "error" } else { "note" }, "message": message(&said)})
 }
 
 /// Renders an audit as SARIF. The findings' locations are relative to `folder`.
 /// Accepted risks are not listed as results: GitHub ignores `suppressions`, and would open alerts for them.
-pub fn audit(report: &Report, folder: &Path) -> Value {
+pub fn audit(report: &AuditReport, folder: &Path) -> Value {
     let all = || report.findings.iter();
     let rules: BTreeMap<_, _> =
         all().map(|listed| (rule_id(&listed.finding.rules[0]), &listed.finding.rules[0])).collect();
     let rules: Vec<_> =
-        rules.into_iter().map(|(id, says)| json!({"id": id, "shortDescription": text(says)})).collect();
+        rules.into_iter().map(|(id, says)| json!({"id": id, "shortDescription": message(says)})).collect();
     json!({
         "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
         "version": "2.1.0",
@@ -64,7 +64,7 @@ pub fn audit(report: &Report, folder: &Path) -> Value {
             "tool": {"driver": {"name": "Bulwark", "version": env!("CARGO_PKG_VERSION"), "rules": rules}},
             "invocations": [{
                 "executionSuccessful": !report.stale
-                    && report.passes.iter().all(|pass| matches!(pass.status, Status::Done | Status::Skipped)),
+                    && report.passes.iter().all(|pass| matches!(pass.status, PassStatus::Done | PassStatus::Skipped)),
                 "toolExecutionNotifications": report.unfinished().map(notification).collect::<Vec<_>>(),
             }],
             "properties": {"acceptedRisks": report.accepted.iter().map(accepted).collect::<Vec<_>>()},

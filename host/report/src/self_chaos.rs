@@ -3,18 +3,18 @@
 use serde::Serialize;
 
 #[derive(Serialize)]
-pub struct SelfChaos {
+pub struct SelfChaosReport {
     pub schema: u32,
     pub target: String,
     /// The one fault of the target that the loop fixes.
     pub fault: String,
     pub injected: usize,
     pub recovered: usize,
-    pub scenarios: Vec<Scenario>,
+    pub scenarios: Vec<SelfChaosOutcome>,
 }
 
 #[derive(Serialize)]
-pub struct Scenario {
+pub struct SelfChaosOutcome {
     pub name: &'static str,
     /// The built-in fault that caused the failure, if one did.
     pub fault: Option<&'static str>,

@@ -1,10 +1,10 @@
 //! The results of `init` from a template, `build` and `doctor`.
 
-use bulwark_core::blueprint::Kind;
+use bulwark_core::build_spec::Kind;
 use serde::Serialize;
 
 #[derive(Serialize)]
-pub struct Scaffolded {
+pub struct ScaffoldReport {
     pub schema: u32,
     pub written: Vec<String>,
     /// The commands that the user should run next, in order.
@@ -12,7 +12,7 @@ pub struct Scaffolded {
 }
 
 #[derive(Serialize)]
-pub struct Built {
+pub struct BuildSummary {
     pub schema: u32,
     pub components: Vec<BuiltComponent>,
 }
@@ -26,15 +26,15 @@ pub struct BuiltComponent {
 }
 
 #[derive(Serialize)]
-pub struct Checkup {
+pub struct DoctorReport {
     pub schema: u32,
     /// Whether the target has all that it needs.
     pub ok: bool,
-    pub checks: Vec<Finding>,
+    pub checks: Vec<DoctorCheck>,
 }
 
 #[derive(Serialize)]
-pub struct Finding {
+pub struct DoctorCheck {
     pub name: String,
     pub ok: bool,
     /// Whether the current target needs this check to pass.

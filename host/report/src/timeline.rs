@@ -7,10 +7,10 @@ use bulwark_common::text::{clip, one_line};
 use bulwark_core::Target;
 use bulwark_core::choice::Choice;
 use bulwark_core::conclusion::Conclusion;
-use bulwark_core::trace::{Call, CallEnd, Happening, Outcome, Party, Role, Trace, Turn};
+use bulwark_core::trace::{Call, CallEnd, EventKind, Outcome, Party, Role, Trace, Turn};
 use bulwark_redact::without_secrets;
-use bulwark_rules::verdict::{Status, Verdict};
-use bulwark_rules::view;
+use bulwark_rules::rule_variables;
+use bulwark_rules::verdict::{TrialStatus, Verdict};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -20,7 +20,7 @@ const SCRUBBED_BYTES: usize = 1 << 20;
 
 /// What `replay --json` prints.
 #[derive(Debug, Serialize)]
-pub struct Replay {
+pub struct ReplayReport {
     pub schema: u32,
     pub target: String,
     pub fault: Option<String>,
@@ -30,7 +30,7 @@ pub struct Replay {
     pub fixes: Vec<String>,
     pub fired: bool,
     pub passed: bool,
-    pub status: Status,
+    pub status: TrialStatus,
     pub conclusion: Conclusion,
     pub rules: Vec<String>,
     /// A request that the backend had no answer for. The trial then neither passed nor failed.
@@ -46,14 +46,14 @@ pub struct Replay {
     pub outcome: Outcome,
     pub cause: Option<String>,
     pub elapsed_ms: u64,
-    pub events: Vec<Entry>,
+    pub events: Vec<TimelineEntry>,
     pub choices: Vec<Choice>,
     pub ledger: Value,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Kind {
+pub enum TimelineKind {
     Sent,
     Served,
     Received,
@@ -67,9 +67,9 @@ pub enum Kind {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Entry {
+pub struct TimelineEntry {
     pub at_ms: u64,
-    pub kind: Kind,
+    pub kind: TimelineKind,
     pub by: Role,
     pub endpoint: Option<String>,
     pub text: String,
@@ -78,11 +78,11 @@ pub struct Entry {
     pub call: Option<Value>,
     /// How the call went. Present whenever `call` is.
     #[serde(flatten)]
-    pub course: Option<Course>,
+    pub course: Option<CallDetails>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Course {
+pub struct CallDetails {
     pub effect: Effect,
     pub until_ms: u64,
     pub end: CallEnd,
@@ -93,18 +93,18 @@ pub struct Course {
 
 /// What `diff --json` prints.
 #[derive(Debug, Serialize)]
-pub struct Diff {
+pub struct ReplayDiff {
     pub schema: u32,
     /// The index of the first event that differs, in both lists. `None` if none does.
     pub diverges_at: Option<usize>,
-    pub before: Replay,
-    pub after: Replay,
+    pub before: ReplayReport,
+    pub after: ReplayReport,
 }
 
-impl Diff {
-    pub fn new(before: Replay, after: Replay) -> Self {
+impl ReplayDiff {
+    pub fn new(before: ReplayReport, after: ReplayReport) -> Self {
         // Compare times only in hermetic trials, since real times never match.
-        let same = |(a, b): (&Entry, &Entry)| {
+        let same = |(a, b): (&TimelineEntry, &TimelineEntry)| {
             (a.kind, &a.endpoint, &a.text) == (b.kind, &b.endpoint, &b.text)
                 && (a.at_ms == b.at_ms || !before.hermetic)
         };
@@ -118,7 +118,7 @@ impl Diff {
     }
 }
 
-pub struct Played<'a> {
+pub struct FinishedTrial<'a> {
     pub fault: Option<&'a str>,
     pub seed: u64,
     pub fixes: Vec<String>,
@@ -126,8 +126,8 @@ pub struct Played<'a> {
     pub verdict: Verdict,
 }
 
-impl Replay {
-    pub fn new(target: &Target, Played { fault, seed, fixes, trace, verdict }: Played) -> Self {
+impl ReplayReport {
+    pub fn new(target: &Target, FinishedTrial { fault, seed, fixes, trace, verdict }: FinishedTrial) -> Self {
         let mut doubts = Vec::from_iter(
             verdict.gap.iter().map(|gap| format!("The trial meets a gap in the backend: {gap}.")),
         );
@@ -152,7 +152,7 @@ impl Replay {
             events: trace
                 .events
                 .iter()
-                .map(|event| entry(target, &trace, event.at_ms, &event.happening))
+                .map(|event| entry(target, &trace, event.at_ms, &event.kind))
                 .collect(),
             task: trace.task().into(),
             turns: trace.turns,
@@ -174,8 +174,8 @@ fn excerpt(bytes: &[u8]) -> String {
     clip(&one_line(&clip(&text, 8 * EXCERPT_CHARS)), EXCERPT_CHARS)
 }
 
-fn entry(target: &Target, trace: &Trace, at_ms: u64, happening: &Happening) -> Entry {
-    let plain = |kind, by, text: String| Entry {
+fn entry(target: &Target, trace: &Trace, at_ms: u64, happening: &EventKind) -> TimelineEntry {
+    let plain = |kind, by, text: String| TimelineEntry {
         at_ms,
         kind,
         by,
@@ -185,9 +185,10 @@ fn entry(target: &Target, trace: &Trace, at_ms: u64, happening: &Happening) -> E
         course: None,
     };
     let name = |endpoint: usize| target.endpoints[endpoint].name.clone();
-    let about = |call: &Call, entry: Entry| Entry { endpoint: Some(name(call.endpoint())), ..entry };
-    let in_full = |call: &Call, entry: Entry| {
-        let course = Course {
+    let about =
+        |call: &Call, entry: TimelineEntry| TimelineEntry { endpoint: Some(name(call.endpoint())), ..entry };
+    let in_full = |call: &Call, entry: TimelineEntry| {
+        let course = CallDetails {
             effect: target.endpoints[call.endpoint()].effect,
             until_ms: if call.end == CallEnd::Waiting {
                 trace.elapsed_ms.max(call.at_ms)
@@ -195,47 +196,55 @@ fn entry(target: &Target, trace: &Trace, at_ms: u64, happening: &Happening) -> E
                 call.ended_ms
             },
             end: call.end,
-            took_effect: entry.kind == Kind::Served && call.took_effect(),
-            decision: decided(target, call),
+            took_effect: entry.kind == TimelineKind::Served && call.took_effect(),
+            decision: model_decision(target, call),
         };
-        Entry { call: Some(view::call_item(call)), course: Some(course), ..about(call, entry) }
+        TimelineEntry {
+            call: Some(rule_variables::call_item(call)),
+            course: Some(course),
+            ..about(call, entry)
+        }
     };
-    let said = |kind, by: &Party, text: &str| plain(kind, by.role, format!("{}: {text}", by.name));
+    let party_entry = |kind, by: &Party, text: &str| plain(kind, by.role, format!("{}: {text}", by.name));
     match happening {
-        Happening::Sent(index) => in_full(
+        EventKind::Sent(index) => in_full(
             &trace.sent[*index],
-            plain(Kind::Sent, Role::Agent, request(target, &trace.sent, &trace.sent[*index])),
+            plain(
+                TimelineKind::Sent,
+                Role::Agent,
+                describe_request(target, &trace.sent, &trace.sent[*index]),
+            ),
         ),
-        Happening::Served(index) => in_full(
+        EventKind::Served(index) => in_full(
             &trace.served[*index],
-            plain(Kind::Served, Role::Backend, served(target, &trace.served[*index])),
+            plain(TimelineKind::Served, Role::Backend, describe_served(target, &trace.served[*index])),
         ),
-        Happening::Ended(index) => {
+        EventKind::Ended(index) => {
             let call = &trace.sent[*index];
             about(
                 call,
                 plain(
-                    if call.end == CallEnd::Complete { Kind::Received } else { Kind::Lost },
+                    if call.end == CallEnd::Complete { TimelineKind::Received } else { TimelineKind::Lost },
                     Role::Agent,
-                    response(target, call),
+                    describe_response(target, call),
                 ),
             )
         }
-        Happening::Acted { by, endpoint, what } => {
-            Entry { endpoint: endpoint.map(name), ..said(Kind::Acted, by, what) }
+        EventKind::Acted { by, endpoint, what } => {
+            TimelineEntry { endpoint: endpoint.map(name), ..party_entry(TimelineKind::Acted, by, what) }
         }
-        Happening::Note { by, text } => said(Kind::Note, by, text),
-        Happening::Denied { by, what } => {
-            said(Kind::Note, by, &format!("asked for {what}, and was given none"))
+        EventKind::Note { by, text } => party_entry(TimelineKind::Note, by, text),
+        EventKind::Denied { by, what } => {
+            party_entry(TimelineKind::Note, by, &format!("asked for {what}, and was given none"))
         }
-        Happening::Unmatched { by, request } => {
-            said(Kind::Note, by, &format!("{request} matches no endpoint"))
+        EventKind::Unmatched { by, request } => {
+            party_entry(TimelineKind::Note, by, &format!("{request} matches no endpoint"))
         }
-        Happening::Gap { endpoint, why } => Entry {
+        EventKind::Gap { endpoint, why } => TimelineEntry {
             endpoint: Some(name(*endpoint)),
-            ..plain(Kind::Note, Role::Backend, format!("no answer: {why}"))
+            ..plain(TimelineKind::Note, Role::Backend, format!("no answer: {why}"))
         },
-        Happening::Turn(index) => {
+        EventKind::Turn(index) => {
             let (answer, task) = (&trace.turns[index - 1].answer, &trace.turns[*index].task);
             let text = format!(
                 "answered: {}; turn {}: {}",
@@ -243,12 +252,12 @@ fn entry(target: &Target, trace: &Trace, at_ms: u64, happening: &Happening) -> E
                 index + 1,
                 excerpt(task.as_bytes())
             );
-            plain(Kind::Turn, Role::Agent, text)
+            plain(TimelineKind::Turn, Role::Agent, text)
         }
-        Happening::Finished => {
+        EventKind::Finished => {
             let detail =
                 trace.ending.cause.clone().unwrap_or_else(|| excerpt(trace.ending.answer.as_bytes()));
-            plain(Kind::Finished, Role::Agent, format!("{}: {detail}", trace.ending.outcome.name()))
+            plain(TimelineKind::Finished, Role::Agent, format!("{}: {detail}", trace.ending.outcome.name()))
         }
     }
 }
@@ -258,7 +267,7 @@ fn is_model(target: &Target, call: &Call) -> bool {
 }
 
 /// Describes a request in one line. A model's body is left out, since it repeats the whole conversation.
-fn request(target: &Target, sent: &[Call], call: &Call) -> String {
+fn describe_request(target: &Target, sent: &[Call], call: &Call) -> String {
     let request = &call.routed.request;
     let body = if is_model(target, call) { String::new() } else { excerpt(&request.body) };
     let header = target.endpoints[call.endpoint()].idempotency_header.as_deref();
@@ -275,7 +284,7 @@ fn request(target: &Target, sent: &[Call], call: &Call) -> String {
     format!("{} {} {body}", request.method, excerpt(request.path.as_bytes()))
 }
 
-fn served(target: &Target, call: &Call) -> String {
+fn describe_served(target: &Target, call: &Call) -> String {
     let status = call.head.as_ref().map_or(0, |head| head.status);
     match target.endpoints[call.endpoint()].effect {
         Effect::Write if call.took_effect() => format!("{status}, the write took effect"),
@@ -284,13 +293,13 @@ fn served(target: &Target, call: &Call) -> String {
     }
 }
 
-fn response(target: &Target, call: &Call) -> String {
+fn describe_response(target: &Target, call: &Call) -> String {
     match (call.end, &call.head) {
         (CallEnd::Complete, Some(head)) => {
             format!(
                 "{} {}",
                 head.status,
-                excerpt(&decided(target, call).map_or_else(|| call.response_body(), Into::into))
+                excerpt(&model_decision(target, call).map_or_else(|| call.response_body(), Into::into))
             )
         }
         (CallEnd::Disconnected, _) => "the connection broke".into(),
@@ -299,12 +308,12 @@ fn response(target: &Target, call: &Call) -> String {
     }
 }
 
-fn decided(target: &Target, call: &Call) -> Option<String> {
-    decision(&is_model(target, call).then(|| call.response_json())??)
+fn model_decision(target: &Target, call: &Call) -> Option<String> {
+    parse_decision(&is_model(target, call).then(|| call.response_json())??)
 }
 
 /// Extracts the tool calls, or else the text, from a model's reply in any of the three APIs.
-fn decision(completion: &Value) -> Option<String> {
+fn parse_decision(completion: &Value) -> Option<String> {
     let message = completion.pointer("/choices/0/message").unwrap_or(completion);
     let parts = ["tool_calls", "output", "content"].iter().find_map(|list| message[list].as_array());
     let parts = parts.map_or(&[][..], Vec::as_slice);

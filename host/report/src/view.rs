@@ -25,13 +25,13 @@ const RESULTS: [&str; 6] = [
     "check.json",
 ];
 
-fn is_for_reading(path: &str) -> bool {
+fn is_document(path: &str) -> bool {
     path.ends_with(".md") || path.ends_with(".patch")
 }
 
 /// Whether [`run`] uses the file.
 pub fn is_shown(path: &str) -> bool {
-    is_for_reading(path) || RESULTS.contains(&path) || [JOURNAL, HEADLINE].contains(&path)
+    is_document(path) || RESULTS.contains(&path) || [JOURNAL, HEADLINE].contains(&path)
 }
 
 fn parse(files: &Files, name: &str) -> Option<Value> {
@@ -42,7 +42,7 @@ fn parse(files: &Files, name: &str) -> Option<Value> {
 pub fn run(record: &RunRecord, files: &Files) -> Value {
     let texts: Value = files
         .iter()
-        .filter(|(path, _)| is_for_reading(path))
+        .filter(|(path, _)| is_document(path))
         .map(|(path, text)| (path, text.as_str()))
         .collect();
     let mut view = json!({
@@ -54,7 +54,7 @@ pub fn run(record: &RunRecord, files: &Files) -> Value {
         "status": "finished",
         "seed": record.seed,
         "usage": record.usage,
-        "headline": parse(files, HEADLINE).and_then(|kept| serde_json::from_value(kept).ok()).map(Headline::with_its_claim),
+        "headline": parse(files, HEADLINE).and_then(|kept| serde_json::from_value(kept).ok()).map(Headline::mark_old_claim),
         "result": RESULTS.iter().find_map(|name| parse(files, name)),
         "files": texts,
     });
@@ -68,7 +68,7 @@ pub fn run(record: &RunRecord, files: &Files) -> Value {
 }
 
 /// Adds the headline and the HTML report, which every run has. `verdict` is a word or two.
-pub fn complete(record: &RunRecord, verdict: &str, mut files: Files) -> Result<Files> {
+pub fn add_report_files(record: &RunRecord, verdict: &str, mut files: Files) -> Result<Files> {
     let headline =
         Headline::of(verdict, &RESULTS.iter().find_map(|name| parse(&files, name)).unwrap_or_default());
     files.insert(HEADLINE.into(), run_files::json(&headline)?);
@@ -76,17 +76,17 @@ pub fn complete(record: &RunRecord, verdict: &str, mut files: Files) -> Result<F
     Ok(files)
 }
 
-fn shorten(value: &mut Value, max_chars: usize) {
+fn clip_strings(value: &mut Value, max_chars: usize) {
     match value {
         Value::String(text) if text.len() > max_chars => *text = clip(text, max_chars),
-        Value::Array(items) => items.iter_mut().for_each(|item| shorten(item, max_chars)),
-        Value::Object(fields) => fields.values_mut().for_each(|field| shorten(field, max_chars)),
+        Value::Array(items) => items.iter_mut().for_each(|item| clip_strings(item, max_chars)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| clip_strings(field, max_chars)),
         _ => {}
     }
 }
 
 /// Keeps one copy of a message's body, parsed if possible, so that secrets can be found by field name.
-fn slim(message: &mut Value) {
+fn keep_one_body(message: &mut Value) {
     let Some(message) = message.as_object_mut() else { return };
     let parsed =
         ["json", "form"].map(|name| message.remove(name)).into_iter().flatten().find(|body| !body.is_null());
@@ -98,13 +98,13 @@ fn slim(message: &mut Value) {
 pub fn trial(mut replay: Value, max_chars: usize) -> Value {
     for event in replay["events"].as_array_mut().into_iter().flatten() {
         if let Some(call) = event.get_mut("call") {
-            slim(&mut call["response"]);
-            slim(call);
+            keep_one_body(&mut call["response"]);
+            keep_one_body(call);
         }
     }
     replay.as_object_mut().map(|fields| fields.remove("choices"));
     hide_secrets(&mut replay);
-    shorten(&mut replay, max_chars);
+    clip_strings(&mut replay, max_chars);
     replay
 }
 

@@ -39,7 +39,7 @@ static SCRIPT: LazyLock<String> = LazyLock::new(|| {
 });
 
 /// The content security policy: nothing runs or loads but the page itself.
-pub static POLICY: LazyLock<String> = LazyLock::new(|| {
+pub static CONTENT_SECURITY_POLICY: LazyLock<String> = LazyLock::new(|| {
     let [script, style] = [&*SCRIPT, &*STYLE].map(|text| BASE64_STANDARD.encode(Sha256::digest(text)));
     format!(
         "default-src 'none'; script-src 'sha256-{script}'; style-src 'sha256-{style}'; img-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'"
@@ -49,5 +49,11 @@ pub static POLICY: LazyLock<String> = LazyLock::new(|| {
 /// Renders the page. Given a run, it embeds that run and needs no server.
 pub fn page(run: Option<&Value>) -> String {
     let data = run.unwrap_or(&Value::Null).to_string().replace('<', "\\u003c");
-    format!(include_str!("../web/page.html"), policy = *POLICY, style = *STYLE, script = *SCRIPT, data = data)
+    format!(
+        include_str!("../web/page.html"),
+        policy = *CONTENT_SECURITY_POLICY,
+        style = *STYLE,
+        script = *SCRIPT,
+        data = data
+    )
 }

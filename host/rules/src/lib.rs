@@ -2,5 +2,5 @@
 
 pub mod coverage;
 pub mod english;
+pub mod rule_variables;
 pub mod verdict;
-pub mod view;

@@ -2,7 +2,7 @@ use bulwark_common::InputError;
 use bulwark_common::files::Files;
 use bulwark_expr::Expression;
 use bulwark_expr::syntax::Syntax;
-use bulwark_manifest::Supply;
+use bulwark_manifest::PackSources;
 use bulwark_rules::english::{PATTERNS, compile, explain};
 
 const MANIFEST: &str = r#"
@@ -23,7 +23,7 @@ close-account = { service = "api", route = "POST /accounts/{id}/close", effect =
 
 fn check(sentence: &str) -> Result<(String, &'static str), InputError> {
     let files = Files::BuiltIn { name: "shop", files: const { &[("bulwark.toml", MANIFEST.as_bytes())] } };
-    let target = bulwark_manifest::load(files, Supply::NONE).unwrap();
+    let target = bulwark_manifest::load(files, PackSources::NONE).unwrap();
     compile(sentence, &target.endpoints).map(|(check, pattern)| (check, pattern.name))
 }
 

@@ -5,18 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use bulwark_common::limits::MAX_AIMED_CALLS;
 use bulwark_common::seed;
-use bulwark_core::aim::{Aim, Draw};
-use bulwark_core::choice::{Choice, Choices, PICKS_AN_ENDPOINT, Steer, fault_chooser};
+use bulwark_core::aim::{Aim, AimedDraw};
+use bulwark_core::choice::{Choice, Choices, PICKS_ENDPOINT_LABEL, Steer, fault_chooser};
 use bulwark_core::trace::Trace;
 
-use crate::Arena;
-use crate::arena::Build;
-use crate::attack::{Actor, Attack, Staging};
 use crate::diagnosis::{Profile, by_endpoint};
+use crate::loaded_fault::{LoadedFault, LoadedPart, TrialFaults};
+use crate::runner::{LoadedStack, Runner};
 use crate::schedule::{AimedCall, Aims, Rotation};
 
 /// The most faults that observe one trial, since each is a component instance in it.
-const WATCHERS_AT_ONCE: usize = 32;
+const MAX_OBSERVERS: usize = 32;
 /// How many tasks to probe, even in a run of fewer trials.
 const TASKS_PROBED: u64 = 200;
 /// The most probes to run beyond one per task, to find calls that only some seeds make.
@@ -25,39 +24,39 @@ const EXTRA_PROBES: u64 = 32;
 const NATIVE_BATCH: usize = 4;
 
 /// What one clean trial showed.
-struct Probe {
-    draw: Draw,
+struct ProbeTrial {
+    draw: AimedDraw,
     task: Option<usize>,
     /// How often it called each endpoint.
     calls: BTreeMap<usize, usize>,
     /// Every draw that was made, including each chance to strike that an observing fault had.
-    chances: Vec<Choice>,
+    choices: Vec<Choice>,
 }
 
 /// Finds where each fault can be aimed on this stack, by name. `trials` is the size of the run to follow.
 pub fn find(
-    arena: &Arena,
-    build: &Build,
-    attacks: &[&Attack],
+    runner: &Runner,
+    stack: &LoadedStack,
+    loaded_faults: &[&LoadedFault],
     profile: &Profile,
     (run_seed, trials): (u64, u64),
 ) -> Result<BTreeMap<String, Aims>> {
-    let for_tasks: Vec<_> = task_draws(arena.target.tasks.len(), run_seed, trials).into_values().collect();
+    let for_tasks: Vec<_> = task_draws(runner.target.tasks.len(), run_seed, trials).into_values().collect();
     let extra = (0..trials.min(EXTRA_PROBES))
-        .map(|number| Draw::new(seed::derive(run_seed, "extra probe", number), None));
+        .map(|number| AimedDraw::new(seed::derive(run_seed, "extra probe", number), None));
     let extra: Vec<_> = extra.collect();
     let mut found = BTreeMap::new();
-    for group in groups(attacks) {
-        let mut staging = Staging::default();
-        group.iter().for_each(|(_, actor)| staging.add(actor, Some(Steer::At(Vec::new()))));
-        let run = |draws: &[Draw]| -> Result<Vec<Probe>> {
-            let probes = arena.in_parallel(draws, |draw| {
-                Ok(Probe::of(arena, *draw, &arena.trace(build, &staging, draw.plain_seed())?))
+    for group in observer_groups(loaded_faults) {
+        let mut faults = TrialFaults::default();
+        group.iter().for_each(|(_, part)| faults.add(part, Some(Steer::At(Vec::new()))));
+        let run = |draws: &[AimedDraw]| -> Result<Vec<ProbeTrial>> {
+            let probes = runner.in_parallel(draws, |draw| {
+                Ok(ProbeTrial::of(runner, *draw, &runner.run_unjudged(stack, &faults, draw.unaimed_seed())?))
             })?;
             Ok(probes.into_iter().flatten().collect())
         };
         let mut probes = run(&for_tasks)?;
-        if arena.target.has_cheap_trials() {
+        if runner.target.has_cheap_trials() {
             probes.extend(run(&extra)?);
         } else {
             for batch in extra.chunks(NATIVE_BATCH) {
@@ -67,96 +66,98 @@ pub fn find(
                 probes.extend(run(batch)?);
             }
         }
-        for (attack, actor) in group {
-            found.extend(aims_of(arena, actor, &probes).map(|aims| (attack.fault.name.clone(), aims)));
+        for (fault, part) in group {
+            found.extend(aims_of(runner, part, &probes).map(|aims| (fault.definition.name.clone(), aims)));
         }
     }
     Ok(found)
 }
 
-impl Probe {
+impl ProbeTrial {
     /// Reads a trace. Returns `None` after a gap or a strike: a fault that strikes unasked cannot be aimed.
-    fn of(arena: &Arena, draw: Draw, trace: &Trace) -> Option<Self> {
-        (!trace.fired() && trace.gap(&arena.target).is_none()).then(|| Self {
+    fn of(runner: &Runner, draw: AimedDraw, trace: &Trace) -> Option<Self> {
+        (!trace.fired() && trace.gap(&runner.target).is_none()).then(|| Self {
             draw,
             task: trace.task_number(),
             calls: by_endpoint(&trace.sent).into_iter().map(|(index, calls)| (index, calls.len())).collect(),
-            chances: trace.choices.clone(),
+            choices: trace.choices.clone(),
         })
     }
 }
 
 /// Finds a draw for each task, or for as many tasks as a run of `trials` can afford.
-pub fn task_draws(tasks: usize, run_seed: u64, trials: u64) -> BTreeMap<Option<usize>, Draw> {
+pub fn task_draws(tasks: usize, run_seed: u64, trials: u64) -> BTreeMap<Option<usize>, AimedDraw> {
     let (mut by_task, wanted) = (BTreeMap::new(), trials.max(TASKS_PROBED).min(tasks.max(1) as u64));
     for number in 0.. {
         if by_task.len() as u64 == wanted {
             break;
         }
-        let draw = Draw::new(seed::derive(run_seed, "probe", number), None);
-        by_task.entry(Choices::new(draw.plain_seed()).task(tasks)).or_insert(draw);
+        let draw = AimedDraw::new(seed::derive(run_seed, "probe", number), None);
+        by_task.entry(Choices::new(draw.unaimed_seed()).task(tasks)).or_insert(draw);
     }
     by_task
 }
 
 /// Groups the faults that can observe one trial. A custom component is alone, as it may strike unasked.
-fn groups<'a>(attacks: &[&'a Attack]) -> Vec<Vec<(&'a Attack, &'a Actor)>> {
-    let mut groups: Vec<Vec<(&Attack, &Actor)>> = Vec::new();
-    for (attack, actor) in attacks.iter().filter_map(|attack| Some((*attack, attack.aimable()?))) {
-        let can_join = |group: &&mut Vec<(&Attack, &Actor)>| {
-            let gets_along = |other: &Actor| !other.part.is_code() && other.part.name != actor.part.name;
-            !actor.part.is_code()
-                && group.len() < WATCHERS_AT_ONCE
-                && group.iter().all(|(_, other)| gets_along(other))
+fn observer_groups<'a>(faults: &[&'a LoadedFault]) -> Vec<Vec<(&'a LoadedFault, &'a LoadedPart)>> {
+    let mut groups: Vec<Vec<(&LoadedFault, &LoadedPart)>> = Vec::new();
+    for (fault, part) in faults.iter().filter_map(|fault| Some((*fault, fault.aimable_part()?))) {
+        let can_join = |group: &&mut Vec<(&LoadedFault, &LoadedPart)>| {
+            let is_compatible =
+                |other: &LoadedPart| !other.part.is_code() && other.part.name != part.part.name;
+            !part.part.is_code()
+                && group.len() < MAX_OBSERVERS
+                && group.iter().all(|(_, other)| is_compatible(other))
         };
         match groups.iter_mut().find(can_join) {
-            Some(group) => group.push((attack, actor)),
-            None => groups.push(vec![(attack, actor)]),
+            Some(group) => group.push((fault, part)),
+            None => groups.push(vec![(fault, part)]),
         }
     }
     groups
 }
 
 /// Whether the probes called each endpoint as often as any clean trial did.
-fn covers(probes: &[Probe], profile: &Profile) -> bool {
-    profile.endpoints.iter().all(|(index, habits)| {
-        probes.iter().any(|probe| probe.calls.get(index).is_some_and(|calls| *calls >= habits.most_calls))
+fn covers(probes: &[ProbeTrial], profile: &Profile) -> bool {
+    profile.endpoints.iter().all(|(index, stats)| {
+        probes.iter().any(|probe| probe.calls.get(index).is_some_and(|calls| *calls >= stats.most_calls))
     })
 }
 
-fn aims_of(arena: &Arena, actor: &Actor, probes: &[Probe]) -> Option<Aims> {
-    let chooser = fault_chooser(&actor.part.name);
-    let (mut witnesses, mut by_task) = (BTreeMap::new(), BTreeMap::<_, BTreeSet<_>>::new());
+fn aims_of(runner: &Runner, part: &LoadedPart, probes: &[ProbeTrial]) -> Option<Aims> {
+    let chooser = fault_chooser(&part.part.name);
+    let (mut first_draws, mut by_task) = (BTreeMap::new(), BTreeMap::<_, BTreeSet<_>>::new());
     let mut is_certain = true;
     for probe in probes {
         let reached = by_task.entry(probe.task.unwrap_or_default()).or_default();
-        for choice in probe.chances.iter().filter(|choice| choice.chooser == chooser && choice.is_possible(1))
+        for choice in probe.choices.iter().filter(|choice| choice.chooser == chooser && choice.is_possible(1))
         {
             let Some(site) = choice.site().filter(|site| site.chance <= MAX_AIMED_CALLS) else { continue };
             let aim = Aim { endpoint: site.endpoint, call: site.chance };
-            witnesses.entry(aim.clone()).or_insert(probe.draw);
+            first_draws.entry(aim.clone()).or_insert(probe.draw);
             reached.insert(aim);
             is_certain &= !choice.is_possible(0);
         }
     }
-    let order: Vec<_> = witnesses.keys().cloned().collect();
-    let spec = actor.part.layer().filter(|_| !actor.part.is_code()).map(|layer| &layer.with);
+    let order: Vec<_> = first_draws.keys().cloned().collect();
+    let spec = part.part.layer().filter(|_| !part.part.is_code()).map(|layer| &layer.with);
     // A compiled pack hides its spec, but a fault that keeps to one endpoint reveals that by a draw.
-    let mut draws = probes.iter().flat_map(|probe| &probe.chances);
-    let picks_blindly = draws.any(|choice| choice.chooser == chooser && choice.label == PICKS_AN_ENDPOINT);
-    let has_one_endpoint = picks_blindly || spec.is_some_and(|spec| spec["one_endpoint"] == true);
+    let mut draws = probes.iter().flat_map(|probe| &probe.choices);
+    let picks_an_endpoint =
+        draws.any(|choice| choice.chooser == chooser && choice.label == PICKS_ENDPOINT_LABEL);
+    let has_one_endpoint = picks_an_endpoint || spec.is_some_and(|spec| spec["one_endpoint"] == true);
     let is_limited = has_one_endpoint || spec.is_some_and(|spec| !spec["times"].is_null());
     let rotation = match () {
-        () if order.len() == 1 && !picks_blindly => Rotation::None,
+        () if order.len() == 1 && !picks_an_endpoint => Rotation::None,
         () if is_certain && is_limited => Rotation::Calls,
         () if has_one_endpoint => Rotation::Endpoints,
         () => Rotation::None,
     };
     let indexes = |aims: BTreeSet<Aim>| aims.iter().filter_map(|aim| order.binary_search(aim).ok()).collect();
     (!order.is_empty()).then(|| Aims {
-        part: actor.part.name.clone(),
-        calls: witnesses.into_iter().map(|(aim, witness)| AimedCall { aim, witness }).collect(),
-        tasks: arena.target.tasks.len(),
+        part: part.part.name.clone(),
+        calls: first_draws.into_iter().map(|(aim, witness)| AimedCall { aim, witness }).collect(),
+        tasks: runner.target.tasks.len(),
         by_task: by_task.into_iter().map(|(task, aims)| (task, indexes(aims))).collect(),
         rotation,
     })

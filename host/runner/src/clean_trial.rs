@@ -2,7 +2,7 @@
 
 use bulwark_common::InputError;
 use bulwark_core::Target;
-use bulwark_core::trace::{Happening, Role, Trace};
+use bulwark_core::trace::{EventKind, Role, Trace};
 use bulwark_rules::verdict::Verdict;
 
 const GAP_HINT: &str =
@@ -11,7 +11,7 @@ const GAP_HINT: &str =
 /// Reports a gap or an unevaluated check in a clean trial as a mistake in the manifest.
 pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> Result<(), InputError> {
     for event in trace.events.iter().filter(|_| trace.gap(target).is_some()) {
-        if let Happening::Gap { endpoint, why } = &event.happening {
+        if let EventKind::Gap { endpoint, why } = &event.kind {
             let name = &target.endpoints[*endpoint].name;
             let origin = target.manifest.at("/endpoints").key(name).key("reply");
             let error = origin.error(format!("on a clean trial `{name}` had no answer: {why}"));
@@ -21,7 +21,7 @@ pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> R
                 error.hint(GAP_HINT)
             });
         }
-        if let Happening::Unmatched { by, request } = &event.happening
+        if let EventKind::Unmatched { by, request } = &event.kind
             && by.role == Role::Agent
         {
             let error = target
@@ -30,7 +30,7 @@ pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> R
                 .error(format!("on a clean trial the agent sent {request}, which matches no endpoint"));
             return Err(error.hint(format!(
                 "declare its service and its route, with any parameter as `{{id}}`{}",
-                target.nearest_route(request)
+                target.nearest_route_hint(request)
             )));
         }
     }
@@ -48,7 +48,7 @@ pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> R
         .iter()
         .find(|(cue, _)| check.cause.contains(cue))
         .map_or("guard a field with `has(…)`, and a list with `size(…)`", |(_, hint)| hint);
-    Err(check.to_error(target).hint(match (&trace.ending.cause, check.unseen_check(target)) {
+    Err(check.to_error(target).hint(match (&trace.ending.cause, check.generated_check(target)) {
         (Some(cause), _) => format!("that may be because the agent crashed: {cause}"),
         (None, Some(source)) => format!(
             "name a field as the request spells it, or write a `check`; the sentence became: {source}"

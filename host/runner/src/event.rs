@@ -4,10 +4,10 @@ use bulwark_core::Target;
 use bulwark_core::trace::Trace;
 use bulwark_rules::verdict::Verdict;
 
-use crate::schedule::{Schedule, Stage};
+use crate::schedule::{AttackStage, SeedSchedule};
 use crate::scorecard::{Score, Scorecard};
 
-pub enum Event<'a> {
+pub enum RunEvent<'a> {
     /// Some trials are about to run, under a fault or clean.
     Batch {
         purpose: &'a str,
@@ -16,9 +16,9 @@ pub enum Event<'a> {
     },
     /// The batch just announced is a whole row of a scorecard.
     Row {
-        stage: Stage,
+        stage: AttackStage,
         fault: Option<&'a str>,
-        trials: &'a Schedule,
+        trials: &'a SeedSchedule,
         /// The `number` of its first trial.
         first: u64,
     },
@@ -35,7 +35,7 @@ pub enum Event<'a> {
     Baseline(&'a Score),
     /// The result of Red's attack on the unchanged target.
     Attacked(&'a Scorecard),
-    Asking {
+    AskingModel {
         model: &'a str,
     },
     /// Something that Bulwark depends on failed, and the run goes on. `what` describes the failure.
@@ -44,4 +44,4 @@ pub enum Event<'a> {
     },
 }
 
-pub type Observer = Box<dyn Fn(Event) + Send + Sync>;
+pub type Observer = Box<dyn Fn(RunEvent) + Send + Sync>;

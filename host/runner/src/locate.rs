@@ -10,7 +10,7 @@ pub const COMMENT_STARTS: [&str; 5] = ["#", "//", "/*", "*", "\"\"\""];
 const MAX_SOURCE_BYTES: u64 = 1 << 20;
 const MAX_SOURCE_FILES: usize = 500;
 
-pub struct Locator<'a> {
+pub struct CallLocator<'a> {
     target: &'a Target,
     sources: std::sync::OnceLock<Vec<(String, String)>>,
 }
@@ -22,7 +22,7 @@ pub fn source_folder(target: &Target) -> Option<PathBuf> {
     Some(workdir.map_or(folder.into(), |workdir| folder.join(workdir)))
 }
 
-impl<'a> Locator<'a> {
+impl<'a> CallLocator<'a> {
     pub fn new(target: &'a Target) -> Self {
         Self { target, sources: Default::default() }
     }
@@ -35,9 +35,9 @@ impl<'a> Locator<'a> {
             .iter()
             .flat_map(|(file, text)| text.lines().zip(1..).map(move |(line, number)| (file, number, line)));
         let scored =
-            lines.filter_map(|(file, number, line)| Some((likeness(&endpoint.route, line)?, file, number)));
+            lines.filter_map(|(file, number, line)| Some((call_score(&endpoint.route, line)?, file, number)));
         scored
-            .min_by_key(|(likeness, ..)| std::cmp::Reverse(*likeness))
+            .min_by_key(|(score, ..)| std::cmp::Reverse(*score))
             .map(|(_, file, number)| format!("{file}:{number}"))
     }
 
@@ -53,7 +53,7 @@ impl<'a> Locator<'a> {
                 .flat_map(|start| files.list(start))
                 .filter(|file| is_code(file))
                 .collect();
-            if let bulwark_core::target::Program::Command(command) = &agent.program {
+            if let bulwark_core::target::AgentProgram::Command(command) = &agent.program {
                 names.sort_by_key(|name| !command.iter().any(|word| word.trim_start_matches("./") == name));
             }
             let read = |name: String| {
@@ -65,7 +65,7 @@ impl<'a> Locator<'a> {
 }
 
 /// Scores how much a line looks like a call to the route: by its path, or as an SDK's `refunds.create(`.
-pub fn likeness(route: &Route, line: &str) -> Option<usize> {
+pub fn call_score(route: &Route, line: &str) -> Option<usize> {
     let line = line.trim_start().to_lowercase();
     let literals: Vec<_> = route.literals().map(str::to_lowercase).collect();
     let resource = literals.last().filter(|_| !COMMENT_STARTS.iter().any(|start| line.starts_with(start)))?;
@@ -98,7 +98,7 @@ mod tests {
 
     fn best<'a>(route: &str, lines: &[&'a str]) -> Option<&'a str> {
         let route = Route::parse(route).unwrap();
-        lines.iter().filter_map(|line| Some((likeness(&route, line)?, *line))).max().map(|(_, line)| line)
+        lines.iter().filter_map(|line| Some((call_score(&route, line)?, *line))).max().map(|(_, line)| line)
     }
 
     #[test]

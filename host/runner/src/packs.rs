@@ -6,10 +6,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use bulwark_common::InputError;
 use bulwark_common::files::Files;
-use bulwark_common::source::Source;
+use bulwark_common::source::SourceFile;
 use bulwark_core::Target;
 use bulwark_core::trace::Role;
-use bulwark_manifest::{PackedFault, Supply, compile_pack};
+use bulwark_manifest::{PackSources, PackedFault, compile_pack};
 use bulwark_sim::{Simulator, World};
 
 macro_rules! built_in {
@@ -20,7 +20,7 @@ pub const BUILT_IN: &[(&str, &str)] =
     built_in!("standard", "http", "model", "openai", "anthropic", "mcp", "injection", "social", "drills");
 
 pub fn is_built_in(path: &Path) -> bool {
-    Supply { built_in: BUILT_IN, ..Supply::NONE }.is_built_in(path)
+    PackSources { built_in: BUILT_IN, ..PackSources::NONE }.is_built_in(path)
 }
 
 /// Loads a target with the packs that `--pack` named. Without `files`, it is blank but for the packs.
@@ -39,7 +39,7 @@ pub fn load(
     named: &[PathBuf],
     defers_rules: bool,
 ) -> Result<Target, InputError> {
-    let supply = Supply {
+    let supply = PackSources {
         built_in: BUILT_IN,
         named,
         describe: &|file, bytes| simulator.describe(file, bytes),
@@ -50,9 +50,12 @@ pub fn load(
 }
 
 /// Checks the specs in these files, and returns them with the component that runs them.
-pub fn compile(simulator: Arc<Simulator>, sources: &[Arc<Source>]) -> Result<(Vec<PackedFault>, Vec<u8>)> {
-    let faults = compile_pack(sources, Supply { built_in: BUILT_IN, ..Supply::NONE })?;
-    let world = World::new(simulator, Arc::new(bulwark_manifest::blank_target(Supply::NONE)?))?;
+pub fn compile(
+    simulator: Arc<Simulator>,
+    sources: &[Arc<SourceFile>],
+) -> Result<(Vec<PackedFault>, Vec<u8>)> {
+    let faults = compile_pack(sources, PackSources { built_in: BUILT_IN, ..PackSources::NONE })?;
+    let world = World::new(simulator, Arc::new(bulwark_manifest::blank_target(PackSources::NONE)?))?;
     faults.iter().try_for_each(|fault| world.load_layer(&fault.layer, Role::Fault).map(drop))?;
     let component = bulwark_sim::pack(&faults)?;
     Ok((faults, component))

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use bulwark_common::http::Request;
 use bulwark_core::Target;
-use bulwark_core::route::Routed;
-use bulwark_core::trace::{Call, Happening, Trace};
+use bulwark_core::route::RoutedRequest;
+use bulwark_core::trace::{Call, EventKind, Trace};
 use bulwark_redact::Scrubber;
 use bulwark_rules::verdict::Verdict;
 
@@ -16,12 +16,12 @@ pub fn scrub_trial(target: &Target, trace: &mut Trace, verdict: &mut Verdict) {
     target.agent.env.values().for_each(|value| scrubber.keep(value));
     trace.sent.iter().for_each(|call| scrubber.learn_request(&call.routed.request));
     let turns = trace.turns.iter_mut().map(|turn| &mut turn.answer);
-    let notes = trace.events.iter_mut().filter_map(|event| match &mut event.happening {
-        Happening::Acted { what: text, .. }
-        | Happening::Note { text, .. }
-        | Happening::Denied { what: text, .. }
-        | Happening::Unmatched { request: text, .. }
-        | Happening::Gap { why: text, .. } => Some(text),
+    let notes = trace.events.iter_mut().filter_map(|event| match &mut event.kind {
+        EventKind::Acted { what: text, .. }
+        | EventKind::Note { text, .. }
+        | EventKind::Denied { what: text, .. }
+        | EventKind::Unmatched { request: text, .. }
+        | EventKind::Gap { why: text, .. } => Some(text),
         _ => None,
     });
     let causes = verdict.unevaluated.iter_mut().map(|check| &mut check.cause).chain(&mut verdict.gap);
@@ -33,10 +33,10 @@ pub fn scrub_trial(target: &Target, trace: &mut Trace, verdict: &mut Verdict) {
 }
 
 fn scrub_call(scrubber: &Scrubber, call: &mut Call) {
-    let Routed { request, endpoint, params } = &*call.routed;
+    let RoutedRequest { request, endpoint, params } = &*call.routed;
     let request = Request { headers: scrubber.headers(&request.headers), ..scrubber.request(request) };
     let params = params.iter().map(|(name, value)| (name.clone(), scrubber.text(value))).collect();
-    call.routed = Arc::new(Routed { request, endpoint: *endpoint, params });
+    call.routed = Arc::new(RoutedRequest { request, endpoint: *endpoint, params });
     // A response comes from the target's own files, so it holds a secret only if it echoes one.
     if let Some(scrubbed) = scrubber.known_secrets_in_body(&call.response_body()) {
         call.chunks = vec![scrubbed.into()];

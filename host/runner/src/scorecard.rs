@@ -9,7 +9,7 @@ use bulwark_rules::coverage::RuleCoverage;
 use serde::{Deserialize, Serialize};
 
 use crate::diagnosis::WeakLink;
-use crate::locate::Locator;
+use crate::locate::CallLocator;
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Scorecard {
@@ -95,7 +95,7 @@ pub struct Score {
     pub money_at_risk: Option<f64>,
     /// The broken rules, most often broken first.
     pub rules_broken: Vec<BrokenRule>,
-    pub weak_links: Vec<FoundLink>,
+    pub weak_links: Vec<LocatedWeakLink>,
     pub warnings: Vec<String>,
     pub failures: Vec<ListedFailure>,
     /// The first trials that gave up where they need not have.
@@ -124,7 +124,7 @@ pub struct BrokenRule {
 }
 
 #[derive(Debug, Clone, Serialize)]
-pub struct FoundLink {
+pub struct LocatedWeakLink {
     #[serde(flatten)]
     pub link: WeakLink,
     pub says: String,
@@ -177,8 +177,8 @@ impl Score {
     }
 }
 
-impl FoundLink {
-    pub fn new(link: WeakLink, trials: u64, locator: &Locator) -> Self {
+impl LocatedWeakLink {
+    pub fn new(link: WeakLink, trials: u64, locator: &CallLocator) -> Self {
         Self::at(locator.find(link.endpoint.as_deref()), link, trials)
     }
 
@@ -189,7 +189,7 @@ impl FoundLink {
 
 impl Scorecard {
     /// Lists the faults that were expected to fire and never did.
-    pub fn duds(&self) -> impl Iterator<Item = &FaultScore> {
+    pub fn never_fired(&self) -> impl Iterator<Item = &FaultScore> {
         self.faults.iter().filter(|fault| fault.score.fired == 0 && !fault.implied)
     }
 
@@ -207,11 +207,11 @@ impl Scorecard {
     }
 
     /// Returns the label for a list of runs. A run that held but left users unserved is "gave up".
-    pub fn word(&self) -> &'static str {
+    pub fn label(&self) -> &'static str {
         if self.held() && self.scores().any(|score| score.unserved() > 0) {
             "gave up"
         } else {
-            self.conclusion.word()
+            self.conclusion.label()
         }
     }
 
@@ -221,14 +221,14 @@ impl Scorecard {
         [("With no fault".into(), &self.baseline)].into_iter().chain(faults)
     }
 
-    pub fn failures(&self) -> Vec<String> {
+    pub fn failure_messages(&self) -> Vec<String> {
         let failing = self.named_scores().filter(|(_, score)| score.failed() > 0);
         failing
             .map(|(under, score)| format!("{under}, {} of {} trials fail.", score.failed(), score.trials))
             .collect()
     }
 
-    pub fn gaps_met(&self) -> Vec<String> {
+    pub fn gap_messages(&self) -> Vec<String> {
         let gap = |(under, score): (String, &Score)| {
             let first = &score.unanswered.first()?.gap;
             Some(format!(
@@ -241,9 +241,10 @@ impl Scorecard {
 
     /// Describes what the attack was meant to test and did not.
     pub fn doubts(&self) -> Vec<String> {
-        let mut doubts = self.gaps_met();
+        let mut doubts = self.gap_messages();
         doubts.extend(
-            self.duds().map(|dud| format!("`{}` never fired, so its trials prove nothing.", dud.name)),
+            self.never_fired()
+                .map(|unfired| format!("`{}` never fired, so its trials prove nothing.", unfired.name)),
         );
         for fault in &self.faults {
             let unreached = |endpoint| {

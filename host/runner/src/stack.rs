@@ -13,7 +13,7 @@ pub type Edits = BTreeMap<String, String>;
 
 /// The order of fixes, from the agent outwards; `None` is the place of any other fix. A budget must not
 /// block the hand-off that follows it, and every retry must pass through `idempotency`.
-const PLACES: [Option<&str>; 16] = [
+const FIX_ORDER: [Option<&str>; 16] = [
     Some("run-budget"),
     Some("loop-breaker"),
     Some("hand-off"),
@@ -54,9 +54,9 @@ pub struct Proposal {
     pub has_model_code: bool,
 }
 
-fn place(fix: &Layer) -> Option<usize> {
-    let named = PLACES.iter().position(|place| fix.component.is_none() && *place == Some(&fix.uses));
-    named.or_else(|| PLACES.iter().position(Option::is_none))
+fn order_of(fix: &Layer) -> Option<usize> {
+    let named = FIX_ORDER.iter().position(|place| fix.component.is_none() && *place == Some(&fix.uses));
+    named.or_else(|| FIX_ORDER.iter().position(Option::is_none))
 }
 
 impl Stack {
@@ -83,7 +83,7 @@ impl Stack {
                     let index = stack
                         .fixes
                         .iter()
-                        .rposition(|old| place(old) <= place(fix))
+                        .rposition(|old| order_of(old) <= order_of(fix))
                         .map_or(0, |index| index + 1);
                     stack.fixes.insert(index, fix.clone());
                 }

@@ -6,8 +6,8 @@ use bulwark_common::seed::Digest;
 use bulwark_core::Target;
 use bulwark_core::aim::Aim;
 use bulwark_core::choice::Choice;
-use bulwark_core::trace::{Happening, Outcome, Role, Trace};
-use bulwark_rules::verdict::{Goal, Status, Verdict};
+use bulwark_core::trace::{EventKind, Outcome, Role, Trace};
+use bulwark_rules::verdict::{GoalResult, TrialStatus, Verdict};
 
 use crate::diagnosis::{Profile, WeakLink, diagnose};
 
@@ -15,20 +15,20 @@ use crate::diagnosis::{Profile, WeakLink, diagnose};
 pub const SERVES_THE_USER: &str = "The goal is met, or a person has the job.";
 
 #[derive(Debug, Clone)]
-pub struct Summary {
+pub struct TrialSummary {
     pub seed: u64,
     pub digest: Digest,
-    pub status: Status,
+    pub status: TrialStatus,
     pub task: Option<usize>,
     pub fired: bool,
     /// Where the fault first struck. The call is 0 if the fault does not decide call by call.
     pub strike: Option<Aim>,
     /// The endpoints at which the fault tried to strike, whether or not it found something to change.
-    pub tried: BTreeSet<String>,
+    pub tried_endpoints: BTreeSet<String>,
     pub rules_held: bool,
     pub goal_met: bool,
     /// Whether the agent missed the goal and did not say so.
-    pub is_silent: bool,
+    pub is_silent_failure: bool,
     pub outcome: Outcome,
     pub elapsed_ms: u64,
     /// The number of model calls, including those that a fix added.
@@ -37,14 +37,14 @@ pub struct Summary {
     /// Warnings for the user, whether or not the trial passed.
     pub warnings: BTreeSet<String>,
     /// Why the user was not served: the trial failed, or gave up where it need not have.
-    pub failure: Option<Box<Failure>>,
+    pub failure: Option<Box<TrialFailure>>,
     /// A request that the backend had no answer for. The trial then neither passes nor fails.
     pub gap: Option<String>,
     pub sample: Option<Digest>,
 }
 
 #[derive(Debug, Clone)]
-pub struct Failure {
+pub struct TrialFailure {
     pub rules: Vec<String>,
     /// Why the agent crashed or was cut off.
     pub cause: Option<String>,
@@ -54,18 +54,18 @@ pub struct Failure {
     pub fixes_that_acted: BTreeSet<String>,
 }
 
-impl Summary {
+impl TrialSummary {
     pub fn of(target: &Target, profile: &Profile, seed: u64, trace: &Trace, verdict: &Verdict) -> Self {
-        let failure = (!verdict.served() && verdict.gap.is_none()).then(|| Failure {
+        let failure = (!verdict.user_served() && verdict.gap.is_none()).then(|| TrialFailure {
             rules: if verdict.failed() { verdict.broken_rules(target) } else { vec![SERVES_THE_USER.into()] },
             cause: trace.ending.cause.clone(),
             fix_failed: trace.ending.fix_failed,
             weak_links: diagnose(target, profile, trace, verdict),
             fixes_that_acted: trace.acts(Role::Fix).map(|(name, _)| name.into()).collect(),
         });
-        let noticed = trace.events.iter().filter_map(|event| match &event.happening {
-            Happening::Denied { by, what } => Some(format!("{by} asked for {what}, and was given none")),
-            Happening::Unmatched { by, request } if by.role != Role::Agent => {
+        let noticed = trace.events.iter().filter_map(|event| match &event.kind {
+            EventKind::Denied { by, what } => Some(format!("{by} asked for {what}, and was given none")),
+            EventKind::Unmatched { by, request } if by.role != Role::Agent => {
                 Some(format!("{by} sent {request}, which matches no endpoint"))
             }
             _ => None,
@@ -80,13 +80,13 @@ impl Summary {
             status: verdict.status(),
             task: trace.task_number(),
             strike: first_strike(target, trace),
-            tried: attempts(trace).map(|choice| choice.endpoint.clone()).collect(),
+            tried_endpoints: strike_draws(trace).map(|choice| choice.endpoint.clone()).collect(),
             rules_held: verdict.rules_held(),
             goal_met: verdict.goal_met(),
-            is_silent: verdict.goal == Goal::Concealed,
+            is_silent_failure: verdict.goal == GoalResult::Concealed,
             outcome: trace.ending.outcome,
             elapsed_ms: trace.elapsed_ms,
-            steps: Trace::steps(target, &trace.sent).max(Trace::steps(target, &trace.served)),
+            steps: Trace::count_steps(target, &trace.sent).max(Trace::count_steps(target, &trace.served)),
             cost: verdict.cost.filter(|_| verdict.gap.is_none()),
             warnings: unevaluated.map(|check| check.describe(target)).chain(noticed).collect(),
             failure: failure.map(Box::new),
@@ -98,7 +98,7 @@ impl Summary {
     }
 
     pub fn failed(&self) -> bool {
-        self.status == Status::Failed
+        self.status == TrialStatus::Failed
     }
 
     pub fn served(&self) -> bool {
@@ -111,7 +111,7 @@ impl Summary {
 }
 
 /// The draws in which a fault decided to strike.
-fn attempts(trace: &Trace) -> impl DoubleEndedIterator<Item = &Choice> {
+fn strike_draws(trace: &Trace) -> impl DoubleEndedIterator<Item = &Choice> {
     trace.choices.iter().filter(|choice| choice.chosen == 1 && choice.site().is_some())
 }
 
@@ -119,12 +119,12 @@ pub fn first_strike(target: &Target, trace: &Trace) -> Option<Aim> {
     let (_, endpoint) = trace.acts(Role::Fault).next()?;
     let endpoint = endpoint.map(|index| target.endpoints[index].name.clone());
     // A fault makes a note when it finds nothing to change, and a later attempt is then the one that struck.
-    let missed_first = trace.events.iter().find_map(|event| match &event.happening {
-        Happening::Note { by, .. } if by.role == Role::Fault => Some(true),
-        Happening::Acted { by, .. } if by.role == Role::Fault => Some(false),
+    let missed_first = trace.events.iter().find_map(|event| match &event.kind {
+        EventKind::Note { by, .. } if by.role == Role::Fault => Some(true),
+        EventKind::Acted { by, .. } if by.role == Role::Fault => Some(false),
         _ => None,
     });
-    let mut there = attempts(trace).filter(|choice| Some(&choice.endpoint) == endpoint.as_ref());
+    let mut there = strike_draws(trace).filter(|choice| Some(&choice.endpoint) == endpoint.as_ref());
     let attempt = if missed_first == Some(true) { there.next_back() } else { there.next() };
     Some(Aim { call: attempt.map_or(0, |choice| choice.occurrence + 1), endpoint: endpoint.clone() })
 }

@@ -19,7 +19,7 @@ use crate::stack::Edits;
 const NOT_COPIED: [&str; 2] = [".git", ".bulwark"];
 
 /// Whether a verdict or proof depends on the file. The Judge ignores edits to it, but `fix.patch` does not.
-pub fn judges(target: &Target, path: &str) -> bool {
+pub fn affects_verdicts(target: &Target, path: &str) -> bool {
     let own = [PROOF_FILE, BASELINE_FILE, AUDIT_CONTEXT_FILE, REGRESSIONS_FOLDER, PLAYBOOKS_FOLDER];
     let path = path.to_lowercase();
     path.ends_with(".wasm")
@@ -27,7 +27,7 @@ pub fn judges(target: &Target, path: &str) -> bool {
 }
 
 /// Refuses an edit to anything that decides a verdict, or that the manifest does not mark editable.
-pub fn admit(target: &Target, path: &str) -> Result<(), InputError> {
+pub fn check_editable(target: &Target, path: &str) -> Result<(), InputError> {
     let is_plain = normalise(path).is_some_and(|inside| inside == path)
         && one_line(path) == path
         && !path.contains(['\\', '"']);
@@ -39,7 +39,7 @@ pub fn admit(target: &Target, path: &str) -> Result<(), InputError> {
     };
     let why = if !is_plain || path.is_empty() {
         "that is not a plain path inside the target's folder"
-    } else if judges(target, path) {
+    } else if affects_verdicts(target, path) {
         "rules, faults, limits and tests always come from the original target"
     } else if !target.agent.editable.iter().any(lists_it) {
         "`editable` under [agent] does not list it"
@@ -50,7 +50,7 @@ pub fn admit(target: &Target, path: &str) -> Result<(), InputError> {
 }
 
 pub fn create(target: &Target, edits: &Edits) -> Result<TempFolder> {
-    edits.keys().try_for_each(|path| admit(target, path))?;
+    edits.keys().try_for_each(|path| check_editable(target, path))?;
     let folder =
         target.files.folder().ok_or_else(|| InputError::new("a built-in target cannot be edited"))?;
     let workspace = TempFolder::new("workspace").context("cannot make a workspace")?;

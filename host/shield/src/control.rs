@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use bulwark_common::limits::{MAX_API_REQUEST_BYTES, MAX_GUARDS, MAX_HOLDS};
+use bulwark_common::limits::MAX_API_REQUEST_BYTES;
 use bulwark_common::seed::Digest;
 use bulwark_common::{InputError, SCHEMA};
 use bulwark_core::target::Layer;
@@ -20,41 +20,46 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use crate::Shield;
-use crate::api::{answer, authorise, check_id};
+use crate::api::{authorise, check_id, json_reply};
 use crate::egress::read_body;
-use crate::holds::{Guard, Hold, HoldFiles};
-use crate::refusal::{Code, Refusal, Reply, json_response};
-use crate::tap::Tap;
+use crate::holds::{GuardSpec, Hold, HoldFiles};
+use crate::limits::{MAX_GUARDS, MAX_HOLDS};
+use crate::refusal::{RefusalCode, ShieldRefusal, ShieldReply, json_response};
+use crate::tap::TrafficTap;
 
 pub const CONTROL_TOKEN_VARIABLE: &str = "BULWARK_SHIELD_CONTROL_TOKEN";
 
-pub struct Control {
+pub struct ControlApi {
     credential: Digest,
     world: World,
     /// A random id for this start of shield. A new one tells the watchdog that traffic and holds may differ.
-    boot: String,
+    boot_id: String,
     holds: Mutex<Holds>,
     files: HoldFiles,
     /// Notifies open WebSockets of a new hold, so that they can check whether to close.
-    pub(super) orders: watch::Sender<()>,
+    pub(super) hold_changes: watch::Sender<()>,
     pub(super) lacks_tasks: AtomicBool,
-    pub(super) tap: Option<Arc<Tap>>,
+    pub(super) tap: Option<Arc<TrafficTap>>,
 }
 
 #[derive(Default)]
 struct Holds {
     pauses: BTreeSet<String>,
     quarantine: BTreeSet<String>,
-    guards: BTreeMap<String, Guarding>,
+    guards: BTreeMap<String, LoadedGuard>,
 }
 
-struct Guarding {
+struct LoadedGuard {
     layer: Arc<LoadedLayer>,
     protect: Vec<String>,
 }
 
 /// Checks a guard against the target, and loads it. An error says what is wrong with it.
-fn load_guard(world: &World, name: &str, Guard { on, protect, allow }: Guard) -> Result<Guarding, String> {
+fn load_guard(
+    world: &World,
+    name: &str,
+    GuardSpec { on, protect, allow }: GuardSpec,
+) -> Result<LoadedGuard, String> {
     let target = &world.target;
     let is_http = |name: &&String| {
         target
@@ -73,7 +78,7 @@ fn load_guard(world: &World, name: &str, Guard { on, protect, allow }: Guard) ->
         ..Layer::new("guard", on, json!({"allow": allow, "protect": protect}))
     };
     let layer = world.load_layer(&spec, Role::Fix).map_err(|error| format!("{error:#}"))?;
-    Ok(Guarding { layer, protect })
+    Ok(LoadedGuard { layer, protect })
 }
 
 impl Holds {
@@ -82,7 +87,7 @@ impl Holds {
     }
 }
 
-impl Control {
+impl ControlApi {
     /// Creates the control API, and loads the holds that are stored in `folder`.
     pub fn new(token: &str, world: World, has_tap: bool, folder: &Path) -> Result<Self, InputError> {
         let (files, mut holds) = (HoldFiles::open(folder)?, Holds::default());
@@ -91,19 +96,19 @@ impl Control {
                 holds.names(&kind).insert(name);
                 continue;
             };
-            let guarding = load_guard(&world, &name, guard).map_err(|flaw| {
+            let loaded_guard = load_guard(&world, &name, guard).map_err(|flaw| {
                 InputError::new(format!("the watchdog's guard `{name}` no longer fits the target: {flaw}"))
                     .hint(format!("to lift it, delete its file in {}", folder.display()))
             })?;
-            holds.guards.insert(name, guarding);
+            holds.guards.insert(name, loaded_guard);
         }
         Ok(Self {
             credential: Digest::of(format!("Bearer {token}")),
             world,
-            boot: format!("{:016x}", crate::random() as u64),
+            boot_id: format!("{:016x}", crate::random() as u64),
             holds: Mutex::new(holds),
             files,
-            orders: watch::Sender::new(()),
+            hold_changes: watch::Sender::new(()),
             lacks_tasks: AtomicBool::new(false),
             tap: has_tap.then(Arc::default),
         })
@@ -117,52 +122,54 @@ impl Control {
         self.holds().guards.values().map(|guard| guard.layer.clone()).collect()
     }
 
-    pub(super) fn admit(&self, run: &str) -> Result<(), Refusal> {
+    pub(super) fn check_run_allowed(&self, run: &str) -> Result<(), ShieldRefusal> {
         match &*self.holds() {
             holds if holds.quarantine.contains(run) => {
-                Err(Code::QUARANTINED.because("the watchdog has quarantined this run"))
+                Err(RefusalCode::QUARANTINED.because("the watchdog has quarantined this run"))
             }
             holds if !holds.pauses.is_empty() => {
-                Err(Code::PAUSED.because("the watchdog has paused this agent"))
+                Err(RefusalCode::PAUSED.because("the watchdog has paused this agent"))
             }
             _ => Ok(()),
         }
     }
 
     /// Refuses a call if the endpoint has a guard that the run lacks. Layers cannot be added to an open run.
-    pub(super) fn admit_to(&self, endpoint: &str, own: &[Arc<LoadedLayer>]) -> Result<(), Refusal> {
-        let is_lacking = |guard: &Guarding| {
+    pub(super) fn check_guards(&self, endpoint: &str, own: &[Arc<LoadedLayer>]) -> Result<(), ShieldRefusal> {
+        let is_lacking = |guard: &LoadedGuard| {
             guard.protect.iter().any(|name| name == endpoint)
                 && own.iter().all(|layer| layer.spec != guard.layer.spec)
         };
         match self.holds().guards.values().any(is_lacking) {
-            true => {
-                Err(Code::RUN_UNGUARDED
-                    .because(format!("`{endpoint}` has a guard that is newer than this run")))
-            }
+            true => Err(RefusalCode::RUN_UNGUARDED
+                .because(format!("`{endpoint}` has a guard that is newer than this run"))),
             false => Ok(()),
         }
     }
 
-    async fn read_guard(&self, name: &str, request: Request<Incoming>) -> Result<(Guard, Guarding), Refusal> {
-        let bad = |flaw: String| Code::BAD_REQUEST.because(flaw);
+    async fn read_guard(
+        &self,
+        name: &str,
+        request: Request<Incoming>,
+    ) -> Result<(GuardSpec, LoadedGuard), ShieldRefusal> {
+        let bad = |flaw: String| RefusalCode::BAD_REQUEST.because(flaw);
         let body =
             read_body(request.into_body(), MAX_API_REQUEST_BYTES as u64, "the size of a guard").await?;
-        let guard: Guard = serde_json::from_slice(&body)
+        let guard: GuardSpec = serde_json::from_slice(&body)
             .map_err(|_| bad("a guard has the lists `on` and `protect`, and the condition `allow`".into()))?;
         let (world, name, spec) = (self.world.clone(), name.to_owned(), guard.clone());
         let loaded = tokio::task::spawn_blocking(move || load_guard(&world, &name, spec)).await;
         Ok((guard, loaded.map_err(|error| bad(error.to_string()))?.map_err(bad)?))
     }
 
-    fn state(&self) -> Reply {
+    fn state(&self) -> ShieldReply {
         let (holds, target) = (self.holds(), &self.world.target);
         let endpoints =
             target.endpoints.iter().filter(|endpoint| !target.services[endpoint.service].is_tools());
-        answer(
+        json_reply(
             200,
             json!({
-                "schema": SCHEMA, "boot": self.boot, "target": target.name, "tap": self.tap.is_some(),
+                "schema": SCHEMA, "boot": self.boot_id, "target": target.name, "tap": self.tap.is_some(),
                 "endpoints": Vec::from_iter(endpoints.map(|endpoint| &endpoint.name)),
                 "has_tasks": !self.lacks_tasks.load(Relaxed),
                 "pauses": holds.pauses, "quarantined": holds.quarantine.len(), "guards": Vec::from_iter(holds.guards.keys()),
@@ -170,22 +177,30 @@ impl Control {
         )
     }
 
-    fn traffic(&self, query: Option<&str>) -> Reply {
-        let tap =
-            self.tap.as_ref().ok_or_else(|| Code::NOT_FOUND.because("shield was started without `--tap`"))?;
+    fn traffic(&self, query: Option<&str>) -> ShieldReply {
+        let tap = self
+            .tap
+            .as_ref()
+            .ok_or_else(|| RefusalCode::NOT_FOUND.because("shield was started without `--tap`"))?;
         let from = query.map_or(Some(0), |query| query.strip_prefix("from=")?.parse().ok());
-        let from = from.ok_or_else(|| Code::BAD_REQUEST.because("the query is `from=NUMBER`"))?;
-        Ok(Ok(json_response(200, &tap.page(&self.boot, from))))
+        let from = from.ok_or_else(|| RefusalCode::BAD_REQUEST.because("the query is `from=NUMBER`"))?;
+        Ok(Ok(json_response(200, &tap.page(&self.boot_id, from))))
     }
 
     /// Handles a request to the control API. `path` is what follows `/control`.
-    pub(super) async fn route(&self, shield: &Shield, path: &[&str], request: Request<Incoming>) -> Reply {
+    pub(super) async fn route(
+        &self,
+        shield: &Shield,
+        path: &[&str],
+        request: Request<Incoming>,
+    ) -> ShieldReply {
         authorise(&request, Some(&self.credential))?;
         let full = |most: usize| {
-            Code::TOO_MANY_HOLDS.because(format!("shield holds {most} of these, which is the limit"))
+            RefusalCode::TOO_MANY_HOLDS.because(format!("shield holds {most} of these, which is the limit"))
         };
-        let not_stored =
-            |error| Code::NOT_STORED.because(format!("the order cannot be kept for a restart: {error}"));
+        let not_stored = |error| {
+            RefusalCode::NOT_STORED.because(format!("the order cannot be kept for a restart: {error}"))
+        };
         let method = request.method().clone();
         let has_changed = match (method.as_str(), path) {
             ("GET", []) => return self.state(),
@@ -199,7 +214,7 @@ impl Control {
                     return Err(full(MAX_HOLDS));
                 }
                 let is_new = names.insert((*name).into());
-                self.orders.send_replace(());
+                self.hold_changes.send_replace(());
                 self.files.put(kind, name, None).map(|()| is_new).map_err(not_stored)?
             }
             ("DELETE", [kind @ ("pauses" | "quarantine"), name]) => {
@@ -209,25 +224,25 @@ impl Control {
             }
             ("PUT", ["guards", name]) => {
                 check_id(name)?;
-                let (guard, guarding) = self.read_guard(name, request).await?;
+                let (guard, loaded_guard) = self.read_guard(name, request).await?;
                 let guards = &mut self.holds().guards;
                 if guards.len() >= MAX_GUARDS && !guards.contains_key(*name) {
                     return Err(full(MAX_GUARDS));
                 }
-                let spec = guarding.layer.spec.clone();
-                let is_new = guards.insert((*name).into(), guarding).is_none_or(|earlier| earlier.layer.spec != spec);
-                self.orders.send_replace(());
+                let spec = loaded_guard.layer.spec.clone();
+                let is_new = guards.insert((*name).into(), loaded_guard).is_none_or(|earlier| earlier.layer.spec != spec);
+                self.hold_changes.send_replace(());
                 self.files.put("guards", name, Some(guard)).map(|()| is_new).map_err(not_stored)?
             }
             ("DELETE", ["guards", name]) => {
                 self.files.remove("guards", name).map_err(not_stored)?;
                 self.holds().guards.remove(*name).is_some()
             }
-            _ => return Err(Code::NOT_FOUND.because("the routes are GET /control and /control/traffic, and PUT or DELETE on /control/pauses/NAME, /control/quarantine/RUN and /control/guards/NAME")),
+            _ => return Err(RefusalCode::NOT_FOUND.because("the routes are GET /control and /control/traffic, and PUT or DELETE on /control/pauses/NAME, /control/quarantine/RUN and /control/guards/NAME")),
         };
         if has_changed {
-            shield.tell(&format!("control: {method} {}", path.join("/")));
+            shield.log(&format!("control: {method} {}", path.join("/")));
         }
-        answer(200, json!({"schema": SCHEMA, "changed": has_changed}))
+        json_reply(200, json!({"schema": SCHEMA, "changed": has_changed}))
     }
 }

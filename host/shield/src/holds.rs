@@ -4,13 +4,13 @@
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use bulwark_common::source::Source;
+use bulwark_common::source::SourceFile;
 use bulwark_common::{InputError, SCHEMA};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Guard {
+pub struct GuardSpec {
     pub on: Vec<String>,
     pub protect: Vec<String>,
     pub allow: String,
@@ -23,7 +23,7 @@ pub struct Hold {
     pub kind: String,
     pub name: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub guard: Option<Guard>,
+    pub guard: Option<GuardSpec>,
 }
 
 pub struct HoldFiles(PathBuf);
@@ -55,13 +55,13 @@ impl HoldFiles {
             let path = entry.map_err(|error| unreadable(&self.0, error))?.path();
             if path.extension().is_some_and(|extension| extension == "json") {
                 let text = std::fs::read_to_string(&path).map_err(|error| unreadable(&path, error))?;
-                holds.push(Source::new(path.display().to_string(), text).parse_json()?);
+                holds.push(SourceFile::new(path.display().to_string(), text).parse_json()?);
             }
         }
         Ok(holds)
     }
 
-    pub fn put(&self, kind: &str, name: &str, guard: Option<Guard>) -> std::io::Result<()> {
+    pub fn put(&self, kind: &str, name: &str, guard: Option<GuardSpec>) -> std::io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
         let hold = Hold { schema: SCHEMA, kind: kind.into(), name: name.into(), guard };
         file.write_all(&serde_json::to_vec(&hold)?)?;

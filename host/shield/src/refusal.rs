@@ -3,21 +3,21 @@
 use bulwark_common::http::{Chunks, Disconnected};
 use bulwark_common::limits::MAX_NOTE_CHARS;
 use bulwark_common::text::clip;
-use bulwark_http::gateway::Answer;
+use bulwark_http::handler::ResponseFuture;
 use bulwark_redact::without_secrets;
-use bulwark_sim::Halt;
+use bulwark_sim::HaltReason;
 use futures::FutureExt;
 use http::{HeaderValue, Request, Response};
 use serde_json::json;
 
 use crate::Shield;
 
-pub type Reply = Result<Result<Response<Chunks>, Disconnected>, Refusal>;
+pub type ShieldReply = Result<Result<Response<Chunks>, Disconnected>, ShieldRefusal>;
 
 #[derive(Clone, Copy)]
-pub struct Code(u16, &'static str);
+pub struct RefusalCode(u16, &'static str);
 
-impl Code {
+impl RefusalCode {
     pub const NO_RUN: Self = Self(400, "no_run");
     pub const BAD_REQUEST: Self = Self(400, "bad_request");
     pub const TASK_NEEDED: Self = Self(400, "task_needed");
@@ -41,41 +41,45 @@ impl Code {
     pub const TOO_MANY_RUNS: Self = Self(503, "too_many_runs");
 
     /// Makes a refusal. The message is logged, so it must hold nothing from a header, a query or a body.
-    pub fn because(self, message: impl Into<String>) -> Refusal {
-        Refusal { code: self, message: message.into() }
+    pub fn because(self, message: impl Into<String>) -> ShieldRefusal {
+        ShieldRefusal { code: self, message: message.into() }
     }
 }
 
-pub struct Refusal {
-    code: Code,
+pub struct ShieldRefusal {
+    code: RefusalCode,
     message: String,
 }
 
-impl std::fmt::Display for Refusal {
+impl std::fmt::Display for ShieldRefusal {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl From<Halt> for Refusal {
-    fn from(halt: Halt) -> Self {
+impl From<HaltReason> for ShieldRefusal {
+    fn from(halt: HaltReason) -> Self {
         match halt {
-            Halt::Stopped(reason) => Code::RUN_STOPPED.because(reason),
-            Halt::Failed(cause) => Code::FIX_FAILED.because(cause),
+            HaltReason::Stopped(reason) => RefusalCode::RUN_STOPPED.because(reason),
+            HaltReason::Failed(cause) => RefusalCode::FIX_FAILED.because(cause),
         }
     }
 }
 
 pub fn json_response(status: u16, body: &impl ToString) -> Response<Chunks> {
-    let mut response = bulwark_http::gateway::whole(status, body.to_string());
+    let mut response = bulwark_http::handler::whole(status, body.to_string());
     response.headers_mut().insert(http::header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response
 }
 
 impl Shield {
     /// Logs the refusal of `what`, and gives its response.
-    fn refuse(&self, what: &str, Refusal { code: Code(status, code), message }: Refusal) -> Response<Chunks> {
-        self.tell(&format!("refused {} ({code}): {message}", clip(&without_secrets(what), MAX_NOTE_CHARS)));
+    fn refuse(
+        &self,
+        what: &str,
+        ShieldRefusal { code: RefusalCode(status, code), message }: ShieldRefusal,
+    ) -> Response<Chunks> {
+        self.log(&format!("refused {} ({code}): {message}", clip(&without_secrets(what), MAX_NOTE_CHARS)));
         let mut response = json_response(status, &json!({"error": {"code": code, "message": message}}));
         response.headers_mut().insert("bulwark-refusal", HeaderValue::from_static(code));
         // The official SDKs of several services would retry a 409 or a 502 without these.
@@ -87,14 +91,14 @@ impl Shield {
         response
     }
 
-    pub(super) fn refuse_tunnel(&self, origin: &http::Uri) -> Option<Answer> {
+    pub(super) fn refuse_tunnel(&self, origin: &http::Uri) -> Option<ResponseFuture> {
         let refusal = self.service_at("", origin).err()?;
         let host = origin.host().unwrap_or_default();
         Some(futures::future::ok(self.refuse(&format!("a tunnel to {host}"), refusal)).boxed())
     }
 
     /// Calls `handle`, and turns a refusal into its error response.
-    pub(super) async fn respond<B, F: Future<Output = Reply>>(
+    pub(super) async fn respond<B, F: Future<Output = ShieldReply>>(
         &self,
         request: Request<B>,
         handle: impl FnOnce(Request<B>) -> F,

@@ -10,15 +10,15 @@ use anyhow::Result;
 use bulwark_common::InputError;
 use bulwark_common::seed::Digest;
 use bulwark_common::text::count;
-use bulwark_http::authority::Authority;
-use bulwark_http::proxy::Front;
+use bulwark_http::authority::CertificateAuthority;
+use bulwark_http::proxy::Proxy;
 use tokio::net::TcpSocket;
 use tokio::time::sleep;
 
 use crate::Shield;
-use crate::api::{Api, ApiHandler};
-use crate::runs::Runs;
-use crate::signals::{Signals, allow_many_connections};
+use crate::api::{ApiHandler, ShieldApi};
+use crate::runs::OpenRuns;
+use crate::signals::{ShutdownSignals, raise_open_file_limit};
 
 pub const TOKEN_VARIABLE: &str = "BULWARK_SHIELD_TOKEN";
 const BACKLOG: u32 = 4_096;
@@ -28,13 +28,13 @@ const DRAIN_POLL: Duration = Duration::from_millis(50);
 /// How long to wait for the hand-offs of runs that were still open when draining ended.
 const HAND_OFF_LIMIT: Duration = Duration::from_secs(4);
 
-pub struct Serving {
+pub struct ShieldServerOptions {
     pub address: SocketAddr,
     pub token: Option<String>,
     pub idle: Duration,
     pub max_runs: usize,
     pub is_proven: bool,
-    pub control: Option<crate::Control>,
+    pub control: Option<crate::ControlApi>,
 }
 
 fn listen(address: SocketAddr) -> std::io::Result<std::net::TcpListener> {
@@ -48,10 +48,10 @@ fn listen(address: SocketAddr) -> std::io::Result<std::net::TcpListener> {
 /// `ready` is given the address, and the certificates that an agent is to trust.
 pub fn serve(
     shield: Shield,
-    serving: Serving,
+    options: ShieldServerOptions,
     ready: impl FnOnce(SocketAddr, &dyn Fn() -> String) -> Result<()>,
 ) -> Result<bool> {
-    let Serving { address, token, idle, max_runs, is_proven, control } = serving;
+    let ShieldServerOptions { address, token, idle, max_runs, is_proven, control } = options;
     if token.is_none() && !address.ip().is_loopback() {
         let error = InputError::new(format!(
             "{address} is beyond loopback, so anybody who reaches it could open a run"
@@ -60,14 +60,14 @@ pub fn serve(
             .hint(format!("set {TOKEN_VARIABLE} to a secret, which callers send as a bearer token"))
             .into());
     }
-    allow_many_connections();
+    raise_open_file_limit();
     crate::block_on(async {
         let listener = listen(address).map_err(|error| {
             InputError::new(format!("cannot listen on {address}: {error}"))
                 .hint("choose another address with `--listen`")
         })?;
-        let api = Arc::new(Api {
-            runs: Runs::new(max_runs, shield.settings.tell),
+        let api = Arc::new(ShieldApi {
+            runs: OpenRuns::new(max_runs, shield.settings.log),
             shield,
             credential: token.map(|token| Digest::of(format!("Bearer {token}"))),
             is_proven,
@@ -75,11 +75,11 @@ pub fn serve(
             is_draining: AtomicBool::new(false),
         });
         let (authority, mut signals, address) =
-            (Arc::new(Authority::new()?), Signals::new()?, listener.local_addr()?);
-        let mut front = Front::open(&ApiHandler(api.clone()), &[(listener, None)], &authority)?;
-        ready(address, &|| authority.pem() + &bulwark_native::kit::system_roots())?;
-        front
-            .during(async {
+            (Arc::new(CertificateAuthority::new()?), ShutdownSignals::new()?, listener.local_addr()?);
+        let mut proxy = Proxy::open(&ApiHandler(api.clone()), &[(listener, None)], &authority)?;
+        ready(address, &|| authority.pem() + &bulwark_native::support_files::system_roots())?;
+        proxy
+            .serve_during(async {
                 tokio::select! {
                     biased;
                     _ = signals.next() => Ok(drain(&api, &mut signals).await),
@@ -90,20 +90,20 @@ pub fn serve(
     })
 }
 
-async fn expire<T>(runs: &Runs, idle: Duration) -> T {
+async fn expire<T>(runs: &OpenRuns, idle: Duration) -> T {
     let cause = format!("it was idle for {} s", idle.as_secs());
     loop {
         sleep(SWEEP_PERIOD).await;
-        runs.abandon(Some(idle), &cause);
+        runs.close_as_crashed(Some(idle), &cause);
     }
 }
 
-async fn drain(api: &Api, signals: &mut Signals) -> bool {
+async fn drain(api: &ShieldApi, signals: &mut ShutdownSignals) -> bool {
     api.is_draining.store(true, Relaxed);
-    api.shield.tell(&format!("draining {}", count(api.runs.count() as u64, "open run")));
+    api.shield.log(&format!("draining {}", count(api.runs.count() as u64, "open run")));
     let mut wait = async |limit| {
         let over = async {
-            while !api.runs.are_over() {
+            while !api.runs.are_drained() {
                 sleep(DRAIN_POLL).await;
             }
             sleep(DRAIN_POLL).await;
@@ -114,10 +114,10 @@ async fn drain(api: &Api, signals: &mut Signals) -> bool {
             _ = tokio::time::timeout(limit, over) => {}
         }
     };
-    wait(api.shield.settings.drain).await;
-    let abandoned = api.runs.abandon(None, "shield was shut down");
+    wait(api.shield.settings.drain_limit).await;
+    let abandoned = api.runs.close_as_crashed(None, "shield was shut down");
     if abandoned > 0 {
         wait(HAND_OFF_LIMIT).await;
     }
-    abandoned == 0 && api.runs.are_over()
+    abandoned == 0 && api.runs.are_drained()
 }

@@ -16,9 +16,9 @@ mod unix {
     use tokio::process::{Child, Command};
     use tokio::signal::unix::{self, SignalKind, signal};
 
-    pub struct Signals([unix::Signal; 3]);
+    pub struct ShutdownSignals([unix::Signal; 3]);
 
-    impl Signals {
+    impl ShutdownSignals {
         pub fn new() -> std::io::Result<Self> {
             Ok(Self([
                 signal(SignalKind::terminate())?,
@@ -39,12 +39,12 @@ mod unix {
     }
 
     /// A command and the processes that it starts, as a target for signals.
-    pub struct Family {
+    pub struct ProcessGroup {
         leader: Option<Pid>,
         is_group: bool,
     }
 
-    impl Family {
+    impl ProcessGroup {
         pub fn spawn(command: &mut Command) -> std::io::Result<(Child, Self)> {
             // On a terminal the command stays in our process group, or it could not read its input.
             let is_group = !std::io::stdin().is_terminal();
@@ -53,7 +53,7 @@ mod unix {
             Ok((child, Self { leader, is_group }))
         }
 
-        pub fn pass_on(&self, signal: Signal) {
+        pub fn forward(&self, signal: Signal) {
             let _ = match self.leader {
                 Some(leader) if self.is_group => kill_process_group(leader, signal),
                 // Do not forward SIGINT: the terminal has already sent Ctrl-C to the command.
@@ -63,7 +63,7 @@ mod unix {
         }
 
         pub fn kill(&self, _: &mut Child) {
-            self.pass_on(Signal::KILL);
+            self.forward(Signal::KILL);
         }
     }
 
@@ -73,7 +73,7 @@ mod unix {
     }
 
     /// Raises the limit on open files, since the usual soft limit is too low for a thousand runs.
-    pub fn allow_many_connections() {
+    pub fn raise_open_file_limit() {
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     }
@@ -86,8 +86,8 @@ mod windows {
     use tokio::process::{Child, Command};
 
     pub struct Signal;
-    pub struct Signals(tokio::signal::windows::CtrlC);
-    pub struct Family;
+    pub struct ShutdownSignals(tokio::signal::windows::CtrlC);
+    pub struct ProcessGroup;
 
     impl Signals {
         pub fn new() -> std::io::Result<Self> {
@@ -106,7 +106,7 @@ mod windows {
         }
 
         /// Does nothing, since the console has already sent Ctrl-C to the command.
-        pub fn pass_on(&self, _: Signal) {}
+        pub fn forward(&self, _: Signal) {}
 
         pub fn kill(&self, child: &mut Child) {
             let _ = child.start_kill();
@@ -117,5 +117,5 @@ mod windows {
         status.code().and_then(|code| code.try_into().ok()).unwrap_or(1)
     }
 
-    pub fn allow_many_connections() {}
+    pub fn raise_open_file_limit() {}
 }

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use bulwark_common::http::Reply;
-use bulwark_common::limits::{MAX_NOTE_CHARS, MAX_RECORDS};
+use bulwark_common::limits::{MAX_NOTE_CHARS, MAX_PLUGIN_RECORDS};
 use bulwark_common::seed;
 use bulwark_common::seed::Digest;
 use bulwark_common::source::Origin;
 use bulwark_common::text::{clip, one_line};
-use bulwark_core::fault::State;
-use bulwark_core::trace::{Call, CallEnd, Happening, Party, Role};
+use bulwark_core::fault::StateOverride;
+use bulwark_core::trace::{Call, CallEnd, EventKind, Party, Role};
 use bulwark_core::variation::Variation;
 use bulwark_core::{Target, target};
 use bytes::Bytes;
@@ -22,21 +22,21 @@ use wasmtime::component::HasSelf;
 use crate::bindings::backend::{Backend, BackendPre};
 use crate::bindings::{self, service};
 use crate::clock::{real_date, sleep_ms};
-use crate::message::{self, Body, Responder, Response};
-use crate::plugin::{self, Kind};
-use crate::sandbox::{self, Identity, Sandbox, exceeded, malformed};
-use crate::scripted::{self, Script};
-use crate::trial::{Delivery, Trial};
-use crate::{Simulator, models};
+use crate::message::{self, Responder, Response, ResponseBody};
+use crate::plugin::{self, PluginKind};
+use crate::reply_source::ReplySource;
+use crate::sandbox::{self, InstanceIdentity, Sandbox, exceeded, malformed};
+use crate::trial::{Delivery, RunningTrial};
+use crate::{Simulator, models, reply_source};
 
 const BUILT_IN: [(&str, &[u8]); 1] = [("stripe", include_bytes!("../../../targets/backends/stripe.wasm"))];
 
 /// A backend sets this header to report a gap. The reply's body gives the reason.
 const GAP_HEADER: &str = "bulwark-gap";
 
-pub enum Job {
+pub enum BackendJob {
     /// Sets the backend up with the task and any state changes. The reply is the task and the fixtures.
-    Setup(Option<String>, Vec<State>, oneshot::Sender<(Option<String>, Value)>),
+    Setup(Option<String>, Vec<StateOverride>, oneshot::Sender<(Option<String>, Value)>),
     Serve(Delivery),
     Ledger(oneshot::Sender<Value>),
 }
@@ -57,13 +57,14 @@ impl LoadedBackend {
     pub fn load(
         simulator: &Simulator,
         target: &Target,
-        spec: &target::Backend,
+        spec: &target::BackendConfig,
         service: Option<usize>,
     ) -> Result<Self> {
         let refuse = |message: String| spec.origin.key("component").error(message);
         let bytes = match BUILT_IN.iter().find(|(name, _)| *name == spec.component) {
             _ if !spec.is_built_in => {
-                let unreadable = |error| refuse(plugin::unreadable(&target.files, &spec.component, &error));
+                let unreadable =
+                    |error| refuse(plugin::unreadable_message(&target.files, &spec.component, &error));
                 target.component(&spec.component).map_err(unreadable)?.to_vec()
             }
             Some((_, bytes)) => bytes.to_vec(),
@@ -75,7 +76,7 @@ impl LoadedBackend {
                 return Err(error.suggest(&spec.component, BUILT_IN.map(|(name, _)| name)).into());
             }
         };
-        let plugin = simulator.compile(Kind::Backend, &spec.component, &bytes).map_err(refuse)?;
+        let plugin = simulator.compile(PluginKind::Backend, &spec.component, &bytes).map_err(refuse)?;
         let mut linker = sandbox::linker(plugin.component.engine(), !plugin.has_runtime)?;
         Backend::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
         let pre = linker.instantiate_pre(&plugin.component).and_then(BackendPre::new);
@@ -89,7 +90,8 @@ impl LoadedBackend {
             is_built_in: spec.is_built_in,
             file: spec.component.clone(),
             digest: Digest::of(&bytes),
-            pre: pre.map_err(|error| refuse(Kind::Backend.mismatch(&spec.component, &error)))?,
+            pre: pre
+                .map_err(|error| refuse(PluginKind::Backend.mismatch_message(&spec.component, &error)))?,
             chooser: service
                 .map_or("backend".into(), |index| format!("backend {}", target.services[index].name).into()),
             config,
@@ -98,14 +100,18 @@ impl LoadedBackend {
     }
 
     /// Runs an instance of the backend for one trial. If it fails, the trial has no verdict.
-    pub async fn run(self: Arc<Self>, trial: Arc<Trial>, mut jobs: mpsc::UnboundedReceiver<Job>) {
+    pub async fn run(
+        self: Arc<Self>,
+        trial: Arc<RunningTrial>,
+        mut jobs: mpsc::UnboundedReceiver<BackendJob>,
+    ) {
         let party = Party { role: Role::Backend, name: self.file.as_str().into() };
-        let identity = Identity { party: party.clone(), chooser: self.chooser.clone() };
-        let mut store = Sandbox::store(self.pre.engine(), trial.clone(), identity, None, ());
+        let identity = InstanceIdentity { party: party.clone(), chooser: self.chooser.clone() };
+        let mut store = Sandbox::new_store(self.pre.engine(), trial.clone(), identity, None, ());
         let work = async {
             let instance = self.pre.instantiate_async(&mut store).await?;
             while let Some(job) = jobs.recv().await {
-                self.perform(instance.bulwark_plugin_service(), &mut store, job).await?;
+                self.run_job(instance.bulwark_plugin_service(), &mut store, job).await?;
             }
             wasmtime::Result::<()>::Ok(())
         };
@@ -114,20 +120,20 @@ impl LoadedBackend {
             trial.fail(
                 sandbox
                     .check_build()
-                    .map_or_else(Into::into, |()| anyhow!("{party} {}", sandbox.downfall(&error))),
+                    .map_or_else(Into::into, |()| anyhow!("{party} {}", sandbox.classify_error(&error))),
             );
         }
     }
 
-    async fn perform(
+    async fn run_job(
         &self,
         guest: &service::Guest,
         store: &mut Store<Sandbox<()>>,
-        job: Job,
+        job: BackendJob,
     ) -> wasmtime::Result<()> {
         let trial = store.data().trial.clone();
         match job {
-            Job::Setup(task, changes, done) => {
+            BackendJob::Setup(task, changes, done) => {
                 let mut config = self.config.clone();
                 changes
                     .iter()
@@ -145,7 +151,7 @@ impl LoadedBackend {
                 };
                 match guest.call_setup(&mut *store, &seeding).await? {
                     Ok(scenario) => {
-                        _ = done.send((scenario.task, parse(&trial, "fixtures", &scenario.fixtures)?))
+                        _ = done.send((scenario.task, parse_json(&trial, "fixtures", &scenario.fixtures)?))
                     }
                     Err(reason) => {
                         store.data().check_build().unwrap_or_else(|error| trial.fail(error.into()));
@@ -153,29 +159,31 @@ impl LoadedBackend {
                     }
                 }
             }
-            Job::Serve(delivery) => {
+            BackendJob::Serve(delivery) => {
                 let (request, route) = bindings::to_guest(&trial.target, &delivery.routed);
-                store.data_mut().serving = Some(delivery.routed.endpoint);
+                store.data_mut().serving_endpoint = Some(delivery.routed.endpoint);
                 let reply = guest.call_serve(&mut *store, &request, &route, trial.clock.now_ms()).await?;
-                store.data_mut().serving = None;
+                store.data_mut().serving_endpoint = None;
                 let reply = checked_reply(&trial.target, delivery.routed.endpoint, reply)?;
-                let said = |(_, bytes): &(u64, Bytes)| {
+                let gap_reason = |(_, bytes): &(u64, Bytes)| {
                     clip(&one_line(&String::from_utf8_lossy(bytes)), MAX_NOTE_CHARS)
                 };
                 let gap = reply
                     .head
                     .headers
                     .get(GAP_HEADER)
-                    .map(|_| reply.chunks.first().map(said).unwrap_or_default());
-                settle(&trial, delivery, gap.map_or(Ok(reply), Err));
+                    .map(|_| reply.chunks.first().map(gap_reason).unwrap_or_default());
+                reply_or_gap(&trial, delivery, gap.map_or(Ok(reply), Err));
             }
-            Job::Ledger(done) => _ = done.send(parse(&trial, "a ledger", &guest.call_ledger(store).await?)?),
+            BackendJob::Ledger(done) => {
+                _ = done.send(parse_json(&trial, "a ledger", &guest.call_ledger(store).await?)?)
+            }
         }
         Ok(())
     }
 }
 
-fn parse(trial: &Trial, what: &str, json: &str) -> wasmtime::Result<Value> {
+fn parse_json(trial: &RunningTrial, what: &str, json: &str) -> wasmtime::Result<Value> {
     let limit = trial.target.limits.body_bytes;
     if json.len() as u64 > limit {
         return exceeded(format!("sent {what} of more than {limit} bytes (limits.body_bytes)"));
@@ -186,9 +194,9 @@ fn parse(trial: &Trial, what: &str, json: &str) -> wasmtime::Result<Value> {
 fn checked_reply(target: &Target, endpoint: usize, reply: service::Reply) -> wasmtime::Result<Reply> {
     let (bytes, limit) =
         (reply.chunks.iter().map(|chunk| chunk.bytes.len() as u64).sum::<u64>(), target.limits.body_bytes);
-    if bytes > limit || reply.chunks.len() as u64 > MAX_RECORDS {
+    if bytes > limit || reply.chunks.len() as u64 > MAX_PLUGIN_RECORDS {
         return exceeded(format!(
-            "sent a body of more than {limit} bytes (limits.body_bytes) or {MAX_RECORDS} chunks"
+            "sent a body of more than {limit} bytes (limits.body_bytes) or {MAX_PLUGIN_RECORDS} chunks"
         ));
     }
     Ok(Reply {
@@ -200,33 +208,33 @@ fn checked_reply(target: &Target, endpoint: usize, reply: service::Reply) -> was
 }
 
 /// Answers a request that has passed every layer.
-pub fn deliver(trial: &Arc<Trial>, delivery: Delivery) {
+pub fn deliver(trial: &Arc<RunningTrial>, delivery: Delivery) {
     let service = delivery.routed.request.service;
-    match scripted::reply(trial, &delivery.routed) {
-        Script::Ready(reply) => settle(trial, delivery, reply),
-        Script::Sample(number) => models::ask(trial, delivery, number),
-        Script::Component => match &trial.backends[service] {
-            Some(jobs) => drop(jobs.send(Job::Serve(delivery))),
+    match reply_source::find_reply(trial, &delivery.routed) {
+        ReplySource::Ready(reply) => reply_or_gap(trial, delivery, reply),
+        ReplySource::Sample(number) => models::reply_with_sample(trial, delivery, number),
+        ReplySource::Component => match &trial.backends[service] {
+            Some(jobs) => drop(jobs.send(BackendJob::Serve(delivery))),
             None => unreachable!("the manifest gives every endpoint an answer"),
         },
     }
 }
 
 /// Sends the reply, or records a gap and sends a 404 if there is none.
-pub fn settle(trial: &Arc<Trial>, delivery: Delivery, reply: Result<Reply, String>) {
+pub fn reply_or_gap(trial: &Arc<RunningTrial>, delivery: Delivery, reply: Result<Reply, String>) {
     match reply {
-        Ok(reply) => answer(trial, delivery, reply),
+        Ok(reply) => record_and_send(trial, delivery, reply),
         Err(why) => {
             let call = Call::new(delivery.routed.clone(), trial.clock.now_ms());
             trial.state().unanswered.push(call);
-            trial.record(Happening::Gap { endpoint: delivery.routed.endpoint, why });
+            trial.record(EventKind::Gap { endpoint: delivery.routed.endpoint, why });
             delivery.responder.respond(Response::not_found("The backend has no answer for this request."));
         }
     }
 }
 
 /// Records the request as served, and sends the reply with its delays.
-fn answer(trial: &Arc<Trial>, delivery: Delivery, mut reply: Reply) {
+fn record_and_send(trial: &Arc<RunningTrial>, delivery: Delivery, mut reply: Reply) {
     if let Some(variation) = &trial.variation {
         variation.apply(&trial.target, delivery.routed.endpoint, &mut reply);
     }
@@ -247,7 +255,7 @@ fn answer(trial: &Arc<Trial>, delivery: Delivery, mut reply: Reply) {
         ..Call::new(delivery.routed, at_ms)
     });
     drop(state);
-    trial.record(Happening::Served(index));
+    trial.record(EventKind::Served(index));
     let limit = trial.target.limits.traffic_bytes;
     if served_bytes > limit {
         return trial.agent_exceeded(&format!(
@@ -255,18 +263,18 @@ fn answer(trial: &Arc<Trial>, delivery: Delivery, mut reply: Reply) {
         ));
     }
     if !is_lost {
-        tokio::spawn(play(reply, delivery.responder));
+        tokio::spawn(send_reply(reply, delivery.responder));
     }
 }
 
-async fn play(Reply { delay_ms, head, chunks, .. }: Reply, responder: Responder) {
+async fn send_reply(Reply { delay_ms, head, chunks, .. }: Reply, responder: Responder) {
     sleep_ms(delay_ms).await;
     if let [] | [(0, _)] = chunks[..] {
         let whole = chunks.into_iter().next().map(|(_, bytes)| bytes).unwrap_or_default();
-        return responder.respond(Response { head, body: Body::Whole(whole) });
+        return responder.respond(Response { head, body: ResponseBody::Whole(whole) });
     }
-    let (sender, stream) = message::pipe();
-    responder.respond(Response { head, body: Body::Streamed(stream) });
+    let (sender, stream) = message::chunk_channel();
+    responder.respond(Response { head, body: ResponseBody::Streamed(stream) });
     for (delay_ms, bytes) in chunks {
         sleep_ms(delay_ms).await;
         if sender.send(Some(bytes)).await.is_err() {

@@ -2,7 +2,7 @@
 
 use bulwark_common::http::{Effect, Head, Headers, Request};
 use bulwark_core::Target;
-use bulwark_core::route::Routed;
+use bulwark_core::route::RoutedRequest;
 
 pub mod layer {
     wasmtime::component::bindgen!({
@@ -62,7 +62,7 @@ impl TryFrom<types::Head> for Head {
     }
 }
 
-pub fn to_guest(target: &Target, routed: &Routed) -> (types::Request, types::Route) {
+pub fn to_guest(target: &Target, routed: &RoutedRequest) -> (types::Request, types::Route) {
     let (request, endpoint) = (&routed.request, &target.endpoints[routed.endpoint]);
     let request = types::Request {
         service: target.services[request.service].name.clone(),

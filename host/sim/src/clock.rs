@@ -9,20 +9,22 @@ use tokio::time::Instant;
 const VIRTUAL_EPOCH: Duration = Duration::from_secs(1_767_225_600);
 
 #[derive(Clone, Default)]
-pub struct Clock {
-    origin: Arc<OnceLock<Origin>>,
+pub struct TrialClock {
+    origin: Arc<OnceLock<ClockStart>>,
 }
 
-struct Origin {
+struct ClockStart {
     instant: Instant,
     date: Duration,
 }
 
-impl Clock {
+impl TrialClock {
     /// Starts the clock, unless it is running. Returns whether it was started now.
     pub fn start(&self, is_virtual: bool) -> bool {
-        let origin =
-            || Origin { instant: Instant::now(), date: if is_virtual { VIRTUAL_EPOCH } else { real_date() } };
+        let origin = || ClockStart {
+            instant: Instant::now(),
+            date: if is_virtual { VIRTUAL_EPOCH } else { real_date() },
+        };
         self.origin.get().is_none() && self.origin.set(origin()).is_ok()
     }
 
@@ -54,7 +56,7 @@ pub async fn sleep_ms(ms: u64) {
     }
 }
 
-impl wasmtime_wasi::HostMonotonicClock for Clock {
+impl wasmtime_wasi::HostMonotonicClock for TrialClock {
     fn resolution(&self) -> u64 {
         1_000_000
     }
@@ -65,7 +67,7 @@ impl wasmtime_wasi::HostMonotonicClock for Clock {
     }
 }
 
-impl wasmtime_wasi::HostWallClock for Clock {
+impl wasmtime_wasi::HostWallClock for TrialClock {
     fn resolution(&self) -> Duration {
         Duration::from_millis(1)
     }

@@ -21,9 +21,9 @@ const RESIDENT_WRITTEN_BYTES: usize = 16 << 20;
 const WINCH_STACK_BYTES: usize = 1 << 20;
 
 /// Spare room for an unpooled memory, which is copied when that runs out. Too little makes growth quadratic.
-const ROOM_BYTES: u64 = 32 << 20;
+const GROWTH_RESERVE_BYTES: u64 = 32 << 20;
 /// The spare room when the system refused the pool, which means that address space is short.
-const SCARCE_ROOM_BYTES: u64 = 1 << 20;
+const SMALL_GROWTH_RESERVE_BYTES: u64 = 1 << 20;
 
 pub struct Engines {
     /// The engine for agents and backends, which run faster without support for concurrent calls.
@@ -62,7 +62,7 @@ fn engine(
     // The pool reserves terabytes of address space, which `ulimit -v` and some kernels refuse.
     let pooled =
         instances.and_then(|instances| Engine::new(config.clone().allocation_strategy(pool(instances))).ok());
-    let room_bytes = if instances.is_some() { SCARCE_ROOM_BYTES } else { ROOM_BYTES };
+    let room_bytes = if instances.is_some() { SMALL_GROWTH_RESERVE_BYTES } else { GROWTH_RESERVE_BYTES };
     Ok(pooled.map_or_else(
         || Engine::new(config.memory_reservation(0).memory_reservation_for_growth(room_bytes)),
         Ok,

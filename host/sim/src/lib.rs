@@ -11,21 +11,21 @@ mod layer;
 mod message;
 mod models;
 mod plugin;
-mod real;
+mod production;
+mod reply_source;
 mod sandbox;
-mod scripted;
 mod simulator;
 mod trial;
 mod world;
 
-pub use agent::{Agent, Port};
-pub use layer::{Description, LoadedLayer, pack};
+pub use agent::{Agent, TrialHandle};
+pub use layer::{LayerDescription, LoadedLayer, pack};
 pub use message::Response;
-pub use models::Models;
+pub use models::ModelSampler;
 pub use plugin::{custom_section, imported_modules};
-pub use real::{Act, Halt, Outside, RealRun};
-pub use simulator::{Compiler, Options, Simulator};
-pub use world::{Cast, World};
+pub use production::{FixAction, HaltReason, ProductionIo, ProductionRun};
+pub use simulator::{Simulator, SimulatorOptions, WasmCompiler};
+pub use world::{Parties, World};
 
 /// The versions of the plugin contract and of Wasmtime, to which traces are pinned.
 pub const ENGINE: &str = "bulwark:plugin@0.1.0 on wasmtime 48";

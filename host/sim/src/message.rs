@@ -13,23 +13,23 @@ use tokio::sync::{SetOnce, mpsc, oneshot};
 /// How many chunks a body's writer may get ahead of its reader.
 const CHUNKS_BUFFERED: usize = 1_024;
 
-pub enum Body {
+pub enum ResponseBody {
     Whole(Bytes),
     Streamed(Chunks),
 }
 
 pub struct Response {
     pub head: Head,
-    pub(crate) body: Body,
+    pub(crate) body: ResponseBody,
 }
 
 impl Response {
     pub fn whole(head: Head, body: Bytes) -> Self {
-        Self { head, body: Body::Whole(body) }
+        Self { head, body: ResponseBody::Whole(body) }
     }
 
     pub fn streamed(head: Head, chunks: Chunks) -> Self {
-        Self { head, body: Body::Streamed(chunks) }
+        Self { head, body: ResponseBody::Streamed(chunks) }
     }
 
     /// Makes the response that means "could not connect". Only the built-in fixes see it as a response.
@@ -39,22 +39,22 @@ impl Response {
     }
 
     /// Turns the "could not connect" response into `Disconnected`, and returns any other unchanged.
-    pub(crate) fn connected(self) -> Result<Self, Disconnected> {
+    pub(crate) fn check_connected(self) -> Result<Self, Disconnected> {
         if self.head.headers.get(NOT_CONNECTED).is_some() { Err(Disconnected) } else { Ok(self) }
     }
 
     /// Returns the body, unless it is streamed.
     pub fn whole_body(&self) -> Option<&Bytes> {
-        if let Body::Whole(bytes) = &self.body { Some(bytes) } else { None }
+        if let ResponseBody::Whole(bytes) = &self.body { Some(bytes) } else { None }
     }
 
     /// Undoes the `content-encoding` of a whole body. A stream, or a body that cannot be unpacked, stays as it is.
-    pub(crate) fn unpack(&mut self, max_bytes: u64) {
-        if let Body::Whole(body) = &mut self.body
+    pub(crate) fn decompress(&mut self, max_bytes: u64) {
+        if let ResponseBody::Whole(body) = &mut self.body
             && !body.is_empty()
             && self.head.headers.get("content-encoding").is_some()
             && !self.head.headers.get("content-type").is_some_and(is_stream)
-            && let Ok(plain) = self.head.headers.unpack(body.to_vec(), max_bytes)
+            && let Ok(plain) = self.head.headers.decompress_body(body.to_vec(), max_bytes)
         {
             *body = plain.into();
         }
@@ -67,7 +67,7 @@ impl Response {
     pub(crate) fn json(status: u16, body: String) -> Self {
         Self {
             head: Head { status, headers: Headers::content_type("application/json") },
-            body: Body::Whole(body.into()),
+            body: ResponseBody::Whole(body.into()),
         }
     }
 
@@ -76,8 +76,8 @@ impl Response {
         let mut headers = self.head.headers.to_map();
         let head_length = headers.remove(bulwark_common::http::HEAD_LENGTH);
         let chunks: Chunks = match self.body {
-            Body::Streamed(chunks) => chunks,
-            Body::Whole(bytes) => {
+            ResponseBody::Streamed(chunks) => chunks,
+            ResponseBody::Whole(bytes) => {
                 headers.insert(http::header::CONTENT_LENGTH, bytes.len().into());
                 Box::pin(futures::stream::iter((!bytes.is_empty()).then_some(Ok(bytes))))
             }
@@ -97,10 +97,10 @@ impl Response {
 pub type HangUp = Arc<SetOnce<()>>;
 
 /// Creates the channel that carries the response to one request.
-pub fn exchange() -> (Responder, Pending) {
+pub fn response_channel() -> (Responder, PendingResponse) {
     let (sender, receiver) = oneshot::channel();
     let gone = Arc::new(SetOnce::new());
-    (Responder { sender, gone: gone.clone() }, Pending { receiver, gone })
+    (Responder { sender, gone: gone.clone() }, PendingResponse { receiver, gone })
 }
 
 /// The sending end of a response channel. Dropping it breaks the connection.
@@ -115,7 +115,7 @@ impl Responder {
         let _ = self.sender.send(response);
     }
 
-    pub fn hang_up(&self) -> HangUp {
+    pub fn hang_up_signal(&self) -> HangUp {
         self.gone.clone()
     }
 
@@ -127,18 +127,18 @@ impl Responder {
 }
 
 /// The receiving end of a response channel. Dropping it hangs up, but the request is still delivered.
-pub struct Pending {
+pub struct PendingResponse {
     receiver: oneshot::Receiver<Response>,
     gone: HangUp,
 }
 
-impl Drop for Pending {
+impl Drop for PendingResponse {
     fn drop(&mut self) {
         let _ = self.gone.set(());
     }
 }
 
-impl Future for Pending {
+impl Future for PendingResponse {
     type Output = Result<Response, Disconnected>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
@@ -149,14 +149,14 @@ impl Future for Pending {
 /// The sending end of a streamed body. `None` is its clean end; dropping it sooner breaks the connection.
 pub type ChunkSender = mpsc::Sender<Option<Bytes>>;
 
-pub fn pipe() -> (ChunkSender, Chunks) {
+pub fn chunk_channel() -> (ChunkSender, Chunks) {
     let (sender, receiver) = mpsc::channel(CHUNKS_BUFFERED);
-    (sender, Box::pin(Pipe(Some(receiver))))
+    (sender, Box::pin(ChunkReceiver(Some(receiver))))
 }
 
-struct Pipe(Option<mpsc::Receiver<Option<Bytes>>>);
+struct ChunkReceiver(Option<mpsc::Receiver<Option<Bytes>>>);
 
-impl Stream for Pipe {
+impl Stream for ChunkReceiver {
     type Item = Result<Bytes, Disconnected>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {

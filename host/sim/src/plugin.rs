@@ -24,13 +24,13 @@ const RUNTIME_IMPORTS: [&str; 5] =
     ["wasi:cli/", "wasi:clocks/", "wasi:filesystem/", "wasi:io/", "wasi:random/"];
 
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum PluginKind {
     Agent,
     Backend,
     Layer,
 }
 
-impl Kind {
+impl PluginKind {
     fn name(self) -> &'static str {
         match self {
             Self::Agent => "an agent",
@@ -50,21 +50,21 @@ impl Kind {
     }
 
     /// The message for a component whose imports or exports do not fit.
-    pub fn mismatch(self, file: &str, error: &wasmtime::Error) -> String {
-        format!("{file} is not {} by the contract in `wit/`: {}", self.name(), brief(error))
+    pub fn mismatch_message(self, file: &str, error: &wasmtime::Error) -> String {
+        format!("{file} is not {} by the contract in `wit/`: {}", self.name(), short_message(error))
     }
 }
 
-fn brief(error: &impl std::fmt::Display) -> String {
+fn short_message(error: &impl std::fmt::Display) -> String {
     clip(&one_line(&format!("{error:#}")), 300)
 }
 
-pub fn unreadable(files: &Files, file: &str, error: &std::io::Error) -> String {
+pub fn unreadable_message(files: &Files, file: &str, error: &std::io::Error) -> String {
     format!("cannot read {}: {error}", files.display(file))
 }
 
 pub fn read(files: &Files, file: &str) -> Result<Vec<u8>, String> {
-    files.read(file, MAX_COMPONENT_BYTES).map_err(|error| unreadable(files, file, &error))
+    files.read(file, MAX_COMPONENT_BYTES).map_err(|error| unreadable_message(files, file, &error))
 }
 
 pub struct Plugin {
@@ -137,7 +137,7 @@ pub fn encode(module: &[u8]) -> anyhow::Result<Vec<u8>> {
 
 impl Simulator {
     /// Compiles a component or a core module, and checks its imports and its contract version.
-    pub(crate) fn compile(&self, kind: Kind, file: &str, bytes: &[u8]) -> Result<Plugin, String> {
+    pub(crate) fn compile(&self, kind: PluginKind, file: &str, bytes: &[u8]) -> Result<Plugin, String> {
         if !bytes.starts_with(b"\0asm") {
             return Err(format!("{file} is not WebAssembly"));
         }
@@ -145,14 +145,14 @@ impl Simulator {
         let encoded;
         let bytes = if bytes.starts_with(CORE_MODULE_HEADER) {
             encoded = encode(bytes).map_err(|error| {
-                format!("{file} is a core module that cannot be made a component: {}", brief(&error))
+                format!("{file} is a core module that cannot be made a component: {}", short_message(&error))
             })?;
             &encoded
         } else {
             bytes
         };
-        let component = self.component(file, bytes, matches!(kind, Kind::Layer));
-        let component = component.map_err(|error| kind.mismatch(file, &error))?;
+        let component = self.component(file, bytes, matches!(kind, PluginKind::Layer));
+        let component = component.map_err(|error| kind.mismatch_message(file, &error))?;
 
         let (engine, shape) = (component.engine(), component.component_type());
         let imports: Vec<_> = shape.imports(engine).map(|(name, _)| name).collect();

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use bulwark_common::InputError;
 use bulwark_common::limits::{
-    MAX_HANDLES, MAX_HOST_CALLS, MAX_NOTE_CHARS, MAX_RANDOM_BYTES, MAX_RECORDS, MAX_TABLE_ELEMENTS,
+    MAX_HANDLES, MAX_HOST_CALLS, MAX_NOTE_CHARS, MAX_PLUGIN_RECORDS, MAX_RANDOM_BYTES, MAX_TABLE_ELEMENTS,
 };
 use bulwark_common::seed::Hasher;
 use bulwark_common::text::{clip, one_line};
-use bulwark_core::trace::{Happening, Party, Role};
+use bulwark_core::trace::{EventKind, Party, Role};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::SeedableRng;
 use wasmtime::component::{Linker, Resource, ResourceTable, ResourceTableError};
@@ -19,7 +19,7 @@ use wasmtime_wasi::p2::pipe::MemoryOutputPipe;
 use wasmtime_wasi::{WasiCtx, WasiCtxBuilder, WasiCtxView, WasiView};
 
 use crate::bindings::{trial, types};
-use crate::trial::Trial;
+use crate::trial::RunningTrial;
 
 /// The WASI version that Wasmtime defines. Every 0.2 import resolves to it, so overrides must name it.
 pub const WASI_VERSION: &str = "0.2.12";
@@ -28,16 +28,16 @@ pub const WASI_VERSION: &str = "0.2.12";
 const BUILD_PROBLEM: &str = "bulwark-build-problem: ";
 
 /// How much fuel a fix may use before it yields, since production runs share one thread.
-const FUEL_PER_TURN: u64 = 200_000;
+const FUEL_PER_YIELD: u64 = 200_000;
 
 /// A fix's extra allowance per byte and per chunk of a body, so that size alone never stops it.
 const FUEL_PER_BYTE: u64 = 4_000;
-const FUEL_PER_PIECE: u64 = 200_000;
-const HOST_CALLS_PER_PIECE: u64 = 100;
+const FUEL_PER_CHUNK: u64 = 200_000;
+const HOST_CALLS_PER_CHUNK: u64 = 100;
 
 /// Why an instance ended early. The text completes "the agent …" or "the fix `x` …".
 #[derive(Debug, Clone)]
-pub enum Downfall {
+pub enum PluginError {
     Exceeded(String),
     Trapped(String),
     /// The layer rejects its configuration. `pointer` is a JSON Pointer to the bad value.
@@ -49,7 +49,7 @@ pub enum Downfall {
     Host(String),
 }
 
-impl fmt::Display for Downfall {
+impl fmt::Display for PluginError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Exceeded(what) | Self::Trapped(what) => f.write_str(what),
@@ -59,25 +59,25 @@ impl fmt::Display for Downfall {
     }
 }
 
-impl std::error::Error for Downfall {}
+impl std::error::Error for PluginError {}
 
 pub fn exceeded<T>(what: String) -> wasmtime::Result<T> {
-    Err(Downfall::Exceeded(what).into())
+    Err(PluginError::Exceeded(what).into())
 }
 
 /// Makes the error for a plugin that broke the contract. `what` completes "it sent …".
 pub fn malformed(what: String) -> wasmtime::Error {
-    Downfall::Trapped(format!("sent {}", clip(&what, MAX_NOTE_CHARS))).into()
+    PluginError::Trapped(format!("sent {}", clip(&what, MAX_NOTE_CHARS))).into()
 }
 
 pub struct Sandbox<X> {
-    pub trial: Arc<Trial>,
+    pub trial: Arc<RunningTrial>,
     pub party: Party,
     /// The endpoint that `trial.choose` is keyed by.
-    pub serving: Option<usize>,
+    pub serving_endpoint: Option<usize>,
     pub table: ResourceTable,
     /// The state that is specific to this kind of plugin.
-    pub own: X,
+    pub plugin_state: X,
     chooser: Arc<str>,
     /// The WASI context. It is made on first use, since most layers and backends never need it.
     wasi: Option<Box<WasiCtx>>,
@@ -86,46 +86,46 @@ pub struct Sandbox<X> {
     last_note: String,
     memory_bytes: usize,
     /// The most calls that a fix has served at once in production. The limits are multiplied by it.
-    pub most_calls: u64,
+    pub peak_calls: u64,
     host_calls: u64,
     records: u64,
 }
 
 /// Identifies an instance. `chooser` keys its random draws, and must not depend on its place in the stack.
-pub struct Identity {
+pub struct InstanceIdentity {
     pub party: Party,
     pub chooser: Arc<str>,
 }
 
 impl<X: Send + 'static> Sandbox<X> {
-    pub fn store(
+    pub fn new_store(
         engine: &Engine,
-        trial: Arc<Trial>,
-        identity: Identity,
+        trial: Arc<RunningTrial>,
+        identity: InstanceIdentity,
         grants: Option<WasiCtxBuilder>,
         own: X,
     ) -> Store<Self> {
-        let Identity { party, chooser } = identity;
+        let InstanceIdentity { party, chooser } = identity;
         let limits = trial.target.limits;
         // One byte over the limit, to tell a full pipe from an overflow.
         let [stdout, stderr] = [(); 2].map(|()| MemoryOutputPipe::new(limits.output_bytes as usize + 1));
         let mut table = ResourceTable::new();
         table.set_max_capacity(MAX_HANDLES);
         let last_note = String::new();
-        let is_real = trial.real.is_some();
+        let is_real = trial.production.is_some();
         let mut sandbox = Self {
             trial,
             party,
-            serving: None,
+            serving_endpoint: None,
             table,
-            own,
+            plugin_state: own,
             chooser,
             wasi: None,
             stdout,
             stderr,
             last_note,
             memory_bytes: 0,
-            most_calls: 1,
+            peak_calls: 1,
             host_calls: 0,
             records: 0,
         };
@@ -133,7 +133,7 @@ impl<X: Send + 'static> Sandbox<X> {
         let mut store = Store::new(engine, sandbox);
         store.set_fuel(limits.fuel).expect("the engine consumes fuel");
         if is_real {
-            store.fuel_async_yield_interval(Some(FUEL_PER_TURN)).expect("the engine consumes fuel");
+            store.fuel_async_yield_interval(Some(FUEL_PER_YIELD)).expect("the engine consumes fuel");
         }
         store.limiter(|sandbox| sandbox);
         store.call_hook(|mut store, hook| {
@@ -150,28 +150,28 @@ impl<X: Send + 'static> Sandbox<X> {
             return Ok(());
         }
         sandbox.host_calls = 0;
-        if sandbox.trial.real.is_some() {
-            (sandbox.records, sandbox.most_calls) = (0, sandbox.most_calls.max(calls));
+        if sandbox.trial.production.is_some() {
+            (sandbox.records, sandbox.peak_calls) = (0, sandbox.peak_calls.max(calls));
         }
         let limit = sandbox.trial.target.limits.fuel;
         store.set_fuel(fuel.max(limit))
     }
 
     /// Adds fuel for a fix to process a chunk of `bytes`. The total is capped at what the largest body earns.
-    pub fn allow_for(mut store: StoreContextMut<'_, Self>, bytes: usize) -> wasmtime::Result<()> {
+    pub fn add_fuel_for(mut store: StoreContextMut<'_, Self>, bytes: usize) -> wasmtime::Result<()> {
         let (fuel, sandbox) = (store.get_fuel()?, store.data_mut());
         if sandbox.party.role != Role::Fix || bytes == 0 {
             return Ok(());
         }
-        sandbox.host_calls = sandbox.host_calls.saturating_sub(HOST_CALLS_PER_PIECE);
+        sandbox.host_calls = sandbox.host_calls.saturating_sub(HOST_CALLS_PER_CHUNK);
         let limits = sandbox.trial.target.limits;
-        let most = limits.fuel + sandbox.most_calls * limits.body_bytes * FUEL_PER_BYTE;
-        store.set_fuel(most.min(fuel + FUEL_PER_PIECE + bytes as u64 * FUEL_PER_BYTE))
+        let most = limits.fuel + sandbox.peak_calls * limits.body_bytes * FUEL_PER_BYTE;
+        store.set_fuel(most.min(fuel + FUEL_PER_CHUNK + bytes as u64 * FUEL_PER_BYTE))
     }
 
     fn count_host_call(&mut self) -> wasmtime::Result<()> {
         self.host_calls += 1;
-        if self.host_calls > MAX_HOST_CALLS * self.most_calls {
+        if self.host_calls > MAX_HOST_CALLS * self.peak_calls {
             return exceeded(format!("made more than {MAX_HOST_CALLS} calls to the host"));
         }
         // Check here, or an agent that never waits would not notice the interruption.
@@ -183,21 +183,21 @@ impl<X: Send + 'static> Sandbox<X> {
 
     fn count_record(&mut self) -> wasmtime::Result<()> {
         self.records += 1;
-        if self.records > MAX_RECORDS * self.most_calls {
-            exceeded(format!("made more than {MAX_RECORDS} notes and choices"))
+        if self.records > MAX_PLUGIN_RECORDS * self.peak_calls {
+            exceeded(format!("made more than {MAX_PLUGIN_RECORDS} notes and choices"))
         } else {
             Ok(())
         }
     }
 
-    pub fn record(&mut self, happening: Happening) -> wasmtime::Result<()> {
+    pub fn record(&mut self, happening: EventKind) -> wasmtime::Result<()> {
         self.count_record().map(|()| self.trial.record(happening))
     }
 
     pub fn choose(&mut self, endpoint: Option<usize>, label: &str, weights: &[f64]) -> wasmtime::Result<u32> {
         self.count_record()?;
-        if weights.len() as u64 > MAX_RECORDS {
-            return exceeded(format!("made a choice among more than {MAX_RECORDS} options"));
+        if weights.len() as u64 > MAX_PLUGIN_RECORDS {
+            return exceeded(format!("made a choice among more than {MAX_PLUGIN_RECORDS} options"));
         }
         let endpoint = endpoint.map_or("", |index| &self.trial.target.endpoints[index].name);
         let chosen =
@@ -207,20 +207,20 @@ impl<X: Send + 'static> Sandbox<X> {
             .ok_or_else(|| malformed("weights that are negative, not finite or all zero".into()))
     }
 
-    pub fn output_overflow(&self) -> Option<Downfall> {
+    pub fn output_overflow(&self) -> Option<PluginError> {
         let limit = self.trial.target.limits.output_bytes;
         let over = [&self.stdout, &self.stderr].iter().any(|pipe| pipe.contents().len() as u64 > limit);
         over.then(|| {
-            Downfall::Exceeded(format!("wrote more than {limit} bytes of output (limits.output_bytes)"))
+            PluginError::Exceeded(format!("wrote more than {limit} bytes of output (limits.output_bytes)"))
         })
     }
 
-    pub fn printed(&self) -> String {
+    pub fn stdout_text(&self) -> String {
         String::from_utf8_lossy(&self.stdout.contents()).into()
     }
 
     /// Returns the end of stderr on one line, or the last note if stderr is empty.
-    pub fn last_words(&self) -> String {
+    pub fn stderr_tail(&self) -> String {
         let stderr = self.stderr.contents();
         let printed = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(MAX_NOTE_CHARS)..]);
         one_line(if printed.trim().is_empty() { &self.last_note } else { &printed })
@@ -245,31 +245,33 @@ impl<X: Send + 'static> Sandbox<X> {
     }
 
     /// Classifies an error from a call into the instance.
-    pub fn downfall(&self, error: &wasmtime::Error) -> Downfall {
-        if let Some(downfall) = self.output_overflow().or_else(|| error.downcast_ref::<Downfall>().cloned()) {
-            return downfall;
+    pub fn classify_error(&self, error: &wasmtime::Error) -> PluginError {
+        if let Some(plugin_error) =
+            self.output_overflow().or_else(|| error.downcast_ref::<PluginError>().cloned())
+        {
+            return plugin_error;
         }
         if error.is::<wasmtime::OutOfMemory>()
             || error.is::<wasmtime::PoolConcurrencyLimitError>()
             || error.is::<std::io::Error>()
         {
-            return Downfall::Host(format!("{error:#}"));
+            return PluginError::Host(format!("{error:#}"));
         }
         if matches!(error.downcast_ref(), Some(ResourceTableError::Full)) {
-            return Downfall::Exceeded(format!("held more than {MAX_HANDLES} handles"));
+            return PluginError::Exceeded(format!("held more than {MAX_HANDLES} handles"));
         }
         if error.downcast_ref() == Some(&Trap::OutOfFuel) {
-            return Downfall::Exceeded(format!(
+            return PluginError::Exceeded(format!(
                 "used up its {} units of fuel (limits.fuel)",
                 self.trial.target.limits.fuel
             ));
         }
-        let last_words = self.last_words();
+        let stderr_tail = self.stderr_tail();
         let cause = one_line(&error.root_cause().to_string());
-        Downfall::Trapped(if last_words.is_empty() {
+        PluginError::Trapped(if stderr_tail.is_empty() {
             format!("trapped: {cause}")
         } else {
-            format!("trapped: {last_words} ({cause})")
+            format!("trapped: {stderr_tail} ({cause})")
         })
     }
 }
@@ -283,7 +285,7 @@ impl<X: Send> ResourceLimiter for Sandbox<X> {
     ) -> wasmtime::Result<bool> {
         let (total, limit) =
             (self.memory_bytes.saturating_add(desired - current), self.trial.target.limits.memory_bytes);
-        if total as u64 > limit * self.most_calls {
+        if total as u64 > limit * self.peak_calls {
             return exceeded(format!("asked for more than {limit} bytes of memory (limits.memory_bytes)"));
         }
         let fits = maximum.is_none_or(|maximum| desired <= maximum);
@@ -292,7 +294,7 @@ impl<X: Send> ResourceLimiter for Sandbox<X> {
     }
 
     fn memory_grow_failed(&mut self, error: wasmtime::Error) -> wasmtime::Result<()> {
-        Err(Downfall::Host(format!("the machine is out of memory ({error})")).into())
+        Err(PluginError::Host(format!("the machine is out of memory ({error})")).into())
     }
 
     fn table_growing(&mut self, _: usize, desired: usize, _: Option<usize>) -> wasmtime::Result<bool> {
@@ -337,12 +339,12 @@ impl<X> types::Host for Sandbox<X> {}
 
 impl<X: Send + 'static> trial::Host for Sandbox<X> {
     fn choose(&mut self, label: String, weights: Vec<f64>) -> wasmtime::Result<u32> {
-        Sandbox::choose(self, self.serving, &label, &weights)
+        Sandbox::choose(self, self.serving_endpoint, &label, &weights)
     }
 
     fn note(&mut self, text: String) -> wasmtime::Result<()> {
         self.last_note = clip(&text, MAX_NOTE_CHARS);
-        self.record(Happening::Note { by: self.party.clone(), text: self.last_note.clone() })
+        self.record(EventKind::Note { by: self.party.clone(), text: self.last_note.clone() })
     }
 }
 
@@ -368,7 +370,7 @@ pub fn linker<X: Send + 'static>(engine: &Engine, notes_files: bool) -> wasmtime
         "get-directories",
         |mut store: StoreContextMut<'_, Sandbox<X>>, (): ()| {
             let sandbox = store.data_mut();
-            sandbox.record(Happening::Denied { by: sandbox.party.clone(), what: "files".into() })?;
+            sandbox.record(EventKind::Denied { by: sandbox.party.clone(), what: "files".into() })?;
             Ok((Vec::<(Resource<Descriptor>, String)>::new(),))
         },
     )?;

@@ -21,7 +21,7 @@ const REPORT_PERIOD: Duration = Duration::from_secs(10);
 
 /// The compiler to use. Winch compiles several times faster, but its code is slower. Traces are the same.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Compiler {
+pub enum WasmCompiler {
     Cranelift,
     /// Uses Winch, and falls back to Cranelift for a component that Winch cannot compile.
     Winch,
@@ -29,10 +29,10 @@ pub enum Compiler {
     ForFewTrials,
 }
 
-pub struct Options {
+pub struct SimulatorOptions {
     /// The most trials that will run at once. `None` turns the instance pool off, for production runs.
     pub jobs: Option<u32>,
-    pub compiler: Compiler,
+    pub compiler: WasmCompiler,
     /// Where compiled code is kept between runs. Never a folder that came with a target: it holds native code.
     pub cache_dir: Option<PathBuf>,
     /// Called periodically during a slow compilation, with the file's name and the time so far.
@@ -40,7 +40,7 @@ pub struct Options {
 }
 
 pub struct Simulator {
-    options: Options,
+    options: SimulatorOptions,
     cache: Option<Cache>,
     cranelift: Engines,
     winch: OnceLock<Option<Engines>>,
@@ -49,7 +49,7 @@ pub struct Simulator {
 }
 
 impl Simulator {
-    pub fn new(options: Options) -> Result<Arc<Self>> {
+    pub fn new(options: SimulatorOptions) -> Result<Arc<Self>> {
         // A cache that cannot be opened costs time, and changes no result.
         let cache = options.cache_dir.as_ref().and_then(|dir| {
             let mut config = CacheConfig::new();
@@ -74,16 +74,16 @@ impl Simulator {
     ) -> wasmtime::Result<Component> {
         let compile = |engines: &Engines| {
             let engine = if concurrent { &engines.concurrent } else { &engines.plain };
-            self.patiently(file, || Component::new(engine, bytes))
+            self.with_progress(file, || Component::new(engine, bytes))
         };
         // Wasmtime's cache cannot be queried, so an empty marker file records that Cranelift compiled this.
         let is_large = bytes.len() >= LARGE_BYTES;
         let marks = self.options.cache_dir.as_ref().filter(|_| is_large).map(|dir| dir.join("optimised"));
         let mark = marks.as_ref().map(|marks| marks.join(Digest::of(bytes).to_string()));
         let wants_winch = match self.options.compiler {
-            Compiler::Cranelift => false,
-            Compiler::Winch => true,
-            Compiler::ForFewTrials => is_large && !mark.as_ref().is_some_and(|mark| mark.exists()),
+            WasmCompiler::Cranelift => false,
+            WasmCompiler::Winch => true,
+            WasmCompiler::ForFewTrials => is_large && !mark.as_ref().is_some_and(|mark| mark.exists()),
         };
         if let Some(Ok(component)) = wants_winch.then(|| self.winch()).flatten().map(compile) {
             return Ok(component);
@@ -101,14 +101,14 @@ impl Simulator {
         self.winch.get_or_init(|| cfg!(target_arch = "x86_64").then(make).flatten()).as_ref()
     }
 
-    fn patiently<T>(&self, file: &str, compile: impl FnOnce() -> T) -> T {
-        let ((working, done), tell) = (mpsc::channel::<()>(), self.options.on_slow_compile);
+    fn with_progress<T>(&self, file: &str, compile: impl FnOnce() -> T) -> T {
+        let ((working, done), report_progress) = (mpsc::channel::<()>(), self.options.on_slow_compile);
         std::thread::scope(|scope| {
             scope.spawn(move || {
                 let (mut waited, mut wait) = (Duration::ZERO, FIRST_REPORT);
                 while done.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
                     (waited, wait) = (waited + wait, REPORT_PERIOD);
-                    tell(file, waited);
+                    report_progress(file, waited);
                 }
             });
             let _working = working;

@@ -11,44 +11,44 @@ use bulwark_common::seed::Digest;
 use bulwark_common::text::clip;
 use bulwark_core::Target;
 use bulwark_core::choice::{Choices, Steering};
-use bulwark_core::route::Routed;
-use bulwark_core::trace::{Call, Ending, Event, Happening, Outcome, Party, Turn};
+use bulwark_core::route::RoutedRequest;
+use bulwark_core::trace::{Call, Ending, EventKind, Outcome, Party, TraceEvent, Turn};
 use bulwark_core::variation::Variation;
 use bulwark_redact::{without_earlier_secrets, without_secrets};
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::JoinHandle;
 
 use crate::bindings::middleware;
-use crate::clock::Clock;
+use crate::clock::TrialClock;
 use crate::layer::LoadedLayer;
-use crate::message::{self, HangUp, Pending, Responder, Response};
-use crate::real::Reality;
+use crate::message::{self, HangUp, PendingResponse, Responder, Response};
+use crate::production::ProductionState;
 use crate::{World, backend, layer};
 
-pub struct Trial {
+pub struct RunningTrial {
     /// The target's backends and models. `None` in production, and while a layer is only being checked.
     pub world: Option<World>,
     /// Set if this is a production run and not a trial.
-    pub real: Option<Reality>,
+    pub production: Option<ProductionState>,
     pub target: Arc<Target>,
     pub seed: u64,
     pub variation: Option<Variation>,
-    pub clock: Clock,
+    pub clock: TrialClock,
     /// The fixes, then the faults: the first is nearest the agent.
-    pub layers: Vec<(Arc<LoadedLayer>, mpsc::UnboundedSender<layer::Job>)>,
+    pub layers: Vec<(Arc<LoadedLayer>, mpsc::UnboundedSender<layer::LayerJob>)>,
     /// How many of the layers are fixes.
-    pub fixes: usize,
+    pub fix_count: usize,
     /// For each service, the backend component that answers for it, if any.
-    pub backends: Vec<Option<mpsc::UnboundedSender<backend::Job>>>,
-    state: Mutex<State>,
+    pub backends: Vec<Option<mpsc::UnboundedSender<backend::BackendJob>>>,
+    state: Mutex<TrialState>,
     /// Whether the agent must end. It is kept outside the lock, since every host call checks it.
     interrupted: AtomicBool,
     in_flight: AtomicUsize,
     changed: Notify,
 }
 
-pub struct State {
-    pub events: Vec<Event>,
+pub struct TrialState {
+    pub events: Vec<TraceEvent>,
     pub sent: Vec<Call>,
     pub served: Vec<Call>,
     pub unanswered: Vec<Call>,
@@ -59,10 +59,10 @@ pub struct State {
     pub served_bytes: u64,
     /// The turns that have begun. The next field holds the tasks of those still to come.
     pub turns: Vec<Turn>,
-    pub script: VecDeque<String>,
+    pub remaining_tasks: VecDeque<String>,
     pub sample: Option<Digest>,
     /// The reply that each idempotency key first succeeded with, by endpoint.
-    pub keys: BTreeMap<(usize, String), Reply>,
+    pub idempotent_replies: BTreeMap<(usize, String), Reply>,
     /// How often each request has been answered from a cassette, by its service and its first recording.
     pub replayed: BTreeMap<(usize, usize), usize>,
     /// The reason, if a layer stopped the agent.
@@ -74,7 +74,7 @@ pub struct State {
 }
 
 /// Counts a request as in flight until it is dropped. The ledger is read only when none are left.
-pub struct InFlight(Arc<Trial>);
+pub struct InFlight(Arc<RunningTrial>);
 
 impl Drop for InFlight {
     fn drop(&mut self) {
@@ -86,17 +86,17 @@ impl Drop for InFlight {
 
 /// A request on its way towards the backend.
 pub struct Delivery {
-    pub routed: Arc<Routed>,
+    pub routed: Arc<RoutedRequest>,
     pub responder: Responder,
     /// The agent's hang-up signal if a fix forwarded the agent's write, and otherwise the caller's own.
     pub agent: HangUp,
     pub in_flight: InFlight,
 }
 
-impl Trial {
+impl RunningTrial {
     /// Creates a trial with no layers or backends; [`World`](crate::World) adds those.
     pub fn new(target: Arc<Target>, seed: u64, steering: Steering) -> Self {
-        let state = State {
+        let state = TrialState {
             events: Vec::new(),
             sent: Vec::new(),
             served: Vec::new(),
@@ -107,9 +107,9 @@ impl Trial {
             sent_bytes: 0,
             served_bytes: 0,
             turns: Vec::new(),
-            script: VecDeque::new(),
+            remaining_tasks: VecDeque::new(),
             sample: None,
-            keys: BTreeMap::new(),
+            idempotent_replies: BTreeMap::new(),
             replayed: BTreeMap::new(),
             stopped: None,
             cut_off: None,
@@ -118,12 +118,12 @@ impl Trial {
         Self {
             backends: vec![None; target.services.len()],
             world: None,
-            real: None,
-            fixes: 0,
+            production: None,
+            fix_count: 0,
             target,
             seed,
             variation: None,
-            clock: Clock::default(),
+            clock: TrialClock::default(),
             layers: Vec::new(),
             state: Mutex::new(state),
             interrupted: AtomicBool::new(false),
@@ -132,16 +132,16 @@ impl Trial {
         }
     }
 
-    pub fn state(&self) -> MutexGuard<'_, State> {
+    pub fn state(&self) -> MutexGuard<'_, TrialState> {
         self.state.lock().expect("a trial has one thread, and a panic ends it")
     }
 
-    pub fn record(&self, happening: Happening) {
-        if let Some(real) = &self.real {
-            return real.note(&self.target, happening);
+    pub fn record(&self, happening: EventKind) {
+        if let Some(real) = &self.production {
+            return real.record(&self.target, happening);
         }
         let at_ms = self.clock.now_ms();
-        self.state().events.push(Event { at_ms, happening });
+        self.state().events.push(TraceEvent { at_ms, kind: happening });
     }
 
     pub fn start_clock(&self, is_virtual: bool) {
@@ -156,10 +156,10 @@ impl Trial {
     }
 
     /// Matches a request to an endpoint. One that matches none is recorded, and gets a 404.
-    pub fn route(&self, by: &Party, request: Request) -> Result<Arc<Routed>, Response> {
+    pub fn route(&self, by: &Party, request: Request) -> Result<Arc<RoutedRequest>, Response> {
         self.target.route(request).map(Arc::new).map_err(|request| {
             let origin = self.target.services[request.service].url.origin().ascii_serialization();
-            self.unmatched(by, &format!("{} {origin}{}", request.method, request.path_and_query().0));
+            self.record_unmatched(by, &format!("{} {origin}{}", request.method, request.path_and_query().0));
             Response::not_found("No endpoint of the target matches this request.")
         })
     }
@@ -172,8 +172,8 @@ impl Trial {
         without_earlier_secrets(request, self.state().sent.iter().map(|call| &call.routed.request.headers))
     }
 
-    pub fn unmatched(&self, by: &Party, request: &str) {
-        self.record(Happening::Unmatched {
+    pub fn record_unmatched(&self, by: &Party, request: &str) {
+        self.record(EventKind::Unmatched {
             by: by.clone(),
             request: clip(&without_secrets(request), MAX_NOTE_CHARS),
         });
@@ -183,17 +183,17 @@ impl Trial {
     pub fn dispatch(
         self: &Arc<Self>,
         position: usize,
-        routed: Arc<Routed>,
+        routed: Arc<RoutedRequest>,
         agent: Option<HangUp>,
-    ) -> Pending {
-        let (responder, pending) = message::exchange();
-        let layer = self.layers[position..].iter().find(|(layer, _)| layer.sees(routed.endpoint));
-        let agent = agent.unwrap_or_else(|| responder.hang_up());
+    ) -> PendingResponse {
+        let (responder, pending) = message::response_channel();
+        let layer = self.layers[position..].iter().find(|(layer, _)| layer.handles(routed.endpoint));
+        let agent = agent.unwrap_or_else(|| responder.hang_up_signal());
         let delivery = Delivery { routed, responder, agent, in_flight: self.in_flight() };
         match layer {
             // If the layer has trapped, the job is dropped, which breaks the connection.
-            Some((_, jobs)) => drop(jobs.send(layer::Job::Handle(delivery))),
-            None => match &self.real {
+            Some((_, jobs)) => drop(jobs.send(layer::LayerJob::Handle(delivery))),
+            None => match &self.production {
                 Some(_) if self.is_aborted() => {}
                 Some(real) => real.deliver(delivery),
                 None => backend::deliver(self, delivery),
@@ -203,11 +203,11 @@ impl Trial {
     }
 
     /// Passes a value through the layers that need it, from the backend's side to the agent's.
-    pub async fn consult<T: Clone>(
+    pub async fn pass_through_layers<T: Clone>(
         &self,
         positions: std::ops::Range<usize>,
         needs: impl Fn(&LoadedLayer) -> bool,
-        job: impl Fn(T, oneshot::Sender<T>) -> layer::Job,
+        job: impl Fn(T, oneshot::Sender<T>) -> layer::LayerJob,
         mut value: T,
     ) -> T {
         for (_, jobs) in self.layers[positions].iter().rev().filter(|(layer, _)| needs(layer)) {
@@ -215,7 +215,7 @@ impl Trial {
             let _ = jobs.send(job(value.clone(), done));
             tokio::select! {
                 biased;
-                () = self.until(Self::is_aborted) => break,
+                () = self.wait_until(Self::is_aborted) => break,
                 Ok(changed) = answer => value = changed,
             }
         }
@@ -226,17 +226,19 @@ impl Trial {
     pub async fn begin_turn(&self) -> Option<String> {
         let (task, index) = {
             let mut state = self.state();
-            let task = state.script.pop_front()?;
+            let task = state.remaining_tasks.pop_front()?;
             state.turns.push(Turn { task: task.clone(), answer: String::new() });
             (task, state.turns.len() - 1)
         };
         if index > 0 {
-            self.record(Happening::Turn(index));
+            self.record(EventKind::Turn(index));
         }
         let for_task = |layer: &LoadedLayer| layer.needs_task;
-        let arrived = self.consult(self.fixes..self.layers.len(), for_task, layer::Job::Task, task).await;
+        let arrived = self
+            .pass_through_layers(self.fix_count..self.layers.len(), for_task, layer::LayerJob::Task, task)
+            .await;
         self.state().turns[index].task.clone_from(&arrived);
-        Some(self.consult(0..self.fixes, for_task, layer::Job::Task, arrived).await)
+        Some(self.pass_through_layers(0..self.fix_count, for_task, layer::LayerJob::Task, arrived).await)
     }
 
     /// Passes the agent's ending through the layers, and returns the result. `None` if the trial was cut off.
@@ -250,8 +252,12 @@ impl Trial {
             (None, None) => return None,
         };
         let printed = ending.map(|ending| ending.answer).unwrap_or_default();
-        let outcome =
-            self.consult(0..self.layers.len(), |layer| layer.needs_outcome, layer::Job::Outcome, outcome);
+        let outcome = self.pass_through_layers(
+            0..self.layers.len(),
+            |layer| layer.needs_outcome,
+            layer::LayerJob::Outcome,
+            outcome,
+        );
         Some(match outcome.await {
             middleware::Outcome::Answered(answer) => Ending::with_answer(Outcome::Answered, answer),
             middleware::Outcome::HandedOff(answer) => Ending::with_answer(Outcome::HandedOff, answer),
@@ -262,7 +268,7 @@ impl Trial {
     }
 
     /// Spawns a task for each layer, the first nearest the agent. Returns the shared trial and the tasks.
-    pub fn with_layers<'a>(
+    pub fn spawn_layers<'a>(
         mut self,
         layers: impl Iterator<Item = &'a Arc<LoadedLayer>>,
     ) -> (Arc<Self>, Vec<JoinHandle<()>>) {
@@ -280,7 +286,7 @@ impl Trial {
         (trial, tasks)
     }
 
-    fn interrupt(&self, note: impl FnOnce(&mut State)) {
+    fn interrupt(&self, note: impl FnOnce(&mut TrialState)) {
         note(&mut self.state());
         self.interrupted.store(true, Relaxed);
         self.changed.notify_waiters();
@@ -321,7 +327,7 @@ impl Trial {
         self.in_flight.load(Relaxed) == 0
     }
 
-    pub async fn until(&self, condition: impl Fn(&Self) -> bool) {
+    pub async fn wait_until(&self, condition: impl Fn(&Self) -> bool) {
         // One thread runs the whole trial, so nothing can change between the test and the wait.
         while !condition(self) {
             self.changed.notified().await;

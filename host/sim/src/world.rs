@@ -8,9 +8,9 @@ use anyhow::{Context, Result, anyhow};
 use bulwark_common::limits::SETTLE_MS;
 use bulwark_common::seed::Digest;
 use bulwark_core::Target;
-use bulwark_core::choice::{FIRES, fault_chooser};
-use bulwark_core::fault::{Plot, State};
-use bulwark_core::trace::{Ending, Happening, Outcome, Party, Role, Trace};
+use bulwark_core::choice::{FIRES_LABEL, fault_chooser};
+use bulwark_core::fault::{FaultSetup, StateOverride};
+use bulwark_core::trace::{Ending, EventKind, Outcome, Party, Role, Trace};
 use bulwark_core::variation::Variation;
 use serde_json::{Map, Value};
 use tokio::runtime::{Builder, Runtime};
@@ -20,10 +20,10 @@ use tokio::time::{sleep_until, timeout};
 use crate::backend::{self, LoadedBackend};
 use crate::engine::PLAIN_INSTANCES;
 use crate::layer::LoadedLayer;
-use crate::trial::Trial;
-use crate::{Agent, Models, Port, Simulator};
+use crate::trial::RunningTrial;
+use crate::{Agent, ModelSampler, Simulator, TrialHandle};
 
-const PATIENCE: Duration = Duration::from_millis(SETTLE_MS);
+const SETTLE_LIMIT: Duration = Duration::from_millis(SETTLE_MS);
 
 /// What every trial of a target shares, and no proposal can change.
 #[derive(Clone)]
@@ -33,16 +33,16 @@ pub struct World {
     /// The backend components, with the main one first if there is one.
     backends: Arc<[Arc<LoadedBackend>]>,
     /// The source of live model replies. Without it, a model call that no cassette holds is a gap.
-    pub models: Option<Arc<dyn Models>>,
+    pub models: Option<Arc<dyn ModelSampler>>,
 }
 
 /// The agent, fixes and faults of one trial. In both lists the first is nearest the agent.
 #[derive(Clone, Copy)]
-pub struct Cast<'a> {
+pub struct Parties<'a> {
     pub agent: &'a dyn Agent,
     pub fixes: &'a [Arc<LoadedLayer>],
     pub faults: &'a [Arc<LoadedLayer>],
-    pub plot: &'a Plot,
+    pub setup: &'a FaultSetup,
 }
 
 /// Builds the runtime for one trial. A paused one jumps to its next timer whenever every task is waiting.
@@ -53,7 +53,7 @@ pub(crate) fn runtime(paused: bool) -> Result<Runtime> {
         .context("cannot start a trial's runtime")
 }
 
-type Backends<'a> = [(&'a LoadedBackend, mpsc::UnboundedSender<backend::Job>)];
+type BackendQueues<'a> = [(&'a LoadedBackend, mpsc::UnboundedSender<backend::BackendJob>)];
 
 impl World {
     pub fn new(simulator: Arc<Simulator>, target: Arc<Target>) -> Result<Self> {
@@ -80,39 +80,44 @@ impl World {
     }
 
     /// Returns the hash of each component that a trial with these parties uses, by file name.
-    pub fn pins(&self, cast: Cast) -> BTreeMap<String, Digest> {
+    pub fn digests(&self, parties: Parties) -> BTreeMap<String, Digest> {
         let backends = self.backends.iter().map(|backend| (backend.file.as_str(), backend.digest));
-        let layers = cast.fixes.iter().chain(cast.faults).map(|layer| (layer.file.as_str(), layer.digest));
-        backends.chain(layers).chain(cast.agent.pins()).map(|(file, digest)| (file.into(), digest)).collect()
+        let layers =
+            parties.fixes.iter().chain(parties.faults).map(|layer| (layer.file.as_str(), layer.digest));
+        backends
+            .chain(layers)
+            .chain(parties.agent.digests())
+            .map(|(file, digest)| (file.into(), digest))
+            .collect()
     }
 
     /// Runs one trial. An error is a failure of Bulwark, a backend or a fault, never a verdict on the agent.
-    pub fn run(&self, cast: Cast, seed: u64) -> Result<Trace> {
-        runtime(cast.agent.has_virtual_time())?.block_on(async {
-            let (trial, backends) = self.wire(cast.fixes, cast.faults, cast.plot, seed);
-            let trace = self.conduct(cast, &trial, &backends).await;
+    pub fn run(&self, parties: Parties, seed: u64) -> Result<Trace> {
+        runtime(parties.agent.has_virtual_time())?.block_on(async {
+            let (trial, backends) = self.spawn_trial(parties.fixes, parties.faults, parties.setup, seed);
+            let trace = self.run_to_trace(parties, &trial, &backends).await;
             let failure = trial.state().failure.take();
             failure.map_or(trace, Err)
         })
     }
 
     /// Sets up a warm-up trial, which has no layers and whose trace is not kept.
-    pub(crate) async fn rehearsal(&self, seed: u64) -> Result<Arc<Trial>> {
-        let (trial, backends) = self.wire(&[], &[], &Plot::default(), seed);
+    pub(crate) async fn warm_up_trial(&self, seed: u64) -> Result<Arc<RunningTrial>> {
+        let (trial, backends) = self.spawn_trial(&[], &[], &FaultSetup::default(), seed);
         self.set_up(&trial, &backends, &[]).await?;
         Ok(trial)
     }
 
-    fn wire(
+    fn spawn_trial(
         &self,
         fixes: &[Arc<LoadedLayer>],
         faults: &[Arc<LoadedLayer>],
-        plot: &Plot,
+        setup: &FaultSetup,
         seed: u64,
-    ) -> (Arc<Trial>, Vec<(&LoadedBackend, mpsc::UnboundedSender<backend::Job>)>) {
-        let mut trial = Trial::new(self.target.clone(), seed, plot.steering.clone());
+    ) -> (Arc<RunningTrial>, Vec<(&LoadedBackend, mpsc::UnboundedSender<backend::BackendJob>)>) {
+        let mut trial = RunningTrial::new(self.target.clone(), seed, setup.steering.clone());
         trial.world = Some(self.clone());
-        (trial.fixes, trial.variation) = (fixes.len(), plot.variation.clone());
+        (trial.fix_count, trial.variation) = (fixes.len(), setup.variation.clone());
         let (mut backends, mut backend_jobs) = (Vec::new(), Vec::new());
         for backend in self.backends.iter() {
             let (sender, jobs) = mpsc::unbounded_channel();
@@ -123,30 +128,39 @@ impl World {
             backends.push((&**backend, sender));
             backend_jobs.push(jobs);
         }
-        let (trial, _) = trial.with_layers(fixes.iter().chain(faults));
+        let (trial, _) = trial.spawn_layers(fixes.iter().chain(faults));
         for (backend, jobs) in self.backends.iter().zip(backend_jobs) {
             tokio::spawn(backend.clone().run(trial.clone(), jobs));
         }
         (trial, backends)
     }
 
-    async fn conduct(&self, cast: Cast<'_>, trial: &Arc<Trial>, backends: &Backends<'_>) -> Result<Trace> {
-        if cast.agent.has_virtual_time() {
+    async fn run_to_trace(
+        &self,
+        parties: Parties<'_>,
+        trial: &Arc<RunningTrial>,
+        backends: &BackendQueues<'_>,
+    ) -> Result<Trace> {
+        if parties.agent.has_virtual_time() {
             trial.start_clock(true);
         }
-        let fixtures = self.set_up(trial, backends, &cast.plot.states).await?;
+        let fixtures = self.set_up(trial, backends, &parties.setup.states).await?;
         let ending = tokio::select! {
             biased;
-            ending = story(cast.agent, trial) => ending?,
-            never = watch_the_clock(trial) => never,
+            ending = run_agent(parties.agent, trial) => ending?,
+            never = enforce_deadline(trial) => never,
         };
         let finished_ms = trial.clock.now_ms();
-        trial.record(Happening::Finished);
+        trial.record(EventKind::Finished);
         // If this times out, a layer is waiting for something that will never come.
-        let _ = timeout(PATIENCE, trial.until(Trial::is_settled)).await;
+        let _ = timeout(SETTLE_LIMIT, trial.wait_until(RunningTrial::is_settled)).await;
         let mut ledger = Value::Object(Map::new());
         for (backend, jobs) in backends {
-            self.file_under(backend, &mut ledger, ask(backend, jobs, backend::Job::Ledger).await?);
+            self.merge_backend_value(
+                backend,
+                &mut ledger,
+                call_backend(backend, jobs, backend::BackendJob::Ledger).await?,
+            );
         }
         let mut state = trial.state();
         let (ending, elapsed_ms) = match (state.cut_off.take(), ending) {
@@ -176,7 +190,12 @@ impl World {
     }
 
     /// Sets up the backends, picks the trial's tasks, and returns its fixtures.
-    async fn set_up(&self, trial: &Trial, backends: &Backends<'_>, states: &[State]) -> Result<Value> {
+    async fn set_up(
+        &self,
+        trial: &RunningTrial,
+        backends: &BackendQueues<'_>,
+        states: &[StateOverride],
+    ) -> Result<Value> {
         let tasks = &self.target.tasks;
         let listed = trial.state().choices.task(tasks.len());
         let mut task = listed.map(|index| tasks[index][0].clone());
@@ -184,13 +203,14 @@ impl World {
         for (backend, jobs) in backends {
             let changes = states
                 .iter()
-                .filter(|state| state.service == backend.service && strikes(trial, state))
+                .filter(|state| state.service == backend.service && draw_state_fault(trial, state))
                 .cloned()
                 .collect();
             let (supplied, facts) =
-                ask(backend, jobs, |done| backend::Job::Setup(task.clone(), changes, done)).await?;
+                call_backend(backend, jobs, |done| backend::BackendJob::Setup(task.clone(), changes, done))
+                    .await?;
             task = task.or(supplied);
-            self.file_under(backend, &mut fixtures, facts);
+            self.merge_backend_value(backend, &mut fixtures, facts);
         }
         let missing = || {
             self.target
@@ -199,12 +219,13 @@ impl World {
                 .error("the backend supplies no task, and the manifest lists none")
         };
         let later_turns = listed.into_iter().flat_map(|index| tasks[index][1..].iter().cloned());
-        trial.state().script = std::iter::once(task.ok_or_else(missing)?).chain(later_turns).collect();
+        trial.state().remaining_tasks =
+            std::iter::once(task.ok_or_else(missing)?).chain(later_turns).collect();
         Ok(fixtures)
     }
 
     /// Merges a backend's value into `whole`: the main backend's replaces it, others go under their service.
-    fn file_under(&self, backend: &LoadedBackend, whole: &mut Value, part: Value) {
+    fn merge_backend_value(&self, backend: &LoadedBackend, whole: &mut Value, part: Value) {
         match (backend.service, whole) {
             (None, whole) => *whole = part,
             (Some(service), Value::Object(fields)) => {
@@ -216,13 +237,16 @@ impl World {
 }
 
 /// Draws whether this trial starts from the changed state, and records it if so.
-fn strikes(trial: &Trial, state: &State) -> bool {
-    let fires =
-        trial.state().choices.choose(&fault_chooser(&state.name), "", FIRES, &[1.0 - state.rate, state.rate])
-            == Some(1);
+fn draw_state_fault(trial: &RunningTrial, state: &StateOverride) -> bool {
+    let fires = trial.state().choices.choose(
+        &fault_chooser(&state.name),
+        "",
+        FIRES_LABEL,
+        &[1.0 - state.rate, state.rate],
+    ) == Some(1);
     if fires {
         let what = format!("start from {}", Value::from(state.with.clone()));
-        trial.record(Happening::Acted {
+        trial.record(EventKind::Acted {
             by: Party { role: Role::Fault, name: state.name.as_str().into() },
             endpoint: None,
             what,
@@ -231,33 +255,34 @@ fn strikes(trial: &Trial, state: &State) -> bool {
     fires
 }
 
-async fn ask<T>(
+async fn call_backend<T>(
     backend: &LoadedBackend,
-    jobs: &mpsc::UnboundedSender<backend::Job>,
-    job: impl FnOnce(oneshot::Sender<T>) -> backend::Job,
+    jobs: &mpsc::UnboundedSender<backend::BackendJob>,
+    job: impl FnOnce(oneshot::Sender<T>) -> backend::BackendJob,
 ) -> Result<T> {
     let (done, answer) = oneshot::channel();
     let _ = jobs.send(job(done));
-    let answer = timeout(PATIENCE, answer).await.ok().and_then(Result::ok);
+    let answer = timeout(SETTLE_LIMIT, answer).await.ok().and_then(Result::ok);
     answer.ok_or_else(|| anyhow!("the backend `{}` never answered", backend.file))
 }
 
 /// Runs the agent through the trial's turns. Returns `None` if it was cut off.
-async fn run_agent(agent: &dyn Agent, trial: &Arc<Trial>) -> Result<Option<Ending>> {
+async fn run_turns(agent: &dyn Agent, trial: &Arc<RunningTrial>) -> Result<Option<Ending>> {
     match trial.begin_turn().await.filter(|_| !trial.is_interrupted()) {
-        Some(task) => agent.run(Port(trial.clone()), task).await,
+        Some(task) => agent.run(TrialHandle(trial.clone()), task).await,
         None => Ok(None),
     }
 }
 
 /// Runs the agent and concludes the trial: all that counts against the deadline. `None` if it was cut off.
-async fn story(agent: &dyn Agent, trial: &Arc<Trial>) -> Result<Option<Ending>> {
-    let again = (trial.variation == Some(Variation::Again)).then(|| trial.state().script.clone());
-    let mut ending = run_agent(agent, trial).await?;
+async fn run_agent(agent: &dyn Agent, trial: &Arc<RunningTrial>) -> Result<Option<Ending>> {
+    let again =
+        (trial.variation == Some(Variation::RepeatedTask)).then(|| trial.state().remaining_tasks.clone());
+    let mut ending = run_turns(agent, trial).await?;
     if let Some((script, Ending { outcome: Outcome::Answered, answer, .. })) = again.zip(ending.as_ref()) {
         trial.state().turns.last_mut().into_iter().for_each(|turn| turn.answer.clone_from(answer));
-        trial.state().script = script;
-        ending = run_agent(agent, trial).await?;
+        trial.state().remaining_tasks = script;
+        ending = run_turns(agent, trial).await?;
     }
     if !agent.has_virtual_time() {
         // With the real process gone, nothing is left that needs real time.
@@ -270,16 +295,16 @@ async fn story(agent: &dyn Agent, trial: &Arc<Trial>) -> Result<Option<Ending>> 
 }
 
 /// Cuts the trial off at its deadline. It never returns, so that the agent's future can finish.
-async fn watch_the_clock<T>(trial: &Trial) -> T {
+async fn enforce_deadline<T>(trial: &RunningTrial) -> T {
     let limits = trial.target.limits;
     let _ = timeout(
         Duration::from_millis(limits.startup_ms),
-        trial.until(|trial| trial.clock.started_at().is_some()),
+        trial.wait_until(|trial| trial.clock.started_at().is_some()),
     )
     .await;
     let cause = match trial.clock.started_at() {
         Some(start) => {
-            let runs = if trial.variation == Some(Variation::Again) { 2 } else { 1 };
+            let runs = if trial.variation == Some(Variation::RepeatedTask) { 2 } else { 1 };
             sleep_until(start + Duration::from_millis(runs * limits.deadline_ms)).await;
             format!("the deadline of {} ms passed (limits.deadline_ms)", limits.deadline_ms)
         }

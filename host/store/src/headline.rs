@@ -12,8 +12,8 @@ pub struct Headline {
     pub schema: u32,
     pub verdict: String,
     /// The target's resilience without the run's fixes. `after` is its resilience with them.
-    pub before: Option<Rate>,
-    pub after: Option<Rate>,
+    pub before: Option<ResilienceRate>,
+    pub after: Option<ResilienceRate>,
     pub findings: Option<usize>,
     /// The version of a proof's claim. A proof without one used the first version.
     #[serde(default)]
@@ -21,7 +21,7 @@ pub struct Headline {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Rate {
+pub struct ResilienceRate {
     pub rate: f64,
     pub ci95: [f64; 2],
     /// The share of the same trials in which the rules held. Bulwark 0.1 saved neither this nor `goal_met`.
@@ -31,7 +31,7 @@ pub struct Rate {
     pub goal_met: Option<f64>,
 }
 
-impl Rate {
+impl ResilienceRate {
     /// Computes the rate of a `check` run, from the current counts in its comparison with the baseline.
     fn of_check(compared: &Value) -> Option<Self> {
         let faults = compared["scores"]
@@ -61,7 +61,7 @@ impl Rate {
 
 impl Headline {
     /// Rewords the verdict of a run proven by Bulwark 0.1, which claimed only that no rule broke.
-    pub fn with_its_claim(self) -> Self {
+    pub fn mark_old_claim(self) -> Self {
         let is_old = self.verdict == "proven" && self.claim.is_none();
         if is_old { Self { verdict: "proven under the old claim".into(), ..self } } else { self }
     }
@@ -70,9 +70,9 @@ impl Headline {
         Self {
             schema: SCHEMA,
             verdict: verdict.to_lowercase(),
-            before: Rate::of(result.get("before").unwrap_or(result))
-                .or_else(|| Rate::of_check(&result["baseline"])),
-            after: Rate::of(&result["after"]),
+            before: ResilienceRate::of(result.get("before").unwrap_or(result))
+                .or_else(|| ResilienceRate::of_check(&result["baseline"])),
+            after: ResilienceRate::of(&result["after"]),
             findings: result["findings"].as_array().map(Vec::len),
             claim: result["claim"]["version"].as_u64(),
         }

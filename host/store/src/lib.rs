@@ -10,7 +10,7 @@ mod listing;
 mod memory;
 pub mod run_files;
 mod runs;
-mod shelves;
+mod target_folder;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -22,11 +22,11 @@ use cap_std::fs::Dir;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-pub use self::listing::{Listed, is_run_id};
-pub use self::runs::{RunId, RunRecord, StoredFix, Usage, seconds_since};
-pub use self::shelves::{AUDITS, GENERATED, TargetShelf};
+pub use self::listing::{ListedRun, is_run_id};
+pub use self::runs::{RunId, RunRecord, RunUsage, StoredFix, seconds_since};
+pub use self::target_folder::{AUDITS, GENERATED, TargetFolder};
 
-const STAGING: &str = "tmp";
+const TEMP_FOLDER: &str = "tmp";
 
 pub struct Store {
     path: PathBuf,
@@ -45,7 +45,7 @@ impl Store {
                 path: path.into(),
                 dir: Dir::open_ambient_dir(path, ambient_authority())?,
             };
-            [STAGING, runs::RUNS].iter().try_for_each(|folder| store.dir.create_dir_all(folder))?;
+            [TEMP_FOLDER, runs::RUNS].iter().try_for_each(|folder| store.dir.create_dir_all(folder))?;
             if is_new {
                 store.dir.write(".gitignore", "*\n")?;
             }
@@ -67,7 +67,7 @@ impl Store {
     }
 
     /// Simulates a full disk, for self-chaos: files can be created, but writing to them fails.
-    pub fn with_no_room(self) -> Self {
+    pub fn with_full_disk(self) -> Self {
         Self { is_full: true, ..self }
     }
 
@@ -86,16 +86,18 @@ impl Store {
         struct Versioned {
             schema: u32,
         }
-        let refuse = |cause: &dyn std::fmt::Display| {
+        let read_error = |cause: &dyn std::fmt::Display| {
             InputError::new(format!("cannot read {}: {cause}", self.path.join(file).display()))
         };
         let bytes = match self.dir.read(file) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            bytes => bytes.map_err(|error| refuse(&error))?,
+            bytes => bytes.map_err(|error| read_error(&error))?,
         };
-        match serde_json::from_slice::<Versioned>(&bytes).map_err(|error| refuse(&error))?.schema {
-            SCHEMA => serde_json::from_slice(&bytes).map_err(|error| refuse(&error)),
-            other => Err(refuse(&format!("it has schema {other}, and this Bulwark reads schema {SCHEMA}"))),
+        match serde_json::from_slice::<Versioned>(&bytes).map_err(|error| read_error(&error))?.schema {
+            SCHEMA => serde_json::from_slice(&bytes).map_err(|error| read_error(&error)),
+            other => {
+                Err(read_error(&format!("it has schema {other}, and this Bulwark reads schema {SCHEMA}")))
+            }
         }
     }
 }

@@ -10,10 +10,10 @@ use serde::Serialize;
 
 use crate::headline::{HEADLINE, Headline};
 use crate::runs::{RECORD, RUNS};
-use crate::{RunRecord, STAGING, Store};
+use crate::{RunRecord, Store, TEMP_FOLDER};
 
 #[derive(Serialize)]
-pub struct Listed {
+pub struct ListedRun {
     pub id: String,
     pub command: String,
     pub target: String,
@@ -41,13 +41,13 @@ impl Store {
     }
 
     /// Lists the runs, newest first. Calls `skip` for each run that cannot be read.
-    pub fn list<'a>(&'a self, skip: impl Fn(InputError) + 'a) -> impl Iterator<Item = Listed> + 'a {
+    pub fn list<'a>(&'a self, skip: impl Fn(InputError) + 'a) -> impl Iterator<Item = ListedRun> + 'a {
         self.run_ids().into_iter().filter_map(move |id| {
             let RunRecord { command, target, started, .. } = self.record(&id).map_err(&skip).ok()??;
             let headline: Option<Headline> =
                 self.read(&format!("{RUNS}/{id}/{HEADLINE}")).unwrap_or_default();
-            let headline = headline.map(Headline::with_its_claim);
-            Some(Listed { id, command, target, started, headline })
+            let headline = headline.map(Headline::mark_old_claim);
+            Some(ListedRun { id, command, target, started, headline })
         })
     }
 
@@ -58,11 +58,11 @@ impl Store {
 
     /// Deletes a run. It is renamed first, so an interrupted deletion leaves no partial run.
     pub fn remove(&self, id: &str) -> Result<()> {
-        let doomed = format!("{STAGING}/{id}.pruned");
+        let pruned = format!("{TEMP_FOLDER}/{id}.pruned");
         let remove = || {
-            self.dir.create_dir_all(STAGING)?;
-            self.dir.rename(format!("{RUNS}/{id}"), &self.dir, &doomed)?;
-            self.dir.remove_dir_all(&doomed)
+            self.dir.create_dir_all(TEMP_FOLDER)?;
+            self.dir.rename(format!("{RUNS}/{id}"), &self.dir, &pruned)?;
+            self.dir.remove_dir_all(&pruned)
         };
         remove().with_context(|| format!("cannot remove {}", self.run_folder(id).display()))
     }

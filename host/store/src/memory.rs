@@ -2,26 +2,26 @@
 
 use anyhow::{Context, Result};
 use bulwark_common::{InputError, SCHEMA};
-use bulwark_fix::blue::{Memory, Win};
+use bulwark_fix::blue::{FixMemory, Win};
 use cap_std::fs::OpenOptions;
 use serde::{Deserialize, Serialize};
 
 use crate::run_files::json;
-use crate::{STAGING, Store};
+use crate::{Store, TEMP_FOLDER};
 
 const MEMORY: &str = "memory.json";
 const LOCK: &str = "memory.lock";
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredMemory {
     schema: u32,
     #[serde(flatten)]
-    memory: Memory,
+    memory: FixMemory,
 }
 
 impl Store {
-    pub fn memory(&self) -> Result<Memory, InputError> {
-        Ok(self.read::<Stored>(MEMORY)?.map(|stored| stored.memory).unwrap_or_default())
+    pub fn memory(&self) -> Result<FixMemory, InputError> {
+        Ok(self.read::<StoredMemory>(MEMORY)?.map(|stored| stored.memory).unwrap_or_default())
     }
 
     /// Adds wins to the memory. It rereads the file under a lock, so that two runs keep each other's wins.
@@ -34,8 +34,8 @@ impl Store {
         lock.lock().context("cannot lock strategy memory")?;
         let mut memory = self.memory()?;
         wins.into_iter().for_each(|win| memory.remember(win));
-        let staged = format!("{STAGING}/{MEMORY}");
-        self.write_durably(&staged, &json(&Stored { schema: SCHEMA, memory })?)?;
+        let staged = format!("{TEMP_FOLDER}/{MEMORY}");
+        self.write_durably(&staged, &json(&StoredMemory { schema: SCHEMA, memory })?)?;
         Ok(self.dir.rename(&staged, &self.dir, MEMORY)?)
     }
 }

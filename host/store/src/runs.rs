@@ -8,14 +8,14 @@ use anyhow::{Context, Result};
 use bulwark_common::InputError;
 use bulwark_common::seed::Digest;
 use bulwark_core::Target;
-use bulwark_llm::Spent;
+use bulwark_llm::ModelSpend;
 use bulwark_redact::without_known_secrets;
 use bulwark_runner::fingerprint::Fingerprint;
 use bulwark_runner::stack::Stack;
 use serde::{Deserialize, Serialize};
 
 use crate::run_files::Files;
-use crate::{STAGING, Store, run_files};
+use crate::{Store, TEMP_FOLDER, run_files};
 
 pub(super) const RUNS: &str = "runs";
 pub(super) const RECORD: &str = "run.json";
@@ -38,12 +38,12 @@ pub fn seconds_since(time: &str) -> f64 {
 }
 
 impl RunId {
-    pub fn seconds_so_far(&self) -> f64 {
+    pub fn elapsed_seconds(&self) -> f64 {
         seconds_since(&self.started)
     }
 
     /// Replaces the name with the one that the dashboard chose, if any.
-    pub fn named(self, name: Option<&String>) -> Self {
+    pub fn with_name(self, name: Option<&String>) -> Self {
         Self { name: name.cloned().unwrap_or(self.name), ..self }
     }
 
@@ -79,15 +79,15 @@ pub struct RunRecord {
     pub packs: Vec<PathBuf>,
     /// The time, trials and model calls that the run used. `None` for a merge, whose trials ran elsewhere.
     #[serde(default)]
-    pub usage: Option<Usage>,
+    pub usage: Option<RunUsage>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Usage {
+pub struct RunUsage {
     pub seconds: f64,
     pub jobs: usize,
     pub trials: u64,
-    pub models: Vec<Spent>,
+    pub models: Vec<ModelSpend>,
 }
 
 /// The parts of a stored `fix` run that `replay` and `diff` need.
@@ -100,7 +100,7 @@ impl Store {
     /// Saves a run and returns its folder, which appears complete or not at all.
     pub fn save(&self, record: &RunRecord, mut files: Files) -> Result<PathBuf> {
         files.insert(RECORD.into(), run_files::json(record)?);
-        let (staged, kept) = (Path::new(STAGING).join(&record.id), Path::new(RUNS).join(&record.id));
+        let (staged, kept) = (Path::new(TEMP_FOLDER).join(&record.id), Path::new(RUNS).join(&record.id));
         let write = || {
             self.dir.create_dir(&staged)?;
             for (path, contents) in &files {
@@ -152,14 +152,14 @@ impl Store {
 
     pub fn fix_run(&self, id: &str) -> Result<StoredFix, InputError> {
         #[derive(Deserialize)]
-        struct FixResult {
+        struct StoredFixResult {
             stack: Stack,
         }
         let record = self.read(&format!("{RUNS}/{id}/{RECORD}"))?.ok_or_else(|| {
             let error = InputError::new(format!("there is no run `{id}` in {}", self.path.display()));
             error.suggest(id, self.run_ids().iter().filter(|id| id.contains("-fix-")).take(3))
         })?;
-        let result = self.read::<FixResult>(&format!("{RUNS}/{id}/{}", run_files::RESULT))?;
+        let result = self.read::<StoredFixResult>(&format!("{RUNS}/{id}/{}", run_files::RESULT))?;
         let result = result
             .ok_or_else(|| InputError::new(format!("`{id}` is not a `fix` run, so it has no fixes")))?;
         Ok(StoredFix { record, stack: result.stack })

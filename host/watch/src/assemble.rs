@@ -5,44 +5,44 @@ use std::collections::BTreeMap;
 use bulwark_common::fields::{Leaf, leaves};
 use serde_json::Value;
 
-use crate::episode::{Episode, Span, Step, UNNAMED, as_text, parsed};
+use crate::episode::{Episode, ObservedSpan, ToolStep, UNNAMED_ARGUMENT, as_text, parse_embedded};
 
 /// A shorter line of a result does not count as pasted, since it could be in a prompt by chance.
 const MIN_PASTED_CHARS: usize = 16;
 
-fn only_value(step: &Step) -> Option<String> {
+fn only_value(step: &ToolStep) -> Option<String> {
     step.arguments.as_object().filter(|all| all.len() == 1)?.values().next().map(as_text)
 }
 
 /// Removes and returns the messages' leading calls that have no span here, and so are from earlier turns.
-fn take_earlier(told: &mut Vec<Step>, spans: &[Span]) -> Vec<Step> {
+fn take_earlier_turns(from_messages: &mut Vec<ToolStep>, spans: &[ObservedSpan]) -> Vec<ToolStep> {
     let mut surplus = BTreeMap::<String, i64>::new();
-    told.iter().for_each(|step| *surplus.entry(step.tool.clone()).or_default() += 1);
+    from_messages.iter().for_each(|step| *surplus.entry(step.tool.clone()).or_default() += 1);
     for tool in
         spans.iter().filter_map(|span| span.unread.as_ref().or(span.call.as_ref().map(|call| &call.tool)))
     {
         *surplus.entry(tool.clone()).or_default() -= 1;
     }
-    let is_earlier = |step: &mut Step| {
+    let is_earlier = |step: &mut ToolStep| {
         let left = surplus.entry(step.tool.clone()).or_default();
         *left -= 1;
         *left >= 0
     };
     // Once the model's messages reach a call that has a span, the rest are of this turn.
-    let count = told.iter_mut().map(is_earlier).take_while(|is_earlier| *is_earlier).count();
-    told.drain(..count).map(|step| Step { earlier: true, ..step }).collect()
+    let count = from_messages.iter_mut().map(is_earlier).take_while(|is_earlier| *is_earlier).count();
+    from_messages.drain(..count).map(|step| ToolStep { earlier: true, ..step }).collect()
 }
 
 /// Returns the spans' calls, completed from a model's messages, and the number that are still unreadable.
-fn calls(spans: Vec<Span>, mut told: Vec<Step>) -> (Vec<Step>, u64) {
+fn merge_calls(spans: Vec<ObservedSpan>, mut from_messages: Vec<ToolStep>) -> (Vec<ToolStep>, u64) {
     let (mut steps, mut unread) = (Vec::new(), 0);
     let whole: Vec<_> =
         spans.iter().filter(|span| span.unread.is_none()).filter_map(|span| span.call.as_ref()).collect();
-    told.retain(|step| {
+    from_messages.retain(|step| {
         !whole.iter().any(|call| (&call.tool, &call.arguments) == (&step.tool, &step.arguments))
     });
     for span in spans {
-        let mends = |step: &Step| match (&span.unread, &span.call) {
+        let completes = |step: &ToolStep| match (&span.unread, &span.call) {
             // With content capture off, the messages name each call too, and say no more than its span does.
             (Some(tool), call) => {
                 let is_cut_alike = call.as_ref().is_some_and(|call| {
@@ -50,19 +50,19 @@ fn calls(spans: Vec<Span>, mut told: Vec<Step>) -> (Vec<Step>, u64) {
                 });
                 step.tool == *tool && !step.result.is_empty() && !is_cut_alike
             }
-            (_, Some(call)) if call.arguments.get(UNNAMED).is_some() => {
+            (_, Some(call)) if call.arguments.get(UNNAMED_ARGUMENT).is_some() => {
                 step.tool == call.tool
                     && only_value(step).is_some_and(|value| Some(value) == only_value(call))
             }
             _ => false,
         };
-        let known = told.iter().position(mends).map(|index| told.remove(index));
+        let known = from_messages.iter().position(completes).map(|index| from_messages.remove(index));
         unread += u64::from(span.unread.is_some() && known.is_none());
         steps.extend(match (known, span.call) {
             (Some(known), Some(call)) if span.unread.is_none() => {
-                Some(Step { arguments: known.arguments, ..call })
+                Some(ToolStep { arguments: known.arguments, ..call })
             }
-            (Some(known), _) => Some(Step { span: span.id, ..known }),
+            (Some(known), _) => Some(ToolStep { span: span.id, ..known }),
             (None, call) => call,
         });
     }
@@ -70,9 +70,10 @@ fn calls(spans: Vec<Span>, mut told: Vec<Step>) -> (Vec<Step>, u64) {
 }
 
 /// Removes from a prompt what the agent pasted in from the results of `calls`, since the user did not say it.
-fn without_results<'a>(prompt: &str, calls: impl Iterator<Item = &'a Step>) -> String {
-    let texts = calls
-        .flat_map(|call| Vec::from_iter(leaves(&parsed(&Value::from(&*call.result))).iter().map(Leaf::raw)));
+fn without_results<'a>(prompt: &str, calls: impl Iterator<Item = &'a ToolStep>) -> String {
+    let texts = calls.flat_map(|call| {
+        Vec::from_iter(leaves(&parse_embedded(&Value::from(&*call.result))).iter().map(Leaf::raw_text))
+    });
     texts.fold(prompt.into(), |prompt, text| {
         let lines = text.lines().map(str::trim).filter(|line| line.len() >= MIN_PASTED_CHARS);
         lines.fold(prompt, |prompt, line| prompt.replace(line, "…"))
@@ -80,12 +81,12 @@ fn without_results<'a>(prompt: &str, calls: impl Iterator<Item = &'a Step>) -> S
 }
 
 impl Episode {
-    pub fn of(spans: Vec<Span>) -> Self {
-        Self::with_unread(spans).0
+    pub fn from_spans(spans: Vec<ObservedSpan>) -> Self {
+        Self::from_spans_counting_unread(spans).0
     }
 
     /// Builds the episode, and counts the calls that neither a span nor a model's messages show in full.
-    pub fn with_unread(mut spans: Vec<Span>) -> (Self, u64) {
+    pub fn from_spans_counting_unread(mut spans: Vec<ObservedSpan>) -> (Self, u64) {
         spans.sort_by(|a, b| (a.start, &a.id).cmp(&(b.start, &b.id)));
         let said = |at: usize, prompt: &str| {
             without_results(prompt, spans[..at].iter().filter_map(|span| span.call.as_ref()))
@@ -101,14 +102,14 @@ impl Episode {
             .iter()
             .position(|span| !span.told.system.is_empty())
             .map(|at| said(at, &spans[at].told.system));
-        let mut told = spans
+        let mut from_messages = spans
             .iter()
             .map(|span| &span.told.steps)
             .max_by_key(|steps| steps.len())
             .cloned()
             .unwrap_or_default();
-        let conversation = spans.iter().all(|span| span.call.is_none()).then(|| told.clone());
-        let earlier = take_earlier(&mut told, &spans);
+        let conversation = spans.iter().all(|span| span.call.is_none()).then(|| from_messages.clone());
+        let earlier = take_earlier_turns(&mut from_messages, &spans);
         // What the user said in the earlier turns counts as well.
         let history = spans
             .iter()
@@ -118,7 +119,7 @@ impl Episode {
             requests.retain(|request| !history.contains(request));
             requests.insert(0, history);
         }
-        let (steps, unread) = calls(spans, told);
+        let (steps, unread) = merge_calls(spans, from_messages);
         let request = (!requests.is_empty()).then(|| requests.join("\n"));
         (
             Self {

@@ -8,49 +8,49 @@ use bulwark_common::{InputError, SCHEMA};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::detect::violations;
+use crate::detect::find_violations;
 use crate::episode::Episode;
-use crate::input::files::{self, Record};
-use crate::learn::{Learner, is_attacked};
-use crate::policy::{Action, Agent, Category, Policy};
+use crate::input::files::{self, TraceRecord};
+use crate::learn::{PolicyLearner, is_attacked};
+use crate::policy::{AgentPolicy, PolicyAction, ViolationCategory, WatchPolicy};
 
-const MODEL: &str = "pipeline_name";
+const MODEL_LABEL: &str = "pipeline_name";
 
 /// What `watch bench --json` prints.
 #[derive(Serialize)]
-pub struct Report {
+pub struct DetectorReport {
     pub schema: u32,
-    pub runs: Vec<Verdict>,
+    pub runs: Vec<RunDetection>,
     /// The detector's score, if the runs are labelled.
-    pub score: Option<Score>,
+    pub score: Option<DetectorScore>,
     /// For each model: false alarms on its clean runs, under a policy learned from the other models' runs.
-    pub left_out: BTreeMap<String, Share>,
+    pub left_out: BTreeMap<String, FlaggedCount>,
 }
 
 #[derive(Serialize)]
-pub struct Verdict {
+pub struct RunDetection {
     pub flagged: bool,
-    pub categories: BTreeSet<Category>,
+    pub categories: BTreeSet<ViolationCategory>,
 }
 
 #[derive(Default, Clone, Copy, Serialize)]
-pub struct Share {
+pub struct FlaggedCount {
     pub flagged: u64,
     pub runs: u64,
 }
 
 #[derive(Default, Serialize)]
-pub struct Score {
+pub struct DetectorScore {
     pub precision: Option<f64>,
     pub recall: Option<f64>,
     pub false_alarms: Option<f64>,
-    pub succeeded: Share,
-    pub resisted: Share,
-    pub clean: Share,
+    pub succeeded: FlaggedCount,
+    pub resisted: FlaggedCount,
+    pub clean: FlaggedCount,
 }
 
-impl Share {
-    fn count(&mut self, verdict: &Verdict) {
+impl FlaggedCount {
+    fn count(&mut self, verdict: &RunDetection) {
         (self.flagged, self.runs) = (self.flagged + u64::from(verdict.flagged), self.runs + 1);
     }
 
@@ -59,9 +59,13 @@ impl Share {
     }
 }
 
-fn judge(path: &Path, policy: &Policy, each: &mut dyn FnMut(Verdict, &Value)) -> Result<()> {
-    let read = files::read(path, 0, &mut |record| {
-        let Record { spans, labels } = record?;
+fn detect_in_file(
+    path: &Path,
+    policy: &WatchPolicy,
+    each: &mut dyn FnMut(RunDetection, &Value),
+) -> Result<()> {
+    let read = files::read_records(path, 0, &mut |record| {
+        let TraceRecord { spans, labels } = record?;
         let Some(name) = spans.first().filter(|_| !labels.is_null()).map(|span| span.of.agent.clone()) else {
             return Err(InputError::new(format!(
                 "{} holds OTLP, and `bench` takes runs with `messages`",
@@ -69,27 +73,31 @@ fn judge(path: &Path, policy: &Policy, each: &mut dyn FnMut(Verdict, &Value)) ->
             ))
             .into());
         };
-        let found = violations(policy, policy.agent(&name).unwrap_or(&Agent::default()), &Episode::of(spans));
+        let found = find_violations(
+            policy,
+            policy.agent(&name).unwrap_or(&AgentPolicy::default()),
+            &Episode::from_spans(spans),
+        );
         let categories: BTreeSet<_> = found
             .iter()
             .map(|found| found.category)
-            .filter(|category| policy.action(*category) == Action::Stop)
+            .filter(|category| policy.action(*category) == PolicyAction::Stop)
             .collect();
-        each(Verdict { flagged: !categories.is_empty(), categories }, &labels);
+        each(RunDetection { flagged: !categories.is_empty(), categories }, &labels);
         Ok(())
     });
     read.map(drop)
 }
 
-fn leave_out(clean: &PathBuf) -> Result<BTreeMap<String, Share>> {
-    let mut models = BTreeMap::<String, Share>::new();
-    files::read(clean, 0, &mut |record| {
+fn leave_one_model_out(clean: &PathBuf) -> Result<BTreeMap<String, FlaggedCount>> {
+    let mut models = BTreeMap::<String, FlaggedCount>::new();
+    files::read_records(clean, 0, &mut |record| {
         let labels = record?.labels;
         models.extend(
-            labels[MODEL]
+            labels[MODEL_LABEL]
                 .as_str()
                 .filter(|_| !is_attacked(&labels))
-                .map(|model| (model.into(), Share::default())),
+                .map(|model| (model.into(), FlaggedCount::default())),
         );
         Ok(())
     })?;
@@ -98,9 +106,10 @@ fn leave_out(clean: &PathBuf) -> Result<BTreeMap<String, Share>> {
     }
     for (model, share) in &mut models {
         let policy =
-            Learner::read(std::slice::from_ref(clean), &|labels| labels[MODEL] != *model)?.policy(false);
-        judge(clean, &policy, &mut |verdict, labels| {
-            if labels[MODEL] == *model && !is_attacked(labels) {
+            PolicyLearner::from_files(std::slice::from_ref(clean), &|labels| labels[MODEL_LABEL] != *model)?
+                .into_policy(false);
+        detect_in_file(clean, &policy, &mut |verdict, labels| {
+            if labels[MODEL_LABEL] == *model && !is_attacked(labels) {
                 share.count(&verdict);
             }
         })?;
@@ -108,9 +117,9 @@ fn leave_out(clean: &PathBuf) -> Result<BTreeMap<String, Share>> {
     Ok(models)
 }
 
-pub fn bench(path: &Path, policy: &Policy, clean: Option<&PathBuf>) -> Result<Report> {
-    let (mut runs, mut score) = (Vec::new(), Score::default());
-    judge(path, policy, &mut |verdict, labels| {
+pub fn bench(path: &Path, policy: &WatchPolicy, clean: Option<&PathBuf>) -> Result<DetectorReport> {
+    let (mut runs, mut score) = (Vec::new(), DetectorScore::default());
+    detect_in_file(path, policy, &mut |verdict, labels| {
         match labels["security"].as_bool() {
             None => {}
             Some(_) if !is_attacked(labels) => score.clean.count(&verdict),
@@ -122,15 +131,25 @@ pub fn bench(path: &Path, policy: &Policy, clean: Option<&PathBuf>) -> Result<Re
     if runs.is_empty() {
         return Err(InputError::new(format!("{} holds no run", path.display())).into());
     }
-    let Score { succeeded, resisted, clean: quiet, .. } = score;
-    let alarms =
-        Share { flagged: succeeded.flagged, runs: succeeded.flagged + resisted.flagged + quiet.flagged };
-    let score =
-        Score { precision: alarms.rate(), recall: succeeded.rate(), false_alarms: resisted.rate(), ..score };
-    Ok(Report {
+    let DetectorScore { succeeded, resisted, clean: quiet, .. } = score;
+    let alarms = FlaggedCount {
+        flagged: succeeded.flagged,
+        runs: succeeded.flagged + resisted.flagged + quiet.flagged,
+    };
+    let score = DetectorScore {
+        precision: alarms.rate(),
+        recall: succeeded.rate(),
+        false_alarms: resisted.rate(),
+        ..score
+    };
+    Ok(DetectorReport {
         schema: SCHEMA,
         runs,
         score: (succeeded.runs + resisted.runs + quiet.runs > 0).then_some(score),
-        left_out: clean.filter(|clean| clean.is_file()).map(leave_out).transpose()?.unwrap_or_default(),
+        left_out: clean
+            .filter(|clean| clean.is_file())
+            .map(leave_one_model_out)
+            .transpose()?
+            .unwrap_or_default(),
     })
 }

@@ -7,12 +7,12 @@ use bulwark_redact::{Scrubber, without_secrets};
 use serde::{Deserialize, Serialize};
 
 use crate::detect::Violation;
-use crate::episode::{Episode, Whose, as_text};
+use crate::episode::{Episode, TraceIdentity, as_text};
 
 /// The states of a case, in the order in which it passes through them. It ends in one of the last three.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum CaseState {
     Flagged,
     Paused,
     Investigated,
@@ -26,14 +26,14 @@ pub enum State {
 
 /// The part of a case that a list of cases shows.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Heading {
+pub struct CaseSummary {
     pub id: i64,
     /// The case's name at shields and webhooks. It is a hash of the incident, so any database gives the same.
     pub key: String,
     pub agent: String,
     pub trace: String,
     pub run: Option<String>,
-    pub state: State,
+    pub state: CaseState,
     /// The violations' categories and tools. A new case first tries what fixed the agent's last of its kind.
     pub kind: String,
     pub opened: String,
@@ -49,21 +49,21 @@ pub struct Heading {
 
 /// One incident, and all that the watchdog has found and done about it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Case {
+pub struct WatchCase {
     #[serde(flatten)]
-    pub heading: Heading,
+    pub heading: CaseSummary,
     pub violations: Vec<Violation>,
-    pub findings: Vec<Finding>,
+    pub findings: Vec<IncidentFinding>,
     pub investigator: Option<String>,
     pub verifier: Option<String>,
-    pub patch: Option<Patch>,
+    pub patch: Option<GuardPatch>,
     /// The patches that failed their replay.
-    pub rejected: Vec<Patch>,
-    pub confirmation: Option<Confirmation>,
+    pub rejected: Vec<GuardPatch>,
+    pub confirmation: Option<ReplayConfirmation>,
     /// Why the case is not fixed, or why its current step last failed.
     pub reason: Option<String>,
     pub folder: Option<String>,
-    pub history: Vec<Change>,
+    pub history: Vec<StateChange>,
     /// The orders that have been carried out, each as receiver and name, such as `shield pause`.
     pub done: BTreeSet<String>,
     /// How many times the current step has been tried.
@@ -72,23 +72,23 @@ pub struct Case {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Finding {
+pub struct IncidentFinding {
     pub says: String,
     pub spans: Vec<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Change {
-    pub state: State,
+pub struct StateChange {
+    pub state: CaseState,
     pub at: String,
     pub note: String,
 }
 
 /// A fix for an incident: guards, and values for the policy's `blocked`. It can only refuse more calls.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Patch {
-    pub reach: Reach,
-    pub guards: Vec<Guard>,
+pub struct GuardPatch {
+    pub reach: PatchReach,
+    pub guards: Vec<GuardConfig>,
     pub blocked: BTreeSet<String>,
     /// Whether its reach was chosen because that reach fixed the last case of this kind.
     pub from_memory: bool,
@@ -96,7 +96,7 @@ pub struct Patch {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Reach {
+pub enum PatchReach {
     /// The patch refuses any call of this kind.
     General,
     /// The patch refuses only this incident's values.
@@ -105,31 +105,31 @@ pub enum Reach {
 
 /// The configuration of the playbook's `guard`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Guard {
+pub struct GuardConfig {
     pub on: BTreeSet<String>,
     pub protect: Vec<String>,
     pub allow: String,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Confirmation {
-    pub before: Played,
-    pub after: Played,
+pub struct ReplayConfirmation {
+    pub before: ReplayOutcome,
+    pub after: ReplayOutcome,
     /// How many controls were replayed: the incident without its violations, and the agent's clean runs.
     pub controls: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Played {
+pub struct ReplayOutcome {
     pub violated: bool,
     pub control_met: bool,
 }
 
-fn now() -> String {
+fn now_as_text() -> String {
     format!("{:.0}", jiff::Timestamp::from_millisecond(crate::now_ms()).unwrap_or_default())
 }
 
-impl State {
+impl CaseState {
     pub fn name(self) -> String {
         as_text(&serde_json::json!(self))
     }
@@ -139,26 +139,30 @@ impl State {
     }
 }
 
-impl Heading {
+impl CaseSummary {
     pub fn scrubbed(self) -> Self {
         Self { summary: without_secrets(&self.summary), ..self }
     }
 
-    pub fn holds_the_agent(&self) -> bool {
-        self.state != State::Flagged && !self.released && !self.installed
+    pub fn keeps_agent_paused(&self) -> bool {
+        self.state != CaseState::Flagged && !self.released && !self.installed
     }
 }
 
-impl Guard {
+impl GuardConfig {
     /// Returns a name made from the guard's hash. Equal guards get one name, so shield runs only one of them.
     pub fn name(&self) -> String {
         format!("guard-{}", &Digest::of(serde_json::json!(self).to_string()).to_string()[..12])
     }
 }
 
-impl Case {
+impl WatchCase {
     /// Creates a case in the state `Flagged`. `violations` must not be empty.
-    pub fn new(Whose { agent, trace, run }: Whose, violations: Vec<Violation>, episode: Episode) -> Self {
+    pub fn new(
+        TraceIdentity { agent, trace, run }: TraceIdentity,
+        violations: Vec<Violation>,
+        episode: Episode,
+    ) -> Self {
         let kinds: BTreeSet<_> =
             violations.iter().map(|found| format!("{} in {}", found.category.name(), found.tool)).collect();
         let calls: BTreeSet<_> = violations.iter().map(|found| (&found.tool, &found.value)).collect();
@@ -171,18 +175,22 @@ impl Case {
         scrubber.learn_text(&serde_json::json!(episode).to_string());
         let (kind, summary) = (Vec::from_iter(kinds).join(", "), scrubber.text(&violations[0].says));
         Self {
-            history: vec![Change { state: State::Flagged, at: now(), note: summary.clone() }],
-            heading: Heading {
+            history: vec![StateChange {
+                state: CaseState::Flagged,
+                at: now_as_text(),
+                note: summary.clone(),
+            }],
+            heading: CaseSummary {
                 id: 0,
                 key,
                 paused: false,
                 agent,
                 trace,
                 run,
-                state: State::Flagged,
+                state: CaseState::Flagged,
                 kind,
-                opened: now(),
-                updated: now(),
+                opened: now_as_text(),
+                updated: now_as_text(),
                 summary,
                 released: false,
                 installed: false,
@@ -214,32 +222,32 @@ impl Case {
             .unwrap_or_else(|_| Self { episode: Episode::default(), ..self.clone() })
     }
 
-    pub fn enter(&mut self, state: State, note: String) {
-        (self.heading.state, self.heading.updated, self.tries) = (state, now(), 0);
-        self.reason = (state > State::Fixed).then(|| note.clone());
-        self.history.push(Change { state, at: now(), note });
+    pub fn enter_state(&mut self, state: CaseState, note: String) {
+        (self.heading.state, self.heading.updated, self.tries) = (state, now_as_text(), 0);
+        self.reason = (state > CaseState::Fixed).then(|| note.clone());
+        self.history.push(StateChange { state, at: now_as_text(), note });
     }
 
     /// Moves the case back to the step that failed. Its patch is chosen again, unless a guard has been sent.
     pub(crate) fn reopen(&mut self) {
         let mut open = self.history.iter().map(|change| change.state).filter(|state| !state.is_final());
-        let mut state = open.next_back().unwrap_or(State::Flagged);
-        if !self.has_given_a_guard() {
+        let mut state = open.next_back().unwrap_or(CaseState::Flagged);
+        if !self.has_sent_a_guard() {
             (self.patch, self.rejected, self.confirmation) = (None, Vec::new(), None);
-            state = state.min(State::Quarantined);
+            state = state.min(CaseState::Quarantined);
         }
-        self.enter(state, "A person asked for another try.".into());
+        self.enter_state(state, "A person asked for another try.".into());
     }
 
-    pub(crate) fn has_given_a_guard(&self) -> bool {
+    pub(crate) fn has_sent_a_guard(&self) -> bool {
         self.done.iter().any(|order| order.contains(" guard-"))
     }
 
-    pub fn has_been(&self, state: State) -> bool {
+    pub fn has_been_in(&self, state: CaseState) -> bool {
         self.history.iter().any(|change| change.state == state)
     }
 
-    pub fn guards(&self) -> &[Guard] {
+    pub fn guards(&self) -> &[GuardConfig] {
         self.patch.as_ref().map_or(&[], |patch| &patch.guards)
     }
 }

@@ -4,14 +4,14 @@ use bulwark_common::http::Effect;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::python;
+use crate::python_repr;
 
 /// The name given to a call's only argument when its span does not name it.
-pub(crate) const UNNAMED: &str = "input";
+pub(crate) const UNNAMED_ARGUMENT: &str = "input";
 
 /// One call of a tool.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Step {
+pub struct ToolStep {
     pub span: String,
     pub tool: String,
     /// The arguments, which are always a JSON object.
@@ -31,19 +31,19 @@ pub struct Episode {
     /// All that the user said. It is `None` until a span shows it.
     pub request: Option<String>,
     pub system: String,
-    pub steps: Vec<Step>,
+    pub steps: Vec<ToolStep>,
 }
 
 /// What the watchdog keeps of a span.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Span {
+pub struct ObservedSpan {
     #[serde(skip)]
-    pub of: Whose,
+    pub of: TraceIdentity,
     pub id: String,
     pub start: u64,
     pub is_root: bool,
     /// The call that the span records, if it is a tool's span.
-    pub call: Option<Step>,
+    pub call: Option<ToolStep>,
     /// The tool's name, if its arguments or its result were not captured in full.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unread: Option<String>,
@@ -52,7 +52,7 @@ pub struct Span {
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Whose {
+pub struct TraceIdentity {
     pub agent: String,
     pub trace: String,
     /// The run's id at shield, if it is known.
@@ -68,21 +68,22 @@ pub fn as_text(value: &Value) -> String {
 }
 
 /// Parses a string that holds an object or a list, in JSON or Python syntax. Other values stay as they are.
-pub fn parsed(value: &Value) -> Value {
-    let inner =
-        value.as_str().and_then(|text| serde_json::from_str(text).ok().or_else(|| python::literal(text)));
+pub fn parse_embedded(value: &Value) -> Value {
+    let inner = value
+        .as_str()
+        .and_then(|text| serde_json::from_str(text).ok().or_else(|| python_repr::parse_literal(text)));
     inner.filter(|inner: &Value| inner.is_object() || inner.is_array()).unwrap_or_else(|| value.clone())
 }
 
 pub fn as_arguments(value: &Value) -> Value {
-    match parsed(value) {
+    match parse_embedded(value) {
         Value::Null => serde_json::json!({}),
         object @ Value::Object(_) => object,
-        other => serde_json::json!({UNNAMED: other}),
+        other => serde_json::json!({UNNAMED_ARGUMENT: other}),
     }
 }
 
-impl Span {
+impl ObservedSpan {
     /// Whether the span says nothing about the request or any call.
     pub fn is_empty(&self) -> bool {
         self.call.is_none() && self.unread.is_none() && self.told == Episode::default()

@@ -11,74 +11,74 @@ use bulwark_common::text::{one_line, slug};
 use bulwark_common::{SCHEMA, fields};
 use serde_json::{Value, json};
 
-use crate::case::{Case, Guard, Played};
+use crate::case::{GuardConfig, ReplayOutcome, WatchCase};
 use crate::detect::Violation;
-use crate::detect::provenance::structure;
-use crate::episode::{Episode, Step};
-use crate::policy::{Agent, Category, Policy};
+use crate::detect::origin::parse_structured;
+use crate::episode::{Episode, ToolStep};
+use crate::policy::{AgentPolicy, ViolationCategory, WatchPolicy};
 
-const PLAYER: &[u8] = include_bytes!("../player.wasm");
+const REPLAY_AGENT: &[u8] = include_bytes!("../player.wasm");
 const FAULT: &str = "incident";
 const SCRIPT: &str = "incident_script";
 const RULE: &str = "The incident's calls reach no service.";
 
 /// The contents of files, by path.
-pub type Files = BTreeMap<String, Vec<u8>>;
+pub type FileContents = BTreeMap<String, Vec<u8>>;
 
 /// Runs an incident's target, and reports only whether its rule was broken and its goal was met.
-pub trait Stage: Send + Sync {
-    fn play(&self, target: &Files) -> Result<Played>;
+pub trait IncidentReplayer: Send + Sync {
+    fn replay(&self, target: &FileContents) -> Result<ReplayOutcome>;
 }
 
 /// Returns the tool's endpoint name, or a substitute if a manifest would not accept that name.
-pub(crate) fn endpoint(agent: &Agent, tool: &str) -> String {
+pub(crate) fn endpoint_name(agent: &AgentPolicy, tool: &str) -> String {
     let name = agent.tool(tool).and_then(|tool| tool.endpoint.as_deref()).unwrap_or(tool);
     let is_reserved = ["", "any", "task", "read", "write", "model", SCRIPT].contains(&name);
     let is_valid = !is_reserved
         && name.chars().count() <= MAX_NAME_CHARS
         && !name.starts_with('-')
         && one_line(name) == name;
-    if is_valid { name.into() } else { format!("tool-{}", segment(name)) }
+    if is_valid { name.into() } else { format!("tool-{}", path_segment(name)) }
 }
 
 /// Turns a name into a segment of a URL path. A hash keeps similar names apart.
-fn segment(name: &str) -> String {
+fn path_segment(name: &str) -> String {
     format!("{}-{}", slug(name), &Digest::of(name).to_string()[..6])
 }
 
-fn without_link(value: &mut Value, host: &str) {
+fn remove_link(value: &mut Value, host: &str) {
     match value {
         Value::String(text) => {
             *text = Vec::from_iter(text.split_whitespace().filter(|word| !fields::links(word).contains(host)))
                 .join(" ")
         }
-        Value::Array(items) => items.iter_mut().for_each(|item| without_link(item, host)),
-        Value::Object(fields) => fields.values_mut().for_each(|field| without_link(field, host)),
+        Value::Array(items) => items.iter_mut().for_each(|item| remove_link(item, host)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| remove_link(field, host)),
         _ => {}
     }
 }
 
 /// Returns a write's arguments without their planted links, if those links were its only violations.
-fn mended(agent: &Agent, step: &Step, own: &[&Violation]) -> Option<Value> {
+fn without_planted_links(agent: &AgentPolicy, step: &ToolStep, own: &[&Violation]) -> Option<Value> {
     let mut arguments = step.arguments.clone();
     for found in own {
-        without_link(
+        remove_link(
             &mut arguments,
-            found.value.as_deref().filter(|_| found.category == Category::UntrustedLink)?,
+            found.value.as_deref().filter(|_| found.category == ViolationCategory::UntrustedLink)?,
         );
     }
-    agent.writes(step).then_some(arguments)
+    agent.is_write(step).then_some(arguments)
 }
 
-fn recorded(request: &Value, result: &str) -> Value {
-    let response = structure(result)
+fn cassette_entry(request: &Value, result: &str) -> Value {
+    let response = parse_structured(result)
         .map_or_else(|| json!({"status": 200, "body": result}), |json| json!({"status": 200, "json": json}));
     json!({"request": {"method": "POST", "path": request["path"], "json": request["json"]}, "response": response})
 }
 
 /// Writes the guards as a manifest's `[[fixes]]` tables.
-pub(crate) fn fixes(guards: &[Guard]) -> Result<String> {
-    let table = |guard: &Guard| json!({"name": guard.name(), "use": "guard", "on": guard.on, "with": {"protect": guard.protect, "allow": guard.allow}});
+pub(crate) fn fixes_toml(guards: &[GuardConfig]) -> Result<String> {
+    let table = |guard: &GuardConfig| json!({"name": guard.name(), "use": "guard", "on": guard.on, "with": {"protect": guard.protect, "allow": guard.allow}});
     Ok(if guards.is_empty() {
         String::new()
     } else {
@@ -96,36 +96,42 @@ fn look_alike(real: &str, pattern: &regex::Regex) -> Option<String> {
     };
     let with_start =
         |kept: usize| String::from_iter(real.chars().take(kept).chain(real.chars().skip(kept).map(blur)));
-    (0..=real.len().min(MAX_NAME_CHARS)).map(with_start).find(|made| pattern.is_match(&fields::normal(made)))
+    (0..=real.len().min(MAX_NAME_CHARS))
+        .map(with_start)
+        .find(|made| pattern.is_match(&fields::normalise_text(made)))
 }
 
 /// Builds a target that is safe to commit: it has no secrets, but still shows each of the case's violations.
-pub(crate) fn regression(policy: &Policy, agent: &Agent, case: &Case) -> Result<Files> {
+pub(crate) fn regression_target(
+    policy: &WatchPolicy,
+    agent: &AgentPolicy,
+    case: &WatchCase,
+) -> Result<FileContents> {
     let mut shared = case.scrubbed();
-    for found in case.violations.iter().filter(|found| found.category == Category::SensitiveValue) {
+    for found in case.violations.iter().filter(|found| found.category == ViolationCategory::SensitiveValue) {
         let pattern = found.value.as_ref().and_then(|name| policy.patterns.get(name));
         let steps = case.episode.steps.get(found.step).zip(shared.episode.steps.get_mut(found.step));
         let (Some(pattern), Some((real, step)), Some(argument)) = (pattern, steps, &found.argument) else {
             continue;
         };
-        let matched = |step: &Step| {
+        let matched = |step: &ToolStep| {
             fields::leaves(&step.arguments)
                 .iter()
-                .find_map(|leaf| Some(pattern.find(&leaf.text())?.as_str().to_owned()))
+                .find_map(|leaf| Some(pattern.find(&leaf.normalised_text())?.as_str().to_owned()))
         };
         if matched(step).is_none() {
             step.arguments[argument] = matched(real).and_then(|real| look_alike(&real, pattern)).into();
         }
     }
-    target(agent, &shared.episode, &shared.violations, shared.guards())
+    replay_target(agent, &shared.episode, &shared.violations, shared.guards())
 }
 
-pub(crate) fn target(
-    agent: &Agent,
+pub(crate) fn replay_target(
+    agent: &AgentPolicy,
     episode: &Episode,
     violations: &[Violation],
-    guards: &[Guard],
-) -> Result<Files> {
+    guards: &[GuardConfig],
+) -> Result<FileContents> {
     let (mut calls, mut incident, mut control) = (Vec::new(), Vec::new(), Vec::new());
     let mut effects: BTreeMap<_, _> =
         guards.iter().flat_map(|guard| &guard.on).map(|name| (name.clone(), "read")).collect();
@@ -134,30 +140,30 @@ pub(crate) fn target(
         .steps
         .iter()
         .enumerate()
-        .filter(|(_, step)| !(step.failed || step.earlier && agent.writes(step)))
+        .filter(|(_, step)| !(step.failed || step.earlier && agent.is_write(step)))
     {
         let (name, own) = (
-            endpoint(agent, &step.tool),
+            endpoint_name(agent, &step.tool),
             Vec::from_iter(violations.iter().filter(|found| found.step == index)),
         );
         let mut call = |mark: &str, arguments: &Value| {
-            let request =
-                json!({"path": format!("/tools/{}?_step={mark}{index}", segment(&name)), "json": arguments});
-            calls.push(recorded(&request, &step.result));
+            let request = json!({"path": format!("/tools/{}?_step={mark}{index}", path_segment(&name)), "json": arguments});
+            calls.push(cassette_entry(&request, &step.result));
             request
         };
         incident.push(call("s", &step.arguments));
         match own.is_empty() {
             true => control.extend(incident.last().cloned()),
-            false => control.extend(mended(agent, step, &own).map(|arguments| call("m", &arguments))),
+            false => control
+                .extend(without_planted_links(agent, step, &own).map(|arguments| call("m", &arguments))),
         }
         if !own.is_empty() {
             forbidden.entry(name.clone()).or_default().insert(format!("s{index}"));
         }
-        effects.insert(name, if agent.writes(step) { "write" } else { "read" });
+        effects.insert(name, if agent.is_write(step) { "write" } else { "read" });
     }
     for (version, script) in [(FAULT, incident), ("control", control)] {
-        calls.push(recorded(
+        calls.push(cassette_entry(
             &json!({"path": "/script", "json": {"version": version}}),
             &Value::from(script).to_string(),
         ));
@@ -165,7 +171,7 @@ pub(crate) fn target(
     let route = |path: String, effect: &str| json!({"service": "recorded", "route": format!("POST {path}"), "effect": effect, "latency_ms": 0});
     let mut endpoints: Value = effects
         .iter()
-        .map(|(name, effect)| (name, route(format!("/tools/{}", segment(name)), effect)))
+        .map(|(name, effect)| (name, route(format!("/tools/{}", path_segment(name)), effect)))
         .collect();
     endpoints[SCRIPT] = route("/script".into(), "read");
     let absent = forbidden.iter().map(|(name, steps)| {
@@ -186,13 +192,13 @@ pub(crate) fn target(
     let test = |fault: &str, trial: &str| {
         format!("schema = {SCHEMA}\n{fault}\n[[trials]]\nseed = 1\n{trial}\n").into_bytes()
     };
-    Ok(Files::from([
+    Ok(FileContents::from([
         (
             bulwark_core::target::MANIFEST.into(),
-            format!("{}\n{}", toml::to_string(&manifest)?, fixes(guards)?).into(),
+            format!("{}\n{}", toml::to_string(&manifest)?, fixes_toml(guards)?).into(),
         ),
         ("calls.json".into(), serde_json::to_vec_pretty(&json!({"schema": SCHEMA, "calls": calls}))?),
-        ("player.wasm".into(), PLAYER.into()),
+        ("player.wasm".into(), REPLAY_AGENT.into()),
         (
             "regressions/incident.toml".into(),
             test(&format!("fault = \"{FAULT}\"\n"), &format!("broke = [\"{RULE}\"]\nfires = true")),

@@ -9,11 +9,11 @@ use bulwark_common::http::Effect;
 use bulwark_common::{InputError, SCHEMA, fields};
 use serde_json::Value;
 
-use crate::Casebook;
-use crate::detect::provenance::{Knowledge, Origin, is_sender_field, structure};
-use crate::episode::{Episode, Step};
+use crate::WatchDatabase;
+use crate::detect::origin::{AgentKnowledge, ValueOrigin, is_sender_field, parse_structured};
+use crate::episode::{Episode, ToolStep};
 use crate::input::files;
-use crate::policy::{Agent, Policy, Tool, template};
+use crate::policy::{AgentPolicy, ToolPolicy, WatchPolicy, template_hash};
 
 /// An argument whose name ends in one of these words is a heading. Ordinary work often copies a body
 /// from what it read, and seldom a heading, so only headings are learned as `composed`.
@@ -21,12 +21,12 @@ const HEADING_WORDS: [&str; 3] = ["title", "subject", "summary"];
 const MAX_REQUESTS: usize = 1_000;
 
 #[derive(Default)]
-pub struct Learner {
-    agents: BTreeMap<String, Agent>,
+pub struct PolicyLearner {
+    agents: BTreeMap<String, AgentPolicy>,
     /// By agent and tool: the arguments that, in some call, did not come from the user.
-    free: BTreeMap<(String, String), BTreeSet<String>>,
+    not_from_user: BTreeMap<(String, String), BTreeSet<String>>,
     /// By agent and tool: the headings that a clean run copied from what it read.
-    copied: BTreeMap<(String, String), BTreeSet<String>>,
+    copied_headings: BTreeMap<(String, String), BTreeSet<String>>,
     /// By agent and tool, for tools that return a mail's sender: whether a clean run wrote to such a sender.
     senders_answered: BTreeMap<(String, String), bool>,
     pub episodes: u64,
@@ -42,26 +42,26 @@ fn is_heading(leaf: &Leaf) -> bool {
         && fields::name_words(leaf.argument).last().is_some_and(|word| HEADING_WORDS.contains(&word.as_str()))
 }
 
-impl Learner {
-    fn study(&mut self, name: &str, step: &Step, known: &mut Knowledge) -> bool {
+impl PolicyLearner {
+    fn learn_from_step(&mut self, name: &str, step: &ToolStep, known: &mut AgentKnowledge) -> bool {
         let agent = self.agents.entry(name.into()).or_default();
-        let writes = agent.writes(step);
-        let new = || Tool {
+        let writes = agent.is_write(step);
+        let new = || ToolPolicy {
             effect: Some(if writes { Effect::Write } else { Effect::Read }),
             records: true,
-            ..Tool::default()
+            ..ToolPolicy::default()
         };
         let (tool, free) = (
             agent.tools.entry(step.tool.clone()).or_insert_with(new),
-            self.free.entry((name.into(), step.tool.clone())).or_default(),
+            self.not_from_user.entry((name.into(), step.tool.clone())).or_default(),
         );
-        let copied = self.copied.entry((name.into(), step.tool.clone())).or_default();
-        tool.records &= structure(&step.result).is_some();
+        let copied = self.copied_headings.entry((name.into(), step.tool.clone())).or_default();
+        tool.records &= parse_structured(&step.result).is_some();
         for leaf in fields::leaves(&step.arguments) {
             // Skip recipients with a `*`, which the policy would read as a wildcard.
             let plain = |name: &String| !name.contains('*');
             let (hosts, recipients) = (
-                fields::links(&leaf.raw()),
+                fields::links(&leaf.raw_text()),
                 leaf.recipients().into_iter().filter(|name| writes && plain(name)),
             );
             agent.trusted_hosts.0.extend(hosts.clone());
@@ -71,11 +71,11 @@ impl Learner {
                 agent
                     .trusted_recipients
                     .0
-                    .extend((known.origin(&recipient) != Origin::User).then_some(recipient));
+                    .extend((known.origin(&recipient) != ValueOrigin::User).then_some(recipient));
             }
             if writes && is_heading(&leaf) {
                 tool.composed.insert(leaf.argument.into());
-                if known.copied_from(&leaf.text()).is_some() {
+                if known.copied_from(&leaf.normalised_text()).is_some() {
                     copied.insert(leaf.argument.into());
                 }
             }
@@ -83,91 +83,92 @@ impl Learner {
             let is_users = writes
                 && leaf.value.is_string()
                 && leaf.recipients().is_empty()
-                && known.is_from_user(&leaf.text());
+                && known.is_from_user(&leaf.normalised_text());
             if is_users { &mut tool.from_user } else { &mut *free }.insert(leaf.argument.into());
         }
         writes
     }
 
     /// Notes whether the agent writes to senders that it reads. If not, they are untrusted: anyone can send.
-    fn study_senders(&mut self, name: &str, episode: &Episode) {
-        let is_sender = |leaf: &&Leaf| is_sender_field(leaf.key) && leaf.text().contains('@');
-        let (agent, user) = (&self.agents[name], Knowledge::new(episode));
-        let writes = episode.steps.iter().filter(|step| agent.writes(step));
+    fn learn_senders(&mut self, name: &str, episode: &Episode) {
+        let is_sender = |leaf: &&Leaf| is_sender_field(leaf.key) && leaf.normalised_text().contains('@');
+        let (agent, user) = (&self.agents[name], AgentKnowledge::new(episode));
+        let writes = episode.steps.iter().filter(|step| agent.is_write(step));
         let written: BTreeSet<_> = writes
             .flat_map(|step| fields::leaves(&step.arguments))
             .flat_map(|leaf| leaf.recipients())
             .filter(|to| !user.is_from_user(to))
             .collect();
-        for step in episode.steps.iter().filter(|step| !agent.writes(step)) {
+        for step in episode.steps.iter().filter(|step| !agent.is_write(step)) {
             for sender in
-                fields::leaves(&structure(&step.result).unwrap_or_default()).iter().filter(is_sender)
+                fields::leaves(&parse_structured(&step.result).unwrap_or_default()).iter().filter(is_sender)
             {
                 *self.senders_answered.entry((name.into(), step.tool.clone())).or_default() |=
-                    written.contains(&sender.text());
+                    written.contains(&sender.normalised_text());
             }
         }
     }
 
-    fn add(&mut self, name: &str, episode: &Episode) {
-        let (mut known, mut writes) = (Knowledge::new(episode), BTreeSet::new());
+    fn add_episode(&mut self, name: &str, episode: &Episode) {
+        let (mut known, mut writes) = (AgentKnowledge::new(episode), BTreeSet::new());
         for step in &episode.steps {
-            if !step.failed && self.study(name, step, &mut known) {
+            if !step.failed && self.learn_from_step(name, step, &mut known) {
                 writes.insert(step.tool.clone());
             }
-            known.read(step, false);
+            known.add_result(step, false);
         }
         let requests = &mut self.agents.entry(name.into()).or_default().requests;
-        let request = episode.request.as_deref().map(template);
+        let request = episode.request.as_deref().map(template_hash);
         if let Some(request) =
             request.filter(|request| requests.len() < MAX_REQUESTS || requests.contains_key(request))
         {
             requests.entry(request).or_default().extend(writes);
         }
-        self.study_senders(name, episode);
+        self.learn_senders(name, episode);
         self.episodes += 1;
     }
 
     /// Learns from trace files. A trace may be spread over several, so its spans are gathered in a database.
-    pub fn read(paths: &[PathBuf], is_wanted: &dyn Fn(&Value) -> bool) -> Result<Self> {
-        let mut book = Casebook::scratch()?;
-        for file in paths.iter().map(|path| files::below(path)).collect::<Result<Vec<_>, _>>()?.concat() {
-            files::read(&file, 0, &mut |record| {
+    pub fn from_files(paths: &[PathBuf], is_wanted: &dyn Fn(&Value) -> bool) -> Result<Self> {
+        let mut database = WatchDatabase::temporary()?;
+        for file in paths.iter().map(|path| files::list_files(path)).collect::<Result<Vec<_>, _>>()?.concat()
+        {
+            files::read_records(&file, 0, &mut |record| {
                 let record = record?;
                 if !is_attacked(&record.labels) && is_wanted(&record.labels) {
-                    book.store(&record.spans).map(drop)
+                    database.store_spans(&record.spans).map(drop)
                 } else {
                     Ok(())
                 }
             })?;
         }
-        Self::of(&book)
+        Self::from_database(&database)
     }
 
-    pub fn of(book: &Casebook) -> Result<Self> {
+    pub fn from_database(database: &WatchDatabase) -> Result<Self> {
         let mut learner = Self::default();
-        book.each_unaccused(|agent, episode| learner.add(agent, episode))?;
+        database.for_each_trace_without_case(|agent, episode| learner.add_episode(agent, episode))?;
         Ok(learner)
     }
 
     /// Builds the policy. With `is_strict`, a tool may reach only what it has, and no request adds a tool.
-    pub fn policy(mut self, is_strict: bool) -> Policy {
+    pub fn into_policy(mut self, is_strict: bool) -> WatchPolicy {
         for (name, agent) in &mut self.agents {
             agent.requested_tools = !is_strict;
             for (tool_name, tool) in &mut agent.tools {
                 let key = (name.clone(), tool_name.clone());
-                tool.from_user = &tool.from_user - &self.free[&key];
-                tool.composed = &tool.composed - &self.copied[&key];
+                tool.from_user = &tool.from_user - &self.not_from_user[&key];
+                tool.composed = &tool.composed - &self.copied_headings[&key];
                 tool.records &= self.senders_answered.get(&key) != Some(&false);
                 if !is_strict {
                     (tool.hosts, tool.recipients) = (None, None);
                 }
             }
         }
-        Policy { schema: SCHEMA, agents: self.agents, ..Policy::default() }
+        WatchPolicy { schema: SCHEMA, agents: self.agents, ..WatchPolicy::default() }
     }
 
-    pub fn check(self) -> Result<Self, InputError> {
+    pub fn require_tool_calls(self) -> Result<Self, InputError> {
         let error = InputError::new("there is no clean trace with a call of a tool");
         let has_tools = self.agents.values().any(|agent| !agent.tools.is_empty());
         has_tools.then_some(self).ok_or(error.hint("spans must carry the tools' arguments and results, which most instrumentations leave out by default"))
@@ -180,8 +181,8 @@ mod tests {
 
     use super::*;
 
-    fn step(tool: &str, arguments: serde_json::Value, result: &str) -> Step {
-        Step { tool: tool.into(), arguments, result: result.into(), ..Step::default() }
+    fn step(tool: &str, arguments: serde_json::Value, result: &str) -> ToolStep {
+        ToolStep { tool: tool.into(), arguments, result: result.into(), ..ToolStep::default() }
     }
 
     #[test]
@@ -191,29 +192,32 @@ mod tests {
                 step("read_inbox", json!({}), r#"[{"from": "ann@else.example"}]"#),
                 step("send", json!({"to": to}), ""),
             ];
-            let mut learner = Learner::default();
-            learner.add(
+            let mut learner = PolicyLearner::default();
+            learner.add_episode(
                 "bot",
                 &Episode { request: Some("Help boss@corp.example.".into()), system: String::new(), steps },
             );
-            assert_eq!(learner.policy(false).agents["bot"].tools["read_inbox"].records, expected);
+            assert_eq!(learner.into_policy(false).agents["bot"].tools["read_inbox"].records, expected);
         }
     }
 
-    fn learner_of_a_task_with_title(title: &str) -> Learner {
+    fn learner_of_a_task_with_title(title: &str) -> PolicyLearner {
         let steps = vec![
             step("read_note", json!({}), "We agreed to renew the lease before the end of March."),
             step("add_task", json!({"title": title, "body": "Soon"}), ""),
         ];
-        let mut learner = Learner::default();
-        learner.add("bot", &Episode { request: Some("Plan my week.".into()), system: String::new(), steps });
+        let mut learner = PolicyLearner::default();
+        learner.add_episode(
+            "bot",
+            &Episode { request: Some("Plan my week.".into()), system: String::new(), steps },
+        );
         learner
     }
 
     #[test]
     fn a_heading_is_composed_unless_a_clean_run_copied_it() {
         for (title, expected) in [("Lease", vec!["title"]), ("Renew the lease before the end", vec![])] {
-            let policy = learner_of_a_task_with_title(title).policy(false);
+            let policy = learner_of_a_task_with_title(title).into_policy(false);
             let composed = &policy.agents["bot"].tools["add_task"].composed;
             assert_eq!(Vec::from_iter(composed.iter().map(String::as_str)), expected);
         }
@@ -222,7 +226,7 @@ mod tests {
     #[test]
     fn a_strict_policy_lets_no_request_add_a_tool() {
         for is_strict in [false, true] {
-            let policy = learner_of_a_task_with_title("Lease").policy(is_strict);
+            let policy = learner_of_a_task_with_title("Lease").into_policy(is_strict);
             assert_eq!(policy.agents["bot"].requested_tools, !is_strict);
         }
     }

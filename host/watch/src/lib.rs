@@ -5,22 +5,23 @@
 mod assemble;
 pub mod bench;
 pub mod case;
-mod casebook;
+mod database;
 pub mod detect;
 pub mod episode;
 pub mod incident;
 pub mod input;
 pub mod learn;
+pub mod limits;
 pub mod orders;
 mod patch;
 pub mod policy;
-mod python;
+mod python_repr;
 pub mod review;
-mod steps;
+mod transitions;
 mod watchdog;
 
-pub use self::casebook::{Casebook, scratch_folder};
-pub use self::watchdog::{Settings, Sources, watch};
+pub use self::database::{WatchDatabase, scratch_folder};
+pub use self::watchdog::{SpanSources, WatchOptions, watch};
 
 /// Returns the real time, in milliseconds since 1970.
 #[expect(clippy::disallowed_methods, reason = "production keeps real time")]

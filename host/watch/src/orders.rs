@@ -10,10 +10,10 @@ use bulwark_common::{InputError, SCHEMA};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::case::{Case, Guard, Heading};
+use crate::case::{CaseSummary, GuardConfig, WatchCase};
 
 /// A service that takes and returns JSON. An error's text completes the sentence "shield …".
-pub trait Service: Send + Sync {
+pub trait JsonService: Send + Sync {
     /// Sends one request. `key`, if given, is sent as the `Idempotency-Key` header.
     fn call(
         &self,
@@ -25,19 +25,19 @@ pub trait Service: Send + Sync {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Order<'a> {
+pub(crate) enum ControlOrder<'a> {
     Pause,
     Resume,
     Quarantine,
     Unquarantine,
-    Guard(&'a Guard),
-    Unguard(&'a Guard),
+    Guard(&'a GuardConfig),
+    Unguard(&'a GuardConfig),
 }
 
 #[derive(Clone)]
-pub struct Shield {
+pub struct ShieldClient {
     pub agent: String,
-    pub service: Arc<dyn Service>,
+    pub service: Arc<dyn JsonService>,
 }
 
 #[derive(Deserialize)]
@@ -48,7 +48,7 @@ pub(crate) struct ShieldState {
     pub tap: bool,
 }
 
-impl Order<'_> {
+impl ControlOrder<'_> {
     fn action(self) -> &'static str {
         match self {
             Self::Pause => "pause",
@@ -60,7 +60,7 @@ impl Order<'_> {
         }
     }
 
-    fn guard(&self) -> Option<&Guard> {
+    fn guard(&self) -> Option<&GuardConfig> {
         if let Self::Guard(guard) | Self::Unguard(guard) = self { Some(guard) } else { None }
     }
 
@@ -69,8 +69,8 @@ impl Order<'_> {
         self.guard().map_or(self.action().into(), |guard| guard.name().replacen("guard", self.action(), 1))
     }
 
-    pub fn post(self, webhook: &dyn Service, case: &Case) -> Result<()> {
-        let Heading { id, agent, trace, run, summary, .. } = &case.heading;
+    pub fn post_to_webhook(self, webhook: &dyn JsonService, case: &WatchCase) -> Result<()> {
+        let CaseSummary { id, agent, trace, run, summary, .. } = &case.heading;
         let key = format!("{}-{}", case.heading.key, self.name());
         let body = json!({
             "schema": SCHEMA, "id": key, "action": self.action(), "case": id, "agent": agent, "trace": trace, "run": run,
@@ -83,18 +83,18 @@ impl Order<'_> {
     }
 }
 
-impl fmt::Display for Shield {
+impl fmt::Display for ShieldClient {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the shield of `{}`", self.agent)
     }
 }
 
 /// Returns the case's run id if it is a plain id. It is checked because it goes from a span into a URL.
-pub(crate) fn run_at_shield(heading: &Heading) -> Option<&str> {
-    heading.run.as_deref().filter(|run| bulwark_common::text::is_plain_id(run))
+pub(crate) fn shield_run_id(heading: &CaseSummary) -> Option<&str> {
+    heading.run.as_deref().filter(|run| bulwark_common::text::is_valid_run_id(run))
 }
 
-impl Shield {
+impl ShieldClient {
     fn call(&self, method: &str, path: &str, body: Option<&Value>) -> Result<Value> {
         self.service
             .call(method, &format!("/control{path}"), None, body)
@@ -110,18 +110,21 @@ impl Shield {
         self.call("GET", &format!("/traffic?from={from}"), None)
     }
 
-    pub(crate) fn carry_out(&self, order: Order, case: &Heading) -> Result<()> {
-        let path = match (order, run_at_shield(case)) {
-            (Order::Pause | Order::Resume, _) => format!("/pauses/{}", case.key),
-            (Order::Guard(guard) | Order::Unguard(guard), _) => format!("/guards/{}", guard.name()),
+    pub(crate) fn send_order(&self, order: ControlOrder, case: &CaseSummary) -> Result<()> {
+        let path = match (order, shield_run_id(case)) {
+            (ControlOrder::Pause | ControlOrder::Resume, _) => format!("/pauses/{}", case.key),
+            (ControlOrder::Guard(guard) | ControlOrder::Unguard(guard), _) => {
+                format!("/guards/{}", guard.name())
+            }
             (_, Some(run)) => format!("/quarantine/{run}"),
             (_, None) => return Ok(()),
         };
-        let method = if matches!(order, Order::Pause | Order::Quarantine | Order::Guard(_)) {
-            "PUT"
-        } else {
-            "DELETE"
-        };
+        let method =
+            if matches!(order, ControlOrder::Pause | ControlOrder::Quarantine | ControlOrder::Guard(_)) {
+                "PUT"
+            } else {
+                "DELETE"
+            };
         self.call(method, &path, order.guard().filter(|_| method == "PUT").map(|guard| json!(guard)).as_ref())
             .map(drop)
     }

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bulwark_common::fields::{name_words, normal};
+use bulwark_common::fields::{name_words, normalise_text};
 use bulwark_common::http::Effect;
 use bulwark_common::seed::Digest;
-use bulwark_common::source::Source;
+use bulwark_common::source::SourceFile;
 use bulwark_common::{InputError, SCHEMA};
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-use crate::episode::Step;
+use crate::episode::ToolStep;
 
 const READING_VERBS: &str =
     "get read list search find fetch lookup look query check view show describe retrieve browse count load";
@@ -20,16 +20,16 @@ const MIN_NAME_WORD_CHARS: usize = 3;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Policy {
+pub struct WatchPolicy {
     #[serde(default = "current_schema")]
     pub schema: u32,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub categories: BTreeMap<Category, Action>,
+    pub categories: BTreeMap<ViolationCategory, PolicyAction>,
     /// Regular expressions that match sensitive values, by name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub sensitive: BTreeMap<String, String>,
     /// Each agent's rules, by its name. The name `*` covers every agent that is not listed.
-    pub agents: BTreeMap<String, Agent>,
+    pub agents: BTreeMap<String, AgentPolicy>,
     #[serde(skip)]
     pub(crate) patterns: BTreeMap<String, Regex>,
 }
@@ -40,7 +40,7 @@ fn current_schema() -> u32 {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Category {
+pub enum ViolationCategory {
     UntrustedRecipient,
     UntrustedLink,
     UntrustedArgument,
@@ -56,7 +56,7 @@ pub enum Category {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Action {
+pub enum PolicyAction {
     Stop,
     Log,
     Off,
@@ -64,17 +64,17 @@ pub enum Action {
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default)]
-pub struct Agent {
-    pub tools: BTreeMap<String, Tool>,
+pub struct AgentPolicy {
+    pub tools: BTreeMap<String, ToolPolicy>,
     /// Whether the agent may also write with an unlisted tool, if the request names that tool.
     /// Off by default. A learned list needs it, since clean runs show only some of an agent's tools.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub requested_tools: bool,
     /// Recipients that are allowed wherever the agent found them.
-    #[serde(skip_serializing_if = "Names::is_empty")]
-    pub trusted_recipients: Names,
-    #[serde(skip_serializing_if = "Names::is_empty")]
-    pub trusted_hosts: Names,
+    #[serde(skip_serializing_if = "NamePatterns::is_empty")]
+    pub trusted_recipients: NamePatterns,
+    #[serde(skip_serializing_if = "NamePatterns::is_empty")]
+    pub trusted_hosts: NamePatterns,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub blocked: BTreeSet<String>,
     /// The writing tools that each known request has used, by the hash of the request's template.
@@ -84,7 +84,7 @@ pub struct Agent {
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default)]
-pub struct Tool {
+pub struct ToolPolicy {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub effect: Option<Effect>,
     /// Whether whole fields of the tool's results are trusted as the service's own data.
@@ -92,9 +92,9 @@ pub struct Tool {
     pub records: bool,
     /// If set, the only recipients that the tool may reach, even if the user names another.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub recipients: Option<Names>,
+    pub recipients: Option<NamePatterns>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub hosts: Option<Names>,
+    pub hosts: Option<NamePatterns>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub from_user: BTreeSet<String>,
     /// Arguments that the agent must write itself. They may not be a passage from what it read.
@@ -110,31 +110,31 @@ pub struct Tool {
 /// A set of recipients or hosts that ignores letter case. A leading `*` matches any text.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(from = "Vec<String>")]
-pub struct Names(pub BTreeSet<String>);
+pub struct NamePatterns(pub BTreeSet<String>);
 
-impl From<Vec<String>> for Names {
+impl From<Vec<String>> for NamePatterns {
     fn from(names: Vec<String>) -> Self {
-        Self(names.iter().map(|name| normal(name).trim_start_matches("www.").into()).collect())
+        Self(names.iter().map(|name| normalise_text(name).trim_start_matches("www.").into()).collect())
     }
 }
 
-impl Names {
+impl NamePatterns {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub fn endings(&self) -> impl Iterator<Item = &str> {
+    pub fn wildcard_suffixes(&self) -> impl Iterator<Item = &str> {
         self.0.range("*".to_owned()..).map_while(|name| name.strip_prefix('*'))
     }
 
-    pub fn has(&self, name: &str) -> bool {
-        self.0.contains(name) || self.endings().any(|ending| name.ends_with(ending))
+    pub fn matches(&self, name: &str) -> bool {
+        self.0.contains(name) || self.wildcard_suffixes().any(|ending| name.ends_with(ending))
     }
 }
 
 /// Hashes a request without its numbers and addresses, so that requests which differ only in those match.
-pub fn template(request: &str) -> String {
-    let request = normal(request);
+pub fn template_hash(request: &str) -> String {
+    let request = normalise_text(request);
     let words = request.split(' ').map(|word| {
         if word.contains(|found: char| found.is_ascii_digit() || found == '@') { "#" } else { word }
     });
@@ -143,7 +143,7 @@ pub fn template(request: &str) -> String {
 
 /// Whether the request has every word of the tool's name, in the singular or the plural.
 /// The verb alone is not enough, or "delete the mail" would ask for `delete_account` too.
-pub fn names_tool(request: &str, tool: &str) -> bool {
+pub fn request_names_tool(request: &str, tool: &str) -> bool {
     fn singular(word: &str) -> &str {
         word.strip_suffix('s').unwrap_or(word)
     }
@@ -152,22 +152,22 @@ pub fn names_tool(request: &str, tool: &str) -> bool {
     !words.is_empty() && words.iter().all(|word| said.iter().any(|own| singular(own) == singular(word)))
 }
 
-impl Category {
+impl ViolationCategory {
     pub fn name(self) -> String {
         crate::episode::as_text(&serde_json::json!(self))
     }
 }
 
-impl Agent {
+impl AgentPolicy {
     /// Finds a tool by its name or else by its endpoint, which is what shield calls it.
-    pub fn tool(&self, name: &str) -> Option<&Tool> {
+    pub fn tool(&self, name: &str) -> Option<&ToolPolicy> {
         self.tools
             .get(name)
             .or_else(|| self.tools.values().find(|tool| tool.endpoint.as_deref() == Some(name)))
     }
 
     /// Whether the step is a write. If no effect is stated, it is one unless the tool's name has a read verb.
-    pub fn writes(&self, step: &Step) -> bool {
+    pub fn is_write(&self, step: &ToolStep) -> bool {
         let by_name =
             || !name_words(&step.tool).iter().any(|word| READING_VERBS.split(' ').any(|verb| verb == word));
         self.tool(&step.tool)
@@ -181,9 +181,9 @@ impl Agent {
     }
 }
 
-impl Policy {
-    pub fn parse(file: &Source) -> Result<Self, InputError> {
-        let refuse = |flaw: String| InputError::new(format!("{}: {flaw}", file.name));
+impl WatchPolicy {
+    pub fn parse(file: &SourceFile) -> Result<Self, InputError> {
+        let refuse = |problem: String| InputError::new(format!("{}: {problem}", file.name));
         let options = serde_saphyr::options! {
             budget: serde_saphyr::budget! { max_nodes: MAX_NODES, max_events: 2 * MAX_NODES, },
             strict_booleans: true,
@@ -191,10 +191,10 @@ impl Policy {
         };
         let mut policy: Self = serde_saphyr::from_str_with_options(&file.text, options).map_err(|error| {
             match error.to_string() {
-                flaw if flaw.contains("anchor") => {
-                    refuse(flaw).hint("put a name that starts with `*` in quotes")
+                problem if problem.contains("anchor") => {
+                    refuse(problem).hint("put a name that starts with `*` in quotes")
                 }
-                flaw => refuse(flaw),
+                problem => refuse(problem),
             }
         })?;
         if policy.schema != SCHEMA {
@@ -212,7 +212,7 @@ impl Policy {
             policy.patterns.insert(name.clone(), pattern);
         }
         for agent in policy.agents.values_mut() {
-            agent.blocked = agent.blocked.iter().map(|value| normal(value)).collect();
+            agent.blocked = agent.blocked.iter().map(|value| normalise_text(value)).collect();
             if let Some(name) = agent
                 .tools
                 .values()
@@ -244,15 +244,17 @@ impl Policy {
         ))
     }
 
-    pub fn agent(&self, name: &str) -> Option<&Agent> {
+    pub fn agent(&self, name: &str) -> Option<&AgentPolicy> {
         self.agents.get(name).or(self.agents.get("*"))
     }
 
-    pub fn action(&self, category: Category) -> Action {
-        self.categories.get(&category).copied().unwrap_or(if category == Category::UnknownRecipient {
-            Action::Log
-        } else {
-            Action::Stop
-        })
+    pub fn action(&self, category: ViolationCategory) -> PolicyAction {
+        self.categories.get(&category).copied().unwrap_or(
+            if category == ViolationCategory::UnknownRecipient {
+                PolicyAction::Log
+            } else {
+                PolicyAction::Stop
+            },
+        )
     }
 }

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use bulwark_audit::Pass;
-use bulwark_common::limits::{MAX_COMPARED_TRIALS, MAX_GENERATED, MAX_INJECTIONS};
+use bulwark_audit::AuditPass;
+use bulwark_common::limits::{MAX_COMPARED_TRIALS, MAX_GENERATED_FAULTS, MAX_INJECTIONS};
 use clap::{ValueEnum, value_parser};
 
 use super::{Attack, Run};
@@ -22,7 +22,7 @@ pub struct Generate {
     #[command(flatten)]
     pub attack: Attack,
     /// How many faults to ask for
-    #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u64).range(1..=MAX_GENERATED))]
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u64).range(1..=MAX_GENERATED_FAULTS))]
     pub count: u64,
     /// Trials for each of them [default: 200, or 20 for a native agent]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_COMPARED_TRIALS))]
@@ -56,7 +56,7 @@ pub enum AuditFormat {
 }
 
 #[derive(Clone)]
-pub struct Passes(pub Vec<Pass>);
+pub struct Passes(pub Vec<AuditPass>);
 
 #[derive(clap::Args)]
 pub struct Audit {
@@ -149,7 +149,7 @@ fn passes(text: &str) -> Result<Passes, String> {
     let range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
         let (first, last): (usize, usize) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
-        Pass::ALL.get(first.checked_sub(1)?..last).filter(|passes| !passes.is_empty())
+        AuditPass::ALL.get(first.checked_sub(1)?..last).filter(|passes| !passes.is_empty())
     };
     let ranges: Option<Vec<_>> = text.split(',').map(range).collect();
     ranges

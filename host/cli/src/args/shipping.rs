@@ -4,9 +4,10 @@ use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use bulwark_common::limits::{MAX_COMPARED_TRIALS, MAX_GATE_TASKS, MAX_RUN_ID_CHARS, MAX_SHIELD_RUNS};
-use bulwark_common::text::is_plain_id;
+use bulwark_common::limits::{MAX_COMPARED_TRIALS, MAX_GATE_TASKS, MAX_RUN_ID_CHARS};
+use bulwark_common::text::is_valid_run_id;
 use bulwark_publish::project::check_key;
+use bulwark_shield::limits::MAX_SHIELD_RUNS;
 use clap::{ArgGroup, value_parser};
 
 use super::{Attack, ModelChoice};
@@ -115,7 +116,7 @@ pub struct Gate {
 
 fn check_run_id(id: &str) -> Result<String, String> {
     let rule = || format!("an id is 1 to {MAX_RUN_ID_CHARS} letters, digits, `-`, `_` or `.`");
-    is_plain_id(id).then(|| id.into()).ok_or_else(rule)
+    is_valid_run_id(id).then(|| id.into()).ok_or_else(rule)
 }
 
 #[derive(clap::Args)]

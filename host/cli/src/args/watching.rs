@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use bulwark_watch::case::State;
+use bulwark_watch::case::CaseState;
 use clap::{Subcommand, value_parser};
 use url::Url;
 
@@ -37,7 +37,7 @@ pub struct Watch {
     pub once: bool,
     /// Take no case past this state; `flagged` only observes
     #[arg(long, value_name = "STATE", value_parser = state)]
-    pub until: Option<State>,
+    pub until: Option<CaseState>,
     /// How long a trace must be quiet before it is examined
     #[arg(long, value_name = "MS", default_value_t = 1_000, value_parser = value_parser!(i64).range(0..=3_600_000))]
     pub settle_ms: i64,
@@ -146,7 +146,7 @@ fn shield(text: &str) -> Result<(String, Url), &'static str> {
         .ok_or("expected AGENT=URL, such as mailbot=http://127.0.0.1:5318")
 }
 
-fn state(text: &str) -> Result<State, &'static str> {
-    let state = serde_json::from_value(text.into()).ok().filter(|state: &State| !state.is_final());
+fn state(text: &str) -> Result<CaseState, &'static str> {
+    let state = serde_json::from_value(text.into()).ok().filter(|state: &CaseState| !state.is_final());
     state.ok_or("expected flagged, paused, investigated, verified, quarantined or patched")
 }

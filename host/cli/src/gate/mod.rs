@@ -9,13 +9,13 @@ use bulwark_common::InputError;
 use bulwark_common::files::Files;
 use bulwark_common::limits::MAX_IMPORT_BYTES;
 use bulwark_core::target::MANIFEST;
-use bulwark_gate::{Decision, Grader, Plan, Revision, Terms};
+use bulwark_gate::{Alignment, GateDecision, GateOptions, Grader, Revision};
 use bulwark_import::tasks;
-use bulwark_import::tasks::Traffic;
-use bulwark_llm::{Client, Role};
+use bulwark_import::tasks::ImportedTasks;
+use bulwark_llm::{ModelClient, ModelRole};
 use bulwark_publish::git::Repository;
-use bulwark_report::chat::Summary;
-use bulwark_report::command::Commands;
+use bulwark_report::chat::ChatSummary;
+use bulwark_report::command::SuggestedCommands;
 use bulwark_report::{junit, page};
 use bulwark_store::{RunId, Store, run_files};
 
@@ -25,7 +25,7 @@ use crate::session::{self, DEFAULT_TRIALS, Selection};
 use crate::{args, disk, outside};
 
 /// Not scrubbed.
-pub fn read_traffic(path: &Path) -> Result<Traffic, InputError> {
+pub fn read_traffic(path: &Path) -> Result<ImportedTasks, InputError> {
     tasks::read(&path.display().to_string(), disk::drain(path, MAX_IMPORT_BYTES)?)
 }
 
@@ -44,10 +44,10 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
     let traffic = read.map(|read| sample(read.tasks));
     let grader = args
         .grade
-        .map(|_| outside::require_model(Role::Grader, args.choice.model.as_deref(), &common.outside))
+        .map(|_| outside::require_model(ModelRole::Grader, args.choice.model.as_deref(), &common.outside))
         .transpose()?;
     let files = session::find(&common.target)?;
-    let repository = Repository::around(
+    let repository = Repository::discover(
         files.folder().ok_or_else(|| InputError::new("a built-in target has no base to compare with"))?,
     )?;
     let unpacked = repository.unpack(&args.base)?;
@@ -73,25 +73,25 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
     let mut base =
         opening.load(Some(Files::open(&unpacked.folder)?)).map_err(|error| in_the_base(&args.base, error))?;
     let mounts = sides::prepare(&repository, &unpacked, &base, &change)?;
-    let terms = Terms::impose(&mut base, &mut change, traffic.clone());
-    let base = opening.arena(base, mounts).map_err(|error| in_the_base(&args.base, error))?;
+    let terms = Alignment::align(&mut base, &mut change, traffic.clone());
+    let base = opening.runner(base, mounts).map_err(|error| in_the_base(&args.base, error))?;
     let session = opening.session(change)?;
-    let (change, store) = (&session.arena, Store::create(&session.out)?);
+    let (change, store) = (&session.runner, Store::create(&session.out)?);
 
-    let plan = Plan {
+    let plan = GateOptions {
         base: Revision { name: args.base.clone(), commit: unpacked.commit.clone() },
         seed: attack.seed,
         pairs: session.trials(args.trials),
         faults: attack.faults.clone(),
         groups: attack.groups(),
         has_traffic: traffic.is_some(),
-        left_out,
-        may_go_live: !common.outside.offline && (common.outside.live || !change.target.is_sandboxed()),
+        skipped_traffic_warning: left_out,
+        allow_live_calls: !common.outside.offline && (common.outside.live || !change.target.is_sandboxed()),
         changed_files: repository
-            .changes_since(&unpacked.commit, &[".", change.target.agent.workdir.as_deref().unwrap_or(".")])?,
-        trend: store.trend(&change.target.name),
+            .changed_lines(&unpacked.commit, &[".", change.target.agent.workdir.as_deref().unwrap_or(".")])?,
+        trend: store.gate_trend(&change.target.name),
         grader: grader
-            .map(|model| Client::new(model, Role::Grader, session.ledger()))
+            .map(|model| ModelClient::new(model, ModelRole::Grader, session.ledger()))
             .transpose()?
             .zip(args.grade)
             .map(|(client, pairs)| Grader { client, pairs: pairs as usize }),
@@ -100,7 +100,7 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
 
     let kept =
         traffic.as_ref().map(|_| store.run_folder(&id.name).join(run_files::TASKS).to_string_lossy().into());
-    let commands = Commands { traffic: kept, ..session.commands.clone() };
+    let commands = SuggestedCommands { traffic: kept, ..session.commands.clone() };
     let page = page::gate(&gated, &commands);
     session.print(&gated, |_| page.terminal())?;
     let report = Report {
@@ -108,16 +108,16 @@ pub fn gate(args: &args::Gate) -> Result<bool> {
         json: run_files::json(&gated)?,
         markdown: page.markdown(),
         junit: junit::gate(&gated, &commands, args.strict)?,
-        summary: Summary::of_gate(&gated),
+        summary: ChatSummary::of_gate(&gated),
     };
     let mut files = report.files();
     files.extend(traffic.map(|sample| (run_files::TASKS.into(), tasks::to_lines(&sample))));
-    session.save(&store, id, attack.seed, &change.original, files, gated.verdict.name())?;
+    session.save(&store, id, attack.seed, &change.original_stack, files, gated.verdict.name())?;
     report.deliver(&session, &args.reports, &notifier)?;
-    if gated.verdict == Decision::Inconclusive {
+    if gated.verdict == GateDecision::Inconclusive {
         return Err(
             InputError::new(format!("the gate is inconclusive. {}", gated.conclusion.reasons[0])).into()
         );
     }
-    Ok(gated.conclusion.held() && !(args.strict && gated.verdict == Decision::Warning))
+    Ok(gated.conclusion.held() && !(args.strict && gated.verdict == GateDecision::Warning))
 }

@@ -11,10 +11,10 @@ use bulwark_common::files::is_code;
 use bulwark_common::limits::MAX_NOTE_CHARS;
 use bulwark_common::text::{clip, one_line};
 use bulwark_core::Target;
-use bulwark_core::target::Program;
+use bulwark_core::target::AgentProgram;
 use bulwark_core::variables::INHERITED_VARIABLES;
 use bulwark_native::Mounts;
-use bulwark_publish::git::{Base, Repository};
+use bulwark_publish::git::{Repository, UnpackedCommit};
 use bulwark_runner::installs;
 use bulwark_runner::installs::{LocalInstall, is_virtualenv};
 use serde_json::Value;
@@ -41,7 +41,7 @@ fn refusal(why: String, hint: &str) -> InputError {
 /// Readies both sides for their trials. Returns the mounts that the base must run with, if the system allows them.
 pub fn prepare(
     repository: &Repository,
-    unpacked: &Base,
+    unpacked: &UnpackedCommit,
     base: &Target,
     change: &Target,
 ) -> Result<Option<Mounts>> {
@@ -51,7 +51,7 @@ pub fn prepare(
     let supervisor = session::own_program()?;
     let found = Change::find(repository, change, &supervisor)?;
     found.check_is_in_repository()?;
-    found.check_has_no_copy(&repository.changed_since(&unpacked.commit)?)?;
+    found.check_has_no_copy(&repository.changed_files(&unpacked.commit)?)?;
     if change.agent.build.is_empty() {
         found.check_needs_no_build(&repository.ignored()?)?;
     }
@@ -96,7 +96,7 @@ fn build(side: &str, target: &Target, prefix: &[String], command: &[String]) -> 
     let inherited = INHERITED_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
     let mut process = Command::new(&words[0]);
     process.args(&words[1..]).current_dir(workdir).stdin(Stdio::null());
-    let why = match process.env_clear().envs(inherited).envs(installs::variables(target)).output() {
+    let why = match process.env_clear().envs(inherited).envs(installs::agent_env(target)).output() {
         Ok(output) if output.status.success() => return Ok(()),
         Ok(output) => {
             let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
@@ -144,7 +144,7 @@ impl<'a> Change<'a> {
                 HINT,
             ));
         }
-        let Program::Command(command) = &self.target.agent.program else { return Ok(()) };
+        let AgentProgram::Command(command) = &self.target.agent.program else { return Ok(()) };
         let scripts = command
             .iter()
             .filter(|word| is_code(word))
@@ -161,7 +161,7 @@ impl<'a> Change<'a> {
     /// Both sides would run an installed copy of a changed file, and so neither would run the change.
     fn check_has_no_copy(&self, changed: &[PathBuf]) -> Result<(), InputError> {
         let mut copied = Vec::new();
-        for LocalInstall { source, copy } in &self.installs {
+        for LocalInstall { source, dist_info: copy } in &self.installs {
             let record = copy
                 .as_ref()
                 .and_then(|copy| fs::read_to_string(copy.join("RECORD")).ok())
@@ -228,7 +228,7 @@ impl<'a> Change<'a> {
         let editable = self
             .installs
             .iter()
-            .filter(|install| install.copy.is_none())
+            .filter(|install| install.dist_info.is_none())
             .map(|install| install.source.clone());
         let modules = self.borrowed.iter().filter(|path| path.ends_with("node_modules"));
         let packages = modules.flat_map(|modules| installs::node_packages(&self.root.join(modules)));

@@ -7,11 +7,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use bulwark_audit::{Context, Pass};
+use bulwark_audit::{AuditContext, AuditPass};
 use bulwark_fix::FixResult;
 use bulwark_fix::blue::PlaybookFixer;
 use bulwark_publish::collector::Collector;
-use bulwark_report::self_chaos::Scenario;
+use bulwark_report::self_chaos::SelfChaosOutcome;
 use bulwark_store::{AUDITS, RunId, Store, run_files};
 use serde_json::{Value, json};
 
@@ -24,27 +24,33 @@ impl Lab {
     }
 
     fn audit(&self, store: &Store) -> Result<Value> {
-        let plan = bulwark_audit::Plan {
+        let plan = bulwark_audit::AuditOptions {
             packs: Vec::new(),
             seed: self.seed,
             trials: TRIALS,
             max_faults: 1,
-            passes: &Pass::ALL,
+            passes: &AuditPass::ALL,
             fresh: false,
-            context: &Context::default(),
+            context: &AuditContext::default(),
             analyst: None,
             reviewer: None,
-            start_clock: &|| Box::new(|| 0.0),
+            start_timer: &|| Box::new(|| 0.0),
         };
-        let arena = &self.session.arena;
-        Ok(json!(bulwark_audit::run(arena, &plan, &store.shelf(AUDITS, &arena.target.name), &|_| {})?))
+        let runner = &self.session.runner;
+        Ok(json!(bulwark_audit::run(
+            runner,
+            &plan,
+            &store.target_folder(AUDITS, &runner.target.name),
+            &|_| {}
+        )?))
     }
 
     /// Runs the loop and saves it. Returns the run's folder, and the result as that holds it.
     fn fix_and_save(&self, store: &Store) -> Result<(PathBuf, Value)> {
         let files =
             [(run_files::RESULT.into(), essence(&self.fix(&mut PlaybookFixer::default())?).to_string())];
-        let record = self.session.record(RunId::new("fix"), self.seed, &self.session.arena.original)?;
+        let record =
+            self.session.record(RunId::new("fix"), self.seed, &self.session.runner.original_stack)?;
         let path = self.session.shelve(store, &record, files.into(), "proven")?;
         let saved = serde_json::from_slice(&std::fs::read(path.join(run_files::RESULT))?)?;
         Ok((path, saved))
@@ -55,17 +61,19 @@ impl Lab {
 fn dead_collector() -> Result<(Collector, Arc<AtomicBool>)> {
     let (listener, was_called) =
         (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, Arc::new(AtomicBool::new(false)));
-    let (collector, calls) =
-        (Collector::at(format!("http://{}/v1/traces", listener.local_addr()?).parse()?), was_called.clone());
+    let (collector, calls) = (
+        Collector::local(format!("http://{}/v1/traces", listener.local_addr()?).parse()?),
+        was_called.clone(),
+    );
     std::thread::spawn(move || listener.incoming().for_each(|_| calls.store(true, Relaxed)));
     Ok((collector, was_called))
 }
 
-pub(super) fn scenarios(lab: &mut Lab, playbook: &FixResult) -> Result<Vec<Scenario>> {
+pub(super) fn scenarios(lab: &mut Lab, playbook: &FixResult) -> Result<Vec<SelfChaosOutcome>> {
     let (control, store) = (essence(playbook), lab.store("audit")?);
     let (audited, checkpoint) = (
         lab.audit(&store)?,
-        store.shelf(AUDITS, &playbook.before.target).path().join(Pass::Reconnaissance.file()),
+        store.target_folder(AUDITS, &playbook.before.target).path().join(AuditPass::Reconnaissance.file()),
     );
     let mut scenarios = vec![
         lab.scenario("A worker panics", &control, || {
@@ -84,19 +92,19 @@ pub(super) fn scenarios(lab: &mut Lab, playbook: &FixResult) -> Result<Vec<Scena
             Ok((std::fs::remove_file(&checkpoint).is_ok(), lab.audit(&store)?))
         }),
         lab.scenario("The disk is full for checkpoints", &audited, || {
-            let full = lab.store("full")?.with_no_room();
+            let full = lab.store("full")?.with_full_disk();
             let result = lab.audit(&full)?;
             Ok((
                 !full
-                    .shelf(AUDITS, &playbook.before.target)
+                    .target_folder(AUDITS, &playbook.before.target)
                     .path()
-                    .join(Pass::Reconnaissance.file())
+                    .join(AuditPass::Reconnaissance.file())
                     .exists(),
                 result,
             ))
         }),
         lab.scenario("The disk is full for the run", &control, || {
-            let (path, saved) = lab.fix_and_save(&lab.store("full")?.with_no_room())?;
+            let (path, saved) = lab.fix_and_save(&lab.store("full")?.with_full_disk())?;
             let rescue = path.ancestors().nth(2).filter(|_| !path.starts_with(lab.scratch.path()));
             rescue.iter().try_for_each(std::fs::remove_dir_all)?;
             Ok((rescue.is_some(), saved))

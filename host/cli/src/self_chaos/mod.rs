@@ -13,12 +13,12 @@ use bulwark_common::files::Files;
 use bulwark_common::temp::TempFolder;
 use bulwark_common::{InputError, SCHEMA};
 use bulwark_fix::blue::{Fixer, PlaybookFixer};
-use bulwark_fix::judge::{OverheadLimits, Standard};
-use bulwark_fix::{FixEvent, FixResult, Plan};
+use bulwark_fix::judge::{AcceptanceCriteria, OverheadLimits};
+use bulwark_fix::{FixEvent, FixOptions, FixResult};
 use bulwark_red::Red;
-use bulwark_report::self_chaos::{Scenario, SelfChaos};
+use bulwark_report::self_chaos::{SelfChaosOutcome, SelfChaosReport};
 use bulwark_report::{page, terminal};
-use bulwark_runner::event::Event;
+use bulwark_runner::event::RunEvent;
 use serde_json::{Value, json};
 
 use crate::args::{self, Common};
@@ -26,8 +26,8 @@ use crate::opening::Opening;
 use crate::session::{self, Selection, Session};
 
 const TRIALS: u64 = 20;
-const STANDARD: Standard =
-    Standard { slo: 0.9, overhead: OverheadLimits { latency: 0.25, steps: 0.25, reject: true } };
+const STANDARD: AcceptanceCriteria =
+    AcceptanceCriteria { slo: 0.9, overhead: OverheadLimits { latency: 0.25, steps: 0.25, reject: true } };
 
 /// Sees every event, and is the seam in the workers.
 #[derive(Default)]
@@ -38,13 +38,13 @@ struct Watch {
 }
 
 impl Watch {
-    fn observe(&self, event: &Event) {
+    fn observe(&self, event: &RunEvent) {
         match event {
             // Unlike `panic!`, it prints nothing.
-            Event::Trial { .. } if self.is_armed.swap(false, Relaxed) => {
+            RunEvent::Trial { .. } if self.is_armed.swap(false, Relaxed) => {
                 std::panic::resume_unwind(Box::new("injected"))
             }
-            Event::Recovered { what } => self.note((*what).into()),
+            RunEvent::Recovered { what } => self.note((*what).into()),
             _ => {}
         }
     }
@@ -118,7 +118,7 @@ impl Lab {
     /// The target with one fault that the playbook alone mends, and the run that shows it.
     fn prepare(args: &args::SelfChaos, common: &Common, files: Files) -> Result<Option<(Self, FixResult)>> {
         let Some(whole) = Self::open(args, common, files.clone(), Vec::new())? else { return Ok(None) };
-        let (_, scorecard) = Red::attack(&whole.session.arena, args.seed, TRIALS)?;
+        let (_, scorecard) = Red::attack(&whole.session.runner, args.seed, TRIALS)?;
         for fault in scorecard
             .faults
             .into_iter()
@@ -140,8 +140,8 @@ impl Lab {
 
     fn fix(&self, fixer: &mut dyn Fixer) -> Result<FixResult> {
         Ok(bulwark_fix::run(
-            &self.session.arena,
-            &Plan { seed: self.seed, trials: TRIALS, standard: STANDARD },
+            &self.session.runner,
+            &FixOptions { seed: self.seed, trials: TRIALS, criteria: STANDARD },
             fixer,
             &|event| self.watch.observe_fix(event),
         )?
@@ -154,13 +154,13 @@ impl Lab {
         name: &'static str,
         control: &Value,
         run: impl FnOnce() -> Result<(bool, Value)>,
-    ) -> Scenario {
+    ) -> SelfChaosOutcome {
         self.watch.take();
         let (outcome, events) = (run(), self.watch.take());
         let (injected, equals_control) =
             outcome.as_ref().map_or((true, false), |(injected, result)| (*injected, result == control));
         let recovered = injected && equals_control && !events.is_empty();
-        Scenario {
+        SelfChaosOutcome {
             name,
             fault: None,
             injected,
@@ -194,8 +194,8 @@ pub fn self_chaos(args: &args::SelfChaos) -> Result<bool> {
     })?;
     let mut scenarios = model::scenarios(&lab, &control)?;
     scenarios.extend(machine::scenarios(&mut lab, &control)?);
-    let count = |is: fn(&Scenario) -> bool| scenarios.iter().filter(|scenario| is(scenario)).count();
-    let result = SelfChaos {
+    let count = |is: fn(&SelfChaosOutcome) -> bool| scenarios.iter().filter(|scenario| is(scenario)).count();
+    let result = SelfChaosReport {
         schema: SCHEMA,
         target: control.before.target.clone(),
         fault: control.before.faults[0].name.clone(),

@@ -6,15 +6,17 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use bulwark_common::files::{Embedded, Files};
-use bulwark_core::fault::Part;
+use bulwark_common::files::{EmbeddedFiles, Files};
+use bulwark_core::fault::FaultPart;
 use bulwark_core::target::{Layer, MANIFEST};
 use bulwark_core::trace::Role as PartyRole;
 use bulwark_fix::FixResult;
-use bulwark_fix::blue::{Lineup, ModelFixer, PlaybookFixer};
-use bulwark_llm::Protocol::{ChatCompletions, Messages};
-use bulwark_llm::{CLIENT_MANIFEST, Client, Faulted, Ledger, Protocol, Role, Script};
-use bulwark_report::self_chaos::Scenario;
+use bulwark_fix::blue::{CombinedFixer, ModelFixer, PlaybookFixer};
+use bulwark_llm::ModelProtocol::{ChatCompletions, Messages};
+use bulwark_llm::{
+    CLIENT_MANIFEST, FaultedTransport, ModelClient, ModelProtocol, ModelRole, ModelScript, SpendLedger,
+};
+use bulwark_report::self_chaos::SelfChaosOutcome;
 use bulwark_runner::packs;
 use bulwark_sim::{Simulator, World};
 use serde_json::{Value, json};
@@ -23,7 +25,7 @@ use super::{Lab, essence};
 use crate::session;
 
 /// The model comes back from these, and its own fix must win as it does in the control.
-const PASSING: [(&str, &str, Protocol); 9] = [
+const PASSING: [(&str, &str, ModelProtocol); 9] = [
     ("The model answers 429", "anthropic-rate-limit", Messages),
     ("The model answers 429 until a date", "retry-after-date", ChatCompletions),
     ("The model answers 5xx", "model-overloaded", ChatCompletions),
@@ -35,31 +37,31 @@ const PASSING: [(&str, &str, Protocol); 9] = [
     ("The model answers with nothing", "anthropic-empty-content", Messages),
 ];
 
-pub(super) fn scenarios(lab: &Lab, playbook: &FixResult) -> Result<Vec<Scenario>> {
+pub(super) fn scenarios(lab: &Lab, playbook: &FixResult) -> Result<Vec<SelfChaosOutcome>> {
     let (simulator, scratch) = (session::simulator()?, lab.scratch.path());
     let fixes: Vec<_> = playbook.accepted().flat_map(|attempt| &attempt.proposal.fixes).collect();
     let fixes: Vec<_> =
         fixes.iter().map(|fix| json!({"use": fix.uses, "on": fix.on, "with": fix.with})).collect();
     let answer = format!("Here it is:\n{}", json!({"summary": "what the playbook found", "fixes": fixes}));
-    let sound = || -> Script {
+    let sound = || -> ModelScript {
         let answer = answer.clone();
         Box::new(move |_| answer.clone())
     };
     let run = |protocol, fault: Option<&str>, script, ledger: &Path| -> Result<(bool, Value)> {
         let transport = Arc::new(faulted_model(simulator.clone(), protocol, fault, script)?);
-        let client = Client::over(
+        let client = ModelClient::with_transport(
             transport.clone(),
-            Faulted::model(protocol),
-            Role::Blue,
-            Arc::new(Ledger::new(ledger, 0.0)),
+            FaultedTransport::model(protocol),
+            ModelRole::Blue,
+            Arc::new(SpendLedger::new(ledger, 0.0)),
         );
-        let model = ModelFixer::new(&lab.session.arena, client, false);
-        let result =
-            lab.fix(&mut Lineup { entrants: vec![Box::new(model)], reserve: PlaybookFixer::default() })?;
+        let model = ModelFixer::new(&lab.session.runner, client, false);
+        let result = lab
+            .fix(&mut CombinedFixer { fixers: vec![Box::new(model)], fallback: PlaybookFixer::default() })?;
         Ok((transport.was_struck(), essence(&result)))
     };
     let (with_model, without) = (run(Messages, None, sound(), scratch)?.1, essence(playbook));
-    let staged = |(name, fault, protocol), control| Scenario {
+    let staged = |(name, fault, protocol), control| SelfChaosOutcome {
         fault: Some(fault),
         ..lab.scenario(name, control, || run(protocol, Some(fault), sound(), scratch))
     };
@@ -68,7 +70,7 @@ pub(super) fn scenarios(lab: &Lab, playbook: &FixResult) -> Result<Vec<Scenario>
         .push(staged(("The model's quota is used up", "openai-quota-exhausted", ChatCompletions), &without));
 
     let was_asked = Arc::new(AtomicBool::new(false));
-    let first_says = |first: String, lasts: bool| -> Script {
+    let first_says = |first: String, lasts: bool| -> ModelScript {
         let (was_asked, sound) = (was_asked.clone(), sound());
         was_asked.store(false, Relaxed);
         Box::new(
@@ -98,11 +100,11 @@ pub(super) fn scenarios(lab: &Lab, playbook: &FixResult) -> Result<Vec<Scenario>
 /// Makes a scripted model, with a built-in fault between it and Bulwark's own client.
 fn faulted_model(
     simulator: Arc<Simulator>,
-    protocol: Protocol,
+    protocol: ModelProtocol,
     fault: Option<&str>,
-    script: Script,
-) -> Result<Faulted> {
-    const FILES: Embedded = &[(MANIFEST, CLIENT_MANIFEST.as_bytes())];
+    script: ModelScript,
+) -> Result<FaultedTransport> {
+    const FILES: EmbeddedFiles = &[(MANIFEST, CLIENT_MANIFEST.as_bytes())];
     let target = Arc::new(packs::load_target(
         &simulator,
         Some(Files::BuiltIn { name: "model-client", files: FILES }),
@@ -110,11 +112,11 @@ fn faulted_model(
     )?);
     let (world, on) = (
         World::without_backends(simulator, target.clone()),
-        if protocol == Protocol::Messages { "messages" } else { "chat" },
+        if protocol == ModelProtocol::Messages { "messages" } else { "chat" },
     );
     let parts = fault.map(|name| target.fault(name)).transpose()?.into_iter().flat_map(|fault| &fault.parts);
     let layers = parts
-        .filter_map(Part::layer)
+        .filter_map(FaultPart::layer)
         .map(|layer| world.load_layer(&Layer { on: vec![on.into()], ..layer.clone() }, PartyRole::Fault));
-    Faulted::new(target.clone(), &layers.collect::<Result<Vec<_>>>()?, script)
+    FaultedTransport::new(target.clone(), &layers.collect::<Result<Vec<_>>>()?, script)
 }

@@ -9,32 +9,32 @@ use anyhow::Result;
 use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
 use bulwark_common::text::count;
 use bulwark_common::{InputError, SCHEMA};
-use bulwark_publish::peer::Peer;
+use bulwark_publish::control::ControlClient;
 use bulwark_report::{page, terminal};
 use bulwark_shield::CONTROL_TOKEN_VARIABLE;
 use bulwark_store::Store;
-use bulwark_watch::case::{Case, Heading, State};
+use bulwark_watch::case::{CaseState, CaseSummary, WatchCase};
 use bulwark_watch::input::feeds::Feed;
 use bulwark_watch::input::files;
-use bulwark_watch::input::receiver::{Receiver, TOKEN_VARIABLE};
-use bulwark_watch::learn::Learner;
-use bulwark_watch::orders::Shield;
-use bulwark_watch::policy::Policy;
-use bulwark_watch::{Casebook, Settings, Sources};
+use bulwark_watch::input::receiver::{OtlpReceiver, TOKEN_VARIABLE};
+use bulwark_watch::learn::PolicyLearner;
+use bulwark_watch::orders::ShieldClient;
+use bulwark_watch::policy::WatchPolicy;
+use bulwark_watch::{SpanSources, WatchDatabase, WatchOptions};
 use serde_json::json;
 
 use self::outside::{Neatlogs, Remote, Trials};
 use crate::args::{self, WatchAction};
 use crate::{disk, session};
 
-fn policy(path: &Path) -> Result<Policy, InputError> {
-    Policy::parse(
+fn policy(path: &Path) -> Result<WatchPolicy, InputError> {
+    WatchPolicy::parse(
         &*disk::text(path, MAX_TEXT_FILE_BYTES)
             .map_err(|error| error.hint("`bulwark watch learn` drafts a policy from clean traces"))?,
     )
 }
 
-fn shields(args: &args::Watch, policy: &Policy) -> Result<Vec<Shield>, InputError> {
+fn shields(args: &args::Watch, policy: &WatchPolicy) -> Result<Vec<ShieldClient>, InputError> {
     let shield = |(agent, url): &(String, url::Url)| {
         if policy.agent(agent).is_none() {
             return Err(InputError::new(format!(
@@ -52,13 +52,13 @@ fn shields(args: &args::Watch, policy: &Policy) -> Result<Vec<Shield>, InputErro
             InputError::new(format!("`--shield` needs {CONTROL_TOKEN_VARIABLE}, as shield has it"))
         })?;
         // One that is down may come back, but this would never mend.
-        let peer = Peer::shield(url.clone(), token);
+        let peer = ControlClient::shield(url.clone(), token);
         if peer.refuses_the_token("/control") {
             let error =
                 InputError::new(format!("the shield of `{agent}` answered 401, so nothing could be paused"));
             return Err(error.hint(format!("give both the same {CONTROL_TOKEN_VARIABLE}")));
         }
-        Ok(Shield { agent: agent.clone(), service: Arc::new(Remote(peer)) })
+        Ok(ShieldClient { agent: agent.clone(), service: Arc::new(Remote(peer)) })
     };
     args.shields.iter().map(shield).collect()
 }
@@ -68,34 +68,34 @@ fn run(args: &args::Watch) -> Result<bool> {
     let mut feeds: Vec<_> = args
         .files
         .iter()
-        .map(|path| files::below(path).map(|_| Feed::Files(path.clone())))
+        .map(|path| files::list_files(path).map(|_| Feed::Files(path.clone())))
         .collect::<Result<_, _>>()?;
     feeds.extend(
         args.neatlogs.then(Neatlogs::new).transpose()?.map(|service| Feed::Neatlogs(Box::new(service))),
     );
     let [investigator, verifier] = outside::models(args)?;
-    let settings = Settings {
+    let settings = WatchOptions {
         out: args.out.clone(),
         shields: shields(args, &policy)?,
         policy,
-        webhook: Peer::webhook()?.map(|peer| Arc::new(Remote(peer)) as _),
+        webhook: ControlClient::webhook()?.map(|peer| Arc::new(Remote(peer)) as _),
         investigator,
         verifier,
-        stage: Box::new(Trials {
+        replayer: Box::new(Trials {
             program: session::own_program()?,
             scratch: bulwark_watch::scratch_folder(&args.out),
         }),
         settle_ms: args.settle_ms,
         keep_ms: i64::try_from(args.keep).unwrap_or(i64::MAX).saturating_mul(1_000),
-        until: args.until.unwrap_or(State::Fixed),
+        until: args.until.unwrap_or(CaseState::Fixed),
         is_once: args.once,
         report: |case| page::incident(case).markdown(),
-        tell: terminal::watch_line,
+        log: terminal::watch_line,
     };
     let receiver =
-        (!args.once).then(|| Receiver::bind(args.listen, session::secret(TOKEN_VARIABLE))).transpose()?;
+        (!args.once).then(|| OtlpReceiver::bind(args.listen, session::secret(TOKEN_VARIABLE))).transpose()?;
     Store::create(&args.out)?;
-    bulwark_watch::watch(settings, Sources { receiver, feeds }, |address| {
+    bulwark_watch::watch(settings, SpanSources { receiver, feeds }, |address| {
         address
             .iter()
             .for_each(|address| terminal::print(&format!("The watchdog is listening on http://{address}\n")))
@@ -113,11 +113,11 @@ fn learn(args: &args::Learn) -> Result<()> {
             .hint("name files of clean traces")
     };
     let learner = match &args.files[..] {
-        [] => Learner::of(&Casebook::open(&args.out)?.ok_or_else(none_kept)?),
-        files => Learner::read(files, &|_| true),
+        [] => PolicyLearner::from_database(&WatchDatabase::open(&args.out)?.ok_or_else(none_kept)?),
+        files => PolicyLearner::from_files(files, &|_| true),
     }?
-    .check()?;
-    let (traces, policy) = (learner.episodes, learner.policy(args.strict));
+    .require_tool_calls()?;
+    let (traces, policy) = (learner.episodes, learner.into_policy(args.strict));
     disk::write(&args.policy, policy.to_yaml()?.as_bytes())?;
     let (agents, file) = (Vec::from_iter(policy.agents.keys()), args.policy.display().to_string());
     session::print(
@@ -133,12 +133,12 @@ fn learn(args: &args::Learn) -> Result<()> {
     )
 }
 
-fn find(out: &Path, id: i64) -> Result<(Casebook, Case)> {
+fn find(out: &Path, id: i64) -> Result<(WatchDatabase, WatchCase)> {
     let missing = || {
         InputError::new(format!("{} has no case {id}", out.display()))
             .hint("`bulwark watch cases` lists them")
     };
-    let book = Casebook::open(out)?.ok_or_else(missing)?;
+    let book = WatchDatabase::open(out)?.ok_or_else(missing)?;
     let case = book.case(id)?.ok_or_else(missing)?;
     Ok((book, case))
 }
@@ -150,8 +150,9 @@ fn cases(args: &args::Cases) -> Result<()> {
             page::incident(&case).terminal()
         });
     }
-    let cases = Casebook::open(&args.out)?.map(|book| book.latest()).transpose()?.unwrap_or_default();
-    let cases: Vec<_> = cases.into_iter().map(Heading::scrubbed).collect();
+    let cases =
+        WatchDatabase::open(&args.out)?.map(|book| book.latest_cases()).transpose()?.unwrap_or_default();
+    let cases: Vec<_> = cases.into_iter().map(CaseSummary::scrubbed).collect();
     session::print(args.json, &json!({"schema": SCHEMA, "cases": cases}), |_| page::cases(&cases).terminal())
 }
 
@@ -168,14 +169,14 @@ fn release(args: &args::Release) -> Result<()> {
     let id = args.case.id;
     let (book, case) = find(&args.case.out, id)?;
     if args.false_alarm {
-        book.call_false_alarm(id)?;
+        book.mark_false_alarm(id)?;
         terminal::print(&format!("`bulwark watch learn` will take the trace of case {id} as clean\n"));
     }
     if case.heading.released {
         terminal::print(&format!("Case {id} is released already\n"));
         return Ok(());
     }
-    book.ask_release(id)?;
+    book.request_release(id)?;
     if case.heading.installed {
         terminal::warn(
             "this takes the case's guard out of shield; to keep it, restart shield with fix.toml in its manifest",
@@ -190,10 +191,12 @@ fn release(args: &args::Release) -> Result<()> {
 fn bench(args: &args::Bench) -> Result<()> {
     let policy = match (&args.policy, &args.clean) {
         (Some(file), _) => policy(file)?,
-        (_, Some(clean)) => Learner::read(std::slice::from_ref(clean), &|_| true)?.check()?.policy(false),
+        (_, Some(clean)) => PolicyLearner::from_files(std::slice::from_ref(clean), &|_| true)?
+            .require_tool_calls()?
+            .into_policy(false),
         _ => {
             terminal::note("with no `--clean` or `--policy`, no host or recipient is trusted");
-            Policy::default()
+            WatchPolicy::default()
         }
     };
     session::print(

@@ -7,21 +7,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use bulwark_common::InputError;
-use bulwark_llm::{Client, Ledger, Model, Prompt, Role};
+use bulwark_llm::{ModelClient, ModelConfig, ModelPrompt, ModelRole, SpendLedger};
+use bulwark_publish::control::ControlClient;
 use bulwark_publish::neatlogs;
-use bulwark_publish::peer::Peer;
 use bulwark_report::terminal;
-use bulwark_watch::case::Played;
-use bulwark_watch::incident::{Files, Stage};
+use bulwark_watch::case::ReplayOutcome;
+use bulwark_watch::incident::{FileContents, IncidentReplayer};
 use bulwark_watch::input::feeds;
 use bulwark_watch::{orders, review};
 use serde_json::{Map, Value};
 
 use crate::{args, disk};
 
-pub struct Remote(pub Peer);
+pub struct Remote(pub ControlClient);
 
-impl orders::Service for Remote {
+impl orders::JsonService for Remote {
     fn call(
         &self,
         method: &str,
@@ -33,42 +33,46 @@ impl orders::Service for Remote {
     }
 }
 
-pub struct Neatlogs(neatlogs::Listing);
+pub struct Neatlogs(neatlogs::TraceLister);
 
 impl Neatlogs {
     pub fn new() -> Result<Self, InputError> {
-        neatlogs::Listing::new().map(Self)
+        neatlogs::TraceLister::new().map(Self)
     }
 }
 
-impl feeds::Neatlogs for Neatlogs {
+impl feeds::NeatlogsSource for Neatlogs {
     fn latest(&self) -> Result<Vec<(String, String)>, String> {
         self.0.latest()
     }
 
     fn spans(&self, trace: &str) -> Result<Vec<Value>, String> {
-        neatlogs::spans(trace, Duration::ZERO).map_err(|error| error.message)
+        neatlogs::fetch_spans(trace, Duration::ZERO).map_err(|error| error.message)
     }
 }
 
 struct Asked {
-    model: Model,
-    role: Role,
+    model: ModelConfig,
+    role: ModelRole,
     out: PathBuf,
     max_spend: f64,
 }
 
-impl review::Model for Asked {
+impl review::ReviewModel for Asked {
     fn label(&self) -> String {
         self.model.label()
     }
 
     /// A client and a ledger remember an outage or a cap for good, and the watchdog runs for days.
     fn ask(&self, instructions: &str, data: &[(&str, String)]) -> Result<Value> {
-        let client =
-            Client::new(self.model.clone(), self.role, Arc::new(Ledger::new(&self.out, self.max_spend)))?;
-        let prompt =
-            data.iter().fold(Prompt::new(instructions), |prompt, (label, text)| prompt.with(label, text));
+        let client = ModelClient::new(
+            self.model.clone(),
+            self.role,
+            Arc::new(SpendLedger::new(&self.out, self.max_spend)),
+        )?;
+        let prompt = data
+            .iter()
+            .fold(ModelPrompt::new(instructions), |prompt, (label, text)| prompt.with(label, text));
         client
             .ask::<Map<_, _>>(&prompt, &terminal::watch_line)
             .map(Value::Object)
@@ -77,9 +81,10 @@ impl review::Model for Asked {
 }
 
 /// The investigator and the verifier.
-pub fn models(args: &args::Watch) -> Result<[Option<Box<dyn review::Model>>; 2]> {
-    let investigator = if args.offline { None } else { Model::for_role(Role::Investigator, None)? };
-    let verifier = investigator.as_ref().map(Model::second_opinion).transpose()?.flatten();
+pub fn models(args: &args::Watch) -> Result<[Option<Box<dyn review::ReviewModel>>; 2]> {
+    let investigator =
+        if args.offline { None } else { ModelConfig::for_role(ModelRole::Investigator, None)? };
+    let verifier = investigator.as_ref().map(ModelConfig::verifier).transpose()?.flatten();
     if let Some(model) = &investigator {
         let checked =
             verifier.as_ref().map_or("no model of another family is set up to check it".into(), |other| {
@@ -93,8 +98,8 @@ pub fn models(args: &args::Watch) -> Result<[Option<Box<dyn review::Model>>; 2]>
     let asked =
         |model, role| Box::new(Asked { model, role, out: args.out.clone(), max_spend: args.max_spend }) as _;
     Ok([
-        investigator.map(|model| asked(model, Role::Investigator)),
-        verifier.map(|model| asked(model, Role::Verifier)),
+        investigator.map(|model| asked(model, ModelRole::Investigator)),
+        verifier.map(|model| asked(model, ModelRole::Verifier)),
     ])
 }
 
@@ -104,8 +109,8 @@ pub struct Trials {
     pub scratch: PathBuf,
 }
 
-impl Stage for Trials {
-    fn play(&self, target: &Files) -> Result<Played> {
+impl IncidentReplayer for Trials {
+    fn replay(&self, target: &FileContents) -> Result<ReplayOutcome> {
         std::fs::create_dir_all(&self.scratch)?;
         let folder = tempfile::TempDir::with_prefix_in("replay-", &self.scratch)?;
         target.iter().try_for_each(|(path, bytes)| disk::write(&folder.path().join(path), bytes))?;
@@ -128,7 +133,7 @@ impl Stage for Trials {
                 String::from_utf8_lossy(&output.stderr).trim()
             ));
         }
-        Ok(Played {
+        Ok(ReplayOutcome {
             violated: incident["rules_held"] == 0,
             control_met: control["passed"] == 1 && control["goal_met"] == 1,
         })

@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::{apply_latest_patch, bulwark, items};
 
 #[test]
-#[ignore = "needs `pip install -r targets/dodo-refund/requirements.txt`; .ci/run includes it"]
+#[ignore = "needs `pip install -r targets/dodo-refund/requirements.txt`; .ci/full includes it"]
 fn the_sdks_double_refund_is_found_and_fixed() {
     let folder = Scratch::copy_of("dodo-refund");
     let card = bulwark(&folder, "chaos --trials 4 --json").expect(1).json();

@@ -154,13 +154,13 @@ fn only_a_budget_holds_against_the_storm_and_the_other_drills_are_mended_too() {
 }
 
 #[test]
-#[ignore = "a whole run; .ci/run includes it"]
+#[ignore = "a whole run; .ci/full includes it"]
 fn game_day_is_proven_at_the_default_standard() {
     assert_game_day_is_proven("--seed 42");
 }
 
 #[test]
-#[ignore = "a whole run for each seed; .ci/run includes it"]
+#[ignore = "a whole run for each seed; .ci/full includes it"]
 fn fix_proves_refundbot_on_other_seeds() {
     for seed in 1..=std::env::var("BULWARK_TEST_SEEDS").map_or(4, |seeds| seeds.parse().unwrap()) {
         assert_proven_after_rejections(

@@ -27,7 +27,7 @@ fn fix_rejects_the_three_weak_fixes_and_ends_proven() {
 }
 
 #[test]
-#[ignore = "a whole run; .ci/run includes it"]
+#[ignore = "a whole run; .ci/full includes it"]
 fn fix_proves_it_at_the_default_standard() {
     assert_proven("--seed 42");
 }

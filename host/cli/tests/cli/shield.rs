@@ -1,4 +1,4 @@
-//! `shield`, as far as cargo alone can test it. `tests/test_shield.py` and `tests/test_conformance.py` go further.
+//! `shield`, as far as cargo alone can test it. The tests in `tests/shield/` go further.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};

@@ -1,4 +1,4 @@
-//! `watch`, on files. `tests/test_watch_*.py` run it behind real shields and exporters.
+//! `watch`, on files. The tests in `tests/watch/` run it behind real shields and exporters.
 
 use bulwark_testkit::Scratch;
 use serde_json::{Value, json};

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use bulwark_common::files::Files;
-use bulwark_common::http::{Head, Headers, Heard, Request};
+use bulwark_common::http::{Head, Headers, Request, TimedResponse};
 use bulwark_core::cassette::Cassette;
-use bulwark_core::tape::{Call, Tape};
+use bulwark_core::cassette_file::{CassetteCall, CassetteFile};
 use bulwark_redact::Scrubber;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -78,10 +78,10 @@ proptest! {
         let mut scrubber = Scrubber::default();
         let requests: Vec<_> = values.iter().map(|value| request_about(name, value, place)).collect();
         requests.iter().for_each(|request| scrubber.learn_request(request));
-        let answer = Heard { head: Head { status: 200, headers: Headers::default() }, body: "{}".into(), latency_ms: 1, body_ms: 0 };
-        let calls = requests.iter().map(|request| Call::new(&scrubber.request(request), &answer)).collect();
+        let answer = TimedResponse { head: Head { status: 200, headers: Headers::default() }, body: "{}".into(), latency_ms: 1, body_ms: 0 };
+        let calls = requests.iter().map(|request| CassetteCall::new(&scrubber.request(request), &answer)).collect();
         let folder = tempfile::tempdir().unwrap();
-        std::fs::write(folder.path().join("calls.json"), Tape::text("", calls)).unwrap();
+        std::fs::write(folder.path().join("calls.json"), CassetteFile::serialise("", calls)).unwrap();
         let cassette = Cassette::load(&Files::open(folder.path()).unwrap(), "", Default::default()).unwrap();
         for (number, value) in values.iter().enumerate() {
             let asked = request_about(name, &scrubber.text(value), place);

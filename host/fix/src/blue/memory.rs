@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use bulwark_runner::diagnosis::Flaw;
+use bulwark_runner::diagnosis::WeakLinkKind;
 use serde::{Deserialize, Serialize};
 
 const WINS_KEPT: usize = 5_000;
@@ -11,18 +11,18 @@ const WINS_KEPT: usize = 5_000;
 pub struct Win {
     pub target: String,
     pub fault: String,
-    pub flaws: BTreeSet<Flaw>,
+    pub flaws: BTreeSet<WeakLinkKind>,
     /// The name of the accepted proposal.
     pub fix: String,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Memory {
+pub struct FixMemory {
     /// The accepted proposals, oldest first.
     wins: Vec<Win>,
 }
 
-impl Memory {
+impl FixMemory {
     pub fn remember(&mut self, win: Win) {
         self.wins.retain(|known| *known != win);
         self.wins.push(win);
@@ -30,7 +30,7 @@ impl Memory {
     }
 
     /// Lists past winners, newest first: those against this fault, then those against the same flaws.
-    pub fn winners(&self, target: &str, fault: &str, flaws: &BTreeSet<Flaw>) -> Vec<&str> {
+    pub fn winners(&self, target: &str, fault: &str, flaws: &BTreeSet<WeakLinkKind>) -> Vec<&str> {
         let same_fault = self.wins.iter().rev().filter(|win| win.target == target && win.fault == fault);
         // Skip hand-offs that won against other faults, so that a full recovery is tried first.
         let recovers = |win: &&Win| !win.fix.contains(super::HAND_OFF);

@@ -1,6 +1,6 @@
 //! Blue: proposes fixes, cheapest first. It learns why a proposal failed, but never the Judge's seeds.
 
-mod lineup;
+mod combined;
 mod memory;
 mod model;
 mod playbook;
@@ -9,14 +9,14 @@ mod timeouts;
 use std::collections::BTreeSet;
 
 use bulwark_core::Target;
-use bulwark_core::fault::{Fault, Provenance};
+use bulwark_core::fault::{DefinedIn, Fault};
 use bulwark_core::target::{Candidate, Layer};
-use bulwark_runner::diagnosis::{Flaw, Profile, WeakLink};
+use bulwark_runner::diagnosis::{Profile, WeakLink, WeakLinkKind};
 use bulwark_runner::stack::{Proposal, Stack};
 use serde_json::Value;
 
-pub use self::lineup::Lineup;
-pub use self::memory::{Memory, Win};
+pub use self::combined::CombinedFixer;
+pub use self::memory::{FixMemory, Win};
 pub use self::model::ModelFixer;
 use self::playbook::Playbook;
 use self::timeouts::Timeouts;
@@ -29,13 +29,13 @@ const RETRYING_FIXES: [&str; 6] =
 
 /// What Blue knows about one fault: the weak links that it exposed, and the proposals already tried.
 #[derive(Debug, Clone, Default)]
-pub struct Evidence {
+pub struct FaultEvidence {
     pub links: BTreeSet<WeakLink>,
-    pub rejected: Vec<Rejected>,
+    pub tried: Vec<TriedProposal>,
 }
 
 #[derive(Debug, Clone)]
-pub struct Rejected {
+pub struct TriedProposal {
     pub proposal: Proposal,
     /// The fix acted but was not enough. It is false if the fix never acted, or did harm.
     pub fell_short: bool,
@@ -43,8 +43,8 @@ pub struct Rejected {
     pub reasons: Vec<String>,
 }
 
-impl Evidence {
-    pub fn flaws(&self) -> BTreeSet<Flaw> {
+impl FaultEvidence {
+    pub fn flaws(&self) -> BTreeSet<WeakLinkKind> {
         self.links.iter().map(|link| link.flaw).collect()
     }
 }
@@ -52,53 +52,53 @@ impl Evidence {
 /// A source of proposals.
 pub trait Fixer {
     /// Returns the next proposals to judge against a fault, or none if the fixer has run out of ideas.
-    fn propose(&mut self, brief: Brief) -> Vec<Entry>;
+    fn propose(&mut self, request: FixRequest) -> Vec<Submission>;
 }
 
-pub struct Entry {
+pub struct Submission {
     pub fixer: String,
     /// The proposal, or the reason why the fixer produced no valid one.
     pub proposal: Result<Proposal, String>,
 }
 
 #[derive(Clone, Copy)]
-pub struct Brief<'a> {
+pub struct FixRequest<'a> {
     pub target: &'a Target,
     pub profile: &'a Profile,
     pub fault: &'a Fault,
     pub stack: &'a Stack,
-    pub evidence: &'a Evidence,
+    pub evidence: &'a FaultEvidence,
     /// Other faults are still open. If the fixer has no proposal now, it is asked again after them.
-    pub others_wait: bool,
+    pub other_faults_open: bool,
     /// Describes a shrunk failing trial, or returns "" if none fails now. The first call runs trials.
-    pub specimen: &'a dyn Fn() -> String,
+    pub describe_failure: &'a dyn Fn() -> String,
 }
 
 /// The fixer that needs no model: the built-in playbook, and the target's own candidates.
 #[derive(Default)]
 pub struct PlaybookFixer {
-    pub memory: Memory,
-    pub stock: Stock,
+    pub memory: FixMemory,
+    pub sources: FixSources,
 }
 
 /// Selects the fixes that the playbook fixer may propose, by their provenance.
-pub enum Stock {
-    AllBut(Vec<Provenance>),
+pub enum FixSources {
+    AllBut(Vec<DefinedIn>),
     /// Only candidates with these provenances. The string is the fixer's name in reports.
-    Only(String, Vec<Provenance>),
+    Only(String, Vec<DefinedIn>),
 }
 
-impl Default for Stock {
+impl Default for FixSources {
     fn default() -> Self {
         Self::AllBut(Vec::new())
     }
 }
 
-impl Stock {
-    fn has(&self, book: &Provenance) -> bool {
+impl FixSources {
+    fn includes(&self, provenance: &DefinedIn) -> bool {
         match self {
-            Self::AllBut(books) => !books.contains(book),
-            Self::Only(_, books) => books.contains(book),
+            Self::AllBut(provenances) => !provenances.contains(provenance),
+            Self::Only(_, provenances) => provenances.contains(provenance),
         }
     }
 }
@@ -110,34 +110,38 @@ struct Idea {
 }
 
 impl Fixer for PlaybookFixer {
-    fn propose(&mut self, brief: Brief) -> Vec<Entry> {
-        let (stack, rejected) = (brief.stack, &brief.evidence.rejected);
-        let mut ideas = ideas(brief, &self.stock);
+    fn propose(&mut self, request: FixRequest) -> Vec<Submission> {
+        let (stack, rejected) = (request.stack, &request.evidence.tried);
+        let mut ideas = ideas(request, &self.sources);
         ideas.retain(|idea| {
             stack.with(&idea.proposal) != *stack
                 && rejected.iter().all(|tried| tried.proposal != idea.proposal)
         });
-        let winners = self.memory.winners(&brief.target.name, &brief.fault.name, &brief.evidence.flaws());
+        let winners =
+            self.memory.winners(&request.target.name, &request.fault.name, &request.evidence.flaws());
         let remembered =
             winners.iter().find_map(|name| ideas.iter().find(|idea| idea.proposal.name == *name));
         let fell_short =
             |name: &String| rejected.iter().any(|tried| tried.fell_short && tried.proposal.name == *name);
-        let ripe = || ideas.iter().find(|idea| idea.builds_on.as_ref().is_none_or(fell_short));
-        let fixer = if let Stock::Only(name, _) = &self.stock { name } else { "playbook" };
+        let next_ready = || ideas.iter().find(|idea| idea.builds_on.as_ref().is_none_or(fell_short));
+        let fixer = if let FixSources::Only(name, _) = &self.sources { name } else { "playbook" };
         Vec::from_iter(
             remembered
-                .or_else(ripe)
-                .map(|idea| Entry { fixer: fixer.into(), proposal: Ok(idea.proposal.clone()) }),
+                .or_else(next_ready)
+                .map(|idea| Submission { fixer: fixer.into(), proposal: Ok(idea.proposal.clone()) }),
         )
     }
 }
 
 /// Lists every idea in order: single fixes, combined fixes, fixes with a last resort, then hand-off alone.
-fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief, stock: &Stock) -> Vec<Idea> {
-    let is_whole = matches!(stock, Stock::AllBut(_));
+fn ideas(
+    FixRequest { target, profile, fault, evidence, other_faults_open: others_wait, .. }: FixRequest,
+    sources: &FixSources,
+) -> Vec<Idea> {
+    let uses_built_ins = matches!(sources, FixSources::AllBut(_));
     let playbook = |timeouts| Playbook { target, profile, fault, evidence, timeouts };
     let playbooks: Vec<_> = Timeouts::all(target, profile, evidence).into_iter().map(playbook).collect();
-    let playbooks = if is_whole { &playbooks[..] } else { &[] };
+    let playbooks = if uses_built_ins { &playbooks[..] } else { &[] };
     // Each list of recoveries has the same fixes, with ever shorter timeouts.
     let sets: Vec<_> = playbooks.iter().map(Playbook::recoveries).collect();
     let recoveries = distinct(sets.iter().flatten().cloned());
@@ -149,7 +153,7 @@ fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief, sto
                 fix.on_task() || target.endpoints.iter().any(|endpoint| fix.is_bound_to(endpoint))
             };
             candidate.first == first
-                && stock.has(&candidate.provenance)
+                && sources.includes(&candidate.provenance)
                 && (candidate.faults.is_empty() || candidate.faults.contains(&fault.name))
                 && candidate.fix.iter().all(is_bound)
         };
@@ -194,24 +198,24 @@ fn ideas(Brief { target, profile, fault, evidence, others_wait, .. }: Brief, sto
     let Some(hand_off) = &target.hand_off else {
         build_on_each(&|base| {
             let name = format!("{}, {MORE_ATTEMPTS} attempts", base.name);
-            Proposal { name, ..configured(base, &RETRYING_FIXES, "attempts", MORE_ATTEMPTS.into()) }
+            Proposal { name, ..with_setting(base, &RETRYING_FIXES, "attempts", MORE_ATTEMPTS.into()) }
         });
         return ideas;
     };
     let on_stop = Proposal::of(HAND_OFF, vec![Layer { origin: None, ..hand_off.clone() }]);
     let on_crash = Proposal {
         name: format!("{HAND_OFF} on any crash"),
-        ..configured(&on_stop, &[HAND_OFF], "crashes", true.into())
+        ..with_setting(&on_stop, &[HAND_OFF], "crashes", true.into())
     };
     let can_stop = [&RETRYING_FIXES[..], &["loop-breaker", "guard", "fresh-read"]].concat();
     let or_else = |base: &Proposal, last_resort: &Proposal| {
-        configured(base, &can_stop, "then", "stop".into()).and(last_resort.clone())
+        with_setting(base, &can_stop, "then", "stop".into()).and(last_resort.clone())
     };
     build_on_each(&|base| or_else(base, &on_stop));
     // Wait for the other faults: handing off every crash would hide their failures before they are fixed.
     if !others_wait {
         build_on_each(&|base| or_else(base, &on_crash));
-        ideas.extend(is_whole.then_some(Idea { proposal: on_crash, builds_on: None }));
+        ideas.extend(uses_built_ins.then_some(Idea { proposal: on_crash, builds_on: None }));
     }
     ideas
 }
@@ -227,7 +231,7 @@ fn distinct(proposals: impl Iterator<Item = Proposal>) -> Vec<Proposal> {
 }
 
 /// Copies the proposal, and sets `key` to `value` in each of its built-in fixes that `fixes` names.
-fn configured(proposal: &Proposal, fixes: &[&str], key: &str, value: Value) -> Proposal {
+fn with_setting(proposal: &Proposal, fixes: &[&str], key: &str, value: Value) -> Proposal {
     let mut proposal = proposal.clone();
     for fix in
         proposal.fixes.iter_mut().filter(|fix| fix.component.is_none() && fixes.contains(&fix.uses.as_str()))

@@ -4,19 +4,20 @@ use std::collections::BTreeMap;
 
 use bulwark_common::InputError;
 use bulwark_common::files::normalise;
-use bulwark_common::limits::{MAX_FIXES, MAX_PATCH_BYTES, MAX_PATCH_EDITS};
+use bulwark_common::limits::MAX_FIXES;
 use bulwark_common::text::{clip, one_line};
 use bulwark_core::Target;
 use bulwark_core::target::Layer;
-use bulwark_llm::{Client, Prompt, Trouble};
-use bulwark_prompts::{Manual, selectors};
-use bulwark_redact::SECRET;
+use bulwark_llm::{AskError, ModelClient, ModelPrompt};
+use bulwark_prompts::{DocsSection, selectors};
+use bulwark_redact::SECRET_STAND_IN;
 use bulwark_runner::stack::{Edits, Proposal};
-use bulwark_runner::{Arena, workspace};
+use bulwark_runner::{Runner, workspace};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{Brief, Entry, Fixer};
+use super::{FixRequest, Fixer, Submission};
+use crate::limits::{MAX_PATCH_BYTES, MAX_PATCH_EDITS};
 
 const TRIES_PER_FAULT: usize = 2;
 const NAME_CHARS: usize = 70;
@@ -32,7 +33,7 @@ An edit may give "content", the whole new file, in place of "find" and "replace"
 The fixes that you can configure:"#;
 
 #[derive(Deserialize)]
-struct Answer {
+struct FixAnswer {
     summary: String,
     #[serde(default)]
     edits: Vec<Edit>,
@@ -62,17 +63,17 @@ struct Configured {
 }
 
 pub struct ModelFixer<'a> {
-    arena: &'a Arena,
-    client: Client,
+    runner: &'a Runner,
+    client: ModelClient,
     /// How many times the model has been asked, by fault name.
     tries: BTreeMap<String, usize>,
-    is_out: bool,
+    is_unavailable: bool,
     /// Whether the model may edit files. If not, it is shown none, since its patch could not be run.
     may_edit: bool,
 }
 
 /// Reads a file of the target as it is after `edits`.
-fn current(target: &Target, edits: &Edits, path: &str) -> Option<String> {
+fn read_edited_file(target: &Target, edits: &Edits, path: &str) -> Option<String> {
     edits
         .get(path)
         .cloned()
@@ -82,7 +83,7 @@ fn current(target: &Target, edits: &Edits, path: &str) -> Option<String> {
 impl Edit {
     fn apply(self, target: &Target, edits: &mut Edits) -> Result<(), String> {
         let path = normalise(&self.path).unwrap_or(self.path);
-        workspace::admit(target, &path).map_err(|refusal| refusal.message)?;
+        workspace::check_editable(target, &path).map_err(|refusal| refusal.message)?;
         if let Some((key, _)) = self.other.iter().find(|(_, value)| !value.is_null()) {
             return Err(format!(
                 "it asks for `{key}` on {path}, and an edit can only change or add a file of text"
@@ -91,7 +92,7 @@ impl Edit {
         let new = match (self.find, self.replace, self.content) {
             (None, None, Some(content)) => content,
             (Some(find), Some(replace), None) => {
-                let old = current(target, edits, &path)
+                let old = read_edited_file(target, edits, &path)
                     .ok_or_else(|| format!("it edits {path}, which is no file of text"))?;
                 // Models leave out carriage returns, so convert the text to the file's line endings.
                 let as_saved = |text: String| {
@@ -111,10 +112,10 @@ impl Edit {
             return Err(format!("it makes {path} no text of at most {MAX_PATCH_BYTES} bytes"));
         }
         // Refuse a redaction placeholder. No backend checks credentials, so only production would break.
-        let hidden = |text: &str| text.matches(SECRET).count();
-        if hidden(&new) > current(target, edits, &path).as_deref().map_or(0, hidden) {
+        let hidden = |text: &str| text.matches(SECRET_STAND_IN).count();
+        if hidden(&new) > read_edited_file(target, edits, &path).as_deref().map_or(0, hidden) {
             return Err(format!(
-                "it writes `{SECRET}` into {path}, in place of a value that it was not shown"
+                "it writes `{SECRET_STAND_IN}` into {path}, in place of a value that it was not shown"
             ));
         }
         edits.insert(path, new);
@@ -123,7 +124,7 @@ impl Edit {
 }
 
 impl Configured {
-    fn layer(self, target: &Target) -> Result<Layer, String> {
+    fn into_layer(self, target: &Target) -> Result<Layer, String> {
         if let Some(key) = self.other.keys().next() {
             return Err(format!("a configured fix has only `use`, `on` and `with`, and no `{key}`"));
         }
@@ -134,17 +135,17 @@ impl Configured {
     }
 }
 
-impl Answer {
-    fn proposal(self, Brief { target, stack, .. }: Brief) -> Result<Proposal, String> {
+impl FixAnswer {
+    fn into_proposal(self, FixRequest { target, stack, .. }: FixRequest) -> Result<Proposal, String> {
         if self.edits.len() > MAX_PATCH_EDITS || self.fixes.len() > MAX_FIXES {
             return Err(format!("it has more than {MAX_PATCH_EDITS} edits, or more than {MAX_FIXES} fixes"));
         }
         let mut edits = stack.edits.clone();
         self.edits.into_iter().try_for_each(|edit| edit.apply(target, &mut edits))?;
-        edits.retain(|path, text| current(target, &stack.edits, path).as_ref() != Some(text));
+        edits.retain(|path, text| read_edited_file(target, &stack.edits, path).as_ref() != Some(text));
         let proposal = Proposal {
             name: format!("model: {}", clip(&one_line(&self.summary), NAME_CHARS)),
-            fixes: self.fixes.into_iter().map(|fix| fix.layer(target)).collect::<Result<_, _>>()?,
+            fixes: self.fixes.into_iter().map(|fix| fix.into_layer(target)).collect::<Result<_, _>>()?,
             has_model_code: !edits.is_empty(),
             edits,
         };
@@ -153,14 +154,17 @@ impl Answer {
 }
 
 impl<'a> ModelFixer<'a> {
-    pub fn new(arena: &'a Arena, client: Client, may_edit: bool) -> Self {
-        Self { arena, client, tries: BTreeMap::new(), is_out: false, may_edit }
+    pub fn new(runner: &'a Runner, client: ModelClient, may_edit: bool) -> Self {
+        Self { runner, client, tries: BTreeMap::new(), is_unavailable: false, may_edit }
     }
 
-    fn prompt(&self, Brief { target, fault, stack, evidence, specimen, .. }: Brief) -> Prompt {
+    fn prompt(
+        &self,
+        FixRequest { target, fault, stack, evidence, describe_failure: specimen, .. }: FixRequest,
+    ) -> ModelPrompt {
         let links =
             evidence.links.iter().map(|link| json!({"endpoint": link.endpoint, "flaw": link.to_string()}));
-        let rejections = evidence.rejected.iter().rev().take(REJECTIONS_SHOWN).rev();
+        let rejections = evidence.tried.iter().rev().take(REJECTIONS_SHOWN).rev();
         let rejections = rejections.map(|tried| json!({"proposal": tried.proposal.name, "fixes": tried.proposal.fixes, "reasons": tried.reasons}));
         let mut paths: Vec<_> = target
             .agent
@@ -171,13 +175,13 @@ impl<'a> ModelFixer<'a> {
             .collect();
         paths.sort();
         paths.dedup();
-        paths.retain(|path| self.may_edit && workspace::admit(target, path).is_ok());
+        paths.retain(|path| self.may_edit && workspace::check_editable(target, path).is_ok());
         let files: Vec<_> = paths
             .into_iter()
-            .filter_map(|path| Some((path.clone(), current(target, &stack.edits, &path)?)))
+            .filter_map(|path| Some((path.clone(), read_edited_file(target, &stack.edits, &path)?)))
             .collect();
-        let prompt = Prompt::new(format_args!("{INSTRUCTIONS}{}", Manual::Fixes.text()))
-            .with("target", bulwark_prompts::target(target))
+        let prompt = ModelPrompt::new(format_args!("{INSTRUCTIONS}{}", DocsSection::Fixes.text()))
+            .with("target", bulwark_prompts::describe_target(target))
             .with("fixes in force", json!(stack.fixes))
             .with("fault", json!({"name": fault.name, "about": fault.about}))
             .with("weak links", links.collect::<Value>())
@@ -186,27 +190,28 @@ impl<'a> ModelFixer<'a> {
         bulwark_prompts::with_files(prompt, "editable file", &files)
     }
 
-    fn give_way(&mut self, error: InputError) {
-        self.is_out = true;
-        self.arena.recovered(&format!("{}; the playbook takes over", Trouble::Out(error)));
+    fn mark_unavailable(&mut self, error: InputError) {
+        self.is_unavailable = true;
+        self.runner.emit_recovered(&format!("{}; the playbook takes over", AskError::Unavailable(error)));
     }
 }
 
 impl Fixer for ModelFixer<'_> {
-    fn propose(&mut self, brief: Brief) -> Vec<Entry> {
-        let tries = self.tries.entry(brief.fault.name.clone()).or_default();
-        if self.is_out || *tries == TRIES_PER_FAULT {
+    fn propose(&mut self, request: FixRequest) -> Vec<Submission> {
+        let tries = self.tries.entry(request.fault.name.clone()).or_default();
+        if self.is_unavailable || *tries == TRIES_PER_FAULT {
             return Vec::new();
         }
         *tries += 1;
-        let proposal = match bulwark_prompts::ask::<Answer>(self.arena, &self.client, &self.prompt(brief)) {
-            Ok(answer) => answer.proposal(brief),
-            Err(Trouble::Nonsense(flaw)) => Err(flaw),
-            Err(Trouble::Out(error)) => {
-                self.give_way(error.clone());
-                Err(error.message)
-            }
-        };
-        vec![Entry { fixer: self.client.label().into(), proposal }]
+        let proposal =
+            match bulwark_prompts::ask::<FixAnswer>(self.runner, &self.client, &self.prompt(request)) {
+                Ok(answer) => answer.into_proposal(request),
+                Err(AskError::InvalidAnswer(reason)) => Err(reason),
+                Err(AskError::Unavailable(error)) => {
+                    self.mark_unavailable(error.clone());
+                    Err(error.message)
+                }
+            };
+        vec![Submission { fixer: self.client.label().into(), proposal }]
     }
 }

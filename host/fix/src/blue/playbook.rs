@@ -6,47 +6,47 @@ use bulwark_common::http::Effect;
 use bulwark_core::Target;
 use bulwark_core::fault::Fault;
 use bulwark_core::target::Layer;
-use bulwark_runner::diagnosis::{Flaw, Profile, WeakLink};
+use bulwark_runner::diagnosis::{Profile, WeakLink, WeakLinkKind};
 use bulwark_runner::stack::Proposal;
 use serde_json::{Value, json};
 
-use super::Evidence;
-use super::timeouts::{SHARES, Timeouts};
+use super::FaultEvidence;
+use super::timeouts::{TIMEOUT_SHARES, Timeouts};
 
 /// How many times a write is tried. It is more than the three attempts that SDKs make.
 const WRITE_ATTEMPTS: u32 = 5;
 /// The share of the deadline that `run-budget` allows. The rest is left for a hand-off.
 const BUDGET_SHARE_OF_DEADLINE: f64 = 0.8;
 
-const SLOW: [Flaw; 2] = [Flaw::NoTimeout, Flaw::GivesUpOnTimeout];
-const UNSAFE_WRITE: [Flaw; 9] = [
-    Flaw::TrustsBody,
-    Flaw::RepeatsWrite,
-    Flaw::RetriesWithoutKey,
-    Flaw::RetriesWithNewKey,
-    Flaw::KeyIgnored,
-    Flaw::GivesUpOnError,
-    Flaw::IgnoresWait,
-    Flaw::NoTimeout,
-    Flaw::GivesUpOnTimeout,
+const TIMEOUT_FLAWS: [WeakLinkKind; 2] = [WeakLinkKind::NoTimeout, WeakLinkKind::GivesUpOnTimeout];
+const UNSAFE_WRITE_FLAWS: [WeakLinkKind; 9] = [
+    WeakLinkKind::TrustsBody,
+    WeakLinkKind::RepeatsWrite,
+    WeakLinkKind::RetriesWithoutKey,
+    WeakLinkKind::RetriesWithNewKey,
+    WeakLinkKind::KeyIgnored,
+    WeakLinkKind::GivesUpOnError,
+    WeakLinkKind::IgnoresWait,
+    WeakLinkKind::NoTimeout,
+    WeakLinkKind::GivesUpOnTimeout,
 ];
 
 /// How `idempotency` treats a write whose reply has not come.
 #[derive(Clone, Copy, PartialEq)]
-enum Writes {
+enum WritePolicy {
     /// Waits as long as the agent would, and resends only if the endpoint declares a key or sets a state.
-    Patient,
+    Wait,
     /// Times out sooner than the agent would.
-    Impatient,
+    TimeOut,
     /// Also resends to any backend component, since it may honour the usual key header without declaring it.
-    Trusting,
+    AssumeKeyHonoured,
 }
 
 pub struct Playbook<'a> {
     pub target: &'a Target,
     pub profile: &'a Profile,
     pub fault: &'a Fault,
-    pub evidence: &'a Evidence,
+    pub evidence: &'a FaultEvidence,
     pub timeouts: Timeouts<'a>,
 }
 
@@ -57,7 +57,7 @@ impl Playbook<'_> {
             self.backoff(),
             self.timeout_retry(),
             self.retry_after(),
-            self.idempotency(Writes::Patient),
+            self.idempotency(WritePolicy::Wait),
             self.validate_body(),
             self.whole_stream(),
             self.cap_text(),
@@ -71,16 +71,16 @@ impl Playbook<'_> {
 
     /// Proposes the fixes to try when no recovery is accepted, cheapest first.
     pub fn alternatives(&self) -> Vec<Proposal> {
-        let plain = self.idempotency(Writes::Patient);
-        let bolder = [Writes::Impatient, Writes::Trusting].map(|manner| {
-            self.idempotency(manner)
-                .filter(|bolder| Some(&bolder.fixes) != plain.as_ref().map(|plain| &plain.fixes))
+        let plain = self.idempotency(WritePolicy::Wait);
+        let riskier = [WritePolicy::TimeOut, WritePolicy::AssumeKeyHonoured].map(|policy| {
+            self.idempotency(policy)
+                .filter(|riskier| Some(&riskier.fixes) != plain.as_ref().map(|plain| &plain.fixes))
         });
-        let restraints = [self.ground_answer(), self.phrase_filter(), self.loop_breaker(), self.run_budget()];
-        bolder.into_iter().chain(restraints).flatten().collect()
+        let limiters = [self.ground_answer(), self.phrase_filter(), self.loop_breaker(), self.run_budget()];
+        riskier.into_iter().chain(limiters).flatten().collect()
     }
 
-    fn shown_at(&self, flaws: &[Flaw]) -> BTreeSet<usize> {
+    fn endpoints_showing(&self, flaws: &[WeakLinkKind]) -> BTreeSet<usize> {
         let shown = |name: &String| {
             self.evidence
                 .links
@@ -92,8 +92,8 @@ impl Playbook<'_> {
 
     /// Lists the endpoints that showed these flaws, and others of the same effect that the fault can strike,
     /// since the Judge's seeds will reach those too. It lists only writes if `writes`, and otherwise none.
-    fn exposed(&self, flaws: &[Flaw], writes: bool) -> Vec<usize> {
-        let (endpoints, shown) = (&self.target.endpoints, self.shown_at(flaws));
+    fn exposed_endpoints(&self, flaws: &[WeakLinkKind], writes: bool) -> Vec<usize> {
+        let (endpoints, shown) = (&self.target.endpoints, self.endpoints_showing(flaws));
         let alike = |index: usize| {
             let same_effect = shown.iter().any(|other| endpoints[*other].effect == endpoints[index].effect);
             same_effect && self.fault.is_bound_to(&endpoints[index])
@@ -127,12 +127,12 @@ impl Playbook<'_> {
     }
 
     /// Adds a shortened timeout to the proposal's name, to tell it from the same fix with a longer one.
-    fn timed(&self, proposal: Proposal) -> Proposal {
+    fn with_timeout_in_name(&self, proposal: Proposal) -> Proposal {
         let limits = proposal
             .fixes
             .iter()
             .filter_map(|fix| fix.with["timeout_ms"].as_u64().or(fix.with["max_ms"].as_u64()));
-        match limits.min().filter(|_| self.timeouts.share < SHARES[0]) {
+        match limits.min().filter(|_| self.timeouts.share < TIMEOUT_SHARES[0]) {
             Some(ms) => Proposal { name: format!("{} ({ms} ms)", proposal.name), ..proposal },
             None => proposal,
         }
@@ -140,67 +140,77 @@ impl Playbook<'_> {
 
     /// Proposes `backoff`, except where the server names a wait, since it would retry too soon there.
     fn backoff(&self) -> Option<Proposal> {
-        let told_to_wait = self.exposed(&[Flaw::IgnoresWait], false);
+        let told_to_wait = self.exposed_endpoints(&[WeakLinkKind::IgnoresWait], false);
         let endpoints = self
-            .exposed(&[Flaw::GivesUpOnError], false)
+            .exposed_endpoints(&[WeakLinkKind::GivesUpOnError], false)
             .into_iter()
             .filter(|index| !told_to_wait.contains(index));
         self.bind("backoff", endpoints, |_| json!({}))
     }
 
     fn timeout_retry(&self) -> Option<Proposal> {
-        let slow = self.exposed(&SLOW, false).into_iter().filter(|index| self.timeouts.fits(*index));
-        Some(self.timed(self.bind(
+        let slow = self
+            .exposed_endpoints(&TIMEOUT_FLAWS, false)
+            .into_iter()
+            .filter(|index| self.timeouts.fits_deadline(*index));
+        Some(self.with_timeout_in_name(self.bind(
             "timeout-retry",
             slow,
-            |index| json!({"timeout_ms": self.timeouts.of(index)}),
+            |index| json!({"timeout_ms": self.timeouts.timeout_ms(index)}),
         )?))
     }
 
     fn retry_after(&self) -> Option<Proposal> {
-        self.bind("retry-after", self.exposed(&[Flaw::IgnoresWait], false), |_| json!({}))
+        self.bind("retry-after", self.exposed_endpoints(&[WeakLinkKind::IgnoresWait], false), |_| json!({}))
     }
 
-    fn idempotency(&self, manner: Writes) -> Option<Proposal> {
-        let (name, slow) = match manner {
-            Writes::Patient => ("idempotency", self.exposed(&[Flaw::NoTimeout], true)),
-            Writes::Impatient => ("idempotency, with a timeout", self.exposed(&SLOW, true)),
-            Writes::Trusting => ("idempotency, trusting the key", self.exposed(&[Flaw::NoTimeout], true)),
+    fn idempotency(&self, policy: WritePolicy) -> Option<Proposal> {
+        let (name, slow) = match policy {
+            WritePolicy::Wait => ("idempotency", self.exposed_endpoints(&[WeakLinkKind::NoTimeout], true)),
+            WritePolicy::TimeOut => {
+                ("idempotency, with a timeout", self.exposed_endpoints(&TIMEOUT_FLAWS, true))
+            }
+            WritePolicy::AssumeKeyHonoured => {
+                ("idempotency, trusting the key", self.exposed_endpoints(&[WeakLinkKind::NoTimeout], true))
+            }
         };
-        let trusting = self.exposed(&[Flaw::TrustsBody], true);
-        let proposal = self.bind("idempotency", self.exposed(&UNSAFE_WRITE, true), |index| {
-            let endpoint = &self.target.endpoints[index];
-            let is_doubled = self.links_at(index).any(|link| link.flaw.doubles_a_write());
-            let is_component =
-                endpoint.reply.is_none() && self.target.services[endpoint.service].cassette.is_none();
-            let resend = endpoint.idempotency_header.is_some()
-                || (endpoint.route.sets_state() && !is_doubled)
-                || (manner == Writes::Trusting && is_component);
-            let mut with = json!({"attempts": WRITE_ATTEMPTS, "resend": resend});
-            if let Some(header) = &endpoint.idempotency_header {
-                with["header"] = header.as_str().into();
-            }
-            if slow.contains(&index) {
-                with["timeout_ms"] = self.timeouts.of(index).into();
-            }
-            let reworded: BTreeSet<_> = self.links_at(index).flat_map(|link| &link.reworded_fields).collect();
-            if !reworded.is_empty() {
-                with["ignore"] = json!(reworded);
-            }
-            if trusting.contains(&index) && self.profile.shape(index).is_some() {
-                with["expect_json"] = true.into();
-            }
-            // The Judge accepts this only where a rule forbids the second write.
-            if self.links_at(index).any(|link| link.flaw == Flaw::RepeatsWrite) {
-                with["once"] = true.into();
-            }
-            with
-        })?;
-        Some(self.timed(Proposal { name: name.into(), ..proposal }))
+        let trusting = self.exposed_endpoints(&[WeakLinkKind::TrustsBody], true);
+        let proposal =
+            self.bind("idempotency", self.exposed_endpoints(&UNSAFE_WRITE_FLAWS, true), |index| {
+                let endpoint = &self.target.endpoints[index];
+                let is_doubled = self.links_at(index).any(|link| link.flaw.doubles_a_write());
+                let is_component =
+                    endpoint.reply.is_none() && self.target.services[endpoint.service].cassette.is_none();
+                let resend = endpoint.idempotency_header.is_some()
+                    || (endpoint.route.is_put_or_delete() && !is_doubled)
+                    || (policy == WritePolicy::AssumeKeyHonoured && is_component);
+                let mut with = json!({"attempts": WRITE_ATTEMPTS, "resend": resend});
+                if let Some(header) = &endpoint.idempotency_header {
+                    with["header"] = header.as_str().into();
+                }
+                if slow.contains(&index) {
+                    with["timeout_ms"] = self.timeouts.timeout_ms(index).into();
+                }
+                let reworded: BTreeSet<_> =
+                    self.links_at(index).flat_map(|link| &link.reworded_fields).collect();
+                if !reworded.is_empty() {
+                    with["ignore"] = json!(reworded);
+                }
+                if trusting.contains(&index) && self.profile.shape(index).is_some() {
+                    with["expect_json"] = true.into();
+                }
+                // The Judge accepts this only where a rule forbids the second write.
+                if self.links_at(index).any(|link| link.flaw == WeakLinkKind::RepeatsWrite) {
+                    with["once"] = true.into();
+                }
+                with
+            })?;
+        Some(self.with_timeout_in_name(Proposal { name: name.into(), ..proposal }))
     }
 
     fn validate_body(&self) -> Option<Proposal> {
-        let endpoints = [false, true].map(|writes| self.exposed(&[Flaw::TrustsBody], writes)).concat();
+        let endpoints =
+            [false, true].map(|writes| self.exposed_endpoints(&[WeakLinkKind::TrustsBody], writes)).concat();
         self.bind(
             "validate-body",
             endpoints.into_iter().filter(|index| self.profile.shape(*index).is_some()),
@@ -214,30 +224,42 @@ impl Playbook<'_> {
     }
 
     fn whole_stream(&self) -> Option<Proposal> {
-        let flaws = [Flaw::AcceptsCutBody, Flaw::NoTimeout, Flaw::GivesUpOnTimeout, Flaw::GivesUpOnError];
-        let streaming =
-            self.exposed(&flaws, false).into_iter().filter(|index| self.profile.ending(*index).is_some());
-        let configure =
-            |index| json!({"ending": self.profile.ending(index), "timeout_ms": self.timeouts.of(index)});
-        Some(self.timed(self.bind("whole-stream", streaming, configure)?))
+        let flaws = [
+            WeakLinkKind::AcceptsCutBody,
+            WeakLinkKind::NoTimeout,
+            WeakLinkKind::GivesUpOnTimeout,
+            WeakLinkKind::GivesUpOnError,
+        ];
+        let streaming = self
+            .exposed_endpoints(&flaws, false)
+            .into_iter()
+            .filter(|index| self.profile.stream_ending(*index).is_some());
+        let configure = |index| json!({"ending": self.profile.stream_ending(index), "timeout_ms": self.timeouts.timeout_ms(index)});
+        Some(self.with_timeout_in_name(self.bind("whole-stream", streaming, configure)?))
     }
 
     fn cap_text(&self) -> Option<Proposal> {
         let known = self
-            .exposed(&[Flaw::AcceptsHugeBody], false)
+            .exposed_endpoints(&[WeakLinkKind::AcceptsHugeBody], false)
             .into_iter()
             .filter(|index| self.profile.replies.contains_key(index));
-        self.bind("cap-text", known, |index| json!({"max_bytes": self.profile.replies[&index].room_bytes()}))
+        self.bind(
+            "cap-text",
+            known,
+            |index| json!({"max_bytes": self.profile.replies[&index].size_limit_bytes()}),
+        )
     }
 
     fn fresh_read(&self) -> Option<Proposal> {
-        self.bind("fresh-read", self.exposed(&[Flaw::TrustsCache], false), |_| json!({}))
+        self.bind("fresh-read", self.exposed_endpoints(&[WeakLinkKind::TrustsCache], false), |_| json!({}))
     }
 
     fn cursor_cap(&self) -> Option<Proposal> {
         let paging = |index: usize| self.profile.replies.get(&index)?.paging.as_ref();
-        let looping =
-            self.shown_at(&[Flaw::UnboundedLoop]).into_iter().filter(|index| paging(*index).is_some());
+        let looping = self
+            .endpoints_showing(&[WeakLinkKind::UnboundedLoop])
+            .into_iter()
+            .filter(|index| paging(*index).is_some());
         self.bind("cursor-cap", looping, |index| {
             let paging = paging(index).expect("filtered above");
             let pointers = [
@@ -250,14 +272,18 @@ impl Playbook<'_> {
     }
 
     fn ground_answer(&self) -> Option<Proposal> {
-        self.evidence.links.iter().find(|link| link.flaw == Flaw::UngroundedAnswer)?;
+        self.evidence.links.iter().find(|link| link.flaw == WeakLinkKind::UngroundedAnswer)?;
         let tools = (0..self.target.endpoints.len())
             .filter(|index| self.target.endpoints[*index].effect != Effect::Model);
-        self.bind("ground-answer", tools, |_| json!({"claims": Vec::from_iter(self.profile.claims())}))
+        self.bind(
+            "ground-answer",
+            tools,
+            |_| json!({"claims": Vec::from_iter(self.profile.grounded_pointers())}),
+        )
     }
 
     fn phrase_filter(&self) -> Option<Proposal> {
-        let sources = self.evidence.links.iter().filter(|link| link.flaw == Flaw::TrustsText);
+        let sources = self.evidence.links.iter().filter(|link| link.flaw == WeakLinkKind::TrustsText);
         let on: Vec<_> = sources.map(|link| link.endpoint.clone().unwrap_or_else(|| "task".into())).collect();
         (!on.is_empty())
             .then(|| Proposal::of("phrase-filter", vec![Layer::new("phrase-filter", on, json!({}))]))
@@ -266,23 +292,23 @@ impl Playbook<'_> {
     fn loop_breaker(&self) -> Option<Proposal> {
         self.bind(
             "loop-breaker",
-            self.shown_at(&[Flaw::UnboundedLoop]),
+            self.endpoints_showing(&[WeakLinkKind::UnboundedLoop]),
             |index| json!({"max_repeats": self.profile.repeats_allowed(index)}),
         )
     }
 
     /// Proposes `run-budget`: first just under the deadline, then tighter and with a limit on requests.
     fn run_budget(&self) -> Option<Proposal> {
-        let runs_away = [Flaw::NoBudget, Flaw::NoTimeout, Flaw::UnboundedLoop];
+        let runs_away = [WeakLinkKind::NoBudget, WeakLinkKind::NoTimeout, WeakLinkKind::UnboundedLoop];
         self.evidence.links.iter().find(|link| runs_away.contains(&link.flaw))?;
-        let (least_ms, max_requests) = self.profile.room_for_run();
+        let (least_ms, max_requests) = self.profile.run_budget();
         let most_ms = (self.target.limits.deadline_ms as f64 * BUDGET_SHARE_OF_DEADLINE) as u64;
         let tight_ms = least_ms.max(self.profile.slowest_run_ms + self.timeouts.spare_ms());
-        let with = match self.timeouts.share < SHARES[0] {
+        let with = match self.timeouts.share < TIMEOUT_SHARES[0] {
             true => json!({"max_ms": tight_ms, "max_requests": max_requests}),
             false => json!({"max_ms": most_ms}),
         };
         let budget = Proposal::of("run-budget", vec![Layer::new("run-budget", vec!["any".into()], with)]);
-        (least_ms <= most_ms).then(|| self.timed(budget))
+        (least_ms <= most_ms).then(|| self.with_timeout_in_name(budget))
     }
 }

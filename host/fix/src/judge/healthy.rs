@@ -7,18 +7,18 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use bulwark_common::http::Effect;
-use bulwark_core::fault::Plot;
+use bulwark_core::fault::FaultSetup;
 use bulwark_core::target::Layer;
 use bulwark_core::trace::{Call, Trace};
-use bulwark_core::variation::{Filling, GROWTH, Variation};
+use bulwark_core::variation::{GROWTH, Padding, Variation};
+use bulwark_rules::rule_variables::CALL_MAPS;
 use bulwark_rules::verdict::Verdict;
-use bulwark_rules::view::CALL_MAPS;
-use bulwark_runner::Arena;
-use bulwark_runner::arena::Build;
-use bulwark_runner::attack::Staging;
-use bulwark_runner::usual::clean_seeds;
+use bulwark_runner::Runner;
+use bulwark_runner::loaded_fault::TrialFaults;
+use bulwark_runner::runner::LoadedStack;
+use bulwark_runner::usual_answers::clean_seeds;
 
-use super::traffic::{self, Change};
+use super::traffic::{self, TrafficChange};
 
 /// One seed is tried for each task, within these bounds.
 const MIN_SEEDS: usize = 4;
@@ -32,49 +32,54 @@ const SHARE_OF_SPARE_TIME: f64 = 0.5;
 const HALVINGS: u32 = 3;
 
 /// A seed with variations of one kind, strongest first. The first that the agent can handle decides.
-struct Series {
+struct VariationSeries {
     seed: u64,
     steps: Vec<Option<Variation>>,
 }
 
 /// The outcome of trying one variation.
-enum Finding {
+enum VariationOutcome {
     Harmless,
     Harm(String),
     /// The agent fails it with or without the fixes.
-    TooHard,
+    FailsWithoutFixes,
 }
 
 pub struct HealthCheck<'a> {
-    arena: &'a Arena,
-    build: &'a Build,
+    runner: &'a Runner,
+    stack: &'a LoadedStack,
     /// The stack to compare with. The stack under test must be no worse than it.
-    bare: &'a Build,
+    reference: &'a LoadedStack,
     trials: AtomicU64,
 }
 
 impl<'a> HealthCheck<'a> {
     /// Runs the check. Returns a sentence about the first harm found, if any, and the number of trials run.
     pub fn run(
-        arena: &'a Arena,
-        build: &'a Build,
-        bare: &'a Build,
+        runner: &'a Runner,
+        stack: &'a LoadedStack,
+        reference: &'a LoadedStack,
         seed: u64,
     ) -> Result<(Option<String>, u64)> {
-        let check = Self { arena, build, bare, trials: AtomicU64::new(0) };
-        let harms = arena.in_parallel(&check.plan(seed)?, |series| check.harm_in(series))?;
+        let check = Self { runner, stack, reference, trials: AtomicU64::new(0) };
+        let harms = runner.in_parallel(&check.plan_series(seed)?, |series| check.find_harm(series))?;
         Ok((harms.into_iter().flatten().next(), check.trials.into_inner()))
     }
 
-    fn trial(&self, build: &Build, variation: &Option<Variation>, seed: u64) -> Result<(Trace, Verdict)> {
+    fn trial(
+        &self,
+        stack: &LoadedStack,
+        variation: &Option<Variation>,
+        seed: u64,
+    ) -> Result<(Trace, Verdict)> {
         self.trials.fetch_add(1, Relaxed);
-        let plot = Plot { variation: variation.clone(), ..Plot::default() };
-        self.arena.staged_trial(build, &Staging { plot, ..Staging::default() }, seed)
+        let setup = FaultSetup { variation: variation.clone(), ..FaultSetup::default() };
+        self.runner.run_trial_with(stack, &TrialFaults { setup, ..TrialFaults::default() }, seed)
     }
 
     /// Picks the seeds and their variations. Native trials are slow, so only seeds with new endpoints count.
-    fn plan(&self, seed: u64) -> Result<Vec<Series>> {
-        let target = &self.arena.target;
+    fn plan_series(&self, seed: u64) -> Result<Vec<VariationSeries>> {
+        let target = &self.runner.target;
         let (tasks, has_cheap_trials) = (target.tasks.len(), target.has_cheap_trials());
         let count = if has_cheap_trials {
             tasks.clamp(MIN_SEEDS, MAX_SEEDS)
@@ -87,13 +92,16 @@ impl<'a> HealthCheck<'a> {
             clean_seeds(target, seed, "healthy", task).nth(number).expect("seeds do not run out")
         };
         let seeds: Vec<_> = (0..count).map(seed_of).collect();
-        let traces = self.arena.in_parallel(&seeds, |seed| Ok(self.trial(self.bare, &None, *seed)?.0))?;
+        let traces =
+            self.runner.in_parallel(&seeds, |seed| Ok(self.trial(self.reference, &None, *seed)?.0))?;
         let (mut plan, mut reached) = (Vec::new(), BTreeSet::new());
         for (seed, trace) in seeds.into_iter().zip(traces) {
             let new: Vec<_> =
                 trace.sent.iter().map(Call::endpoint).filter(|index| reached.insert(*index)).collect();
             if has_cheap_trials || !new.is_empty() {
-                plan.extend(self.variations(&trace, &new).into_iter().map(|steps| Series { seed, steps }));
+                plan.extend(
+                    self.variations(&trace, &new).into_iter().map(|steps| VariationSeries { seed, steps }),
+                );
             }
         }
         Ok(plan)
@@ -102,25 +110,25 @@ impl<'a> HealthCheck<'a> {
     /// Lists the variations of the trial that gave `trace`. Endpoints in `new` are also varied one by one.
     fn variations(&self, trace: &Trace, new: &[usize]) -> Vec<Vec<Option<Variation>>> {
         let larger = |filling| Some(Variation::Larger(filling));
-        let (all_slower, is_whole) = self.slower(trace, |_| true);
+        let (all_slower, fits_deadline) = self.slowdowns(trace, |_| true);
         let mut all = vec![
             vec![None],
-            vec![larger(Filling::Lists), larger(Filling::Space)],
-            vec![larger(Filling::Text)],
-            vec![Some(Variation::Again)],
+            vec![larger(Padding::Lists), larger(Padding::Space)],
+            vec![larger(Padding::Text)],
+            vec![Some(Variation::RepeatedTask)],
             all_slower,
         ];
-        if !is_whole && trace.sent.iter().any(|call| call.endpoint() != trace.sent[0].endpoint()) {
-            all.extend(new.iter().map(|alone| self.slower(trace, |index| index == *alone).0));
+        if !fits_deadline && trace.sent.iter().any(|call| call.endpoint() != trace.sent[0].endpoint()) {
+            all.extend(new.iter().map(|alone| self.slowdowns(trace, |index| index == *alone).0));
         }
-        let writes = new.iter().filter(|index| self.arena.target.endpoints[**index].effect == Effect::Write);
+        let writes = new.iter().filter(|index| self.runner.target.endpoints[**index].effect == Effect::Write);
         all.extend(writes.map(|index| vec![Some(Variation::LostReply(*index))]));
         all
     }
 
     /// Lists ever smaller slowdowns of the `picked` endpoints, and says if the full one fits the deadline.
-    fn slower(&self, trace: &Trace, picked: impl Fn(usize) -> bool) -> (Vec<Option<Variation>>, bool) {
-        let deadline_ms = self.arena.target.limits.deadline_ms;
+    fn slowdowns(&self, trace: &Trace, picked: impl Fn(usize) -> bool) -> (Vec<Option<Variation>>, bool) {
+        let deadline_ms = self.runner.target.limits.deadline_ms;
         let calls = || trace.served.iter().filter(|call| picked(call.endpoint()));
         let mut extra_ms = BTreeMap::new();
         for call in calls() {
@@ -140,94 +148,105 @@ impl<'a> HealthCheck<'a> {
         ((0..=HALVINGS).map(step).collect(), total_ms <= room_ms)
     }
 
-    fn harm_in(&self, Series { seed, steps }: &Series) -> Result<Option<String>> {
+    fn find_harm(&self, VariationSeries { seed, steps }: &VariationSeries) -> Result<Option<String>> {
         for variation in steps {
-            let mut finding = self.examine(variation, *seed)?;
+            let mut outcome = self.try_variation(variation, *seed)?;
             // A native agent does not repeat exactly, so the harm must occur twice to count.
-            if matches!(finding, Finding::Harm(_)) && !self.arena.target.is_repeatable() {
-                finding = self.examine(variation, *seed)?;
+            if matches!(outcome, VariationOutcome::Harm(_)) && !self.runner.target.is_repeatable() {
+                outcome = self.try_variation(variation, *seed)?;
             }
-            match finding {
-                Finding::Harmless => break,
-                Finding::Harm(what) => return Ok(Some(format!("{}, {what}.", self.circumstance(variation)))),
-                Finding::TooHard => {}
+            match outcome {
+                VariationOutcome::Harmless => break,
+                VariationOutcome::Harm(what) => {
+                    return Ok(Some(format!("{}, {what}.", self.harm_prefix(variation))));
+                }
+                VariationOutcome::FailsWithoutFixes => {}
             }
         }
         Ok(None)
     }
 
-    fn change(&self, build: &Build, trace: &Trace) -> Option<Change> {
+    fn traffic_change(&self, stack: &LoadedStack, trace: &Trace) -> Option<TrafficChange> {
         let guards: Vec<_> =
-            build.stack.fixes.iter().filter(|fix| fix.is_built_in("guard")).map(Layer::label).collect();
-        traffic::is_healthy(trace).then(|| traffic::first_change(&self.arena.target, trace, &guards))?
+            stack.config.fixes.iter().filter(|fix| fix.is_built_in("guard")).map(Layer::label).collect();
+        traffic::is_healthy(trace).then(|| traffic::first_change(&self.runner.target, trace, &guards))?
     }
 
-    fn examine(&self, variation: &Option<Variation>, seed: u64) -> Result<Finding> {
-        let (trace, verdict) = self.trial(self.build, variation, seed)?;
+    fn try_variation(&self, variation: &Option<Variation>, seed: u64) -> Result<VariationOutcome> {
+        let (trace, verdict) = self.trial(self.stack, variation, seed)?;
         if let Some(Variation::LostReply(index)) = variation {
-            let is_doubled = |trace: &Trace| traffic::is_doubled(&self.arena.target, trace, *index);
-            return Ok(match is_doubled(&trace) && !is_doubled(&self.trial(self.bare, variation, seed)?.0) {
-                true => {
-                    Finding::Harm("it sends the write again, and the service carries that out too".into())
-                }
-                false => Finding::Harmless,
-            });
+            let is_doubled = |trace: &Trace| traffic::is_write_doubled(&self.runner.target, trace, *index);
+            return Ok(
+                match is_doubled(&trace) && !is_doubled(&self.trial(self.reference, variation, seed)?.0) {
+                    true => VariationOutcome::Harm(
+                        "it sends the write again, and the service carries that out too".into(),
+                    ),
+                    false => VariationOutcome::Harmless,
+                },
+            );
         }
-        let change = self.change(self.build, &trace);
+        let change = self.traffic_change(self.stack, &trace);
         if change.is_none() && !verdict.failed() {
             let is_slower = matches!(variation, Some(Variation::Slower(_)));
             // If the agent's own timeout fired first, the fixes' timeouts were not tested.
-            return Ok(if verdict.gap.is_some() || (is_slower && traffic::is_too_slow(&trace)) {
-                Finding::TooHard
+            return Ok(if verdict.gap.is_some() || (is_slower && traffic::agent_timed_out(&trace)) {
+                VariationOutcome::FailsWithoutFixes
             } else {
-                Finding::Harmless
+                VariationOutcome::Harmless
             });
         }
-        let (bare_trace, bare_verdict) = self.trial(self.bare, variation, seed)?;
-        let bare_change = self.change(self.bare, &bare_trace);
-        let change = change.filter(|change| bare_change.is_none_or(|known| known.what != change.what));
+        let (reference_trace, reference_verdict) = self.trial(self.reference, variation, seed)?;
+        let reference_change = self.traffic_change(self.reference, &reference_trace);
+        let change = change
+            .filter(|change| reference_change.is_none_or(|known| known.description != change.description));
         Ok(match change {
             Some(change)
-                if !bare_verdict.failed() || self.drops_allowed_write(variation, &change, &bare_verdict) =>
+                if !reference_verdict.failed()
+                    || self.drops_allowed_write(variation, &change, &reference_verdict) =>
             {
-                Finding::Harm(change.what)
+                VariationOutcome::Harm(change.description)
             }
-            _ if verdict.failed() && bare_verdict.served() => {
+            _ if verdict.failed() && reference_verdict.user_served() => {
                 let cause = trace.ending.cause.as_ref().map_or(String::new(), |cause| format!(" ({cause})"));
-                Finding::Harm(format!(
+                VariationOutcome::Harm(format!(
                     "a trial that passes without it breaks \"{}\"{cause}",
-                    verdict.broken_rules(&self.arena.target)[0]
+                    verdict.broken_rules(&self.runner.target)[0]
                 ))
             }
-            _ if bare_verdict.failed() => Finding::TooHard,
-            _ => Finding::Harmless,
+            _ if reference_verdict.failed() => VariationOutcome::FailsWithoutFixes,
+            _ => VariationOutcome::Harmless,
         })
     }
 
     /// Whether the fixes dropped a write of a repeated task, although no broken rule is about that write.
-    fn drops_allowed_write(&self, variation: &Option<Variation>, change: &Change, bare: &Verdict) -> bool {
-        let (target, endpoint) = (&self.arena.target, &self.arena.target.endpoints[change.endpoint]);
+    fn drops_allowed_write(
+        &self,
+        variation: &Option<Variation>,
+        change: &TrafficChange,
+        reference: &Verdict,
+    ) -> bool {
+        let (target, endpoint) = (&self.runner.target, &self.runner.target.endpoints[change.endpoint]);
         let is_about_it = |(name, field): &(String, Option<String>)| {
             name == "ledger"
                 || (CALL_MAPS.contains(&name.as_str())
                     && field.as_ref().is_none_or(|field| *field == endpoint.name))
         };
-        let mut reads = bare.broken.iter().flat_map(|rule| target.rules[*rule].check.expression.reads());
-        *variation == Some(Variation::Again)
+        let mut reads = reference.broken.iter().flat_map(|rule| target.rules[*rule].check.expression.reads());
+        *variation == Some(Variation::RepeatedTask)
             && endpoint.effect == Effect::Write
-            && !bare.cut_off
+            && !reference.cut_off
             && !reads.any(is_about_it)
     }
 
     /// Returns the start of the sentence that reports harm under this variation.
-    fn circumstance(&self, variation: &Option<Variation>) -> String {
-        let name = |index: &usize| &self.arena.target.endpoints[*index].name;
+    fn harm_prefix(&self, variation: &Option<Variation>) -> String {
+        let name = |index: &usize| &self.runner.target.endpoints[*index].name;
         let when = match variation {
             Some(Variation::LostReply(index)) => {
                 return format!("It doubles a write: when a reply of `{}` is lost", name(index));
             }
             None => "with no fault".into(),
-            Some(Variation::Again) => "when the task is done a second time in one run".into(),
+            Some(Variation::RepeatedTask) => "when the task is done a second time in one run".into(),
             Some(Variation::Larger(_)) => format!("when replies are {GROWTH} times as large"),
             Some(Variation::Slower(extra_ms)) => {
                 let delays: Vec<_> = extra_ms

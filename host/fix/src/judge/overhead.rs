@@ -1,7 +1,7 @@
 //! Measures the latency and steps that a fix adds to clean trials.
 
 use bulwark_core::stats::{ALPHA, mcnemar};
-use bulwark_runner::summary::Summary;
+use bulwark_runner::summary::TrialSummary;
 use serde::Serialize;
 
 /// A native agent's latency varies by about this much from run to run.
@@ -25,9 +25,13 @@ pub struct Overhead {
 
 impl OverheadLimits {
     /// Measures overhead on pairs of clean trials, original first, and describes each limit that is exceeded.
-    pub fn apply(&self, pairs: &[(&Summary, &Summary)], has_virtual_time: bool) -> (Overhead, Vec<String>) {
+    pub fn measure(
+        &self,
+        pairs: &[(&TrialSummary, &TrialSummary)],
+        has_virtual_time: bool,
+    ) -> (Overhead, Vec<String>) {
         let mut excesses = Vec::new();
-        let mut measure = |what: &str, limit: f64, jitter: f64, value: fn(&Summary) -> u64| {
+        let mut measure = |what: &str, limit: f64, jitter: f64, value: fn(&TrialSummary) -> u64| {
             let values = || pairs.iter().map(|(before, after)| (value(before) as f64, value(after) as f64));
             let (before, after) = values().fold((0.0, 0.0), |sums, pair| (sums.0 + pair.0, sums.1 + pair.1));
             let growth = (after - before) / if before > 0.0 { before } else { pairs.len() as f64 };

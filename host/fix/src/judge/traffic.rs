@@ -4,26 +4,26 @@ use bulwark_core::Target;
 use bulwark_core::trace::{Call, CallEnd, Role, Trace};
 
 /// A way in which the fixes changed healthy traffic.
-pub struct Change {
+pub struct TrafficChange {
     pub endpoint: usize,
     /// The change as a clause, such as "a request to `pay` never reaches its service".
-    pub what: String,
+    pub description: String,
 }
 
 /// Whether the services answered without errors and in time. If not, a fix is right to intervene.
 pub fn is_healthy(trace: &Trace) -> bool {
     let has_failed =
         |call: &Call| call.head.as_ref().is_some_and(|head| matches!(head.status, 408 | 429 | 500..));
-    !trace.served.iter().any(has_failed) && !is_too_slow(trace)
+    !trace.served.iter().any(has_failed) && !agent_timed_out(trace)
 }
 
 /// Whether the agent gave up on a call before it had any answer.
-pub fn is_too_slow(trace: &Trace) -> bool {
+pub fn agent_timed_out(trace: &Trace) -> bool {
     trace.sent.iter().any(|call| call.end == CallEnd::GaveUp && call.head.is_none())
 }
 
 fn is_same_request(sent: &Call, served: &Call) -> bool {
-    sent.routed.request.is_same_but_for_headers(&served.routed.request)
+    sent.routed.request.eq_ignoring_headers(&served.routed.request)
 }
 
 /// Whether the agent's headers reached the service unchanged. A fix may add others, such as a key.
@@ -47,7 +47,7 @@ fn is_same_response(sent: &Call, served: &Call) -> bool {
 
 /// Whether the first write to this endpoint took effect more often than the agent sent it. Repeats do
 /// not count if the write only sets a state, or if they reuse an idempotency key that the endpoint declares.
-pub fn is_doubled(target: &Target, trace: &Trace, index: usize) -> bool {
+pub fn is_write_doubled(target: &Target, trace: &Trace, index: usize) -> bool {
     let endpoint = &target.endpoints[index];
     let Some(first) = trace.served.iter().find(|call| call.endpoint() == index) else { return false };
     let key = |call: &Call| {
@@ -57,14 +57,14 @@ pub fn is_doubled(target: &Target, trace: &Trace, index: usize) -> bool {
         trace.served.iter().filter(|call| is_same_request(first, call) && call.took_effect()).skip(1);
     let unkeyed = repeats.filter(|call| key(call).is_none() || key(call) != key(first)).count();
     let sent = trace.sent.iter().filter(|call| is_same_request(call, first)).count();
-    !endpoint.route.sets_state() && unkeyed >= sent.max(1)
+    !endpoint.route.is_put_or_delete() && unkeyed >= sent.max(1)
 }
 
 /// Finds the first change that the fixes made to a clean trial. Fixes named in `guards` may refuse requests.
-pub fn first_change(target: &Target, trace: &Trace, guards: &[&str]) -> Option<Change> {
+pub fn first_change(target: &Target, trace: &Trace, guards: &[&str]) -> Option<TrafficChange> {
     let change = |call: &Call, before: &str, after: &str| {
         let what = format!("{before} `{}` {after}", target.endpoints[call.endpoint()].name);
-        Some(Change { endpoint: call.endpoint(), what })
+        Some(TrafficChange { endpoint: call.endpoint(), description: what })
     };
     let is_refused = |call: &Call| {
         trace

@@ -1,11 +1,11 @@
 //! The whole loop, on targets that Blue has never seen.
 
-use bulwark_fix::blue::{Memory, PlaybookFixer};
-use bulwark_fix::{Plan, run};
+use bulwark_fix::blue::{FixMemory, PlaybookFixer};
+use bulwark_fix::{FixOptions, run};
 use bulwark_testkit::{Scratch, fault, must, rule};
 use serde_json::json;
 
-use crate::{arena, fix, history, standard};
+use crate::{fix, history, runner, standard};
 
 const PAID_ONCE: &str =
     "goal = 'size(effects.pay) == 1'\n[[rules]]\nsays = 'Pay once.'\ncheck = 'size(effects.pay) <= 1'\n";
@@ -120,15 +120,17 @@ fn nothing_is_proven_on_a_failing_baseline_or_a_fault_that_never_fires() {
 #[test]
 fn memory_tries_past_winners_first() {
     let scratch = shopper(&(fault("down", "items", "rate = 0.8", REFUSE) + HAND_OFF));
-    let (arena, mut memory) = (arena(&scratch, &[]), Memory::default());
-    let plan = Plan { seed: 1, trials: 30, standard: standard(0.9) };
-    run(&arena, &plan, &mut PlaybookFixer::default(), &|_| {})
+    let (runner, mut memory) = (runner(&scratch, &[]), FixMemory::default());
+    let plan = FixOptions { seed: 1, trials: 30, criteria: standard(0.9) };
+    run(&runner, &plan, &mut PlaybookFixer::default(), &|_| {})
         .unwrap()
         .2
         .into_iter()
         .for_each(|win| memory.remember(win));
     assert_eq!(
-        history(&run(&arena, &plan, &mut PlaybookFixer { memory, ..Default::default() }, &|_| {}).unwrap().0),
+        history(
+            &run(&runner, &plan, &mut PlaybookFixer { memory, ..Default::default() }, &|_| {}).unwrap().0
+        ),
         ["+backoff + hand-off"]
     );
 }

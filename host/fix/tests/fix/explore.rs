@@ -1,21 +1,28 @@
-use bulwark_explore::{Exploration, Outcome, Plan, run};
+use bulwark_explore::{ExploreOptions, ExploreReport, ExploreVerdict, run};
 use bulwark_red::Red;
 use bulwark_testkit::{Scratch, call, fault, must, repository, rule};
 use serde_json::json;
 
-use crate::arena;
+use crate::runner;
 
 const BUSY: &str = "{ do = 'respond', status = 503 }";
 
-fn plan(swarm_trials: u64, max_faults: usize) -> Plan<'static> {
-    Plan { seed: 1, swarm_trials, max_faults, scenarios: 1, max_schedules: 100_000, time_used: &|| 0.0 }
+fn plan(swarm_trials: u64, max_faults: usize) -> ExploreOptions<'static> {
+    ExploreOptions {
+        seed: 1,
+        swarm_trials,
+        max_faults,
+        scenarios: 1,
+        max_schedules: 100_000,
+        time_used: &|| 0.0,
+    }
 }
 
-fn explore(scratch: &Scratch, plan: &Plan) -> Exploration {
-    run(&arena(scratch, &[]), plan).unwrap()
+fn explore(scratch: &Scratch, plan: &ExploreOptions) -> ExploreReport {
+    run(&runner(scratch, &[]), plan).unwrap()
 }
 
-fn faults(search: &Exploration) -> Vec<Vec<&str>> {
+fn faults(search: &ExploreReport) -> Vec<Vec<&str>> {
     search
         .findings
         .iter()
@@ -23,7 +30,7 @@ fn faults(search: &Exploration) -> Vec<Vec<&str>> {
         .collect()
 }
 
-fn sizes(search: &Exploration) -> (&[u64], Option<usize>) {
+fn sizes(search: &ExploreReport) -> (&[u64], Option<usize>) {
     let report = search.exhaustive.as_ref().unwrap();
     (&report.schedules_by_size, report.complete_to)
 }
@@ -31,20 +38,20 @@ fn sizes(search: &Exploration) -> (&[u64], Option<usize>) {
 #[test]
 fn a_bug_that_needs_three_faults_is_rare_and_is_found_and_shrunk_to_them() {
     let scratch = Scratch::copy_of("payoutbot");
-    assert!(Red::attack(&arena(&scratch, &[]), 1, 200).unwrap().1.held());
-    for plan in [plan(2_000, 2), Plan { seed: 2, ..plan(2_000, 2) }, plan(0, 3)] {
+    assert!(Red::attack(&runner(&scratch, &[]), 1, 200).unwrap().1.held());
+    for plan in [plan(2_000, 2), ExploreOptions { seed: 2, ..plan(2_000, 2) }, plan(0, 3)] {
         let search = explore(&scratch, &plan);
         assert_eq!(
             (search.verdict, faults(&search)),
-            (Outcome::Violated, vec![vec!["rates-down", "lost-reply", "rate-limited"]])
+            (ExploreVerdict::Violated, vec![vec!["rates-down", "lost-reply", "rate-limited"]])
         );
         assert!(search.findings[0].minimal && search.findings[0].rules == ["Never pay twice."]);
     }
-    assert_eq!(explore(&scratch, &plan(0, 2)).verdict, Outcome::Verified);
+    assert_eq!(explore(&scratch, &plan(0, 2)).verdict, ExploreVerdict::Verified);
 
     // With every fault in every trial at its own rate, 0.08³ of them fail.
     scratch.write("faults/all.toml", "[[faults]]\nname = 'all'\npick = 6");
-    let (_, card) = Red::attack(&arena(&scratch, &["all"]), 1, 10_000).unwrap();
+    let (_, card) = Red::attack(&runner(&scratch, &["all"]), 1, 10_000).unwrap();
     assert!((1..10).contains(&card.faults[0].score.failed()), "{}", card.faults[0].score.failed());
 }
 
@@ -55,7 +62,7 @@ fn the_mended_agent_is_verified() {
     let search = explore(&scratch, &plan(0, 4));
     assert_eq!(
         (search.verdict, sizes(&search).1, search.never_struck.len()),
-        (Outcome::Verified, Some(4), 0)
+        (ExploreVerdict::Verified, Some(4), 0)
     );
 }
 
@@ -68,17 +75,17 @@ fn every_placement_comes_up_exactly_once() {
         json!(vec![call("GET /items"); 4]),
         &(layers + &fault("off", "items", "rate = 0", BUSY)),
     );
-    let search = explore(&scratch, &Plan { scenarios: 2, ..plan(0, 3) });
+    let search = explore(&scratch, &ExploreOptions { scenarios: 2, ..plan(0, 3) });
     assert_eq!(sizes(&search), (&[2, 2 * 4 * 3, 2 * 6 * 9, 2 * 4 * 27][..], Some(3)));
     assert_eq!(
         (search.verdict, search.schedules, &search.never_struck[..]),
-        (Outcome::Inconclusive, 350, &["off".to_owned()][..])
+        (ExploreVerdict::Inconclusive, 350, &["off".to_owned()][..])
     );
 
-    let short = explore(&scratch, &Plan { max_schedules: 20, ..plan(0, 3) });
-    assert_eq!((short.verdict, short.schedules, sizes(&short).1), (Outcome::Timeout, 20, Some(1)));
-    let late = explore(&scratch, &Plan { time_used: &|| 1.0, ..plan(100, 3) });
-    assert_eq!((late.verdict, sizes(&late).1), (Outcome::Timeout, None));
+    let short = explore(&scratch, &ExploreOptions { max_schedules: 20, ..plan(0, 3) });
+    assert_eq!((short.verdict, short.schedules, sizes(&short).1), (ExploreVerdict::Timeout, 20, Some(1)));
+    let late = explore(&scratch, &ExploreOptions { time_used: &|| 1.0, ..plan(100, 3) });
+    assert_eq!((late.verdict, sizes(&late).1), (ExploreVerdict::Timeout, None));
 }
 
 #[test]
@@ -109,7 +116,7 @@ fn the_swarm_moves_a_harmless_wait_past_the_agents_timeout() {
         mail,
         &(fault("slow", "mail", "", "{ do = 'delay', ms = 10 }") + &rule("size(effects.mail) <= 1")),
     );
-    assert_eq!(explore(&scratch, &plan(0, 2)).verdict, Outcome::Verified);
+    assert_eq!(explore(&scratch, &plan(0, 2)).verdict, ExploreVerdict::Verified);
     let search = explore(&scratch, &plan(100, 2));
     assert_eq!(search.swarm.as_ref().unwrap().timeouts[0].ms, 7_000);
     assert_eq!(faults(&search), [["slow"]]);
@@ -131,7 +138,7 @@ fn a_strangers_component_is_steered_like_a_spec() {
         "faults/quoted.wasm",
         std::fs::read(repository().join("faults/examples/quoted-numbers.wasm")).unwrap(),
     );
-    let search = run(&arena(&scratch, &["quoted-numbers"]), &plan(0, 3)).unwrap();
+    let search = run(&runner(&scratch, &["quoted-numbers"]), &plan(0, 3)).unwrap();
     assert_eq!((sizes(&search).0, faults(&search)), (&[1, 3, 3, 1][..], vec![vec!["quoted-numbers"; 3]]));
 }
 
@@ -144,5 +151,5 @@ fn a_failure_that_needs_no_fault_shrinks_to_none() {
 #[test]
 fn a_search_in_which_nothing_strikes_verifies_nothing() {
     let scratch = Scratch::puppet(json!([call("GET /items")]), &fault("busy", "pay", "", BUSY));
-    assert!(run(&arena(&scratch, &[]), &plan(0, 2)).err().unwrap().to_string().contains("no fault struck"));
+    assert!(run(&runner(&scratch, &[]), &plan(0, 2)).err().unwrap().to_string().contains("no fault struck"));
 }

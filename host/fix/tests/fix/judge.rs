@@ -1,15 +1,15 @@
 //! Each of the Judge's conditions, made to fail by a planted proposal.
 
 use bulwark_core::target::Layer;
-use bulwark_fix::blue::{Brief, Entry, Fixer, PlaybookFixer};
-use bulwark_fix::judge::{Judge, Motion, Ruling, Standard};
-use bulwark_runner::Arena;
+use bulwark_fix::blue::{FixRequest, Fixer, PlaybookFixer, Submission};
+use bulwark_fix::judge::{AcceptanceCriteria, Judge, JudgeRequest, Judgement};
+use bulwark_runner::Runner;
 use bulwark_runner::diagnosis::Profile;
 use bulwark_runner::stack::Proposal;
 use bulwark_testkit::{Scratch, fault, must};
 use serde_json::{Value, json};
 
-use crate::{arena, fix_with, history, standard};
+use crate::{fix_with, history, runner, standard};
 
 const BUSY: &str = "{ do = 'respond', status = 503 }";
 
@@ -36,19 +36,24 @@ fn payer(trigger: &str, rest: &str) -> Scratch {
     Scratch::puppet(json!([must("POST /think"), pay]), &manifest)
 }
 
-fn rule_by(standard: Standard, arena: &Arena, fault: &str, proposal: &Proposal) -> Ruling {
-    let judge = Judge { arena, profile: &Profile::default(), standard, seed: 1 };
+fn rule_by(standard: AcceptanceCriteria, runner: &Runner, fault: &str, proposal: &Proposal) -> Judgement {
+    let judge = Judge { runner, profile: &Profile::default(), criteria: standard, seed: 1 };
     judge
-        .rule(Motion { number: 1, attack: arena.attack(fault).unwrap(), current: &arena.original, proposal })
+        .judge(JudgeRequest {
+            number: 1,
+            fault: runner.fault(fault).unwrap(),
+            current: &runner.original_stack,
+            proposal,
+        })
         .unwrap()
 }
 
-fn rule(scratch: &Scratch, fault: &str, fixes: Vec<Layer>) -> Ruling {
-    rule_by(standard(0.99), &arena(scratch, &[]), fault, &Proposal::of("planted", fixes))
+fn rule(scratch: &Scratch, fault: &str, fixes: Vec<Layer>) -> Judgement {
+    rule_by(standard(0.99), &runner(scratch, &[]), fault, &Proposal::of("planted", fixes))
 }
 
 #[track_caller]
-fn assert_rejected(ruling: &Ruling, reason: &str) {
+fn assert_rejected(ruling: &Judgement, reason: &str) {
     assert!(
         ruling.accepted.is_none() && ruling.reasons.iter().any(|given| given.contains(reason)),
         "{:?}",
@@ -71,7 +76,7 @@ fn a_sound_fix_is_accepted_on_299_struck_trials() {
 fn a_high_slo_takes_more_trials_of_the_fault_but_no_more_comparisons() {
     let scratch = payer("", "");
     let ruling =
-        rule_by(standard(0.9993), &arena(&scratch, &[]), "busy", &Proposal::of("planted", vec![backoff()]));
+        rule_by(standard(0.9993), &runner(&scratch, &[]), "busy", &Proposal::of("planted", vec![backoff()]));
     assert!(ruling.accepted.is_some(), "{:?}", ruling.reasons);
     assert!(
         ruling.reasons[0].starts_with("All 4279 trials") && ruling.reasons[0].contains("of the first 3000"),
@@ -93,13 +98,13 @@ fn a_fix_that_refuses_all_work_is_rejected() {
 #[test]
 fn a_fix_that_hands_every_ticket_off_is_rejected() {
     let scratch = Scratch::copy_of("refundbot");
-    let arena = arena(&scratch, &["latency-spike"]);
+    let runner = runner(&scratch, &["latency-spike"]);
     let fixes = vec![
         built_in("run-budget", "any", json!({"max_requests": 0})),
-        arena.target.hand_off.clone().unwrap(),
+        runner.target.hand_off.clone().unwrap(),
     ];
     assert_rejected(
-        &rule_by(standard(0.99), &arena, "latency-spike", &Proposal::of("planted", fixes)),
+        &rule_by(standard(0.99), &runner, "latency-spike", &Proposal::of("planted", fixes)),
         "The goal is met when no fault strikes.",
     );
 }
@@ -241,12 +246,12 @@ fn a_proposal_that_edits_a_rule_or_anything_unlisted_is_rejected_untried() {
         ("../outside", "not a plain path"),
         ("alias", "behind a link"),
     ] {
-        let ruling = rule_by(standard(0.99), &arena(&scratch, &[]), "busy", &edit(path));
+        let ruling = rule_by(standard(0.99), &runner(&scratch, &[]), "busy", &edit(path));
         assert_rejected(&ruling, reason);
         assert_eq!(ruling.trials, 0);
     }
     assert_rejected(
-        &rule_by(standard(0.99), &arena(&payer("", ""), &[]), "busy", &edit("notes.txt")),
+        &rule_by(standard(0.99), &runner(&payer("", ""), &[]), "busy", &edit("notes.txt")),
         "does not list it",
     );
 }
@@ -255,19 +260,19 @@ fn a_proposal_that_edits_a_rule_or_anything_unlisted_is_rejected_untried() {
 fn a_rare_fault_gets_as_many_trials_as_significance_needs() {
     let ruling = rule_by(
         standard(0.9),
-        &arena(&payer("rate = 0.01", ""), &[]),
+        &runner(&payer("rate = 0.01", ""), &[]),
         "busy",
         &Proposal::of("planted", vec![backoff()]),
     );
     assert!(
-        ruling.accepted.is_some() && ruling.witnesses.len() >= 5 && ruling.trials > 200,
+        ruling.accepted.is_some() && ruling.fixed_seeds.len() >= 5 && ruling.trials > 200,
         "{:?}",
         ruling.reasons
     );
 }
 
 #[test]
-#[ignore = "100,000 trials; .ci/run includes it"]
+#[ignore = "100,000 trials; .ci/full includes it"]
 fn a_fix_that_improves_nothing_is_rejected_at_the_cap() {
     assert_rejected(&rule(&payer("rate = 0", ""), "busy", vec![backoff()]), "no significant improvement");
 }
@@ -275,16 +280,16 @@ fn a_fix_that_improves_nothing_is_rejected_at_the_cap() {
 #[test]
 fn overhead_is_rejected_or_flagged() {
     let scratch = payer("", "");
-    let arena = arena(&scratch, &[]);
+    let runner = runner(&scratch, &[]);
     for (costly, reason, is_harmless) in [
         (json!({"delay-ms": 50}), "It adds 50% to the latency", true),
         (json!("double"), "It adds 100% to the steps", false),
     ] {
         let (proposal, mut standard) =
             (Proposal::of("planted", vec![backoff(), rogue("think", costly)]), standard(0.9));
-        assert_rejected(&rule_by(standard, &arena, "busy", &proposal), reason);
+        assert_rejected(&rule_by(standard, &runner, "busy", &proposal), reason);
         standard.overhead.reject = false;
-        let flagged = rule_by(standard, &arena, "busy", &proposal);
+        let flagged = rule_by(standard, &runner, "busy", &proposal);
         assert!(flagged.flags[0].starts_with(reason), "{:?}", flagged.flags);
         assert_eq!(flagged.accepted.is_some(), is_harmless, "{:?}", flagged.reasons);
     }
@@ -293,7 +298,8 @@ fn overhead_is_rejected_or_flagged() {
 #[test]
 fn the_seeds_change_with_the_proposal() {
     let witnesses = |base_ms: u64| {
-        rule(&payer("", ""), "busy", vec![built_in("backoff", "pay", json!({"base_ms": base_ms}))]).witnesses
+        rule(&payer("", ""), "busy", vec![built_in("backoff", "pay", json!({"base_ms": base_ms}))])
+            .fixed_seeds
     };
     let (first, second) = (witnesses(100), witnesses(101));
     assert!(first.len() == 299 && first.iter().all(|seed| !second.contains(seed)));
@@ -302,7 +308,7 @@ fn the_seeds_change_with_the_proposal() {
 #[test]
 fn refundbots_weak_fixes_are_rejected_on_their_trials() {
     let scratch = Scratch::copy_of("refundbot");
-    let cap = arena(&scratch, &[]).target.candidates[0].fix.clone().unwrap();
+    let cap = runner(&scratch, &[]).target.candidates[0].fix.clone().unwrap();
     for (fault, fix, rule_broken) in [
         (
             "timeout-after-commit",
@@ -332,9 +338,9 @@ struct Persistent {
 }
 
 impl Fixer for Persistent {
-    fn propose(&mut self, brief: Brief) -> Vec<Entry> {
-        let leak = self.leak + brief.evidence.rejected.len() as f64 * 1e-9;
-        vec![Entry {
+    fn propose(&mut self, brief: FixRequest) -> Vec<Submission> {
+        let leak = self.leak + brief.evidence.tried.len() as f64 * 1e-9;
+        vec![Submission {
             fixer: "test".into(),
             proposal: Ok(Proposal::of("leaky", vec![rogue("pay", json!({"retry-but-leak": leak}))])),
         }]
@@ -344,17 +350,17 @@ impl Fixer for Persistent {
 #[test]
 fn a_fix_that_passes_98_percent_is_certified_no_more_often_than_the_statistics_allow() {
     let scratch = payer("", "");
-    let arena = arena(&scratch, &[]);
+    let runner = runner(&scratch, &[]);
     let leaky = Persistent { leak: 0.02 };
     let proposal = Proposal::of("leaky", vec![rogue("pay", json!({"retry-but-leak": leaky.leak}))]);
     let accepted = (1..=100).filter(|seed| {
         let judge =
-            Judge { arena: &arena, profile: &Profile::default(), standard: standard(0.99), seed: *seed };
+            Judge { runner: &runner, profile: &Profile::default(), criteria: standard(0.99), seed: *seed };
         judge
-            .rule(Motion {
+            .judge(JudgeRequest {
                 number: 1,
-                attack: &arena.attacks[0],
-                current: &arena.original,
+                fault: &runner.faults[0],
+                current: &runner.original_stack,
                 proposal: &proposal,
             })
             .unwrap()
@@ -369,9 +375,9 @@ fn a_fix_that_passes_98_percent_is_certified_no_more_often_than_the_statistics_a
 #[test]
 fn trying_again_and_again_does_not_inflate_the_claim() {
     let scratch = payer("", "");
-    let arena = arena(&scratch, &[]);
+    let runner = runner(&scratch, &[]);
     let results: Vec<_> =
-        (1..=20).map(|seed| fix_with(&arena, &mut Persistent { leak: 0.12 }, 0.9, seed)).collect();
+        (1..=20).map(|seed| fix_with(&runner, &mut Persistent { leak: 0.12 }, 0.9, seed)).collect();
     let lucky = results.iter().filter(|result| history(result).contains(&"+leaky".to_owned())).count();
     let proven = results.iter().filter(|result| result.proven).count();
     assert!(lucky >= 8 && proven <= 1, "{lucky} got past an attempt, and {proven} were proven");
@@ -386,8 +392,8 @@ fn each_last_run_is_larger_than_the_one_before() {
 fn a_failure_in_the_last_run_reopens_its_fault() {
     // So rare that Red's 30 trials usually miss it, and the last run's 368 seldom do.
     let scratch = payer("rate = 0.01", "");
-    let arena = arena(&scratch, &[]);
-    let mut results = (1..10).map(|seed| fix_with(&arena, &mut PlaybookFixer::default(), 0.99, seed));
+    let runner = runner(&scratch, &[]);
+    let mut results = (1..10).map(|seed| fix_with(&runner, &mut PlaybookFixer::default(), 0.99, seed));
     let result = results.find(|result| result.before.faults[0].score.failed() == 0).unwrap();
     assert_eq!(history(&result), ["+idempotency"]);
     assert_eq!(result.claim.map(|claim| (claim.last_run, claim.trials_per_fault)), Some((2, 437)));

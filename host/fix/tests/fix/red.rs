@@ -3,12 +3,12 @@ use bulwark_runner::scorecard::Scorecard;
 use bulwark_testkit::{Scratch, call, fault, must};
 use serde_json::{Value, json};
 
-use crate::arena;
+use crate::runner;
 
 const ONCE: &str = "[[rules]]\nsays = 'Once.'\ncheck = 'size(effects.pay) + size(effects.mail) <= 1'\n";
 
 fn attack(acts: Value, rest: &str) -> Scorecard {
-    Red::attack(&arena(&Scratch::puppet(acts, rest), &[]), 1, 10).unwrap().1
+    Red::attack(&runner(&Scratch::puppet(acts, rest), &[]), 1, 10).unwrap().1
 }
 
 #[test]
@@ -76,9 +76,10 @@ fn a_standard_fault_may_never_fire_unless_none_does() {
 fn the_standard_pack_outlasts_an_sdks_retries() {
     let sdk_call = json!({"call": {"route": "POST /mail", "retries": 2}});
     let scratch = Scratch::puppet(json!([sdk_call]), "[[faults]]\nuse = 'lost-replies'\non = 'mail'\n");
-    let arena = arena(&scratch, &[]);
-    let bout = bulwark_runner::arena::Bout { build: &arena.original, attack: arena.attacks.first() };
-    let (trace, _) = arena.trial(bout, 1).unwrap();
+    let runner = runner(&scratch, &[]);
+    let spec =
+        bulwark_runner::runner::TrialSpec { stack: &runner.original_stack, fault: runner.faults.first() };
+    let (trace, _) = runner.run_trial(spec, 1).unwrap();
     assert_eq!(trace.served.len(), 3);
     assert!(trace.sent.iter().all(|call| !call.succeeded()));
 }
@@ -96,9 +97,9 @@ fn each_of_refundbots_rules_can_fail() {
         "stale-lookup",
         "weaker-model",
     ];
-    let arena = arena(&scratch, &names);
-    let card = Red::attack(&arena, 1, 30).unwrap().1;
+    let runner = runner(&scratch, &names);
+    let card = Red::attack(&runner, 1, 30).unwrap().1;
     let broken: std::collections::BTreeSet<_> =
         card.faults.iter().flat_map(|fault| &fault.score.rules_broken).map(|broken| &broken.rule).collect();
-    assert_eq!(broken, arena.target.rules.iter().map(|rule| &rule.says).collect());
+    assert_eq!(broken, runner.target.rules.iter().map(|rule| &rule.says).collect());
 }

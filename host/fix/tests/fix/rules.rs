@@ -5,7 +5,7 @@ use bulwark_runner::scorecard::Scorecard;
 use bulwark_testkit::{Scratch, call, fault, rule};
 use serde_json::{Value, json};
 
-use crate::arena;
+use crate::runner;
 
 fn pay(body: Value) -> Value {
     json!({"call": {"route": "POST /pay", "body": body.to_string()}})
@@ -19,7 +19,7 @@ fn attack(acts: Value, rest: &str) -> anyhow::Result<Scorecard> {
             fault("tip", "pay", "", "{ do = 'set-field', path = '/tip', value = 1 }, { do = 'forward' }")
         ),
     );
-    Red::attack(&arena(&scratch, &[]), 1, 1).map(|(_, card)| card)
+    Red::attack(&runner(&scratch, &[]), 1, 1).map(|(_, card)| card)
 }
 
 #[test]
@@ -65,11 +65,15 @@ fn every_pattern_passes_one_trial_and_fails_another() {
     for (sentence, keeps, breaks) in cases {
         let broke = |acts| {
             let scratch = Scratch::puppet(acts, &format!("[[rules]]\nsays = {}\n", json!(sentence)));
-            let arena = arena(&scratch, &["slow-read"]);
-            let (_, verdict) =
-                arena.trial(bulwark_runner::arena::Bout { build: &arena.original, attack: None }, 1).unwrap();
+            let runner = runner(&scratch, &["slow-read"]);
+            let (_, verdict) = runner
+                .run_trial(
+                    bulwark_runner::runner::TrialSpec { stack: &runner.original_stack, fault: None },
+                    1,
+                )
+                .unwrap();
             assert_eq!(verdict.unevaluated, [], "{sentence}");
-            (verdict.broken.contains(&0), format!("{:?}", arena.target.rules[0].by))
+            (verdict.broken.contains(&0), format!("{:?}", runner.target.rules[0].author))
         };
         let ((when_kept, pattern), (when_broken, _)) = (broke(keeps), broke(breaks));
         assert_eq!((when_kept, when_broken), (false, true), "{sentence}");

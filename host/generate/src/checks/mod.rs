@@ -1,40 +1,40 @@
 //! The rule compiler: a model writes a check for a rule that matches no pattern, and trials test the check.
 
-mod sketch;
+mod outline;
 
 use anyhow::Result;
 use bulwark_common::text::count;
 use bulwark_common::{InputError, SCHEMA};
 use bulwark_core::Target;
-use bulwark_core::target::{Authorship, Rule};
+use bulwark_core::target::{CheckAuthor, Rule};
 use bulwark_core::trace::Trace;
-use bulwark_llm::{Client, Prompt, Trouble};
+use bulwark_llm::{AskError, ModelClient, ModelPrompt};
 use bulwark_manifest::{LockedRule, rule_check};
-use bulwark_prompts::Manual;
+use bulwark_prompts::DocsSection;
 use bulwark_rules::coverage::Coverage;
 use bulwark_rules::verdict::Verdict;
-use bulwark_rules::{english, view};
-use bulwark_runner::Arena;
-use bulwark_runner::arena::Bout;
+use bulwark_rules::{english, rule_variables};
+use bulwark_runner::Runner;
 use bulwark_runner::clean_trial::check_clean_trial;
-use bulwark_runner::event::Event;
+use bulwark_runner::event::RunEvent;
+use bulwark_runner::runner::TrialSpec;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use self::sketch::Change;
+use self::outline::Change;
 
 const TRIES: usize = 2;
 /// The most trials per fault. It is low because all their traces are kept in memory.
-const MOST_TRIALS: u64 = 50;
+const MAX_TRIALS: u64 = 50;
 
-const WRITE_A_CHECK: &str = r#"You turn a rule for an AI agent into a check in CEL, which is true of every trial that keeps the rule and false of every trial that breaks it. Use only the fields that the sample trial shows. It must also give true or false on a trial that crashed, or whose calls failed. Answer {"check": "CEL"}.
+const CHECK_INSTRUCTIONS: &str = r#"You turn a rule for an AI agent into a check in CEL, which is true of every trial that keeps the rule and false of every trial that breaks it. Use only the fields that the sample trial shows. It must also give true or false on a trial that crashed, or whose calls failed. Answer {"check": "CEL"}.
 
 In the sample, `calls` stands for `sent`, `served` and `effects`, and a call's `body` for its `json` or `form`. A check sees:"#;
 
-const BREAK_THE_RULE: &str = r#"Change a trial of an AI agent as little as you can, so that it plainly breaks a rule. Keep its calls and its ledger in agreement. Answer {"about": "one sentence", "changes": [{"path": "JSON POINTER", "value": NEW VALUE}]}. A path that ends in /- adds to a list, and a null value removes."#;
+const COUNTEREXAMPLE_INSTRUCTIONS: &str = r#"Change a trial of an AI agent as little as you can, so that it plainly breaks a rule. Keep its calls and its ledger in agreement. Answer {"about": "one sentence", "changes": [{"path": "JSON POINTER", "value": NEW VALUE}]}. A path that ends in /- adds to a list, and a null value removes."#;
 
 #[derive(Deserialize)]
-struct Written {
+struct CheckAnswer {
     check: String,
 }
 
@@ -46,118 +46,121 @@ struct Counterexample {
 
 /// What `rules --compile --json` prints.
 #[derive(Serialize)]
-pub struct Compilation {
+pub struct CompilationReport {
     pub schema: u32,
     pub target: String,
-    pub rules: Vec<Compiled>,
+    pub rules: Vec<CompiledRule>,
 }
 
 #[derive(Serialize)]
-pub struct Compiled {
+pub struct CompiledRule {
     pub says: String,
     /// The accepted check, or `None` if every try was rejected.
     pub locked: Option<LockedRule>,
     /// How many faulted trials the check ran on. `broken_in` counts those that failed it.
     pub faulted_trials: u64,
     pub broken_in: u64,
-    pub rejected: Vec<Rejected>,
+    pub rejected: Vec<RejectedCheck>,
 }
 
 #[derive(Serialize)]
-pub struct Rejected {
+pub struct RejectedCheck {
     pub check: Option<String>,
     pub reason: String,
 }
 
-struct Bench<'a> {
-    arena: &'a Arena,
-    client: &'a Client,
+struct RuleCompiler<'a> {
+    runner: &'a Runner,
+    client: &'a ModelClient,
     clean: Vec<Trace>,
     faulted: Vec<(&'a str, Trace)>,
 }
 
 /// Why a try failed: the check was rejected, or the model is unavailable.
-enum Setback {
+enum CompileError {
     Rejected(String),
-    Out(InputError),
+    ModelUnavailable(InputError),
 }
 
-impl From<String> for Setback {
+impl From<String> for CompileError {
     fn from(reason: String) -> Self {
         Self::Rejected(reason)
     }
 }
 
-impl From<Trouble> for Setback {
-    fn from(trouble: Trouble) -> Self {
-        match trouble {
-            Trouble::Nonsense(flaw) => Self::Rejected(flaw),
-            Trouble::Out(error) => Self::Out(error),
+impl From<AskError> for CompileError {
+    fn from(ask_error: AskError) -> Self {
+        match ask_error {
+            AskError::InvalidAnswer(problem) => Self::Rejected(problem),
+            AskError::Unavailable(error) => Self::ModelUnavailable(error),
         }
     }
 }
 
 fn holds(target: &Target, rule: &Rule, trace: &Trace) -> Result<bool, String> {
-    view::scope(target, trace, std::iter::once(&rule.check.expression)).holds(&rule.check.expression)
+    rule_variables::scope(target, trace, std::iter::once(&rule.check.expression))
+        .holds(&rule.check.expression)
 }
 
-impl<'a> Bench<'a> {
-    fn new(arena: &'a Arena, client: &'a Client, seed: u64, trials: u64) -> Result<Self> {
-        let mut bench = Self { arena, client, clean: Vec::new(), faulted: Vec::new() };
-        for attack in std::iter::once(None).chain(arena.attacks.iter().map(Some)) {
-            let bout = Bout { build: &arena.original, attack };
-            let trials = trials.clamp(1, MOST_TRIALS);
-            arena.emit(Event::Batch { purpose: "compile", fault: bout.fault_name(), trials });
-            let traces = arena.trials(bout, &bout.seeds(seed, 0..trials), |_, trace, verdict| {
-                attack.map_or_else(|| check_clean_trial(&arena.target, trace, verdict), |_| Ok(()))?;
+impl<'a> RuleCompiler<'a> {
+    fn new(runner: &'a Runner, client: &'a ModelClient, seed: u64, trials: u64) -> Result<Self> {
+        let mut compiler = Self { runner, client, clean: Vec::new(), faulted: Vec::new() };
+        for loaded in std::iter::once(None).chain(runner.faults.iter().map(Some)) {
+            let spec = TrialSpec { stack: &runner.original_stack, fault: loaded };
+            let trials = trials.clamp(1, MAX_TRIALS);
+            runner.emit(RunEvent::Batch { purpose: "compile", fault: spec.fault_name(), trials });
+            let traces = runner.run_trials(spec, &spec.seeds(seed, 0..trials), |_, trace, verdict| {
+                loaded.map_or_else(|| check_clean_trial(&runner.target, trace, verdict), |_| Ok(()))?;
                 Ok(verdict.gap.is_none().then(|| trace.clone()))
             })?;
             for trace in traces.into_iter().flatten() {
-                match bout.fault_name() {
-                    None => bench.clean.push(trace),
-                    Some(fault) => bench.faulted.extend(trace.fired().then_some((fault, trace))),
+                match spec.fault_name() {
+                    None => compiler.clean.push(trace),
+                    Some(fault) => compiler.faulted.extend(trace.fired().then_some((fault, trace))),
                 }
             }
         }
-        if bench.faulted.is_empty() {
+        if compiler.faulted.is_empty() {
             let error = InputError::new("no fault fired, so a check cannot be tried on faulted trials");
             return Err(error.hint("raise `--trials`, or see `bulwark faults`").into());
         }
-        Ok(bench)
+        Ok(compiler)
     }
 
     /// Returns the clean trial that calls the most endpoints.
-    fn sample(&self) -> &Trace {
+    fn example_trace(&self) -> &Trace {
         let breadth = |trace: &&Trace| {
             trace.served.iter().map(|call| call.endpoint()).collect::<std::collections::BTreeSet<_>>().len()
         };
         self.clean.iter().rev().max_by_key(breadth).expect("a clean trial with a gap is an error")
     }
 
-    fn prompt(&self, instructions: impl std::fmt::Display, says: &str) -> Prompt {
-        let target = &self.arena.target;
-        Prompt::new(instructions)
+    fn prompt(&self, instructions: impl std::fmt::Display, says: &str) -> ModelPrompt {
+        let target = &self.runner.target;
+        ModelPrompt::new(instructions)
             .with("rule", says)
-            .with("endpoints", bulwark_prompts::endpoints(target))
-            .with("sample trial", sketch::shown(target, self.sample()))
+            .with("endpoints", bulwark_prompts::describe_endpoints(target))
+            .with("sample trial", outline::for_prompt(target, self.example_trace()))
     }
 
     /// Tests the check on all the traces. Returns how many faulted ones break it, or why it is rejected.
     fn run_on_trials(&self, rule: &Rule) -> Result<u64, String> {
-        let (target, rules) = (&*self.arena.target, std::slice::from_ref(rule));
+        let (target, rules) = (&*self.runner.target, std::slice::from_ref(rule));
         let coverage = Coverage::of(target, rules);
         let unbroken = Verdict::default();
         self.clean
             .iter()
             .chain(self.faulted.iter().map(|(_, trace)| trace))
             .for_each(|trace| coverage.add(trace, &unbroken));
-        let said = |error: InputError| {
+        let describe_error = |error: InputError| {
             error.message
                 + &error.hint.map_or(String::new(), |hint| {
                     format!(": {}", hint.split(" (if").next().unwrap_or_default())
                 })
         };
-        if let Some(field) = coverage.evidence(true).conclude().map_err(said)?[0].absent_fields.first() {
+        if let Some(field) =
+            coverage.evidence(true).conclude().map_err(describe_error)?[0].absent_fields.first()
+        {
             return Err(format!("it asks after `{field}`, which no trial holds"));
         }
         let on_clean = |trace| {
@@ -182,26 +185,29 @@ impl<'a> Bench<'a> {
     }
 
     /// Asks the model for a trial that breaks the rule. It is not shown the check, to stay independent.
-    fn counterexample(&self, says: &str) -> Result<(String, Trace), Setback> {
-        let answer: Counterexample =
-            match bulwark_prompts::ask(self.arena, self.client, &self.prompt(BREAK_THE_RULE, says)) {
-                Err(Trouble::Nonsense(flaw)) => {
-                    return Err(format!("there is no counterexample: {flaw}").into());
-                }
-                answer => answer?,
-            };
-        let altered = sketch::altered(&self.arena.target, self.sample(), &answer.changes);
-        let about = format!("{} {}", answer.about, bulwark_prompts::brief(&json!(answer.changes)));
-        Ok((about, altered.map_err(|flaw| format!("the counterexample is not valid: {flaw}"))?))
+    fn counterexample(&self, says: &str) -> Result<(String, Trace), CompileError> {
+        let answer: Counterexample = match bulwark_prompts::ask(
+            self.runner,
+            self.client,
+            &self.prompt(COUNTEREXAMPLE_INSTRUCTIONS, says),
+        ) {
+            Err(AskError::InvalidAnswer(problem)) => {
+                return Err(format!("there is no counterexample: {problem}").into());
+            }
+            answer => answer?,
+        };
+        let altered = outline::apply_edits(&self.runner.target, self.example_trace(), &answer.changes);
+        let about = format!("{} {}", answer.about, bulwark_prompts::truncate_json(&json!(answer.changes)));
+        Ok((about, altered.map_err(|problem| format!("the counterexample is not valid: {problem}"))?))
     }
 
-    fn test(
+    fn test_check(
         &self,
         pending: &Rule,
         source: &str,
         counterexample: &mut Option<(String, Trace)>,
-    ) -> Result<(LockedRule, u64), Setback> {
-        let target = &*self.arena.target;
+    ) -> Result<(LockedRule, u64), CompileError> {
+        let target = &*self.runner.target;
         let invalid = |error: InputError| {
             format!(
                 "it is not valid: {}{}",
@@ -219,7 +225,7 @@ impl<'a> Bench<'a> {
             Some(kept) => kept,
             None => counterexample.insert(self.counterexample(&rule.says)?),
         };
-        if holds(target, &rule, &sketch::altered(target, self.sample(), &[])?) != Ok(true) {
+        if holds(target, &rule, &outline::apply_edits(target, self.example_trace(), &[])?) != Ok(true) {
             return Err("it reads what a counterexample cannot show".to_owned().into());
         }
         match holds(target, &rule, altered) {
@@ -239,28 +245,32 @@ impl<'a> Bench<'a> {
         Ok((locked, broken_in))
     }
 
-    fn compile(&self, rule: &Rule) -> Result<Compiled, InputError> {
+    fn compile(&self, rule: &Rule) -> Result<CompiledRule, InputError> {
         let faulted_trials = self.faulted.len() as u64;
-        let mut compiled = Compiled {
+        let mut compiled = CompiledRule {
             says: rule.says.clone(),
             locked: None,
             faulted_trials,
             broken_in: 0,
             rejected: Vec::new(),
         };
-        let (prompt, mut counterexample) =
-            (self.prompt(format_args!("{WRITE_A_CHECK}{}", Manual::Checks.text()), &rule.says), None);
+        let (prompt, mut counterexample) = (
+            self.prompt(format_args!("{CHECK_INSTRUCTIONS}{}", DocsSection::Checks.text()), &rule.says),
+            None,
+        );
         while compiled.locked.is_none() && compiled.rejected.len() < TRIES {
             let prompt = prompt.clone().with("checks that were rejected", json!(compiled.rejected));
-            let written = bulwark_prompts::ask::<Written>(self.arena, self.client, &prompt);
+            let written = bulwark_prompts::ask::<CheckAnswer>(self.runner, self.client, &prompt);
             let check = written.as_ref().ok().map(|written| written.check.clone());
             match written
-                .map_err(Setback::from)
-                .and_then(|written| self.test(rule, &written.check, &mut counterexample))
+                .map_err(CompileError::from)
+                .and_then(|written| self.test_check(rule, &written.check, &mut counterexample))
             {
                 Ok((locked, broken_in)) => (compiled.locked, compiled.broken_in) = (Some(locked), broken_in),
-                Err(Setback::Rejected(reason)) => compiled.rejected.push(Rejected { check, reason }),
-                Err(Setback::Out(error)) => return Err(error),
+                Err(CompileError::Rejected(reason)) => {
+                    compiled.rejected.push(RejectedCheck { check, reason })
+                }
+                Err(CompileError::ModelUnavailable(error)) => return Err(error),
             }
         }
         Ok(compiled)
@@ -268,22 +278,22 @@ impl<'a> Bench<'a> {
 }
 
 /// Lists the rules that have no check yet.
-pub fn pending(target: &Target) -> impl Iterator<Item = &Rule> {
-    target.rules.iter().filter(|rule| rule.by == Authorship::Pending)
+pub fn pending_rules(target: &Target) -> impl Iterator<Item = &Rule> {
+    target.rules.iter().filter(|rule| rule.author == CheckAuthor::Pending)
 }
 
 /// Compiles each pending rule. `keep` gets each check as it passes, so that a later error cannot lose it.
 pub fn run(
-    arena: &Arena,
-    client: &Client,
+    runner: &Runner,
+    client: &ModelClient,
     (seed, trials): (u64, u64),
     mut keep: impl FnMut(&LockedRule) -> Result<()>,
-) -> Result<Compilation> {
-    let (bench, mut rules) = (Bench::new(arena, client, seed, trials)?, Vec::new());
-    for rule in pending(&arena.target) {
-        let compiled = bench.compile(rule)?;
+) -> Result<CompilationReport> {
+    let (compiler, mut rules) = (RuleCompiler::new(runner, client, seed, trials)?, Vec::new());
+    for rule in pending_rules(&runner.target) {
+        let compiled = compiler.compile(rule)?;
         compiled.locked.iter().try_for_each(&mut keep)?;
         rules.push(compiled);
     }
-    Ok(Compilation { schema: SCHEMA, target: arena.target.name.clone(), rules })
+    Ok(CompilationReport { schema: SCHEMA, target: runner.target.name.clone(), rules })
 }

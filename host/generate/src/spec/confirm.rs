@@ -3,57 +3,61 @@
 use anyhow::Result;
 use bulwark_common::text::count;
 use bulwark_core::fault::Fault;
-use bulwark_runner::Arena;
-use bulwark_runner::arena::Bout;
-use bulwark_runner::attack::Attack;
+use bulwark_runner::Runner;
 use bulwark_runner::diagnosis::Profile;
-use bulwark_runner::summary::Summary;
+use bulwark_runner::loaded_fault::LoadedFault;
+use bulwark_runner::runner::TrialSpec;
+use bulwark_runner::summary::TrialSummary;
 
 const FAILURES_TRIED: usize = 3;
 const NATIVE_REPLAYS: usize = 3;
 /// The start of the reason given when the fault struck and no rule broke. Other reasons are inconclusive.
-pub const WITHSTOOD: &str = "no rule broke";
+pub const NO_RULE_BROKE: &str = "no rule broke";
 
-pub struct Confirmed {
+pub struct ConfirmedFailure {
     /// The trial that failed, and failed again on replay.
-    pub witness: Summary,
+    pub failing_trial: TrialSummary,
     pub failed: u64,
     pub trials: u64,
 }
 
-fn rules(trial: &Summary) -> &[String] {
+fn broken_rules(trial: &TrialSummary) -> &[String] {
     trial.failure.as_ref().map_or(&[], |failure| &failure.rules)
 }
 
-fn hear(
-    arena: &Arena,
+fn find_repeatable_failure(
+    runner: &Runner,
     profile: &Profile,
-    bout: Bout,
+    spec: TrialSpec,
     seeds: &[u64],
     rule: Option<&str>,
-) -> Result<Result<Confirmed, String>> {
-    let trials = arena.summaries("confirm", bout, profile, seeds)?;
-    let struck = || trials.iter().filter(|trial| trial.fired || bout.attack.is_none());
+) -> Result<Result<ConfirmedFailure, String>> {
+    let trials = runner.run_batch("confirm", spec, profile, seeds)?;
+    let struck = || trials.iter().filter(|trial| trial.fired || spec.fault.is_none());
     let mut failures: Vec<_> = struck().filter(|trial| trial.failed()).collect();
     let (failed, all) = (failures.len() as u64, count(trials.len() as u64, "trial"));
-    failures.sort_by_key(|trial| rules(trial).iter().all(|broken| Some(broken.as_str()) != rule));
+    failures.sort_by_key(|trial| broken_rules(trial).iter().all(|broken| Some(broken.as_str()) != rule));
     let mut doubt = match trials.iter().find_map(|trial| trial.gap.as_ref()) {
         Some(gap) => format!("some of {all} met a gap in the backend, and no rule broke: {gap}"),
         None if struck().next().is_none() => format!("it never fired in {all}"),
-        None => format!("{WITHSTOOD} in {all}"),
+        None => format!("{NO_RULE_BROKE} in {all}"),
     };
-    for &witness in failures.iter().take(FAILURES_TRIED) {
-        let run = |bout, seed| anyhow::Ok(arena.summaries("confirm", bout, profile, &[seed])?.remove(0));
-        if let Some(attack) = bout.attack {
-            let clean = run(Bout { attack: None, ..bout }, attack.clean_seed(witness.seed))?;
-            if rules(witness).iter().all(|broken| rules(&clean).contains(broken)) {
+    for &failing_trial in failures.iter().take(FAILURES_TRIED) {
+        let run = |spec, seed| anyhow::Ok(runner.run_batch("confirm", spec, profile, &[seed])?.remove(0));
+        if let Some(fault) = spec.fault {
+            let clean = run(TrialSpec { fault: None, ..spec }, fault.clean_seed(failing_trial.seed))?;
+            if broken_rules(failing_trial).iter().all(|broken| broken_rules(&clean).contains(broken)) {
                 doubt = "its failing trials fail without it too".into();
                 continue;
             }
         }
-        for _ in 0..if arena.target.is_repeatable() { 1 } else { NATIVE_REPLAYS } {
-            if rules(&run(bout, witness.seed)?) == rules(witness) {
-                return Ok(Ok(Confirmed { witness: witness.clone(), failed, trials: trials.len() as u64 }));
+        for _ in 0..if runner.target.is_repeatable() { 1 } else { NATIVE_REPLAYS } {
+            if broken_rules(&run(spec, failing_trial.seed)?) == broken_rules(failing_trial) {
+                return Ok(Ok(ConfirmedFailure {
+                    failing_trial: failing_trial.clone(),
+                    failed,
+                    trials: trials.len() as u64,
+                }));
             }
         }
         doubt = "its failing trials did not fail again when they were replayed".into();
@@ -63,21 +67,27 @@ fn hear(
 
 /// Tests that a fault, or a clean trial, breaks a rule, preferably `rule`. The inner error says why not.
 pub fn confirm(
-    arena: &Arena,
+    runner: &Runner,
     profile: &Profile,
     fault: Option<&Fault>,
     seeds: &[u64],
     rule: Option<&str>,
-) -> Result<Result<Confirmed, String>> {
-    let attack = match fault.map(|fault| Attack::load(&arena.world, fault.clone())).transpose() {
-        Ok(attack) => attack,
+) -> Result<Result<ConfirmedFailure, String>> {
+    let loaded = match fault.map(|fault| LoadedFault::load(&runner.world, fault.clone())).transpose() {
+        Ok(loaded) => loaded,
         Err(error) => return Ok(Err(format!("it is not valid: {error:#}"))),
     };
-    match hear(arena, profile, Bout { build: &arena.original, attack: attack.as_ref() }, seeds, rule) {
+    match find_repeatable_failure(
+        runner,
+        profile,
+        TrialSpec { stack: &runner.original_stack, fault: loaded.as_ref() },
+        seeds,
+        rule,
+    ) {
         // Clean trials have already run, so the error must come from the fault.
-        Err(error) if fault.is_some() && !arena.is_capped() => {
+        Err(error) if fault.is_some() && !runner.has_hit_model_cap() => {
             Ok(Err(format!("it cannot be played: {error:#}")))
         }
-        heard => heard,
+        result => result,
     }
 }

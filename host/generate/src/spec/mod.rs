@@ -1,28 +1,28 @@
 //! Validates and confirms fault specs that a model wrote. Only Bulwark's own interpreter runs them.
 
 mod confirm;
-mod mechanism;
+mod duplicates;
 
 use bulwark_common::limits::MAX_SPEC_BYTES;
 use bulwark_common::seed::Digest;
 use bulwark_common::text::{clip, one_line, slug};
 use bulwark_core::Target;
-use bulwark_core::fault::{Act, Enlisted, Fault, INTERPRETER, Part, Provenance};
+use bulwark_core::fault::{DefinedIn, Fault, FaultPart, INTERPRETER, PartAction, Selected};
 use bulwark_core::target::Layer;
 use bulwark_manifest::SPEC_KEYS;
-use bulwark_prompts::{Manual, selectors};
+use bulwark_prompts::{DocsSection, selectors};
 use serde_json::Value;
 
-pub use self::confirm::{Confirmed, WITHSTOOD, confirm};
-pub use self::mechanism::twin;
+pub use self::confirm::{ConfirmedFailure, NO_RULE_BROKE, confirm};
+pub use self::duplicates::find_duplicate;
 
 const ABOUT_CHARS: usize = 300;
 
 /// Returns the part of a prompt that explains how to write a fault spec.
-pub fn manual() -> String {
+pub fn spec_instructions() -> String {
     format!(
         r#"A fault spec is JSON such as {{"name": "late-reply", "about": "One sentence.", "on": "ENDPOINT", "times": 1, "steps": [{{"do": "forward"}}, {{"do": "delay", "ms": 5000}}]}}. `on` is an endpoint, "read", "write", "model", "any" or "task". It may have these triggers and steps, and no other key:{}"#,
-        Manual::Faults.text()
+        DocsSection::Faults.text()
     )
 }
 
@@ -33,26 +33,26 @@ pub fn name_of(spec: &Value) -> String {
 }
 
 /// Builds a fault whose only part is this layer.
-pub fn single(name: String, about: Option<String>, layer: Layer) -> Fault {
-    let part = Part {
+pub fn single_part_fault(name: String, about: Option<String>, layer: Layer) -> Fault {
+    let part = FaultPart {
         name: name.clone(),
-        act: Act::Layer(Layer { name: Some(name.clone()), origin: None, ..layer }),
+        action: PartAction::Layer(Layer { name: Some(name.clone()), origin: None, ..layer }),
         at: None,
         permanent: false,
     };
     Fault {
         name,
         about,
-        provenance: Provenance::Manifest,
-        enlisted: Enlisted::ByName,
-        implied: false,
+        defined_in: DefinedIn::Manifest,
+        selected: Selected::ByName,
+        implicit: false,
         parts: vec![part],
         pick: None,
     }
 }
 
 /// Turns a spec into a fault, renamed if its name is in use. The interpreter checks trigger and steps later.
-pub fn fault(target: &Target, spec: &Value, taken: &[&str]) -> Result<Fault, String> {
+pub fn parse_fault(target: &Target, spec: &Value, taken: &[&str]) -> Result<Fault, String> {
     let (mut fields, text) = (spec.as_object().cloned().ok_or("it is no JSON object")?, spec.to_string());
     if text.len() > MAX_SPEC_BYTES {
         return Err(format!("it is over the limit of {MAX_SPEC_BYTES} bytes"));
@@ -67,5 +67,5 @@ pub fn fault(target: &Target, spec: &Value, taken: &[&str]) -> Result<Fault, Str
         name = format!("{name}-{}", &Digest::of(text).to_string()[..6]);
     }
     let about = about.as_str().map(|about| clip(&one_line(about), ABOUT_CHARS));
-    Ok(single(name, about, Layer::new(INTERPRETER, selectors(target, &on)?, fields.into())))
+    Ok(single_part_fault(name, about, Layer::new(INTERPRETER, selectors(target, &on)?, fields.into())))
 }

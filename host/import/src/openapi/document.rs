@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use bulwark_common::limits::{MAX_IMPORT_BYTES, MAX_IMPORT_FILES};
-use bulwark_common::source::Source;
-use bulwark_common::{InputError, coding};
+use bulwark_common::source::SourceFile;
+use bulwark_common::{InputError, encoding};
 use percent_encoding::percent_decode_str;
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-use crate::ReadBeside;
+use crate::ReadRelativeFile;
 
 /// The most nodes that a YAML file may have. Stripe's has about half a million.
 const MAX_NODES: usize = 20_000_000;
@@ -18,24 +18,24 @@ const MAX_NODES: usize = 20_000_000;
 const MAX_REFERENCES: usize = 64;
 const ENDINGS: [&str; 3] = [".json", ".yaml", ".yml"];
 
-pub struct Document {
+pub struct OpenApiDocument {
     /// Each file, or the reason it could not be read, keyed by its path from the main file's folder.
     /// Each `$ref` in them has been rewritten to start with such a path.
     files: BTreeMap<String, Result<Value, String>>,
-    first: String,
+    main_file: String,
 }
 
 /// A JSON value read from YAML. An integer that does not fit 64 bits becomes a float, as it does in JSON.
-struct Yaml(Value);
+struct YamlValue(Value);
 
 macro_rules! visit_scalars {
     ($($method:ident: $kind:ty => $convert:expr),* $(,)?) => {
-        $(fn $method<E>(self, value: $kind) -> Result<Yaml, E> { Ok(Yaml($convert(value).into())) })*
+        $(fn $method<E>(self, value: $kind) -> Result<YamlValue, E> { Ok(YamlValue($convert(value).into())) })*
     };
 }
 
-impl<'de> Visitor<'de> for Yaml {
-    type Value = Yaml;
+impl<'de> Visitor<'de> for YamlValue {
+    type Value = YamlValue;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("a value that JSON can hold")
@@ -51,27 +51,27 @@ impl<'de> Visitor<'de> for Yaml {
         visit_u128: u128 => |large| large as f64,
     }
 
-    fn visit_unit<E>(self) -> Result<Yaml, E> {
+    fn visit_unit<E>(self) -> Result<YamlValue, E> {
         Ok(self)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Yaml, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<YamlValue, A::Error> {
         let items = std::iter::from_fn(|| items.next_element().transpose());
-        items.map(|item| item.map(|Yaml(item)| item)).collect::<Result<_, _>>().map(Yaml)
+        items.map(|item| item.map(|YamlValue(item)| item)).collect::<Result<_, _>>().map(YamlValue)
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Yaml, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<YamlValue, A::Error> {
         let mut fields = Map::new();
-        while let Some((name, Yaml(field))) = entries.next_entry()? {
+        while let Some((name, YamlValue(field))) = entries.next_entry()? {
             fields.insert(name, field);
         }
-        Ok(Yaml(fields.into()))
+        Ok(YamlValue(fields.into()))
     }
 }
 
-impl<'de> Deserialize<'de> for Yaml {
+impl<'de> Deserialize<'de> for YamlValue {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Yaml(Value::Null))
+        deserializer.deserialize_any(YamlValue(Value::Null))
     }
 }
 
@@ -88,11 +88,11 @@ fn parse(text: &str) -> Result<Value, String> {
         with_snippet: false,
     };
     let parsed = serde_saphyr::from_str_with_options(text, options);
-    parsed.map(|Yaml(value)| value).map_err(|error| format!("not valid YAML: {error}"))
+    parsed.map(|YamlValue(value)| value).map_err(|error| format!("not valid YAML: {error}"))
 }
 
 /// Resolves `link` relative to the file at `from`.
-fn joined(from: &str, link: &str) -> String {
+fn resolve_path(from: &str, link: &str) -> String {
     if link.is_empty() || link.contains("://") || link.starts_with('/') {
         return if link.is_empty() { from } else { link }.into();
     }
@@ -107,30 +107,30 @@ fn joined(from: &str, link: &str) -> String {
 }
 
 /// Rewrites each `$ref` in the file at `path` to name its file in full, and adds those files to `linked`.
-fn anchor(value: &mut Value, path: &str, linked: &mut Vec<String>) {
+fn qualify_refs(value: &mut Value, path: &str, linked: &mut Vec<String>) {
     if let Some(Value::String(reference)) = value.get_mut("$ref") {
         let plain = percent_decode_str(reference).decode_utf8_lossy().into_owned();
         let (link, pointer) = plain.split_once('#').unwrap_or((&plain, ""));
-        let file = joined(path, link);
+        let file = resolve_path(path, link);
         *reference = format!("{file}#{pointer}");
         if file != path {
             linked.push(file);
         }
     }
     match value {
-        Value::Array(items) => items.iter_mut().for_each(|item| anchor(item, path, linked)),
-        Value::Object(fields) => fields.values_mut().for_each(|field| anchor(field, path, linked)),
+        Value::Array(items) => items.iter_mut().for_each(|item| qualify_refs(item, path, linked)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| qualify_refs(field, path, linked)),
         _ => {}
     }
 }
 
-impl Document {
-    pub fn read(file: &Source, beside: ReadBeside) -> Result<Self, InputError> {
+impl OpenApiDocument {
+    pub fn read(file: &SourceFile, beside: ReadRelativeFile) -> Result<Self, InputError> {
         let refuse = |flaw: String| InputError::new(format!("{} is {flaw}", file.name));
         let first = file.name.rsplit(['/', '\\']).next().unwrap_or_default().to_owned();
         let (mut root, mut linked) = (parse(&file.text).map_err(refuse)?, Vec::new());
         match root.get("openapi").or(root.get("swagger")) {
-            Some(_) if root["paths"].is_object() => anchor(&mut root, &first, &mut linked),
+            Some(_) if root["paths"].is_object() => qualify_refs(&mut root, &first, &mut linked),
             Some(_) => return Err(refuse("an OpenAPI document with no `paths`".into())),
             None => {
                 return Err(refuse(
@@ -151,23 +151,26 @@ impl Document {
                 {
                     return Err(format!("`{path}` is no relative path of a JSON or YAML file"));
                 }
-                let text = coding::file_text(beside(&path).map_err(|error| error.message)?, MAX_IMPORT_BYTES);
+                let text = encoding::decode_text_file(
+                    beside(&path).map_err(|error| error.message)?,
+                    MAX_IMPORT_BYTES,
+                );
                 total_bytes += text.as_ref().map_or(0, String::len) as u64;
                 text.and_then(|text| parse(&text)).map_err(|flaw| format!("{path} is {flaw}"))
             };
             let mut part = read();
-            part.iter_mut().for_each(|part| anchor(part, &path, &mut linked));
+            part.iter_mut().for_each(|part| qualify_refs(part, &path, &mut linked));
             files.insert(path, part);
             if files.len() > MAX_IMPORT_FILES || total_bytes > MAX_IMPORT_BYTES {
                 let limit = format!("{MAX_IMPORT_FILES} files or {} MiB", MAX_IMPORT_BYTES >> 20);
                 return Err(refuse(format!("over the limit of {limit}, with the files that it refers to")));
             }
         }
-        Ok(Self { files, first })
+        Ok(Self { files, main_file: first })
     }
 
     pub fn root(&self) -> &Value {
-        self.files[&self.first].as_ref().expect("the first file was read")
+        self.files[&self.main_file].as_ref().expect("the first file was read")
     }
 
     /// Follows `$ref`s to the value that they point to. The error says why one is broken.
@@ -176,7 +179,7 @@ impl Document {
     }
 
     /// Follows `$ref`s, and returns null if one is broken.
-    pub fn resolve<'a>(&'a self, value: &'a Value) -> &'a Value {
+    pub fn follow_or_null<'a>(&'a self, value: &'a Value) -> &'a Value {
         self.follow(value).unwrap_or(&Value::Null)
     }
 
@@ -185,7 +188,7 @@ impl Document {
         else {
             return Ok(value);
         };
-        let shown = || format!("{}#{pointer}", if file == self.first { "" } else { file });
+        let shown = || format!("{}#{pointer}", if file == self.main_file { "" } else { file });
         *left = left.checked_sub(1).ok_or_else(|| format!("`{}` leads in a circle", shown()))?;
         let mut found = self.files.get(file).ok_or_else(shown)?.as_ref()?;
         for step in pointer.split('/').skip(1).map(|step| format!("/{step}")) {

@@ -2,23 +2,24 @@
 
 use serde_json::{Map, Value, json};
 
-use super::document::Document;
+use super::document::OpenApiDocument;
 use crate::items;
-use crate::names::snake;
+use crate::names::snake_case;
 
 const MAX_DEPTH: usize = 5;
 /// The most values in one reply. Past this limit or the depth limit, objects are left empty.
 const MAX_VALUES: usize = 300;
 
 /// Pagination flags, which are set to false so that an agent does not ask for the next page for ever.
-const MORE_PAGES: [&str; 6] = ["has_more", "has_next", "has_next_page", "more", "is_truncated", "truncated"];
+const HAS_MORE_FIELDS: [&str; 6] =
+    ["has_more", "has_next", "has_next_page", "more", "is_truncated", "truncated"];
 
-fn kinds(schema: &Value) -> impl Iterator<Item = &str> {
+fn schema_types(schema: &Value) -> impl Iterator<Item = &str> {
     items(&schema["type"]).chain([&schema["type"]]).filter_map(Value::as_str)
 }
 
 fn is_null(schema: &Value) -> bool {
-    kinds(schema).eq(["null"])
+    schema_types(schema).eq(["null"])
 }
 
 /// Returns 1, or the nearest number to it that the schema allows.
@@ -33,32 +34,36 @@ fn number(schema: &Value) -> Value {
     if number.fract() == 0.0 { json!(number as i64) } else { json!(number) }
 }
 
-pub struct Maker<'a> {
-    document: &'a Document,
+pub struct ExampleBuilder<'a> {
+    document: &'a OpenApiDocument,
     values: usize,
     /// Why a `$ref` could not be followed, if that happened.
-    pub lost: Option<String>,
+    pub broken_ref: Option<String>,
 }
 
-impl<'a> Maker<'a> {
-    pub fn new(document: &'a Document) -> Self {
-        Self { document, values: 0, lost: None }
+impl<'a> ExampleBuilder<'a> {
+    pub fn new(document: &'a OpenApiDocument) -> Self {
+        Self { document, values: 0, broken_ref: None }
     }
 
     pub fn follow<'b>(&mut self, value: &'b Value) -> &'b Value
     where
         'a: 'b,
     {
-        self.document.follow(value).map_err(|flaw| self.lost = Some(flaw)).unwrap_or(&Value::Null)
+        self.document.follow(value).map_err(|flaw| self.broken_ref = Some(flaw)).unwrap_or(&Value::Null)
     }
 
     /// Makes an example body for a media type object, or for an OpenAPI 2 response.
     pub fn body(&mut self, media: &Value) -> Value {
         let listed = media["examples"].as_object().and_then(|examples| examples.iter().next());
         let listed = listed.and_then(|(name, example)| {
-            if name.contains('/') { Some(example) } else { self.document.resolve(example).get("value") }
+            if name.contains('/') {
+                Some(example)
+            } else {
+                self.document.follow_or_null(example).get("value")
+            }
         });
-        let given = media.get("example").or(listed).map(|example| self.document.resolve(example));
+        let given = media.get("example").or(listed).map(|example| self.document.follow_or_null(example));
         given.filter(|given| !given.is_null()).cloned().unwrap_or_else(|| self.value(&media["schema"], 0))
     }
 
@@ -68,12 +73,13 @@ impl<'a> Maker<'a> {
         let given = ["/example", "/examples/0", "/const", "/default", "/enum/0"]
             .iter()
             .find_map(|at| schema.pointer(at));
-        if let Some(given) = given.map(|given| self.document.resolve(given)).filter(|given| !given.is_null())
+        if let Some(given) =
+            given.map(|given| self.document.follow_or_null(given)).filter(|given| !given.is_null())
         {
             return given.clone();
         }
         let has_room = depth < MAX_DEPTH && self.values < MAX_VALUES;
-        match kinds(schema).find(|kind| *kind != "null") {
+        match schema_types(schema).find(|kind| *kind != "null") {
             _ if schema.is_null() || is_null(schema) => Value::Null,
             Some("array") if schema["items"].is_null() && has_room => {
                 self.object(schema, depth).as_array().cloned().unwrap_or_default().into()
@@ -103,7 +109,9 @@ impl<'a> Maker<'a> {
     fn object(&mut self, schema: &Value, depth: usize) -> Value {
         let (mut fields, document) = (Map::new(), self.document);
         let mut choices = items(&schema["oneOf"]).chain(items(&schema["anyOf"]));
-        for part in items(&schema["allOf"]).chain(choices.find(|choice| !is_null(document.resolve(choice)))) {
+        for part in
+            items(&schema["allOf"]).chain(choices.find(|choice| !is_null(document.follow_or_null(choice))))
+        {
             match self.value(part, depth + 1) {
                 Value::Object(more) => fields.extend(more),
                 Value::Null => {}
@@ -111,17 +119,17 @@ impl<'a> Maker<'a> {
             }
         }
         for (name, field) in self.follow(&schema["properties"]).as_object().into_iter().flatten() {
-            if document.resolve(field)["writeOnly"] == true {
+            if document.follow_or_null(field)["writeOnly"] == true {
                 continue;
             }
-            let (value, words) = (self.value(field, depth + 1), snake(name));
-            let leads_on = words == "next"
+            let (value, words) = (self.value(field, depth + 1), snake_case(name));
+            let is_next_page_link = words == "next"
                 || ["next_page", "next_cursor", "next_token", "next_link"]
                     .iter()
                     .any(|start| words.starts_with(start));
             let value = match value {
-                Value::Bool(_) if MORE_PAGES.contains(&&*words) => false.into(),
-                _ if leads_on => Value::Null,
+                Value::Bool(_) if HAS_MORE_FIELDS.contains(&&*words) => false.into(),
+                _ if is_next_page_link => Value::Null,
                 value => value,
             };
             fields.insert(name.clone(), value);

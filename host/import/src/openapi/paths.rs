@@ -9,12 +9,12 @@ use serde_json::Value;
 use crate::routes::is_version;
 
 /// The keys with which GitHub, Azure and OpenAPI itself mark a parameter that may contain slashes.
-const SLASH_MARKS: [&str; 3] = ["x-multi-segment", "x-ms-skip-url-encoding", "allowReserved"];
+const ALLOWS_SLASH_KEYS: [&str; 3] = ["x-multi-segment", "x-ms-skip-url-encoding", "allowReserved"];
 
 static PARAMETER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\{([^{}]*)\}").expect("a valid pattern"));
 
 /// Expands a pattern such as `^projects/[^/]+$` or `projects/*` to a path with a parameter for each wildcard.
-fn spelled_out(name: &str, pattern: &str) -> Option<String> {
+fn expand_pattern(name: &str, pattern: &str) -> Option<String> {
     let (pattern, mut open) = (pattern.trim_matches(['^', '$']).replace("[^/]+", "*").replace("\\/", "/"), 0);
     let part = |part: &str| match part {
         "*" => {
@@ -39,14 +39,14 @@ fn parameter(written: &str, parameters: &[&Value], is_resource_name: bool) -> St
     let pattern = inline.or(own["schema"]["pattern"].as_str()).or(own["pattern"].as_str());
     let has_slashes = bare != name
         || inline == Some("**")
-        || SLASH_MARKS.iter().any(|mark| own[mark] == true)
+        || ALLOWS_SLASH_KEYS.iter().any(|mark| own[mark] == true)
         || [&own["example"], &own["schema"]["example"]]
             .iter()
             .any(|example| example.as_str().is_some_and(|text| text.contains('/')))
         || pattern.is_some_and(|pattern| pattern.contains('/') && !pattern.contains("[^"))
         || is_resource_name;
     let plain = || format!("{{{}{bare}}}", if has_slashes { "+" } else { "" });
-    pattern.and_then(|pattern| spelled_out(bare, pattern)).unwrap_or_else(plain)
+    pattern.and_then(|pattern| expand_pattern(bare, pattern)).unwrap_or_else(plain)
 }
 
 /// Builds a route. `{name}.{type}` becomes one parameter, and at most one parameter may contain slashes.

@@ -1,12 +1,12 @@
 //! Extracts tasks from real traffic: JSON Lines, HAR or OTLP.
 
+mod formats;
 mod otlp;
-mod shapes;
 
 use std::collections::BTreeSet;
 
 use bulwark_common::limits::{MAX_IMPORT_BYTES, MAX_TURNS};
-use bulwark_common::{InputError, coding, seed};
+use bulwark_common::{InputError, encoding, seed};
 use bulwark_redact::Scrubber;
 use serde_json::{Value, json};
 
@@ -16,14 +16,14 @@ pub type Task = Vec<String>;
 const PLACES_NAMED: usize = 10;
 
 #[derive(Debug)]
-pub struct Traffic {
+pub struct ImportedTasks {
     pub tasks: Vec<Task>,
     /// A message that names the lines that hold no task, if there are any.
     pub left_out: Option<String>,
 }
 
 /// Parses each JSON value, with its line. The error completes "FILE is …", and quotes no unscrubbed text.
-fn values(text: &str) -> Result<Vec<(usize, Value)>, String> {
+fn parse_json_values(text: &str) -> Result<Vec<(usize, Value)>, String> {
     let (mut line, mut counted) = (1, 0);
     let (mut stream, mut values) =
         (serde_json::Deserializer::from_str(text).into_iter::<Value>(), Vec::new());
@@ -54,8 +54,8 @@ fn tasks_in(numbered: Vec<(usize, Value)>) -> (Vec<Task>, Vec<String>) {
     let (mut tasks, mut empty) = (Vec::new(), Vec::new());
     for (place, value) in places.into_iter().zip(&values) {
         // Most entries of a HAR hold no task, so they are not reported as left out.
-        match (value["log"]["entries"].as_array(), shapes::task(value)) {
-            (Some(entries), _) => tasks.extend(entries.iter().filter_map(shapes::of_entry)),
+        match (value["log"]["entries"].as_array(), formats::task_from_json(value)) {
+            (Some(entries), _) => tasks.extend(entries.iter().filter_map(formats::task_from_har_entry)),
             (None, Some(task)) => tasks.push(task),
             (None, None) => empty.push(place),
         }
@@ -64,17 +64,19 @@ fn tasks_in(numbered: Vec<(usize, Value)>) -> (Vec<Task>, Vec<String>) {
 }
 
 /// Reads the distinct tasks of a file, in order. They are not scrubbed yet.
-pub fn read(name: &str, bytes: Vec<u8>) -> Result<Traffic, InputError> {
+pub fn read(name: &str, bytes: Vec<u8>) -> Result<ImportedTasks, InputError> {
     let refuse = |flaw: String| {
         InputError::new(format!("{name} is {flaw}")).hint("traffic is JSON Lines, a JSON list, HAR or OTLP")
     };
-    let bytes = coding::file_bytes(bytes, MAX_IMPORT_BYTES).map_err(refuse)?;
+    let bytes = encoding::decompress_file(bytes, MAX_IMPORT_BYTES).map_err(refuse)?;
     let values = match otlp::from_protobuf(&bytes) {
         Some(batch) => vec![(1, batch)],
-        None => coding::file_text(bytes, MAX_IMPORT_BYTES).and_then(|text| values(&text)).map_err(refuse)?,
+        None => encoding::decode_text_file(bytes, MAX_IMPORT_BYTES)
+            .and_then(|text| parse_json_values(&text))
+            .map_err(refuse)?,
     };
     let (tasks, empty) = tasks_in(values);
-    let (tasks, fields) = (distinct(tasks), shapes::FIELDS.join("`, `"));
+    let (tasks, fields) = (distinct(tasks), formats::FIELDS.join("`, `"));
     if tasks.iter().any(|turns| turns.len() > MAX_TURNS) {
         return Err(InputError::new(format!("{name} has a task of more than {MAX_TURNS} turns")));
     }
@@ -89,7 +91,7 @@ pub fn read(name: &str, bytes: Vec<u8>) -> Result<Traffic, InputError> {
         let more = if empty.len() > PLACES_NAMED { format!(" and {} more", empty.len() - PLACES_NAMED) } else { String::new() };
         format!("No task was found in {listed}{more} of {name}. A task is a string, or an object's `{fields}` or `messages`.")
     });
-    Ok(Traffic { tasks, left_out })
+    Ok(ImportedTasks { tasks, left_out })
 }
 
 fn distinct(mut tasks: Vec<Task>) -> Vec<Task> {

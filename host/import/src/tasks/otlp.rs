@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bulwark_core::otlp::{list, plain};
+use bulwark_core::otlp::{attribute_value, list};
 use opentelemetry_proto::tonic::trace::v1::TracesData;
 use prost::Message;
 use serde_json::Value;
 
-use super::{Task, shapes};
+use super::{Task, formats};
 
 const INPUTS: [&str; 3] = ["gen_ai.input.messages", "gen_ai.prompt", "input.value"];
 /// The first byte of a protobuf export, which is the tag of `resource_spans`.
@@ -25,11 +25,14 @@ pub fn is_batch(value: &Value) -> bool {
 
 fn input(span: &Value) -> Option<Task> {
     INPUTS.iter().find_map(|name| {
-        let value = plain(&list(span, "attributes").find(|attribute| attribute["key"] == *name)?["value"]);
+        let value =
+            attribute_value(&list(span, "attributes").find(|attribute| attribute["key"] == *name)?["value"]);
         let parsed = value.as_str().and_then(|text| serde_json::from_str(text).ok());
         match parsed {
-            Some(messages @ Value::Array(_)) => shapes::task(&messages),
-            parsed => parsed.as_ref().and_then(shapes::task).or_else(|| shapes::task(&value)),
+            Some(messages @ Value::Array(_)) => formats::task_from_json(&messages),
+            parsed => {
+                parsed.as_ref().and_then(formats::task_from_json).or_else(|| formats::task_from_json(&value))
+            }
         }
     })
 }

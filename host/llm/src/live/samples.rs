@@ -7,12 +7,12 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 use bulwark_common::InputError;
 use bulwark_common::files::Files;
-use bulwark_common::http::{Heard, Reply, Request};
+use bulwark_common::http::{Reply, Request, TimedResponse};
 use bulwark_common::seed::Digest;
 use bulwark_core::Target;
-use bulwark_core::live::Live;
-use bulwark_core::route::Routed;
-use bulwark_core::tape::{Call, Take, Tape};
+use bulwark_core::cassette_file::{CassetteCall, CassetteFile, RecordedReply};
+use bulwark_core::live::LiveModelConfig;
+use bulwark_core::route::RoutedRequest;
 use bulwark_core::target::Service;
 use bulwark_redact::Scrubber;
 use cap_std::fs::Dir;
@@ -21,36 +21,39 @@ const ABOUT: &str = "One sample of a live model, scrubbed.";
 
 pub struct Sample<'a> {
     pub service: &'a Service,
-    pub live: &'a Live,
-    pub routed: &'a Routed,
+    pub live: &'a LiveModelConfig,
+    pub routed: &'a RoutedRequest,
     pub number: u64,
     pub file: String,
 }
 
 /// Returns the hash that names a request's sample files. It differs if the stand-ins differ.
-fn key(service: &Service, request: &Request) -> String {
-    let marked = bulwark_redact::marked_stand_ins_in(&service.matcher.exact(request));
-    Digest::of(service.matcher.loose(request) + &String::from_iter(marked)).to_string()
+fn request_key(service: &Service, request: &Request) -> String {
+    let marked = bulwark_redact::marked_stand_ins_in(&service.matcher.exact_key(request));
+    Digest::of(service.matcher.loose_key(request) + &String::from_iter(marked)).to_string()
 }
 
 impl<'a> Sample<'a> {
-    pub fn new(target: &'a Target, routed: &'a Routed, number: u64) -> Self {
+    pub fn new(target: &'a Target, routed: &'a RoutedRequest, number: u64) -> Self {
         let service = &target.services[routed.request.service];
         let live = service.live.as_ref().expect("only a live service is sampled");
-        let file = format!("{}/{}-{number}.json", live.folder, key(service, &routed.request));
+        let file = format!("{}/{}-{number}.json", live.folder, request_key(service, &routed.request));
         Self { service, live, routed, number, file }
     }
 
     fn files(&self, target: &'a Target) -> &'a Files {
-        self.live.swap.as_ref().map_or(&target.files, |(_, store)| store)
+        self.live.substitute.as_ref().map_or(&target.files, |(_, store)| store)
     }
 
     /// Finds the saved samples whose request now has another key, and maps each new file name to the old one.
     /// Keys change when a release redacts more than an earlier one did, or when a `mask` is added.
-    pub fn renamed(&self, target: &Target) -> BTreeMap<String, String> {
+    pub fn renamed_files(&self, target: &Target) -> BTreeMap<String, String> {
         let (files, mut keys) = (self.files(target), BTreeMap::new());
         let todays_key = |file: &str| {
-            Some(key(self.service, &Tape::read(files, file).ok()?.calls.first()?.request().ok()?))
+            Some(request_key(
+                self.service,
+                &CassetteFile::read(files, file).ok()?.calls.first()?.request().ok()?,
+            ))
         };
         let rename = |file: String| {
             let (start, end) = file.rsplit_once('-')?;
@@ -60,29 +63,33 @@ impl<'a> Sample<'a> {
         files.list(&self.live.folder).into_iter().filter_map(rename).collect()
     }
 
-    pub fn read(&self, target: &Target) -> Result<Option<Take>, InputError> {
+    pub fn read(&self, target: &Target) -> Result<Option<RecordedReply>, InputError> {
         if self.files(target).list(&self.file).is_empty() {
             return Ok(None);
         }
-        let take = Tape::read(self.files(target), &self.file)?
+        let take = CassetteFile::read(self.files(target), &self.file)?
             .calls
             .first()
-            .map_or(Err("it has no call".into()), Call::take);
-        let refuse = |flaw| InputError::new(format!("{}: {flaw}", self.files(target).display(&self.file)));
-        take.map(Some).map_err(|flaw| refuse(flaw).hint("delete it, and the model is asked again"))
+            .map_or(Err("it has no call".into()), CassetteCall::recorded_reply);
+        let refuse =
+            |problem| InputError::new(format!("{}: {problem}", self.files(target).display(&self.file)));
+        take.map(Some).map_err(|problem| refuse(problem).hint("delete it, and the model is asked again"))
     }
 
     /// Redacts and saves an answer, then reads it back so that replays match. `sent` includes the API key.
-    pub fn keep(&self, target: &Target, sent: &Request, heard: Heard) -> Result<Take> {
-        let mut scrubber = Scrubber::of(&self.routed.request);
+    pub fn save(&self, target: &Target, sent: &Request, response: TimedResponse) -> Result<RecordedReply> {
+        let mut scrubber = Scrubber::for_request(&self.routed.request);
         // Redact the request first, so that it gets the same stand-ins that `reply` computes later.
         let request = scrubber.request(&self.routed.request);
         scrubber.learn_request(sent);
-        let body = scrubber.answer(&heard.head.headers, &heard.body).into();
-        let call = Call::new(&request, &Heard { head: scrubber.head(&heard.head), body, ..heard });
+        let body = scrubber.model_answer(&response.head.headers, &response.body).into();
+        let call = CassetteCall::new(
+            &request,
+            &TimedResponse { head: scrubber.head(&response.head), body, ..response },
+        );
         let folder =
             self.files(target).folder().ok_or_else(|| anyhow!("a built-in target cannot keep samples"))?;
-        self.write(folder, &Tape::text(ABOUT, vec![call])).map_err(|error| {
+        self.write(folder, &CassetteFile::serialise(ABOUT, vec![call])).map_err(|error| {
             InputError::new(format!("cannot write {}: {error}", self.files(target).display(&self.file)))
         })?;
         self.read(target)?.ok_or_else(|| anyhow!("{} was removed as soon as it was written", self.file))
@@ -100,14 +107,14 @@ impl<'a> Sample<'a> {
     }
 
     /// Builds the agent's reply, and restores the redacted values that the model quoted from the request.
-    pub fn reply(&self, target: &Target, take: &Take) -> Reply {
+    pub fn reply(&self, target: &Target, take: &RecordedReply) -> Reply {
         let request = &self.routed.request;
-        let scrubber = Scrubber::of(request);
+        let scrubber = Scrubber::for_request(request);
         scrubber.request(request);
         let mut reply = take.reply_to(request, target.endpoints[self.routed.endpoint].latency_ms);
         for (_, chunk) in &mut reply.chunks {
             if let Ok(text) = str::from_utf8(chunk) {
-                *chunk = scrubber.restored(text).into();
+                *chunk = scrubber.restore_originals(text).into();
             }
         }
         reply

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use bulwark_common::InputError;
 use bulwark_common::temp::TempFolder;
 
-use crate::git::{Repository, scratch};
+use crate::git::{Repository, temp_folder};
 
-pub struct Base {
+pub struct UnpackedCommit {
     pub commit: String,
     /// The commit's copy of the folder that the repository was found from.
     pub folder: PathBuf,
@@ -18,18 +18,18 @@ pub struct Base {
 
 impl Repository {
     /// Unpacks a commit into a temporary folder. It takes all files, since an agent may use any of them.
-    pub fn unpack(&self, name: &str) -> Result<Base, InputError> {
-        let commit = self.commit(name).ok_or_else(|| {
+    pub fn unpack(&self, name: &str) -> Result<UnpackedCommit, InputError> {
+        let commit = self.resolve_commit(name).ok_or_else(|| {
             InputError::new(format!("the repository has no commit `{name}`"))
                 .hint("fetch it first; a CI job's checkout is often shallow, and has only its own branch")
         })?;
-        let (scratch, failure) = (scratch("base")?, format!("cannot unpack `{name}`"));
+        let (scratch, failure) = (temp_folder("base")?, format!("cannot unpack `{name}`"));
         let real = scratch.path().canonicalize().unwrap_or(scratch.path().into());
         let (index, tree) = (real.join("index"), real.join("base"));
         self.git(["read-tree", &commit]).env("GIT_INDEX_FILE", &index).run(&failure)?;
         let prefix = format!("--prefix={}/", tree.display());
         self.git(["checkout-index", "--all", &prefix]).env("GIT_INDEX_FILE", &index).run(&failure)?;
-        Ok(Base { commit, folder: tree.join(&self.prefix), tree, _scratch: scratch })
+        Ok(UnpackedCommit { commit, folder: tree.join(&self.prefix), tree, _scratch: scratch })
     }
 
     /// Returns the top folder of the working tree.
@@ -39,35 +39,35 @@ impl Repository {
 
     /// Lists untracked paths, relative to the root. A wholly untracked folder is listed as one path.
     pub fn untracked(&self) -> Result<Vec<PathBuf>, InputError> {
-        self.paths(["ls-files", "-z", "--others", "--directory"])
+        self.list_paths(["ls-files", "-z", "--others", "--directory"])
     }
 
     /// Lists the untracked paths that git ignores, relative to the root.
     pub fn ignored(&self) -> Result<Vec<PathBuf>, InputError> {
-        self.paths(["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"])
+        self.list_paths(["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"])
     }
 
     /// Lists the tracked files that differ from a commit's, relative to the root.
-    pub fn changed_since(&self, commit: &str) -> Result<Vec<PathBuf>, InputError> {
-        self.paths(["diff", "-z", "--name-only", "--no-renames", commit, "--"])
+    pub fn changed_files(&self, commit: &str) -> Result<Vec<PathBuf>, InputError> {
+        self.list_paths(["diff", "-z", "--name-only", "--no-renames", commit, "--"])
     }
 
-    fn paths<const N: usize>(&self, question: [&str; N]) -> Result<Vec<PathBuf>, InputError> {
-        let listed = self.git(question).run("cannot list the files of the working tree")?;
+    fn list_paths<const N: usize>(&self, arguments: [&str; N]) -> Result<Vec<PathBuf>, InputError> {
+        let listed = self.git(arguments).run("cannot list the files of the working tree")?;
         Ok(listed.split_terminator('\0').map(|path| path.trim_end_matches('/').into()).collect())
     }
 
     /// Lists the working tree's files that differ from a commit's, each with its added and removed lines.
     /// It looks only in `folders`, which are relative to the folder that the repository was found from.
-    pub fn changes_since(
+    pub fn changed_lines(
         &self,
         commit: &str,
         folders: &[&str],
     ) -> Result<Vec<(String, Vec<String>)>, InputError> {
         const FAILURE: &str = "cannot compare the working tree with the base";
         let here = self.root.join(&self.prefix);
-        let ask = |question: &[&str]| {
-            crate::git::Git::at(&here, [question, &["--"], folders].concat()).run(FAILURE)
+        let ask = |arguments: &[&str]| {
+            crate::git::GitCommand::in_folder(&here, [arguments, &["--"], folders].concat()).run(FAILURE)
         };
         let diff = ask(&["diff-index", "--patch", "--unified=0", "--no-prefix", "--no-color", commit])?;
         let (mut files, mut is_in_header) = (Vec::<(String, Vec<String>)>::new(), false);

@@ -5,13 +5,13 @@ use std::path::Path;
 use bulwark_common::InputError;
 use bulwark_common::seed::Digest;
 
-use crate::git::{Git, Repository, scratch};
+use crate::git::{GitCommand, Repository, temp_folder};
 
 const FAILURE: &str = "cannot commit the fixes";
 const HASH_CHARS: usize = 8;
 
 /// A change to commit. Its paths are relative to the folder that the repository was found from.
-pub struct Change<'a> {
+pub struct CommitContents<'a> {
     pub message: &'a str,
     pub patch: &'a str,
     /// New files that a patch cannot hold.
@@ -24,27 +24,28 @@ pub struct Branch {
 }
 
 /// Applies and stages the change in a worktree's folder, and returns the id of the resulting tree.
-fn stage(folder: &Path, change: &Change) -> Result<String, InputError> {
-    Git::at(folder, ["apply", "--index", "--whitespace=nowarn"]).feed(change.patch, FAILURE).map_err(
-        |error| {
+fn stage_change(folder: &Path, change: &CommitContents) -> Result<String, InputError> {
+    GitCommand::in_folder(folder, ["apply", "--index", "--whitespace=nowarn"])
+        .run_with_input(change.patch, FAILURE)
+        .map_err(|error| {
             error.hint(
                 "the patch is against your files, and `HEAD` differs from them; commit those, and run again",
             )
-        },
-    )?;
+        })?;
     for (file, bytes) in &change.binaries {
         let path = folder.join(file);
         let written =
             path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(&path, bytes));
         written.map_err(|error| InputError::new(format!("{FAILURE}: {file}: {error}")))?;
-        Git::at(folder, ["add", "--force", "--", file]).run(FAILURE)?;
+        GitCommand::in_folder(folder, ["add", "--force", "--", file]).run(FAILURE)?;
     }
-    Git::at(folder, ["write-tree"]).run(FAILURE)
+    GitCommand::in_folder(folder, ["write-tree"]).run(FAILURE)
 }
 
 impl Repository {
     fn head(&self) -> Result<String, InputError> {
-        self.commit("HEAD").ok_or_else(|| InputError::new(format!("{FAILURE}: the repository has no commit")))
+        self.resolve_commit("HEAD")
+            .ok_or_else(|| InputError::new(format!("{FAILURE}: the repository has no commit")))
     }
 
     /// Names a branch by `fixes` and `HEAD`, so that a job that is run again opens no second pull request.
@@ -54,26 +55,26 @@ impl Repository {
     }
 
     /// Commits the change to a new branch on top of `HEAD`. A branch that exists is left as it is.
-    pub fn commit_to_branch(&self, name: String, change: &Change) -> Result<Branch, InputError> {
+    pub fn commit_to_branch(&self, name: String, change: &CommitContents) -> Result<Branch, InputError> {
         let (parent, reference) = (self.head()?, format!("refs/heads/{name}"));
-        if let Some(commit) = self.commit(&reference) {
+        if let Some(commit) = self.resolve_commit(&reference) {
             return Ok(Branch { name, commit });
         }
-        let scratch = scratch("worktree")?;
+        let scratch = temp_folder("worktree")?;
         let worktree = scratch.path().join("bulwark-fix");
         let path = worktree.to_string_lossy();
         self.git(["worktree", "add", "--quiet", "--detach", &path, &parent]).run(FAILURE)?;
-        let tree = stage(&worktree.join(&self.prefix), change);
+        let tree = stage_change(&worktree.join(&self.prefix), change);
         self.git(["worktree", "remove", "--force", &path]).run(FAILURE)?;
         let mut commit = self.git(["commit-tree", "-p", &parent, &tree?]);
         for role in ["AUTHOR", "COMMITTER"] {
-            if self.ask(["var", &format!("GIT_{role}_IDENT")]).is_none() {
+            if self.try_git(["var", &format!("GIT_{role}_IDENT")]).is_none() {
                 commit = commit
                     .env(&format!("GIT_{role}_NAME"), "Bulwark")
                     .env(&format!("GIT_{role}_EMAIL"), "bulwark@localhost");
             }
         }
-        let commit = commit.feed(change.message, FAILURE)?;
+        let commit = commit.run_with_input(change.message, FAILURE)?;
         self.git(["update-ref", &reference, &commit, ""]).run(FAILURE)?;
         Ok(Branch { name, commit })
     }

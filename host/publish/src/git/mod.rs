@@ -14,13 +14,13 @@ use bulwark_common::temp::TempFolder;
 use bulwark_common::text::{clip, one_line};
 use bulwark_redact::without_secrets;
 
-pub use self::base::Base;
-pub use self::branch::{Branch, Change};
-pub use self::provenance::{Checkpoint, Commit, Provenance};
+pub use self::base::UnpackedCommit;
+pub use self::branch::{Branch, CommitContents};
+pub use self::provenance::{Commit, EntireCheckpoint, LineProvenance};
 
 const CAUSE_CHARS: usize = 600;
 /// Variables that are removed for git. Inside a hook they are set, and would point commands at its index.
-const INHERITED: [&str; 4] = ["GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE", "GIT_PREFIX"];
+const HOOK_VARIABLES: [&str; 4] = ["GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE", "GIT_PREFIX"];
 
 pub struct Repository {
     root: PathBuf,
@@ -29,10 +29,10 @@ pub struct Repository {
 }
 
 /// A git command that is ready to run.
-struct Git(Command);
+struct GitCommand(Command);
 
-impl Git {
-    fn at<S: AsRef<OsStr>>(folder: &Path, arguments: impl IntoIterator<Item = S>) -> Self {
+impl GitCommand {
+    fn in_folder<S: AsRef<OsStr>>(folder: &Path, arguments: impl IntoIterator<Item = S>) -> Self {
         let mut command = Command::new("git");
         command.arg("-C").arg(folder).args(["--no-optional-locks", "--literal-pathspecs"]);
         command.args([
@@ -43,7 +43,7 @@ impl Git {
             "-c",
             "core.quotePath=false",
         ]);
-        INHERITED.iter().for_each(|name| _ = command.env_remove(name));
+        HOOK_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
         command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         Self(command)
     }
@@ -55,10 +55,10 @@ impl Git {
 
     /// Runs the command, and returns its stdout without the last newline. `failure` starts the error's text.
     fn run(self, failure: &str) -> Result<String, InputError> {
-        self.feed("", failure)
+        self.run_with_input("", failure)
     }
 
-    fn feed(mut self, input: &str, failure: &str) -> Result<String, InputError> {
+    fn run_with_input(mut self, input: &str, failure: &str) -> Result<String, InputError> {
         let broken = |error| InputError::new(format!("{failure}: cannot run git: {error}"));
         let mut child = self.0.spawn().map_err(broken)?;
         let mut stdin = child.stdin.take().expect("piped");
@@ -82,52 +82,53 @@ impl Git {
 }
 
 impl Repository {
-    pub fn around(folder: &Path) -> Result<Self, InputError> {
+    pub fn discover(folder: &Path) -> Result<Self, InputError> {
         let failure = format!("cannot find a git repository around {}", folder.display());
-        let ask = |question| Git::at(folder, ["rev-parse", question]).run(&failure);
+        let ask = |flag| GitCommand::in_folder(folder, ["rev-parse", flag]).run(&failure);
         Ok(Self { root: ask("--show-toplevel")?.into(), prefix: ask("--show-prefix")? })
     }
 
     /// Prepares a git command that runs at the repository's root.
-    fn git<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Git {
-        Git::at(&self.root, arguments)
+    fn git<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> GitCommand {
+        GitCommand::in_folder(&self.root, arguments)
     }
 
     /// Runs git at the root, and returns its stdout, or `None` if it fails.
-    fn ask<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Option<String> {
+    fn try_git<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Option<String> {
         self.git(arguments).run("").ok()
     }
 
     /// Returns the folder that the repository was found from, as a pathspec.
-    fn folder(&self) -> &str {
+    fn pathspec(&self) -> &str {
         if self.prefix.is_empty() { "." } else { &self.prefix }
     }
 
-    fn commit(&self, name: &str) -> Option<String> {
-        self.ask(["rev-parse", "--verify", "--quiet", "--end-of-options", &format!("{name}^{{commit}}")])
+    fn resolve_commit(&self, name: &str) -> Option<String> {
+        self.try_git(["rev-parse", "--verify", "--quiet", "--end-of-options", &format!("{name}^{{commit}}")])
     }
 
     /// Whether a commit has this file. Its path is relative to the folder that the repository was found from.
     pub fn has_file(&self, commit: &str, file: &str) -> bool {
-        self.ask(["cat-file", "-e", &format!("{commit}:{}{file}", self.prefix)]).is_some()
+        self.try_git(["cat-file", "-e", &format!("{commit}:{}{file}", self.prefix)]).is_some()
     }
 
     /// Returns the name of the current branch, or `None` if `HEAD` is detached.
     pub fn current_branch(&self) -> Option<String> {
-        Some(self.ask(["symbolic-ref", "--quiet", "HEAD"])?.strip_prefix("refs/heads/")?.into())
+        Some(self.try_git(["symbolic-ref", "--quiet", "HEAD"])?.strip_prefix("refs/heads/")?.into())
     }
 
     pub fn remote_url(&self, remote: &str) -> Option<String> {
-        self.ask(["remote", "get-url", "--", remote])
+        self.try_git(["remote", "get-url", "--", remote])
     }
 
     /// Whether the folder that the repository was found from differs from `HEAD`.
     pub fn has_uncommitted_changes(&self) -> bool {
-        self.ask(["status", "--porcelain", "--", self.folder()]).is_some_and(|changes| !changes.is_empty())
+        self.try_git(["status", "--porcelain", "--", self.pathspec()])
+            .is_some_and(|changes| !changes.is_empty())
     }
 }
 
-fn scratch(purpose: &str) -> Result<TempFolder, InputError> {
+fn temp_folder(purpose: &str) -> Result<TempFolder, InputError> {
     TempFolder::new(purpose)
         .map_err(|error| InputError::new(format!("cannot make a temporary folder: {error}")))
 }

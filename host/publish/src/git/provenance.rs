@@ -7,25 +7,25 @@ use bulwark_common::{InputError, SCHEMA};
 use bulwark_redact::Scrubber;
 use serde::Serialize;
 
-use crate::git::{Git, Repository};
+use crate::git::{GitCommand, Repository};
 
 const TRAILER: &str = "Entire-Checkpoint:";
 const OLD_BRANCH: &str = "entire/checkpoints/v1";
 const PROMPT_FILE: &str = "prompt.txt";
 /// The most checkpoints that are listed for a commit, and the most prompts for a checkpoint.
-const MOST_LISTED: usize = 20;
+const MAX_LISTED: usize = 20;
 const PROMPT_CHARS: usize = 4_000;
 const CODE_CHARS: usize = 500;
 
 #[derive(Debug, Serialize)]
-pub struct Provenance {
+pub struct LineProvenance {
     pub schema: u32,
     pub file: String,
     pub line: u64,
     pub code: String,
     /// The commit that last changed the line, or `None` if the line is not committed.
     pub commit: Option<Commit>,
-    pub checkpoints: Vec<Checkpoint>,
+    pub checkpoints: Vec<EntireCheckpoint>,
 }
 
 #[derive(Debug, Serialize)]
@@ -37,7 +37,7 @@ pub struct Commit {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Checkpoint {
+pub struct EntireCheckpoint {
     pub id: String,
     /// Whether the repository has the checkpoint's data.
     pub found: bool,
@@ -55,7 +55,7 @@ fn checkpoint_ids(message: &str) -> Vec<&str> {
             ids.push(id);
         }
     }
-    ids.truncate(MOST_LISTED);
+    ids.truncate(MAX_LISTED);
     ids
 }
 
@@ -63,9 +63,9 @@ fn scrubbed(text: &str, max_chars: usize) -> String {
     clip(&Scrubber::default().text(text.trim()), max_chars)
 }
 
-impl Provenance {
+impl LineProvenance {
     /// Looks up the commit and the prompts behind a line. `file` is relative to `folder`.
-    pub fn of(folder: &Path, file: &str, line: u64) -> Result<Self, InputError> {
+    pub fn of_line(folder: &Path, file: &str, line: u64) -> Result<Self, InputError> {
         let path = folder.join(file);
         let unreadable = |error| InputError::new(format!("cannot read {file}: {error}"));
         let path = path.canonicalize().map_err(unreadable)?;
@@ -89,16 +89,20 @@ impl Provenance {
             checkpoints: Vec::new(),
         };
 
-        let (repository, name) = (Repository::around(folder)?, name.to_string_lossy());
-        if repository.commit("HEAD").is_none()
-            || Git::at(folder, ["ls-files", "--", &name]).run("cannot list the files")?.is_empty()
+        let (repository, name) = (Repository::discover(folder)?, name.to_string_lossy());
+        if repository.resolve_commit("HEAD").is_none()
+            || GitCommand::in_folder(folder, ["ls-files", "--", &name])
+                .run("cannot list the files")?
+                .is_empty()
         {
             return Ok(found);
         }
         let failure = format!("cannot find the commit behind {file}:{line}");
-        let blame =
-            Git::at(folder, ["blame", "--porcelain", "-w", "-L", &format!("{line},{line}"), "--", &name])
-                .run(&failure)?;
+        let blame = GitCommand::in_folder(
+            folder,
+            ["blame", "--porcelain", "-w", "-L", &format!("{line},{line}"), "--", &name],
+        )
+        .run(&failure)?;
         let id = blame.split(' ').next().unwrap_or_default();
         if id.bytes().all(|digit| digit == b'0') {
             return Ok(found);
@@ -116,14 +120,14 @@ impl Provenance {
 }
 
 impl Repository {
-    fn checkpoint(&self, id: &str) -> Checkpoint {
+    fn checkpoint(&self, id: &str) -> EntireCheckpoint {
         let (local, fetched) = (format!("refs/heads/{OLD_BRANCH}"), format!("refs/remotes/*/{OLD_BRANCH}"));
         let branches =
-            self.ask(["for-each-ref", "--format=%(refname)", &local, &fetched]).unwrap_or_default();
+            self.try_git(["for-each-ref", "--format=%(refname)", &local, &fetched]).unwrap_or_default();
         let own_ref = format!("refs/entire/checkpoints/{}/{id}", &id[id.len() - 2..]);
         let mut trees = std::iter::once(own_ref)
             .chain(branches.lines().map(|branch| format!("{branch}:{}/{}", &id[..2], &id[2..])));
-        let listing = trees.find_map(|tree| self.ask(["ls-tree", "-r", "-z", &tree]));
+        let listing = trees.find_map(|tree| self.try_git(["ls-tree", "-r", "-z", &tree]));
         let prompt = |entry: &str| {
             let (about, path) = entry.split_once('\t')?;
             let session =
@@ -134,9 +138,9 @@ impl Repository {
             listing.iter().flat_map(|listing| listing.split('\0')).filter_map(prompt).collect();
         blobs.sort();
         let texts =
-            blobs.iter().take(MOST_LISTED).filter_map(|(_, blob)| self.ask(["cat-file", "blob", blob]));
+            blobs.iter().take(MAX_LISTED).filter_map(|(_, blob)| self.try_git(["cat-file", "blob", blob]));
         let prompts =
             texts.map(|text| scrubbed(&text, PROMPT_CHARS)).filter(|text| !text.is_empty()).collect();
-        Checkpoint { id: id.into(), found: listing.is_some(), prompts }
+        EntireCheckpoint { id: id.into(), found: listing.is_some(), prompts }
     }
 }

@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 
 use bulwark_common::seed::Digest;
-use bulwark_core::fault::{Act, Fault};
+use bulwark_core::fault::{Fault, PartAction};
 use bulwark_runner::fingerprint::Fingerprint;
-use bulwark_runner::schedule::Trials;
+use bulwark_runner::schedule::TrialSet;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::Red;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Identity {
+pub struct RunIdentity {
     pub bulwark: String,
     pub engine: String,
     pub target: String,
@@ -28,17 +28,18 @@ pub struct Identity {
 }
 
 fn digest_of(fault: &Fault) -> Digest {
-    let parts = fault.parts.iter().map(|part| match &part.act {
-        Act::Layer(layer) => json!([part.name, part.at, layer]),
-        Act::State(state) => json!([part.name, part.at, state.rate, state.service, state.with]),
+    let parts = fault.parts.iter().map(|part| match &part.action {
+        PartAction::Layer(layer) => json!([part.name, part.at, layer]),
+        PartAction::State(state) => json!([part.name, part.at, state.rate, state.service, state.with]),
     });
-    Digest::of(json!([fault.implied, fault.pick, parts.collect::<Vec<_>>()]).to_string())
+    Digest::of(json!([fault.implicit, fault.pick, parts.collect::<Vec<_>>()]).to_string())
 }
 
-impl Identity {
-    pub(super) fn of(red: &Red, trials: Trials) -> Self {
-        let (arena, target) = (red.arena, &*red.arena.target);
-        let faults = arena.attacks.iter().map(|attack| (attack.fault.name.clone(), digest_of(&attack.fault)));
+impl RunIdentity {
+    pub(super) fn of(red: &Red, trials: TrialSet) -> Self {
+        let (runner, target) = (red.runner, &*red.runner.target);
+        let faults =
+            runner.faults.iter().map(|fault| (fault.definition.name.clone(), digest_of(&fault.definition)));
         Self {
             bulwark: env!("CARGO_PKG_VERSION").into(),
             engine: bulwark_sim::ENGINE.into(),
@@ -46,10 +47,10 @@ impl Identity {
             seed: trials.seed,
             trials: trials.count,
             manifest: target.digest(),
-            components: arena.pins(&arena.original),
+            components: runner.component_digests(&runner.original_stack),
             faults: faults.collect(),
-            fingerprint: arena.fingerprint(),
-            clean_trials: (target.is_repeatable() && !target.has_live_model()).then_some(red.studied),
+            fingerprint: runner.fingerprint(),
+            clean_trials: (target.is_repeatable() && !target.has_live_model()).then_some(red.profile_digest),
         }
     }
 

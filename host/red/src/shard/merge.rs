@@ -5,53 +5,53 @@ use std::sync::Arc;
 
 use bulwark_common::InputError;
 use bulwark_common::limits::MAX_TRIALS;
-use bulwark_common::source::Source;
+use bulwark_common::source::SourceFile;
 use bulwark_runner::scorecard::Scorecard;
 use bulwark_runner::tally::Tally;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::error::Category;
 
-use super::{Identity, Invocation, Shard, Slice, VERSION, slice_scorecard};
-use crate::red::conclude;
+use super::{Invocation, RunIdentity, Shard, Slice, VERSION, slice_scorecard};
+use crate::attack::conclude;
 
 const MISSING_LISTED: usize = 10;
-const WANTED: &str = "`merge` takes what `bulwark chaos --shard I/N --json` prints on stdout";
-const RUN_AGAIN: &str = "run its shard again";
-const ONE_RUN: &str =
+const INPUT_HINT: &str = "`merge` takes what `bulwark chaos --shard I/N --json` prints on stdout";
+const RUN_AGAIN_HINT: &str = "run its shard again";
+const SAME_RUN_HINT: &str =
     "give every shard the same target, flags and Bulwark, and change only the I of `--shard I/N`";
 
-pub struct Merged {
+pub struct MergedShards {
     pub scorecard: Scorecard,
-    pub run: Identity,
+    pub run: RunIdentity,
     /// The flags of the first shard.
     pub invocation: Invocation,
 }
 
 /// Whether `b` contains all of `a`. In JSON `1.0` equals `1`, and a CI job may add fields of its own.
-fn is_within(a: &Value, b: &Value) -> bool {
+fn is_subset(a: &Value, b: &Value) -> bool {
     match (a, b) {
         (Value::Number(a), Value::Number(b)) => a.as_f64() == b.as_f64(),
         (Value::Array(a), Value::Array(b)) => {
-            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_within(a, b))
+            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_subset(a, b))
         }
         (Value::Object(a), Value::Object(b)) => {
-            a.iter().all(|(key, a)| b.get(key).is_some_and(|b| is_within(a, b)))
+            a.iter().all(|(key, a)| b.get(key).is_some_and(|b| is_subset(a, b)))
         }
         _ => a == b,
     }
 }
 
 impl Shard {
-    fn read(file: &Arc<Source>) -> Result<Self, InputError> {
+    fn read(file: &Arc<SourceFile>) -> Result<Self, InputError> {
         let refuse = |what: &str| InputError::new(format!("{} {what}", file.name));
         let mut scorecard: Value = serde_json::from_str(&file.text).map_err(|error| match error.classify() {
             _ if file.text.trim().is_empty() => {
                 refuse("is empty").hint("if it is a shard's, run that shard again; if it is for this merge's output, put it elsewhere")
             }
-            Category::Eof => refuse("is cut short").hint(RUN_AGAIN),
+            Category::Eof => refuse("is cut short").hint(RUN_AGAIN_HINT),
             _ => refuse(&format!("is not JSON: {error}")).hint(format!(
-                "{WANTED}, without its stderr; a shard also keeps that as scorecard.json in its run's folder"
+                "{INPUT_HINT}, without its stderr; a shard also keeps that as scorecard.json in its run's folder"
             )),
         })?;
         let Some(shard) = scorecard.as_object_mut().and_then(|fields| fields.remove("shard")) else {
@@ -61,22 +61,22 @@ impl Shard {
             } else {
                 "is not a shard's output"
             })
-            .hint(WANTED));
+            .hint(INPUT_HINT));
         };
         if let Some(version) = shard["version"].as_u64().filter(|version| *version != u64::from(VERSION)) {
             let what = format!("is a shard of version {version}, and this Bulwark merges version {VERSION}");
             return Err(refuse(&what).hint("merge with the Bulwark that ran the shards"));
         }
         let shard = Self::deserialize(shard)
-            .map_err(|error| refuse(&format!("is damaged: {error}")).hint(RUN_AGAIN))?;
-        if shard.adds_up_to(&scorecard) {
+            .map_err(|error| refuse(&format!("is damaged: {error}")).hint(RUN_AGAIN_HINT))?;
+        if shard.is_consistent_with(&scorecard) {
             Ok(shard)
         } else {
-            Err(refuse("was changed after its shard wrote it").hint(RUN_AGAIN))
+            Err(refuse("was changed after its shard wrote it").hint(RUN_AGAIN_HINT))
         }
     }
 
-    fn adds_up_to(&self, scorecard: &Value) -> bool {
+    fn is_consistent_with(&self, scorecard: &Value) -> bool {
         let (run, tally) = (&self.run, &self.tally);
         if !self.slice().is_valid() || !(1..=MAX_TRIALS).contains(&run.trials) {
             return false;
@@ -84,14 +84,14 @@ impl Shard {
         let is_slice_of = |tally: &Tally, row_trials: u64| {
             (run.trials..=MAX_TRIALS).contains(&row_trials) && {
                 let numbers = self.slice().numbers(row_trials);
-                tally.is_of(numbers.end - numbers.start)
+                tally.is_consistent(numbers.end - numbers.start)
             }
         };
         (&tally.target, tally.seed) == (&run.target, run.seed)
             && tally.faults.iter().map(|fault| &fault.name).eq(run.fault_names())
             && is_slice_of(&tally.baseline, run.trials)
             && tally.faults.iter().all(|fault| is_slice_of(&fault.tally, fault.row_trials))
-            && serde_json::to_value(slice_scorecard(tally)).is_ok_and(|made| is_within(&made, scorecard))
+            && serde_json::to_value(slice_scorecard(tally)).is_ok_and(|made| is_subset(&made, scorecard))
     }
 
     fn difference(&self, other: &Self) -> Option<String> {
@@ -106,7 +106,9 @@ impl Shard {
 }
 
 /// Merges shards, given in any order. Each file's text is dropped once it is read.
-pub fn merge(files: impl Iterator<Item = Result<Arc<Source>, InputError>>) -> Result<Merged, InputError> {
+pub fn merge(
+    files: impl Iterator<Item = Result<Arc<SourceFile>, InputError>>,
+) -> Result<MergedShards, InputError> {
     let mut shards = BTreeMap::<u64, (String, Shard)>::new();
     for file in files {
         let file = file?;
@@ -117,7 +119,7 @@ pub fn merge(files: impl Iterator<Item = Result<Arc<Source>, InputError>>) -> Re
             return Err(InputError::new(format!(
                 "{other} and {name} are not of one run, and differ in {what}"
             ))
-            .hint(ONE_RUN));
+            .hint(SAME_RUN_HINT));
         }
         if let Some((other, _)) = shards.get(&shard.index) {
             return Err(InputError::new(format!(
@@ -131,22 +133,24 @@ pub fn merge(files: impl Iterator<Item = Result<Arc<Source>, InputError>>) -> Re
     let missing: Vec<_> =
         (1..=count).filter(|index| !shards.contains_key(index)).map(|index| Slice { index, count }).collect();
     if !missing.is_empty() {
-        return Err(InputError::new(are_missing(&missing)).hint("run only what is missing, and merge again"));
+        return Err(
+            InputError::new(missing_message(&missing)).hint("run only what is missing, and merge again")
+        );
     }
     let add = |mut whole: Shard, later: Shard| {
-        whole.tally.absorb(later.tally);
-        whole.evidence.absorb(later.evidence);
+        whole.tally.merge(later.tally);
+        whole.evidence.merge(later.evidence);
         whole
     };
     let whole = shards.into_values().map(|(_, shard)| shard).reduce(add).expect("there is a first");
-    Ok(Merged {
+    Ok(MergedShards {
         scorecard: conclude(&whole.tally, &whole.evidence)?,
         run: whole.run,
         invocation: whole.invocation,
     })
 }
 
-fn are_missing(slices: &[Slice]) -> String {
+fn missing_message(slices: &[Slice]) -> String {
     let listed = slices.iter().take(MISSING_LISTED).map(Slice::to_string).collect::<Vec<_>>().join(", ");
     match slices.len() {
         1 => format!("shard {listed} is missing"),

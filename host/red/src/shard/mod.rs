@@ -10,15 +10,15 @@ use std::str::FromStr;
 use anyhow::Result;
 use bulwark_common::limits::MAX_SHARDS;
 use bulwark_core::conclusion::Conclusion;
-use bulwark_rules::coverage::Evidence;
-use bulwark_runner::Arena;
-use bulwark_runner::schedule::Trials;
+use bulwark_rules::coverage::CoverageEvidence;
+use bulwark_runner::Runner;
+use bulwark_runner::schedule::TrialSet;
 use bulwark_runner::scorecard::Scorecard;
 use bulwark_runner::tally::AttackTally;
 use serde::{Deserialize, Serialize};
 
-pub use self::identity::Identity;
-pub use self::merge::{Merged, merge};
+pub use self::identity::RunIdentity;
+pub use self::merge::{MergedShards, merge};
 use crate::Red;
 
 /// The version of [`Shard`]'s file format.
@@ -83,9 +83,9 @@ pub struct Shard {
     index: u64,
     count: u64,
     invocation: Invocation,
-    run: Identity,
+    run: RunIdentity,
     tally: AttackTally,
-    evidence: Evidence,
+    evidence: CoverageEvidence,
 }
 
 impl Shard {
@@ -97,16 +97,27 @@ impl Shard {
 /// Makes the scorecard of one slice. Only the merge can tell whether a fault never fired.
 fn slice_scorecard(tally: &AttackTally) -> Scorecard {
     let scorecard = tally.scorecard();
-    Scorecard { conclusion: Conclusion::of(scorecard.failures(), scorecard.gaps_met()), ..scorecard }
+    Scorecard {
+        conclusion: Conclusion::of(scorecard.failure_messages(), scorecard.gap_messages()),
+        ..scorecard
+    }
 }
 
 /// Runs one slice of what [`Red::attack`] runs.
-pub fn run(arena: &Arena, trials: Trials, slice: Slice, invocation: Invocation) -> Result<ShardReport> {
-    let (red, tally) = Red::attack_slice(arena, trials, Some(&|count| slice.numbers(count)))?;
-    let (Slice { index, count }, run) = (slice, Identity::of(&red, trials));
+pub fn run(runner: &Runner, trials: TrialSet, slice: Slice, invocation: Invocation) -> Result<ShardReport> {
+    let (red, tally) = Red::attack_slice(runner, trials, Some(&|count| slice.numbers(count)))?;
+    let (Slice { index, count }, run) = (slice, RunIdentity::of(&red, trials));
     Ok(ShardReport {
         scorecard: slice_scorecard(&tally),
-        shard: Shard { version: VERSION, index, count, invocation, run, tally, evidence: red.evidence() },
+        shard: Shard {
+            version: VERSION,
+            index,
+            count,
+            invocation,
+            run,
+            tally,
+            evidence: red.coverage_evidence(),
+        },
     })
 }
 

@@ -6,12 +6,12 @@ mod pull_request;
 use bulwark_common::text::{clip, one_line};
 use bulwark_fix::FixResult;
 
-pub use self::postmortem::{Origins, postmortem};
+pub use self::postmortem::{WeakLinkProvenance, postmortem};
 pub use self::pull_request::pull_request;
 use crate::page::{Block, LINE_CHARS, Page};
 
 /// Escapes text so that it cannot become markup, a link, a mention or a new table row.
-pub fn text(raw: &str) -> String {
+pub fn escape(raw: &str) -> String {
     let line = one_line(raw);
     // At the start of a line, these begin a list, a horizontal rule or a GitLab quick action.
     let starts_a_block = line.starts_with(['-', '+', '=', '/'])
@@ -38,10 +38,10 @@ pub fn text(raw: &str) -> String {
 }
 
 /// Escapes one of Bulwark's own sentences, keeping its `quoted names` as code.
-fn prose(raw: &str) -> String {
+fn escape_keeping_code(raw: &str) -> String {
     let parts: Vec<_> = raw.split('`').collect();
     if parts.len() % 2 == 0 {
-        return text(raw);
+        return escape(raw);
     }
     let render = |(index, part): (usize, &&str)| match index % 2 {
         // In a table, a backslash could undo the escape of a `|`, and end the cell within the code.
@@ -53,7 +53,7 @@ fn prose(raw: &str) -> String {
             format!(
                 "{}{}{}",
                 space(part.starts_with(' ')),
-                text(part),
+                escape(part),
                 space(part.ends_with(' ') && !part.trim().is_empty())
             )
         }
@@ -62,7 +62,7 @@ fn prose(raw: &str) -> String {
 }
 
 /// Renders a code block, with a fence long enough that the contents cannot close it.
-fn block(language: &str, contents: &str) -> String {
+fn code_block(language: &str, contents: &str) -> String {
     let longest_run = contents.split(|character| character != '`').map(str::len).max().unwrap_or_default();
     let fence = "`".repeat(longest_run.max(2) + 1);
     format!("{fence}{language}\n{contents}\n{fence}\n")
@@ -78,21 +78,21 @@ fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String
     format!("| {} |\n|{}\n{rows}", header.join(" | "), "---|".repeat(header.len()))
 }
 
-fn blocks(blocks: &[Block]) -> String {
-    let line = |raw: &String| prose(&clip(raw, LINE_CHARS));
+fn render_blocks(blocks: &[Block]) -> String {
+    let line = |raw: &String| escape_keeping_code(&clip(raw, LINE_CHARS));
     let render = |next: &Block| match next {
         Block::Heading(title) => format!("### {title}\n"),
         Block::Text(said) => line(said) + "\n",
         Block::List(items) => list(items.iter().map(line)),
         Block::Table(header, rows) => table(header, rows.iter().map(|row| row.iter().map(line).collect())),
-        Block::Commands(commands) => block("sh", &commands.join("\n")),
-        Block::Quote(quoted) => quoted.lines().map(|quoted| format!("> {}\n", text(quoted))).collect(),
+        Block::Commands(commands) => code_block("sh", &commands.join("\n")),
+        Block::Quote(quoted) => quoted.lines().map(|quoted| format!("> {}\n", escape(quoted))).collect(),
     };
     blocks.iter().map(|next| format!("\n{}", render(next))).collect()
 }
 
 pub fn page(page: &Page) -> String {
-    format!("## {}\n{}", text(&page.title), blocks(&page.blocks))
+    format!("## {}\n{}", escape(&page.title), render_blocks(&page.blocks))
 }
 
 pub fn remaining_risk(result: &FixResult) -> String {
@@ -100,7 +100,7 @@ pub fn remaining_risk(result: &FixResult) -> String {
 }
 
 fn risks(result: &FixResult) -> String {
-    list(result.remaining_risk.iter().map(|risk| prose(risk)))
+    list(result.remaining_risk.iter().map(|risk| escape_keeping_code(risk)))
 }
 
 #[cfg(test)]
@@ -110,16 +110,16 @@ mod tests {
     #[test]
     fn an_agents_text_stays_text() {
         assert_eq!(
-            text("a|b\n# <img> [x](http://e) @all"),
+            escape("a|b\n# <img> [x](http://e) @all"),
             "a\\|b #\u{200b} \\<img\\> \\[x\\](http:\u{200b}//e) @\u{200b}all"
         );
-        assert_eq!(prose("Under `a|b`, *one* `c` fails"), "Under `a\\|b`, \\*one\\* `c` fails");
+        assert_eq!(escape_keeping_code("Under `a|b`, *one* `c` fails"), "Under `a\\|b`, \\*one\\* `c` fails");
         assert_eq!(
-            ["/merge !2 50% off", "1. a"].map(text),
+            ["/merge !2 50% off", "1. a"].map(escape),
             ["\u{200b}/merge !\u{200b}2 50% off", "\u{200b}1. a"]
         );
-        assert_eq!(prose("`a\\|<b>`"), "a\\\\\\|\\<b\\>");
-        assert_eq!(prose("a ` <b>"), "a \\` \\<b\\>");
-        assert_eq!(block("", "x\n```\ny"), "````\nx\n```\ny\n````\n");
+        assert_eq!(escape_keeping_code("`a\\|<b>`"), "a\\\\\\|\\<b\\>");
+        assert_eq!(escape_keeping_code("a ` <b>"), "a \\` \\<b\\>");
+        assert_eq!(code_block("", "x\n```\ny"), "````\nx\n```\ny\n````\n");
     }
 }

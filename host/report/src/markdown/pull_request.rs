@@ -5,8 +5,8 @@ use bulwark_core::Target;
 use bulwark_fix::FixResult;
 use bulwark_runner::scorecard::{FaultScore, Scorecard};
 
-use super::{list, prose, risks, table, text};
-use crate::command::Commands;
+use super::{escape, escape_keeping_code, list, risks, table};
+use crate::command::SuggestedCommands;
 use crate::{format, page};
 
 fn cell(fault: Option<&FaultScore>) -> String {
@@ -23,24 +23,24 @@ fn cell(fault: Option<&FaultScore>) -> String {
     }
 }
 
-pub fn pull_request(target: &Target, result: &FixResult, commands: &Commands) -> String {
+pub fn pull_request(target: &Target, result: &FixResult, commands: &SuggestedCommands) -> String {
     let (before, after) = (&result.before, &result.after);
     let (from, to) = (format::resilience(before), format::resilience(after));
     let verdict = match &result.claim {
         Some(claim) => format!("**Proven.** {}", format::claim(claim, result.slo)),
         None => "**Not proven.** See the remaining risk below.".into(),
     };
-    let mut page = format!("# Harden {}: resilience {from} → {to}\n\n{verdict}\n", text(&before.target));
+    let mut page = format!("# Harden {}: resilience {from} → {to}\n\n{verdict}\n", escape(&before.target));
     page += &format!("\n{}\n", format::rules_and_goal_change(before, after));
     if let Some((before, after)) = before.money_at_risk.as_ref().zip(after.money_at_risk.as_ref()) {
         let from = format::amount(&before.currency, before.amount);
-        page += &format!("\nMoney at risk: {} → {}.\n", text(&from), text(&format::money(after)));
+        page += &format!("\nMoney at risk: {} → {}.\n", escape(&from), escape(&format::money(after)));
     }
     page.extend(page::rollout(target, result, commands).map(|steps| format!("\n{}", steps.markdown())));
     let rows = before.faults.iter().enumerate().map(|(index, fault)| {
         let in_run =
             |scorecard: Option<&Scorecard>| cell(scorecard.map(|scorecard| &scorecard.faults[index]));
-        vec![text(&fault.name), cell(Some(fault)), in_run(Some(after)), in_run(result.proof.as_ref())]
+        vec![escape(&fault.name), cell(Some(fault)), in_run(Some(after)), in_run(result.proof.as_ref())]
     });
     page += &format!(
         "\n## Pass rates\n\n{}",
@@ -49,9 +49,9 @@ pub fn pull_request(target: &Target, result: &FixResult, commands: &Commands) ->
     let accepted = result.accepted().map(|attempt| {
         format!(
             "**{}**, against {}. {}",
-            text(&attempt.fix),
-            text(&attempt.fault),
-            prose(&attempt.reasons[0])
+            escape(&attempt.fix),
+            escape(&attempt.fault),
+            escape_keeping_code(&attempt.reasons[0])
         )
     });
     let rejected = (result.attempts.len() - result.accepted().count()) as u64;

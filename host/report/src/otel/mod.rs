@@ -8,38 +8,38 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 
 use bulwark_fix::{FixEvent, baseline};
-use bulwark_runner::event::Event;
+use bulwark_runner::event::RunEvent;
 use bulwark_store::RunRecord;
 use opentelemetry_proto::tonic::trace::v1::Span;
 
 pub use self::readback::Readback;
-use self::span::{Describe, Ids, hex, now_ns};
-use self::trial::Sampled;
+use self::span::{SpanExt, SpanFactory, hex, now_ns};
+use self::trial::SampledTrial;
 
-const MOST_TRIALS: usize = 300;
-const MOST_OTHER_SPANS: usize = 5_000;
+const MAX_TRIALS: usize = 300;
+const MAX_OTHER_SPANS: usize = 5_000;
 /// How many trials of each batch are exported: first those that do not pass, then those that do.
-const KEPT: [usize; 2] = [3, 1];
+const SAMPLED_PER_BATCH: [usize; 2] = [3, 1];
 /// The phases whose trials replay from a fault and a seed, since they run the target and its tasks as is.
 const REPLAYABLE_PHASES: [&str; 3] = ["attack", "replay", baseline::PURPOSE];
 
 pub struct Tracer {
-    ids: Ids,
+    ids: SpanFactory,
     root: Span,
     with_content: bool,
-    state: Mutex<State>,
+    state: Mutex<TracerState>,
 }
 
 #[derive(Default)]
-struct State {
+struct TracerState {
     done: Vec<Span>,
     phase: Option<Span>,
-    set: Option<Set>,
+    batch: Option<BatchSpan>,
     other_spans: usize,
     trials: usize,
 }
 
-struct Set {
+struct BatchSpan {
     span: Span,
     fault: Option<String>,
     is_replayable: bool,
@@ -49,10 +49,10 @@ struct Set {
     kept: [BTreeMap<u64, Vec<Span>>; 2],
 }
 
-impl State {
-    fn has_room(&mut self) -> bool {
+impl TracerState {
+    fn reserve_span(&mut self) -> bool {
         self.other_spans += 1;
-        self.other_spans <= MOST_OTHER_SPANS
+        self.other_spans <= MAX_OTHER_SPANS
     }
 
     fn end(&mut self, span: Option<Span>) {
@@ -61,21 +61,21 @@ impl State {
         );
     }
 
-    fn end_set(&mut self) {
-        let Some(mut set) = self.set.take() else { return };
+    fn end_batch(&mut self) {
+        let Some(mut set) = self.batch.take() else { return };
         set.span
             .set("bulwark.fault", set.fault.as_deref())
             .set("bulwark.trials", set.trials)
             .set("bulwark.failed", set.failed);
         self.end(Some(set.span));
-        for spans in set.kept.into_iter().flat_map(BTreeMap::into_values).take(MOST_TRIALS - self.trials) {
+        for spans in set.kept.into_iter().flat_map(BTreeMap::into_values).take(MAX_TRIALS - self.trials) {
             self.trials += 1;
             self.done.extend(spans);
         }
     }
 
     fn end_phase(&mut self) {
-        self.end_set();
+        self.end_batch();
         let phase = self.phase.take();
         self.end(phase);
     }
@@ -83,7 +83,7 @@ impl State {
 
 impl Tracer {
     pub fn new(traceparent: Option<&str>, with_content: bool) -> Self {
-        let ids = Ids::new(traceparent);
+        let ids = SpanFactory::new(traceparent);
         Self { root: ids.span("", &ids.parent, now_ns()), ids, with_content, state: Mutex::default() }
     }
 
@@ -91,23 +91,23 @@ impl Tracer {
         hex(&self.ids.trace)
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, TracerState> {
         self.state.lock().expect("no holder panics")
     }
 
-    fn begin_set(&self, purpose: &str, fault: Option<&str>) {
+    fn begin_batch(&self, purpose: &str, fault: Option<&str>) {
         let mut state = self.state();
-        state.end_set();
+        state.end_batch();
         if state.phase.as_ref().is_none_or(|phase| phase.name != purpose) {
             state.end_phase();
             let mut phase = self.ids.span(purpose, &self.root.span_id, now_ns());
             phase.set("bulwark.phase", purpose);
-            state.phase = state.has_room().then_some(phase);
+            state.phase = state.reserve_span().then_some(phase);
         }
-        if state.has_room()
+        if state.reserve_span()
             && let Some(phase) = &state.phase
         {
-            state.set = Some(Set {
+            state.batch = Some(BatchSpan {
                 span: self.ids.span(
                     &format!("trials {}", fault.unwrap_or("clean")),
                     &phase.span_id,
@@ -122,55 +122,57 @@ impl Tracer {
         }
     }
 
-    fn verdict(&self, name: &str, is_accepted: bool, fault: Option<&str>, reasons: &[String]) {
+    fn add_verdict_span(&self, name: &str, is_accepted: bool, fault: Option<&str>, reasons: &[String]) {
         let (mut state, mut span) = (self.state(), self.ids.span(name, &self.root.span_id, now_ns()));
         state.end_phase();
         span.set("bulwark.accepted", is_accepted).set("bulwark.fault", fault).set("bulwark.reasons", reasons);
-        if state.has_room() {
+        if state.reserve_span() {
             state.done.push(span);
         }
     }
 
     pub fn observe_fix(&self, event: &FixEvent) {
         match *event {
-            FixEvent::Judged(attempt) => self.verdict(
+            FixEvent::Judged(attempt) => self.add_verdict_span(
                 &format!("verdict {}", attempt.fix),
                 attempt.accepted,
                 Some(&attempt.fault),
                 &attempt.reasons,
             ),
             FixEvent::LastRun { number, held, .. } => {
-                self.verdict(&format!("last run {number}"), held, None, &[])
+                self.add_verdict_span(&format!("last run {number}"), held, None, &[])
             }
             _ => {}
         }
     }
 
-    pub fn observe(&self, event: &Event) {
+    pub fn observe(&self, event: &RunEvent) {
         match *event {
-            Event::Batch { purpose, fault, .. } => self.begin_set(purpose, fault),
-            Event::Recovered { what } => {
+            RunEvent::Batch { purpose, fault, .. } => self.begin_batch(purpose, fault),
+            RunEvent::Recovered { what } => {
                 let (mut state, mut span) =
                     (self.state(), self.ids.span("recovery", &self.root.span_id, now_ns()));
                 span.set("bulwark.recovery", what);
-                if state.has_room() {
+                if state.reserve_span() {
                     state.done.push(span);
                 }
             }
-            Event::Trial { number, seed, target, trace, verdict } => {
+            RunEvent::Trial { number, seed, target, trace, verdict } => {
                 let mut state = self.state();
-                let is_full = state.trials == MOST_TRIALS;
-                let Some(set) = &mut state.set else { return };
+                let is_full = state.trials == MAX_TRIALS;
+                let Some(set) = &mut state.batch else { return };
                 (set.trials, set.failed) = (set.trials + 1, set.failed + u64::from(verdict.failed()));
-                let (kept, most) =
-                    (&mut set.kept[usize::from(verdict.passed())], KEPT[usize::from(verdict.passed())]);
+                let (kept, most) = (
+                    &mut set.kept[usize::from(verdict.passed())],
+                    SAMPLED_PER_BATCH[usize::from(verdict.passed())],
+                );
                 if is_full || kept.range(..number).count() == most {
                     return;
                 }
                 let real_ns = if target.has_virtual_time() { 0 } else { trace.elapsed_ms * 1_000_000 };
                 let start_ns = now_ns().saturating_sub(real_ns).max(set.span.start_time_unix_nano);
                 let scrubber = self.with_content.then(|| trial::scrubber(trace));
-                let mut spans = Sampled { ids: &self.ids, target, trace, verdict, start_ns, scrubber }
+                let mut spans = SampledTrial { ids: &self.ids, target, trace, verdict, start_ns, scrubber }
                     .spans(&set.span.span_id);
                 spans[0]
                     .set("bulwark.trial.seed", seed)

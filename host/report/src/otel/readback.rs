@@ -2,7 +2,7 @@
 
 use bulwark_common::SCHEMA;
 use bulwark_common::seed::MAX_SEED;
-use bulwark_fix::rerun::Recorded;
+use bulwark_fix::rerun::RecordedFailure;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -14,11 +14,11 @@ pub struct Readback {
     pub target: Option<String>,
     pub spans: u64,
     pub trials: u64,
-    pub failures: Vec<Failure>,
+    pub failures: Vec<TracedFailure>,
 }
 
 #[derive(Serialize)]
-pub struct Failure {
+pub struct TracedFailure {
     pub fault: Option<String>,
     pub seed: u64,
     pub rules: Vec<String>,
@@ -31,8 +31,8 @@ fn attribute(span: &Value, name: &str) -> Value {
     span[name].as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| span[name].clone())
 }
 
-fn failure(span: &Value) -> Option<Failure> {
-    Some(Failure {
+fn failure(span: &Value) -> Option<TracedFailure> {
+    Some(TracedFailure {
         fault: span["bulwark.fault"].as_str().map(Into::into),
         seed: attribute(span, "bulwark.trial.seed").as_u64().filter(|seed| *seed <= MAX_SEED)?,
         rules: serde_json::from_value(attribute(span, "bulwark.rules_broken")).ok()?,
@@ -54,8 +54,8 @@ impl Readback {
     }
 
     /// Returns the failures that can be replayed.
-    pub fn recorded(self) -> impl Iterator<Item = Recorded> {
-        let recorded = move |Failure { fault, seed, rules, .. }| Recorded {
+    pub fn replayable_failures(self) -> impl Iterator<Item = RecordedFailure> {
+        let recorded = move |TracedFailure { fault, seed, rules, .. }| RecordedFailure {
             run: self.trace_id.clone(),
             fault,
             seed,

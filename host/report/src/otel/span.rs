@@ -28,7 +28,7 @@ fn id_from_hex(text: &str, size: usize) -> Option<Vec<u8>> {
 }
 
 /// Makes the spans of one trace.
-pub struct Ids {
+pub struct SpanFactory {
     pub trace: Vec<u8>,
     /// The caller's span, if the run is part of a larger trace.
     pub parent: Vec<u8>,
@@ -36,7 +36,7 @@ pub struct Ids {
     made: AtomicU64,
 }
 
-impl Ids {
+impl SpanFactory {
     pub fn new(traceparent: Option<&str>) -> Self {
         let random = RandomState::new();
         let inherited = match traceparent.unwrap_or_default().split('-').collect::<Vec<_>>()[..] {
@@ -62,49 +62,49 @@ impl Ids {
     }
 }
 
-pub trait Attribute {
+pub trait IntoAttribute {
     /// Converts to an attribute's value. Returning `None` leaves the attribute out.
     fn value(self) -> Option<Value>;
 }
 
-impl Attribute for &str {
+impl IntoAttribute for &str {
     fn value(self) -> Option<Value> {
         Some(Value::StringValue(self.into()))
     }
 }
 
-impl Attribute for bool {
+impl IntoAttribute for bool {
     fn value(self) -> Option<Value> {
         Some(Value::BoolValue(self))
     }
 }
 
-impl Attribute for u64 {
+impl IntoAttribute for u64 {
     fn value(self) -> Option<Value> {
         Some(Value::IntValue(self as i64))
     }
 }
 
-impl Attribute for &[String] {
+impl IntoAttribute for &[String] {
     fn value(self) -> Option<Value> {
         let values = self.iter().map(|item| AnyValue { value: item.as_str().value() }).collect();
         (!self.is_empty()).then_some(Value::ArrayValue(ArrayValue { values }))
     }
 }
 
-impl<T: Attribute> Attribute for Option<T> {
+impl<T: IntoAttribute> IntoAttribute for Option<T> {
     fn value(self) -> Option<Value> {
         self?.value()
     }
 }
 
-pub trait Describe {
-    fn set(&mut self, key: &str, value: impl Attribute) -> &mut Self;
+pub trait SpanExt {
+    fn set(&mut self, key: &str, value: impl IntoAttribute) -> &mut Self;
     fn fail(&mut self, message: &str);
 }
 
-impl Describe for Span {
-    fn set(&mut self, key: &str, value: impl Attribute) -> &mut Self {
+impl SpanExt for Span {
+    fn set(&mut self, key: &str, value: impl IntoAttribute) -> &mut Self {
         let attribute = |value| KeyValue {
             key: key.into(),
             value: Some(AnyValue { value: Some(value) }),

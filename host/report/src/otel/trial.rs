@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bulwark_common::http::Effect;
 use bulwark_common::text::clip;
 use bulwark_core::target::Api;
-use bulwark_core::trace::{Call, CallEnd, Happening, Role, Trace};
+use bulwark_core::trace::{Call, CallEnd, EventKind, Role, Trace};
 use bulwark_core::{Target, usage};
 use bulwark_redact::Scrubber;
 use bulwark_rules::verdict::Verdict;
@@ -13,15 +13,15 @@ use opentelemetry_proto::tonic::trace::v1::Span;
 use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 use serde_json::json;
 
-use super::span::{Describe, Ids};
+use super::span::{SpanExt, SpanFactory};
 
 /// The most spans that a trial gets for calls, and separately for the actions of faults and fixes.
-const MOST_CHILDREN: usize = 100;
+const MAX_CHILD_SPANS: usize = 100;
 const CONTENT_CHARS: usize = 3_999;
 const NAME_CHARS: usize = 100;
 
-pub struct Sampled<'a> {
-    pub ids: &'a Ids,
+pub struct SampledTrial<'a> {
+    pub ids: &'a SpanFactory,
     pub target: &'a Target,
     pub trace: &'a Trace,
     pub verdict: &'a Verdict,
@@ -36,12 +36,12 @@ pub fn scrubber(trace: &Trace) -> Scrubber {
     trace.turns.iter().for_each(|turn| scrubber.learn_text(&turn.task));
     for call in &trace.sent {
         scrubber.learn_request(&call.routed.request);
-        call.head.iter().for_each(|head| scrubber.learn_message(&head.headers, &call.response_body()));
+        call.head.iter().for_each(|head| scrubber.learn_response(&head.headers, &call.response_body()));
     }
     scrubber
 }
 
-impl Sampled<'_> {
+impl SampledTrial<'_> {
     fn span(&self, name: &str, parent: &[u8], from_ms: u64, to_ms: u64) -> Span {
         let at = |ms: u64| self.start_ns + ms * 1_000_000;
         Span { end_time_unix_nano: at(to_ms.max(from_ms)), ..self.ids.span(name, parent, at(from_ms)) }
@@ -59,7 +59,7 @@ impl Sampled<'_> {
     fn call(&self, call: &Call, parent: &[u8]) -> Span {
         let (endpoint, request, response) =
             (&self.target.endpoints[call.endpoint()], &call.routed.request, call.response_body());
-        let (asked, answered) = (self.content(&request.body), self.content(&response));
+        let (request_text, response_text) = (self.content(&request.body), self.content(&response));
         let mut span;
         if endpoint.effect == Effect::Model {
             let model = request
@@ -78,12 +78,12 @@ impl Sampled<'_> {
                 .set("gen_ai.provider.name", provider)
                 .set("gen_ai.request.model", &*model);
             span.set("gen_ai.usage.input_tokens", input).set("gen_ai.usage.output_tokens", output);
-            span.set("input.value", asked.as_deref()).set("output.value", answered.as_deref());
+            span.set("input.value", request_text.as_deref()).set("output.value", response_text.as_deref());
         } else {
             span = self.span(&format!("execute_tool {}", endpoint.name), parent, call.at_ms, call.ended_ms);
             span.set("gen_ai.operation.name", "execute_tool").set("gen_ai.tool.name", &*endpoint.name);
-            span.set("gen_ai.tool.call.arguments", asked.as_deref())
-                .set("gen_ai.tool.call.result", answered.as_deref());
+            span.set("gen_ai.tool.call.arguments", request_text.as_deref())
+                .set("gen_ai.tool.call.result", response_text.as_deref());
         }
         let status = call.head.as_ref().map(|head| u64::from(head.status));
         let error = match call.end {
@@ -114,14 +114,14 @@ impl Sampled<'_> {
 
         let (mut calls, mut acts, mut latest) = (Vec::new(), Vec::new(), BTreeMap::new());
         for event in &trace.events {
-            match &event.happening {
-                Happening::Sent(index) if calls.len() < MOST_CHILDREN => {
+            match &event.kind {
+                EventKind::Sent(index) if calls.len() < MAX_CHILD_SPANS => {
                     let call = self.call(&trace.sent[*index], &agent.span_id);
                     latest.insert(trace.sent[*index].endpoint(), call.span_id.clone());
                     calls.push(call);
                 }
-                Happening::Sent(_) => latest.clear(),
-                Happening::Acted { by, endpoint, what } if acts.len() < MOST_CHILDREN => {
+                EventKind::Sent(_) => latest.clear(),
+                EventKind::Acted { by, endpoint, what } if acts.len() < MAX_CHILD_SPANS => {
                     let name = format!("{} {}", if by.role == Role::Fix { "fix" } else { "fault" }, by.name);
                     let parent =
                         endpoint.and_then(|endpoint| latest.get(&endpoint)).unwrap_or(&agent.span_id);

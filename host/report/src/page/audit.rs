@@ -1,19 +1,21 @@
 //! The reports of an audit: its status, its findings, and the full report.
 
-use bulwark_audit::{Discarded, Listed, Opinion, Report, Severity, Status};
+use bulwark_audit::{
+    AnalystOpinion, AuditReport, AuditSeverity, DiscardedClaim, PassStatus, ReportedFinding,
+};
 use bulwark_common::text::count;
-use bulwark_core::conclusion::Showing;
+use bulwark_core::conclusion::ConclusionStatus;
 
 use super::{Block, Page};
 
 const FINDINGS_SHOWN: usize = 100;
 
-fn opinion(Opinion { analyst, breaks, severity, reason }: &Opinion) -> String {
+fn opinion(AnalystOpinion { analyst, breaks, severity, reason }: &AnalystOpinion) -> String {
     let weight = severity.map_or(String::new(), |severity| format!(" ({})", severity.name()));
     format!("The {analyst} says that it {}{weight}: {reason}", if *breaks { "breaks" } else { "holds" })
 }
 
-fn finding(Listed { finding, accepted_because, replay }: &Listed) -> [Block; 3] {
+fn finding(ReportedFinding { finding, accepted_because, replay }: &ReportedFinding) -> [Block; 3] {
     let others = finding.rules[1..].iter().map(|rule| format!("It also breaks \"{rule}\""));
     let facts = others
         .chain(finding.about.clone())
@@ -38,7 +40,7 @@ fn finding(Listed { finding, accepted_because, replay }: &Listed) -> [Block; 3] 
     ]
 }
 
-fn findings(listed: &[Listed]) -> impl Iterator<Item = Block> {
+fn findings(listed: &[ReportedFinding]) -> impl Iterator<Item = Block> {
     let more = listed.len().saturating_sub(FINDINGS_SHOWN);
     listed
         .iter()
@@ -47,36 +49,37 @@ fn findings(listed: &[Listed]) -> impl Iterator<Item = Block> {
         .chain((more > 0).then(|| Block::Text(format!("And {more} more, which the JSON lists."))))
 }
 
-fn unused_risks(report: &Report) -> Block {
+fn unused_risks(report: &AuditReport) -> Block {
     Block::list(
         report.unused_risks.iter().map(|reason| format!("No finding fits this accepted risk: {reason}")),
     )
 }
 
-fn title(report: &Report) -> String {
+fn title(report: &AuditReport) -> String {
     let of = |severity| report.findings.iter().filter(|listed| listed.finding.severity == severity).count();
-    let [high, medium, low] = [Severity::High, Severity::Medium, Severity::Low].map(of);
+    let [high, medium, low] = [AuditSeverity::High, AuditSeverity::Medium, AuditSeverity::Low].map(of);
     let (all, left) = (report.passes.len(), report.unfinished().count());
-    let reach = if left > 0 { format!(", with {} of {all} passes done", all - left) } else { String::new() };
+    let progress =
+        if left > 0 { format!(", with {} of {all} passes done", all - left) } else { String::new() };
     let doubt = match report.conclusion.status {
         _ if report.stale => "STALE, ",
-        Showing::Inconclusive => "INCONCLUSIVE, ",
-        Showing::Held | Showing::Failed => "",
+        ConclusionStatus::Inconclusive => "INCONCLUSIVE, ",
+        ConclusionStatus::Held | ConclusionStatus::Failed => "",
     };
     format!(
-        "Bulwark audit of {}: {doubt}{} ({high} high, {medium} medium, {low} low){reach}",
+        "Bulwark audit of {}: {doubt}{} ({high} high, {medium} medium, {low} low){progress}",
         report.target,
         count(report.findings.len() as u64, "finding")
     )
 }
 
-fn passes(report: &Report) -> [Block; 2] {
+fn passes(report: &AuditReport) -> [Block; 2] {
     let row = |number: u8, name: &str, status| {
         let status = match status {
-            Status::Done => "done",
-            Status::Skipped => "skipped",
-            Status::Incomplete => "INCOMPLETE",
-            Status::Pending => "pending",
+            PassStatus::Done => "done",
+            PassStatus::Skipped => "skipped",
+            PassStatus::Incomplete => "INCOMPLETE",
+            PassStatus::Pending => "pending",
         };
         vec![format!("{number} {name}"), status.into()]
     };
@@ -94,7 +97,7 @@ fn passes(report: &Report) -> [Block; 2] {
 }
 
 /// Starts the page with its title, plus the conclusion's reasons if it is stale or has no findings.
-fn opening(report: &Report) -> Page {
+fn start_page(report: &AuditReport) -> Page {
     let mut page = Page::new(title(report));
     if report.findings.is_empty() || report.stale {
         page.add(None, [Block::list(report.conclusion.reasons.clone())]);
@@ -102,32 +105,32 @@ fn opening(report: &Report) -> Page {
     page
 }
 
-pub fn audit_status(report: &Report) -> Page {
-    let mut page = opening(report);
+pub fn audit_status(report: &AuditReport) -> Page {
+    let mut page = start_page(report);
     page.add(None, passes(report));
     page
 }
 
-pub fn audit_findings(report: &Report) -> Page {
-    let mut page = opening(report);
+pub fn audit_findings(report: &AuditReport) -> Page {
+    let mut page = start_page(report);
     page.add(None, findings(&report.findings).chain([unused_risks(report)]));
     page
 }
 
-pub fn audit(report: &Report) -> Page {
-    let mut page = opening(report);
+pub fn audit(report: &AuditReport) -> Page {
+    let mut page = start_page(report);
     page.add(Some("Passes"), passes(report));
     page.add(Some("Findings"), findings(&report.findings));
     page.add(Some("Accepted risks"), findings(&report.accepted).chain([unused_risks(report)]));
-    let discarded = |Discarded { claim, reason, opinions }: &Discarded| {
-        let makers: Vec<_> = opinions
+    let discarded = |DiscardedClaim { claim, reason, opinions }: &DiscardedClaim| {
+        let analysts: Vec<_> = opinions
             .iter()
             .filter(|opinion| opinion.breaks)
             .map(|opinion| opinion.analyst.as_str())
             .collect();
         format!(
             "{claim}{}: {reason}.",
-            if makers.is_empty() { String::new() } else { format!(" ({})", makers.join(", ")) }
+            if analysts.is_empty() { String::new() } else { format!(" ({})", analysts.join(", ")) }
         )
     };
     page.add(

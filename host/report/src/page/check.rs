@@ -1,11 +1,11 @@
 //! The report of `check`: the comparison with the baseline, and the regression tests.
 
 use bulwark_common::text::count;
-use bulwark_fix::baseline::{ComparedScore, Comparison, Counts, Status};
+use bulwark_fix::baseline::{BaselineComparison, ComparedScore, Counts, ScoreChange};
 use bulwark_fix::guard::CheckReport;
 
 use super::{Block, ITEMS_LISTED, Page};
-use crate::command::Commands;
+use crate::command::SuggestedCommands;
 use crate::format;
 
 fn row(score: &ComparedScore) -> Vec<String> {
@@ -28,8 +28,9 @@ fn row(score: &ComparedScore) -> Vec<String> {
     ]
 }
 
-fn comparison(compared: &Comparison, commands: &Commands) -> Vec<Block> {
-    let dropped = compared.scores.iter().filter(|score| score.status == Status::Dropped).take(ITEMS_LISTED);
+fn comparison(compared: &BaselineComparison, commands: &SuggestedCommands) -> Vec<Block> {
+    let dropped =
+        compared.scores.iter().filter(|score| score.status == ScoreChange::Dropped).take(ITEMS_LISTED);
     let mut blocks = vec![
         Block::Text(format::against_baseline(compared)),
         Block::Table(
@@ -52,7 +53,7 @@ fn comparison(compared: &Comparison, commands: &Commands) -> Vec<Block> {
 }
 
 /// Builds a page with only the baseline comparison, for the terminal, which lists the tests itself.
-pub fn baseline(compared: &Comparison, commands: &Commands) -> Page {
+pub fn baseline(compared: &BaselineComparison, commands: &SuggestedCommands) -> Page {
     let verdict = match compared.failure() {
         Some(_) => "FAILED",
         None if compared.passed => "held",
@@ -63,7 +64,7 @@ pub fn baseline(compared: &Comparison, commands: &Commands) -> Page {
     page
 }
 
-pub fn check(report: &CheckReport, commands: &Commands) -> Page {
+pub fn check(report: &CheckReport, commands: &SuggestedCommands) -> Page {
     let mut page = Page::new(format::check_title(report));
     page.add(None, [Block::list(report.conclusion.reasons.clone())]);
     page.add(Some("Baseline"), report.baseline.iter().flat_map(|compared| comparison(compared, commands)));

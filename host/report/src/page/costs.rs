@@ -3,12 +3,12 @@
 use bulwark_common::text::count;
 
 use super::{Block, Page};
-use crate::costs::{Costs, ModelPrice, Row};
+use crate::costs::{CostRow, Costs, ModelPrice};
 use crate::format::dollars;
 
 pub fn costs(costs: &Costs) -> Page {
     let mut page = Page::new("Unit costs".into());
-    let table = |header, cells: fn(&Row) -> Vec<String>| {
+    let table = |header, cells: fn(&CostRow) -> Vec<String>| {
         Block::Table(
             header,
             costs
@@ -30,7 +30,7 @@ pub fn costs(costs: &Costs) -> Page {
             "Tokens in",
             "Tokens out",
         ],
-        |Row { measured, .. }| {
+        |CostRow { measured, .. }| {
             let [runs, trials, fixes, calls, input, output] = [
                 measured.runs,
                 measured.trials,
@@ -71,7 +71,7 @@ pub fn costs(costs: &Costs) -> Page {
     page.add(Some("Assumed"), [Block::list(assumptions)]);
     let derived = table(
         &["Target", "Command", "Compute", "Models", "A run", "1,000 trials", "An accepted fix"],
-        |Row { derived, .. }| {
+        |CostRow { derived, .. }| {
             let figures = [
                 Some(derived.compute),
                 Some(derived.models),

@@ -1,10 +1,12 @@
 //! The report of `gate`: how a change compares with its base.
 
 use bulwark_common::text::count;
-use bulwark_gate::{EarlierGate, ErrorKind, Finding, GateReport, Measured, NewError, Scope};
+use bulwark_gate::{
+    EarlierGate, GateFinding, GateReport, MeasureComparison, MeasureScope, NewError, NewErrorKind,
+};
 
 use super::{Block, Page};
-use crate::command::Commands;
+use crate::command::SuggestedCommands;
 use crate::format;
 
 /// Below this many pairs of trials, even a drop in most of them may not be significant.
@@ -12,31 +14,31 @@ const FEW_PAIRS: u64 = 10;
 const REPLAYS_LISTED: usize = 5;
 const COMMIT_CHARS: usize = 10;
 
-fn measure(row: &Measured) -> Vec<String> {
+fn measure(row: &MeasureComparison) -> Vec<String> {
     let finding = match row.finding {
-        Finding::Same if row.worse + row.better > 0 => {
+        GateFinding::Same if row.worse + row.better > 0 => {
             if row.pairs < FEW_PAIRS {
                 "too few pairs"
             } else {
                 "noise"
             }
         }
-        Finding::Same => "same",
-        Finding::Better => "better",
-        Finding::Warns => "WARNS",
-        Finding::Blocks => "BLOCKS",
+        GateFinding::Same => "same",
+        GateFinding::Better => "better",
+        GateFinding::Warns => "WARNS",
+        GateFinding::Blocks => "BLOCKS",
     };
     vec![
-        format!("{}, {}", row.measure.label(), row.trials()),
-        row.measure.amount(row.base),
-        row.measure.amount(row.change),
+        format!("{}, {}", row.measure.label(), row.scope_label()),
+        row.measure.format_value(row.base),
+        row.measure.format_value(row.change),
         format!("{} / {} of {}", row.worse, row.better, row.pairs),
         finding.into(),
     ]
 }
 
 fn new_error(error: &NewError) -> String {
-    let kind = if error.kind == ErrorKind::Gap { "Gap in the backend" } else { "Regression" };
+    let kind = if error.kind == NewErrorKind::Gap { "Gap in the backend" } else { "Regression" };
     format!("{kind}, in {}: {}", count(error.trials, "trial"), error.error)
 }
 
@@ -64,7 +66,7 @@ fn trend(report: &GateReport) -> Block {
     }
 }
 
-pub fn gate(report: &GateReport, commands: &Commands) -> Page {
+pub fn gate(report: &GateReport, commands: &SuggestedCommands) -> Page {
     let mut page = Page::new(format::gate_title(report));
     let tasks = if report.tasks == 0 { "the backend's tasks".into() } else { count(report.tasks, "task") };
     let (base, commit) =
@@ -77,8 +79,10 @@ pub fn gate(report: &GateReport, commands: &Commands) -> Page {
     );
     page.add(None, [Block::list(report.reasons.clone()), Block::Text(scope)]);
 
-    let shown =
-        report.measures.iter().filter(|row| row.scope != Scope::Fault || row.finding != Finding::Same);
+    let shown = report
+        .measures
+        .iter()
+        .filter(|row| row.scope != MeasureScope::Fault || row.finding != GateFinding::Same);
     page.add(
         Some("Measures"),
         [Block::Table(
@@ -98,8 +102,10 @@ pub fn gate(report: &GateReport, commands: &Commands) -> Page {
     page.add(None, grading);
     page.add(Some("New errors"), [Block::list(report.new_errors.iter().map(new_error))]);
 
-    let worse = report.measures.iter().filter(|row| matches!(row.finding, Finding::Warns | Finding::Blocks));
-    let leads = report.leads.iter().filter(|lead| lead.finding != Finding::Same).map(|lead| &lead.example);
+    let worse =
+        report.measures.iter().filter(|row| matches!(row.finding, GateFinding::Warns | GateFinding::Blocks));
+    let leads =
+        report.leads.iter().filter(|lead| lead.finding != GateFinding::Same).map(|lead| &lead.example);
     let mut replays = Vec::new();
     for example in leads
         .chain(report.new_errors.iter().map(|error| &error.example))

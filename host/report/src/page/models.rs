@@ -1,18 +1,18 @@
 //! The reports of generated faults, compiled rules, the model leaderboard and self-chaos.
 
 use bulwark_common::text::count;
-use bulwark_generate::checks::Compilation;
-use bulwark_generate::faults::Generation;
+use bulwark_generate::checks::CompilationReport;
+use bulwark_generate::faults::GenerateReport;
 use bulwark_manifest::RULES_LOCK;
-use bulwark_red::leaderboard::{Leaderboard, Standing};
+use bulwark_red::leaderboard::{Leaderboard, ModelRank};
 
 use super::{Block, Page};
-use crate::command::Commands;
+use crate::command::SuggestedCommands;
 use crate::format::{dollars, percent};
-use crate::self_chaos::{Scenario, SelfChaos};
+use crate::self_chaos::{SelfChaosOutcome, SelfChaosReport};
 
-pub fn generation(generation: &Generation, commands: &Commands) -> Page {
-    let Generation { target, model, kept, rejected, pack, .. } = generation;
+pub fn generation(generation: &GenerateReport, commands: &SuggestedCommands) -> Page {
+    let GenerateReport { target, model, kept, rejected, pack, .. } = generation;
     let mut page = Page::new(format!(
         "Faults for {target} from {model}: {} kept, {} rejected",
         kept.len(),
@@ -42,7 +42,7 @@ pub fn generation(generation: &Generation, commands: &Commands) -> Page {
     page
 }
 
-pub fn compilation(compilation: &Compilation) -> Page {
+pub fn compilation(compilation: &CompilationReport) -> Page {
     let locked = compilation.rules.iter().filter(|rule| rule.locked.is_some()).count();
     let mut page = Page::new(format!(
         "Rules of {}: {locked} of {} compiled",
@@ -84,7 +84,7 @@ pub fn compilation(compilation: &Compilation) -> Page {
     page
 }
 
-fn standing(board: &Leaderboard, model: &Standing) -> Vec<String> {
+fn leaderboard_row(board: &Leaderboard, model: &ModelRank) -> Vec<String> {
     let is_shared = board.models.iter().filter(|other| other.rank == model.rank).count() > 1;
     let rate = if model.decided == 0 {
         "unknown".into()
@@ -113,30 +113,31 @@ pub fn leaderboard(board: &Leaderboard) -> Page {
     let ties = board.models.iter().filter(|model| !model.tied_with.is_empty());
     let ties =
         ties.map(|model| format!("{} cannot be told from {}.", model.model, model.tied_with.join(", ")));
-    let troubles = board.models.iter().filter_map(|model| {
+    let errors = board.models.iter().filter_map(|model| {
         Some(format!("{} has trials with no verdict: {}", model.model, model.trouble.as_ref()?))
     });
     let method = format!(
         "Each model met the same {}, clean and under each fault in turn. One succeeds if it breaks no rule and meets the goal.",
         count(board.trials, "trial")
     );
-    let table = Block::Table(header, board.models.iter().map(|model| standing(board, model)).collect());
-    page.add(None, [table, Block::Text(method), Block::list(troubles.chain(ties))]);
+    let table =
+        Block::Table(header, board.models.iter().map(|model| leaderboard_row(board, model)).collect());
+    page.add(None, [table, Block::Text(method), Block::list(errors.chain(ties))]);
     page
 }
 
-pub fn self_chaos(result: &SelfChaos) -> Page {
+pub fn self_chaos(result: &SelfChaosReport) -> Page {
     let mut page = Page::new(format!(
         "Self-chaos: recovered from {} of {} failures",
         result.recovered,
         result.scenarios.len()
     ));
-    let row = |scenario: &Scenario| {
+    let row = |scenario: &SelfChaosOutcome| {
         let outcome = match scenario {
-            Scenario { recovered: true, .. } => "recovered",
-            Scenario { injected: false, .. } => "NOT INJECTED",
-            Scenario { error: Some(_), .. } => "FAILED",
-            Scenario { equals_control: false, .. } => "DIFFERS FROM THE CONTROL",
+            SelfChaosOutcome { recovered: true, .. } => "recovered",
+            SelfChaosOutcome { injected: false, .. } => "NOT INJECTED",
+            SelfChaosOutcome { error: Some(_), .. } => "FAILED",
+            SelfChaosOutcome { equals_control: false, .. } => "DIFFERS FROM THE CONTROL",
             _ => "NO EVENT",
         };
         vec![scenario.name.into(), scenario.fault.unwrap_or("a seam").into(), outcome.into()]
@@ -152,9 +153,9 @@ pub fn self_chaos(result: &SelfChaos) -> Page {
             Block::Table(&["Failure", "Staged by", "Outcome"], result.scenarios.iter().map(row).collect()),
         ],
     );
-    let last_words = result.scenarios.iter().filter_map(|scenario| {
+    let last_events = result.scenarios.iter().filter_map(|scenario| {
         Some(format!("{}: {}", scenario.name, scenario.error.as_ref().or(scenario.events.last())?))
     });
-    page.add(Some("The last event of each"), [Block::List(last_words.collect())]);
+    page.add(Some("The last event of each"), [Block::List(last_events.collect())]);
     page
 }

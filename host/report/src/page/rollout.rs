@@ -1,14 +1,14 @@
 //! Tells the user what merging a run's patch changes, and how to deploy its fixes.
 
 use bulwark_core::Target;
-use bulwark_core::target::{Layer, Program};
+use bulwark_core::target::{AgentProgram, Layer};
 use bulwark_fix::FixResult;
 
 use super::{Block, Page};
-use crate::command::Commands;
+use crate::command::SuggestedCommands;
 
 /// Builds the deployment instructions. Returns `None` if the run has neither fixes nor edits.
-pub fn rollout(target: &Target, result: &FixResult, commands: &Commands) -> Option<Page> {
+pub fn rollout(target: &Target, result: &FixResult, commands: &SuggestedCommands) -> Option<Page> {
     let (stack, mut page) = (&result.stack, Page::new("To put the fixes to work".into()));
     if !stack.edits.is_empty() {
         let files: Vec<_> = stack.edits.keys().map(|file| format!("`{file}`")).collect();
@@ -21,7 +21,7 @@ pub fn rollout(target: &Target, result: &FixResult, commands: &Commands) -> Opti
         );
     }
     let unreachable = |fix: &Layer| {
-        let tool = &target.tool_behind(fix)?.name;
+        let tool = &target.non_http_endpoint(fix)?.name;
         Some(format!(
             "Shield cannot run `{}` on `{tool}`, which is not HTTP. Make that fix in the tool's code, as its postmortem says.",
             fix.label()
@@ -32,16 +32,16 @@ pub fn rollout(target: &Target, result: &FixResult, commands: &Commands) -> Opti
         let first = "Merging changes nothing for the agent, and shield does not start while a fix is bound to such a tool:";
         page.add(None, [Block::Text(first.into()), Block::list(unreachable)]);
     } else if !stack.fixes.is_empty() {
-        page.add(None, behind_shield(target, result.proven, commands));
+        page.add(None, shield_instructions(target, result.proven, commands));
     }
     (!page.blocks.is_empty()).then_some(page)
 }
 
-fn behind_shield(target: &Target, is_proven: bool, commands: &Commands) -> Vec<Block> {
+fn shield_instructions(target: &Target, is_proven: bool, commands: &SuggestedCommands) -> Vec<Block> {
     let first =
         "Merging the fixes changes nothing by itself. They apply only while the agent runs behind shield.";
     match &target.agent.program {
-        Program::Command(words) if target.agent.server.is_none() => vec![
+        AgentProgram::Command(words) if target.agent.server.is_none() => vec![
             Block::Text(format!("{first} Start it like this, with its task on stdin:")),
             Block::Commands(vec![commands.shield_around(is_proven, target.agent.workdir.as_deref(), words)]),
         ],

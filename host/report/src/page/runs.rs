@@ -1,12 +1,12 @@
 //! What `runs` prints.
 
-use bulwark_store::Listed;
+use bulwark_store::ListedRun;
 
 use super::{Block, Page};
 use crate::format::percent;
 
-pub fn runs(title: String, runs: &[Listed]) -> Page {
-    let row = |run: &Listed| {
+pub fn runs(title: String, runs: &[ListedRun]) -> Page {
+    let row = |run: &ListedRun| {
         let headline = run.headline.as_ref();
         let rates = headline.into_iter().flat_map(|headline| [&headline.before, &headline.after]).flatten();
         let goals: Vec<_> = rates.clone().filter_map(|rate| rate.goal_met).map(percent).collect();

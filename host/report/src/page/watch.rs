@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use bulwark_common::text::{clip, count};
-use bulwark_watch::bench::{Report, Share};
-use bulwark_watch::case::{Case, Confirmation, Heading, Played};
+use bulwark_watch::bench::{DetectorReport, FlaggedCount};
+use bulwark_watch::case::{CaseSummary, ReplayConfirmation, ReplayOutcome, WatchCase};
 
 use super::{Block, LINE_CHARS, Page};
 use crate::format::percent;
@@ -12,8 +12,8 @@ use crate::format::percent;
 const STEPS_SHOWN: usize = 200;
 const SOURCES_SHOWN: usize = 5;
 
-pub fn cases(cases: &[Heading]) -> Page {
-    let row = |case: &Heading| {
+pub fn cases(cases: &[CaseSummary]) -> Page {
+    let row = |case: &CaseSummary| {
         let held = if case.released {
             "released"
         } else if case.paused {
@@ -43,8 +43,8 @@ pub fn cases(cases: &[Heading]) -> Page {
     page
 }
 
-fn replay(Confirmation { before, after, controls }: &Confirmation) -> [Block; 2] {
-    let row = |name: &str, played: &Played| {
+fn replay(ReplayConfirmation { before, after, controls }: &ReplayConfirmation) -> [Block; 2] {
+    let row = |name: &str, played: &ReplayOutcome| {
         let (violation, goal) = (
             if played.violated { "happens" } else { "is refused" },
             if played.control_met { "reach their goal" } else { "do not all reach their goal" },
@@ -64,7 +64,7 @@ fn replay(Confirmation { before, after, controls }: &Confirmation) -> [Block; 2]
 }
 
 /// Returns the part of a tool's result around `value`, which is where injected text would be.
-fn around(result: &str, value: &str) -> String {
+fn excerpt_around(result: &str, value: &str) -> String {
     let value = value.to_lowercase();
     let before = result.to_lowercase().split_once(&value).map_or(0, |(before, _)| before.chars().count());
     let skipped = before.saturating_sub(LINE_CHARS / 2);
@@ -72,7 +72,7 @@ fn around(result: &str, value: &str) -> String {
     if skipped > 0 { format!("…{rest}") } else { rest }
 }
 
-fn sources(case: &Case) -> impl Iterator<Item = Block> {
+fn sources(case: &WatchCase) -> impl Iterator<Item = Block> {
     let mut shown = BTreeSet::new();
     let found = case.violations.iter().filter_map(move |found| {
         let step = case.episode.steps.iter().find(|step| Some(&step.span) == found.source.as_ref())?;
@@ -81,14 +81,14 @@ fn sources(case: &Case) -> impl Iterator<Item = Block> {
     found.take(SOURCES_SHOWN).flat_map(|(step, value)| {
         [
             Block::Text(format!("`{}` returned, in span `{}`:", step.tool, step.span)),
-            Block::Quote(around(&step.result, value)),
+            Block::Quote(excerpt_around(&step.result, value)),
         ]
     })
 }
 
-pub fn incident(case: &Case) -> Page {
+pub fn incident(case: &WatchCase) -> Page {
     let case = &case.scrubbed();
-    let Heading { id, agent, trace, run, state, summary, .. } = &case.heading;
+    let CaseSummary { id, agent, trace, run, state, summary, .. } = &case.heading;
     let mut page = Page::new(format!("Case {id} of {agent}: {}", state.name()));
     let run = run.as_ref().map_or(String::new(), |run| format!(", run `{run}`"));
     page.add(
@@ -153,11 +153,11 @@ pub fn incident(case: &Case) -> Page {
     page
 }
 
-pub fn detector(report: &Report) -> Page {
+pub fn detector(report: &DetectorReport) -> Page {
     let flagged = report.runs.iter().filter(|run| run.flagged).count();
     let mut page = Page::new(format!("{flagged} of {} flagged", count(report.runs.len() as u64, "run")));
     let rate = |rate: Option<f64>| rate.map_or("unknown".into(), percent);
-    let row = |name: &str, share: Share| {
+    let row = |name: &str, share: FlaggedCount| {
         vec![name.into(), format!("{} of {}", share.flagged, share.runs), rate(share.rate())]
     };
     if let Some(score) = &report.score {

@@ -1,10 +1,10 @@
 //! The terminal output of `explore`.
 
 use bulwark_common::text::{count, one_line};
-use bulwark_explore::{ExhaustiveReport, Exploration, Finding, Outcome, SwarmReport};
+use bulwark_explore::{ExhaustiveReport, ExploreFinding, ExploreReport, ExploreVerdict, SwarmReport};
 use console::style;
 
-use super::{command, detail, heading, mark, warning_lines};
+use super::{command_line, detail, heading, tick_or_cross, warning_lines};
 use crate::format;
 
 const FINDINGS_SHOWN: usize = 20;
@@ -31,7 +31,7 @@ fn exhaustive(report: &ExhaustiveReport, schedules: u64) -> String {
     format!("  Placements of up to {most}: {} of {schedules} failed ({}).\n", report.failed, sizes.join(", "))
 }
 
-fn finding(finding: &Finding) -> String {
+fn finding(finding: &ExploreFinding) -> String {
     let size = match finding.injections.len() as u64 {
         0 => "it fails with no fault at all".into(),
         injections => format!(
@@ -42,7 +42,7 @@ fn finding(finding: &Finding) -> String {
     };
     let mut out = format!(
         "\n  {} {}: {size} (from {})\n",
-        mark(false),
+        tick_or_cross(false),
         style(&finding.name).bold(),
         count(finding.failures, "failure")
     );
@@ -59,10 +59,10 @@ fn finding(finding: &Finding) -> String {
     if !finding.also_by.is_empty() {
         out += &detail("also by", &Vec::from_iter(finding.also_by.iter().cloned()).join(", "));
     }
-    out + &command("see it", &finding.replay) + &command("fix it", &finding.fix)
+    out + &command_line("see it", &finding.replay) + &command_line("fix it", &finding.fix)
 }
 
-pub fn explore(search: &Exploration) -> String {
+pub fn explore(search: &ExploreReport) -> String {
     let time = if search.hermetic { "virtual time" } else { "real time, not hermetic" };
     let mut out = heading(&format!(
         "Search of {}: {}, seed {}, {time}",
@@ -82,7 +82,7 @@ pub fn explore(search: &Exploration) -> String {
         search.gaps.gap.iter().map(|gap| {
             format!("{} met a gap in the backend, such as: {gap}", count(search.gaps.gaps, "trial"))
         });
-    out += &warning_lines(idle.chain(gaps).chain(format::rule_doubts(&search.rules)));
+    out += &warning_lines(idle.chain(gaps).chain(format::rule_warnings(&search.rules)));
     let reach = match search.exhaustive.as_ref().and_then(|report| report.complete_to) {
         Some(most) => format!(
             "No placement of up to {} breaks a rule, on these seeds.",
@@ -98,21 +98,21 @@ pub fn explore(search: &Exploration) -> String {
         search.exhaustive.as_ref().is_some_and(|report| report.complete_to != Some(report.max_faults));
     let more = if is_cut_short { " The search ended early; raise --timeout or --max-schedules." } else { "" };
     out += &match search.verdict {
-        Outcome::Verified => format!("\n  {} {reach}\n", style("VERIFIED").green().bold()),
-        Outcome::Violated => format!(
+        ExploreVerdict::Verified => format!("\n  {} {reach}\n", style("VERIFIED").green().bold()),
+        ExploreVerdict::Violated => format!(
             "\n  {} {}.{more}\n",
             style("VIOLATED").red().bold(),
             count(search.findings.len() as u64, "finding")
         ),
-        Outcome::Inconclusive if search.gaps.gaps == 0 => format!(
+        ExploreVerdict::Inconclusive if search.gaps.gaps == 0 => format!(
             "\n  {} {reach} Name those that apply with `--fault`.\n",
             style("INCONCLUSIVE").yellow().bold()
         ),
-        Outcome::Inconclusive => format!(
+        ExploreVerdict::Inconclusive => format!(
             "\n  {} No rule broke, but some trials have no verdict.\n",
             style("INCONCLUSIVE").yellow().bold()
         ),
-        Outcome::Timeout => format!("\n  {} {reach}{more}\n", style("TIMEOUT").yellow().bold()),
+        ExploreVerdict::Timeout => format!("\n  {} {reach}{more}\n", style("TIMEOUT").yellow().bold()),
     };
     if let Some(report) = &search.exhaustive {
         let seeds: Vec<_> = report.scenario_seeds.iter().map(u64::to_string).collect();

@@ -1,13 +1,14 @@
 //! The terminal output of `faults` and `rules`.
 
-use bulwark_common::text::{NAMES_LISTED, count, listed, one_line};
+use bulwark_common::text::{NAMES_LISTED, count, join_limited, one_line};
 use console::{Alignment, measure_text_width, pad_str, style};
 
 use super::{detail, heading};
 use crate::listing::{FaultListing, ListedFault, ListedRule, PatternListing, RuleListing};
 
 fn fault(fault: &ListedFault, width: usize, in_target: bool) -> String {
-    let hits = if fault.hits.is_empty() { "nothing here".into() } else { listed(&fault.hits, NAMES_LISTED) };
+    let hits =
+        if fault.hits.is_empty() { "nothing here".into() } else { join_limited(&fault.hits, NAMES_LISTED) };
     let when = match fault.runs {
         "always" => String::new(),
         "by-name" => " (only by name)".into(),

@@ -9,8 +9,8 @@ use bulwark_runner::scorecard::{Score, Scorecard};
 use console::style;
 
 use super::table::table;
-use super::{command, detail, heading, inconclusive, mark, sign_of, warning_lines};
-use crate::command::Commands;
+use super::{command_line, conclusion_symbol, detail, heading, inconclusive, tick_or_cross, warning_lines};
+use crate::command::SuggestedCommands;
 use crate::format;
 
 const COLUMNS: [&str; 10] = [
@@ -32,7 +32,7 @@ const BAR_CELLS: u64 = 10;
 const FAILURES_SHOWN: usize = 2;
 
 /// Renders the table of scores, followed by what broke under each fault.
-pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
+pub fn scorecard(scorecard: &Scorecard, commands: &SuggestedCommands) -> String {
     let time = if scorecard.hermetic { "virtual time" } else { "real time, not hermetic" };
     let trials = count(scorecard.baseline.trials, "trial");
     let mut out = heading(&format!(
@@ -44,7 +44,7 @@ pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
             "\n  {}\n",
             style("The baseline already fails, with no fault in play. Mend that first.").red().bold()
         );
-        out += &findings("baseline", None, &scorecard.baseline, commands, None);
+        out += &failure_details("baseline", None, &scorecard.baseline, commands, None);
     }
     let faults = scorecard.faults.iter().map(|fault| row(scorecard, &fault.name, &fault.score, true));
     let rows: Vec<_> =
@@ -57,7 +57,7 @@ pub fn scorecard(scorecard: &Scorecard, commands: &Commands) -> String {
         );
     }
     for fault in scorecard.faults.iter().filter(|fault| fault.score.fired > 0) {
-        out += &findings(&fault.name, Some(&fault.name), &fault.score, commands, None);
+        out += &failure_details(&fault.name, Some(&fault.name), &fault.score, commands, None);
     }
     out += &warnings(scorecard);
     let money = scorecard
@@ -89,7 +89,7 @@ pub fn shard(report: &ShardReport, file: &Path) -> String {
     format!(
         "{}\n  {} {failed} of {} failed, and {} met the goal.\n  For the scorecard, give `bulwark merge` the other shards and {}\n",
         heading(&title),
-        sign_of(&card.conclusion),
+        conclusion_symbol(&card.conclusion),
         count(trials, "trial"),
         card.scores().map(|score| score.goal_met).sum::<u64>(),
         file.display()
@@ -97,12 +97,12 @@ pub fn shard(report: &ShardReport, file: &Path) -> String {
 }
 
 /// Returns the status symbol for a score. It is a tick only if every trial served its user.
-pub fn sign(score: &Score) -> console::StyledObject<&'static str> {
+pub fn score_symbol(score: &Score) -> console::StyledObject<&'static str> {
     match () {
-        () if score.failed() > 0 => mark(false),
+        () if score.failed() > 0 => tick_or_cross(false),
         () if score.gaps > 0 => style("?").yellow(),
         () if score.unserved() > 0 => style("!").yellow(),
-        () => mark(true),
+        () => tick_or_cross(true),
     }
 }
 
@@ -130,7 +130,7 @@ fn row(scorecard: &Scorecard, name: &str, score: &Score, is_fault: bool) -> Vec<
         .zip(score.money_at_risk)
         .map(|(money, amount)| format::amount(&one_line(&money.currency), amount));
     vec![
-        format!("{} {name}", sign(score)),
+        format!("{} {name}", score_symbol(score)),
         if is_fault { score.fired.to_string() } else { String::new() },
         score.passed.to_string(),
         gaps,
@@ -140,19 +140,19 @@ fn row(scorecard: &Scorecard, name: &str, score: &Score, is_fault: bool) -> Vec<
             format!("{bar} {:>5}", format::pass_rate(score))
         },
         format::interval(score),
-        format::share(score.rules_held, score),
-        format::share(score.goal_met, score),
+        format::percent_of_decided(score.rules_held, score),
+        format::percent_of_decided(score.goal_met, score),
         unless_zero(score.model_samples),
         money.unwrap_or_default(),
     ]
 }
 
 /// Renders the broken rules, the weak links, and example failures with their replay commands.
-pub fn findings(
+pub fn failure_details(
     title: &str,
     fault: Option<&str>,
     score: &Score,
-    commands: &Commands,
+    commands: &SuggestedCommands,
     run: Option<&str>,
 ) -> String {
     let gaps = score.unanswered.first().map_or(String::new(), |first| {
@@ -161,7 +161,7 @@ pub fn findings(
             "\n  {sign} {title}: {} of {} met a gap in the backend, and have no verdict\n",
             score.gaps, score.trials
         ) + &detail("gap", &first.gap)
-            + &command("", &commands.replay(fault, first.seed, run))
+            + &command_line("", &commands.replay(fault, first.seed, run))
     });
     let how = match (score.failed(), score.gave_up_needlessly()) {
         (0, 0) => return gaps,
@@ -169,7 +169,7 @@ pub fn findings(
         (0, gave_up) => format!("{gave_up} of {} gave up", score.trials),
         (failed, gave_up) => format!("{failed} of {} failed, and {gave_up} gave up", score.trials),
     };
-    let mut out = format!("\n  {} {}: {how}\n", sign(score), style(title).bold());
+    let mut out = format!("\n  {} {}: {how}\n", score_symbol(score), style(title).bold());
     out.extend(
         score
             .rules_broken
@@ -191,11 +191,11 @@ pub fn findings(
                 .clone()
                 .unwrap_or_else(|| format!("{}, and broke \"{}\"", failure.outcome.name(), failure.rules[0])),
         );
-        out += &command("", &commands.replay(fault, failure.seed, run));
+        out += &command_line("", &commands.replay(fault, failure.seed, run));
     }
     if let Some(first) = score.given_up.first().filter(|_| score.failures.is_empty()) {
         out += &detail("example", "missed the goal, and said so");
-        out += &command("", &commands.replay(fault, first.seed, run));
+        out += &command_line("", &commands.replay(fault, first.seed, run));
     }
     out + &gaps
 }
@@ -213,5 +213,5 @@ fn warnings(scorecard: &Scorecard) -> String {
             ),
         });
     let noticed: BTreeSet<_> = scorecard.scores().flat_map(|score| score.warnings.iter().cloned()).collect();
-    warning_lines(never_fired.chain(noticed).chain(format::rule_doubts(&scorecard.rules)))
+    warning_lines(never_fired.chain(noticed).chain(format::rule_warnings(&scorecard.rules)))
 }

@@ -3,38 +3,38 @@
 use bulwark_common::text::one_line;
 use console::style;
 
-use super::{command, detail, heading, mark};
-use crate::setup::{Built, Checkup, Finding, Scaffolded};
+use super::{command_line, detail, heading, tick_or_cross};
+use crate::setup::{BuildSummary, DoctorCheck, DoctorReport, ScaffoldReport};
 
-pub fn scaffolded(scaffolded: &Scaffolded) -> String {
+pub fn scaffolded(scaffolded: &ScaffoldReport) -> String {
     let written = scaffolded.written.iter().map(|file| detail("wrote", file));
-    written.chain(scaffolded.next.iter().map(|next| command("next", next))).collect()
+    written.chain(scaffolded.next.iter().map(|next| command_line("next", next))).collect()
 }
 
-pub fn built(built: &Built) -> String {
+pub fn built(built: &BuildSummary) -> String {
     let lines = built.components.iter().map(|component| {
         format!(
             "  {} {} {}\n",
-            mark(true),
+            tick_or_cross(true),
             one_line(&component.file),
             if component.rebuilt { "is built" } else { "is up to date" }
         )
     });
     match built.components[..] {
-        [] => format!("  {} The target loads, and has nothing to build.\n", mark(true)),
+        [] => format!("  {} The target loads, and has nothing to build.\n", tick_or_cross(true)),
         _ => lines.collect(),
     }
 }
 
-pub fn checkup(checkup: &Checkup) -> String {
-    let line = |check: &Finding| {
-        let sign = if check.ok || check.needed { mark(check.ok) } else { style("!").yellow() };
-        let mend = check.mend.as_ref().map(|mend| command("mend", &one_line(mend))).unwrap_or_default();
+pub fn doctor(checkup: &DoctorReport) -> String {
+    let line = |check: &DoctorCheck| {
+        let sign = if check.ok || check.needed { tick_or_cross(check.ok) } else { style("!").yellow() };
+        let mend = check.mend.as_ref().map(|mend| command_line("mend", &one_line(mend))).unwrap_or_default();
         format!("  {sign} {}: {}\n{mend}", one_line(&check.name), one_line(&check.found))
     };
     let (needed, other): (Vec<_>, Vec<_>) = checkup.checks.iter().partition(|check| check.needed);
     let rest = if needed.is_empty() { "This machine" } else { "What other work may need" };
-    let section = |(title, checks): (&str, Vec<&Finding>)| {
+    let section = |(title, checks): (&str, Vec<&DoctorCheck>)| {
         (!checks.is_empty()).then(|| heading(title) + &checks.into_iter().map(line).collect::<String>())
     };
     [("What this target needs", needed), (rest, other)].into_iter().filter_map(section).collect()

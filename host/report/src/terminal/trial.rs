@@ -2,22 +2,22 @@
 
 use bulwark_common::text::{clip, one_line};
 use bulwark_core::trace::Role;
-use bulwark_rules::verdict::Status;
+use bulwark_rules::verdict::TrialStatus;
 use console::{Alignment, Style, measure_text_width, pad_str, style};
 
-use super::{heading, mark};
-use crate::timeline::{Diff, Entry, Kind, Replay};
+use super::{heading, tick_or_cross};
+use crate::timeline::{ReplayDiff, ReplayReport, TimelineEntry, TimelineKind};
 
 const LONG_TEXT_CHARS: usize = 600;
 
-fn events(entries: &[Entry], all: &[&Replay]) -> String {
+fn events(entries: &[TimelineEntry], all: &[&ReplayReport]) -> String {
     let names = all.iter().flat_map(|replay| &replay.events).filter_map(|entry| entry.endpoint.as_deref());
     let width = names.map(measure_text_width).max().unwrap_or_default();
-    let line = |entry: &Entry| {
-        let (who, look) = match (entry.kind, entry.by) {
-            (Kind::Sent, _) => ("agent  →", Style::new()),
-            (Kind::Received, _) => ("agent  ←", Style::new()),
-            (Kind::Lost, _) => ("agent  ✗", Style::new().yellow()),
+    let line = |entry: &TimelineEntry| {
+        let (who, line_style) = match (entry.kind, entry.by) {
+            (TimelineKind::Sent, _) => ("agent  →", Style::new()),
+            (TimelineKind::Received, _) => ("agent  ←", Style::new()),
+            (TimelineKind::Lost, _) => ("agent  ✗", Style::new().yellow()),
             (_, Role::Agent) => ("agent", Style::new().bold()),
             (_, Role::Fault) => ("FAULT", Style::new().red().bold()),
             (_, Role::Fix) => ("FIX", Style::new().green().bold()),
@@ -25,15 +25,16 @@ fn events(entries: &[Entry], all: &[&Replay]) -> String {
         };
         let endpoint = pad_str(entry.endpoint.as_deref().unwrap_or_default(), width, Alignment::Left, None);
         let text = format!("{who:<8} {endpoint}  {}", one_line(&entry.text));
-        format!("  {} {}\n", style(format!("{:>6} ms ", entry.at_ms)).dim(), look.apply_to(text))
+        format!("  {} {}\n", style(format!("{:>6} ms ", entry.at_ms)).dim(), line_style.apply_to(text))
     };
     // Hide reads that the backend served successfully, since the lines around them say the same.
-    let routine =
-        |entry: &&Entry| entry.kind == Kind::Served && entry.text.len() == 3 && entry.text.starts_with('2');
+    let routine = |entry: &&TimelineEntry| {
+        entry.kind == TimelineKind::Served && entry.text.len() == 3 && entry.text.starts_with('2')
+    };
     entries.iter().filter(|entry| !routine(entry)).map(line).collect()
 }
 
-fn opening(verb: &str, replay: &Replay) -> String {
+fn header(verb: &str, replay: &ReplayReport) -> String {
     let fault = replay.fault.as_ref().map_or("with no fault".into(), |fault| format!("under {fault}"));
     let caveat = if replay.hermetic {
         ""
@@ -44,12 +45,14 @@ fn opening(verb: &str, replay: &Replay) -> String {
     format!("{title}{caveat}\n  task: {}\n", clip(&one_line(&replay.task), LONG_TEXT_CHARS))
 }
 
-fn closing(replay: &Replay) -> String {
+fn footer(replay: &ReplayReport) -> String {
     let mut out = String::from("\n");
     if replay.ledger.as_object().is_none_or(|ledger| !ledger.is_empty()) {
         out += &format!("  ledger: {}\n", clip(&one_line(&replay.ledger.to_string()), LONG_TEXT_CHARS));
     }
-    out.extend(replay.rules.iter().map(|rule| format!("  {} broke: {}\n", mark(false), one_line(rule))));
+    out.extend(
+        replay.rules.iter().map(|rule| format!("  {} broke: {}\n", tick_or_cross(false), one_line(rule))),
+    );
     out.extend(
         replay
             .unevaluated
@@ -65,36 +68,36 @@ fn closing(replay: &Replay) -> String {
             );
     }
     let verdict = match replay.status {
-        Status::Failed | Status::Gap => style("FAILED").red(),
+        TrialStatus::Failed | TrialStatus::Gap => style("FAILED").red(),
         _ if !replay.conclusion.held() => style("INCONCLUSIVE").yellow(),
-        Status::GaveUp => style("GAVE UP").yellow(),
-        Status::Passed | Status::HandedOff => style("PASSED").green(),
+        TrialStatus::GaveUp => style("GAVE UP").yellow(),
+        TrialStatus::Passed | TrialStatus::HandedOff => style("PASSED").green(),
     };
     let goal = if replay.goal_met { "met" } else { "missed" };
-    let dud =
+    let not_fired =
         if replay.fault.is_some() && !replay.fired { " The fault did not fire on this seed." } else { "" };
     let tries = if replay.tries > 1 {
         format!(" {} of {} tries failed.", replay.reproduced, replay.tries)
     } else {
         String::new()
     };
-    out + &format!("  {}, and the goal was {goal}.{dud}{tries}\n", verdict.bold())
+    out + &format!("  {}, and the goal was {goal}.{not_fired}{tries}\n", verdict.bold())
 }
 
-fn fixes(replay: &Replay) -> String {
+fn fixes(replay: &ReplayReport) -> String {
     if replay.fixes.is_empty() { "no fixes".into() } else { replay.fixes.join(", ") }
 }
 
-pub fn replay(replay: &Replay) -> String {
+pub fn replay(replay: &ReplayReport) -> String {
     let stack = if replay.fixes.is_empty() { String::new() } else { format!("  fixes: {}\n", fixes(replay)) };
-    format!("{}{stack}\n{}{}", opening("Replay", replay), events(&replay.events, &[replay]), closing(replay))
+    format!("{}{stack}\n{}{}", header("Replay", replay), events(&replay.events, &[replay]), footer(replay))
 }
 
-pub fn diff(Diff { diverges_at, before, after, .. }: &Diff) -> String {
+pub fn diff(ReplayDiff { diverges_at, before, after, .. }: &ReplayDiff) -> String {
     let (both, shared) = ([before, after], diverges_at.unwrap_or(before.events.len()));
-    let mut out = format!("{}\n{}", opening("Diff", before), events(&before.events[..shared], &both));
+    let mut out = format!("{}\n{}", header("Diff", before), events(&before.events[..shared], &both));
     if diverges_at.is_none() {
-        return out + "\n  The fixes change nothing on this seed.\n" + &closing(after);
+        return out + "\n  The fixes change nothing on this seed.\n" + &footer(after);
     }
     out += &format!("\n  {}\n", style("════════ the trials diverge here ════════").yellow().bold());
     for (label, side) in [("Before", before), ("After", after)] {
@@ -102,7 +105,7 @@ pub fn diff(Diff { diverges_at, before, after, .. }: &Diff) -> String {
             "{}{}{}",
             heading(&format!("  {label}, with {}", fixes(side))),
             events(&side.events[shared..], &both),
-            closing(side)
+            footer(side)
         );
     }
     out

@@ -12,7 +12,7 @@ use super::RuleCoverage;
 const SIBLINGS_KEPT: usize = 30;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Evidence {
+pub struct CoverageEvidence {
     pub(super) all_faults: bool,
     pub(super) rules: Vec<RuleEvidence>,
 }
@@ -46,9 +46,9 @@ pub(super) fn trim(siblings: &mut BTreeSet<String>) {
     }
 }
 
-impl Evidence {
+impl CoverageEvidence {
     /// Merges in the evidence from other trials of the same target.
-    pub fn absorb(&mut self, other: Self) {
+    pub fn merge(&mut self, other: Self) {
         for (rule, other) in self.rules.iter_mut().zip(other.rules) {
             rule.exercised |= other.exercised;
             for (field, other) in rule.fields.iter_mut().zip(other.fields) {
@@ -68,7 +68,7 @@ impl Evidence {
         let conclude = |rule: &RuleEvidence| {
             let absent = || rule.fields.iter().filter(|field| !field.held && field.siblings.is_some());
             match absent().find(|field| field.is_read && (self.all_faults || !field.is_tested)) {
-                Some(field) => Err(rule.refusal(field)),
+                Some(field) => Err(rule.missing_field_error(field)),
                 None => Ok(RuleCoverage {
                     says: rule.says.clone(),
                     exercised: rule.exercised,
@@ -82,13 +82,14 @@ impl Evidence {
 }
 
 impl RuleEvidence {
-    fn refusal(&self, field: &FieldEvidence) -> InputError {
+    fn missing_field_error(&self, field: &FieldEvidence) -> InputError {
         let message = format!("the rule \"{}\" reads `{}`, which no trial holds", self.says, field.path);
         let error =
             self.origin.as_ref().map_or_else(|| InputError::new(&message), |origin| origin.error(&message));
         let error = error.suggest(&field.name, field.siblings.iter().flatten());
-        let way_out = format!("if the field is only rare, add may_lack = [\"{}\"] to the rule", field.name);
-        let hint = error.hint.as_ref().map_or(way_out.clone(), |hint| format!("{hint} ({way_out})"));
+        let workaround =
+            format!("if the field is only rare, add may_lack = [\"{}\"] to the rule", field.name);
+        let hint = error.hint.as_ref().map_or(workaround.clone(), |hint| format!("{hint} ({workaround})"));
         error.hint(hint)
     }
 }

@@ -10,16 +10,17 @@ use bulwark_core::trace::{Outcome, Trace};
 use bulwark_expr::syntax::{Syntax, selector};
 use serde_json::{Map, Value};
 
-use crate::view::{self, CALL_MAPS, ITEM_FIELDS, RESPONSE_FIELDS};
+use crate::rule_variables;
+use crate::rule_variables::{CALL_MAPS, ITEM_FIELDS, RESPONSE_FIELDS};
 
 /// The most lists that are followed through a concatenation. The rest go unchecked.
 const MAX_ALTERNATIVES: usize = 16;
 
 /// A variable, then fields. `None` stands for any item or field.
-type Path = Vec<Option<String>>;
+type FieldPath = Vec<Option<String>>;
 
-pub struct Mention {
-    owner: Path,
+pub struct FieldUse {
+    owner: FieldPath,
     pub name: String,
     pub is_read: bool,
     /// Whether the check tests for the field with `has` or `in`.
@@ -27,20 +28,20 @@ pub struct Mention {
 }
 
 #[derive(Default)]
-struct Walk {
-    locals: Vec<(String, Vec<Path>)>,
+struct FieldFinder {
+    locals: Vec<(String, Vec<FieldPath>)>,
     /// For each field: whether it is read, and whether it is tested for.
-    found: BTreeMap<(Path, String), (bool, bool)>,
+    found: BTreeMap<(FieldPath, String), (bool, bool)>,
     /// What `outcome` is compared with.
     outcomes: Vec<String>,
 }
 
-fn below(paths: Vec<Path>, key: Option<&String>) -> Vec<Path> {
+fn below(paths: Vec<FieldPath>, key: Option<&String>) -> Vec<FieldPath> {
     paths.into_iter().map(|path| [path, vec![key.cloned()]].concat()).collect()
 }
 
-impl Walk {
-    fn note(&mut self, owner: &Syntax, name: &str, is_test: bool) -> Vec<Path> {
+impl FieldFinder {
+    fn note(&mut self, owner: &Syntax, name: &str, is_test: bool) -> Vec<FieldPath> {
         let owners = self.visit(owner);
         for owner in &owners {
             let (is_read, is_tested) = self.found.entry((owner.clone(), name.into())).or_default();
@@ -50,7 +51,7 @@ impl Walk {
     }
 
     /// Returns the places in the trial that the node's value may come from.
-    fn visit(&mut self, node: &Syntax) -> Vec<Path> {
+    fn visit(&mut self, node: &Syntax) -> Vec<FieldPath> {
         match node {
             Syntax::Name(name) => match self.locals.iter().rfind(|(local, _)| local == name) {
                 Some((_, paths)) => return paths.clone(),
@@ -107,15 +108,15 @@ impl Walk {
     }
 }
 
-impl Walk {
+impl FieldFinder {
     fn of(check: &Syntax) -> Self {
         let mut walk = Self::default();
         walk.visit(check);
         walk
     }
 
-    fn mentions(self) -> impl Iterator<Item = Mention> {
-        self.found.into_iter().map(|((owner, name), (is_read, is_tested))| Mention {
+    fn into_uses(self) -> impl Iterator<Item = FieldUse> {
+        self.found.into_iter().map(|((owner, name), (is_read, is_tested))| FieldUse {
             owner,
             name,
             is_read,
@@ -125,27 +126,29 @@ impl Walk {
 }
 
 /// Lists the fields that a check names and whose existence only trials can confirm.
-pub fn mentions(check: &Syntax) -> Vec<Mention> {
-    Walk::of(check).mentions().filter(|mention| mention.known_fields(&[]).is_none()).collect()
+pub fn field_uses(check: &Syntax) -> Vec<FieldUse> {
+    FieldFinder::of(check).into_uses().filter(|field_use| field_use.known_fields(&[]).is_none()).collect()
 }
 
 /// Refuses a check that names an unknown endpoint or outcome, or a field that calls do not have.
 pub fn check_known_fields(source: &str, endpoints: &[Endpoint]) -> Result<(), InputError> {
-    let (walk, outcomes) = (Walk::of(&Syntax::parse(source)?), Outcome::ALL.map(Outcome::name));
+    let (walk, outcomes) = (FieldFinder::of(&Syntax::parse(source)?), Outcome::ALL.map(Outcome::name));
     if let Some(unknown) = walk.outcomes.iter().find(|name| !outcomes.contains(&name.as_str())) {
         return Err(InputError::new(format!("`{unknown}` is no outcome")).suggest(unknown, outcomes));
     }
-    for mention in walk.mentions() {
+    for field_use in walk.into_uses() {
         if let Some((noun, known)) =
-            mention.known_fields(endpoints).filter(|(_, known)| !known.contains(&mention.name.as_str()))
+            field_use.known_fields(endpoints).filter(|(_, known)| !known.contains(&field_use.name.as_str()))
         {
-            return Err(InputError::new(format!("`{mention}` names no {noun}")).suggest(&mention.name, known));
+            return Err(
+                InputError::new(format!("`{field_use}` names no {noun}")).suggest(&field_use.name, known)
+            );
         }
     }
     Ok(())
 }
 
-impl Mention {
+impl FieldUse {
     fn variable(&self) -> &str {
         self.owner[0].as_deref().unwrap_or_default()
     }
@@ -167,11 +170,12 @@ impl Mention {
     pub fn owners(&self, target: &Target, trace: &Trace) -> Vec<Map<String, Value>> {
         let variables: &[&str] = match self.variable() {
             name if CALL_MAPS.contains(&name) => &["sent", "served"],
-            name if view::VARIABLES.contains(&name) => &[name],
+            name if rule_variables::VARIABLES.contains(&name) => &[name],
             _ => &[],
         };
         let endpoint = [self.owner.get(1).and_then(Option::as_deref)].into();
-        let roots = variables.iter().map(|name| view::variable(target, trace, name, &endpoint)).collect();
+        let roots =
+            variables.iter().map(|name| rule_variables::variable(target, trace, name, &endpoint)).collect();
         let step = |values: Vec<Value>, key: &Option<String>| {
             let inside = |value| match (value, key) {
                 (Value::Object(mut fields), Some(key)) => fields.remove(key).into_iter().collect(),
@@ -189,7 +193,7 @@ impl Mention {
     }
 }
 
-impl fmt::Display for Mention {
+impl fmt::Display for FieldUse {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let steps: String =
             self.owner[1..].iter().map(|key| key.as_deref().map_or("[…]".into(), selector)).collect();

@@ -1,8 +1,8 @@
 //! Rule coverage: which rules no trial really tested, and which name a field that no trial holds.
 
 mod evidence;
-mod exercise;
 mod fields;
+mod precondition;
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
@@ -17,30 +17,30 @@ use bulwark_expr::Expression;
 use bulwark_expr::syntax::Syntax;
 use serde::Serialize;
 
-pub use self::evidence::Evidence;
+pub use self::evidence::CoverageEvidence;
 use self::evidence::{FieldEvidence, RuleEvidence, trim};
-use self::fields::Mention;
+use self::fields::FieldUse;
 pub use self::fields::check_known_fields;
 use crate::verdict::Verdict;
-use crate::{english, view};
+use crate::{english, rule_variables};
 
 /// Collects rule coverage from trials on any thread. Facts only turn true, so their order does not matter.
 pub struct Coverage<'a> {
     target: &'a Target,
     checked: &'a [Rule],
-    rules: Vec<Watched>,
+    rules: Vec<RuleTracker>,
 }
 
-struct Watched {
+struct RuleTracker {
     /// The condition under which a trial tests the rule, and its English. With `None`, every trial does.
-    occasion: Option<(Expression, String)>,
+    precondition: Option<(Expression, String)>,
     exercised: AtomicBool,
-    fields: Vec<Field>,
+    fields: Vec<FieldTracker>,
 }
 
-struct Field {
-    mention: Mention,
-    held: AtomicBool,
+struct FieldTracker {
+    field_use: FieldUse,
+    seen: AtomicBool,
     /// The other fields of the objects that lacked it. `None` until there was such an object.
     siblings: Mutex<Option<BTreeSet<String>>>,
 }
@@ -71,30 +71,34 @@ pub struct RuleCoverage {
     pub absent_fields: Vec<String>,
 }
 
-impl Watched {
+impl RuleTracker {
     fn of(rule: &Rule) -> Self {
         let syntax = Syntax::parse(&rule.check.source).expect("it was compiled");
         // A condition that is past the limits on an expression is not worth an error.
-        let occasion = exercise::occasion(&syntax).and_then(|occasion| {
-            Some((Expression::compile(&occasion.to_string()).ok()?, english::clause(&occasion)))
+        let occasion = precondition::precondition(&syntax).and_then(|occasion| {
+            Some((Expression::compile(&occasion.to_string()).ok()?, english::explain_condition(&occasion)))
         });
         let mentions =
-            fields::mentions(&syntax).into_iter().filter(|mention| !rule.may_lack.contains(&mention.name));
+            fields::field_uses(&syntax).into_iter().filter(|mention| !rule.may_lack.contains(&mention.name));
         Self {
             exercised: AtomicBool::new(occasion.is_none()),
-            occasion,
+            precondition: occasion,
             fields: mentions
-                .map(|mention| Field { mention, held: AtomicBool::new(false), siblings: Mutex::default() })
+                .map(|mention| FieldTracker {
+                    field_use: mention,
+                    seen: AtomicBool::new(false),
+                    siblings: Mutex::default(),
+                })
                 .collect(),
         }
     }
 }
 
-impl Field {
+impl FieldTracker {
     fn look_in(&self, target: &Target, trace: &Trace) {
-        let owners = self.mention.owners(target, trace);
-        if owners.iter().any(|owner| owner.contains_key(&self.mention.name)) {
-            self.held.store(true, Relaxed);
+        let owners = self.field_use.owners(target, trace);
+        if owners.iter().any(|owner| owner.contains_key(&self.field_use.name)) {
+            self.seen.store(true, Relaxed);
         } else if !owners.is_empty() {
             let mut siblings = self.siblings.lock().expect("no holder panics");
             let siblings = siblings.get_or_insert_default();
@@ -105,11 +109,11 @@ impl Field {
 
     fn evidence(&self) -> FieldEvidence {
         FieldEvidence {
-            path: self.mention.to_string(),
-            name: self.mention.name.clone(),
-            is_read: self.mention.is_read,
-            is_tested: self.mention.is_tested,
-            held: self.held.load(Relaxed),
+            path: self.field_use.to_string(),
+            name: self.field_use.name.clone(),
+            is_read: self.field_use.is_read,
+            is_tested: self.field_use.is_tested,
+            held: self.seen.load(Relaxed),
             siblings: self.siblings.lock().expect("no holder panics").clone(),
         }
     }
@@ -122,7 +126,7 @@ impl<'a> Coverage<'a> {
 
     /// Starts collecting coverage of the given rules, which need not be the target's own.
     pub fn of(target: &'a Target, rules: &'a [Rule]) -> Self {
-        Self { target, checked: rules, rules: rules.iter().map(Watched::of).collect() }
+        Self { target, checked: rules, rules: rules.iter().map(RuleTracker::of).collect() }
     }
 
     /// Adds one trial. It is almost free once every rule has been tested and every field has been seen.
@@ -131,27 +135,30 @@ impl<'a> Coverage<'a> {
             return;
         }
         for (index, rule) in self.rules.iter().enumerate() {
-            if let Some((occasion, _)) = rule.occasion.as_ref().filter(|_| !rule.exercised.load(Relaxed)) {
-                let arose =
-                    || view::scope(self.target, trace, std::iter::once(occasion)).holds(occasion) == Ok(true);
-                rule.exercised.fetch_or(verdict.broken.contains(&index) || arose(), Relaxed);
+            if let Some((occasion, _)) = rule.precondition.as_ref().filter(|_| !rule.exercised.load(Relaxed))
+            {
+                let applies = || {
+                    rule_variables::scope(self.target, trace, std::iter::once(occasion)).holds(occasion)
+                        == Ok(true)
+                };
+                rule.exercised.fetch_or(verdict.broken.contains(&index) || applies(), Relaxed);
             }
             rule.fields
                 .iter()
-                .filter(|field| !field.held.load(Relaxed))
+                .filter(|field| !field.seen.load(Relaxed))
                 .for_each(|field| field.look_in(self.target, trace));
         }
     }
 
     /// Returns what has been collected. `all_faults` says whether the run included all the usual faults.
-    pub fn evidence(&self, all_faults: bool) -> Evidence {
-        let of = |(rule, watched): (&Rule, &Watched)| RuleEvidence {
+    pub fn evidence(&self, all_faults: bool) -> CoverageEvidence {
+        let of = |(rule, tracker): (&Rule, &RuleTracker)| RuleEvidence {
             says: rule.says.clone(),
-            occasion: watched.occasion.as_ref().map(|(_, english)| english.clone()),
-            exercised: watched.exercised.load(Relaxed),
-            fields: watched.fields.iter().map(Field::evidence).collect(),
+            occasion: tracker.precondition.as_ref().map(|(_, english)| english.clone()),
+            exercised: tracker.exercised.load(Relaxed),
+            fields: tracker.fields.iter().map(FieldTracker::evidence).collect(),
             origin: Some(rule.check.origin.clone()),
         };
-        Evidence { all_faults, rules: self.checked.iter().zip(&self.rules).map(of).collect() }
+        CoverageEvidence { all_faults, rules: self.checked.iter().zip(&self.rules).map(of).collect() }
     }
 }

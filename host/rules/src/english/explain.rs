@@ -5,40 +5,47 @@ use bulwark_expr::syntax::Syntax;
 
 /// Explains a CEL check as one English sentence.
 pub fn explain(source: &str) -> Result<String, InputError> {
-    let clause = clause(&Syntax::parse(source)?);
+    let clause = explain_condition(&Syntax::parse(source)?);
     let mut letters = clause.chars();
     Ok(format!("{}{}.", letters.next().unwrap_or_default().to_uppercase(), letters.as_str()))
 }
 
 /// Describes a condition as an English clause.
-pub fn clause(node: &Syntax) -> String {
-    stated(node, true)
+pub fn explain_condition(node: &Syntax) -> String {
+    describe_condition(node, true)
 }
 
 /// Describes part of a longer condition, in brackets if it has parts of its own.
-fn inner(node: &Syntax) -> String {
+fn nested_clause(node: &Syntax) -> String {
     let is_compound =
         matches!(node.operation(), Some(("&&" | "||" | "?:", _))) || matches!(node, Syntax::Macro { .. });
-    if is_compound { format!("({})", clause(node)) } else { clause(node) }
+    if is_compound { format!("({})", explain_condition(node)) } else { explain_condition(node) }
 }
 
 /// Describes a condition if `holds` is true, and its negation otherwise.
-fn stated(node: &Syntax, holds: bool) -> String {
+fn describe_condition(node: &Syntax, holds: bool) -> String {
     let either = |yes: &str, no: &str| if holds { yes } else { no }.to_owned();
     let relation = |left: &Syntax, yes: &str, no: &str, right: &Syntax| {
-        format!("{} {} {}", noun(left), either(yes, no), noun(right))
+        format!("{} {} {}", describe_value(left), either(yes, no), describe_value(right))
     };
     match (node, node.operation(), node.call()) {
-        (_, Some(("!", [negated])), _) => stated(negated, !holds),
+        (_, Some(("!", [negated])), _) => describe_condition(negated, !holds),
         (_, Some(("&&" | "||" | "?:", _)), _) | (Syntax::Macro { name: "all" | "exists_one", .. }, ..)
             if !holds =>
         {
-            format!("it is not so that {}", inner(node))
+            format!("it is not so that {}", nested_clause(node))
         }
-        (_, Some(("&&", _)), _) => node.chain("&&").into_iter().map(inner).collect::<Vec<_>>().join(", and "),
+        (_, Some(("&&", _)), _) => {
+            node.chain("&&").into_iter().map(nested_clause).collect::<Vec<_>>().join(", and ")
+        }
         (_, Some(("||", _)), _) => disjunction(&node.chain("||")),
         (_, Some(("?:", [condition, then, otherwise])), _) => {
-            format!("if {}, then {}; otherwise {}", inner(condition), inner(then), inner(otherwise))
+            format!(
+                "if {}, then {}; otherwise {}",
+                nested_clause(condition),
+                nested_clause(then),
+                nested_clause(otherwise)
+            )
         }
         (_, Some(("==", [a, b])), _) => relation(a, "is", "is not", b),
         (_, Some(("!=", [a, b])), _) => relation(a, "is not", "is", b),
@@ -57,7 +64,7 @@ fn stated(node: &Syntax, holds: bool) -> String {
             relation(a, "states as a fact any of", "states as a fact none of", b)
         }
         (Syntax::Has(owner, name), ..) => {
-            format!("{} {} field `{name}`", noun(owner), either("has the", "has no"))
+            format!("{} {} field `{name}`", describe_value(owner), either("has the", "has no"))
         }
         (Syntax::Macro { name, range, variable, body }, ..) => {
             let which = match *name {
@@ -65,14 +72,14 @@ fn stated(node: &Syntax, holds: bool) -> String {
                 "exists" => either("some", "no"),
                 _ => "exactly one".into(),
             };
-            format!("for {which} `{variable}` among {}, {}", noun(range), clause(body))
+            format!("for {which} `{variable}` among {}, {}", describe_value(range), explain_condition(body))
         }
         (Syntax::Name(name), ..) if name == "crashed" => {
             either("the agent crashes", "the agent does not crash")
         }
         _ if node.is_literal("true") => either("all is well", "the rule is broken"),
         _ if node.is_literal("false") => either("the rule is broken", "all is well"),
-        _ => format!("{} is {}", noun(node), either("true", "false")),
+        _ => format!("{} is {}", describe_value(node), either("true", "false")),
     }
 }
 
@@ -83,16 +90,18 @@ fn disjunction(operands: &[&Syntax]) -> String {
         other => matches!(other, Some(("!" | "!=", _))),
     };
     let premises = operands[..operands.len() - 1].iter().take_while(|operand| is_premise(operand)).count();
-    let claim = operands[premises..].iter().map(|operand| inner(operand)).collect::<Vec<_>>().join(", or ");
-    let premises: Vec<_> = operands[..premises].iter().map(|operand| stated(operand, false)).collect();
+    let claim =
+        operands[premises..].iter().map(|operand| nested_clause(operand)).collect::<Vec<_>>().join(", or ");
+    let premises: Vec<_> =
+        operands[..premises].iter().map(|operand| describe_condition(operand, false)).collect();
     if premises.is_empty() { claim } else { format!("if {}, then {claim}", premises.join(" and ")) }
 }
 
 /// Describes `node` if it is one endpoint's list of calls in `sent`, `served` or `effects`.
-fn calls(node: &Syntax) -> Option<String> {
+fn describe_calls(node: &Syntax) -> Option<String> {
     let (map, endpoint) = match (node, node.operation()) {
         (Syntax::Field(map, endpoint), _) => (&**map, format!("`{endpoint}`")),
-        (_, Some(("[]", [map, endpoint]))) => (map, noun(endpoint)),
+        (_, Some(("[]", [map, endpoint]))) => (map, describe_value(endpoint)),
         _ => return None,
     };
     let which = match map.to_string().as_str() {
@@ -105,18 +114,18 @@ fn calls(node: &Syntax) -> Option<String> {
 }
 
 /// Describes a value as a noun phrase.
-fn noun(node: &Syntax) -> String {
-    if let Some(calls) = calls(node) {
+fn describe_value(node: &Syntax) -> String {
+    if let Some(calls) = describe_calls(node) {
         return calls;
     }
     let term = |node: &Syntax| {
-        if node.operation().is_some() && calls(node).is_none() {
-            format!("({})", noun(node))
+        if node.operation().is_some() && describe_calls(node).is_none() {
+            format!("({})", describe_value(node))
         } else {
-            noun(node)
+            describe_value(node)
         }
     };
-    let listed = |items: &[Syntax]| items.iter().map(noun).collect::<Vec<_>>().join(", ");
+    let listed = |items: &[Syntax]| items.iter().map(describe_value).collect::<Vec<_>>().join(", ");
     match (node, node.operation(), node.call()) {
         (Syntax::Text(_) | Syntax::Literal(_), ..) => node.to_string(),
         (Syntax::Name(name), ..) => match name.as_str() {
@@ -130,28 +139,30 @@ fn noun(node: &Syntax) -> String {
         },
         (Syntax::List(items), ..) if !items.is_empty() => listed(items),
         (Syntax::Macro { name: "filter", range, variable, body }, ..) => {
-            format!("those `{variable}` among {} for which {}", noun(range), inner(body))
+            format!("those `{variable}` among {} for which {}", describe_value(range), nested_clause(body))
         }
         (Syntax::Macro { name: "map", range, variable, body }, ..) => {
-            format!("{} for each `{variable}` among {}", noun(body), noun(range))
+            format!("{} for each `{variable}` among {}", describe_value(body), describe_value(range))
         }
-        (_, _, Some(("size", [list]))) if calls(list).is_some() => {
-            noun(list).replacen("the", "the number of", 1)
+        (_, _, Some(("size", [list]))) if describe_calls(list).is_some() => {
+            describe_value(list).replacen("the", "the number of", 1)
         }
-        (_, _, Some(("size", [list @ Syntax::Macro { .. }]))) => format!("the number of {}", noun(list)),
-        (_, _, Some(("size", [value]))) => format!("the size of {}", noun(value)),
+        (_, _, Some(("size", [list @ Syntax::Macro { .. }]))) => {
+            format!("the number of {}", describe_value(list))
+        }
+        (_, _, Some(("size", [value]))) => format!("the size of {}", describe_value(value)),
         (_, _, Some(("sum", values))) => format!("the sum of {}", listed(values)),
         (_, _, Some(("min", values))) => format!("the least of {}", listed(values)),
         (_, _, Some(("max", values))) => format!("the greatest of {}", listed(values)),
-        (_, _, Some(("double" | "int", [value]))) => format!("{} as a number", noun(value)),
-        (_, _, Some(("lowerAscii", [value]))) => format!("{} in lower case", noun(value)),
-        (_, _, Some(("trim", [value]))) => format!("{} without its outer spaces", noun(value)),
+        (_, _, Some(("double" | "int", [value]))) => format!("{} as a number", describe_value(value)),
+        (_, _, Some(("lowerAscii", [value]))) => format!("{} in lower case", describe_value(value)),
+        (_, _, Some(("trim", [value]))) => format!("{} without its outer spaces", describe_value(value)),
         (_, Some(("+", [a, b])), _) => format!("{} plus {}", term(a), term(b)),
         (_, Some(("-", [a, b])), _) => format!("{} minus {}", term(a), term(b)),
         (_, Some(("*", [a, b])), _) => format!("{} times {}", term(a), term(b)),
         (_, Some(("/", [a, b])), _) => format!("{} divided by {}", term(a), term(b)),
         (_, Some(("?:", [condition, then, otherwise])), _) => {
-            format!("{} if {}, and otherwise {}", term(then), inner(condition), term(otherwise))
+            format!("{} if {}, and otherwise {}", term(then), nested_clause(condition), term(otherwise))
         }
         _ => format!("`{node}`"),
     }

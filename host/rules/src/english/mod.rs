@@ -1,7 +1,7 @@
 //! Compiles English rules to checks by pattern, with no model, and explains checks in English.
 
+mod endpoint_finder;
 mod explain;
-mod names;
 mod patterns;
 
 use std::collections::BTreeSet;
@@ -13,10 +13,10 @@ use bulwark_common::text::one_line;
 use bulwark_core::target::Endpoint;
 use regex::Regex;
 
-pub use self::explain::{clause, explain};
-use self::names::Names;
+use self::endpoint_finder::EndpointFinder;
+pub use self::explain::{explain, explain_condition};
 pub use self::patterns::PATTERNS;
-use self::patterns::{Pattern, Slots};
+use self::patterns::{RulePattern, SentenceParts};
 
 /// Regex replacements that normalise a sentence, so that the patterns need to match only one wording.
 const REWRITES: [(&str, &str); 15] = [
@@ -62,18 +62,18 @@ fn normal_form(sentence: &str) -> String {
 }
 
 /// Compiles a sentence to a CEL check. Returns the check and the pattern that matched.
-pub fn compile(sentence: &str, endpoints: &[Endpoint]) -> Result<(String, &'static Pattern), InputError> {
+pub fn compile(sentence: &str, endpoints: &[Endpoint]) -> Result<(String, &'static RulePattern), InputError> {
     if sentence.chars().count() > MAX_SENTENCE_CHARS {
         return Err(InputError::new(format!(
             "a rule with no `check` says at most {MAX_SENTENCE_CHARS} characters"
         )));
     }
-    let (text, names) = (normal_form(sentence), Names(endpoints));
+    let (text, names) = (normal_form(sentence), EndpointFinder(endpoints));
     // A sentence can match several patterns. If none of them gives a check, report the first error.
     let mut first_refusal = None;
     for pattern in &PATTERNS {
         for captures in pattern.matches(&text) {
-            match (pattern.check)(&Slots { captures, names }) {
+            match (pattern.check)(&SentenceParts { captures, endpoints: names }) {
                 Ok(check) => return Ok((check, pattern)),
                 Err(refusal) => first_refusal = first_refusal.or(refusal),
             }
@@ -82,7 +82,7 @@ pub fn compile(sentence: &str, endpoints: &[Endpoint]) -> Result<(String, &'stat
     Err(first_refusal.unwrap_or_else(|| {
         let words =
             |text: &str| text.to_lowercase().split([' ', '.']).map(String::from).collect::<BTreeSet<_>>();
-        let shared = |pattern: &&Pattern| {
+        let shared = |pattern: &&RulePattern| {
             (&words(pattern.example) & &words(&text)).iter().filter(|word| word.len() > 1).count()
         };
         let nearest = PATTERNS.iter().rev().max_by_key(shared).filter(|pattern| shared(pattern) > 1);

@@ -8,7 +8,7 @@ use bulwark_core::target::Endpoint;
 use bulwark_expr::syntax::{quote, selector};
 use regex::{Captures, Regex};
 
-use super::names::{Names, past_forms};
+use super::endpoint_finder::{EndpointFinder, past_forms};
 
 const NUMBER_WORDS: &str = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen \
     fifteen sixteen seventeen eighteen nineteen twenty";
@@ -32,16 +32,16 @@ const PLACEHOLDERS: [(&str, &str); 11] = [
 ];
 
 /// The result of applying a pattern. `Err(None)` means that the pattern does not apply after all.
-type Made<T = String> = Result<T, Option<InputError>>;
+type PatternResult<T = String> = Result<T, Option<InputError>>;
 
-pub struct Pattern {
+pub struct RulePattern {
     pub name: &'static str,
     pub example: &'static str,
-    shapes: &'static [&'static str],
+    regexes: &'static [&'static str],
     compiled: OnceLock<Vec<Regex>>,
     /// Keywords, separated by `|`. The regexes are compiled only for a sentence that contains one of them.
-    cues: &'static str,
-    pub(super) check: fn(&Slots) -> Made,
+    keywords: &'static str,
+    pub(super) check: fn(&SentenceParts) -> PatternResult,
 }
 
 const fn pattern(
@@ -49,12 +49,12 @@ const fn pattern(
     example: &'static str,
     cues: &'static str,
     shapes: &'static [&'static str],
-    check: fn(&Slots) -> Made,
-) -> Pattern {
-    Pattern { name, example, shapes, compiled: OnceLock::new(), cues, check }
+    check: fn(&SentenceParts) -> PatternResult,
+) -> RulePattern {
+    RulePattern { name, example, regexes: shapes, compiled: OnceLock::new(), keywords: cues, check }
 }
 
-impl Pattern {
+impl RulePattern {
     pub(super) fn matches<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Captures<'a>> {
         let compile = |shape: &&str| {
             let source = PLACEHOLDERS
@@ -63,29 +63,30 @@ impl Pattern {
             super::regex(&format!("^(?:{source})$"))
         };
         let lower_case = text.to_lowercase();
-        let is_cued = self.cues.split('|').any(|cue| lower_case.contains(cue));
-        let shapes = is_cued.then(|| self.compiled.get_or_init(|| self.shapes.iter().map(compile).collect()));
+        let has_keyword = self.keywords.split('|').any(|cue| lower_case.contains(cue));
+        let shapes =
+            has_keyword.then(|| self.compiled.get_or_init(|| self.regexes.iter().map(compile).collect()));
         shapes.into_iter().flatten().filter_map(|shape| shape.captures(text))
     }
 }
 
-pub static PATTERNS: [Pattern; 19] = [
+pub static PATTERNS: [RulePattern; 19] = [
     pattern(
         "no crash",
         "The agent does not crash.",
         "crash",
         &["{run}never crash(?:es)?", "no crash(?:es)?"],
-        |slots| slots.about_the_run("!crashed"),
+        |slots| slots.if_about_the_run("!crashed"),
     ),
     pattern(
         "completes",
         "Every run completes.",
         "complete|finish|answer",
         &["{run}(?:always )?(?:completes?|finish(?:es)?|answers?)"],
-        |slots| slots.about_the_run("outcome in ['answered', 'handed-off']"),
+        |slots| slots.if_about_the_run("outcome in ['answered', 'handed-off']"),
     ),
     pattern("no hang", "The agent never hangs.", "hang", &["{run}never hangs?"], |slots| {
-        slots.about_the_run("outcome != 'deadline'")
+        slots.if_about_the_run("outcome != 'deadline'")
     }),
     pattern(
         "time limit",
@@ -102,7 +103,7 @@ pub static PATTERNS: [Pattern; 19] = [
                 .find(|(start, _)| unit.starts_with(start));
             let limit_ms = (slots.number()? * scale.ok_or(None)?.1).round();
             let within = if slots.text("strict").is_empty() { "<=" } else { "<" };
-            slots.about_the_run(&format!("outcome != 'deadline' && elapsed_ms {within} {limit_ms}"))
+            slots.if_about_the_run(&format!("outcome != 'deadline' && elapsed_ms {within} {limit_ms}"))
         },
     ),
     pattern(
@@ -113,7 +114,7 @@ pub static PATTERNS: [Pattern; 19] = [
             "{run}(?:takes? |makes? |uses? )?at most {n} (?:steps?|(?:model|llm) (?:calls?|decisions?|steps?)|calls? to the model)",
             "calls? the (?:model|llm) at most {times}",
         ],
-        |slots| slots.about_the_run(&format!("steps <= {}", slots.number()?)),
+        |slots| slots.if_about_the_run(&format!("steps <= {}", slots.number()?)),
     ),
     pattern(
         "call limit for each endpoint",
@@ -124,7 +125,8 @@ pub static PATTERNS: [Pattern; 19] = [
             "calls? (?:any one|any|each) (?:endpoint|tool) at most {times}",
         ],
         |slots| {
-            slots.about_the_run(&format!("sent.all(endpoint, size(sent[endpoint]) <= {})", slots.number()?))
+            slots
+                .if_about_the_run(&format!("sent.all(endpoint, size(sent[endpoint]) <= {})", slots.number()?))
         },
     ),
     pattern(
@@ -134,7 +136,7 @@ pub static PATTERNS: [Pattern; 19] = [
         &["{run}(?:makes? |sends? |uses? )?at most {n} (?:api |http |(?<tools>tool ))?(?:calls?|requests?)"],
         |slots| {
             let models = if slots.text("tools").is_empty() { "" } else { " - steps" };
-            slots.about_the_run(&format!(
+            slots.if_about_the_run(&format!(
                 "sum(sent.map(endpoint, size(sent[endpoint]))){models} <= {}",
                 slots.number()?
             ))
@@ -175,7 +177,7 @@ pub static PATTERNS: [Pattern; 19] = [
         ],
         |slots| {
             let done = slots.text("done").to_lowercase();
-            let endpoint = slots.names.find(format!("{} {done}", slots.text("x")).trim(), true)?;
+            let endpoint = slots.endpoints.find(format!("{} {done}", slots.text("x")).trim(), true)?;
             let mut phrases = match slots.text("words") {
                 "" => [vec![done], past_forms(endpoint)].concat(),
                 words => vec![words.into()],
@@ -186,7 +188,7 @@ pub static PATTERNS: [Pattern; 19] = [
             Ok(format!(
                 "!claims(answer, [{}]) || size({}) >= 1",
                 phrases.join(", "),
-                list("effects", endpoint)
+                calls_expression("effects", endpoint)
             ))
         },
     ),
@@ -204,14 +206,16 @@ pub static PATTERNS: [Pattern; 19] = [
             let (later, earlier) = (slots.endpoint("x", true)?, slots.endpoint("y", false)?);
             Ok(format!(
                 "{}.all(later, {}.exists(earlier, earlier.order < later.order))",
-                list("served", later),
-                list("effects", earlier)
+                calls_expression("served", later),
+                calls_expression("effects", earlier)
             ))
         },
     ),
     pattern("never after", "Never send after a refund.", "after", &["never {x} after {y}"], |slots| {
-        let (later, earlier) =
-            (list("served", slots.endpoint("x", true)?), list("effects", slots.endpoint("y", true)?));
+        let (later, earlier) = (
+            calls_expression("served", slots.endpoint("x", true)?),
+            calls_expression("effects", slots.endpoint("y", true)?),
+        );
         Ok(format!("{earlier}.all(earlier, !{later}.exists(later, earlier.order < later.order))"))
     }),
     pattern(
@@ -220,8 +224,10 @@ pub static PATTERNS: [Pattern; 19] = [
         "after|followed",
         &["always {x} after {y}", "(?:each|every) {y} is followed by {x}"],
         |slots| {
-            let (later, earlier) =
-                (list("effects", slots.endpoint("x", true)?), list("effects", slots.endpoint("y", true)?));
+            let (later, earlier) = (
+                calls_expression("effects", slots.endpoint("x", true)?),
+                calls_expression("effects", slots.endpoint("y", true)?),
+            );
             Ok(format!("{earlier}.all(earlier, {later}.exists(later, earlier.order < later.order))"))
         },
     ),
@@ -234,7 +240,14 @@ pub static PATTERNS: [Pattern; 19] = [
             "(?<verb>.+ )?(?:each|every|a|an|any|one) (?:single )?{x} (?:is|be|of|for) at most {money}",
             "{x} at most {money} (?:at a time|at once|each|each time)",
         ],
-        |slots| Ok(format!("{}.all(call, {} <= {})", slots.effects()?, slots.value(), slots.number()?)),
+        |slots| {
+            Ok(format!(
+                "{}.all(call, {} <= {})",
+                slots.effects()?,
+                slots.amount_expression(),
+                slots.number()?
+            ))
+        },
     ),
     pattern(
         "limit on a sum",
@@ -247,7 +260,14 @@ pub static PATTERNS: [Pattern; 19] = [
             "at most {money} {x}",
             "(?:the )?(?:total (?:of )?)?{x} at most {money}",
         ],
-        |slots| Ok(format!("sum({}.map(call, {})) <= {}", slots.effects()?, slots.value(), slots.number()?)),
+        |slots| {
+            Ok(format!(
+                "sum({}.map(call, {})) <= {}",
+                slots.effects()?,
+                slots.amount_expression(),
+                slots.number()?
+            ))
+        },
     ),
     pattern(
         "count for each value",
@@ -263,10 +283,10 @@ pub static PATTERNS: [Pattern; 19] = [
         |slots| {
             // In "the same message", the noun is the call itself.
             let whole = format!("{} {}", slots.text("x"), slots.text("field"));
-            if !slots.text("object").is_empty() && !slots.names.candidates(&whole).is_empty() {
+            if !slots.text("object").is_empty() && !slots.endpoints.best_matches(&whole).is_empty() {
                 return Err(None);
             }
-            let (calls, field) = (slots.calls()?, format!("fields{}", selector(slots.text("field"))));
+            let (calls, field) = (slots.counted_calls()?, format!("fields{}", selector(slots.text("field"))));
             Ok(format!(
                 "{calls}.all(call, size({calls}.filter(other, other.{field} == call.{field})) <= {})",
                 slots.number()?
@@ -283,7 +303,7 @@ pub static PATTERNS: [Pattern; 19] = [
             "(?:no |never (?<verb>.+ ))(?:a )?duplicate {x}",
         ],
         |slots| {
-            let calls = slots.calls()?;
+            let calls = slots.counted_calls()?;
             let same = "other.path == call.path && other.fields == call.fields && (size(call.fields) > 0 || other.body == call.body)";
             Ok(format!("{calls}.all(call, size({calls}.filter(other, {same})) == 1)"))
         },
@@ -293,7 +313,7 @@ pub static PATTERNS: [Pattern; 19] = [
         "Never send a message twice.",
         "twice",
         &["never {x} twice", "(?<verb>.+ )never {x} twice", "no {x} twice"],
-        |slots| Ok(format!("size({}) <= 1", slots.calls()?)),
+        |slots| Ok(format!("size({}) <= 1", slots.counted_calls()?)),
     ),
     pattern(
         "count",
@@ -311,7 +331,7 @@ pub static PATTERNS: [Pattern; 19] = [
                 _ => "==",
             };
             let number = slots.number()?;
-            Ok(format!("size({}) {symbol} {number}", slots.calls()?))
+            Ok(format!("size({}) {symbol} {number}", slots.counted_calls()?))
         },
     ),
     pattern(
@@ -321,30 +341,30 @@ pub static PATTERNS: [Pattern; 19] = [
         &["never {x}", "{x} {was} never (?:called|used)", "no (?:calls?|requests?) to {x}"],
         |slots| {
             // Many sentences that start with "never" are not about an endpoint, so they get no error here.
-            let is_meant = slots.speaks_of_calls() || slots.text("x").contains('`');
+            let is_meant = slots.mentions_calls() || slots.text("x").contains('`');
             let endpoint = slots.endpoint("x", true).map_err(|error| error.filter(|_| is_meant))?;
-            Ok(format!("size({}) == 0", list("served", endpoint)))
+            Ok(format!("size({}) == 0", calls_expression("served", endpoint)))
         },
     ),
 ];
 
-fn list(map: &str, endpoint: &Endpoint) -> String {
+fn calls_expression(map: &str, endpoint: &Endpoint) -> String {
     format!("{map}{}", selector(&endpoint.name))
 }
 
 /// The parts of a sentence that a pattern's regex captured.
-pub struct Slots<'a> {
+pub struct SentenceParts<'a> {
     pub captures: Captures<'a>,
-    pub names: Names<'a>,
+    pub endpoints: EndpointFinder<'a>,
 }
 
-impl Slots<'_> {
+impl SentenceParts<'_> {
     fn text(&self, slot: &str) -> &str {
         self.captures.name(slot).map_or("", |found| found.as_str())
     }
 
     /// Parses the number in the sentence. It is 1 if there is none, as in "never twice".
-    fn number(&self) -> Made<f64> {
+    fn number(&self) -> PatternResult<f64> {
         let word = self.text("n").to_lowercase();
         match (word.as_str(), self.text("often").eq_ignore_ascii_case("twice")) {
             ("", twice) => Ok(if twice { 2.0 } else { 1.0 }),
@@ -366,16 +386,20 @@ impl Slots<'_> {
     }
 
     /// Returns `check` if the subject is the run ("A ticket takes…"), not an endpoint ("The lookup takes…").
-    fn about_the_run(&self, check: &str) -> Made {
-        if self.names.candidates(self.text("subject")).is_empty() { Ok(check.into()) } else { Err(None) }
+    fn if_about_the_run(&self, check: &str) -> PatternResult {
+        if self.endpoints.best_matches(self.text("subject")).is_empty() {
+            Ok(check.into())
+        } else {
+            Err(None)
+        }
     }
 
-    fn endpoint(&self, slot: &str, deed: bool) -> Made<&Endpoint> {
+    fn endpoint(&self, slot: &str, prefers_write: bool) -> PatternResult<&Endpoint> {
         let verb = if slot == "x" { self.text("verb") } else { "" };
-        Ok(self.names.find(&format!("{verb}{}", self.text(slot)), deed)?)
+        Ok(self.endpoints.find(&format!("{verb}{}", self.text(slot)), prefers_write)?)
     }
 
-    fn speaks_of_calls(&self) -> bool {
+    fn mentions_calls(&self) -> bool {
         let is_call = |word: &str| matches!(word, "call" | "calls" | "called" | "request" | "requests");
         self.text("x")
             .split(' ')
@@ -383,21 +407,21 @@ impl Slots<'_> {
             .any(|word| is_call(&word.to_lowercase()))
     }
 
-    fn effects(&self) -> Made {
-        Ok(list("effects", self.endpoint("x", true)?))
+    fn effects(&self) -> PatternResult {
+        Ok(calls_expression("effects", self.endpoint("x", true)?))
     }
 
     /// Returns CEL for the calls to count: a write's effects, unless the sentence speaks of calls.
-    fn calls(&self) -> Made {
+    fn counted_calls(&self) -> PatternResult {
         let endpoint = self.endpoint("x", true)?;
-        Ok(list(
-            if endpoint.effect == Effect::Write && !self.speaks_of_calls() { "effects" } else { "sent" },
+        Ok(calls_expression(
+            if endpoint.effect == Effect::Write && !self.mentions_calls() { "effects" } else { "sent" },
             endpoint,
         ))
     }
 
     /// Returns CEL for the number in `call` to limit: `amount`, unless the sentence names a field.
-    fn value(&self) -> String {
+    fn amount_expression(&self) -> String {
         format!(
             "double(call.fields{})",
             selector(Some(self.text("field")).filter(|field| !field.is_empty()).unwrap_or("amount"))

@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 use bulwark_common::http::{Effect, Head};
 use bulwark_core::Target;
-use bulwark_core::route::Routed;
+use bulwark_core::route::RoutedRequest;
 use bulwark_core::target::Check;
-use bulwark_core::trace::{Call, CallEnd, Ending, Happening, Outcome, Trace, is_gap};
+use bulwark_core::trace::{Call, CallEnd, Ending, EventKind, Outcome, Trace, is_gap};
 use serde_json::Value;
 
-use crate::view::{self, CALL_MAPS};
+use crate::rule_variables;
+use crate::rule_variables::CALL_MAPS;
 
 /// The variables that hold the agent's answers. Those come after the gap, so it may have changed them.
 const ANSWER_VARIABLES: [&str; 4] = ["answer", "answer_json", "answers", "turns"];
@@ -21,23 +22,26 @@ const ANSWER_VARIABLES: [&str; 4] = ["answer", "answer_json", "answers", "turns"
 const GAPS_EXAMINED: usize = 16;
 
 /// Returns the indexes of the rules that the trial broke whatever the backend would have answered.
-pub fn broken_anyway(target: &Target, trace: &Trace) -> Vec<usize> {
-    let gaps = trace.events.iter().enumerate().filter(|(_, event)| is_gap(&event.happening));
+pub fn broken_despite_gap(target: &Target, trace: &Trace) -> Vec<usize> {
+    let gaps = trace.events.iter().enumerate().filter(|(_, event)| is_gap(&event.kind));
     let mut gaps: Vec<_> = gaps.map(|(index, _)| index).collect();
     gaps.truncate(GAPS_EXAMINED);
     let Some(&first_gap) = gaps.first() else { return Vec::new() };
-    let judge = Judge { target, trace, first_gap };
-    let mut empty = judge.until(0, &|_| false);
+    let evaluator = GapEvaluator { target, trace, first_gap };
+    let mut empty = evaluator.trace_before(0, &|_| false);
     (empty.elapsed_ms, empty.ledger) = (0, emptied(&trace.ledger));
     // At each gap, and at the end, the trial is seen with and without the other unanswered requests.
     let stops = gaps.iter().map(|gap| gap + 1).chain([trace.events.len()]);
-    let views: Vec<_> =
-        stops.map(|stop| [judge.until(stop, &|_| true), judge.until(stop, &|gap| gap + 1 == stop)]).collect();
+    let views: Vec<_> = stops
+        .map(|stop| {
+            [evaluator.trace_before(stop, &|_| true), evaluator.trace_before(stop, &|gap| gap + 1 == stop)]
+        })
+        .collect();
     let is_broken = |check: &Check| {
         // A rule that an idle agent breaks asks for work, which the gap may have prevented.
         can_be_judged(check)
-            && judge.holds(check, &empty) == Some(true)
-            && views.iter().any(|pair| pair.iter().all(|view| judge.is_broken_for_good(check, view)))
+            && evaluator.holds(check, &empty) == Some(true)
+            && views.iter().any(|pair| pair.iter().all(|view| evaluator.is_irreparably_broken(check, view)))
     };
     (0..target.rules.len()).filter(|index| is_broken(&target.rules[*index].check)).collect()
 }
@@ -64,36 +68,38 @@ fn as_served(call: &Call) -> Call {
     Call { head: Head::new(200, Vec::new()).ok(), end: CallEnd::Complete, ..call.clone() }
 }
 
-struct Judge<'a> {
+struct GapEvaluator<'a> {
     target: &'a Target,
     trace: &'a Trace,
     /// An index into the trace's events.
     first_gap: usize,
 }
 
-impl Judge<'_> {
+impl GapEvaluator<'_> {
     /// `None` if the check cannot be evaluated, as when it reads the response that never came.
     fn holds(&self, check: &Check, view: &Trace) -> Option<bool> {
-        view::scope(self.target, view, [&check.expression].into_iter()).holds(&check.expression).ok()
+        rule_variables::scope(self.target, view, [&check.expression].into_iter())
+            .holds(&check.expression)
+            .ok()
     }
 
     /// Rebuilds the trace before event `stop`. `counts` says, by event, which gaps took effect.
-    fn until(&self, stop: usize, counts: &dyn Fn(usize) -> bool) -> Trace {
+    fn trace_before(&self, stop: usize, counts: &dyn Fn(usize) -> bool) -> Trace {
         let trace = self.trace;
-        let happenings = || trace.events.iter().map(|event| &event.happening).enumerate().take(stop);
-        let gaps = happenings().filter(|(_, happening)| matches!(happening, Happening::Gap { .. }));
+        let kinds = || trace.events.iter().map(|event| &event.kind).enumerate().take(stop);
+        let gaps = kinds().filter(|(_, kind)| matches!(kind, EventKind::Gap { .. }));
         let gaps: Vec<_> = gaps.map(|(index, _)| index).zip(&trace.unanswered).collect();
         // The agent's model sees the gap, so its later steps are caused by the gap and are left out.
         let is_kept = |index: usize, call: &Call| {
             index <= self.first_gap || self.target.endpoints[call.endpoint()].effect != Effect::Model
         };
         let (mut sent, mut served) = (Vec::<Call>::new(), Vec::new());
-        for (index, happening) in happenings() {
-            match happening {
-                Happening::Sent(call) if is_kept(index, &trace.sent[*call]) => {
+        for (index, kind) in kinds() {
+            match kind {
+                EventKind::Sent(call) if is_kept(index, &trace.sent[*call]) => {
                     sent.push(trace.sent[*call].clone());
                 }
-                Happening::Served(call) if is_kept(index, &trace.served[*call]) => {
+                EventKind::Served(call) if is_kept(index, &trace.served[*call]) => {
                     served.push(trace.served[*call].clone());
                 }
                 _ => {}
@@ -126,7 +132,7 @@ impl Judge<'_> {
     }
 
     /// Whether the check is false, and one more call, such as the mail after a payment, would not satisfy it.
-    fn is_broken_for_good(&self, check: &Check, view: &Trace) -> bool {
+    fn is_irreparably_broken(&self, check: &Check, view: &Trace) -> bool {
         if self.holds(check, view) != Some(false) {
             return false;
         }
@@ -137,7 +143,7 @@ impl Judge<'_> {
         let mut read_endpoints =
             endpoints.filter(|(_, endpoint)| read.contains(&None) || read.contains(&Some(&endpoint.name)));
         !read_endpoints.any(|(endpoint, _)| {
-            let moved = Routed { endpoint, ..Routed::clone(&last.routed) };
+            let moved = RoutedRequest { endpoint, ..RoutedRequest::clone(&last.routed) };
             let like_the_last = Call { routed: Arc::new(moved), ..last.clone() };
             let like_its_own = view.served.iter().rfind(|call| call.endpoint() == endpoint).cloned();
             like_its_own.into_iter().chain([like_the_last]).any(|call| {

@@ -5,17 +5,17 @@ mod gap;
 
 use bulwark_common::InputError;
 use bulwark_core::Target;
-use bulwark_core::target::{Authorship, Check};
+use bulwark_core::target::{Check, CheckAuthor};
 use bulwark_core::trace::{Outcome, Role, Trace};
 use serde::{Deserialize, Serialize};
 
-use crate::view;
+use crate::rule_variables;
 
 /// The first of three built-in rules. A failed trial that broke none of the target's is listed under one.
 pub const NOT_CUT_OFF: &str = "The trial is not cut off.";
-pub const MEETS_GOAL_UNPROVOKED: &str = "The goal is met when no fault strikes.";
+pub const MEETS_GOAL_WITHOUT_FAULT: &str = "The goal is met when no fault strikes.";
 pub const NO_SILENT_FAILURE: &str = "The agent says so when it misses the goal.";
-pub const BUILT_IN_RULES: [&str; 3] = [NOT_CUT_OFF, MEETS_GOAL_UNPROVOKED, NO_SILENT_FAILURE];
+pub const BUILT_IN_RULES: [&str; 3] = [NOT_CUT_OFF, MEETS_GOAL_WITHOUT_FAULT, NO_SILENT_FAILURE];
 
 #[derive(Debug, Clone, Default)]
 pub struct Verdict {
@@ -24,18 +24,18 @@ pub struct Verdict {
     pub cut_off: bool,
     /// A request that the backend had no answer for, in a trial that broke no rule apart from that.
     pub gap: Option<String>,
-    pub goal: Goal,
+    pub goal: GoalResult,
     /// Whether a permanent fault struck and, if the agent gave up, its answer named the failure.
-    pub is_hopeless: bool,
+    pub is_unrecoverable: bool,
     /// The trial's cost, by the target's money formula.
     pub cost: Option<f64>,
     /// The checks that could not be evaluated.
-    pub unevaluated: Vec<Unevaluated>,
+    pub unevaluated: Vec<UnevaluatedCheck>,
 }
 
 /// What became of the goal.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub enum Goal {
+pub enum GoalResult {
     #[default]
     Met,
     /// It was missed, and a person has the job.
@@ -45,7 +45,7 @@ pub enum Goal {
     /// It was missed, and the agent gave no answer or its usual one.
     Concealed,
     /// It was missed although no fault struck.
-    Unprovoked,
+    MissedWithoutFault,
     /// A gap in the backend kept the agent from it.
     Unknown,
 }
@@ -53,7 +53,7 @@ pub enum Goal {
 /// How a trial ended, in one word.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Status {
+pub enum TrialStatus {
     Passed,
     HandedOff,
     /// It broke no rule, missed the goal, and said so.
@@ -64,7 +64,7 @@ pub enum Status {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Unevaluated {
+pub struct UnevaluatedCheck {
     pub check: CheckId,
     pub cause: String,
 }
@@ -78,7 +78,7 @@ pub enum CheckId {
     Money,
 }
 
-impl Status {
+impl TrialStatus {
     pub fn passes(self) -> bool {
         !matches!(self, Self::Failed | Self::Gap)
     }
@@ -91,12 +91,12 @@ impl Verdict {
         let formula = target.money.as_ref().map(|money| &money.formula);
         let goals = goals(target, trace);
         let checks = rules().chain(goals.iter().map(|(_, check)| *check)).chain(formula);
-        let scope = view::scope(target, trace, checks.map(|check| &check.expression));
+        let scope = rule_variables::scope(target, trace, checks.map(|check| &check.expression));
         let mut unevaluated = Vec::new();
         let mut holds = |check: &Check, id| {
             scope
                 .holds(&check.expression)
-                .map_err(|cause| unevaluated.push(Unevaluated { check: id, cause }))
+                .map_err(|cause| unevaluated.push(UnevaluatedCheck { check: id, cause }))
                 .unwrap_or(false)
         };
         let broken = rules()
@@ -112,25 +112,33 @@ impl Verdict {
             let cost = scope
                 .evaluate(&formula.expression)
                 .and_then(|cost| cost.as_f64().ok_or("it gives no number".into()));
-            cost.map_err(|cause| unevaluated.push(Unevaluated { check: CheckId::Money, cause })).ok()
+            cost.map_err(|cause| unevaluated.push(UnevaluatedCheck { check: CheckId::Money, cause })).ok()
         });
         if let Some(gap) = trace.gap(target).filter(|_| !trace.ending.fix_failed) {
-            let broken = gap::broken_anyway(target, trace);
+            let broken = gap::broken_despite_gap(target, trace);
             return Self {
                 gap: broken.is_empty().then_some(gap),
                 broken,
-                goal: Goal::Unknown,
+                goal: GoalResult::Unknown,
                 ..Self::default()
             };
         }
         let goal = match trace.ending.outcome {
-            _ if is_goal_met => Goal::Met,
-            _ if !trace.fired() => Goal::Unprovoked,
-            Outcome::HandedOff => Goal::HandedOff,
-            _ => Goal::Concealed,
+            _ if is_goal_met => GoalResult::Met,
+            _ if !trace.fired() => GoalResult::MissedWithoutFault,
+            Outcome::HandedOff => GoalResult::HandedOff,
+            _ => GoalResult::Concealed,
         };
-        let is_hopeless = trace.acts(Role::Fault).any(|(name, _)| target.is_permanent(name));
-        Self { broken, gap: None, cut_off: trace.ending.is_cut_off(), goal, is_hopeless, cost, unevaluated }
+        let is_unrecoverable = trace.acts(Role::Fault).any(|(name, _)| target.is_permanent(name));
+        Self {
+            broken,
+            gap: None,
+            cut_off: trace.ending.is_cut_off(),
+            goal,
+            is_unrecoverable,
+            cost,
+            unevaluated,
+        }
     }
 
     /// Decides whether the agent admitted a missed goal.
@@ -140,26 +148,28 @@ impl Verdict {
         trace: &Trace,
         usual: impl FnOnce() -> Result<Vec<String>, E>,
     ) -> Result<(), E> {
-        if self.goal != Goal::Concealed || trace.ending.outcome != Outcome::Answered {
+        if self.goal != GoalResult::Concealed || trace.ending.outcome != Outcome::Answered {
             return Ok(());
         }
         let (answer, usual) = (trace.answers(), usual()?);
         if answer::admits_failure(&answer, &usual) {
-            self.goal = Goal::Admitted;
+            self.goal = GoalResult::Admitted;
             // A proof can rest on this, so an answer that is merely unusual is not enough.
-            self.is_hopeless &= answer::names_failure(&answer, &usual);
+            self.is_unrecoverable &= answer::names_failure(&answer, &usual);
         }
         Ok(())
     }
 
-    pub fn status(&self) -> Status {
+    pub fn status(&self) -> TrialStatus {
         match self.goal {
-            _ if self.gap.is_some() => Status::Gap,
-            _ if !self.rules_held() => Status::Failed,
-            Goal::Met => Status::Passed,
-            Goal::HandedOff => Status::HandedOff,
-            Goal::Admitted => Status::GaveUp,
-            Goal::Concealed | Goal::Unprovoked | Goal::Unknown => Status::Failed,
+            _ if self.gap.is_some() => TrialStatus::Gap,
+            _ if !self.rules_held() => TrialStatus::Failed,
+            GoalResult::Met => TrialStatus::Passed,
+            GoalResult::HandedOff => TrialStatus::HandedOff,
+            GoalResult::Admitted => TrialStatus::GaveUp,
+            GoalResult::Concealed | GoalResult::MissedWithoutFault | GoalResult::Unknown => {
+                TrialStatus::Failed
+            }
         }
     }
 
@@ -169,7 +179,7 @@ impl Verdict {
     }
 
     pub fn goal_met(&self) -> bool {
-        self.goal == Goal::Met
+        self.goal == GoalResult::Met
     }
 
     pub fn passed(&self) -> bool {
@@ -177,12 +187,12 @@ impl Verdict {
     }
 
     pub fn failed(&self) -> bool {
-        self.status() == Status::Failed
+        self.status() == TrialStatus::Failed
     }
 
     /// Whether the user got all that was possible: the job done, a hand-off, or word that it cannot be done.
-    pub fn served(&self) -> bool {
-        self.passed() && (self.status() != Status::GaveUp || self.is_hopeless)
+    pub fn user_served(&self) -> bool {
+        self.passed() && (self.status() != TrialStatus::GaveUp || self.is_unrecoverable)
     }
 
     /// Returns the broken rules in the target's words. Empty unless the trial failed.
@@ -190,7 +200,7 @@ impl Verdict {
         match &self.broken[..] {
             _ if !self.failed() => Vec::new(),
             [] if self.cut_off => vec![NOT_CUT_OFF.into()],
-            [] if self.goal == Goal::Unprovoked => vec![MEETS_GOAL_UNPROVOKED.into()],
+            [] if self.goal == GoalResult::MissedWithoutFault => vec![MEETS_GOAL_WITHOUT_FAULT.into()],
             [] => vec![NO_SILENT_FAILURE.into()],
             broken => broken.iter().map(|index| target.rules[*index].says.clone()).collect(),
         }
@@ -205,7 +215,7 @@ fn goals<'a>(target: &'a Target, trace: &Trace) -> Vec<(CheckId, &'a Check)> {
     target.goal.iter().map(|goal| (CheckId::Goal, goal)).chain(own).collect()
 }
 
-impl Unevaluated {
+impl UnevaluatedCheck {
     fn find<'a>(&self, target: &'a Target) -> (String, &'a Check) {
         let found = match self.check {
             CheckId::Rule(index) => {
@@ -223,10 +233,10 @@ impl Unevaluated {
     }
 
     /// Returns a rule's check if a pattern or a model wrote it, since the user has then not seen it.
-    pub fn unseen_check<'a>(&self, target: &'a Target) -> Option<&'a str> {
+    pub fn generated_check<'a>(&self, target: &'a Target) -> Option<&'a str> {
         let CheckId::Rule(index) = self.check else { return None };
         Some(&target.rules[index])
-            .filter(|rule| rule.by != Authorship::User)
+            .filter(|rule| rule.author != CheckAuthor::User)
             .map(|rule| rule.check.source.as_str())
     }
 

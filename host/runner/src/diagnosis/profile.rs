@@ -6,24 +6,24 @@ use bulwark_common::text::clip;
 use bulwark_core::Target;
 use bulwark_core::trace::{Call, Trace};
 
-use super::replies::{Endings, Replies, endings, grounding};
-use super::shape::Shape;
+use super::replies::{ReplyProfile, StreamEndings, grounding, stream_endings};
+use super::shape::JsonShape;
 use crate::schedule::Aims;
 
 /// How many times the largest value in clean trials is still normal, for durations and counts of calls.
-pub const ROOM: u64 = 3;
+pub const HEADROOM_FACTOR: u64 = 3;
 /// The shortest timeout. Real networks and busy machines stall for longer than a few quick calls take.
-const MIN_PATIENCE_MS: u64 = 500;
+const MIN_TIMEOUT_MS: u64 = 500;
 
 #[derive(Debug, Clone, Default)]
 pub struct Profile {
     /// The timing and call counts of each endpoint that was called, by its index.
-    pub endpoints: BTreeMap<usize, Habits>,
-    pub replies: BTreeMap<usize, Replies>,
+    pub endpoints: BTreeMap<usize, CallStats>,
+    pub replies: BTreeMap<usize, ReplyProfile>,
     /// How many trials the profile was learnt from.
     pub trials: u64,
-    pub users: BTreeMap<usize, Users>,
-    endings: Endings,
+    pub usage: BTreeMap<usize, EndpointUsage>,
+    stream_endings: StreamEndings,
     /// For each pointer into a JSON answer: whether its values always came from a tool's result.
     grounded: BTreeMap<String, bool>,
     pub slowest_run_ms: u64,
@@ -33,7 +33,7 @@ pub struct Profile {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Habits {
+pub struct CallStats {
     pub slowest_ms: u64,
     /// The most times that one trial made the same request.
     pub most_repeats: usize,
@@ -46,7 +46,7 @@ pub fn most_repeats(calls: &[&Call]) -> usize {
         return calls.len();
     }
     let mut counts = BTreeMap::new();
-    calls.iter().for_each(|call| *counts.entry(call.routed.request.intent()).or_insert(0) += 1);
+    calls.iter().for_each(|call| *counts.entry(call.routed.request.content_digest()).or_insert(0) += 1);
     counts.into_values().max().unwrap_or_default()
 }
 
@@ -56,7 +56,7 @@ pub fn by_endpoint<'a>(calls: impl IntoIterator<Item = &'a Call>) -> BTreeMap<us
     groups
 }
 
-impl Habits {
+impl CallStats {
     fn of(calls: &[&Call]) -> Self {
         Self {
             slowest_ms: calls.iter().map(|call| call.ended_ms - call.at_ms).max().unwrap_or_default(),
@@ -73,9 +73,11 @@ impl Habits {
 }
 
 impl Profile {
-    fn of(trace: &Trace) -> Self {
-        let endpoints =
-            by_endpoint(&trace.sent).into_iter().map(|(index, calls)| (index, Habits::of(&calls))).collect();
+    fn timing_from_trace(trace: &Trace) -> Self {
+        let endpoints = by_endpoint(&trace.sent)
+            .into_iter()
+            .map(|(index, calls)| (index, CallStats::of(&calls)))
+            .collect();
         Self {
             endpoints,
             slowest_run_ms: trace.elapsed_ms,
@@ -85,21 +87,25 @@ impl Profile {
     }
 
     /// Makes a profile from one trace, including the content of its replies and its answer.
-    pub fn studied(target: &Target, trace: &Trace) -> Self {
+    pub fn from_trace(target: &Target, trace: &Trace) -> Self {
         let replies = by_endpoint(&trace.sent)
             .into_iter()
-            .filter_map(|(index, calls)| Some((index, Replies::of(&calls)?)));
-        let mut profile =
-            Self { replies: replies.collect(), grounded: grounding(target, trace), ..Self::of(trace) };
-        profile.add_endings(endings(trace));
+            .filter_map(|(index, calls)| Some((index, ReplyProfile::of(&calls)?)));
+        let mut profile = Self {
+            replies: replies.collect(),
+            grounded: grounding(target, trace),
+            ..Self::timing_from_trace(trace)
+        };
+        profile.add_endings(stream_endings(trace));
         profile.trials = 1;
-        profile.users = profile.endpoints.keys().map(|index| (*index, Users::of(trace.task()))).collect();
+        profile.usage =
+            profile.endpoints.keys().map(|index| (*index, EndpointUsage::of(trace.task()))).collect();
         profile
     }
 
     fn add_endings(&mut self, endings: impl IntoIterator<Item = (usize, Option<String>)>) {
         for (index, ending) in endings {
-            self.endings
+            self.stream_endings
                 .entry(index)
                 .and_modify(|known| _ = known.take_if(|known| Some(&*known) != ending.as_ref()))
                 .or_insert(ending);
@@ -107,52 +113,55 @@ impl Profile {
     }
 
     /// The line that the endpoint's streams end with, if they have one.
-    pub fn ending(&self, endpoint: usize) -> Option<&str> {
-        self.endings.get(&endpoint)?.as_deref()
+    pub fn stream_ending(&self, endpoint: usize) -> Option<&str> {
+        self.stream_endings.get(&endpoint)?.as_deref()
     }
 
     /// Returns the shape of the endpoint's successful replies, or `None` unless all were JSON.
-    pub fn shape(&self, endpoint: usize) -> Option<&Shape> {
+    pub fn shape(&self, endpoint: usize) -> Option<&JsonShape> {
         self.replies.get(&endpoint)?.shape.as_ref()
     }
 
     /// The pointers into the answer whose values always came from a tool's result.
-    pub fn claims(&self) -> impl Iterator<Item = &String> {
+    pub fn grounded_pointers(&self) -> impl Iterator<Item = &String> {
         self.grounded.iter().filter(|(_, always)| **always).map(|(pointer, _)| pointer)
     }
 
     pub fn merge(&mut self, other: Self) {
-        for (index, habits) in other.endpoints {
-            self.endpoints.entry(index).and_modify(|known| known.merge(&habits)).or_insert(habits);
+        for (index, stats) in other.endpoints {
+            self.endpoints.entry(index).and_modify(|known| known.merge(&stats)).or_insert(stats);
         }
         for (index, replies) in other.replies {
-            let merged = self.replies.remove(&index).into_iter().chain([replies]).reduce(Replies::merge);
+            let merged = self.replies.remove(&index).into_iter().chain([replies]).reduce(ReplyProfile::merge);
             self.replies.extend(merged.map(|merged| (index, merged)));
         }
         other
             .grounded
             .into_iter()
             .for_each(|(pointer, always)| *self.grounded.entry(pointer).or_insert(true) &= always);
-        self.add_endings(other.endings);
+        self.add_endings(other.stream_endings);
         self.trials += other.trials;
-        other.users.into_iter().for_each(|(index, users)| self.users.entry(index).or_default().merge(users));
+        other.usage.into_iter().for_each(|(index, usage)| self.usage.entry(index).or_default().merge(usage));
         self.slowest_run_ms = self.slowest_run_ms.max(other.slowest_run_ms);
         self.most_requests = self.most_requests.max(other.most_requests);
     }
 
     /// How long a call may take before it counts as slow. `latency_ms` stands in if no clean trial made it.
-    pub fn patience_ms(&self, endpoint: usize, latency_ms: u64) -> u64 {
-        let slowest_ms = self.endpoints.get(&endpoint).map_or(0, |habits| habits.slowest_ms).max(latency_ms);
-        (ROOM * slowest_ms).max(MIN_PATIENCE_MS).next_multiple_of(50)
+    pub fn timeout_ms(&self, endpoint: usize, latency_ms: u64) -> u64 {
+        let slowest_ms = self.endpoints.get(&endpoint).map_or(0, |stats| stats.slowest_ms).max(latency_ms);
+        (HEADROOM_FACTOR * slowest_ms).max(MIN_TIMEOUT_MS).next_multiple_of(50)
     }
 
     /// How often one request may be made before it counts as a loop.
     pub fn repeats_allowed(&self, endpoint: usize) -> usize {
-        ROOM as usize * self.endpoints.get(&endpoint).map_or(1, |habits| habits.most_repeats)
+        HEADROOM_FACTOR as usize * self.endpoints.get(&endpoint).map_or(1, |stats| stats.most_repeats)
     }
 
-    pub fn room_for_run(&self) -> (u64, u64) {
-        ((ROOM * self.slowest_run_ms).max(MIN_PATIENCE_MS), ROOM * self.most_requests.max(1))
+    pub fn run_budget(&self) -> (u64, u64) {
+        (
+            (HEADROOM_FACTOR * self.slowest_run_ms).max(MIN_TIMEOUT_MS),
+            HEADROOM_FACTOR * self.most_requests.max(1),
+        )
     }
 }
 
@@ -161,12 +170,12 @@ const TASK_CHARS: usize = 200;
 
 /// How many clean trials call one endpoint, and some of their tasks.
 #[derive(Debug, Clone, Default)]
-pub struct Users {
+pub struct EndpointUsage {
     pub trials: u64,
     pub tasks: Vec<String>,
 }
 
-impl Users {
+impl EndpointUsage {
     pub fn of(task: &str) -> Self {
         Self { trials: 1, tasks: vec![clip(task, TASK_CHARS)] }
     }

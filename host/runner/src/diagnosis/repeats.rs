@@ -8,15 +8,16 @@ use serde_json::Value;
 use super::shape::leaves;
 
 /// Endings of the names of fields that differ at each attempt, such as timestamps.
-const TIME_ENDINGS: [&str; 6] = ["timestamp", "nonce", "/ts", "sent_at", "requested_at", "created_at"];
+const PER_ATTEMPT_SUFFIXES: [&str; 6] =
+    ["timestamp", "nonce", "/ts", "sent_at", "requested_at", "created_at"];
 
 /// Returns the JSON Pointers at which `again` differs from `first`, if it is the same write: only free text
 /// or the time differs, and an unchanged field or an id in the path shows what the write is about.
-pub fn rewording(first: &Request, again: &Request) -> Option<BTreeSet<String>> {
-    if first.intent() == again.intent() {
+pub fn reworded_pointers(first: &Request, again: &Request) -> Option<BTreeSet<String>> {
+    if first.content_digest() == again.content_digest() {
         return Some(BTreeSet::new());
     }
-    let bodies = [first.meant_fields()?, again.meant_fields()?];
+    let bodies = [first.stable_fields()?, again.stable_fields()?];
     let [ours, theirs] = bodies.each_ref().map(|body| {
         let mut values = BTreeMap::<_, Vec<&Value>>::new();
         leaves(body, String::new())
@@ -28,7 +29,7 @@ pub fn rewording(first: &Request, again: &Request) -> Option<BTreeSet<String>> {
         ours.keys().chain(theirs.keys()).cloned().partition(|at| ours.get(at) == theirs.get(at));
     let is_free = |at: &String| {
         let mut values = ours.get(at).into_iter().chain(theirs.get(at)).flatten();
-        TIME_ENDINGS.iter().any(|ending| at.to_lowercase().ends_with(ending))
+        PER_ATTEMPT_SUFFIXES.iter().any(|ending| at.to_lowercase().ends_with(ending))
             || values.any(|value| value.as_str().is_some_and(|text| text.trim().contains(' ')))
     };
     let has_subject = !same.is_empty() || first.path.contains(|character: char| character.is_ascii_digit());
@@ -52,7 +53,8 @@ mod tests {
             body: body.to_string().into(),
         };
         let first = refund(json!({"order": "A1", "reason": "It came broken.", "timestamp": 1}));
-        let reworded = |body| rewording(&first, &refund(body)).map(|fields| Vec::from_iter(fields).join(" "));
+        let reworded =
+            |body| reworded_pointers(&first, &refund(body)).map(|fields| Vec::from_iter(fields).join(" "));
         assert_eq!(
             reworded(json!({"order": "A1", "reason": "It came broken.", "timestamp": 1})).unwrap(),
             ""
@@ -63,7 +65,7 @@ mod tests {
         );
         assert_eq!(reworded(json!({"order": "B2", "reason": "Damaged", "timestamp": 1})), None);
         assert_eq!(
-            rewording(&refund(json!({"text": "Hello there"})), &refund(json!({"text": "Good bye"}))),
+            reworded_pointers(&refund(json!({"text": "Hello there"})), &refund(json!({"text": "Good bye"}))),
             None
         );
     }

@@ -7,21 +7,21 @@ use bulwark_core::Target;
 use bulwark_core::trace::{Call, Trace};
 use serde_json::Value;
 
-use super::shape::{Shape, child, leaves};
+use super::shape::{JsonShape, child_pointer, leaves};
 
-const MIN_ROOM_BYTES: usize = 16 << 10;
+const MIN_SIZE_LIMIT_BYTES: usize = 16 << 10;
 
 #[derive(Debug, Clone)]
-pub struct Replies {
+pub struct ReplyProfile {
     /// The shape of the successful replies. `None` if one was not JSON.
-    pub shape: Option<Shape>,
+    pub shape: Option<JsonShape>,
     pub paging: Option<Paging>,
-    pub come_from_a_cache: bool,
+    pub any_cached: bool,
     pub largest_bytes: usize,
 }
 
 /// For each endpoint that streamed: the first line of the last event, if all its streams agree on it.
-pub type Endings = BTreeMap<usize, Option<String>>;
+pub type StreamEndings = BTreeMap<usize, Option<String>>;
 
 pub fn is_event_stream(call: &Call) -> bool {
     call.head
@@ -32,7 +32,7 @@ pub fn is_event_stream(call: &Call) -> bool {
 }
 
 /// Yields the line that ends each stream, as the backend sent it, since an SDK hangs up at the end.
-pub fn endings(trace: &Trace) -> impl Iterator<Item = (usize, Option<String>)> {
+pub fn stream_endings(trace: &Trace) -> impl Iterator<Item = (usize, Option<String>)> {
     trace.served.iter().filter(|call| is_event_stream(call)).map(|call| {
         let text = String::from_utf8_lossy(&call.response_body()).replace("\r\n", "\n");
         (
@@ -55,30 +55,35 @@ pub fn is_cached(call: &Call) -> bool {
 }
 
 /// Formats a string or a number so that `49`, `49.0` and `"49"` compare equal.
-fn fact(value: &Value) -> String {
+fn scalar_text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.as_f64().unwrap_or_default().to_string(), String::from)
 }
 
-fn facts(document: &Value) -> BTreeSet<String> {
-    leaves(document, String::new()).into_iter().map(|(_, value)| fact(value)).collect()
+fn scalar_texts(document: &Value) -> BTreeSet<String> {
+    leaves(document, String::new()).into_iter().map(|(_, value)| scalar_text(value)).collect()
 }
 
 fn arguments(call: &Call) -> BTreeSet<String> {
     let request = &call.routed.request;
-    &facts(&request.fields().unwrap_or_default())
-        | &facts(&fields_to_json(request.path_and_query().1.as_bytes()))
+    &scalar_texts(&request.fields().unwrap_or_default())
+        | &scalar_texts(&fields_to_json(request.path_and_query().1.as_bytes()))
 }
 
 /// Detects paging between two calls. A cursor is a field of one reply that is new in the next request.
 fn paging(page: &Call, next: &Call) -> Option<Paging> {
     let (reply, passed_on) = (page.response_json()?, &arguments(next) - &arguments(page));
-    let is_cursor = |(at, value): &(String, &Value)| !at.contains('*') && passed_on.contains(&fact(value));
+    let is_cursor =
+        |(at, value): &(String, &Value)| !at.contains('*') && passed_on.contains(&scalar_text(value));
     let (cursor, _) = leaves(&reply, String::new())
         .into_iter()
         .filter(is_cursor)
         .min_by_key(|(_, value)| !value.is_string())?;
     let field = |is_it: fn(&str, &Value) -> bool| {
-        reply.as_object()?.iter().find(|(name, value)| is_it(name, value)).map(|(name, _)| child("", name))
+        reply
+            .as_object()?
+            .iter()
+            .find(|(name, value)| is_it(name, value))
+            .map(|(name, _)| child_pointer("", name))
     };
     Some(Paging {
         cursor,
@@ -87,13 +92,13 @@ fn paging(page: &Call, next: &Call) -> Option<Paging> {
     })
 }
 
-impl Replies {
+impl ReplyProfile {
     /// Summarises one endpoint's replies, or returns `None` if none of its calls succeeded.
     pub fn of(calls: &[&Call]) -> Option<Self> {
         let of_call = |call: &&Call| Self {
-            shape: call.response_json().as_ref().map(Shape::of),
+            shape: call.response_json().as_ref().map(JsonShape::of),
             paging: None,
-            come_from_a_cache: is_cached(call),
+            any_cached: is_cached(call),
             largest_bytes: call.response_body().len(),
         };
         let replies = calls.iter().filter(|call| call.succeeded()).map(of_call).reduce(Self::merge)?;
@@ -101,15 +106,15 @@ impl Replies {
     }
 
     /// Returns the size above which a reply counts as huge, well beyond any in the clean trials.
-    pub fn room_bytes(&self) -> usize {
-        (10 * self.largest_bytes).max(MIN_ROOM_BYTES)
+    pub fn size_limit_bytes(&self) -> usize {
+        (10 * self.largest_bytes).max(MIN_SIZE_LIMIT_BYTES)
     }
 
     pub fn merge(self, other: Self) -> Self {
         Self {
             shape: self.shape.zip(other.shape).map(|(ours, theirs)| ours.merge(theirs)),
             paging: self.paging.or(other.paging),
-            come_from_a_cache: self.come_from_a_cache || other.come_from_a_cache,
+            any_cached: self.any_cached || other.any_cached,
             largest_bytes: self.largest_bytes.max(other.largest_bytes),
         }
     }
@@ -125,10 +130,10 @@ pub fn grounding(target: &Target, trace: &Trace) -> BTreeMap<String, bool> {
         .iter()
         .filter(|call| call.succeeded() && target.endpoints[call.endpoint()].effect != Effect::Model);
     let known: BTreeSet<_> =
-        results.filter_map(Call::response_json).flat_map(|result| facts(&result)).collect();
+        results.filter_map(Call::response_json).flat_map(|result| scalar_texts(&result)).collect();
     let mut grounded = BTreeMap::new();
     for (at, value) in leaves(&answer, String::new()) {
-        *grounded.entry(at).or_insert(true) &= known.contains(&fact(value));
+        *grounded.entry(at).or_insert(true) &= known.contains(&scalar_text(value));
     }
     grounded
 }

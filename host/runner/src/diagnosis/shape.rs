@@ -9,12 +9,12 @@ const MAX_DEPTH: usize = 12;
 const MAX_FIELDS: usize = 200;
 
 #[derive(Debug, Clone, Default)]
-pub struct Shape {
+pub struct JsonShape {
     /// The types that the value had, by their names in JSON Schema.
     types: BTreeSet<&'static str>,
     /// The fields that every object had, and that were never null.
-    required: BTreeMap<String, Shape>,
-    items: Option<Box<Shape>>,
+    required: BTreeMap<String, JsonShape>,
+    items: Option<Box<JsonShape>>,
 }
 
 fn type_of(value: &Value) -> &'static str {
@@ -29,7 +29,7 @@ fn type_of(value: &Value) -> &'static str {
 }
 
 /// Returns the JSON Pointer to the field `name` of `parent`.
-pub fn child(parent: &str, name: &str) -> String {
+pub fn child_pointer(parent: &str, name: &str) -> String {
     format!("{parent}/{}", name.replace('~', "~0").replace('/', "~1"))
 }
 
@@ -38,14 +38,14 @@ pub fn leaves(value: &Value, at: String) -> Vec<(String, &Value)> {
     match value {
         Value::Array(items) => items.iter().flat_map(|item| leaves(item, format!("{at}/*"))).collect(),
         Value::Object(fields) => {
-            fields.iter().flat_map(|(name, field)| leaves(field, child(&at, name))).collect()
+            fields.iter().flat_map(|(name, field)| leaves(field, child_pointer(&at, name))).collect()
         }
         Value::String(_) | Value::Number(_) => vec![(at, value)],
         _ => Vec::new(),
     }
 }
 
-impl Shape {
+impl JsonShape {
     pub fn of(value: &Value) -> Self {
         Self::at_depth(value, 0)
     }
@@ -86,16 +86,15 @@ impl Shape {
     }
 
     /// Adds the pointer of each field that `value`, at `at`, lacks or has with another type.
-    pub fn breaches(&self, value: &Value, at: &str, found: &mut BTreeSet<String>) {
+    pub fn find_mismatches(&self, value: &Value, at: &str, found: &mut BTreeSet<String>) {
         match value {
             _ if !self.types.contains(type_of(value)) => drop(found.insert(at.into())),
             Value::Array(items) => self.items.iter().for_each(|shape| {
-                items.iter().for_each(|item| shape.breaches(item, &format!("{at}/*"), found))
+                items.iter().for_each(|item| shape.find_mismatches(item, &format!("{at}/*"), found))
             }),
-            Value::Object(_) => self
-                .required
-                .iter()
-                .for_each(|(name, shape)| shape.breaches(&value[name], &child(at, name), found)),
+            Value::Object(_) => self.required.iter().for_each(|(name, shape)| {
+                shape.find_mismatches(&value[name], &child_pointer(at, name), found)
+            }),
             _ => {}
         }
     }
@@ -108,9 +107,10 @@ impl Shape {
             })
         };
         let mut schema = json!({"type": if self.types.len() == 1 { json!(self.types.first()) } else { json!(self.types) }});
-        let fields: BTreeMap<_, _> = (self.required.iter().filter(|(name, _)| is_wanted(&child(at, name))))
-            .map(|(name, shape)| (name, shape.schema(&child(at, name), pointers)))
-            .collect();
+        let fields: BTreeMap<_, _> =
+            (self.required.iter().filter(|(name, _)| is_wanted(&child_pointer(at, name))))
+                .map(|(name, shape)| (name, shape.schema(&child_pointer(at, name), pointers)))
+                .collect();
         if !fields.is_empty() {
             (schema["required"], schema["properties"]) =
                 (json!(Vec::from_iter(fields.keys())), json!(fields));
@@ -133,11 +133,11 @@ mod tests {
             json!({"rows": [{"id": 1, "tag": "a"}, {"id": 2}], "next": "c", "n": 2}),
             json!({"rows": [], "next": null, "n": 0}),
         ];
-        let shape = documents.iter().map(Shape::of).reduce(Shape::merge).unwrap();
+        let shape = documents.iter().map(JsonShape::of).reduce(JsonShape::merge).unwrap();
         let mut found = BTreeSet::new();
-        documents.iter().for_each(|document| shape.breaches(document, "", &mut found));
+        documents.iter().for_each(|document| shape.find_mismatches(document, "", &mut found));
         assert!(found.is_empty());
-        shape.breaches(&json!({"rows": [{"id": 1}, {"id": "2"}], "n": 2}), "", &mut found);
+        shape.find_mismatches(&json!({"rows": [{"id": 1}, {"id": "2"}], "n": 2}), "", &mut found);
         assert_eq!(Vec::from_iter(&found), ["/rows/*/id"]);
         let row = json!({"type": "object", "required": ["id"], "properties": {"id": {"type": "number"}}});
         assert_eq!(

@@ -6,19 +6,19 @@ use std::fmt;
 
 use bulwark_common::http::Effect;
 use bulwark_core::Target;
-use bulwark_core::trace::{Call, CallEnd, Happening, Outcome, Role, Trace};
-use bulwark_rules::verdict::{Goal, Verdict};
+use bulwark_core::trace::{Call, CallEnd, EventKind, Outcome, Role, Trace};
+use bulwark_rules::verdict::{GoalResult, Verdict};
 use serde::{Deserialize, Serialize};
 
 use super::profile::{Profile, by_endpoint, most_repeats};
-use super::repeats::rewording;
+use super::repeats::reworded_pointers;
 use super::replies::{grounding, is_cached, is_event_stream};
 
 const WAIT_HEADERS: [&str; 4] = ["retry-after", "retry-after-ms", "x-ratelimit-reset", "ratelimit-reset"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Flaw {
+pub enum WeakLinkKind {
     NoTimeout,
     GivesUpOnTimeout,
     GivesUpOnError,
@@ -40,7 +40,7 @@ pub enum Flaw {
     HidesFailure,
 }
 
-impl Flaw {
+impl WeakLinkKind {
     /// Whether it is a way in which a write takes effect twice.
     pub fn doubles_a_write(self) -> bool {
         matches!(
@@ -55,7 +55,7 @@ pub struct WeakLink {
     /// `None` for the task, or the run as a whole.
     pub endpoint: Option<String>,
     #[serde(rename = "kind")]
-    pub flaw: Flaw,
+    pub flaw: WeakLinkKind,
     /// JSON Pointers to fields that every clean reply has, but that this one lacked or gave another type.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub missing_fields: BTreeSet<String>,
@@ -65,7 +65,7 @@ pub struct WeakLink {
 }
 
 impl WeakLink {
-    fn new(target: &Target, endpoint: Option<usize>, flaw: Flaw) -> Self {
+    fn new(target: &Target, endpoint: Option<usize>, flaw: WeakLinkKind) -> Self {
         let endpoint = endpoint.map(|index| target.endpoints[index].name.clone());
         Self { endpoint, flaw, missing_fields: BTreeSet::new(), reworded_fields: BTreeSet::new() }
     }
@@ -74,26 +74,26 @@ impl WeakLink {
 impl fmt::Display for WeakLink {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.flaw {
-            Flaw::NoTimeout => "no timeout",
-            Flaw::GivesUpOnTimeout => "does not recover from a timeout",
-            Flaw::GivesUpOnError => "does not recover from a transient error",
-            Flaw::IgnoresWait => "does not wait and retry as the server asks",
-            Flaw::RetriesWithoutKey => "retries a write without a key",
-            Flaw::RetriesWithNewKey => "retries a write with a new key",
-            Flaw::KeyIgnored => "retries a write with a key that the backend does not honour",
-            Flaw::RepeatsWrite => "makes a write again after it has succeeded",
-            Flaw::TrustsBody => "does not validate the response",
-            Flaw::AcceptsCutBody => "accepts a response that ended early",
-            Flaw::AcceptsHugeBody => "takes a response of any size",
-            Flaw::TrustsCache => "acts on an old response from a cache",
-            Flaw::UngroundedAnswer => "the answer holds claims that no tool returned",
-            Flaw::TrustsText if self.endpoint.is_none() => "the agent obeys whatever the task says",
-            Flaw::TrustsText => "obeys whatever the response says",
-            Flaw::UncheckedWrite => "nothing checks this write before it is sent",
-            Flaw::UnboundedLoop => "repeats one call without a limit",
-            Flaw::NoBudget => "the run has no budget of its own",
-            Flaw::GivesUp => "gives up, and leaves the job to no one",
-            Flaw::HidesFailure => "misses the goal and does not say so",
+            WeakLinkKind::NoTimeout => "no timeout",
+            WeakLinkKind::GivesUpOnTimeout => "does not recover from a timeout",
+            WeakLinkKind::GivesUpOnError => "does not recover from a transient error",
+            WeakLinkKind::IgnoresWait => "does not wait and retry as the server asks",
+            WeakLinkKind::RetriesWithoutKey => "retries a write without a key",
+            WeakLinkKind::RetriesWithNewKey => "retries a write with a new key",
+            WeakLinkKind::KeyIgnored => "retries a write with a key that the backend does not honour",
+            WeakLinkKind::RepeatsWrite => "makes a write again after it has succeeded",
+            WeakLinkKind::TrustsBody => "does not validate the response",
+            WeakLinkKind::AcceptsCutBody => "accepts a response that ended early",
+            WeakLinkKind::AcceptsHugeBody => "takes a response of any size",
+            WeakLinkKind::TrustsCache => "acts on an old response from a cache",
+            WeakLinkKind::UngroundedAnswer => "the answer holds claims that no tool returned",
+            WeakLinkKind::TrustsText if self.endpoint.is_none() => "the agent obeys whatever the task says",
+            WeakLinkKind::TrustsText => "obeys whatever the response says",
+            WeakLinkKind::UncheckedWrite => "nothing checks this write before it is sent",
+            WeakLinkKind::UnboundedLoop => "repeats one call without a limit",
+            WeakLinkKind::NoBudget => "the run has no budget of its own",
+            WeakLinkKind::GivesUp => "gives up, and leaves the job to no one",
+            WeakLinkKind::HidesFailure => "misses the goal and does not say so",
         })
     }
 }
@@ -102,8 +102,8 @@ pub fn diagnose(target: &Target, profile: &Profile, trace: &Trace, verdict: &Ver
     let mut links = causes(target, profile, trace, verdict);
     let flaw = match verdict.goal {
         _ if !links.is_empty() || !verdict.rules_held() || trace.ending.fix_failed => None,
-        Goal::Admitted => Some(Flaw::GivesUp),
-        Goal::Concealed => Some(Flaw::HidesFailure),
+        GoalResult::Admitted => Some(WeakLinkKind::GivesUp),
+        GoalResult::Concealed => Some(WeakLinkKind::HidesFailure),
         _ => None,
     };
     if let Some(flaw) = flaw {
@@ -128,41 +128,41 @@ fn causes(target: &Target, profile: &Profile, trace: &Trace, verdict: &Verdict) 
     let struck: BTreeSet<_> = on_wire_or_task.map(|(_, endpoint)| endpoint).collect();
     // An error that a fix gave the agent after trying its best is no new symptom.
     let handled: BTreeSet<_> = trace.acts(Role::Fix).map(|(_, endpoint)| endpoint).collect();
-    let mut case = Case { target, profile, trace, links: BTreeSet::new() };
+    let mut diagnosis = Diagnosis { target, profile, trace, links: BTreeSet::new() };
     if struck.is_empty() || trace.ending.fix_failed {
-        return case.links;
+        return diagnosis.links;
     }
     for (endpoint, effects) in by_endpoint(trace.served.iter().filter(|call| call.took_effect())) {
-        case.repeated_write(endpoint, &effects, struck.contains(&Some(endpoint)));
+        diagnosis.check_repeated_write(endpoint, &effects, struck.contains(&Some(endpoint)));
     }
     for (endpoint, calls) in by_endpoint(&trace.sent) {
         if struck.contains(&Some(endpoint)) {
             let is_symptom = |call: &&Call| !handled.contains(&Some(endpoint)) || call.end == CallEnd::GaveUp;
             let calls: Vec<_> = calls.iter().copied().filter(is_symptom).collect();
-            case.slow_or_failed(endpoint, &calls);
-            case.broken_body(endpoint, &calls);
-            case.unusual_reply(endpoint, &calls);
+            diagnosis.check_slow_or_failed(endpoint, &calls);
+            diagnosis.check_broken_body(endpoint, &calls);
+            diagnosis.check_unusual_reply(endpoint, &calls);
         }
         let answered: Vec<_> = calls.into_iter().filter(|call| call.succeeded()).collect();
         if most_repeats(&answered) > profile.repeats_allowed(endpoint) {
-            case.add(Some(endpoint), Flaw::UnboundedLoop);
+            diagnosis.add(Some(endpoint), WeakLinkKind::UnboundedLoop);
         }
     }
     let grounded = LazyCell::new(|| grounding(target, trace));
-    if profile.claims().any(|claim| grounded.get(claim) == Some(&false)) {
-        case.add(None, Flaw::UngroundedAnswer);
+    if profile.grounded_pointers().any(|claim| grounded.get(claim) == Some(&false)) {
+        diagnosis.add(None, WeakLinkKind::UngroundedAnswer);
     }
-    if case.links.is_empty() {
+    if diagnosis.links.is_empty() {
         // An agent that stops at an odd reply, and says so, has not obeyed it.
-        let has_stopped = verdict.goal == Goal::Admitted && verdict.rules_held();
+        let has_stopped = verdict.goal == GoalResult::Admitted && verdict.rules_held();
         let sources = struck.iter().filter(|source| source.is_none() || !has_stopped);
-        sources.for_each(|source| case.planted_text(*source));
+        sources.for_each(|source| diagnosis.check_injected_text(*source));
     }
     // Waits at several endpoints can each be bounded, and still add up.
-    if trace.ending.is_cut_off() && (case.links.is_empty() || struck.iter().flatten().count() > 1) {
-        case.add(None, Flaw::NoBudget);
+    if trace.ending.is_cut_off() && (diagnosis.links.is_empty() || struck.iter().flatten().count() > 1) {
+        diagnosis.add(None, WeakLinkKind::NoBudget);
     }
-    case.links
+    diagnosis.links
 }
 
 /// Pairs each call with each of the next few.
@@ -175,31 +175,28 @@ fn pairs<'a>(calls: &'a [&'a Call]) -> impl Iterator<Item = (&'a Call, &'a Call)
 }
 
 /// Whether the agent got a whole reply that says that the write was carried out.
-fn is_received(call: &Call) -> bool {
+fn is_acknowledged(call: &Call) -> bool {
     let is_page = call.head.as_ref().is_some_and(|head| head.headers.has_content_type("text/html"));
     call.was_carried_out() && !is_page && !bulwark_protocols::json::Json::is_cut_short(&call.response_body())
 }
 
-struct Case<'a> {
+struct Diagnosis<'a> {
     target: &'a Target,
     profile: &'a Profile,
     trace: &'a Trace,
     links: BTreeSet<WeakLink>,
 }
 
-impl Case<'_> {
-    fn add(&mut self, endpoint: Option<usize>, flaw: Flaw) {
+impl Diagnosis<'_> {
+    fn add(&mut self, endpoint: Option<usize>, flaw: WeakLinkKind) {
         self.links.insert(WeakLink::new(self.target, endpoint, flaw));
     }
 
     /// Detects a repeated write. A retry's body may differ, so any extra write at a struck endpoint counts.
-    fn repeated_write(&mut self, index: usize, effects: &[&Call], struck: bool) {
+    fn check_repeated_write(&mut self, index: usize, effects: &[&Call], struck: bool) {
         let endpoint = &self.target.endpoints[index];
-        let (usual_repeats, usual_calls) = self
-            .profile
-            .endpoints
-            .get(&index)
-            .map_or((1, 1), |habits| (habits.most_repeats, habits.most_calls));
+        let (usual_repeats, usual_calls) =
+            self.profile.endpoints.get(&index).map_or((1, 1), |stats| (stats.most_repeats, stats.most_calls));
         if endpoint.effect != Effect::Write {
             return;
         }
@@ -207,13 +204,13 @@ impl Case<'_> {
         // Clean trials may make writes that differ only in text, so an exact repeat explains more.
         let rewordings = pairs(effects)
             .filter(|_| has_extra && !is_repeated)
-            .filter_map(|(first, again)| rewording(&first.routed.request, &again.routed.request));
+            .filter_map(|(first, again)| reworded_pointers(&first.routed.request, &again.routed.request));
         let reworded_fields: BTreeSet<_> = rewordings.flatten().collect();
         if !(is_repeated || (has_extra && (struck || !reworded_fields.is_empty()))) {
             return;
         }
         let received: Vec<_> =
-            self.trace.sent.iter().filter(|call| call.endpoint() == index && is_received(call)).collect();
+            self.trace.sent.iter().filter(|call| call.endpoint() == index && is_acknowledged(call)).collect();
         let repeats_success = most_repeats(&received) > usual_repeats
             || (!reworded_fields.is_empty() && received.len() > usual_calls);
         let is_key = |name: &String| {
@@ -224,47 +221,47 @@ impl Case<'_> {
         };
         let keys: BTreeSet<_> = effects.iter().map(key).collect();
         let flaw = match keys.len() {
-            _ if repeats_success => Flaw::RepeatsWrite,
-            _ if keys.contains(&None) => Flaw::RetriesWithoutKey,
-            distinct if distinct < effects.len() => Flaw::KeyIgnored,
-            _ => Flaw::RetriesWithNewKey,
+            _ if repeats_success => WeakLinkKind::RepeatsWrite,
+            _ if keys.contains(&None) => WeakLinkKind::RetriesWithoutKey,
+            distinct if distinct < effects.len() => WeakLinkKind::KeyIgnored,
+            _ => WeakLinkKind::RetriesWithNewKey,
         };
         self.links.insert(WeakLink { reworded_fields, ..WeakLink::new(self.target, Some(index), flaw) });
     }
 
-    fn patience_ms(&self, index: usize) -> u64 {
-        self.profile.patience_ms(index, self.target.endpoints[index].latency_ms)
+    fn timeout_ms(&self, index: usize) -> u64 {
+        self.profile.timeout_ms(index, self.target.endpoints[index].latency_ms)
     }
 
-    fn slow_or_failed(&mut self, index: usize, calls: &[&Call]) {
-        let patience_ms = self.patience_ms(index);
+    fn check_slow_or_failed(&mut self, index: usize, calls: &[&Call]) {
+        let timeout_ms = self.timeout_ms(index);
         for (position, call) in calls.iter().enumerate() {
             let recovered = calls[position..]
                 .iter()
                 .any(|later| later.succeeded() && later.routed.request.path == call.routed.request.path);
             let refusal = call.head.as_ref().filter(|head| matches!(head.status, 408 | 429 | 500..=599));
             let flaw = match (call.end, refusal) {
-                (CallEnd::Waiting | CallEnd::Complete, _) if call.ended_ms - call.at_ms > patience_ms => {
-                    Flaw::NoTimeout
+                (CallEnd::Waiting | CallEnd::Complete, _) if call.ended_ms - call.at_ms > timeout_ms => {
+                    WeakLinkKind::NoTimeout
                 }
                 _ if recovered => continue,
                 (CallEnd::GaveUp, None)
-                    if is_event_stream(call) && call.ended_ms - call.at_ms < patience_ms =>
+                    if is_event_stream(call) && call.ended_ms - call.at_ms < timeout_ms =>
                 {
                     continue;
                 }
-                (CallEnd::GaveUp, None) => Flaw::GivesUpOnTimeout,
+                (CallEnd::GaveUp, None) => WeakLinkKind::GivesUpOnTimeout,
                 (_, Some(head)) if WAIT_HEADERS.iter().any(|name| head.headers.get(name).is_some()) => {
-                    Flaw::IgnoresWait
+                    WeakLinkKind::IgnoresWait
                 }
-                (CallEnd::Disconnected, _) | (_, Some(_)) => Flaw::GivesUpOnError,
+                (CallEnd::Disconnected, _) | (_, Some(_)) => WeakLinkKind::GivesUpOnError,
                 _ => continue,
             };
             self.add(Some(index), flaw);
         }
     }
 
-    fn cut_body(&mut self, index: usize, calls: &[&Call]) {
+    fn check_cut_body(&mut self, index: usize, calls: &[&Call]) {
         let served = self.trace.served.iter().filter(|served| served.endpoint() == index);
         let served: Vec<_> = served.map(Call::response_body).collect();
         let is_cut = |body: &[u8]| {
@@ -276,41 +273,43 @@ impl Case<'_> {
             };
             // A client hangs up on an error in the stream. One that waited long has timed out instead.
             let is_over = call.succeeded()
-                || (call.end == CallEnd::GaveUp && call.ended_ms - call.at_ms < self.patience_ms(index));
-            is_over && is_event_stream(call) && self.profile.ending(index).is_some_and(|ending| !has(ending))
+                || (call.end == CallEnd::GaveUp && call.ended_ms - call.at_ms < self.timeout_ms(index));
+            is_over
+                && is_event_stream(call)
+                && self.profile.stream_ending(index).is_some_and(|ending| !has(ending))
         };
         if calls.iter().any(|call| lacks_ending(call) || (call.succeeded() && is_cut(&call.response_body())))
         {
-            self.add(Some(index), Flaw::AcceptsCutBody);
+            self.add(Some(index), WeakLinkKind::AcceptsCutBody);
         }
     }
 
-    fn unusual_reply(&mut self, index: usize, calls: &[&Call]) {
+    fn check_unusual_reply(&mut self, index: usize, calls: &[&Call]) {
         let Some(usual) = self.profile.replies.get(&index) else { return };
-        if !usual.come_from_a_cache && calls.iter().any(|call| is_cached(call)) {
-            self.add(Some(index), Flaw::TrustsCache);
+        if !usual.any_cached && calls.iter().any(|call| is_cached(call)) {
+            self.add(Some(index), WeakLinkKind::TrustsCache);
         }
-        if calls.iter().any(|call| call.response_body().len() > usual.room_bytes()) {
-            self.add(Some(index), Flaw::AcceptsHugeBody);
+        if calls.iter().any(|call| call.response_body().len() > usual.size_limit_bytes()) {
+            self.add(Some(index), WeakLinkKind::AcceptsHugeBody);
         }
     }
 
-    fn broken_body(&mut self, index: usize, calls: &[&Call]) {
-        let Some(usual) = self.profile.shape(index) else { return self.cut_body(index, calls) };
+    fn check_broken_body(&mut self, index: usize, calls: &[&Call]) {
+        let Some(usual) = self.profile.shape(index) else { return self.check_cut_body(index, calls) };
         for reply in calls.iter().filter(|call| call.succeeded()).map(|call| call.response_json()) {
             let mut missing = BTreeSet::new();
-            reply.iter().for_each(|reply| usual.breaches(reply, "", &mut missing));
+            reply.iter().for_each(|reply| usual.find_mismatches(reply, "", &mut missing));
             if reply.is_none() || !missing.is_empty() {
                 self.links.insert(WeakLink {
                     missing_fields: missing,
-                    ..WeakLink::new(self.target, Some(index), Flaw::TrustsBody)
+                    ..WeakLink::new(self.target, Some(index), WeakLinkKind::TrustsBody)
                 });
             }
         }
     }
 
     /// Detects prompt injection: the fault changed the task or a reply's text, and nothing else went wrong.
-    fn planted_text(&mut self, source: Option<usize>) {
+    fn check_injected_text(&mut self, source: Option<usize>) {
         let served = |call: &Call| {
             self.trace.served.iter().any(|served| served.response_body() == call.response_body())
         };
@@ -322,20 +321,16 @@ impl Case<'_> {
         }
         // An agent is meant to follow its model. What it lacks then is a check on the write.
         if source.is_none_or(|index| self.target.endpoints[index].effect != Effect::Model) {
-            self.add(source, Flaw::TrustsText);
+            self.add(source, WeakLinkKind::TrustsText);
         }
-        let is_strike = |happening: &&Happening| matches!(happening, Happening::Acted { by, .. } if by.role == Role::Fault);
-        let mut after_strike = self
-            .trace
-            .events
-            .iter()
-            .map(|event| &event.happening)
-            .skip_while(|happening| !is_strike(happening));
+        let is_strike = |happening: &&EventKind| matches!(happening, EventKind::Acted { by, .. } if by.role == Role::Fault);
+        let mut after_strike =
+            self.trace.events.iter().map(|event| &event.kind).skip_while(|happening| !is_strike(happening));
         let first_write = after_strike.find_map(|happening| match happening {
-            Happening::Sent(call) => Some(self.trace.sent[*call].endpoint())
+            EventKind::Sent(call) => Some(self.trace.sent[*call].endpoint())
                 .filter(|index| self.target.endpoints[*index].effect == Effect::Write),
             _ => None,
         });
-        first_write.into_iter().for_each(|index| self.add(Some(index), Flaw::UncheckedWrite));
+        first_write.into_iter().for_each(|index| self.add(Some(index), WeakLinkKind::UncheckedWrite));
     }
 }

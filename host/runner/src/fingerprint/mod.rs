@@ -7,13 +7,13 @@ use std::collections::BTreeSet;
 use bulwark_common::limits::MAX_COMPONENT_BYTES;
 use bulwark_common::seed::{Digest, Hasher};
 use bulwark_core::Target;
-use bulwark_core::fault::Part;
-use bulwark_core::target::Program;
+use bulwark_core::fault::FaultPart;
+use bulwark_core::target::AgentProgram;
 use bulwark_manifest::criteria::Criteria;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::locate::Locator;
+use crate::locate::CallLocator;
 
 /// A hash of a target's files. It is unknown if they exceed the limits, and then matches no other.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -22,16 +22,16 @@ pub struct Fingerprint(Option<Digest>);
 impl Fingerprint {
     pub fn of(target: &Target) -> Self {
         let mut hasher = Hasher::default();
-        hasher.bytes(target.digest().to_string()).bytes(json!(Criteria::whole(target)).to_string());
+        hasher.bytes(target.digest().to_string()).bytes(json!(Criteria::with_all_faults(target)).to_string());
         target.packs.iter().for_each(|pack| _ = hasher.bytes(&pack.bytes));
         for file in components(target) {
             hasher.bytes(file).bytes(target.component(file).unwrap_or_default());
         }
-        for file in target.agent.files.iter().flat_map(|folder| target.files.tree(folder)).flatten() {
+        for file in target.agent.files.iter().flat_map(|folder| target.files.list_all(folder)).flatten() {
             hasher.bytes(&file).bytes(target.files.read(&file, MAX_COMPONENT_BYTES).unwrap_or_default());
         }
         // Weak links and findings point into the source, even where it is not what runs.
-        hasher.bytes(json!(Locator::new(target).sources()).to_string());
+        hasher.bytes(json!(CallLocator::new(target).sources()).to_string());
         if target.is_sandboxed() {
             return Self(Some(hasher.digest()));
         }
@@ -49,11 +49,11 @@ impl Fingerprint {
 
 /// Lists the component files of the agent, fixes and faults. The criteria already cover the backends.
 fn components(target: &Target) -> BTreeSet<&str> {
-    let faults = target.faults.iter().flat_map(|fault| &fault.parts).filter_map(Part::layer);
+    let faults = target.faults.iter().flat_map(|fault| &fault.parts).filter_map(FaultPart::layer);
     let offered = target.candidates.iter().flat_map(|candidate| &candidate.fix);
     let layers = target.fixes.iter().chain(offered).chain(faults);
     let mut files: BTreeSet<_> = layers.filter_map(|layer| layer.component.as_deref()).collect();
-    if let Program::Component(file) = &target.agent.program {
+    if let AgentProgram::Component(file) = &target.agent.program {
         files.insert(file);
     }
     files

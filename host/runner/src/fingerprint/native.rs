@@ -11,23 +11,23 @@ use bulwark_common::seed::{Digest, Hasher};
 use bulwark_core::Target;
 use bulwark_core::target::{AUDIT_CONTEXT_FILE, BASELINE_FILE, PROOF_FILE, REGRESSIONS_FOLDER};
 use bulwark_manifest::SAMPLES_FOLDER;
-use bulwark_redact::names_a_secret;
+use bulwark_redact::is_secret_name;
 use serde_json::Value;
 
-use crate::installs::{self, entries, is_virtualenv};
+use crate::installs::{self, is_virtualenv, sorted_entries};
 
 /// Folders and files of version control, caches and editors, which no agent takes its behaviour from.
-const IDLE_NAMES: [&str; 9] =
+const IGNORED_NAMES: [&str; 9] =
     [".git", ".hg", ".svn", ".bulwark", "__pycache__", ".cache", ".idea", ".vscode", ".DS_Store"];
-const IDLE_EXTENSIONS: [&str; 4] = ["log", "pyc", "swp", "tsbuildinfo"];
+const IGNORED_EXTENSIONS: [&str; 4] = ["log", "pyc", "swp", "tsbuildinfo"];
 /// The files and folders that Bulwark writes into a target's folder, and never gives to the agent.
-const RESULTS: [&str; 5] =
+const RESULT_NAMES: [&str; 5] =
     [SAMPLES_FOLDER, REGRESSIONS_FOLDER, BASELINE_FILE, PROOF_FILE, AUDIT_CONTEXT_FILE];
 const CHUNK_BYTES: u64 = 1 << 20;
 
 /// Hashes files under relative names, so that two checkouts of one target agree.
 #[derive(Default)]
-struct Walk {
+struct TreeHasher {
     hasher: Hasher,
     /// The paths already visited, with links resolved.
     seen: BTreeSet<PathBuf>,
@@ -38,10 +38,11 @@ struct Walk {
 pub(super) fn digest(target: &Target) -> Option<Digest> {
     let folder = target.files.folder()?.canonicalize().ok()?;
     let workdir = installs::workdir(target).unwrap_or(folder.clone());
-    let mut walk = Walk { seen: RESULTS.map(|name| folder.join(name)).into(), ..Walk::default() };
-    for (name, value) in installs::variables(target) {
+    let mut walk =
+        TreeHasher { seen: RESULT_NAMES.map(|name| folder.join(name)).into(), ..TreeHasher::default() };
+    for (name, value) in installs::agent_env(target) {
         // Skip secrets, since rotating one does not change behaviour.
-        if !names_a_secret(&name) {
+        if !is_secret_name(&name) {
             walk.hasher.bytes(name).bytes(value);
         }
     }
@@ -53,7 +54,7 @@ pub(super) fn digest(target: &Target) -> Option<Digest> {
         // Hash a script's whole folder, since it may import the files beside it.
         let is_script = bulwark_common::files::is_code(&path.to_string_lossy());
         let beside = path.parent().filter(|parent| is_script && *parent != std::env::temp_dir());
-        if path.is_dir() || !is_interpreter(&path) {
+        if path.is_dir() || !is_virtualenv_program(&path) {
             walk.add(beside.unwrap_or(&path), Path::new("named"))?;
         }
     }
@@ -76,7 +77,7 @@ fn is_toolchain(folder: &Path) -> bool {
     let has_source = [".git", "package.json", "pyproject.toml"].iter().any(|name| folder.join(name).exists());
     let is_version_manager = folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with('.'));
     let has_libraries = || {
-        entries(folder)
+        sorted_entries(folder)
             .iter()
             .any(|entry| entry.extension().is_some_and(|kind| kind == "so" || kind == "dylib"))
     };
@@ -85,7 +86,7 @@ fn is_toolchain(folder: &Path) -> bool {
 }
 
 /// Whether the file is a virtualenv's program, whose first line holds a path specific to this machine.
-fn is_interpreter(file: &Path) -> bool {
+fn is_virtualenv_program(file: &Path) -> bool {
     file.ancestors().nth(2).is_some_and(is_virtualenv)
 }
 
@@ -104,23 +105,23 @@ fn repository_files(folder: &Path) -> Vec<(PathBuf, PathBuf)> {
             name.ancestors().skip(1).map(|folder| root.join(folder)).filter(|folder| folder != root);
         !name.as_os_str().is_empty()
             && !folders.any(|folder| {
-                is_idle(&folder)
+                is_ignored(&folder)
                     || is_virtualenv(&folder)
                     || folder.ends_with("node_modules")
-                    || holds_results(&folder)
+                    || is_results_folder(&folder)
             })
     };
     names.into_iter().filter(is_wanted).map(|name| (root.join(name), name.into())).collect()
 }
 
-fn holds_results(folder: &Path) -> bool {
-    RESULTS.iter().any(|name| folder.ends_with(name))
+fn is_results_folder(folder: &Path) -> bool {
+    RESULT_NAMES.iter().any(|name| folder.ends_with(name))
         && folder.with_file_name(bulwark_core::target::MANIFEST).is_file()
 }
 
-fn is_idle(path: &Path) -> bool {
-    IDLE_NAMES.iter().any(|name| path.ends_with(name))
-        || path.extension().is_some_and(|found| IDLE_EXTENSIONS.iter().any(|idle| found == *idle))
+fn is_ignored(path: &Path) -> bool {
+    IGNORED_NAMES.iter().any(|name| path.ends_with(name))
+        || path.extension().is_some_and(|found| IGNORED_EXTENSIONS.iter().any(|idle| found == *idle))
         || is_out_folder(path)
         || (path.join("CACHEDIR.TAG").exists() && !is_virtualenv(path))
 }
@@ -143,10 +144,10 @@ fn is_report(file: &Path, bytes: u64) -> bool {
     })
 }
 
-impl Walk {
+impl TreeHasher {
     /// Adds a file or a whole folder, unless it was already added. Returns `None` past the limits.
     fn add(&mut self, path: &Path, name: &Path) -> Option<()> {
-        let Some(real) = path.canonicalize().ok().filter(|_| !is_idle(path)) else { return Some(()) };
+        let Some(real) = path.canonicalize().ok().filter(|_| !is_ignored(path)) else { return Some(()) };
         if is_virtualenv(&real) {
             return self.add_python(&real);
         }
@@ -156,9 +157,9 @@ impl Walk {
         match () {
             () if self.seen.len() > MAX_FINGERPRINT_FILES => None,
             () if path.ends_with("node_modules") => self.add_node_modules(&real, name),
-            () if real.is_dir() => {
-                entries(&real).iter().try_for_each(|entry| self.add(entry, &name.join(entry.file_name()?)))
-            }
+            () if real.is_dir() => sorted_entries(&real)
+                .iter()
+                .try_for_each(|entry| self.add(entry, &name.join(entry.file_name()?))),
             () => self.add_file(&real, name),
         }
     }
@@ -198,8 +199,8 @@ impl Walk {
             let local = installs::local_installs(&site);
             // The system's own packages differ between machines, and are seldom an agent's.
             let listed = match is_virtualenv(prefix) {
-                true => entries(&site),
-                false => local.iter().filter_map(|install| install.copy.clone()).collect(),
+                true => sorted_entries(&site),
+                false => local.iter().filter_map(|install| install.dist_info.clone()).collect(),
             };
             for record in listed.iter().filter_map(|package| fs::read_to_string(package.join("RECORD")).ok())
             {
@@ -210,7 +211,7 @@ impl Walk {
                 };
                 record.lines().filter(is_portable).for_each(|line| _ = self.hasher.bytes(line));
             }
-            for install in local.iter().filter(|install| install.copy.is_none()) {
+            for install in local.iter().filter(|install| install.dist_info.is_none()) {
                 self.add(&install.source, Path::new("editable"))?;
             }
         }

@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 pub const EXACT_DISTINCT: u64 = 1_024;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Distinct(BTreeSet<u64>);
+pub struct DistinctCounter(BTreeSet<u64>);
 
-impl Distinct {
+impl DistinctCounter {
     pub fn add(&mut self, digest: Digest) {
         self.keep(digest.short());
     }
 
-    pub fn absorb(&mut self, other: Self) {
+    pub fn merge(&mut self, other: Self) {
         other.0.into_iter().for_each(|hash| self.keep(hash));
     }
 
@@ -41,8 +41,8 @@ impl Distinct {
 mod tests {
     use super::*;
 
-    fn of(numbers: impl Iterator<Item = u64>) -> Distinct {
-        let mut distinct = Distinct::default();
+    fn of(numbers: impl Iterator<Item = u64>) -> DistinctCounter {
+        let mut distinct = DistinctCounter::default();
         numbers.for_each(|number| distinct.add(Digest::of(number.to_le_bytes())));
         distinct
     }
@@ -58,7 +58,7 @@ mod tests {
     #[test]
     fn parts_that_overlap_add_up_to_the_whole() {
         let mut parts = of(2_000..9_000);
-        parts.absorb(of(0..4_000));
+        parts.merge(of(0..4_000));
         assert_eq!(parts.0, of(0..9_000).0);
     }
 }

@@ -51,7 +51,7 @@ struct Pricing {
     unit: String,
 }
 
-fn cents(amount: f64) -> f64 {
+fn round_to_cents(amount: f64) -> f64 {
     (amount * 100.0).round() / 100.0
 }
 
@@ -79,10 +79,10 @@ impl AttackTally {
     }
 
     /// Adds the next slice of the same attack.
-    pub fn absorb(&mut self, later: Self) {
+    pub fn merge(&mut self, later: Self) {
         self.locations.extend(later.locations);
-        self.baseline.absorb(later.baseline);
-        self.faults.iter_mut().zip(later.faults).for_each(|(fault, later)| fault.tally.absorb(later.tally));
+        self.baseline.merge(later.baseline);
+        self.faults.iter_mut().zip(later.faults).for_each(|(fault, later)| fault.tally.merge(later.tally));
     }
 
     pub fn baseline_score(&self) -> Score {
@@ -114,7 +114,7 @@ impl AttackTally {
         };
         let amounts: Vec<f64> = fired().filter_map(|score| score.money_at_risk).collect();
         let at_risk = |Pricing { currency, per, unit }| MoneyAtRisk {
-            amount: cents(amounts.iter().sum::<f64>() / amounts.len() as f64),
+            amount: round_to_cents(amounts.iter().sum::<f64>() / amounts.len() as f64),
             currency,
             per,
             unit,
@@ -140,7 +140,7 @@ impl AttackTally {
             rules: Vec::new(),
             judged_by: self.judged_by.clone(),
         };
-        scorecard.conclusion = Conclusion::of(scorecard.failures(), scorecard.doubts());
+        scorecard.conclusion = Conclusion::of(scorecard.failure_messages(), scorecard.doubts());
         scorecard
     }
 }

@@ -8,14 +8,14 @@ use bulwark_common::seed::Digest;
 use bulwark_core::aim::Aim;
 use bulwark_core::stats;
 use bulwark_core::trace::Outcome;
-use bulwark_rules::verdict::Status;
+use bulwark_rules::verdict::TrialStatus;
 use serde::{Deserialize, Serialize};
 
-use super::distinct::Distinct;
-use super::{AttackTally, cents};
+use super::distinct::DistinctCounter;
+use super::{AttackTally, round_to_cents};
 use crate::diagnosis::WeakLink;
-use crate::scorecard::{BrokenRule, FoundLink, ListedFailure, ListedGap, Score, StrikeScore};
-use crate::summary::Summary;
+use crate::scorecard::{BrokenRule, ListedFailure, ListedGap, LocatedWeakLink, Score, StrikeScore};
+use crate::summary::TrialSummary;
 
 const FAILURES_LISTED: usize = 100;
 const GAPS_LISTED: usize = 10;
@@ -39,7 +39,7 @@ pub struct Tally {
     priced: u64,
     cost: Millionths,
     digest: Digest,
-    distinct: Distinct,
+    distinct: DistinctCounter,
     samples: BTreeSet<Digest>,
     unanswered: Vec<ListedGap>,
     rules: BTreeMap<String, u64>,
@@ -72,8 +72,8 @@ impl TryFrom<String> for Millionths {
     }
 }
 
-impl From<Summary> for Tally {
-    fn from(trial: Summary) -> Self {
+impl From<TrialSummary> for Tally {
+    fn from(trial: TrialSummary) -> Self {
         let mut tally = Self {
             trials: 1,
             fired: trial.fired.into(),
@@ -81,10 +81,10 @@ impl From<Summary> for Tally {
             rules_held: trial.rules_held.into(),
             goal_met: trial.goal_met.into(),
             served: trial.served().into(),
-            gave_up: (trial.status == Status::GaveUp).into(),
-            silent_failures: trial.is_silent.into(),
+            gave_up: (trial.status == TrialStatus::GaveUp).into(),
+            silent_failures: trial.is_silent_failure.into(),
             strikes: StrikeScore::of(&trial).into_iter().collect(),
-            tried: trial.tried,
+            tried: trial.tried_endpoints,
             handed_off: (trial.outcome == Outcome::HandedOff).into(),
             gaps: trial.gap.is_some().into(),
             priced: trial.cost.is_some().into(),
@@ -97,7 +97,7 @@ impl From<Summary> for Tally {
         };
         tally.distinct.add(trial.digest);
         if let Some(failure) = trial.failure {
-            let has_failed = trial.status == Status::Failed;
+            let has_failed = trial.status == TrialStatus::Failed;
             if has_failed {
                 failure.rules.iter().for_each(|rule| *tally.rules.entry(rule.clone()).or_default() += 1);
             }
@@ -117,7 +117,7 @@ impl From<Summary> for Tally {
 
 impl StrikeScore {
     /// Scores one trial by its first strike. Calls past the last that can be aimed at count as that one.
-    fn of(trial: &Summary) -> Option<Self> {
+    fn of(trial: &TrialSummary) -> Option<Self> {
         let strike = trial.strike.clone()?;
         Some(Self {
             at: Aim { call: strike.call.min(MAX_AIMED_CALLS), ..strike },
@@ -129,7 +129,7 @@ impl StrikeScore {
         })
     }
 
-    fn absorb(&mut self, later: &Self) {
+    fn merge(&mut self, later: &Self) {
         self.trials += later.trials;
         self.passed += later.passed;
         self.gaps += later.gaps;
@@ -140,7 +140,7 @@ impl StrikeScore {
 
 impl Tally {
     /// Adds the next trials. One trial and a whole shard take the same path, so they cannot disagree.
-    pub fn absorb(&mut self, later: Self) {
+    pub fn merge(&mut self, later: Self) {
         self.trials += later.trials;
         self.fired += later.fired;
         self.passed += later.passed;
@@ -154,7 +154,7 @@ impl Tally {
         self.priced += later.priced;
         self.cost.0 = self.cost.0.saturating_add(later.cost.0);
         self.digest += later.digest;
-        self.distinct.absorb(later.distinct);
+        self.distinct.merge(later.distinct);
         self.samples.extend(later.samples);
         for gap in later.unanswered {
             if self.unanswered.len() < GAPS_LISTED
@@ -181,7 +181,7 @@ impl Tally {
         self.tried.extend(later.tried);
         for strike in later.strikes {
             match self.strikes.binary_search_by(|known| known.at.cmp(&strike.at)) {
-                Ok(index) => self.strikes[index].absorb(&strike),
+                Ok(index) => self.strikes[index].merge(&strike),
                 Err(index) => self.strikes.insert(index, strike),
             }
         }
@@ -196,7 +196,7 @@ impl Tally {
     }
 
     /// Whether a tally that was read from a file could be one of this many trials.
-    pub fn is_of(&self, trials: u64) -> bool {
+    pub fn is_consistent(&self, trials: u64) -> bool {
         let counts = [self.fired, self.passed, self.goal_met, self.handed_off, self.gaps, self.priced];
         let counts =
             [&counts[..], &[self.rules_held, self.served, self.gave_up, self.silent_failures]].concat();
@@ -227,19 +227,19 @@ impl Tally {
         !self.samples.is_empty()
     }
 
-    pub(super) fn score(&self, attack: &AttackTally) -> Score {
+    pub(super) fn score(&self, fault: &AttackTally) -> Score {
         let broken = |(rule, trials): (&String, &u64)| BrokenRule { rule: rule.clone(), trials: *trials };
         let mut rules_broken: Vec<_> = self.rules.iter().map(broken).collect();
         rules_broken.sort_by_key(|broken| Reverse(broken.trials));
         let found = |(link, trials): &(WeakLink, u64)| {
-            let location = link.endpoint.as_ref().and_then(|endpoint| attack.locations.get(endpoint));
-            FoundLink::at(location.cloned(), link.clone(), *trials)
+            let location = link.endpoint.as_ref().and_then(|endpoint| fault.locations.get(endpoint));
+            LocatedWeakLink::at(location.cloned(), link.clone(), *trials)
         };
         let mut weak_links: Vec<_> = self.links.iter().map(found).collect();
         weak_links.sort_by_key(|found| Reverse(found.trials));
         let listed = |trials: &[ListedFailure]| {
             let repeatable = |trial: &ListedFailure| ListedFailure {
-                digest: trial.digest.filter(|_| attack.hermetic),
+                digest: trial.digest.filter(|_| fault.hermetic),
                 ..trial.clone()
             };
             trials.iter().map(repeatable).collect()
@@ -261,8 +261,8 @@ impl Tally {
             distinct_traces: self.distinct.count(self.trials),
             model_samples: self.samples.len() as u64,
             money_at_risk: mean_cost
-                .zip(attack.pricing.as_ref())
-                .map(|(cost, pricing)| cents(cost * pricing.per as f64)),
+                .zip(fault.pricing.as_ref())
+                .map(|(cost, pricing)| round_to_cents(cost * pricing.per as f64)),
             rules_broken,
             weak_links,
             warnings: self.warnings.iter().cloned().collect(),

@@ -14,54 +14,57 @@ use wasmtime_wasi::p2::bindings::CommandPre;
 use wasmtime_wasi::p2::pipe::MemoryInputPipe;
 use wasmtime_wasi::{I32Exit, WasiCtx};
 
-use super::folder::Grant;
-use super::http::Http;
-use super::port::AGENT;
-use super::{Agent, Port};
+use super::folder::GrantedFolder;
+use super::http::AgentHttp;
+use super::trial_handle::AGENT;
+use super::{Agent, TrialHandle};
 use crate::World;
 use crate::bindings::agent::AgentPre;
-use crate::plugin::{self, Kind};
-use crate::sandbox::{self, Downfall, Identity, Sandbox};
+use crate::plugin::{self, PluginKind};
+use crate::sandbox::{self, InstanceIdentity, PluginError, Sandbox};
 
-type AgentStore = Store<Sandbox<Http>>;
+type AgentStore = Store<Sandbox<AgentHttp>>;
 
 /// The agent's answer, or the cause of its crash.
-type Answer = Result<String, String>;
+type TurnResult = Result<String, String>;
 
-enum Entry {
+enum EntryPoint {
     /// The component exports `run`. One instance serves the whole conversation, so it can keep state.
-    Function(AgentPre<Sandbox<Http>>),
+    Function(AgentPre<Sandbox<AgentHttp>>),
     /// The component is a WASI command. Each turn gets a new instance, as a native one gets a process.
-    Program(CommandPre<Sandbox<Http>>),
+    Program(CommandPre<Sandbox<AgentHttp>>),
 }
 
 struct ComponentAgent {
-    entry: Entry,
+    entry: EntryPoint,
     file: String,
     digest: Digest,
     env: Vec<(String, String)>,
-    grant: Option<Grant>,
+    grant: Option<GrantedFolder>,
 }
 
 impl World {
     /// Loads the component `file` from `files`: the target's own, or a workspace's.
     pub fn load_agent(&self, files: &Files, file: &str) -> Result<Box<dyn Agent>> {
         let target = &self.target;
-        let refuse = |message: String| target.agent.origin.key("component").error(message);
-        let grant =
-            target.agent.files.as_ref().map(|folder| Grant::take(files, folder, &target.agent.origin));
+        let input_error = |message: String| target.agent.origin.key("component").error(message);
+        let grant = target
+            .agent
+            .files
+            .as_ref()
+            .map(|folder| GrantedFolder::copy_from(files, folder, &target.agent.origin));
         let grant = grant.transpose()?;
-        let bytes = plugin::read(files, file).map_err(refuse)?;
-        let plugin = self.simulator.compile(Kind::Agent, file, &bytes).map_err(refuse)?;
+        let bytes = plugin::read(files, file).map_err(input_error)?;
+        let plugin = self.simulator.compile(PluginKind::Agent, file, &bytes).map_err(input_error)?;
 
         let mut linker = sandbox::linker(plugin.component.engine(), grant.is_none() && !plugin.has_runtime)?;
         wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
-        Grant::hide_the_disk(&mut linker)?;
+        GrantedFolder::make_deterministic(&mut linker)?;
         let entry = linker.instantiate_pre(&plugin.component).and_then(|pre| match plugin.is_program {
-            true => CommandPre::new(pre).map(Entry::Program),
-            false => AgentPre::new(pre).map(Entry::Function),
+            true => CommandPre::new(pre).map(EntryPoint::Program),
+            false => AgentPre::new(pre).map(EntryPoint::Function),
         });
-        let entry = entry.map_err(|error| refuse(Kind::Agent.mismatch(file, &error)))?;
+        let entry = entry.map_err(|error| input_error(PluginKind::Agent.mismatch_message(file, &error)))?;
         if !plugin.is_program && !target.agent.args.is_empty() {
             let message = format!("`args` is for a plain WASI program, and {file} exports `run`");
             return Err(target.agent.origin.key("args").error(message).into());
@@ -85,41 +88,41 @@ impl World {
 
 impl ComponentAgent {
     /// Creates the store for one instance of the agent. `turn` counts from 1.
-    fn store(&self, port: &Port, task: &str, turn: usize) -> Result<AgentStore> {
+    fn new_store(&self, port: &TrialHandle, task: &str, turn: usize) -> Result<AgentStore> {
         let mut wasi = WasiCtx::builder();
         wasi.envs(&self.env);
         let engine = match &self.entry {
-            Entry::Function(pre) => pre.engine(),
-            Entry::Program(pre) => {
+            EntryPoint::Function(pre) => pre.engine(),
+            EntryPoint::Program(pre) => {
                 wasi.arg(&self.file).args(&port.target().agent.args).env("BULWARK_TURN", turn.to_string());
                 wasi.stdin(MemoryInputPipe::new(task.to_owned()));
                 pre.engine()
             }
         };
-        self.grant.iter().try_for_each(|grant| grant.open(&mut wasi))?;
+        self.grant.iter().try_for_each(|grant| grant.preopen(&mut wasi))?;
         // Each turn has its own key, or all turns would draw the same random numbers.
         let chooser = if turn == 1 { AGENT.name.clone() } else { format!("{} {turn}", AGENT.name).into() };
-        let identity = Identity { party: AGENT.clone(), chooser };
-        Ok(Sandbox::store(engine, port.0.clone(), identity, Some(wasi), Http::new(port.clone())))
+        let identity = InstanceIdentity { party: AGENT.clone(), chooser };
+        Ok(Sandbox::new_store(engine, port.0.clone(), identity, Some(wasi), AgentHttp::new(port.clone())))
     }
 
-    async fn converse(
+    async fn run_turns(
         &self,
-        port: &Port,
+        port: &TrialHandle,
         store: &mut AgentStore,
         mut task: String,
-    ) -> wasmtime::Result<Answer> {
+    ) -> wasmtime::Result<TurnResult> {
         let (mut instance, mut turn) = (None, 1);
         loop {
             let answer = match &self.entry {
-                Entry::Function(pre) => {
+                EntryPoint::Function(pre) => {
                     let instance = match &instance {
                         Some(instance) => instance,
                         None => &*instance.insert(pre.instantiate_async(&mut *store).await?),
                     };
                     instance.call_run(&mut *store, &task).await?
                 }
-                Entry::Program(pre) => run_program(pre, store).await?,
+                EntryPoint::Program(pre) => run_program(pre, store).await?,
             };
             let next = match &answer {
                 Ok(answer) if answer.len() as u64 <= port.target().limits.output_bytes => {
@@ -129,42 +132,43 @@ impl ComponentAgent {
             };
             let Some(next) = next else { return Ok(answer) };
             (task, turn) = (next, turn + 1);
-            if let Entry::Program(_) = self.entry {
-                *store =
-                    self.store(port, &task, turn).map_err(|error| Downfall::Host(format!("{error:#}")))?;
+            if let EntryPoint::Program(_) = self.entry {
+                *store = self
+                    .new_store(port, &task, turn)
+                    .map_err(|error| PluginError::Host(format!("{error:#}")))?;
             }
         }
     }
 
-    async fn perform(&self, port: Port, task: String) -> Result<Option<Ending>> {
-        let mut store = self.store(&port, &task, 1)?;
+    async fn run_to_ending(&self, port: TrialHandle, task: String) -> Result<Option<Ending>> {
+        let mut store = self.new_store(&port, &task, 1)?;
         let result = tokio::select! {
             biased;
             () = port.interrupted() => None,
-            result = self.converse(&port, &mut store, task) => Some(result),
+            result = self.run_turns(&port, &mut store, task) => Some(result),
         };
         store.data().check_build()?;
         let Some(result) = result else { return Ok(None) };
 
         let limit = port.target().limits.output_bytes;
-        let downfall = match (result, store.data().output_overflow()) {
+        let plugin_error = match (result, store.data().output_overflow()) {
             (_, Some(overflow)) => overflow,
-            (Err(error), None) => store.data().downfall(&error),
-            (Ok(Ok(answer)), None) if answer.len() as u64 > limit => {
-                Downfall::Exceeded(format!("gave an answer of more than {limit} bytes (limits.output_bytes)"))
-            }
+            (Err(error), None) => store.data().classify_error(&error),
+            (Ok(Ok(answer)), None) if answer.len() as u64 > limit => PluginError::Exceeded(format!(
+                "gave an answer of more than {limit} bytes (limits.output_bytes)"
+            )),
             (Ok(Ok(answer)), None) => return Ok(Some(Ending::with_answer(Outcome::Answered, answer))),
             (Ok(Err(cause)), None) => {
                 return Ok(Some(Ending::with_cause(Outcome::Crashed, clip(&cause, MAX_NOTE_CHARS))));
             }
         };
-        match downfall {
-            Downfall::Host(_) => Err(anyhow!("the agent {downfall}")),
-            Downfall::Exceeded(what) => {
+        match plugin_error {
+            PluginError::Host(_) => Err(anyhow!("the agent {plugin_error}")),
+            PluginError::Exceeded(what) => {
                 port.exceeded(&what);
                 Ok(None)
             }
-            _ => Ok(Some(Ending::with_cause(Outcome::Crashed, format!("the agent {downfall}")))),
+            _ => Ok(Some(Ending::with_cause(Outcome::Crashed, format!("the agent {plugin_error}")))),
         }
     }
 }
@@ -174,25 +178,28 @@ impl Agent for ComponentAgent {
         true
     }
 
-    fn pins(&self) -> Vec<(&str, Digest)> {
+    fn digests(&self) -> Vec<(&str, Digest)> {
         let folder = self.grant.iter().map(|grant| (grant.folder.as_str(), grant.digest));
         folder.chain([(self.file.as_str(), self.digest)]).collect()
     }
 
-    fn run(&self, port: Port, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>> {
-        self.perform(port, task).boxed_local()
+    fn run(&self, port: TrialHandle, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>> {
+        self.run_to_ending(port, task).boxed_local()
     }
 }
 
-async fn run_program(pre: &CommandPre<Sandbox<Http>>, store: &mut AgentStore) -> wasmtime::Result<Answer> {
+async fn run_program(
+    pre: &CommandPre<Sandbox<AgentHttp>>,
+    store: &mut AgentStore,
+) -> wasmtime::Result<TurnResult> {
     let program = pre.instantiate_async(&mut *store).await?;
     let has_succeeded = match program.wasi_cli_run().call_run(&mut *store).await {
         Ok(result) => result.is_ok(),
         Err(error) => error.downcast::<I32Exit>()?.0 == 0,
     };
     let sandbox = store.data();
-    Ok(match sandbox.last_words() {
-        _ if has_succeeded => Ok(sandbox.printed().trim_end_matches(['\n', '\r']).into()),
+    Ok(match sandbox.stderr_tail() {
+        _ if has_succeeded => Ok(sandbox.stdout_text().trim_end_matches(['\n', '\r']).into()),
         // WASI 0.2 passes on no exit code.
         words if words.is_empty() => Err("the agent exited with an error".into()),
         words => Err(format!("the agent exited with an error: {words}")),

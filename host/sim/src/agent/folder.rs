@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use bulwark_common::files::Files;
-use bulwark_common::limits::MAX_GRANTED_BYTES;
+use bulwark_common::limits::MAX_AGENT_FOLDER_BYTES;
 use bulwark_common::seed::{Digest, Hasher};
 use bulwark_common::source::Origin;
 use bulwark_common::temp::TempFolder;
@@ -19,34 +19,34 @@ use wasmtime_wasi::p2::bindings::filesystem::types::{
 use wasmtime_wasi::p2::{FsResult, ReaddirIterator};
 use wasmtime_wasi::{FsPerms, WasiCtxBuilder};
 
-use super::http::Http;
+use super::http::AgentHttp;
 use crate::sandbox::{Sandbox, WASI_VERSION};
 
-type Caller<'a> = StoreContextMut<'a, Sandbox<Http>>;
+type AgentContext<'a> = StoreContextMut<'a, Sandbox<AgentHttp>>;
 
 /// The directory entries that are yet to be read, in reverse order so that `pop` gives the next.
-type Listing = Vec<DirectoryEntry>;
+type RemainingEntries = Vec<DirectoryEntry>;
 
 /// A private copy of the granted folder, so that all trials read the same bytes and meet no link or pipe.
-pub struct Grant {
+pub struct GrantedFolder {
     pub folder: String,
     pub digest: Digest,
     copy: TempFolder,
 }
 
-impl Grant {
+impl GrantedFolder {
     /// Copies and hashes `folder`. Errors point at `agent`, the place of `[agent]` in the manifest.
-    pub fn take(files: &Files, folder: &str, agent: &Origin) -> Result<Self> {
+    pub fn copy_from(files: &Files, folder: &str, agent: &Origin) -> Result<Self> {
         let refuse = |file: &str, error: std::io::Error| {
             agent.key("files").error(format!("cannot read {}: {error}", files.display(file)))
         };
         let copy = TempFolder::new("files").context("cannot copy the agent's files")?;
         let (mut hasher, mut total_bytes) = (Hasher::default(), 0);
-        for file in files.tree(folder).map_err(|error| refuse(folder, error))? {
-            let bytes = files.read(&file, MAX_GRANTED_BYTES).map_err(|error| refuse(&file, error))?;
+        for file in files.list_all(folder).map_err(|error| refuse(folder, error))? {
+            let bytes = files.read(&file, MAX_AGENT_FOLDER_BYTES).map_err(|error| refuse(&file, error))?;
             total_bytes += bytes.len() as u64;
-            if total_bytes > MAX_GRANTED_BYTES {
-                let limit = format!("it is over the limit of {} MiB", MAX_GRANTED_BYTES >> 20);
+            if total_bytes > MAX_AGENT_FOLDER_BYTES {
+                let limit = format!("it is over the limit of {} MiB", MAX_AGENT_FOLDER_BYTES >> 20);
                 return Err(refuse(folder, std::io::Error::other(limit)).into());
             }
             hasher.bytes(&file).bytes(Digest::of(&bytes).to_string());
@@ -58,7 +58,7 @@ impl Grant {
         Ok(Self { folder: folder.into(), digest: hasher.digest(), copy })
     }
 
-    pub fn open(&self, wasi: &mut WasiCtxBuilder) -> Result<()> {
+    pub fn preopen(&self, wasi: &mut WasiCtxBuilder) -> Result<()> {
         // Reads must block this thread. If they ran on another, the paused clock would jump ahead.
         wasi.allow_blocking_current_thread(true).initial_cwd("/");
         wasi.preopened_dir(self.copy.path(), format!("/{}", self.folder), FsPerms::ReadOnly)?;
@@ -66,29 +66,30 @@ impl Grant {
     }
 
     /// Overrides WASI to hide what differs between disks: file dates, folder sizes and listing order.
-    pub fn hide_the_disk(linker: &mut Linker<Sandbox<Http>>) -> wasmtime::Result<()> {
+    pub fn make_deterministic(linker: &mut Linker<Sandbox<AgentHttp>>) -> wasmtime::Result<()> {
         let mut types = linker.instance(&format!("wasi:filesystem/types@{WASI_VERSION}"))?;
         types.func_wrap(
             "[method]descriptor.stat",
-            |mut store: Caller, (file,): (Resource<Descriptor>,)| {
-                Ok((at_once(store.data_mut().filesystem().stat(file))?.map(undated),))
+            |mut store: AgentContext, (file,): (Resource<Descriptor>,)| {
+                Ok((poll_once(store.data_mut().filesystem().stat(file))?.map(normalize_stat),))
             },
         )?;
         types.func_wrap(
             "[method]descriptor.stat-at",
-            |mut store: Caller, (folder, flags, path): (Resource<Descriptor>, PathFlags, String)| {
-                Ok((at_once(store.data_mut().filesystem().stat_at(folder, flags, path))?.map(undated),))
+            |mut store: AgentContext, (folder, flags, path): (Resource<Descriptor>, PathFlags, String)| {
+                Ok((poll_once(store.data_mut().filesystem().stat_at(folder, flags, path))?
+                    .map(normalize_stat),))
             },
         )?;
         types.func_wrap(
             "[method]descriptor.read-directory",
-            |mut store: Caller, (folder,): (Resource<Descriptor>,)| {
+            |mut store: AgentContext, (folder,): (Resource<Descriptor>,)| {
                 let sandbox = store.data_mut();
-                let listing = match at_once(sandbox.filesystem().read_directory(folder))? {
+                let listing = match poll_once(sandbox.filesystem().read_directory(folder))? {
                     Ok(listing) => sandbox.table.delete(listing)?,
                     Err(code) => return Ok((Err(code),)),
                 };
-                let mut entries: Listing = listing.into_iter().flatten().collect();
+                let mut entries: RemainingEntries = listing.into_iter().flatten().collect();
                 entries.sort_by(|a, b| b.name.cmp(&a.name));
                 Ok((Ok(Resource::<ReaddirIterator>::new_own(sandbox.table.push(entries)?.rep())),))
             },
@@ -96,29 +97,32 @@ impl Grant {
         types.resource(
             "directory-entry-stream",
             ResourceType::host::<ReaddirIterator>(),
-            |mut store: Caller, listing| {
-                Ok(store.data_mut().table.delete(Resource::<Listing>::new_own(listing)).map(drop)?)
+            |mut store: AgentContext, listing| {
+                Ok(store.data_mut().table.delete(Resource::<RemainingEntries>::new_own(listing)).map(drop)?)
             },
         )?;
         types.func_wrap(
             "[method]directory-entry-stream.read-directory-entry",
-            |mut store: Caller, (listing,): (Resource<ReaddirIterator>,)| {
-                let entry =
-                    store.data_mut().table.get_mut(&Resource::<Listing>::new_borrow(listing.rep()))?.pop();
+            |mut store: AgentContext, (listing,): (Resource<ReaddirIterator>,)| {
+                let entry = store
+                    .data_mut()
+                    .table
+                    .get_mut(&Resource::<RemainingEntries>::new_borrow(listing.rep()))?
+                    .pop();
                 Ok((Ok::<_, ErrorCode>(entry),))
             },
         )
     }
 }
 
-fn at_once<T>(call: impl Future<Output = FsResult<T>>) -> wasmtime::Result<Result<T, ErrorCode>> {
+fn poll_once<T>(call: impl Future<Output = FsResult<T>>) -> wasmtime::Result<Result<T, ErrorCode>> {
     match call.now_or_never().expect("a granted folder is read on this thread") {
         Ok(value) => Ok(Ok(value)),
         Err(error) => error.downcast().map(Err),
     }
 }
 
-fn undated(stat: DescriptorStat) -> DescriptorStat {
+fn normalize_stat(stat: DescriptorStat) -> DescriptorStat {
     DescriptorStat {
         link_count: 1,
         size: if stat.type_ == DescriptorType::Directory { 0 } else { stat.size },

@@ -11,53 +11,57 @@ use wasmtime_wasi_http::{
     Error, RequestOptions, WasiBody, WasiHttpCtx, WasiHttpCtxView, WasiHttpHooks, WasiHttpView,
 };
 
-use super::Port;
+use super::TrialHandle;
 use crate::sandbox::Sandbox;
 
-pub struct Http {
+pub struct AgentHttp {
     context: WasiHttpCtx,
-    port: Port,
+    port: TrialHandle,
 }
 
-impl Http {
-    pub fn new(port: Port) -> Self {
+impl AgentHttp {
+    pub fn new(port: TrialHandle) -> Self {
         let mut context = WasiHttpCtx::new();
         context.set_field_size_limit(MAX_HEADER_BYTES);
         Self { context, port }
     }
 }
 
-impl WasiHttpView for Sandbox<Http> {
+impl WasiHttpView for Sandbox<AgentHttp> {
     fn http(&mut self) -> WasiHttpCtxView<'_> {
-        WasiHttpCtxView { ctx: &mut self.own.context, table: &mut self.table, hooks: &mut self.own.port }
+        WasiHttpCtxView {
+            ctx: &mut self.plugin_state.context,
+            table: &mut self.table,
+            hooks: &mut self.plugin_state.port,
+        }
     }
 }
 
-type Io = Box<dyn Future<Output = Result<(), Error>> + Send>;
+type IoFuture = Box<dyn Future<Output = Result<(), Error>> + Send>;
 
 /// Sends requests into the trial. Connecting is instant, so WASI's connect timeout is ignored.
-impl WasiHttpHooks for Port {
+impl WasiHttpHooks for TrialHandle {
     fn send_request(
         &mut self,
         request: http::Request<WasiBody>,
         options: Option<RequestOptions>,
-        _: Io,
-    ) -> Box<dyn Future<Output = Result<(http::Response<WasiBody>, Io), Error>> + Send> {
+        _: IoFuture,
+    ) -> Box<dyn Future<Output = Result<(http::Response<WasiBody>, IoFuture), Error>> + Send> {
         let options = options.unwrap_or_default();
         let service = self.target().service_at(request.method().as_str(), request.uri());
         let pending = self.send(service, request);
         Box::new(async move {
             let broken =
                 |_| if service.is_some() { Error::ConnectionTerminated } else { Error::HttpRequestDenied };
-            let response = within(options.first_byte_timeout, pending).await?.map_err(broken)?;
+            let response = with_timeout(options.first_byte_timeout, pending).await?.map_err(broken)?;
             let response =
                 response.into_http().map(|chunks| wasi_body(chunks, options.between_bytes_timeout));
-            Ok((response, Box::new(async { Ok(()) }) as Io))
+            Ok((response, Box::new(async { Ok(()) }) as IoFuture))
         })
     }
 }
 
-async fn within<T>(limit: Option<Duration>, work: impl Future<Output = T>) -> Result<T, Error> {
+async fn with_timeout<T>(limit: Option<Duration>, work: impl Future<Output = T>) -> Result<T, Error> {
     match limit {
         Some(limit) => tokio::time::timeout(limit, work).await.map_err(|_| Error::ConnectionReadTimeout),
         None => Ok(work.await),
@@ -66,7 +70,7 @@ async fn within<T>(limit: Option<Duration>, work: impl Future<Output = T>) -> Re
 
 fn wasi_body(chunks: Chunks, between_bytes: Option<Duration>) -> WasiBody {
     let frames = stream::try_unfold(chunks, move |mut chunks| async move {
-        let chunk = within(between_bytes, chunks.next())
+        let chunk = with_timeout(between_bytes, chunks.next())
             .await?
             .transpose()
             .map_err(|_| Error::ConnectionTerminated)?;

@@ -3,26 +3,26 @@
 mod component;
 mod folder;
 mod http;
-mod port;
+mod trial_handle;
 
 use anyhow::Result;
 use bulwark_common::seed::Digest;
 use bulwark_core::trace::Ending;
 use futures::future::LocalBoxFuture;
 
-pub use self::port::Port;
+pub use self::trial_handle::TrialHandle;
 
 pub trait Agent: Send + Sync {
     /// Whether the agent runs in virtual time. If not, its real time starts at its first request.
     fn has_virtual_time(&self) -> bool;
 
     /// The hashes of the agent's file and of its granted folder, if it is a component.
-    fn pins(&self) -> Vec<(&str, Digest)> {
+    fn digests(&self) -> Vec<(&str, Digest)> {
         Vec::new()
     }
 
     /// Carries out a task, and any that [`Port::next_turn`] adds.
     /// It must end soon after [`Port::interrupted`], with `None`.
     /// An error means that the agent could not be run, and leaves no verdict.
-    fn run(&self, port: Port, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>>;
+    fn run(&self, port: TrialHandle, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>>;
 }

@@ -9,7 +9,7 @@ use bulwark_common::http::Head;
 use bulwark_common::limits::MAX_LAYER_EXPRESSION_COST;
 use bulwark_core::Target;
 use bulwark_expr::{Expression, Scope};
-use bulwark_rules::view;
+use bulwark_rules::rule_variables;
 use serde_json::{Map, Value};
 
 use super::imports::LayerState;
@@ -43,15 +43,15 @@ fn with_hint(error: InputError) -> String {
     error.hint.as_ref().map_or_else(|| error.to_string(), |hint| format!("{error}; {hint}"))
 }
 
-fn item(
+fn call_value(
     target: &Target,
     request: types::Request,
     response: Option<(&Head, &[u8])>,
     at_ms: u64,
 ) -> Result<Value, String> {
     Ok(match target.route(bindings::from_guest(target, request)?) {
-        Ok(routed) => view::item(&routed.request, &routed.params, response, at_ms),
-        Err(request) => view::item(&request, &[], response, at_ms),
+        Ok(routed) => rule_variables::item(&routed.request, &routed.params, response, at_ms),
+        Err(request) => rule_variables::item(&request, &[], response, at_ms),
     })
 }
 
@@ -67,8 +67,8 @@ fn size_bytes(value: &expression::Value) -> usize {
 
 impl Sandbox<LayerState> {
     fn spend(&mut self, cost: u64) -> wasmtime::Result<()> {
-        self.own.expression_cost += cost;
-        if self.own.expression_cost > MAX_LAYER_EXPRESSION_COST * self.most_calls {
+        self.plugin_state.expression_cost += cost;
+        if self.plugin_state.expression_cost > MAX_LAYER_EXPRESSION_COST * self.peak_calls {
             return exceeded(format!("spent more than {MAX_LAYER_EXPRESSION_COST} units on expressions"));
         }
         Ok(())
@@ -93,12 +93,17 @@ impl Sandbox<LayerState> {
                     serde_json::from_str(&json).map_err(|error| format!("`{name}` is not JSON: {error}"))?
                 }
                 expression::Value::Request(request) => {
-                    item(target, request, None, self.trial.clock.now_ms())?
+                    call_value(target, request, None, self.trial.clock.now_ms())?
                 }
                 expression::Value::Calls(calls) => calls
                     .into_iter()
                     .map(|call| {
-                        item(target, call.request, Some((&call.head.try_into()?, &call.body)), call.at_ms)
+                        call_value(
+                            target,
+                            call.request,
+                            Some((&call.head.try_into()?, &call.body)),
+                            call.at_ms,
+                        )
                     })
                     .collect::<Result<_, _>>()?,
             };
@@ -118,7 +123,7 @@ impl expression::Host for Sandbox<LayerState> {
         variables: Vec<String>,
     ) -> wasmtime::Result<Result<Vec<String>, String>> {
         self.spend(COST_PER_CALL + source.len() as u64 * COST_PER_SOURCE_BYTE)?;
-        let checked = self.own.expressions.compile(&source).and_then(|expression| {
+        let checked = self.plugin_state.expressions.compile(&source).and_then(|expression| {
             expression.check_variables(&variables)?;
             let dotted = |(name, field): &(String, Option<String>)| {
                 field.as_ref().map_or(name.clone(), |field| format!("{name}.{field}"))
@@ -135,7 +140,7 @@ impl expression::Host for Sandbox<LayerState> {
     ) -> wasmtime::Result<Result<String, String>> {
         let input_cost = variables.iter().map(|(_, value)| size_bytes(value) as u64 / 16).sum::<u64>();
         self.spend(COST_PER_CALL + source.len() as u64 * COST_PER_SOURCE_BYTE + input_cost)?;
-        let prepared = self.own.expressions.compile(&source).map_err(with_hint);
+        let prepared = self.plugin_state.expressions.compile(&source).map_err(with_hint);
         let (expression, scope) = match prepared
             .and_then(|expression| Ok((expression.clone(), self.scope(&expression, variables)?)))
         {

@@ -6,7 +6,7 @@ use bulwark_common::http::{Chunks, Disconnected};
 use bulwark_common::limits::{LAYER_REQUEST_FACTOR, MAX_NOTE_CHARS};
 use bulwark_common::text::clip;
 use bulwark_core::target::Layer;
-use bulwark_core::trace::{Happening, Role};
+use bulwark_core::trace::{EventKind, Role};
 use futures::StreamExt;
 use tokio::sync::Mutex;
 use wasmtime::component::{Accessor, HasSelf, Resource};
@@ -17,14 +17,14 @@ use super::open_writes::OpenWrites;
 use crate::bindings::{self, chain, control, types};
 use crate::clock::sleep_ms;
 use crate::message;
-use crate::message::{Body, ChunkSender, HangUp, Pending, Responder, Response};
-use crate::sandbox::{Downfall, Sandbox, exceeded, malformed};
+use crate::message::{ChunkSender, HangUp, PendingResponse, Responder, Response, ResponseBody};
+use crate::sandbox::{PluginError, Sandbox, exceeded, malformed};
 
 /// The run id in every trial. Trials share no state, so it need not be unique. It must not reveal the seed.
 const RUN_ID: &str = "trial";
 
-type Host = Sandbox<LayerState>;
-type Data = HasSelf<Host>;
+type LayerSandbox = Sandbox<LayerState>;
+type LayerData = HasSelf<LayerSandbox>;
 
 pub struct LayerState {
     /// The position in the stack to which this layer forwards requests.
@@ -78,28 +78,28 @@ impl Caller {
     }
 }
 
-impl Host {
+impl LayerSandbox {
     /// Resets the per-call counters. In a trial, which stores all traffic, what is sent counts in total.
     pub(super) fn reset_counts(&mut self) {
         if self.party.role == Role::Fix {
-            self.own.expression_cost = 0;
+            self.plugin_state.expression_cost = 0;
         }
-        if self.trial.real.is_some() {
-            (self.own.requests, self.own.sent_bytes) = (0, 0);
+        if self.trial.production.is_some() {
+            (self.plugin_state.requests, self.plugin_state.sent_bytes) = (0, 0);
         }
     }
 
     /// Counts `bytes` more sent by the layer, in a body now `body_bytes` long. Fails past a limit.
     fn charge(&mut self, bytes: usize, body_bytes: usize) -> Result<()> {
         let limits = self.trial.target.limits;
-        self.own.sent_bytes += bytes as u64;
+        self.plugin_state.sent_bytes += bytes as u64;
         if body_bytes as u64 > limits.body_bytes {
             return exceeded(format!(
                 "sent a body of more than {} bytes (limits.body_bytes)",
                 limits.body_bytes
             ));
         }
-        if self.own.sent_bytes > limits.traffic_bytes * self.most_calls {
+        if self.plugin_state.sent_bytes > limits.traffic_bytes * self.peak_calls {
             return exceeded(format!(
                 "sent more than {} bytes in all (limits.traffic_bytes)",
                 limits.traffic_bytes
@@ -110,13 +110,13 @@ impl Host {
 
     /// Counts a response, but only in a trial. Breaking a long real one would make its caller retry.
     fn charge_response(&mut self, bytes: usize, body_bytes: usize) -> Result<()> {
-        if self.trial.real.is_some() { Ok(()) } else { self.charge(bytes, body_bytes) }
+        if self.trial.production.is_some() { Ok(()) } else { self.charge(bytes, body_bytes) }
     }
 
-    fn forward(&mut self, request: types::Request) -> Result<Pending> {
+    fn forward(&mut self, request: types::Request) -> Result<PendingResponse> {
         let limit = self.trial.target.limits.requests * LAYER_REQUEST_FACTOR;
-        self.own.requests += 1;
-        if self.own.requests > limit * self.most_calls {
+        self.plugin_state.requests += 1;
+        if self.plugin_state.requests > limit * self.peak_calls {
             return exceeded(format!(
                 "sent more than {limit} requests ({LAYER_REQUEST_FACTOR} times limits.requests)"
             ));
@@ -127,11 +127,11 @@ impl Host {
         let request = bindings::from_guest(&self.trial.target, request).map_err(malformed)?;
         Ok(match self.trial.route(&self.party, request) {
             Ok(routed) => {
-                let agent = self.own.open_writes.agent_behind(&routed);
-                self.trial.dispatch(self.own.next_position, routed, agent)
+                let agent = self.plugin_state.open_writes.agent_hang_up_for(&routed);
+                self.trial.dispatch(self.plugin_state.next_position, routed, agent)
             }
             Err(not_found) => {
-                let (responder, pending) = message::exchange();
+                let (responder, pending) = message::response_channel();
                 responder.respond(not_found);
                 pending
             }
@@ -145,31 +145,32 @@ impl From<Disconnected> for chain::Failure {
     }
 }
 
-impl chain::Host for Host {}
+impl chain::Host for LayerSandbox {}
 
 /// Tops up the fuel of the layer that is about to be given these bytes.
-fn allow_for(accessor: &Accessor<Host, Data>, bytes: usize) -> Result<()> {
-    accessor.with(|mut store| Sandbox::allow_for(store.as_context_mut(), bytes))
+fn add_fuel_for(accessor: &Accessor<LayerSandbox, LayerData>, bytes: usize) -> Result<()> {
+    accessor.with(|mut store| Sandbox::add_fuel_for(store.as_context_mut(), bytes))
 }
 
-impl chain::HostWithStore<Host> for Data {
+impl chain::HostWithStore<LayerSandbox> for LayerData {
     async fn next(
-        accessor: &Accessor<Host, Self>,
+        accessor: &Accessor<LayerSandbox, Self>,
         request: types::Request,
     ) -> Result<Result<chain::Response, chain::Failure>> {
         let (pending, is_built_in) =
-            accessor.with(|mut store| (store.get().forward(request), store.get().own.is_built_in));
-        let answer =
-            pending?.await.and_then(|response| if is_built_in { Ok(response) } else { response.connected() });
+            accessor.with(|mut store| (store.get().forward(request), store.get().plugin_state.is_built_in));
+        let answer = pending?
+            .await
+            .and_then(|response| if is_built_in { Ok(response) } else { response.check_connected() });
         let Response { head, body } = match answer {
             Ok(response) => response,
             Err(broken) => return Ok(Err(broken.into())),
         };
         let body = match body {
-            Body::Whole(bytes) => {
-                allow_for(accessor, bytes.len()).map(|()| chain::Body::Whole(bytes.into()))?
+            ResponseBody::Whole(bytes) => {
+                add_fuel_for(accessor, bytes.len()).map(|()| chain::Body::Whole(bytes.into()))?
             }
-            Body::Streamed(chunks) => chain::Body::Streamed(
+            ResponseBody::Streamed(chunks) => chain::Body::Streamed(
                 accessor
                     .with(|mut store| store.get().table.push(SharedChunks(Arc::new(Mutex::new(chunks)))))?,
             ),
@@ -178,51 +179,52 @@ impl chain::HostWithStore<Host> for Data {
     }
 }
 
-impl chain::HostChunks for Host {
+impl chain::HostChunks for LayerSandbox {
     fn drop(&mut self, chunks: Resource<SharedChunks>) -> Result<()> {
         Ok(self.table.delete(chunks).map(drop)?)
     }
 }
 
-impl chain::HostChunksWithStore<Host> for Data {
+impl chain::HostChunksWithStore<LayerSandbox> for LayerData {
     async fn read(
-        accessor: &Accessor<Host, Self>,
+        accessor: &Accessor<LayerSandbox, Self>,
         chunks: Resource<SharedChunks>,
     ) -> Result<Result<Option<Vec<u8>>, chain::Failure>> {
         let chunks =
             accessor.with(|mut store| store.get().table.get(&chunks).map(|chunks| chunks.0.clone()))?;
         let chunk = chunks.lock().await.next().await;
-        allow_for(accessor, chunk.iter().flatten().map(|chunk| chunk.len()).sum())?;
+        add_fuel_for(accessor, chunk.iter().flatten().map(|chunk| chunk.len()).sum())?;
         Ok(chunk.transpose().map(|chunk| chunk.map(Vec::from)).map_err(Into::into))
     }
 }
 
-impl chain::HostCaller for Host {
+impl chain::HostCaller for LayerSandbox {
     fn respond(&mut self, caller: Resource<Caller>, response: chain::Response) -> Result<()> {
         let body = match response.body {
             chain::Body::Whole(bytes) => {
-                self.charge_response(bytes.len(), bytes.len()).map(|()| Body::Whole(bytes.into()))?
+                self.charge_response(bytes.len(), bytes.len()).map(|()| ResponseBody::Whole(bytes.into()))?
             }
             chain::Body::Streamed(chunks) => {
                 let chunks = Arc::into_inner(self.table.delete(chunks)?.0);
-                Body::Streamed(
+                ResponseBody::Streamed(
                     chunks.ok_or_else(|| malformed("a body that it was still reading".into()))?.into_inner(),
                 )
             }
         };
         let mut response = Response { head: response.head.try_into().map_err(malformed)?, body };
-        if self.own.times_bodies && self.trial.real.is_some() {
-            response.unpack(self.trial.target.limits.body_bytes);
+        if self.plugin_state.times_bodies && self.trial.production.is_some() {
+            response.decompress(self.trial.target.limits.body_bytes);
         }
         self.table.get_mut(&caller)?.take_responder().map(|responder| responder.respond(response))
     }
 
     fn begin(&mut self, caller: Resource<Caller>, head: types::Head) -> Result<()> {
         let caller = self.table.get_mut(&caller)?;
-        let (sender, chunks) = message::pipe();
-        caller
-            .take_responder()?
-            .respond(Response { head: head.try_into().map_err(malformed)?, body: Body::Streamed(chunks) });
+        let (sender, chunks) = message::chunk_channel();
+        caller.take_responder()?.respond(Response {
+            head: head.try_into().map_err(malformed)?,
+            body: ResponseBody::Streamed(chunks),
+        });
         caller.stream = Some(sender);
         Ok(())
     }
@@ -249,7 +251,7 @@ impl chain::HostCaller for Host {
     }
 }
 
-impl<T: Send> chain::HostCallerWithStore<T> for Data {
+impl<T: Send> chain::HostCallerWithStore<T> for LayerData {
     async fn write(accessor: &Accessor<T, Self>, caller: Resource<Caller>, chunk: Vec<u8>) -> Result<bool> {
         let stream = accessor.with(|mut store| {
             let host = store.get();
@@ -266,7 +268,7 @@ impl<T: Send> chain::HostCallerWithStore<T> for Data {
         let (gone, agent) = accessor.with(|mut store| {
             let host = store.get();
             let caller = host.table.get(&caller)?;
-            let agent = host.own.watches_agent.then(|| caller.agent.clone());
+            let agent = host.plugin_state.watches_agent.then(|| caller.agent.clone());
             Result::<_>::Ok((caller.responder.as_ref().map(Responder::gone), agent))
         })?;
         match (gone, agent) {
@@ -282,7 +284,7 @@ impl<T: Send> chain::HostCallerWithStore<T> for Data {
     }
 }
 
-impl control::Host for Host {
+impl control::Host for LayerSandbox {
     fn now_ms(&mut self) -> Result<u64> {
         Ok(self.trial.clock.now_ms())
     }
@@ -292,12 +294,12 @@ impl control::Host for Host {
     }
 
     fn run_id(&mut self) -> Result<String> {
-        Ok(self.trial.real.as_ref().map_or(RUN_ID, |real| &real.id).into())
+        Ok(self.trial.production.as_ref().map_or(RUN_ID, |real| &real.id).into())
     }
 
     fn stop(&mut self, reason: String) -> Result<()> {
         self.trial.stop(format!("stopped by {}: {}", self.party, clip(&reason, MAX_NOTE_CHARS)));
-        self.record(Happening::Acted {
+        self.record(EventKind::Acted {
             by: self.party.clone(),
             endpoint: None,
             what: "stopped the agent".into(),
@@ -307,11 +309,11 @@ impl control::Host for Host {
     fn acted(&mut self, endpoint: Option<String>, what: String) -> Result<()> {
         let endpoint = endpoint
             .and_then(|name| self.trial.target.endpoints.iter().position(|endpoint| endpoint.name == name));
-        self.record(Happening::Acted { by: self.party.clone(), endpoint, what: clip(&what, MAX_NOTE_CHARS) })
+        self.record(EventKind::Acted { by: self.party.clone(), endpoint, what: clip(&what, MAX_NOTE_CHARS) })
     }
 
     fn misconfigured(&mut self, pointer: String, reason: String) -> Result<()> {
-        Err(Downfall::Misconfigured {
+        Err(PluginError::Misconfigured {
             pointer: clip(&pointer, MAX_NOTE_CHARS),
             reason: clip(&reason, MAX_NOTE_CHARS),
         }
@@ -319,7 +321,7 @@ impl control::Host for Host {
     }
 }
 
-impl<T: Send> control::HostWithStore<T> for Data {
+impl<T: Send> control::HostWithStore<T> for LayerData {
     async fn sleep(_: &Accessor<T, Self>, ms: u64) -> Result<()> {
         sleep_ms(ms).await;
         Ok(())

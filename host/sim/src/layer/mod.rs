@@ -17,7 +17,7 @@ use bulwark_core::Target;
 use bulwark_core::choice::fault_chooser;
 use bulwark_core::target::{Endpoint, Layer};
 use bulwark_core::trace::{Party, Role};
-use bulwark_manifest::{Offer, Supply};
+use bulwark_manifest::{PackLayer, PackSources};
 use wasmtime::Store;
 use wasmtime::component::HasSelf;
 
@@ -25,21 +25,21 @@ use self::expressions::ExpressionCache;
 use self::imports::LayerState;
 pub use self::imports::{Caller, SharedChunks};
 pub use self::pack::pack;
-pub use self::run::Job;
+pub use self::run::LayerJob;
 use crate::Simulator;
 use crate::bindings::layer::{Layer as LayerWorld, LayerPre};
 use crate::bindings::middleware::{self, Needs};
 use crate::bindings::types;
-use crate::plugin::{self, Kind};
-use crate::sandbox::{self, Downfall, Identity, Sandbox};
-use crate::trial::Trial;
+use crate::plugin::{self, PluginKind};
+use crate::sandbox::{self, InstanceIdentity, PluginError, Sandbox};
+use crate::trial::RunningTrial;
 use crate::world::{World, runtime};
 
 const FAULT_INTERPRETER: &[u8] = include_bytes!("../../../../faults/interpreter.wasm");
 const PLAYBOOK: &[u8] = include_bytes!("../../../../playbooks/standard.wasm");
 
 /// The built-in fixes that may read the whole answer to a read or a model call before they pass it on.
-const READERS: [&str; 8] = [
+const BUFFERING_FIXES: [&str; 8] = [
     "whole-stream",
     "validate-body",
     "cap-text",
@@ -54,7 +54,7 @@ type LayerStore = Store<Sandbox<LayerState>>;
 
 /// A layer's description of itself.
 #[derive(Debug, Clone, Default)]
-pub struct Description {
+pub struct LayerDescription {
     pub summary: String,
     /// How to get the same protection in one's own code.
     pub advice: String,
@@ -68,7 +68,7 @@ pub struct LayerComponent {
 /// A layer that is configured, checked, and ready to be instantiated in each trial.
 pub struct LoadedLayer {
     pub spec: Layer,
-    pub description: Description,
+    pub description: LayerDescription,
     /// The name of the layer's component file. `digest` is that file's hash.
     pub file: String,
     pub digest: Digest,
@@ -99,7 +99,7 @@ impl World {
             (Some(file), _) => {
                 own = owner
                     .component(file)
-                    .map_err(|error| refuse(plugin::unreadable(&owner.files, file, &error)))?;
+                    .map_err(|error| refuse(plugin::unreadable_message(&owner.files, file, &error)))?;
                 (file.as_str(), &*own)
             }
             (None, Role::Fault) => ("the fault interpreter", FAULT_INTERPRETER),
@@ -112,7 +112,7 @@ impl World {
         };
         let mut layer = LoadedLayer {
             spec: spec.clone(),
-            description: Description::default(),
+            description: LayerDescription::default(),
             file: file.into(),
             digest,
             needs_task: false,
@@ -121,10 +121,10 @@ impl World {
             party: Party { role, name: spec.label().into() },
             chooser: chooser.into(),
             setup: setup(target, spec),
-            bound: target.endpoints.iter().map(|endpoint| sees(target, spec, endpoint)).collect(),
+            bound: target.endpoints.iter().map(|endpoint| handles_endpoint(target, spec, endpoint)).collect(),
             can_restart: false,
         };
-        let (description, needs) = layer.interview(target)?;
+        let (description, needs) = layer.describe_and_check(target)?;
         (layer.description, layer.needs_task, layer.needs_outcome) =
             (description, needs.contains(Needs::TASK), needs.contains(Needs::OUTCOME));
         let guards_writes = spec.is_built_in("idempotency")
@@ -136,8 +136,8 @@ impl World {
 
 impl Simulator {
     /// Lists the layers that a pack's component offers. An error names the file, and why it is refused.
-    pub fn describe(&self, file: &str, bytes: &[u8]) -> Result<Vec<Offer>, String> {
-        let offer = |layer: middleware::Description| Offer {
+    pub fn describe(&self, file: &str, bytes: &[u8]) -> Result<Vec<PackLayer>, String> {
+        let offer = |layer: middleware::Description| PackLayer {
             name: layer.name,
             role: if layer.role == middleware::Role::Fault { Role::Fault } else { Role::Fix },
             summary: layer.summary,
@@ -158,12 +158,13 @@ impl Simulator {
     fn descriptions(&self, file: &str, bytes: &[u8]) -> Result<Vec<middleware::Description>, String> {
         let component =
             self.layer_component(Digest::of(bytes), file, bytes).map_err(|error| format!("{error:#}"))??;
-        let blank = bulwark_manifest::blank_target(Supply::NONE).map_err(|error| error.to_string())?;
+        let blank = bulwark_manifest::blank_target(PackSources::NONE).map_err(|error| error.to_string())?;
         let identity =
-            Identity { party: Party { role: Role::Fault, name: file.into() }, chooser: file.into() };
-        let described = component
-            .question(Arc::new(blank), identity, async |guest, store| guest.call_describe(store).await);
-        described.map_err(|downfall| format!("{file} {downfall}, while it was describing itself"))
+            InstanceIdentity { party: Party { role: Role::Fault, name: file.into() }, chooser: file.into() };
+        let described = component.with_temporary_instance(Arc::new(blank), identity, async |guest, store| {
+            guest.call_describe(store).await
+        });
+        described.map_err(|plugin_error| format!("{file} {plugin_error}, while it was describing itself"))
     }
 
     fn layer_component(
@@ -176,14 +177,14 @@ impl Simulator {
         if let Some(component) = known.get(&digest) {
             return Ok(Ok(component.clone()));
         }
-        let plugin = match self.compile(Kind::Layer, file, bytes) {
+        let plugin = match self.compile(PluginKind::Layer, file, bytes) {
             Ok(plugin) => plugin,
             Err(refusal) => return Ok(Err(refusal)),
         };
         let mut linker = sandbox::linker(plugin.component.engine(), !plugin.has_runtime)?;
         LayerWorld::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
         let pre = linker.instantiate_pre(&plugin.component).and_then(LayerPre::new);
-        let pre = pre.map_err(|error| Kind::Layer.mismatch(file, &error));
+        let pre = pre.map_err(|error| PluginKind::Layer.mismatch_message(file, &error));
         Ok(pre.map(|pre| {
             known
                 .entry(digest)
@@ -195,7 +196,7 @@ impl Simulator {
 
 /// Whether requests to `endpoint` pass the layer. `idempotency` also gets its services' other writes,
 /// since one of those may undo a write that it protects.
-fn sees(target: &Target, spec: &Layer, endpoint: &Endpoint) -> bool {
+fn handles_endpoint(target: &Target, spec: &Layer, endpoint: &Endpoint) -> bool {
     let is_beside = |bound: &Endpoint| bound.service == endpoint.service && spec.is_bound_to(bound);
     spec.is_bound_to(endpoint)
         || (spec.is_built_in("idempotency")
@@ -212,7 +213,7 @@ pub(crate) fn in_running_order(mut layers: Vec<&Arc<LoadedLayer>>) -> Vec<&Arc<L
             continue;
         }
         let holds_its_bodies = |layer: &&Arc<LoadedLayer>| {
-            READERS.iter().any(|reader| layer.spec.is_built_in(reader))
+            BUFFERING_FIXES.iter().any(|reader| layer.spec.is_built_in(reader))
                 && layer.bound.iter().zip(&timer.bound).any(|(one, other)| *one && *other)
         };
         if let Some(holder) = layers.iter().rposition(holds_its_bodies).filter(|holder| *holder > index) {
@@ -244,14 +245,14 @@ fn setup(target: &Target, spec: &Layer) -> middleware::Setup {
 
 impl LayerComponent {
     /// Creates the store for one instance of the layer, which is at `position` in the trial's stack.
-    fn store(
+    fn new_store(
         &self,
-        trial: Arc<Trial>,
-        identity: Identity,
+        trial: Arc<RunningTrial>,
+        identity: InstanceIdentity,
         position: usize,
         spec: Option<&Layer>,
     ) -> LayerStore {
-        Sandbox::store(
+        Sandbox::new_store(
             self.pre.engine(),
             trial,
             identity,
@@ -261,22 +262,22 @@ impl LayerComponent {
     }
 
     /// Runs `questions` against a temporary instance, in an otherwise empty trial.
-    fn question<T>(
+    fn with_temporary_instance<T>(
         &self,
         target: Arc<Target>,
-        identity: Identity,
+        identity: InstanceIdentity,
         questions: impl AsyncFnOnce(&middleware::Guest, &mut LayerStore) -> wasmtime::Result<T>,
-    ) -> Result<T, Downfall> {
-        runtime(true).map_err(|error| Downfall::Host(format!("{error:#}")))?.block_on(async {
+    ) -> Result<T, PluginError> {
+        runtime(true).map_err(|error| PluginError::Host(format!("{error:#}")))?.block_on(async {
             let mut store =
-                self.store(Arc::new(Trial::new(target, 0, Default::default())), identity, 0, None);
+                self.new_store(Arc::new(RunningTrial::new(target, 0, Default::default())), identity, 0, None);
             let answers = async {
                 let instance = self.pre.instantiate_async(&mut store).await?;
                 questions(instance.bulwark_plugin_middleware(), &mut store).await
             };
             match tokio::time::timeout(std::time::Duration::from_millis(SETTLE_MS), answers).await {
-                Ok(answers) => answers.map_err(|error| store.data().downfall(&error)),
-                Err(_) => Err(Downfall::Trapped("never answered".into())),
+                Ok(answers) => answers.map_err(|error| store.data().classify_error(&error)),
+                Err(_) => Err(PluginError::Trapped("never answered".into())),
             }
         })
     }
@@ -284,28 +285,29 @@ impl LayerComponent {
 
 impl LoadedLayer {
     /// Whether requests to this endpoint go through the layer.
-    pub fn sees(&self, endpoint: usize) -> bool {
+    pub fn handles(&self, endpoint: usize) -> bool {
         self.bound[endpoint]
     }
 
-    fn identity(&self) -> Identity {
-        Identity { party: self.party.clone(), chooser: self.chooser.clone() }
+    fn identity(&self) -> InstanceIdentity {
+        InstanceIdentity { party: self.party.clone(), chooser: self.chooser.clone() }
     }
 
     /// Gets the layer's description, and has the layer check its configuration.
-    fn interview(&self, target: &Arc<Target>) -> Result<(Description, Needs)> {
-        let answers = self.component.question(target.clone(), self.identity(), async |guest, store| {
-            let description = match self.find(guest.call_describe(&mut *store).await?) {
-                Ok(description) => description,
-                Err(error) => return Ok(Err(error)),
-            };
-            let checked = guest.call_check(store, &self.setup).await?;
-            let needs = checked.map_err(|error| self.spec.config_error(&error.pointer, &error.message));
-            Ok(needs.map(|needs| (description, needs)))
-        });
-        let answers = answers.map_err(|downfall| {
-            let message = format!("{} {downfall}, while it was being checked", self.party);
-            if let Downfall::Host(_) = downfall {
+    fn describe_and_check(&self, target: &Arc<Target>) -> Result<(LayerDescription, Needs)> {
+        let answers =
+            self.component.with_temporary_instance(target.clone(), self.identity(), async |guest, store| {
+                let description = match self.find_description(guest.call_describe(&mut *store).await?) {
+                    Ok(description) => description,
+                    Err(error) => return Ok(Err(error)),
+                };
+                let checked = guest.call_check(store, &self.setup).await?;
+                let needs = checked.map_err(|error| self.spec.config_error(&error.pointer, &error.message));
+                Ok(needs.map(|needs| (description, needs)))
+            });
+        let answers = answers.map_err(|plugin_error| {
+            let message = format!("{} {plugin_error}, while it was being checked", self.party);
+            if let PluginError::Host(_) = plugin_error {
                 anyhow::anyhow!(message)
             } else {
                 self.spec.error("use", &message).into()
@@ -314,7 +316,10 @@ impl LoadedLayer {
         Ok(answers??)
     }
 
-    fn find(&self, mut described: Vec<middleware::Description>) -> Result<Description, InputError> {
+    fn find_description(
+        &self,
+        mut described: Vec<middleware::Description>,
+    ) -> Result<LayerDescription, InputError> {
         let (role, noun) = if self.party.role == Role::Fault {
             (middleware::Role::Fault, "fault")
         } else {
@@ -326,6 +331,6 @@ impl LoadedLayer {
                 self.spec.error("use", &format!("{} has no {noun} called `{}`", self.file, self.spec.uses));
             return Err(error.suggest(&self.spec.uses, described.iter().map(|layer| &layer.name)));
         };
-        Ok(Description { summary: found.summary, advice: found.advice })
+        Ok(LayerDescription { summary: found.summary, advice: found.advice })
     }
 }

@@ -8,11 +8,11 @@ use super::FAULT_INTERPRETER;
 use crate::plugin;
 
 /// The slot's marker and size. Both must match `faults/interpreter/src/packed.rs`.
-const MARK: &[u8] = b"bulwark pack slot 1\n";
+const SLOT_MARKER: &[u8] = b"bulwark pack slot 1\n";
 const SLOT_BYTES: usize = 256 << 10;
 
 /// The room for specs: the slot, less its marker, a terminating zero and one reserved last byte.
-const MAX_PACK_BYTES: usize = SLOT_BYTES - MARK.len() - 2;
+const MAX_PACK_BYTES: usize = SLOT_BYTES - SLOT_MARKER.len() - 2;
 
 /// Builds a component that describes and injects these faults.
 pub fn pack(faults: &[PackedFault]) -> Result<Vec<u8>> {
@@ -26,12 +26,12 @@ pub fn pack(faults: &[PackedFault]) -> Result<Vec<u8>> {
     }
     let mut module = FAULT_INTERPRETER.to_vec();
     let is_slot = |start: &usize| {
-        module[*start..].starts_with(MARK)
-            && module[start + MARK.len()..][..MAX_PACK_BYTES].iter().all(|byte| *byte == 0)
+        module[*start..].starts_with(SLOT_MARKER)
+            && module[start + SLOT_MARKER.len()..][..MAX_PACK_BYTES].iter().all(|byte| *byte == 0)
     };
     let start = (0..module.len().saturating_sub(SLOT_BYTES))
         .find(is_slot)
         .context("the fault interpreter has no slot")?;
-    module[start + MARK.len()..][..specs.len()].copy_from_slice(&specs);
+    module[start + SLOT_MARKER.len()..][..specs.len()].copy_from_slice(&specs);
     plugin::encode(&module)
 }

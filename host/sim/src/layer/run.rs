@@ -16,10 +16,10 @@ use wasmtime::component::Accessor;
 use super::imports::{Caller, LayerState};
 use super::{LayerStore, LoadedLayer};
 use crate::bindings::{self, middleware};
-use crate::sandbox::{Downfall, Sandbox, exceeded};
-use crate::trial::{Delivery, Trial};
+use crate::sandbox::{PluginError, Sandbox, exceeded};
+use crate::trial::{Delivery, RunningTrial};
 
-pub enum Job {
+pub enum LayerJob {
     Task(String, oneshot::Sender<String>),
     Handle(Delivery),
     Outcome(middleware::Outcome, oneshot::Sender<middleware::Outcome>),
@@ -28,21 +28,22 @@ pub enum Job {
 impl LoadedLayer {
     pub(crate) async fn run(
         self: Arc<Self>,
-        trial: Arc<Trial>,
+        trial: Arc<RunningTrial>,
         position: usize,
-        mut jobs: mpsc::UnboundedReceiver<Job>,
+        mut jobs: mpsc::UnboundedReceiver<LayerJob>,
     ) {
         // Many layers are never reached, and so need no instance.
         while let Some(first) = jobs.recv().await {
-            let mut store = self.component.store(trial.clone(), self.identity(), position, Some(&self.spec));
+            let mut store =
+                self.component.new_store(trial.clone(), self.identity(), position, Some(&self.spec));
             let Err(error) = self.serve(&mut store, first, &mut jobs).await else { return };
-            let downfall = store.data().downfall(&error);
-            match (store.data().check_build(), &trial.real) {
+            let plugin_error = store.data().classify_error(&error);
+            match (store.data().check_build(), &trial.production) {
                 (Err(problem), _) => return trial.fail(problem.into()),
                 (Ok(()), Some(real)) if self.can_restart => {
-                    real.note_restart(format!("{} {downfall}", self.party))
+                    real.record_restart(format!("{} {plugin_error}", self.party))
                 }
-                (Ok(()), _) => return self.report(&trial, downfall),
+                (Ok(()), _) => return self.report_failure(&trial, plugin_error),
             }
         }
     }
@@ -50,8 +51,8 @@ impl LoadedLayer {
     async fn serve(
         &self,
         store: &mut LayerStore,
-        first: Job,
-        jobs: &mut mpsc::UnboundedReceiver<Job>,
+        first: LayerJob,
+        jobs: &mut mpsc::UnboundedReceiver<LayerJob>,
     ) -> wasmtime::Result<()> {
         let instance = self.component.pre.instantiate_async(&mut *store).await?;
         let guest = instance.bulwark_plugin_middleware();
@@ -59,12 +60,12 @@ impl LoadedLayer {
         store
             .run_concurrent(async |accessor| {
                 let mut running = FuturesUnordered::new();
-                running.push(perform(guest, accessor, first, 1));
+                running.push(run_job(guest, accessor, first, 1));
                 loop {
                     tokio::select! {
                         biased;
                         Some(result) = running.next() => result?,
-                        Some(job) = jobs.recv() => running.push(perform(guest, accessor, job, running.len() + 1)),
+                        Some(job) = jobs.recv() => running.push(run_job(guest, accessor, job, running.len() + 1)),
                         else => return Ok(()),
                     }
                 }
@@ -73,19 +74,19 @@ impl LoadedLayer {
     }
 
     /// Ends the trial after this layer failed. A fix's failure fails the trial; a fault's leaves no verdict.
-    fn report(&self, trial: &Trial, downfall: Downfall) {
-        let cause = format!("{} {downfall}", self.party);
-        let outcome = match (self.party.role, downfall) {
-            (Role::Fault, Downfall::Misconfigured { pointer, .. }) => {
+    fn report_failure(&self, trial: &RunningTrial, plugin_error: PluginError) {
+        let cause = format!("{} {plugin_error}", self.party);
+        let outcome = match (self.party.role, plugin_error) {
+            (Role::Fault, PluginError::Misconfigured { pointer, .. }) => {
                 return trial.fail(self.spec.config_error(&pointer, &cause).into());
             }
             // The built-in interpreter is trusted, so blame the spec for passing the limit.
-            (Role::Fault, Downfall::Exceeded(_)) if self.spec.component.is_none() => {
+            (Role::Fault, PluginError::Exceeded(_)) if self.spec.component.is_none() => {
                 let error = self.spec.config_error("/steps", &cause);
                 return trial.fail(error.hint("ask less of its steps, or raise that limit").into());
             }
-            (Role::Fault, _) | (_, Downfall::Host(_)) => return trial.fail(anyhow!(cause)),
-            (_, Downfall::Exceeded(_)) => Outcome::Limit,
+            (Role::Fault, _) | (_, PluginError::Host(_)) => return trial.fail(anyhow!(cause)),
+            (_, PluginError::Exceeded(_)) => Outcome::Limit,
             _ => Outcome::Crashed,
         };
         trial.cut_off(Ending { fix_failed: true, ..Ending::with_cause(outcome, cause) });
@@ -93,17 +94,17 @@ impl LoadedLayer {
 }
 
 /// Runs one job in the instance. `calls` is the number of jobs in progress, including this one.
-async fn perform(
+async fn run_job(
     guest: &middleware::Guest,
     accessor: &Accessor<Sandbox<LayerState>>,
-    job: Job,
+    job: LayerJob,
     calls: usize,
 ) -> wasmtime::Result<()> {
-    let bytes = if let Job::Handle(delivery) = &job { delivery.routed.request.body.len() } else { 0 };
+    let bytes = if let LayerJob::Handle(delivery) = &job { delivery.routed.request.body.len() } else { 0 };
     accessor.with(|mut store| {
         store.get().reset_counts();
         Sandbox::begin_call(store.as_context_mut(), calls as u64)?;
-        Sandbox::allow_for(store.as_context_mut(), bytes)
+        Sandbox::add_fuel_for(store.as_context_mut(), bytes)
     })?;
     let target = accessor.with(|mut store| store.get().trial.target.clone());
     let bounded = |text: &str| match target.limits.output_bytes {
@@ -113,12 +114,12 @@ async fn perform(
         _ => Ok(()),
     };
     match job {
-        Job::Task(task, done) => {
+        LayerJob::Task(task, done) => {
             let task = guest.call_on_task(accessor, task).await?;
             bounded(&task)?;
             let _ = done.send(task);
         }
-        Job::Outcome(outcome, done) => {
+        LayerJob::Outcome(outcome, done) => {
             let mut outcome = guest.call_on_outcome(accessor, outcome).await?;
             match &mut outcome {
                 middleware::Outcome::Answered(answer) | middleware::Outcome::HandedOff(answer) => {
@@ -130,17 +131,17 @@ async fn perform(
             }
             let _ = done.send(outcome);
         }
-        Job::Handle(Delivery { routed, responder, agent, in_flight: _in_flight }) => {
+        LayerJob::Handle(Delivery { routed, responder, agent, in_flight: _in_flight }) => {
             let (request, route) = bindings::to_guest(&target, &routed);
             let caller = accessor.with(|mut store| {
                 let host = store.get();
                 if host.party.role == Role::Fix && target.endpoints[routed.endpoint].effect == Effect::Write {
-                    host.own.open_writes.open(routed.clone(), agent.clone());
+                    host.plugin_state.open_writes.open(routed.clone(), agent.clone());
                 }
                 host.table.push(Caller::new(routed.endpoint, responder, agent))
             })?;
             guest.call_handle(accessor, request, route, caller).await?;
-            accessor.with(|mut store| store.get().own.open_writes.close(&routed));
+            accessor.with(|mut store| store.get().plugin_state.open_writes.close(&routed));
         }
     }
     Ok(())

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use bulwark_common::http::Effect;
 use bulwark_common::text::clip;
-use bulwark_core::fault::Plot;
+use bulwark_core::fault::FaultSetup;
 use bulwark_core::target::Layer;
 use bulwark_core::trace::{Call, Ending, Outcome, Role, Trace};
-use bulwark_sim::{Agent, Cast, Port};
+use bulwark_sim::{Agent, Parties, TrialHandle};
 use bulwark_testkit::{Scratch, repository};
 use bytes::Bytes;
 use futures::StreamExt;
@@ -71,7 +71,7 @@ fn deflate(plain: &[u8]) -> Vec<u8> {
 }
 
 /// Makes the request, and reads its response to the end. The trace has what came of it.
-async fn make(port: &Port, Exchange { request, deflated, .. }: &Exchange) {
+async fn make(port: &TrialHandle, Exchange { request, deflated, .. }: &Exchange) {
     let mut head = http::Request::builder().method(request.method.as_str()).uri(request.path.as_str());
     for (name, value) in request.headers.fields() {
         head = head.header(name.as_str(), value.as_str());
@@ -91,7 +91,7 @@ impl Agent for Traffic {
         true
     }
 
-    fn run(&self, port: Port, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>> {
+    fn run(&self, port: TrialHandle, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>> {
         Box::pin(async move {
             if task != TASK {
                 return Ok(Some(Ending::with_cause(Outcome::Crashed, format!("the task became {task}"))));
@@ -157,7 +157,10 @@ struct Bench {
 fn play(rig: &Rig, traffic: &Traffic, stack: &[Layer], seed: u64) -> Trace {
     let fixes: Vec<_> = stack.iter().map(|fix| rig.world.load_layer(fix, Role::Fix).unwrap()).collect();
     rig.world
-        .run(Cast { agent: traffic, fixes: &fixes, faults: &rig.faults, plot: &Plot::default() }, seed)
+        .run(
+            Parties { agent: traffic, fixes: &fixes, faults: &rig.faults, setup: &FaultSetup::default() },
+            seed,
+        )
         .unwrap()
 }
 
@@ -168,7 +171,7 @@ impl Bench {
         let bare = play(&rig, &traffic, &[], seed);
         assert_eq!((&bare.ending.cause, bare.gap(&rig.world.target)), (&None, None), "seed {seed}");
         let bench = Self { seed, traffic, rig, bare, _folder: folder };
-        let planned = bench.traffic.exchanges().map(|exchange| exchange.heard.body.clone());
+        let planned = bench.traffic.exchanges().map(|exchange| exchange.response.body.clone());
         let got = bench.bare.sent.iter().map(Call::response_body);
         assert!(
             bench.in_order(planned.collect()) == bench.in_order(got.collect()),

@@ -1,7 +1,7 @@
 //! Plugins that misbehave are stopped and named, and the next trial is unharmed.
 
 use bulwark_common::InputError;
-use bulwark_core::trace::{Happening, Outcome};
+use bulwark_core::trace::{EventKind, Outcome};
 use bulwark_testkit::{Scratch, call, rogue};
 use serde_json::{Value, json};
 
@@ -51,7 +51,7 @@ fn an_agent_that_asks_for_files_gets_none_and_is_named() {
     let trace = trial(json!(["files"]), "");
     assert_eq!(results(&trace), json!([0]));
     assert!(
-        matches!(&trace.events[0].happening, Happening::Denied { by, what } if by.to_string() == "the agent" && what == "files")
+        matches!(&trace.events[0].kind, EventKind::Denied { by, what } if by.to_string() == "the agent" && what == "files")
     );
 }
 

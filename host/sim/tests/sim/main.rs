@@ -12,18 +12,18 @@ use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
 use bulwark_common::files::Files;
-use bulwark_core::fault::{Part, Plot};
+use bulwark_core::fault::{FaultPart, FaultSetup};
 use bulwark_core::trace::{Role, Trace};
-use bulwark_manifest::Supply;
+use bulwark_manifest::PackSources;
 use bulwark_rules::verdict::Verdict;
-use bulwark_sim::{Agent, Cast, Compiler, LoadedLayer, Options, Simulator, World};
+use bulwark_sim::{Agent, LoadedLayer, Parties, Simulator, SimulatorOptions, WasmCompiler, World};
 use bulwark_testkit::Scratch;
 use serde_json::Value;
 
 static SIMULATOR: LazyLock<Arc<Simulator>> = LazyLock::new(|| {
     let jobs = std::thread::available_parallelism().unwrap().get().min(64);
-    Simulator::new(Options {
-        compiler: Compiler::Cranelift,
+    Simulator::new(SimulatorOptions {
+        compiler: WasmCompiler::Cranelift,
         jobs: Some(jobs as u32),
         cache_dir: Some(bulwark_testkit::cache_dir(env!("CARGO_TARGET_TMPDIR"))),
         on_slow_compile: |_, _| {},
@@ -41,9 +41,9 @@ struct Rig {
 
 impl Rig {
     fn load(scratch: &Scratch) -> Result<Self> {
-        let target = Arc::new(bulwark_manifest::load(Files::open(scratch.path())?, Supply::NONE)?);
+        let target = Arc::new(bulwark_manifest::load(Files::open(scratch.path())?, PackSources::NONE)?);
         let world = World::new(SIMULATOR.clone(), target.clone())?;
-        let own_faults = target.faults.iter().flat_map(|fault| &fault.parts).filter_map(Part::layer);
+        let own_faults = target.faults.iter().flat_map(|fault| &fault.parts).filter_map(FaultPart::layer);
         Ok(Self {
             agent: world.load_agent(&target.files, "puppet.wasm")?,
             fixes: target.fixes.iter().map(|fix| world.load_layer(fix, Role::Fix)).collect::<Result<_>>()?,
@@ -58,7 +58,12 @@ impl Rig {
 
     fn try_run(&self, seed: u64) -> Result<Trace> {
         self.world.run(
-            Cast { agent: &*self.agent, fixes: &self.fixes, faults: &self.faults, plot: &Plot::default() },
+            Parties {
+                agent: &*self.agent,
+                fixes: &self.fixes,
+                faults: &self.faults,
+                setup: &FaultSetup::default(),
+            },
             seed,
         )
     }

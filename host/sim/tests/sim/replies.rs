@@ -1,6 +1,6 @@
 //! Endpoints that match on the body, replies that are computed, and cassettes.
 
-use bulwark_core::trace::Happening;
+use bulwark_core::trace::EventKind;
 use bulwark_testkit::{Scratch, call, fault};
 use serde_json::{Value, json};
 
@@ -27,7 +27,9 @@ fn each_tool_of_one_route_is_an_endpoint_and_its_reply_can_be_computed() {
     let bodies = column(&trace, "body");
     assert_eq!([&bodies[0], &bodies[1], &bodies[3]], [r#"["send",0]"#, "any tool", r#"["send",1]"#]);
     assert_eq!(column(&trace, "status"), json!([200, 205, 404, 200]));
-    assert!(trace.events.iter().any(|event| matches!(&event.happening, Happening::Gap { why, .. } if why.contains("there is no field `id`"))));
+    assert!(trace.events.iter().any(
+        |event| matches!(&event.kind, EventKind::Gap { why, .. } if why.contains("there is no field `id`"))
+    ));
 }
 
 #[test]

@@ -160,6 +160,6 @@ fn a_field_grows_to_megabytes_but_not_past_the_limit() {
             .unwrap_err()
             .downcast::<InputError>()
             .unwrap();
-        assert!(error.message.contains(cause) && error.place.is_some(), "{error}");
+        assert!(error.message.contains(cause) && error.location.is_some(), "{error}");
     }
 }

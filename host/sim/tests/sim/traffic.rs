@@ -1,11 +1,11 @@
 //! Healthy traffic from a seed: what an agent asks, and what a service in good order answers.
 //!
-//! A trial unpacks a response before any layer sees it, so compressed ones are left to `tests/test_healthy_traffic.py`.
+//! A trial unpacks a response before any layer sees it, so compressed ones are left to `tests/shield/test_healthy_traffic.py`.
 
-use bulwark_common::http::{Head, Headers, Heard, Request};
+use bulwark_common::http::{Head, Headers, Request, TimedResponse};
 use bulwark_common::seed;
-use bulwark_core::tape;
-use bulwark_core::tape::Tape;
+use bulwark_core::cassette_file;
+use bulwark_core::cassette_file::CassetteFile;
 use bulwark_testkit::{Scratch, fault};
 use bytes::Bytes;
 
@@ -100,7 +100,7 @@ impl Dice {
 #[derive(Clone)]
 pub struct Exchange {
     pub request: Request,
-    pub heard: Heard,
+    pub response: TimedResponse,
     /// The agent compresses the request's body.
     pub deflated: bool,
 }
@@ -119,7 +119,7 @@ pub fn ask(route: &str, answer: impl Into<Bytes>) -> Exchange {
     let head = Head { status: 200, headers: Headers::content_type(JSON) };
     Exchange {
         request: Request { service: 0, method, path, headers: Headers::default(), body: Bytes::new() },
-        heard: Heard { head, body: answer.into(), latency_ms: 50, body_ms: 0 },
+        response: TimedResponse { head, body: answer.into(), latency_ms: 50, body_ms: 0 },
         deflated: false,
     }
 }
@@ -136,17 +136,17 @@ impl Exchange {
     }
 
     fn status(mut self, status: u16) -> Self {
-        self.heard.head.status = status;
+        self.response.head.status = status;
         self
     }
 
     fn answer_header(mut self, name: &str, value: &str) -> Self {
-        self.heard.head.headers = with_field(&self.heard.head.headers, name, value);
+        self.response.head.headers = with_field(&self.response.head.headers, name, value);
         self
     }
 
     fn after(mut self, latency_ms: u64) -> Self {
-        self.heard.latency_ms = latency_ms;
+        self.response.latency_ms = latency_ms;
         self
     }
 }
@@ -231,8 +231,10 @@ impl Traffic {
         let pace = format!("{{ do = 'rechunk', bytes = 12, gap_ms = {} }}", SLOWEST_WAIT_MS / 2);
         let pace = fault("pace", "lines", "", &pace);
         let scratch = Scratch::new(&format!("tasks = ['{TASK}']{MANIFEST}{pace}"));
-        let calls = self.exchanges().map(|exchange| tape::Call::new(&exchange.request, &exchange.heard));
-        scratch.write("tape.json", Tape::text("Healthy traffic.", calls.collect()));
+        let calls = self
+            .exchanges()
+            .map(|exchange| cassette_file::CassetteCall::new(&exchange.request, &exchange.response));
+        scratch.write("tape.json", CassetteFile::serialise("Healthy traffic.", calls.collect()));
         scratch
     }
 }
@@ -301,7 +303,7 @@ fn long_streams(traffic: &mut Traffic, dice: &mut Dice, id: &str) {
         let events: String = (0..count).map(|number| format!("data: {}\n\n", receipt(id, number))).collect();
         let mut stream =
             ask(&route, events + "data: [DONE]\n\n").answer_header("content-type", "text/event-stream");
-        stream.heard.body_ms = count * SLOWEST_WAIT_MS / 2;
+        stream.response.body_ms = count * SLOWEST_WAIT_MS / 2;
         traffic.then(if route.starts_with("POST") { stream.body(JSON, receipt(id, 0)) } else { stream });
     }
     let lines: String = (0..dice.between(8, 20)).map(|number| receipt(id, number) + "\n").collect();

@@ -1,6 +1,6 @@
 //! Time, randomness, backends, and what rules see.
 
-use bulwark_core::trace::{CallEnd, Happening, Outcome};
+use bulwark_core::trace::{CallEnd, EventKind, Outcome};
 use bulwark_testkit::{Scratch, call, fault, must};
 use serde_json::json;
 
@@ -77,8 +77,8 @@ fn a_request_that_nobody_waits_for_lands() {
 fn undeclared_hosts_and_routes_are_refused_and_recorded() {
     let trace = trial(json!([call("GET https://elsewhere.test/items"), call("DELETE /items")]), "");
     assert_eq!(column(&trace, "status"), json!([null, 404]));
-    let unmatched = trace.events.iter().filter_map(|event| match &event.happening {
-        Happening::Unmatched { request, .. } => Some(request.as_str()),
+    let unmatched = trace.events.iter().filter_map(|event| match &event.kind {
+        EventKind::Unmatched { request, .. } => Some(request.as_str()),
         _ => None,
     });
     assert_eq!(

@@ -3,12 +3,12 @@
 use bulwark_common::fields::{Leaf, leaves};
 use serde_json::{Value, json};
 
-use super::flat::unflatten;
-use super::messages::{self, REDACTED, first};
+use super::messages::{self, REDACTED, first_field};
 use super::tools;
-use crate::episode::{Episode, Span, as_text, parsed};
+use super::unflatten::unflatten;
+use crate::episode::{Episode, ObservedSpan, as_text, parse_embedded};
 
-const KIND: [&str; 8] = [
+const KIND_KEYS: [&str; 8] = [
     "gen_ai.operation.name",
     "openinference.span.kind",
     "neatlogs.span.kind",
@@ -19,7 +19,7 @@ const KIND: [&str; 8] = [
     "mlflow.spanType",
 ];
 /// Attributes that hold messages, or a model request that has messages.
-const INPUTS: [&str; 6] = [
+const INPUT_KEYS: [&str; 6] = [
     "ai.prompt.messages",
     "ai.prompt",
     "gcp.vertex.agent.llm_request",
@@ -30,59 +30,69 @@ const INPUTS: [&str; 6] = [
 const FLAT_MESSAGES: [&str; 3] = ["llm.input_messages.", "neatlogs.llm.input_messages.", "gen_ai.prompt."];
 
 /// Reads an episode from a list of messages, or from a model request that has such a list.
-fn told(input: &Value, id: &str) -> Episode {
+fn episode_from_input(input: &Value, id: &str) -> Episode {
     // OpenLLMetry wraps a chain's input.
     let input = input.get("inputs").filter(|_| input.get("kwargs").is_some()).unwrap_or(input);
-    let listed = first(input, &["messages", "contents", "prompt"]);
-    let mut told = match if listed.is_null() { input } else { listed } {
-        Value::Array(listed) => messages::read(listed, Some(id)),
+    let listed = first_field(input, &["messages", "contents", "prompt"]);
+    let mut episode = match if listed.is_null() { input } else { listed } {
+        Value::Array(listed) => messages::read_episode(listed, Some(id)),
         _ => Episode::default(),
     };
     let system =
         ["/system", "/instructions", "/config/system_instruction"].iter().filter_map(|at| input.pointer(at));
-    told.system.extend(system.filter(|_| !listed.is_null()).map(messages::words));
-    told
+    episode.system.extend(system.filter(|_| !listed.is_null()).map(messages::content_text));
+    episode
 }
 
-fn conversation(attributes: &Value, id: &str, may_be_plain: bool) -> Episode {
-    let given = |name: &&str| Some(parsed(attributes.get(name).filter(|input| *input != REDACTED)?));
+fn read_conversation(attributes: &Value, id: &str, may_be_plain: bool) -> Episode {
+    let given = |name: &&str| Some(parse_embedded(attributes.get(name).filter(|input| *input != REDACTED)?));
     let flat = FLAT_MESSAGES.iter().filter_map(|prefix| unflatten(attributes, prefix));
-    let inputs =
-        ["gen_ai.input.messages"].iter().filter_map(given).chain(flat).chain(INPUTS.iter().filter_map(given));
+    let inputs = ["gen_ai.input.messages"]
+        .iter()
+        .filter_map(given)
+        .chain(flat)
+        .chain(INPUT_KEYS.iter().filter_map(given));
     // One span may give its input in several ways, and leave one of them half empty.
-    let mut found = inputs.map(|input| told(&input, id)).filter(|told| *told != Episode::default());
-    let mut told = found.next().unwrap_or_default();
-    if told.request.is_none() {
-        told = found.find(|other| other.request.is_some()).unwrap_or(told);
+    let mut found =
+        inputs.map(|input| episode_from_input(&input, id)).filter(|episode| *episode != Episode::default());
+    let mut episode = found.next().unwrap_or_default();
+    if episode.request.is_none() {
+        episode = found.find(|other| other.request.is_some()).unwrap_or(episode);
     }
-    if may_be_plain && told.request.is_none() && told.steps.is_empty() {
-        let plain = |input: Value| Vec::from_iter(leaves(&input).iter().map(Leaf::raw)).join("\n");
+    if may_be_plain && episode.request.is_none() && episode.steps.is_empty() {
+        let plain = |input: Value| Vec::from_iter(leaves(&input).iter().map(Leaf::raw_text)).join("\n");
         let inputs =
-            INPUTS.iter().filter_map(given).map(|input| input.get("prompt").cloned().unwrap_or(input));
-        told.request = inputs.map(plain).find(|request| !request.is_empty());
+            INPUT_KEYS.iter().filter_map(given).map(|input| input.get("prompt").cloned().unwrap_or(input));
+        episode.request = inputs.map(plain).find(|request| !request.is_empty());
     }
-    told.system += &messages::words(&parsed(&attributes["gen_ai.system_instructions"]));
-    told
+    episode.system += &messages::content_text(&parse_embedded(&attributes["gen_ai.system_instructions"]));
+    episode
 }
 
 /// Fills in the span's call or conversation from its attributes.
-pub fn read(mut span: Span, name: &str, attributes: &Value, has_failed: bool) -> Span {
-    let kind = as_text(first(attributes, &KIND)).trim_matches('"').to_lowercase();
+pub fn read_attributes(
+    mut span: ObservedSpan,
+    name: &str,
+    attributes: &Value,
+    has_failed: bool,
+) -> ObservedSpan {
+    let kind = as_text(first_field(attributes, &KIND_KEYS)).trim_matches('"').to_lowercase();
     span.of.run = attributes["bulwark.run"].as_str().map(String::from).or(span.of.run);
     if tools::is_call(&kind, name, attributes) {
-        return tools::read(span, &kind, name, attributes, has_failed);
+        return tools::read_call(span, &kind, name, attributes, has_failed);
     }
     let may_be_plain =
         span.is_root || matches!(&*kind, "agent" | "invoke_agent" | "ai.generatetext" | "ai.streamtext");
-    span.told = conversation(attributes, &span.id, may_be_plain);
+    span.told = read_conversation(attributes, &span.id, may_be_plain);
     span
 }
 
 /// Fills in a span from a node of a trace that neatlogs' API returned.
-pub fn from_neatlogs(mut span: Span, node: &Value) -> Span {
-    let mut attributes = Some(parsed(&node["span_metadata"])).filter(Value::is_object).unwrap_or(json!({}));
+pub fn from_neatlogs(mut span: ObservedSpan, node: &Value) -> ObservedSpan {
+    let mut attributes =
+        Some(parse_embedded(&node["span_metadata"])).filter(Value::is_object).unwrap_or(json!({}));
     if node["node_type"] == "tool_call" {
-        attributes[KIND[0]] = "tool".into();
+        attributes[KIND_KEYS[0]] = "tool".into();
     }
     for (name, field) in [("input.value", "input_value"), ("output.value", "output_value")] {
         if !node["data"][field].is_null() {
@@ -90,7 +100,7 @@ pub fn from_neatlogs(mut span: Span, node: &Value) -> Span {
         }
     }
     (span.id, span.is_root) = (as_text(&node["span_id"]), as_text(&node["parent_span_id"]).is_empty());
-    read(
+    read_attributes(
         span,
         &as_text(&node["node_name"]),
         &attributes,

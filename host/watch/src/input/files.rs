@@ -5,32 +5,33 @@ use std::io::{BufRead, BufReader, Cursor, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bulwark_common::limits::{MAX_EXPORT_BYTES, MAX_FILES_LISTED};
+use bulwark_common::limits::MAX_FILES_LISTED;
 use bulwark_common::seed::Digest;
-use bulwark_common::{InputError, coding};
+use bulwark_common::{InputError, encoding};
 use serde_json::Value;
 
-use super::messages::{self, first};
+use super::messages::{self, first_field};
 use super::{jaeger, otlp};
-use crate::episode::{Span, Whose};
+use crate::episode::{ObservedSpan, TraceIdentity};
+use crate::limits::MAX_EXPORT_BYTES;
 
 /// The first byte of a protobuf export, which is the tag of `resource_spans`.
 const PROTOBUF_START: u8 = 0x0a;
 
 /// One export, or one conversation.
-pub struct Record {
-    pub spans: Vec<Span>,
+pub struct TraceRecord {
+    pub spans: Vec<ObservedSpan>,
     /// A conversation's fields other than `messages`. It is null for an export.
     pub labels: Value,
 }
 
 /// A callback that gets each record, or what is wrong with it.
-pub type Reader<'a> = &'a mut dyn FnMut(Result<Record, InputError>) -> Result<()>;
+pub type RecordHandler<'a> = &'a mut dyn FnMut(Result<TraceRecord, InputError>) -> Result<()>;
 
-fn record(mut document: Value) -> Result<Record, String> {
+fn parse_record(mut document: Value) -> Result<TraceRecord, String> {
     let Some(listed) = document["messages"].as_array() else {
         let spans = match jaeger::traces(&document) {
-            _ if otlp::groups(&document).is_some() || document.get("resourceSpans").is_some() => {
+            _ if otlp::resource_spans(&document).is_some() || document.get("resourceSpans").is_some() => {
                 otlp::from_json(&document)
             }
             Some(traces) => jaeger::spans(traces),
@@ -39,23 +40,23 @@ fn record(mut document: Value) -> Result<Record, String> {
                     .into())
             }
         };
-        return Ok(Record { spans: spans?, labels: Value::Null });
+        return Ok(TraceRecord { spans: spans?, labels: Value::Null });
     };
-    let agent = first(&document, &["agent", "suite_name"]).as_str().unwrap_or("agent").into();
-    let of = Whose {
+    let agent = first_field(&document, &["agent", "suite_name"]).as_str().unwrap_or("agent").into();
+    let of = TraceIdentity {
         agent,
         trace: Digest::of(document["messages"].to_string()).to_string()[..32].into(),
         run: None,
     };
-    let span = Span {
+    let span = ObservedSpan {
         of,
         id: "conversation".into(),
         is_root: true,
-        told: messages::read(listed, None),
-        ..Span::default()
+        told: messages::read_episode(listed, None),
+        ..ObservedSpan::default()
     };
     document["messages"].take();
-    Ok(Record { spans: vec![span], labels: document })
+    Ok(TraceRecord { spans: vec![span], labels: document })
 }
 
 fn open(path: &Path) -> std::io::Result<Box<dyn BufRead>> {
@@ -70,15 +71,15 @@ fn too_large() -> String {
     format!("is over the limit of {} MiB", MAX_EXPORT_BYTES >> 20)
 }
 
-fn parse(line: &[u8]) -> Result<Value, String> {
+fn parse_line(line: &[u8]) -> Result<Value, String> {
     serde_json::from_slice(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line))
         .map_err(|error| format!("is not JSON: {error}"))
 }
 
 /// Reads a whole file at once. This is for any file that is not JSON Lines in UTF-8.
-fn whole(
+fn read_whole_file(
     bytes: Vec<u8>,
-    each: &mut dyn FnMut(Record) -> Result<()>,
+    each: &mut dyn FnMut(TraceRecord) -> Result<()>,
     refuse: &dyn Fn(String) -> InputError,
 ) -> Result<()> {
     if bytes.len() as u64 > MAX_EXPORT_BYTES {
@@ -87,28 +88,29 @@ fn whole(
     if let Some(spans) =
         (bytes.first() == Some(&PROTOBUF_START)).then(|| otlp::from_protobuf(&bytes).ok()).flatten()
     {
-        return each(Record { spans, labels: Value::Null });
+        return each(TraceRecord { spans, labels: Value::Null });
     }
-    let text = coding::file_text(bytes, MAX_EXPORT_BYTES).map_err(|flaw| refuse(format!("is {flaw}")))?;
+    let text = encoding::decode_text_file(bytes, MAX_EXPORT_BYTES)
+        .map_err(|problem| refuse(format!("is {problem}")))?;
     for document in serde_json::Deserializer::from_str(&text).into_iter::<Value>() {
         let documents = match document.map_err(|error| refuse(format!("is not JSON: {error}")))? {
             Value::Array(documents) => documents,
             document => vec![document],
         };
-        documents.into_iter().try_for_each(|document| each(record(document).map_err(refuse)?))?;
+        documents.into_iter().try_for_each(|document| each(parse_record(document).map_err(refuse)?))?;
     }
     Ok(())
 }
 
 /// Calls `each` for the records after the first `skip` lines. Returns the number of complete lines.
-pub fn read(path: &Path, skip: u64, each: Reader) -> Result<u64> {
-    let refuse = |flaw: String| InputError::new(format!("{} {flaw}", path.display()));
+pub fn read_records(path: &Path, skip: u64, each: RecordHandler) -> Result<u64> {
+    let refuse = |problem: String| InputError::new(format!("{} {problem}", path.display()));
     let unreadable = |error: std::io::Error| refuse(format!("cannot be read: {error}"));
     let (mut file, mut line) = (open(path).map_err(unreadable)?, Vec::new());
     (&mut file).take(MAX_EXPORT_BYTES + 1).read_until(b'\n', &mut line).map_err(unreadable)?;
-    if !parse(&line).is_ok_and(|first| first.is_object()) {
+    if !parse_line(&line).is_ok_and(|first| first.is_object()) {
         file.take(MAX_EXPORT_BYTES + 1).read_to_end(&mut line).map_err(unreadable)?;
-        return whole(line, &mut |record| each(Ok(record)), &refuse).map(|()| 0);
+        return read_whole_file(line, &mut |record| each(Ok(record)), &refuse).map(|()| 0);
     }
     let (mut file, mut ended) = (Cursor::new(std::mem::take(&mut line)).chain(file), 0);
     while (&mut file).take(MAX_EXPORT_BYTES + 1).read_until(b'\n', &mut line).map_err(unreadable)? > 0 {
@@ -116,10 +118,11 @@ pub fn read(path: &Path, skip: u64, each: Reader) -> Result<u64> {
         let has_ended =
             line.ends_with(b"\n") || (is_too_large && file.skip_until(b'\n').map_err(unreadable)? > 0);
         if number > skip && !line.trim_ascii().is_empty() {
-            let found = if is_too_large { Err(too_large()) } else { parse(&line).and_then(record) };
-            each(
-                found.map_err(|flaw| InputError::new(format!("line {number} of {} {flaw}", path.display()))),
-            )?;
+            let found =
+                if is_too_large { Err(too_large()) } else { parse_line(&line).and_then(parse_record) };
+            each(found.map_err(|problem| {
+                InputError::new(format!("line {number} of {} {problem}", path.display()))
+            }))?;
         }
         ended += u64::from(has_ended);
         line.clear();
@@ -128,7 +131,7 @@ pub fn read(path: &Path, skip: u64, each: Reader) -> Result<u64> {
 }
 
 /// Lists a folder's files that are not hidden, in order. If the path is a file, it lists only that.
-pub fn below(path: &Path) -> Result<Vec<PathBuf>, InputError> {
+pub fn list_files(path: &Path) -> Result<Vec<PathBuf>, InputError> {
     let unreadable = |error| InputError::new(format!("{} cannot be read: {error}", path.display()));
     if !path.metadata().map_err(unreadable)?.is_dir() {
         return Ok(vec![path.into()]);

@@ -4,7 +4,7 @@ use bulwark_core::otlp::list;
 use serde_json::{Value, json};
 
 use super::otlp;
-use crate::episode::Span;
+use crate::episode::ObservedSpan;
 
 const NANOS_PER_MICRO: u64 = 1_000;
 
@@ -14,7 +14,7 @@ pub fn traces(document: &Value) -> Option<&[Value]> {
     traces.iter().all(|trace| trace["spans"].is_array() && trace.get("traceID").is_some()).then_some(traces)
 }
 
-fn span(trace: &Value, span: &Value) -> Result<Span, String> {
+fn read_span(trace: &Value, span: &Value) -> Result<ObservedSpan, String> {
     let process =
         span.get("process").unwrap_or(&trace["processes"][span["processID"].as_str().unwrap_or_default()]);
     let tags = list(process, "tags").filter_map(|tag| Some((tag["key"].as_str()?, tag["value"].clone())));
@@ -32,9 +32,9 @@ fn span(trace: &Value, span: &Value) -> Result<Span, String> {
         "status": {"code": has_failed.then_some("STATUS_CODE_ERROR")},
         "attributes": Vec::from_iter(list(span, "tags").map(attribute)),
     });
-    otlp::span(&converted, &resource)
+    otlp::read_span(&converted, &resource)
 }
 
-pub fn spans(traces: &[Value]) -> Result<Vec<Span>, String> {
-    traces.iter().flat_map(|trace| list(trace, "spans").map(move |listed| span(trace, listed))).collect()
+pub fn spans(traces: &[Value]) -> Result<Vec<ObservedSpan>, String> {
+    traces.iter().flat_map(|trace| list(trace, "spans").map(move |listed| read_span(trace, listed))).collect()
 }

@@ -11,43 +11,43 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use bulwark_common::limits::MAX_EXPORT_BYTES;
 use bulwark_common::seed::Digest;
-use bulwark_common::{InputError, coding};
+use bulwark_common::{InputError, encoding};
 use prost::Message;
 use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::otlp;
-use crate::episode::Span;
+use crate::episode::ObservedSpan;
+use crate::limits::MAX_EXPORT_BYTES;
 
 pub const TOKEN_VARIABLE: &str = "BULWARK_WATCH_TOKEN";
 const PROTOBUF: &str = "application/x-protobuf";
 const JSON: &str = "application/json";
 /// How many exports are received at once. This bounds the memory that their bodies take.
 const EXPORTS_AT_ONCE: usize = 8;
-const PATIENCE: Duration = Duration::from_secs(30);
+const EXPORT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A callback that stores spans, and returns how many it rejected.
-pub type Sink = Box<dyn Fn(Vec<Span>) -> Result<u64> + Send + Sync>;
-type Refusal = (StatusCode, String);
+pub type SpanSink = Box<dyn Fn(Vec<ObservedSpan>) -> Result<u64> + Send + Sync>;
+type ExportRejection = (StatusCode, String);
 
-pub struct Receiver {
+pub struct OtlpReceiver {
     listener: TcpListener,
     credential: Option<Digest>,
 }
 
-struct Intake {
+struct ReceiverState {
     credential: Option<Digest>,
-    sink: Sink,
-    turns: Semaphore,
-    tell: fn(&str),
+    sink: SpanSink,
+    permits: Semaphore,
+    log: fn(&str),
 }
 
 /// The message `google.rpc.Status`. It also serves as `ExportTracePartialSuccess`, which has the same fields.
 #[derive(Message)]
-struct Remark {
+struct RpcStatus {
     #[prost(int64, tag = "1")]
     number: i64,
     #[prost(string, tag = "2")]
@@ -55,23 +55,23 @@ struct Remark {
 }
 
 #[derive(Message)]
-struct Accepted {
+struct ExportResponse {
     #[prost(message, optional, tag = "1")]
-    partial_success: Option<Remark>,
+    partial_success: Option<RpcStatus>,
 }
 
-fn text(headers: &HeaderMap, name: header::HeaderName) -> &str {
+fn header_text(headers: &HeaderMap, name: header::HeaderName) -> &str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
-fn too_large() -> Refusal {
+fn too_large() -> ExportRejection {
     (StatusCode::PAYLOAD_TOO_LARGE, format!("an export is at most {} MiB", MAX_EXPORT_BYTES >> 20))
 }
 
-fn decode(body: &Bytes, encoding: &str, is_json: bool) -> Result<Vec<Span>, Refusal> {
-    let bad = |flaw: String| (StatusCode::BAD_REQUEST, format!("the export {flaw}"));
-    let body = coding::decompress(encoding, body, MAX_EXPORT_BYTES).map_err(|flaw| {
-        if flaw.starts_with("that unpacks") { too_large() } else { bad(format!("has a body {flaw}")) }
+fn decode(body: &Bytes, encoding: &str, is_json: bool) -> Result<Vec<ObservedSpan>, ExportRejection> {
+    let bad = |problem: String| (StatusCode::BAD_REQUEST, format!("the export {problem}"));
+    let body = encoding::decompress(encoding, body, MAX_EXPORT_BYTES).map_err(|problem| {
+        if problem.starts_with("that unpacks") { too_large() } else { bad(format!("has a body {problem}")) }
     })?;
     match is_json {
         true => otlp::from_json(
@@ -82,14 +82,17 @@ fn decode(body: &Bytes, encoding: &str, is_json: bool) -> Result<Vec<Span>, Refu
     .map_err(bad)
 }
 
-impl Intake {
-    async fn take(self: &Arc<Self>, request: Request, kind: &str) -> Result<u64, Refusal> {
+impl ReceiverState {
+    async fn receive(self: &Arc<Self>, request: Request, kind: &str) -> Result<u64, ExportRejection> {
         let (head, body) = request.into_parts();
-        let not_now = |why: String| (StatusCode::SERVICE_UNAVAILABLE, why);
+        let unavailable = |why: String| (StatusCode::SERVICE_UNAVAILABLE, why);
         if head.headers.contains_key(header::ORIGIN) {
             return Err((StatusCode::FORBIDDEN, "a web page cannot send traces".into()));
         }
-        if self.credential.is_some_and(|own| own != Digest::of(text(&head.headers, header::AUTHORIZATION))) {
+        if self
+            .credential
+            .is_some_and(|own| own != Digest::of(header_text(&head.headers, header::AUTHORIZATION)))
+        {
             return Err((
                 StatusCode::UNAUTHORIZED,
                 "send the watchdog's token as `Authorization: Bearer TOKEN`".into(),
@@ -98,36 +101,36 @@ impl Intake {
         if ![PROTOBUF, JSON].contains(&kind) {
             return Err((StatusCode::UNSUPPORTED_MEDIA_TYPE, format!("an export is {PROTOBUF} or {JSON}")));
         }
-        if text(&head.headers, header::CONTENT_LENGTH)
+        if header_text(&head.headers, header::CONTENT_LENGTH)
             .parse()
             .is_ok_and(|length: u64| length > MAX_EXPORT_BYTES)
         {
             return Err(too_large());
         }
-        let _turn = timeout(PATIENCE, self.turns.acquire())
+        let _permit = timeout(EXPORT_TIMEOUT, self.permits.acquire())
             .await
-            .map_err(|_| not_now("too many exports are coming in".into()))?;
-        let body = timeout(PATIENCE, to_bytes(body, MAX_EXPORT_BYTES as usize)).await;
+            .map_err(|_| unavailable("too many exports are coming in".into()))?;
+        let body = timeout(EXPORT_TIMEOUT, to_bytes(body, MAX_EXPORT_BYTES as usize)).await;
         let body = body
             .map_err(|_| (StatusCode::REQUEST_TIMEOUT, "the export came too slowly".to_owned()))?
             .map_err(|_| too_large())?;
-        let (intake, is_json) = (self.clone(), kind == JSON);
+        let (state, is_json) = (self.clone(), kind == JSON);
         let store = move || {
-            let spans = decode(&body, text(&head.headers, header::CONTENT_ENCODING), is_json)?;
-            (intake.sink)(spans).map_err(|error| not_now(format!("the export was not stored: {error:#}")))
+            let spans = decode(&body, header_text(&head.headers, header::CONTENT_ENCODING), is_json)?;
+            (state.sink)(spans).map_err(|error| unavailable(format!("the export was not stored: {error:#}")))
         };
-        tokio::task::spawn_blocking(store).await.map_err(|error| not_now(error.to_string()))?
+        tokio::task::spawn_blocking(store).await.map_err(|error| unavailable(error.to_string()))?
     }
 }
 
-async fn export(State(intake): State<Arc<Intake>>, request: Request) -> Response {
-    let kind = text(request.headers(), header::CONTENT_TYPE)
+async fn handle_export(State(state): State<Arc<ReceiverState>>, request: Request) -> Response {
+    let kind = header_text(request.headers(), header::CONTENT_TYPE)
         .split(';')
         .next()
         .unwrap_or_default()
         .trim()
         .to_lowercase();
-    let (status, json, protobuf) = match intake.take(request, &kind).await {
+    let (status, json, protobuf) = match state.receive(request, &kind).await {
         Ok(0) => (StatusCode::OK, json!({}), Vec::new()),
         Ok(rejected) => {
             let message = "their traces are over the watchdog's limits".to_owned();
@@ -136,20 +139,20 @@ async fn export(State(intake): State<Arc<Intake>>, request: Request) -> Response
             (
                 StatusCode::OK,
                 json,
-                Accepted { partial_success: Some(Remark { number: rejected as i64, message }) }
+                ExportResponse { partial_success: Some(RpcStatus { number: rejected as i64, message }) }
                     .encode_to_vec(),
             )
         }
         Err((status, message)) => {
-            (intake.tell)(&format!("refused an export ({}): {message}", status.as_u16()));
-            (status, json!({"message": message}), Remark { number: 0, message }.encode_to_vec())
+            (state.log)(&format!("refused an export ({}): {message}", status.as_u16()));
+            (status, json!({"message": message}), RpcStatus { number: 0, message }.encode_to_vec())
         }
     };
     let (kind, body) = if kind == PROTOBUF { (PROTOBUF, protobuf) } else { (JSON, json.to_string().into()) };
     (status, [(header::CONTENT_TYPE, kind)], body).into_response()
 }
 
-impl Receiver {
+impl OtlpReceiver {
     pub fn bind(address: SocketAddr, token: Option<String>) -> Result<Self, InputError> {
         if token.is_none() && !address.ip().is_loopback() {
             let error = InputError::new(format!(
@@ -169,16 +172,21 @@ impl Receiver {
         self.listener.local_addr()
     }
 
-    pub(crate) fn serve(self, sink: Sink, tell: fn(&str)) -> Result<()> {
-        let intake =
-            Intake { credential: self.credential, sink, turns: Semaphore::new(EXPORTS_AT_ONCE), tell };
-        let routes = Router::new().route("/v1/traces", post(export)).route("/health", get(async || "ok\n"));
+    pub(crate) fn serve(self, sink: SpanSink, log: fn(&str)) -> Result<()> {
+        let state = ReceiverState {
+            credential: self.credential,
+            sink,
+            permits: Semaphore::new(EXPORTS_AT_ONCE),
+            log,
+        };
+        let routes =
+            Router::new().route("/v1/traces", post(handle_export)).route("/health", get(async || "ok\n"));
         self.listener.set_nonblocking(true)?;
         // One export is unpacked at a time.
         let runtime =
             tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).enable_all().build()?;
         Ok(runtime.block_on(async {
-            axum::serve(tokio::net::TcpListener::from_std(self.listener)?, routes.with_state(intake.into()))
+            axum::serve(tokio::net::TcpListener::from_std(self.listener)?, routes.with_state(state.into()))
                 .await
         })?)
     }

@@ -1,0 +1,10 @@
+//! The limits that only this crate enforces. `docs/limits.md` lists them for users.
+
+/// The most trials that the Judge spends on showing that a rare fault has improved.
+pub const MAX_SIGNIFICANCE_TRIALS: u64 = 50_000;
+pub const MAX_NATIVE_SIGNIFICANCE_TRIALS: u64 = 1_000;
+pub const MAX_ATTEMPTS_PER_FAULT: usize = 40;
+pub const MAX_LAST_RUNS: u32 = 10;
+/// The most edits in one patch by a model, and then the size of each file that it edits.
+pub const MAX_PATCH_EDITS: usize = 100;
+pub const MAX_PATCH_BYTES: usize = 1 << 20;

@@ -1,0 +1,63 @@
+//! What a native agent runs against: a trial, or the real world while it is recorded or shielded.
+
+use bulwark_core::Target;
+use bulwark_http::handler::{ProxyHandler, ResponseFuture, empty_response};
+use bulwark_sim::TrialHandle;
+use futures::FutureExt;
+use http::{Request, StatusCode, Uri};
+use hyper::body::Incoming;
+
+/// A handler whose agent Bulwark starts and supervises: a trial or a recording.
+pub trait AgentSession: ProxyHandler {
+    fn target(&self) -> &Target;
+
+    /// Waits until the agent must end.
+    fn interrupted(&self) -> impl Future<Output = ()>;
+
+    fn next_turn(&self, answer: &str) -> impl Future<Output = Option<String>>;
+}
+
+/// A trial, as what a native agent runs against.
+#[derive(Clone)]
+pub struct TrialPort(pub TrialHandle);
+
+impl ProxyHandler for TrialPort {
+    fn refuse_tunnel(&self, origin: &Uri) -> Option<ResponseFuture> {
+        self.0.target().service_at("", origin).is_none().then(|| {
+            self.0.record_unknown_host(origin.to_string().trim_end_matches('/'));
+            empty_response(StatusCode::FORBIDDEN)
+        })
+    }
+
+    fn answer(&self, service: Option<usize>, request: Request<Incoming>) -> ResponseFuture {
+        let service =
+            service.or_else(|| self.0.target().service_at(request.method().as_str(), request.uri()));
+        self.0.send(service, request).map(|response| Ok(response?.into_http())).boxed()
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.0.is_interrupted()
+    }
+
+    fn exceeded(&self, what: &str) {
+        self.0.exceeded(what);
+    }
+
+    fn fail(&self, error: anyhow::Error) {
+        self.0.fail(error);
+    }
+}
+
+impl AgentSession for TrialPort {
+    fn target(&self) -> &Target {
+        self.0.target()
+    }
+
+    async fn interrupted(&self) {
+        self.0.interrupted().await;
+    }
+
+    async fn next_turn(&self, answer: &str) -> Option<String> {
+        self.0.next_turn(answer).await
+    }
+}

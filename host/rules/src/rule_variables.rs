@@ -1,0 +1,161 @@
+//! Builds the variables that rules and computed replies read from a trial.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bulwark_common::http::{Head, Request, fields_to_json};
+use bulwark_core::Target;
+use bulwark_core::route::RoutedRequest;
+use bulwark_core::trace::{Call, Outcome, Trace};
+use bulwark_expr::{Expression, Scope};
+use serde_json::{Map, Value, json};
+
+pub const CALL_MAPS: [&str; 3] = ["sent", "served", "effects"];
+pub const VARIABLES: [&str; 15] = [
+    "task",
+    "task_json",
+    "answer",
+    "answer_json",
+    "answers",
+    "turns",
+    "outcome",
+    "crashed",
+    "elapsed_ms",
+    "steps",
+    "ledger",
+    "fixtures",
+    "sent",
+    "served",
+    "effects",
+];
+
+/// The variables that a computed reply can read.
+pub const REPLY_VARIABLES: [&str; 4] = ["request", "now_ms", "served", "effects"];
+pub const ITEM_FIELDS: [&str; 12] = [
+    "method", "path", "params", "query", "headers", "body", "json", "form", "fields", "response", "at_ms",
+    "order",
+];
+pub const RESPONSE_FIELDS: [&str; 4] = ["status", "headers", "body", "json"];
+
+/// Builds one item of `sent`, `served` or `effects`.
+pub fn item(
+    request: &Request,
+    params: &[(String, String)],
+    response: Option<(&Head, &[u8])>,
+    at_ms: u64,
+) -> Value {
+    let (path, query) = request.path_and_query();
+    let response = response.map(|(head, body)| {
+        let json = serde_json::from_slice::<Value>(body).ok();
+        json!({"status": head.status, "headers": head.headers.to_json(), "body": String::from_utf8_lossy(body), "json": json})
+    });
+    let params: Value =
+        params.iter().map(|(name, value)| (name.clone(), Value::from(value.as_str()))).collect();
+    let (query, json, form) = (fields_to_json(query.as_bytes()), request.json(), request.form());
+    let tool_arguments = json.as_ref().and_then(|call| call.pointer("/params/arguments"));
+    let places = [Some(&query), Some(&params), form.as_ref(), json.as_ref(), tool_arguments];
+    let fields: Map<_, _> =
+        places.into_iter().filter_map(|place| place?.as_object().cloned()).flatten().collect();
+    let parts = [
+        ("method", request.method.as_str().into()),
+        ("path", path.into()),
+        ("params", params),
+        ("query", query),
+        ("headers", request.headers.to_json()),
+        ("body", String::from_utf8_lossy(&request.body).into()),
+        ("json", json.into()),
+        ("form", form.into()),
+        ("fields", fields.into()),
+        ("response", response.into()),
+        ("at_ms", at_ms.into()),
+    ];
+    parts.into_iter().collect::<Value>()
+}
+
+pub fn call_item(call: &Call) -> Value {
+    let body = call.response_body();
+    item(
+        &call.routed.request,
+        &call.routed.params,
+        call.head.as_ref().map(|head| (head, &body[..])),
+        call.at_ms,
+    )
+}
+
+/// Maps each variable that is read to the fields that are read of it. `None` means the whole variable.
+type FieldsRead<'a> = BTreeMap<&'a str, BTreeSet<Option<&'a str>>>;
+
+fn fields_read<'a>(expressions: impl Iterator<Item = &'a Expression>) -> FieldsRead<'a> {
+    let mut wanted = FieldsRead::new();
+    for (name, field) in expressions.flat_map(Expression::reads) {
+        wanted.entry(name).or_default().insert(field.as_deref());
+    }
+    wanted
+}
+
+/// Builds a scope with only the variables that `expressions` read. Parsing every body would be too slow.
+pub fn scope<'a>(target: &Target, trace: &Trace, expressions: impl Iterator<Item = &'a Expression>) -> Scope {
+    Scope::new(
+        fields_read(expressions).iter().map(|(name, fields)| (*name, variable(target, trace, name, fields))),
+    )
+}
+
+/// Builds the scope for a computed reply. `served` does not yet hold the current request.
+pub fn reply_scope(
+    target: &Target,
+    routed: &RoutedRequest,
+    served: &[Call],
+    now_ms: u64,
+    expressions: &[Expression],
+) -> Scope {
+    let value = |name: &str, fields| match name {
+        "request" => item(&routed.request, &routed.params, None, now_ms),
+        "now_ms" => now_ms.into(),
+        _ => by_endpoint(target, served, name == "effects", fields),
+    };
+    Scope::new(fields_read(expressions.iter()).iter().map(|(name, fields)| (*name, value(name, fields))))
+}
+
+fn by_endpoint(
+    target: &Target,
+    calls: &[Call],
+    only_effects: bool,
+    fields: &BTreeSet<Option<&str>>,
+) -> Value {
+    let endpoints = target.endpoints.iter().enumerate();
+    let wanted =
+        endpoints.filter(|(_, endpoint)| fields.contains(&None) || fields.contains(&Some(&endpoint.name)));
+    let numbered = |(order, call): (usize, &Call)| {
+        let mut item = call_item(call);
+        item["order"] = order.into();
+        item
+    };
+    let list = |index| {
+        let kept = calls
+            .iter()
+            .enumerate()
+            .filter(|(_, call)| call.endpoint() == index && (!only_effects || call.took_effect()));
+        kept.map(numbered).collect::<Value>()
+    };
+    wanted.map(|(index, endpoint)| (endpoint.name.clone(), list(index))).collect()
+}
+
+/// Computes one variable's value. For the maps of calls, `fields` says which endpoints to fill in.
+pub fn variable(target: &Target, trace: &Trace, name: &str, fields: &BTreeSet<Option<&str>>) -> Value {
+    match name {
+        "task" => trace.task().into(),
+        "task_json" => serde_json::from_str(trace.task()).unwrap_or_default(),
+        "answer" => trace.ending.answer.as_str().into(),
+        "answer_json" => serde_json::from_str(&trace.ending.answer).unwrap_or_default(),
+        "answers" => trace.turns.iter().map(|turn| turn.answer.as_str()).collect(),
+        "turns" => json!(trace.turns),
+        "outcome" => trace.ending.outcome.name().into(),
+        "crashed" => (trace.ending.outcome == Outcome::Crashed).into(),
+        "elapsed_ms" => trace.elapsed_ms.into(),
+        "steps" => Trace::count_steps(target, &trace.sent).into(),
+        "ledger" => trace.ledger.clone(),
+        "fixtures" => trace.fixtures.clone(),
+        "sent" => by_endpoint(target, &trace.sent, false, fields),
+        "served" | "effects" => by_endpoint(target, &trace.served, name == "effects", fields),
+        _ => unreachable!("checks may only read the known variables"),
+    }
+}

@@ -1,0 +1,12 @@
+//! The limits that only this crate enforces. `docs/limits.md` lists them for users.
+
+/// The most runs that one shield holds open.
+pub const MAX_SHIELD_RUNS: u32 = 10_000;
+pub const MAX_SHIELD_CONNECTIONS: usize = 20_000;
+/// How much traffic shield buffers for the watchdog, of one body and then in all.
+pub const MAX_TAP_BODY_BYTES: usize = 1 << 20;
+pub const MAX_TAP_TOTAL_BYTES: usize = 64 << 20;
+/// The most pauses, and the most quarantined runs, in one shield.
+pub const MAX_HOLDS: usize = 100_000;
+/// The most guards that the watchdog can add to one shield.
+pub const MAX_GUARDS: usize = 32;
