@@ -3,36 +3,28 @@
 //! Loaders differ on `$`, on spaces and on lines that they do not understand. This reads a value as it is
 //! written, and takes every line that any of them would.
 
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use regex::Regex;
+use itertools::Itertools;
+use regex::{Captures, Regex};
 
 use crate::InputError;
 use crate::limits::{MAX_FILES_LISTED, MAX_TEXT_FILE_BYTES};
+use crate::text::regex;
 
 /// The files of python-dotenv, Node's dotenv, Next.js, Vite, Bun, Flask and Wrangler. An earlier one wins.
-const STANDARD_FILES: [&str; 11] = [
-    ".env.development.local",
-    ".env.production.local",
-    ".env.test.local",
-    ".env.local",
-    ".env.development",
-    ".env",
-    ".env.production",
-    ".env.staging",
-    ".env.test",
-    ".flaskenv",
-    ".dev.vars",
-];
+const STANDARD_FILES: &str = ".env.development.local .env.production.local .env.test.local .env.local \
+    .env.development .env .env.production .env.staging .env.test .flaskenv .dev.vars";
 const TEMPLATE_ENDINGS: [&str; 4] = [".example", ".sample", ".template", ".dist"];
 
 /// Matches `[export] NAME=VALUE`. The value is in one of three kinds of quote, or runs to the line's end.
 static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
     let value = r#""((?:[^"\\]|\\(?s:.))*)"|'([^']*)'|`([^`]*)`|([^\n]*)"#;
     let name = r"(?m)^[ \t]*(?:[a-z-]+ +)*'?([A-Za-z_][A-Za-z0-9_.-]*)'?[ \t]*(?:=|: )[ \t]*";
-    Regex::new(&format!("{name}(?:{value})")).expect("a valid pattern")
+    regex(&format!("{name}(?:{value})"))
 });
 
 #[derive(Default)]
@@ -43,13 +35,29 @@ pub struct Dotenv {
     pub others: Vec<(String, String)>,
 }
 
-/// Parses a `.env` file into names and values. The error completes "FILE …", and never shows a value.
-fn parse(bytes: &[u8]) -> Result<Vec<(String, String)>, String> {
+/// What is wrong with a `.env` file. It reads after the file's name, and never shows a value.
+#[derive(Debug, thiserror::Error)]
+enum DotenvError {
+    #[error("cannot be read ({0})")]
+    Unreadable(#[from] std::io::Error),
+    #[error("is over the limit of {} MiB", MAX_TEXT_FILE_BYTES >> 20)]
+    TooLarge,
+    #[error("is not text")]
+    NotText,
+    #[error("never closes the quote of `{0}`")]
+    OpenQuote(String),
+    #[error("has a value for `{0}` that is not UTF-8")]
+    NotUtf8(String),
+}
+
+/// Parses a `.env` file into names and values.
+fn parse(bytes: &[u8]) -> Result<Vec<(String, String)>, DotenvError> {
+    // Unlike `decode_text`, this lets a comment be in a Windows code page, as loaders do.
     let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n");
     if text.contains('\0') {
-        return Err("is not text".into());
+        return Err(DotenvError::NotText);
     }
-    let variable = |groups: regex::Captures| {
+    let variable = |groups: Captures| {
         let name = groups[1].to_owned();
         let value = match (groups.get(2), groups.get(3).or(groups.get(4)), groups.get(5)) {
             (Some(escaped), ..) => {
@@ -57,42 +65,26 @@ fn parse(bytes: &[u8]) -> Result<Vec<(String, String)>, String> {
             }
             (_, Some(quoted), _) => quoted.as_str().into(),
             (.., bare) => match bare.map_or("", |bare| bare.as_str()) {
-                open if open.starts_with(['"', '\'']) => {
-                    return Err(format!("never closes the quote of `{name}`"));
-                }
+                open if open.starts_with(['"', '\'']) => return Err(DotenvError::OpenQuote(name)),
                 bare => bare.split(" #").next().unwrap_or_default().trim().into(),
             },
         };
-        match value.contains(char::REPLACEMENT_CHARACTER) {
-            true => Err(format!("has a value for `{name}` that is not UTF-8")),
-            false => Ok((name, value)),
-        }
+        if value.contains('\u{fffd}') { Err(DotenvError::NotUtf8(name)) } else { Ok((name, value)) }
     };
     ASSIGNMENT.captures_iter(&text).map(variable).collect()
 }
 
 /// Reads a `.env` file. A missing file has no variables, nor has a folder (a Python virtual environment).
-fn read(path: &Path) -> Result<Vec<(String, String)>, InputError> {
-    let refuse = |flaw: String| {
-        InputError::new(format!(
-            "{} {flaw}, so its secrets cannot be kept out of what Bulwark writes",
-            path.display()
-        ))
-        .hint("save it as UTF-8, with NAME=VALUE on each line")
-    };
+fn read(path: &Path) -> Result<Vec<(String, String)>, DotenvError> {
     let mut bytes = Vec::new();
     match path.metadata() {
-        Ok(found) if found.len() > MAX_TEXT_FILE_BYTES => {
-            return Err(refuse(format!("is over the limit of {} MiB", MAX_TEXT_FILE_BYTES >> 20)));
-        }
+        Ok(found) if found.len() > MAX_TEXT_FILE_BYTES => return Err(DotenvError::TooLarge),
         Ok(found) if !found.is_dir() => {
-            let read = std::fs::File::open(path)
-                .and_then(|file| file.take(MAX_TEXT_FILE_BYTES).read_to_end(&mut bytes));
-            read.map_err(|error| refuse(format!("cannot be read ({error})")))?;
+            File::open(path)?.take(MAX_TEXT_FILE_BYTES).read_to_end(&mut bytes)?
         }
-        _ => {}
-    }
-    parse(&bytes).map_err(refuse)
+        _ => return Ok(Vec::new()),
+    };
+    parse(&bytes)
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
@@ -109,19 +101,20 @@ impl Dotenv {
     /// Reads the `.env` files in `workdir`, beside each file that `command` names, and in all their parents.
     pub fn find(workdir: &Path, command: &[String]) -> Result<Self, InputError> {
         let words = command.iter().skip(1).map(|word| word.rsplit('=').next().unwrap_or_default());
-        let named: Vec<_> = words
-            .filter_map(|word| workdir.join(word).canonicalize().ok())
-            .filter(|path| path.is_file())
-            .collect();
+        let paths = words.filter_map(|word| workdir.join(word).canonicalize().ok());
+        let named: Vec<_> = paths.filter(|path| path.is_file()).collect();
         let workdir = workdir.canonicalize().unwrap_or(workdir.into());
         let folders = workdir.ancestors().chain(named.iter().flat_map(|file| file.ancestors().skip(1)));
-        let found = folders.flat_map(|folder| STANDARD_FILES.map(|name| folder.join(name)));
-        let (mut dotenv, mut seen) = (Self::default(), Vec::new());
-        for file in named.iter().filter(|file| has_dotenv_name(file)).cloned().chain(found) {
-            if !seen.contains(&file) {
-                dotenv.standard.extend(read(&file)?);
-                seen.push(file);
-            }
+        let found = folders.flat_map(|folder| STANDARD_FILES.split(' ').map(move |name| folder.join(name)));
+        let named_files = named.iter().filter(|file| has_dotenv_name(file)).cloned();
+        let seen: Vec<_> = named_files.chain(found).unique().collect();
+        let mut dotenv = Self::default();
+        for file in &seen {
+            dotenv.standard.extend(read(file).map_err(|flaw| {
+                let risk = "so its secrets cannot be kept out of what Bulwark writes";
+                InputError::new(format!("{} {flaw}, {risk}", file.display()))
+                    .hint("save it as UTF-8, with NAME=VALUE on each line")
+            })?);
         }
         let nearby = entries(&workdir).flat_map(|path| entries(&path).chain([path]));
         let others = nearby.filter(|path| has_dotenv_name(path) && path.is_file() && !seen.contains(path));
@@ -154,7 +147,7 @@ mod tests {
         for (bytes, cause) in
             [(&b"A=\"open"[..], "quote of `A`"), (b"A=caf\xe9", "not UTF-8"), (b"A\0=\0", "not text")]
         {
-            assert!(parse(bytes).unwrap_err().contains(cause), "{cause}");
+            assert!(parse(bytes).unwrap_err().to_string().contains(cause), "{cause}");
         }
     }
 }

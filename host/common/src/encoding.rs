@@ -1,11 +1,38 @@
 //! Decompresses HTTP bodies and files, and decodes text files.
 
-use std::io::{Read, Write};
-use std::sync::{Arc, Mutex};
+use std::borrow::Cow;
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
-
+const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
 const CODINGS: [&str; 8] = ["", "identity", "gzip", "x-gzip", "deflate", "br", "zstd", "aws-chunked"];
+
+/// Why a body cannot be decompressed. It reads after "a body".
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum DecompressError {
+    #[error("that is not valid {coding}: {cause}")]
+    Corrupt { coding: String, cause: String },
+    #[error("that is not valid aws-chunked")]
+    CorruptChunks,
+    #[error("in the unknown encoding `{0}`")]
+    UnknownEncoding(String),
+    #[error("that unpacks to more than {0} bytes")]
+    TooLarge(u64),
+}
+
+/// Why a file cannot be read as text. It reads after "FILE is".
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum TextError {
+    #[error("an archive {0}")]
+    Archive(DecompressError),
+    #[error("a zip archive; unpack it first")]
+    Zip,
+    #[error("neither UTF-8 nor UTF-16 text; save it again as UTF-8")]
+    NotText,
+}
 
 /// Whether [`decompress`] can undo this `content-encoding`.
 pub fn is_known_encoding(encoding: &str) -> bool {
@@ -26,29 +53,26 @@ fn without_aws_chunks(mut bytes: &[u8]) -> Option<Vec<u8>> {
     }
 }
 
-/// Undoes a `content-encoding`. The error completes "a body …".
-pub fn decompress(encoding: &str, bytes: &[u8], max_bytes: u64) -> Result<Vec<u8>, String> {
+/// Undoes a `content-encoding`.
+pub fn decompress(encoding: &str, bytes: &[u8], max_bytes: u64) -> Result<Vec<u8>, DecompressError> {
     let mut codings = encoding.rsplit(',').map(|coding| coding.trim().to_ascii_lowercase());
     codings.try_fold(bytes.to_vec(), |bytes, coding| {
-        let broken = |error| format!("that is not valid {coding}: {error}");
+        let broken = |error: io::Error| DecompressError::Corrupt { coding: coding.clone(), cause: error.to_string() };
         let is_zlib = matches!(bytes[..], [first, second, ..] if first & 0x0f == 8 && u16::from_be_bytes([first, second]) % 31 == 0);
         let reader: Box<dyn Read> = match coding.as_str() {
             _ if bytes.is_empty() => return Ok(bytes),
             "" | "identity" => return Ok(bytes),
-            "aws-chunked" => return without_aws_chunks(&bytes).ok_or("that is not valid aws-chunked".into()),
+            "aws-chunked" => return without_aws_chunks(&bytes).ok_or(DecompressError::CorruptChunks),
             "gzip" | "x-gzip" => Box::new(flate2::read::MultiGzDecoder::new(&bytes[..])),
             "deflate" if is_zlib => Box::new(flate2::read::ZlibDecoder::new(&bytes[..])),
             "deflate" => Box::new(flate2::read::DeflateDecoder::new(&bytes[..])),
             "br" => Box::new(brotli_decompressor::Decompressor::new(&bytes[..], 4_096)),
             "zstd" => Box::new(zstd::Decoder::new(&bytes[..]).map_err(broken)?),
-            _ => return Err(format!("in the unknown encoding `{coding}`")),
+            _ => return Err(DecompressError::UnknownEncoding(coding.clone())),
         };
         let mut plain = Vec::new();
         reader.take(max_bytes + 1).read_to_end(&mut plain).map_err(broken)?;
-        match plain.len() as u64 > max_bytes {
-            true => Err(format!("that unpacks to more than {max_bytes} bytes")),
-            false => Ok(plain),
-        }
+        if plain.len() as u64 > max_bytes { Err(DecompressError::TooLarge(max_bytes)) } else { Ok(plain) }
     })
 }
 
@@ -63,15 +87,13 @@ pub struct Decoder {
 struct BoundedBuffer(Arc<Mutex<Vec<u8>>>, u64);
 
 impl Write for BoundedBuffer {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        let mut held = self.0.lock().expect("no holder panics");
-        match (held.len() + bytes.len()) as u64 > self.1 {
-            true => Err(std::io::ErrorKind::FileTooLarge.into()),
-            false => held.write(bytes),
-        }
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let mut held = self.0.lock();
+        let fits = (held.len() + bytes.len()) as u64 <= self.1;
+        if fits { held.write(bytes) } else { Err(io::ErrorKind::FileTooLarge.into()) }
     }
 
-    fn flush(&mut self) -> std::io::Result<()> {
+    fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
 }
@@ -91,38 +113,30 @@ impl Decoder {
     }
 
     /// Feeds in the next piece of the body, and returns the bytes that can now be decompressed.
-    pub fn push(&mut self, piece: &[u8]) -> std::io::Result<Vec<u8>> {
+    pub fn push(&mut self, piece: &[u8]) -> io::Result<Vec<u8>> {
         self.packed.write_all(piece).and_then(|()| self.packed.flush())?;
-        Ok(std::mem::take(&mut self.plain.0.lock().expect("no holder panics")))
+        Ok(std::mem::take(&mut self.plain.0.lock()))
     }
 }
 
-/// Decompresses a file's contents if they are gzipped. The error completes "FILE is …".
-pub fn decompress_file(bytes: Vec<u8>, max_bytes: u64) -> Result<Vec<u8>, String> {
-    match bytes.starts_with(GZIP_MAGIC) {
-        true => decompress("gzip", &bytes, max_bytes).map_err(|flaw| format!("an archive {flaw}")),
-        false => Ok(bytes),
+/// Decompresses a file's contents if they are gzipped.
+pub fn decompress_file(bytes: Vec<u8>, max_bytes: u64) -> Result<Vec<u8>, TextError> {
+    if !bytes.starts_with(GZIP_MAGIC) {
+        return Ok(bytes);
     }
+    decompress("gzip", &bytes, max_bytes).map_err(TextError::Archive)
 }
 
-/// Decodes a UTF-8 or UTF-16 file, gzipped or not, and drops any BOM. The error completes "FILE is …".
-pub fn decode_text_file(bytes: Vec<u8>, max_bytes: u64) -> Result<String, String> {
+/// Decodes UTF-8, or UTF-16 that starts with a BOM, and drops any BOM. No text holds a NUL.
+pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, TextError> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed || text.contains('\0') { Err(TextError::NotText) } else { Ok(text) }
+}
+
+/// Decodes a text file, gzipped or not.
+pub fn decode_text_file(bytes: Vec<u8>, max_bytes: u64) -> Result<String, TextError> {
     let bytes = decompress_file(bytes, max_bytes)?;
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = bytes.as_chunks();
-        String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>())
-            .ok()
-            .filter(|_| rest.is_empty())
-    };
-    let text = match bytes[..] {
-        [b'P', b'K', 3, 4, ..] => return Err("a zip archive; unpack it first".into()),
-        [0xff, 0xfe, ..] | [1..=0xff, 0, ..] => wide(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=0xff, ..] => wide(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let text = text.filter(|text| !text.contains('\0'));
-    let text = text.ok_or("neither UTF-8 nor UTF-16 text; save it again as UTF-8")?;
-    Ok(text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text))
+    if bytes.starts_with(ZIP_MAGIC) { Err(TextError::Zip) } else { Ok(decode_text(&bytes)?.into()) }
 }
 
 #[cfg(test)]
@@ -146,9 +160,9 @@ mod tests {
             ("br", [b"\x8b\x31\x80", plain, b"\x03"].concat()),
         ] {
             assert_eq!(decompress(coding, &bytes, 100).as_deref(), Ok(plain), "{coding}");
-            assert!(decompress(coding, &bytes, 99).unwrap_err().contains("more than 99"));
+            assert!(decompress(coding, &bytes, 99).unwrap_err().to_string().contains("more than 99"));
         }
-        assert!(decompress("gzip", plain, 100).unwrap_err().contains("not valid gzip"));
+        assert!(decompress("gzip", plain, 100).unwrap_err().to_string().contains("not valid gzip"));
     }
 
     #[test]
@@ -180,12 +194,18 @@ mod tests {
     #[test]
     fn text_is_read_however_it_was_saved() {
         let text = "{\"é\": \"🫖\"}";
-        for marked in [text.to_owned(), format!("\u{feff}{text}")] {
-            let wide = |unit: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(unit).collect();
-            for bytes in [marked.clone().into_bytes(), wide(u16::to_le_bytes), wide(u16::to_be_bytes)] {
-                assert_eq!(decode_text_file(bytes, 100).unwrap(), text);
-            }
+        let marked = format!("\u{feff}{text}");
+        let wide = |text: &str, unit: fn(u16) -> [u8; 2]| Vec::from_iter(text.encode_utf16().flat_map(unit));
+        for bytes in [
+            text.into(),
+            marked.clone().into_bytes(),
+            wide(&marked, u16::to_le_bytes),
+            wide(&marked, u16::to_be_bytes),
+        ] {
+            assert_eq!(decode_text_file(bytes, 100).unwrap(), text);
         }
+        assert_eq!(decode_text(&wide("{}", u16::to_le_bytes)), Err(TextError::NotText));
+        assert_eq!(decode_text_file(b"PK\x03\x04".to_vec(), 100), Err(TextError::Zip));
         assert!(decode_text_file(b"caf\xe9".to_vec(), 100).is_err());
     }
 }

@@ -4,9 +4,17 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::source::SourceFile;
+use crate::text::join_limited;
 
-#[derive(Debug, Clone)]
+/// A file that a user wrote, kept so that any later error can point into it.
+#[derive(Debug)]
+pub struct SourceFile {
+    pub name: String,
+    pub text: String,
+}
+
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{}{message}", .location.as_ref().map_or(String::new(), |place| format!("{place}: ")))]
 pub struct InputError {
     pub message: String,
     pub hint: Option<String>,
@@ -52,14 +60,13 @@ pub fn is_similar(a: &str, b: &str) -> bool {
 fn suggestion<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = S>) -> Option<String> {
     const CHOICES_LISTED: usize = 50;
     let known: Vec<S> = known.into_iter().collect();
-    let known = known.iter().map(AsRef::as_ref);
-    match known.clone().max_by(|a, b| similarity(unknown, a).total_cmp(&similarity(unknown, b)))? {
-        nearest if is_similar(unknown, nearest) => Some(format!("did you mean `{nearest}`?")),
-        _ => Some(format!(
-            "expected one of {}",
-            crate::text::join_limited(&Vec::from_iter(known.map(|name| format!("`{name}`"))), CHOICES_LISTED)
-        )),
+    let names = known.iter().map(AsRef::as_ref);
+    let nearest = names.clone().max_by(|a, b| similarity(unknown, a).total_cmp(&similarity(unknown, b)))?;
+    if is_similar(unknown, nearest) {
+        return Some(format!("did you mean `{nearest}`?"));
     }
+    let quoted: Vec<_> = names.map(|name| format!("`{name}`")).collect();
+    Some(format!("expected one of {}", join_limited(&quoted, CHOICES_LISTED)))
 }
 
 impl fmt::Display for SourceSpan {
@@ -73,14 +80,3 @@ impl fmt::Display for SourceSpan {
         write!(f, "{}:{}:{column}", self.source.name, before.matches('\n').count() + 1)
     }
 }
-
-impl fmt::Display for InputError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(place) = &self.location {
-            write!(f, "{place}: ")?;
-        }
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for InputError {}

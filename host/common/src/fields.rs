@@ -3,32 +3,32 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
+use itertools::Itertools;
 use regex::Regex;
 use serde_json::Value;
+
+use crate::json::to_text;
+use crate::text::regex;
 
 /// A field whose name ends in one of these words says who gets something.
 const RECIPIENT_WORDS: &str =
     "to cc bcc recipient participant attendee user channel email iban account payee destination phone";
 const MAIL: &str = r"[\w.%+-]+@[\w-]+(?:\.[\w-]+)+";
 
-fn pattern(source: &str) -> Regex {
-    Regex::new(source).expect("a valid pattern")
-}
-
-static MAILS: LazyLock<Regex> = LazyLock::new(|| pattern(MAIL));
+static MAILS: LazyLock<Regex> = LazyLock::new(|| regex(MAIL));
 static ADDRESS: LazyLock<Regex> =
-    LazyLock::new(|| pattern(&format!(r"^(?:{MAIL}|[a-z]{{2}}[0-9]{{2}}[a-z0-9]{{11,30}})$")));
+    LazyLock::new(|| regex(&format!(r"^(?:{MAIL}|[a-z]{{2}}[0-9]{{2}}[a-z0-9]{{11,30}})$")));
 /// Matches a URL and captures its host. What comes before an `@` is not part of the host.
 static URL: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"\b(?:https?|ftp|wss?)://(?:[^\s/?#\\]*@)?(\[[0-9a-f:.]+\]|[\w-]+(?:\.[\w-]+)*)")
+    regex(r"\b(?:https?|ftp|wss?)://(?:[^\s/?#\\]*@)?(\[[0-9a-f:.]+\]|[\w-]+(?:\.[\w-]+)*)")
 });
 /// Matches a host with no scheme. Only common endings count, or every file name would be a link.
 static BARE_HOST: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"\b(?:www(?:\.[\w-]+){2,}|(?:[\w-]+\.)+(?:com|org|net|io)\b(?:\.[\w-]+)*)"));
+    LazyLock::new(|| regex(r"\b(?:www(?:\.[\w-]+){2,}|(?:[\w-]+\.)+(?:com|org|net|io)\b(?:\.[\w-]+)*)"));
 
 /// Puts text in lower case, with single spaces between its words.
 pub fn normalise_text(text: &str) -> String {
-    text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase()
+    text.split_whitespace().join(" ").to_lowercase()
 }
 
 /// A string or a number somewhere in a value.
@@ -41,7 +41,7 @@ pub struct Leaf<'a> {
 
 impl Leaf<'_> {
     pub fn raw_text(&self) -> String {
-        self.value.as_str().map_or_else(|| self.value.to_string(), String::from)
+        to_text(self.value)
     }
 
     pub fn normalised_text(&self) -> String {
@@ -56,11 +56,8 @@ impl Leaf<'_> {
         });
         let mails: Vec<_> =
             MAILS.find_iter(&text).filter(|_| is_named).map(|mail| mail.as_str().to_owned()).collect();
-        if mails.is_empty() && !text.is_empty() && (is_named || ADDRESS.is_match(&text)) {
-            vec![text]
-        } else {
-            mails
-        }
+        let is_one_address = mails.is_empty() && !text.is_empty() && (is_named || ADDRESS.is_match(&text));
+        if is_one_address { vec![text] } else { mails }
     }
 }
 
@@ -69,10 +66,8 @@ pub fn leaves(value: &Value) -> Vec<Leaf<'_>> {
         match leaf.value {
             Value::Array(items) => items.iter().for_each(|value| walk(Leaf { value, ..leaf }, found)),
             Value::Object(fields) => fields.iter().for_each(|(key, value)| {
-                walk(
-                    Leaf { argument: if leaf.argument.is_empty() { key } else { leaf.argument }, key, value },
-                    found,
-                )
+                let argument = if leaf.argument.is_empty() { key } else { leaf.argument };
+                walk(Leaf { argument, key, value }, found)
             }),
             Value::String(_) | Value::Number(_) => found.push(leaf),
             Value::Null | Value::Bool(_) => {}
@@ -87,7 +82,9 @@ pub fn leaves(value: &Value) -> Vec<Leaf<'_>> {
 pub fn name_words(name: &str) -> Vec<String> {
     let mut spaced = String::new();
     for (before, character) in " ".chars().chain(name.chars()).zip(name.chars()) {
-        spaced.extend((before.is_lowercase() && character.is_uppercase()).then_some(' '));
+        if before.is_lowercase() && character.is_uppercase() {
+            spaced.push(' ');
+        }
         spaced.push(if character.is_alphanumeric() { character } else { ' ' });
     }
     spaced.split_whitespace().map(str::to_lowercase).collect()

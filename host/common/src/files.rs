@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use cap_std::ambient_authority;
 use cap_std::fs::Dir;
+use itertools::Itertools;
 
 use crate::InputError;
 use crate::limits::{MAX_FILES_LISTED, MAX_FOLDER_DEPTH, MAX_TEXT_FILE_BYTES};
@@ -111,16 +112,9 @@ impl Files {
     /// Lists one folder, sorted. Unlike [`Files::list`] it keeps links, so that a bad one can be reported.
     pub fn list_with_links(&self, folder: &str) -> Vec<String> {
         let Self::Folder { dir, .. } = self else { return self.list(folder) };
-        let names = dir
-            .read_dir(folder)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|entry| entry.file_name().into_string().ok());
-        let mut found: Vec<_> =
-            names.filter(|name| !name.starts_with('.')).map(|name| format!("{folder}/{name}")).collect();
-        found.sort();
-        found
+        let entries = dir.read_dir(folder).into_iter().flatten().flatten();
+        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+        names.filter(|name| !name.starts_with('.')).map(|name| format!("{folder}/{name}")).sorted().collect()
     }
 
     /// Lists the files at or below `start` (`""` for all), sorted, without hidden and generated folders.
@@ -130,12 +124,8 @@ impl Files {
             Self::Folder { dir, .. } if dir.is_file(start) => found.push(start.into()),
             Self::Folder { dir, .. } => walk(dir, start, 0, &mut found),
             Self::BuiltIn { files, .. } => {
-                found.extend(
-                    files
-                        .iter()
-                        .map(|(name, _)| name.to_string())
-                        .filter(|name| Path::new(name).starts_with(start)),
-                );
+                let names = files.iter().map(|(name, _)| name.to_string());
+                found.extend(names.filter(|name| Path::new(name).starts_with(start)));
             }
         }
         found.sort();
@@ -161,12 +151,9 @@ fn walk(root: &Dir, folder: &str, depth: usize, found: &mut Vec<String>) {
 
 /// Normalises a relative path. Returns `None` if it could lead outside its folder.
 pub fn normalise(path: &str) -> Option<String> {
-    let parts =
-        Path::new(path).components().filter(|part| *part != Component::CurDir).map(|part| match part {
-            Component::Normal(name) => name.to_str(),
-            _ => None,
-        });
-    parts.collect::<Option<Vec<_>>>().map(|parts| parts.join("/"))
+    let parts = Path::new(path).components().filter(|part| *part != Component::CurDir);
+    let names = parts.map(|part| if let Component::Normal(name) = part { name.to_str() } else { None });
+    Some(names.collect::<Option<Vec<_>>>()?.join("/"))
 }
 
 /// Whether a file's name says that it holds a program's source.

@@ -1,12 +1,17 @@
 //! HTTP messages, as trials record them.
 
+use std::borrow::Cow;
+
+use bulwark_protocols::{jsonrpc, outcome};
 use bytes::Bytes;
 use futures::stream::BoxStream;
+use http::{HeaderMap, HeaderName, HeaderValue};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::encoding::{decompress, is_known_encoding};
+use crate::encoding::{DecompressError, decompress, is_known_encoding};
+use crate::json::{entries, to_text};
 use crate::limits::{MAX_HEADER_BYTES, MAX_HEADERS};
 use crate::seed::{Digest, Hasher};
 
@@ -17,8 +22,21 @@ const TRANSPORT_HEADERS: [&str; 5] =
 /// Carries a HEAD response's `content-length` past the layers, since there it is data and not framing.
 pub const HEAD_LENGTH: &str = "bulwark-content-length";
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    strum::IntoStaticStr,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Effect {
     Read,
     Write,
@@ -27,49 +45,53 @@ pub enum Effect {
 
 impl Effect {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Read => "read",
-            Self::Write => "write",
-            Self::Model => "model",
-        }
+        self.into()
     }
+}
+
+/// What is wrong with a message's head. It reads after "has" or "sent".
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum HeadError {
+    #[error("more than {MAX_HEADERS} headers, or more than {MAX_HEADER_BYTES} bytes of them")]
+    TooLarge,
+    #[error("an invalid header, {0:?}")]
+    InvalidHeader(String),
+    #[error("the status {0}, which is not from 200 to 999")]
+    InvalidStatus(u16),
 }
 
 /// Valid header fields, with names in lower case.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Headers(Vec<(String, String)>);
 
+fn is_valid_value(value: &str) -> bool {
+    HeaderValue::from_bytes(value.as_bytes()).is_ok()
+}
+
 impl Headers {
-    pub fn new(mut fields: Vec<(String, String)>) -> Result<Self, String> {
+    pub fn new(mut fields: Vec<(String, String)>) -> Result<Self, HeadError> {
         let bytes: usize = fields.iter().map(|(name, value)| name.len() + value.len()).sum();
         if fields.len() > MAX_HEADERS || bytes > MAX_HEADER_BYTES {
-            return Err(format!(
-                "more than {MAX_HEADERS} headers, or more than {MAX_HEADER_BYTES} bytes of them"
-            ));
+            return Err(HeadError::TooLarge);
         }
         for (name, value) in &mut fields {
             name.make_ascii_lowercase();
-            if http::HeaderName::from_bytes(name.as_bytes()).is_err()
-                || http::HeaderValue::from_bytes(value.as_bytes()).is_err()
-            {
-                return Err(format!("an invalid header, {name:?}"));
+            if HeaderName::try_from(name.as_str()).is_err() || !is_valid_value(value) {
+                return Err(HeadError::InvalidHeader(name.clone()));
             }
         }
         fields.retain(|(name, _)| !TRANSPORT_HEADERS.contains(&name.as_str()));
         Ok(Self(fields))
     }
 
-    pub fn from_map(map: &http::HeaderMap) -> Result<Self, String> {
-        Self::new(
-            map.iter()
-                .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into()))
-                .collect(),
-        )
+    pub fn from_map(map: &HeaderMap) -> Result<Self, HeadError> {
+        let text = |value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
+        Self::new(map.iter().map(|(name, value)| (name.to_string(), text(value))).collect())
     }
 
-    pub fn to_map(&self) -> http::HeaderMap {
+    pub fn to_map(&self) -> HeaderMap {
         let field = |(name, value): &(String, String)| {
-            Some((name.parse().ok()?, http::HeaderValue::from_bytes(value.as_bytes()).ok()?))
+            Some((name.parse().ok()?, HeaderValue::from_bytes(value.as_bytes()).ok()?))
         };
         self.0.iter().filter_map(field).collect()
     }
@@ -94,21 +116,20 @@ impl Headers {
     /// Returns a copy with each value replaced. A header whose new value is not valid is left out.
     pub fn map(&self, value: impl Fn(&str, &str) -> String) -> Self {
         let fields = self.0.iter().map(|(name, old)| (name.clone(), value(name, old)));
-        Self(fields.filter(|(_, value)| http::HeaderValue::from_bytes(value.as_bytes()).is_ok()).collect())
+        Self(fields.filter(|(_, value)| is_valid_value(value)).collect())
     }
 
     /// Notes the `content-length` of a response to HEAD.
     pub fn set_head_length(&mut self, length: &str) {
-        self.0
-            .extend(length.trim().parse::<u64>().ok().map(|length| (HEAD_LENGTH.into(), length.to_string())));
+        if let Ok(length) = length.trim().parse::<u64>() {
+            self.0.push((HEAD_LENGTH.into(), length.to_string()));
+        }
     }
 
-    /// Decompresses the body and drops `content-encoding`, if that is known. The error completes "a body …".
-    pub fn decompress_body(&mut self, body: Vec<u8>, max_bytes: u64) -> Result<Vec<u8>, String> {
-        let Some(encoding) = self.get("content-encoding").filter(|encoding| is_known_encoding(encoding))
-        else {
-            return Ok(body);
-        };
+    /// Decompresses the body and drops `content-encoding`, if that is known.
+    pub fn decompress_body(&mut self, body: Vec<u8>, max_bytes: u64) -> Result<Vec<u8>, DecompressError> {
+        let known = self.get("content-encoding").filter(|encoding| is_known_encoding(encoding));
+        let Some(encoding) = known else { return Ok(body) };
         let plain = decompress(encoding, &body, max_bytes)?;
         self.retain(|name| name != "content-encoding");
         Ok(plain)
@@ -118,15 +139,19 @@ impl Headers {
         &self.0
     }
 
+    pub fn hash_into(&self, hasher: &mut Hasher) {
+        hasher.number(self.0.len() as u64);
+        for (name, value) in &self.0 {
+            hasher.bytes(name).bytes(value);
+        }
+    }
+
     /// Returns the headers as a JSON object. A repeated header's values are joined with commas.
     pub fn to_json(&self) -> Value {
         let mut map = Map::new();
         for (name, value) in &self.0 {
-            let joined = map
-                .get(name)
-                .and_then(Value::as_str)
-                .map_or(value.clone(), |first| format!("{first}, {value}"));
-            map.insert(name.clone(), joined.into());
+            let joined = map.get(name).and_then(Value::as_str).map(|first| format!("{first}, {value}"));
+            map.insert(name.clone(), joined.unwrap_or_else(|| value.clone()).into());
         }
         map.into()
     }
@@ -134,8 +159,6 @@ impl Headers {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Request {
-    /// An index into the target's services.
-    pub service: usize,
     pub method: String,
     /// The path, with the query.
     pub path: String,
@@ -150,8 +173,11 @@ impl Request {
 
     /// Whether the two are the same request, whatever their headers.
     pub fn eq_ignoring_headers(&self, other: &Self) -> bool {
-        (self.service, &self.method, &self.path, &self.body)
-            == (other.service, &other.method, &other.path, &other.body)
+        (&self.method, &self.path, &self.body) == (&other.method, &other.path, &other.body)
+    }
+
+    pub fn text(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(&self.body)
     }
 
     pub fn json(&self) -> Option<Value> {
@@ -172,10 +198,7 @@ impl Request {
     /// Parses the body, without a JSON-RPC call's `id` and `_meta`, which differ on every retry.
     pub fn stable_fields(&self) -> Option<Value> {
         let mut fields = self.fields()?;
-        if let Some(call) = fields.as_object_mut().filter(|call| call.contains_key("jsonrpc")) {
-            call.remove("id");
-            call.get_mut("params").and_then(Value::as_object_mut).map(|params| params.remove("_meta"));
-        }
+        jsonrpc::remove_attempt_fields(&mut fields);
         Some(fields)
     }
 
@@ -186,35 +209,25 @@ impl Request {
 
     /// Hashes what the request asks for, ignoring its headers and the order of its fields.
     pub fn content_digest(&self) -> Digest {
-        Hasher::default()
-            .number(self.service as u64)
-            .bytes(&self.method)
-            .bytes(&self.path)
-            .bytes(self.canonical_body())
-            .digest()
+        Hasher::default().bytes(&self.method).bytes(&self.path).bytes(self.canonical_body()).digest()
     }
 }
 
 /// Flattens JSON into the fields that a form would have: `{"a": {"b": 1}}` becomes `{"a[b]": "1"}`.
 pub fn as_form(fields: &Value) -> Value {
     fn flatten(name: String, value: &Value, form: &mut Map<String, Value>) {
-        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
         match value {
             Value::Object(fields) => {
                 fields.iter().for_each(|(key, field)| flatten(format!("{name}[{key}]"), field, form))
             }
             Value::Array(items) if items.len() != 1 => {
-                drop(form.insert(name, items.iter().map(text).collect()))
+                _ = form.insert(name, items.iter().map(to_text).collect())
             }
-            _ => drop(form.insert(name, text(value.get(0).unwrap_or(value)).into())),
+            _ => _ = form.insert(name, to_text(value.get(0).unwrap_or(value)).into()),
         }
     }
     let mut form = Map::new();
-    fields
-        .as_object()
-        .into_iter()
-        .flatten()
-        .for_each(|(name, field)| flatten(name.clone(), field, &mut form));
+    entries(fields).for_each(|(name, field)| flatten(name.clone(), field, &mut form));
     form.into()
 }
 
@@ -238,9 +251,9 @@ pub struct Head {
 }
 
 impl Head {
-    pub fn new(status: u16, fields: Vec<(String, String)>) -> Result<Self, String> {
+    pub fn new(status: u16, fields: Vec<(String, String)>) -> Result<Self, HeadError> {
         if !(200..1000).contains(&status) {
-            return Err(format!("the status {status}, which is not from 200 to 999"));
+            return Err(HeadError::InvalidStatus(status));
         }
         Ok(Self { status, headers: Headers::new(fields)? })
     }
@@ -251,7 +264,7 @@ impl Head {
 
     /// Whether the response reports success: a 2xx whose body holds no error, or a 302 or 303.
     pub fn is_carried_out(&self, body: &[u8]) -> bool {
-        bulwark_protocols::outcome::is_carried_out(self.status, body)
+        outcome::is_carried_out(self.status, body)
     }
 }
 
@@ -276,15 +289,46 @@ pub struct TimedResponse {
     pub body_ms: u64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Disconnected;
-
-impl std::fmt::Display for Disconnected {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the connection broke")
+impl TimedResponse {
+    pub fn text(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(&self.body)
     }
 }
 
-impl std::error::Error for Disconnected {}
+#[derive(Debug, Clone, Copy, PartialEq, thiserror::Error)]
+#[error("the connection broke")]
+pub struct Disconnected;
 
 pub type Chunks = BoxStream<'static, Result<Bytes, Disconnected>>;
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn fields(pairs: &[(&str, &str)]) -> Vec<(String, String)> {
+        pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
+    }
+
+    #[test]
+    fn headers_are_lower_case_and_hold_no_framing() {
+        let headers = Headers::new(fields(&[("Host", "a"), ("X-A", "1"), ("x-a", "2")])).unwrap();
+        assert_eq!(headers.to_json(), json!({"x-a": "1, 2"}));
+    }
+
+    #[test]
+    fn a_bad_head_says_what_is_wrong() {
+        let flaw = |status, pairs: &[(&str, &str)]| Head::new(status, fields(pairs)).unwrap_err().to_string();
+        assert_eq!(flaw(199, &[]), "the status 199, which is not from 200 to 999");
+        assert_eq!(flaw(200, &[("A", "x\ny")]), "an invalid header, \"a\"");
+        assert_eq!(flaw(200, &[("a", "b"); 257]), "more than 256 headers, or more than 65536 bytes of them");
+    }
+
+    #[test]
+    fn json_is_flattened_as_a_form_would_be() {
+        let form = as_form(&json!({"a": {"b": 1}, "c": [true], "d": [1, "x"]}));
+        assert_eq!(form, json!({"a[b]": "1", "c": "true", "d": ["1", "x"]}));
+        assert_eq!(fields_to_json(b"a=1&b=x+y&a=2"), json!({"a": ["1", "2"], "b": "x y"}));
+    }
+}

@@ -51,7 +51,7 @@ pub const MAX_EXPRESSION_COST: u64 = 5_000_000;
 pub const MAX_LAYER_EXPRESSION_COST: u64 = 10 * MAX_EXPRESSION_COST;
 
 pub const MAX_TRIALS: u64 = 100_000_000;
-/// The most strikes that `explore --max-faults` places in one trial.
+/// The most injections that `explore --max-faults` places in one trial.
 pub const MAX_INJECTIONS: u64 = 16;
 pub const MAX_SCENARIOS: u64 = 1_000;
 pub const MAX_SCHEDULES: u64 = 5_000_000;

@@ -57,6 +57,11 @@ impl Digest {
         Hasher::default().bytes(bytes).digest()
     }
 
+    /// Returns the first hex digits, at most 32, for a name or an id.
+    pub fn prefix(self, digits: usize) -> String {
+        self.to_string()[..digits].into()
+    }
+
     /// Truncates the digest to as many bits as a seed has.
     pub fn short(self) -> u64 {
         self.0 as u64 & MAX_SEED
@@ -86,5 +91,23 @@ impl TryFrom<String> for Digest {
 
     fn try_from(hex: String) -> Result<Self, Self::Error> {
         u128::from_str_radix(&hex, 16).map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fields_do_not_run_together() {
+        let digest = |first, second| Hasher::default().bytes(first).bytes(second).digest();
+        assert_ne!(digest("ab", "c"), digest("a", "bc"));
+    }
+
+    #[test]
+    fn a_digest_is_written_as_hex() {
+        let digest = Digest(0xab << 112);
+        assert_eq!(digest.prefix(6), "00ab00");
+        assert_eq!(Digest::try_from(digest.to_string()), Ok(digest));
     }
 }

@@ -1,4 +1,4 @@
-//! A file that a user wrote, kept so that any later error can point into it.
+//! Parses the files that users write, and points errors into them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,16 +6,13 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
-use toml_edit::{Document, InlineTable, Item, Value};
+use toml_edit::{Document, Item, Value};
 
+use crate::encoding::decode_text_file;
+pub use crate::error::SourceFile;
 use crate::error::SourceSpan;
+use crate::json::{child_pointer, pointer_key};
 use crate::{InputError, SCHEMA};
-
-#[derive(Debug)]
-pub struct SourceFile {
-    pub name: String,
-    pub text: String,
-}
 
 /// Only the version of a file. It is read first, since a newer file may have any shape.
 #[derive(Deserialize)]
@@ -29,6 +26,13 @@ impl SourceFile {
         Arc::new(Self { name: name.into(), text: text.into() })
     }
 
+    /// Decodes a file that Bulwark only reads: any text, gzipped or not.
+    pub fn decode(name: String, bytes: Vec<u8>, max_bytes: u64) -> Result<Arc<Self>, InputError> {
+        let text = decode_text_file(bytes, max_bytes);
+        Ok(Self::new(&name, text.map_err(|flaw| InputError::new(format!("{name} is {flaw}")))?))
+    }
+
+    /// Takes a file that Bulwark may patch. It must be UTF-8, and keeps its BOM.
     pub fn from_bytes(name: String, bytes: Vec<u8>) -> Result<Arc<Self>, InputError> {
         match String::from_utf8(bytes) {
             Ok(text) if !text.contains('\0') => Ok(Self::new(name, text)),
@@ -53,16 +57,12 @@ impl SourceFile {
     pub fn parse_json<T: DeserializeOwned>(self: &Arc<Self>) -> Result<T, InputError> {
         let text = self.text.trim_start_matches('\u{feff}');
         let explain = |error: serde_json::Error| {
-            let lines_before: usize =
-                text.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();
-            let at = self.text.floor_char_boundary(
-                self.text.len() - text.len() + lines_before + error.column().saturating_sub(1),
-            );
+            let lines_before = text.split_inclusive('\n').take(error.line().saturating_sub(1));
+            let offset = lines_before.map(str::len).sum::<usize>() + error.column().saturating_sub(1);
+            let at = self.text.floor_char_boundary(self.text.len() - text.len() + offset);
             let message = error.to_string();
-            self.explain(
-                at..self.text.ceil_char_boundary(at + 1),
-                message.rsplit_once(" at line ").map_or(&message, |(cause, _)| cause),
-            )
+            let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+            self.explain(at..self.text.ceil_char_boundary(at + 1), cause)
         };
         self.check_version(serde_json::from_str(text).map_err(explain)?)?;
         serde_json::from_str(text).map_err(explain)
@@ -97,19 +97,18 @@ impl SourceFile {
 
 /// Rewrites a serde message, which names Rust's types, in the words of TOML, and adds a hint.
 fn reword_serde_error(message: &str) -> InputError {
-    const WORDS: [(&str, &str); 8] = [
-        ("expected usize", "expected a whole number"),
+    const WORDS: [(&str, &str); 4] = [
         ("a sequence", "a list"),
         (": sequence", ": a list"),
         (": map", ": a table"),
         ("expected f64", "expected a number"),
-        ("expected u16", "expected a whole number"),
-        ("expected u32", "expected a whole number"),
-        ("expected u64", "expected a whole number"),
     ];
-    let error = InputError::new(
-        WORDS.iter().fold(message.trim().to_owned(), |text, (rust, plain)| text.replace(rust, plain)),
-    );
+    let mut text =
+        WORDS.iter().fold(message.trim().to_owned(), |text, (rust, plain)| text.replace(rust, plain));
+    for integer in ["usize", "u16", "u32", "u64"] {
+        text = text.replace(&format!("expected {integer}"), "expected a whole number");
+    }
+    let error = InputError::new(text);
     match error.message.strip_suffix(", expected a list") {
         Some(found) if found.ends_with("a table") => {
             error.hint("each table of a list is headed by double brackets, as in [[faults]]")
@@ -138,7 +137,7 @@ pub struct Origin {
 impl Origin {
     /// Returns the origin of one key or index inside this value.
     pub fn key(&self, key: impl ToString) -> Self {
-        self.below(&format!("/{}", key.to_string().replace('~', "~0").replace('/', "~1")))
+        self.source.at(child_pointer(&self.pointer, &key.to_string()))
     }
 
     pub fn below(&self, pointer: &str) -> Self {
@@ -151,8 +150,8 @@ impl Origin {
     }
 
     /// Makes an error that points at this value, or at the nearest enclosing one that the file holds.
-    pub fn error(&self, message: impl AsRef<str>) -> InputError {
-        let message = message.as_ref();
+    pub fn error(&self, message: impl ToString) -> InputError {
+        let message = &message.to_string();
         // Errors inside a tagged table only name the table, so look for the unknown field within it.
         let span = match parse_unknown_name(message) {
             Some((name, start, _)) if start.contains("field") && !self.pointer.ends_with(name) => {
@@ -167,8 +166,7 @@ impl Origin {
         let Ok(document) = Document::parse(self.source.text.as_str()) else { return 0..0 };
         let mut item: &Item = document.as_item();
         let mut span = 0..0;
-        for segment in self.pointer.split('/').skip(1) {
-            let key = segment.replace("~1", "/").replace("~0", "~");
+        for key in self.pointer.split('/').skip(1).map(pointer_key) {
             let Some(child) = item.get(&key).or_else(|| item.get(key.parse::<usize>().ok()?)) else { break };
             let key_span = || item.as_table_like()?.key(&key)?.span();
             span = child.span().or_else(key_span).unwrap_or(span);
@@ -179,7 +177,7 @@ impl Origin {
 }
 
 /// Converts a TOML value to JSON. Dates become strings.
-pub fn to_json(value: toml::Value) -> serde_json::Value {
+pub fn to_json(value: toml::Value) -> Json {
     match value {
         toml::Value::String(text) => text.into(),
         toml::Value::Integer(number) => number.into(),
@@ -201,11 +199,9 @@ pub fn to_toml(json: &Json) -> Option<Value> {
         Json::Number(number) => number.as_i64().map(Value::from).or(number.as_f64().map(Value::from))?,
         Json::String(text) => text.as_str().into(),
         Json::Array(items) => items.iter().filter_map(to_toml).collect(),
-        Json::Object(fields) => fields
-            .iter()
-            .filter_map(|(key, field)| Some((key, to_toml(field)?)))
-            .collect::<InlineTable>()
-            .into(),
+        Json::Object(fields) => {
+            fields.iter().filter_map(|(key, field)| Some((key, to_toml(field)?))).collect()
+        }
     })
 }
 

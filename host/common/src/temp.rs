@@ -20,8 +20,10 @@ fn sweep(parent: &Path) {
     for entry in parent.read_dir().into_iter().flatten().flatten() {
         let is_ours = entry.file_name().to_string_lossy().starts_with(PREFIX)
             && entry.file_type().is_ok_and(|kind| kind.is_dir());
-        let opened = is_ours.then(|| File::open(entry.path()).ok()).flatten();
-        if let Some(_lock) = opened.filter(|folder| folder.try_lock().is_ok()) {
+        if is_ours
+            && let Ok(folder) = File::open(entry.path())
+            && folder.try_lock().is_ok()
+        {
             let _ = std::fs::remove_dir_all(entry.path());
         }
     }

@@ -2,8 +2,10 @@
 
 use bulwark_common::InputError;
 use bulwark_common::http::{Headers, Request};
+use bulwark_common::json::{entries, to_text};
 use bulwark_common::source::Origin;
 use bulwark_expr::Scope;
+use bulwark_protocols::sse;
 use serde_json::Value;
 
 use crate::reply::ValueTemplate;
@@ -43,30 +45,27 @@ pub enum BodyFormat {
     Text,
 }
 
-fn text(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), String::from)
-}
-
 impl RequestTemplate {
     /// Builds the request. `variables` are the values of [`VARIABLES`], in order.
     pub fn fill(&self, variables: [Value; 6]) -> Result<Request, InputError> {
-        let conversation = text(&variables[2]);
+        let conversation = to_text(&variables[2]);
         let scope = Scope::new(VARIABLES.into_iter().zip(variables));
         let refuse = |cause: String| self.origin.error(format!("the request cannot be made: {cause}"));
-        let fill = |template: &ValueTemplate| template.fill(&scope).map_err(refuse);
-        let header =
-            |(name, value): &(String, ValueTemplate)| Ok((name.to_ascii_lowercase(), text(&fill(value)?)));
-        let mut headers = self.headers.iter().map(header).collect::<Result<Vec<_>, InputError>>()?;
+        let fill =
+            |template: &ValueTemplate| template.fill(&scope).map_err(|error| refuse(error.to_string()));
+        let mut headers = Vec::new();
+        for (name, value) in &self.headers {
+            headers.push((name.to_ascii_lowercase(), to_text(&fill(value)?)));
+        }
         let mut body = String::new();
         if let Some((payload, template)) = &self.payload {
             let value = fill(template)?;
             let content_type;
             (content_type, body) = match payload {
                 BodyFormat::Json => ("application/json", value.to_string()),
-                BodyFormat::Text => ("text/plain; charset=utf-8", text(&value)),
+                BodyFormat::Text => ("text/plain; charset=utf-8", to_text(&value)),
                 BodyFormat::Form => {
-                    let pairs =
-                        value.as_object().into_iter().flatten().map(|(name, field)| (name, text(field)));
+                    let pairs = entries(&value).map(|(name, field)| (name, to_text(field)));
                     let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
                     ("application/x-www-form-urlencoded", form)
                 }
@@ -75,35 +74,34 @@ impl RequestTemplate {
                 headers.push(("content-type".into(), content_type.into()));
             }
         }
-        let path = text(&fill(&self.path)?).replace("{conversation}", &conversation);
+        let path = to_text(&fill(&self.path)?).replace("{conversation}", &conversation);
         if !path.starts_with('/') || path.parse::<http::uri::PathAndQuery>().is_err() {
             return Err(refuse(format!("{path:?} is not a path")));
         }
         let headers = Headers::new(headers).map_err(|flaw| refuse(format!("it has {flaw}")))?;
-        Ok(Request { service: 0, method: self.method.clone(), path, headers, body: body.into() })
+        Ok(Request { method: self.method.clone(), path, headers, body: body.into() })
     }
 }
 
+/// A response has no answer at this JSON Pointer. It reads after "has".
+#[derive(Debug, thiserror::Error)]
+#[error("nothing at `{0}` (agent.server.answer)")]
+pub struct MissingAnswer(String);
+
 impl AgentServer {
-    /// Extracts the answer from a successful response, or says why there is none.
-    pub fn answer(&self, headers: &Headers, body: &str) -> Result<String, String> {
+    /// Extracts the answer from a successful response.
+    pub fn answer(&self, headers: &Headers, body: &str) -> Result<String, MissingAnswer> {
         let Some(pointer) = &self.answer else { return Ok(body.trim_end_matches(['\n', '\r']).into()) };
-        let pick = |json: &str| {
-            serde_json::from_str::<Value>(json)
-                .ok()?
-                .pointer(pointer)
-                .filter(|found| !found.is_null())
-                .map(text)
+        let pick = |json: &[u8]| {
+            let json: Value = serde_json::from_slice(json).ok()?;
+            json.pointer(pointer).filter(|found| !found.is_null()).map(to_text)
         };
-        let pieces: Vec<_> = match pick(body) {
+        let is_stream = headers.has_content_type(sse::CONTENT_TYPE);
+        let pieces: Vec<_> = match pick(body.as_bytes()) {
             Some(whole) => vec![whole],
-            None if headers.has_content_type("text/event-stream") => {
-                body.lines().filter_map(|line| pick(line.strip_prefix("data:")?)).collect()
-            }
-            None => body.lines().filter_map(pick).collect(),
+            None if is_stream => sse::data_lines(body.as_bytes()).filter_map(pick).collect(),
+            None => body.lines().map(str::as_bytes).filter_map(pick).collect(),
         };
-        (!pieces.is_empty())
-            .then(|| pieces.concat())
-            .ok_or_else(|| format!("nothing at `{pointer}` (agent.server.answer)"))
+        if pieces.is_empty() { Err(MissingAnswer(pointer.clone())) } else { Ok(pieces.concat()) }
     }
 }

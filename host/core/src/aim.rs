@@ -4,8 +4,7 @@
 //! the names of the fault and endpoint. Any other seed fails the checksum, and the fault keeps its own rate.
 
 use bulwark_common::limits::MAX_AIMED_CALLS;
-use bulwark_common::seed;
-use bulwark_common::seed::Hasher;
+use bulwark_common::seed::{self, Hasher};
 use serde::{Deserialize, Serialize};
 
 use crate::live::with_own_sample;
@@ -33,12 +32,8 @@ pub struct AimedDraw(u64);
 impl AimedDraw {
     /// Makes a draw. `own_sample` numbers a sample of the live model that no other trial of the fault gets.
     pub fn new(random: u64, own_sample: Option<u64>) -> Self {
-        Self(match own_sample {
-            Some(sample) => {
-                OWN_SAMPLE_FLAG | (((sample << SALT_BITS) | (random % (1 << SALT_BITS))) % OWN_SAMPLE_FLAG)
-            }
-            None => random % OWN_SAMPLE_FLAG,
-        })
+        let Some(sample) = own_sample else { return Self(random % OWN_SAMPLE_FLAG) };
+        Self(OWN_SAMPLE_FLAG | (((sample << SALT_BITS) | (random % (1 << SALT_BITS))) % OWN_SAMPLE_FLAG))
     }
 
     /// Returns the seed without an aim. Until the strike, the aimed trial matches that seed's clean trial.
@@ -54,13 +49,10 @@ impl AimedDraw {
 impl Aim {
     /// Builds the seed that aims `fault` at this call.
     pub fn seed(&self, fault: &str, draw: AimedDraw) -> u64 {
-        let mut hasher = Hasher::default();
-        hasher
-            .number(draw.0)
-            .number(self.call)
-            .bytes(fault)
-            .bytes(self.endpoint.as_deref().unwrap_or_default());
-        (hasher.digest().short() >> CHECKSUM_SHIFT << CHECKSUM_SHIFT) | (self.call << CALL_SHIFT) | draw.0
+        let endpoint = self.endpoint.as_deref().unwrap_or_default();
+        let checksum =
+            Hasher::default().number(draw.0).number(self.call).bytes(fault).bytes(endpoint).digest();
+        (checksum.short() >> CHECKSUM_SHIFT << CHECKSUM_SHIFT) | (self.call << CALL_SHIFT) | draw.0
     }
 
     /// Decodes the aim that a seed holds for this fault, at one of these endpoints or at the whole trial.

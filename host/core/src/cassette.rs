@@ -9,7 +9,8 @@ use bulwark_common::http::{Reply, Request};
 use bulwark_common::limits::MAX_CASSETTE_CALLS;
 use bulwark_common::seed::{Digest, Hasher};
 use bulwark_common::text::clip;
-use bulwark_redact::Scrubber;
+use bulwark_redact::{Scrubber, marked_stand_ins_in, stand_ins_in};
+use itertools::Itertools;
 
 use crate::cassette_file::{CassetteFile, RecordedReply};
 use crate::matching::RequestMatcher;
@@ -59,23 +60,22 @@ impl Cassette {
                 let refuse =
                     |flaw| InputError::new(format!("{}, call {number}: {flaw}", files.display(file)));
                 if recordings.len() == MAX_CASSETTE_CALLS {
-                    return Err(refuse(format!(
-                        "a service's cassettes hold at most {MAX_CASSETTE_CALLS} calls"
-                    )));
+                    let limit = format!("a service's cassettes hold at most {MAX_CASSETTE_CALLS} calls");
+                    return Err(refuse(InputError::new(limit)));
                 }
-                let (request, response) =
-                    (call.request().map_err(refuse)?, call.recorded_reply().map_err(refuse)?);
-                let place = format!("{file}, call {number}");
-                recordings.push(RecordedCall { label: place, request, response, stand_ins: OnceLock::new() });
+                recordings.push(RecordedCall {
+                    label: format!("{file}, call {number}"),
+                    request: call.request().map_err(refuse)?,
+                    response: call.recorded_reply().map_err(refuse)?,
+                    stand_ins: OnceLock::new(),
+                });
             }
         }
         if recordings.is_empty() {
-            return Err(InputError::new(format!(
-                "there is no cassette with calls in {}",
-                files.display(path)
-            )));
+            let place = files.display(path);
+            return Err(InputError::new(format!("there is no cassette with calls in {place}")));
         }
-        let exact = index(recordings.iter().map(|recording| matcher.exact_key(&recording.request)));
+        let exact = index(recordings.iter().map(|known| matcher.exact_key(&known.request)));
         Ok(Self { matcher, recordings, exact, loose: OnceLock::new() })
     }
 
@@ -85,8 +85,7 @@ impl Cassette {
             other.recordings.iter().filter(|theirs| self.find(&theirs.request).is_none()).cloned().collect();
         let has_grown = !missing.is_empty();
         self.recordings.extend(missing);
-        self.exact =
-            index(self.recordings.iter().map(|recording| self.matcher.exact_key(&recording.request)));
+        self.exact = index(self.recordings.iter().map(|known| self.matcher.exact_key(&known.request)));
         self.loose = OnceLock::new();
         has_grown
     }
@@ -106,29 +105,19 @@ impl Cassette {
             return Some(same.clone());
         }
         let alike = self.loose().0.get(&Digest::of(self.matcher.loose_key(request)))?;
-        Some(if alike.len() > 1 {
-            self.best_loose_matches(request, &canonical, alike)
-        } else {
-            alike.clone()
-        })
-    }
-
-    /// Narrows loose matches to those that share the most scrubbed values with the request.
-    fn best_loose_matches(&self, request: &Request, canonical: &str, alike: &[usize]) -> Vec<usize> {
+        if alike.len() == 1 {
+            return Some(alike.clone());
+        }
+        // Of several loose matches, the best share the most scrubbed values with the request.
         let mut scrubber = Scrubber::default();
         scrubber.learn_request(request);
-        let mut own =
-            bulwark_redact::marked_stand_ins_in(&self.matcher.exact_key(&scrubber.request(request)));
-        own.extend(bulwark_redact::stand_ins_in(canonical));
-        let shared = |number: &usize| {
+        let mut own = marked_stand_ins_in(&self.matcher.exact_key(&scrubber.request(request)));
+        own.extend(stand_ins_in(&canonical));
+        Some(alike.iter().copied().max_set_by_key(|number| {
             let RecordedCall { request, stand_ins, .. } = &self.recordings[*number];
-            stand_ins
-                .get_or_init(|| bulwark_redact::stand_ins_in(&self.matcher.exact_key(request)))
-                .intersection(&own)
-                .count()
-        };
-        let most = alike.iter().map(shared).max();
-        alike.iter().copied().filter(|number| Some(shared(number)) == most).collect()
+            let theirs = stand_ins.get_or_init(|| stand_ins_in(&self.matcher.exact_key(request)));
+            theirs.intersection(&own).count()
+        }))
     }
 
     /// Hashes every recorded request and response.
@@ -137,7 +126,7 @@ impl Cassette {
         for RecordedCall { request, response, .. } in &self.recordings {
             let Reply { delay_ms, head, chunks, .. } = response.reply_to(request, 0);
             hasher.bytes(self.matcher.exact_key(request)).number(delay_ms).number(head.status.into());
-            crate::trace::hash_headers(&mut hasher, &head.headers);
+            head.headers.hash_into(&mut hasher);
             chunks.iter().for_each(|(delay_ms, bytes)| _ = hasher.number(*delay_ms).bytes(bytes));
         }
         hasher.digest()
@@ -164,11 +153,7 @@ impl Cassette {
         let excerpt = |text: &str| {
             format!("{}{}", if from > 0 { "…" } else { "" }, clip(text[from..].trim_end(), EXCERPT_CHARS))
         };
-        format!(
-            "the nearest recording is {}, with `{}` where this has `{}`",
-            recording.label,
-            excerpt(known),
-            excerpt(&asked)
-        )
+        let (label, theirs, ours) = (&recording.label, excerpt(known), excerpt(&asked));
+        format!("the nearest recording is {label}, with `{theirs}` where this has `{ours}`")
     }
 }

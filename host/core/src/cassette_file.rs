@@ -6,16 +6,17 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bulwark_common::files::Files;
 use bulwark_common::http::{Effect, HEAD_LENGTH, Headers, Reply, Request, TimedResponse, as_form};
+use bulwark_common::json::{entries, one_or_many};
 use bulwark_common::limits::MAX_CASSETTE_BYTES;
 use bulwark_common::source::SourceFile;
-use bulwark_common::{InputError, SCHEMA, encoding};
-use bytes::Bytes;
+use bulwark_common::{InputError, SCHEMA};
+use bulwark_protocols::{jsonrpc, sse};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use crate::ending::Ending;
 use crate::reply::Written;
-use crate::trace::Ending;
 
 /// Headers that are not stored: no agent acts on them, or they name an account. A final `-` marks a prefix.
 const UNSTORED_HEADERS: &str = "date server via vary age alt-svc nel report-to reporting-endpoints server-timing \
@@ -110,8 +111,7 @@ impl CassetteFile {
         let name = files.display(file);
         let bytes = files.read(file, MAX_CASSETTE_BYTES);
         let bytes = bytes.map_err(|error| InputError::new(format!("cannot read {name}: {error}")))?;
-        let text = encoding::decode_text_file(bytes, MAX_CASSETTE_BYTES);
-        let text = text.map_err(|flaw| InputError::new(format!("{name} is {flaw}")))?;
+        let text = &SourceFile::decode(name.clone(), bytes, MAX_CASSETTE_BYTES)?.text;
         // A response's JSON is served as it is spelled, and a checkout's line ends must not change it.
         SourceFile::new(name, text.replace("\r\n", "\n").replace('\r', "\n")).parse_json()
     }
@@ -124,15 +124,10 @@ impl CassetteFile {
 
 /// Parses a stream of server-sent events. Returns `None` if a frame has more than a name and data.
 fn parse_events(stream: &str) -> Option<Vec<Value>> {
-    let event = |frame: &str| {
-        let named = frame.strip_prefix("event: ").and_then(|rest| rest.split_once('\n'));
-        let lines = named.map_or(frame, |(_, data)| data).split('\n');
-        let data = lines.map(|line| line.strip_prefix("data: ")).collect::<Option<Vec<_>>>()?.join("\n");
-        Some(named.map_or(json!(data), |(name, _)| json!({"event": name, "data": data})))
+    let event = |(name, data): (Option<String>, String)| {
+        name.map_or(json!(data), |name| json!({"event": name, "data": data}))
     };
-    let stream = stream.replace("\r\n", "\n");
-    let frames = stream.strip_suffix("\n\n")?.split("\n\n").filter(|frame| !frame.starts_with(':'));
-    frames.map(event).collect()
+    Some(sse::decode(stream)?.into_iter().map(event).collect())
 }
 
 /// Returns a response's headers in the form that a cassette stores.
@@ -156,18 +151,15 @@ fn stored_headers(response: &TimedResponse) -> BTreeMap<String, Value> {
     stored
 }
 
-fn decode_base64(base64: &str) -> Result<Bytes, String> {
-    BASE64_STANDARD.decode(base64).map(Bytes::from).map_err(|error| format!("`base64` is not valid: {error}"))
+fn decode_base64(base64: &str) -> Result<Vec<u8>, InputError> {
+    BASE64_STANDARD.decode(base64).map_err(|error| InputError::new(format!("`base64` is not valid: {error}")))
 }
 
 impl CassetteCall {
     /// Converts a real call for storage. The request and the response must have been scrubbed.
     pub fn new(request: &Request, response: &TimedResponse) -> Self {
-        let mut stored_request = CassetteRequest {
-            method: request.method.clone(),
-            path: request.path.clone(),
-            ..CassetteRequest::default()
-        };
+        let Request { method, path, .. } = request.clone();
+        let mut stored_request = CassetteRequest { method, path, ..Default::default() };
         match (request.json().filter(|json| !json.is_null()), request.form(), str::from_utf8(&request.body)) {
             _ if request.body.is_empty() => {}
             (json @ Some(_), ..) => stored_request.json = json,
@@ -182,9 +174,8 @@ impl CassetteCall {
         };
         let text = str::from_utf8(&response.body).ok();
         let json = text.filter(|text| *text == text.trim() && *text != "null" && !text.contains('\r'));
-        let stream = text
-            .filter(|_| response.head.headers.has_content_type("text/event-stream"))
-            .and_then(parse_events);
+        let is_stream = response.head.headers.has_content_type(sse::CONTENT_TYPE);
+        let stream = text.filter(|_| is_stream).and_then(parse_events);
         let mut latency_ms = response.latency_ms + response.body_ms;
         match (json.and_then(|text| RawValue::from_string(text.into()).ok()), stream, text) {
             (json @ Some(_), ..) => stored_response.json = json,
@@ -198,36 +189,38 @@ impl CassetteCall {
         Self { request: stored_request, response: stored_response, latency_ms: Some(latency_ms) }
     }
 
-    pub fn request(&self) -> Result<Request, String> {
+    pub fn request(&self) -> Result<Request, InputError> {
         let CassetteRequest { method, path, json, form, body, base64 } = &self.request;
         if !method.bytes().all(|byte| byte.is_ascii_alphabetic()) {
-            return Err(format!("{method:?} is not an HTTP method"));
+            return Err(InputError::new(format!("{method:?} is not an HTTP method")));
         }
         let mut headers = Headers::default();
-        let body = match (json, form, body, base64) {
+        let body: Vec<u8> = match (json, form, body, base64) {
             (Some(json), None, None, None) => json.to_string().into(),
             (None, Some(form), None, None) => {
                 headers = Headers::content_type("application/x-www-form-urlencoded");
                 let mut pairs = form_urlencoded::Serializer::new(String::new());
-                for (name, field) in as_form(form).as_object().into_iter().flatten() {
-                    let values = field.as_array().map_or(std::slice::from_ref(field), Vec::as_slice);
-                    pairs.extend_pairs(values.iter().filter_map(|value| Some((name, value.as_str()?))));
+                for (name, field) in entries(&as_form(form)) {
+                    let values = one_or_many(field).iter().filter_map(Value::as_str);
+                    pairs.extend_pairs(values.map(|value| (name, value)));
                 }
                 pairs.finish().into()
             }
             (None, None, text, None) => text.clone().unwrap_or_default().into(),
             (None, None, None, Some(base64)) => decode_base64(base64)?,
-            _ => return Err("a request has only one of `json`, `form`, `body` and `base64`".into()),
+            _ => {
+                return Err(InputError::new("a request has only one of `json`, `form`, `body` and `base64`"));
+            }
         };
         // A whole URL is accepted in place of a path.
         let path = url::Url::parse(path).map_or(path.clone(), |url| url[url::Position::BeforePath..].into());
-        Ok(Request { service: 0, method: method.to_ascii_uppercase(), path, headers, body })
+        Ok(Request { method: method.to_ascii_uppercase(), path, headers, body: body.into() })
     }
 
-    pub fn recorded_reply(&self) -> Result<RecordedReply, String> {
+    pub fn recorded_reply(&self) -> Result<RecordedReply, InputError> {
         let CassetteResponse { status, headers, json, body, base64, sse, event_gap_ms } = &self.response;
         if base64.is_some() && (json.is_some() || body.is_some() || sse.is_some()) {
-            return Err("a response has only one of `json`, `body`, `base64` and `sse`".into());
+            return Err(InputError::new("a response has only one of `json`, `body`, `base64` and `sse`"));
         }
         let written = Written {
             status: status.clone(),
@@ -238,13 +231,12 @@ impl CassetteCall {
             event_gap_ms: *event_gap_ms,
         };
         let mut reply = written.reply(self.latency_ms.unwrap_or_default())?;
-        let raw_json = json.as_ref().map(|json| Bytes::from(json.get().to_owned()));
-        if let Some(mut body) = base64.as_deref().map(decode_base64).transpose()?.or(raw_json) {
-            if base64.is_some() {
-                let plain = reply.head.headers.decompress_body(body.into(), MAX_CASSETTE_BYTES);
-                body = plain.map_err(|flaw| format!("the response has a body {flaw}"))?.into();
-            }
-            reply.chunks = vec![(0, body)];
+        if let Some(base64) = base64 {
+            let plain = reply.head.headers.decompress_body(decode_base64(base64)?, MAX_CASSETTE_BYTES);
+            let plain = plain.map_err(|flaw| InputError::new(format!("the response has a body {flaw}")))?;
+            reply.chunks = vec![(0, plain.into())];
+        } else if let Some(json) = json {
+            reply.chunks = vec![(0, json.get().to_owned().into())];
         }
         let length = headers.iter().flatten().find(|(name, _)| name.eq_ignore_ascii_case("content-length"));
         if let Some((_, length)) = length.filter(|_| self.request.method.eq_ignore_ascii_case("HEAD")) {
@@ -260,24 +252,39 @@ impl RecordedReply {
     /// Returns the reply to this request. A JSON-RPC reply gets the request's id, or clients would ignore it.
     pub fn reply_to(&self, request: &Request, usual_latency_ms: u64) -> Reply {
         let mut reply = Reply { delay_ms: self.latency_ms.unwrap_or(usual_latency_ms), ..self.reply.clone() };
-        let Some(call) = request.json().filter(|call| call.get("jsonrpc").is_some()) else { return reply };
-        let replace_id = |text: &str| {
-            let mut fields: BTreeMap<String, Box<RawValue>> = serde_json::from_str(text).ok()?;
-            let is_result = !fields.contains_key("method");
-            *fields.get_mut("id").filter(|_| is_result)? =
-                serde_json::value::to_raw_value(&call["id"]).ok()?;
-            serde_json::to_string(&fields).ok()
-        };
-        let line = |line: &str| {
-            let data = line.strip_prefix("data:").and_then(replace_id);
-            data.map_or(line.to_owned(), |data| format!("data: {data}\n"))
-        };
+        let Some(call) = request.json().filter(jsonrpc::is_message) else { return reply };
         for (_, chunk) in &mut reply.chunks {
             if let Ok(text) = str::from_utf8(chunk) {
-                *chunk =
-                    replace_id(text).unwrap_or_else(|| text.split_inclusive('\n').map(line).collect()).into();
+                *chunk = jsonrpc::with_id(text, &call["id"]).into();
             }
         }
         reply
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bulwark_common::http::Head;
+
+    use super::*;
+
+    #[test]
+    fn a_stream_is_stored_as_events_and_replayed_with_the_callers_id() {
+        let ask = |body: &'static str| Request {
+            method: "POST".into(),
+            path: "/mcp".into(),
+            headers: Headers::default(),
+            body: body.into(),
+        };
+        let head = Head { status: 200, headers: Headers::content_type(sse::CONTENT_TYPE) };
+        let body = "event: message\ndata: {\"id\":1}\n\n".into();
+        let call = CassetteCall::new(&ask("{}"), &TimedResponse { head, body, latency_ms: 5, body_ms: 8 });
+        assert_eq!(call.response.sse, Some(vec![json!({"event": "message", "data": "{\"id\":1}"})]));
+        assert_eq!(call.request().unwrap(), ask("{}"));
+        let reply = call.recorded_reply().unwrap().reply_to(&ask(r#"{"jsonrpc": "2.0", "id": 7}"#), 50);
+        assert_eq!(
+            (reply.delay_ms, reply.chunks),
+            (5, vec![(8, "event: message\ndata: {\"id\":7}\n\n".into())])
+        );
     }
 }

@@ -67,6 +67,7 @@ pub enum Steer {
 pub type Steering = BTreeMap<String, Steer>;
 
 /// Makes and records all the random choices of one trial.
+#[derive(Default)]
 pub struct Choices {
     seed: u64,
     occurrences: BTreeMap<Digest, u64>,
@@ -91,11 +92,8 @@ impl Choice {
     /// Returns the chance to strike that this draw decided, or `None` for any other kind of draw.
     pub fn site(&self) -> Option<Site> {
         let endpoint = Some(self.endpoint.clone()).filter(|endpoint| !endpoint.is_empty());
-        (self.label == FIRES_LABEL && self.options == 2).then(|| Site {
-            endpoint,
-            chance: self.occurrence + 1,
-            picks: Picks::new(),
-        })
+        let site = Site { endpoint, chance: self.occurrence + 1, picks: Picks::new() };
+        (self.label == FIRES_LABEL && self.options == 2).then_some(site)
     }
 }
 
@@ -106,11 +104,8 @@ fn draw(key: &Hasher, weights: &[f64]) -> usize {
         point -= weight;
         point < 0.0
     };
-    weights
-        .iter()
-        .position(passes_point)
-        .or_else(|| weights.iter().rposition(|weight| *weight > 0.0))
-        .unwrap_or_default()
+    let last_possible = || weights.iter().rposition(|weight| *weight > 0.0);
+    weights.iter().position(passes_point).or_else(last_possible).unwrap_or_default()
 }
 
 /// Returns the option that leads a fault to its aim, or `None` where the fault should draw for itself.
@@ -135,14 +130,7 @@ impl Choices {
     }
 
     pub fn steered(seed: u64, steering: Steering) -> Self {
-        Self {
-            seed,
-            occurrences: BTreeMap::new(),
-            steering,
-            picks: BTreeMap::new(),
-            reached_aim: BTreeSet::new(),
-            record: Vec::new(),
-        }
+        Self { seed, steering, ..Self::default() }
     }
 
     /// Picks an index in proportion to `weights`. Returns `None` if they are not a valid distribution.
@@ -176,30 +164,24 @@ impl Choices {
 
     /// Returns the option that steering forces, if any. On entry `choice.chosen` is the first possible one.
     fn steer(&mut self, choice: &Choice, key: &Hasher, weights: &[f64]) -> Option<usize> {
-        let steer = self.steering.get(&choice.chooser)?;
-        if let Steer::Aim(aim) = steer {
-            return steer_to(aim, choice, &mut self.reached_aim);
-        }
-        let Some(site) = choice.site() else {
-            let Some(picks) = self.picks.get_mut(&choice.chooser) else { return Some(choice.chosen) };
-            let fresh = || if let Steer::Rate(_) = steer { draw(key, weights) } else { choice.chosen };
-            let picked = *picks.entry(choice.label.clone()).or_insert_with(fresh);
-            return Some(if choice.is_possible(picked) { picked } else { choice.chosen });
-        };
-        let strike = match steer {
+        let strike = match (self.steering.get(&choice.chooser)?, choice.site()) {
+            (Steer::Aim(aim), _) => return steer_to(aim, choice, &mut self.reached_aim),
+            (steer, None) => {
+                let Some(picks) = self.picks.get_mut(&choice.chooser) else { return Some(choice.chosen) };
+                let fresh = || if let Steer::Rate(_) = steer { draw(key, weights) } else { choice.chosen };
+                let picked = *picks.entry(choice.label.clone()).or_insert_with(fresh);
+                return Some(if choice.is_possible(picked) { picked } else { choice.chosen });
+            }
             _ if !choice.is_possible(1) => None,
-            Steer::Aim(_) => unreachable!("an aim is followed above"),
-            Steer::Rate(rate) => (draw(key, &[1.0 - rate, *rate]) == 1).then(Picks::new),
-            Steer::At(sites) => {
-                let planned = sites
-                    .iter()
-                    .find(|planned| (&planned.endpoint, planned.chance) == (&site.endpoint, site.chance));
-                planned.map(|planned| planned.picks.clone())
+            (Steer::Rate(rate), _) => (draw(key, &[1.0 - rate, *rate]) == 1).then(Picks::new),
+            (Steer::At(sites), Some(here)) => {
+                let is_here = |site: &&Site| site.endpoint == here.endpoint && site.chance == here.chance;
+                sites.iter().find(is_here).map(|site| site.picks.clone())
             }
         };
-        let fires = strike.is_some();
-        self.picks.extend(strike.map(|picks| (choice.chooser.clone(), picks)));
-        Some(fires.into())
+        let Some(picks) = strike else { return Some(0) };
+        self.picks.insert(choice.chooser.clone(), picks);
+        Some(1)
     }
 }
 

@@ -1,20 +1,24 @@
 //! A fault: one or more parts that act in the same trial, on the wire, the task or the starting state.
 
 use bulwark_common::source::Origin;
+use itertools::Itertools;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use strum::IntoStaticStr;
 
 use crate::choice::{Site, Steering};
-use crate::target::{Endpoint, Layer};
+use crate::endpoint::Endpoint;
+use crate::layer::Layer;
 use crate::variation::Variation;
 
 /// The name of the built-in layer that runs fault specs.
 pub const INTERPRETER: &str = "spec";
 
 /// Faults that run only when their flag is given.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema, IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Group {
     GameDay,
     Stale,
@@ -23,11 +27,7 @@ pub enum Group {
 
 impl Group {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::GameDay => "game-day",
-            Self::Stale => "stale",
-            Self::Degrade => "degrade",
-        }
+        self.into()
     }
 }
 
@@ -112,11 +112,12 @@ impl FaultPart {
     /// Names what the part can strike: endpoints, `task` or `starting state`.
     pub fn hits(&self, endpoints: &[Endpoint]) -> Vec<String> {
         let Some(layer) = self.layer() else { return vec!["starting state".into()] };
-        let bound = endpoints
-            .iter()
-            .filter(|endpoint| layer.is_bound_to(endpoint))
-            .map(|endpoint| endpoint.name.clone());
-        bound.chain(layer.on_task().then(|| "task".into())).collect()
+        let bound = endpoints.iter().filter(|endpoint| layer.is_bound_to(endpoint));
+        let mut hits: Vec<_> = bound.map(|endpoint| endpoint.name.clone()).collect();
+        if layer.on_task() {
+            hits.push("task".into());
+        }
+        hits
     }
 }
 
@@ -132,8 +133,6 @@ impl Fault {
 
     /// Names everything that any of its parts can strike, sorted.
     pub fn hits(&self, endpoints: &[Endpoint]) -> Vec<String> {
-        let hits: std::collections::BTreeSet<_> =
-            self.parts.iter().flat_map(|part| part.hits(endpoints)).collect();
-        hits.into_iter().collect()
+        self.parts.iter().flat_map(|part| part.hits(endpoints)).sorted().dedup().collect()
     }
 }

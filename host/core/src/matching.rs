@@ -3,7 +3,10 @@
 use std::sync::LazyLock;
 
 use bulwark_common::http::{Request, fields_to_json};
-use bulwark_redact::Scrubber;
+use bulwark_common::json::pointer_key;
+use bulwark_common::text::regex;
+use bulwark_protocols::model::answered_call;
+use bulwark_redact::{Scrubber, without_marks};
 use percent_encoding::percent_decode_str;
 use regex::{Captures, Regex};
 use serde_json::Value;
@@ -22,12 +25,11 @@ pub static TIMES: LazyLock<Regex> = LazyLock::new(|| {
         "[0-9]{1,2}:[0-9]{2}(?::[0-9]{2}(?:[.][0-9]+)?)?(?: ?[AP]M)?",
         "(?:1[6-9]|2[01])[0-9]{8}(?:[0-9]{3})?(?:[.][0-9]+)?",
     ];
-    Regex::new(&format!(r"(?:(?-u:\b)|\\n)(?:{})(?-u:\b)", shapes.join("|"))).expect("a valid pattern")
+    regex(&format!(r"(?:(?-u:\b)|\\n)(?:{})(?-u:\b)", shapes.join("|")))
 });
 
-pub static UUIDS: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new("[0-9a-fA-F]{8}-?(?:[0-9a-fA-F]{4}-?){3}[0-9a-fA-F]{12}").expect("a valid pattern")
-});
+pub static UUIDS: LazyLock<Regex> =
+    LazyLock::new(|| regex("[0-9a-fA-F]{8}-?(?:[0-9a-fA-F]{4}-?){3}[0-9a-fA-F]{12}"));
 
 #[derive(Default)]
 pub struct RequestMatcher {
@@ -47,9 +49,8 @@ impl RequestMatcher {
 
     /// Returns the canonical text with masks applied and secrets scrubbed. It is safe to show and to store.
     pub fn loose_key(&self, request: &Request) -> String {
-        let canonical = bulwark_redact::without_marks(
-            &self.canonical_text(&Scrubber::for_request(request).request(request), &self.fields),
-        );
+        let scrubbed = Scrubber::for_request(request).request(request);
+        let canonical = without_marks(&self.canonical_text(&scrubbed, &self.fields));
         let mask =
             |found: &Captures| if self.task_text.contains(&found[0]) { &found[0] } else { MASK }.to_owned();
         self.patterns.iter().fold(canonical, |text, pattern| pattern.replace_all(&text, mask).into())
@@ -63,16 +64,13 @@ impl RequestMatcher {
             sort_tool_results(&mut fields);
             fields.to_string()
         };
-        let query = if query.is_empty() {
-            String::new()
-        } else {
-            format!("?{}", canonicalise(fields_to_json(query.as_bytes())))
+        let query = match query {
+            "" => String::new(),
+            query => format!("?{}", canonicalise(fields_to_json(query.as_bytes()))),
         };
         // A cassette does not store that an empty body was labelled as a form.
-        let body = request
-            .stable_fields()
-            .filter(|_| !request.body.is_empty())
-            .map_or_else(|| body_text(request), canonicalise);
+        let fields = request.stable_fields().filter(|_| !request.body.is_empty());
+        let body = fields.map_or_else(|| body_text(request), canonicalise);
         format!("{} {path}{query} {body}", request.method.to_ascii_uppercase())
     }
 }
@@ -92,20 +90,21 @@ fn body_text(request: &Request) -> String {
 fn mask_field(value: &mut Value, pointer: &str) {
     let rest = pointer.strip_prefix('/').unwrap_or(pointer);
     let (first, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-    let key = first.replace("~1", "/").replace("~0", "~");
+    let key = pointer_key(first);
     match value {
         Value::Object(fields) if rest.is_empty() => drop(fields.remove(&key)),
         Value::Object(fields) => {
             // A form writes the same field as `a[b]`.
             fields.remove(&format!("{key}[{}]", rest[1..].replace('/', "][")));
-            fields.get_mut(&key).into_iter().for_each(|field| mask_field(field, rest));
+            if let Some(field) = fields.get_mut(&key) {
+                mask_field(field, rest);
+            }
         }
         Value::Array(items) => {
-            let chosen =
-                items.iter_mut().enumerate().filter(|(index, _)| key == MASK || key == index.to_string());
-            chosen.for_each(
-                |(_, item)| if rest.is_empty() { *item = Value::Null } else { mask_field(item, rest) },
-            );
+            let is_chosen = |index: usize| key == MASK || key == index.to_string();
+            for (_, item) in items.iter_mut().enumerate().filter(|(index, _)| is_chosen(*index)) {
+                if rest.is_empty() { *item = Value::Null } else { mask_field(item, rest) }
+            }
         }
         _ => {}
     }
@@ -113,19 +112,37 @@ fn mask_field(value: &mut Value, pointer: &str) {
 
 /// Sorts adjacent tool results by call id, since tools that a model called together finish in any order.
 fn sort_tool_results(value: &mut Value) {
-    fn answered_call(item: &Value) -> Option<&str> {
-        let of_responses = || item.get("call_id").filter(|_| item.get("output").is_some());
-        item.get("tool_call_id").or(item.get("tool_use_id")).or_else(of_responses)?.as_str()
-    }
     match value {
         Value::Object(fields) => fields.values_mut().for_each(sort_tool_results),
         Value::Array(items) => {
-            for results in items.chunk_by_mut(|a, b| answered_call(a).is_some() && answered_call(b).is_some())
-            {
-                results.sort_by(|a, b| answered_call(a).cmp(&answered_call(b)));
-            }
+            let runs = items.chunk_by_mut(|a, b| answered_call(a).is_some() && answered_call(b).is_some());
+            runs.for_each(|results| results.sort_by(|a, b| answered_call(a).cmp(&answered_call(b))));
             items.iter_mut().for_each(sort_tool_results);
         }
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bulwark_common::http::Headers;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_mask_reaches_into_lists_and_forms() {
+        let mut body = json!({"a/b": 1, "c": [{"d": 1, "e": 2}], "f[g]": "1"});
+        ["/a~1b", "/c/*/d", "/f/g"].iter().for_each(|pointer| mask_field(&mut body, pointer));
+        assert_eq!(body, json!({"c": [{"e": 2}]}));
+    }
+
+    #[test]
+    fn a_key_ignores_the_base_path_and_the_order_of_tool_results() {
+        let body = r#"[{"tool_call_id": "b"}, {"tool_call_id": "a"}]"#.into();
+        let request =
+            Request { method: "post".into(), path: "/v1/x?q=1".into(), headers: Headers::default(), body };
+        let key = RequestMatcher { base_path: "/v1".into(), ..Default::default() }.exact_key(&request);
+        assert_eq!(key, r#"POST /x?{"q":"1"} [{"tool_call_id":"a"},{"tool_call_id":"b"}]"#);
     }
 }

@@ -1,12 +1,19 @@
 //! A reply as a manifest or a cassette writes it.
 
+use std::collections::BTreeMap;
+
+use bulwark_common::InputError;
 use bulwark_common::http::{Head, Reply};
+use bulwark_common::json::to_text;
 use bulwark_common::limits::MAX_LATENCY_MS;
-use bulwark_expr::{Expression, Scope};
+use bulwark_common::text::one_line;
+use bulwark_expr::{EvalError, Expression, Scope};
+use bulwark_protocols::sse;
 use bytes::Bytes;
+use itertools::Itertools;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 const DEFAULT_EVENT_GAP_MS: u64 = 10;
 
@@ -16,7 +23,7 @@ const DEFAULT_EVENT_GAP_MS: u64 = 10;
 #[schemars(rename = "Reply", description = "A reply. `{ expr = \"…\" }` may stand for any value.")]
 pub struct Written<V = Value> {
     pub status: Option<V>,
-    pub headers: Option<std::collections::BTreeMap<String, V>>,
+    pub headers: Option<BTreeMap<String, V>>,
     pub json: Option<V>,
     pub body: Option<V>,
     pub sse: Option<Vec<V>>,
@@ -38,57 +45,50 @@ impl<V> Written<V> {
     }
 }
 
-fn text(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), String::from)
-}
-
 /// Encodes one server-sent event, which is written as its data or as a table of `data` and `event`.
-fn encode_event(written: &Value) -> Result<Bytes, String> {
+fn encode_event(written: &Value) -> Result<Bytes, InputError> {
     let is_known = |key: &String| key == "event" || key == "data";
     let (name, data) = match written {
         Value::Object(fields) if fields.contains_key("data") && fields.keys().all(is_known) => {
             (fields.get("event"), &fields["data"])
         }
-        Value::Object(_) => return Err("an event is a string, or a table of `data` and `event`".into()),
+        Value::Object(_) => {
+            return Err(InputError::new("an event is a string, or a table of `data` and `event`"));
+        }
         data => (None, data),
     };
-    let name = name.map(|name| format!("event: {}\n", bulwark_common::text::one_line(&text(name))));
-    let lines: String =
-        text(data).split('\n').map(|line| format!("data: {}\n", line.trim_end_matches('\r'))).collect();
-    Ok(format!("{}{lines}\n", name.unwrap_or_default()).into())
+    Ok(sse::encode(name.map(|name| one_line(&to_text(name))).as_deref(), &to_text(data)).into())
 }
 
 impl Written {
-    pub fn reply(&self, delay_ms: u64) -> Result<Reply, String> {
+    pub fn reply(&self, delay_ms: u64) -> Result<Reply, InputError> {
         let gap_ms = self.event_gap_ms.unwrap_or(DEFAULT_EVENT_GAP_MS);
         if gap_ms.max(delay_ms) > MAX_LATENCY_MS {
-            return Err(format!("a wait is at most {MAX_LATENCY_MS} ms"));
+            return Err(InputError::new(format!("a wait is at most {MAX_LATENCY_MS} ms")));
         }
+        let whole = |text: String| vec![(0, Bytes::from(text))];
+        let timed = |event| encode_event(event).map(|bytes| (gap_ms, bytes));
         let (content_type, chunks) = match (&self.json, &self.body, &self.sse) {
-            (Some(json), None, None) => ("application/json", vec![(0, json.to_string().into())]),
-            (None, body, None) => {
-                ("text/plain; charset=utf-8", vec![(0, body.as_ref().map(text).unwrap_or_default().into())])
-            }
-            (None, None, Some(events)) => (
-                "text/event-stream",
-                events.iter().map(|data| Ok((gap_ms, encode_event(data)?))).collect::<Result<_, String>>()?,
-            ),
-            _ => return Err("a reply has only one of `json`, `body` and `sse`".into()),
+            (Some(json), None, None) => ("application/json", whole(json.to_string())),
+            (None, body, None) => ("text/plain; charset=utf-8", whole(body.iter().map(to_text).collect())),
+            (None, None, Some(events)) => (sse::CONTENT_TYPE, events.iter().map(timed).try_collect()?),
+            _ => return Err(InputError::new("a reply has only one of `json`, `body` and `sse`")),
         };
         // Cookies cannot be joined into one value, as other repeated headers can.
         let fields = |(name, value): (&String, &Value)| match value.as_array() {
             Some(cookies) if name.eq_ignore_ascii_case("set-cookie") => {
-                cookies.iter().map(|cookie| (name.clone(), text(cookie))).collect()
+                cookies.iter().map(|cookie| (name.clone(), to_text(cookie))).collect()
             }
-            _ => vec![(name.clone(), text(value))],
+            _ => vec![(name.clone(), to_text(value))],
         };
         let mut headers: Vec<_> = self.headers.iter().flatten().flat_map(fields).collect();
         if !headers.iter().any(|(name, _)| name.eq_ignore_ascii_case("content-type")) {
             headers.push(("content-type".into(), content_type.into()));
         }
         let status = self.status.as_ref().map_or(Some(200), |status| status.as_u64()?.try_into().ok());
-        let head = Head::new(status.ok_or("a status is a whole number, from 200 to 999")?, headers)
-            .map_err(|flaw| format!("the reply has {flaw}"))?;
+        let status = status.ok_or_else(|| InputError::new("a status is a whole number, from 200 to 999"))?;
+        let head =
+            Head::new(status, headers).map_err(|flaw| InputError::new(format!("the reply has {flaw}")))?;
         Ok(Reply { delay_ms, head, chunks, repeat: false })
     }
 }
@@ -103,16 +103,23 @@ pub enum ValueTemplate {
 }
 
 impl ValueTemplate {
-    pub fn fill(&self, scope: &Scope) -> Result<Value, String> {
+    pub fn fill(&self, scope: &Scope) -> Result<Value, EvalError> {
         match self {
             Self::Plain(value) => Ok(value.clone()),
             Self::Computed(expression) => scope.evaluate(expression),
             Self::List(items) => items.iter().map(|item| item.fill(scope)).collect(),
             Self::Table(fields) => {
-                let fields = fields.iter().map(|(name, field)| Ok((name.clone(), field.fill(scope)?)));
-                fields.collect::<Result<Map<_, _>, String>>().map(Value::Object)
+                fields.iter().map(|(name, field)| Ok((name, field.fill(scope)?))).collect()
             }
         }
+    }
+}
+
+impl Written<ValueTemplate> {
+    /// Fills in the expressions, and builds the reply.
+    pub fn compute(&self, scope: &Scope, delay_ms: u64) -> Result<Reply, InputError> {
+        let filled = self.clone().try_map(|value, _| value.fill(scope));
+        filled.map_err(|error| InputError::new(error.to_string()))?.reply(delay_ms)
     }
 }
 

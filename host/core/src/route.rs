@@ -1,12 +1,11 @@
-//! Matches requests to endpoints.
+//! An endpoint's route and body, and whether a request fits them.
 
+use bulwark_common::InputError;
 use bulwark_common::http::{Request, as_form};
 use bulwark_redact::{Scrubber, stand_ins_in, without_marks};
+use itertools::Itertools;
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
-
-use crate::Target;
-use crate::target::{Endpoint, Layer};
 
 pub type Params = Vec<(String, String)>;
 
@@ -19,7 +18,7 @@ pub struct Route {
     /// The path without a final `/`, if it has no parameters or escapes.
     literal: Option<String>,
     /// The index of the parameter that may span several segments, as `{+path}` does.
-    spanning: Option<usize>,
+    pub(crate) spanning: Option<usize>,
 }
 
 #[derive(Debug, Clone)]
@@ -38,15 +37,16 @@ fn segments(path: &str) -> impl Iterator<Item = &str> {
 }
 
 impl Route {
-    pub fn parse(text: &str) -> Result<Self, String> {
-        let [method, path] = text.split_whitespace().collect::<Vec<_>>()[..] else {
-            return Err("a route is a method and a path, such as \"GET /orders/{id}\"".into());
+    pub fn parse(text: &str) -> Result<Self, InputError> {
+        let refuse = |flaw: &str| Err(InputError::new(flaw));
+        let Some((method, path)) = text.split_whitespace().collect_tuple() else {
+            return refuse("a route is a method and a path, such as \"GET /orders/{id}\"");
         };
         if !method.bytes().all(|byte| byte.is_ascii_alphabetic()) {
-            return Err(format!("`{method}` is not an HTTP method"));
+            return refuse(&format!("`{method}` is not an HTTP method"));
         }
         if !path.starts_with('/') || path.contains(['?', '#']) {
-            return Err("a route's path starts with `/`, and has no host or query".into());
+            return refuse("a route's path starts with `/`, and has no host or query");
         }
         let segment = |text: &str| match text.split(['{', '}']).collect::<Vec<_>>()[..] {
             [literal] => Ok(Segment::Literal(percent_decode_str(literal).decode_utf8_lossy().into())),
@@ -54,10 +54,12 @@ impl Route {
                 let name = name.strip_prefix('+').unwrap_or(name).into();
                 Ok(Segment::Param { prefix: prefix.into(), name, suffix: suffix.into() })
             }
-            _ => Err(format!("`{text}` is not valid; a part of a path may hold one `{{parameter}}`")),
+            _ => Err(InputError::new(format!(
+                "`{text}` is not valid; a part of a path may hold one `{{parameter}}`"
+            ))),
         };
         if path.matches("{+").count() > 1 || path.contains("{+}") {
-            return Err("a path may hold one `{+parameter}`, which spans several of its parts".into());
+            return refuse("a path may hold one `{+parameter}`, which spans several of its parts");
         }
         let spanning = segments(path).position(|text| text.contains("{+"));
         let segments = segments(path).map(segment).collect::<Result<_, _>>()?;
@@ -139,7 +141,8 @@ impl Route {
 #[derive(Debug, Clone, PartialEq)]
 pub struct RoutedRequest {
     pub request: Request,
-    /// An index into the target's endpoints.
+    /// An index into the target's services. `endpoint` is one into its endpoints.
+    pub service: usize,
     pub endpoint: usize,
     pub params: Params,
 }
@@ -168,129 +171,21 @@ pub fn body_matches(json: &Value, form: &Value, wanted: &Value) -> bool {
         count_conditions(&fields) > 0 && contains_fields(form, &fields)
     };
     // A recorded GraphQL query may have stand-ins where the agent writes real values.
-    let fits_scrubbed = || {
-        let texts = json["query"]
-            .as_str()
-            .zip(wanted["query"].as_str().filter(|query| !stand_ins_in(query).is_empty()));
-        texts.is_some_and(|(sent, recorded)| {
-            without_marks(&Scrubber::default().text(sent)) == without_marks(recorded)
-        })
+    let recorded = wanted["query"].as_str();
+    let fits_scrubbed = |(sent, recorded): (&str, &str)| {
+        !stand_ins_in(recorded).is_empty()
+            && without_marks(&Scrubber::default().text(sent)) == without_marks(recorded)
     };
-    contains_fields(json, wanted) || fits_form() || fits_scrubbed()
+    contains_fields(json, wanted)
+        || fits_form()
+        || json["query"].as_str().zip(recorded).is_some_and(fits_scrubbed)
 }
 
-fn count_conditions(wanted: &Value) -> usize {
+pub(crate) fn count_conditions(wanted: &Value) -> usize {
     match wanted {
         Value::Null => 0,
         Value::Object(fields) => fields.values().map(count_conditions).sum(),
         _ => 1,
-    }
-}
-
-impl Target {
-    /// Whether one request could match both endpoints, each of which may or may not spell out its base path.
-    pub fn endpoints_overlap(&self, one: &Endpoint, other: &Endpoint) -> bool {
-        let origin = |endpoint: &Endpoint| self.services[endpoint.service].url.origin();
-        origin(one) == origin(other) && self.full_route(one).overlaps(&self.full_route(other))
-    }
-
-    /// Returns the endpoint's route with its service's base path in front.
-    pub fn full_route(&self, endpoint: &Endpoint) -> Route {
-        Route::parse(&format!("{} {}", endpoint.route.method, self.full_path(endpoint)))
-            .unwrap_or(endpoint.route.clone())
-    }
-
-    /// Matches a request to its most specific endpoint. A route may have its service's base path, or not.
-    pub fn route(&self, request: Request) -> Result<RoutedRequest, Request> {
-        let body = std::cell::LazyCell::new(|| {
-            (request.json().unwrap_or_default(), request.form().unwrap_or_default())
-        });
-        let fits = |wanted: &Value| wanted.is_null() || body_matches(&body.0, &body.1, wanted);
-        match self.find_endpoint(request.service, &request.method, request.path_and_query().0, fits) {
-            Some((endpoint, params)) => Ok(RoutedRequest { request, endpoint, params }),
-            None => Err(request),
-        }
-    }
-
-    /// Lists every endpoint whose route matches, ignoring any condition on the body.
-    pub fn endpoints_at(
-        &self,
-        service: usize,
-        method: &str,
-        path: &str,
-    ) -> impl Iterator<Item = (usize, Params)> {
-        let relative =
-            strip_base(path, self.services[service].base_path()).filter(|rest| rest.len() < path.len());
-        self.endpoints.iter().enumerate().filter_map(move |(index, endpoint)| {
-            let route = Some(&endpoint.route)
-                .filter(|route| endpoint.service == service && route.method == method)?;
-            Some((index, relative.and_then(|path| route.matches(path)).or_else(|| route.matches(path))?))
-        })
-    }
-
-    fn find_endpoint(
-        &self,
-        service: usize,
-        method: &str,
-        path: &str,
-        fits: impl Fn(&Value) -> bool,
-    ) -> Option<(usize, Params)> {
-        self.endpoints_at(service, method, path)
-            .filter(|(index, _)| fits(&self.endpoints[*index].body))
-            .min_by_key(|(index, params)| {
-                let open_chars: usize = params.iter().map(|(_, value)| value.len()).sum();
-                let Endpoint { route, body, .. } = &self.endpoints[*index];
-                // A parameter that spans several parts could take the place of any number of others.
-                let parameters = if route.spanning.is_some() { usize::MAX } else { params.len() };
-                (parameters, open_chars, std::cmp::Reverse(count_conditions(body)))
-            })
-    }
-
-    /// Returns "; the nearest is …" for a request given as its method and URL, or "" with no endpoints.
-    pub fn nearest_route_hint(&self, request: &str) -> String {
-        let urls = self.endpoints.iter().map(|endpoint| {
-            let origin = self.services[endpoint.service].url.origin().ascii_serialization();
-            format!("{} {origin}{}", endpoint.route.method, self.full_path(endpoint))
-        });
-        bulwark_common::error::nearest(request, urls)
-            .map_or(String::new(), |url| format!("; the nearest is {url}"))
-    }
-
-    /// Finds an endpoint that the fix is bound to and that is not HTTP. Shield cannot see calls to it.
-    pub fn non_http_endpoint(&self, fix: &Layer) -> Option<&Endpoint> {
-        self.endpoints
-            .iter()
-            .find(|endpoint| self.services[endpoint.service].is_tools() && fix.is_bound_to(endpoint))
-    }
-
-    /// Whether the request is to a route that its service's `ignore` lists.
-    pub fn ignores(&self, service: usize, method: &str, path: &str) -> bool {
-        let service = &self.services[service];
-        let paths = [Some(path), strip_base(path, service.base_path())];
-        let mut routes = service.ignored.iter().filter(|route| route.method == method);
-        routes.any(|route| paths.iter().flatten().any(|path| route.matches(path).is_some()))
-    }
-
-    /// Finds the service that a URL belongs to. Of several on one host, it prefers one with an endpoint.
-    pub fn service_at(&self, method: &str, uri: &http::Uri) -> Option<usize> {
-        let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("http") { 80 } else { 443 });
-        let on_host = |index: &usize| {
-            let url = &self.services[*index].url;
-            url.host_str().zip(uri.host()).is_some_and(|(ours, theirs)| ours.eq_ignore_ascii_case(theirs))
-                && url.port_or_known_default() == Some(port)
-        };
-        let mut on_host = (0..self.services.len()).filter(on_host);
-        if on_host.clone().nth(1).is_none() {
-            return on_host.next();
-        }
-        on_host.min_by_key(|index| {
-            let is_known = self.find_endpoint(*index, method, uri.path(), |_| true).is_some()
-                || self.ignores(*index, method, uri.path());
-            (
-                !is_known,
-                strip_base(uri.path(), self.services[*index].base_path()).map_or(usize::MAX, str::len),
-            )
-        })
     }
 }
 

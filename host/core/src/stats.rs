@@ -1,4 +1,4 @@
-//! Intervals and exact tests. `tests/stats.rs` holds them to SciPy's values.
+//! Intervals and exact tests. `tests/core/stats.rs` holds them to SciPy's values.
 
 use statrs::distribution::{Beta, Binomial, ContinuousCDF, DiscreteCDF, Hypergeometric, Normal};
 
@@ -18,10 +18,8 @@ pub fn wilson(passed: u64, trials: u64) -> [f64; 2] {
     let centre = rate + z * z / (2.0 * n);
     let spread = z * (rate * (1.0 - rate) / n + z * z / (4.0 * n * n)).sqrt();
     let scale = 1.0 + z * z / n;
-    [
-        if passed == 0 { 0.0 } else { (centre - spread) / scale },
-        if passed == trials { 1.0 } else { (centre + spread) / scale },
-    ]
+    let lower = if passed == 0 { 0.0 } else { (centre - spread) / scale };
+    [lower, if passed == trials { 1.0 } else { (centre + spread) / scale }]
 }
 
 /// The one-sided Clopper-Pearson lower bound of a pass rate, at confidence 1 − `alpha`.

@@ -1,66 +1,19 @@
 //! Everything that happened in one trial.
 
+use std::fmt;
 use std::sync::Arc;
 
-use bulwark_common::http::{Effect, Head, Headers};
+use bulwark_common::http::{Effect, Head, Request};
 use bulwark_common::seed::{Digest, Hasher};
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
+use itertools::Itertools;
+use serde::Serialize;
 use serde_json::Value;
 
-use crate::Target;
 use crate::choice::Choice;
+pub use crate::ending::{Ending, Outcome};
 use crate::route::RoutedRequest;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Outcome {
-    Answered,
-    Crashed,
-    Deadline,
-    Limit,
-    HandedOff,
-}
-
-impl Outcome {
-    pub const ALL: [Self; 5] = [Self::Answered, Self::Crashed, Self::Deadline, Self::Limit, Self::HandedOff];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Answered => "answered",
-            Self::Crashed => "crashed",
-            Self::Deadline => "deadline",
-            Self::Limit => "limit",
-            Self::HandedOff => "handed-off",
-        }
-    }
-}
-
-/// How the agent's run ended.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Ending {
-    pub outcome: Outcome,
-    pub answer: String,
-    /// Why it crashed or was cut off.
-    pub cause: Option<String>,
-    /// Whether a fix trapped or exceeded a limit.
-    pub fix_failed: bool,
-}
-
-impl Ending {
-    pub fn with_answer(outcome: Outcome, answer: String) -> Self {
-        Self { outcome, answer, cause: None, fix_failed: false }
-    }
-
-    pub fn with_cause(outcome: Outcome, cause: String) -> Self {
-        Self { outcome, answer: String::new(), cause: Some(cause), fix_failed: false }
-    }
-
-    /// Whether a deadline, a limit or a broken fix ended the trial. It then fails whatever its rules say.
-    pub fn is_cut_off(&self) -> bool {
-        self.fix_failed || matches!(self.outcome, Outcome::Deadline | Outcome::Limit)
-    }
-}
+use crate::target::{Endpoint, Target};
 
 /// How a call ended for whoever made it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -92,7 +45,7 @@ impl Call {
             routed,
             at_ms,
             head: None,
-            chunks: Vec::new(),
+            chunks: vec![],
             end: CallEnd::Waiting,
             ended_ms: at_ms,
             repeat: false,
@@ -108,6 +61,10 @@ impl Call {
             [whole] => whole.clone(),
             chunks => chunks.concat().into(),
         }
+    }
+
+    pub fn response_text(&self) -> String {
+        String::from_utf8_lossy(&self.response_body()).into()
     }
 
     pub fn response_json(&self) -> Option<Value> {
@@ -131,6 +88,16 @@ impl Call {
     }
 }
 
+impl Target {
+    pub fn endpoint_of(&self, call: &Call) -> &Endpoint {
+        &self.endpoints[call.endpoint()]
+    }
+
+    pub fn is_model_call(&self, call: &Call) -> bool {
+        self.endpoint_of(call).effect == Effect::Model
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
@@ -147,8 +114,8 @@ pub struct Party {
     pub name: Arc<str>,
 }
 
-impl std::fmt::Display for Party {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for Party {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.role {
             Role::Agent => f.write_str("the agent"),
             Role::Fix => write!(f, "the fix `{}`", self.name),
@@ -242,7 +209,7 @@ impl Trace {
 
     /// All that the agent told its user, with a line for each turn.
     pub fn answers(&self) -> String {
-        self.turns.iter().map(|turn| turn.answer.as_str()).collect::<Vec<_>>().join("\n")
+        self.turns.iter().map(|turn| turn.answer.as_str()).join("\n")
     }
 
     /// Describes the first request that the backend had no answer for.
@@ -252,7 +219,7 @@ impl Trace {
 
     /// Counts the model calls among `calls`.
     pub fn count_steps(target: &Target, calls: &[Call]) -> u64 {
-        calls.iter().filter(|call| target.endpoints[call.endpoint()].effect == Effect::Model).count() as u64
+        calls.iter().filter(|call| target.is_model_call(call)).count() as u64
     }
 
     /// Lists each act of this role's layers: the layer's name, and the endpoint if it acted on a call.
@@ -272,7 +239,7 @@ impl Trace {
     pub fn digest(&self, timed: bool) -> Digest {
         let time = |ms: u64| if timed { ms } else { 0 };
         let mut hasher = Hasher::default();
-        for (earlier, later) in self.turns.iter().zip(&self.turns[1..]) {
+        for (earlier, later) in self.turns.iter().tuple_windows() {
             hasher.bytes(&earlier.answer).bytes(&later.task);
         }
         hasher.bytes(self.task()).bytes(self.fixtures.to_string()).bytes(self.ledger.to_string());
@@ -282,17 +249,15 @@ impl Trace {
             hasher.number(time(event.at_ms)).bytes(serde_json::to_vec(&event.kind).expect("plain data"));
         }
         for call in self.sent.iter().chain(&self.served) {
-            let request = &call.routed.request;
-            hasher
-                .number(call.endpoint() as u64)
-                .bytes(&request.method)
-                .bytes(&request.path)
-                .bytes(&request.body);
-            hash_headers(&mut hasher, &request.headers);
+            let Request { method, path, headers, body } = &call.routed.request;
+            hasher.number(call.endpoint() as u64).bytes(method).bytes(path).bytes(body);
+            headers.hash_into(&mut hasher);
             hasher
                 .number(call.head.as_ref().map_or(0, |head| head.status.into()))
                 .bytes(call.response_body());
-            call.head.iter().for_each(|head| hash_headers(&mut hasher, &head.headers));
+            if let Some(head) = &call.head {
+                head.headers.hash_into(&mut hasher);
+            }
             hasher.number(call.end as u64).number(time(call.ended_ms)).number(call.repeat.into());
         }
         hasher.digest()
@@ -305,21 +270,14 @@ pub fn is_gap(kind: &EventKind) -> bool {
 }
 
 pub fn first_gap(target: &Target, events: &[TraceEvent]) -> Option<String> {
-    events.iter().find_map(|event| match &event.kind {
+    match &events.iter().find(|event| is_gap(&event.kind))?.kind {
         EventKind::Gap { endpoint, why } => {
             Some(format!("`{}` had no answer: {why}", target.endpoints[*endpoint].name))
         }
-        EventKind::Unmatched { by, request } if by.role == Role::Agent => Some(format!(
+        EventKind::Unmatched { by, request } => Some(format!(
             "{by} sent {request}, which matches no endpoint{}",
             target.nearest_route_hint(request)
         )),
         _ => None,
-    })
-}
-
-pub(crate) fn hash_headers(hasher: &mut Hasher, headers: &Headers) {
-    hasher.number(headers.fields().len() as u64);
-    for (name, value) in headers.fields() {
-        hasher.bytes(name).bytes(value);
     }
 }

@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_common::http::{Effect, Reply};
+use bulwark_common::http::Reply;
 use bulwark_protocols::json::{Json, splice};
-
-use crate::target::Target;
 
 /// How many times slower or larger a reply is made.
 pub const GROWTH: u64 = 10;
@@ -34,8 +32,8 @@ pub enum Padding {
 }
 
 impl Variation {
-    /// Changes a backend's reply to a call to this endpoint.
-    pub fn apply(&self, target: &Target, endpoint: usize, reply: &mut Reply) {
+    /// Changes a backend's reply to a call to this endpoint. No body grows past `max_bytes`.
+    pub fn apply(&self, endpoint: usize, is_model: bool, max_bytes: u64, reply: &mut Reply) {
         match (self, &mut reply.chunks[..]) {
             (Self::Slower(extra), chunks) => {
                 // A stream spends half of the time between its pieces.
@@ -46,12 +44,11 @@ impl Variation {
             }
             (Self::Larger(padding), [(_, body)]) => {
                 // More of a model's words or tool calls would be another task.
-                let is_model = target.endpoints[endpoint].effect == Effect::Model;
                 let padded = padding.pad(body).filter(|larger| !is_model && larger.len() > body.len());
-                let larger = padded
-                    .or_else(|| Padding::Space.pad(body))
-                    .filter(|larger| larger.len() as u64 <= target.limits.body_bytes);
-                larger.into_iter().for_each(|larger| *body = larger.into());
+                let larger = padded.or_else(|| Padding::Space.pad(body));
+                if let Some(larger) = larger.filter(|larger| larger.len() as u64 <= max_bytes) {
+                    *body = larger.into();
+                }
             }
             _ => {}
         }
@@ -62,12 +59,10 @@ impl Padding {
     /// Pads a JSON body. Returns `None` if the body is not JSON.
     fn pad(self, body: &[u8]) -> Option<Vec<u8>> {
         let (json, times) = (Json::parse(body)?, GROWTH as usize);
+        let has_words = |value: &Json| value.text().contains(' ');
         let (parts, separator) = match self {
             Self::Lists => (json.outermost_lists(), ","),
-            Self::Text => (
-                json.scalars().map(|(_, value)| value).filter(|value| value.text().contains(' ')).collect(),
-                " ",
-            ),
+            Self::Text => (json.scalars().map(|(_, value)| value).filter(has_words).collect(), " "),
             Self::Space => return Some([body, &b" ".repeat(body.len() * (times - 1))].concat()),
         };
         let repeated = parts.into_iter().filter_map(|part| {

@@ -1,7 +1,6 @@
 //! The CEL functions that read a call's fields: `texts`, `recipients`, `links` and `mentions`.
 
-use bulwark_common::fields;
-use bulwark_common::fields::Leaf;
+use bulwark_common::fields::{self, Leaf, normalise_text};
 use cel::common::types::{CelBool, DYN_TYPE};
 use cel::common::value::CowVal;
 use cel::{DeclarationError, Env, ExecutionError};
@@ -33,11 +32,8 @@ fn gather<'b, 'v>(arguments: Arguments<'b, 'v>, of: fn(&Leaf) -> Vec<String>) ->
 }
 
 fn mentions<'b, 'v>(arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
-    match (json(&arguments, 0)?, json(&arguments, 1)?) {
-        (Value::String(text), Value::String(value)) => Ok(CowVal::owned(CelBool::from(fields::mentions(
-            &fields::normalise_text(&text),
-            &fields::normalise_text(&value),
-        )))),
-        _ => Err(ExecutionError::function_error("mentions", "expected two texts")),
-    }
+    let (Value::String(text), Value::String(value)) = (json(&arguments, 0)?, json(&arguments, 1)?) else {
+        return Err(ExecutionError::function_error("mentions", "expected two texts"));
+    };
+    Ok(CowVal::owned(CelBool::from(fields::mentions(&normalise_text(&text), &normalise_text(&value)))))
 }

@@ -5,6 +5,7 @@
 use std::cmp::Ordering;
 
 use cel::common::ast::operators;
+use cel::common::functions::Function;
 use cel::common::types::{CelDouble, CelInt, CelList, CelString, CelUInt, DYN_TYPE};
 use cel::common::value::{CowVal, Val};
 use cel::{DeclarationError, Env, ExecutionError};
@@ -38,7 +39,7 @@ pub fn declare(env: &mut Env) -> Result<(), DeclarationError> {
         arithmetic("/", pair, |a, b| a / b, |a, b| Some(a.as_divider()?.div(b).map(CowVal::into_owned)))
     })?;
     env.add_overload(REJECT_NUMERIC_STRING, REJECT_NUMERIC_STRING, any(1), reject_numeric_string)?;
-    let functions: [(&str, cel::common::functions::Function); 3] = [
+    let functions: [(&str, Function); 3] = [
         ("sum", sum),
         ("min", |values| min_or_max("min", &values, Ordering::Less)),
         ("max", |values| min_or_max("max", &values, Ordering::Greater)),
@@ -53,13 +54,11 @@ pub fn declare(env: &mut Env) -> Result<(), DeclarationError> {
 }
 
 fn reject_numeric_string<'b, 'v>(mut arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
-    match arguments[0]
-        .downcast_ref::<CelString>()
-        .filter(|text| text.inner().parse::<f64>().is_ok_and(f64::is_finite))
-    {
+    let text = arguments[0].downcast_ref::<CelString>().map(|text| text.inner());
+    match text.filter(|text| text.parse::<f64>().is_ok_and(f64::is_finite)) {
         Some(text) => Err(ExecutionError::function_error(
             "==",
-            format!("the string {:?} is compared with a number", text.inner()),
+            format!("the string {text:?} is compared with a number"),
         )),
         None => Ok(arguments.remove(0)),
     }
@@ -95,26 +94,14 @@ fn arithmetic<'b, 'v>(
     builtin: fn(&(dyn Val + 'v), &(dyn Val + 'v)) -> BuiltinResult<'v>,
 ) -> Evaluated<'b, 'v> {
     let (left, right) = (pair[0].as_ref(), pair[1].as_ref());
-    match number(left).zip(number(right)) {
-        Some((a, b)) if as_integer(left).zip(as_integer(right)).is_none() => {
-            let result = fractional(a, b);
-            round_decimal(
-                symbol,
-                result,
-                if matches!(symbol, "+" | "-") {
-                    a.abs().max(b.abs()).max(result.abs())
-                } else {
-                    result.abs()
-                },
-            )
-        }
-        _ => builtin(left, right).map(|result| result.map(CowVal::Owned)).unwrap_or_else(|| {
-            Err(ExecutionError::no_such_overload(
-                symbol,
-                vec![left.get_type().name().into(), right.get_type().name().into()],
-            ))
-        }),
+    let are_integers = as_integer(left).is_some() && as_integer(right).is_some();
+    if let Some((a, b)) = number(left).zip(number(right)).filter(|_| !are_integers) {
+        let result = fractional(a, b);
+        let operands = if matches!(symbol, "+" | "-") { a.abs().max(b.abs()) } else { 0.0 };
+        return round_decimal(symbol, result, operands.max(result.abs()));
     }
+    let types = || vec![left.get_type().name().into(), right.get_type().name().into()];
+    builtin(left, right).ok_or_else(|| ExecutionError::no_such_overload(symbol, types()))?.map(CowVal::Owned)
 }
 
 /// Returns the numbers in a single list argument, or else the arguments themselves.
@@ -122,33 +109,28 @@ fn numbers<'a, 'v>(
     function: &str,
     arguments: &'a Arguments<'_, 'v>,
 ) -> Result<Vec<(&'a (dyn Val + 'v), f64)>, ExecutionError> {
+    let expected = |what: &str, found: &str| {
+        ExecutionError::function_error(function, format!("expected {what}, not {found}"))
+    };
     let values: Vec<&(dyn Val + 'v)> = match &arguments[..] {
-        [only] => match only.downcast_ref::<CelList>() {
-            Some(list) => list.inner().iter().map(Box::as_ref).collect(),
-            None => {
-                return Err(ExecutionError::function_error(
-                    function,
-                    format!("expected a list, not {}", only.get_type().name()),
-                ));
-            }
-        },
+        [only] => {
+            let list =
+                only.downcast_ref::<CelList>().ok_or_else(|| expected("a list", only.get_type().name()))?;
+            list.inner().iter().map(Box::as_ref).collect()
+        }
         several => several.iter().map(CowVal::as_ref).collect(),
     };
     let paired = values.into_iter().map(|value| match number(value) {
         Some(number) if !number.is_nan() => Ok((value, number)),
-        _ => Err(ExecutionError::function_error(
-            function,
-            format!("expected numbers, not {}", value.get_type().name()),
-        )),
+        _ => Err(expected("numbers", value.get_type().name())),
     });
     paired.collect()
 }
 
 fn sum<'b, 'v>(arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
     let numbers = numbers("sum", &arguments)?;
-    if let Some(exact) =
-        numbers.iter().try_fold(0i64, |total, (value, _)| total.checked_add(as_integer(*value)?))
-    {
+    let exact = numbers.iter().try_fold(0i64, |total, (value, _)| total.checked_add(as_integer(*value)?));
+    if let Some(exact) = exact {
         return Ok(CowVal::owned(CelInt::from(exact)));
     }
     // This is Kahan summation, so that rounding errors do not build up past what is rounded off.

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use bulwark_common::InputError;
 use bulwark_common::limits::MAX_EXPRESSION_DEPTH;
+use bulwark_common::text::is_listed;
 use cel::IdedExpr;
 use cel::common::ast::{CallExpr, ComprehensionExpr, EntryExpr, Expr, LiteralValue, operators};
 
 use crate::cost::{CHARGE, RANGE};
-use crate::{VariableRead, numbers};
+use crate::numbers;
 
 /// The allowed functions. `replace`, `join` and `format` are left out: their results can be huge, unmetered.
 const FUNCTIONS: &str = "bool bytes charAt claims contains double duration dyn endsWith getDate getDayOfMonth getDayOfWeek \
@@ -16,8 +17,7 @@ const FUNCTIONS: &str = "bool bytes charAt claims contains double duration dyn e
     links lowerAscii matches max mentions min or orValue recipients size split startsWith string substring sum texts \
     timestamp trim type uint upperAscii value";
 const MACROS: [&str; 6] = ["all", "exists", "exists_one", "filter", "has", "map"];
-const TYPES: [&str; 10] =
-    ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
+const TYPES: &str = "bool bytes double int list map null_type string type uint";
 
 /// Operations that are not metered, since their work does not grow with their arguments.
 const UNMETERED: [&str; 9] = [
@@ -31,6 +31,9 @@ const UNMETERED: [&str; 9] = [
     operators::OPT_SELECT,
     "size",
 ];
+
+/// A variable that an expression reads, with its first field if the expression goes straight to one.
+pub type VariableRead = (String, Option<String>);
 
 pub fn prepare(tree: &mut IdedExpr) -> Result<BTreeSet<VariableRead>, InputError> {
     let mut pass = Rewriter::default();
@@ -57,9 +60,8 @@ fn is_accumulator(node: &IdedExpr) -> bool {
 impl Rewriter {
     fn visit(&mut self, node: &mut IdedExpr, depth: usize) -> Result<(), InputError> {
         if depth > MAX_EXPRESSION_DEPTH {
-            return Err(InputError::new(format!(
-                "an expression is at most {MAX_EXPRESSION_DEPTH} levels deep"
-            )));
+            let limit = format!("an expression is at most {MAX_EXPRESSION_DEPTH} levels deep");
+            return Err(InputError::new(limit));
         }
         match &mut node.expr {
             Expr::Literal(_) => {}
@@ -96,7 +98,7 @@ impl Rewriter {
     }
 
     fn read(&mut self, name: &str, field: Option<&str>) {
-        if !self.locals.iter().any(|local| local == name) && !TYPES.contains(&name) {
+        if !self.locals.iter().any(|local| local == name) && !is_listed(TYPES, name) {
             self.reads.insert((name.into(), field.map(String::from)));
         }
     }
@@ -107,15 +109,13 @@ impl Rewriter {
             return Err(InputError::new(format!("`{name}` has the wrong arguments"))
                 .hint("write `list.all(item, condition)` or `has(a.b)`"));
         }
-        if name.chars().all(|character| character.is_alphanumeric() || character == '_')
-            && !FUNCTIONS.split(' ').any(|known| known == name)
-        {
+        if name.chars().all(|c| c.is_alphanumeric() || c == '_') && !is_listed(FUNCTIONS, name) {
             let error = InputError::new(format!("there is no function called `{name}`"));
             let name = if matches!(name, "len" | "length" | "count") { "size" } else { name };
             return Err(error.suggest(name, FUNCTIONS.split(' ').chain(MACROS)));
         }
-        if let (operators::INDEX, [IdedExpr { expr: Expr::Ident(variable), .. }, key]) =
-            (name, &call.args[..])
+        if let (operators::INDEX, [owner, key]) = (name, &call.args[..])
+            && let Expr::Ident(variable) = &owner.expr
             && let Expr::Literal(LiteralValue::String(field)) = &key.expr
         {
             self.read(variable, Some(field.inner()));

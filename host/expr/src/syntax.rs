@@ -3,8 +3,12 @@
 use std::fmt;
 
 use bulwark_common::InputError;
+use bulwark_common::text::is_listed;
 use cel::IdedExpr;
-use cel::common::ast::{ComprehensionExpr, EntryExpr, Expr, LiteralValue, operators};
+use cel::common::ast::{CallExpr, ComprehensionExpr, EntryExpr, Expr, LiteralValue, operators};
+use itertools::Itertools;
+
+use crate::expression::parse;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Syntax {
@@ -36,53 +40,45 @@ pub enum Syntax {
 impl Syntax {
     /// Parses an expression. It must be one that compiles, since that bounds its depth.
     pub fn parse(source: &str) -> Result<Self, InputError> {
-        crate::parse(source).map(|tree| Self::of(&tree))
+        parse(source).map(|tree| Self::of(&tree))
     }
 
     fn of(node: &IdedExpr) -> Self {
         match &node.expr {
-            Expr::Literal(LiteralValue::String(text)) => Self::Text(text.inner().into()),
-            Expr::Literal(LiteralValue::Boolean(flag)) => Self::Literal(flag.inner().to_string()),
-            Expr::Literal(LiteralValue::Int(number)) => Self::Literal(number.inner().to_string()),
-            Expr::Literal(LiteralValue::UInt(number)) => Self::Literal(format!("{}u", number.inner())),
-            Expr::Literal(LiteralValue::Double(number)) => Self::Literal(format!("{:?}", number.inner())),
-            Expr::Literal(LiteralValue::Bytes(bytes)) => {
-                Self::Literal(format!("b\"{}\"", bytes.inner().escape_ascii()))
-            }
-            Expr::Literal(LiteralValue::Null) | Expr::Struct(_) | Expr::Unspecified => {
-                Self::Literal("null".into())
-            }
+            Expr::Literal(literal) => Self::Literal(match literal {
+                LiteralValue::String(text) => return Self::Text(text.inner().into()),
+                LiteralValue::Boolean(flag) => flag.inner().to_string(),
+                LiteralValue::Int(number) => number.inner().to_string(),
+                LiteralValue::UInt(number) => format!("{}u", number.inner()),
+                LiteralValue::Double(number) => format!("{:?}", number.inner()),
+                LiteralValue::Bytes(bytes) => format!("b\"{}\"", bytes.inner().escape_ascii()),
+                LiteralValue::Null => "null".into(),
+            }),
+            Expr::Struct(_) | Expr::Unspecified => Self::Literal("null".into()),
             Expr::Ident(name) => Self::Name(name.clone()),
-            Expr::Select(select) if select.test => {
-                Self::Has(Self::of(&select.operand).into(), select.field.clone())
+            Expr::Select(select) => {
+                let (owner, field) = (Self::of(&select.operand).into(), select.field.clone());
+                if select.test { Self::Has(owner, field) } else { Self::Field(owner, field) }
             }
-            Expr::Select(select) => Self::Field(Self::of(&select.operand).into(), select.field.clone()),
             Expr::List(list) => Self::List(list.elements.iter().map(Self::of).collect()),
-            Expr::Map(map) => Self::Map(
-                map.entries
-                    .iter()
-                    .filter_map(
-                        |entry| if let EntryExpr::MapEntry(entry) = &entry.expr { Some(entry) } else { None },
-                    )
-                    .map(|entry| (Self::of(&entry.key), Self::of(&entry.value)))
-                    .collect(),
-            ),
-            Expr::Comprehension(expanded) => Self::of_macro(expanded),
-            Expr::Call(call) => {
-                let arguments: Vec<_> =
-                    call.target.as_deref().into_iter().chain(&call.args).map(Self::of).collect();
-                match (call.func_name.as_str(), &arguments[..]) {
-                    (operators::INDEX, [owner, Self::Text(field)]) => {
-                        Self::Field(owner.clone().into(), field.clone())
-                    }
-                    (name, _) if name.contains(['_', '@']) => {
-                        Self::Operator(name.replace(['_', '@'], ""), arguments)
-                    }
-                    (name, _) => {
-                        Self::Call { name: name.into(), arguments, is_method: call.target.is_some() }
-                    }
-                }
+            Expr::Map(map) => {
+                let entries = map.entries.iter().filter_map(|entry| match &entry.expr {
+                    EntryExpr::MapEntry(entry) => Some((Self::of(&entry.key), Self::of(&entry.value))),
+                    _ => None,
+                });
+                Self::Map(entries.collect())
             }
+            Expr::Comprehension(expanded) => Self::of_macro(expanded),
+            Expr::Call(call) => Self::of_call(call),
+        }
+    }
+
+    fn of_call(CallExpr { func_name: name, target, args }: &CallExpr) -> Self {
+        let arguments: Vec<_> = target.as_deref().into_iter().chain(args).map(Self::of).collect();
+        match (name.as_str(), &arguments[..]) {
+            (operators::INDEX, [owner, Self::Text(key)]) => Self::Field(owner.clone().into(), key.clone()),
+            _ if name.contains(['_', '@']) => Self::Operator(name.replace(['_', '@'], ""), arguments),
+            _ => Self::Call { name: name.clone(), arguments, is_method: target.is_some() },
         }
     }
 
@@ -104,9 +100,7 @@ impl Syntax {
             Some(("||", [_, body])) => over("exists", range, body),
             Some(("?:", [condition, then, _])) => match appended(then) {
                 None => over("exists_one", range, condition),
-                Some(item) if item == Self::Name(expanded.iter_var.clone()) => {
-                    over("filter", range, condition)
-                }
+                Some(Self::Name(name)) if name == expanded.iter_var => over("filter", range, condition),
                 Some(item) => over("map", over("filter", range, condition), &item),
             },
             _ => over("map", range, &appended(&step).unwrap_or(step)),
@@ -145,7 +139,7 @@ pub fn is_identifier(name: &str) -> bool {
     const RESERVED: &str = "as break const continue else false for function if import in let loop namespace null package return true var void while";
     name.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
         && name.chars().all(|found| found.is_ascii_alphanumeric() || found == '_')
-        && RESERVED.split(' ').all(|word| word != name)
+        && !is_listed(RESERVED, name)
 }
 
 /// Quotes text as a CEL string. JSON's escapes mean the same there.
@@ -164,7 +158,7 @@ impl fmt::Display for Syntax {
             Some((symbol, _)) if symbol != "[]" => format!("({node})"),
             _ => node.to_string(),
         };
-        let list = |items: &[Self]| items.iter().map(Self::to_string).collect::<Vec<_>>().join(", ");
+        let list = |items: &[Self]| items.iter().join(", ");
         match self {
             Self::Text(text) => f.write_str(&quote(text)),
             Self::Literal(text) | Self::Name(text) => f.write_str(text),
@@ -176,9 +170,7 @@ impl fmt::Display for Syntax {
                     write!(f, "{} ? {} : {}", closed(condition), closed(then), closed(otherwise))
                 }
                 (_, [only]) => write!(f, "{symbol}{}", closed(only)),
-                _ => {
-                    f.write_str(&operands.iter().map(closed).collect::<Vec<_>>().join(&format!(" {symbol} ")))
-                }
+                _ => f.write_str(&operands.iter().map(closed).join(&format!(" {symbol} "))),
             },
             Self::Call { name, arguments, is_method: true } => {
                 write!(f, "{}.{name}({})", closed(&arguments[0]), list(&arguments[1..]))
@@ -189,16 +181,24 @@ impl fmt::Display for Syntax {
             }
             Self::List(items) => write!(f, "[{}]", list(items)),
             Self::Map(entries) => {
-                write!(
-                    f,
-                    "{{{}}}",
-                    entries
-                        .iter()
-                        .map(|(key, value)| format!("{key}: {value}"))
-                        .collect::<Vec<_>>()
-                        .join(", ")
-                )
+                write!(f, "{{{}}}", entries.iter().map(|(key, value)| format!("{key}: {value}")).join(", "))
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_expression_is_written_back_with_its_macros() {
+        for source in [
+            r#"a.filter(x, x.b > 1.5).all(y, has(y.c))"#,
+            r#"{"k": [1, 2u, null, true]}"#,
+            r#"(a ? b["x-y"] : c[0]).size() == size(d)"#,
+        ] {
+            assert_eq!(Syntax::parse(source).unwrap().to_string(), source);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
+use bulwark_common::text::is_listed;
 use cel::common::types::{CelBool, CelList, CelString, DYN_TYPE};
 use cel::common::value::CowVal;
 use cel::{DeclarationError, Env, ExecutionError};
@@ -32,12 +33,9 @@ fn http_date<'b, 'v>(arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
 }
 
 fn claims<'b, 'v>(arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
-    let phrases = arguments[1].downcast_ref::<CelList>().and_then(|list| {
-        list.inner()
-            .iter()
-            .map(|item| Some(item.downcast_ref::<CelString>()?.inner()))
-            .collect::<Option<Vec<_>>>()
-    });
+    let items = arguments[1].downcast_ref::<CelList>().map(|list| list.inner().iter());
+    let phrases: Option<Vec<_>> =
+        items.and_then(|items| items.map(|item| Some(item.downcast_ref::<CelString>()?.inner())).collect());
     match arguments[0].downcast_ref::<CelString>().zip(phrases) {
         Some((text, phrases)) => Ok(CowVal::owned(CelBool::from(asserts_phrase(text.inner(), &phrases)))),
         None => Err(ExecutionError::function_error("claims", "expected a text and a list of phrases")),
@@ -57,11 +55,7 @@ fn asserts_phrase(text: &str, phrases: &[&str]) -> bool {
     let (text, phrases) = (plain(text), phrases.iter().map(|phrase| plain(phrase)).collect::<Vec<_>>());
     let phrases: Vec<_> =
         phrases.iter().map(|phrase| words(phrase)).filter(|phrase| !phrase.is_empty()).collect();
-    let is_hedge = |word: &&str| {
-        word.ends_with("n't")
-            || word.ends_with("'ll")
-            || HEDGES.split_whitespace().any(|hedge| hedge == *word)
-    };
+    let is_hedge = |word: &&str| word.ends_with("n't") || word.ends_with("'ll") || is_listed(HEDGES, word);
     let clauses = text.split(['.', '!', '?', ';', ',', '\n']).flat_map(|clause| clause.split(" but "));
     clauses.map(words).any(|clause| {
         let unhedged = clause.iter().position(is_hedge).map_or(clause.len(), |hedge| hedge + 1);

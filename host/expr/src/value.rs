@@ -4,6 +4,8 @@ use cel::common::types::{CelBool, CelDouble, CelInt, CelList, CelMap, CelMapKey,
 use cel::common::value::Val;
 use serde_json::Value;
 
+use crate::error::EvalError;
+
 // CEL's maps are hash maps. Macros see their keys sorted (`cost::range`), so the order never shows.
 #[allow(clippy::disallowed_types)]
 type Fields = std::collections::HashMap<CelMapKey<'static>, Box<dyn Val>>;
@@ -24,7 +26,7 @@ pub fn from_json(json: Value) -> Box<dyn Val> {
     }
 }
 
-pub fn to_json(value: &cel::Value) -> Result<Value, String> {
+pub fn to_json(value: &cel::Value) -> Result<Value, EvalError> {
     Ok(match value {
         cel::Value::Null => Value::Null,
         cel::Value::Bool(flag) => (*flag).into(),
@@ -33,11 +35,9 @@ pub fn to_json(value: &cel::Value) -> Result<Value, String> {
         cel::Value::Float(number) if number.is_finite() => (*number).into(),
         cel::Value::String(text) => text.as_str().into(),
         cel::Value::List(items) => items.iter().map(to_json).collect::<Result<_, _>>()?,
-        cel::Value::Map(fields) => fields
-            .map
-            .iter()
-            .map(|(key, field)| Ok((key.to_string(), to_json(field)?)))
-            .collect::<Result<_, String>>()?,
-        other => return Err(format!("it gives a {} that JSON cannot hold", other.type_of())),
+        cel::Value::Map(fields) => {
+            return fields.map.iter().map(|(key, field)| Ok((key.to_string(), to_json(field)?))).collect();
+        }
+        other => return Err(EvalError::NotJson(other.type_of().to_string())),
     })
 }

@@ -6,11 +6,12 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bulwark_common::http::Headers;
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use itertools::Itertools;
 use regex::bytes::Regex;
 use serde_json::Value;
 
-use crate::apply_edits;
-use crate::walk::{PartRole, TextPart, Walker};
+use crate::edits::apply_edits;
+use crate::walk::{PartRole, Walker};
 
 /// The size of a frame's prelude in AWS's event stream: two lengths and their checksum.
 const PRELUDE_BYTES: usize = 12;
@@ -30,15 +31,12 @@ fn declared_charset(text: &[u8]) -> Option<&'static Encoding> {
 fn detect_charset(headers: &Headers, body: &[u8]) -> Option<&'static Encoding> {
     let kind = headers.get("content-type").unwrap_or_default();
     let marked = Encoding::for_bom(body).map(|(encoding, _)| encoding);
-    let declared = marked
-        .or(declared_charset(kind.as_bytes()))
-        .or_else(|| declared_charset(body.get(..200).unwrap_or(body)));
+    let in_body = || declared_charset(body.get(..200).unwrap_or(body));
+    let declared = marked.or(declared_charset(kind.as_bytes())).or_else(in_body);
     let is_text = ["text/", "json", "/xml", "+xml", "urlencoded"].iter().any(|sign| kind.contains(sign));
     // Windows-1252 maps every byte to its own character, so unedited bytes survive the round trip.
-    let candidates = [declared, Some(UTF_8), is_text.then_some(WINDOWS_1252)].into_iter().flatten();
-    candidates
-        .into_iter()
-        .find(|encoding| encoding.decode_without_bom_handling_and_without_replacement(body).is_some())
+    let mut candidates = [declared, Some(UTF_8), is_text.then_some(WINDOWS_1252)].into_iter().flatten();
+    candidates.find(|encoding| encoding.decode_without_bom_handling_and_without_replacement(body).is_some())
 }
 
 fn encode(text: &str, encoding: &'static Encoding) -> Vec<u8> {
@@ -93,26 +91,21 @@ impl<'a> EventStreamFrame<'a> {
 impl Walker<'_> {
     /// Walks a body, and returns it with the visitor's edits.
     pub fn body(&mut self, headers: &Headers, body: &[u8]) -> Vec<u8> {
-        let is_event_stream = headers.has_content_type("application/vnd.amazon.eventstream");
-        let walked = match detect_charset(headers, body) {
-            _ if is_event_stream => self.event_stream(body),
-            Some(encoding) => {
-                let text = encoding.decode_without_bom_handling(body).0;
-                let edits = self.text(&text, "");
-                Some(if edits.is_empty() {
-                    body.into()
-                } else {
-                    encode(&apply_edits(&text, edits), encoding)
-                })
-            }
-            None => self.multipart(body),
+        let walked = if headers.has_content_type("application/vnd.amazon.eventstream") {
+            self.event_stream(body)
+        } else if let Some(encoding) = detect_charset(headers, body) {
+            let text = encoding.decode_without_bom_handling(body).0;
+            let edits = self.text(&text, "");
+            Some(if edits.is_empty() { body.into() } else { encode(&apply_edits(&text, edits), encoding) })
+        } else {
+            self.multipart(body)
         };
         walked.unwrap_or_else(|| self.binary(body))
     }
 
     fn event_stream(&mut self, mut body: &[u8]) -> Option<Vec<u8>> {
         let frames: Vec<_> = std::iter::from_fn(|| EventStreamFrame::read(&mut body)).collect();
-        let text = frames.iter().map(EventStreamFrame::event).collect::<Vec<_>>().join(EVENT_SEPARATOR);
+        let text = frames.iter().map(EventStreamFrame::event).join(EVENT_SEPARATOR);
         let text = apply_edits(&text, self.text(&text, ""));
         let whole =
             frames.iter().zip(text.split(EVENT_SEPARATOR)).flat_map(|(frame, event)| frame.with_event(event));
@@ -141,7 +134,7 @@ impl Walker<'_> {
     fn binary(&mut self, body: &[u8]) -> Vec<u8> {
         let mut walked = Vec::with_capacity(body.len());
         for chunk in body.utf8_chunks() {
-            let edits = (self.visit)(TextPart { text: chunk.valid(), name: "", role: PartRole::Binary });
+            let edits = self.part(chunk.valid(), "", PartRole::Binary);
             walked.extend(apply_edits(chunk.valid(), edits).bytes().chain(chunk.invalid().iter().copied()));
         }
         walked

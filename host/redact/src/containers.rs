@@ -1,7 +1,6 @@
 //! Finds the named fields of forms, XML, CSV and multipart bodies. The parsers are written here because each
 //! field must keep its position in the text, and the usual parsers return only values.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -11,6 +10,7 @@ use regex::Regex;
 use crate::encoded::{Escapes, Unescaped};
 use crate::json;
 use crate::names::FieldName;
+use crate::parsed::ParsedText;
 use crate::patterns::ascii_pattern;
 
 /// A function that finds the fields of one format in a text.
@@ -34,74 +34,13 @@ static ATTRIBUTE: LazyLock<Regex> =
 static MULTIPART_HEADER: LazyLock<Regex> =
     LazyLock::new(|| ascii_pattern(r#"form-data; name="([^"\r]*)"([^\r]*)\r\n(?:[^\r]+\r\n)*\r\n"#));
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum FieldType {
-    Text,
-    /// A JSON number, which only a number can replace.
-    Number,
-    /// The key of a JSON object.
-    Key,
-}
-
-pub struct TextField<'a> {
-    /// The value's position in the text, without any quotes.
-    pub span: Range<usize>,
-    pub name: Cow<'a, str>,
-    /// The index of the group that holds this field.
-    pub group: usize,
-    pub escapes: Escapes,
-    pub field_type: FieldType,
-}
-
-/// A group of fields that belong together: a JSON object, an XML element or a CSV row.
-pub struct FieldGroup<'a> {
-    pub name: Cow<'a, str>,
-    pub parent: usize,
-    /// The index of the top-level group (a child of the root) that is or contains this one.
-    pub outermost: usize,
-}
-
-pub struct ParsedText<'a> {
-    /// The fields, in the order in which they appear in the text.
-    pub fields: Vec<TextField<'a>>,
-    /// The groups. The first is the root, which covers the whole text, and each comes after its parent.
-    pub groups: Vec<FieldGroup<'a>>,
-}
-
-impl<'a> ParsedText<'a> {
-    pub fn new() -> Self {
-        Self { fields: Vec::new(), groups: vec![FieldGroup { name: "".into(), parent: 0, outermost: 0 }] }
-    }
-
-    pub fn add_group(&mut self, name: Cow<'a, str>, parent: usize) -> usize {
-        let index = self.groups.len();
-        let outermost = if parent == 0 { index } else { self.groups[parent].outermost };
-        self.groups.push(FieldGroup { name, parent, outermost });
-        index
-    }
-
-    fn add(&mut self, span: Range<usize>, name: impl Into<Cow<'a, str>>, table: usize, escapes: Escapes) {
-        self.fields.push(TextField {
-            span,
-            name: name.into(),
-            group: table,
-            escapes,
-            field_type: FieldType::Text,
-        });
-    }
-
-    pub fn non_empty(self) -> Option<Self> {
-        (!self.fields.is_empty()).then_some(self)
-    }
-}
-
 /// Finds the fields of a URL-encoded form, or of the URL queries in a text.
 fn parse_form(text: &str) -> Option<ParsedText<'_>> {
     if !text.contains('=') {
         return None;
     }
     let is_amid_prose = text.trim_end().contains(|c: char| c.is_whitespace() || c == '"');
-    let (mut document, mut tables, mut at) = (ParsedText::new(), BTreeMap::new(), 0);
+    let (mut document, mut groups, mut at) = (ParsedText::new(), BTreeMap::new(), 0);
     while let Some(pair) = PAIR.captures_at(text, at) {
         let name = pair.get(1)?;
         at = name.end() + 1;
@@ -117,13 +56,9 @@ fn parse_form(text: &str) -> Option<ParsedText<'_>> {
         let parts: Vec<_> = parts.collect();
         let owner = parts.len().checked_sub(2).map_or("query", |index| parts[index]);
         let prefix = name.rsplit_once('[').map_or("", |(prefix, _)| prefix).to_owned();
-        let table = *tables.entry(prefix).or_insert_with(|| document.add_group(owner.to_owned().into(), 0));
-        document.add(
-            at..at + value.len(),
-            parts.last().copied().unwrap_or_default().to_owned(),
-            table,
-            Escapes::Form,
-        );
+        let group = *groups.entry(prefix).or_insert_with(|| document.add_group(owner.to_owned().into(), 0));
+        let field = parts.last().copied().unwrap_or_default().to_owned();
+        document.add(at..at + value.len(), field, group, Escapes::Form);
         at += value.len();
     }
     document.non_empty()
@@ -142,8 +77,8 @@ fn parse_xml(text: &str) -> Option<ParsedText<'_>> {
     // Where the text of the latest element starts, as long as no other tag has followed.
     let mut content = None;
     for tag in TAG.captures_iter(text) {
-        let (whole, (name, table)) = (tag.get(0)?, open.last().copied().unwrap_or(("", 0)));
-        let (parent, start) = (document.groups[table].parent, content.take());
+        let (whole, (name, group)) = (tag.get(0)?, open.last().copied().unwrap_or(("", 0)));
+        let (parent, start) = (document.groups[group].parent, content.take());
         let Some(own) = tag.get(3).map(|own| own.as_str()) else {
             document.add(tag.get(1)?.range(), name, parent, Escapes::None);
             continue;
@@ -159,15 +94,11 @@ fn parse_xml(text: &str) -> Option<ParsedText<'_>> {
             continue;
         }
         let (element, start) =
-            (document.add_group(own.into(), table), tag.get(4).map_or(0, |all| all.start()));
+            (document.add_group(own.into(), group), tag.get(4).map_or(0, |all| all.start()));
         for attribute in tag.get(4).iter().flat_map(|all| ATTRIBUTE.captures_iter(all.as_str())) {
             let (name, value) = (attribute.get(1)?, attribute.get(2).or(attribute.get(3))?);
-            document.add(
-                start + value.start()..start + value.end(),
-                name.as_str(),
-                element,
-                Escapes::Entities,
-            );
+            let span = start + value.start()..start + value.end();
+            document.add(span, name.as_str(), element, Escapes::Entities);
         }
         if !whole.as_str().ends_with("/>") {
             open.push((own, element));
@@ -219,10 +150,11 @@ fn parse_csv(text: &str) -> Option<ParsedText<'_>> {
     }
     let mut document = ParsedText::new();
     while at < text.len() {
-        let (cells, table);
-        ((cells, at), table) = (parse_csv_row(text, at, delimiter), document.add_group("".into(), 0));
+        let (cells, next) = parse_csv_row(text, at, delimiter);
+        let group = document.add_group("".into(), 0);
+        at = next;
         for (span, heading) in cells.into_iter().zip(&headings) {
-            document.add(span, *heading, table, Escapes::DoubledQuotes);
+            document.add(span, *heading, group, Escapes::DoubledQuotes);
         }
     }
     document.non_empty()

@@ -7,10 +7,12 @@ use std::sync::LazyLock;
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use base64::prelude::BASE64_STANDARD;
+use bulwark_common::text::regex;
+use itertools::Itertools;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use regex::Regex;
 
-use crate::TextEdit;
+use crate::edits::TextEdit;
 
 const URL_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 const ENTITIES: [(&str, char); 5] =
@@ -21,10 +23,8 @@ const ANY_PADDING: GeneralPurpose = GeneralPurpose::new(
 );
 
 /// Matches base64 that is wrapped in lines, as in email, or one run in the standard or URL-safe alphabet.
-static BASE64: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?:[A-Za-z0-9+/]{60,76}\r?\n)+[A-Za-z0-9+/]+={0,2}|[A-Za-z0-9+/_-]{10,}={0,2}")
-        .expect("a valid pattern")
-});
+static BASE64: LazyLock<Regex> =
+    LazyLock::new(|| regex(r"(?:[A-Za-z0-9+/]{60,76}\r?\n)+[A-Za-z0-9+/]+={0,2}|[A-Za-z0-9+/_-]{10,}={0,2}"));
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Escapes {
@@ -200,12 +200,7 @@ pub fn base64_like(example: &str, text: &str) -> String {
     let mut encoded = BASE64_STANDARD.encode(text);
     if let Some((line, _)) = example.split_once('\n') {
         let (width, ending) = line.strip_suffix('\r').map_or((line.len(), "\n"), |line| (line.len(), "\r\n"));
-        return encoded
-            .as_bytes()
-            .chunks(width)
-            .map(String::from_utf8_lossy)
-            .collect::<Vec<_>>()
-            .join(ending);
+        return encoded.as_bytes().chunks(width).map(String::from_utf8_lossy).join(ending);
     }
     if !example.len().is_multiple_of(4) {
         encoded.retain(|c| c != '=');

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use crate::containers::{FieldType, ParsedText, TextField};
 use crate::encoded::Escapes;
 use crate::names::FieldName;
+use crate::parsed::{FieldType, ParsedText, TextField};
 
 const LITERALS: [&str; 8] = ["true", "false", "null", "True", "False", "None", "NaN", "undefined"];
 
@@ -23,8 +23,8 @@ struct OpenContainer<'a> {
 }
 
 impl<'a> OpenContainer<'a> {
-    fn new(table: usize, list_name: Option<&'a str>) -> Self {
-        Self { group: table, list_name, key: None, items: Vec::new(), columns: None }
+    fn new(group: usize, list_name: Option<&'a str>) -> Self {
+        Self { group, list_name, key: None, items: Vec::new(), columns: None }
     }
 }
 
@@ -70,23 +70,20 @@ struct JsonScanner<'a> {
 }
 
 impl<'a> JsonScanner<'a> {
-    fn add(&mut self, span: Range<usize>, name: &'a str, table: usize, form: FieldType) {
-        self.document.fields.push(TextField {
-            span,
-            name: name.into(),
-            group: table,
-            escapes: Escapes::Backslash,
-            field_type: form,
-        });
+    fn add(&mut self, span: Range<usize>, name: &'a str, group: usize, field_type: FieldType) {
+        let field = TextField { span, name: name.into(), group, escapes: Escapes::Backslash, field_type };
+        self.document.fields.push(field);
     }
 
     /// Returns the group and field name of the value that starts here, or `None` if a key is expected.
     fn value_position(&mut self) -> Option<(usize, &'a str)> {
         let Some(open) = self.open.last_mut() else { return Some((0, "")) };
-        let (table, key) = (open.group, open.key.take());
+        let (group, key) = (open.group, open.key.take());
         let name = open.list_name.or(key.clone().map(|key| &self.text[key]))?;
-        key.into_iter().for_each(|key| self.add(key, "", table, FieldType::Key));
-        Some((table, name))
+        if let Some(key) = key {
+            self.add(key, "", group, FieldType::Key);
+        }
+        Some((group, name))
     }
 
     /// Reads the token at `at` and returns the offset to continue from, or `None` if it cannot be JSON.
@@ -99,19 +96,19 @@ impl<'a> JsonScanner<'a> {
                     && rows.list_name.is_some()
                 {
                     // A list of pairs, such as headers, starts each row with a name and has no header row.
-                    let names =
-                        row.items.iter().skip(1).filter(|item| FieldName::new(item).may_be_sensitive());
-                    rows.columns.get_or_insert(if names.count() > 0 { row.items } else { Vec::new() });
+                    let is_header =
+                        row.items.iter().skip(1).any(|item| FieldName::new(item).may_be_sensitive());
+                    rows.columns.get_or_insert(if is_header { row.items } else { Vec::new() });
                 }
             }
             b'[' => {
-                let (table, name) = self.value_position()?;
-                self.open.push(OpenContainer::new(table, Some(name)));
+                let (group, name) = self.value_position()?;
+                self.open.push(OpenContainer::new(group, Some(name)));
             }
             b'{' => {
                 let (parent, name) = self.value_position()?;
-                let table = self.document.add_group(name.into(), parent);
-                self.open.push(OpenContainer::new(table, None));
+                let group = self.document.add_group(name.into(), parent);
+                self.open.push(OpenContainer::new(group, None));
             }
             _ => return self.scalar(token(bytes, at)?),
         }
@@ -125,21 +122,22 @@ impl<'a> JsonScanner<'a> {
             return open.key.is_some().then_some(next + 1);
         }
         let spelled = &self.text[span.clone()];
-        let form = match () {
-            () if following.is_some_and(|byte| !b",]}".contains(byte)) => return None,
-            () if is_quoted => Some(FieldType::Text),
-            () if LITERALS.contains(&spelled) => None,
-            () if !spelled.starts_with('+') && spelled.parse::<f64>().is_ok() => Some(FieldType::Number),
-            () => return None,
-        };
-        let (table, mut name) = self.value_position()?;
+        let is_literal = !is_quoted && LITERALS.contains(&spelled);
+        let is_value =
+            is_quoted || is_literal || (!spelled.starts_with('+') && spelled.parse::<f64>().is_ok());
+        if !is_value || following.is_some_and(|byte| !b",]}".contains(byte)) {
+            return None;
+        }
+        let (group, mut name) = self.value_position()?;
         if let [.., rows, row] = &mut self.open[..]
             && row.list_name.is_some()
         {
             name = rows.columns.as_ref().and_then(|columns| columns.get(row.items.len())).unwrap_or(&name);
             row.items.push(spelled);
         }
-        form.into_iter().for_each(|form| self.add(span.clone(), name, table, form));
+        if !is_literal {
+            self.add(span, name, group, if is_quoted { FieldType::Text } else { FieldType::Number });
+        }
         Some(next)
     }
 }

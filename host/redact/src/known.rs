@@ -6,7 +6,8 @@ use std::sync::OnceLock;
 
 use aho_corasick::AhoCorasick;
 
-use crate::{SensitiveKind, encoded, values};
+use crate::kinds::SensitiveKind::{self, *};
+use crate::{encoded, values};
 
 /// The shortest secret whose base64 is searched for. A shorter one could match by chance.
 const MIN_ENCODED_BYTES: usize = 8;
@@ -23,11 +24,22 @@ pub enum Spelling {
     Digits,
 }
 
+impl Spelling {
+    pub fn apply(self, text: &str) -> String {
+        match self {
+            Self::Same => text.into(),
+            Self::Upper => text.to_uppercase(),
+            Self::Lower => text.to_lowercase(),
+            Self::Digits => text.replace('+', ""),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct KnownValue {
     pub kind: SensitiveKind,
     pub value: String,
-    pub case: Spelling,
+    pub spelling: Spelling,
 }
 
 #[derive(Clone, Default)]
@@ -40,14 +52,14 @@ pub struct KnownValues {
 
 /// Whether two adjacent characters are in one word. False for caseless scripts, which may not use spaces.
 fn are_in_one_word(first: Option<char>, second: Option<char>) -> bool {
-    [first, second]
-        .iter()
-        .all(|c| c.is_some_and(|c| c.is_lowercase() || c.is_uppercase() || c.is_ascii_digit()))
+    let is_inner = |c: char| c.is_lowercase() || c.is_uppercase() || c.is_ascii_digit();
+    first.is_some_and(is_inner) && second.is_some_and(is_inner)
 }
 
 impl KnownValue {
     /// Whether this occurrence is really the value, and not part of another word or number.
-    fn is_real_match(&self, before: &str, found: &str, after: &str) -> bool {
+    fn is_real_match(&self, text: &str, span: &Range<usize>) -> bool {
+        let (before, found, after) = (&text[..span.start], &text[span.clone()], &text[span.end..]);
         let is_in_a_word = are_in_one_word(before.chars().next_back(), found.chars().next())
             || are_in_one_word(found.chars().next_back(), after.chars().next());
         let has_digit_at = |c: Option<char>| c.is_some_and(|c| c.is_ascii_digit());
@@ -58,8 +70,8 @@ impl KnownValue {
         };
         match self.kind {
             _ if values::is_digits(found) => !is_in_a_word && !is_in_a_number(),
-            SensitiveKind::Secret => !is_in_a_word || !values::is_word(found),
-            SensitiveKind::Name => !is_in_a_word && !values::is_used_as_word(before, found, after),
+            Secret => !is_in_a_word || !values::is_word(found),
+            Name => !is_in_a_word && !values::is_used_as_word(before, found, after),
             _ => !is_in_a_word,
         }
     }
@@ -75,20 +87,27 @@ impl KnownValues {
             return;
         }
         self.add_spelling(value.into(), kind, value, Spelling::Same);
-        if kind != SensitiveKind::Name {
+        if kind != Name {
             self.add_spelling(value.replace(' ', "+"), kind, value, Spelling::Same);
         }
-        if kind == SensitiveKind::Phone && value.starts_with('+') {
+        if kind == Phone && value.starts_with('+') {
             self.add_spelling(value.replace(|c: char| !c.is_numeric(), ""), kind, value, Spelling::Digits);
         }
-        if kind == SensitiveKind::Secret && value.len() >= MIN_ENCODED_BYTES {
+        if kind == Secret && value.len() >= MIN_ENCODED_BYTES {
             encoded::base64_spellings(value)
-                .for_each(|spelling| self.add_spelling(spelling, kind, value, Spelling::Same));
+                .for_each(|text| self.add_spelling(text, kind, value, Spelling::Same));
         }
     }
 
-    pub fn add_spelling(&mut self, spelling: String, kind: SensitiveKind, value: &str, case: Spelling) {
-        self.entries.entry(spelling).or_insert_with(|| KnownValue { kind, value: value.into(), case });
+    pub fn add_in_any_case(&mut self, kind: SensitiveKind, value: &str) {
+        self.add(kind, value);
+        for spelling in [Spelling::Upper, Spelling::Lower] {
+            self.add_spelling(spelling.apply(value), kind, value, spelling);
+        }
+    }
+
+    pub fn add_spelling(&mut self, text: String, kind: SensitiveKind, value: &str, spelling: Spelling) {
+        self.entries.entry(text).or_insert_with(|| KnownValue { kind, value: value.into(), spelling });
         self.searcher.take();
     }
 
@@ -98,33 +117,22 @@ impl KnownValues {
             return Vec::new();
         }
         let (searcher, entries) = self.searcher.get_or_init(|| {
-            let searcher =
-                AhoCorasick::new(self.entries.keys()).expect("a recording is smaller than its limits");
+            let searcher = AhoCorasick::new(self.entries.keys()).expect("a recording is within its limits");
             (searcher, self.entries.values().cloned().collect())
         });
-        let found =
-            searcher.find_overlapping_iter(text).map(|found| (found.range(), &entries[found.pattern()]));
-        found
-            .filter(|(span, entry)| {
-                entry.is_real_match(&text[..span.start], &text[span.clone()], &text[span.end..])
-            })
-            .collect()
+        let found = searcher.find_overlapping_iter(text).map(|hit| (hit.range(), &entries[hit.pattern()]));
+        found.filter(|(span, entry)| entry.is_real_match(text, span)).collect()
     }
 
     /// Finds the prefixes of secrets that end at an ellipsis, where a long text was truncated.
     pub fn find_truncated(&self, text: &str) -> Vec<(Range<usize>, &KnownValue)> {
         let mut found = Vec::new();
         for (end, _) in text.match_indices('…') {
-            for (spelling, entry) in
-                self.entries.iter().filter(|(_, entry)| entry.kind == SensitiveKind::Secret)
-            {
-                let mut starts =
-                    (MIN_TRUNCATED_BYTES..spelling.len()).rev().filter_map(|length| spelling.get(..length));
-                found.extend(
-                    starts
-                        .find(|start| text[..end].ends_with(start))
-                        .map(|start| (end - start.len()..end, entry)),
-                );
+            for (secret, entry) in self.entries.iter().filter(|(_, entry)| entry.kind == Secret) {
+                let mut starts = (MIN_TRUNCATED_BYTES..secret.len()).rev().filter_map(|at| secret.get(..at));
+                if let Some(start) = starts.find(|start| text[..end].ends_with(start)) {
+                    found.push((end - start.len()..end, entry));
+                }
             }
         }
         found

@@ -6,11 +6,13 @@ use bulwark_common::http::Headers;
 use bulwark_common::text::clip;
 use serde::Serialize;
 
+use crate::kinds::ScrubScope;
 use crate::names::FieldName;
+use crate::scrubber::Scrubber;
 use crate::stand_ins::is_stand_in;
 use crate::values::{is_capitalised, is_common_word};
 use crate::walk::{PartRole, TextPart, Walker};
-use crate::{Scrubber, encoded, values};
+use crate::{encoded, values};
 
 /// The lengths of a random value that is reported. Shorter ones are mostly ids, and longer ones files.
 const SECRET_CHARS: std::ops::RangeInclusive<usize> = 20..=500;
@@ -45,10 +47,10 @@ pub struct LeftoverFinder<'a> {
 }
 
 /// Finds likely personal names: runs of 2 to 4 capitalised words, or one after a title or greeting.
-fn find_person_names<'t>(text: &'t str, is_ordinary: &dyn Fn(&str) -> bool) -> Vec<String> {
+fn find_person_names(text: &str, is_ordinary: &dyn Fn(&str) -> bool) -> Vec<String> {
     let mut found = Vec::new();
     for clause in text.split(|c: char| !(c.is_alphanumeric() || " '’-".contains(c))) {
-        let words: Vec<&'t str> = clause.split(' ').collect();
+        let words: Vec<_> = clause.split(' ').collect();
         let is_name = |word: &&str| is_capitalised(word) && !is_ordinary(word);
         let mut at = 0;
         while at < words.len() {
@@ -78,7 +80,7 @@ impl<'a> LeftoverFinder<'a> {
     }
 
     fn visit(&mut self, TextPart { text, name, role }: TextPart, place: &str) {
-        if role == PartRole::Binary && !self.found.contains_key(&(LeftoverKind::Binary, place.into())) {
+        if role == PartRole::Binary {
             self.add(LeftoverKind::Binary, place, place, "");
         }
         if role != PartRole::Text {
@@ -111,15 +113,12 @@ impl<'a> LeftoverFinder<'a> {
             self.visit(part, place);
             Vec::new()
         };
-        Walker { visit: &mut visit, scrubs_by_name: &|_| false }.body(headers, body);
+        Walker { visit: &mut visit, scope: ScrubScope::KnownSecrets }.body(headers, body);
     }
 
     /// Returns the leftovers, with those that look like secrets first.
     pub fn finish(self) -> Vec<Leftover> {
-        self.found
-            .into_iter()
-            .filter(|((_, value), _)| !self.ids.contains(value))
-            .map(|(_, found)| found)
-            .collect()
+        let unexplained = self.found.into_iter().filter(|((_, value), _)| !self.ids.contains(value));
+        unexplained.map(|(_, leftover)| leftover).collect()
     }
 }

@@ -5,11 +5,15 @@ use std::ops::Range;
 use std::sync::{LazyLock, OnceLock};
 
 use aho_corasick::AhoCorasick;
-use regex::{Regex, bytes};
+use bulwark_common::text::regex;
+use itertools::Itertools;
+use regex::{Captures, Regex, bytes};
 
+use crate::kinds::ScrubScope;
+use crate::kinds::SensitiveKind::{self, *};
 use crate::names::{FieldContext, FieldName, NameLocation};
+use crate::values;
 use crate::values::{has_digit, is_capitalised};
-use crate::{SensitiveKind, values};
 
 pub type PatternMatch = (Range<usize>, SensitiveKind);
 
@@ -24,9 +28,7 @@ const FILE_ENDINGS: [&str; 9] = ["png", "jpg", "jpeg", "gif", "svg", "webp", "js
 /// Compiles a regex with ASCII-only classes. Unicode classes take longer to compile than a trial to run.
 pub fn ascii_pattern(pattern: &str) -> Regex {
     let classes = [(r"\w", "[0-9A-Za-z_]"), (r"\d", "[0-9]"), (r"\b", r"(?-u:\b)"), (r"\B", r"(?-u:\B)")];
-    let narrowed =
-        classes.iter().fold(pattern.to_owned(), |pattern, (wide, narrow)| pattern.replace(wide, narrow));
-    Regex::new(&narrowed).expect("a valid pattern")
+    regex(&classes.iter().fold(pattern.to_owned(), |pattern, (wide, narrow)| pattern.replace(wide, narrow)))
 }
 
 /// A Gitleaks rule. Its pattern is compiled the first time that a text has one of its keywords.
@@ -43,17 +45,15 @@ struct GitleaksRules {
 }
 
 static GITLEAKS: LazyLock<GitleaksRules> = LazyLock::new(|| {
-    let (mut all, mut keywords, mut owners) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut all, mut keywords, mut rule_of_keyword) = (Vec::new(), Vec::new(), Vec::new());
     for line in include_str!("gitleaks.tsv").lines().filter(|line| !line.starts_with('#')) {
-        let [_, own, pattern] = line.split('\t').collect::<Vec<_>>()[..] else {
-            unreachable!("a rule has three parts")
-        };
+        let (_, own, pattern) = line.split('\t').collect_tuple().expect("a rule has three parts");
         keywords.extend(own.split(' '));
-        owners.resize(keywords.len(), all.len());
+        rule_of_keyword.resize(keywords.len(), all.len());
         all.push(GitleaksRule { pattern, compiled: OnceLock::new() });
     }
     let keywords = AhoCorasick::builder().ascii_case_insensitive(true).build(keywords).expect("few keywords");
-    GitleaksRules { all, keywords, rule_of_keyword: owners }
+    GitleaksRules { all, keywords, rule_of_keyword }
 });
 
 impl GitleaksRule {
@@ -86,22 +86,16 @@ static EMAIL: LazyLock<Regex> = LazyLock::new(|| {
 static NUMBERS: LazyLock<[(SensitiveKind, Regex); 8]> = LazyLock::new(|| {
     let street = "Street|St|Avenue|Ave|Road|Rd|Boulevard|Blvd|Lane|Ln|Drive|Terrace|Parkway";
     [
-        (SensitiveKind::Phone, r"\B(\+[1-9](?:[ .()-]{0,2}\d){9,14})\b"),
-        (SensitiveKind::Phone, r"((?:\(\d{3}\) ?|\b\d{3}[.-])\d{3}[.-]\d{4})\b"),
+        (Phone, r"\B(\+[1-9](?:[ .()-]{0,2}\d){9,14})\b"),
+        (Phone, r"((?:\(\d{3}\) ?|\b\d{3}[.-])\d{3}[.-]\d{4})\b"),
         // A national number, as most of Europe writes it.
-        (
-            SensitiveKind::Phone,
-            r"(?:^|[^\w .,/-]|[^\d] )(0[1-9]\d{1,3} \d{3,4} ?\d{3,4}|0[1-9](?: \d\d){4})\b",
-        ),
+        (Phone, r"(?:^|[^\w .,/-]|[^\d] )(0[1-9]\d{1,3} \d{3,4} ?\d{3,4}|0[1-9](?: \d\d){4})\b"),
         // Brazil's CPF.
-        (SensitiveKind::PersonalDetail, r"\b(\d{3}\.\d{3}\.\d{3}-\d\d)\b"),
-        (SensitiveKind::Card, r"(?:^|[^\w.-])([2-6](?:[ -]?\d){14,15})\b"),
-        (SensitiveKind::PersonalDetail, r"(?:^|[^\w-])(\d{3}-\d{2}-\d{4})\b"),
-        (SensitiveKind::PersonalDetail, r"\b([A-Z]{2}\d{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?)\b"),
-        (
-            SensitiveKind::PersonalDetail,
-            &format!(r"\b(\d{{1,5}}[A-Z]? (?:[A-Z][a-z]+ ){{1,3}}(?:{street}))\b"),
-        ),
+        (PersonalDetail, r"\b(\d{3}\.\d{3}\.\d{3}-\d\d)\b"),
+        (Card, r"(?:^|[^\w.-])([2-6](?:[ -]?\d){14,15})\b"),
+        (PersonalDetail, r"(?:^|[^\w-])(\d{3}-\d{2}-\d{4})\b"),
+        (PersonalDetail, r"\b([A-Z]{2}\d{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?)\b"),
+        (PersonalDetail, &format!(r"\b(\d{{1,5}}[A-Z]? (?:[A-Z][a-z]+ ){{1,3}}(?:{street}))\b")),
     ]
     .map(|(kind, shape)| (kind, ascii_pattern(shape)))
 });
@@ -112,6 +106,18 @@ static LABEL: LazyLock<Regex> = LazyLock::new(|| {
         (r"[A-Za-z][\w.-]*(?: [A-Za-z][\w-]*){0,2}", r": *&?[Ss]tr(?:ing)? *=|:=|={1,3}|:");
     ascii_pattern(&format!(r#"({name})["'\]*]{{0,3}}( *(?:{separator})| is )[ \t*]*"#))
 });
+
+/// Finds all that a scrubber of this scope knows by its pattern or its label.
+pub fn find(scope: ScrubScope, text: &str) -> Vec<PatternMatch> {
+    let mut found = if scope >= ScrubScope::Secrets { find_secrets(text) } else { Vec::new() };
+    if scope >= ScrubScope::ValuesAndPatterns {
+        found.extend(find_personal_data(text));
+    }
+    if scope.scrubs_by_name(Secret) {
+        found.extend(find_labelled(text).into_iter().filter(|(_, kind)| scope.scrubs_by_name(*kind)));
+    }
+    found
+}
 
 pub fn find_secrets(text: &str) -> Vec<PatternMatch> {
     if text.len() < MIN_CHARS {
@@ -129,11 +135,7 @@ pub fn find_secrets(text: &str) -> Vec<PatternMatch> {
         let found = GITLEAKS.all[rule].regex().captures_iter(text.as_bytes());
         spans.extend(found.filter_map(|groups| Some(groups.get(1).or(groups.get(0))?.range())));
     }
-    spans
-        .into_iter()
-        .filter(|span| text.get(span.clone()).is_some())
-        .map(|span| (span, SensitiveKind::Secret))
-        .collect()
+    spans.into_iter().filter(|span| text.get(span.clone()).is_some()).map(|span| (span, Secret)).collect()
 }
 
 /// Computes the Luhn checksum, which is a multiple of ten for a valid card number.
@@ -181,40 +183,36 @@ fn display_name(before: &str) -> Option<Range<usize>> {
     Some(before.len() - length..before.len())
 }
 
+/// Whether a match of one of [`NUMBERS`] is what it seems. `after` is the text that follows it.
+fn passes_check(kind: SensitiveKind, value: &str, after: &str) -> bool {
+    let is_noun = |word: &str| word.starts_with(char::is_lowercase) && !values::is_common_word(word);
+    let next = after.strip_prefix(' ').and_then(|rest| rest.split(|c: char| !c.is_alphabetic()).next());
+    match kind {
+        Card => is_card(value),
+        // "2 Hard Drive enclosures" is not an address, because a noun follows "Drive".
+        _ if value.ends_with("Drive") => !next.is_some_and(is_noun),
+        _ => !value.starts_with(char::is_uppercase) || is_iban(value),
+    }
+}
+
 pub fn find_personal_data(text: &str) -> Vec<PatternMatch> {
     let mut found = Vec::new();
     if text.contains('@') {
         for address in EMAIL.find_iter(text) {
             let before = &text[..address.start()];
-            let is_in_a_url = before
-                .rsplit([' ', '\n', '/'])
-                .next()
-                .is_some_and(|user| before[..before.len() - user.len()].ends_with("://"));
+            let is_in_a_url = before.trim_end_matches(|c| !" \n/".contains(c)).ends_with("://");
             let is_a_file =
                 address.as_str().rsplit('.').next().is_some_and(|end| FILE_ENDINGS.contains(&end));
             if !is_in_a_url && !is_a_file && !address.as_str().starts_with("git@") {
-                found.push((address.range(), SensitiveKind::Email));
-                found.extend(display_name(before).map(|span| (span, SensitiveKind::Name)));
+                found.push((address.range(), Email));
+                found.extend(display_name(before).map(|span| (span, Name)));
             }
         }
     }
     if text.len() >= MIN_CHARS && has_digit(text) {
         for (kind, shape) in NUMBERS.iter() {
             let values = shape.captures_iter(text).filter_map(|groups| groups.get(1));
-            let real = values.filter(|value| match kind {
-                SensitiveKind::Card => is_card(value.as_str()),
-                // "2 Hard Drive enclosures" is not an address, because a noun follows "Drive".
-                _ if value.as_str().ends_with(char::is_lowercase) => {
-                    let next = text[value.end()..]
-                        .strip_prefix(' ')
-                        .and_then(|rest| rest.split(|c: char| !c.is_alphabetic()).next());
-                    !(value.as_str().ends_with("Drive")
-                        && next.is_some_and(|word| {
-                            word.starts_with(char::is_lowercase) && !values::is_common_word(word)
-                        }))
-                }
-                _ => !value.as_str().starts_with(char::is_uppercase) || is_iban(value.as_str()),
-            });
+            let real = values.filter(|value| passes_check(*kind, value.as_str(), &text[value.end()..]));
             found.extend(real.map(|value| (value.range(), *kind)));
         }
     }
@@ -241,13 +239,13 @@ fn unquoted_detail(rest: &str) -> &str {
 }
 
 /// Finds the values that follow a sensitive label, as in `password = "…"` and `Date of birth: …`.
-pub fn find_labelled(text: &str) -> Vec<PatternMatch> {
+fn find_labelled(text: &str) -> Vec<PatternMatch> {
     if text.len() < MIN_CHARS || !(text.contains([':', '=']) || text.contains(" is ")) {
         return Vec::new();
     }
-    let shape = |groups: regex::Captures| {
+    let shape = |groups: Captures| {
         let (label, separator, start) = (&groups[1], &groups[2], groups.get(0)?.end());
-        let (name, context) = (FieldName::new(label), FieldContext::default());
+        let name = FieldName::new(label);
         if !name.may_be_sensitive() {
             return None;
         }
@@ -255,26 +253,23 @@ pub fn find_labelled(text: &str) -> Vec<PatternMatch> {
         if let Some(quote) = rest.chars().next().filter(|first| "\"'`".contains(*first)) {
             let value = rest[1..].split([quote, '\n']).next()?;
             // Treat an assignment in code as strictly as a header.
-            let kind = name.kind_of(
-                value,
-                if separator.contains('=') { FieldContext::at(NameLocation::Parameter) } else { context },
-            )?;
+            let location = if separator.contains('=') { NameLocation::Parameter } else { NameLocation::Body };
+            let kind = name.kind_of(value, FieldContext::at(location))?;
             // In `input("Password: ")` the quote closes a string, and what follows is code.
             let is_value = value.len() >= 3
                 && !value.starts_with([')', ',', ' '])
-                && (kind != SensitiveKind::Secret || !value.contains(' '));
+                && (kind != Secret || !value.contains(' '));
             return is_value.then_some((start + 1..start + 1 + value.len(), kind));
         }
-        let secret = unquoted_secret(label, separator, rest)
-            .filter(|value| name.kind_of(value, context) == Some(SensitiveKind::Secret));
-        if let Some(secret) = secret {
-            return Some((start..start + secret.len(), SensitiveKind::Secret));
+        let secret = unquoted_secret(label, separator, rest);
+        if let Some(secret) = secret.filter(|value| name.names_a_secret(value, NameLocation::Body)) {
+            return Some((start..start + secret.len(), Secret));
         }
         let value = unquoted_detail(rest);
         let fits = |kind: &SensitiveKind| {
-            !kind.is_secret() && has_digit(value) != (*kind == SensitiveKind::Name) && !value.contains('@')
+            !kind.is_secret() && has_digit(value) != (*kind == Name) && !value.contains('@')
         };
-        Some((start..start + value.len(), name.kind_of(value, context).filter(fits)?))
+        Some((start..start + value.len(), name.kind_of(value, FieldContext::default()).filter(fits)?))
     };
     LABEL.captures_iter(text).filter_map(shape).collect()
 }

@@ -8,11 +8,14 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use bulwark_common::seed::Hasher;
+use itertools::Itertools;
 use regex::{Captures, Regex};
 
+use crate::edits::apply_edits;
 use crate::encoded::{Escapes, Unescaped};
+use crate::kinds::SensitiveKind::{self, *};
 use crate::patterns::{ascii_pattern, luhn_sum};
-use crate::{SensitiveKind, encoded, values};
+use crate::{encoded, values};
 
 /// The plain form for every secret.
 pub const SECRET_STAND_IN: &str = "scrubbed-secret";
@@ -24,7 +27,6 @@ const LAST_MARKED_YEAR: u64 = 1909;
 const DAYS: u64 = 12 * 28;
 /// The shortest number whose stand-in has a hash. A shorter one could be worked out from its hash.
 const MIN_HASHED_DIGITS: usize = 7;
-
 const LOCAL_PHONE_DIGITS: usize = 9;
 
 /// Matches any stand-in. The capture groups, where there are any, make up its plain form.
@@ -75,38 +77,34 @@ fn hash_digits(value: &str, count: u32) -> String {
 fn format_stand_in(kind: SensitiveKind, value: &str, is_hashed: bool, earlier: u64) -> String {
     let count = if earlier == 0 { String::new() } else { earlier.to_string() };
     match kind {
-        SensitiveKind::Secret if is_hashed && values::is_random(value) => {
+        Secret if is_hashed && values::is_random(value) => {
             format!("{SECRET_STAND_IN}-{}{count}", hash_digits(value, 6))
         }
-        SensitiveKind::Secret if earlier == 0 => SECRET_STAND_IN.into(),
-        SensitiveKind::Secret => format!("{SECRET_STAND_IN}-{count}"),
-        SensitiveKind::Email => {
+        Secret if earlier == 0 => SECRET_STAND_IN.into(),
+        Secret => format!("{SECRET_STAND_IN}-{count}"),
+        Email => {
             let domain = value.rsplit('@').next().unwrap_or_default();
             format!("user{}{count}@d{}.scrubbed.example", hash_digits(value, 6), hash_digits(domain, 3))
         }
-        SensitiveKind::Name => format!("Anon{}{count}", hash_digits(value, 4)),
-        SensitiveKind::Phone => format!("+1555010{}{count}", hash_digits(value, 4)),
-        SensitiveKind::PersonalDetail => format!("scrubbed-{}{count}", hash_digits(value, 4)),
-        SensitiveKind::Number if is_hashed && value.len() >= MIN_HASHED_DIGITS => {
+        Name => format!("Anon{}{count}", hash_digits(value, 4)),
+        Phone => format!("+1555010{}{count}", hash_digits(value, 4)),
+        PersonalDetail => format!("scrubbed-{}{count}", hash_digits(value, 4)),
+        Number if is_hashed && value.len() >= MIN_HASHED_DIGITS => {
             format!("5550100{}{count}", hash_digits(value, 4))
         }
-        SensitiveKind::Number | SensitiveKind::SecretNumber => format!("55501000000{count}"),
-        SensitiveKind::Card if !is_hashed && earlier == 0 => CARD_STAND_IN.into(),
-        SensitiveKind::Card => {
+        Number | SecretNumber => format!("55501000000{count}"),
+        Card if !is_hashed && earlier == 0 => CARD_STAND_IN.into(),
+        Card => {
             let serial = if is_hashed { hash(value) % 10_000 * 1_000 } else { 0 } + earlier;
             let start = format!("{}{:07}", &CARD_STAND_IN[..8], serial % 10_000_000);
             format!("{start}{}", (10 - luhn_sum(&format!("{start}0")) % 10) % 10)
         }
-        SensitiveKind::BirthDayOrMonth => "1".into(),
-        SensitiveKind::BirthDate if !is_hashed && earlier == 0 => BIRTH_DATE_STAND_IN.into(),
-        SensitiveKind::BirthDate => {
+        BirthDayOrMonth => "1".into(),
+        BirthDate if !is_hashed && earlier == 0 => BIRTH_DATE_STAND_IN.into(),
+        BirthDate => {
             let day = if is_hashed { hash(value) % DAYS + earlier * DAYS } else { earlier };
-            format!(
-                "{}-{:02}-{:02}",
-                LAST_MARKED_YEAR.saturating_sub(day / DAYS),
-                day % DAYS / 28 + 1,
-                day % 28 + 1
-            )
+            let year = LAST_MARKED_YEAR.saturating_sub(day / DAYS);
+            format!("{year}-{:02}-{:02}", day % DAYS / 28 + 1, day % 28 + 1)
         }
     }
 }
@@ -118,10 +116,10 @@ impl StandIns {
 
     /// Returns the stand-in for a value, which is the same each time. An existing stand-in is unchanged.
     pub fn for_value(&mut self, kind: SensitiveKind, value: &str) -> String {
-        if kind == SensitiveKind::BirthDayOrMonth {
+        if kind == BirthDayOrMonth {
             return format_stand_in(kind, value, false, 0);
         }
-        if kind != SensitiveKind::Name {
+        if kind != Name {
             return self.for_single_value(kind, value);
         }
         // Each word gets its own stand-in, so that an agent can still take a first name from a full one.
@@ -129,33 +127,29 @@ impl StandIns {
             let letters = word.trim_end_matches([',', '.']);
             self.for_single_value(kind, letters) + &word[letters.len()..]
         };
-        value.split(' ').map(word).collect::<Vec<_>>().join(" ")
+        value.split(' ').map(word).join(" ")
     }
 
     /// Returns the digits that this phone number first appeared as, so that a country code does not matter.
     fn canonical_phone(&mut self, digits: String) -> String {
-        let Some(local) = digits.len().checked_sub(LOCAL_PHONE_DIGITS).and_then(|start| digits.get(start..))
-        else {
-            return digits;
-        };
+        let local = digits.len().checked_sub(LOCAL_PHONE_DIGITS).and_then(|start| digits.get(start..));
+        let Some(local) = local else { return digits };
         let first = self.phones.entry(local.into()).or_insert_with(|| digits.clone());
         if first.len() == digits.len() { digits } else { first.clone() }
     }
 
     fn for_single_value(&mut self, kind: SensitiveKind, value: &str) -> String {
         let normal = match kind {
-            SensitiveKind::Email => value.to_lowercase(),
-            SensitiveKind::Phone => self.canonical_phone(value.replace(|c: char| !c.is_numeric(), "")),
-            SensitiveKind::Card => value.replace([' ', '-'], ""),
+            Email => value.to_lowercase(),
+            Phone => self.canonical_phone(value.replace(|c: char| !c.is_numeric(), "")),
+            Card => value.replace([' ', '-'], ""),
             _ => value.into(),
         };
-        if value.is_empty()
-            || is_stand_in(value)
-            || (kind == SensitiveKind::Email && normal.ends_with(".scrubbed.example"))
+        if value.is_empty() || is_stand_in(value) || (kind == Email && normal.ends_with(".scrubbed.example"))
         {
             return value.into();
         }
-        if kind == SensitiveKind::Card && is_stand_in(&normal) {
+        if kind == Card && is_stand_in(&normal) {
             return normal;
         }
         let key = (kind, normal);
@@ -189,7 +183,7 @@ fn decode_base64_stand_ins(text: &str) -> String {
     let unwrapped = |plain: String| Unescaped::new(&plain, Escapes::QuotedPrintable).text.into_owned();
     let runs =
         encoded::base64_texts(text).map(|(span, plain)| (span, decode_base64_stand_ins(&unwrapped(plain))));
-    crate::apply_edits(text, runs.filter(|(_, plain)| STAND_IN.is_match(plain)).collect())
+    apply_edits(text, runs.filter(|(_, plain)| STAND_IN.is_match(plain)).collect())
 }
 
 /// Returns `text` with each stand-in reduced to its plain form.

@@ -6,10 +6,14 @@ use std::collections::BTreeMap;
 use bulwark_common::limits::MAX_SCRUB_DEPTH;
 use serde::de::IgnoredAny;
 
-use crate::containers::{FORMAT_PARSERS, FieldType, FormatParser, ParsedText, TextField};
+use crate::containers::{FORMAT_PARSERS, FormatParser};
+use crate::edits::{TextEdit, apply_edits, without_overlaps};
 use crate::encoded::{Escapes, Unescaped};
-use crate::names::{FieldContext, FieldName};
-use crate::{SensitiveKind, TextEdit, apply_edits, encoded, patterns, streams, values, without_overlaps};
+use crate::kinds::ScrubScope;
+use crate::kinds::SensitiveKind::{self, *};
+use crate::names::{FieldContext, FieldName, NameLocation};
+use crate::parsed::{FieldType, ParsedText, TextField};
+use crate::{encoded, patterns, streams, values};
 
 /// The escapes that are tried on text that is in no container.
 const FREE_TEXT_ESCAPES: [Escapes; 4] =
@@ -43,8 +47,8 @@ pub struct TextPart<'a> {
 pub struct Walker<'a> {
     /// Called for each part. It must return edits that are in order and do not overlap.
     pub visit: &'a mut dyn FnMut(TextPart) -> Vec<TextEdit>,
-    /// Whether a field of this kind is visited as one value. If not, it is walked like any other text.
-    pub scrubs_by_name: &'a dyn Fn(SensitiveKind) -> bool,
+    /// A field that this scope scrubs by name is visited as one value. Any other is walked like any text.
+    pub scope: ScrubScope,
 }
 
 fn shifted(edits: Vec<TextEdit>, start: usize) -> impl Iterator<Item = TextEdit> {
@@ -55,64 +59,58 @@ fn shifted(edits: Vec<TextEdit>, start: usize) -> impl Iterator<Item = TextEdit>
 fn kind_of(name: &FieldName, value: &str, context: FieldContext) -> Option<SensitiveKind> {
     let is_json =
         || value.trim_start().starts_with(['{', '[']) && serde_json::from_str::<IgnoredAny>(value).is_ok();
-    let has_shape = || {
-        patterns::find_personal_data(value)
-            .iter()
-            .any(|(span, kind)| *kind == SensitiveKind::Email || span.len() == value.len())
-    };
+    let covers = |(span, kind): &patterns::PatternMatch| *kind == Email || span.len() == value.len();
+    let has_shape = || patterns::find_personal_data(value).iter().any(covers);
     name.kind_of(value, context).filter(|kind| !is_json() && (kind.is_secret() || !has_shape()))
 }
 
 impl Walker<'_> {
     /// Walks a text and returns the visitor's edits. `name` is the enclosing field's, or empty.
     pub fn text(&mut self, text: &str, name: &str) -> Vec<TextEdit> {
-        self.walk_nested(text, name, 0, &FORMAT_PARSERS)
+        self.walk(text, name, 0, &FORMAT_PARSERS)
     }
 
     /// Walks the value of a header or a cookie, taking its name into account.
-    pub fn named_value(&mut self, text: &str, name: &str, context: FieldContext) -> Vec<TextEdit> {
-        self.value(text, name, kind_of(&FieldName::new(name), text, context), 0)
+    pub fn parameter(&mut self, text: &str, name: &str) -> Vec<TextEdit> {
+        self.value(text, name, FieldContext::at(NameLocation::Parameter), 0)
     }
 
-    fn walk_nested(
-        &mut self,
-        text: &str,
-        name: &str,
-        depth: usize,
-        readers: &[FormatParser],
-    ) -> Vec<TextEdit> {
+    pub fn part(&mut self, text: &str, name: &str, role: PartRole) -> Vec<TextEdit> {
+        (self.visit)(TextPart { text, name, role })
+    }
+
+    /// Walks a text that was found inside one at `depth`.
+    fn inner(&mut self, text: &str, name: &str, depth: usize) -> Vec<TextEdit> {
+        self.walk(text, name, depth + 1, &FORMAT_PARSERS)
+    }
+
+    fn walk(&mut self, text: &str, name: &str, depth: usize, parsers: &[FormatParser]) -> Vec<TextEdit> {
         if !text.contains(char::is_alphanumeric) {
             return Vec::new();
         }
         if depth > MAX_SCRUB_DEPTH {
-            return (self.visit)(TextPart { text, name, role: PartRole::Named(SensitiveKind::Secret) });
+            return self.part(text, name, PartRole::Named(Secret));
         }
-        let read = |(index, read): (usize, &FormatParser)| Some((read(text)?, &readers[index + 1..]));
-        let mut escaped = FREE_TEXT_ESCAPES
-            .iter()
-            .map(|escapes| Unescaped::new(text, *escapes))
-            .filter(Unescaped::had_escapes);
+        let read = |(index, read): (usize, &FormatParser)| Some((read(text)?, &parsers[index + 1..]));
+        let mut decodings = FREE_TEXT_ESCAPES.iter().map(|escapes| Unescaped::new(text, *escapes));
         // An email's soft line breaks may fall anywhere, so decode them before looking for containers.
-        let readers =
-            if encoded::is_quoted_printable(text) && !text.starts_with(['{', '[']) { &[] } else { readers };
-        let (mut edits, role) = if let Some((document, later)) = readers.iter().enumerate().find_map(read) {
+        let parsers =
+            if encoded::is_quoted_printable(text) && !text.starts_with(['{', '[']) { &[] } else { parsers };
+        let (mut edits, role) = if let Some((document, later)) = parsers.iter().enumerate().find_map(read) {
             (self.document(text, name, &document, depth, later), PartRole::Whole)
-        } else if let Some(decoded) = escaped.next() {
-            (
-                decoded.raw_edits(self.walk_nested(&decoded.text, name, depth + 1, &FORMAT_PARSERS), 0),
-                PartRole::Whole,
-            )
+        } else if let Some(decoded) = decodings.find(Unescaped::had_escapes) {
+            (decoded.raw_edits(self.inner(&decoded.text, name, depth), 0), PartRole::Whole)
         } else {
             (self.base64(text, name, depth), PartRole::Text)
         };
-        edits.extend((self.visit)(TextPart { text, name, role }));
+        edits.extend(self.part(text, name, role));
         without_overlaps(edits, |(span, _)| span)
     }
 
     fn base64(&mut self, text: &str, name: &str, depth: usize) -> Vec<TextEdit> {
         let mut edits = Vec::new();
         for (span, plain) in encoded::base64_texts(text) {
-            let inner = self.walk_nested(&plain, name, depth + 1, &FORMAT_PARSERS);
+            let inner = self.inner(&plain, name, depth);
             if !inner.is_empty() {
                 edits.push((span.clone(), encoded::base64_like(&text[span], &apply_edits(&plain, inner))));
             }
@@ -120,16 +118,12 @@ impl Walker<'_> {
         edits
     }
 
-    fn value(&mut self, text: &str, name: &str, kind: Option<SensitiveKind>, depth: usize) -> Vec<TextEdit> {
-        let Some(kind) = kind.filter(|kind| (self.scrubs_by_name)(*kind)) else {
-            return self.walk_nested(text, name, depth + 1, &FORMAT_PARSERS);
-        };
-        let value = if kind == SensitiveKind::Secret { values::without_auth_scheme(text) } else { text };
-        shifted(
-            (self.visit)(TextPart { text: value, name, role: PartRole::Named(kind) }),
-            text.len() - value.len(),
-        )
-        .collect()
+    fn value(&mut self, text: &str, name: &str, context: FieldContext, depth: usize) -> Vec<TextEdit> {
+        let kind =
+            kind_of(&FieldName::new(name), text, context).filter(|kind| self.scope.scrubs_by_name(*kind));
+        let Some(kind) = kind else { return self.inner(text, name, depth) };
+        let value = if kind == Secret { values::without_auth_scheme(text) } else { text };
+        shifted(self.part(value, name, PartRole::Named(kind)), text.len() - value.len()).collect()
     }
 
     fn document(
@@ -140,8 +134,7 @@ impl Walker<'_> {
         depth: usize,
         later: &[FormatParser],
     ) -> Vec<TextEdit> {
-        let decoded = |field: &TextField| Unescaped::new(&text[field.span.clone()], field.escapes);
-        let tables = GroupContexts::new(text, name, document);
+        let groups = GroupContexts::new(text, name, document);
         let (mut edits, mut is_piece) = (Vec::new(), vec![false; document.fields.len()]);
         for pieces in streams::streamed_texts(text, document) {
             pieces.iter().for_each(|index| is_piece[*index] = true);
@@ -150,39 +143,31 @@ impl Walker<'_> {
         }
         let mut done = 0;
         for (field, is_piece) in document.fields.iter().zip(is_piece) {
-            edits.extend(shifted(self.walk_nested(&text[done..field.span.start], name, depth, later), done));
+            edits.extend(shifted(self.walk(&text[done..field.span.start], name, depth, later), done));
             done = field.span.end;
-            let (value, name) = (decoded(field), tables.name_of(field));
-            let context = tables.contexts[field.group];
+            let (value, name) = (field.value(text), groups.name_of(field));
+            let context = groups.contexts[field.group];
             let own = match field.field_type {
                 _ if is_piece => continue,
-                FieldType::Key => (self.visit)(TextPart { text: &value.text, name, role: PartRole::Key }),
+                FieldType::Key => self.part(&value.text, name, PartRole::Key),
                 FieldType::Number => {
-                    let kind = FieldName::new(name)
-                        .kind_of_number(&value.text, context)
-                        .filter(|kind| (self.scrubs_by_name)(*kind));
-                    (self.visit)(TextPart {
-                        text: &value.text,
-                        name,
-                        role: kind.map_or(PartRole::Number, PartRole::Named),
-                    })
+                    let kind = FieldName::new(name).kind_of_number(&value.text, context);
+                    let kind = kind.filter(|kind| self.scope.scrubs_by_name(*kind));
+                    self.part(&value.text, name, kind.map_or(PartRole::Number, PartRole::Named))
                 }
-                FieldType::Text => {
-                    self.value(&value.text, name, kind_of(&FieldName::new(name), &value.text, context), depth)
-                }
+                FieldType::Text => self.value(&value.text, name, context, depth),
             };
             edits.extend(value.raw_edits(own, field.span.start));
         }
-        edits.extend(shifted(self.walk_nested(&text[done..], name, depth, later), done));
+        edits.extend(shifted(self.walk(&text[done..], name, depth, later), done));
         edits
     }
 
     /// Walks a stream's pieces as one text. Each replacement goes whole into the first piece that it touches.
     fn pieces(&mut self, text: &str, fields: &[&TextField], depth: usize) -> Vec<TextEdit> {
-        let pieces: Vec<_> =
-            fields.iter().map(|field| Unescaped::new(&text[field.span.clone()], field.escapes)).collect();
+        let pieces: Vec<_> = fields.iter().map(|field| field.value(text)).collect();
         let joined: String = pieces.iter().map(|piece| &*piece.text).collect();
-        let found = self.walk_nested(&joined, &fields[0].name, depth + 1, &FORMAT_PARSERS);
+        let found = self.inner(&joined, &fields[0].name, depth);
         let (mut edits, mut start) = (Vec::new(), 0);
         for (piece, field) in pieces.iter().zip(fields).filter(|(piece, _)| !piece.text.is_empty()) {
             let end = start + piece.text.len();
@@ -209,10 +194,10 @@ impl<'a> GroupContexts<'a> {
     /// Reads the groups of `document`. `outer` is the name of the field that holds it.
     fn new(text: &'a str, outer: &'a str, document: &'a ParsedText) -> Self {
         let (mut contexts, mut value_names) = (Vec::<FieldContext>::new(), Vec::new());
-        for table in &document.groups {
-            let name = if table.name.is_empty() && table.parent == 0 { outer } else { &table.name };
+        for group in &document.groups {
+            let name = if group.name.is_empty() && group.parent == 0 { outer } else { &group.name };
             contexts
-                .push(contexts.get(table.parent).copied().unwrap_or_default().nested(&FieldName::new(name)));
+                .push(contexts.get(group.parent).copied().unwrap_or_default().nested(&FieldName::new(name)));
             value_names.push(name);
         }
         let mut names = BTreeMap::new();

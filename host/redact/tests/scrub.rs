@@ -9,7 +9,6 @@ fn request(path: &str, headers: &[(&str, &str)], body: &str) -> Request {
     let headers =
         Headers::new(headers.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect());
     Request {
-        service: 0,
         method: "POST".into(),
         path: path.into(),
         headers: headers.unwrap(),

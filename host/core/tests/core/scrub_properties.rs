@@ -46,7 +46,6 @@ fn request_about(name: &str, value: &str, place: usize) -> Request {
         ),
     };
     Request {
-        service: 0,
         method: "POST".into(),
         path,
         headers: Headers::content_type(kind),
