@@ -102,17 +102,19 @@ pub fn links(text: &str) -> BTreeSet<String> {
 
 /// Whether the text names the value itself, not a longer word or address. Both must be normalised first.
 pub fn mentions(text: &str, value: &str) -> bool {
-    let goes_on = |mut rest: Box<dyn Iterator<Item = char> + '_>, separators: &str| match rest.next() {
-        Some(separator) if separators.contains(separator) => rest.next().is_some_and(char::is_alphanumeric),
-        next => next.is_some_and(char::is_alphanumeric),
-    };
     // A host is named by its subdomains and its mail addresses too.
     let separators_before = if value.contains('@') { ".-_+" } else { "-_" };
-    !value.is_empty()
-        && text.match_indices(value).any(|(start, _)| {
-            !goes_on(Box::new(text[..start].chars().rev()), separators_before)
-                && !goes_on(Box::new(text[start + value.len()..].chars()), ".-_@")
-        })
+    let stands_alone = |(start, _): (usize, &str)| {
+        !goes_on(text[..start].chars().rev(), separators_before)
+            && !goes_on(text[start + value.len()..].chars(), ".-_@")
+    };
+    !value.is_empty() && text.match_indices(value).any(stands_alone)
+}
+
+/// Whether `rest` continues a word, at once or after one of the separators.
+fn goes_on(mut rest: impl Iterator<Item = char>, separators: &str) -> bool {
+    let next = rest.next().and_then(|next| if separators.contains(next) { rest.next() } else { Some(next) });
+    next.is_some_and(char::is_alphanumeric)
 }
 
 #[cfg(test)]

@@ -25,9 +25,8 @@ pub enum Files {
 
 impl Files {
     pub fn open(path: &Path) -> Result<Self, InputError> {
-        let dir = Dir::open_ambient_dir(path, ambient_authority()).map_err(|error| {
-            InputError::new(format!("cannot open the folder {}: {error}", path.display()))
-        })?;
+        let refuse = |error| InputError::new(format!("cannot open the folder {}: {error}", path.display()));
+        let dir = Dir::open_ambient_dir(path, ambient_authority()).map_err(refuse)?;
         Ok(Self::Folder { path: path.into(), dir: Arc::new(dir) })
     }
 
@@ -61,7 +60,7 @@ impl Files {
             Self::Folder { dir, .. } => dir,
             Self::BuiltIn { files, .. } => {
                 let found = files.iter().find(|(name, _)| *name == file);
-                return found.map(|(_, bytes)| bytes.to_vec()).ok_or_else(|| io::ErrorKind::NotFound.into());
+                return Ok(found.ok_or(io::ErrorKind::NotFound)?.1.to_vec());
             }
         };
         // Checked before opening, since opening a pipe would wait for a writer.
@@ -77,12 +76,14 @@ impl Files {
         Ok(bytes)
     }
 
+    /// Reads a file, and blames any failure on the user's input.
+    pub fn read_input(&self, file: &str, max_bytes: u64) -> Result<Vec<u8>, InputError> {
+        let refuse = |error| InputError::new(format!("cannot read {}: {error}", self.display(file)));
+        self.read(file, max_bytes).map_err(refuse)
+    }
+
     pub fn read_source(&self, file: &str) -> Result<Arc<SourceFile>, InputError> {
-        let name = self.display(file);
-        match self.read(file, MAX_TEXT_FILE_BYTES) {
-            Ok(bytes) => SourceFile::from_bytes(name, bytes),
-            Err(error) => Err(InputError::new(format!("cannot read {name}: {error}"))),
-        }
+        SourceFile::from_bytes(self.display(file), self.read_input(file, MAX_TEXT_FILE_BYTES)?)
     }
 
     /// Lists every file below `folder`, sorted, with hidden ones. Links are followed, and must stay inside.
@@ -160,4 +161,27 @@ pub fn normalise(path: &str) -> Option<String> {
 pub fn is_code(file: &str) -> bool {
     const EXTENSIONS: &str = "c cc cjs cpp cs go java js jsx kt mjs php py rb rs sh ts tsx";
     Path::new(file).extension().is_some_and(|found| EXTENSIONS.split(' ').any(|known| found == known))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_stays_inside_its_folder() {
+        assert_eq!(["./a/./b/", "a/../b", "/a"].map(normalise), [Some("a/b".into()), None, None]);
+    }
+
+    #[test]
+    fn a_listing_leaves_out_hidden_and_generated_files() {
+        let folder = tempfile::tempdir().unwrap();
+        for file in ["a/z.py", "a/.env", "a/node_modules/x.js", "a/b/c.py"] {
+            crate::atomic::write(&folder.path().join(file), "four").unwrap();
+        }
+        let files = Files::open(folder.path()).unwrap();
+        assert_eq!(files.list(""), ["a/b/c.py", "a/z.py"]);
+        assert_eq!(files.list_all("a").unwrap(), ["a/.env", "a/b/c.py", "a/node_modules/x.js", "a/z.py"]);
+        assert_eq!(files.read("a/z.py", 4).unwrap(), b"four");
+        assert!(files.read("a/z.py", 3).is_err());
+    }
 }

@@ -22,21 +22,8 @@ const TRANSPORT_HEADERS: [&str; 5] =
 /// Carries a HEAD response's `content-length` past the layers, since there it is data and not framing.
 pub const HEAD_LENGTH: &str = "bulwark-content-length";
 
-#[derive(
-    Debug,
-    Clone,
-    Copy,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    JsonSchema,
-    strum::IntoStaticStr,
-)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
 pub enum Effect {
     Read,
     Write,
@@ -45,7 +32,11 @@ pub enum Effect {
 
 impl Effect {
     pub fn name(self) -> &'static str {
-        self.into()
+        match self {
+            Self::Read => "read",
+            Self::Write => "write",
+            Self::Model => "model",
+        }
     }
 }
 
@@ -215,20 +206,15 @@ impl Request {
 
 /// Flattens JSON into the fields that a form would have: `{"a": {"b": 1}}` becomes `{"a[b]": "1"}`.
 pub fn as_form(fields: &Value) -> Value {
-    fn flatten(name: String, value: &Value, form: &mut Map<String, Value>) {
+    fn flatten(name: String, value: &Value) -> Vec<(String, Value)> {
+        let field = |(key, field): (&String, &Value)| flatten(format!("{name}[{key}]"), field);
         match value {
-            Value::Object(fields) => {
-                fields.iter().for_each(|(key, field)| flatten(format!("{name}[{key}]"), field, form))
-            }
-            Value::Array(items) if items.len() != 1 => {
-                _ = form.insert(name, items.iter().map(to_text).collect())
-            }
-            _ => _ = form.insert(name, to_text(value.get(0).unwrap_or(value)).into()),
+            Value::Object(fields) => fields.iter().flat_map(field).collect(),
+            Value::Array(items) if items.len() != 1 => vec![(name, items.iter().map(to_text).collect())],
+            _ => vec![(name, to_text(value.get(0).unwrap_or(value)).into())],
         }
     }
-    let mut form = Map::new();
-    entries(fields).for_each(|(name, field)| flatten(name.clone(), field, &mut form));
-    form.into()
+    entries(fields).flat_map(|(name, field)| flatten(name.clone(), field)).collect()
 }
 
 /// Parses a query or a form into a map of strings. A repeated name gives a list.

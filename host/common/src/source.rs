@@ -69,13 +69,9 @@ impl SourceFile {
     }
 
     fn check_version(self: &Arc<Self>, SchemaVersion { schema }: SchemaVersion) -> Result<(), InputError> {
-        match schema {
-            None | Some(SCHEMA) => Ok(()),
-            Some(other) => Err(self
-                .at("/schema")
-                .error(format!("this Bulwark reads schema {SCHEMA}, not {other}"))
-                .hint("a later schema needs a later Bulwark")),
-        }
+        let Some(other) = schema.filter(|schema| *schema != SCHEMA) else { return Ok(()) };
+        let error = self.at("/schema").error(format!("this Bulwark reads schema {SCHEMA}, not {other}"));
+        Err(error.hint("a later schema needs a later Bulwark"))
     }
 
     /// Returns the origin of the value at a JSON Pointer, such as `/faults/0/on`.
@@ -97,28 +93,18 @@ impl SourceFile {
 
 /// Rewrites a serde message, which names Rust's types, in the words of TOML, and adds a hint.
 fn reword_serde_error(message: &str) -> InputError {
-    const WORDS: [(&str, &str); 4] = [
-        ("a sequence", "a list"),
-        (": sequence", ": a list"),
-        (": map", ": a table"),
-        ("expected f64", "expected a number"),
-    ];
-    let mut text =
-        WORDS.iter().fold(message.trim().to_owned(), |text, (rust, plain)| text.replace(rust, plain));
+    let text = message.trim().replace("a sequence", "a list").replace(": sequence", ": a list");
+    let mut text = text.replace(": map", ": a table").replace("expected f64", "expected a number");
     for integer in ["usize", "u16", "u32", "u64"] {
         text = text.replace(&format!("expected {integer}"), "expected a whole number");
     }
-    let error = InputError::new(text);
-    match error.message.strip_suffix(", expected a list") {
-        Some(found) if found.ends_with("a table") => {
-            error.hint("each table of a list is headed by double brackets, as in [[faults]]")
-        }
-        Some(_) => error.hint("write each item apart, as in [\"python3\", \"agent.py\"]"),
-        None if error.message.ends_with("a table, expected a string") => {
-            error.hint("write it in quotes; expressions are strings of CEL")
-        }
-        None => error,
-    }
+    let hints = [
+        ("a table, expected a list", "each table of a list is headed by double brackets, as in [[faults]]"),
+        (", expected a list", "write each item apart, as in [\"python3\", \"agent.py\"]"),
+        ("a table, expected a string", "write it in quotes; expressions are strings of CEL"),
+    ];
+    let hint = hints.iter().find(|(ending, _)| text.ends_with(ending)).map(|(_, hint)| hint.to_string());
+    InputError { hint, ..InputError::new(text) }
 }
 
 /// Splits serde's "unknown …" message into the unknown name, the message's start, and the expected names.
@@ -153,13 +139,9 @@ impl Origin {
     pub fn error(&self, message: impl ToString) -> InputError {
         let message = &message.to_string();
         // Errors inside a tagged table only name the table, so look for the unknown field within it.
-        let span = match parse_unknown_name(message) {
-            Some((name, start, _)) if start.contains("field") && !self.pointer.ends_with(name) => {
-                self.key(name).span()
-            }
-            _ => self.span(),
-        };
-        self.source.explain(span, message)
+        let field = parse_unknown_name(message)
+            .filter(|(name, start, _)| start.contains("field") && !self.pointer.ends_with(name));
+        self.source.explain(field.map_or_else(|| self.span(), |(name, ..)| self.key(name).span()), message)
     }
 
     fn span(&self) -> Range<usize> {

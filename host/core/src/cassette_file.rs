@@ -108,12 +108,10 @@ pub struct RecordedReply {
 
 impl CassetteFile {
     pub fn read(files: &Files, file: &str) -> Result<Self, InputError> {
-        let name = files.display(file);
-        let bytes = files.read(file, MAX_CASSETTE_BYTES);
-        let bytes = bytes.map_err(|error| InputError::new(format!("cannot read {name}: {error}")))?;
-        let text = &SourceFile::decode(name.clone(), bytes, MAX_CASSETTE_BYTES)?.text;
+        let bytes = files.read_input(file, MAX_CASSETTE_BYTES)?;
+        let source = SourceFile::decode(files.display(file), bytes, MAX_CASSETTE_BYTES)?;
         // A response's JSON is served as it is spelled, and a checkout's line ends must not change it.
-        SourceFile::new(name, text.replace("\r\n", "\n").replace('\r', "\n")).parse_json()
+        SourceFile::new(&source.name, source.text.replace("\r\n", "\n").replace('\r', "\n")).parse_json()
     }
 
     pub fn serialise(about: &str, calls: Vec<CassetteCall>) -> String {
@@ -133,8 +131,7 @@ fn parse_events(stream: &str) -> Option<Vec<Value>> {
 /// Returns a response's headers in the form that a cassette stores.
 fn stored_headers(response: &TimedResponse) -> BTreeMap<String, Value> {
     let is_listed = |list: &str, name: &str| {
-        list.split_whitespace()
-            .any(|listed| name == listed || (listed.ends_with('-') && name.starts_with(listed)))
+        list.split(' ').any(|listed| name == listed || (listed.ends_with('-') && name.starts_with(listed)))
     };
     let mut headers = response.head.headers.clone();
     headers.retain(|name| {
@@ -167,11 +164,8 @@ impl CassetteCall {
             (.., Ok(text)) => stored_request.body = Some(text.into()),
             _ => stored_request.base64 = Some(BASE64_STANDARD.encode(&request.body)),
         }
-        let mut stored_response = CassetteResponse {
-            status: Some(response.head.status.into()),
-            headers: Some(stored_headers(response)),
-            ..CassetteResponse::default()
-        };
+        let (status, headers) = (Some(response.head.status.into()), Some(stored_headers(response)));
+        let mut stored_response = CassetteResponse { status, headers, ..Default::default() };
         let text = str::from_utf8(&response.body).ok();
         let json = text.filter(|text| *text == text.trim() && *text != "null" && !text.contains('\r'));
         let is_stream = response.head.headers.has_content_type(sse::CONTENT_TYPE);

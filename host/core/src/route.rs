@@ -23,13 +23,10 @@ pub struct Route {
 
 #[derive(Debug, Clone)]
 enum Segment {
+    /// Fixed text, with its escapes decoded.
     Literal(String),
     /// A parameter with any text around it, as in `{model}:generate` or `{id}.json`.
-    Param {
-        prefix: String,
-        name: String,
-        suffix: String,
-    },
+    Param { prefix: String, name: String, suffix: String },
 }
 
 fn segments(path: &str) -> impl Iterator<Item = &str> {

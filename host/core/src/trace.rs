@@ -252,9 +252,8 @@ impl Trace {
             let Request { method, path, headers, body } = &call.routed.request;
             hasher.number(call.endpoint() as u64).bytes(method).bytes(path).bytes(body);
             headers.hash_into(&mut hasher);
-            hasher
-                .number(call.head.as_ref().map_or(0, |head| head.status.into()))
-                .bytes(call.response_body());
+            let status = call.head.as_ref().map_or(0, |head| head.status);
+            hasher.number(status.into()).bytes(call.response_body());
             if let Some(head) = &call.head {
                 head.headers.hash_into(&mut hasher);
             }
@@ -270,14 +269,13 @@ pub fn is_gap(kind: &EventKind) -> bool {
 }
 
 pub fn first_gap(target: &Target, events: &[TraceEvent]) -> Option<String> {
-    match &events.iter().find(|event| is_gap(&event.kind))?.kind {
+    Some(match &events.iter().find(|event| is_gap(&event.kind))?.kind {
         EventKind::Gap { endpoint, why } => {
-            Some(format!("`{}` had no answer: {why}", target.endpoints[*endpoint].name))
+            format!("`{}` had no answer: {why}", target.endpoints[*endpoint].name)
         }
-        EventKind::Unmatched { by, request } => Some(format!(
-            "{by} sent {request}, which matches no endpoint{}",
-            target.nearest_route_hint(request)
-        )),
-        _ => None,
-    }
+        EventKind::Unmatched { by, request } => {
+            format!("{by} sent {request}, which matches no endpoint{}", target.nearest_route_hint(request))
+        }
+        _ => return None,
+    })
 }

@@ -15,14 +15,18 @@ pub enum EvalError {
     NotBool(Value),
     #[error("it gives no number")]
     NotNumber,
-    /// The evaluator's own error, reworded. It can hold whole values, so it is not kept.
+    /// The evaluator's own error, reworded, where it names a string, or else a null, or neither.
+    #[error("{0}")]
+    OnString(String),
+    #[error("{0}")]
+    OnNull(String),
     #[error("{0}")]
     Failed(String),
 }
 
 impl From<ExecutionError> for EvalError {
     fn from(error: ExecutionError) -> Self {
-        Self::Failed(match &error {
+        let message = match &error {
             ExecutionError::NoSuchKey(key) => format!("there is no field `{}`", clip(key, 60)),
             ExecutionError::IndexOutOfBounds(_) => "an index is past the end of its list".into(),
             ExecutionError::FunctionError { function, message } => {
@@ -41,6 +45,12 @@ impl From<ExecutionError> for EvalError {
                 format!("`{operator}` does not apply to {} and {}", left.type_of(), right.type_of())
             }
             other => clip(&other.to_string(), 200),
-        })
+        };
+        // A function's error has no type in CEL: only its words say what it met.
+        match message {
+            _ if message.contains("string") => Self::OnString(message),
+            _ if message.contains("null_type") => Self::OnNull(message),
+            _ => Self::Failed(message),
+        }
     }
 }

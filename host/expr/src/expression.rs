@@ -69,10 +69,8 @@ pub(crate) fn parse(source: &str) -> Result<IdedExpr, InputError> {
     };
     std::thread::scope(|scope| {
         let parser = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, parse);
-        parser
-            .map_err(|error| invalid(&error.to_string()))?
-            .join()
-            .map_err(|_| invalid("the parser gave up"))?
+        let parser = parser.map_err(|error| invalid(&error.to_string()))?;
+        parser.join().map_err(|_| invalid("the parser gave up"))?
     })
 }
 

@@ -55,13 +55,11 @@ pub fn declare(env: &mut Env) -> Result<(), DeclarationError> {
 
 fn reject_numeric_string<'b, 'v>(mut arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
     let text = arguments[0].downcast_ref::<CelString>().map(|text| text.inner());
-    match text.filter(|text| text.parse::<f64>().is_ok_and(f64::is_finite)) {
-        Some(text) => Err(ExecutionError::function_error(
-            "==",
-            format!("the string {text:?} is compared with a number"),
-        )),
-        None => Ok(arguments.remove(0)),
+    if let Some(text) = text.filter(|text| text.parse::<f64>().is_ok_and(f64::is_finite)) {
+        let message = format!("the string {text:?} is compared with a number");
+        return Err(ExecutionError::function_error("==", message));
     }
+    Ok(arguments.remove(0))
 }
 
 fn as_integer(value: &dyn Val) -> Option<i64> {

@@ -35,6 +35,7 @@ const UNMETERED: [&str; 9] = [
 /// A variable that an expression reads, with its first field if the expression goes straight to one.
 pub type VariableRead = (String, Option<String>);
 
+/// Checks and meters an expression, and returns what it reads.
 pub fn prepare(tree: &mut IdedExpr) -> Result<BTreeSet<VariableRead>, InputError> {
     let mut pass = Rewriter::default();
     pass.visit(tree, 0)?;
@@ -129,9 +130,8 @@ impl Rewriter {
         let is_number = |node: &IdedExpr| {
             matches!(node.expr, Expr::Literal(LiteralValue::Int(_) | LiteralValue::Double(_)))
         };
-        if let (operators::EQUALS | operators::NOT_EQUALS, Some(literal)) =
-            (name, call.args.iter().position(is_number))
-        {
+        let is_equality = matches!(name, operators::EQUALS | operators::NOT_EQUALS);
+        if is_equality && let Some(literal) = call.args.iter().position(is_number) {
             wrap(&mut call.args[1 - literal], numbers::REJECT_NUMERIC_STRING);
         }
         if let Some((_, function)) = numbers::ARITHMETIC.iter().find(|(operator, _)| *operator == name) {

@@ -43,10 +43,8 @@ fn claims<'b, 'v>(arguments: Arguments<'b, 'v>) -> Evaluated<'b, 'v> {
 }
 
 fn words(text: &str) -> Vec<&str> {
-    text.split(|found: char| !found.is_alphanumeric() && found != '\'')
-        .map(|word| word.trim_matches('\''))
-        .filter(|word| !word.is_empty())
-        .collect()
+    let words = text.split(|found: char| !found.is_alphanumeric() && found != '\'');
+    words.map(|word| word.trim_matches('\'')).filter(|word| !word.is_empty()).collect()
 }
 
 /// Whether some clause of `text` holds one of the phrases as a fact.

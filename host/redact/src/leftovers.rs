@@ -80,7 +80,7 @@ impl<'a> LeftoverFinder<'a> {
     }
 
     fn visit(&mut self, TextPart { text, name, role }: TextPart, place: &str) {
-        if role == PartRole::Binary {
+        if role == PartRole::Binary && !self.found.contains_key(&(LeftoverKind::Binary, place.into())) {
             self.add(LeftoverKind::Binary, place, place, "");
         }
         if role != PartRole::Text {

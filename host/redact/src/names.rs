@@ -374,3 +374,28 @@ impl FieldContext {
         self.is_logprob |= field.is("logprob") || field.0 == ["log", "probability"];
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_classified_by_its_field() {
+        for (name, value, kind) in [
+            ("clientSecret", "abc", Some(Secret)),
+            ("password", "changeme", None),
+            ("first_name", "Ada", Some(Name)),
+            ("name", "Ada", None),
+            ("phone", "020 7946 0018", Some(Phone)),
+            ("zip", "94107", Some(PersonalDetail)),
+            ("zip", "photos.zip", None),
+        ] {
+            assert_eq!(FieldName::new(name).kind_of(value, FieldContext::default()), kind, "{name}: {value}");
+        }
+        let number = |name, digits| FieldName::new(name).kind_of_number(digits, FieldContext::default());
+        assert_eq!(
+            [number("pin", "1234"), number("pin", "12"), number("zip", "94107")],
+            [Some(SecretNumber), None, Some(Number)]
+        );
+    }
+}

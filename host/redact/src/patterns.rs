@@ -102,8 +102,8 @@ static NUMBERS: LazyLock<[(SensitiveKind, Regex); 8]> = LazyLock::new(|| {
 
 /// Matches a label of up to three words, an optional type, and the separator before the value.
 static LABEL: LazyLock<Regex> = LazyLock::new(|| {
-    let (name, separator) =
-        (r"[A-Za-z][\w.-]*(?: [A-Za-z][\w-]*){0,2}", r": *&?[Ss]tr(?:ing)? *=|:=|={1,3}|:");
+    let name = r"[A-Za-z][\w.-]*(?: [A-Za-z][\w-]*){0,2}";
+    let separator = r": *&?[Ss]tr(?:ing)? *=|:=|={1,3}|:";
     ascii_pattern(&format!(r#"({name})["'\]*]{{0,3}}( *(?:{separator})| is )[ \t*]*"#))
 });
 

@@ -32,14 +32,14 @@ pub struct Scrubber {
 }
 
 /// A value found in a text. A `kind` of `None` marks an existing stand-in, which is left unchanged.
-struct SensitiveMatch<'a> {
+struct Found<'a> {
     span: Range<usize>,
     kind: Option<SensitiveKind>,
     value: &'a str,
     spelling: Spelling,
 }
 
-impl<'a> SensitiveMatch<'a> {
+impl<'a> Found<'a> {
     fn known((span, known): (Range<usize>, &'a KnownValue)) -> Self {
         Self { span, kind: Some(known.kind), value: &known.value, spelling: known.spelling }
     }
@@ -67,12 +67,8 @@ impl Scrubber {
     }
 
     /// Whether a known value of this kind is replaced where it was found in a part.
-    fn replaces_known(
-        &self,
-        TextPart { text, name, role }: TextPart,
-        found: &str,
-        kind: SensitiveKind,
-    ) -> bool {
+    fn replaces_known(&self, part: TextPart, found: &str, kind: SensitiveKind) -> bool {
+        let TextPart { text, name, role } = part;
         let is_syntax = |c: char| !c.is_alphanumeric() && !"-_".contains(c);
         match role {
             PartRole::Whole => kind == Secret && found.contains(is_syntax),
@@ -87,7 +83,7 @@ impl Scrubber {
     }
 
     /// Finds the known values, pattern matches and existing stand-ins in a part. They may overlap.
-    fn find_matches<'a>(&'a self, scope: ScrubScope, part: TextPart<'a>) -> Vec<SensitiveMatch<'a>> {
+    fn find_matches<'a>(&'a self, scope: ScrubScope, part: TextPart<'a>) -> Vec<Found<'a>> {
         let TextPart { text, name, role } = part;
         let mut known = Vec::new();
         for values in [&*self.process_secrets, &self.learned] {
@@ -100,18 +96,18 @@ impl Scrubber {
             (scope >= ScrubScope::ValuesAndPatterns || entry.kind.is_secret())
                 && self.replaces_known(part, &text[span.clone()], entry.kind)
         });
-        let mut matches: Vec<_> = known.into_iter().map(SensitiveMatch::known).collect();
+        let mut matches: Vec<_> = known.into_iter().map(Found::known).collect();
         if !matches!(role, PartRole::Whole | PartRole::Binary) {
             for (span, kind) in patterns::find(scope, text) {
                 let is_id = || matches!(kind, Card | PersonalDetail) && FieldName::new(name).is_identifier();
                 let counts = if span.len() == text.len() { !is_id() } else { role != PartRole::Number };
                 if counts {
-                    matches.push(SensitiveMatch::at(text, span, Some(kind)));
+                    matches.push(Found::at(text, span, Some(kind)));
                 }
             }
         }
         if !matches.is_empty() || role == PartRole::Named(PersonalDetail) {
-            matches.splice(..0, stand_ins::spans(text).map(|span| SensitiveMatch::at(text, span, None)));
+            matches.splice(..0, stand_ins::spans(text).map(|span| Found::at(text, span, None)));
         }
         matches
     }
@@ -122,7 +118,7 @@ impl Scrubber {
         scope: ScrubScope,
         part: TextPart<'a>,
         kind: SensitiveKind,
-    ) -> Vec<SensitiveMatch<'a>> {
+    ) -> Vec<Found<'a>> {
         let whole = 0..part.text.len();
         // If an agent joins a street and a postal code, the result must equal their joined stand-ins.
         if kind == PersonalDetail {
@@ -136,7 +132,7 @@ impl Scrubber {
         // A value has one stand-in, even if two fields name it differently.
         let known = self.learned.find(part.text).into_iter().find(|(span, _)| *span == whole);
         let known = known.filter(|_| !matches!(kind, Number | SecretNumber | BirthDayOrMonth));
-        vec![known.map_or(SensitiveMatch::at(part.text, whole, Some(kind)), SensitiveMatch::known)]
+        vec![known.map_or(Found::at(part.text, whole, Some(kind)), Found::known)]
     }
 
     fn edits(&self, scope: ScrubScope, part: TextPart) -> Vec<TextEdit> {
@@ -144,7 +140,7 @@ impl Scrubber {
             PartRole::Named(kind) if scope.scrubs_by_name(kind) => self.find_named(scope, part, kind),
             _ => without_overlaps(self.find_matches(scope, part), |found| &found.span),
         };
-        let edit = |SensitiveMatch { span, kind, value, spelling }: SensitiveMatch| {
+        let edit = |Found { span, kind, value, spelling }: Found| {
             let spelled = &part.text[span.clone()];
             let kind = match kind.filter(|_| !self.is_kept(value) && !self.is_kept(spelled))? {
                 kind @ (Card | BirthDayOrMonth) => kind,

@@ -76,22 +76,19 @@ fn hash_digits(value: &str, count: u32) -> String {
 /// Formats the stand-in for a value. `earlier` counts the earlier values that would get the same one.
 fn format_stand_in(kind: SensitiveKind, value: &str, is_hashed: bool, earlier: u64) -> String {
     let count = if earlier == 0 { String::new() } else { earlier.to_string() };
+    let mark = |digits| hash_digits(value, digits) + &count;
     match kind {
-        Secret if is_hashed && values::is_random(value) => {
-            format!("{SECRET_STAND_IN}-{}{count}", hash_digits(value, 6))
-        }
+        Secret if is_hashed && values::is_random(value) => format!("{SECRET_STAND_IN}-{}", mark(6)),
         Secret if earlier == 0 => SECRET_STAND_IN.into(),
         Secret => format!("{SECRET_STAND_IN}-{count}"),
         Email => {
             let domain = value.rsplit('@').next().unwrap_or_default();
-            format!("user{}{count}@d{}.scrubbed.example", hash_digits(value, 6), hash_digits(domain, 3))
+            format!("user{}@d{}.scrubbed.example", mark(6), hash_digits(domain, 3))
         }
-        Name => format!("Anon{}{count}", hash_digits(value, 4)),
-        Phone => format!("+1555010{}{count}", hash_digits(value, 4)),
-        PersonalDetail => format!("scrubbed-{}{count}", hash_digits(value, 4)),
-        Number if is_hashed && value.len() >= MIN_HASHED_DIGITS => {
-            format!("5550100{}{count}", hash_digits(value, 4))
-        }
+        Name => format!("Anon{}", mark(4)),
+        Phone => format!("+1555010{}", mark(4)),
+        PersonalDetail => format!("scrubbed-{}", mark(4)),
+        Number if is_hashed && value.len() >= MIN_HASHED_DIGITS => format!("5550100{}", mark(4)),
         Number | SecretNumber => format!("55501000000{count}"),
         Card if !is_hashed && earlier == 0 => CARD_STAND_IN.into(),
         Card => {
@@ -206,4 +203,17 @@ pub fn stand_ins_in(text: &str) -> BTreeSet<String> {
 /// Returns the stand-ins in `text` that have a mark.
 pub fn marked_stand_ins_in(text: &str) -> BTreeSet<String> {
     stand_ins_in(text).into_iter().filter(|stand_in| without_marks(stand_in) != *stand_in).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counted_stand_ins_tell_values_apart_and_share_a_plain_form() {
+        let mut stand_ins = StandIns::new(Marks::Counted);
+        let issued = ["one", "two", "one"].map(|secret| stand_ins.for_value(Secret, secret));
+        assert_eq!(issued, ["scrubbed-secret", "scrubbed-secret-1", "scrubbed-secret"]);
+        assert_eq!(without_marks(&issued[1]), SECRET_STAND_IN);
+    }
 }

@@ -56,12 +56,14 @@ fn shifted(edits: Vec<TextEdit>, start: usize) -> impl Iterator<Item = TextEdit>
 }
 
 /// Classifies a field by its name. Returns `None` for nested JSON, and for personal data found by pattern.
-fn kind_of(name: &FieldName, value: &str, context: FieldContext) -> Option<SensitiveKind> {
+fn kind_of(name: &str, value: &str, context: FieldContext) -> Option<SensitiveKind> {
     let is_json =
         || value.trim_start().starts_with(['{', '[']) && serde_json::from_str::<IgnoredAny>(value).is_ok();
     let covers = |(span, kind): &patterns::PatternMatch| *kind == Email || span.len() == value.len();
     let has_shape = || patterns::find_personal_data(value).iter().any(covers);
-    name.kind_of(value, context).filter(|kind| !is_json() && (kind.is_secret() || !has_shape()))
+    FieldName::new(name)
+        .kind_of(value, context)
+        .filter(|kind| !is_json() && (kind.is_secret() || !has_shape()))
 }
 
 impl Walker<'_> {
@@ -119,8 +121,7 @@ impl Walker<'_> {
     }
 
     fn value(&mut self, text: &str, name: &str, context: FieldContext, depth: usize) -> Vec<TextEdit> {
-        let kind =
-            kind_of(&FieldName::new(name), text, context).filter(|kind| self.scope.scrubs_by_name(*kind));
+        let kind = kind_of(name, text, context).filter(|kind| self.scope.scrubs_by_name(*kind));
         let Some(kind) = kind else { return self.inner(text, name, depth) };
         let value = if kind == Secret { values::without_auth_scheme(text) } else { text };
         shifted(self.part(value, name, PartRole::Named(kind)), text.len() - value.len()).collect()
@@ -196,8 +197,8 @@ impl<'a> GroupContexts<'a> {
         let (mut contexts, mut value_names) = (Vec::<FieldContext>::new(), Vec::new());
         for group in &document.groups {
             let name = if group.name.is_empty() && group.parent == 0 { outer } else { &group.name };
-            contexts
-                .push(contexts.get(group.parent).copied().unwrap_or_default().nested(&FieldName::new(name)));
+            let around = contexts.get(group.parent).copied().unwrap_or_default();
+            contexts.push(around.nested(&FieldName::new(name)));
             value_names.push(name);
         }
         let mut names = BTreeMap::new();
