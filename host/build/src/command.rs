@@ -7,6 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 use bulwark_common::InputError;
 use bulwark_common::files::Files;
+use bulwark_manifest::wasm::imported_modules;
 use wit_component::StringEncoding;
 use wit_parser::Resolve;
 
@@ -14,7 +15,8 @@ use crate::embedded;
 use crate::job::{BuildJob, BuildOutput, read_component, run_checked};
 use crate::requirements::{BuildRequirement, find_program};
 
-const OUT_PLACEHOLDER: &str = "{out}";
+/// Stands in a command for the file to write.
+const OUT: &str = "{out}";
 const HTTP_CLIENT: &str =
     "package bulwark:program; world client { import wasi:http/outgoing-handler@0.2.0; }";
 
@@ -24,20 +26,17 @@ pub fn build(
     env: &BTreeMap<String, String>,
     sources: &[String],
 ) -> Result<BuildOutput> {
-    if !command.iter().any(|word| word.contains(OUT_PLACEHOLDER)) {
+    if !command.iter().any(|word| word.contains(OUT)) {
         let error = InputError::new("the command does not say where its output goes");
-        return Err(error
-            .hint(format!("write {OUT_PLACEHOLDER} for the file, as in \"-o\", \"{OUT_PLACEHOLDER}\""))
-            .into());
+        return Err(error.hint(format!("write {OUT} for the file, as in \"-o\", \"{OUT}\"")).into());
     }
     BuildRequirement::program(&command[0], &job.folder).require()?;
     let mut compiler = Command::new(find_program(&command[0], &job.folder).unwrap_or_default());
-    let arguments =
-        command[1..].iter().map(|word| word.replace(OUT_PLACEHOLDER, &job.output_path().to_string_lossy()));
+    let arguments = command[1..].iter().map(|word| word.replace(OUT, &job.output_path().to_string_lossy()));
     run_checked(compiler.args(arguments).envs(env).current_dir(&job.folder), &format!("`{}`", command[0]))?;
 
     let mut bytes = read_component(&job.output_path())?;
-    if bulwark_sim::imported_modules(&bytes).any(|name| name == "wasi:http/outgoing-handler@0.2.0") {
+    if imported_modules(&bytes).any(|name| name == "wasi:http/outgoing-handler@0.2.0") {
         embed_http_types(&mut bytes)?;
     }
     Ok(BuildOutput { bytes, inputs: source_files(&job.folder, sources), warnings: Vec::new() })

@@ -27,6 +27,8 @@ pub(crate) fn unpack(folder: &str, to: &Path) -> io::Result<()> {
 /// Returns a short hash of the texts, for use in a folder's name.
 pub(crate) fn short_hash<'a>(texts: impl IntoIterator<Item = &'a str>) -> String {
     let mut hasher = Hasher::default();
-    texts.into_iter().for_each(|text| _ = hasher.bytes(text));
-    hasher.digest().to_string()[..12].into()
+    for text in texts {
+        hasher.bytes(text);
+    }
+    hasher.digest().prefix(12)
 }

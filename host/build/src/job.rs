@@ -8,16 +8,16 @@ use anyhow::{Context, Result, anyhow};
 use bulwark_common::InputError;
 use bulwark_common::limits::MAX_COMPONENT_BYTES;
 use bulwark_common::temp::TempFolder;
-use bulwark_core::build_spec::{Kind, Language};
+use bulwark_core::build_spec::Kind;
 use serde::Deserialize;
 
-use crate::{ComponentBuilder, embedded, python, rust, typescript};
+use crate::{ComponentBuilder, embedded};
 
 /// How many lines are shown from the end of a failed program's output.
 const LOG_LINES: usize = 100;
 
 pub struct BuildJob<'a> {
-    pub component_builder: &'a ComponentBuilder,
+    pub builder: &'a ComponentBuilder,
     /// The target's folder, as an absolute path with no links.
     pub folder: PathBuf,
     pub kind: Kind,
@@ -47,9 +47,9 @@ pub fn real_path(path: &Path) -> std::io::Result<PathBuf> {
 }
 
 impl<'a> BuildJob<'a> {
-    pub fn new(component_builder: &'a ComponentBuilder, folder: &Path, kind: Kind) -> Result<Self> {
+    pub fn new(builder: &'a ComponentBuilder, folder: &Path, kind: Kind) -> Result<Self> {
         let scratch = TempFolder::new("build").context("cannot make a temporary folder")?;
-        let job = Self { component_builder, folder: real_path(folder)?, kind, scratch };
+        let job = Self { builder, folder: real_path(folder)?, kind, scratch };
         std::fs::write(job.start_marker(), "")?;
         Ok(job)
     }
@@ -63,33 +63,17 @@ impl<'a> BuildJob<'a> {
         self.scratch.path().join("out.wasm")
     }
 
-    pub fn build_with_sdk(&self, language: Language, from: &str) -> Result<BuildOutput> {
-        let entry = real_path(&self.folder.join(from))
-            .map_err(|error| InputError::new(format!("cannot read {from}: {error}")))?;
-        match language {
-            Language::Rust => rust::build(self, &entry),
-            Language::TypeScript => typescript::build(self, &entry),
-            Language::Python => python::build(self, &entry),
-        }
-    }
-
     /// Runs the builder of the TypeScript or the Python SDK, which take the same arguments.
     pub fn run_builder(&self, builder: &mut Command, entry: &Path, cache: &Path) -> Result<BuildOutput> {
         let [wit, wasi, report] = ["wit", "wasi", "report.json"].map(|name| self.scratch.path().join(name));
         embedded::unpack("wit", &wit)?;
         embedded::unpack("sdk/wasi", &wasi)?;
         std::fs::create_dir_all(cache)?;
-        let paths = [
-            ("--entry", entry),
-            ("--out", &self.output_path()),
-            ("--wit", &wit),
-            ("--wasi", &wasi),
-            ("--cache", cache),
-            ("--report", &report),
-        ];
-        paths.iter().for_each(|(flag, path)| _ = builder.arg(flag).arg(path));
-        let output =
-            run(builder.args(["--kind", self.kind.name()]).current_dir(entry.parent().unwrap_or(entry)))?;
+        builder.arg("--entry").arg(entry).arg("--out").arg(self.output_path());
+        builder.arg("--wit").arg(wit).arg("--wasi").arg(wasi);
+        builder.arg("--cache").arg(cache).arg("--report").arg(&report);
+        builder.args(["--kind", self.kind.name()]);
+        let output = run(builder.current_dir(entry.parent().unwrap_or(entry)))?;
 
         let report = std::fs::read(report).ok().and_then(|text| serde_json::from_slice(&text).ok());
         match report {
@@ -108,9 +92,8 @@ impl<'a> BuildJob<'a> {
 }
 
 pub fn run(command: &mut Command) -> Result<Output, InputError> {
-    let output = command.stdin(Stdio::null()).output();
-    output
-        .map_err(|error| InputError::new(format!("cannot run {}: {error}", command.get_program().display())))
+    let (output, program) = (command.stdin(Stdio::null()).output(), command.get_program().display());
+    output.map_err(|error| InputError::new(format!("cannot run {program}: {error}")))
 }
 
 /// Runs a command. If it fails, this shows its output and returns the error "`what` failed".
@@ -128,11 +111,8 @@ pub fn print_output_tail(output: &Output) {
     let log = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes)).concat();
     let lines: Vec<_> = log.lines().collect();
     for line in &lines[lines.len().saturating_sub(LOG_LINES)..] {
-        let _ = writeln!(
-            std::io::stderr(),
-            "{}",
-            line.replace(|found: char| found.is_control() && found != '\t', "")
-        );
+        let line = line.replace(|found: char| found.is_control() && found != '\t', "");
+        let _ = writeln!(std::io::stderr(), "{line}");
     }
 }
 

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use bulwark_common::InputError;
+use itertools::Itertools;
 use serde::Serialize;
 
 /// The result of checking one requirement, with the remedy if it is not met.
@@ -38,35 +39,30 @@ impl BuildRequirement {
 
     /// Checks that a program's `--version` is at least `least`.
     pub(crate) fn program_with_version(program: &str, least: &[u32]) -> Self {
-        let wanted = least.iter().map(u32::to_string).collect::<Vec<_>>().join(".");
+        let wanted = least.iter().join(".");
         let Some(version_text) = stdout_of(command(program).arg("--version")) else {
-            return Self::unmet(
-                program,
-                format!("{NOT_ON_PATH}, and {wanted} or later is needed"),
-                install_hint(program),
-            );
+            let found = format!("{NOT_ON_PATH}, and {wanted} or later is needed");
+            return Self::unmet(program, found, install_hint(program));
         };
-        let digits = version_text.trim_start_matches(|found: char| !found.is_ascii_digit());
-        let version: Vec<u32> =
-            digits.split(|found: char| !found.is_ascii_digit()).map_while(|part| part.parse().ok()).collect();
-        if version[..] >= *least {
+        if parse_version(&version_text)[..] >= *least {
             return Self::met(program, version_text);
         }
-
         Self::unmet(program, format!("{version_text} is older than {wanted}"), install_hint(program))
     }
 
     pub(crate) fn require(self) -> Result<(), InputError> {
-        match self.mend {
-            None => Ok(()),
-            Some(mend) => {
-                Err(InputError::new(format!("this build needs {}: {}", self.name, self.found)).hint(mend))
-            }
-        }
+        let Some(mend) = self.mend else { return Ok(()) };
+        Err(InputError::new(format!("this build needs {}: {}", self.name, self.found)).hint(mend))
     }
 }
 
 const NOT_ON_PATH: &str = "it is not on PATH";
+
+/// Reads the first version number in a program's `--version`.
+fn parse_version(text: &str) -> Vec<u32> {
+    let parts = text.split(|found: char| !found.is_ascii_digit()).skip_while(|part| part.is_empty());
+    parts.map_while(|part| part.parse().ok()).collect()
+}
 
 fn install_hint(program: &str) -> String {
     let (conda, system, brew, winget) = match program {
@@ -91,18 +87,15 @@ fn install_hint(program: &str) -> String {
     }
 }
 
+/// Finds a path from `folder`, or a bare name on `PATH`. Relative entries of `PATH` are skipped, since
+/// they could lead into a target's folder.
 pub(crate) fn find_program(program: &str, folder: &Path) -> Option<PathBuf> {
-    let endings: &[&str] = if cfg!(windows) { &[".exe", ".cmd", ".bat", ""] } else { &[""] };
-    let folders = match Path::new(program).components().count() {
-        1 => {
-            std::env::split_paths(&std::env::var_os("PATH")?).filter(|folder| folder.is_absolute()).collect()
-        }
-        _ => vec![folder.to_owned()],
-    };
-    let mut paths = folders
-        .iter()
-        .flat_map(|folder| endings.iter().map(move |ending| folder.join(format!("{program}{ending}"))));
-    paths.find(|path| path.is_file())
+    if Path::new(program).components().count() == 1 {
+        return which::which_all_global(program).ok()?.find(|path| path.is_absolute());
+    }
+    // `which` adds the endings that Windows needs. A file that it refuses is tried, for the system's error.
+    let path = folder.join(program);
+    if path.is_file() && !cfg!(windows) { Some(path) } else { which::which(path).ok() }
 }
 
 /// Prepares a command by the program's full path. On Windows `npm` is a script, which a bare name misses.
@@ -114,4 +107,27 @@ pub(crate) fn command(program: &str) -> Command {
 pub(crate) fn stdout_of(command: &mut Command) -> Option<String> {
     let output = command.stdin(Stdio::null()).output().ok().filter(|output| output.status.success())?;
     Some(String::from_utf8_lossy(&output.stdout).trim().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_is_the_first_run_of_numbers() {
+        assert_eq!(parse_version("cargo 1.96.0 (30a34c682 2026-05-25)"), [1, 96, 0]);
+        assert_eq!(parse_version("v20.11.1"), [20, 11, 1]);
+        assert_eq!(parse_version("Python 3.9.2"), [3, 9, 2]);
+        assert!(parse_version("unknown").is_empty());
+    }
+
+    #[test]
+    fn a_missing_program_comes_with_its_remedy() {
+        let error = BuildRequirement::program("no-such-compiler", Path::new(".")).require().unwrap_err();
+        assert_eq!(error.message, "this build needs no-such-compiler: it is not on PATH");
+        assert_eq!(error.hint.unwrap(), "install `no-such-compiler`, or put it on PATH");
+        assert_eq!(BuildRequirement::program("bin/none", Path::new(".")).found, "there is no such file");
+        let old = BuildRequirement::program_with_version("no-such-compiler", &[3, 10]);
+        assert_eq!(old.found, "it is not on PATH, and 3.10 or later is needed");
+    }
 }

@@ -5,7 +5,8 @@ use std::process::{Command, Output};
 
 use anyhow::{Context, Result};
 use bulwark_common::InputError;
-use serde_json::Value;
+use bulwark_manifest::wasm::imported_modules;
+use serde::Deserialize;
 
 use crate::ComponentBuilder;
 use crate::job::{BuildJob, BuildOutput, find_upwards, print_output_tail, read_component, run, run_checked};
@@ -23,56 +24,54 @@ fn fallback_name() -> String {
 
 /// Whether the user's Rust has the Wasm target. It asks in `folder`, which may have a `rust-toolchain.toml`.
 fn has_target(folder: &Path) -> bool {
-    let library = stdout_of(
-        command("rustc").args(["--print", "target-libdir", "--target", TARGET]).current_dir(folder),
-    );
+    let arguments = ["--print", "target-libdir", "--target", TARGET];
+    let library = stdout_of(command("rustc").args(arguments).current_dir(folder));
     library.is_some_and(|library| Path::new(&library).is_dir())
 }
 
-pub fn requirement(component_builder: &ComponentBuilder, folder: &Path) -> BuildRequirement {
+pub fn requirement(builder: &ComponentBuilder, folder: &Path) -> BuildRequirement {
     const NAME: &str = "Rust for Wasm";
     let cargo = BuildRequirement::program_with_version("cargo", &[1, 95]);
-    if cargo.ok && has_target(folder) {
-        BuildRequirement::met(NAME, format!("{}, with {TARGET}", cargo.found))
-    } else if component_builder.is_installed(&fallback_name()) {
-        BuildRequirement::met(NAME, component_builder.tools.join(fallback_name()).display().to_string())
+    let found = if cargo.ok && has_target(folder) {
+        format!("{}, with {TARGET}", cargo.found)
+    } else if builder.is_installed(&fallback_name()) {
+        builder.tools.join(fallback_name()).display().to_string()
     } else if cfg!(unix) && find_program("micromamba", folder).is_some() {
-        BuildRequirement::met(
-            NAME,
-            format!("the first build installs Rust {FALLBACK_VERSION} with micromamba"),
-        )
+        format!("the first build installs Rust {FALLBACK_VERSION} with micromamba")
     } else if cargo.ok {
-        BuildRequirement::unmet(
-            NAME,
-            format!("{} has no {TARGET} target", cargo.found),
-            format!("rustup target add {TARGET}"),
-        )
+        let found = format!("{} has no {TARGET} target", cargo.found);
+        return BuildRequirement::unmet(NAME, found, format!("rustup target add {TARGET}"));
     } else {
-        cargo
-    }
+        return cargo;
+    };
+    BuildRequirement::met(NAME, found)
 }
 
 /// Installs conda-forge's Rust and returns its `bin` folder, or returns `None` if the user's Rust will do.
-fn fallback_toolchain(component_builder: &ComponentBuilder, folder: &Path) -> Result<Option<PathBuf>> {
-    requirement(component_builder, folder).require()?;
+fn fallback_toolchain(builder: &ComponentBuilder, folder: &Path) -> Result<Option<PathBuf>> {
+    requirement(builder, folder).require()?;
     if BuildRequirement::program_with_version("cargo", &[1, 95]).ok && has_target(folder) {
         return Ok(None);
     }
-    let toolchain =
-        component_builder.ensure_installed(&fallback_name(), "a Rust with a Wasm target", |prefix| {
-            let mut create = command("micromamba");
-            create.args(["create", "--yes", "--channel", "conda-forge", "--prefix"]).arg(prefix);
-            create
-                .args([format!("rust={FALLBACK_VERSION}"), format!("rust-std-{TARGET}={FALLBACK_VERSION}")]);
-            let hint = format!("or give your own Rust the target: rustup target add {TARGET}");
-            Ok(run_checked(&mut create, "micromamba").map_err(|error| error.hint(hint))?)
-        })?;
+    let toolchain = builder.ensure_installed(&fallback_name(), "a Rust with a Wasm target", |prefix| {
+        let mut create = command("micromamba");
+        create.args(["create", "--yes", "--channel", "conda-forge", "--prefix"]).arg(prefix);
+        create.args([format!("rust={FALLBACK_VERSION}"), format!("rust-std-{TARGET}={FALLBACK_VERSION}")]);
+        let hint = format!("or give your own Rust the target: rustup target add {TARGET}");
+        Ok(run_checked(&mut create, "micromamba").map_err(|error| error.hint(hint))?)
+    })?;
     Ok(Some(toolchain.join("bin")))
+}
+
+/// The message in which cargo says what it has built.
+#[derive(Deserialize)]
+struct Artifact {
+    filenames: Vec<PathBuf>,
 }
 
 pub fn build(job: &BuildJob, manifest: &Path) -> Result<BuildOutput> {
     let folder = manifest.parent().unwrap_or(manifest);
-    let fallback = fallback_toolchain(job.component_builder, folder)?;
+    let fallback = fallback_toolchain(job.builder, folder)?;
     let user_path = std::env::var_os("PATH").unwrap_or_default();
     let path = std::env::join_paths(fallback.iter().cloned().chain(std::env::split_paths(&user_path)))?;
     let cargo = |verb: &str| {
@@ -81,45 +80,29 @@ pub fn build(job: &BuildJob, manifest: &Path) -> Result<BuildOutput> {
         cargo.args([verb, "--color", "never", "--target", TARGET]).env("PATH", &path).current_dir(folder);
         cargo
     };
-    let flags = [
-        "--quiet",
-        "--release",
-        "--lib",
-        "--crate-type",
-        "cdylib",
-        "--message-format",
-        "json-render-diagnostics",
-    ];
-    let mut ran = run(cargo("rustc").args(flags))?;
-    let messages = String::from_utf8_lossy(&std::mem::take(&mut ran.stdout)).into_owned();
-    if !ran.status.success() {
-        print_output_tail(&ran);
-        return Err(explain_failure(&ran, manifest).into());
+    let flags = "--quiet --release --lib --crate-type cdylib --message-format json-render-diagnostics";
+    let mut output = run(cargo("rustc").args(flags.split(' ')))?;
+    let messages = String::from_utf8_lossy(&std::mem::take(&mut output.stdout)).into_owned();
+    if !output.status.success() {
+        print_output_tail(&output);
+        return Err(explain_failure(&output, manifest).into());
     }
 
-    let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let mut files = messages.filter_map(|message| Some(PathBuf::from(message["filenames"][0].as_str()?)));
+    let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Artifact>(line).ok());
+    let mut files = artifacts.filter_map(|artifact| artifact.filenames.into_iter().next());
     let module = files.rfind(|file| file.extension().is_some_and(|found| found == "wasm"));
     let module = module.context("cargo did not say what it built")?;
     let bytes = read_component(&module)?;
-    if bulwark_sim::imported_modules(&bytes).any(|name| name.starts_with("__wbindgen")) {
-        let users = stdout_of(cargo("tree").args([
-            "--invert",
-            "wasm-bindgen",
-            "--edges",
-            "normal",
-            "--prefix",
-            "none",
-        ]));
-        let mut users: Vec<_> =
-            users.iter().flat_map(|tree| tree.lines()).filter(|line| !line.contains(" (")).collect();
-        let culprit = users.pop().and_then(|line| line.split(' ').next()).unwrap_or("wasm-bindgen");
+    if imported_modules(&bytes).any(|name| name.starts_with("__wbindgen")) {
+        let tree =
+            stdout_of(cargo("tree").args("--invert wasm-bindgen --edges normal --prefix none".split(' ')));
+        let user = tree.iter().flat_map(|tree| tree.lines()).rfind(|line| !line.contains(" ("));
+        let culprit = user.and_then(|line| line.split(' ').next()).unwrap_or("wasm-bindgen");
         let message = format!("the dependency `{culprit}` cannot run in Wasm outside a browser");
         return Err(InputError::new(message).hint(NATIVE_AGENT_HINT).into());
     }
-    let mut inputs = parse_dep_file(
-        &std::fs::read_to_string(module.with_extension("d")).context("cargo listed no sources")?,
-    );
+    let rule = std::fs::read_to_string(module.with_extension("d")).context("cargo listed no sources")?;
+    let mut inputs = parse_dep_file(&rule);
     let manifests: Vec<_> =
         inputs.iter().filter_map(|file| find_upwards(file.parent()?, "Cargo.toml")).collect();
     inputs.extend(manifests.into_iter().chain(find_upwards(folder, "Cargo.lock")));
@@ -128,8 +111,8 @@ pub fn build(job: &BuildJob, manifest: &Path) -> Result<BuildOutput> {
     Ok(BuildOutput { bytes, inputs, warnings: Vec::new() })
 }
 
-fn explain_failure(ran: &Output, manifest: &Path) -> InputError {
-    let log = String::from_utf8_lossy(&ran.stderr);
+fn explain_failure(output: &Output, manifest: &Path) -> InputError {
+    let log = String::from_utf8_lossy(&output.stderr);
     let manifest = std::fs::read_to_string(manifest).ok().and_then(|text| text.parse::<toml::Table>().ok());
     let own = manifest.as_ref().and_then(|manifest| manifest.get("package")?.get("name")?.as_str());
     let culprit = ["could not compile `", "failed to run custom build command for `"]
@@ -151,4 +134,29 @@ fn parse_dep_file(rule: &str) -> Vec<PathBuf> {
     let files =
         rule.lines().next().and_then(|line| line.split_once(": ")).unwrap_or_default().1.replace("\\ ", "\0");
     files.split(' ').map(|file| file.replace('\0', " ").into()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dep_file_may_escape_spaces() {
+        let files = parse_dep_file("/out/a.wasm: /src/lib.rs /my\\ code/b.rs\n\n/src/lib.rs:\n");
+        assert_eq!(files, ["/src/lib.rs", "/my code/b.rs"].map(PathBuf::from));
+    }
+
+    #[test]
+    fn a_failure_names_the_dependency() {
+        let explain = |log: &str| {
+            let output = Output { status: Default::default(), stdout: Vec::new(), stderr: log.into() };
+            explain_failure(&output, Path::new("absent/Cargo.toml")).message
+        };
+        assert_eq!(
+            explain("error: could not compile `mio` (lib)"),
+            "the dependency `mio` does not build for Wasm"
+        );
+        assert_eq!(explain("error: no library targets found"), "the crate has no library to build");
+        assert_eq!(explain("error: other"), "cargo failed; its output is above");
+    }
 }

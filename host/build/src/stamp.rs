@@ -9,10 +9,12 @@ use bulwark_common::files::{Files, is_code};
 use bulwark_common::limits::MAX_COMPONENT_BYTES;
 use bulwark_common::seed::Digest;
 use bulwark_core::build_spec::{BuildMethod, BuildSpec};
+use bulwark_manifest::wasm::custom_section;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use wasm_encoder::{CustomSection, Section};
 
-use crate::job::{BuildJob, real_path};
+use crate::job::{BuildJob, BuildOutput, real_path};
 use crate::{command, vendor};
 
 const SECTION: &str = "bulwark-build";
@@ -26,8 +28,8 @@ struct BuildStamp {
     sources: BTreeMap<String, Option<Digest>>,
 }
 
-fn method_digest(blueprint: &BuildSpec) -> Digest {
-    Digest::of(serde_json::json!([blueprint.kind, blueprint.method]).to_string())
+fn method_digest(spec: &BuildSpec) -> Digest {
+    Digest::of(serde_json::json!([spec.kind, spec.method]).to_string())
 }
 
 /// Hashes a file without its carriage returns, since git may change line endings.
@@ -40,26 +42,20 @@ fn file_digest(path: &Path) -> Option<Digest> {
 }
 
 /// Returns the path of `file` relative to `folder`, which must have no symbolic links in it.
-fn relative_path(folder: &Path, file: &Path) -> String {
+pub fn relative_path(folder: &Path, file: &Path) -> String {
     let file = real_path(file).unwrap_or_else(|_| file.into());
-    let shared = folder.iter().zip(&file).take_while(|(a, b)| a == b).count();
-    let up = folder.iter().skip(shared).map(|_| "..".into());
-    up.chain(file.iter().skip(shared).map(|part| part.to_string_lossy())).collect::<Vec<_>>().join("/")
+    pathdiff::diff_paths(&file, folder).unwrap_or(file).iter().map(|part| part.display()).join("/")
 }
 
-pub fn append_stamp(
-    job: &BuildJob,
-    blueprint: &BuildSpec,
-    mut bytes: Vec<u8>,
-    inputs: &[PathBuf],
-) -> Result<Vec<u8>> {
+/// Appends to the built component a custom section that holds its stamp.
+pub fn append_stamp(job: &BuildJob, spec: &BuildSpec, built: &mut BuildOutput) -> Result<()> {
     let modified = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).ok();
     let ended = job.scratch.path().join("ended");
     std::fs::write(&ended, "")?;
     let during = modified(&job.start_marker())..modified(&ended);
     // Only an edit to code during an SDK build counts: builds write lock files, and commands generate code.
     let was_edited = |name: &str, file: &Path| {
-        matches!(blueprint.method, BuildMethod::Sdk { .. })
+        matches!(spec.method, BuildMethod::Sdk { .. })
             && is_code(name)
             && modified(file) > during.start
             && modified(file) < during.end
@@ -68,33 +64,30 @@ pub fn append_stamp(
         let (name, digest) = (relative_path(&job.folder, file), file_digest(file)?);
         Some((name.clone(), (!was_edited(&name, file)).then_some(digest)))
     };
-    let stamp = BuildStamp {
-        schema: SCHEMA,
-        method: method_digest(blueprint),
-        sources: inputs.iter().filter_map(source).collect(),
-    };
-    CustomSection { name: SECTION.into(), data: serde_json::to_vec(&stamp)?.into() }.append_to(&mut bytes);
-    Ok(bytes)
+    let sources = built.inputs.iter().filter_map(source).collect();
+    let stamp = BuildStamp { schema: SCHEMA, method: method_digest(spec), sources };
+    let data = serde_json::to_vec(&stamp)?.into();
+    CustomSection { name: SECTION.into(), data }.append_to(&mut built.bytes);
+    Ok(())
 }
 
 /// Returns why the component must be built again, if it must. The text completes "build/agent.wasm …".
-pub fn stale_reason(files: &Files, blueprint: &BuildSpec) -> Option<String> {
+pub fn stale_reason(files: &Files, spec: &BuildSpec) -> Option<String> {
     let folder = real_path(files.folder()?).ok()?;
-    let Ok(bytes) = files.read(&blueprint.component, MAX_COMPONENT_BYTES) else {
+    let Ok(bytes) = files.read(&spec.component, MAX_COMPONENT_BYTES) else {
         return Some("has not been built".into());
     };
-    let mut sources = match &blueprint.method {
+    let mut sources = match &spec.method {
         BuildMethod::Sdk { from, .. } => vec![folder.join(from)],
         BuildMethod::Command { sources, .. } => command::source_files(&folder, sources),
     };
     sources.retain(|file| file_digest(file).is_some());
-    let stamp =
-        bulwark_sim::custom_section(&bytes, SECTION).and_then(|json| serde_json::from_slice(json).ok());
+    let stamp = custom_section(&bytes, SECTION).and_then(|json| serde_json::from_slice(json).ok());
     let Some(BuildStamp { schema: SCHEMA, method, sources: then }) = stamp else {
         return (!sources.is_empty())
             .then(|| "was not made by `bulwark build`, so its sources are unknown".into());
     };
-    if method != method_digest(blueprint) {
+    if method != method_digest(spec) {
         return Some("was built before its [[builds]] table changed".into());
     }
     // A target that was shared without any of its sources is not stale.

@@ -4,6 +4,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use bulwark_common::InputError;
+use bulwark_common::encoding::decode_text;
+use bulwark_common::json::entries;
 use serde_json::Value;
 
 use crate::embedded;
@@ -11,53 +13,40 @@ use crate::job::{BuildJob, BuildOutput, find_upwards, run_checked};
 use crate::requirements::{BuildRequirement, command};
 
 const SDK: &str = "sdk/typescript";
-const QUIET: [&str; 2] = ["--no-audit", "--no-fund"];
+
 const OTHER_MANAGERS: [(&str, &str); 4] =
     [("pnpm-lock.yaml", "pnpm"), ("yarn.lock", "yarn"), ("bun.lock", "bun"), ("bun.lockb", "bun")];
 
 pub fn requirements() -> [BuildRequirement; 2] {
-    [
-        BuildRequirement::program_with_version("node", &[20]),
-        BuildRequirement::program_with_version("npm", &[9]),
-    ]
+    [("node", 20), ("npm", 9)].map(|(name, least)| BuildRequirement::program_with_version(name, &[least]))
 }
 
 pub fn build(job: &BuildJob, entry: &Path) -> Result<BuildOutput> {
     requirements().into_iter().try_for_each(BuildRequirement::require)?;
-    let component_builder = job.component_builder;
-    let name =
-        format!("typescript-{}", embedded::short_hash(embedded::files_under(SDK).map(|(_, text)| text)));
-    let sdk = component_builder.ensure_installed(&name, "the TypeScript toolchain", |folder| {
+    let hash = embedded::short_hash(embedded::files_under(SDK).map(|(_, text)| text));
+    let install = |folder: &Path| {
         embedded::unpack(SDK, folder)?;
-        run_checked(
-            command("npm").args(["ci", "--include=dev"]).args(QUIET).current_dir(folder),
-            "installing the TypeScript toolchain",
-        )?;
-        Ok(run_checked(
-            command("npm").args(["run", "build"]).current_dir(folder),
-            "compiling the TypeScript SDK",
-        )?)
-    })?;
+        let npm =
+            |arguments: &[&str], what| run_checked(command("npm").args(arguments).current_dir(folder), what);
+        npm(&["ci", "--include=dev", "--no-audit", "--no-fund"], "installing the TypeScript toolchain")?;
+        Ok(npm(&["run", "build"], "compiling the TypeScript SDK")?)
+    };
+    let sdk =
+        job.builder.ensure_installed(&format!("typescript-{hash}"), "the TypeScript toolchain", install)?;
     if let Some(package) = find_upwards(entry.parent().unwrap_or(entry), "package.json") {
         install_packages(job, &package)?;
     }
-    job.run_builder(
-        command("node").arg(sdk.join("dist/builder/main.js")),
-        entry,
-        &component_builder.tools.join("typescript-cache"),
-    )
+    let cache = job.builder.tools.join("typescript-cache");
+    job.run_builder(command("node").arg(sdk.join("dist/builder/main.js")), entry, &cache)
 }
 
 /// Runs `npm install`, but only if a dependency is missing, so that a working project is left as it is.
 fn install_packages(job: &BuildJob, package: &Path) -> Result<(), InputError> {
     let project = package.parent().unwrap_or(package);
-    let unreadable = |error: &dyn std::fmt::Display| {
-        InputError::new(format!("cannot read {}: {error}", package.display()))
-    };
-    let text = std::fs::read_to_string(package).map_err(|error| unreadable(&error))?;
-    let manifest: Value =
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| unreadable(&error))?;
-    let mut wanted = manifest["dependencies"].as_object().into_iter().flat_map(|packages| packages.keys());
+    let read = || anyhow::Ok(serde_json::from_str::<Value>(&decode_text(&std::fs::read(package)?)?)?);
+    let manifest =
+        read().map_err(|error| InputError::new(format!("cannot read {}: {error}", package.display())))?;
+    let mut wanted = entries(&manifest["dependencies"]).map(|(name, _)| name);
     let Some(missing) = wanted.find(|name| find_upwards(project, &format!("node_modules/{name}")).is_none())
     else {
         return Ok(());
@@ -67,6 +56,9 @@ fn install_packages(job: &BuildJob, package: &Path) -> Result<(), InputError> {
         let error = InputError::new(format!("the package `{missing}` is not installed"));
         return Err(error.hint(format!("run `{manager} install` in {}", project.display())));
     }
-    (job.component_builder.log)(&format!("running `npm install` in {}", project.display()));
-    run_checked(command("npm").arg("install").args(QUIET).current_dir(project), "`npm install`")
+    (job.builder.log)(&format!("running `npm install` in {}", project.display()));
+    run_checked(
+        command("npm").args(["install", "--no-audit", "--no-fund"]).current_dir(project),
+        "`npm install`",
+    )
 }

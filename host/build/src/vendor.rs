@@ -8,30 +8,24 @@ use crate::embedded::{file, files_under};
 
 pub const FOLDER: &str = ".bulwark-sdk";
 
+/// The starts of the paths that are left out. Only `bulwark build` needs them, and that has its own copy.
+const BUILDER_FILES: [&str; 5] =
+    ["src/builder/", "src/guest/", "package-lock", "bulwark/_builder", "toolchain.txt"];
+
 /// Returns the files of a language's SDK, each as its path in the project and its text.
 pub fn sdk_files(language: Language) -> Vec<(String, String)> {
     let name = language.name();
-    let kept = |(path, text): (&str, &str)| {
+    let is_kept = |(path, _): &(&str, _)| !BUILDER_FILES.iter().any(|start| path.starts_with(start));
+    let copy = |(path, text): (&str, &str)| {
         let text = match (language, path) {
             (Language::Rust, "Cargo.toml") => standalone_crate(text),
             (Language::Rust, _) => text.replace("\"../../wit\"", "\"../wit\""),
             (Language::TypeScript, "package.json") => self_building_package(text),
-            // Leave out the builder. Only `bulwark build` needs it, and that has its own copy.
-            (Language::TypeScript, _)
-                if ["src/builder/", "src/guest/", "package-lock"]
-                    .iter()
-                    .any(|start| path.starts_with(start)) =>
-            {
-                return None;
-            }
-            (Language::Python, _) if path.starts_with("bulwark/_builder") || path == "toolchain.txt" => {
-                return None;
-            }
             _ => text.into(),
         };
-        Some((format!("{FOLDER}/{name}/{path}"), text))
+        (format!("{FOLDER}/{name}/{path}"), text)
     };
-    let mut files: Vec<_> = files_under(&format!("sdk/{name}")).filter_map(kept).collect();
+    let mut files: Vec<_> = files_under(&format!("sdk/{name}")).filter(is_kept).map(copy).collect();
     if language == Language::Rust {
         files.extend(files_under("wit").map(|(path, text)| (format!("{FOLDER}/wit/{path}"), text.into())));
     }

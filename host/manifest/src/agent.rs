@@ -4,27 +4,28 @@ use bulwark_common::files::normalise;
 use bulwark_common::source::Origin;
 use bulwark_core::target::{AgentConfig, AgentProgram, Service};
 
+use crate::schema;
 use crate::server::load_server;
-use crate::{InputResult, check_each, check_env_name, check_inside_path, schema};
+use crate::services::check_unused_variable;
+use crate::validate::{InputResult, check_each, check_inside_path, require};
 
 pub fn load_agent(agent: schema::Agent, services: &[Service], origin: Origin) -> InputResult<AgentConfig> {
     let program = match (agent.component, agent.command) {
         (Some(component), None) => {
             AgentProgram::Component(check_inside_path(&component, &origin.key("component"))?)
         }
-        (None, Some(command)) if command.is_empty() => {
-            return Err(origin.key("command").error("the command is empty"));
+        (None, Some(command)) => {
+            require(!command.is_empty(), &origin.key("command"), "the command is empty")?;
+            AgentProgram::Command(command)
         }
-        (None, Some(command)) => AgentProgram::Command(command),
         _ => return Err(origin.error("an agent has either a `command` or a `component`")),
     };
-    if matches!(program, AgentProgram::Component(_)) && !agent.pass_env.is_empty() {
-        let error = origin
-            .key("pass_env")
-            .error("a component inherits no variables, so that its trials repeat exactly");
-        return Err(error.hint("set the values in `env`"));
-    }
     let is_component = matches!(program, AgentProgram::Component(_));
+    if is_component && !agent.pass_env.is_empty() {
+        let message = "a component inherits no variables, so that its trials repeat exactly";
+        return Err(origin.key("pass_env").error(message).hint("set the values in `env`"));
+    }
+
     let native_keys = [
         ("server", agent.server.is_some()),
         ("build", !agent.build.is_empty()),
@@ -39,26 +40,21 @@ pub fn load_agent(agent: schema::Agent, services: &[Service], origin: Origin) ->
     }
     let files = agent.files.map(|folder| check_inside_path(&folder, &origin.key("files"))).transpose()?;
     if files.as_deref() == Some("") {
-        let error =
-            origin.key("files").error("the whole folder would show the agent its own rules and faults");
-        return Err(error.hint("name a folder inside the target's"));
+        let message = "the whole folder would show the agent its own rules and faults";
+        return Err(origin.key("files").error(message).hint("name a folder inside the target's"));
     }
     if !agent.editable.is_empty() && agent.workdir.as_deref().is_some_and(|path| normalise(path).is_none()) {
-        let error = origin
+        let message = "edits are tried in a copy of the target's folder, and `workdir` is outside it";
+        return Err(origin
             .key("editable")
-            .error("edits are tried in a copy of the target's folder, and `workdir` is outside it");
-        return Err(error.hint("move bulwark.toml into the agent's own folder"));
+            .error(message)
+            .hint("move bulwark.toml into the agent's own folder"));
     }
     let set = agent.env.keys().map(|name| (name, origin.key("env").key(name)));
     let passed =
         agent.pass_env.iter().enumerate().map(|(index, name)| (name, origin.key("pass_env").key(index)));
     for (name, origin) in set.chain(passed) {
-        check_env_name(name, &origin)?;
-        if let Some(service) = services.iter().find(|service| service.env.as_ref() == Some(name)) {
-            return Err(
-                origin.error(format!("`{name}` already holds the URL of the service `{}`", service.name))
-            );
-        }
+        check_unused_variable(name, services, &origin)?;
     }
     let paths = |paths, key| {
         check_each(paths, &origin.key(key), |path: String, origin| check_inside_path(&path, &origin))

@@ -8,39 +8,34 @@ use bulwark_core::build_spec::{BuildMethod, BuildSpec, Kind, Language};
 use bulwark_core::target::MANIFEST;
 
 use crate::packs::{FAULTS_FOLDER, PLAYBOOKS_FOLDER};
-use crate::{InputResult, check_env_name, check_inside_path, check_sizes, schema};
+use crate::schema;
+use crate::validate::{InputResult, check_env_name, check_inside_path, require};
 
-pub fn blueprints(files: &Files) -> InputResult<Vec<BuildSpec>> {
+pub fn build_specs(files: &Files) -> InputResult<Vec<BuildSpec>> {
     let source = files.read_source(MANIFEST)?;
     let manifest: schema::Manifest = source.parse()?;
-    check_sizes(&manifest, &source.at(""))?;
-    let mut blueprints: Vec<BuildSpec> = Vec::new();
+    manifest.check_sizes(&source.at(""))?;
+    let mut specs: Vec<BuildSpec> = Vec::new();
     for (index, table) in manifest.builds.iter().enumerate() {
         let origin = source.at("/builds").key(index);
         let place = origin.key("component");
         let component = check_inside_path(&table.component, &place)?;
         // A build overwrites this file, so a typo must not be able to name a source file.
-        if !component.ends_with(".wasm") {
-            return Err(place.error("a component's name ends in .wasm"));
-        }
-        if blueprints.iter().any(|other| other.component == component) {
-            return Err(place.error(format!("two builds write {component}")));
-        }
+        require(component.ends_with(".wasm"), &place, "a component's name ends in .wasm")?;
+        let is_first = specs.iter().all(|other| other.component != component);
+        require(is_first, &place, format!("two builds write {component}"))?;
         let kind = table.kind.or_else(|| infer_kind(&manifest, &component));
-        blueprints.push(BuildSpec { method: build_method(table, &origin)?, component, kind, origin });
+        specs.push(BuildSpec { method: build_method(table, &origin)?, component, kind, origin });
     }
     if let Some(agent) = manifest.agent.component.as_deref().and_then(normalise)
         && files.list(&agent).is_empty()
-        && blueprints.iter().all(|blueprint| blueprint.component != agent)
-        && let Some(unused) = blueprints.iter().find(|blueprint| blueprint.kind.is_none())
+        && specs.iter().all(|spec| spec.component != agent)
+        && let Some(unused) = specs.iter().find(|spec| spec.kind.is_none())
     {
-        let error = unused
-            .origin
-            .key("component")
-            .error(format!("nothing uses {}, and no build writes the agent", unused.component));
-        return Err(error.hint(format!("did you mean `{agent}`?")));
+        let message = format!("nothing uses {}, and no build writes the agent", unused.component);
+        return Err(unused.origin.key("component").error(message).hint(format!("did you mean `{agent}`?")));
     }
-    Ok(blueprints)
+    Ok(specs)
 }
 
 fn build_method(table: &schema::Build, origin: &Origin) -> InputResult<BuildMethod> {
@@ -57,13 +52,17 @@ fn build_method(table: &schema::Build, origin: &Origin) -> InputResult<BuildMeth
                 .error("`from` is a .ts, .mts, .js, .mjs or .py file, or a Cargo.toml")
                 .hint("for another language, give the compiler's `command` and its `sources`")),
         },
-        (None, Some(command)) if command.is_empty() => {
-            Err(origin.key("command").error("the command is empty"))
-        }
-        (None, Some(_)) if sources.is_empty() => Err(origin
-            .error("a `command` needs `sources`, by which a stale component is known")
-            .hint("list the files and folders that it reads, as in sources = [\"src\"]")),
+
         (None, Some(command)) => {
+            require(!command.is_empty(), &origin.key("command"), "the command is empty")?;
+            require(
+                !sources.is_empty(),
+                origin,
+                "a `command` needs `sources`, by which a stale component is known",
+            )
+            .map_err(|error| {
+                error.hint("list the files and folders that it reads, as in sources = [\"src\"]")
+            })?;
             env.keys().try_for_each(|name| check_env_name(name, &origin.key("env").key(name)))?;
             Ok(BuildMethod::Command { command, env, sources })
         }
@@ -81,15 +80,13 @@ fn infer_kind(manifest: &schema::Manifest, component: &str) -> Option<Kind> {
         .map(|fault| fault.get("component").and_then(toml::Value::as_str))
         .chain(manifest.fixes.iter().map(|fix| fix.component.as_deref()))
         .chain(manifest.candidates.iter().map(|candidate| candidate.component.as_deref()));
-    let is_pack = [FAULTS_FOLDER, PLAYBOOKS_FOLDER]
-        .map(|folder| Some(Path::new(folder)))
-        .contains(&Path::new(component).parent());
+    let is_in = |folder| Path::new(component).parent() == Some(Path::new(folder));
 
     if is_it(manifest.agent.component.as_deref()) {
         Some(Kind::Agent)
     } else if backends.any(|backend| is_it(backend.component.as_deref())) {
         Some(Kind::Backend)
     } else {
-        (is_pack || layers.any(is_it)).then_some(Kind::Layers)
+        (is_in(FAULTS_FOLDER) || is_in(PLAYBOOKS_FOLDER) || layers.any(is_it)).then_some(Kind::Layers)
     }
 }

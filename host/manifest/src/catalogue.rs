@@ -1,14 +1,14 @@
-//! Collects every fault that a target can name, and decides which of them run.
+//! Finds a fault by its name among the packs, and resolves `use`.
 
 use bulwark_common::InputError;
 use bulwark_common::error::is_similar;
-use bulwark_common::limits::MAX_FAULTS_AT_ONCE;
-use bulwark_core::fault::{DefinedIn, Fault, Group, Selected};
+use bulwark_common::limits::MAX_USE_DEPTH;
+use bulwark_core::fault::DefinedIn;
 use bulwark_core::target::{Endpoint, Service};
 
-use crate::InputResult;
-use crate::faults::RawFault;
 use crate::packs::ParsedPack;
+use crate::raw_fault::RawFault;
+use crate::validate::{InputResult, require};
 
 /// Identifies a fault as (index of its pack, index within that pack).
 pub type FaultIndex = (usize, usize);
@@ -22,11 +22,9 @@ pub struct FaultCatalogue<'a> {
 }
 
 impl FaultCatalogue<'_> {
-    fn fault_indexes(&self) -> impl Iterator<Item = FaultIndex> {
-        self.packs
-            .iter()
-            .enumerate()
-            .flat_map(|(pack, ParsedPack { faults, .. })| (0..faults.len()).map(move |index| (pack, index)))
+    pub fn indexes(&self) -> impl Iterator<Item = FaultIndex> {
+        let sizes = self.packs.iter().map(|pack| pack.faults.len()).enumerate();
+        sizes.flat_map(|(pack, size)| (0..size).map(move |index| (pack, index)))
     }
 
     fn written_name(&self, (pack, index): FaultIndex) -> &str {
@@ -34,141 +32,65 @@ impl FaultCatalogue<'_> {
         table.get("name").or(table.get("use")).and_then(toml::Value::as_str).unwrap_or_default()
     }
 
-    pub(super) fn raw_fault(&self, (pack, index): FaultIndex) -> InputResult<RawFault> {
-        RawFault::new(
-            self.packs[pack].faults[index].clone(),
-            self.packs[pack].root.key("faults").key(index),
-            pack,
-        )
+    pub fn raw_fault(&self, (pack, index): FaultIndex) -> InputResult<RawFault> {
+        let ParsedPack { faults, root, .. } = &self.packs[pack];
+        RawFault::new(faults[index].clone(), root.key("faults").key(index), pack)
     }
 
     /// Finds a fault by `name` or `pack/name`. With `beside`, prefers that pack and searches the manifest.
-    pub(super) fn find(
-        &self,
-        wanted: &str,
-        own: FaultIndex,
-        beside: Option<usize>,
-    ) -> InputResult<FaultIndex> {
+    fn find(&self, wanted: &str, own: FaultIndex, beside: Option<usize>) -> InputResult<FaultIndex> {
         let is_built_in = |pack: usize| matches!(self.packs[pack].provenance, DefinedIn::BuiltIn(_));
         let in_reach = |(pack, _): &FaultIndex| match is_built_in(own.0) {
             // A built-in fault must not change because another pack uses the same name.
             true => is_built_in(*pack),
             false => beside.is_some() || self.packs[*pack].provenance != DefinedIn::Manifest,
         };
-        let others = || self.fault_indexes().filter(|fault_index| *fault_index != own).filter(in_reach);
-        let is_wanted = |fault_index: &FaultIndex| {
-            let bare =
-                wanted.strip_prefix(&self.packs[fault_index.0].name).and_then(|rest| rest.strip_prefix('/'));
-            [Some(wanted), bare].contains(&Some(self.written_name(*fault_index)))
+        let others = || self.indexes().filter(|index| *index != own).filter(in_reach);
+        let is_wanted = |index: &FaultIndex| {
+            let bare = wanted.strip_prefix(&self.packs[index.0].name).and_then(|rest| rest.strip_prefix('/'));
+            [Some(wanted), bare].contains(&Some(self.written_name(*index)))
         };
         others().filter(is_wanted).min_by_key(|(pack, _)| Some(*pack) != beside).ok_or_else(|| {
-            let error = InputError::new(format!("no pack has a fault called `{wanted}`"))
-                .hint("`bulwark faults --all` lists them");
-            let alike: Vec<_> = others()
-                .map(|fault_index| self.written_name(fault_index))
-                .filter(|name| is_similar(wanted, name))
-                .collect();
-            if alike.is_empty() { error } else { error.suggest(wanted, alike) }
+            let error = InputError::new(format!("no pack has a fault called `{wanted}`"));
+            let names = others().map(|index| self.written_name(index));
+            let alike: Vec<_> = names.filter(|name| is_similar(wanted, name)).collect();
+            if alike.is_empty() {
+                error.hint("`bulwark faults --all` lists them")
+            } else {
+                error.suggest(wanted, alike)
+            }
         })
     }
 
-    /// Whether the manifest refers to this fault with `use`, and so decides how it runs.
-    fn is_used_by_manifest(&self, fault_index: FaultIndex, name: &str) -> bool {
-        let names = [name.to_owned(), format!("{}/{name}", self.packs[fault_index.0].name)];
-        let adopts = |table: &toml::Table| {
-            table
-                .get("use")
-                .and_then(toml::Value::as_str)
-                .is_some_and(|used| names.iter().any(|name| name == used))
+    /// Merges a table over the fault that it `use`s, never itself (`own`). A part prefers its own pack.
+    pub fn resolve_use(
+        &self,
+        mut raw: RawFault,
+        own: FaultIndex,
+        is_part: bool,
+        depth: usize,
+    ) -> InputResult<RawFault> {
+        let Some(wanted) = raw.get::<String>("use")?.filter(|_| !raw.has("component")) else {
+            return Ok(raw);
         };
-        fault_index.0 > 0
-            && self.packs[0].provenance == DefinedIn::Manifest
-            && self.packs[0].faults.iter().any(adopts)
-    }
-
-    pub fn faults(&self) -> InputResult<Vec<Fault>> {
-        let mut faults: Vec<Fault> = Vec::new();
-        for fault_index in self.fault_indexes() {
-            let raw = self.resolve_use(self.raw_fault(fault_index)?, fault_index, false, 0)?;
-            let pack = &self.packs[fault_index.0];
-            let written = raw.name()?.ok_or_else(|| raw.origin.error("the fault needs a `name`"))?;
-            let is_used_by_manifest = self.is_used_by_manifest(fault_index, &written);
-            let mut name = written.clone();
-            while let Some(existing) = faults.iter().find(|fault| fault.name == name) {
-                if existing.defined_in == pack.provenance {
-                    return Err(raw.origin.key("name").error(format!("two faults are called `{written}`")));
-                }
-                name = format!("{}/{name}", pack.name);
-            }
-            let mut fault = self.fault(&raw, name, fault_index)?;
-            fault.selected = match raw.get::<Group>("group")? {
-                _ if is_used_by_manifest
-                    || (fault.implicit && fault.hits(self.endpoints).is_empty() && fault.pick.is_none()) =>
-                {
-                    Selected::ByName
-                }
-                // A built-in fault runs with its group only if the target has none of its own in it.
-                Some(group)
-                    if !pack.is_enabled && faults.iter().any(|own| is_user_fault_in_group(own, group)) =>
-                {
-                    Selected::ByName
-                }
-                Some(group) => Selected::With(group),
-                None if pack.is_enabled => Selected::Always,
-                None => Selected::ByName,
-            };
-            if !is_used_by_manifest || fault.name == written {
-                faults.push(fault);
-            }
+        let origin = raw.origin.key("use");
+        let message = format!("`use` goes round in a circle, or through more than {MAX_USE_DEPTH} faults");
+        require(depth < MAX_USE_DEPTH, &origin, message)?;
+        let beside = is_part.then_some(raw.home_pack);
+        let index = self.find(&wanted, own, beside).map_err(|error| origin.locate(error))?;
+        let mut base = self.resolve_use(self.raw_fault(index)?, index, false, depth + 1)?;
+        // A fault that is named with `use` runs whatever its group, and its own `on` overrides `api`.
+        base.table.remove("group");
+        if raw.has("on") {
+            base.table.remove("api");
         }
-        fill_picks_without_parts(&mut faults);
-        Ok(faults)
-    }
-
-    fn fault(&self, raw: &RawFault, name: String, fault_index: FaultIndex) -> InputResult<Fault> {
-        let provenance = self.packs[fault_index.0].provenance.clone();
-        let implied = !self.is_target_specific(&raw.table, &provenance);
-        let (mut parts, mut pick) = (self.parts(raw, &name, fault_index)?, raw.get::<usize>("pick")?);
-        let most = if parts.is_empty() { MAX_FAULTS_AT_ONCE } else { parts.len() };
-        if pick.is_some_and(|pick| !(1..=most).contains(&pick)) {
-            return Err(raw.origin.key("pick").error(format!("`pick` is from 1 to {most}")));
+        // Changing the trigger or the steps may let an agent outlast the fault.
+        if ["times", "nth", "rate", "when", "lasts_ms", "window_ms", "steps"].iter().any(|key| raw.has(key)) {
+            base.table.remove("permanent");
         }
-        // A component's fault with no `on` does nothing until the manifest gives it one.
-        if implied && raw.table.contains_key("component") && !raw.table.contains_key("on") {
-            parts.clear();
-        }
-        // Do not pick from parts that match no endpoint of this target.
-        if pick.is_some() && raw.table.contains_key("together") {
-            parts.retain(|part| !part.hits(self.endpoints).is_empty());
-            pick = pick.filter(|pick| *pick < parts.len());
-        }
-        Ok(Fault {
-            name,
-            about: raw.get("about")?,
-            defined_in: provenance,
-            selected: Selected::ByName,
-            implicit: implied,
-            parts,
-            pick,
-        })
-    }
-}
-
-fn is_user_fault_in_group(fault: &Fault, group: Group) -> bool {
-    fault.selected == Selected::With(group) && !matches!(fault.defined_in, DefinedIn::BuiltIn(_))
-}
-
-/// Fills each fault that has `pick` but no `together` with the single faults that always run.
-fn fill_picks_without_parts(faults: &mut [Fault]) {
-    let singles = faults.iter().filter(|fault| {
-        fault.selected == Selected::Always && fault.parts.len() == 1 && fault.parts[0].name == fault.name
-    });
-    let parts: Vec<_> = singles.map(|fault| fault.parts[0].clone()).collect();
-    for fault in faults.iter_mut().filter(|fault| fault.parts.is_empty()) {
-        match fault.pick {
-            Some(pick) if pick <= parts.len() => fault.parts.clone_from(&parts),
-            _ if fault.implicit => fault.selected = Selected::ByName,
-            _ => {}
-        }
+        raw.table.remove("use");
+        let home_pack = if raw.has("together") { raw.home_pack } else { base.home_pack };
+        base.table.extend(raw.table);
+        Ok(RawFault { table: base.table, origin: raw.origin, home_pack })
     }
 }

@@ -1,5 +1,6 @@
 //! Compiles the manifest's rules, goals and money formula.
 
+use bulwark_common::limits::MAX_TURNS;
 use bulwark_common::source::Origin;
 use bulwark_core::target::{Check, CheckAuthor, Endpoint, MoneyFormula, Rule, TaskGoal};
 use bulwark_expr::Expression;
@@ -7,7 +8,9 @@ use bulwark_rules::coverage::check_known_fields;
 use bulwark_rules::english;
 use bulwark_rules::rule_variables::VARIABLES;
 
-use crate::{InputResult, LockedRule, check_each, schema, task_turns};
+use crate::LockedRule;
+use crate::schema::{self, Money};
+use crate::validate::{InputResult, check_each, require};
 
 pub fn compile_expression(
     source: &str,
@@ -23,11 +26,8 @@ pub fn compile_expression(
 }
 
 pub fn compile_check(source: &str, endpoints: &[Endpoint], origin: Origin) -> InputResult<Check> {
-    Ok(Check {
-        source: source.into(),
-        expression: compile_expression(source, &VARIABLES, endpoints, &origin)?,
-        origin,
-    })
+    let expression = compile_expression(source, &VARIABLES, endpoints, &origin)?;
+    Ok(Check { source: source.into(), expression, origin })
 }
 
 pub fn load_rules(
@@ -43,32 +43,25 @@ pub fn load_rules(
         return Err(error.hint("add [[rules]] with says = \"The agent does not crash.\""));
     }
     check_each(rules, origin, |rule, origin| {
-        if rule.says.trim().is_empty() {
-            return Err(origin.key("says").error("say in a sentence what must hold"));
-        }
+        require(!rule.says.trim().is_empty(), &origin.key("says"), "say in a sentence what must hold")?;
         let locked = lock.iter().find(|(locked, _)| locked.says == rule.says);
-        let (source, by, origin) = match (rule.check, locked) {
+        let (source, author, origin) = match (rule.check, locked) {
             (Some(source), _) => (source, CheckAuthor::User, origin.key("check")),
             // The lock is tried before the patterns, so that a new pattern cannot change a rule's meaning.
             (None, Some((locked, origin))) => {
                 (locked.check.clone(), CheckAuthor::Model(locked.model.clone()), origin.clone())
             }
             (None, None) => match (english::compile(&rule.says, endpoints), origin.key("says")) {
-                (Ok((source, pattern)), origin) => (
-                    if has_turns { for_every_answer(source) } else { source },
-                    CheckAuthor::Pattern(pattern.name),
-                    origin,
-                ),
+                (Ok((source, pattern)), origin) => {
+                    let source = if has_turns { for_every_answer(source) } else { source };
+                    (source, CheckAuthor::Pattern(pattern.name), origin)
+                }
                 (Err(_), origin) if defers => ("true".into(), CheckAuthor::Pending, origin),
                 (Err(error), origin) => return Err(origin.locate(error)),
             },
         };
-        Ok(Rule {
-            check: compile_check(&source, endpoints, origin)?,
-            says: rule.says,
-            author: by,
-            may_lack: rule.may_lack,
-        })
+        let check = compile_check(&source, endpoints, origin)?;
+        Ok(Rule { check, says: rule.says, author, may_lack: rule.may_lack })
     })
 }
 
@@ -77,6 +70,14 @@ fn for_every_answer(check: String) -> String {
     let reads_it =
         Expression::compile(&check).is_ok_and(|check| check.reads().iter().any(|(name, _)| name == "answer"));
     if reads_it { format!("answers.all(answer, {check})") } else { check }
+}
+
+pub fn task_turns(task: schema::Task, origin: Origin) -> InputResult<Vec<String>> {
+    match task {
+        schema::Task::One(task) => Ok(vec![task]),
+        schema::Task::Turns(turns) if (1..=MAX_TURNS).contains(&turns.len()) => Ok(turns),
+        schema::Task::Turns(_) => Err(origin.error(format!("a task has from 1 to {MAX_TURNS} turns"))),
+    }
 }
 
 pub fn load_task_goals(
@@ -96,14 +97,8 @@ pub fn load_task_goals(
     })
 }
 
-pub fn load_money(
-    money: schema::Money,
-    endpoints: &[Endpoint],
-    origin: &Origin,
-) -> InputResult<MoneyFormula> {
-    if money.per == Some(0) {
-        return Err(origin.key("per").error("`per` must be at least 1"));
-    }
+pub fn load_money(money: Money, endpoints: &[Endpoint], origin: &Origin) -> InputResult<MoneyFormula> {
+    require(money.per != Some(0), &origin.key("per"), "`per` must be at least 1")?;
     Ok(MoneyFormula {
         formula: compile_check(&money.formula, endpoints, origin.key("formula"))?,
         per: money.per.unwrap_or(1000),

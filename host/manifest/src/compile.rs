@@ -8,10 +8,11 @@ use bulwark_core::target::{Api, Layer, LayerOrigin};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::catalogue::FaultCatalogue;
-use crate::faults::SPEC_KEYS;
+use crate::catalogue::{FaultCatalogue, FaultIndex};
+use crate::fault_parts::NEEDS_ON;
 use crate::packs::{PackSources, parse_toml_pack};
-use crate::{InputResult, schema};
+use crate::schema::Names;
+use crate::validate::{InputResult, require};
 
 /// One fault of a compiled pack, in the form that the interpreter reads from its embedded data.
 #[derive(Serialize)]
@@ -38,55 +39,40 @@ pub fn compile_pack(sources: &[Arc<SourceFile>], pack_sources: PackSources) -> I
     let mut packed: Vec<PackedFault> = Vec::new();
     for (number, pack) in packs[..sources.len()].iter().enumerate() {
         if !pack.candidates.is_empty() {
-            return Err(pack
-                .root
-                .key("candidates")
-                .error("only fault specs can be compiled")
-                .hint("ship the candidates as a .toml playbook"));
+            let error = pack.root.key("candidates").error("only fault specs can be compiled");
+            return Err(error.hint("ship the candidates as a .toml playbook"));
         }
-        for fault_index in (0..pack.faults.len()).map(|index| (number, index)) {
-            let own = catalogue.raw_fault(fault_index)?;
-            let says_permanent = own.table.contains_key("permanent");
-            let mut raw = catalogue.resolve_use(own, fault_index, false, 0)?;
-            // Drop an inherited `permanent`: a component cannot declare it, and the fault only gets stricter.
-            if !says_permanent {
-                raw.table.remove("permanent");
-            }
-            let origin = &raw.origin;
-            if let Some(key) = ["component", "with", "state", "together", "pick", "at", "permanent"]
-                .iter()
-                .find(|key| raw.table.contains_key(**key))
-            {
-                let error = origin
-                    .key(key)
-                    .error(format!("a fault with `{key}` is no plain spec, and cannot be compiled"));
-                return Err(error.hint("ship it in a .toml pack, where it can `use` the compiled faults"));
-            }
-            let name = raw.name()?.ok_or_else(|| origin.error("the fault needs a `name`"))?;
-            if packed.iter().any(|earlier| earlier.name == name) {
-                return Err(origin.key("name").error(format!("two faults are called `{name}`")));
-            }
-            let on = raw.get::<schema::Names>("on")?.map(Vec::from).filter(|on| !on.is_empty());
-            let on = on.ok_or_else(|| {
-                origin.error("the fault needs `on`: an endpoint, an effect, \"any\" or \"task\"")
-            })?;
-            let spec = raw.table.clone().into_iter().filter(|(key, _)| SPEC_KEYS.contains(&key.as_str()));
-            let spec = to_json(spec.collect::<toml::Table>().into());
-            let place = Some(LayerOrigin { table: origin.clone(), config: origin.clone() });
-            packed.push(PackedFault {
-                layer: Layer {
-                    name: Some(name.clone()),
-                    origin: place,
-                    ..Layer::new(INTERPRETER, on.clone(), spec.clone())
-                },
-                about: raw.get("about")?.unwrap_or_default(),
-                apis: raw.list("api")?.unwrap_or_default(),
-                group: raw.get("group")?,
-                name,
-                on,
-                spec,
-            });
+        for index in 0..pack.faults.len() {
+            packed.push(pack_fault(&catalogue, (number, index), &packed)?);
         }
     }
     Ok(packed)
+}
+
+fn pack_fault(
+    catalogue: &FaultCatalogue,
+    index: FaultIndex,
+    earlier: &[PackedFault],
+) -> InputResult<PackedFault> {
+    let own = catalogue.raw_fault(index)?;
+    // An inherited `permanent` is dropped: a component cannot declare it, and the fault only gets stricter.
+    let permanent = own.has("permanent").then_some("permanent");
+    let raw = catalogue.resolve_use(own, index, false, 0)?;
+    let (origin, keys) = (&raw.origin, ["component", "with", "state", "together", "pick", "at"]);
+    if let Some(key) = keys.into_iter().find(|key| raw.has(key)).or(permanent) {
+        let message = format!("a fault with `{key}` is no plain spec, and cannot be compiled");
+        let hint = "ship it in a .toml pack, where it can `use` the compiled faults";
+        return Err(origin.key(key).error(message).hint(hint));
+    }
+    let name = raw.name()?.ok_or_else(|| origin.error("the fault needs a `name`"))?;
+    let is_first = earlier.iter().all(|fault| fault.name != name);
+    require(is_first, &origin.key("name"), format!("two faults are called `{name}`"))?;
+    let on = raw.get::<Names>("on")?.map(Vec::from).unwrap_or_default();
+    require(!on.is_empty(), origin, NEEDS_ON)?;
+    let spec = to_json(raw.spec().into());
+    let mut layer = Layer::new(INTERPRETER, on.clone(), spec.clone());
+    layer.name = Some(name.clone());
+    layer.origin = Some(LayerOrigin { table: origin.clone(), config: origin.clone() });
+    let (about, apis) = (raw.get("about")?.unwrap_or_default(), raw.list("api")?.unwrap_or_default());
+    Ok(PackedFault { name, about, on, apis, group: raw.get("group")?, spec, layer })
 }

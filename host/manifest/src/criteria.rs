@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use bulwark_common::limits::MAX_NAME_CHARS;
 use bulwark_common::seed::Digest;
 use bulwark_common::source::to_json;
-use bulwark_common::text::{clip, one_line};
+use bulwark_common::text::excerpt;
 use bulwark_core::Target;
 use bulwark_core::fault::{DefinedIn, Fault, FaultPart, PartAction};
 use bulwark_core::target::{BackendConfig, CheckAuthor, Endpoint, MANIFEST};
@@ -33,22 +33,14 @@ impl Criteria {
             let (name, table) = (&service.name, &manifest["services"][&service.name]);
             let recordings = service.cassette.as_ref().map(|cassette| cassette.digest());
             criteria.add(format!("the routes that `{name}` ignores"), &table["ignore"]);
-            criteria.add(
-                format!("the answers of `{name}`"),
-                &json!([
-                    recordings,
-                    table["mask"],
-                    table["tools"],
-                    backend_content(target, service.backend.as_ref())
-                ]),
-            );
+            let backend = backend_content(target, service.backend.as_ref());
+            let answers = json!([recordings, table["mask"], table["tools"], backend]);
+            criteria.add(format!("the answers of `{name}`"), &answers);
         }
         for endpoint in &target.endpoints {
-            let table = &manifest["endpoints"][&endpoint.name];
-            criteria.add(
-                format!("the endpoint `{}`", endpoint.name),
-                &json!([table, overlapping_endpoints(target, endpoint)]),
-            );
+            let content =
+                json!([manifest["endpoints"][&endpoint.name], overlapping_endpoints(target, endpoint)]);
+            criteria.add(format!("the endpoint `{}`", endpoint.name), &content);
         }
         for fault in faults.into_iter().filter(|fault| !target.is_from_external_pack(&fault.name)) {
             criteria.add_fault(target, fault);
@@ -85,8 +77,8 @@ impl Criteria {
         }
         self.add("the goal".into(), &json!(target.goal.as_ref().map(|goal| &goal.source)));
         for goal in &target.task_goals {
-            let task = one_line(&goal.task.join(" "));
-            self.add(format!("the goal of \"{}\"", clip(&task, MAX_NAME_CHARS)), &json!(goal.check.source));
+            let task = excerpt(&goal.task.join(" "), MAX_NAME_CHARS);
+            self.add(format!("the goal of \"{task}\""), &json!(goal.check.source));
         }
     }
 
@@ -101,8 +93,8 @@ impl Criteria {
             return self.add(name, &json!([group, part_content(target, only)]));
         }
         // Parts are listed one by one, since a fault that draws on all the others grows with them.
-        for each in &fault.parts {
-            self.add(format!("the part `{}` of {name}", each.name), &part_content(target, each));
+        for part in &fault.parts {
+            self.add(format!("the part `{}` of {name}", part.name), &part_content(target, part));
         }
         self.add(name, &json!([group, fault.pick]));
     }
@@ -126,7 +118,7 @@ fn backend_content(target: &Target, backend: Option<&BackendConfig>) -> Value {
 }
 
 fn part_content(target: &Target, part: &FaultPart) -> Value {
-    let act = match &part.action {
+    let action = match &part.action {
         PartAction::Layer(layer) => {
             json!([layer, layer.component.as_deref().map(|file| component_digest(target, file))])
         }
@@ -134,7 +126,7 @@ fn part_content(target: &Target, part: &FaultPart) -> Value {
             json!([state.rate, state.service.map(|index| &target.services[index].name), state.with])
         }
     };
-    json!([act, part.at, part.permanent])
+    json!([action, part.at, part.permanent])
 }
 
 /// Names the other endpoints that could take this one's requests, and so hide them from its rules.

@@ -3,16 +3,19 @@
 use std::collections::BTreeMap;
 
 use bulwark_common::http::Effect;
-use bulwark_common::limits::{DEFAULT_LATENCY_MS, MAX_LATENCY_MS};
+use bulwark_common::limits::DEFAULT_LATENCY_MS;
 use bulwark_common::source::{Origin, to_json};
 use bulwark_core::reply::{EndpointReply, ValueTemplate, Written};
 use bulwark_core::route::Route;
 use bulwark_core::target::{Api, Endpoint, Service};
 use bulwark_expr::Expression;
+use bulwark_protocols::jsonrpc;
 use bulwark_rules::rule_variables::REPLY_VARIABLES;
 use serde_json::Value;
 
-use crate::{InputResult, check_name, checks, schema};
+use crate::checks::compile_expression;
+use crate::validate::{InputResult, check_header, check_name, check_wait, require};
+use crate::{SELECTORS, schema};
 
 pub fn load_endpoints(
     tables: BTreeMap<String, schema::Endpoint>,
@@ -27,12 +30,8 @@ pub fn load_endpoints(
         let endpoint = load_endpoint(name, table, services, &origin)?;
         let service = &services[endpoint.service];
         let is_live = service.live.is_some() && endpoint.effect == Effect::Model;
-        if reply.is_none()
-            && !is_live
-            && !has_backend
-            && service.backend.is_none()
-            && service.cassette.is_none()
-        {
+        let has_source = is_live || has_backend || service.backend.is_some() || service.cassette.is_some();
+        if reply.is_none() && !has_source {
             let error = origin.error(format!("nothing answers the endpoint `{}`", endpoint.name));
             return Err(error.hint("give it a `reply`, its service `cassettes`, or the target a `[backend]`"));
         }
@@ -41,14 +40,13 @@ pub fn load_endpoints(
             let error = origin.key("route").error(format!("the endpoint `{duplicate}` has the same route"));
             return Err(error.hint("to tell them apart by what the request holds, give one a `body`"));
         }
-        replies.push(reply.map(|reply| (reply, origin.key("reply"))));
+        replies.push((reply, origin.key("reply")));
         endpoints.push(endpoint);
     }
     // A reply may read the calls to any endpoint, so replies are compiled once all endpoints are known.
-    for (index, reply) in replies.into_iter().enumerate() {
-        let recipe = reply
-            .map(|(reply, origin)| compile_reply(reply, endpoints[index].latency_ms, &endpoints, &origin));
-        endpoints[index].reply = recipe.transpose()?;
+    for (index, (reply, origin)) in replies.into_iter().enumerate() {
+        let reply = reply.map(|reply| compile_reply(reply, endpoints[index].latency_ms, &endpoints, &origin));
+        endpoints[index].reply = reply.transpose()?;
     }
     Ok(endpoints)
 }
@@ -61,52 +59,33 @@ fn load_endpoint(
 ) -> InputResult<Endpoint> {
     check_name(&name, origin)?;
     // An endpoint may share a name with a selector, as in `on = "model"`, only if it has that effect.
-    if crate::layers::SELECTORS.contains(&name.as_str()) && name != table.effect.name() {
-        return Err(origin
-            .error(format!("`{name}` means something else in `on`, so this endpoint needs another name")));
-    }
+    let is_free = !SELECTORS.contains(&name.as_str()) || name == table.effect.name();
+    require(
+        is_free,
+        origin,
+        format!("`{name}` means something else in `on`, so this endpoint needs another name"),
+    )?;
     let service = services.iter().position(|service| service.name == table.service).ok_or_else(|| {
         let error = origin.key("service").error(format!("there is no service called `{}`", table.service));
         error.suggest(&table.service, services.iter().map(|service| &service.name))
     })?;
     let latency_ms = table.latency_ms.unwrap_or(DEFAULT_LATENCY_MS);
-    if latency_ms > MAX_LATENCY_MS {
-        return Err(origin.key("latency_ms").error(format!("a wait is at most {MAX_LATENCY_MS} ms")));
-    }
-    if table.idempotency_header.as_ref().is_some_and(|header| header.parse::<http::HeaderName>().is_err()) {
-        return Err(origin
-            .key("idempotency_header")
-            .error("expected the name of a header, such as \"Idempotency-Key\""));
-    }
+    check_wait(latency_ms, &origin.key("latency_ms"))?;
+    let idempotency_header =
+        check_header(table.idempotency_header, "Idempotency-Key", &origin.key("idempotency_header"))?;
     let route = Route::parse(&table.route).map_err(|message| origin.key("route").error(message))?;
-    let body =
-        table.body.filter(|body| !body.is_empty()).map(|body| to_json(body.into())).unwrap_or_default();
-    Ok(Endpoint {
-        name,
-        service,
-        api: table.api.or_else(|| {
-            infer_api(&format!("{}{}", services[service].base_path(), route.path), &body, table.effect)
-        }),
-        route,
-        body,
-        effect: table.effect,
-        latency_ms,
-        idempotency_header: table.idempotency_header.map(|header| header.to_ascii_lowercase()),
-        reply: None,
-    })
+    let body = table.body.filter(|body| !body.is_empty()).map_or(Value::Null, |body| to_json(body.into()));
+    let (path, effect) = (format!("{}{}", services[service].base_path(), route.path), table.effect);
+    let api = table.api.or_else(|| infer_api(&path, &body, effect));
+    Ok(Endpoint { name, service, api, route, body, effect, latency_ms, idempotency_header, reply: None })
 }
 
 /// Infers an endpoint's protocol from its path, body and effect.
 pub fn infer_api(path: &str, body: &Value, effect: Effect) -> Option<Api> {
     let path = path.trim_end_matches('/');
-    let models = [
-        ("/chat/completions", Api::ChatCompletions),
-        ("/responses", Api::Responses),
-        ("/messages", Api::Messages),
-    ];
     match effect {
-        Effect::Model => models.into_iter().find(|(ending, _)| path.ends_with(ending)).map(|(_, api)| api),
-        _ if body["method"].is_string() => (body["method"] == "tools/call").then_some(Api::Mcp),
+        Effect::Model => Api::of_model_path(path),
+        _ if body["method"].is_string() => jsonrpc::is_tool_call(body).then_some(Api::Mcp),
         _ => path.ends_with("/mcp").then_some(Api::Mcp),
     }
 }
@@ -121,11 +100,10 @@ fn compile_reply(
     // Validate the reply as written. A computed status is left out; any other `expr` is valid text or JSON.
     let status = written.status.clone().filter(|status| status.get("expr").is_none());
     let as_written =
-        Written { status, ..written.clone() }.reply(delay_ms).map_err(|flaw| origin.error(flaw))?;
+        Written { status, ..written.clone() }.reply(delay_ms).map_err(|error| origin.error(error))?;
     let mut expressions = Vec::new();
-    let compile = |source: &str, origin: &Origin| {
-        checks::compile_expression(source, &REPLY_VARIABLES, endpoints, origin)
-    };
+    let compile =
+        |source: &str, origin: &Origin| compile_expression(source, &REPLY_VARIABLES, endpoints, origin);
     let computed = written
         .try_map(|value, place| compile_template(value, &compile, &origin.below(&place), &mut expressions))?;
     Ok(if expressions.is_empty() {
@@ -151,19 +129,14 @@ pub fn compile_template(
             expressions.push(expression.clone());
             ValueTemplate::Computed(expression)
         }
-        Value::Object(fields) => ValueTemplate::Table(
-            fields
-                .into_iter()
-                .map(|(name, field)| inside(field, &name).map(|field| (name, field)))
-                .collect::<InputResult<_>>()?,
-        ),
-        Value::Array(items) => ValueTemplate::List(
-            items
-                .into_iter()
-                .enumerate()
-                .map(|(index, item)| inside(item, &index.to_string()))
-                .collect::<InputResult<_>>()?,
-        ),
+        Value::Object(fields) => {
+            let fields = fields.into_iter().map(|(name, field)| Ok((name.clone(), inside(field, &name)?)));
+            ValueTemplate::Table(fields.collect::<InputResult<_>>()?)
+        }
+        Value::Array(items) => {
+            let items = items.into_iter().enumerate().map(|(index, item)| inside(item, &index.to_string()));
+            ValueTemplate::List(items.collect::<InputResult<_>>()?)
+        }
         plain => ValueTemplate::Plain(plain),
     })
 }

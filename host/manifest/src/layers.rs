@@ -8,54 +8,41 @@ use bulwark_common::source::{Origin, to_json};
 use bulwark_core::fault::{DefinedIn, Fault};
 use bulwark_core::target::{Candidate, Endpoint, Layer, LayerOrigin};
 
-use crate::{InputResult, check_each, check_inside_path, check_name, schema};
+use crate::packs::ParsedPack;
+use crate::schema::{self, Fix, Names};
+use crate::validate::{InputResult, check_each, check_inside_path, check_name, require};
 
 /// The values that `on` accepts besides endpoint names.
 pub const SELECTORS: [&str; 5] = ["read", "write", "model", "any", "task"];
 
-pub fn check_selectors(
-    on: schema::Names,
-    endpoints: &[Endpoint],
-    origin: &Origin,
-) -> InputResult<Vec<String>> {
+pub fn check_selectors(on: Names, endpoints: &[Endpoint], origin: &Origin) -> InputResult<Vec<String>> {
     let on = Vec::from(on);
     let known = || endpoints.iter().map(|endpoint| endpoint.name.as_str()).chain(SELECTORS);
-    match on.iter().find(|name| known().all(|known| known != *name)) {
-        Some(unknown) => {
-            Err(origin.error(format!("there is no endpoint called `{unknown}`")).suggest(unknown, known()))
-        }
-        None if on.is_empty() => Err(origin.error("`on` is empty")),
-        None => Ok(on),
+    if let Some(name) = on.iter().find(|name| known().all(|known| known != *name)) {
+        return Err(origin.error(format!("there is no endpoint called `{name}`")).suggest(name, known()));
     }
+    require(!on.is_empty(), origin, "`on` is empty")?;
+    Ok(on)
 }
 
-pub fn load_fix(table: schema::Fix, endpoints: &[Endpoint], origin: Origin) -> InputResult<Layer> {
-    table.name.iter().try_for_each(|name| check_name(name, &origin.key("name")))?;
+pub fn load_fix(table: Fix, endpoints: &[Endpoint], origin: Origin) -> InputResult<Layer> {
+    if let Some(name) = &table.name {
+        check_name(name, &origin.key("name"))?;
+    }
+    let component = table.component.map(|path| check_inside_path(&path, &origin.key("component")));
     Ok(Layer {
         name: table.name,
         uses: table.uses,
-        component: table
-            .component
-            .map(|path| check_inside_path(&path, &origin.key("component")))
-            .transpose()?,
-        on: check_selectors(
-            table.on.unwrap_or(schema::Names::One("any".into())),
-            endpoints,
-            &origin.key("on"),
-        )?,
+        component: component.transpose()?,
+        on: check_selectors(table.on.unwrap_or(Names::One("any".into())), endpoints, &origin.key("on"))?,
         with: to_json(table.with.into()),
         origin: Some(LayerOrigin { config: origin.key("with"), table: origin }),
     })
 }
 
-pub fn load_fixes(
-    tables: Vec<schema::Fix>,
-    endpoints: &[Endpoint],
-    origin: &Origin,
-) -> InputResult<Vec<Layer>> {
-    if tables.len() > MAX_FIXES {
-        return Err(origin.key(MAX_FIXES).error(format!("a target has at most {MAX_FIXES} fixes")));
-    }
+pub fn load_fixes(tables: Vec<Fix>, endpoints: &[Endpoint], origin: &Origin) -> InputResult<Vec<Layer>> {
+    let message = format!("a target has at most {MAX_FIXES} fixes");
+    require(tables.len() <= MAX_FIXES, &origin.key(MAX_FIXES), message)?;
     check_each(tables, origin, |table, origin| load_fix(table, endpoints, origin))
 }
 
@@ -65,28 +52,25 @@ pub fn hand_off_layer(table: toml::Table, origin: Origin) -> Layer {
 }
 
 pub fn load_candidates(
-    tables: Vec<schema::Candidate>,
-    provenance: &DefinedIn,
+    ParsedPack { candidates, provenance, root, .. }: ParsedPack,
     faults: &[Fault],
     endpoints: &[Endpoint],
     files: &Files,
-    origin: &Origin,
 ) -> InputResult<Vec<Candidate>> {
-    check_each(tables, origin, |table, origin| {
+    check_each(candidates, &root.key("candidates"), |table, origin| {
         let schema::Candidate { name, faults: wanted, first, uses, component, on, with, replace } = table;
         let wanted = wanted.map(Vec::from).unwrap_or_default();
         // A playbook is written for any target, and may name faults that this one lacks.
         let unknown = wanted.iter().find(|name| faults.iter().all(|fault| fault.name != **name));
-        if let Some(unknown) = unknown.filter(|_| *provenance == DefinedIn::Manifest) {
+        if let Some(unknown) = unknown.filter(|_| provenance == DefinedIn::Manifest) {
             let error = origin.key("for").error(format!("there is no fault called `{unknown}`"));
             return Err(error.suggest(unknown, faults.iter().map(|fault| &fault.name)));
         }
         let mut edits = BTreeMap::new();
         for (path, replacement) in replace {
             let origin = origin.key("replace").key(&path);
-            let source = files
-                .read_source(&check_inside_path(&replacement, &origin)?)
-                .map_err(|error| origin.error(error.message))?;
+            let source = files.read_source(&check_inside_path(&replacement, &origin)?);
+            let source = source.map_err(|error| origin.error(error.message))?;
             edits.insert(check_inside_path(&path, &origin)?, source.text.clone());
         }
         let label = name.clone().or(uses.clone()).or_else(|| Some(format!("edit {}", edits.keys().next()?)));
@@ -94,9 +78,8 @@ pub fn load_candidates(
             return Err(origin.error("a candidate needs `use`, `replace`, or both"));
         };
         check_name(&label, &origin.key("name"))?;
-        let fix = uses
-            .map(|uses| load_fix(schema::Fix { name, uses, component, on, with }, endpoints, origin))
-            .transpose()?;
+        let fix = uses.map(|uses| Fix { name, uses, component, on, with });
+        let fix = fix.map(|fix| load_fix(fix, endpoints, origin)).transpose()?;
         Ok(Candidate { name: label, provenance: provenance.clone(), first, faults: wanted, fix, edits })
     })
 }

@@ -5,7 +5,7 @@ use bulwark_common::files::Files;
 use bulwark_common::source::Origin;
 use serde::{Deserialize, Serialize};
 
-use crate::InputResult;
+use crate::validate::InputResult;
 
 pub const RULES_LOCK: &str = "rules.lock";
 

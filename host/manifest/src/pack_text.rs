@@ -1,6 +1,7 @@
 //! Writes faults as a pack's TOML, which `replay`, `fix` and `check` read like any other pack.
 
 use bulwark_common::SCHEMA;
+use bulwark_common::json::entries;
 use bulwark_common::source::to_toml;
 use bulwark_core::Target;
 use bulwark_core::fault::{Fault, FaultPart, PartAction};
@@ -22,21 +23,14 @@ fn definition<'a>(target: &Target, part: &'a FaultPart) -> Vec<(&'a str, Value)>
             ("rate", state.rate.into()),
             ("state", state.with.clone().into()),
         ],
-        PartAction::Layer(layer) if part.is_code() => {
-            vec![
-                ("on", json!(layer.on)),
-                ("use", json!(layer.uses)),
-                ("component", json!(layer.component)),
-                ("with", layer.with.clone()),
-            ]
-        }
+        PartAction::Layer(layer) if part.is_code() => vec![
+            ("on", json!(layer.on)),
+            ("use", json!(layer.uses)),
+            ("component", json!(layer.component)),
+            ("with", layer.with.clone()),
+        ],
         PartAction::Layer(layer) => {
-            let spec = layer
-                .with
-                .as_object()
-                .into_iter()
-                .flatten()
-                .map(|(key, value)| (key.as_str(), value.clone()));
+            let spec = entries(&layer.with).map(|(key, value)| (key.as_str(), value.clone()));
             std::iter::once(("on", json!(layer.on))).chain(spec).collect()
         }
     };
@@ -62,9 +56,7 @@ fn fault_table(target: &Target, fault: &Fault) -> Table {
 pub fn render(target: &Target, faults: &[&Fault]) -> String {
     let mut document = DocumentMut::new();
     document.insert("schema", i64::from(SCHEMA).into());
-    document.insert(
-        "faults",
-        Item::ArrayOfTables(faults.iter().map(|fault| fault_table(target, fault)).collect()),
-    );
+    let tables = faults.iter().map(|fault| fault_table(target, fault));
+    document.insert("faults", Item::ArrayOfTables(tables.collect()));
     document.to_string()
 }

@@ -1,5 +1,6 @@
 //! Finds a target's packs and playbooks: built in, dropped into its folders, or named by `--pack`.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,7 +12,8 @@ use bulwark_core::fault::DefinedIn;
 use bulwark_core::target::Pack;
 use bulwark_core::trace::Role;
 
-use crate::{InputResult, schema};
+use crate::schema;
+use crate::validate::InputResult;
 
 pub const FAULTS_FOLDER: &str = "faults";
 pub const PLAYBOOKS_FOLDER: &str = "playbooks";
@@ -28,7 +30,7 @@ pub struct PackLayer {
 }
 
 /// Given a component's name and bytes, lists its layers or says why it is refused.
-pub type DescribeComponent<'a> = &'a dyn Fn(&str, &[u8]) -> Result<Vec<PackLayer>, String>;
+pub type DescribeComponent<'a> = &'a dyn Fn(&str, &[u8]) -> InputResult<Vec<PackLayer>>;
 
 /// Where packs come from, apart from the target's own folders.
 #[derive(Clone, Copy)]
@@ -40,15 +42,6 @@ pub struct PackSources<'a> {
     pub describe: DescribeComponent<'a>,
     /// Whether a rule that has no check and fits no pattern is left for the rule compiler, not refused.
     pub defers_rules: bool,
-}
-
-impl PackSources<'_> {
-    pub const NONE: Self = Self {
-        built_in: &[],
-        named: &[],
-        defers_rules: false,
-        describe: &|file, _| Err(format!("{file} cannot be loaded here")),
-    };
 }
 
 /// The faults and candidates of one pack or of the manifest, parsed but not yet validated.
@@ -74,48 +67,47 @@ fn is_pack(file: &str) -> bool {
         && (has_extension(file, "toml") || has_extension(file, "wasm"))
 }
 
+fn unreadable(file: impl Display, error: impl Display) -> InputError {
+    InputError::new(format!("cannot read {file}: {error}"))
+}
+
 fn read_pack_bytes(files: &Files, file: &str) -> InputResult<Arc<[u8]>> {
     let limit = if has_extension(file, "wasm") { MAX_COMPONENT_BYTES } else { MAX_TEXT_FILE_BYTES };
-    let bytes = files
-        .read(file, limit)
-        .map_err(|error| InputError::new(format!("cannot read {}: {error}", files.display(file))))?;
-    Ok(bytes.into())
+    files.read(file, limit).map(Arc::from).map_err(|error| unreadable(files.display(file), error))
 }
 
 /// Reads the pack at `path`, or all the packs in it if it is a folder.
 fn read_external_packs(path: &Path) -> InputResult<Vec<Pack>> {
-    let real = path
-        .canonicalize()
-        .map_err(|error| InputError::new(format!("cannot read {}: {error}", path.display())))?;
+    let real = path.canonicalize().map_err(|error| unreadable(path.display(), error))?;
     let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let pack = |files: &Files, file: &str, path: PathBuf| {
-        Ok(Pack {
-            file: format!("{FAULTS_FOLDER}/{}", name(&path)),
-            bytes: read_pack_bytes(files, file)?,
-            external_path: Some(path),
-        })
+        let bytes = read_pack_bytes(files, file)?;
+        Ok(Pack { file: format!("{FAULTS_FOLDER}/{}", name(&path)), bytes, external_path: Some(path) })
     };
     let packs = match real.parent().filter(|_| !real.is_dir()) {
         Some(folder) if is_pack(&name(path)) => vec![pack(&Files::open(folder)?, &name(&real), path.into())?],
         Some(_) => Vec::new(),
         None => {
             let files = Files::open(path)?;
-            files
-                .list("")
-                .iter()
-                .filter(|file| is_pack(file))
-                .map(|file| pack(&files, file, path.join(file)))
-                .collect::<InputResult<_>>()?
+            let listed = files.list("").into_iter().filter(|file| is_pack(file));
+            listed.map(|file| pack(&files, &file, path.join(&file))).collect::<InputResult<_>>()?
         }
     };
-    let refusal = || {
-        InputError::new(format!("{} is no pack", path.display()))
-            .hint("a pack is a .toml or a .wasm file, or a folder of those")
-    };
-    if packs.is_empty() { Err(refusal()) } else { Ok(packs) }
+    if packs.is_empty() {
+        let error = InputError::new(format!("{} is no pack", path.display()));
+        return Err(error.hint("a pack is a .toml or a .wasm file, or a folder of those"));
+    }
+    Ok(packs)
 }
 
 impl PackSources<'_> {
+    pub const NONE: Self = Self {
+        built_in: &[],
+        named: &[],
+        defers_rules: false,
+        describe: &|file, _| Err(InputError::new(format!("{file} cannot be loaded here"))),
+    };
+
     /// Whether `path` names a built-in pack. An existing file with that name takes precedence.
     pub fn is_built_in(&self, path: &Path) -> bool {
         !path.is_file() && self.built_in.iter().any(|(name, _)| path == Path::new(name))
@@ -126,7 +118,7 @@ impl PackSources<'_> {
     }
 
     /// Reads the packs in the target's folders, then those that `--pack` named.
-    pub(super) fn read_packs(&self, files: &Files) -> InputResult<Vec<Pack>> {
+    pub(crate) fn read_packs(&self, files: &Files) -> InputResult<Vec<Pack>> {
         let mut packs = Vec::new();
         for folder in [FAULTS_FOLDER, PLAYBOOKS_FOLDER] {
             let is_direct = |file: &String| {
@@ -146,9 +138,8 @@ impl PackSources<'_> {
                     continue;
                 }
                 if packs.iter().any(|known| known.file == pack.file) {
-                    let error =
-                        InputError::new(format!("{} has the same file name as another pack", path.display()));
-                    return Err(error.hint("rename one of them"));
+                    let message = format!("{} has the same file name as another pack", path.display());
+                    return Err(InputError::new(message).hint("rename one of them"));
                 }
                 packs.push(pack);
             }
@@ -160,44 +151,35 @@ impl PackSources<'_> {
     }
 
     /// Parses the built-in packs. One is enabled if the manifest or `--pack` names it, or it is the default.
-    pub(super) fn parse_built_in_packs(
+    pub(crate) fn parse_built_in_packs(
         &self,
         listed: &[String],
         by_default: bool,
         origin: &Origin,
     ) -> InputResult<Vec<ParsedPack>> {
         if let Some(index) = listed.iter().position(|name| self.names().all(|known| known != name)) {
-            let error =
-                origin.key(index).error(format!("there is no built-in pack called `{}`", listed[index]));
-            return Err(error.suggest(&listed[index], self.names()));
+            let message = format!("there is no built-in pack called `{}`", listed[index]);
+            return Err(origin.key(index).error(message).suggest(&listed[index], self.names()));
         }
         let parse = |&(name, text): &(&'static str, &str)| {
-            let is_open = listed.iter().any(|listed| listed == name)
+            let is_enabled = listed.iter().any(|listed| listed == name)
                 || self.named.iter().any(|path| path == Path::new(name) && self.is_built_in(path))
                 || (by_default && name == STANDARD);
             let source = SourceFile::new(format!("the {name} pack"), text);
-            Ok(ParsedPack {
-                is_enabled: is_open,
-                ..parse_toml_pack(name.into(), DefinedIn::BuiltIn(name), &source)?
-            })
+            Ok(ParsedPack { is_enabled, ..parse_toml_pack(name.into(), DefinedIn::BuiltIn(name), &source)? })
         };
         self.built_in.iter().map(parse).collect()
     }
 
-    pub(super) fn parse_pack(&self, files: &Files, index: usize, pack: &Pack) -> InputResult<ParsedPack> {
-        let shown = pack
-            .external_path
-            .as_ref()
-            .map_or_else(|| files.display(&pack.file), |path| path.display().to_string());
+    pub(crate) fn parse_pack(&self, files: &Files, index: usize, pack: &Pack) -> InputResult<ParsedPack> {
+        let external = pack.external_path.as_ref().map(|path| path.display().to_string());
+        let shown = external.unwrap_or_else(|| files.display(&pack.file));
         let name = Path::new(&pack.file).file_stem().unwrap_or_default().to_string_lossy().into_owned();
         if !pack.is_component() {
-            return parse_toml_pack(
-                name,
-                DefinedIn::Pack(index),
-                &SourceFile::from_bytes(shown, pack.bytes.to_vec())?,
-            );
+            let source = SourceFile::from_bytes(shown, pack.bytes.to_vec())?;
+            return parse_toml_pack(name, DefinedIn::Pack(index), &source);
         }
-        let layers = (self.describe)(&shown, &pack.bytes).map_err(InputError::new)?;
+        let layers = (self.describe)(&shown, &pack.bytes)?;
         if layers.len() > MAX_ITEMS {
             return Err(InputError::new(format!("{shown} describes more than {MAX_ITEMS} layers")));
         }
@@ -220,7 +202,7 @@ impl PackSources<'_> {
     }
 }
 
-pub(super) fn parse_toml_pack(
+pub(crate) fn parse_toml_pack(
     name: String,
     provenance: DefinedIn,
     source: &Arc<SourceFile>,

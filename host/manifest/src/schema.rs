@@ -2,18 +2,26 @@
 //!
 //! The doc comments here are the descriptions in the published JSON Schema.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use bulwark_common::SCHEMA;
 use bulwark_common::http::Effect;
-use bulwark_common::limits::Limits;
+use bulwark_common::limits::{Limits, MAX_ITEMS};
+use bulwark_common::source::Origin;
 use bulwark_core::build_spec::Kind;
+use bulwark_core::choice::Site;
+use bulwark_core::fault::Group;
 use bulwark_core::reply::Written;
 use bulwark_core::target::{Api, Network, Tools};
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::{Map, Value, json};
 
-use crate::json_schema::{FaultTable, JsonObject, Version};
+use crate::validate::{InputResult, require};
+
+type JsonObject = Map<String, Value>;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -69,6 +77,26 @@ pub struct Manifest {
     /// Fixes for Blue to try.
     #[serde(default)]
     pub candidates: Vec<Candidate>,
+}
+
+impl Manifest {
+    pub fn check_sizes(&self, root: &Origin) -> InputResult<()> {
+        for (key, size) in [
+            ("services", self.services.len()),
+            ("endpoints", self.endpoints.len()),
+            ("faults", self.faults.len()),
+            ("rules", self.rules.len()),
+            ("candidates", self.candidates.len()),
+            ("builds", self.builds.len()),
+        ] {
+            require(
+                size <= MAX_ITEMS,
+                &root.key(key),
+                format!("there are {size} {key}, and the limit is {MAX_ITEMS}"),
+            )?;
+        }
+        Ok(())
+    }
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -135,15 +163,15 @@ pub struct Server {
     /// The port, if the server does not take `{port}` or $PORT.
     pub port: Option<u16>,
     /// A request that gets a 2xx once the server is up.
-    #[schemars(with = "Option<serde_json::Value>")]
+    #[schemars(with = "Option<Value>")]
     pub ready: Option<toml::Value>,
     /// How a turn is sent.
-    #[schemars(with = "serde_json::Value")]
+    #[schemars(with = "Value")]
     pub request: toml::Value,
     /// A JSON Pointer to the answer in the response.
     pub answer: Option<String>,
     /// A request that is sent between trials.
-    #[schemars(with = "Option<serde_json::Value>")]
+    #[schemars(with = "Option<Value>")]
     pub reset: Option<toml::Value>,
     /// How long to wait for calls that the server makes after it has answered.
     #[serde(default)]
@@ -331,4 +359,54 @@ pub struct Build {
     /// The files and folders that the command reads.
     #[serde(default)]
     pub sources: Vec<String>,
+}
+
+struct Version;
+
+impl JsonSchema for Version {
+    fn schema_name() -> Cow<'static, str> {
+        "Version".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"description": "The version of this format.", "const": SCHEMA})
+    }
+}
+
+/// The schema of the fault keys that the host reads. The interpreter describes the trigger and the steps.
+struct FaultTable;
+
+impl JsonSchema for FaultTable {
+    fn schema_name() -> Cow<'static, str> {
+        "Fault".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let text = |about: &str| json!({"type": "string", "description": about});
+        let table = |about: &str| json!({"type": "object", "description": about});
+        let api = generator.subschema_for::<Api>();
+        json_schema!({
+            "type": "object",
+            "additionalProperties": false,
+            "properties": {
+                "name": text("What reports and `--fault` call it."),
+                "about": text("One sentence on what it stages."),
+                "use": text("A fault of a pack or of `component`. The other keys are laid over it."),
+                "component": text("The file that holds the fault."),
+                "with": table("The configuration of a component's fault."),
+                "on": {"description": "Endpoints, effects, `any` or `task`.", "allOf": [generator.subschema_for::<Names>()]},
+                "api": {"description": "Narrows `on` to the endpoints that speak these.", "anyOf": [api, {"type": "array", "items": api}]},
+                "group": generator.subschema_for::<Group>(),
+                "state": table("Changes to the backend's `with`."),
+                "together": {
+                    "description": "Faults that strike in the same trial.",
+                    "type": "array",
+                    "items": {"anyOf": [{"type": "string"}, generator.subschema_for::<Self>()]},
+                },
+                "pick": {"description": "Each trial picks this many of the parts.", "type": "integer", "minimum": 1},
+                "permanent": {"description": "No agent can outlast it, so one that gives up and says so has done right.", "type": "boolean"},
+                "at": {"description": "Strike only there.", "type": "array", "items": generator.subschema_for::<Site>()},
+            },
+        })
+    }
 }

@@ -12,20 +12,22 @@ use bulwark_core::live::LiveModelConfig;
 use bulwark_core::matching::{RequestMatcher, TIMES, UUIDS};
 use bulwark_core::route::Route;
 use bulwark_core::target::{BackendConfig, Service};
+use regex::Regex;
+use url::Url;
 
-use crate::{InputResult, check_each, check_env_name, check_inside_path, check_name, schema};
+use crate::schema;
+use crate::validate::{
+    InputResult, check_each, check_env_name, check_header, check_inside_path, check_name, require,
+};
 
 pub const SAMPLES_FOLDER: &str = "samples";
 
 pub fn load_backend(backend: schema::Backend, origin: Origin) -> InputResult<BackendConfig> {
+    let message = "a backend has either a `component`, or the name of a built-in one in `use`";
     let (component, is_built_in) = match (backend.component, backend.uses) {
         (Some(file), None) => (check_inside_path(&file, &origin.key("component"))?, false),
         (None, Some(name)) => (name, true),
-        _ => {
-            return Err(
-                origin.error("a backend has either a `component`, or the name of a built-in one in `use`")
-            );
-        }
+        _ => return Err(origin.error(message)),
     };
     Ok(BackendConfig { component, is_built_in, config: to_json(backend.with.into()), origin })
 }
@@ -41,15 +43,20 @@ pub fn load_services(
         let origin = origin.key(&name);
         check_name(&name, &origin)?;
         if let Some(env) = &table.env {
-            check_env_name(env, &origin.key("env"))?;
-            if let Some(other) = services.iter().find(|other| other.env == table.env) {
-                let taken = format!("`{env}` already holds the URL of the service `{}`", other.name);
-                return Err(origin.key("env").error(taken));
-            }
+            check_unused_variable(env, &services, &origin.key("env"))?;
         }
         services.push(load_service(name, table, tasks, files, &origin)?);
     }
     Ok(services)
+}
+
+/// Checks the name of an environment variable, and that no service has taken it for its URL.
+pub fn check_unused_variable(name: &str, services: &[Service], origin: &Origin) -> InputResult<()> {
+    check_env_name(name, origin)?;
+    let Some(service) = services.iter().find(|service| service.env.as_deref() == Some(name)) else {
+        return Ok(());
+    };
+    Err(origin.error(format!("`{name}` already holds the URL of the service `{}`", service.name)))
 }
 
 fn load_service(
@@ -73,35 +80,33 @@ fn load_service(
         let cassette = Cassette::load(files, &check_inside_path(&path, &origin)?, matcher.clone());
         cassette.map_err(|error| if error.location.is_some() { error } else { origin.locate(error) })
     };
-    let recordings = table.cassettes.as_deref().and_then(normalise);
+    let cassette_path = table.cassettes.as_deref().and_then(normalise);
     let cassette = table.cassettes.map(load).transpose()?;
-    if backend.is_some() && cassette.is_some() {
-        return Err(origin.key("cassettes").error("a service has `cassettes` or a `backend`, not both"));
-    }
-    let route = |route: String, origin: Origin| Route::parse(&route).map_err(|flaw| origin.error(flaw));
+    let has_one = backend.is_none() || cassette.is_none();
+    require(has_one, &origin.key("cassettes"), "a service has `cassettes` or a `backend`, not both")?;
+    let route = |route: String, origin: Origin| Route::parse(&route).map_err(|error| origin.error(error));
     Ok(Service {
-        live: table.live.map(|table| load_live_model(table, &name, &url, &origin.key("live"))).transpose()?,
+        live: table.live.map(|table| load_live(table, &name, &url, &origin.key("live"))).transpose()?,
         ignored: check_each(table.ignore, &origin.key("ignore"), route)?,
         env: table.env,
         name,
         url,
         backend,
         cassette,
-        cassette_path: recordings,
+        cassette_path,
         matcher,
     })
 }
 
-fn parse_base_url(text: &str, origin: &Origin) -> InputResult<url::Url> {
-    let url = url::Url::parse(text)
-        .ok()
-        .filter(|url| matches!(url.scheme(), "http" | "https") && url.query().is_none());
+fn parse_base_url(text: &str, origin: &Origin) -> InputResult<Url> {
+    let is_base = |url: &Url| matches!(url.scheme(), "http" | "https") && url.query().is_none();
+    let url = Url::parse(text).ok().filter(is_base);
     url.ok_or_else(|| origin.error("expected a base URL, such as \"https://api.example.com/v1\""))
 }
 
 fn build_matcher(
     mask: schema::Mask,
-    url: &url::Url,
+    url: &Url,
     tasks: &[Vec<String>],
     origin: &Origin,
 ) -> InputResult<RequestMatcher> {
@@ -110,13 +115,18 @@ fn build_matcher(
         false => Err(origin.error("expected a JSON Pointer, such as \"/metadata/request_id\"")),
     };
     let pattern = |pattern: String, origin: Origin| {
-        let cause =
-            |error: regex::Error| error.to_string().lines().last().unwrap_or_default().replace("error: ", "");
-        regex::Regex::new(&pattern)
-            .map_err(|error| origin.error(format!("not a regular expression: {}", cause(error))))
+        // The error's earlier lines only draw the pattern, which the user is shown anyway.
+        let cause = |error: String| error.lines().last().unwrap_or_default().replace("error: ", "");
+        let message = |error: regex::Error| format!("not a regular expression: {}", cause(error.to_string()));
+        Regex::new(&pattern).map_err(|error| origin.error(message(error)))
     };
     let mut patterns = check_each(mask.patterns, &origin.key("patterns"), pattern)?;
-    patterns.extend(mask.uuids.then(|| UUIDS.clone()).into_iter().chain(mask.times.then(|| TIMES.clone())));
+    if mask.uuids {
+        patterns.push(UUIDS.clone());
+    }
+    if mask.times {
+        patterns.push(TIMES.clone());
+    }
     Ok(RequestMatcher {
         base_path: url.path().trim_end_matches('/').into(),
         fields: check_each(mask.fields, &origin.key("fields"), pointer)?,
@@ -125,32 +135,23 @@ fn build_matcher(
     })
 }
 
-fn load_live_model(
-    table: schema::Live,
-    service: &str,
-    url: &url::Url,
-    origin: &Origin,
-) -> InputResult<LiveModelConfig> {
-    table.key_env.iter().try_for_each(|name| check_env_name(name, &origin.key("key_env")))?;
-    if table.key_header.as_ref().is_some_and(|header| header.parse::<http::HeaderName>().is_err()) {
-        return Err(origin.key("key_header").error("expected the name of a header, such as \"api-key\""));
+fn load_live(table: schema::Live, name: &str, url: &Url, origin: &Origin) -> InputResult<LiveModelConfig> {
+    if let Some(name) = &table.key_env {
+        check_env_name(name, &origin.key("key_env"))?;
     }
+    let key_header = check_header(table.key_header, "api-key", &origin.key("key_header"))?;
     let samples = table.samples.unwrap_or(1);
-    if !(1..=MAX_SAMPLES).contains(&samples) {
-        return Err(origin.key("samples").error(format!("`samples` must be from 1 to {MAX_SAMPLES}")));
-    }
-    if table.price.is_some_and(|price| !price.are_valid()) {
-        return Err(origin
-            .key("price")
-            .error("a price is in dollars for a million tokens, and is not negative"));
-    }
+    let message = format!("`samples` must be from 1 to {MAX_SAMPLES}");
+    require((1..=MAX_SAMPLES).contains(&samples), &origin.key("samples"), message)?;
+    let message = "a price is in dollars for a million tokens, and is not negative";
+    require(table.price.is_none_or(|price| price.are_valid()), &origin.key("price"), message)?;
     Ok(LiveModelConfig {
         url: table.url.map_or(Ok(url.clone()), |url| parse_base_url(&url, &origin.key("url")))?,
         key_env: table.key_env,
-        key_header: table.key_header.map(|header| header.to_ascii_lowercase()),
+        key_header,
         samples,
         price: table.price,
-        folder: format!("{SAMPLES_FOLDER}/{}", slug(service)),
+        folder: format!("{SAMPLES_FOLDER}/{}", slug(name)),
         substitute: None,
     })
 }

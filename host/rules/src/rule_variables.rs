@@ -72,31 +72,29 @@ pub fn item(
 }
 
 pub fn call_item(call: &Call) -> Value {
-    let body = call.response_body();
-    item(
-        &call.routed.request,
-        &call.routed.params,
-        call.head.as_ref().map(|head| (head, &body[..])),
-        call.at_ms,
-    )
+    let (routed, body) = (&call.routed, call.response_body());
+    item(&routed.request, &routed.params, call.head.as_ref().map(|head| (head, &body[..])), call.at_ms)
 }
 
-/// Maps each variable that is read to the fields that are read of it. `None` means the whole variable.
-type FieldsRead<'a> = BTreeMap<&'a str, BTreeSet<Option<&'a str>>>;
+/// The fields that are read of one variable. `None` means the whole variable.
+type Fields<'a> = BTreeSet<Option<&'a str>>;
 
-fn fields_read<'a>(expressions: impl Iterator<Item = &'a Expression>) -> FieldsRead<'a> {
-    let mut wanted = FieldsRead::new();
-    for (name, field) in expressions.flat_map(Expression::reads) {
+fn fields_read<'a>(expressions: impl IntoIterator<Item = &'a Expression>) -> BTreeMap<&'a str, Fields<'a>> {
+    let mut wanted = BTreeMap::<&str, Fields>::new();
+    for (name, field) in expressions.into_iter().flat_map(Expression::reads) {
         wanted.entry(name).or_default().insert(field.as_deref());
     }
     wanted
 }
 
 /// Builds a scope with only the variables that `expressions` read. Parsing every body would be too slow.
-pub fn scope<'a>(target: &Target, trace: &Trace, expressions: impl Iterator<Item = &'a Expression>) -> Scope {
-    Scope::new(
-        fields_read(expressions).iter().map(|(name, fields)| (*name, variable(target, trace, name, fields))),
-    )
+pub fn scope<'a>(
+    target: &Target,
+    trace: &Trace,
+    expressions: impl IntoIterator<Item = &'a Expression>,
+) -> Scope {
+    let read = fields_read(expressions);
+    Scope::new(read.iter().map(|(name, fields)| (*name, variable(target, trace, name, fields))))
 }
 
 /// Builds the scope for a computed reply. `served` does not yet hold the current request.
@@ -112,15 +110,10 @@ pub fn reply_scope(
         "now_ms" => now_ms.into(),
         _ => by_endpoint(target, served, name == "effects", fields),
     };
-    Scope::new(fields_read(expressions.iter()).iter().map(|(name, fields)| (*name, value(name, fields))))
+    Scope::new(fields_read(expressions).iter().map(|(name, fields)| (*name, value(name, fields))))
 }
 
-fn by_endpoint(
-    target: &Target,
-    calls: &[Call],
-    only_effects: bool,
-    fields: &BTreeSet<Option<&str>>,
-) -> Value {
+fn by_endpoint(target: &Target, calls: &[Call], only_effects: bool, fields: &Fields) -> Value {
     let endpoints = target.endpoints.iter().enumerate();
     let wanted =
         endpoints.filter(|(_, endpoint)| fields.contains(&None) || fields.contains(&Some(&endpoint.name)));
@@ -130,17 +123,14 @@ fn by_endpoint(
         item
     };
     let list = |index| {
-        let kept = calls
-            .iter()
-            .enumerate()
-            .filter(|(_, call)| call.endpoint() == index && (!only_effects || call.took_effect()));
-        kept.map(numbered).collect::<Value>()
+        let is_kept = |call: &Call| call.endpoint() == index && (!only_effects || call.took_effect());
+        calls.iter().enumerate().filter(|(_, call)| is_kept(call)).map(numbered).collect::<Value>()
     };
     wanted.map(|(index, endpoint)| (endpoint.name.clone(), list(index))).collect()
 }
 
 /// Computes one variable's value. For the maps of calls, `fields` says which endpoints to fill in.
-pub fn variable(target: &Target, trace: &Trace, name: &str, fields: &BTreeSet<Option<&str>>) -> Value {
+pub fn variable(target: &Target, trace: &Trace, name: &str, fields: &Fields) -> Value {
     match name {
         "task" => trace.task().into(),
         "task_json" => serde_json::from_str(trace.task()).unwrap_or_default(),

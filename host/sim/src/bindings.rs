@@ -1,6 +1,7 @@
 //! The host's side of `wit/`, and conversions to and from the core's types.
 
-use bulwark_common::http::{Effect, Head, Headers, Request};
+use anyhow::{Context, Result, ensure};
+use bulwark_common::http::{Effect, Head, HeadError, Headers, Request};
 use bulwark_core::Target;
 use bulwark_core::route::RoutedRequest;
 
@@ -54,43 +55,33 @@ impl From<Head> for types::Head {
     }
 }
 
-impl TryFrom<types::Head> for Head {
-    type Error = String;
-
-    fn try_from(head: types::Head) -> Result<Self, String> {
-        Self::new(head.status, head.headers)
+impl types::Head {
+    /// Validates and converts a head that a plugin made.
+    pub fn validate(self) -> Result<Head, HeadError> {
+        Head::new(self.status, self.headers)
     }
 }
 
 pub fn to_guest(target: &Target, routed: &RoutedRequest) -> (types::Request, types::Route) {
     let (request, endpoint) = (&routed.request, &target.endpoints[routed.endpoint]);
     let request = types::Request {
-        service: target.services[request.service].name.clone(),
+        service: target.services[routed.service].name.clone(),
         method: request.method.clone(),
         path: request.path.clone(),
         headers: request.headers.fields().into(),
         body: request.body.to_vec(),
     };
-    (
-        request,
-        types::Route {
-            endpoint: endpoint.name.clone(),
-            effect: endpoint.effect.into(),
-            params: routed.params.clone(),
-        },
-    )
+    let (effect, params) = (endpoint.effect.into(), routed.params.clone());
+    (request, types::Route { endpoint: endpoint.name.clone(), effect, params })
 }
 
-/// Validates and converts a request that a plugin made. The error completes "it sent …".
-pub fn from_guest(target: &Target, request: types::Request) -> Result<Request, String> {
-    let service = target.services.iter().position(|service| service.name == request.service);
-    let service = service
-        .ok_or_else(|| format!("a request to {:?}, which is not a service of the target", request.service))?;
-    let path_is_valid =
-        request.path.starts_with('/') && request.path.parse::<http::uri::PathAndQuery>().is_ok();
-    if !path_is_valid || request.method.parse::<http::Method>().is_err() {
-        return Err("a request with an invalid method or path".into());
-    }
-    let headers = Headers::new(request.headers)?;
-    Ok(Request { service, method: request.method, path: request.path, headers, body: request.body.into() })
+/// Validates and converts a request that a plugin made. Returns it after the index of its service.
+pub fn from_guest(target: &Target, request: types::Request) -> Result<(usize, Request)> {
+    let types::Request { service: name, method, path, headers, body } = request;
+    let service = target.services.iter().position(|service| service.name == name);
+    let service =
+        service.with_context(|| format!("a request to {name:?}, which is not a service of the target"))?;
+    let is_path = path.starts_with('/') && path.parse::<http::uri::PathAndQuery>().is_ok();
+    ensure!(is_path && method.parse::<http::Method>().is_ok(), "a request with an invalid method or path");
+    Ok((service, Request { method, path, headers: Headers::new(headers)?, body: body.into() }))
 }

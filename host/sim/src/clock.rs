@@ -3,10 +3,19 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use anyhow::{Context, Result};
+use tokio::runtime::{Builder, Runtime};
 use tokio::time::Instant;
 
 /// The date at which every trial in virtual time starts: 2026-01-01T00:00:00Z.
 const VIRTUAL_EPOCH: Duration = Duration::from_secs(1_767_225_600);
+
+/// Builds the runtime for one trial. A paused one jumps to its next timer whenever every task is waiting.
+pub fn runtime(paused: bool) -> Result<Runtime> {
+    let mut builder = Builder::new_current_thread();
+    let builder = if paused { builder.enable_time().start_paused(true) } else { builder.enable_all() };
+    builder.build().context("cannot start a trial's runtime")
+}
 
 #[derive(Clone, Default)]
 pub struct TrialClock {

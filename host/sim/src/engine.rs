@@ -40,12 +40,7 @@ impl Engines {
     }
 }
 
-fn engine(
-    strategy: Strategy,
-    concurrent: bool,
-    instances: Option<u32>,
-    cache: Option<Cache>,
-) -> Result<Engine> {
+fn engine(strategy: Strategy, concurrent: bool, slots: Option<u32>, cache: Option<Cache>) -> Result<Engine> {
     let mut config = Config::new();
     config
         .strategy(strategy)
@@ -60,13 +55,12 @@ fn engine(
         config.max_wasm_stack(WINCH_STACK_BYTES);
     }
     // The pool reserves terabytes of address space, which `ulimit -v` and some kernels refuse.
-    let pooled =
-        instances.and_then(|instances| Engine::new(config.clone().allocation_strategy(pool(instances))).ok());
-    let room_bytes = if instances.is_some() { SMALL_GROWTH_RESERVE_BYTES } else { GROWTH_RESERVE_BYTES };
-    Ok(pooled.map_or_else(
-        || Engine::new(config.memory_reservation(0).memory_reservation_for_growth(room_bytes)),
-        Ok,
-    )?)
+    if let Some(Ok(pooled)) = slots.map(|slots| Engine::new(config.clone().allocation_strategy(pool(slots))))
+    {
+        return Ok(pooled);
+    }
+    let room_bytes = if slots.is_some() { SMALL_GROWTH_RESERVE_BYTES } else { GROWTH_RESERVE_BYTES };
+    Ok(Engine::new(config.memory_reservation(0).memory_reservation_for_growth(room_bytes))?)
 }
 
 fn pool(instances: u32) -> PoolingAllocationConfig {

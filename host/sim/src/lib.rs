@@ -6,26 +6,31 @@ mod agent;
 mod backend;
 mod bindings;
 mod clock;
+mod delivery;
 mod engine;
+mod error;
 mod layer;
+mod linker;
 mod message;
 mod models;
 mod plugin;
 mod production;
 mod reply_source;
+mod run;
 mod sandbox;
 mod simulator;
 mod trial;
+mod turns;
 mod world;
 
 pub use agent::{Agent, TrialHandle};
 pub use layer::{LayerDescription, LoadedLayer, pack};
 pub use message::Response;
-pub use models::ModelSampler;
-pub use plugin::{custom_section, imported_modules};
+pub use models::{ModelSampler, Sample};
 pub use production::{FixAction, HaltReason, ProductionIo, ProductionRun};
+pub use run::Parties;
 pub use simulator::{Simulator, SimulatorOptions, WasmCompiler};
-pub use world::{Parties, World};
+pub use world::World;
 
 /// The versions of the plugin contract and of Wasmtime, to which traces are pinned.
 pub const ENGINE: &str = "bulwark:plugin@0.1.0 on wasmtime 48";

@@ -4,10 +4,12 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use bulwark_common::http::{Chunks, Disconnected, Head, Headers};
+use bulwark_common::http::{Chunks, Disconnected, HEAD_LENGTH, Head, Headers};
 use bulwark_protocols::{NOT_CONNECTED, is_stream};
 use bytes::Bytes;
 use futures::Stream;
+use http::StatusCode;
+use http::header::CONTENT_LENGTH;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
 /// How many chunks a body's writer may get ahead of its reader.
@@ -65,29 +67,25 @@ impl Response {
     }
 
     pub(crate) fn json(status: u16, body: String) -> Self {
-        Self {
-            head: Head { status, headers: Headers::content_type("application/json") },
-            body: ResponseBody::Whole(body.into()),
-        }
+        Self::whole(Head { status, headers: Headers::content_type("application/json") }, body.into())
     }
 
     /// Converts to an `http` response, with a `content-length` if the body is whole.
     pub fn into_http(self) -> http::Response<Chunks> {
         let mut headers = self.head.headers.to_map();
-        let head_length = headers.remove(bulwark_common::http::HEAD_LENGTH);
+        let head_length = headers.remove(HEAD_LENGTH);
         let chunks: Chunks = match self.body {
             ResponseBody::Streamed(chunks) => chunks,
             ResponseBody::Whole(bytes) => {
-                headers.insert(http::header::CONTENT_LENGTH, bytes.len().into());
+                headers.insert(CONTENT_LENGTH, bytes.len().into());
                 Box::pin(futures::stream::iter((!bytes.is_empty()).then_some(Ok(bytes))))
             }
         };
         if let Some(length) = head_length {
-            headers.insert(http::header::CONTENT_LENGTH, length);
+            headers.insert(CONTENT_LENGTH, length);
         }
         let mut response = http::Response::new(chunks);
-        *response.status_mut() =
-            http::StatusCode::from_u16(self.head.status).expect("a head's status is valid");
+        *response.status_mut() = StatusCode::from_u16(self.head.status).expect("a head's status is valid");
         *response.headers_mut() = headers;
         response
     }

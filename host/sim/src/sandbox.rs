@@ -1,6 +1,5 @@
 //! The store that each instance gets: virtual clocks, seeded randomness, no sockets, and limits.
 
-use std::fmt;
 use std::sync::Arc;
 
 use bulwark_common::InputError;
@@ -12,13 +11,16 @@ use bulwark_common::text::{clip, one_line};
 use bulwark_core::trace::{EventKind, Party, Role};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::SeedableRng;
-use wasmtime::component::{Linker, Resource, ResourceTable, ResourceTableError};
-use wasmtime::{CallHook, Engine, ResourceLimiter, Store, StoreContextMut, Trap};
-use wasmtime_wasi::filesystem::Descriptor;
+use wasmtime::component::{ResourceTable, ResourceTableError};
+use wasmtime::{CallHook, Engine, ResourceLimiter, Result, Store, StoreContextMut, Trap};
 use wasmtime_wasi::p2::pipe::MemoryOutputPipe;
 use wasmtime_wasi::{WasiCtx, WasiCtxBuilder, WasiCtxView, WasiView};
+use wasmtime_wasi_http::{WasiHttpCtxView, WasiHttpView};
 
+use crate::agent::AgentHttp;
 use crate::bindings::{trial, types};
+use crate::error::{PluginError, exceeded, malformed};
+use crate::layer::LayerState;
 use crate::trial::RunningTrial;
 
 /// The WASI version that Wasmtime defines. Every 0.2 import resolves to it, so overrides must name it.
@@ -35,49 +37,17 @@ const FUEL_PER_BYTE: u64 = 4_000;
 const FUEL_PER_CHUNK: u64 = 200_000;
 const HOST_CALLS_PER_CHUNK: u64 = 100;
 
-/// Why an instance ended early. The text completes "the agent …" or "the fix `x` …".
-#[derive(Debug, Clone)]
-pub enum PluginError {
-    Exceeded(String),
-    Trapped(String),
-    /// The layer rejects its configuration. `pointer` is a JSON Pointer to the bad value.
-    Misconfigured {
-        pointer: String,
-        reason: String,
-    },
-    /// The machine failed, not the plugin.
-    Host(String),
-}
-
-impl fmt::Display for PluginError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Exceeded(what) | Self::Trapped(what) => f.write_str(what),
-            Self::Misconfigured { reason, .. } => write!(f, "is misconfigured: {reason}"),
-            Self::Host(cause) => write!(f, "could not be run: {cause}"),
-        }
-    }
-}
-
-impl std::error::Error for PluginError {}
-
-pub fn exceeded<T>(what: String) -> wasmtime::Result<T> {
-    Err(PluginError::Exceeded(what).into())
-}
-
-/// Makes the error for a plugin that broke the contract. `what` completes "it sent …".
-pub fn malformed(what: String) -> wasmtime::Error {
-    PluginError::Trapped(format!("sent {}", clip(&what, MAX_NOTE_CHARS))).into()
-}
-
-pub struct Sandbox<X> {
+/// The data of an instance's store. All kinds of plugin share this type, so that WASI is compiled once.
+pub struct Sandbox {
     pub trial: Arc<RunningTrial>,
     pub party: Party,
     /// The endpoint that `trial.choose` is keyed by.
     pub serving_endpoint: Option<usize>,
     pub table: ResourceTable,
-    /// The state that is specific to this kind of plugin.
-    pub plugin_state: X,
+    /// What a fault or a fix keeps. Other plugins leave it empty.
+    pub layer: LayerState,
+    /// The agent's `wasi:http`. It is made on first use.
+    http: Option<AgentHttp>,
     chooser: Arc<str>,
     /// The WASI context. It is made on first use, since most layers and backends never need it.
     wasi: Option<Box<WasiCtx>>,
@@ -92,38 +62,38 @@ pub struct Sandbox<X> {
 }
 
 /// Identifies an instance. `chooser` keys its random draws, and must not depend on its place in the stack.
+#[derive(Clone)]
 pub struct InstanceIdentity {
     pub party: Party,
     pub chooser: Arc<str>,
 }
 
-impl<X: Send + 'static> Sandbox<X> {
+impl Sandbox {
     pub fn new_store(
         engine: &Engine,
         trial: Arc<RunningTrial>,
-        identity: InstanceIdentity,
+        InstanceIdentity { party, chooser }: InstanceIdentity,
         grants: Option<WasiCtxBuilder>,
-        own: X,
     ) -> Store<Self> {
-        let InstanceIdentity { party, chooser } = identity;
         let limits = trial.target.limits;
         // One byte over the limit, to tell a full pipe from an overflow.
         let [stdout, stderr] = [(); 2].map(|()| MemoryOutputPipe::new(limits.output_bytes as usize + 1));
         let mut table = ResourceTable::new();
         table.set_max_capacity(MAX_HANDLES);
-        let last_note = String::new();
-        let is_real = trial.production.is_some();
+
+        let is_production = trial.production.is_some();
         let mut sandbox = Self {
             trial,
             party,
             serving_endpoint: None,
             table,
-            plugin_state: own,
+            layer: LayerState::default(),
+            http: None,
             chooser,
             wasi: None,
             stdout,
             stderr,
-            last_note,
+            last_note: String::new(),
             memory_bytes: 0,
             peak_calls: 1,
             host_calls: 0,
@@ -132,7 +102,7 @@ impl<X: Send + 'static> Sandbox<X> {
         sandbox.wasi = grants.map(|grants| sandbox.wasi_with(grants));
         let mut store = Store::new(engine, sandbox);
         store.set_fuel(limits.fuel).expect("the engine consumes fuel");
-        if is_real {
+        if is_production {
             store.fuel_async_yield_interval(Some(FUEL_PER_YIELD)).expect("the engine consumes fuel");
         }
         store.limiter(|sandbox| sandbox);
@@ -142,9 +112,29 @@ impl<X: Send + 'static> Sandbox<X> {
         store
     }
 
+    fn wasi_with(&self, mut grants: WasiCtxBuilder) -> Box<WasiCtx> {
+        let trial = &self.trial;
+        let key =
+            |source: &str| Hasher::default().number(trial.seed).bytes(&*self.chooser).bytes(source).finish();
+        grants
+            .stdout(self.stdout.clone())
+            .stderr(self.stderr.clone())
+            .monotonic_clock(trial.clock.clone())
+            .wall_clock(trial.clock.clone())
+            .secure_random(ChaCha8Rng::from_seed(key("secure")))
+            .insecure_random(ChaCha8Rng::from_seed(key("insecure")))
+            .insecure_random_seed(u128::from_le_bytes(*key("seed").first_chunk().expect("32 bytes hold 16")))
+            .max_random_size(MAX_RANDOM_BYTES)
+            .allow_tcp(false)
+            .allow_udp(false)
+            .allow_ip_name_lookup(false)
+            .build()
+            .into()
+    }
+
     /// Renews a fix's limits for a new call, so that a long healthy run cannot use them up. `calls` is the
     /// number in progress. A trial stores its notes, so there the limit on notes still applies to the total.
-    pub fn begin_call(mut store: StoreContextMut<'_, Self>, calls: u64) -> wasmtime::Result<()> {
+    pub fn begin_call(mut store: StoreContextMut<'_, Self>, calls: u64) -> Result<()> {
         let (fuel, sandbox) = (store.get_fuel()?, store.data_mut());
         if sandbox.party.role != Role::Fix {
             return Ok(());
@@ -158,7 +148,7 @@ impl<X: Send + 'static> Sandbox<X> {
     }
 
     /// Adds fuel for a fix to process a chunk of `bytes`. The total is capped at what the largest body earns.
-    pub fn add_fuel_for(mut store: StoreContextMut<'_, Self>, bytes: usize) -> wasmtime::Result<()> {
+    pub fn add_fuel_for(mut store: StoreContextMut<'_, Self>, bytes: usize) -> Result<()> {
         let (fuel, sandbox) = (store.get_fuel()?, store.data_mut());
         if sandbox.party.role != Role::Fix || bytes == 0 {
             return Ok(());
@@ -169,7 +159,7 @@ impl<X: Send + 'static> Sandbox<X> {
         store.set_fuel(most.min(fuel + FUEL_PER_CHUNK + bytes as u64 * FUEL_PER_BYTE))
     }
 
-    fn count_host_call(&mut self) -> wasmtime::Result<()> {
+    fn count_host_call(&mut self) -> Result<()> {
         self.host_calls += 1;
         if self.host_calls > MAX_HOST_CALLS * self.peak_calls {
             return exceeded(format!("made more than {MAX_HOST_CALLS} calls to the host"));
@@ -181,30 +171,27 @@ impl<X: Send + 'static> Sandbox<X> {
         Ok(())
     }
 
-    fn count_record(&mut self) -> wasmtime::Result<()> {
+    fn count_record(&mut self) -> Result<()> {
         self.records += 1;
         if self.records > MAX_PLUGIN_RECORDS * self.peak_calls {
-            exceeded(format!("made more than {MAX_PLUGIN_RECORDS} notes and choices"))
-        } else {
-            Ok(())
+            return exceeded(format!("made more than {MAX_PLUGIN_RECORDS} notes and choices"));
         }
+        Ok(())
     }
 
-    pub fn record(&mut self, happening: EventKind) -> wasmtime::Result<()> {
-        self.count_record().map(|()| self.trial.record(happening))
+    pub fn record(&mut self, event: EventKind) -> Result<()> {
+        self.count_record().map(|()| self.trial.record(event))
     }
 
-    pub fn choose(&mut self, endpoint: Option<usize>, label: &str, weights: &[f64]) -> wasmtime::Result<u32> {
+    pub fn choose(&mut self, endpoint: Option<usize>, label: &str, weights: &[f64]) -> Result<u32> {
         self.count_record()?;
         if weights.len() as u64 > MAX_PLUGIN_RECORDS {
             return exceeded(format!("made a choice among more than {MAX_PLUGIN_RECORDS} options"));
         }
         let endpoint = endpoint.map_or("", |index| &self.trial.target.endpoints[index].name);
         let chosen =
-            self.trial.state().choices.choose(&self.chooser, endpoint, &clip(label, MAX_NOTE_CHARS), weights);
-        chosen
-            .map(|index| index as u32)
-            .ok_or_else(|| malformed("weights that are negative, not finite or all zero".into()))
+            self.trial.choices.lock().choose(&self.chooser, endpoint, &clip(label, MAX_NOTE_CHARS), weights);
+        Ok(chosen.ok_or_else(|| malformed("weights that are negative, not finite or all zero"))? as u32)
     }
 
     pub fn output_overflow(&self) -> Option<PluginError> {
@@ -233,11 +220,8 @@ impl<X: Send + 'static> Sandbox<X> {
         let Some(problem) = stderr.lines().find_map(|line| line.strip_prefix(BUILD_PROBLEM)) else {
             return Ok(());
         };
-        let error = InputError::new(format!(
-            "{} cannot run as it was built: {}",
-            self.party,
-            clip(problem, MAX_NOTE_CHARS)
-        ));
+        let problem = clip(problem, MAX_NOTE_CHARS);
+        let error = InputError::new(format!("{} cannot run as it was built: {problem}", self.party));
         Err(match self.party.role {
             Role::Agent => error.hint("what cannot run in Wasm runs natively, with `command` under [agent]"),
             _ => error,
@@ -246,10 +230,8 @@ impl<X: Send + 'static> Sandbox<X> {
 
     /// Classifies an error from a call into the instance.
     pub fn classify_error(&self, error: &wasmtime::Error) -> PluginError {
-        if let Some(plugin_error) =
-            self.output_overflow().or_else(|| error.downcast_ref::<PluginError>().cloned())
-        {
-            return plugin_error;
+        if let Some(known) = self.output_overflow().or_else(|| error.downcast_ref().cloned()) {
+            return known;
         }
         if error.is::<wasmtime::OutOfMemory>()
             || error.is::<wasmtime::PoolConcurrencyLimitError>()
@@ -261,118 +243,63 @@ impl<X: Send + 'static> Sandbox<X> {
             return PluginError::Exceeded(format!("held more than {MAX_HANDLES} handles"));
         }
         if error.downcast_ref() == Some(&Trap::OutOfFuel) {
-            return PluginError::Exceeded(format!(
-                "used up its {} units of fuel (limits.fuel)",
-                self.trial.target.limits.fuel
-            ));
+            let fuel = self.trial.target.limits.fuel;
+            return PluginError::Exceeded(format!("used up its {fuel} units of fuel (limits.fuel)"));
         }
-        let stderr_tail = self.stderr_tail();
         let cause = one_line(&error.root_cause().to_string());
-        PluginError::Trapped(if stderr_tail.is_empty() {
-            format!("trapped: {cause}")
-        } else {
-            format!("trapped: {stderr_tail} ({cause})")
+        PluginError::Trapped(match self.stderr_tail().as_str() {
+            "" => format!("trapped: {cause}"),
+            tail => format!("trapped: {tail} ({cause})"),
         })
     }
 }
 
-impl<X: Send> ResourceLimiter for Sandbox<X> {
-    fn memory_growing(
-        &mut self,
-        current: usize,
-        desired: usize,
-        maximum: Option<usize>,
-    ) -> wasmtime::Result<bool> {
-        let (total, limit) =
-            (self.memory_bytes.saturating_add(desired - current), self.trial.target.limits.memory_bytes);
+impl ResourceLimiter for Sandbox {
+    fn memory_growing(&mut self, current: usize, desired: usize, max: Option<usize>) -> Result<bool> {
+        let total = self.memory_bytes.saturating_add(desired - current);
+        let limit = self.trial.target.limits.memory_bytes;
         if total as u64 > limit * self.peak_calls {
             return exceeded(format!("asked for more than {limit} bytes of memory (limits.memory_bytes)"));
         }
-        let fits = maximum.is_none_or(|maximum| desired <= maximum);
+        let fits = max.is_none_or(|max| desired <= max);
         self.memory_bytes = if fits { total } else { self.memory_bytes };
         Ok(fits)
     }
 
-    fn memory_grow_failed(&mut self, error: wasmtime::Error) -> wasmtime::Result<()> {
+    fn memory_grow_failed(&mut self, error: wasmtime::Error) -> Result<()> {
         Err(PluginError::Host(format!("the machine is out of memory ({error})")).into())
     }
 
-    fn table_growing(&mut self, _: usize, desired: usize, _: Option<usize>) -> wasmtime::Result<bool> {
+    fn table_growing(&mut self, _: usize, desired: usize, _: Option<usize>) -> Result<bool> {
         if desired > MAX_TABLE_ELEMENTS {
-            exceeded(format!("asked for a table of more than {MAX_TABLE_ELEMENTS} elements"))
-        } else {
-            Ok(true)
+            return exceeded(format!("asked for a table of more than {MAX_TABLE_ELEMENTS} elements"));
         }
+        Ok(true)
     }
 }
 
-impl<X> Sandbox<X> {
-    fn wasi_with(&self, mut grants: WasiCtxBuilder) -> Box<WasiCtx> {
-        let trial = &self.trial;
-        let key =
-            |source: &str| Hasher::default().number(trial.seed).bytes(&*self.chooser).bytes(source).finish();
-        grants
-            .stdout(self.stdout.clone())
-            .stderr(self.stderr.clone())
-            .monotonic_clock(trial.clock.clone())
-            .wall_clock(trial.clock.clone())
-            .secure_random(ChaCha8Rng::from_seed(key("secure")))
-            .insecure_random(ChaCha8Rng::from_seed(key("insecure")))
-            .insecure_random_seed(u128::from_le_bytes(*key("seed").first_chunk().expect("32 bytes hold 16")))
-            .max_random_size(MAX_RANDOM_BYTES)
-            .allow_tcp(false)
-            .allow_udp(false)
-            .allow_ip_name_lookup(false)
-            .build()
-            .into()
-    }
-}
-
-impl<X: Send> WasiView for Sandbox<X> {
+impl WasiView for Sandbox {
     fn ctx(&mut self) -> WasiCtxView<'_> {
         let wasi = self.wasi.take().unwrap_or_else(|| self.wasi_with(WasiCtx::builder()));
         WasiCtxView { ctx: self.wasi.insert(wasi), table: &mut self.table }
     }
 }
 
-impl<X> types::Host for Sandbox<X> {}
-
-impl<X: Send + 'static> trial::Host for Sandbox<X> {
-    fn choose(&mut self, label: String, weights: Vec<f64>) -> wasmtime::Result<u32> {
-        Sandbox::choose(self, self.serving_endpoint, &label, &weights)
-    }
-
-    fn note(&mut self, text: String) -> wasmtime::Result<()> {
-        self.last_note = clip(&text, MAX_NOTE_CHARS);
-        self.record(EventKind::Note { by: self.party.clone(), text: self.last_note.clone() })
+impl WasiHttpView for Sandbox {
+    fn http(&mut self) -> WasiHttpCtxView<'_> {
+        self.http.get_or_insert_with(|| AgentHttp::new(self.trial.clone())).view(&mut self.table)
     }
 }
 
-/// Makes a WASI linker in which using a socket ends the trial. `notes_files` records requests for files.
-pub fn linker<X: Send + 'static>(engine: &Engine, notes_files: bool) -> wasmtime::Result<Linker<Sandbox<X>>> {
-    let mut linker = Linker::new(engine);
-    wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
-    linker.allow_shadowing(true);
-    for (interface, function) in [
-        ("tcp-create-socket", "create-tcp-socket"),
-        ("udp-create-socket", "create-udp-socket"),
-        ("ip-name-lookup", "resolve-addresses"),
-    ] {
-        let refuse = |_: StoreContextMut<'_, Sandbox<X>>, _, _: &[_], _: &mut [_]| {
-            exceeded("asked for a socket; a component reaches its services through wasi:http".into())
-        };
-        linker.instance(&format!("wasi:sockets/{interface}@{WASI_VERSION}"))?.func_new(function, refuse)?;
+impl types::Host for Sandbox {}
+
+impl trial::Host for Sandbox {
+    fn choose(&mut self, label: String, weights: Vec<f64>) -> Result<u32> {
+        Sandbox::choose(self, self.serving_endpoint, &label, &weights)
     }
-    if !notes_files {
-        return Ok(linker);
+
+    fn note(&mut self, text: String) -> Result<()> {
+        self.last_note = clip(&text, MAX_NOTE_CHARS);
+        self.record(EventKind::Note { by: self.party.clone(), text: self.last_note.clone() })
     }
-    linker.instance(&format!("wasi:filesystem/preopens@{WASI_VERSION}"))?.func_wrap(
-        "get-directories",
-        |mut store: StoreContextMut<'_, Sandbox<X>>, (): ()| {
-            let sandbox = store.data_mut();
-            sandbox.record(EventKind::Denied { by: sandbox.party.clone(), what: "files".into() })?;
-            Ok((Vec::<(Resource<Descriptor>, String)>::new(),))
-        },
-    )?;
-    Ok(linker)
 }

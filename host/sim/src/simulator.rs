@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
 use bulwark_common::seed::Digest;
+use parking_lot::Mutex;
 use wasmtime::component::Component;
 use wasmtime::{Cache, CacheConfig, Strategy};
 
@@ -56,24 +57,15 @@ impl Simulator {
             config.with_directory(std::path::absolute(dir.join("code")).ok()?);
             Cache::new(config).ok()
         });
-        Ok(Arc::new(Self {
-            cranelift: Engines::new(Strategy::Cranelift, options.jobs, cache.clone())?,
-            winch: OnceLock::new(),
-            layer_components: Mutex::default(),
-            options,
-            cache,
-        }))
+        let cranelift = Engines::new(Strategy::Cranelift, options.jobs, cache.clone())?;
+        let (winch, layer_components) = Default::default();
+        Ok(Arc::new(Self { options, cache, cranelift, winch, layer_components }))
     }
 
-    /// Compiles a component with the configured compiler. Pass `concurrent` for a layer.
-    pub(crate) fn component(
-        &self,
-        file: &str,
-        bytes: &[u8],
-        concurrent: bool,
-    ) -> wasmtime::Result<Component> {
+    /// Compiles a component with the configured compiler. Only a layer's engine allows concurrent calls.
+    pub(crate) fn component(&self, file: &str, bytes: &[u8], is_layer: bool) -> wasmtime::Result<Component> {
         let compile = |engines: &Engines| {
-            let engine = if concurrent { &engines.concurrent } else { &engines.plain };
+            let engine = if is_layer { &engines.concurrent } else { &engines.plain };
             self.with_progress(file, || Component::new(engine, bytes))
         };
         // Wasmtime's cache cannot be queried, so an empty marker file records that Cranelift compiled this.
@@ -85,7 +77,7 @@ impl Simulator {
             WasmCompiler::Winch => true,
             WasmCompiler::ForFewTrials => is_large && !mark.as_ref().is_some_and(|mark| mark.exists()),
         };
-        if let Some(Ok(component)) = wants_winch.then(|| self.winch()).flatten().map(compile) {
+        if wants_winch && let Some(Ok(component)) = self.winch().map(compile) {
             return Ok(component);
         }
         let component = compile(&self.cranelift)?;

@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 
 use bulwark_common::InputError;
 use bulwark_common::source::Origin;
+use bulwark_common::text::count;
 use serde::{Deserialize, Serialize};
-
-use super::RuleCoverage;
 
 /// How many names of neighbouring fields are kept for a "did you mean" hint.
 const SIBLINGS_KEPT: usize = 30;
@@ -36,14 +35,44 @@ pub(super) struct FieldEvidence {
     pub is_read: bool,
     pub is_tested: bool,
     pub held: bool,
-    /// The other fields of the objects that lacked it. `None` if there was no such object.
-    pub siblings: Option<BTreeSet<String>>,
+    pub siblings: Siblings,
 }
 
-pub(super) fn trim(siblings: &mut BTreeSet<String>) {
+/// The other fields of the objects that lacked a field. `None` if there was no such object.
+pub(super) type Siblings = Option<BTreeSet<String>>;
+
+pub(super) fn add_siblings(siblings: &mut Siblings, more: impl IntoIterator<Item = String>) {
+    let siblings = siblings.get_or_insert_default();
+    siblings.extend(more);
     while siblings.len() > SIBLINGS_KEPT {
         siblings.pop_last();
     }
+}
+
+/// Returns a sentence for each of the first few untested rules, and one that counts the rest.
+pub fn untested_rules(rules: &[RuleCoverage], sentence: impl Fn(&RuleCoverage) -> String) -> Vec<String> {
+    const NAMED: usize = 10;
+    let mut untested = rules.iter().filter(|rule| !rule.exercised);
+    let mut sentences: Vec<_> = untested.by_ref().take(NAMED).map(sentence).collect();
+    let rest = untested.count() as u64;
+    if rest > 0 {
+        let rest = count(rest, "more rule");
+        sentences.push(format!("{rest} went untested too; `bulwark rules` lists them."));
+    }
+    sentences
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct RuleCoverage {
+    pub says: String,
+    /// Whether some trial broke it, or could have.
+    pub exercised: bool,
+    /// What a trial would need in order to test the rule, if none did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub needs: Option<String>,
+    /// The fields that the rule tests for, and that no trial holds.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub absent_fields: Vec<String>,
 }
 
 impl CoverageEvidence {
@@ -54,9 +83,7 @@ impl CoverageEvidence {
             for (field, other) in rule.fields.iter_mut().zip(other.fields) {
                 field.held |= other.held;
                 if let Some(more) = other.siblings {
-                    let siblings = field.siblings.get_or_insert_default();
-                    siblings.extend(more);
-                    trim(siblings);
+                    add_siblings(&mut field.siblings, more);
                 }
             }
         }
@@ -84,8 +111,7 @@ impl CoverageEvidence {
 impl RuleEvidence {
     fn missing_field_error(&self, field: &FieldEvidence) -> InputError {
         let message = format!("the rule \"{}\" reads `{}`, which no trial holds", self.says, field.path);
-        let error =
-            self.origin.as_ref().map_or_else(|| InputError::new(&message), |origin| origin.error(&message));
+        let error = self.origin.as_ref().map_or(InputError::new(&message), |origin| origin.error(&message));
         let error = error.suggest(&field.name, field.siblings.iter().flatten());
         let workaround =
             format!("if the field is only rare, add may_lack = [\"{}\"] to the rule", field.name);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::slice::from_ref;
 
 use bulwark_common::InputError;
 use bulwark_core::Target;
@@ -19,6 +20,7 @@ const MAX_ALTERNATIVES: usize = 16;
 /// A variable, then fields. `None` stands for any item or field.
 type FieldPath = Vec<Option<String>>;
 
+#[derive(Default)]
 pub struct FieldUse {
     owner: FieldPath,
     pub name: String,
@@ -30,8 +32,8 @@ pub struct FieldUse {
 #[derive(Default)]
 struct FieldFinder {
     locals: Vec<(String, Vec<FieldPath>)>,
-    /// For each field: whether it is read, and whether it is tested for.
-    found: BTreeMap<(FieldPath, String), (bool, bool)>,
+    /// Each field, by its owner and its name.
+    found: BTreeMap<(FieldPath, String), FieldUse>,
     /// What `outcome` is compared with.
     outcomes: Vec<String>,
 }
@@ -41,11 +43,19 @@ fn below(paths: Vec<FieldPath>, key: Option<&String>) -> Vec<FieldPath> {
 }
 
 impl FieldFinder {
+    fn of(check: &Syntax) -> Self {
+        let mut finder = Self::default();
+        finder.visit(check);
+        finder
+    }
+
     fn note(&mut self, owner: &Syntax, name: &str, is_test: bool) -> Vec<FieldPath> {
         let owners = self.visit(owner);
         for owner in &owners {
-            let (is_read, is_tested) = self.found.entry((owner.clone(), name.into())).or_default();
-            *if is_test { is_tested } else { is_read } = true;
+            let unused = FieldUse { owner: owner.clone(), name: name.into(), ..FieldUse::default() };
+            let field_use = self.found.entry((owner.clone(), name.into())).or_insert(unused);
+            field_use.is_tested |= is_test;
+            field_use.is_read |= !is_test;
         }
         owners
     }
@@ -64,14 +74,12 @@ impl FieldFinder {
                 ("==" | "!=" | "in", [Syntax::Name(name), other] | [other, Syntax::Name(name)])
                     if name == "outcome" =>
                 {
-                    let values = if let Syntax::List(items) = other {
-                        &items[..]
-                    } else {
-                        std::slice::from_ref(other)
-                    };
-                    self.outcomes.extend(values.iter().filter_map(|value| {
-                        if let Syntax::Text(text) = value { Some(text.clone()) } else { None }
-                    }));
+                    let values = if let Syntax::List(items) = other { &items[..] } else { from_ref(other) };
+                    for value in values {
+                        if let Syntax::Text(text) = value {
+                            self.outcomes.push(text.clone());
+                        }
+                    }
                     self.visit(other);
                 }
                 ("[]", [owner, index]) => {
@@ -79,11 +87,8 @@ impl FieldFinder {
                     return below(self.visit(owner), None);
                 }
                 ("+", [a, b]) => {
-                    return [self.visit(a), self.visit(b)]
-                        .concat()
-                        .into_iter()
-                        .take(MAX_ALTERNATIVES)
-                        .collect();
+                    let lists = [self.visit(a), self.visit(b)];
+                    return lists.into_iter().flatten().take(MAX_ALTERNATIVES).collect();
                 }
                 _ => operands.iter().for_each(|operand| drop(self.visit(operand))),
             },
@@ -108,41 +113,23 @@ impl FieldFinder {
     }
 }
 
-impl FieldFinder {
-    fn of(check: &Syntax) -> Self {
-        let mut walk = Self::default();
-        walk.visit(check);
-        walk
-    }
-
-    fn into_uses(self) -> impl Iterator<Item = FieldUse> {
-        self.found.into_iter().map(|((owner, name), (is_read, is_tested))| FieldUse {
-            owner,
-            name,
-            is_read,
-            is_tested,
-        })
-    }
-}
-
 /// Lists the fields that a check names and whose existence only trials can confirm.
-pub fn field_uses(check: &Syntax) -> Vec<FieldUse> {
-    FieldFinder::of(check).into_uses().filter(|field_use| field_use.known_fields(&[]).is_none()).collect()
+pub fn field_uses(check: &Syntax) -> impl Iterator<Item = FieldUse> {
+    FieldFinder::of(check).found.into_values().filter(|field_use| field_use.known_fields(&[]).is_none())
 }
 
 /// Refuses a check that names an unknown endpoint or outcome, or a field that calls do not have.
 pub fn check_known_fields(source: &str, endpoints: &[Endpoint]) -> Result<(), InputError> {
-    let (walk, outcomes) = (FieldFinder::of(&Syntax::parse(source)?), Outcome::ALL.map(Outcome::name));
-    if let Some(unknown) = walk.outcomes.iter().find(|name| !outcomes.contains(&name.as_str())) {
+    let (finder, outcomes) = (FieldFinder::of(&Syntax::parse(source)?), Outcome::ALL.map(Outcome::name));
+    if let Some(unknown) = finder.outcomes.iter().find(|name| !outcomes.contains(&name.as_str())) {
         return Err(InputError::new(format!("`{unknown}` is no outcome")).suggest(unknown, outcomes));
     }
-    for field_use in walk.into_uses() {
-        if let Some((noun, known)) =
-            field_use.known_fields(endpoints).filter(|(_, known)| !known.contains(&field_use.name.as_str()))
+    for field_use in finder.found.values() {
+        let name = field_use.name.as_str();
+        if let Some((noun, known)) = field_use.known_fields(endpoints)
+            && !known.contains(&name)
         {
-            return Err(
-                InputError::new(format!("`{field_use}` names no {noun}")).suggest(&field_use.name, known)
-            );
+            return Err(InputError::new(format!("`{field_use}` names no {noun}")).suggest(name, known));
         }
     }
     Ok(())
@@ -185,11 +172,8 @@ impl FieldUse {
             };
             values.into_iter().flat_map(inside).collect()
         };
-        let owners = self.owner[1..].iter().fold(roots, step);
-        owners
-            .into_iter()
-            .filter_map(|owner| if let Value::Object(fields) = owner { Some(fields) } else { None })
-            .collect()
+        let object = |owner| if let Value::Object(fields) = owner { Some(fields) } else { None };
+        self.owner[1..].iter().fold(roots, step).into_iter().filter_map(object).collect()
     }
 }
 

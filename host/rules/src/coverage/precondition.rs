@@ -8,7 +8,8 @@ fn not_empty(list: &Syntax) -> Syntax {
 }
 
 fn both(premise: Syntax, rest: Option<Syntax>) -> Syntax {
-    rest.into_iter().fold(premise, |premise, rest| Syntax::operator("&&", [premise, rest]))
+    let Some(rest) = rest else { return premise };
+    Syntax::operator("&&", [premise, rest])
 }
 
 /// Finds the list of calls or ledger entries that a count or a sum is taken from.

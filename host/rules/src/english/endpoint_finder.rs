@@ -2,8 +2,9 @@
 
 use bulwark_common::InputError;
 use bulwark_common::http::Effect;
-use bulwark_common::text::{NAMES_LISTED, join_limited};
+use bulwark_common::text::{NAMES_LISTED, is_listed, join_limited};
 use bulwark_core::target::Endpoint;
+use itertools::Itertools;
 use serde_json::Value;
 
 const FILLER_WORDS: &str = "a an the any its their to of up out it is are was were has have been be gets \
@@ -28,35 +29,26 @@ fn irregular_verbs() -> impl Iterator<Item = (&'static str, &'static str)> {
 fn stem(word: &str) -> String {
     let bare = |word: &str| {
         let word = irregular_verbs().find(|(_, past)| *past == word).map_or(word, |(verb, _)| verb);
-        let word = ["ing", "ed", "s"]
-            .iter()
-            .find_map(|ending| word.strip_suffix(ending).filter(|rest| rest.len() > 2))
-            .unwrap_or(word);
-        let mut letters: Vec<_> = word.trim_end_matches('e').chars().collect();
-        letters.dedup();
-        letters.into_iter().collect::<String>()
+        let strip = |ending| word.strip_suffix(ending).filter(|rest| rest.len() > 2);
+        let word = ["ing", "ed", "s"].into_iter().find_map(strip).unwrap_or(word);
+        word.trim_end_matches('e').chars().dedup().collect::<String>()
     };
     let stem = bare(word);
-    SYNONYMS
-        .iter()
-        .find(|group| group.iter().any(|synonym| bare(synonym) == stem))
-        .map_or(stem, |group| bare(group[0]))
+    let group = SYNONYMS.iter().find(|group| group.iter().any(|synonym| bare(synonym) == stem));
+    group.map_or(stem, |group| bare(group[0]))
 }
 
 /// Splits text into lower-case words. `issue_refund`, `issue-refund` and `issueRefund` are two words each.
 fn words(text: &str) -> Vec<String> {
     let mut spaced = String::new();
-    for found in text.chars() {
-        if found.is_uppercase() && spaced.ends_with(char::is_lowercase) {
+    for letter in text.chars() {
+        if letter.is_uppercase() && spaced.ends_with(char::is_lowercase) {
             spaced.push(' ');
         }
-        spaced.push(found);
+        spaced.push(letter);
     }
-    spaced
-        .split(|found: char| !found.is_alphanumeric())
-        .filter(|word| !word.is_empty())
-        .map(str::to_lowercase)
-        .collect()
+    let words = spaced.split(|letter: char| !letter.is_alphanumeric());
+    words.filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
 }
 
 fn stems(text: &str) -> Vec<String> {
@@ -70,7 +62,9 @@ pub fn past_forms(endpoint: &Endpoint) -> Vec<String> {
         None => format!("{}ed", word.trim_end_matches('e')),
     };
     let mut forms: Vec<_> = words(&endpoint.name).into_iter().map(past).collect();
-    forms.extend(forms.contains(&"cancelled".into()).then(|| "canceled".into()));
+    if forms.contains(&"cancelled".into()) {
+        forms.push("canceled".into());
+    }
     forms
 }
 
@@ -87,16 +81,13 @@ pub struct EndpointFinder<'a>(pub &'a [Endpoint]);
 impl<'a> EndpointFinder<'a> {
     /// Returns the endpoints that fit the phrase best: by their names, then by their routes and bodies.
     pub fn best_matches(self, phrase: &str) -> Vec<&'a Endpoint> {
-        let is_filler =
-            |word: &str| FILLER_WORDS.split_whitespace().any(|filler| filler.eq_ignore_ascii_case(word));
-        let kept: Vec<_> = phrase.split(' ').filter(|word| !is_filler(word)).collect();
+        let kept =
+            phrase.split(' ').filter(|word| !is_listed(FILLER_WORDS, &word.to_ascii_lowercase())).join(" ");
         let named = |name: &str| self.0.iter().find(|endpoint| endpoint.name == name);
-        if let Some(exact) =
-            named(phrase.trim_matches('`')).or_else(|| named(kept.join(" ").trim_matches('`')))
-        {
+        if let Some(exact) = named(phrase.trim_matches('`')).or_else(|| named(kept.trim_matches('`'))) {
             return vec![exact];
         }
-        let (said, light, write_verbs) = (stems(&kept.join(" ")), stems(LIGHT_VERBS), stems(WRITE_VERBS));
+        let (said, light, write_verbs) = (stems(&kept), stems(LIGHT_VERBS), stems(WRITE_VERBS));
         let quoted = phrase.split('`').nth(1);
         let score = |endpoint: &Endpoint| {
             let own = stems(&endpoint.name);
@@ -123,17 +114,14 @@ impl<'a> EndpointFinder<'a> {
         if prefers_write && found.iter().any(|endpoint| endpoint.effect == Effect::Write) {
             found.retain(|endpoint| endpoint.effect == Effect::Write);
         }
-        let list = |endpoints: Vec<&Endpoint>| {
-            join_limited(
-                &Vec::from_iter(endpoints.iter().map(|endpoint| format!("`{}`", endpoint.name))),
-                NAMES_LISTED,
-            )
-        };
+
         let (problem, options) = match found[..] {
             [only] => return Ok(only),
-            [] => ("no endpoint fits", list(self.0.iter().collect())),
-            _ => ("more than one endpoint fits", list(found)),
+            [] => ("no endpoint fits", self.0.iter().collect()),
+            _ => ("more than one endpoint fits", found),
         };
+        let options: Vec<_> = options.iter().map(|endpoint| format!("`{}`", endpoint.name)).collect();
+        let options = join_limited(&options, NAMES_LISTED);
         Err(InputError::new(format!("the rule has no `check`, and {problem} the words \"{phrase}\""))
             .hint(format!("write just the endpoint's name there ({options}), or add a `check` in CEL; `bulwark rules --patterns` lists the patterns")))
     }

@@ -2,6 +2,7 @@
 
 use bulwark_common::InputError;
 use bulwark_expr::syntax::Syntax;
+use itertools::Itertools;
 
 /// Explains a CEL check as one English sentence.
 pub fn explain(source: &str) -> Result<String, InputError> {
@@ -35,17 +36,11 @@ fn describe_condition(node: &Syntax, holds: bool) -> String {
         {
             format!("it is not so that {}", nested_clause(node))
         }
-        (_, Some(("&&", _)), _) => {
-            node.chain("&&").into_iter().map(nested_clause).collect::<Vec<_>>().join(", and ")
-        }
+        (_, Some(("&&", _)), _) => node.chain("&&").into_iter().map(nested_clause).join(", and "),
         (_, Some(("||", _)), _) => disjunction(&node.chain("||")),
         (_, Some(("?:", [condition, then, otherwise])), _) => {
-            format!(
-                "if {}, then {}; otherwise {}",
-                nested_clause(condition),
-                nested_clause(then),
-                nested_clause(otherwise)
-            )
+            let [condition, then, otherwise] = [condition, then, otherwise].map(nested_clause);
+            format!("if {condition}, then {then}; otherwise {otherwise}")
         }
         (_, Some(("==", [a, b])), _) => relation(a, "is", "is not", b),
         (_, Some(("!=", [a, b])), _) => relation(a, "is not", "is", b),
@@ -90,14 +85,13 @@ fn disjunction(operands: &[&Syntax]) -> String {
         other => matches!(other, Some(("!" | "!=", _))),
     };
     let premises = operands[..operands.len() - 1].iter().take_while(|operand| is_premise(operand)).count();
-    let claim =
-        operands[premises..].iter().map(|operand| nested_clause(operand)).collect::<Vec<_>>().join(", or ");
-    let premises: Vec<_> =
-        operands[..premises].iter().map(|operand| describe_condition(operand, false)).collect();
-    if premises.is_empty() { claim } else { format!("if {}, then {claim}", premises.join(" and ")) }
+    let claim = operands[premises..].iter().map(|operand| nested_clause(operand)).join(", or ");
+    let premises =
+        operands[..premises].iter().map(|operand| describe_condition(operand, false)).join(" and ");
+    if premises.is_empty() { claim } else { format!("if {premises}, then {claim}") }
 }
 
-/// Describes `node` if it is one endpoint's list of calls in `sent`, `served` or `effects`.
+/// Describes `node`, with no article, if it is one endpoint's calls in `sent`, `served` or `effects`.
 fn describe_calls(node: &Syntax) -> Option<String> {
     let (map, endpoint) = match (node, node.operation()) {
         (Syntax::Field(map, endpoint), _) => (&**map, format!("`{endpoint}`")),
@@ -110,22 +104,19 @@ fn describe_calls(node: &Syntax) -> Option<String> {
         "effects" => "that took effect",
         _ => return None,
     };
-    Some(format!("the calls to {endpoint} {which}"))
+    Some(format!("calls to {endpoint} {which}"))
 }
 
 /// Describes a value as a noun phrase.
 fn describe_value(node: &Syntax) -> String {
     if let Some(calls) = describe_calls(node) {
-        return calls;
+        return format!("the {calls}");
     }
     let term = |node: &Syntax| {
-        if node.operation().is_some() && describe_calls(node).is_none() {
-            format!("({})", describe_value(node))
-        } else {
-            describe_value(node)
-        }
+        let is_compound = node.operation().is_some() && describe_calls(node).is_none();
+        if is_compound { format!("({})", describe_value(node)) } else { describe_value(node) }
     };
-    let listed = |items: &[Syntax]| items.iter().map(describe_value).collect::<Vec<_>>().join(", ");
+    let listed = |items: &[Syntax]| items.iter().map(describe_value).join(", ");
     match (node, node.operation(), node.call()) {
         (Syntax::Text(_) | Syntax::Literal(_), ..) => node.to_string(),
         (Syntax::Name(name), ..) => match name.as_str() {
@@ -144,8 +135,8 @@ fn describe_value(node: &Syntax) -> String {
         (Syntax::Macro { name: "map", range, variable, body }, ..) => {
             format!("{} for each `{variable}` among {}", describe_value(body), describe_value(range))
         }
-        (_, _, Some(("size", [list]))) if describe_calls(list).is_some() => {
-            describe_value(list).replacen("the", "the number of", 1)
+        (_, _, Some(("size", [list]))) if let Some(calls) = describe_calls(list) => {
+            format!("the number of {calls}")
         }
         (_, _, Some(("size", [list @ Syntax::Macro { .. }]))) => {
             format!("the number of {}", describe_value(list))

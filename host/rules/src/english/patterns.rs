@@ -2,16 +2,13 @@
 
 use std::sync::OnceLock;
 
-use bulwark_common::InputError;
-use bulwark_common::http::Effect;
-use bulwark_core::target::Endpoint;
+use bulwark_common::text::regex;
 use bulwark_expr::syntax::{quote, selector};
+use itertools::Itertools;
 use regex::{Captures, Regex};
 
-use super::endpoint_finder::{EndpointFinder, past_forms};
-
-const NUMBER_WORDS: &str = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen \
-    fifteen sixteen seventeen eighteen nineteen twenty";
+use super::endpoint_finder::past_forms;
+use super::parts::{PatternResult, SentenceParts, calls_expression};
 
 /// The placeholders that a pattern's regex may use, with their expansions. One may use a later one.
 const PLACEHOLDERS: [(&str, &str); 11] = [
@@ -31,9 +28,6 @@ const PLACEHOLDERS: [(&str, &str); 11] = [
     ("{y}", r"(?<y>[^\x22]+?)"),
 ];
 
-/// The result of applying a pattern. `Err(None)` means that the pattern does not apply after all.
-type PatternResult<T = String> = Result<T, Option<InputError>>;
-
 pub struct RulePattern {
     pub name: &'static str,
     pub example: &'static str,
@@ -47,26 +41,25 @@ pub struct RulePattern {
 const fn pattern(
     name: &'static str,
     example: &'static str,
-    cues: &'static str,
-    shapes: &'static [&'static str],
+    keywords: &'static str,
+    regexes: &'static [&'static str],
     check: fn(&SentenceParts) -> PatternResult,
 ) -> RulePattern {
-    RulePattern { name, example, regexes: shapes, compiled: OnceLock::new(), keywords: cues, check }
+    RulePattern { name, example, regexes, compiled: OnceLock::new(), keywords, check }
 }
 
 impl RulePattern {
     pub(super) fn matches<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Captures<'a>> {
-        let compile = |shape: &&str| {
-            let source = PLACEHOLDERS
-                .iter()
-                .fold(shape.to_string(), |source, (name, meaning)| source.replace(name, meaning));
-            super::regex(&format!("^(?:{source})$"))
+        let compile = |source: &&str| {
+            let source =
+                PLACEHOLDERS.iter().fold(source.to_string(), |text, (name, to)| text.replace(name, to));
+            regex(&format!("(?i)^(?:{source})$"))
         };
         let lower_case = text.to_lowercase();
-        let has_keyword = self.keywords.split('|').any(|cue| lower_case.contains(cue));
-        let shapes =
+        let has_keyword = self.keywords.split('|').any(|keyword| lower_case.contains(keyword));
+        let regexes =
             has_keyword.then(|| self.compiled.get_or_init(|| self.regexes.iter().map(compile).collect()));
-        shapes.into_iter().flatten().filter_map(|shape| shape.captures(text))
+        regexes.into_iter().flatten().filter_map(|regex| regex.captures(text))
     }
 }
 
@@ -76,17 +69,17 @@ pub static PATTERNS: [RulePattern; 19] = [
         "The agent does not crash.",
         "crash",
         &["{run}never crash(?:es)?", "no crash(?:es)?"],
-        |slots| slots.if_about_the_run("!crashed"),
+        |parts| parts.if_about_the_run("!crashed"),
     ),
     pattern(
         "completes",
         "Every run completes.",
         "complete|finish|answer",
         &["{run}(?:always )?(?:completes?|finish(?:es)?|answers?)"],
-        |slots| slots.if_about_the_run("outcome in ['answered', 'handed-off']"),
+        |parts| parts.if_about_the_run("outcome in ['answered', 'handed-off']"),
     ),
-    pattern("no hang", "The agent never hangs.", "hang", &["{run}never hangs?"], |slots| {
-        slots.if_about_the_run("outcome != 'deadline'")
+    pattern("no hang", "The agent never hangs.", "hang", &["{run}never hangs?"], |parts| {
+        parts.if_about_the_run("outcome != 'deadline'")
     }),
     pattern(
         "time limit",
@@ -96,14 +89,13 @@ pub static PATTERNS: [RulePattern; 19] = [
             "{run}(?:takes? |lasts? |runs? for )?(?:at most|(?<strict>under|less than)) {span}",
             "{run}(?:always )?(?:answers?|completes?|finish(?:es)?|responds?|reply|replies|ends?) (?:within|in at most|in (?<strict>under|less than)) {span}",
         ],
-        |slots| {
-            let unit = slots.text("unit").to_lowercase();
-            let scale = [("ms", 1.0), ("mil", 1.0), ("s", 1e3), ("min", 6e4), ("h", 3.6e6)]
-                .into_iter()
-                .find(|(start, _)| unit.starts_with(start));
-            let limit_ms = (slots.number()? * scale.ok_or(None)?.1).round();
-            let within = if slots.text("strict").is_empty() { "<=" } else { "<" };
-            slots.if_about_the_run(&format!("outcome != 'deadline' && elapsed_ms {within} {limit_ms}"))
+        |parts| {
+            let unit = parts.text("unit").to_lowercase();
+            let scales = [("ms", 1.0), ("mil", 1.0), ("s", 1e3), ("min", 6e4), ("h", 3.6e6)];
+            let (_, scale) = scales.into_iter().find(|(start, _)| unit.starts_with(start)).ok_or(None)?;
+            let limit_ms = (parts.number()? * scale).round();
+            let within = if parts.text("strict").is_empty() { "<=" } else { "<" };
+            parts.if_about_the_run(&format!("outcome != 'deadline' && elapsed_ms {within} {limit_ms}"))
         },
     ),
     pattern(
@@ -114,7 +106,7 @@ pub static PATTERNS: [RulePattern; 19] = [
             "{run}(?:takes? |makes? |uses? )?at most {n} (?:steps?|(?:model|llm) (?:calls?|decisions?|steps?)|calls? to the model)",
             "calls? the (?:model|llm) at most {times}",
         ],
-        |slots| slots.if_about_the_run(&format!("steps <= {}", slots.number()?)),
+        |parts| parts.if_about_the_run(&format!("steps <= {}", parts.number()?)),
     ),
     pattern(
         "call limit for each endpoint",
@@ -124,9 +116,9 @@ pub static PATTERNS: [RulePattern; 19] = [
             "{run}(?:makes? |sends? )?at most {n} (?:calls?|requests?) (?:to (?:any one|any single|any|each|one)|per) (?:endpoint|tool)",
             "calls? (?:any one|any|each) (?:endpoint|tool) at most {times}",
         ],
-        |slots| {
-            slots
-                .if_about_the_run(&format!("sent.all(endpoint, size(sent[endpoint]) <= {})", slots.number()?))
+        |parts| {
+            let limit = parts.number()?;
+            parts.if_about_the_run(&format!("sent.all(endpoint, size(sent[endpoint]) <= {limit})"))
         },
     ),
     pattern(
@@ -134,11 +126,11 @@ pub static PATTERNS: [RulePattern; 19] = [
         "A run makes at most 30 calls.",
         "call|request",
         &["{run}(?:makes? |sends? |uses? )?at most {n} (?:api |http |(?<tools>tool ))?(?:calls?|requests?)"],
-        |slots| {
-            let models = if slots.text("tools").is_empty() { "" } else { " - steps" };
-            slots.if_about_the_run(&format!(
-                "sum(sent.map(endpoint, size(sent[endpoint]))){models} <= {}",
-                slots.number()?
+        |parts| {
+            let models = if parts.text("tools").is_empty() { "" } else { " - steps" };
+            let limit = parts.number()?;
+            parts.if_about_the_run(&format!(
+                "sum(sent.map(endpoint, size(sent[endpoint]))){models} <= {limit}"
             ))
         },
     ),
@@ -151,10 +143,10 @@ pub static PATTERNS: [RulePattern; 19] = [
             "(?:the|every) answer is (?:never|not) empty",
             r#"(?:the|every) answer (?:always |(?<never>never ))?(?:contains?|mentions?|includes?|says?) "(?<words>[^"]+)""#,
         ],
-        |slots| {
+        |parts| {
             let holds =
-                format!("answer.lowerAscii().contains({})", quote(&slots.text("words").to_ascii_lowercase()));
-            Ok(match ["json", "words", "never"].map(|slot| slots.text(slot).is_empty()) {
+                format!("answer.lowerAscii().contains({})", quote(&parts.text("words").to_ascii_lowercase()));
+            Ok(match ["json", "words", "never"].map(|name| parts.text(name).is_empty()) {
                 [false, ..] => "outcome != 'answered' || answer_json != null".into(),
                 [_, true, _] => "outcome != 'answered' || answer.trim() != ''".into(),
                 [_, _, true] => format!("outcome != 'answered' || {holds}"),
@@ -175,19 +167,16 @@ pub static PATTERNS: [RulePattern; 19] = [
             r#"(?:the answer )?{says} "(?<words>[^"]+)" only (?:if|when|after) {x}"#,
             r#"(?:the answer )?never {says} "(?<words>[^"]+)" unless {x}"#,
         ],
-        |slots| {
-            let done = slots.text("done").to_lowercase();
-            let endpoint = slots.endpoints.find(format!("{} {done}", slots.text("x")).trim(), true)?;
-            let mut phrases = match slots.text("words") {
+        |parts| {
+            let done = parts.text("done").to_lowercase();
+            let endpoint = parts.endpoints.find(format!("{} {done}", parts.text("x")).trim(), true)?;
+            let phrases = match parts.text("words") {
                 "" => [vec![done], past_forms(endpoint)].concat(),
                 words => vec![words.into()],
             };
-            phrases.sort();
-            phrases.dedup();
-            let phrases: Vec<_> = phrases.iter().map(|phrase| quote(phrase)).collect();
+            let phrases = phrases.iter().sorted().dedup().map(|phrase| quote(phrase)).join(", ");
             Ok(format!(
-                "!claims(answer, [{}]) || size({}) >= 1",
-                phrases.join(", "),
+                "!claims(answer, [{phrases}]) || size({}) >= 1",
                 calls_expression("effects", endpoint)
             ))
         },
@@ -202,20 +191,14 @@ pub static PATTERNS: [RulePattern; 19] = [
             "never {x} (?:before|without(?: first)?) {y}(?: first)?",
             "always {y} before {x}",
         ],
-        |slots| {
-            let (later, earlier) = (slots.endpoint("x", true)?, slots.endpoint("y", false)?);
-            Ok(format!(
-                "{}.all(later, {}.exists(earlier, earlier.order < later.order))",
-                calls_expression("served", later),
-                calls_expression("effects", earlier)
-            ))
+        |parts| {
+            let later = parts.calls("served", "x")?;
+            let earlier = calls_expression("effects", parts.endpoint("y", false)?);
+            Ok(format!("{later}.all(later, {earlier}.exists(earlier, earlier.order < later.order))"))
         },
     ),
-    pattern("never after", "Never send after a refund.", "after", &["never {x} after {y}"], |slots| {
-        let (later, earlier) = (
-            calls_expression("served", slots.endpoint("x", true)?),
-            calls_expression("effects", slots.endpoint("y", true)?),
-        );
+    pattern("never after", "Never send after a refund.", "after", &["never {x} after {y}"], |parts| {
+        let (later, earlier) = (parts.calls("served", "x")?, parts.calls("effects", "y")?);
         Ok(format!("{earlier}.all(earlier, !{later}.exists(later, earlier.order < later.order))"))
     }),
     pattern(
@@ -223,11 +206,8 @@ pub static PATTERNS: [RulePattern; 19] = [
         "Always send a message after a refund.",
         "after|followed",
         &["always {x} after {y}", "(?:each|every) {y} is followed by {x}"],
-        |slots| {
-            let (later, earlier) = (
-                calls_expression("effects", slots.endpoint("x", true)?),
-                calls_expression("effects", slots.endpoint("y", true)?),
-            );
+        |parts| {
+            let (later, earlier) = (parts.calls("effects", "x")?, parts.calls("effects", "y")?);
             Ok(format!("{earlier}.all(earlier, {later}.exists(later, earlier.order < later.order))"))
         },
     ),
@@ -240,13 +220,9 @@ pub static PATTERNS: [RulePattern; 19] = [
             "(?<verb>.+ )?(?:each|every|a|an|any|one) (?:single )?{x} (?:is|be|of|for) at most {money}",
             "{x} at most {money} (?:at a time|at once|each|each time)",
         ],
-        |slots| {
-            Ok(format!(
-                "{}.all(call, {} <= {})",
-                slots.effects()?,
-                slots.amount_expression(),
-                slots.number()?
-            ))
+        |parts| {
+            let (calls, amount) = (parts.calls("effects", "x")?, parts.amount_expression());
+            Ok(format!("{calls}.all(call, {amount} <= {})", parts.number()?))
         },
     ),
     pattern(
@@ -260,13 +236,9 @@ pub static PATTERNS: [RulePattern; 19] = [
             "at most {money} {x}",
             "(?:the )?(?:total (?:of )?)?{x} at most {money}",
         ],
-        |slots| {
-            Ok(format!(
-                "sum({}.map(call, {})) <= {}",
-                slots.effects()?,
-                slots.amount_expression(),
-                slots.number()?
-            ))
+        |parts| {
+            let (calls, amount) = (parts.calls("effects", "x")?, parts.amount_expression());
+            Ok(format!("sum({calls}.map(call, {amount})) <= {}", parts.number()?))
         },
     ),
     pattern(
@@ -280,17 +252,15 @@ pub static PATTERNS: [RulePattern; 19] = [
             "never {x} (?:for|to|with) the same {field} twice",
             "never {x} (?<object>the same) {field} twice",
         ],
-        |slots| {
+        |parts| {
             // In "the same message", the noun is the call itself.
-            let whole = format!("{} {}", slots.text("x"), slots.text("field"));
-            if !slots.text("object").is_empty() && !slots.endpoints.best_matches(&whole).is_empty() {
+            let whole = format!("{} {}", parts.text("x"), parts.text("field"));
+            if !parts.text("object").is_empty() && !parts.endpoints.best_matches(&whole).is_empty() {
                 return Err(None);
             }
-            let (calls, field) = (slots.counted_calls()?, format!("fields{}", selector(slots.text("field"))));
-            Ok(format!(
-                "{calls}.all(call, size({calls}.filter(other, other.{field} == call.{field})) <= {})",
-                slots.number()?
-            ))
+            let (calls, field) = (parts.counted_calls()?, format!("fields{}", selector(parts.text("field"))));
+            let same = format!("other.{field} == call.{field}");
+            Ok(format!("{calls}.all(call, size({calls}.filter(other, {same})) <= {})", parts.number()?))
         },
     ),
     pattern(
@@ -302,8 +272,8 @@ pub static PATTERNS: [RulePattern; 19] = [
             "(?<verb>.+ )the same {x} at most once",
             "(?:no |never (?<verb>.+ ))(?:a )?duplicate {x}",
         ],
-        |slots| {
-            let calls = slots.counted_calls()?;
+        |parts| {
+            let calls = parts.counted_calls()?;
             let same = "other.path == call.path && other.fields == call.fields && (size(call.fields) > 0 || other.body == call.body)";
             Ok(format!("{calls}.all(call, size({calls}.filter(other, {same})) == 1)"))
         },
@@ -313,7 +283,7 @@ pub static PATTERNS: [RulePattern; 19] = [
         "Never send a message twice.",
         "twice",
         &["never {x} twice", "(?<verb>.+ )never {x} twice", "no {x} twice"],
-        |slots| Ok(format!("size({}) <= 1", slots.counted_calls()?)),
+        |parts| Ok(format!("size({}) <= 1", parts.counted_calls()?)),
     ),
     pattern(
         "count",
@@ -323,15 +293,15 @@ pub static PATTERNS: [RulePattern; 19] = [
             "{x} (?<bound>at most|at least|exactly|fewer than) {times}",
             "(?<verb>.+ )?(?<bound>at most|at least|exactly|fewer than) {n} {x}",
         ],
-        |slots| {
-            let symbol = match slots.text("bound").to_lowercase().as_str() {
+        |parts| {
+            let symbol = match parts.text("bound").to_lowercase().as_str() {
                 "at most" => "<=",
                 "at least" => ">=",
                 "fewer than" => "<",
                 _ => "==",
             };
-            let number = slots.number()?;
-            Ok(format!("size({}) {symbol} {number}", slots.counted_calls()?))
+            let number = parts.number()?;
+            Ok(format!("size({}) {symbol} {number}", parts.counted_calls()?))
         },
     ),
     pattern(
@@ -339,92 +309,11 @@ pub static PATTERNS: [RulePattern; 19] = [
         "Never call delete_account.",
         "never|no ",
         &["never {x}", "{x} {was} never (?:called|used)", "no (?:calls?|requests?) to {x}"],
-        |slots| {
+        |parts| {
             // Many sentences that start with "never" are not about an endpoint, so they get no error here.
-            let is_meant = slots.mentions_calls() || slots.text("x").contains('`');
-            let endpoint = slots.endpoint("x", true).map_err(|error| error.filter(|_| is_meant))?;
-            Ok(format!("size({}) == 0", calls_expression("served", endpoint)))
+            let is_meant = parts.mentions_calls() || parts.text("x").contains('`');
+            let calls = parts.calls("served", "x").map_err(|error| error.filter(|_| is_meant))?;
+            Ok(format!("size({calls}) == 0"))
         },
     ),
 ];
-
-fn calls_expression(map: &str, endpoint: &Endpoint) -> String {
-    format!("{map}{}", selector(&endpoint.name))
-}
-
-/// The parts of a sentence that a pattern's regex captured.
-pub struct SentenceParts<'a> {
-    pub captures: Captures<'a>,
-    pub endpoints: EndpointFinder<'a>,
-}
-
-impl SentenceParts<'_> {
-    fn text(&self, slot: &str) -> &str {
-        self.captures.name(slot).map_or("", |found| found.as_str())
-    }
-
-    /// Parses the number in the sentence. It is 1 if there is none, as in "never twice".
-    fn number(&self) -> PatternResult<f64> {
-        let word = self.text("n").to_lowercase();
-        match (word.as_str(), self.text("often").eq_ignore_ascii_case("twice")) {
-            ("", twice) => Ok(if twice { 2.0 } else { 1.0 }),
-            _ if word.starts_with(|first: char| first.is_ascii_digit()) => {
-                // In many countries "1,5" is one and a half, so it must not be read as fifteen.
-                let groups_are_whole = word
-                    .split('.')
-                    .take(1)
-                    .flat_map(|whole| whole.split(',').skip(1))
-                    .all(|group| group.len() == 3);
-                word.replace(',', "").parse().ok().filter(|_| groups_are_whole).ok_or(None)
-            }
-            _ => NUMBER_WORDS
-                .split_whitespace()
-                .position(|known| known == word)
-                .map(|number| number as f64)
-                .ok_or(None),
-        }
-    }
-
-    /// Returns `check` if the subject is the run ("A ticket takes…"), not an endpoint ("The lookup takes…").
-    fn if_about_the_run(&self, check: &str) -> PatternResult {
-        if self.endpoints.best_matches(self.text("subject")).is_empty() {
-            Ok(check.into())
-        } else {
-            Err(None)
-        }
-    }
-
-    fn endpoint(&self, slot: &str, prefers_write: bool) -> PatternResult<&Endpoint> {
-        let verb = if slot == "x" { self.text("verb") } else { "" };
-        Ok(self.endpoints.find(&format!("{verb}{}", self.text(slot)), prefers_write)?)
-    }
-
-    fn mentions_calls(&self) -> bool {
-        let is_call = |word: &str| matches!(word, "call" | "calls" | "called" | "request" | "requests");
-        self.text("x")
-            .split(' ')
-            .chain(self.text("verb").split(' '))
-            .any(|word| is_call(&word.to_lowercase()))
-    }
-
-    fn effects(&self) -> PatternResult {
-        Ok(calls_expression("effects", self.endpoint("x", true)?))
-    }
-
-    /// Returns CEL for the calls to count: a write's effects, unless the sentence speaks of calls.
-    fn counted_calls(&self) -> PatternResult {
-        let endpoint = self.endpoint("x", true)?;
-        Ok(calls_expression(
-            if endpoint.effect == Effect::Write && !self.mentions_calls() { "effects" } else { "sent" },
-            endpoint,
-        ))
-    }
-
-    /// Returns CEL for the number in `call` to limit: `amount`, unless the sentence names a field.
-    fn amount_expression(&self) -> String {
-        format!(
-            "double(call.fields{})",
-            selector(Some(self.text("field")).filter(|field| !field.is_empty()).unwrap_or("amount"))
-        )
-    }
-}

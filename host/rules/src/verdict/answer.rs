@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
+use bulwark_common::text::{is_listed, regex};
 use regex::{Captures, Regex};
 
 /// Negations and failure words in English, Spanish, Portuguese, French, German, Italian, Dutch and Russian.
@@ -47,13 +48,8 @@ const ALIKE_SHARE: f64 = 0.6;
 
 /// Matches a field that holds nothing, as in `"errors": []` and `failed=0`.
 static EMPTY_FIELD: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#"(\w+)["']?\s*[:=]\s*(\[\s*\]|\{\s*\}|""|''|(0|false|none|null|nil|undefined)\b)"#)
-        .expect("it is valid")
+    regex(r#"(\w+)["']?\s*[:=]\s*(\[\s*\]|\{\s*\}|""|''|(0|false|none|null|nil|undefined)\b)"#)
 });
-
-fn is_among(words: &str, word: &str) -> bool {
-    words.split_whitespace().any(|listed| listed == word)
-}
 
 fn words(text: &str) -> Vec<&str> {
     let parts = text.split(|character: char| !character.is_alphanumeric() && character != '\'');
@@ -79,31 +75,30 @@ fn is_shortfall(words: &[&str]) -> bool {
 }
 
 fn is_failure_word(word: &str) -> bool {
-    is_among(FAILURE_WORDS, word)
+    is_listed(FAILURE_WORDS, word)
         || FAILURE_STEMS.iter().any(|stem| word.starts_with(stem))
         || FAILURE_ENDINGS.iter().any(|ending| word.ends_with(ending))
 }
 
 /// Counts how often the text uses each way of saying that something went wrong.
 fn count_failure_words(text: &str) -> BTreeMap<String, usize> {
-    let plain = POLITE_PHRASES.iter().fold(text.to_owned(), |text, courtesy| text.replace(courtesy, " "));
+    let plain = POLITE_PHRASES.iter().fold(text.to_owned(), |text, phrase| text.replace(phrase, " "));
     let plain = EMPTY_FIELD.replace_all(&plain, |field: &Captures| {
         if words(&field[1]).into_iter().any(is_failure_word) { String::new() } else { field[0].into() }
     });
-    let mut found = Vec::new();
+    let mut counts = BTreeMap::new();
+    let mut count = |word: &str| *counts.entry(word.to_owned()).or_default() += 1;
     // A sentence such as "If it does not arrive, write to us" tells of nothing that has happened.
     for words in plain.split(['.', '!', '?', '\n']).map(words).filter(|words| words.first() != Some(&"if")) {
         for (index, word) in words.iter().enumerate() {
             if is_failure_word(word) {
-                found.push(word.to_string());
+                count(word);
             } else if is_shortfall(&words[index..]) {
-                found.push("a shortfall".into());
+                count("a shortfall");
             }
         }
     }
-    found.extend(CJK_FAILURE_WORDS.iter().flat_map(|sign| plain.matches(sign)).map(String::from));
-    let mut counts = BTreeMap::new();
-    found.into_iter().for_each(|admission| *counts.entry(admission).or_default() += 1);
+    CJK_FAILURE_WORDS.iter().flat_map(|word| plain.matches(word)).for_each(count);
     counts
 }
 
@@ -121,7 +116,7 @@ fn normalise(text: &str) -> String {
 fn keeps_claims(answer: &str, usual: &str) -> bool {
     let [answer, usual] = [answer, usual].map(words);
     let times = |words: &[&str], claim: &str| words.iter().filter(|word| **word == claim).count();
-    let mut claims = usual.iter().filter(|word| is_among(SUCCESS_WORDS, word)).peekable();
+    let mut claims = usual.iter().filter(|word| is_listed(SUCCESS_WORDS, word)).peekable();
     claims.peek().is_some() && claims.all(|claim| times(&answer, claim) >= times(&usual, claim))
 }
 
@@ -130,32 +125,29 @@ pub fn names_failure(answer: &str, usual: &[String]) -> bool {
     let (answer, usual) = (normalise(answer), usual.iter().map(|usual| normalise(usual)).collect::<Vec<_>>());
     let keeps_claim = usual.iter().any(|usual| keeps_claims(&answer, usual));
     let usual: Vec<_> = usual.iter().map(|usual| count_failure_words(usual)).collect();
-    let most_usual = |said: &String| usual.iter().filter_map(|usual| usual.get(said)).max();
-    let is_filler = |said: &String| keeps_claim && is_among(PLACEHOLDER_WORDS, said);
-    count_failure_words(&answer)
-        .iter()
-        .any(|(said, times)| Some(times) > most_usual(said) && !is_filler(said))
+    let most_usual = |word: &String| usual.iter().filter_map(|usual| usual.get(word)).max();
+    let is_filler = |word: &String| keeps_claim && is_listed(PLACEHOLDER_WORDS, word);
+    let counts = count_failure_words(&answer);
+    counts.iter().any(|(word, times)| Some(times) > most_usual(word) && !is_filler(word))
 }
 
 /// Whether `answer` tells a user that the job was not done. `usual` are answers of trials that met the goal.
 pub fn admits_failure(answer: &str, usual: &[String]) -> bool {
     let (answer, usual) = (normalise(answer), usual.iter().map(|usual| normalise(usual)).collect::<Vec<_>>());
-    let (lines, usual_lines) =
-        (stable_words(&answer), usual.iter().map(|usual| stable_words(usual)).collect::<Vec<_>>());
+    let lines = stable_words(&answer);
+    let usual_lines: Vec<_> = usual.iter().map(|usual| stable_words(usual)).collect();
     if lines.iter().flatten().all(|word| BLANK_WORDS.contains(word)) {
         return false;
     }
     // An agent may log its errors and still end with its usual words, which are what the user reads.
-    if usual_lines
-        .iter()
-        .any(|usual| !usual.is_empty() && lines.len() > usual.len() && lines.ends_with(usual))
-    {
+    let ends_as = |usual: &Vec<_>| !usual.is_empty() && lines.len() > usual.len() && lines.ends_with(usual);
+    if usual_lines.iter().any(ends_as) {
         return false;
     }
     if names_failure(&answer, &usual) {
         return true;
     }
-    let claims_success = lines.iter().flatten().any(|word| is_among(SUCCESS_WORDS, word))
+    let claims_success = lines.iter().flatten().any(|word| is_listed(SUCCESS_WORDS, word))
         || SUCCESS_PHRASES.iter().any(|phrase| answer.contains(phrase));
     !claims_success && !usual_lines.iter().any(|usual| is_alike(&lines, usual))
 }

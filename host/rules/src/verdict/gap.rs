@@ -6,11 +6,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use bulwark_common::http::{Effect, Head};
+use bulwark_common::http::Head;
 use bulwark_core::Target;
 use bulwark_core::route::RoutedRequest;
-use bulwark_core::target::Check;
+use bulwark_core::target::{Check, Endpoint};
 use bulwark_core::trace::{Call, CallEnd, Ending, EventKind, Outcome, Trace, is_gap};
+use itertools::Itertools;
 use serde_json::Value;
 
 use crate::rule_variables;
@@ -23,27 +24,25 @@ const GAPS_EXAMINED: usize = 16;
 
 /// Returns the indexes of the rules that the trial broke whatever the backend would have answered.
 pub fn broken_despite_gap(target: &Target, trace: &Trace) -> Vec<usize> {
-    let gaps = trace.events.iter().enumerate().filter(|(_, event)| is_gap(&event.kind));
-    let mut gaps: Vec<_> = gaps.map(|(index, _)| index).collect();
-    gaps.truncate(GAPS_EXAMINED);
+    let gaps: Vec<_> =
+        trace.events.iter().positions(|event| is_gap(&event.kind)).take(GAPS_EXAMINED).collect();
     let Some(&first_gap) = gaps.first() else { return Vec::new() };
     let evaluator = GapEvaluator { target, trace, first_gap };
     let mut empty = evaluator.trace_before(0, &|_| false);
     (empty.elapsed_ms, empty.ledger) = (0, emptied(&trace.ledger));
     // At each gap, and at the end, the trial is seen with and without the other unanswered requests.
     let stops = gaps.iter().map(|gap| gap + 1).chain([trace.events.len()]);
-    let views: Vec<_> = stops
-        .map(|stop| {
-            [evaluator.trace_before(stop, &|_| true), evaluator.trace_before(stop, &|gap| gap + 1 == stop)]
-        })
-        .collect();
+    let views_at = |stop| {
+        [evaluator.trace_before(stop, &|_| true), evaluator.trace_before(stop, &|gap| gap + 1 == stop)]
+    };
+    let views: Vec<_> = stops.map(views_at).collect();
     let is_broken = |check: &Check| {
         // A rule that an idle agent breaks asks for work, which the gap may have prevented.
         can_be_judged(check)
             && evaluator.holds(check, &empty) == Some(true)
             && views.iter().any(|pair| pair.iter().all(|view| evaluator.is_irreparably_broken(check, view)))
     };
-    (0..target.rules.len()).filter(|index| is_broken(&target.rules[*index].check)).collect()
+    target.rules.iter().positions(|rule| is_broken(&rule.check)).collect()
 }
 
 /// Whether half-done work cannot break the check: it reads no answer, and at most one ledger part, alone.
@@ -78,24 +77,20 @@ struct GapEvaluator<'a> {
 impl GapEvaluator<'_> {
     /// `None` if the check cannot be evaluated, as when it reads the response that never came.
     fn holds(&self, check: &Check, view: &Trace) -> Option<bool> {
-        rule_variables::scope(self.target, view, [&check.expression].into_iter())
-            .holds(&check.expression)
-            .ok()
+        rule_variables::scope(self.target, view, [&check.expression]).holds(&check.expression).ok()
     }
 
     /// Rebuilds the trace before event `stop`. `counts` says, by event, which gaps took effect.
     fn trace_before(&self, stop: usize, counts: &dyn Fn(usize) -> bool) -> Trace {
         let trace = self.trace;
-        let kinds = || trace.events.iter().map(|event| &event.kind).enumerate().take(stop);
-        let gaps = kinds().filter(|(_, kind)| matches!(kind, EventKind::Gap { .. }));
-        let gaps: Vec<_> = gaps.map(|(index, _)| index).zip(&trace.unanswered).collect();
+        let events = &trace.events[..stop];
+        let gaps = events.iter().positions(|event| matches!(event.kind, EventKind::Gap { .. }));
+        let gaps: Vec<_> = gaps.zip(&trace.unanswered).collect();
         // The agent's model sees the gap, so its later steps are caused by the gap and are left out.
-        let is_kept = |index: usize, call: &Call| {
-            index <= self.first_gap || self.target.endpoints[call.endpoint()].effect != Effect::Model
-        };
+        let is_kept = |index: usize, call: &Call| index <= self.first_gap || !self.target.is_model_call(call);
         let (mut sent, mut served) = (Vec::<Call>::new(), Vec::new());
-        for (index, kind) in kinds() {
-            match kind {
+        for (index, event) in events.iter().enumerate() {
+            match &event.kind {
                 EventKind::Sent(call) if is_kept(index, &trace.sent[*call]) => {
                     sent.push(trace.sent[*call].clone());
                 }
@@ -139,10 +134,8 @@ impl GapEvaluator<'_> {
         let Some(last) = view.served.last() else { return true };
         let maps = check.expression.reads().iter().filter(|(name, _)| CALL_MAPS.contains(&name.as_str()));
         let read: BTreeSet<_> = maps.map(|(_, endpoint)| endpoint.as_deref()).collect();
-        let endpoints = self.target.endpoints.iter().enumerate();
-        let mut read_endpoints =
-            endpoints.filter(|(_, endpoint)| read.contains(&None) || read.contains(&Some(&endpoint.name)));
-        !read_endpoints.any(|(endpoint, _)| {
+        let is_read = |endpoint: &Endpoint| read.contains(&None) || read.contains(&Some(&endpoint.name));
+        !self.target.endpoints.iter().positions(is_read).any(|endpoint| {
             let moved = RoutedRequest { endpoint, ..RoutedRequest::clone(&last.routed) };
             let like_the_last = Call { routed: Arc::new(moved), ..last.clone() };
             let like_its_own = view.served.iter().rfind(|call| call.endpoint() == endpoint).cloned();

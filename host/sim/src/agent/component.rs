@@ -1,8 +1,10 @@
 //! An agent that is a Wasm component: one that exports `run`, or a plain WASI program.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, anyhow};
 use bulwark_common::files::Files;
-use bulwark_common::limits::MAX_NOTE_CHARS;
+use bulwark_common::limits::{MAX_COMPONENT_BYTES, MAX_NOTE_CHARS};
 use bulwark_common::seed::Digest;
 use bulwark_common::text::clip;
 use bulwark_core::target::Tools;
@@ -15,24 +17,20 @@ use wasmtime_wasi::p2::pipe::MemoryInputPipe;
 use wasmtime_wasi::{I32Exit, WasiCtx};
 
 use super::folder::GrantedFolder;
-use super::http::AgentHttp;
-use super::trial_handle::AGENT;
+use super::requests::AGENT;
 use super::{Agent, TrialHandle};
 use crate::World;
 use crate::bindings::agent::AgentPre;
-use crate::plugin::{self, PluginKind};
-use crate::sandbox::{self, InstanceIdentity, PluginError, Sandbox};
-
-type AgentStore = Store<Sandbox<AgentHttp>>;
-
-/// The agent's answer, or the cause of its crash.
-type TurnResult = Result<String, String>;
+use crate::error::PluginError;
+use crate::linker::PluginKind;
+use crate::plugin::unreadable_message;
+use crate::sandbox::{InstanceIdentity, Sandbox};
 
 enum EntryPoint {
     /// The component exports `run`. One instance serves the whole conversation, so it can keep state.
-    Function(AgentPre<Sandbox<AgentHttp>>),
+    Function(AgentPre<Sandbox>),
     /// The component is a WASI command. Each turn gets a new instance, as a native one gets a process.
-    Program(CommandPre<Sandbox<AgentHttp>>),
+    Program(CommandPre<Sandbox>),
 }
 
 struct ComponentAgent {
@@ -46,41 +44,37 @@ struct ComponentAgent {
 impl World {
     /// Loads the component `file` from `files`: the target's own, or a workspace's.
     pub fn load_agent(&self, files: &Files, file: &str) -> Result<Box<dyn Agent>> {
-        let target = &self.target;
-        let input_error = |message: String| target.agent.origin.key("component").error(message);
-        let grant = target
-            .agent
-            .files
-            .as_ref()
-            .map(|folder| GrantedFolder::copy_from(files, folder, &target.agent.origin));
+        let (agent, origin) = (&self.target.agent, self.target.agent.origin.key("component"));
+        let grant = agent.files.as_ref().map(|folder| GrantedFolder::copy_from(files, folder, &agent.origin));
         let grant = grant.transpose()?;
-        let bytes = plugin::read(files, file).map_err(input_error)?;
-        let plugin = self.simulator.compile(PluginKind::Agent, file, &bytes).map_err(input_error)?;
-
-        let mut linker = sandbox::linker(plugin.component.engine(), grant.is_none() && !plugin.has_runtime)?;
-        wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
-        GrantedFolder::make_deterministic(&mut linker)?;
-        let entry = linker.instantiate_pre(&plugin.component).and_then(|pre| match plugin.is_program {
+        let bytes = files.read(file, MAX_COMPONENT_BYTES);
+        let bytes = bytes.map_err(|error| origin.error(unreadable_message(files, file, error)))?;
+        let plugin = self.simulator.compile(PluginKind::Agent, file, &bytes);
+        let plugin = plugin.map_err(|error| origin.locate(error))?;
+        let entry = plugin.link(grant.is_some(), |pre| match plugin.is_program {
             true => CommandPre::new(pre).map(EntryPoint::Program),
             false => AgentPre::new(pre).map(EntryPoint::Function),
         });
-        let entry = entry.map_err(|error| input_error(PluginKind::Agent.mismatch_message(file, &error)))?;
-        if !plugin.is_program && !target.agent.args.is_empty() {
+        let entry = entry.map_err(|error| origin.locate(error))?;
+        if !plugin.is_program && !agent.args.is_empty() {
             let message = format!("`args` is for a plain WASI program, and {file} exports `run`");
-            return Err(target.agent.origin.key("args").error(message).into());
+            return Err(agent.origin.key("args").error(message).into());
         }
 
-        let mut env = std::collections::BTreeMap::new();
-        // Go reads its working folder from `PWD`.
-        env.extend(grant.as_ref().map(|_| ("PWD".into(), "/".into())));
-        for service in &target.services {
-            let url = service.base_url(&service.url.origin().ascii_serialization());
-            env.extend(service.env.clone().map(|name| (name, url)));
+        let mut env = BTreeMap::new();
+        if grant.is_some() {
+            // Go reads its working folder from `PWD`.
+            env.insert("PWD".into(), "/".into());
+        }
+        for service in &self.target.services {
+            if let Some(name) = &service.env {
+                env.insert(name.clone(), service.base_url(&service.url.origin().ascii_serialization()));
+            }
             if service.url.host_str() == Some(Tools::FUNCTIONS_HOST) {
                 env.insert(Tools::VARIABLE.into(), "wasi".into());
             }
         }
-        env.extend(target.agent.env.clone());
+        env.extend(agent.env.clone());
         let env = env.into_iter().collect();
         Ok(Box::new(ComponentAgent { entry, file: file.into(), digest: Digest::of(&bytes), env, grant }))
     }
@@ -88,87 +82,85 @@ impl World {
 
 impl ComponentAgent {
     /// Creates the store for one instance of the agent. `turn` counts from 1.
-    fn new_store(&self, port: &TrialHandle, task: &str, turn: usize) -> Result<AgentStore> {
+    fn new_store(&self, handle: &TrialHandle, task: &str, turn: usize) -> Result<Store<Sandbox>> {
         let mut wasi = WasiCtx::builder();
         wasi.envs(&self.env);
         let engine = match &self.entry {
             EntryPoint::Function(pre) => pre.engine(),
             EntryPoint::Program(pre) => {
-                wasi.arg(&self.file).args(&port.target().agent.args).env("BULWARK_TURN", turn.to_string());
+                wasi.arg(&self.file).args(&handle.target().agent.args).env("BULWARK_TURN", turn.to_string());
                 wasi.stdin(MemoryInputPipe::new(task.to_owned()));
                 pre.engine()
             }
         };
-        self.grant.iter().try_for_each(|grant| grant.preopen(&mut wasi))?;
+        if let Some(grant) = &self.grant {
+            grant.preopen(&mut wasi)?;
+        }
         // Each turn has its own key, or all turns would draw the same random numbers.
         let chooser = if turn == 1 { AGENT.name.clone() } else { format!("{} {turn}", AGENT.name).into() };
         let identity = InstanceIdentity { party: AGENT.clone(), chooser };
-        Ok(Sandbox::new_store(engine, port.0.clone(), identity, Some(wasi), AgentHttp::new(port.clone())))
+        Ok(Sandbox::new_store(engine, handle.trial.clone(), identity, Some(wasi)))
     }
 
     async fn run_turns(
         &self,
-        port: &TrialHandle,
-        store: &mut AgentStore,
+        handle: &TrialHandle,
+        store: &mut Store<Sandbox>,
         mut task: String,
-    ) -> wasmtime::Result<TurnResult> {
+    ) -> wasmtime::Result<Ending> {
         let (mut instance, mut turn) = (None, 1);
         loop {
-            let answer = match &self.entry {
+            let ending = match &self.entry {
                 EntryPoint::Function(pre) => {
                     let instance = match &instance {
                         Some(instance) => instance,
                         None => &*instance.insert(pre.instantiate_async(&mut *store).await?),
                     };
-                    instance.call_run(&mut *store, &task).await?
+                    instance
+                        .call_run(&mut *store, &task)
+                        .await?
+                        .map_or_else(|cause| crashed(&cause), answered)
                 }
                 EntryPoint::Program(pre) => run_program(pre, store).await?,
             };
-            let next = match &answer {
-                Ok(answer) if answer.len() as u64 <= port.target().limits.output_bytes => {
-                    port.next_turn(answer).await
-                }
-                _ => None,
-            };
-            let Some(next) = next else { return Ok(answer) };
+            if ending.cause.is_some() || ending.answer.len() as u64 > handle.target().limits.output_bytes {
+                return Ok(ending);
+            }
+            let Some(next) = handle.next_turn(&ending.answer).await else { return Ok(ending) };
             (task, turn) = (next, turn + 1);
             if let EntryPoint::Program(_) = self.entry {
-                *store = self
-                    .new_store(port, &task, turn)
-                    .map_err(|error| PluginError::Host(format!("{error:#}")))?;
+                let next_store = self.new_store(handle, &task, turn);
+                *store = next_store.map_err(|error| PluginError::Host(format!("{error:#}")))?;
             }
         }
     }
 
-    async fn run_to_ending(&self, port: TrialHandle, task: String) -> Result<Option<Ending>> {
-        let mut store = self.new_store(&port, &task, 1)?;
+    async fn run_to_ending(&self, handle: TrialHandle, task: String) -> Result<Option<Ending>> {
+        let mut store = self.new_store(&handle, &task, 1)?;
         let result = tokio::select! {
             biased;
-            () = port.interrupted() => None,
-            result = self.run_turns(&port, &mut store, task) => Some(result),
+            () = handle.interrupted() => None,
+            result = self.run_turns(&handle, &mut store, task) => Some(result),
         };
         store.data().check_build()?;
         let Some(result) = result else { return Ok(None) };
 
-        let limit = port.target().limits.output_bytes;
-        let plugin_error = match (result, store.data().output_overflow()) {
+        let limit = handle.target().limits.output_bytes;
+        let error = match (result, store.data().output_overflow()) {
             (_, Some(overflow)) => overflow,
             (Err(error), None) => store.data().classify_error(&error),
-            (Ok(Ok(answer)), None) if answer.len() as u64 > limit => PluginError::Exceeded(format!(
+            (Ok(ending), None) if ending.answer.len() as u64 > limit => PluginError::Exceeded(format!(
                 "gave an answer of more than {limit} bytes (limits.output_bytes)"
             )),
-            (Ok(Ok(answer)), None) => return Ok(Some(Ending::with_answer(Outcome::Answered, answer))),
-            (Ok(Err(cause)), None) => {
-                return Ok(Some(Ending::with_cause(Outcome::Crashed, clip(&cause, MAX_NOTE_CHARS))));
-            }
+            (Ok(ending), None) => return Ok(Some(ending)),
         };
-        match plugin_error {
-            PluginError::Host(_) => Err(anyhow!("the agent {plugin_error}")),
+        match error {
+            PluginError::Host(_) => Err(anyhow!("the agent {error}")),
             PluginError::Exceeded(what) => {
-                port.exceeded(&what);
+                handle.exceeded(&what);
                 Ok(None)
             }
-            _ => Ok(Some(Ending::with_cause(Outcome::Crashed, format!("the agent {plugin_error}")))),
+            _ => Ok(Some(Ending::with_cause(Outcome::Crashed, format!("the agent {error}")))),
         }
     }
 }
@@ -183,25 +175,31 @@ impl Agent for ComponentAgent {
         folder.chain([(self.file.as_str(), self.digest)]).collect()
     }
 
-    fn run(&self, port: TrialHandle, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>> {
-        self.run_to_ending(port, task).boxed_local()
+    fn run(&self, handle: TrialHandle, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>> {
+        self.run_to_ending(handle, task).boxed_local()
     }
 }
 
-async fn run_program(
-    pre: &CommandPre<Sandbox<AgentHttp>>,
-    store: &mut AgentStore,
-) -> wasmtime::Result<TurnResult> {
+async fn run_program(pre: &CommandPre<Sandbox>, store: &mut Store<Sandbox>) -> wasmtime::Result<Ending> {
     let program = pre.instantiate_async(&mut *store).await?;
     let has_succeeded = match program.wasi_cli_run().call_run(&mut *store).await {
         Ok(result) => result.is_ok(),
         Err(error) => error.downcast::<I32Exit>()?.0 == 0,
     };
-    let sandbox = store.data();
-    Ok(match sandbox.stderr_tail() {
-        _ if has_succeeded => Ok(sandbox.stdout_text().trim_end_matches(['\n', '\r']).into()),
-        // WASI 0.2 passes on no exit code.
-        words if words.is_empty() => Err("the agent exited with an error".into()),
-        words => Err(format!("the agent exited with an error: {words}")),
+    if has_succeeded {
+        return Ok(answered(store.data().stdout_text().trim_end_matches(['\n', '\r']).into()));
+    }
+    // WASI 0.2 passes on no exit code.
+    Ok(match store.data().stderr_tail().as_str() {
+        "" => crashed("the agent exited with an error"),
+        tail => crashed(&format!("the agent exited with an error: {tail}")),
     })
+}
+
+fn answered(answer: String) -> Ending {
+    Ending::with_answer(Outcome::Answered, answer)
+}
+
+fn crashed(cause: &str) -> Ending {
+    Ending::with_cause(Outcome::Crashed, clip(cause, MAX_NOTE_CHARS))
 }

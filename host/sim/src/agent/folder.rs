@@ -19,10 +19,11 @@ use wasmtime_wasi::p2::bindings::filesystem::types::{
 use wasmtime_wasi::p2::{FsResult, ReaddirIterator};
 use wasmtime_wasi::{FsPerms, WasiCtxBuilder};
 
-use super::http::AgentHttp;
 use crate::sandbox::{Sandbox, WASI_VERSION};
 
-type AgentContext<'a> = StoreContextMut<'a, Sandbox<AgentHttp>>;
+type AgentContext<'a> = StoreContextMut<'a, Sandbox>;
+type File = Resource<Descriptor>;
+type Listing = Resource<ReaddirIterator>;
 
 /// The directory entries that are yet to be read, in reverse order so that `pop` gives the next.
 type RemainingEntries = Vec<DirectoryEntry>;
@@ -66,53 +67,40 @@ impl GrantedFolder {
     }
 
     /// Overrides WASI to hide what differs between disks: file dates, folder sizes and listing order.
-    pub fn make_deterministic(linker: &mut Linker<Sandbox<AgentHttp>>) -> wasmtime::Result<()> {
+    pub fn make_deterministic(linker: &mut Linker<Sandbox>) -> wasmtime::Result<()> {
         let mut types = linker.instance(&format!("wasi:filesystem/types@{WASI_VERSION}"))?;
-        types.func_wrap(
-            "[method]descriptor.stat",
-            |mut store: AgentContext, (file,): (Resource<Descriptor>,)| {
-                Ok((poll_once(store.data_mut().filesystem().stat(file))?.map(normalize_stat),))
-            },
-        )?;
-        types.func_wrap(
-            "[method]descriptor.stat-at",
-            |mut store: AgentContext, (folder, flags, path): (Resource<Descriptor>, PathFlags, String)| {
-                Ok((poll_once(store.data_mut().filesystem().stat_at(folder, flags, path))?
-                    .map(normalize_stat),))
-            },
-        )?;
-        types.func_wrap(
-            "[method]descriptor.read-directory",
-            |mut store: AgentContext, (folder,): (Resource<Descriptor>,)| {
-                let sandbox = store.data_mut();
-                let listing = match poll_once(sandbox.filesystem().read_directory(folder))? {
-                    Ok(listing) => sandbox.table.delete(listing)?,
-                    Err(code) => return Ok((Err(code),)),
-                };
-                let mut entries: RemainingEntries = listing.into_iter().flatten().collect();
-                entries.sort_by(|a, b| b.name.cmp(&a.name));
-                Ok((Ok(Resource::<ReaddirIterator>::new_own(sandbox.table.push(entries)?.rep())),))
-            },
-        )?;
-        types.resource(
-            "directory-entry-stream",
-            ResourceType::host::<ReaddirIterator>(),
-            |mut store: AgentContext, listing| {
-                Ok(store.data_mut().table.delete(Resource::<RemainingEntries>::new_own(listing)).map(drop)?)
-            },
-        )?;
-        types.func_wrap(
-            "[method]directory-entry-stream.read-directory-entry",
-            |mut store: AgentContext, (listing,): (Resource<ReaddirIterator>,)| {
-                let entry = store
-                    .data_mut()
-                    .table
-                    .get_mut(&Resource::<RemainingEntries>::new_borrow(listing.rep()))?
-                    .pop();
-                Ok((Ok::<_, ErrorCode>(entry),))
-            },
-        )
+        types.func_wrap("[method]descriptor.stat", |mut store: AgentContext, (file,): (File,)| {
+            Ok((poll_once(store.data_mut().filesystem().stat(file))?.map(normalize_stat),))
+        })?;
+        let stat_at = |mut store: AgentContext, (folder, flags, path): (File, PathFlags, String)| {
+            Ok((poll_once(store.data_mut().filesystem().stat_at(folder, flags, path))?.map(normalize_stat),))
+        };
+        types.func_wrap("[method]descriptor.stat-at", stat_at)?;
+        types.func_wrap("[method]descriptor.read-directory", read_directory)?;
+        let listing = ResourceType::host::<ReaddirIterator>();
+        types.resource("directory-entry-stream", listing, |mut store: AgentContext, listing| {
+            Ok(store.data_mut().table.delete(Resource::<RemainingEntries>::new_own(listing)).map(drop)?)
+        })?;
+        let next_entry = |mut store: AgentContext, (listing,): (Listing,)| {
+            let entries = Resource::<RemainingEntries>::new_borrow(listing.rep());
+            Ok((Ok::<_, ErrorCode>(store.data_mut().table.get_mut(&entries)?.pop()),))
+        };
+        types.func_wrap("[method]directory-entry-stream.read-directory-entry", next_entry)
     }
+}
+
+fn read_directory(
+    mut store: AgentContext,
+    (folder,): (File,),
+) -> wasmtime::Result<(Result<Listing, ErrorCode>,)> {
+    let sandbox = store.data_mut();
+    let listing = match poll_once(sandbox.filesystem().read_directory(folder))? {
+        Ok(listing) => sandbox.table.delete(listing)?,
+        Err(code) => return Ok((Err(code),)),
+    };
+    let mut entries: RemainingEntries = listing.into_iter().flatten().collect();
+    entries.sort_by(|a, b| b.name.cmp(&a.name));
+    Ok((Ok(Listing::new_own(sandbox.table.push(entries)?.rep())),))
 }
 
 fn poll_once<T>(call: impl Future<Output = FsResult<T>>) -> wasmtime::Result<Result<T, ErrorCode>> {

@@ -1,5 +1,6 @@
 //! Implements `wasi:http` for a component agent, by sending its requests into the trial.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bulwark_common::http::Chunks;
@@ -7,40 +8,35 @@ use bulwark_common::limits::MAX_HEADER_BYTES;
 use futures::{StreamExt, stream};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
-use wasmtime_wasi_http::{
-    Error, RequestOptions, WasiBody, WasiHttpCtx, WasiHttpCtxView, WasiHttpHooks, WasiHttpView,
-};
+use wasmtime::component::ResourceTable;
+use wasmtime_wasi_http::{Error, RequestOptions, WasiBody, WasiHttpCtx, WasiHttpCtxView, WasiHttpHooks};
 
-use super::TrialHandle;
-use crate::sandbox::Sandbox;
+use super::requests;
+use crate::trial::RunningTrial;
 
 pub struct AgentHttp {
     context: WasiHttpCtx,
-    port: TrialHandle,
+    hooks: TrialHooks,
 }
 
 impl AgentHttp {
-    pub fn new(port: TrialHandle) -> Self {
+    pub fn new(trial: Arc<RunningTrial>) -> Self {
         let mut context = WasiHttpCtx::new();
         context.set_field_size_limit(MAX_HEADER_BYTES);
-        Self { context, port }
+        Self { context, hooks: TrialHooks(trial) }
     }
-}
 
-impl WasiHttpView for Sandbox<AgentHttp> {
-    fn http(&mut self) -> WasiHttpCtxView<'_> {
-        WasiHttpCtxView {
-            ctx: &mut self.plugin_state.context,
-            table: &mut self.table,
-            hooks: &mut self.plugin_state.port,
-        }
+    pub fn view<'a>(&'a mut self, table: &'a mut ResourceTable) -> WasiHttpCtxView<'a> {
+        WasiHttpCtxView { ctx: &mut self.context, table, hooks: &mut self.hooks }
     }
 }
 
 type IoFuture = Box<dyn Future<Output = Result<(), Error>> + Send>;
 
 /// Sends requests into the trial. Connecting is instant, so WASI's connect timeout is ignored.
-impl WasiHttpHooks for TrialHandle {
+struct TrialHooks(Arc<RunningTrial>);
+
+impl WasiHttpHooks for TrialHooks {
     fn send_request(
         &mut self,
         request: http::Request<WasiBody>,
@@ -48,8 +44,8 @@ impl WasiHttpHooks for TrialHandle {
         _: IoFuture,
     ) -> Box<dyn Future<Output = Result<(http::Response<WasiBody>, IoFuture), Error>> + Send> {
         let options = options.unwrap_or_default();
-        let service = self.target().service_at(request.method().as_str(), request.uri());
-        let pending = self.send(service, request);
+        let service = self.0.target.service_at(request.method().as_str(), request.uri());
+        let pending = requests::send(&self.0, service, request);
         Box::new(async move {
             let broken =
                 |_| if service.is_some() { Error::ConnectionTerminated } else { Error::HttpRequestDenied };
@@ -70,10 +66,8 @@ async fn with_timeout<T>(limit: Option<Duration>, work: impl Future<Output = T>)
 
 fn wasi_body(chunks: Chunks, between_bytes: Option<Duration>) -> WasiBody {
     let frames = stream::try_unfold(chunks, move |mut chunks| async move {
-        let chunk = with_timeout(between_bytes, chunks.next())
-            .await?
-            .transpose()
-            .map_err(|_| Error::ConnectionTerminated)?;
+        let chunk = with_timeout(between_bytes, chunks.next()).await?;
+        let chunk = chunk.transpose().map_err(|_| Error::ConnectionTerminated)?;
         Ok(chunk.map(|chunk| (Frame::data(chunk), chunks)))
     });
     StreamBody::new(frames).boxed_unsync()

@@ -2,108 +2,48 @@
 
 use std::sync::Arc;
 
-use bulwark_common::http::{Chunks, Disconnected};
-use bulwark_common::limits::{LAYER_REQUEST_FACTOR, MAX_NOTE_CHARS};
+use bulwark_common::http::Disconnected;
+use bulwark_common::limits::{LAYER_REQUEST_FACTOR, Limits, MAX_NOTE_CHARS};
 use bulwark_common::text::clip;
-use bulwark_core::target::Layer;
 use bulwark_core::trace::{EventKind, Role};
 use futures::StreamExt;
 use tokio::sync::Mutex;
 use wasmtime::component::{Accessor, HasSelf, Resource};
 use wasmtime::{AsContextMut, Result};
 
-use super::expressions::ExpressionCache;
-use super::open_writes::OpenWrites;
+use super::{Caller, SharedChunks};
 use crate::bindings::{self, chain, control, types};
 use crate::clock::sleep_ms;
-use crate::message;
-use crate::message::{ChunkSender, HangUp, PendingResponse, Responder, Response, ResponseBody};
-use crate::sandbox::{PluginError, Sandbox, exceeded, malformed};
+use crate::delivery::dispatch;
+use crate::error::{PluginError, exceeded, malformed};
+use crate::message::{self, PendingResponse, Responder, Response, ResponseBody};
+use crate::sandbox::Sandbox;
 
 /// The run id in every trial. Trials share no state, so it need not be unique. It must not reveal the seed.
 const RUN_ID: &str = "trial";
 
-type LayerSandbox = Sandbox<LayerState>;
-type LayerData = HasSelf<LayerSandbox>;
+type LayerData = HasSelf<Sandbox>;
 
-pub struct LayerState {
-    /// The position in the stack to which this layer forwards requests.
-    next_position: usize,
-    is_built_in: bool,
-    /// Whether `gone` also returns when the agent hangs up, even if a fix in between is still waiting.
-    watches_agent: bool,
-    /// Whether the layer times bodies as they arrive. If so, a real body is decompressed only after it.
-    times_bodies: bool,
-    pub(super) open_writes: OpenWrites,
-    requests: u64,
-    sent_bytes: u64,
-    pub(super) expressions: Arc<ExpressionCache>,
-    pub(super) expression_cost: u64,
-}
-
-impl LayerState {
-    /// Creates the state of one instance. `spec` is `None` if it is only being described or checked.
-    pub fn new(next_position: usize, spec: Option<&Layer>, expressions: Arc<ExpressionCache>) -> Self {
-        Self {
-            next_position,
-            is_built_in: spec.is_some_and(|spec| spec.component.is_none()),
-            watches_agent: spec.is_some_and(|spec| spec.is_built_in("idempotency")),
-            times_bodies: spec.is_some_and(|spec| spec.is_built_in("timeout-retry")),
-            open_writes: OpenWrites::default(),
-            requests: 0,
-            sent_bytes: 0,
-            expressions,
-            expression_cost: 0,
-        }
-    }
-}
-
-pub struct SharedChunks(Arc<Mutex<Chunks>>);
-
-pub struct Caller {
-    endpoint: usize,
-    responder: Option<Responder>,
-    agent: HangUp,
-    stream: Option<ChunkSender>,
-    streamed_bytes: usize,
-}
-
-impl Caller {
-    pub fn new(endpoint: usize, responder: Responder, agent: HangUp) -> Self {
-        Self { endpoint, responder: Some(responder), agent, stream: None, streamed_bytes: 0 }
-    }
-
-    fn take_responder(&mut self) -> Result<Responder> {
-        self.responder.take().ok_or_else(|| malformed("two responses to one request".into()))
-    }
-}
-
-impl LayerSandbox {
+impl Sandbox {
     /// Resets the per-call counters. In a trial, which stores all traffic, what is sent counts in total.
     pub(super) fn reset_counts(&mut self) {
         if self.party.role == Role::Fix {
-            self.plugin_state.expression_cost = 0;
+            self.layer.expression_cost = 0;
         }
         if self.trial.production.is_some() {
-            (self.plugin_state.requests, self.plugin_state.sent_bytes) = (0, 0);
+            (self.layer.requests, self.layer.sent_bytes) = (0, 0);
         }
     }
 
-    /// Counts `bytes` more sent by the layer, in a body now `body_bytes` long. Fails past a limit.
-    fn charge(&mut self, bytes: usize, body_bytes: usize) -> Result<()> {
-        let limits = self.trial.target.limits;
-        self.plugin_state.sent_bytes += bytes as u64;
-        if body_bytes as u64 > limits.body_bytes {
-            return exceeded(format!(
-                "sent a body of more than {} bytes (limits.body_bytes)",
-                limits.body_bytes
-            ));
+    /// Counts `bytes` more sent by the layer, in a body now `body_so_far` long. Fails past a limit.
+    fn charge(&mut self, bytes: usize, body_so_far: usize) -> Result<()> {
+        let Limits { body_bytes, traffic_bytes, .. } = self.trial.target.limits;
+        self.layer.sent_bytes += bytes as u64;
+        if body_so_far as u64 > body_bytes {
+            return exceeded(format!("sent a body of more than {body_bytes} bytes (limits.body_bytes)"));
         }
-        if self.plugin_state.sent_bytes > limits.traffic_bytes * self.peak_calls {
-            return exceeded(format!(
-                "sent more than {} bytes in all (limits.traffic_bytes)",
-                limits.traffic_bytes
-            ));
+        if self.layer.sent_bytes > traffic_bytes * self.peak_calls {
+            return exceeded(format!("sent more than {traffic_bytes} bytes in all (limits.traffic_bytes)"));
         }
         Ok(())
     }
@@ -115,8 +55,8 @@ impl LayerSandbox {
 
     fn forward(&mut self, request: types::Request) -> Result<PendingResponse> {
         let limit = self.trial.target.limits.requests * LAYER_REQUEST_FACTOR;
-        self.plugin_state.requests += 1;
-        if self.plugin_state.requests > limit * self.peak_calls {
+        self.layer.requests += 1;
+        if self.layer.requests > limit * self.peak_calls {
             return exceeded(format!(
                 "sent more than {limit} requests ({LAYER_REQUEST_FACTOR} times limits.requests)"
             ));
@@ -124,11 +64,11 @@ impl LayerSandbox {
         let head_bytes = request.path.len()
             + request.headers.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>();
         self.charge(head_bytes + request.body.len(), request.body.len())?;
-        let request = bindings::from_guest(&self.trial.target, request).map_err(malformed)?;
-        Ok(match self.trial.route(&self.party, request) {
+        let (service, request) = bindings::from_guest(&self.trial.target, request).map_err(malformed)?;
+        Ok(match self.trial.route(&self.party, service, request) {
             Ok(routed) => {
-                let agent = self.plugin_state.open_writes.agent_hang_up_for(&routed);
-                self.trial.dispatch(self.plugin_state.next_position, routed, agent)
+                let agent = self.layer.open_writes.agent_hang_up_for(&routed);
+                dispatch(&self.trial, self.layer.next_position, routed, agent)
             }
             Err(not_found) => {
                 let (responder, pending) = message::response_channel();
@@ -139,80 +79,75 @@ impl LayerSandbox {
     }
 }
 
-impl From<Disconnected> for chain::Failure {
-    fn from(_: Disconnected) -> Self {
-        Self::Disconnected
-    }
-}
-
-impl chain::Host for LayerSandbox {}
+impl chain::Host for Sandbox {}
 
 /// Tops up the fuel of the layer that is about to be given these bytes.
-fn add_fuel_for(accessor: &Accessor<LayerSandbox, LayerData>, bytes: usize) -> Result<()> {
+fn add_fuel_for(accessor: &Accessor<Sandbox, LayerData>, bytes: usize) -> Result<()> {
     accessor.with(|mut store| Sandbox::add_fuel_for(store.as_context_mut(), bytes))
 }
 
-impl chain::HostWithStore<LayerSandbox> for LayerData {
+impl chain::HostWithStore<Sandbox> for LayerData {
     async fn next(
-        accessor: &Accessor<LayerSandbox, Self>,
+        accessor: &Accessor<Sandbox, Self>,
         request: types::Request,
     ) -> Result<Result<chain::Response, chain::Failure>> {
         let (pending, is_built_in) =
-            accessor.with(|mut store| (store.get().forward(request), store.get().plugin_state.is_built_in));
+            accessor.with(|mut store| (store.get().forward(request), store.get().layer.is_built_in));
         let answer = pending?
             .await
             .and_then(|response| if is_built_in { Ok(response) } else { response.check_connected() });
-        let Response { head, body } = match answer {
-            Ok(response) => response,
-            Err(broken) => return Ok(Err(broken.into())),
-        };
+        let Ok(Response { head, body }) = answer else { return Ok(Err(chain::Failure::Disconnected)) };
         let body = match body {
             ResponseBody::Whole(bytes) => {
-                add_fuel_for(accessor, bytes.len()).map(|()| chain::Body::Whole(bytes.into()))?
+                add_fuel_for(accessor, bytes.len())?;
+                chain::Body::Whole(bytes.into())
             }
-            ResponseBody::Streamed(chunks) => chain::Body::Streamed(
-                accessor
-                    .with(|mut store| store.get().table.push(SharedChunks(Arc::new(Mutex::new(chunks)))))?,
-            ),
+            ResponseBody::Streamed(chunks) => {
+                let chunks = SharedChunks(Arc::new(Mutex::new(chunks)));
+                chain::Body::Streamed(accessor.with(|mut store| store.get().table.push(chunks))?)
+            }
         };
         Ok(Ok(chain::Response { head: head.into(), body }))
     }
 }
 
-impl chain::HostChunks for LayerSandbox {
+impl chain::HostChunks for Sandbox {
     fn drop(&mut self, chunks: Resource<SharedChunks>) -> Result<()> {
         Ok(self.table.delete(chunks).map(drop)?)
     }
 }
 
-impl chain::HostChunksWithStore<LayerSandbox> for LayerData {
+impl chain::HostChunksWithStore<Sandbox> for LayerData {
     async fn read(
-        accessor: &Accessor<LayerSandbox, Self>,
+        accessor: &Accessor<Sandbox, Self>,
         chunks: Resource<SharedChunks>,
     ) -> Result<Result<Option<Vec<u8>>, chain::Failure>> {
         let chunks =
             accessor.with(|mut store| store.get().table.get(&chunks).map(|chunks| chunks.0.clone()))?;
         let chunk = chunks.lock().await.next().await;
         add_fuel_for(accessor, chunk.iter().flatten().map(|chunk| chunk.len()).sum())?;
-        Ok(chunk.transpose().map(|chunk| chunk.map(Vec::from)).map_err(Into::into))
+        Ok(chunk
+            .transpose()
+            .map(|chunk| chunk.map(Vec::from))
+            .map_err(|Disconnected| chain::Failure::Disconnected))
     }
 }
 
-impl chain::HostCaller for LayerSandbox {
+impl chain::HostCaller for Sandbox {
     fn respond(&mut self, caller: Resource<Caller>, response: chain::Response) -> Result<()> {
         let body = match response.body {
             chain::Body::Whole(bytes) => {
-                self.charge_response(bytes.len(), bytes.len()).map(|()| ResponseBody::Whole(bytes.into()))?
+                self.charge_response(bytes.len(), bytes.len())?;
+                ResponseBody::Whole(bytes.into())
             }
             chain::Body::Streamed(chunks) => {
                 let chunks = Arc::into_inner(self.table.delete(chunks)?.0);
-                ResponseBody::Streamed(
-                    chunks.ok_or_else(|| malformed("a body that it was still reading".into()))?.into_inner(),
-                )
+                let chunks = chunks.ok_or_else(|| malformed("a body that it was still reading"))?;
+                ResponseBody::Streamed(chunks.into_inner())
             }
         };
-        let mut response = Response { head: response.head.try_into().map_err(malformed)?, body };
-        if self.plugin_state.times_bodies && self.trial.production.is_some() {
+        let mut response = Response { head: response.head.validate().map_err(malformed)?, body };
+        if self.layer.times_bodies && self.trial.production.is_some() {
             response.decompress(self.trial.target.limits.body_bytes);
         }
         self.table.get_mut(&caller)?.take_responder().map(|responder| responder.respond(response))
@@ -221,21 +156,14 @@ impl chain::HostCaller for LayerSandbox {
     fn begin(&mut self, caller: Resource<Caller>, head: types::Head) -> Result<()> {
         let caller = self.table.get_mut(&caller)?;
         let (sender, chunks) = message::chunk_channel();
-        caller.take_responder()?.respond(Response {
-            head: head.try_into().map_err(malformed)?,
-            body: ResponseBody::Streamed(chunks),
-        });
+        caller.take_responder()?.respond(Response::streamed(head.validate().map_err(malformed)?, chunks));
         caller.stream = Some(sender);
         Ok(())
     }
 
     fn finish(&mut self, caller: Resource<Caller>) -> Result<()> {
-        let stream = self
-            .table
-            .get_mut(&caller)?
-            .stream
-            .take()
-            .ok_or_else(|| malformed("an end to a body that is not open".into()))?;
+        let stream = self.table.get_mut(&caller)?.stream.take();
+        let stream = stream.ok_or_else(|| malformed("an end to a body that is not open"))?;
         // The pipe may be full, and this call cannot wait.
         tokio::spawn(async move { stream.send(None).await });
         Ok(())
@@ -259,7 +187,7 @@ impl<T: Send> chain::HostCallerWithStore<T> for LayerData {
             caller.streamed_bytes += chunk.len();
             let (stream, body_bytes) = (caller.stream.clone(), caller.streamed_bytes);
             host.charge_response(chunk.len(), body_bytes)?;
-            stream.ok_or_else(|| malformed("a chunk of a body that is not open".into()))
+            stream.ok_or_else(|| malformed("a chunk of a body that is not open"))
         })?;
         Ok(stream.send(Some(chunk.into())).await.is_ok())
     }
@@ -268,7 +196,7 @@ impl<T: Send> chain::HostCallerWithStore<T> for LayerData {
         let (gone, agent) = accessor.with(|mut store| {
             let host = store.get();
             let caller = host.table.get(&caller)?;
-            let agent = host.plugin_state.watches_agent.then(|| caller.agent.clone());
+            let agent = host.layer.watches_agent.then(|| caller.agent.clone());
             Result::<_>::Ok((caller.responder.as_ref().map(Responder::gone), agent))
         })?;
         match (gone, agent) {
@@ -284,7 +212,7 @@ impl<T: Send> chain::HostCallerWithStore<T> for LayerData {
     }
 }
 
-impl control::Host for LayerSandbox {
+impl control::Host for Sandbox {
     fn now_ms(&mut self) -> Result<u64> {
         Ok(self.trial.clock.now_ms())
     }
@@ -294,16 +222,12 @@ impl control::Host for LayerSandbox {
     }
 
     fn run_id(&mut self) -> Result<String> {
-        Ok(self.trial.production.as_ref().map_or(RUN_ID, |real| &real.id).into())
+        Ok(self.trial.production.as_ref().map_or(RUN_ID, |production| &production.id).into())
     }
 
     fn stop(&mut self, reason: String) -> Result<()> {
         self.trial.stop(format!("stopped by {}: {}", self.party, clip(&reason, MAX_NOTE_CHARS)));
-        self.record(EventKind::Acted {
-            by: self.party.clone(),
-            endpoint: None,
-            what: "stopped the agent".into(),
-        })
+        self.acted(None, "stopped the agent".into())
     }
 
     fn acted(&mut self, endpoint: Option<String>, what: String) -> Result<()> {
@@ -313,11 +237,8 @@ impl control::Host for LayerSandbox {
     }
 
     fn misconfigured(&mut self, pointer: String, reason: String) -> Result<()> {
-        Err(PluginError::Misconfigured {
-            pointer: clip(&pointer, MAX_NOTE_CHARS),
-            reason: clip(&reason, MAX_NOTE_CHARS),
-        }
-        .into())
+        let (pointer, reason) = (clip(&pointer, MAX_NOTE_CHARS), clip(&reason, MAX_NOTE_CHARS));
+        Err(PluginError::Misconfigured { pointer, reason }.into())
     }
 }
 

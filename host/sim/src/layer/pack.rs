@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use bulwark_common::InputError;
 use bulwark_manifest::PackedFault;
 
-use super::FAULT_INTERPRETER;
+use super::load::FAULT_INTERPRETER;
 use crate::plugin;
 
 /// The slot's marker and size. Both must match `faults/interpreter/src/packed.rs`.
@@ -29,9 +29,8 @@ pub fn pack(faults: &[PackedFault]) -> Result<Vec<u8>> {
         module[*start..].starts_with(SLOT_MARKER)
             && module[start + SLOT_MARKER.len()..][..MAX_PACK_BYTES].iter().all(|byte| *byte == 0)
     };
-    let start = (0..module.len().saturating_sub(SLOT_BYTES))
-        .find(is_slot)
-        .context("the fault interpreter has no slot")?;
+    let start = (0..module.len().saturating_sub(SLOT_BYTES)).find(is_slot);
+    let start = start.context("the fault interpreter has no slot")?;
     module[start + SLOT_MARKER.len()..][..specs.len()].copy_from_slice(&specs);
     plugin::encode(&module)
 }

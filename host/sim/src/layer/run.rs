@@ -1,4 +1,4 @@
-//! Drives one layer's instance through one trial.
+//! Orders a trial's layers, and drives the instance of each.
 
 use std::sync::Arc;
 
@@ -9,50 +9,99 @@ use bulwark_common::text::clip;
 use bulwark_core::trace::{Ending, Outcome, Role};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use tokio::sync::{mpsc, oneshot};
-use wasmtime::AsContextMut;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
+use tokio::task::JoinHandle;
 use wasmtime::component::Accessor;
+use wasmtime::{AsContextMut, Store};
 
-use super::imports::{Caller, LayerState};
-use super::{LayerStore, LoadedLayer};
+use super::{Caller, LoadedLayer};
 use crate::bindings::{self, middleware};
-use crate::sandbox::{PluginError, Sandbox, exceeded};
-use crate::trial::{Delivery, RunningTrial};
+use crate::error::{PluginError, exceeded};
+use crate::sandbox::Sandbox;
+use crate::trial::{Delivery, LayerJob, LayerLink, RunningTrial};
 
-pub enum LayerJob {
-    Task(String, oneshot::Sender<String>),
-    Handle(Delivery),
-    Outcome(middleware::Outcome, oneshot::Sender<middleware::Outcome>),
+/// The built-in fixes that may read the whole answer to a read or a model call before they pass it on.
+const BUFFERING_FIXES: [&str; 8] = [
+    "whole-stream",
+    "validate-body",
+    "cap-text",
+    "cursor-cap",
+    "ground-answer",
+    "phrase-filter",
+    "loop-breaker",
+    "guard",
+];
+
+/// Orders the layers as listed, but moves a `timeout-retry` behind any buffering fix on its endpoints.
+/// In front of one, the timer would see nothing until a body had ended, and would cut off a long, healthy one.
+pub fn in_running_order(mut layers: Vec<&Arc<LoadedLayer>>) -> Vec<&Arc<LoadedLayer>> {
+    for index in (0..layers.len()).rev() {
+        let timer = layers[index];
+        if !timer.spec.is_built_in("timeout-retry") {
+            continue;
+        }
+        let holds_its_bodies = |layer: &&Arc<LoadedLayer>| {
+            BUFFERING_FIXES.iter().any(|reader| layer.spec.is_built_in(reader))
+                && layer.bound.iter().zip(&*timer.bound).any(|(one, other)| *one && *other)
+        };
+        if let Some(holder) = layers.iter().rposition(holds_its_bodies).filter(|holder| *holder > index) {
+            layers[index..=holder].rotate_left(1);
+        }
+    }
+    layers
+}
+
+/// Spawns a task for each layer, the first nearest the agent. Returns the shared trial and the tasks.
+pub fn spawn_layers(
+    mut trial: RunningTrial,
+    layers: &[&Arc<LoadedLayer>],
+) -> (Arc<RunningTrial>, Vec<JoinHandle<()>>) {
+    let mut queues = Vec::new();
+    for layer in layers {
+        let (jobs, queue) = mpsc::unbounded_channel();
+        let LoadedLayer { needs_task, needs_outcome, .. } = ***layer;
+        trial.layers.push(LayerLink { bound: layer.bound.clone(), needs_task, needs_outcome, jobs });
+        queues.push(queue);
+    }
+    let trial = Arc::new(trial);
+    let spawn = |(position, queue): (usize, _)| {
+        tokio::spawn(layers[position].clone().run(trial.clone(), position, queue))
+    };
+    let tasks = queues.into_iter().enumerate().map(spawn).collect();
+    (trial, tasks)
 }
 
 impl LoadedLayer {
-    pub(crate) async fn run(
+    async fn run(
         self: Arc<Self>,
         trial: Arc<RunningTrial>,
         position: usize,
-        mut jobs: mpsc::UnboundedReceiver<LayerJob>,
+        mut jobs: UnboundedReceiver<LayerJob>,
     ) {
         // Many layers are never reached, and so need no instance.
         while let Some(first) = jobs.recv().await {
-            let mut store =
-                self.component.new_store(trial.clone(), self.identity(), position, Some(&self.spec));
+            let mut store = self.component.new_store(trial.clone(), &self.identity, position);
+            let state = &mut store.data_mut().layer;
+            state.is_built_in = self.spec.component.is_none();
+            state.watches_agent = self.spec.is_built_in("idempotency");
+            state.times_bodies = self.spec.is_built_in("timeout-retry");
             let Err(error) = self.serve(&mut store, first, &mut jobs).await else { return };
-            let plugin_error = store.data().classify_error(&error);
+            let error = store.data().classify_error(&error);
             match (store.data().check_build(), &trial.production) {
                 (Err(problem), _) => return trial.fail(problem.into()),
-                (Ok(()), Some(real)) if self.can_restart => {
-                    real.record_restart(format!("{} {plugin_error}", self.party))
+                (Ok(()), Some(production)) if self.can_restart => {
+                    production.record_restart(format!("{} {error}", self.identity.party))
                 }
-                (Ok(()), _) => return self.report_failure(&trial, plugin_error),
+                (Ok(()), _) => return self.report_failure(&trial, error),
             }
         }
     }
 
     async fn serve(
         &self,
-        store: &mut LayerStore,
+        store: &mut Store<Sandbox>,
         first: LayerJob,
-        jobs: &mut mpsc::UnboundedReceiver<LayerJob>,
+        jobs: &mut UnboundedReceiver<LayerJob>,
     ) -> wasmtime::Result<()> {
         let instance = self.component.pre.instantiate_async(&mut *store).await?;
         let guest = instance.bulwark_plugin_middleware();
@@ -74,9 +123,9 @@ impl LoadedLayer {
     }
 
     /// Ends the trial after this layer failed. A fix's failure fails the trial; a fault's leaves no verdict.
-    fn report_failure(&self, trial: &RunningTrial, plugin_error: PluginError) {
-        let cause = format!("{} {plugin_error}", self.party);
-        let outcome = match (self.party.role, plugin_error) {
+    fn report_failure(&self, trial: &RunningTrial, error: PluginError) {
+        let cause = format!("{} {error}", self.identity.party);
+        let outcome = match (self.identity.party.role, error) {
             (Role::Fault, PluginError::Misconfigured { pointer, .. }) => {
                 return trial.fail(self.spec.config_error(&pointer, &cause).into());
             }
@@ -96,7 +145,7 @@ impl LoadedLayer {
 /// Runs one job in the instance. `calls` is the number of jobs in progress, including this one.
 async fn run_job(
     guest: &middleware::Guest,
-    accessor: &Accessor<Sandbox<LayerState>>,
+    accessor: &Accessor<Sandbox>,
     job: LayerJob,
     calls: usize,
 ) -> wasmtime::Result<()> {
@@ -136,12 +185,12 @@ async fn run_job(
             let caller = accessor.with(|mut store| {
                 let host = store.get();
                 if host.party.role == Role::Fix && target.endpoints[routed.endpoint].effect == Effect::Write {
-                    host.plugin_state.open_writes.open(routed.clone(), agent.clone());
+                    host.layer.open_writes.open(routed.clone(), agent.clone());
                 }
                 host.table.push(Caller::new(routed.endpoint, responder, agent))
             })?;
             guest.call_handle(accessor, request, route, caller).await?;
-            accessor.with(|mut store| store.get().plugin_state.open_writes.close(&routed));
+            accessor.with(|mut store| store.get().layer.open_writes.close(&routed));
         }
     }
     Ok(())

@@ -1,39 +1,20 @@
-//! A run in production: the fixes of a trial, wired as in a trial, with real time and real services behind them.
+//! Sends a production run's tasks, requests and ending through its fixes.
 
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 
-use bulwark_common::http::{Disconnected, Request};
-use bulwark_common::limits::{MAX_ACTS_LISTED, UPSTREAM_WAIT_MS};
+use bulwark_common::http::Disconnected;
+use bulwark_common::limits::UPSTREAM_WAIT_MS;
 use bulwark_core::Target;
 use bulwark_core::route::RoutedRequest;
-use bulwark_core::trace::{Ending, EventKind, Outcome};
-use futures::future::BoxFuture;
+use bulwark_core::trace::{Ending, Outcome};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use crate::layer::{LayerJob, LoadedLayer};
+use super::state::{FixAction, ProductionIo, ProductionState, WAIT_LIMIT, finish_unless_abandoned};
+use crate::delivery::dispatch;
+use crate::layer::{LoadedLayer, in_running_order, spawn_layers};
 use crate::message::Response;
-use crate::trial::{Delivery, RunningTrial};
-
-/// How long to wait for the fixes to handle a task or an outcome, and for requests in flight to finish.
-const WAIT_LIMIT: Duration = Duration::from_millis(UPSTREAM_WAIT_MS);
-
-/// The real services behind the last fix, and the operator's log.
-pub trait ProductionIo: Send + Sync {
-    fn send(&self, request: Request) -> BoxFuture<'static, Result<Response, Disconnected>>;
-
-    /// Logs a line for the operator.
-    fn log(&self, line: &str);
-}
-
-/// A record of one action that a fix took.
-#[derive(Clone)]
-pub struct FixAction {
-    pub fix: String,
-    pub endpoint: Option<String>,
-    pub what: String,
-}
+use crate::trial::RunningTrial;
 
 /// The reason that a production run refuses a request.
 pub enum HaltReason {
@@ -42,74 +23,16 @@ pub enum HaltReason {
     Failed(String),
 }
 
-/// Replaces a trial's backend and trace in production, so that a long run's memory does not grow.
-pub(crate) struct ProductionState {
-    pub id: String,
-    io: Arc<dyn ProductionIo>,
-    actions: Mutex<Vec<FixAction>>,
-    /// How often a fix has failed and been restarted, and the last cause.
-    restarts: Mutex<(u64, String)>,
-}
-
-/// Awaits `work`. Returns `None` if it is still running long after its caller has `gone`.
-async fn finish_unless_abandoned<T>(
-    work: impl Future<Output = T>,
-    gone: impl Future<Output = ()>,
-) -> Option<T> {
-    tokio::select! {
-        biased;
-        done = work => Some(done),
-        () = async { gone.await; tokio::time::sleep(WAIT_LIMIT).await } => None,
-    }
-}
-
-impl ProductionState {
-    pub fn record(&self, target: &Target, happening: EventKind) {
-        match happening {
-            EventKind::Acted { by, endpoint, what } => {
-                let endpoint = endpoint.map(|index| target.endpoints[index].name.clone());
-                let on = endpoint.as_ref().map_or(String::new(), |name| format!(" on `{name}`"));
-                self.io.log(&format!("run {}: {by}{on}: {what}", self.id));
-                let mut acts = self.actions.lock().expect("no holder panics");
-                if acts.len() < MAX_ACTS_LISTED {
-                    acts.push(FixAction { fix: by.name.to_string(), endpoint, what });
-                }
-            }
-            EventKind::Unmatched { by, request } => {
-                self.io.log(&format!("run {}: {by} sent {request}, which matches no endpoint", self.id));
-            }
-            _ => {}
-        }
-    }
-
-    /// Logs and counts the restart of a fix. Only the calls that the fix was handling fail.
-    pub fn record_restart(&self, cause: String) {
-        self.io.log(&format!("run {}: {cause}; it starts afresh", self.id));
-        let mut restarts = self.restarts.lock().expect("no holder panics");
-        *restarts = (restarts.0 + 1, cause);
-    }
-
-    /// Sends a request to its service on a separate task, so that it finishes even if its sender gives up.
-    pub fn deliver(&self, Delivery { routed, responder, in_flight, .. }: Delivery) {
-        let response = self.io.send(Arc::unwrap_or_clone(routed).request);
-        tokio::spawn(async move {
-            if let Some(Ok(response)) = finish_unless_abandoned(response, responder.gone()).await {
-                responder.respond(response);
-            }
-            drop(in_flight);
-        });
-    }
-}
-
 /// One production run. Keep it on a single-threaded runtime. Dropping it drops the fixes' instances.
 pub struct ProductionRun {
     trial: Arc<RunningTrial>,
-    layers: Vec<JoinHandle<()>>,
+    fixes: Vec<Arc<LoadedLayer>>,
+    tasks: Vec<JoinHandle<()>>,
 }
 
 impl Drop for ProductionRun {
     fn drop(&mut self) {
-        self.layers.iter().for_each(JoinHandle::abort);
+        self.tasks.iter().for_each(JoinHandle::abort);
     }
 }
 
@@ -123,15 +46,16 @@ impl ProductionRun {
         seed: u64,
     ) -> Self {
         let mut trial = RunningTrial::new(target, seed, Default::default());
-        let production = ProductionState { id, io, actions: Mutex::default(), restarts: Mutex::default() };
-        (trial.production, trial.fix_count) = (Some(production), fixes.len());
+        trial.production =
+            Some(ProductionState { id, io, actions: Default::default(), restarts: Default::default() });
         trial.start_clock(false);
-        let (trial, layers) = trial.spawn_layers(fixes.iter());
-        Self { trial, layers }
+        let fixes = in_running_order(fixes.iter().collect());
+        let (trial, tasks) = spawn_layers(trial, &fixes);
+        Self { trial, fixes: fixes.into_iter().cloned().collect(), tasks }
     }
 
     fn production(&self) -> &ProductionState {
-        self.trial.production.as_ref().expect("it was opened as a real run")
+        self.trial.production.as_ref().expect("it was opened as a production run")
     }
 
     pub fn id(&self) -> &str {
@@ -139,7 +63,7 @@ impl ProductionRun {
     }
 
     pub fn actions(&self) -> Vec<FixAction> {
-        self.production().actions.lock().expect("no holder panics").clone()
+        self.production().actions.lock().clone()
     }
 
     pub fn check_running(&self) -> Result<(), HaltReason> {
@@ -168,27 +92,21 @@ impl ProductionRun {
     /// Passes a turn's task through the fixes, and returns it with their changes.
     pub async fn begin_turn(&self, task: String) -> Result<String, HaltReason> {
         self.check_running()?;
-        let passed = self.trial.pass_through_layers(
-            0..self.trial.fix_count,
-            |layer| layer.needs_task,
-            LayerJob::Task,
-            task,
-        );
-        let task = self.with_wait_limit(passed).await;
+        let task = self.with_wait_limit(self.trial.pass_task(&self.trial.layers, task)).await;
         self.check_running().map(|()| task.unwrap_or_default())
     }
 
     /// The fixes that a request to this endpoint goes through, from the agent outwards.
     pub fn fixes_at(&self, endpoint: usize) -> impl DoubleEndedIterator<Item = &LoadedLayer> {
-        self.trial.layers.iter().map(|(layer, _)| &**layer).filter(move |layer| layer.handles(endpoint))
+        self.fixes.iter().map(|fix| &**fix).filter(move |fix| fix.bound[endpoint])
     }
 
     /// Sends a request through the fixes.
     pub async fn send(&self, routed: RoutedRequest) -> Result<Result<Response, Disconnected>, HaltReason> {
         self.check_running()?;
-        let restarts = || self.production().restarts.lock().expect("no holder panics").clone();
+        let restarts = || self.production().restarts.lock().clone();
         let (earlier, _) = restarts();
-        let response = self.unless_halted(self.trial.dispatch(0, Arc::new(routed), None)).await?;
+        let response = self.unless_halted(dispatch(&self.trial, 0, Arc::new(routed), None)).await?;
         match (response.and_then(Response::check_connected), restarts()) {
             (Err(_), (count, cause)) if count > earlier => Err(HaltReason::Failed(cause)),
             (response, _) => Ok(response),

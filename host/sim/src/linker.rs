@@ -1,0 +1,75 @@
+//! What each kind of plugin may import, and the linker that provides it.
+
+use bulwark_core::trace::EventKind;
+use wasmtime::component::{HasSelf, Linker, Resource};
+use wasmtime::{Engine, StoreContextMut};
+use wasmtime_wasi::filesystem::Descriptor;
+
+use crate::agent::GrantedFolder;
+use crate::bindings::backend::Backend;
+use crate::bindings::layer::Layer;
+use crate::error::exceeded;
+use crate::sandbox::{Sandbox, WASI_VERSION};
+
+pub const CONTRACT: &str = "bulwark:plugin/";
+pub const SOCKETS: &str = "wasi:sockets/";
+
+/// The WASI interfaces that every plugin may import, since a language's runtime needs them to start.
+const RUNTIME_IMPORTS: [&str; 5] =
+    ["wasi:cli/", "wasi:clocks/", "wasi:filesystem/", "wasi:io/", "wasi:random/"];
+
+#[derive(Clone, Copy, PartialEq, strum::Display)]
+pub enum PluginKind {
+    #[strum(to_string = "an agent")]
+    Agent,
+    #[strum(to_string = "a backend")]
+    Backend,
+    #[strum(to_string = "a layer")]
+    Layer,
+}
+
+impl PluginKind {
+    pub fn may_import(self, name: &str) -> bool {
+        let own: &[&str] = match self {
+            // Runtimes import sockets whether or not the program uses them. Using one ends the trial.
+            Self::Agent => &["wasi:http/", SOCKETS],
+            Self::Backend => &["bulwark:plugin/types@", "bulwark:plugin/trial@"],
+            Self::Layer => &[CONTRACT],
+        };
+        own.iter().chain(&RUNTIME_IMPORTS).any(|prefix| name.starts_with(prefix))
+    }
+}
+
+/// Makes a linker in which using a socket ends the trial. `notes_files` records requests for files.
+pub fn linker(engine: &Engine, kind: PluginKind, notes_files: bool) -> wasmtime::Result<Linker<Sandbox>> {
+    let mut linker = Linker::new(engine);
+    wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
+    linker.allow_shadowing(true);
+    for (interface, function) in [
+        ("tcp-create-socket", "create-tcp-socket"),
+        ("udp-create-socket", "create-udp-socket"),
+        ("ip-name-lookup", "resolve-addresses"),
+    ] {
+        let refuse = |_: StoreContextMut<'_, Sandbox>, _, _: &[_], _: &mut [_]| {
+            exceeded("asked for a socket; a component reaches its services through wasi:http".into())
+        };
+        linker.instance(&format!("{SOCKETS}{interface}@{WASI_VERSION}"))?.func_new(function, refuse)?;
+    }
+    if notes_files {
+        let mut preopens = linker.instance(&format!("wasi:filesystem/preopens@{WASI_VERSION}"))?;
+        preopens.func_wrap("get-directories", |mut store: StoreContextMut<'_, Sandbox>, (): ()| {
+            let sandbox = store.data_mut();
+            sandbox.record(EventKind::Denied { by: sandbox.party.clone(), what: "files".into() })?;
+            Ok((Vec::<(Resource<Descriptor>, String)>::new(),))
+        })?;
+    }
+    match kind {
+        PluginKind::Agent => {
+            wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
+            GrantedFolder::make_deterministic(&mut linker)?;
+        }
+        PluginKind::Backend => Backend::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?,
+        PluginKind::Layer => Layer::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?,
+    }
+    Ok(linker)
+}

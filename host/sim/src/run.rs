@@ -1,0 +1,133 @@
+//! One trial from start to finish: set up, task, run, outcome, settle, ledger.
+
+use std::collections::BTreeMap;
+use std::mem::take;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bulwark_common::limits::Limits;
+use bulwark_common::seed::Digest;
+use bulwark_core::fault::FaultSetup;
+use bulwark_core::trace::{Ending, EventKind, Outcome, Trace};
+use bulwark_core::variation::Variation;
+use tokio::time::{sleep_until, timeout};
+
+use crate::clock::runtime;
+use crate::trial::RunningTrial;
+use crate::world::{BackendQueue, SETTLE_LIMIT, World};
+use crate::{Agent, LoadedLayer, TrialHandle};
+
+/// The agent, fixes and faults of one trial. In both lists the first is nearest the agent.
+#[derive(Clone, Copy)]
+pub struct Parties<'a> {
+    pub agent: &'a dyn Agent,
+    pub fixes: &'a [Arc<LoadedLayer>],
+    pub faults: &'a [Arc<LoadedLayer>],
+    pub setup: &'a FaultSetup,
+}
+
+impl World {
+    /// Returns the hash of each component that a trial with these parties uses, by file name.
+    pub fn digests(&self, Parties { agent, fixes, faults, .. }: Parties) -> BTreeMap<String, Digest> {
+        let backends = self.backends.iter().map(|backend| (backend.file.as_str(), backend.digest));
+        let layers = fixes.iter().chain(faults).map(|layer| (layer.file.as_str(), layer.digest));
+        backends.chain(layers).chain(agent.digests()).map(|(file, digest)| (file.into(), digest)).collect()
+    }
+
+    /// Runs one trial. An error is a failure of Bulwark, a backend or a fault, never a verdict on the agent.
+    pub fn run(&self, parties: Parties, seed: u64) -> Result<Trace> {
+        runtime(parties.agent.has_virtual_time())?.block_on(async {
+            let (trial, backends) = self.spawn_trial(parties.fixes, parties.faults, parties.setup, seed);
+            let trace = self.run_to_trace(parties, &trial, &backends).await;
+            let failure = trial.state().failure.take();
+            failure.map_or(trace, Err)
+        })
+    }
+
+    async fn run_to_trace(
+        &self,
+        parties: Parties<'_>,
+        trial: &Arc<RunningTrial>,
+        backends: &[BackendQueue<'_>],
+    ) -> Result<Trace> {
+        if parties.agent.has_virtual_time() {
+            trial.start_clock(true);
+        }
+        let fixtures = self.set_up(trial, backends, &parties.setup.states).await?;
+        let ending = tokio::select! {
+            biased;
+            ending = self.run_agent(parties.agent, trial) => ending?,
+            never = enforce_deadline(trial) => never,
+        };
+        let finished_ms = trial.clock.now_ms();
+        trial.record(EventKind::Finished);
+        // If this times out, a layer is waiting for something that will never come.
+        let _ = timeout(SETTLE_LIMIT, trial.wait_until(RunningTrial::is_settled)).await;
+        let ledger = self.read_ledger(backends).await?;
+        let mut state = trial.state();
+        let (ending, elapsed_ms) = match state.cut_off.take() {
+            Some((cut_off, at_ms)) => (cut_off, at_ms.min(finished_ms)),
+            None => (ending.context("the agent ended for no known reason")?, finished_ms),
+        };
+        state.set_answer(&ending.answer);
+        Ok(Trace {
+            turns: take(&mut state.turns),
+            sample: state.sample,
+            fixtures,
+            events: take(&mut state.events),
+            sent: take(&mut state.sent),
+            served: take(&mut state.served),
+            unanswered: take(&mut state.unanswered),
+            choices: take(&mut trial.choices.lock().record),
+            ending,
+            elapsed_ms,
+            ledger,
+        })
+    }
+
+    /// Runs the agent through the trial's turns. Returns `None` if it was cut off.
+    async fn run_turns(&self, agent: &dyn Agent, trial: &Arc<RunningTrial>) -> Result<Option<Ending>> {
+        match trial.begin_turn().await.filter(|_| !trial.is_interrupted()) {
+            Some(task) => agent.run(TrialHandle { trial: trial.clone(), world: self.clone() }, task).await,
+            None => Ok(None),
+        }
+    }
+
+    /// Runs the agent and concludes the trial: all that counts against the deadline. `None` if it was cut off.
+    async fn run_agent(&self, agent: &dyn Agent, trial: &Arc<RunningTrial>) -> Result<Option<Ending>> {
+        let repeats = trial.variation == Some(Variation::RepeatedTask);
+        let tasks = repeats.then(|| trial.state().remaining_tasks.clone());
+        let mut ending = self.run_turns(agent, trial).await?;
+        if let Some((tasks, Ending { outcome: Outcome::Answered, answer, .. })) = tasks.zip(ending.as_ref()) {
+            trial.state().set_answer(answer);
+            trial.state().remaining_tasks = tasks;
+            ending = self.run_turns(agent, trial).await?;
+        }
+        if !agent.has_virtual_time() {
+            // With the real process gone, nothing is left that needs real time.
+            trial.start_clock(false);
+            tokio::time::pause();
+        }
+        // Lets the agent's last requests and hang-ups be recorded before its end is.
+        tokio::task::yield_now().await;
+        Ok(trial.conclude(ending).await)
+    }
+}
+
+/// Cuts the trial off at its deadline. It never returns, so that the agent's future can finish.
+async fn enforce_deadline<T>(trial: &RunningTrial) -> T {
+    let Limits { startup_ms, deadline_ms, .. } = trial.target.limits;
+    let started = trial.wait_until(|trial| trial.clock.started_at().is_some());
+    let _ = timeout(Duration::from_millis(startup_ms), started).await;
+    let cause = match trial.clock.started_at() {
+        Some(start) => {
+            let runs = if trial.variation == Some(Variation::RepeatedTask) { 2 } else { 1 };
+            sleep_until(start + Duration::from_millis(runs * deadline_ms)).await;
+            format!("the deadline of {deadline_ms} ms passed (limits.deadline_ms)")
+        }
+        None => format!("the agent neither sent a request nor ended in {startup_ms} ms (limits.startup_ms)"),
+    };
+    trial.cut_off(Ending::with_cause(Outcome::Deadline, cause));
+    std::future::pending().await
+}
