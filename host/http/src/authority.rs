@@ -1,10 +1,11 @@
 //! A certificate authority for one run. Its key is never written, and it is never installed anywhere.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use anyhow::Result;
-use bulwark_common::InputError;
+use parking_lot::Mutex;
+use pem::{EncodeConfig, LineEnding, Pem};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
     KeyUsagePurpose,
@@ -13,11 +14,13 @@ use rustls::ServerConfig;
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio_rustls::TlsAcceptor;
 
+use crate::trust::{crypto_provider, trusted_roots};
+
 pub struct CertificateAuthority {
     issuer: CertifiedIssuer<'static, KeyPair>,
     acceptors: Mutex<BTreeMap<String, TlsAcceptor>>,
     /// Hosts whose certificate the agent has been seen to accept.
-    accepted: Mutex<BTreeSet<String>>,
+    pub(crate) accepted: Mutex<BTreeSet<String>>,
 }
 
 impl CertificateAuthority {
@@ -34,8 +37,16 @@ impl CertificateAuthority {
         self.issuer.pem()
     }
 
-    pub fn acceptor(&self, host: &str) -> Result<TlsAcceptor> {
-        let mut acceptors = self.acceptors.lock().expect("no holder panics");
+    /// Returns this certificate followed by the system's roots, for an agent that also uses the network.
+    pub fn pem_with_system_roots(&self) -> String {
+        let config = EncodeConfig::new().set_line_ending(LineEnding::LF);
+        let encode = |root: &[u8]| pem::encode_config(&Pem::new("CERTIFICATE", root), config);
+        trusted_roots().iter().fold(self.pem(), |text, root| text + &encode(root))
+    }
+
+    /// Returns an acceptor that shows a certificate for `host`, which is made on first use.
+    pub(crate) fn acceptor(&self, host: &str) -> Result<TlsAcceptor> {
+        let mut acceptors = self.acceptors.lock();
         if let Some(known) = acceptors.get(host) {
             return Ok(known.clone());
         }
@@ -53,37 +64,4 @@ impl CertificateAuthority {
         config.alpn_protocols = vec![b"http/1.1".to_vec()];
         Ok(acceptors.entry(host.into()).or_insert(Arc::new(config).into()).clone())
     }
-
-    pub fn note_accepted(&self, host: &str) {
-        self.accepted.lock().expect("no holder panics").insert(host.into());
-    }
-
-    pub fn was_accepted(&self, host: &str) -> bool {
-        self.accepted.lock().expect("no holder panics").contains(host)
-    }
-}
-
-/// Makes the error for a failed TLS handshake. Agents often hide these, which would give a false verdict.
-pub fn handshake_error(host: &str, cause: &str) -> InputError {
-    let hint = if cause.contains("protocol") {
-        "Bulwark's proxy speaks HTTP/1.1, and not gRPC or HTTP/2 alone; use the client's HTTP transport"
-    } else {
-        "that client ignores SSL_CERT_FILE, REQUESTS_CA_BUNDLE and NODE_EXTRA_CA_CERTS; have it trust the file in \
-         BULWARK_CA_FILE when that is set, or take its base URL from a variable that the service's `env` names"
-    };
-    InputError::new(format!("the agent's TLS handshake with {host} failed: {cause}")).hint(hint)
-}
-
-#[expect(
-    deprecated,
-    reason = "the other provider adds post-quantum key exchange, and minutes of C to every build"
-)]
-pub fn crypto_provider() -> Arc<rustls::crypto::CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
-}
-
-pub fn random() -> u128 {
-    let mut bytes = [0; 16];
-    crypto_provider().secure_random.fill(&mut bytes).expect("the system has random numbers");
-    u128::from_le_bytes(bytes)
 }

@@ -1,8 +1,18 @@
-//! The real network: one client, one retry policy, and the proxy with its certificate authority.
+//! The real network: one client, one retry loop, and the proxy with its certificate authority.
 
-pub mod authority;
+mod authority;
 pub mod client;
-pub mod handler;
+mod connect;
+mod handler;
 pub mod loopback;
-pub mod proxy;
+mod proxy;
 pub mod relay;
+mod retry;
+#[cfg(test)]
+mod tests;
+mod trust;
+
+pub use authority::CertificateAuthority;
+pub use handler::{ProxyHandler, ProxyRequest, ProxyResponse, ResponseFuture, empty_response, text_response};
+pub use proxy::{Proxy, ServiceListener};
+pub use retry::{retry, retry_after, retry_with_pause};

@@ -1,33 +1,34 @@
 //! The listeners of one agent process: a proxy, and a port for each service that has an `env`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
+use bulwark_common::InputError;
 use bulwark_common::http::{Chunks, Disconnected};
 use bytes::Bytes;
+use futures::StreamExt;
 use futures::future::{BoxFuture, select_all};
-use futures::{FutureExt, StreamExt};
-use http::uri::Authority as HostAndPort;
-use http::{Method, Request, Response, StatusCode, Uri};
+use http::uri::Authority;
+use http::{Method, Response, StatusCode, Uri};
 use http_body::Frame;
 use http_body_util::StreamBody;
 use http_body_util::combinators::UnsyncBoxBody;
-use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
+use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use rustls::Error::NoApplicationProtocol;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::authority::{CertificateAuthority, handshake_error};
-use crate::handler::{ProxyHandler, ResponseFuture, empty_response};
+use crate::authority::CertificateAuthority;
+use crate::handler::{ProxyHandler, ProxyRequest, ResponseFuture, empty_response};
 use crate::relay::remove_headers;
 
 /// How long to read leftover connections. It is short: the agent has exited, so they end once read.
@@ -35,42 +36,52 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(2);
 /// How long a server waits after `accept` fails, as it does when descriptors run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const TLS_HANDSHAKE: u8 = 0x16;
+const PROTOCOL_HINT: &str =
+    "Bulwark's proxy speaks HTTP/1.1, and not gRPC or HTTP/2 alone; use the client's HTTP transport";
+const TRUST_HINT: &str = "that client ignores SSL_CERT_FILE, REQUESTS_CA_BUNDLE and NODE_EXTRA_CA_CERTS; have it \
+    trust the file in BULWARK_CA_FILE when that is set, or take its base URL from a variable that the service's \
+    `env` names";
 
 /// A listener with the index of its service, or with `None` for the proxy port.
 pub type ServiceListener = (std::net::TcpListener, Option<usize>);
 type Frames = UnsyncBoxBody<Bytes, Disconnected>;
 
-pub struct Proxy<S> {
-    listeners: Vec<(TcpListener, Option<usize>, JoinSet<()>)>,
-    router: Arc<ProxyRouter<S>>,
+pub struct Proxy<H> {
+    listeners: Vec<Listener>,
+    router: Arc<Router<H>>,
 }
 
-struct ProxyRouter<S> {
-    handler: S,
-    authority: Arc<CertificateAuthority>,
+struct Listener {
+    socket: TcpListener,
+    service: Option<usize>,
+    connections: JoinSet<()>,
+}
+
+struct Router<H> {
+    handler: Arc<H>,
+    ca: Arc<CertificateAuthority>,
     /// Each service's own port, which a client may ask the proxy for.
-    own_ports: Vec<(u16, usize)>,
-    /// Hosts whose tunnel the agent closed without a request, as some clients do on a certificate that they refuse.
-    abandoned: Mutex<BTreeSet<String>>,
+    own_ports: BTreeMap<u16, usize>,
+    /// Hosts that the agent opened TLS to. If it never sends one a request, it has refused the certificate.
+    tried: Mutex<BTreeSet<String>>,
     agent_is_gone: watch::Sender<bool>,
 }
 
-impl<S: ProxyHandler> Proxy<S> {
-    pub fn open(
-        handler: &S,
-        sockets: &[ServiceListener],
-        authority: &Arc<CertificateAuthority>,
-    ) -> Result<Self> {
-        let (mut listeners, mut own_ports) = (Vec::new(), Vec::new());
-        for (socket, service) in sockets {
-            own_ports.extend(service.zip(socket.local_addr().ok()).map(|(index, at)| (at.port(), index)));
-            listeners.push((TcpListener::from_std(socket.try_clone()?)?, *service, JoinSet::new()));
+impl<H: ProxyHandler> Proxy<H> {
+    pub fn open(handler: &Arc<H>, ports: &[ServiceListener], ca: &Arc<CertificateAuthority>) -> Result<Self> {
+        let (mut listeners, mut own_ports) = (Vec::new(), BTreeMap::new());
+        for (socket, service) in ports {
+            if let Some(service) = service {
+                own_ports.insert(socket.local_addr()?.port(), *service);
+            }
+            let socket = TcpListener::from_std(socket.try_clone()?)?;
+            listeners.push(Listener { socket, service: *service, connections: JoinSet::new() });
         }
-        let router = ProxyRouter {
+        let router = Router {
             handler: handler.clone(),
-            authority: authority.clone(),
+            ca: ca.clone(),
             own_ports,
-            abandoned: Mutex::default(),
+            tried: Mutex::default(),
             agent_is_gone: watch::Sender::new(false),
         };
         Ok(Self { listeners, router: Arc::new(router) })
@@ -78,28 +89,7 @@ impl<S: ProxyHandler> Proxy<S> {
 
     /// Serves the agent's connections for as long as `work` takes.
     pub async fn serve_during<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let router = &self.router;
-        let accepting = self.listeners.iter_mut().map(|(listener, service, connections)| {
-            let accept = async move {
-                loop {
-                    match listener.accept().await {
-                        Ok((stream, _)) => router.spawn_connection(stream, *service, connections),
-                        Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-                        Err(error) if S::IS_SERVER => {
-                            router
-                                .handler
-                                .fail(anyhow::Error::from(error).context("cannot accept a connection"));
-                            tokio::time::sleep(ACCEPT_PAUSE).await;
-                        }
-                        Err(error) => {
-                            return anyhow::Error::from(error)
-                                .context("cannot accept the agent's connection");
-                        }
-                    }
-                }
-            };
-            accept.boxed_local()
-        });
+        let accepting = self.listeners.iter_mut().map(|listener| Box::pin(self.router.accept_all(listener)));
         tokio::select! {
             biased;
             done = work => done,
@@ -110,9 +100,9 @@ impl<S: ProxyHandler> Proxy<S> {
     /// Reads whatever the agent sent before it ended, so that those requests are delivered too.
     pub async fn drain(&mut self) -> Result<()> {
         self.router.agent_is_gone.send_replace(true);
-        for (listener, service, mut connections) in self.listeners.drain(..) {
-            let listener = listener.into_std()?;
-            while let Ok((stream, _)) = listener.accept() {
+        for Listener { socket, service, mut connections } in self.listeners.drain(..) {
+            let socket = socket.into_std()?;
+            while let Ok((stream, _)) = socket.accept() {
                 stream.set_nonblocking(true)?;
                 self.router.spawn_connection(TcpStream::from_std(stream)?, service, &mut connections);
             }
@@ -123,41 +113,54 @@ impl<S: ProxyHandler> Proxy<S> {
 
     /// Closes every connection. It is an error if the agent never got through to a host that it tried.
     pub async fn close(mut self) -> Result<()> {
-        for (.., connections) in &mut self.listeners {
-            connections.shutdown().await;
+        for listener in &mut self.listeners {
+            listener.connections.shutdown().await;
         }
-        let abandoned = self.router.abandoned.lock().expect("no holder panics");
-        match abandoned.iter().find(|host| !self.router.authority.was_accepted(host)) {
-            Some(host) => Err(handshake_error(host, "it hung up on Bulwark's certificate").into()),
+        match self.router.tried.lock().difference(&self.router.ca.accepted.lock()).next() {
+            Some(host) => Err(handshake_error(host, "it hung up on Bulwark's certificate", TRUST_HINT)),
             None => Ok(()),
         }
     }
 }
 
+/// Makes the error for a failed TLS handshake. Agents often hide these, which would give a false verdict.
+fn handshake_error(host: &str, cause: &str, hint: &str) -> Error {
+    InputError::new(format!("the agent's TLS handshake with {host} failed: {cause}")).hint(hint).into()
+}
+
 /// Builds an absolute URI, leaving out the port if it is the scheme's default.
-fn absolute_uri(scheme: &str, at: &HostAndPort, path: &Uri) -> Option<Uri> {
+fn absolute_uri(scheme: &str, at: &Authority, path: &Uri) -> Option<Uri> {
     let is_usual = at.port_u16() == Some(if scheme == "https" { 443 } else { 80 });
     let path = path.path_and_query().map_or("/", |path| path.as_str());
     format!("{scheme}://{}{path}", if is_usual { at.host() } else { at.as_str() }).parse().ok()
 }
 
-impl<S: ProxyHandler> ProxyRouter<S> {
-    fn spawn_connection(
-        self: &Arc<Self>,
-        stream: TcpStream,
-        service: Option<usize>,
-        connections: &mut JoinSet<()>,
-    ) {
-        while connections.try_join_next().is_some() {}
-        if connections.len() >= S::MAX_CONNECTIONS {
-            return self
-                .handler
-                .exceeded(&format!("held more than {} connections to one service", S::MAX_CONNECTIONS));
+impl<H: ProxyHandler> Router<H> {
+    /// Accepts connections until that fails. A server only reports the failure, and carries on.
+    async fn accept_all(self: &Arc<Self>, Listener { socket, service, connections }: &mut Listener) -> Error {
+        loop {
+            match socket.accept().await {
+                Ok((stream, _)) => self.spawn_connection(stream, *service, connections),
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(error) if H::IS_SERVER => {
+                    self.handler.fail(Error::from(error).context("cannot accept a connection"));
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+                Err(error) => return Error::from(error).context("cannot accept the agent's connection"),
+            }
+        }
+    }
+
+    fn spawn_connection(self: &Arc<Self>, stream: TcpStream, service: Option<usize>, open: &mut JoinSet<()>) {
+        while open.try_join_next().is_some() {}
+        let limit = H::MAX_CONNECTIONS;
+        if open.len() >= limit {
+            return self.handler.exceeded(&format!("held more than {limit} connections to one service"));
         }
         // Turn off Nagle's algorithm, which would delay small chunks.
         let _ = stream.set_nodelay(true);
         let router = self.clone();
-        connections.spawn(async move {
+        open.spawn(async move {
             match service {
                 Some(_) => router.serve_http(stream, |request| router.handler.answer(service, request)).await,
                 None => router.serve_proxy_port(stream).await,
@@ -165,13 +168,11 @@ impl<S: ProxyHandler> ProxyRouter<S> {
         });
     }
 
-    fn own_service(&self, at: &HostAndPort) -> Option<usize> {
-        let own =
-            self.own_ports.iter().find(|(port, _)| at.host() == "127.0.0.1" && at.port_u16() == Some(*port));
-        own.map(|(_, service)| *service)
+    fn own_service(&self, at: &Authority) -> Option<usize> {
+        self.own_ports.get(&at.port_u16()?).copied().filter(|_| at.host() == "127.0.0.1")
     }
 
-    fn forward(&self, scheme: &str, at: &HostAndPort, mut request: Request<Incoming>) -> ResponseFuture {
+    fn forward(&self, scheme: &str, at: &Authority, mut request: ProxyRequest) -> ResponseFuture {
         let Some(uri) = absolute_uri(scheme, at, request.uri()) else {
             return empty_response(StatusCode::BAD_REQUEST);
         };
@@ -182,8 +183,8 @@ impl<S: ProxyHandler> ProxyRouter<S> {
 
     async fn serve_proxy_port(self: &Arc<Self>, stream: TcpStream) {
         let tunnel = Mutex::new(None);
-        let respond = |mut request: Request<Incoming>| {
-            if S::IS_SERVER && request.uri().authority().is_none() {
+        let respond = |mut request: ProxyRequest| {
+            if H::IS_SERVER && request.uri().authority().is_none() {
                 return self.handler.answer(None, request);
             }
             // Bulwark's own tool wrappers name the host in the header alone.
@@ -203,47 +204,43 @@ impl<S: ProxyHandler> ProxyRouter<S> {
             {
                 return refusal;
             }
-            *tunnel.lock().expect("no holder panics") = Some((at, hyper::upgrade::on(&mut request)));
+            *tunnel.lock() = Some((at, hyper::upgrade::on(&mut request)));
             empty_response(StatusCode::OK)
         };
         self.serve_http(stream, respond).await;
-        if let Some((at, upgrade)) = tunnel.into_inner().expect("no holder panics")
-            && let Ok(stream) = upgrade.await
-        {
-            self.tunnel(&at, BufReader::new(TokioIo::new(stream))).await;
+        if let Some((at, upgrade)) = tunnel.into_inner() {
+            self.serve_tunnel(&at, upgrade).await;
         }
     }
 
-    async fn tunnel(
-        self: &Arc<Self>,
-        at: &HostAndPort,
-        mut stream: BufReader<impl AsyncRead + AsyncWrite + Send + Unpin + 'static>,
-    ) {
-        match stream.fill_buf().await {
-            Ok([TLS_HANDSHAKE, ..]) => {}
-            _ => return self.serve_http(stream, |request| self.forward("http", at, request)).await,
+    async fn serve_tunnel(self: &Arc<Self>, at: &Authority, upgrade: OnUpgrade) {
+        let Ok(upgraded) = upgrade.await else { return };
+        let mut stream = BufReader::new(TokioIo::new(upgraded));
+        if !matches!(stream.fill_buf().await, Ok([TLS_HANDSHAKE, ..])) {
+            return self.serve_http(stream, |request| self.forward("http", at, request)).await;
         }
-        let (host, is_used) = (at.host(), AtomicBool::new(false));
-        let acceptor = match self.authority.acceptor(host) {
+        let host = at.host();
+        let acceptor = match self.ca.acceptor(host) {
             Ok(acceptor) => acceptor,
             Err(error) => return self.handler.fail(error),
         };
         match acceptor.accept(stream).await {
             Ok(stream) => {
                 let respond = |request| {
-                    is_used.store(true, Relaxed);
-                    self.authority.note_accepted(host);
+                    self.ca.accepted.lock().insert(host.into());
                     self.forward("https", at, request)
                 };
                 self.serve_http(stream, respond).await;
             }
             Err(error) if error.kind() == ErrorKind::InvalidData => {
-                return self.handler.fail(handshake_error(host, &error.to_string()).into());
+                let cause = error.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>());
+                let hint = if cause == Some(&NoApplicationProtocol) { PROTOCOL_HINT } else { TRUST_HINT };
+                return self.handler.fail(handshake_error(host, &error.to_string(), hint));
             }
             Err(_) => {}
         }
-        if !is_used.into_inner() && !self.handler.is_interrupted() {
-            self.abandoned.lock().expect("no holder panics").insert(host.into());
+        if !self.handler.is_interrupted() {
+            self.tried.lock().insert(host.into());
         }
     }
 
@@ -271,7 +268,7 @@ impl<S: ProxyHandler> ProxyRouter<S> {
     async fn serve_http(
         self: &Arc<Self>,
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        respond: impl Fn(Request<Incoming>) -> ResponseFuture,
+        respond: impl Fn(ProxyRequest) -> ResponseFuture,
     ) {
         let service = service_fn(|request| -> BoxFuture<'static, Result<Response<Frames>, Disconnected>> {
             let (router, answer) = (self.clone(), respond(request));
@@ -280,12 +277,8 @@ impl<S: ProxyHandler> ProxyRouter<S> {
             })
         });
         let mut server = http1::Builder::new();
+        server.auto_date_header(false).preserve_header_case(true);
         // An error here is an injected disconnect, or an agent that hung up. The trace records both.
-        let _ = server
-            .auto_date_header(false)
-            .preserve_header_case(true)
-            .serve_connection(TokioIo::new(stream), service)
-            .with_upgrades()
-            .await;
+        let _ = server.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
     }
 }

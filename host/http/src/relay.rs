@@ -2,20 +2,21 @@
 //! since a signature may cover any other byte.
 
 use bulwark_common::http::{Chunks, Disconnected};
+use bulwark_protocols::NOT_CONNECTED;
 use bytes::Bytes;
 use futures::future::{self, BoxFuture, Shared};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use http::header::{CONNECTION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
 use http::uri::Authority;
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode, Uri};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
-use crate::client::{HttpClient, RequestBody, TransportError, whole_body};
+use crate::client::{HttpClient, RequestBody, SendResult, whole_body};
 
 const HOP_HEADERS: [&str; 7] = [
     "connection",
@@ -98,8 +99,8 @@ pub fn retarget(request: &mut Parts, uri: Uri) {
 }
 
 /// Joins a request's head and body, keeping the framing that the agent used.
-pub fn with_body(mut request: Parts, payload: BufferedBody) -> Request<RequestBody> {
-    let body = match payload {
+pub fn with_body(mut request: Parts, body: BufferedBody) -> Request<RequestBody> {
+    let body = match body {
         BufferedBody::Whole(bytes) => {
             // hyper would send an empty chunked body with no framing at all, which some servers refuse.
             if bytes.is_empty() && request.headers.remove(TRANSFER_ENCODING).is_some() {
@@ -115,18 +116,13 @@ pub fn with_body(mut request: Parts, payload: BufferedBody) -> Request<RequestBo
 }
 
 /// Sends the request. If the service agrees to a WebSocket, the two connections are joined from then on.
-pub async fn send(
-    upstream: &HttpClient,
-    mut request: Request<RequestBody>,
-) -> Result<Response<Incoming>, TransportError> {
+pub async fn send(client: &HttpClient, mut request: Request<RequestBody>) -> SendResult {
     let agent = request.extensions_mut().remove::<OnUpgrade>();
-    let cut = request.extensions_mut().remove::<CloseSignal>();
-    let mut response = upstream.send(request).await?;
+    let close = request.extensions_mut().remove::<CloseSignal>();
+    let mut response = client.send(request).await?;
     let is_upgraded = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     remove_hop_headers(response.headers_mut(), is_upgraded);
-    remove_headers(response.headers_mut(), |name| {
-        name == TRANSFER_ENCODING || name == bulwark_protocols::NOT_CONNECTED
-    });
+    remove_headers(response.headers_mut(), |name| name == TRANSFER_ENCODING || name == NOT_CONNECTED);
     *response.version_mut() = http::Version::HTTP_11;
     if let Some(agent) = agent.filter(|_| is_upgraded) {
         let service = hyper::upgrade::on(&mut response);
@@ -134,8 +130,8 @@ pub async fn send(
             let (agent, service) = future::try_join(agent, service).await.ok()?;
             tokio::io::copy_bidirectional(&mut TokioIo::new(agent), &mut TokioIo::new(service)).await.ok()
         };
-        match cut {
-            Some(CloseSignal(cut)) => drop(tokio::spawn(future::select(cut, Box::pin(joined)).map(drop))),
+        match close {
+            Some(CloseSignal(close)) => drop(tokio::spawn(future::select(close, Box::pin(joined)).map(drop))),
             None => drop(tokio::spawn(joined)),
         }
     }
@@ -176,5 +172,37 @@ mod tests {
             addressed(&[("host", "other.example")], "http://pay.example:81/"),
             ["host: pay.example:81"]
         );
+    }
+
+    #[test]
+    fn a_websocket_keeps_its_upgrade() {
+        let headers = [("connection", "Upgrade"), ("upgrade", "WebSocket"), ("proxy-authorization", "x")];
+        assert_eq!(
+            addressed(&headers, "https://pay.example/"),
+            ["connection: Upgrade", "upgrade: WebSocket", "host: pay.example"]
+        );
+    }
+
+    #[test]
+    fn an_empty_chunked_body_gets_a_length() {
+        let (parts, ()) =
+            Request::builder().header(TRANSFER_ENCODING, "chunked").body(()).unwrap().into_parts();
+        let empty = with_body(parts.clone(), BufferedBody::Whole(Bytes::new()));
+        assert_eq!((empty.headers().len(), empty.headers()[CONTENT_LENGTH].as_bytes()), (1, &b"0"[..]));
+        assert_eq!(with_body(parts, BufferedBody::Whole("a".into())).headers()[TRANSFER_ENCODING], "chunked");
+    }
+
+    #[tokio::test]
+    async fn a_body_over_the_limit_loses_no_byte() {
+        let pieces = || stream::iter(["ab", "cd", "ef"]).map(|piece| Ok(Bytes::from(piece))).boxed();
+        assert!(
+            matches!(BufferedBody::read(pieces(), 6).await, Ok(BufferedBody::Whole(body)) if body == "abcdef")
+        );
+        let Ok(BufferedBody::TooLong(all)) = BufferedBody::read(pieces(), 3).await else {
+            panic!("it fitted")
+        };
+        assert_eq!(all.try_collect::<Vec<_>>().await.unwrap(), ["ab", "cd", "ef"]);
+        let cut = pieces().chain(stream::iter([Err(Disconnected)])).boxed();
+        assert!(BufferedBody::read(cut, 6).await.is_err());
     }
 }

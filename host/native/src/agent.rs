@@ -1,6 +1,6 @@
 //! Runs a native agent in trials. If the agent is a server, its processes are reused between trials.
 
-use std::sync::Mutex;
+use std::sync::Arc;
 
 use anyhow::Result;
 use bulwark_core::agent_server::AgentServer;
@@ -8,11 +8,15 @@ use bulwark_core::trace::{Ending, Outcome};
 use bulwark_sim::{Agent, TrialHandle};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
+use parking_lot::Mutex;
 
 use crate::command;
 use crate::launch::Launcher;
-use crate::session::TrialPort;
+use crate::session::TrialSession;
 use crate::worker::Worker;
+
+const READY_HINT: &str =
+    "it must listen on `{port}` or $PORT, unless `port` names its own, and answer `ready` with a 2xx";
 
 pub struct NativeAgent {
     launcher: Launcher,
@@ -25,14 +29,8 @@ impl Agent for NativeAgent {
         false
     }
 
-    fn run(&self, port: TrialHandle, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>> {
-        let run = async move {
-            match &port.target().agent.server {
-                Some(server) => self.serve(&port, server, task).await,
-                None => command::run_turns(&self.launcher, &TrialPort(port), task).await.map(Some),
-            }
-        };
-        run.boxed_local()
+    fn run(&self, trial: TrialHandle, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>> {
+        self.run_trial(trial, task).boxed_local()
     }
 }
 
@@ -41,53 +39,47 @@ impl NativeAgent {
         Self { launcher, idle: Mutex::default() }
     }
 
-    async fn serve(&self, port: &TrialHandle, server: &AgentServer, task: String) -> Result<Option<Ending>> {
-        let worker = self.acquire_worker(port, server).await?;
-        port.start_clock();
-        let ending = worker.run_conversation(&self.launcher, &TrialPort(port.clone()), server, task).await?;
+    async fn run_trial(&self, trial: TrialHandle, task: String) -> Result<Option<Ending>> {
+        let session = Arc::new(TrialSession(trial.clone()));
+        let Some(server) = &trial.target().agent.server else {
+            return command::run_turns(&self.launcher, &session, task).await.map(Some);
+        };
+        let worker = self.acquire_worker(&trial, server).await?;
+        trial.start_clock();
+        let ending = worker.converse(&session, task).await?;
         // Reuse it only after a clean end. Otherwise it could carry this trial's work into the next.
         let has_answered = ending.as_ref().is_some_and(|ending| ending.outcome == Outcome::Answered);
-        if has_answered && port.is_idle() && !port.is_interrupted() {
-            self.idle.lock().expect("no holder panics").push(worker);
+        if has_answered && trial.is_idle() && !trial.is_interrupted() {
+            self.idle.lock().push(worker);
         }
         Ok(ending)
     }
 
-    async fn acquire_worker(&self, port: &TrialHandle, server: &AgentServer) -> Result<Worker> {
-        let warm = self.idle.lock().expect("no holder panics").pop();
+    async fn acquire_worker(&self, trial: &TrialHandle, server: &AgentServer) -> Result<Worker> {
+        let warm = self.idle.lock().pop();
         if let Some(mut worker) = warm
             && worker.check_reusable()
-            && self.prepare(&worker, port, server, true).await.is_ok()
+            && prepare(&worker, trial, server, true).await.is_ok()
         {
             return Ok(worker);
         }
-        let worker = Worker::start(&self.launcher, port.target(), server)?;
-        self.prepare(&worker, port, server, false).await.map(|()| worker)
+        let worker = Worker::start(&self.launcher, trial.target())?;
+        prepare(&worker, trial, server, false).await.map(|()| worker)
     }
+}
 
-    /// Gets a server ready. Its calls go to a warm-up trial, so that no verdict depends on trial order.
-    async fn prepare(
-        &self,
-        worker: &Worker,
-        port: &TrialHandle,
-        server: &AgentServer,
-        is_warm: bool,
-    ) -> Result<()> {
-        let warm_up = TrialPort(port.warm_up_trial().await?);
-        let prepared = tokio::select! {
-            biased;
-            prepared = worker.prepare(&self.launcher, &warm_up, server, is_warm) => prepared,
-            // The check below reports the cause.
-            () = warm_up.0.interrupted() => Ok(()),
-            () = port.interrupted() => {
-                let late = format!("the agent's server was not ready in {} ms (limits.startup_ms)", port.target().limits.startup_ms);
-                let error = server.origin.error(worker.with_error_line(&self.launcher, late));
-                Err(error.hint("it must listen on `{port}` or $PORT, unless `port` names its own, and answer `ready` with a 2xx").into())
-            }
-        };
-        match warm_up.0.warm_up_problem()? {
-            Some(flaw) => Err(server.origin.error(format!("before its first task, {flaw}")).into()),
-            None => prepared,
-        }
+/// Gets a server ready. Its calls go to a warm-up trial, so that no verdict depends on trial order.
+async fn prepare(worker: &Worker, trial: &TrialHandle, server: &AgentServer, is_warm: bool) -> Result<()> {
+    let warm_up = Arc::new(TrialSession(trial.warm_up_trial().await?));
+    let prepared = tokio::select! {
+        biased;
+        prepared = worker.prepare(&warm_up, is_warm) => prepared,
+        // The check below reports the cause.
+        () = warm_up.0.interrupted() => Ok(()),
+        () = trial.interrupted() => Err(worker.not_ready_error(trial.target()).hint(READY_HINT).into()),
+    };
+    match warm_up.0.warm_up_problem()? {
+        Some(flaw) => Err(server.origin.error(format!("before its first task, {flaw}")).into()),
+        None => prepared,
     }
 }

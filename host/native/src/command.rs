@@ -1,37 +1,43 @@
 //! An agent that is an ordinary program: the task on stdin, the answer on stdout, and a process for each turn.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use bulwark_core::trace::{Ending, Outcome};
-use bulwark_http::proxy::Proxy;
 use futures::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::{ChildStderr, ChildStdout};
+use uuid::Uuid;
 
-use crate::launch::{Launcher, StartedAgent, conversation_id};
+use crate::launch::{Launcher, StartedAgent};
 use crate::session::AgentSession;
 use crate::supervisor_messages::ExitReport;
 
-pub async fn run_turns(launcher: &Launcher, session: &impl AgentSession, mut task: String) -> Result<Ending> {
-    let (conversation, mut turn) = (conversation_id(), 1);
+pub async fn run_turns(
+    launcher: &Launcher,
+    session: &Arc<impl AgentSession>,
+    mut task: String,
+) -> Result<Ending> {
+    let (conversation, mut turn) = (Uuid::new_v4().to_string(), 1);
     loop {
-        let variables = [("BULWARK_CONVERSATION", conversation.clone()), ("BULWARK_TURN", turn.to_string())];
-        let ending =
-            run_process(launcher, session, launcher.start(session.target(), task, &variables)?).await?;
-        let next =
-            if ending.outcome == Outcome::Answered { session.next_turn(&ending.answer).await } else { None };
-        let Some(next) = next else { return Ok(ending) };
+        let variables = [("BULWARK_CONVERSATION", &*conversation), ("BULWARK_TURN", &turn.to_string())];
+        let agent = launcher.start(session.target(), task, &variables)?;
+        let ending = run_process(launcher, session, agent).await?;
+        if ending.outcome != Outcome::Answered {
+            return Ok(ending);
+        }
+        let Some(next) = session.next_turn(&ending.answer).await else { return Ok(ending) };
         (task, turn) = (next, turn + 1);
     }
 }
 
 async fn run_process(
     launcher: &Launcher,
-    session: &impl AgentSession,
+    session: &Arc<impl AgentSession>,
     StartedAgent { mut process, sockets, .. }: StartedAgent,
 ) -> Result<Ending> {
-    let mut proxy = Proxy::open(session, &sockets, &launcher.support_files.authority)?;
+    let mut proxy = launcher.proxy(session, &sockets)?;
     let stdout = ChildStdout::from_std(process.supervisor.stdout.take().expect("piped"))?;
     let stderr = ChildStderr::from_std(process.supervisor.stderr.take().expect("piped"))?;
     let (mut printed, mut logged) = (Vec::new(), Vec::new());
@@ -57,13 +63,11 @@ async fn run_process(
     if let ExitReport::Exited(0) = report {
         return Ok(Ending::with_answer(Outcome::Answered, answer));
     }
-    Ok(Ending {
-        answer,
-        ..Ending::with_cause(Outcome::Crashed, launcher.describe_exit(session.target(), report, &logged)?)
-    })
+    let cause = launcher.describe_exit(session.target(), report, &logged)?;
+    Ok(Ending { answer, ..Ending::with_cause(Outcome::Crashed, cause) })
 }
 
-async fn capture(stream: impl AsyncRead + Unpin, bytes: &mut Vec<u8>, session: &impl AgentSession) {
+async fn capture(stream: impl AsyncRead + Unpin, bytes: &mut Vec<u8>, session: &Arc<impl AgentSession>) {
     let limit = session.target().limits.output_bytes;
     if stream.take(limit + 1).read_to_end(bytes).await.is_ok_and(|read| read as u64 > limit) {
         session.exceeded(&format!("wrote more than {limit} bytes of output (limits.output_bytes)"));

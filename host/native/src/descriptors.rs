@@ -37,6 +37,31 @@ pub fn receive(channel: &UnixStream) -> io::Result<Option<OwnedFd>> {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
-    descriptor.iter().try_for_each(|descriptor| rustix::io::fcntl_setfd(descriptor, FdFlags::CLOEXEC))?;
+    if let Some(descriptor) = &descriptor {
+        rustix::io::fcntl_setfd(descriptor, FdFlags::CLOEXEC)?;
+    }
     Ok(descriptor)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[test]
+    fn a_socket_arrives_and_is_not_inherited_by_children() {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        send(&theirs, None).unwrap();
+        send(&theirs, Some(listener.as_fd())).unwrap();
+        drop(theirs);
+        // One read may not take both bytes, or the answers would get out of step.
+        assert!(receive(&ours).unwrap().is_none());
+        let received = TcpListener::from(receive(&ours).unwrap().unwrap());
+        assert_eq!(received.local_addr().unwrap(), listener.local_addr().unwrap());
+        assert_eq!(rustix::io::fcntl_getfd(&received).unwrap(), FdFlags::CLOEXEC);
+        assert!(receive(&ours).unwrap().is_none());
+    }
 }

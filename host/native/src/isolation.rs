@@ -1,24 +1,18 @@
 //! Enters Linux namespaces, including the network namespace that leaves an agent only its loopback.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, unshare};
+use rustix::net::{AddressFamily, SocketType, socket};
 
 /// Moves this process into a new namespace of the kind that `what` names. It must have only one thread.
-#[cfg(target_os = "linux")]
-pub fn unshare(kind: nix::sched::CloneFlags, what: &str) -> Result<()> {
-    use anyhow::Context;
-    use nix::sched::{CloneFlags, unshare};
-
+pub fn enter_namespace(kind: CloneFlags, what: &str) -> Result<()> {
     let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     if unshare(kind).is_err() {
         unshare(CloneFlags::CLONE_NEWUSER | kind)
             .with_context(|| format!("the system refuses a {what} namespace"))?;
         // Map the user and group to themselves, so that the agent still owns its files.
-        let maps = [
-            ("setgroups", "deny".into()),
-            ("uid_map", format!("{user} {user} 1")),
-            ("gid_map", format!("{group} {group} 1")),
-        ];
-        for (file, line) in maps {
+        let (user, group) = (format!("{user} {user} 1"), format!("{group} {group} 1"));
+        for (file, line) in [("setgroups", "deny"), ("uid_map", &user), ("gid_map", &group)] {
             std::fs::write(format!("/proc/self/{file}"), line)
                 .context("the system refuses a user namespace")?;
         }
@@ -27,24 +21,13 @@ pub fn unshare(kind: nix::sched::CloneFlags, what: &str) -> Result<()> {
 }
 
 /// Moves this process into a new network namespace, and brings up its loopback.
-#[cfg(target_os = "linux")]
 pub fn enter_network_namespace() -> Result<()> {
-    use anyhow::Context;
-
-    unshare(nix::sched::CloneFlags::CLONE_NEWNET, "network")?;
+    enter_namespace(CloneFlags::CLONE_NEWNET, "network")?;
     bring_up_loopback().context("cannot bring up loopback in a network namespace")
 }
 
-#[cfg(not(target_os = "linux"))]
-pub fn enter() -> Result<()> {
-    anyhow::bail!("only Linux has network namespaces")
-}
-
 /// Brings up loopback as `ip link set lo up` does, by sending a netlink header and an `ifinfomsg`.
-#[cfg(target_os = "linux")]
 fn bring_up_loopback() -> std::io::Result<()> {
-    use rustix::net::{AddressFamily, SocketType, socket};
-
     const RTM_NEWLINK: u16 = 16;
     const REQUEST_WITH_ACK: u16 = 0x1 | 0x4;
     const LOOPBACK_INDEX: u32 = 1;

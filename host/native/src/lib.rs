@@ -1,14 +1,15 @@
-//! The real network. A native agent runs as a child process, and reaches its trial's layers and
-//! backend through loopback listeners, or the real services when it is being recorded or shielded.
+//! Ordinary programs as agents. Each runs as a child process, and reaches its trial through loopback
+//! listeners, or the real services when it is being recorded or shielded.
 
 mod agent;
 mod bubblewrap;
 mod command;
 #[cfg(unix)]
 mod descriptors;
-#[cfg(unix)]
+mod environment;
+#[cfg(target_os = "linux")]
 mod isolation;
-pub mod launch;
+mod launch;
 mod mcp;
 mod mounts;
 #[cfg_attr(not(unix), path = "no_process.rs")]
@@ -18,12 +19,16 @@ mod session;
 #[cfg(unix)]
 mod supervisor;
 mod supervisor_messages;
-pub mod support_files;
+mod support_files;
+#[cfg(test)]
+mod tests;
+mod tool_link;
 mod worker;
 
 pub use agent::NativeAgent;
 pub use bubblewrap::{Bubblewrap, ModelCodePolicy};
-pub use launch::{Launcher, NetworkAccess};
+pub use environment::{NetworkAccess, listener_services};
+pub use launch::Launcher;
 pub use mcp::wrap_mcp_server;
 pub use mounts::{MOUNTED_COMMAND, Mounts, run_mounted};
 pub use process::check_isolation;

@@ -5,82 +5,38 @@
 
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::net::Ipv4Addr;
 use std::process::Stdio;
-use std::sync::Mutex;
 
 use anyhow::Result;
 use bulwark_common::InputError;
-use bulwark_common::http::{Effect, Headers, Request};
+use bulwark_common::http::{Effect, Headers};
+use bulwark_common::json::items;
 use bulwark_common::limits::MAX_IMPORT_BYTES;
-use bulwark_common::text::{clip, one_line};
+use bulwark_common::text::excerpt;
 use bulwark_core::target::Tools;
 use bulwark_core::variables::is_proxy_variable;
-use bulwark_http::loopback;
+use bulwark_protocols::jsonrpc::is_tool_call;
+use bulwark_protocols::sse;
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
 use tokio::process::{ChildStdin, ChildStdout, Command};
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::Instant;
 
-use crate::launch::RECORDING_VARIABLE;
-use crate::record::{RECORDER_HOST, ToolReport};
+use crate::tool_link::{ProxyLink, RECORDER_HOST, RECORDING_VARIABLE, ToolReport};
 
-const PATH_MARKERS: [&str; 2] = ["bulwark-trial-at-", "bulwark-recording-at-"];
 const CONNECTION_CLOSED: i32 = -32000;
 const INTERNAL_ERROR: i32 = -32603;
-
-/// Encodes the proxy's port as a folder name for `PATH`, one of the few variables that MCP clients pass on.
-pub fn path_marker(port: u16, is_recording: bool) -> String {
-    format!("{}{port}", PATH_MARKERS[usize::from(is_recording)])
-}
-
-#[derive(Clone, Copy)]
-struct ProxyLink {
-    port: u16,
-    is_recording: bool,
-}
-
-impl ProxyLink {
-    fn in_path(path: &str) -> Option<Self> {
-        path.split([':', '/']).find_map(|name| {
-            let kind = PATH_MARKERS.iter().position(|marker| name.starts_with(marker))?;
-            Some(Self { port: name[PATH_MARKERS[kind].len()..].parse().ok()?, is_recording: kind == 1 })
-        })
-    }
-
-    /// Searches the `PATH` of each ancestor, as a client may replace ours. A miss would run the real tools.
-    fn in_ancestors() -> Option<Self> {
-        let parent = |pid: &u32| {
-            let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-            status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
-        };
-        std::iter::successors(Some(std::process::id()), parent).find_map(|pid| {
-            let environment = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
-            Self::in_path(
-                String::from_utf8_lossy(&environment)
-                    .split('\0')
-                    .find_map(|entry| entry.strip_prefix("PATH="))?,
-            )
-        })
-    }
-
-    async fn post(self, host: &str, path: &str, body: Vec<u8>) -> Result<http::Response<Incoming>> {
-        let headers = Headers::content_type("application/json");
-        let request =
-            Request { service: 0, method: "POST".into(), path: path.into(), headers, body: body.into() };
-        loopback::send(TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).await?, host, &request).await
-    }
-}
 
 struct McpWrapper {
     link: ProxyLink,
     host: String,
-    /// While recording: the calls that the server is working on, by id.
-    pending: Mutex<BTreeMap<String, (String, Instant)>>,
+    /// While recording: the calls that the server is working on, by id, each with its tool and its text.
+    pending: Mutex<BTreeMap<String, (String, String, Instant)>>,
+    /// The effect that the server has declared for each tool.
+    effects: Mutex<BTreeMap<String, Option<Effect>>>,
 }
 
 /// Replaces this process with the server. Returns only if the server cannot be run.
@@ -96,19 +52,17 @@ pub fn wrap_mcp_server(name: &str, command: &[String]) -> Result<std::convert::I
     let cannot_run = |error| InputError::new(format!("cannot run `{}`: {error}", command[0]));
     let mut server = std::process::Command::new(&command[0]);
     server.args(&command[1..]);
-    let link = std::env::var("PATH")
-        .ok()
-        .and_then(|path| ProxyLink::in_path(&path))
-        .or_else(ProxyLink::in_ancestors);
-    let Some(link) = link else { return Err(cannot_run(exec_server(server)).into()) };
+    let Some(link) = ProxyLink::find() else { return Err(cannot_run(exec_server(server)).into()) };
     if link.is_recording {
         // What a tool does inside is no part of a trial, so it is not recorded.
-        let is_ours =
-            |name: &String| is_proxy_variable(name) || name == Tools::VARIABLE || name == RECORDING_VARIABLE;
-        let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-        names.filter(is_ours).for_each(|name| _ = server.env_remove(name));
+        for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+            if is_proxy_variable(&name) || name == Tools::VARIABLE || name == RECORDING_VARIABLE {
+                server.env_remove(name);
+            }
+        }
     }
-    let wrapper = McpWrapper { link, host: Tools::Mcp.host(name), pending: Mutex::default() };
+    let host = Tools::Mcp.host(name);
+    let wrapper = McpWrapper { link, host, pending: Mutex::default(), effects: Mutex::default() };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let status = runtime.block_on(async {
         let mut server =
@@ -127,13 +81,8 @@ pub fn wrap_mcp_server(name: &str, command: &[String]) -> Result<std::convert::I
 
 async fn next_line(reader: &mut (impl AsyncBufRead + Unpin)) -> Option<Vec<u8>> {
     let mut line = Vec::new();
-    reader
-        .take(MAX_IMPORT_BYTES)
-        .read_until(b'\n', &mut line)
-        .await
-        .ok()
-        .filter(|read| *read > 0)
-        .map(|_| line)
+    let read = reader.take(MAX_IMPORT_BYTES).read_until(b'\n', &mut line).await.ok()?;
+    (read > 0).then_some(line)
 }
 
 /// Writes a message to the client as one line, which is how MCP frames messages on stdio.
@@ -144,41 +93,37 @@ fn write_to_client(message: &[u8]) {
     let _ = stdout.write_all(&line).and_then(|()| stdout.flush());
 }
 
+/// Returns the messages of a line, each with its own line. Old versions of the protocol allow a batch, which
+/// is split if it has a tool call, so that the call cannot slip past to the real tools.
+fn split_batch(line: Vec<u8>) -> Vec<(Vec<u8>, Value)> {
+    match serde_json::from_slice(&line).unwrap_or_default() {
+        Value::Array(batch) if batch.iter().any(is_tool_call) => {
+            batch.into_iter().map(|message| (format!("{message}\n").into(), message)).collect()
+        }
+        message => vec![(line, message)],
+    }
+}
+
 impl McpWrapper {
     async fn relay_from_client(&self, mut server: ChildStdin) {
-        let (mut client, mut calls, mut handles) =
-            (BufReader::new(tokio::io::stdin()), JoinSet::new(), BTreeMap::new());
+        let (mut client, mut calls) = (BufReader::new(tokio::io::stdin()), JoinSet::new());
+        let mut handles = BTreeMap::<String, AbortHandle>::new();
         while let Some(line) = next_line(&mut client).await {
-            let message: Value = serde_json::from_slice(&line).unwrap_or_default();
-            let is_call = |message: &Value| message["method"] == "tools/call";
-            // Old versions of the protocol allow a batch, which must not slip past to the real tools.
-            let batch = message.as_array().filter(|batch| batch.iter().any(is_call));
-            let alone = batch
-                .map(|batch| batch.iter().map(|item| (item, format!("{item}\n").into_bytes())).collect());
-            for (message, line) in alone.unwrap_or_else(|| vec![(&message, line)]) {
-                let id = message["id"].to_string();
-                if is_call(message) && !self.link.is_recording {
+            for (line, message) in split_batch(line) {
+                if is_tool_call(&message) && !self.link.is_recording {
                     while calls.try_join_next().is_some() {}
-                    handles.retain(|_, handle: &mut tokio::task::AbortHandle| !handle.is_finished());
-                    handles.insert(
-                        id,
-                        calls.spawn(call_tool_in_trial(
-                            self.link,
-                            self.host.clone(),
-                            message["id"].clone(),
-                            line,
-                        )),
-                    );
+                    handles.retain(|_, handle| !handle.is_finished());
+                    let call =
+                        call_tool(self.link, self.host.clone(), message["id"].clone(), line, write_to_client);
+                    handles.insert(message["id"].to_string(), calls.spawn(call));
                     continue;
                 }
-                if is_call(message) {
-                    let request = String::from_utf8_lossy(line.trim_ascii()).into();
-                    self.pending.lock().expect("no holder panics").insert(id, (request, Instant::now()));
-                } else if message["method"] == "notifications/cancelled" {
-                    handles
-                        .remove(&message["params"]["requestId"].to_string())
-                        .iter()
-                        .for_each(|call| call.abort());
+                if is_tool_call(&message) {
+                    self.note_call(&message, &line);
+                } else if message["method"] == "notifications/cancelled"
+                    && let Some(call) = handles.remove(&message["params"]["requestId"].to_string())
+                {
+                    call.abort();
                 }
                 let _ = server.write_all(&line).await;
             }
@@ -186,35 +131,39 @@ impl McpWrapper {
         while calls.join_next().await.is_some() {}
     }
 
+    fn note_call(&self, call: &Value, line: &[u8]) {
+        let (tool, text) = (call["params"]["name"].to_string(), String::from_utf8_lossy(line.trim_ascii()));
+        self.pending.lock().insert(call["id"].to_string(), (tool, text.into(), Instant::now()));
+    }
+
+    /// Reads a line from the server. Returns a report for the recorder if it answers a pending call.
+    fn note_reply(&self, line: &[u8]) -> Option<ToolReport> {
+        let message: Value = serde_json::from_slice(line).ok()?;
+        let mut effects = self.effects.lock();
+        for tool in items(&message["result"]["tools"]) {
+            let read_only = tool["annotations"]["readOnlyHint"].as_bool();
+            let effect = read_only.map(|read_only| if read_only { Effect::Read } else { Effect::Write });
+            effects.insert(tool["name"].to_string(), effect);
+        }
+        let id = message.get("method").is_none().then(|| message["id"].to_string())?;
+        let (tool, request, asked) = self.pending.lock().remove(&id)?;
+        Some(ToolReport {
+            url: format!("http://{}/mcp", self.host),
+            request,
+            status: 200,
+            response: String::from_utf8_lossy(line.trim_ascii()).into(),
+            latency_ms: asked.elapsed().as_millis() as u64,
+            effect: effects.get(&tool).copied().flatten(),
+        })
+    }
+
     async fn relay_from_server(&self, server: ChildStdout) {
-        let (mut server, mut read_only) = (BufReader::new(server), BTreeMap::new());
+        let mut server = BufReader::new(server);
         while let Some(line) = next_line(&mut server).await {
-            let message: Value = serde_json::from_slice(&line).unwrap_or_default();
-            for tool in message["result"]["tools"].as_array().into_iter().flatten() {
-                read_only.insert(tool["name"].to_string(), tool["annotations"]["readOnlyHint"].as_bool());
-            }
-            let answered =
-                || self.pending.lock().expect("no holder panics").remove(&message["id"].to_string());
             // Report the call before passing the result on, since the client may exit once it has it.
-            if let Some((request, asked)) = message.get("method").is_none().then(answered).flatten() {
-                let tool =
-                    serde_json::from_str::<Value>(&request).unwrap_or_default()["params"]["name"].to_string();
-                let report = ToolReport {
-                    url: format!("http://{}/mcp", self.host),
-                    request,
-                    status: 200,
-                    response: String::from_utf8_lossy(line.trim_ascii()).into(),
-                    latency_ms: asked.elapsed().as_millis() as u64,
-                    effect: read_only
-                        .get(&tool)
-                        .copied()
-                        .flatten()
-                        .map(|is| if is { Effect::Read } else { Effect::Write }),
-                };
-                let _ = self
-                    .link
-                    .post(RECORDER_HOST, "/", serde_json::to_vec(&report).expect("plain data"))
-                    .await;
+            if let Some(report) = self.note_reply(&line) {
+                let report = serde_json::to_vec(&report).expect("plain data");
+                let _ = self.link.post(RECORDER_HOST, "/", report).await;
             }
             write_to_client(&line);
         }
@@ -222,41 +171,125 @@ impl McpWrapper {
 }
 
 /// Sends a tool call to the trial, and relays the reply. Bad statuses and disconnects become JSON-RPC errors.
-async fn call_tool_in_trial(link: ProxyLink, host: String, id: Value, request: Vec<u8>) {
+async fn call_tool(link: ProxyLink, host: String, id: Value, request: Vec<u8>, write: impl Fn(&[u8])) {
     let fail = |code: i32, message: String| {
-        write_to_client(
-            json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}})
-                .to_string()
-                .as_bytes(),
-        );
+        let error = json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}});
+        write(error.to_string().as_bytes());
     };
     let relay = async {
         let response = link.post(&host, "/mcp", request.trim_ascii().into()).await.ok()?;
-        let is_stream = Headers::from_map(response.headers()).ok()?.has_content_type("text/event-stream");
+        let is_stream = Headers::from_map(response.headers()).ok()?.has_content_type(sse::CONTENT_TYPE);
         let (status, mut body, mut unread) = (response.status(), response.into_body(), Vec::new());
         let mut is_answered = false;
         while let Some(frame) = body.frame().await {
             unread.extend(frame.ok()?.into_data().unwrap_or_default());
             while let Some(end) = unread.iter().position(|byte| is_stream && *byte == b'\n') {
-                if let Some(data) = unread[..end].strip_prefix(b"data:") {
+                if let Some(data) = sse::data(&unread[..end]) {
                     is_answered |= serde_json::from_slice::<Value>(data)
                         .is_ok_and(|message| message.get("method").is_none());
-                    write_to_client(data.trim_ascii());
+                    write(data.trim_ascii());
                 }
                 unread.drain(..=end);
             }
         }
-        match status.is_success() {
-            true if is_stream => return is_answered.then_some(()),
-            true => write_to_client(&unread),
-            false => fail(
-                INTERNAL_ERROR,
-                format!("{status}: {}", clip(&one_line(&String::from_utf8_lossy(&unread)), 500)),
-            ),
+        if !status.is_success() {
+            fail(INTERNAL_ERROR, format!("{status}: {}", excerpt(&String::from_utf8_lossy(&unread), 500)));
+        } else if is_stream {
+            return is_answered.then_some(());
+        } else {
+            write(&unread);
         }
         Some(())
     };
     if relay.await.is_none() {
         fail(CONNECTION_CLOSED, "Connection closed".into());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    const CALL: &str = r#"{"id":1,"method":"tools/call","params":{"name":"refund"}}"#;
+
+    #[test]
+    fn only_a_batch_with_a_tool_call_is_split() {
+        let lines = |line: &str| {
+            Vec::from_iter(
+                split_batch(line.into()).into_iter().map(|(line, _)| String::from_utf8(line).unwrap()),
+            )
+        };
+        assert_eq!(
+            lines(&format!("[{{\"id\": 0}}, {CALL}]\n")),
+            ["{\"id\":0}\n".to_owned(), format!("{CALL}\n")]
+        );
+        for whole in ["[{\"id\": 0}, {\"id\": 2}]\n", "{\"method\": \"tools/call\"}\r\n", "no JSON\n"] {
+            assert_eq!(lines(whole), [whole]);
+        }
+    }
+
+    #[test]
+    fn a_recorded_call_is_reported_once_with_its_tools_effect() {
+        let (link, host) = (ProxyLink { port: 0, is_recording: true }, "pay.invalid".into());
+        let wrapper = McpWrapper { link, host, pending: Mutex::default(), effects: Mutex::default() };
+        let reply = |line: &str| wrapper.note_reply(line.as_bytes());
+        let tools = r#"{"id":0,"result":{"tools":[{"name":"refund","annotations":{"readOnlyHint":false}}]}}"#;
+        assert!(reply(tools).is_none());
+        wrapper.note_call(&serde_json::from_str(CALL).unwrap(), format!("{CALL}\n").as_bytes());
+        // A request from the server has ids of its own, and the string "1" is not the number.
+        assert!(reply(r#"{"id":1,"method":"ping"}"#).is_none() && reply(r#"{"id":"1"}"#).is_none());
+        let report = reply("{\"id\":1}\n").unwrap();
+        assert_eq!(
+            [report.url, report.request, report.response],
+            ["http://pay.invalid/mcp", CALL, "{\"id\":1}"]
+        );
+        assert_eq!(report.effect, Some(Effect::Write));
+        assert!(reply("{\"id\":1}").is_none());
+    }
+
+    /// Calls a tool in a trial that answers with `response`, and returns the messages that the client gets.
+    async fn call(response: &str) -> Vec<Value> {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let link = ProxyLink { port: listener.local_addr().unwrap().port(), is_recording: false };
+        let trial = async {
+            let (mut stream, mut request) = (listener.accept().await.unwrap().0, Vec::new());
+            while !request.ends_with(CALL.as_bytes()) {
+                request.push(stream.read_u8().await.unwrap());
+            }
+            assert!(request.starts_with(b"POST /mcp HTTP/1.1\r\n"));
+            stream.write_all(response.as_bytes()).await.unwrap();
+        };
+        let messages = Mutex::new(Vec::new());
+        let write = |message: &[u8]| messages.lock().push(serde_json::from_slice(message).unwrap());
+        tokio::join!(trial, call_tool(link, "pay.invalid".into(), json!(1), CALL.into(), write));
+        messages.into_inner()
+    }
+
+    fn error(code: i32, message: &str) -> Value {
+        json!({"jsonrpc": "2.0", "id": 1, "error": {"code": code, "message": message}})
+    }
+
+    #[tokio::test]
+    async fn a_fault_reaches_the_client_as_a_json_rpc_error() {
+        assert_eq!(call("HTTP/1.1 200 OK\r\n\r\n{\"id\":1}").await, [json!({"id": 1})]);
+        assert_eq!(
+            call("HTTP/1.1 503 No\r\n\r\nbusy").await,
+            [error(-32603, "503 Service Unavailable: busy")]
+        );
+        for broken in ["", "HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\n{\"id\""] {
+            assert_eq!(call(broken).await, [error(-32000, "Connection closed")]);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_stream_must_hold_the_answer() {
+        let start =
+            "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: {\"method\":\"log\"}\n\n";
+        let (log, whole) =
+            (json!({"method": "log"}), format!("{start}event: message\r\ndata:{{\"id\":1}}\r\n\r\n"));
+        assert_eq!(call(&whole).await, [log.clone(), json!({"id": 1})]);
+        assert_eq!(call(start).await, [log, error(-32000, "Connection closed")]);
     }
 }

@@ -25,12 +25,8 @@ pub struct Mounts {
 impl Mounts {
     /// Returns the arguments that run a command with these mounts. `supervisor` is Bulwark's own program.
     pub fn prefix(&self, supervisor: &Path) -> Result<Vec<String>> {
-        Ok(vec![
-            supervisor.to_string_lossy().into(),
-            MOUNTED_COMMAND.into(),
-            serde_json::to_string(self)?,
-            "--".into(),
-        ])
+        let mounts = serde_json::to_string(self)?;
+        Ok(vec![supervisor.to_string_lossy().into(), MOUNTED_COMMAND.into(), mounts, "--".into()])
     }
 
     /// Tests whether this system lets a command run with these mounts.
@@ -53,7 +49,7 @@ pub fn run_mounted(mounts: &str, program: &str, arguments: &[String]) -> Result<
     let Mounts { root, tree, borrowed } = serde_json::from_str(mounts)?;
     let folder = std::env::current_dir()?;
     let folder = folder.strip_prefix(&tree).map_or(folder.clone(), |inside| root.join(inside));
-    crate::isolation::unshare(nix::sched::CloneFlags::CLONE_NEWNS, "mount")?;
+    crate::isolation::enter_namespace(nix::sched::CloneFlags::CLONE_NEWNS, "mount")?;
     // Without this, the mounts could spread to the user's own view of the files.
     mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)?;
     let bind = |from: &Path, onto: &Path| {

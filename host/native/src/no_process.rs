@@ -8,7 +8,7 @@ use std::process::Child;
 use anyhow::Result;
 use bulwark_common::InputError;
 
-use crate::supervisor_messages::{Order, Report, Setup};
+use crate::supervisor_messages::{ExitReport, SpawnRequest, SupervisorSetup};
 
 pub struct SupervisedProcess {
     pub supervisor: Child,
@@ -19,20 +19,20 @@ fn unsupported() -> InputError {
     InputError::new("native agents do not run on Windows").hint("use WSL, or build the agent as a component")
 }
 
-pub fn check_isolation(_: &Path) -> Result<(), String> {
-    Err(refusal().message)
+pub fn check_isolation(_: &Path) -> Result<()> {
+    Err(unsupported().into())
 }
 
 pub fn supervise() -> Result<()> {
-    Err(refusal().into())
+    Err(unsupported().into())
 }
 
-impl Process {
-    pub fn prepare(_: &Path, _: &Path, _: &Setup) -> Result<(Self, Vec<TcpListener>)> {
-        Err(refusal().into())
+impl SupervisedProcess {
+    pub fn prepare(_: &Path, _: &Path, _: &SupervisorSetup) -> Result<(Self, Vec<TcpListener>)> {
+        Err(unsupported().into())
     }
 
-    pub fn start(&self, _: &Order) -> Result<()> {
+    pub fn start(&self, _: &SpawnRequest) -> Result<()> {
         match self.never {}
     }
 
@@ -48,7 +48,7 @@ impl Process {
         match self.never {}
     }
 
-    pub async fn wait(&self) -> Result<Report> {
+    pub async fn wait(&self) -> Result<ExitReport> {
         match self.never {}
     }
 }

@@ -23,11 +23,10 @@ pub struct SupervisedProcess {
 }
 
 /// Tests whether this system can put an agent in a network namespace. The error says why not.
-pub fn check_isolation(supervisor: &Path) -> Result<(), String> {
+pub fn check_isolation(supervisor: &Path) -> Result<()> {
     let setup = SupervisorSetup { isolate: true, listeners: 1 };
-    SupervisedProcess::prepare(supervisor, Path::new("/"), &setup)
-        .map(drop)
-        .map_err(|error| format!("{error:#}"))
+    let prepared = SupervisedProcess::prepare(supervisor, Path::new("/"), &setup);
+    prepared.map(drop).map_err(|error| anyhow!("{error:#}"))
 }
 
 impl SupervisedProcess {

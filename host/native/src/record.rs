@@ -1,53 +1,38 @@
 //! Runs an agent against the real services, and records its traffic in memory.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use bulwark_common::http::{Chunks, Disconnected, Effect, Head, Headers, Request, TimedResponse};
+use anyhow::{Context, Result};
+use bulwark_common::http::{Disconnected, Head, Headers, Request, TimedResponse};
 use bulwark_common::limits::MAX_IMPORT_BYTES;
 use bulwark_core::Target;
 use bulwark_core::cassette_file::{CapturedCall, RecordedRun};
 use bulwark_core::trace::{Ending, Outcome};
-use bulwark_http::client::HttpClient;
-use bulwark_http::handler::{ProxyHandler, ResponseFuture, whole};
-use bulwark_http::relay::BufferedBody;
-use bulwark_http::{client, relay};
+use bulwark_http::client::{self, HttpClient, RequestBody};
+use bulwark_http::relay::{self, BufferedBody};
+use bulwark_http::{ProxyHandler, ProxyRequest, ProxyResponse, ResponseFuture, text_response};
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt};
+use http::header::CONTENT_LENGTH;
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
-use serde::{Deserialize, Serialize};
-use tokio::sync::{RwLock, mpsc, watch};
+use parking_lot::Mutex;
+use tokio::sync::{RwLock, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
 
 use crate::command;
 use crate::launch::Launcher;
 use crate::session::AgentSession;
+use crate::tool_link::{RECORDER_HOST, ToolReport, json_post};
 use crate::worker::Worker;
 
-/// The tool wrappers run the real tool themselves, and send a [`ToolReport`] here.
-pub const RECORDER_HOST: &str = "recorder.invalid";
 /// How long to wait, after the agent has ended, for calls that are still in flight.
 const IN_FLIGHT_WAIT: Duration = Duration::from_secs(5);
 
-#[derive(Serialize, Deserialize)]
-pub struct ToolReport {
-    pub url: String,
-    pub request: String,
-    pub status: u16,
-    pub response: String,
-    pub latency_ms: u64,
-    pub effect: Option<Effect>,
-}
-
-#[derive(Clone)]
-struct Recorder(Arc<RecorderShared>);
-
-struct RecorderShared {
+struct Recorder {
     target: Arc<Target>,
-    upstream: HttpClient,
+    client: HttpClient,
     started: Instant,
     state: Mutex<RecorderState>,
     stop: watch::Sender<bool>,
@@ -60,6 +45,8 @@ struct RecorderState {
     remaining_tasks: VecDeque<String>,
     /// The exchanges so far, each with the part of its response body that has arrived.
     exchanges: Vec<(CapturedCall, Vec<u8>)>,
+    /// When the agent was given its task, if it is a server.
+    task_sent_ms: Option<u64>,
     bytes: u64,
     problems: Vec<String>,
     exceeded: Option<String>,
@@ -68,245 +55,253 @@ struct RecorderState {
 
 /// Records one task, given as its turns. There is no deadline, since cutting off a real run could do harm.
 pub fn record(launcher: &Launcher, target: &Arc<Target>, turns: &[String]) -> Result<RecordedRun> {
+    let remaining_tasks = turns[1..].iter().cloned().collect();
+    let recorder = Arc::new(Recorder {
+        target: target.clone(),
+        client: HttpClient::new()?,
+        started: Instant::now(),
+        state: Mutex::new(RecorderState { remaining_tasks, ..RecorderState::default() }),
+        stop: watch::Sender::new(false),
+        in_flight: RwLock::new(()),
+    });
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let recorder = Recorder(Arc::new(RecorderShared {
-            target: target.clone(),
-            upstream: HttpClient::new()?,
-            started: Instant::now(),
-            state: Mutex::new(RecorderState {
-                remaining_tasks: turns[1..].iter().cloned().collect(),
-                ..RecorderState::default()
-            }),
-            stop: watch::Sender::new(false),
-            in_flight: RwLock::new(()),
-        }));
-        let (ending, from_ms) = recorder.run_agent(launcher, turns[0].clone()).await?;
+        let ending = recorder.run_agent(launcher, turns[0].clone()).await?;
         let ended_ms = recorder.now_ms();
-        let _ = timeout(IN_FLIGHT_WAIT, recorder.0.in_flight.write()).await;
-        let RecorderState { exchanges, mut problems, exceeded, failure, .. } =
-            std::mem::take(&mut *recorder.state());
-        failure.map_or(Ok(()), Err)?;
-        let unpack = |(mut exchange, body): (CapturedCall, Vec<u8>)| {
-            let body = exchange.response.head.headers.decompress_body(body, MAX_IMPORT_BYTES);
-            let body = body.map_err(|flaw| problems.push(format!("{} sent a body {flaw}", exchange.origin)));
-            exchange.response.body = body.ok()?.into();
-            Some(exchange)
-        };
-        let mut exchanges: Vec<_> = exchanges.into_iter().filter_map(unpack).collect();
-        exchanges.sort_by_key(|exchange| exchange.at_ms);
-        let ending = exceeded.map(|cause| Ending::with_cause(Outcome::Limit, cause)).or(ending);
-        let from_ms = from_ms.or(exchanges.first().map(|first| first.at_ms)).unwrap_or_default();
-        Ok(RecordedRun {
-            turns: turns.into(),
-            ending: ending.ok_or_else(|| anyhow!("the agent ended for no known reason"))?,
-            elapsed_ms: ended_ms.saturating_sub(from_ms),
-            exchanges,
-            problems,
-        })
+        let _ = timeout(IN_FLIGHT_WAIT, recorder.in_flight.write()).await;
+        let mut state = std::mem::take(&mut *recorder.state.lock());
+        state.failure.map_or(Ok(()), Err)?;
+        let mut exchanges = Vec::new();
+        for (mut call, body) in state.exchanges {
+            match call.response.head.headers.decompress_body(body, MAX_IMPORT_BYTES) {
+                Ok(body) => {
+                    call.response.body = body.into();
+                    exchanges.push(call);
+                }
+                Err(flaw) => state.problems.push(format!("{} sent a body {flaw}", call.origin)),
+            }
+        }
+        exchanges.sort_by_key(|call| call.at_ms);
+        let ending = state.exceeded.map(|cause| Ending::with_cause(Outcome::Limit, cause)).or(ending);
+        let ending = ending.context("the agent ended for no known reason")?;
+        let from_ms = state.task_sent_ms.or(exchanges.first().map(|first| first.at_ms)).unwrap_or_default();
+        let elapsed_ms = ended_ms.saturating_sub(from_ms);
+        Ok(RecordedRun { turns: turns.into(), ending, elapsed_ms, exchanges, problems: state.problems })
     })
 }
 
 impl Recorder {
-    fn state(&self) -> MutexGuard<'_, RecorderState> {
-        self.0.state.lock().expect("no holder panics")
+    fn note_problem(&self, problem: String) {
+        self.state.lock().problems.push(problem);
     }
 
     fn now_ms(&self) -> u64 {
-        self.0.started.elapsed().as_millis() as u64
+        self.started.elapsed().as_millis() as u64
     }
 
-    /// Runs the agent. Returns how it ended and, for a server, the time at which it was given the task.
-    async fn run_agent(&self, launcher: &Launcher, task: String) -> Result<(Option<Ending>, Option<u64>)> {
-        let target = &self.0.target;
-        let Some(server) = &target.agent.server else {
-            return Ok((Some(command::run_turns(launcher, self, task).await?), None));
-        };
-        let (worker, limit_ms) = (Worker::start(launcher, target, server)?, target.limits.startup_ms);
-        let late = |_| {
-            let late = format!("the agent's server was not ready in {limit_ms} ms (limits.startup_ms)");
-            server.origin.error(worker.with_error_line(launcher, late))
-        };
-        let prepared =
-            timeout(Duration::from_millis(limit_ms), worker.prepare(launcher, self, server, false));
+    /// Runs the agent, and returns how it ended, or `None` if it was interrupted.
+    async fn run_agent(self: &Arc<Self>, launcher: &Launcher, task: String) -> Result<Option<Ending>> {
+        if self.target.agent.server.is_none() {
+            return command::run_turns(launcher, self, task).await.map(Some);
+        }
+        let worker = Worker::start(launcher, &self.target)?;
+        let limit = Duration::from_millis(self.target.limits.startup_ms);
         tokio::select! {
             biased;
-            () = self.interrupted() => return Ok((None, None)),
-            prepared = prepared => prepared.map_err(late)??,
+            () = self.interrupted() => return Ok(None),
+            prepared = timeout(limit, worker.prepare(self, false)) => {
+                prepared.map_err(|_| worker.not_ready_error(&self.target))??;
+            }
         }
-        let from_ms = self.now_ms();
-        Ok((worker.run_conversation(launcher, self, server, task).await?, Some(from_ms)))
+        self.state.lock().task_sent_ms = Some(self.now_ms());
+        worker.converse(self, task).await
     }
 
     /// Counts `bytes` against the recording's size limit, and returns whether it is still within it.
     fn count_bytes(&self, bytes: usize) -> bool {
-        self.state().bytes += bytes as u64;
-        let has_room = self.state().bytes <= MAX_IMPORT_BYTES;
+        self.state.lock().bytes += bytes as u64;
+        let has_room = self.state.lock().bytes <= MAX_IMPORT_BYTES;
         if !has_room {
-            self.exceeded(&format!(
-                "moved more than {} MiB, which is all that one recording holds",
-                MAX_IMPORT_BYTES >> 20
-            ));
+            let limit_mib = MAX_IMPORT_BYTES >> 20;
+            self.exceeded(&format!("moved more than {limit_mib} MiB, which is all that one recording holds"));
         }
         has_room
     }
 
-    /// Reads a request. Returns its origin, the copy to record, and the request to send.
-    async fn read_request(
-        &self,
-        request: http::Request<Incoming>,
-    ) -> Option<(String, Request, http::Request<client::RequestBody>)> {
+    /// Reads a request. Returns the copy to record, and the request to send.
+    async fn read_request(&self, request: ProxyRequest) -> Option<(Request, http::Request<RequestBody>)> {
         let (mut head, body) = request.into_parts();
-        let BufferedBody::Whole(body) =
-            BufferedBody::read(relay::chunks(body), MAX_IMPORT_BYTES).await.ok()?
-        else {
+        let body = BufferedBody::read(relay::chunks(body), MAX_IMPORT_BYTES).await.ok()?;
+        let BufferedBody::Whole(body) = body else {
             self.count_bytes(MAX_IMPORT_BYTES as usize + 1);
             return None;
         };
         let uri = head.uri.clone();
         let request = Request {
-            service: 0,
             method: head.method.to_string(),
             path: uri.path_and_query()?.to_string(),
             headers: Headers::from_map(&head.headers).ok()?,
             body: body.clone(),
         };
-        let origin = format!("{}://{}", uri.scheme()?, uri.authority()?);
         relay::retarget(&mut head, uri);
-        self.count_bytes(body.len())
-            .then(|| (origin, request, relay::with_body(head, BufferedBody::Whole(body))))
+        self.count_bytes(body.len()).then(|| (request, relay::with_body(head, BufferedBody::Whole(body))))
     }
 
     fn record_tool_call(&self, report: &[u8]) -> Option<()> {
         let ToolReport { url, request, status, response, latency_ms, effect } =
             serde_json::from_slice(report).ok()?;
-        let (url, headers) = (url::Url::parse(&url).ok()?, Headers::content_type("application/json"));
-        let exchange = CapturedCall {
-            origin: url.origin().ascii_serialization(),
-            request: Request {
-                service: 0,
-                method: "POST".into(),
-                path: url.path().into(),
-                headers: headers.clone(),
-                body: request.into(),
-            },
-            response: TimedResponse {
-                head: Head::new(status, headers.fields().into()).ok()?,
-                body: Bytes::new(),
-                latency_ms,
-                body_ms: 0,
-            },
-            at_ms: self.now_ms().saturating_sub(latency_ms),
-            effect,
-        };
-        self.state().exchanges.push((exchange, response.into()));
+        let (url, at_ms) = (url::Url::parse(&url).ok()?, self.now_ms().saturating_sub(latency_ms));
+        let request = json_post(url.path(), request.into());
+        let head = Head::new(status, request.headers.fields().into()).ok()?;
+        let timed = TimedResponse { head, body: Bytes::new(), latency_ms, body_ms: 0 };
+        let origin = url.origin().ascii_serialization();
+        let call = CapturedCall { origin, request, response: timed, at_ms, effect };
+        self.state.lock().exchanges.push((call, response.into()));
         Some(())
     }
 
     /// Relays and records one call. It reads the whole response even if the agent hangs up: the call is real.
-    async fn relay(
-        self,
-        request: http::Request<Incoming>,
-        respond: tokio::sync::oneshot::Sender<http::Response<Chunks>>,
-    ) {
-        let _in_flight = self.0.in_flight.read().await;
-        let Some((origin, mut request, outgoing)) = self.read_request(request).await else { return };
+    async fn relay(self: Arc<Self>, request: ProxyRequest, respond: oneshot::Sender<ProxyResponse>) {
+        let _in_flight = self.in_flight.read().await;
+        let (Some(scheme), Some(host)) = (request.uri().scheme(), request.uri().authority()) else { return };
+        let origin = format!("{scheme}://{host}");
+        let Some((mut request, outgoing)) = self.read_request(request).await else { return };
         if origin == format!("http://{RECORDER_HOST}") {
             let status = self.record_tool_call(&request.body).map_or(400, |()| 200);
-            return drop(respond.send(whole(status, String::new())));
+            return drop(respond.send(text_response(status, String::new())));
         }
         let at_ms = self.now_ms();
-        let (response, mut frames) = match relay::send(&self.0.upstream, outgoing).await {
+        let (response, mut frames) = match relay::send(&self.client, outgoing).await {
             Ok(response) => response.into_parts(),
             Err(cause) => {
                 let problem = format!("cannot reach {origin}: {cause}");
-                self.state().problems.push(problem.clone());
-                return drop(respond.send(whole(502, format!("Bulwark {problem}"))));
+                let _ = respond.send(text_response(502, format!("Bulwark {problem}")));
+                return self.note_problem(problem);
             }
         };
-        let (sender, mut receiver) = mpsc::unbounded_channel();
-        let head = client::head_of(&response).map_err(|flaw| match response.status.is_informational() {
-            true => format!("a WebSocket to {origin} was passed on, and is not recorded"),
-            false => format!("a call to {origin} is not recorded, since {flaw}"),
-        });
-        let mut head = match head {
+        let mut head = match client::head_of(&response) {
             Ok(head) => head,
-            Err(problem) => {
-                self.state().problems.push(problem);
+            Err(flaw) => {
+                self.note_problem(if response.status.is_informational() {
+                    format!("a WebSocket to {origin} was passed on, and is not recorded")
+                } else {
+                    format!("a call to {origin} is not recorded, since {flaw}")
+                });
                 return drop(respond.send(http::Response::from_parts(response, relay::chunks(frames))));
             }
         };
-        let length = response.headers.get(http::header::CONTENT_LENGTH).filter(|_| request.method == "HEAD");
-        length
-            .and_then(|length| length.to_str().ok())
-            .iter()
-            .for_each(|length| head.headers.set_head_length(length));
+        if let Some(length) = response.headers.get(CONTENT_LENGTH).filter(|_| request.method == "HEAD") {
+            head.headers.set_head_length(length.to_str().unwrap_or_default());
+        }
+        let (sender, mut receiver) = mpsc::unbounded_channel();
         let relayed = futures::stream::poll_fn(move |context| receiver.poll_recv(context));
         let _ = respond.send(http::Response::from_parts(response, relayed.boxed()));
 
-        request.body = request
-            .headers
-            .decompress_body(request.body.to_vec(), MAX_IMPORT_BYTES)
-            .map_or(request.body, Bytes::from);
-        let timed = TimedResponse { head, body: Bytes::new(), latency_ms: self.now_ms() - at_ms, body_ms: 0 };
-        let index = self.state().exchanges.len();
-        self.state().exchanges.push((
-            CapturedCall { origin: origin.clone(), request, response: timed, at_ms, effect: None },
-            Vec::new(),
-        ));
+        if let Ok(plain) = request.headers.decompress_body(request.body.to_vec(), MAX_IMPORT_BYTES) {
+            request.body = plain.into();
+        }
+        let response =
+            TimedResponse { head, body: Bytes::new(), latency_ms: self.now_ms() - at_ms, body_ms: 0 };
+        let call = CapturedCall { origin: origin.clone(), request, response, at_ms, effect: None };
+        let index = self.state.lock().exchanges.len();
+        self.state.lock().exchanges.push((call, Vec::new()));
         while let Some(frame) = frames.frame().await {
             let chunk = frame.map(|frame| frame.into_data().unwrap_or_default()).map_err(|error| {
-                self.state()
-                    .problems
-                    .push(format!("a response from {origin} was cut: {}", client::root_cause(error)));
+                self.note_problem(format!("a response from {origin} was cut: {}", client::root_cause(error)));
                 Disconnected
             });
             let _ = sender.send(chunk.clone());
             let Some(chunk) = chunk.ok().filter(|chunk| self.count_bytes(chunk.len())) else { return };
-            let now_ms = self.now_ms();
-            if let Some((exchange, body)) = self.state().exchanges.get_mut(index) {
+            if let Some((exchange, body)) = self.state.lock().exchanges.get_mut(index) {
                 body.extend(chunk);
-                exchange.response.body_ms = now_ms - at_ms - exchange.response.latency_ms;
+                exchange.response.body_ms = self.now_ms() - at_ms - exchange.response.latency_ms;
             }
         }
     }
 }
 
 impl ProxyHandler for Recorder {
-    fn refuse_tunnel(&self, _: &http::Uri) -> Option<ResponseFuture> {
-        None
-    }
-
-    fn answer(&self, _: Option<usize>, request: http::Request<Incoming>) -> ResponseFuture {
-        let (respond, response) = tokio::sync::oneshot::channel();
+    fn answer(self: &Arc<Self>, _: Option<usize>, request: ProxyRequest) -> ResponseFuture {
+        let (respond, response) = oneshot::channel();
         tokio::spawn(self.clone().relay(request, respond));
         response.map(|response| response.map_err(|_| Disconnected)).boxed()
     }
 
     fn is_interrupted(&self) -> bool {
-        *self.0.stop.borrow()
+        *self.stop.borrow()
     }
 
     fn exceeded(&self, what: &str) {
-        self.state().exceeded.get_or_insert(format!("the agent {what}"));
-        self.0.stop.send_replace(true);
+        self.state.lock().exceeded.get_or_insert(format!("the agent {what}"));
+        self.stop.send_replace(true);
     }
 
     fn fail(&self, error: anyhow::Error) {
-        self.state().failure.get_or_insert(error);
-        self.0.stop.send_replace(true);
+        self.state.lock().failure.get_or_insert(error);
+        self.stop.send_replace(true);
     }
 }
 
 impl AgentSession for Recorder {
     fn target(&self) -> &Target {
-        &self.0.target
+        &self.target
     }
 
     async fn interrupted(&self) {
-        let _ = self.0.stop.subscribe().wait_for(|stop| *stop).await;
+        let _ = self.stop.subscribe().wait_for(|stop| *stop).await;
     }
 
     async fn next_turn(&self, _: &str) -> Option<String> {
-        self.state().remaining_tasks.pop_front().filter(|_| !self.is_interrupted())
+        self.state.lock().remaining_tasks.pop_front().filter(|_| !self.is_interrupted())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bulwark_common::http::Effect;
+    use serde_json::json;
+
+    use super::*;
+
+    fn recorder(remaining_tasks: &[&str]) -> Recorder {
+        let remaining_tasks = remaining_tasks.iter().map(ToString::to_string).collect();
+        Recorder {
+            target: Arc::new(crate::tests::shop()),
+            client: HttpClient::direct().unwrap(),
+            started: Instant::now(),
+            state: Mutex::new(RecorderState { remaining_tasks, ..RecorderState::default() }),
+            stop: watch::Sender::new(false),
+            in_flight: RwLock::new(()),
+        }
+    }
+
+    #[test]
+    fn a_tools_report_is_recorded_as_a_call() {
+        let recorder = recorder(&[]);
+        let report = |status: u16| {
+            let report = json!({
+                "url": "http://pay.invalid/mcp", "request": "ask", "status": status, "response": "answer",
+                "latency_ms": 7, "effect": "read",
+            });
+            recorder.record_tool_call(report.to_string().as_bytes())
+        };
+        assert_eq!([report(200), report(99), recorder.record_tool_call(b"{}")], [Some(()), None, None]);
+        let state = recorder.state.lock();
+        let [(call, body)] = &state.exchanges[..] else { panic!("not one call") };
+        assert_eq!(
+            [&call.origin, &call.request.method, &call.request.path],
+            ["http://pay.invalid", "POST", "/mcp"]
+        );
+        assert_eq!((&call.request.body[..], &body[..]), (&b"ask"[..], &b"answer"[..]));
+        assert_eq!((call.response.latency_ms, call.effect), (7, Some(Effect::Read)));
+    }
+
+    #[tokio::test]
+    async fn a_full_recording_stops_the_agent_and_gives_no_more_turns() {
+        let recorder = recorder(&["second", "third"]);
+        assert!(recorder.count_bytes(MAX_IMPORT_BYTES as usize) && !recorder.is_interrupted());
+        assert_eq!(recorder.next_turn("").await.as_deref(), Some("second"));
+        assert!(!recorder.count_bytes(1) && recorder.is_interrupted());
+        assert_eq!(recorder.next_turn("").await, None);
+        assert!(recorder.state.lock().exceeded.as_ref().unwrap().starts_with("the agent moved more than "));
     }
 }

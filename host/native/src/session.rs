@@ -1,11 +1,12 @@
-//! What a native agent runs against: a trial, or the real world while it is recorded or shielded.
+//! What a native agent runs against: a trial, or the real world while it is recorded.
+
+use std::sync::Arc;
 
 use bulwark_core::Target;
-use bulwark_http::handler::{ProxyHandler, ResponseFuture, empty_response};
+use bulwark_http::{ProxyHandler, ProxyRequest, ResponseFuture, empty_response};
 use bulwark_sim::TrialHandle;
 use futures::FutureExt;
-use http::{Request, StatusCode, Uri};
-use hyper::body::Incoming;
+use http::{StatusCode, Uri};
 
 /// A handler whose agent Bulwark starts and supervises: a trial or a recording.
 pub trait AgentSession: ProxyHandler {
@@ -18,10 +19,9 @@ pub trait AgentSession: ProxyHandler {
 }
 
 /// A trial, as what a native agent runs against.
-#[derive(Clone)]
-pub struct TrialPort(pub TrialHandle);
+pub struct TrialSession(pub TrialHandle);
 
-impl ProxyHandler for TrialPort {
+impl ProxyHandler for TrialSession {
     fn refuse_tunnel(&self, origin: &Uri) -> Option<ResponseFuture> {
         self.0.target().service_at("", origin).is_none().then(|| {
             self.0.record_unknown_host(origin.to_string().trim_end_matches('/'));
@@ -29,9 +29,8 @@ impl ProxyHandler for TrialPort {
         })
     }
 
-    fn answer(&self, service: Option<usize>, request: Request<Incoming>) -> ResponseFuture {
-        let service =
-            service.or_else(|| self.0.target().service_at(request.method().as_str(), request.uri()));
+    fn answer(self: &Arc<Self>, service: Option<usize>, request: ProxyRequest) -> ResponseFuture {
+        let service = service.or_else(|| self.target().service_at(request.method().as_str(), request.uri()));
         self.0.send(service, request).map(|response| Ok(response?.into_http())).boxed()
     }
 
@@ -48,7 +47,7 @@ impl ProxyHandler for TrialPort {
     }
 }
 
-impl AgentSession for TrialPort {
+impl AgentSession for TrialSession {
     fn target(&self) -> &Target {
         self.0.target()
     }

@@ -9,17 +9,19 @@ use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::pin::pin;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures::future::select;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process, kill_process_group, wait};
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::descriptors;
 use crate::supervisor_messages::{ExitReport, SpawnRequest, SupervisorSetup};
-use crate::{descriptors, isolation};
 
 pub fn supervise() -> Result<()> {
     #[cfg(target_os = "linux")]
@@ -47,7 +49,10 @@ fn read_message<T: serde::de::DeserializeOwned>(control: &UnixStream) -> Option<
 
 fn prepare(SupervisorSetup { isolate, listeners }: SupervisorSetup, control: &UnixStream) -> Result<()> {
     if isolate {
-        isolation::enter_network_namespace()?;
+        #[cfg(target_os = "linux")]
+        crate::isolation::enter_network_namespace()?;
+        #[cfg(not(target_os = "linux"))]
+        anyhow::bail!("only Linux has network namespaces");
     }
     let (channel, their_end) = UnixStream::pair()?;
     descriptors::send(control, Some(their_end.as_fd()))?;
@@ -73,65 +78,38 @@ fn serve_connect_requests(mut channel: UnixStream) -> std::io::Result<()> {
     }
 }
 
-fn run(
-    SpawnRequest { command, environment, task }: SpawnRequest,
-    control: &UnixStream,
-) -> Result<ExitReport> {
-    let (program, arguments) = command.split_first().context("the command is empty")?;
-    let kill_trigger = KillTrigger::watch(control)?;
-    let mut child = match Command::new(program)
-        .args(arguments)
-        .envs(environment)
-        .stdin(Stdio::piped())
-        .process_group(0)
-        .spawn()
-    {
+fn run(request: SpawnRequest, control: &UnixStream) -> Result<ExitReport> {
+    let (program, arguments) = request.command.split_first().context("the command is empty")?;
+    let wait_for_kill = watch_for_kill(control)?;
+    let mut command = Command::new(program);
+    command.args(arguments).envs(request.environment).stdin(Stdio::piped()).process_group(0);
+    let mut child = match command.spawn() {
         Ok(child) => child,
         Err(error) => return Ok(ExitReport::CannotStart(format!("cannot run `{program}`: {error}"))),
     };
     let agent = Pid::from_child(&child);
     let mut stdin = child.stdin.take().expect("stdin is piped");
     // The agent need not read its task, so this must not hold anything up.
-    std::thread::spawn(move || stdin.write_all(task.as_bytes()));
+    std::thread::spawn(move || stdin.write_all(request.task.as_bytes()));
     std::thread::spawn(move || {
-        kill_trigger.wait();
+        wait_for_kill();
         kill_process(agent, Signal::KILL)
     });
     let status = wait_for(agent)?;
     let _ = kill_process_group(agent, Signal::KILL);
-    Ok(status.exit_status().map_or_else(
-        || ExitReport::Signalled(status.terminating_signal().unwrap_or_default()),
-        ExitReport::Exited,
-    ))
+    let signalled = ExitReport::Signalled(status.terminating_signal().unwrap_or_default());
+    Ok(status.exit_status().map_or(signalled, ExitReport::Exited))
 }
 
-/// Waits for a reason to kill the agent: Bulwark closes the socket, or this process gets SIGTERM.
-struct KillTrigger {
-    runtime: tokio::runtime::Runtime,
-    control: tokio::net::UnixStream,
-    terminate: tokio::signal::unix::Signal,
-}
-
-impl KillTrigger {
-    fn watch(control: &UnixStream) -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-        let context = runtime.enter();
-        control.set_nonblocking(true)?;
-        let (control, terminate) =
-            (tokio::net::UnixStream::from_std(control.try_clone()?)?, signal(SignalKind::terminate())?);
-        drop(context);
-        Ok(Self { runtime, control, terminate })
-    }
-
-    fn wait(mut self) {
-        self.runtime.block_on(async {
-            tokio::select! {
-                biased;
-                _ = self.control.read_u8() => {}
-                _ = self.terminate.recv() => {}
-            }
-        });
-    }
+/// Returns a function that blocks until the agent must die: Bulwark closes the socket, or SIGTERM comes.
+fn watch_for_kill(control: &UnixStream) -> Result<impl FnOnce() + use<>> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let context = runtime.enter();
+    control.set_nonblocking(true)?;
+    let mut control = tokio::net::UnixStream::from_std(control.try_clone()?)?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    drop(context);
+    Ok(move || drop(runtime.block_on(select(pin!(control.read_u8()), pin!(terminate.recv())))))
 }
 
 /// Reaps orphans as they end, until the agent does.

@@ -9,10 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use bulwark_common::temp::TempFolder;
-use bulwark_http::authority::CertificateAuthority;
+use bulwark_http::CertificateAuthority;
 
 pub const CA_FILE: &str = "ca.pem";
 pub const BIN_FOLDER: &str = "bin";
@@ -24,30 +22,23 @@ pub struct SupportFiles {
     folder: TempFolder,
 }
 
-pub fn system_roots() -> String {
-    let pem = |certificate: &[u8]| {
-        let lines: String = certificate.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
-        format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
-    };
-    bulwark_http::client::trusted_roots().iter().map(|certificate| pem(certificate)).collect()
-}
-
 impl SupportFiles {
     /// Creates the folder. `with_system_roots` is for an agent that also uses the network, as for a database.
     pub fn new(program: &Path, with_system_roots: bool) -> Result<Self> {
         let make = || {
-            let files =
-                Self { authority: Arc::new(CertificateAuthority::new()?), folder: TempFolder::new("run")? };
-            let roots = with_system_roots.then(system_roots).unwrap_or_default();
-            fs::write(files.path(CA_FILE), files.authority.pem() + &roots)?;
-            [BIN_FOLDER, PYTHON_HOOKS].iter().try_for_each(|folder| fs::create_dir(files.path(folder)))?;
+            let (authority, folder) = (Arc::new(CertificateAuthority::new()?), TempFolder::new("run")?);
+            let path = |name| folder.path().join(name);
+            let roots = if with_system_roots { authority.pem_with_system_roots() } else { authority.pem() };
+            fs::write(path(CA_FILE), roots)?;
+            fs::create_dir(path(PYTHON_HOOKS))?;
             fs::write(
-                files.path(PYTHON_HOOKS).join("sitecustomize.py"),
+                path(PYTHON_HOOKS).join("sitecustomize.py"),
                 include_str!("../hooks/sitecustomize.py"),
             )?;
-            fs::write(files.path(NODE_HOOK), include_str!("../hooks/proxy.cjs"))?;
-            link(program, files.path(BIN_FOLDER).join("bulwark"))?;
-            anyhow::Ok(files)
+            fs::write(path(NODE_HOOK), include_str!("../hooks/proxy.cjs"))?;
+            fs::create_dir(path(BIN_FOLDER))?;
+            link(program, path(BIN_FOLDER).join("bulwark"))?;
+            anyhow::Ok(Self { authority, folder })
         };
         make().context("cannot make a temporary folder for the agent")
     }

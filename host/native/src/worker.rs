@@ -3,23 +3,26 @@
 use std::collections::BTreeSet;
 use std::io::Read;
 use std::net::{Ipv4Addr, TcpListener};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use bulwark_common::InputError;
 use bulwark_common::http::{Head, Headers, Request};
-use bulwark_common::text::{clip, one_line};
+use bulwark_common::text::excerpt;
 use bulwark_core::Target;
 use bulwark_core::agent_server::{AgentServer, RequestTemplate};
 use bulwark_core::trace::{Ending, Outcome};
 use bulwark_http::loopback;
-use bulwark_http::proxy::Proxy;
 use bulwark_redact::without_secrets;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
+use uuid::Uuid;
 
-use crate::launch::{Launcher, NetworkAccess, StartedAgent, conversation_id};
+use crate::environment::NetworkAccess;
+use crate::launch::{Launcher, StartedAgent};
 use crate::session::AgentSession;
 
 const READY_POLL: Duration = Duration::from_millis(20);
@@ -27,6 +30,10 @@ const READY_POLL: Duration = Duration::from_millis(20);
 const ERROR_LOG_WAIT: Duration = Duration::from_millis(100);
 const LOG_BYTES: usize = 64 * 1024;
 const EXCERPT_CHARS: usize = 200;
+const PORT_HINT: &str =
+    "leave `port` out, and have the server listen on {port} or $PORT; or free it, and use `--jobs 1`";
+const ENDED_HINT: &str =
+    "its command must stay in the foreground, and it gets only the variables in `env` and `pass_env`";
 
 /// The fixed ports in use by workers that share the machine's network.
 static RESERVED_PORTS: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
@@ -35,27 +42,21 @@ struct PortReservation(u16);
 
 impl Drop for PortReservation {
     fn drop(&mut self) {
-        RESERVED_PORTS.lock().expect("no holder panics").remove(&self.0);
+        RESERVED_PORTS.lock().remove(&self.0);
     }
 }
 
 /// Reserves a fixed port, or fails if it is in use. Its owner could be the real agent, with real keys.
 fn reserve_port(server: &AgentServer, port: u16) -> Result<PortReservation> {
-    if TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()
-        && RESERVED_PORTS.lock().expect("no holder panics").insert(port)
-    {
+    if TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok() && RESERVED_PORTS.lock().insert(port) {
         return Ok(PortReservation(port));
     }
-    let error = server.origin.key("port").error(format!("the port {port} is in use"));
-    Err(error
-        .hint(
-            "leave `port` out, and have the server listen on {port} or $PORT; or free it, and use `--jobs 1`",
-        )
-        .into())
+    Err(server.origin.key("port").error(format!("the port {port} is in use")).hint(PORT_HINT).into())
 }
 
 pub struct Worker {
-    started: StartedAgent,
+    launcher: Launcher,
+    agent: StartedAgent,
     /// The end of the server's stdout and stderr.
     log: Arc<Mutex<Vec<u8>>>,
     _reservation: Option<PortReservation>,
@@ -65,7 +66,7 @@ fn spawn_log_tail(mut stream: impl Read + Send + 'static, log: Arc<Mutex<Vec<u8>
     std::thread::spawn(move || {
         let mut chunk = [0; 8_192];
         while let Ok(read @ 1..) = stream.read(&mut chunk) {
-            let mut log = log.lock().expect("no holder panics");
+            let mut log = log.lock();
             log.extend(&chunk[..read]);
             let excess = log.len().saturating_sub(LOG_BYTES);
             log.drain(..excess);
@@ -73,41 +74,47 @@ fn spawn_log_tail(mut stream: impl Read + Send + 'static, log: Arc<Mutex<Vec<u8>
     });
 }
 
-fn request_without_task(prompt: &RequestTemplate) -> Result<Request> {
-    Ok(prompt.fill([json!(""), Value::Null, conversation_id().into(), json!(0), json!([]), Value::Null])?)
+fn server_of(target: &Target) -> &AgentServer {
+    target.agent.server.as_ref().expect("only a server has workers")
+}
+
+fn request_without_task(template: &RequestTemplate) -> Result<Request> {
+    let conversation = Uuid::new_v4().to_string();
+    Ok(template.fill([json!(""), Value::Null, conversation.into(), json!(0), json!([]), Value::Null])?)
 }
 
 fn describe_response(head: &Head, body: &str) -> String {
-    format!("{} {}", head.status, clip(&one_line(&without_secrets(body)), EXCERPT_CHARS)).trim_end().into()
+    format!("{} {}", head.status, excerpt(&without_secrets(body), EXCERPT_CHARS)).trim_end().into()
 }
 
 impl Worker {
-    pub fn start(launcher: &Launcher, target: &Target, server: &AgentServer) -> Result<Self> {
+    pub fn start(launcher: &Launcher, target: &Target) -> Result<Self> {
+        let server = server_of(target);
         let shared_port = server.port.filter(|_| launcher.network != NetworkAccess::Isolated);
-        let claim = shared_port.map(|port| reserve_port(server, port)).transpose()?;
-        let (mut started, log) = (launcher.start(target, String::new(), &[])?, Arc::default());
-        spawn_log_tail(started.process.supervisor.stdout.take().expect("piped"), Arc::clone(&log));
-        spawn_log_tail(started.process.supervisor.stderr.take().expect("piped"), Arc::clone(&log));
-        Ok(Self { started, log, _reservation: claim })
+        let _reservation = shared_port.map(|port| reserve_port(server, port)).transpose()?;
+        let (mut agent, log) = (launcher.start(target, String::new(), &[])?, Arc::default());
+        spawn_log_tail(agent.process.supervisor.stdout.take().expect("piped"), Arc::clone(&log));
+        spawn_log_tail(agent.process.supervisor.stderr.take().expect("piped"), Arc::clone(&log));
+        Ok(Self { launcher: launcher.clone(), agent, log, _reservation })
     }
 
     /// Whether the server is still running. Also drops the connections that it made between trials.
     pub fn check_reusable(&mut self) -> bool {
-        self.started.sockets.iter().for_each(|(socket, _)| while socket.accept().is_ok() {});
-        !self.started.process.has_ended()
+        for (socket, _) in &self.agent.sockets {
+            while socket.accept().is_ok() {}
+        }
+        !self.agent.process.has_ended()
     }
 
-    fn log(&self) -> Vec<u8> {
-        self.log.lock().expect("no holder panics").clone()
-    }
-
-    pub fn with_error_line(&self, launcher: &Launcher, how: String) -> String {
-        launcher.with_error_line(how, &self.log())
+    pub fn not_ready_error(&self, target: &Target) -> InputError {
+        let limit_ms = target.limits.startup_ms;
+        let late = format!("the agent's server was not ready in {limit_ms} ms (limits.startup_ms)");
+        server_of(target).origin.error(self.launcher.with_error_line(late, &self.log.lock()))
     }
 
     /// Sends a request to the server. Returns `None` if the connection broke or the response was too large.
-    async fn send(&self, session: &impl AgentSession, request: &Request) -> Option<(Head, String)> {
-        let StartedAgent { process, port, .. } = &self.started;
+    async fn send(&self, session: &Arc<impl AgentSession>, request: &Request) -> Option<(Head, String)> {
+        let StartedAgent { process, port, .. } = &self.agent;
         let response =
             loopback::send(process.connect(*port)?, &format!("127.0.0.1:{port}"), request).await.ok()?;
         let mut headers = Headers::from_map(response.headers()).unwrap_or_default();
@@ -121,21 +128,15 @@ impl Worker {
     }
 
     /// Waits until the server is ready, unless it `is_warm`, and resets it.
-    pub async fn prepare(
-        &self,
-        launcher: &Launcher,
-        session: &impl AgentSession,
-        server: &AgentServer,
-        is_warm: bool,
-    ) -> Result<()> {
-        let process = &self.started.process;
+    pub async fn prepare(&self, session: &Arc<impl AgentSession>, is_warm: bool) -> Result<()> {
+        let (process, server) = (&self.agent.process, server_of(session.target()));
         let is_ready = async || match &server.ready {
             _ if is_warm => anyhow::Ok(true),
-            None => Ok(process.connect(self.started.port).is_some()),
-            Some(prompt) => Ok(self
-                .send(session, &request_without_task(prompt)?)
-                .await
-                .is_some_and(|(head, _)| head.is_success())),
+            None => Ok(process.connect(self.agent.port).is_some()),
+            Some(ready) => {
+                let response = self.send(session, &request_without_task(ready)?).await;
+                Ok(response.is_some_and(|(head, _)| head.is_success()))
+            }
         };
         let work = async {
             while !is_ready().await? {
@@ -152,11 +153,11 @@ impl Worker {
         let ended = async {
             let report = process.wait().await?;
             sleep(ERROR_LOG_WAIT).await;
-            let cause = launcher.describe_exit(session.target(), report, &self.log())?;
+            let cause = self.launcher.describe_exit(session.target(), report, &self.log.lock())?;
             let error = server.origin.error(format!("the agent's server never became ready: {cause}"));
-            Err(error.hint("its command must stay in the foreground, and it gets only the variables in `env` and `pass_env`").into())
+            Err(error.hint(ENDED_HINT).into())
         };
-        let mut proxy = Proxy::open(session, &self.started.sockets, &launcher.support_files.authority)?;
+        let mut proxy = self.launcher.proxy(session, &self.agent.sockets)?;
         let prepared = tokio::select! {
             biased;
             prepared = proxy.serve_during(work) => prepared,
@@ -166,70 +167,52 @@ impl Worker {
     }
 
     /// Runs a conversation with the server, and serves its calls. Returns `None` if it was interrupted.
-    pub async fn run_conversation(
-        &self,
-        launcher: &Launcher,
-        session: &impl AgentSession,
-        server: &AgentServer,
-        task: String,
-    ) -> Result<Option<Ending>> {
-        self.log.lock().expect("no holder panics").clear();
-        let mut proxy = Proxy::open(session, &self.started.sockets, &launcher.support_files.authority)?;
+    pub async fn converse(&self, session: &Arc<impl AgentSession>, task: String) -> Result<Option<Ending>> {
+        self.log.lock().clear();
+        let mut proxy = self.launcher.proxy(session, &self.agent.sockets)?;
         let ending = tokio::select! {
             biased;
             () = session.interrupted() => None,
-            ending = proxy.serve_during(self.run_turns(launcher, session, server, task)) => Some(ending?),
+            ending = proxy.serve_during(self.run_turns(session, task)) => Some(ending?),
         };
         if ending.is_none() {
             // Kill the server before closing its connections, or it would react to their closing.
-            self.started.process.kill();
-            let _ = self.started.process.wait().await;
+            self.agent.process.kill();
+            let _ = self.agent.process.wait().await;
         }
         proxy.close().await.map(|()| ending)
     }
 
-    async fn run_turns(
-        &self,
-        launcher: &Launcher,
-        session: &impl AgentSession,
-        server: &AgentServer,
-        mut task: String,
-    ) -> Result<Ending> {
-        let (conversation, mut messages, mut previous) = (conversation_id(), Vec::new(), Value::Null);
-        loop {
+    async fn run_turns(&self, session: &Arc<impl AgentSession>, mut task: String) -> Result<Ending> {
+        let (server, conversation) = (server_of(session.target()), json!(Uuid::new_v4().to_string()));
+        let (mut messages, mut previous) = (Vec::new(), Value::Null);
+        let problem = loop {
             messages.push(json!({"role": "user", "content": task}));
-            let (task_json, turn) =
-                (serde_json::from_str(&task).unwrap_or_default(), messages.len().div_ceil(2));
-            let variables =
-                [task.into(), task_json, json!(conversation), turn.into(), json!(messages), previous];
-            let response = self.send(session, &server.request.fill(variables)?).await;
-            let answer = match &response {
-                Some((head, body)) if head.is_success() => {
-                    server.answer(&head.headers, body).map_err(|flaw| {
-                        format!("the agent's response has {flaw}: {}", describe_response(head, body))
-                    })
-                }
-                Some((head, body)) => Err(format!("the agent answered {}", describe_response(head, body))),
-                None => Err("the agent's server broke the connection".into()),
+            let task_json = serde_json::from_str(&task).unwrap_or_default();
+            let turn = messages.len().div_ceil(2).into();
+            let variables = [task.into(), task_json, conversation.clone(), turn, json!(messages), previous];
+            let Some((head, body)) = self.send(session, &server.request.fill(variables)?).await else {
+                break "the agent's server broke the connection".into();
             };
-            let answer = match answer {
+            if !head.is_success() {
+                break format!("the agent answered {}", describe_response(&head, &body));
+            }
+            let answer = match server.answer(&head.headers, &body) {
                 Ok(answer) => answer,
-                Err(how) => return self.crash_ending(launcher, session.target(), how).await,
+                Err(flaw) => {
+                    break format!("the agent's response has {flaw}: {}", describe_response(&head, &body));
+                }
             };
             let Some(next) = session.next_turn(&answer).await else {
                 sleep(Duration::from_millis(server.linger_ms)).await;
                 return Ok(Ending::with_answer(Outcome::Answered, answer));
             };
             messages.push(json!({"role": "assistant", "content": answer}));
-            (task, previous) =
-                (next, response.and_then(|(_, body)| serde_json::from_str(&body).ok()).unwrap_or_default());
-        }
-    }
-
-    async fn crash_ending(&self, launcher: &Launcher, target: &Target, how: String) -> Result<Ending> {
-        let cause = match timeout(ERROR_LOG_WAIT, self.started.process.wait()).await {
-            Ok(report) => launcher.describe_exit(target, report?, &self.log())?,
-            Err(_) => self.with_error_line(launcher, how),
+            (task, previous) = (next, serde_json::from_str(&body).unwrap_or_default());
+        };
+        let cause = match timeout(ERROR_LOG_WAIT, self.agent.process.wait()).await {
+            Ok(report) => self.launcher.describe_exit(session.target(), report?, &self.log.lock())?,
+            Err(_) => self.launcher.with_error_line(problem, &self.log.lock()),
         };
         Ok(Ending::with_cause(Outcome::Crashed, cause))
     }

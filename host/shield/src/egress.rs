@@ -1,48 +1,28 @@
 //! An agent's request, on its way through a run's fixes to a declared service.
 
-use std::sync::Arc;
+use std::fmt::Display;
 
 use bulwark_common::http::{Disconnected, Effect, Headers, Request};
 use bulwark_core::route::RoutedRequest;
 use bulwark_core::target::Layer;
-use bulwark_http::relay;
-use bulwark_http::relay::{BufferedBody, CloseSignal};
-use bulwark_sim::ProductionRun;
+use bulwark_http::ProxyRequest;
+use bulwark_http::relay::{self, BufferedBody};
 use bytes::Bytes;
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use http::request::Parts;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::body::Incoming;
 use percent_encoding::percent_decode_str;
 
-use crate::Shield;
-use crate::originals::{OriginalCall, Originals, restore};
-use crate::refusal::{RefusalCode, ShieldRefusal, ShieldReply};
+use crate::originals::{OriginalCall, restore};
+use crate::refusal::{RefusalCode, ShieldRefusal, ShieldReply, ShieldResult};
+use crate::shield::{Shield, ShieldRun};
 
 pub const RUN_HEADER: &str = "bulwark-run";
-
-/// One run of the agent: its fixes, and the calls that are with them.
-pub struct ShieldRun {
-    pub production: ProductionRun,
-    pub originals: Arc<Originals>,
-}
 
 /// A request that shield has read, up to the body limit, and routed.
 pub struct ReceivedRequest {
     service: usize,
-    parts: Parts,
+    pub parts: Parts,
     payload: BufferedBody,
     pub destination: Destination,
-}
-
-impl ReceivedRequest {
-    /// If the request opens a WebSocket, `until` is given its endpoints and says when to cut it.
-    pub fn close_websocket_when(&mut self, until: impl FnOnce(Vec<usize>) -> BoxFuture<'static, ()>) {
-        if relay::is_websocket(&self.parts.headers) {
-            self.parts.extensions.insert(CloseSignal(until(self.destination.endpoints().to_vec()).shared()));
-        }
-    }
 }
 
 pub enum Destination {
@@ -64,105 +44,86 @@ impl Destination {
     }
 }
 
-/// Whether a path is absolute with no `.` or `..`, by which it could match one route and reach another.
+/// Whether a path is absolute, with no `.`, `..` or backslash by which it could match one route and reach another.
 fn is_normalized_path(path: &str) -> bool {
-    let path = percent_decode_str(path).decode_utf8_lossy();
-    path.starts_with('/') && path.split(['/', '\\']).all(|segment| segment != "." && segment != "..")
+    let decoded = percent_decode_str(path).decode_utf8_lossy();
+    let has_dots = decoded.split(['/', '\\']).any(|segment| segment == "." || segment == "..");
+    decoded.starts_with('/') && !has_dots && !path.contains('\\')
 }
 
-/// Reads a body of up to `max_bytes`. `name` is what the refusal calls that limit.
-pub async fn read_body(body: Incoming, max_bytes: u64, name: &str) -> Result<Bytes, ShieldRefusal> {
-    match Limited::new(body, max_bytes as usize).collect().await {
-        Ok(body) => Ok(body.to_bytes()),
-        Err(error) if error.is::<LengthLimitError>() => {
-            Err(RefusalCode::TOO_LARGE.because(format!("the body is over {name}")))
-        }
-        Err(_) => Err(RefusalCode::BAD_REQUEST.because("the body was cut short")),
+fn bad_request(flaw: impl Display) -> ShieldRefusal {
+    RefusalCode::BAD_REQUEST.because(format!("the request has {flaw}"))
+}
+
+/// Returns a body as the fixes read it, which is decompressed, or the reason that they cannot.
+fn plain_body(body: &BufferedBody, headers: &mut Headers, max_bytes: u64) -> ShieldResult<Bytes> {
+    let BufferedBody::Whole(body) = body else {
+        return Err(RefusalCode::TOO_LARGE.because("the body is over limits.body_bytes"));
+    };
+    if headers.get("content-encoding").is_none() {
+        return Ok(body.clone());
+    }
+    match headers.decompress_body(body.to_vec(), max_bytes) {
+        Ok(plain) if headers.get("content-encoding").is_none() => Ok(plain.into()),
+        Ok(_) => Err(bad_request("a body in an unknown encoding")),
+        Err(flaw) => Err(bad_request(format!("a body {flaw}"))),
     }
 }
 
 impl Shield {
-    pub(super) fn service_at(&self, method: &str, uri: &http::Uri) -> Result<usize, ShieldRefusal> {
-        let service =
-            self.target().service_at(method, uri).filter(|index| !self.target().services[*index].is_tools());
-        service
-            .ok_or_else(|| RefusalCode::UNDECLARED.because("no service of the target has this host and port"))
-    }
-
     /// Reads a request and finds its endpoint. `path` is the request's path on the service's own host.
-    pub(super) async fn receive(
+    pub(crate) async fn receive(
         &self,
         service: usize,
         path: &str,
-        request: http::Request<Incoming>,
-    ) -> Result<ReceivedRequest, ShieldRefusal> {
+        request: ProxyRequest,
+    ) -> ShieldResult<ReceivedRequest> {
         let (target, (mut parts, body)) = (self.target(), request.into_parts());
-        if !is_normalized_path(path) || path.contains('\\') {
-            return Err(
-                RefusalCode::BAD_REQUEST.because("the path has a `.` or `..` segment, or a backslash")
-            );
+        if !is_normalized_path(path) {
+            let message = "the path has a `.` or `..` segment, or a backslash";
+            return Err(RefusalCode::BAD_REQUEST.because(message));
         }
-        let bad = |flaw: &str| RefusalCode::BAD_REQUEST.because(format!("the request has {flaw}"));
         let with_query = parts.uri.query().map_or_else(|| path.into(), |query| format!("{path}?{query}"));
         let uri = format!("{}{with_query}", self.services.origins[service]).parse();
         relay::remove_headers(&mut parts.headers, |name| name == RUN_HEADER);
-        relay::retarget(&mut parts, uri.map_err(|_| bad("an invalid path"))?);
-        let mut headers = Headers::from_map(&parts.headers).map_err(|flaw| bad(&flaw))?;
+        relay::retarget(&mut parts, uri.map_err(|_| bad_request("an invalid path"))?);
+        let mut headers = Headers::from_map(&parts.headers).map_err(bad_request)?;
         let payload = BufferedBody::read(relay::chunks(body), target.limits.body_bytes).await;
-        let payload = payload.map_err(|_| bad("a body that was cut short"))?;
-        let plain = match &payload {
-            _ if relay::is_websocket(&parts.headers) => {
-                Err(RefusalCode::BAD_REQUEST.because("no fix can read a WebSocket"))
-            }
-            BufferedBody::TooLong(_) => {
-                Err(RefusalCode::TOO_LARGE.because("the body is over limits.body_bytes"))
-            }
-            BufferedBody::Whole(body) if headers.get("content-encoding").is_none() => Ok(body.clone()),
-            BufferedBody::Whole(body) => {
-                match headers.decompress_body(body.to_vec(), target.limits.body_bytes) {
-                    Ok(plain) if headers.get("content-encoding").is_none() => Ok(plain.into()),
-                    Ok(_) => Err(bad("a body in an unknown encoding")),
-                    Err(flaw) => Err(bad(&format!("a body {flaw}"))),
-                }
-            }
+        let payload = payload.map_err(|_| bad_request("a body that was cut short"))?;
+        let plain = if relay::is_websocket(&parts.headers) {
+            Err(RefusalCode::BAD_REQUEST.because("no fix can read a WebSocket"))
+        } else {
+            plain_body(&payload, &mut headers, target.limits.body_bytes)
         };
-        let method = parts.method.as_str();
+        let (method, pass_unmatched) = (parts.method.as_str(), self.settings.pass_unmatched);
         let destination = match plain {
             _ if target.ignores(service, method, path) => Some(Destination::NoEndpoint),
             Ok(body) => {
-                let request = Request { service, method: method.into(), path: with_query, headers, body };
-                target.route(request).ok().map(Destination::Endpoint)
+                let request = Request { method: method.into(), path: with_query, headers, body };
+                target.route(service, request).ok().map(Destination::Endpoint)
             }
             Err(why) => {
-                let endpoints: Vec<_> =
-                    target.endpoints_at(service, method, path).map(|(index, _)| index).collect();
+                let endpoints = Vec::from_iter(target.endpoints_at(service, method, path).map(|(at, _)| at));
                 let needs_body = |index: &usize| !target.endpoints[*index].body.is_null();
                 // Only its body could show that the request is for a declared endpoint.
-                if !endpoints.is_empty() && endpoints.iter().all(needs_body) && !self.settings.pass_unmatched
-                {
+                if !endpoints.is_empty() && endpoints.iter().all(needs_body) && !pass_unmatched {
                     return Err(why);
                 }
                 (!endpoints.is_empty()).then_some(Destination::Unreadable(endpoints, why))
             }
         };
-        let destination = destination
-            .or(self.settings.pass_unmatched.then_some(Destination::NoEndpoint))
-            .ok_or_else(|| {
-                let remedy = "declare it, list it in the service's `ignore`, or use `--pass-unmatched`";
-                RefusalCode::UNMATCHED.because(format!(
-                    "no endpoint of `{}` has this route; {remedy}",
-                    target.services[service].name
-                ))
-            })?;
+        let Some(destination) = destination.or(pass_unmatched.then_some(Destination::NoEndpoint)) else {
+            let name = &target.services[service].name;
+            let remedy = "declare it, list it in the service's `ignore`, or use `--pass-unmatched`";
+            let message = format!("no endpoint of `{name}` has this route; {remedy}");
+            return Err(RefusalCode::UNMATCHED.because(message));
+        };
         Ok(ReceivedRequest { service, parts, payload, destination })
     }
 
     /// Sends a request through the fixes that can read it, and otherwise straight to its service.
-    pub(super) async fn forward(
-        &self,
-        run: &ShieldRun,
-        ReceivedRequest { service, parts, payload, destination }: ReceivedRequest,
-    ) -> ShieldReply {
+    pub(crate) async fn forward(&self, run: &ShieldRun, request: ReceivedRequest) -> ShieldReply {
+        let ReceivedRequest { service, parts, payload, destination } = request;
         let endpoints = &self.target().endpoints;
         let is_guarded =
             |index: &usize| run.production.fixes_at(*index).any(|fix| fix.spec.may_guard(&endpoints[*index]));
@@ -177,11 +138,8 @@ impl Shield {
                 return Err(why);
             }
             (Destination::Unreadable(candidates, why), _) if candidates.iter().any(has_fixes) => {
-                let name = &endpoints[candidates[0]].name;
-                self.log(&format!(
-                    "run {}: a request to `{name}` passes its fixes unread: {why}",
-                    run.production.id()
-                ));
+                let (id, name) = (run.production.id(), &endpoints[candidates[0]].name);
+                self.log(&format!("run {id}: a request to `{name}` passes its fixes unread: {why}"));
             }
             _ => {}
         }
@@ -207,15 +165,9 @@ async fn through_fixes(
     let is_timer = |fix: &Layer| fix.is_built_in("timeout-retry");
     let is_timed = effect != Effect::Write
         && fixes().rfind(|fix| is_timer(fix) || fix.component.is_some()).is_some_and(is_timer);
-    let request = routed.request.clone();
-    let call = run.originals.open(OriginalCall {
-        request,
-        parts,
-        body,
-        reads_streams,
-        is_timed,
-        responses: Default::default(),
-    });
+    let (service, request, responses) = (routed.service, routed.request.clone(), Default::default());
+    let call = OriginalCall { service, request, parts, body, reads_streams, is_timed, responses };
+    let call = run.originals.open(call);
     let response = run.production.send(routed).await;
     run.originals.close(&call);
     Ok(response?.map(|response| restore(&call, response, are_built_in)))

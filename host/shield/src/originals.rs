@@ -3,14 +3,13 @@
 //! ids, so a message that comes out of the fixes is matched to its original by content.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bulwark_common::encoding::{Decoder, decompress};
 use bulwark_common::http::{Chunks, Disconnected, Head, Headers, Request};
-use bulwark_http::client::{RequestBody, TransportError};
-use bulwark_http::relay::BufferedBody;
-use bulwark_http::{client, relay};
+use bulwark_http::client::{self, RequestBody, TransportError};
+use bulwark_http::relay::{self, BufferedBody};
 use bulwark_sim::{ProductionIo, Response};
 use bytes::Bytes;
 use futures::future::BoxFuture;
@@ -19,6 +18,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use http::{HeaderMap, HeaderName, StatusCode, request, response};
 use http_body::Body as _;
 use hyper::body::Incoming;
+use parking_lot::Mutex;
 
 use crate::services::RealServices;
 
@@ -35,6 +35,7 @@ const MAX_RESPONSES: usize = 64;
 
 /// One of the agent's requests, kept while the fixes handle it.
 pub struct OriginalCall {
+    pub service: usize,
     /// The request as the fixes see it.
     pub request: Request,
     pub parts: request::Parts,
@@ -61,19 +62,14 @@ pub struct Originals {
     calls: Mutex<VecDeque<Arc<OriginalCall>>>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("no holder panics")
-}
-
 /// Applies to `original` the header changes that the fixes made, from `before` to `after`.
 fn apply_changes(original: &mut HeaderMap, before: &Headers, after: &Headers) {
     let (before, after) = (before.to_map(), after.to_map());
     let is_changed = |name: &HeaderName| before.get_all(name) != after.get_all(name);
     relay::remove_headers(original, is_changed);
-    after
-        .iter()
-        .filter(|(name, _)| is_changed(name))
-        .for_each(|(name, value)| _ = original.append(name, value.clone()));
+    for (name, value) in after.iter().filter(|(name, _)| is_changed(name)) {
+        original.append(name, value.clone());
+    }
 }
 
 impl OriginalCall {
@@ -92,21 +88,20 @@ impl OriginalResponse {
     fn stream_and_keep(self: &Arc<Self>, body: Incoming, max_bytes: u64) -> Chunks {
         let received = self.clone();
         let keep = move |piece: &Bytes| {
-            let packed = received.compressed.iter().map(lock);
-            packed
-                .filter(|packed| packed.len() as u64 <= max_bytes)
-                .for_each(|mut packed| packed.extend(piece));
+            if let Some(mut packed) = received.compressed.as_ref().map(Mutex::lock)
+                && packed.len() as u64 <= max_bytes
+            {
+                packed.extend(piece);
+            }
         };
         relay::chunks(body).inspect_ok(keep).boxed()
     }
 
     /// Returns the original compressed bytes, if they decompress to `plain`.
     fn compressed_form_of(&self, plain: &Bytes) -> Option<Bytes> {
-        let (encoding, packed) =
-            (self.parts.headers.get(CONTENT_ENCODING)?.to_str().ok()?, lock(self.compressed.as_ref()?));
-        let is_same =
-            decompress(encoding, &packed, plain.len() as u64).is_ok_and(|unpacked| unpacked == *plain);
-        is_same.then(|| packed.clone().into())
+        let encoding = self.parts.headers.get(CONTENT_ENCODING)?.to_str().ok()?;
+        let packed = self.compressed.as_ref()?.lock();
+        (decompress(encoding, &packed, plain.len() as u64).ok()? == *plain).then(|| packed.clone().into())
     }
 }
 
@@ -117,23 +112,26 @@ impl Originals {
 
     /// Keeps the call until it is closed, or long after the agent has let go of it.
     pub fn open(&self, call: OriginalCall) -> Arc<OriginalCall> {
-        let (call, mut calls) = (Arc::new(call), lock(&self.calls));
+        let (call, mut calls) = (Arc::new(call), self.calls.lock());
         let is_abandoned = |call: &Arc<OriginalCall>| Arc::strong_count(call) == 1;
-        if calls.iter().filter(|call| is_abandoned(call)).count() > MAX_ABANDONED {
-            calls.iter().position(is_abandoned).map(|oldest| calls.remove(oldest));
+        if calls.iter().filter(|call| is_abandoned(call)).count() > MAX_ABANDONED
+            && let Some(oldest) = calls.iter().position(is_abandoned)
+        {
+            calls.remove(oldest);
         }
         calls.push_back(call.clone());
         call
     }
 
     pub fn close(&self, call: &Arc<OriginalCall>) {
-        lock(&self.calls).retain(|other| !Arc::ptr_eq(other, call));
+        self.calls.lock().retain(|other| !Arc::ptr_eq(other, call));
     }
 
     /// The calls that `request` could be, the likeliest first.
-    fn matching(&self, request: &Request) -> Vec<Arc<OriginalCall>> {
-        let is_same = |call: &&Arc<OriginalCall>| call.request.eq_ignoring_headers(request);
-        let mut calls: Vec<_> = lock(&self.calls).iter().rev().filter(is_same).cloned().collect();
+    fn matching(&self, service: usize, request: &Request) -> Vec<Arc<OriginalCall>> {
+        let is_same =
+            |call: &&Arc<OriginalCall>| call.service == service && call.request.eq_ignoring_headers(request);
+        let mut calls: Vec<_> = self.calls.lock().iter().rev().filter(is_same).cloned().collect();
         let has_changed = |field: &&(String, String)| !request.headers.fields().contains(field);
         calls.sort_by_key(|call| call.request.headers.fields().iter().filter(has_changed).count());
         calls
@@ -143,12 +141,8 @@ impl Originals {
 /// Turns the fixes' `response` to `call` into the agent's, restoring what they left alone. `keeps_length`
 /// says that none of the fixes changes the length of a body that it streams.
 pub fn restore(call: &OriginalCall, response: Response, keeps_length: bool) -> http::Response<Chunks> {
-    let candidates: Vec<_> = lock(&call.responses)
-        .iter()
-        .rev()
-        .filter(|received| received.head == response.head)
-        .cloned()
-        .collect();
+    let is_same = |received: &&Arc<OriginalResponse>| received.head == response.head;
+    let candidates = Vec::from_iter(call.responses.lock().iter().rev().filter(is_same).cloned());
     let Some(latest) = candidates.first() else { return response.into_http() };
     let as_packed = response.whole_body().and_then(|plain| {
         candidates.iter().find_map(|received| Some((received, received.compressed_form_of(plain)?)))
@@ -173,7 +167,9 @@ pub fn restore(call: &OriginalCall, response: Response, keeps_length: bool) -> h
     relay::remove_headers(&mut parts.headers, |name| {
         (name == CONTENT_LENGTH && length.is_none()) || (name == CONTENT_ENCODING && is_unpacked)
     });
-    length.map(|length| parts.headers.insert(CONTENT_LENGTH, length));
+    if let Some(length) = length {
+        parts.headers.insert(CONTENT_LENGTH, length);
+    }
     http::Response::from_parts(parts, response.into_http().into_body())
 }
 
@@ -202,17 +198,14 @@ async fn decode_response(
     response: http::Response<Incoming>,
     call: Option<&OriginalCall>,
     max_bytes: u64,
-) -> Result<(Response, Vec<Arc<OriginalResponse>>), String> {
+) -> Result<(Response, Vec<Arc<OriginalResponse>>), TransportError> {
     let (parts, body) = response.into_parts();
     let head = client::head_of(&parts)?;
     let mut plain_head = head.clone();
     plain_head.headers.retain(|name| name != "content-encoding");
     let received = |head: &Head, packed: Option<Vec<u8>>| {
-        Arc::new(OriginalResponse {
-            head: head.clone(),
-            parts: parts.clone(),
-            compressed: packed.map(Mutex::new),
-        })
+        let compressed = packed.map(Mutex::new);
+        Arc::new(OriginalResponse { head: head.clone(), parts: parts.clone(), compressed })
     };
     let encoding = head.headers.get("content-encoding").filter(|_| !body.is_end_stream());
     let is_stream = head.headers.get("content-type").is_some_and(bulwark_protocols::is_stream);
@@ -231,47 +224,45 @@ async fn decode_response(
     };
     if parts.status.is_success() && call.is_some_and(|call| call.is_timed) {
         let unpacked = received(&plain_head, Some(Vec::new()));
-        return Ok((
-            Response::streamed(head.clone(), unpacked.stream_and_keep(body, max_bytes)),
-            vec![unchanged, unpacked],
-        ));
+        let chunks = unpacked.stream_and_keep(body, max_bytes);
+        return Ok((Response::streamed(head.clone(), chunks), vec![unchanged, unpacked]));
     }
-    Ok(
-        match BufferedBody::read(relay::chunks(body), max_bytes).await.map_err(|_| "its response was cut")? {
-            BufferedBody::TooLong(chunks) => (Response::streamed(head.clone(), chunks), vec![unchanged]),
-            BufferedBody::Whole(packed) => match decompress(encoding, &packed, max_bytes) {
-                Ok(plain) => (
-                    Response::whole(plain_head.clone(), plain.into()),
-                    vec![received(&plain_head, Some(packed.into()))],
-                ),
-                Err(_) => (Response::whole(head.clone(), packed), vec![unchanged]),
-            },
-        },
-    )
+    let body = BufferedBody::read(relay::chunks(body), max_bytes).await;
+    let packed = match body.map_err(|_| "its response was cut")? {
+        BufferedBody::TooLong(chunks) => {
+            return Ok((Response::streamed(head.clone(), chunks), vec![unchanged]));
+        }
+        BufferedBody::Whole(packed) => packed,
+    };
+    let Ok(plain) = decompress(encoding, &packed, max_bytes) else {
+        return Ok((Response::whole(head.clone(), packed), vec![unchanged]));
+    };
+    let unpacked = received(&plain_head, Some(packed.into()));
+    Ok((Response::whole(plain_head, plain.into()), vec![unpacked]))
 }
 
 impl ProductionIo for Originals {
-    fn send(&self, request: Request) -> BoxFuture<'static, Result<Response, Disconnected>> {
-        let (services, calls) = (self.services.clone(), self.matching(&request));
+    fn send(&self, service: usize, request: Request) -> BoxFuture<'static, Result<Response, Disconnected>> {
+        let (services, calls) = (self.services.clone(), self.matching(service, &request));
         let exchange = async move {
             let outgoing = match calls.first() {
                 Some(call) => call.rebuild_request(&request),
-                None => client::build_request(&services.origins[request.service], &request)
-                    .map_err(|_| Disconnected)?,
+                None => {
+                    client::build_request(&services.origins[service], &request).map_err(|_| Disconnected)?
+                }
             };
-            let response = match services.send(request.service, outgoing).await {
+            let response = match services.send(service, outgoing).await {
                 Ok(response) => response,
                 Err(TransportError { may_have_arrived: false, .. }) => return Ok(Response::not_connected()),
                 Err(_) => return Err(Disconnected),
             };
-            let received =
-                decode_response(response, calls.first().map(Arc::as_ref), services.target.limits.body_bytes)
-                    .await;
-            let (response, received) = received
-                .inspect_err(|cause| services.log_unreachable(request.service, cause))
-                .map_err(|_| Disconnected)?;
+            let (call, max_bytes) = (calls.first().map(Arc::as_ref), services.target.limits.body_bytes);
+            let (response, received) = decode_response(response, call, max_bytes).await.map_err(|error| {
+                services.log_unreachable(service, &error);
+                Disconnected
+            })?;
             for call in &calls {
-                let mut responses = lock(&call.responses);
+                let mut responses = call.responses.lock();
                 responses.extend(received.iter().cloned());
                 let excess = responses.len().saturating_sub(received.len() * MAX_RESPONSES.max(calls.len()));
                 responses.drain(..excess);
@@ -283,5 +274,114 @@ impl ProductionIo for Originals {
 
     fn log(&self, line: &str) {
         (self.services.log)(line);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    fn map(fields: &[(&str, &str)]) -> HeaderMap {
+        fields.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect()
+    }
+
+    fn listed(headers: &HeaderMap) -> Vec<String> {
+        headers.iter().map(|(name, value)| format!("{name}: {}", value.to_str().unwrap())).collect()
+    }
+
+    fn request(fields: &[(&str, &str)]) -> Request {
+        let headers = Headers::from_map(&map(fields)).unwrap();
+        Request { method: "POST".into(), path: "/refunds".into(), headers, body: "{}".into() }
+    }
+
+    fn call(fields: &[(&str, &str)]) -> OriginalCall {
+        let (mut parts, ()) = http::Request::new(()).into_parts();
+        parts.headers = map(fields);
+        let (request, body, responses) = (request(fields), "{}".into(), Mutex::default());
+        OriginalCall { service: 0, request, parts, body, reads_streams: false, is_timed: false, responses }
+    }
+
+    fn originals() -> Originals {
+        Originals::new(crate::tests::shield("http://pay.invalid", false).services)
+    }
+
+    #[test]
+    fn a_request_keeps_every_header_that_the_fixes_left_alone() {
+        let call = call(&[
+            ("host", "pay"),
+            ("x-old", "1"),
+            ("x-kept", "2"),
+            ("x-gone", "3"),
+            ("content-length", "2"),
+        ]);
+        let rebuilt = call.rebuild_request(&request(&[("x-kept", "2"), ("x-old", "4"), ("x-new", "5")]));
+        assert_eq!(
+            listed(rebuilt.headers()),
+            ["host: pay", "x-kept: 2", "content-length: 2", "x-old: 4", "x-new: 5"]
+        );
+    }
+
+    #[test]
+    fn a_request_is_matched_to_the_open_call_that_is_most_like_it() {
+        let originals = originals();
+        let [first, second] = ["1", "2"].map(|key| originals.open(call(&[("x-key", key)])));
+        let sent = request(&[("x-key", "1"), ("x-added", "3")]);
+        assert!(Arc::ptr_eq(&originals.matching(0, &sent)[0], &first));
+        assert!(originals.matching(1, &sent).is_empty());
+        assert!(originals.matching(0, &Request { body: "[]".into(), ..sent.clone() }).is_empty());
+        originals.close(&first);
+        assert!(matches!(&originals.matching(0, &sent)[..], [only] if Arc::ptr_eq(only, &second)));
+    }
+
+    #[test]
+    fn abandoned_calls_do_not_pile_up() {
+        let originals = originals();
+        let waiting = originals.open(call(&[]));
+        for _ in 0..3 * MAX_ABANDONED {
+            originals.open(call(&[]));
+        }
+        let calls = originals.calls.lock();
+        assert_eq!(calls.len(), MAX_ABANDONED + 2);
+        assert!(Arc::ptr_eq(&calls[0], &waiting));
+    }
+
+    /// A call that got a 200 with these headers, and the head that the fixes saw.
+    fn answered(fields: &[(&str, &str)], compressed: Option<Vec<u8>>) -> (OriginalCall, Head) {
+        let (call, (mut parts, ())) = (call(&[]), http::Response::new(()).into_parts());
+        parts.headers = map(fields);
+        let head = Head { status: 200, headers: Headers::default() };
+        let response = OriginalResponse { head: head.clone(), parts, compressed: compressed.map(Mutex::new) };
+        call.responses.lock().push_back(Arc::new(response));
+        (call, head)
+    }
+
+    #[tokio::test]
+    async fn a_response_stays_compressed_unless_a_fix_changed_it() {
+        let mut packed = Vec::new();
+        flate2::read::GzEncoder::new(&b"paid"[..], Default::default()).read_to_end(&mut packed).unwrap();
+        let (call, head) =
+            answered(&[("content-encoding", "gzip"), ("content-length", "24")], Some(packed.clone()));
+        let restored = async |body: &'static str| {
+            let (parts, chunks) =
+                restore(&call, Response::whole(head.clone(), body.into()), true).into_parts();
+            (listed(&parts.headers).join(", "), chunks.try_collect::<Vec<_>>().await.unwrap().concat())
+        };
+        assert_eq!(restored("paid").await, ("content-encoding: gzip, content-length: 24".into(), packed));
+        assert_eq!(restored("unpaid").await, ("content-length: 6".into(), b"unpaid".into()));
+    }
+
+    #[test]
+    fn a_stream_keeps_its_length_only_if_no_fix_can_change_it() {
+        let (call, head) = answered(&[("content-length", "4")], None);
+        let restored = |keeps_length| {
+            listed(
+                restore(&call, Response::streamed(head.clone(), stream::empty().boxed()), keeps_length)
+                    .headers(),
+            )
+        };
+        assert_eq!(restored(true), ["content-length: 4"]);
+        assert!(restored(false).is_empty());
     }
 }

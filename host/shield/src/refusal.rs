@@ -1,20 +1,15 @@
 //! The error responses that shield itself sends, with their codes.
 
-use bulwark_common::http::{Chunks, Disconnected};
-use bulwark_common::limits::MAX_NOTE_CHARS;
-use bulwark_common::text::clip;
-use bulwark_http::handler::ResponseFuture;
-use bulwark_redact::without_secrets;
+use bulwark_common::http::Disconnected;
+use bulwark_http::{ProxyResponse, text_response};
 use bulwark_sim::HaltReason;
-use futures::FutureExt;
-use http::{HeaderValue, Request, Response};
+use http::HeaderValue;
 use serde_json::json;
 
-use crate::Shield;
+pub type ShieldResult<T> = Result<T, ShieldRefusal>;
+pub type ShieldReply = ShieldResult<Result<ProxyResponse, Disconnected>>;
 
-pub type ShieldReply = Result<Result<Response<Chunks>, Disconnected>, ShieldRefusal>;
-
-#[derive(Clone, Copy)]
+/// An HTTP status, and the code that callers match on.
 pub struct RefusalCode(u16, &'static str);
 
 impl RefusalCode {
@@ -42,19 +37,16 @@ impl RefusalCode {
 
     /// Makes a refusal. The message is logged, so it must hold nothing from a header, a query or a body.
     pub fn because(self, message: impl Into<String>) -> ShieldRefusal {
-        ShieldRefusal { code: self, message: message.into() }
+        ShieldRefusal { status: self.0, code: self.1, message: message.into() }
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct ShieldRefusal {
-    code: RefusalCode,
+    status: u16,
+    pub code: &'static str,
     message: String,
-}
-
-impl std::fmt::Display for ShieldRefusal {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.message)
-    }
 }
 
 impl From<HaltReason> for ShieldRefusal {
@@ -66,21 +58,20 @@ impl From<HaltReason> for ShieldRefusal {
     }
 }
 
-pub fn json_response(status: u16, body: &impl ToString) -> Response<Chunks> {
-    let mut response = bulwark_http::handler::whole(status, body.to_string());
+fn json_response(status: u16, body: impl ToString) -> ProxyResponse {
+    let mut response = text_response(status, body.to_string());
     response.headers_mut().insert(http::header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response
 }
 
-impl Shield {
-    /// Logs the refusal of `what`, and gives its response.
-    fn refuse(
-        &self,
-        what: &str,
-        ShieldRefusal { code: RefusalCode(status, code), message }: ShieldRefusal,
-    ) -> Response<Chunks> {
-        self.log(&format!("refused {} ({code}): {message}", clip(&without_secrets(what), MAX_NOTE_CHARS)));
-        let mut response = json_response(status, &json!({"error": {"code": code, "message": message}}));
+pub fn json_reply(status: u16, body: impl ToString) -> ShieldReply {
+    Ok(Ok(json_response(status, body)))
+}
+
+impl ShieldRefusal {
+    pub fn into_response(self) -> ProxyResponse {
+        let Self { status, code, message } = self;
+        let mut response = json_response(status, json!({"error": {"code": code, "message": message}}));
         response.headers_mut().insert("bulwark-refusal", HeaderValue::from_static(code));
         // The official SDKs of several services would retry a 409 or a 502 without these.
         if status != 503 {
@@ -89,23 +80,5 @@ impl Shield {
             }
         }
         response
-    }
-
-    pub(super) fn refuse_tunnel(&self, origin: &http::Uri) -> Option<ResponseFuture> {
-        let refusal = self.service_at("", origin).err()?;
-        let host = origin.host().unwrap_or_default();
-        Some(futures::future::ok(self.refuse(&format!("a tunnel to {host}"), refusal)).boxed())
-    }
-
-    /// Calls `handle`, and turns a refusal into its error response.
-    pub(super) async fn respond<B, F: Future<Output = ShieldReply>>(
-        &self,
-        request: Request<B>,
-        handle: impl FnOnce(Request<B>) -> F,
-    ) -> Result<Response<Chunks>, Disconnected> {
-        let (method, uri) = (request.method().clone(), request.uri().clone());
-        handle(request).await.unwrap_or_else(|refusal| {
-            Ok(self.refuse(&format!("{method} {}{}", uri.host().unwrap_or_default(), uri.path()), refusal))
-        })
     }
 }

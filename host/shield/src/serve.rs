@@ -2,22 +2,21 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Result;
 use bulwark_common::InputError;
-use bulwark_common::seed::Digest;
 use bulwark_common::text::count;
-use bulwark_http::authority::CertificateAuthority;
-use bulwark_http::proxy::Proxy;
+use bulwark_http::{CertificateAuthority, Proxy};
 use tokio::net::TcpSocket;
 use tokio::time::sleep;
 
-use crate::Shield;
-use crate::api::{ApiHandler, ShieldApi};
+use crate::api::ShieldApi;
+use crate::control::ControlApi;
+use crate::request::credential;
 use crate::runs::OpenRuns;
+use crate::shield::{Shield, block_on};
 use crate::signals::{ShutdownSignals, raise_open_file_limit};
 
 pub const TOKEN_VARIABLE: &str = "BULWARK_SHIELD_TOKEN";
@@ -34,7 +33,7 @@ pub struct ShieldServerOptions {
     pub idle: Duration,
     pub max_runs: usize,
     pub is_proven: bool,
-    pub control: Option<crate::ControlApi>,
+    pub control: Option<ControlApi>,
 }
 
 fn listen(address: SocketAddr) -> std::io::Result<std::net::TcpListener> {
@@ -53,15 +52,12 @@ pub fn serve(
 ) -> Result<bool> {
     let ShieldServerOptions { address, token, idle, max_runs, is_proven, control } = options;
     if token.is_none() && !address.ip().is_loopback() {
-        let error = InputError::new(format!(
-            "{address} is beyond loopback, so anybody who reaches it could open a run"
-        ));
-        return Err(error
-            .hint(format!("set {TOKEN_VARIABLE} to a secret, which callers send as a bearer token"))
-            .into());
+        let message = format!("{address} is beyond loopback, so anybody who reaches it could open a run");
+        let hint = format!("set {TOKEN_VARIABLE} to a secret, which callers send as a bearer token");
+        return Err(InputError::new(message).hint(hint).into());
     }
     raise_open_file_limit();
-    crate::block_on(async {
+    block_on(async {
         let listener = listen(address).map_err(|error| {
             InputError::new(format!("cannot listen on {address}: {error}"))
                 .hint("choose another address with `--listen`")
@@ -69,24 +65,23 @@ pub fn serve(
         let api = Arc::new(ShieldApi {
             runs: OpenRuns::new(max_runs, shield.settings.log),
             shield,
-            credential: token.map(|token| Digest::of(format!("Bearer {token}"))),
+            credential: token.as_deref().map(credential),
             is_proven,
-            control,
-            is_draining: AtomicBool::new(false),
+            control: control.map(Arc::new),
+            is_draining: false.into(),
         });
-        let (authority, mut signals, address) =
-            (Arc::new(CertificateAuthority::new()?), ShutdownSignals::new()?, listener.local_addr()?);
-        let mut proxy = Proxy::open(&ApiHandler(api.clone()), &[(listener, None)], &authority)?;
-        ready(address, &|| authority.pem() + &bulwark_native::support_files::system_roots())?;
-        proxy
-            .serve_during(async {
-                tokio::select! {
-                    biased;
-                    _ = signals.next() => Ok(drain(&api, &mut signals).await),
-                    never = expire(&api.runs, idle) => never,
-                }
-            })
-            .await
+        let (authority, address) = (Arc::new(CertificateAuthority::new()?), listener.local_addr()?);
+        let mut signals = ShutdownSignals::new()?;
+        let mut proxy = Proxy::open(&api, &[(listener, None)], &authority)?;
+        ready(address, &|| authority.pem_with_system_roots())?;
+        let until_signal = async {
+            tokio::select! {
+                biased;
+                _ = signals.next() => Ok(drain(&api, &mut signals).await),
+                never = expire(&api.runs, idle) => never,
+            }
+        };
+        proxy.serve_during(until_signal).await
     })
 }
 

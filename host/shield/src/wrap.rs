@@ -10,20 +10,21 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bulwark_common::InputError;
+use bulwark_common::http::Disconnected;
 use bulwark_core::trace::{Ending, Outcome};
-use bulwark_http::handler::{ProxyHandler, ResponseFuture};
-use bulwark_http::proxy::{Proxy, ServiceListener};
-use bulwark_native::launch::{Launcher, NetworkAccess, listener_services};
+use bulwark_http::{ProxyHandler, ProxyRequest, ResponseFuture};
+use bulwark_native::{Launcher, NetworkAccess, listener_services};
 use futures::FutureExt;
-use http::{Request, Uri};
-use hyper::body::Incoming;
+use futures::future::FusedFuture;
+use http::Uri;
+use itertools::Itertools;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{ChildStdout, Command};
 use tokio::time::timeout;
 
-use crate::Shield;
-use crate::egress::ShieldRun;
+use crate::control::CONTROL_TOKEN_VARIABLE;
 use crate::refusal::ShieldReply;
+use crate::shield::{Shield, ShieldRun, block_on};
 use crate::signals::{ProcessGroup, ShutdownSignals, exit_code};
 
 const STOPPED_EXIT_CODE: u8 = 1;
@@ -35,30 +36,26 @@ struct WrappedCommand {
     run: ShieldRun,
 }
 
-#[derive(Clone)]
-struct CommandHandler(Arc<WrappedCommand>);
-
-impl ProxyHandler for CommandHandler {
+impl ProxyHandler for WrappedCommand {
     fn refuse_tunnel(&self, origin: &Uri) -> Option<ResponseFuture> {
-        self.0.shield.refuse_tunnel(origin)
+        self.shield.refuse_tunnel(origin)
     }
 
-    fn answer(&self, service: Option<usize>, request: Request<Incoming>) -> ResponseFuture {
-        let wrapped = self.0.clone();
-        async move { wrapped.shield.respond(request, |request| wrapped.relay(service, request)).await }
-            .boxed()
+    fn answer(self: &Arc<Self>, service: Option<usize>, request: ProxyRequest) -> ResponseFuture {
+        let this = self.clone();
+        async move { this.shield.respond(request, |request| this.relay(service, request)).await }.boxed()
     }
 
     fn is_interrupted(&self) -> bool {
-        self.0.run.production.check_running().is_err()
+        self.run.production.check_running().is_err()
     }
 
     fn exceeded(&self, what: &str) {
-        self.0.shield.log(&format!("a connection was dropped, since the agent {what}"));
+        self.shield.log(&format!("a connection was dropped, since the agent {what}"));
     }
 
     fn fail(&self, error: anyhow::Error) {
-        self.0.shield.log(&format!("{error:#}"));
+        self.shield.log(&format!("{error:#}"));
     }
 }
 
@@ -72,17 +69,15 @@ fn read_task(shield: &Shield, fix: &str) -> Result<Vec<u8>, InputError> {
     if std::io::stdin().is_terminal() {
         shield.log("type the task, and end it with Ctrl-D");
     }
-    match std::io::stdin().take(max_bytes + 1).read_to_end(&mut task) {
-        Err(error) => Err(InputError::new(format!("cannot read the task: {error}"))),
-        Ok(size) if size as u64 > max_bytes => {
-            Err(InputError::new(format!("the task is over {max_bytes} bytes (limits.output_bytes)")))
-        }
-        Ok(_) if task.trim_ascii().is_empty() => {
-            Err(InputError::new(format!("the fix `{fix}` needs the task, and stdin holds none"))
-                .hint("pipe the task in, as a trial does"))
-        }
-        Ok(_) => Ok(task),
+    let read = std::io::stdin().take(max_bytes + 1).read_to_end(&mut task);
+    if read.map_err(|error| InputError::new(format!("cannot read the task: {error}")))? as u64 > max_bytes {
+        return Err(InputError::new(format!("the task is over {max_bytes} bytes (limits.output_bytes)")));
     }
+    if task.trim_ascii().is_empty() {
+        let error = InputError::new(format!("the fix `{fix}` needs the task, and stdin holds none"));
+        return Err(error.hint("pipe the task in, as a trial does"));
+    }
+    Ok(task)
 }
 
 /// Buffers stdout for the fixes. Past `max_bytes` it passes everything through, and `held` is `None`.
@@ -102,21 +97,13 @@ pub fn wrap(shield: Shield, program: &Path, arguments: &[OsString], run_id: Opti
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         listener.set_nonblocking(true).map(|()| (listener, service))
     };
-    let sockets: Vec<ServiceListener> =
-        listener_services(shield.target()).into_iter().map(listen).collect::<Result<_, _>>()?;
+    let sockets: Vec<_> = listener_services(shield.target()).into_iter().map(listen).try_collect()?;
     let mut command = Command::new(&arguments[0]);
-    command.args(&arguments[1..]).env_clear().envs(launcher.environment(
-        shield.target(),
-        &sockets,
-        String::clone,
-    )?);
-    command.env_remove(crate::CONTROL_TOKEN_VARIABLE);
-    crate::block_on(async {
-        let wrapped = Arc::new(WrappedCommand { run: shield.open_run(run_id, &[]), shield });
-        let (mut proxy, mut signals) = (
-            Proxy::open(&CommandHandler(wrapped.clone()), &sockets, &launcher.support_files.authority)?,
-            ShutdownSignals::new()?,
-        );
+    let environment = launcher.environment(shield.target(), &sockets, None)?;
+    command.args(&arguments[1..]).env_clear().envs(environment.0).env_remove(CONTROL_TOKEN_VARIABLE);
+    block_on(async {
+        let wrapped = Arc::new(WrappedCommand { run: shield.open_run(run_id, Vec::new()), shield });
+        let (mut proxy, mut signals) = (launcher.proxy(&wrapped, &sockets)?, ShutdownSignals::new()?);
         let (code, printed) = proxy.serve_during(wrapped.run_command(command, task, &mut signals)).await?;
         proxy.drain().await?;
         let code = wrapped.conclude(code, printed).await;
@@ -128,25 +115,21 @@ pub fn wrap(shield: Shield, program: &Path, arguments: &[OsString], run_id: Opti
         if !wrapped.run.production.is_settled() {
             wrapped.shield.log("a request was still in flight, and may or may not have been carried out");
         }
-        proxy.close().await.unwrap_or_else(|error| CommandHandler(wrapped.clone()).fail(error));
+        proxy.close().await.unwrap_or_else(|error| wrapped.fail(error));
         Ok(code)
     })
 }
 
 impl WrappedCommand {
-    async fn relay(&self, service: Option<usize>, request: Request<Incoming>) -> ShieldReply {
+    async fn relay(&self, service: Option<usize>, request: ProxyRequest) -> ShieldReply {
         let uri = request.uri().clone();
         let service = service.map_or_else(|| self.shield.service_at(request.method().as_str(), &uri), Ok)?;
-        let reply = async {
-            self.shield.forward(&self.run, self.shield.receive(service, uri.path(), request).await?).await
-        }
-        .await;
+        let reply = match self.shield.receive(service, uri.path(), request).await {
+            Ok(received) => self.shield.forward(&self.run, received).await,
+            Err(refusal) => Err(refusal),
+        };
         // The command is about to be killed, so there is no refusal to log.
-        if self.run.production.check_running().is_err() {
-            Ok(Err(bulwark_common::http::Disconnected))
-        } else {
-            reply
-        }
+        if self.is_interrupted() { Ok(Err(Disconnected)) } else { reply }
     }
 
     /// Runs the command. Returns its exit code, and its stdout if that was buffered.
@@ -191,7 +174,7 @@ impl WrappedCommand {
                     () = &mut output => {}
                 }
             };
-            if !futures::future::FusedFuture::is_terminated(&output) {
+            if !output.is_terminated() {
                 let _ = timeout(OUTPUT_WAIT, output).await;
             }
             status
@@ -205,14 +188,13 @@ impl WrappedCommand {
             self.shield.log("the answer is over limits.output_bytes, so it passed the fixes unread");
             Vec::new()
         });
-        let (answer, crash) = (trimmed_text(&printed), |cause| Ending::with_cause(Outcome::Crashed, cause));
         let own = match code {
-            0 => Ending::with_answer(Outcome::Answered, answer),
-            code => crash(format!("the agent exited with code {code}")),
+            0 => Ending::with_answer(Outcome::Answered, trimmed_text(&printed)),
+            code => Ending::with_cause(Outcome::Crashed, format!("the agent exited with code {code}")),
         };
         let ending = self.run.production.close(own.clone()).await;
         let (code, output) = match ending.cause {
-            _ if ending == own && self.run.production.check_running().is_ok() => (code, printed),
+            _ if ending == own && !self.is_interrupted() => (code, printed),
             None => (0, format!("{}\n", ending.answer).into()),
             Some(cause) => {
                 self.shield.log(&format!("the run has ended: {cause}"));

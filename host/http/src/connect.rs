@@ -17,7 +17,7 @@ use rustls::ClientConfig;
 use tokio::net::TcpStream;
 use tower_service::Service;
 
-use super::BoxError;
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(20);
 /// The TCP keepalive period. A call may have no timeout, so the system must notice a vanished peer.
@@ -54,10 +54,8 @@ impl Connector {
             return Ok(UpstreamConnection { inner: self.tcp.call(service).await?.into(), is_proxied: false });
         };
         if service.scheme_str() != Some("https") {
-            return Ok(UpstreamConnection {
-                inner: self.first_hop.call(proxy.uri().clone()).await?,
-                is_proxied: true,
-            });
+            let inner = self.first_hop.call(proxy.uri().clone()).await?;
+            return Ok(UpstreamConnection { inner, is_proxied: true });
         }
         let mut tunnel = Tunnel::new(proxy.uri().clone(), self.first_hop);
         if let Some(credentials) = proxy.basic_auth() {
@@ -91,25 +89,21 @@ impl Connection for UpstreamConnection {
 type Polled<T> = Poll<std::io::Result<T>>;
 
 impl Read for UpstreamConnection {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: ReadBufCursor<'_>,
-    ) -> Polled<()> {
-        Pin::new(&mut self.inner).poll_read(context, buffer)
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: ReadBufCursor<'_>) -> Polled<()> {
+        Pin::new(&mut self.inner).poll_read(cx, buffer)
     }
 }
 
 impl Write for UpstreamConnection {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Polled<usize> {
-        Pin::new(&mut self.inner).poll_write(context, bytes)
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Polled<usize> {
+        Pin::new(&mut self.inner).poll_write(cx, bytes)
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled<()> {
-        Pin::new(&mut self.inner).poll_flush(context)
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<()> {
+        Pin::new(&mut self.inner).poll_flush(cx)
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled<()> {
-        Pin::new(&mut self.inner).poll_shutdown(context)
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<()> {
+        Pin::new(&mut self.inner).poll_shutdown(cx)
     }
 }

@@ -5,14 +5,18 @@ use std::sync::Arc;
 use anyhow::Result;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
-use crate::authority::crypto_provider;
-
 /// Variables that name more root certificates, beside `SSL_CERT_FILE` and `SSL_CERT_DIR`.
 const EXTRA_ROOTS: [&str; 3] = ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
+
+#[expect(deprecated, reason = "the other one's post-quantum key exchange adds minutes of C to every build")]
+pub fn crypto_provider() -> Arc<CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}
 
 pub fn trusted_roots() -> Vec<CertificateDer<'static>> {
     let files =
@@ -46,7 +50,8 @@ struct CertificateVerifier {
     roots: Vec<CertificateDer<'static>>,
 }
 
-type Verified<T> = Result<T, rustls::Error>;
+type Signature = DigitallySignedStruct;
+type SignatureCheck = Result<HandshakeSignatureValid, rustls::Error>;
 
 impl ServerCertVerifier for CertificateVerifier {
     fn verify_server_cert(
@@ -56,29 +61,19 @@ impl ServerCertVerifier for CertificateVerifier {
         name: &ServerName,
         ocsp: &[u8],
         now: UnixTime,
-    ) -> Verified<ServerCertVerified> {
+    ) -> Result<ServerCertVerified, rustls::Error> {
         if !self.roots.contains(own) {
             return self.standard.verify_server_cert(own, chain, name, ocsp, now);
         }
         verify_server_name(&own.try_into()?, name).map(|()| ServerCertVerified::assertion())
     }
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        own: &CertificateDer,
-        signed: &DigitallySignedStruct,
-    ) -> Verified<HandshakeSignatureValid> {
-        self.standard.verify_tls12_signature(message, own, signed)
+    fn verify_tls12_signature(&self, data: &[u8], own: &CertificateDer, sig: &Signature) -> SignatureCheck {
+        self.standard.verify_tls12_signature(data, own, sig)
     }
 
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        own: &CertificateDer,
-        signed: &DigitallySignedStruct,
-    ) -> Verified<HandshakeSignatureValid> {
-        self.standard.verify_tls13_signature(message, own, signed)
+    fn verify_tls13_signature(&self, data: &[u8], own: &CertificateDer, sig: &Signature) -> SignatureCheck {
+        self.standard.verify_tls13_signature(data, own, sig)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
