@@ -1,35 +1,13 @@
-//! What the built-in fixes and the host must read alike in an HTTP message.
+//! Wire formats, read alike by the host and the built-in guests. Nothing here does I/O or uses another Bulwark
+//! crate, so that it builds for Wasm.
 
+mod headers;
 pub mod json;
+pub mod jsonrpc;
+pub mod model;
+#[cfg(feature = "otlp")]
+pub mod otlp;
 pub mod outcome;
+pub mod sse;
 
-/// Marks the response that the host gives a built-in fix when no connection could be made, so that nothing landed.
-/// The plugin contract has only one kind of failure, so other fixes and the agent see a broken connection.
-pub const NOT_CONNECTED: &str = "bulwark-not-connected";
-
-/// The content types of bodies that are read piece by piece, and may go on for as long as they like.
-const STREAMS: [&str; 12] = [
-    "text/event-stream",
-    "application/x-ndjson",
-    "application/ndjson",
-    "application/jsonl",
-    "application/x-jsonl",
-    "application/json-seq",
-    "application/stream+json",
-    "application/vnd.amazon.eventstream",
-    "application/grpc",
-    "application/connect+",
-    "multipart/x-mixed-replace",
-    "multipart/mixed",
-];
-
-/// Whether a body of this content type must not be held back until it has ended.
-pub fn is_stream(content_type: &str) -> bool {
-    let content_type = content_type.to_ascii_lowercase();
-    STREAMS.iter().any(|stream| content_type.starts_with(stream))
-}
-
-/// Whether a header, named in lower case, carries an idempotency key.
-pub fn is_key_header(name: &str) -> bool {
-    name.contains("idempoten") || ["paypal-request-id", "repeatability-request-id"].contains(&name)
-}
+pub use headers::{NOT_CONNECTED, is_key_header, is_stream};

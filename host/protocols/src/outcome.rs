@@ -1,6 +1,7 @@
 //! Whether a response says that its request was carried out.
 
 use crate::json::{Json, Kind};
+use crate::sse;
 
 /// The fields that may stand beside `error` in a body that is nothing but an error.
 const ERROR_FIELDS: [&str; 8] =
@@ -14,10 +15,7 @@ pub fn is_carried_out(status: u16, body: &[u8]) -> bool {
 
 /// Whether a 2xx body, whole or as an event stream that ends in a JSON-RPC response, says that nothing was done.
 fn holds_failure(body: &[u8]) -> bool {
-    let last_event = || {
-        let data = body.rsplit(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(b"data:"))?;
-        Json::parse(data).filter(|event| event.is_json_rpc())
-    };
+    let last_event = || Json::parse(sse::data_lines(body).next_back()?).filter(|event| event.is_json_rpc());
     Json::parse(body).or_else(last_event).is_some_and(is_failure)
 }
 
