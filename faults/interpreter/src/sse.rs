@@ -1,5 +1,6 @@
 //! Finds the server-sent events in a stream of chunks, without holding the stream back.
 
+use bulwark_protocols::sse;
 use bulwark_sdk::layer::Failure;
 use futures::StreamExt;
 use futures::stream::{self, LocalBoxStream};
@@ -121,13 +122,13 @@ fn lines(event: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// An event's `data` lines, joined.
 pub fn data(event: &[u8]) -> Vec<u8> {
-    let values = lines(event).filter_map(|line| line.strip_prefix(b"data:"));
+    let values = lines(event).filter_map(sse::data);
     values.map(|value| value.strip_prefix(b" ").unwrap_or(value)).collect::<Vec<_>>().join(&b'\n')
 }
 
 /// The event with one line of `data` in place of its own.
 pub fn with_data(event: &[u8], data: &[u8]) -> Vec<u8> {
-    let others = lines(event).filter(|line| !line.starts_with(b"data:"));
+    let others = lines(event).filter(|line| sse::data(line).is_none());
     others.flat_map(|line| [line, b"\n"]).chain([b"data: ", data, b"\n\n"]).flatten().copied().collect()
 }
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_protocols::is_key_header;
 use bulwark_protocols::json::{Json, Kind, paths_below, segments, splice};
+use bulwark_protocols::{is_key_header, sse};
 use bulwark_sdk::http::{Request, is_form};
 
 pub type Intent = [u8; 32];
@@ -162,8 +162,7 @@ pub fn form(request: &Request) -> Option<BTreeMap<String, Vec<String>>> {
 pub fn readdress(body: &[u8], request: &Request) -> Vec<u8> {
     let call = Json::parse(&request.body).filter(|call| call.is_json_rpc());
     let Some(id) = call.and_then(|call| call.get("id")) else { return body.into() };
-    let events =
-        body.split(|byte| *byte == b'\n').filter_map(|line| Json::parse(line.strip_prefix(b"data:")?));
+    let events = sse::data_lines(body).filter_map(Json::parse);
     let results =
         Json::parse(body).into_iter().chain(events).filter(|message| message.get("method").is_none());
     splice(

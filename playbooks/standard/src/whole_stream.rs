@@ -1,6 +1,7 @@
 use std::num::NonZeroU64;
 
 use bulwark_protocols::json::Json;
+use bulwark_protocols::sse;
 use bulwark_sdk::ConfigError;
 use bulwark_sdk::http::Effect;
 use bulwark_sdk::layer::{About, Answer, Exchange, Layer, Response, Setup, next};
@@ -57,7 +58,7 @@ impl Events {
             let known_bytes = self.read_bytes - self.line_start;
             self.read_bytes += piece.len();
             let (line, is_whole) = (&stream[self.line_start..self.read_bytes], piece.ends_with(b"\n"));
-            match line.strip_prefix(b"data:") {
+            match sse::data(line) {
                 Some(data) if is_whole => {
                     has_news = has_news || data != self.last_data || has_token(data);
                     self.last_data = data.into();

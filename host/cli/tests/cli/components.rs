@@ -25,10 +25,14 @@ fn find_sources(path: &str, found: &mut Vec<String>) {
     }
 }
 
-/// As `scripts/build-components` computes it.
+/// Hashes all that a component is built from, as `scripts/build-components` does.
 fn sources_hash(folder: &str) -> String {
     let mut sources = Vec::new();
     ["wit", "sdk/rust", folder].iter().for_each(|path| find_sources(path, &mut sources));
+    let manifest = fs::read_to_string(repository().join(folder).join("Cargo.toml")).unwrap();
+    if manifest.lines().any(|line| line.starts_with("bulwark-protocols")) {
+        find_sources("host/protocols", &mut sources);
+    }
     sources.sort();
     sha256(
         sources

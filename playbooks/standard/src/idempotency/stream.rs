@@ -1,6 +1,8 @@
 //! The reply to a JSON-RPC write that comes as an event stream. Its 200 says nothing: the result is its last event,
 //! and before that a server may report progress, or ask the agent a question and wait for the answer.
 
+use bulwark_protocols::json::Json;
+use bulwark_protocols::sse;
 use bulwark_sdk::layer::{Failure, Response, timeout_ms};
 use futures::{StreamExt, stream};
 
@@ -65,6 +67,6 @@ pub fn follow(Response { head, body }: Response, end: impl FnOnce(bool) + 'stati
 }
 
 fn is_result(line: &[u8]) -> bool {
-    let message = line.strip_prefix(b"data:").and_then(bulwark_protocols::json::Json::parse);
+    let message = sse::data(line).and_then(Json::parse);
     message.is_some_and(|message| message.get("result").or(message.get("error")).is_some())
 }
