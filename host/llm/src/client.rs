@@ -1,24 +1,30 @@
-//! The client that asks a model for JSON, over the Messages or Chat Completions API.
+//! The client that asks a model for JSON, over its provider's API.
 
+use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use bulwark_common::InputError;
 use bulwark_common::http::{Headers, Request, TimedResponse};
 use bulwark_common::limits::{MAX_MODEL_TOKENS, UPSTREAM_WAIT_MS};
-use bulwark_common::text::{clip, one_line};
+use bulwark_common::text::excerpt;
+use bulwark_common::{InputError, env};
 use bulwark_http::client::HttpClient;
+use bulwark_http::retry_with_pause;
+use bulwark_protocols::model::{self, Question};
 use bulwark_redact::{without_known_secrets, without_secrets};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::spend_ledger::Account;
-use crate::{
-    ModelConfig, ModelPrompt, ModelProtocol, ModelRole, SpendLedger, Transport, env_var, json, retry,
-};
+use crate::json::find_object;
+use crate::model::{ModelConfig, ModelRole};
+use crate::prompt::ModelPrompt;
+use crate::retry_policy::{CallError, EXCERPT_CHARS, REQUEST_ERRORS, is_retryable, retry_delay};
+use crate::spend_ledger::{Account, SpendLedger};
+use crate::transport::{Transport, key_field};
 
 const RETRIES: u32 = 4;
 /// The client gives up after this many calls with a lost answer. Each costs a timeout, and maybe money.
@@ -26,11 +32,10 @@ const MAX_LOST_CALLS: u32 = 2;
 const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
 const DEFAULT_MAX_TOKENS: u64 = 8_192;
 /// The token limit's name for OpenAI's reasoning models. Many other servers know only `max_tokens`.
-const MAX_COMPLETION_TOKENS_KEY: &str = "max_completion_tokens";
-const EXCERPT_CHARS: usize = 200;
+const NEWER_LIMIT_FIELD: &str = "max_completion_tokens";
 
 /// Why a model gave no usable answer.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub enum AskError {
     /// The model answered, but not in the form that was asked for.
     InvalidAnswer(String),
@@ -38,19 +43,18 @@ pub enum AskError {
     Unavailable(InputError),
 }
 
-impl std::fmt::Display for AskError {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for AskError {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::InvalidAnswer(problem) => f.write_str(problem),
-            Self::Unavailable(error) => {
-                error.hint.iter().try_fold(write!(f, "{error}")?, |(), hint| write!(f, " ({hint})"))
-            }
+            Self::Unavailable(error @ InputError { hint: Some(hint), .. }) => write!(f, "{error} ({hint})"),
+            Self::Unavailable(error) => write!(f, "{error}"),
         }
     }
 }
 
 /// A callback that reports each failure after which the client tries again.
-pub type OnRetry<'a> = &'a dyn Fn(&str);
+type OnRetry<'a> = &'a dyn Fn(&str);
 
 pub struct ModelClient {
     model: ModelConfig,
@@ -59,21 +63,21 @@ pub struct ModelClient {
     transport: Arc<dyn Transport>,
     timeout: Duration,
     max_tokens: u64,
-    uses_max_completion_tokens: AtomicBool,
+    uses_newer_limit: AtomicBool,
     /// The error that showed the model to be down. Once it is set, no more calls are made in this run.
     outage: Mutex<Option<InputError>>,
 }
 
 fn env_number(name: &str, default: u64, most: u64) -> Result<u64, InputError> {
-    let number = env_var(name).map_or(Some(default), |text| text.parse().ok());
+    let number = env::var(name).map_or(Some(default), |text| text.parse().ok());
     number
         .filter(|number| (1..=most).contains(number))
         .ok_or_else(|| InputError::new(format!("{name} is a whole number from 1 to {most}")))
 }
 
-/// Shortens a response body for an error message, and redacts it, since a server may echo secrets.
-fn excerpt(body: &[u8]) -> String {
-    clip(&one_line(&without_secrets(&String::from_utf8_lossy(body))), EXCERPT_CHARS)
+/// Shortens a server's words for an error message, and redacts them, since it may echo secrets.
+fn quote(text: &str) -> String {
+    excerpt(&without_secrets(text), EXCERPT_CHARS)
 }
 
 impl ModelClient {
@@ -92,12 +96,10 @@ impl ModelClient {
         role: ModelRole,
         ledger: Arc<SpendLedger>,
     ) -> Self {
-        let is_openai = model
-            .url
-            .host_str()
-            .is_some_and(|host| host.ends_with(".openai.com") || host.ends_with(".openai.azure.com"));
+        let host = model.url.host_str().unwrap_or_default();
+        let is_openai = host.ends_with(".openai.com") || host.ends_with(".openai.azure.com");
         Self {
-            uses_max_completion_tokens: is_openai.into(),
+            uses_newer_limit: is_openai.into(),
             account: Account { role: role.name(), model: model.label(), price: model.price },
             timeout: Duration::from_secs(DEFAULT_TIMEOUT_SECONDS),
             max_tokens: DEFAULT_MAX_TOKENS,
@@ -114,132 +116,188 @@ impl ModelClient {
 
     /// Asks the model for a JSON value. If the answer is invalid, asks once more and says what was wrong.
     pub fn ask<T: DeserializeOwned>(&self, prompt: &ModelPrompt, on_retry: OnRetry) -> Result<T, AskError> {
-        let mut problem = match self.ask_once(prompt, &prompt.user, on_retry) {
+        let problem = match self.ask_once(&prompt.system, &prompt.user, on_retry) {
             Err(AskError::InvalidAnswer(problem)) => problem,
             settled => return settled,
         };
         on_retry(&format!("{problem}; asking again"));
-        problem = format!("{}\nA first try failed: {problem}. Give only the JSON object.", prompt.user);
-        self.ask_once(prompt, &problem, on_retry)
+        let user = format!("{}\nA first try failed: {problem}. Give only the JSON object.", prompt.user);
+        self.ask_once(&prompt.system, &user, on_retry)
     }
 
     fn ask_once<T: DeserializeOwned>(
         &self,
-        prompt: &ModelPrompt,
+        system: &str,
         user: &str,
         on_retry: OnRetry,
     ) -> Result<T, AskError> {
-        let call =
-            || self.send_with_retries(&self.request(&prompt.system, &without_known_secrets(user))?, on_retry);
-        let used_max_completion_tokens = self.uses_max_completion_tokens.load(Relaxed);
-        let response = match call() {
-            Err(_) if self.uses_max_completion_tokens.load(Relaxed) != used_max_completion_tokens => call(),
-            response => response,
-        };
-        let reply: Value =
-            serde_json::from_slice(&response.map_err(AskError::Unavailable)?.body).unwrap_or_default();
-        let content = reply.pointer("/choices/0/message/content").unwrap_or(&reply["content"]);
-        let blocks = content.as_array().into_iter().flatten().filter_map(|block| block["text"].as_str());
-        let text: String = content.as_str().into_iter().chain(blocks).collect();
-        json::find_object(&without_known_secrets(&text)).map_err(|problem| {
-            let stop = reply.pointer("/choices/0/finish_reason").unwrap_or(&reply["stop_reason"]);
-            let problem = match stop.as_str() {
-                Some("length" | "max_tokens") => {
-                    format!("was cut off at {} tokens (BULWARK_MODEL_MAX_TOKENS)", self.max_tokens)
-                }
-                _ if !reply.is_object() => "is no completion".into(),
-                _ if reply["error"].is_object() => {
-                    format!("is an error: {}", excerpt(reply["error"].to_string().as_bytes()))
-                }
-                _ => excerpt(problem.as_bytes()),
+        let call = || self.send_with_retries(&self.request(system, &without_known_secrets(user))?, on_retry);
+        let used_newer_limit = self.uses_newer_limit.load(Relaxed);
+        let mut response = call();
+        // The refusal may have shown that the server wants the limit's other name.
+        if response.is_err() && self.uses_newer_limit.load(Relaxed) != used_newer_limit {
+            response = call();
+        }
+        let response = response.map_err(AskError::Unavailable)?;
+        let reply: Value = serde_json::from_slice(&response.body).unwrap_or_default();
+        find_object(&without_known_secrets(&model::reply_text(&reply))).map_err(|error| {
+            let problem = if model::is_cut_off(&reply) {
+                format!("was cut off at {} tokens (BULWARK_MODEL_MAX_TOKENS)", self.max_tokens)
+            } else if !reply.is_object() {
+                "is no completion".into()
+            } else if reply["error"].is_object() {
+                format!("is an error: {}", quote(&reply["error"].to_string()))
+            } else {
+                quote(&error.to_string())
             };
             AskError::InvalidAnswer(format!("the answer of {} {problem}", self.label()))
         })
     }
 
-    fn key(&self) -> Option<String> {
-        env_var(self.model.key_env.as_ref()?)
-    }
-
     fn request(&self, system: &str, user: &str) -> Result<Request, InputError> {
-        let (model, user) = (&self.model, json!({"role": "user", "content": user}));
+        let ModelConfig { api, name, url, key_env, is_bearer, .. } = &self.model;
         let mut headers = vec![("content-type".to_owned(), "application/json".to_owned())];
-        headers.extend(self.key().map(|key| match model.is_bearer {
-            true => ("authorization".into(), format!("Bearer {key}")),
-            false => ("x-api-key".into(), key),
-        }));
-        let (path, mut body) = match model.protocol {
-            ModelProtocol::Messages => {
-                headers.push(("anthropic-version".into(), "2023-06-01".into()));
-                ("messages", json!({"system": system, "messages": [user]}))
-            }
-            ModelProtocol::ChatCompletions => {
-                ("chat/completions", json!({"messages": [{"role": "system", "content": system}, user]}))
-            }
-        };
-        body[if self.uses_max_completion_tokens.load(Relaxed) {
-            MAX_COMPLETION_TOKENS_KEY
-        } else {
-            "max_tokens"
-        }] = self.max_tokens.into();
-        body["model"] = model.name.as_str().into();
-        Ok(Request {
-            service: 0,
-            method: "POST".into(),
-            path: format!("{}/{path}", model.url.path().trim_end_matches('/')),
-            headers: Headers::new(headers)
-                .map_err(|_| InputError::new(format!("the key of {} is not valid in HTTP", self.label())))?,
-            body: body.to_string().into(),
-        })
+        if let Some(key) = key_env.as_deref().and_then(env::var) {
+            headers.push(key_field(api.key_header.filter(|_| !is_bearer).unwrap_or("authorization"), key));
+        }
+        headers.extend(api.headers.iter().map(|&(name, value)| (name.into(), value.into())));
+        let headers = Headers::new(headers)
+            .map_err(|_| InputError::new(format!("the key of {} is not valid in HTTP", self.label())))?;
+        let limit_field = if self.uses_newer_limit.load(Relaxed) { NEWER_LIMIT_FIELD } else { "max_tokens" };
+        let question = Question { model: name, system, user, limit_field, max_tokens: self.max_tokens };
+        let body = api.request.expect("a provider's API has requests")(&question).to_string().into();
+        let path = format!("{}{}", url.path().trim_end_matches('/'), api.path);
+        Ok(Request { method: "POST".into(), path, headers, body })
     }
 
     fn send_with_retries(&self, request: &Request, on_retry: OnRetry) -> Result<TimedResponse, InputError> {
-        let outage = || self.outage.lock().expect("no holder panics");
-        let (origin, mut retries, mut lost) = (self.model.url.origin().ascii_serialization(), 0, 0);
-        outage().clone().map_or(Ok(()), Err)?;
-        loop {
-            let reservation = self.ledger.reserve(&self.account, &request.body, self.max_tokens)?;
-            let outcome = self.transport.send(&origin, request, self.timeout);
-            reservation.settle(&outcome);
-            let (cause, wait) = match outcome {
-                Ok(response) if response.head.is_success() => return Ok(response),
-                Ok(response) => {
-                    let cause = format!(
-                        "{} answered {} {}",
-                        self.label(),
-                        response.head.status,
-                        excerpt(&response.body)
-                    );
-                    // These errors are about this one request, such as its size, so the model is not down.
-                    if matches!(response.head.status, 400 | 413 | 422) {
-                        // A gateway to OpenAI has another host, so look for the name in the error.
-                        let names_it =
-                            String::from_utf8_lossy(&response.body).contains(MAX_COMPLETION_TOKENS_KEY);
-                        self.uses_max_completion_tokens.fetch_or(names_it, Relaxed);
-                        return Err(InputError::new(cause));
-                    }
-                    (
-                        cause,
-                        retry::retry_delay(Some(&response), retries)
-                            .filter(|_| retry::is_retryable(&response)),
-                    )
-                }
-                Err(transport_error) => {
-                    lost += u32::from(transport_error.may_have_arrived);
-                    let cause = format!(
-                        "{} at {origin} gave no answer: {}",
-                        self.label(),
-                        excerpt(transport_error.cause.as_bytes())
-                    );
-                    (cause, retry::retry_delay(None, retries).filter(|_| lost < MAX_LOST_CALLS))
-                }
-            };
-            let Some(wait) = wait.filter(|_| retries < RETRIES) else {
-                return Err(outage().insert(InputError::new(cause)).clone());
-            };
-            on_retry(&format!("{cause}; calling again in {:.1} s", wait.as_secs_f64()));
+        self.outage.lock().clone().map_or(Ok(()), Err)?;
+        let mut lost_calls = 0;
+        let attempt = |retries| self.send_once(request, retries, &mut lost_calls);
+        let pause = |error: &CallError<_>, wait: Duration| {
+            if let CallError::Unanswered { cause, .. } = error {
+                on_retry(&format!("{cause}; calling again in {:.1} s", wait.as_secs_f64()));
+            }
             self.transport.wait(wait);
-            retries += 1;
+        };
+        retry_with_pause(RETRIES, attempt, |error, _| error.wait(), pause).map_err(|error| match error {
+            CallError::Unanswered { cause, .. } => self.outage.lock().insert(InputError::new(cause)).clone(),
+            CallError::Fatal(error) => error,
+        })
+    }
+
+    fn send_once(
+        &self,
+        request: &Request,
+        retries: u32,
+        lost_calls: &mut u32,
+    ) -> Result<TimedResponse, CallError<InputError>> {
+        let (label, origin) = (self.label(), self.model.url.origin().ascii_serialization());
+        let reservation = self.ledger.reserve(&self.account, &request.body, self.max_tokens)?;
+        let outcome = self.transport.send(&origin, request, self.timeout);
+        reservation.settle(&outcome);
+        let response = outcome.map_err(|error| {
+            *lost_calls += u32::from(error.may_have_arrived);
+            let cause = format!("{label} at {origin} gave no answer: {}", quote(&error.cause));
+            let wait = retry_delay(None, retries).filter(|_| *lost_calls < MAX_LOST_CALLS);
+            CallError::<InputError>::Unanswered { cause, wait }
+        })?;
+        if response.head.is_success() {
+            return Ok(response);
         }
+        let cause = format!("{label} answered {} {}", response.head.status, quote(&response.text()));
+        if REQUEST_ERRORS.contains(&response.head.status) {
+            // A gateway to OpenAI has another host, so look for the name in the error.
+            self.uses_newer_limit.fetch_or(response.text().contains(NEWER_LIMIT_FIELD), Relaxed);
+            return Err(InputError::new(cause).into());
+        }
+        let wait = retry_delay(Some(&response), retries).filter(|_| is_retryable(&response));
+        Err(CallError::Unanswered { cause, wait })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bulwark_protocols::model::Api;
+    use serde_json::json;
+
+    use super::*;
+    use crate::faulted_transport::FaultedTransport;
+    use crate::transport::{CallResult, json_reply};
+
+    /// Gives its outcomes in turn, and keeps what it was sent and how long it was told to wait.
+    #[derive(Default)]
+    struct Server {
+        outcomes: Mutex<Vec<CallResult>>,
+        requests: Mutex<Vec<Request>>,
+        waits_ms: Mutex<Vec<u128>>,
+    }
+
+    impl Transport for Server {
+        fn send(&self, _: &str, request: &Request, _: Duration) -> CallResult {
+            self.requests.lock().push(request.clone());
+            self.outcomes.lock().remove(0)
+        }
+
+        fn wait(&self, time: Duration) {
+            self.waits_ms.lock().push(time.as_millis());
+        }
+    }
+
+    fn answered(status: u16, body: Value) -> CallResult {
+        let mut response = json_reply(&body);
+        response.head.status = status;
+        Ok(response)
+    }
+
+    fn says_ok() -> CallResult {
+        answered(200, json!({"content": r#"{"ok": true}"#}))
+    }
+
+    /// Asks one client `times` times. Returns the last answer or error as text, and the server.
+    fn ask(api: Api, times: usize, outcomes: Vec<CallResult>) -> (String, Arc<Server>) {
+        let out = tempfile::tempdir().unwrap();
+        let server = Arc::new(Server { outcomes: outcomes.into(), ..Server::default() });
+        let ledger = Arc::new(SpendLedger::new(out.path(), 0.0));
+        let client = ModelClient::with_transport(
+            server.clone(),
+            FaultedTransport::model(api),
+            ModelRole::Blue,
+            ledger,
+        );
+        let prompt = ModelPrompt { system: "S".into(), user: "U".into() };
+        let mut answers: Vec<_> = (0..times).map(|_| client.ask::<Value>(&prompt, &|_| ())).collect();
+        (answers.pop().unwrap().map_or_else(|error| error.to_string(), |answer| answer.to_string()), server)
+    }
+
+    #[test]
+    fn a_request_has_the_shape_of_its_api() {
+        let (answer, server) = ask(Api::Messages, 1, vec![says_ok()]);
+        let sent = server.requests.lock().remove(0);
+        let user = json!({"role": "user", "content": "U"});
+        let body = json!({"model": "model", "system": "S", "messages": [user], "max_tokens": 8192});
+        assert_eq!((&*answer, &*sent.path, sent.json()), (r#"{"ok":true}"#, "/v1/messages", Some(body)));
+        assert_eq!(sent.headers.get("anthropic-version"), Some("2023-06-01"));
+    }
+
+    #[test]
+    fn a_refusal_teaches_the_other_name_of_the_limit() {
+        let refusal = answered(400, json!("use max_completion_tokens"));
+        let (_, server) = ask(Api::ChatCompletions, 1, vec![refusal, says_ok()]);
+        let sent = server.requests.lock().remove(1).json().unwrap();
+        assert_eq!((sent.get("max_tokens"), &sent["max_completion_tokens"]), (None, &json!(8192)));
+    }
+
+    #[test]
+    fn a_model_that_stays_down_is_not_called_again() {
+        let (error, server) = ask(Api::Messages, 2, (0..5).map(|_| answered(503, json!("down"))).collect());
+        assert_eq!(error, r#"scripted:model answered 503 "down""#);
+        assert_eq!(*server.waits_ms.lock(), [500, 1_000, 2_000, 4_000]);
+    }
+
+    #[test]
+    fn the_second_lost_answer_ends_the_retries() {
+        let (error, _) = ask(Api::Messages, 1, vec![Err("first".into()), Err("second".into()), says_ok()]);
+        assert_eq!(error, "scripted:model at https://model.invalid gave no answer: second");
     }
 }

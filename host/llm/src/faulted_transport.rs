@@ -6,15 +6,16 @@ use std::time::Duration;
 use anyhow::Result;
 use bulwark_common::http::{Disconnected, Request, TimedResponse};
 use bulwark_core::Target;
-use bulwark_http::client::TransportError;
+use bulwark_core::usage::Rates;
+use bulwark_protocols::model::Api;
 use bulwark_sim::{LoadedLayer, ProductionIo, ProductionRun, Response};
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryStreamExt};
-use serde_json::json;
 use tokio::runtime::{Builder, Runtime};
 
-use crate::transport::json_reply;
-use crate::{ModelConfig, ModelProtocol, Price, Transport};
+use crate::model::ModelConfig;
+use crate::price::Price;
+use crate::transport::{CallResult, Transport, json_reply};
 
 /// The start of a manifest that describes the model client as a target, so that faults can bind to it.
 pub const CLIENT_MANIFEST: &str = r#"
@@ -33,12 +34,9 @@ pub type ModelScript = Box<dyn Fn(&str) -> String + Send + Sync>;
 struct ScriptedModel(ModelScript);
 
 impl ProductionIo for ScriptedModel {
-    fn send(&self, request: Request) -> BoxFuture<'static, Result<Response, Disconnected>> {
-        let text = self.0(&String::from_utf8_lossy(&request.body));
-        let reply = json_reply(&match request.path.ends_with("/messages") {
-            true => json!({"content": [{"type": "text", "text": text}], "stop_reason": "end_turn"}),
-            false => json!({"choices": [{"message": {"content": text}, "finish_reason": "stop"}]}),
-        });
+    fn send(&self, _: usize, request: Request) -> BoxFuture<'static, Result<Response, Disconnected>> {
+        let build = Api::of_model_path(&request.path).and_then(|api| api.model()?.reply);
+        let reply = json_reply(&build.expect("an API in the manifest")(&self.0(&request.text())));
         std::future::ready(Ok(Response::whole(reply.head, reply.body))).boxed()
     }
 
@@ -62,15 +60,15 @@ impl FaultedTransport {
     }
 
     /// Returns the model to use with this transport. It costs nothing, and its host name never resolves.
-    pub fn model(protocol: ModelProtocol) -> ModelConfig {
+    pub fn model(api: Api) -> ModelConfig {
         ModelConfig {
             provider: "scripted",
             name: "model".into(),
-            protocol,
+            api: api.model().expect("a model's API"),
             url: "https://model.invalid/v1".parse().expect("a URL"),
             key_env: None,
             is_bearer: false,
-            price: Price::known(bulwark_core::usage::Rates::new(0.0, 0.0)),
+            price: Price::known(Rates::new(0.0, 0.0)),
         }
     }
 
@@ -81,9 +79,9 @@ impl FaultedTransport {
 }
 
 impl Transport for FaultedTransport {
-    fn send(&self, _: &str, request: &Request, limit: Duration) -> Result<TimedResponse, TransportError> {
+    fn send(&self, _: &str, request: &Request, limit: Duration) -> CallResult {
         let call = async {
-            let response = self.run.send(self.target.route(request.clone()).ok()?).await.ok()?.ok()?;
+            let response = self.run.send(self.target.route(0, request.clone()).ok()?).await.ok()?.ok()?;
             let head = response.head.clone();
             let chunks: Vec<_> = response.into_http().into_body().try_collect().await.ok()?;
             Some(TimedResponse { head, body: chunks.concat().into(), latency_ms: 0, body_ms: 0 })

@@ -6,8 +6,21 @@ use serde_json::{Deserializer, Value};
 /// The most invalid objects to try. It bounds the time, since each try may read to the end of the text.
 const MAX_INVALID_OBJECTS: usize = 200;
 
-/// Returns the last object that parses as `T`, as drafts may come first. The error completes "its answer …".
-pub fn find_object<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+/// Why a text has no object of the wanted type. Each message completes "the answer …".
+#[derive(Debug, thiserror::Error)]
+pub enum NoObject {
+    #[error("is empty")]
+    Empty,
+    #[error("holds no JSON object")]
+    Prose,
+    #[error("is not valid JSON: {0}")]
+    Syntax(serde_json::Error),
+    #[error("is not of the shape that was asked for: {0}")]
+    Shape(serde_json::Error),
+}
+
+/// Returns the last object that parses as `T`, as drafts may come first, or else the first error.
+pub fn find_object<T: DeserializeOwned>(text: &str) -> Result<T, NoObject> {
     let is_thinking = text.trim_start().starts_with("<think>");
     let mut rest = text.split_once("</think>").filter(|_| is_thinking).map_or(text, |(_, answer)| answer);
     let (mut found, mut problem, mut invalid_objects) = (None, None, 0);
@@ -19,22 +32,18 @@ pub fn find_object<T: DeserializeOwned>(text: &str) -> Result<T, String> {
                 length = values.byte_offset();
                 match T::deserialize(value) {
                     Ok(fitting) => found = Some(fitting),
-                    Err(error) => {
-                        _ = problem.get_or_insert(format!("is not of the shape that was asked for: {error}"))
-                    }
+                    Err(error) => problem = problem.or(Some(NoObject::Shape(error))),
                 }
             }
             Some(Err(error)) if rest[start + 1..].trim_start().starts_with('"') => {
-                problem.get_or_insert(format!("is not valid JSON: {error}"));
+                problem = problem.or(Some(NoObject::Syntax(error)));
                 invalid_objects += 1;
             }
             _ => {}
         }
         rest = &rest[start + length..];
     }
-    found.ok_or_else(|| {
-        problem.unwrap_or(if text.trim().is_empty() { "is empty" } else { "holds no JSON object" }.into())
-    })
+    found.ok_or(problem.unwrap_or(if text.trim().is_empty() { NoObject::Empty } else { NoObject::Prose }))
 }
 
 #[cfg(test)]
@@ -46,7 +55,7 @@ mod tests {
         a: String,
     }
 
-    fn a(text: &str) -> Result<String, String> {
+    fn a(text: &str) -> Result<String, NoObject> {
         find_object::<Answer>(text).map(|answer| answer.a)
     }
 
@@ -58,7 +67,7 @@ mod tests {
             r#"You asked for {"a": "…"}, so: {"a": "}"}"#,
             r#"<think>{"a": "no"</think> é {"a": "}"}"#,
         ] {
-            assert_eq!(a(text).as_deref(), Ok("}"), "{text}");
+            assert_eq!(a(text).unwrap(), "}", "{text}");
         }
     }
 
@@ -72,7 +81,7 @@ mod tests {
             (r#"{"a": "b"#, "not valid"),
             (&deep, "not valid"),
         ] {
-            assert!(a(text).unwrap_err().contains(problem), "{problem}");
+            assert!(a(text).unwrap_err().to_string().contains(problem), "{problem}");
         }
     }
 }

@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_common::InputError;
+use bulwark_common::{InputError, env};
 use bulwark_core::usage::Rates;
 use serde::{Deserialize, Serialize};
 
-use crate::env_var;
-
-pub const PRICES_VARIABLE: &str = "BULWARK_PRICES";
+const PRICES_VARIABLE: &str = "BULWARK_PRICES";
 const MAX_PRICE: f64 = 1e6;
 
 /// What a model costs, in dollars for a million tokens.
@@ -18,6 +16,16 @@ pub struct Price {
     pub rates: Rates,
     /// Whether the price is a guess, because the user set none.
     pub assumed: bool,
+}
+
+/// Parses `MODEL=IN/OUT`, which the prices of reading from a cache and of writing to one may follow.
+fn parse_entry(entry: &str) -> Option<(&str, Rates)> {
+    let (name, prices) = entry.rsplit_once('=')?;
+    let number = |text: &str| text.trim().parse().ok().filter(|price| (0.0..=MAX_PRICE).contains(price));
+    let prices: Vec<f64> = prices.split('/').map(number).collect::<Option<_>>()?;
+    let (cached, cache_write) = (prices.get(2).copied(), prices.get(3).copied());
+    let rates = Rates { input: prices[0], output: *prices.get(1)?, cached, cache_write };
+    (prices.len() <= 4).then_some((name.trim(), rates))
 }
 
 impl Price {
@@ -30,30 +38,17 @@ impl Price {
 
     /// Looks up the first of these names that `BULWARK_PRICES` lists, then `*`, or else assumes a price.
     pub fn from_env(names: &[&str]) -> Result<Self, InputError> {
-        Self::from_list(&env_var(PRICES_VARIABLE).unwrap_or_default(), names)
+        Self::from_list(&env::var(PRICES_VARIABLE).unwrap_or_default(), names)
     }
 
     fn from_list(list: &str, names: &[&str]) -> Result<Self, InputError> {
         let mut listed = BTreeMap::new();
         for entry in list.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
-            let number =
-                |text: &str| text.trim().parse().ok().filter(|price| (0.0..=MAX_PRICE).contains(price));
-            let parsed = entry.rsplit_once('=').and_then(|(name, all)| {
-                let numbers: Vec<f64> = all.split('/').map(number).collect::<Option<_>>()?;
-                let [input, output, ref of_cache @ ..] = numbers[..] else { return None };
-                let rates = Rates {
-                    input,
-                    output,
-                    cached: of_cache.first().copied(),
-                    cache_write: of_cache.get(1).copied(),
-                };
-                (of_cache.len() <= 2).then_some((name.trim(), Self::known(rates)))
-            });
-            let (name, price) = parsed.ok_or_else(|| {
+            let (name, rates) = parse_entry(entry).ok_or_else(|| {
                 InputError::new(format!("{PRICES_VARIABLE} holds `{entry}`, which is no price"))
                     .hint("write MODEL=IN/OUT or MODEL=IN/OUT/CACHED, in dollars for a million tokens, as in small=0/0,large=3/15/0.3")
             })?;
-            listed.insert(name, price);
+            listed.insert(name, Self::known(rates));
         }
         Ok(names.iter().chain(&["*"]).find_map(|name| listed.get(name).copied()).unwrap_or(Self::ASSUMED))
     }

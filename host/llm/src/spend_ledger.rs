@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Condvar, Mutex, MutexGuard};
 
-use bulwark_common::http::TimedResponse;
 use bulwark_common::{InputError, SCHEMA};
-use bulwark_core::usage::{self, Tokens};
 use bulwark_http::client::TransportError;
+use bulwark_protocols::model::{self, Tokens};
+use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-use crate::Price;
+use crate::price::Price;
+use crate::transport::CallResult;
 
 const FOLDER: &str = "spend";
 
@@ -32,7 +32,7 @@ struct SpendState {
     microdollars: i64,
     in_flight: usize,
     is_capped: bool,
-    spent_this_run: BTreeMap<(String, String), ModelSpend>,
+    spent_this_run: BTreeMap<(&'static str, String), ModelSpend>,
 }
 
 /// One line of a ledger file. A day's spending is the sum of its lines.
@@ -46,7 +46,6 @@ struct SpendEntry {
 }
 
 /// The role and model that a call is charged to, and the model's price.
-#[derive(Clone)]
 pub struct Account {
     pub role: &'static str,
     pub model: String,
@@ -73,12 +72,9 @@ pub struct ModelSpend {
 
 impl ModelSpend {
     pub fn dollars(&self) -> f64 {
+        let (input, output) = (self.input_tokens, self.output_tokens);
         let (cached, cache_written) = (self.cached_tokens, self.cache_write_tokens);
-        self.price.rates.dollars(Tokens {
-            cached,
-            cache_written,
-            ..Tokens::new(self.input_tokens, self.output_tokens)
-        })
+        self.price.rates.dollars(Tokens { input, output, cached, cache_written })
     }
 }
 
@@ -86,7 +82,7 @@ impl ModelSpend {
 pub struct Reservation<'a> {
     ledger: &'a SpendLedger,
     account: &'a Account,
-    file: PathBuf,
+    path: PathBuf,
     tokens: Tokens,
     is_estimate: bool,
 }
@@ -137,17 +133,13 @@ impl SpendLedger {
         Self { out: out.into(), cap_microdollars, state: Mutex::default(), call_finished: Condvar::new() }
     }
 
-    fn state(&self) -> MutexGuard<'_, SpendState> {
-        self.state.lock().expect("no holder panics")
-    }
-
     pub fn is_capped(&self) -> bool {
-        self.state().is_capped
+        self.state.lock().is_capped
     }
 
     /// Returns what this run has spent, for each role and model.
     pub fn spent(&self) -> Vec<ModelSpend> {
-        self.state().spent_this_run.values().cloned().collect()
+        self.state.lock().spent_this_run.values().cloned().collect()
     }
 
     fn make_folder(&self) -> io::Result<()> {
@@ -163,32 +155,26 @@ impl SpendLedger {
         request: &[u8],
         max_output_tokens: u64,
     ) -> Result<Reservation<'a>, InputError> {
-        let (rates, mut tokens) = (account.price.rates, Tokens::new(request.len() as u64, max_output_tokens));
+        let rates = account.price.rates;
+        let mut tokens = Tokens::new(request.len() as u64, max_output_tokens);
         if rates.cache_write > Some(rates.input) {
             tokens.cache_written = tokens.input;
         }
-        let (worst, path) = (rates.microdollars(tokens), self.out.join(FOLDER).join(today() + ".jsonl"));
+        let worst = rates.microdollars(tokens);
+        let path = self.out.join(FOLDER).join(today() + ".jsonl");
         let unusable = |error: io::Error| {
-            InputError::new(format!(
-                "no model is called without the spend ledger, {}: {error}",
-                path.display()
-            ))
-            .hint("make room for it or mend it, or choose another folder with `--out`")
+            let message = format!("no model is called without the spend ledger, {}: {error}", path.display());
+            InputError::new(message)
+                .hint("make room for it or mend it, or choose another folder with `--out`")
         };
         self.make_folder().map_err(unusable)?;
-        let mut state = self.state();
+        let mut state = self.state.lock();
         loop {
             let mut file = state.open(&path).map_err(unusable)?;
             if worst == 0 || state.microdollars.saturating_add(worst) <= self.cap_microdollars {
                 account.append_entry(&mut file, "reserved", worst).map_err(unusable)?;
                 state.in_flight += 1;
-                return Ok(Reservation {
-                    ledger: self,
-                    account,
-                    file: path.clone(),
-                    tokens,
-                    is_estimate: true,
-                });
+                return Ok(Reservation { ledger: self, account, path, tokens, is_estimate: true });
             }
             if state.in_flight == 0 {
                 state.is_capped = true;
@@ -196,62 +182,60 @@ impl SpendLedger {
             }
             // Wait for a call in flight to finish. Most cost less than their worst case, which frees room.
             drop(file);
-            state = self.call_finished.wait(state).expect("no holder panics");
+            self.call_finished.wait(&mut state);
         }
     }
 
     fn cap_error(&self, account: &Account, spent: i64, worst: i64) -> InputError {
         let [cap, spent, worst] = [self.cap_microdollars, spent, worst].map(|amount| amount as f64 / 1e6);
-        let price = match account.price.assumed {
-            true => format!(
-                ", or set the price of `{}` in BULWARK_PRICES, since a dear one is assumed",
-                account.model
-            ),
-            false => String::new(),
-        };
+        let mut hint = "raise `--max-spend`".to_owned();
+        if account.price.assumed {
+            let model = &account.model;
+            hint +=
+                &format!(", or set the price of `{model}` in BULWARK_PRICES, since a dear one is assumed");
+        }
         InputError::new(format!(
             "a call that may cost ${worst:.4} would pass the spend cap of ${cap} a day, of which ${spent:.4} is used"
         ))
-        .hint(format!("raise `--max-spend`{price}"))
+        .hint(hint)
     }
 }
 
 impl Reservation<'_> {
     /// Replaces the reserved cost with the true one. A refused call costs nothing. If the answer was lost
     /// or reports no usage, the worst case is charged.
-    pub fn settle(mut self, outcome: &Result<TimedResponse, TransportError>) {
+    pub fn settle(mut self, outcome: &CallResult) {
         let used = match outcome {
-            Ok(response) if response.head.is_success() => usage::reported(&response.body),
+            Ok(response) if response.head.is_success() => model::reported(&response.body),
             Err(TransportError { may_have_arrived: true, .. }) => None,
             _ => Some(Tokens::default()),
         };
-        let (Some(used), rates) = (used, self.account.price.rates) else { return };
+        let Some(used) = used else { return };
+        let rates = self.account.price.rates;
         let change = rates.microdollars(used) - rates.microdollars(self.tokens);
         (self.tokens, self.is_estimate) = (used, false);
         // If the refund cannot be written, the worst case stays charged.
-        let _ = self
-            .ledger
-            .state()
-            .open(&self.file)
-            .and_then(|mut file| self.account.append_entry(&mut file, "settled", change));
+        if let Ok(mut file) = self.ledger.state.lock().open(&self.path) {
+            let _ = self.account.append_entry(&mut file, "settled", change);
+        }
     }
 }
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        let (Account { role, model, price }, mut state) = (self.account.clone(), self.ledger.state());
-        let none = ModelSpend {
-            role: role.into(),
+        let Account { role, model, price } = self.account;
+        let mut state = self.ledger.state.lock();
+        let spent = state.spent_this_run.entry((*role, model.clone())).or_insert(ModelSpend {
+            role: role.to_string(),
             model: model.clone(),
-            price,
+            price: *price,
             calls: 0,
             input_tokens: 0,
             output_tokens: 0,
             cached_tokens: 0,
             cache_write_tokens: 0,
             estimated_calls: 0,
-        };
-        let spent = state.spent_this_run.entry((role.into(), model)).or_insert(none);
+        });
         spent.calls += 1;
         spent.input_tokens += self.tokens.input;
         spent.output_tokens += self.tokens.output;
@@ -278,7 +262,7 @@ mod tests {
         Account { role: "blue", model: "m".into(), price: Price::known(Rates::new(0.0, 1e6)) }
     }
 
-    fn used(tokens: u64) -> Result<TimedResponse, TransportError> {
+    fn used(tokens: u64) -> CallResult {
         Ok(json_reply(&serde_json::json!({"input_tokens": 0, "output_tokens": tokens})))
     }
 

@@ -5,22 +5,19 @@ use std::time::Duration;
 use bulwark_common::http::{Head, Headers, Request, TimedResponse};
 use bulwark_common::limits::MAX_MODEL_REPLY_BYTES;
 use bulwark_http::client::{HttpClient, TransportError};
+use serde_json::Value;
+
+pub type CallResult = Result<TimedResponse, TransportError>;
 
 pub trait Transport: Send + Sync {
     /// Sends the request to `origin` (scheme, host and port), and waits at most `limit` for the response.
-    fn send(&self, origin: &str, request: &Request, limit: Duration)
-    -> Result<TimedResponse, TransportError>;
+    fn send(&self, origin: &str, request: &Request, limit: Duration) -> CallResult;
 
     fn wait(&self, time: Duration);
 }
 
 impl Transport for HttpClient {
-    fn send(
-        &self,
-        origin: &str,
-        request: &Request,
-        limit: Duration,
-    ) -> Result<TimedResponse, TransportError> {
+    fn send(&self, origin: &str, request: &Request, limit: Duration) -> CallResult {
         self.call_with_timeout(limit, origin, request, MAX_MODEL_REPLY_BYTES)
     }
 
@@ -29,7 +26,12 @@ impl Transport for HttpClient {
     }
 }
 
-pub(crate) fn json_reply(body: &serde_json::Value) -> TimedResponse {
+/// Returns the header that carries a key under this name.
+pub fn key_field(name: &str, key: String) -> (String, String) {
+    (name.into(), if name == "authorization" { format!("Bearer {key}") } else { key })
+}
+
+pub fn json_reply(body: &Value) -> TimedResponse {
     let head = Head { status: 200, headers: Headers::content_type("application/json") };
     TimedResponse { head, body: body.to_string().into(), latency_ms: 0, body_ms: 0 }
 }
