@@ -68,8 +68,8 @@ fn no_proxy_entries<'a>(target: &Target, no_proxy: &'a str) -> BTreeSet<&'a str>
 pub fn no_proxy(target: &Target, network: NetworkAccess, users: &str) -> String {
     let is_local = |host: &str| LOOPBACK.contains(&host.trim_matches(['[', ']']));
     let serves_locally = target.services.iter().any(|service| service.url.host_str().is_some_and(is_local));
-    let mut hosts =
-        if network == NetworkAccess::Recording || serves_locally { vec![] } else { LOOPBACK.to_vec() };
+    let is_seen = network == NetworkAccess::Recording || serves_locally;
+    let mut hosts = if is_seen { Vec::new() } else { LOOPBACK.to_vec() };
     if network == NetworkAccess::Shielded {
         hosts.extend(no_proxy_entries(target, users));
     }

@@ -46,12 +46,12 @@ impl SupervisedProcess {
         let mut process = Self { supervisor, control, connect_channel: None };
         process.send_message(setup)?;
         process.connect_channel = Some(process.receive_descriptor()?.into());
-        let listen = |_| {
+        let mut listeners = Vec::new();
+        for _ in 0..setup.listeners {
             let listener = TcpListener::from(process.receive_descriptor()?);
             listener.set_nonblocking(true)?;
-            Ok(listener)
-        };
-        let listeners = (0..setup.listeners).map(listen).collect::<Result<_>>()?;
+            listeners.push(listener);
+        }
         Ok((process, listeners))
     }
 

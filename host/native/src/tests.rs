@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::net::TcpListener;
 use std::path::Path;
 
+use bulwark_common::InputError;
 use bulwark_common::files::Files;
 use bulwark_core::Target;
 use bulwark_manifest::PackSources;
@@ -131,7 +132,8 @@ fn an_exit_is_described_with_the_last_line_that_names_an_error() {
             format!("the agent exited with code 1: {line}")
         );
     }
-    assert_eq!(describe(ExitReport::CannotStart("no file".into()), "").unwrap_err().to_string(), "no file");
+    let error = describe(ExitReport::CannotStart("no file".into()), "").unwrap_err();
+    assert_eq!(error.downcast::<InputError>().unwrap().message, "no file");
 }
 
 #[test]

@@ -13,7 +13,7 @@ use bulwark_http::relay::{self, BufferedBody};
 use bulwark_sim::{ProductionIo, Response};
 use bytes::Bytes;
 use futures::future::BoxFuture;
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use http::{HeaderMap, HeaderName, StatusCode, request, response};
 use http_body::Body as _;
@@ -220,22 +220,20 @@ async fn decode_response(
     }
     let unchanged = received(&head, None);
     let Some(encoding) = encoding.filter(|_| !is_stream) else {
-        return Ok((whole_or_streamed(head.clone(), body, max_bytes).await, vec![unchanged]));
+        return Ok((whole_or_streamed(head, body, max_bytes).await, vec![unchanged]));
     };
     if parts.status.is_success() && call.is_some_and(|call| call.is_timed) {
         let unpacked = received(&plain_head, Some(Vec::new()));
         let chunks = unpacked.stream_and_keep(body, max_bytes);
-        return Ok((Response::streamed(head.clone(), chunks), vec![unchanged, unpacked]));
+        return Ok((Response::streamed(head, chunks), vec![unchanged, unpacked]));
     }
     let body = BufferedBody::read(relay::chunks(body), max_bytes).await;
     let packed = match body.map_err(|_| "its response was cut")? {
-        BufferedBody::TooLong(chunks) => {
-            return Ok((Response::streamed(head.clone(), chunks), vec![unchanged]));
-        }
+        BufferedBody::TooLong(chunks) => return Ok((Response::streamed(head, chunks), vec![unchanged])),
         BufferedBody::Whole(packed) => packed,
     };
     let Ok(plain) = decompress(encoding, &packed, max_bytes) else {
-        return Ok((Response::whole(head.clone(), packed), vec![unchanged]));
+        return Ok((Response::whole(head, packed), vec![unchanged]));
     };
     let unpacked = received(&plain_head, Some(packed.into()));
     Ok((Response::whole(plain_head, plain.into()), vec![unpacked]))
@@ -244,19 +242,18 @@ async fn decode_response(
 impl ProductionIo for Originals {
     fn send(&self, service: usize, request: Request) -> BoxFuture<'static, Result<Response, Disconnected>> {
         let (services, calls) = (self.services.clone(), self.matching(service, &request));
-        let exchange = async move {
-            let outgoing = match calls.first() {
+        Box::pin(async move {
+            let (call, origin) = (calls.first().map(Arc::as_ref), &services.origins[service]);
+            let outgoing = match call {
                 Some(call) => call.rebuild_request(&request),
-                None => {
-                    client::build_request(&services.origins[service], &request).map_err(|_| Disconnected)?
-                }
+                None => client::build_request(origin, &request).map_err(|_| Disconnected)?,
             };
             let response = match services.send(service, outgoing).await {
                 Ok(response) => response,
                 Err(TransportError { may_have_arrived: false, .. }) => return Ok(Response::not_connected()),
                 Err(_) => return Err(Disconnected),
             };
-            let (call, max_bytes) = (calls.first().map(Arc::as_ref), services.target.limits.body_bytes);
+            let max_bytes = services.target.limits.body_bytes;
             let (response, received) = decode_response(response, call, max_bytes).await.map_err(|error| {
                 services.log_unreachable(service, &error);
                 Disconnected
@@ -268,8 +265,7 @@ impl ProductionIo for Originals {
                 responses.drain(..excess);
             }
             Ok(response)
-        };
-        exchange.boxed()
+        })
     }
 
     fn log(&self, line: &str) {
