@@ -13,7 +13,6 @@ pub mod fault;
 mod layer;
 pub mod live;
 pub mod matching;
-pub mod otlp;
 pub mod reply;
 pub mod route;
 mod routing;

@@ -1,8 +1,6 @@
 //! What a model's tokens cost.
 
-pub use bulwark_protocols::model::{
-    BYTES_PER_TOKEN, Tokens, max_output_tokens, reported, reported_or_estimated,
-};
+pub use bulwark_protocols::model::{Tokens, reported};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -84,10 +84,6 @@ impl Scrubber {
         Self::new(ScrubScope::Secrets, Marks::Counted)
     }
 
-    pub fn for_trial() -> Self {
-        Self::for_secrets()
-    }
-
     /// Creates a scrubber that has learned from `request`. Requests that differ only in a key scrub the same.
     pub fn for_request(request: &Request) -> Self {
         let mut scrubber = Self::new(ScrubScope::Everything, Marks::Counted);
