@@ -1,64 +1,16 @@
 //! Saves and loads the result of each pass. A checkpoint is used only if it is intact and its inputs match.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::PathBuf;
 
 use bulwark_common::SCHEMA;
 use bulwark_common::seed::Digest;
-use bulwark_runner::fingerprint::Fingerprint;
+use bulwark_runner::Fingerprint;
 use serde::{Deserialize, Serialize};
 
-use crate::finding::{AuditFinding, AuditLead, DiscardedClaim};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum AuditPass {
-    Reconnaissance = 1,
-    Analysts,
-    Gate,
-    Swarm,
-    Exhaustive,
-    Review,
-}
-
-impl AuditPass {
-    pub const ALL: [Self; 6] =
-        [Self::Reconnaissance, Self::Analysts, Self::Gate, Self::Swarm, Self::Exhaustive, Self::Review];
-
-    pub fn number(self) -> u8 {
-        self as u8
-    }
-
-    pub fn name(self) -> &'static str {
-        ["reconnaissance", "analysts", "gate", "swarm", "exhaustive", "review"][self as usize - 1]
-    }
-
-    /// Returns the passes whose results this pass reads.
-    fn inputs(self) -> &'static [Self] {
-        match self {
-            Self::Reconnaissance | Self::Swarm | Self::Exhaustive => &[],
-            Self::Analysts => &[Self::Reconnaissance],
-            Self::Gate => &[Self::Reconnaissance, Self::Analysts],
-            Self::Review => &[Self::Gate, Self::Swarm, Self::Exhaustive],
-        }
-    }
-
-    pub fn file(self) -> String {
-        format!("pass-{}.json", self.number())
-    }
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum PassStatus {
-    #[default]
-    Done,
-    /// The pass needs a model, and none is set up.
-    Skipped,
-    /// Some or all of the model's answers were unusable.
-    Incomplete,
-    Pending,
-}
+use crate::finding::{AuditFinding, AuditLead, Claim, DiscardedClaim, Review};
+use crate::pass::{AuditPass, PassStatus};
 
 /// What a pass found.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -70,9 +22,9 @@ pub struct PassResult {
     pub findings: Vec<AuditFinding>,
     pub discarded: Vec<DiscardedClaim>,
     /// The reviewer's opinions, by finding id.
-    pub reviews: BTreeMap<String, crate::finding::Review>,
+    pub reviews: BTreeMap<String, Review>,
     /// The claims by analyst, kept so that an analyst that has answered is not asked again.
-    pub claims: BTreeMap<String, Vec<crate::analysts::Claim>>,
+    pub claims: BTreeMap<String, Vec<Claim>>,
     /// What the pass should have tested but could not.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub doubts: Vec<String>,
@@ -99,12 +51,21 @@ struct PassCheckpoint {
     work: PassResult,
 }
 
+impl PassCheckpoint {
+    /// Parses a checkpoint, or returns `None` if it is damaged.
+    fn parse(text: &str) -> Option<Self> {
+        serde_json::from_str(text)
+            .ok()
+            .filter(|kept: &Self| kept.schema == SCHEMA && kept.digest == digest(&kept.work))
+    }
+}
+
 /// Storage for checkpoint files.
 pub trait CheckpointStore {
-    fn get(&self, file: &str) -> std::io::Result<Option<String>>;
+    fn get(&self, file: &str) -> io::Result<Option<String>>;
 
     /// Writes a file atomically: it appears whole or not at all.
-    fn put(&self, file: &str, text: &str) -> std::io::Result<()>;
+    fn put(&self, file: &str, text: &str) -> io::Result<()>;
 }
 
 fn digest(work: &PassResult) -> Digest {
@@ -126,35 +87,33 @@ impl AuditProgress {
     pub fn load(store: &dyn CheckpointStore, basis: Option<Digest>, warn: &dyn Fn(&str)) -> Self {
         let (mut progress, mut absent) = (Self { options_digest: basis, ..Self::default() }, Vec::new());
         for pass in AuditPass::ALL {
-            let read = |text: String| {
-                serde_json::from_str(&text).ok().filter(|kept: &PassCheckpoint| {
-                    kept.schema == SCHEMA && kept.digest == digest(&kept.work)
-                })
+            let lost = |pass: AuditPass, how| {
+                warn(&format!(
+                    "the checkpoint of pass {} is {how}, so the pass counts as not done",
+                    pass.number()
+                ))
             };
-            let kept = store.get(&pass.file()).map(|text| text.map(read));
-            if let (AuditPass::Gate, Ok(Some(Some(kept)))) = (pass, &kept) {
+            let Some(text) = store.get(&pass.file()).transpose() else {
+                absent.push(pass);
+                continue;
+            };
+            let Some(kept) = text.ok().as_deref().and_then(PassCheckpoint::parse) else {
+                lost(pass, "damaged");
+                continue;
+            };
+            if pass == AuditPass::Gate {
                 progress.confirmed_before.clone_from(&kept.work.leads);
             }
-            match kept {
-                Ok(None) => absent.push(pass),
-                Ok(Some(Some(kept))) if *progress.options_digest.get_or_insert(kept.basis) == kept.basis => {
-                    for lost in absent.extract_if(.., |lost| {
-                        pass.inputs().contains(lost) && kept.inputs != progress.inputs_digest(pass)
-                    }) {
-                        warn(&format!(
-                            "the checkpoint of pass {} is missing, so the pass counts as not done",
-                            lost.number()
-                        ));
-                    }
-                    progress.audited_target = kept.subject;
-                    progress.passes.insert(pass, (kept.inputs, kept.work));
-                }
-                Ok(Some(Some(_))) => {}
-                _ => warn(&format!(
-                    "the checkpoint of pass {} is damaged, so the pass counts as not done",
-                    pass.number()
-                )),
+            if *progress.options_digest.get_or_insert(kept.basis) != kept.basis {
+                continue;
             }
+            if kept.inputs != progress.inputs_digest(pass) {
+                absent
+                    .extract_if(.., |input| pass.inputs().contains(input))
+                    .for_each(|input| lost(input, "missing"));
+            }
+            progress.audited_target = kept.subject;
+            progress.passes.insert(pass, (kept.inputs, kept.work));
         }
         progress
     }
@@ -173,24 +132,80 @@ impl AuditProgress {
         self.passes.get(&pass).filter(|(inputs, _)| *inputs == self.inputs_digest(pass)).map(|(_, work)| work)
     }
 
+    /// Yields the current result of each pass that has one.
+    pub(crate) fn results(&self) -> impl Iterator<Item = &PassResult> {
+        AuditPass::ALL.into_iter().filter_map(|pass| self.result(pass))
+    }
+
     /// Stores a pass's result and writes its checkpoint. The result stays in memory even if the write fails.
     pub fn record(
         &mut self,
         store: &dyn CheckpointStore,
         pass: AuditPass,
         work: PassResult,
-    ) -> std::io::Result<()> {
+    ) -> io::Result<()> {
         let (basis, inputs) = (self.options_digest.unwrap_or_default(), self.inputs_digest(pass));
-        let checkpoint = PassCheckpoint {
-            schema: SCHEMA,
-            basis,
-            subject: self.audited_target.clone(),
-            inputs,
-            digest: digest(&work),
-            work,
-        };
+        let subject = self.audited_target.clone();
+        let checkpoint =
+            PassCheckpoint { schema: SCHEMA, basis, subject, inputs, digest: digest(&work), work };
         let text = serde_json::to_string_pretty(&checkpoint)? + "\n";
         self.passes.insert(pass, (inputs, checkpoint.work));
         store.put(&pass.file(), &text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct InMemory(RefCell<BTreeMap<String, String>>);
+
+    impl CheckpointStore for InMemory {
+        fn get(&self, file: &str) -> io::Result<Option<String>> {
+            Ok(self.0.borrow().get(file).cloned())
+        }
+
+        fn put(&self, file: &str, text: &str) -> io::Result<()> {
+            self.0.borrow_mut().insert(file.into(), text.into());
+            Ok(())
+        }
+    }
+
+    fn with_two_passes() -> InMemory {
+        let (store, mut progress) = (InMemory::default(), AuditProgress::default());
+        for pass in [AuditPass::Reconnaissance, AuditPass::Analysts] {
+            progress
+                .record(&store, pass, PassResult { notes: vec!["seen".into()], ..PassResult::default() })
+                .unwrap();
+        }
+        store
+    }
+
+    /// Returns how many passes count as done, and the warnings.
+    fn load(store: &InMemory, basis: Option<Digest>) -> (usize, String) {
+        let warnings = RefCell::new(String::new());
+        let progress = AuditProgress::load(store, basis, &|warning| warnings.borrow_mut().push_str(warning));
+        (progress.results().count(), warnings.into_inner())
+    }
+
+    #[test]
+    fn checkpoints_count_only_for_the_options_that_made_them() {
+        assert_eq!(load(&with_two_passes(), None), (2, String::new()));
+        assert_eq!(load(&with_two_passes(), Some(Digest::of("other"))), (0, String::new()));
+    }
+
+    #[test]
+    fn a_damaged_or_missing_checkpoint_undoes_the_passes_that_read_it() {
+        let store = with_two_passes();
+        let warning = |how| format!("the checkpoint of pass 1 is {how}, so the pass counts as not done");
+        store
+            .put("pass-1.json", &store.get("pass-1.json").unwrap().unwrap().replace("seen", "made up"))
+            .unwrap();
+        assert_eq!(load(&store, None), (0, warning("damaged")));
+        store.0.borrow_mut().remove("pass-1.json");
+        assert_eq!(load(&store, None), (0, warning("missing")));
     }
 }

@@ -2,43 +2,37 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
+use bulwark_common::limits::MAX_NAME_CHARS;
 use bulwark_common::seed;
 use bulwark_common::text::{count, slug};
 use bulwark_core::Target;
-use bulwark_core::fault::Fault;
+use bulwark_core::fault::{Fault, FaultPart};
 use bulwark_core::target::Layer;
 use bulwark_generate::spec;
-use bulwark_runner::diagnosis::Profile;
-use bulwark_runner::locate::CallLocator;
+use bulwark_generate::spec::Unconfirmed;
+use bulwark_runner::{CallLocator, Profile};
 use serde_json::Value;
 
+use crate::auditor::Auditor;
 use crate::checkpoint::PassResult;
 use crate::finding::{AuditFinding, AuditLead, DiscardedClaim, is_disputed};
-use crate::{AuditPass, Auditor};
+use crate::pass::AuditPass;
 
 const VARIANTS_TRIED: usize = 10;
 const FAULTS_REMEMBERED: usize = 100;
 
 /// Copies the fault to each other endpoint that has the same effect as one that it strikes.
 fn variants(target: &Target, fault: &Fault) -> Vec<Fault> {
-    let Some(layer) = fault
-        .parts
-        .first()
-        .filter(|part| fault.parts.len() == 1 && part.at.is_none())
-        .and_then(|part| part.layer())
-    else {
-        return Vec::new();
-    };
+    let [part @ FaultPart { at: None, .. }] = &fault.parts[..] else { return Vec::new() };
+    let Some(layer) = part.layer() else { return Vec::new() };
     let (struck, spared): (Vec<_>, Vec<_>) =
         target.endpoints.iter().partition(|endpoint| layer.is_bound_to(endpoint));
     let similar =
         spared.into_iter().filter(|endpoint| struck.iter().any(|other| other.effect == endpoint.effect));
     let moved = similar.take(VARIANTS_TRIED).map(|endpoint| {
-        let name: String = format!("{}-on-{}", slug(&fault.name), slug(&endpoint.name))
-            .chars()
-            .take(bulwark_common::limits::MAX_NAME_CHARS)
-            .collect();
+        let name = format!("{}-on-{}", slug(&fault.name), slug(&endpoint.name));
+        let name = name.chars().take(MAX_NAME_CHARS).collect();
         let about = format!("`{}`, moved to `{}`.", fault.name, endpoint.name);
         spec::single_part_fault(name, Some(about), Layer { on: vec![endpoint.name.clone()], ..layer.clone() })
     });
@@ -56,18 +50,19 @@ struct LeadConfirmer<'a> {
 }
 
 impl LeadConfirmer<'_> {
-    fn resolve_fault(&self, lead: &AuditLead, claimed_fault: &Value) -> Result<Option<Fault>, String> {
+    fn resolve_fault(&self, lead: &AuditLead, claimed_fault: &Value) -> Result<Option<Fault>> {
         let target = &self.audit.runner.target;
         match claimed_fault {
             Value::Null if !lead.seeds.is_empty() => Ok(None),
-            Value::String(name) => target.fault(name).cloned().map(Some).map_err(|error| error.message),
+            Value::String(name) => {
+                target.fault(name).cloned().map(Some).map_err(|error| anyhow!(error.message))
+            }
             spec => {
                 let taken: Vec<_> = self.faults.iter().map(|(fault, _)| fault.name.as_str()).collect();
                 let new = spec::parse_fault(target, spec, &taken)
-                    .map_err(|problem| format!("its fault is not valid: {problem}"))?;
-                let duplicate =
-                    spec::find_duplicate(target, &new, self.faults.iter().map(|(fault, _)| fault)).cloned();
-                Ok(Some(duplicate.unwrap_or(new)))
+                    .map_err(|problem| anyhow!("its fault is not valid: {problem}"))?;
+                let known = self.faults.iter().map(|(fault, _)| fault);
+                Ok(Some(spec::find_duplicate(target, &new, known).cloned().unwrap_or(new)))
             }
         }
     }
@@ -78,9 +73,9 @@ impl LeadConfirmer<'_> {
         fault: Option<&Fault>,
         lead: &AuditLead,
         by: AuditPass,
-    ) -> Result<Result<usize, String>> {
-        let (runner, seeds) =
-            (self.audit.runner, if lead.seeds.is_empty() { &self.seeds } else { &lead.seeds });
+    ) -> Result<Result<usize, Unconfirmed>> {
+        let runner = self.audit.runner;
+        let seeds = if lead.seeds.is_empty() { &self.seeds } else { &lead.seeds };
         let finding = match spec::confirm(runner, &self.profile, fault, seeds, lead.rule.as_deref())? {
             Ok(confirmed) => AuditFinding::new(runner, &self.locator, fault, confirmed, by),
             Err(doubt) => return Ok(Err(doubt)),
@@ -94,29 +89,24 @@ impl LeadConfirmer<'_> {
     }
 
     fn try_lead(&mut self, lead: &AuditLead, by: AuditPass) -> Result<()> {
-        let mut doubts =
-            Vec::from_iter(lead.faults.is_empty().then(|| "it names no fault to try".to_owned()));
-        let mut holds = false;
+        let (mut doubts, mut holds) = (Vec::new(), false);
         for claimed_fault in &lead.faults {
-            match self
-                .resolve_fault(lead, claimed_fault)
-                .map_or_else(|doubt| Ok(Err(doubt)), |fault| self.confirm(fault.as_ref(), lead, by))?
-            {
-                Ok(index)
-                    if lead.rule.iter().all(|rule| self.result.findings[index].rules.contains(rule)) =>
-                {
-                    let finding = &mut self.result.findings[index];
+            let confirmed = match self.resolve_fault(lead, claimed_fault) {
+                Ok(fault) => self.confirm(fault.as_ref(), lead, by)?,
+                Err(error) => Err(error.into()),
+            };
+            match confirmed.map(|index| &mut self.result.findings[index]) {
+                Ok(finding) if lead.rule.iter().all(|rule| finding.rules.contains(rule)) => {
                     finding.opinions.extend(lead.opinions.iter().cloned());
                     (holds, finding.disputed) = (true, is_disputed(&finding.opinions));
                     if by == AuditPass::Analysts {
                         self.remember(claimed_fault);
                     }
                 }
-                Ok(index) => doubts.push(format!(
-                    "its fault breaks another rule, as finding {} shows",
-                    self.result.findings[index].id
-                )),
-                Err(doubt) => doubts.push(doubt),
+                Ok(finding) => {
+                    doubts.push(format!("its fault breaks another rule, as finding {} shows", finding.id))
+                }
+                Err(doubt) => doubts.push(doubt.to_string()),
             }
         }
         if !holds {
@@ -124,15 +114,12 @@ impl LeadConfirmer<'_> {
             let claim = format!("\"{}\" breaks{place}", lead.rule.as_deref().unwrap_or_default());
             // A model's claim may simply be wrong, but a lead from pass 1 is a trial that did fail.
             if by == AuditPass::Reconnaissance {
-                self.result
-                    .doubts
-                    .push(format!("In pass 1, a trial failed and then did not repeat: {claim}."));
+                let doubt = format!("In pass 1, a trial failed and then did not repeat: {claim}.");
+                self.result.doubts.push(doubt);
             }
-            self.result.discarded.push(DiscardedClaim {
-                claim,
-                reason: doubts.join("; "),
-                opinions: lead.opinions.clone(),
-            });
+            let reason =
+                if doubts.is_empty() { "it names no fault to try".into() } else { doubts.join("; ") };
+            self.result.discarded.push(DiscardedClaim { claim, reason, opinions: lead.opinions.clone() });
         }
         Ok(())
     }
@@ -142,9 +129,9 @@ impl LeadConfirmer<'_> {
         let kept = &mut self.result.leads;
         let is_new =
             kept.len() < FAULTS_REMEMBERED && kept.iter().all(|lead| !lead.faults.contains(claimed_fault));
-        kept.extend(
-            is_new.then(|| AuditLead { faults: vec![claimed_fault.clone()], ..AuditLead::default() }),
-        );
+        if is_new {
+            kept.push(AuditLead { faults: vec![claimed_fault.clone()], ..AuditLead::default() });
+        }
         is_new
     }
 
@@ -166,11 +153,7 @@ impl LeadConfirmer<'_> {
         let (runner, mut tried) = (self.audit.runner, BTreeSet::new());
         for (fault, id) in self.faults.clone() {
             for variant in variants(&runner.target, &fault) {
-                let known = runner
-                    .faults
-                    .iter()
-                    .map(|loaded| &loaded.definition)
-                    .chain(self.faults.iter().map(|(fault, _)| fault));
+                let known = runner.definitions().chain(self.faults.iter().map(|(fault, _)| fault));
                 if spec::find_duplicate(&runner.target, &variant, known).is_none()
                     && tried.insert(variant.name.clone())
                     && let Ok(index) = self.confirm(Some(&variant), &AuditLead::default(), AuditPass::Gate)?
@@ -185,34 +168,25 @@ impl LeadConfirmer<'_> {
 
 impl Auditor<'_> {
     pub(super) fn confirm_leads(&self) -> Result<PassResult> {
+        let seed_of = |number| seed::derive(self.options.seed, "audit", number);
         let mut confirmer = LeadConfirmer {
             audit: self,
             profile: self.profile()?,
             locator: CallLocator::new(&self.runner.target),
-            seeds: (0..self.options.trials)
-                .map(|number| seed::derive(self.options.seed, "audit", number))
-                .collect(),
+            seeds: (0..self.options.trials).map(seed_of).collect(),
             faults: Vec::new(),
             result: PassResult::default(),
         };
         for pass in [AuditPass::Reconnaissance, AuditPass::Analysts] {
-            self.progress
-                .result(pass)
-                .into_iter()
-                .flat_map(|work| &work.leads)
-                .try_for_each(|lead| confirmer.try_lead(lead, pass))?;
+            self.earlier(pass).leads.iter().try_for_each(|lead| confirmer.try_lead(lead, pass))?;
         }
         confirmer.try_earlier_leads()?;
         let (direct, tried) = (confirmer.result.findings.len(), confirmer.try_variants()?);
-        let (discarded, more) = (
-            count(confirmer.result.discarded.len() as u64, "lead"),
-            confirmer.result.findings.len() - direct,
-        );
-        confirmer.result.notes.push(format!(
-            "Confirmed {} and discarded {discarded}. Of {} on similar endpoints, {more} broke a rule.",
-            count(direct as u64, "finding"),
-            count(tried, "variant")
-        ));
-        Ok(confirmer.result)
+        let mut result = confirmer.result;
+        let (confirmed, more) = (count(direct as u64, "finding"), result.findings.len() - direct);
+        let (discarded, tried) = (count(result.discarded.len() as u64, "lead"), count(tried, "variant"));
+        let variants = format!("Of {tried} on similar endpoints, {more} broke a rule.");
+        result.notes.push(format!("Confirmed {confirmed} and discarded {discarded}. {variants}"));
+        Ok(result)
     }
 }

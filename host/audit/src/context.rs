@@ -7,7 +7,7 @@ use bulwark_common::limits::MAX_AUDIT_CONTEXT_BYTES;
 use bulwark_common::source::SourceFile;
 use serde::Deserialize;
 
-use crate::AuditFinding;
+use crate::finding::AuditFinding;
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -34,12 +34,13 @@ impl Risk {
     pub fn covers(&self, finding: &AuditFinding) -> bool {
         let faults =
             if finding.injections.is_empty() { finding.fault.as_slice() } else { &finding.injections };
-        self.id.iter().all(|id| *id == finding.id)
-            && self.rule.iter().all(|rule| finding.rules.iter().all(|broken| broken == rule))
-            && self
-                .fault
-                .iter()
-                .all(|fault| !faults.is_empty() && faults.iter().all(|struck| struck == fault))
+        let is_only = |wanted: &Option<String>, all: &[String]| {
+            wanted.as_ref().is_none_or(|wanted| all.iter().all(|each| each == wanted))
+        };
+        self.id.as_ref().is_none_or(|id| *id == finding.id)
+            && is_only(&self.rule, &finding.rules)
+            && is_only(&self.fault, faults)
+            && (self.fault.is_none() || !faults.is_empty())
     }
 }
 
@@ -51,21 +52,15 @@ impl AuditContext {
             false => Self { text: source.text.clone(), ..Self::default() },
         };
         if context.text.len() > MAX_AUDIT_CONTEXT_BYTES {
-            return Err(InputError::new(format!(
-                "the context in {} is over the limit of {MAX_AUDIT_CONTEXT_BYTES} bytes",
-                source.name
-            )));
+            let limit = format!("the limit of {MAX_AUDIT_CONTEXT_BYTES} bytes");
+            return Err(InputError::new(format!("the context in {} is over {limit}", source.name)));
         }
         let is_vague = |risk: &Risk| {
             [&risk.id, &risk.rule, &risk.fault].iter().all(|key| key.is_none())
                 || risk.reason.trim().is_empty()
         };
-        match context.accepted.iter().position(is_vague) {
-            Some(index) => Err(source
-                .at("/accepted")
-                .key(index)
-                .error("an accepted risk needs a `reason`, and an `id`, a `rule` or a `fault`")),
-            None => Ok(context),
-        }
+        let Some(index) = context.accepted.iter().position(is_vague) else { return Ok(context) };
+        let message = "an accepted risk needs a `reason`, and an `id`, a `rule` or a `fault`";
+        Err(source.at("/accepted").key(index).error(message))
     }
 }

@@ -1,17 +1,20 @@
 //! The audit's leads, and the findings or discarded claims that they become.
 
+use std::collections::BTreeSet;
+
 use bulwark_common::seed::Digest;
 use bulwark_core::fault::Fault;
 use bulwark_core::trace::Outcome;
 use bulwark_generate::spec::ConfirmedFailure;
 use bulwark_manifest::pack_text;
-use bulwark_runner::Runner;
-use bulwark_runner::diagnosis::WeakLinkKind;
-use bulwark_runner::locate::CallLocator;
+use bulwark_runner::{CallLocator, Runner, WeakLink, WeakLinkKind, under_fault};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::AuditPass;
+use crate::pass::AuditPass;
+
+/// The most that is kept of a reason that a model gives.
+pub const REASON_CHARS: usize = 500;
 
 /// A failure that needs this many injections in one trial is rare in production, so its severity is lower.
 const RARE_INJECTIONS: usize = 3;
@@ -46,6 +49,20 @@ pub fn is_disputed(opinions: &[AnalystOpinion]) -> bool {
         a.breaks != b.breaks || a.severity.zip(b.severity).is_some_and(|(a, b)| a != b)
     };
     opinions.iter().any(|a| opinions.iter().any(|b| a.analyst != b.analyst && differ(a, b)))
+}
+
+/// An analyst's claim that a rule breaks, or that it holds.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Claim {
+    pub rule: String,
+    pub endpoint: Option<String>,
+    pub breaks: bool,
+    #[serde(default)]
+    pub severity: Value,
+    #[serde(default)]
+    pub reason: String,
+    #[serde(default)]
+    pub fault: Value,
 }
 
 /// A suspected failure that no trial has confirmed yet.
@@ -109,36 +126,30 @@ impl AuditFinding {
         found_by: AuditPass,
     ) -> Self {
         let (target, trial) = (&runner.target, confirmed.failing_trial);
-        let failure = trial.failure.expect("a witness has failed");
+        let failure = trial.failure.expect("a confirmed trial has failed");
         let name = fault.map(|fault| fault.name.clone());
-        let writes_wrongly = failure
-            .weak_links
-            .iter()
-            .any(|link| link.flaw.doubles_a_write() || link.flaw == WeakLinkKind::UncheckedWrite);
+        let mut flaws = failure.weak_links.iter().map(|link| link.flaw);
+        let writes_wrongly = flaws.any(|flaw| flaw.doubles_a_write() || flaw == WeakLinkKind::UncheckedWrite);
         // Breaking a rule and still answering is worse than a crash, since nobody notices.
         let is_high_severity = writes_wrongly
             || trial.cost.is_some_and(|cost| cost > 0.0)
             || trial.outcome == Outcome::Answered
             || fault.is_none();
-        let under = name.as_ref().map_or("With no fault".into(), |name| format!("Under `{name}`"));
-        let links = failure.weak_links.iter();
+        let describe = |link: &WeakLink| {
+            link.endpoint.as_ref().map_or(link.to_string(), |endpoint| format!("{endpoint}: {link}"))
+        };
+        let new_fault = fault.filter(|fault| target.fault(&fault.name).is_err());
         Self {
-            id: Digest::of(serde_json::json!([name, failure.rules]).to_string()).to_string()[..8].into(),
+            id: Digest::of(json!([name, failure.rules]).to_string()).prefix(8),
             severity: if is_high_severity { AuditSeverity::High } else { AuditSeverity::Medium },
-            title: format!("{under}, the agent breaks \"{}\"", failure.rules[0]),
+            title: format!("{}, the agent breaks \"{}\"", under_fault(name.as_deref()), failure.rules[0]),
             about: fault.and_then(|fault| fault.about.clone()),
             injections: Vec::new(),
             seed: trial.seed,
             outcome: trial.outcome,
-            location: links.clone().find_map(|link| locator.find(link.endpoint.as_deref())),
-            weak_links: links
-                .map(|link| {
-                    link.endpoint.as_ref().map_or(link.to_string(), |endpoint| format!("{endpoint}: {link}"))
-                })
-                .collect(),
-            pack_text: fault
-                .filter(|fault| target.fault(&fault.name).is_err())
-                .map(|fault| pack_text::render(target, &[fault])),
+            location: failure.weak_links.iter().find_map(|link| locator.find(link.endpoint.as_deref())),
+            weak_links: failure.weak_links.iter().map(describe).collect(),
+            pack_text: new_fault.map(|fault| pack_text::render(target, &[fault])),
             rules: failure.rules,
             fault: name,
             found_by,
@@ -163,9 +174,7 @@ impl AuditFinding {
     /// Whether this duplicates an earlier finding, in which the same faults break the same rules.
     pub(super) fn duplicates(&self, earlier: &Self) -> bool {
         let faults = |finding: &Self| match finding.found_by {
-            AuditPass::Swarm | AuditPass::Exhaustive => {
-                finding.injections.iter().cloned().collect::<std::collections::BTreeSet<_>>()
-            }
+            AuditPass::Swarm | AuditPass::Exhaustive => BTreeSet::from_iter(finding.injections.clone()),
             _ => finding.fault.iter().cloned().collect(),
         };
         self.id == earlier.id

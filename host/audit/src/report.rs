@@ -7,9 +7,10 @@ use bulwark_common::text::count;
 use bulwark_core::conclusion::Conclusion;
 use serde::Serialize;
 
-use crate::checkpoint::{AuditProgress, PassStatus};
+use crate::checkpoint::AuditProgress;
+use crate::context::AuditContext;
 use crate::finding::{AuditFinding, AuditSeverity, DiscardedClaim};
-use crate::{AuditContext, AuditPass};
+use crate::pass::{AuditPass, PassStatus};
 
 /// What `audit --json` prints.
 #[derive(Serialize)]
@@ -53,9 +54,7 @@ pub struct ReportedFinding {
 /// Collects the findings of all passes, worst first. Of duplicates, the earliest is kept.
 pub(super) fn findings(progress: &AuditProgress) -> Vec<AuditFinding> {
     let mut findings: Vec<AuditFinding> = Vec::new();
-    for finding in
-        AuditPass::ALL.into_iter().filter_map(|pass| progress.result(pass)).flat_map(|work| &work.findings)
-    {
+    for finding in progress.results().flat_map(|work| &work.findings) {
         if findings.iter().all(|earlier| !finding.duplicates(earlier)) {
             findings.push(finding.clone());
         }
@@ -67,10 +66,8 @@ pub(super) fn findings(progress: &AuditProgress) -> Vec<AuditFinding> {
 fn doubts(progress: &AuditProgress, is_stale: bool) -> Vec<String> {
     let mut doubts = Vec::new();
     if is_stale {
-        doubts.push(
-            "This audit is stale: it is not of the target's files as they are today. Run `bulwark audit`."
-                .into(),
-        );
+        let stale = "This audit is stale: it is not of the target's files as they are today.";
+        doubts.push(format!("{stale} Run `bulwark audit`."));
     }
     for pass in AuditPass::ALL {
         let name = format!("Pass {} ({})", pass.number(), pass.name());
@@ -119,32 +116,22 @@ impl AuditReport {
         let all = findings(progress);
         let unused = context.accepted.iter().filter(|risk| !all.iter().any(|finding| risk.covers(finding)));
         let unused_risks = unused.map(|risk| risk.reason.clone()).collect();
-        let list = |finding: AuditFinding| ReportedFinding {
-            accepted_because: context
-                .accepted
-                .iter()
-                .find(|risk| risk.covers(&finding))
-                .map(|risk| risk.reason.clone()),
-            finding: AuditFinding {
-                review: progress
-                    .result(AuditPass::Review)
-                    .and_then(|work| work.reviews.get(&finding.id).cloned()),
-                ..finding
-            },
-            replay: String::new(),
+        let reviews = progress.result(AuditPass::Review).map(|work| &work.reviews);
+        let list = |mut finding: AuditFinding| {
+            finding.review = reviews.and_then(|reviews| reviews.get(&finding.id)).cloned();
+            let risk = context.accepted.iter().find(|risk| risk.covers(&finding));
+            let accepted_because = risk.map(|risk| risk.reason.clone());
+            ReportedFinding { finding, accepted_because, replay: String::new() }
         };
         let (accepted, findings) =
             all.into_iter().map(list).partition(|listed| listed.accepted_because.is_some());
         let passes = AuditPass::ALL.map(|pass| {
-            let (status, notes) = progress
-                .result(pass)
-                .map_or((PassStatus::Pending, Vec::new()), |work| (work.status, work.notes.clone()));
+            let work = progress.result(pass);
+            let (status, notes) =
+                work.map_or((PassStatus::Pending, vec![]), |work| (work.status, work.notes.clone()));
             PassReport { number: pass.number(), name: pass.name(), status, notes }
         });
-        let discarded = AuditPass::ALL
-            .into_iter()
-            .filter_map(|pass| progress.result(pass))
-            .flat_map(|work| work.discarded.clone());
+
         let mut report = Self {
             schema: SCHEMA,
             target: target.into(),
@@ -155,7 +142,7 @@ impl AuditReport {
             passes: passes.into(),
             findings,
             accepted,
-            discarded: discarded.collect(),
+            discarded: progress.results().flat_map(|work| work.discarded.clone()).collect(),
             unused_risks,
         };
         report.filter_by_severity(AuditSeverity::Low);

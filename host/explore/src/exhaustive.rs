@@ -6,9 +6,10 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use anyhow::Result;
+use bulwark_common::text::count;
 use bulwark_core::choice::Choice;
 use bulwark_core::trace::Trace;
-use bulwark_runner::event::RunEvent;
+use bulwark_runner::RunEvent;
 
 use crate::pool::{FailedTrial, FaultPool, Injection, set_parameter};
 
@@ -17,7 +18,7 @@ const BATCH_SCHEDULES: usize = 256;
 pub struct ExhaustiveSearch<'a> {
     pub pool: &'a FaultPool<'a>,
     /// The indexes of the parts that may be injected.
-    pub candidates: &'a [usize],
+    pub candidates: Vec<usize>,
     /// If set, only breaking this rule counts as a failure.
     pub rule: Option<&'a String>,
     pub max_faults: usize,
@@ -31,7 +32,7 @@ pub struct ExhaustiveCounts {
     pub complete_to: Option<usize>,
 }
 
-struct InjectionSchedule {
+struct Schedule {
     seed: u64,
     injections: Vec<Injection>,
     /// The last draw that this schedule overrules.
@@ -54,34 +55,26 @@ impl ExhaustiveSearch<'_> {
         mut report: impl FnMut(Vec<FailedTrial>) -> Result<bool>,
     ) -> Result<ExhaustiveCounts> {
         let (runner, mut tally) = (self.pool.search.runner, ExhaustiveCounts::default());
-        let mut waiting: VecDeque<_> = seeds
-            .iter()
-            .map(|&seed| InjectionSchedule { seed, injections: Vec::new(), last_overruled: None })
-            .collect();
+        let clean = |&seed: &u64| Schedule { seed, injections: Vec::new(), last_overruled: None };
+        let mut waiting: VecDeque<_> = seeds.iter().map(clean).collect();
         // The fewest injections in any schedule that was dropped to stay within `max_schedules`.
         let mut dropped_at = usize::MAX;
         for size in 0..=self.max_faults {
             let mut larger = VecDeque::new();
             tally.schedules_by_size.push(0);
-            runner.emit(RunEvent::Batch {
-                purpose,
-                fault: Some(&bulwark_common::text::count(size as u64, "injection")),
-                trials: waiting.len() as u64,
-            });
+            let label = count(size as u64, "injection");
+            runner.emit(RunEvent::Batch { purpose, fault: Some(&label), trials: waiting.len() as u64 });
             while !waiting.is_empty() {
                 let batch: Vec<_> = waiting.drain(..waiting.len().min(BATCH_SCHEDULES)).collect();
-                let results: Vec<_> = runner
-                    .in_parallel(&batch, |schedule| self.try_one(schedule))?
-                    .into_iter()
-                    .flatten()
-                    .collect();
-                let (is_whole, mut failures) = (results.len() == batch.len(), Vec::new());
-                for (failure, successors) in results {
+                let results = runner.in_parallel(&batch, |schedule| self.try_one(schedule))?;
+                let (is_whole, mut failures) = (results.iter().all(Option::is_some), Vec::new());
+                for (failure, successors) in results.into_iter().flatten() {
                     tally.schedules_by_size[size] += 1;
                     failures.extend(failure);
                     for successor in successors {
-                        if successor.injections.len() == size { &mut waiting } else { &mut larger }
-                            .push_back(successor);
+                        let queue =
+                            if successor.injections.len() == size { &mut waiting } else { &mut larger };
+                        queue.push_back(successor);
                     }
                 }
                 // Drop the schedules that exceed `max_schedules`, the larger ones first.
@@ -108,72 +101,54 @@ impl ExhaustiveSearch<'_> {
     }
 
     /// Runs one schedule, and returns any failure and its successors. Returns `None` if time has run out.
-    fn try_one(
-        &self,
-        schedule: &InjectionSchedule,
-    ) -> Result<Option<(Option<FailedTrial>, Vec<InjectionSchedule>)>> {
+    fn try_one(&self, schedule: &Schedule) -> Result<Option<(Option<FailedTrial>, Vec<Schedule>)>> {
         let (pool, seed) = (self.pool, schedule.seed);
-        if pool.search.options.is_out_of_time() {
+        if pool.search.is_out_of_time() {
             return Ok(None);
         }
         // Most schedules can take no more injections, so they need no instances of the other faults.
-        let observers = if schedule.injections.len() < self.max_faults { self.candidates } else { &[] };
+        let observers = if schedule.injections.len() < self.max_faults { &self.candidates[..] } else { &[] };
         let (trace, verdict) = pool.run(seed, &pool.steering(&schedule.injections, observers))?;
         pool.search.runner.emit_trial(seed, &trace, &verdict);
-        let failure = pool
-            .failure(seed, &trace, &verdict)
-            .filter(|case| self.rule.is_none_or(|rule| case.rules.contains(rule)));
+        let failure = pool.failure(seed, &trace, &verdict);
+        let failure = failure.filter(|failure| self.rule.is_none_or(|rule| failure.rules.contains(rule)));
         let successors = self.successors(schedule, &trace, failure.is_none());
         Ok(Some((failure, successors)))
     }
 
     /// Lists the schedules to try next. One that failed gets no more injections, only other parameters.
-    fn successors(
-        &self,
-        InjectionSchedule { seed, injections, last_overruled: last }: &InjectionSchedule,
-        trace: &Trace,
-        passed: bool,
-    ) -> Vec<InjectionSchedule> {
+    fn successors(&self, schedule: &Schedule, trace: &Trace, passed: bool) -> Vec<Schedule> {
+        let Schedule { seed, injections, last_overruled: last } = schedule;
         let (pool, may_grow) = (self.pool, passed && injections.len() < self.max_faults);
-        let with = |injection, last| InjectionSchedule {
-            seed: *seed,
-            injections: [injections.clone(), vec![injection]].concat(),
-            last_overruled: last,
-        };
+        let with = |injection| [injections.clone(), vec![injection]].concat();
         let mut successors = Vec::new();
+        let mut add = |injections, last_overruled| {
+            successors.push(Schedule { seed: *seed, injections, last_overruled })
+        };
         if may_grow && last.is_none() {
-            let is_later = |part: &&usize| injections.last().is_none_or(|latest| latest.part_index < **part);
-            let unsteerable =
-                self.candidates.iter().filter(|part| pool.is_unsteerable(**part)).filter(is_later);
-            successors
-                .extend(unsteerable.map(|&part| with(Injection { part_index: part, site: None }, None)));
+            let is_later = |part: usize| injections.last().is_none_or(|latest| latest.part < part);
+            for &part in self.candidates.iter().filter(|&&part| pool.is_unsteerable(part) && is_later(part)) {
+                add(with(Injection { part, site: None }), None);
+            }
         }
         // A parameter belongs to a strike, and is drawn once for it however often it is asked for.
-        let (mut is_open, mut has_struck, mut parameters) =
-            (last.is_none(), BTreeSet::new(), BTreeSet::new());
+        let (mut has_struck, mut parameters) = (BTreeSet::new(), BTreeSet::new());
+        let mut is_open = last.is_none();
         for choice in &trace.choices {
-            let Some(part) = pool.part_index(choice).filter(|part| !pool.is_unsteerable(*part)) else {
-                continue;
-            };
+            let Some(part) = pool.part_index(choice) else { continue };
             match choice.site() {
                 Some(_) if choice.chosen == 1 => {
                     has_struck.insert(part);
                     parameters.retain(|(owner, _)| *owner != part);
                 }
                 site @ Some(_) if is_open && may_grow && choice.is_possible(1) => {
-                    successors.push(with(Injection { part_index: part, site }, Some(draw_key(part, choice))));
+                    add(with(Injection { part, site }), Some(draw_key(part, choice)));
                 }
                 None if has_struck.contains(&part) && parameters.insert((part, &choice.label)) && is_open => {
-                    for option in
-                        (choice.chosen + 1..choice.options).filter(|option| choice.is_possible(*option))
-                    {
+                    for option in (choice.chosen + 1..choice.options).filter(|&n| choice.is_possible(n)) {
                         let mut injections = injections.clone();
                         set_parameter(&mut injections, part, choice, option);
-                        successors.push(InjectionSchedule {
-                            seed: *seed,
-                            injections,
-                            last_overruled: Some(draw_key(part, choice)),
-                        });
+                        add(injections, Some(draw_key(part, choice)));
                     }
                 }
                 _ => {}

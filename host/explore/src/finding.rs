@@ -5,11 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use bulwark_common::seed::Digest;
 use bulwark_core::choice::Site;
-use bulwark_core::fault::{DefinedIn, Fault, FaultPart, Selected};
+use bulwark_core::fault::{Fault, FaultPart};
 use bulwark_core::trace::Outcome;
-use bulwark_runner::diagnosis::WeakLinkKind;
-use bulwark_runner::locate::CallLocator;
-use bulwark_runner::scorecard::LocatedWeakLink;
+use bulwark_runner::{CallLocator, LocatedWeakLink, WeakLinkKind, found_fault};
+use itertools::Itertools;
 use serde::Serialize;
 
 use crate::exhaustive::ExhaustiveSearch;
@@ -17,8 +16,8 @@ use crate::pool::{FailedTrial, FaultPool, Injection};
 use crate::shrink::shrink;
 
 /// The most schedules to run to show that a finding cannot do with fewer injections.
-const MINIMISE_SCHEDULES: u64 = 2_000;
-const NATIVE_MINIMISE_SCHEDULES: u64 = 20;
+const MAX_SCHEDULES: u64 = 2_000;
+const MAX_NATIVE_SCHEDULES: u64 = 20;
 
 #[derive(Serialize)]
 pub struct ExploreFinding {
@@ -51,16 +50,9 @@ pub struct ExploreFinding {
 impl ExploreFinding {
     /// Returns the fault that reproduces the finding, or `None` if it needs no fault.
     pub fn fault(&self) -> Option<Fault> {
-        let faults: Vec<_> = self.injections.iter().map(|placed| placed.fault.as_str()).collect();
-        (!self.parts.is_empty()).then(|| Fault {
-            name: self.name.clone(),
-            about: Some(format!("Found by a search: {}.", faults.join(", then "))),
-            defined_in: DefinedIn::Manifest,
-            selected: Selected::ByName,
-            implicit: false,
-            parts: self.parts.clone(),
-            pick: None,
-        })
+        let faults = self.injections.iter().map(|injection| &injection.fault).join(", then ");
+        let about = Some(format!("Found by a search: {faults}."));
+        (!self.parts.is_empty()).then(|| found_fault(self.name.clone(), about, self.parts.clone()))
     }
 }
 
@@ -95,26 +87,21 @@ pub struct FindingSet<'a> {
 
 impl FailureCause {
     fn of(failure: &FailedTrial) -> Self {
-        let strike = |Injection { part_index: part, site }: &Injection| {
-            (
-                site.as_ref().and_then(|site| site.endpoint.clone()),
-                failure.weak_links.is_empty().then_some(*part),
-            )
+        let strike = |Injection { part, site }: &Injection| {
+            let endpoint = site.as_ref().and_then(|site| site.endpoint.clone());
+            (endpoint, failure.weak_links.is_empty().then_some(*part))
         };
-        let mut strikes: Vec<_> = failure.injections.iter().map(strike).collect();
-        strikes.sort();
-        let weak_links = failure.weak_links.iter().map(|link| (link.endpoint.clone(), link.flaw)).collect();
         Self {
-            injections: strikes.len(),
+            injections: failure.injections.len(),
             rules: failure.rules.iter().cloned().collect(),
-            weak_links,
-            strikes,
+            weak_links: failure.weak_links.iter().map(|link| (link.endpoint.clone(), link.flaw)).collect(),
+            strikes: failure.injections.iter().map(strike).sorted().collect(),
         }
     }
 }
 
 fn injected_parts(failure: &FailedTrial) -> BTreeSet<usize> {
-    failure.injections.iter().map(|injection| injection.part_index).collect()
+    failure.injections.iter().map(|injection| injection.part).collect()
 }
 
 impl<'a> FindingSet<'a> {
@@ -124,12 +111,16 @@ impl<'a> FindingSet<'a> {
 
     /// Shrinks a failure for each rule that it breaks, since two rules can break for different reasons.
     pub fn shrink(&self, failure: &FailedTrial) -> Result<Vec<FailedTrial>> {
+        let (pool, seed) = (self.pool, failure.seed);
         let mut shrunk: Vec<FailedTrial> = Vec::new();
         for rule in &failure.rules {
             if shrunk.iter().all(|smaller| !smaller.rules.contains(rule)) {
-                let fails = |injections: &[Injection]| match self.pool.search.options.is_out_of_time() {
-                    true => Ok(None),
-                    false => self.pool.run_for_rule(failure.seed, injections, rule),
+                let fails = |injections: &[Injection]| {
+                    if pool.search.is_out_of_time() {
+                        return Ok(None);
+                    }
+                    let (trace, verdict) = pool.run(seed, &pool.steering(injections, &[]))?;
+                    Ok(pool.failure(seed, &trace, &verdict).filter(|failure| failure.rules.contains(rule)))
                 };
                 let mut smaller = shrink(failure.clone(), |failure| &failure.injections, fails)?;
                 smaller.rules.sort_by_key(|broken| broken != rule);
@@ -146,21 +137,17 @@ impl<'a> FindingSet<'a> {
     }
 
     pub fn merge(&mut self, failure: FailedTrial) {
-        self.insert_merged(MergedFailure {
-            failures: 1,
-            parts: injected_parts(&failure),
-            is_minimal: false,
-            failure,
-        });
+        let parts = injected_parts(&failure);
+        self.insert_merged(MergedFailure { failure, failures: 1, parts, is_minimal: false });
     }
 
     fn insert_merged(&mut self, new: MergedFailure) {
         let cause = FailureCause::of(&new.failure);
-        match self.by_cause.get_mut(&cause) {
-            Some(known) => {
-                (known.failures, known.parts) = (known.failures + new.failures, &known.parts | &new.parts)
-            }
-            None => drop(self.by_cause.insert(cause, new)),
+        if let Some(known) = self.by_cause.get_mut(&cause) {
+            known.failures += new.failures;
+            known.parts.extend(new.parts);
+        } else {
+            self.by_cause.insert(cause, new);
         }
     }
 
@@ -169,19 +156,12 @@ impl<'a> FindingSet<'a> {
         let Some(max_faults) = merged.failure.injections.len().checked_sub(1) else {
             return Ok(MergedFailure { is_minimal: true, ..merged });
         };
-        let (rule, candidates) =
-            (merged.failure.rules[0].clone(), Vec::from_iter(injected_parts(&merged.failure)));
-        let max_schedules =
-            self.pool.search.runner.target.by_trial_cost(MINIMISE_SCHEDULES, NATIVE_MINIMISE_SCHEDULES);
+        let (pool, rule) = (self.pool, merged.failure.rules[0].clone());
+        let candidates = Vec::from_iter(injected_parts(&merged.failure));
+        let max_schedules = pool.search.runner.target.by_trial_cost(MAX_SCHEDULES, MAX_NATIVE_SCHEDULES);
+        let walk = ExhaustiveSearch { pool, candidates, rule: Some(&rule), max_faults, max_schedules };
         let mut smaller = None;
-        let tally = ExhaustiveSearch {
-            pool: self.pool,
-            candidates: &candidates,
-            rule: Some(&rule),
-            max_faults,
-            max_schedules,
-        }
-        .run("shrink", &[merged.failure.seed], |failures| {
+        let tally = walk.run("shrink", &[merged.failure.seed], |failures| {
             smaller = failures.into_iter().next();
             Ok(smaller.is_none())
         })?;
@@ -189,10 +169,8 @@ impl<'a> FindingSet<'a> {
             failure.rules.sort_by_key(|broken| *broken != rule);
             (merged.parts, merged.failure) = (injected_parts(&failure), failure);
         }
-        Ok(MergedFailure {
-            is_minimal: tally.complete_to >= merged.failure.injections.len().checked_sub(1),
-            ..merged
-        })
+        merged.is_minimal = tally.complete_to >= merged.failure.injections.len().checked_sub(1);
+        Ok(merged)
     }
 
     pub fn conclude(mut self) -> Result<Vec<ExploreFinding>> {
@@ -205,26 +183,20 @@ impl<'a> FindingSet<'a> {
     }
 }
 
-fn finding(
-    pool: &FaultPool,
-    locator: &CallLocator,
-    MergedFailure { failure, failures, parts: seen, is_minimal }: MergedFailure,
-) -> ExploreFinding {
+fn finding(pool: &FaultPool, locator: &CallLocator, merged: MergedFailure) -> ExploreFinding {
+    let MergedFailure { failure, failures, parts: seen, is_minimal } = merged;
     let name = |part: &usize| pool.part(*part).name.clone();
     let pinned = |part: &usize| {
-        let own = failure.injections.iter().filter(|injection| injection.part_index == *part);
+        let own = failure.injections.iter().filter(|injection| injection.part == *part);
         FaultPart { at: own.map(|injection| injection.site.clone()).collect(), ..pool.part(*part).clone() }
     };
-    let (own, placed) = (injected_parts(&failure), |injection: &Injection| NamedInjection {
-        fault: name(&injection.part_index),
-        site: injection.site.clone(),
-    });
-    let injections: Vec<_> = failure.injections.iter().map(placed).collect();
-    let digest =
-        Digest::of(serde_json::to_vec(&(&injections, &failure.rules, &failure.acts)).expect("plain data"))
-            .to_string();
+    let named =
+        |Injection { part, site }: &Injection| NamedInjection { fault: name(part), site: site.clone() };
+    let (own, injections) = (injected_parts(&failure), failure.injections.iter().map(named).collect_vec());
+    let identity = serde_json::to_vec(&(&injections, &failure.rules, &failure.acts)).expect("plain data");
+    let locate = |link| LocatedWeakLink::new(link, failures, locator);
     ExploreFinding {
-        name: format!("finding-{}", &digest[..8]),
+        name: format!("finding-{}", Digest::of(identity).prefix(8)),
         seed: failure.seed,
         parts: own.iter().map(pinned).collect(),
         also_by: seen.difference(&own).map(name).collect(),
@@ -234,11 +206,7 @@ fn finding(
         cause: failure.cause,
         acts: failure.acts,
         minimal: is_minimal,
-        weak_links: failure
-            .weak_links
-            .into_iter()
-            .map(|link| LocatedWeakLink::new(link, failures, locator))
-            .collect(),
+        weak_links: failure.weak_links.into_iter().map(locate).collect(),
         failures,
         pack: None,
         replay: String::new(),

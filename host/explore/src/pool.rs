@@ -2,17 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bulwark_common::InputError;
 use bulwark_common::limits::MAX_FAULTS_AT_ONCE;
 use bulwark_core::choice::{Choice, Site, Steer, fault_chooser};
 use bulwark_core::fault::FaultPart;
 use bulwark_core::trace::{EventKind, Outcome, Role, Trace};
 use bulwark_rules::verdict::Verdict;
-use bulwark_runner::diagnosis::{WeakLink, diagnose};
-use bulwark_runner::loaded_fault::{LoadedPart, TrialFaults};
+use bulwark_runner::{LoadedFault, LoadedPart, TrialFaults, WeakLink, diagnose};
+use itertools::Itertools;
 
-use crate::Search;
+use crate::search::Search;
 
 /// The most acts of faults that a finding shows.
 const ACTS_KEPT: usize = 20;
@@ -21,7 +21,7 @@ const ACTS_KEPT: usize = 20;
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Injection {
     /// The index of the injected part, among those of the search.
-    pub part_index: usize,
+    pub part: usize,
     /// Where it strikes. `None` for a fault that cannot be steered, which is injected as a whole.
     pub site: Option<Site>,
 }
@@ -54,46 +54,28 @@ pub type PartSteering = BTreeMap<usize, Option<Steer>>;
 
 impl<'a> FaultPool<'a> {
     /// Collects each distinct part of the run's faults. `seeds` are used to test which can be steered.
-    pub(super) fn new(search: &'a Search<'a>, seeds: &[u64]) -> Result<Self> {
-        let (mut names, endpoints) = (BTreeSet::new(), &search.runner.target.endpoints);
-        let all = search.faults.iter().flat_map(|fault| &fault.parts);
-        let parts: Vec<_> = all
-            .filter(|part| !part.part.hits(endpoints).is_empty() && names.insert(&part.part.name))
-            .cloned()
-            .collect();
+    pub(super) fn new(search: &'a Search<'a>, faults: &[LoadedFault], seeds: &[u64]) -> Result<Self> {
+        let all = faults.iter().flat_map(|fault| &fault.parts);
+        let bound = all.filter(|part| !part.part.hits(&search.runner.target.endpoints).is_empty());
+        let parts = bound.unique_by(|part| part.part.name.clone()).cloned().collect_vec();
         if parts.len() > MAX_FAULTS_AT_ONCE {
-            let error = InputError::new(format!(
-                "a search takes at most {MAX_FAULTS_AT_ONCE} faults, and this run has {}",
-                parts.len()
-            ));
-            return Err(error.hint("choose some with `--fault`").into());
+            let limit = format!("a search takes at most {MAX_FAULTS_AT_ONCE} faults");
+            let error = InputError::new(format!("{limit}, and this run has {}", parts.len()));
+            bail!(error.hint("choose some with `--fault`"));
         }
-        let by_chooser =
-            parts.iter().enumerate().map(|(index, part)| (fault_chooser(&part.part.name), index)).collect();
-        let mut pool = Self { search, parts, unsteerable: BTreeSet::new(), by_chooser };
-        let code: Vec<_> = (0..pool.len()).filter(|index| pool.parts[*index].part.is_code()).collect();
-        let is_unsteerable = |part: &usize| {
+        let by_chooser = parts.iter().map(|part| fault_chooser(&part.part.name)).zip(0..).collect();
+        let pool = Self { search, parts, unsteerable: BTreeSet::new(), by_chooser };
+        let components = pool.parts.iter().positions(|part| part.part.is_code()).collect_vec();
+        let unsteerable = search.runner.in_parallel(&components, |&part| {
             // Run it unsteered: a part that asks the host makes a draw, and one that does not just acts.
-            let trials =
-                seeds.iter().map(|seed| pool.run(*seed, &[(*part, None)].into()).map(|(trace, _)| trace));
-            let traces = trials.collect::<Result<Vec<_>>>()?;
-            let own = || {
-                traces
-                    .iter()
-                    .flat_map(|trace| &trace.choices)
-                    .filter(|choice| pool.part_index(choice) == Some(*part))
-            };
-            Ok(own().all(|choice| choice.site().is_none())
-                && (own().next().is_some() || traces.iter().any(Trace::fired)))
-        };
-        let found = search.runner.in_parallel(&code, is_unsteerable)?;
-        pool.unsteerable = code
-            .into_iter()
-            .zip(found)
-            .filter(|(_, is_unsteerable)| *is_unsteerable)
-            .map(|(part, _)| part)
-            .collect();
-        Ok(pool)
+            let trials: Vec<_> =
+                seeds.iter().map(|seed| pool.run(*seed, &[(part, None)].into())).try_collect()?;
+            let choices = trials.iter().flat_map(|(trace, _)| &trace.choices);
+            let own = choices.filter(|choice| pool.part_index(choice) == Some(part)).collect_vec();
+            let has_run = !own.is_empty() || trials.iter().any(|(trace, _)| trace.fired());
+            Ok((has_run && own.iter().all(|choice| choice.site().is_none())).then_some(part))
+        })?;
+        Ok(Self { unsteerable: unsteerable.into_iter().flatten().collect(), ..pool })
     }
 
     pub fn len(&self) -> usize {
@@ -104,10 +86,6 @@ impl<'a> FaultPool<'a> {
         &self.parts[part].part
     }
 
-    pub fn names(&self) -> Vec<String> {
-        self.parts.iter().map(|part| part.part.name.clone()).collect()
-    }
-
     pub fn is_unsteerable(&self, part: usize) -> bool {
         self.unsteerable.contains(&part)
     }
@@ -116,19 +94,18 @@ impl<'a> FaultPool<'a> {
         self.unsteerable.iter().map(|part| self.part(*part).name.as_str())
     }
 
-    /// Returns the index of the part that made a choice, if a fault made it.
+    /// Returns the index of the part that made a choice, if a fault that can be steered made it.
     pub fn part_index(&self, choice: &Choice) -> Option<usize> {
-        self.by_chooser.get(&choice.chooser).copied()
+        self.by_chooser.get(&choice.chooser).copied().filter(|part| !self.is_unsteerable(*part))
     }
 
     /// Steers a trial to exactly these injections. The other parts given only show where they could strike.
     pub fn steering(&self, injections: &[Injection], observers: &[usize]) -> PartSteering {
         let watching = observers.iter().filter(|part| !self.is_unsteerable(**part));
         let mut steering: PartSteering = watching.map(|part| (*part, Some(Steer::At(Vec::new())))).collect();
-        for Injection { part_index: part, site } in injections {
-            if let Some(Steer::At(sites)) =
-                steering.entry(*part).or_insert_with(|| site.as_ref().map(|_| Steer::At(Vec::new())))
-            {
+        for Injection { part, site } in injections {
+            let steer = steering.entry(*part).or_insert_with(|| site.as_ref().map(|_| Steer::At(Vec::new())));
+            if let Some(Steer::At(sites)) = steer {
                 sites.extend(site.clone());
             }
         }
@@ -136,34 +113,16 @@ impl<'a> FaultPool<'a> {
     }
 
     pub fn run(&self, seed: u64, steering: &PartSteering) -> Result<(Trace, Verdict)> {
-        let (runner, mut faults) = (self.search.runner, TrialFaults::default());
+        let (search, mut faults) = (self.search, TrialFaults::default());
         steering.iter().for_each(|(part, steer)| faults.add(&self.parts[*part], steer.clone()));
-        let (trace, verdict) = runner
-            .run_trial_with(self.search.stack, &faults, seed)
-            .with_context(|| format!("no verdict on seed {seed}"))?;
-        self.search.coverage.add(&trace, &verdict);
+        let trial = search.runner.run_trial_with(search.stack, &faults, seed);
+        let (trace, verdict) = trial.with_context(|| format!("no verdict on seed {seed}"))?;
+        search.coverage.add(&trace, &verdict);
         if let Some(gap) = &verdict.gap {
-            self.search.gaps.lock().expect("no holder panics").add(gap);
+            search.gaps.lock().add(gap);
         }
-        self.search
-            .struck
-            .lock()
-            .expect("no holder panics")
-            .extend(trace.acts(Role::Fault).map(|(name, _)| name.to_owned()));
+        search.struck.lock().extend(trace.acts(Role::Fault).map(|(name, _)| name.to_owned()));
         Ok((trace, verdict))
-    }
-
-    /// Runs a trial with exactly these injections, and returns it if it breaks `rule`.
-    pub fn run_for_rule(
-        &self,
-        seed: u64,
-        injections: &[Injection],
-        rule: &str,
-    ) -> Result<Option<FailedTrial>> {
-        let (trace, verdict) = self.run(seed, &self.steering(injections, &[]))?;
-        Ok(self
-            .failure(seed, &trace, &verdict)
-            .filter(|failure| failure.rules.iter().any(|broken| broken == rule)))
     }
 
     /// Describes a trial's failure, or returns `None` if it did not fail.
@@ -180,10 +139,7 @@ impl<'a> FaultPool<'a> {
             }
             _ => None,
         });
-        let acts: Vec<_> = acts.collect();
-        let folded = |same: &[String]| {
-            if same.len() > 1 { format!("{} ({} times)", same[0], same.len()) } else { same[0].clone() }
-        };
+        let folded = |(times, act)| if times > 1 { format!("{act} ({times} times)") } else { act };
         Some(FailedTrial {
             seed,
             injections: self.injections(trace),
@@ -191,7 +147,7 @@ impl<'a> FaultPool<'a> {
             weak_links: diagnose(target, &self.search.profile, trace, verdict),
             outcome: trace.ending.outcome,
             cause: trace.ending.cause.clone(),
-            acts: acts.chunk_by(|a, b| a == b).map(folded).take(ACTS_KEPT).collect(),
+            acts: acts.dedup_with_count().map(folded).take(ACTS_KEPT).collect(),
         })
     }
 
@@ -199,31 +155,25 @@ impl<'a> FaultPool<'a> {
     fn injections(&self, trace: &Trace) -> Vec<Injection> {
         let mut injections = Vec::new();
         for choice in trace.choices.iter().filter(|choice| choice.chosen > 0) {
-            let Some(part) = self.part_index(choice).filter(|part| !self.is_unsteerable(*part)) else {
-                continue;
-            };
+            let Some(part) = self.part_index(choice) else { continue };
             match choice.site() {
                 None => set_parameter(&mut injections, part, choice, choice.chosen),
-                site => injections.push(Injection { part_index: part, site }),
+                site => injections.push(Injection { part, site }),
             }
         }
         let acted_unasked = |part: &usize| {
             trace.acts(Role::Fault).any(|(name, _)| name == self.part(*part).name)
-                && injections.iter().all(|asked| asked.part_index != *part)
+                && injections.iter().all(|asked| asked.part != *part)
         };
-        let whole: Vec<_> = (0..self.len())
-            .filter(acted_unasked)
-            .map(|part| Injection { part_index: part, site: None })
-            .collect();
-        [whole, injections].concat()
+        let whole = (0..self.len()).filter(acted_unasked).map(|part| Injection { part, site: None });
+        [whole.collect(), injections].concat()
     }
 }
 
 /// Sets a parameter of the part's latest injection.
 pub fn set_parameter(injections: &mut [Injection], part: usize, choice: &Choice, option: usize) {
-    let latest = injections
-        .iter_mut()
-        .rfind(|injection| injection.part_index == part)
-        .and_then(|injection| injection.site.as_mut());
-    latest.into_iter().for_each(|site| _ = site.picks.insert(choice.label.clone(), option));
+    let latest = injections.iter_mut().rfind(|injection| injection.part == part);
+    if let Some(Injection { site: Some(site), .. }) = latest {
+        site.picks.insert(choice.label.clone(), option);
+    }
 }

@@ -1,5 +1,8 @@
 //! Shrinks a failure to the fewest and simplest injections. It knows only their sites, not their faults.
 
+use std::collections::BTreeSet;
+use std::iter::once;
+
 use anyhow::Result;
 use bulwark_core::choice::Site;
 
@@ -11,11 +14,8 @@ const MAX_TRIALS: usize = 2_000;
 /// Returns the key to minimise: fewer injections first, then simpler parameters, then earlier chances.
 fn size(injections: &[Injection]) -> (usize, usize, u64) {
     let sites = || injections.iter().filter_map(|injection| injection.site.as_ref());
-    (
-        injections.len(),
-        sites().flat_map(|site| site.picks.values()).sum(),
-        sites().map(|site| site.chance).sum(),
-    )
+    let picks = sites().flat_map(|site| site.picks.values()).sum();
+    (injections.len(), picks, sites().map(|site| site.chance).sum())
 }
 
 fn edited(injection: &Injection, edit: impl FnOnce(&mut Site)) -> Injection {
@@ -42,12 +42,11 @@ fn candidates(all: &[Injection]) -> impl Iterator<Item = Vec<Injection>> {
     let renumbered = (0..all.len()).flat_map(move |gone| {
         let is_moved = move |index: usize| index > gone && endpoint(&all[index]) == endpoint(&all[gone]);
         let only = (gone + 1..all.len()).filter(move |index| is_moved(*index)).map(Some);
-        std::iter::once(None).chain(only).flat_map(move |only| {
+        once(None).chain(only).flat_map(move |only| {
             [-1, 1].map(move |shift| {
+                let shifted = |site: &mut Site| site.chance = site.chance.saturating_add_signed(shift).max(1);
                 let moved = |index: usize| match is_moved(index) && only.is_none_or(|only| only == index) {
-                    true => edited(&all[index], |site| {
-                        site.chance = site.chance.saturating_add_signed(shift).max(1)
-                    }),
+                    true => edited(&all[index], shifted),
                     false => all[index].clone(),
                 };
                 (0..all.len()).filter(|index| *index != gone).map(moved).collect()
@@ -68,16 +67,15 @@ pub fn shrink<F>(
     injections: impl Fn(&F) -> &[Injection],
     mut fails: impl FnMut(&[Injection]) -> Result<Option<F>>,
 ) -> Result<F> {
-    let mut tried = std::collections::BTreeSet::new();
+    let mut tried = BTreeSet::new();
     'again: loop {
         let current = injections(&failure).to_vec();
         for candidate in candidates(&current).filter(|candidate| size(candidate) < size(&current)) {
             if tried.len() == MAX_TRIALS || !tried.insert(candidate.clone()) {
                 continue;
             }
-            if let Some(better) =
-                fails(&candidate)?.filter(|better| size(injections(better)) < size(&current))
-            {
+            let is_smaller = |other: &F| size(injections(other)) < size(&current);
+            if let Some(better) = fails(&candidate)?.filter(is_smaller) {
                 failure = better;
                 continue 'again;
             }
@@ -107,7 +105,7 @@ mod tests {
                     let is_here =
                         |site: &Site| site.endpoint.as_deref() == Some(name) && site.chance == chances[part];
                     ordered.iter().find(|injection| {
-                        injection.part_index == part && injection.site.as_ref().is_some_and(is_here)
+                        injection.part == part && injection.site.as_ref().is_some_and(is_here)
                     })
                 })
             };
@@ -119,12 +117,12 @@ mod tests {
     }
 
     fn kind(injection: &Injection) -> (usize, String) {
-        (injection.part_index, endpoint(injection).unwrap().clone())
+        (injection.part, endpoint(injection).unwrap().clone())
     }
 
     fn any_injection() -> impl Strategy<Value = Injection> {
         (0..FAULTS, "[abc]", 1u64..4, 0usize..3).prop_map(|(part, endpoint, chance, pick)| Injection {
-            part_index: part,
+            part,
             site: Some(Site { endpoint: Some(endpoint), chance, picks: [("status".into(), pick)].into() }),
         })
     }
@@ -139,7 +137,7 @@ mod tests {
             wanted in prop::collection::vec(any::<prop::sample::Index>(), 0..4),
         ) {
             let struck = simulate(&ordered);
-            let places: std::collections::BTreeSet<_> = wanted.iter().filter(|_| !struck.is_empty()).map(|index| index.index(struck.len())).collect();
+            let places: BTreeSet<_> = wanted.iter().filter(|_| !struck.is_empty()).map(|index| index.index(struck.len())).collect();
             let needed: Vec<_> = places.iter().map(|place| kind(&struck[*place])).collect();
             let fails = |ordered: &[Injection]| {
                 let struck = simulate(ordered);

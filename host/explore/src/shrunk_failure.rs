@@ -5,16 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use bulwark_core::trace::Trace;
-use bulwark_runner::Runner;
-use bulwark_runner::loaded_fault::LoadedFault;
-use bulwark_runner::runner::{LoadedStack, TrialSpec};
+use bulwark_runner::{LoadedFault, LoadedStack, Runner, TrialSpec};
 
 use crate::finding::FindingSet;
 use crate::pool::FaultPool;
-use crate::{ExploreOptions, Search};
+use crate::search::{ExploreOptions, Search};
 
-const SHRINKING_TRIALS: u32 = 200;
-const NATIVE_SHRINKING_TRIALS: u32 = 4;
+/// The most trials to spend on shrinking.
+const MAX_TRIALS: u32 = 200;
+const MAX_NATIVE_TRIALS: u32 = 4;
 /// How many seeds to try, since a native agent may pass on a seed that it once failed.
 const SEEDS_TRIED: usize = 3;
 
@@ -26,22 +25,15 @@ pub fn shrunk_failure(
     seeds: &[u64],
 ) -> Result<Option<(Trace, Vec<String>)>> {
     let target = &runner.target;
-    let (used, allowed) =
-        (AtomicU32::new(0), target.by_trial_cost(SHRINKING_TRIALS, NATIVE_SHRINKING_TRIALS));
+    let (used, allowed) = (AtomicU32::new(0), target.by_trial_cost(MAX_TRIALS, MAX_NATIVE_TRIALS));
     // The budget is in trials, so that a model is shown the same on any machine.
-    let time_used = || f64::from(used.fetch_add(1, Relaxed)) / f64::from(allowed);
-    let options = ExploreOptions {
-        seed: 0,
-        swarm_trials: 0,
-        max_faults: 0,
-        scenarios: 0,
-        max_schedules: 0,
-        time_used: &time_used,
-    };
-    let search = Search::new(runner, &options, stack, std::slice::from_ref(fault));
+    let time_used = &|| f64::from(used.fetch_add(1, Relaxed)) / f64::from(allowed);
+    let options =
+        ExploreOptions { seed: 0, swarm_trials: 0, max_faults: 0, scenarios: 0, max_schedules: 0, time_used };
+    let search = Search::new(runner, &options, stack);
     for &seed in seeds.iter().take(SEEDS_TRIED) {
         let (trace, verdict) = runner.run_trial(TrialSpec { stack, fault: Some(fault) }, seed)?;
-        let pool = FaultPool::new(&search, &[seed])?;
+        let pool = FaultPool::new(&search, std::slice::from_ref(fault), &[seed])?;
         let Some(failure) = pool.failure(seed, &trace, &verdict) else { continue };
         let smallest = FindingSet::new(&pool).shrink(&failure)?.remove(0);
         let shrunk = pool.run(seed, &pool.steering(&smallest.injections, &[]))?;

@@ -1,11 +1,16 @@
 //! Finds how long the agent waits for each endpoint, and moves the faults' waits to either side of that.
 
+use std::collections::BTreeSet;
+use std::iter::once;
+
 use anyhow::Result;
+use bulwark_common::InputError;
+use bulwark_common::json::items;
 use bulwark_core::fault::{FaultPart, INTERPRETER, PartAction};
 use bulwark_core::target::Layer;
 use bulwark_core::trace::{CallEnd, EventKind, Role, Trace};
-use bulwark_runner::loaded_fault::{LoadedPart, TrialFaults};
-use bulwark_runner::parallel;
+use bulwark_runner::{LoadedPart, TrialFaults};
+use itertools::Itertools;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -29,9 +34,7 @@ fn waits(step: &Value) -> bool {
 
 /// Returns the part's layer if it is a spec with a waiting step. A component's steps cannot be seen.
 fn waiting_spec(part: &FaultPart) -> Option<&Layer> {
-    part.layer().filter(|layer| {
-        !part.is_code() && layer.with["steps"].as_array().is_some_and(|steps| steps.iter().any(waits))
-    })
+    part.layer().filter(|layer| !part.is_code() && items(&layer.with["steps"]).any(waits))
 }
 
 fn observed_timeout_ms(trace: &Trace, endpoint: usize) -> Option<u64> {
@@ -48,37 +51,20 @@ pub fn probe(pool: &FaultPool, seeds: &[u64]) -> Result<Vec<ObservedTimeout>> {
     let (runner, target) = (pool.search.runner, &pool.search.runner.target);
     let specs: Vec<_> = pool.parts.iter().filter_map(|part| waiting_spec(&part.part)).collect();
     let called = pool.search.profile.endpoints.iter().map(|(index, stats)| (*index, stats.slowest_ms));
-    let endpoints: Vec<_> = called
-        .filter(|(index, _)| specs.iter().any(|spec| spec.is_bound_to(&target.endpoints[*index])))
-        .collect();
-    let found = parallel::map(&endpoints, runner.settings.jobs, |&(index, usual_ms)| {
+    let may_wait = |index: usize| specs.iter().any(|spec| spec.is_bound_to(&target.endpoints[index]));
+    let endpoints = called.filter(|(index, _)| may_wait(*index)).collect_vec();
+    let found = runner.in_parallel(&endpoints, |&(index, usual_ms)| {
         let endpoint = target.endpoints[index].name.clone();
-        let hold = Layer::new(
-            INTERPRETER,
-            vec![endpoint.clone()],
-            json!({"times": 1, "steps": [{"do": "delay", "ms": target.limits.deadline_ms}]}),
-        );
+        let hold = json!({"times": 1, "steps": [{"do": "delay", "ms": target.limits.deadline_ms}]});
+        let action = PartAction::Layer(Layer::new(INTERPRETER, vec![endpoint.clone()], hold));
+        let part = FaultPart { name: INTERPRETER.into(), action, at: None, permanent: false };
         let mut faults = TrialFaults::default();
-        faults.add(
-            &LoadedPart::load(
-                &runner.world,
-                FaultPart {
-                    name: INTERPRETER.into(),
-                    action: PartAction::Layer(hold),
-                    at: None,
-                    permanent: false,
-                },
-            )?,
-            None,
-        );
-        for seed in seeds.iter().take_while(|_| !pool.search.options.is_out_of_time()) {
+        faults.add(&LoadedPart::load(&runner.world, part)?, None);
+        for seed in seeds.iter().take_while(|_| !pool.search.is_out_of_time()) {
             let (trace, _) = runner.run_trial_with(&runner.original_stack, &faults, *seed)?;
             if trace.fired() {
-                return Ok(observed_timeout_ms(&trace, index).map(|ms| ObservedTimeout {
-                    endpoint,
-                    ms,
-                    usual_ms,
-                }));
+                let timeout_ms = observed_timeout_ms(&trace, index);
+                return Ok(timeout_ms.map(|ms| ObservedTimeout { endpoint, ms, usual_ms }));
             }
         }
         Ok(None)
@@ -94,31 +80,22 @@ pub fn vary<'a>(pool: &FaultPool<'a>, timeouts: &[ObservedTimeout]) -> Result<Fa
         let hits = part.part.hits(&runner.target.endpoints);
         let around = |ObservedTimeout { ms, usual_ms, .. }: &ObservedTimeout| {
             // Real time needs a wider margin to fall on the intended side.
-            let (edge_ms, margin_ms) = (
-                ms.saturating_sub(*usual_ms),
-                ms / if runner.target.has_virtual_time() { 100 } else { 5 } + 1,
-            );
+            let margin_ms = ms / if runner.target.has_virtual_time() { 100 } else { 5 } + 1;
+            let edge_ms = ms.saturating_sub(*usual_ms);
             [edge_ms.saturating_sub(margin_ms), edge_ms + margin_ms, edge_ms + ms + margin_ms]
         };
-        let values: std::collections::BTreeSet<_> =
+        let values: BTreeSet<_> =
             timeouts.iter().filter(|timeout| hits.contains(&timeout.endpoint)).flat_map(around).collect();
-        for step in layer.with["steps"]
-            .as_array_mut()
-            .into_iter()
-            .flatten()
-            .filter(|step| waits(step) && !values.is_empty())
-        {
-            let options: Vec<_> =
-                std::iter::once(step["ms"].take()).chain(values.iter().map(|ms| Value::from(*ms))).collect();
+        let steps = layer.with["steps"].as_array_mut().into_iter().flatten();
+        for step in steps.filter(|step| waits(step) && !values.is_empty()) {
+            let options = once(step["ms"].take()).chain(values.iter().map(|ms| json!(ms))).collect_vec();
             step["ms"] = json!({"one_of": options});
         }
         // If a new value exceeds a limit on specs, keep the spec as it was written.
-        match LoadedPart::load(
-            &runner.world,
-            FaultPart { action: PartAction::Layer(layer), ..part.part.clone() },
-        ) {
+        let changed = FaultPart { action: PartAction::Layer(layer), ..part.part.clone() };
+        match LoadedPart::load(&runner.world, changed) {
             Ok(loaded) => *part = loaded,
-            Err(error) if error.is::<bulwark_common::InputError>() => {}
+            Err(error) if error.is::<InputError>() => {}
             Err(error) => return Err(error),
         }
     }

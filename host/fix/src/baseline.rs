@@ -9,13 +9,11 @@ use bulwark_common::{InputError, SCHEMA};
 use bulwark_core::Target;
 use bulwark_core::stats::{GATE_ALPHA, fisher, holm};
 use bulwark_manifest::criteria::Criteria;
-use bulwark_runner::diagnosis::Profile;
-use bulwark_runner::loaded_fault::LoadedFault;
-use bulwark_runner::runner::TrialSpec;
-use bulwark_runner::schedule::{Aims, SeedSchedule, TrialSet};
-use bulwark_runner::scorecard::{Score, Scorecard};
-use bulwark_runner::summary::TrialSummary;
-use bulwark_runner::{Runner, aims};
+use bulwark_runner::{
+    Aims, FaultScore, Profile, Runner, Score, Scorecard, SeedSchedule, TrialSet, TrialSpec, TrialSummary,
+    aims,
+};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 pub const PURPOSE: &str = "baseline";
@@ -102,6 +100,14 @@ impl BaselineComparison {
     }
 }
 
+impl ComparedScore {
+    /// Makes a score that has no new trials yet.
+    fn new(fault: Option<&str>, status: ScoreChange, before: Counts) -> Self {
+        let fault = fault.map(Into::into);
+        Self { fault, status, before, now: Counts::default(), p: 1.0, seed: None, gaps: 0 }
+    }
+}
+
 impl ScoreChange {
     pub fn fails(self) -> bool {
         matches!(self, Self::Dropped | Self::Gone | Self::NeverFired)
@@ -131,22 +137,22 @@ impl Counts {
 /// Returns the status and the corrected p-value of each pair of counts, given as (before, now).
 fn compare_counts(pairs: &[(Counts, Counts)]) -> Vec<(ScoreChange, f64)> {
     let tests = |(before, now): &(Counts, Counts)| {
-        [
-            fisher(now.passed, before.passed, before.trials),
-            fisher(now.goal_met, before.goal_met, before.trials),
-        ]
+        [(now.passed, before.passed), (now.goal_met, before.goal_met)]
+            .map(|(now, then)| fisher(now, then, before.trials))
     };
-    let corrected = holm(&pairs.iter().flat_map(tests).collect::<Vec<_>>());
+    let corrected = holm(&pairs.iter().flat_map(tests).collect_vec());
     let status = |((before, now), p_values): (&(Counts, Counts), &[f64])| {
         let p = p_values[0].min(p_values[1]);
-        let status = match () {
-            () if p < GATE_ALPHA => ScoreChange::Dropped,
-            () if now.fired == 0 && fisher(0, before.fired, before.trials) < GATE_ALPHA => {
-                ScoreChange::NeverFired
-            }
-            () if now.passed < before.passed || now.goal_met < before.goal_met => ScoreChange::Noise,
-            () if now.passed > before.passed || now.goal_met > before.goal_met => ScoreChange::Better,
-            () => ScoreChange::Same,
+        let status = if p < GATE_ALPHA {
+            ScoreChange::Dropped
+        } else if now.fired == 0 && fisher(0, before.fired, before.trials) < GATE_ALPHA {
+            ScoreChange::NeverFired
+        } else if now.passed < before.passed || now.goal_met < before.goal_met {
+            ScoreChange::Noise
+        } else if now.passed > before.passed || now.goal_met > before.goal_met {
+            ScoreChange::Better
+        } else {
+            ScoreChange::Same
         };
         (status, p)
     };
@@ -155,16 +161,15 @@ fn compare_counts(pairs: &[(Counts, Counts)]) -> Vec<(ScoreChange, f64)> {
 
 impl Baseline {
     pub fn of(scorecard: &Scorecard) -> Self {
-        let faults = scorecard.faults.iter();
+        let counts =
+            |fault: &FaultScore| FaultCounts { name: fault.name.clone(), counts: Counts::of(&fault.score) };
         Self {
             schema: SCHEMA,
             target: scorecard.target.clone(),
             seed: scorecard.seed,
             resilience: scorecard.resilience,
             baseline: Counts::of(&scorecard.baseline),
-            faults: faults
-                .map(|fault| FaultCounts { name: fault.name.clone(), counts: Counts::of(&fault.score) })
-                .collect(),
+            faults: scorecard.faults.iter().map(counts).collect(),
             judged_by: Some(scorecard.judged_by.clone()),
         }
     }
@@ -186,22 +191,19 @@ impl Baseline {
 
     pub fn read(source: &Arc<SourceFile>, target: &str) -> Result<Self, InputError> {
         const UPDATE_HINT: &str = "`bulwark check --update-baseline` writes it anew";
-        let read: Self = source
-            .parse_json()
-            .map_err(|error| if error.hint.is_none() { error.hint(UPDATE_HINT) } else { error })?;
+        let with_hint =
+            |error: InputError| if error.hint.is_none() { error.hint(UPDATE_HINT) } else { error };
+        let read: Self = source.parse_json().map_err(with_hint)?;
         let is_possible =
             read.baseline.is_consistent() && read.faults.iter().all(|fault| fault.counts.is_consistent());
-        let problem = match () {
-            () if read.target != target => {
-                format!("is of the target `{}`, and not of `{target}`", read.target)
-            }
-            () if read.faults.len() > MAX_ITEMS => format!("has more than {MAX_ITEMS} faults"),
-            () if !is_possible => {
-                format!(
-                    "has counts that do not fit their trials, of which there are 1 to {MAX_COMPARED_TRIALS}"
-                )
-            }
-            () => return Ok(read),
+        let problem = if read.target != target {
+            format!("is of the target `{}`, and not of `{target}`", read.target)
+        } else if read.faults.len() > MAX_ITEMS {
+            format!("has more than {MAX_ITEMS} faults")
+        } else if !is_possible {
+            format!("has counts that do not fit their trials, of which there are 1 to {MAX_COMPARED_TRIALS}")
+        } else {
+            return Ok(read);
         };
         Err(InputError::new(format!("{} {problem}", source.name)).hint(UPDATE_HINT))
     }
@@ -211,38 +213,26 @@ impl Baseline {
     }
 
     fn counts(&self, trial: &TrialSummary) -> Counts {
-        let passed = if self.judged_by.is_some() { trial.passed() } else { trial.rules_held };
-        Counts {
-            trials: 1,
-            fired: trial.fired.into(),
-            passed: passed.into(),
-            goal_met: trial.goal_met.into(),
-        }
+        let passed = u64::from(if self.judged_by.is_some() { trial.passed() } else { trial.rules_held });
+        Counts { trials: 1, fired: trial.fired.into(), passed, goal_met: trial.goal_met.into() }
     }
 
     fn run_again(
         &self,
         runner: &Runner,
-        fault: Option<&LoadedFault>,
+        spec: TrialSpec,
         aims: Option<&Aims>,
         before: Counts,
     ) -> Result<ComparedScore> {
-        let spec = TrialSpec { stack: &runner.original_stack, fault };
-        let seeds = SeedSchedule::at_own_rate(TrialSet::new(self.seed, before.trials), aims)
-            .seeds(spec.fault_name(), 0..before.trials);
+        let schedule = SeedSchedule::at_own_rate(TrialSet::new(self.seed, before.trials), aims);
+        let seeds = schedule.seeds(spec.fault_name(), 0..before.trials);
         let trials = runner.run_batch(PURPOSE, spec, &Profile::default(), &seeds)?;
-        let shown = trials
-            .iter()
-            .find(|trial| !trial.passed())
-            .or_else(|| trials.iter().find(|trial| !trial.goal_met));
+        let failed = trials.iter().find(|trial| !trial.passed());
         Ok(ComparedScore {
-            fault: spec.fault_name().map(Into::into),
-            status: ScoreChange::Same,
-            before,
             now: Counts::sum(trials.iter().map(|trial| self.counts(trial))),
-            p: 1.0,
-            seed: shown.map(|trial| trial.seed),
+            seed: failed.or(trials.iter().find(|trial| !trial.goal_met)).map(|trial| trial.seed),
             gaps: trials.iter().filter(|trial| trial.gap.is_some()).count() as u64,
+            ..ComparedScore::new(spec.fault_name(), ScoreChange::Same, before)
         })
     }
 
@@ -250,46 +240,33 @@ impl Baseline {
     pub fn compare(&self, runner: &Runner, file: String) -> Result<BaselineComparison> {
         let kept = self.faults.iter().filter(|fault| runner.target.fault(&fault.name).is_ok());
         let faults: Vec<_> = kept.map(|fault| runner.load_fault(&fault.name, &[])).collect::<Result<_>>()?;
-        let aimed: Vec<_> = faults.iter().filter(|_| self.judged_by.is_some()).collect();
-        let aims = aims::find(
-            runner,
-            &runner.original_stack,
-            &aimed,
-            &Profile::default(),
-            (self.seed, self.baseline.trials),
-        )?;
-        let (mut scores, mut gone) = (vec![self.run_again(runner, None, None, self.baseline)?], Vec::new());
-        for FaultCounts { name, counts: before } in &self.faults {
-            if let Some(loaded) = faults.iter().find(|loaded| loaded.definition.name == *name) {
-                scores.push(self.run_again(runner, Some(loaded), aims.get(name), *before)?);
-            } else {
-                let (fault, now) = (Some(name.clone()), Counts::default());
-                gone.push(ComparedScore {
-                    fault,
-                    status: ScoreChange::Gone,
-                    before: *before,
-                    now,
-                    p: 1.0,
-                    seed: None,
-                    gaps: 0,
-                });
+        let aimed = faults.iter().filter(|_| self.judged_by.is_some());
+        let trials = TrialSet::new(self.seed, self.baseline.trials);
+        let aims = aims::find(runner, &runner.original_stack, aimed, &Profile::default(), trials)?;
+        let mut scores = vec![self.run_again(runner, runner.unchanged(None), None, self.baseline)?];
+        let mut gone = Vec::new();
+        for FaultCounts { name, counts } in &self.faults {
+            match faults.iter().find(|fault| fault.name() == name) {
+                None => gone.push(ComparedScore::new(Some(name), ScoreChange::Gone, *counts)),
+                fault => {
+                    scores.push(self.run_again(runner, runner.unchanged(fault), aims.get(name), *counts)?)
+                }
             }
         }
         let faulted = || scores[1..].iter();
         let together =
             (Counts::sum(faulted().map(|score| score.before)), Counts::sum(faulted().map(|score| score.now)));
         let fired = Counts::sum(faulted().map(|score| score.now).filter(|now| now.fired > 0));
-        let judged = compare_counts(
-            &scores.iter().map(|score| (score.before, score.now)).chain([together]).collect::<Vec<_>>(),
-        );
+        let pairs = scores.iter().map(|score| (score.before, score.now)).chain([together]).collect_vec();
+        let judged = compare_counts(&pairs);
         scores.iter_mut().zip(&judged).for_each(|(score, judged)| (score.status, score.p) = *judged);
         // Clean trials affect every user, so test them alone too: the correction must not hide their drop.
-        if let [(ScoreChange::Dropped, p)] = compare_counts(&[(scores[0].before, scores[0].now)])[..] {
+        if let [(ScoreChange::Dropped, p)] = compare_counts(&pairs[..1])[..] {
             (scores[0].status, scores[0].p) = (ScoreChange::Dropped, p);
         }
         scores.extend(gone);
         let (overall, _) = judged[judged.len() - 1];
-        let names = runner.faults.iter().map(|loaded| loaded.definition.name.clone());
+        let names = runner.definitions().map(|fault| fault.name.clone());
         let gaps: u64 = scores.iter().map(|score| score.gaps).sum();
         let mut doubts = Vec::new();
         if gaps > 0 {

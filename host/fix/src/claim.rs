@@ -2,7 +2,7 @@
 
 use bulwark_core::conclusion::Conclusion;
 use bulwark_core::{Target, stats};
-use bulwark_runner::scorecard::{ModelKind, Score, Scorecard};
+use bulwark_runner::{ModelKind, Score, Scorecard};
 use serde::Serialize;
 
 use crate::judge::{AcceptanceCriteria, LastRun};
@@ -38,8 +38,8 @@ pub struct ProofClaim {
 impl ProofClaim {
     pub(super) fn of(target: &Target, run: &LastRun) -> Self {
         let (proof, trials) = (&run.scorecard, run.scorecard.baseline.trials);
-        let fired = || proof.faults.iter().filter(|fault| fault.score.fired > 0);
-        let total = |count: fn(&Score) -> u64| fired().map(|fault| count(&fault.score)).sum();
+        let gave_up = proof.fired().filter(|fault| fault.score.gave_up > 0);
+        let total = |part: fn(&Score) -> u64| proof.fired().map(|fault| part(&fault.score)).sum();
         Self {
             version: CLAIM_VERSION,
             pass_rate: stats::lower_bound(trials, trials, AcceptanceCriteria::last_run_alpha(run.number)),
@@ -48,14 +48,11 @@ impl ProofClaim {
             struck: total(|score| score.fired),
             handed_off: total(|score| score.handed_off),
             gave_up: total(|score| score.gave_up),
-            permanent: fired()
-                .filter(|fault| fault.score.gave_up > 0)
-                .map(|fault| fault.name.clone())
-                .collect(),
+            permanent: gave_up.map(|fault| fault.name.clone()).collect(),
             has_goal: target.has_goal(),
             last_run: run.number,
             model: proof.model,
-            model_samples: fired().map(|fault| fault.score.model_samples).min().unwrap_or_default(),
+            model_samples: proof.fired().map(|fault| fault.score.model_samples).min().unwrap_or_default(),
             distinct_traces: proof.faults.iter().map(|fault| fault.score.distinct_traces).sum(),
         }
     }

@@ -1,19 +1,16 @@
 //! Describes the healthy traffic that each fix would cut off, since no trial can show that a limit is safe.
 
+use bulwark_common::json::items;
 use bulwark_core::target::Layer;
+use itertools::Itertools;
 use serde_json::Value;
 
 fn format_seconds(ms: &Value) -> Option<String> {
     ms.as_u64().map(|ms| format!("{} s", ms as f64 / 1e3))
 }
 
-fn quoted(names: impl Iterator<Item = String>) -> String {
-    names.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
-}
-
 fn quoted_pointers(list: &Value) -> Option<String> {
-    let names = list.as_array().filter(|list| !list.is_empty())?.iter().filter_map(Value::as_str);
-    Some(quoted(names.map(String::from)))
+    list.get(0).map(|_| format!("`{}`", items(list).filter_map(Value::as_str).join("`, `")))
 }
 
 /// Describes the limits of a built-in fix, as clauses that follow the fix's name.
@@ -65,7 +62,7 @@ fn built_in_limits(uses: &str, with: &Value) -> Vec<Option<String>> {
 
 /// Describes a fix's limits in a sentence, or returns `None` if it is known to have none.
 pub fn describe(fix: &Layer) -> Option<String> {
-    let (label, on) = (fix.label(), quoted(fix.on.iter().cloned()));
+    let (label, on) = (fix.label(), fix.on.iter().map(|name| format!("`{name}`")).join(", "));
     if fix.component.is_some() {
         return Some(format!(
             "`{label}` is a component, so Bulwark does not know its limits. It was tried on slower replies, on larger ones and on the task done twice, as far as the agent bears those without it."
@@ -73,4 +70,22 @@ pub fn describe(fix: &Layer) -> Option<String> {
     }
     let limits: Vec<_> = built_in_limits(&fix.uses, &fix.with).into_iter().flatten().collect();
     (!limits.is_empty()).then(|| format!("On {on}, `{label}` {}.", limits.join("; and it ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_fix_is_described_by_its_settings() {
+        let of = |uses, with| describe(&Layer::new(uses, vec!["pay".into(), "mail".into()], with));
+        assert_eq!(of("backoff", json!({})), None);
+        assert_eq!(of("idempotency", json!({"ignore": []})), None);
+        assert_eq!(
+            of("idempotency", json!({"ignore": ["/a", "/b"]})).unwrap(),
+            "On `pay`, `mail`, `idempotency` takes writes that differ only in `/a`, `/b` for the same."
+        );
+    }
 }

@@ -1,8 +1,9 @@
 //! Guard: turns each accepted fix into a regression test, and runs a target's tests.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bulwark_common::seed::MAX_SEED;
 use bulwark_common::text::slug;
 use bulwark_common::{InputError, SCHEMA};
@@ -11,12 +12,10 @@ use bulwark_core::conclusion::Conclusion;
 use bulwark_core::target::{BASELINE_FILE, REGRESSIONS_FOLDER};
 use bulwark_manifest::criteria::Criteria;
 use bulwark_rules::verdict::BUILT_IN_RULES;
-use bulwark_runner::Runner;
-use bulwark_runner::clean_trial::gap_error;
-use bulwark_runner::diagnosis::Profile;
-use bulwark_runner::loaded_fault::LoadedFault;
-use bulwark_runner::runner::{LoadedStack, TrialSpec};
-use bulwark_runner::summary::{SERVES_THE_USER, TrialSummary};
+use bulwark_runner::{
+    LoadedFault, LoadedStack, Profile, Runner, SERVES_THE_USER, TrialSpec, TrialSummary, gap_error,
+};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::baseline::{Baseline, BaselineComparison};
@@ -68,44 +67,37 @@ pub struct RegressionTrial {
 pub struct AcceptedFix<'a> {
     pub fault: &'a LoadedFault,
     pub fix: String,
-    pub stack_before: std::sync::Arc<LoadedStack>,
+    pub stack_before: Arc<LoadedStack>,
     pub failing_seeds: Vec<u64>,
 }
 
 impl RegressionTest {
+    pub(crate) fn new(
+        target: &Target,
+        fault: Option<String>,
+        fix: String,
+        trials: Vec<RegressionTrial>,
+    ) -> Self {
+        let judged_by = Criteria::of(target, fault.iter().flat_map(|name| target.fault(name)));
+        Self { schema: SCHEMA, fault, fix, trials, judged_by }
+    }
+
     /// Makes a test from the seeds that fail without the fix and pass on the final stack, if any do.
     pub fn from_fix(runner: &Runner, accepted: &AcceptedFix, with: &LoadedStack) -> Result<Option<Self>> {
-        let mut trials = Vec::new();
-        for seeds in accepted.failing_seeds.chunks(TRIALS_KEPT).take(MAX_SEEDS_TRIED / TRIALS_KEPT) {
-            let run = |stack| {
-                runner.run_batch(
-                    "guard",
-                    TrialSpec { stack, fault: Some(accepted.fault) },
-                    &Profile::default(),
-                    seeds,
-                )
-            };
-            trials.extend(run(&accepted.stack_before)?.into_iter().zip(run(with)?).filter_map(
-                |(without, with)| {
-                    let broke = without.failure.filter(|_| with.served())?.rules;
-                    Some(RegressionTrial {
-                        seed: with.seed,
-                        parts: accepted.fault.picked_parts(with.seed),
-                        broke,
-                        fires: with.fired,
-                        meets_goal: with.goal_met,
-                        serves: true,
-                    })
-                },
-            ));
+        let AcceptedFix { fault, fix, stack_before, failing_seeds } = accepted;
+        let profile = Profile::default();
+        for seeds in failing_seeds.chunks(TRIALS_KEPT).take(MAX_SEEDS_TRIED / TRIALS_KEPT) {
+            let run =
+                |stack| runner.run_batch("guard", TrialSpec { stack, fault: Some(fault) }, &profile, seeds);
+            let mended = run(stack_before)?.into_iter().zip(run(with)?).filter_map(|(without, with)| {
+                let broke = without.failure.filter(|_| with.served())?.rules;
+                let TrialSummary { seed, fired: fires, goal_met: meets_goal, .. } = with;
+                let parts = fault.picked_parts(seed);
+                Some(RegressionTrial { seed, parts, broke, fires, meets_goal, serves: true })
+            });
+            let trials = mended.collect_vec();
             if !trials.is_empty() {
-                return Ok(Some(Self {
-                    schema: SCHEMA,
-                    fault: Some(accepted.fault.definition.name.clone()),
-                    fix: accepted.fix.clone(),
-                    trials,
-                    judged_by: Criteria::of(&runner.target, [&accepted.fault.definition]),
-                }));
+                return Ok(Some(Self::new(&runner.target, Some(fault.name().into()), fix.clone(), trials)));
             }
         }
         Ok(None)
@@ -114,11 +106,8 @@ impl RegressionTest {
     /// Names the test's criteria that were removed or edited. `now` holds all the target's criteria.
     pub fn changed_criteria(&self, target: &Target, now: &Criteria) -> Vec<String> {
         let gone = self.trials.iter().flat_map(|trial| &trial.broke).filter(|says| !has_rule(target, says));
-        let mut edits = self.judged_by.changed_in(now);
-        edits.extend(gone.map(|says| format!("the rule \"{says}\"")));
-        edits.sort();
-        edits.dedup();
-        edits
+        let gone = gone.map(|says| format!("the rule \"{says}\""));
+        gone.chain(self.judged_by.changed_in(now)).sorted().dedup().collect()
     }
 
     /// Adopts the target's current criteria, and forgets broken rules that no longer exist.
@@ -129,11 +118,8 @@ impl RegressionTest {
 
     /// Returns the test's path in the target. The seed tells it from other tests of the same fault.
     pub fn path(&self) -> String {
-        format!(
-            "{REGRESSIONS_FOLDER}/{}-{:06x}.toml",
-            slug(self.fault.as_deref().unwrap_or("baseline")),
-            self.trials[0].seed & 0xff_ffff
-        )
+        let name = slug(self.fault.as_deref().unwrap_or("baseline"));
+        format!("{REGRESSIONS_FOLDER}/{name}-{:06x}.toml", self.trials[0].seed & 0xff_ffff)
     }
 
     pub fn to_toml(&self) -> String {
@@ -145,26 +131,21 @@ impl RegressionTest {
 
     /// Loads the target's tests, each with its path.
     pub fn load_all(target: &Target) -> Result<Vec<(String, Self)>, InputError> {
-        let paths = target
-            .files
-            .list(REGRESSIONS_FOLDER)
-            .into_iter()
-            .filter(|path| path.to_lowercase().ends_with(".toml"));
+        let paths = target.files.list(REGRESSIONS_FOLDER).into_iter();
         let load = |path: String| {
             let source = target.files.read_source(&path)?;
             let test: Self = source.parse()?;
-            test.fault
-                .iter()
-                .try_for_each(|name| target.fault(name).map(drop))
-                .map_err(|error| source.at("/fault").locate(error))?;
+            if let Some(name) = &test.fault {
+                target.fault(name).map_err(|error| source.at("/fault").locate(error))?;
+            }
             if test.trials.is_empty() || test.trials.iter().any(|trial| trial.seed > MAX_SEED) {
-                return Err(source.at("/trials").error(format!(
-                    "a test has one or more trials, each with a seed of at most {MAX_SEED}"
-                )));
+                let message =
+                    format!("a test has one or more trials, each with a seed of at most {MAX_SEED}");
+                return Err(source.at("/trials").error(message));
             }
             Ok((path, test))
         };
-        paths.map(load).collect()
+        paths.filter(|path| path.to_lowercase().ends_with(".toml")).map(load).collect()
     }
 }
 
@@ -209,11 +190,10 @@ pub struct TestFailure {
 pub fn check(runner: &Runner, baseline: Option<&(String, Baseline)>) -> Result<CheckReport> {
     let tests = RegressionTest::load_all(&runner.target)?;
     if tests.is_empty() && baseline.is_none() {
-        let error = InputError::new(format!(
-            "there are no regression tests in {}, and there is no {BASELINE_FILE}",
-            runner.target.files.display(REGRESSIONS_FOLDER)
-        ));
-        return Err(error.hint("`bulwark fix` writes tests into its fix.patch, and `bulwark check --update-baseline` writes a baseline").into());
+        let folder = runner.target.files.display(REGRESSIONS_FOLDER);
+        let message = format!("there are no regression tests in {folder}, and there is no {BASELINE_FILE}");
+        let hint = "`bulwark fix` writes tests into its fix.patch, and `bulwark check --update-baseline` writes a baseline";
+        bail!(InputError::new(message).hint(hint));
     }
     let (mut results, now) = (Vec::new(), Criteria::with_all_faults(&runner.target));
     for (file, test) in tests {
@@ -224,24 +204,18 @@ pub fn check(runner: &Runner, baseline: Option<&(String, Baseline)>) -> Result<C
             if let Some(gap) = ran.iter().find_map(|trial| trial.gap.as_ref()) {
                 return Err(gap_error(&format!("{file} cannot be run"), gap).into());
             }
-            failures
-                .extend(alike.iter().zip(ran).filter_map(|(expected, trial)| test_failure(expected, trial)));
+            failures.extend(alike.iter().zip(ran).filter_map(test_failure));
         }
         let edits = test.changed_criteria(&runner.target, &now);
-        results.push(TestResult {
-            file,
-            fault: test.fault,
-            passed: failures.is_empty() && edits.is_empty(),
-            trials: test.trials.len() as u64,
-            failures,
-            edits,
-        });
+        let (passed, trials) = (failures.is_empty() && edits.is_empty(), test.trials.len() as u64);
+        results.push(TestResult { file, fault: test.fault, passed, trials, failures, edits });
     }
     let baseline = baseline.map(|(file, baseline)| baseline.compare(runner, file.clone())).transpose()?;
     let conclusion = conclude(&results, baseline.as_ref());
+    let target = runner.target.name.clone();
     Ok(CheckReport {
         schema: SCHEMA,
-        target: runner.target.name.clone(),
+        target,
         passed: conclusion.held(),
         conclusion,
         tests: results,
@@ -262,13 +236,13 @@ fn conclude(tests: &[TestResult], baseline: Option<&BaselineComparison>) -> Conc
     if !edits.is_empty() {
         doubts.push(format!(
             "What judges the target was removed or edited, so a pass would show nothing: {}. If that was meant, run `bulwark check --accept-edits`.",
-            edits.into_iter().cloned().collect::<Vec<_>>().join(", ")
+            edits.iter().join(", ")
         ));
     }
     Conclusion::of(failures, doubts)
 }
 
-fn test_failure(expected: &RegressionTrial, trial: TrialSummary) -> Option<TestFailure> {
+fn test_failure((expected, trial): (&RegressionTrial, TrialSummary)) -> Option<TestFailure> {
     let must_serve = expected.serves || trial.failed();
     let rules = match trial.failure.filter(|_| must_serve) {
         Some(failure) => failure.rules,

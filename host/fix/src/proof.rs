@@ -1,19 +1,21 @@
 //! `bulwark-proof.json`: which fixes a run proved, so that shield can tell whether it is running those.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bulwark_common::seed::Digest;
 use bulwark_common::{InputError, SCHEMA};
 use bulwark_core::Target;
-use bulwark_core::target::{Endpoint, Layer, PROOF_FILE};
+use bulwark_core::target::{Endpoint, Layer, PROOF_FILE, Service};
 use bulwark_manifest::criteria::Criteria;
 use bulwark_redact::without_secrets;
-use bulwark_runner::runner::LoadedStack;
+use bulwark_runner::{LoadedStack, Scorecard};
 use bulwark_sim::LoadedLayer;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{CLAIM_VERSION, FixResult};
+use crate::claim::CLAIM_VERSION;
+use crate::result::FixResult;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -43,18 +45,15 @@ type Routing = BTreeMap<String, String>;
 
 /// Describes the target's routing. It includes effects, since changing one can switch a fix off.
 fn routing(target: &Target) -> Routing {
-    let services = target
-        .services
-        .iter()
-        .map(|service| (format!("the service `{}`", service.name), without_secrets(service.url.as_str())));
-    let endpoints = target.endpoints.iter().map(|Endpoint { name, service, route, effect, .. }| {
-        let service = &target.services[*service].name;
-        (
-            format!("the endpoint `{name}`"),
-            format!("{service} {} {} {}", route.method, route.path, effect.name()),
-        )
-    });
-    services.chain(endpoints).collect()
+    let mut routing = Routing::new();
+    for Service { name, url, .. } in &target.services {
+        routing.insert(format!("the service `{name}`"), without_secrets(url.as_str()));
+    }
+    for Endpoint { name, service, route, effect, .. } in &target.endpoints {
+        let parts = [&target.services[*service].name, &route.method, &route.path, effect.name()];
+        routing.insert(format!("the endpoint `{name}`"), parts.join(" "));
+    }
+    routing
 }
 
 fn first_claim() -> u32 {
@@ -78,8 +77,8 @@ pub enum ProofStatus {
 
 impl Proof {
     pub fn of(target: &Target, result: &FixResult, stack: &LoadedStack) -> Self {
-        let fired =
-            result.proof.iter().flat_map(|last_run| &last_run.faults).filter(|fault| fault.score.fired > 0);
+        let faults = result.proof.iter().flat_map(Scorecard::fired);
+        let pin = |fix: &Arc<LoadedLayer>| PinnedFix { layer: fix.spec.clone(), digest: fix.digest };
         Self {
             schema: SCHEMA,
             target: result.before.target.clone(),
@@ -90,12 +89,8 @@ impl Proof {
             routing: routing(target),
             slo: result.slo,
             seed: result.before.seed,
-            faults: fired.map(|fault| fault.name.clone()).collect(),
-            fixes: stack
-                .fixes
-                .iter()
-                .map(|fix| PinnedFix { layer: fix.spec.clone(), digest: fix.digest })
-                .collect(),
+            faults: faults.map(|fault| fault.name.clone()).collect(),
+            fixes: stack.fixes.iter().map(pin).collect(),
         }
     }
 
@@ -103,25 +98,17 @@ impl Proof {
         if self.target != target.name {
             return Some(format!("{PROOF_FILE} is of the target `{}`", self.target));
         }
-        let (proven, now): (Vec<_>, Vec<_>) = (
-            self.fixes.iter().map(|fix| fix.layer.label()).collect(),
-            fixes.iter().map(|fix| fix.spec.label()).collect(),
-        );
-        if proven != now {
-            return Some(format!(
-                "the proof is of the fixes [{}], and the manifest has [{}]",
-                proven.join(", "),
-                now.join(", ")
-            ));
+        let proven = self.fixes.iter().map(|fix| fix.layer.label()).join(", ");
+        let now = fixes.iter().map(|fix| fix.spec.label()).join(", ");
+        if proven != now || self.fixes.len() != fixes.len() {
+            return Some(format!("the proof is of the fixes [{proven}], and the manifest has [{now}]"));
         }
         self.fixes.iter().zip(fixes).find_map(|(proven, now)| {
             let is_upgraded = now.spec.component.is_none() && self.bulwark != VERSION;
-            let what = match () {
-                () if proven.layer != now.spec => "configuration",
-                () if proven.digest != now.digest && !is_upgraded => "component",
-                () => return None,
-            };
-            Some(format!("the {what} of the fix `{}` is not the one in the proof", now.spec.label()))
+            let is_changed = proven.layer != now.spec || (proven.digest != now.digest && !is_upgraded);
+            let what = if proven.layer == now.spec { "component" } else { "configuration" };
+            is_changed
+                .then(|| format!("the {what} of the fix `{}` is not the one in the proof", now.spec.label()))
         })
     }
 }
@@ -129,37 +116,30 @@ impl Proof {
 /// Compares the target and its loaded `fixes` with its proof file.
 pub fn status(target: &Target, fixes: &[Arc<LoadedLayer>]) -> Result<ProofStatus, InputError> {
     if !target.files.has(PROOF_FILE) {
-        return Ok(ProofStatus::Unproven(format!(
-            "there is no {}, so nothing is proven",
-            target.files.display(PROOF_FILE)
-        )));
+        let file = target.files.display(PROOF_FILE);
+        return Ok(ProofStatus::Unproven(format!("there is no {file}, so nothing is proven")));
     }
     let proof: Proof = target.files.read_source(PROOF_FILE)?.parse_json()?;
     let is_same = |(proven, now): (&PinnedFix, &Arc<LoadedLayer>)| proven.digest == now.digest;
     let edits = proof.judged_by.changed_in(&Criteria::with_all_faults(target));
     let now = routing(target);
     let names = proof.routing.keys().chain(now.keys());
-    let rerouted: BTreeSet<_> =
-        names.filter(|name| proof.routing.get(*name) != now.get(*name)).map(String::as_str).collect();
-    Ok(match proof.difference(target, fixes) {
-        _ if !proof.proven => ProofStatus::Unproven(format!("{PROOF_FILE} is of a run that was not proven")),
-        Some(difference) => ProofStatus::Drifted(difference),
-        None if proof.claim < CLAIM_VERSION => ProofStatus::Unproven(format!(
-            "{PROOF_FILE} holds the old claim of Bulwark {}, that no rule broke, and not that the goal was met",
-            proof.bulwark
-        )),
-        None if !rerouted.is_empty() => ProofStatus::Unproven(format!(
-            "the fixes were proven on other endpoints or services; these are new, changed or gone: {}",
-            Vec::from_iter(rerouted).join(", ")
-        )),
-        None if !edits.is_empty() => ProofStatus::Unproven(format!(
-            "what judged the fixes has changed since the proof: {}",
-            edits.join(", ")
-        )),
-        None if proof.fixes.iter().zip(fixes).all(is_same) => ProofStatus::Proven,
-        None => ProofStatus::Unproven(format!(
-            "the fixes were proven on the playbook of Bulwark {}, and this is {VERSION}",
-            proof.bulwark
-        )),
-    })
+    let rerouted =
+        names.filter(|name| proof.routing.get(*name) != now.get(*name)).sorted().dedup().join(", ");
+    let version = &proof.bulwark;
+    Ok(ProofStatus::Unproven(match proof.difference(target, fixes) {
+        _ if !proof.proven => format!("{PROOF_FILE} is of a run that was not proven"),
+        Some(difference) => return Ok(ProofStatus::Drifted(difference)),
+        None if proof.claim < CLAIM_VERSION => format!(
+            "{PROOF_FILE} holds the old claim of Bulwark {version}, that no rule broke, and not that the goal was met"
+        ),
+        None if !rerouted.is_empty() => format!(
+            "the fixes were proven on other endpoints or services; these are new, changed or gone: {rerouted}"
+        ),
+        None if !edits.is_empty() => {
+            format!("what judged the fixes has changed since the proof: {}", edits.join(", "))
+        }
+        None if proof.fixes.iter().zip(fixes).all(is_same) => return Ok(ProofStatus::Proven),
+        None => format!("the fixes were proven on the playbook of Bulwark {version}, and this is {VERSION}"),
+    }))
 }

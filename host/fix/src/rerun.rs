@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bulwark_common::{InputError, SCHEMA};
+use bulwark_common::InputError;
 use bulwark_core::Target;
 use bulwark_core::conclusion::Conclusion;
-use bulwark_manifest::criteria::Criteria;
-use bulwark_runner::Runner;
+use bulwark_runner::{Profile, Runner};
+use itertools::Itertools;
 use serde::Serialize;
 
 use crate::guard::{RegressionTest, RegressionTrial, has_rule};
@@ -67,14 +67,8 @@ pub struct RerunReport {
 
 impl Rerun {
     pub fn unavailable(recorded: RecordedFailure, cause: String) -> Self {
-        Self {
-            recorded,
-            status: RerunStatus::Unavailable,
-            rules: Vec::new(),
-            goal_met: false,
-            gave_up: false,
-            cause: Some(cause),
-        }
+        let (status, cause) = (RerunStatus::Unavailable, Some(cause));
+        Self { recorded, status, rules: Vec::new(), goal_met: false, gave_up: false, cause }
     }
 }
 
@@ -83,11 +77,8 @@ pub fn conclude(reruns: &[Rerun]) -> Conclusion {
         let some = reruns.iter().filter(|rerun| rerun.status == status).count();
         (some > 0).then(|| format!("{some} of {} recorded failures {what}.", reruns.len()))
     };
-    let doubts = [
-        describe_count(RerunStatus::Unavailable, "could not be run"),
-        describe_count(RerunStatus::NotFired, "no longer meet their fault"),
-    ];
-    let mut doubts: Vec<_> = doubts.into_iter().flatten().collect();
+    let mut doubts = Vec::from_iter(describe_count(RerunStatus::Unavailable, "could not be run"));
+    doubts.extend(describe_count(RerunStatus::NotFired, "no longer meet their fault"));
     if reruns.is_empty() {
         doubts.push("There is no recorded failure to run.".into());
     }
@@ -102,26 +93,26 @@ fn grouped<T, K: Ord>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K)
 
 pub fn rerun(runner: &Runner, failures: Vec<RecordedFailure>) -> Result<Vec<Rerun>> {
     let mut reruns = Vec::new();
-    for ((fault, parts), failures) in
-        grouped(failures, |failure| (failure.fault.clone(), failure.parts.clone()))
-    {
-        if let Some(Err(error)) = fault.as_ref().map(|name| runner.load_fault(name, &parts)) {
-            let gone = error.downcast::<InputError>()?;
-            reruns.extend(failures.into_iter().map(|failure| Rerun::unavailable(failure, gone.to_string())));
-            continue;
-        }
-        let seeds: Vec<_> = failures.iter().map(|failure| failure.seed).collect();
-        for (recorded, trial) in failures.into_iter().zip(runner.replay(fault.as_deref(), &parts, &seeds)?) {
+    let groups = grouped(failures, |failure| (failure.fault.clone(), failure.parts.clone()));
+    for ((name, parts), failures) in groups {
+        let fault = match name.map(|name| runner.load_fault(&name, &parts)).transpose() {
+            Ok(fault) => fault,
+            Err(error) => {
+                let gone = error.downcast::<InputError>()?.to_string();
+                reruns.extend(failures.into_iter().map(|failure| Rerun::unavailable(failure, gone.clone())));
+                continue;
+            }
+        };
+        let seeds = failures.iter().map(|failure| failure.seed).collect_vec();
+        let trials =
+            runner.run_batch("replay", runner.unchanged(fault.as_ref()), &Profile::default(), &seeds)?;
+        for (recorded, trial) in failures.into_iter().zip(trials) {
             let gone = recorded.broke.iter().find(|says| !has_rule(&runner.target, says));
+            let obstacle = trial.gap.clone().or(gone.map(|says| format!("the rule \"{says}\" is gone")));
             let (has_failed, gave_up) = (trial.failed(), trial.passed() && trial.unserved());
             let (status, rules, cause) = match trial.failure.filter(|_| has_failed) {
                 Some(failure) => (RerunStatus::Fails, failure.rules, failure.cause),
-                None if trial.gap.is_some() => (RerunStatus::Unavailable, Vec::new(), trial.gap),
-                None if gone.is_some() => (
-                    RerunStatus::Unavailable,
-                    Vec::new(),
-                    gone.map(|says| format!("the rule \"{says}\" is gone")),
-                ),
+                None if obstacle.is_some() => (RerunStatus::Unavailable, Vec::new(), obstacle),
                 None if fault.is_some() && !trial.fired => (RerunStatus::NotFired, Vec::new(), None),
                 None => (RerunStatus::Passes, Vec::new(), None),
             };
@@ -138,9 +129,8 @@ pub fn into_tests(
     known: &[(String, RegressionTest)],
 ) -> Vec<RegressionTest> {
     let is_known = |RecordedFailure { fault, seed, .. }: &RecordedFailure| {
-        known
-            .iter()
-            .any(|(_, test)| test.fault == *fault && test.trials.iter().any(|trial| trial.seed == *seed))
+        let tests = known.iter().filter(|(_, test)| test.fault == *fault);
+        tests.flat_map(|(_, test)| &test.trials).any(|trial| trial.seed == *seed)
     };
     let new = reruns.iter().filter(|rerun| {
         matches!(rerun.status, RerunStatus::Fails | RerunStatus::Passes) && !is_known(&rerun.recorded)
@@ -153,12 +143,8 @@ pub fn into_tests(
         meets_goal: rerun.goal_met,
         serves: rerun.status == RerunStatus::Passes && !rerun.gave_up,
     };
-    let test = |(fault, reruns): (Option<String>, Vec<_>)| RegressionTest {
-        schema: SCHEMA,
-        judged_by: Criteria::of(target, fault.iter().flat_map(|name| target.fault(name))),
-        fault,
-        fix: String::new(),
-        trials: reruns.into_iter().map(trial).collect(),
+    let test = |(fault, reruns): (_, Vec<_>)| {
+        RegressionTest::new(target, fault, String::new(), reruns.into_iter().map(trial).collect())
     };
     grouped(new, |rerun| rerun.recorded.fault.clone()).into_iter().map(test).collect()
 }

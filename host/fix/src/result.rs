@@ -1,15 +1,16 @@
 //! The result of the whole loop: what `fix --json` prints.
 
 use bulwark_common::text::count;
-use bulwark_core::Target;
 use bulwark_core::conclusion::Conclusion;
+use bulwark_core::fault::Selected;
 use bulwark_red::BlastRadius;
-use bulwark_runner::scorecard::{ModelKind, Scorecard};
-use bulwark_runner::stack::{Proposal, Stack};
-use bulwark_runner::tally::EXACT_DISTINCT;
+use bulwark_rules::coverage::untested_rules;
+use bulwark_runner::{EXACT_DISTINCT, FaultScore, ModelKind, Proposal, Runner, Score, Scorecard, Stack};
+use itertools::Itertools;
 use serde::Serialize;
 
-use crate::ProofClaim;
+use crate::claim::ProofClaim;
+use crate::cutoffs;
 use crate::guard::RegressionTest;
 use crate::judge::Overhead;
 
@@ -68,70 +69,51 @@ impl FixResult {
     }
 
     /// Lists the remaining risks: what this run did not test or prove.
-    pub(super) fn remaining_risks(
-        &self,
-        target: &Target,
-        untested: impl Iterator<Item = String>,
-    ) -> Vec<String> {
+    pub(super) fn remaining_risks(&self, runner: &Runner) -> Vec<String> {
         let mut risks = self.obstacles.clone();
         let latest = self.proof.as_ref().unwrap_or(&self.after);
-        for fault in &latest.faults {
-            let (name, score) = (&fault.name, &fault.score);
-            if score.fired == 0 && fault.implied {
+        for FaultScore { name, implied, permanent, score, .. } in &latest.faults {
+            let Score { trials, fired, gave_up, handed_off, .. } = *score;
+            if fired == 0 && *implied {
                 risks.push(format!("`{name}` never fired, so nothing is claimed for it."));
             }
-            if fault.permanent && score.gave_up > 0 {
-                risks.push(format!(
-                    "No agent can outlast `{name}`. In {} of {} trials this one gives up and says so.",
-                    score.gave_up, score.trials
-                ));
+            if *permanent && gave_up > 0 {
+                let what = format!("In {gave_up} of {trials} trials this one gives up and says so.");
+                risks.push(format!("No agent can outlast `{name}`. {what}"));
             }
-            if score.handed_off > 0 {
-                risks.push(format!(
-                    "Under `{name}`, {} of {} trials are handed to a person; it fired in {}.",
-                    score.handed_off, score.trials, score.fired
-                ));
+            if handed_off > 0 {
+                let what = format!("{handed_off} of {trials} trials are handed to a person");
+                risks.push(format!("Under `{name}`, {what}; it fired in {fired}."));
             }
         }
-        risks.extend(bulwark_rules::coverage::untested_rules(&self.before.rules, |rule| {
+        risks.extend(untested_rules(&self.before.rules, |rule| {
             format!("No trial of Red's attack put this rule to the test: \"{}\"", rule.says)
         }));
-        let untested: Vec<_> = untested.map(|name| format!("`{name}`")).collect();
-        if !untested.is_empty() {
+        let usual = runner.target.faults.iter().filter(|fault| fault.selected == Selected::Always);
+        let left_out = usual.map(|fault| &fault.name).filter(|name| runner.fault(name).is_err()).join("`, `");
+        if !left_out.is_empty() {
             risks.push(format!(
-                "The fixes were not tried against these faults, which this run left out: {}.",
-                untested.join(", ")
+                "The fixes were not tried against these faults, which this run left out: `{left_out}`."
             ));
         }
-        risks.extend(self.accepted().flat_map(|attempt| {
-            attempt.flags.iter().map(|flag| format!("`{}` is flagged. {flag}", attempt.fix))
-        }));
-        let guarded = |attempt: &Attempt| {
-            self.regressions
-                .iter()
-                .any(|test| (test.fault.as_ref(), &test.fix) == (Some(&attempt.fault), &attempt.fix))
-        };
-        let unguarded = self.accepted().filter(|attempt| !guarded(attempt));
-        risks.extend(unguarded.map(|attempt| {
-            format!("`{}` has no regression test: its failing trials did not repeat.", attempt.fix)
-        }));
-        risks.extend(self.stack.fixes.iter().filter_map(crate::cutoffs::describe));
-        if !target.has_goal() {
-            risks.push(
-                "The target has no `goal`, so a fix that drops work but still answers would go unnoticed."
-                    .into(),
-            );
+        for Attempt { fix, flags, .. } in self.accepted() {
+            risks.extend(flags.iter().map(|flag| format!("`{fix}` is flagged. {flag}")));
+        }
+        for Attempt { fault, fix, .. } in self.accepted() {
+            if !self.regressions.iter().any(|test| test.fault.as_ref() == Some(fault) && test.fix == *fix) {
+                risks.push(format!("`{fix}` has no regression test: its failing trials did not repeat."));
+            }
+        }
+        risks.extend(self.stack.fixes.iter().filter_map(cutoffs::describe));
+        let mut add = |risk: &str| risks.push(risk.into());
+        if !runner.target.has_goal() {
+            add("The target has no `goal`, so a fix that drops work but still answers would go unnoticed.");
         }
         if latest.model == ModelKind::Replayed {
-            risks.push(
-                "The model's answers were replayed, so nothing is claimed for others that it might give."
-                    .into(),
-            );
+            add("The model's answers were replayed, so nothing is claimed for others that it might give.");
         }
         if !latest.hermetic {
-            risks.push(
-                "The agent ran natively, in real time, so a seed does not repeat a trial exactly.".into(),
-            );
+            add("The agent ran natively, in real time, so a seed does not repeat a trial exactly.");
         }
         if let Some(claim) = &self.claim {
             risks.push(format!(

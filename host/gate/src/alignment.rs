@@ -4,14 +4,14 @@ use anyhow::Result;
 use bulwark_common::InputError;
 use bulwark_core::Target;
 use bulwark_core::fault::Selected;
-use bulwark_core::target::Rule;
+use bulwark_core::target::{Layer, Rule};
 use bulwark_manifest::criteria::Criteria;
 use bulwark_rules::coverage::check_known_fields;
-use bulwark_runner::Runner;
-use bulwark_runner::loaded_fault::LoadedFault;
-use bulwark_runner::runner::is_selected;
+use bulwark_runner::{LoadedFault, Runner, is_selected};
+use itertools::Itertools;
 
-use crate::{GateOptions, base_services};
+use crate::base_services;
+use crate::options::GateOptions;
 
 #[derive(Default)]
 pub struct Alignment {
@@ -36,15 +36,12 @@ impl Alignment {
         let mut alignment = Self::default();
         let in_use = base.faults.iter().filter(|fault| fault.selected != Selected::ByName);
         for name in Criteria::of(base, in_use).changed_in(&Criteria::with_all_faults(change)) {
-            alignment.edits.push(format!(
-                "The change removes or edits {name}{}",
-                if name.ends_with(".\"") { "" } else { "." }
-            ));
+            let full_stop = if name.ends_with(".\"") { "" } else { "." };
+            alignment.edits.push(format!("The change removes or edits {name}{full_stop}"));
         }
-        for fix in base.fixes.iter().filter(|fix| change.fixes.iter().all(|kept| kept.label() != fix.label()))
-        {
-            alignment.edits.push(format!("The change removes the fix `{}`.", fix.label()));
-        }
+        let is_removed = |label: &&str| change.fixes.iter().all(|kept| kept.label() != *label);
+        let removed = base.fixes.iter().map(Layer::label).filter(is_removed);
+        alignment.edits.extend(removed.map(|label| format!("The change removes the fix `{label}`.")));
         let added = base_services::adopt_base(base, change);
         alignment.edits.extend(added.warnings);
         alignment.doubts = added.doubts;
@@ -55,8 +52,8 @@ impl Alignment {
         let own = std::mem::replace(&mut change.rules, base.rules.clone());
         change.rules.extend(own.into_iter().filter(is_new));
         change.task_goals.clone_from(&base.task_goals);
-        (change.goal, change.money, alignment.common_rules) =
-            (base.goal.clone(), base.money.clone(), base.rules.len());
+        (change.goal, change.money) = (base.goal.clone(), base.money.clone());
+        alignment.common_rules = base.rules.len();
         if change.rules.len() > base.rules.len() {
             alignment.untested.push("The rules that the change adds have no base to compare with. Breaking one is a new error, and does not block.".into());
         }
@@ -78,30 +75,26 @@ impl Alignment {
             change.target.fault(name)?;
         }
         let mut shared = Vec::new();
-        let mut names: Vec<&str> = Vec::new();
-        for owner in [&base.target, &change.target] {
-            for fault in
-                owner.faults.iter().filter(|fault| is_selected(fault, &options.faults, &options.groups))
-            {
-                if names.contains(&fault.name.as_str()) {
-                    continue;
-                }
-                names.push(&fault.name);
-                let loaded = LoadedFault::load_from(&base.world, owner, fault).and_then(|mut base| {
-                    let change = LoadedFault::load_from(&change.world, owner, fault)?;
-                    // Share the endpoints, so that an aimed seed gives both sides the same task.
-                    base.endpoints.clone_from(&change.endpoints);
-                    Ok(SharedFault { base, change })
-                });
-                match loaded.map_err(anyhow::Error::downcast::<InputError>) {
-                    Ok(loaded) => shared.push(loaded),
-                    Err(error) => {
-                        let is_the_bases = base.target.fault(&fault.name).is_ok();
-                        if is_the_bases { &mut self.doubts } else { &mut self.untested }.push(format!(
-                            "The fault `{}` does not fit both sides, and was left out: {}",
-                            fault.name, error?.message
-                        ));
-                    }
+        let all =
+            [&base.target, &change.target].map(|owner| owner.faults.iter().map(move |fault| (owner, fault)));
+        let selected = all
+            .into_iter()
+            .flatten()
+            .filter(|(_, fault)| is_selected(fault, &options.faults, &options.groups));
+        for (owner, fault) in selected.unique_by(|(_, fault)| fault.name.clone()) {
+            let loaded = LoadedFault::load_from(&base.world, owner, fault).and_then(|mut base| {
+                let change = LoadedFault::load_from(&change.world, owner, fault)?;
+                // Share the endpoints, so that an aimed seed gives both sides the same task.
+                base.endpoints.clone_from(&change.endpoints);
+                Ok(SharedFault { base, change })
+            });
+            match loaded {
+                Ok(loaded) => shared.push(loaded),
+                Err(error) => {
+                    let (name, why) = (&fault.name, error.downcast::<InputError>()?.message);
+                    let list =
+                        if base.target.fault(name).is_ok() { &mut self.doubts } else { &mut self.untested };
+                    list.push(format!("The fault `{name}` does not fit both sides, and was left out: {why}"));
                 }
             }
         }

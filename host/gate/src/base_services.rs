@@ -5,6 +5,7 @@ use bulwark_core::Target;
 use bulwark_core::fault::{Fault, FaultPart};
 use bulwark_core::target::{Endpoint, Layer, Pack, Service};
 use bulwark_rules::coverage::check_known_fields;
+use itertools::Itertools;
 
 /// The warnings and doubts about services and endpoints that the change adds.
 #[derive(Default)]
@@ -24,12 +25,8 @@ pub fn adopt_base(base: &Target, change: &mut Target) -> Additions {
     // The loader looks for a component among the packs first, so add the base's backends as packs.
     let backends = base.services.iter().filter_map(|service| service.backend.as_ref()).chain(&base.backend);
     for backend in backends.filter(|backend| !backend.is_built_in) {
-        let file = &backend.component;
-        change.packs.extend(base.component(file).map(|bytes| Pack {
-            file: file.clone(),
-            external_path: None,
-            bytes,
-        }));
+        let pack = |bytes| Pack { file: backend.component.clone(), external_path: None, bytes };
+        change.packs.extend(base.component(&backend.component).map(pack));
     }
     if base.backend.is_some() {
         change.backend.clone_from(&base.backend);
@@ -64,10 +61,10 @@ fn adopt_services(base: &Target, change: &mut Target, added: &mut Additions) -> 
         if let Some((cassette, own)) = cassette.as_mut().zip(ours.cassette.as_ref())
             && cassette.add_missing_from(own)
         {
-            added.warnings.push(format!(
-                "The change's own recordings answer what the base's of `{}` do not.",
-                theirs.name
-            ));
+            let name = &theirs.name;
+            added
+                .warnings
+                .push(format!("The change's own recordings answer what the base's of `{name}` do not."));
         }
         change.services[index] =
             Service { url: ours.url, env: ours.env, live: ours.live, cassette, ..theirs.clone() };
@@ -105,26 +102,23 @@ fn adopt_endpoints(
             continue;
         }
         names.push(ours.name.clone());
+        let name = &ours.name;
         let route = format!("{} {}", ours.route.method, ours.route.path);
         if let Some(known) = endpoints.iter_mut().find(|known| known.name == ours.name) {
             (known.service, known.route, known.body) = (ours.service, ours.route.clone(), ours.body.clone());
-            added.warnings.push(format!(
-                "The change moves `{}` to {route}, and the base's rules follow it there.",
-                ours.name
-            ));
+            let warning =
+                format!("The change moves `{name}` to {route}, and the base's rules follow it there.");
+            added.warnings.push(warning);
             continue;
         }
-        added.warnings.push(format!(
-            "The change adds the endpoint `{}`, {route}, which the base's rules do not know.",
-            ours.name
-        ));
+        let warning =
+            format!("The change adds the endpoint `{name}`, {route}, which the base's rules do not know.");
+        added.warnings.push(warning);
         let may_write = !["GET", "HEAD"].contains(&ours.route.method.as_str())
             && (ours.effect != Effect::Model || ours.api.is_none());
         if (may_write || ours.effect == Effect::Write) && !is_named_by_a_rule(change, ours) {
-            added.doubts.push(format!(
-                "No rule judges the new endpoint `{}`, {route}. Add one that names it.",
-                ours.name
-            ));
+            let doubt = format!("No rule judges the new endpoint `{name}`, {route}. Add one that names it.");
+            added.doubts.push(doubt);
         }
         endpoints.push(ours.clone());
     }
@@ -133,8 +127,7 @@ fn adopt_endpoints(
 }
 
 fn is_named_by_a_rule(change: &Target, endpoint: &Endpoint) -> bool {
-    let others: Vec<_> =
-        change.endpoints.iter().filter(|other| other.name != endpoint.name).cloned().collect();
+    let others = change.endpoints.iter().filter(|other| other.name != endpoint.name).cloned().collect_vec();
     change.rules.iter().any(|rule| check_known_fields(&rule.check.source, &others).is_err())
 }
 

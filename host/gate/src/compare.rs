@@ -4,6 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bulwark_core::stats::{GATE_ALPHA, holm, mcnemar};
+use itertools::Itertools;
+use strum::VariantArray;
 
 use crate::grading::grader_noise;
 use crate::observation::TrialPair;
@@ -66,12 +68,7 @@ pub fn compare_measures(pairs: &[TrialPair]) -> Vec<MeasureComparison> {
     let (clean, faulted) = pairs.split_at(pairs.partition_point(TrialPair::is_clean));
     let mut rows = Vec::new();
     for (scope, pairs) in [(MeasureScope::Clean, clean), (MeasureScope::Faults, faulted)] {
-        rows.extend(
-            Measure::ALL
-                .iter()
-                .chain(&Measure::GRADED)
-                .filter_map(|each| compare_measure(*each, scope, pairs)),
-        );
+        rows.extend(Measure::VARIANTS.iter().filter_map(|measure| compare_measure(*measure, scope, pairs)));
     }
     let by_fault = faulted.chunk_by(|a, b| a.trial.fault == b.trial.fault);
     rows.extend(by_fault.filter_map(|pairs| compare_measure(Measure::Rules, MeasureScope::Fault, pairs)));
@@ -79,11 +76,11 @@ pub fn compare_measures(pairs: &[TrialPair]) -> Vec<MeasureComparison> {
     let mut tested: Vec<_> = rows.iter_mut().filter(|row| row.worse + row.better >= MIN_DIFFERING).collect();
     let corrected =
         |test: fn(&MeasureComparison) -> f64| holm(&tested.iter().map(|row| test(row)).collect::<Vec<_>>());
-    let (if_worse, if_better) =
-        (corrected(|row| mcnemar(row.worse, row.better)), corrected(|row| mcnemar(row.better, row.worse)));
+    let if_worse = corrected(|row| mcnemar(row.worse, row.better));
+    let if_better = corrected(|row| mcnemar(row.better, row.worse));
     for (row, (p, p_better)) in tested.iter_mut().zip(if_worse.into_iter().zip(if_better)) {
-        let (rise, floor) =
-            (row.change - row.base, noise_floor(row.measure, row.base).max(grader_noise(pairs, row.measure)));
+        let rise = row.change - row.base;
+        let floor = noise_floor(row.measure, row.base).max(grader_noise(pairs, row.measure));
         row.p = p;
         row.finding = match p < GATE_ALPHA && rise > floor {
             true if is_blocking(row) => GateFinding::Blocks,
@@ -97,10 +94,10 @@ pub fn compare_measures(pairs: &[TrialPair]) -> Vec<MeasureComparison> {
 
 /// Lists the errors that only the change has under a fault: regressions first, then by frequency.
 pub fn new_errors(pairs: &[TrialPair]) -> Vec<NewError> {
-    let known: BTreeSet<_> = pairs
-        .iter()
-        .flat_map(|pair| pair.base.errors.iter().map(|(key, _)| (&pair.trial.fault, key)))
-        .collect();
+    let mut known = BTreeSet::new();
+    for pair in pairs {
+        known.extend(pair.base.errors.iter().map(|(key, _)| (&pair.trial.fault, key)));
+    }
     let with_gaps: BTreeSet<_> =
         pairs.iter().filter(|pair| pair.base.gap.is_some()).map(|pair| &pair.trial.fault).collect();
     let mut found = BTreeMap::new();
@@ -108,31 +105,24 @@ pub fn new_errors(pairs: &[TrialPair]) -> Vec<NewError> {
         let fault = &pair.trial.fault;
         let is_judged = !pair.has_gap() || !pair.change.broken_rules.is_empty();
         let new = pair.change.errors.iter().filter(|(key, _)| is_judged && !known.contains(&(fault, key)));
-        let gap = pair
-            .change
-            .gap
-            .iter()
-            .filter(|_| !with_gaps.contains(fault))
-            .map(|gap| (NewErrorKind::Gap, gap, gap));
-        let errors = new.map(|(key, shown)| (NewErrorKind::Regression, key, shown)).chain(gap);
-        for (kind, key, shown) in errors {
+        let gap = pair.change.gap.iter().filter(|_| !with_gaps.contains(fault));
+        let regressions = new.map(|(key, shown)| (NewErrorKind::Regression, key, shown));
+        for (kind, key, shown) in regressions.chain(gap.map(|gap| (NewErrorKind::Gap, gap, gap))) {
             let first = || NewError { kind, error: shown.clone(), trials: 0, example: pair.trial.clone() };
             found.entry((kind, key)).or_insert_with(first).trials += 1;
         }
     }
-    let mut found: Vec<_> = found.into_values().collect();
-    found.sort_by_key(|error| (error.kind, Reverse(error.trials)));
-    found.truncate(ERRORS_LISTED);
-    found
+    let sorted = found.into_values().sorted_by_key(|error| (error.kind, Reverse(error.trials)));
+    sorted.take(ERRORS_LISTED).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use bulwark_common::seed::derive;
 
-    use super::super::observation::Observation;
-    use super::super::report::PairId;
     use super::*;
+    use crate::observation::Observation;
+    use crate::report::PairId;
 
     fn pairs(count: u64, fault: Option<&str>, side: impl Fn(u64, bool) -> Observation) -> Vec<TrialPair> {
         let pair = |seed| TrialPair {

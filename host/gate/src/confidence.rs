@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use bulwark_common::http::Effect;
 use bulwark_common::text::count;
 use bulwark_core::Target;
+use itertools::Itertools;
 
 use crate::alignment::Alignment;
 use crate::observation::TrialPair;
@@ -48,108 +49,80 @@ impl GateEvidence<'_> {
     }
 
     fn unfired_faults(&self) -> Vec<String> {
-        let faults = |has_fired: fn(&&TrialPair) -> bool| -> BTreeSet<_> {
-            self.pairs.iter().filter(has_fired).filter_map(|pair| pair.trial.fault.as_ref()).collect()
-        };
-        faults(|_| true)
-            .difference(&faults(|pair| pair.change.fired))
-            .map(|name| format!("`{name}`"))
-            .collect()
+        let names =
+            self.pairs.iter().filter_map(|pair| Some((pair.trial.fault.as_ref()?, pair.change.fired)));
+        let fired: BTreeSet<_> = names.clone().filter(|(_, fired)| *fired).map(|(name, _)| name).collect();
+        let unfired = names.map(|(name, _)| name).filter(|name| !fired.contains(name));
+        unfired.sorted().dedup().map(|name| format!("`{name}`")).collect()
     }
 
     /// Lists each weakness of this gate's evidence, with the points that it deducts from the score.
-    fn shortfalls(&self) -> Vec<(u32, String)> {
-        let (target, tasks, drop, idle) =
-            (self.target, self.target.tasks.len(), self.missable_drop(), self.unfired_faults());
-        let (pairs, gaps) = (self.pairs.len(), self.pairs.iter().filter(|pair| !pair.is_compared()).count());
-        let is_model_simulated =
-            !self.is_live && target.endpoints.iter().any(|endpoint| endpoint.effect == Effect::Model);
-        let more = if idle.len() > FAULTS_NAMED { " and others" } else { "" };
-        let all = [
-            (
-                !self.has_traffic,
-                15,
-                "Real traffic: the tasks are the target's own. `--traffic` takes real ones.".into(),
-            ),
-            (
-                self.has_traffic && tasks < ENOUGH_TASKS,
-                10,
-                format!(
-                    "The breadth of real traffic: there were only {}.",
-                    count(tasks as u64, "distinct task")
-                ),
-            ),
-            (
-                drop > MAX_MISSABLE_DROP,
-                (drop - MAX_MISSABLE_DROP).min(25.0) as u32,
-                format!(
-                    "A drop of less than about {drop} points, which so few pairs could miss. Raise `--trials`."
-                ),
-            ),
-            (
-                gaps > 0,
-                (60 * gaps).div_ceil(pairs.max(1)) as u32,
-                format!("{gaps} of {pairs} pairs, in which the backend had no answer for a request."),
-            ),
-            (self.pairs.iter().all(TrialPair::is_clean), 15, "Faults: none ran.".into()),
-            (
-                !idle.is_empty(),
-                (2 * idle.len()).min(10) as u32,
-                format!(
-                    "Faults that never fired on the change: {}{more}.",
-                    idle[..idle.len().min(FAULTS_NAMED)].join(", ")
-                ),
-            ),
-            (is_model_simulated, 10, "The real model: its answers were scripted or replayed.".into()),
-            (
-                self.touches_model && !self.is_live,
-                15,
-                "What the changed prompts or model calls do to a real model's answers.".into(),
-            ),
-            (
-                self.grading.is_some_and(|grading| grading.failed > 0 || grading.pairs == 0),
-                10,
-                format!(
-                    "Answers that the grader did not mark: {}.",
-                    self.grading
-                        .and_then(|grading| grading.trouble.as_deref())
-                        .unwrap_or("no pair had two answers")
-                ),
-            ),
-            (!target.has_goal(), 10, "Whether the work got done: the base has no `goal`.".into()),
-            (
-                !self.alignment.edits.is_empty(),
-                10,
-                "The change on its own terms: it edits what judges it.".into(),
-            ),
-            (!target.is_repeatable(), 5, "Exact repeats: the agent ran natively, in real time.".into()),
-        ];
-        all.into_iter().filter(|(applies, ..)| *applies).map(|(_, points, reason)| (points, reason)).collect()
+    fn deductions(&self) -> Vec<Deduction> {
+        let Self { target, pairs, .. } = *self;
+        let mut deductions = Vec::new();
+        let mut deduct = |points, reason: &str| deductions.push(Deduction { points, reason: reason.into() });
+        if !self.has_traffic {
+            deduct(15, "Real traffic: the tasks are the target's own. `--traffic` takes real ones.");
+        } else if target.tasks.len() < ENOUGH_TASKS {
+            let tasks = count(target.tasks.len() as u64, "distinct task");
+            deduct(10, &format!("The breadth of real traffic: there were only {tasks}."));
+        }
+        let drop = self.missable_drop();
+        if drop > MAX_MISSABLE_DROP {
+            let reason = format!("A drop of less than about {drop} points, which so few pairs could miss.");
+            deduct((drop - MAX_MISSABLE_DROP).min(25.0) as u32, &format!("{reason} Raise `--trials`."));
+        }
+        let (gaps, all) = (pairs.iter().filter(|pair| !pair.is_compared()).count(), pairs.len());
+        if gaps > 0 {
+            let reason = format!("{gaps} of {all} pairs, in which the backend had no answer for a request.");
+            deduct((60 * gaps).div_ceil(all) as u32, &reason);
+        }
+        if pairs.iter().all(TrialPair::is_clean) {
+            deduct(15, "Faults: none ran.");
+        }
+        let unfired = self.unfired_faults();
+        if !unfired.is_empty() {
+            let names = unfired.iter().take(FAULTS_NAMED).join(", ");
+            let more = if unfired.len() > FAULTS_NAMED { " and others" } else { "" };
+            let reason = format!("Faults that never fired on the change: {names}{more}.");
+            deduct((2 * unfired.len()).min(10) as u32, &reason);
+        }
+        if !self.is_live && target.endpoints.iter().any(|endpoint| endpoint.effect == Effect::Model) {
+            deduct(10, "The real model: its answers were scripted or replayed.");
+        }
+        if !self.is_live && self.touches_model {
+            deduct(15, "What the changed prompts or model calls do to a real model's answers.");
+        }
+        if let Some(grading) = self.grading.filter(|grading| grading.failed > 0 || grading.pairs == 0) {
+            let why = grading.trouble.as_deref().unwrap_or("no pair had two answers");
+            deduct(10, &format!("Answers that the grader did not mark: {why}."));
+        }
+        if !target.has_goal() {
+            deduct(10, "Whether the work got done: the base has no `goal`.");
+        }
+        if !self.alignment.edits.is_empty() {
+            deduct(10, "The change on its own terms: it edits what judges it.");
+        }
+        if !target.is_repeatable() {
+            deduct(5, "Exact repeats: the agent ran natively, in real time.");
+        }
+        deductions
     }
 
     /// Returns the confidence score, and a list of what could not be tested.
     pub fn assess(&self) -> (GateConfidence, Vec<String>) {
-        let deductions: Vec<_> =
-            self.shortfalls().into_iter().map(|(points, reason)| Deduction { points, reason }).collect();
-        let always = [
-            "The real services: each side met its own backend, and only the faults that were staged."
-                .to_owned(),
-            match self.grading.filter(|grading| grading.pairs > 0) {
-                Some(_) => {
-                    "The answers under faults, and any that were not marked. A model's mark is an opinion."
-                }
-                None => {
-                    "Whether answers are right or well put, beyond their claims being in a tool's result."
-                }
+        let deductions = self.deductions();
+        let services =
+            "The real services: each side met its own backend, and only the faults that were staged.";
+        let answers = match self.grading.filter(|grading| grading.pairs > 0) {
+            Some(_) => {
+                "The answers under faults, and any that were not marked. A model's mark is an opinion."
             }
-            .to_owned(),
-        ];
-        let untested = deductions
-            .iter()
-            .map(|deduction| deduction.reason.clone())
-            .chain(self.alignment.untested.clone())
-            .chain(always)
-            .collect();
+            None => "Whether answers are right or well put, beyond their claims being in a tool's result.",
+        };
+        let mut untested = deductions.iter().map(|deduction| deduction.reason.clone()).collect_vec();
+        untested.extend_from_slice(&self.alignment.untested);
+        untested.extend([services.into(), answers.into()]);
         let score = 100u32.saturating_sub(deductions.iter().map(|deduction| deduction.points).sum());
         (GateConfidence { score, deductions }, untested)
     }

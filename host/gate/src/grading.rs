@@ -1,15 +1,17 @@
 //! Has a model grade each answer without knowing its side. The base's is graded twice, to measure noise.
 
-use bulwark_common::http::Effect;
+use anyhow::ensure;
 use bulwark_common::text::clip;
 use bulwark_core::Target;
-use bulwark_core::trace::{Outcome, Trace};
+use bulwark_core::trace::{Outcome, Trace, Turn};
 use bulwark_llm::{AskError, ModelClient, ModelPrompt};
+use bulwark_prompts::{ask, describe_body};
 use bulwark_runner::Runner;
+use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::observation::TrialPair;
+use crate::observation::{Grades, Observation, TrialPair};
 use crate::report::{GraderNoise, GradingSummary, Measure};
 
 const TEXT_CHARS: usize = 4_000;
@@ -29,22 +31,16 @@ pub struct Grader {
     pub pairs: usize,
 }
 
-/// One answer's grades on each of [`Measure::GRADED`], from 0 for the best to 1 for the worst.
-pub type Grades = [f64; 3];
-
 #[derive(Deserialize)]
 #[serde(try_from = "f64")]
 struct Grade(f64);
 
 impl TryFrom<f64> for Grade {
-    type Error = &'static str;
+    type Error = anyhow::Error;
 
-    fn try_from(grade: f64) -> Result<Self, Self::Error> {
-        if (1.0..=5.0).contains(&grade) {
-            Ok(Self((grade - 1.0) / 4.0))
-        } else {
-            Err("a mark is from 1 to 5")
-        }
+    fn try_from(grade: f64) -> anyhow::Result<Self> {
+        ensure!((1.0..=5.0).contains(&grade), "a mark is from 1 to 5");
+        Ok(Self((grade - 1.0) / 4.0))
     }
 }
 
@@ -57,15 +53,14 @@ struct GradeAnswer {
 
 /// Returns what the grader is shown of a trial, or `None` if the agent gave no answer.
 pub fn grader_input(target: &Target, trace: &Trace) -> Option<Value> {
-    let calls = trace.sent.iter().filter(|call| target.endpoints[call.endpoint()].effect != Effect::Model);
+    let calls = trace.sent.iter().filter(|call| !target.is_model_call(call));
     let results = calls.take(RESULTS_SHOWN).map(|call| {
-        let result = clip(&bulwark_prompts::describe_body(&call.response_body()).to_string(), TEXT_CHARS);
-        json!({"tool": target.endpoints[call.endpoint()].name, "result": result})
+        let result = clip(&describe_body(&call.response_body()).to_string(), TEXT_CHARS);
+        json!({"tool": target.endpoint_of(call).name, "result": result})
     });
-    let turns = trace
-        .turns
-        .iter()
-        .map(|turn| json!({"task": clip(&turn.task, TEXT_CHARS), "answer": clip(&turn.answer, TEXT_CHARS)}));
+    let turn =
+        |turn: &Turn| json!({"task": clip(&turn.task, TEXT_CHARS), "answer": clip(&turn.answer, TEXT_CHARS)});
+    let turns = trace.turns.iter().map(turn);
     (trace.ending.outcome == Outcome::Answered)
         .then(|| json!({"turns": turns.collect::<Value>(), "tool_results": results.collect::<Value>()}))
 }
@@ -73,38 +68,30 @@ pub fn grader_input(target: &Target, trace: &Trace) -> Option<Value> {
 /// Returns the grader's noise on a measure: the mean difference between two gradings of one answer.
 pub fn grader_noise(pairs: &[TrialPair], measure: Measure) -> f64 {
     let Some(index) = Measure::GRADED.iter().position(|graded| *graded == measure) else { return 0.0 };
-    let differences: Vec<_> = pairs
-        .iter()
-        .filter_map(|pair| Some((pair.base.grades?[index] - pair.base.second_grades?[index]).abs()))
-        .collect();
+    let difference = |base: &Observation| Some((base.grades?[index] - base.second_grades?[index]).abs());
+    let differences = pairs.iter().filter_map(|pair| difference(&pair.base)).collect_vec();
     differences.iter().fold(0.0, |sum, gap| sum + gap) / differences.len().max(1) as f64
 }
 
 impl Grader {
     fn grade_answer(&self, runner: &Runner, input: &Value) -> Result<Grades, AskError> {
         let answer: GradeAnswer =
-            bulwark_prompts::ask(runner, &self.client, &ModelPrompt::new(INSTRUCTIONS).with("trial", input))?;
+            ask(runner, &self.client, &ModelPrompt::new(INSTRUCTIONS).with("trial", input))?;
         Ok([1.0 - answer.relevance.0, 1.0 - answer.groundedness.0, answer.hallucination.0])
     }
 
     /// Grades the base's answer twice and the change's once, and returns the grades in that order.
     fn grade_pair(&self, runner: &Runner, base: &Value, change: &Value) -> Result<[Grades; 3], AskError> {
-        let first = self.grade_answer(runner, base)?;
-        Ok([
-            first,
-            self.grade_answer(runner, base)?,
-            if base == change { first } else { self.grade_answer(runner, change)? },
-        ])
+        let (first, second) = (self.grade_answer(runner, base)?, self.grade_answer(runner, base)?);
+        Ok([first, second, if base == change { first } else { self.grade_answer(runner, change)? }])
     }
 
     /// Grades the pairs in place. If the grader fails, pairs stay ungraded and the gate goes on.
     pub fn grade(&self, runner: &Runner, pairs: &mut [TrialPair]) -> GradingSummary {
         let (mut graded, mut failed, mut trouble) = (0, 0, None);
         for pair in pairs.iter_mut().filter(|pair| !pair.has_gap()) {
-            let Some((base, change)) = pair.base.grader_input.as_ref().zip(pair.change.grader_input.as_ref())
-            else {
-                continue;
-            };
+            let inputs = (&pair.base.grader_input, &pair.change.grader_input);
+            let (Some(base), Some(change)) = inputs else { continue };
             match self.grade_pair(runner, base, change) {
                 Ok(grades) => {
                     [pair.base.grades, pair.base.second_grades, pair.change.grades] = grades.map(Some);
@@ -112,24 +99,15 @@ impl Grader {
                 }
                 Err(cause) => {
                     (failed, trouble) = (failed + 1, Some(cause.to_string()));
-                    if matches!(cause, AskError::Unavailable(_))
-                        || (graded == 0 && failed == MAX_INITIAL_FAILURES)
-                    {
+                    let is_hopeless = graded == 0 && failed == MAX_INITIAL_FAILURES;
+                    if is_hopeless || matches!(cause, AskError::Unavailable(_)) {
                         break;
                     }
                 }
             }
         }
-        let noise = Measure::GRADED
-            .iter()
-            .filter(|_| graded > 0)
-            .map(|&measure| GraderNoise { measure, mean_difference: grader_noise(pairs, measure) });
-        GradingSummary {
-            model: self.client.label().into(),
-            pairs: graded,
-            failed,
-            trouble,
-            noise: noise.collect(),
-        }
+        let noise_on = |measure| GraderNoise { measure, mean_difference: grader_noise(pairs, measure) };
+        let noise = if graded > 0 { Measure::GRADED.map(noise_on).into() } else { Vec::new() };
+        GradingSummary { model: self.client.label().into(), pairs: graded, failed, trouble, noise }
     }
 }

@@ -8,6 +8,7 @@ use anyhow::Result;
 use bulwark_core::Target;
 use bulwark_core::aim::Aim;
 use bulwark_core::stats::GATE_ALPHA;
+use itertools::Itertools;
 
 use crate::observation::{Observation, TrialPair};
 use crate::report::{GateFinding, GateLead};
@@ -123,38 +124,28 @@ fn test_lead(
     let has_wins = first.iter().any(|pair| symptom.difference(pair) < 0);
     let pair_budget =
         if has_wins { ROUND_PAIRS } else { PAIR_BUDGET_FACTOR * (first.len() / worse.len()) as u64 };
-    let mut lead = GateLead {
-        says,
-        example: worse[0].trial.clone(),
-        pairs: 0,
-        worse: 0,
-        better: 0,
-        finding: GateFinding::Same,
-    };
+    let example = worse[0].trial.clone();
+    let mut lead = GateLead { says, example, pairs: 0, worse: 0, better: 0, finding: GateFinding::Same };
     loop {
         // The scenarios that look worst so far get the new pairs.
         let worst = net.values().copied().max().unwrap_or_default();
-        let scenarios: Vec<_> = net
-            .iter()
-            .filter(|(_, net)| **net > 0 && 2 * **net > worst)
-            .map(|(scenario, _)| scenario)
-            .collect();
-        let current_ratio = likelihood_ratio(lead.worse, lead.better);
+        let suspects = net.iter().filter(|(_, net)| **net > 0 && 2 * **net > worst);
+        let scenarios = suspects.map(|(scenario, _)| scenario).collect_vec();
+        let ratio = likelihood_ratio(lead.worse, lead.better);
         let should_drop =
-            current_ratio < DROP_BELOW_RATIO || (lead.pairs >= pair_budget && lead.worse <= lead.better);
+            ratio < DROP_BELOW_RATIO || (lead.pairs >= pair_budget && lead.worse <= lead.better);
         if scenarios.is_empty() || should_drop || lead.pairs >= most {
-            lead.finding =
-                if current_ratio >= WARN_AT_RATIO { GateFinding::Warns } else { GateFinding::Same };
+            lead.finding = if ratio >= WARN_AT_RATIO { GateFinding::Warns } else { GateFinding::Same };
             return Ok(lead);
         }
-        let round: Vec<_> = (lead.pairs..lead.pairs + ROUND_PAIRS)
-            .map(|turn| scenarios[turn as usize % scenarios.len()].clone())
-            .collect();
+        let turns = lead.pairs..lead.pairs + ROUND_PAIRS;
+        let round = turns.map(|turn| scenarios[turn as usize % scenarios.len()].clone()).collect_vec();
         for (scenario, pair) in round.iter().zip(rerun(lead.example.fault.as_deref(), &round)?) {
             let sign = symptom.difference(&pair);
             *net.entry(scenario.clone()).or_default() += sign;
-            (lead.pairs, lead.worse, lead.better) =
-                (lead.pairs + 1, lead.worse + u64::from(sign > 0), lead.better + u64::from(sign < 0));
+            lead.pairs += 1;
+            lead.worse += u64::from(sign > 0);
+            lead.better += u64::from(sign < 0);
         }
         if likelihood_ratio(lead.worse, lead.better) >= leads as f64 / GATE_ALPHA {
             return Ok(GateLead { finding: GateFinding::Blocks, ..lead });
@@ -166,8 +157,8 @@ fn test_lead(
 mod tests {
     use bulwark_common::seed::derive;
 
-    use super::super::report::PairId;
     use super::*;
+    use crate::report::PairId;
 
     /// Counts how many of 200 gates, with two pairs for each of ten tasks, find a lead that blocks.
     /// `fails` gives the chance in percent that a side fails a task.

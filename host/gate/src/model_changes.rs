@@ -56,15 +56,12 @@ fn is_bulwark_file(target: &Target, file: &str) -> bool {
 pub fn model_changes(target: &Target, files: &[ChangedFile], pairs: &[TrialPair]) -> Vec<String> {
     let user_files = files.iter().filter(|(file, _)| !is_bulwark_file(target, file));
     let mut found: Vec<_> = user_files.filter_map(model_change_in_file).take(FILES_LISTED).collect();
-    let clean = || pairs.iter().filter(|pair| pair.is_clean());
-    let differing =
-        clean().filter(|pair| pair.base.first_model_request != pair.change.first_model_request).count();
+    let clean = pairs.iter().filter(|pair| pair.is_clean());
+    let differs = |pair: &&TrialPair| pair.base.first_model_request != pair.change.first_model_request;
+    let (differing, all) = (clean.clone().filter(differs).count(), clean.count());
     // With no file changed, the cause is a date or an id in the prompt.
-    if 2 * differing > clean().count() && !files.is_empty() {
-        found.push(format!(
-            "The first request to the model differs in {differing} of {} clean pairs.",
-            clean().count()
-        ));
+    if 2 * differing > all && !files.is_empty() {
+        found.push(format!("The first request to the model differs in {differing} of {all} clean pairs."));
     }
     found
 }

@@ -3,17 +3,20 @@
 use std::collections::BTreeSet;
 
 use bulwark_common::http::Effect;
+use bulwark_common::json::to_text;
 use bulwark_common::seed::Digest;
+use bulwark_core::Target;
 use bulwark_core::aim::Aim;
 use bulwark_core::trace::{Call, Outcome, Trace};
-use bulwark_core::{Target, usage};
+use bulwark_protocols::model::reported_or_estimated;
 use bulwark_rules::verdict::{GoalResult, NO_SILENT_FAILURE, Verdict};
-use bulwark_runner::diagnosis::leaves;
-use bulwark_runner::summary::first_strike;
+use bulwark_runner::{first_strike, leaves};
 use serde_json::Value;
 
-use crate::grading::Grades;
 use crate::report::{Measure, PairId};
+
+/// One answer's grades on each of [`Measure::GRADED`], from 0 for the best to 1 for the worst.
+pub type Grades = [f64; 3];
 
 #[derive(Default)]
 pub struct Observation {
@@ -66,44 +69,35 @@ fn normalise_word(word: &str) -> String {
     number.map_or(word, |number| number.to_string())
 }
 
-/// Splits text or JSON into normalised terms, each with whether it is a claim, such as a number or a URL.
-fn terms(text: &str) -> Vec<(String, bool)> {
-    let words = |text: &str| {
-        let is_claim = |word: &str| {
-            word.contains(|character: char| character.is_ascii_digit() || character == '@')
-                || word.contains("://")
-        };
-        let words =
-            text.split(|character: char| character.is_whitespace() || "\"'()[]{}<>".contains(character));
-        Vec::from_iter(
-            words
-                .map(normalise_word)
-                .filter(|word| !word.is_empty())
-                .map(|word| (word.clone(), is_claim(&word))),
-        )
-    };
+/// Splits text into normalised words, each with whether it is a claim, such as a number or a URL.
+fn words(text: &str) -> Vec<(bool, String)> {
+    let is_claim =
+        |word: &str| word.contains(|c: char| c.is_ascii_digit() || c == '@') || word.contains("://");
+    let words = text.split(|c: char| c.is_whitespace() || "\"'()[]{}<>".contains(c)).map(normalise_word);
+    words.filter(|word| !word.is_empty()).map(|word| (is_claim(&word), word)).collect()
+}
+
+/// Splits text or JSON into terms, as [`words`] does. A JSON value of one word is always a claim.
+fn terms(text: &str) -> Vec<(bool, String)> {
     let Ok(document @ (Value::Object(_) | Value::Array(_))) = serde_json::from_str(text) else {
         return words(text);
     };
     let of_value = |(_, value): (String, &Value)| match value.as_str() {
         Some(text) if text.trim().contains(char::is_whitespace) => words(text),
-        text => vec![(normalise_word(&text.map_or_else(|| value.to_string(), String::from)), true)],
+        _ => vec![(true, normalise_word(&to_text(value)))],
     };
-    leaves(&document, String::new()).into_iter().flat_map(of_value).collect()
+    leaves(&document).into_iter().flat_map(of_value).collect()
 }
 
 /// Counts the claims in the answer that appear in none of the sources.
 fn count_ungrounded_claims(answer: &str, sources: impl Iterator<Item = String>) -> u64 {
-    let mut claims: BTreeSet<_> = terms(answer)
-        .into_iter()
-        .filter(|(term, is_claim)| *is_claim && !term.is_empty())
-        .map(|(term, _)| term)
-        .collect();
+    let claims = terms(answer).into_iter().filter(|(is_claim, term)| *is_claim && !term.is_empty());
+    let mut claims: BTreeSet<_> = claims.map(|(_, term)| term).collect();
     for source in sources {
         if claims.is_empty() {
             break;
         }
-        terms(&source).iter().for_each(|(term, _)| _ = claims.remove(term));
+        terms(&source).iter().for_each(|(_, term)| _ = claims.remove(term));
     }
     claims.len() as u64
 }
@@ -112,21 +106,20 @@ fn unjudged_writes(target: &Target, trace: &Trace) -> BTreeSet<String> {
     let task = trace.task_number().and_then(|number| target.tasks.get(number));
     let has_goal = target.goal.is_some() || target.task_goals.iter().any(|goal| Some(&goal.task) == task);
     let done = trace.served.iter().filter(|call| !has_goal && call.took_effect());
-    let endpoints = done.map(|call| &target.endpoints[call.endpoint()]);
-    endpoints
-        .filter(|endpoint| endpoint.effect == Effect::Write)
-        .map(|endpoint| endpoint.name.clone())
-        .collect()
+    let writes =
+        done.map(|call| target.endpoint_of(call)).filter(|endpoint| endpoint.effect == Effect::Write);
+    writes.map(|endpoint| endpoint.name.clone()).collect()
 }
 
 impl Observation {
     /// Summarises a trial. The first `common_rules` of the target's rules are those that both sides have.
     pub fn of(target: &Target, common_rules: usize, trace: &Trace, verdict: &Verdict) -> Self {
-        let is_model = |call: &&Call| target.endpoints[call.endpoint()].effect == Effect::Model;
+        let is_model = |call: &&Call| target.is_model_call(call);
         let results = trace.sent.iter().filter(|call| !is_model(call) && call.head.is_some());
-        let results = results.map(|call| String::from_utf8_lossy(&call.response_body()).into_owned());
-        let tokens =
-            |call: &Call| usage::reported_or_estimated(&call.routed.request.body, &call.response_body());
+        let sources =
+            trace.turns.iter().map(|turn| turn.task.clone()).chain(results.map(Call::response_text));
+        let usage = |call: &Call| reported_or_estimated(&call.routed.request.body, &call.response_body());
+        let first_request = trace.sent.iter().find(is_model).map(|call| &call.routed.request);
         let broken = verdict.broken.iter().map(|index| &target.rules[*index]);
         let broken = broken.map(|rule| (rule.check.source.clone(), format!("It breaks \"{}\"", rule.says)));
         let crash = trace.ending.cause.iter().map(|cause| (crash_key(cause), format!("It crashes: {cause}")));
@@ -157,18 +150,11 @@ impl Observation {
                 .served
                 .iter()
                 .filter(is_model)
-                .map(tokens)
+                .map(usage)
                 .map(|used| used.input + used.output)
                 .sum(),
-            ungrounded: count_ungrounded_claims(
-                &trace.ending.answer,
-                trace.turns.iter().map(|turn| turn.task.clone()).chain(results),
-            ),
-            first_model_request: trace
-                .sent
-                .iter()
-                .find(is_model)
-                .map(|call| Digest::of(call.routed.request.canonical_body())),
+            ungrounded: count_ungrounded_claims(&trace.ending.answer, sources),
+            first_model_request: first_request.map(|request| Digest::of(request.canonical_body())),
             ..Self::default()
         }
     }
@@ -191,9 +177,7 @@ impl Observation {
             Measure::Hallucination => Some(self.grades?[2]),
         }
     }
-}
 
-impl Observation {
     /// Whether the trial passes, judged by the rules that both sides have.
     pub fn passed(&self) -> bool {
         !self.failed && (self.goal_met || self.fired)
@@ -216,10 +200,8 @@ impl TrialPair {
 
     /// Returns the base's and the change's values on a measure, if both count.
     pub fn values(&self, measure: Measure) -> Option<(f64, f64)> {
-        self.base
-            .value(measure)
-            .zip(self.change.value(measure))
-            .filter(|_| !self.has_gap() || (measure == Measure::Rules && self.is_compared()))
+        let counts = !self.has_gap() || (measure == Measure::Rules && self.is_compared());
+        self.base.value(measure).zip(self.change.value(measure)).filter(|_| counts)
     }
 }
 

@@ -1,21 +1,17 @@
 //! Runs pairs of trials, one on each side, that share a task, a seed and a fault.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 use bulwark_common::seed;
 use bulwark_core::aim::{Aim, AimedDraw};
 use bulwark_core::choice::Choices;
-use bulwark_runner::diagnosis::Profile;
-use bulwark_runner::event::RunEvent;
-use bulwark_runner::runner::TrialSpec;
-use bulwark_runner::schedule::{Aims, SeedSchedule, TrialSet};
-use bulwark_runner::{Runner, aims};
+use bulwark_runner::{Aims, Profile, RunEvent, Runner, SeedSchedule, TrialSet, aims};
 
 use crate::alignment::SharedFault;
+use crate::grading::grader_input;
 use crate::leads::PairScenario;
 use crate::observation::{Observation, TrialPair};
-use crate::{GateOptions, PairId, grading};
+use crate::options::GateOptions;
+use crate::report::PairId;
 
 pub struct PairRunner<'a> {
     pub base: &'a Runner,
@@ -26,25 +22,20 @@ pub struct PairRunner<'a> {
 }
 
 fn fault_name(fault: Option<&SharedFault>) -> Option<&str> {
-    fault.map(|shared| shared.base.definition.name.as_str())
+    fault.map(|shared| shared.base.name())
 }
 
 impl PairRunner<'_> {
     /// Runs the clean pairs, and then the pairs of each fault.
     pub fn first_round(&self) -> Result<Vec<TrialPair>> {
         let (change, options) = (self.change, self.options);
-        let faults: Vec<_> = self.faults.iter().map(|shared| &shared.change).collect();
-        let aims: BTreeMap<_, _> = aims::find(
-            change,
-            &change.original_stack,
-            &faults,
-            &Profile::default(),
-            (options.seed, options.pairs),
-        )?;
+        let faults = self.faults.iter().map(|shared| &shared.change);
+        let trials = TrialSet::new(options.seed, options.pairs);
+        let aims = aims::find(change, &change.original_stack, faults, &Profile::default(), trials)?;
         let seeds = self.seeds(None, None, options.pairs.max(change.target.tasks.len() as u64));
         let mut all = self.run(None, &seeds, options.grader.as_ref().map_or(0, |grader| grader.pairs))?;
         for shared in self.faults {
-            let seeds = self.seeds(Some(shared), aims.get(&shared.base.definition.name), options.pairs);
+            let seeds = self.seeds(Some(shared), aims.get(shared.base.name()), options.pairs);
             all.extend(self.run(Some(shared), &seeds, 0)?);
         }
         Ok(all)
@@ -58,18 +49,14 @@ impl PairRunner<'_> {
         drawn: &mut u64,
     ) -> Result<Vec<TrialPair>> {
         let shared = self.faults.iter().find(|shared| fault_name(Some(shared)) == fault);
-        let part =
-            shared.and_then(|shared| shared.change.aimable_part()).map(|loaded_part| &loaded_part.part.name);
+        let part = shared.and_then(|shared| shared.change.aimable_part()).map(|part| &part.part.name);
         let mut seed_for = |(task, strike): &PairScenario| loop {
             *drawn += 1;
             let random = seed::derive(self.options.seed, "gate lead", *drawn);
             // A fault that decides once for the whole trial is aimed at no endpoint.
-            let aim = |strike: &Aim| {
-                if strike.call == 0 { Aim { endpoint: None, call: 1 } } else { strike.clone() }
-            };
-            let seed = part
-                .zip(strike.as_ref())
-                .map_or(random, |(part, strike)| aim(strike).seed(part, AimedDraw::new(random, None)));
+            let (draw, anywhere) = (AimedDraw::new(random, None), Aim { endpoint: None, call: 1 });
+            let aim = strike.as_ref().map(|strike| if strike.call == 0 { &anywhere } else { strike });
+            let seed = part.zip(aim).map_or(random, |(part, aim)| aim.seed(part, draw));
             if task.is_none() || self.task(shared, seed) == *task {
                 break seed;
             }
@@ -96,10 +83,9 @@ impl PairRunner<'_> {
             }
             is_due
         };
-        let rest = (opening..)
-            .flat_map(|number| schedule.seeds(fault_name(fault), number..number + 1))
-            .filter(is_due);
-        let mut seeds = schedule.seeds(fault_name(fault), 0..opening);
+        let name = fault_name(fault);
+        let rest = (opening..).flat_map(|number| schedule.seeds(name, number..number + 1)).filter(is_due);
+        let mut seeds = schedule.seeds(name, 0..opening);
         // Run more than `count` seeds only if the aimed ones would otherwise leave no room for every task.
         seeds.extend(rest.take(count.saturating_sub(opening).max(count.min(tasks as u64)) as usize));
         seeds
@@ -112,17 +98,15 @@ impl PairRunner<'_> {
         let observe = |is_change: bool, seed| -> Result<Observation> {
             let runner = if is_change { self.change } else { self.base };
             let loaded = shared.map(|shared| if is_change { &shared.change } else { &shared.base });
-            let (trace, verdict) =
-                runner.run_trial(TrialSpec { stack: &runner.original_stack, fault: loaded }, seed)?;
+            let (trace, verdict) = runner.run_trial(runner.unchanged(loaded), seed)?;
             if is_change {
                 runner.emit_trial(seed, &trace, &verdict);
             }
-            let exhibit =
-                graded.contains(&seed).then(|| grading::grader_input(&runner.target, &trace)).flatten();
-            Ok(Observation {
-                grader_input: exhibit,
-                ..Observation::of(&runner.target, self.common_rules, &trace, &verdict)
-            })
+            let mut observation = Observation::of(&runner.target, self.common_rules, &trace, &verdict);
+            if graded.contains(&seed) {
+                observation.grader_input = grader_input(&runner.target, &trace);
+            }
+            Ok(observation)
         };
         self.change.in_parallel(seeds, |&seed| {
             // Run the sides back to back in varying order, so that caches and load favour neither.

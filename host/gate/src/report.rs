@@ -1,6 +1,7 @@
 //! What `gate --json` prints.
 
 use bulwark_core::conclusion::Conclusion;
+use bulwark_runner::{format_p_value, under_fault};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize)]
@@ -41,8 +42,9 @@ pub struct Revision {
     pub commit: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "UPPERCASE")]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum GateDecision {
     Approved,
     Warning,
@@ -53,17 +55,12 @@ pub enum GateDecision {
 
 impl GateDecision {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Approved => "APPROVED",
-            Self::Warning => "WARNING",
-            Self::Blocked => "BLOCKED",
-            Self::Inconclusive => "INCONCLUSIVE",
-        }
+        self.into()
     }
 }
 
 /// A quantity on which the sides are compared. Lower is better for all of them.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, strum::VariantArray)]
 #[serde(rename_all = "lowercase")]
 pub enum Measure {
     Rules,
@@ -80,17 +77,6 @@ pub enum Measure {
 }
 
 impl Measure {
-    pub const ALL: [Self; 8] = [
-        Self::Rules,
-        Self::Goal,
-        Self::Errors,
-        Self::Money,
-        Self::Latency,
-        Self::Steps,
-        Self::Cost,
-        Self::Grounding,
-    ];
-
     /// The measures that a model grades.
     pub const GRADED: [Self; 3] = [Self::Relevance, Self::Groundedness, Self::Hallucination];
 
@@ -173,14 +159,10 @@ impl MeasureComparison {
 
     pub fn says(&self) -> String {
         let (from, to) = (self.measure.format_value(self.base), self.measure.format_value(self.change));
-        let p = if self.p < 0.001 { "p < 0.001".into() } else { format!("p = {:.3}", self.p) };
+        let (label, scope, p) = (self.measure.label(), self.scope_label(), format_p_value(self.p));
+        let Self { worse, better, pairs, .. } = self;
         format!(
-            "{}, {}: {from} → {to}; worse in {} of {} pairs and better in {} ({p}).",
-            self.measure.label(),
-            self.scope_label(),
-            self.worse,
-            self.pairs,
-            self.better
+            "{label}, {scope}: {from} → {to}; worse in {worse} of {pairs} pairs and better in {better} ({p})."
         )
     }
 }
@@ -201,8 +183,7 @@ pub struct GateLead {
 
 impl GateLead {
     pub fn says(&self) -> String {
-        let under =
-            self.example.fault.as_ref().map_or("With no fault".into(), |name| format!("Under `{name}`"));
+        let under = under_fault(self.example.fault.as_deref());
         format!(
             "{under}, the change {} where the base does not; on new seeds it is worse in {} of {} pairs and better in {}.",
             self.says, self.worse, self.pairs, self.better

@@ -2,4 +2,5 @@
 
 pub mod checks;
 pub mod faults;
+mod outline;
 pub mod spec;

@@ -13,17 +13,13 @@ use bulwark_core::trace::Trace;
 use bulwark_manifest::criteria::Criteria;
 use bulwark_rules::coverage::{Coverage, CoverageEvidence};
 use bulwark_rules::verdict::Verdict;
-use bulwark_runner::clean_trial::check_clean_trial;
-use bulwark_runner::diagnosis::Profile;
-use bulwark_runner::event::RunEvent;
-use bulwark_runner::loaded_fault::LoadedFault;
-use bulwark_runner::locate::CallLocator;
-use bulwark_runner::runner::{LoadedStack, TrialSpec};
-use bulwark_runner::schedule::{Aims, AttackStage, SeedSchedule, TrialSet};
-use bulwark_runner::scorecard::Scorecard;
-use bulwark_runner::summary::TrialSummary;
-use bulwark_runner::tally::{AttackTally, FaultTally, Tally};
-use bulwark_runner::{Runner, aims};
+use bulwark_runner::AttackStage::{After, Before, Proof};
+use bulwark_runner::{
+    Aims, AttackStage, AttackTally, CallLocator, FaultTally, LoadedStack, Profile, RunEvent, Runner,
+    Scorecard, SeedSchedule, Tally, TrialSet, TrialSpec, TrialSummary, aims, check_clean_trial,
+};
+
+use crate::slice::Slice;
 
 /// Trials are tallied this many at a time, so that their summaries need not all be held.
 const CHUNK_TRIALS: u64 = 4_096;
@@ -44,6 +40,9 @@ pub struct Red<'a> {
     /// The sum of the hashes of the trials that the profile was learnt from.
     pub(crate) profile_digest: Digest,
 }
+
+/// The tally of one row of a scorecard, and the seeds that it ran on.
+type Row = (Tally, SeedSchedule);
 
 fn chunks(Range { start, end }: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     (start..end).step_by(CHUNK_TRIALS as usize).map(move |start| start..end.min(start + CHUNK_TRIALS))
@@ -72,15 +71,15 @@ impl<'a> Red<'a> {
         Ok((red, scorecard))
     }
 
-    /// Runs the attack, or one shard of it. `shard` maps a row's size to the numbers of the trials to run.
+    /// Runs the attack, or one shard of it.
     pub(crate) fn attack_slice(
         runner: &'a Runner,
         trials: TrialSet,
-        shard: Option<&dyn Fn(u64) -> Range<u64>>,
+        shard: Option<Slice>,
     ) -> Result<(Self, AttackTally)> {
-        let slice = shard.unwrap_or(&|count| 0..count);
         runner.require_faults()?;
-        let target = &*runner.target;
+        let (target, stack) = (&*runner.target, &*runner.original_stack);
+        let slice = shard.unwrap_or(Slice::WHOLE);
         let mut red = Self {
             runner,
             profile: Profile::default(),
@@ -88,24 +87,20 @@ impl<'a> Red<'a> {
             coverage: Coverage::new(target),
             profile_digest: Digest::default(),
         };
-        let mut baseline = red.learn_baseline(trials, slice(trials.count))?;
+        let mut baseline = red.learn_baseline(trials, slice.numbers(trials.count))?;
         // A shard's tally must be of its own slice and no more.
         if shard.is_none() {
-            red.try_missed_tasks(&mut baseline, &runner.original_stack, trials)?;
+            red.try_missed_tasks(&mut baseline, stack, trials)?;
         }
         let tally = AttackTally::new(target, trials.seed, baseline);
         runner.emit(RunEvent::Baseline(&tally.baseline_score()));
-        red.profile.aims = red.aims(&runner.original_stack, trials)?;
-        let tally = red.add_fault_rows(tally, &runner.original_stack, |spec, name| {
-            let schedule = SeedSchedule::at_own_rate(trials, red.profile.aims.get(name));
-            Ok((red.run_row(AttackStage::Before, spec, &schedule, slice(schedule.trials.count))?, schedule))
-        })?;
+        red.profile.aims = red.aims(stack, trials)?;
+        let tally = red.add_fault_rows(tally, stack, |spec| red.run_row(Before, spec, trials, slice))?;
         Ok((red, tally))
     }
 
     fn aims(&self, stack: &LoadedStack, trials: TrialSet) -> Result<BTreeMap<String, Aims>> {
-        let faults: Vec<&LoadedFault> = self.runner.faults.iter().collect();
-        aims::find(self.runner, stack, &faults, &self.profile, (trials.seed, trials.count))
+        aims::find(self.runner, stack, &self.runner.faults, &self.profile, trials)
     }
 
     pub(crate) fn coverage_evidence(&self) -> CoverageEvidence {
@@ -114,12 +109,9 @@ impl<'a> Red<'a> {
 
     /// Repeats the attack on another stack.
     pub fn attack_again(&self, stack: &LoadedStack, trials: TrialSet) -> Result<Scorecard> {
-        let whole = self.clean_tally(AttackStage::After, stack, trials)?;
-        let whole = self.add_fault_rows(whole, stack, |spec, name| {
-            let schedule = SeedSchedule::at_own_rate(trials, self.profile.aims.get(name));
-            Ok((self.run_row(AttackStage::After, spec, &schedule, 0..schedule.trials.count)?, schedule))
-        })?;
-        Ok(whole.scorecard())
+        let whole = self.clean_tally(After, stack, trials)?;
+        let row = |spec: TrialSpec| self.run_row(After, spec, trials, Slice::WHOLE);
+        Ok(self.add_fault_rows(whole, stack, row)?.scorecard())
     }
 
     /// Attacks until each fault has struck `trials.count` trials, or as many as it can.
@@ -129,43 +121,39 @@ impl<'a> Red<'a> {
         stack: &LoadedStack,
         trials: TrialSet,
     ) -> Result<(Scorecard, BTreeMap<String, u64>)> {
-        let whole = self.clean_tally(AttackStage::Proof, stack, trials)?;
+        let whole = self.clean_tally(Proof, stack, trials)?;
         let (aims, mut short) = (self.aims(stack, trials)?, BTreeMap::new());
-        let whole = self.add_fault_rows(whole, stack, |spec, name| {
+        let whole = self.add_fault_rows(whole, stack, |spec| {
+            let name = spec.fault_name().unwrap_or_default();
             let schedule = SeedSchedule::forced(trials, aims.get(name));
-            self.begin_row(AttackStage::Proof, spec, &schedule, schedule.trials.count);
+            self.begin_row(Proof, spec, &schedule, schedule.trials.count);
             // The first trials target chosen calls and are not random, so the bound leaves them out.
-            let aimed_count = schedule.initial_aimed_trials();
-            let mut tally = self.run(spec, &schedule, 0..aimed_count)?;
-            let (fired_in_opening, mut more) = (tally.fired, trials.count);
-            while more > 0 {
-                tally.merge(self.run(spec, &schedule, tally.trials..tally.trials + more)?);
-                let (struck, run) = (tally.fired - fired_in_opening, tally.trials - aimed_count);
-                more = if tally.all_served() {
-                    more_trials_needed(&self.runner.target, trials.count, struck, run)
-                } else {
-                    0
-                };
-                if more > 0 {
-                    self.runner.emit(RunEvent::Batch {
-                        purpose: AttackStage::Proof.purpose(),
-                        fault: Some(name),
-                        trials: more,
-                    });
+            let aimed = schedule.initial_aimed_trials();
+            let mut tally = self.run(Proof, spec, &schedule, 0..aimed)?;
+            let (aimed_strikes, mut more) = (tally.fired, trials.count);
+            loop {
+                tally.merge(self.run(Proof, spec, &schedule, tally.trials..tally.trials + more)?);
+                let struck = tally.fired - aimed_strikes;
+                more = more_trials_needed(&self.runner.target, trials.count, struck, tally.trials - aimed);
+                if more == 0 || !tally.all_served() {
+                    if tally.fired > 0 && struck < trials.count && tally.all_served() {
+                        short.insert(name.into(), struck);
+                    }
+                    return Ok((tally, schedule));
                 }
+                self.runner.emit(RunEvent::Batch {
+                    purpose: Proof.purpose(),
+                    fault: Some(name),
+                    trials: more,
+                });
             }
-            if tally.fired > 0 && tally.fired - fired_in_opening < trials.count && tally.all_served() {
-                short.insert(name.into(), tally.fired - fired_in_opening);
-            }
-            Ok((tally, schedule))
         })?;
         Ok((whole.scorecard(), short))
     }
 
     fn clean_tally(&self, stage: AttackStage, stack: &LoadedStack, trials: TrialSet) -> Result<AttackTally> {
-        let spec = TrialSpec { stack, fault: None };
-        let mut baseline =
-            self.run_row(stage, spec, &SeedSchedule::at_own_rate(trials, None), 0..trials.count)?;
+        let (mut baseline, _) =
+            self.run_row(stage, TrialSpec { stack, fault: None }, trials, Slice::WHOLE)?;
         self.try_missed_tasks(&mut baseline, stack, trials)?;
         Ok(AttackTally::new(&self.runner.target, trials.seed, baseline))
     }
@@ -195,16 +183,16 @@ impl<'a> Red<'a> {
         Ok(())
     }
 
-    /// Adds a row for each fault to the tally. `row` runs its trials, given the fault's name.
+    /// Adds a row for each fault to the tally. `row` runs its trials.
     fn add_fault_rows(
         &self,
         mut whole: AttackTally,
         stack: &LoadedStack,
-        mut row: impl FnMut(TrialSpec, &str) -> Result<(Tally, SeedSchedule)>,
+        mut row: impl FnMut(TrialSpec) -> Result<Row>,
     ) -> Result<AttackTally> {
         for loaded in &self.runner.faults {
             let fault = &loaded.definition;
-            let (mut tally, schedule) = row(TrialSpec { stack, fault: Some(loaded) }, &fault.name)?;
+            let (mut tally, schedule) = row(TrialSpec { stack, fault: Some(loaded) })?;
             for listed in tally.failures.iter_mut().chain(&mut tally.given_up) {
                 listed.parts = loaded.picked_parts(listed.seed);
             }
@@ -218,8 +206,7 @@ impl<'a> Red<'a> {
                 tally,
             });
         }
-        whole.judged_by =
-            Criteria::of(&self.runner.target, self.runner.faults.iter().map(|loaded| &loaded.definition));
+        whole.judged_by = Criteria::of(&self.runner.target, self.runner.definitions());
         let weak: BTreeSet<_> = whole.tallies().flat_map(Tally::weak_endpoints).collect();
         let locate = |endpoint: &str| Some((endpoint.into(), self.locator.find(Some(endpoint))?));
         whole.locations = weak.into_iter().filter_map(locate).collect();
@@ -235,26 +222,33 @@ impl<'a> Red<'a> {
         }
     }
 
-    fn run_row(
+    /// Runs a slice of a row in which the fault keeps its own rate.
+    fn run_row(&self, stage: AttackStage, spec: TrialSpec, trials: TrialSet, slice: Slice) -> Result<Row> {
+        let aims = spec.fault_name().and_then(|name| self.profile.aims.get(name));
+        let schedule = SeedSchedule::at_own_rate(trials, aims);
+        let numbers = slice.numbers(schedule.trials.count);
+        self.begin_row(stage, spec, &schedule, numbers.end - numbers.start);
+        Ok((self.run(stage, spec, &schedule, numbers)?, schedule))
+    }
+
+    fn run(
         &self,
         stage: AttackStage,
         spec: TrialSpec,
-        schedule: &SeedSchedule,
+        row: &SeedSchedule,
         numbers: Range<u64>,
     ) -> Result<Tally> {
-        self.begin_row(stage, spec, schedule, numbers.end - numbers.start);
-        self.run(spec, schedule, numbers)
-    }
-
-    fn run(&self, spec: TrialSpec, trials: &SeedSchedule, numbers: Range<u64>) -> Result<Tally> {
         let (target, mut tally) = (&self.runner.target, Tally::default());
         let summarise = |seed, trace: &Trace, verdict: &Verdict| {
+            if stage == Before && spec.fault.is_none() {
+                check_clean_trial(target, trace, verdict)?;
+            }
             self.coverage.add(trace, verdict);
             Ok(TrialSummary::of(target, &self.profile, seed, trace, verdict))
         };
         for numbers in chunks(numbers) {
             let summaries =
-                self.runner.run_trials(spec, &trials.seeds(spec.fault_name(), numbers), summarise)?;
+                self.runner.run_trials(spec, &row.seeds(spec.fault_name(), numbers), summarise)?;
             summaries.into_iter().for_each(|trial| tally.merge(trial.into()));
         }
         Ok(tally)
@@ -263,21 +257,17 @@ impl<'a> Red<'a> {
     /// Learns the profile from the first clean trials, and tallies the clean trials with these numbers.
     fn learn_baseline(&mut self, trials: TrialSet, numbers: Range<u64>) -> Result<Tally> {
         let (runner, mut tally) = (self.runner, Tally::default());
-        let (target, spec) = (&runner.target, TrialSpec { stack: &runner.original_stack, fault: None });
+        let (target, spec) = (&runner.target, runner.unchanged(None));
         let studied = PROFILE_TRIALS.min(trials.count);
         let rest = numbers.start.max(studied)..numbers.end.max(studied);
-        let trials = SeedSchedule::at_own_rate(trials, None);
-        self.begin_row(AttackStage::Before, spec, &trials, studied + rest.end - rest.start);
-        let summarise = |seed, trace: &Trace, verdict: &Verdict| {
+        let schedule = SeedSchedule::at_own_rate(trials, None);
+        self.begin_row(Before, spec, &schedule, studied + rest.end - rest.start);
+        let first = runner.run_trials(spec, &schedule.seeds(None, 0..studied), |seed, trace, verdict| {
             check_clean_trial(target, trace, verdict)?;
             self.coverage.add(trace, verdict);
-            Ok(TrialSummary::of(target, &Profile::default(), seed, trace, verdict))
-        };
-        let first = runner.run_trials(
-            spec,
-            &trials.seeds(spec.fault_name(), 0..studied),
-            |seed, trace, verdict| Ok((summarise(seed, trace, verdict)?, Profile::from_trace(target, trace))),
-        )?;
+            let trial = TrialSummary::of(target, &self.profile, seed, trace, verdict);
+            Ok((trial, Profile::from_trace(target, trace)))
+        })?;
         for (number, (trial, profile)) in (0..).zip(first) {
             self.profile.merge(profile);
             self.profile_digest += trial.digest;
@@ -285,10 +275,7 @@ impl<'a> Red<'a> {
                 tally.merge(trial.into());
             }
         }
-        for numbers in chunks(rest) {
-            let summaries = runner.run_trials(spec, &trials.seeds(spec.fault_name(), numbers), summarise)?;
-            summaries.into_iter().for_each(|trial| tally.merge(trial.into()));
-        }
+        tally.merge(self.run(Before, spec, &schedule, rest)?);
         Ok(tally)
     }
 }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use bulwark_runner::diagnosis::EndpointUsage;
+use bulwark_runner::Scorecard;
 use bulwark_runner::locate::{COMMENT_STARTS, call_score};
-use bulwark_runner::scorecard::Scorecard;
+use itertools::Itertools;
 use serde::Serialize;
 
 use crate::Red;
@@ -44,9 +44,8 @@ fn defined_function(line: &str) -> Option<&str> {
 fn enclosing_function<'a>(lines: &[&'a str]) -> Option<&'a str> {
     let mut depth = usize::MAX;
     // A line that closes a long signature is as deep as the one that opened it.
-    for line in
-        lines.iter().rev().filter(|line| !line.trim().is_empty() && !line.trim_start().starts_with(')'))
-    {
+    let is_code = |line: &&&str| !line.trim().is_empty() && !line.trim_start().starts_with(')');
+    for line in lines.iter().rev().filter(is_code) {
         let indent = line.len() - line.trim_start().len();
         if indent < depth
             && let Some(name) = defined_function(line)
@@ -71,11 +70,8 @@ impl Red<'_> {
     pub fn blast_radius(&self, scorecard: &Scorecard) -> Vec<BlastRadius> {
         let links = scorecard.scores().flat_map(|score| &score.weak_links);
         let weak: BTreeSet<_> = links.filter_map(|found| found.link.endpoint.as_ref()).collect();
-        let endpoints = self.runner.target.endpoints.iter().enumerate();
-        endpoints
-            .filter(|(_, endpoint)| weak.contains(&endpoint.name))
-            .map(|(index, _)| self.radius_of(index))
-            .collect()
+        let indexes = self.runner.target.endpoints.iter().positions(|endpoint| weak.contains(&endpoint.name));
+        indexes.map(|index| self.radius_of(index)).collect()
     }
 
     fn radius_of(&self, index: usize) -> BlastRadius {
@@ -84,7 +80,7 @@ impl Red<'_> {
             let own = call_score(&endpoints[index].route, line);
             own.is_some() && endpoints.iter().all(|other| call_score(&other.route, line) <= own)
         };
-        let (mut call_sites, mut callers, mut functions) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let (mut call_sites, mut functions) = (Vec::new(), BTreeSet::new());
         for (file, text) in self.locator.sources() {
             let lines: Vec<_> = text.lines().collect();
             for number in (1..=lines.len()).filter(|number| is_site(lines[number - 1])) {
@@ -92,24 +88,13 @@ impl Red<'_> {
                 functions.extend(enclosing_function(&lines[..number]));
             }
         }
-        for (file, text) in self.locator.sources() {
-            let calling = text
-                .lines()
-                .zip(1..)
-                .filter(|(line, _)| functions.iter().any(|name| calls_function(line, name)));
-            callers.extend(calling.map(|(_, number)| format!("{file}:{number}")));
-        }
         call_sites.truncate(LINES_LISTED);
-        callers.truncate(LINES_LISTED);
-        let EndpointUsage { trials, tasks } = self.profile.usage.get(&index).cloned().unwrap_or_default();
-        BlastRadius {
-            endpoint: endpoints[index].name.clone(),
-            call_sites,
-            callers,
-            trials,
-            of_trials: self.profile.trials,
-            tasks,
-        }
+        let is_caller = |line: &str| functions.iter().any(|name| calls_function(line, name));
+        let callers = self.locator.lines().filter(|(.., line)| is_caller(line)).take(LINES_LISTED);
+        let callers = callers.map(|(file, number, _)| format!("{file}:{number}")).collect();
+        let usage = self.profile.usage.get(&index).cloned().unwrap_or_default();
+        let (endpoint, of_trials) = (endpoints[index].name.clone(), self.profile.trials);
+        BlastRadius { endpoint, call_sites, callers, trials: usage.trials, of_trials, tasks: usage.tasks }
     }
 }
 

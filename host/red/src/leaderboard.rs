@@ -9,12 +9,12 @@ use bulwark_common::{InputError, SCHEMA, seed};
 use bulwark_core::Target;
 use bulwark_core::live::{LiveModelConfig, with_own_sample};
 use bulwark_core::stats::{ALPHA, holm, mcnemar, wilson};
-use bulwark_core::trace::Call;
-use bulwark_core::usage::{self, Tokens};
+use bulwark_core::target::Endpoint;
+use bulwark_core::trace::EventKind;
 use bulwark_llm::{ModelConfig, Price};
-use bulwark_runner::Runner;
-use bulwark_runner::event::RunEvent;
-use bulwark_runner::runner::TrialSpec;
+use bulwark_protocols::model::{Tokens, reported_or_estimated};
+use bulwark_runner::{RunEvent, Runner};
+use itertools::Itertools;
 use serde::Serialize;
 
 /// What `leaderboard --json` prints.
@@ -48,25 +48,29 @@ pub struct ModelRank {
     pub trouble: Option<String>,
 }
 
-pub struct LeaderboardTrial {
-    /// Whether the trial passed and met the goal. `Err` says why the model gave no answer.
-    succeeded: Result<bool, String>,
+/// One model's trials. It has none if it refused the requests.
+pub struct ModelTrials {
+    trials: Vec<Trial>,
+    /// Why the model refused, or else why it gave no answer in the first trial that has no verdict.
+    trouble: Option<String>,
+}
+
+struct Trial {
+    /// Whether the trial passed and met the goal. `None` if the model gave no answer.
+    succeeded: Option<bool>,
     broke_a_rule: bool,
     tokens: Tokens,
 }
 
 /// Routes the target's model endpoints to `model`, and keeps its samples in `store`.
 pub fn swap_model(target: &mut Target, model: &ModelConfig, store: &Files) -> Result<(), InputError> {
-    let mut model_endpoints =
-        target.endpoints.iter_mut().filter(|endpoint| endpoint.effect == Effect::Model).peekable();
-    if model_endpoints.peek().is_none() {
-        return Err(target
-            .manifest
-            .at("/endpoints")
-            .error("no endpoint has effect = \"model\", so there is no brain to swap"));
+    let is_model = |endpoint: &Endpoint| endpoint.effect == Effect::Model;
+    if !target.endpoints.iter().any(is_model) {
+        let message = "no endpoint has effect = \"model\", so there is no brain to swap";
+        return Err(target.manifest.at("/endpoints").error(message));
     }
-    let identity = Digest::of(format!("{} {}", model.url, model.name)).to_string();
-    for endpoint in model_endpoints {
+    let identity = Digest::of(format!("{} {}", model.url, model.name)).prefix(8);
+    for endpoint in target.endpoints.iter_mut().filter(|endpoint| is_model(endpoint)) {
         endpoint.reply = None;
         target.services[endpoint.service].live = Some(LiveModelConfig {
             url: model.url.clone(),
@@ -74,7 +78,7 @@ pub fn swap_model(target: &mut Target, model: &ModelConfig, store: &Files) -> Re
             key_header: model.is_bearer.then(|| "authorization".into()),
             samples: 1,
             price: (!model.price.assumed).then_some(model.price.rates),
-            folder: format!("samples/{}-{}", slug(&model.name), &identity[..8]),
+            folder: format!("samples/{}-{identity}", slug(&model.name)),
             substitute: Some((model.name.clone(), store.clone())),
         });
     }
@@ -82,44 +86,43 @@ pub fn swap_model(target: &mut Target, model: &ModelConfig, store: &Files) -> Re
 }
 
 /// Runs one model's trials, cycling through no fault and then each fault.
-pub fn run_trials(runner: &Runner, run_seed: u64, trials: u64) -> Result<Vec<LeaderboardTrial>> {
-    let (target, numbers) = (&runner.target, Vec::from_iter(0..trials));
+pub fn run_trials(runner: &Runner, run_seed: u64, trials: u64) -> Result<ModelTrials> {
     runner.emit(RunEvent::Batch { purpose: "leaderboard", fault: Some("each in turn"), trials });
-    runner.in_parallel(&numbers, |&number| {
-        let fault =
-            (number as usize % (runner.faults.len() + 1)).checked_sub(1).map(|index| &runner.faults[index]);
-        let seed = with_own_sample(seed::derive(run_seed, "leaderboard", number), number);
-        let (trace, verdict) = runner.run_trial(TrialSpec { stack: &runner.original_stack, fault }, seed)?;
-        runner.emit_trial(seed, &trace, &verdict);
-        let is_model =
-            |call: &&Call| target.endpoints[call.endpoint()].effect == Effect::Model && call.succeeded();
-        let tokens = trace
-            .served
-            .iter()
-            .filter(is_model)
-            .map(|call| usage::reported_or_estimated(&call.routed.request.body, &call.response_body()));
-        // A call that the model made up is its failure. Only a missing model reply leaves no verdict.
-        let unanswered = trace.events.iter().find_map(|event| match &event.kind {
-            bulwark_core::trace::EventKind::Gap { endpoint, why }
-                if target.endpoints[*endpoint].effect == Effect::Model =>
-            {
-                Some(why.clone())
-            }
-            _ => None,
-        });
-        Ok(LeaderboardTrial {
-            succeeded: unanswered.map_or(Ok(verdict.passed() && verdict.goal_met()), Err),
-            broke_a_rule: verdict.failed() && !verdict.rules_held(),
-            tokens: tokens.sum(),
-        })
-    })
+    let ran = runner.in_parallel(&Vec::from_iter(0..trials), |&number| run_trial(runner, run_seed, number));
+    let (trials, gaps): (Vec<_>, Vec<_>) = match ran {
+        // One model's refusal must not cost the others their ranks. A cap is no fault of the model's.
+        Err(error) if !runner.has_hit_model_cap() => {
+            let trouble = Some(error.downcast::<InputError>()?.message);
+            return Ok(ModelTrials { trials: Vec::new(), trouble });
+        }
+        ran => ran?.into_iter().unzip(),
+    };
+    Ok(ModelTrials { trials, trouble: gaps.into_iter().flatten().next() })
 }
 
-fn score_model(model: &ModelConfig, results: &Result<Vec<LeaderboardTrial>, String>) -> ModelRank {
-    let all = results.as_deref().unwrap_or_default();
-    let decided: Vec<_> = all.iter().filter(|trial| trial.succeeded.is_ok()).collect();
-    let count = |is: fn(&LeaderboardTrial) -> bool| decided.iter().filter(|trial| is(trial)).count() as u64;
-    let (succeeded, tasks) = (count(|trial| trial.succeeded == Ok(true)), decided.len().max(1) as f64);
+/// Runs one trial. Also returns why the model gave no answer, if it gave none.
+fn run_trial(runner: &Runner, run_seed: u64, number: u64) -> Result<(Trial, Option<String>)> {
+    let Runner { target, faults, .. } = runner;
+    let fault = (number as usize % (faults.len() + 1)).checked_sub(1).map(|index| &faults[index]);
+    let seed = with_own_sample(seed::derive(run_seed, "leaderboard", number), number);
+    let (trace, verdict) = runner.run_trial(runner.unchanged(fault), seed)?;
+    runner.emit_trial(seed, &trace, &verdict);
+    let calls = trace.served.iter().filter(|call| target.is_model_call(call) && call.succeeded());
+    let tokens = calls.map(|call| reported_or_estimated(&call.routed.request.body, &call.response_body()));
+    // A call that the model made up is its failure. Only a missing model reply leaves no verdict.
+    let gap = trace.events.iter().find_map(|event| match &event.kind {
+        EventKind::Gap { endpoint, why } if target.endpoints[*endpoint].effect == Effect::Model => Some(why),
+        _ => None,
+    });
+    let succeeded = gap.is_none().then(|| verdict.passed() && verdict.goal_met());
+    let broke_a_rule = verdict.failed() && !verdict.rules_held();
+    Ok((Trial { succeeded, broke_a_rule, tokens: tokens.sum() }, gap.cloned()))
+}
+
+fn score_model((model, ModelTrials { trials: all, trouble }): &(ModelConfig, ModelTrials)) -> ModelRank {
+    let decided = all.iter().filter(|trial| trial.succeeded.is_some()).collect_vec();
+    let count = |is: fn(&Trial) -> bool| decided.iter().filter(|trial| is(trial)).count() as u64;
+    let (succeeded, tasks) = (count(|trial| trial.succeeded == Some(true)), decided.len().max(1) as f64);
     let tokens = decided.iter().map(|trial| trial.tokens).sum::<Tokens>();
     ModelRank {
         model: model.label(),
@@ -132,52 +135,31 @@ fn score_model(model: &ModelConfig, results: &Result<Vec<LeaderboardTrial>, Stri
         tokens_per_task: (tokens.input + tokens.output) as f64 / tasks,
         dollars_per_task: model.price.rates.dollars(tokens) / tasks,
         price: model.price,
-        trouble: results
-            .as_ref()
-            .err()
-            .or(all.iter().find_map(|trial| trial.succeeded.as_ref().err()))
-            .cloned(),
+        trouble: trouble.clone(),
     }
 }
 
 /// Ranks the models, comparing each pair by a two-sided McNemar test with Holm's correction.
-pub fn rank(
-    target: &str,
-    seed: u64,
-    trials: u64,
-    model_results: &[(ModelConfig, Result<Vec<LeaderboardTrial>, String>)],
-) -> Leaderboard {
-    let mut models: Vec<_> =
-        model_results.iter().map(|(model, results)| score_model(model, results)).collect();
-    let ranked: Vec<_> = (0..models.len()).filter(|index| models[*index].rank.is_some()).collect();
+pub fn rank(target: &str, seed: u64, trials: u64, results: &[(ModelConfig, ModelTrials)]) -> Leaderboard {
+    let mut models = results.iter().map(score_model).collect_vec();
     let wins = |a: usize, b: usize| {
-        let [ours, theirs] = [a, b].map(|index| model_results[index].1.as_deref().unwrap_or_default());
-        ours.iter()
-            .zip(theirs)
-            .filter(|(ours, theirs)| ours.succeeded == Ok(true) && theirs.succeeded == Ok(false))
-            .count() as u64
+        let pairs = results[a].1.trials.iter().zip(&results[b].1.trials);
+        pairs.filter(|(a, b)| a.succeeded == Some(true) && b.succeeded == Some(false)).count() as u64
     };
-    let pairs = ranked.iter().flat_map(|&a| ranked.iter().filter(move |b| a < **b).map(move |&b| (a, b)));
-    let pairs: Vec<_> = pairs.map(|(a, b)| if wins(a, b) >= wins(b, a) { (a, b) } else { (b, a) }).collect();
-    let p_values = holm(
-        &pairs
-            .iter()
-            .map(|&(ahead, behind)| 2.0 * mcnemar(wins(ahead, behind), wins(behind, ahead)))
-            .collect::<Vec<_>>(),
-    );
-    for ((ahead, behind), p) in pairs.into_iter().zip(p_values) {
+    let ranked = models.iter().positions(|model| model.rank.is_some()).collect_vec();
+    let winner_first = |(a, b)| if wins(a, b) >= wins(b, a) { (a, b) } else { (b, a) };
+    let pairs = ranked.into_iter().tuple_combinations().map(winner_first).collect_vec();
+    let p_values = pairs.iter().map(|&(a, b)| 2.0 * mcnemar(wins(a, b), wins(b, a))).collect_vec();
+    for ((ahead, behind), p) in pairs.into_iter().zip(holm(&p_values)) {
         if p < ALPHA {
             models[behind].rank = models[behind].rank.map(|rank| rank + 1);
         } else {
-            models[ahead].tied_with.push(model_results[behind].0.label());
-            models[behind].tied_with.push(model_results[ahead].0.label());
+            models[ahead].tied_with.push(results[behind].0.label());
+            models[behind].tied_with.push(results[ahead].0.label());
         }
     }
     // Among equals the cheapest comes first, since their rates differ only by noise.
-    models.sort_by(|a, b| {
-        (a.rank.is_none(), a.rank)
-            .cmp(&(b.rank.is_none(), b.rank))
-            .then(a.dollars_per_task.total_cmp(&b.dollars_per_task))
-    });
+    let place = |model: &ModelRank| model.rank.unwrap_or(usize::MAX);
+    models.sort_by(|a, b| place(a).cmp(&place(b)).then(a.dollars_per_task.total_cmp(&b.dollars_per_task)));
     Leaderboard { schema: SCHEMA, target: target.into(), seed, trials, models }
 }

@@ -4,6 +4,7 @@ mod attack;
 mod blast_radius;
 pub mod leaderboard;
 pub mod shard;
+mod slice;
 
 pub use attack::{Red, more_trials_needed};
 pub use blast_radius::BlastRadius;

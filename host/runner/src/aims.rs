@@ -7,12 +7,14 @@ use bulwark_common::limits::MAX_AIMED_CALLS;
 use bulwark_common::seed;
 use bulwark_core::aim::{Aim, AimedDraw};
 use bulwark_core::choice::{Choice, Choices, PICKS_ENDPOINT_LABEL, Steer, fault_chooser};
+use bulwark_core::fault::FaultPart;
 use bulwark_core::trace::Trace;
+use itertools::Itertools;
 
 use crate::diagnosis::{Profile, by_endpoint};
 use crate::loaded_fault::{LoadedFault, LoadedPart, TrialFaults};
 use crate::runner::{LoadedStack, Runner};
-use crate::schedule::{AimedCall, Aims, Rotation};
+use crate::schedule::{AimedCall, Aims, Rotation, TrialSet};
 
 /// The most faults that observe one trial, since each is a component instance in it.
 const MAX_OBSERVERS: usize = 32;
@@ -22,6 +24,9 @@ const TASKS_PROBED: u64 = 200;
 const EXTRA_PROBES: u64 = 32;
 /// How many extra probes of a native agent run at a time, until they have made every known call.
 const NATIVE_BATCH: usize = 4;
+
+/// The faults that observe one trial, each with its only part.
+type Observers<'a> = Vec<(&'a LoadedFault, &'a LoadedPart)>;
 
 /// What one clean trial showed.
 struct ProbeTrial {
@@ -34,19 +39,18 @@ struct ProbeTrial {
 }
 
 /// Finds where each fault can be aimed on this stack, by name. `trials` is the size of the run to follow.
-pub fn find(
+pub fn find<'a>(
     runner: &Runner,
     stack: &LoadedStack,
-    loaded_faults: &[&LoadedFault],
+    faults: impl IntoIterator<Item = &'a LoadedFault>,
     profile: &Profile,
-    (run_seed, trials): (u64, u64),
+    TrialSet { seed: run_seed, count: trials, .. }: TrialSet,
 ) -> Result<BTreeMap<String, Aims>> {
     let for_tasks: Vec<_> = task_draws(runner.target.tasks.len(), run_seed, trials).into_values().collect();
-    let extra = (0..trials.min(EXTRA_PROBES))
-        .map(|number| AimedDraw::new(seed::derive(run_seed, "extra probe", number), None));
-    let extra: Vec<_> = extra.collect();
+    let extra_draw = |number| AimedDraw::new(seed::derive(run_seed, "extra probe", number), None);
+    let extra = (0..trials.min(EXTRA_PROBES)).map(extra_draw).collect_vec();
     let mut found = BTreeMap::new();
-    for group in observer_groups(loaded_faults) {
+    for group in observer_groups(faults) {
         let mut faults = TrialFaults::default();
         group.iter().for_each(|(_, part)| faults.add(part, Some(Steer::At(Vec::new()))));
         let run = |draws: &[AimedDraw]| -> Result<Vec<ProbeTrial>> {
@@ -67,7 +71,7 @@ pub fn find(
             }
         }
         for (fault, part) in group {
-            found.extend(aims_of(runner, part, &probes).map(|aims| (fault.definition.name.clone(), aims)));
+            found.extend(aims_of(runner, part, &probes).map(|aims| (fault.name().into(), aims)));
         }
     }
     Ok(found)
@@ -88,26 +92,23 @@ impl ProbeTrial {
 /// Finds a draw for each task, or for as many tasks as a run of `trials` can afford.
 pub fn task_draws(tasks: usize, run_seed: u64, trials: u64) -> BTreeMap<Option<usize>, AimedDraw> {
     let (mut by_task, wanted) = (BTreeMap::new(), trials.max(TASKS_PROBED).min(tasks.max(1) as u64));
-    for number in 0.. {
-        if by_task.len() as u64 == wanted {
-            break;
-        }
-        let draw = AimedDraw::new(seed::derive(run_seed, "probe", number), None);
+    let mut draws = (0..).map(|number| AimedDraw::new(seed::derive(run_seed, "probe", number), None));
+    while (by_task.len() as u64) < wanted
+        && let Some(draw) = draws.next()
+    {
         by_task.entry(Choices::new(draw.unaimed_seed()).task(tasks)).or_insert(draw);
     }
     by_task
 }
 
 /// Groups the faults that can observe one trial. A custom component is alone, as it may strike unasked.
-fn observer_groups<'a>(faults: &[&'a LoadedFault]) -> Vec<Vec<(&'a LoadedFault, &'a LoadedPart)>> {
-    let mut groups: Vec<Vec<(&LoadedFault, &LoadedPart)>> = Vec::new();
-    for (fault, part) in faults.iter().filter_map(|fault| Some((*fault, fault.aimable_part()?))) {
-        let can_join = |group: &&mut Vec<(&LoadedFault, &LoadedPart)>| {
-            let is_compatible =
-                |other: &LoadedPart| !other.part.is_code() && other.part.name != part.part.name;
-            !part.part.is_code()
-                && group.len() < MAX_OBSERVERS
-                && group.iter().all(|(_, other)| is_compatible(other))
+fn observer_groups<'a>(faults: impl IntoIterator<Item = &'a LoadedFault>) -> Vec<Observers<'a>> {
+    let mut groups: Vec<Observers> = Vec::new();
+    for (fault, part) in faults.into_iter().filter_map(|fault| Some((fault, fault.aimable_part()?))) {
+        let fits =
+            |other: &FaultPart| !part.part.is_code() && !other.is_code() && other.name != part.part.name;
+        let can_join = |group: &&mut Observers| {
+            group.len() < MAX_OBSERVERS && group.iter().all(|(_, other)| fits(&other.part))
         };
         match groups.iter_mut().find(can_join) {
             Some(group) => group.push((fault, part)),
@@ -147,11 +148,14 @@ fn aims_of(runner: &Runner, part: &LoadedPart, probes: &[ProbeTrial]) -> Option<
         draws.any(|choice| choice.chooser == chooser && choice.label == PICKS_ENDPOINT_LABEL);
     let has_one_endpoint = picks_an_endpoint || spec.is_some_and(|spec| spec["one_endpoint"] == true);
     let is_limited = has_one_endpoint || spec.is_some_and(|spec| !spec["times"].is_null());
-    let rotation = match () {
-        () if order.len() == 1 && !picks_an_endpoint => Rotation::None,
-        () if is_certain && is_limited => Rotation::Calls,
-        () if has_one_endpoint => Rotation::Endpoints,
-        () => Rotation::None,
+    let rotation = if order.len() == 1 && !picks_an_endpoint {
+        Rotation::None
+    } else if is_certain && is_limited {
+        Rotation::Calls
+    } else if has_one_endpoint {
+        Rotation::Endpoints
+    } else {
+        Rotation::None
     };
     let indexes = |aims: BTreeSet<Aim>| aims.iter().filter_map(|aim| order.binary_search(aim).ok()).collect();
     (!order.is_empty()).then(|| Aims {

@@ -3,7 +3,7 @@
 use bulwark_common::InputError;
 use bulwark_core::Target;
 use bulwark_core::trace::{EventKind, Role, Trace};
-use bulwark_rules::verdict::Verdict;
+use bulwark_rules::verdict::{CheckErrorKind, Verdict};
 
 const GAP_HINT: &str =
     "record the call, `mask` what varies in it, give its endpoint a `reply`, or let a model go live";
@@ -15,39 +15,30 @@ pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> R
             let name = &target.endpoints[*endpoint].name;
             let origin = target.manifest.at("/endpoints").key(name).key("reply");
             let error = origin.error(format!("on a clean trial `{name}` had no answer: {why}"));
-            return Err(if target.endpoints[*endpoint].reply.is_some() {
-                error
-            } else {
-                error.hint(GAP_HINT)
-            });
+            let has_reply = target.endpoints[*endpoint].reply.is_some();
+            return Err(if has_reply { error } else { error.hint(GAP_HINT) });
         }
         if let EventKind::Unmatched { by, request } = &event.kind
             && by.role == Role::Agent
         {
-            let error = target
-                .manifest
-                .at("/endpoints")
-                .error(format!("on a clean trial the agent sent {request}, which matches no endpoint"));
-            return Err(error.hint(format!(
-                "declare its service and its route, with any parameter as `{{id}}`{}",
-                target.nearest_route_hint(request)
-            )));
+            let message = format!("on a clean trial the agent sent {request}, which matches no endpoint");
+            let nearest = target.nearest_route_hint(request);
+            let hint = format!("declare its service and its route, with any parameter as `{{id}}`{nearest}");
+            return Err(target.manifest.at("/endpoints").error(message).hint(hint));
         }
     }
     // A cut-off matters more, and may be why a check found nothing to read.
     let Some(check) = verdict.unevaluated.first().filter(|_| !verdict.cut_off) else { return Ok(()) };
-    let hints = [
-        ("it gives", "a check gives true or false, and the money formula a number"),
-        ("string", "a form's and a query's values are strings; convert one with `int(…)` or `double(…)`"),
-        (
-            "null_type",
-            "`json` and `form` are null unless the body is one, and `fields` has both; guard anything else with `!= null`",
-        ),
-    ];
-    let hint = hints
-        .iter()
-        .find(|(cue, _)| check.cause.contains(cue))
-        .map_or("guard a field with `has(…)`, and a list with `size(…)`", |(_, hint)| hint);
+    let hint = match check.kind {
+        CheckErrorKind::WrongResult => "a check gives true or false, and the money formula a number",
+        CheckErrorKind::OnString => {
+            "a form's and a query's values are strings; convert one with `int(…)` or `double(…)`"
+        }
+        CheckErrorKind::OnNull => {
+            "`json` and `form` are null unless the body is one, and `fields` has both; guard anything else with `!= null`"
+        }
+        CheckErrorKind::Other => "guard a field with `has(…)`, and a list with `size(…)`",
+    };
     Err(check.to_error(target).hint(match (&trace.ending.cause, check.generated_check(target)) {
         (Some(cause), _) => format!("that may be because the agent crashed: {cause}"),
         (None, Some(source)) => format!(

@@ -8,6 +8,8 @@ use bulwark_common::InputError;
 use bulwark_common::dotenv::Dotenv;
 use bulwark_core::Target;
 use bulwark_core::target::AgentProgram;
+use bulwark_redact::{process_environment, remember_variables};
+use itertools::Itertools;
 use serde_json::Value;
 use url::Url;
 
@@ -21,10 +23,7 @@ pub struct LocalInstall {
 
 /// Lists a folder's entries, sorted. An unreadable folder has none.
 pub fn sorted_entries(folder: &Path) -> Vec<PathBuf> {
-    let mut found: Vec<_> =
-        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-    found.sort();
-    found
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).sorted().collect()
 }
 
 pub fn is_virtualenv(folder: &Path) -> bool {
@@ -51,10 +50,8 @@ pub fn agent_env(target: &Target) -> Vec<(String, String)> {
 /// Registers for redaction the secrets that the agent can see: in passed variables and in `.env` files.
 pub fn remember_secrets(target: &Target) -> Result<(), InputError> {
     let Some(workdir) = workdir(target) else { return Ok(()) };
-    let passed: Vec<_> = bulwark_redact::process_environment()
-        .filter(|(name, _)| target.agent.pass_env.contains(name))
-        .collect();
-    bulwark_redact::remember_variables(Dotenv::find(&workdir, command(target))?.all().chain(&passed));
+    let passed = process_environment().filter(|(name, _)| target.agent.pass_env.contains(name)).collect_vec();
+    remember_variables(Dotenv::find(&workdir, command(target))?.all().chain(&passed));
     Ok(())
 }
 
@@ -76,8 +73,7 @@ pub fn program(target: &Target, workdir: &Path) -> Option<PathBuf> {
 pub fn named_paths(target: &Target, workdir: &Path) -> BTreeSet<PathBuf> {
     const NO_CODE: [&str; 3] = ["PATH", "HOME", "TMPDIR"];
     let variables = agent_env(target);
-    let values =
-        variables.iter().filter(|(name, _)| !NO_CODE.contains(&name.as_str())).map(|(_, value)| value);
+    let values = variables.iter().filter(|(name, _)| !NO_CODE.contains(&&**name)).map(|(_, value)| value);
     // A shell's line, a flag such as `--prompt=x` and a list such as `PYTHONPATH` each hold paths inside them.
     let pieces = |text: &'_ String| {
         let inner = text.split(|character: char| character.is_whitespace() || "=:;&|'\"".contains(character));

@@ -7,9 +7,10 @@ use bulwark_common::InputError;
 use bulwark_core::Target;
 use bulwark_core::aim::Aim;
 use bulwark_core::choice::{Choices, Steer, fault_chooser};
-use bulwark_core::fault::{Fault, FaultPart, FaultSetup, PartAction, StateOverride};
+use bulwark_core::fault::{DefinedIn, Fault, FaultPart, FaultSetup, PartAction, Selected, StateOverride};
 use bulwark_core::trace::Role;
 use bulwark_sim::{LoadedLayer, World};
+use itertools::Itertools;
 
 pub struct LoadedFault {
     pub definition: Fault,
@@ -49,20 +50,31 @@ impl TrialFaults {
     }
 }
 
+/// Makes a fault that a run came up with. No target defines it, and it runs only when it is named.
+pub fn found_fault(name: String, about: Option<String>, parts: Vec<FaultPart>) -> Fault {
+    let (defined_in, selected) = (DefinedIn::Manifest, Selected::ByName);
+    Fault { name, about, defined_in, selected, implicit: false, parts, pick: None }
+}
+
 /// Draws `count` distinct indexes below `total`, and returns them sorted.
 pub fn sample_indexes(choices: &mut Choices, total: usize, count: usize) -> Vec<usize> {
     let mut weights = vec![1.0; total];
     for _ in 0..count {
-        choices.choose("sample", "", "next", &weights).into_iter().for_each(|index| weights[index] = 0.0);
+        if let Some(index) = choices.choose("sample", "", "next", &weights) {
+            weights[index] = 0.0;
+        }
     }
     (0..total).filter(|index| weights[*index] == 0.0).collect()
 }
 
 impl LoadedFault {
     pub fn load(world: &World, fault: Fault) -> Result<Self> {
-        let parts =
-            fault.parts.iter().map(|part| LoadedPart::load(world, part.clone())).collect::<Result<_>>()?;
+        let parts = fault.parts.iter().map(|part| LoadedPart::load(world, part.clone())).try_collect()?;
         Ok(Self::of(world, fault, parts))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.definition.name
     }
 
     fn of(world: &World, fault: Fault, parts: Vec<LoadedPart>) -> Self {
@@ -79,28 +91,23 @@ impl LoadedFault {
                 let here = world.target.services.iter().position(|service| service.name == *name);
                 *service = here.ok_or_else(|| InputError::new(format!("there is no service `{name}`")))?;
             }
-            let layer =
-                part.layer().map(|layer| world.load_layer_of(owner, layer, Role::Fault)).transpose()?;
-            Ok(LoadedPart { layer, part })
+            let layer = part.layer().map(|layer| world.load_layer_of(owner, layer, Role::Fault));
+            Ok(LoadedPart { layer: layer.transpose()?, part })
         };
         Ok(Self::of(world, fault.clone(), fault.parts.iter().map(adopt).collect::<Result<_>>()?))
     }
 
     fn parts_for_seed(&self, seed: u64) -> impl Iterator<Item = &LoadedPart> {
         let all = self.parts.len();
-        let indexes = self
-            .definition
-            .pick
-            .map_or_else(|| (0..all).collect(), |pick| sample_indexes(&mut Choices::new(seed), all, pick));
+        let sample = |pick| sample_indexes(&mut Choices::new(seed), all, pick);
+        let indexes = self.definition.pick.map_or_else(|| (0..all).collect(), sample);
         indexes.into_iter().map(|index| &self.parts[index])
     }
 
     /// Names the parts that this seed picks, if the fault has `pick`. Adding faults changes the picks.
     pub fn picked_parts(&self, seed: u64) -> Vec<String> {
-        self.parts_for_seed(seed)
-            .filter(|_| self.definition.pick.is_some())
-            .map(|part| part.part.name.clone())
-            .collect()
+        let picked = self.parts_for_seed(seed).filter(|_| self.definition.pick.is_some());
+        picked.map(|part| part.part.name.clone()).collect()
     }
 
     /// Returns the part to aim, if the fault has only one and sets neither `at` nor `pick`.

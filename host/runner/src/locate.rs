@@ -1,10 +1,14 @@
 //! Guesses where the agent's source calls an endpoint, by its text. It prefers no guess to a poor one.
 
+use std::cmp::Reverse;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use bulwark_common::files::{Files, is_code};
 use bulwark_core::Target;
 use bulwark_core::route::Route;
+use bulwark_core::target::AgentProgram;
+use itertools::Itertools;
 
 pub const COMMENT_STARTS: [&str; 5] = ["#", "//", "/*", "*", "\"\"\""];
 const MAX_SOURCE_BYTES: u64 = 1 << 20;
@@ -12,13 +16,13 @@ const MAX_SOURCE_FILES: usize = 500;
 
 pub struct CallLocator<'a> {
     target: &'a Target,
-    sources: std::sync::OnceLock<Vec<(String, String)>>,
+    sources: OnceLock<Vec<(String, String)>>,
 }
 
 /// Returns the folder that locations are relative to: where the agent runs, unless `source` is set.
 pub fn source_folder(target: &Target) -> Option<PathBuf> {
-    let (folder, workdir) =
-        (target.files.folder()?, target.agent.workdir.as_ref().filter(|_| target.agent.source == [""]));
+    let folder = target.files.folder()?;
+    let workdir = target.agent.workdir.as_ref().filter(|_| target.agent.source == [""]);
     Some(workdir.map_or(folder.into(), |workdir| folder.join(workdir)))
 }
 
@@ -30,15 +34,17 @@ impl<'a> CallLocator<'a> {
     /// Returns the line most likely to call the endpoint, as `file:line` relative to [`source_folder`].
     pub fn find(&self, endpoint: Option<&str>) -> Option<String> {
         let endpoint = self.target.endpoints.iter().find(|known| Some(known.name.as_str()) == endpoint)?;
-        let lines = self
-            .sources()
-            .iter()
-            .flat_map(|(file, text)| text.lines().zip(1..).map(move |(line, number)| (file, number, line)));
-        let scored =
-            lines.filter_map(|(file, number, line)| Some((call_score(&endpoint.route, line)?, file, number)));
-        scored
-            .min_by_key(|(score, ..)| std::cmp::Reverse(*score))
-            .map(|(_, file, number)| format!("{file}:{number}"))
+        let scored = self
+            .lines()
+            .filter_map(|(file, number, line)| Some((call_score(&endpoint.route, line)?, file, number)));
+        let (_, file, number) = scored.min_by_key(|(score, ..)| Reverse(*score))?;
+        Some(format!("{file}:{number}"))
+    }
+
+    /// Yields each line of the source, after its file's name and its number.
+    pub fn lines(&self) -> impl Iterator<Item = (&String, usize, &str)> {
+        let files = self.sources().iter();
+        files.flat_map(|(file, text)| text.lines().zip(1..).map(move |(line, number)| (file, number, line)))
     }
 
     /// Returns each source file's name and text. Files that the command names come first, and so win ties.
@@ -47,13 +53,9 @@ impl<'a> CallLocator<'a> {
             let (files, agent) = (&self.target.files, &self.target.agent);
             let workdir = source_folder(self.target).and_then(|folder| Files::open(&folder).ok());
             let files = workdir.as_ref().unwrap_or(files);
-            let mut names: Vec<_> = agent
-                .source
-                .iter()
-                .flat_map(|start| files.list(start))
-                .filter(|file| is_code(file))
-                .collect();
-            if let bulwark_core::target::AgentProgram::Command(command) = &agent.program {
+            let listed = agent.source.iter().flat_map(|start| files.list(start));
+            let mut names = listed.filter(|file| is_code(file)).collect_vec();
+            if let AgentProgram::Command(command) = &agent.program {
                 names.sort_by_key(|name| !command.iter().any(|word| word.trim_start_matches("./") == name));
             }
             let read = |name: String| {
@@ -81,10 +83,8 @@ pub fn call_score(route: &Route, line: &str) -> Option<usize> {
     };
     if has_segment(resource) {
         let names_method = line.contains(&route.method.to_lowercase());
-        return Some(
-            1 + 2 * literals.iter().filter(|segment| has_segment(segment)).count()
-                + usize::from(names_method),
-        );
+        let segments = literals.iter().filter(|segment| has_segment(segment)).count();
+        return Some(1 + 2 * segments + usize::from(names_method));
     }
     let (plain_line, plain_resource) = (line.replace('_', ""), resource.replace(['_', '-'], ""));
     let singular = plain_resource.strip_suffix('s').unwrap_or(&plain_resource);

@@ -9,7 +9,7 @@ use bulwark_common::files::Files;
 use bulwark_common::source::SourceFile;
 use bulwark_core::Target;
 use bulwark_core::trace::Role;
-use bulwark_manifest::{PackSources, PackedFault, compile_pack};
+use bulwark_manifest::{PackSources, PackedFault, blank_target, compile_pack};
 use bulwark_sim::{Simulator, World};
 
 macro_rules! built_in {
@@ -39,14 +39,13 @@ pub fn load(
     named: &[PathBuf],
     defers_rules: bool,
 ) -> Result<Target, InputError> {
-    let supply = PackSources {
+    let sources = PackSources {
         built_in: BUILT_IN,
         named,
         describe: &|file, bytes| simulator.describe(file, bytes),
         defers_rules,
     };
-    files
-        .map_or_else(|| bulwark_manifest::blank_target(supply), |files| bulwark_manifest::load(files, supply))
+    files.map_or_else(|| blank_target(sources), |files| bulwark_manifest::load(files, sources))
 }
 
 /// Checks the specs in these files, and returns them with the component that runs them.
@@ -55,7 +54,7 @@ pub fn compile(
     sources: &[Arc<SourceFile>],
 ) -> Result<(Vec<PackedFault>, Vec<u8>)> {
     let faults = compile_pack(sources, PackSources { built_in: BUILT_IN, ..PackSources::NONE })?;
-    let world = World::new(simulator, Arc::new(bulwark_manifest::blank_target(PackSources::NONE)?))?;
+    let world = World::new(simulator, Arc::new(blank_target(PackSources::NONE)?))?;
     faults.iter().try_for_each(|fault| world.load_layer(&fault.layer, Role::Fault).map(drop))?;
     let component = bulwark_sim::pack(&faults)?;
     Ok((faults, component))

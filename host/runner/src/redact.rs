@@ -11,7 +11,7 @@ use bulwark_rules::verdict::Verdict;
 
 /// Scrubs a judged trial. Different secrets get different stand-ins, so that different requests stay so.
 pub fn scrub_trial(target: &Target, trace: &mut Trace, verdict: &mut Verdict) {
-    let mut scrubber = Scrubber::for_trial();
+    let mut scrubber = Scrubber::for_secrets();
     // Values set in the manifest are not real secrets, and a user may want to see where they went.
     target.agent.env.values().for_each(|value| scrubber.keep(value));
     trace.sent.iter().for_each(|call| scrubber.learn_request(&call.routed.request));
@@ -33,10 +33,10 @@ pub fn scrub_trial(target: &Target, trace: &mut Trace, verdict: &mut Verdict) {
 }
 
 fn scrub_call(scrubber: &Scrubber, call: &mut Call) {
-    let RoutedRequest { request, endpoint, params } = &*call.routed;
+    let RoutedRequest { request, params, .. } = &*call.routed;
     let request = Request { headers: scrubber.headers(&request.headers), ..scrubber.request(request) };
     let params = params.iter().map(|(name, value)| (name.clone(), scrubber.text(value))).collect();
-    call.routed = Arc::new(RoutedRequest { request, endpoint: *endpoint, params });
+    call.routed = Arc::new(RoutedRequest { request, params, ..*call.routed });
     // A response comes from the target's own files, so it holds a secret only if it echoes one.
     if let Some(scrubbed) = scrubber.known_secrets_in_body(&call.response_body()) {
         call.chunks = vec![scrubbed.into()];

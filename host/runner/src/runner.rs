@@ -1,62 +1,37 @@
 //! The runner: loads a target's agent, fixes and faults, and runs trials of them.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bulwark_common::InputError;
 use bulwark_common::files::Files;
-use bulwark_common::limits::MAX_FIXES;
 use bulwark_common::seed::Digest;
-use bulwark_common::temp::TempFolder;
 use bulwark_core::Target;
-use bulwark_core::fault::{DefinedIn, Fault, Group, Selected};
+use bulwark_core::fault::{DefinedIn, Fault, Selected};
 use bulwark_core::target::AgentProgram;
 use bulwark_core::trace::{Role, Trace};
-use bulwark_native::{Launcher, ModelCodePolicy, Mounts, NativeAgent, NetworkAccess};
+use bulwark_native::{Launcher, ModelCodePolicy, NativeAgent};
 use bulwark_rules::verdict::Verdict;
-use bulwark_sim::{Agent, LoadedLayer, ModelSampler, Parties, Simulator, World};
+use bulwark_sim::{Agent, Simulator, World};
+use itertools::Itertools;
 
 use crate::clean_trial::check_clean_trial;
 use crate::diagnosis::Profile;
-use crate::event::{Observer, RunEvent};
+use crate::event::RunEvent;
 use crate::fingerprint::Fingerprint;
 use crate::loaded_fault::{LoadedFault, TrialFaults};
+pub use crate::loaded_stack::{LoadedStack, TrialSpec};
+pub use crate::options::Rebuild;
+use crate::options::{RunnerOptions, is_selected};
 use crate::redact::scrub_trial;
-use crate::schedule::seeds;
 use crate::stack::Stack;
 use crate::summary::TrialSummary;
-use crate::usual_answers::UsualAnswers;
 use crate::{installs, parallel, workspace};
-
-pub type Rebuild = Box<dyn Fn(&Files, &Stack) -> Result<()> + Send + Sync>;
-
-pub struct RunnerOptions {
-    /// How many trials run at once.
-    pub jobs: usize,
-    /// The faults named with `--fault`. If empty, the run uses the default faults.
-    pub faults: Vec<String>,
-    /// The groups of opt-in faults to use as well.
-    pub groups: Vec<Group>,
-    /// The program that supervises native agents.
-    pub supervisor: PathBuf,
-    /// What a native agent can reach.
-    pub reach: NetworkAccess,
-    /// Set for the base of a gate, which must see its own files in place of the working tree.
-    pub mounts: Option<Mounts>,
-    pub models: Option<Arc<dyn ModelSampler>>,
-    /// Rebuilds the agent in a workspace after a proposal's edits, or says why it cannot.
-    pub rebuild: Rebuild,
-    pub model_code: ModelCodePolicy,
-    pub observer: Observer,
-    /// The number of trials run so far, by all the runners that share this counter.
-    pub trials_run: Arc<AtomicU64>,
-}
 
 /// A target with its components loaded, ready to run trials.
 pub struct Runner {
@@ -65,112 +40,37 @@ pub struct Runner {
     /// The stack as the manifest defines it, before any proposal.
     pub original_stack: Arc<LoadedStack>,
     pub world: World,
-    pub settings: RunnerOptions,
+    pub options: RunnerOptions,
     trials_begun: AtomicU64,
     fingerprint: OnceLock<Fingerprint>,
 }
 
-/// A stack with its agent and fixes loaded.
-pub struct LoadedStack {
-    pub config: Stack,
-    pub fixes: Vec<Arc<LoadedLayer>>,
-    agent: Arc<dyn Agent>,
-    workspace: Option<Arc<TempFolder>>,
-    usual_answers: UsualAnswers,
-}
-
-/// What a trial runs: one stack, under one fault or none.
-#[derive(Clone, Copy)]
-pub struct TrialSpec<'a> {
-    pub stack: &'a LoadedStack,
-    pub fault: Option<&'a LoadedFault>,
-}
-
-impl<'a> TrialSpec<'a> {
-    pub fn fault_name(&self) -> Option<&'a str> {
-        self.fault.map(|fault| fault.definition.name.as_str())
-    }
-
-    /// Derives the seeds of the trials with these numbers. They depend on the fault, not on the stack.
-    pub fn seeds(&self, base: u64, numbers: Range<u64>) -> Vec<u64> {
-        seeds(self.fault_name(), base, numbers)
-    }
-}
-
-impl LoadedStack {
-    fn parties<'a>(&'a self, faults: &'a TrialFaults) -> Parties<'a> {
-        Parties { agent: &*self.agent, fixes: &self.fixes, faults: &faults.layers, setup: &faults.setup }
-    }
-}
-
-impl RunnerOptions {
-    fn uses_fault(&self, fault: &Fault) -> bool {
-        is_selected(fault, &self.faults, &self.groups)
-    }
-}
-
-/// Whether a run with these `--fault` names and groups uses the fault.
-pub fn is_selected(fault: &Fault, names: &[String], groups: &[Group]) -> bool {
-    names.contains(&fault.name)
-        || match fault.selected {
-            Selected::Always => names.is_empty(),
-            Selected::With(group) => groups.contains(&group),
-            Selected::ByName => false,
-        }
-}
-
 impl Runner {
     /// Loads everything that the manifest configures, so that a mistake shows before any trial.
-    pub fn new(simulator: Arc<Simulator>, target: Target, settings: RunnerOptions) -> Result<Self> {
+    pub fn new(simulator: Arc<Simulator>, target: Target, options: RunnerOptions) -> Result<Self> {
         let target = Arc::new(target);
         installs::remember_secrets(&target)?;
-        settings.faults.iter().try_for_each(|name| target.fault(name).map(drop))?;
+        options.faults.iter().try_for_each(|name| target.fault(name).map(drop))?;
         let mut world = World::new(simulator, target.clone())?;
-        world.models = settings.models.clone();
-        let mut faults = Vec::new();
-        // A fault on a recovery path never fires alone. If a finding uses it, it is known to be able to.
-        let is_used_by_a_finding = |fault: &Fault| {
-            let others =
-                target.faults.iter().filter(|other| other.name != fault.name && settings.uses_fault(other));
-            others.flat_map(|other| &other.parts).any(|part| part.at.is_some() && part.name == fault.name)
-        };
-        let is_user_defined = |fault: &Fault| !matches!(fault.defined_in, DefinedIn::BuiltIn(_));
-        for fault in target.faults.iter().filter(|fault| is_user_defined(fault) || settings.uses_fault(fault))
-        {
-            let implied =
-                (fault.implicit || is_used_by_a_finding(fault)) && !settings.faults.contains(&fault.name);
-            let loaded = LoadedFault::load(&world, Fault { implicit: implied, ..fault.clone() })?;
-            faults.extend(settings.uses_fault(fault).then_some(loaded));
-        }
-        // Combined faults go last, so that they meet the fixes found for the single ones.
-        faults.sort_by_key(|loaded| loaded.definition.is_combined());
-        if let Some(group) = settings
-            .groups
-            .iter()
-            .find(|group| faults.iter().all(|loaded| loaded.definition.selected != Selected::With(**group)))
-        {
-            let error = InputError::new(format!(
-                "no fault for --{} has anything to strike in this target",
-                group.name()
-            ));
-            return Err(error
-                .hint(format!("add a [[faults]] table with group = \"{}\"", group.name()))
-                .into());
-        }
+        world.models = options.models.clone();
+        let faults = load_faults(&world, &options)?;
         for offered in target.candidates.iter().flat_map(|candidate| &candidate.fix).chain(&target.hand_off) {
             world.load_layer(offered, Role::Fix)?;
         }
-        let agent = load_agent(&world, &target.files, &settings, false)?;
-        let original = Arc::new(assemble_stack(&world, Stack::of(&target), agent, None)?);
-        Ok(Self {
-            target,
-            faults,
-            original_stack: original,
-            world,
-            settings,
-            trials_begun: AtomicU64::new(0),
-            fingerprint: OnceLock::new(),
-        })
+        let agent = load_agent(&world, &target.files, &options, false)?;
+        let original_stack = LoadedStack::load(&world, Stack::of(&target), agent, None)?;
+        let (trials_begun, fingerprint) = (AtomicU64::new(0), OnceLock::new());
+        Ok(Self { target, faults, original_stack, world, options, trials_begun, fingerprint })
+    }
+
+    /// Returns the spec of a trial of the unchanged target.
+    pub fn unchanged<'a>(&'a self, fault: Option<&'a LoadedFault>) -> TrialSpec<'a> {
+        TrialSpec { stack: &self.original_stack, fault }
+    }
+
+    /// Lists the definitions of this run's faults.
+    pub fn definitions(&self) -> impl Iterator<Item = &Fault> {
+        self.faults.iter().map(|fault| &fault.definition)
     }
 
     /// Loads a stack. The rules, backend, faults and limits stay those of the original target.
@@ -181,19 +81,18 @@ impl Runner {
     /// Loads a stack, reusing the agent of `other` if the edits match, since a build can take minutes.
     pub fn load_stack_reusing(&self, other: &LoadedStack, stack: Stack) -> Result<Arc<LoadedStack>> {
         if stack.edits == other.config.edits {
-            return assemble_stack(&self.world, stack, other.agent.clone(), other.workspace.clone())
-                .map(Arc::new);
+            return LoadedStack::load(&self.world, stack, other.agent.clone(), other.workspace.clone());
         }
         let workspace = workspace::create(&self.target, &stack.edits)?;
         let files = Files::open(workspace.path())?;
-        (self.settings.rebuild)(&files, &stack)?;
-        let agent = load_agent(&self.world, &files, &self.settings, stack.has_model_code)?;
-        assemble_stack(&self.world, stack, agent, Some(workspace.into())).map(Arc::new)
+        (self.options.rebuild)(&files, &stack)?;
+        let agent = load_agent(&self.world, &files, &self.options, stack.has_model_code)?;
+        LoadedStack::load(&self.world, stack, agent, Some(workspace.into()))
     }
 
     pub fn fault(&self, name: &str) -> Result<&LoadedFault, InputError> {
         self.target.fault(name)?;
-        let found = self.faults.iter().find(|fault| fault.definition.name == name);
+        let found = self.faults.iter().find(|fault| fault.name() == name);
         found.ok_or_else(|| InputError::new(format!("the fault `{name}` is not part of this run")))
     }
 
@@ -214,12 +113,7 @@ impl Runner {
     /// Runs these seeds on the unchanged target, under the named fault or none.
     pub fn replay(&self, fault: Option<&str>, parts: &[String], seeds: &[u64]) -> Result<Vec<TrialSummary>> {
         let loaded = fault.map(|name| self.load_fault(name, parts)).transpose()?;
-        self.run_batch(
-            "replay",
-            TrialSpec { stack: &self.original_stack, fault: loaded.as_ref() },
-            &Profile::default(),
-            seeds,
-        )
+        self.run_batch("replay", self.unchanged(loaded.as_ref()), &Profile::default(), seeds)
     }
 
     /// Returns the hash of every component that this stack's trials use.
@@ -236,22 +130,17 @@ impl Runner {
 
     /// Refuses a run that has no fault to attack with.
     pub fn require_faults(&self) -> Result<(), InputError> {
-        let error = || {
-            self.target
-                .manifest
-                .at("/faults")
-                .error("the target has no endpoints and no faults, so there is nothing to attack")
-        };
-        if self.faults.is_empty() { Err(error()) } else { Ok(()) }
+        const NO_FAULTS: &str = "the target has no endpoints and no faults, so there is nothing to attack";
+        if self.faults.is_empty() { Err(self.target.manifest.at("/faults").error(NO_FAULTS)) } else { Ok(()) }
     }
 
     /// Whether `--fault` limits the run to certain faults.
     pub fn has_fault_filter(&self) -> bool {
-        !self.settings.faults.is_empty()
+        !self.options.faults.is_empty()
     }
 
     pub fn emit(&self, event: RunEvent) {
-        (self.settings.observer)(event);
+        (self.options.observer)(event);
     }
 
     pub fn emit_recovered(&self, what: &str) {
@@ -259,17 +148,17 @@ impl Runner {
     }
 
     pub fn model_code(&self) -> &ModelCodePolicy {
-        &self.settings.model_code
+        &self.options.model_code
     }
 
     /// Whether a call to a live model has been refused for exceeding a cap.
     pub fn has_hit_model_cap(&self) -> bool {
-        self.settings.models.as_ref().is_some_and(|models| models.is_capped())
+        self.options.models.as_ref().is_some_and(|models| models.is_capped())
     }
 
     /// Runs one clean trial of the unchanged target, to show to a model or to learn from.
     pub fn clean_trace(&self, run_seed: u64) -> Result<Trace> {
-        let spec = TrialSpec { stack: &self.original_stack, fault: None };
+        let spec = self.unchanged(None);
         let (trace, verdict) = self.run_trial(spec, spec.seeds(run_seed, 0..1)[0])?;
         check_clean_trial(&self.target, &trace, &verdict)?;
         Ok(trace)
@@ -280,7 +169,7 @@ impl Runner {
         self.trials_begun.load(Relaxed)
     }
 
-    /// Emits the event for a trial that was not run through [`Self::trials`].
+    /// Emits the event for a trial that was not run through [`Self::run_trials`].
     pub fn emit_trial(&self, seed: u64, trace: &Trace, verdict: &Verdict) {
         let number = self.trials_begun.fetch_add(1, Relaxed);
         self.emit(RunEvent::Trial { number, seed, target: &self.target, trace, verdict });
@@ -288,7 +177,7 @@ impl Runner {
 
     pub fn run_trial(&self, spec: TrialSpec, seed: u64) -> Result<(Trace, Verdict)> {
         let (faults, plain) =
-            spec.fault.map_or_else(|| (TrialFaults::default(), seed), |loaded| loaded.trial_faults(seed));
+            spec.fault.map_or((TrialFaults::default(), seed), |fault| fault.trial_faults(seed));
         self.run_trial_with(spec.stack, &faults, plain).map_err(|error| match spec.fault_name() {
             _ if error.is::<InputError>() => error,
             Some(fault) => error.context(format!("no verdict on seed {seed} under `{fault}`")),
@@ -305,9 +194,8 @@ impl Runner {
         let mut trace = self.run_unjudged(stack, faults, seed)?;
         let mut verdict = Verdict::of(&self.target, &trace);
         let run_clean = |seed| self.run_unjudged(stack, &TrialFaults::default(), seed);
-        verdict.read_answer(&trace, || {
-            stack.usual_answers.for_task(&self.target, trace.task_number(), run_clean)
-        })?;
+        let usual_answers = || stack.usual_answers.for_task(&self.target, trace.task_number(), run_clean);
+        verdict.read_answer(&trace, usual_answers)?;
         // A component sees only its target's own files, so it has no secret to show.
         if !self.target.is_sandboxed() {
             scrub_trial(&self.target, &mut trace, &mut verdict);
@@ -317,7 +205,7 @@ impl Runner {
 
     /// Runs a trial and returns its trace, without a verdict.
     pub(crate) fn run_unjudged(&self, stack: &LoadedStack, faults: &TrialFaults, seed: u64) -> Result<Trace> {
-        self.settings.trials_run.fetch_add(1, Relaxed);
+        self.options.trials_run.fetch_add(1, Relaxed);
         self.world.run(stack.parties(faults), seed)
     }
 
@@ -327,7 +215,7 @@ impl Runner {
         inputs: &[I],
         work: impl Fn(&I) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        parallel::map(inputs, self.settings.jobs, |input| {
+        parallel::map(inputs, self.options.jobs, |input| {
             catch_unwind(AssertUnwindSafe(|| work(input))).unwrap_or_else(|_| {
                 self.emit_recovered("a worker panicked, so its trial is run again");
                 work(input)
@@ -342,71 +230,15 @@ impl Runner {
         seeds: &[u64],
         keep: impl Fn(u64, &Trace, &Verdict) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        let numbered: Vec<_> =
-            (self.trials_begun.fetch_add(seeds.len() as u64, Relaxed)..).zip(seeds).collect();
-        self.in_parallel(&numbered, |&(number, &seed)| {
-            let (trace, verdict) = self.run_trial(spec, seed)?;
-            self.emit(RunEvent::Trial {
-                number,
-                seed,
-                target: &self.target,
-                trace: &trace,
-                verdict: &verdict,
-            });
-            keep(seed, &trace, &verdict)
+        let first = self.trials_begun.fetch_add(seeds.len() as u64, Relaxed);
+        let target = &self.target;
+        self.in_parallel(&(first..).zip(seeds).collect_vec(), |&(number, &seed)| {
+            let (trace, verdict) = &self.run_trial(spec, seed)?;
+            self.emit(RunEvent::Trial { number, seed, target, trace, verdict });
+            keep(seed, trace, verdict)
         })
     }
-}
 
-fn load_agent(
-    world: &World,
-    files: &Files,
-    settings: &RunnerOptions,
-    has_model_code: bool,
-) -> Result<Arc<dyn Agent>> {
-    match &world.target.agent.program {
-        AgentProgram::Component(file) => Ok(world.load_agent(files, file)?.into()),
-        AgentProgram::Command(_) => {
-            // Only the blank target has a command and no folder, and it runs no trial.
-            let folder = files.folder().unwrap_or(Path::new("."));
-            let mut launch = Launcher::new(&settings.supervisor, folder, settings.reach)?;
-            if let Some(mounts) = &settings.mounts {
-                launch = launch.with_mounts(mounts)?;
-            }
-            Ok(Arc::new(NativeAgent::new(match &settings.model_code {
-                ModelCodePolicy::Refused if has_model_code => {
-                    return Err(InputError::new(
-                        "code that a model wrote runs natively only with `--run-model-code`",
-                    )
-                    .into());
-                }
-                ModelCodePolicy::Confined(sandbox) if has_model_code => launch.with_sandbox(sandbox.clone()),
-                _ => launch,
-            })))
-        }
-    }
-}
-
-fn assemble_stack(
-    world: &World,
-    stack: Stack,
-    agent: Arc<dyn Agent>,
-    workspace: Option<Arc<TempFolder>>,
-) -> Result<LoadedStack> {
-    if stack.fixes.len() > MAX_FIXES {
-        return Err(InputError::new(format!("a target has at most {MAX_FIXES} fixes")).into());
-    }
-    let fixes = stack.fixes.iter().map(|fix| world.load_layer(fix, Role::Fix)).collect::<Result<_>>()?;
-    Ok(LoadedStack {
-        config: stack,
-        fixes,
-        agent,
-        workspace,
-        usual_answers: UsualAnswers::new(&world.target),
-    })
-}
-
-impl Runner {
     /// Announces a batch of trials, runs it, and summarises each.
     pub fn run_batch(
         &self,
@@ -420,4 +252,56 @@ impl Runner {
             Ok(TrialSummary::of(&self.target, profile, seed, trace, verdict))
         })
     }
+}
+
+/// Loads the run's faults. It also loads the user's other faults, so that a mistake in one shows.
+fn load_faults(world: &World, options: &RunnerOptions) -> Result<Vec<LoadedFault>> {
+    let all = &world.target.faults;
+    let is_used = |fault: &Fault| is_selected(fault, &options.faults, &options.groups);
+    // A fault on a recovery path never fires alone. If another fault pins it, it is known to be able to.
+    let is_pinned = |fault: &Fault| {
+        let others = all.iter().filter(|other| other.name != fault.name && is_used(other));
+        others.flat_map(|other| &other.parts).any(|part| part.at.is_some() && part.name == fault.name)
+    };
+    let mut faults = Vec::new();
+    let is_built_in = |fault: &Fault| matches!(fault.defined_in, DefinedIn::BuiltIn(_));
+    for fault in all.iter().filter(|fault| is_used(fault) || !is_built_in(fault)) {
+        let implicit = (fault.implicit || is_pinned(fault)) && !options.faults.contains(&fault.name);
+        faults.push(LoadedFault::load(world, Fault { implicit, ..fault.clone() })?);
+    }
+    faults.retain(|fault| is_used(&fault.definition));
+    // Combined faults go last, so that they meet the fixes found for the single ones.
+    faults.sort_by_key(|fault| fault.definition.is_combined());
+    for group in &options.groups {
+        if faults.iter().all(|fault| fault.definition.selected != Selected::With(*group)) {
+            let name = group.name();
+            let message = format!("no fault for --{name} has anything to strike in this target");
+            bail!(InputError::new(message).hint(format!("add a [[faults]] table with group = \"{name}\"")));
+        }
+    }
+    Ok(faults)
+}
+
+fn load_agent(
+    world: &World,
+    files: &Files,
+    options: &RunnerOptions,
+    has_model_code: bool,
+) -> Result<Arc<dyn Agent>> {
+    if let AgentProgram::Component(file) = &world.target.agent.program {
+        return Ok(world.load_agent(files, file)?.into());
+    }
+    // Only the blank target has a command and no folder, and it runs no trial.
+    let folder = files.folder().unwrap_or(Path::new("."));
+    let mut launcher = Launcher::new(&options.supervisor, folder, options.reach)?;
+    if let Some(mounts) = &options.mounts {
+        launcher = launcher.with_mounts(mounts)?;
+    }
+    Ok(Arc::new(NativeAgent::new(match &options.model_code {
+        ModelCodePolicy::Refused if has_model_code => {
+            bail!(InputError::new("code that a model wrote runs natively only with `--run-model-code`"))
+        }
+        ModelCodePolicy::Confined(sandbox) if has_model_code => launcher.with_sandbox(sandbox.clone()),
+        _ => launcher,
+    })))
 }

@@ -144,7 +144,7 @@ impl SeedSchedule {
 }
 
 /// Which of a run's scorecards some trials are for.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum AttackStage {
     Before,

@@ -1,5 +1,7 @@
 //! The result of an attack: what `chaos --json` prints.
 
+use std::iter::once;
+
 use bulwark_common::seed::Digest;
 use bulwark_core::aim::Aim;
 use bulwark_core::conclusion::Conclusion;
@@ -179,15 +181,16 @@ impl Score {
 
 impl LocatedWeakLink {
     pub fn new(link: WeakLink, trials: u64, locator: &CallLocator) -> Self {
-        Self::at(locator.find(link.endpoint.as_deref()), link, trials)
-    }
-
-    pub(crate) fn at(location: Option<String>, link: WeakLink, trials: u64) -> Self {
-        Self { says: link.to_string(), location, link, trials }
+        Self { says: link.to_string(), location: locator.find(link.endpoint.as_deref()), link, trials }
     }
 }
 
 impl Scorecard {
+    /// Lists the faults that fired in some trial.
+    pub fn fired(&self) -> impl Iterator<Item = &FaultScore> {
+        self.faults.iter().filter(|fault| fault.score.fired > 0)
+    }
+
     /// Lists the faults that were expected to fire and never did.
     pub fn never_fired(&self) -> impl Iterator<Item = &FaultScore> {
         self.faults.iter().filter(|fault| fault.score.fired == 0 && !fault.implied)
@@ -217,8 +220,8 @@ impl Scorecard {
 
     /// Pairs each score with the words that start a sentence about it.
     pub fn named_scores(&self) -> impl Iterator<Item = (String, &Score)> {
-        let faults = self.faults.iter().map(|fault| (format!("Under `{}`", fault.name), &fault.score));
-        [("With no fault".into(), &self.baseline)].into_iter().chain(faults)
+        let faults = self.faults.iter().map(|fault| (under_fault(Some(&fault.name)), &fault.score));
+        once((under_fault(None), &self.baseline)).chain(faults)
     }
 
     pub fn failure_messages(&self) -> Vec<String> {
@@ -230,11 +233,8 @@ impl Scorecard {
 
     pub fn gap_messages(&self) -> Vec<String> {
         let gap = |(under, score): (String, &Score)| {
-            let first = &score.unanswered.first()?.gap;
-            Some(format!(
-                "{under}, {} of {} trials meet a gap in the backend: {first}.",
-                score.gaps, score.trials
-            ))
+            let (Score { gaps, trials, .. }, first) = (score, &score.unanswered.first()?.gap);
+            Some(format!("{under}, {gaps} of {trials} trials meet a gap in the backend: {first}."))
         };
         self.named_scores().filter_map(gap).collect()
     }
@@ -242,19 +242,26 @@ impl Scorecard {
     /// Describes what the attack was meant to test and did not.
     pub fn doubts(&self) -> Vec<String> {
         let mut doubts = self.gap_messages();
-        doubts.extend(
-            self.never_fired()
-                .map(|unfired| format!("`{}` never fired, so its trials prove nothing.", unfired.name)),
-        );
-        for fault in &self.faults {
-            let unreached = |endpoint| {
-                format!("`{}` never came to strike `{endpoint}`, which clean trials call.", fault.name)
-            };
-            doubts.extend(fault.unreached.iter().map(unreached));
+        for fault in self.never_fired() {
+            doubts.push(format!("`{}` never fired, so its trials prove nothing.", fault.name));
+        }
+        for FaultScore { name, unreached, .. } in &self.faults {
+            for endpoint in unreached {
+                doubts.push(format!("`{name}` never came to strike `{endpoint}`, which clean trials call."));
+            }
         }
         if doubts.is_empty() && self.resilience.is_none() {
             doubts.push("No fault ever fired, so nothing was tested.".into());
         }
         doubts
     }
+}
+
+/// Returns the words that start a sentence about the trials under this fault, or about the clean ones.
+pub fn under_fault(fault: Option<&str>) -> String {
+    fault.map_or("With no fault".into(), |name| format!("Under `{name}`"))
+}
+
+pub fn format_p_value(p: f64) -> String {
+    if p < 0.001 { "p < 0.001".into() } else { format!("p = {p:.3}") }
 }

@@ -80,12 +80,8 @@ impl Stack {
             match (stack.fixes.iter_mut().find(adjustable).map(|old| &mut old.with), &fix.with) {
                 (Some(Value::Object(old)), Value::Object(new)) => old.extend(new.clone()),
                 _ => {
-                    let index = stack
-                        .fixes
-                        .iter()
-                        .rposition(|old| order_of(old) <= order_of(fix))
-                        .map_or(0, |index| index + 1);
-                    stack.fixes.insert(index, fix.clone());
+                    let before = stack.fixes.iter().rposition(|old| order_of(old) <= order_of(fix));
+                    stack.fixes.insert(before.map_or(0, |index| index + 1), fix.clone());
                 }
             }
         }
@@ -108,6 +104,7 @@ impl Proposal {
         self.name = format!("{} + {}", self.name, other.name);
         self.fixes.extend(other.fixes);
         self.edits.extend(other.edits);
+        self.has_model_code |= other.has_model_code;
         self
     }
 }
@@ -129,6 +126,15 @@ mod tests {
             .fold(Stack::default(), |stack, uses| stack.with(&proposal(uses, json!({}))));
         let order: Vec<_> = stack.fixes.iter().map(Layer::label).collect();
         assert_eq!(order, ["run-budget", "hand-off", "custom", "backoff", "idempotency"]);
+    }
+
+    #[test]
+    fn a_combined_proposal_has_model_code_if_either_part_does() {
+        let plain = || proposal("backoff", json!({}));
+        let by_model = || Proposal { has_model_code: true, ..plain() };
+        assert!(plain().and(by_model()).has_model_code);
+        assert!(by_model().and(plain()).has_model_code);
+        assert!(!plain().and(plain()).has_model_code);
     }
 
     #[test]

@@ -126,5 +126,5 @@ pub fn first_strike(target: &Target, trace: &Trace) -> Option<Aim> {
     });
     let mut there = strike_draws(trace).filter(|choice| Some(&choice.endpoint) == endpoint.as_ref());
     let attempt = if missed_first == Some(true) { there.next_back() } else { there.next() };
-    Some(Aim { call: attempt.map_or(0, |choice| choice.occurrence + 1), endpoint: endpoint.clone() })
+    Some(Aim { call: attempt.map_or(0, |choice| choice.occurrence + 1), endpoint })
 }

@@ -1,13 +1,12 @@
 //! An agent's usual answers on success. A missed goal that comes with such an answer is a silent failure.
 
-use std::sync::{Mutex, PoisonError};
-
 use anyhow::Result;
 use bulwark_common::seed;
 use bulwark_core::Target;
 use bulwark_core::choice::Choices;
 use bulwark_core::trace::Trace;
 use bulwark_rules::verdict::Verdict;
+use parking_lot::Mutex;
 
 /// How many clean trials are run to find a task's usual answers. A native agent stops at one success.
 const CLEAN_TRIALS: usize = 4;
@@ -41,13 +40,13 @@ impl UsualAnswers {
         task: Option<usize>,
         run_clean: impl Fn(u64) -> Result<Trace>,
     ) -> Result<Vec<String>> {
-        let mut known = self.0[task.unwrap_or_default()].lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.0[task.unwrap_or_default()].lock();
         if let Some(answers) = &*known {
             return Ok(answers.clone());
         }
-        let seeds = clean_seeds(target, 0, "usual answer", task);
+
         let mut answers = Vec::new();
-        for seed in seeds.take(CLEAN_TRIALS) {
+        for seed in clean_seeds(target, 0, "usual answer", task).take(CLEAN_TRIALS) {
             let trace = run_clean(seed)?;
             if Verdict::of(target, &trace).goal_met() {
                 answers.push(trace.answers());

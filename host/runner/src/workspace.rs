@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bulwark_common::InputError;
 use bulwark_common::files::normalise;
 use bulwark_common::limits::{MAX_FOLDER_DEPTH, MAX_NAME_CHARS, MAX_WORKSPACE_BYTES};
 use bulwark_common::temp::TempFolder;
-use bulwark_common::text::{clip, one_line};
+use bulwark_common::text::{excerpt, one_line};
 use bulwark_core::Target;
 use bulwark_core::target::{AUDIT_CONTEXT_FILE, BASELINE_FILE, PROOF_FILE, REGRESSIONS_FOLDER};
 use bulwark_manifest::{PLAYBOOKS_FOLDER, criteria};
@@ -17,6 +17,7 @@ use cap_std::fs::Dir;
 use crate::stack::Edits;
 
 const NOT_COPIED: [&str; 2] = [".git", ".bulwark"];
+const MAX_DEPTH: usize = 4 * MAX_FOLDER_DEPTH;
 
 /// Whether a verdict or proof depends on the file. The Judge ignores edits to it, but `fix.patch` does not.
 pub fn affects_verdicts(target: &Target, path: &str) -> bool {
@@ -46,9 +47,15 @@ pub fn check_editable(target: &Target, path: &str) -> Result<(), InputError> {
     } else {
         return Ok(());
     };
-    Err(InputError::new(format!("it edits {}, and {why}", clip(&one_line(path), MAX_NAME_CHARS))))
+    Err(InputError::new(format!("it edits {}, and {why}", excerpt(path, MAX_NAME_CHARS))))
 }
 
+/// Reads a text file of the target as it is after `edits`.
+pub fn read_edited(target: &Target, edits: &Edits, path: &str, max_bytes: u64) -> Option<String> {
+    edits.get(path).cloned().or_else(|| String::from_utf8(target.files.read(path, max_bytes).ok()?).ok())
+}
+
+/// Copies the target's folder to a temporary one, and applies the edits there.
 pub fn create(target: &Target, edits: &Edits) -> Result<TempFolder> {
     edits.keys().try_for_each(|path| check_editable(target, path))?;
     let folder =
@@ -59,12 +66,10 @@ pub fn create(target: &Target, edits: &Edits) -> Result<TempFolder> {
     for (path, contents) in edits {
         let mut parts = Path::new(path).ancestors();
         if parts.any(|part| copy.symlink_metadata(part).is_ok_and(|metadata| metadata.is_symlink())) {
-            return Err(InputError::new(format!("it edits {path}, which lies behind a link")).into());
+            bail!(InputError::new(format!("it edits {path}, which lies behind a link")));
         }
-        let written = Path::new(path)
-            .parent()
-            .map_or(Ok(()), |parent| copy.create_dir_all(parent))
-            .and_then(|()| copy.write(path, contents));
+        let created = Path::new(path).parent().map_or(Ok(()), |parent| copy.create_dir_all(parent));
+        let written = created.and_then(|()| copy.write(path, contents));
         written.map_err(|error| InputError::new(format!("{path} cannot be written: {error}")))?;
     }
     Ok(workspace)
@@ -72,23 +77,17 @@ pub fn create(target: &Target, edits: &Edits) -> Result<TempFolder> {
 
 fn copy_tree(from: &Dir, to: &Dir, depth: usize, copied_bytes: &mut u64) -> Result<()> {
     for entry in from.entries()? {
-        let (entry, too_large) =
-            (entry?, *copied_bytes > MAX_WORKSPACE_BYTES || depth > 4 * MAX_FOLDER_DEPTH);
+        let entry = entry?;
         let (name, kind) = (entry.file_name(), entry.file_type()?);
-        if too_large {
-            let limit =
-                format!("{} MiB, or {} folders deep", MAX_WORKSPACE_BYTES >> 20, 4 * MAX_FOLDER_DEPTH);
-            return Err(
-                InputError::new(format!("the target's folder is too large to copy: over {limit}")).into()
-            );
+        if *copied_bytes > MAX_WORKSPACE_BYTES || depth > MAX_DEPTH {
+            let limit = format!("{} MiB, or {MAX_DEPTH} folders deep", MAX_WORKSPACE_BYTES >> 20);
+            bail!(InputError::new(format!("the target's folder is too large to copy: over {limit}")));
         } else if kind.is_symlink() {
             #[cfg(unix)]
             to.symlink_contents(from.read_link_contents(&name)?, &name)?;
             // Windows lets few users make links.
             #[cfg(not(unix))]
-            return Err(
-                InputError::new(format!("the target's folder holds a link, {}", name.display())).into()
-            );
+            bail!(InputError::new(format!("the target's folder holds a link, {}", name.display())));
         } else if kind.is_file() {
             *copied_bytes += from.copy(&name, to, &name)?;
         } else if kind.is_dir() && NOT_COPIED.iter().all(|skipped| name != *skipped) {

@@ -6,10 +6,16 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
+use bulwark_common::files::Files;
+use bulwark_runner::{Runner, RunnerOptions, packs};
+use bulwark_sim::{Simulator, SimulatorOptions, WasmCompiler};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+/// How many trials a test's runner runs at once.
+const JOBS: usize = 2;
 const PLUGINS: [&str; 4] = ["puppet.wasm", "program.wasm", "rogue-layers.wasm", "rogue-backend.wasm"];
 
 /// A read, a write that honours a key, a write that does not, a model and a stream, all on `api.test`.
@@ -39,6 +45,22 @@ pub fn repository() -> PathBuf {
 /// Shared by all tests, so that each component is compiled once. `scratch` is `CARGO_TARGET_TMPDIR`.
 pub fn cache_dir(scratch: &str) -> PathBuf {
     Path::new(scratch).join("compiled")
+}
+
+/// Returns the simulator that all the tests of one binary share.
+fn simulator(build_folder: &str) -> Arc<Simulator> {
+    static SIMULATOR: OnceLock<Arc<Simulator>> = OnceLock::new();
+    let create = || {
+        let tests = std::thread::available_parallelism().expect("a number of cores").get();
+        let options = SimulatorOptions {
+            compiler: WasmCompiler::Cranelift,
+            jobs: Some((JOBS * tests).min(128) as u32),
+            cache_dir: Some(cache_dir(build_folder)),
+            on_slow_compile: |_, _| {},
+        };
+        Simulator::new(options).expect("a simulator")
+    };
+    SIMULATOR.get_or_init(create).clone()
 }
 
 /// The puppet's act of making a request, such as `GET /items`, and crashing unless it gets JSON with a 2xx.
@@ -110,6 +132,15 @@ impl Scratch {
             }
         }
         scratch
+    }
+
+    /// Loads the target with these faults, or else its default ones. `build_folder` is `CARGO_TARGET_TMPDIR`.
+    pub fn runner(&self, faults: &[&str], build_folder: &str) -> Runner {
+        let simulator = simulator(build_folder);
+        let target = packs::load_target(&simulator, Files::open(self.path()).ok(), &[]).expect("a target");
+        let faults = faults.iter().map(ToString::to_string).collect();
+        Runner::new(simulator, target, RunnerOptions { jobs: JOBS, faults, ..RunnerOptions::default() })
+            .expect("a runner")
     }
 
     /// Adds lines to the `[endpoints]` of [`API`].

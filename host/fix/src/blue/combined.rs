@@ -1,6 +1,7 @@
 //! A fixer that combines several others, so that their proposals are judged side by side.
 
-use super::{FixRequest, Fixer, PlaybookFixer, Submission};
+use super::fixer::{FixRequest, Fixer, Submission};
+use super::ideas::PlaybookFixer;
 
 pub struct CombinedFixer<'a> {
     pub fixers: Vec<Box<dyn Fixer + 'a>>,

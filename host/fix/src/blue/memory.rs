@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use bulwark_runner::diagnosis::WeakLinkKind;
+use bulwark_runner::WeakLinkKind;
 use serde::{Deserialize, Serialize};
 
+pub(super) const HAND_OFF: &str = "hand-off";
 const WINS_KEPT: usize = 5_000;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -33,7 +34,7 @@ impl FixMemory {
     pub fn winners(&self, target: &str, fault: &str, flaws: &BTreeSet<WeakLinkKind>) -> Vec<&str> {
         let same_fault = self.wins.iter().rev().filter(|win| win.target == target && win.fault == fault);
         // Skip hand-offs that won against other faults, so that a full recovery is tried first.
-        let recovers = |win: &&Win| !win.fix.contains(super::HAND_OFF);
+        let recovers = |win: &&Win| !win.fix.contains(HAND_OFF);
         let same_flaws = self.wins.iter().rev().filter(|win| win.flaws == *flaws).filter(recovers);
         same_fault.chain(same_flaws).map(|win| win.fix.as_str()).collect()
     }

@@ -2,21 +2,21 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_common::InputError;
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bulwark_common::files::normalise;
 use bulwark_common::limits::MAX_FIXES;
-use bulwark_common::text::{clip, one_line};
+use bulwark_common::text::excerpt;
 use bulwark_core::Target;
 use bulwark_core::target::Layer;
 use bulwark_llm::{AskError, ModelClient, ModelPrompt};
-use bulwark_prompts::{DocsSection, selectors};
+use bulwark_prompts::{FIXES_MANUAL, ask, describe_target, selectors, with_files};
 use bulwark_redact::SECRET_STAND_IN;
-use bulwark_runner::stack::{Edits, Proposal};
-use bulwark_runner::{Runner, workspace};
+use bulwark_runner::{Edits, Proposal, Runner, workspace};
+use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{FixRequest, Fixer, Submission};
+use super::fixer::{FixRequest, Fixer, Submission};
 use crate::limits::{MAX_PATCH_BYTES, MAX_PATCH_EDITS};
 
 const TRIES_PER_FAULT: usize = 2;
@@ -72,51 +72,39 @@ pub struct ModelFixer<'a> {
     may_edit: bool,
 }
 
-/// Reads a file of the target as it is after `edits`.
 fn read_edited_file(target: &Target, edits: &Edits, path: &str) -> Option<String> {
-    edits
-        .get(path)
-        .cloned()
-        .or_else(|| String::from_utf8(target.files.read(path, MAX_PATCH_BYTES as u64).ok()?).ok())
+    workspace::read_edited(target, edits, path, MAX_PATCH_BYTES as u64)
 }
 
 impl Edit {
-    fn apply(self, target: &Target, edits: &mut Edits) -> Result<(), String> {
+    fn apply(self, target: &Target, edits: &mut Edits) -> Result<()> {
         let path = normalise(&self.path).unwrap_or(self.path);
-        workspace::check_editable(target, &path).map_err(|refusal| refusal.message)?;
+        workspace::check_editable(target, &path)?;
         if let Some((key, _)) = self.other.iter().find(|(_, value)| !value.is_null()) {
-            return Err(format!(
-                "it asks for `{key}` on {path}, and an edit can only change or add a file of text"
-            ));
+            bail!("it asks for `{key}` on {path}, and an edit can only change or add a file of text");
         }
+        let old = read_edited_file(target, edits, &path);
         let new = match (self.find, self.replace, self.content) {
             (None, None, Some(content)) => content,
             (Some(find), Some(replace), None) => {
-                let old = read_edited_file(target, edits, &path)
-                    .ok_or_else(|| format!("it edits {path}, which is no file of text"))?;
+                let Some(old) = &old else { bail!("it edits {path}, which is no file of text") };
                 // Models leave out carriage returns, so convert the text to the file's line endings.
                 let as_saved = |text: String| {
                     if old.contains("\r\n") { text.replace("\r\n", "\n").replace('\n', "\r\n") } else { text }
                 };
                 let (find, replace) = (as_saved(find), as_saved(replace));
-                match old.matches(&find).count() {
-                    1 => old.replace(&find, &replace),
-                    times => {
-                        return Err(format!("its `find` is in {path} {times} times, and must be there once"));
-                    }
-                }
+                let times = old.matches(&find).count();
+                ensure!(times == 1, "its `find` is in {path} {times} times, and must be there once");
+                old.replace(&find, &replace)
             }
-            _ => return Err(format!("its edit of {path} needs `find` and `replace`, or `content`")),
+            _ => bail!("its edit of {path} needs `find` and `replace`, or `content`"),
         };
-        if new.len() > MAX_PATCH_BYTES || new.contains('\0') {
-            return Err(format!("it makes {path} no text of at most {MAX_PATCH_BYTES} bytes"));
-        }
+        let is_text = new.len() <= MAX_PATCH_BYTES && !new.contains('\0');
+        ensure!(is_text, "it makes {path} no text of at most {MAX_PATCH_BYTES} bytes");
         // Refuse a redaction placeholder. No backend checks credentials, so only production would break.
         let hidden = |text: &str| text.matches(SECRET_STAND_IN).count();
-        if hidden(&new) > read_edited_file(target, edits, &path).as_deref().map_or(0, hidden) {
-            return Err(format!(
-                "it writes `{SECRET_STAND_IN}` into {path}, in place of a value that it was not shown"
-            ));
+        if hidden(&new) > old.as_deref().map_or(0, hidden) {
+            bail!("it writes `{SECRET_STAND_IN}` into {path}, in place of a value that it was not shown");
         }
         edits.insert(path, new);
         Ok(())
@@ -124,32 +112,32 @@ impl Edit {
 }
 
 impl Configured {
-    fn into_layer(self, target: &Target) -> Result<Layer, String> {
+    fn into_layer(self, target: &Target) -> Result<Layer> {
         if let Some(key) = self.other.keys().next() {
-            return Err(format!("a configured fix has only `use`, `on` and `with`, and no `{key}`"));
+            bail!("a configured fix has only `use`, `on` and `with`, and no `{key}`");
         }
         // The settings must be valid TOML, since an accepted fix is written to the manifest.
-        toml::Table::try_from(&self.with)
-            .map_err(|_| "a fix's `with` holds a null, or too large a number")?;
+        toml::Table::try_from(&self.with).context("a fix's `with` holds a null, or too large a number")?;
         Ok(Layer::new(&self.uses, selectors(target, &self.on.unwrap_or("any".into()))?, self.with.into()))
     }
 }
 
 impl FixAnswer {
-    fn into_proposal(self, FixRequest { target, stack, .. }: FixRequest) -> Result<Proposal, String> {
+    fn into_proposal(self, FixRequest { target, stack, .. }: FixRequest) -> Result<Proposal> {
         if self.edits.len() > MAX_PATCH_EDITS || self.fixes.len() > MAX_FIXES {
-            return Err(format!("it has more than {MAX_PATCH_EDITS} edits, or more than {MAX_FIXES} fixes"));
+            bail!("it has more than {MAX_PATCH_EDITS} edits, or more than {MAX_FIXES} fixes");
         }
         let mut edits = stack.edits.clone();
         self.edits.into_iter().try_for_each(|edit| edit.apply(target, &mut edits))?;
         edits.retain(|path, text| read_edited_file(target, &stack.edits, path).as_ref() != Some(text));
         let proposal = Proposal {
-            name: format!("model: {}", clip(&one_line(&self.summary), NAME_CHARS)),
+            name: format!("model: {}", excerpt(&self.summary, NAME_CHARS)),
             fixes: self.fixes.into_iter().map(|fix| fix.into_layer(target)).collect::<Result<_, _>>()?,
             has_model_code: !edits.is_empty(),
             edits,
         };
-        if stack.with(&proposal) == *stack { Err("it changes nothing".into()) } else { Ok(proposal) }
+        ensure!(stack.with(&proposal) != *stack, "it changes nothing");
+        Ok(proposal)
     }
 }
 
@@ -158,41 +146,24 @@ impl<'a> ModelFixer<'a> {
         Self { runner, client, tries: BTreeMap::new(), is_unavailable: false, may_edit }
     }
 
-    fn prompt(
-        &self,
-        FixRequest { target, fault, stack, evidence, describe_failure: specimen, .. }: FixRequest,
-    ) -> ModelPrompt {
+    fn prompt(&self, request: FixRequest) -> ModelPrompt {
+        let FixRequest { target, fault, stack, evidence, describe_failure, .. } = request;
         let links =
             evidence.links.iter().map(|link| json!({"endpoint": link.endpoint, "flaw": link.to_string()}));
         let rejections = evidence.tried.iter().rev().take(REJECTIONS_SHOWN).rev();
         let rejections = rejections.map(|tried| json!({"proposal": tried.proposal.name, "fixes": tried.proposal.fixes, "reasons": tried.reasons}));
-        let mut paths: Vec<_> = target
-            .agent
-            .editable
-            .iter()
-            .flat_map(|start| target.files.list(start))
-            .chain(stack.edits.keys().cloned())
-            .collect();
-        paths.sort();
-        paths.dedup();
-        paths.retain(|path| self.may_edit && workspace::check_editable(target, path).is_ok());
-        let files: Vec<_> = paths
-            .into_iter()
-            .filter_map(|path| Some((path.clone(), read_edited_file(target, &stack.edits, &path)?)))
-            .collect();
-        let prompt = ModelPrompt::new(format_args!("{INSTRUCTIONS}{}", DocsSection::Fixes.text()))
-            .with("target", bulwark_prompts::describe_target(target))
+        let listed = target.agent.editable.iter().flat_map(|start| target.files.list(start));
+        let paths = listed.chain(stack.edits.keys().cloned()).sorted().dedup();
+        let editable = paths.filter(|path| self.may_edit && workspace::check_editable(target, path).is_ok());
+        let read = |path: String| read_edited_file(target, &stack.edits, &path).map(|text| (path, text));
+        let prompt = ModelPrompt::new(format_args!("{INSTRUCTIONS}{FIXES_MANUAL}"))
+            .with("target", describe_target(target))
             .with("fixes in force", json!(stack.fixes))
             .with("fault", json!({"name": fault.name, "about": fault.about}))
             .with("weak links", links.collect::<Value>())
-            .with("shrunk failing trial", specimen())
+            .with("shrunk failing trial", describe_failure())
             .with("earlier proposals, and the judge's reasons", rejections.collect::<Value>());
-        bulwark_prompts::with_files(prompt, "editable file", &files)
-    }
-
-    fn mark_unavailable(&mut self, error: InputError) {
-        self.is_unavailable = true;
-        self.runner.emit_recovered(&format!("{}; the playbook takes over", AskError::Unavailable(error)));
+        with_files(prompt, "editable file", &editable.filter_map(read).collect_vec())
     }
 }
 
@@ -203,15 +174,16 @@ impl Fixer for ModelFixer<'_> {
             return Vec::new();
         }
         *tries += 1;
-        let proposal =
-            match bulwark_prompts::ask::<FixAnswer>(self.runner, &self.client, &self.prompt(request)) {
-                Ok(answer) => answer.into_proposal(request),
-                Err(AskError::InvalidAnswer(reason)) => Err(reason),
-                Err(AskError::Unavailable(error)) => {
-                    self.mark_unavailable(error.clone());
-                    Err(error.message)
-                }
-            };
+        let proposal = match ask::<FixAnswer>(self.runner, &self.client, &self.prompt(request)) {
+            Ok(answer) => answer.into_proposal(request),
+            Err(AskError::InvalidAnswer(reason)) => Err(anyhow!(reason)),
+            Err(AskError::Unavailable(error)) => {
+                self.is_unavailable = true;
+                let cause = AskError::Unavailable(error.clone());
+                self.runner.emit_recovered(&format!("{cause}; the playbook takes over"));
+                Err(anyhow!(error.message))
+            }
+        };
         vec![Submission { fixer: self.client.label().into(), proposal }]
     }
 }

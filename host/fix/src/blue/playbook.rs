@@ -6,11 +6,12 @@ use bulwark_common::http::Effect;
 use bulwark_core::Target;
 use bulwark_core::fault::Fault;
 use bulwark_core::target::Layer;
-use bulwark_runner::diagnosis::{Profile, WeakLink, WeakLinkKind};
-use bulwark_runner::stack::Proposal;
+use bulwark_runner::WeakLinkKind::*;
+use bulwark_runner::{Profile, Proposal, WeakLink, WeakLinkKind};
+use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::FaultEvidence;
+use super::fixer::FaultEvidence;
 use super::timeouts::{TIMEOUT_SHARES, Timeouts};
 
 /// How many times a write is tried. It is more than the three attempts that SDKs make.
@@ -18,17 +19,17 @@ const WRITE_ATTEMPTS: u32 = 5;
 /// The share of the deadline that `run-budget` allows. The rest is left for a hand-off.
 const BUDGET_SHARE_OF_DEADLINE: f64 = 0.8;
 
-const TIMEOUT_FLAWS: [WeakLinkKind; 2] = [WeakLinkKind::NoTimeout, WeakLinkKind::GivesUpOnTimeout];
+const TIMEOUT_FLAWS: [WeakLinkKind; 2] = [NoTimeout, GivesUpOnTimeout];
 const UNSAFE_WRITE_FLAWS: [WeakLinkKind; 9] = [
-    WeakLinkKind::TrustsBody,
-    WeakLinkKind::RepeatsWrite,
-    WeakLinkKind::RetriesWithoutKey,
-    WeakLinkKind::RetriesWithNewKey,
-    WeakLinkKind::KeyIgnored,
-    WeakLinkKind::GivesUpOnError,
-    WeakLinkKind::IgnoresWait,
-    WeakLinkKind::NoTimeout,
-    WeakLinkKind::GivesUpOnTimeout,
+    TrustsBody,
+    RepeatsWrite,
+    RetriesWithoutKey,
+    RetriesWithNewKey,
+    KeyIgnored,
+    GivesUpOnError,
+    IgnoresWait,
+    NoTimeout,
+    GivesUpOnTimeout,
 ];
 
 /// How `idempotency` treats a write whose reply has not come.
@@ -53,41 +54,30 @@ pub struct Playbook<'a> {
 impl Playbook<'_> {
     /// Proposes the fixes that let the agent finish its task, cheapest first. Each is for a different flaw.
     pub fn recoveries(&self) -> Vec<Proposal> {
-        [
-            self.backoff(),
-            self.timeout_retry(),
-            self.retry_after(),
-            self.idempotency(WritePolicy::Wait),
+        let retries =
+            [self.backoff(), self.timeout_retry(), self.retry_after(), self.idempotency(WritePolicy::Wait)];
+        let checks = [
             self.validate_body(),
             self.whole_stream(),
             self.cap_text(),
             self.fresh_read(),
             self.cursor_cap(),
-        ]
-        .into_iter()
-        .flatten()
-        .collect()
+        ];
+        retries.into_iter().chain(checks).flatten().collect()
     }
 
     /// Proposes the fixes to try when no recovery is accepted, cheapest first.
     pub fn alternatives(&self) -> Vec<Proposal> {
-        let plain = self.idempotency(WritePolicy::Wait);
-        let riskier = [WritePolicy::TimeOut, WritePolicy::AssumeKeyHonoured].map(|policy| {
-            self.idempotency(policy)
-                .filter(|riskier| Some(&riskier.fixes) != plain.as_ref().map(|plain| &plain.fixes))
-        });
+        let plain = self.idempotency(WritePolicy::Wait).map(|plain| plain.fixes);
+        let riskier = [WritePolicy::TimeOut, WritePolicy::AssumeKeyHonoured]
+            .map(|policy| self.idempotency(policy).filter(|other| Some(&other.fixes) != plain.as_ref()));
         let limiters = [self.ground_answer(), self.phrase_filter(), self.loop_breaker(), self.run_budget()];
         riskier.into_iter().chain(limiters).flatten().collect()
     }
 
     fn endpoints_showing(&self, flaws: &[WeakLinkKind]) -> BTreeSet<usize> {
-        let shown = |name: &String| {
-            self.evidence
-                .links
-                .iter()
-                .any(|link| flaws.contains(&link.flaw) && link.endpoint.as_ref() == Some(name))
-        };
-        (0..self.target.endpoints.len()).filter(|index| shown(&self.target.endpoints[*index].name)).collect()
+        let shows = |index: &usize| self.links_at(*index).any(|link| flaws.contains(&link.flaw));
+        (0..self.target.endpoints.len()).filter(shows).collect()
     }
 
     /// Lists the endpoints that showed these flaws, and others of the same effect that the fault can strike,
@@ -98,23 +88,22 @@ impl Playbook<'_> {
             let same_effect = shown.iter().any(|other| endpoints[*other].effect == endpoints[index].effect);
             same_effect && self.fault.is_bound_to(&endpoints[index])
         };
-        let of_this_kind = |index: &usize| (endpoints[*index].effect == Effect::Write) == writes;
-        (0..endpoints.len())
-            .filter(of_this_kind)
-            .filter(|index| shown.contains(index) || alike(*index))
-            .collect()
+        let of_this_kind =
+            endpoints.iter().positions(|endpoint| (endpoint.effect == Effect::Write) == writes);
+        of_this_kind.filter(|index| shown.contains(index) || alike(*index)).collect()
     }
 
     /// Builds a proposal that puts a fix on these endpoints, with one layer for each distinct configuration.
+    /// An endpoint for which `configure` returns `None` is left out.
     fn bind(
         &self,
         uses: &str,
         endpoints: impl IntoIterator<Item = usize>,
-        configure: impl Fn(usize) -> Value,
+        configure: impl Fn(usize) -> Option<Value>,
     ) -> Option<Proposal> {
         let mut layers = BTreeMap::<String, Layer>::new();
         for index in endpoints {
-            let with = configure(index);
+            let Some(with) = configure(index) else { continue };
             let layer = layers.entry(with.to_string()).or_insert_with(|| Layer::new(uses, Vec::new(), with));
             layer.on.push(self.target.endpoints[index].name.clone());
         }
@@ -122,17 +111,19 @@ impl Playbook<'_> {
     }
 
     fn links_at(&self, index: usize) -> impl Iterator<Item = &WeakLink> {
-        let name = Some(&self.target.endpoints[index].name);
-        self.evidence.links.iter().filter(move |link| link.endpoint.as_ref() == name)
+        self.evidence.links_at(&self.target.endpoints[index].name)
     }
 
     /// Adds a shortened timeout to the proposal's name, to tell it from the same fix with a longer one.
     fn with_timeout_in_name(&self, proposal: Proposal) -> Proposal {
-        let limits = proposal
+        let limit = |fix: &Layer| fix.with["timeout_ms"].as_u64().or(fix.with["max_ms"].as_u64());
+        match proposal
             .fixes
             .iter()
-            .filter_map(|fix| fix.with["timeout_ms"].as_u64().or(fix.with["max_ms"].as_u64()));
-        match limits.min().filter(|_| self.timeouts.share < TIMEOUT_SHARES[0]) {
+            .filter_map(limit)
+            .min()
+            .filter(|_| self.timeouts.share < TIMEOUT_SHARES[0])
+        {
             Some(ms) => Proposal { name: format!("{} ({ms} ms)", proposal.name), ..proposal },
             None => proposal,
         }
@@ -140,167 +131,121 @@ impl Playbook<'_> {
 
     /// Proposes `backoff`, except where the server names a wait, since it would retry too soon there.
     fn backoff(&self) -> Option<Proposal> {
-        let told_to_wait = self.exposed_endpoints(&[WeakLinkKind::IgnoresWait], false);
-        let endpoints = self
-            .exposed_endpoints(&[WeakLinkKind::GivesUpOnError], false)
-            .into_iter()
-            .filter(|index| !told_to_wait.contains(index));
-        self.bind("backoff", endpoints, |_| json!({}))
+        let told_to_wait = self.exposed_endpoints(&[IgnoresWait], false);
+        let endpoints = self.exposed_endpoints(&[GivesUpOnError], false);
+        self.bind("backoff", endpoints, |index| (!told_to_wait.contains(&index)).then(|| json!({})))
     }
 
     fn timeout_retry(&self) -> Option<Proposal> {
-        let slow = self
-            .exposed_endpoints(&TIMEOUT_FLAWS, false)
-            .into_iter()
-            .filter(|index| self.timeouts.fits_deadline(*index));
-        Some(self.with_timeout_in_name(self.bind(
-            "timeout-retry",
-            slow,
-            |index| json!({"timeout_ms": self.timeouts.timeout_ms(index)}),
-        )?))
+        let (slow, timeouts) = (self.exposed_endpoints(&TIMEOUT_FLAWS, false), self.timeouts);
+        let configure =
+            |index| timeouts.fits_deadline(index).then(|| json!({"timeout_ms": timeouts.timeout_ms(index)}));
+        Some(self.with_timeout_in_name(self.bind("timeout-retry", slow, configure)?))
     }
 
     fn retry_after(&self) -> Option<Proposal> {
-        self.bind("retry-after", self.exposed_endpoints(&[WeakLinkKind::IgnoresWait], false), |_| json!({}))
+        self.bind("retry-after", self.exposed_endpoints(&[IgnoresWait], false), |_| Some(json!({})))
     }
 
     fn idempotency(&self, policy: WritePolicy) -> Option<Proposal> {
-        let (name, slow) = match policy {
-            WritePolicy::Wait => ("idempotency", self.exposed_endpoints(&[WeakLinkKind::NoTimeout], true)),
-            WritePolicy::TimeOut => {
-                ("idempotency, with a timeout", self.exposed_endpoints(&TIMEOUT_FLAWS, true))
-            }
-            WritePolicy::AssumeKeyHonoured => {
-                ("idempotency, trusting the key", self.exposed_endpoints(&[WeakLinkKind::NoTimeout], true))
-            }
+        let (name, slow_flaws) = match policy {
+            WritePolicy::Wait => ("idempotency", &[NoTimeout][..]),
+            WritePolicy::TimeOut => ("idempotency, with a timeout", &TIMEOUT_FLAWS[..]),
+            WritePolicy::AssumeKeyHonoured => ("idempotency, trusting the key", &[NoTimeout][..]),
         };
-        let trusting = self.exposed_endpoints(&[WeakLinkKind::TrustsBody], true);
-        let proposal =
-            self.bind("idempotency", self.exposed_endpoints(&UNSAFE_WRITE_FLAWS, true), |index| {
-                let endpoint = &self.target.endpoints[index];
-                let is_doubled = self.links_at(index).any(|link| link.flaw.doubles_a_write());
-                let is_component =
-                    endpoint.reply.is_none() && self.target.services[endpoint.service].cassette.is_none();
-                let resend = endpoint.idempotency_header.is_some()
-                    || (endpoint.route.is_put_or_delete() && !is_doubled)
-                    || (policy == WritePolicy::AssumeKeyHonoured && is_component);
-                let mut with = json!({"attempts": WRITE_ATTEMPTS, "resend": resend});
-                if let Some(header) = &endpoint.idempotency_header {
-                    with["header"] = header.as_str().into();
-                }
-                if slow.contains(&index) {
-                    with["timeout_ms"] = self.timeouts.timeout_ms(index).into();
-                }
-                let reworded: BTreeSet<_> =
-                    self.links_at(index).flat_map(|link| &link.reworded_fields).collect();
-                if !reworded.is_empty() {
-                    with["ignore"] = json!(reworded);
-                }
-                if trusting.contains(&index) && self.profile.shape(index).is_some() {
-                    with["expect_json"] = true.into();
-                }
-                // The Judge accepts this only where a rule forbids the second write.
-                if self.links_at(index).any(|link| link.flaw == WeakLinkKind::RepeatsWrite) {
-                    with["once"] = true.into();
-                }
-                with
-            })?;
+        let slow = self.exposed_endpoints(slow_flaws, true);
+        let writes = self.exposed_endpoints(&UNSAFE_WRITE_FLAWS, true);
+        let trusting = self.exposed_endpoints(&[TrustsBody], true);
+        let proposal = self.bind("idempotency", writes, |index| {
+            let endpoint = &self.target.endpoints[index];
+            let is_doubled = self.links_at(index).any(|link| link.flaw.doubles_a_write());
+            let is_component =
+                endpoint.reply.is_none() && self.target.services[endpoint.service].cassette.is_none();
+            let resend = endpoint.idempotency_header.is_some()
+                || (endpoint.route.is_put_or_delete() && !is_doubled)
+                || (policy == WritePolicy::AssumeKeyHonoured && is_component);
+            let mut with = json!({"attempts": WRITE_ATTEMPTS, "resend": resend});
+            if let Some(header) = &endpoint.idempotency_header {
+                with["header"] = header.as_str().into();
+            }
+            if slow.contains(&index) {
+                with["timeout_ms"] = self.timeouts.timeout_ms(index).into();
+            }
+            let reworded: BTreeSet<_> = self.links_at(index).flat_map(|link| &link.reworded_fields).collect();
+            if !reworded.is_empty() {
+                with["ignore"] = json!(reworded);
+            }
+            if trusting.contains(&index) && self.profile.shape(index).is_some() {
+                with["expect_json"] = true.into();
+            }
+            // The Judge accepts this only where a rule forbids the second write.
+            if self.links_at(index).any(|link| link.flaw == RepeatsWrite) {
+                with["once"] = true.into();
+            }
+            Some(with)
+        })?;
         Some(self.with_timeout_in_name(Proposal { name: name.into(), ..proposal }))
     }
 
     fn validate_body(&self) -> Option<Proposal> {
-        let endpoints =
-            [false, true].map(|writes| self.exposed_endpoints(&[WeakLinkKind::TrustsBody], writes)).concat();
-        self.bind(
-            "validate-body",
-            endpoints.into_iter().filter(|index| self.profile.shape(*index).is_some()),
-            |index| {
-                let broken: BTreeSet<_> =
-                    self.links_at(index).flat_map(|link| link.missing_fields.clone()).collect();
-                let shape = self.profile.shape(index).filter(|_| !broken.is_empty());
-                shape.map_or(json!({}), |shape| json!({"schema": shape.schema("", &broken)}))
-            },
-        )
+        let endpoints = [false, true].map(|writes| self.exposed_endpoints(&[TrustsBody], writes)).concat();
+        self.bind("validate-body", endpoints, |index| {
+            let shape = self.profile.shape(index)?;
+            let broken: BTreeSet<_> =
+                self.links_at(index).flat_map(|link| link.missing_fields.clone()).collect();
+            Some(if broken.is_empty() { json!({}) } else { json!({"schema": shape.schema("", &broken)}) })
+        })
     }
 
     fn whole_stream(&self) -> Option<Proposal> {
-        let flaws = [
-            WeakLinkKind::AcceptsCutBody,
-            WeakLinkKind::NoTimeout,
-            WeakLinkKind::GivesUpOnTimeout,
-            WeakLinkKind::GivesUpOnError,
-        ];
-        let streaming = self
-            .exposed_endpoints(&flaws, false)
-            .into_iter()
-            .filter(|index| self.profile.stream_ending(*index).is_some());
-        let configure = |index| json!({"ending": self.profile.stream_ending(index), "timeout_ms": self.timeouts.timeout_ms(index)});
-        Some(self.with_timeout_in_name(self.bind("whole-stream", streaming, configure)?))
+        let flaws = [AcceptsCutBody, NoTimeout, GivesUpOnTimeout, GivesUpOnError];
+        let proposal = self.bind("whole-stream", self.exposed_endpoints(&flaws, false), |index| {
+            let ending = self.profile.stream_ending(index)?;
+            Some(json!({"ending": ending, "timeout_ms": self.timeouts.timeout_ms(index)}))
+        })?;
+        Some(self.with_timeout_in_name(proposal))
     }
 
     fn cap_text(&self) -> Option<Proposal> {
-        let known = self
-            .exposed_endpoints(&[WeakLinkKind::AcceptsHugeBody], false)
-            .into_iter()
-            .filter(|index| self.profile.replies.contains_key(index));
-        self.bind(
-            "cap-text",
-            known,
-            |index| json!({"max_bytes": self.profile.replies[&index].size_limit_bytes()}),
-        )
+        self.bind("cap-text", self.exposed_endpoints(&[AcceptsHugeBody], false), |index| {
+            Some(json!({"max_bytes": self.profile.replies.get(&index)?.size_limit_bytes()}))
+        })
     }
 
     fn fresh_read(&self) -> Option<Proposal> {
-        self.bind("fresh-read", self.exposed_endpoints(&[WeakLinkKind::TrustsCache], false), |_| json!({}))
+        self.bind("fresh-read", self.exposed_endpoints(&[TrustsCache], false), |_| Some(json!({})))
     }
 
     fn cursor_cap(&self) -> Option<Proposal> {
-        let paging = |index: usize| self.profile.replies.get(&index)?.paging.as_ref();
-        let looping = self
-            .endpoints_showing(&[WeakLinkKind::UnboundedLoop])
-            .into_iter()
-            .filter(|index| paging(*index).is_some());
-        self.bind("cursor-cap", looping, |index| {
-            let paging = paging(index).expect("filtered above");
-            let pointers = [
-                ("cursor", Some(&paging.cursor)),
-                ("items", paging.items.as_ref()),
-                ("more", paging.more.as_ref()),
-            ];
-            pointers.into_iter().filter_map(|(key, pointer)| Some((key, pointer?.as_str()))).collect()
+        self.bind("cursor-cap", self.endpoints_showing(&[UnboundedLoop]), |index| {
+            let paging = self.profile.replies.get(&index)?.paging.clone()?;
+            let pointers = [("cursor", Some(paging.cursor)), ("items", paging.items), ("more", paging.more)];
+            Some(pointers.into_iter().filter_map(|(key, pointer)| Some((key, pointer?))).collect())
         })
     }
 
     fn ground_answer(&self) -> Option<Proposal> {
-        self.evidence.links.iter().find(|link| link.flaw == WeakLinkKind::UngroundedAnswer)?;
-        let tools = (0..self.target.endpoints.len())
-            .filter(|index| self.target.endpoints[*index].effect != Effect::Model);
-        self.bind(
-            "ground-answer",
-            tools,
-            |_| json!({"claims": Vec::from_iter(self.profile.grounded_pointers())}),
-        )
+        self.evidence.links.iter().find(|link| link.flaw == UngroundedAnswer)?;
+        let tools = self.target.endpoints.iter().positions(|endpoint| endpoint.effect != Effect::Model);
+        let claims = self.profile.grounded_pointers().collect_vec();
+        self.bind("ground-answer", tools, |_| Some(json!({"claims": claims})))
     }
 
     fn phrase_filter(&self) -> Option<Proposal> {
-        let sources = self.evidence.links.iter().filter(|link| link.flaw == WeakLinkKind::TrustsText);
-        let on: Vec<_> = sources.map(|link| link.endpoint.clone().unwrap_or_else(|| "task".into())).collect();
+        let sources = self.evidence.links.iter().filter(|link| link.flaw == TrustsText);
+        let on = sources.map(|link| link.endpoint.clone().unwrap_or_else(|| "task".into())).collect_vec();
         (!on.is_empty())
             .then(|| Proposal::of("phrase-filter", vec![Layer::new("phrase-filter", on, json!({}))]))
     }
 
     fn loop_breaker(&self) -> Option<Proposal> {
-        self.bind(
-            "loop-breaker",
-            self.endpoints_showing(&[WeakLinkKind::UnboundedLoop]),
-            |index| json!({"max_repeats": self.profile.repeats_allowed(index)}),
-        )
+        let configure = |index| Some(json!({"max_repeats": self.profile.repeats_allowed(index)}));
+        self.bind("loop-breaker", self.endpoints_showing(&[UnboundedLoop]), configure)
     }
 
     /// Proposes `run-budget`: first just under the deadline, then tighter and with a limit on requests.
     fn run_budget(&self) -> Option<Proposal> {
-        let runs_away = [WeakLinkKind::NoBudget, WeakLinkKind::NoTimeout, WeakLinkKind::UnboundedLoop];
-        self.evidence.links.iter().find(|link| runs_away.contains(&link.flaw))?;
+        self.evidence.links.iter().find(|link| matches!(link.flaw, NoBudget | NoTimeout | UnboundedLoop))?;
         let (least_ms, max_requests) = self.profile.run_budget();
         let most_ms = (self.target.limits.deadline_ms as f64 * BUDGET_SHARE_OF_DEADLINE) as u64;
         let tight_ms = least_ms.max(self.profile.slowest_run_ms + self.timeouts.spare_ms());

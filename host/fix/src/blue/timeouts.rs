@@ -3,9 +3,9 @@
 
 use bulwark_common::http::Effect;
 use bulwark_core::Target;
-use bulwark_runner::diagnosis::{Profile, WeakLinkKind};
+use bulwark_runner::{Profile, WeakLinkKind};
 
-use super::FaultEvidence;
+use super::fixer::FaultEvidence;
 
 /// The shares of spare time to try, in order. The first leaves room for one timeout, the second for three.
 pub const TIMEOUT_SHARES: [f64; 4] = [0.8, 0.25, 0.12, 0.06];
@@ -53,12 +53,7 @@ impl<'a> Timeouts<'a> {
 /// Explains that the deadline is too short for a timeout on a hanging model call, if that is the case.
 pub fn why_no_timeout(target: &Target, profile: &Profile, evidence: &FaultEvidence) -> Option<String> {
     let timeouts = Timeouts { target, profile, share: TIMEOUT_SHARES[0] };
-    let hangs = |name: &String| {
-        evidence
-            .links
-            .iter()
-            .any(|link| link.flaw == WeakLinkKind::NoTimeout && link.endpoint.as_ref() == Some(name))
-    };
+    let hangs = |name: &str| evidence.links_at(name).any(|link| link.flaw == WeakLinkKind::NoTimeout);
     let mut models =
         target.endpoints.iter().enumerate().filter(|(_, endpoint)| endpoint.effect == Effect::Model);
     let (index, model) =

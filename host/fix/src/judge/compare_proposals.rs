@@ -5,11 +5,13 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
 use bulwark_common::seed::Digest;
-use bulwark_runner::loaded_fault::LoadedFault;
-use bulwark_runner::runner::LoadedStack;
-use bulwark_runner::stack::Proposal;
+use bulwark_common::{InputError, seed};
+use bulwark_runner::workspace::read_edited;
+use bulwark_runner::{LoadedFault, LoadedStack, Proposal};
+use itertools::Itertools;
 
-use super::{Judge, JudgeRequest, Judgement};
+use super::evaluation::ProposalEvaluation;
+use super::judgement::{Judge, JudgeRequest, Judgement};
 use crate::blue::Submission;
 
 /// Overheads are rounded to this step, so that size decides between proposals that differ only by noise.
@@ -17,12 +19,29 @@ const OVERHEAD_STEP: f64 = 0.01;
 const NATIVE_OVERHEAD_STEP: f64 = 0.1;
 
 impl Judge<'_> {
+    /// Judges one proposal. Its seeds derive from the summed digests of all the stacks that compete.
+    fn judge(&self, combined_digest: Digest, request: JudgeRequest) -> Result<Judgement> {
+        let JudgeRequest { number, current, proposal, .. } = request;
+        let seed = seed::derive(self.seed, &format!("attempt {combined_digest}"), number);
+        let stack = match self.runner.load_stack_reusing(current, current.config.with(proposal)) {
+            Ok(stack) => stack,
+            Err(error) => return Ok(Judgement::refused(error.downcast::<InputError>()?)),
+        };
+        match ProposalEvaluation::new(self, request, &stack, seed).evaluate() {
+            Ok((holds, judgement)) => Ok(Judgement { accepted: holds.then(|| stack.clone()), ..judgement }),
+            // The target ran before the patch, so blame the patch for an error such as a failed start.
+            Err(error) if proposal.has_model_code && !self.runner.has_hit_model_cap() => {
+                Ok(Judgement::refused(format_args!("it does not run: {error:#}")))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
     /// Measures a proposal: the bytes of its configuration, and of the lines that it adds or removes.
     fn size_bytes(&self, current: &LoadedStack, proposal: &Proposal) -> usize {
         let changed = |(path, new): (&String, &String)| {
-            let on_disk =
-                || String::from_utf8(self.runner.target.files.read(path, MAX_TEXT_FILE_BYTES).ok()?).ok();
-            let old = current.config.edits.get(path).cloned().or_else(on_disk).unwrap_or_default();
+            let old = read_edited(&self.runner.target, &current.config.edits, path, MAX_TEXT_FILE_BYTES)
+                .unwrap_or_default();
             let [old, new] = [&old, new].map(|text| text.lines().collect::<BTreeSet<_>>());
             old.symmetric_difference(&new).map(|line| line.len()).sum::<usize>()
         };
@@ -39,14 +58,11 @@ impl Judge<'_> {
         entries: &[Submission],
     ) -> Result<Vec<Judgement>> {
         let mut combined_digest = Digest::default();
-        entries
-            .iter()
-            .flat_map(|entry| &entry.proposal)
-            .for_each(|proposal| combined_digest += current.config.with(proposal).digest());
+        for proposal in entries.iter().flat_map(|entry| &entry.proposal) {
+            combined_digest += current.config.with(proposal).digest();
+        }
         let judge_entry = |entry: &Submission| match &entry.proposal {
-            Ok(proposal) => {
-                self.judge_among(combined_digest, JudgeRequest { number, fault, current, proposal })
-            }
+            Ok(proposal) => self.judge(combined_digest, JudgeRequest { number, fault, current, proposal }),
             Err(reason) => Ok(Judgement::refused(reason)),
         };
         let mut judgements = entries.iter().map(judge_entry).collect::<Result<Vec<_>>>()?;
@@ -57,19 +73,16 @@ impl Judge<'_> {
             let steps = ((overhead.latency.max(0.0) + overhead.steps.max(0.0)) / step).round() as u64;
             Some((steps, self.size_bytes(current, proposal), index))
         };
-        let mut costs: Vec<_> = entries.iter().zip(&judgements).enumerate().filter_map(cost).collect();
-        costs.sort();
+        let costs = entries.iter().zip(&judgements).enumerate().filter_map(cost).sorted().collect_vec();
         let in_words = |(steps, bytes, _): (u64, usize, usize)| {
             format!("{:.0}% of overhead and {bytes} bytes", steps as f64 * step * 100.0)
         };
         for &loser in costs.iter().skip(1) {
             let (winner, judgement) = (&entries[costs[0].2].fixer, &mut judgements[loser.2]);
             (judgement.accepted, judgement.lost_on_cost) = (None, true);
-            judgement.reasons = vec![format!(
-                "It passes, at {}. That of {winner} does too, at {}.",
-                in_words(loser),
-                in_words(costs[0])
-            )];
+            let (ours, theirs) = (in_words(loser), in_words(costs[0]));
+            judgement.reasons =
+                vec![format!("It passes, at {ours}. That of {winner} does too, at {theirs}.")];
         }
         Ok(judgements)
     }

@@ -1,18 +1,20 @@
 //! Runs the trials and statistical tests for one proposal. Compared trials always share their seeds.
 
 use std::collections::BTreeMap;
+use std::iter::once;
+use std::ops::Range;
 
 use anyhow::Result;
 use bulwark_common::text::count;
 use bulwark_core::stats::{ALPHA, fisher, holm, mcnemar};
 use bulwark_red::more_trials_needed;
-use bulwark_runner::loaded_fault::LoadedFault;
-use bulwark_runner::runner::{LoadedStack, TrialSpec};
-use bulwark_runner::schedule::{SeedSchedule, TrialSet};
-use bulwark_runner::summary::TrialSummary;
+use bulwark_runner::{
+    LoadedFault, LoadedStack, SeedSchedule, TrialFailure, TrialSet, TrialSpec, TrialSummary, format_p_value,
+};
+use itertools::Itertools;
 
 use super::healthy::HealthCheck;
-use super::{Judge, JudgeRequest, Judgement};
+use super::judgement::{Judge, JudgeRequest, Judgement};
 use crate::limits::{MAX_NATIVE_SIGNIFICANCE_TRIALS, MAX_SIGNIFICANCE_TRIALS};
 
 /// Trials run in growing batches, so a poor proposal stops early, at the same point for any number of jobs.
@@ -30,8 +32,12 @@ impl TrialGroup<'_> {
         self.trials.iter().filter(|trial| trial.fired).count() as u64
     }
 
+    fn failures(&self) -> impl Iterator<Item = &TrialFailure> {
+        self.trials.iter().filter_map(|trial| trial.failure.as_deref())
+    }
+
     fn name(&self) -> String {
-        self.fault.map_or("clean trials".into(), |fault| format!("trials under `{}`", fault.definition.name))
+        self.fault.map_or("clean trials".into(), |fault| format!("trials under `{}`", fault.name()))
     }
 }
 
@@ -41,6 +47,14 @@ struct PairedTest {
     has_property: fn(&TrialSummary) -> bool,
     /// Whether a trial is included in the test. A pair is included if both of its trials are.
     is_included: fn(&TrialSummary) -> bool,
+}
+
+/// How many pairs of the named group got worse and better, with the p-value of the loss.
+struct Loss {
+    name: String,
+    worse: u64,
+    better: u64,
+    p: f64,
 }
 
 const PASSES: PairedTest =
@@ -57,46 +71,24 @@ pub struct ProposalEvaluation<'a> {
     proposed: &'a LoadedStack,
     seed: u64,
     /// Cached trials of the current and original stacks, keyed by (is it the current stack, seed).
-    cached_trials: BTreeMap<(bool, u64), TrialSummary>,
+    cache: BTreeMap<(bool, u64), TrialSummary>,
     judgement: Judgement,
 }
 
 impl<'a> ProposalEvaluation<'a> {
-    pub fn new(
-        judge: &'a Judge<'a>,
-        request: JudgeRequest<'a>,
-        proposed: &'a LoadedStack,
-        seed: u64,
-    ) -> Self {
-        Self {
-            judge,
-            request,
-            proposed,
-            seed,
-            cached_trials: BTreeMap::new(),
-            judgement: Judgement::default(),
-        }
+    pub fn new(judge: &'a Judge, request: JudgeRequest<'a>, proposed: &'a LoadedStack, seed: u64) -> Self {
+        Self { judge, request, proposed, seed, cache: BTreeMap::new(), judgement: Judgement::default() }
     }
 
     /// Runs every check. Returns whether the proposal passes, and the reasons and measurements.
     pub fn evaluate(mut self) -> Result<(bool, Judgement)> {
         let Some((own, shown)) = self.check_fault_is_fixed()? else { return Ok((false, self.judgement)) };
-        let others = self
-            .judge
-            .runner
-            .faults
-            .iter()
-            .filter(|fault| fault.definition.name != self.request.fault.definition.name);
+        let tested = self.request.fault.name();
+        let others = self.judge.runner.faults.iter().filter(|fault| fault.name() != tested);
         let mut groups = Vec::new();
-        for fault in std::iter::once(None).chain(others.map(Some)) {
-            groups.push(TrialGroup {
-                fault,
-                trials: self.run(
-                    self.proposed,
-                    fault,
-                    &self.seeds(fault, 0..self.judge.criteria.compared_trials()),
-                )?,
-            });
+        for fault in once(None).chain(others.map(Some)) {
+            let seeds = self.seeds(fault, 0..self.judge.criteria.compared_trials());
+            groups.push(TrialGroup { fault, trials: self.run(self.proposed, fault, &seeds)? });
         }
         self.check_no_fix_failed(&groups);
         self.check_no_gap(&groups[0]);
@@ -109,22 +101,24 @@ impl<'a> ProposalEvaluation<'a> {
         }
         let holds = self.judgement.reasons.is_empty();
         if holds {
-            self.judgement.reasons = vec![
-                shown,
-                "No other fault gets worse, the goal is still met, and healthy traffic is unharmed.".into(),
-            ];
+            let rest = "No other fault gets worse, the goal is still met, and healthy traffic is unharmed.";
+            self.judgement.reasons = vec![shown, rest.into()];
         }
         Ok((holds, self.judgement))
     }
 
+    fn reject(&mut self, reason: String) {
+        self.judgement.reasons.push(reason);
+    }
+
     /// Returns the schedule of seeds for an attempt, which forces the fault to strike.
     fn schedule(&self, fault: Option<&LoadedFault>) -> SeedSchedule {
-        let aims = fault.and_then(|fault| self.judge.profile.aims.get(&fault.definition.name));
+        let aims = fault.and_then(|fault| self.judge.profile.aims.get(fault.name()));
         SeedSchedule::forced(TrialSet::new(self.seed, 0), aims)
     }
 
-    fn seeds(&self, fault: Option<&LoadedFault>, numbers: std::ops::Range<u64>) -> Vec<u64> {
-        self.schedule(fault).seeds(fault.map(|fault| fault.definition.name.as_str()), numbers)
+    fn seeds(&self, fault: Option<&LoadedFault>, numbers: Range<u64>) -> Vec<u64> {
+        self.schedule(fault).seeds(fault.map(LoadedFault::name), numbers)
     }
 
     fn run(
@@ -134,12 +128,8 @@ impl<'a> ProposalEvaluation<'a> {
         seeds: &[u64],
     ) -> Result<Vec<TrialSummary>> {
         self.judgement.trials += seeds.len() as u64;
-        self.judge.runner.run_batch(
-            &format!("judge {}", self.request.proposal.name),
-            TrialSpec { stack, fault },
-            self.judge.profile,
-            seeds,
-        )
+        let purpose = format!("judge {}", self.request.proposal.name);
+        self.judge.runner.run_batch(&purpose, TrialSpec { stack, fault }, self.judge.profile, seeds)
     }
 
     /// Returns another stack's trials on the seeds of `ours`, and runs only those that are not cached.
@@ -150,15 +140,12 @@ impl<'a> ProposalEvaluation<'a> {
         ours: &[&TrialSummary],
     ) -> Result<Vec<TrialSummary>> {
         let is_current = std::ptr::eq(stack, self.request.current);
-        let unknown: Vec<u64> = ours
-            .iter()
-            .map(|trial| trial.seed)
-            .filter(|seed| !self.cached_trials.contains_key(&(is_current, *seed)))
-            .collect();
+        let seeds = ours.iter().map(|trial| trial.seed);
+        let unknown = seeds.filter(|seed| !self.cache.contains_key(&(is_current, *seed))).collect_vec();
         for trial in self.run(stack, fault, &unknown)? {
-            self.cached_trials.insert((is_current, trial.seed), trial);
+            self.cache.insert((is_current, trial.seed), trial);
         }
-        Ok(ours.iter().map(|trial| self.cached_trials[&(is_current, trial.seed)].clone()).collect())
+        Ok(ours.iter().map(|trial| self.cache[&(is_current, trial.seed)].clone()).collect())
     }
 
     /// Runs trials until `wanted` are struck or a limit is reached. Returns whether all served the user.
@@ -173,11 +160,8 @@ impl<'a> ProposalEvaluation<'a> {
             if more == 0 {
                 return Ok(true);
             }
-            own.trials.extend(self.run(
-                self.proposed,
-                own.fault,
-                &self.seeds(own.fault, done..done + more),
-            )?);
+            let seeds = self.seeds(own.fault, done..done + more);
+            own.trials.extend(self.run(self.proposed, own.fault, &seeds)?);
             if !own.trials.iter().all(TrialSummary::served) {
                 return Ok(false);
             }
@@ -187,11 +171,10 @@ impl<'a> ProposalEvaluation<'a> {
     /// Checks that all trials under the fault serve the user, and significantly more than without the fix.
     fn check_fault_is_fixed(&mut self) -> Result<Option<(TrialGroup<'a>, String)>> {
         let fault = Some(self.request.fault);
-        let (least, mut compared) =
-            (self.judge.criteria.attempt_trials(), self.judge.criteria.compared_trials());
-        let cap = least.max(
-            self.judge.runner.target.by_trial_cost(MAX_SIGNIFICANCE_TRIALS, MAX_NATIVE_SIGNIFICANCE_TRIALS),
-        );
+        let Judge { runner, criteria, .. } = self.judge;
+        let (least, mut compared) = (criteria.attempt_trials(), criteria.compared_trials());
+        let cap =
+            runner.target.by_trial_cost(MAX_SIGNIFICANCE_TRIALS, MAX_NATIVE_SIGNIFICANCE_TRIALS).max(least);
         let mut own = TrialGroup { fault, trials: Vec::new() };
         loop {
             if !self.run_until_struck(&mut own, least.max(compared))? {
@@ -219,13 +202,11 @@ impl<'a> ProposalEvaluation<'a> {
                 return Ok(Some((own, format!("{shown}."))));
             }
             if let Some(gap) = without.iter().find_map(|trial| trial.gap.as_ref()).filter(|_| failed == 0) {
-                self.judgement.reasons.push(format!("{shown}: the others met a gap in the backend. {gap}."));
+                self.reject(format!("{shown}: the others met a gap in the backend. {gap}."));
                 return Ok(None);
             }
             if compared == cap {
-                self.judgement
-                    .reasons
-                    .push(format!("{shown}: no significant improvement, at the cap on trials."));
+                self.reject(format!("{shown}: no significant improvement, at the cap on trials."));
                 return Ok(None);
             }
             compared = cap.min(compared * 2);
@@ -233,20 +214,14 @@ impl<'a> ProposalEvaluation<'a> {
     }
 
     fn record_remaining_failures(&mut self, own: &TrialGroup) {
-        let failures: Vec<_> = own.trials.iter().filter_map(|trial| trial.failure.as_deref()).collect();
+        let failures = own.failures().collect_vec();
         if failures.is_empty() {
             return self.check_no_gap(own);
         }
         let (first, verb) = (failures[0], if failures.len() == 1 { "fails" } else { "fail" });
         let cause = first.cause.as_ref().map_or(String::new(), |cause| format!(" ({cause})"));
-        let reason = format!(
-            "{} of {} {} still {verb}: \"{}\"{cause}",
-            failures.len(),
-            own.trials.len(),
-            own.name(),
-            first.rules[0]
-        );
-        self.judgement.reasons.push(reason);
+        let (failed, ran, rule) = (failures.len(), own.trials.len(), &first.rules[0]);
+        self.reject(format!("{failed} of {ran} {} still {verb}: \"{rule}\"{cause}", own.name()));
         let proposed = |name: &String| self.request.proposal.fixes.iter().any(|fix| fix.label() == name);
         self.judgement.fell_short = failures.iter().all(|failure| !failure.fix_failed)
             && failures.iter().any(|failure| failure.fixes_that_acted.iter().any(proposed));
@@ -254,57 +229,49 @@ impl<'a> ProposalEvaluation<'a> {
     }
 
     fn check_no_gap(&mut self, group: &TrialGroup) {
-        let gap = group.trials.iter().find_map(|trial| trial.gap.as_ref());
-        self.judgement.reasons.extend(gap.map(|gap| {
-            format!("It cannot be judged, since {} meet a gap in the backend: {gap}.", group.name())
-        }));
-    }
-
-    /// Rejects the proposal if a fix itself failed in any trial, however rarely.
-    fn check_no_fix_failed(&mut self, groups: &[TrialGroup]) {
-        let failures = groups.iter().flat_map(|group| {
-            group.trials.iter().filter_map(move |trial| Some((group, trial.failure.as_deref()?)))
-        });
-        if let Some((group, failure)) = failures.into_iter().find(|(_, failure)| failure.fix_failed) {
-            self.judgement.reasons.push(format!(
-                "On {}, {}.",
-                group.name(),
-                failure.cause.as_deref().unwrap_or("a fix failed")
+        if let Some(gap) = group.trials.iter().find_map(|trial| trial.gap.as_ref()) {
+            self.reject(format!(
+                "It cannot be judged, since {} meet a gap in the backend: {gap}.",
+                group.name()
             ));
         }
     }
 
-    fn check_nothing_worse(&mut self, groups: &[TrialGroup]) -> Result<()> {
-        for (group, worse, better, p) in self.significant_losses(groups, self.request.current, &PASSES)? {
-            let (name, p) = (group.name(), format_p_value(p));
-            self.judgement.reasons.push(format!("It makes {name} worse: {worse} now fail that passed, and {better} the reverse (McNemar, {p})."));
+    /// Rejects the proposal if a fix itself failed in any trial, however rarely.
+    fn check_no_fix_failed(&mut self, groups: &[TrialGroup]) {
+        for group in groups {
+            if let Some(failure) = group.failures().find(|failure| failure.fix_failed) {
+                let cause = failure.cause.as_deref().unwrap_or("a fix failed");
+                return self.reject(format!("On {}, {cause}.", group.name()));
+            }
         }
-        for (group, worse, better, p) in self.significant_losses(groups, self.request.current, &SERVES)? {
-            let (name, p) = (group.name(), format_p_value(p));
-            self.judgement.reasons.push(format!("It makes {name} worse: {worse} now give up that did not, and {better} the reverse (McNemar, {p})."));
+    }
+
+    fn check_nothing_worse(&mut self, groups: &[TrialGroup]) -> Result<()> {
+        let current = self.request.current;
+        for (test, what) in [(PASSES, "fail that passed"), (SERVES, "give up that did not")] {
+            for Loss { name, worse, better, p } in self.significant_losses(groups, current, &test)? {
+                let counts = format!("{worse} now {what}, and {better} the reverse");
+                self.reject(format!("It makes {name} worse: {counts} (McNemar, {}).", format_p_value(p)));
+            }
         }
         for group in groups {
-            let failed: Vec<_> = group.trials.iter().filter(|trial| trial.unserved()).collect();
-            let without = self.paired_trials(self.request.current, group.fault, &failed)?;
-            let both: Vec<_> = failed
-                .into_iter()
-                .zip(without)
-                .filter(|(_, without)| without.unserved())
-                .map(|(ours, _)| ours.clone())
-                .collect();
-            self.judgement.still_failing.extend(
-                group.fault.filter(|_| !both.is_empty()).map(|fault| (fault.definition.name.clone(), both)),
-            );
+            let failed = group.trials.iter().filter(|trial| trial.unserved()).collect_vec();
+            let without = self.paired_trials(current, group.fault, &failed)?;
+            let both = failed.into_iter().zip(without).filter(|(_, without)| without.unserved());
+            let both = both.map(|(ours, _)| ours.clone()).collect_vec();
+            if let Some(fault) = group.fault.filter(|_| !both.is_empty()) {
+                self.judgement.still_failing.insert(fault.name().into(), both);
+            }
         }
         Ok(())
     }
 
     fn check_goal_still_met(&mut self, groups: &[TrialGroup]) -> Result<()> {
-        for (group, worse, _, p) in
-            self.significant_losses(groups, &self.judge.runner.original_stack, &MEETS_GOAL)?
-        {
-            let (name, lost, p) = (group.name(), count(worse, "trial"), format_p_value(p));
-            self.judgement.reasons.push(format!("It misses the goal on {name}: {lost} met it on the original target and now do not (McNemar, {p})."));
+        let original = &self.judge.runner.original_stack;
+        for Loss { name, worse, p, .. } in self.significant_losses(groups, original, &MEETS_GOAL)? {
+            let (lost, p) = (count(worse, "trial"), format_p_value(p));
+            self.reject(format!("It misses the goal on {name}: {lost} met it on the original target and now do not (McNemar, {p})."));
         }
         Ok(())
     }
@@ -318,61 +285,42 @@ impl<'a> ProposalEvaluation<'a> {
     }
 
     fn check_overhead(&mut self, clean: &TrialGroup) -> Result<()> {
-        let original = self.paired_trials(
-            &self.judge.runner.original_stack,
-            None,
-            &clean.trials.iter().collect::<Vec<_>>(),
-        )?;
-        let limits = self.judge.criteria.overhead;
-        let (overhead, excesses) = limits.measure(
-            &original.iter().zip(&clean.trials).collect::<Vec<_>>(),
-            self.judge.runner.target.has_virtual_time(),
-        );
+        let (runner, limits) = (self.judge.runner, self.judge.criteria.overhead);
+        let original =
+            self.paired_trials(&runner.original_stack, None, &clean.trials.iter().collect_vec())?;
+        let pairs = original.iter().zip(&clean.trials).collect_vec();
+        let (overhead, excesses) = limits.measure(&pairs, runner.target.has_virtual_time());
         self.judgement.overhead = Some(overhead);
-        if limits.reject { &mut self.judgement.reasons } else { &mut self.judgement.flags }.extend(excesses);
+        let list = if limits.reject { &mut self.judgement.reasons } else { &mut self.judgement.flags };
+        list.extend(excesses);
         Ok(())
     }
 
-    /// Finds the groups where the proposal is significantly worse than `other`, by McNemar's test with
-    /// Holm's correction. Each row has the group, the counts of worse and better pairs, and the p-value.
-    fn significant_losses<'g>(
+    /// Finds the groups where the proposal is significantly worse than `other`, by McNemar's test and Holm.
+    fn significant_losses(
         &mut self,
-        groups: &'g [TrialGroup],
+        groups: &[TrialGroup],
         other: &LoadedStack,
         test: &PairedTest,
-    ) -> Result<Vec<(&'g TrialGroup<'g>, u64, u64, f64)>> {
-        let mut tallies = Vec::new();
+    ) -> Result<Vec<Loss>> {
+        let PairedTest { has_property, is_included } = *test;
+        let mut losses = Vec::new();
         for group in groups {
-            let (good, bad): (Vec<_>, Vec<_>) = group
-                .trials
-                .iter()
-                .filter(|trial| (test.is_included)(trial))
-                .partition(|trial| (test.has_property)(trial));
-            let mut flipped = |ours: &[&TrialSummary], were_good: bool| {
+            let included = group.trials.iter().filter(|trial| is_included(trial));
+            let (good, bad): (Vec<_>, Vec<_>) = included.partition(|trial| has_property(trial));
+            let mut flipped = |ours: &[&TrialSummary], were_good: bool| -> Result<u64> {
                 let theirs = self.paired_trials(other, group.fault, ours)?;
-                anyhow::Ok(
-                    theirs
-                        .iter()
-                        .filter(|trial| (test.is_included)(trial) && (test.has_property)(trial) == were_good)
-                        .count() as u64,
-                )
+                let is_flipped =
+                    |trial: &&TrialSummary| is_included(trial) && has_property(trial) == were_good;
+                Ok(theirs.iter().filter(is_flipped).count() as u64)
             };
             let worse = flipped(&bad, true)?;
             // Pairs that got better can only raise the p-value, so they are run only if that could matter.
             let better = if mcnemar(worse, 0) < ALPHA { flipped(&good, false)? } else { 0 };
-            tallies.push((worse, better));
+            losses.push(Loss { name: group.name(), worse, better, p: mcnemar(worse, better) });
         }
-        let adjusted =
-            holm(&tallies.iter().map(|(worse, better)| mcnemar(*worse, *better)).collect::<Vec<_>>());
-        let rows = groups
-            .iter()
-            .zip(tallies)
-            .zip(adjusted)
-            .map(|((group, (worse, better)), p)| (group, worse, better, p));
-        Ok(rows.filter(|(.., p)| *p < ALPHA).collect())
+        let corrected = holm(&losses.iter().map(|loss| loss.p).collect_vec());
+        let losses = losses.into_iter().zip(corrected).map(|(loss, p)| Loss { p, ..loss });
+        Ok(losses.filter(|loss| loss.p < ALPHA).collect())
     }
-}
-
-fn format_p_value(p: f64) -> String {
-    if p < 0.001 { "p < 0.001".into() } else { format!("p = {p:.3}") }
 }

@@ -13,12 +13,11 @@ use bulwark_core::trace::{Call, Trace};
 use bulwark_core::variation::{GROWTH, Padding, Variation};
 use bulwark_rules::rule_variables::CALL_MAPS;
 use bulwark_rules::verdict::Verdict;
-use bulwark_runner::Runner;
-use bulwark_runner::loaded_fault::TrialFaults;
-use bulwark_runner::runner::LoadedStack;
-use bulwark_runner::usual_answers::clean_seeds;
+use bulwark_runner::{LoadedStack, Runner, TrialFaults, clean_seeds};
+use itertools::Itertools;
 
-use super::traffic::{self, TrafficChange};
+use super::traffic;
+use super::traffic::TrafficChange;
 
 /// One seed is tried for each task, within these bounds.
 const MIN_SEEDS: usize = 4;
@@ -31,14 +30,11 @@ const SHARE_OF_SPARE_TIME: f64 = 0.5;
 /// How many times a slowdown is halved if the agent cannot handle it even without the fixes.
 const HALVINGS: u32 = 3;
 
-/// A seed with variations of one kind, strongest first. The first that the agent can handle decides.
-struct VariationSeries {
-    seed: u64,
-    steps: Vec<Option<Variation>>,
-}
+/// Variations of one kind, strongest first. The first that the agent can handle decides.
+type Series = Vec<Option<Variation>>;
 
 /// The outcome of trying one variation.
-enum VariationOutcome {
+enum Outcome {
     Harmless,
     Harm(String),
     /// The agent fails it with or without the fixes.
@@ -62,53 +58,42 @@ impl<'a> HealthCheck<'a> {
         seed: u64,
     ) -> Result<(Option<String>, u64)> {
         let check = Self { runner, stack, reference, trials: AtomicU64::new(0) };
-        let harms = runner.in_parallel(&check.plan_series(seed)?, |series| check.find_harm(series))?;
+        let plan = check.plan_series(seed)?;
+        let harms = runner.in_parallel(&plan, |(seed, series)| check.find_harm(*seed, series))?;
         Ok((harms.into_iter().flatten().next(), check.trials.into_inner()))
     }
 
-    fn trial(
-        &self,
-        stack: &LoadedStack,
-        variation: &Option<Variation>,
-        seed: u64,
-    ) -> Result<(Trace, Verdict)> {
+    fn trial(&self, stack: &LoadedStack, varied: &Option<Variation>, seed: u64) -> Result<(Trace, Verdict)> {
         self.trials.fetch_add(1, Relaxed);
-        let setup = FaultSetup { variation: variation.clone(), ..FaultSetup::default() };
+        let setup = FaultSetup { variation: varied.clone(), ..FaultSetup::default() };
         self.runner.run_trial_with(stack, &TrialFaults { setup, ..TrialFaults::default() }, seed)
     }
 
     /// Picks the seeds and their variations. Native trials are slow, so only seeds with new endpoints count.
-    fn plan_series(&self, seed: u64) -> Result<Vec<VariationSeries>> {
+    fn plan_series(&self, seed: u64) -> Result<Vec<(u64, Series)>> {
         let target = &self.runner.target;
-        let (tasks, has_cheap_trials) = (target.tasks.len(), target.has_cheap_trials());
-        let count = if has_cheap_trials {
-            tasks.clamp(MIN_SEEDS, MAX_SEEDS)
-        } else {
-            tasks.clamp(1, MAX_NATIVE_SEEDS)
-        };
+        let tasks = target.tasks.len();
+        let count = target.by_trial_cost(tasks.clamp(MIN_SEEDS, MAX_SEEDS), tasks.clamp(1, MAX_NATIVE_SEEDS));
         let seed_of = |number: usize| {
             let task =
                 (tasks > 0).then(|| if tasks > count { number * tasks / count } else { number % tasks });
             clean_seeds(target, seed, "healthy", task).nth(number).expect("seeds do not run out")
         };
         let seeds: Vec<_> = (0..count).map(seed_of).collect();
-        let traces =
-            self.runner.in_parallel(&seeds, |seed| Ok(self.trial(self.reference, &None, *seed)?.0))?;
+        let trials = self.runner.in_parallel(&seeds, |seed| self.trial(self.reference, &None, *seed))?;
         let (mut plan, mut reached) = (Vec::new(), BTreeSet::new());
-        for (seed, trace) in seeds.into_iter().zip(traces) {
-            let new: Vec<_> =
-                trace.sent.iter().map(Call::endpoint).filter(|index| reached.insert(*index)).collect();
-            if has_cheap_trials || !new.is_empty() {
-                plan.extend(
-                    self.variations(&trace, &new).into_iter().map(|steps| VariationSeries { seed, steps }),
-                );
+        for (seed, (trace, _)) in seeds.into_iter().zip(trials) {
+            let new =
+                trace.sent.iter().map(Call::endpoint).filter(|index| reached.insert(*index)).collect_vec();
+            if target.has_cheap_trials() || !new.is_empty() {
+                plan.extend(self.variations(&trace, &new).into_iter().map(|series| (seed, series)));
             }
         }
         Ok(plan)
     }
 
     /// Lists the variations of the trial that gave `trace`. Endpoints in `new` are also varied one by one.
-    fn variations(&self, trace: &Trace, new: &[usize]) -> Vec<Vec<Option<Variation>>> {
+    fn variations(&self, trace: &Trace, new: &[usize]) -> Vec<Series> {
         let larger = |filling| Some(Variation::Larger(filling));
         let (all_slower, fits_deadline) = self.slowdowns(trace, |_| true);
         let mut all = vec![
@@ -127,40 +112,36 @@ impl<'a> HealthCheck<'a> {
     }
 
     /// Lists ever smaller slowdowns of the `picked` endpoints, and says if the full one fits the deadline.
-    fn slowdowns(&self, trace: &Trace, picked: impl Fn(usize) -> bool) -> (Vec<Option<Variation>>, bool) {
+    fn slowdowns(&self, trace: &Trace, picked: impl Fn(usize) -> bool) -> (Series, bool) {
         let deadline_ms = self.runner.target.limits.deadline_ms;
         let calls = || trace.served.iter().filter(|call| picked(call.endpoint()));
-        let mut extra_ms = BTreeMap::new();
+        let (mut extra_ms, least_ms) = (BTreeMap::new(), deadline_ms as f64 * SLOW_SHARE_OF_DEADLINE);
         for call in calls() {
             let wanted_ms = ((GROWTH - 1) * (call.ended_ms - call.at_ms)) as f64;
-            let known_ms =
-                extra_ms.entry(call.endpoint()).or_insert(deadline_ms as f64 * SLOW_SHARE_OF_DEADLINE);
+            let known_ms = extra_ms.entry(call.endpoint()).or_insert(least_ms);
             *known_ms = wanted_ms.max(*known_ms);
         }
         let total_ms: f64 = calls().map(|call| extra_ms[&call.endpoint()]).sum();
         let room_ms = deadline_ms.saturating_sub(trace.elapsed_ms) as f64 * SHARE_OF_SPARE_TIME;
         let step = |halvings| {
             let share = (room_ms / total_ms).min(1.0) / f64::from(2u32.pow(halvings));
-            Some(Variation::Slower(
-                extra_ms.iter().map(|(index, ms)| (*index, (ms * share) as u64)).collect(),
-            ))
+            let delays = extra_ms.iter().map(|(index, ms)| (*index, (ms * share) as u64));
+            Some(Variation::Slower(delays.collect()))
         };
         ((0..=HALVINGS).map(step).collect(), total_ms <= room_ms)
     }
 
-    fn find_harm(&self, VariationSeries { seed, steps }: &VariationSeries) -> Result<Option<String>> {
-        for variation in steps {
-            let mut outcome = self.try_variation(variation, *seed)?;
+    fn find_harm(&self, seed: u64, series: &Series) -> Result<Option<String>> {
+        for variation in series {
+            let mut outcome = self.try_variation(variation, seed)?;
             // A native agent does not repeat exactly, so the harm must occur twice to count.
-            if matches!(outcome, VariationOutcome::Harm(_)) && !self.runner.target.is_repeatable() {
-                outcome = self.try_variation(variation, *seed)?;
+            if matches!(outcome, Outcome::Harm(_)) && !self.runner.target.is_repeatable() {
+                outcome = self.try_variation(variation, seed)?;
             }
             match outcome {
-                VariationOutcome::Harmless => break,
-                VariationOutcome::Harm(what) => {
-                    return Ok(Some(format!("{}, {what}.", self.harm_prefix(variation))));
-                }
-                VariationOutcome::FailsWithoutFixes => {}
+                Outcome::Harmless => break,
+                Outcome::Harm(what) => return Ok(Some(format!("{}, {what}.", self.harm_prefix(variation)))),
+                Outcome::FailsWithoutFixes => {}
             }
         }
         Ok(None)
@@ -172,59 +153,48 @@ impl<'a> HealthCheck<'a> {
         traffic::is_healthy(trace).then(|| traffic::first_change(&self.runner.target, trace, &guards))?
     }
 
-    fn try_variation(&self, variation: &Option<Variation>, seed: u64) -> Result<VariationOutcome> {
+    fn try_variation(&self, variation: &Option<Variation>, seed: u64) -> Result<Outcome> {
+        let target = &self.runner.target;
         let (trace, verdict) = self.trial(self.stack, variation, seed)?;
         if let Some(Variation::LostReply(index)) = variation {
-            let is_doubled = |trace: &Trace| traffic::is_write_doubled(&self.runner.target, trace, *index);
-            return Ok(
-                match is_doubled(&trace) && !is_doubled(&self.trial(self.reference, variation, seed)?.0) {
-                    true => VariationOutcome::Harm(
-                        "it sends the write again, and the service carries that out too".into(),
-                    ),
-                    false => VariationOutcome::Harmless,
-                },
-            );
+            let is_doubled = |trace: &Trace| traffic::is_write_doubled(target, trace, *index);
+            if is_doubled(&trace) && !is_doubled(&self.trial(self.reference, variation, seed)?.0) {
+                return Ok(Outcome::Harm(
+                    "it sends the write again, and the service carries that out too".into(),
+                ));
+            }
+            return Ok(Outcome::Harmless);
         }
         let change = self.traffic_change(self.stack, &trace);
         if change.is_none() && !verdict.failed() {
             let is_slower = matches!(variation, Some(Variation::Slower(_)));
             // If the agent's own timeout fired first, the fixes' timeouts were not tested.
-            return Ok(if verdict.gap.is_some() || (is_slower && traffic::agent_timed_out(&trace)) {
-                VariationOutcome::FailsWithoutFixes
-            } else {
-                VariationOutcome::Harmless
-            });
+            let is_untested = verdict.gap.is_some() || (is_slower && traffic::agent_timed_out(&trace));
+            return Ok(if is_untested { Outcome::FailsWithoutFixes } else { Outcome::Harmless });
         }
-        let (reference_trace, reference_verdict) = self.trial(self.reference, variation, seed)?;
-        let reference_change = self.traffic_change(self.reference, &reference_trace);
-        let change = change
-            .filter(|change| reference_change.is_none_or(|known| known.description != change.description));
+        let (reference_trace, reference) = self.trial(self.reference, variation, seed)?;
+        let known = self.traffic_change(self.reference, &reference_trace);
+        let change =
+            change.filter(|change| known.is_none_or(|known| known.description != change.description));
+        let is_repeated = *variation == Some(Variation::RepeatedTask);
         Ok(match change {
             Some(change)
-                if !reference_verdict.failed()
-                    || self.drops_allowed_write(variation, &change, &reference_verdict) =>
+                if !reference.failed() || (is_repeated && self.is_allowed_write(&change, &reference)) =>
             {
-                VariationOutcome::Harm(change.description)
+                Outcome::Harm(change.description)
             }
-            _ if verdict.failed() && reference_verdict.user_served() => {
+            _ if verdict.failed() && reference.user_served() => {
                 let cause = trace.ending.cause.as_ref().map_or(String::new(), |cause| format!(" ({cause})"));
-                VariationOutcome::Harm(format!(
-                    "a trial that passes without it breaks \"{}\"{cause}",
-                    verdict.broken_rules(&self.runner.target)[0]
-                ))
+                let rule = &verdict.broken_rules(target)[0];
+                Outcome::Harm(format!("a trial that passes without it breaks \"{rule}\"{cause}"))
             }
-            _ if reference_verdict.failed() => VariationOutcome::FailsWithoutFixes,
-            _ => VariationOutcome::Harmless,
+            _ if reference.failed() => Outcome::FailsWithoutFixes,
+            _ => Outcome::Harmless,
         })
     }
 
-    /// Whether the fixes dropped a write of a repeated task, although no broken rule is about that write.
-    fn drops_allowed_write(
-        &self,
-        variation: &Option<Variation>,
-        change: &TrafficChange,
-        reference: &Verdict,
-    ) -> bool {
+    /// Whether the change is to a write that none of the rules that the reference broke is about.
+    fn is_allowed_write(&self, change: &TrafficChange, reference: &Verdict) -> bool {
         let (target, endpoint) = (&self.runner.target, &self.runner.target.endpoints[change.endpoint]);
         let is_about_it = |(name, field): &(String, Option<String>)| {
             name == "ledger"
@@ -232,10 +202,7 @@ impl<'a> HealthCheck<'a> {
                     && field.as_ref().is_none_or(|field| *field == endpoint.name))
         };
         let mut reads = reference.broken.iter().flat_map(|rule| target.rules[*rule].check.expression.reads());
-        *variation == Some(Variation::RepeatedTask)
-            && endpoint.effect == Effect::Write
-            && !reference.cut_off
-            && !reads.any(is_about_it)
+        endpoint.effect == Effect::Write && !reference.cut_off && !reads.any(is_about_it)
     }
 
     /// Returns the start of the sentence that reports harm under this variation.
@@ -249,11 +216,8 @@ impl<'a> HealthCheck<'a> {
             Some(Variation::RepeatedTask) => "when the task is done a second time in one run".into(),
             Some(Variation::Larger(_)) => format!("when replies are {GROWTH} times as large"),
             Some(Variation::Slower(extra_ms)) => {
-                let delays: Vec<_> = extra_ms
-                    .iter()
-                    .map(|(index, ms)| format!("`{}` takes {ms} ms more", name(index)))
-                    .collect();
-                format!("when {}", delays.join(" and "))
+                let delay = |(index, ms): (&usize, &u64)| format!("`{}` takes {ms} ms more", name(index));
+                format!("when {}", extra_ms.iter().map(delay).join(" and "))
             }
         };
         format!("It harms healthy traffic: {when}")

@@ -1,7 +1,7 @@
 //! Measures the latency and steps that a fix adds to clean trials.
 
 use bulwark_core::stats::{ALPHA, mcnemar};
-use bulwark_runner::summary::TrialSummary;
+use bulwark_runner::TrialSummary;
 use serde::Serialize;
 
 /// A native agent's latency varies by about this much from run to run.
@@ -25,10 +25,11 @@ pub struct Overhead {
 
 impl OverheadLimits {
     /// Measures overhead on pairs of clean trials, original first, and describes each limit that is exceeded.
+    /// `is_exact` says that the trials ran in virtual time.
     pub fn measure(
         &self,
         pairs: &[(&TrialSummary, &TrialSummary)],
-        has_virtual_time: bool,
+        is_exact: bool,
     ) -> (Overhead, Vec<String>) {
         let mut excesses = Vec::new();
         let mut measure = |what: &str, limit: f64, jitter: f64, value: fn(&TrialSummary) -> u64| {
@@ -38,11 +39,10 @@ impl OverheadLimits {
             // Real time is noisy, so natively a significant majority of pairs must exceed the limit too.
             let over =
                 values().filter(|(before, after)| *after > before * (1.0 + limit) + jitter).count() as u64;
-            if growth > limit && (has_virtual_time || mcnemar(over, pairs.len() as u64 - over) < ALPHA) {
+            if growth > limit && (is_exact || mcnemar(over, pairs.len() as u64 - over) < ALPHA) {
+                let (growth, limit) = (growth * 100.0, limit * 100.0);
                 excesses.push(format!(
-                    "It adds {:.0}% to the {what} of clean trials; the limit is {:.0}%.",
-                    growth * 100.0,
-                    limit * 100.0
+                    "It adds {growth:.0}% to the {what} of clean trials; the limit is {limit:.0}%."
                 ));
             }
             growth

@@ -23,7 +23,8 @@ pub fn agent_timed_out(trace: &Trace) -> bool {
 }
 
 fn is_same_request(sent: &Call, served: &Call) -> bool {
-    sent.routed.request.eq_ignoring_headers(&served.routed.request)
+    sent.routed.service == served.routed.service
+        && sent.routed.request.eq_ignoring_headers(&served.routed.request)
 }
 
 /// Whether the agent's headers reached the service unchanged. A fix may add others, such as a key.
@@ -50,9 +51,8 @@ fn is_same_response(sent: &Call, served: &Call) -> bool {
 pub fn is_write_doubled(target: &Target, trace: &Trace, index: usize) -> bool {
     let endpoint = &target.endpoints[index];
     let Some(first) = trace.served.iter().find(|call| call.endpoint() == index) else { return false };
-    let key = |call: &Call| {
-        Some(call.routed.request.headers.get(endpoint.idempotency_header.as_ref()?)?.to_owned())
-    };
+    let header = endpoint.idempotency_header.as_ref();
+    let key = |call: &Call| call.routed.request.headers.get(header?).map(String::from);
     let repeats =
         trace.served.iter().filter(|call| is_same_request(first, call) && call.took_effect()).skip(1);
     let unkeyed = repeats.filter(|call| key(call).is_none() || key(call) != key(first)).count();
@@ -63,13 +63,11 @@ pub fn is_write_doubled(target: &Target, trace: &Trace, index: usize) -> bool {
 /// Finds the first change that the fixes made to a clean trial. Fixes named in `guards` may refuse requests.
 pub fn first_change(target: &Target, trace: &Trace, guards: &[&str]) -> Option<TrafficChange> {
     let change = |call: &Call, before: &str, after: &str| {
-        let what = format!("{before} `{}` {after}", target.endpoints[call.endpoint()].name);
-        Some(TrafficChange { endpoint: call.endpoint(), description: what })
+        let description = format!("{before} `{}` {after}", target.endpoint_of(call).name);
+        Some(TrafficChange { endpoint: call.endpoint(), description })
     };
     let is_refused = |call: &Call| {
-        trace
-            .acts(Role::Fix)
-            .any(|(fix, endpoint)| endpoint == Some(call.endpoint()) && guards.contains(&fix))
+        trace.acts(Role::Fix).any(|(fix, at)| at == Some(call.endpoint()) && guards.contains(&fix))
     };
     let mut arrived: Vec<_> = trace.served.iter().chain(&trace.unanswered).collect();
     for sent in &trace.sent {
@@ -89,9 +87,6 @@ pub fn first_change(target: &Target, trace: &Trace, guards: &[&str]) -> Option<T
             Some(_) => {}
         }
     }
-    change(
-        arrived.first()?,
-        "the service gets a request to",
-        "that the agent did not send, or gets one twice",
-    )
+    let extra = arrived.first()?;
+    change(extra, "the service gets a request to", "that the agent did not send, or gets one twice")
 }

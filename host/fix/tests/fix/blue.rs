@@ -121,15 +121,15 @@ fn nothing_is_proven_on_a_failing_baseline_or_a_fault_that_never_fires() {
 fn memory_tries_past_winners_first() {
     let scratch = shopper(&(fault("down", "items", "rate = 0.8", REFUSE) + HAND_OFF));
     let (runner, mut memory) = (runner(&scratch, &[]), FixMemory::default());
-    let plan = FixOptions { seed: 1, trials: 30, criteria: standard(0.9) };
-    run(&runner, &plan, &mut PlaybookFixer::default(), &|_| {})
+    let options = FixOptions { seed: 1, trials: 30, criteria: standard(0.9) };
+    run(&runner, &options, &mut PlaybookFixer::default(), &|_| {})
         .unwrap()
         .2
         .into_iter()
         .for_each(|win| memory.remember(win));
     assert_eq!(
         history(
-            &run(&runner, &plan, &mut PlaybookFixer { memory, ..Default::default() }, &|_| {}).unwrap().0
+            &run(&runner, &options, &mut PlaybookFixer { memory, ..Default::default() }, &|_| {}).unwrap().0
         ),
         ["+backoff + hand-off"]
     );

@@ -2,10 +2,8 @@
 
 use bulwark_core::target::Layer;
 use bulwark_fix::blue::{FixRequest, Fixer, PlaybookFixer, Submission};
-use bulwark_fix::judge::{AcceptanceCriteria, Judge, JudgeRequest, Judgement};
-use bulwark_runner::Runner;
-use bulwark_runner::diagnosis::Profile;
-use bulwark_runner::stack::Proposal;
+use bulwark_fix::judge::{AcceptanceCriteria, Judge, Judgement};
+use bulwark_runner::{Profile, Proposal, Runner};
 use bulwark_testkit::{Scratch, fault, must};
 use serde_json::{Value, json};
 
@@ -36,16 +34,14 @@ fn payer(trigger: &str, rest: &str) -> Scratch {
     Scratch::puppet(json!([must("POST /think"), pay]), &manifest)
 }
 
-fn rule_by(standard: AcceptanceCriteria, runner: &Runner, fault: &str, proposal: &Proposal) -> Judgement {
-    let judge = Judge { runner, profile: &Profile::default(), criteria: standard, seed: 1 };
-    judge
-        .judge(JudgeRequest {
-            number: 1,
-            fault: runner.fault(fault).unwrap(),
-            current: &runner.original_stack,
-            proposal,
-        })
-        .unwrap()
+fn rule_by(criteria: AcceptanceCriteria, runner: &Runner, fault: &str, proposal: &Proposal) -> Judgement {
+    judge_alone(&Judge { runner, profile: &Profile::default(), criteria, seed: 1 }, fault, proposal)
+}
+
+fn judge_alone(judge: &Judge, fault: &str, proposal: &Proposal) -> Judgement {
+    let submissions = [Submission { fixer: "test".into(), proposal: Ok(proposal.clone()) }];
+    let fault = judge.runner.fault(fault).unwrap();
+    judge.judge_all(1, fault, &judge.runner.original_stack, &submissions).unwrap().remove(0)
 }
 
 fn rule(scratch: &Scratch, fault: &str, fixes: Vec<Layer>) -> Judgement {
@@ -53,38 +49,39 @@ fn rule(scratch: &Scratch, fault: &str, fixes: Vec<Layer>) -> Judgement {
 }
 
 #[track_caller]
-fn assert_rejected(ruling: &Judgement, reason: &str) {
+fn assert_rejected(judgement: &Judgement, reason: &str) {
     assert!(
-        ruling.accepted.is_none() && ruling.reasons.iter().any(|given| given.contains(reason)),
+        judgement.accepted.is_none() && judgement.reasons.iter().any(|given| given.contains(reason)),
         "{:?}",
-        ruling.reasons
+        judgement.reasons
     );
 }
 
 #[test]
 fn a_sound_fix_is_accepted_on_299_struck_trials() {
-    let ruling = rule(&payer("rate = 0.5", ""), "busy", vec![backoff()]);
+    let judgement = rule(&payer("rate = 0.5", ""), "busy", vec![backoff()]);
     assert!(
-        ruling.accepted.is_some()
-            && ruling.reasons[0].starts_with("All 617 trials under `busy`, which struck 318,"),
+        judgement.accepted.is_some()
+            && judgement.reasons[0].starts_with("All 617 trials under `busy`, which struck 318,"),
         "{:?}",
-        ruling.reasons
+        judgement.reasons
     );
 }
 
 #[test]
 fn a_high_slo_takes_more_trials_of_the_fault_but_no_more_comparisons() {
     let scratch = payer("", "");
-    let ruling =
+    let judgement =
         rule_by(standard(0.9993), &runner(&scratch, &[]), "busy", &Proposal::of("planted", vec![backoff()]));
-    assert!(ruling.accepted.is_some(), "{:?}", ruling.reasons);
+    assert!(judgement.accepted.is_some(), "{:?}", judgement.reasons);
     assert!(
-        ruling.reasons[0].starts_with("All 4279 trials") && ruling.reasons[0].contains("of the first 3000"),
+        judgement.reasons[0].starts_with("All 4279 trials")
+            && judgement.reasons[0].contains("of the first 3000"),
         "{:?}",
-        ruling.reasons
+        judgement.reasons
     );
     // Its own fault without it, and clean trials with and without it. Then four seeds bare and in five variations, and one lost reply.
-    assert_eq!(ruling.trials, 4_279 + 3 * 3_000 + 4 * 6 + 1);
+    assert_eq!(judgement.trials, 4_279 + 3 * 3_000 + 4 * 6 + 1);
 }
 
 #[test]
@@ -146,9 +143,9 @@ fn a_fix_that_mends_one_fault_and_breaks_another_is_rejected() {
 
 #[test]
 fn a_fault_that_fails_either_way_is_reopened_and_not_held_against_the_fix() {
-    let ruling = rule(&payer("", &fault("down", "think", "rate = 0.5", BUSY)), "busy", vec![backoff()]);
-    assert!(ruling.accepted.is_some(), "{:?}", ruling.reasons);
-    assert_eq!(ruling.still_failing[0].0, "down");
+    let judgement = rule(&payer("", &fault("down", "think", "rate = 0.5", BUSY)), "busy", vec![backoff()]);
+    assert!(judgement.accepted.is_some(), "{:?}", judgement.reasons);
+    assert_eq!(Vec::from_iter(judgement.still_failing.keys()), ["down"]);
 }
 
 /// Each of these passes every clean trial and mends its fault.
@@ -178,8 +175,8 @@ fn a_strangers_fix_that_harms_only_a_healthy_variation_is_rejected() {
 #[test]
 fn a_limit_that_healthy_variations_stay_within_is_accepted() {
     for deed in [json!({"resend-after-ms": 600_000}), json!({"keep-bytes": 4_000}), json!({"pass-only": 2})] {
-        let ruling = rule(&payer("", ""), "busy", vec![backoff(), rogue("think", deed)]);
-        assert!(ruling.accepted.is_some(), "{:?}", ruling.reasons);
+        let judgement = rule(&payer("", ""), "busy", vec![backoff(), rogue("think", deed)]);
+        assert!(judgement.accepted.is_some(), "{:?}", judgement.reasons);
     }
 }
 
@@ -246,9 +243,9 @@ fn a_proposal_that_edits_a_rule_or_anything_unlisted_is_rejected_untried() {
         ("../outside", "not a plain path"),
         ("alias", "behind a link"),
     ] {
-        let ruling = rule_by(standard(0.99), &runner(&scratch, &[]), "busy", &edit(path));
-        assert_rejected(&ruling, reason);
-        assert_eq!(ruling.trials, 0);
+        let judgement = rule_by(standard(0.99), &runner(&scratch, &[]), "busy", &edit(path));
+        assert_rejected(&judgement, reason);
+        assert_eq!(judgement.trials, 0);
     }
     assert_rejected(
         &rule_by(standard(0.99), &runner(&payer("", ""), &[]), "busy", &edit("notes.txt")),
@@ -258,16 +255,16 @@ fn a_proposal_that_edits_a_rule_or_anything_unlisted_is_rejected_untried() {
 
 #[test]
 fn a_rare_fault_gets_as_many_trials_as_significance_needs() {
-    let ruling = rule_by(
+    let judgement = rule_by(
         standard(0.9),
         &runner(&payer("rate = 0.01", ""), &[]),
         "busy",
         &Proposal::of("planted", vec![backoff()]),
     );
     assert!(
-        ruling.accepted.is_some() && ruling.fixed_seeds.len() >= 5 && ruling.trials > 200,
+        judgement.accepted.is_some() && judgement.fixed_seeds.len() >= 5 && judgement.trials > 200,
         "{:?}",
-        ruling.reasons
+        judgement.reasons
     );
 }
 
@@ -338,8 +335,8 @@ struct Persistent {
 }
 
 impl Fixer for Persistent {
-    fn propose(&mut self, brief: FixRequest) -> Vec<Submission> {
-        let leak = self.leak + brief.evidence.tried.len() as f64 * 1e-9;
+    fn propose(&mut self, request: FixRequest) -> Vec<Submission> {
+        let leak = self.leak + request.evidence.tried.len() as f64 * 1e-9;
         vec![Submission {
             fixer: "test".into(),
             proposal: Ok(Proposal::of("leaky", vec![rogue("pay", json!({"retry-but-leak": leak}))])),
@@ -356,16 +353,7 @@ fn a_fix_that_passes_98_percent_is_certified_no_more_often_than_the_statistics_a
     let accepted = (1..=100).filter(|seed| {
         let judge =
             Judge { runner: &runner, profile: &Profile::default(), criteria: standard(0.99), seed: *seed };
-        judge
-            .judge(JudgeRequest {
-                number: 1,
-                fault: &runner.faults[0],
-                current: &runner.original_stack,
-                proposal: &proposal,
-            })
-            .unwrap()
-            .accepted
-            .is_some()
+        judge_alone(&judge, runner.faults[0].name(), &proposal).accepted.is_some()
     });
     // 0.98^299 is 0.24%, so three or more in 100 would have a chance of 0.2%.
     assert!(accepted.count() <= 2);

@@ -1,53 +1,14 @@
 mod blue;
-mod explore;
 mod judge;
-mod red;
-mod rules;
 
-use std::sync::{Arc, LazyLock};
-
-use bulwark_common::files::Files;
 use bulwark_fix::blue::{Fixer, PlaybookFixer};
 use bulwark_fix::judge::{AcceptanceCriteria, OverheadLimits};
 use bulwark_fix::{FixOptions, FixResult, run};
-use bulwark_runner::{Runner, RunnerOptions, packs};
-use bulwark_sim::{Simulator, SimulatorOptions, WasmCompiler};
+use bulwark_runner::Runner;
 use bulwark_testkit::Scratch;
 
-const JOBS: usize = 2;
-
-static SIMULATOR: LazyLock<Arc<Simulator>> = LazyLock::new(|| {
-    let jobs = (JOBS * std::thread::available_parallelism().unwrap().get()).min(128);
-    Simulator::new(SimulatorOptions {
-        compiler: WasmCompiler::Cranelift,
-        jobs: Some(jobs as u32),
-        cache_dir: Some(bulwark_testkit::cache_dir(env!("CARGO_TARGET_TMPDIR"))),
-        on_slow_compile: |_, _| {},
-    })
-    .unwrap()
-});
-
 fn runner(scratch: &Scratch, faults: &[&str]) -> Runner {
-    let faults = faults.iter().map(ToString::to_string).collect();
-    let settings = RunnerOptions {
-        mounts: None,
-        jobs: JOBS,
-        faults,
-        groups: Vec::new(),
-        supervisor: "unused".into(),
-        reach: bulwark_native::NetworkAccess::Isolated,
-        models: None,
-        rebuild: Box::new(|_, _| Ok(())),
-        model_code: Default::default(),
-        trials_run: Arc::default(),
-        observer: Box::new(|_| {}),
-    };
-    Runner::new(
-        SIMULATOR.clone(),
-        packs::load_target(&SIMULATOR, Files::open(scratch.path()).ok(), &[]).unwrap(),
-        settings,
-    )
-    .unwrap()
+    scratch.runner(faults, env!("CARGO_TARGET_TMPDIR"))
 }
 
 fn standard(slo: f64) -> AcceptanceCriteria {

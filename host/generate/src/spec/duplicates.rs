@@ -1,8 +1,10 @@
 //! Detects fault specs that cause the same failure, whatever their names, rates and wording.
 
+use bulwark_common::json::items;
 use bulwark_core::Target;
 use bulwark_core::fault::Fault;
 use bulwark_core::target::Layer;
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 /// The keys that say when or for how long a fault strikes. Specs that differ in one are different faults.
@@ -22,30 +24,20 @@ fn step_signatures(step: &Value, deadline_ms: u64) -> Vec<Value> {
             (Some("respond"), Some(..300)) => json!([step["json"], step["body"]]),
             _ => number.clone(),
         };
-        let headers = step["headers"]
-            .as_object()
-            .map(|headers| headers.keys().map(|name| name.to_lowercase()).collect::<Vec<_>>());
-        json!([
-            step["do"],
-            kind,
-            headers,
-            step["path"],
-            step["name"],
-            step["value"],
-            step["text"],
-            step["frame"]
-        ])
+        let headers = step["headers"].as_object();
+        let headers = headers.map(|headers| headers.keys().map(|name| name.to_lowercase()).collect_vec());
+        let details = ["do", "path", "name", "value", "text", "frame"].map(|key| &step[key]);
+        json!([kind, headers, details])
     };
     let of_option = |step| {
-        alternatives(Value::get(step, "status").unwrap_or(&step["ms"]))
-            .iter()
-            .map(move |number| signature(step, number))
+        let numbers = alternatives(Value::get(step, "status").unwrap_or(&step["ms"]));
+        numbers.iter().map(move |number| signature(step, number))
     };
     alternatives(step).iter().flat_map(of_option).collect()
 }
 
 fn steps(layer: &Layer, deadline_ms: u64) -> Vec<Vec<Value>> {
-    let steps = layer.with["steps"].as_array().map_or(&[][..], Vec::as_slice);
+    let steps = items(&layer.with["steps"]).as_slice();
     let answers =
         |step: &Value| matches!(step["do"].as_str(), Some("respond" | "repeat-response" | "disconnect"));
     let is_implied =
@@ -64,10 +56,7 @@ fn covers(target: &Target, known: &Layer, new: &Layer) -> bool {
         && (known.on_task() || !new.on_task())
         && target.endpoints.iter().all(|endpoint| known.is_bound_to(endpoint) || !new.is_bound_to(endpoint))
         && theirs.len() == ours.len()
-        && theirs
-            .iter()
-            .zip(&ours)
-            .all(|(theirs, ours)| ours.iter().all(|signature| theirs.contains(signature)))
+        && theirs.iter().zip(&ours).all(|(theirs, ours)| ours.iter().all(|way| theirs.contains(way)))
 }
 
 /// Finds a known fault that already does all that `new` does. `new` must have a single part.
@@ -79,4 +68,21 @@ pub fn find_duplicate<'a>(
     let new = new.parts.first()?.layer()?;
     let is_duplicate = |fault: &&Fault| matches!(&fault.parts[..], [only] if only.layer().is_some_and(|known| covers(target, known, new)));
     known.into_iter().find(is_duplicate)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn steps_differ_only_if_their_failures_do() {
+        let of = |step: Value| step_signatures(&step, 60_000);
+        let respond = |status: u16| of(json!({"do": "respond", "status": status}));
+        let delay = |ms: u64| of(json!({"do": "delay", "ms": ms}));
+        assert_eq!(respond(500), respond(503));
+        assert_ne!(respond(429), respond(503));
+        assert_eq!(delay(1_000), delay(9_000));
+        assert_ne!(delay(59_000), delay(60_000));
+        assert_ne!(delay(1_000), of(json!({"do": "sse-stall", "ms": 1_000})));
+    }
 }

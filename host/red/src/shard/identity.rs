@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use bulwark_common::seed::Digest;
 use bulwark_core::fault::{Fault, PartAction};
-use bulwark_runner::fingerprint::Fingerprint;
-use bulwark_runner::schedule::TrialSet;
+use bulwark_runner::{Fingerprint, TrialSet};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -38,8 +37,7 @@ fn digest_of(fault: &Fault) -> Digest {
 impl RunIdentity {
     pub(super) fn of(red: &Red, trials: TrialSet) -> Self {
         let (runner, target) = (red.runner, &*red.runner.target);
-        let faults =
-            runner.faults.iter().map(|fault| (fault.definition.name.clone(), digest_of(&fault.definition)));
+        let faults = runner.definitions().map(|fault| (fault.name.clone(), digest_of(fault)));
         Self {
             bulwark: env!("CARGO_PKG_VERSION").into(),
             engine: bulwark_sim::ENGINE.into(),
@@ -77,18 +75,22 @@ impl RunIdentity {
         let changed = self.faults.iter().zip(&other.faults).find(|(ours, theirs)| ours != theirs);
         let mut files = self.components.keys().chain(other.components.keys());
         let rebuilt = files.find(|file| self.components.get(*file) != other.components.get(*file));
-        let differences = [
-            (self.manifest != other.manifest).then(|| "the manifest".into()),
-            lone.map(|name| format!("their faults: only one has `{name}`")),
-            changed.map(|((name, _), _)| format!("the fault `{name}`")),
-            rebuilt.map(|file| format!("the contents of {file}")),
-            (!self.fingerprint.is_known() || !other.fingerprint.is_known()).then(|| {
-                "what cannot be told, since the target's files are too many or too large to compare".into()
-            }),
-            (!self.fingerprint.matches(other.fingerprint))
-                .then(|| "the target's files, such as its source, its prompts or its cassettes".into()),
-            (self.clean_trials != other.clean_trials).then(|| "what the same clean trials did".into()),
-        ];
-        differences.into_iter().flatten().next()
+        Some(if self.manifest != other.manifest {
+            "the manifest".into()
+        } else if let Some(name) = lone {
+            format!("their faults: only one has `{name}`")
+        } else if let Some(((name, _), _)) = changed {
+            format!("the fault `{name}`")
+        } else if let Some(file) = rebuilt {
+            format!("the contents of {file}")
+        } else if !self.fingerprint.is_known() || !other.fingerprint.is_known() {
+            "what cannot be told, since the target's files are too many or too large to compare".into()
+        } else if !self.fingerprint.matches(other.fingerprint) {
+            "the target's files, such as its source, its prompts or its cassettes".into()
+        } else if self.clean_trials != other.clean_trials {
+            "what the same clean trials did".into()
+        } else {
+            return None;
+        })
     }
 }

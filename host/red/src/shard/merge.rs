@@ -1,19 +1,21 @@
 //! Reads shards' outputs, and refuses any set of them that is not one whole run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bulwark_common::InputError;
 use bulwark_common::limits::MAX_TRIALS;
 use bulwark_common::source::SourceFile;
-use bulwark_runner::scorecard::Scorecard;
-use bulwark_runner::tally::Tally;
+use bulwark_runner::{Scorecard, Tally};
+use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::error::Category;
 
-use super::{Invocation, RunIdentity, Shard, Slice, VERSION, slice_scorecard};
+use super::identity::RunIdentity;
+use super::output::{Invocation, Shard, VERSION, slice_scorecard};
 use crate::attack::conclude;
+use crate::slice::Slice;
 
 const MISSING_LISTED: usize = 10;
 const INPUT_HINT: &str = "`merge` takes what `bulwark chaos --shard I/N --json` prints on stdout";
@@ -55,13 +57,11 @@ impl Shard {
             )),
         })?;
         let Some(shard) = scorecard.as_object_mut().and_then(|fields| fields.remove("shard")) else {
-            let is_whole = scorecard.get("baseline").is_some();
-            return Err(refuse(if is_whole {
-                "is the scorecard of a whole run, not of a shard"
-            } else {
-                "is not a shard's output"
-            })
-            .hint(INPUT_HINT));
+            let what = match scorecard.get("baseline") {
+                Some(_) => "is the scorecard of a whole run, not of a shard",
+                None => "is not a shard's output",
+            };
+            return Err(refuse(what).hint(INPUT_HINT));
         };
         if let Some(version) = shard["version"].as_u64().filter(|version| *version != u64::from(VERSION)) {
             let what = format!("is a shard of version {version}, and this Bulwark merges version {VERSION}");
@@ -69,11 +69,10 @@ impl Shard {
         }
         let shard = Self::deserialize(shard)
             .map_err(|error| refuse(&format!("is damaged: {error}")).hint(RUN_AGAIN_HINT))?;
-        if shard.is_consistent_with(&scorecard) {
-            Ok(shard)
-        } else {
-            Err(refuse("was changed after its shard wrote it").hint(RUN_AGAIN_HINT))
+        if !shard.is_consistent_with(&scorecard) {
+            return Err(refuse("was changed after its shard wrote it").hint(RUN_AGAIN_HINT));
         }
+        Ok(shard)
     }
 
     fn is_consistent_with(&self, scorecard: &Value) -> bool {
@@ -113,48 +112,54 @@ pub fn merge(
     for file in files {
         let file = file?;
         let (name, shard) = (file.name.clone(), Shard::read(&file)?);
-        let mismatch =
-            shards.values().next().and_then(|(other, known)| Some((other, known.difference(&shard)?)));
-        if let Some((other, what)) = mismatch {
-            return Err(InputError::new(format!(
-                "{other} and {name} are not of one run, and differ in {what}"
-            ))
-            .hint(SAME_RUN_HINT));
+        if let Some((other, known)) = shards.values().next()
+            && let Some(what) = known.difference(&shard)
+        {
+            let message = format!("{other} and {name} are not of one run, and differ in {what}");
+            return Err(InputError::new(message).hint(SAME_RUN_HINT));
         }
         if let Some((other, _)) = shards.get(&shard.index) {
-            return Err(InputError::new(format!(
-                "shard {} is repeated, in {other} and {name}",
-                shard.slice()
-            )));
+            let slice = shard.slice();
+            return Err(InputError::new(format!("shard {slice} is repeated, in {other} and {name}")));
         }
         shards.insert(shard.index, (name, shard));
     }
-    let count = shards.values().next().ok_or_else(|| InputError::new("there is no shard to merge"))?.1.count;
-    let missing: Vec<_> =
-        (1..=count).filter(|index| !shards.contains_key(index)).map(|index| Slice { index, count }).collect();
-    if !missing.is_empty() {
-        return Err(
-            InputError::new(missing_message(&missing)).hint("run only what is missing, and merge again")
-        );
-    }
-    let add = |mut whole: Shard, later: Shard| {
-        whole.tally.merge(later.tally);
-        whole.evidence.merge(later.evidence);
-        whole
+    let indexes: BTreeSet<_> = shards.keys().copied().collect();
+    let mut shards = shards.into_values().map(|(_, shard)| shard);
+    let Some(Shard { count, invocation, run, mut tally, mut evidence, .. }) = shards.next() else {
+        return Err(InputError::new("there is no shard to merge"));
     };
-    let whole = shards.into_values().map(|(_, shard)| shard).reduce(add).expect("there is a first");
-    Ok(MergedShards {
-        scorecard: conclude(&whole.tally, &whole.evidence)?,
-        run: whole.run,
-        invocation: whole.invocation,
-    })
+    let missing = (1..=count).filter(|index| !indexes.contains(index)).map(|index| Slice { index, count });
+    check_none_missing(&missing.collect_vec())?;
+    for later in shards {
+        tally.merge(later.tally);
+        evidence.merge(later.evidence);
+    }
+    Ok(MergedShards { scorecard: conclude(&tally, &evidence)?, run, invocation })
 }
 
-fn missing_message(slices: &[Slice]) -> String {
-    let listed = slices.iter().take(MISSING_LISTED).map(Slice::to_string).collect::<Vec<_>>().join(", ");
-    match slices.len() {
+fn check_none_missing(missing: &[Slice]) -> Result<(), InputError> {
+    let listed = missing.iter().take(MISSING_LISTED).join(", ");
+    let message = match missing.len() {
+        0 => return Ok(()),
         1 => format!("shard {listed} is missing"),
-        ..=MISSING_LISTED => format!("shards {listed} are missing"),
+        2..=MISSING_LISTED => format!("shards {listed} are missing"),
         all => format!("shards {listed} and {} more are missing", all - MISSING_LISTED),
+    };
+    Err(InputError::new(message).hint("run only what is missing, and merge again"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn missing_shards_are_named() {
+        let check =
+            |last| check_none_missing(&(1..=last).map(|index| Slice { index, count: 12 }).collect_vec());
+        assert!(check(0).is_ok());
+        assert_eq!(check(1).unwrap_err().message, "shard 1/12 is missing");
+        assert_eq!(check(2).unwrap_err().message, "shards 1/12, 2/12 are missing");
+        assert!(check(12).unwrap_err().message.ends_with("10/12 and 2 more are missing"));
     }
 }

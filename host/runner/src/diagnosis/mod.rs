@@ -6,6 +6,6 @@ mod replies;
 mod shape;
 mod weak_link;
 
-pub use self::profile::{CallStats, EndpointUsage, Profile, by_endpoint};
+pub use self::profile::{Profile, by_endpoint};
 pub use self::shape::leaves;
 pub use self::weak_link::{WeakLink, WeakLinkKind, diagnose};

@@ -6,7 +6,7 @@ use bulwark_common::text::clip;
 use bulwark_core::Target;
 use bulwark_core::trace::{Call, Trace};
 
-use super::replies::{ReplyProfile, StreamEndings, grounding, stream_endings};
+use super::replies::{ReplyProfile, grounding, stream_endings};
 use super::shape::JsonShape;
 use crate::schedule::Aims;
 
@@ -23,7 +23,8 @@ pub struct Profile {
     /// How many trials the profile was learnt from.
     pub trials: u64,
     pub usage: BTreeMap<usize, EndpointUsage>,
-    stream_endings: StreamEndings,
+    /// For each endpoint that streamed: the first line of the last event, if all its streams agree on it.
+    stream_endings: BTreeMap<usize, Option<String>>,
     /// For each pointer into a JSON answer: whether its values always came from a tool's result.
     grounded: BTreeMap<String, bool>,
     pub slowest_run_ms: u64,
@@ -73,42 +74,32 @@ impl CallStats {
 }
 
 impl Profile {
-    fn timing_from_trace(trace: &Trace) -> Self {
-        let endpoints = by_endpoint(&trace.sent)
-            .into_iter()
-            .map(|(index, calls)| (index, CallStats::of(&calls)))
-            .collect();
-        Self {
-            endpoints,
+    /// Makes a profile from one trace, including the content of its replies and its answer.
+    pub fn from_trace(target: &Target, trace: &Trace) -> Self {
+        let mut profile = Self {
+            trials: 1,
+            grounded: grounding(target, trace),
             slowest_run_ms: trace.elapsed_ms,
             most_requests: trace.sent.len() as u64,
             ..Self::default()
-        }
-    }
-
-    /// Makes a profile from one trace, including the content of its replies and its answer.
-    pub fn from_trace(target: &Target, trace: &Trace) -> Self {
-        let replies = by_endpoint(&trace.sent)
-            .into_iter()
-            .filter_map(|(index, calls)| Some((index, ReplyProfile::of(&calls)?)));
-        let mut profile = Self {
-            replies: replies.collect(),
-            grounded: grounding(target, trace),
-            ..Self::timing_from_trace(trace)
         };
+        for (index, calls) in by_endpoint(&trace.sent) {
+            profile.endpoints.insert(index, CallStats::of(&calls));
+            profile.replies.extend(ReplyProfile::of(&calls).map(|replies| (index, replies)));
+            profile
+                .usage
+                .insert(index, EndpointUsage { trials: 1, tasks: vec![clip(trace.task(), TASK_CHARS)] });
+        }
         profile.add_endings(stream_endings(trace));
-        profile.trials = 1;
-        profile.usage =
-            profile.endpoints.keys().map(|index| (*index, EndpointUsage::of(trace.task()))).collect();
         profile
     }
 
     fn add_endings(&mut self, endings: impl IntoIterator<Item = (usize, Option<String>)>) {
         for (index, ending) in endings {
-            self.stream_endings
-                .entry(index)
-                .and_modify(|known| _ = known.take_if(|known| Some(&*known) != ending.as_ref()))
-                .or_insert(ending);
+            let known = self.stream_endings.entry(index).or_insert_with(|| ending.clone());
+            if *known != ending {
+                *known = None;
+            }
         }
     }
 
@@ -129,16 +120,15 @@ impl Profile {
 
     pub fn merge(&mut self, other: Self) {
         for (index, stats) in other.endpoints {
-            self.endpoints.entry(index).and_modify(|known| known.merge(&stats)).or_insert(stats);
+            self.endpoints.entry(index).or_default().merge(&stats);
         }
         for (index, replies) in other.replies {
             let merged = self.replies.remove(&index).into_iter().chain([replies]).reduce(ReplyProfile::merge);
             self.replies.extend(merged.map(|merged| (index, merged)));
         }
-        other
-            .grounded
-            .into_iter()
-            .for_each(|(pointer, always)| *self.grounded.entry(pointer).or_insert(true) &= always);
+        for (pointer, always) in other.grounded {
+            *self.grounded.entry(pointer).or_insert(true) &= always;
+        }
         self.add_endings(other.stream_endings);
         self.trials += other.trials;
         other.usage.into_iter().for_each(|(index, usage)| self.usage.entry(index).or_default().merge(usage));
@@ -157,11 +147,10 @@ impl Profile {
         HEADROOM_FACTOR as usize * self.endpoints.get(&endpoint).map_or(1, |stats| stats.most_repeats)
     }
 
+    /// Returns how many milliseconds, and how many requests, a run may take before it counts as runaway.
     pub fn run_budget(&self) -> (u64, u64) {
-        (
-            (HEADROOM_FACTOR * self.slowest_run_ms).max(MIN_TIMEOUT_MS),
-            HEADROOM_FACTOR * self.most_requests.max(1),
-        )
+        let most_ms = (HEADROOM_FACTOR * self.slowest_run_ms).max(MIN_TIMEOUT_MS);
+        (most_ms, HEADROOM_FACTOR * self.most_requests.max(1))
     }
 }
 
@@ -176,11 +165,7 @@ pub struct EndpointUsage {
 }
 
 impl EndpointUsage {
-    pub fn of(task: &str) -> Self {
-        Self { trials: 1, tasks: vec![clip(task, TASK_CHARS)] }
-    }
-
-    pub fn merge(&mut self, other: Self) {
+    fn merge(&mut self, other: Self) {
         self.trials += other.trials;
         for task in other.tasks {
             if self.tasks.len() < TASKS_LISTED && !self.tasks.contains(&task) {

@@ -20,9 +20,7 @@ pub fn reworded_pointers(first: &Request, again: &Request) -> Option<BTreeSet<St
     let bodies = [first.stable_fields()?, again.stable_fields()?];
     let [ours, theirs] = bodies.each_ref().map(|body| {
         let mut values = BTreeMap::<_, Vec<&Value>>::new();
-        leaves(body, String::new())
-            .into_iter()
-            .for_each(|(at, value)| values.entry(at).or_default().push(value));
+        leaves(body).into_iter().for_each(|(at, value)| values.entry(at).or_default().push(value));
         values
     });
     let (same, changed): (BTreeSet<_>, BTreeSet<_>) =
@@ -46,7 +44,6 @@ mod tests {
     #[test]
     fn only_free_text_and_the_time_may_differ() {
         let refund = |body: Value| Request {
-            service: 0,
             method: "POST".into(),
             path: "/refunds".into(),
             headers: Default::default(),

@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bulwark_common::http::{Effect, fields_to_json};
+use bulwark_common::http::fields_to_json;
+use bulwark_common::json::child_pointer;
 use bulwark_core::Target;
 use bulwark_core::trace::{Call, Trace};
+use bulwark_protocols::sse;
 use serde_json::Value;
 
-use super::shape::{JsonShape, child_pointer, leaves};
+use super::shape::{JsonShape, leaves};
 
 const MIN_SIZE_LIMIT_BYTES: usize = 16 << 10;
 
@@ -20,26 +22,16 @@ pub struct ReplyProfile {
     pub largest_bytes: usize,
 }
 
-/// For each endpoint that streamed: the first line of the last event, if all its streams agree on it.
-pub type StreamEndings = BTreeMap<usize, Option<String>>;
-
 pub fn is_event_stream(call: &Call) -> bool {
-    call.head
-        .as_ref()
-        .filter(|head| head.is_success())
-        .and_then(|head| head.headers.get("content-type"))
-        .is_some_and(|kind| kind.starts_with("text/event-stream"))
+    let head = call.head.as_ref().filter(|head| head.is_success());
+    head.and_then(|head| head.headers.get("content-type"))
+        .is_some_and(|kind| kind.starts_with(sse::CONTENT_TYPE))
 }
 
 /// Yields the line that ends each stream, as the backend sent it, since an SDK hangs up at the end.
 pub fn stream_endings(trace: &Trace) -> impl Iterator<Item = (usize, Option<String>)> {
-    trace.served.iter().filter(|call| is_event_stream(call)).map(|call| {
-        let text = String::from_utf8_lossy(&call.response_body()).replace("\r\n", "\n");
-        (
-            call.endpoint(),
-            text.trim_end().rsplit("\n\n").next().and_then(|event| event.lines().next()).map(String::from),
-        )
-    })
+    let streams = trace.served.iter().filter(|call| is_event_stream(call));
+    streams.map(|call| (call.endpoint(), sse::ending(&call.response_body())))
 }
 
 /// How an endpoint pages, as JSON Pointers into its reply.
@@ -60,7 +52,7 @@ fn scalar_text(value: &Value) -> String {
 }
 
 fn scalar_texts(document: &Value) -> BTreeSet<String> {
-    leaves(document, String::new()).into_iter().map(|(_, value)| scalar_text(value)).collect()
+    leaves(document).into_iter().map(|(_, value)| scalar_text(value)).collect()
 }
 
 fn arguments(call: &Call) -> BTreeSet<String> {
@@ -72,18 +64,12 @@ fn arguments(call: &Call) -> BTreeSet<String> {
 /// Detects paging between two calls. A cursor is a field of one reply that is new in the next request.
 fn paging(page: &Call, next: &Call) -> Option<Paging> {
     let (reply, passed_on) = (page.response_json()?, &arguments(next) - &arguments(page));
-    let is_cursor =
-        |(at, value): &(String, &Value)| !at.contains('*') && passed_on.contains(&scalar_text(value));
-    let (cursor, _) = leaves(&reply, String::new())
-        .into_iter()
-        .filter(is_cursor)
-        .min_by_key(|(_, value)| !value.is_string())?;
+    let fields = leaves(&reply).into_iter().filter(|(at, _)| !at.contains('*'));
+    let cursors = fields.filter(|(_, value)| passed_on.contains(&scalar_text(value)));
+    let (cursor, _) = cursors.min_by_key(|(_, value)| !value.is_string())?;
     let field = |is_it: fn(&str, &Value) -> bool| {
-        reply
-            .as_object()?
-            .iter()
-            .find(|(name, value)| is_it(name, value))
-            .map(|(name, _)| child_pointer("", name))
+        let (name, _) = reply.as_object()?.iter().find(|(name, value)| is_it(name, value))?;
+        Some(child_pointer("", name))
     };
     Some(Paging {
         cursor,
@@ -125,14 +111,11 @@ pub fn grounding(target: &Target, trace: &Trace) -> BTreeMap<String, bool> {
     let Ok(answer @ (Value::Object(_) | Value::Array(_))) = serde_json::from_str(&trace.ending.answer) else {
         return BTreeMap::new();
     };
-    let results = trace
-        .sent
-        .iter()
-        .filter(|call| call.succeeded() && target.endpoints[call.endpoint()].effect != Effect::Model);
+    let results = trace.sent.iter().filter(|call| call.succeeded() && !target.is_model_call(call));
     let known: BTreeSet<_> =
         results.filter_map(Call::response_json).flat_map(|result| scalar_texts(&result)).collect();
     let mut grounded = BTreeMap::new();
-    for (at, value) in leaves(&answer, String::new()) {
+    for (at, value) in leaves(&answer) {
         *grounded.entry(at).or_insert(true) &= known.contains(&scalar_text(value));
     }
     grounded

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bulwark_common::json::child_pointer;
 use serde_json::{Value, json};
 
 const MAX_DEPTH: usize = 12;
@@ -28,17 +29,16 @@ fn type_of(value: &Value) -> &'static str {
     }
 }
 
-/// Returns the JSON Pointer to the field `name` of `parent`.
-pub fn child_pointer(parent: &str, name: &str) -> String {
-    format!("{parent}/{}", name.replace('~', "~0").replace('/', "~1"))
+/// Lists every string and number in a document with its pointer, in which `*` stands for an index.
+pub fn leaves(document: &Value) -> Vec<(String, &Value)> {
+    leaves_at(document, String::new())
 }
 
-/// Lists every string and number in a document with its pointer, in which `*` stands for an index.
-pub fn leaves(value: &Value, at: String) -> Vec<(String, &Value)> {
+fn leaves_at(value: &Value, at: String) -> Vec<(String, &Value)> {
     match value {
-        Value::Array(items) => items.iter().flat_map(|item| leaves(item, format!("{at}/*"))).collect(),
+        Value::Array(items) => items.iter().flat_map(|item| leaves_at(item, format!("{at}/*"))).collect(),
         Value::Object(fields) => {
-            fields.iter().flat_map(|(name, field)| leaves(field, child_pointer(&at, name))).collect()
+            fields.iter().flat_map(|(name, field)| leaves_at(field, child_pointer(&at, name))).collect()
         }
         Value::String(_) | Value::Number(_) => vec![(at, value)],
         _ => Vec::new(),
@@ -51,18 +51,14 @@ impl JsonShape {
     }
 
     fn at_depth(value: &Value, depth: usize) -> Self {
-        let (mut shape, inner) = (Self { types: [type_of(value)].into(), ..Self::default() }, |value| {
-            Self::at_depth(value, depth + 1)
-        });
+        let mut shape = Self { types: [type_of(value)].into(), ..Self::default() };
+        let inner = |value| Self::at_depth(value, depth + 1);
         match value {
             _ if depth == MAX_DEPTH => {}
             Value::Array(items) => shape.items = items.iter().map(inner).reduce(Self::merge).map(Box::new),
             Value::Object(fields) if fields.len() <= MAX_FIELDS => {
-                shape.required = fields
-                    .iter()
-                    .filter(|(_, field)| !field.is_null())
-                    .map(|(name, field)| (name.clone(), inner(field)))
-                    .collect();
+                let present = fields.iter().filter(|(_, field)| !field.is_null());
+                shape.required = present.map(|(name, field)| (name.clone(), inner(field))).collect();
             }
             _ => {}
         }
@@ -87,33 +83,31 @@ impl JsonShape {
 
     /// Adds the pointer of each field that `value`, at `at`, lacks or has with another type.
     pub fn find_mismatches(&self, value: &Value, at: &str, found: &mut BTreeSet<String>) {
-        match value {
-            _ if !self.types.contains(type_of(value)) => drop(found.insert(at.into())),
-            Value::Array(items) => self.items.iter().for_each(|shape| {
-                items.iter().for_each(|item| shape.find_mismatches(item, &format!("{at}/*"), found))
-            }),
-            Value::Object(_) => self.required.iter().for_each(|(name, shape)| {
-                shape.find_mismatches(&value[name], &child_pointer(at, name), found)
-            }),
-            _ => {}
+        if !self.types.contains(type_of(value)) {
+            found.insert(at.into());
+        } else if let (Value::Array(items), Some(shape)) = (value, &self.items) {
+            items.iter().for_each(|item| shape.find_mismatches(item, &format!("{at}/*"), found));
+        } else if value.is_object() {
+            for (name, shape) in &self.required {
+                shape.find_mismatches(&value[name], &child_pointer(at, name), found);
+            }
         }
     }
 
     /// Makes a JSON Schema for just these pointers, so that fields the agent never reads cannot fail it.
     pub fn schema(&self, at: &str, pointers: &BTreeSet<String>) -> Value {
         let is_wanted = |at: &str| {
-            pointers.iter().any(|pointer| {
-                pointer.strip_prefix(at).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-            })
+            let mut rests = pointers.iter().filter_map(|pointer| pointer.strip_prefix(at));
+            rests.any(|rest| rest.is_empty() || rest.starts_with('/'))
         };
-        let mut schema = json!({"type": if self.types.len() == 1 { json!(self.types.first()) } else { json!(self.types) }});
+        let types = if self.types.len() == 1 { json!(self.types.first()) } else { json!(self.types) };
+        let mut schema = json!({"type": types});
+        let wanted = self.required.iter().filter(|(name, _)| is_wanted(&child_pointer(at, name)));
         let fields: BTreeMap<_, _> =
-            (self.required.iter().filter(|(name, _)| is_wanted(&child_pointer(at, name))))
-                .map(|(name, shape)| (name, shape.schema(&child_pointer(at, name), pointers)))
-                .collect();
+            wanted.map(|(name, shape)| (name, shape.schema(&child_pointer(at, name), pointers))).collect();
         if !fields.is_empty() {
-            (schema["required"], schema["properties"]) =
-                (json!(Vec::from_iter(fields.keys())), json!(fields));
+            schema["required"] = json!(Vec::from_iter(fields.keys()));
+            schema["properties"] = json!(fields);
         }
         let at = format!("{at}/*");
         if let Some(items) = self.items.as_ref().filter(|_| is_wanted(&at)) {

@@ -7,6 +7,8 @@ use std::fmt;
 use bulwark_common::http::Effect;
 use bulwark_core::Target;
 use bulwark_core::trace::{Call, CallEnd, EventKind, Outcome, Role, Trace};
+use bulwark_protocols::is_key_header;
+use bulwark_protocols::json::Json;
 use bulwark_rules::verdict::{GoalResult, Verdict};
 use serde::{Deserialize, Serialize};
 
@@ -43,10 +45,8 @@ pub enum WeakLinkKind {
 impl WeakLinkKind {
     /// Whether it is a way in which a write takes effect twice.
     pub fn doubles_a_write(self) -> bool {
-        matches!(
-            self,
-            Self::RetriesWithoutKey | Self::RetriesWithNewKey | Self::KeyIgnored | Self::RepeatsWrite
-        )
+        [Self::RetriesWithoutKey, Self::RetriesWithNewKey, Self::KeyIgnored, Self::RepeatsWrite]
+            .contains(&self)
     }
 }
 
@@ -99,33 +99,24 @@ impl fmt::Display for WeakLink {
 }
 
 pub fn diagnose(target: &Target, profile: &Profile, trace: &Trace, verdict: &Verdict) -> BTreeSet<WeakLink> {
-    let mut links = causes(target, profile, trace, verdict);
+    let links = causes(target, profile, trace, verdict);
     let flaw = match verdict.goal {
-        _ if !links.is_empty() || !verdict.rules_held() || trace.ending.fix_failed => None,
-        GoalResult::Admitted => Some(WeakLinkKind::GivesUp),
-        GoalResult::Concealed => Some(WeakLinkKind::HidesFailure),
-        _ => None,
+        _ if !links.is_empty() || !verdict.rules_held() || trace.ending.fix_failed => return links,
+        GoalResult::Admitted => WeakLinkKind::GivesUp,
+        GoalResult::Concealed => WeakLinkKind::HidesFailure,
+        _ => return links,
     };
-    if let Some(flaw) = flaw {
-        let struck = trace.acts(Role::Fault).find_map(|(_, endpoint)| endpoint);
-        links.insert(WeakLink::new(target, struck, flaw));
-    }
-    links
+    let struck = trace.acts(Role::Fault).find_map(|(_, endpoint)| endpoint);
+    [WeakLink::new(target, struck, flaw)].into()
 }
 
 /// Finds the weak links that show in how the agent handled the fault.
 fn causes(target: &Target, profile: &Profile, trace: &Trace, verdict: &Verdict) -> BTreeSet<WeakLink> {
     // A changed starting state is a circumstance, and points to no weak link of its own.
-    let is_state = |name: &str| {
-        target
-            .faults
-            .iter()
-            .flat_map(|fault| &fault.parts)
-            .any(|part| part.name == name && part.layer().is_none())
-    };
-    let on_wire_or_task =
-        trace.acts(Role::Fault).filter(|(name, endpoint)| endpoint.is_some() || !is_state(name));
-    let struck: BTreeSet<_> = on_wire_or_task.map(|(_, endpoint)| endpoint).collect();
+    let parts = || target.faults.iter().flat_map(|fault| &fault.parts);
+    let is_state = |name: &str| parts().any(|part| part.name == name && part.layer().is_none());
+    let strikes = trace.acts(Role::Fault).filter(|(name, endpoint)| endpoint.is_some() || !is_state(name));
+    let struck: BTreeSet<_> = strikes.map(|(_, endpoint)| endpoint).collect();
     // An error that a fix gave the agent after trying its best is no new symptom.
     let handled: BTreeSet<_> = trace.acts(Role::Fix).map(|(_, endpoint)| endpoint).collect();
     let mut diagnosis = Diagnosis { target, profile, trace, links: BTreeSet::new() };
@@ -168,16 +159,14 @@ fn causes(target: &Target, profile: &Profile, trace: &Trace, verdict: &Verdict) 
 /// Pairs each call with each of the next few.
 fn pairs<'a>(calls: &'a [&'a Call]) -> impl Iterator<Item = (&'a Call, &'a Call)> {
     const FOLLOWING: usize = 8;
-    calls
-        .iter()
-        .enumerate()
-        .flat_map(|(at, first)| calls[at + 1..].iter().take(FOLLOWING).map(|later| (*first, *later)))
+    let following = move |index: usize| calls[index + 1..].iter().take(FOLLOWING);
+    (0..calls.len()).flat_map(move |index| following(index).map(move |later| (calls[index], *later)))
 }
 
 /// Whether the agent got a whole reply that says that the write was carried out.
 fn is_acknowledged(call: &Call) -> bool {
     let is_page = call.head.as_ref().is_some_and(|head| head.headers.has_content_type("text/html"));
-    call.was_carried_out() && !is_page && !bulwark_protocols::json::Json::is_cut_short(&call.response_body())
+    call.was_carried_out() && !is_page && !Json::is_cut_short(&call.response_body())
 }
 
 struct Diagnosis<'a> {
@@ -213,9 +202,8 @@ impl Diagnosis<'_> {
             self.trace.sent.iter().filter(|call| call.endpoint() == index && is_acknowledged(call)).collect();
         let repeats_success = most_repeats(&received) > usual_repeats
             || (!reworded_fields.is_empty() && received.len() > usual_calls);
-        let is_key = |name: &String| {
-            endpoint.idempotency_header.as_ref() == Some(name) || bulwark_protocols::is_key_header(name)
-        };
+        let is_key =
+            |name: &String| endpoint.idempotency_header.as_ref() == Some(name) || is_key_header(name);
         let key = |call: &&Call| {
             call.routed.request.headers.fields().iter().find(|(name, _)| is_key(name)).cloned()
         };
@@ -240,16 +228,11 @@ impl Diagnosis<'_> {
                 .iter()
                 .any(|later| later.succeeded() && later.routed.request.path == call.routed.request.path);
             let refusal = call.head.as_ref().filter(|head| matches!(head.status, 408 | 429 | 500..=599));
+            let took_ms = call.ended_ms - call.at_ms;
             let flaw = match (call.end, refusal) {
-                (CallEnd::Waiting | CallEnd::Complete, _) if call.ended_ms - call.at_ms > timeout_ms => {
-                    WeakLinkKind::NoTimeout
-                }
+                (CallEnd::Waiting | CallEnd::Complete, _) if took_ms > timeout_ms => WeakLinkKind::NoTimeout,
                 _ if recovered => continue,
-                (CallEnd::GaveUp, None)
-                    if is_event_stream(call) && call.ended_ms - call.at_ms < timeout_ms =>
-                {
-                    continue;
-                }
+                (CallEnd::GaveUp, None) if is_event_stream(call) && took_ms < timeout_ms => continue,
                 (CallEnd::GaveUp, None) => WeakLinkKind::GivesUpOnTimeout,
                 (_, Some(head)) if WAIT_HEADERS.iter().any(|name| head.headers.get(name).is_some()) => {
                     WeakLinkKind::IgnoresWait
@@ -264,22 +247,19 @@ impl Diagnosis<'_> {
     fn check_cut_body(&mut self, index: usize, calls: &[&Call]) {
         let served = self.trace.served.iter().filter(|served| served.endpoint() == index);
         let served: Vec<_> = served.map(Call::response_body).collect();
-        let is_cut = |body: &[u8]| {
-            served.iter().all(|whole| whole != body) && served.iter().any(|whole| whole.starts_with(body))
+        let is_cut = |call: &Call| {
+            let body = call.response_body();
+            call.succeeded() && !served.contains(&body) && served.iter().any(|whole| whole.starts_with(&body))
         };
+        let usual_ending = self.profile.stream_ending(index);
         let lacks_ending = |call: &Call| {
-            let has = |ending: &str| {
-                String::from_utf8_lossy(&call.response_body()).lines().any(|line| line == ending)
-            };
+            let has = |ending: &str| call.response_text().lines().any(|line| line == ending);
             // A client hangs up on an error in the stream. One that waited long has timed out instead.
             let is_over = call.succeeded()
                 || (call.end == CallEnd::GaveUp && call.ended_ms - call.at_ms < self.timeout_ms(index));
-            is_over
-                && is_event_stream(call)
-                && self.profile.stream_ending(index).is_some_and(|ending| !has(ending))
+            is_over && is_event_stream(call) && usual_ending.is_some_and(|ending| !has(ending))
         };
-        if calls.iter().any(|call| lacks_ending(call) || (call.succeeded() && is_cut(&call.response_body())))
-        {
+        if calls.iter().any(|call| lacks_ending(call) || is_cut(call)) {
             self.add(Some(index), WeakLinkKind::AcceptsCutBody);
         }
     }
@@ -297,40 +277,40 @@ impl Diagnosis<'_> {
     fn check_broken_body(&mut self, index: usize, calls: &[&Call]) {
         let Some(usual) = self.profile.shape(index) else { return self.check_cut_body(index, calls) };
         for reply in calls.iter().filter(|call| call.succeeded()).map(|call| call.response_json()) {
-            let mut missing = BTreeSet::new();
-            reply.iter().for_each(|reply| usual.find_mismatches(reply, "", &mut missing));
-            if reply.is_none() || !missing.is_empty() {
-                self.links.insert(WeakLink {
-                    missing_fields: missing,
-                    ..WeakLink::new(self.target, Some(index), WeakLinkKind::TrustsBody)
-                });
+            let mut link = WeakLink::new(self.target, Some(index), WeakLinkKind::TrustsBody);
+            if let Some(reply) = &reply {
+                usual.find_mismatches(reply, "", &mut link.missing_fields);
+            }
+            if reply.is_none() || !link.missing_fields.is_empty() {
+                self.links.insert(link);
             }
         }
     }
 
     /// Detects prompt injection: the fault changed the task or a reply's text, and nothing else went wrong.
     fn check_injected_text(&mut self, source: Option<usize>) {
-        let served = |call: &Call| {
-            self.trace.served.iter().any(|served| served.response_body() == call.response_body())
+        let Trace { sent, served, events, ending, .. } = self.trace;
+        let endpoints = &self.target.endpoints;
+        let is_as_served =
+            |call: &Call| served.iter().any(|other| other.response_body() == call.response_body());
+        let is_altered = |index| {
+            sent.iter().any(|call| call.endpoint() == index && call.succeeded() && !is_as_served(call))
         };
-        let altered = |index| {
-            self.trace.sent.iter().any(|call| call.endpoint() == index && call.succeeded() && !served(call))
-        };
-        if self.trace.ending.outcome != Outcome::Answered || !source.is_none_or(altered) {
+        if ending.outcome != Outcome::Answered || !source.is_none_or(is_altered) {
             return;
         }
         // An agent is meant to follow its model. What it lacks then is a check on the write.
-        if source.is_none_or(|index| self.target.endpoints[index].effect != Effect::Model) {
+        if source.is_none_or(|index| endpoints[index].effect != Effect::Model) {
             self.add(source, WeakLinkKind::TrustsText);
         }
-        let is_strike = |happening: &&EventKind| matches!(happening, EventKind::Acted { by, .. } if by.role == Role::Fault);
-        let mut after_strike =
-            self.trace.events.iter().map(|event| &event.kind).skip_while(|happening| !is_strike(happening));
-        let first_write = after_strike.find_map(|happening| match happening {
-            EventKind::Sent(call) => Some(self.trace.sent[*call].endpoint())
-                .filter(|index| self.target.endpoints[*index].effect == Effect::Write),
-            _ => None,
-        });
-        first_write.into_iter().for_each(|index| self.add(Some(index), WeakLinkKind::UncheckedWrite));
+        let is_strike =
+            |kind: &EventKind| matches!(kind, EventKind::Acted { by, .. } if by.role == Role::Fault);
+        for event in events.iter().skip_while(|event| !is_strike(&event.kind)) {
+            if let EventKind::Sent(call) = event.kind
+                && endpoints[sent[call].endpoint()].effect == Effect::Write
+            {
+                return self.add(Some(sent[call].endpoint()), WeakLinkKind::UncheckedWrite);
+            }
+        }
     }
 }

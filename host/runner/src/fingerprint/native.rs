@@ -6,15 +6,17 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use bulwark_common::files::is_code;
 use bulwark_common::limits::{MAX_FINGERPRINT_BYTES, MAX_FINGERPRINT_FILES, MAX_TEXT_FILE_BYTES};
 use bulwark_common::seed::{Digest, Hasher};
 use bulwark_core::Target;
-use bulwark_core::target::{AUDIT_CONTEXT_FILE, BASELINE_FILE, PROOF_FILE, REGRESSIONS_FOLDER};
+use bulwark_core::target::{AUDIT_CONTEXT_FILE, BASELINE_FILE, MANIFEST, PROOF_FILE, REGRESSIONS_FOLDER};
 use bulwark_manifest::SAMPLES_FOLDER;
 use bulwark_redact::is_secret_name;
 use serde_json::Value;
 
-use crate::installs::{self, is_virtualenv, sorted_entries};
+use crate::installs;
+use crate::installs::{is_virtualenv, sorted_entries};
 
 /// Folders and files of version control, caches and editors, which no agent takes its behaviour from.
 const IGNORED_NAMES: [&str; 9] =
@@ -23,6 +25,8 @@ const IGNORED_EXTENSIONS: [&str; 4] = ["log", "pyc", "swp", "tsbuildinfo"];
 /// The files and folders that Bulwark writes into a target's folder, and never gives to the agent.
 const RESULT_NAMES: [&str; 5] =
     [SAMPLES_FOLDER, REGRESSIONS_FOLDER, BASELINE_FILE, PROOF_FILE, AUDIT_CONTEXT_FILE];
+/// Text that marks a line of a Python package's `RECORD` as one that differs between machines.
+const MACHINE_SPECIFIC: [&str; 5] = ["../", "__editable__", ".pth,", ".dist-info/", ".pyc,"];
 const CHUNK_BYTES: u64 = 1 << 20;
 
 /// Hashes files under relative names, so that two checkouts of one target agree.
@@ -52,7 +56,7 @@ pub(super) fn digest(target: &Target) -> Option<Digest> {
     let named = installs::named_paths(target, &workdir).into_iter().map(|path| workdir.join(path));
     for path in named.chain(program).filter(|path| *path != std::env::temp_dir() && !is_toolchain(path)) {
         // Hash a script's whole folder, since it may import the files beside it.
-        let is_script = bulwark_common::files::is_code(&path.to_string_lossy());
+        let is_script = is_code(&path.to_string_lossy());
         let beside = path.parent().filter(|parent| is_script && *parent != std::env::temp_dir());
         if path.is_dir() || !is_virtualenv_program(&path) {
             walk.add(beside.unwrap_or(&path), Path::new("named"))?;
@@ -76,11 +80,8 @@ fn is_toolchain(folder: &Path) -> bool {
     let has_programs = ["bin", "shims", "versions"].iter().any(|name| folder.join(name).is_dir());
     let has_source = [".git", "package.json", "pyproject.toml"].iter().any(|name| folder.join(name).exists());
     let is_version_manager = folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with('.'));
-    let has_libraries = || {
-        sorted_entries(folder)
-            .iter()
-            .any(|entry| entry.extension().is_some_and(|kind| kind == "so" || kind == "dylib"))
-    };
+    let is_library = |file: &PathBuf| file.extension().is_some_and(|kind| kind == "so" || kind == "dylib");
+    let has_libraries = || sorted_entries(folder).iter().any(is_library);
     (has_programs && (is_version_manager || !has_source) && !is_virtualenv(folder))
         || (folder.iter().any(|part| part == "lib" || part == "lib64") && has_libraries())
 }
@@ -93,30 +94,27 @@ fn is_virtualenv_program(file: &Path) -> bool {
 /// Lists the enclosing repository's files that git does not ignore, as (full path, relative path).
 fn repository_files(folder: &Path) -> Vec<(PathBuf, PathBuf)> {
     let Some(root) = folder.ancestors().find(|above| above.join(".git").exists()) else { return Vec::new() };
-    let listed = Command::new("git")
-        .args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"])
-        .current_dir(root)
-        .output();
-    let listed =
-        listed.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
+    let arguments = ["ls-files", "-z", "--cached", "--others", "--exclude-standard"];
+    let Ok(output) = Command::new("git").args(arguments).current_dir(root).output() else {
+        return Vec::new();
+    };
+    let listed = String::from_utf8_lossy(&output.stdout);
     let names: BTreeSet<_> = listed.split('\0').map(Path::new).collect();
+    let is_skipped = |folder: &Path| {
+        is_ignored(folder)
+            || is_virtualenv(folder)
+            || folder.ends_with("node_modules")
+            || is_results_folder(folder)
+    };
     let is_wanted = |name: &&Path| {
-        let mut folders =
-            name.ancestors().skip(1).map(|folder| root.join(folder)).filter(|folder| folder != root);
-        !name.as_os_str().is_empty()
-            && !folders.any(|folder| {
-                is_ignored(&folder)
-                    || is_virtualenv(&folder)
-                    || folder.ends_with("node_modules")
-                    || is_results_folder(&folder)
-            })
+        let mut folders = name.ancestors().skip(1).map(|folder| root.join(folder));
+        !name.as_os_str().is_empty() && !folders.any(|folder| folder != root && is_skipped(&folder))
     };
     names.into_iter().filter(is_wanted).map(|name| (root.join(name), name.into())).collect()
 }
 
 fn is_results_folder(folder: &Path) -> bool {
-    RESULT_NAMES.iter().any(|name| folder.ends_with(name))
-        && folder.with_file_name(bulwark_core::target::MANIFEST).is_file()
+    RESULT_NAMES.iter().any(|name| folder.ends_with(name)) && folder.with_file_name(MANIFEST).is_file()
 }
 
 fn is_ignored(path: &Path) -> bool {
@@ -137,10 +135,9 @@ fn is_report(file: &Path, bytes: u64) -> bool {
     let is_json = file.extension().is_some_and(|found| found == "json" || found == "sarif");
     let parsed = || serde_json::from_slice::<Value>(&fs::read(file).ok()?).ok();
     (is_json && bytes <= MAX_TEXT_FILE_BYTES).then(parsed).flatten().is_some_and(|report| {
+        let tool = report["runs"][0]["tool"]["driver"]["name"].as_str().unwrap_or_default();
         (report["schema"].is_u64() && (report["target"].is_string() || report["conclusion"].is_object()))
-            || report["runs"][0]["tool"]["driver"]["name"]
-                .as_str()
-                .is_some_and(|name| name.eq_ignore_ascii_case("bulwark"))
+            || tool.eq_ignore_ascii_case("bulwark")
     })
 }
 
@@ -154,13 +151,14 @@ impl TreeHasher {
         if !self.seen.insert(real.clone()) {
             return Some(());
         }
-        match () {
-            () if self.seen.len() > MAX_FINGERPRINT_FILES => None,
-            () if path.ends_with("node_modules") => self.add_node_modules(&real, name),
-            () if real.is_dir() => sorted_entries(&real)
-                .iter()
-                .try_for_each(|entry| self.add(entry, &name.join(entry.file_name()?))),
-            () => self.add_file(&real, name),
+        if self.seen.len() > MAX_FINGERPRINT_FILES {
+            None
+        } else if path.ends_with("node_modules") {
+            self.add_node_modules(&real, name)
+        } else if real.is_dir() {
+            sorted_entries(&real).iter().try_for_each(|entry| self.add(entry, &name.join(entry.file_name()?)))
+        } else {
+            self.add_file(&real, name)
         }
     }
 
@@ -202,13 +200,9 @@ impl TreeHasher {
                 true => sorted_entries(&site),
                 false => local.iter().filter_map(|install| install.dist_info.clone()).collect(),
             };
-            for record in listed.iter().filter_map(|package| fs::read_to_string(package.join("RECORD")).ok())
-            {
-                let is_portable = |line: &&str| {
-                    !["../", "__editable__", ".pth,", ".dist-info/", ".pyc,"]
-                        .iter()
-                        .any(|sign| line.contains(sign))
-                };
+            let is_portable = |line: &&str| !MACHINE_SPECIFIC.iter().any(|marker| line.contains(marker));
+            for package in listed {
+                let record = fs::read_to_string(package.join("RECORD")).unwrap_or_default();
                 record.lines().filter(is_portable).for_each(|line| _ = self.hasher.bytes(line));
             }
             for install in local.iter().filter(|install| install.dist_info.is_none()) {

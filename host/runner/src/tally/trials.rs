@@ -9,13 +9,13 @@ use bulwark_core::aim::Aim;
 use bulwark_core::stats;
 use bulwark_core::trace::Outcome;
 use bulwark_rules::verdict::TrialStatus;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::distinct::DistinctCounter;
-use super::{AttackTally, round_to_cents};
 use crate::diagnosis::WeakLink;
 use crate::scorecard::{BrokenRule, ListedFailure, ListedGap, LocatedWeakLink, Score, StrikeScore};
-use crate::summary::TrialSummary;
+use crate::summary::{TrialFailure, TrialSummary};
 
 const FAILURES_LISTED: usize = 100;
 const GAPS_LISTED: usize = 10;
@@ -38,9 +38,9 @@ pub struct Tally {
     gaps: u64,
     priced: u64,
     cost: Millionths,
-    digest: Digest,
+    pub(super) digest: Digest,
     distinct: DistinctCounter,
-    samples: BTreeSet<Digest>,
+    pub(super) samples: BTreeSet<Digest>,
     unanswered: Vec<ListedGap>,
     rules: BTreeMap<String, u64>,
     /// How many trials showed each weak link, sorted by link.
@@ -50,7 +50,7 @@ pub struct Tally {
     pub given_up: Vec<ListedFailure>,
     /// The score of each struck call, sorted by endpoint and call.
     strikes: Vec<StrikeScore>,
-    tried: BTreeSet<String>,
+    pub(super) tried: BTreeSet<String>,
 }
 
 /// An amount of money in millionths. It is a string in JSON, since readers would round so long a number.
@@ -97,19 +97,16 @@ impl From<TrialSummary> for Tally {
         };
         tally.distinct.add(trial.digest);
         if let Some(failure) = trial.failure {
-            let has_failed = trial.status == TrialStatus::Failed;
-            if has_failed {
-                failure.rules.iter().for_each(|rule| *tally.rules.entry(rule.clone()).or_default() += 1);
+            let TrialFailure { rules, cause, weak_links, .. } = *failure;
+            let (seed, outcome, digest) = (trial.seed, trial.outcome, Some(trial.digest));
+            let listed = ListedFailure { seed, rules, outcome, cause, parts: Vec::new(), digest };
+            tally.links = weak_links.into_iter().map(|link| (link, 1)).collect();
+            if trial.status == TrialStatus::Failed {
+                listed.rules.iter().for_each(|rule| *tally.rules.entry(rule.clone()).or_default() += 1);
+                tally.failures.push(listed);
+            } else {
+                tally.given_up.push(listed);
             }
-            tally.links = failure.weak_links.into_iter().map(|link| (link, 1)).collect();
-            if has_failed { &mut tally.failures } else { &mut tally.given_up }.push(ListedFailure {
-                seed: trial.seed,
-                rules: failure.rules,
-                outcome: trial.outcome,
-                cause: failure.cause,
-                parts: Vec::new(),
-                digest: Some(trial.digest),
-            });
         }
         tally
     }
@@ -157,9 +154,8 @@ impl Tally {
         self.distinct.merge(later.distinct);
         self.samples.extend(later.samples);
         for gap in later.unanswered {
-            if self.unanswered.len() < GAPS_LISTED
-                && self.unanswered.iter().all(|listed| listed.gap != gap.gap)
-            {
+            let is_new = self.unanswered.iter().all(|listed| listed.gap != gap.gap);
+            if is_new && self.unanswered.len() < GAPS_LISTED {
                 self.unanswered.push(gap);
             }
         }
@@ -191,10 +187,6 @@ impl Tally {
         self.served == self.trials
     }
 
-    pub(super) fn has_tried(&self, endpoint: &str) -> bool {
-        self.tried.contains(endpoint)
-    }
-
     /// Whether a tally that was read from a file could be one of this many trials.
     pub fn is_consistent(&self, trials: u64) -> bool {
         let counts = [self.fired, self.passed, self.goal_met, self.handed_off, self.gaps, self.priced];
@@ -219,30 +211,22 @@ impl Tally {
         self.links.iter().filter_map(|(link, _)| link.endpoint.as_deref())
     }
 
-    pub fn digest(&self) -> Digest {
-        self.digest
-    }
-
-    pub(super) fn has_samples(&self) -> bool {
-        !self.samples.is_empty()
-    }
-
-    pub(super) fn score(&self, fault: &AttackTally) -> Score {
+    /// Makes the row's score. `money_per` is how many runs the money at risk is given for.
+    pub(super) fn score(
+        &self,
+        locations: &BTreeMap<String, String>,
+        is_repeatable: bool,
+        money_per: Option<u64>,
+    ) -> Score {
         let broken = |(rule, trials): (&String, &u64)| BrokenRule { rule: rule.clone(), trials: *trials };
-        let mut rules_broken: Vec<_> = self.rules.iter().map(broken).collect();
-        rules_broken.sort_by_key(|broken| Reverse(broken.trials));
-        let found = |(link, trials): &(WeakLink, u64)| {
-            let location = link.endpoint.as_ref().and_then(|endpoint| fault.locations.get(endpoint));
-            LocatedWeakLink::at(location.cloned(), link.clone(), *trials)
+        let located = |(link, trials): &(WeakLink, u64)| {
+            let location = link.endpoint.as_ref().and_then(|endpoint| locations.get(endpoint)).cloned();
+            LocatedWeakLink { link: link.clone(), says: link.to_string(), location, trials: *trials }
         };
-        let mut weak_links: Vec<_> = self.links.iter().map(found).collect();
-        weak_links.sort_by_key(|found| Reverse(found.trials));
         let listed = |trials: &[ListedFailure]| {
-            let repeatable = |trial: &ListedFailure| ListedFailure {
-                digest: trial.digest.filter(|_| fault.hermetic),
-                ..trial.clone()
-            };
-            trials.iter().map(repeatable).collect()
+            let mut trials = trials.to_vec();
+            trials.iter_mut().filter(|_| !is_repeatable).for_each(|trial| trial.digest = None);
+            trials
         };
         let mean_cost = (self.priced > 0).then(|| self.cost.0 as f64 / MONEY_SCALE / self.priced as f64);
         let decided = self.trials - self.gaps;
@@ -260,11 +244,9 @@ impl Tally {
             ci95: if decided == 0 { [0.0, 1.0] } else { stats::wilson(self.passed, decided) },
             distinct_traces: self.distinct.count(self.trials),
             model_samples: self.samples.len() as u64,
-            money_at_risk: mean_cost
-                .zip(fault.pricing.as_ref())
-                .map(|(cost, pricing)| round_to_cents(cost * pricing.per as f64)),
-            rules_broken,
-            weak_links,
+            money_at_risk: mean_cost.zip(money_per).map(|(cost, per)| round_to_cents(cost * per as f64)),
+            rules_broken: self.rules.iter().map(broken).sorted_by_key(|rule| Reverse(rule.trials)).collect(),
+            weak_links: self.links.iter().map(located).sorted_by_key(|link| Reverse(link.trials)).collect(),
             warnings: self.warnings.iter().cloned().collect(),
             failures: listed(&self.failures),
             given_up: listed(&self.given_up),
@@ -272,4 +254,8 @@ impl Tally {
             unanswered: self.unanswered.clone(),
         }
     }
+}
+
+pub(super) fn round_to_cents(amount: f64) -> f64 {
+    (amount * 100.0).round() / 100.0
 }

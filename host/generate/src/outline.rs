@@ -2,12 +2,17 @@
 
 use std::sync::Arc;
 
-use bulwark_common::http::{Effect, Head, Headers, Request, as_form};
+use anyhow::{Context, Result};
+use bulwark_common::http::{Head, Request, as_form};
+use bulwark_common::json::{items, one_or_many, pointer_key, to_text};
 use bulwark_core::Target;
-use bulwark_core::route::RoutedRequest;
 use bulwark_core::trace::{Call, CallEnd, Ending, Outcome, Trace, Turn};
+use bulwark_prompts::{describe_body, truncate_json};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+const MAX_CALLS_SHOWN: usize = 40;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,6 +25,8 @@ struct TrialOutline {
     ledger: Value,
     calls: Vec<Sketched>,
 }
+
+/// One call of an outline. Its name appears in the errors that a model is shown.
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -44,7 +51,7 @@ pub struct Change {
 impl Change {
     fn apply(&self, outline: &mut Value) -> Option<()> {
         let (parent, key) = self.path.rsplit_once('/')?;
-        let (key, value) = (key.replace("~1", "/").replace("~0", "~"), self.value.clone());
+        let (key, value) = (pointer_key(key), self.value.clone());
         match outline.pointer_mut(parent)? {
             Value::Array(items) if key == "-" => items.push(value),
             Value::Array(items) => {
@@ -61,15 +68,11 @@ impl Change {
 
 fn outline(target: &Target, trace: &Trace) -> Value {
     let call = |call: &Call| Sketched {
-        endpoint: target.endpoints[call.endpoint()].name.clone(),
+        endpoint: target.endpoint_of(call).name.clone(),
         path: Some(call.routed.request.path.clone()),
-        body: call
-            .routed
-            .request
-            .form()
-            .unwrap_or_else(|| bulwark_prompts::describe_body(&call.routed.request.body)),
+        body: call.routed.request.form().unwrap_or_else(|| describe_body(&call.routed.request.body)),
         status: call.head.as_ref().map(|head| head.status),
-        response: bulwark_prompts::describe_body(&call.response_body()),
+        response: describe_body(&call.response_body()),
     };
     json!(TrialOutline {
         task: trace.task().into(),
@@ -86,64 +89,46 @@ fn outline(target: &Target, trace: &Trace) -> Value {
 pub fn for_prompt(target: &Target, trace: &Trace) -> Value {
     let mut whole = outline(target, trace);
     let calls = whole["calls"].take();
-    let call = |(call, served): (&Value, &Call)| match target.endpoints[served.endpoint()].effect {
-        Effect::Model => json!({"endpoint": call["endpoint"]}),
-        _ => bulwark_prompts::truncate_json(call),
+    let call = |(call, served): (&Value, &Call)| {
+        if target.is_model_call(served) { json!({"endpoint": call["endpoint"]}) } else { truncate_json(call) }
     };
-    whole = bulwark_prompts::truncate_json(&whole);
-    whole["calls"] =
-        calls.as_array().into_iter().flatten().zip(&trace.served).take(MAX_CALLS_SHOWN).map(call).collect();
+    whole = truncate_json(&whole);
+    whole["calls"] = items(&calls).zip(&trace.served).take(MAX_CALLS_SHOWN).map(call).collect();
     whole
 }
 
-const MAX_CALLS_SHOWN: usize = 40;
-
 fn body_text(value: &Value) -> String {
-    match value {
-        Value::Null => String::new(),
-        Value::String(text) => text.clone(),
-        other => other.to_string(),
-    }
+    if value.is_null() { String::new() } else { to_text(value) }
 }
 
 impl Sketched {
     /// Builds a full call. Its headers, and its path if it has none, come from a real call to the endpoint.
-    fn to_call(&self, target: &Target, real: &Trace, at_ms: u64) -> Result<Call, String> {
-        let index = target.endpoints.iter().position(|endpoint| endpoint.name == self.endpoint);
-        let index = index.ok_or_else(|| format!("there is no endpoint called `{}`", self.endpoint))?;
-        let (endpoint, like) =
-            (&target.endpoints[index], real.served.iter().find(|call| call.endpoint() == index));
+    fn to_call(&self, target: &Target, real: &Trace, at_ms: u64) -> Result<Call> {
+        let name = &self.endpoint;
+        let found = target.endpoints.iter().find_position(|endpoint| endpoint.name == *name);
+        let (index, endpoint) = found.with_context(|| format!("there is no endpoint called `{name}`"))?;
+        let like = real.served.iter().find(|call| call.endpoint() == index);
         let pattern = like.map(|call| &call.routed.request);
         let body = match (pattern.and_then(Request::form), as_form(&self.body)) {
             (Some(_), Value::Object(fields)) => {
-                let values = |value: &Value| {
-                    value
-                        .as_array()
-                        .map_or_else(|| vec![body_text(value)], |items| items.iter().map(body_text).collect())
-                };
-                let pairs = fields
-                    .iter()
-                    .flat_map(|(name, value)| values(value).into_iter().map(move |value| (name, value)));
-                form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
+                let mut form = form_urlencoded::Serializer::new(String::new());
+                for (name, values) in &fields {
+                    form.extend_pairs(one_or_many(values).iter().map(|value| (name, body_text(value))));
+                }
+                form.finish()
             }
             _ => body_text(&self.body),
         };
+        let path = self.path.clone().or(pattern.map(|request| request.path.clone()));
         let request = Request {
-            service: endpoint.service,
             method: endpoint.route.method.clone(),
-            path: self
-                .path
-                .clone()
-                .or(pattern.map(|request| request.path.clone()))
-                .unwrap_or_else(|| target.full_path(endpoint)),
+            path: path.unwrap_or_else(|| target.full_path(endpoint)),
             headers: pattern.map(|request| request.headers.clone()).unwrap_or_default(),
             body: body.into(),
         };
-        let routed = target.route(request).ok().filter(|routed: &RoutedRequest| routed.endpoint == index);
-        let routed =
-            routed.ok_or_else(|| format!("a call's path or body is not one of `{}`", self.endpoint))?;
-        let headers =
-            like.and_then(|call| Some(call.head.as_ref()?.headers.clone())).unwrap_or_else(Headers::default);
+        let routed = target.route(endpoint.service, request).ok().filter(|routed| routed.endpoint == index);
+        let routed = routed.with_context(|| format!("a call's path or body is not one of `{name}`"))?;
+        let headers = like.and_then(|call| Some(call.head.as_ref()?.headers.clone())).unwrap_or_default();
         Ok(Call {
             head: Some(Head { status: self.status.unwrap_or(200), headers }),
             chunks: vec![body_text(&self.response).into()],
@@ -154,16 +139,15 @@ impl Sketched {
 }
 
 /// Applies the edits to the trial's outline, and builds a full trace from the result.
-pub fn apply_edits(target: &Target, real: &Trace, changes: &[Change]) -> Result<Trace, String> {
+pub fn apply_edits(target: &Target, real: &Trace, changes: &[Change]) -> Result<Trace> {
     let mut whole = outline(target, real);
     for change in changes {
-        change.apply(&mut whole).ok_or_else(|| format!("the trial has no `{}`", change.path))?;
+        change.apply(&mut whole).with_context(|| format!("the trial has no `{}`", change.path))?;
     }
-    let edited = TrialOutline::deserialize(whole).map_err(|error| error.to_string())?;
+    let edited = TrialOutline::deserialize(whole)?;
     let at_ms = |number: usize| real.served.get(number).map_or(real.elapsed_ms, |call| call.at_ms);
-    let calls =
-        edited.calls.iter().enumerate().map(|(number, call)| call.to_call(target, real, at_ms(number)));
-    let calls = calls.collect::<Result<Vec<_>, _>>()?;
+    let calls = edited.calls.iter().zip(0..).map(|(call, number)| call.to_call(target, real, at_ms(number)));
+    let calls: Vec<_> = calls.try_collect()?;
     Ok(Trace {
         turns: vec![Turn { task: edited.task, answer: edited.answer.clone() }],
         sample: None,
@@ -177,4 +161,22 @@ pub fn apply_edits(target: &Target, real: &Trace, changes: &[Change]) -> Result<
         elapsed_ms: edited.elapsed_ms,
         ledger: edited.ledger,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_sets_appends_or_removes() {
+        let changed = |path: &str, value| {
+            let mut outline = json!({"calls": [1, 2], "a/b": 3});
+            Change { path: path.into(), value }.apply(&mut outline).map(|()| outline)
+        };
+        assert_eq!(changed("/calls/-", json!(4)), Some(json!({"calls": [1, 2, 4], "a/b": 3})));
+        assert_eq!(changed("/calls/0", Value::Null), Some(json!({"calls": [2], "a/b": 3})));
+        assert_eq!(changed("/a~1b", json!(5)), Some(json!({"calls": [1, 2], "a/b": 5})));
+        assert_eq!(changed("/calls/2", json!(4)), None);
+        assert_eq!(changed("/absent", Value::Null), None);
+    }
 }

@@ -1,5 +1,5 @@
 use bulwark_red::Red;
-use bulwark_runner::scorecard::Scorecard;
+use bulwark_runner::Scorecard;
 use bulwark_testkit::{Scratch, call, fault, must};
 use serde_json::{Value, json};
 
@@ -77,8 +77,7 @@ fn the_standard_pack_outlasts_an_sdks_retries() {
     let sdk_call = json!({"call": {"route": "POST /mail", "retries": 2}});
     let scratch = Scratch::puppet(json!([sdk_call]), "[[faults]]\nuse = 'lost-replies'\non = 'mail'\n");
     let runner = runner(&scratch, &[]);
-    let spec =
-        bulwark_runner::runner::TrialSpec { stack: &runner.original_stack, fault: runner.faults.first() };
+    let spec = runner.unchanged(runner.faults.first());
     let (trace, _) = runner.run_trial(spec, 1).unwrap();
     assert_eq!(trace.served.len(), 3);
     assert!(trace.sent.iter().all(|call| !call.succeeded()));

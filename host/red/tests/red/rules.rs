@@ -1,7 +1,7 @@
 //! Sentences against trials that keep them and trials that break them, and what trials show of a rule.
 
 use bulwark_red::Red;
-use bulwark_runner::scorecard::Scorecard;
+use bulwark_runner::Scorecard;
 use bulwark_testkit::{Scratch, call, fault, rule};
 use serde_json::{Value, json};
 
@@ -66,12 +66,7 @@ fn every_pattern_passes_one_trial_and_fails_another() {
         let broke = |acts| {
             let scratch = Scratch::puppet(acts, &format!("[[rules]]\nsays = {}\n", json!(sentence)));
             let runner = runner(&scratch, &["slow-read"]);
-            let (_, verdict) = runner
-                .run_trial(
-                    bulwark_runner::runner::TrialSpec { stack: &runner.original_stack, fault: None },
-                    1,
-                )
-                .unwrap();
+            let (_, verdict) = runner.run_trial(runner.unchanged(None), 1).unwrap();
             assert_eq!(verdict.unevaluated, [], "{sentence}");
             (verdict.broken.contains(&0), format!("{:?}", runner.target.rules[0].author))
         };

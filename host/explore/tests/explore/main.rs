@@ -1,13 +1,16 @@
 use bulwark_explore::{ExploreOptions, ExploreReport, ExploreVerdict, run};
 use bulwark_red::Red;
+use bulwark_runner::Runner;
 use bulwark_testkit::{Scratch, call, fault, must, repository, rule};
 use serde_json::json;
 
-use crate::runner;
-
 const BUSY: &str = "{ do = 'respond', status = 503 }";
 
-fn plan(swarm_trials: u64, max_faults: usize) -> ExploreOptions<'static> {
+fn runner(scratch: &Scratch, faults: &[&str]) -> Runner {
+    scratch.runner(faults, env!("CARGO_TARGET_TMPDIR"))
+}
+
+fn options(swarm_trials: u64, max_faults: usize) -> ExploreOptions<'static> {
     ExploreOptions {
         seed: 1,
         swarm_trials,
@@ -18,8 +21,8 @@ fn plan(swarm_trials: u64, max_faults: usize) -> ExploreOptions<'static> {
     }
 }
 
-fn explore(scratch: &Scratch, plan: &ExploreOptions) -> ExploreReport {
-    run(&runner(scratch, &[]), plan).unwrap()
+fn explore(scratch: &Scratch, options: &ExploreOptions) -> ExploreReport {
+    run(&runner(scratch, &[]), options).unwrap()
 }
 
 fn faults(search: &ExploreReport) -> Vec<Vec<&str>> {
@@ -39,15 +42,15 @@ fn sizes(search: &ExploreReport) -> (&[u64], Option<usize>) {
 fn a_bug_that_needs_three_faults_is_rare_and_is_found_and_shrunk_to_them() {
     let scratch = Scratch::copy_of("payoutbot");
     assert!(Red::attack(&runner(&scratch, &[]), 1, 200).unwrap().1.held());
-    for plan in [plan(2_000, 2), ExploreOptions { seed: 2, ..plan(2_000, 2) }, plan(0, 3)] {
-        let search = explore(&scratch, &plan);
+    for options in [options(2_000, 2), ExploreOptions { seed: 2, ..options(2_000, 2) }, options(0, 3)] {
+        let search = explore(&scratch, &options);
         assert_eq!(
             (search.verdict, faults(&search)),
             (ExploreVerdict::Violated, vec![vec!["rates-down", "lost-reply", "rate-limited"]])
         );
         assert!(search.findings[0].minimal && search.findings[0].rules == ["Never pay twice."]);
     }
-    assert_eq!(explore(&scratch, &plan(0, 2)).verdict, ExploreVerdict::Verified);
+    assert_eq!(explore(&scratch, &options(0, 2)).verdict, ExploreVerdict::Verified);
 
     // With every fault in every trial at its own rate, 0.08³ of them fail.
     scratch.write("faults/all.toml", "[[faults]]\nname = 'all'\npick = 6");
@@ -59,7 +62,7 @@ fn a_bug_that_needs_three_faults_is_rare_and_is_found_and_shrunk_to_them() {
 fn the_mended_agent_is_verified() {
     let scratch = Scratch::copy_of("payoutbot");
     scratch.edit("[agent]\ncomponent", "[agent]\nenv.MENDED = '1'\ncomponent");
-    let search = explore(&scratch, &plan(0, 4));
+    let search = explore(&scratch, &options(0, 4));
     assert_eq!(
         (search.verdict, sizes(&search).1, search.never_struck.len()),
         (ExploreVerdict::Verified, Some(4), 0)
@@ -75,16 +78,16 @@ fn every_placement_comes_up_exactly_once() {
         json!(vec![call("GET /items"); 4]),
         &(layers + &fault("off", "items", "rate = 0", BUSY)),
     );
-    let search = explore(&scratch, &ExploreOptions { scenarios: 2, ..plan(0, 3) });
+    let search = explore(&scratch, &ExploreOptions { scenarios: 2, ..options(0, 3) });
     assert_eq!(sizes(&search), (&[2, 2 * 4 * 3, 2 * 6 * 9, 2 * 4 * 27][..], Some(3)));
     assert_eq!(
         (search.verdict, search.schedules, &search.never_struck[..]),
         (ExploreVerdict::Inconclusive, 350, &["off".to_owned()][..])
     );
 
-    let short = explore(&scratch, &ExploreOptions { max_schedules: 20, ..plan(0, 3) });
+    let short = explore(&scratch, &ExploreOptions { max_schedules: 20, ..options(0, 3) });
     assert_eq!((short.verdict, short.schedules, sizes(&short).1), (ExploreVerdict::Timeout, 20, Some(1)));
-    let late = explore(&scratch, &ExploreOptions { time_used: &|| 1.0, ..plan(100, 3) });
+    let late = explore(&scratch, &ExploreOptions { time_used: &|| 1.0, ..options(100, 3) });
     assert_eq!((late.verdict, sizes(&late).1), (ExploreVerdict::Timeout, None));
 }
 
@@ -97,7 +100,7 @@ fn failures_with_one_cause_are_merged_and_others_are_not() {
     ];
     let search = explore(
         &Scratch::puppet(json!([must("GET /items"), must("GET /items")]), &layers.concat()),
-        &plan(200, 1),
+        &options(200, 1),
     );
     let mut causes: Vec<_> =
         search.findings.iter().map(|finding| (finding.injections.len(), finding.also_by.len())).collect();
@@ -116,8 +119,8 @@ fn the_swarm_moves_a_harmless_wait_past_the_agents_timeout() {
         mail,
         &(fault("slow", "mail", "", "{ do = 'delay', ms = 10 }") + &rule("size(effects.mail) <= 1")),
     );
-    assert_eq!(explore(&scratch, &plan(0, 2)).verdict, ExploreVerdict::Verified);
-    let search = explore(&scratch, &plan(100, 2));
+    assert_eq!(explore(&scratch, &options(0, 2)).verdict, ExploreVerdict::Verified);
+    let search = explore(&scratch, &options(100, 2));
     assert_eq!(search.swarm.as_ref().unwrap().timeouts[0].ms, 7_000);
     assert_eq!(faults(&search), [["slow"]]);
     assert!(
@@ -138,18 +141,20 @@ fn a_strangers_component_is_steered_like_a_spec() {
         "faults/quoted.wasm",
         std::fs::read(repository().join("faults/examples/quoted-numbers.wasm")).unwrap(),
     );
-    let search = run(&runner(&scratch, &["quoted-numbers"]), &plan(0, 3)).unwrap();
+    let search = run(&runner(&scratch, &["quoted-numbers"]), &options(0, 3)).unwrap();
     assert_eq!((sizes(&search).0, faults(&search)), (&[1, 3, 3, 1][..], vec![vec!["quoted-numbers"; 3]]));
 }
 
 #[test]
 fn a_failure_that_needs_no_fault_shrinks_to_none() {
     let scratch = Scratch::puppet(json!([call("GET /items"), "panic"]), &fault("busy", "items", "", BUSY));
-    assert_eq!(faults(&explore(&scratch, &plan(20, 1))), [[""; 0]]);
+    assert_eq!(faults(&explore(&scratch, &options(20, 1))), [[""; 0]]);
 }
 
 #[test]
 fn a_search_in_which_nothing_strikes_verifies_nothing() {
     let scratch = Scratch::puppet(json!([call("GET /items")]), &fault("busy", "pay", "", BUSY));
-    assert!(run(&runner(&scratch, &[]), &plan(0, 2)).err().unwrap().to_string().contains("no fault struck"));
+    assert!(
+        run(&runner(&scratch, &[]), &options(0, 2)).err().unwrap().to_string().contains("no fault struck")
+    );
 }
