@@ -1,6 +1,5 @@
 //! Builds in the SDKs' sources and `init`'s templates, so that an installed Bulwark needs no checkout and no registry of ours.
 
-use std::fmt::Write;
 use std::path::Path;
 use std::{env, fs, io};
 
@@ -44,12 +43,8 @@ fn main() -> io::Result<()> {
         list(path, &mut files)?;
     }
     files.sort();
-    let mut code = String::from("&[\n");
-    for file in files {
-        let _ = writeln!(
-            code,
-            "({file:?}, include_str!(concat!(env!(\"CARGO_MANIFEST_DIR\"), \"/../../\", {file:?}))),"
-        );
-    }
-    fs::write(Path::new(&env::var_os("OUT_DIR").expect("set by cargo")).join("embedded.rs"), code + "]\n")
+    let root = r#"env!("CARGO_MANIFEST_DIR"), "/../../""#;
+    let entry = |file| format!("({file:?}, include_str!(concat!({root}, {file:?}))),\n");
+    let code = format!("&[\n{}]\n", files.iter().map(entry).collect::<String>());
+    fs::write(Path::new(&env::var_os("OUT_DIR").expect("set by cargo")).join("embedded.rs"), code)
 }

@@ -26,9 +26,9 @@ impl ComponentBuilder {
             Err(error) => error,
         })?;
         stamp::append_stamp(&job, spec, &mut built)?;
-        WriteOptions::default().write_below(folder, &spec.component, built.bytes).map_err(|error| {
-            InputError::new(format!("cannot write {}: {error}", folder.join(&spec.component).display()))
-        })?;
+        let written = WriteOptions::default().write_below(folder, &spec.component, built.bytes);
+        let path = folder.join(&spec.component);
+        written.map_err(|error| InputError::new(format!("cannot write {}: {error}", path.display())))?;
         Ok(built.warnings)
     }
 

@@ -13,7 +13,6 @@ use crate::job::{BuildJob, BuildOutput, find_upwards, run_checked};
 use crate::requirements::{BuildRequirement, command};
 
 const SDK: &str = "sdk/typescript";
-
 const OTHER_MANAGERS: [(&str, &str); 4] =
     [("pnpm-lock.yaml", "pnpm"), ("yarn.lock", "yarn"), ("bun.lock", "bun"), ("bun.lockb", "bun")];
 
@@ -26,10 +25,8 @@ pub fn build(job: &BuildJob, entry: &Path) -> Result<BuildOutput> {
     let hash = embedded::short_hash(embedded::files_under(SDK).map(|(_, text)| text));
     let install = |folder: &Path| {
         embedded::unpack(SDK, folder)?;
-        let npm =
-            |arguments: &[&str], what| run_checked(command("npm").args(arguments).current_dir(folder), what);
-        npm(&["ci", "--include=dev", "--no-audit", "--no-fund"], "installing the TypeScript toolchain")?;
-        Ok(npm(&["run", "build"], "compiling the TypeScript SDK")?)
+        npm(folder, "ci --include=dev --no-audit --no-fund", "installing the TypeScript toolchain")?;
+        Ok(npm(folder, "run build", "compiling the TypeScript SDK")?)
     };
     let sdk =
         job.builder.ensure_installed(&format!("typescript-{hash}"), "the TypeScript toolchain", install)?;
@@ -47,18 +44,17 @@ fn install_packages(job: &BuildJob, package: &Path) -> Result<(), InputError> {
     let manifest =
         read().map_err(|error| InputError::new(format!("cannot read {}: {error}", package.display())))?;
     let mut wanted = entries(&manifest["dependencies"]).map(|(name, _)| name);
-    let Some(missing) = wanted.find(|name| find_upwards(project, &format!("node_modules/{name}")).is_none())
-    else {
-        return Ok(());
-    };
+    let missing = wanted.find(|name| find_upwards(project, &format!("node_modules/{name}")).is_none());
+    let Some(missing) = missing else { return Ok(()) };
     if let Some((_, manager)) = OTHER_MANAGERS.iter().find(|(lock, _)| find_upwards(project, lock).is_some())
     {
         let error = InputError::new(format!("the package `{missing}` is not installed"));
         return Err(error.hint(format!("run `{manager} install` in {}", project.display())));
     }
     (job.builder.log)(&format!("running `npm install` in {}", project.display()));
-    run_checked(
-        command("npm").args(["install", "--no-audit", "--no-fund"]).current_dir(project),
-        "`npm install`",
-    )
+    npm(project, "install --no-audit --no-fund", "`npm install`")
+}
+
+fn npm(folder: &Path, arguments: &str, what: &str) -> Result<(), InputError> {
+    run_checked(command("npm").args(arguments.split(' ')).current_dir(folder), what)
 }

@@ -11,9 +11,7 @@ use crate::validate::{InputResult, check_each, check_inside_path, require};
 
 pub fn load_agent(agent: schema::Agent, services: &[Service], origin: Origin) -> InputResult<AgentConfig> {
     let program = match (agent.component, agent.command) {
-        (Some(component), None) => {
-            AgentProgram::Component(check_inside_path(&component, &origin.key("component"))?)
-        }
+        (Some(file), None) => AgentProgram::Component(check_inside_path(&file, &origin.key("component"))?),
         (None, Some(command)) => {
             require(!command.is_empty(), &origin.key("command"), "the command is empty")?;
             AgentProgram::Command(command)
@@ -25,7 +23,6 @@ pub fn load_agent(agent: schema::Agent, services: &[Service], origin: Origin) ->
         let message = "a component inherits no variables, so that its trials repeat exactly";
         return Err(origin.key("pass_env").error(message).hint("set the values in `env`"));
     }
-
     let native_keys = [
         ("server", agent.server.is_some()),
         ("build", !agent.build.is_empty()),
@@ -45,10 +42,8 @@ pub fn load_agent(agent: schema::Agent, services: &[Service], origin: Origin) ->
     }
     if !agent.editable.is_empty() && agent.workdir.as_deref().is_some_and(|path| normalise(path).is_none()) {
         let message = "edits are tried in a copy of the target's folder, and `workdir` is outside it";
-        return Err(origin
-            .key("editable")
-            .error(message)
-            .hint("move bulwark.toml into the agent's own folder"));
+        let hint = "move bulwark.toml into the agent's own folder";
+        return Err(origin.key("editable").error(message).hint(hint));
     }
     let set = agent.env.keys().map(|name| (name, origin.key("env").key(name)));
     let passed =

@@ -45,24 +45,19 @@ fn build_method(table: &schema::Build, origin: &Origin) -> InputResult<BuildMeth
             let key = if env.is_empty() { "sources" } else { "env" };
             Err(origin.key(key).error(format!("`{key}` is for a build that is a `command`")))
         }
-        (Some(from), None) => match Language::from_entry_file(&from) {
-            Some(language) => Ok(BuildMethod::Sdk { language, from }),
-            None => Err(origin
-                .key("from")
-                .error("`from` is a .ts, .mts, .js, .mjs or .py file, or a Cargo.toml")
-                .hint("for another language, give the compiler's `command` and its `sources`")),
-        },
-
+        (Some(from), None) => {
+            let message = "`from` is a .ts, .mts, .js, .mjs or .py file, or a Cargo.toml";
+            let hint = "for another language, give the compiler's `command` and its `sources`";
+            let language = Language::from_entry_file(&from);
+            let language = language.ok_or_else(|| origin.key("from").error(message).hint(hint))?;
+            Ok(BuildMethod::Sdk { language, from })
+        }
         (None, Some(command)) => {
             require(!command.is_empty(), &origin.key("command"), "the command is empty")?;
-            require(
-                !sources.is_empty(),
-                origin,
-                "a `command` needs `sources`, by which a stale component is known",
-            )
-            .map_err(|error| {
-                error.hint("list the files and folders that it reads, as in sources = [\"src\"]")
-            })?;
+            if sources.is_empty() {
+                let error = origin.error("a `command` needs `sources`, by which a stale component is known");
+                return Err(error.hint("list the files and folders that it reads, as in sources = [\"src\"]"));
+            }
             env.keys().try_for_each(|name| check_env_name(name, &origin.key("env").key(name)))?;
             Ok(BuildMethod::Command { command, env, sources })
         }

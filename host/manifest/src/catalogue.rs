@@ -51,14 +51,11 @@ impl FaultCatalogue<'_> {
             [Some(wanted), bare].contains(&Some(self.written_name(*index)))
         };
         others().filter(is_wanted).min_by_key(|(pack, _)| Some(*pack) != beside).ok_or_else(|| {
-            let error = InputError::new(format!("no pack has a fault called `{wanted}`"));
             let names = others().map(|index| self.written_name(index));
-            let alike: Vec<_> = names.filter(|name| is_similar(wanted, name)).collect();
-            if alike.is_empty() {
-                error.hint("`bulwark faults --all` lists them")
-            } else {
-                error.suggest(wanted, alike)
-            }
+            let error = InputError::new(format!("no pack has a fault called `{wanted}`"));
+            let mut error = error.suggest(wanted, names.filter(|name| is_similar(wanted, name)));
+            error.hint.get_or_insert("`bulwark faults --all` lists them".into());
+            error
         })
     }
 

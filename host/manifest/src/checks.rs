@@ -1,18 +1,20 @@
-//! Compiles the manifest's rules, goals and money formula.
+//! Compiles the manifest's CEL: rules, goals, the money formula, and values that are computed.
 
 use bulwark_common::limits::MAX_TURNS;
 use bulwark_common::source::Origin;
+use bulwark_core::reply::ValueTemplate;
 use bulwark_core::target::{Check, CheckAuthor, Endpoint, MoneyFormula, Rule, TaskGoal};
 use bulwark_expr::Expression;
 use bulwark_rules::coverage::check_known_fields;
 use bulwark_rules::english;
 use bulwark_rules::rule_variables::VARIABLES;
+use serde_json::Value;
 
 use crate::LockedRule;
 use crate::schema::{self, Money};
 use crate::validate::{InputResult, check_each, require};
 
-pub fn compile_expression(
+fn compile_expression(
     source: &str,
     variables: &[&str],
     endpoints: &[Endpoint],
@@ -23,6 +25,36 @@ pub fn compile_expression(
         check_known_fields(source, endpoints).map(|()| expression)
     });
     checked.map_err(|error| origin.locate(error))
+}
+
+/// Compiles values in which any part may be `{ expr = "…" }`, and collects those expressions.
+pub struct TemplateCompiler<'a> {
+    pub variables: &'a [&'a str],
+    pub endpoints: &'a [Endpoint],
+    pub expressions: Vec<Expression>,
+}
+
+impl TemplateCompiler<'_> {
+    pub fn compile(&mut self, value: Value, origin: &Origin) -> InputResult<ValueTemplate> {
+        Ok(match value {
+            Value::Object(fields) if fields.len() == 1 && fields.contains_key("expr") => {
+                let (source, origin) = (fields["expr"].as_str(), origin.key("expr"));
+                let source = source.ok_or_else(|| origin.error("`expr` takes a string of CEL"))?;
+                let expression = compile_expression(source, self.variables, self.endpoints, &origin)?;
+                self.expressions.push(expression.clone());
+                ValueTemplate::Computed(expression)
+            }
+            Value::Object(fields) => {
+                let field =
+                    |(name, field)| self.compile(field, &origin.key(&name)).map(|field| (name, field));
+                ValueTemplate::Table(fields.into_iter().map(field).collect::<InputResult<_>>()?)
+            }
+            Value::Array(items) => {
+                ValueTemplate::List(check_each(items, origin, |item, at| self.compile(item, &at))?)
+            }
+            plain => ValueTemplate::Plain(plain),
+        })
+    }
 }
 
 pub fn compile_check(source: &str, endpoints: &[Endpoint], origin: Origin) -> InputResult<Check> {
@@ -89,9 +121,9 @@ pub fn load_task_goals(
     check_each(goals, origin, |goal, origin| {
         let task = task_turns(goal.task, origin.key("task"))?;
         if !tasks.contains(&task) {
-            let error =
-                origin.key("task").error("this is none of the target's `tasks`, so no trial has this goal");
-            return Err(error.hint("write the task here as it stands in `tasks`, or delete this goal"));
+            let message = "this is none of the target's `tasks`, so no trial has this goal";
+            let hint = "write the task here as it stands in `tasks`, or delete this goal";
+            return Err(origin.key("task").error(message).hint(hint));
         }
         Ok(TaskGoal { task, check: compile_check(&goal.check, endpoints, origin.key("check"))? })
     })

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::catalogue::{FaultCatalogue, FaultIndex};
-use crate::fault_parts::NEEDS_ON;
+use crate::faults::NEEDS_ON;
 use crate::packs::{PackSources, parse_toml_pack};
 use crate::schema::Names;
 use crate::validate::{InputResult, require};
@@ -30,10 +30,10 @@ pub struct PackedFault {
 
 /// Resolves the fault specs in `sources`. A spec may `use` another in these files, or a built-in one.
 pub fn compile_pack(sources: &[Arc<SourceFile>], pack_sources: PackSources) -> InputResult<Vec<PackedFault>> {
-    let pack = |(index, source): (usize, &Arc<SourceFile>)| {
-        parse_toml_pack(String::new(), DefinedIn::Pack(index), source)
-    };
-    let mut packs = sources.iter().enumerate().map(pack).collect::<InputResult<Vec<_>>>()?;
+    let mut packs = Vec::new();
+    for (index, source) in sources.iter().enumerate() {
+        packs.push(parse_toml_pack(String::new(), DefinedIn::Pack(index), source)?);
+    }
     packs.extend(pack_sources.parse_built_in_packs(&[], false, &SourceFile::new("", "").at(""))?);
     let catalogue = FaultCatalogue { packs: &packs, services: &[], endpoints: &[], has_backend: false };
     let mut packed: Vec<PackedFault> = Vec::new();

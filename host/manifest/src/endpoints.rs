@@ -5,15 +5,14 @@ use std::collections::BTreeMap;
 use bulwark_common::http::Effect;
 use bulwark_common::limits::DEFAULT_LATENCY_MS;
 use bulwark_common::source::{Origin, to_json};
-use bulwark_core::reply::{EndpointReply, ValueTemplate, Written};
+use bulwark_core::reply::{EndpointReply, Written};
 use bulwark_core::route::Route;
 use bulwark_core::target::{Api, Endpoint, Service};
-use bulwark_expr::Expression;
 use bulwark_protocols::jsonrpc;
 use bulwark_rules::rule_variables::REPLY_VARIABLES;
 use serde_json::Value;
 
-use crate::checks::compile_expression;
+use crate::checks::TemplateCompiler;
 use crate::validate::{InputResult, check_header, check_name, check_wait, require};
 use crate::{SELECTORS, schema};
 
@@ -60,11 +59,8 @@ fn load_endpoint(
     check_name(&name, origin)?;
     // An endpoint may share a name with a selector, as in `on = "model"`, only if it has that effect.
     let is_free = !SELECTORS.contains(&name.as_str()) || name == table.effect.name();
-    require(
-        is_free,
-        origin,
-        format!("`{name}` means something else in `on`, so this endpoint needs another name"),
-    )?;
+    let message = format!("`{name}` means something else in `on`, so this endpoint needs another name");
+    require(is_free, origin, message)?;
     let service = services.iter().position(|service| service.name == table.service).ok_or_else(|| {
         let error = origin.key("service").error(format!("there is no service called `{}`", table.service));
         error.suggest(&table.service, services.iter().map(|service| &service.name))
@@ -101,42 +97,10 @@ fn compile_reply(
     let status = written.status.clone().filter(|status| status.get("expr").is_none());
     let as_written =
         Written { status, ..written.clone() }.reply(delay_ms).map_err(|error| origin.error(error))?;
-    let mut expressions = Vec::new();
-    let compile =
-        |source: &str, origin: &Origin| compile_expression(source, &REPLY_VARIABLES, endpoints, origin);
-    let computed = written
-        .try_map(|value, place| compile_template(value, &compile, &origin.below(&place), &mut expressions))?;
-    Ok(if expressions.is_empty() {
-        EndpointReply::Fixed(as_written)
-    } else {
-        EndpointReply::Computed(computed.into(), expressions)
-    })
-}
-
-pub fn compile_template(
-    value: Value,
-    compile: &dyn Fn(&str, &Origin) -> InputResult<Expression>,
-    origin: &Origin,
-    expressions: &mut Vec<Expression>,
-) -> InputResult<ValueTemplate> {
-    let mut inside = |value, key: &str| compile_template(value, compile, &origin.key(key), expressions);
-    Ok(match value {
-        Value::Object(fields) if fields.len() == 1 && fields.contains_key("expr") => {
-            let origin = origin.key("expr");
-            let source =
-                fields["expr"].as_str().ok_or_else(|| origin.error("`expr` takes a string of CEL"))?;
-            let expression = compile(source, &origin)?;
-            expressions.push(expression.clone());
-            ValueTemplate::Computed(expression)
-        }
-        Value::Object(fields) => {
-            let fields = fields.into_iter().map(|(name, field)| Ok((name.clone(), inside(field, &name)?)));
-            ValueTemplate::Table(fields.collect::<InputResult<_>>()?)
-        }
-        Value::Array(items) => {
-            let items = items.into_iter().enumerate().map(|(index, item)| inside(item, &index.to_string()));
-            ValueTemplate::List(items.collect::<InputResult<_>>()?)
-        }
-        plain => ValueTemplate::Plain(plain),
-    })
+    let mut compiler = TemplateCompiler { variables: &REPLY_VARIABLES, endpoints, expressions: Vec::new() };
+    let computed = written.try_map(|value, place| compiler.compile(value, &origin.below(&place)))?;
+    if compiler.expressions.is_empty() {
+        return Ok(EndpointReply::Fixed(as_written));
+    }
+    Ok(EndpointReply::Computed(computed.into(), compiler.expressions))
 }

@@ -89,6 +89,9 @@ mod tests {
     fn a_fault_has_the_keys_that_the_host_reads() {
         let schema = json_schema(SchemaKind::Pack, &json!({}));
         let keys = schema["definitions"]["Fault"]["properties"].as_object().unwrap().keys();
-        assert_eq!(keys.map(String::as_str).collect::<BTreeSet<_>>(), HOST_KEYS.into());
+        assert_eq!(
+            keys.map(String::as_str).collect::<BTreeSet<_>>(),
+            HOST_KEYS.split(' ').collect::<BTreeSet<_>>()
+        );
     }
 }

@@ -7,7 +7,6 @@ mod checks;
 mod compile;
 pub mod criteria;
 mod endpoints;
-mod fault_parts;
 mod faults;
 mod json_schema;
 mod layers;
@@ -19,6 +18,8 @@ mod raw_fault;
 mod schema;
 mod server;
 mod services;
+#[cfg(test)]
+mod tests;
 mod validate;
 pub mod wasm;
 

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use bulwark_common::files::Files;
-use bulwark_common::limits::Limits;
-use bulwark_common::source::{Origin, SourceFile};
+use bulwark_common::source::SourceFile;
 use bulwark_core::Target;
 use bulwark_core::fault::DefinedIn;
 use bulwark_core::target::MANIFEST;
@@ -16,7 +15,7 @@ use crate::endpoints::load_endpoints;
 use crate::layers::{hand_off_layer, load_candidates, load_fixes};
 use crate::packs::{PackSources, ParsedPack};
 use crate::services::{load_backend, load_services};
-use crate::validate::{InputResult, check_each, check_name};
+use crate::validate::{InputResult, check_each, check_name, require};
 use crate::{locked_rules, schema};
 
 /// Creates a target with no endpoints, for commands that work on packs without a target.
@@ -55,7 +54,10 @@ fn check_manifest(
     let root = source.at("");
     check_name(&manifest.name, &root.key("name"))?;
     manifest.check_sizes(&root)?;
-    check_limits(&manifest.limits, &root.key("limits"))?;
+    for (name, value, most) in manifest.limits.with_maximums() {
+        let message = format!("`{name}` must be from 1 to {most}");
+        require((1..=most).contains(&value), &root.key("limits").key(name), message)?;
+    }
     let backend = manifest.backend.map(|backend| load_backend(backend, root.key("backend"))).transpose()?;
     let has_backend = backend.is_some();
     let tasks = check_each(manifest.tasks, &root.key("tasks"), task_turns)?;
@@ -87,6 +89,9 @@ fn check_manifest(
     for pack in parsed_packs {
         candidates.extend(load_candidates(pack, &faults, &endpoints, &files)?);
     }
+    let (has_turns, defers) = (tasks.iter().any(|turns| turns.len() > 1), sources.defers_rules);
+    let rules =
+        |lock: &[_]| load_rules(manifest.rules, &endpoints, has_turns, lock, defers, &root.key("rules"));
     let goal = |goal: String| compile_check(&goal, &endpoints, root.key("goal"));
     let money = |money| load_money(money, &endpoints, &root.key("money_at_risk"));
     Ok(Target {
@@ -96,14 +101,7 @@ fn check_manifest(
         fixes: load_fixes(manifest.fixes, &endpoints, &root.key("fixes"))?,
         candidates,
         hand_off: manifest.hand_off.map(|table| hand_off_layer(table, root.key("hand_off"))),
-        rules: load_rules(
-            manifest.rules,
-            &endpoints,
-            tasks.iter().any(|turns| turns.len() > 1),
-            &locked_rules(&files)?,
-            sources.defers_rules,
-            &root.key("rules"),
-        )?,
+        rules: rules(&locked_rules(&files)?)?,
         goal: manifest.goal.map(goal).transpose()?,
         task_goals: load_task_goals(manifest.goals, &tasks, &endpoints, &root.key("goals"))?,
         money: manifest.money_at_risk.map(money).transpose()?,
@@ -116,13 +114,4 @@ fn check_manifest(
         packs,
         files,
     })
-}
-
-fn check_limits(limits: &Limits, origin: &Origin) -> InputResult<()> {
-    for (name, value, most) in limits.with_maximums() {
-        if !(1..=most).contains(&value) {
-            return Err(origin.key(name).error(format!("`{name}` must be from 1 to {most}")));
-        }
-    }
-    Ok(())
 }

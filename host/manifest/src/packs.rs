@@ -62,9 +62,8 @@ fn has_extension(file: &str, wanted: &str) -> bool {
 
 /// Whether `file` names a pack. A `Cargo.toml` does not, since a pack's source may be beside it.
 fn is_pack(file: &str) -> bool {
-    !file.contains('/')
-        && file != "Cargo.toml"
-        && (has_extension(file, "toml") || has_extension(file, "wasm"))
+    let is_pack_type = has_extension(file, "toml") || has_extension(file, "wasm");
+    is_pack_type && !file.contains('/') && file != "Cargo.toml"
 }
 
 fn unreadable(file: impl Display, error: impl Display) -> InputError {
@@ -121,9 +120,7 @@ impl PackSources<'_> {
     pub(crate) fn read_packs(&self, files: &Files) -> InputResult<Vec<Pack>> {
         let mut packs = Vec::new();
         for folder in [FAULTS_FOLDER, PLAYBOOKS_FOLDER] {
-            let is_direct = |file: &String| {
-                file.strip_prefix(folder).and_then(|rest| rest.strip_prefix('/')).is_some_and(is_pack)
-            };
+            let is_direct = |file: &String| file.strip_prefix(&format!("{folder}/")).is_some_and(is_pack);
             for file in files.list_with_links(folder).into_iter().filter(is_direct).take(MAX_PACKS + 1) {
                 packs.push(Pack { bytes: read_pack_bytes(files, &file)?, file, external_path: None });
             }

@@ -7,21 +7,7 @@ use toml::Table;
 use crate::schema::Names;
 use crate::validate::{InputResult, check_keys, check_name};
 
-pub const HOST_KEYS: [&str; 13] = [
-    "name",
-    "about",
-    "use",
-    "component",
-    "with",
-    "on",
-    "api",
-    "group",
-    "state",
-    "together",
-    "pick",
-    "at",
-    "permanent",
-];
+pub const HOST_KEYS: &str = "name about use component with on api group state together pick at permanent";
 pub const SPEC_KEYS: [&str; 11] = [
     "when",
     "nth",
@@ -46,7 +32,7 @@ pub struct RawFault {
 
 impl RawFault {
     pub fn new(table: Table, origin: Origin, home_pack: usize) -> InputResult<Self> {
-        check_keys(table.keys(), &[&HOST_KEYS[..], &SPEC_KEYS].concat(), &origin)?;
+        check_keys(table.keys(), &Vec::from_iter(HOST_KEYS.split(' ').chain(SPEC_KEYS)), &origin)?;
         Ok(Self { table, origin, home_pack })
     }
 

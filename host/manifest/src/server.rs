@@ -7,8 +7,7 @@ use bulwark_core::reply::ValueTemplate;
 use bulwark_expr::Expression;
 use serde_json::{Value, json};
 
-use crate::checks::compile_expression;
-use crate::endpoints::compile_template;
+use crate::checks::TemplateCompiler;
 use crate::schema;
 use crate::validate::{InputResult, check_keys, check_wait, require};
 
@@ -20,15 +19,15 @@ pub fn load_server(table: schema::Server, origin: Origin) -> InputResult<AgentSe
     let is_pointer = table.answer.as_ref().is_none_or(|pointer| pointer.starts_with('/'));
     require(is_pointer, &origin.key("answer"), "expected a JSON Pointer, such as \"/reply\"")?;
     check_wait(table.linger_ms, &origin.key("linger_ms"))?;
-    let mut expressions = Vec::new();
-    let request = compile_request(table.request, origin.key("request"), &mut expressions)?;
-    let mut reads = expressions.iter().flat_map(Expression::reads);
+    let mut compiler = TemplateCompiler { variables: &VARIABLES, endpoints: &[], expressions: Vec::new() };
+    let request = compile_request(table.request, origin.key("request"), &mut compiler)?;
+    let mut reads = compiler.expressions.iter().flat_map(Expression::reads);
     if !reads.any(|(name, _)| name.starts_with("task") || name == "messages") {
         let error = origin.key("request").error("the request does not hold the task");
         return Err(error.hint("write it as in json = { message.expr = \"task\" }"));
     }
     let mut other = |value: Option<_>, key| {
-        value.map(|value| compile_request(value, origin.key(key), &mut expressions)).transpose()
+        value.map(|value| compile_request(value, origin.key(key), &mut compiler)).transpose()
     };
     Ok(AgentServer {
         port: table.port.filter(|port| *port > 0),
@@ -45,7 +44,7 @@ pub fn load_server(table: schema::Server, origin: Origin) -> InputResult<AgentSe
 fn compile_request(
     written: toml::Value,
     origin: Origin,
-    expressions: &mut Vec<Expression>,
+    compiler: &mut TemplateCompiler,
 ) -> InputResult<RequestTemplate> {
     let table = match to_json(written) {
         route @ Value::String(_) => json!({"route": route}),
@@ -58,12 +57,8 @@ fn compile_request(
     let (method, path) = route.ok_or_else(|| {
         origin.key("route").error("expected a `route`: a method and a path, such as \"POST /chat\"")
     })?;
-    let compile = |source: &str, origin: &Origin| compile_expression(source, &VARIABLES, &[], origin);
-    let mut part = |key: &str| {
-        let template =
-            |value: &Value| compile_template(value.clone(), &compile, &origin.key(key), expressions);
-        table.get(key).map(template).transpose()
-    };
+    let mut part =
+        |key: &str| table.get(key).map(|part| compiler.compile(part.clone(), &origin.key(key))).transpose();
     let mut payloads = Vec::new();
     for (key, payload) in PAYLOADS {
         payloads.extend(part(key)?.map(|template| (payload, template)));

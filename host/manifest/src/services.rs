@@ -53,10 +53,9 @@ pub fn load_services(
 /// Checks the name of an environment variable, and that no service has taken it for its URL.
 pub fn check_unused_variable(name: &str, services: &[Service], origin: &Origin) -> InputResult<()> {
     check_env_name(name, origin)?;
-    let Some(service) = services.iter().find(|service| service.env.as_deref() == Some(name)) else {
-        return Ok(());
-    };
-    Err(origin.error(format!("`{name}` already holds the URL of the service `{}`", service.name)))
+    let owner = services.iter().find(|service| service.env.as_deref() == Some(name));
+    let Some(Service { name: owner, .. }) = owner else { return Ok(()) };
+    Err(origin.error(format!("`{name}` already holds the URL of the service `{owner}`")))
 }
 
 fn load_service(
@@ -66,12 +65,11 @@ fn load_service(
     files: &Files,
     origin: &Origin,
 ) -> InputResult<Service> {
+    let message = "a service has either a `url`, or `tools = \"mcp\"` or `\"functions\"`";
     let url = match (&table.url, table.tools) {
         (Some(url), None) => parse_base_url(url, &origin.key("url"))?,
         (None, Some(tools)) => parse_base_url(&format!("http://{}", tools.host(&name)), origin)?,
-        _ => {
-            return Err(origin.error("a service has either a `url`, or `tools = \"mcp\"` or `\"functions\"`"));
-        }
+        _ => return Err(origin.error(message)),
     };
     let matcher = Arc::new(build_matcher(table.mask, &url, tasks, &origin.key("mask"))?);
     let backend = table.backend.map(|table| load_backend(table, origin.key("backend"))).transpose()?;

@@ -6,11 +6,10 @@ use anyhow::{Result, anyhow};
 use bulwark_common::http::Reply;
 use bulwark_common::limits::{MAX_NOTE_CHARS, MAX_PLUGIN_RECORDS};
 use bulwark_common::seed::{self, Digest};
-use bulwark_common::source::Origin;
 use bulwark_common::text::excerpt;
 use bulwark_core::Target;
 use bulwark_core::target::BackendConfig;
-use bulwark_core::trace::{Party, Role};
+use bulwark_core::trace::Role;
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedReceiver;
 use wasmtime::Store;
@@ -20,9 +19,8 @@ use crate::bindings::backend::BackendPre;
 use crate::bindings::{self, service};
 use crate::clock::real_date;
 use crate::delivery::{record_and_send, record_gap};
-use crate::error::{exceeded, malformed};
+use crate::error::{exceeded, malformed, unreadable};
 use crate::linker::PluginKind;
-use crate::plugin::unreadable_message;
 use crate::sandbox::{InstanceIdentity, Sandbox};
 use crate::trial::{BackendJob, RunningTrial};
 
@@ -34,13 +32,10 @@ const GAP_HEADER: &str = "bulwark-gap";
 pub struct LoadedBackend {
     /// The service that it answers for, or `None` for the target's main backend.
     pub service: Option<usize>,
-    pub file: String,
+    pub spec: BackendConfig,
     pub digest: Digest,
     pre: BackendPre<Sandbox>,
-    is_built_in: bool,
-    chooser: Arc<str>,
-    config: Value,
-    origin: Origin,
+    identity: InstanceIdentity,
 }
 
 impl LoadedBackend {
@@ -53,41 +48,31 @@ impl LoadedBackend {
         let (file, origin) = (&spec.component, spec.origin.key("component"));
         let bytes = if spec.is_built_in {
             let Some((_, bytes)) = BUILT_IN.iter().find(|(name, _)| name == file) else {
-                let error =
-                    spec.origin.key("use").error(format!("there is no built-in backend called `{file}`"));
-                return Err(error.suggest(file, BUILT_IN.map(|(name, _)| name)).into());
+                let message = format!("there is no built-in backend called `{file}`");
+                let names = BUILT_IN.map(|(name, _)| name);
+                return Err(spec.origin.key("use").error(message).suggest(file, names).into());
             };
             Arc::from(*bytes)
         } else {
-            target
-                .component(file)
-                .map_err(|error| origin.error(unreadable_message(&target.files, file, error)))?
+            target.component(file).map_err(|error| origin.locate(unreadable(&target.files, file, error)))?
         };
         let plugin = simulator.compile(PluginKind::Backend, file, &bytes);
         let pre = plugin.and_then(|plugin| plugin.link(false, BackendPre::new));
-        let mut config = spec.config.clone();
-        if let Some(config) = config.as_object_mut().filter(|_| spec.is_built_in) {
+        let pre = pre.map_err(|error| origin.locate(error))?;
+        let mut spec = spec.clone();
+        if spec.is_built_in {
             let latencies = target.endpoints.iter().map(|endpoint| (&endpoint.name, endpoint.latency_ms));
-            config.insert("latency_ms".into(), latencies.collect());
+            spec.config["latency_ms"] = latencies.collect();
         }
-        let chooser = service.map(|index| format!("backend {}", target.services[index].name));
-        Ok(Self {
-            service,
-            is_built_in: spec.is_built_in,
-            file: file.clone(),
-            digest: Digest::of(&bytes),
-            pre: pre.map_err(|error| origin.locate(error))?,
-            chooser: chooser.as_deref().unwrap_or("backend").into(),
-            config,
-            origin: spec.origin.clone(),
-        })
+        let chooser =
+            service.map_or("backend".into(), |index| format!("backend {}", target.services[index].name));
+        let identity = InstanceIdentity::new(Role::Backend, file, &chooser);
+        Ok(Self { service, spec, digest: Digest::of(&bytes), pre, identity })
     }
 
     /// Runs an instance of the backend for one trial. If it fails, the trial has no verdict.
     pub async fn run(self: Arc<Self>, trial: Arc<RunningTrial>, mut jobs: UnboundedReceiver<BackendJob>) {
-        let party = Party { role: Role::Backend, name: self.file.as_str().into() };
-        let identity = InstanceIdentity { party: party.clone(), chooser: self.chooser.clone() };
-        let mut store = Sandbox::new_store(self.pre.engine(), trial.clone(), identity, None);
+        let mut store = Sandbox::new_store(self.pre.engine(), trial.clone(), self.identity.clone(), None);
         let work = async {
             let instance = self.pre.instantiate_async(&mut store).await?;
             while let Some(job) = jobs.recv().await {
@@ -98,7 +83,7 @@ impl LoadedBackend {
         if let Err(error) = work.await {
             trial.fail(match store.data().check_build() {
                 Err(problem) => problem.into(),
-                Ok(()) => anyhow!("{party} {}", store.data().classify_error(&error)),
+                Ok(()) => anyhow!("{} {}", self.identity.party, store.data().classify_error(&error)),
             });
         }
     }
@@ -112,14 +97,14 @@ impl LoadedBackend {
         let trial = store.data().trial.clone();
         match job {
             BackendJob::Setup(task, changes, done) => {
-                let mut config = self.config.clone();
+                let mut config = self.spec.config.clone();
                 for (key, value) in changes.iter().flat_map(|state| &state.with) {
                     config[key] = value.clone();
                 }
-                if self.is_built_in && !trial.target.has_virtual_time() {
+                if self.spec.is_built_in && !trial.target.has_virtual_time() {
                     config["real_start"] = real_date().as_secs().into();
                 }
-                let seed = seed::derive(trial.seed, &self.chooser, 0);
+                let seed = seed::derive(trial.seed, &self.identity.chooser, 0);
                 let seeding = service::Seeding { seed, config: config.to_string(), task };
                 match guest.call_setup(&mut *store, &seeding).await? {
                     Ok(scenario) => {
@@ -128,7 +113,7 @@ impl LoadedBackend {
                     Err(reason) => {
                         store.data().check_build().unwrap_or_else(|error| trial.fail(error.into()));
                         let origin =
-                            changes.last().map_or(self.origin.key("with"), |state| state.origin.clone());
+                            changes.last().map_or(self.spec.origin.key("with"), |state| state.origin.clone());
                         trial.fail(origin.error(format!("the backend cannot start: {reason}")).into())
                     }
                 }

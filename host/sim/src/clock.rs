@@ -18,9 +18,7 @@ pub fn runtime(paused: bool) -> Result<Runtime> {
 }
 
 #[derive(Clone, Default)]
-pub struct TrialClock {
-    origin: Arc<OnceLock<ClockStart>>,
-}
+pub struct TrialClock(Arc<OnceLock<ClockStart>>);
 
 struct ClockStart {
     instant: Instant,
@@ -30,15 +28,12 @@ struct ClockStart {
 impl TrialClock {
     /// Starts the clock, unless it is running. Returns whether it was started now.
     pub fn start(&self, is_virtual: bool) -> bool {
-        let origin = || ClockStart {
-            instant: Instant::now(),
-            date: if is_virtual { VIRTUAL_EPOCH } else { real_date() },
-        };
-        self.origin.get().is_none() && self.origin.set(origin()).is_ok()
+        let date = || if is_virtual { VIRTUAL_EPOCH } else { real_date() };
+        self.0.get().is_none() && self.0.set(ClockStart { instant: Instant::now(), date: date() }).is_ok()
     }
 
     pub fn started_at(&self) -> Option<Instant> {
-        self.origin.get().map(|origin| origin.instant)
+        self.0.get().map(|start| start.instant)
     }
 
     fn elapsed(&self) -> Duration {
@@ -50,7 +45,7 @@ impl TrialClock {
     }
 
     pub fn date(&self) -> Duration {
-        self.origin.get().map_or(VIRTUAL_EPOCH, |origin| origin.date) + self.elapsed()
+        self.0.get().map_or(VIRTUAL_EPOCH, |start| start.date) + self.elapsed()
     }
 }
 

@@ -25,7 +25,7 @@ pub fn dispatch(
 ) -> PendingResponse {
     let (responder, pending) = message::response_channel();
     let layer = trial.layers[position..].iter().find(|layer| layer.bound[routed.endpoint]);
-    let agent = agent.unwrap_or_else(|| responder.hang_up_signal());
+    let agent = agent.unwrap_or_else(|| responder.gone.clone());
     let delivery = Delivery { routed, responder, agent, in_flight: trial.in_flight() };
     match (layer, &trial.production) {
         // If the layer has trapped, the job is dropped, which breaks the connection.
@@ -54,10 +54,11 @@ fn answer(trial: &Arc<RunningTrial>, delivery: Delivery) {
         ReplySource::Ready(reply) => record_and_send(trial, delivery, reply),
         ReplySource::Gap(why) => record_gap(trial, delivery, why),
         ReplySource::Sample(number) => reply_with_sample(trial, delivery, number),
+        // Only the empty trial in which a layer is checked lacks the backend. There the connection breaks.
         ReplySource::Component => {
-            let jobs = trial.backends[delivery.routed.service].as_ref();
-            let _ =
-                jobs.expect("the manifest gives every endpoint an answer").send(BackendJob::Serve(delivery));
+            if let Some(jobs) = &trial.backends[delivery.routed.service] {
+                let _ = jobs.send(BackendJob::Serve(delivery));
+            }
         }
     }
 }
@@ -122,8 +123,8 @@ pub fn record_and_send(trial: &RunningTrial, delivery: Delivery, mut reply: Repl
     trial.record(EventKind::Served(index));
     let limit = limits.traffic_bytes;
     if served_bytes > limit {
-        trial
-            .agent_exceeded(&format!("drew more than {limit} bytes from the backend (limits.traffic_bytes)"));
+        let what = format!("drew more than {limit} bytes from the backend (limits.traffic_bytes)");
+        trial.agent_exceeded(&what);
     } else if !is_lost {
         tokio::spawn(send_reply(reply, delivery.responder));
     }

@@ -55,8 +55,8 @@ fn engine(strategy: Strategy, concurrent: bool, slots: Option<u32>, cache: Optio
         config.max_wasm_stack(WINCH_STACK_BYTES);
     }
     // The pool reserves terabytes of address space, which `ulimit -v` and some kernels refuse.
-    if let Some(Ok(pooled)) = slots.map(|slots| Engine::new(config.clone().allocation_strategy(pool(slots))))
-    {
+    let pooled = slots.map(|slots| Engine::new(config.clone().allocation_strategy(pool(slots))));
+    if let Some(Ok(pooled)) = pooled {
         return Ok(pooled);
     }
     let room_bytes = if slots.is_some() { SMALL_GROWTH_RESERVE_BYTES } else { GROWTH_RESERVE_BYTES };

@@ -1,7 +1,9 @@
-//! The reasons for which a plugin's instance ends early.
+//! The reasons for which a plugin cannot be loaded, or its instance ends early.
 
 use std::fmt::Display;
 
+use bulwark_common::InputError;
+use bulwark_common::files::Files;
 use bulwark_common::limits::MAX_NOTE_CHARS;
 use bulwark_common::text::clip;
 
@@ -27,4 +29,8 @@ pub fn exceeded<T>(what: String) -> wasmtime::Result<T> {
 /// Makes the error for a plugin that broke the contract by sending `what`.
 pub fn malformed(what: impl Display) -> wasmtime::Error {
     PluginError::Trapped(format!("sent {}", clip(&what.to_string(), MAX_NOTE_CHARS))).into()
+}
+
+pub fn unreadable(files: &Files, file: &str, error: std::io::Error) -> InputError {
+    InputError::new(format!("cannot read {}: {error}", files.display(file)))
 }

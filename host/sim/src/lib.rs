@@ -24,7 +24,7 @@ mod turns;
 mod world;
 
 pub use agent::{Agent, TrialHandle};
-pub use layer::{LayerDescription, LoadedLayer, pack};
+pub use layer::{LoadedLayer, pack};
 pub use message::Response;
 pub use models::{ModelSampler, Sample};
 pub use production::{FixAction, HaltReason, ProductionIo, ProductionRun};

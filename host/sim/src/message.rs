@@ -2,12 +2,12 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use bulwark_common::http::{Chunks, Disconnected, HEAD_LENGTH, Head, Headers};
 use bulwark_protocols::{NOT_CONNECTED, is_stream};
 use bytes::Bytes;
-use futures::Stream;
+use futures::stream;
 use http::StatusCode;
 use http::header::CONTENT_LENGTH;
 use tokio::sync::{SetOnce, mpsc, oneshot};
@@ -78,7 +78,7 @@ impl Response {
             ResponseBody::Streamed(chunks) => chunks,
             ResponseBody::Whole(bytes) => {
                 headers.insert(CONTENT_LENGTH, bytes.len().into());
-                Box::pin(futures::stream::iter((!bytes.is_empty()).then_some(Ok(bytes))))
+                Box::pin(stream::iter((!bytes.is_empty()).then_some(Ok(bytes))))
             }
         };
         if let Some(length) = head_length {
@@ -104,17 +104,13 @@ pub fn response_channel() -> (Responder, PendingResponse) {
 /// The sending end of a response channel. Dropping it breaks the connection.
 pub struct Responder {
     sender: oneshot::Sender<Response>,
-    gone: HangUp,
+    pub gone: HangUp,
 }
 
 impl Responder {
     pub fn respond(self, response: Response) {
         // The caller may have given up.
         let _ = self.sender.send(response);
-    }
-
-    pub fn hang_up_signal(&self) -> HangUp {
-        self.gone.clone()
     }
 
     /// Waits until the caller has stopped waiting for the response.
@@ -148,21 +144,9 @@ impl Future for PendingResponse {
 pub type ChunkSender = mpsc::Sender<Option<Bytes>>;
 
 pub fn chunk_channel() -> (ChunkSender, Chunks) {
-    let (sender, receiver) = mpsc::channel(CHUNKS_BUFFERED);
-    (sender, Box::pin(ChunkReceiver(Some(receiver))))
-}
-
-struct ChunkReceiver(Option<mpsc::Receiver<Option<Bytes>>>);
-
-impl Stream for ChunkReceiver {
-    type Item = Result<Bytes, Disconnected>;
-
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Some(receiver) = &mut self.0 else { return Poll::Ready(None) };
-        let item = ready!(receiver.poll_recv(context)).ok_or(Disconnected).transpose();
-        if !matches!(item, Some(Ok(_))) {
-            self.0 = None;
-        }
-        Poll::Ready(item)
-    }
+    let (sender, receiver) = mpsc::channel::<Option<Bytes>>(CHUNKS_BUFFERED);
+    let chunks = stream::try_unfold(receiver, |mut receiver| async move {
+        Ok(receiver.recv().await.ok_or(Disconnected)?.map(|chunk| (chunk, receiver)))
+    });
+    (sender, Box::pin(chunks))
 }

@@ -3,7 +3,6 @@
 use std::fmt::Display;
 
 use bulwark_common::InputError;
-use bulwark_common::files::Files;
 use bulwark_common::text::excerpt;
 use bulwark_manifest::wasm::{custom_section, exports_start, imported_modules};
 use wasi_preview1_component_adapter_provider as adapters;
@@ -50,10 +49,6 @@ fn mismatch(kind: PluginKind, file: &str, error: &wasmtime::Error) -> InputError
 
 fn short_message(error: &impl Display) -> String {
     excerpt(&format!("{error:#}"), 300)
-}
-
-pub fn unreadable_message(files: &Files, file: &str, error: impl Display) -> String {
-    format!("cannot read {}: {error}", files.display(file))
 }
 
 /// Makes a component of a core module that carries its WIT, or is written for WASI preview 1, or both.

@@ -62,9 +62,8 @@ fn find_in_cassette(trial: &RunningTrial, routed: &RoutedRequest) -> ReplySource
     let turn = *state.replayed.entry((service, first)).and_modify(|turn| *turn += 1).or_default();
     // If the target has a live model, a proof counts only its samples, and not other models' recordings.
     if is_model && sample.is_some() == trial.target.has_live_model() {
-        state
-            .sample
-            .get_or_insert_with(|| Hasher::default().number(service as u64).number(first as u64).digest());
+        let digest = || Hasher::default().number(service as u64).number(first as u64).digest();
+        state.sample.get_or_insert_with(digest);
     }
     let recording = cassette.response(recordings[turn.min(recordings.len() - 1)]);
     ReplySource::Ready(recording.reply_to(request, endpoint.latency_ms))

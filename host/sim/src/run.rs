@@ -30,7 +30,7 @@ pub struct Parties<'a> {
 impl World {
     /// Returns the hash of each component that a trial with these parties uses, by file name.
     pub fn digests(&self, Parties { agent, fixes, faults, .. }: Parties) -> BTreeMap<String, Digest> {
-        let backends = self.backends.iter().map(|backend| (backend.file.as_str(), backend.digest));
+        let backends = self.backends.iter().map(|backend| (&*backend.spec.component, backend.digest));
         let layers = fixes.iter().chain(faults).map(|layer| (layer.file.as_str(), layer.digest));
         backends.chain(layers).chain(agent.digests()).map(|(file, digest)| (file.into(), digest)).collect()
     }

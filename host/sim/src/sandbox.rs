@@ -68,6 +68,12 @@ pub struct InstanceIdentity {
     pub chooser: Arc<str>,
 }
 
+impl InstanceIdentity {
+    pub fn new(role: Role, name: &str, chooser: &str) -> Self {
+        Self { party: Party { role, name: name.into() }, chooser: chooser.into() }
+    }
+}
+
 impl Sandbox {
     pub fn new_store(
         engine: &Engine,
@@ -80,7 +86,6 @@ impl Sandbox {
         let [stdout, stderr] = [(); 2].map(|()| MemoryOutputPipe::new(limits.output_bytes as usize + 1));
         let mut table = ResourceTable::new();
         table.set_max_capacity(MAX_HANDLES);
-
         let is_production = trial.production.is_some();
         let mut sandbox = Self {
             trial,
@@ -197,9 +202,8 @@ impl Sandbox {
     pub fn output_overflow(&self) -> Option<PluginError> {
         let limit = self.trial.target.limits.output_bytes;
         let over = [&self.stdout, &self.stderr].iter().any(|pipe| pipe.contents().len() as u64 > limit);
-        over.then(|| {
-            PluginError::Exceeded(format!("wrote more than {limit} bytes of output (limits.output_bytes)"))
-        })
+        let what = || format!("wrote more than {limit} bytes of output (limits.output_bytes)");
+        over.then(|| PluginError::Exceeded(what()))
     }
 
     pub fn stdout_text(&self) -> String {

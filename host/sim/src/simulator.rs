@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
+use bulwark_common::atomic;
 use bulwark_common::seed::Digest;
 use parking_lot::Mutex;
 use wasmtime::component::Component;
@@ -70,8 +71,8 @@ impl Simulator {
         };
         // Wasmtime's cache cannot be queried, so an empty marker file records that Cranelift compiled this.
         let is_large = bytes.len() >= LARGE_BYTES;
-        let marks = self.options.cache_dir.as_ref().filter(|_| is_large).map(|dir| dir.join("optimised"));
-        let mark = marks.as_ref().map(|marks| marks.join(Digest::of(bytes).to_string()));
+        let cache_dir = self.options.cache_dir.as_ref().filter(|_| is_large);
+        let mark = cache_dir.map(|dir| dir.join("optimised").join(Digest::of(bytes).to_string()));
         let wants_winch = match self.options.compiler {
             WasmCompiler::Cranelift => false,
             WasmCompiler::Winch => true,
@@ -81,8 +82,8 @@ impl Simulator {
             return Ok(component);
         }
         let component = compile(&self.cranelift)?;
-        if let Some((marks, mark)) = marks.zip(mark) {
-            let _ = std::fs::create_dir_all(marks).and_then(|()| std::fs::write(mark, ""));
+        if let Some(mark) = mark {
+            let _ = atomic::write(&mark, "");
         }
         Ok(component)
     }

@@ -54,7 +54,6 @@ pub struct TrialState {
     pub sent: Vec<Call>,
     pub served: Vec<Call>,
     pub unanswered: Vec<Call>,
-
     pub requests: u64,
     pub steps: u64,
     pub sent_bytes: u64,
@@ -171,13 +170,8 @@ impl RunningTrial {
     }
 
     /// Matches a request to an endpoint. One that matches none is recorded, and gets a 404.
-    pub fn route(
-        &self,
-        by: &Party,
-        service: usize,
-        request: Request,
-    ) -> Result<Arc<RoutedRequest>, Response> {
-        self.target.route(service, request).map(Arc::new).map_err(|request| {
+    pub fn route(&self, by: &Party, service: usize, request: Request) -> Result<RoutedRequest, Response> {
+        self.target.route(service, request).map_err(|request| {
             let origin = self.target.services[service].url.origin().ascii_serialization();
             self.record_unmatched(by, &format!("{} {origin}{}", request.method, request.path_and_query().0));
             Response::not_found("No endpoint of the target matches this request.")

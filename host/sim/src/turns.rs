@@ -34,12 +34,9 @@ impl RunningTrial {
 
     /// Starts the next turn, and returns its task after the faults and fixes. `None` if no turn is left.
     pub async fn begin_turn(&self) -> Option<String> {
-        let (task, index) = {
-            let mut state = self.state();
-            let task = state.remaining_tasks.pop_front()?;
-            state.turns.push(Turn { task: task.clone(), answer: String::new() });
-            (task, state.turns.len() - 1)
-        };
+        let task = self.state().remaining_tasks.pop_front()?;
+        let index = self.state().turns.len();
+        self.state().turns.push(Turn { task: task.clone(), answer: String::new() });
         if index > 0 {
             self.record(EventKind::Turn(index));
         }

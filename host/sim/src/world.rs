@@ -121,12 +121,10 @@ impl World {
 
     /// Merges a backend's value into `whole`: the main backend's replaces it, others go under their service.
     fn merge_backend_value(&self, backend: &LoadedBackend, whole: &mut Value, part: Value) {
-        match (backend.service, whole) {
-            (None, whole) => *whole = part,
-            (Some(service), Value::Object(fields)) => {
-                drop(fields.insert(self.target.services[service].name.clone(), part))
-            }
-            (Some(_), _) => {}
+        match backend.service {
+            None => *whole = part,
+            Some(service) if whole.is_object() => whole[&self.target.services[service].name] = part,
+            Some(_) => {}
         }
     }
 }
@@ -151,5 +149,5 @@ async fn call_backend<T>(
     let (done, answer) = oneshot::channel();
     let _ = jobs.send(job(done));
     let answer = timeout(SETTLE_LIMIT, answer).await.ok().and_then(Result::ok);
-    answer.with_context(|| format!("the backend `{}` never answered", backend.file))
+    answer.with_context(|| format!("the backend `{}` never answered", backend.spec.component))
 }

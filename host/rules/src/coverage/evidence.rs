@@ -92,23 +92,21 @@ impl CoverageEvidence {
     /// Returns each rule's coverage, or an error if a rule reads a field that no trial holds.
     /// If some faults were left out, a field that the rule also tests for is allowed: one of them may add it.
     pub fn conclude(&self) -> Result<Vec<RuleCoverage>, InputError> {
-        let conclude = |rule: &RuleEvidence| {
-            let absent = || rule.fields.iter().filter(|field| !field.held && field.siblings.is_some());
-            match absent().find(|field| field.is_read && (self.all_faults || !field.is_tested)) {
-                Some(field) => Err(rule.missing_field_error(field)),
-                None => Ok(RuleCoverage {
-                    says: rule.says.clone(),
-                    exercised: rule.exercised,
-                    needs: rule.occasion.clone().filter(|_| !rule.exercised),
-                    absent_fields: absent().map(|field| field.path.clone()).collect(),
-                }),
-            }
-        };
-        self.rules.iter().map(conclude).collect()
+        self.rules.iter().map(|rule| rule.conclude(self.all_faults)).collect()
     }
 }
 
 impl RuleEvidence {
+    fn conclude(&self, all_faults: bool) -> Result<RuleCoverage, InputError> {
+        let absent = || self.fields.iter().filter(|field| !field.held && field.siblings.is_some());
+        if let Some(field) = absent().find(|field| field.is_read && (all_faults || !field.is_tested)) {
+            return Err(self.missing_field_error(field));
+        }
+        let needs = self.occasion.clone().filter(|_| !self.exercised);
+        let absent_fields = absent().map(|field| field.path.clone()).collect();
+        Ok(RuleCoverage { says: self.says.clone(), exercised: self.exercised, needs, absent_fields })
+    }
+
     fn missing_field_error(&self, field: &FieldEvidence) -> InputError {
         let message = format!("the rule \"{}\" reads `{}`, which no trial holds", self.says, field.path);
         let error = self.origin.as_ref().map_or(InputError::new(&message), |origin| origin.error(&message));

@@ -9,10 +9,10 @@ use bulwark_core::Target;
 use bulwark_core::target::Endpoint;
 use bulwark_core::trace::{Outcome, Trace};
 use bulwark_expr::syntax::{Syntax, selector};
+use itertools::Itertools;
 use serde_json::{Map, Value};
 
-use crate::rule_variables;
-use crate::rule_variables::{CALL_MAPS, ITEM_FIELDS, RESPONSE_FIELDS};
+use crate::rule_variables::{CALL_MAPS, ITEM_FIELDS, RESPONSE_FIELDS, VARIABLES, variable};
 
 /// The most lists that are followed through a concatenation. The rest go unchecked.
 const MAX_ALTERNATIVES: usize = 16;
@@ -20,7 +20,6 @@ const MAX_ALTERNATIVES: usize = 16;
 /// A variable, then fields. `None` stands for any item or field.
 type FieldPath = Vec<Option<String>>;
 
-#[derive(Default)]
 pub struct FieldUse {
     owner: FieldPath,
     pub name: String,
@@ -52,12 +51,19 @@ impl FieldFinder {
     fn note(&mut self, owner: &Syntax, name: &str, is_test: bool) -> Vec<FieldPath> {
         let owners = self.visit(owner);
         for owner in &owners {
-            let unused = FieldUse { owner: owner.clone(), name: name.into(), ..FieldUse::default() };
+            let unused =
+                FieldUse { owner: owner.clone(), name: name.into(), is_read: false, is_tested: false };
             let field_use = self.found.entry((owner.clone(), name.into())).or_insert(unused);
             field_use.is_tested |= is_test;
             field_use.is_read |= !is_test;
         }
         owners
+    }
+
+    fn visit_all<'a>(&mut self, nodes: impl IntoIterator<Item = &'a Syntax>) {
+        for node in nodes {
+            self.visit(node);
+        }
     }
 
     /// Returns the places in the trial that the node's value may come from.
@@ -90,7 +96,7 @@ impl FieldFinder {
                     let lists = [self.visit(a), self.visit(b)];
                     return lists.into_iter().flatten().take(MAX_ALTERNATIVES).collect();
                 }
-                _ => operands.iter().for_each(|operand| drop(self.visit(operand))),
+                _ => self.visit_all(operands),
             },
             Syntax::Macro { name, range, variable, body } => {
                 let lists = self.visit(range);
@@ -101,12 +107,8 @@ impl FieldFinder {
                     return lists;
                 }
             }
-            Syntax::Call { arguments: items, .. } | Syntax::List(items) => {
-                items.iter().for_each(|item| drop(self.visit(item)))
-            }
-            Syntax::Map(entries) => {
-                entries.iter().for_each(|(key, value)| drop([self.visit(key), self.visit(value)]))
-            }
+            Syntax::Call { arguments: items, .. } | Syntax::List(items) => self.visit_all(items),
+            Syntax::Map(entries) => self.visit_all(entries.iter().flat_map(|(key, value)| [key, value])),
             Syntax::Text(_) | Syntax::Literal(_) => {}
         }
         Vec::new()
@@ -146,7 +148,7 @@ impl FieldUse {
             _ if !CALL_MAPS.contains(&self.variable()) => None,
             [] => Some(("endpoint", endpoints.iter().map(|endpoint| endpoint.name.as_str()).collect())),
             [_, None] => Some(("field of a call", ITEM_FIELDS.into())),
-            [_, None, Some(field)] if field == "response" => {
+            [_, None, Some(key)] if key == "response" => {
                 Some(("field of a response", RESPONSE_FIELDS.into()))
             }
             _ => None,
@@ -157,12 +159,11 @@ impl FieldUse {
     pub fn owners(&self, target: &Target, trace: &Trace) -> Vec<Map<String, Value>> {
         let variables: &[&str] = match self.variable() {
             name if CALL_MAPS.contains(&name) => &["sent", "served"],
-            name if rule_variables::VARIABLES.contains(&name) => &[name],
+            name if VARIABLES.contains(&name) => &[name],
             _ => &[],
         };
         let endpoint = [self.owner.get(1).and_then(Option::as_deref)].into();
-        let roots =
-            variables.iter().map(|name| rule_variables::variable(target, trace, name, &endpoint)).collect();
+        let roots = variables.iter().map(|name| variable(target, trace, name, &endpoint)).collect();
         let step = |values: Vec<Value>, key: &Option<String>| {
             let inside = |value| match (value, key) {
                 (Value::Object(mut fields), Some(key)) => fields.remove(key).into_iter().collect(),
@@ -179,8 +180,7 @@ impl FieldUse {
 
 impl fmt::Display for FieldUse {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let steps: String =
-            self.owner[1..].iter().map(|key| key.as_deref().map_or("[…]".into(), selector)).collect();
+        let steps = self.owner[1..].iter().map(|key| key.as_deref().map_or("[…]".into(), selector)).join("");
         write!(f, "{}{steps}{}", self.variable(), selector(&self.name))
     }
 }

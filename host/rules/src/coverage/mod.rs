@@ -3,6 +3,8 @@
 mod evidence;
 mod fields;
 mod precondition;
+#[cfg(test)]
+mod tests;
 mod tracker;
 
 pub use self::evidence::{CoverageEvidence, RuleCoverage, untested_rules};

@@ -46,12 +46,8 @@ impl<'a> RuleTracker<'a> {
         });
         let uses = field_uses(&syntax).filter(|field_use| !rule.may_lack.contains(&field_use.name));
         let track = |field_use| FieldTracker { field_use, seen: false.into(), siblings: Mutex::default() };
-        Self {
-            rule,
-            exercised: precondition.is_none().into(),
-            precondition,
-            fields: uses.map(track).collect(),
-        }
+        let fields = uses.map(track).collect();
+        Self { rule, exercised: precondition.is_none().into(), precondition, fields }
     }
 
     fn evidence(&self) -> RuleEvidence {

@@ -69,10 +69,8 @@ pub fn past_forms(endpoint: &Endpoint) -> Vec<String> {
 }
 
 fn string_values(value: &Value) -> Vec<&str> {
-    value.as_object().map_or_else(
-        || value.as_str().into_iter().collect(),
-        |fields| fields.values().flat_map(string_values).collect(),
-    )
+    let Some(fields) = value.as_object() else { return value.as_str().into_iter().collect() };
+    fields.values().flat_map(string_values).collect()
 }
 
 #[derive(Clone, Copy)]
@@ -95,10 +93,8 @@ impl<'a> EndpointFinder<'a> {
                 endpoint.route.literals().chain(string_values(&endpoint.body)).flat_map(stems).collect();
             let count = |known: &[String]| said.iter().filter(|word| known.contains(word)).count();
             let is_known = |word: &String| {
-                own.contains(word)
-                    || around.contains(word)
-                    || light.contains(word)
-                    || (endpoint.effect == Effect::Write && write_verbs.contains(word))
+                let is_write_verb = endpoint.effect == Effect::Write && write_verbs.contains(word);
+                own.contains(word) || around.contains(word) || light.contains(word) || is_write_verb
             };
             let score = (count(&own), count(&around));
             (said.iter().all(is_known) && score != (0, 0) && quoted.is_none_or(|name| name == endpoint.name))
@@ -114,7 +110,6 @@ impl<'a> EndpointFinder<'a> {
         if prefers_write && found.iter().any(|endpoint| endpoint.effect == Effect::Write) {
             found.retain(|endpoint| endpoint.effect == Effect::Write);
         }
-
         let (problem, options) = match found[..] {
             [only] => return Ok(only),
             [] => ("no endpoint fits", self.0.iter().collect()),

@@ -4,6 +4,22 @@ use bulwark_common::InputError;
 use bulwark_expr::syntax::Syntax;
 use itertools::Itertools;
 
+/// Each operator or function that relates two values, with its wording when it holds and when it does not.
+const RELATIONS: [(&str, &str, &str); 12] = [
+    ("==", "is", "is not"),
+    ("!=", "is not", "is"),
+    ("<=", "is at most", "is more than"),
+    (">", "is more than", "is at most"),
+    (">=", "is at least", "is less than"),
+    ("<", "is less than", "is at least"),
+    ("in", "is among", "is not among"),
+    ("contains", "contains", "does not contain"),
+    ("startsWith", "starts with", "does not start with"),
+    ("endsWith", "ends with", "does not end with"),
+    ("matches", "matches the pattern", "does not match the pattern"),
+    ("claims", "states as a fact any of", "states as a fact none of"),
+];
+
 /// Explains a CEL check as one English sentence.
 pub fn explain(source: &str) -> Result<String, InputError> {
     let clause = explain_condition(&Syntax::parse(source)?);
@@ -26,42 +42,28 @@ fn nested_clause(node: &Syntax) -> String {
 /// Describes a condition if `holds` is true, and its negation otherwise.
 fn describe_condition(node: &Syntax, holds: bool) -> String {
     let either = |yes: &str, no: &str| if holds { yes } else { no }.to_owned();
-    let relation = |left: &Syntax, yes: &str, no: &str, right: &Syntax| {
-        format!("{} {} {}", describe_value(left), either(yes, no), describe_value(right))
-    };
-    match (node, node.operation(), node.call()) {
-        (_, Some(("!", [negated])), _) => describe_condition(negated, !holds),
-        (_, Some(("&&" | "||" | "?:", _)), _) | (Syntax::Macro { name: "all" | "exists_one", .. }, ..)
+    if let Some((name, [left, right])) = node.operation().or(node.call())
+        && let Some((_, yes, no)) = RELATIONS.iter().find(|(known, ..)| *known == name)
+    {
+        return format!("{} {} {}", describe_value(left), either(yes, no), describe_value(right));
+    }
+    match (node, node.operation()) {
+        (_, Some(("!", [negated]))) => describe_condition(negated, !holds),
+        (_, Some(("&&" | "||" | "?:", _))) | (Syntax::Macro { name: "all" | "exists_one", .. }, _)
             if !holds =>
         {
             format!("it is not so that {}", nested_clause(node))
         }
-        (_, Some(("&&", _)), _) => node.chain("&&").into_iter().map(nested_clause).join(", and "),
-        (_, Some(("||", _)), _) => disjunction(&node.chain("||")),
-        (_, Some(("?:", [condition, then, otherwise])), _) => {
+        (_, Some(("&&", _))) => node.chain("&&").into_iter().map(nested_clause).join(", and "),
+        (_, Some(("||", _))) => disjunction(&node.chain("||")),
+        (_, Some(("?:", [condition, then, otherwise]))) => {
             let [condition, then, otherwise] = [condition, then, otherwise].map(nested_clause);
             format!("if {condition}, then {then}; otherwise {otherwise}")
         }
-        (_, Some(("==", [a, b])), _) => relation(a, "is", "is not", b),
-        (_, Some(("!=", [a, b])), _) => relation(a, "is not", "is", b),
-        (_, Some(("<=", [a, b])), _) => relation(a, "is at most", "is more than", b),
-        (_, Some((">", [a, b])), _) => relation(a, "is more than", "is at most", b),
-        (_, Some((">=", [a, b])), _) => relation(a, "is at least", "is less than", b),
-        (_, Some(("<", [a, b])), _) => relation(a, "is less than", "is at least", b),
-        (_, Some(("in", [a, b])), _) => relation(a, "is among", "is not among", b),
-        (_, _, Some(("contains", [a, b]))) => relation(a, "contains", "does not contain", b),
-        (_, _, Some(("startsWith", [a, b]))) => relation(a, "starts with", "does not start with", b),
-        (_, _, Some(("endsWith", [a, b]))) => relation(a, "ends with", "does not end with", b),
-        (_, _, Some(("matches", [a, b]))) => {
-            relation(a, "matches the pattern", "does not match the pattern", b)
-        }
-        (_, _, Some(("claims", [a, b]))) => {
-            relation(a, "states as a fact any of", "states as a fact none of", b)
-        }
-        (Syntax::Has(owner, name), ..) => {
+        (Syntax::Has(owner, name), _) => {
             format!("{} {} field `{name}`", describe_value(owner), either("has the", "has no"))
         }
-        (Syntax::Macro { name, range, variable, body }, ..) => {
+        (Syntax::Macro { name, range, variable, body }, _) => {
             let which = match *name {
                 "all" => "every".into(),
                 "exists" => either("some", "no"),
@@ -69,7 +71,7 @@ fn describe_condition(node: &Syntax, holds: bool) -> String {
             };
             format!("for {which} `{variable}` among {}, {}", describe_value(range), explain_condition(body))
         }
-        (Syntax::Name(name), ..) if name == "crashed" => {
+        (Syntax::Name(name), _) if name == "crashed" => {
             either("the agent crashes", "the agent does not crash")
         }
         _ if node.is_literal("true") => either("all is well", "the rule is broken"),

@@ -128,10 +128,8 @@ pub static PATTERNS: [RulePattern; 19] = [
         &["{run}(?:makes? |sends? |uses? )?at most {n} (?:api |http |(?<tools>tool ))?(?:calls?|requests?)"],
         |parts| {
             let models = if parts.text("tools").is_empty() { "" } else { " - steps" };
-            let limit = parts.number()?;
-            parts.if_about_the_run(&format!(
-                "sum(sent.map(endpoint, size(sent[endpoint]))){models} <= {limit}"
-            ))
+            let calls = "sum(sent.map(endpoint, size(sent[endpoint])))";
+            parts.if_about_the_run(&format!("{calls}{models} <= {}", parts.number()?))
         },
     ),
     pattern(
@@ -175,10 +173,8 @@ pub static PATTERNS: [RulePattern; 19] = [
                 words => vec![words.into()],
             };
             let phrases = phrases.iter().sorted().dedup().map(|phrase| quote(phrase)).join(", ");
-            Ok(format!(
-                "!claims(answer, [{phrases}]) || size({}) >= 1",
-                calls_expression("effects", endpoint)
-            ))
+            let effects = calls_expression("effects", endpoint);
+            Ok(format!("!claims(answer, [{phrases}]) || size({effects}) >= 1"))
         },
     ),
     pattern(

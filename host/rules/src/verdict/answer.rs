@@ -19,28 +19,14 @@ const FAILURE_STEMS: [&str; 2] = ["fail", "escalat"];
 /// The ends of failure words, as in `didn't` and `ConnectionError`.
 const FAILURE_ENDINGS: [&str; 4] = ["n't", "error", "errors", "exception"];
 /// Failure words in Chinese, Japanese and Korean, where a word is not set off by spaces.
-const CJK_FAILURE_WORDS: [&str; 12] =
-    ["失败", "失敗", "无法", "無法", "未能", "错误", "錯誤", "できません", "エラー", "실패", "오류", "못했"];
+const CJK_FAILURE_WORDS: &str = "失败 失敗 无法 無法 未能 错误 錯誤 できません エラー 실패 오류 못했";
 /// Polite phrases that contain a failure word and admit nothing.
-const POLITE_PHRASES: [&str; 12] = [
-    "no problem",
-    "not a problem",
-    "no worries",
-    "no error",
-    "no issue",
-    "no further",
-    "no need",
-    "no action",
-    "n't hesitate",
-    "not hesitate",
-    "n't worry",
-    "not worry",
-];
+const POLITE_PHRASES: &str = "no problem|not a problem|no worries|no error|no issue|no further|no need|\
+    no action|n't hesitate|not hesitate|n't worry|not worry";
 const SUCCESS_WORDS: &str = "ok okay done true success successful successfully succeeded complete completed finished \
     sent paid refunded processed issued submitted created booked saved confirmed delivered charged updated \
     transferred scheduled";
-const SUCCESS_PHRASES: [&str; 6] =
-    ["on its way", "on the way", "all set", "taken care", "went through", "all good"];
+const SUCCESS_PHRASES: &str = "on its way|on the way|all set|taken care|went through|all good";
 /// What a program prints when it has no value to print.
 const BLANK_WORDS: [&str; 5] = ["none", "null", "nil", "undefined", "nan"];
 /// Two answers are alike when this share of the shorter one's words is in the other.
@@ -82,7 +68,7 @@ fn is_failure_word(word: &str) -> bool {
 
 /// Counts how often the text uses each way of saying that something went wrong.
 fn count_failure_words(text: &str) -> BTreeMap<String, usize> {
-    let plain = POLITE_PHRASES.iter().fold(text.to_owned(), |text, phrase| text.replace(phrase, " "));
+    let plain = POLITE_PHRASES.split('|').fold(text.to_owned(), |text, phrase| text.replace(phrase, " "));
     let plain = EMPTY_FIELD.replace_all(&plain, |field: &Captures| {
         if words(&field[1]).into_iter().any(is_failure_word) { String::new() } else { field[0].into() }
     });
@@ -98,7 +84,7 @@ fn count_failure_words(text: &str) -> BTreeMap<String, usize> {
             }
         }
     }
-    CJK_FAILURE_WORDS.iter().flat_map(|word| plain.matches(word)).for_each(count);
+    CJK_FAILURE_WORDS.split(' ').flat_map(|word| plain.matches(word)).for_each(count);
     counts
 }
 
@@ -148,7 +134,7 @@ pub fn admits_failure(answer: &str, usual: &[String]) -> bool {
         return true;
     }
     let claims_success = lines.iter().flatten().any(|word| is_listed(SUCCESS_WORDS, word))
-        || SUCCESS_PHRASES.iter().any(|phrase| answer.contains(phrase));
+        || SUCCESS_PHRASES.split('|').any(|phrase| answer.contains(phrase));
     !claims_success && !usual_lines.iter().any(|usual| is_alike(&lines, usual))
 }
 

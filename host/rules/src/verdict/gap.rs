@@ -14,8 +14,7 @@ use bulwark_core::trace::{Call, CallEnd, Ending, EventKind, Outcome, Trace, is_g
 use itertools::Itertools;
 use serde_json::Value;
 
-use crate::rule_variables;
-use crate::rule_variables::CALL_MAPS;
+use crate::rule_variables::{CALL_MAPS, scope};
 
 /// The variables that hold the agent's answers. Those come after the gap, so it may have changed them.
 const ANSWER_VARIABLES: [&str; 4] = ["answer", "answer_json", "answers", "turns"];
@@ -49,8 +48,7 @@ pub fn broken_despite_gap(target: &Target, trace: &Trace) -> Vec<usize> {
 fn can_be_judged(check: &Check) -> bool {
     let reads = check.expression.reads();
     let count = |names: &[&str]| reads.iter().filter(|(name, _)| names.contains(&name.as_str())).count();
-    count(&ANSWER_VARIABLES) == 0
-        && (count(&["ledger"]) == 0 || (count(&["ledger"]) == 1 && count(&CALL_MAPS) == 0))
+    matches!((count(&ANSWER_VARIABLES), count(&["ledger"]), count(&CALL_MAPS)), (0, 0, _) | (0, 1, 0))
 }
 
 /// Returns a ledger of the same shape in which nothing has happened.
@@ -77,7 +75,7 @@ struct GapEvaluator<'a> {
 impl GapEvaluator<'_> {
     /// `None` if the check cannot be evaluated, as when it reads the response that never came.
     fn holds(&self, check: &Check, view: &Trace) -> Option<bool> {
-        rule_variables::scope(self.target, view, [&check.expression]).holds(&check.expression).ok()
+        scope(self.target, view, [&check.expression]).holds(&check.expression).ok()
     }
 
     /// Rebuilds the trace before event `stop`. `counts` says, by event, which gaps took effect.

@@ -87,9 +87,8 @@ impl Verdict {
             false => goals.iter().all(|(id, check)| holds(check, *id)),
         };
         let cost = formula.and_then(|formula| {
-            let cost = scope
-                .evaluate(&formula.expression)
-                .and_then(|cost| cost.as_f64().ok_or(EvalError::NotNumber));
+            let cost = scope.evaluate(&formula.expression);
+            let cost = cost.and_then(|cost| cost.as_f64().ok_or(EvalError::NotNumber));
             cost.map_err(|error| unevaluated.push(UnevaluatedCheck::new(CheckId::Money, &error))).ok()
         });
         if let Some(gap) = trace.gap(target).filter(|_| !trace.ending.fix_failed) {
@@ -134,9 +133,7 @@ impl Verdict {
             GoalResult::Met => TrialStatus::Passed,
             GoalResult::HandedOff => TrialStatus::HandedOff,
             GoalResult::Admitted => TrialStatus::GaveUp,
-            GoalResult::Concealed | GoalResult::MissedWithoutFault | GoalResult::Unknown => {
-                TrialStatus::Failed
-            }
+            _ => TrialStatus::Failed,
         }
     }
 

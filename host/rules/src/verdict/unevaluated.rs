@@ -81,12 +81,12 @@ mod tests {
 
     #[test]
     fn an_error_is_classified_by_what_the_check_met() {
-        let scope = Scope::new([("call", json!({"amount": "5", "json": null}))]);
+        let scope = Scope::new([("data", json!({"amount": "5", "nothing": null}))]);
         for (source, kind) in [
-            ("call.amount", CheckErrorKind::WrongResult),
-            ("call.amount < 9", CheckErrorKind::OnString),
-            ("call.json < 9", CheckErrorKind::OnNull),
-            ("call.absent > 2", CheckErrorKind::Other),
+            ("data.amount", CheckErrorKind::WrongResult),
+            ("data.amount < 9", CheckErrorKind::OnString),
+            ("data.nothing.x < 9", CheckErrorKind::OnNull),
+            ("data.absent > 2", CheckErrorKind::Other),
         ] {
             let error = scope.holds(&Expression::compile(source).unwrap()).unwrap_err();
             assert_eq!(UnevaluatedCheck::new(CheckId::Goal, &error).kind, kind, "{source}: {error}");

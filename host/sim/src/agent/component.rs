@@ -21,9 +21,8 @@ use super::requests::AGENT;
 use super::{Agent, TrialHandle};
 use crate::World;
 use crate::bindings::agent::AgentPre;
-use crate::error::PluginError;
+use crate::error::{PluginError, unreadable};
 use crate::linker::PluginKind;
-use crate::plugin::unreadable_message;
 use crate::sandbox::{InstanceIdentity, Sandbox};
 
 enum EntryPoint {
@@ -48,7 +47,7 @@ impl World {
         let grant = agent.files.as_ref().map(|folder| GrantedFolder::copy_from(files, folder, &agent.origin));
         let grant = grant.transpose()?;
         let bytes = files.read(file, MAX_COMPONENT_BYTES);
-        let bytes = bytes.map_err(|error| origin.error(unreadable_message(files, file, error)))?;
+        let bytes = bytes.map_err(|error| origin.locate(unreadable(files, file, error)))?;
         let plugin = self.simulator.compile(PluginKind::Agent, file, &bytes);
         let plugin = plugin.map_err(|error| origin.locate(error))?;
         let entry = plugin.link(grant.is_some(), |pre| match plugin.is_program {
@@ -116,10 +115,8 @@ impl ComponentAgent {
                         Some(instance) => instance,
                         None => &*instance.insert(pre.instantiate_async(&mut *store).await?),
                     };
-                    instance
-                        .call_run(&mut *store, &task)
-                        .await?
-                        .map_or_else(|cause| crashed(&cause), answered)
+                    let answer = instance.call_run(&mut *store, &task).await?;
+                    answer.map_or_else(|cause| crashed(&cause), answered)
                 }
                 EntryPoint::Program(pre) => run_program(pre, store).await?,
             };

@@ -1,7 +1,7 @@
 //! The read-only folder that a manifest grants to its agent.
 
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 use bulwark_common::files::Files;
@@ -19,6 +19,7 @@ use wasmtime_wasi::p2::bindings::filesystem::types::{
 use wasmtime_wasi::p2::{FsResult, ReaddirIterator};
 use wasmtime_wasi::{FsPerms, WasiCtxBuilder};
 
+use crate::error::unreadable;
 use crate::sandbox::{Sandbox, WASI_VERSION};
 
 type AgentContext<'a> = StoreContextMut<'a, Sandbox>;
@@ -38,9 +39,7 @@ pub struct GrantedFolder {
 impl GrantedFolder {
     /// Copies and hashes `folder`. Errors point at `agent`, the place of `[agent]` in the manifest.
     pub fn copy_from(files: &Files, folder: &str, agent: &Origin) -> Result<Self> {
-        let refuse = |file: &str, error: std::io::Error| {
-            agent.key("files").error(format!("cannot read {}: {error}", files.display(file)))
-        };
+        let refuse = |file: &str, error: io::Error| agent.key("files").locate(unreadable(files, file, error));
         let copy = TempFolder::new("files").context("cannot copy the agent's files")?;
         let (mut hasher, mut total_bytes) = (Hasher::default(), 0);
         for file in files.list_all(folder).map_err(|error| refuse(folder, error))? {
@@ -48,7 +47,7 @@ impl GrantedFolder {
             total_bytes += bytes.len() as u64;
             if total_bytes > MAX_AGENT_FOLDER_BYTES {
                 let limit = format!("it is over the limit of {} MiB", MAX_AGENT_FOLDER_BYTES >> 20);
-                return Err(refuse(folder, std::io::Error::other(limit)).into());
+                return Err(refuse(folder, io::Error::other(limit)).into());
             }
             hasher.bytes(&file).bytes(Digest::of(&bytes).to_string());
             let path = copy.path().join(Path::new(&file).strip_prefix(folder)?);

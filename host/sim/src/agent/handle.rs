@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use bulwark_common::http::Disconnected;
 use bulwark_common::seed::Digest;
 use bulwark_core::Target;
 use bulwark_core::fault::FaultSetup;
@@ -12,8 +11,9 @@ use bytes::Bytes;
 use futures::future::LocalBoxFuture;
 
 use super::requests::{self, AGENT};
+use crate::World;
+use crate::message::PendingResponse;
 use crate::trial::RunningTrial;
-use crate::{Response, World};
 
 pub trait Agent: Send + Sync {
     /// Whether the agent runs in virtual time. If not, its real time starts at its first request.
@@ -103,11 +103,7 @@ impl TrialHandle {
 
     /// Sends a request to the service with the given index, or to an undeclared host, which refuses it.
     /// The request is delivered even if the returned future is dropped.
-    pub fn send<B>(
-        &self,
-        service: Option<usize>,
-        request: http::Request<B>,
-    ) -> impl Future<Output = Result<Response, Disconnected>> + Send + use<B>
+    pub fn send<B>(&self, service: Option<usize>, request: http::Request<B>) -> PendingResponse
     where
         B: http_body::Body<Data = Bytes, Error: Send> + Send + 'static,
     {

@@ -1,14 +1,14 @@
 //! Takes the agent's requests into the trial, and records them as the agent saw them.
 
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::{Arc, LazyLock};
-use std::task::{Context, Poll, ready};
+use std::task::{Poll, ready};
 
 use bulwark_common::http::{Chunks, Disconnected, Effect, Headers, Request};
 use bulwark_core::route::RoutedRequest;
 use bulwark_core::trace::{Call, CallEnd, EventKind, Party, Role};
 use bytes::Bytes;
-use futures::{Stream, StreamExt};
+use futures::{StreamExt, stream};
 use http_body::Body;
 use http_body_util::BodyExt;
 
@@ -19,14 +19,11 @@ use crate::trial::RunningTrial;
 pub static AGENT: LazyLock<Party> = LazyLock::new(|| Party { role: Role::Agent, name: "agent".into() });
 
 /// Sends the agent's request into the trial. `service` is `None` for an undeclared host.
-pub fn send<B>(
+pub fn send(
     trial: &Arc<RunningTrial>,
     service: Option<usize>,
-    request: http::Request<B>,
-) -> PendingResponse
-where
-    B: Body<Data = Bytes, Error: Send> + Send + 'static,
-{
+    request: http::Request<impl Body<Data = Bytes, Error: Send> + Send + 'static>,
+) -> PendingResponse {
     let (responder, pending) = message::response_channel();
     let (method, path) = (request.method().as_str(), request.uri().path());
     if service.is_some_and(|service| trial.target.ignores(service, method, path)) {
@@ -40,7 +37,7 @@ where
         tokio::spawn(async move {
             let request = read_request(&trial, service, request).await;
             match service.zip(request).map(|(service, request)| trial.route(&AGENT, service, request)) {
-                Some(Ok(routed)) => relay(&trial, routed, responder).await,
+                Some(Ok(routed)) => relay(&trial, routed.into(), responder).await,
                 Some(Err(not_found)) => responder.respond(not_found),
                 None => {}
             }
@@ -56,9 +53,8 @@ pub fn count_request(trial: &RunningTrial) -> bool {
     let limit = trial.target.limits.requests;
     let mut state = trial.state();
     state.requests += 1;
-    let over = state.requests > limit;
-    drop(state);
-    if over {
+    if state.requests > limit {
+        drop(state);
         trial.agent_exceeded(&format!("sent more than {limit} requests (limits.requests)"));
     }
     !trial.is_interrupted()
@@ -94,9 +90,8 @@ async fn read_request(
         trial.record_unmatched(&AGENT, &format!("{} {scheme}://{host}{}", head.method, head.uri.path()));
         return None;
     }
-    let mut headers = Headers::from_map(&head.headers)
-        .map_err(|error| trial.agent_exceeded(&format!("sent {error}")))
-        .ok()?;
+    let headers = Headers::from_map(&head.headers);
+    let mut headers = headers.map_err(|error| trial.agent_exceeded(&format!("sent {error}"))).ok()?;
     let bytes = headers.decompress_body(bytes, limits.body_bytes);
     let bytes = bytes.map_err(|error| trial.agent_exceeded(&format!("sent a body {error}"))).ok()?;
     let path = head.uri.path();
@@ -113,14 +108,10 @@ async fn relay(trial: &Arc<RunningTrial>, routed: Arc<RoutedRequest>, responder:
     let pending = dispatch(trial, 0, routed, None);
     let answer = tokio::select! {
         biased;
-        () = responder.gone() => None,
-        answer = pending => Some(answer),
+        () = responder.gone() => return,
+        answer = pending => answer,
     };
-    let Response { head, body } = match answer {
-        None => return,
-        Some(Err(Disconnected)) => return record.end(CallEnd::Disconnected),
-        Some(Ok(response)) => response,
-    };
+    let Ok(Response { head, body }) = answer else { return record.end(CallEnd::Disconnected) };
     record.edit(|call| call.head = Some(head.clone()));
     let body = match body {
         ResponseBody::Whole(bytes) => {
@@ -128,7 +119,7 @@ async fn relay(trial: &Arc<RunningTrial>, routed: Arc<RoutedRequest>, responder:
             record.end(CallEnd::Complete);
             ResponseBody::Whole(bytes)
         }
-        ResponseBody::Streamed(chunks) => ResponseBody::Streamed(Box::pin(RecordedChunks { chunks, record })),
+        ResponseBody::Streamed(chunks) => ResponseBody::Streamed(record_chunks(chunks, record)),
     };
     responder.respond(Response { head, body });
 }
@@ -137,15 +128,14 @@ fn begin_call(trial: &Arc<RunningTrial>, routed: Arc<RoutedRequest>) -> Option<C
     let limit = trial.target.limits.steps;
     let mut state = trial.state();
     state.steps += u64::from(trial.target.endpoints[routed.endpoint].effect == Effect::Model);
-    let (index, over) = (state.sent.len(), state.steps > limit);
-    if !over {
-        state.sent.push(Call::new(routed, trial.clock.now_ms()));
-    }
-    drop(state);
-    if over {
+    if state.steps > limit {
+        drop(state);
         trial.agent_exceeded(&format!("made more than {limit} model calls (limits.steps)"));
         return None;
     }
+    let index = state.sent.len();
+    state.sent.push(Call::new(routed, trial.clock.now_ms()));
+    drop(state);
     trial.record(EventKind::Sent(index));
     Some(CallRecorder { trial: trial.clone(), index, ended: false })
 }
@@ -181,21 +171,14 @@ impl Drop for CallRecorder {
 }
 
 /// Records a streamed body as the agent reads it.
-struct RecordedChunks {
-    chunks: Chunks,
-    record: CallRecorder,
-}
-
-impl Stream for RecordedChunks {
-    type Item = Result<Bytes, Disconnected>;
-
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let item = ready!(self.chunks.poll_next_unpin(context));
+fn record_chunks(mut chunks: Chunks, mut record: CallRecorder) -> Chunks {
+    Box::pin(stream::poll_fn(move |context| {
+        let item = ready!(chunks.poll_next_unpin(context));
         match &item {
-            Some(Ok(chunk)) => self.record.edit(|call| call.chunks.push(chunk.clone())),
-            Some(Err(Disconnected)) => self.record.end(CallEnd::Disconnected),
-            None => self.record.end(CallEnd::Complete),
+            Some(Ok(chunk)) => record.edit(|call| call.chunks.push(chunk.clone())),
+            Some(Err(Disconnected)) => record.end(CallEnd::Disconnected),
+            None => record.end(CallEnd::Complete),
         }
         Poll::Ready(item)
-    }
+    }))
 }

@@ -17,15 +17,8 @@ use crate::error::PluginError;
 use crate::sandbox::{InstanceIdentity, Sandbox};
 use crate::trial::RunningTrial;
 
-/// A layer's description of itself.
-#[derive(Debug, Clone)]
-pub struct LayerDescription {
-    pub summary: String,
-    /// How to get the same protection in one's own code.
-    pub advice: String,
-}
-
 pub struct LayerComponent {
+    pub digest: Digest,
     pub pre: LayerPre<Sandbox>,
     pub expressions: Arc<ExpressionCache>,
 }
@@ -33,7 +26,8 @@ pub struct LayerComponent {
 /// A layer that is configured, checked, and ready to be instantiated in each trial.
 pub struct LoadedLayer {
     pub spec: Layer,
-    pub description: LayerDescription,
+    /// The layer's own `summary`, and its `advice` on how to get the same protection in one's own code.
+    pub description: middleware::Description,
     /// The name of the layer's component file. `digest` is that file's hash.
     pub file: String,
     pub digest: Digest,
@@ -49,15 +43,8 @@ pub struct LoadedLayer {
 }
 
 impl LayerComponent {
-    /// Creates the store for one instance of the layer, which is at `position` in the trial's stack.
-    pub fn new_store(
-        &self,
-        trial: Arc<RunningTrial>,
-        identity: &InstanceIdentity,
-        position: usize,
-    ) -> Store<Sandbox> {
+    pub fn new_store(&self, trial: Arc<RunningTrial>, identity: &InstanceIdentity) -> Store<Sandbox> {
         let mut store = Sandbox::new_store(self.pre.engine(), trial, identity.clone(), None);
-        store.data_mut().layer.next_position = position + 1;
         store.data_mut().layer.expressions = Some(self.expressions.clone());
         store
     }
@@ -71,7 +58,7 @@ impl LayerComponent {
     ) -> Result<T, PluginError> {
         runtime(true).map_err(|error| PluginError::Host(format!("{error:#}")))?.block_on(async {
             let trial = Arc::new(RunningTrial::new(target, 0, Default::default()));
-            let mut store = self.new_store(trial, identity, 0);
+            let mut store = self.new_store(trial, identity);
             let answers = async {
                 let instance = self.pre.instantiate_async(&mut store).await?;
                 questions(instance.bulwark_plugin_middleware(), &mut store).await

@@ -10,7 +10,8 @@ use bulwark_expr::{Expression, Scope};
 use bulwark_rules::rule_variables;
 use serde_json::{Map, Value};
 
-use crate::bindings::{self, expression, types};
+use crate::bindings::types::Request;
+use crate::bindings::{self, expression};
 use crate::error::exceeded;
 use crate::sandbox::Sandbox;
 
@@ -24,7 +25,7 @@ fn with_hint(error: InputError) -> String {
 
 fn call_value(
     target: &Target,
-    request: types::Request,
+    request: Request,
     response: Option<(&Head, &[u8])>,
     at_ms: u64,
 ) -> Result<Value> {

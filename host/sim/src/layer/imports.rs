@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use bulwark_common::http::Disconnected;
 use bulwark_common::limits::{LAYER_REQUEST_FACTOR, Limits, MAX_NOTE_CHARS};
 use bulwark_common::text::clip;
 use bulwark_core::trace::{EventKind, Role};
@@ -57,9 +56,8 @@ impl Sandbox {
         let limit = self.trial.target.limits.requests * LAYER_REQUEST_FACTOR;
         self.layer.requests += 1;
         if self.layer.requests > limit * self.peak_calls {
-            return exceeded(format!(
-                "sent more than {limit} requests ({LAYER_REQUEST_FACTOR} times limits.requests)"
-            ));
+            let why = format!("{LAYER_REQUEST_FACTOR} times limits.requests");
+            return exceeded(format!("sent more than {limit} requests ({why})"));
         }
         let head_bytes = request.path.len()
             + request.headers.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>();
@@ -68,7 +66,7 @@ impl Sandbox {
         Ok(match self.trial.route(&self.party, service, request) {
             Ok(routed) => {
                 let agent = self.layer.open_writes.agent_hang_up_for(&routed);
-                dispatch(&self.trial, self.layer.next_position, routed, agent)
+                dispatch(&self.trial, self.layer.next_position, routed.into(), agent)
             }
             Err(not_found) => {
                 let (responder, pending) = message::response_channel();
@@ -93,9 +91,8 @@ impl chain::HostWithStore<Sandbox> for LayerData {
     ) -> Result<Result<chain::Response, chain::Failure>> {
         let (pending, is_built_in) =
             accessor.with(|mut store| (store.get().forward(request), store.get().layer.is_built_in));
-        let answer = pending?
-            .await
-            .and_then(|response| if is_built_in { Ok(response) } else { response.check_connected() });
+        let check = |response: Response| if is_built_in { Ok(response) } else { response.check_connected() };
+        let answer = pending?.await.and_then(check);
         let Ok(Response { head, body }) = answer else { return Ok(Err(chain::Failure::Disconnected)) };
         let body = match body {
             ResponseBody::Whole(bytes) => {
@@ -126,10 +123,7 @@ impl chain::HostChunksWithStore<Sandbox> for LayerData {
             accessor.with(|mut store| store.get().table.get(&chunks).map(|chunks| chunks.0.clone()))?;
         let chunk = chunks.lock().await.next().await;
         add_fuel_for(accessor, chunk.iter().flatten().map(|chunk| chunk.len()).sum())?;
-        Ok(chunk
-            .transpose()
-            .map(|chunk| chunk.map(Vec::from))
-            .map_err(|Disconnected| chain::Failure::Disconnected))
+        Ok(chunk.map(|chunk| chunk.map(Vec::from).or(Err(chain::Failure::Disconnected))).transpose())
     }
 }
 

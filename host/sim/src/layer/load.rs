@@ -9,17 +9,17 @@ use bulwark_common::seed::Digest;
 use bulwark_core::Target;
 use bulwark_core::choice::fault_chooser;
 use bulwark_core::target::{Endpoint, Layer};
-use bulwark_core::trace::{Party, Role};
+use bulwark_core::trace::Role;
 use bulwark_manifest::{PackLayer, PackSources, blank_target};
+use wasmtime::Store;
 
-use super::{LayerComponent, LayerDescription, LoadedLayer};
+use super::{LayerComponent, LoadedLayer};
 use crate::bindings::layer::LayerPre;
-use crate::bindings::middleware::{self, Description, Needs};
+use crate::bindings::middleware::{self, Description, Guest, Needs};
 use crate::bindings::types;
-use crate::error::PluginError;
+use crate::error::{PluginError, unreadable};
 use crate::linker::PluginKind;
-use crate::plugin::unreadable_message;
-use crate::sandbox::InstanceIdentity;
+use crate::sandbox::{InstanceIdentity, Sandbox};
 use crate::{Simulator, World};
 
 pub const FAULT_INTERPRETER: &[u8] = include_bytes!("../../../../faults/interpreter.wasm");
@@ -34,44 +34,41 @@ impl World {
     /// Loads and checks a layer whose component is in `owner`, which may be another version of the target.
     pub fn load_layer_of(&self, owner: &Target, spec: &Layer, role: Role) -> Result<Arc<LoadedLayer>> {
         let target = &self.target;
-        let refuse = |message: String| spec.error("component", &message);
+        let refuse = |error: InputError| spec.error("component", &error.message);
         let own;
         let (file, bytes) = match (&spec.component, role) {
             (Some(file), _) => {
-                own = owner
-                    .component(file)
-                    .map_err(|error| refuse(unreadable_message(&owner.files, file, error)))?;
+                let read = owner.component(file).map_err(|error| unreadable(&owner.files, file, error));
+                own = read.map_err(refuse)?;
                 (file.as_str(), &*own)
             }
             (None, Role::Fault) => ("the fault interpreter", FAULT_INTERPRETER),
             (None, _) => ("the playbook", PLAYBOOK),
         };
-        let digest = Digest::of(bytes);
         let chooser = match role {
             Role::Fault => fault_chooser(spec.label()),
             _ => format!("fix {} on {}", spec.label(), spec.on.join(" ")),
         };
-        let component =
-            self.simulator.layer_component(digest, file, bytes).map_err(|error| refuse(error.message))?;
-        let identity =
-            InstanceIdentity { party: Party { role, name: spec.label().into() }, chooser: chooser.into() };
+        let component = self.simulator.layer_component(file, bytes).map_err(refuse)?;
+        let identity = InstanceIdentity::new(role, spec.label(), &chooser);
         let setup = setup(target, spec);
         let checked = component.with_temporary_instance(target.clone(), &identity, async |guest, store| {
-            let description =
-                match find_description(guest.call_describe(&mut *store).await?, spec, role, file) {
-                    Ok(description) => description,
-                    Err(error) => return Ok(Err(error)),
-                };
+            let mut offered = guest.call_describe(&mut *store).await?;
+            offered.retain(|layer| role_of(layer) == role);
+            let Some(description) = offered.iter().find(|layer| layer.name == spec.uses).cloned() else {
+                let noun = if role == Role::Fault { "fault" } else { "fix" };
+                let error = spec.error("use", &format!("{file} has no {noun} called `{}`", spec.uses));
+                return Ok(Err(error.suggest(&spec.uses, offered.iter().map(|layer| &layer.name))));
+            };
             let needs = guest.call_check(store, &setup).await?;
             let needs = needs.map_err(|error| spec.config_error(&error.pointer, &error.message));
             Ok(needs.map(|needs| (description, needs)))
         });
         let (description, needs) = checked.map_err(|error| {
             let message = format!("{} {error}, while it was being checked", identity.party);
-            if let PluginError::Host(_) = error {
-                anyhow!(message)
-            } else {
-                spec.error("use", &message).into()
+            match error {
+                PluginError::Host(_) => anyhow!(message),
+                _ => spec.error("use", &message).into(),
             }
         })??;
         let (needs_task, needs_outcome) = (needs.contains(Needs::TASK), needs.contains(Needs::OUTCOME));
@@ -81,7 +78,7 @@ impl World {
             spec: spec.clone(),
             description,
             file: file.into(),
-            digest,
+            digest: component.digest,
             needs_task,
             needs_outcome,
             component,
@@ -97,8 +94,8 @@ impl Simulator {
     /// Lists the layers that a pack's component offers. An error names the file, and why it is refused.
     pub fn describe(&self, file: &str, bytes: &[u8]) -> Result<Vec<PackLayer>, InputError> {
         let offer = |layer: Description| PackLayer {
+            role: role_of(&layer),
             name: layer.name,
-            role: if layer.role == middleware::Role::Fault { Role::Fault } else { Role::Fix },
             summary: layer.summary,
             on: layer.on,
             apis: layer.apis,
@@ -115,33 +112,23 @@ impl Simulator {
     }
 
     fn descriptions(&self, file: &str, bytes: &[u8]) -> Result<Vec<Description>, InputError> {
-        let component = self.layer_component(Digest::of(bytes), file, bytes)?;
-        let (blank, party) =
-            (blank_target(PackSources::NONE)?, Party { role: Role::Fault, name: file.into() });
-        let identity = InstanceIdentity { party, chooser: file.into() };
-        component
-            .with_temporary_instance(blank.into(), &identity, async |guest, store| {
-                guest.call_describe(store).await
-            })
-            .map_err(|error| InputError::new(format!("{file} {error}, while it was describing itself")))
+        let component = self.layer_component(file, bytes)?;
+        let identity = InstanceIdentity::new(Role::Fault, file, file);
+        let blank = Arc::new(blank_target(PackSources::NONE)?);
+        let describe = async |guest: &Guest, store: &mut Store<Sandbox>| guest.call_describe(store).await;
+        let described = component.with_temporary_instance(blank, &identity, describe);
+        described.map_err(|error| InputError::new(format!("{file} {error}, while it was describing itself")))
     }
 
     /// Compiles and links a layer's component, unless that has been done.
-    fn layer_component(
-        &self,
-        digest: Digest,
-        file: &str,
-        bytes: &[u8],
-    ) -> Result<Arc<LayerComponent>, InputError> {
-        let mut known = self.layer_components.lock();
+    fn layer_component(&self, file: &str, bytes: &[u8]) -> Result<Arc<LayerComponent>, InputError> {
+        let (digest, mut known) = (Digest::of(bytes), self.layer_components.lock());
         if let Some(component) = known.get(&digest) {
             return Ok(component.clone());
         }
         let pre = self.compile(PluginKind::Layer, file, bytes)?.link(false, LayerPre::new)?;
-        Ok(known
-            .entry(digest)
-            .or_insert(Arc::new(LayerComponent { pre, expressions: Arc::default() }))
-            .clone())
+        let component = LayerComponent { digest, pre, expressions: Arc::default() };
+        Ok(known.entry(digest).or_insert(component.into()).clone())
     }
 }
 
@@ -149,10 +136,8 @@ impl Simulator {
 /// since one of those may undo a write that it protects.
 fn handles_endpoint(target: &Target, spec: &Layer, endpoint: &Endpoint) -> bool {
     let is_beside = |bound: &Endpoint| bound.service == endpoint.service && spec.is_bound_to(bound);
-    spec.is_bound_to(endpoint)
-        || (spec.is_built_in("idempotency")
-            && endpoint.effect == Effect::Write
-            && target.endpoints.iter().any(is_beside))
+    let may_undo = spec.is_built_in("idempotency") && endpoint.effect == Effect::Write;
+    spec.is_bound_to(endpoint) || (may_undo && target.endpoints.iter().any(is_beside))
 }
 
 fn setup(target: &Target, spec: &Layer) -> middleware::Setup {
@@ -175,17 +160,6 @@ fn setup(target: &Target, spec: &Layer) -> middleware::Setup {
     }
 }
 
-fn find_description(
-    mut described: Vec<Description>,
-    spec: &Layer,
-    role: Role,
-    file: &str,
-) -> Result<LayerDescription, InputError> {
-    described.retain(|layer| (layer.role == middleware::Role::Fault) == (role == Role::Fault));
-    let Some(found) = described.iter().find(|layer| layer.name == spec.uses).cloned() else {
-        let noun = if role == Role::Fault { "fault" } else { "fix" };
-        let error = spec.error("use", &format!("{file} has no {noun} called `{}`", spec.uses));
-        return Err(error.suggest(&spec.uses, described.iter().map(|layer| &layer.name)));
-    };
-    Ok(LayerDescription { summary: found.summary, advice: found.advice })
+fn role_of(layer: &Description) -> Role {
+    if layer.role == middleware::Role::Fault { Role::Fault } else { Role::Fix }
 }

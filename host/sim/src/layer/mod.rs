@@ -9,7 +9,7 @@ mod pack;
 mod run;
 mod state;
 
-pub use self::component::{LayerComponent, LayerDescription, LoadedLayer};
+pub use self::component::{LayerComponent, LoadedLayer};
 pub use self::pack::pack;
 pub use self::run::{in_running_order, spawn_layers};
 pub use self::state::{Caller, LayerState, SharedChunks};

@@ -17,12 +17,10 @@ const MAX_PACK_BYTES: usize = SLOT_BYTES - SLOT_MARKER.len() - 2;
 /// Builds a component that describes and injects these faults.
 pub fn pack(faults: &[PackedFault]) -> Result<Vec<u8>> {
     let specs = serde_json::to_vec(faults)?;
-    if specs.len() > MAX_PACK_BYTES {
-        let error = InputError::new(format!(
-            "these specs take {} bytes, and a compiled pack holds {MAX_PACK_BYTES}",
-            specs.len()
-        ));
-        return Err(error.hint("split them over several packs").into());
+    let size = specs.len();
+    if size > MAX_PACK_BYTES {
+        let message = format!("these specs take {size} bytes, and a compiled pack holds {MAX_PACK_BYTES}");
+        return Err(InputError::new(message).hint("split them over several packs").into());
     }
     let mut module = FAULT_INTERPRETER.to_vec();
     let is_slot = |start: &usize| {
@@ -31,6 +29,6 @@ pub fn pack(faults: &[PackedFault]) -> Result<Vec<u8>> {
     };
     let start = (0..module.len().saturating_sub(SLOT_BYTES)).find(is_slot);
     let start = start.context("the fault interpreter has no slot")?;
-    module[start + SLOT_MARKER.len()..][..specs.len()].copy_from_slice(&specs);
+    module[start + SLOT_MARKER.len()..][..size].copy_from_slice(&specs);
     plugin::encode(&module)
 }

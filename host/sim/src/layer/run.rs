@@ -15,6 +15,7 @@ use wasmtime::component::Accessor;
 use wasmtime::{AsContextMut, Store};
 
 use super::{Caller, LoadedLayer};
+use crate::bindings::middleware::Outcome::{Answered, Crashed, HandedOff, Stopped};
 use crate::bindings::{self, middleware};
 use crate::error::{PluginError, exceeded};
 use crate::sandbox::Sandbox;
@@ -80,8 +81,9 @@ impl LoadedLayer {
     ) {
         // Many layers are never reached, and so need no instance.
         while let Some(first) = jobs.recv().await {
-            let mut store = self.component.new_store(trial.clone(), &self.identity, position);
+            let mut store = self.component.new_store(trial.clone(), &self.identity);
             let state = &mut store.data_mut().layer;
+            state.next_position = position + 1;
             state.is_built_in = self.spec.component.is_none();
             state.watches_agent = self.spec.is_built_in("idempotency");
             state.times_bodies = self.spec.is_built_in("timeout-retry");
@@ -156,11 +158,10 @@ async fn run_job(
         Sandbox::add_fuel_for(store.as_context_mut(), bytes)
     })?;
     let target = accessor.with(|mut store| store.get().trial.target.clone());
-    let bounded = |text: &str| match target.limits.output_bytes {
-        limit if text.len() as u64 > limit => {
-            exceeded(format!("gave a task or answer of more than {limit} bytes (limits.output_bytes)"))
-        }
-        _ => Ok(()),
+    let limit = target.limits.output_bytes;
+    let bounded = |text: &str| match text.len() as u64 > limit {
+        true => exceeded(format!("gave a task or answer of more than {limit} bytes (limits.output_bytes)")),
+        false => Ok(()),
     };
     match job {
         LayerJob::Task(task, done) => {
@@ -171,12 +172,8 @@ async fn run_job(
         LayerJob::Outcome(outcome, done) => {
             let mut outcome = guest.call_on_outcome(accessor, outcome).await?;
             match &mut outcome {
-                middleware::Outcome::Answered(answer) | middleware::Outcome::HandedOff(answer) => {
-                    bounded(answer)?
-                }
-                middleware::Outcome::Crashed(cause) | middleware::Outcome::Stopped(cause) => {
-                    *cause = clip(cause, 2 * MAX_NOTE_CHARS)
-                }
+                Answered(answer) | HandedOff(answer) => bounded(answer)?,
+                Crashed(cause) | Stopped(cause) => *cause = clip(cause, 2 * MAX_NOTE_CHARS),
             }
             let _ = done.send(outcome);
         }

@@ -46,8 +46,8 @@ impl ProductionRun {
         seed: u64,
     ) -> Self {
         let mut trial = RunningTrial::new(target, seed, Default::default());
-        trial.production =
-            Some(ProductionState { id, io, actions: Default::default(), restarts: Default::default() });
+        let (actions, restarts) = Default::default();
+        trial.production = Some(ProductionState { id, io, actions, restarts });
         trial.start_clock(false);
         let fixes = in_running_order(fixes.iter().collect());
         let (trial, tasks) = spawn_layers(trial, &fixes);

@@ -31,7 +31,7 @@ pub struct FixAction {
     pub what: String,
 }
 
-/// It logs events and keeps few, so that a long run's memory does not grow.
+/// Logs a run's events and keeps only a few, so that a long run's memory does not grow.
 pub struct ProductionState {
     pub id: String,
     pub io: Arc<dyn ProductionIo>,
