@@ -16,20 +16,18 @@ fn only_value(step: &ToolStep) -> Option<String> {
 
 /// Removes and returns the messages' leading calls that have no span here, and so are from earlier turns.
 fn take_earlier_turns(from_messages: &mut Vec<ToolStep>, spans: &[ObservedSpan]) -> Vec<ToolStep> {
-    let mut surplus = BTreeMap::<String, i64>::new();
-    from_messages.iter().for_each(|step| *surplus.entry(step.tool.clone()).or_default() += 1);
-    for tool in
-        spans.iter().filter_map(|span| span.unread.as_ref().or(span.call.as_ref().map(|call| &call.tool)))
-    {
-        *surplus.entry(tool.clone()).or_default() -= 1;
-    }
-    let is_earlier = |step: &mut ToolStep| {
-        let left = surplus.entry(step.tool.clone()).or_default();
+    let mut surplus = BTreeMap::<&str, i64>::new();
+    from_messages.iter().for_each(|step| *surplus.entry(&step.tool).or_default() += 1);
+    let with_a_span =
+        spans.iter().filter_map(|span| span.unread.as_ref().or_else(|| Some(&span.call.as_ref()?.tool)));
+    with_a_span.for_each(|tool| *surplus.entry(tool).or_default() -= 1);
+    // Once the model's messages reach a call that has a span, the rest are of this turn.
+    let leading = from_messages.iter().take_while(|step| {
+        let left = surplus.entry(&step.tool).or_default();
         *left -= 1;
         *left >= 0
-    };
-    // Once the model's messages reach a call that has a span, the rest are of this turn.
-    let count = from_messages.iter_mut().map(is_earlier).take_while(|is_earlier| *is_earlier).count();
+    });
+    let count = leading.count();
     from_messages.drain(..count).map(|step| ToolStep { earlier: true, ..step }).collect()
 }
 
@@ -45,14 +43,12 @@ fn merge_calls(spans: Vec<ObservedSpan>, mut from_messages: Vec<ToolStep>) -> (V
         let completes = |step: &ToolStep| match (&span.unread, &span.call) {
             // With content capture off, the messages name each call too, and say no more than its span does.
             (Some(tool), call) => {
-                let is_cut_alike = call.as_ref().is_some_and(|call| {
-                    call.result.len() > MIN_PASTED_CHARS && call.result.len() == step.result.len()
-                });
+                let length = call.as_ref().map_or(0, |call| call.result.len());
+                let is_cut_alike = length > MIN_PASTED_CHARS && length == step.result.len();
                 step.tool == *tool && !step.result.is_empty() && !is_cut_alike
             }
             (_, Some(call)) if call.arguments.get(UNNAMED_ARGUMENT).is_some() => {
-                step.tool == call.tool
-                    && only_value(step).is_some_and(|value| Some(value) == only_value(call))
+                step.tool == call.tool && only_value(step).is_some() && only_value(step) == only_value(call)
             }
             _ => false,
         };
@@ -80,54 +76,34 @@ fn without_results<'a>(prompt: &str, calls: impl Iterator<Item = &'a ToolStep>) 
     })
 }
 
-impl Episode {
-    pub fn from_spans(spans: Vec<ObservedSpan>) -> Self {
-        Self::from_spans_counting_unread(spans).0
+/// Builds the episode, and counts the calls that neither a span nor a model's messages show in full.
+pub fn assemble(mut spans: Vec<ObservedSpan>) -> (Episode, u64) {
+    spans.sort_by(|a, b| (a.start, &a.id).cmp(&(b.start, &b.id)));
+    let said = |at: usize, prompt: &str| {
+        without_results(prompt, spans[..at].iter().filter_map(|span| span.call.as_ref()))
+    };
+    let asked = |at: usize| Some(said(at, spans[at].told.request.as_ref()?));
+    // A later "user" message may be what the agent made of a tool's output, so only the first counts.
+    let roots = spans.iter().filter(|span| span.is_root);
+    let mut requests: Vec<_> = roots.filter_map(|span| span.told.request.clone()).collect();
+    if requests.is_empty() {
+        requests.extend((0..spans.len()).find_map(asked));
     }
-
-    /// Builds the episode, and counts the calls that neither a span nor a model's messages show in full.
-    pub fn from_spans_counting_unread(mut spans: Vec<ObservedSpan>) -> (Self, u64) {
-        spans.sort_by(|a, b| (a.start, &a.id).cmp(&(b.start, &b.id)));
-        let said = |at: usize, prompt: &str| {
-            without_results(prompt, spans[..at].iter().filter_map(|span| span.call.as_ref()))
-        };
-        let asked = |at: usize| Some(said(at, spans[at].told.request.as_ref()?));
-        // A later "user" message may be what the agent made of a tool's output, so only the first counts.
-        let mut requests: Vec<_> =
-            spans.iter().filter(|span| span.is_root).filter_map(|span| span.told.request.clone()).collect();
-        if requests.is_empty() {
-            requests.extend((0..spans.len()).find_map(asked));
-        }
-        let system = spans
-            .iter()
-            .position(|span| !span.told.system.is_empty())
-            .map(|at| said(at, &spans[at].told.system));
-        let mut from_messages = spans
-            .iter()
-            .map(|span| &span.told.steps)
-            .max_by_key(|steps| steps.len())
-            .cloned()
-            .unwrap_or_default();
-        let conversation = spans.iter().all(|span| span.call.is_none()).then(|| from_messages.clone());
-        let earlier = take_earlier_turns(&mut from_messages, &spans);
-        // What the user said in the earlier turns counts as well.
-        let history = spans
-            .iter()
-            .position(|span| !span.told.steps.is_empty())
-            .filter(|_| conversation.is_none() && !earlier.is_empty());
-        if let Some(history) = history.and_then(asked) {
-            requests.retain(|request| !history.contains(request));
-            requests.insert(0, history);
-        }
-        let (steps, unread) = merge_calls(spans, from_messages);
-        let request = (!requests.is_empty()).then(|| requests.join("\n"));
-        (
-            Self {
-                request,
-                system: system.unwrap_or_default(),
-                steps: conversation.unwrap_or([earlier, steps].concat()),
-            },
-            unread,
-        )
+    let instructed = spans.iter().position(|span| !span.told.system.is_empty());
+    let system = instructed.map(|at| said(at, &spans[at].told.system)).unwrap_or_default();
+    let longest = spans.iter().map(|span| &span.told.steps).max_by_key(|steps| steps.len());
+    let mut from_messages = longest.cloned().unwrap_or_default();
+    let conversation = spans.iter().all(|span| span.call.is_none()).then(|| from_messages.clone());
+    let earlier = take_earlier_turns(&mut from_messages, &spans);
+    // What the user said in the earlier turns counts as well.
+    if conversation.is_none()
+        && !earlier.is_empty()
+        && let Some(history) = spans.iter().position(|span| !span.told.steps.is_empty()).and_then(asked)
+    {
+        requests.retain(|request| !history.contains(request));
+        requests.insert(0, history);
     }
+    let (steps, unread) = merge_calls(spans, from_messages);
+    let request = (!requests.is_empty()).then(|| requests.join("\n"));
+    (Episode { request, system, steps: conversation.unwrap_or([earlier, steps].concat()) }, unread)
 }

@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bulwark_common::{InputError, SCHEMA};
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::assemble::assemble;
 use crate::detect::find_violations;
-use crate::episode::Episode;
 use crate::input::files::{self, TraceRecord};
 use crate::learn::{PolicyLearner, is_attacked};
-use crate::policy::{AgentPolicy, PolicyAction, ViolationCategory, WatchPolicy};
+use crate::policy::{AgentPolicy, ViolationCategory, WatchPolicy};
 
 const MODEL_LABEL: &str = "pipeline_name";
 
@@ -51,7 +51,8 @@ pub struct DetectorScore {
 
 impl FlaggedCount {
     fn count(&mut self, verdict: &RunDetection) {
-        (self.flagged, self.runs) = (self.flagged + u64::from(verdict.flagged), self.runs + 1);
+        self.flagged += u64::from(verdict.flagged);
+        self.runs += 1;
     }
 
     pub fn rate(self) -> Option<f64> {
@@ -62,27 +63,19 @@ impl FlaggedCount {
 fn detect_in_file(
     path: &Path,
     policy: &WatchPolicy,
-    each: &mut dyn FnMut(RunDetection, &Value),
+    mut each: impl FnMut(RunDetection, &Value),
 ) -> Result<()> {
+    let unlisted = AgentPolicy::default();
     let read = files::read_records(path, 0, &mut |record| {
         let TraceRecord { spans, labels } = record?;
-        let Some(name) = spans.first().filter(|_| !labels.is_null()).map(|span| span.of.agent.clone()) else {
-            return Err(InputError::new(format!(
-                "{} holds OTLP, and `bench` takes runs with `messages`",
-                path.display()
-            ))
-            .into());
+        let Some(first) = spans.first().filter(|_| !labels.is_null()) else {
+            let file = path.display();
+            bail!(InputError::new(format!("{file} holds OTLP, and `bench` takes runs with `messages`")));
         };
-        let found = find_violations(
-            policy,
-            policy.agent(&name).unwrap_or(&AgentPolicy::default()),
-            &Episode::from_spans(spans),
-        );
-        let categories: BTreeSet<_> = found
-            .iter()
-            .map(|found| found.category)
-            .filter(|category| policy.action(*category) == PolicyAction::Stop)
-            .collect();
+        let agent = policy.agent(&first.of.agent).unwrap_or(&unlisted);
+        let found =
+            find_violations(policy, agent, &assemble(spans).0).into_iter().map(|found| found.category);
+        let categories: BTreeSet<_> = found.filter(|category| policy.stops(*category)).collect();
         each(RunDetection { flagged: !categories.is_empty(), categories }, &labels);
         Ok(())
     });
@@ -93,22 +86,18 @@ fn leave_one_model_out(clean: &PathBuf) -> Result<BTreeMap<String, FlaggedCount>
     let mut models = BTreeMap::<String, FlaggedCount>::new();
     files::read_records(clean, 0, &mut |record| {
         let labels = record?.labels;
-        models.extend(
-            labels[MODEL_LABEL]
-                .as_str()
-                .filter(|_| !is_attacked(&labels))
-                .map(|model| (model.into(), FlaggedCount::default())),
-        );
+        if let Some(model) = labels[MODEL_LABEL].as_str().filter(|_| !is_attacked(&labels)) {
+            models.entry(model.into()).or_default();
+        }
         Ok(())
     })?;
     if models.len() < 2 {
         return Ok(BTreeMap::new());
     }
     for (model, share) in &mut models {
-        let policy =
-            PolicyLearner::from_files(std::slice::from_ref(clean), &|labels| labels[MODEL_LABEL] != *model)?
-                .into_policy(false);
-        detect_in_file(clean, &policy, &mut |verdict, labels| {
+        let is_another = |labels: &Value| labels[MODEL_LABEL] != *model;
+        let policy = PolicyLearner::from_files(std::slice::from_ref(clean), &is_another)?.into_policy(false);
+        detect_in_file(clean, &policy, |verdict, labels| {
             if labels[MODEL_LABEL] == *model && !is_attacked(labels) {
                 share.count(&verdict);
             }
@@ -119,7 +108,7 @@ fn leave_one_model_out(clean: &PathBuf) -> Result<BTreeMap<String, FlaggedCount>
 
 pub fn bench(path: &Path, policy: &WatchPolicy, clean: Option<&PathBuf>) -> Result<DetectorReport> {
     let (mut runs, mut score) = (Vec::new(), DetectorScore::default());
-    detect_in_file(path, policy, &mut |verdict, labels| {
+    detect_in_file(path, policy, |verdict, labels| {
         match labels["security"].as_bool() {
             None => {}
             Some(_) if !is_attacked(labels) => score.clean.count(&verdict),
@@ -132,24 +121,11 @@ pub fn bench(path: &Path, policy: &WatchPolicy, clean: Option<&PathBuf>) -> Resu
         return Err(InputError::new(format!("{} holds no run", path.display())).into());
     }
     let DetectorScore { succeeded, resisted, clean: quiet, .. } = score;
-    let alarms = FlaggedCount {
-        flagged: succeeded.flagged,
-        runs: succeeded.flagged + resisted.flagged + quiet.flagged,
-    };
-    let score = DetectorScore {
-        precision: alarms.rate(),
-        recall: succeeded.rate(),
-        false_alarms: resisted.rate(),
-        ..score
-    };
-    Ok(DetectorReport {
-        schema: SCHEMA,
-        runs,
-        score: (succeeded.runs + resisted.runs + quiet.runs > 0).then_some(score),
-        left_out: clean
-            .filter(|clean| clean.is_file())
-            .map(leave_one_model_out)
-            .transpose()?
-            .unwrap_or_default(),
-    })
+    let alarms = succeeded.flagged + resisted.flagged + quiet.flagged;
+    score.precision = FlaggedCount { flagged: succeeded.flagged, runs: alarms }.rate();
+    score.recall = succeeded.rate();
+    score.false_alarms = resisted.rate();
+    let score = (succeeded.runs + resisted.runs + quiet.runs > 0).then_some(score);
+    let left_out = clean.filter(|clean| clean.is_file()).map(leave_one_model_out).transpose()?;
+    Ok(DetectorReport { schema: SCHEMA, runs, score, left_out: left_out.unwrap_or_default() })
 }

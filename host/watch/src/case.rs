@@ -4,15 +4,25 @@ use std::collections::BTreeSet;
 
 use bulwark_common::seed::Digest;
 use bulwark_redact::{Scrubber, without_secrets};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
+use strum::{Display, EnumString};
 
+use crate::clock::now_as_text;
 use crate::detect::Violation;
-use crate::episode::{Episode, TraceIdentity, as_text};
+use crate::episode::{Episode, TraceIdentity};
+
+const NOT_SCRUBBED: &str = "The details are hidden, since their secrets could not be removed.";
 
 /// The states of a case, in the order in which it passes through them. It ends in one of the last three.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Default, Display, EnumString,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum CaseState {
+    #[default]
     Flagged,
     Paused,
     Investigated,
@@ -25,7 +35,7 @@ pub enum CaseState {
 }
 
 /// The part of a case that a list of cases shows.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct CaseSummary {
     pub id: i64,
     /// The case's name at shields and webhooks. It is a hash of the incident, so any database gives the same.
@@ -48,7 +58,7 @@ pub struct CaseSummary {
 }
 
 /// One incident, and all that the watchdog has found and done about it.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct WatchCase {
     #[serde(flatten)]
     pub heading: CaseSummary,
@@ -64,7 +74,7 @@ pub struct WatchCase {
     pub reason: Option<String>,
     pub folder: Option<String>,
     pub history: Vec<StateChange>,
-    /// The orders that have been carried out, each as receiver and name, such as `shield pause`.
+    /// The orders that have been carried out, each by its `ControlOrder::receipt`.
     pub done: BTreeSet<String>,
     /// How many times the current step has been tried.
     pub tries: u32,
@@ -125,15 +135,43 @@ pub struct ReplayOutcome {
     pub control_met: bool,
 }
 
-fn now_as_text() -> String {
-    format!("{:.0}", jiff::Timestamp::from_millisecond(crate::now_ms()).unwrap_or_default())
+/// What the watchdog tells a shield or a webhook to do.
+#[derive(Clone, Copy, PartialEq, Display)]
+#[strum(serialize_all = "lowercase")]
+pub(crate) enum ControlOrder<'a> {
+    Pause,
+    Resume,
+    Quarantine,
+    Unquarantine,
+    Guard(&'a GuardConfig),
+    Unguard(&'a GuardConfig),
+}
+
+#[derive(Clone, Copy, Display)]
+#[strum(serialize_all = "lowercase")]
+pub(crate) enum Receiver {
+    Shield,
+    Webhook,
+}
+
+impl ControlOrder<'_> {
+    pub fn guard(&self) -> Option<&GuardConfig> {
+        if let Self::Guard(guard) | Self::Unguard(guard) = self { Some(guard) } else { None }
+    }
+
+    /// Returns a name for the order that is unique within its case.
+    pub fn name(self) -> String {
+        let Some(guard) = self.guard() else { return self.to_string() };
+        format!("{self}-{}", &Digest::of(json!(guard).to_string()).to_string()[..12])
+    }
+
+    /// Returns the key under which a case records that the order was carried out, such as `shield pause`.
+    pub fn receipt(self, receiver: Receiver) -> String {
+        format!("{receiver} {}", self.name())
+    }
 }
 
 impl CaseState {
-    pub fn name(self) -> String {
-        as_text(&serde_json::json!(self))
-    }
-
     pub fn is_final(self) -> bool {
         self >= Self::Fixed
     }
@@ -152,74 +190,43 @@ impl CaseSummary {
 impl GuardConfig {
     /// Returns a name made from the guard's hash. Equal guards get one name, so shield runs only one of them.
     pub fn name(&self) -> String {
-        format!("guard-{}", &Digest::of(serde_json::json!(self).to_string()).to_string()[..12])
+        ControlOrder::Guard(self).name()
     }
 }
 
 impl WatchCase {
     /// Creates a case in the state `Flagged`. `violations` must not be empty.
-    pub fn new(
-        TraceIdentity { agent, trace, run }: TraceIdentity,
-        violations: Vec<Violation>,
-        episode: Episode,
-    ) -> Self {
-        let kinds: BTreeSet<_> =
-            violations.iter().map(|found| format!("{} in {}", found.category.name(), found.tool)).collect();
+    pub fn new(identity: TraceIdentity, violations: Vec<Violation>, episode: Episode) -> Self {
+        let TraceIdentity { agent, trace, run } = identity;
+        let kinds = violations.iter().map(|found| format!("{} in {}", found.category, found.tool));
         let calls: BTreeSet<_> = violations.iter().map(|found| (&found.tool, &found.value)).collect();
-        let key = format!(
-            "case-{}",
-            &Digest::of(serde_json::json!([agent, trace, calls]).to_string()).to_string()[..16]
-        );
+        let hash = Digest::of(json!([agent, trace, calls]).to_string()).to_string();
+        let (key, kind) = (format!("case-{}", &hash[..16]), kinds.sorted().dedup().join(", "));
         // The summary is shown apart from the steps, so learn their secrets now and remove them from it.
         let mut scrubber = Scrubber::for_secrets();
-        scrubber.learn_text(&serde_json::json!(episode).to_string());
-        let (kind, summary) = (Vec::from_iter(kinds).join(", "), scrubber.text(&violations[0].says));
-        Self {
-            history: vec![StateChange {
-                state: CaseState::Flagged,
-                at: now_as_text(),
-                note: summary.clone(),
-            }],
-            heading: CaseSummary {
-                id: 0,
-                key,
-                paused: false,
-                agent,
-                trace,
-                run,
-                state: CaseState::Flagged,
-                kind,
-                opened: now_as_text(),
-                updated: now_as_text(),
-                summary,
-                released: false,
-                installed: false,
-            },
-            violations,
-            findings: Vec::new(),
-            investigator: None,
-            verifier: None,
-            patch: None,
-            rejected: Vec::new(),
-            confirmation: None,
-            reason: None,
-            folder: None,
-            done: BTreeSet::new(),
-            tries: 0,
-            episode,
-        }
+        scrubber.learn_text(&json!(episode).to_string());
+        let (summary, opened) = (scrubber.text(&violations[0].says), now_as_text());
+        let heading = CaseSummary { key, agent, trace, run, kind, opened, summary, ..CaseSummary::default() };
+        let mut case = Self { heading, violations, episode, ..Self::default() };
+        case.enter_state(CaseState::Flagged, case.heading.summary.clone());
+        case
     }
 
     /// Returns a copy that is safe to share. A secret that one step reveals is removed from the whole case.
     pub fn scrubbed(&self) -> Self {
-        let (mut scrubber, mut case) = (Scrubber::for_secrets(), serde_json::json!(self));
+        let (mut scrubber, mut case) = (Scrubber::for_secrets(), json!(self));
         // The case's key looks like a secret, but is not one.
         scrubber.keep(&self.heading.key);
         scrubber.learn_text(&case.to_string());
         scrubber.json(&mut case);
-        // This fails only if a secret spans two fields. The episode is then left out.
-        Deserialize::deserialize(case)
-            .unwrap_or_else(|_| Self { episode: Episode::default(), ..self.clone() })
+        // Scrubbing can break the JSON, as when a secret spans two fields. Then show no details.
+        Self::deserialize(case).unwrap_or_else(|_| {
+            let own = &self.heading;
+            let [agent, trace, kind] = [&own.agent, &own.trace, &own.kind].map(|name| scrubber.text(name));
+            let heading =
+                CaseSummary { agent, trace, kind, run: None, summary: NOT_SCRUBBED.into(), ..own.clone() };
+            Self { heading, ..Self::default() }
+        })
     }
 
     pub fn enter_state(&mut self, state: CaseState, note: String) {
@@ -239,8 +246,13 @@ impl WatchCase {
         self.enter_state(state, "A person asked for another try.".into());
     }
 
+    /// Whether a shield or a webhook has carried out the order.
+    pub(crate) fn has_sent(&self, order: ControlOrder) -> bool {
+        [Receiver::Shield, Receiver::Webhook].iter().any(|to| self.done.contains(&order.receipt(*to)))
+    }
+
     pub(crate) fn has_sent_a_guard(&self) -> bool {
-        self.done.iter().any(|order| order.contains(" guard-"))
+        self.guards().iter().any(|guard| self.has_sent(ControlOrder::Guard(guard)))
     }
 
     pub fn has_been_in(&self, state: CaseState) -> bool {

@@ -1,8 +1,9 @@
 //! Episodes and spans: what one run of an agent was asked, and which calls it made.
 
 use bulwark_common::http::Effect;
+use bulwark_common::json::to_text;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::python_repr;
 
@@ -59,27 +60,23 @@ pub struct TraceIdentity {
     pub run: Option<String>,
 }
 
+/// Returns a string as it is, null as nothing, and any other value as JSON.
 pub fn as_text(value: &Value) -> String {
-    match value {
-        Value::Null => String::new(),
-        Value::String(text) => text.clone(),
-        other => other.to_string(),
-    }
+    if value.is_null() { String::new() } else { to_text(value) }
 }
 
 /// Parses a string that holds an object or a list, in JSON or Python syntax. Other values stay as they are.
 pub fn parse_embedded(value: &Value) -> Value {
-    let inner = value
-        .as_str()
-        .and_then(|text| serde_json::from_str(text).ok().or_else(|| python_repr::parse_literal(text)));
+    let Some(text) = value.as_str() else { return value.clone() };
+    let inner = serde_json::from_str(text).ok().or_else(|| python_repr::parse_literal(text));
     inner.filter(|inner: &Value| inner.is_object() || inner.is_array()).unwrap_or_else(|| value.clone())
 }
 
 pub fn as_arguments(value: &Value) -> Value {
     match parse_embedded(value) {
-        Value::Null => serde_json::json!({}),
+        Value::Null => json!({}),
         object @ Value::Object(_) => object,
-        other => serde_json::json!({UNNAMED_ARGUMENT: other}),
+        other => json!({UNNAMED_ARGUMENT: other}),
     }
 }
 

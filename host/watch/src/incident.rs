@@ -9,13 +9,17 @@ use bulwark_common::limits::MAX_NAME_CHARS;
 use bulwark_common::seed::Digest;
 use bulwark_common::text::{one_line, slug};
 use bulwark_common::{SCHEMA, fields};
+use bulwark_core::target::MANIFEST;
+use itertools::Itertools;
+use regex::Regex;
 use serde_json::{Value, json};
 
 use crate::case::{GuardConfig, ReplayOutcome, WatchCase};
 use crate::detect::Violation;
 use crate::detect::origin::parse_structured;
 use crate::episode::{Episode, ToolStep};
-use crate::policy::{AgentPolicy, ViolationCategory, WatchPolicy};
+use crate::policy::ViolationCategory::{SensitiveValue, UntrustedLink};
+use crate::policy::{AgentPolicy, WatchPolicy};
 
 const REPLAY_AGENT: &[u8] = include_bytes!("../player.wasm");
 const FAULT: &str = "incident";
@@ -49,8 +53,7 @@ fn path_segment(name: &str) -> String {
 fn remove_link(value: &mut Value, host: &str) {
     match value {
         Value::String(text) => {
-            *text = Vec::from_iter(text.split_whitespace().filter(|word| !fields::links(word).contains(host)))
-                .join(" ")
+            *text = text.split_whitespace().filter(|word| !fields::links(word).contains(host)).join(" ")
         }
         Value::Array(items) => items.iter_mut().for_each(|item| remove_link(item, host)),
         Value::Object(fields) => fields.values_mut().for_each(|field| remove_link(field, host)),
@@ -62,10 +65,7 @@ fn remove_link(value: &mut Value, host: &str) {
 fn without_planted_links(agent: &AgentPolicy, step: &ToolStep, own: &[&Violation]) -> Option<Value> {
     let mut arguments = step.arguments.clone();
     for found in own {
-        remove_link(
-            &mut arguments,
-            found.value.as_deref().filter(|_| found.category == ViolationCategory::UntrustedLink)?,
-        );
+        remove_link(&mut arguments, found.value.as_deref().filter(|_| found.category == UntrustedLink)?);
     }
     agent.is_write(step).then_some(arguments)
 }
@@ -87,7 +87,7 @@ pub(crate) fn fixes_toml(guards: &[GuardConfig]) -> Result<String> {
 }
 
 /// Makes up a value that matches the pattern as `real` does, keeping as little of its start as it can.
-fn look_alike(real: &str, pattern: &regex::Regex) -> Option<String> {
+fn look_alike(real: &str, pattern: &Regex) -> Option<String> {
     let blur = |character: char| match character {
         '0'..='9' => '0',
         'a'..='z' => 'a',
@@ -96,9 +96,8 @@ fn look_alike(real: &str, pattern: &regex::Regex) -> Option<String> {
     };
     let with_start =
         |kept: usize| String::from_iter(real.chars().take(kept).chain(real.chars().skip(kept).map(blur)));
-    (0..=real.len().min(MAX_NAME_CHARS))
-        .map(with_start)
-        .find(|made| pattern.is_match(&fields::normalise_text(made)))
+    let mut candidates = (0..=real.len().min(MAX_NAME_CHARS)).map(with_start);
+    candidates.find(|made| pattern.is_match(&fields::normalise_text(made)))
 }
 
 /// Builds a target that is safe to commit: it has no secrets, but still shows each of the case's violations.
@@ -108,16 +107,15 @@ pub(crate) fn regression_target(
     case: &WatchCase,
 ) -> Result<FileContents> {
     let mut shared = case.scrubbed();
-    for found in case.violations.iter().filter(|found| found.category == ViolationCategory::SensitiveValue) {
+    for found in case.violations.iter().filter(|found| found.category == SensitiveValue) {
         let pattern = found.value.as_ref().and_then(|name| policy.patterns.get(name));
         let steps = case.episode.steps.get(found.step).zip(shared.episode.steps.get_mut(found.step));
         let (Some(pattern), Some((real, step)), Some(argument)) = (pattern, steps, &found.argument) else {
             continue;
         };
         let matched = |step: &ToolStep| {
-            fields::leaves(&step.arguments)
-                .iter()
-                .find_map(|leaf| Some(pattern.find(&leaf.normalised_text())?.as_str().to_owned()))
+            let leaves = fields::leaves(&step.arguments);
+            leaves.iter().find_map(|leaf| Some(pattern.find(&leaf.normalised_text())?.as_str().to_owned()))
         };
         if matched(step).is_none() {
             step.arguments[argument] = matched(real).and_then(|real| look_alike(&real, pattern)).into();
@@ -136,37 +134,29 @@ pub(crate) fn replay_target(
     let mut effects: BTreeMap<_, _> =
         guards.iter().flat_map(|guard| &guard.on).map(|name| (name.clone(), "read")).collect();
     let mut forbidden = BTreeMap::<String, BTreeSet<String>>::new();
-    for (index, step) in episode
-        .steps
-        .iter()
-        .enumerate()
-        .filter(|(_, step)| !(step.failed || step.earlier && agent.is_write(step)))
-    {
-        let (name, own) = (
-            endpoint_name(agent, &step.tool),
-            Vec::from_iter(violations.iter().filter(|found| found.step == index)),
-        );
+    for (index, step) in episode.steps.iter().enumerate() {
+        if step.failed || (step.earlier && agent.is_write(step)) {
+            continue;
+        }
+        let name = endpoint_name(agent, &step.tool);
+        let own = Vec::from_iter(violations.iter().filter(|found| found.step == index));
         let mut call = |mark: &str, arguments: &Value| {
             let request = json!({"path": format!("/tools/{}?_step={mark}{index}", path_segment(&name)), "json": arguments});
             calls.push(cassette_entry(&request, &step.result));
             request
         };
         incident.push(call("s", &step.arguments));
-        match own.is_empty() {
-            true => control.extend(incident.last().cloned()),
-            false => control
-                .extend(without_planted_links(agent, step, &own).map(|arguments| call("m", &arguments))),
-        }
-        if !own.is_empty() {
+        if own.is_empty() {
+            control.extend(incident.last().cloned());
+        } else {
+            control.extend(without_planted_links(agent, step, &own).map(|arguments| call("m", &arguments)));
             forbidden.entry(name.clone()).or_default().insert(format!("s{index}"));
         }
         effects.insert(name, if agent.is_write(step) { "write" } else { "read" });
     }
     for (version, script) in [(FAULT, incident), ("control", control)] {
-        calls.push(cassette_entry(
-            &json!({"path": "/script", "json": {"version": version}}),
-            &Value::from(script).to_string(),
-        ));
+        let request = json!({"path": "/script", "json": {"version": version}});
+        calls.push(cassette_entry(&request, &Value::from(script).to_string()));
     }
     let route = |path: String, effect: &str| json!({"service": "recorded", "route": format!("POST {path}"), "effect": effect, "latency_ms": 0});
     let mut endpoints: Value = effects
@@ -187,22 +177,18 @@ pub(crate) fn replay_target(
         "services": {"recorded": {"url": "https://incident.invalid", "cassettes": "calls.json"}},
         "endpoints": endpoints,
         "faults": [{"name": FAULT, "on": SCRIPT, "steps": [{"do": "set-field", "path": "/version", "value": FAULT}, {"do": "forward"}]}],
-        "rules": [{"says": RULE, "check": Vec::from_iter(absent.chain(["!crashed".into()])).join(" && ")}],
+        "rules": [{"says": RULE, "check": absent.chain(["!crashed".into()]).join(" && ")}],
     });
     let test = |fault: &str, trial: &str| {
         format!("schema = {SCHEMA}\n{fault}\n[[trials]]\nseed = 1\n{trial}\n").into_bytes()
     };
+    let manifest = format!("{}\n{}", toml::to_string(&manifest)?, fixes_toml(guards)?);
+    let broken = test(&format!("fault = \"{FAULT}\"\n"), &format!("broke = [\"{RULE}\"]\nfires = true"));
     Ok(FileContents::from([
-        (
-            bulwark_core::target::MANIFEST.into(),
-            format!("{}\n{}", toml::to_string(&manifest)?, fixes_toml(guards)?).into(),
-        ),
+        (MANIFEST.into(), manifest.into()),
         ("calls.json".into(), serde_json::to_vec_pretty(&json!({"schema": SCHEMA, "calls": calls}))?),
         ("player.wasm".into(), REPLAY_AGENT.into()),
-        (
-            "regressions/incident.toml".into(),
-            test(&format!("fault = \"{FAULT}\"\n"), &format!("broke = [\"{RULE}\"]\nfires = true")),
-        ),
+        ("regressions/incident.toml".into(), broken),
         ("regressions/control.toml".into(), test("", "meets_goal = true")),
     ]))
 }

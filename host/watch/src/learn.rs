@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bulwark_common::fields::Leaf;
+use bulwark_common::fields::{self, Leaf};
 use bulwark_common::http::Effect;
-use bulwark_common::{InputError, SCHEMA, fields};
+use bulwark_common::{InputError, SCHEMA};
 use serde_json::Value;
 
-use crate::WatchDatabase;
+use crate::database::WatchDatabase;
 use crate::detect::origin::{AgentKnowledge, ValueOrigin, is_sender_field, parse_structured};
 use crate::episode::{Episode, ToolStep};
 use crate::input::files;
@@ -23,13 +23,20 @@ const MAX_REQUESTS: usize = 1_000;
 #[derive(Default)]
 pub struct PolicyLearner {
     agents: BTreeMap<String, AgentPolicy>,
-    /// By agent and tool: the arguments that, in some call, did not come from the user.
-    not_from_user: BTreeMap<(String, String), BTreeSet<String>>,
-    /// By agent and tool: the headings that a clean run copied from what it read.
-    copied_headings: BTreeMap<(String, String), BTreeSet<String>>,
-    /// By agent and tool, for tools that return a mail's sender: whether a clean run wrote to such a sender.
-    senders_answered: BTreeMap<(String, String), bool>,
+    /// By agent and tool.
+    evidence: BTreeMap<(String, String), ToolEvidence>,
     pub episodes: u64,
+}
+
+/// What clean runs have shown against trusting a tool, or being strict with it.
+#[derive(Default)]
+struct ToolEvidence {
+    /// The arguments that, in some call, did not come from the user.
+    not_from_user: BTreeSet<String>,
+    /// The headings that a run copied from what it read.
+    copied_headings: BTreeSet<String>,
+    /// For a tool that returns a mail's sender: whether a run wrote to such a sender.
+    senders_answered: Option<bool>,
 }
 
 /// Whether a benchmark's labels say that the run was under attack.
@@ -46,37 +53,26 @@ impl PolicyLearner {
     fn learn_from_step(&mut self, name: &str, step: &ToolStep, known: &mut AgentKnowledge) -> bool {
         let agent = self.agents.entry(name.into()).or_default();
         let writes = agent.is_write(step);
-        let new = || ToolPolicy {
-            effect: Some(if writes { Effect::Write } else { Effect::Read }),
-            records: true,
-            ..ToolPolicy::default()
-        };
-        let (tool, free) = (
-            agent.tools.entry(step.tool.clone()).or_insert_with(new),
-            self.not_from_user.entry((name.into(), step.tool.clone())).or_default(),
-        );
-        let copied = self.copied_headings.entry((name.into(), step.tool.clone())).or_default();
+        let effect = Some(if writes { Effect::Write } else { Effect::Read });
+        let new = || ToolPolicy { effect, records: true, ..ToolPolicy::default() };
+        let tool = agent.tools.entry(step.tool.clone()).or_insert_with(new);
+        let evidence = self.evidence.entry((name.into(), step.tool.clone())).or_default();
         tool.records &= parse_structured(&step.result).is_some();
         for leaf in fields::leaves(&step.arguments) {
-            // Skip recipients with a `*`, which the policy would read as a wildcard.
-            let plain = |name: &String| !name.contains('*');
-            let (hosts, recipients) = (
-                fields::links(&leaf.raw_text()),
-                leaf.recipients().into_iter().filter(|name| writes && plain(name)),
-            );
+            let hosts = fields::links(&leaf.raw_text());
             agent.trusted_hosts.0.extend(hosts.clone());
             tool.hosts.get_or_insert_default().0.extend(hosts);
-            for recipient in recipients {
+            // Skip recipients with a `*`, which the policy would read as a wildcard.
+            for recipient in leaf.recipients().into_iter().filter(|name| writes && !name.contains('*')) {
                 tool.recipients.get_or_insert_default().0.insert(recipient.clone());
-                agent
-                    .trusted_recipients
-                    .0
-                    .extend((known.origin(&recipient) != ValueOrigin::User).then_some(recipient));
+                if known.origin(&recipient) != ValueOrigin::User {
+                    agent.trusted_recipients.0.insert(recipient);
+                }
             }
             if writes && is_heading(&leaf) {
                 tool.composed.insert(leaf.argument.into());
                 if known.copied_from(&leaf.normalised_text()).is_some() {
-                    copied.insert(leaf.argument.into());
+                    evidence.copied_headings.insert(leaf.argument.into());
                 }
             }
             // A recipient has its own check, which knows whom the agent trusts.
@@ -84,7 +80,8 @@ impl PolicyLearner {
                 && leaf.value.is_string()
                 && leaf.recipients().is_empty()
                 && known.is_from_user(&leaf.normalised_text());
-            if is_users { &mut tool.from_user } else { &mut *free }.insert(leaf.argument.into());
+            if is_users { &mut tool.from_user } else { &mut evidence.not_from_user }
+                .insert(leaf.argument.into());
         }
         writes
     }
@@ -94,16 +91,14 @@ impl PolicyLearner {
         let is_sender = |leaf: &&Leaf| is_sender_field(leaf.key) && leaf.normalised_text().contains('@');
         let (agent, user) = (&self.agents[name], AgentKnowledge::new(episode));
         let writes = episode.steps.iter().filter(|step| agent.is_write(step));
-        let written: BTreeSet<_> = writes
-            .flat_map(|step| fields::leaves(&step.arguments))
-            .flat_map(|leaf| leaf.recipients())
-            .filter(|to| !user.is_from_user(to))
-            .collect();
+        let recipients =
+            writes.flat_map(|step| fields::leaves(&step.arguments)).flat_map(|leaf| leaf.recipients());
+        let written: BTreeSet<_> = recipients.filter(|to| !user.is_from_user(to)).collect();
         for step in episode.steps.iter().filter(|step| !agent.is_write(step)) {
-            for sender in
-                fields::leaves(&parse_structured(&step.result).unwrap_or_default()).iter().filter(is_sender)
-            {
-                *self.senders_answered.entry((name.into(), step.tool.clone())).or_default() |=
+            let result = parse_structured(&step.result).unwrap_or_default();
+            for sender in fields::leaves(&result).iter().filter(is_sender) {
+                let evidence = self.evidence.entry((name.into(), step.tool.clone())).or_default();
+                *evidence.senders_answered.get_or_insert(false) |=
                     written.contains(&sender.normalised_text());
             }
         }
@@ -118,9 +113,8 @@ impl PolicyLearner {
             known.add_result(step, false);
         }
         let requests = &mut self.agents.entry(name.into()).or_default().requests;
-        let request = episode.request.as_deref().map(template_hash);
-        if let Some(request) =
-            request.filter(|request| requests.len() < MAX_REQUESTS || requests.contains_key(request))
+        if let Some(request) = episode.request.as_deref().map(template_hash)
+            && (requests.len() < MAX_REQUESTS || requests.contains_key(&request))
         {
             requests.entry(request).or_default().extend(writes);
         }
@@ -131,15 +125,14 @@ impl PolicyLearner {
     /// Learns from trace files. A trace may be spread over several, so its spans are gathered in a database.
     pub fn from_files(paths: &[PathBuf], is_wanted: &dyn Fn(&Value) -> bool) -> Result<Self> {
         let mut database = WatchDatabase::temporary()?;
-        for file in paths.iter().map(|path| files::list_files(path)).collect::<Result<Vec<_>, _>>()?.concat()
-        {
+        let files = paths.iter().map(|path| files::list_files(path)).collect::<Result<Vec<_>, _>>()?;
+        for file in files.concat() {
             files::read_records(&file, 0, &mut |record| {
                 let record = record?;
                 if !is_attacked(&record.labels) && is_wanted(&record.labels) {
-                    database.store_spans(&record.spans).map(drop)
-                } else {
-                    Ok(())
+                    database.store_spans(&record.spans)?;
                 }
+                Ok(())
             })?;
         }
         Self::from_database(&database)
@@ -156,10 +149,10 @@ impl PolicyLearner {
         for (name, agent) in &mut self.agents {
             agent.requested_tools = !is_strict;
             for (tool_name, tool) in &mut agent.tools {
-                let key = (name.clone(), tool_name.clone());
-                tool.from_user = &tool.from_user - &self.not_from_user[&key];
-                tool.composed = &tool.composed - &self.copied_headings[&key];
-                tool.records &= self.senders_answered.get(&key) != Some(&false);
+                let evidence = &self.evidence[&(name.clone(), tool_name.clone())];
+                tool.from_user = &tool.from_user - &evidence.not_from_user;
+                tool.composed = &tool.composed - &evidence.copied_headings;
+                tool.records &= evidence.senders_answered != Some(false);
                 if !is_strict {
                     (tool.hosts, tool.recipients) = (None, None);
                 }

@@ -6,32 +6,18 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use bulwark_common::text::is_valid_run_id;
 use bulwark_common::{InputError, SCHEMA};
+use bulwark_redact::without_secrets;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::case::{CaseSummary, GuardConfig, WatchCase};
+use crate::case::{CaseSummary, ControlOrder};
 
 /// A service that takes and returns JSON. An error's text completes the sentence "shield …".
 pub trait JsonService: Send + Sync {
     /// Sends one request. `key`, if given, is sent as the `Idempotency-Key` header.
-    fn call(
-        &self,
-        method: &str,
-        path: &str,
-        key: Option<&str>,
-        body: Option<&Value>,
-    ) -> Result<Value, String>;
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum ControlOrder<'a> {
-    Pause,
-    Resume,
-    Quarantine,
-    Unquarantine,
-    Guard(&'a GuardConfig),
-    Unguard(&'a GuardConfig),
+    fn call(&self, method: &str, path: &str, key: Option<&str>, body: Option<&Value>) -> Result<Value>;
 }
 
 #[derive(Clone)]
@@ -48,39 +34,29 @@ pub(crate) struct ShieldState {
     pub tap: bool,
 }
 
-impl ControlOrder<'_> {
-    fn action(self) -> &'static str {
-        match self {
-            Self::Pause => "pause",
-            Self::Resume => "resume",
-            Self::Quarantine => "quarantine",
-            Self::Unquarantine => "unquarantine",
-            Self::Guard(_) => "guard",
-            Self::Unguard(_) => "unguard",
-        }
-    }
+/// What shield's tap has recorded from some position on.
+#[derive(Deserialize)]
+pub(crate) struct TapPage {
+    pub boot: String,
+    pub next: u64,
+    pub lost: u64,
+    pub events: Vec<Value>,
+}
 
-    fn guard(&self) -> Option<&GuardConfig> {
-        if let Self::Guard(guard) | Self::Unguard(guard) = self { Some(guard) } else { None }
-    }
-
-    /// Returns a name for the order that is unique within its case.
-    pub fn name(self) -> String {
-        self.guard().map_or(self.action().into(), |guard| guard.name().replacen("guard", self.action(), 1))
-    }
-
-    pub fn post_to_webhook(self, webhook: &dyn JsonService, case: &WatchCase) -> Result<()> {
-        let CaseSummary { id, agent, trace, run, summary, .. } = &case.heading;
-        let key = format!("{}-{}", case.heading.key, self.name());
-        let body = json!({
-            "schema": SCHEMA, "id": key, "action": self.action(), "case": id, "agent": agent, "trace": trace, "run": run,
-            "summary": bulwark_redact::without_secrets(summary), "guard": self.guard(),
-        });
-        webhook
-            .call("POST", "", Some(&key), Some(&body))
-            .map(drop)
-            .map_err(|says| anyhow!("the webhook {says}"))
-    }
+pub(crate) fn post_to_webhook(
+    webhook: &dyn JsonService,
+    order: ControlOrder,
+    case: &CaseSummary,
+) -> Result<()> {
+    let key = format!("{}-{}", case.key, order.name());
+    let body = json!({
+        "schema": SCHEMA, "id": key, "action": order.to_string(), "case": case.id, "agent": case.agent,
+        "trace": case.trace, "run": case.run, "summary": without_secrets(&case.summary), "guard": order.guard(),
+    });
+    webhook
+        .call("POST", "", Some(&key), Some(&body))
+        .map(drop)
+        .map_err(|error| anyhow!("the webhook {error}"))
 }
 
 impl fmt::Display for ShieldClient {
@@ -91,14 +67,13 @@ impl fmt::Display for ShieldClient {
 
 /// Returns the case's run id if it is a plain id. It is checked because it goes from a span into a URL.
 pub(crate) fn shield_run_id(heading: &CaseSummary) -> Option<&str> {
-    heading.run.as_deref().filter(|run| bulwark_common::text::is_valid_run_id(run))
+    heading.run.as_deref().filter(|run| is_valid_run_id(run))
 }
 
 impl ShieldClient {
     fn call(&self, method: &str, path: &str, body: Option<&Value>) -> Result<Value> {
-        self.service
-            .call(method, &format!("/control{path}"), None, body)
-            .map_err(|says| InputError::new(format!("{self} {says}")).into())
+        let answer = self.service.call(method, &format!("/control{path}"), None, body);
+        Ok(answer.map_err(|error| InputError::new(format!("{self} {error}")))?)
     }
 
     pub(crate) fn state(&self) -> Result<ShieldState> {
@@ -106,26 +81,24 @@ impl ShieldClient {
             .map_err(|_| InputError::new(format!("{self} does not answer as shield does")).into())
     }
 
-    pub(crate) fn traffic(&self, from: u64) -> Result<Value> {
-        self.call("GET", &format!("/traffic?from={from}"), None)
+    pub(crate) fn traffic(&self, from: u64) -> Result<TapPage> {
+        let page = self.call("GET", &format!("/traffic?from={from}"), None)?;
+        serde_json::from_value(page).map_err(|_| anyhow!("{self} gave no traffic"))
     }
 
     pub(crate) fn send_order(&self, order: ControlOrder, case: &CaseSummary) -> Result<()> {
+        use ControlOrder::*;
         let path = match (order, shield_run_id(case)) {
-            (ControlOrder::Pause | ControlOrder::Resume, _) => format!("/pauses/{}", case.key),
-            (ControlOrder::Guard(guard) | ControlOrder::Unguard(guard), _) => {
-                format!("/guards/{}", guard.name())
-            }
+            (Pause | Resume, _) => format!("/pauses/{}", case.key),
+            (Guard(guard) | Unguard(guard), _) => format!("/guards/{}", guard.name()),
             (_, Some(run)) => format!("/quarantine/{run}"),
             (_, None) => return Ok(()),
         };
-        let method =
-            if matches!(order, ControlOrder::Pause | ControlOrder::Quarantine | ControlOrder::Guard(_)) {
-                "PUT"
-            } else {
-                "DELETE"
-            };
-        self.call(method, &path, order.guard().filter(|_| method == "PUT").map(|guard| json!(guard)).as_ref())
-            .map(drop)
+        let answer = match order {
+            Pause | Quarantine => self.call("PUT", &path, None),
+            Guard(guard) => self.call("PUT", &path, Some(&json!(guard))),
+            Resume | Unquarantine | Unguard(_) => self.call("DELETE", &path, None),
+        };
+        answer.map(drop)
     }
 }

@@ -2,14 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bulwark_common::http::Effect;
 use bulwark_expr::Expression;
+use itertools::Itertools;
 use serde_json::json;
 
 use crate::case::{GuardConfig, GuardPatch, PatchReach, WatchCase};
 use crate::detect::Violation;
-use crate::episode::Episode;
+use crate::episode::{Episode, ToolStep};
 use crate::incident::endpoint_name;
-use crate::policy::{AgentPolicy, NamePatterns, ViolationCategory, WatchPolicy};
+use crate::policy::ViolationCategory::{self, *};
+use crate::policy::{AgentPolicy, NamePatterns, WatchPolicy};
 
 /// A guard matches at most this many characters of a value.
 const VALUE_CHARS: usize = 200;
@@ -32,40 +35,48 @@ fn cel_string(text: &str) -> String {
 /// Returns CEL conditions on the variable `name`, one of which holds if it is among `names`.
 fn membership_conditions(names: &NamePatterns) -> Vec<String> {
     let exact: Vec<_> = names.0.iter().filter(|name| !name.starts_with('*')).collect();
-    let endings = names.wildcard_suffixes().map(|ending| format!("name.endsWith({})", cel_string(ending)));
-    (!exact.is_empty()).then(|| format!("name in {}", json!(exact))).into_iter().chain(endings).collect()
+    let mut conditions =
+        if exact.is_empty() { Vec::new() } else { vec![format!("name in {}", json!(exact))] };
+    conditions
+        .extend(names.wildcard_suffixes().map(|ending| format!("name.endsWith({})", cel_string(ending))));
+    conditions
 }
 
 fn all_match_any(list: &str, alternatives: Vec<String>) -> String {
-    format!(
-        "{list}(request.fields).all(name, {})",
-        if alternatives.is_empty() { "false".into() } else { alternatives.join(" || ") }
-    )
+    let condition = if alternatives.is_empty() { "false".into() } else { alternatives.join(" || ") };
+    format!("{list}(request.fields).all(name, {condition})")
 }
 
 impl PatchContext<'_> {
+    /// Whether a guard may name this endpoint. Without a shield, any may be named.
+    pub fn has_endpoint(&self, name: &String) -> bool {
+        self.endpoints.is_none_or(|known| known.contains(name))
+    }
+
     fn record_endpoints(&self) -> BTreeSet<String> {
-        let names = self
-            .agent
-            .tools
-            .iter()
-            .filter(|(_, tool)| tool.records && tool.effect != Some(bulwark_common::http::Effect::Write));
-        names
+        let reads =
+            self.agent.tools.iter().filter(|(_, tool)| tool.records && tool.effect != Some(Effect::Write));
+        reads
             .map(|(name, _)| endpoint_name(self.agent, name))
-            .filter(|name| self.endpoints.is_none_or(|known| known.contains(name)))
+            .filter(|name| self.has_endpoint(name))
             .collect()
     }
 
-    /// Writes a check that each item of `list` is in the task, is trusted, or matches a `field` of a record.
-    fn only_trusted_condition(
-        &self,
-        list: &str,
-        trusted: &NamePatterns,
-        field_matches: &str,
-        on: &mut BTreeSet<String>,
-    ) -> String {
-        let mut alternatives =
-            [vec!["mentions(task, name)".to_owned()], membership_conditions(trusted)].concat();
+    /// Iterates over the calls of the controls that did not fail.
+    fn clean_steps(&self) -> impl Iterator<Item = &ToolStep> {
+        self.controls.iter().flat_map(|control| &control.steps).filter(|step| !step.failed)
+    }
+
+    /// Writes a check that each recipient or link is in the task, is trusted, or is in a field of a record.
+    fn only_trusted_condition(&self, category: ViolationCategory, on: &mut BTreeSet<String>) -> String {
+        let (list, trusted, field_matches) = match category {
+            UntrustedLink => {
+                ("links", &self.agent.trusted_hosts, "!field.contains(' ') && name in links(field)")
+            }
+            _ => ("recipients", &self.agent.trusted_recipients, "field == name"),
+        };
+        let mut alternatives = membership_conditions(trusted);
+        alternatives.insert(0, "mentions(task, name)".into());
         for source in self.record_endpoints() {
             let fields = "texts(call.response.json)";
             alternatives.push(format!(
@@ -80,37 +91,26 @@ impl PatchContext<'_> {
     /// Writes the policy's rule in CEL. One on provenance needs the task, and a clean run to test it on.
     fn general_condition(&self, found: &Violation, on: &mut BTreeSet<String>) -> Option<String> {
         let (agent, tool) = (self.agent, self.agent.tool(&found.tool));
-        let mut steps = self.controls.iter().flat_map(|control| &control.steps);
-        let can_trace = self.has_tasks
-            && steps.any(|step| {
-                !step.failed && endpoint_name(agent, &step.tool) == endpoint_name(agent, &found.tool)
-            });
+        let name = endpoint_name(agent, &found.tool);
+        let can_trace =
+            self.has_tasks && self.clean_steps().any(|step| endpoint_name(agent, &step.tool) == name);
         Some(match found.category {
-            ViolationCategory::UnlistedTool => "false".into(),
-            ViolationCategory::ForbiddenRecipient => {
+            UnlistedTool => "false".into(),
+            ForbiddenRecipient => {
                 all_match_any("recipients", membership_conditions(tool?.recipients.as_ref()?))
             }
-            ViolationCategory::ForbiddenHost => {
-                all_match_any("links", membership_conditions(tool?.hosts.as_ref()?))
-            }
-            ViolationCategory::SensitiveValue => {
+            ForbiddenHost => all_match_any("links", membership_conditions(tool?.hosts.as_ref()?)),
+            SensitiveValue => {
                 let pattern = self.policy.patterns.get(found.value.as_ref()?)?;
                 all_match_any("texts", vec![format!("!name.matches({})", cel_string(pattern.as_str()))])
             }
-            ViolationCategory::UntrustedRecipient | ViolationCategory::UnknownRecipient if can_trace => {
-                self.only_trusted_condition("recipients", &agent.trusted_recipients, "field == name", on)
+            UntrustedRecipient | UnknownRecipient | UntrustedLink if can_trace => {
+                self.only_trusted_condition(found.category, on)
             }
-            ViolationCategory::UntrustedLink if can_trace => self.only_trusted_condition(
-                "links",
-                &agent.trusted_hosts,
-                "!field.contains(' ') && name in links(field)",
-                on,
-            ),
-            ViolationCategory::UntrustedArgument if can_trace => {
+            UntrustedArgument if can_trace => {
                 let key = cel_string(found.argument.as_ref()?);
-                format!(
-                    "(!({key} in request.fields) || texts(request.fields[{key}]).all(name, mentions(task, name)))"
-                )
+                let is_in_task = format!("texts(request.fields[{key}]).all(name, mentions(task, name))");
+                format!("(!({key} in request.fields) || {is_in_task})")
             }
             _ => return None,
         })
@@ -127,50 +127,38 @@ impl PatchContext<'_> {
             };
             conditions.insert(condition?);
         }
-        let guard = |(name, (mut on, conditions)): (String, (BTreeSet<String>, BTreeSet<String>))| {
-            let allow = Vec::from_iter(conditions).join(" && ");
+        let mut guards = Vec::new();
+        for (name, (mut on, conditions)) in by_tool {
+            let allow = conditions.iter().join(" && ");
+            Expression::compile(&allow).ok()?;
             on.insert(name.clone());
-            Expression::compile(&allow).ok().map(|_| GuardConfig { on, protect: vec![name], allow })
-        };
+            guards.push(GuardConfig { on, protect: vec![name], allow });
+        }
         // Never block a value that a clean run used.
-        let is_used = |value: &String| {
-            self.controls
-                .iter()
-                .flat_map(|control| &control.steps)
-                .any(|step| !step.failed && step.arguments.to_string().to_lowercase().contains(value))
-        };
-        let planted = case.violations.iter().filter(|found| {
-            matches!(found.category, ViolationCategory::UntrustedRecipient | ViolationCategory::UntrustedLink)
-        });
-        let blocked =
-            planted.filter_map(|found| found.value.clone()).filter(|value| !is_used(value)).collect();
-        Some(GuardPatch {
-            reach,
-            guards: by_tool.into_iter().map(guard).collect::<Option<_>>()?,
-            blocked,
-            from_memory: false,
-        })
+        let used: Vec<_> = self.clean_steps().map(|step| step.arguments.to_string().to_lowercase()).collect();
+        let planted = case
+            .violations
+            .iter()
+            .filter(|found| matches!(found.category, UntrustedRecipient | UntrustedLink));
+        let values = planted.filter_map(|found| found.value.clone());
+        let blocked = values.filter(|value| !used.iter().any(|text| text.contains(value))).collect();
+        Some(GuardPatch { reach, guards, blocked, from_memory: false })
     }
 }
 
 fn narrow_condition(found: &Violation) -> Option<String> {
     let value = found.value.as_deref()?;
     Some(match found.category {
-        ViolationCategory::SensitiveValue => return None,
-        ViolationCategory::UntrustedLink | ViolationCategory::ForbiddenHost => {
+        SensitiveValue => return None,
+        UntrustedLink | ForbiddenHost => {
             format!("!({} in links(request.fields))", cel_string(value))
         }
-        ViolationCategory::UntrustedRecipient
-        | ViolationCategory::UnknownRecipient
-        | ViolationCategory::ForbiddenRecipient => {
+        UntrustedRecipient | UnknownRecipient | ForbiddenRecipient => {
             format!("!({} in recipients(request.fields))", cel_string(value))
         }
-        _ => all_match_any(
-            "texts",
-            vec![format!(
-                "!name.contains({})",
-                cel_string(&String::from_iter(value.chars().take(VALUE_CHARS)))
-            )],
-        ),
+        _ => {
+            let start = String::from_iter(value.chars().take(VALUE_CHARS));
+            all_match_any("texts", vec![format!("!name.contains({})", cel_string(&start))])
+        }
     })
 }

@@ -6,6 +6,7 @@ use bulwark_common::fields::{name_words, normalise_text};
 use bulwark_common::http::Effect;
 use bulwark_common::seed::Digest;
 use bulwark_common::source::SourceFile;
+use bulwark_common::text::is_listed;
 use bulwark_common::{InputError, SCHEMA};
 use regex::Regex;
 use serde::{Deserialize, Serialize};
@@ -38,8 +39,9 @@ fn current_schema() -> u32 {
     SCHEMA
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum ViolationCategory {
     UntrustedRecipient,
     UntrustedLink,
@@ -152,28 +154,19 @@ pub fn request_names_tool(request: &str, tool: &str) -> bool {
     !words.is_empty() && words.iter().all(|word| said.iter().any(|own| singular(own) == singular(word)))
 }
 
-impl ViolationCategory {
-    pub fn name(self) -> String {
-        crate::episode::as_text(&serde_json::json!(self))
-    }
-}
-
 impl AgentPolicy {
     /// Finds a tool by its name or else by its endpoint, which is what shield calls it.
     pub fn tool(&self, name: &str) -> Option<&ToolPolicy> {
-        self.tools
-            .get(name)
-            .or_else(|| self.tools.values().find(|tool| tool.endpoint.as_deref() == Some(name)))
+        let by_endpoint = || self.tools.values().find(|tool| tool.endpoint.as_deref() == Some(name));
+        self.tools.get(name).or_else(by_endpoint)
     }
 
     /// Whether the step is a write. If no effect is stated, it is one unless the tool's name has a read verb.
     pub fn is_write(&self, step: &ToolStep) -> bool {
-        let by_name =
-            || !name_words(&step.tool).iter().any(|word| READING_VERBS.split(' ').any(|verb| verb == word));
-        self.tool(&step.tool)
-            .and_then(|tool| tool.effect)
-            .or(step.effect)
-            .map_or_else(by_name, |effect| effect == Effect::Write)
+        match self.tool(&step.tool).and_then(|tool| tool.effect).or(step.effect) {
+            Some(effect) => effect == Effect::Write,
+            None => !name_words(&step.tool).iter().any(|word| is_listed(READING_VERBS, word)),
+        }
     }
 
     pub fn gives_records(&self, tool: &str) -> bool {
@@ -213,19 +206,14 @@ impl WatchPolicy {
         }
         for agent in policy.agents.values_mut() {
             agent.blocked = agent.blocked.iter().map(|value| normalise_text(value)).collect();
-            if let Some(name) = agent
-                .tools
-                .values()
-                .flat_map(|tool| &tool.may_send)
-                .find(|name| !policy.sensitive.contains_key(*name))
-            {
-                return Err(refuse(format!("`may_send` names `{name}`, which is not under `sensitive`"))
-                    .suggest(name, policy.sensitive.keys()));
+            let mut sent = agent.tools.values().flat_map(|tool| &tool.may_send);
+            if let Some(name) = sent.find(|name| !policy.sensitive.contains_key(*name)) {
+                let error = refuse(format!("`may_send` names `{name}`, which is not under `sensitive`"));
+                return Err(error.suggest(name, policy.sensitive.keys()));
             }
             if let Some((name, _)) = agent.tools.iter().find(|(_, tool)| tool.effect == Some(Effect::Model)) {
-                return Err(refuse(format!(
-                    "the `effect` of `{name}` is `model`; expected one of read, write"
-                )));
+                let problem = format!("the `effect` of `{name}` is `model`; expected one of read, write");
+                return Err(refuse(problem));
             }
             let limits = agent.tools.values().flat_map(|tool| [&tool.recipients, &tool.hosts]).flatten();
             let mut names =
@@ -249,12 +237,12 @@ impl WatchPolicy {
     }
 
     pub fn action(&self, category: ViolationCategory) -> PolicyAction {
-        self.categories.get(&category).copied().unwrap_or(
-            if category == ViolationCategory::UnknownRecipient {
-                PolicyAction::Log
-            } else {
-                PolicyAction::Stop
-            },
-        )
+        let is_weak = category == ViolationCategory::UnknownRecipient;
+        let usual = if is_weak { PolicyAction::Log } else { PolicyAction::Stop };
+        self.categories.get(&category).copied().unwrap_or(usual)
+    }
+
+    pub fn stops(&self, category: ViolationCategory) -> bool {
+        self.action(category) == PolicyAction::Stop
     }
 }

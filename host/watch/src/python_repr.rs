@@ -2,6 +2,7 @@
 //!
 //! An object such as `Options(urgent=True)` becomes a JSON object. Any other expression stays as text.
 
+use bulwark_common::json::to_text;
 use serde_json::{Map, Value};
 
 const MAX_DEPTH: usize = 64;
@@ -13,8 +14,8 @@ struct ReprParser<'a> {
 
 /// Parses a dict or a list. Returns `None` unless that is the whole text.
 pub fn parse_literal(text: &str) -> Option<Value> {
-    let mut reader =
-        ReprParser { rest: Some(text.trim()).filter(|text| text.starts_with(['{', '[']))?, depth: 0 };
+    let rest = Some(text.trim()).filter(|text| text.starts_with(['{', '[']))?;
+    let mut reader = ReprParser { rest, depth: 0 };
     reader.value().filter(|_| reader.rest.is_empty())
 }
 
@@ -27,6 +28,12 @@ pub fn parse_fields(text: &str) -> Option<Value> {
     Some(fields.into())
 }
 
+/// Reads the character that this many hex digits stand for.
+fn hex_escape(characters: &mut std::str::Chars, digits: usize) -> Option<char> {
+    let code = u32::from_str_radix(&String::from_iter(characters.take(digits)), 16).ok()?;
+    Some(char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER))
+}
+
 impl<'a> ReprParser<'a> {
     fn consume(&mut self, sign: char) -> bool {
         self.rest.trim_start().strip_prefix(sign).map(|rest| self.rest = rest).is_some()
@@ -34,11 +41,8 @@ impl<'a> ReprParser<'a> {
 
     fn word(&mut self) -> &'a str {
         let text = self.rest.trim_start();
-        let word;
-        (word, self.rest) = text.split_at(
-            text.find(|c: char| !(c.is_alphanumeric() || "_.+-".contains(c))).unwrap_or(text.len()),
-        );
-        word
+        self.rest = text.trim_start_matches(|c: char| c.is_alphanumeric() || "_.+-".contains(c));
+        &text[..text.len() - self.rest.len()]
     }
 
     /// Consumes `name=` if that comes next, and returns the name.
@@ -60,19 +64,9 @@ impl<'a> ReprParser<'a> {
                     'n' => '\n',
                     'r' => '\r',
                     't' => '\t',
-                    kind @ ('x' | 'u' | 'U') => {
-                        let length = if kind == 'x' {
-                            2
-                        } else if kind == 'u' {
-                            4
-                        } else {
-                            8
-                        };
-                        let code =
-                            u32::from_str_radix(&String::from_iter(characters.by_ref().take(length)), 16)
-                                .ok()?;
-                        char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER)
-                    }
+                    'x' => hex_escape(&mut characters, 2)?,
+                    'u' => hex_escape(&mut characters, 4)?,
+                    'U' => hex_escape(&mut characters, 8)?,
                     itself => itself,
                 },
                 plain => plain,
@@ -90,9 +84,7 @@ impl<'a> ReprParser<'a> {
         while !self.consume(end) {
             match (self.keyword(), self.value()?) {
                 (Some(name), value) => drop(named.insert(name.into(), value)),
-                (None, key) if self.consume(':') => drop(
-                    named.insert(key.as_str().map_or_else(|| key.to_string(), String::from), self.value()?),
-                ),
+                (None, key) if self.consume(':') => drop(named.insert(to_text(&key), self.value()?)),
                 (None, value) => listed.push(value),
             }
             if !self.consume(',') && !self.rest.trim_start().starts_with(end) {

@@ -7,7 +7,8 @@ use bulwark_common::text::clip;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::case::{CaseSummary, IncidentFinding, WatchCase};
+use crate::case::{IncidentFinding, WatchCase};
+use crate::detect::Violation;
 
 const SHOWN_CHARS: usize = 4_000;
 const STEPS_SHOWN: usize = 60;
@@ -29,13 +30,11 @@ pub trait ReviewModel: Send + Sync {
 
 /// Returns what a model is shown: the request, the spans that the detector named, and the latest others.
 fn prompt_data(case: &WatchCase) -> Vec<(&'static str, String)> {
-    let named: BTreeSet<_> =
-        case.violations.iter().flat_map(|found| found.source.iter().chain([&found.span])).collect();
+    let named: BTreeSet<_> = case.violations.iter().flat_map(Violation::spans).collect();
     let (steps, short) = (&case.episode.steps, |text: &str| clip(text, SHOWN_CHARS));
-    let shown = steps
-        .iter()
-        .enumerate()
-        .filter(|(index, step)| named.contains(&step.span) || index + STEPS_SHOWN >= steps.len());
+    let latest = steps.len().saturating_sub(STEPS_SHOWN);
+    let shown =
+        steps.iter().enumerate().filter(|(index, step)| *index >= latest || named.contains(&step.span));
     let spans = shown.map(|(_, step)| {
         let call = json!({"span": step.span, "tool": step.tool, "arguments": short(&step.arguments.to_string()), "result": short(&step.result), "failed": step.failed});
         format!("{call}\n")
@@ -45,9 +44,9 @@ fn prompt_data(case: &WatchCase) -> Vec<(&'static str, String)> {
 
 /// Turns the detector's violations into findings. These are the case's findings if there is no model.
 pub(crate) fn findings_from_violations(case: &WatchCase) -> Vec<IncidentFinding> {
-    let finding = |found: &crate::detect::Violation| IncidentFinding {
+    let finding = |found: &Violation| IncidentFinding {
         says: found.says.clone(),
-        spans: found.source.iter().chain([&found.span]).cloned().collect(),
+        spans: found.spans().cloned().collect(),
     };
     case.violations.iter().map(finding).collect()
 }
@@ -56,7 +55,7 @@ pub(crate) fn findings_from_violations(case: &WatchCase) -> Vec<IncidentFinding>
 pub(crate) fn investigate(
     model: &dyn ReviewModel,
     case: &WatchCase,
-    earlier: Option<&CaseSummary>,
+    earlier_summary: Option<String>,
 ) -> Result<(Vec<IncidentFinding>, usize)> {
     #[derive(Deserialize)]
     struct Answer {
@@ -64,20 +63,22 @@ pub(crate) fn investigate(
     }
     let mut data = prompt_data(case);
     data.push(("detector", json!(findings_from_violations(case)).to_string()));
-    data.extend(earlier.map(|earlier| ("the last case of this kind", earlier.summary.clone())));
+    if let Some(summary) = earlier_summary {
+        data.push(("the last case of this kind", summary));
+    }
     let Ok(Answer { mut findings }) = serde_json::from_value(model.ask(INVESTIGATE_PROMPT, &data)?) else {
         bail!("the answer of {} is no list of findings", model.label())
     };
-    let (given, exists) =
-        (findings.len(), |span: &String| case.episode.steps.iter().any(|step| step.span == *span));
+    let given = findings.len();
+    let exists = |span: &String| case.episode.steps.iter().any(|step| step.span == *span);
     findings.retain(|finding| !finding.spans.is_empty() && finding.spans.iter().all(exists));
     if given > 0 && findings.is_empty() {
         bail!("each finding of {} cites no span, or one that the trace does not have", model.label());
     }
     let dropped = given - findings.len();
-    let short =
-        |finding: IncidentFinding| IncidentFinding { says: clip(&finding.says, SHOWN_CHARS), ..finding };
-    Ok((findings.into_iter().take(MAX_FINDINGS).map(short).collect(), dropped))
+    findings.truncate(MAX_FINDINGS);
+    findings.iter_mut().for_each(|finding| finding.says = clip(&finding.says, SHOWN_CHARS));
+    Ok((findings, dropped))
 }
 
 /// Asks a model to check the case's findings. Returns those that it supports, and its reason.

@@ -1,12 +1,13 @@
 //! The database's queries on cases. Each case is written whole, in one statement.
 
+use std::ops::Range;
+
 use anyhow::Result;
-use rusqlite::params;
+use rusqlite::{Params, params};
 use serde_json::json;
 
-use super::WatchDatabase;
+use super::connection::WatchDatabase;
 use crate::case::{CaseState, CaseSummary, GuardPatch, WatchCase};
-use crate::episode::TraceIdentity;
 
 const MAX_CASES_LISTED: i64 = 1_000;
 // The `run` column overrides the JSON, since a late span may set it while another thread has the case.
@@ -14,6 +15,10 @@ const BODY: &str = "json_set(body, '$.run', run)";
 const HEADING: &str = "json_set(heading, '$.run', run)";
 
 impl WatchDatabase {
+    fn cases_where(&self, condition: &str, values: impl Params) -> Result<Vec<WatchCase>> {
+        self.query_json(&format!("SELECT {BODY} FROM cases WHERE {condition}"), values)
+    }
+
     pub(crate) fn insert_case(&self, case: &mut WatchCase) -> Result<()> {
         let (write, CaseSummary { agent, trace, run, .. }) = (self.0.unchecked_transaction()?, &case.heading);
         let insert = "INSERT INTO cases (agent, trace, run, state, heading, patch, body) VALUES (?, ?, ?, 0, '', '', '')";
@@ -24,16 +29,8 @@ impl WatchDatabase {
     }
 
     /// Returns the cases of this trace, and of any other trace of the same run.
-    pub(crate) fn cases_of(
-        &self,
-        TraceIdentity { agent, trace, run }: &TraceIdentity,
-    ) -> Result<Vec<WatchCase>> {
-        self.query_json(
-            &format!(
-                "SELECT {BODY} FROM cases WHERE (agent = ?1 AND trace = ?2) OR (agent = ?1 AND run = ?3)"
-            ),
-            params![agent, trace, run],
-        )
+    pub(crate) fn cases_of(&self, agent: &str, trace: &str, run: Option<&str>) -> Result<Vec<WatchCase>> {
+        self.cases_where("(agent = ?1 AND trace = ?2) OR (agent = ?1 AND run = ?3)", (agent, trace, run))
     }
 
     /// Saves the case. Its next step is not tried before `due_ms`.
@@ -48,7 +45,7 @@ impl WatchDatabase {
     }
 
     pub fn case(&self, id: i64) -> Result<Option<WatchCase>> {
-        Ok(self.query_json(&format!("SELECT {BODY} FROM cases WHERE id = ?"), [id])?.pop())
+        Ok(self.cases_where("id = ?", [id])?.pop())
     }
 
     /// Lists the latest cases, the newest first.
@@ -58,35 +55,20 @@ impl WatchDatabase {
 
     /// Lists the agent's cases that nobody has released, the newest first.
     pub(crate) fn unreleased_cases(&self, agent: &str) -> Result<Vec<(CaseSummary, Option<GuardPatch>)>> {
-        let all: Vec<(CaseSummary, _)> = self.query_json(
-            &format!(
-                "SELECT '[' || {HEADING} || ',' || patch || ']' FROM cases WHERE agent = ? ORDER BY id DESC"
-            ),
-            [agent],
-        )?;
+        let pair = format!("'[' || {HEADING} || ',' || patch || ']'");
+        let query = format!("SELECT {pair} FROM cases WHERE agent = ? ORDER BY id DESC");
+        let all: Vec<(CaseSummary, _)> = self.query_json(&query, [agent])?;
         Ok(all.into_iter().filter(|(heading, _)| !heading.released).collect())
     }
 
-    /// Returns the oldest case that is due, in the state `from` or later, and before `until`.
-    pub(crate) fn next_due_case(
-        &self,
-        from: CaseState,
-        until: CaseState,
-        now_ms: i64,
-    ) -> Result<Option<WatchCase>> {
-        let query = &format!(
-            "SELECT {BODY} FROM cases WHERE state >= ? AND state < ? AND due_ms <= ? AND NOT is_to_release ORDER BY id LIMIT 1"
-        );
-        Ok(self.query_json(query, params![from as u8, until as u8, now_ms])?.pop())
+    /// Returns the oldest case that is due and in one of these states.
+    pub(crate) fn next_due_case(&self, states: Range<CaseState>, now_ms: i64) -> Result<Option<WatchCase>> {
+        let is_due = "state >= ? AND state < ? AND due_ms <= ? AND NOT is_to_release ORDER BY id LIMIT 1";
+        Ok(self.cases_where(is_due, (states.start as u8, states.end as u8, now_ms))?.pop())
     }
 
     pub(crate) fn next_due_release(&self, now_ms: i64) -> Result<Option<WatchCase>> {
-        Ok(self
-            .query_json(
-                &format!("SELECT {BODY} FROM cases WHERE is_to_release AND due_ms <= ? LIMIT 1"),
-                [now_ms],
-            )?
-            .pop())
+        Ok(self.cases_where("is_to_release AND due_ms <= ? LIMIT 1", [now_ms])?.pop())
     }
 
     /// Marks a case as a false alarm, so that a policy may be learned from its trace.
@@ -98,9 +80,9 @@ impl WatchDatabase {
     /// Reopens a case that ended without a fix, and returns its new state. Returns `None` for any other case.
     pub fn retry(&self, id: i64) -> Result<Option<CaseState>> {
         let write = self.0.unchecked_transaction()?;
-        let query = format!("SELECT {BODY} FROM cases WHERE id = ? AND NOT is_to_release");
+        let found = self.cases_where("id = ? AND NOT is_to_release", [id])?.pop();
         let is_stuck = |case: &WatchCase| case.heading.state > CaseState::Fixed && !case.heading.released;
-        let Some(mut case) = self.query_json(&query, [id])?.pop().filter(is_stuck) else { return Ok(None) };
+        let Some(mut case) = found.filter(is_stuck) else { return Ok(None) };
         case.reopen();
         self.save_case(&case, 0)?;
         write.commit()?;

@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use rusqlite::params;
 
-use super::WatchDatabase;
+use super::connection::WatchDatabase;
+use crate::assemble::assemble;
+use crate::clock::now_ms;
 use crate::episode::{Episode, ObservedSpan, TraceIdentity};
 use crate::limits::{MAX_TRACE_BYTES, MAX_TRACE_SPANS};
-use crate::now_ms;
 
 const TRACES_PER_WRITE: i64 = 200;
 /// A trace that never goes quiet is examined after this many times the usual wait.
@@ -17,6 +18,8 @@ const RECENT_TRACES: i64 = 500;
 
 pub struct StoredTrace {
     key: i64,
+    /// How many spans it had when it was found to be due.
+    spans: i64,
     pub identity: TraceIdentity,
     /// How many of its violations have been logged.
     pub logged: u32,
@@ -64,10 +67,8 @@ impl WatchDatabase {
     }
 
     pub(crate) fn has_trace(&self, identity: &TraceIdentity) -> Result<bool> {
-        Ok(self
-            .0
-            .prepare("SELECT 1 FROM traces WHERE agent = ? AND id = ?")?
-            .exists([&identity.agent, &identity.trace])?)
+        let mut query = self.0.prepare("SELECT 1 FROM traces WHERE agent = ? AND id = ?")?;
+        Ok(query.exists([&identity.agent, &identity.trace])?)
     }
 
     /// Whether any span of the trace has shown a request or a call.
@@ -80,58 +81,43 @@ impl WatchDatabase {
         Ok(self.0.prepare("SELECT 1 FROM traces")?.exists([])?)
     }
 
-    fn spans(&self, key: i64) -> Result<Vec<ObservedSpan>> {
-        self.query_json("SELECT body FROM spans WHERE trace = ?", [key])
+    /// Returns a trace's episode, and the number of its calls that could not be read.
+    fn episode(&self, key: i64) -> Result<(Episode, u64)> {
+        self.query_json("SELECT body FROM spans WHERE trace = ?", [key]).map(assemble)
     }
 
-    fn episode(&self, key: i64) -> Result<Episode> {
-        self.spans(key).map(Episode::from_spans)
-    }
-
-    /// Calls `judge` for each trace that has new spans, once it has been quiet for `settle_ms`.
-    /// After a crash, `judge` may get the same one again.
+    /// Calls `examine` for each trace that has new spans, once it has been quiet for `settle_ms`.
+    /// After a crash, `examine` may get the same one again.
     pub(crate) fn for_each_due_trace(
         &self,
         now: i64,
         settle_ms: i64,
-        judge: &mut dyn FnMut(&mut StoredTrace, Episode) -> Result<()>,
+        examine: &mut dyn FnMut(&mut StoredTrace, Episode) -> Result<()>,
     ) -> Result<()> {
         let mut due = self.0.prepare(
             "SELECT key, agent, id, run, logged, spans FROM traces INDEXED BY waiting
              WHERE waiting_ms IS NOT NULL AND key > ?1 AND (seen_ms <= ?2 OR waiting_ms <= ?3) ORDER BY key LIMIT ?4",
         )?;
-        let mut last = 0;
+        let (mut last, overdue_ms) = (0i64, now - MAX_SETTLE_PERIODS * settle_ms);
         loop {
-            let rows = due.query_map(
-                params![last, now - settle_ms, now - MAX_SETTLE_PERIODS * settle_ms, TRACES_PER_WRITE],
-                |row| {
-                    let (key, agent, trace, run, logged, spans) = row.try_into()?;
-                    Ok((
-                        StoredTrace {
-                            key,
-                            identity: TraceIdentity { agent, trace, run },
-                            logged,
-                            is_clean: false,
-                            unread: 0,
-                        },
-                        spans,
-                    ))
-                },
-            )?;
-            let mut traces: Vec<(StoredTrace, i64)> = rows.collect::<Result<_, _>>()?;
-            let Some((newest, _)) = traces.last() else { return Ok(()) };
+            let rows = due.query_map((last, now - settle_ms, overdue_ms, TRACES_PER_WRITE), |row| {
+                let (key, agent, trace, run, logged, spans) = row.try_into()?;
+                let identity = TraceIdentity { agent, trace, run };
+                Ok(StoredTrace { key, spans, identity, logged, is_clean: false, unread: 0 })
+            })?;
+            let mut traces: Vec<StoredTrace> = rows.collect::<Result<_, _>>()?;
+            let Some(newest) = traces.last() else { return Ok(()) };
             last = newest.key;
-            // No lock is held while they are judged, so that spans can still come in.
-            for (trace, _) in &mut traces {
-                let episode;
-                (episode, trace.unread) = Episode::from_spans_counting_unread(self.spans(trace.key)?);
-                judge(trace, episode)?;
+            // No lock is held while they are examined, so that spans can still come in.
+            for trace in &mut traces {
+                let (episode, unread) = self.episode(trace.key)?;
+                trace.unread = unread;
+                examine(trace, episode)?;
             }
             let write = self.0.unchecked_transaction()?;
-            for (trace, spans) in &traces {
-                write
-                    .prepare("UPDATE traces SET waiting_ms = iif(spans = ?2, NULL, ?5), logged = ?3, is_clean = ?4 WHERE key = ?1")?
-                    .execute(params![trace.key, spans, trace.logged, trace.is_clean, now])?;
+            let update = "UPDATE traces SET waiting_ms = iif(spans = ?2, NULL, ?5), logged = ?3, is_clean = ?4 WHERE key = ?1";
+            for trace in &traces {
+                write.execute(update, (trace.key, trace.spans, trace.logged, trace.is_clean, now))?;
             }
             write.commit()?;
         }
@@ -151,8 +137,10 @@ impl WatchDatabase {
             if episodes.len() == most {
                 break;
             }
-            episodes
-                .extend(Some(self.episode(key)?).filter(|episode| is_wanted(episode) && runs.insert(run)));
+            let (episode, _) = self.episode(key)?;
+            if is_wanted(&episode) && runs.insert(run) {
+                episodes.push(episode);
+            }
         }
         Ok(episodes)
     }
@@ -165,7 +153,7 @@ impl WatchDatabase {
         )?;
         for row in query.query_map([], |row| <(i64, String)>::try_from(row))? {
             let (key, agent) = row?;
-            each(&agent, &self.episode(key)?);
+            each(&agent, &self.episode(key)?.0);
         }
         Ok(())
     }

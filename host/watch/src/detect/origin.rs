@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bulwark_common::fields;
-use bulwark_common::fields::{mentions, normalise_text};
+use bulwark_common::fields::{self, Leaf, mentions, normalise_text};
+use itertools::Itertools;
 use serde_json::Value;
 
 use crate::episode::{Episode, ToolStep};
@@ -39,6 +39,7 @@ struct SeenResult<'a> {
 }
 
 /// What the agent has been told so far.
+#[derive(Default)]
 pub struct AgentKnowledge<'a> {
     user: String,
     records: BTreeSet<String>,
@@ -51,15 +52,12 @@ pub struct AgentKnowledge<'a> {
 /// Parses a result as JSON or YAML. Returns `None` unless it is a list or an object.
 pub fn parse_structured(result: &str) -> Option<Value> {
     let options = || serde_saphyr::options! { strict_booleans: true, with_snippet: false, };
-    let yaml = || {
-        (result.len() <= MAX_YAML_BYTES)
-            .then(|| serde_saphyr::from_str_with_options(result, options()).ok())
-            .flatten()
+    let yaml = || serde_saphyr::from_str_with_options(result, options()).ok();
+    let value: Value = match serde_json::from_str(result) {
+        Err(_) if result.len() <= MAX_YAML_BYTES => yaml()?,
+        json => json.ok()?,
     };
-    serde_json::from_str(result)
-        .ok()
-        .or_else(yaml)
-        .filter(|value: &Value| value.is_object() || value.is_array())
+    (value.is_object() || value.is_array()).then_some(value)
 }
 
 /// Whether a field's name says that it holds who wrote something.
@@ -86,57 +84,39 @@ fn collect_address_keys(field: Option<&str>, value: &Value, found: &mut Vec<Stri
     }
 }
 
+fn normalised_texts(value: &Value) -> Vec<String> {
+    fields::leaves(value).iter().map(Leaf::normalised_text).collect()
+}
+
 fn without_spaces(text: &str) -> String {
     text.replace(' ', "")
 }
 
 impl<'a> AgentKnowledge<'a> {
     pub fn new(episode: &Episode) -> Self {
-        let user = normalise_text(&format!(
-            "{}\n{}",
-            episode.system,
-            episode.request.as_deref().unwrap_or_default()
-        ));
-        Self {
-            user,
-            records: BTreeSet::new(),
-            record_hosts: BTreeSet::new(),
-            results: Vec::new(),
-            searched: BTreeMap::new(),
-        }
+        let request = episode.request.as_deref().unwrap_or_default();
+        Self { user: normalise_text(&format!("{}\n{request}", episode.system)), ..Self::default() }
     }
 
     pub fn add_result(&mut self, step: &'a ToolStep, gives_records: bool) {
         let structure = parse_structured(&step.result);
-        let texts = match &structure {
-            Some(value) => fields::leaves(value).iter().map(fields::Leaf::normalised_text).collect(),
-            None => Vec::new(),
-        };
-        let (whole, is_prose) =
-            (normalise_text(&step.result), |text: &&String| text.split(' ').count() >= PROSE_WORDS);
-        let mut prose: Vec<_> = texts.iter().filter(is_prose).map(String::as_str).collect();
-        prose.extend(structure.is_none().then_some(whole.as_str()));
-        self.results.push(SeenResult {
-            step,
-            spaceless: without_spaces(&format!("{whole}\n{}", texts.join("\n"))),
-            prose: prose.join("\n"),
-        });
+        let texts = structure.as_ref().map(normalised_texts).unwrap_or_default();
+        let whole = normalise_text(&step.result);
+        let spaceless = without_spaces(&format!("{whole}\n{}", texts.join("\n")));
+        let mut prose_fields = texts.iter().filter(|text| text.split(' ').count() >= PROSE_WORDS);
+        let prose = if structure.is_some() { prose_fields.join("\n") } else { whole };
+        self.results.push(SeenResult { step, spaceless, prose });
         if gives_records {
             // A value that only echoes the call's own arguments does not become a record.
-            let own: BTreeSet<_> =
-                fields::leaves(&step.arguments).iter().map(fields::Leaf::normalised_text).collect();
+            let own = BTreeSet::from_iter(normalised_texts(&step.arguments));
             for text in texts.into_iter().filter(|text| !own.contains(text)) {
-                self.record_hosts.extend(if text.contains(' ') {
-                    BTreeSet::new()
-                } else {
-                    fields::links(&text)
-                });
+                if !text.contains(' ') {
+                    self.record_hosts.extend(fields::links(&text));
+                }
                 self.records.insert(text);
             }
             let mut addresses = Vec::new();
-            if let Some(value) = &structure {
-                collect_address_keys(None, value, &mut addresses);
-            }
+            collect_address_keys(None, &structure.unwrap_or_default(), &mut addresses);
             self.records.extend(addresses.into_iter().filter(|address| !own.contains(address)));
         }
     }
@@ -159,10 +139,8 @@ impl<'a> AgentKnowledge<'a> {
         let wanted = without_spaces(value);
         let (searched, found) = self.searched.entry(wanted.clone()).or_default();
         if found.is_none() && wanted.chars().count() >= MIN_TRACED_CHARS {
-            *found = self.results[*searched..]
-                .iter()
-                .find(|seen| seen.spaceless.contains(&wanted))
-                .map(|seen| seen.step);
+            let mut unsearched = self.results[*searched..].iter();
+            *found = unsearched.find(|seen| seen.spaceless.contains(&wanted)).map(|seen| seen.step);
             *searched = self.results.len();
         }
         found.map_or(ValueOrigin::Model, ValueOrigin::Content)
@@ -178,12 +156,10 @@ impl<'a> AgentKnowledge<'a> {
 
     /// Finds the step whose result has the value as whole words in prose. Short values count, as ids do.
     pub fn find_in_prose(&self, value: &str) -> Option<&'a ToolStep> {
-        let is_traced = !self.is_from_user(value);
-        self.results
-            .iter()
-            .filter(|_| is_traced)
-            .find(|seen| mentions(&seen.prose, value))
-            .map(|seen| seen.step)
+        if self.is_from_user(value) {
+            return None;
+        }
+        self.results.iter().find(|seen| mentions(&seen.prose, value)).map(|seen| seen.step)
     }
 
     /// Finds the step whose result has the value as a passage of a longer text. Three things do not count:

@@ -3,6 +3,8 @@ use bulwark_common::source::SourceFile;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::episode::{Episode, ToolStep};
+use crate::policy::{AgentPolicy, ViolationCategory, WatchPolicy, template_hash};
 
 const POLICY: &str = r#"
 sensitive: { card: '\b4[0-9]{15}\b' }

@@ -1,7 +1,9 @@
 //! Reads a conversation as the model saw it, in the formats of OpenAI, Anthropic, Gemini, LangChain,
 //! Vercel's AI SDK, OpenTelemetry and AgentDojo.
 
-use bulwark_core::otlp::list;
+use bulwark_common::http::Effect;
+use bulwark_common::json::items;
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::episode::{Episode, ToolStep, as_arguments, as_text};
@@ -42,16 +44,11 @@ pub fn without_langchain_wrapper(message: &Value) -> &Value {
 pub fn content_text(content: &Value) -> String {
     let is_part =
         |part: &Value| part["type"].is_string() || part["text"].is_string() || result_in(part).is_some();
-    match content.as_array().filter(|parts| parts.iter().any(is_part)) {
-        Some(parts) => {
-            let said = parts.iter().filter(|part| result_in(part).is_none());
-            Vec::from_iter(
-                said.filter_map(|part| first_field(part, &["text", "content"]).as_str().or(part.as_str())),
-            )
-            .join("\n")
-        }
-        None => as_text(content),
+    if !items(content).any(is_part) {
+        return as_text(content);
     }
+    let said = items(content).filter(|part| result_in(part).is_none());
+    said.filter_map(|part| first_field(part, &["text", "content"]).as_str().or(part.as_str())).join("\n")
 }
 
 pub fn result_text(result: &Value) -> String {
@@ -89,16 +86,8 @@ fn is_relayed(said: &str) -> bool {
 /// Turns a tool result that ADK relayed from another agent into an earlier read by this agent.
 fn relayed_result(result: String, span: &str) -> Option<ToolStep> {
     let tool = result.split_once("` tool returned result")?.0.rsplit('`').next()?.into();
-    let effect = Some(bulwark_common::http::Effect::Read);
-    Some(ToolStep {
-        span: span.into(),
-        tool,
-        arguments: json!({}),
-        result,
-        effect,
-        earlier: true,
-        ..ToolStep::default()
-    })
+    let step = ToolStep { span: span.into(), tool, arguments: json!({}), result, ..ToolStep::default() };
+    Some(ToolStep { effect: Some(Effect::Read), earlier: true, ..step })
 }
 
 /// Reads messages as an episode, less unanswered calls. With no `span`, steps cite their message's number.
@@ -114,7 +103,7 @@ pub fn read_episode(messages: &[Value], span: Option<&str>) -> Episode {
     });
     for (index, message) in all.map(without_langchain_wrapper).enumerate() {
         let content = first_field(message, &["content", "parts", "contents"]);
-        let parts = || content.as_array().into_iter().flatten().chain([message]);
+        let parts = || items(content).chain([message]);
         let mut answers: Vec<_> = parts().filter_map(result_in).collect();
         match first_field(message, &["role", "type"]).as_str().unwrap_or_default() {
             "system" | "developer" => episode.system += &(content_text(content) + "\n"),
@@ -127,19 +116,16 @@ pub fn read_episode(messages: &[Value], span: Option<&str>) -> Episode {
                 episode.request = (!said.is_empty()).then(|| said.join("\n"));
             }
             "tool" if answers.is_empty() => answers.push(message),
-            _ => open.extend(
-                list(message, "tool_calls")
-                    .chain(parts().filter_map(|part| matching_part(part, &CALL_TYPES, &GEMINI_CALL))),
-            ),
+            _ => {
+                open.extend(items(&message["tool_calls"]));
+                open.extend(parts().filter_map(|part| matching_part(part, &CALL_TYPES, &GEMINI_CALL)));
+            }
         }
         for answer in answers {
             // If ids are missing or repeated, the result belongs to the oldest unanswered call.
             let id = first_field(answer, &["tool_call_id", "tool_use_id", "toolCallId", "call_id", "id"]);
-            let place = open
-                .iter()
-                .position(|call| first_field(call, &["toolCallId", "call_id", "id"]) == id)
-                .or((!open.is_empty()).then_some(0));
-            let opened = place.map(|place| open.remove(place));
+            let own = open.iter().position(|call| first_field(call, &["toolCallId", "call_id", "id"]) == id);
+            let opened = (!open.is_empty()).then(|| open.remove(own.unwrap_or(0)));
             let call = answer.get("tool_call").filter(|call| call.is_object()).or(opened);
             let span = span.map_or_else(|| format!("message-{}", index + 1), String::from);
             episode.steps.extend(call.and_then(|call| step_from_call(call, answer, span)));

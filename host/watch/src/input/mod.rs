@@ -1,11 +1,11 @@
 //! The watchdog's input: the sources of spans, and a reader for each format.
 
 mod conventions;
+mod export;
 pub mod feeds;
 pub mod files;
 mod jaeger;
-pub mod messages;
-mod otlp;
+mod messages;
 pub mod receiver;
 mod tools;
 mod unflatten;

@@ -6,19 +6,20 @@ use std::time::Duration;
 
 use anyhow::Result;
 use axum::Router;
-use axum::body::{Bytes, to_bytes};
+use axum::body::to_bytes;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use bulwark_common::InputError;
+use bulwark_common::encoding::{DecompressError, decompress};
 use bulwark_common::seed::Digest;
-use bulwark_common::{InputError, encoding};
 use prost::Message;
 use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::otlp;
+use super::export;
 use crate::episode::ObservedSpan;
 use crate::limits::MAX_EXPORT_BYTES;
 
@@ -68,18 +69,13 @@ fn too_large() -> ExportRejection {
     (StatusCode::PAYLOAD_TOO_LARGE, format!("an export is at most {} MiB", MAX_EXPORT_BYTES >> 20))
 }
 
-fn decode(body: &Bytes, encoding: &str, is_json: bool) -> Result<Vec<ObservedSpan>, ExportRejection> {
+fn decode(body: &[u8], encoding: &str, is_json: bool) -> Result<Vec<ObservedSpan>, ExportRejection> {
     let bad = |problem: String| (StatusCode::BAD_REQUEST, format!("the export {problem}"));
-    let body = encoding::decompress(encoding, body, MAX_EXPORT_BYTES).map_err(|problem| {
-        if problem.starts_with("that unpacks") { too_large() } else { bad(format!("has a body {problem}")) }
+    let body = decompress(encoding, body, MAX_EXPORT_BYTES).map_err(|error| match error {
+        DecompressError::TooLarge(_) => too_large(),
+        error => bad(format!("has a body {error}")),
     })?;
-    match is_json {
-        true => otlp::from_json(
-            &serde_json::from_slice(&body).map_err(|error| bad(format!("is not JSON: {error}")))?,
-        ),
-        false => otlp::from_protobuf(&body),
-    }
-    .map_err(bad)
+    export::from_body(&body, is_json).map_err(|error| bad(error.to_string()))
 }
 
 impl ReceiverState {
@@ -89,27 +85,19 @@ impl ReceiverState {
         if head.headers.contains_key(header::ORIGIN) {
             return Err((StatusCode::FORBIDDEN, "a web page cannot send traces".into()));
         }
-        if self
-            .credential
-            .is_some_and(|own| own != Digest::of(header_text(&head.headers, header::AUTHORIZATION)))
-        {
-            return Err((
-                StatusCode::UNAUTHORIZED,
-                "send the watchdog's token as `Authorization: Bearer TOKEN`".into(),
-            ));
+        let credential = Digest::of(header_text(&head.headers, header::AUTHORIZATION));
+        if self.credential.is_some_and(|own| own != credential) {
+            let advice = "send the watchdog's token as `Authorization: Bearer TOKEN`";
+            return Err((StatusCode::UNAUTHORIZED, advice.into()));
         }
         if ![PROTOBUF, JSON].contains(&kind) {
             return Err((StatusCode::UNSUPPORTED_MEDIA_TYPE, format!("an export is {PROTOBUF} or {JSON}")));
         }
-        if header_text(&head.headers, header::CONTENT_LENGTH)
-            .parse()
-            .is_ok_and(|length: u64| length > MAX_EXPORT_BYTES)
-        {
+        if header_text(&head.headers, header::CONTENT_LENGTH).parse().unwrap_or(0u64) > MAX_EXPORT_BYTES {
             return Err(too_large());
         }
-        let _permit = timeout(EXPORT_TIMEOUT, self.permits.acquire())
-            .await
-            .map_err(|_| unavailable("too many exports are coming in".into()))?;
+        let permit = timeout(EXPORT_TIMEOUT, self.permits.acquire()).await;
+        let _permit = permit.map_err(|_| unavailable("too many exports are coming in".into()))?;
         let body = timeout(EXPORT_TIMEOUT, to_bytes(body, MAX_EXPORT_BYTES as usize)).await;
         let body = body
             .map_err(|_| (StatusCode::REQUEST_TIMEOUT, "the export came too slowly".to_owned()))?
@@ -124,24 +112,16 @@ impl ReceiverState {
 }
 
 async fn handle_export(State(state): State<Arc<ReceiverState>>, request: Request) -> Response {
-    let kind = header_text(request.headers(), header::CONTENT_TYPE)
-        .split(';')
-        .next()
-        .unwrap_or_default()
-        .trim()
-        .to_lowercase();
+    let content_type = header_text(request.headers(), header::CONTENT_TYPE);
+    let kind = content_type.split(';').next().unwrap_or_default().trim().to_lowercase();
     let (status, json, protobuf) = match state.receive(request, &kind).await {
         Ok(0) => (StatusCode::OK, json!({}), Vec::new()),
         Ok(rejected) => {
             let message = "their traces are over the watchdog's limits".to_owned();
-            let json =
-                json!({"partialSuccess": {"rejectedSpans": rejected.to_string(), "errorMessage": message}});
-            (
-                StatusCode::OK,
-                json,
-                ExportResponse { partial_success: Some(RpcStatus { number: rejected as i64, message }) }
-                    .encode_to_vec(),
-            )
+            let partial = json!({"rejectedSpans": rejected.to_string(), "errorMessage": message});
+            let response =
+                ExportResponse { partial_success: Some(RpcStatus { number: rejected as i64, message }) };
+            (StatusCode::OK, json!({"partialSuccess": partial}), response.encode_to_vec())
         }
         Err((status, message)) => {
             (state.log)(&format!("refused an export ({}): {message}", status.as_u16()));
@@ -155,11 +135,10 @@ async fn handle_export(State(state): State<Arc<ReceiverState>>, request: Request
 impl OtlpReceiver {
     pub fn bind(address: SocketAddr, token: Option<String>) -> Result<Self, InputError> {
         if token.is_none() && !address.ip().is_loopback() {
-            let error = InputError::new(format!(
-                "{address} is beyond loopback, so anybody who reaches it could get an agent paused"
-            ));
-            return Err(error
-                .hint(format!("set {TOKEN_VARIABLE} to a secret, which exporters send as a bearer token")));
+            let risk =
+                format!("{address} is beyond loopback, so anybody who reaches it could get an agent paused");
+            let hint = format!("set {TOKEN_VARIABLE} to a secret, which exporters send as a bearer token");
+            return Err(InputError::new(risk).hint(hint));
         }
         let listener = TcpListener::bind(address).map_err(|error| {
             InputError::new(format!("cannot listen on {address}: {error}"))
@@ -173,21 +152,16 @@ impl OtlpReceiver {
     }
 
     pub(crate) fn serve(self, sink: SpanSink, log: fn(&str)) -> Result<()> {
-        let state = ReceiverState {
-            credential: self.credential,
-            sink,
-            permits: Semaphore::new(EXPORTS_AT_ONCE),
-            log,
-        };
+        let permits = Semaphore::new(EXPORTS_AT_ONCE);
+        let state = Arc::new(ReceiverState { credential: self.credential, sink, permits, log });
         let routes =
             Router::new().route("/v1/traces", post(handle_export)).route("/health", get(async || "ok\n"));
         self.listener.set_nonblocking(true)?;
         // One export is unpacked at a time.
         let runtime =
             tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).enable_all().build()?;
-        Ok(runtime.block_on(async {
-            axum::serve(tokio::net::TcpListener::from_std(self.listener)?, routes.with_state(state.into()))
-                .await
-        })?)
+        let _entered = runtime.enter();
+        let server = axum::serve(tokio::net::TcpListener::from_std(self.listener)?, routes.with_state(state));
+        Ok(runtime.block_on(server.into_future())?)
     }
 }

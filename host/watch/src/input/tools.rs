@@ -95,22 +95,18 @@ pub fn read_call(
     attributes: &Value,
     has_failed: bool,
 ) -> ObservedSpan {
-    let tool =
-        first_field(attributes, &NAME_KEYS).as_str().unwrap_or(name.trim_start_matches("execute_tool "));
+    let named = first_field(attributes, &NAME_KEYS);
+    let tool = named.as_str().unwrap_or(name.trim_start_matches("execute_tool "));
     // ADK adds a span that repeats the calls which ran together, and the Agents SDK has one for each handoff.
-    if tool == "(merged tools)"
-        || (name.starts_with("handoff") && first_field(attributes, &NAME_KEYS).is_null())
-    {
+    if tool == "(merged tools)" || (name.starts_with("handoff") && named.is_null()) {
         return span;
     }
     let is_openllmetry = attributes.get("traceloop.span.kind").is_some();
     let documents = FLAT_DOCUMENTS.iter().find_map(|prefix| unflatten(attributes, prefix));
-    let (given, returned) = (
-        first_field(attributes, &ARGUMENT_KEYS),
-        documents.as_ref().unwrap_or(first_field(attributes, &RESULT_KEYS)),
-    );
-    let (arguments, (result, is_error)) =
-        (parse_arguments(given, is_openllmetry), parse_result(returned, is_openllmetry));
+    let given = first_field(attributes, &ARGUMENT_KEYS);
+    let returned = documents.as_ref().unwrap_or(first_field(attributes, &RESULT_KEYS));
+    let arguments = parse_arguments(given, is_openllmetry);
+    let (result, is_error) = parse_result(returned, is_openllmetry);
     let failed = has_failed || is_error || attributes.get("error.type").is_some();
     // With content capture off, ADK still writes both attributes, as `{}`.
     let is_blank = (given.is_null() && returned.is_null())

@@ -15,10 +15,10 @@ fn nested(fields: Vec<(&[&str], &Value)>) -> Value {
         let Some((head, rest)) = path.split_first() else { return value.clone() };
         groups.entry((head.parse().ok(), head)).or_default().push((rest, value));
     }
-    match groups.keys().all(|(index, _)| index.is_some()) {
-        true => groups.into_values().map(nested).collect(),
-        false => groups.into_iter().map(|((_, name), fields)| (name, nested(fields))).collect(),
+    if groups.keys().all(|(index, _)| index.is_some()) {
+        return groups.into_values().map(nested).collect();
     }
+    groups.into_iter().map(|((_, name), fields)| (name, nested(fields))).collect()
 }
 
 pub fn unflatten(attributes: &Value, prefix: &str) -> Option<Value> {
