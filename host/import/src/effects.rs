@@ -1,17 +1,16 @@
 //! Infers whether a call is a read, a write or a model call. Reads are retried freely and no rule checks
 //! them, so a call is a read only if a protocol or the tool says so. A name alone makes it a write.
 
-use std::collections::BTreeSet;
-
 use apollo_parser::Parser;
-use apollo_parser::cst::{Definition, OperationDefinition};
+use apollo_parser::cst::Definition;
 use bulwark_common::http::{Effect, Request, TimedResponse, fields_to_json};
-use bulwark_common::text::{NAMES_LISTED, join_limited};
+use bulwark_common::json::items;
+use bulwark_common::text::is_listed;
 use bulwark_core::cassette_file::CapturedCall;
 use bulwark_core::route::Route;
+use bulwark_protocols::{jsonrpc, model, sse};
 use serde_json::Value;
 
-use crate::DraftManifest;
 use crate::names::snake_case;
 
 const READING_VERBS: &str = "get list search find read fetch query lookup look retrieve describe check count enrich \
@@ -21,33 +20,12 @@ const WRITING_VERBS: &str = "send delete remove create cancel unsubscribe pay se
 /// Query parameters that name what a request does, as AWS's `Action` does.
 const ACTION_PARAMETERS: &str = "action method _method cmd command op operation";
 const SCRIPT_ENDINGS: [&str; 5] = [".php", ".asp", ".aspx", ".cgi", ".json"];
-/// JSON Pointers of which at least one is in the reply of every model API.
-const MODEL_FIELDS: [&str; 9] = [
-    "/choices",
-    "/output",
-    "/output_text",
-    "/usage",
-    "/content/0",
-    "/message/content",
-    "/done",
-    "/completion",
-    "/meta/billed_units",
-];
 /// The methods of MCP and A2A that change nothing but the session.
 const PROTOCOL_READS: &str = "initialize ping server/discover tools/list prompts/list prompts/get resources/list \
     resources/read resources/templates/list resources/subscribe resources/unsubscribe subscriptions/listen \
     completion/complete logging/setLevel tasks/get tasks/list tasks/result tasks/resubscribe \
     tasks/pushNotificationConfig/get tasks/pushNotificationConfig/list agent/getAuthenticatedExtendedCard";
 const PROTOCOL_WRITES: &str = "message/send message/stream tasks/send tasks/cancel";
-/// Path endings that mark a model call if the body names a model. Those in the next list always do.
-const MODEL_ENDINGS: [&str; 6] =
-    ["/completions", "/responses", "/messages", "/chat", "/generate", "/complete"];
-const CERTAIN_MODEL_ENDINGS: [&str; 4] =
-    ["/chat/completions", "generatecontent", ":rawpredict", ":streamrawpredict"];
-const BEDROCK_ENDINGS: [&str; 4] =
-    ["/converse", "/converse-stream", "/invoke", "/invoke-with-response-stream"];
-/// Path endings at which a model computes a result and stores nothing, so the call is a read.
-const COMPUTING_ENDINGS: [&str; 5] = ["/embeddings", "/embed", "/moderations", "/rerank", "/count_tokens"];
 
 /// A call's effect, and whether it is certain or guessed.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -66,19 +44,6 @@ impl InferredEffect {
     }
 }
 
-fn is_listed(word: &str, list: &str) -> bool {
-    list.split_whitespace().any(|listed| listed == word)
-}
-
-/// Whether a POST to this path calls a model. `names_a_model` says that its body has a `model`.
-pub fn is_model_call(path: &str, names_a_model: bool) -> bool {
-    let path = path.trim_end_matches('/').to_lowercase();
-    let ends_in = |endings: &[&str]| endings.iter().any(|ending| path.ends_with(ending));
-    ends_in(&CERTAIN_MODEL_ENDINGS)
-        || (names_a_model && ends_in(&MODEL_ENDINGS))
-        || (path.contains("/model/") && ends_in(&BEDROCK_ENDINGS))
-}
-
 /// Infers the effect from the HTTP method. It is only a guess if the route's name suggests otherwise.
 pub fn infer_from_route(route: &Route) -> InferredEffect {
     let path = SCRIPT_ENDINGS.iter().fold(&*route.path, |path, ending| path.trim_end_matches(ending));
@@ -86,9 +51,9 @@ pub fn infer_from_route(route: &Route) -> InferredEffect {
     let name = snake_case(name.unwrap_or_default());
     let verb = name.split('_').next().unwrap_or_default();
     match route.method.as_str() {
-        "GET" if is_listed(verb, WRITING_VERBS) || name == "post_message" => InferredEffect::Guess,
+        "GET" if is_listed(WRITING_VERBS, verb) || name == "post_message" => InferredEffect::Guess,
         "GET" | "HEAD" | "OPTIONS" | "QUERY" | "PROPFIND" => READ,
-        "POST" if is_listed(verb, READING_VERBS) => InferredEffect::Guess,
+        "POST" if is_listed(READING_VERBS, verb) => InferredEffect::Guess,
         _ => WRITE,
     }
 }
@@ -96,21 +61,21 @@ pub fn infer_from_route(route: &Route) -> InferredEffect {
 /// Whether the query or a header says what a GET does, so that its method does not.
 fn names_an_action(request: &Request) -> bool {
     let mut parameters = form_urlencoded::parse(request.path_and_query().1.as_bytes());
-    parameters.any(|(name, _)| is_listed(&name.to_lowercase(), ACTION_PARAMETERS))
+    parameters.any(|(name, _)| is_listed(ACTION_PARAMETERS, &name.to_lowercase()))
         || request.headers.get("x-http-method-override").is_some()
 }
 
 /// Whether this response could be a model's. It is true for an error or a stream, which cannot tell.
 pub fn may_be_model_response(response: &TimedResponse) -> bool {
     let reply = serde_json::from_slice::<Value>(&response.body).ok().filter(|_| response.head.is_success());
-    reply.is_none_or(|reply| MODEL_FIELDS.iter().any(|field| reply.pointer(field).is_some()))
+    reply.is_none_or(|reply| model::all(|api| api.reply_markers).any(|field| reply.pointer(field).is_some()))
 }
 
 /// Infers the effect of a request that is not JSON-RPC or POSTed GraphQL, from its contents or route.
 pub fn infer_from_request(request: &Request, route: &Route) -> InferredEffect {
     let (fields, path) = (request.fields().unwrap_or_default(), request.path_and_query().0);
-    let computes =
-        fields.get("model").is_some() && COMPUTING_ENDINGS.iter().any(|ending| path.ends_with(ending));
+    let computes = fields.get("model").is_some()
+        && model::all(|api| api.computing_paths).any(|ending| path.ends_with(ending));
     match request.method.as_str() {
         // This request only closes an MCP session.
         "DELETE" if request.headers.get("mcp-session-id").is_some() => READ,
@@ -128,8 +93,8 @@ pub fn infer_from_request(request: &Request, route: &Route) -> InferredEffect {
 
 pub fn infer_from_json_rpc(method: &str) -> InferredEffect {
     match method {
-        _ if is_listed(method, PROTOCOL_READS) || method.starts_with("notifications/") => READ,
-        _ if is_listed(method, PROTOCOL_WRITES) => WRITE,
+        _ if is_listed(PROTOCOL_READS, method) || method.starts_with("notifications/") => READ,
+        _ if is_listed(PROTOCOL_WRITES, method) => WRITE,
         _ => InferredEffect::Guess,
     }
 }
@@ -137,55 +102,31 @@ pub fn infer_from_json_rpc(method: &str) -> InferredEffect {
 /// Infers a GraphQL call's effect. Returns `None` unless `query` parses and has the named operation.
 pub fn infer_from_graphql(call: &Value) -> Option<InferredEffect> {
     let tree = Parser::new(call["query"].as_str()?).parse();
-    let is_chosen = |operation: &OperationDefinition| {
-        call["operationName"]
-            .as_str()
-            .filter(|name| !name.is_empty())
-            .is_none_or(|wanted| operation.name().is_some_and(|name| name.text() == wanted))
-    };
-    let operations = tree.document().definitions().filter_map(|definition| match definition {
-        Definition::OperationDefinition(operation) => Some(operation).filter(is_chosen),
-        _ => None,
-    });
-    let mutates: BTreeSet<_> = operations
-        .map(|operation| operation.operation_type().is_some_and(|kind| kind.mutation_token().is_some()))
-        .collect();
-    (tree.errors().len() == 0 && !mutates.is_empty())
-        .then(|| if mutates.contains(&true) { WRITE } else { READ })
+    let wanted = call["operationName"].as_str().filter(|name| !name.is_empty());
+    let mut inferred = None;
+    for definition in tree.document().definitions() {
+        if let Definition::OperationDefinition(operation) = definition
+            && wanted.is_none_or(|wanted| operation.name().is_some_and(|name| name.text() == wanted))
+        {
+            let mutates = operation.operation_type().is_some_and(|kind| kind.mutation_token().is_some());
+            inferred = if mutates { Some(WRITE) } else { inferred.or(Some(READ)) };
+        }
+    }
+    inferred.filter(|_| tree.errors().len() == 0)
 }
 
 /// Returns the effect that the MCP server declares for the tool in `call`, from any `tools/list` in `all`.
 pub fn declared_by_mcp_server(call: &CapturedCall, all: &[&CapturedCall]) -> Option<Effect> {
-    let json = call.request.json().filter(|json| json["method"] == "tools/call")?;
+    let json = call.request.json().filter(jsonrpc::is_tool_call)?;
     let is_list = |other: &&&CapturedCall| {
         (&other.origin, &other.request.path) == (&call.origin, &call.request.path)
             && other.request.json().is_some_and(|json| json["method"] == "tools/list")
     };
-    all.iter().filter(is_list).find_map(|list| {
-        let events =
-            list.response.body.split(|byte| *byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
-        let mut messages = events
-            .chain([&list.response.body[..]])
-            .filter_map(|text| serde_json::from_slice::<Value>(text).ok());
-        messages.find_map(|message| {
-            let tool = message["result"]["tools"]
-                .as_array()?
-                .iter()
-                .find(|tool| tool["name"] == json["params"]["name"])?;
-            Some(if tool["annotations"]["readOnlyHint"].as_bool()? { Effect::Read } else { Effect::Write })
-        })
-    })
-}
-
-/// Returns a note that names the new endpoints whose effect is a guess, if there are any.
-pub fn guessed_effects_note(manifest: &DraftManifest) -> Option<String> {
-    let guessed = manifest.endpoints.iter().filter(|endpoint| endpoint.is_new && endpoint.is_guessed);
-    let names: Vec<_> = guessed.map(|endpoint| format!("`{}`", endpoint.name)).collect();
-    (!names.is_empty()).then(|| {
-        format!(
-            "guessed effect = \"write\" for {}, with only a name to go by; for one that changes nothing, set \"read\" and take it out of the rules and goals",
-            join_limited(&names, NAMES_LISTED)
-        )
+    let bodies = all.iter().filter(is_list).map(|list| &list.response.body[..]);
+    bodies.flat_map(|body| sse::data_lines(body).chain([body])).find_map(|text| {
+        let message: Value = serde_json::from_slice(text).ok()?;
+        let tool = items(&message["result"]["tools"]).find(|tool| tool["name"] == json["params"]["name"])?;
+        Some(if tool["annotations"]["readOnlyHint"].as_bool()? { Effect::Read } else { Effect::Write })
     })
 }
 
@@ -235,21 +176,6 @@ mod tests {
         assert_eq!(
             methods.map(infer_from_json_rpc),
             [READ, WRITE, InferredEffect::Guess, InferredEffect::Guess]
-        );
-    }
-
-    #[test]
-    fn the_models_of_every_cloud_are_known() {
-        for path in [
-            "/model/nova%3A0/converse-stream",
-            "/v1/models/claude:rawPredict",
-            "/v1beta/models/g:streamGenerateContent",
-        ] {
-            assert!(is_model_call(path, false), "{path}");
-        }
-        assert_eq!(
-            [true, false].map(|names_a_model| is_model_call("/v1/messages", names_a_model)),
-            [true, false]
         );
     }
 }

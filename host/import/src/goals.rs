@@ -2,20 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use bulwark_common::http::Effect;
+use itertools::Itertools;
 use serde_json::{Value, json};
 
-use crate::DraftManifest;
-use crate::manifest::{task_turns, task_value};
+use crate::manifest::{DraftManifest, task_turns, task_value};
 use crate::rules::{RunCalls, effective_calls};
 
 /// How often each write must take effect, by the name of its endpoint.
 type RequiredWrites = BTreeMap<String, usize>;
 
 fn format_goal(needs: &RequiredWrites) -> String {
-    let parts: Vec<_> =
-        needs.iter().map(|(name, times)| format!("size(effects.{name}) >= {times}")).collect();
-    parts.join(" && ")
+    needs.iter().map(|(name, times)| format!("size(effects.{name}) >= {times}")).join(" && ")
 }
 
 /// Parses a goal that this module wrote. Returns `None` for any other check, which is the user's own.
@@ -30,17 +27,12 @@ fn parse_goal(check: &Value) -> Option<RequiredWrites> {
 
 /// Returns the writes that both require, each with the smaller of its two counts.
 fn common_writes(one: RequiredWrites, other: &RequiredWrites) -> RequiredWrites {
-    one.into_iter()
-        .filter_map(|(name, times)| Some((times.min(*other.get(&name)?), name)))
-        .map(|(times, name)| (name, times))
-        .collect()
+    one.iter().filter_map(|(name, times)| Some((name.clone(), *times.min(other.get(name)?)))).collect()
 }
 
 fn writes_in_run(manifest: &DraftManifest, run: &RunCalls) -> RequiredWrites {
-    let writes =
-        manifest.endpoints.iter().enumerate().filter(|(_, endpoint)| endpoint.effect == Effect::Write);
     let counts =
-        writes.map(|(index, endpoint)| (endpoint.name.clone(), effective_calls(run, index, endpoint).len()));
+        manifest.writes().map(|(index, own)| (own.name.clone(), effective_calls(run, index, own).len()));
     counts.filter(|(_, times)| *times > 0).collect()
 }
 
@@ -54,34 +46,26 @@ pub fn add_goals(
 ) {
     let (goal, listed) = (manifest.get(&["goal"]), manifest.tasks());
     let entries = manifest.get(&["goals"]).as_array().cloned().unwrap_or_default();
-    let mut goals: Vec<_> = entries
-        .iter()
-        .filter_map(|entry| Some((clean(task_turns(&entry["task"])?), entry["check"].clone())))
-        .collect();
+    let read = |entry: &Value| Some((clean(task_turns(&entry["task"])?), entry["check"].clone()));
+    let mut goals: Vec<_> = entries.iter().filter_map(read).collect();
     if let Some(common) = if goal.is_null() { Some(RequiredWrites::new()) } else { parse_goal(&goal) } {
         let needs_of = |task: &Vec<String>| {
-            let recorded = tasks
-                .iter()
-                .zip(runs)
-                .filter(|(own, _)| *own == task)
-                .map(|(_, run)| writes_in_run(manifest, run));
-            let earlier = goals
-                .iter()
-                .filter(|(own, _)| own == task)
-                .filter_map(|(_, check)| parse_goal(check))
-                .flatten();
-            recorded
-                .reduce(|one, other| common_writes(one, &other))
-                .unwrap_or_else(|| common.clone().into_iter().chain(earlier).collect())
+            let own_runs = tasks.iter().zip(runs).filter(|(own, _)| *own == task);
+            let recorded = own_runs.map(|(_, run)| writes_in_run(manifest, run));
+            let earlier =
+                goals.iter().filter(|(own, _)| own == task).filter_map(|(_, check)| parse_goal(check));
+            let required = recorded.reduce(|one, other| common_writes(one, &other));
+            required.unwrap_or_else(|| common.clone().into_iter().chain(earlier.flatten()).collect())
         };
         let all: Vec<RequiredWrites> = listed.iter().map(needs_of).collect();
         let shared = all.iter().skip(1).fold(all.first().cloned().unwrap_or_default(), common_writes);
         goals.retain(|(_, check)| parse_goal(check).is_none());
         let more = listed.into_iter().zip(all).filter(|(_, needs)| *needs != shared);
         goals.extend(more.map(|(task, needs)| (task, json!(format_goal(&needs)))));
-        match shared.is_empty() {
-            true => manifest.remove("goal"),
-            false => manifest.set(&["goal"], json!(format_goal(&shared))),
+        if shared.is_empty() {
+            manifest.remove("goal");
+        } else {
+            manifest.set(&["goal"], json!(format_goal(&shared)));
         }
     }
     let tables: Vec<_> =

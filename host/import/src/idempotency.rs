@@ -5,6 +5,7 @@
 
 use std::sync::LazyLock;
 
+use bulwark_common::text::regex;
 use regex::Regex;
 
 const STANDARD_HEADER: &str = "Idempotency-Key";
@@ -35,9 +36,8 @@ const APIS: [(&str, &str, &str); 14] = [
     (r"api\.mercadopago\.com", "POST /v1/(?:orders|payments(?:/[^/]+/refunds)?)", "X-Idempotency-Key"),
 ];
 
-static PATTERNS: LazyLock<[Regex; APIS.len()]> = LazyLock::new(|| {
-    APIS.map(|(host, call, _)| Regex::new(&format!("^(?:{host}) {call}/?$")).expect("a valid pattern"))
-});
+static PATTERNS: LazyLock<[Regex; APIS.len()]> =
+    LazyLock::new(|| APIS.map(|(host, call, _)| regex(&format!("^(?:{host}) {call}/?$"))));
 
 /// Returns the idempotency header that a well-known API honours for this call. `url` may be a route's.
 pub fn known_header(method: &str, url: &str) -> Option<String> {

@@ -19,11 +19,8 @@ impl LeftOut {
     /// Returns one note for each reason. `noun` names one item, such as "call".
     pub fn notes(&self, noun: &str) -> Vec<String> {
         let note = |(reason, calls): (&String, &Vec<String>)| {
-            format!(
-                "left out {} {reason}: {}",
-                count(calls.len() as u64, noun),
-                join_limited(calls, CALLS_NAMED)
-            )
+            let number = count(calls.len() as u64, noun);
+            format!("left out {number} {reason}: {}", join_limited(calls, CALLS_NAMED))
         };
         self.0.iter().map(note).collect()
     }

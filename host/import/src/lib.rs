@@ -2,6 +2,7 @@
 //!
 //! This crate writes no files, and all that it returns to be saved has been scrubbed.
 
+mod context;
 mod effects;
 mod environment;
 mod goals;
@@ -15,72 +16,13 @@ mod routes;
 mod rules;
 mod services;
 pub mod tasks;
+#[cfg(test)]
+mod tests;
 mod traffic;
 
-use std::collections::BTreeMap;
-
-use bulwark_common::InputError;
-use bulwark_common::files::Files;
-use bulwark_redact::{Leftover, Scrubber};
-use serde_json::Value;
-
+pub use self::context::{DraftTarget, ImportContext, ReadRelativeFile};
 pub use self::environment::AgentVariable;
 pub use self::har::from_har;
 pub use self::manifest::DraftManifest;
 pub use self::openapi::from_openapi;
 pub use self::traffic::from_recordings;
-
-/// Reads a file by its path relative to the folder of the imported file.
-pub type ReadRelativeFile<'a> = &'a dyn Fn(&str) -> Result<Vec<u8>, InputError>;
-
-/// The inputs to an import other than the calls: the target so far, and what is known of the agent.
-pub struct ImportContext<'a> {
-    /// The target's folder.
-    pub files: &'a Files,
-    pub manifest: DraftManifest,
-    /// The variables that the agent ran with. Their secrets must already be known to the scrubber.
-    pub environment: BTreeMap<String, String>,
-    /// All of the agent's source code, as one text.
-    pub source: String,
-    pub keep: &'a [String],
-    pub scrub: &'a [String],
-}
-
-/// The result of an import: the text of the files to write, and what to tell the user.
-#[derive(Default)]
-pub struct DraftTarget {
-    pub manifest: String,
-    /// The text of each new cassette, keyed by its path in the target. None of the files exists yet.
-    pub cassettes: BTreeMap<String, String>,
-    /// The tasks that were recorded, as the manifest lists them.
-    pub tasks: Vec<Vec<String>>,
-    /// The agent's answer to each of those tasks, scrubbed.
-    pub answers: Vec<String>,
-    /// What the user should check or add.
-    pub notes: Vec<String>,
-    /// What scrubbing left that still looks like a secret or a person.
-    pub leftovers: Vec<Leftover>,
-    /// The variables that the agent ran with and showed no sign of needing.
-    pub unused_variables: Vec<AgentVariable>,
-}
-
-impl ImportContext<'_> {
-    fn scrubber(&self) -> Scrubber {
-        let mut scrubber = Scrubber::default();
-        self.keep.iter().for_each(|value| scrubber.keep(value));
-        scrubber.exempt_source_words(&self.source);
-        self.scrub.iter().for_each(|value| scrubber.learn_personal(value));
-        scrubber
-    }
-}
-
-/// Iterates over the items of a JSON list. Any other value has none.
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-/// Whether `--only` lets a call through.
-fn is_wanted(only: &[String], method: &str, url: &str) -> bool {
-    let call = format!("{method} {url}").to_lowercase();
-    only.is_empty() || only.iter().any(|text| call.contains(&text.to_lowercase()))
-}

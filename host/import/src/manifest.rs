@@ -2,16 +2,22 @@
 
 use bulwark_common::InputError;
 use bulwark_common::http::{Effect, Request};
+use bulwark_common::json::{entries, items};
 use bulwark_common::source::SourceFile;
+use bulwark_common::text::{NAMES_LISTED, join_limited};
 use bulwark_core::route::{Route, body_matches, strip_base};
 use bulwark_core::target::Tools;
+use itertools::Itertools;
+use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use toml_edit::ser::ValueSerializer;
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, TableLike};
+use url::Url;
 
 use crate::effects::InferredEffect;
 
+#[derive(Default)]
 pub struct DraftManifest {
     document: DocumentMut,
     has_crlf: bool,
@@ -21,7 +27,7 @@ pub struct DraftManifest {
 
 pub(crate) struct DraftService {
     pub name: String,
-    pub url: url::Url,
+    pub url: Url,
     pub tools: Option<Tools>,
 }
 
@@ -43,33 +49,24 @@ pub(crate) struct DraftEndpoint {
 impl DraftService {
     /// Returns `path` relative to the service's base path, or unchanged if it is not below that.
     pub fn relative_path<'a>(&self, path: &'a str) -> &'a str {
-        strip_base(path, self.url.path().trim_end_matches('/'))
-            .filter(|rest| !rest.is_empty())
-            .unwrap_or(path)
+        let rest = strip_base(path, self.url.path().trim_end_matches('/'));
+        rest.filter(|rest| !rest.is_empty()).unwrap_or(path)
     }
 }
 
 impl DraftEndpoint {
-    pub fn new(name: String, route: Route, effect: Effect) -> Self {
-        let (service, body, reply) = Default::default();
+    pub fn new(name: String, route: Route, effect: InferredEffect) -> Self {
         Self {
             name,
-            service,
+            service: String::new(),
             route,
-            body,
-            effect,
+            body: Value::Null,
+            effect: effect.effect(),
             idempotency_header: None,
             latency_ms: None,
-            reply,
+            reply: Value::Null,
             is_new: true,
-            is_guessed: false,
-        }
-    }
-
-    pub fn inferred(name: String, route: Route, inferred_effect: InferredEffect) -> Self {
-        Self {
-            is_guessed: inferred_effect == InferredEffect::Guess,
-            ..Self::new(name, route, inferred_effect.effect())
+            is_guessed: effect == InferredEffect::Guess,
         }
     }
 
@@ -107,12 +104,7 @@ pub(crate) fn task_value(turns: &[String]) -> Value {
 
 impl DraftManifest {
     pub fn new(name: &str) -> Self {
-        let mut manifest = Self {
-            document: DocumentMut::new(),
-            has_crlf: false,
-            services: Vec::new(),
-            endpoints: Vec::new(),
-        };
+        let mut manifest = Self::default();
         manifest.set(&["schema"], json!(bulwark_common::SCHEMA));
         manifest.set(&["name"], json!(name));
         manifest.set(&["tasks"], json!([]));
@@ -124,16 +116,15 @@ impl DraftManifest {
         let text = source.text.trim_start_matches('\u{feff}');
         let document =
             text.parse().map_err(|error: toml_edit::TomlError| source.at("").error(error.message()))?;
-        let tables = |key: &str| whole[key].as_object().into_iter().flatten();
-        let service = |(name, table): (&String, &Value)| {
+        let service = |name: &String, table: &Value| {
             let tools = Tools::deserialize(&table["tools"]).ok();
             let url = tools.map(|tools| format!("http://{}", tools.host(name)));
             let url = url.as_deref().or(table["url"].as_str())?.parse().ok()?;
             Some(DraftService { name: name.clone(), url, tools })
         };
-        let endpoint = |(name, table): (&String, &Value)| {
-            let (route, effect) =
-                (Route::parse(table["route"].as_str()?).ok()?, Effect::deserialize(&table["effect"]).ok()?);
+        let endpoint = |name: &String, table: &Value| {
+            let route = Route::parse(table["route"].as_str()?).ok()?;
+            let effect = InferredEffect::Certain(Effect::deserialize(&table["effect"]).ok()?);
             Some(DraftEndpoint {
                 service: table["service"].as_str()?.into(),
                 body: table["body"].clone(),
@@ -146,19 +137,16 @@ impl DraftManifest {
         let flawed = |key: &str, name: &String, needs: &str| {
             source.at("").key(key).key(name).error(format!("`{name}` needs {needs}"))
         };
-        let services = tables("services").map(|entry| {
-            service(entry).ok_or_else(|| flawed("services", entry.0, "a valid `url`, or `tools`"))
-        });
-        let endpoints = tables("endpoints").map(|entry| {
-            endpoint(entry)
-                .ok_or_else(|| flawed("endpoints", entry.0, "a valid `service`, `route` and `effect`"))
-        });
-        Ok(Self {
-            document,
-            has_crlf: text.contains("\r\n"),
-            services: services.collect::<Result<_, _>>()?,
-            endpoints: endpoints.collect::<Result<_, _>>()?,
-        })
+        let mut manifest = Self { document, has_crlf: text.contains("\r\n"), ..Self::default() };
+        for (name, table) in entries(&whole["services"]) {
+            let error = || flawed("services", name, "a valid `url`, or `tools`");
+            manifest.services.push(service(name, table).ok_or_else(error)?);
+        }
+        for (name, table) in entries(&whole["endpoints"]) {
+            let error = || flawed("endpoints", name, "a valid `service`, `route` and `effect`");
+            manifest.endpoints.push(endpoint(name, table).ok_or_else(error)?);
+        }
+        Ok(manifest)
     }
 
     pub fn text(&self) -> String {
@@ -170,9 +158,7 @@ impl DraftManifest {
     pub fn get(&self, path: &[&str]) -> Value {
         let item = path.iter().try_fold(self.document.as_item(), |item, key| item.get(key));
         let value = item.and_then(|item| item.clone().into_value().ok());
-        value
-            .and_then(|value| Value::deserialize(serde::de::IntoDeserializer::into_deserializer(value)).ok())
-            .unwrap_or_default()
+        value.and_then(|value| Value::deserialize(value.into_deserializer()).ok()).unwrap_or_default()
     }
 
     /// Returns the table at `path`, creating it if needed. Returns `None` if another kind of value is there.
@@ -207,11 +193,13 @@ impl DraftManifest {
     }
 
     /// Appends to the list at `path` the items that it does not have yet.
-    pub fn extend(&mut self, path: &[&str], items: impl IntoIterator<Item = Value>) {
+    pub fn extend(&mut self, path: &[&str], new_items: impl IntoIterator<Item = Value>) {
         let mut list = self.get(path).as_array().cloned().unwrap_or_default();
         let before = list.len();
-        for item in items {
-            list.extend((!list.contains(&item)).then_some(item));
+        for item in new_items {
+            if !list.contains(&item) {
+                list.push(item);
+            }
         }
         if list.len() > before {
             self.set(path, list.into());
@@ -224,17 +212,13 @@ impl DraftManifest {
 
     /// Returns the manifest's tasks, each as a list of turns.
     pub fn tasks(&self) -> Vec<Vec<String>> {
-        self.get(&["tasks"]).as_array().into_iter().flatten().filter_map(task_turns).collect()
+        items(&self.get(&["tasks"])).filter_map(task_turns).collect()
     }
 
     pub fn set_tasks(&mut self, tasks: &[Vec<String>]) {
-        let mut distinct = Vec::new();
-        for turns in tasks {
-            let task = task_value(turns);
-            distinct.extend((!distinct.contains(&task)).then_some(task));
-        }
-        if self.get(&["tasks"]).as_array() != Some(&distinct) {
-            self.set(&["tasks"], distinct.into());
+        let distinct: Value = tasks.iter().unique().map(|turns| task_value(turns)).collect();
+        if self.get(&["tasks"]) != distinct {
+            self.set(&["tasks"], distinct);
         }
     }
 
@@ -248,17 +232,14 @@ impl DraftManifest {
     }
 
     /// Adds a service to the manifest, and returns its index.
-    pub(crate) fn add_service(&mut self, name: String, url: url::Url, tools: Option<Tools>) -> usize {
-        match tools {
-            Some(tools) => self.set(
-                &["services", &name, "tools"],
-                json!(if tools == Tools::Mcp { "mcp" } else { "functions" }),
-            ),
-            None => self.set(
-                &["services", &name, "url"],
-                json!(if url.path() == "/" { url.as_str().trim_end_matches('/') } else { url.as_str() }),
-            ),
-        }
+    pub(crate) fn add_service(&mut self, name: String, url: Url, tools: Option<Tools>) -> usize {
+        let (key, value) = match tools {
+            Some(Tools::Mcp) => ("tools", "mcp"),
+            Some(Tools::Functions) => ("tools", "functions"),
+            None if url.path() == "/" => ("url", url.as_str().trim_end_matches('/')),
+            None => ("url", url.as_str()),
+        };
+        self.set(&["services", &name, key], json!(value));
         self.services.push(DraftService { name, url, tools });
         self.services.len() - 1
     }
@@ -270,7 +251,8 @@ impl DraftManifest {
                 || (name == "model" && endpoint.effect != Effect::Model)
         };
         let name = crate::names::unique_name(&endpoint.name, service, is_taken);
-        self.endpoints.push(DraftEndpoint { name, service: service.into(), ..endpoint });
+        let idempotency_header = endpoint.idempotency_header.filter(|_| endpoint.effect == Effect::Write);
+        self.endpoints.push(DraftEndpoint { name, service: service.into(), idempotency_header, ..endpoint });
         self.endpoints.len() - 1
     }
 
@@ -289,8 +271,25 @@ impl DraftManifest {
         };
         let tables: Vec<_> = self.endpoints.iter().filter(|endpoint| endpoint.is_new).map(written).collect();
         for (name, table) in tables {
-            self.table_at(&["endpoints"]).map(|owner| owner.insert(&name, table.into()));
+            if let Some(owner) = self.table_at(&["endpoints"]) {
+                owner.insert(&name, table.into());
+            }
         }
+    }
+
+    /// Returns a note that names the new endpoints whose effect is a guess, if there are any.
+    pub(crate) fn guessed_effects_note(&self) -> Option<String> {
+        let guessed = self.endpoints.iter().filter(|endpoint| endpoint.is_new && endpoint.is_guessed);
+        let names: Vec<_> = guessed.map(|endpoint| format!("`{}`", endpoint.name)).collect();
+        let advice = "for one that changes nothing, set \"read\" and take it out of the rules and goals";
+        let listed = join_limited(&names, NAMES_LISTED);
+        (!names.is_empty())
+            .then(|| format!("guessed effect = \"write\" for {listed}, with only a name to go by; {advice}"))
+    }
+
+    /// Iterates over the endpoints that write, each with its index.
+    pub(crate) fn writes(&self) -> impl Iterator<Item = (usize, &DraftEndpoint)> {
+        self.endpoints.iter().enumerate().filter(|(_, endpoint)| endpoint.effect == Effect::Write)
     }
 
     pub(crate) fn remove(&mut self, key: &str) {
@@ -301,10 +300,8 @@ impl DraftManifest {
     pub(crate) fn push_table(&mut self, list: &str, fields: &[(&str, Value)]) {
         match self.document.entry(list).or_insert(ArrayOfTables::new().into()) {
             Item::ArrayOfTables(tables) => tables.push(table(fields)),
-            tables => tables
-                .as_array_mut()
-                .into_iter()
-                .for_each(|tables| tables.push(table(fields).into_inline_table())),
+            Item::Value(toml_edit::Value::Array(tables)) => tables.push(table(fields).into_inline_table()),
+            _ => {}
         }
     }
 }

@@ -1,17 +1,16 @@
 //! Infers an endpoint's route, name and effect from one real call.
 
-use std::sync::LazyLock;
-
+use bulwark_common::InputError;
 use bulwark_common::http::{Effect, Request, TimedResponse};
 use bulwark_core::route::Route;
 use bulwark_core::target::Tools;
+use bulwark_protocols::{is_key_header, jsonrpc, model};
 use percent_encoding::percent_decode_str;
-use regex::Regex;
 use serde_json::{Value, json};
 
 use crate::effects::{self, InferredEffect};
-use crate::manifest::DraftEndpoint;
-use crate::names::{self, singular, snake_case};
+use crate::manifest::{DraftEndpoint, DraftService};
+use crate::names::{self, is_version, singular, snake_case};
 
 /// The path endings of telemetry calls: OTLP, OpenAI's tracing, LangSmith, Langfuse and Sentry.
 const TELEMETRY_ENDINGS: [&str; 8] = [
@@ -24,13 +23,6 @@ const TELEMETRY_ENDINGS: [&str; 8] = [
     "/public/ingestion",
     "/envelope",
 ];
-
-pub fn is_version(segment: &str) -> bool {
-    static VERSION: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new("^v[0-9]{1,2}(?:[.][0-9]+)?(?:[a-z]+[0-9]?)?$").expect("a valid pattern")
-    });
-    VERSION.is_match(segment)
-}
 
 pub fn is_telemetry(request: &Request) -> bool {
     let path = request.path_and_query().0.trim_end_matches('/');
@@ -46,11 +38,8 @@ fn is_id(segment: &str, previous: &str, tasks: &str) -> bool {
         _ if plain.contains(['@', ' ', '{', '}']) || plain.contains("scrubbed-") || !plain.is_ascii() => true,
         0 => plain.contains(char::is_uppercase) && tasks.contains(&*plain),
         // Versions are not ids, as in /v1, /2/tweets and /api/3/issue.
-        _ if is_version(segment)
-            || (is_a_number && (previous == "api" || (previous.is_empty() && digits <= 2))) =>
-        {
-            false
-        }
+        _ if is_version(segment) => false,
+        _ if is_a_number && (previous == "api" || (previous.is_empty() && digits <= 2)) => false,
         1 => is_a_number || singular(previous) != previous || plain.contains(['_', '-']),
         _ => true,
     }
@@ -63,20 +52,15 @@ pub fn parameterise_path(path: &str, tasks: &str) -> String {
     for (previous, segment) in [""].iter().chain(&segments).zip(&segments) {
         // Keep an extension or a custom verb after an id, as in 7.json and m1:generate.
         let suffix = [".json", ".xml"].into_iter().find(|suffix| segment.ends_with(suffix));
-        let verb = segment
-            .rfind(':')
-            .map(|at| &segment[at..])
-            .filter(|verb| verb[1..].chars().all(|c| c.is_ascii_alphabetic()));
-        let suffix = suffix.or(verb).unwrap_or_default();
+        let is_verb = |rest: &&str| rest[1..].chars().all(|c| c.is_ascii_alphabetic());
+        let suffix =
+            suffix.or(segment.rfind(':').map(|at| &segment[at..]).filter(is_verb)).unwrap_or_default();
         if !is_id(&segment[..segment.len() - suffix.len()], previous, tasks) {
             parts.push((*segment).to_owned());
             continue;
         }
-        let owner = if parts.last().is_some_and(|part| part.contains('{')) {
-            String::new()
-        } else {
-            snake_case(&singular(previous))
-        };
+        let follows_an_id = parts.last().is_some_and(|part| part.contains('{'));
+        let owner = if follows_an_id { String::new() } else { snake_case(&singular(previous)) };
         let name = names::unique_name("id", &owner, |name| parameters.iter().any(|taken| taken == name));
         parts.push(format!("{{{name}}}{suffix}"));
         parameters.push(name);
@@ -86,9 +70,9 @@ pub fn parameterise_path(path: &str, tasks: &str) -> String {
 
 /// For a JSON-RPC or GraphQL call, returns its name, the body fields that identify it, and its effect.
 fn rpc_operation(json: &Value, path: &str) -> Option<(String, Value, InferredEffect)> {
-    if json.get("jsonrpc").is_some() {
+    if jsonrpc::is_message(json) {
         return Some(match (json["method"].as_str(), json["params"]["name"].as_str()) {
-            (Some(method @ "tools/call"), Some(tool)) => {
+            (Some(method @ jsonrpc::TOOL_CALL), Some(tool)) => {
                 (snake_case(tool), json!({"method": method, "params": {"name": tool}}), InferredEffect::Guess)
             }
             (Some(method), _) => {
@@ -111,41 +95,33 @@ fn rpc_operation(json: &Value, path: &str) -> Option<(String, Value, InferredEff
 }
 
 /// Infers the endpoint for a call. It has no service or latency yet, and its name may be taken.
-/// `path` is relative to the service's base URL. `declared` is the effect that the tool itself declares.
+/// `declared` is the effect that the tool itself declares.
 pub fn infer_endpoint(
     request: &Request,
     response: &TimedResponse,
-    path: &str,
-    tools: Option<Tools>,
+    service: &DraftService,
     declared: Option<Effect>,
     tasks: &str,
-) -> Result<DraftEndpoint, String> {
-    let route = if tools.is_some() { path.into() } else { parameterise_path(path, tasks) };
+) -> Result<DraftEndpoint, InputError> {
+    let (whole_path, json) = (request.path_and_query().0, request.json().unwrap_or_default());
+    let path = service.relative_path(whole_path);
+    let route = if service.tools.is_some() { path.into() } else { parameterise_path(path, tasks) };
     let route = Route::parse(&format!("{} {route}", request.method))?;
-    let json = request.json().unwrap_or_default();
     let names_a_model = json.get("model").is_some()
-        && ["messages", "input", "prompt"].iter().any(|key| json.get(key).is_some())
+        && model::all(|api| api.prompt_fields).any(|key| json.get(key).is_some())
         && effects::may_be_model_response(response);
-    let (name, body, inferred) = if tools == Some(Tools::Functions) {
+    let (name, body, inferred) = if service.tools == Some(Tools::Functions) {
         (snake_case(&percent_decode_str(path).decode_utf8_lossy()), Value::Null, InferredEffect::Guess)
-    } else if request.method == "POST" && effects::is_model_call(request.path_and_query().0, names_a_model) {
+    } else if request.method == "POST" && model::is_call(whole_path, names_a_model) {
         ("model".into(), Value::Null, InferredEffect::Certain(Effect::Model))
+    } else if let Some(operation) = rpc_operation(&json, whole_path) {
+        operation
     } else {
-        rpc_operation(&json, request.path_and_query().0).unwrap_or_else(|| {
-            (names::endpoint_name(&route), Value::Null, effects::infer_from_request(request, &route))
-        })
+        (names::endpoint_name(&route), Value::Null, effects::infer_from_request(request, &route))
     };
-    let inferred = declared.map_or(inferred, InferredEffect::Certain);
-    let header = request
-        .headers
-        .fields()
-        .iter()
-        .find(|(name, _)| bulwark_protocols::is_key_header(name) && inferred.effect() == Effect::Write);
-    Ok(DraftEndpoint {
-        idempotency_header: header.map(|(name, _)| name.clone()),
-        body,
-        ..DraftEndpoint::inferred(name, route, inferred)
-    })
+    let endpoint = DraftEndpoint::new(name, route, declared.map_or(inferred, InferredEffect::Certain));
+    let header = request.headers.fields().iter().map(|(name, _)| name).find(|name| is_key_header(name));
+    Ok(DraftEndpoint { idempotency_header: header.cloned(), body, ..endpoint })
 }
 
 #[cfg(test)]

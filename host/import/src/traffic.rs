@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 
 use bulwark_common::InputError;
-use bulwark_common::http::{Effect, Headers, TimedResponse};
+use bulwark_common::http::{Effect, Headers, Request};
 use bulwark_common::limits::{MAX_CASSETTE_CALLS, MAX_ITEMS, MAX_LATENCY_MS};
 use bulwark_common::text::{count, slug};
 use bulwark_core::cassette_file::{CapturedCall, CassetteCall, CassetteFile, RecordedRun};
 use bulwark_core::target::Tools;
-use bulwark_redact::{Leftover, LeftoverFinder, Scrubber};
+use bulwark_redact::{Leftover, LeftoverFinder, SECRET_STAND_IN, Scrubber, is_secret_name};
 use serde_json::json;
 
+use crate::context::{DraftTarget, ImportContext, new_scrubber};
+use crate::manifest::{DraftEndpoint, DraftManifest};
 use crate::rules::{self, RunCalls};
-use crate::{
-    DraftManifest, DraftTarget, ImportContext, effects, environment, goals, idempotency, routes, services,
-};
+use crate::{effects, environment, goals, idempotency, routes, services};
 
 const ABOUT: &str = "Real calls, with stand-ins for keys and personal data.";
 const MIN_DEADLINE_MS: u64 = 10_000;
@@ -30,32 +30,21 @@ struct AssignedCall<'a> {
     scrubbed: CapturedCall,
 }
 
-pub fn from_recordings(
-    mut context: ImportContext,
-    recordings: &[RecordedRun],
-) -> Result<DraftTarget, InputError> {
-    let slowest_ms = recordings.iter().map(|recording| recording.elapsed_ms).max().unwrap_or_default();
+pub fn from_recordings(mut context: ImportContext, runs: &[RecordedRun]) -> Result<DraftTarget, InputError> {
+    let slowest_ms = runs.iter().map(|run| run.elapsed_ms).max().unwrap_or_default();
     let deadline_ms =
         (DEADLINE_FACTOR * slowest_ms).next_multiple_of(1_000).clamp(MIN_DEADLINE_MS, MAX_LATENCY_MS);
     context.manifest.set_if_absent(&["limits", "deadline_ms"], json!(deadline_ms));
-    let tasks: Vec<_> = recordings.iter().map(|recording| recording.turns.clone()).collect();
-    let answers: Vec<_> = recordings.iter().map(|recording| recording.ending.answer.as_str()).collect();
-    draft_target(
-        context,
-        &tasks,
-        &answers,
-        &Vec::from_iter(recordings.iter().map(|recording| &recording.exchanges[..])),
-    )
+    let tasks: Vec<_> = runs.iter().map(|run| run.turns.clone()).collect();
+    let answers: Vec<_> = runs.iter().map(|run| run.ending.answer.as_str()).collect();
+    draft_target(context, &tasks, &answers, &Vec::from_iter(runs.iter().map(|run| &run.exchanges[..])))
 }
 
-fn scrub_exchange(scrubber: &Scrubber, exchange: &CapturedCall) -> CapturedCall {
-    let TimedResponse { head, body, .. } = &exchange.response;
-    let response = TimedResponse {
-        head: scrubber.head(head),
-        body: scrubber.body(&head.headers, body).into(),
-        ..exchange.response.clone()
-    };
-    CapturedCall { request: scrubber.request(&exchange.request), response, ..exchange.clone() }
+fn scrub_call(scrubber: &Scrubber, real: &CapturedCall) -> CapturedCall {
+    let mut response = real.response.clone();
+    response.head = scrubber.head(&real.response.head);
+    response.body = scrubber.body(&real.response.head.headers, &real.response.body).into();
+    CapturedCall { request: scrubber.request(&real.request), response, ..real.clone() }
 }
 
 /// Drafts a target from the calls of each run. `tasks` and `answers` have one item for each run, or none.
@@ -65,13 +54,12 @@ pub fn draft_target(
     answers: &[&str],
     runs: &[&[CapturedCall]],
 ) -> Result<DraftTarget, InputError> {
-    let (all, mut scrubber) = (Vec::from_iter(runs.iter().copied().flatten()), context.scrubber());
+    let all = Vec::from_iter(runs.iter().copied().flatten());
     if all.len() > MAX_CASSETTE_CALLS {
-        return Err(InputError::new(format!(
-            "there are {} calls, and the limit is {MAX_CASSETTE_CALLS}",
-            all.len()
-        )));
+        let message = format!("there are {} calls, and the limit is {MAX_CASSETTE_CALLS}", all.len());
+        return Err(InputError::new(message));
     }
+    let mut scrubber = new_scrubber(context.keep, &context.source, context.scrub);
     let listed = [context.manifest.tasks(), tasks.into()].concat();
     listed.iter().flatten().for_each(|turn| scrubber.learn_text(turn));
     learn_command(&context.manifest, &mut scrubber);
@@ -85,12 +73,12 @@ pub fn draft_target(
     context.manifest.set_tasks(&clean(&listed));
     scrub_command(&mut context, &scrubber);
     let mut notes = Vec::new();
-    let assigned = assign_calls(&mut context, &scrubber, runs, &mut notes)?;
-    let assigned = without_retried_errors(assigned, &context.manifest, &mut notes);
+    let mut assigned = assign_calls(&mut context, &scrubber, runs, &mut notes)?;
+    drop_retried_errors(&mut assigned, &context.manifest, &mut notes);
     let cassettes = configure_services(&mut context, &assigned, tasks.is_empty(), &mut notes);
-    let unused_variables = environment::add_needed_variables(&mut context, &scrubber, &all);
-    let kept = find_leftovers(&scrubber, &context.manifest, &assigned);
-    let manifest = &mut context.manifest;
+    let ImportContext { manifest, environment, source, .. } = &mut context;
+    let unused_variables = environment::add_needed_variables(manifest, environment, source, &scrubber, &all);
+    let leftovers = find_leftovers(&scrubber, manifest, &assigned);
     for (index, endpoint) in manifest.endpoints.iter_mut().enumerate() {
         let own = assigned.iter().filter(|call| call.endpoint == index);
         let mut latencies: Vec<_> =
@@ -102,7 +90,7 @@ pub fn draft_target(
     let of_run =
         |run| assigned.iter().filter(|call| call.run == run).map(|call| (call.endpoint, call.real)).collect();
     let mut runs: Vec<RunCalls> = (0..runs.len()).map(of_run).collect();
-    notes.extend(effects::guessed_effects_note(manifest));
+    notes.extend(manifest.guessed_effects_note());
     notes.extend(rules::repeated_write_warnings(manifest, &runs));
     rules::add_starter_rules(manifest, &runs);
     if !tasks.is_empty() {
@@ -113,15 +101,8 @@ pub fn draft_target(
         goals::add_goals(manifest, &clean(tasks), &runs, |task| clean(&[task]).remove(0));
     }
     let answers = answers.iter().map(|answer| scrubber.text(answer)).collect();
-    Ok(DraftTarget {
-        manifest: manifest.text(),
-        answers,
-        cassettes,
-        tasks: clean(tasks),
-        notes,
-        leftovers: kept,
-        unused_variables,
-    })
+    let (manifest, tasks) = (manifest.text(), clean(tasks));
+    Ok(DraftTarget { manifest, answers, cassettes, tasks, notes, leftovers, unused_variables })
 }
 
 /// Finds what still looks like a secret or a person in the text that is about to be written.
@@ -129,8 +110,8 @@ fn find_leftovers(scrubber: &Scrubber, manifest: &DraftManifest, assigned: &[Ass
     let (mut leftovers, plain) = (LeftoverFinder::new(scrubber), Headers::default());
     leftovers.search("a task", &plain, manifest.tasks().concat().join("\n").as_bytes());
     for AssignedCall { endpoint, scrubbed: CapturedCall { request, response, .. }, .. } in assigned {
-        let [asked, answered] = ["request", "reply"]
-            .map(|side| format!("the {side} of `{}`", manifest.endpoints[*endpoint].name));
+        let name = &manifest.endpoints[*endpoint].name;
+        let [asked, answered] = ["request", "reply"].map(|side| format!("the {side} of `{name}`"));
         leftovers.search(&asked, &plain, request.path.as_bytes());
         leftovers.search(&asked, &request.headers, &request.body);
         leftovers.search(&answered, &response.head.headers, &response.body);
@@ -139,11 +120,7 @@ fn find_leftovers(scrubber: &Scrubber, manifest: &DraftManifest, assigned: &[Ass
 }
 
 /// Drops transient errors that were retried unseen by the model. Faults would hit those, not the real call.
-fn without_retried_errors<'a>(
-    assigned: Vec<AssignedCall<'a>>,
-    manifest: &DraftManifest,
-    notes: &mut Vec<String>,
-) -> Vec<AssignedCall<'a>> {
+fn drop_retried_errors(assigned: &mut Vec<AssignedCall>, manifest: &DraftManifest, notes: &mut Vec<String>) {
     let is_retried_error = |at: usize, call: &AssignedCall| {
         let is_retry = |later: &&AssignedCall| {
             later.endpoint == call.endpoint
@@ -153,30 +130,22 @@ fn without_retried_errors<'a>(
             later.run == call.run
                 && (is_retry(later) || manifest.endpoints[later.endpoint].effect != Effect::Model)
         };
+        let mut retries = assigned[at..].iter().take_while(is_unseen).filter(is_retry);
         matches!(call.real.response.head.status, 408 | 429 | 500..)
-            && assigned[at..]
-                .iter()
-                .take_while(is_unseen)
-                .filter(is_retry)
-                .any(|retry| retry.real.response.head.is_success())
+            && retries.any(|retry| retry.real.response.head.is_success())
     };
     let retried: Vec<_> = assigned.iter().enumerate().map(|(at, call)| is_retried_error(at, call)).collect();
-    let dropped = retried.iter().filter(|is| **is).count() as u64;
-    notes.extend((dropped > 0).then(|| {
-        format!("left out {} that a retry got past; faults stage those", count(dropped, "transient error"))
-    }));
-    assigned
-        .into_iter()
-        .zip(retried)
-        .filter(|(_, is_retried_error)| !is_retried_error)
-        .map(|(call, _)| call)
-        .collect()
+    let mut is_retried = retried.iter();
+    assigned.retain(|_| is_retried.next() == Some(&false));
+    if retried.len() > assigned.len() {
+        let errors = count((retried.len() - assigned.len()) as u64, "transient error");
+        notes.push(format!("left out {errors} that a retry got past; faults stage those"));
+    }
 }
 
 /// Whether the wrapped function `tool` made `call`. It does not run in a trial, so neither does the call.
 fn is_made_by_tool(call: &CapturedCall, tool: &CapturedCall) -> bool {
-    let is_function = |exchange: &CapturedCall| exchange.origin.ends_with(Tools::FUNCTIONS_HOST);
-    is_function(tool)
+    tool.origin.ends_with(Tools::FUNCTIONS_HOST)
         && !call.origin.ends_with(".invalid")
         && (tool.at_ms.saturating_sub(1)..tool.at_ms + tool.response.latency_ms).contains(&call.at_ms)
 }
@@ -184,7 +153,7 @@ fn is_made_by_tool(call: &CapturedCall, tool: &CapturedCall) -> bool {
 /// Whether `word` is the value of a flag that names a secret, as in `--api-key VALUE`.
 fn is_secret_flag_value(previous: &str, word: &str) -> bool {
     let is_flag = previous.starts_with("--") && !previous.contains('=');
-    is_flag && bulwark_redact::is_secret_name(previous) && !word.starts_with(['-', '/', '.'])
+    is_flag && is_secret_name(previous) && !word.starts_with(['-', '/', '.'])
 }
 
 fn learn_command(manifest: &DraftManifest, scrubber: &mut Scrubber) {
@@ -205,9 +174,9 @@ fn scrub_command(ImportContext { manifest, keep, .. }: &mut ImportContext, scrub
         // The scrubber does not learn a secret that is too short to be looked for in other text.
         same if same == *word
             && is_secret_flag_value(previous, word)
-            && !word.starts_with(bulwark_redact::SECRET_STAND_IN) =>
+            && !word.starts_with(SECRET_STAND_IN) =>
         {
-            bulwark_redact::SECRET_STAND_IN.into()
+            SECRET_STAND_IN.into()
         }
         scrubbed => scrubbed,
     };
@@ -225,65 +194,46 @@ fn assign_calls<'a>(
     runs: &[&'a [CapturedCall]],
     notes: &mut Vec<String>,
 ) -> Result<Vec<AssignedCall<'a>>, InputError> {
-    let (manifest, base_urls) =
-        (&mut context.manifest, environment::base_urls(&context.environment, scrubber));
+    let base_urls = environment::base_urls(&context.environment, scrubber);
+    let manifest = &mut context.manifest;
     let (tasks, mut assigned) = (manifest.tasks().concat().join("\n"), Vec::new());
     let all = Vec::from_iter(runs.iter().copied().flatten());
-    for (run, real) in
-        runs.iter().enumerate().flat_map(|(run, calls)| calls.iter().map(move |real| (run, real)))
-    {
-        let (scrubbed, Ok(origin)) = (scrub_exchange(scrubber, real), url::Url::parse(&real.origin)) else {
-            continue;
-        };
+    for (run, real) in (0..runs.len()).flat_map(|run| runs[run].iter().map(move |real| (run, real))) {
+        let scrubbed = scrub_call(scrubber, real);
+        let Ok(origin) = url::Url::parse(&real.origin) else { continue };
         let (request, path) = (&scrubbed.request, scrubbed.request.path_and_query().0);
         let index = services::find_or_add(manifest, &base_urls, &origin, path);
-        let service = &manifest.services[index];
-        let (name, known) = (
-            service.name.clone(),
-            manifest.endpoints.iter().position(|endpoint| endpoint.matches_request(service, request)),
-        );
-        let with_headers =
-            bulwark_common::http::Request { headers: real.request.headers.clone(), ..request.clone() };
-        let describe = |declared| {
-            routes::infer_endpoint(
-                &with_headers,
-                &real.response,
-                service.relative_path(path),
-                service.tools,
-                declared,
-                &tasks,
-            )
-        };
-        let endpoint = match known
-            .ok_or_else(|| describe(real.effect.or_else(|| effects::declared_by_mcp_server(real, &all))))
-        {
-            Ok(known) => {
-                // One name or route can serve a query and then a mutation.
-                let was_read =
-                    manifest.endpoints[known].is_new && manifest.endpoints[known].effect == Effect::Read;
-                let is_get = request.method == "GET";
-                if was_read
-                    && describe(None)
-                        .is_ok_and(|now| now.effect == Effect::Write && (is_get || !now.is_guessed))
-                {
-                    manifest.endpoints[known].effect = Effect::Write;
-                }
-                known
+        let (service, name) = (&manifest.services[index], manifest.services[index].name.clone());
+        let with_headers = Request { headers: real.request.headers.clone(), ..request.clone() };
+        let infer =
+            |declared| routes::infer_endpoint(&with_headers, &real.response, service, declared, &tasks);
+        let known = manifest.endpoints.iter().position(|known| known.matches_request(service, request));
+        let endpoint = if let Some(at) = known {
+            // One name or route can serve a query and then a mutation.
+            let (known, is_get) = (&mut manifest.endpoints[at], request.method == "GET");
+            let was_read = known.is_new && known.effect == Effect::Read;
+            if was_read
+                && infer(None).is_ok_and(|now| now.effect == Effect::Write && (is_get || !now.is_guessed))
+            {
+                known.effect = Effect::Write;
             }
-            Err(Ok(new)) if routes::is_telemetry(request) => {
+            at
+        } else {
+            let declared = real.effect.or_else(|| effects::declared_by_mcp_server(real, &all));
+            let mut new = match infer(declared) {
+                Ok(new) => new,
+                Err(error) => {
+                    notes.push(format!("{} {path} is left out: {error}", request.method));
+                    continue;
+                }
+            };
+            if routes::is_telemetry(request) {
                 manifest.extend(&["services", &name, "ignore"], [json!(format!("POST {}", new.route.path))]);
                 continue;
             }
-            Err(Ok(mut new)) => {
-                let known = || idempotency::known_header(&request.method, &format!("{}{path}", real.origin));
-                new.idempotency_header =
-                    new.idempotency_header.or_else(known).filter(|_| new.effect == Effect::Write);
-                manifest.add_endpoint(&name, new)
-            }
-            Err(Err(flaw)) => {
-                notes.push(format!("{} {path} is left out: {flaw}", request.method));
-                continue;
-            }
+            let usual = || idempotency::known_header(&request.method, &format!("{}{path}", real.origin));
+            new.idempotency_header = new.idempotency_header.or_else(usual);
+            manifest.add_endpoint(&name, new)
         };
         if manifest.endpoints.len().max(manifest.services.len()) > MAX_ITEMS {
             let error =
@@ -303,10 +253,8 @@ fn configure_services(
     notes: &mut Vec<String>,
 ) -> BTreeMap<String, String> {
     let (manifest, mut cassettes) = (&mut context.manifest, BTreeMap::new());
-    let varying = services::infer_masks(
-        assigned.iter().map(|call| call.real),
-        &(manifest.tasks().concat().join("\n") + "\n" + &context.source),
-    );
+    let given = manifest.tasks().concat().join("\n") + "\n" + &context.source;
+    let masks = services::infer_masks(assigned.iter().map(|call| call.real), &given);
     for index in 0..manifest.services.len() {
         let name = manifest.services[index].name.clone();
         let key = |key| ["services", &name, key];
@@ -314,11 +262,9 @@ fn configure_services(
             || (!manifest.get(&["backend"]).is_null()
                 && manifest.get(&key("cassettes")).is_null()
                 && manifest.endpoints.iter().any(|endpoint| endpoint.service == name && !endpoint.is_new));
-        let calls = assigned
-            .iter()
-            .filter(|call| call.service == index && manifest.endpoints[call.endpoint].reply.is_null());
-        let calls: Vec<_> = calls.filter(|_| !is_answered).collect();
-        if calls.is_empty() {
+        let own = assigned.iter().filter(|call| call.service == index);
+        let calls: Vec<_> = own.filter(|call| manifest.endpoints[call.endpoint].reply.is_null()).collect();
+        if is_answered || calls.is_empty() {
             continue;
         }
         let usual = format!("cassettes/{}", slug(&name));
@@ -326,40 +272,29 @@ fn configure_services(
         let mut folder =
             manifest.get(&key("cassettes")).as_str().unwrap_or_default().trim_end_matches('/').to_owned();
         if context.files.list(&folder) == [folder.as_str()] {
-            notes.push(format!(
-                "`{name}` reads the one file {folder}; move it into {usual}, and set `cassettes` to that"
-            ));
+            let advice = format!("move it into {usual}, and set `cassettes` to that");
+            notes.push(format!("`{name}` reads the one file {folder}; {advice}"));
             folder = usual;
         }
         let mut files = (1..).map(|number| format!("{folder}/{number:03}.json"));
         let file = files.find(|file| context.files.list(file).is_empty() && !cassettes.contains_key(file));
-        let cassette_file = calls
-            .iter()
-            .map(|call| CassetteCall::new(&call.scrubbed.request, &call.scrubbed.response))
-            .collect();
-        cassettes
-            .insert(file.expect("numbers do not run out"), CassetteFile::serialise(ABOUT, cassette_file));
-        manifest.set_if_absent(
-            &key("mask"),
-            json!(varying.get(&manifest.services[index].url.origin().ascii_serialization())),
-        );
+        let scrubbed = calls.iter().map(|call| &call.scrubbed);
+        let recorded = scrubbed.map(|call| CassetteCall::new(&call.request, &call.response)).collect();
+        cassettes.insert(file.expect("numbers do not run out"), CassetteFile::serialise(ABOUT, recorded));
+        let origin = manifest.services[index].url.origin().ascii_serialization();
+        manifest.set_if_absent(&key("mask"), json!(masks.get(&origin)));
         // Mask uploaded files, since HAR exporters drop their bytes or encode them in their own ways.
         if is_imported && calls.iter().any(|call| services::has_an_upload(&call.real.request)) {
             manifest.extend(&["services", &name, "mask", "patterns"], [json!(services::UPLOAD_MASK)]);
         }
-        let is_new_model = |call: &&&AssignedCall| {
-            let endpoint = &manifest.endpoints[call.endpoint];
-            endpoint.is_new && endpoint.effect == Effect::Model
-        };
-        let live = calls
-            .iter()
-            .find(is_new_model)
-            .map(|call| services::live_table(&name, call.real, &context.environment));
+        let is_new_model = |endpoint: &DraftEndpoint| endpoint.is_new && endpoint.effect == Effect::Model;
+        let model_call = calls.iter().find(|call| is_new_model(&manifest.endpoints[call.endpoint]));
+        let live = model_call.map(|call| services::live_table(&name, call.real, &context.environment));
         manifest.set_if_absent(&key("live"), live.unwrap_or_default());
         let failed = calls.iter().filter(|call| call.real.response.head.status >= 400).count() as u64;
-        notes.extend((failed > 0).then(|| {
-            format!("`{name}` answered {} with an error, and will in trials too, where a fault may strike that in place of a success", count(failed, "call"))
-        }));
+        if failed > 0 {
+            notes.push(format!("`{name}` answered {} with an error, and will in trials too, where a fault may strike that in place of a success", count(failed, "call")));
+        }
     }
     cassettes
 }

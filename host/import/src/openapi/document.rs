@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use bulwark_common::InputError;
 use bulwark_common::limits::{MAX_IMPORT_BYTES, MAX_IMPORT_FILES};
 use bulwark_common::source::SourceFile;
-use bulwark_common::{InputError, encoding};
 use percent_encoding::percent_decode_str;
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-use crate::ReadRelativeFile;
+use crate::context::ReadRelativeFile;
 
 /// The most nodes that a YAML file may have. Stripe's has about half a million.
 const MAX_NODES: usize = 20_000_000;
@@ -21,7 +21,7 @@ const ENDINGS: [&str; 3] = [".json", ".yaml", ".yml"];
 pub struct OpenApiDocument {
     /// Each file, or the reason it could not be read, keyed by its path from the main file's folder.
     /// Each `$ref` in them has been rewritten to start with such a path.
-    files: BTreeMap<String, Result<Value, String>>,
+    files: BTreeMap<String, Result<Value, InputError>>,
     main_file: String,
 }
 
@@ -75,10 +75,14 @@ impl<'de> Deserialize<'de> for YamlValue {
     }
 }
 
-/// Parses JSON or YAML. The error completes the sentence "FILE is …".
-fn parse(text: &str) -> Result<Value, String> {
+fn refuse(file: &str, problem: impl fmt::Display) -> InputError {
+    InputError::new(format!("{file} is {problem}"))
+}
+
+/// Parses a file's text as JSON or YAML.
+fn parse(file: &str, text: &str) -> Result<Value, InputError> {
     if text.trim_start().starts_with('{') {
-        return serde_json::from_str(text).map_err(|error| format!("not valid JSON: {error}"));
+        return serde_json::from_str(text).map_err(|error| refuse(file, format!("not valid JSON: {error}")));
     }
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! { max_nodes: MAX_NODES, max_events: 2 * MAX_NODES, max_total_scalar_bytes: 1 << 30, enforce_alias_anchor_ratio: false, },
@@ -88,7 +92,7 @@ fn parse(text: &str) -> Result<Value, String> {
         with_snippet: false,
     };
     let parsed = serde_saphyr::from_str_with_options(text, options);
-    parsed.map(|YamlValue(value)| value).map_err(|error| format!("not valid YAML: {error}"))
+    parsed.map(|YamlValue(value)| value).map_err(|error| refuse(file, format!("not valid YAML: {error}")))
 }
 
 /// Resolves `link` relative to the file at `from`.
@@ -124,49 +128,51 @@ fn qualify_refs(value: &mut Value, path: &str, linked: &mut Vec<String>) {
     }
 }
 
+/// Reads and parses a file that a `$ref` names, and adds its size to `total_bytes`.
+fn read_linked(path: &str, beside: ReadRelativeFile, total_bytes: &mut u64) -> Result<Value, InputError> {
+    if path.contains("://") || path.starts_with('/') || !ENDINGS.iter().any(|ending| path.ends_with(ending)) {
+        return Err(InputError::new(format!("`{path}` is no relative path of a JSON or YAML file")));
+    }
+    let bytes = beside(path).map_err(|error| InputError::new(error.message))?;
+    let file = SourceFile::decode(path.into(), bytes, MAX_IMPORT_BYTES)?;
+    *total_bytes += file.text.len() as u64;
+    parse(path, &file.text)
+}
+
 impl OpenApiDocument {
-    pub fn read(file: &SourceFile, beside: ReadRelativeFile) -> Result<Self, InputError> {
-        let refuse = |flaw: String| InputError::new(format!("{} is {flaw}", file.name));
-        let first = file.name.rsplit(['/', '\\']).next().unwrap_or_default().to_owned();
-        let (mut root, mut linked) = (parse(&file.text).map_err(refuse)?, Vec::new());
+    pub fn read(
+        SourceFile { name, text }: &SourceFile,
+        beside: ReadRelativeFile,
+    ) -> Result<Self, InputError> {
+        let main_file = name.rsplit(['/', '\\']).next().unwrap_or_default().to_owned();
+        let (mut root, mut linked, mut total_bytes) = (parse(name, text)?, Vec::new(), text.len() as u64);
         match root.get("openapi").or(root.get("swagger")) {
-            Some(_) if root["paths"].is_object() => qualify_refs(&mut root, &first, &mut linked),
-            Some(_) => return Err(refuse("an OpenAPI document with no `paths`".into())),
+            Some(_) if root["paths"].is_object() => qualify_refs(&mut root, &main_file, &mut linked),
+            Some(_) => return Err(refuse(name, "an OpenAPI document with no `paths`")),
             None => {
                 return Err(refuse(
-                    "not an OpenAPI document: it has no `openapi` or `swagger` version".into(),
+                    name,
+                    "not an OpenAPI document: it has no `openapi` or `swagger` version",
                 ));
             }
         }
-        let (mut files, mut total_bytes) =
-            (BTreeMap::from([(first.clone(), Ok(root))]), file.text.len() as u64);
+        let mut files = BTreeMap::from([(main_file.clone(), Ok(root))]);
         while let Some(path) = linked.pop() {
             if files.contains_key(&path) {
                 continue;
             }
-            let mut read = || {
-                if path.contains("://")
-                    || path.starts_with('/')
-                    || !ENDINGS.iter().any(|ending| path.ends_with(ending))
-                {
-                    return Err(format!("`{path}` is no relative path of a JSON or YAML file"));
-                }
-                let text = encoding::decode_text_file(
-                    beside(&path).map_err(|error| error.message)?,
-                    MAX_IMPORT_BYTES,
-                );
-                total_bytes += text.as_ref().map_or(0, String::len) as u64;
-                text.and_then(|text| parse(&text)).map_err(|flaw| format!("{path} is {flaw}"))
-            };
-            let mut part = read();
-            part.iter_mut().for_each(|part| qualify_refs(part, &path, &mut linked));
+            let mut part = read_linked(&path, beside, &mut total_bytes);
+            if let Ok(part) = &mut part {
+                qualify_refs(part, &path, &mut linked);
+            }
             files.insert(path, part);
             if files.len() > MAX_IMPORT_FILES || total_bytes > MAX_IMPORT_BYTES {
-                let limit = format!("{MAX_IMPORT_FILES} files or {} MiB", MAX_IMPORT_BYTES >> 20);
-                return Err(refuse(format!("over the limit of {limit}, with the files that it refers to")));
+                let limit =
+                    format!("over the limit of {MAX_IMPORT_FILES} files or {} MiB", MAX_IMPORT_BYTES >> 20);
+                return Err(refuse(name, format!("{limit}, with the files that it refers to")));
             }
         }
-        Ok(Self { files, main_file: first })
+        Ok(Self { files, main_file })
     }
 
     pub fn root(&self) -> &Value {
@@ -174,7 +180,7 @@ impl OpenApiDocument {
     }
 
     /// Follows `$ref`s to the value that they point to. The error says why one is broken.
-    pub fn follow<'a>(&'a self, value: &'a Value) -> Result<&'a Value, String> {
+    pub fn follow<'a>(&'a self, value: &'a Value) -> Result<&'a Value, InputError> {
         self.follow_within(value, &mut { MAX_REFERENCES })
     }
 
@@ -183,18 +189,18 @@ impl OpenApiDocument {
         self.follow(value).unwrap_or(&Value::Null)
     }
 
-    fn follow_within<'a>(&'a self, value: &'a Value, left: &mut usize) -> Result<&'a Value, String> {
-        let Some((file, pointer)) = value["$ref"].as_str().and_then(|reference| reference.split_once('#'))
-        else {
-            return Ok(value);
-        };
-        let shown = || format!("{}#{pointer}", if file == self.main_file { "" } else { file });
-        *left = left.checked_sub(1).ok_or_else(|| format!("`{}` leads in a circle", shown()))?;
-        let mut found = self.files.get(file).ok_or_else(shown)?.as_ref()?;
+    fn follow_within<'a>(&'a self, value: &'a Value, left: &mut usize) -> Result<&'a Value, InputError> {
+        let reference = value["$ref"].as_str().and_then(|reference| reference.split_once('#'));
+        let Some((file, pointer)) = reference else { return Ok(value) };
+        let shown = if file == self.main_file { "" } else { file };
+        let broken = |how: &str| InputError::new(format!("`{shown}#{pointer}` {how}"));
+        *left = left.checked_sub(1).ok_or_else(|| broken("leads in a circle"))?;
+        let root = self.files.get(file).ok_or_else(|| InputError::new(format!("{shown}#{pointer}")))?;
+        let mut found = root.as_ref().map_err(InputError::clone)?;
         for step in pointer.split('/').skip(1).map(|step| format!("/{step}")) {
             // An object along the pointer's path may itself be a `$ref`.
             let below = found.pointer(&step).or_else(|| self.follow_within(found, left).ok()?.pointer(&step));
-            found = below.ok_or_else(|| format!("`{}` is not in the file", shown()))?;
+            found = below.ok_or_else(|| broken("is not in the file"))?;
         }
         self.follow_within(found, left)
     }

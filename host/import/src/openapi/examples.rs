@@ -1,15 +1,17 @@
 //! Makes an example value for an OpenAPI schema, using the document's own example where it has one.
 
+use bulwark_common::InputError;
+use bulwark_common::json::{entries, items};
 use serde_json::{Map, Value, json};
 
 use super::document::OpenApiDocument;
-use crate::items;
 use crate::names::snake_case;
 
 const MAX_DEPTH: usize = 5;
 /// The most values in one reply. Past this limit or the depth limit, objects are left empty.
 const MAX_VALUES: usize = 300;
-
+const EXAMPLE_POINTERS: [&str; 5] = ["/example", "/examples/0", "/const", "/default", "/enum/0"];
+const NEXT_PAGE_PREFIXES: [&str; 4] = ["next_page", "next_cursor", "next_token", "next_link"];
 /// Pagination flags, which are set to false so that an agent does not ask for the next page for ever.
 const HAS_MORE_FIELDS: [&str; 6] =
     ["has_more", "has_next", "has_next_page", "more", "is_truncated", "truncated"];
@@ -38,7 +40,7 @@ pub struct ExampleBuilder<'a> {
     document: &'a OpenApiDocument,
     values: usize,
     /// Why a `$ref` could not be followed, if that happened.
-    pub broken_ref: Option<String>,
+    pub broken_ref: Option<InputError>,
 }
 
 impl<'a> ExampleBuilder<'a> {
@@ -50,13 +52,13 @@ impl<'a> ExampleBuilder<'a> {
     where
         'a: 'b,
     {
-        self.document.follow(value).map_err(|flaw| self.broken_ref = Some(flaw)).unwrap_or(&Value::Null)
+        self.document.follow(value).map_err(|error| self.broken_ref = Some(error)).unwrap_or(&Value::Null)
     }
 
     /// Makes an example body for a media type object, or for an OpenAPI 2 response.
     pub fn body(&mut self, media: &Value) -> Value {
-        let listed = media["examples"].as_object().and_then(|examples| examples.iter().next());
-        let listed = listed.and_then(|(name, example)| {
+        // OpenAPI 2 lists examples by content type, and OpenAPI 3 by name.
+        let listed = entries(&media["examples"]).next().and_then(|(name, example)| {
             if name.contains('/') {
                 Some(example)
             } else {
@@ -70,12 +72,9 @@ impl<'a> ExampleBuilder<'a> {
     fn value(&mut self, schema: &Value, depth: usize) -> Value {
         let schema = self.follow(schema);
         self.values += 1;
-        let given = ["/example", "/examples/0", "/const", "/default", "/enum/0"]
-            .iter()
-            .find_map(|at| schema.pointer(at));
-        if let Some(given) =
-            given.map(|given| self.document.follow_or_null(given)).filter(|given| !given.is_null())
-        {
+        let given = EXAMPLE_POINTERS.iter().find_map(|at| schema.pointer(at));
+        let given = self.document.follow_or_null(given.unwrap_or(&Value::Null));
+        if !given.is_null() {
             return given.clone();
         }
         let has_room = depth < MAX_DEPTH && self.values < MAX_VALUES;
@@ -85,11 +84,10 @@ impl<'a> ExampleBuilder<'a> {
                 self.object(schema, depth).as_array().cloned().unwrap_or_default().into()
             }
             // An item with its fields left out would mislead the agent more than an empty list.
-            Some("array") => has_room
-                .then(|| self.value(&schema["items"], depth + 1))
-                .filter(|item| *item != json!({}))
-                .into_iter()
-                .collect(),
+            Some("array") => {
+                let item = has_room.then(|| self.value(&schema["items"], depth + 1));
+                item.into_iter().filter(|item| *item != json!({})).collect()
+            }
             Some("integer" | "number") => number(schema),
             Some("boolean") => json!(true),
             Some("string") => json!(match schema["format"].as_str().unwrap_or_default() {
@@ -109,27 +107,23 @@ impl<'a> ExampleBuilder<'a> {
     fn object(&mut self, schema: &Value, depth: usize) -> Value {
         let (mut fields, document) = (Map::new(), self.document);
         let mut choices = items(&schema["oneOf"]).chain(items(&schema["anyOf"]));
-        for part in
-            items(&schema["allOf"]).chain(choices.find(|choice| !is_null(document.follow_or_null(choice))))
-        {
+        let choice = choices.find(|choice| !is_null(document.follow_or_null(choice)));
+        for part in items(&schema["allOf"]).chain(choice) {
             match self.value(part, depth + 1) {
                 Value::Object(more) => fields.extend(more),
                 Value::Null => {}
                 other => return other,
             }
         }
-        for (name, field) in self.follow(&schema["properties"]).as_object().into_iter().flatten() {
+        for (name, field) in entries(self.follow(&schema["properties"])) {
             if document.follow_or_null(field)["writeOnly"] == true {
                 continue;
             }
             let (value, words) = (self.value(field, depth + 1), snake_case(name));
-            let is_next_page_link = words == "next"
-                || ["next_page", "next_cursor", "next_token", "next_link"]
-                    .iter()
-                    .any(|start| words.starts_with(start));
+            let is_link = words == "next" || NEXT_PAGE_PREFIXES.iter().any(|start| words.starts_with(start));
             let value = match value {
                 Value::Bool(_) if HAS_MORE_FIELDS.contains(&&*words) => false.into(),
-                _ if is_next_page_link => Value::Null,
+                _ if is_link => Value::Null,
                 value => value,
             };
             fields.insert(name.clone(), value);

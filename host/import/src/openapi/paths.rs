@@ -2,16 +2,19 @@
 
 use std::sync::LazyLock;
 
+use bulwark_common::InputError;
+use bulwark_common::text::regex;
 use bulwark_core::route::Route;
+use itertools::Itertools;
 use regex::{Captures, Regex};
 use serde_json::Value;
 
-use crate::routes::is_version;
+use crate::names::is_version;
 
 /// The keys with which GitHub, Azure and OpenAPI itself mark a parameter that may contain slashes.
 const ALLOWS_SLASH_KEYS: [&str; 3] = ["x-multi-segment", "x-ms-skip-url-encoding", "allowReserved"];
 
-static PARAMETER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\{([^{}]*)\}").expect("a valid pattern"));
+static PARAMETER: LazyLock<Regex> = LazyLock::new(|| regex(r"\{([^{}]*)\}"));
 
 /// Expands a pattern such as `^projects/[^/]+$` or `projects/*` to a path with a parameter for each wildcard.
 fn expand_pattern(name: &str, pattern: &str) -> Option<String> {
@@ -37,12 +40,11 @@ fn parameter(written: &str, parameters: &[&Value], is_resource_name: bool) -> St
         parameters.iter().rev().find(|parameter| parameter["in"] == "path" && parameter["name"] == bare);
     let own = own.copied().unwrap_or(&Value::Null);
     let pattern = inline.or(own["schema"]["pattern"].as_str()).or(own["pattern"].as_str());
+    let examples = [&own["example"], &own["schema"]["example"]];
     let has_slashes = bare != name
         || inline == Some("**")
         || ALLOWS_SLASH_KEYS.iter().any(|mark| own[mark] == true)
-        || [&own["example"], &own["schema"]["example"]]
-            .iter()
-            .any(|example| example.as_str().is_some_and(|text| text.contains('/')))
+        || examples.iter().any(|example| example.as_str().is_some_and(|text| text.contains('/')))
         || pattern.is_some_and(|pattern| pattern.contains('/') && !pattern.contains("[^"))
         || is_resource_name;
     let plain = || format!("{{{}{bare}}}", if has_slashes { "+" } else { "" });
@@ -50,14 +52,12 @@ fn parameter(written: &str, parameters: &[&Value], is_resource_name: bool) -> St
 }
 
 /// Builds a route. `{name}.{type}` becomes one parameter, and at most one parameter may contain slashes.
-pub fn route(method: &str, base: &str, path: &str, parameters: &[&Value]) -> Result<Route, String> {
+pub fn route(method: &str, base: &str, path: &str, parameters: &[&Value]) -> Result<Route, InputError> {
     let path = path.split(['?', '#']).next().unwrap_or_default().replace(' ', "%20");
     // In Google's APIs, a parameter just after the version is a resource name, like `projects/a/topics/b`.
     let is_resource_name =
         |at: usize| base.contains(".googleapis.com") && is_version(path[..at].trim_matches('/'));
-    let spell = |written: &Captures| {
-        parameter(&written[1], parameters, is_resource_name(written.get_match().start()))
-    };
+    let spell = |own: &Captures| parameter(&own[1], parameters, is_resource_name(own.get_match().start()));
     let path = PARAMETER.replace_all(&path, spell);
     let path = path
         .split_once("{+")
@@ -66,7 +66,7 @@ pub fn route(method: &str, base: &str, path: &str, parameters: &[&Value]) -> Res
         Some((first, last)) => format!("{}{}", &segment[..first], &segment[last..]),
         None => segment.to_owned(),
     };
-    Route::parse(&format!("{method} {}", path.split('/').map(segment).collect::<Vec<_>>().join("/")))
+    Route::parse(&format!("{method} {}", path.split('/').map(segment).join("/")))
 }
 
 #[cfg(test)]

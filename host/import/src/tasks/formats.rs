@@ -2,9 +2,12 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use bulwark_common::json::items;
+use itertools::Itertools;
 use serde_json::Value;
 
-use super::Task;
+/// A task as a list of turns. Most tasks have one.
+pub type Task = Vec<String>;
 
 pub const FIELDS: [&str; 6] = ["task", "input", "prompt", "query", "question", "message"];
 
@@ -17,8 +20,9 @@ fn content(message: &Value) -> Option<String> {
     let content = message.get("content").or(message.get("parts"))?;
     let Some(parts) = content.as_array() else { return non_blank(content.as_str()?) };
     let texts = parts.iter().filter(|part| part["type"].as_str().is_none_or(|kind| kind.ends_with("text")));
-    let texts = texts.filter_map(|part| part.as_str().or(part["text"].as_str()).or(part["content"].as_str()));
-    non_blank(&texts.collect::<Vec<_>>().join("\n"))
+    let mut texts =
+        texts.filter_map(|part| part.as_str().or(part["text"].as_str()).or(part["content"].as_str()));
+    non_blank(&texts.join("\n"))
 }
 
 fn has_role(message: &Value, roles: &[&str]) -> bool {
@@ -31,7 +35,7 @@ pub fn task_from_json(value: &Value) -> Option<Task> {
     };
     let turns: Task = match value {
         Value::String(said) => vec![non_blank(said)?],
-        Value::Array(items) => items.iter().filter_map(turn).collect(),
+        Value::Array(turns) => turns.iter().filter_map(turn).collect(),
         Value::Object(_) if value["task"].is_object() => vec![value["task"].to_string()],
         Value::Object(fields) => {
             let named =
@@ -47,12 +51,9 @@ pub fn task_from_json(value: &Value) -> Option<Task> {
 pub fn task_from_har_entry(entry: &Value) -> Option<Task> {
     let posted = &entry["request"]["postData"];
     let body = posted["text"].as_str()?;
-    let body: Value = match posted["encoding"] == "base64" {
-        true => serde_json::from_slice(&BASE64_STANDARD.decode(body).ok()?),
-        false => serde_json::from_str(body),
-    }
-    .ok()?;
-    let mut said = ["messages", "input"].into_iter().filter_map(|name| body[name].as_array()).flatten();
+    let bytes = if posted["encoding"] == "base64" { BASE64_STANDARD.decode(body).ok()? } else { body.into() };
+    let body: Value = serde_json::from_slice(&bytes).ok()?;
+    let mut said = items(&body["messages"]).chain(items(&body["input"]));
     let is_later = said.any(|message| has_role(message, &["assistant", "tool", "function_call_output"]));
     task_from_json(&body).filter(|_| !is_later && body["previous_response_id"].is_null())
 }
