@@ -1,10 +1,12 @@
 //! Sends messages to the incoming webhooks of Slack and Discord.
 
+use anyhow::anyhow;
 use bulwark_common::InputError;
 use serde_json::Value;
 use url::Url;
 
-use crate::client::ServiceClient;
+use crate::client::{ServiceClient, webhook_secret};
+use crate::env;
 
 #[derive(Clone, Copy)]
 pub enum ChatService {
@@ -37,24 +39,21 @@ impl Webhook {
     pub fn from_env() -> Result<Vec<Self>, InputError> {
         let mut webhooks = Vec::new();
         for chat in ChatService::ALL {
-            webhooks.extend(crate::url_from_env(&chat.variable())?.map(|url| Self { chat, url }));
+            if let Some(url) = env::url(&chat.variable())? {
+                webhooks.push(Self { chat, url });
+            }
         }
-        let hint = format!(
-            "set {}; `--dry-run-notify` only shows the messages",
-            ChatService::ALL.map(ChatService::variable).join(" or ")
-        );
         if webhooks.is_empty() {
-            Err(InputError::new("`--notify` has no webhook to send to").hint(hint))
-        } else {
-            Ok(webhooks)
+            let variables = ChatService::ALL.map(ChatService::variable).join(" or ");
+            let hint = format!("set {variables}; `--dry-run-notify` only shows the messages");
+            return Err(InputError::new("`--notify` has no webhook to send to").hint(hint));
         }
+        Ok(webhooks)
     }
 
-    pub fn send(&self, message: &Value) -> Result<(), String> {
-        let client =
-            ServiceClient::new(Vec::new(), &[self.url.path().rsplit('/').next().unwrap_or_default()]);
-        let sent = client.send_with_retries(|| client.send_json("POST", &self.url, Some(message)));
-        sent.map(drop)
-            .map_err(|failure| format!("the summary was not sent: {} {}", self.chat.name(), failure.message))
+    pub fn send(&self, message: &Value) -> anyhow::Result<()> {
+        let client = ServiceClient::new(Vec::new(), &[webhook_secret(&self.url)]);
+        let sent = client.call("POST", &self.url, Some(message));
+        sent.map(drop).map_err(|error| anyhow!("the summary was not sent: {} {error}", self.chat.name()))
     }
 }

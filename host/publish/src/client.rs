@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use bulwark_common::http::{Headers, Request, TimedResponse};
-use bulwark_common::text::{clip, one_line};
+use bulwark_common::text;
 use bulwark_http::client::HttpClient;
+use bulwark_http::{retry, retry_after};
 use bulwark_redact::{remember_secret, without_secrets};
 use serde_json::Value;
 use url::{Position, Url};
@@ -16,9 +17,11 @@ const RETRIES: u32 = 3;
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+pub const JSON_TYPE: (&str, &str) = ("content-type", "application/json");
+const USER_AGENT: (&str, &str) = ("user-agent", concat!("bulwark/", env!("CARGO_PKG_VERSION")));
 
 pub struct ServiceClient {
-    upstream: Result<HttpClient, String>,
+    http: anyhow::Result<HttpClient>,
     headers: Vec<(String, String)>,
     /// When all requests, and the waits between them, must be over.
     deadline: Option<Instant>,
@@ -26,15 +29,19 @@ pub struct ServiceClient {
     request_timeout: Duration,
 }
 
-/// A request that did not succeed.
-pub struct RequestError {
-    /// The response's status. It is `None` if no response came, and 0 if the request could not be made.
-    pub status: Option<u16>,
-    /// What went wrong, as the end of a sentence such as "GitHub …".
-    pub message: String,
-    /// Whether a rate limit refused the request, which means that it was not carried out.
-    pub is_rate_limit: bool,
-    retry_after: Option<Duration>,
+/// Why a request did not succeed. The text ends a sentence such as "GitHub …", and holds no secret.
+#[derive(Debug, thiserror::Error)]
+pub enum RequestError {
+    #[error("cannot be called: {0}")]
+    Unsendable(String),
+    #[error("cannot be reached: {0}")]
+    Unreachable(String),
+    #[error("answered {status}{}{body}", if .body.is_empty() { "" } else { " " })]
+    Refused { status: u16, body: String, retry_after: Option<Duration> },
+    #[error("answered with no {0}")]
+    Missing(&'static str),
+    #[error("lists more than {0} of them")]
+    TooMany(usize),
 }
 
 #[expect(clippy::disallowed_methods, reason = "outside services keep real time")]
@@ -42,46 +49,73 @@ fn now() -> (Instant, SystemTime) {
     (Instant::now(), SystemTime::now())
 }
 
-fn retry_after(headers: &Headers) -> Option<Duration> {
-    let until = |then: SystemTime| then.duration_since(now().1).unwrap_or_default();
-    if let Some(wait) = bulwark_http::client::retry_after(headers) {
-        return Some(wait);
-    }
-    let reset =
-        headers.get("x-ratelimit-reset").filter(|_| headers.get("x-ratelimit-remaining") == Some("0"))?;
-    UNIX_EPOCH.checked_add(Duration::from_secs(reset.parse().ok()?)).map(until)
+/// Reads when GitHub's rate limit ends, if it is used up.
+fn rate_limit_reset(headers: &Headers) -> Option<Duration> {
+    headers.get("x-ratelimit-remaining").filter(|left| *left == "0")?;
+    let reset = Duration::from_secs(headers.get("x-ratelimit-reset")?.parse().ok()?);
+    Some(UNIX_EPOCH.checked_add(reset)?.duration_since(now().1).unwrap_or_default())
 }
 
 impl RequestError {
-    pub fn new(message: String) -> Self {
-        Self { status: None, message, is_rate_limit: false, retry_after: None }
+    /// Whether a rate limit refused the request, which was then not carried out. GitHub's may be a 403.
+    pub fn is_rate_limit(&self) -> bool {
+        matches!(
+            self,
+            Self::Refused { status: 429, .. } | Self::Refused { status: 403, retry_after: Some(_), .. }
+        )
+    }
+
+    /// Whether the service answered with one of these statuses, and not because of a rate limit.
+    pub fn has_status(&self, statuses: &[u16]) -> bool {
+        matches!(self, Self::Refused { status, .. } if statuses.contains(status)) && !self.is_rate_limit()
     }
 
     pub fn is_retryable(&self) -> bool {
-        self.is_rate_limit || self.status.is_none_or(|status| status >= 500)
+        self.is_rate_limit() || !matches!(self, Self::Unsendable(_) | Self::Refused { status: ..500, .. })
     }
 }
 
 /// Shortens a response body for an error. It removes secrets, since a server may echo what it was sent.
-fn excerpt(body: &[u8]) -> String {
-    clip(&one_line(&without_secrets(&String::from_utf8_lossy(body))), EXCERPT_CHARS)
+fn excerpt(body: &str) -> String {
+    text::excerpt(&without_secrets(body), EXCERPT_CHARS)
+}
+
+pub fn require_success(response: TimedResponse) -> Result<TimedResponse, RequestError> {
+    let head = &response.head;
+    if head.is_success() {
+        return Ok(response);
+    }
+    let retry_after = retry_after(&head.headers).or_else(|| rate_limit_reset(&head.headers));
+    Err(RequestError::Refused { status: head.status, body: excerpt(&response.text()), retry_after })
+}
+
+pub fn bearer(token: String) -> (String, String) {
+    ("authorization".into(), format!("Bearer {token}"))
+}
+
+/// Returns the last segment of a webhook's path, which is its secret.
+pub fn webhook_secret(url: &Url) -> &str {
+    url.path().rsplit('/').next().unwrap_or_default()
+}
+
+/// Returns the URL with `path` appended to its own path.
+pub fn append_path(url: &Url, path: &str) -> Url {
+    let mut joined = url.clone();
+    joined.set_path(&format!("{}{path}", url.path().trim_end_matches('/')));
+    joined
 }
 
 impl ServiceClient {
     /// Creates a client that always sends `headers`. Their values and `others` are registered as secrets.
     pub fn new(headers: Vec<(String, String)>, others: &[&str]) -> Self {
-        let values = headers.iter().map(|(_, value)| value.as_str()).chain(others.iter().copied());
-        values.for_each(remember_secret);
-        Self {
-            upstream: HttpClient::new().map_err(|error| format!("{error:#}")),
-            headers,
-            deadline: None,
-            request_timeout: REQUEST_TIMEOUT,
-        }
+        headers.iter().map(|(_, value)| &**value).chain(others.iter().copied()).for_each(remember_secret);
+        // A test reaches only its own listener, whatever proxy the machine has.
+        let http = if cfg!(test) { HttpClient::direct() } else { HttpClient::new() };
+        Self { http, headers, deadline: None, request_timeout: REQUEST_TIMEOUT }
     }
 
     pub fn without_proxy(self) -> Self {
-        Self { upstream: HttpClient::direct().map_err(|error| format!("{error:#}")), ..self }
+        Self { http: HttpClient::direct(), ..self }
     }
 
     pub fn with_total_timeout(self, limit: Duration) -> Self {
@@ -104,77 +138,42 @@ impl ServiceClient {
         extra: &[(&str, &str)],
         body: Vec<u8>,
     ) -> Result<TimedResponse, RequestError> {
-        let agent = [("user-agent", concat!("bulwark/", env!("CARGO_PKG_VERSION")))];
-        let extra = extra.iter().chain(&agent).map(|(name, value)| (name.to_string(), value.to_string()));
-        let refuse = |cause: &str| RequestError {
-            status: Some(0),
-            ..RequestError::new(format!("cannot be called: {cause}"))
-        };
+        let extra = extra.iter().chain([&USER_AGENT]).map(|&(name, value)| (name.into(), value.into()));
         let headers = Headers::new(self.headers.iter().cloned().chain(extra).collect())
-            .map_err(|_| refuse("its key or its headers are not valid in HTTP"))?;
-        let request = Request {
-            service: 0,
-            method: method.into(),
-            path: url[Position::BeforePath..Position::AfterQuery].into(),
-            headers,
-            body: body.into(),
-        };
-        let (upstream, limit) = (
-            self.upstream.as_ref().map_err(|cause| refuse(cause))?,
-            self.time_left().unwrap_or(self.request_timeout),
-        );
-        let response =
-            upstream.call_with_timeout(limit, &url[..Position::BeforePath], &request, MAX_RESPONSE_BYTES);
-        response.map_err(|error| {
-            RequestError::new(format!("cannot be reached: {}", excerpt(error.cause.as_bytes())))
-        })
-    }
-
-    pub fn require_success(&self, response: TimedResponse) -> Result<TimedResponse, RequestError> {
-        let (status, retry_after) = (response.head.status, retry_after(&response.head.headers));
-        if response.head.is_success() {
-            return Ok(response);
-        }
-        let message = format!("answered {status} {}", excerpt(&response.body)).trim_end().into();
-        // GitHub's rate limit may be a 403.
-        Err(RequestError {
-            status: Some(status),
-            message,
-            is_rate_limit: status == 429 || (status == 403 && retry_after.is_some()),
-            retry_after,
-        })
+            .map_err(|_| RequestError::Unsendable("its key or its headers are not valid in HTTP".into()))?;
+        let path = url[Position::BeforePath..Position::AfterQuery].into();
+        let request = Request { method: method.into(), path, headers, body: body.into() };
+        let http = self.http.as_ref().map_err(|error| RequestError::Unsendable(format!("{error:#}")))?;
+        let limit = self.time_left().unwrap_or(self.request_timeout);
+        http.call_with_timeout(limit, &url[..Position::BeforePath], &request, MAX_RESPONSE_BYTES)
+            .map_err(|error| RequestError::Unreachable(excerpt(&error.cause)))
     }
 
     /// Sends a JSON request once, and returns the successful response's JSON, or null if it is not JSON.
     pub fn send_json(&self, method: &str, url: &Url, body: Option<&Value>) -> Result<Value, RequestError> {
-        let (kind, bytes) =
-            ([("content-type", "application/json")], body.map(Value::to_string).unwrap_or_default());
-        let response = self.require_success(self.send(
-            method,
-            url,
-            if body.is_some() { &kind } else { &[] },
-            bytes.into(),
-        )?)?;
-        Ok(serde_json::from_slice(&response.body).unwrap_or_default())
+        let extra: &[_] = if body.is_some() { &[JSON_TYPE] } else { &[] };
+        let response =
+            self.send(method, url, extra, body.map(Value::to_string).unwrap_or_default().into())?;
+        Ok(serde_json::from_slice(&require_success(response)?.body).unwrap_or_default())
+    }
+
+    /// Sends a JSON request, with retries. Use it only for a request that is safe to repeat.
+    pub fn call(&self, method: &str, url: &Url, body: Option<&Value>) -> Result<Value, RequestError> {
+        self.with_retries(|| self.send_json(method, url, body))
     }
 
     /// Runs `attempt`, and retries temporary failures. It waits as the server asks, unless that is too long.
-    pub fn send_with_retries<T>(
+    pub fn with_retries<T>(
         &self,
         mut attempt: impl FnMut() -> Result<T, RequestError>,
     ) -> Result<T, RequestError> {
-        for retry in 0..RETRIES {
-            match attempt() {
-                Err(failure) if failure.is_retryable() => {
-                    let wait = failure.retry_after.unwrap_or(FIRST_WAIT * (1 << retry));
-                    if wait > self.time_left().unwrap_or(LONGEST_WAIT) {
-                        return Err(failure);
-                    }
-                    std::thread::sleep(wait);
-                }
-                done => return done,
-            }
-        }
-        attempt()
+        let delay = |error: &RequestError, retries: u32| {
+            let wait = match error {
+                RequestError::Refused { retry_after: Some(wait), .. } => *wait,
+                _ => FIRST_WAIT * (1 << retries),
+            };
+            (error.is_retryable() && wait <= self.time_left().unwrap_or(LONGEST_WAIT)).then_some(wait)
+        };
+        retry(RETRIES, |_| attempt(), delay)
     }
 }

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use anyhow::Result;
 use bulwark_common::InputError;
 use serde_json::Value;
 use url::Url;
 
-use crate::client::ServiceClient;
+use crate::client::{JSON_TYPE, ServiceClient, append_path, bearer, require_success, webhook_secret};
+use crate::env;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -16,56 +18,37 @@ pub struct ControlClient {
 }
 
 impl ControlClient {
-    fn new(url: Url, token: Option<String>, others: &[&str]) -> Self {
-        let headers =
-            Vec::from_iter(token.map(|token| ("authorization".to_owned(), format!("Bearer {token}"))));
-        Self { url, client: ServiceClient::new(headers, others).with_request_timeout(REQUEST_TIMEOUT) }
-    }
-
     /// Creates a client for shield. It uses no proxy, which would see the token and may be shield itself.
     pub fn shield(url: Url, token: String) -> Self {
-        let Self { url, client } = Self::new(url, Some(token), &[]);
-        Self { url, client: client.without_proxy() }
+        let client = ServiceClient::new(vec![bearer(token)], &[]).without_proxy();
+        Self { url, client: client.with_request_timeout(REQUEST_TIMEOUT) }
     }
 
     pub fn webhook() -> Result<Option<Self>, InputError> {
-        Ok(crate::url_from_env("BULWARK_WATCH_WEBHOOK_URL")?.map(|url| {
-            let secret = url.path().rsplit('/').next().unwrap_or_default().to_owned();
-            Self::new(url, crate::env_var("BULWARK_WATCH_WEBHOOK_TOKEN"), &[&secret])
-        }))
+        let Some(url) = env::url("BULWARK_WATCH_WEBHOOK_URL")? else { return Ok(None) };
+        let headers = Vec::from_iter(env::var("BULWARK_WATCH_WEBHOOK_TOKEN").map(bearer));
+        let client = ServiceClient::new(headers, &[webhook_secret(&url)]);
+        Ok(Some(Self { url, client: client.with_request_timeout(REQUEST_TIMEOUT) }))
     }
 
     /// Whether a GET of this path is answered with a 401.
     pub fn refuses_the_token(&self, path: &str) -> bool {
-        let response = self.client.send("GET", &crate::append_path(&self.url, path), &[], Vec::new());
+        let response = self.client.send("GET", &append_path(&self.url, path), &[], Vec::new());
         response.is_ok_and(|response| response.head.status == 401)
     }
 
     /// Sends one request, with `key` as its idempotency key. An error's text completes "shield …".
-    pub fn call(
-        &self,
-        method: &str,
-        path: &str,
-        key: Option<&str>,
-        body: Option<&Value>,
-    ) -> Result<Value, String> {
+    pub fn call(&self, method: &str, path: &str, key: Option<&str>, body: Option<&Value>) -> Result<Value> {
         let mut url = self.url.clone();
         if !path.is_empty() {
-            let (path, query) =
-                path.split_once('?').map_or((path, None), |(path, query)| (path, Some(query)));
-            url = crate::append_path(&url, path);
-            url.set_query(query);
+            let mut parts = path.splitn(2, '?');
+            url = append_path(&url, parts.next().unwrap_or_default());
+            url.set_query(parts.next());
         }
-        let headers: Vec<_> = key
-            .map(|key| ("idempotency-key", key))
-            .into_iter()
-            .chain([("content-type", "application/json")])
-            .collect();
-        let response =
-            self.client.send(method, &url, &headers, body.map(Value::to_string).unwrap_or_default().into());
-        let response = response
-            .and_then(|response| self.client.require_success(response))
-            .map_err(|failure| failure.message)?;
+        let mut headers = Vec::from_iter(key.map(|key| ("idempotency-key", key)));
+        headers.push(JSON_TYPE);
+        let body = body.map(Value::to_string).unwrap_or_default();
+        let response = require_success(self.client.send(method, &url, &headers, body.into())?)?;
         Ok(serde_json::from_slice(&response.body).unwrap_or_default())
     }
 }

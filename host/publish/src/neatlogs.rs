@@ -3,57 +3,31 @@
 use std::time::Duration;
 
 use bulwark_common::InputError;
-use opentelemetry_proto::tonic::common::v1::any_value::Value as Attribute;
-use opentelemetry_proto::tonic::trace::v1::Span;
+use bulwark_http::retry;
 use serde_json::Value;
 use url::Url;
 
-use crate::client::ServiceClient;
-use crate::collector::{Collector, TRACES_PATH, attribute};
-use crate::{append_path, env_var, url_from_env};
+use crate::client::{RequestError, ServiceClient, append_path, bearer, require_success};
+use crate::env;
 
+pub(crate) const TRACES_PATH: &str = "/v1/traces";
 const KEY_VARIABLE: &str = "NEATLOGS_API_KEY";
 const DEFAULT_INGEST_URL: &str = "https://ingest.neatlogs.com";
 const DEFAULT_APP_URL: &str = "https://app.neatlogs.com";
-const COMPLETION_SPAN: &str = "neatlogs.trace.complete";
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// The shortest timeout, so that even a wait of 0 gets one try.
 const MIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Returns neatlogs' base URL. If `NEATLOGS_ENDPOINT` ends in the path for traces, that is removed.
-fn base_url() -> Result<Url, InputError> {
-    let mut url = url_from_env("NEATLOGS_ENDPOINT")?
-        .unwrap_or_else(|| Url::parse(DEFAULT_INGEST_URL).expect("a valid URL"));
+pub(crate) fn base_url() -> Result<Url, InputError> {
+    let mut url = env::url_or("NEATLOGS_ENDPOINT", DEFAULT_INGEST_URL)?;
     let path = url.path().trim_end_matches('/').trim_end_matches(TRACES_PATH).to_owned();
     url.set_path(&path);
     Ok(url)
 }
 
-fn credentials() -> Option<Vec<(String, String)>> {
-    env_var(KEY_VARIABLE).map(|key| vec![("x-api-key".into(), key)])
-}
-
-pub(crate) fn collector() -> Result<Option<Collector>, String> {
-    let Some(headers) = credentials() else { return Ok(None) };
-    let url = append_path(&base_url().map_err(|error| error.message)?, TRACES_PATH);
-    Ok(Some(Collector { url, headers, is_json: false, is_gzip: true, is_neatlogs: true, is_local: false }))
-}
-
-/// Builds the span that tells neatlogs that the root's trace is complete.
-pub(crate) fn completion_marker(root: &Span) -> Span {
-    Span {
-        trace_id: root.trace_id.clone(),
-        span_id: root.span_id.iter().map(|byte| !byte).collect(),
-        parent_span_id: root.span_id.clone(),
-        name: COMPLETION_SPAN.into(),
-        kind: root.kind,
-        start_time_unix_nano: root.end_time_unix_nano,
-        end_time_unix_nano: root.end_time_unix_nano,
-        attributes: [COMPLETION_SPAN, "neatlogs.internal"]
-            .map(|key| attribute(key, Attribute::BoolValue(true)))
-            .into(),
-        ..Default::default()
-    }
+pub(crate) fn credentials() -> Option<Vec<(String, String)>> {
+    env::var(KEY_VARIABLE).map(|key| vec![("x-api-key".into(), key)])
 }
 
 /// A client that lists a project's traces. Listing takes other credentials than reading a trace does.
@@ -64,32 +38,58 @@ pub struct TraceLister {
 
 impl TraceLister {
     pub fn new() -> Result<Self, InputError> {
-        let need = |name: &str| {
-            env_var(name).ok_or_else(|| InputError::new(format!("polling neatlogs needs {name}")))
-        };
-        let (token, project, _) =
-            (need("NEATLOGS_TOKEN")?, need("NEATLOGS_PROJECT_ID")?, need(KEY_VARIABLE)?);
-        let host = url_from_env("NEATLOGS_HOST")?;
-        // A custom host needs a custom endpoint too, or its key would be sent to the public service.
-        host.iter().try_for_each(|_| need("NEATLOGS_ENDPOINT").map(drop))?;
-        let host = host.unwrap_or_else(|| Url::parse(DEFAULT_APP_URL).expect("a valid URL"));
-        let mut url = append_path(&host, "/api/v1/public/traces");
-        url.set_query(Some("limit=50"));
+        let need =
+            |name| env::var(name).ok_or_else(|| InputError::new(format!("polling neatlogs needs {name}")));
         let headers =
-            vec![("authorization".into(), format!("Bearer {token}")), ("x-project-id".into(), project)];
+            vec![bearer(need("NEATLOGS_TOKEN")?), ("x-project-id".into(), need("NEATLOGS_PROJECT_ID")?)];
+        need(KEY_VARIABLE)?;
+        let mut url = append_path(&env::url_or("NEATLOGS_HOST", DEFAULT_APP_URL)?, "/api/v1/public/traces");
+        // A custom host needs a custom endpoint too, or its key would be sent to the public service.
+        if env::var("NEATLOGS_HOST").is_some() {
+            need("NEATLOGS_ENDPOINT")?;
+        }
+        url.set_query(Some("limit=50"));
         Ok(Self { client: ServiceClient::new(headers, &[]), url })
     }
 
     /// Returns the id and the workflow's name of each of the latest traces.
-    pub fn latest(&self) -> Result<Vec<(String, String)>, String> {
-        let page = self.client.send_with_retries(|| self.client.send_json("GET", &self.url, None));
-        let page = page.map_err(|failure| format!("neatlogs {}", failure.message))?;
-        let traces =
-            page["data"]["traces"].as_array().ok_or("neatlogs gave an answer with no list of `traces`")?;
+    pub fn latest(&self) -> Result<Vec<(String, String)>, InputError> {
+        let page = self.client.call("GET", &self.url, None);
+        let page = page.map_err(|error| InputError::new(format!("neatlogs {error}")))?;
+        let Some(traces) = page["data"]["traces"].as_array() else {
+            return Err(InputError::new("neatlogs gave an answer with no list of `traces`"));
+        };
         let named =
             |trace: &Value| Some((trace["traceId"].as_str()?.into(), trace["workflowName"].as_str()?.into()));
         Ok(traces.iter().filter_map(named).collect())
     }
+}
+
+/// Why a trace was not read. The text completes "neatlogs …".
+#[derive(Debug, thiserror::Error)]
+enum ReadError {
+    #[error("has not finished it, or never got it")]
+    Pending,
+    #[error("gave an answer with no list of `spans`")]
+    NoSpans,
+    #[error(transparent)]
+    Request(#[from] RequestError),
+}
+
+impl ReadError {
+    fn is_retryable(&self) -> bool {
+        matches!(self, Self::Pending) || matches!(self, Self::Request(error) if error.is_retryable())
+    }
+}
+
+fn read_trace(client: &ServiceClient, url: &Url) -> Result<Vec<Value>, ReadError> {
+    let response = client.send("GET", url, &[], Vec::new())?;
+    let document: Value = serde_json::from_slice(&response.body).unwrap_or_default();
+    if matches!(response.head.status, 202 | 404 | 409) && document["finalizationStatus"] != "dlq" {
+        return Err(ReadError::Pending);
+    }
+    require_success(response)?;
+    document["spans"].as_array().cloned().ok_or(ReadError::NoSpans)
 }
 
 /// Waits up to `wait` for neatlogs to finish a trace, and returns the attributes of each span.
@@ -106,35 +106,16 @@ pub fn fetch_spans(trace_id: &str, wait: Duration) -> Result<Vec<Value>, InputEr
         .ok_or_else(|| InputError::new(format!("reading from neatlogs needs {KEY_VARIABLE}")))?;
     let url = append_path(&base_url()?, &format!("/api/traces/v3/{}", trace_id.to_lowercase()));
     let client = ServiceClient::new(headers, &[]).with_total_timeout(wait.max(MIN_TIMEOUT));
-    let refuse =
-        |message: &str| InputError::new(format!("cannot read the trace {trace_id}: neatlogs {message}"));
-    loop {
-        let message = match client.send("GET", &url, &[], Vec::new()) {
-            Err(failure) if failure.is_retryable() => failure.message,
-            Err(failure) => return Err(refuse(&failure.message)),
-            Ok(response) => {
-                let document: Value = serde_json::from_slice(&response.body).unwrap_or_default();
-                let is_pending = matches!(response.head.status, 202 | 404 | 409)
-                    && document["finalizationStatus"] != "dlq";
-                match client.require_success(response) {
-                    _ if is_pending => "has not finished it, or never got it".into(),
-                    Err(failure) if failure.is_retryable() => failure.message,
-                    Err(failure) if matches!(failure.status, Some(401 | 403)) => {
-                        return Err(refuse(&failure.message).hint(format!("check {KEY_VARIABLE}")));
-                    }
-                    Err(failure) => return Err(refuse(&failure.message)),
-                    Ok(_) => {
-                        let spans = document["spans"]
-                            .as_array()
-                            .ok_or_else(|| refuse("gave an answer with no list of `spans`"))?;
-                        return Ok(spans.clone());
-                    }
-                }
+    let has_time = || !wait.is_zero() && client.time_left().is_none_or(|left| left >= POLL_INTERVAL);
+    let delay = |error: &ReadError, _| (error.is_retryable() && has_time()).then_some(POLL_INTERVAL);
+    retry(u32::MAX, |_| read_trace(&client, &url), delay).map_err(|cause| {
+        let error = InputError::new(format!("cannot read the trace {trace_id}: neatlogs {cause}"));
+        match cause {
+            _ if cause.is_retryable() => error.hint("try again, or raise `--neatlogs-wait`"),
+            ReadError::Request(cause) if cause.has_status(&[401, 403]) => {
+                error.hint(format!("check {KEY_VARIABLE}"))
             }
-        };
-        if wait.is_zero() || client.time_left().is_some_and(|left| left < POLL_INTERVAL) {
-            return Err(refuse(&message).hint("try again, or raise `--neatlogs-wait`"));
+            _ => error,
         }
-        std::thread::sleep(POLL_INTERVAL);
-    }
+    })
 }

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use bulwark_common::InputError;
 use bulwark_common::seed::Digest;
+use bulwark_common::{InputError, atomic};
 
-use crate::git::{GitCommand, Repository, temp_folder};
+use super::repository::{Repository, git_in, temp_folder};
 
 const FAILURE: &str = "cannot commit the fixes";
 const HASH_CHARS: usize = 8;
@@ -25,21 +25,15 @@ pub struct Branch {
 
 /// Applies and stages the change in a worktree's folder, and returns the id of the resulting tree.
 fn stage_change(folder: &Path, change: &CommitContents) -> Result<String, InputError> {
-    GitCommand::in_folder(folder, ["apply", "--index", "--whitespace=nowarn"])
-        .run_with_input(change.patch, FAILURE)
-        .map_err(|error| {
-            error.hint(
-                "the patch is against your files, and `HEAD` differs from them; commit those, and run again",
-            )
-        })?;
+    let hint = "the patch is against your files, and `HEAD` differs from them; commit those, and run again";
+    let apply = git_in(folder, &["apply", "--index", "--whitespace=nowarn"]);
+    apply.run_with_input(change.patch, FAILURE).map_err(|error| error.hint(hint))?;
     for (file, bytes) in &change.binaries {
-        let path = folder.join(file);
-        let written =
-            path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(&path, bytes));
-        written.map_err(|error| InputError::new(format!("{FAILURE}: {file}: {error}")))?;
-        GitCommand::in_folder(folder, ["add", "--force", "--", file]).run(FAILURE)?;
+        atomic::write(&folder.join(file), bytes)
+            .map_err(|error| InputError::new(format!("{FAILURE}: {file}: {error}")))?;
+        git_in(folder, &["add", "--force", "--", file]).run(FAILURE)?;
     }
-    GitCommand::in_folder(folder, ["write-tree"]).run(FAILURE)
+    git_in(folder, &["write-tree"]).run(FAILURE)
 }
 
 impl Repository {
@@ -63,38 +57,30 @@ impl Repository {
         let scratch = temp_folder("worktree")?;
         let worktree = scratch.path().join("bulwark-fix");
         let path = worktree.to_string_lossy();
-        self.git(["worktree", "add", "--quiet", "--detach", &path, &parent]).run(FAILURE)?;
+        self.git(&["worktree", "add", "--quiet", "--detach", &path, &parent]).run(FAILURE)?;
         let tree = stage_change(&worktree.join(&self.prefix), change);
-        self.git(["worktree", "remove", "--force", &path]).run(FAILURE)?;
-        let mut commit = self.git(["commit-tree", "-p", &parent, &tree?]);
+        self.git(&["worktree", "remove", "--force", &path]).run(FAILURE)?;
+        let mut commit = self.git(&["commit-tree", "-p", &parent, &tree?]);
         for role in ["AUTHOR", "COMMITTER"] {
-            if self.try_git(["var", &format!("GIT_{role}_IDENT")]).is_none() {
-                commit = commit
-                    .env(&format!("GIT_{role}_NAME"), "Bulwark")
-                    .env(&format!("GIT_{role}_EMAIL"), "bulwark@localhost");
+            if self.try_git(&["var", &format!("GIT_{role}_IDENT")]).is_none() {
+                commit = commit.env(&format!("GIT_{role}_NAME"), "Bulwark");
+                commit = commit.env(&format!("GIT_{role}_EMAIL"), "bulwark@localhost");
             }
         }
         let commit = commit.run_with_input(change.message, FAILURE)?;
-        self.git(["update-ref", &reference, &commit, ""]).run(FAILURE)?;
+        self.git(&["update-ref", &reference, &commit, ""]).run(FAILURE)?;
         Ok(Branch { name, commit })
     }
 
     pub fn remote_branch(&self, remote: &str, name: &str) -> Result<Option<Branch>, InputError> {
-        let listed = self
-            .git(["ls-remote", "--", remote, &format!("refs/heads/{name}")])
-            .run(&format!("cannot reach `{remote}`"))?;
+        let list = self.git(&["ls-remote", "--", remote, &format!("refs/heads/{name}")]);
+        let listed = list.run(&format!("cannot reach `{remote}`"))?;
         Ok(listed.split_whitespace().next().map(|commit| Branch { name: name.into(), commit: commit.into() }))
     }
 
     pub fn push(&self, remote: &str, Branch { name, .. }: &Branch) -> Result<(), InputError> {
-        let push = self.git([
-            "push",
-            "--quiet",
-            "--no-follow-tags",
-            "--",
-            remote,
-            &format!("refs/heads/{name}:refs/heads/{name}"),
-        ]);
+        let refspec = format!("refs/heads/{name}:refs/heads/{name}");
+        let push = self.git(&["push", "--quiet", "--no-follow-tags", "--", remote, &refspec]);
         push.run(&format!("cannot push {name} to `{remote}`")).map(drop)
     }
 }

@@ -5,17 +5,16 @@ use bulwark_common::limits::MAX_NAME_CHARS;
 use bulwark_redact::without_known_secrets;
 use serde_json::{Value, json};
 
-use super::{CodeHost, HostedProject};
-use crate::append_path;
-use crate::client::RequestError;
+use super::hosted::{CodeHost, HostedProject};
+use crate::client::{RequestError, append_path};
 
 /// Checks a comment's key. The key goes into an HTML comment, so it must not be able to close one.
-pub fn check_key(key: &str) -> Result<String, String> {
+pub fn check_key(key: &str) -> Result<String, InputError> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    match (1..=MAX_NAME_CHARS).contains(&key.len()) && key.bytes().all(is_allowed) {
-        true => Ok(key.into()),
-        false => Err(format!("a key is 1 to {MAX_NAME_CHARS} letters, digits, `-`, `_` or `.`")),
+    if (1..=MAX_NAME_CHARS).contains(&key.len()) && key.bytes().all(is_allowed) {
+        return Ok(key.into());
     }
+    Err(InputError::new(format!("a key is 1 to {MAX_NAME_CHARS} letters, digits, `-`, `_` or `.`")))
 }
 
 impl HostedProject {
@@ -23,17 +22,13 @@ impl HostedProject {
     pub fn upsert_comment(&self, number: Option<u64>, key: &str, markdown: &str) -> Result<(), InputError> {
         let number = number.map_or_else(|| self.host.current_pull_request(), Ok)?;
         self.upsert(number, &format!("<!-- bulwark:{key} -->"), &without_known_secrets(markdown))
-            .map_err(|failure| self.error(&format!("comment on request {number}"), failure))
+            .map_err(|error| self.error(&format!("comment on request {number}"), error))
     }
 
     /// Returns the id of the token's account, or `None` for an app's token, which writes as a bot.
     fn own_account(&self) -> Result<Option<Value>, RequestError> {
-        match self.call("GET", &append_path(&self.api, "/user"), None) {
-            Err(failure)
-                if self.host == CodeHost::GitHub && failure.status == Some(403) && !failure.is_rate_limit =>
-            {
-                Ok(None)
-            }
+        match self.client.call("GET", &append_path(&self.api, "/user"), None) {
+            Err(error) if self.host == CodeHost::GitHub && error.has_status(&[403]) => Ok(None),
             account => Ok(Some(account?["id"].take())),
         }
     }
@@ -47,17 +42,13 @@ impl HostedProject {
                 && account.as_ref().map_or(author["type"] == "Bot", |id| author["id"] == *id)
         };
         let path = host.pick(format!("/issues/{number}/comments"), format!("/merge_requests/{number}/notes"));
-        let (listing, body) =
-            (self.url(&path), json!({"body": host.truncate_to_limit(&format!("{marker}\n{markdown}"))}));
+        let listing = self.url(&path);
+        let body = json!({"body": host.truncate_to_limit(&format!("{marker}\n{markdown}"))});
         let find_existing = || self.find_in_listing(&listing, is_ours);
-        match find_existing()?.and_then(|comment| comment["id"].as_u64()) {
-            Some(id) => self.call(
-                host.pick("PATCH", "PUT"),
-                &self.url(&format!("{}/{id}", host.pick("/issues/comments", &path))),
-                Some(&body),
-            ),
-            None => self.create_once(&listing, &body, find_existing),
-        }
-        .map(drop)
+        let Some(id) = find_existing()?.and_then(|comment| comment["id"].as_u64()) else {
+            return self.create_once(&listing, &body, find_existing).map(drop);
+        };
+        let url = self.url(&format!("{}/{id}", host.pick("/issues/comments", &path)));
+        self.client.call(host.pick("PATCH", "PUT"), &url, Some(&body)).map(drop)
     }
 }
