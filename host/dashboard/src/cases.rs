@@ -7,36 +7,30 @@ use bulwark_watch::WatchDatabase;
 use bulwark_watch::case::CaseSummary;
 use serde_json::json;
 
-use crate::error::{ApiErrorCode, ApiResult, internal_error, run_blocking};
-use crate::{App, AppState};
+use crate::app::{App, AppState};
+use crate::error::{ApiResult, internal_error, not_found, run_blocking};
 
-fn casebook(app: &App) -> ApiResult<Option<WatchDatabase>> {
-    if app.settings.is_public {
+fn database(app: &App) -> ApiResult<Option<WatchDatabase>> {
+    if app.options.is_public {
         Ok(None)
     } else {
-        WatchDatabase::open(&app.settings.out).map_err(internal_error)
+        WatchDatabase::open(&app.options.out).map_err(internal_error)
     }
 }
 
 pub async fn list(State(app): AppState) -> ApiResult {
     run_blocking(move || {
-        let cases = casebook(&app)?.map(|book| book.latest_cases()).transpose().map_err(internal_error)?;
-        Ok(Json(
-            json!({"schema": SCHEMA, "cases": cases.into_iter().flatten().map(CaseSummary::scrubbed).collect::<Vec<_>>()}),
-        ))
+        let cases = database(&app)?.map(|db| db.latest_cases()).transpose().map_err(internal_error)?;
+        let cases: Vec<_> = cases.into_iter().flatten().map(CaseSummary::scrubbed).collect();
+        Ok(Json(json!({"schema": SCHEMA, "cases": cases})))
     })
     .await
 }
 
 pub async fn show(State(app): AppState, Path(id): Path<String>) -> ApiResult {
     run_blocking(move || {
-        let found = casebook(&app)?
-            .zip(id.parse().ok())
-            .map(|(book, id)| book.case(id))
-            .transpose()
-            .map_err(internal_error)?;
-        let case =
-            found.flatten().ok_or_else(|| ApiErrorCode::NOT_FOUND.with_message("there is no such case"))?;
+        let found = database(&app)?.zip(id.parse().ok()).and_then(|(db, id)| db.case(id).transpose());
+        let case = found.ok_or_else(|| not_found("there is no such case"))?.map_err(internal_error)?;
         Ok(Json(json!({"schema": SCHEMA, "case": case.scrubbed()})))
     })
     .await

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 
 use bulwark_common::text::clip;
 use tokio::process::Command;
@@ -20,24 +20,51 @@ pub fn path_flag(name: &str, path: &Path) -> OsString {
     word
 }
 
-pub fn command(settings: &DashboardOptions, subcommand: &str, served: &ServedTarget) -> Command {
-    let mut command = Command::new(&settings.program);
-    if settings.is_public {
-        command
-            .env_clear()
-            .envs(PUBLIC_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+pub fn command(options: &DashboardOptions, subcommand: &str, served: &ServedTarget) -> Command {
+    let mut command = Command::new(&options.program);
+    if options.is_public {
+        let kept = PUBLIC_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+        command.env_clear().envs(kept);
     }
-    command
-        .args([subcommand, "--json"])
-        .args([path_flag("target", &served.path), path_flag("out", &settings.out)]);
+    command.args([subcommand, "--json"]);
+    command.args([path_flag("target", &served.path), path_flag("out", &options.out)]);
     command.env_remove(TOKEN_VARIABLE).env_remove("CLICOLOR_FORCE");
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     command
 }
 
-/// Extracts the error message from a child's stderr, dropping the notes printed before it.
-pub fn error_message(stderr: &[u8]) -> String {
+/// Returns the error that a child printed, without the notes before it, or else says how it ended.
+pub fn error_message(stderr: &[u8], status: ExitStatus) -> String {
     let text = String::from_utf8_lossy(stderr);
     let message = text.split_once("error: ").map_or(&*text, |(_, error)| error).trim();
-    if message.is_empty() { "it ended without a word".into() } else { clip(message, MAX_ERROR_CHARS) }
+    if !message.is_empty() {
+        return clip(message, MAX_ERROR_CHARS);
+    }
+    #[cfg(unix)]
+    if let Some(signal) = std::os::unix::process::ExitStatusExt::signal(&status) {
+        return format!("The run's process was killed (signal {signal}).");
+    }
+    format!("The run's process ended with no error message ({status}).")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_is_shown_without_the_notes_before_it() {
+        let stderr = b"note: compiling\nerror: no such fault\n";
+        assert_eq!(error_message(stderr, ExitStatus::default()), "no such fault");
+    }
+
+    #[test]
+    #[cfg(unix)]
+    fn a_child_that_printed_nothing_is_described_by_how_it_ended() {
+        use std::os::unix::process::ExitStatusExt;
+        assert_eq!(error_message(b"", ExitStatus::from_raw(9)), "The run's process was killed (signal 9).");
+        assert_eq!(
+            error_message(b"\n", ExitStatus::from_raw(3 << 8)),
+            "The run's process ended with no error message (exit status: 3)."
+        );
+    }
 }

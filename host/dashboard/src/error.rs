@@ -8,28 +8,26 @@ use serde_json::{Value, json};
 
 pub type ApiResult<T = Json<Value>> = Result<T, ApiError>;
 
-pub struct ApiErrorCode(StatusCode, &'static str);
+/// An HTTP status, and the `code` in the body.
+pub struct ErrorCode(StatusCode, pub &'static str);
 
 pub struct ApiError {
-    code: ApiErrorCode,
-    message: String,
+    pub code: ErrorCode,
+    pub message: String,
 }
 
-impl ApiErrorCode {
-    pub const BAD_REQUEST: Self = Self(StatusCode::BAD_REQUEST, "bad_request");
+impl ErrorCode {
     pub const UNAUTHORIZED: Self = Self(StatusCode::UNAUTHORIZED, "unauthorized");
     pub const FOREIGN_HOST: Self = Self(StatusCode::FORBIDDEN, "foreign_host");
     pub const FOREIGN_ORIGIN: Self = Self(StatusCode::FORBIDDEN, "foreign_origin");
     pub const NOT_YOURS: Self = Self(StatusCode::FORBIDDEN, "not_yours");
-    pub const NOT_FOUND: Self = Self(StatusCode::NOT_FOUND, "not_found");
     pub const WRONG_METHOD: Self = Self(StatusCode::METHOD_NOT_ALLOWED, "wrong_method");
     pub const NOT_NOW: Self = Self(StatusCode::CONFLICT, "not_now");
     pub const TOO_LARGE: Self = Self(StatusCode::PAYLOAD_TOO_LARGE, "too_large");
     pub const NOT_REPLAYED: Self = Self(StatusCode::UNPROCESSABLE_ENTITY, "not_replayed");
     pub const BUSY: Self = Self(StatusCode::TOO_MANY_REQUESTS, "busy");
-    pub const FAILED: Self = Self(StatusCode::INTERNAL_SERVER_ERROR, "failed");
 
-    pub fn with_message(self, message: impl ToString) -> ApiError {
+    pub fn error(self, message: impl ToString) -> ApiError {
         ApiError { code: self, message: message.to_string() }
     }
 }
@@ -48,8 +46,16 @@ impl IntoResponse for ApiError {
     }
 }
 
+pub fn bad_request(message: impl ToString) -> ApiError {
+    ErrorCode(StatusCode::BAD_REQUEST, "bad_request").error(message)
+}
+
+pub fn not_found(message: &str) -> ApiError {
+    ErrorCode(StatusCode::NOT_FOUND, "not_found").error(message)
+}
+
 pub fn internal_error(cause: impl ToString) -> ApiError {
-    ApiErrorCode::FAILED.with_message(cause)
+    ErrorCode(StatusCode::INTERNAL_SERVER_ERROR, "failed").error(cause)
 }
 
 pub fn scrubbed_json(mut body: Value) -> Json<Value> {

@@ -1,71 +1,86 @@
 //! Runs that this server started. Their events are buffered here, and each client reads at its own pace.
 
-use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bulwark_common::SCHEMA;
 use bulwark_redact::hide_secrets;
-use bulwark_store::RunId;
+use bulwark_report::journal::{JournalEvent, JournalFile, RunStatus};
+use bulwark_store::{RunId, Store};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::Child;
 use tokio::sync::{Notify, watch};
+use uuid::Uuid;
 
-use crate::{App, child};
+use crate::child::error_message;
 
 /// How many ended runs stay in memory. A run that finished is also in the store.
 const ENDED_RUNS_KEPT: usize = 20;
-const PUBLIC_RUNS_KEPT: usize = 50;
 const PUBLIC_TIME_LIMIT: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct EventLog {
     /// The events so far, each as one line of JSON.
     pub events: Vec<String>,
-    /// The final `ended` event. `None` while the run is in progress.
-    pub end: Option<Value>,
+    pub status: RunStatus,
+    /// Why the run failed or was cancelled.
+    pub cause: Option<String>,
 }
 
 pub struct LiveRun {
     pub id: RunId,
     pub target: String,
     /// A random token given to whoever started the run. Cancelling a public run requires it.
-    pub cancel_token: String,
+    pub ticket: String,
     pub log: watch::Sender<EventLog>,
     pub cancel: Notify,
 }
 
+/// The runs, oldest first.
 #[derive(Default)]
 pub struct LiveRuns(Mutex<Vec<Arc<LiveRun>>>);
 
+impl EventLog {
+    pub fn has_ended(&self) -> bool {
+        self.status != RunStatus::Running
+    }
+
+    /// Adds the last event.
+    pub fn end(&mut self, status: RunStatus, cause: Option<String>) {
+        self.events.push(JournalEvent::Ended { status, cause: cause.as_deref() }.scrubbed().to_string());
+        self.status = status;
+        self.cause = cause;
+    }
+}
+
 impl LiveRuns {
-    /// Locks and returns the list of runs, oldest first.
-    pub fn all(&self) -> MutexGuard<'_, Vec<Arc<LiveRun>>> {
-        self.0.lock().expect("no holder panics")
+    /// Returns the runs in progress, newest first.
+    pub fn running(&self) -> Vec<Arc<LiveRun>> {
+        self.0.lock().iter().rev().filter(|run| !run.has_ended()).cloned().collect()
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<LiveRun>> {
-        self.all().iter().find(|run| run.id.name == id).cloned()
+        self.0.lock().iter().find(|run| run.id.name == id).cloned()
     }
 
-    /// Registers a new run. Returns `None` if `most` runs are already in progress.
+    /// Registers a new run. Returns `None` if `max_running` runs are already in progress.
     pub fn add(&self, command: &'static str, target: &str, max_running: usize) -> Option<Arc<LiveRun>> {
-        let mut all = self.all();
-        let running = all.iter().filter(|run| run.is_running()).count();
-        if running >= max_running {
+        let mut all = self.0.lock();
+        let ended = all.iter().filter(|run| run.has_ended()).count();
+        if all.len() - ended >= max_running {
             return None;
         }
-        if let Some(oldest) =
-            all.iter().position(|run| !run.is_running()).filter(|_| all.len() - running >= ENDED_RUNS_KEPT)
-        {
+        if ended >= ENDED_RUNS_KEPT {
+            let oldest = all.iter().position(|run| run.has_ended())?;
             all.remove(oldest);
         }
-        let ticket = [0, 1].map(|part| format!("{:016x}", RandomState::new().hash_one(part))).concat();
         all.push(Arc::new(LiveRun {
             id: RunId::new(command),
             target: target.into(),
-            cancel_token: ticket,
+            ticket: Uuid::new_v4().simple().to_string(),
             log: watch::Sender::default(),
             cancel: Notify::new(),
         }));
@@ -74,31 +89,34 @@ impl LiveRuns {
 }
 
 impl LiveRun {
-    pub fn is_running(&self) -> bool {
-        self.log.borrow().end.is_none()
+    fn has_ended(&self) -> bool {
+        self.log.borrow().has_ended()
     }
 
     pub fn summary(&self) -> Value {
-        let end = self.log.borrow().end.clone().unwrap_or(json!({"status": "running"}));
+        let log = self.log.borrow();
+        let mut cause = json!(log.cause);
+        hide_secrets(&mut cause);
         json!({
             "schema": SCHEMA, "id": self.id.name, "command": self.id.command, "target": self.target,
-            "started": self.id.started, "status": end["status"], "cause": end["cause"],
+            "started": self.id.started, "status": log.status, "cause": cause,
         })
     }
 
-    pub fn end(&self, status: &str, cause: Option<String>) {
-        let mut end = json!({"type": "ended", "status": status, "cause": cause});
-        hide_secrets(&mut end);
-        self.log.send_modify(|log| {
-            log.events.push(end.to_string());
-            log.end = Some(end);
-        });
+    /// Returns the events so far, as a journal with no saved trials.
+    pub fn journal(&self) -> JournalFile {
+        let events = self.log.borrow().events.iter().flat_map(|line| line.parse::<Value>()).collect();
+        JournalFile { events, ..JournalFile::default() }
     }
 
-    /// Logs the child's events until it closes its output, and returns its stderr.
-    async fn read_events(&self, child: &mut Child) -> std::io::Result<Vec<u8>> {
+    pub fn end(&self, status: RunStatus, cause: Option<String>) {
+        self.log.send_modify(|log| log.end(status, cause));
+    }
+
+    /// Logs the child's events until it ends. Returns the message to show if it saved no run.
+    async fn read_events(&self, child: &mut Child) -> io::Result<String> {
         let mut lines = BufReader::new(child.stdout.take().expect("it is piped")).lines();
-        let (mut stderr, mut stderr_bytes) = (child.stderr.take().expect("it is piped"), Vec::new());
+        let (mut stderr, mut printed) = (child.stderr.take().expect("it is piped"), Vec::new());
         let events = async {
             while let Some(line) = lines.next_line().await? {
                 // Each event is one line. Other lines belong to the pretty-printed result.
@@ -108,30 +126,63 @@ impl LiveRun {
             }
             Ok(())
         };
-        tokio::try_join!(events, stderr.read_to_end(&mut stderr_bytes))?;
-        Ok(stderr_bytes)
+        tokio::try_join!(events, stderr.read_to_end(&mut printed))?;
+        Ok(error_message(&printed, child.wait().await?))
     }
 
-    pub async fn supervise(self: Arc<Self>, app: Arc<App>, mut child: Child) {
-        let is_public = app.settings.is_public;
+    /// Follows the child until it ends or is cancelled, and then ends the log.
+    pub async fn supervise(&self, mut child: Child, store: &Store, is_public: bool) {
         let (status, cause) = tokio::select! {
             biased;
-            () = self.cancel.notified() => ("cancelled", None),
+            () = self.cancel.notified() => (RunStatus::Cancelled, None),
             () = tokio::time::sleep(PUBLIC_TIME_LIMIT), if is_public => {
-                ("cancelled", Some(format!("a public run may take {} s", PUBLIC_TIME_LIMIT.as_secs())))
+                (RunStatus::Cancelled, Some(format!("a public run may take {} s", PUBLIC_TIME_LIMIT.as_secs())))
             }
-            stderr_bytes = self.read_events(&mut child) => ("failed", Some(stderr_bytes.map_or_else(|error| error.to_string(), |stderr_bytes| child::error_message(&stderr_bytes)))),
+            message = self.read_events(&mut child) => {
+                (RunStatus::Failed, Some(message.unwrap_or_else(|error| error.to_string())))
+            }
         };
         let _ = child.kill().await;
         // Whatever the exit code, a run that was saved has a result to show.
-        match app.store.record(&self.id.name) {
-            Ok(Some(_)) => self.end("finished", None),
+        match store.record(&self.id.name) {
+            Ok(Some(_)) => self.end(RunStatus::Finished, None),
             _ => self.end(status, cause),
         }
-        if is_public {
-            tokio::task::spawn_blocking(move || {
-                app.store.list(drop).skip(PUBLIC_RUNS_KEPT).for_each(|run| drop(app.store.remove(&run.id)))
-            });
-        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_ends_with_one_last_event_and_frees_its_place() {
+        let runs = LiveRuns::default();
+        let run = runs.add("chaos", "bot", 1).unwrap();
+        assert_eq!(run.summary()["status"], "running");
+        assert!(runs.add("chaos", "bot", 1).is_none());
+
+        run.end(RunStatus::Failed, Some("no such fault".into()));
+        assert_eq!(
+            run.log.borrow().events,
+            [r#"{"cause":"no such fault","status":"failed","type":"ended"}"#]
+        );
+        assert_eq!([&run.summary()["status"], &run.summary()["cause"]], ["failed", "no such fault"]);
+        assert!(runs.running().is_empty());
+        assert_ne!(runs.add("fix", "bot", 1).unwrap().ticket, run.ticket);
+    }
+
+    #[test]
+    fn the_oldest_ended_run_is_forgotten_and_a_running_one_never_is() {
+        let runs = LiveRuns::default();
+        let running = runs.add("fix", "bot", 2).unwrap();
+        let add_ended = |_| {
+            let run = runs.add("chaos", "bot", 2).unwrap();
+            run.end(RunStatus::Cancelled, None);
+            run
+        };
+        let ended: Vec<_> = (0..=ENDED_RUNS_KEPT).map(add_ended).collect();
+        let is_kept = |run: &Arc<LiveRun>| runs.get(&run.id.name).is_some();
+        assert_eq!([&running, &ended[0], &ended[1]].map(is_kept), [true, false, true]);
     }
 }

@@ -1,11 +1,13 @@
 //! Short summaries of a run for Slack and Discord, escaped so that they cannot mention, link or format.
 
+use std::cmp::Reverse;
+
 use bulwark_common::text::{count, one_line};
 use bulwark_core::conclusion::{Conclusion, ConclusionStatus};
 use bulwark_fix::FixResult;
 use bulwark_fix::guard::CheckReport;
 use bulwark_gate::{GateDecision, GateReport};
-use bulwark_runner::scorecard::Scorecard;
+use bulwark_runner::Scorecard;
 use serde_json::{Value, json};
 
 use crate::{format, markdown};
@@ -55,31 +57,21 @@ fn doubts(conclusion: &Conclusion) -> impl Iterator<Item = String> {
 
 impl ChatSummary {
     pub fn of_chaos(card: &Scorecard) -> Self {
-        let named = card
-            .faults
-            .iter()
-            .map(|fault| (fault.name.as_str(), &fault.score))
-            .chain([("no fault", &card.baseline)]);
-        let mut failing: Vec<_> = named.filter(|(_, score)| score.failed() > 0).collect();
-        failing.sort_by_key(|(_, score)| std::cmp::Reverse(score.failed()));
-        let mut lines = vec![format!(
-            "Resilience: {}, over {}. {}",
-            format::resilience(card),
-            count(card.faults.len() as u64, "fault"),
-            format::rules_and_goal(card.rules_held, card.goal_met)
-        )];
+        let faults = card.faults.iter().map(|fault| (fault.name.as_str(), &fault.score));
+        let mut failing: Vec<_> = faults.chain([("no fault", &card.baseline)]).collect();
+        failing.retain(|(_, score)| score.failed() > 0);
+        failing.sort_by_key(|(_, score)| Reverse(score.failed()));
+        let faults = count(card.faults.len() as u64, "fault");
+        let rates = format::rules_and_goal(card.rules_held, card.goal_met);
+        let mut lines = vec![format!("Resilience: {}, over {faults}. {rates}", format::resilience(card))];
         lines.extend(doubts(&card.conclusion));
-        lines.extend(
-            card.money_at_risk.iter().map(|money| format!("Money at risk: {}.", format::money(money))),
-        );
-        lines.extend(failing.iter().map(|(name, score)| {
-            format!(
-                "Under {name}, {} of {} trials fail: {}",
-                score.failed(),
-                score.trials,
-                score.rules_broken[0].rule
-            )
-        }));
+        if let Some(money) = &card.money_at_risk {
+            lines.push(format!("Money at risk: {}.", format::money(money)));
+        }
+        for (name, score) in failing {
+            let rule = &score.rules_broken[0].rule;
+            lines.push(format!("Under {name}, {} of {} trials fail: {rule}", score.failed(), score.trials));
+        }
         let gave_up: u64 = card.scores().map(|score| score.gave_up_needlessly()).sum();
         let verdict = match card.conclusion.status {
             ConclusionStatus::Held if gave_up > 0 => {
@@ -89,97 +81,68 @@ impl ChatSummary {
             ConclusionStatus::Inconclusive => "inconclusive".into(),
             ConclusionStatus::Failed => "a rule broke".into(),
         };
-        Self {
-            title: format!("Bulwark chaos on {}: {verdict}", card.target),
-            colour: colour(&card.conclusion, gave_up == 0),
-            lines,
-        }
+        let title = format!("Bulwark chaos on {}: {verdict}", card.target);
+        Self { title, colour: colour(&card.conclusion, gave_up == 0), lines }
     }
 
     pub fn of_fix(result: &FixResult, pull_request: Option<&str>) -> Self {
-        let mut lines = vec![format!(
-            "Resilience: {} → {}. {}",
-            format::resilience(&result.before),
-            format::resilience(&result.after),
-            format::rules_and_goal_change(&result.before, &result.after)
-        )];
+        let FixResult { before, after, .. } = result;
+        let change = [before, after].map(format::resilience).join(" → ");
+        let mut lines =
+            vec![format!("Resilience: {change}. {}", format::rules_and_goal_change(before, after))];
         lines.extend(pull_request.map(|link| format!("Pull request: {link}")));
         lines.extend(result.claim.iter().map(|claim| format::claim(claim, result.slo)));
         lines.extend(result.obstacles.clone());
-        lines.extend(
-            result.accepted().map(|attempt| format!("Accepted against {}: {}.", attempt.fault, attempt.fix)),
-        );
-        let verdict = if result.proven { "PROVEN" } else { "NOT PROVEN" };
-        Self {
-            title: format!("Bulwark fix on {}: {verdict}", result.before.target),
-            colour: colour(&result.conclusion, true),
-            lines,
+        for attempt in result.accepted() {
+            lines.push(format!("Accepted against {}: {}.", attempt.fault, attempt.fix));
         }
+        let verdict = if result.proven { "PROVEN" } else { "NOT PROVEN" };
+        let title = format!("Bulwark fix on {}: {verdict}", before.target);
+        Self { title, colour: colour(&result.conclusion, true), lines }
     }
 
     pub fn of_check(report: &CheckReport) -> Self {
-        let failed: Vec<_> = report.tests.iter().filter(|test| !test.passed).collect();
+        let passed = report.tests.iter().filter(|test| test.passed).count();
         let mut lines: Vec<_> = report.baseline.iter().map(format::against_baseline).collect();
-        lines.push(format!(
-            "{} of {} passed.",
-            report.tests.len() - failed.len(),
-            count(report.tests.len() as u64, "regression test")
-        ));
-        let dropped =
-            report.baseline.iter().flat_map(|compared| &compared.scores).filter(|score| score.status.fails());
-        lines.extend(dropped.map(|score| {
+        lines.push(format!("{passed} of {} passed.", count(report.tests.len() as u64, "regression test")));
+        let scores = report.baseline.iter().flat_map(|compared| &compared.scores);
+        lines.extend(scores.filter(|score| score.status.fails()).map(|score| {
             format!("{}: {}.", score.fault.as_deref().unwrap_or("No fault"), format::status(score.status))
         }));
-        lines.extend(
-            failed
-                .iter()
-                .filter(|test| !test.failures.is_empty())
-                .map(|test| format!("{} fails.", test.file)),
-        );
+        let failed = report.tests.iter().filter(|test| !test.passed && !test.failures.is_empty());
+        lines.extend(failed.map(|test| format!("{} fails.", test.file)));
         lines.extend(doubts(&report.conclusion));
         Self { title: format::check_title(report), colour: colour(&report.conclusion, true), lines }
     }
 
     pub fn of_gate(report: &GateReport) -> Self {
+        let mut lines = report.reasons.clone();
+        lines.push(format::rules_and_goal(report.rules_held, report.goal_met));
+        lines.extend(report.new_errors.iter().map(|error| format!("New error: {}", error.error)));
         let colour = colour(&report.conclusion, report.verdict == GateDecision::Approved);
-        let errors = report.new_errors.iter().map(|error| format!("New error: {}", error.error));
-        Self {
-            title: format::gate_title(report),
-            colour,
-            lines: report
-                .reasons
-                .iter()
-                .cloned()
-                .chain([format::rules_and_goal(report.rules_held, report.goal_met)])
-                .chain(errors)
-                .collect(),
-        }
+        Self { title: format::gate_title(report), colour, lines }
     }
 
     fn body(&self, escape: fn(&str) -> String) -> String {
-        let more = self.lines.len().saturating_sub(MAX_LINES);
-        let lines = self
-            .lines
-            .iter()
-            .take(MAX_LINES)
-            .map(|line| escape_and_clip(&line.replace('`', ""), LINE_UNITS, escape));
-        lines.chain((more > 0).then(|| format!("And {more} more."))).collect::<Vec<_>>().join("\n")
+        let line = |line: &String| escape_and_clip(&line.replace('`', ""), LINE_UNITS, escape);
+        let mut lines: Vec<_> = self.lines.iter().take(MAX_LINES).map(line).collect();
+        if self.lines.len() > MAX_LINES {
+            lines.push(format!("And {} more.", self.lines.len() - MAX_LINES));
+        }
+        lines.join("\n")
     }
 
     pub fn slack(&self) -> Value {
-        let (title, plain) = (
-            escape_and_clip(&self.title, TITLE_UNITS, escape_for_slack),
-            |text| json!({"type": "plain_text", "text": text, "emoji": false}),
-        );
-        let blocks = [
-            json!({"type": "header", "text": plain(title.clone())}),
-            json!({"type": "section", "text": plain(self.body(escape_for_slack))}),
-        ];
+        let title = escape_and_clip(&self.title, TITLE_UNITS, escape_for_slack);
+        let plain = |text: &str| json!({"type": "plain_text", "text": text, "emoji": false});
+        let header = json!({"type": "header", "text": plain(&title)});
+        let blocks = [header, json!({"type": "section", "text": plain(&self.body(escape_for_slack))})];
         json!({"text": title.replace('&', "&amp;"), "mrkdwn": false, "unfurl_links": false, "blocks": blocks})
     }
 
     pub fn discord(&self) -> Value {
-        let embed = json!({"title": escape_and_clip(&self.title, TITLE_UNITS, markdown::escape), "description": self.body(markdown::escape), "color": self.colour});
+        let title = escape_and_clip(&self.title, TITLE_UNITS, markdown::escape);
+        let embed = json!({"title": title, "description": self.body(markdown::escape), "color": self.colour});
         json!({"embeds": [embed], "allowed_mentions": {"parse": []}})
     }
 }

@@ -1,5 +1,9 @@
 //! The commands that reports tell a user to run, quoted for a shell.
 
+use std::path::{Path, PathBuf};
+
+use itertools::Itertools;
+
 /// What a command needs in order to find the target and the run again.
 #[derive(Debug, Clone, Default)]
 pub struct SuggestedCommands {
@@ -25,17 +29,16 @@ impl SuggestedCommands {
     }
 
     /// Like `replay`, but names each `--part`, since the target's faults may have changed since the trial.
-    pub fn replay_parts(&self, fault: Option<&str>, seed: u64, parts: &[String]) -> String {
-        parts
-            .iter()
-            .fold(self.replay(fault, seed, None), |command, part| format!("{command} --part {}", quote(part)))
+    pub(crate) fn replay_parts(&self, fault: Option<&str>, seed: u64, parts: &[String]) -> String {
+        let parts = parts.iter().map(|part| format!(" --part {}", quote(part)));
+        self.replay(fault, seed, None) + &parts.collect::<String>()
     }
 
-    pub fn diff(&self, fault: &str, seed: u64, run: &str) -> String {
+    pub(crate) fn diff(&self, fault: &str, seed: u64, run: &str) -> String {
         self.trial_command("diff", Some(fault), seed, Some(run))
     }
 
-    pub fn fix(&self) -> String {
+    pub(crate) fn fix(&self) -> String {
         self.command("fix", &[("--out", self.out.as_deref())])
     }
 
@@ -44,25 +47,22 @@ impl SuggestedCommands {
     }
 
     /// Returns the command that starts shield as a server. It needs no `--pack`: the patch adds the packs.
-    pub fn shield(&self, is_proven: bool) -> String {
+    pub(crate) fn shield(&self, is_proven: bool) -> String {
         let command = Self { packs: Vec::new(), ..self.clone() }.command("shield", &[]);
         if is_proven { command + " --require-proof" } else { command }
     }
 
     /// Returns the command that runs the agent under shield, in the folder that its trials ran in.
-    pub fn shield_around(&self, is_proven: bool, workdir: Option<&str>, words: &[String]) -> String {
+    pub(crate) fn shield_around(&self, is_proven: bool, workdir: Option<&str>, words: &[String]) -> String {
         let below: Vec<_> =
             workdir.unwrap_or_default().split('/').filter(|part| !["", "."].contains(part)).collect();
-        let folder: Vec<_> = [self.target.as_str()]
-            .into_iter()
-            .filter(|part| *part != ".")
-            .chain(below.iter().copied())
-            .collect();
+        let folder: Vec<_> =
+            [&*self.target].into_iter().filter(|part| *part != ".").chain(below.clone()).collect();
         let enter =
             if folder.is_empty() { String::new() } else { format!("cd {} && ", quote(&folder.join("/"))) };
         let target = if below.is_empty() { ".".into() } else { vec![".."; below.len()].join("/") };
-        let words: Vec<_> = words.iter().map(|word| quote(word)).collect();
-        format!("{enter}{} -- {}", Self { target, ..Self::default() }.shield(is_proven), words.join(" "))
+        let words = words.iter().map(|word| quote(word)).join(" ");
+        format!("{enter}{} -- {words}", Self { target, ..Self::default() }.shield(is_proven))
     }
 
     /// Returns the first `chaos` command to try. A native agent gets few trials, so that it ends in minutes.
@@ -70,13 +70,13 @@ impl SuggestedCommands {
         self.command("chaos", &[("--trials", is_native.then_some("2"))])
     }
 
-    pub fn with_packs(&self, packs: &[std::path::PathBuf]) -> Self {
+    pub fn with_packs(&self, packs: &[PathBuf]) -> Self {
         let more = packs.iter().map(|pack| pack.to_string_lossy().into_owned());
         Self { packs: self.packs.iter().cloned().chain(more).collect(), ..self.clone() }
     }
 
     /// Returns the command that applies a run's patch, from the folder where Bulwark was run.
-    pub fn apply(&self, folder: &std::path::Path, patch: &std::path::Path) -> String {
+    pub fn apply(&self, folder: &Path, patch: &Path) -> String {
         let patch = quote(&patch.to_string_lossy());
         match folder.to_string_lossy().as_ref() {
             "." => format!("git apply {patch}"),
@@ -86,16 +86,9 @@ impl SuggestedCommands {
 
     fn trial_command(&self, subcommand: &str, fault: Option<&str>, seed: u64, run: Option<&str>) -> String {
         let seed = seed.to_string();
-        self.command(
-            subcommand,
-            &[
-                ("--fault", fault),
-                ("--seed", Some(&seed)),
-                ("--traffic", self.traffic.as_deref()),
-                ("--run", run),
-                ("--out", run.and(self.out.as_deref())),
-            ],
-        )
+        let trial = [("--fault", fault), ("--seed", Some(&seed)), ("--traffic", self.traffic.as_deref())];
+        let run = [("--run", run), ("--out", run.and(self.out.as_deref()))];
+        self.command(subcommand, &[&trial[..], &run].concat())
     }
 
     fn command(&self, subcommand: &str, options: &[(&str, Option<&str>)]) -> String {

@@ -7,8 +7,7 @@ use bulwark_core::Target;
 use bulwark_core::fault::Fault;
 use bulwark_explore::ExploreReport;
 use bulwark_manifest::pack_text;
-use bulwark_store::run_files;
-use bulwark_store::run_files::Files;
+use bulwark_store::run_files::{EXPLORATION, Files, finding_path, json};
 
 use crate::command::SuggestedCommands;
 
@@ -22,16 +21,14 @@ pub fn files(
     let mut files = Files::new();
     for finding in &mut exploration.findings {
         let is_clean = finding.parts.is_empty();
-        let pack = (!is_clean).then(|| run_folder.join(run_files::finding_path(&finding.name)));
+        let pack = (!is_clean).then(|| run_folder.join(finding_path(&finding.name)));
         let commands = commands.with_packs(pack.as_slice());
         finding.replay = commands.replay((!is_clean).then_some(&finding.name), finding.seed, None);
         finding.fix = commands.fix();
         finding.pack = pack.map(|pack| pack.to_string_lossy().into_owned());
-        files.extend(
-            finding.fault().map(|fault| (run_files::finding_path(&fault.name), pack_toml(target, &fault))),
-        );
+        files.extend(finding.fault().map(|fault| (finding_path(&fault.name), pack_toml(target, &fault))));
     }
-    files.insert(run_files::EXPLORATION.into(), run_files::json(exploration)?);
+    files.insert(EXPLORATION.into(), json(exploration)?);
     Ok(files)
 }
 

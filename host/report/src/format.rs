@@ -7,7 +7,7 @@ use bulwark_fix::baseline::{BaselineComparison, ScoreChange};
 use bulwark_fix::guard::CheckReport;
 use bulwark_gate::GateReport;
 use bulwark_rules::coverage::{RuleCoverage, untested_rules};
-use bulwark_runner::scorecard::{LocatedWeakLink, ModelKind, MoneyAtRisk, Score, Scorecard, StrikeScore};
+use bulwark_runner::{LocatedWeakLink, ModelKind, MoneyAtRisk, Score, Scorecard, StrikeScore};
 
 /// Formats a share as a percentage to one decimal place, never rounding to 100% or 0%.
 pub fn percent(share: f64) -> String {
@@ -17,39 +17,42 @@ pub fn percent(share: f64) -> String {
     }
 }
 
+pub fn percent_or_unknown(share: Option<f64>) -> String {
+    share.map_or("unknown".into(), percent)
+}
+
+/// Formats `part` as a percentage of `whole`, which is unknown if `whole` is 0.
+pub fn percent_of(part: u64, whole: u64) -> String {
+    percent_or_unknown((whole > 0).then(|| part as f64 / whole as f64))
+}
+
 /// Formats a configured share, such as an SLO, as a percentage with all of its digits.
 pub fn exact_percent(share: f64) -> String {
     format!("{}%", format!("{:.7}", share * 100.0).trim_end_matches('0').trim_end_matches('.'))
 }
 
 pub fn pass_rate(score: &Score) -> String {
-    percent_of_decided(score.passed, score)
+    percent_of(score.passed, score.decided())
 }
 
-pub fn interval(score: &Score) -> String {
-    format!("{} to {}", percent(score.ci95[0]), percent(score.ci95[1]))
+pub fn interval([low, high]: [f64; 2]) -> String {
+    format!("{} to {}", percent(low), percent(high))
 }
 
 pub fn resilience(scorecard: &Scorecard) -> String {
-    scorecard.resilience.map_or("unknown".into(), percent)
+    percent_or_unknown(scorecard.resilience)
 }
 
 /// Formats how often the rules held and the goal was met. Reports show this beside the resilience.
 pub fn rules_and_goal(rules_held: Option<f64>, goal_met: Option<f64>) -> String {
-    let [rules, goal] = [rules_held, goal_met].map(|share| share.map_or("unknown".into(), percent));
+    let [rules, goal] = [rules_held, goal_met].map(percent_or_unknown);
     format!("Rules held: {rules}. Goal met: {goal}.")
 }
 
 pub fn rules_and_goal_change(before: &Scorecard, after: &Scorecard) -> String {
-    let change = |of: fn(&Scorecard) -> Option<f64>| {
-        [before, after].map(|card| of(card).map_or("unknown".into(), percent)).join(" → ")
-    };
-    format!("Rules held: {}. Goal met: {}.", change(|card| card.rules_held), change(|card| card.goal_met))
-}
-
-/// Formats `count` as a percentage of the trials that have a verdict.
-pub fn percent_of_decided(count: u64, score: &Score) -> String {
-    if score.decided() == 0 { "unknown".into() } else { percent(count as f64 / score.decided() as f64) }
+    let rules = [before.rules_held, after.rules_held].map(percent_or_unknown).join(" → ");
+    let goal = [before.goal_met, after.goal_met].map(percent_or_unknown).join(" → ");
+    format!("Rules held: {rules}. Goal met: {goal}.")
 }
 
 /// Formats the score of one strike, as in "refund, call 2: 3 of 17 pass, and 0 meet the goal".
@@ -87,23 +90,21 @@ pub fn weak_link(found: &LocatedWeakLink) -> String {
 
 /// Returns warnings about rules that no trial exercised, or that read a field that no trial has.
 pub fn rule_warnings(rules: &[RuleCoverage]) -> Vec<String> {
-    let mut doubts = untested_rules(rules, |RuleCoverage { says, needs, .. }| {
-        format!(
-            "no trial put \"{says}\" to the test; that takes one in which {}.",
-            needs.as_deref().unwrap_or_default()
-        )
+    let mut warnings = untested_rules(rules, |RuleCoverage { says, needs, .. }| {
+        let needs = needs.as_deref().unwrap_or_default();
+        format!("no trial put \"{says}\" to the test; that takes one in which {needs}.")
     });
     for RuleCoverage { says, absent_fields, .. } in rules {
-        doubts.extend(
-            absent_fields
-                .iter()
-                .map(|field| format!("\"{says}\" asks after `{field}`, which no trial holds.")),
-        );
+        for field in absent_fields {
+            warnings.push(format!("\"{says}\" asks after `{field}`, which no trial holds."));
+        }
     }
-    doubts
+    warnings
 }
 
 pub fn claim(claim: &ProofClaim, slo: f64) -> String {
+    let ProofClaim { trials_per_fault, struck, handed_off, gave_up, .. } = claim;
+    let [confidence, slo] = [claim.confidence, slo].map(exact_percent);
     let samples = count(claim.model_samples, "sample");
     let (given, drawn) = match claim.model {
         ModelKind::Scripted => (String::new(), String::new()),
@@ -114,28 +115,22 @@ pub fn claim(claim: &ProofClaim, slo: f64) -> String {
     let permanent_note = match &claim.permanent[..] {
         [] => String::new(),
         faults => format!(
-            " No agent can outlast `{}`, so giving up and saying so counts there, as {} did.",
-            faults.join("`, `"),
-            claim.gave_up
+            " No agent can outlast `{}`, so giving up and saying so counts there, as {gave_up} did.",
+            faults.join("`, `")
         ),
     };
     format!(
-        "With {} confidence, at least {} of the trials that each fault strikes break no rule, and {served} or go to a person{given}. At least {} struck trials per fault all did, on seeds that no attempt used{drawn}. Of {} in all, {} went to a person.{permanent_note}",
-        exact_percent(claim.confidence),
-        exact_percent(slo),
-        claim.trials_per_fault,
-        claim.struck,
-        claim.handed_off,
+        "With {confidence} confidence, at least {slo} of the trials that each fault strikes break no rule, and {served} or go to a person{given}. At least {trials_per_fault} struck trials per fault all did, on seeds that no attempt used{drawn}. Of {struck} in all, {handed_off} went to a person.{permanent_note}"
     )
 }
 
-pub fn gate_title(report: &GateReport) -> String {
-    format!(
-        "Bulwark gate on {}: {}, with confidence {} of 100",
-        report.target,
-        report.verdict.name(),
-        report.confidence.score
-    )
+pub fn gate_title(GateReport { target, verdict, confidence, .. }: &GateReport) -> String {
+    format!("Bulwark gate on {target}: {}, with confidence {} of 100", verdict.name(), confidence.score)
+}
+
+/// Abbreviates a commit's id.
+pub fn commit(id: &str) -> &str {
+    id.get(..10).unwrap_or(id)
 }
 
 pub fn check_title(report: &CheckReport) -> String {
@@ -159,8 +154,7 @@ pub fn status(status: ScoreChange) -> &'static str {
 }
 
 pub fn against_baseline(compared: &BaselineComparison) -> String {
-    let [before, now] =
-        [compared.resilience_before, compared.resilience].map(|rate| rate.map_or("unknown".into(), percent));
+    let [before, now] = [compared.resilience_before, compared.resilience].map(percent_or_unknown);
     format!("Resilience against `{}`: {before} → {now} ({}).", compared.file, status(compared.overall))
 }
 

@@ -52,6 +52,7 @@ impl ImportReport {
             latency_ms: endpoint.latency_ms,
             idempotency_header: endpoint.idempotency_header.clone(),
         });
+        let live = target.services.iter().filter(|service| service.live.is_some());
         Self {
             schema: SCHEMA,
             target: target.name.clone(),
@@ -59,12 +60,7 @@ impl ImportReport {
             endpoints: endpoints.collect(),
             rules: target.rules.iter().map(|rule| rule.says.clone()).collect(),
             goal: target.goal.as_ref().map(|goal| goal.source.clone()),
-            live: target
-                .services
-                .iter()
-                .filter(|service| service.live.is_some())
-                .map(|service| service.name.clone())
-                .collect(),
+            live: live.map(|service| service.name.clone()).collect(),
             replays: None,
             notes,
             kept: Vec::new(),

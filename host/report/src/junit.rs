@@ -39,23 +39,23 @@ fn document(target: &str, suites: Vec<(&str, Vec<TestCase>)>) -> Result<String> 
 
 pub fn check(report: &CheckReport, commands: &SuggestedCommands) -> Result<String> {
     let tests = report.tests.iter().map(|test| {
-        let failures = test.failures.iter();
-        let lines = failures.flat_map(|failure| {
-            [
-                failure.rules.join(" "),
-                commands.replay_parts(test.fault.as_deref(), failure.seed, &failure.parts),
-            ]
-        });
-        let edits =
-            test.edits.iter().map(|name| format!("Removed or edited since the test was made: {name}"));
-        test_case(&test.file, (!test.passed).then(|| lines.chain(edits).collect()))
+        let mut lines = Vec::new();
+        for failure in &test.failures {
+            lines.push(failure.rules.join(" "));
+            lines.push(commands.replay_parts(test.fault.as_deref(), failure.seed, &failure.parts));
+        }
+        lines.extend(
+            test.edits.iter().map(|name| format!("Removed or edited since the test was made: {name}")),
+        );
+        test_case(&test.file, (!test.passed).then_some(lines))
     });
     let mut scores = Vec::new();
     if let Some(compared) = &report.baseline {
         let is_doubted = !compared.passed && compared.failure().is_none();
-        let lines = match () {
-            () if is_doubted => Some(report.conclusion.reasons.clone()),
-            () => compared.overall.fails().then(|| vec![format::against_baseline(compared)]),
+        let lines = if is_doubted {
+            Some(report.conclusion.reasons.clone())
+        } else {
+            compared.overall.fails().then(|| vec![format::against_baseline(compared)])
         };
         scores.push(test_case("all faults", lines));
         for score in &compared.scores {
@@ -65,10 +65,8 @@ pub fn check(report: &CheckReport, commands: &SuggestedCommands) -> Result<Strin
                 before.trials, before.passed, before.goal_met, now.passed, now.goal_met
             );
             let replay = score.seed.map(|seed| commands.replay(score.fault.as_deref(), seed, None));
-            scores.push(test_case(
-                score.fault.as_deref().unwrap_or("no fault"),
-                score.status.fails().then(|| [counts].into_iter().chain(replay).collect()),
-            ));
+            let lines = score.status.fails().then(|| [counts].into_iter().chain(replay).collect());
+            scores.push(test_case(score.fault.as_deref().unwrap_or("no fault"), lines));
         }
     }
     document(&report.target, vec![("regressions", tests.collect()), ("baseline", scores)])
@@ -81,10 +79,8 @@ pub fn gate(report: &GateReport, commands: &SuggestedCommands, is_strict: bool) 
         let fails = row.finding == GateFinding::Blocks || (is_strict && row.finding == GateFinding::Warns);
         let replay =
             row.example.iter().map(|example| commands.replay(example.fault.as_deref(), example.seed, None));
-        test_case(
-            &format!("{}, {}", row.measure.label(), row.scope_label()),
-            fails.then(|| [row.says()].into_iter().chain(replay).collect()),
-        )
+        let name = format!("{}, {}", row.measure.label(), row.scope_label());
+        test_case(&name, fails.then(|| [row.says()].into_iter().chain(replay).collect()))
     });
     let verdict = test_case("verdict", fails.then(|| report.reasons.clone()));
     document(&report.target, vec![("gate", [verdict].into_iter().chain(measures).collect())])

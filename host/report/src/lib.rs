@@ -1,15 +1,14 @@
-//! Shows and keeps results: the terminal, Markdown, JUnit, chat, traces, patches, and the run store.
+//! Renders results: for the terminal, as Markdown, JUnit, SARIF and HTML, for chat, as traces and as patches.
 
 mod badge;
 pub mod chat;
 pub mod command;
-pub mod costs;
 pub mod explore_files;
 mod format;
 pub mod imported;
 pub mod journal;
 pub mod junit;
-pub mod limits;
+mod limits;
 pub mod listing;
 mod markdown;
 pub mod otel;

@@ -7,7 +7,7 @@ use bulwark_core::fault::{DefinedIn, Fault, Selected};
 use bulwark_core::target::{Candidate, CheckAuthor};
 use bulwark_rules::coverage::RuleCoverage;
 use bulwark_rules::english;
-use bulwark_runner::scorecard::Scorecard;
+use bulwark_runner::Scorecard;
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -116,20 +116,11 @@ pub struct RuleTrialResults {
 
 impl RuleListing {
     pub fn new(target: &Target, scorecard: Option<&Scorecard>) -> Result<Self> {
-        let scores = || {
-            scorecard
-                .into_iter()
-                .flat_map(|card| card.faults.iter().map(|fault| &fault.score).chain([&card.baseline]))
-        };
-        let tried = |RuleCoverage { says, exercised, needs, absent_fields }: RuleCoverage| RuleTrialResults {
-            broken_in: scores()
-                .flat_map(|score| &score.rules_broken)
-                .filter(|broken| broken.rule == says)
-                .map(|broken| broken.trials)
-                .sum(),
-            exercised,
-            needs,
-            absent_fields,
+        let scores = || scorecard.into_iter().flat_map(Scorecard::scores);
+        let tried = |RuleCoverage { says, exercised, needs, absent_fields }: RuleCoverage| {
+            let broken = scores().flat_map(|score| &score.rules_broken).filter(|broken| broken.rule == says);
+            let broken_in = broken.map(|broken| broken.trials).sum();
+            RuleTrialResults { exercised, broken_in, needs, absent_fields }
         };
         let rules = target.rules.iter().enumerate().map(|(index, rule)| {
             let (source, pattern, model) = match &rule.author {

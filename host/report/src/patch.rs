@@ -10,7 +10,8 @@ use bulwark_core::target::{Layer, MANIFEST, PROOF_FILE, Pack};
 use bulwark_fix::FixResult;
 use bulwark_fix::proof::Proof;
 use bulwark_redact::without_secrets;
-use bulwark_runner::runner::LoadedStack;
+use bulwark_runner::LoadedStack;
+use bulwark_store::run_files::json;
 use similar::udiff::UnifiedDiffHunk;
 use similar::{DiffOp, TextDiff};
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, Value};
@@ -45,20 +46,18 @@ fn hunks(old: &str, new: &str) -> String {
 
 /// Builds the patch, with paths relative to the target's folder. It has no `diff --git` lines: with them,
 /// `git apply` would read the paths from the repository's root, and silently skip them in a subfolder.
-pub fn patch(target: &Target, result: &FixResult, stack: &LoadedStack) -> Result<String> {
+pub(crate) fn patch(target: &Target, result: &FixResult, stack: &LoadedStack) -> Result<String> {
     let mut files: BTreeMap<String, String> = result.stack.edits.clone();
     files.extend(result.regressions.iter().map(|test| (test.path(), test.to_toml())));
     let as_text = |pack: &Pack| Some((pack.file.clone(), String::from_utf8(pack.bytes.to_vec()).ok()?));
     files.extend(external_packs(target, result).filter(|pack| !pack.is_component()).filter_map(as_text));
     if result.stack.fixes != target.fixes {
-        files.insert(
-            MANIFEST.into(),
-            manifest_with_fixes(&target.manifest.text, &target.fixes, &result.stack.fixes)?,
-        );
+        let manifest = manifest_with_fixes(&target.manifest.text, &target.fixes, &result.stack.fixes)?;
+        files.insert(MANIFEST.into(), manifest);
     }
     // A run that proves nothing and changes nothing leaves an earlier proof as it is.
     if !stack.fixes.is_empty() && (result.proven || files.contains_key(MANIFEST)) {
-        files.insert(PROOF_FILE.into(), bulwark_store::run_files::json(&Proof::of(target, result, stack))?);
+        files.insert(PROOF_FILE.into(), json(&Proof::of(target, result, stack))?);
     }
     let mut patch = String::new();
     for (path, new) in files {
@@ -77,11 +76,8 @@ pub fn patch(target: &Target, result: &FixResult, stack: &LoadedStack) -> Result
 
 /// Returns the packs from outside the target that its new tests or fixes need. A patch can add text ones.
 pub fn external_packs<'a>(target: &'a Target, result: &'a FixResult) -> impl Iterator<Item = &'a Pack> {
-    let for_tests = result
-        .regressions
-        .iter()
-        .filter_map(|test| test.fault.as_deref())
-        .any(|fault| target.is_from_external_pack(fault));
+    let mut faults = result.regressions.iter().filter_map(|test| test.fault.as_deref());
+    let for_tests = faults.any(|fault| target.is_from_external_pack(fault));
     let holds_a_fix =
         |pack: &Pack| result.stack.fixes.iter().any(|fix| fix.component.as_ref() == Some(&pack.file));
     target.packs.iter().filter(move |pack| pack.external_path.is_some() && (for_tests || holds_a_fix(pack)))
@@ -115,7 +111,7 @@ fn manifest_with_fixes(text: &str, own: &[Layer], fixes: &[Layer]) -> Result<Str
 }
 
 /// Renders these fixes as `[[fixes]]` tables.
-pub fn fixes_toml(fixes: &[Layer]) -> String {
+pub(crate) fn fixes_toml(fixes: &[Layer]) -> String {
     let mut document = DocumentMut::new();
     document.insert("fixes", Item::ArrayOfTables(fixes.iter().map(fix_table).collect()));
     document.to_string().trim().into()
@@ -124,11 +120,9 @@ pub fn fixes_toml(fixes: &[Layer]) -> String {
 fn fix_table(fix: &Layer) -> Table {
     let mut table = Table::new();
     table.decor_mut().set_prefix("\n");
-    for (key, text) in
-        [("name", fix.name.as_ref()), ("use", Some(&fix.uses)), ("component", fix.component.as_ref())]
-    {
-        table.extend(text.map(|text| (key, text.as_str())));
-    }
+    table.extend(fix.name.iter().map(|name| ("name", name)));
+    table["use"] = (&fix.uses).into();
+    table.extend(fix.component.iter().map(|file| ("component", file)));
     table["on"] = match &fix.on[..] {
         [only] => only.as_str().into(),
         several => Value::from_iter(several).into(),

@@ -4,8 +4,7 @@ use anyhow::Result;
 use bulwark_common::text::slug;
 use bulwark_core::Target;
 use bulwark_fix::FixResult;
-use bulwark_runner::runner::LoadedStack;
-use bulwark_runner::scorecard::Scorecard;
+use bulwark_runner::{LoadedStack, Scorecard};
 use bulwark_store::run_files::{BEFORE, Files, PATCH, PULL_REQUEST, RESULT, SCORECARD, json};
 
 use crate::command::SuggestedCommands;
@@ -25,32 +24,26 @@ pub fn for_fix(
     run: &str,
 ) -> Result<Files> {
     let mut files = Files::new();
-    let scorecards = [
-        (BEFORE, Some(&result.before)),
-        ("after.json", Some(&result.after)),
-        ("proof.json", result.proof.as_ref()),
-    ];
-    for (name, scorecard) in scorecards {
-        files.extend(scorecard.map(json).transpose()?.map(|contents| (name.into(), contents)));
+    files.insert(BEFORE.into(), json(&result.before)?);
+    files.insert("after.json".into(), json(&result.after)?);
+    if let Some(proof) = &result.proof {
+        files.insert("proof.json".into(), json(proof)?);
     }
     files.insert(RESULT.into(), json(result)?);
     files.insert(PULL_REQUEST.into(), markdown::pull_request(target, result, commands));
     files.insert("remaining-risk.md".into(), markdown::remaining_risk(result));
     files.insert("badge.svg".into(), badge::svg(result));
+    let patch = patch::patch(target, result, stack)?;
     // `git apply` refuses an empty patch.
-    files.extend(
-        Some(patch::patch(target, result, stack)?)
-            .filter(|patch| !patch.is_empty())
-            .map(|patch| (PATCH.into(), patch)),
-    );
+    if !patch.is_empty() {
+        files.insert(PATCH.into(), patch);
+    }
     files.extend(result.regressions.iter().map(|test| (test.path(), test.to_toml())));
     for (index, fault) in result.before.faults.iter().enumerate() {
-        let plain = format!("postmortems/{}.md", slug(&fault.name));
-        let path = if files.contains_key(&plain) {
-            format!("postmortems/{}.{index}.md", slug(&fault.name))
-        } else {
-            plain
-        };
+        let mut path = format!("postmortems/{}.md", slug(&fault.name));
+        if files.contains_key(&path) {
+            path = format!("postmortems/{}.{index}.md", slug(&fault.name));
+        }
         files.insert(path, markdown::postmortem(result, index, stack, origins, commands, run));
     }
     Ok(files)

@@ -19,7 +19,7 @@ fn message(raw: &str) -> Value {
 }
 
 fn rule_id(says: &str) -> String {
-    format!("rule-{}", &Digest::of(says).to_string()[..8])
+    format!("rule-{}", Digest::of(says).prefix(8))
 }
 
 fn result(folder: &Path, ReportedFinding { finding, replay, .. }: &ReportedFinding) -> Value {
@@ -28,14 +28,17 @@ fn result(folder: &Path, ReportedFinding { finding, replay, .. }: &ReportedFindi
         place.and_then(|(file, line)| Some((file, line.parse().ok()?))).unwrap_or((MANIFEST, 1u64));
     let path = folder.join(file).to_string_lossy().replace('\\', "/");
     let links: String = finding.weak_links.iter().map(|link| format!(" Weak link: {link}.")).collect();
+    let uri = utf8_percent_encode(path.trim_start_matches("./"), URI_ESCAPES).to_string();
+    let level = match finding.severity {
+        AuditSeverity::High => "error",
+        AuditSeverity::Medium => "warning",
+        AuditSeverity::Low => "note",
+    };
     json!({
         "ruleId": rule_id(&finding.rules[0]),
-        "level": match finding.severity { AuditSeverity::High => "error", AuditSeverity::Medium => "warning", AuditSeverity::Low => "note" },
+        "level": level,
         "message": message(&format!("{}{links} Replay: {replay}", finding.title)),
-        "locations": [{"physicalLocation": {
-            "artifactLocation": {"uri": utf8_percent_encode(path.trim_start_matches("./"), URI_ESCAPES).to_string()},
-            "region": {"startLine": line},
-        }}],
+        "locations": [{"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": line}}}],
         "partialFingerprints": {"bulwarkFinding/v1": finding.id},
     })
 }
@@ -46,7 +49,8 @@ fn accepted(ReportedFinding { finding, accepted_because, .. }: &ReportedFinding)
 
 fn notification(pass: &PassReport) -> Value {
     let said = format!("Pass {}, {}, is not done. {}", pass.number, pass.name, pass.notes.join(" "));
-    json!({"level": if pass.status == PassStatus::Incomplete { "error" } else { "note" }, "message": message(&said)})
+    let level = if pass.status == PassStatus::Incomplete { "error" } else { "note" };
+    json!({"level": level, "message": message(&said)})
 }
 
 /// Renders an audit as SARIF. The findings' locations are relative to `folder`.
@@ -57,14 +61,14 @@ pub fn audit(report: &AuditReport, folder: &Path) -> Value {
         all().map(|listed| (rule_id(&listed.finding.rules[0]), &listed.finding.rules[0])).collect();
     let rules: Vec<_> =
         rules.into_iter().map(|(id, says)| json!({"id": id, "shortDescription": message(says)})).collect();
+    let has_ended = |pass: &PassReport| matches!(pass.status, PassStatus::Done | PassStatus::Skipped);
     json!({
         "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
         "version": "2.1.0",
         "runs": [{
             "tool": {"driver": {"name": "Bulwark", "version": env!("CARGO_PKG_VERSION"), "rules": rules}},
             "invocations": [{
-                "executionSuccessful": !report.stale
-                    && report.passes.iter().all(|pass| matches!(pass.status, PassStatus::Done | PassStatus::Skipped)),
+                "executionSuccessful": !report.stale && report.passes.iter().all(has_ended),
                 "toolExecutionNotifications": report.unfinished().map(notification).collect::<Vec<_>>(),
             }],
             "properties": {"acceptedRisks": report.accepted.iter().map(accepted).collect::<Vec<_>>()},

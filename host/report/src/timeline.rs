@@ -3,14 +3,16 @@
 use bulwark_common::SCHEMA;
 use bulwark_common::http::Effect;
 use bulwark_common::seed::Digest;
-use bulwark_common::text::{clip, one_line};
+use bulwark_common::text::{self, clip};
 use bulwark_core::Target;
 use bulwark_core::choice::Choice;
 use bulwark_core::conclusion::Conclusion;
-use bulwark_core::trace::{Call, CallEnd, EventKind, Outcome, Party, Role, Trace, Turn};
+use bulwark_core::trace::{Call, CallEnd, EventKind, Outcome, Party, Role, Trace, TraceEvent, Turn};
+use bulwark_protocols::model::{self, Decision};
 use bulwark_redact::without_secrets;
 use bulwark_rules::rule_variables;
 use bulwark_rules::verdict::{TrialStatus, Verdict};
+use itertools::Itertools;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -78,7 +80,10 @@ pub struct TimelineEntry {
     pub call: Option<Value>,
     /// How the call went. Present whenever `call` is.
     #[serde(flatten)]
-    pub course: Option<CallDetails>,
+    pub details: Option<CallDetails>,
+    /// Whether this is a read that the backend served, of which the entries around it say as much.
+    #[serde(skip)]
+    pub is_routine: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -128,9 +133,8 @@ pub struct FinishedTrial<'a> {
 
 impl ReplayReport {
     pub fn new(target: &Target, FinishedTrial { fault, seed, fixes, trace, verdict }: FinishedTrial) -> Self {
-        let mut doubts = Vec::from_iter(
-            verdict.gap.iter().map(|gap| format!("The trial meets a gap in the backend: {gap}.")),
-        );
+        let gap = verdict.gap.as_ref().map(|gap| format!("The trial meets a gap in the backend: {gap}."));
+        let mut doubts = Vec::from_iter(gap);
         if fault.is_some() && !trace.fired() {
             doubts.push("The fault did not fire on this seed.".into());
         }
@@ -149,11 +153,7 @@ impl ReplayReport {
             rules: verdict.broken_rules(target),
             unevaluated: verdict.unevaluated.iter().map(|check| check.describe(target)).collect(),
             goal_met: verdict.goal_met(),
-            events: trace
-                .events
-                .iter()
-                .map(|event| entry(target, &trace, event.at_ms, &event.kind))
-                .collect(),
+            events: trace.events.iter().map(|event| entry(target, &trace, event)).collect(),
             task: trace.task().into(),
             turns: trace.turns,
             tries: 1,
@@ -169,138 +169,109 @@ impl ReplayReport {
     }
 }
 
-fn excerpt(bytes: &[u8]) -> String {
+fn excerpt(body: impl AsRef<[u8]>) -> String {
+    let bytes = body.as_ref();
     let text = without_secrets(&String::from_utf8_lossy(&bytes[..bytes.len().min(SCRUBBED_BYTES)]));
-    clip(&one_line(&clip(&text, 8 * EXCERPT_CHARS)), EXCERPT_CHARS)
+    text::excerpt(&clip(&text, 8 * EXCERPT_CHARS), EXCERPT_CHARS)
 }
 
-fn entry(target: &Target, trace: &Trace, at_ms: u64, happening: &EventKind) -> TimelineEntry {
-    let plain = |kind, by, text: String| TimelineEntry {
-        at_ms,
+fn entry(target: &Target, trace: &Trace, event: &TraceEvent) -> TimelineEntry {
+    use TimelineKind::{Acted, Finished, Lost, Note, Received, Sent, Served, Turn};
+    let new = |kind, by, endpoint: Option<usize>, text: String| TimelineEntry {
+        at_ms: event.at_ms,
         kind,
         by,
-        endpoint: None,
+        endpoint: endpoint.map(|endpoint| target.endpoints[endpoint].name.clone()),
         text: text.trim_end().into(),
         call: None,
-        course: None,
+        details: None,
+        is_routine: false,
     };
-    let name = |endpoint: usize| target.endpoints[endpoint].name.clone();
-    let about =
-        |call: &Call, entry: TimelineEntry| TimelineEntry { endpoint: Some(name(call.endpoint())), ..entry };
-    let in_full = |call: &Call, entry: TimelineEntry| {
-        let course = CallDetails {
-            effect: target.endpoints[call.endpoint()].effect,
-            until_ms: if call.end == CallEnd::Waiting {
-                trace.elapsed_ms.max(call.at_ms)
-            } else {
-                call.ended_ms
-            },
+    let with_call = |kind, by, call: &Call, text| {
+        let is_waiting = call.end == CallEnd::Waiting;
+        let details = CallDetails {
+            effect: target.endpoint_of(call).effect,
+            until_ms: if is_waiting { trace.elapsed_ms.max(call.at_ms) } else { call.ended_ms },
             end: call.end,
-            took_effect: entry.kind == TimelineKind::Served && call.took_effect(),
+            took_effect: kind == Served && call.took_effect(),
             decision: model_decision(target, call),
         };
-        TimelineEntry {
-            call: Some(rule_variables::call_item(call)),
-            course: Some(course),
-            ..about(call, entry)
-        }
+        let entry = new(kind, by, Some(call.endpoint()), text);
+        TimelineEntry { call: Some(rule_variables::call_item(call)), details: Some(details), ..entry }
     };
-    let party_entry = |kind, by: &Party, text: &str| plain(kind, by.role, format!("{}: {text}", by.name));
-    match happening {
-        EventKind::Sent(index) => in_full(
-            &trace.sent[*index],
-            plain(
-                TimelineKind::Sent,
-                Role::Agent,
-                describe_request(target, &trace.sent, &trace.sent[*index]),
-            ),
-        ),
-        EventKind::Served(index) => in_full(
-            &trace.served[*index],
-            plain(TimelineKind::Served, Role::Backend, describe_served(target, &trace.served[*index])),
-        ),
+    let note = |by: &Party, text: &str| new(Note, by.role, None, format!("{}: {text}", by.name));
+    match &event.kind {
+        EventKind::Sent(index) => {
+            let call = &trace.sent[*index];
+            with_call(Sent, Role::Agent, call, describe_request(target, &trace.sent, call))
+        }
+        EventKind::Served(index) => {
+            let call = &trace.served[*index];
+            let (status, remark) =
+                (call.head.as_ref().map_or(0, |head| head.status), served_remark(target, call));
+            let is_routine = status / 100 == 2 && remark.is_empty();
+            TimelineEntry {
+                is_routine,
+                ..with_call(Served, Role::Backend, call, format!("{status}{remark}"))
+            }
+        }
         EventKind::Ended(index) => {
             let call = &trace.sent[*index];
-            about(
-                call,
-                plain(
-                    if call.end == CallEnd::Complete { TimelineKind::Received } else { TimelineKind::Lost },
-                    Role::Agent,
-                    describe_response(target, call),
-                ),
-            )
+            let kind = if call.end == CallEnd::Complete { Received } else { Lost };
+            new(kind, Role::Agent, Some(call.endpoint()), describe_response(target, call))
         }
         EventKind::Acted { by, endpoint, what } => {
-            TimelineEntry { endpoint: endpoint.map(name), ..party_entry(TimelineKind::Acted, by, what) }
+            new(Acted, by.role, *endpoint, format!("{}: {what}", by.name))
         }
-        EventKind::Note { by, text } => party_entry(TimelineKind::Note, by, text),
-        EventKind::Denied { by, what } => {
-            party_entry(TimelineKind::Note, by, &format!("asked for {what}, and was given none"))
+        EventKind::Note { by, text } => note(by, text),
+        EventKind::Denied { by, what } => note(by, &format!("asked for {what}, and was given none")),
+        EventKind::Unmatched { by, request } => note(by, &format!("{request} matches no endpoint")),
+        EventKind::Gap { endpoint, why } => {
+            new(Note, Role::Backend, Some(*endpoint), format!("no answer: {why}"))
         }
-        EventKind::Unmatched { by, request } => {
-            party_entry(TimelineKind::Note, by, &format!("{request} matches no endpoint"))
-        }
-        EventKind::Gap { endpoint, why } => TimelineEntry {
-            endpoint: Some(name(*endpoint)),
-            ..plain(TimelineKind::Note, Role::Backend, format!("no answer: {why}"))
-        },
         EventKind::Turn(index) => {
-            let (answer, task) = (&trace.turns[index - 1].answer, &trace.turns[*index].task);
-            let text = format!(
-                "answered: {}; turn {}: {}",
-                excerpt(answer.as_bytes()),
-                index + 1,
-                excerpt(task.as_bytes())
-            );
-            plain(TimelineKind::Turn, Role::Agent, text)
+            let (answer, task) =
+                (excerpt(&trace.turns[index - 1].answer), excerpt(&trace.turns[*index].task));
+            new(Turn, Role::Agent, None, format!("answered: {answer}; turn {}: {task}", index + 1))
         }
         EventKind::Finished => {
-            let detail =
-                trace.ending.cause.clone().unwrap_or_else(|| excerpt(trace.ending.answer.as_bytes()));
-            plain(TimelineKind::Finished, Role::Agent, format!("{}: {detail}", trace.ending.outcome.name()))
+            let detail = trace.ending.cause.clone().unwrap_or_else(|| excerpt(&trace.ending.answer));
+            new(Finished, Role::Agent, None, format!("{}: {detail}", trace.ending.outcome.name()))
         }
     }
-}
-
-fn is_model(target: &Target, call: &Call) -> bool {
-    target.endpoints[call.endpoint()].effect == Effect::Model
 }
 
 /// Describes a request in one line. A model's body is left out, since it repeats the whole conversation.
 fn describe_request(target: &Target, sent: &[Call], call: &Call) -> String {
     let request = &call.routed.request;
-    let body = if is_model(target, call) { String::new() } else { excerpt(&request.body) };
-    let header = target.endpoints[call.endpoint()].idempotency_header.as_deref();
+    let body = if target.is_model_call(call) { String::new() } else { excerpt(&request.body) };
+    let header = target.endpoint_of(call).idempotency_header.as_deref();
     // Label idempotency keys in order of first use. Real keys are random, and would make diffs diverge.
     let keys = sent.iter().filter_map(|call| call.routed.request.headers.get(header?));
-    let mut seen = std::collections::BTreeSet::new();
     let key = header.and_then(|header| request.headers.get(header));
-    let number = key.and_then(|key| keys.filter(|known| seen.insert(*known)).position(|known| known == key));
+    let number = key.and_then(|key| keys.unique().position(|known| known == key));
     let body = match number {
         Some(number @ ..26) => format!("(key {}) {body}", char::from(b'A' + number as u8)),
         Some(number) => format!("(key {}) {body}", number + 1),
         None => body,
     };
-    format!("{} {} {body}", request.method, excerpt(request.path.as_bytes()))
+    format!("{} {} {body}", request.method, excerpt(&request.path))
 }
 
-fn describe_served(target: &Target, call: &Call) -> String {
-    let status = call.head.as_ref().map_or(0, |head| head.status);
-    match target.endpoints[call.endpoint()].effect {
-        Effect::Write if call.took_effect() => format!("{status}, the write took effect"),
-        _ if call.repeat => format!("{status}, known by its key as a repeat"),
-        _ => status.to_string(),
+/// Returns what follows the status of a call that the backend served.
+fn served_remark(target: &Target, call: &Call) -> &'static str {
+    match target.endpoint_of(call).effect {
+        Effect::Write if call.took_effect() => ", the write took effect",
+        _ if call.repeat => ", known by its key as a repeat",
+        _ => "",
     }
 }
 
 fn describe_response(target: &Target, call: &Call) -> String {
     match (call.end, &call.head) {
         (CallEnd::Complete, Some(head)) => {
-            format!(
-                "{} {}",
-                head.status,
-                excerpt(&model_decision(target, call).map_or_else(|| call.response_body(), Into::into))
-            )
+            let body = model_decision(target, call).map_or_else(|| call.response_body(), Into::into);
+            format!("{} {}", head.status, excerpt(body))
         }
         (CallEnd::Disconnected, _) => "the connection broke".into(),
         (CallEnd::GaveUp, _) => "gave up waiting".into(),
@@ -308,24 +279,15 @@ fn describe_response(target: &Target, call: &Call) -> String {
     }
 }
 
+/// Describes a model's reply by the tools that it calls, or else by its text.
 fn model_decision(target: &Target, call: &Call) -> Option<String> {
-    parse_decision(&is_model(target, call).then(|| call.response_json())??)
-}
-
-/// Extracts the tool calls, or else the text, from a model's reply in any of the three APIs.
-fn parse_decision(completion: &Value) -> Option<String> {
-    let message = completion.pointer("/choices/0/message").unwrap_or(completion);
-    let parts = ["tool_calls", "output", "content"].iter().find_map(|list| message[list].as_array());
-    let parts = parts.map_or(&[][..], Vec::as_slice);
-    let call = |part: &Value| {
-        let call = part.get("function").unwrap_or(part);
-        let arguments = call["arguments"].as_str().map_or_else(|| call["input"].to_string(), String::from);
-        Some(format!("{} {}", call["name"].as_str()?, without_secrets(&arguments)))
-    };
-    let calls: Vec<_> = parts.iter().filter_map(call).collect();
-    if !calls.is_empty() {
-        return Some(format!("calls {}", calls.join(", ")));
-    }
-    let text = parts.iter().find_map(|part| part.get("text").or(part.pointer("/content/0/text")));
-    Some(format!("says {}", text.or(message.get("content"))?))
+    let reply = target.is_model_call(call).then(|| call.response_json())??;
+    Some(match model::decision(&reply)? {
+        Decision::Calls(calls) => {
+            let mut calls =
+                calls.iter().map(|(name, arguments)| format!("{name} {}", without_secrets(arguments)));
+            format!("calls {}", calls.join(", "))
+        }
+        Decision::Says(text) => format!("says {text}"),
+    })
 }

@@ -4,44 +4,10 @@ use std::collections::BTreeSet;
 
 use bulwark_common::InputError;
 use bulwark_fix::rerun::RecordedFailure;
-use serde::Deserialize;
-use serde::de::IgnoredAny;
 
-use crate::runs::{RECORD, RUNS};
-use crate::{RunRecord, Store, run_files};
-
-#[derive(Deserialize)]
-struct StoredScorecard {
-    baseline: StoredScore,
-    faults: Vec<StoredScore>,
-}
-
-#[derive(Deserialize)]
-struct StoredScore {
-    name: Option<String>,
-    failures: Vec<StoredFailure>,
-}
-
-#[derive(Deserialize)]
-struct StoredFailure {
-    seed: u64,
-    #[serde(default)]
-    parts: Vec<String>,
-    rules: Vec<String>,
-}
-
-#[derive(Deserialize)]
-struct StoredExploration {
-    findings: Vec<StoredFinding>,
-}
-
-#[derive(Deserialize)]
-struct StoredFinding {
-    name: String,
-    seed: u64,
-    rules: Vec<String>,
-    injections: Vec<IgnoredAny>,
-}
+use crate::run_files::{BEFORE, EXPLORATION, RECORD, SCORECARD, finding_path};
+use crate::stored::{StoredExploration, StoredFinding, StoredScore, StoredScorecard};
+use crate::{RunRecord, Store};
 
 impl Store {
     /// Returns the target's latest failures, without duplicates. Calls `skip` for each unreadable run.
@@ -54,11 +20,8 @@ impl Store {
 
     /// Returns a run's failures, taking one from each fault in turn, so that any prefix is a fair sample.
     fn failures_of(&self, id: &str, target: &str) -> Result<Vec<RecordedFailure>, InputError> {
-        let file = |name: &str| format!("{RUNS}/{id}/{name}");
-        let Some(record) = self.read::<RunRecord>(&file(RECORD))?.filter(|record| record.target == target)
-        else {
-            return Ok(Vec::new());
-        };
+        let record = self.read_in::<RunRecord>(id, RECORD)?;
+        let Some(record) = record.filter(|record| record.target == target) else { return Ok(Vec::new()) };
         let recorded = |fault, seed, parts, broke| RecordedFailure {
             run: id.into(),
             fault,
@@ -67,29 +30,26 @@ impl Store {
             broke,
             packs: record.packs.clone(),
         };
-        if let Some(StoredExploration { findings }) = self.read(&file(run_files::EXPLORATION))? {
+        if let Some(StoredExploration { findings }) = self.read_in(id, EXPLORATION)? {
             let of_finding = |StoredFinding { name, seed, rules, injections }| {
-                let mut failure = recorded((!injections.is_empty()).then_some(name), seed, Vec::new(), rules);
-                failure.packs.extend(
-                    failure.fault.iter().map(|name| self.run_folder(id).join(run_files::finding_path(name))),
-                );
+                let mut failure = recorded(None, seed, Vec::new(), rules);
+                if !injections.is_empty() {
+                    failure.packs.push(self.run_folder(id).join(finding_path(&name)));
+                    failure.fault = Some(name);
+                }
                 failure
             };
             return Ok(findings.into_iter().map(of_finding).collect());
         }
-        let card = if record.command == "fix" { run_files::BEFORE } else { run_files::SCORECARD };
-        let scores = self
-            .read::<StoredScorecard>(&file(card))?
-            .into_iter()
-            .flat_map(|card| std::iter::once(card.baseline).chain(card.faults));
+        let file = if record.command == "fix" { BEFORE } else { SCORECARD };
+        let Some(StoredScorecard { baseline, faults }) = self.read_in(id, file)? else {
+            return Ok(Vec::new());
+        };
         let mut numbered = Vec::new();
-        for StoredScore { name, failures } in scores {
-            numbered.extend(
-                failures
-                    .into_iter()
-                    .map(|failure| recorded(name.clone(), failure.seed, failure.parts, failure.rules))
-                    .enumerate(),
-            );
+        for StoredScore { name, failures } in [baseline].into_iter().chain(faults) {
+            for (number, failure) in failures.into_iter().enumerate() {
+                numbered.push((number, recorded(name.clone(), failure.seed, failure.parts, failure.rules)));
+            }
         }
         numbered.sort_by_key(|(number, _)| *number);
         Ok(numbered.into_iter().map(|(_, failure)| failure).collect())

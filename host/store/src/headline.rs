@@ -2,79 +2,88 @@
 
 use bulwark_common::SCHEMA;
 use bulwark_core::stats;
+use bulwark_fix::FixResult;
+use bulwark_fix::baseline::{BaselineComparison, Counts};
+use bulwark_fix::guard::CheckReport;
+use bulwark_runner::{Score, Scorecard};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-pub const HEADLINE: &str = "headline.json";
-
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Headline {
     pub schema: u32,
+    /// The run's outcome in a word or two.
     pub verdict: String,
     /// The target's resilience without the run's fixes. `after` is its resilience with them.
     pub before: Option<ResilienceRate>,
     pub after: Option<ResilienceRate>,
     pub findings: Option<usize>,
     /// The version of a proof's claim. A proof without one used the first version.
-    #[serde(default)]
-    pub claim: Option<u64>,
+    pub claim: Option<u32>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ResilienceRate {
     pub rate: f64,
     pub ci95: [f64; 2],
     /// The share of the same trials in which the rules held. Bulwark 0.1 saved neither this nor `goal_met`.
-    #[serde(default)]
     pub rules_held: Option<f64>,
-    #[serde(default)]
     pub goal_met: Option<f64>,
 }
 
 impl ResilienceRate {
-    /// Computes the rate of a `check` run, from the current counts in its comparison with the baseline.
-    fn of_check(compared: &Value) -> Option<Self> {
-        let faults = compared["scores"]
-            .as_array()?
-            .iter()
-            .filter(|score| !score["fault"].is_null())
-            .map(|score| &score["now"]);
-        Self::of(&serde_json::json!({"resilience": compared["resilience"], "faults": Vec::from_iter(faults)}))
+    fn of_scorecard(card: &Scorecard) -> Option<Self> {
+        let fired = card.faults.iter().map(|fault| &fault.score).filter(|score| score.fired > 0);
+        let sum = |count: fn(&Score) -> u64| fired.clone().map(count).sum();
+        Some(Self {
+            rate: card.resilience?,
+            ci95: stats::wilson(sum(|score| score.passed), sum(Score::decided)),
+            rules_held: card.rules_held,
+            goal_met: card.goal_met,
+        })
     }
 
-    fn of(scorecard: &Value) -> Option<Self> {
-        let fired =
-            || scorecard["faults"].as_array().into_iter().flatten().filter(|fault| fault["fired"] != 0);
-        let sum = |name: &str| fired().filter_map(|fault| fault[name].as_u64()).sum::<u64>();
-        let share = |name: &str| {
-            let is_kept = fired().all(|fault| fault[name].is_u64());
-            is_kept.then(|| sum(name) as f64 / (sum("trials") - sum("gaps")).max(1) as f64)
-        };
+    /// Computes the rate of a `check` run, from the current counts in its comparison with the baseline.
+    fn of_check(compared: &BaselineComparison) -> Option<Self> {
+        let fired = compared.scores.iter().filter(|score| score.fault.is_some() && score.now.fired > 0);
+        let sum = |count: fn(Counts) -> u64| fired.clone().map(|score| count(score.now)).sum::<u64>();
+        let trials = sum(|now| now.trials);
         Some(Self {
-            rules_held: share("rules_held"),
-            goal_met: share("goal_met"),
-            rate: scorecard["resilience"].as_f64()?,
-            ci95: stats::wilson(sum("passed"), sum("trials") - sum("gaps")),
+            rate: compared.resilience?,
+            ci95: stats::wilson(sum(|now| now.passed), trials),
+            rules_held: None,
+            goal_met: Some(sum(|now| now.goal_met) as f64 / trials as f64),
         })
     }
 }
 
 impl Headline {
+    pub fn new(verdict: &str) -> Self {
+        Self { schema: SCHEMA, verdict: verdict.into(), ..Self::default() }
+    }
+
+    pub fn with_scorecard(self, card: &Scorecard) -> Self {
+        Self { before: ResilienceRate::of_scorecard(card), ..self }
+    }
+
+    pub fn with_fix(self, result: &FixResult) -> Self {
+        Self {
+            after: ResilienceRate::of_scorecard(&result.after),
+            claim: result.claim.as_ref().map(|claim| claim.version),
+            ..self.with_scorecard(&result.before)
+        }
+    }
+
+    pub fn with_check(self, report: &CheckReport) -> Self {
+        Self { before: report.baseline.as_ref().and_then(ResilienceRate::of_check), ..self }
+    }
+
+    pub fn with_findings(self, count: usize) -> Self {
+        Self { findings: Some(count), ..self }
+    }
+
     /// Rewords the verdict of a run proven by Bulwark 0.1, which claimed only that no rule broke.
     pub fn mark_old_claim(self) -> Self {
         let is_old = self.verdict == "proven" && self.claim.is_none();
         if is_old { Self { verdict: "proven under the old claim".into(), ..self } } else { self }
-    }
-
-    pub fn of(verdict: &str, result: &Value) -> Self {
-        Self {
-            schema: SCHEMA,
-            verdict: verdict.to_lowercase(),
-            before: ResilienceRate::of(result.get("before").unwrap_or(result))
-                .or_else(|| ResilienceRate::of_check(&result["baseline"])),
-            after: ResilienceRate::of(&result["after"]),
-            findings: result["findings"].as_array().map(Vec::len),
-            claim: result["claim"]["version"].as_u64(),
-        }
     }
 }

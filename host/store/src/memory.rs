@@ -6,8 +6,8 @@ use bulwark_fix::blue::{FixMemory, Win};
 use cap_std::fs::OpenOptions;
 use serde::{Deserialize, Serialize};
 
+use crate::Store;
 use crate::run_files::json;
-use crate::{Store, TEMP_FOLDER};
 
 const MEMORY: &str = "memory.json";
 const LOCK: &str = "memory.lock";
@@ -34,9 +34,7 @@ impl Store {
         lock.lock().context("cannot lock strategy memory")?;
         let mut memory = self.memory()?;
         wins.into_iter().for_each(|win| memory.remember(win));
-        let staged = format!("{TEMP_FOLDER}/{MEMORY}");
-        self.write_durably(&staged, &json(&StoredMemory { schema: SCHEMA, memory })?)?;
-        Ok(self.dir.rename(&staged, &self.dir, MEMORY)?)
+        Ok(self.write(MEMORY, &json(&StoredMemory { schema: SCHEMA, memory })?)?)
     }
 }
 
@@ -71,6 +69,17 @@ mod tests {
                 format!("fix for {number}")
             );
         }
+    }
+
+    #[test]
+    fn a_full_disk_leaves_the_memory_as_it_was() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::create(folder.path()).unwrap();
+        store.remember(vec![win("a")]).unwrap();
+        let before = std::fs::read_to_string(folder.path().join(MEMORY)).unwrap();
+        assert!(before.contains("fix for a"), "{before}");
+        assert!(store.with_full_disk().remember(vec![win("b")]).is_err());
+        assert_eq!(std::fs::read_to_string(folder.path().join(MEMORY)).unwrap(), before);
     }
 
     #[test]

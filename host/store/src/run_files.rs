@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use bulwark_common::text::slug;
 use serde::Serialize;
 
+pub(crate) const RECORD: &str = "run.json";
 pub const PATCH: &str = "fix.patch";
 pub const PULL_REQUEST: &str = "pull-request.md";
 pub const GATE: &str = "gate.json";
@@ -15,6 +17,7 @@ pub const SCORECARD: &str = "scorecard.json";
 pub const BEFORE: &str = "before.json";
 pub const RESULT: &str = "result.json";
 pub const EXPLORATION: &str = "explore.json";
+pub const HEADLINE: &str = "headline.json";
 pub const JOURNAL: &str = "journal.json";
 
 /// The contents of a run's files, by path within its folder.
@@ -26,5 +29,5 @@ pub fn json(value: &impl Serialize) -> Result<String> {
 
 /// Returns the path of a finding's pack, relative to its run's folder.
 pub fn finding_path(name: &str) -> String {
-    format!("findings/{}.toml", bulwark_common::text::slug(name))
+    format!("findings/{}.toml", slug(name))
 }

@@ -7,7 +7,7 @@ use bulwark_audit::CheckpointStore;
 use bulwark_common::seed::Digest;
 use bulwark_common::text::slug;
 
-use crate::{Store, TEMP_FOLDER};
+use crate::Store;
 
 pub const AUDITS: &str = "audits";
 pub const GENERATED: &str = "generated";
@@ -21,7 +21,7 @@ pub struct TargetFolder<'a> {
 impl Store {
     /// Returns a target's folder of this kind. Its name ends in a hash, since two targets may share a slug.
     pub fn target_folder(&self, kind: &str, target: &str) -> TargetFolder<'_> {
-        let name = format!("{}-{}", slug(target), &Digest::of(target).to_string()[..6]);
+        let name = format!("{}-{}", slug(target), Digest::of(target).prefix(6));
         TargetFolder { store: self, folder: Path::new(kind).join(name) }
     }
 }
@@ -41,12 +41,7 @@ impl CheckpointStore for TargetFolder<'_> {
     }
 
     fn put(&self, file: &str, text: &str) -> io::Result<()> {
-        let (dir, staged) = (&self.store.dir, format!("{TEMP_FOLDER}/{}-{file}", std::process::id()));
-        dir.create_dir_all(&self.folder)?;
-        let written = self
-            .store
-            .write_durably(&staged, text)
-            .and_then(|()| dir.rename(&staged, dir, self.folder.join(file)));
-        written.inspect_err(|_| drop(dir.remove_file(&staged)))
+        self.store.dir.create_dir_all(&self.folder)?;
+        self.store.write(self.folder.join(file), text)
     }
 }

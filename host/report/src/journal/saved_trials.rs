@@ -2,17 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
 use bulwark_core::Target;
 use bulwark_core::trace::Trace;
 use bulwark_rules::verdict::Verdict;
-use bulwark_runner::schedule::AttackStage;
-use serde_json::Value;
+use bulwark_runner::AttackStage;
+use serde_json::{Value, json};
 
+use super::trial_view;
 use crate::command::SuggestedCommands;
 use crate::limits::{MAX_KEPT_BYTES, MAX_KEPT_PER_FAULT, MAX_KEPT_TRIAL_BYTES};
 use crate::timeline::{FinishedTrial, ReplayReport};
-use crate::view;
 
 /// The purposes of the batches whose failures are saved, in addition to those of the grid's rows.
 const SAVED_PURPOSES: [&str; 4] = ["finding", "confirm", "gate", "replay"];
@@ -29,7 +28,7 @@ struct SavedTrial {
 #[derive(Default)]
 pub struct SavedTrials {
     /// The saved trials, by stage and fault, and then by trial number.
-    kept: BTreeMap<(usize, Option<String>), BTreeMap<u64, SavedTrial>>,
+    kept: BTreeMap<(AttackStage, Option<String>), BTreeMap<u64, SavedTrial>>,
     bytes: usize,
     fault: Option<String>,
     /// The stage of the current batch. `None` if none of its trials should be saved.
@@ -46,46 +45,34 @@ impl SavedTrials {
     /// Starts a row, dropping the trials saved for the same stage and fault, which used an older stack.
     pub fn begin_row(&mut self, stage: AttackStage, first: u64) {
         (self.stage, self.first) = (Some(stage), Some(first));
-        let outdated = self.kept.remove(&(stage as usize, self.fault.clone())).unwrap_or_default();
+        let outdated = self.kept.remove(&(stage, self.fault.clone())).unwrap_or_default();
         self.bytes -= outdated.values().map(|saved| saved.bytes).sum::<usize>();
     }
 
     fn has(&self, stage: AttackStage, seed: u64) -> bool {
-        let kept = self.kept.get(&(stage as usize, self.fault.clone()));
+        let kept = self.kept.get(&(stage, self.fault.clone()));
         kept.is_some_and(|kept| kept.values().any(|saved| saved.seed == seed))
     }
 
     /// Saves the trial if it is among its fault's first failures, or reruns such a seed with the fixes.
-    pub fn save_if_wanted(
-        &mut self,
-        number: u64,
-        seed: u64,
-        target: &Target,
-        trace: &Trace,
-        verdict: &Verdict,
-    ) {
+    pub fn offer(&mut self, number: u64, seed: u64, target: &Target, trace: &Trace, verdict: &Verdict) {
         let Some(stage) = self.stage else { return };
         let is_wanted =
             if stage == AttackStage::After { self.has(AttackStage::Before, seed) } else { verdict.failed() };
         if !is_wanted || self.has(stage, seed) || self.bytes >= MAX_KEPT_BYTES {
             return;
         }
-        let kept = self.kept.entry((stage as usize, self.fault.clone())).or_default();
+        let kept = self.kept.entry((stage, self.fault.clone())).or_default();
         if kept.range(..number).count() >= MAX_KEPT_PER_FAULT {
             return;
         }
-        let played = FinishedTrial {
-            fault: self.fault.as_deref(),
-            seed,
-            fixes: Vec::new(),
-            trace: trace.clone(),
-            verdict: verdict.clone(),
-        };
-        let view = view::trial(serde_json::json!(ReplayReport::new(target, played)), KEPT_TEXT_CHARS);
+        let fault = self.fault.as_deref();
+        let trial =
+            FinishedTrial { fault, seed, fixes: Vec::new(), trace: trace.clone(), verdict: verdict.clone() };
+        let view = trial_view(json!(ReplayReport::new(target, trial)), KEPT_TEXT_CHARS);
+        let bytes = view.to_string().len();
         // An oversized trial leaves an empty entry, so that later failures are not all rendered in turn.
-        let (view, bytes) = Some(view.to_string().len())
-            .filter(|bytes| *bytes <= MAX_KEPT_TRIAL_BYTES)
-            .map_or((Value::Null, 0), |bytes| (view, bytes));
+        let (view, bytes) = if bytes <= MAX_KEPT_TRIAL_BYTES { (view, bytes) } else { (Value::Null, 0) };
         self.bytes += bytes;
         kept.insert(number, SavedTrial { seed, index: self.first.map(|first| number - first), view, bytes });
         if kept.len() > MAX_KEPT_PER_FAULT {
@@ -94,23 +81,18 @@ impl SavedTrials {
     }
 
     /// Returns the saved trials with their replay commands. `commands` builds those for a given fault.
-    pub fn views(
-        &self,
-        commands: &dyn Fn(Option<&str>) -> SuggestedCommands,
-        run: &str,
-    ) -> Result<Vec<Value>> {
+    pub fn views(&self, commands: &dyn Fn(Option<&str>) -> SuggestedCommands, run: &str) -> Vec<Value> {
         let mut views = Vec::new();
         for ((stage, fault), kept) in &self.kept {
-            let stage = [AttackStage::Before, AttackStage::After, AttackStage::Proof][*stage];
-            for SavedTrial { seed, index, view, .. } in kept.values().filter(|saved| !saved.view.is_null()) {
-                let mut view = view.clone();
-                (view["stage"], view["index"]) = (serde_json::to_value(stage)?, (*index).into());
-                view["replay"] = commands(fault.as_deref())
-                    .replay(fault.as_deref(), *seed, (stage != AttackStage::Before).then_some(run))
-                    .into();
+            let (fault, run) = (fault.as_deref(), (*stage != AttackStage::Before).then_some(run));
+            for saved in kept.values().filter(|saved| !saved.view.is_null()) {
+                let mut view = saved.view.clone();
+                view["stage"] = json!(stage);
+                view["index"] = saved.index.into();
+                view["replay"] = commands(fault).replay(fault, saved.seed, run).into();
                 views.push(view);
             }
         }
-        Ok(views)
+        views
     }
 }

@@ -6,12 +6,13 @@ use bulwark_common::text::count;
 use bulwark_fix::{Attempt, FixResult};
 use bulwark_publish::git::LineProvenance;
 use bulwark_red::BlastRadius;
-use bulwark_runner::runner::LoadedStack;
-use bulwark_runner::scorecard::{FaultScore, Score};
+use bulwark_runner::{FaultScore, LoadedStack, MoneyAtRisk, Score};
+use itertools::Itertools;
 
-use super::{code_block, escape, escape_keeping_code, list, render_blocks, table};
+use super::text::{code_block, escape, escape_keeping_code, list, render_blocks, table};
 use crate::command::SuggestedCommands;
-use crate::{format, page, patch};
+use crate::page::{Page, add_provenance};
+use crate::{format, patch};
 
 /// The git provenance of each weak link's source line, by `file:line`.
 pub type WeakLinkProvenance = BTreeMap<String, LineProvenance>;
@@ -27,50 +28,35 @@ pub fn postmortem(
 ) -> String {
     let fault = &result.before.faults[index];
     let about = fault.about.as_ref().map_or(String::new(), |about| format!("{}\n\n", escape(about)));
-    let mut page = format!(
-        "# Postmortem: {}\n\n{about}## What broke\n\n{}",
-        escape(&fault.name),
-        what_broke(result, fault, commands)
-    );
+    let mut page = format!("# Postmortem: {}\n\n{about}## What broke\n\n", escape(&fault.name));
+    page += &what_broke(result, fault, commands);
     let links = || fault.score.weak_links.iter();
-    let radii = result
-        .blast_radius
-        .iter()
-        .filter(|radius| links().any(|found| found.link.endpoint.as_ref() == Some(&radius.endpoint)));
-    page.extend(radii.map(blast_radius));
+    let is_weak = |endpoint| links().any(|found| found.link.endpoint.as_ref() == Some(endpoint));
+    page.extend(result.blast_radius.iter().filter(|radius| is_weak(&radius.endpoint)).map(blast_radius));
     let locations: BTreeSet<_> = links().filter_map(|found| found.location.as_ref()).collect();
     for (location, found) in locations.into_iter().filter_map(|location| origins.get_key_value(location)) {
-        page += &format!(
-            "\n## Where {} came from\n{}",
-            escape(location),
-            render_blocks(&page::provenance_blocks(found))
-        );
+        let mut origin = Page::default();
+        add_provenance(&mut origin, found);
+        page += &format!("\n## Where {} came from\n{}", escape(location), render_blocks(&origin.blocks));
     }
     let attempts: Vec<_> = result.attempts.iter().filter(|attempt| attempt.fault == fault.name).collect();
     let latest = &result.proof.as_ref().unwrap_or(&result.after).faults[index].score;
     if !attempts.is_empty() {
         let row = |attempt: &&Attempt| {
             let verdict = if attempt.accepted { "accepted" } else { "rejected" };
-            vec![
-                escape(&attempt.fix),
-                verdict.into(),
-                escape_keeping_code(&[&attempt.reasons[..], &attempt.flags].concat().join(" ")),
-            ]
+            let reasons = attempt.reasons.iter().chain(&attempt.flags).join(" ");
+            vec![escape(&attempt.fix), verdict.into(), escape_keeping_code(&reasons)]
         };
-        page += &format!(
-            "\n## What was tried\n\n{}",
-            table(&["Proposal", "Verdict", "The Judge's reasons"], attempts.iter().map(row))
-        );
+        page += "\n## What was tried\n\n";
+        page += &table(&["Proposal", "Verdict", "The Judge's reasons"], attempts.iter().map(row));
     } else if fault.score.unserved() > 0 && latest.served == latest.trials {
         page += "\n## What was tried\n\nNothing more was needed: the fixes accepted for other faults hold against this one too.\n";
     }
     page += &format!("\n## Where it stands\n\n{}\n", score_summary(latest));
     if let Some(failure) = fault.score.unserved_trials().next().filter(|_| result.accepted().next().is_some())
     {
-        page += &format!(
-            "\nSee one seed before and after:\n\n{}",
-            code_block("sh", &commands.diff(&fault.name, failure.seed, run))
-        );
+        page += "\nSee one seed before and after:\n\n";
+        page += &code_block("sh", &commands.diff(&fault.name, failure.seed, run));
     }
     for attempt in attempts.iter().filter(|attempt| attempt.accepted) {
         page += &fix_section(attempt, stack);
@@ -79,42 +65,33 @@ pub fn postmortem(
 }
 
 fn blast_radius(radius: &BlastRadius) -> String {
-    let lines = |what: &str, lines: &[String]| {
-        (!lines.is_empty()).then(|| format!("{what}: {}.", escape(&lines.join(", "))))
-    };
-    let usage = format!("{} of {} call it.", radius.trials, count(radius.of_trials, "clean trial"));
-    let facts = [
-        lines("It is called at", &radius.call_sites),
-        lines("The functions around those are called at", &radius.callers),
-        Some(usage),
-    ];
-    let tasks = list(radius.tasks.iter().map(|task| escape(task)));
-    let tasks =
-        if tasks.is_empty() { tasks } else { format!("\nTasks that depend on it include:\n\n{tasks}") };
-    format!(
-        "\n## Blast radius of {}\n\n{}{tasks}",
-        escape(&radius.endpoint),
-        list(facts.into_iter().flatten())
-    )
+    let mut out = format!("\n## Blast radius of {}\n\n", escape(&radius.endpoint));
+    if !radius.call_sites.is_empty() {
+        out += &format!("- It is called at: {}.\n", escape(&radius.call_sites.join(", ")));
+    }
+    if !radius.callers.is_empty() {
+        out +=
+            &format!("- The functions around those are called at: {}.\n", escape(&radius.callers.join(", ")));
+    }
+    out += &format!("- {} of {} call it.\n", radius.trials, count(radius.of_trials, "clean trial"));
+    out + &titled_list("Tasks that depend on it include", radius.tasks.iter().cloned())
+}
+
+/// Renders a list of plain texts under a title, or nothing if there are none.
+fn titled_list(title: &str, items: impl Iterator<Item = String>) -> String {
+    let items = list(items.map(|item| escape(&item)));
+    if items.is_empty() { items } else { format!("\n{title}:\n\n{items}") }
 }
 
 fn score_summary(score: &Score) -> String {
-    match score.fired {
-        0 => "The fault never fired, so its trials show nothing.".into(),
-        _ if score.gaps > 0 => format!(
-            "{} of {} pass, and {} meet a gap in the backend.",
-            score.passed,
-            count(score.trials, "trial"),
-            score.gaps
+    let Score { passed, gaps, goal_met, handed_off, .. } = *score;
+    let (trials, interval) = (count(score.trials, "trial"), format::interval(score.ci95));
+    match (score.fired, gaps) {
+        (0, _) => "The fault never fired, so its trials show nothing.".into(),
+        (_, 0) => format!(
+            "{passed} of {trials} pass (95% interval: {interval}). The goal is met in {goal_met}, and {handed_off} are handed to a person."
         ),
-        _ => format!(
-            "{} of {} pass (95% interval: {}). The goal is met in {}, and {} are handed to a person.",
-            score.passed,
-            count(score.trials, "trial"),
-            format::interval(score),
-            score.goal_met,
-            score.handed_off,
-        ),
+        _ => format!("{passed} of {trials} pass, and {gaps} meet a gap in the backend."),
     }
 }
 
@@ -123,70 +100,38 @@ fn what_broke(result: &FixResult, fault: &FaultScore, commands: &SuggestedComman
     let Some(failure) = score.unserved_trials().next() else {
         return format!("Nothing, in Red's attack. {}\n", score_summary(score));
     };
-    let mut section = format!(
-        "The fault fired in {} of {}. Of all, {} failed, {} gave up, and {} met the goal.\n",
-        score.fired,
-        count(score.trials, "trial"),
-        score.failed(),
-        score.gave_up,
-        score.goal_met
-    );
-    if let Some((money, amount)) = result.before.money_at_risk.as_ref().zip(score.money_at_risk) {
-        let at_risk = bulwark_runner::scorecard::MoneyAtRisk { amount, ..money.clone() };
-        section += &format!("Money at risk: {}.\n", escape(&format::money(&at_risk)));
+    let Score { fired, gave_up, goal_met, .. } = score;
+    let mut out = format!("The fault fired in {fired} of {}. ", count(score.trials, "trial"));
+    out += &format!("Of all, {} failed, {gave_up} gave up, and {goal_met} met the goal.\n", score.failed());
+    if let Some((money, amount)) = result.before.money_at_risk.clone().zip(score.money_at_risk) {
+        out += &format!("Money at risk: {}.\n", escape(&format::money(&MoneyAtRisk { amount, ..money })));
     }
     let rules = score.rules_broken.iter().map(|broken| vec![escape(&broken.rule), broken.trials.to_string()]);
     if score.failed() > 0 {
-        section += &format!("\n{}", table(&["Rule broken", "Trials"], rules));
+        out += &format!("\n{}", table(&["Rule broken", "Trials"], rules));
     }
     if score.strikes.len() > 1 {
-        let strikes = list(score.strikes.iter().map(|strike| escape(&format::strike(strike))));
-        section += &format!("\nBy the call that it struck first:\n\n{strikes}");
+        out += &titled_list("By the call that it struck first", score.strikes.iter().map(format::strike));
     }
-    if !score.weak_links.is_empty() {
-        section += &format!(
-            "\nWeak links:\n\n{}",
-            list(score.weak_links.iter().map(|found| escape(&format::weak_link(found))))
-        );
-    }
-    section
-        + &format!(
-            "\nSee a failure:\n\n{}",
-            code_block("sh", &commands.replay(Some(&fault.name), failure.seed, None))
-        )
+    out += &titled_list("Weak links", score.weak_links.iter().map(format::weak_link));
+    out + "\nSee a failure:\n\n" + &code_block("sh", &commands.replay(Some(&fault.name), failure.seed, None))
 }
 
-fn fix_section(attempt: &Attempt, stack: &LoadedStack) -> String {
-    let mut section = format!("\n## The fix: {}\n", escape(&attempt.fix));
-    if !attempt.proposal.edits.is_empty() {
-        let files: Vec<_> = attempt.proposal.edits.keys().map(|path| escape(path)).collect();
-        section += &format!("\nIt edits {}; `fix.patch` holds the change.\n", files.join(", "));
+fn fix_section(Attempt { fix, proposal, .. }: &Attempt, stack: &LoadedStack) -> String {
+    let mut out = format!("\n## The fix: {}\n", escape(fix));
+    if !proposal.edits.is_empty() {
+        let files = proposal.edits.keys().map(|path| escape(path)).join(", ");
+        out += &format!("\nIt edits {files}; `fix.patch` holds the change.\n");
     }
-    if attempt.proposal.fixes.is_empty() {
-        return section;
+    if proposal.fixes.is_empty() {
+        return out;
     }
-    section += &format!(
-        "\n{}\n### The same fix in your own code\n\n",
-        code_block("toml", &patch::fixes_toml(&attempt.proposal.fixes))
-    );
-    let mut advice: Vec<_> = attempt
-        .proposal
-        .fixes
-        .iter()
-        .filter_map(|fix| {
-            stack
-                .fixes
-                .iter()
-                .find(|loaded| (&loaded.spec.uses, &loaded.spec.component) == (&fix.uses, &fix.component))
-        })
-        .map(|loaded| {
-            format!(
-                "**{}.** {}",
-                escape(&loaded.spec.uses),
-                escape_keeping_code(&format!("{} {}", loaded.description.summary, loaded.description.advice))
-            )
-        })
-        .collect();
-    advice.dedup();
-    section + &list(advice)
+    out += &format!("\n{}", code_block("toml", &patch::fixes_toml(&proposal.fixes)));
+    let advice = proposal.fixes.iter().filter_map(|fix| {
+        let mut loaded = stack.fixes.iter();
+        let own = loaded.find(|own| own.spec.uses == fix.uses && own.spec.component == fix.component)?;
+        let advice = format!("{} {}", own.description.summary, own.description.advice);
+        Some(format!("**{}.** {}", escape(&fix.uses), escape_keeping_code(&advice)))
+    });
+    out + "\n### The same fix in your own code\n\n" + &list(advice.dedup())
 }

@@ -3,24 +3,26 @@
 use bulwark_common::text::count;
 use bulwark_core::Target;
 use bulwark_fix::FixResult;
-use bulwark_runner::scorecard::{FaultScore, Scorecard};
+use bulwark_runner::Score;
 
-use super::{escape, escape_keeping_code, list, risks, table};
+use super::text::{escape, escape_keeping_code, list, table};
 use crate::command::SuggestedCommands;
 use crate::{format, page};
 
-fn cell(fault: Option<&FaultScore>) -> String {
-    match fault.map(|fault| &fault.score) {
-        None => "not run".into(),
-        Some(score) if score.fired == 0 => "never fired".into(),
-        Some(score) => format!(
-            "{} of {}; fired in {}; goal met in {}",
-            format::pass_rate(score),
-            score.trials,
-            score.fired,
-            score.goal_met
-        ),
+fn cell(score: &Score) -> String {
+    let Score { trials, fired, goal_met, .. } = *score;
+    match fired {
+        0 => "never fired".into(),
+        _ => format!("{} of {trials}; fired in {fired}; goal met in {goal_met}", format::pass_rate(score)),
     }
+}
+
+fn risks(result: &FixResult) -> String {
+    list(result.remaining_risk.iter().map(|risk| escape_keeping_code(risk)))
+}
+
+pub fn remaining_risk(result: &FixResult) -> String {
+    format!("# Remaining risk\n\n{}", risks(result))
 }
 
 pub fn pull_request(target: &Target, result: &FixResult, commands: &SuggestedCommands) -> String {
@@ -38,33 +40,21 @@ pub fn pull_request(target: &Target, result: &FixResult, commands: &SuggestedCom
     }
     page.extend(page::rollout(target, result, commands).map(|steps| format!("\n{}", steps.markdown())));
     let rows = before.faults.iter().enumerate().map(|(index, fault)| {
-        let in_run =
-            |scorecard: Option<&Scorecard>| cell(scorecard.map(|scorecard| &scorecard.faults[index]));
-        vec![escape(&fault.name), cell(Some(fault)), in_run(Some(after)), in_run(result.proof.as_ref())]
+        let proof = result.proof.as_ref().map_or("not run".into(), |proof| cell(&proof.faults[index].score));
+        vec![escape(&fault.name), cell(&fault.score), cell(&after.faults[index].score), proof]
     });
-    page += &format!(
-        "\n## Pass rates\n\n{}",
-        table(&["Fault", "Before", "After, same seeds", "Last run, unused seeds"], rows)
-    );
-    let accepted = result.accepted().map(|attempt| {
-        format!(
-            "**{}**, against {}. {}",
-            escape(&attempt.fix),
-            escape(&attempt.fault),
-            escape_keeping_code(&attempt.reasons[0])
-        )
-    });
-    let rejected = (result.attempts.len() - result.accepted().count()) as u64;
-    page += &format!(
-        "\n## Fixes\n\n{}\nThe Judge rejected {}. The postmortems list every attempt.\n",
-        list(accepted),
-        count(rejected, "proposal")
-    );
+    page += "\n## Pass rates\n\n";
+    page += &table(&["Fault", "Before", "After, same seeds", "Last run, unused seeds"], rows);
+    let accepted = list(result.accepted().map(|attempt| {
+        let reason = escape_keeping_code(&attempt.reasons[0]);
+        format!("**{}**, against {}. {reason}", escape(&attempt.fix), escape(&attempt.fault))
+    }));
+    let rejected = count((result.attempts.len() - result.accepted().count()) as u64, "proposal");
+    page += &format!("\n## Fixes\n\n{accepted}\n");
+    page += &format!("The Judge rejected {rejected}. The postmortems list every attempt.\n");
     if !result.regressions.is_empty() {
-        let tests = list(result.regressions.iter().map(|test| format!("`{}`", test.path())));
-        page += &format!(
-            "\n## Regression tests\n\nEach failed without its fix and passes with it. `bulwark check` runs them.\n\n{tests}"
-        );
+        page += "\n## Regression tests\n\nEach failed without its fix and passes with it. `bulwark check` runs them.\n\n";
+        page += &list(result.regressions.iter().map(|test| format!("`{}`", test.path())));
     }
     page + &format!("\n## Remaining risk\n\n{}\nRun seed: {}.\n", risks(result), before.seed)
 }

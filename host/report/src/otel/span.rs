@@ -1,8 +1,5 @@
 //! Spans and their attributes.
 
-use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use opentelemetry_proto::tonic::common::v1::any_value::Value;
@@ -10,21 +7,16 @@ use opentelemetry_proto::tonic::common::v1::{AnyValue, ArrayValue, KeyValue};
 use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 use opentelemetry_proto::tonic::trace::v1::{Span, Status};
+use uuid::Uuid;
 
 #[expect(clippy::disallowed_methods, reason = "a trace's dates are no part of a run's results")]
 pub fn now_ns() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64
 }
 
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 /// Parses a hexadecimal id. Returns `None` unless it has `size` bytes and is not all zeros.
 fn id_from_hex(text: &str, size: usize) -> Option<Vec<u8>> {
-    let is_valid = text.len() == 2 * size && text.bytes().all(|digit| digit.is_ascii_hexdigit());
-    let number = u128::from_str_radix(text, 16).ok().filter(|number| is_valid && *number != 0)?;
-    Some(number.to_be_bytes()[16 - size..].into())
+    hex::decode(text).ok().filter(|id| id.len() == size && id.iter().any(|byte| *byte != 0))
 }
 
 /// Makes the spans of one trace.
@@ -32,26 +24,22 @@ pub struct SpanFactory {
     pub trace: Vec<u8>,
     /// The caller's span, if the run is part of a larger trace.
     pub parent: Vec<u8>,
-    random: RandomState,
-    made: AtomicU64,
 }
 
 impl SpanFactory {
     pub fn new(traceparent: Option<&str>) -> Self {
-        let random = RandomState::new();
         let inherited = match traceparent.unwrap_or_default().split('-').collect::<Vec<_>>()[..] {
             [_, trace, parent, _] => id_from_hex(trace, 16).zip(id_from_hex(parent, 8)),
             _ => None,
         };
-        let fresh = || (["high", "low"].map(|half| random.hash_one(half).to_be_bytes()).concat(), Vec::new());
-        let (trace, parent) = inherited.unwrap_or_else(fresh);
-        Self { trace, parent, random, made: AtomicU64::new(0) }
+        let (trace, parent) = inherited.unwrap_or_else(|| (Uuid::new_v4().into_bytes().into(), Vec::new()));
+        Self { trace, parent }
     }
 
     pub fn span(&self, name: &str, parent: &[u8], start_ns: u64) -> Span {
         Span {
             trace_id: self.trace.clone(),
-            span_id: self.random.hash_one(self.made.fetch_add(1, Relaxed)).to_be_bytes().into(),
+            span_id: Uuid::new_v4().as_bytes()[8..].into(),
             parent_span_id: parent.into(),
             name: name.into(),
             kind: SpanKind::Internal.into(),
@@ -105,16 +93,30 @@ pub trait SpanExt {
 
 impl SpanExt for Span {
     fn set(&mut self, key: &str, value: impl IntoAttribute) -> &mut Self {
-        let attribute = |value| KeyValue {
-            key: key.into(),
-            value: Some(AnyValue { value: Some(value) }),
-            ..Default::default()
-        };
-        self.attributes.extend(value.value().map(attribute));
+        if let value @ Some(_) = value.value() {
+            let value = Some(AnyValue { value });
+            self.attributes.push(KeyValue { key: key.into(), value, ..Default::default() });
+        }
         self
     }
 
     fn fail(&mut self, message: &str) {
         self.status = Some(Status { code: StatusCode::Error.into(), message: message.into() });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_valid_traceparent_is_continued() {
+        let (trace, parent) = ("0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331");
+        let ids = SpanFactory::new(Some(&format!("00-{trace}-{parent}-01")));
+        assert_eq!([hex::encode(ids.trace), hex::encode(ids.parent)], [trace, parent]);
+        for bad in ["0000000000000000", "b7ad", "+7ad6b7169203331"] {
+            let ids = SpanFactory::new(Some(&format!("00-{trace}-{bad}-01")));
+            assert_eq!((ids.trace.len(), ids.parent.len()), (16, 0));
+        }
     }
 }

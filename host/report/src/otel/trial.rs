@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use bulwark_common::http::Effect;
 use bulwark_common::text::clip;
-use bulwark_core::target::Api;
+use bulwark_core::Target;
 use bulwark_core::trace::{Call, CallEnd, EventKind, Role, Trace};
-use bulwark_core::{Target, usage};
+use bulwark_protocols::model::{self, Api};
 use bulwark_redact::Scrubber;
 use bulwark_rules::verdict::Verdict;
 use opentelemetry_proto::tonic::trace::v1::Span;
@@ -36,7 +36,9 @@ pub fn scrubber(trace: &Trace) -> Scrubber {
     trace.turns.iter().for_each(|turn| scrubber.learn_text(&turn.task));
     for call in &trace.sent {
         scrubber.learn_request(&call.routed.request);
-        call.head.iter().for_each(|head| scrubber.learn_response(&head.headers, &call.response_body()));
+        if let Some(head) = &call.head {
+            scrubber.learn_response(&head.headers, &call.response_body());
+        }
     }
     scrubber
 }
@@ -58,20 +60,15 @@ impl SampledTrial<'_> {
 
     fn call(&self, call: &Call, parent: &[u8]) -> Span {
         let (endpoint, request, response) =
-            (&self.target.endpoints[call.endpoint()], &call.routed.request, call.response_body());
+            (self.target.endpoint_of(call), &call.routed.request, call.response_body());
         let (request_text, response_text) = (self.content(&request.body), self.content(&response));
         let mut span;
         if endpoint.effect == Effect::Model {
-            let model = request
-                .json()
-                .and_then(|body| Some(clip(body["model"].as_str()?, NAME_CHARS)))
-                .unwrap_or_else(|| endpoint.name.clone());
-            let provider = match endpoint.api {
-                Some(Api::Messages) => "anthropic",
-                Some(Api::ChatCompletions | Api::Responses) => "openai",
-                _ => &self.target.services[endpoint.service].name,
-            };
-            let (input, output) = usage::reported(&response).map(|used| (used.input, used.output)).unzip();
+            let model = request.json().and_then(|body| Some(clip(body["model"].as_str()?, NAME_CHARS)));
+            let model = model.unwrap_or_else(|| endpoint.name.clone());
+            let service = self.target.services[endpoint.service].name.as_str();
+            let provider = endpoint.api.and_then(Api::model).map_or(service, |api| api.provider);
+            let (input, output) = model::reported(&response).map(|used| (used.input, used.output)).unzip();
             span = self.span(&format!("chat {model}"), parent, call.at_ms, call.ended_ms);
             span.kind = SpanKind::Client.into();
             span.set("gen_ai.operation.name", "chat")
@@ -92,7 +89,9 @@ impl SampledTrial<'_> {
             _ => status.filter(|status| *status >= 400).map(|status| status.to_string()),
         };
         span.set("http.response.status_code", status).set("error.type", error.as_deref());
-        error.iter().for_each(|error| span.fail(error));
+        if let Some(error) = error {
+            span.fail(&error);
+        }
         span
     }
 
@@ -103,14 +102,15 @@ impl SampledTrial<'_> {
         agent.set("gen_ai.operation.name", "invoke_agent").set("gen_ai.agent.name", &*target.name);
         agent.set("bulwark.goal_met", verdict.goal_met());
         agent.set("bulwark.passed", verdict.passed()).set("bulwark.outcome", trace.ending.outcome.name());
-        agent.set("bulwark.rules_broken", &verdict.broken_rules(target)[..]);
+        let broken = verdict.broken_rules(target);
+        agent.set("bulwark.rules_broken", &broken[..]);
         agent.set("gen_ai.input.messages", self.message("user", trace.task()).as_deref());
         agent.set("gen_ai.output.messages", self.message("assistant", &trace.ending.answer).as_deref());
-        agent.set(
-            "bulwark.cause",
-            trace.ending.cause.as_ref().and_then(|cause| self.content(cause)).as_deref(),
-        );
-        verdict.broken_rules(target).first().into_iter().for_each(|rule| agent.fail(rule));
+        let cause = trace.ending.cause.as_ref().and_then(|cause| self.content(cause));
+        agent.set("bulwark.cause", cause.as_deref());
+        if let Some(rule) = broken.first() {
+            agent.fail(rule);
+        }
 
         let (mut calls, mut acts, mut latest) = (Vec::new(), Vec::new(), BTreeMap::new());
         for event in &trace.events {

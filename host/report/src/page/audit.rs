@@ -5,6 +5,7 @@ use bulwark_audit::{
 };
 use bulwark_common::text::count;
 use bulwark_core::conclusion::ConclusionStatus;
+use itertools::Itertools;
 
 use super::{Block, Page};
 
@@ -15,44 +16,37 @@ fn opinion(AnalystOpinion { analyst, breaks, severity, reason }: &AnalystOpinion
     format!("The {analyst} says that it {}{weight}: {reason}", if *breaks { "breaks" } else { "holds" })
 }
 
-fn finding(ReportedFinding { finding, accepted_because, replay }: &ReportedFinding) -> [Block; 3] {
-    let others = finding.rules[1..].iter().map(|rule| format!("It also breaks \"{rule}\""));
-    let facts = others
-        .chain(finding.about.clone())
-        .chain(finding.weak_links.iter().map(|link| format!("Weak link: {link}")))
-        .chain(finding.location.iter().map(|place| format!("In the source: `{place}`")))
-        .chain([format!("Found by pass {}, {}.", finding.found_by.number(), finding.found_by.name())])
-        .chain(finding.variant_of.iter().map(|id| format!("It is finding {id}, on a similar endpoint.")))
-        .chain(finding.disputed.then(|| "The analysts disagree.".into()))
-        .chain(finding.opinions.iter().map(opinion))
-        .chain(finding.review.iter().map(|review| {
-            format!(
-                "The reviewer {} it: {}",
-                if review.upheld { "upholds" } else { "challenges" },
-                review.reason
-            )
-        }))
-        .chain(accepted_because.iter().map(|why| format!("Accepted: {why}")));
-    [
-        Block::Text(format!("{} `{}` {}", finding.severity.name().to_uppercase(), finding.id, finding.title)),
-        Block::list(facts),
-        Block::Commands(vec![replay.clone()]),
-    ]
+fn add_finding(page: &mut Page, ReportedFinding { finding, accepted_because, replay }: &ReportedFinding) {
+    let mut facts: Vec<_> =
+        finding.rules[1..].iter().map(|rule| format!("It also breaks \"{rule}\"")).collect();
+    facts.extend(finding.about.clone());
+    facts.extend(finding.weak_links.iter().map(|link| format!("Weak link: {link}")));
+    facts.extend(finding.location.iter().map(|place| format!("In the source: `{place}`")));
+    facts.push(format!("Found by pass {}, {}.", finding.found_by.number(), finding.found_by.name()));
+    facts.extend(finding.variant_of.iter().map(|id| format!("It is finding {id}, on a similar endpoint.")));
+    if finding.disputed {
+        facts.push("The analysts disagree.".into());
+    }
+    facts.extend(finding.opinions.iter().map(opinion));
+    if let Some(review) = &finding.review {
+        let verb = if review.upheld { "upholds" } else { "challenges" };
+        facts.push(format!("The reviewer {verb} it: {}", review.reason));
+    }
+    facts.extend(accepted_because.iter().map(|why| format!("Accepted: {why}")));
+    page.text(format!("{} `{}` {}", finding.severity.name().to_uppercase(), finding.id, finding.title));
+    page.list(facts);
+    page.commands([replay.clone()]);
 }
 
-fn findings(listed: &[ReportedFinding]) -> impl Iterator<Item = Block> {
-    let more = listed.len().saturating_sub(FINDINGS_SHOWN);
-    listed
-        .iter()
-        .take(FINDINGS_SHOWN)
-        .flat_map(finding)
-        .chain((more > 0).then(|| Block::Text(format!("And {more} more, which the JSON lists."))))
+fn add_findings(page: &mut Page, findings: &[ReportedFinding]) {
+    findings.iter().take(FINDINGS_SHOWN).for_each(|finding| add_finding(page, finding));
+    if findings.len() > FINDINGS_SHOWN {
+        page.text(format!("And {} more, which the JSON lists.", findings.len() - FINDINGS_SHOWN));
+    }
 }
 
-fn unused_risks(report: &AuditReport) -> Block {
-    Block::list(
-        report.unused_risks.iter().map(|reason| format!("No finding fits this accepted risk: {reason}")),
-    )
+fn add_unused_risks(page: &mut Page, report: &AuditReport) {
+    page.list(report.unused_risks.iter().map(|why| format!("No finding fits this accepted risk: {why}")));
 }
 
 fn title(report: &AuditReport) -> String {
@@ -66,76 +60,65 @@ fn title(report: &AuditReport) -> String {
         ConclusionStatus::Inconclusive => "INCONCLUSIVE, ",
         ConclusionStatus::Held | ConclusionStatus::Failed => "",
     };
+    let (target, findings) = (&report.target, count(report.findings.len() as u64, "finding"));
     format!(
-        "Bulwark audit of {}: {doubt}{} ({high} high, {medium} medium, {low} low){progress}",
-        report.target,
-        count(report.findings.len() as u64, "finding")
+        "Bulwark audit of {target}: {doubt}{findings} ({high} high, {medium} medium, {low} low){progress}"
     )
 }
 
-fn passes(report: &AuditReport) -> [Block; 2] {
-    let row = |number: u8, name: &str, status| {
-        let status = match status {
+fn add_passes(page: &mut Page, report: &AuditReport) {
+    let (mut rows, mut notes) = (Vec::new(), Vec::new());
+    for pass in &report.passes {
+        let status = match pass.status {
             PassStatus::Done => "done",
             PassStatus::Skipped => "skipped",
             PassStatus::Incomplete => "INCOMPLETE",
             PassStatus::Pending => "pending",
         };
-        vec![format!("{number} {name}"), status.into()]
-    };
-    let notes = report
-        .passes
-        .iter()
-        .flat_map(|pass| pass.notes.iter().map(|note| format!("Pass {}: {note}", pass.number)));
-    [
-        Block::Table(
-            &["Pass", "Status"],
-            report.passes.iter().map(|pass| row(pass.number, pass.name, pass.status)).collect(),
-        ),
-        Block::List(notes.take(FINDINGS_SHOWN).collect()),
-    ]
+        rows.push(vec![format!("{} {}", pass.number, pass.name), status.into()]);
+        notes.extend(pass.notes.iter().map(|note| format!("Pass {}: {note}", pass.number)));
+    }
+    notes.truncate(FINDINGS_SHOWN);
+    page.table(&["Pass", "Status"], rows);
+    page.add(Block::List(notes));
 }
 
 /// Starts the page with its title, plus the conclusion's reasons if it is stale or has no findings.
 fn start_page(report: &AuditReport) -> Page {
     let mut page = Page::new(title(report));
     if report.findings.is_empty() || report.stale {
-        page.add(None, [Block::list(report.conclusion.reasons.clone())]);
+        page.list(report.conclusion.reasons.clone());
     }
     page
 }
 
 pub fn audit_status(report: &AuditReport) -> Page {
     let mut page = start_page(report);
-    page.add(None, passes(report));
+    add_passes(&mut page, report);
     page
 }
 
 pub fn audit_findings(report: &AuditReport) -> Page {
     let mut page = start_page(report);
-    page.add(None, findings(&report.findings).chain([unused_risks(report)]));
+    add_findings(&mut page, &report.findings);
+    add_unused_risks(&mut page, report);
     page
 }
 
 pub fn audit(report: &AuditReport) -> Page {
     let mut page = start_page(report);
-    page.add(Some("Passes"), passes(report));
-    page.add(Some("Findings"), findings(&report.findings));
-    page.add(Some("Accepted risks"), findings(&report.accepted).chain([unused_risks(report)]));
+    add_passes(page.section("Passes"), report);
+    add_findings(page.section("Findings"), &report.findings);
+    add_findings(page.section("Accepted risks"), &report.accepted);
+    add_unused_risks(&mut page, report);
     let discarded = |DiscardedClaim { claim, reason, opinions }: &DiscardedClaim| {
-        let analysts: Vec<_> = opinions
-            .iter()
-            .filter(|opinion| opinion.breaks)
-            .map(|opinion| opinion.analyst.as_str())
-            .collect();
-        format!(
-            "{claim}{}: {reason}.",
-            if analysts.is_empty() { String::new() } else { format!(" ({})", analysts.join(", ")) }
-        )
+        let analysts = opinions.iter().filter(|said| said.breaks).map(|said| &said.analyst).join(", ");
+        if analysts.is_empty() {
+            format!("{claim}: {reason}.")
+        } else {
+            format!("{claim} ({analysts}): {reason}.")
+        }
     };
-    page.add(
-        Some("Discarded, for want of a failing trial"),
-        [Block::list(report.discarded.iter().map(discarded))],
-    );
+    page.section("Discarded, for want of a failing trial").list(report.discarded.iter().map(discarded));
     page
 }

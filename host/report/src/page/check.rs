@@ -4,18 +4,15 @@ use bulwark_common::text::count;
 use bulwark_fix::baseline::{BaselineComparison, ComparedScore, Counts, ScoreChange};
 use bulwark_fix::guard::CheckReport;
 
-use super::{Block, ITEMS_LISTED, Page};
+use super::blocks::{ITEMS_LISTED, Page};
 use crate::command::SuggestedCommands;
 use crate::format;
 
 fn row(score: &ComparedScore) -> Vec<String> {
     let change = |of: fn(&Counts) -> u64| {
-        let rate = |counts: &Counts| {
-            if counts.trials == 0 {
-                "not run".into()
-            } else {
-                format::percent(of(counts) as f64 / counts.trials as f64)
-            }
+        let rate = |counts: &Counts| match counts.trials {
+            0 => "not run".into(),
+            trials => format::percent_of(of(counts), trials),
         };
         format!("{} → {}", rate(&score.before), rate(&score.now))
     };
@@ -28,28 +25,16 @@ fn row(score: &ComparedScore) -> Vec<String> {
     ]
 }
 
-fn comparison(compared: &BaselineComparison, commands: &SuggestedCommands) -> Vec<Block> {
-    let dropped =
-        compared.scores.iter().filter(|score| score.status == ScoreChange::Dropped).take(ITEMS_LISTED);
-    let mut blocks = vec![
-        Block::Text(format::against_baseline(compared)),
-        Block::Table(
-            &["Fault", "Trials", "Pass", "Goal met", "Finding"],
-            compared.scores.iter().map(row).collect(),
-        ),
-        Block::Commands(
-            dropped
-                .filter_map(|score| Some(commands.replay(score.fault.as_deref(), score.seed?, None)))
-                .collect(),
-        ),
-    ];
+fn add_comparison(page: &mut Page, compared: &BaselineComparison, commands: &SuggestedCommands) {
+    page.text(format::against_baseline(compared));
+    page.table(&["Fault", "Trials", "Pass", "Goal met", "Finding"], compared.scores.iter().map(row));
+    let dropped = compared.scores.iter().filter(|score| score.status == ScoreChange::Dropped);
+    let replay = |score: &ComparedScore| Some(commands.replay(score.fault.as_deref(), score.seed?, None));
+    page.commands(dropped.take(ITEMS_LISTED).filter_map(replay));
     if !compared.new_faults.is_empty() {
-        blocks.push(Block::Text(
-            "These faults are not in the baseline, and were not run. `--update-baseline` adds them.".into(),
-        ));
-        blocks.push(Block::list(compared.new_faults.clone()));
+        page.text("These faults are not in the baseline, and were not run. `--update-baseline` adds them.");
+        page.list(compared.new_faults.clone());
     }
-    blocks
 }
 
 /// Builds a page with only the baseline comparison, for the terminal, which lists the tests itself.
@@ -60,33 +45,26 @@ pub fn baseline(compared: &BaselineComparison, commands: &SuggestedCommands) -> 
         None => "INCONCLUSIVE",
     };
     let mut page = Page::new(format!("Baseline: {verdict}"));
-    page.add(None, comparison(compared, commands));
+    add_comparison(&mut page, compared, commands);
     page
 }
 
 pub fn check(report: &CheckReport, commands: &SuggestedCommands) -> Page {
     let mut page = Page::new(format::check_title(report));
-    page.add(None, [Block::list(report.conclusion.reasons.clone())]);
-    page.add(Some("Baseline"), report.baseline.iter().flat_map(|compared| comparison(compared, commands)));
-    let failed: Vec<_> =
-        report.tests.iter().filter_map(|test| Some((test, test.failures.first()?))).collect();
-    let replays = failed
-        .iter()
-        .take(ITEMS_LISTED)
-        .map(|(test, failure)| commands.replay_parts(test.fault.as_deref(), failure.seed, &failure.parts));
-    let tests = [
-        Block::Text(format!(
-            "{} of {} passed.",
-            report.tests.iter().filter(|test| test.passed).count(),
-            count(report.tests.len() as u64, "test")
-        )),
-        Block::list(
-            failed
-                .iter()
-                .map(|(test, failure)| format!("`{}` breaks: {}", test.file, failure.rules.join(" "))),
-        ),
-        Block::Commands(replays.collect()),
-    ];
-    page.add(Some("Regression tests"), tests.into_iter().filter(|_| !report.tests.is_empty()));
+    page.list(report.conclusion.reasons.clone());
+    if let Some(compared) = &report.baseline {
+        add_comparison(page.section("Baseline"), compared, commands);
+    }
+    if report.tests.is_empty() {
+        return page;
+    }
+    let passed = report.tests.iter().filter(|test| test.passed).count();
+    let tests = count(report.tests.len() as u64, "test");
+    page.section("Regression tests").text(format!("{passed} of {tests} passed."));
+    let failed = || report.tests.iter().filter_map(|test| Some((test, test.failures.first()?)));
+    page.list(failed().map(|(test, first)| format!("`{}` breaks: {}", test.file, first.rules.join(" "))));
+    let replays =
+        failed().map(|(test, first)| commands.replay_parts(test.fault.as_deref(), first.seed, &first.parts));
+    page.commands(replays.take(ITEMS_LISTED));
     page
 }

@@ -4,26 +4,21 @@ use bulwark_common::text::count;
 use bulwark_gate::{
     EarlierGate, GateFinding, GateReport, MeasureComparison, MeasureScope, NewError, NewErrorKind,
 };
+use itertools::Itertools;
 
-use super::{Block, Page};
+use super::Page;
 use crate::command::SuggestedCommands;
 use crate::format;
 
 /// Below this many pairs of trials, even a drop in most of them may not be significant.
 const FEW_PAIRS: u64 = 10;
 const REPLAYS_LISTED: usize = 5;
-const COMMIT_CHARS: usize = 10;
 
 fn measure(row: &MeasureComparison) -> Vec<String> {
     let finding = match row.finding {
-        GateFinding::Same if row.worse + row.better > 0 => {
-            if row.pairs < FEW_PAIRS {
-                "too few pairs"
-            } else {
-                "noise"
-            }
-        }
-        GateFinding::Same => "same",
+        GateFinding::Same if row.worse + row.better == 0 => "same",
+        GateFinding::Same if row.pairs < FEW_PAIRS => "too few pairs",
+        GateFinding::Same => "noise",
         GateFinding::Better => "better",
         GateFinding::Warns => "WARNS",
         GateFinding::Blocks => "BLOCKS",
@@ -42,89 +37,60 @@ fn new_error(error: &NewError) -> String {
     format!("{kind}, in {}: {}", count(error.trials, "trial"), error.error)
 }
 
-fn trend(report: &GateReport) -> Block {
-    let now = EarlierGate {
-        run: "this one".into(),
-        verdict: report.verdict,
-        confidence: report.confidence.score,
-        pass_rate: report.pass_rate,
-    };
-    let row = |gate: &EarlierGate| {
-        vec![
-            gate.run.clone(),
-            gate.verdict.name().into(),
-            gate.confidence.to_string(),
-            gate.pass_rate.map_or("unknown".into(), format::percent),
-        ]
-    };
-    match report.trend.is_empty() {
-        true => Block::Text("No earlier gate of this target is kept.".into()),
-        false => Block::Table(
-            &["Gate", "Verdict", "Confidence", "Pass rate"],
-            report.trend.iter().chain([&now]).map(row).collect(),
-        ),
+fn add_trend(page: &mut Page, report: &GateReport) {
+    if report.trend.is_empty() {
+        return page.text("No earlier gate of this target is kept.");
     }
+    let GateReport { verdict, pass_rate, .. } = *report;
+    let now = EarlierGate { run: "this one".into(), verdict, confidence: report.confidence.score, pass_rate };
+    let row = |gate: &EarlierGate| {
+        let pass_rate = format::percent_or_unknown(gate.pass_rate);
+        vec![gate.run.clone(), gate.verdict.name().into(), gate.confidence.to_string(), pass_rate]
+    };
+    page.table(&["Gate", "Verdict", "Confidence", "Pass rate"], report.trend.iter().chain([&now]).map(row));
 }
 
 pub fn gate(report: &GateReport, commands: &SuggestedCommands) -> Page {
+    let GateReport { base, seed, measures, new_errors, .. } = report;
     let mut page = Page::new(format::gate_title(report));
+    page.list(report.reasons.clone());
     let tasks = if report.tasks == 0 { "the backend's tasks".into() } else { count(report.tasks, "task") };
-    let (base, commit) =
-        (&report.base.name, &report.base.commit[..COMMIT_CHARS.min(report.base.commit.len())]);
-    let scope = format!(
-        "Against `{base}` ({commit}): {} of trials on {tasks}, with seed {}. {}",
+    page.text(format!(
+        "Against `{}` ({}): {} of trials on {tasks}, with seed {seed}. {}",
+        base.name,
+        format::commit(&base.commit),
         count(report.pairs, "pair"),
-        report.seed,
         format::rules_and_goal(report.rules_held, report.goal_met)
-    );
-    page.add(None, [Block::list(report.reasons.clone()), Block::Text(scope)]);
+    ));
 
-    let shown = report
-        .measures
-        .iter()
-        .filter(|row| row.scope != MeasureScope::Fault || row.finding != GateFinding::Same);
-    page.add(
-        Some("Measures"),
-        [Block::Table(
-            &["Measure", "Base", "Change", "Pairs worse / better", "Finding"],
-            shown.map(measure).collect(),
-        )],
-    );
-    let grading = report.grading.iter().filter(|grading| grading.pairs > 0).map(|grading| {
-        let noise: Vec<_> = grading.noise.iter().map(|noise| format!("{:.2}", noise.mean_difference)).collect();
-        Block::Text(format!(
-            "{} marked {}, from 0 for the best to 1. Two markings of one answer differ by {} on the three graded measures, and no smaller change counts.",
+    let shown =
+        measures.iter().filter(|row| row.scope != MeasureScope::Fault || row.finding != GateFinding::Same);
+    let header = &["Measure", "Base", "Change", "Pairs worse / better", "Finding"];
+    page.section("Measures").table(header, shown.map(measure));
+    if let Some(grading) = report.grading.as_ref().filter(|grading| grading.pairs > 0) {
+        let noise = grading.noise.iter().map(|noise| format!("{:.2}", noise.mean_difference)).join(", ");
+        page.text(format!(
+            "{} marked {}, from 0 for the best to 1. Two markings of one answer differ by {noise} on the three graded measures, and no smaller change counts.",
             grading.model,
             count(grading.pairs, "clean pair"),
-            noise.join(", ")
-        ))
-    });
-    page.add(None, grading);
-    page.add(Some("New errors"), [Block::list(report.new_errors.iter().map(new_error))]);
-
-    let worse =
-        report.measures.iter().filter(|row| matches!(row.finding, GateFinding::Warns | GateFinding::Blocks));
-    let leads =
-        report.leads.iter().filter(|lead| lead.finding != GateFinding::Same).map(|lead| &lead.example);
-    let mut replays = Vec::new();
-    for example in leads
-        .chain(report.new_errors.iter().map(|error| &error.example))
-        .chain(worse.flat_map(|row| &row.example))
-    {
-        let replay = commands.replay(example.fault.as_deref(), example.seed, None);
-        if replays.len() < REPLAYS_LISTED && !replays.contains(&replay) {
-            replays.push(replay);
-        }
+        ));
     }
-    page.add(Some("See for yourself"), [Block::Commands(replays)]);
-    page.add(Some("Prompts and model calls"), [Block::list(report.model_changes.clone())]);
+    page.section("New errors").list(new_errors.iter().map(new_error));
+
+    let worse = measures.iter().filter(|row| matches!(row.finding, GateFinding::Warns | GateFinding::Blocks));
+    let leads = report.leads.iter().filter(|lead| lead.finding != GateFinding::Same);
+    let replays = leads
+        .map(|lead| &lead.example)
+        .chain(new_errors.iter().map(|error| &error.example))
+        .chain(worse.flat_map(|row| &row.example))
+        .map(|example| commands.replay(example.fault.as_deref(), example.seed, None));
+    page.section("See for yourself").commands(replays.unique().take(REPLAYS_LISTED));
+    page.section("Prompts and model calls").list(report.model_changes.clone());
 
     let deductions = &report.confidence.deductions;
-    let deducted =
-        deductions.iter().map(|deduction| format!("{} (confidence −{})", deduction.reason, deduction.points));
-    let others =
-        report.untested.iter().filter(|what| deductions.iter().all(|deduction| deduction.reason != **what));
-    page.add(Some("What this run could not test"), [Block::list(deducted.chain(others.cloned()))]);
-    page.add(Some("Trend"), [trend(report)]);
+    let deducted = deductions.iter().map(|cut| format!("{} (confidence −{})", cut.reason, cut.points));
+    let others = report.untested.iter().filter(|what| deductions.iter().all(|cut| cut.reason != **what));
+    page.section("What this run could not test").list(deducted.chain(others.cloned()));
+    add_trend(page.section("Trend"), report);
     page
 }

@@ -3,22 +3,17 @@
 use bulwark_core::Target;
 use bulwark_core::target::{AgentProgram, Layer};
 use bulwark_fix::FixResult;
+use itertools::Itertools;
 
-use super::{Block, Page};
+use super::Page;
 use crate::command::SuggestedCommands;
 
 /// Builds the deployment instructions. Returns `None` if the run has neither fixes nor edits.
 pub fn rollout(target: &Target, result: &FixResult, commands: &SuggestedCommands) -> Option<Page> {
-    let (stack, mut page) = (&result.stack, Page::new("To put the fixes to work".into()));
+    let (stack, mut page) = (&result.stack, Page::new("To put the fixes to work"));
     if !stack.edits.is_empty() {
-        let files: Vec<_> = stack.edits.keys().map(|file| format!("`{file}`")).collect();
-        page.add(
-            None,
-            [Block::Text(format!(
-                "The edits to {} take effect when the merged code is deployed.",
-                files.join(", ")
-            ))],
-        );
+        let files = stack.edits.keys().join("`, `");
+        page.text(format!("The edits to `{files}` take effect when the merged code is deployed."));
     }
     let unreachable = |fix: &Layer| {
         let tool = &target.non_http_endpoint(fix)?.name;
@@ -29,28 +24,23 @@ pub fn rollout(target: &Target, result: &FixResult, commands: &SuggestedCommands
     };
     let unreachable: Vec<_> = stack.fixes.iter().filter_map(unreachable).collect();
     if !unreachable.is_empty() {
-        let first = "Merging changes nothing for the agent, and shield does not start while a fix is bound to such a tool:";
-        page.add(None, [Block::Text(first.into()), Block::list(unreachable)]);
+        page.text("Merging changes nothing for the agent, and shield does not start while a fix is bound to such a tool:");
+        page.list(unreachable);
     } else if !stack.fixes.is_empty() {
-        page.add(None, shield_instructions(target, result.proven, commands));
+        add_shield_steps(&mut page, target, result.proven, commands);
     }
     (!page.blocks.is_empty()).then_some(page)
 }
 
-fn shield_instructions(target: &Target, is_proven: bool, commands: &SuggestedCommands) -> Vec<Block> {
+fn add_shield_steps(page: &mut Page, target: &Target, is_proven: bool, commands: &SuggestedCommands) {
     let first =
         "Merging the fixes changes nothing by itself. They apply only while the agent runs behind shield.";
-    match &target.agent.program {
-        AgentProgram::Command(words) if target.agent.server.is_none() => vec![
-            Block::Text(format!("{first} Start it like this, with its task on stdin:")),
-            Block::Commands(vec![commands.shield_around(is_proven, target.agent.workdir.as_deref(), words)]),
-        ],
-        _ => vec![
-            Block::Text(format!("{first} Start shield as a server:")),
-            Block::Commands(vec![commands.shield(is_proven)]),
-            Block::Text(
-                "For each task, the agent then opens a run with `POST /runs`, sends its requests to `/services/NAME` with the run's id in `Bulwark-Run`, and ends with `POST /runs/ID/close`. Shield listens on `127.0.0.1:5318`.".into(),
-            ),
-        ],
+    if let (AgentProgram::Command(words), None) = (&target.agent.program, &target.agent.server) {
+        page.text(format!("{first} Start it like this, with its task on stdin:"));
+        page.commands([commands.shield_around(is_proven, target.agent.workdir.as_deref(), words)]);
+    } else {
+        page.text(format!("{first} Start shield as a server:"));
+        page.commands([commands.shield(is_proven)]);
+        page.text("For each task, the agent then opens a run with `POST /runs`, sends its requests to `/services/NAME` with the run's id in `Bulwark-Run`, and ends with `POST /runs/ID/close`. Shield listens on `127.0.0.1:5318`.");
     }
 }

@@ -1,31 +1,19 @@
 //! What `runs` prints.
 
-use bulwark_store::ListedRun;
+use bulwark_store::{Headline, ListedRun};
+use itertools::Itertools;
 
-use super::{Block, Page};
+use super::Page;
 use crate::format::percent;
 
 pub fn runs(title: String, runs: &[ListedRun]) -> Page {
     let row = |run: &ListedRun| {
-        let headline = run.headline.as_ref();
-        let rates = headline.into_iter().flat_map(|headline| [&headline.before, &headline.after]).flatten();
-        let goals: Vec<_> = rates.clone().filter_map(|rate| rate.goal_met).map(percent).collect();
-        let rates: Vec<_> = rates.map(|rate| percent(rate.rate)).collect();
-        vec![
-            run.id.clone(),
-            run.target.clone(),
-            headline.map(|headline| headline.verdict.clone()).unwrap_or_default(),
-            rates.join(" → "),
-            goals.join(" → "),
-        ]
+        let Headline { verdict, before, after, .. } = run.headline.clone().unwrap_or_default();
+        let rates = before.iter().chain(&after).map(|rate| percent(rate.rate)).join(" → ");
+        let goals = before.iter().chain(&after).filter_map(|rate| rate.goal_met).map(percent).join(" → ");
+        vec![run.id.clone(), run.target.clone(), verdict, rates, goals]
     };
     let mut page = Page::new(title);
-    page.add(
-        None,
-        [Block::Table(
-            &["Run", "Target", "Verdict", "Resilience", "Goal met"],
-            runs.iter().map(row).collect(),
-        )],
-    );
+    page.table(&["Run", "Target", "Verdict", "Resilience", "Goal met"], runs.iter().map(row));
     page
 }

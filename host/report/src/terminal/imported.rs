@@ -5,98 +5,77 @@ use bulwark_common::text::{count, one_line};
 use bulwark_redact::{Leftover, LeftoverKind};
 use console::{measure_text_width, style};
 
-use super::{command_line, detail, heading, tick_or_cross};
+use super::parts::{command_line, detail, heading, tick_or_cross};
 use crate::imported::{ImportReport, ListedEndpoint};
 
 /// The most items shown of each list. The manifest or the JSON has them all.
 const ITEMS_SHOWN: usize = 30;
 
 /// Returns a line that counts the items not shown and says where to find them, if there are any.
-fn overflow_line(all: usize, noun: &str, whereabouts: &str) -> Option<String> {
-    let rest = all.checked_sub(ITEMS_SHOWN).filter(|rest| *rest > 0)?;
-    Some(detail("", &format!("and {}; {whereabouts}", count(rest as u64, &format!("more {noun}")))))
+fn overflow_line(all: usize, noun: &str, place: &str) -> String {
+    match all.saturating_sub(ITEMS_SHOWN) {
+        0 => String::new(),
+        rest => detail("", &format!("and {}; {place}", count(rest as u64, &format!("more {noun}")))),
+    }
 }
 
 fn leftover_lines(leftovers: &[Leftover]) -> String {
-    let line = |Leftover { looks_like, value, place, field }: &Leftover| {
+    let mut out = String::new();
+    for Leftover { looks_like, value, place, field } in leftovers.iter().take(ITEMS_SHOWN) {
         let field = if field.is_empty() { String::new() } else { format!(", under `{field}`") };
-        detail(
-            "kept",
-            &match looks_like {
-                LeftoverKind::Secret => format!("\"{value}\" could be a secret, in {place}{field}"),
-                LeftoverKind::Person => format!("\"{value}\" could be a person, in {place}{field}"),
-                LeftoverKind::Binary => {
-                    format!("{place} is no text, so only known secrets were taken out of it")
-                }
-            },
-        )
-    };
-    let remedy = "to take one out, delete what was written and run this again with `--scrub VALUE`";
-    let lines = leftovers.iter().take(ITEMS_SHOWN).map(line).chain(overflow_line(
-        leftovers.len(),
-        "value",
-        "`--json` lists them",
-    ));
-    lines
-        .chain(
-            leftovers
-                .first()
-                .filter(|first| first.looks_like != LeftoverKind::Binary)
-                .map(|_| detail("", remedy)),
-        )
-        .collect()
+        let text = match looks_like {
+            LeftoverKind::Secret => format!("\"{value}\" could be a secret, in {place}{field}"),
+            LeftoverKind::Person => format!("\"{value}\" could be a person, in {place}{field}"),
+            LeftoverKind::Binary => format!("{place} is no text, so only known secrets were taken out of it"),
+        };
+        out += &detail("kept", &text);
+    }
+    out += &overflow_line(leftovers.len(), "value", "`--json` lists them");
+    if leftovers.first().is_some_and(|first| first.looks_like != LeftoverKind::Binary) {
+        out +=
+            &detail("", "to take one out, delete what was written and run this again with `--scrub VALUE`");
+    }
+    out
 }
 
-pub fn imported(drafted: &ImportReport) -> String {
-    let (endpoints, rules) =
-        (count(drafted.endpoints.len() as u64, "endpoint"), count(drafted.rules.len() as u64, "rule"));
-    let mut out = heading(&format!("Target {}: {endpoints}, {rules}", drafted.target)) + "\n";
-    let shown = || drafted.endpoints.iter().take(ITEMS_SHOWN);
+fn endpoint_line(endpoint: &ListedEndpoint, width: usize) -> String {
+    let ListedEndpoint { name, service, route, effect, latency_ms, idempotency_header } = endpoint;
+    let key = match idempotency_header {
+        Some(header) => format!(", repeats known by {header}"),
+        None if *effect == Effect::Write => ", no idempotency key".into(),
+        None => String::new(),
+    };
+    let facts = style(format!("({service}, {latency_ms} ms{key})")).dim();
+    format!("    {:<9} {name:<width$}  {} {facts}\n", effect.name(), one_line(route))
+}
+
+pub fn imported(report: &ImportReport) -> String {
+    let ImportReport { target, endpoints, rules, notes, .. } = report;
+    let sizes = [count(endpoints.len() as u64, "endpoint"), count(rules.len() as u64, "rule")];
+    let mut out = heading(&format!("Target {target}: {}", sizes.join(", "))) + "\n";
+    let shown = || endpoints.iter().take(ITEMS_SHOWN);
     let width = shown().map(|endpoint| measure_text_width(&endpoint.name)).max().unwrap_or_default();
-    let line =
-        |ListedEndpoint { name, service, route, effect, latency_ms, idempotency_header }: &ListedEndpoint| {
-            let key = match idempotency_header {
-                Some(header) => format!(", repeats known by {header}"),
-                None if *effect == Effect::Write => ", no idempotency key".into(),
-                None => String::new(),
-            };
-            let facts = style(format!("({service}, {latency_ms} ms{key})")).dim();
-            format!("    {:<9} {name:<width$}  {} {facts}\n", effect.name(), one_line(route))
-        };
-    out.extend(
-        shown()
-            .map(line)
-            .chain(overflow_line(drafted.endpoints.len(), "endpoint", "see bulwark.toml"))
-            .chain(["\n".into()]),
-    );
-    out.extend(drafted.rules.iter().take(ITEMS_SHOWN).map(|rule| detail("rule", rule)));
-    out.extend(overflow_line(drafted.rules.len(), "rule", "see bulwark.toml"));
-    out.extend(drafted.goal.iter().map(|goal| detail("goal", goal)));
-    out.extend(drafted.live.iter().map(|service| {
-        detail("live", &format!("`{service}` is called for real when a fault changes the conversation"))
-    }));
-    out.extend(drafted.written.iter().map(|file| detail("wrote", file)));
-    out += &leftover_lines(&drafted.kept);
-    out.extend(overflow_line(drafted.notes.len().saturating_sub(1), "note", "`--json` lists them"));
-    out.extend(
-        drafted
-            .notes
-            .iter()
-            .take(ITEMS_SHOWN)
-            .chain(drafted.notes.get(ITEMS_SHOWN..).and_then(<[_]>::last))
-            .map(|note| detail("note", note)),
-    );
-    out.extend(drafted.replays.map(|replays| {
-        let verdict = if replays {
-            "It replays with no real call, and its rules hold."
-        } else {
-            "It is not ready: see the notes."
-        };
-        format!("\n  {} {verdict}\n", tick_or_cross(replays))
-    }));
-    if drafted.replays == Some(false) {
-        return out;
+    out.extend(shown().map(|endpoint| endpoint_line(endpoint, width)));
+    out += &(overflow_line(endpoints.len(), "endpoint", "see bulwark.toml") + "\n");
+    out.extend(rules.iter().take(ITEMS_SHOWN).map(|rule| detail("rule", rule)));
+    out += &overflow_line(rules.len(), "rule", "see bulwark.toml");
+    out.extend(report.goal.iter().map(|goal| detail("goal", goal)));
+    for service in &report.live {
+        out +=
+            &detail("live", &format!("`{service}` is called for real when a fault changes the conversation"));
     }
-    out + "\n  The effects and rules are guesses, so read bulwark.toml. Then:\n"
-        + &command_line("attack it", &drafted.next)
+    out.extend(report.written.iter().map(|file| detail("wrote", file)));
+    out += &leftover_lines(&report.kept);
+    // The last note is always shown.
+    out += &overflow_line(notes.len().saturating_sub(1), "note", "`--json` lists them");
+    let last = notes.get(ITEMS_SHOWN..).and_then(<[_]>::last);
+    out.extend(notes.iter().take(ITEMS_SHOWN).chain(last).map(|note| detail("note", note)));
+    if report.replays == Some(false) {
+        return out + &format!("\n  {} It is not ready: see the notes.\n", tick_or_cross(false));
+    }
+    if report.replays == Some(true) {
+        out += &format!("\n  {} It replays with no real call, and its rules hold.\n", tick_or_cross(true));
+    }
+    out += "\n  The effects and rules are guesses, so read bulwark.toml. Then:\n";
+    out + &command_line("attack it", &report.next)
 }

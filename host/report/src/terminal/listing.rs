@@ -2,8 +2,9 @@
 
 use bulwark_common::text::{NAMES_LISTED, count, join_limited, one_line};
 use console::{Alignment, measure_text_width, pad_str, style};
+use itertools::Itertools;
 
-use super::{detail, heading};
+use super::parts::{detail, heading};
 use crate::listing::{FaultListing, ListedFault, ListedRule, PatternListing, RuleListing};
 
 fn fault(fault: &ListedFault, width: usize, in_target: bool) -> String {
@@ -14,10 +15,14 @@ fn fault(fault: &ListedFault, width: usize, in_target: bool) -> String {
         "by-name" => " (only by name)".into(),
         flag => format!(" (with --{flag})"),
     };
-    let parts = (!fault.parts.is_empty()).then(|| format!("together: {}", fault.parts.join(", ")));
-    let lines =
-        in_target.then(|| format!("hits {hits}{when}")).into_iter().chain(fault.about.clone()).chain(parts);
-    let mut lines = lines.map(|line| one_line(&line));
+    let mut lines = Vec::from_iter(fault.about.clone());
+    if in_target {
+        lines.insert(0, format!("hits {hits}{when}"));
+    }
+    if !fault.parts.is_empty() {
+        lines.push(format!("together: {}", fault.parts.join(", ")));
+    }
+    let mut lines = lines.iter().map(|line| one_line(line));
     let name = style(pad_str(&fault.name, width, Alignment::Left, None)).bold();
     let first = format!("    {name}  {}\n", lines.next().unwrap_or_default());
     first + &lines.map(|line| format!("    {:width$}  {}\n", "", style(line).dim())).collect::<String>()
@@ -32,8 +37,8 @@ pub fn faults(listing: &FaultListing) -> String {
         out.extend(group.iter().map(|listed| fault(listed, width, listing.target.is_some())));
     }
     for group in listing.candidates.chunk_by(|a, b| a.source == b.source) {
-        let names: Vec<_> = group.iter().map(|candidate| candidate.name.as_str()).collect();
-        out += &format!("\n  Fixes offered by {}: {}\n", one_line(&group[0].source), names.join(", "));
+        let names = group.iter().map(|candidate| &candidate.name).join(", ");
+        out += &format!("\n  Fixes offered by {}: {names}\n", one_line(&group[0].source));
     }
     if listing.unlisted > 0 {
         out += &format!(
@@ -57,26 +62,22 @@ fn rule(rule: &ListedRule, trials: u64) -> String {
             Some(needs) => detail("trials", &format!("NEVER EXERCISED: that takes a trial in which {needs}")),
             None => detail("trials", &format!("exercised, and broken in {} of {trials}", tried.broken_in)),
         };
-        out.extend(
-            tried.absent_fields.iter().map(|field| detail("warning", &format!("no trial holds `{field}`"))),
-        );
+        for field in &tried.absent_fields {
+            out += &detail("warning", &format!("no trial holds `{field}`"));
+        }
     }
     out
 }
 
-pub fn rules(listing: &RuleListing) -> String {
-    let idle =
-        listing.rules.iter().filter(|rule| rule.tried.as_ref().is_some_and(|tried| !tried.exercised)).count();
-    let summary = match listing.trials {
-        0 => String::new(),
-        trials => format!(
-            "\n  {idle} of {} never exercised in {}\n",
-            count(listing.rules.len() as u64, "rule"),
-            count(trials, "trial")
-        ),
-    };
-    let rules: String = listing.rules.iter().map(|listed| rule(listed, listing.trials)).collect();
-    heading(&format!("Rules of {}", listing.target)) + &rules + &summary
+pub fn rules(RuleListing { target, trials, rules, .. }: &RuleListing) -> String {
+    let mut out = heading(&format!("Rules of {target}"));
+    out.extend(rules.iter().map(|listed| rule(listed, *trials)));
+    if *trials > 0 {
+        let idle = rules.iter().flat_map(|rule| &rule.tried).filter(|tried| !tried.exercised).count();
+        let (rules, trials) = (count(rules.len() as u64, "rule"), count(*trials, "trial"));
+        out += &format!("\n  {idle} of {rules} never exercised in {trials}\n");
+    }
+    out
 }
 
 pub fn patterns(listing: &PatternListing) -> String {

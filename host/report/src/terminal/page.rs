@@ -1,14 +1,14 @@
 //! Renders a [`Page`] for the terminal.
 
-use bulwark_common::text::{clip, one_line};
+use bulwark_common::text::{excerpt, one_line};
 use console::style;
 
-use super::heading;
+use super::parts::heading;
 use super::table::table;
 use crate::page::{Block, LINE_CHARS, Page};
 
 fn line(text: &str) -> String {
-    clip(&one_line(text), LINE_CHARS)
+    excerpt(text, LINE_CHARS)
 }
 
 fn block(block: &Block) -> String {
@@ -28,6 +28,8 @@ fn block(block: &Block) -> String {
     }
 }
 
-pub fn page(page: &Page) -> String {
-    page.blocks.iter().fold(heading(&line(&page.title)), |out, next| out + "\n" + &block(next))
+impl Page {
+    pub fn terminal(&self) -> String {
+        self.blocks.iter().fold(heading(&line(&self.title)), |out, next| out + "\n" + &block(next))
+    }
 }

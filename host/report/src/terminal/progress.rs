@@ -1,16 +1,19 @@
 //! Shows a run's events as they come.
 
 use std::io::Write;
+use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, Once};
 
-use bulwark_common::text::{clip, count, one_line};
-use bulwark_fix::{Attempt, FixEvent};
-use bulwark_runner::event::RunEvent;
+use bulwark_common::text::{count, excerpt, one_line};
+use bulwark_fix::{Attempt, FixEvent, SurvivingFault};
+use bulwark_runner::RunEvent;
 use console::style;
 use indicatif::{ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
 
-use super::{heading, print, scorecard, tick_or_cross, warn};
+use super::output::{note, print, warn};
+use super::parts::{heading, tick_or_cross};
+use super::scorecard::scorecard;
 use crate::command::SuggestedCommands;
 use crate::page::LINE_CHARS;
 
@@ -45,7 +48,7 @@ impl TerminalProgress {
     }
 
     pub fn note(&self, message: &str) {
-        self.bar.suspend(|| super::note(message));
+        self.bar.suspend(|| note(message));
     }
 
     pub fn finish(&self) {
@@ -65,58 +68,48 @@ impl TerminalProgress {
                 self.bar.inc(1);
                 self.log_progress();
             }
-            RunEvent::Baseline(score) if score.failed() > 0 => self.bar.suspend(|| {
+            RunEvent::Baseline(score) if score.failed() > 0 => {
                 let why = score.failures[0].cause.as_ref().unwrap_or(&score.failures[0].rules[0]);
-                warn(&format!(
-                    "the baseline already fails, in {} of {} clean trials: {why}",
-                    score.failed(),
-                    score.trials
-                ));
-            }),
+                let trials = format!("{} of {} clean trials", score.failed(), score.trials);
+                self.bar.suspend(|| warn(&format!("the baseline already fails, in {trials}: {why}")));
+            }
             RunEvent::Baseline(_) | RunEvent::Row { .. } => {}
             RunEvent::AskingModel { model } => self.bar.set_message(format!("asking {model}")),
             RunEvent::Recovered { what } => self.bar.suspend(|| warn(what)),
-            RunEvent::Attacked(card) => self
-                .commands
-                .iter()
-                .for_each(|commands| self.bar.suspend(|| print(&scorecard(card, commands)))),
+            RunEvent::Attacked(card) => {
+                if let Some(commands) = &self.commands {
+                    self.bar.suspend(|| print(&scorecard(card, commands)));
+                }
+            }
         }
     }
 
     pub fn show_fix(&self, event: &FixEvent) {
+        let line = |fault, is_good, text: &str| {
+            self.print_under_fault(fault, &format!("    {} {text}\n", tick_or_cross(is_good)));
+        };
         match *event {
-            FixEvent::Judged(attempt) => self.print_under_fault(&attempt.fault, &attempt_lines(attempt)),
-            FixEvent::Covered { fault } => self.print_under_fault(
-                fault,
-                &format!("    {} the fixes so far hold against it\n", tick_or_cross(true)),
-            ),
-            FixEvent::Outlasted(outlasted) => {
-                let (failed, trials, fixes) =
-                    (outlasted.failed, outlasted.trials, outlasted.fixes.join("; "));
-                let detail = style(format!("{failed} of {trials} failures remain with: {fixes}")).dim();
-                self.print_under_fault(
-                    &outlasted.fault,
-                    &format!(
-                        "    {} the fixes so far do not hold against it\n      {detail}\n",
-                        tick_or_cross(false)
-                    ),
-                )
+            FixEvent::Judged(attempt) => {
+                line(attempt.fault.as_str(), attempt.accepted, &attempt_lines(attempt))
             }
-            FixEvent::Reopened { fault } => self.print_under_fault(
-                fault,
-                &format!("    {} it failed again, and is reopened\n", tick_or_cross(false)),
-            ),
-            FixEvent::GaveUp { fault } => self
-                .print_under_fault(fault, &format!("    {} Blue has no ideas left\n", tick_or_cross(false))),
+            FixEvent::Covered { fault } => line(fault, true, "the fixes so far hold against it"),
+            FixEvent::Outlasted(SurvivingFault { fault, failed, trials, fixes }) => {
+                let detail =
+                    style(format!("{failed} of {trials} failures remain with: {}", fixes.join("; ")));
+                line(
+                    fault,
+                    false,
+                    &format!("the fixes so far do not hold against it\n      {}", detail.dim()),
+                );
+            }
+            FixEvent::Reopened { fault } => line(fault, false, "it failed again, and is reopened"),
+            FixEvent::GaveUp { fault } => line(fault, false, "Blue has no ideas left"),
             FixEvent::LastRun { number, trials, held } => {
                 let (trials, result) = (count(trials, "trial"), if held { "held" } else { "are not proven" });
-                self.print_fix_progress(
-                    &format!(
-                        "\n  {} The fixes {result} on unused seeds: {trials} per fault (last run {number})\n",
-                        tick_or_cross(held)
-                    ),
-                    "",
-                );
+                let text =
+                    format!("The fixes {result} on unused seeds: {trials} per fault (last run {number})");
+                self.last_fault.lock().clear();
+                self.print_fix_progress(&format!("\n  {} {text}\n", tick_or_cross(held)));
             }
         }
     }
@@ -132,13 +125,12 @@ impl TerminalProgress {
 
     /// Prints text under a fault's name, repeating the name only when the fault changes.
     fn print_under_fault(&self, fault: &str, text: &str) {
-        let previous = self.last_fault.lock().map(|topic| topic.clone()).unwrap_or_default();
+        let previous = std::mem::replace(&mut *self.last_fault.lock(), fault.into());
         let title = if previous == fault { String::new() } else { format!("\n  {}\n", style(fault).bold()) };
-        self.print_fix_progress(&(title + text), fault);
+        self.print_fix_progress(&(title + text));
     }
 
-    fn print_fix_progress(&self, text: &str, topic: &str) {
-        self.last_fault.lock().iter_mut().for_each(|current| topic.clone_into(current));
+    fn print_fix_progress(&self, text: &str) {
         if self.commands.is_some() {
             self.bar.suspend(|| {
                 self.fix_heading.call_once(|| print(&heading("Fix: Blue proposes, the Judge decides")));
@@ -150,17 +142,13 @@ impl TerminalProgress {
 
 fn attempt_lines(attempt: &Attempt) -> String {
     let verdict = if attempt.accepted { style("accepted").green().bold() } else { style("rejected").red() };
-    let reasons = attempt
-        .reasons
-        .iter()
-        .take(if attempt.accepted { 1 } else { usize::MAX })
-        .map(|reason| style(clip(&one_line(reason), LINE_CHARS)).dim());
+    let mut out = format!("{verdict} {}", attempt.fix);
+    if attempt.fixer != "playbook" && !attempt.fix.starts_with(&attempt.fixer) {
+        out += &format!(" ({})", one_line(&attempt.fixer));
+    }
+    let reasons = attempt.reasons.iter().take(if attempt.accepted { 1 } else { usize::MAX });
+    let reasons = reasons.map(|reason| style(excerpt(reason, LINE_CHARS)).dim());
     let flags = attempt.flags.iter().map(|flag| style(format!("Flagged: {flag}")).yellow());
-    let details: String = reasons.chain(flags).map(|line| format!("      {line}\n")).collect();
-    let by = if attempt.fixer == "playbook" || attempt.fix.starts_with(&attempt.fixer) {
-        String::new()
-    } else {
-        format!(" ({})", one_line(&attempt.fixer))
-    };
-    format!("    {} {verdict} {}{by}\n{details}", tick_or_cross(attempt.accepted), attempt.fix)
+    out.extend(reasons.chain(flags).map(|line| format!("\n      {line}")));
+    out
 }

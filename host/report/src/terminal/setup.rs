@@ -3,7 +3,7 @@
 use bulwark_common::text::one_line;
 use console::style;
 
-use super::{command_line, detail, heading, tick_or_cross};
+use super::parts::{command_line, detail, heading, tick_or_cross};
 use crate::setup::{BuildSummary, DoctorCheck, DoctorReport, ScaffoldReport};
 
 pub fn scaffolded(scaffolded: &ScaffoldReport) -> String {
@@ -12,27 +12,24 @@ pub fn scaffolded(scaffolded: &ScaffoldReport) -> String {
 }
 
 pub fn built(built: &BuildSummary) -> String {
-    let lines = built.components.iter().map(|component| {
-        format!(
-            "  {} {} {}\n",
-            tick_or_cross(true),
-            one_line(&component.file),
-            if component.rebuilt { "is built" } else { "is up to date" }
-        )
-    });
-    match built.components[..] {
-        [] => format!("  {} The target loads, and has nothing to build.\n", tick_or_cross(true)),
-        _ => lines.collect(),
+    let tick = tick_or_cross(true);
+    if built.components.is_empty() {
+        return format!("  {tick} The target loads, and has nothing to build.\n");
     }
+    let lines = built.components.iter().map(|component| {
+        let state = if component.rebuilt { "is built" } else { "is up to date" };
+        format!("  {tick} {} {state}\n", one_line(&component.file))
+    });
+    lines.collect()
 }
 
-pub fn doctor(checkup: &DoctorReport) -> String {
+pub fn doctor(report: &DoctorReport) -> String {
     let line = |check: &DoctorCheck| {
         let sign = if check.ok || check.needed { tick_or_cross(check.ok) } else { style("!").yellow() };
         let mend = check.mend.as_ref().map(|mend| command_line("mend", &one_line(mend))).unwrap_or_default();
         format!("  {sign} {}: {}\n{mend}", one_line(&check.name), one_line(&check.found))
     };
-    let (needed, other): (Vec<_>, Vec<_>) = checkup.checks.iter().partition(|check| check.needed);
+    let (needed, other): (Vec<_>, Vec<_>) = report.checks.iter().partition(|check| check.needed);
     let rest = if needed.is_empty() { "This machine" } else { "What other work may need" };
     let section = |(title, checks): (&str, Vec<&DoctorCheck>)| {
         (!checks.is_empty()).then(|| heading(title) + &checks.into_iter().map(line).collect::<String>())

@@ -1,11 +1,11 @@
 //! One trial's timeline, alone or beside another's.
 
-use bulwark_common::text::{clip, one_line};
+use bulwark_common::text::{excerpt, one_line};
 use bulwark_core::trace::Role;
 use bulwark_rules::verdict::TrialStatus;
 use console::{Alignment, Style, measure_text_width, pad_str, style};
 
-use super::{heading, tick_or_cross};
+use super::parts::{heading, tick_or_cross, warning_line};
 use crate::timeline::{ReplayDiff, ReplayReport, TimelineEntry, TimelineKind};
 
 const LONG_TEXT_CHARS: usize = 600;
@@ -27,11 +27,7 @@ fn events(entries: &[TimelineEntry], all: &[&ReplayReport]) -> String {
         let text = format!("{who:<8} {endpoint}  {}", one_line(&entry.text));
         format!("  {} {}\n", style(format!("{:>6} ms ", entry.at_ms)).dim(), line_style.apply_to(text))
     };
-    // Hide reads that the backend served successfully, since the lines around them say the same.
-    let routine = |entry: &&TimelineEntry| {
-        entry.kind == TimelineKind::Served && entry.text.len() == 3 && entry.text.starts_with('2')
-    };
-    entries.iter().filter(|entry| !routine(entry)).map(line).collect()
+    entries.iter().filter(|entry| !entry.is_routine).map(line).collect()
 }
 
 fn header(verb: &str, replay: &ReplayReport) -> String {
@@ -42,30 +38,21 @@ fn header(verb: &str, replay: &ReplayReport) -> String {
         "\n  The agent is native and runs in real time, so this may differ from the trial that was reported.\n"
     };
     let title = heading(&format!("{verb} of {} {fault}, seed {}", replay.target, replay.seed));
-    format!("{title}{caveat}\n  task: {}\n", clip(&one_line(&replay.task), LONG_TEXT_CHARS))
+    format!("{title}{caveat}\n  task: {}\n", excerpt(&replay.task, LONG_TEXT_CHARS))
 }
 
 fn footer(replay: &ReplayReport) -> String {
     let mut out = String::from("\n");
     if replay.ledger.as_object().is_none_or(|ledger| !ledger.is_empty()) {
-        out += &format!("  ledger: {}\n", clip(&one_line(&replay.ledger.to_string()), LONG_TEXT_CHARS));
+        out += &format!("  ledger: {}\n", excerpt(&replay.ledger.to_string(), LONG_TEXT_CHARS));
     }
-    out.extend(
-        replay.rules.iter().map(|rule| format!("  {} broke: {}\n", tick_or_cross(false), one_line(rule))),
-    );
-    out.extend(
-        replay
-            .unevaluated
-            .iter()
-            .map(|problem| format!("  {} {}\n", style("warning:").yellow(), one_line(problem))),
-    );
+    for rule in &replay.rules {
+        out += &format!("  {} broke: {}\n", tick_or_cross(false), one_line(rule));
+    }
+    out.extend(replay.unevaluated.iter().map(|problem| warning_line(problem)));
     if let Some(gap) = &replay.gap {
-        return out
-            + &format!(
-                "  {} {}\n",
-                style("NO VERDICT: a gap in the backend.").yellow().bold(),
-                one_line(gap)
-            );
+        let verdict = style("NO VERDICT: a gap in the backend.").yellow().bold();
+        return out + &format!("  {verdict} {}\n", one_line(gap));
     }
     let verdict = match replay.status {
         TrialStatus::Failed | TrialStatus::Gap => style("FAILED").red(),
@@ -74,14 +61,14 @@ fn footer(replay: &ReplayReport) -> String {
         TrialStatus::Passed | TrialStatus::HandedOff => style("PASSED").green(),
     };
     let goal = if replay.goal_met { "met" } else { "missed" };
-    let not_fired =
-        if replay.fault.is_some() && !replay.fired { " The fault did not fire on this seed." } else { "" };
-    let tries = if replay.tries > 1 {
-        format!(" {} of {} tries failed.", replay.reproduced, replay.tries)
-    } else {
-        String::new()
-    };
-    out + &format!("  {}, and the goal was {goal}.{not_fired}{tries}\n", verdict.bold())
+    out += &format!("  {}, and the goal was {goal}.", verdict.bold());
+    if replay.fault.is_some() && !replay.fired {
+        out += " The fault did not fire on this seed.";
+    }
+    if replay.tries > 1 {
+        out += &format!(" {} of {} tries failed.", replay.reproduced, replay.tries);
+    }
+    out + "\n"
 }
 
 fn fixes(replay: &ReplayReport) -> String {
@@ -101,12 +88,8 @@ pub fn diff(ReplayDiff { diverges_at, before, after, .. }: &ReplayDiff) -> Strin
     }
     out += &format!("\n  {}\n", style("════════ the trials diverge here ════════").yellow().bold());
     for (label, side) in [("Before", before), ("After", after)] {
-        out += &format!(
-            "{}{}{}",
-            heading(&format!("  {label}, with {}", fixes(side))),
-            events(&side.events[shared..], &both),
-            footer(side)
-        );
+        out += &heading(&format!("  {label}, with {}", fixes(side)));
+        out += &(events(&side.events[shared..], &both) + &footer(side));
     }
     out
 }

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use bulwark_common::SCHEMA;
-use bulwark_common::text::one_line;
-use bulwark_llm::{ModelSpend, Price};
-use bulwark_store::{RunRecord, Store};
+use bulwark_llm::Price;
 use serde::Serialize;
+
+use crate::run_files::{RECORD, RESULT};
+use crate::stored::StoredFixResult;
+use crate::{RunRecord, Store};
 
 /// What `costs --json` prints.
 #[derive(Serialize)]
@@ -66,12 +68,15 @@ pub struct DerivedCosts {
 }
 
 impl Costs {
+    /// Adds up the stored runs by target and command. `only` limits them to one target.
     pub fn of(store: &Store, only: Option<&str>, core_hour: f64) -> Self {
-        let (mut sums, mut prices, mut left_out) =
-            (BTreeMap::<_, (MeasuredUsage, f64)>::new(), Vec::new(), 0);
-        for record in store.records().filter(|record| {
-            only.is_none_or(|name| record.as_ref().is_some_and(|record| record.target == name))
-        }) {
+        let mut sums = BTreeMap::<_, (MeasuredUsage, f64)>::new();
+        let (mut prices, mut left_out) = (Vec::new(), 0);
+        for id in store.run_ids() {
+            let record: Option<RunRecord> = store.read_in(&id, RECORD).unwrap_or_default();
+            if only.is_some_and(|name| record.as_ref().is_none_or(|record| record.target != name)) {
+                continue;
+            }
             let Some(RunRecord { id, target, command, usage: Some(usage), .. }) = record else {
                 left_out += 1;
                 continue;
@@ -80,17 +85,17 @@ impl Costs {
             let add = |total: &mut u64, more: u64| *total = total.saturating_add(more);
             add(&mut sum.runs, 1);
             add(&mut sum.trials, usage.trials);
-            add(&mut sum.accepted_fixes, store.accepted_fixes(&id));
+            if let Ok(Some(StoredFixResult { attempts, .. })) = store.read_in(&id, RESULT) {
+                sum.accepted_fixes += attempts.iter().filter(|attempt| attempt.accepted).count() as u64;
+            }
             sum.core_seconds += usage.seconds * usage.jobs as f64;
             for spent in usage.models {
                 *dollars += spent.dollars();
-                let ModelSpend { model, price, calls, input_tokens, output_tokens, estimated_calls, .. } =
-                    spent;
-                add(&mut sum.model_calls, calls);
-                add(&mut sum.estimated_calls, estimated_calls);
-                add(&mut sum.input_tokens, input_tokens);
-                add(&mut sum.output_tokens, output_tokens);
-                let price = ModelPrice { model, price };
+                add(&mut sum.model_calls, spent.calls);
+                add(&mut sum.estimated_calls, spent.estimated_calls);
+                add(&mut sum.input_tokens, spent.input_tokens);
+                add(&mut sum.output_tokens, spent.output_tokens);
+                let price = ModelPrice { model: spent.model, price: spent.price };
                 if !prices.contains(&price) {
                     prices.push(price);
                 }
@@ -108,47 +113,7 @@ impl Costs {
             };
             CostRow { target, command, measured, derived }
         };
-        Self {
-            schema: SCHEMA,
-            assumptions: CostAssumptions { core_hour, prices },
-            rows: sums.into_iter().map(row).collect(),
-            left_out,
-        }
+        let rows = sums.into_iter().map(row).collect();
+        Self { schema: SCHEMA, assumptions: CostAssumptions { core_hour, prices }, rows, left_out }
     }
-
-    /// Renders the costs as CSV, with one figure on each line.
-    pub fn csv(&self) -> String {
-        let mut out = String::from("kind,subject,command,figure,value\r\n");
-        let mut add = |kind: &str, subject: &str, command: &str, figures: serde_json::Value| {
-            for (figure, value) in
-                figures.as_object().into_iter().flatten().filter(|(_, value)| value.is_number())
-            {
-                out += &format!("{kind},{},{},{figure},{value}\r\n", csv_cell(subject), csv_cell(command));
-            }
-        };
-        add("assumed", "", "", serde_json::json!({"core_hour": self.assumptions.core_hour}));
-        for ModelPrice { model, price } in &self.assumptions.prices {
-            add(
-                "assumed",
-                model,
-                "",
-                serde_json::json!({"per_million_input": price.rates.input, "per_million_output": price.rates.output}),
-            );
-        }
-        for row in &self.rows {
-            add("measured", &row.target, &row.command, serde_json::json!(row.measured));
-            add("derived", &row.target, &row.command, serde_json::json!(row.derived));
-        }
-        out
-    }
-}
-
-/// Quotes a CSV cell, and escapes it so that no spreadsheet runs it as a formula.
-fn csv_cell(text: &str) -> String {
-    let text = one_line(text);
-    format!(
-        "\"{}{}\"",
-        if text.starts_with(['=', '+', '-', '@']) { "'" } else { "" },
-        text.replace('"', "\"\"")
-    )
 }
