@@ -1,0 +1,137 @@
+//! `bulwark audit`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use bulwark_audit::{AuditOptions, AuditPass, AuditReport, AuditSeverity};
+use bulwark_common::limits::{MAX_COMPARED_TRIALS, MAX_INJECTIONS};
+use bulwark_core::conclusion::{Conclusion, ConclusionStatus};
+use bulwark_llm::ModelRole;
+use bulwark_report::{page, terminal};
+use bulwark_session::{Session, SessionOptions, audit, explore, targets};
+use bulwark_store::{RunId, run_files};
+use clap::{ValueEnum, value_parser};
+
+use crate::flags::{AttackFlags, ModelFlag};
+
+const DEFAULT_TRIALS: u64 = 100;
+const DEFAULT_NATIVE_TRIALS: u64 = 5;
+
+#[derive(Clone, Copy, ValueEnum)]
+enum AuditView {
+    /// Which passes are done
+    Status,
+    /// The confirmed findings
+    Findings,
+    /// The whole report
+    Report,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Severity {
+    High,
+    Medium,
+    Low,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum AuditFormat {
+    Markdown,
+    Json,
+    Sarif,
+}
+
+#[derive(Clone)]
+struct Passes(Vec<AuditPass>);
+
+#[derive(clap::Args)]
+pub struct Audit {
+    /// Show this of the audit so far, and run nothing
+    #[arg(value_enum, conflicts_with_all = ["passes", "fresh", "trials"])]
+    view: Option<AuditView>,
+    #[command(flatten)]
+    attack: AttackFlags,
+    /// Run only these passes, as in 1-3 or 4,6
+    #[arg(long = "pass", value_name = "LIST", default_value = "1-6", value_parser = passes)]
+    passes: Passes,
+    /// Run them again even if they are done
+    #[arg(long)]
+    fresh: bool,
+    /// Trials for each fault and each claim; it also sizes the searches [default: 100, or 5 for a native agent]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_COMPARED_TRIALS))]
+    trials: Option<u64>,
+    /// The exhaustive search places up to K injections
+    #[arg(long, value_name = "K", default_value_t = 2, value_parser = value_parser!(u64).range(1..=MAX_INJECTIONS))]
+    max_faults: u64,
+    /// Each search starts no trial after this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = value_parser!(u32).range(1..))]
+    timeout: u32,
+    /// Context for the models, and accepted risks [default: the target's audit.toml, if it has one]
+    #[arg(long, value_name = "FILE")]
+    context: Option<PathBuf>,
+    /// Show only findings that are at least this severe
+    #[arg(long, value_enum)]
+    severity: Option<Severity>,
+    /// Print the report in this format
+    #[arg(long, value_enum, conflicts_with = "json")]
+    format: Option<AuditFormat>,
+    #[command(flatten)]
+    choice: ModelFlag,
+}
+
+fn passes(text: &str) -> Result<Passes> {
+    let range = |item: &str| {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        let (first, last): (usize, usize) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+        AuditPass::ALL.get(first.checked_sub(1)?..last).filter(|passes| !passes.is_empty())
+    };
+    let ranges: Option<Vec<_>> = text.split(',').map(range).collect();
+    ranges.map(|ranges| Passes(ranges.concat())).context("expected passes from 1 to 6, as in 1-3 or 4,6")
+}
+
+pub fn run(args: Audit) -> Result<bool> {
+    let (id, options) = (RunId::new("audit"), args.attack.options(u64::MAX));
+    let files = targets::find(&options.target)?;
+    let context = audit::read_context(args.context.as_deref(), &files)?;
+    let format = args.format.or(options.json.then_some(AuditFormat::Json));
+    let show = |mut report: AuditReport| -> Result<Conclusion> {
+        report.filter_by_severity(match args.severity {
+            Some(Severity::High) => AuditSeverity::High,
+            Some(Severity::Medium) => AuditSeverity::Medium,
+            Some(Severity::Low) | None => AuditSeverity::Low,
+        });
+        let page = match args.view {
+            Some(AuditView::Status) => page::audit_status(&report),
+            Some(AuditView::Findings) => page::audit_findings(&report),
+            Some(AuditView::Report) | None => page::audit(&report),
+        };
+        terminal::print(&match format {
+            Some(AuditFormat::Json) => run_files::json(&report)?,
+            Some(AuditFormat::Sarif) => audit::to_sarif(&report, &files)?,
+            Some(AuditFormat::Markdown) => page.markdown(),
+            None => page.terminal(),
+        });
+        Ok(report.conclusion)
+    };
+    if args.view.is_some() {
+        // A view that lists findings has done its job. One that shows nothing of today's target has not.
+        return Ok(show(audit::stored(&options, &files, &context)?)?.status != ConclusionStatus::Inconclusive);
+    }
+    let session = Session::open(SessionOptions { is_quiet: true, json: format.is_some(), ..options })?;
+    let client = |role| session.optional_client(role, args.choice.model.as_deref());
+    let (analyst, reviewer) = (client(ModelRole::Analyst)?, client(ModelRole::Reviewer)?);
+    let default_trials = session.runner.target.by_trial_cost(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS);
+    let options = AuditOptions {
+        seed: session.options.seed,
+        trials: args.trials.unwrap_or(default_trials),
+        max_faults: args.max_faults as usize,
+        passes: &args.passes.0,
+        fresh: args.fresh,
+        context: &context,
+        packs: session.absolute_packs()?,
+        analyst: analyst.as_ref(),
+        reviewer: reviewer.as_ref(),
+        start_timer: &|| explore::start_timer(args.timeout),
+    };
+    audit::run(&session, id, &options, show)
+}

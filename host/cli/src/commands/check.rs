@@ -1,0 +1,43 @@
+//! `bulwark check`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use bulwark_common::limits::MAX_COMPARED_TRIALS;
+use bulwark_session::{DEFAULT_TRIALS, Session, check};
+use bulwark_store::RunId;
+use clap::{ArgGroup, value_parser};
+
+use crate::flags::{AttackFlags, ReportFlags};
+
+#[derive(clap::Args)]
+#[command(group(ArgGroup::new("of_a_baseline").args(["trials", "seed", "faults", "game_day", "stale", "degrade"]).multiple(true).requires("update_baseline")))]
+pub struct Check {
+    #[command(flatten)]
+    attack: AttackFlags,
+    /// The figures to compare with [default: the target's resilience-baseline.json, if it has one]
+    #[arg(long, value_name = "FILE")]
+    baseline: Option<PathBuf>,
+    /// Attack the target, and write its figures to that file
+    #[arg(long, conflicts_with_all = ["junit", "markdown", "comment", "notify", "dry_run_notify"])]
+    update_baseline: bool,
+    /// Accept that rules, faults or endpoints were edited, and record that in the tests and the baseline
+    #[arg(long, conflicts_with = "update_baseline")]
+    accept_edits: bool,
+    /// Trials for each fault of the new baseline [default: 200, or 20 for a native agent]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_COMPARED_TRIALS))]
+    trials: Option<u64>,
+    #[command(flatten)]
+    reports: ReportFlags,
+}
+
+pub fn run(args: Check) -> Result<bool> {
+    let id = RunId::new("check");
+    if args.update_baseline {
+        let session = Session::open(args.attack.options(args.trials.unwrap_or(DEFAULT_TRIALS)))?;
+        return check::update_baseline(&session, id, args.baseline, session.trials(args.trials))
+            .map(|()| true);
+    }
+    let delivery = args.reports.delivery()?;
+    check::run(Session::open(args.attack.options(0))?, id, args.baseline, args.accept_edits, &delivery)
+}

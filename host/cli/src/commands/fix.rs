@@ -1,0 +1,113 @@
+//! `bulwark fix`.
+
+use anyhow::{Context, Result, bail};
+use bulwark_common::InputError;
+use bulwark_fix::FixOptions;
+use bulwark_fix::judge::{AcceptanceCriteria, OverheadLimits};
+use bulwark_session::Session;
+use bulwark_session::fix::{FixRun, FixerChoice, Shipper};
+use bulwark_store::RunId;
+use clap::ValueEnum;
+
+use crate::commands::chaos::Chaos;
+use crate::flags::ModelFlag;
+
+const MAX_SLO: f64 = 0.999_999;
+
+#[derive(clap::Args)]
+pub struct Fix {
+    #[command(flatten)]
+    chaos: Chaos,
+    /// The pass rate to prove for each fault, with 95% confidence
+    #[arg(long, value_name = "P", default_value = "0.99", value_parser = slo)]
+    slo: f64,
+    /// Who proposes the fixes
+    #[arg(long, value_enum, default_value_t = Fixer::Playbook)]
+    fixer: Fixer,
+    /// Judge these fixers on equal seeds: `playbook`, a playbook's file, `model`, or a model's name
+    #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with = "fixer")]
+    tournament: Vec<String>,
+    #[command(flatten)]
+    choice: ModelFlag,
+    /// Do not try past winners first
+    #[arg(long)]
+    no_memory: bool,
+    /// How much the fixes may add to the mean time of clean trials, as 0.25 or 25%
+    #[arg(long, value_name = "SHARE", default_value = "0.25", value_parser = share)]
+    max_latency_overhead: f64,
+    /// How much the fixes may add to the mean model calls of clean trials
+    #[arg(long, value_name = "SHARE", default_value = "0.25", value_parser = share)]
+    max_step_overhead: f64,
+    /// What becomes of a fix that is over either limit
+    #[arg(long, value_enum, default_value_t = OverheadPolicy::Reject)]
+    overhead_policy: OverheadPolicy,
+    /// If the fixes are proven, commit them to a bulwark/fix-* branch; your checkout stays as it is
+    #[arg(long)]
+    apply: bool,
+    /// Also push that branch, and open a pull or merge request
+    #[arg(long)]
+    pr: bool,
+    /// The branch that the request is into [default: the current one]
+    #[arg(long, value_name = "BRANCH", requires = "pr")]
+    pr_base: Option<String>,
+    /// Where to push
+    #[arg(long, value_name = "NAME", default_value = "origin", requires = "pr")]
+    remote: String,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Fixer {
+    /// The built-in fixes and the target's candidates; needs no model
+    Playbook,
+    /// A model gets two tries at each fault, and then the playbook takes over
+    Model,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum OverheadPolicy {
+    Reject,
+    Flag,
+}
+
+fn share(text: &str) -> Result<f64> {
+    let (number, scale) = text.strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
+    let share = number.parse::<f64>().ok().map(|number| number / scale);
+    let share = share.filter(|share| share.is_finite() && *share >= 0.0);
+    share.context("expected a share that is not negative, such as 0.25 or 25%")
+}
+
+fn slo(text: &str) -> Result<f64> {
+    let slo = share(text).ok().filter(|slo| *slo > 0.0 && *slo <= MAX_SLO);
+    slo.with_context(|| format!("expected a pass rate above 0 and at most {MAX_SLO}, such as 0.99 or 99%; no number of trials proves 1"))
+}
+
+pub fn run(args: Fix) -> Result<bool> {
+    if args.chaos.shard.is_some() {
+        let hint =
+            "keep its fixes in the manifest, then shard `chaos` with many `--trials` and a new `--seed`";
+        let error = InputError::new("`fix` cannot be sharded, since each attempt builds on the one before");
+        bail!(error.hint(hint));
+    }
+    let reject = args.overhead_policy == OverheadPolicy::Reject;
+    let overhead =
+        OverheadLimits { latency: args.max_latency_overhead, steps: args.max_step_overhead, reject };
+    let criteria = AcceptanceCriteria { slo: args.slo, overhead };
+    let (notifier, trials, model) =
+        (args.chaos.notify.notifier()?, args.chaos.trials, args.choice.model.as_deref());
+    let id = RunId::new("fix").with_name(args.chaos.feed.as_ref());
+    let mut options = args.chaos.options(criteria.attempt_trials() + criteria.last_run_trials(1));
+    let fixers = match args.fixer {
+        Fixer::Model => vec![FixerChoice::model(&options, model)?],
+        Fixer::Playbook if args.tournament.is_empty() && model.is_some() => {
+            bail!(InputError::new("`--model` is for a fixer that is a model").hint("add `--fixer model`"))
+        }
+        Fixer::Playbook => FixerChoice::tournament(&options, &args.tournament, model)?,
+    };
+    options.extra_packs.extend(fixers.iter().filter_map(FixerChoice::file));
+    let session = Session::open(options)?;
+    let store = session.create_store()?;
+    let ship = || Shipper::new(&session.runner.target, args.pr.then_some(args.remote), args.pr_base);
+    let shipper = (args.apply || args.pr).then(ship).transpose()?;
+    let options = FixOptions { seed: session.options.seed, trials: session.trials(trials), criteria };
+    FixRun { options, fixers, uses_memory: !args.no_memory, shipper, notifier }.run(&session, &store, id)
+}

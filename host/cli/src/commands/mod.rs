@@ -1,0 +1,33 @@
+//! One file for each command, with its flags and its `run`.
+
+pub mod audit;
+pub mod build;
+pub mod chaos;
+pub mod check;
+pub mod comment;
+pub mod completions;
+pub mod costs;
+pub mod diff;
+pub mod doctor;
+pub mod explore;
+pub mod faults;
+pub mod fix;
+pub mod gate;
+pub mod generate;
+pub mod init;
+pub mod leaderboard;
+pub mod mcp;
+pub mod merge;
+pub mod pack;
+pub mod provenance;
+pub mod readback;
+pub mod record;
+pub mod replay;
+pub mod replay_failures;
+pub mod rules;
+pub mod runs;
+pub mod schema;
+pub mod self_chaos;
+pub mod serve;
+pub mod shield;
+pub mod watch;

@@ -1,0 +1,66 @@
+//! `bulwark runs`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use bulwark_common::SCHEMA;
+use bulwark_common::text::count;
+use bulwark_report::page;
+use bulwark_session::{DEFAULT_OUT, print, runs};
+use bulwark_store::Store;
+use clap::{ArgGroup, Subcommand};
+use serde_json::json;
+
+use crate::flags::seconds;
+
+#[derive(clap::Args)]
+pub struct Runs {
+    #[command(subcommand)]
+    action: Option<RunsAction>,
+    /// Only the runs of this target: its name, or its folder
+    #[arg(long, global = true)]
+    target: Option<PathBuf>,
+    /// Where runs are kept
+    #[arg(long, global = true, value_name = "DIR", default_value = DEFAULT_OUT)]
+    out: PathBuf,
+    /// Print one JSON document on stdout, and nothing else
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum RunsAction {
+    /// List them, the newest first; the default
+    List,
+    /// Remove old runs; with both limits, those that are past both
+    Prune(Prune),
+}
+
+#[derive(clap::Args)]
+#[command(group(ArgGroup::new("limit").args(["keep", "older_than"]).multiple(true).required(true)))]
+struct Prune {
+    /// Keep this many of each target's newest runs
+    #[arg(long, value_name = "N")]
+    keep: Option<usize>,
+    /// Remove runs older than this, such as 30d or 12h
+    #[arg(long, value_name = "AGE", value_parser = seconds)]
+    older_than: Option<u64>,
+    /// List them, and remove nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub fn run(args: Runs) -> Result<()> {
+    let store = Store::open(&args.out);
+    let mut listed = store.as_ref().map_or(Vec::new(), |store| runs::list(store, args.target.as_deref()));
+    let mut verb = "";
+    if let (Some(RunsAction::Prune(limits)), Some(store)) = (&args.action, &store) {
+        runs::retain_expired(&mut listed, limits.keep.unwrap_or(0), limits.older_than.unwrap_or(0));
+        if !limits.dry_run {
+            listed.iter().try_for_each(|run| store.remove(&run.id))?;
+        }
+        verb = if limits.dry_run { "Would remove " } else { "Removed " };
+    }
+    let title = format!("{verb}{} in {}", count(listed.len() as u64, "run"), args.out.display());
+    print(args.json, &json!({"schema": SCHEMA, "runs": listed}), |_| page::runs(title, &listed).terminal())
+}

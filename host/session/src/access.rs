@@ -1,0 +1,44 @@
+//! What a run may reach beyond its trials: the network, and live models.
+
+use anyhow::{Result, bail};
+use bulwark_core::Target;
+use bulwark_core::target::Network;
+use bulwark_native::{NetworkAccess, check_isolation};
+use bulwark_report::terminal;
+
+use crate::machine::own_program;
+use crate::options::SessionOptions;
+
+/// Isolates a native agent if the manifest and the system allow it, and otherwise warns or refuses.
+pub fn network(target: &Target, options: &SessionOptions) -> Result<NetworkAccess> {
+    const RISK: &str = "a client that ignores the proxy could reach production";
+    if options.runs_no_trial || target.is_sandboxed() {
+        return Ok(NetworkAccess::Isolated);
+    }
+    let cause = match target.agent.network {
+        Some(Network::Open) => "the manifest leaves its network open".into(),
+        _ => match check_isolation(&own_program()?) {
+            Ok(()) => return Ok(NetworkAccess::Isolated),
+            Err(cause) => cause.to_string(),
+        },
+    };
+    if target.agent.network == Some(Network::Isolated) && !options.allow_network {
+        let message = format!("the agent cannot be isolated ({cause}), so {RISK}");
+        let hint = "take its real keys out of its reach, and add `--allow-network`";
+        bail!(target.agent.origin.key("network").error(message).hint(hint));
+    }
+    terminal::warn(&format!("the agent is not isolated ({cause}), so {RISK}"));
+    Ok(NetworkAccess::Open)
+}
+
+/// Says why the target may not call its live models, if it may not.
+pub fn offline_reason(target: &Target, options: &SessionOptions) -> Option<&'static str> {
+    if options.offline {
+        return Some("this run is `--offline`");
+    }
+    // A swapped model is the user's own choice, and it replaces every one that the manifest names.
+    let mut models = target.services.iter().flat_map(|service| &service.live);
+    let is_allowed = options.live || models.any(|live| live.substitute.is_some());
+    // A stranger's component is safe to run, so its manifest must not be able to send a variable anywhere.
+    (target.is_sandboxed() && !is_allowed).then_some("a component's target goes live only with `--live`")
+}

@@ -1,0 +1,114 @@
+//! Runs an audit, or reads back the one that is stored.
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use bulwark_audit::{
+    AuditContext, AuditOptions, AuditPass, AuditProgress, AuditReport, CheckpointStore, PassStatus,
+};
+use bulwark_common::InputError;
+use bulwark_common::files::Files;
+use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
+use bulwark_common::text::slug;
+use bulwark_core::conclusion::Conclusion;
+use bulwark_core::target::AUDIT_CONTEXT_FILE;
+use bulwark_report::command::SuggestedCommands;
+use bulwark_report::{page, sarif, terminal};
+use bulwark_runner::{Fingerprint, packs};
+use bulwark_store::{AUDITS, Headline, RunId, Store, TargetFolder, run_files};
+
+use crate::options::SessionOptions;
+use crate::session::Session;
+use crate::{disk, machine, targets};
+
+/// Reads the context that the user named, or else the target's own.
+pub fn read_context(named: Option<&Path>, files: &Files) -> Result<AuditContext, InputError> {
+    match named {
+        Some(path) => AuditContext::read(&disk::read_text(path, MAX_TEXT_FILE_BYTES)?),
+        None if files.has(AUDIT_CONTEXT_FILE) => AuditContext::read(&files.read_source(AUDIT_CONTEXT_FILE)?),
+        None => Ok(AuditContext::default()),
+    }
+}
+
+/// Writes each finding's pack, and gives it the command that replays it.
+fn write_findings(report: &mut AuditReport, folder: &TargetFolder, commands: &SuggestedCommands) {
+    for listed in report.findings.iter_mut().chain(&mut report.accepted) {
+        let (finding, mut packs) = (&listed.finding, Vec::new());
+        if let Some(text) = &finding.pack_text {
+            let file = format!("finding-{}.toml", slug(&finding.id));
+            if folder.get(&file).ok().flatten().as_ref() != Some(text)
+                && let Err(error) = folder.put(&file, text)
+            {
+                terminal::warn(&format!("{file} cannot be written, and is only in the JSON: {error}"));
+            }
+            packs.push(folder.path().join(file));
+        }
+        listed.replay = commands.with_packs(&packs).replay(finding.fault.as_deref(), finding.seed, None);
+    }
+}
+
+/// Renders a report as SARIF. Its paths start at the working folder, if the target is below that.
+pub fn to_sarif(report: &AuditReport, files: &Files) -> Result<String> {
+    let here = std::env::current_dir().unwrap_or_default();
+    let folder = files.folder().map(|folder| folder.strip_prefix(&here).unwrap_or(folder));
+    let folder = folder.filter(|folder| folder.is_relative()).unwrap_or(Path::new(""));
+    run_files::json(&sarif::audit(report, folder))
+}
+
+/// Whether the target, with the packs that it was audited with, is still as it was then.
+fn is_current(progress: &AuditProgress, files: &Files) -> Result<bool> {
+    let Some(audited) = &progress.audited_target else { return Ok(false) };
+    let target = packs::load(&*machine::simulator()?, Some(files.clone()), &audited.packs, false);
+    Ok(target.is_ok_and(|target| Fingerprint::of(&target).matches(audited.fingerprint)))
+}
+
+/// Reports on the passes that are stored, and runs none.
+pub fn stored(options: &SessionOptions, files: &Files, context: &AuditContext) -> Result<AuditReport> {
+    let (out, name) = (options.out(), targets::name_of(&options.target)?);
+    let none =
+        InputError::new(format!("{} holds no audit of `{name}`", out.display())).hint("run `bulwark audit`");
+    let Some(store) = Store::open(out) else { bail!(none) };
+    let folder = store.target_folder(AUDITS, &name);
+    let progress = AuditProgress::load(&folder, None, &terminal::warn);
+    let mut report = AuditReport::new(&name, &progress, context, !is_current(&progress, files)?);
+    ensure!(report.passes.iter().any(|pass| pass.status != PassStatus::Pending), none);
+    write_findings(&mut report, &folder, &options.commands()?);
+    Ok(report)
+}
+
+/// Runs the audit and saves it. `show` prints the report, and returns the conclusion of what it showed.
+pub fn run(
+    session: &Session,
+    id: RunId,
+    options: &AuditOptions,
+    show: impl FnOnce(AuditReport) -> Result<Conclusion>,
+) -> Result<bool> {
+    let (store, target, terminal) =
+        (session.create_store()?, &session.runner.target, &session.progress.terminal);
+    let folder = store.target_folder(AUDITS, &target.name);
+    let announce = |pass: AuditPass| terminal.note(&format!("pass {}: {}", pass.number(), pass.name()));
+    let mut report = bulwark_audit::run(&session.runner, options, &folder, &announce)?;
+    write_findings(&mut report, &folder, &session.commands);
+    let mut files = run_files::Files::from([
+        ("audit.json".into(), run_files::json(&report)?),
+        ("audit.sarif".into(), to_sarif(&report, &target.files)?),
+        ("report.md".into(), page::audit(&report).markdown()),
+    ]);
+    for listed in report.findings.iter().chain(&report.accepted) {
+        if let (Some(fault), Some(pack)) = (&listed.finding.fault, &listed.finding.pack_text) {
+            files.insert(run_files::finding_path(fault), pack.clone());
+        }
+    }
+    terminal.finish();
+    let was_asked = options.analyst.is_some() && options.passes.contains(&AuditPass::Analysts);
+    let is_incomplete = was_asked && report.status(AuditPass::Analysts) == PassStatus::Incomplete;
+    let findings = report.findings.len();
+    let conclusion = show(report)?;
+    if is_incomplete && !conclusion.failed() {
+        session.save(&store, id, files, Headline::new("incomplete").with_findings(findings))?;
+        let error = InputError::new("nothing was found, but an analyst gave no usable answer");
+        bail!(error.hint("run it again to ask only for what is missing, or use `--offline`"));
+    }
+    session.save(&store, id, files, Headline::new(conclusion.label()).with_findings(findings))?;
+    Ok(conclusion.held())
+}

@@ -1,0 +1,108 @@
+//! Runs the fix loop, and then saves, ships and announces its result.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::Result;
+use bulwark_core::Target;
+use bulwark_fix::blue::FixMemory;
+use bulwark_fix::{FixOptions, FixResult};
+use bulwark_publish::git::LineProvenance;
+use bulwark_report::chat::ChatSummary;
+use bulwark_report::run_folder::{self, WeakLinkProvenance};
+use bulwark_report::{page, patch, terminal};
+use bulwark_runner::{Scorecard, source_folder};
+use bulwark_store::{Headline, RunId, Store, run_files};
+
+use super::fixers::{self, FixerChoice};
+use super::ship::{Shipped, Shipper};
+use crate::delivery::Notifier;
+use crate::session::{Session, mention_saved};
+
+pub struct FixRun {
+    pub options: FixOptions,
+    pub fixers: Vec<FixerChoice>,
+    /// Whether past winners are tried first.
+    pub uses_memory: bool,
+    pub shipper: Option<Shipper>,
+    pub notifier: Notifier,
+}
+
+/// What `fix --json` prints with `--apply`.
+#[derive(serde::Serialize)]
+struct WithShipping<'a> {
+    #[serde(flatten)]
+    result: &'a FixResult,
+    shipped: Option<&'a Shipped>,
+}
+
+impl FixRun {
+    /// Returns whether the fixes are proven.
+    pub fn run(self, session: &Session, store: &Store, id: RunId) -> Result<bool> {
+        let (runner, target, commands) = (&session.runner, &session.runner.target, &session.commands);
+        if target.has_live_model() {
+            let (samples, cap) = (self.options.criteria.last_run_trials(1), session.options.max_live_calls);
+            terminal::note(&format!(
+                "the proof takes {samples} samples of the live model, each a whole conversation; those not yet kept count against `--max-live-calls {cap}`"
+            ));
+        }
+        let memory = if self.uses_memory { store.memory() } else { Ok(FixMemory::default()) };
+        if let Err(error) = &memory {
+            terminal::warn(&format!("going on without strategy memory: {error}"));
+        }
+        let mut fixer = fixers::combine(session, self.fixers, memory.unwrap_or_default())?;
+        let (result, stack, wins) = bulwark_fix::run(runner, &self.options, &mut fixer, &|event| {
+            session.progress.observe_fix(event)
+        })?;
+        // Printed first, so that a full disk cannot lose the result. JSON that lists what was shipped must wait.
+        let prints_last = session.options.json && self.shipper.is_some();
+        if !prints_last {
+            session.print(&result, |result| terminal::fix(result, commands, &id.name))?;
+        }
+        let provenance = weak_link_provenance(target, &result.before);
+        let files = run_folder::for_fix(target, &result, &stack, &provenance, commands, &id.name)?;
+        let headline = Headline::new(if result.proven { "proven" } else { "not proven" }).with_fix(&result);
+        let path = session.save_silently(store, &session.record(id, &stack)?, files.clone(), &headline)?;
+        mention_saved(session.options.json, &path);
+        if let Err(error) = store.remember(wins) {
+            terminal::warn(&format!("this run's wins were not remembered: {error:#}"));
+        }
+        let shipping = self.shipper.map_or(Ok(None), |shipper| shipper.ship(session, &result, &files));
+        let shipped = shipping.as_ref().ok().and_then(Option::as_ref);
+        if prints_last {
+            session.print(&WithShipping { result: &result, shipped }, |_| String::new())?;
+        }
+        if let Some(folder) = target.files.folder() {
+            if shipped.is_none() && files.contains_key(run_files::PATCH) {
+                mention_patch(session, &result, folder, &path.join(run_files::PATCH));
+            }
+            if let Some(steps) = page::rollout(target, &result, commands) {
+                session.mention(&steps.terminal());
+            }
+        }
+        let pull_request = shipped.and_then(|shipped| shipped.pull_request.as_deref());
+        self.notifier.send(&ChatSummary::of_fix(&result, pull_request));
+        Ok(shipping.map(|_| result.proven)?)
+    }
+}
+
+fn mention_patch(session: &Session, result: &FixResult, folder: &Path, patch: &Path) {
+    session.mention(&format!("  To keep the fixes: {}\n", session.commands.apply(folder, patch)));
+    for pack in patch::external_packs(&session.runner.target, result).filter(|pack| pack.is_component()) {
+        let (from, to) = (pack.external_path.clone().unwrap_or_default(), folder.join(&pack.file));
+        let (from, to) = (from.display(), to.display());
+        session.mention(&format!("  A patch cannot hold a component, so also copy {from} to {to}\n"));
+    }
+}
+
+/// Finds the commit behind each weak link. Outside a repository there are none.
+fn weak_link_provenance(target: &Target, scorecard: &Scorecard) -> WeakLinkProvenance {
+    let links = scorecard.scores().flat_map(|score| &score.weak_links);
+    let locations: BTreeSet<_> = links.filter_map(|link| link.location.clone()).collect();
+    let find = |location: String| {
+        let (file, line) = location.rsplit_once(':')?;
+        let provenance = LineProvenance::of_line(&source_folder(target)?, file, line.parse().ok()?).ok()?;
+        Some((location, provenance))
+    };
+    locations.into_iter().filter_map(find).collect()
+}
