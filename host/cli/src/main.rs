@@ -12,10 +12,6 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::commands::*;
 use crate::flags::TrialFlags;
 
-/// A trial makes thousands of small allocations.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Chaos engineering for AI agents: attack, fix, prove.
 #[derive(Parser)]
 #[command(name = "bulwark", version, after_help = exit::HELP)]

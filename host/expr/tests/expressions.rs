@@ -5,7 +5,9 @@ use serde_json::{Value, json};
 
 fn evaluate(source: &str) -> Result<Value, String> {
     let data = json!({"whole": 49, "fraction": 49.0, "amounts": [0.1, 0.2], "none": [], "map": {"b": 1, "c": 2, "a": 3}});
-    Scope::new([("data", data)]).evaluate(&Expression::compile(source).map_err(|error| error.message)?).map_err(|error| error.to_string())
+    Scope::new([("data", data)])
+        .evaluate(&Expression::compile(source).map_err(|error| error.message)?)
+        .map_err(|error| error.to_string())
 }
 
 #[test]
@@ -40,7 +42,10 @@ fn what_cannot_be_evaluated_is_an_error() {
         assert!(evaluate(source).unwrap_err().contains(cause), "{source}: {:?}", evaluate(source));
     }
     let truthy = Expression::compile("1").unwrap();
-    assert_eq!(Scope::new([("x", json!(1))]).holds(&truthy).unwrap_err().to_string(), "it gives 1, not true or false");
+    assert_eq!(
+        Scope::new([("x", json!(1))]).holds(&truthy).unwrap_err().to_string(),
+        "it gives 1, not true or false"
+    );
 }
 
 #[test]

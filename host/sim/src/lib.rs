@@ -34,3 +34,7 @@ pub use world::World;
 
 /// The versions of the plugin contract and of Wasmtime, to which traces are pinned.
 pub const ENGINE: &str = "bulwark:plugin@0.1.0 on wasmtime 48";
+
+/// A trial makes thousands of small allocations. The allocator is set here because `cli` is not optimised.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -45,12 +45,7 @@ fn request_about(name: &str, value: &str, place: usize) -> Request {
             json!({"arguments": json!({name: value}).to_string()}).to_string(),
         ),
     };
-    Request {
-        method: "POST".into(),
-        path,
-        headers: Headers::content_type(kind),
-        body: body.into(),
-    }
+    Request { method: "POST".into(), path, headers: Headers::content_type(kind), body: body.into() }
 }
 
 proptest! {

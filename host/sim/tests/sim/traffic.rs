@@ -118,7 +118,7 @@ pub fn ask(route: &str, answer: impl Into<Bytes>) -> Exchange {
     let (method, path) = (method.to_owned(), path.to_owned());
     let head = Head { status: 200, headers: Headers::content_type(JSON) };
     Exchange {
-        request: Request {  method, path, headers: Headers::default(), body: Bytes::new() },
+        request: Request { method, path, headers: Headers::default(), body: Bytes::new() },
         response: TimedResponse { head, body: answer.into(), latency_ms: 50, body_ms: 0 },
         deflated: false,
     }
