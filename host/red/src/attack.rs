@@ -239,12 +239,15 @@ impl<'a> Red<'a> {
         numbers: Range<u64>,
     ) -> Result<Tally> {
         let (target, mut tally) = (&self.runner.target, Tally::default());
+        // The first trials of the baseline are diagnosed before there is a profile, so the rest are too.
+        let (is_baseline, no_profile) = (stage == Before && spec.fault.is_none(), Profile::default());
+        let profile = if is_baseline { &no_profile } else { &self.profile };
         let summarise = |seed, trace: &Trace, verdict: &Verdict| {
-            if stage == Before && spec.fault.is_none() {
+            if is_baseline {
                 check_clean_trial(target, trace, verdict)?;
             }
             self.coverage.add(trace, verdict);
-            Ok(TrialSummary::of(target, &self.profile, seed, trace, verdict))
+            Ok(TrialSummary::of(target, profile, seed, trace, verdict))
         };
         for numbers in chunks(numbers) {
             let summaries =
