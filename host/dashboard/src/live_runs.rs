@@ -103,10 +103,14 @@ impl LiveRun {
         })
     }
 
-    /// Returns the events so far, as a journal with no saved trials.
+    /// Returns a journal of the grid's rows so far. Cells and scorecards are large, and are not parsed.
     pub fn journal(&self) -> JournalFile {
-        let events = self.log.borrow().events.iter().flat_map(|line| line.parse::<Value>()).collect();
-        JournalFile { events, ..JournalFile::default() }
+        let log = self.log.borrow();
+        let rows = log.events.iter().filter(|line| line.contains(r#""type":"row""#));
+        JournalFile {
+            events: rows.flat_map(|line| line.parse::<Value>()).collect(),
+            ..JournalFile::default()
+        }
     }
 
     pub fn end(&self, status: RunStatus, cause: Option<String>) {

@@ -136,6 +136,7 @@ mod tests {
         let run = LiveRuns::default().add("fix", "shop", 1).unwrap();
         let events = [row("before", 1), row("before", 42), row("after", 2), json!({"type": "judged"})];
         run.log.send_modify(|log| log.events.extend(events.iter().map(Value::to_string)));
+        assert_eq!(run.journal().events, events[..3]);
         // The seeds that release 0.1.0 stored for this row.
         for (index, stored) in [(0, 5331434597933921), (3, 8760618700423523)] {
             assert_eq!(seed(&run.journal(), json!({"fault": "lost-replies", "index": index})), Ok(stored));
