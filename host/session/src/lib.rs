@@ -1,6 +1,6 @@
 //! Puts the crates together for one command: opens the target, runs the use case, and saves the run.
 //!
-//! It knows no flag. A use case that returns `Ok(false)` ran to its end, and found that the target fails.
+//! It parses no flag. A use case that returns `Ok(false)` ran to its end, and found that the target fails.
 
 mod access;
 pub mod attack;

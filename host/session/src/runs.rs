@@ -1,4 +1,4 @@
-//! Lists and prunes the stored runs.
+//! Lists the stored runs, and picks those to prune.
 
 use std::collections::BTreeMap;
 use std::path::Path;
