@@ -48,6 +48,7 @@ impl ProductionRun {
         let mut trial = RunningTrial::new(target, seed, Default::default());
         let (actions, restarts) = Default::default();
         trial.production = Some(ProductionState { id, io, actions, restarts });
+        trial.fix_count = fixes.len();
         trial.start_clock(false);
         let fixes = in_running_order(fixes.iter().collect());
         let (trial, tasks) = spawn_layers(trial, &fixes);
