@@ -4,7 +4,7 @@ use bulwark_common::InputError;
 use bulwark_common::http::{Effect, Request, TimedResponse};
 use bulwark_core::route::Route;
 use bulwark_core::target::Tools;
-use bulwark_protocols::{is_key_header, jsonrpc, model};
+use bulwark_protocols::{is_idempotency_header, jsonrpc, model};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
@@ -120,7 +120,8 @@ pub fn infer_endpoint(
         (names::endpoint_name(&route), Value::Null, effects::infer_from_request(request, &route))
     };
     let endpoint = DraftEndpoint::new(name, route, declared.map_or(inferred, InferredEffect::Certain));
-    let header = request.headers.fields().iter().map(|(name, _)| name).find(|name| is_key_header(name));
+    let header =
+        request.headers.fields().iter().map(|(name, _)| name).find(|name| is_idempotency_header(name));
     Ok(DraftEndpoint { idempotency_header: header.cloned(), body, ..endpoint })
 }
 

@@ -29,7 +29,7 @@ pub fn is_stream(content_type: &str) -> bool {
 }
 
 /// Whether a header, named in lower case, carries an idempotency key.
-pub fn is_key_header(name: &str) -> bool {
+pub fn is_idempotency_header(name: &str) -> bool {
     name.contains("idempoten") || ["paypal-request-id", "repeatability-request-id"].contains(&name)
 }
 

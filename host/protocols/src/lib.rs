@@ -10,4 +10,4 @@ pub mod otlp;
 pub mod outcome;
 pub mod sse;
 
-pub use headers::{NOT_CONNECTED, is_key_header, is_stream};
+pub use headers::{NOT_CONNECTED, is_idempotency_header, is_stream};

@@ -5,7 +5,7 @@ use std::path::Path;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bulwark_common::http::{Headers, Request};
-use bulwark_protocols::is_key_header;
+use bulwark_protocols::is_idempotency_header;
 use percent_encoding::percent_decode_str;
 use url::Url;
 
@@ -164,7 +164,7 @@ impl Scrubber {
         // A service may take its key in a header of any name.
         let is_distinctive =
             is_random(value) && !values::is_prefixed_id(value) && !value.contains([';', ',']);
-        if is_distinctive && !FieldName::new(name).is_descriptive() && !is_key_header(name) {
+        if is_distinctive && !FieldName::new(name).is_descriptive() && !is_idempotency_header(name) {
             self.learn(Secret, value);
         }
         self.learn_header(name, value);

@@ -82,7 +82,7 @@ impl Simulator {
             return Ok(component);
         }
         let component = compile(&self.cranelift)?;
-        if let Some(mark) = mark {
+        if let Some(mark) = mark.filter(|mark| !mark.exists()) {
             let _ = atomic::write(&mark, "");
         }
         Ok(component)

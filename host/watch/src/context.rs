@@ -66,7 +66,7 @@ pub(crate) struct WatchContext {
 
 impl WatchContext {
     pub fn new(options: &Arc<WatchOptions>, shared: &Arc<SharedState>) -> Result<Self> {
-        let database = WatchDatabase::open(&options.out)?.context("the casebook is gone")?;
+        let database = WatchDatabase::open(&options.out)?.context("the watchdog's database is gone")?;
         Ok(Self { options: options.clone(), shared: shared.clone(), database })
     }
 

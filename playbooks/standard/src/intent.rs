@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bulwark_protocols::json::{Json, Kind, paths_below, segments, splice};
-use bulwark_protocols::{is_key_header, sse};
+use bulwark_protocols::{is_idempotency_header, sse};
 use bulwark_sdk::http::{Request, is_form};
 
 pub type Intent = [u8; 32];
@@ -60,7 +60,7 @@ pub fn is_signed(authorization: &str) -> bool {
 
 /// What a header adds to a request's meaning, if anything.
 fn header(name: &str, value: &str) -> Option<String> {
-    let is_per_attempt = is_key_header(name)
+    let is_per_attempt = is_idempotency_header(name)
         || PER_ATTEMPT.split_whitespace().any(|word| name.contains(word))
         || name.split('-').any(|word| ["date", "time", "sign", "sig"].contains(&word));
     let pairs = || value.split([',', ';', ' ']).filter_map(|pair| pair.split_once('='));

@@ -1,6 +1,6 @@
 //! What the retrying fixes share: the loop, and what happens when it runs out.
 
-use bulwark_protocols::{NOT_CONNECTED, is_key_header};
+use bulwark_protocols::{NOT_CONNECTED, is_idempotency_header};
 use bulwark_sdk::http::{Effect, Head};
 use bulwark_sdk::layer::{Answer, Exchange, Failure, Response, sleep_ms, stop, unless};
 use schemars::JsonSchema;
@@ -100,7 +100,7 @@ fn may_resend(exchange: &Exchange, answer: &Answer) -> bool {
             .request
             .headers
             .iter()
-            .any(|(name, key)| is_key_header(name) && !key.starts_with(KEY_PREFIX))
+            .any(|(name, key)| is_idempotency_header(name) && !key.starts_with(KEY_PREFIX))
         || answer.as_ref().is_ok_and(|response| is_not_connected(&response.head))
 }
 

@@ -10,7 +10,7 @@ use bulwark_common::limits::MAX_ITEMS;
 use bulwark_common::source::SourceFile;
 use bulwark_common::text::join_limited;
 use bulwark_core::route::Route;
-use bulwark_protocols::{is_key_header, model};
+use bulwark_protocols::{is_idempotency_header, model};
 use serde_json::{Value, json};
 
 use super::document::OpenApiDocument;
@@ -94,8 +94,9 @@ fn endpoint(
     let effect =
         if is_model { InferredEffect::Certain(Effect::Model) } else { effects::infer_from_route(&route) };
     let headers = parameters.iter().filter(|parameter| parameter["in"] == "header");
-    let header =
-        headers.filter_map(|header| header["name"].as_str()).find(|name| is_key_header(&name.to_lowercase()));
+    let header = headers
+        .filter_map(|header| header["name"].as_str())
+        .find(|name| is_idempotency_header(&name.to_lowercase()));
     let url = format!("{}{}", base.trim_end_matches('/'), route.path);
     let idempotency_header =
         header.map(String::from).or_else(|| idempotency::known_header(&route.method, &url));

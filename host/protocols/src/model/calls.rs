@@ -68,7 +68,8 @@ pub fn decision(reply: &Value) -> Option<Decision<'_>> {
         return Some(Decision::Calls(calls));
     }
     let text = parts.find_map(|part| part.get("text").or(part.pointer("/content/0/text")));
-    text.or(message.get("content")).map(Decision::Says)
+    let described = || all(|api| api.text).find_map(|pointer| reply.pointer(pointer));
+    text.or(message.get("content")).or_else(described).map(Decision::Says)
 }
 
 #[cfg(test)]

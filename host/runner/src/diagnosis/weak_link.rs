@@ -7,7 +7,7 @@ use std::fmt;
 use bulwark_common::http::Effect;
 use bulwark_core::Target;
 use bulwark_core::trace::{Call, CallEnd, EventKind, Outcome, Role, Trace};
-use bulwark_protocols::is_key_header;
+use bulwark_protocols::is_idempotency_header;
 use bulwark_protocols::json::Json;
 use bulwark_rules::verdict::{GoalResult, Verdict};
 use serde::{Deserialize, Serialize};
@@ -203,7 +203,7 @@ impl Diagnosis<'_> {
         let repeats_success = most_repeats(&received) > usual_repeats
             || (!reworded_fields.is_empty() && received.len() > usual_calls);
         let is_key =
-            |name: &String| endpoint.idempotency_header.as_ref() == Some(name) || is_key_header(name);
+            |name: &String| endpoint.idempotency_header.as_ref() == Some(name) || is_idempotency_header(name);
         let key = |call: &&Call| {
             call.routed.request.headers.fields().iter().find(|(name, _)| is_key(name)).cloned()
         };

@@ -114,6 +114,6 @@ impl WatchDatabase {
     pub(super) fn query_json<T: DeserializeOwned>(&self, sql: &str, values: impl Params) -> Result<Vec<T>> {
         let mut query = self.0.prepare(sql)?;
         let rows = query.query_map(values, |row| row.get::<_, String>(0))?;
-        rows.map(|text| serde_json::from_str(&text?).context("the casebook is damaged")).collect()
+        rows.map(|text| serde_json::from_str(&text?).context("the watchdog's database is damaged")).collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use bulwark_protocols::is_key_header;
+use bulwark_protocols::is_idempotency_header;
 use bulwark_sdk::http::{Head, Request};
 use bulwark_sdk::layer::expression::Call;
 use bulwark_sdk::layer::{Exchange, now_ms};
@@ -29,7 +29,9 @@ impl Write {
         let Request { path, headers, .. } = &self.call.request;
         self.endpoint == route.endpoint
             && *path == request.path
-            && headers.iter().any(|(name, key)| is_key_header(name) && request.header(name) == Some(key))
+            && headers
+                .iter()
+                .any(|(name, key)| is_idempotency_header(name) && request.header(name) == Some(key))
     }
 }
 

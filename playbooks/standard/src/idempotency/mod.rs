@@ -10,7 +10,7 @@ use std::cell::Cell;
 use std::num::NonZeroU64;
 use std::rc::Rc;
 
-use bulwark_protocols::is_key_header;
+use bulwark_protocols::is_idempotency_header;
 use bulwark_protocols::json::{Json, segments};
 use bulwark_sdk::ConfigError;
 use bulwark_sdk::http::{Effect, Request};
@@ -130,7 +130,7 @@ impl Idempotency {
         }
         let mut request = request.clone();
         for (name, key) in &write.request.headers {
-            let is_key = is_key_header(name) || name.eq_ignore_ascii_case(&self.config.header);
+            let is_key = is_idempotency_header(name) || name.eq_ignore_ascii_case(&self.config.header);
             if is_key && request.header(name).is_none_or(|own| is_in_doubt && own != key) {
                 request.set_header(name, key);
             }
