@@ -80,7 +80,7 @@ def attributes(values: dict[str, object]) -> list[KeyValue]:
 
 
 def trace_id(index: int) -> bytes:
-    """As scattered as real ones, since the casebook indexes them."""
+    """As scattered as real ones, since the database indexes them."""
     return hashlib.sha256(str(index).encode()).digest()[:16]
 
 

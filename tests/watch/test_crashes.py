@@ -194,7 +194,7 @@ def test_a_second_watchdog_on_one_folder_is_refused(project):
         watchdog.reach("flagged")
 
 
-def test_the_casebook_is_private_and_one_from_a_later_version_is_refused(project):
+def test_the_database_is_private_and_one_from_a_later_version_is_refused(project):
     once(project, attacked())
     folder = project.folder / ".bulwark" / "watch"
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
