@@ -69,12 +69,15 @@ pub struct TargetFlags {
     /// The most that calls to models may cost in a day, over all runs with this `--out`
     #[arg(long, value_name = "DOLLARS", default_value = "20", value_parser = dollars)]
     max_spend: f64,
-    /// Let a model's patch run outside Wasm; under bubblewrap, where that is installed
+    /// Let a model's patch run outside Wasm, isolated and with no sight of your files
     #[arg(long)]
     run_model_code: bool,
-    /// Run a recorded agent even where the system cannot keep it from the real network
+    /// Run a native agent, or a model's patch, even where the system cannot keep it from the network and your files
     #[arg(long)]
     allow_network: bool,
+    /// Run a native agent on the real clock, with nothing preloaded into it
+    #[arg(long)]
+    real_time: bool,
 }
 
 impl TargetFlags {
@@ -98,6 +101,7 @@ impl TargetFlags {
             max_spend: self.max_spend,
             run_model_code: self.run_model_code,
             allow_network: self.allow_network,
+            real_time: self.real_time,
             ..SessionOptions::default()
         }
     }

@@ -84,9 +84,9 @@ enum Command {
     Schema(schema::Schema),
     /// Print a shell's completions
     Completions(completions::Completions),
-    #[command(name = bulwark_native::SUPERVISE_COMMAND, hide = true)]
+    #[command(name = bulwark_sandbox::SUPERVISE_COMMAND, hide = true)]
     Supervise,
-    #[command(name = bulwark_native::MOUNTED_COMMAND, hide = true)]
+    #[command(name = bulwark_sandbox::MOUNTED_COMMAND, hide = true)]
     Mounted { mounts: String, program: String, arguments: Vec<String> },
 }
 
@@ -124,9 +124,9 @@ fn run(command: Command) -> Result<u8> {
         Command::Mcp(args) => mcp::run(args),
         Command::Schema(args) => schema::run(args).map(|()| true),
         Command::Completions(args) => completions::run(args, &Args::command()).map(|()| true),
-        Command::Supervise => bulwark_native::supervise().map(|()| true),
+        Command::Supervise => bulwark_sandbox::supervise().map(|()| true),
         Command::Mounted { mounts, program, arguments } => {
-            bulwark_native::run_mounted(&mounts, &program, &arguments).map(|never| match never {})
+            bulwark_sandbox::run_mounted(&mounts, &program, &arguments).map(|never| match never {})
         }
     };
     held.map(exit::of_verdict)

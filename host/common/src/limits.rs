@@ -105,13 +105,19 @@ pub const LAYER_REQUEST_FACTOR: u64 = 20;
 /// The virtual time that requests in flight get to finish after the agent has ended.
 pub const SETTLE_MS: u64 = 7 * DAY_MS;
 
+/// The longest deadline that timeouts are planned for, unless healthy runs are slow. It has room for one model call.
+const PLANNED_DEADLINE_MS: u64 = 160_000;
+
 /// The limits on one trial, which a manifest's `[limits]` can change.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
     pub deadline_ms: u64,
-    /// For a native agent, the real time until its first request.
+    /// For a native agent, the time until its first request, or until its server is ready.
     pub startup_ms: u64,
+    /// For a native agent, the real time that it gets after `startup_ms`. By default it is `deadline_ms`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub real_time_ms: Option<u64>,
     pub steps: u64,
     pub requests: u64,
     pub fuel: u64,
@@ -128,6 +134,7 @@ impl Default for Limits {
         Self {
             deadline_ms: 30_000,
             startup_ms: 30_000,
+            real_time_ms: None,
             steps: 200,
             requests: 1_000,
             fuel: 2_000_000_000,
@@ -140,11 +147,23 @@ impl Default for Limits {
 }
 
 impl Limits {
+    /// Returns the limits of a trial in real time, whose deadline is no later than `real_time_ms`.
+    pub fn in_real_time(self) -> Self {
+        Self { deadline_ms: self.deadline_ms.min(self.real_time_ms.unwrap_or(u64::MAX)), ..self }
+    }
+
+    /// Returns the deadline that timeouts are planned for, given how long a healthy run takes.
+    /// A deadline that is long enough for an SDK's retries is no guide to how long a call should wait.
+    pub fn planned_deadline_ms(&self, healthy_run_ms: u64) -> u64 {
+        self.deadline_ms.min(PLANNED_DEADLINE_MS.max(4 * healthy_run_ms))
+    }
+
     /// Returns each limit's name, its value, and the most that it may be set to.
-    pub fn with_maximums(&self) -> [(&'static str, u64, u64); 9] {
+    pub fn with_maximums(&self) -> [(&'static str, u64, u64); 10] {
         [
             ("deadline_ms", self.deadline_ms, DAY_MS),
             ("startup_ms", self.startup_ms, DAY_MS / 24),
+            ("real_time_ms", self.real_time_ms.unwrap_or(1), DAY_MS),
             ("steps", self.steps, 100_000),
             ("requests", self.requests, 100_000),
             ("fuel", self.fuel, 1_000_000_000_000),

@@ -13,6 +13,7 @@ pub mod fault;
 mod layer;
 pub mod live;
 pub mod matching;
+pub mod native_mode;
 pub mod reply;
 pub mod route;
 mod routing;

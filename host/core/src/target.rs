@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use bulwark_common::InputError;
 use bulwark_common::error::is_similar;
@@ -19,6 +22,7 @@ use crate::agent_server::AgentServer;
 pub use crate::endpoint::{BackendConfig, Endpoint, Service, Tools};
 use crate::fault::{DefinedIn, Fault, Selected};
 pub use crate::layer::{Layer, LayerOrigin};
+use crate::native_mode::{ClockKind, NativeMode};
 
 pub const MANIFEST: &str = "bulwark.toml";
 pub const PROOF_FILE: &str = "bulwark-proof.json";
@@ -50,6 +54,10 @@ pub struct Target {
     /// The `hand-off` fix, configured for this target.
     pub hand_off: Option<Layer>,
     pub candidates: Vec<Candidate>,
+    /// How a native agent runs. The runner sets it before the first trial.
+    pub native: Option<NativeMode>,
+    /// Whether one seed has been seen to give two different traces.
+    pub has_varied: AtomicBool,
 }
 
 pub struct AgentConfig {
@@ -65,6 +73,12 @@ pub struct AgentConfig {
     /// The folder that a command runs in, relative to the target's.
     pub workdir: Option<String>,
     pub network: Option<Network>,
+    /// Folders in which a command's writes are real, relative to the target's.
+    pub keep: Vec<String>,
+    /// What a command may connect to besides Bulwark.
+    pub sockets: Vec<Socket>,
+    /// The date at which a command's virtual time starts, as the time since 1970.
+    pub starts_at: Option<Duration>,
     pub env: BTreeMap<String, String>,
     /// Variables that a native agent inherits, beyond the usual few.
     pub pass_env: Vec<String>,
@@ -75,13 +89,21 @@ pub struct AgentConfig {
     pub origin: Origin,
 }
 
-/// Whether a native agent can reach anything but Bulwark. By default it is isolated where the system can do that.
+/// Whether a native agent can reach anything but Bulwark. By default it cannot.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Network {
     /// Where the system cannot, it runs only with the user's consent.
     Isolated,
     Open,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Socket {
+    /// The path of a Unix socket, relative to the target's folder.
+    Unix(String),
+    /// A TCP port on the machine's loopback.
+    Port(u16),
 }
 
 pub enum AgentProgram {
@@ -175,12 +197,12 @@ impl Target {
 
     /// Whether a trial's clock jumps when everything waits, so that a wait takes no real time.
     pub fn has_virtual_time(&self) -> bool {
-        self.is_component()
+        self.is_component() || self.native.as_ref().is_some_and(|native| native.clock == ClockKind::Virtual)
     }
 
     /// Whether a seed always gives the same trace, so that trials have digests and one run of a seed is enough.
     pub fn is_repeatable(&self) -> bool {
-        self.is_component()
+        self.has_virtual_time() && !self.has_varied.load(Relaxed)
     }
 
     /// Whether a trial costs so little that a run can afford thousands.

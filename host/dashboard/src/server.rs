@@ -29,7 +29,7 @@ async fn targets(State(app): AppState) -> ApiResult {
         let describe = |served: &ServedTarget| match (served.load)(&[]) {
             Ok(target) => json!({
                 "name": served.name,
-                "hermetic": target.is_repeatable(),
+                "hermetic": target.is_component(),
                 "rules": Vec::from_iter(target.rules.iter().map(|rule| &rule.says)),
                 "faults": FaultListing::new(&target, true, false).faults,
             }),

@@ -92,6 +92,7 @@ async fn replay(app: Arc<App>, run: FoundRun, query: &TrialQuery, seed: u64) -> 
         out: Some(text(&app.options.out)),
         packs: packs.iter().map(text).collect(),
         traffic: traffic.as_ref().map(text),
+        real_time: false,
     };
     let mut trial = trial_view(replayed, TEXT_CHARS);
     trial["replay"] = commands.replay(fault, seed, has_fixes.then_some(&id)).into();

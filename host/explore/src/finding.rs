@@ -7,7 +7,7 @@ use bulwark_common::seed::Digest;
 use bulwark_core::choice::Site;
 use bulwark_core::fault::{Fault, FaultPart};
 use bulwark_core::trace::Outcome;
-use bulwark_runner::{CallLocator, LocatedWeakLink, WeakLinkKind, found_fault};
+use bulwark_runner::{CallLocator, LocatedWeakLink, WeakLink, WeakLinkKind, found_fault};
 use itertools::Itertools;
 use serde::Serialize;
 
@@ -194,7 +194,10 @@ fn finding(pool: &FaultPool, locator: &CallLocator, merged: MergedFailure) -> Ex
         |Injection { part, site }: &Injection| NamedInjection { fault: name(part), site: site.clone() };
     let (own, injections) = (injected_parts(&failure), failure.injections.iter().map(named).collect_vec());
     let identity = serde_json::to_vec(&(&injections, &failure.rules, &failure.acts)).expect("plain data");
-    let locate = |link| LocatedWeakLink::new(link, failures, locator);
+    let locate = |link: WeakLink| {
+        let location = locator.find(link.endpoint.as_deref());
+        LocatedWeakLink::new(link, failures, location, &failure.waits)
+    };
     ExploreFinding {
         name: format!("finding-{}", Digest::of(identity).prefix(8)),
         seed: failure.seed,

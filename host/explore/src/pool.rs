@@ -9,7 +9,7 @@ use bulwark_core::choice::{Choice, Site, Steer, fault_chooser};
 use bulwark_core::fault::FaultPart;
 use bulwark_core::trace::{EventKind, Outcome, Role, Trace};
 use bulwark_rules::verdict::Verdict;
-use bulwark_runner::{LoadedFault, LoadedPart, TrialFaults, WeakLink, diagnose};
+use bulwark_runner::{LoadedFault, LoadedPart, TrialFaults, Wait, WeakLink, diagnose, waits};
 use itertools::Itertools;
 
 use crate::search::Search;
@@ -34,6 +34,7 @@ pub struct FailedTrial {
     pub injections: Vec<Injection>,
     pub rules: Vec<String>,
     pub weak_links: BTreeSet<WeakLink>,
+    pub waits: BTreeMap<String, Wait>,
     pub outcome: Outcome,
     pub cause: Option<String>,
     /// What the faults did, in words.
@@ -145,6 +146,7 @@ impl<'a> FaultPool<'a> {
             injections: self.injections(trace),
             rules: verdict.broken_rules(target),
             weak_links: diagnose(target, &self.search.profile, trace, verdict),
+            waits: waits(target, trace),
             outcome: trace.ending.outcome,
             cause: trace.ending.cause.clone(),
             acts: acts.dedup_with_count().map(folded).take(ACTS_KEPT).collect(),

@@ -1,6 +1,7 @@
 //! What `explore --json` prints.
 
 use bulwark_core::conclusion::Conclusion;
+use bulwark_core::native_mode::NativeMode;
 use bulwark_rules::coverage::RuleCoverage;
 use serde::Serialize;
 
@@ -25,6 +26,8 @@ pub struct ExploreReport {
     pub target: String,
     pub seed: u64,
     pub hermetic: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub native: Option<NativeMode>,
     pub verdict: ExploreVerdict,
     pub conclusion: Conclusion,
     pub swarm: Option<SwarmReport>,

@@ -101,6 +101,7 @@ pub fn run(runner: &Runner, options: &ExploreOptions) -> Result<ExploreReport> {
         target: target.name.clone(),
         seed: options.seed,
         hermetic: target.is_repeatable(),
+        native: target.native.clone(),
         verdict,
         conclusion: conclude(&findings, &gaps, &never_struck, is_complete),
         gaps,

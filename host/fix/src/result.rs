@@ -113,7 +113,11 @@ impl FixResult {
             add("The model's answers were replayed, so nothing is claimed for others that it might give.");
         }
         if !latest.hermetic {
-            add("The agent ran natively, in real time, so a seed does not repeat a trial exactly.");
+            add(if runner.target.has_virtual_time() {
+                "The agent does not repeat itself, so a seed does not repeat a trial exactly."
+            } else {
+                "The agent ran natively, in real time, so a seed does not repeat a trial exactly."
+            });
         }
         if let Some(claim) = &self.claim {
             risks.push(format!(

@@ -13,9 +13,9 @@ use bulwark_common::text::excerpt;
 use bulwark_core::Target;
 use bulwark_core::target::AgentProgram;
 use bulwark_core::variables::INHERITED_VARIABLES;
-use bulwark_native::Mounts;
 use bulwark_publish::git::{Repository, UnpackedCommit};
 use bulwark_runner::installs::{self, LocalInstall, is_virtualenv};
+use bulwark_sandbox::Mounts;
 use serde_json::Value;
 
 const BUILD_HINT: &str = "name the command that makes it, as in `build = [\"npx\", \"tsc\"]` under [agent]";

@@ -42,8 +42,21 @@ const TRUST_HINT: &str = "that client ignores SSL_CERT_FILE, REQUESTS_CA_BUNDLE 
     trust the file in BULWARK_CA_FILE when that is set, or take its base URL from a variable that the service's \
     `env` names";
 
-/// A listener with the index of its service, or with `None` for the proxy port.
-pub type ServiceListener = (std::net::TcpListener, Option<usize>);
+pub struct ServiceListener {
+    pub socket: std::net::TcpListener,
+    /// The port that the agent knows it by, which in a sandbox may not be the real one.
+    pub port: u16,
+    /// The index of its service, or `None` for the proxy port.
+    pub service: Option<usize>,
+}
+
+impl ServiceListener {
+    /// Makes one for an agent that knows the socket by its real port.
+    pub fn new(socket: std::net::TcpListener, service: Option<usize>) -> std::io::Result<Self> {
+        Ok(Self { port: socket.local_addr()?.port(), socket, service })
+    }
+}
+
 type Frames = UnsyncBoxBody<Bytes, Disconnected>;
 
 pub struct Proxy<H> {
@@ -70,9 +83,9 @@ struct Router<H> {
 impl<H: ProxyHandler> Proxy<H> {
     pub fn open(handler: &Arc<H>, ports: &[ServiceListener], ca: &Arc<CertificateAuthority>) -> Result<Self> {
         let (mut listeners, mut own_ports) = (Vec::new(), BTreeMap::new());
-        for (socket, service) in ports {
+        for ServiceListener { socket, port, service } in ports {
             if let Some(service) = service {
-                own_ports.insert(socket.local_addr()?.port(), *service);
+                own_ports.insert(*port, *service);
             }
             let socket = TcpListener::from_std(socket.try_clone()?)?;
             listeners.push(Listener { socket, service: *service, connections: JoinSet::new() });

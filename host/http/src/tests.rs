@@ -61,9 +61,9 @@ async fn behind_proxy(act: impl AsyncFnOnce(&Agent)) -> (Vec<String>, Result<()>
     let sockets = [None, Some(SERVICE)].map(|service| {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
-        (listener, service)
+        crate::ServiceListener::new(listener, service).unwrap()
     });
-    let [proxy, service] = sockets.each_ref().map(|(listener, _)| listener.local_addr().unwrap());
+    let [proxy, service] = sockets.each_ref().map(|listener| listener.socket.local_addr().unwrap());
     let agent = Agent { proxy, service, ca: Arc::new(CertificateAuthority::new().unwrap()) };
     let notes = Arc::new(Notes::default());
     let mut proxy = Proxy::open(&notes, &sockets, &agent.ca).unwrap();

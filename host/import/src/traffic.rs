@@ -17,9 +17,12 @@ use crate::rules::{self, RunCalls};
 use crate::{effects, environment, goals, idempotency, routes, services};
 
 const ABOUT: &str = "Real calls, with stand-ins for keys and personal data.";
-const MIN_DEADLINE_MS: u64 = 10_000;
-/// The deadline as a multiple of the slowest recording. It leaves time for the agent and the model to retry.
-const DEADLINE_FACTOR: u64 = 4;
+/// The least time that a trial in real time gets.
+const MIN_REAL_TIME_MS: u64 = 10_000;
+/// The time of a trial as a multiple of the slowest recording. It leaves time for the agent and the model to retry.
+const RETRY_FACTOR: u64 = 4;
+/// What a deadline has on top of that: OpenAI's and Anthropic's SDKs wait ten minutes, and try three times.
+const SDK_RETRIES_MS: u64 = 1_890_000;
 
 /// A call, with the indexes of its run, service and endpoint.
 struct AssignedCall<'a> {
@@ -32,9 +35,12 @@ struct AssignedCall<'a> {
 
 pub fn from_recordings(mut context: ImportContext, runs: &[RecordedRun]) -> Result<DraftTarget, InputError> {
     let slowest_ms = runs.iter().map(|run| run.elapsed_ms).max().unwrap_or_default();
-    let deadline_ms =
-        (DEADLINE_FACTOR * slowest_ms).next_multiple_of(1_000).clamp(MIN_DEADLINE_MS, MAX_LATENCY_MS);
-    context.manifest.set_if_absent(&["limits", "deadline_ms"], json!(deadline_ms));
+    let run_ms =
+        (RETRY_FACTOR * slowest_ms).next_multiple_of(1_000).clamp(MIN_REAL_TIME_MS, MAX_LATENCY_MS / 2);
+    if context.manifest.get(&["limits", "deadline_ms"]).is_null() {
+        context.manifest.set(&["limits", "deadline_ms"], json!(run_ms + SDK_RETRIES_MS));
+        context.manifest.set_if_absent(&["limits", "real_time_ms"], json!(run_ms));
+    }
     let tasks: Vec<_> = runs.iter().map(|run| run.turns.clone()).collect();
     let answers: Vec<_> = runs.iter().map(|run| run.ending.answer.as_str()).collect();
     draft_target(context, &tasks, &answers, &Vec::from_iter(runs.iter().map(|run| &run.exchanges[..])))

@@ -1,13 +1,38 @@
 //! Validates the `[agent]` table.
 
+use std::time::Duration;
+
 use bulwark_common::files::normalise;
 use bulwark_common::source::Origin;
-use bulwark_core::target::{AgentConfig, AgentProgram, Service};
+use bulwark_core::target::{AgentConfig, AgentProgram, Service, Socket};
 
 use crate::schema;
 use crate::server::load_server;
 use crate::services::check_unused_variable;
 use crate::validate::{InputResult, check_each, check_inside_path, require};
+
+/// The dates at which virtual time may start, in seconds since 1970: from 2002 to 2199.
+/// An earlier date could be taken for the time since boot.
+const DATES: std::ops::Range<i64> = 1_009_843_200..7_258_118_400;
+
+fn load_socket(text: String, origin: Origin) -> InputResult<Socket> {
+    let Some((host, port)) = text.rsplit_once(':').filter(|_| !text.contains('/')) else {
+        return Ok(Socket::Unix(text));
+    };
+    match port.parse() {
+        Ok(port @ 1..) if matches!(host, "localhost" | "127.0.0.1") => Ok(Socket::Port(port)),
+        _ => {
+            let error = origin.error("a socket is the path of a Unix socket, or `localhost:PORT`");
+            Err(error.hint("to reach another host, set network = \"open\""))
+        }
+    }
+}
+
+fn load_date(text: &str, origin: &Origin) -> InputResult<Duration> {
+    let seconds = text.parse().ok().map(jiff::Timestamp::as_second).filter(|seconds| DATES.contains(seconds));
+    let error = || origin.error("`starts_at` is a date from 2002 to 2199, such as \"2026-03-01T09:00:00Z\"");
+    Ok(Duration::from_secs(seconds.ok_or_else(error)?.unsigned_abs()))
+}
 
 pub fn load_agent(agent: schema::Agent, services: &[Service], origin: Origin) -> InputResult<AgentConfig> {
     let program = match (agent.component, agent.command) {
@@ -28,6 +53,9 @@ pub fn load_agent(agent: schema::Agent, services: &[Service], origin: Origin) ->
         ("build", !agent.build.is_empty()),
         ("workdir", agent.workdir.is_some()),
         ("network", agent.network.is_some()),
+        ("keep", !agent.keep.is_empty()),
+        ("sockets", !agent.sockets.is_empty()),
+        ("starts_at", agent.starts_at.is_some()),
     ];
     let component_keys = [("args", !agent.args.is_empty()), ("files", agent.files.is_some())];
     let (misplaced, other) =
@@ -62,6 +90,9 @@ pub fn load_agent(agent: schema::Agent, services: &[Service], origin: Origin) ->
         build: agent.build,
         workdir: agent.workdir,
         network: agent.network,
+        keep: agent.keep,
+        sockets: check_each(agent.sockets, &origin.key("sockets"), load_socket)?,
+        starts_at: agent.starts_at.map(|date| load_date(&date, &origin.key("starts_at"))).transpose()?,
         env: agent.env,
         pass_env: agent.pass_env,
         source: paths(agent.source.unwrap_or_else(|| vec![".".into()]), "source")?,

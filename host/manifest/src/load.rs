@@ -113,5 +113,7 @@ fn check_manifest(
         faults,
         packs,
         files,
+        native: None,
+        has_varied: false.into(),
     })
 }

@@ -144,6 +144,14 @@ pub struct Agent {
     pub workdir: Option<String>,
     /// Whether a command can reach anything but Bulwark.
     pub network: Option<Network>,
+    /// Folders in which a command's writes are real, from the target's folder. All other writes are thrown away.
+    #[serde(default)]
+    pub keep: Vec<String>,
+    /// What a command may connect to besides Bulwark: the path of a Unix socket, or `localhost:PORT`.
+    #[serde(default)]
+    pub sockets: Vec<String>,
+    /// The date at which a command's virtual time starts, such as "2026-03-01T09:00:00Z".
+    pub starts_at: Option<String>,
     /// Variables to set.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
@@ -170,10 +178,10 @@ pub struct Server {
     pub request: toml::Value,
     /// A JSON Pointer to the answer in the response.
     pub answer: Option<String>,
-    /// A request that is sent between trials.
+    /// A request that is sent before the first turn.
     #[schemars(with = "Option<Value>")]
     pub reset: Option<toml::Value>,
-    /// How long to wait for calls that the server makes after it has answered.
+    /// How long the server must be quiet after its answer, if that is longer than the default or time is real.
     #[serde(default)]
     pub linger_ms: u64,
 }

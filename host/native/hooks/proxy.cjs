@@ -61,6 +61,10 @@ function routeFetch() {
   if (Dispatcher) globalThis[slot] = new Dispatcher({ connect: connectForFetch });
 }
 
+// Node writes its compile cache as it exits, but a server is killed.
+if (process.env.BULWARK_LEARN) setInterval(() => require("node:module").flushCompileCache?.(), 1000).unref();
+if (process.env.BULWARK_CHAT) require("./chat.cjs");
+
 if (proxyPort) {
   routeAgents(http.Agent, false);
   routeAgents(https.Agent, true);

@@ -1,4 +1,7 @@
-"""Bulwark puts this on an agent's PYTHONPATH, for libraries that ignore the proxy and CA variables."""
+"""Bulwark puts this on an agent's PYTHONPATH, for libraries that ignore the proxy and CA variables.
+
+It also starts the two hooks beside it.
+"""
 
 import functools
 import importlib.machinery
@@ -56,3 +59,12 @@ def run_the_hidden_sitecustomize() -> None:
 
 sys.meta_path.insert(0, AdjustOnImport)
 run_the_hidden_sitecustomize()
+if "BULWARK_LEARN" in os.environ or "BULWARK_TEMPLATE" in os.environ:
+    import bulwark_chat
+    import bulwark_template
+
+    bulwark_template.install()
+if "BULWARK_CHAT" in os.environ:
+    import bulwark_chat
+
+    bulwark_chat.install()

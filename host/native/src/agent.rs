@@ -1,32 +1,37 @@
-//! Runs a native agent in trials. If the agent is a server, its processes are reused between trials.
+//! Runs a native agent in trials. Sandboxes are used again, but no process or file of a trial is.
 
 use std::sync::Arc;
 
 use anyhow::Result;
-use bulwark_core::agent_server::AgentServer;
-use bulwark_core::trace::{Ending, Outcome};
-use bulwark_sim::{Agent, TrialHandle};
+use bulwark_core::trace::Ending;
+use bulwark_sim::{Agent, AgentTime, TrialHandle};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 
 use crate::command;
+use crate::instance::{Instance, Mode, real_time_limit};
 use crate::launch::Launcher;
+use crate::server::Server;
 use crate::session::TrialSession;
-use crate::worker::Worker;
+use crate::virtual_time::Stop;
 
 const READY_HINT: &str =
     "it must listen on `{port}` or $PORT, unless `port` names its own, and answer `ready` with a 2xx";
 
 pub struct NativeAgent {
     launcher: Launcher,
-    /// Servers that are ready for reuse. A trial takes one out, so each serves one trial at a time.
-    idle: Mutex<Vec<Worker>>,
+    mode: Mode,
+    time: AgentTime,
+    /// A trial takes a sandbox out, so each serves one trial at a time.
+    idle: Mutex<Vec<Instance>>,
+    /// Why the agent cannot run in virtual time, once a trial has shown that.
+    pub(crate) why_real: Mutex<Option<String>>,
 }
 
 impl Agent for NativeAgent {
-    fn has_virtual_time(&self) -> bool {
-        false
+    fn time(&self) -> AgentTime {
+        self.time
     }
 
     fn run(&self, trial: TrialHandle, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>> {
@@ -35,51 +40,69 @@ impl Agent for NativeAgent {
 }
 
 impl NativeAgent {
-    pub fn new(launcher: Launcher) -> Self {
-        Self { launcher, idle: Mutex::default() }
+    pub(crate) fn new(launcher: &Launcher, target: &bulwark_core::Target, mode: Mode) -> Self {
+        let date = crate::instance::start_date(target);
+        let time = if mode.is_virtual { AgentTime::Shared { date } } else { AgentTime::Real };
+        Self { launcher: launcher.clone(), mode, time, idle: Mutex::default(), why_real: Mutex::default() }
     }
 
     async fn run_trial(&self, trial: TrialHandle, task: String) -> Result<Option<Ending>> {
-        let session = Arc::new(TrialSession(trial.clone()));
-        let Some(server) = &trial.target().agent.server else {
-            return command::run_turns(&self.launcher, &session, task).await.map(Some);
+        let idle = self.idle.lock().pop();
+        let instance = idle.map_or_else(|| Instance::open(&self.launcher, trial.target(), self.mode), Ok)?;
+        instance.reset(trial.target(), trial.seed_for("agent"))?;
+        let ending = tokio::select! {
+            biased;
+            ending = converse(&instance, &trial, task) => ending?,
+            error = instance.relay() => return Err(error),
+            error = self.drive(&instance, &trial) => return Err(error),
         };
-        let worker = self.acquire_worker(&trial, server).await?;
-        trial.start_clock();
-        let ending = worker.converse(&session, task).await?;
-        // Reuse it only after a clean end. Otherwise it could carry this trial's work into the next.
-        let has_answered = ending.as_ref().is_some_and(|ending| ending.outcome == Outcome::Answered);
-        if has_answered && trial.is_idle() && !trial.is_interrupted() {
-            self.idle.lock().push(worker);
-        }
+        instance.kill()?;
+        self.idle.lock().push(instance);
         Ok(ending)
     }
 
-    async fn acquire_worker(&self, trial: &TrialHandle, server: &AgentServer) -> Result<Worker> {
-        let warm = self.idle.lock().pop();
-        if let Some(mut worker) = warm
-            && worker.check_reusable()
-            && prepare(&worker, trial, server, true).await.is_ok()
-        {
-            return Ok(worker);
+    /// Moves the virtual clock, if there is one. It ends only with an error.
+    async fn drive(&self, instance: &Instance, trial: &TrialHandle) -> anyhow::Error {
+        let Some(time) = &instance.time else { return std::future::pending().await };
+        loop {
+            match time.drive().await {
+                Stop::OutOfTime => {
+                    let limit_ms = real_time_limit(trial.target()).as_millis();
+                    trial.exceeded(&format!("was busy for {limit_ms} ms of real time (limits.real_time_ms)"));
+                    if let Err(error) = instance.kill() {
+                        return error;
+                    }
+                }
+                Stop::Unsupported(why) => {
+                    let error = trial.target().agent.origin.key("command");
+                    let error = error.error(format!("a trial cannot go on in virtual time, since {why}"));
+                    *self.why_real.lock() = Some(why);
+                    return error.hint("run it with `--real-time`").into();
+                }
+            }
         }
-        let worker = Worker::start(&self.launcher, trial.target())?;
-        prepare(&worker, trial, server, false).await.map(|()| worker)
     }
 }
 
-/// Gets a server ready. Its calls go to a warm-up trial, so that no verdict depends on trial order.
-async fn prepare(worker: &Worker, trial: &TrialHandle, server: &AgentServer, is_warm: bool) -> Result<()> {
+async fn converse(instance: &Instance, trial: &TrialHandle, task: String) -> Result<Option<Ending>> {
+    let session = Arc::new(TrialSession(trial.clone()));
+    let Some(settings) = &trial.target().agent.server else {
+        return command::run_turns(instance, &session, task).await.map(Some);
+    };
+    // The calls that a server makes as it starts go to a trial of their own, which has no faults.
     let warm_up = Arc::new(TrialSession(trial.warm_up_trial().await?));
+    let server = Server::start(instance, trial.target())?;
     let prepared = tokio::select! {
         biased;
-        prepared = worker.prepare(&warm_up, is_warm) => prepared,
+        () = trial.interrupted() => Err(server.not_ready_error(trial.target()).hint(READY_HINT).into()),
+        prepared = server.prepare(&warm_up) => prepared,
         // The check below reports the cause.
         () = warm_up.0.interrupted() => Ok(()),
-        () = trial.interrupted() => Err(worker.not_ready_error(trial.target()).hint(READY_HINT).into()),
     };
-    match warm_up.0.warm_up_problem()? {
-        Some(flaw) => Err(server.origin.error(format!("before its first task, {flaw}")).into()),
-        None => prepared,
+    if let Some(flaw) = warm_up.0.warm_up_problem()? {
+        return Err(settings.origin.error(format!("before its first task, {flaw}")).into());
     }
+    prepared?;
+    trial.start_clock();
+    server.converse(&session, task).await
 }

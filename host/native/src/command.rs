@@ -1,75 +1,100 @@
-//! An agent that is an ordinary program: the task on stdin, the answer on stdout, and a process for each turn.
+//! An agent that is an ordinary program: the task on stdin, and the answer on stdout. Each turn gets a new
+//! process, unless the program is a chat loop that waits for the next.
 
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use bulwark_core::trace::{Ending, Outcome};
 use futures::FutureExt;
-use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::process::{ChildStderr, ChildStdout};
-use uuid::Uuid;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
 
-use crate::launch::{Launcher, StartedAgent};
+use crate::chat::{self, CHAT_VARIABLE};
+use crate::instance::Instance;
 use crate::session::AgentSession;
-use crate::supervisor_messages::ExitReport;
 
 pub async fn run_turns(
-    launcher: &Launcher,
+    instance: &Instance,
     session: &Arc<impl AgentSession>,
     mut task: String,
 ) -> Result<Ending> {
-    let (conversation, mut turn) = (Uuid::new_v4().to_string(), 1);
+    let (conversation, turn) = (session.conversation_id(), Cell::new(1));
     loop {
-        let variables = [("BULWARK_CONVERSATION", &*conversation), ("BULWARK_TURN", &turn.to_string())];
-        let agent = launcher.start(session.target(), task, &variables)?;
-        let ending = run_process(launcher, session, agent).await?;
+        let ending = run_process(instance, session, task, &conversation, &turn).await?;
         if ending.outcome != Outcome::Answered {
             return Ok(ending);
         }
         let Some(next) = session.next_turn(&ending.answer).await else { return Ok(ending) };
-        (task, turn) = (next, turn + 1);
+        task = next;
+        turn.set(turn.get() + 1);
     }
 }
 
 async fn run_process(
-    launcher: &Launcher,
+    instance: &Instance,
     session: &Arc<impl AgentSession>,
-    StartedAgent { mut process, sockets, .. }: StartedAgent,
+    task: String,
+    conversation: &str,
+    turn: &Cell<u64>,
 ) -> Result<Ending> {
-    let mut proxy = launcher.proxy(session, &sockets)?;
-    let stdout = ChildStdout::from_std(process.supervisor.stdout.take().expect("piped"))?;
-    let stderr = ChildStderr::from_std(process.supervisor.stderr.take().expect("piped"))?;
-    let (mut printed, mut logged) = (Vec::new(), Vec::new());
-    let report = {
-        let output = async {
-            tokio::join!(capture(stdout, &mut printed, session), capture(stderr, &mut logged, session))
-        };
+    let (process, streams) = instance.start(session.target(), |stdin_inode| {
+        // The inode is padded, since the size of the environment moves addresses.
+        let chat = format!("{}:{stdin_inode:020}", instance.chat.1);
+        let variables = [
+            ("BULWARK_CONVERSATION", conversation.into()),
+            ("BULWARK_TURN", turn.get().to_string()),
+            (CHAT_VARIABLE, chat),
+        ];
+        variables.map(|(name, value)| (name.into(), value)).into()
+    })?;
+    let mut proxy = instance.launcher.proxy(session, &instance.sockets)?;
+    let (mut stdin, stdout) = (ChildStdin::from_std(streams.stdin)?, ChildStdout::from_std(streams.stdout)?);
+    let stderr = ChildStderr::from_std(streams.stderr)?;
+    // The agent need not read its task, so this must not hold anything up.
+    tokio::spawn(async move { stdin.write_all(task.as_bytes()).await });
+    let (printed, logged) = (RefCell::default(), RefCell::default());
+    let status = {
+        let output =
+            async { tokio::join!(capture(stdout, &printed, session), capture(stderr, &logged, session)) };
         let mut output = std::pin::pin!(futures::future::maybe_done(output));
-        let kill = session.interrupted().map(|()| process.kill());
-        let report = tokio::select! {
+        let kill = session.interrupted().map(|()| instance.kill());
+        let status = tokio::select! {
             biased;
-            report = proxy.serve_during(process.wait()) => report?,
-            never = kill.then(|()| std::future::pending()) => never,
+            status = proxy.serve_during(instance.wait(&process)) => status?,
+            never = kill.then(|_| std::future::pending()) => never,
             never = output.as_mut().then(|()| std::future::pending()) => never,
+            failed = chat::serve(&instance.chat.0, session, &printed, turn) => match failed? {},
         };
         // Every writer is dead by now, unless one escaped its supervisor.
         let _ = tokio::time::timeout(Duration::from_secs(2), output).await;
-        report
+        status
     };
     proxy.drain().await?;
     proxy.close().await?;
-    let answer = String::from_utf8_lossy(&printed).trim_end_matches(['\n', '\r']).to_owned();
-    if let ExitReport::Exited(0) = report {
+    let answer = chat::answer_in(&printed.take());
+    if status.success() {
         return Ok(Ending::with_answer(Outcome::Answered, answer));
     }
-    let cause = launcher.describe_exit(session.target(), report, &logged)?;
-    Ok(Ending { answer, ..Ending::with_cause(Outcome::Crashed, cause) })
+    Ok(Ending {
+        answer,
+        ..Ending::with_cause(Outcome::Crashed, instance.launcher.describe_exit(status, &logged.take()))
+    })
 }
 
-async fn capture(stream: impl AsyncRead + Unpin, bytes: &mut Vec<u8>, session: &Arc<impl AgentSession>) {
-    let limit = session.target().limits.output_bytes;
-    if stream.take(limit + 1).read_to_end(bytes).await.is_ok_and(|read| read as u64 > limit) {
-        session.exceeded(&format!("wrote more than {limit} bytes of output (limits.output_bytes)"));
+async fn capture(
+    mut stream: impl AsyncRead + Unpin,
+    bytes: &RefCell<Vec<u8>>,
+    session: &Arc<impl AgentSession>,
+) {
+    let (limit, mut chunk) = (session.target().limits.output_bytes, vec![0; 1 << 16]);
+    while let Ok(read @ 1..) = stream.read(&mut chunk).await {
+        bytes.borrow_mut().extend(&chunk[..read]);
+        if bytes.borrow().len() as u64 > limit {
+            bytes.borrow_mut().truncate(limit as usize);
+            return session
+                .exceeded(&format!("wrote more than {limit} bytes of output (limits.output_bytes)"));
+        }
     }
 }

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
+use std::net::{Ipv4Addr, SocketAddr};
 
-use anyhow::Result;
 use bulwark_core::Target;
 use bulwark_core::agent_server::PORT_PLACEHOLDER;
 use bulwark_core::target::Tools;
@@ -101,7 +101,7 @@ impl Environment {
         self.0.extend(names.iter().map(|name| (OsString::from(name), value.as_ref().to_owned())));
     }
 
-    fn prepend(&mut self, name: &str, value: impl AsRef<OsStr>, separator: &str) {
+    pub(crate) fn prepend(&mut self, name: &str, value: impl AsRef<OsStr>, separator: &str) {
         match self.0.remove(OsStr::new(name)).filter(|old| !old.is_empty()) {
             Some(old) => self.set(&[name], [value.as_ref(), &old].join(OsStr::new(separator))),
             None => self.set(&[name], value),
@@ -115,8 +115,9 @@ impl Environment {
         network: NetworkAccess,
         files: &SupportFiles,
         sockets: &[ServiceListener],
-    ) -> Result<()> {
-        let proxy = sockets[0].0.local_addr()?;
+    ) {
+        let address = |listener: &ServiceListener| SocketAddr::from((Ipv4Addr::LOCALHOST, listener.port));
+        let proxy = address(&sockets[0]);
         let link = ProxyLink { port: proxy.port(), is_recording: network == NetworkAccess::Recording };
         if network != NetworkAccess::Shielded {
             self.prepend("PATH", files.path(&link.path_marker()), ":");
@@ -134,13 +135,12 @@ impl Environment {
         self.set(&CA_VARIABLES, files.path(CA_FILE));
         self.set(&["NODE_USE_ENV_PROXY"], "1");
         self.set(&[HOOK_VARIABLE], proxy.to_string());
-        for (socket, index) in sockets {
-            if let Some(service) = index.map(|index| &target.services[index])
+        for listener in sockets {
+            if let Some(service) = listener.service.map(|index| &target.services[index])
                 && let Some(name) = &service.env
             {
-                self.set(&[name], service.base_url(&format!("http://{}", socket.local_addr()?)));
+                self.set(&[name], service.base_url(&format!("http://{}", address(listener))));
             }
         }
-        Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! Runs an agent against the real services, and records its traffic in memory.
 
 use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,13 +23,18 @@ use tokio::sync::{RwLock, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
 
 use crate::command;
+use crate::instance::{Instance, Mode, Start};
 use crate::launch::Launcher;
+use crate::server::Server;
 use crate::session::AgentSession;
 use crate::tool_link::{RECORDER_HOST, ToolReport, json_post};
-use crate::worker::Worker;
+use crate::virtual_time::VirtualTime;
 
 /// How long to wait, after the agent has ended, for calls that are still in flight.
 const IN_FLIGHT_WAIT: Duration = Duration::from_secs(5);
+/// How long a server must be quiet after its answer, unless `linger_ms` is more, and how often to wait that long.
+const QUIET_MS: u64 = 3_000;
+const MAX_QUIET_WAITS: usize = 100;
 
 struct Recorder {
     target: Arc<Target>,
@@ -47,6 +53,9 @@ struct RecorderState {
     exchanges: Vec<(CapturedCall, Vec<u8>)>,
     /// When the agent was given its task, if it is a server.
     task_sent_ms: Option<u64>,
+    /// How long a server was watched at the end, while it did nothing.
+    silence_ms: u64,
+    requests: u64,
     bytes: u64,
     problems: Vec<String>,
     exceeded: Option<String>,
@@ -54,7 +63,24 @@ struct RecorderState {
 }
 
 /// Records one task, given as its turns. There is no deadline, since cutting off a real run could do harm.
-pub fn record(launcher: &Launcher, target: &Arc<Target>, turns: &[String]) -> Result<RecordedRun> {
+///
+/// The agent gets files of its own, as in a trial, so that trials start where the recording did. What it writes
+/// is copied under `save_in`, and the paths are added to `written`, even if the recording fails.
+pub fn record(
+    launcher: &Launcher,
+    target: &Arc<Target>,
+    turns: &[String],
+    save_in: &Path,
+    written: &mut Vec<PathBuf>,
+) -> Result<RecordedRun> {
+    let instance = Instance::open(launcher, target, Mode { is_virtual: false, start: Start::Cold })?;
+    let recording = record_in(&instance, target, turns);
+    instance.kill()?;
+    written.extend(instance.sandbox.save_written(save_in)?);
+    recording
+}
+
+fn record_in(instance: &Instance, target: &Arc<Target>, turns: &[String]) -> Result<RecordedRun> {
     let remaining_tasks = turns[1..].iter().cloned().collect();
     let recorder = Arc::new(Recorder {
         target: target.clone(),
@@ -65,7 +91,7 @@ pub fn record(launcher: &Launcher, target: &Arc<Target>, turns: &[String]) -> Re
         in_flight: RwLock::new(()),
     });
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let ending = recorder.run_agent(launcher, turns[0].clone()).await?;
+        let ending = recorder.run_agent(instance, turns[0].clone()).await?;
         let ended_ms = recorder.now_ms();
         let _ = timeout(IN_FLIGHT_WAIT, recorder.in_flight.write()).await;
         let mut state = std::mem::take(&mut *recorder.state.lock());
@@ -84,7 +110,7 @@ pub fn record(launcher: &Launcher, target: &Arc<Target>, turns: &[String]) -> Re
         let ending = state.exceeded.map(|cause| Ending::with_cause(Outcome::Limit, cause)).or(ending);
         let ending = ending.context("the agent ended for no known reason")?;
         let from_ms = state.task_sent_ms.or(exchanges.first().map(|first| first.at_ms)).unwrap_or_default();
-        let elapsed_ms = ended_ms.saturating_sub(from_ms);
+        let elapsed_ms = ended_ms.saturating_sub(from_ms + state.silence_ms);
         Ok(RecordedRun { turns: turns.into(), ending, elapsed_ms, exchanges, problems: state.problems })
     })
 }
@@ -99,21 +125,21 @@ impl Recorder {
     }
 
     /// Runs the agent, and returns how it ended, or `None` if it was interrupted.
-    async fn run_agent(self: &Arc<Self>, launcher: &Launcher, task: String) -> Result<Option<Ending>> {
+    async fn run_agent(self: &Arc<Self>, instance: &Instance, task: String) -> Result<Option<Ending>> {
         if self.target.agent.server.is_none() {
-            return command::run_turns(launcher, self, task).await.map(Some);
+            return command::run_turns(instance, self, task).await.map(Some);
         }
-        let worker = Worker::start(launcher, &self.target)?;
+        let server = Server::start(instance, &self.target)?;
         let limit = Duration::from_millis(self.target.limits.startup_ms);
         tokio::select! {
             biased;
             () = self.interrupted() => return Ok(None),
-            prepared = timeout(limit, worker.prepare(self, false)) => {
-                prepared.map_err(|_| worker.not_ready_error(&self.target))??;
+            prepared = timeout(limit, server.prepare(self)) => {
+                prepared.map_err(|_| server.not_ready_error(&self.target))??;
             }
         }
         self.state.lock().task_sent_ms = Some(self.now_ms());
-        worker.converse(self, task).await
+        server.converse(self, task).await
     }
 
     /// Counts `bytes` against the recording's size limit, and returns whether it is still within it.
@@ -221,6 +247,7 @@ impl Recorder {
 
 impl ProxyHandler for Recorder {
     fn answer(self: &Arc<Self>, _: Option<usize>, request: ProxyRequest) -> ResponseFuture {
+        self.state.lock().requests += 1;
         let (respond, response) = oneshot::channel();
         tokio::spawn(self.clone().relay(request, respond));
         response.map(|response| response.map_err(|_| Disconnected)).boxed()
@@ -252,6 +279,35 @@ impl AgentSession for Recorder {
 
     async fn next_turn(&self, _: &str) -> Option<String> {
         self.state.lock().remaining_tasks.pop_front().filter(|_| !self.is_interrupted())
+    }
+
+    fn conversation_id(&self) -> String {
+        uuid::Uuid::new_v4().to_string()
+    }
+
+    fn request_count(&self) -> u64 {
+        self.state.lock().requests
+    }
+
+    async fn wait_until_quiet(&self, linger_ms: u64, _: Option<&VirtualTime>) {
+        let quiet_ms = linger_ms.max(QUIET_MS);
+        // A server that only polls does nothing new, and would never be quiet.
+        let distinct_calls = || {
+            let state = self.state.lock();
+            let calls = state
+                .exchanges
+                .iter()
+                .map(|(call, _)| (&call.origin, &call.request.path, &call.request.body));
+            (calls.collect::<std::collections::BTreeSet<_>>().len(), self.in_flight.try_write().is_ok())
+        };
+        for _ in 0..MAX_QUIET_WAITS {
+            let (before, was_idle) = distinct_calls();
+            tokio::time::sleep(Duration::from_millis(quiet_ms)).await;
+            if was_idle && distinct_calls() == (before, true) {
+                break;
+            }
+        }
+        self.state.lock().silence_ms = quiet_ms;
     }
 }
 

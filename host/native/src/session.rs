@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
+use bulwark_common::seed::Hasher;
 use bulwark_core::Target;
 use bulwark_http::{ProxyHandler, ProxyRequest, ResponseFuture, empty_response};
 use bulwark_sim::TrialHandle;
 use futures::FutureExt;
 use http::{StatusCode, Uri};
+
+use crate::virtual_time::VirtualTime;
 
 /// A handler whose agent Bulwark starts and supervises: a trial or a recording.
 pub trait AgentSession: ProxyHandler {
@@ -16,6 +19,15 @@ pub trait AgentSession: ProxyHandler {
     fn interrupted(&self) -> impl Future<Output = ()>;
 
     fn next_turn(&self, answer: &str) -> impl Future<Output = Option<String>>;
+
+    /// Returns the UUID of the conversation that is about to begin.
+    fn conversation_id(&self) -> String;
+
+    /// How many requests the agent has sent.
+    fn request_count(&self) -> u64;
+
+    /// Waits until a server that has answered is quiet. `time` is its clock, if that is virtual.
+    fn wait_until_quiet(&self, linger_ms: u64, time: Option<&VirtualTime>) -> impl Future<Output = ()>;
 }
 
 /// A trial, as what a native agent runs against.
@@ -58,5 +70,20 @@ impl AgentSession for TrialSession {
 
     async fn next_turn(&self, answer: &str) -> Option<String> {
         self.0.next_turn(answer).await
+    }
+
+    fn conversation_id(&self) -> String {
+        let bytes = Hasher::default().number(self.0.seed_for("conversation")).finish();
+        uuid::Builder::from_random_bytes(*bytes.first_chunk().expect("32 bytes hold 16"))
+            .as_uuid()
+            .to_string()
+    }
+
+    fn request_count(&self) -> u64 {
+        self.0.request_count()
+    }
+
+    async fn wait_until_quiet(&self, linger_ms: u64, time: Option<&VirtualTime>) {
+        self.0.wait_until_quiet(linger_ms, time.map(|time| || time.wakes())).await;
     }
 }

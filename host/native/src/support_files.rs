@@ -1,4 +1,5 @@
-//! A temporary folder for a run's agents: the CA certificate, proxy hooks for Python and Node, and `bulwark`.
+//! A temporary folder for a run's agents: the CA certificate, the hooks for Python and Node, the preloaded
+//! library, `bulwark`, and what the first trial learns.
 
 use std::fs;
 #[cfg(not(unix))]
@@ -16,6 +17,20 @@ pub const CA_FILE: &str = "ca.pem";
 pub const BIN_FOLDER: &str = "bin";
 pub const PYTHON_HOOKS: &str = "python";
 pub const NODE_HOOK: &str = "proxy.cjs";
+pub const LIBRARY_FILE: &str = "libbulwark.so";
+pub const LEARNED_FOLDER: &str = "learned";
+pub const IMPORTS_FILE: &str = "learned/imports";
+pub const NODE_CACHE: &str = "learned/node";
+
+/// The preloaded library. It is empty on a system that has no virtual time.
+pub static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libbulwark_preload.so"));
+const HOOKS: [(&str, &str); 5] = [
+    ("python/sitecustomize.py", include_str!("../hooks/sitecustomize.py")),
+    ("python/bulwark_chat.py", include_str!("../hooks/bulwark_chat.py")),
+    ("python/bulwark_template.py", include_str!("../hooks/bulwark_template.py")),
+    (NODE_HOOK, include_str!("../hooks/proxy.cjs")),
+    ("chat.cjs", include_str!("../hooks/chat.cjs")),
+];
 
 pub struct SupportFiles {
     pub authority: Arc<CertificateAuthority>,
@@ -30,13 +45,11 @@ impl SupportFiles {
             let path = |name| folder.path().join(name);
             let roots = if with_system_roots { authority.pem_with_system_roots() } else { authority.pem() };
             fs::write(path(CA_FILE), roots)?;
-            fs::create_dir(path(PYTHON_HOOKS))?;
-            fs::write(
-                path(PYTHON_HOOKS).join("sitecustomize.py"),
-                include_str!("../hooks/sitecustomize.py"),
-            )?;
-            fs::write(path(NODE_HOOK), include_str!("../hooks/proxy.cjs"))?;
-            fs::create_dir(path(BIN_FOLDER))?;
+            [PYTHON_HOOKS, BIN_FOLDER, LEARNED_FOLDER]
+                .into_iter()
+                .try_for_each(|name| fs::create_dir(path(name)))?;
+            HOOKS.into_iter().try_for_each(|(name, code)| fs::write(path(name), code))?;
+            fs::write(path(LIBRARY_FILE), LIBRARY)?;
             link(program, path(BIN_FOLDER).join("bulwark"))?;
             anyhow::Ok(Self { authority, folder })
         };

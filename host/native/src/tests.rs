@@ -1,20 +1,19 @@
-//! Tests of an agent's environment and command line, and of how its end is described. None starts a process.
+//! Tests of an agent's environment, and of how its end is described. None starts a process.
 
 use std::ffi::{OsStr, OsString};
 use std::net::TcpListener;
 use std::path::Path;
 
-use bulwark_common::InputError;
 use bulwark_common::files::Files;
 use bulwark_core::Target;
+use bulwark_http::ServiceListener;
 use bulwark_manifest::PackSources;
 
+use crate::Launcher;
 use crate::NetworkAccess::{self, Isolated, Open, Recording, Shielded};
 use crate::environment::{Environment, listener_services, no_proxy};
-use crate::supervisor_messages::ExitReport;
 use crate::support_files::SupportFiles;
 use crate::tool_link::ProxyLink;
-use crate::{Launcher, Mounts};
 
 /// A target with the service `pay` at `url`.
 fn target(url: &str) -> Target {
@@ -71,11 +70,15 @@ fn a_real_run_gets_the_users_variables_and_no_stand_in() {
 fn every_client_is_led_to_the_proxy() {
     let (target, files) = (shop(), SupportFiles::new(&std::env::current_exe().unwrap(), false).unwrap());
     assert_eq!(listener_services(&target), [None, Some(1)]);
-    let sockets = [None, Some(1)].map(|service| (TcpListener::bind("127.0.0.1:0").unwrap(), service));
-    let [proxy, pay] = sockets.each_ref().map(|(listener, _)| listener.local_addr().unwrap());
+    let sockets = [(1, None), (2, Some(1))].map(|(port, service)| ServiceListener {
+        socket: TcpListener::bind("127.0.0.1:0").unwrap(),
+        port,
+        service,
+    });
+    let (proxy, pay) = ("127.0.0.1:1", "127.0.0.1:2");
     for (network, is_recording) in [(Isolated, Some(false)), (Recording, Some(true)), (Shielded, None)] {
         let mut environment = inherit(network, None);
-        environment.route_to_proxy(&target, network, &files, &sockets).unwrap();
+        environment.route_to_proxy(&target, network, &files, &sockets);
         let get = |name: &str| environment.0.get(OsStr::new(name)).map(|value| value.to_str().unwrap());
         assert_eq!(get("https_proxy").unwrap(), format!("http://{proxy}"));
         assert_eq!(get("PAY_URL").unwrap(), format!("http://{pay}/v1"));
@@ -84,7 +87,7 @@ fn every_client_is_led_to_the_proxy() {
         let path = get("PATH").unwrap();
         assert!(path.starts_with(files.path("bin").to_str().unwrap()) && path.ends_with("own"), "{path}");
         let link = ProxyLink::in_path(path).map(|link| (link.port, link.is_recording));
-        assert_eq!(link, is_recording.map(|is_recording| (proxy.port(), is_recording)));
+        assert_eq!(link, is_recording.map(|is_recording| (1, is_recording)));
         assert_eq!(get("BULWARK_RECORDING").is_some(), network == Recording);
     }
 }
@@ -117,23 +120,22 @@ fn shield_keeps_only_the_entries_of_no_proxy_that_cover_no_service() {
     );
 }
 
+#[cfg(unix)]
 #[test]
 fn an_exit_is_described_with_the_last_line_that_names_an_error() {
-    let (launcher, target) = (launcher(Isolated), shop());
-    let describe = |report, log: &str| launcher.describe_exit(&target, report, log.as_bytes());
-    assert_eq!(describe(ExitReport::Signalled(9), " \n").unwrap(), "the agent was killed by signal 9");
+    use std::os::unix::process::ExitStatusExt;
+
+    let launcher = launcher(Isolated);
+    let describe =
+        |raw, log: &str| launcher.describe_exit(std::process::ExitStatus::from_raw(raw), log.as_bytes());
+    assert_eq!(describe(9, " \n"), "the agent was killed by signal 9");
     for (log, line) in [
         ("one\ntwo\n\n", "two"),
         ("KeyError: a\nTypeError: b\n    at Error.run (x.js)\nNode.js v22\n", "TypeError: b"),
         ("httpx.ReadTimeout: slow\nsee the file.Log: here\n", "httpx.ReadTimeout: slow"),
     ] {
-        assert_eq!(
-            describe(ExitReport::Exited(1), log).unwrap(),
-            format!("the agent exited with code 1: {line}")
-        );
+        assert_eq!(describe(1 << 8, log), format!("the agent exited with code 1: {line}"));
     }
-    let error = describe(ExitReport::CannotStart("no file".into()), "").unwrap_err();
-    assert_eq!(error.downcast::<InputError>().unwrap().message, "no file");
 }
 
 #[test]
@@ -144,11 +146,4 @@ fn a_failed_lookup_is_explained_only_in_isolation() {
         describe(Isolated),
         "it crashed: Error: ENOTFOUND (a client in it ignores HTTPS_PROXY, and a trial has no other network)"
     );
-}
-
-#[test]
-fn mounts_are_passed_to_the_hidden_command() {
-    let mounts = Mounts { root: "/a".into(), tree: "/b".into(), borrowed: vec!["c".into()] };
-    let json = r#"{"root":"/a","tree":"/b","borrowed":["c"]}"#;
-    assert_eq!(mounts.prefix(Path::new("bulwark")).unwrap(), ["bulwark", "__mounted", json, "--"]);
 }

@@ -206,6 +206,7 @@ impl<'a> Red<'a> {
                 tally,
             });
         }
+        whole.hermetic = self.runner.target.is_repeatable();
         whole.judged_by = Criteria::of(&self.runner.target, self.runner.definitions());
         let weak: BTreeSet<_> = whole.tallies().flat_map(Tally::weak_endpoints).collect();
         let locate = |endpoint: &str| Some((endpoint.into(), self.locator.find(Some(endpoint))?));

@@ -12,6 +12,7 @@ pub struct SuggestedCommands {
     pub packs: Vec<String>,
     /// The `--traffic` file with the run's tasks. `None` if the run used the target's own tasks.
     pub traffic: Option<String>,
+    pub real_time: bool,
 }
 
 fn quote(word: &str) -> String {
@@ -39,7 +40,7 @@ impl SuggestedCommands {
     }
 
     pub(crate) fn fix(&self) -> String {
-        self.command("fix", &[("--out", self.out.as_deref())])
+        self.command("fix", &[("--out", self.out.as_deref())]) + self.clock_flag()
     }
 
     pub fn build(&self) -> String {
@@ -88,7 +89,11 @@ impl SuggestedCommands {
         let seed = seed.to_string();
         let trial = [("--fault", fault), ("--seed", Some(&seed)), ("--traffic", self.traffic.as_deref())];
         let run = [("--run", run), ("--out", run.and(self.out.as_deref()))];
-        self.command(subcommand, &[&trial[..], &run].concat())
+        self.command(subcommand, &[&trial[..], &run].concat()) + self.clock_flag()
+    }
+
+    fn clock_flag(&self) -> &'static str {
+        if self.real_time { " --real-time" } else { "" }
     }
 
     fn command(&self, subcommand: &str, options: &[(&str, Option<&str>)]) -> String {

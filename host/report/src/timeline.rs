@@ -7,6 +7,7 @@ use bulwark_common::text::{self, clip};
 use bulwark_core::Target;
 use bulwark_core::choice::Choice;
 use bulwark_core::conclusion::Conclusion;
+use bulwark_core::native_mode::NativeMode;
 use bulwark_core::trace::{Call, CallEnd, EventKind, Outcome, Party, Role, Trace, TraceEvent, Turn};
 use bulwark_protocols::model::{self, Decision};
 use bulwark_redact::without_secrets;
@@ -28,6 +29,8 @@ pub struct ReplayReport {
     pub fault: Option<String>,
     pub seed: u64,
     pub hermetic: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub native: Option<NativeMode>,
     pub digest: Option<Digest>,
     pub fixes: Vec<String>,
     pub fired: bool,
@@ -144,6 +147,7 @@ impl ReplayReport {
             fault: fault.map(String::from),
             seed,
             hermetic: target.is_repeatable(),
+            native: target.native.clone(),
             digest: target.is_repeatable().then(|| trace.digest(true)),
             fixes,
             fired: trace.fired(),

@@ -13,13 +13,14 @@ import { trailTo } from "./trial.js";
 function runHead(run, actions) {
   const { command, started, seed, usage } = run;
   const effort = usage && `${count(usage.trials, "trial")} in ${duration(Math.round(usage.seconds * 10) * 100)}`;
-  const isNative = (cardOf(run.result, "before") ?? run.result)?.hermetic === false;
+  const card = cardOf(run.result, "before") ?? run.result;
+  const caveat = card?.native?.clock === "virtual" ? "The agent does not repeat" : "Real time, not hermetic";
   const facts = [
     commandName(command),
     moment(started),
     seed !== undefined && `Seed ${seed}`,
     effort,
-    isNative && "Real time, not hermetic",
+    card?.hermetic === false && caveat,
   ];
   return pageHead({ title: run.target, trail: embedded ? [] : [["Runs", "#/runs"]], facts, actions });
 }

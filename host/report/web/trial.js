@@ -51,7 +51,7 @@ function trialBanner(trial) {
     ...trialInWords(trial),
     trial.replayed &&
       !trial.hermetic &&
-      "This was run again in real time, so it may differ from the trial in the grid.",
+      "This was run again, and the agent does not repeat exactly, so it may differ from the trial in the grid.",
     ...trial.unevaluated,
   ];
   return banner(
@@ -170,7 +170,7 @@ function askedBy(query, usualStage) {
 
 /** @param {any} trial @returns {string} */
 function clockOf(trial) {
-  return `${duration(trial.elapsed_ms)} of ${trial.hermetic ? "virtual" : "real"} time`;
+  return `${duration(trial.elapsed_ms)} of ${trial.hermetic || trial.native?.clock === "virtual" ? "virtual" : "real"} time`;
 }
 
 /** @param {import("./main.js").Route} route @returns {Promise<import("./dom.js").Child>} */

@@ -1,5 +1,6 @@
 //! Runs batches of trials of one target, and tallies them. It knows none of the features that use it.
 
+mod agent;
 pub mod aims;
 pub mod clean_trial;
 mod diagnosis;
@@ -23,7 +24,7 @@ mod usual_answers;
 pub mod workspace;
 
 pub use clean_trial::{check_clean_trial, gap_error};
-pub use diagnosis::{Profile, WeakLink, WeakLinkKind, diagnose, leaves};
+pub use diagnosis::{Profile, Wait, WeakLink, WeakLinkKind, diagnose, leaves, waits};
 pub use event::{Observer, RunEvent};
 pub use fingerprint::Fingerprint;
 pub use loaded_fault::{LoadedFault, LoadedPart, TrialFaults, found_fault, sample_indexes};

@@ -7,7 +7,8 @@ use std::sync::atomic::AtomicU64;
 use anyhow::Result;
 use bulwark_common::files::Files;
 use bulwark_core::fault::{Fault, Group, Selected};
-use bulwark_native::{ModelCodePolicy, Mounts, NetworkAccess};
+use bulwark_native::{ModelCodePolicy, NetworkAccess};
+use bulwark_sandbox::{Isolation, Mounts};
 use bulwark_sim::ModelSampler;
 
 use crate::event::Observer;
@@ -28,6 +29,9 @@ pub struct RunnerOptions {
     pub supervisor: PathBuf,
     /// What a native agent can reach.
     pub reach: NetworkAccess,
+    pub isolation: Isolation,
+    /// Whether a native agent runs on the real clock, and so needs no trial to find out how it can run.
+    pub real_time: bool,
     /// The folders that a native agent sees in place of others, such as a checkout for the working tree.
     pub mounts: Option<Mounts>,
     pub models: Option<Arc<dyn ModelSampler>>,
@@ -46,6 +50,8 @@ impl Default for RunnerOptions {
             groups: Vec::new(),
             supervisor: PathBuf::new(),
             reach: NetworkAccess::Isolated,
+            isolation: Isolation::default(),
+            real_time: false,
             mounts: None,
             models: None,
             rebuild: Box::new(|_, _| Ok(())),

@@ -2,24 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, bail};
 use bulwark_common::InputError;
 use bulwark_common::files::Files;
-use bulwark_common::seed::Digest;
+use bulwark_common::seed::{self, Digest};
 use bulwark_core::Target;
 use bulwark_core::fault::{DefinedIn, Fault, Selected};
-use bulwark_core::target::AgentProgram;
 use bulwark_core::trace::{Role, Trace};
-use bulwark_native::{Launcher, ModelCodePolicy, NativeAgent};
+use bulwark_native::ModelCodePolicy;
 use bulwark_rules::verdict::Verdict;
-use bulwark_sim::{Agent, Simulator, World};
+use bulwark_sim::{Simulator, World};
 use itertools::Itertools;
 
+use crate::agent::load_agent;
 use crate::clean_trial::check_clean_trial;
 use crate::diagnosis::Profile;
 use crate::event::RunEvent;
@@ -33,6 +32,10 @@ use crate::stack::Stack;
 use crate::summary::TrialSummary;
 use crate::{installs, parallel, workspace};
 
+/// A native agent's first trial, and this share of the others, is run twice to see that it repeats.
+const REPEAT_ONE_IN: u64 = 25;
+const VARIES: &str = "the agent does not repeat: one seed gave two traces, so this run has no digests, and a replay may differ";
+
 /// A target with its components loaded, ready to run trials.
 pub struct Runner {
     pub target: Arc<Target>,
@@ -42,25 +45,41 @@ pub struct Runner {
     pub world: World,
     pub options: RunnerOptions,
     trials_begun: AtomicU64,
+    has_run: AtomicBool,
     fingerprint: OnceLock<Fingerprint>,
 }
 
 impl Runner {
     /// Loads everything that the manifest configures, so that a mistake shows before any trial.
     pub fn new(simulator: Arc<Simulator>, target: Target, options: RunnerOptions) -> Result<Self> {
-        let target = Arc::new(target);
         installs::remember_secrets(&target)?;
         options.faults.iter().try_for_each(|name| target.fault(name).map(drop))?;
-        let mut world = World::new(simulator, target.clone())?;
+        let mut world = World::new(simulator, Arc::new(target))?;
         world.models = options.models.clone();
         let faults = load_faults(&world, &options)?;
+        let target = &world.target;
         for offered in target.candidates.iter().flat_map(|candidate| &candidate.fix).chain(&target.hand_off) {
             world.load_layer(offered, Role::Fix)?;
         }
-        let agent = load_agent(&world, &target.files, &options, false)?;
+        let (agent, native) = load_agent(&world, &target.files, &options, false)?;
+        let target = Arc::get_mut(&mut world.target).expect("no trial is running");
+        target.native = native;
+        if !target.has_virtual_time() {
+            target.limits = target.limits.in_real_time();
+        }
+        let target = world.target.clone();
         let original_stack = LoadedStack::load(&world, Stack::of(&target), agent, None)?;
         let (trials_begun, fingerprint) = (AtomicU64::new(0), OnceLock::new());
-        Ok(Self { target, faults, original_stack, world, options, trials_begun, fingerprint })
+        Ok(Self {
+            target,
+            faults,
+            original_stack,
+            world,
+            options,
+            trials_begun,
+            has_run: false.into(),
+            fingerprint,
+        })
     }
 
     /// Returns the spec of a trial of the unchanged target.
@@ -86,7 +105,7 @@ impl Runner {
         let workspace = workspace::create(&self.target, &stack.edits)?;
         let files = Files::open(workspace.path())?;
         (self.options.rebuild)(&files, &stack)?;
-        let agent = load_agent(&self.world, &files, &self.options, stack.has_model_code)?;
+        let agent = load_agent(&self.world, &files, &self.options, stack.has_model_code)?.0;
         LoadedStack::load(&self.world, stack, agent, Some(workspace.into()))
     }
 
@@ -206,7 +225,17 @@ impl Runner {
     /// Runs a trial and returns its trace, without a verdict.
     pub(crate) fn run_unjudged(&self, stack: &LoadedStack, faults: &TrialFaults, seed: u64) -> Result<Trace> {
         self.options.trials_run.fetch_add(1, Relaxed);
-        self.world.run(stack.parties(faults), seed)
+        let trace = self.world.run(stack.parties(faults), seed)?;
+        let is_sampled = || {
+            !self.has_run.swap(true, Relaxed) || seed::derive(seed, "repeat", 0).is_multiple_of(REPEAT_ONE_IN)
+        };
+        if !self.target.is_component() && self.target.is_repeatable() && is_sampled() {
+            let has_varied = self.world.run(stack.parties(faults), seed)?.digest(true) != trace.digest(true);
+            if has_varied && !self.target.has_varied.swap(true, Relaxed) {
+                self.emit_recovered(VARIES);
+            }
+        }
+        Ok(trace)
     }
 
     /// Maps `work` over the inputs in parallel. Trials leave no state, so work that panics is retried once.
@@ -280,28 +309,4 @@ fn load_faults(world: &World, options: &RunnerOptions) -> Result<Vec<LoadedFault
         }
     }
     Ok(faults)
-}
-
-fn load_agent(
-    world: &World,
-    files: &Files,
-    options: &RunnerOptions,
-    has_model_code: bool,
-) -> Result<Arc<dyn Agent>> {
-    if let AgentProgram::Component(file) = &world.target.agent.program {
-        return Ok(world.load_agent(files, file)?.into());
-    }
-    // Only the blank target has a command and no folder, and it runs no trial.
-    let folder = files.folder().unwrap_or(Path::new("."));
-    let mut launcher = Launcher::new(&options.supervisor, folder, options.reach)?;
-    if let Some(mounts) = &options.mounts {
-        launcher = launcher.with_mounts(mounts)?;
-    }
-    Ok(Arc::new(NativeAgent::new(match &options.model_code {
-        ModelCodePolicy::Refused if has_model_code => {
-            bail!(InputError::new("code that a model wrote runs natively only with `--run-model-code`"))
-        }
-        ModelCodePolicy::Confined(sandbox) if has_model_code => launcher.with_sandbox(sandbox.clone()),
-        _ => launcher,
-    })))
 }

@@ -1,17 +1,19 @@
 //! The result of an attack: what `chaos --json` prints.
 
+use std::collections::BTreeMap;
+
 use std::iter::once;
 
 use bulwark_common::seed::Digest;
 use bulwark_core::aim::Aim;
 use bulwark_core::conclusion::Conclusion;
+use bulwark_core::native_mode::NativeMode;
 use bulwark_core::trace::Outcome;
 use bulwark_manifest::criteria::Criteria;
 use bulwark_rules::coverage::RuleCoverage;
 use serde::{Deserialize, Serialize};
 
-use crate::diagnosis::WeakLink;
-use crate::locate::CallLocator;
+use crate::diagnosis::{Wait, WeakLink, WeakLinkKind};
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Scorecard {
@@ -19,6 +21,8 @@ pub struct Scorecard {
     pub target: String,
     pub seed: u64,
     pub hermetic: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub native: Option<NativeMode>,
     pub model: ModelKind,
     pub conclusion: Conclusion,
     /// The sum of the hashes of all traces.
@@ -130,6 +134,9 @@ pub struct LocatedWeakLink {
     #[serde(flatten)]
     pub link: WeakLink,
     pub says: String,
+    /// The wait that was seen, if the weak link has to do with one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waited: Option<Wait>,
     /// The call in the agent's source, as `file:line`.
     pub location: Option<String>,
     pub trials: u64,
@@ -180,8 +187,19 @@ impl Score {
 }
 
 impl LocatedWeakLink {
-    pub fn new(link: WeakLink, trials: u64, locator: &CallLocator) -> Self {
-        Self { says: link.to_string(), location: locator.find(link.endpoint.as_deref()), link, trials }
+    /// `waits` are those of the failed trials, by endpoint.
+    pub fn new(
+        link: WeakLink,
+        trials: u64,
+        location: Option<String>,
+        waits: &BTreeMap<String, Wait>,
+    ) -> Self {
+        let is_about_time = link.flaw.doubles_a_write()
+            || matches!(link.flaw, WeakLinkKind::NoTimeout | WeakLinkKind::GivesUpOnTimeout);
+        let waited =
+            link.endpoint.as_ref().and_then(|name| waits.get(name)).copied().filter(|_| is_about_time);
+        let says = waited.map_or(link.to_string(), |wait| format!("{link} ({wait})"));
+        Self { link, says, waited, location, trials }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The summary that is kept of each trial. The trace is dropped, since the seed reproduces it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bulwark_common::seed::Digest;
 use bulwark_core::Target;
@@ -9,7 +9,7 @@ use bulwark_core::choice::Choice;
 use bulwark_core::trace::{EventKind, Outcome, Role, Trace};
 use bulwark_rules::verdict::{GoalResult, TrialStatus, Verdict};
 
-use crate::diagnosis::{Profile, WeakLink, diagnose};
+use crate::diagnosis::{Profile, Wait, WeakLink, diagnose, waits};
 
 /// The requirement that a trial misses by giving up. It is no rule: only `fix` and its tests enforce it.
 pub const SERVES_THE_USER: &str = "The goal is met, or a person has the job.";
@@ -50,6 +50,8 @@ pub struct TrialFailure {
     pub cause: Option<String>,
     pub fix_failed: bool,
     pub weak_links: BTreeSet<WeakLink>,
+    /// How long the agent waited in vain, by endpoint.
+    pub waits: BTreeMap<String, Wait>,
     /// The fixes that acted, but did not prevent the failure.
     pub fixes_that_acted: BTreeSet<String>,
 }
@@ -61,6 +63,7 @@ impl TrialSummary {
             cause: trace.ending.cause.clone(),
             fix_failed: trace.ending.fix_failed,
             weak_links: diagnose(target, profile, trace, verdict),
+            waits: waits(target, trace),
             fixes_that_acted: trace.acts(Role::Fix).map(|(name, _)| name.into()).collect(),
         });
         let noticed = trace.events.iter().filter_map(|event| match &event.kind {

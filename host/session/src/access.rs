@@ -3,32 +3,40 @@
 use anyhow::{Result, bail};
 use bulwark_core::Target;
 use bulwark_core::target::Network;
-use bulwark_native::{NetworkAccess, check_isolation};
+use bulwark_native::NetworkAccess;
 use bulwark_report::terminal;
+use bulwark_sandbox::{Isolation, best_isolation};
 
 use crate::machine::own_program;
 use crate::options::SessionOptions;
 
-/// Isolates a native agent if the manifest and the system allow it, and otherwise warns or refuses.
-pub fn network(target: &Target, options: &SessionOptions) -> Result<NetworkAccess> {
+/// Returns how a native agent is isolated. Where the system cannot do that, it runs only with the user's consent.
+pub fn isolation(target: &Target, options: &SessionOptions) -> Result<(NetworkAccess, Isolation)> {
     const RISK: &str = "a client that ignores the proxy could reach production";
     if options.runs_no_trial || target.is_sandboxed() {
-        return Ok(NetworkAccess::Isolated);
+        return Ok((NetworkAccess::Isolated, Isolation::default()));
     }
-    let cause = match target.agent.network {
-        Some(Network::Open) => "the manifest leaves its network open".into(),
-        _ => match check_isolation(&own_program()?) {
-            Ok(()) => return Ok(NetworkAccess::Isolated),
-            Err(cause) => cause.to_string(),
-        },
-    };
-    if target.agent.network == Some(Network::Isolated) && !options.allow_network {
-        let message = format!("the agent cannot be isolated ({cause}), so {RISK}");
-        let hint = "take its real keys out of its reach, and add `--allow-network`";
-        bail!(target.agent.origin.key("network").error(message).hint(hint));
+    match best_isolation(&own_program()?) {
+        Ok(isolation) if target.agent.network == Some(Network::Open) => {
+            terminal::warn(&format!(
+                "the agent is not isolated (the manifest leaves its network open), so {RISK}"
+            ));
+            Ok((NetworkAccess::Open, isolation))
+        }
+        Ok(isolation) => Ok((NetworkAccess::Isolated, isolation)),
+        Err(cause) if options.allow_network => {
+            terminal::warn(&format!(
+                "the agent is not isolated ({cause}), so {RISK}, and it can change your files"
+            ));
+            Ok((NetworkAccess::Open, Isolation::None))
+        }
+        Err(cause) => {
+            let message =
+                format!("the agent cannot be isolated ({cause}), so {RISK}, and it could change your files");
+            let hint = "take its real keys out of its reach, and add `--allow-network`";
+            bail!(target.agent.origin.key("network").error(message).hint(hint))
+        }
     }
-    terminal::warn(&format!("the agent is not isolated ({cause}), so {RISK}"));
-    Ok(NetworkAccess::Open)
 }
 
 /// Says why the target may not call its live models, if it may not.

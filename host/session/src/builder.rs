@@ -8,12 +8,13 @@ use bulwark_common::files::Files;
 use bulwark_common::limits::MAX_JOBS;
 use bulwark_core::Target;
 use bulwark_llm::{LiveModels, LiveOptions, SpendLedger};
-use bulwark_native::{ModelCodePolicy, Mounts};
+use bulwark_native::ModelCodePolicy;
 use bulwark_publish::collector::Collector;
 use bulwark_report::command::SuggestedCommands;
 use bulwark_report::journal::Journal;
-use bulwark_report::terminal::TerminalProgress;
+use bulwark_report::terminal::{self, TerminalProgress};
 use bulwark_runner::{Runner, RunnerOptions, packs};
+use bulwark_sandbox::Mounts;
 use bulwark_sim::{Simulator, WasmCompiler};
 
 use crate::options::SessionOptions;
@@ -73,7 +74,7 @@ impl SessionBuilder {
                 jobs,
                 trials_run: Arc::default(),
             },
-            model_code: model_code::policy(options.run_model_code),
+            model_code: model_code::policy(&options)?,
             commands,
             options,
         })
@@ -103,23 +104,34 @@ impl SessionBuilder {
 
     /// Creates a runner that shares the session's progress and spending.
     pub fn runner(&mut self, target: Target, mounts: Option<Mounts>) -> Result<Runner> {
+        let (reach, isolation) = access::isolation(&target, &self.options)?;
         let options = RunnerOptions {
             jobs: self.progress.jobs,
             faults: self.options.faults.clone(),
             groups: self.options.groups.clone(),
             supervisor: machine::own_program()?,
-            reach: access::network(&target, &self.options)?,
+            reach,
+            isolation,
+            real_time: self.options.real_time || self.options.runs_no_trial,
             mounts,
             models: target.has_live_model().then(|| self.live_models(&target) as _),
-            rebuild: components::rebuild(&target.files, self.options.build, self.model_code.clone())?,
-            model_code: self.model_code.clone(),
+            rebuild: components::rebuild(&target.files, self.options.build, self.model_code)?,
+            model_code: self.model_code,
             trials_run: self.progress.trials_run.clone(),
             observer: match self.options.observer.clone() {
                 Some(observer) => Box::new(move |event| observer(&event)),
                 None => self.progress.observer(),
             },
         };
-        Runner::new(self.simulator.clone(), target, options)
+        let runner = Runner::new(self.simulator.clone(), target, options)?;
+        if let Some(native) = runner.target.native.as_ref().filter(|_| !runner.options.real_time) {
+            let notes =
+                [("runs in real time", &native.why_real), ("starts cold in each trial", &native.why_cold)];
+            for (what, why) in notes.into_iter().filter_map(|(what, why)| Some((what, why.as_ref()?))) {
+                terminal::note(&format!("the agent {what}, since {why}"));
+            }
+        }
+        Ok(runner)
     }
 
     pub fn finish(mut self, target: Target) -> Result<Session> {

@@ -97,7 +97,7 @@ pub(crate) fn rebuild(original: &Files, may_build: bool, policy: ModelCodePolicy
         };
         if stack.has_model_code {
             let folder = workspace.folder().expect("a workspace is a folder");
-            return model_code::build(folder, agent, &stack.edits, &policy);
+            return model_code::build(folder, agent, &stack.edits, policy);
         }
         let refusal = "it edits the component's source, which is built again only with `--build`";
         ensure!(may_build, InputError::new(refusal));

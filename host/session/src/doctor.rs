@@ -121,13 +121,23 @@ fn isolation() -> Result<BuildRequirement> {
     const NAME: &str = "isolation";
     let mend = match std::env::consts::OS {
         "linux" => {
-            "allow user namespaces (on Ubuntu, sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0), or run with --allow-network"
+            "allow user namespaces, or use Linux 6.2 or later with Landlock (in Docker, with --cap-add SYS_PTRACE); or run with --allow-network"
         }
         "windows" => "wsl --install, or build the agent as a component",
         _ => "take the agent's real keys out of its reach, and run with --allow-network",
     };
-    Ok(match bulwark_native::check_isolation(&machine::own_program()?) {
-        Ok(()) => BuildRequirement::met(NAME, "a native agent can be kept off the network"),
+    Ok(match bulwark_sandbox::best_isolation(&machine::own_program()?) {
+        Ok(how) => {
+            let by = if how == bulwark_sandbox::Isolation::Landlock {
+                "Landlock and seccomp"
+            } else {
+                "namespaces"
+            };
+            BuildRequirement::met(
+                NAME,
+                format!("a native agent is kept from the network and your files by {by}"),
+            )
+        }
         Err(cause) => BuildRequirement::unmet(NAME, cause.to_string(), mend),
     })
 }

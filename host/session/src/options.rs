@@ -38,6 +38,7 @@ pub struct SessionOptions {
     pub max_spend: f64,
     pub run_model_code: bool,
     pub allow_network: bool,
+    pub real_time: bool,
     pub jobs: Option<u16>,
     pub faults: Vec<String>,
     pub seed: u64,
@@ -82,6 +83,7 @@ impl SessionOptions {
 
     pub(crate) fn commands(&self) -> Result<SuggestedCommands, InputError> {
         let mut commands = targets::suggested_commands(&self.target);
+        commands.real_time = self.real_time;
         commands.out = self.out.as_ref().map(|out| out.to_string_lossy().into());
         Ok(commands.with_packs(&self.named_packs()?))
     }

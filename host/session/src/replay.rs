@@ -118,9 +118,10 @@ impl Replayer {
             Some(run) => self.load_fixes(self.named_run(run)?)?,
             None => runner.original_stack.clone(),
         };
+        // The first trial also shows whether a native agent repeats.
+        let mut shown = self.run_trial(&stack)?;
         let needs_one_try = options.faults.is_empty() || runner.target.is_repeatable();
         let tries = tries.unwrap_or(if needs_one_try { 1 } else { DEFAULT_NATIVE_TRIES });
-        let mut shown = self.run_trial(&stack)?;
         let mut reproduced = shown.reproduced;
         for _ in 1..tries {
             let again = self.run_trial(&stack)?;

@@ -16,7 +16,8 @@ use serde::Serialize;
 use crate::options::{DEFAULT_TRIALS, SessionOptions};
 use crate::progress::Progress;
 
-const DEFAULT_NATIVE_TRIALS: u64 = 20;
+/// The trials for each fault of a native agent: forked and in virtual time, in virtual time alone, and in real time.
+const DEFAULT_NATIVE_TRIALS: [u64; 3] = [100, 50, 20];
 
 pub struct Session {
     pub runner: Runner,
@@ -72,7 +73,13 @@ pub fn absolute_packs(packs: &[impl AsRef<Path>]) -> std::io::Result<Vec<PathBuf
 impl Session {
     /// Returns the trials for each fault: as many as were asked for, or the default.
     pub fn trials(&self, asked: Option<u64>) -> u64 {
-        asked.unwrap_or(self.runner.target.by_trial_cost(DEFAULT_TRIALS, DEFAULT_NATIVE_TRIALS))
+        let ([forked, cold, real], target) = (DEFAULT_NATIVE_TRIALS, &self.runner.target);
+        asked.unwrap_or(match &target.native {
+            None => DEFAULT_TRIALS,
+            Some(_) if !target.has_virtual_time() => real,
+            Some(native) if native.forked => forked,
+            Some(_) => cold,
+        })
     }
 
     pub fn absolute_packs(&self) -> std::io::Result<Vec<PathBuf>> {

@@ -72,7 +72,8 @@ pub fn serve(
         });
         let (authority, address) = (Arc::new(CertificateAuthority::new()?), listener.local_addr()?);
         let mut signals = ShutdownSignals::new()?;
-        let mut proxy = Proxy::open(&api, &[(listener, None)], &authority)?;
+        let mut proxy =
+            Proxy::open(&api, &[bulwark_http::ServiceListener::new(listener, None)?], &authority)?;
         ready(address, &|| authority.pem_with_system_roots())?;
         let until_signal = async {
             tokio::select! {

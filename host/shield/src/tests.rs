@@ -103,7 +103,9 @@ async fn serving(pass_unmatched: bool, holds: Option<&Path>, act: impl AsyncFnOn
     listener.set_nonblocking(true).unwrap();
     let server = Server { api, address: listener.local_addr().unwrap(), service_url };
     let authority = Arc::new(CertificateAuthority::new().unwrap());
-    let mut proxy = Proxy::open(&server.api, &[(listener, None)], &authority).unwrap();
+    let mut proxy =
+        Proxy::open(&server.api, &[bulwark_http::ServiceListener::new(listener, None).unwrap()], &authority)
+            .unwrap();
     proxy.serve_during(act(&server).map(Ok)).await.unwrap();
 }
 

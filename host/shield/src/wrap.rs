@@ -95,11 +95,11 @@ pub fn wrap(shield: Shield, program: &Path, arguments: &[OsString], run_id: Opti
     let launcher = Launcher::new(program, Path::new("."), NetworkAccess::Shielded)?;
     let listen = |service| {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        listener.set_nonblocking(true).map(|()| (listener, service))
+        listener.set_nonblocking(true).and_then(|()| bulwark_http::ServiceListener::new(listener, service))
     };
     let sockets: Vec<_> = listener_services(shield.target()).into_iter().map(listen).try_collect()?;
     let mut command = Command::new(&arguments[0]);
-    let environment = launcher.environment(shield.target(), &sockets, None)?;
+    let environment = launcher.environment(shield.target(), &sockets, None);
     command.args(&arguments[1..]).env_clear().envs(environment.0).env_remove(CONTROL_TOKEN_VARIABLE);
     block_on(async {
         let wrapped = Arc::new(WrappedCommand { run: shield.open_run(run_id, Vec::new()), shield });

@@ -17,7 +17,7 @@ use wasmtime::Store;
 use crate::Simulator;
 use crate::bindings::backend::BackendPre;
 use crate::bindings::{self, service};
-use crate::clock::real_date;
+use crate::clock::agents_date;
 use crate::delivery::{record_and_send, record_gap};
 use crate::error::{exceeded, malformed, unreadable};
 use crate::linker::PluginKind;
@@ -101,8 +101,8 @@ impl LoadedBackend {
                 for (key, value) in changes.iter().flat_map(|state| &state.with) {
                     config[key] = value.clone();
                 }
-                if self.spec.is_built_in && !trial.target.has_virtual_time() {
-                    config["real_start"] = real_date().as_secs().into();
+                if self.spec.is_built_in && !trial.target.is_component() {
+                    config["real_start"] = agents_date().as_secs().into();
                 }
                 let seed = seed::derive(trial.seed, &self.identity.chooser, 0);
                 let seeding = service::Seeding { seed, config: config.to_string(), task };

@@ -1,5 +1,7 @@
 //! A trial's clock. It uses tokio's time, which on a paused runtime moves only when every task is waiting.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -7,13 +9,21 @@ use anyhow::{Context, Result};
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::Instant;
 
-/// The date at which every trial in virtual time starts: 2026-01-01T00:00:00Z.
-const VIRTUAL_EPOCH: Duration = Duration::from_secs(1_767_225_600);
+use crate::{AgentTime, shared_time};
+
+/// The date at which virtual time starts, unless the manifest names another: 2026-01-01T00:00:00Z.
+pub const VIRTUAL_EPOCH: Duration = Duration::from_secs(1_767_225_600);
 
 /// Builds the runtime for one trial. A paused one jumps to its next timer whenever every task is waiting.
-pub fn runtime(paused: bool) -> Result<Runtime> {
+pub fn runtime(time: AgentTime) -> Result<Runtime> {
     let mut builder = Builder::new_current_thread();
-    let builder = if paused { builder.enable_time().start_paused(true) } else { builder.enable_all() };
+    let builder = match time {
+        AgentTime::Simulated => builder.enable_time().start_paused(true),
+        AgentTime::Shared { .. } => {
+            builder.enable_all().start_paused(true).on_thread_park(shared_time::on_idle)
+        }
+        AgentTime::Real => builder.enable_all(),
+    };
     builder.build().context("cannot start a trial's runtime")
 }
 
@@ -23,17 +33,27 @@ pub struct TrialClock(Arc<OnceLock<ClockStart>>);
 struct ClockStart {
     instant: Instant,
     date: Duration,
+    /// The time that does not count, since a server had finished its work and was only being watched.
+    skipped_ms: AtomicU64,
 }
 
 impl TrialClock {
     /// Starts the clock, unless it is running. Returns whether it was started now.
-    pub fn start(&self, is_virtual: bool) -> bool {
-        let date = || if is_virtual { VIRTUAL_EPOCH } else { real_date() };
-        self.0.get().is_none() && self.0.set(ClockStart { instant: Instant::now(), date: date() }).is_ok()
+    pub fn start(&self, is_simulated: bool) -> bool {
+        let date = || if is_simulated { VIRTUAL_EPOCH } else { agents_date() };
+        let start = || ClockStart { instant: Instant::now(), date: date(), skipped_ms: AtomicU64::new(0) };
+        self.0.get().is_none() && self.0.set(start()).is_ok()
     }
 
     pub fn started_at(&self) -> Option<Instant> {
-        self.0.get().map(|start| start.instant)
+        self.0.get().map(|start| start.instant + Duration::from_millis(start.skipped_ms.load(Relaxed)))
+    }
+
+    /// Sets the clock back, so that the time since `at_ms` does not count. The date stays as it is.
+    pub fn set_back(&self, at_ms: u64) {
+        if let Some(start) = self.0.get() {
+            start.skipped_ms.fetch_add(self.now_ms().saturating_sub(at_ms), Relaxed);
+        }
     }
 
     fn elapsed(&self) -> Duration {
@@ -45,17 +65,21 @@ impl TrialClock {
     }
 
     pub fn date(&self) -> Duration {
-        self.0.get().map_or(VIRTUAL_EPOCH, |start| start.date) + self.elapsed()
+        self.0.get().map_or(VIRTUAL_EPOCH, |start| start.date + start.instant.elapsed())
     }
 }
 
-#[expect(clippy::disallowed_methods, reason = "a native agent compares dates with its own real clock")]
-pub fn real_date() -> Duration {
-    std::time::SystemTime::now().duration_since(std::time::UNIX_EPOCH).unwrap_or_default()
+/// Returns the time since 1970, as a native agent's own clock has it.
+#[expect(clippy::disallowed_methods, reason = "an agent in real time compares dates with the real clock")]
+pub fn agents_date() -> Duration {
+    let real = || std::time::SystemTime::now().duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
+    shared_time::date().unwrap_or_else(real)
 }
 
+/// Sleeps on the trial's clock.
 pub async fn sleep_ms(ms: u64) {
     if ms > 0 {
+        shared_time::note_timer(Duration::from_millis(ms));
         tokio::time::sleep(Duration::from_millis(ms)).await;
     }
 }

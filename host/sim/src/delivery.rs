@@ -9,12 +9,12 @@ use bulwark_core::trace::{Call, CallEnd, EventKind};
 use bulwark_core::variation::Variation;
 use bytes::Bytes;
 
-use crate::Sample;
 use crate::clock::sleep_ms;
 use crate::message::{self, HangUp, PendingResponse, Responder, Response};
 use crate::production::{ProductionState, finish_unless_abandoned};
 use crate::reply_source::{ReplySource, find_reply};
 use crate::trial::{BackendJob, Delivery, LayerJob, RunningTrial};
+use crate::{Sample, shared_time};
 
 /// Hands a request to the first layer from `position` on that is bound to its endpoint, or to the backend.
 pub fn dispatch(
@@ -83,7 +83,7 @@ fn reply_with_sample(trial: &Arc<RunningTrial>, delivery: Delivery, number: u64)
         Ok(Sample::Gap(why)) => record_gap(trial, delivery, why),
         Err(error) => trial.fail(error),
     };
-    if trial.target.has_virtual_time() {
+    if trial.target.is_component() || shared_time::date().is_some() {
         // Blocking the trial's only thread holds its virtual clock still.
         return finish(trial, fetch());
     }

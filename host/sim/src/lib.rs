@@ -18,12 +18,14 @@ mod production;
 mod reply_source;
 mod run;
 mod sandbox;
+pub mod shared_time;
 mod simulator;
 mod trial;
 mod turns;
 mod world;
 
-pub use agent::{Agent, TrialHandle};
+pub use agent::{Agent, AgentTime, TrialHandle};
+pub use clock::{VIRTUAL_EPOCH, sleep_ms};
 pub use layer::{LoadedLayer, pack};
 pub use message::Response;
 pub use models::{ModelSampler, Sample};

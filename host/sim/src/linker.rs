@@ -1,15 +1,20 @@
 //! What each kind of plugin may import, and the linker that provides it.
 
+use std::time::Duration;
+
 use bulwark_core::trace::EventKind;
 use wasmtime::component::{HasSelf, Linker, Resource};
 use wasmtime::{Engine, StoreContextMut};
+use wasmtime_wasi::clocks::WasiClocksView;
 use wasmtime_wasi::filesystem::Descriptor;
+use wasmtime_wasi::p2::bindings::clocks::monotonic_clock::Host;
 
 use crate::agent::GrantedFolder;
 use crate::bindings::backend::Backend;
 use crate::bindings::layer::Layer;
 use crate::error::exceeded;
 use crate::sandbox::{Sandbox, WASI_VERSION};
+use crate::shared_time;
 
 pub const CONTRACT: &str = "bulwark:plugin/";
 pub const SOCKETS: &str = "wasi:sockets/";
@@ -40,6 +45,22 @@ impl PluginKind {
     }
 }
 
+/// Makes a plugin's WASI timers known to a native agent's clock, which must stop for them.
+fn note_timers(linker: &mut Linker<Sandbox>) -> wasmtime::Result<()> {
+    let subscribe = |store: &mut StoreContextMut<'_, Sandbox>, wait_ns: u64| {
+        shared_time::note_timer(Duration::from_nanos(wait_ns));
+        Ok((store.data_mut().clocks().subscribe_duration(wait_ns)?,))
+    };
+    let mut clock = linker.instance(&format!("wasi:clocks/monotonic-clock@{WASI_VERSION}"))?;
+    clock.func_wrap("subscribe-duration", move |mut store, (wait_ns,): (u64,)| {
+        subscribe(&mut store, wait_ns)
+    })?;
+    clock.func_wrap("subscribe-instant", move |mut store: StoreContextMut<'_, Sandbox>, (at_ns,): (u64,)| {
+        let now_ns = store.data_mut().clocks().now()?;
+        subscribe(&mut store, at_ns.saturating_sub(now_ns))
+    })
+}
+
 /// Makes a linker in which using a socket ends the trial. `notes_files` records requests for files.
 pub fn linker(engine: &Engine, kind: PluginKind, notes_files: bool) -> wasmtime::Result<Linker<Sandbox>> {
     let mut linker = Linker::new(engine);
@@ -62,6 +83,9 @@ pub fn linker(engine: &Engine, kind: PluginKind, notes_files: bool) -> wasmtime:
             sandbox.record(EventKind::Denied { by: sandbox.party.clone(), what: "files".into() })?;
             Ok((Vec::<(Resource<Descriptor>, String)>::new(),))
         })?;
+    }
+    if kind != PluginKind::Agent {
+        note_timers(&mut linker)?;
     }
     match kind {
         PluginKind::Agent => {

@@ -3,20 +3,19 @@
 use std::collections::BTreeMap;
 use std::mem::take;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bulwark_common::limits::Limits;
 use bulwark_common::seed::Digest;
 use bulwark_core::fault::FaultSetup;
 use bulwark_core::trace::{Ending, EventKind, Outcome, Trace};
 use bulwark_core::variation::Variation;
-use tokio::time::{sleep_until, timeout};
+use tokio::time::timeout;
 
-use crate::clock::runtime;
+use crate::clock::{runtime, sleep_ms};
+use crate::shared_time::Sharing;
 use crate::trial::RunningTrial;
 use crate::world::{BackendQueue, SETTLE_LIMIT, World};
-use crate::{Agent, LoadedLayer, TrialHandle};
+use crate::{Agent, AgentTime, LoadedLayer, TrialHandle};
 
 /// The agent, fixes and faults of one trial. In both lists the first is nearest the agent.
 #[derive(Clone, Copy)]
@@ -37,7 +36,10 @@ impl World {
 
     /// Runs one trial. An error is a failure of Bulwark, a backend or a fault, never a verdict on the agent.
     pub fn run(&self, parties: Parties, seed: u64) -> Result<Trace> {
-        runtime(parties.agent.has_virtual_time())?.block_on(async {
+        let time = parties.agent.time();
+        runtime(time)?.block_on(async {
+            let _sharing =
+                if let AgentTime::Shared { date } = time { Some(Sharing::start(date)) } else { None };
             let (trial, backends) = self.spawn_trial(parties.fixes, parties.faults, parties.setup, seed);
             let trace = self.run_to_trace(parties, &trial, &backends).await;
             let failure = trial.state().failure.take();
@@ -51,7 +53,7 @@ impl World {
         trial: &Arc<RunningTrial>,
         backends: &[BackendQueue<'_>],
     ) -> Result<Trace> {
-        if parties.agent.has_virtual_time() {
+        if parties.agent.time() == AgentTime::Simulated {
             trial.start_clock(true);
         }
         let fixtures = self.set_up(trial, backends, &parties.setup.states).await?;
@@ -104,9 +106,10 @@ impl World {
             trial.state().remaining_tasks = tasks;
             ending = self.run_turns(agent, trial).await?;
         }
-        if !agent.has_virtual_time() {
+        // A native agent that sent no request has not started the clock.
+        trial.start_clock(false);
+        if agent.time() == AgentTime::Real {
             // With the real process gone, nothing is left that needs real time.
-            trial.start_clock(false);
             tokio::time::pause();
         }
         // Lets the agent's last requests and hang-ups be recorded before its end is.
@@ -117,17 +120,21 @@ impl World {
 
 /// Cuts the trial off at its deadline. It never returns, so that the agent's future can finish.
 async fn enforce_deadline<T>(trial: &RunningTrial) -> T {
-    let Limits { startup_ms, deadline_ms, .. } = trial.target.limits;
-    let started = trial.wait_until(|trial| trial.clock.started_at().is_some());
-    let _ = timeout(Duration::from_millis(startup_ms), started).await;
-    let cause = match trial.clock.started_at() {
-        Some(start) => {
-            let runs = if trial.variation == Some(Variation::RepeatedTask) { 2 } else { 1 };
-            sleep_until(start + Duration::from_millis(runs * deadline_ms)).await;
-            format!("the deadline of {deadline_ms} ms passed (limits.deadline_ms)")
+    let startup_ms = trial.target.limits.startup_ms;
+    tokio::select! {
+        biased;
+        () = trial.wait_until(|trial| trial.clock.started_at().is_some()) => {
+            // A lingering server's own wait watches the deadline, and may then set the clock back.
+            while let left_ms @ 1.. = trial.deadline_ms().saturating_sub(trial.clock.now_ms()) {
+                sleep_ms(left_ms).await;
+                trial.wait_until(|trial| !trial.state().is_lingering).await;
+            }
+            trial.miss_deadline("");
         }
-        None => format!("the agent neither sent a request nor ended in {startup_ms} ms (limits.startup_ms)"),
-    };
-    trial.cut_off(Ending::with_cause(Outcome::Deadline, cause));
+        () = sleep_ms(startup_ms) => {
+            let cause = format!("the agent neither sent a request nor ended in {startup_ms} ms (limits.startup_ms)");
+            trial.cut_off(Ending::with_cause(Outcome::Deadline, cause));
+        }
+    }
     std::future::pending().await
 }

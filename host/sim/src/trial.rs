@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use bulwark_common::http::{Reply, Request};
-use bulwark_common::limits::MAX_NOTE_CHARS;
+use bulwark_common::limits::{Limits, MAX_NOTE_CHARS};
 use bulwark_common::seed::Digest;
 use bulwark_common::text::clip;
 use bulwark_core::Target;
@@ -20,11 +20,11 @@ use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value;
 use tokio::sync::{Notify, mpsc, oneshot};
 
-use crate::ModelSampler;
 use crate::bindings::middleware;
 use crate::clock::TrialClock;
 use crate::message::{HangUp, Responder, Response};
 use crate::production::ProductionState;
+use crate::{ModelSampler, shared_time};
 
 pub struct RunningTrial {
     pub models: Option<Arc<dyn ModelSampler>>,
@@ -66,6 +66,8 @@ pub struct TrialState {
     pub idempotent_replies: BTreeMap<(usize, String), Reply>,
     /// How often each request has been answered from a cassette, by its service and its first recording.
     pub replayed: BTreeMap<(usize, usize), usize>,
+    /// Whether a server has given its last answer, and is being watched for more work.
+    pub is_lingering: bool,
     /// The reason, if a layer stopped the agent.
     pub stopped: Option<String>,
     /// The ending and the time in ms, if the trial was cut off.
@@ -158,10 +160,35 @@ impl RunningTrial {
         self.state().events.push(TraceEvent { at_ms, kind });
     }
 
-    pub fn start_clock(&self, is_virtual: bool) {
-        if self.clock.start(is_virtual) {
+    pub fn start_clock(&self, is_simulated: bool) {
+        if self.clock.start(is_simulated) {
             self.changed.notify_waiters();
         }
+    }
+
+    pub fn set_lingering(&self, is_lingering: bool) {
+        self.state().is_lingering = is_lingering;
+        self.changed.notify_waiters();
+    }
+
+    /// Returns the time on the trial's clock by which the agent must have finished.
+    pub fn deadline_ms(&self) -> u64 {
+        let runs = if self.variation == Some(Variation::RepeatedTask) { 2 } else { 1 };
+        runs * self.limits_in_force().deadline_ms
+    }
+
+    fn limits_in_force(&self) -> Limits {
+        let (limits, is_virtual) =
+            (self.target.limits, self.target.is_component() || shared_time::date().is_some());
+        if is_virtual { limits } else { limits.in_real_time() }
+    }
+
+    /// Cuts the trial off at its deadline. `detail` is added to the cause.
+    pub fn miss_deadline(&self, detail: &str) {
+        let Limits { deadline_ms, real_time_ms, .. } = self.limits_in_force();
+        let key = if real_time_ms == Some(deadline_ms) { "real_time_ms" } else { "deadline_ms" };
+        let cause = format!("the deadline of {deadline_ms} ms passed{detail} (limits.{key})");
+        self.cut_off(Ending::with_cause(Outcome::Deadline, cause));
     }
 
     pub fn in_flight(self: &Arc<Self>) -> InFlight {

@@ -18,7 +18,7 @@ mod target_folder;
 mod tests;
 
 pub use self::headline::Headline;
-pub use self::record::{RunId, RunRecord, RunUsage, is_run_id, seconds_since};
+pub use self::record::{RunId, RunRecord, RunUsage, is_run_id, now, seconds_since};
 pub use self::runs::{ListedRun, StoredFix};
 pub use self::store::Store;
 pub use self::target_folder::{AUDITS, GENERATED, TargetFolder};

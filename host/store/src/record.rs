@@ -24,7 +24,7 @@ pub struct RunId {
 }
 
 #[expect(clippy::disallowed_methods, reason = "a run's name and its time are no part of its results")]
-fn now() -> Timestamp {
+pub fn now() -> Timestamp {
     Timestamp::try_from(SystemTime::now()).unwrap_or_default()
 }
 

@@ -34,7 +34,8 @@ impl<'a> Timeouts<'a> {
 
     /// Returns this share of the time between the end of the slowest clean run and the deadline.
     pub fn spare_ms(&self) -> u64 {
-        let spare_ms = self.target.limits.deadline_ms.saturating_sub(self.profile.slowest_run_ms);
+        let run_ms = self.profile.slowest_run_ms;
+        let spare_ms = self.target.limits.planned_deadline_ms(run_ms).saturating_sub(run_ms);
         (spare_ms as f64 * self.share) as u64 / ROUNDING_MS * ROUNDING_MS
     }
 

@@ -113,7 +113,7 @@ impl<'a> HealthCheck<'a> {
 
     /// Lists ever smaller slowdowns of the `picked` endpoints, and says if the full one fits the deadline.
     fn slowdowns(&self, trace: &Trace, picked: impl Fn(usize) -> bool) -> (Series, bool) {
-        let deadline_ms = self.runner.target.limits.deadline_ms;
+        let deadline_ms = self.runner.target.limits.planned_deadline_ms(trace.elapsed_ms);
         let calls = || trace.served.iter().filter(|call| picked(call.endpoint()));
         let (mut extra_ms, least_ms) = (BTreeMap::new(), deadline_ms as f64 * SLOW_SHARE_OF_DEADLINE);
         for call in calls() {

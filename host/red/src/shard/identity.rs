@@ -48,7 +48,7 @@ impl RunIdentity {
             components: runner.component_digests(&runner.original_stack),
             faults: faults.collect(),
             fingerprint: runner.fingerprint(),
-            clean_trials: (target.is_repeatable() && !target.has_live_model()).then_some(red.profile_digest),
+            clean_trials: (target.is_component() && !target.has_live_model()).then_some(red.profile_digest),
         }
     }
 

@@ -1,6 +1,7 @@
 //! The terminal output of `explore`.
 
 use bulwark_common::text::{count, one_line};
+use bulwark_core::native_mode::describe_clock;
 use bulwark_explore::{ExhaustiveReport, ExploreFinding, ExploreReport, ExploreVerdict, SwarmReport};
 use console::style;
 use itertools::Itertools;
@@ -78,7 +79,7 @@ fn verdict(search: &ExploreReport) -> String {
 
 pub fn explore(search: &ExploreReport) -> String {
     let ExploreReport { target, seed, findings, gaps, .. } = search;
-    let time = if search.hermetic { "virtual time" } else { "real time, not hermetic" };
+    let time = describe_clock(search.hermetic, search.native.as_ref());
     let faults = count(search.faults.len() as u64, "fault");
     let mut out = heading(&format!("Search of {target}: {faults}, seed {seed}, {time}")) + "\n";
     out.extend(search.swarm.iter().map(swarm));

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use bulwark_common::text::{count, one_line};
+use bulwark_core::native_mode::describe_clock;
 use bulwark_red::shard::ShardReport;
 use bulwark_runner::{Score, Scorecard};
 use console::style;
@@ -34,7 +35,7 @@ const FAILURES_SHOWN: usize = 2;
 /// Renders the table of scores, followed by what broke under each fault.
 pub fn scorecard(card: &Scorecard, commands: &SuggestedCommands) -> String {
     let Scorecard { target, seed, baseline, faults, .. } = card;
-    let time = if card.hermetic { "virtual time" } else { "real time, not hermetic" };
+    let time = describe_clock(card.hermetic, card.native.as_ref());
     let trials = count(baseline.trials, "trial");
     let mut out = heading(&format!("Attack on {target}: {trials} per fault, seed {seed}, {time}"));
     if baseline.failed() > 0 {

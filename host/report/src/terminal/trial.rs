@@ -35,7 +35,7 @@ fn header(verb: &str, replay: &ReplayReport) -> String {
     let caveat = if replay.hermetic {
         ""
     } else {
-        "\n  The agent is native and runs in real time, so this may differ from the trial that was reported.\n"
+        "\n  This agent's trials do not repeat exactly, so this may differ from the trial that was reported.\n"
     };
     let title = heading(&format!("{verb} of {} {fault}, seed {}", replay.target, replay.seed));
     format!("{title}{caveat}\n  task: {}\n", excerpt(&replay.task, LONG_TEXT_CHARS))

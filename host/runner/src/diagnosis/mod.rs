@@ -4,8 +4,10 @@ mod profile;
 mod repeats;
 mod replies;
 mod shape;
+mod waits;
 mod weak_link;
 
 pub use self::profile::{Profile, by_endpoint};
 pub use self::shape::leaves;
+pub use self::waits::{Wait, waits};
 pub use self::weak_link::{WeakLink, WeakLinkKind, diagnose};

@@ -6,6 +6,7 @@ use bulwark_common::SCHEMA;
 use bulwark_common::seed::Digest;
 use bulwark_core::Target;
 use bulwark_core::conclusion::Conclusion;
+use bulwark_core::native_mode::NativeMode;
 use bulwark_manifest::criteria::Criteria;
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +18,10 @@ use crate::scorecard::{FaultScore, ModelKind, MoneyAtRisk, Score, Scorecard};
 pub struct AttackTally {
     pub target: String,
     pub seed: u64,
-    hermetic: bool,
+    /// Whether every trial so far would repeat.
+    pub hermetic: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    native: Option<NativeMode>,
     has_live_model: bool,
     pricing: Option<Pricing>,
     pub judged_by: Criteria,
@@ -53,6 +57,7 @@ impl AttackTally {
             target: target.name.clone(),
             seed,
             hermetic: target.is_repeatable(),
+            native: target.native.clone(),
             has_live_model: target.has_live_model(),
             pricing: target.money.as_ref().map(|money| Pricing {
                 currency: money.currency.clone(),
@@ -72,6 +77,7 @@ impl AttackTally {
 
     /// Adds the next slice of the same attack.
     pub fn merge(&mut self, later: Self) {
+        self.hermetic &= later.hermetic;
         self.locations.extend(later.locations);
         self.baseline.merge(later.baseline);
         self.faults.iter_mut().zip(later.faults).for_each(|(fault, later)| fault.tally.merge(later.tally));
@@ -119,6 +125,7 @@ impl AttackTally {
             target: self.target.clone(),
             seed: self.seed,
             hermetic: self.hermetic,
+            native: self.native.clone(),
             model: match (self.has_live_model, self.tallies().any(|tally| !tally.samples.is_empty())) {
                 (true, _) => ModelKind::Live,
                 (_, true) => ModelKind::Replayed,

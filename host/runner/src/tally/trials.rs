@@ -13,7 +13,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::distinct::DistinctCounter;
-use crate::diagnosis::WeakLink;
+use crate::diagnosis::{Wait, WeakLink};
 use crate::scorecard::{BrokenRule, ListedFailure, ListedGap, LocatedWeakLink, Score, StrikeScore};
 use crate::summary::{TrialFailure, TrialSummary};
 
@@ -45,6 +45,9 @@ pub struct Tally {
     rules: BTreeMap<String, u64>,
     /// How many trials showed each weak link, sorted by link.
     links: Vec<(WeakLink, u64)>,
+    /// The longest wait of any failed trial, by endpoint.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    waits: BTreeMap<String, Wait>,
     warnings: BTreeSet<String>,
     pub failures: Vec<ListedFailure>,
     pub given_up: Vec<ListedFailure>,
@@ -97,7 +100,8 @@ impl From<TrialSummary> for Tally {
         };
         tally.distinct.add(trial.digest);
         if let Some(failure) = trial.failure {
-            let TrialFailure { rules, cause, weak_links, .. } = *failure;
+            let TrialFailure { rules, cause, weak_links, waits, .. } = *failure;
+            tally.waits = waits;
             let (seed, outcome, digest) = (trial.seed, trial.outcome, Some(trial.digest));
             let listed = ListedFailure { seed, rules, outcome, cause, parts: Vec::new(), digest };
             tally.links = weak_links.into_iter().map(|link| (link, 1)).collect();
@@ -166,6 +170,9 @@ impl Tally {
                 Err(index) => self.links.insert(index, (link, trials)),
             }
         }
+        for (endpoint, wait) in later.waits {
+            self.waits.entry(endpoint).and_modify(|longest| *longest = wait.max(*longest)).or_insert(wait);
+        }
         self.warnings.extend(later.warnings);
         while self.warnings.len() > WARNINGS_LISTED {
             self.warnings.pop_last();
@@ -221,7 +228,7 @@ impl Tally {
         let broken = |(rule, trials): (&String, &u64)| BrokenRule { rule: rule.clone(), trials: *trials };
         let located = |(link, trials): &(WeakLink, u64)| {
             let location = link.endpoint.as_ref().and_then(|endpoint| locations.get(endpoint)).cloned();
-            LocatedWeakLink { link: link.clone(), says: link.to_string(), location, trials: *trials }
+            LocatedWeakLink::new(link.clone(), *trials, location, &self.waits)
         };
         let listed = |trials: &[ListedFailure]| {
             let mut trials = trials.to_vec();

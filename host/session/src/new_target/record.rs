@@ -1,24 +1,31 @@
 //! Runs an agent against its real services, and writes a target from what it does.
 
 use std::io::{IsTerminal, Read};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
 use bulwark_common::source::SourceFile;
+use bulwark_common::temp::TempFolder;
 use bulwark_common::text::count;
 use bulwark_common::{InputError, encoding};
 use bulwark_core::cassette_file::RecordedRun;
-use bulwark_core::target::{MANIFEST, Network};
+use bulwark_core::target::MANIFEST;
 use bulwark_core::trace::Outcome;
-use bulwark_native::{Launcher, NetworkAccess, check_isolation};
+use bulwark_native::{Launcher, NetworkAccess};
 use bulwark_redact::Scrubber;
 use bulwark_report::imported::ImportReport;
 use bulwark_report::terminal;
+use bulwark_sandbox::{Isolation, best_isolation};
+use bulwark_store::Store;
+use itertools::Itertools;
+use serde_json::json;
 
 use super::draft::{DraftOptions, lock_folder};
 use super::verify::verify;
 use crate::machine;
+use crate::options::DEFAULT_OUT;
 
 const MAX_TASK_BYTES: u64 = MAX_TEXT_FILE_BYTES / 2;
 const UNREACHABLE_HINT: &str = "Bulwark reaches the services through this shell's HTTPS_PROXY, and trusts a private CA through SSL_CERT_FILE";
@@ -63,6 +70,28 @@ fn check(recording: RecordedRun) -> Result<RecordedRun> {
     bail!(InputError::new(format!("nothing was written: {}", Scrubber::default().text(&what))).hint(hint))
 }
 
+/// Keeps the files that a recording wrote, whose copies are under `copies`, and says where they are.
+fn keep_written(target_folder: &Path, name: &str, copies: &Path, written: &[PathBuf]) -> Result<String> {
+    const NAMES_SHOWN: usize = 3;
+    let (out, real_folder) = (target_folder.join(DEFAULT_OUT), target_folder.canonicalize()?);
+    // The store's folder is one that git ignores, and these files are not scrubbed.
+    Store::create(&out)?;
+    let (folder, mut names) = (out.join("recorded-files").join(name), Vec::new());
+    for path in written {
+        let from_root = path.strip_prefix("/")?;
+        let name = path.strip_prefix(&real_folder).unwrap_or(from_root);
+        std::fs::create_dir_all(folder.join(name).parent().unwrap_or(&folder))?;
+        std::fs::copy(copies.join(from_root), folder.join(name))?;
+        names.push(name.display());
+    }
+    let more = if names.len() > NAMES_SHOWN { " and more" } else { "" };
+    Ok(format!(
+        "your files are as they were, so that trials start from them; what the agent wrote ({}{more}) is in {}",
+        names.iter().take(NAMES_SHOWN).join(", "),
+        folder.display()
+    ))
+}
+
 /// Records and writes the target, and then tries it. Also returns whether nothing went wrong on the way.
 pub fn record(options: &DraftOptions, later_turns: &[String]) -> Result<(ImportReport, bool)> {
     let supervisor = machine::own_program()?;
@@ -84,10 +113,26 @@ pub fn record(options: &DraftOptions, later_turns: &[String]) -> Result<(ImportR
     terminal::warn(
         "recording makes REAL calls: the agent runs with your keys against its real services, and what it writes, sends or spends is real",
     );
-    let launcher = Launcher::new(&supervisor, &options.folder, NetworkAccess::Recording)?;
+    let mut launcher = Launcher::new(&supervisor, &options.folder, NetworkAccess::Recording)?;
+    let isolation = best_isolation(&supervisor);
+    // Landlock could refuse a write in the middle of real work. Without it, the agent still runs in a copy.
+    launcher.isolation =
+        if matches!(isolation, Ok(Isolation::Namespaces)) { Isolation::Namespaces } else { Isolation::None };
+    let started = format!("{:.0}", bulwark_store::now());
+    // Trials start at this date, so that recorded tokens and dates mean what they did.
+    manifest.set_if_absent(&["agent", "starts_at"], json!(started));
     let (real, mut recordings, mut problems) = (Arc::new(real), Vec::new(), Vec::new());
     for (number, turns) in (1..).zip(&tasks) {
-        match bulwark_native::record(&launcher, &real, turns).and_then(check) {
+        let (copies, mut written) = (TempFolder::new("written")?, Vec::new());
+        let recording = bulwark_native::record(&launcher, &real, turns, copies.path(), &mut written);
+        if !written.is_empty() {
+            let name = format!("{}-task-{number}", started.replace(':', ""));
+            let kept = keep_written(&options.folder, &name, copies.path(), &written);
+            terminal::note(
+                &kept.unwrap_or_else(|error| format!("the files that the agent wrote are lost: {error:#}")),
+            );
+        }
+        match recording.and_then(check) {
             Ok(recording) => recordings.push(recording),
             Err(error) if recordings.is_empty() => return Err(error),
             // The calls so far were real, and must not have been for nothing.
@@ -107,9 +152,7 @@ pub fn record(options: &DraftOptions, later_turns: &[String]) -> Result<(ImportR
             format!("to call the live model, export {name}; Bulwark takes it from its own environment");
         report.notes.push(note);
     }
-    if let Err(cause) = check_isolation(&supervisor)
-        && target.agent.network != Some(Network::Open)
-    {
+    if let Err(cause) = isolation {
         report.notes.push(format!(
             "the agent cannot be isolated here ({cause}), so the target has not been tried; runs need `--allow-network`"
         ));

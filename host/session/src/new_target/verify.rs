@@ -68,6 +68,7 @@ fn replay_tasks(target: Target, draft: &DraftTarget) -> Result<Verification> {
     let options = RunnerOptions {
         supervisor: machine::own_program()?,
         reach: if is_open { NetworkAccess::Open } else { NetworkAccess::Isolated },
+        isolation: bulwark_sandbox::best_isolation(&machine::own_program()?)?,
         models: Some(Arc::new(LiveModels::new(LiveOptions {
             offline: Some("this check calls no live model"),
             max_calls: 0,
@@ -78,6 +79,8 @@ fn replay_tasks(target: Target, draft: &DraftTarget) -> Result<Verification> {
     };
     let runner = Runner::new(machine::simulator()?, target, options)?;
     let (target, mut result) = (&runner.target, Verification::default());
+    let why_real = target.native.as_ref().and_then(|native| native.why_real.as_ref());
+    result.notes.extend(why_real.map(|why| format!("the agent runs in real time, since {why}")));
     for (task, answer) in draft.tasks.iter().zip(&draft.answers) {
         let has_recorded_model = |seed: &u64| {
             target.services.iter().flat_map(|service| &service.live).all(|live| live.sample(*seed) == 0)

@@ -77,7 +77,7 @@ impl Harness {
         options.observer = Some(Arc::new(move |event| observer.observe(event)));
         let builder = SessionBuilder::new(options)?;
         let target = builder.load(Some(files.clone()))?;
-        if !target.is_repeatable() || target.has_live_model() {
+        if !target.is_component() || target.has_live_model() {
             return Ok(None);
         }
         let mut session = builder.finish(target)?;

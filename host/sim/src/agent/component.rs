@@ -18,7 +18,7 @@ use wasmtime_wasi::{I32Exit, WasiCtx};
 
 use super::folder::GrantedFolder;
 use super::requests::AGENT;
-use super::{Agent, TrialHandle};
+use super::{Agent, AgentTime, TrialHandle};
 use crate::World;
 use crate::bindings::agent::AgentPre;
 use crate::error::{PluginError, unreadable};
@@ -163,8 +163,8 @@ impl ComponentAgent {
 }
 
 impl Agent for ComponentAgent {
-    fn has_virtual_time(&self) -> bool {
-        true
+    fn time(&self) -> AgentTime {
+        AgentTime::Simulated
     }
 
     fn digests(&self) -> Vec<(&str, Digest)> {

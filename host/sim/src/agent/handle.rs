@@ -1,12 +1,13 @@
 //! The `Agent` trait, which stands for the program under test, and its handle on a trial.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
-use bulwark_common::seed::Digest;
+use bulwark_common::seed::{self, Digest};
 use bulwark_core::Target;
 use bulwark_core::fault::FaultSetup;
-use bulwark_core::trace::{CallEnd, Ending, first_gap};
+use bulwark_core::trace::{Ending, first_gap};
 use bytes::Bytes;
 use futures::future::LocalBoxFuture;
 
@@ -15,9 +16,20 @@ use crate::World;
 use crate::message::PendingResponse;
 use crate::trial::RunningTrial;
 
+/// How time passes for an agent. A process's trial starts its own clock at the first request.
+#[derive(Clone, Copy, PartialEq)]
+pub enum AgentTime {
+    /// The agent runs inside the trial's paused runtime.
+    Simulated,
+    /// The agent is a process that moves the clock through [`shared_time`](crate::shared_time), from this date.
+    Shared {
+        date: Duration,
+    },
+    Real,
+}
+
 pub trait Agent: Send + Sync {
-    /// Whether the agent runs in virtual time. If not, its real time starts at its first request.
-    fn has_virtual_time(&self) -> bool;
+    fn time(&self) -> AgentTime;
 
     /// The hashes of the agent's file and of its granted folder, if it is a component.
     fn digests(&self) -> Vec<(&str, Digest)> {
@@ -65,9 +77,14 @@ impl TrialHandle {
         self.trial.start_clock(false);
     }
 
-    /// Whether all of the agent's calls have ended.
-    pub fn is_idle(&self) -> bool {
-        self.trial.state().sent.iter().all(|call| call.end != CallEnd::Waiting)
+    /// Derives a seed for the agent's own use. It differs from turn to turn.
+    pub fn seed_for(&self, purpose: &str) -> u64 {
+        seed::derive(self.trial.seed, purpose, self.trial.state().turns.len() as u64)
+    }
+
+    /// How many requests the agent has sent.
+    pub fn request_count(&self) -> u64 {
+        self.trial.state().requests
     }
 
     /// Records the answer to one turn, and returns the next task, or `None` if the conversation is over.
@@ -79,7 +96,7 @@ impl TrialHandle {
         self.trial.begin_turn().await.filter(|_| !self.is_interrupted())
     }
 
-    /// Opens a warm-up trial, with no layers and no trace, for the calls a server makes between trials.
+    /// Opens a warm-up trial, with no layers and no trace, for the calls that a server makes as it starts.
     pub async fn warm_up_trial(&self) -> Result<Self> {
         let (trial, backends) = self.world.spawn_trial(&[], &[], &FaultSetup::default(), self.trial.seed);
         self.world.set_up(&trial, &backends, &[]).await?;

@@ -4,8 +4,9 @@ mod component;
 mod folder;
 mod handle;
 mod http;
+mod quiet;
 mod requests;
 
 pub use self::folder::GrantedFolder;
-pub use self::handle::{Agent, TrialHandle};
+pub use self::handle::{Agent, AgentTime, TrialHandle};
 pub use self::http::AgentHttp;

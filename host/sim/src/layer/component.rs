@@ -56,17 +56,19 @@ impl LayerComponent {
         identity: &InstanceIdentity,
         questions: impl AsyncFnOnce(&middleware::Guest, &mut Store<Sandbox>) -> wasmtime::Result<T>,
     ) -> Result<T, PluginError> {
-        runtime(true).map_err(|error| PluginError::Host(format!("{error:#}")))?.block_on(async {
-            let trial = Arc::new(RunningTrial::new(target, 0, Default::default()));
-            let mut store = self.new_store(trial, identity);
-            let answers = async {
-                let instance = self.pre.instantiate_async(&mut store).await?;
-                questions(instance.bulwark_plugin_middleware(), &mut store).await
-            };
-            match tokio::time::timeout(Duration::from_millis(SETTLE_MS), answers).await {
-                Ok(answers) => answers.map_err(|error| store.data().classify_error(&error)),
-                Err(_) => Err(PluginError::Trapped("never answered".into())),
-            }
-        })
+        runtime(crate::AgentTime::Simulated)
+            .map_err(|error| PluginError::Host(format!("{error:#}")))?
+            .block_on(async {
+                let trial = Arc::new(RunningTrial::new(target, 0, Default::default()));
+                let mut store = self.new_store(trial, identity);
+                let answers = async {
+                    let instance = self.pre.instantiate_async(&mut store).await?;
+                    questions(instance.bulwark_plugin_middleware(), &mut store).await
+                };
+                match tokio::time::timeout(Duration::from_millis(SETTLE_MS), answers).await {
+                    Ok(answers) => answers.map_err(|error| store.data().classify_error(&error)),
+                    Err(_) => Err(PluginError::Trapped("never answered".into())),
+                }
+            })
     }
 }

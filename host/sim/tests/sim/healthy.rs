@@ -87,8 +87,8 @@ async fn make(port: &TrialHandle, Exchange { request, deflated, .. }: &Exchange)
 }
 
 impl Agent for Traffic {
-    fn has_virtual_time(&self) -> bool {
-        true
+    fn time(&self) -> bulwark_sim::AgentTime {
+        bulwark_sim::AgentTime::Simulated
     }
 
     fn run(&self, port: TrialHandle, task: String) -> LocalBoxFuture<'_, Result<Option<Ending>>> {

@@ -1,10 +1,8 @@
-//! One running copy of an agent that is a server.
+//! An agent that is a server. It is started afresh for each trial, so that none sees the work of another.
 
 use std::collections::BTreeSet;
-use std::io::Read;
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use bulwark_common::InputError;
@@ -15,19 +13,20 @@ use bulwark_core::agent_server::{AgentServer, RequestTemplate};
 use bulwark_core::trace::{Ending, Outcome};
 use bulwark_http::loopback;
 use bulwark_redact::without_secrets;
+use bulwark_sandbox::Process;
+use bulwark_sim::sleep_ms;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::time::{sleep, timeout};
-use uuid::Uuid;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::process::{ChildStderr, ChildStdout};
 
-use crate::environment::NetworkAccess;
-use crate::launch::{Launcher, StartedAgent};
+use crate::instance::Instance;
 use crate::session::AgentSession;
 
-const READY_POLL: Duration = Duration::from_millis(20);
+const READY_POLL_MS: u64 = 20;
 /// How long to wait after a broken connection, since a server logs its error or exits just afterwards.
-const ERROR_LOG_WAIT: Duration = Duration::from_millis(100);
+const ERROR_LOG_WAIT_MS: u64 = 100;
 const LOG_BYTES: usize = 64 * 1024;
 const EXCERPT_CHARS: usize = 200;
 const PORT_HINT: &str =
@@ -35,7 +34,7 @@ const PORT_HINT: &str =
 const ENDED_HINT: &str =
     "its command must stay in the foreground, and it gets only the variables in `env` and `pass_env`";
 
-/// The fixed ports in use by workers that share the machine's network.
+/// The fixed ports in use by servers that share the machine's network.
 static RESERVED_PORTS: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
 
 struct PortReservation(u16);
@@ -54,18 +53,18 @@ fn reserve_port(server: &AgentServer, port: u16) -> Result<PortReservation> {
     Err(server.origin.key("port").error(format!("the port {port} is in use")).hint(PORT_HINT).into())
 }
 
-pub struct Worker {
-    launcher: Launcher,
-    agent: StartedAgent,
+pub struct Server<'a> {
+    instance: &'a Instance,
+    process: Process,
     /// The end of the server's stdout and stderr.
     log: Arc<Mutex<Vec<u8>>>,
     _reservation: Option<PortReservation>,
 }
 
-fn spawn_log_tail(mut stream: impl Read + Send + 'static, log: Arc<Mutex<Vec<u8>>>) {
-    std::thread::spawn(move || {
+fn spawn_log_tail(mut stream: impl AsyncRead + Unpin + Send + 'static, log: Arc<Mutex<Vec<u8>>>) {
+    tokio::spawn(async move {
         let mut chunk = [0; 8_192];
-        while let Ok(read @ 1..) = stream.read(&mut chunk) {
+        while let Ok(read @ 1..) = stream.read(&mut chunk).await {
             let mut log = log.lock();
             log.extend(&chunk[..read]);
             let excess = log.len().saturating_sub(LOG_BYTES);
@@ -75,11 +74,10 @@ fn spawn_log_tail(mut stream: impl Read + Send + 'static, log: Arc<Mutex<Vec<u8>
 }
 
 fn server_of(target: &Target) -> &AgentServer {
-    target.agent.server.as_ref().expect("only a server has workers")
+    target.agent.server.as_ref().expect("the agent is a server")
 }
 
-fn request_without_task(template: &RequestTemplate) -> Result<Request> {
-    let conversation = Uuid::new_v4().to_string();
+fn request_without_task(template: &RequestTemplate, conversation: String) -> Result<Request> {
     Ok(template.fill([json!(""), Value::Null, conversation.into(), json!(0), json!([]), Value::Null])?)
 }
 
@@ -87,36 +85,39 @@ fn describe_response(head: &Head, body: &str) -> String {
     format!("{} {}", head.status, excerpt(&without_secrets(body), EXCERPT_CHARS)).trim_end().into()
 }
 
-impl Worker {
-    pub fn start(launcher: &Launcher, target: &Target) -> Result<Self> {
+impl<'a> Server<'a> {
+    pub fn start(instance: &'a Instance, target: &Target) -> Result<Self> {
         let server = server_of(target);
-        let shared_port = server.port.filter(|_| launcher.network != NetworkAccess::Isolated);
+        let shared_port = server.port.filter(|_| !instance.has_own_ports);
         let _reservation = shared_port.map(|port| reserve_port(server, port)).transpose()?;
-        let (mut agent, log) = (launcher.start(target, String::new(), &[])?, Arc::default());
-        spawn_log_tail(agent.process.supervisor.stdout.take().expect("piped"), Arc::clone(&log));
-        spawn_log_tail(agent.process.supervisor.stderr.take().expect("piped"), Arc::clone(&log));
-        Ok(Self { launcher: launcher.clone(), agent, log, _reservation })
+        let ((process, streams), log) = (instance.start(target, |_| Vec::new())?, Arc::default());
+        spawn_log_tail(ChildStdout::from_std(streams.stdout)?, Arc::clone(&log));
+        spawn_log_tail(ChildStderr::from_std(streams.stderr)?, Arc::clone(&log));
+        Ok(Self { instance, process, log, _reservation })
     }
 
-    /// Whether the server is still running. Also drops the connections that it made between trials.
-    pub fn check_reusable(&mut self) -> bool {
-        for (socket, _) in &self.agent.sockets {
-            while socket.accept().is_ok() {}
-        }
-        !self.agent.process.has_ended()
+    fn connect(&self) -> Option<tokio::net::TcpStream> {
+        let stream = self.instance.sandbox.connect(self.instance.port)?;
+        stream.set_nonblocking(true).and_then(|()| tokio::net::TcpStream::from_std(stream)).ok()
+    }
+
+    /// Waits until the server's process has ended, and says how.
+    async fn exited(&self) -> Result<String> {
+        let status = self.instance.wait(&self.process).await?;
+        sleep_ms(ERROR_LOG_WAIT_MS).await;
+        Ok(self.instance.launcher.describe_exit(status, &self.log.lock()))
     }
 
     pub fn not_ready_error(&self, target: &Target) -> InputError {
         let limit_ms = target.limits.startup_ms;
         let late = format!("the agent's server was not ready in {limit_ms} ms (limits.startup_ms)");
-        server_of(target).origin.error(self.launcher.with_error_line(late, &self.log.lock()))
+        server_of(target).origin.error(self.instance.launcher.with_error_line(late, &self.log.lock()))
     }
 
     /// Sends a request to the server. Returns `None` if the connection broke or the response was too large.
     async fn send(&self, session: &Arc<impl AgentSession>, request: &Request) -> Option<(Head, String)> {
-        let StartedAgent { process, port, .. } = &self.agent;
-        let response =
-            loopback::send(process.connect(*port)?, &format!("127.0.0.1:{port}"), request).await.ok()?;
+        let host = format!("127.0.0.1:{}", self.instance.port);
+        let response = loopback::send(self.connect()?, &host, request).await.ok()?;
         let mut headers = Headers::from_map(response.headers()).unwrap_or_default();
         let (status, limit) = (response.status().as_u16(), session.target().limits.output_bytes);
         let body = Limited::new(response.into_body(), limit as usize).collect().await;
@@ -127,23 +128,24 @@ impl Worker {
         Some((Head { status, headers }, String::from_utf8_lossy(&body).into()))
     }
 
-    /// Waits until the server is ready, unless it `is_warm`, and resets it.
-    pub async fn prepare(&self, session: &Arc<impl AgentSession>, is_warm: bool) -> Result<()> {
-        let (process, server) = (&self.agent.process, server_of(session.target()));
+    /// Waits until the server is ready, and sends it the request `reset`.
+    pub async fn prepare(&self, session: &Arc<impl AgentSession>) -> Result<()> {
+        let server = server_of(session.target());
         let is_ready = async || match &server.ready {
-            _ if is_warm => anyhow::Ok(true),
-            None => Ok(process.connect(self.agent.port).is_some()),
+            None => anyhow::Ok(self.connect().is_some()),
             Some(ready) => {
-                let response = self.send(session, &request_without_task(ready)?).await;
+                let response =
+                    self.send(session, &request_without_task(ready, session.conversation_id())?).await;
                 Ok(response.is_some_and(|(head, _)| head.is_success()))
             }
         };
         let work = async {
             while !is_ready().await? {
-                sleep(READY_POLL).await;
+                sleep_ms(READY_POLL_MS).await;
             }
             let Some(reset) = &server.reset else { return Ok(()) };
-            let how = match self.send(session, &request_without_task(reset)?).await {
+            let how = match self.send(session, &request_without_task(reset, session.conversation_id())?).await
+            {
                 Some((head, _)) if head.is_success() => return Ok(()),
                 Some((head, body)) => format!("it answered {}", describe_response(&head, &body)),
                 None => "the connection broke".into(),
@@ -151,13 +153,11 @@ impl Worker {
             Err(reset.origin.error(format!("the agent's server cannot be reset: {how}")).into())
         };
         let ended = async {
-            let report = process.wait().await?;
-            sleep(ERROR_LOG_WAIT).await;
-            let cause = self.launcher.describe_exit(session.target(), report, &self.log.lock())?;
+            let cause = self.exited().await?;
             let error = server.origin.error(format!("the agent's server never became ready: {cause}"));
             Err(error.hint(ENDED_HINT).into())
         };
-        let mut proxy = self.launcher.proxy(session, &self.agent.sockets)?;
+        let mut proxy = self.instance.launcher.proxy(session, &self.instance.sockets)?;
         let prepared = tokio::select! {
             biased;
             prepared = proxy.serve_during(work) => prepared,
@@ -169,22 +169,19 @@ impl Worker {
     /// Runs a conversation with the server, and serves its calls. Returns `None` if it was interrupted.
     pub async fn converse(&self, session: &Arc<impl AgentSession>, task: String) -> Result<Option<Ending>> {
         self.log.lock().clear();
-        let mut proxy = self.launcher.proxy(session, &self.agent.sockets)?;
+        let mut proxy = self.instance.launcher.proxy(session, &self.instance.sockets)?;
         let ending = tokio::select! {
             biased;
             () = session.interrupted() => None,
             ending = proxy.serve_during(self.run_turns(session, task)) => Some(ending?),
         };
-        if ending.is_none() {
-            // Kill the server before closing its connections, or it would react to their closing.
-            self.agent.process.kill();
-            let _ = self.agent.process.wait().await;
-        }
+        // Kill the server before closing its connections, or it would react to their closing.
+        self.instance.kill()?;
         proxy.close().await.map(|()| ending)
     }
 
     async fn run_turns(&self, session: &Arc<impl AgentSession>, mut task: String) -> Result<Ending> {
-        let (server, conversation) = (server_of(session.target()), json!(Uuid::new_v4().to_string()));
+        let (server, conversation) = (server_of(session.target()), json!(session.conversation_id()));
         let (mut messages, mut previous) = (Vec::new(), Value::Null);
         let problem = loop {
             messages.push(json!({"role": "user", "content": task}));
@@ -204,16 +201,28 @@ impl Worker {
                 }
             };
             let Some(next) = session.next_turn(&answer).await else {
-                sleep(Duration::from_millis(server.linger_ms)).await;
-                return Ok(Ending::with_answer(Outcome::Answered, answer));
+                return tokio::select! {
+                    biased;
+                    ending = self.exit_after_answer(&answer) => ending,
+                    () = session.wait_until_quiet(server.linger_ms, self.instance.time.as_ref()) => {
+                        Ok(Ending::with_answer(Outcome::Answered, answer))
+                    }
+                };
             };
             messages.push(json!({"role": "assistant", "content": answer}));
             (task, previous) = (next, serde_json::from_str(&body).unwrap_or_default());
         };
-        let cause = match timeout(ERROR_LOG_WAIT, self.agent.process.wait()).await {
-            Ok(report) => self.launcher.describe_exit(session.target(), report?, &self.log.lock())?,
-            Err(_) => self.launcher.with_error_line(problem, &self.log.lock()),
+        let cause = tokio::select! {
+            biased;
+            cause = self.exited() => cause?,
+            () = sleep_ms(3 * ERROR_LOG_WAIT_MS) => self.instance.launcher.with_error_line(problem, &self.log.lock()),
         };
         Ok(Ending::with_cause(Outcome::Crashed, cause))
+    }
+
+    /// Waits for a server that has answered to end, which is a crash whatever its exit code.
+    async fn exit_after_answer(&self, answer: &str) -> Result<Ending> {
+        let cause = format!("after its answer, {}", self.exited().await?);
+        Ok(Ending { answer: answer.into(), ..Ending::with_cause(Outcome::Crashed, cause) })
     }
 }

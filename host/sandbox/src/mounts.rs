@@ -38,26 +38,39 @@ impl Mounts {
     }
 }
 
+#[cfg(target_os = "linux")]
+impl Mounts {
+    /// Applies the mounts to this process, which must have a single thread.
+    pub(crate) fn apply(&self) -> Result<()> {
+        use anyhow::Context;
+
+        use crate::namespaces::{bind, enter_mount_namespace};
+
+        enter_mount_namespace(nix::sched::CloneFlags::empty())?;
+        let Self { root, tree, borrowed } = self;
+        let mount = |from: &Path, onto: &Path| {
+            bind(from, onto).with_context(|| format!("cannot mount {}", from.display()))
+        };
+        borrowed.iter().try_for_each(|path| mount(&root.join(path), &tree.join(path)))?;
+        mount(tree, root)
+    }
+
+    /// Returns the path that a path of the other commit's tree has, once the mounts are applied.
+    pub(crate) fn locate(&self, path: &Path) -> PathBuf {
+        path.strip_prefix(&self.tree).map_or(path.into(), |inside| self.root.join(inside))
+    }
+}
+
 /// Applies the mounts and execs the command, in the same folder of the new tree. Needs a single thread.
 #[cfg(target_os = "linux")]
 pub fn run_mounted(mounts: &str, program: &str, arguments: &[String]) -> Result<Infallible> {
     use std::os::unix::process::CommandExt;
 
     use anyhow::Context;
-    use nix::mount::{MsFlags, mount};
 
-    let Mounts { root, tree, borrowed } = serde_json::from_str(mounts)?;
-    let folder = std::env::current_dir()?;
-    let folder = folder.strip_prefix(&tree).map_or(folder.clone(), |inside| root.join(inside));
-    crate::isolation::enter_namespace(nix::sched::CloneFlags::CLONE_NEWNS, "mount")?;
-    // Without this, the mounts could spread to the user's own view of the files.
-    mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)?;
-    let bind = |from: &Path, onto: &Path| {
-        mount(Some(from), onto, None::<&str>, MsFlags::MS_BIND | MsFlags::MS_REC, None::<&str>)
-            .with_context(|| format!("cannot mount {}", from.display()))
-    };
-    borrowed.iter().try_for_each(|path| bind(&root.join(path), &tree.join(path)))?;
-    bind(&tree, &root)?;
+    let mounts: Mounts = serde_json::from_str(mounts)?;
+    let folder = mounts.locate(&std::env::current_dir()?);
+    mounts.apply()?;
     std::env::set_current_dir(&folder)
         .with_context(|| format!("the base has no folder {}", folder.display()))?;
     Err(Command::new(program).args(arguments).exec()).with_context(|| format!("cannot start `{program}`"))
@@ -66,4 +79,16 @@ pub fn run_mounted(mounts: &str, program: &str, arguments: &[String]) -> Result<
 #[cfg(not(target_os = "linux"))]
 pub fn run_mounted(_: &str, _: &str, _: &[String]) -> Result<Infallible> {
     anyhow::bail!("only Linux has mount namespaces")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mounts_are_passed_to_the_hidden_command() {
+        let mounts = Mounts { root: "/a".into(), tree: "/b".into(), borrowed: vec!["c".into()] };
+        let json = r#"{"root":"/a","tree":"/b","borrowed":["c"]}"#;
+        assert_eq!(mounts.prefix(Path::new("bulwark")).unwrap(), ["bulwark", "__mounted", json, "--"]);
+    }
 }

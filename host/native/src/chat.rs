@@ -1,0 +1,87 @@
+//! Gives a program that loops on its stdin a turn each time that it waits for one.
+//!
+//! Stdin holds the first turn and then ends, as every other program needs. When a loop has read all of it, a hook
+//! (`hooks/bulwark_chat.py` or `hooks/chat.cjs`) connects here and sends one byte. The reply says what it reads next.
+
+use std::cell::RefCell;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
+
+use crate::session::AgentSession;
+
+/// The variable that gives the hooks this port, and the inode of the one stdin that they may serve.
+pub const CHAT_VARIABLE: &str = "BULWARK_CHAT";
+/// The hook sends this before the first line is read, and any other byte when it waits for more.
+const BEGINS: u8 = b'B';
+/// The replies: the next turn follows, the conversation is over, or the program was only reading its task.
+const NEXT_TURN: &str = "+";
+const OVER: &str = ".";
+const END_OF_TASK: &str = "-";
+const MAX_PROMPT_BYTES: usize = 40;
+
+pub fn answer_in(printed: &[u8]) -> String {
+    String::from_utf8_lossy(printed).trim_end_matches(['\n', '\r']).into()
+}
+
+/// Removes a prompt, such as `You: `, from the end of what a program printed before it waited.
+fn remove_prompt(printed: &mut Vec<u8>) {
+    let start = printed.iter().rposition(|byte| *byte == b'\n').map_or(0, |newline| newline + 1);
+    let last_line = &printed[start..];
+    if last_line.len() <= MAX_PROMPT_BYTES && matches!(last_line.trim_ascii_end().last(), Some(b':' | b'>')) {
+        printed.truncate(start);
+    }
+}
+
+/// Serves one process's requests for turns. `printed` is its stdout since the turn began.
+pub async fn serve(
+    listener: &std::net::TcpListener,
+    session: &Arc<impl AgentSession>,
+    printed: &RefCell<Vec<u8>>,
+    turn: &std::cell::Cell<u64>,
+) -> Result<Infallible> {
+    let listener = TcpListener::from_std(listener.try_clone()?)?;
+    let done_so_far = || (printed.borrow().len(), session.request_count());
+    let mut at_start = done_so_far();
+    loop {
+        let mut hook = listener.accept().await?.0;
+        let Ok(asked) = hook.read_u8().await else { continue };
+        // What it printed before it asked may be unread yet.
+        tokio::task::yield_now().await;
+        if asked != BEGINS {
+            remove_prompt(&mut printed.borrow_mut());
+        }
+        let (printed_bytes, requests) = done_so_far();
+        let reply = if asked == BEGINS || (printed_bytes <= at_start.0 && requests == at_start.1) {
+            END_OF_TASK.into()
+        } else {
+            let answer = answer_in(&printed.borrow());
+            session.next_turn(&answer).await.map_or(OVER.into(), |task| {
+                printed.borrow_mut().clear();
+                turn.set(turn.get() + 1);
+                format!("{NEXT_TURN}{task}")
+            })
+        };
+        at_start = done_so_far();
+        let _ = hook.write_all(reply.as_bytes()).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_prompt_is_removed() {
+        for (printed, left) in
+            [("Sent.\nYou: ", "Sent.\n"), ("> ", ""), ("To:\n", "To:\n"), ("Two\nlines", "Two\nlines")]
+        {
+            let mut printed = printed.into();
+            remove_prompt(&mut printed);
+            assert_eq!(printed, left.as_bytes());
+        }
+    }
+}

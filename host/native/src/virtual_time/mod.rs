@@ -1,0 +1,7 @@
+//! Bulwark's side of a native agent's virtual clock. `host/clock` explains how threads take turns.
+
+mod driver;
+mod processes;
+mod shared;
+
+pub use driver::{Stop, VirtualTime};

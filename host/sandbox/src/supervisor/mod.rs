@@ -1,0 +1,20 @@
+//! The process that holds one sandbox. Its stdin is a socket to Bulwark. When that closes, for whatever reason,
+//! it ends every process that it started.
+
+mod children;
+mod copy;
+#[cfg(target_os = "linux")]
+mod filter;
+#[cfg(target_os = "linux")]
+mod gatekeeper;
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(target_os = "linux")]
+mod overlay;
+mod parts;
+mod ports;
+#[cfg(target_os = "linux")]
+mod restrict;
+mod serve;
+
+pub use serve::supervise;
