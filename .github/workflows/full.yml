@@ -39,7 +39,7 @@ jobs:
             ~/.npm
           key: full-${{ steps.python.outputs.python-version }}-${{ hashFiles('Cargo.lock', '.ci/*', '**/requirements.txt', 'tests/requirements/*') }}
           restore-keys: full-${{ steps.python.outputs.python-version }}-
-      # Bulwark isolates an agent in a user namespace, which Ubuntu does not allow by default.
+      # Ubuntu refuses user namespaces by default. Bulwark would then use Landlock, but the tests cover both.
       - name: Allow user namespaces
         run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/full

@@ -11,6 +11,9 @@
 # The other variables are BULWARK_COMMAND (gate or check), BULWARK_TARGET, BULWARK_BASE, BULWARK_TRAFFIC and
 # BULWARK_ARGS. Install what your agent needs in `before_script`.
 #
+# To isolate a native agent, the runner must allow user namespaces, or have Linux 6.2 with Landlock and give its
+# containers the capability SYS_PTRACE.
+#
 # The change's code can read every variable of this pipeline, so none may be a token that writes.
 # bulwark-notes.yml posts the report, from another project.
 
