@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from support.lesser_systems import NO_ISOLATION, NO_NAMESPACES
 from support.project import REPOSITORY
 
 WORLD = """
@@ -106,13 +107,13 @@ def test_an_undeclared_host_is_refused(project):
 
 
 def test_an_agent_cannot_go_around_the_proxy_unless_the_user_allows_it(project):
-    no_namespaces = ["unshare", "-Ur", "sh", "-c", 'echo 0 >/proc/sys/user/max_net_namespaces && exec "$@"', "-"]
     with socket.create_server(("127.0.0.1", 0)) as production:
         project.write("bulwark.toml", MANIFEST)
         project.write("a.py", f"import socket\nprint(socket.socket().connect_ex({production.getsockname()}) == 0)")
         assert project.json("replay --seed 1", 0)["answer"] == "False"
-        assert "--allow-network" in project.run("replay --seed 1", 2, prefix=no_namespaces).stderr
-        allowed = project.run("replay --seed 1 --allow-network", 0, prefix=no_namespaces)
+        assert project.json("replay --seed 1", 0, prefix=NO_NAMESPACES)["answer"] == "False"
+        assert "--allow-network" in project.run("replay --seed 1", 2, prefix=NO_ISOLATION).stderr
+        allowed = project.run("replay --seed 1 --allow-network", 0, prefix=NO_ISOLATION)
         assert "answered: True" in allowed.stdout and "could reach production" in allowed.stderr
 
 
