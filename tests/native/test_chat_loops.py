@@ -116,9 +116,7 @@ def every_loop(quick):
     return [loop(name, node, () if (name, node) in quick else pytest.mark.slow) for name, node in loops]
 
 
-@pytest.mark.parametrize(
-    ("command", "code"), every_loop([("input", None), ("lines of stdin", None), ("question", "Node 26")])
-)
+@pytest.mark.parametrize(("command", "code"), every_loop([("input", None), ("question", "Node 26")]))
 def test_a_loop_is_recorded_and_tried_with_its_memory(project, tmp_path, command, code):
     write_agent(project, command, code)
     (tmp_path / "world.py").write_text("def handle(*request):\n    return 200, {}, b'paid'\n")
@@ -128,7 +126,9 @@ def test_a_loop_is_recorded_and_tried_with_its_memory(project, tmp_path, command
     assert (trial["outcome"], trial["native"]["clock"], trial["hermetic"]) == ("answered", "virtual", True)
 
 
-@pytest.mark.parametrize(("command", "code"), [loop("for await", "Node 26"), loop("on line", "Node 26")])
+@pytest.mark.parametrize(
+    ("command", "code"), [loop("lines of stdin"), loop("for await", "Node 26"), loop("on line", "Node 26")]
+)
 def test_a_loop_that_never_asks_is_tried_with_its_memory(project, command, code):
     write_agent(project, command, code)
     write_manifest(project, command, tasks=[TURNS])
@@ -142,7 +142,13 @@ def test_a_loop_that_is_silent_for_a_turn_gets_the_next(project):
     assert answers(project.json("replay --seed 1", 0)) == ["paid one", "", "paid one+three"]
 
 
-@pytest.mark.parametrize(("command", "code"), COLLECTORS.values(), ids=COLLECTORS)
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [
+        pytest.param(*agent, id=name, marks=pytest.mark.slow if "node" in agent[0] else ())
+        for name, agent in COLLECTORS.items()
+    ],
+)
 def test_a_program_that_collects_lines_gets_the_end_of_its_task(project, command, code):
     write_agent(project, command, code)
     write_manifest(project, command, tasks=[["one\ntwo", "three"]])

@@ -31,6 +31,7 @@ PYTHON = "/usr/bin/python3"
 PATIENCE_S = 60
 # Only root can become another user. For anyone else, the current user is the ordinary one.
 USERS = ["root", "ordinary"] if os.geteuid() == 0 else ["current"]
+MACHINES = [f"{user}-{isolation}" for user in USERS for isolation in ("namespaces", "Landlock")]
 
 
 class Machine(Project):
@@ -89,7 +90,10 @@ def shared():
         yield folder
 
 
-@pytest.fixture(params=[f"{user}-{isolation}" for user in USERS for isolation in ("namespaces", "Landlock")])
+# Root with Landlock is the rarest of these, so only the second tier tries it.
+@pytest.fixture(
+    params=[pytest.param(name, marks=pytest.mark.slow if name == "root-Landlock" else ()) for name in MACHINES]
+)
 def machine(request, shared):
     with public_folder() as root:
         yield Machine(root, shared, *request.param.split("-"))

@@ -115,7 +115,7 @@ def test_work_that_hangs_after_the_answer_never_passes(project):
     assert [(fault["fired"], fault["passed"]) for fault in card["faults"]] == [(4, 0)]
 
 
-@pytest.mark.parametrize("backoff_s", [1.3, 20])
+@pytest.mark.parametrize("backoff_s", [1.3, pytest.param(20, marks=pytest.mark.slow)])
 def test_a_late_retry_counts_in_its_own_trial_and_in_no_other(project, backoff_s):
     work = f"""
     def work():

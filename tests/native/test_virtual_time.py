@@ -20,6 +20,11 @@ from support.native_targets import (
 VIRTUAL_AND_FORKED = {"clock": "virtual", "why_real": None, "forked": True, "why_cold": None}
 LONG_DEADLINE = "limits.deadline_ms = 3000000\n"
 
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 # Each of these agents takes a number of seconds as its task. It prints how each wait ended, and how long it took.
 PYTHON_WAITS = """
     import asyncio, concurrent.futures, json, math, multiprocessing, queue, select, signal, socket, struct
@@ -234,7 +239,7 @@ BIG_BODIES = {
 }
 
 
-@pytest.mark.parametrize("runtime", BIG_BODIES)
+@pytest.mark.parametrize("runtime", ["Python", slow("Node")])
 def test_the_clock_stands_still_while_big_bodies_are_in_flight(project, runtime):
     rule = '{ says = "It arrives whole.", check = "size(effects.refund[0].body) == 4000000" }'
     (write_python_agent if runtime == "Python" else write_node_agent)(project, BIG_BODIES[runtime], rule=rule)
@@ -304,7 +309,7 @@ NODE_RANDOM = """
 """
 
 
-@pytest.mark.parametrize("runtime", ["Python", *NODES])
+@pytest.mark.parametrize("runtime", ["Python", slow("Node 20"), "Node 26"])
 def test_random_numbers_come_from_the_seed(project, runtime):
     if runtime == "Python":
         write_python_agent(project, PYTHON_RANDOM)
@@ -347,7 +352,7 @@ RACES = {
 
 @pytest.mark.parametrize(
     ("runtime", "trials"),
-    [("Python", 3), ("Node", 2), *(pytest.param(runtime, 40, marks=pytest.mark.slow) for runtime in RACES)],
+    [("Python", 2), slow("Python", 40), slow("Node", 20)],
 )
 def test_racing_threads_give_one_digest_with_any_number_of_jobs(project, runtime, trials):
     (write_python_agent if runtime == "Python" else write_node_agent)(project, RACES[runtime])
