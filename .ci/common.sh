@@ -59,14 +59,13 @@ pip_install() {
 
 # Puts `bulwark`, and the tools that both tiers use, on PATH.
 use_common_tools() {
-  export PATH="$CARGO_TARGET_DIR/release:$cache/venv/bin:$PATH:$cache/node-26/bin:$cache/bwrap/bin"
+  export PATH="$CARGO_TARGET_DIR/release:$cache/venv/bin:$PATH:$cache/node-26/bin"
 }
 
 install_common_tools() {
   pip_install venv --requirement .ci/requirements.txt ./sdk/python
   conda_install node-20 node nodejs=20
   conda_install node-26 node nodejs=26
-  conda_install bwrap bwrap bubblewrap
   (
     use_common_tools
     npm --prefix sdk/typescript ci --no-audit --no-fund

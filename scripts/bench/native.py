@@ -1,40 +1,44 @@
-"""The measures with a native agent: TypeScript as a command against a component, and Python cold against warm."""
+"""The measures with a native agent: TypeScript as a command against a component, and Python cold against forked."""
 
 import json
+import os
 import re
 import shutil
+import statistics
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import typescript_build
 from process import Json, Run, require, run
 from report import Findings, Row, Side
-from session import HERE, REPOSITORY, TARGETS, Session, edited, installed, scores
+from session import REPOSITORY, TARGETS, Session, edited, installed, scores
 
 # Trials for the baseline and for each fault. A slow side gets fewer, and a fast one enough to outweigh its start-up.
 COMPONENT_TRIALS = 80
 COMMAND_TRIALS = 6
-WARM_TRIALS = 125
-COLD_TRIALS = 2
+FORKED_TRIALS = 100
+COLD_TRIALS = 6
+STEADY_TRIALS = 2500
+SAMPLE_INTERVAL_S = 0.5
+PAGE_MIB = os.sysconf("SC_PAGE_SIZE") / 2**20
 
-# The target's other faults make a native agent sleep.
+# These faults cause no wait.
 SLEEPLESS_FAULTS = ["shop-outage", "cut-stream"]
 AS_COMPONENT = '[agent]\ncomponent = "build/agent.wasm"'
 AGENT_BUILD = '[[builds]]\ncomponent = "build/agent.wasm"\nfrom = "agent.ts"\n'
 
 STRIPE_REFUND = TARGETS / "stripe-refund"
 TASK = "Refund $20 of charge ch_3QxTutorial0000000000001 for grace.hopper@navy.example."
-# It causes no wait, no crash, which would replace the worker, and no turn that the cassettes lack.
+# It causes no wait, and no turn that the cassettes lack.
 HARMLESS_FAULT = """
 [[faults]]
 name = "old-charge"
 on = "get_charge"
 steps = [{ do = "set-header", name = "age", value = "3600" }]
-"""
-AS_SERVER = """
-[agent.server]
-request = { route = "POST /", body.expr = "task" }
 """
 
 
@@ -42,17 +46,14 @@ def trials_of(ran: Run) -> int:
     return sum(score["trials"] for score in scores(ran.json))
 
 
-def per_trial(slow: tuple[str, list[Run]], fast: tuple[str, list[Run]], at_least: float) -> list[Row]:
+def per_trial(slow: tuple[str, list[Run]], fast: tuple[str, list[Run]]) -> list[Row]:
     def sides(clock: str) -> list[Side]:
         return [
             Side(name, [1000 * getattr(ran, clock) / trials_of(ran) for ran in runs]) for name, runs in (slow, fast)
         ]
 
     (slow_cpu, fast_cpu), (slow_wall, fast_wall) = sides("cpu_s"), sides("wall_s")
-    return [
-        Row("CPU per trial, ms", slow_cpu, fast_cpu, at_least=at_least),
-        Row("wall time per trial, ms", slow_wall, fast_wall, at_least=at_least),
-    ]
+    return [Row("CPU per trial, ms", slow_cpu, fast_cpu), Row("wall time per trial, ms", slow_wall, fast_wall)]
 
 
 def failures(score: Json) -> set[tuple[int, str]]:
@@ -83,7 +84,7 @@ def typescript(session: Session) -> Findings:
         partial(attack, component, session.scaled(COMPONENT_TRIALS)),
     )
     for native, hermetic in zip(commands, components, strict=True):
-        require(hermetic.json["hermetic"] and not native.json["hermetic"], "the two sides are the same kind of agent")
+        require("native" in native.json and "native" not in hermetic.json, "the two sides are the same kind of agent")
         for few, many in zip(native.json["faults"], hermetic.json["faults"], strict=True):
             alike = failures(few) <= failures(many) and all(
                 it["fired"] + it["passed"] == it["trials"] for it in (few, many)
@@ -92,51 +93,75 @@ def typescript(session: Session) -> Findings:
     method = (
         f"`targets/ts-support` in one job: {trials_of(commands[0])} trials as a command and "
         f"{trials_of(components[0])} as a component, clean and under {' and '.join(SLEEPLESS_FAULTS)}. "
-        "These faults cause no wait and every latency is zero, so the command never sleeps and virtual time "
-        "gains nothing. Both sides include the backend, which is a TypeScript component."
+        "Both sides include the backend, which is a TypeScript component."
     )
     openai = json.loads((component / "node_modules" / "openai" / "package.json").read_text())["version"]
-    rows = per_trial(("command", commands), ("component", components), at_least=20)
+    rows = per_trial(("command", commands), ("component", components))
     return Findings(rows, method, {"Node": node, "openai for Node": openai})
 
 
-def record(session: Session) -> Path:
-    """The tutorial's target, with no latency. Its stand-ins play the internet."""
-    folder = session.scratch / "cold"
+def record(session: Session, name: str) -> Path:
+    """The tutorial's target, with its model replayed. Its stand-ins play the internet."""
+    installed(REPOSITORY / "scripts" / "requirements.txt", "cryptography")
+    folder = session.scratch / name
     folder.mkdir()
     shutil.copy(STRIPE_REFUND / "agent.py", folder)
     behind: list[str | Path] = [sys.executable, REPOSITORY / "scripts" / "stand-ins.py", STRIPE_REFUND / "world.py"]
     run([*behind, "--", session.program, "record", "--", sys.executable, "agent.py"], folder, stdin=TASK)
-    for path in (folder / "bulwark.toml", *folder.glob("cassettes/*/*.json")):
-        path.write_text(re.sub(r'(latency_ms"?\s*[:=] )\d+', r"\g<1>0", path.read_text()))
-    with (folder / "bulwark.toml").open("a") as manifest:
-        manifest.write(HARMLESS_FAULT)
+    manifest = folder / "bulwark.toml"
+    manifest.write_text(re.sub(r"(?m)^live = .*\n", "", manifest.read_text()) + HARMLESS_FAULT)
     return folder
 
 
-def workers(session: Session) -> Findings:
+def python(session: Session) -> Findings:
     versions = installed(STRIPE_REFUND / "requirements.txt", "openai-agents", "stripe")
-    installed(REPOSITORY / "scripts" / "requirements.txt", "cryptography")
-    cold = record(session)
-    warm = Path(shutil.copytree(cold, session.scratch / "warm"))
-    shutil.copy(HERE / "worker.py", warm)
-    manifest = edited((warm / "bulwark.toml").read_text(), '"agent.py"]', '"worker.py"]')
-    (warm / "bulwark.toml").write_text(manifest + AS_SERVER)
-    session.warm(warm)
-    start_s = run([sys.executable, "-c", "import agent"], cold).cpu_s
+    folder = record(session, "python")
 
-    def attack(folder: Path, trials: int, starts: int) -> Run:
-        ran = session.chaos(folder, "--jobs 1 --offline --fault old-charge", trials=trials, faults=1, code=0)
-        require(all(score["goal_met"] == trials for score in scores(ran.json)), "a trial made no refund")
-        # wait4 counts an agent only if every process above it waited for its child.
-        require(ran.cpu_s > starts * start_s / 4, "the CPU time is far less than the agent's imports take")
-        return ran
+    def one_more_trial(options: str, trials: int, *, is_forked: bool, least_ms: int = 0) -> tuple[float, float]:
+        """The CPU time and the wall time of a trial in ms, without what a run pays once."""
+        short, long = (session.bulwark(folder, f"replay --seed 1 --tries {n} {options}", code=0) for n in (1, 1 + trials))
+        require(long.json["goal_met"] and long.json["elapsed_ms"] >= least_ms, "a trial made no refund, or did not wait")
+        require(long.json["native"]["forked"] == long.json["hermetic"] == is_forked, "the agent started another way")
+        return 1000 * (long.cpu_s - short.cpu_s) / trials, 1000 * (long.wall_s - short.wall_s) / trials
 
-    few, many = session.scaled(COLD_TRIALS), session.scaled(WARM_TRIALS)
-    colds, warms = session.interleave(partial(attack, cold, few, 2 * few), partial(attack, warm, many, 1))
-    method = (
-        f"`targets/stripe-refund` on the Agents SDK, from cassettes with no latency, in one job: {2 * few} trials with "
-        f"a process each, and {2 * many} on one server, whose start is timed too. The imports take {start_s:.1f} s."
+    few, many = session.scaled(COLD_TRIALS), session.scaled(FORKED_TRIALS)
+    cold, forked, waiting = session.interleave(
+        partial(one_more_trial, "--real-time", few, is_forked=False),
+        partial(one_more_trial, "", many, is_forked=True),
+        partial(one_more_trial, "--fault model-hangs", many, is_forked=True, least_ms=600_000),
     )
-    rows = per_trial(("a process per trial", colds), ("warm worker", warms), at_least=10)
+    cpu = (Side("cold start", [ms for ms, _ in cold]), Side("forked", [ms for ms, _ in forked]))
+    wall = (Side("waits ten minutes", [ms for _, ms in waiting]), Side("clean", [ms for _, ms in forked]))
+    method = (
+        f"`targets/stripe-refund` on the Agents SDK, from cassettes, in one job: {few} trials with `--real-time`, and "
+        f"{many} in virtual time, clean and under `model-hangs`. Each is timed as what it adds to a run of one trial."
+    )
+    rows = [Row("CPU per trial, ms", *cpu, at_least=10), Row("wall time per trial, ms", *wall, at_most=2)]
     return Findings(rows, method, versions)
+
+
+def memory_mib(process: Path, depth: int) -> float:
+    """The resident memory of a process's descendants, down to this depth."""
+    total = 0.0
+    for children in process.glob("task/*/children") if depth else ():
+        with suppress(OSError):
+            for child in (Path("/proc", pid) for pid in children.read_text().split()):
+                total += int((child / "statm").read_text().split()[1]) * PAGE_MIB + memory_mib(child, depth - 1)
+    return total
+
+
+def steady(session: Session) -> Findings:
+    versions = installed(STRIPE_REFUND / "requirements.txt", "openai-agents", "stripe")
+    folder, trials, samples = record(session, "steady"), session.scaled(STEADY_TRIALS), []
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(session.chaos, folder, "--jobs 2 --fault old-charge", trials=trials, faults=1, code=0)
+        while not running.done():
+            # These are Bulwark, the two processes of each supervisor, and each template.
+            samples.append(memory_mib(Path("/proc/self"), depth=4))
+            time.sleep(SAMPLE_INTERVAL_S)
+    require(running.result().json["hermetic"], "the agent did not repeat")
+    tenth = max(1, len(samples) // 10)
+    late = Side("last tenth", [statistics.median(samples[-tenth:])])
+    early = Side("second tenth", [statistics.median(samples[tenth : 2 * tenth])])
+    method = f"{2 * trials} trials of `targets/stripe-refund` in two jobs: the memory of all that outlives a trial."
+    return Findings([Row("resident memory, MiB", late, early, at_most=1.2)], method, versions)

@@ -30,7 +30,8 @@ MEASURES: dict[str, Callable[[Session], Findings]] = {
     "cores": on_bench.cores,
     "fixes": on_refundbot.fixes,
     "typescript": native.typescript,
-    "workers": native.workers,
+    "python": native.python,
+    "steady": native.steady,
     "million": on_bench.million,
     "proof": on_refundbot.proof,
 }

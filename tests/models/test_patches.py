@@ -1,4 +1,4 @@
-"""Patches from a scripted model: built, judged and confined. The test of confinement needs `bwrap` on PATH."""
+"""Patches from a scripted model: built, judged and confined."""
 
 import json
 import re
@@ -85,9 +85,14 @@ def orders(project):
 
 @pytest.fixture
 def probe(tmp_path):
-    """A sound patch that also writes to a file outside the target, and crashes if it can see the key."""
-    marker = tmp_path / "written by the patch"
+    """A sound patch that also writes to a file outside the target, and crashes if it can see a key."""
+    marker, private = tmp_path / "written by the patch", tmp_path / "private"
+    private.write_text(KEY)
     code = f"""attempts = 2
+try:
+    sys.exit(open({str(private)!r}).read())
+except OSError:
+    pass
 assert not any({KEY[::-1]!r}[::-1] in value for value in os.environ.values()), "it sees the key"
 try:
     open({str(marker)!r}, "w").close()
@@ -150,22 +155,9 @@ def test_without_the_flag_no_code_of_the_model_runs(orders, probe):
     assert "a/agent.py" not in patch_file(orders).read_text()
 
 
-def test_under_bubblewrap_a_patch_writes_nothing_outside_and_sees_no_key(orders, probe):
+def test_a_patch_writes_nothing_outside_and_sees_no_key_or_private_file(orders, probe):
     answer, marker = probe
-    ran, [attempt], _ = fix(orders, [answer], "--run-model-code")
+    _, [attempt], _ = fix(orders, [answer], "--run-model-code")
 
-    assert "bubblewrap" not in ran.stderr
     assert attempt["accepted"] and attempt["fixer"] == "anthropic:small"
     assert not marker.exists()
-
-
-def test_with_no_bubblewrap_the_same_patch_does_write_after_a_warning(orders, probe, tmp_path):
-    answer, marker = probe
-    programs = tmp_path / "programs"
-    programs.mkdir()
-    (programs / "bulwark").symlink_to(shutil.which("bulwark"))
-    ran, [attempt], _ = fix(orders, [answer], "--run-model-code", {"PATH": str(programs)})
-
-    assert "bubblewrap is not installed" in ran.stderr
-    assert attempt["accepted"] and attempt["fixer"] == "anthropic:small"
-    assert marker.exists()

@@ -115,7 +115,8 @@ pub struct Limits {
     pub deadline_ms: u64,
     /// For a native agent, the time until its first request, or until its server is ready.
     pub startup_ms: u64,
-    /// For a native agent, the real time that it gets after `startup_ms`. By default it is `deadline_ms`.
+    /// For a native agent, the real time that it gets after `startup_ms`. By default it is `deadline_ms`,
+    /// but at most five minutes in virtual time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub real_time_ms: Option<u64>,
     pub steps: u64,

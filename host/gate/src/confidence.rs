@@ -104,7 +104,7 @@ impl GateEvidence<'_> {
             deduct(10, "The change on its own terms: it edits what judges it.");
         }
         if !target.is_repeatable() {
-            deduct(5, "Exact repeats: the agent ran natively, in real time.");
+            deduct(5, "Exact repeats: the agent ran in real time, or does not repeat itself.");
         }
         deductions
     }

@@ -45,7 +45,9 @@ def command() -> "list[str]":
     return [os.path.basename(word) for word in getattr(sys, "orig_argv", sys.argv)]
 
 
-def resolve(origin: str) -> str:
+def origin_of(name: str) -> str:
+    """The file of a module that has been imported, or a word such as "built-in", or "" if it has none."""
+    origin: str = getattr(getattr(sys.modules.get(name), "__spec__", None), "origin", None) or ""
     return os.path.realpath(origin) if os.path.isabs(origin) else origin
 
 
@@ -64,9 +66,8 @@ def learn(path: str) -> None:
             name, variables = pending.pop(0)
             # A module that was only looked for is not there.
             if name in sys.modules and os.getpid() == own_pid:
-                origin = getattr(getattr(sys.modules[name], "__spec__", None), "origin", None)
                 with open(path, "ab") as file:
-                    marshal.dump((name, resolve(origin or ""), variables), file)
+                    marshal.dump((name, origin_of(name), variables), file)
 
     class NoteImports:
         @staticmethod
@@ -75,8 +76,17 @@ def learn(path: str) -> None:
                 write_pending()
                 pending.append((name, changes(at_start)))
 
+    def finish() -> None:
+        write_pending()
+        sys.meta_path.remove(NoteImports)
+        if os.getpid() == own_pid and "functools" in sys.modules:
+            import bulwark_caches  # noqa: PLC0415 The agent must not find its imports already made.
+
+            own_packages = installed_from_folders()
+            bulwark_caches.save(f"{path}-calls", lambda name: is_library(name, origin_of(name), own_packages))
+
     sys.meta_path.insert(0, NoteImports)
-    atexit.register(write_pending)
+    atexit.register(finish)
 
 
 def installed_from_folders() -> "set[str]":
@@ -93,7 +103,9 @@ def installed_from_folders() -> "set[str]":
     return names
 
 
-def is_library(origin: str) -> bool:
+def is_library(name: str, origin: str, own_packages: "set[str]") -> bool:
+    if name.partition(".")[0] in own_packages:
+        return False
     is_installed = "/site-packages/" in origin or "/dist-packages/" in origin
     return is_installed or origin in {"built-in", "frozen"} or origin.startswith(STANDARD_LIBRARY + "/")
 
@@ -104,25 +116,28 @@ def refuse(why: str) -> "NoReturn":
     os._exit(1)
 
 
-def import_libraries(imports: "list[Import]") -> None:
+def import_libraries(imports: "list[Import]", calls_path: str) -> None:
     """Imports each library with the variables that the user's code had set by then, and takes those out again."""
     own_packages, own_modules, at_start = installed_from_folders(), [], dict(os.environ)
     set_by_user: set[str] = set()
     for name, origin, variables in imports:
         if name in PATCHERS:
             refuse(f"it uses {name}")
-        if origin and (not is_library(origin) or name.partition(".")[0] in own_packages):
+        if origin and not is_library(name, origin, own_packages):
             own_modules.append(name)
         elif origin and name not in sys.modules:
             missing = {key: value for key, value in variables.items() if os.environ.get(key) != value}
             set_by_user.update(missing)
             os.environ.update(missing)
             try:
-                found = getattr(importlib.import_module(name).__spec__, "origin", origin)
+                importlib.import_module(name)
             except Exception:  # noqa: S112 The agent's own import will meet the same error, or none.
                 continue
-            if found and resolve(found) != origin:
+            if origin_of(name) not in {origin, ""}:
                 refuse(f"its own code changes where `{name}` is found")
+    import bulwark_caches  # noqa: PLC0415 Only a template needs it.
+
+    bulwark_caches.fill(calls_path)
     for name in own_modules:
         if name in sys.modules:
             refuse(f"a library imports `{name}`, which is the agent's own code")
@@ -144,7 +159,7 @@ def become_template(path: str) -> None:
     # This runs last. Python would take longer to tear the libraries down than the whole trial took.
     atexit.register(lambda: [sys.modules.pop(name, None) for name in libraries])
     modules_before, descriptors = set(sys.modules), len(os.listdir("/proc/self/fd"))
-    import_libraries(imports)
+    import_libraries(imports, f"{path}-calls")
     if len(os.listdir("/proc/self/task")) > 1:
         refuse("a library starts a thread as it is imported")
     if len(os.listdir("/proc/self/fd")) > descriptors:

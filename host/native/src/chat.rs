@@ -3,7 +3,7 @@
 //! Stdin holds the first turn and then ends, as every other program needs. When a loop has read all of it, a hook
 //! (`hooks/bulwark_chat.py` or `hooks/chat.cjs`) connects here and sends one byte. The reply says what it reads next.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::sync::Arc;
 
@@ -23,10 +23,6 @@ const OVER: &str = ".";
 const END_OF_TASK: &str = "-";
 const MAX_PROMPT_BYTES: usize = 40;
 
-pub fn answer_in(printed: &[u8]) -> String {
-    String::from_utf8_lossy(printed).trim_end_matches(['\n', '\r']).into()
-}
-
 /// Removes a prompt, such as `You: `, from the end of what a program printed before it waited.
 fn remove_prompt(printed: &mut Vec<u8>) {
     let start = printed.iter().rposition(|byte| *byte == b'\n').map_or(0, |newline| newline + 1);
@@ -36,37 +32,60 @@ fn remove_prompt(printed: &mut Vec<u8>) {
     }
 }
 
-/// Serves one process's requests for turns. `printed` is its stdout since the turn began.
-pub async fn serve(
-    listener: &std::net::TcpListener,
-    session: &Arc<impl AgentSession>,
-    printed: &RefCell<Vec<u8>>,
-    turn: &std::cell::Cell<u64>,
-) -> Result<Infallible> {
-    let listener = TcpListener::from_std(listener.try_clone()?)?;
-    let done_so_far = || (printed.borrow().len(), session.request_count());
-    let mut at_start = done_so_far();
-    loop {
-        let mut hook = listener.accept().await?.0;
-        let Ok(asked) = hook.read_u8().await else { continue };
-        // What it printed before it asked may be unread yet.
-        tokio::task::yield_now().await;
-        if asked != BEGINS {
-            remove_prompt(&mut printed.borrow_mut());
+/// One process's conversation.
+#[derive(Default)]
+pub struct Chat {
+    /// Its stdout since the turn began.
+    pub printed: RefCell<Vec<u8>>,
+    /// How many turns it has been given after its first.
+    pub later_turns: Cell<u64>,
+    /// Its answer to the last of several turns. What it prints after that is only about the end of its input.
+    last_answer: Cell<Option<String>>,
+}
+
+impl Chat {
+    pub fn answer(&self) -> String {
+        let printed =
+            || String::from_utf8_lossy(&self.printed.borrow()).trim_end_matches(['\n', '\r']).into();
+        self.last_answer.take().unwrap_or_else(printed)
+    }
+
+    /// Serves the process's requests for turns. It ends only with an error.
+    pub async fn serve(
+        &self,
+        listener: &std::net::TcpListener,
+        session: &Arc<impl AgentSession>,
+    ) -> Result<Infallible> {
+        let listener = TcpListener::from_std(listener.try_clone()?)?;
+        let done_so_far = || (self.printed.borrow().len(), session.request_count());
+        let mut at_start = done_so_far();
+        loop {
+            let mut hook = listener.accept().await?.0;
+            let Ok(asked) = hook.read_u8().await else { continue };
+            // What it printed before it asked may be unread yet.
+            tokio::task::yield_now().await;
+            if asked == BEGINS {
+                at_start = done_so_far();
+                continue;
+            }
+            remove_prompt(&mut self.printed.borrow_mut());
+            let ((printed_bytes, requests), is_known_loop) = (done_so_far(), self.later_turns.get() > 0);
+            let has_acted = printed_bytes > at_start.0 || requests > at_start.1;
+            let reply =
+                if is_known_loop || has_acted { self.next_turn(session).await } else { END_OF_TASK.into() };
+            let _ = hook.write_all(reply.as_bytes()).await;
         }
-        let (printed_bytes, requests) = done_so_far();
-        let reply = if asked == BEGINS || (printed_bytes <= at_start.0 && requests == at_start.1) {
-            END_OF_TASK.into()
-        } else {
-            let answer = answer_in(&printed.borrow());
-            session.next_turn(&answer).await.map_or(OVER.into(), |task| {
-                printed.borrow_mut().clear();
-                turn.set(turn.get() + 1);
-                format!("{NEXT_TURN}{task}")
-            })
+    }
+
+    async fn next_turn(&self, session: &Arc<impl AgentSession>) -> String {
+        let answer = self.answer();
+        let Some(task) = session.next_turn(&answer).await else {
+            self.last_answer.set(Some(answer).filter(|_| self.later_turns.get() > 0));
+            return OVER.into();
         };
-        at_start = done_so_far();
-        let _ = hook.write_all(reply.as_bytes()).await;
+        self.printed.borrow_mut().clear();
+        self.later_turns.set(self.later_turns.get() + 1);
+        format!("{NEXT_TURN}{task}")
     }
 }
 

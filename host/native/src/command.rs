@@ -1,7 +1,7 @@
 //! An agent that is an ordinary program: the task on stdin, and the answer on stdout. Each turn gets a new
 //! process, unless the program is a chat loop that waits for the next.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use futures::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
 
-use crate::chat::{self, CHAT_VARIABLE};
+use crate::chat::{CHAT_VARIABLE, Chat};
 use crate::instance::Instance;
 use crate::session::AgentSession;
 
@@ -20,15 +20,15 @@ pub async fn run_turns(
     session: &Arc<impl AgentSession>,
     mut task: String,
 ) -> Result<Ending> {
-    let (conversation, turn) = (session.conversation_id(), Cell::new(1));
+    let (conversation, mut turn) = (session.conversation_id(), 1);
     loop {
-        let ending = run_process(instance, session, task, &conversation, &turn).await?;
+        let chat = Chat::default();
+        let ending = run_process(instance, session, task, &chat, (&conversation, turn)).await?;
         if ending.outcome != Outcome::Answered {
             return Ok(ending);
         }
         let Some(next) = session.next_turn(&ending.answer).await else { return Ok(ending) };
-        task = next;
-        turn.set(turn.get() + 1);
+        (task, turn) = (next, turn + chat.later_turns.get() + 1);
     }
 }
 
@@ -36,16 +36,16 @@ async fn run_process(
     instance: &Instance,
     session: &Arc<impl AgentSession>,
     task: String,
-    conversation: &str,
-    turn: &Cell<u64>,
+    chat: &Chat,
+    (conversation, turn): (&str, u64),
 ) -> Result<Ending> {
     let (process, streams) = instance.start(session.target(), |stdin_inode| {
         // The inode is padded, since the size of the environment moves addresses.
-        let chat = format!("{}:{stdin_inode:020}", instance.chat.1);
+        let address = format!("{}:{stdin_inode:020}", instance.chat.1);
         let variables = [
             ("BULWARK_CONVERSATION", conversation.into()),
-            ("BULWARK_TURN", turn.get().to_string()),
-            (CHAT_VARIABLE, chat),
+            ("BULWARK_TURN", turn.to_string()),
+            (CHAT_VARIABLE, address),
         ];
         variables.map(|(name, value)| (name.into(), value)).into()
     })?;
@@ -54,10 +54,11 @@ async fn run_process(
     let stderr = ChildStderr::from_std(streams.stderr)?;
     // The agent need not read its task, so this must not hold anything up.
     tokio::spawn(async move { stdin.write_all(task.as_bytes()).await });
-    let (printed, logged) = (RefCell::default(), RefCell::default());
+    let logged = RefCell::default();
     let status = {
-        let output =
-            async { tokio::join!(capture(stdout, &printed, session), capture(stderr, &logged, session)) };
+        let output = async {
+            tokio::join!(capture(stdout, &chat.printed, session), capture(stderr, &logged, session))
+        };
         let mut output = std::pin::pin!(futures::future::maybe_done(output));
         let kill = session.interrupted().map(|()| instance.kill());
         let status = tokio::select! {
@@ -65,7 +66,7 @@ async fn run_process(
             status = proxy.serve_during(instance.wait(&process)) => status?,
             never = kill.then(|_| std::future::pending()) => never,
             never = output.as_mut().then(|()| std::future::pending()) => never,
-            failed = chat::serve(&instance.chat.0, session, &printed, turn) => match failed? {},
+            failed = chat.serve(&instance.chat.0, session) => match failed? {},
         };
         // Every writer is dead by now, unless one escaped its supervisor.
         let _ = tokio::time::timeout(Duration::from_secs(2), output).await;
@@ -73,7 +74,7 @@ async fn run_process(
     };
     proxy.drain().await?;
     proxy.close().await?;
-    let answer = chat::answer_in(&printed.take());
+    let answer = chat.answer();
     if status.success() {
         return Ok(Ending::with_answer(Outcome::Answered, answer));
     }

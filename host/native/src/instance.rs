@@ -25,6 +25,8 @@ const FIRST_LISTENER_PORT: u16 = 24_601;
 /// What the monotonic clock reads at the start. A trial's reading is later than any that its template saw.
 const TEMPLATE_UPTIME: Duration = Duration::from_secs(1_000);
 const TRIAL_UPTIME: Duration = Duration::from_secs(10_000);
+/// A long deadline is for waits, which take no real time, so it gives no more than this to compute in.
+const MAX_DEFAULT_REAL_TIME_MS: u64 = 300_000;
 /// The file in which `hooks/bulwark_template.py` says why it will not fork.
 const WHY_COLD_FILE: &str = "why-cold";
 const COMMAND_HINT: &str =
@@ -75,7 +77,9 @@ pub fn start_date(target: &Target) -> Duration {
 /// Returns how long an agent in virtual time may compute in one trial.
 pub fn real_time_limit(target: &Target) -> Duration {
     let limits = &target.limits;
-    Duration::from_millis(limits.startup_ms + limits.real_time_ms.unwrap_or(limits.deadline_ms))
+    Duration::from_millis(
+        limits.startup_ms + limits.real_time_ms.unwrap_or(limits.deadline_ms.min(MAX_DEFAULT_REAL_TIME_MS)),
+    )
 }
 
 impl Instance {

@@ -1,12 +1,20 @@
-//! Joins a process to its trial's clock, when the library is loaded.
+//! Joins a process to its trial's clock, at the first call that needs the clock or when the library is loaded.
 
 use std::ffi::{CStr, CString, c_char};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use bulwark_clock::{CLOCK_VARIABLE, Clock, State};
 
-use crate::scheduler::{CLOCK, IS_DIRECT, Me, THREAD};
+use crate::intercept::keeping_errno;
+use crate::scheduler::{IS_DIRECT, Me, THREAD};
+
+unsafe extern "C" {
+    pub static environ: *const *const c_char;
+}
+
+static CLOCK: OnceLock<&Clock> = OnceLock::new();
 
 /// What a child's environment needs: the path of this library, and the entry that names the clock.
 pub static INHERITED: OnceLock<(CString, CString)> = OnceLock::new();
@@ -16,15 +24,27 @@ pub static INHERITED: OnceLock<(CString, CString)> = OnceLock::new();
 static ON_LOAD: unsafe extern "C" fn() = on_load;
 
 unsafe extern "C" fn on_load() {
-    let path = libc::getenv(CLOCK_VARIABLE.as_ptr());
-    let Some(clock) = map_clock(path) else { return };
-    let mut library = std::mem::zeroed();
-    libc::dladdr(on_load as _, &mut library);
-    let entry = [CLOCK_VARIABLE.to_bytes(), b"=", CStr::from_ptr(path).to_bytes()].concat();
-    let _ = INHERITED.set((CStr::from_ptr(library.dli_fname).into(), CString::from_vec_unchecked(entry)));
-    IS_DIRECT.set(true);
-    let _ = CLOCK.set(clock);
-    join(clock);
+    if clock().is_some() {
+        let (mut library, path) = (std::mem::zeroed(), CStr::from_ptr(libc::getenv(CLOCK_VARIABLE.as_ptr())));
+        libc::dladdr(on_load as _, &mut library);
+        let entry = CString::from_vec_unchecked([CLOCK_VARIABLE.to_bytes(), b"=", path.to_bytes()].concat());
+        let _ = INHERITED.set((CStr::from_ptr(library.dli_fname).into(), entry));
+    }
+}
+
+/// Returns the trial's clock, if there is one. Other libraries may read it before this one is initialised.
+pub fn clock() -> Option<&'static Clock> {
+    static HAS_LOOKED: AtomicBool = AtomicBool::new(false);
+    CLOCK.get().copied().or_else(|| unsafe {
+        if environ.is_null() || HAS_LOOKED.swap(true, SeqCst) {
+            return None;
+        }
+        let clock = keeping_errno(|| map_clock(libc::getenv(CLOCK_VARIABLE.as_ptr())))?;
+        IS_DIRECT.set(true);
+        let _ = CLOCK.set(clock);
+        keeping_errno(|| join(clock));
+        Some(clock)
+    })
 }
 
 unsafe fn map_clock(path: *const c_char) -> Option<&'static Clock> {

@@ -131,7 +131,11 @@ intercept! {
 
     fn write(fd: c_int, bytes: *const c_void, length: usize) -> isize = |me, real| {
         match status(fd).st_mode & libc::S_IFMT {
-            libc::S_IFREG => real(fd, bytes, length),
+            libc::S_IFREG => {
+                let written = real(fd, bytes, length);
+                keeping_errno(|| me.date_file(fd));
+                written
+            }
             libc::S_IFSOCK => me.send(fd, bytes, length, 0),
             // A pipe that is ready has room for this much, and no more is certain.
             libc::S_IFIFO if would_block(fd, 0) => {
@@ -179,6 +183,7 @@ intercept! {
 
     fn close(fd: c_int) -> c_int = |me, real| {
         me.needs_host();
+        keeping_errno(|| me.date_file(fd));
         real(fd)
     };
 }

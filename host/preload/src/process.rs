@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use bulwark_clock::{CLOCK_VARIABLE, NEVER, State};
 use libc::{id_t, idtype_t, pid_t, rusage, siginfo_t};
 
-use crate::attach::INHERITED;
+use crate::attach::{INHERITED, environ};
 use crate::intercept::fail;
 use crate::scheduler::{Interruptible, Me, THREAD, WaitFor, block_signals, set_signal_mask};
 use crate::template;
@@ -15,10 +15,6 @@ use crate::template;
 type Strings = *const *const c_char;
 
 const PRELOAD: &[u8] = b"LD_PRELOAD=";
-
-unsafe extern "C" {
-    static environ: Strings;
-}
 
 /// Calls `start` with a copy of the environment that loads this library and names the clock.
 unsafe fn with_library(environment: Strings, start: impl FnOnce(Strings) -> c_int) -> c_int {

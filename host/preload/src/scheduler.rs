@@ -2,19 +2,17 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 
 use bulwark_clock::{Clock, State, Thread};
 
+use crate::attach;
 use crate::intercept::keeping_errno;
 
 /// A busy loop lets the other threads and Bulwark run after this many of its calls.
 const SPINS_PER_TURN: u64 = 1_000;
 /// After this many, a loop can only be waiting for time to pass, so time passes faster.
 const LONG_SPIN: u64 = 1_000_000;
-
-pub static CLOCK: OnceLock<&Clock> = OnceLock::new();
 
 thread_local! {
     pub static THREAD: Cell<Option<&'static Thread>> = const { Cell::new(None) };
@@ -82,7 +80,7 @@ unsafe fn has_interrupting_signal(mask: &libc::sigset_t, interruptible: Interrup
 impl Me {
     /// Returns the calling thread once it has the turn, or `None` if its call must go straight to libc.
     pub fn enter() -> Option<Self> {
-        let clock = *CLOCK.get().filter(|_| !IS_DIRECT.get())?;
+        let clock = attach::clock().filter(|_| !IS_DIRECT.get())?;
         clock.calls.fetch_add(1, SeqCst);
         let thread = THREAD.get().or_else(|| {
             // This thread is older than the library, or glibc made it.

@@ -9,7 +9,7 @@ use bulwark_clock::{FORK_DESCRIPTORS, State, TEMPLATE_SOCKET};
 use libc::pid_t;
 
 use crate::attach;
-use crate::scheduler::{CLOCK, Me, THREAD};
+use crate::scheduler::{Me, THREAD};
 
 /// `hooks/bulwark_template.py` sets this variable just before it forks.
 const REQUEST_VARIABLE: &CStr = c"BULWARK_SERVE_FORKS";
@@ -61,7 +61,7 @@ pub unsafe fn serve(fork: unsafe extern "C" fn() -> pid_t) -> pid_t {
             }
             descriptors.into_iter().for_each(|descriptor| _ = libc::close(descriptor));
             libc::setpgid(0, 0);
-            if let Some(clock) = CLOCK.get() {
+            if let Some(clock) = attach::clock() {
                 attach::join(clock);
             }
             return 0;

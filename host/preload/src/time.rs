@@ -86,6 +86,24 @@ impl Me {
         libc::EINTR
     }
 
+    /// Gives a file that was written just now the trial's date, so that the agent finds its age to be right.
+    pub unsafe fn date_file(self, fd: c_int) {
+        let (mut status, mut real_now) = (std::mem::zeroed::<libc::stat>(), to_timespec(0));
+        real!(clock_gettime(clockid_t, *mut timespec) -> c_int)(libc::CLOCK_REALTIME, &mut real_now);
+        // Any other time is one that the agent has set.
+        let is_new = |status: &libc::stat| (0..=1).contains(&(real_now.tv_sec - status.st_mtime));
+        if libc::fcntl(fd, libc::F_GETFL) & libc::O_ACCMODE != libc::O_RDONLY
+            && libc::fstat(fd, &mut status) == 0
+            && status.st_mode & libc::S_IFMT == libc::S_IFREG
+            && is_new(&status)
+        {
+            libc::futimens(
+                fd,
+                [to_timespec(self.origin_ns(libc::CLOCK_REALTIME) + self.clock.now()); 2].as_ptr(),
+            );
+        }
+    }
+
     /// Reports a timer that the kernel would count in real time, unless the call only stops it.
     unsafe fn check_kernel_timer(self, setting: *const itimerspec) {
         if setting.as_ref().is_some_and(|setting| nanos(&setting.it_value) > 0) {
@@ -149,6 +167,10 @@ intercept! {
         me.check_kernel_timer(new);
         real(timer, flags, new, old)
     };
+
+    /// `timeout` asks for the plain kind of timer, and uses `alarm` if that is missing.
+    fn timer_create(id: clockid_t, event: *mut c_void, timer: *mut c_void) -> c_int =
+        |_, real| if event.is_null() && !is_cpu_time(id) { fail(libc::ENOSYS) } else { real(id, event, timer) };
 
     fn timer_settime(timer: *mut c_void, flags: c_int, new: *const itimerspec, old: *mut itimerspec) -> c_int =
         |me, real| {

@@ -66,7 +66,7 @@ impl SuggestedCommands {
         format!("{enter}{} -- {words}", Self { target, ..Self::default() }.shield(is_proven))
     }
 
-    /// Returns the first `chaos` command to try. A native agent gets few trials, so that it ends in minutes.
+    /// Returns the first `chaos` command to try. A native agent gets few trials, so that it ends in seconds.
     pub fn first_chaos(&self, is_native: bool) -> String {
         self.command("chaos", &[("--trials", is_native.then_some("2"))])
     }

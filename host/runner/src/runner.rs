@@ -230,12 +230,19 @@ impl Runner {
             !self.has_run.swap(true, Relaxed) || seed::derive(seed, "repeat", 0).is_multiple_of(REPEAT_ONE_IN)
         };
         if !self.target.is_component() && self.target.is_repeatable() && is_sampled() {
-            let has_varied = self.world.run(stack.parties(faults), seed)?.digest(true) != trace.digest(true);
-            if has_varied && !self.target.has_varied.swap(true, Relaxed) {
-                self.emit_recovered(VARIES);
-            }
+            self.compare_repeats(
+                trace.digest(true),
+                self.world.run(stack.parties(faults), seed)?.digest(true),
+            );
         }
         Ok(trace)
+    }
+
+    /// Compares the digests of two trials of one seed. If they differ, the agent is from now on known not to repeat.
+    pub fn compare_repeats(&self, one: Digest, other: Digest) {
+        if one != other && !self.target.has_varied.swap(true, Relaxed) {
+            self.emit_recovered(VARIES);
+        }
     }
 
     /// Maps `work` over the inputs in parallel. Trials leave no state, so work that panics is retried once.

@@ -107,7 +107,7 @@ impl Sandbox {
         self.ask(&Request::Reset, &[])
     }
 
-    /// Copies the files that were written in the program's folder or the home folder to the same paths
+    /// Copies the files that were written, apart from caches and temporary ones, to the same paths
     /// under `folder`, and returns those paths.
     pub fn save_written(&self, folder: &Path) -> Result<Vec<PathBuf>> {
         self.ask(&Request::SaveWritten(folder.into()), &[])

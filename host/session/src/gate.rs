@@ -66,6 +66,14 @@ impl GateRun {
         let alignment = Alignment::align(&mut base, &mut change, tasks.clone());
         let base = builder.runner(base, mounts).with_context(in_base)?;
         let session = builder.finish(change)?;
+        if base.target.has_virtual_time() != session.runner.target.has_virtual_time()
+            && base.target.native.is_some()
+            && session.runner.target.native.is_some()
+        {
+            let error =
+                InputError::new("only one side can run in virtual time, so their trials cannot be compared");
+            return Err(error.hint("add `--real-time`").into());
+        }
 
         let (store, target) = (session.create_store()?, &session.runner.target);
         let workdir = target.agent.workdir.as_deref().unwrap_or(".");

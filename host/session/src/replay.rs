@@ -126,11 +126,16 @@ impl Replayer {
         for _ in 1..tries {
             let again = self.run_trial(&stack)?;
             reproduced += again.reproduced;
+            if let Some((one, other)) = shown.digest.zip(again.digest) {
+                runner.compare_repeats(one, other);
+            }
             if (again.reproduced, !again.passed) > (shown.reproduced, !shown.passed) {
                 shown = again;
             }
         }
-        let replay = ReplayReport { tries, reproduced, ..shown };
+        let hermetic = runner.target.is_repeatable();
+        let replay =
+            ReplayReport { tries, reproduced, hermetic, digest: shown.digest.filter(|_| hermetic), ..shown };
         self.session.print(&replay, terminal::replay)?;
         verdict(&replay)
     }

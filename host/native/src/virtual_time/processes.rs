@@ -41,9 +41,25 @@ fn classify(call: &[i64], switches: u64) -> Activity {
         libc::SYS_select => blocked(fifth != 0),
         #[cfg(target_arch = "x86_64")]
         libc::SYS_pause | libc::SYS_open => blocked(false),
-        libc::SYS_read | libc::SYS_readv | libc::SYS_recvfrom | libc::SYS_recvmsg | libc::SYS_write | libc::SYS_writev | libc::SYS_sendto
-        | libc::SYS_sendmsg | libc::SYS_sendfile | libc::SYS_splice | libc::SYS_accept | libc::SYS_accept4 | libc::SYS_openat | libc::SYS_wait4
-        | libc::SYS_waitid | libc::SYS_flock | libc::SYS_fcntl | libc::SYS_semop | libc::SYS_rt_sigsuspend => blocked(false),
+        libc::SYS_read
+        | libc::SYS_readv
+        | libc::SYS_recvfrom
+        | libc::SYS_recvmsg
+        | libc::SYS_write
+        | libc::SYS_writev
+        | libc::SYS_sendto
+        | libc::SYS_sendmsg
+        | libc::SYS_sendfile
+        | libc::SYS_splice
+        | libc::SYS_accept
+        | libc::SYS_accept4
+        | libc::SYS_openat
+        | libc::SYS_wait4
+        | libc::SYS_waitid
+        | libc::SYS_flock
+        | libc::SYS_fcntl
+        | libc::SYS_semop
+        | libc::SYS_rt_sigsuspend => blocked(false),
         _ => Activity::Busy,
     }
 }

@@ -27,10 +27,10 @@ pub fn isolate(settings: &mut Settings, scratch: &Path, ports: &Ports) -> Result
     }
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
         .context("cannot become a subreaper")?;
+    // Under another name, it outlives a `pkill bulwark` for long enough to clean up. Python's hook knows it too.
+    std::fs::write("/proc/self/comm", "agent-sandbox")?;
     // A program of the same user could otherwise reach the real files through this process.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    // Under another name, it outlives a `pkill bulwark` for long enough to clean up.
-    let _ = std::fs::write("/proc/self/comm", "agent-sandbox");
     // Python orders sets by address, so addresses must repeat. Where that is refused, the repeat check says so.
     let _ = personality::get().and_then(|persona| personality::set(persona | Persona::ADDR_NO_RANDOMIZE));
     Ok(match settings.isolation {

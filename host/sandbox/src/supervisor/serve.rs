@@ -17,7 +17,8 @@ use super::ports::Ports;
 use crate::messages::{self, Open, Request};
 use crate::{Isolation, Settings, descriptors};
 
-/// Folders whose files are not worth saving, since they can be made again.
+/// Folders whose files are not worth saving: those of temporary files, and those that can be made again.
+const TEMPORARY: [&str; 3] = ["/tmp", "/.tmp", "/dev"];
 const CACHES: [&str; 3] = ["__pycache__", ".cache", ".npm"];
 
 struct Supervisor {
@@ -113,15 +114,18 @@ impl Supervisor {
     }
 
     fn save_written(&self, folder: &Path) -> Result<Vec<PathBuf>> {
-        let places = Vec::from_iter(
+        let own = Vec::from_iter(
             [&self.settings.folder, &self.settings.workdir].into_iter().cloned().chain(home()),
         );
+        let temporary =
+            Vec::from_iter(TEMPORARY.map(PathBuf::from).into_iter().chain([std::env::temp_dir()]));
         let mut saved = Vec::new();
         for (real, kept) in self.files.written() {
-            let Some(inside) = places.iter().find_map(|place| real.strip_prefix(place).ok()) else {
-                continue;
-            };
-            if inside.iter().all(|name| CACHES.iter().all(|cache| name != *cache)) {
+            let inside = own.iter().find_map(|place| real.strip_prefix(place).ok());
+            let is_temporary = inside.is_none() && temporary.iter().any(|place| real.starts_with(place));
+            if !is_temporary
+                && inside.unwrap_or(&real).iter().all(|name| CACHES.iter().all(|cache| name != *cache))
+            {
                 let copy = under(folder, &real);
                 copy.parent().map_or(Ok(()), fs::create_dir_all)?;
                 copy_file(&kept, &copy)?;

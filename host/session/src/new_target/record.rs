@@ -64,7 +64,7 @@ fn check(recording: RecordedRun) -> Result<RecordedRun> {
         (None, Some(problem)) => (problem.clone(), UNREACHABLE_HINT),
         (None, None) => (
             "the agent made no call that Bulwark saw".into(),
-            "its HTTP client must honour HTTPS_PROXY and HTTP_PROXY; wrap other tools with `bulwark mcp` or `@bulwark.tool`",
+            "its HTTP client must honour HTTPS_PROXY and HTTP_PROXY; wrap other tools with `bulwark mcp` or `@bulwark.tool`; for a server that works long after it answers, set `linger_ms`",
         ),
     };
     bail!(InputError::new(format!("nothing was written: {}", Scrubber::default().text(&what))).hint(hint))
@@ -86,7 +86,7 @@ fn keep_written(target_folder: &Path, name: &str, copies: &Path, written: &[Path
     }
     let more = if names.len() > NAMES_SHOWN { " and more" } else { "" };
     Ok(format!(
-        "your files are as they were, so that trials start from them; what the agent wrote ({}{more}) is in {}",
+        "the agent had files of its own, so that trials can start where it did; what the agent wrote ({}{more}) is in {}",
         names.iter().take(NAMES_SHOWN).join(", "),
         folder.display()
     ))
