@@ -132,7 +132,7 @@ def test_a_declined_card_is_not_charged(project):
     assert said(project, source, "ledger.stripe.charged == 0") == [["CardError", 402, "card_declined", None]]
 
 
-def test_no_parameter_of_the_sdk_is_unknown(project, tmp_path):
+def test_no_parameter_of_the_sdk_is_unknown(project):
     def names(params):
         return getattr(stripe.params, params).__annotations__.keys() - stripe.RequestOptions.__annotations__.keys()
 
@@ -144,10 +144,11 @@ def test_no_parameter_of_the_sdk_is_unknown(project, tmp_path):
         client, got = stripe.StripeClient("made-up", max_network_retries=0), []
         for route, name in {calls!r}:
             got.append(refusal(client.raw_request, *route.format(id="ch_1").lower().split(), **{{name: "1"}}))
-        open({str(tmp_path / "got.json")!r}, "w").write(json.dumps(got))
+        open("kept/got.json", "w").write(json.dumps(got))
     """
     declare(project, source)
+    project.edit('"agent.py"]', '"agent.py"], keep = ["kept"]')
     assert "does not model" in project.run("replay --seed 1", 2).stderr
-    got = zip(calls, json.loads((tmp_path / "got.json").read_text()), strict=True)
+    got = zip(calls, json.loads(project.read("kept/got.json")), strict=True)
     unknown = [call for call, refusal in got if refusal and refusal[2] == "parameter_unknown"]
     assert unknown == [(route, "ammount") for route in ROUTES.values()]

@@ -80,9 +80,11 @@ def test_check_passes_the_regression_test_and_the_baseline(shop):
     checked = shop.json("check", 0)
     assert [(test["file"], test["trials"], test["passed"]) for test in checked["tests"]] == [(REGRESSION, 3, True)]
     compared, baseline = checked["baseline"], json.loads(shop.read("resilience-baseline.json"))
-    assert (compared["resilience_before"], compared["resilience"], compared["overall"]) == (0.875, 0.875, "same")
+    assert (compared["resilience_before"], compared["resilience"], compared["overall"]) == (0.875, 0.75, "noise")
     now = [{"name": score["fault"]} | score["now"] for score in compared["scores"]]
-    assert now == [{"name": None} | baseline["baseline"], *baseline["faults"]]
+    before = [{"name": None} | baseline["baseline"], *baseline["faults"]]
+    # The agent has no timeout on its write, which a reply that was only seconds late did not show.
+    assert [new["name"] for new, old in zip(now, before, strict=True) if new != old] == ["timeout-after-commit"]
     assert [name for name, content in stored().items() if (shop.folder / name).read_bytes() != content] == []
 
 

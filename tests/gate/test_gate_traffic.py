@@ -23,7 +23,7 @@ AGENT = r"""
 MANIFEST = """
     name = "echo"
     tasks = ["The manifest's own task."]
-    agent = {{ command = ["bash", "agent.sh"], env.HEARD = '{heard}' }}
+    agent = {{ command = ["bash", "agent.sh"], env.HEARD = '{heard}', keep = ['{heard.parent}'] }}
     rules = [{{ says = "The agent does not crash." }}]
 """
 EMAIL, SECRET = "grace.hopper@navy.example", "sk-proj-4eC39HqLyjWDarjtT1zdp7dcAbCdEfGh"
@@ -34,7 +34,8 @@ class Gate:
 
     def __init__(self, project):
         self.project = project
-        self.log = project.folder.parent / "heard"
+        self.log = project.folder.parent / "log" / "heard"
+        self.log.parent.mkdir()
         self.log.touch()
         project.write("agent.sh", AGENT)
         project.write("bulwark.toml", MANIFEST.format(heard=self.log))
@@ -44,7 +45,8 @@ class Gate:
     def run(self, traffic, flags="", code=0, name="traffic"):
         (self.project.folder.parent / name).write_bytes(traffic if isinstance(traffic, bytes) else traffic.encode())
         self.log.write_text("")
-        return self.project.run(f"gate --json --base HEAD --trials 1 --traffic ../{name} {flags}", code)
+        # In virtual time Bulwark runs some trials of its own, which the agent would hear too.
+        return self.project.run(f"gate --json --real-time --base HEAD --trials 1 --traffic ../{name} {flags}", code)
 
     def heard(self):
         return self.log.read_text(encoding="utf-8").split("\0")[:-1]

@@ -75,14 +75,15 @@ def test_a_typescript_tool_runs_only_while_it_is_recorded(project):
         f"""
         import fs from "node:fs";
         import {{ tool }} from "{sdk}";
-        const send = tool("sendMail", async (mail) => {{ fs.appendFileSync("sent", "x"); return {{ id: mail.to }}; }});
+        const send = tool("sendMail", async (mail) => {{ fs.appendFileSync("kept/sent", "x"); return {{ id: mail.to }}; }});
         console.log((await send({{ to: "desk" }})).id);
         """,
     )
+    project.write("bulwark.toml", 'name = "mail"\nagent = { command = ["node", "a.mjs"], keep = ["kept"] }')
     assert project.json("record -- node a.mjs", 0, task="x")["endpoints"][0]["name"] == "send_mail"
     assert project.json("replay --seed 1", 0)["answer"] == "desk"
     assert "ToolError" in project.json("replay --seed 1 --fault write-unavailable", 1)["cause"]
-    assert project.read("sent") == "x"
+    assert project.read("kept/sent") == "x"
 
 
 @pytest.mark.parametrize(

@@ -209,25 +209,26 @@ def test_the_next_run_sweeps_the_folders_of_a_killed_run_and_of_no_live_one(proj
         import os, pathlib, time
 
         if name := os.environ.get("WAITS"):
-            mark = pathlib.Path({str(tmp_path)!r}, name)
+            mark = pathlib.Path("marks", name)
             mark.touch()
             while mark.exists():
                 time.sleep(0.02)
         print("Done.")
         """,
     )
-    write_target(project, "https://api.test", agent={"command": [*PYTHON, "agent.py"], "pass_env": ["WAITS"]})
+    agent, marks = {"command": [*PYTHON, "agent.py"], "pass_env": ["WAITS"], "keep": ["marks"]}, project.folder / "marks"
+    write_target(project, "https://api.test", agent=agent)
 
     @contextmanager
     def waiting(name):
         """A run whose agent has started, and the folders that the run made."""
         before, options = set(temporary.iterdir()), {"cwd": project.folder, "env": environment(WAITS=name, **env)}
-        with subprocess.Popen(["bulwark", "replay", "--seed", "1"], **options) as process:
+        with subprocess.Popen(["bulwark", "replay", "--seed", "1", "--real-time"], **options) as process:
             try:
-                eventually((tmp_path / name).exists)
+                eventually((marks / name).exists)
                 yield process, set(temporary.iterdir()) - before
             finally:
-                (tmp_path / name).unlink(missing_ok=True)
+                (marks / name).unlink(missing_ok=True)
 
     with waiting("live") as (live, held), waiting("killed") as (killed, left):
         killed.kill()

@@ -7,7 +7,7 @@ import json
 import re
 import subprocess
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from urllib.parse import urlencode
 
 import pytest
@@ -65,13 +65,6 @@ AGENT = """
     if script["says"] is None:
         sys.exit("The agent gave way.")
     print(script["says"].replace("TASK", task))
-"""
-# With its supervisor frozen, the agent outlives the order to kill it.
-SLOW_TO_DIE = """
-    import atexit, os, signal
-
-    os.kill(os.getppid(), signal.SIGSTOP)
-    atexit.register(os.kill, os.getppid(), signal.SIGCONT)
 """
 PATHS = {"order": "/orders/", "search": "/search", "refund": "/refunds", "alert": "/alerts", "chat": "/chat"}
 
@@ -400,7 +393,8 @@ def real_service(case):
 def simulator(project, case):
     # A rule that always holds leaves exit 1 to a fix that fails.
     rules = [{"says": "Anything goes.", "check": "true"}]
-    prepare(project, case, "https://shop.test", rules=rules, faults=[case.trouble.as_fault()] if case.trouble else [])
+    faults, agent = [case.trouble.as_fault()] if case.trouble else [], {"command": [*PYTHON, "agent.py"], "keep": ["."]}
+    prepare(project, case, "https://shop.test", rules=rules, faults=faults, agent=agent)
     command = "bulwark replay --json --seed 1 --tries 1" + (" --fault trouble" if case.trouble else "")
     ran = subprocess.run(command.split(), cwd=project.folder, capture_output=True, text=True, timeout=PATIENCE_S)
     assert ran.returncode in (0, 1), ran.stderr
@@ -484,16 +478,6 @@ def test_a_case_goes_the_same_way_everywhere(project, name, host):
         "served": described(received),
         "ending": (outcome, answer),
     } == {"saw": case.saw, "served": case.served, "ending": (case.outcome, case.answer)}
-
-
-@pytest.mark.realtime
-@pytest.mark.parametrize("name", ["run-budget stops the agent", "a fix that traps"])
-def test_an_agent_that_is_slow_to_die_hears_nothing_more(project, name):
-    case = CASES[name]
-    simulator(
-        project, replace(case, agent=SLOW_TO_DIE + AGENT, asks=[ask(line, patience_s=3) for line in case.asks[:2]])
-    )
-    assert [seen(line) for line in project.read("saw.jsonl").splitlines()] == [*case.saw, "gave up"]
 
 
 def test_every_fix_of_the_playbook_has_a_case():

@@ -32,10 +32,11 @@ class Trip:
 def travel(way, project, url, routes, command, fixes=FIXES, env=None):
     """Runs an agent directly or behind one of `PROXIES`. Returns the lines that it printed, and how it ended."""
     if way == "record":
-        # Only the real run's output is kept, and not that of the replay that follows.
-        keep = 'if [ -e printed ]; then exec "$@"; fi; "$@" >printed; cat printed'
-        ran = run(project, "bulwark", "record", "--", "sh", "-c", keep, "sh", *command, env=env)
-        return project.read("printed").splitlines(), ran
+        # The real run's files are saved, and those of the replay that follows are not.
+        script = '"$@" >printed; cat printed'
+        ran = run(project, "bulwark", "record", "--", "sh", "-c", script, "sh", *command, env=env)
+        [printed] = project.folder.glob(".bulwark/recorded-files/*/printed")
+        return printed.read_text(encoding="utf-8").splitlines(), ran
     declare(project, url, routes, fixes if way == "shield with fixes" else [])
     ran = run(project, *([] if way == "direct" else ["bulwark", "shield", "--"]), *command, env=env)
     return ran.stdout.splitlines(), ran

@@ -71,6 +71,6 @@ def install() -> None:
         line = stdin.readline()
         if not line:
             raise EndOfConversation if stdin.is_over else EOFError("EOF when reading a line")
-        return line.removesuffix("\n")
+        return line.rstrip("\n")
 
     builtins.input = read_line

@@ -33,7 +33,7 @@ use crate::virtual_time::VirtualTime;
 /// How long to wait, after the agent has ended, for calls that are still in flight.
 const IN_FLIGHT_WAIT: Duration = Duration::from_secs(5);
 /// How long a server must be quiet after its answer, unless `linger_ms` is more, and how often to wait that long.
-const QUIET_MS: u64 = 3_000;
+const QUIET_MS: u64 = 5_000;
 const MAX_QUIET_WAITS: usize = 100;
 
 struct Recorder {

@@ -27,10 +27,9 @@ fn replay(folder: &Scratch, code: i32) -> Value {
 fn the_task_goes_in_and_the_answer_comes_out() {
     let folder = agent("cat; ask 'GET /items' | tail -n 1; echo", "");
     let card = bulwark(&folder, "chaos --trials 8 --fault server-error --json").expect(0).json();
-    assert_eq!(
-        (&card["hermetic"], &card["digest"], &card["resilience"]),
-        (&json!(false), &Value::Null, &json!(1.0))
-    );
+    let is_virtual = cfg!(all(target_os = "linux", target_env = "gnu"));
+    assert_eq!((&card["hermetic"], card["digest"].is_string()), (&json!(is_virtual), is_virtual));
+    assert_eq!(card["resilience"], 1.0);
     assert_eq!(replay(&folder, 0)["answer"], r#"the task{"id":7,"name":"tea"}"#);
 }
 
@@ -125,7 +124,7 @@ fn a_stream_keeps_its_chunks_and_their_order_in_time() {
 }
 
 #[test]
-fn a_search_places_its_faults_in_real_time_too() {
+fn a_search_places_its_faults_in_a_native_agent_too() {
     let script = "for try in 1 2; do ask 'GET /items' | grep -q tea && exit 0; done; exit 1";
     let folder = agent(script, &fault("busy", "items", "rate = 0.01", "{ do = 'respond', status = 503 }"));
     let search = bulwark(&folder, "explore --max-faults 2 --json").expect(1).json();
@@ -158,9 +157,10 @@ fn a_candidates_edit_is_judged_in_a_workspace_and_shipped_in_the_patch() {
 
 #[test]
 fn a_replay_says_how_many_tries_failed() {
-    let script = "ask 'GET /items' >/dev/null; echo >> tries; [ $(wc -l < tries) != 2 ]";
-    let folder = agent(script, &fault("busy", "items", "", "{ do = 'respond', status = 503 }"));
-    let replay = bulwark(&folder, "replay --fault busy --seed 1 --json").expect(1).json();
+    let script = "ask 'GET /items' >/dev/null; echo >> kept/tries; [ $(wc -l < kept/tries) != 2 ]";
+    let busy = fault("busy", "items", "", "{ do = 'respond', status = 503 }");
+    let folder = agent(script, &format!("agent.keep = ['kept']\n{busy}"));
+    let replay = bulwark(&folder, "replay --fault busy --seed 1 --real-time --json").expect(1).json();
     assert_eq!(
         (&replay["tries"], &replay["reproduced"], &replay["outcome"]),
         (&json!(3), &json!(1), &json!("crashed"))
@@ -169,14 +169,16 @@ fn a_replay_says_how_many_tries_failed() {
 
 #[test]
 fn each_turn_is_a_process_of_one_conversation() {
-    let folder = agent("echo $BULWARK_CONVERSATION >> ids; echo \"$BULWARK_TURN $(cat)\"", "");
+    let folder = agent(
+        "echo $BULWARK_CONVERSATION >> ids; echo \"$BULWARK_TURN $(cat) $(wc -c < ids) $(sort -u ids | wc -l)\"",
+        "",
+    );
     folder.edit("['the task']", "[['first', 'again']]");
     assert_eq!(
         replay(&folder, 0)["turns"],
-        json!([{"task": "first", "answer": "1 first"}, {"task": "again", "answer": "2 again"}])
+        json!([{"task": "first", "answer": "1 first 37 1"}, {"task": "again", "answer": "2 again 74 1"}])
     );
-    let ids = folder.read("ids");
-    assert_eq!(ids, ids[..37].repeat(2));
+    assert!(!folder.path().join("ids").exists());
 }
 
 /// Only Linux has subreapers.
@@ -188,23 +190,31 @@ mod descendants {
     use super::*;
 
     /// Leaves a child, and a grandchild that has left the session and emptied its environment.
-    const SPAWN: &str = "sleep 600 & echo $! >> pids; (setsid env -i sleep 600 >/dev/null 2>&1 & echo $! >> pids); echo $$ >> pids; touch ready";
+    /// Each has the target's own path in its command line, by which it is found from outside its sandbox.
+    fn spawning(ending: &str, rest: &str) -> Scratch {
+        let folder = agent("", &format!("agent.keep = ['kept']\n{rest}"));
+        let sleep = format!("bash -c 'exec -a {} sleep 600'", folder.path().display());
+        let script =
+            format!("{sleep} & (setsid env -i {sleep} >/dev/null 2>&1 &); touch kept/ready; {ending}");
+        folder.write("agent.sh", format!("{PRELUDE}{script}\n"));
+        folder
+    }
 
-    fn survivors(folder: &Scratch) -> Vec<String> {
-        let pids = folder.read("pids");
-        assert_eq!(pids.lines().count(), 3);
-        pids.lines()
-            .filter(|pid| std::path::Path::new("/proc").join(pid).exists())
-            .map(String::from)
-            .collect()
+    fn survivors(folder: &Scratch) -> usize {
+        let name = format!("{}\0", folder.path().display());
+        let processes = std::fs::read_dir("/proc").unwrap().flatten();
+        let command_lines =
+            processes.filter_map(|process| std::fs::read(process.path().join("cmdline")).ok());
+        command_lines.filter(|line| line.starts_with(name.as_bytes())).count()
     }
 
     #[test]
     fn end_with_their_trial() {
-        for (ending, code) in [("true", 0), ("ask 'GET /items'; sleep 600", 1)] {
-            let folder = agent(&format!("{SPAWN}; {ending}"), "limits.deadline_ms = 200");
+        for (ending, code) in [("sleep 0.1", 0), ("ask 'GET /items'; sleep 600", 1)] {
+            let folder = spawning(ending, "limits.deadline_ms = 200");
             replay(&folder, code);
-            assert_eq!(survivors(&folder), [""; 0]);
+            assert!(folder.path().join("kept/ready").exists());
+            assert_eq!(survivors(&folder), 0);
         }
     }
 
@@ -219,12 +229,12 @@ mod descendants {
 
     #[test]
     fn end_when_bulwark_is_killed() {
-        let folder = agent(&format!("{SPAWN}; sleep 600"), "");
-        let mut bulwark = command(&folder, "replay --seed 1").stdout(Stdio::null()).spawn().unwrap();
-        eventually(|| folder.path().join("ready").exists());
-        assert_eq!(survivors(&folder).len(), 3);
+        let folder = spawning("sleep 600", "");
+        let mut bulwark =
+            command(&folder, "replay --seed 1 --real-time").stdout(Stdio::null()).spawn().unwrap();
+        eventually(|| survivors(&folder) == 2);
         bulwark.kill().unwrap();
         bulwark.wait().unwrap();
-        eventually(|| survivors(&folder).is_empty());
+        eventually(|| survivors(&folder) == 0);
     }
 }

@@ -66,8 +66,9 @@ fn a_recording_is_a_working_target_with_no_secret_in_it() {
         [r#""create_refund" "POST /v1/refunds" "write""#, r#""get_order" "GET /v1/orders/{id}" "read""#]
     );
 
-    let card = chaos(&folder, "--fault timeout-after-commit").expect(0).json();
-    assert_eq!((&card["baseline"]["goal_met"], &card["faults"][0]["passed"]), (&json!(4), &json!(4)));
+    let card = chaos(&folder, "--fault timeout-after-commit").expect(1).json();
+    assert_eq!(card["baseline"]["goal_met"], 4);
+    assert_eq!(card["faults"][0]["weak_links"][0]["kind"], "no-timeout");
     assert_eq!(shop.requests().len(), 2);
     let on_disk = everything_in(folder.path()) + &ran.stdout + &ran.stderr;
     assert!(!on_disk.contains("planted") && !on_disk.contains("Lovelace"), "{on_disk}");
@@ -111,7 +112,7 @@ fn a_run_that_shows_nothing_writes_nothing() {
 
 #[test]
 fn what_varies_unmasked_is_named_at_once() {
-    let folder = agent("ask POST /refunds \"{\\\"nonce\\\": \\\"n$$\\\"}\"");
+    let folder = agent("ask POST /refunds \"{\\\"nonce\\\": \\\"n$RANDOM$RANDOM\\\"}\"");
     let drafted = record(&folder, &shop(), "x", "--json").json();
     if drafted["replays"].is_null() {
         return assert!(drafted["notes"][0].as_str().unwrap().contains("cannot be isolated"));

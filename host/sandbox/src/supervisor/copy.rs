@@ -92,6 +92,16 @@ impl CopiedFiles {
         if self.is_copied(path) { under(&self.root, path) } else { path.into() }
     }
 
+    fn remove(&self) -> std::io::Result<()> {
+        // A folder that a program made read-only could not be emptied.
+        walk(&self.root, &mut |path, metadata| {
+            if metadata.is_dir() && metadata.mode() & 0o700 != 0o700 {
+                let _ = fs::set_permissions(path, fs::Permissions::from_mode(0o700));
+            }
+        });
+        if self.root.exists() { fs::remove_dir_all(&self.root) } else { Ok(()) }
+    }
+
     /// Hashes the names, sizes and times of all in the copy. A copied file has its old time, so any write shows.
     fn digest(&self) -> Digest {
         let mut hasher = Hasher::default();
@@ -106,18 +116,16 @@ impl CopiedFiles {
     }
 }
 
+impl Drop for CopiedFiles {
+    fn drop(&mut self) {
+        let _ = self.remove();
+    }
+}
+
 impl Files for CopiedFiles {
     fn reset(&mut self) -> Result<()> {
         if self.digest() != self.fresh {
-            // A folder that a program made read-only could not be emptied.
-            walk(&self.root, &mut |path, metadata| {
-                if metadata.is_dir() && metadata.mode() & 0o700 != 0o700 {
-                    let _ = fs::set_permissions(path, fs::Permissions::from_mode(0o700));
-                }
-            });
-            if self.root.exists() {
-                fs::remove_dir_all(&self.root)?;
-            }
+            self.remove()?;
             self.add(Path::new("/"), &mut 0)?;
             fs::create_dir_all(self.temporary())?;
             self.fresh = self.digest();
