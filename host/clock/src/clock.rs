@@ -33,6 +33,9 @@ pub struct Clock {
     pub host_turn: Signal,
     /// The index of the thread that has the turn, or last had it.
     pub current: AtomicUsize,
+    /// The last thread that did more than poll in vain. The search for the next begins after it, so that the
+    /// order does not depend on how often Bulwark has looked.
+    last_to_run: AtomicUsize,
     /// Whether the agent may have done something that Bulwark must see before time moves.
     pub needs_host: AtomicBool,
     /// Goes up whenever a party has run, so that polling threads look again.
@@ -104,7 +107,7 @@ impl Clock {
     pub fn remove_threads(&self) {
         let threads = self.threads().iter().filter(|thread| thread.state() != State::Parked);
         threads.for_each(|thread| thread.set_state(State::Free));
-        self.current.store(0, SeqCst);
+        self.last_to_run.store(0, SeqCst);
         self.exiting_tid.store(0, SeqCst);
         self.spins.store(0, SeqCst);
         self.unsupported.store(0, SeqCst);
@@ -129,7 +132,7 @@ impl Clock {
         self.live_threads().for_each(|thread| thread.may_have_signal.store(true, SeqCst));
     }
 
-    /// Returns the index of the next thread that can run, going round from the current one.
+    /// Returns the index of the next thread that can run, going round from the last that ran.
     /// `may_be_ready` can rule out a polling thread, which saves a switch to it.
     pub fn next_thread(&self, may_be_ready: impl Fn(&Thread) -> bool) -> Option<usize> {
         let (threads, now_ns, changes) = (self.threads(), self.now(), self.changes.load(SeqCst));
@@ -142,9 +145,15 @@ impl Clock {
         };
         // The kernel gives a signal to the main thread if it can, and Python relies on that.
         threads.iter().position(|thread| has_signal(thread) && thread.is_main()).or_else(|| {
-            let first = self.current.load(SeqCst) + 1;
+            let first = self.last_to_run.load(SeqCst) + 1;
             (first..first + threads.len()).map(|at| at % threads.len()).find(|at| can_run(&threads[*at]))
         })
+    }
+
+    /// Notes that the current thread has done something, which may be what others wait for.
+    pub fn note_progress(&self) {
+        self.last_to_run.store(self.current.load(SeqCst), SeqCst);
+        self.changes.fetch_add(1, SeqCst);
     }
 
     pub fn give_turn(&self, index: usize) {
@@ -197,6 +206,8 @@ mod tests {
         let clock = clock(&[(State::Ready, 0), (State::Waiting, NEVER), (State::Ready, 0)]);
         assert_eq!(clock.next_thread(|_| true), Some(2));
         clock.current.store(2, SeqCst);
+        assert_eq!(clock.next_thread(|_| true), Some(2));
+        clock.note_progress();
         assert_eq!(clock.next_thread(|_| true), Some(0));
     }
 

@@ -65,7 +65,7 @@ impl NativeAgent {
     async fn drive(&self, instance: &Instance, trial: &TrialHandle) -> anyhow::Error {
         let Some(time) = &instance.time else { return std::future::pending().await };
         loop {
-            match time.drive().await {
+            match time.drive(&instance.sandbox).await {
                 Stop::OutOfTime => {
                     let limit_ms = real_time_limit(trial.target()).as_millis();
                     trial.exceeded(&format!("was busy for {limit_ms} ms of real time (limits.real_time_ms)"));

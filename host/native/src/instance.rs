@@ -152,7 +152,10 @@ impl Instance {
                 time.reset(0, start_date(target), TEMPLATE_UPTIME, real_time_limit(target));
                 let template = time.start(spawn, |template| template.process.pid)?;
                 while !template.is_ready(Duration::ZERO)? {
-                    if time.has_ended() || time.now() >= limit || time.run_until(limit).is_err() {
+                    if time.has_ended()
+                        || time.now() >= limit
+                        || time.run_until(limit, &self.sandbox).is_err()
+                    {
                         return Err(late());
                     }
                 }

@@ -179,7 +179,7 @@ impl Me {
     /// Lets every other thread that can run do so.
     pub fn yield_turn(self) {
         self.suspend(Interruptible::Never, || {
-            self.clock.changes.fetch_add(1, SeqCst);
+            self.clock.note_progress();
             self.thread.set_state(State::Ready);
             self.pass_turn();
         });
@@ -197,6 +197,7 @@ impl Me {
         if spins.is_multiple_of(SPINS_PER_TURN) {
             self.suspend(Interruptible::Never, || {
                 self.needs_host();
+                self.clock.note_progress();
                 self.thread.set_state(State::Ready);
                 self.clock.host_turn.set();
             });
@@ -244,9 +245,10 @@ impl Me {
         thread.descriptors.store(descriptors.map_or(0, |all| all.as_ptr() as usize), SeqCst);
         thread.descriptor_count.store(descriptors.map_or(0, <[_]>::len), SeqCst);
         thread.deadline_ns.store(deadline_ns, SeqCst);
-        thread
-            .seen_changes
-            .store(clock.changes.fetch_add(has_run.into(), SeqCst) + u64::from(has_run), SeqCst);
+        if has_run {
+            clock.note_progress();
+        }
+        thread.seen_changes.store(clock.changes.load(SeqCst), SeqCst);
         thread.set_state(state);
         self.pass_turn();
     }

@@ -50,7 +50,7 @@ unsafe extern "C" fn on_exit(rounds_left: *mut c_void) {
             me.clock.exiting_pid.store(me.thread.pid.load(SeqCst), SeqCst);
             me.clock.exiting_tid.store(me.thread.tid.load(SeqCst), SeqCst);
         }
-        me.clock.changes.fetch_add(1, SeqCst);
+        me.clock.note_progress();
         me.thread.set_state(State::Free);
         THREAD.set(None);
         me.pass_turn();

@@ -32,6 +32,8 @@ pub enum Request {
     Reset,
     /// Connects to a port of the sandbox. The reply is followed by the socket, if anything listens there.
     Connect(u16),
+    /// Replies whether TCP has bytes on their way to a reader.
+    HasBytesInFlight,
     /// Copies the files that were written into a folder, and replies with their paths.
     SaveWritten(PathBuf),
 }

@@ -119,6 +119,11 @@ impl Sandbox {
         self.receive_descriptor().map(TcpStream::from)
     }
 
+    /// Whether bytes that were written to a connection have yet to reach a reader that waits for them.
+    pub fn has_bytes_in_flight(&self) -> bool {
+        self.ask(&Request::HasBytesInFlight, &[]).unwrap_or(false)
+    }
+
     /// Returns a path to the `/proc` that shows the sandbox's processes by their own ids.
     pub fn proc_folder(&self) -> PathBuf {
         self.processes

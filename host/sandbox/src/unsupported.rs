@@ -65,6 +65,10 @@ impl Sandbox {
         match *self {}
     }
 
+    pub fn has_bytes_in_flight(&self) -> bool {
+        match *self {}
+    }
+
     pub fn proc_folder(&self) -> PathBuf {
         match *self {}
     }

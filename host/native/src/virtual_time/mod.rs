@@ -3,5 +3,7 @@
 mod driver;
 mod processes;
 mod shared;
+mod watch;
 
-pub use driver::{Stop, VirtualTime};
+pub use driver::VirtualTime;
+pub use watch::Stop;

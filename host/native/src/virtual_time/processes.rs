@@ -135,6 +135,13 @@ impl Processes {
         })
     }
 
+    /// Returns how many packets have passed through the loopback that this process uses.
+    pub fn loopback_packets(&self, pid: i32) -> Option<u64> {
+        let devices = fs::read_to_string(self.0.join(format!("{pid}/net/dev"))).ok()?;
+        let counts = devices.lines().find_map(|line| line.trim_start().strip_prefix("lo:"))?;
+        counts.split_whitespace().nth(1)?.parse().ok()
+    }
+
     pub fn name(&self, pid: i32) -> String {
         self.read(pid, pid, "comm").unwrap_or_default().trim().into()
     }

@@ -8,6 +8,8 @@ mod filter;
 #[cfg(target_os = "linux")]
 mod gatekeeper;
 #[cfg(target_os = "linux")]
+mod in_flight;
+#[cfg(target_os = "linux")]
 mod linux;
 #[cfg(target_os = "linux")]
 mod overlay;

@@ -23,6 +23,8 @@ impl Ports {
 
     /// Forgets all but these numbers, once the programs that listened on the others have ended.
     pub fn keep_only(&self, ports: &[u16]) {
-        self.0.lock().retain(|known_as, _| ports.contains(known_as));
+        let mut all = self.0.lock();
+        let kept = Vec::from_iter(ports.iter().filter_map(|port| all.get(port).copied()));
+        all.retain(|_, real| kept.contains(real));
     }
 }

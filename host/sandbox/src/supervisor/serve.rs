@@ -11,6 +11,8 @@ use serde::Serialize;
 
 use super::children::Children;
 #[cfg(target_os = "linux")]
+use super::in_flight::has_bytes_in_flight;
+#[cfg(target_os = "linux")]
 use super::linux::{isolate, send_at_once};
 use super::parts::{Files, copy_file, home, under};
 use super::ports::Ports;
@@ -39,6 +41,11 @@ fn isolate(
 
 #[cfg(not(target_os = "linux"))]
 fn send_at_once(_: &impl AsFd) {}
+
+#[cfg(not(target_os = "linux"))]
+fn has_bytes_in_flight(_: impl Fn(u16) -> bool) -> bool {
+    false
+}
 
 fn reply<T: Serialize>(control: &UnixStream, result: Result<T>) -> Result<()> {
     messages::send(control, &result.map_err(|error| format!("{error:#}")))
@@ -99,6 +106,12 @@ impl Supervisor {
             Request::Connect(port) => {
                 reply(control, Ok(()))?;
                 Ok(descriptors::send(control, self.connect(port).as_ref().map(AsFd::as_fd).as_slice())?)
+            }
+            Request::HasBytesInFlight => {
+                let is_own = |port| {
+                    self.settings.isolation == Isolation::Namespaces || self.ports.real(port) == Some(port)
+                };
+                reply(control, Ok(has_bytes_in_flight(is_own)))
             }
             Request::SaveWritten(folder) => reply(control, self.save_written(&folder)),
         }

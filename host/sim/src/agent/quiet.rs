@@ -17,7 +17,7 @@ const QUIET_MS: u64 = 60_000;
 const QUIET_AFTER_FAILURE_MS: u64 = 600_000;
 /// After that it is watched for as long as that is cheap: until its own timers have woken it this often.
 const MAX_IDLE_WAKES: u64 = 1_000;
-/// How often to look, in real and in virtual time.
+/// How often to look, in real time, and in virtual time at first.
 const REAL_STEP_MS: u64 = 50;
 const STEP_MS: u64 = 5_000;
 const LATE: &str = " while the server was still at work after its answer";
@@ -96,7 +96,7 @@ impl TrialHandle {
                         Activity { is_polling: false, has_failure: true, .. } => QUIET_AFTER_FAILURE_MS,
                         _ => QUIET_MS,
                     };
-                    (least_ms.max(linger_ms), STEP_MS)
+                    (least_ms.max(linger_ms), STEP_MS.max((now_ms - last_ms) / 4))
                 }
             };
             if now_ms >= last_ms + quiet_ms {
