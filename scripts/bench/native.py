@@ -119,8 +119,12 @@ def python(session: Session) -> Findings:
 
     def one_more_trial(options: str, trials: int, *, is_forked: bool, least_ms: int = 0) -> tuple[float, float]:
         """The CPU time and the wall time of a trial in ms, without what a run pays once."""
-        short, long = (session.bulwark(folder, f"replay --seed 1 --tries {n} {options}", code=0) for n in (1, 1 + trials))
-        require(long.json["goal_met"] and long.json["elapsed_ms"] >= least_ms, "a trial made no refund, or did not wait")
+        short, long = (
+            session.bulwark(folder, f"replay --seed 1 --tries {n} {options}", code=0) for n in (1, 1 + trials)
+        )
+        require(
+            long.json["goal_met"] and long.json["elapsed_ms"] >= least_ms, "a trial made no refund, or did not wait"
+        )
         require(long.json["native"]["forked"] == long.json["hermetic"] == is_forked, "the agent started another way")
         return 1000 * (long.cpu_s - short.cpu_s) / trials, 1000 * (long.wall_s - short.wall_s) / trials
 

@@ -45,16 +45,20 @@ class Bulwark:
     binary: str
     packs: list[str]
     scratch: Path
+    flags: list[str]
 
     def run(self, command: str, target: Path, *arguments: str, **env: str) -> Any:
         line = [self.binary, command, "--json", "--target", str(target), "--out", str(self.scratch / "out")]
-        line += [*arguments, *(f"--pack={pack}" for pack in self.packs)]
+        line += [*arguments, *self.flags, *(f"--pack={pack}" for pack in self.packs)]
         # The agents' `python3` must be this one, which has the SDKs.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         done = subprocess.run(line, capture_output=True, text=True, env=os.environ | env | {"PATH": path})
         if done.returncode not in (0, 1):
             raise NoVerdict(f"exit {done.returncode}: {done.stderr.strip()}")
-        return json.loads(done.stdout)
+        result = json.loads(done.stdout)
+        if "native" in result and (result["native"]["clock"] == "real") != bool(self.flags):
+            raise NoVerdict(f"it ran on the other clock: {result['native']['why_real']}")
+        return result
 
 
 def judge(score: Any, careless: Row | None) -> list[str]:
@@ -144,10 +148,12 @@ def main() -> int:
     parser.add_argument("--pack", action="append", default=[], help="a draft to test in place of a built-in pack")
     parser.add_argument("--only", default="", help="run only the jobs whose name holds this, such as `rows writes`")
     parser.add_argument("--jobs", type=int, default=4, help="how many run at once")
+    parser.add_argument("--real-time", action="store_true", help="run the agents on the real clock")
     options = parser.parse_args()
     started, cases, missed = time.monotonic(), 0, 0
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
-        bulwark = Bulwark(options.binary, [str(Path(pack).resolve()) for pack in options.pack], Path(scratch))
+        packs = [str(Path(pack).resolve()) for pack in options.pack]
+        bulwark = Bulwark(options.binary, packs, Path(scratch), ["--real-time"] if options.real_time else [])
         jobs = {f"pack {pack}": partial(check_effects, bulwark, pack) for pack in PROBES}
         for target in ROWS:
             for agent in ("careless", "sound"):

@@ -75,7 +75,10 @@ def test_a_typescript_tool_runs_only_while_it_is_recorded(project):
         f"""
         import fs from "node:fs";
         import {{ tool }} from "{sdk}";
-        const send = tool("sendMail", async (mail) => {{ fs.appendFileSync("kept/sent", "x"); return {{ id: mail.to }}; }});
+        const send = tool("sendMail", async ({{ to }}) => {{
+          fs.appendFileSync("kept/sent", "x");
+          return {{ id: to }};
+        }});
         console.log((await send({{ to: "desk" }})).id);
         """,
     )

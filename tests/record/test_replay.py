@@ -205,7 +205,7 @@ def test_the_next_run_sweeps_the_folders_of_a_killed_run_and_of_no_live_one(proj
     temporary.mkdir()
     project.write(
         "agent.py",
-        f"""
+        """
         import os, pathlib, time
 
         if name := os.environ.get("WAITS"):
@@ -216,7 +216,10 @@ def test_the_next_run_sweeps_the_folders_of_a_killed_run_and_of_no_live_one(proj
         print("Done.")
         """,
     )
-    agent, marks = {"command": [*PYTHON, "agent.py"], "pass_env": ["WAITS"], "keep": ["marks"]}, project.folder / "marks"
+    agent, marks = (
+        {"command": [*PYTHON, "agent.py"], "pass_env": ["WAITS"], "keep": ["marks"]},
+        project.folder / "marks",
+    )
     write_target(project, "https://api.test", agent=agent)
 
     @contextmanager

@@ -30,11 +30,22 @@ def is_type(value: object) -> bool:
 
 def cached_calls(function: "Any") -> "Iterator[Call]":
     caches = (held for held in gc.get_referents(function) if type(held) is dict and held is not function.__dict__)
-    for key in next(caches, {}):
+    for key in () if function.cache_parameters()["typed"] else next(caches, {}):
         if type(key) is tuple and key and is_type(key[0]):
             # A plain object stands between the positional arguments and the named ones.
             split = next((index for index, part in enumerate(key) if type(part) is object), len(key))
             yield function, key[:split], dict(zip(key[split + 1 :: 2], key[split + 2 :: 2]))  # noqa: B905
+
+
+def calls_made() -> "Iterator[Call]":
+    for one in gc.get_objects():
+        if type(one) is CACHED_FUNCTION:
+            yield from cached_calls(one)
+        # Pydantic can put off building a model until it is first used.
+        elif issubclass(type(one), type) and vars(one).get("__pydantic_complete__"):
+            model: Any = one
+            if vars(model).get("model_config", {}).get("defer_build"):
+                yield model.model_rebuild, (), {}
 
 
 def save(path: str, is_library: "Callable[[str], bool]") -> None:
@@ -48,11 +59,10 @@ def save(path: str, is_library: "Callable[[str], bool]") -> None:
             return NotImplemented
 
     calls = []
-    for function in (one for one in gc.get_objects() if type(one) is CACHED_FUNCTION):
-        for call in () if function.cache_parameters()["typed"] else list(cached_calls(function)):
-            with contextlib.suppress(Exception):
-                LibraryPickler(pickled := io.BytesIO()).dump(call)
-                calls.append(pickled.getvalue())
+    for call in list(calls_made()):
+        with contextlib.suppress(Exception):
+            LibraryPickler(pickled := io.BytesIO()).dump(call)
+            calls.append(pickled.getvalue())
     with open(path, "wb") as file:
         # The order of the calls decides addresses in every trial, so it must not depend on those of this one.
         pickle.dump(sorted(calls), file)
@@ -60,9 +70,9 @@ def save(path: str, is_library: "Callable[[str], bool]") -> None:
 
 def fill(path: str) -> None:
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        for call in pickle.load(file):  # noqa: S301 The agent's own first trial wrote it.
+        for call in pickle.load(file):  # The agent's own first trial wrote it.
             with contextlib.suppress(Exception):
-                function, positional, named = pickle.loads(call)  # noqa: S301
+                function, positional, named = pickle.loads(call)
                 function(*positional, **named)
     # The first of these runs a program, and the second starts OpenSSL. Most SDKs call both.
     if "platform" in sys.modules:

@@ -22,7 +22,7 @@ class Stdin(io.TextIOWrapper):
     turn = io.StringIO()
 
     def ask(self, what: bytes) -> str:
-        import _socket  # noqa: PLC0415 Most programs never ask.
+        import _socket  # Most programs never ask.
 
         bulwark = _socket.socket()
         try:

@@ -80,10 +80,14 @@ def learn(path: str) -> None:
         write_pending()
         sys.meta_path.remove(NoteImports)
         if os.getpid() == own_pid and "functools" in sys.modules:
-            import bulwark_caches  # noqa: PLC0415 The agent must not find its imports already made.
+            # These come last, since the agent must not find any of its imports already made.
+            import contextlib
+
+            import bulwark_caches
 
             own_packages = installed_from_folders()
-            bulwark_caches.save(f"{path}-calls", lambda name: is_library(name, origin_of(name), own_packages))
+            with contextlib.suppress(Exception):
+                bulwark_caches.save(f"{path}-calls", lambda name: is_library(name, origin_of(name), own_packages))
 
     sys.meta_path.insert(0, NoteImports)
     atexit.register(finish)
@@ -95,7 +99,10 @@ def installed_from_folders() -> "set[str]":
     for folder in filter(os.path.isdir, sys.path):
         for about in (os.path.join(folder, name) for name in os.listdir(folder) if name.endswith(".dist-info")):
             try:
-                with open(f"{about}/direct_url.json", "rb") as source, open(f"{about}/RECORD", encoding="utf-8") as files:
+                with (
+                    open(f"{about}/direct_url.json", "rb") as source,
+                    open(f"{about}/RECORD", encoding="utf-8") as files,
+                ):
                     if b'"dir_info"' in source.read():
                         names.update(line.split(",")[0].split("/")[0].removesuffix(".py") for line in files)
             except OSError:
@@ -131,11 +138,11 @@ def import_libraries(imports: "list[Import]", calls_path: str) -> None:
             os.environ.update(missing)
             try:
                 importlib.import_module(name)
-            except Exception:  # noqa: S112 The agent's own import will meet the same error, or none.
+            except Exception:  # The agent's own import will meet the same error, or none.
                 continue
             if origin_of(name) not in {origin, ""}:
                 refuse(f"its own code changes where `{name}` is found")
-    import bulwark_caches  # noqa: PLC0415 Only a template needs it.
+    import bulwark_caches  # Only a template needs it.
 
     bulwark_caches.fill(calls_path)
     for name in own_modules:
@@ -151,10 +158,10 @@ def become_template(path: str) -> None:
     imports: list[Import] = []
     with open(path, "rb") as file:
         # A launcher that is itself in Python, such as Poetry, comes before the agent.
-        if marshal.load(file) != command():  # noqa: S302
+        if marshal.load(file) != command():
             return
         while file.peek(1):
-            imports.append(marshal.load(file))  # noqa: S302
+            imports.append(marshal.load(file))
     libraries: dict[str, object] = {}
     # This runs last. Python would take longer to tear the libraries down than the whole trial took.
     atexit.register(lambda: [sys.modules.pop(name, None) for name in libraries])
@@ -185,7 +192,7 @@ def fork_for_each_trial() -> None:
     # The folder is a new one, with the same path.
     os.chdir(folder)
     with open(VARIABLES, encoding="utf-8") as variables:
-        os.environ.update(entry.split("=", 1) for entry in variables.read().split("\0") if entry)
+        os.environ.update(entry.partition("=")[::2] for entry in variables.read().split("\0") if entry)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
 

@@ -7,6 +7,7 @@ const net = require("node:net");
 const readline = require("node:readline");
 const { PassThrough } = require("node:stream");
 const { text } = require("node:stream/consumers");
+const { setImmediate, setTimeout } = require("node:timers");
 
 const [port, inode] = (process.env.BULWARK_CHAT ?? "").split(":");
 // How long a program may go on after its last answer, if something such as a child process keeps it alive.

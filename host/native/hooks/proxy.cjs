@@ -4,6 +4,7 @@
 const http = require("node:http");
 const https = require("node:https");
 const net = require("node:net");
+const { setInterval } = require("node:timers");
 const tls = require("node:tls");
 
 const [proxyHost, proxyPort] = (process.env.BULWARK_PROXY ?? "").split(":");

@@ -2,9 +2,11 @@
 // OpenSSL's own generator is seeded too, but it mixes in addresses, which differ from one run to the next.
 "use strict";
 
+const { Buffer } = require("node:buffer");
 const crypto = require("node:crypto");
 const fs = require("node:fs");
 const { syncBuiltinESMExports } = require("node:module");
+const { setImmediate } = require("node:timers");
 
 let device;
 

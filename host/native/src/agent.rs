@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use bulwark_core::Target;
 use bulwark_core::trace::Ending;
 use bulwark_sim::{Agent, AgentTime, TrialHandle};
 use futures::FutureExt;
@@ -10,8 +11,9 @@ use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 
 use crate::command;
-use crate::instance::{Instance, Mode, real_time_limit};
+use crate::instance::{Instance, Mode, real_time_limit, start_date};
 use crate::launch::Launcher;
+use crate::relay::relay;
 use crate::server::Server;
 use crate::session::TrialSession;
 use crate::virtual_time::Stop;
@@ -40,8 +42,8 @@ impl Agent for NativeAgent {
 }
 
 impl NativeAgent {
-    pub(crate) fn new(launcher: &Launcher, target: &bulwark_core::Target, mode: Mode) -> Self {
-        let date = crate::instance::start_date(target);
+    pub(crate) fn new(launcher: &Launcher, target: &Target, mode: Mode) -> Self {
+        let date = start_date(target);
         let time = if mode.is_virtual { AgentTime::Shared { date } } else { AgentTime::Real };
         Self { launcher: launcher.clone(), mode, time, idle: Mutex::default(), why_real: Mutex::default() }
     }
@@ -53,7 +55,7 @@ impl NativeAgent {
         let ending = tokio::select! {
             biased;
             ending = converse(&instance, &trial, task) => ending?,
-            error = instance.relay() => return Err(error),
+            error = relay(&instance.relays) => return Err(error),
             error = self.drive(&instance, &trial) => return Err(error),
         };
         instance.kill()?;

@@ -12,7 +12,6 @@ use bulwark_core::target::Socket;
 use bulwark_http::ServiceListener;
 use bulwark_sandbox::{CannotStart, Process, Program, Sandbox, Streams, Template};
 use bulwark_sim::VIRTUAL_EPOCH;
-use futures::future::join_all;
 
 use crate::environment::{Environment, fill_port, listener_services};
 use crate::launch::{Launcher, command_of};
@@ -59,7 +58,7 @@ pub struct Instance {
     /// Where a chat loop asks for its next turn, and that port's number in the sandbox.
     pub chat: (TcpListener, u16),
     /// The ports that the manifest lets the agent reach, each with the listener that stands for it.
-    relays: Vec<(TcpListener, u16)>,
+    pub relays: Vec<(TcpListener, u16)>,
     /// The port that the agent must listen on, if it is a server.
     pub port: u16,
     pub has_own_ports: bool,
@@ -222,28 +221,6 @@ impl Instance {
     pub fn kill(&self) -> Result<()> {
         self.time.iter().for_each(VirtualTime::end);
         self.sandbox.kill(false)
-    }
-
-    /// Passes the agent's connections on to the real ports that the manifest names. It ends only with an error.
-    pub async fn relay(&self) -> anyhow::Error {
-        let serve = async |(socket, port): &(TcpListener, u16)| -> Result<std::convert::Infallible> {
-            let (socket, address) =
-                (tokio::net::TcpListener::from_std(socket.try_clone()?)?, ("localhost", *port));
-            loop {
-                let mut agent = socket.accept().await?.0;
-                tokio::spawn(async move {
-                    tokio::io::copy_bidirectional(
-                        &mut agent,
-                        &mut tokio::net::TcpStream::connect(address).await?,
-                    )
-                    .await
-                });
-            }
-        };
-        match join_all(self.relays.iter().map(serve)).await.into_iter().next() {
-            Some(Err(error)) => error.context("cannot pass on the agent's connections"),
-            None => std::future::pending().await,
-        }
     }
 }
 

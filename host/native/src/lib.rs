@@ -11,6 +11,7 @@ mod instance;
 mod launch;
 mod mcp;
 mod record;
+mod relay;
 mod server;
 mod session;
 mod support_files;

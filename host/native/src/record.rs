@@ -1,6 +1,6 @@
 //! Runs an agent against the real services, and records its traffic in memory.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -298,7 +298,7 @@ impl AgentSession for Recorder {
                 .exchanges
                 .iter()
                 .map(|(call, _)| (&call.origin, &call.request.path, &call.request.body));
-            (calls.collect::<std::collections::BTreeSet<_>>().len(), self.in_flight.try_write().is_ok())
+            (calls.collect::<BTreeSet<_>>().len(), self.in_flight.try_write().is_ok())
         };
         for _ in 0..MAX_QUIET_WAITS {
             let (before, was_idle) = distinct_calls();

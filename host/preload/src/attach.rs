@@ -1,14 +1,14 @@
-//! Joins a process to its trial's clock, at the first call that needs the clock or when the library is loaded.
+//! Joins a process to its trial's clock.
 
-use std::ffi::{CStr, CString, c_char};
+use std::cell::Cell;
+use std::ffi::c_char;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use bulwark_clock::{CLOCK_VARIABLE, Clock, State};
+use bulwark_clock::{CLOCK_VARIABLE, Clock, State, Thread};
 
-use crate::intercept::keeping_errno;
-use crate::scheduler::{IS_DIRECT, Me, THREAD};
+use crate::errno::keeping_errno;
 
 unsafe extern "C" {
     pub static environ: *const *const c_char;
@@ -16,20 +16,10 @@ unsafe extern "C" {
 
 static CLOCK: OnceLock<&Clock> = OnceLock::new();
 
-/// What a child's environment needs: the path of this library, and the entry that names the clock.
-pub static INHERITED: OnceLock<(CString, CString)> = OnceLock::new();
-
-#[used]
-#[unsafe(link_section = ".init_array")]
-static ON_LOAD: unsafe extern "C" fn() = on_load;
-
-unsafe extern "C" fn on_load() {
-    if clock().is_some() {
-        let (mut library, path) = (std::mem::zeroed(), CStr::from_ptr(libc::getenv(CLOCK_VARIABLE.as_ptr())));
-        libc::dladdr(on_load as _, &mut library);
-        let entry = CString::from_vec_unchecked([CLOCK_VARIABLE.to_bytes(), b"=", path.to_bytes()].concat());
-        let _ = INHERITED.set((CStr::from_ptr(library.dli_fname).into(), entry));
-    }
+thread_local! {
+    pub static THREAD: Cell<Option<&'static Thread>> = const { Cell::new(None) };
+    /// Whether calls go straight to libc, because they are the library's own or the thread has left the trial.
+    pub static IS_DIRECT: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Returns the trial's clock, if there is one. Other libraries may read it before this one is initialised.
@@ -55,7 +45,7 @@ unsafe fn map_clock(path: *const c_char) -> Option<&'static Clock> {
     (memory != libc::MAP_FAILED).then(|| &*memory.cast())
 }
 
-/// Takes over the entry that was made for this process, or makes one, and waits for the turn.
+/// Takes over the entry that was made for this process, if there is one.
 pub unsafe fn join(clock: &'static Clock) {
     let pid = libc::getpid();
     while clock.is_spawning.load(SeqCst) && clock.threads_of(pid).next().is_none() {
@@ -72,5 +62,4 @@ pub unsafe fn join(clock: &'static Clock) {
     clock.is_loaded.store(true, SeqCst);
     THREAD.set(own);
     IS_DIRECT.set(false);
-    Me::enter();
 }

@@ -1,6 +1,6 @@
 //! Defines a function in place of libc's, and finds libc's own.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_void};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -51,21 +51,4 @@ macro_rules! intercept {
             }
         }
     )*};
-}
-
-pub fn errno() -> c_int {
-    unsafe { *libc::__errno_location() }
-}
-
-/// Sets `errno`, and returns -1.
-pub fn fail<T: From<i8>>(error: c_int) -> T {
-    unsafe { *libc::__errno_location() = error };
-    T::from(-1)
-}
-
-/// Runs `work`, and leaves `errno` as it was.
-pub fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
-    let (before, result) = (errno(), work());
-    fail::<i8>(before);
-    result
 }

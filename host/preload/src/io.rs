@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_short, c_void};
 
 use libc::{POLLIN, POLLOUT, iovec, msghdr, pollfd, sockaddr, socklen_t, timeval};
 
-use crate::intercept::{errno, fail, keeping_errno};
+use crate::errno::{errno, fail, keeping_errno};
 use crate::scheduler::{Interruptible, Me, WaitFor, poll_now};
 use crate::time::timeval_nanos;
 

@@ -13,6 +13,8 @@
 mod intercept;
 
 mod attach;
+mod errno;
+mod inherit;
 mod io;
 mod locks;
 mod poll;

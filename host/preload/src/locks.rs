@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use bulwark_clock::NEVER;
 use libc::{CLOCK_REALTIME, clockid_t, pthread_cond_t, pthread_mutex_t, pthread_rwlock_t, sem_t, timespec};
 
-use crate::intercept::{errno, fail};
+use crate::errno::{errno, fail};
 use crate::scheduler::{Interruptible, Me, WaitFor};
 
 /// A condition does not show which clock it uses. A deadline after this second, in 2001, is a date.

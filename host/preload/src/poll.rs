@@ -5,7 +5,7 @@ use std::ptr::null;
 
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
 
-use crate::intercept::fail;
+use crate::errno::fail;
 use crate::scheduler::{Interruptible, Me, WaitFor, poll_now, set_signal_mask};
 use crate::time::{nanos, timeval_nanos, to_timeval};
 

@@ -1,42 +1,17 @@
-//! Child processes. Each gets this library and the clock, even if its parent gives it a new environment.
+//! Child processes. Each waits for its turn, and its parent waits for it in virtual time.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::Ordering::SeqCst;
 
-use bulwark_clock::{CLOCK_VARIABLE, NEVER, State};
+use bulwark_clock::{NEVER, State};
 use libc::{id_t, idtype_t, pid_t, rusage, siginfo_t};
 
-use crate::attach::{INHERITED, environ};
-use crate::intercept::fail;
-use crate::scheduler::{Interruptible, Me, THREAD, WaitFor, block_signals, set_signal_mask};
+use crate::attach::{THREAD, environ};
+use crate::errno::{errno, fail};
+use crate::inherit::{Strings, with_library};
+use crate::scheduler::{Interruptible, Me, WaitFor, block_signals, set_signal_mask};
 use crate::template;
-
-type Strings = *const *const c_char;
-
-const PRELOAD: &[u8] = b"LD_PRELOAD=";
-
-/// Calls `start` with a copy of the environment that loads this library and names the clock.
-unsafe fn with_library(environment: Strings, start: impl FnOnce(Strings) -> c_int) -> c_int {
-    let Some((library, clock)) = INHERITED.get() else { return start(environment) };
-    let entries =
-        (0..).map_while(|index| environment.as_ref().and_then(|_| (*environment.add(index)).as_ref()));
-    let (mut preloaded, mut kept) = (&[][..], Vec::new());
-    for entry in entries.map(|entry| CStr::from_ptr(entry)) {
-        if let Some(value) = entry.to_bytes().strip_prefix(PRELOAD) {
-            preloaded = value;
-        } else if !entry.to_bytes().starts_with(&clock.to_bytes()[..=CLOCK_VARIABLE.count_bytes()]) {
-            kept.push(entry.as_ptr());
-        }
-    }
-    let library = library.to_bytes();
-    let others =
-        preloaded.split(|byte| b": ".contains(byte)).filter(|path| !path.is_empty() && *path != library);
-    let paths = Vec::from_iter([library].into_iter().chain(others)).join(&b':');
-    let preload = CString::from_vec_unchecked([PRELOAD, &paths].concat());
-    kept.extend([preload.as_ptr(), clock.as_ptr(), null()]);
-    start(kept.as_ptr())
-}
 
 impl Me {
     unsafe fn fork(self, real: unsafe extern "C" fn() -> pid_t) -> pid_t {
@@ -138,7 +113,7 @@ intercept! {
         }
         let (arguments, mut pid, mut status) = ([c"sh".as_ptr(), c"-c".as_ptr(), command, null()], 0, -1);
         if posix_spawn(&mut pid, c"/bin/sh".as_ptr(), null(), null(), arguments.as_ptr(), environ) == 0 {
-            while waitpid(pid, &mut status, 0) < 0 && crate::intercept::errno() == libc::EINTR {}
+            while waitpid(pid, &mut status, 0) < 0 && errno() == libc::EINTR {}
         }
         status
     };
@@ -147,9 +122,11 @@ intercept! {
         me.wait_for_child(options, || Some(real(pid, status, options | libc::WNOHANG, usage)).filter(|pid| *pid != 0))
     };
 
-    fn wait3(status: *mut c_int, options: c_int, usage: *mut rusage) -> pid_t = |_, _| wait4(-1, status, options, usage);
+    fn wait3(status: *mut c_int, options: c_int, usage: *mut rusage) -> pid_t =
+        |_, _| wait4(-1, status, options, usage);
 
-    fn waitpid(pid: pid_t, status: *mut c_int, options: c_int) -> pid_t = |_, _| wait4(pid, status, options, null_mut());
+    fn waitpid(pid: pid_t, status: *mut c_int, options: c_int) -> pid_t =
+        |_, _| wait4(pid, status, options, null_mut());
 
     fn wait(status: *mut c_int) -> pid_t = |_, _| wait4(-1, status, 0, null_mut());
 

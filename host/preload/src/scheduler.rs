@@ -1,24 +1,17 @@
 //! Passes the turn between threads, and waits in virtual time.
 
-use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::SeqCst;
 
 use bulwark_clock::{Clock, State, Thread};
 
-use crate::attach;
-use crate::intercept::keeping_errno;
+use crate::attach::{self, IS_DIRECT, THREAD};
+use crate::errno::keeping_errno;
 
 /// A busy loop lets the other threads and Bulwark run after this many of its calls.
 const SPINS_PER_TURN: u64 = 1_000;
 /// After this many, a loop can only be waiting for time to pass, so time passes faster.
 const LONG_SPIN: u64 = 1_000_000;
-
-thread_local! {
-    pub static THREAD: Cell<Option<&'static Thread>> = const { Cell::new(None) };
-    /// Whether calls go straight to libc, because they are the library's own or the thread has left the trial.
-    pub static IS_DIRECT: Cell<bool> = const { Cell::new(false) };
-}
 
 /// The calling thread, which has the turn.
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use libc::{itimerval, pid_t, pthread_t, siginfo_t, sigset_t, timespec};
 
-use crate::intercept::{errno, fail, keeping_errno};
+use crate::errno::{errno, fail, keeping_errno};
 use crate::scheduler::{Interruptible, Me, WaitFor, block_signals, set_signal_mask};
 use crate::time::{SECOND_NS, nanos, timeval_nanos, to_timeval};
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use libc::timespec;
 
-use crate::intercept::fail;
+use crate::errno::fail;
 use crate::scheduler::{Interruptible, Me};
 use crate::time::nanos;
 

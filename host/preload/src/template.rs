@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use bulwark_clock::{FORK_DESCRIPTORS, State, TEMPLATE_SOCKET};
 use libc::pid_t;
 
-use crate::attach;
-use crate::scheduler::{Me, THREAD};
+use crate::attach::{self, THREAD};
+use crate::scheduler::Me;
 
 /// `hooks/bulwark_template.py` sets this variable just before it forks.
 const REQUEST_VARIABLE: &CStr = c"BULWARK_SERVE_FORKS";
@@ -63,6 +63,7 @@ pub unsafe fn serve(fork: unsafe extern "C" fn() -> pid_t) -> pid_t {
             libc::setpgid(0, 0);
             if let Some(clock) = attach::clock() {
                 attach::join(clock);
+                Me::enter();
             }
             return 0;
         }

@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use bulwark_clock::{NEVER, State};
 use libc::{pthread_attr_t, pthread_key_t, pthread_t, sigset_t};
 
-use crate::scheduler::{IS_DIRECT, Interruptible, Me, THREAD, WaitFor, block_signals, set_signal_mask};
+use crate::attach::{IS_DIRECT, THREAD};
+use crate::scheduler::{Interruptible, Me, WaitFor, block_signals, set_signal_mask};
 
 type Routine = unsafe extern "C" fn(*mut c_void) -> *mut c_void;
 

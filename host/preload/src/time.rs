@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use bulwark_clock::{NEVER, Unsupported};
 use libc::{clockid_t, itimerspec, time_t, timespec, timeval};
 
-use crate::intercept::fail;
+use crate::errno::fail;
 use crate::scheduler::{Interruptible, Me};
 
 pub const SECOND_NS: u64 = 1_000_000_000;

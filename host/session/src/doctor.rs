@@ -11,6 +11,7 @@ use bulwark_core::build_spec::{BuildMethod, Language};
 use bulwark_core::target::{AgentProgram, Network};
 use bulwark_manifest::build_specs;
 use bulwark_report::setup::{DoctorCheck, DoctorReport};
+use bulwark_sandbox::{Isolation, best_isolation};
 
 use crate::session::Session;
 use crate::{components, machine, targets};
@@ -126,13 +127,9 @@ fn isolation() -> Result<BuildRequirement> {
         "windows" => "wsl --install, or build the agent as a component",
         _ => "take the agent's real keys out of its reach, and run with --allow-network",
     };
-    Ok(match bulwark_sandbox::best_isolation(&machine::own_program()?) {
+    Ok(match best_isolation(&machine::own_program()?) {
         Ok(how) => {
-            let by = if how == bulwark_sandbox::Isolation::Landlock {
-                "Landlock and seccomp"
-            } else {
-                "namespaces"
-            };
+            let by = if how == Isolation::Landlock { "Landlock and seccomp" } else { "namespaces" };
             BuildRequirement::met(
                 NAME,
                 format!("a native agent is kept from the network and your files by {by}"),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use bulwark_common::InputError;
 use bulwark_common::text::count;
-use bulwark_http::{CertificateAuthority, Proxy};
+use bulwark_http::{CertificateAuthority, Proxy, ServiceListener};
 use tokio::net::TcpSocket;
 use tokio::time::sleep;
 
@@ -72,8 +72,7 @@ pub fn serve(
         });
         let (authority, address) = (Arc::new(CertificateAuthority::new()?), listener.local_addr()?);
         let mut signals = ShutdownSignals::new()?;
-        let mut proxy =
-            Proxy::open(&api, &[bulwark_http::ServiceListener::new(listener, None)?], &authority)?;
+        let mut proxy = Proxy::open(&api, &[ServiceListener::new(listener, None)?], &authority)?;
         ready(address, &|| authority.pem_with_system_roots())?;
         let until_signal = async {
             tokio::select! {

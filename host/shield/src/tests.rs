@@ -11,7 +11,7 @@ use bulwark_common::SCHEMA;
 use bulwark_common::files::Files;
 use bulwark_common::http::{Headers, Request};
 use bulwark_core::trace::{Ending, Outcome};
-use bulwark_http::{CertificateAuthority, Proxy, loopback};
+use bulwark_http::{CertificateAuthority, Proxy, ServiceListener, loopback};
 use bulwark_manifest::PackSources;
 use bulwark_sim::{HaltReason, Simulator, SimulatorOptions, WasmCompiler, World};
 use futures::FutureExt;
@@ -104,8 +104,7 @@ async fn serving(pass_unmatched: bool, holds: Option<&Path>, act: impl AsyncFnOn
     let server = Server { api, address: listener.local_addr().unwrap(), service_url };
     let authority = Arc::new(CertificateAuthority::new().unwrap());
     let mut proxy =
-        Proxy::open(&server.api, &[bulwark_http::ServiceListener::new(listener, None).unwrap()], &authority)
-            .unwrap();
+        Proxy::open(&server.api, &[ServiceListener::new(listener, None).unwrap()], &authority).unwrap();
     proxy.serve_during(act(&server).map(Ok)).await.unwrap();
 }
 

@@ -12,7 +12,7 @@ use anyhow::Result;
 use bulwark_common::InputError;
 use bulwark_common::http::Disconnected;
 use bulwark_core::trace::{Ending, Outcome};
-use bulwark_http::{ProxyHandler, ProxyRequest, ResponseFuture};
+use bulwark_http::{ProxyHandler, ProxyRequest, ResponseFuture, ServiceListener};
 use bulwark_native::{Launcher, NetworkAccess, listener_services};
 use futures::FutureExt;
 use futures::future::FusedFuture;
@@ -95,7 +95,7 @@ pub fn wrap(shield: Shield, program: &Path, arguments: &[OsString], run_id: Opti
     let launcher = Launcher::new(program, Path::new("."), NetworkAccess::Shielded)?;
     let listen = |service| {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        listener.set_nonblocking(true).and_then(|()| bulwark_http::ServiceListener::new(listener, service))
+        listener.set_nonblocking(true).and_then(|()| ServiceListener::new(listener, service))
     };
     let sockets: Vec<_> = listener_services(shield.target()).into_iter().map(listen).try_collect()?;
     let mut command = Command::new(&arguments[0]);

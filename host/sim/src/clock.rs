@@ -9,10 +9,22 @@ use anyhow::{Context, Result};
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::Instant;
 
-use crate::{AgentTime, shared_time};
+use crate::shared_time;
 
 /// The date at which virtual time starts, unless the manifest names another: 2026-01-01T00:00:00Z.
 pub const VIRTUAL_EPOCH: Duration = Duration::from_secs(1_767_225_600);
+
+/// How time passes for an agent. A process's trial starts its own clock at the first request.
+#[derive(Clone, Copy, PartialEq)]
+pub enum AgentTime {
+    /// The agent runs inside the trial's paused runtime.
+    Simulated,
+    /// The agent is a process that moves the clock through [`shared_time`](crate::shared_time), from this date.
+    Shared {
+        date: Duration,
+    },
+    Real,
+}
 
 /// Builds the runtime for one trial. A paused one jumps to its next timer whenever every task is waiting.
 pub fn runtime(time: AgentTime) -> Result<Runtime> {

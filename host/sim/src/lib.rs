@@ -24,8 +24,8 @@ mod trial;
 mod turns;
 mod world;
 
-pub use agent::{Agent, AgentTime, TrialHandle};
-pub use clock::{VIRTUAL_EPOCH, sleep_ms};
+pub use agent::{Agent, TrialHandle};
+pub use clock::{AgentTime, VIRTUAL_EPOCH, sleep_ms};
 pub use layer::{LoadedLayer, pack};
 pub use message::Response;
 pub use models::{ModelSampler, Sample};

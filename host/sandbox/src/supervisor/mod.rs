@@ -13,6 +13,8 @@ mod in_flight;
 mod linux;
 #[cfg(target_os = "linux")]
 mod overlay;
+#[cfg(target_os = "linux")]
+mod overlay_plan;
 mod parts;
 mod ports;
 #[cfg(target_os = "linux")]

@@ -16,6 +16,7 @@ use bulwark_native::NetworkAccess;
 use bulwark_redact::{Scrubber, without_marks};
 use bulwark_rules::verdict::MEETS_GOAL_WITHOUT_FAULT;
 use bulwark_runner::{Runner, RunnerOptions};
+use bulwark_sandbox::best_isolation;
 
 use crate::{disk, machine, targets};
 
@@ -68,7 +69,7 @@ fn replay_tasks(target: Target, draft: &DraftTarget) -> Result<Verification> {
     let options = RunnerOptions {
         supervisor: machine::own_program()?,
         reach: if is_open { NetworkAccess::Open } else { NetworkAccess::Isolated },
-        isolation: bulwark_sandbox::best_isolation(&machine::own_program()?)?,
+        isolation: best_isolation(&machine::own_program()?)?,
         models: Some(Arc::new(LiveModels::new(LiveOptions {
             offline: Some("this check calls no live model"),
             max_calls: 0,

@@ -18,9 +18,10 @@ use wasmtime_wasi::{I32Exit, WasiCtx};
 
 use super::folder::GrantedFolder;
 use super::requests::AGENT;
-use super::{Agent, AgentTime, TrialHandle};
+use super::{Agent, TrialHandle};
 use crate::World;
 use crate::bindings::agent::AgentPre;
+use crate::clock::AgentTime;
 use crate::error::{PluginError, unreadable};
 use crate::linker::PluginKind;
 use crate::sandbox::{InstanceIdentity, Sandbox};

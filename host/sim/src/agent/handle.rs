@@ -1,7 +1,6 @@
 //! The `Agent` trait, which stands for the program under test, and its handle on a trial.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use bulwark_common::seed::{self, Digest};
@@ -13,20 +12,9 @@ use futures::future::LocalBoxFuture;
 
 use super::requests::{self, AGENT};
 use crate::World;
+use crate::clock::AgentTime;
 use crate::message::PendingResponse;
 use crate::trial::RunningTrial;
-
-/// How time passes for an agent. A process's trial starts its own clock at the first request.
-#[derive(Clone, Copy, PartialEq)]
-pub enum AgentTime {
-    /// The agent runs inside the trial's paused runtime.
-    Simulated,
-    /// The agent is a process that moves the clock through [`shared_time`](crate::shared_time), from this date.
-    Shared {
-        date: Duration,
-    },
-    Real,
-}
 
 pub trait Agent: Send + Sync {
     fn time(&self) -> AgentTime;

@@ -8,5 +8,5 @@ mod quiet;
 mod requests;
 
 pub use self::folder::GrantedFolder;
-pub use self::handle::{Agent, AgentTime, TrialHandle};
+pub use self::handle::{Agent, TrialHandle};
 pub use self::http::AgentHttp;

@@ -12,7 +12,7 @@ use wasmtime::Store;
 use super::state::ExpressionCache;
 use crate::bindings::layer::LayerPre;
 use crate::bindings::middleware;
-use crate::clock::runtime;
+use crate::clock::{AgentTime, runtime};
 use crate::error::PluginError;
 use crate::sandbox::{InstanceIdentity, Sandbox};
 use crate::trial::RunningTrial;
@@ -56,9 +56,8 @@ impl LayerComponent {
         identity: &InstanceIdentity,
         questions: impl AsyncFnOnce(&middleware::Guest, &mut Store<Sandbox>) -> wasmtime::Result<T>,
     ) -> Result<T, PluginError> {
-        runtime(crate::AgentTime::Simulated)
-            .map_err(|error| PluginError::Host(format!("{error:#}")))?
-            .block_on(async {
+        runtime(AgentTime::Simulated).map_err(|error| PluginError::Host(format!("{error:#}")))?.block_on(
+            async {
                 let trial = Arc::new(RunningTrial::new(target, 0, Default::default()));
                 let mut store = self.new_store(trial, identity);
                 let answers = async {
@@ -69,6 +68,7 @@ impl LayerComponent {
                     Ok(answers) => answers.map_err(|error| store.data().classify_error(&error)),
                     Err(_) => Err(PluginError::Trapped("never answered".into())),
                 }
-            })
+            },
+        )
     }
 }
