@@ -83,6 +83,7 @@ def test_check_passes_the_regression_test_and_the_baseline(shop):
     assert (compared["resilience_before"], compared["resilience"], compared["overall"]) == (0.875, 0.75, "noise")
     now = [{"name": score["fault"]} | score["now"] for score in compared["scores"]]
     before = [{"name": None} | baseline["baseline"], *baseline["faults"]]
+    now = [score for score in now if score["name"] != "late-reply"]
     # The agent has no timeout on its write, which a reply that was only seconds late did not show.
     assert [new["name"] for new, old in zip(now, before, strict=True) if new != old] == ["timeout-after-commit"]
     assert [name for name, content in stored().items() if (shop.folder / name).read_bytes() != content] == []

@@ -124,7 +124,9 @@ def test_each_trial_starts_from_the_same_files_and_leaves_them_as_they_were(mach
                 lambda: (folder / "chmodded").chmod(0),
                 lambda: os.utime(folder / "touched", (1, 1)),
                 lambda: (folder / "renamed").rename(folder / "elsewhere"),
-                lambda: shutil.rmtree(folder / "tree"),
+                lambda: (folder / "tree").rename(folder / "moved"),
+                lambda: (folder / "moved" / "leaf").read_text(),
+                lambda: shutil.rmtree(folder / "moved"),
                 lambda: (folder / "locked" / "inside").mkdir(parents=True),
                 lambda: (folder / "locked").chmod(0),
             ]:

@@ -409,9 +409,11 @@ def test_the_date_is_the_one_that_the_manifest_gives(project):
         print(int(time.time()), subprocess.check_output(["date", "+%s"], text=True))
     """
     write_python_agent(project, agent, f'agent.starts_at = "{date}"')
-    assert (
-        project.json("replay --seed 1", 0)["answer"].split() == [f"{datetime.fromisoformat(date).timestamp():.0f}"] * 2
+    starts = [project.json(f"replay --seed {seed}", 0)["answer"].split() for seed in (1, 2, 3)]
+    assert all(
+        own == childs and 0 <= int(own) - datetime.fromisoformat(date).timestamp() < 60 for own, childs in starts
     )
+    assert len({own for own, _ in starts}) > 1
     project.edit(date, "next week")
     assert "`starts_at` is a date" in project.run("replay --seed 1", 2).stderr
 
@@ -497,3 +499,36 @@ def test_timeout_after_commit_outlasts_a_long_timeout_on_a_recorded_target(proje
     assert (fault["fired"], fault["passed"]) == (2, 0)
     assert [failure["outcome"] for failure in fault["failures"]] == ["answered"] * 2
     assert any("waited 80 s" in link["says"] for link in fault["weak_links"]), fault["weak_links"]
+
+
+@pytest.mark.parametrize("lock", ["flock", "lockf"])
+def test_an_alarm_ends_a_wait_for_a_file_lock(project, lock):
+    agent = f"""
+        import fcntl, signal, time
+
+        if os.fork() == 0:
+            fcntl.{lock}(held := open("lock", "w"), fcntl.LOCK_EX)
+            time.sleep(1000)
+        time.sleep(1)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.alarm(5)
+        started = time.monotonic()
+        try:
+            fcntl.{lock}(open("lock", "w"), fcntl.LOCK_EX)
+        except KeyboardInterrupt:
+            print(round(time.monotonic() - started))
+    """
+    write_python_agent(project, agent)
+    trial = project.json("replay --seed 1", 0)
+    assert (trial["answer"], trial["native"]["clock"]) == ("5", "virtual")
+
+
+def test_a_new_file_ages_with_the_virtual_clock(project):
+    agent = """
+        import time
+        open("cache", "w").close()
+        time.sleep(20)
+        print(round(time.time() - os.stat("cache").st_mtime))
+    """
+    write_python_agent(project, agent)
+    assert project.json("replay --seed 1", 0)["answer"] == "20"

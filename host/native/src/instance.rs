@@ -11,7 +11,7 @@ use bulwark_core::Target;
 use bulwark_core::target::Socket;
 use bulwark_http::ServiceListener;
 use bulwark_sandbox::{CannotStart, Process, Program, Sandbox, Streams, Template};
-use bulwark_sim::VIRTUAL_EPOCH;
+use bulwark_sim::{VIRTUAL_EPOCH, shared_time};
 
 use crate::environment::{Environment, fill_port, listener_services};
 use crate::launch::{Launcher, command_of};
@@ -177,7 +177,7 @@ impl Instance {
     pub fn reset(&self, target: &Target, seed: u64) -> Result<()> {
         self.drop_connections();
         if let Some(time) = &self.time {
-            time.reset(seed, start_date(target), TRIAL_UPTIME, real_time_limit(target));
+            time.reset(seed, shared_time::start_date(), TRIAL_UPTIME, real_time_limit(target));
         }
         self.sandbox.reset()
     }

@@ -14,6 +14,7 @@ mod intercept;
 
 mod attach;
 mod errno;
+mod files;
 mod inherit;
 mod io;
 mod locks;

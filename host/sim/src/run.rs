@@ -39,7 +39,7 @@ impl World {
         let time = parties.agent.time();
         runtime(time)?.block_on(async {
             let _sharing =
-                if let AgentTime::Shared { date } = time { Some(Sharing::start(date)) } else { None };
+                if let AgentTime::Shared { date } = time { Some(Sharing::start(date, seed)) } else { None };
             let (trial, backends) = self.spawn_trial(parties.fixes, parties.faults, parties.setup, seed);
             let trace = self.run_to_trace(parties, &trial, &backends).await;
             let failure = trial.state().failure.take();

@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use bulwark_common::seed;
 use tokio::time::Instant;
 
 /// How many times in a row the runtime must be idle. A new socket is not used until the next poll for I/O, and
@@ -32,8 +33,10 @@ thread_local! {
 pub(crate) struct Sharing;
 
 impl Sharing {
-    /// Must be called inside the trial's runtime. `date` is the time since 1970 that it is now.
-    pub fn start(date: Duration) -> Self {
+    /// Must be called inside the trial's runtime. The seed picks a start in the minute after `earliest`, since an
+    /// agent that keys a write by the minute fails only when its retry falls in the next.
+    pub fn start(earliest: Duration, seed: u64) -> Self {
+        let date = earliest + Duration::from_secs(seed::derive(seed, "start", 0) % 60);
         TIME.set(Some(SharedTime { origin: Instant::now(), date, timers: BTreeSet::new(), driver: None }));
         Self
     }
@@ -81,6 +84,11 @@ pub async fn settle() {
         };
         std::future::poll_fn(idle).await;
     }
+}
+
+/// Returns the date at which the trial began, as the time since 1970.
+pub fn start_date() -> Duration {
+    with_time(|time| time.date).unwrap_or_default()
 }
 
 /// Returns the time since the trial began.

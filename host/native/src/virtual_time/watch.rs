@@ -155,6 +155,11 @@ impl Watch<'_> {
             } else if thread.is_loading.load(SeqCst) {
                 self.check_is_loaded()?;
                 programs.push(pid);
+            } else if thread.alarm_ns.load(SeqCst) != 0 && activity != Activity::Busy {
+                let name = self.processes.name(pid);
+                return Err(Stop::Unsupported(format!(
+                    "`{name}` sets an alarm on a wait that the library cannot see"
+                )));
             } else if matches!(activity, Activity::Sleeping | Activity::Blocked { has_timeout: true, .. }) {
                 let name = self.processes.name(pid);
                 return Err(Stop::Unsupported(format!("`{name}` waits without calling the C library")));

@@ -26,6 +26,7 @@ pub struct Overlays {
     /// What the root holds at first: each path, with its target if it is a link.
     in_root: Vec<(PathBuf, Option<PathBuf>)>,
     /// Overlays mark deleted folders with attributes, of which a user namespace can set only the user's.
+    /// Those cannot mark a renamed folder.
     options: &'static str,
 }
 
@@ -50,7 +51,7 @@ impl Overlays {
         let mounts = plan(settings, scratch, mount_points, &root)?;
         let in_root = entries(&root).into_iter().map(|path| (path.clone(), path.read_link().ok())).collect();
         let is_privileged = fs::read_to_string("/proc/self/uid_map")?.contains(&u32::MAX.to_string());
-        let options = if is_privileged { "" } else { ",userxattr" };
+        let options = if is_privileged { ",redirect_dir=on" } else { ",userxattr" };
         let mut overlays = Self { scratch: scratch.into(), mounts, in_root, options };
         (0..overlays.mounts.len()).try_for_each(|index| overlays.mount(index))?;
         overlays.reset()?;

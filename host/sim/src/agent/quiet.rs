@@ -12,10 +12,11 @@ use crate::trial::RunningTrial;
 
 /// In real time, how long a server must be quiet if the manifest does not say.
 const REAL_QUIET_MS: u64 = 1_000;
-/// In virtual time, how long it must be quiet at least, and how long while a failed call has not been made good.
+/// In virtual time, how long it must be quiet at least.
 const QUIET_MS: u64 = 60_000;
-const QUIET_AFTER_FAILURE_MS: u64 = 600_000;
-/// After that it is watched for as long as that is cheap: until its own timers have woken it this often.
+/// It is watched for this long, or for the deadline if that is longer, while a failed call has not been made good.
+const LONG_QUIET_MS: u64 = 600_000;
+/// The same holds for as long as watching is cheap: until its own timers have woken it this often.
 const MAX_IDLE_WAKES: u64 = 1_000;
 /// How often to look, in real time, and in virtual time at first.
 const REAL_STEP_MS: u64 = 50;
@@ -89,13 +90,8 @@ impl TrialHandle {
                 Some(wakes) => {
                     since = since.filter(|(at_ms, _)| *at_ms == last_ms).or(Some((last_ms, wakes())));
                     let is_cheap = since.is_some_and(|(_, before)| wakes() - before < MAX_IDLE_WAKES);
-                    let least_ms = match activity {
-                        Activity { is_polling: false, .. } if is_cheap => {
-                            QUIET_AFTER_FAILURE_MS.max(deadline_ms)
-                        }
-                        Activity { is_polling: false, has_failure: true, .. } => QUIET_AFTER_FAILURE_MS,
-                        _ => QUIET_MS,
-                    };
+                    let is_watched_long = !activity.is_polling && (is_cheap || activity.has_failure);
+                    let least_ms = if is_watched_long { LONG_QUIET_MS.max(deadline_ms) } else { QUIET_MS };
                     (least_ms.max(linger_ms), STEP_MS.max((now_ms - last_ms) / 4))
                 }
             };
