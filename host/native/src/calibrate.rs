@@ -10,7 +10,7 @@ use crate::agent::NativeAgent;
 use crate::environment::NetworkAccess;
 use crate::instance::{CannotFork, Mode, Start};
 use crate::launch::Launcher;
-use crate::support_files::{IMPORTS_FILE, LIBRARY};
+use crate::support_files::{IMPORTS_FILE, LIBRARY, LIBRARY_FILE};
 
 /// Runs one clean trial of an agent, always on the same seed.
 type RunTrial<'a> = &'a dyn Fn(&NativeAgent) -> Result<Trace>;
@@ -21,10 +21,21 @@ struct Calibration<'a> {
     run: RunTrial<'a>,
 }
 
-/// Says why the agent must run in real time, where no trial is needed to know that.
-fn known_reason(launcher: &Launcher, target: &Target) -> Option<&'static str> {
+/// Says why the library cannot be preloaded into any agent, if it cannot.
+fn why_no_library(launcher: &Launcher) -> Option<&'static str> {
     if LIBRARY.is_empty() {
         Some("virtual time needs Linux with glibc")
+    } else if launcher.files.path(LIBRARY_FILE).to_string_lossy().contains([' ', ':']) {
+        Some("the path of TMPDIR has a space or a colon, which LD_PRELOAD cannot hold")
+    } else {
+        None
+    }
+}
+
+/// Says why the agent must run in real time, where no trial is needed to know that.
+fn known_reason(launcher: &Launcher, target: &Target) -> Option<&'static str> {
+    if let Some(why) = why_no_library(launcher) {
+        Some(why)
     } else if launcher.network != NetworkAccess::Isolated {
         Some("its network is open, and answers from outside take real time")
     } else if !target.agent.sockets.is_empty() {
@@ -59,7 +70,7 @@ pub fn calibrate(
     let real = |why: &str| NativeMode { why_real: Some(why.into()), ..NativeMode::default() };
     match known_reason(launcher, target) {
         _ if wants_real_time => (calibration.agent(false, Start::Cold), real("the run is `--real-time`")),
-        Some(why) if LIBRARY.is_empty() => (calibration.agent(false, Start::Cold), real(why)),
+        Some(why) if why_no_library(launcher).is_some() => (calibration.agent(false, Start::Cold), real(why)),
         Some(why) => calibration.choose_start(real(why), calibration.learn(false)),
         None => {
             let agent = calibration.agent(true, Start::Learning);

@@ -193,7 +193,7 @@ mod descendants {
     /// Each has the target's own path in its command line, by which it is found from outside its sandbox.
     fn spawning(ending: &str, rest: &str) -> Scratch {
         let folder = agent("", &format!("agent.keep = ['kept']\n{rest}"));
-        let sleep = format!("bash -c 'exec -a {} sleep 600'", folder.path().display());
+        let sleep = format!("bash -c 'exec -a \"{}\" sleep 600'", folder.path().display());
         let script =
             format!("{sleep} & (setsid env -i {sleep} >/dev/null 2>&1 &); touch kept/ready; {ending}");
         folder.write("agent.sh", format!("{PRELUDE}{script}\n"));

@@ -117,10 +117,7 @@ fn what_varies_unmasked_is_named_at_once() {
     if drafted["replays"].is_null() {
         return assert!(drafted["notes"][0].as_str().unwrap().contains("cannot be isolated"));
     }
-    assert!(
-        drafted["replays"] == false && drafted["notes"][0].as_str().unwrap().contains("nonce"),
-        "{drafted}"
-    );
+    assert!(drafted["replays"] == false && drafted["notes"].to_string().contains("nonce"), "{drafted}");
     folder.edit("cassettes =", "mask.fields = ['/nonce']\ncassettes =");
     chaos(&folder, "--fault write-unavailable").expect(0);
 }

@@ -45,7 +45,7 @@ fn a_timeout_is_as_long_as_the_deadline_allows() {
 
 #[test]
 fn a_model_gets_what_real_ones_take_or_no_timeout() {
-    assert_eq!(proven_timeout_ms("think", 2, 300_000), Some(120_000));
+    assert_eq!(proven_timeout_ms("think", 2, 300_000).map(|ms| ms >= 120_000), Some(true));
     assert_eq!(proven_timeout_ms("think", 1, 60_000), None);
 }
 

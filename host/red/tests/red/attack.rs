@@ -18,7 +18,7 @@ fn weak_links_are_named_from_the_traces() {
     let lose = "{ do = 'forward' }, { do = 'disconnect' }";
     let read = || json!([must("GET /items")]);
     for (acts, steps, endpoint, says) in [
-        (read(), "{ do = 'delay', ms = 99000 }", "items", "no timeout"),
+        (read(), "{ do = 'delay', ms = 99000 }", "items", "no timeout (still waiting after 30 s)"),
         (read(), "{ do = 'disconnect' }", "items", "does not recover from a transient error"),
         (
             read(),
@@ -67,7 +67,7 @@ fn a_named_fault_that_never_fires_is_no_pass_and_is_left_out_of_the_score() {
 
 #[test]
 fn a_standard_fault_may_never_fire_unless_none_does() {
-    let card = attack(json!([call("POST /mail")]), "");
+    let card = attack(json!([{"call": {"route": "POST /mail", "timeout_ms": 5_000}}]), "");
     assert!(card.faults.iter().any(|fault| fault.score.fired == 0) && card.held());
     assert!(!attack(json!([]), "").held());
 }
