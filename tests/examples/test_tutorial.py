@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support.project import REPOSITORY
+from support.project import REPOSITORY, Project
 
 pytestmark = [pytest.mark.slow, pytest.mark.realtime]
 
@@ -14,8 +14,10 @@ def keys(timeline):
     return "".join(re.findall(r"\(key (\w)\)", timeline))
 
 
-def test_the_tutorial_as_written(project):
+def test_the_tutorial_as_written(tmp_path):
     """Runs its shell blocks in one shell. Each line of a text block must be in what the block before it printed."""
+    # This folder is also TMPDIR, and virtual time needs one with no space in its path.
+    project = Project(tmp_path)
     page = (REPOSITORY / "docs" / "tutorial.md").read_text()
     blocks = re.findall(r"```(sh|text)\n(.*?)```", page, re.DOTALL)
     script = "".join(f"{code}echo '<end of block>'\n" for kind, code in blocks if kind == "sh")
