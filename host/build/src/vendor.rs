@@ -19,7 +19,7 @@ pub fn sdk_files(language: Language) -> Vec<(String, String)> {
     let copy = |(path, text): (&str, &str)| {
         let text = match (language, path) {
             (Language::Rust, "Cargo.toml") => standalone_crate(text),
-            (Language::Rust, _) => text.replace("\"../../wit\"", "\"../wit\""),
+            (Language::Rust, _) => text.replace("\"../../wit", "\"../wit"),
             (Language::TypeScript, "package.json") => self_building_package(text),
             _ => text.into(),
         };

@@ -130,6 +130,10 @@ impl Headers {
         &self.0
     }
 
+    pub fn into_fields(self) -> Vec<(String, String)> {
+        self.0
+    }
+
     pub fn hash_into(&self, hasher: &mut Hasher) {
         hasher.number(self.0.len() as u64);
         for (name, value) in &self.0 {

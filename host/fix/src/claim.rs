@@ -86,8 +86,6 @@ impl LastRun {
                 ));
             }
         }
-        let harm =
-            self.harm.iter().map(|harm| format!("The target's own fixes harm healthy traffic: {harm}."));
-        Conclusion::of(proof.named_scores().filter_map(unserved).chain(harm).collect(), doubts)
+        Conclusion::of(proof.named_scores().filter_map(unserved).chain(self.harms.clone()).collect(), doubts)
     }
 }

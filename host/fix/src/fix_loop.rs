@@ -18,7 +18,7 @@ use crate::blue::{FaultEvidence, FixRequest, Fixer, Submission, TriedProposal, W
 use crate::claim::ProofClaim;
 use crate::event::FixEvent;
 use crate::guard::{AcceptedFix, RegressionTest};
-use crate::judge::{AcceptanceCriteria, Judge, Judgement, LastRun};
+use crate::judge::{AcceptanceCriteria, Judge, Judgement, LastRun, LateHarm, StackChange};
 use crate::limits::{MAX_ATTEMPTS_PER_FAULT, MAX_LAST_RUNS};
 use crate::result::{Attempt, FixResult, SurvivingFault};
 
@@ -32,7 +32,7 @@ pub struct FixOptions {
 }
 
 /// The progress of the work on one fault.
-#[derive(Default)]
+#[derive(Default, Clone)]
 struct FaultProgress {
     status: FaultStatus,
     evidence: FaultEvidence,
@@ -54,6 +54,15 @@ enum FaultStatus {
     Stuck,
 }
 
+/// The state of the loop just before a fix was accepted, to which it returns if that fix is withdrawn.
+struct Checkpoint {
+    /// The index of the fix's fault, and below of its attempt.
+    fault: usize,
+    attempt: usize,
+    progress: Vec<FaultProgress>,
+    outlasted_count: usize,
+}
+
 struct FixLoop<'a> {
     runner: &'a Runner,
     red: &'a Red<'a>,
@@ -67,6 +76,8 @@ struct FixLoop<'a> {
     attempts: Vec<Attempt>,
     outlasted: Vec<SurvivingFault>,
     accepted: Vec<AcceptedFix<'a>>,
+    /// One for each accepted fix, as are the wins.
+    checkpoints: Vec<Checkpoint>,
     wins: Vec<Win>,
 }
 
@@ -90,6 +101,7 @@ pub fn run(
         attempts: Vec::new(),
         outlasted: Vec::new(),
         accepted: Vec::new(),
+        checkpoints: Vec::new(),
         wins: Vec::new(),
     };
     // If clean trials already fail, a fix's effect cannot be told from that noise, so none is tried.
@@ -106,12 +118,12 @@ impl<'a> FixLoop<'a> {
     /// Fixes the failing faults. Returns the final stack's scorecard on Red's seeds, and its last run.
     fn fix_and_prove(&mut self, before: &Scorecard) -> Result<(Scorecard, Option<LastRun>)> {
         let (mut after, mut last_run) = (before.clone(), None);
-        let (mut fixes_measured, mut fixes_in_last_run) = (0, None);
+        let (mut measured, mut in_last_run) = (self.stack.clone(), None);
         self.open_failing(before, false);
         loop {
             self.work_through_faults()?;
-            if self.accepted.len() > fixes_measured {
-                fixes_measured = self.accepted.len();
+            if !Arc::ptr_eq(&measured, &self.stack) {
+                measured = self.stack.clone();
                 let trials = TrialSet::new(self.options.seed, self.options.trials);
                 after = self.red.attack_again(&self.stack, trials)?;
                 if self.open_failing(&after, true) {
@@ -119,25 +131,62 @@ impl<'a> FixLoop<'a> {
                 }
             }
             // A stack gets one last run: repeating it until it passes would prove nothing.
-            if fixes_in_last_run == Some(fixes_measured) {
+            if in_last_run.as_ref().is_some_and(|stack| Arc::ptr_eq(stack, &self.stack)) {
                 break;
             }
-            let can_prove = self.progress.iter().all(|progress| progress.status != FaultStatus::Stuck);
-            let run = match self.judge.last_run(self.red, &self.stack, last_run.as_ref(), can_prove) {
+            in_last_run = Some(self.stack.clone());
+            let (mut run, harm) = match self.last_run(last_run.as_ref()) {
                 // A cap was reached. Return the fixes so far, unproven, so that their patch is still written.
                 Err(_) if self.runner.has_hit_model_cap() => return Ok((after, None)),
                 run => run?,
             };
-            let (number, proof) = (run.number, &run.scorecard);
-            let held = run.conclusion(before).held();
-            (self.observe)(&FixEvent::LastRun { number, trials: proof.baseline.trials, held });
-            let reopened = number < MAX_LAST_RUNS && self.open_failing(proof, true);
-            (last_run, fixes_in_last_run) = (Some(run), Some(fixes_measured));
-            if !reopened {
-                break;
+            if let Some(LateHarm { index, reasons, .. }) = &harm {
+                run.harms.push(format!("`{}` does harm. {}", self.accepted[*index].fix, reasons.join(" ")));
+            }
+            let (number, held) = (run.number, run.conclusion(before).held());
+            (self.observe)(&FixEvent::LastRun { number, trials: run.scorecard.baseline.trials, held });
+            let run = last_run.insert(run);
+            match harm {
+                _ if number >= MAX_LAST_RUNS => break,
+                Some(harm) => self.withdraw(harm),
+                None if self.open_failing(&run.scorecard, true) => {}
+                None => break,
             }
         }
         Ok((after, last_run))
+    }
+
+    /// Makes a last run of the stack, and finds any accepted fix that it shows to do harm.
+    fn last_run(&self, earlier: Option<&LastRun>) -> Result<(LastRun, Option<LateHarm>)> {
+        let can_prove = self.progress.iter().all(|progress| progress.status != FaultStatus::Stuck);
+        let run = self.judge.last_run(self.red, &self.stack, earlier, can_prove)?;
+        let later_stacks = self.accepted.iter().skip(1).map(|next| &next.stack_before).chain([&self.stack]);
+        let changes = self.accepted.iter().zip(later_stacks);
+        let changes = changes.map(|(one, after)| StackChange { fix: &one.fix, before: &one.stack_before, after });
+        let harm = self.judge.find_late_harm(&run, &changes.collect_vec())?;
+        Ok((run, harm))
+    }
+
+    /// Takes a harmful fix out of the stack, and with it the later ones, which were judged on top of it.
+    fn withdraw(&mut self, LateHarm { index, mut reasons, trials }: LateHarm) {
+        let (harmful, checkpoints) = (self.accepted.split_off(index).remove(0), self.checkpoints.split_off(index));
+        let Checkpoint { fault, attempt, progress, outlasted_count } = &checkpoints[0];
+        self.stack = harmful.stack_before;
+        self.progress.clone_from(progress);
+        self.outlasted.truncate(*outlasted_count);
+        self.wins.truncate(index);
+        self.attempts[*attempt].trials += trials;
+        let tried = &mut self.progress[*fault].evidence.tried;
+        if let Some(tried) = tried.iter_mut().rfind(|tried| tried.proposal.name == harmful.fix) {
+            (tried.fell_short, tried.reasons) = (false, reasons.clone());
+        }
+        reasons.insert(0, "It passed its attempt, and the last run showed that it does harm.".into());
+        let for_later = vec![format!("It was judged on top of `{}`, which is withdrawn.", harmful.fix)];
+        for checkpoint in &checkpoints {
+            let attempt = &mut self.attempts[checkpoint.attempt];
+            (attempt.accepted, attempt.reasons) = (false, std::mem::replace(&mut reasons, for_later.clone()));
+            (self.observe)(&FixEvent::Judged(attempt));
+        }
     }
 
     /// Opens each closed fault under which a user was not served. Returns whether there was one.
@@ -244,11 +293,13 @@ impl<'a> FixLoop<'a> {
             for (entry, mut judgement) in entries.into_iter().zip(judgements) {
                 let fix = self.record_attempt(index, entry, &judgement);
                 if let Some(stack) = judgement.accepted.take() {
-                    winner = Some((fix, stack, judgement));
+                    winner = Some((fix, self.attempts.len() - 1, stack, judgement));
                 }
             }
             // If no proposal was accepted, the current stack stays as it is.
-            let Some((fix, stack, judgement)) = winner else { continue };
+            let Some((fix, attempt, stack, judgement)) = winner else { continue };
+            let (progress, outlasted_count) = (self.progress.clone(), self.outlasted.len());
+            self.checkpoints.push(Checkpoint { fault: index, attempt, progress, outlasted_count });
             self.progress[index].status = FaultStatus::Closed;
             let target = runner.target.name.clone();
             self.wins.push(Win { target, fault: fault.name.clone(), flaws, fix: fix.clone() });

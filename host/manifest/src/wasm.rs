@@ -50,6 +50,16 @@ pub fn exports_start(module: &[u8]) -> bool {
     })
 }
 
+/// Whether a component exports an interface whose name starts with `prefix`.
+pub fn exports_interface(component: &[u8], prefix: &str) -> bool {
+    sections(component).any(|section| match section {
+        Payload::ComponentExportSection(exports) => {
+            exports.into_iter().map_while(Result::ok).any(|export| export.name.name.starts_with(prefix))
+        }
+        _ => false,
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

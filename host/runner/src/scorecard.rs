@@ -106,6 +106,9 @@ pub struct Score {
     pub failures: Vec<ListedFailure>,
     /// The first trials that gave up where they need not have.
     pub given_up: Vec<ListedFailure>,
+    /// The seeds of the first trials that missed the goal and still served the user, as by a hand-off.
+    #[serde(skip)]
+    pub excused_misses: Vec<u64>,
     /// The scores of the struck trials, grouped by the first call that was struck.
     pub strikes: Vec<StrikeScore>,
     /// The first few distinct gaps in the backend.

@@ -13,10 +13,11 @@ use bulwark_core::trace::Role;
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedReceiver;
 use wasmtime::Store;
+use wasmtime::component::{ComponentExportIndex, Instance, InstancePre, TypedFunc};
 
 use crate::Simulator;
 use crate::bindings::backend::BackendPre;
-use crate::bindings::{self, service};
+use crate::bindings::{self, RequestView, RouteView, service};
 use crate::clock::agents_date;
 use crate::delivery::{record_and_send, record_gap};
 use crate::error::{exceeded, malformed, unreadable};
@@ -34,8 +35,28 @@ pub struct LoadedBackend {
     pub service: Option<usize>,
     pub spec: BackendConfig,
     pub digest: Digest,
-    pre: BackendPre<Sandbox>,
+    pre: InstancePre<Sandbox>,
+    /// The functions of `service`: `setup`, `serve` and `ledger`.
+    exports: [ComponentExportIndex; 3],
+    imports_wasi: bool,
     identity: InstanceIdentity,
+}
+
+/// The functions of one instance. Unlike the generated ones, they borrow a request and need no stack of their own.
+#[derive(Clone, Copy)]
+struct ServiceFunctions {
+    setup: TypedFunc<(service::Seeding,), (Result<service::Scenario, String>,)>,
+    serve: TypedFunc<(RequestView<'static>, RouteView<'static>, u64), (service::Reply,)>,
+    ledger: TypedFunc<(), (String,)>,
+}
+
+/// Checks a component's exports against the contract, and finds them.
+fn find_exports(pre: InstancePre<Sandbox>) -> wasmtime::Result<(InstancePre<Sandbox>, [ComponentExportIndex; 3])> {
+    BackendPre::new(pre.clone())?;
+    let service = pre.component().get_export_index(None, "bulwark:plugin/service@0.1.0");
+    let find = |name| pre.component().get_export_index(service.as_ref(), name).expect("it was checked above");
+    let exports = ["setup", "serve", "ledger"].map(find);
+    Ok((pre, exports))
 }
 
 impl LoadedBackend {
@@ -57,8 +78,8 @@ impl LoadedBackend {
             target.component(file).map_err(|error| origin.locate(unreadable(&target.files, file, error)))?
         };
         let plugin = simulator.compile(PluginKind::Backend, file, &bytes);
-        let pre = plugin.and_then(|plugin| plugin.link(false, BackendPre::new));
-        let pre = pre.map_err(|error| origin.locate(error))?;
+        let plugin = plugin.map_err(|error| origin.locate(error))?;
+        let (pre, exports) = plugin.link(false, find_exports).map_err(|error| origin.locate(error))?;
         let mut spec = spec.clone();
         if spec.is_built_in {
             let latencies = target.endpoints.iter().map(|endpoint| (&endpoint.name, endpoint.latency_ms));
@@ -67,16 +88,26 @@ impl LoadedBackend {
         let chooser =
             service.map_or("backend".into(), |index| format!("backend {}", target.services[index].name));
         let identity = InstanceIdentity::new(Role::Backend, file, &chooser);
-        Ok(Self { service, spec, digest: Digest::of(&bytes), pre, identity })
+        Ok(Self { service, spec, digest: Digest::of(&bytes), pre, exports, imports_wasi: plugin.imports_wasi, identity })
+    }
+
+    fn functions(&self, store: &mut Store<Sandbox>, instance: Instance) -> wasmtime::Result<ServiceFunctions> {
+        let [setup, serve, ledger] = self.exports;
+        Ok(ServiceFunctions {
+            setup: instance.get_typed_func(&mut *store, setup)?,
+            serve: instance.get_typed_func(&mut *store, serve)?,
+            ledger: instance.get_typed_func(store, ledger)?,
+        })
     }
 
     /// Runs an instance of the backend for one trial. If it fails, the trial has no verdict.
     pub async fn run(self: Arc<Self>, trial: Arc<RunningTrial>, mut jobs: UnboundedReceiver<BackendJob>) {
-        let mut store = Sandbox::new_store(self.pre.engine(), trial.clone(), self.identity.clone(), None);
+        let mut store = Sandbox::new_store(self.pre.engine(), trial.clone(), self.identity.clone().into(), self.imports_wasi);
         let work = async {
-            let instance = self.pre.instantiate_async(&mut store).await?;
+            let instance = Sandbox::instantiate(&mut store, &self.pre).await?;
+            let guest = self.functions(&mut store, instance)?;
             while let Some(job) = jobs.recv().await {
-                self.run_job(instance.bulwark_plugin_service(), &mut store, job).await?;
+                self.run_job(guest, &mut store, job).await?;
             }
             wasmtime::Result::<()>::Ok(())
         };
@@ -90,7 +121,7 @@ impl LoadedBackend {
 
     async fn run_job(
         &self,
-        guest: &service::Guest,
+        guest: ServiceFunctions,
         store: &mut Store<Sandbox>,
         job: BackendJob,
     ) -> wasmtime::Result<()> {
@@ -106,7 +137,7 @@ impl LoadedBackend {
                 }
                 let seed = seed::derive(trial.seed, &self.identity.chooser, 0);
                 let seeding = service::Seeding { seed, config: config.to_string(), task };
-                match guest.call_setup(&mut *store, &seeding).await? {
+                match Sandbox::call(store, guest.setup, (seeding,)).await?.0 {
                     Ok(scenario) => {
                         _ = done.send((scenario.task, parse_json(&trial, "fixtures", &scenario.fixtures)?))
                     }
@@ -119,9 +150,9 @@ impl LoadedBackend {
                 }
             }
             BackendJob::Serve(delivery) => {
-                let (request, route) = bindings::to_guest(&trial.target, &delivery.routed);
+                let (request, route) = bindings::views(&trial.target, &delivery.routed);
                 store.data_mut().serving_endpoint = Some(delivery.routed.endpoint);
-                let reply = guest.call_serve(&mut *store, &request, &route, trial.clock.now_ms()).await?;
+                let (reply,) = Sandbox::call(store, guest.serve, (request, route, trial.clock.now_ms())).await?;
                 store.data_mut().serving_endpoint = None;
                 let reply = checked_reply(&trial.target, delivery.routed.endpoint, reply)?;
                 if reply.head.headers.get(GAP_HEADER).is_some() {
@@ -132,7 +163,7 @@ impl LoadedBackend {
                 }
             }
             BackendJob::Ledger(done) => {
-                _ = done.send(parse_json(&trial, "a ledger", &guest.call_ledger(store).await?)?)
+                _ = done.send(parse_json(&trial, "a ledger", &Sandbox::call(store, guest.ledger, ()).await?.0)?)
             }
         }
         Ok(())

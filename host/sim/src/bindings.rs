@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use bulwark_common::http::{Effect, Head, HeadError, Headers, Request};
 use bulwark_core::Target;
 use bulwark_core::route::RoutedRequest;
+use wasmtime::component::{ComponentType, Lower};
 
 pub mod layer {
     wasmtime::component::bindgen!({
@@ -32,9 +33,16 @@ pub mod backend {
 }
 
 pub mod agent {
-    wasmtime::component::bindgen!({ path: "../../wit", world: "agent", exports: { default: async } });
+    wasmtime::component::bindgen!({
+        path: ["../../wit", "../../wit/direct"],
+        world: "bulwark:direct/agent",
+        imports: { default: async },
+        exports: { default: async },
+        with: { "bulwark:plugin/types": super::layer::bulwark::plugin::types },
+    });
 }
 
+pub use agent::bulwark::direct::http as direct_http;
 pub use backend::exports::bulwark::plugin::service;
 pub use layer::bulwark::plugin::{chain, control, expression, trial, types};
 pub use layer::exports::bulwark::plugin::middleware;
@@ -51,7 +59,7 @@ impl From<Effect> for types::Effect {
 
 impl From<Head> for types::Head {
     fn from(head: Head) -> Self {
-        Self { status: head.status, headers: head.headers.fields().into() }
+        Self { status: head.status, headers: head.headers.into_fields() }
     }
 }
 
@@ -62,6 +70,36 @@ impl types::Head {
     }
 }
 
+/// A `request` that borrows its parts, so that they are copied once, straight into the guest.
+#[derive(ComponentType, Lower)]
+#[component(record)]
+pub struct RequestView<'a> {
+    service: &'a str,
+    method: &'a str,
+    path: &'a str,
+    headers: &'a [(String, String)],
+    body: &'a [u8],
+}
+
+/// A `route` that borrows its parts.
+#[derive(ComponentType, Lower)]
+#[component(record)]
+pub struct RouteView<'a> {
+    endpoint: &'a str,
+    effect: types::Effect,
+    params: &'a [(String, String)],
+}
+
+pub fn views<'a>(target: &'a Target, routed: &'a RoutedRequest) -> (RequestView<'a>, RouteView<'a>) {
+    let (Request { method, path, headers, body }, endpoint) = (&routed.request, &target.endpoints[routed.endpoint]);
+    let service = &target.services[routed.service].name;
+    (
+        RequestView { service, method, path, headers: headers.fields(), body },
+        RouteView { endpoint: &endpoint.name, effect: endpoint.effect.into(), params: &routed.params },
+    )
+}
+
+/// Copies a request for a concurrent call, which must own its parameters.
 pub fn to_guest(target: &Target, routed: &RoutedRequest) -> (types::Request, types::Route) {
     let (request, endpoint) = (&routed.request, &target.endpoints[routed.endpoint]);
     let request = types::Request {

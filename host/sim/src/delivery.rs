@@ -28,8 +28,7 @@ pub fn dispatch(
     let agent = agent.unwrap_or_else(|| responder.gone.clone());
     let delivery = Delivery { routed, responder, agent, in_flight: trial.in_flight() };
     match (layer, &trial.production) {
-        // If the layer has trapped, the job is dropped, which breaks the connection.
-        (Some(layer), _) => drop(layer.jobs.send(LayerJob::Handle(delivery))),
+        (Some(layer), _) => layer.send(LayerJob::Handle(delivery)),
         (None, Some(_)) if trial.is_aborted() => {}
         (None, Some(production)) => send_to_service(production, delivery),
         (None, None) => answer(trial, delivery),

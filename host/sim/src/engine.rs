@@ -26,7 +26,7 @@ const GROWTH_RESERVE_BYTES: u64 = 32 << 20;
 const SMALL_GROWTH_RESERVE_BYTES: u64 = 1 << 20;
 
 pub struct Engines {
-    /// The engine for agents and backends, which run faster without support for concurrent calls.
+    /// The engine for all but the layers that export async functions. It is faster without support for those.
     pub plain: Engine,
     pub concurrent: Engine,
 }
@@ -34,7 +34,7 @@ pub struct Engines {
 impl Engines {
     pub fn new(strategy: Strategy, jobs: Option<u32>, cache: Option<Cache>) -> Result<Self> {
         Ok(Self {
-            plain: engine(strategy, false, jobs.map(|jobs| jobs * PLAIN_INSTANCES), cache.clone())?,
+            plain: engine(strategy, false, jobs.map(|jobs| jobs * (PLAIN_INSTANCES + LAYER_INSTANCES)), cache.clone())?,
             concurrent: engine(strategy, true, jobs.map(|jobs| jobs * LAYER_INSTANCES), cache)?,
         })
     }

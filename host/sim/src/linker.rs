@@ -11,12 +11,15 @@ use wasmtime_wasi::p2::bindings::clocks::monotonic_clock::Host;
 
 use crate::agent::GrantedFolder;
 use crate::bindings::backend::Backend;
+use crate::bindings::direct_http;
 use crate::bindings::layer::Layer;
 use crate::error::exceeded;
+use crate::layer::add_waits_to_linker;
 use crate::sandbox::{Sandbox, WASI_VERSION};
 use crate::shared_time;
 
 pub const CONTRACT: &str = "bulwark:plugin/";
+pub const DIRECT_CONTRACT: &str = "bulwark:direct/";
 pub const SOCKETS: &str = "wasi:sockets/";
 
 /// The WASI interfaces that every plugin may import, since a language's runtime needs them to start.
@@ -31,15 +34,19 @@ pub enum PluginKind {
     Backend,
     #[strum(to_string = "a layer")]
     Layer,
+    /// A layer with an event loop of its own, which exports `bulwark:direct/events`.
+    #[strum(to_string = "a layer")]
+    DirectLayer,
 }
 
 impl PluginKind {
     pub fn may_import(self, name: &str) -> bool {
         let own: &[&str] = match self {
             // Runtimes import sockets whether or not the program uses them. Using one ends the trial.
-            Self::Agent => &["wasi:http/", SOCKETS],
+            Self::Agent => &["wasi:http/", "bulwark:direct/http@", "bulwark:plugin/types@", SOCKETS],
             Self::Backend => &["bulwark:plugin/types@", "bulwark:plugin/trial@"],
             Self::Layer => &[CONTRACT],
+            Self::DirectLayer => &[CONTRACT, "bulwark:direct/waits@"],
         };
         own.iter().chain(&RUNTIME_IMPORTS).any(|prefix| name.starts_with(prefix))
     }
@@ -90,10 +97,12 @@ pub fn linker(engine: &Engine, kind: PluginKind, notes_files: bool) -> wasmtime:
     match kind {
         PluginKind::Agent => {
             wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
+            direct_http::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
             GrantedFolder::make_deterministic(&mut linker)?;
         }
         PluginKind::Backend => Backend::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?,
         PluginKind::Layer => Layer::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?,
+        PluginKind::DirectLayer => add_waits_to_linker(&mut linker)?,
     }
     Ok(linker)
 }

@@ -4,29 +4,32 @@ use std::fmt::Display;
 
 use bulwark_common::InputError;
 use bulwark_common::text::excerpt;
-use bulwark_manifest::wasm::{custom_section, exports_start, imported_modules};
+use bulwark_manifest::wasm::{custom_section, exports_interface, exports_start, imported_modules};
 use wasi_preview1_component_adapter_provider as adapters;
 use wasmtime::component::{Component, InstancePre};
 
 use crate::Simulator;
-use crate::linker::{CONTRACT, PluginKind, SOCKETS, linker};
+use crate::linker::{CONTRACT, DIRECT_CONTRACT, PluginKind, SOCKETS, linker};
 use crate::sandbox::Sandbox;
 
 const CONTRACT_VERSION: &str = "@0.1.";
 const CORE_MODULE_HEADER: &[u8] = b"\0asm\x01\0\0\0";
+const DIRECT_LAYER_EXPORT: &str = "bulwark:direct/events@";
 const PROGRAM_EXPORT: &str = "wasi:cli/run@";
 
 /// A custom section by which a component says that it holds a language's runtime.
 const RUNTIME_SECTION: &str = "bulwark-runtime";
 
 pub struct Plugin {
-    kind: PluginKind,
+    pub kind: PluginKind,
     file: String,
     component: Component,
     /// Whether it is a `wasi:cli` command that does not export Bulwark's `run`.
     pub is_program: bool,
     /// Whether it holds a language runtime, which imports sockets and asks for folders even if unused.
     has_runtime: bool,
+    /// Whether it imports any of WASI, some of whose functions wait.
+    pub imports_wasi: bool,
 }
 
 impl Plugin {
@@ -75,17 +78,23 @@ impl Simulator {
         let encoded = encoded.map_err(|error| {
             refuse(format!("is a core module that cannot be made a component: {}", short_message(&error)))
         })?;
-        let component = self.component(file, encoded.as_deref().unwrap_or(bytes), kind == PluginKind::Layer);
+        let bytes = encoded.as_deref().unwrap_or(bytes);
+        let is_direct = kind == PluginKind::Layer && exports_interface(bytes, DIRECT_LAYER_EXPORT);
+        let kind = if is_direct { PluginKind::DirectLayer } else { kind };
+        let component = self.component(file, bytes, kind == PluginKind::Layer);
         let component = component.map_err(|error| mismatch(kind, file, &error))?;
 
         let (engine, shape) = (component.engine(), component.component_type());
         let imports: Vec<_> = shape.imports(engine).map(|(name, _)| name).collect();
         let exports: Vec<_> = shape.exports(engine).map(|(name, _)| name).collect();
-        let is_other_version = |name: &&&str| name.starts_with(CONTRACT) && !name.contains(CONTRACT_VERSION);
+        let is_other_version = |name: &&&str| {
+(name.starts_with(CONTRACT) || name.starts_with(DIRECT_CONTRACT)) && !name.contains(CONTRACT_VERSION)
+};
         if let Some(name) = imports.iter().chain(&exports).find(is_other_version) {
             let known = "this Bulwark knows only version 0.1 of the contract";
             return Err(refuse(format!("is built on `{name}`, and {known}")));
         }
+        let imports_wasi = imports.iter().any(|name| name.starts_with("wasi:"));
         let is_given = |name: &str| kind.may_import(name) || (is_marked && name.starts_with(SOCKETS));
         let refused: Vec<_> = imports.into_iter().filter(|name| !is_given(name)).collect();
         if !refused.is_empty() {
@@ -94,6 +103,6 @@ impl Simulator {
         let is_program =
             !exports.contains(&"run") && exports.iter().any(|name| name.starts_with(PROGRAM_EXPORT));
         let has_runtime = is_marked || is_program;
-        Ok(Plugin { kind, file: file.into(), component: component.clone(), is_program, has_runtime })
+        Ok(Plugin { kind, file: file.into(), component: component.clone(), is_program, has_runtime, imports_wasi })
     }
 }

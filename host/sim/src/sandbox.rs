@@ -1,5 +1,6 @@
 //! The store that each instance gets: virtual clocks, seeded randomness, no sockets, and limits.
 
+use std::mem::swap;
 use std::sync::Arc;
 
 use bulwark_common::InputError;
@@ -11,7 +12,9 @@ use bulwark_common::text::{clip, one_line};
 use bulwark_core::trace::{EventKind, Party, Role};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::SeedableRng;
-use wasmtime::component::{ResourceTable, ResourceTableError};
+use wasmtime::component::{
+    ComponentNamedList, Instance, InstancePre, Lift, Lower, ResourceTable, ResourceTableError, TypedFunc,
+};
 use wasmtime::{CallHook, Engine, ResourceLimiter, Result, Store, StoreContextMut, Trap};
 use wasmtime_wasi::p2::pipe::MemoryOutputPipe;
 use wasmtime_wasi::{WasiCtx, WasiCtxBuilder, WasiCtxView, WasiView};
@@ -20,7 +23,7 @@ use wasmtime_wasi_http::{WasiHttpCtxView, WasiHttpView};
 use crate::agent::AgentHttp;
 use crate::bindings::{trial, types};
 use crate::error::{PluginError, exceeded, malformed};
-use crate::layer::LayerState;
+use crate::layer::{LayerState, Waits};
 use crate::trial::RunningTrial;
 
 /// The WASI version that Wasmtime defines. Every 0.2 import resolves to it, so overrides must name it.
@@ -46,6 +49,11 @@ pub struct Sandbox {
     pub table: ResourceTable,
     /// What a fault or a fix keeps. Other plugins leave it empty.
     pub layer: LayerState,
+    pub waits: Waits,
+    /// How many layers share the instance. Each adds its own allowance of memory.
+    pub layers_started: u64,
+    /// Whether a call into the instance may have to wait, and so needs a stack of its own.
+    may_wait: bool,
     /// The agent's `wasi:http`. It is made on first use.
     http: Option<AgentHttp>,
     chooser: Arc<str>,
@@ -74,12 +82,33 @@ impl InstanceIdentity {
     }
 }
 
+/// The part of a store's data that is one plugin's own, where several share an instance.
+pub struct PluginState {
+    identity: InstanceIdentity,
+    layer: LayerState,
+    last_note: String,
+    records: u64,
+}
+
+impl PluginState {
+    pub fn new(identity: InstanceIdentity, layer: LayerState) -> Self {
+        Self { identity, layer, last_note: String::new(), records: 0 }
+    }
+}
+
+impl From<InstanceIdentity> for PluginState {
+    fn from(identity: InstanceIdentity) -> Self {
+        Self::new(identity, LayerState::default())
+    }
+}
+
 impl Sandbox {
+    /// `imports_may_wait` says that the component imports a function that can suspend it.
     pub fn new_store(
         engine: &Engine,
         trial: Arc<RunningTrial>,
-        InstanceIdentity { party, chooser }: InstanceIdentity,
-        grants: Option<WasiCtxBuilder>,
+        PluginState { identity: InstanceIdentity { party, chooser }, layer, last_note, records }: PluginState,
+        imports_may_wait: bool,
     ) -> Store<Self> {
         let limits = trial.target.limits;
         // One byte over the limit, to tell a full pipe from an overflow.
@@ -87,24 +116,26 @@ impl Sandbox {
         let mut table = ResourceTable::new();
         table.set_max_capacity(MAX_HANDLES);
         let is_production = trial.production.is_some();
-        let mut sandbox = Self {
+        let sandbox = Self {
             trial,
             party,
             serving_endpoint: None,
             table,
-            layer: LayerState::default(),
+            layer,
+            waits: Waits::default(),
+            layers_started: 0,
+            may_wait: imports_may_wait || is_production,
             http: None,
             chooser,
             wasi: None,
             stdout,
             stderr,
-            last_note: String::new(),
+            last_note,
             memory_bytes: 0,
             peak_calls: 1,
             host_calls: 0,
-            records: 0,
+            records,
         };
-        sandbox.wasi = grants.map(|grants| sandbox.wasi_with(grants));
         let mut store = Store::new(engine, sandbox);
         store.set_fuel(limits.fuel).expect("the engine consumes fuel");
         if is_production {
@@ -115,6 +146,37 @@ impl Sandbox {
             if matches!(hook, CallHook::CallingHost) { store.data_mut().count_host_call() } else { Ok(()) }
         });
         store
+    }
+
+    pub async fn instantiate(store: &mut Store<Self>, pre: &InstancePre<Self>) -> Result<Instance> {
+        if store.data().may_wait { Box::pin(pre.instantiate_async(store)).await } else { pre.instantiate(store) }
+    }
+
+    /// Calls an export. One that cannot wait runs on the host's own stack, which is cheaper.
+    pub async fn call<P, R>(store: &mut Store<Self>, function: TypedFunc<P, R>, params: P) -> Result<R>
+    where
+        P: ComponentNamedList + Lower,
+        R: ComponentNamedList + Lift + 'static,
+    {
+        match store.data().may_wait {
+            true => Box::pin(function.call_async(store, params)).await,
+            false => function.call(store, params),
+        }
+    }
+
+    /// Makes the store act for another of the plugins that share it. Returns the state of the one before.
+    pub fn replace_plugin(&mut self, mut other: PluginState) -> PluginState {
+        swap(&mut self.party, &mut other.identity.party);
+        swap(&mut self.chooser, &mut other.identity.chooser);
+        swap(&mut self.layer, &mut other.layer);
+        swap(&mut self.last_note, &mut other.last_note);
+        swap(&mut self.records, &mut other.records);
+        other
+    }
+
+    /// Gives an agent its environment, arguments and folder.
+    pub fn grant(&mut self, grants: WasiCtxBuilder) {
+        self.wasi = Some(self.wasi_with(grants));
     }
 
     fn wasi_with(&self, mut grants: WasiCtxBuilder) -> Box<WasiCtx> {
@@ -262,7 +324,7 @@ impl ResourceLimiter for Sandbox {
     fn memory_growing(&mut self, current: usize, desired: usize, max: Option<usize>) -> Result<bool> {
         let total = self.memory_bytes.saturating_add(desired - current);
         let limit = self.trial.target.limits.memory_bytes;
-        if total as u64 > limit * self.peak_calls {
+        if total as u64 > limit * self.peak_calls * self.layers_started.max(1) {
             return exceeded(format!("asked for more than {limit} bytes of memory (limits.memory_bytes)"));
         }
         let fits = max.is_none_or(|max| desired <= max);

@@ -63,10 +63,10 @@ impl Simulator {
         Ok(Arc::new(Self { options, cache, cranelift, winch, layer_components }))
     }
 
-    /// Compiles a component with the configured compiler. Only a layer's engine allows concurrent calls.
-    pub(crate) fn component(&self, file: &str, bytes: &[u8], is_layer: bool) -> wasmtime::Result<Component> {
+    /// Compiles a component with the configured compiler. Only one that `is_async` gets the engine for concurrent calls.
+    pub(crate) fn component(&self, file: &str, bytes: &[u8], is_async: bool) -> wasmtime::Result<Component> {
         let compile = |engines: &Engines| {
-            let engine = if is_layer { &engines.concurrent } else { &engines.plain };
+            let engine = if is_async { &engines.concurrent } else { &engines.plain };
             self.with_progress(file, || Component::new(engine, bytes))
         };
         // Wasmtime's cache cannot be queried, so an empty marker file records that Cranelift compiled this.

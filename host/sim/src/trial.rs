@@ -111,7 +111,16 @@ pub struct LayerLink {
     pub bound: Arc<[bool]>,
     pub needs_task: bool,
     pub needs_outcome: bool,
-    pub jobs: mpsc::UnboundedSender<LayerJob>,
+    /// The layer's place in the stack. It goes with each job, since several layers may share a queue.
+    pub position: usize,
+    pub jobs: mpsc::UnboundedSender<(usize, LayerJob)>,
+}
+
+impl LayerLink {
+    /// Queues a job. If the layer has trapped, the job is dropped, which breaks its connection.
+    pub fn send(&self, job: LayerJob) {
+        let _ = self.jobs.send((self.position, job));
+    }
 }
 
 pub enum LayerJob {

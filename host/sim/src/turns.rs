@@ -17,7 +17,7 @@ impl RunningTrial {
     ) -> T {
         for layer in layers.iter().rev().filter(|layer| needs(layer)) {
             let (done, answer) = oneshot::channel();
-            let _ = layer.jobs.send(job(value.clone(), done));
+            layer.send(job(value.clone(), done));
             tokio::select! {
                 biased;
                 () = self.wait_until(Self::is_aborted) => break,

@@ -91,6 +91,7 @@ fn score(fired: u64, failing: &[u64]) -> Score {
         warnings: Vec::new(),
         failures: failing.iter().map(failure).collect(),
         given_up: Vec::new(),
+        excused_misses: Vec::new(),
         strikes: Vec::new(),
         unanswered: Vec::new(),
     }

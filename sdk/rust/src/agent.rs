@@ -1,4 +1,4 @@
-//! A small blocking HTTP client and clock over WASI, for agents.
+//! A small blocking HTTP client and a clock, for agents.
 //!
 //! ```no_run
 //! use bulwark_sdk::agent::{Request, env};
@@ -16,13 +16,11 @@ use std::fmt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use wasip2::clocks::monotonic_clock;
-use wasip2::http::outgoing_handler;
-use wasip2::http::types::{Fields, IncomingResponse, Method, OutgoingBody, OutgoingRequest, Scheme};
-use wasip2::io::poll::{Pollable, poll};
-use wasip2::io::streams::StreamError;
+
+use crate::bindings::agent::bulwark::direct::http;
+use crate::http::{Headers, find_header};
 
 const NANOS_PER_MS: u64 = 1_000_000;
-const READ_BYTES: u64 = 1 << 20;
 
 /// Exports `fn(String) -> Result<String, String>` as the agent: a task goes in, an answer comes out.
 #[macro_export]
@@ -67,11 +65,7 @@ pub fn now_ms() -> u64 {
 
 /// Waits in virtual time, which costs no real time.
 pub fn sleep_ms(ms: u64) {
-    timer(ms).block();
-}
-
-fn timer(ms: u64) -> Pollable {
-    monotonic_clock::subscribe_duration(ms.saturating_mul(NANOS_PER_MS))
+    monotonic_clock::subscribe_duration(ms.saturating_mul(NANOS_PER_MS)).block();
 }
 
 /// Why a request got no complete response. An error status is a response, not an `Error`.
@@ -103,8 +97,17 @@ impl From<Error> for String {
     }
 }
 
-fn connection(cause: impl fmt::Debug) -> Error {
-    Error::Connection(format!("{cause:?}"))
+impl From<http::Error> for Error {
+    fn from(error: http::Error) -> Self {
+        // An agent may put these words in its answer, so they are part of its traces.
+        match error {
+            http::Error::Timeout => Self::Timeout,
+            http::Error::Denied => Self::Connection("ErrorCode::HttpRequestDenied".into()),
+            http::Error::Disconnected => Self::Connection("ErrorCode::ConnectionTerminated".into()),
+            http::Error::CutShort => Self::Connection("the body was cut".into()),
+            http::Error::Invalid(what) => Self::Invalid(what),
+        }
+    }
 }
 
 /// A request to send.
@@ -112,7 +115,7 @@ fn connection(cause: impl fmt::Debug) -> Error {
 pub struct Request {
     method: String,
     url: String,
-    headers: Vec<(String, Vec<u8>)>,
+    headers: Headers,
     body: Vec<u8>,
     timeout_ms: Option<u64>,
 }
@@ -165,84 +168,9 @@ impl Request {
 
     /// Sends the request and reads the whole response.
     pub fn send(&self) -> Result<Response, Error> {
-        let deadline = self.timeout_ms.map(timer);
-        let outgoing = self.outgoing()?;
-        let body = (!self.body.is_empty()).then(|| outgoing.body().expect("the body is taken once"));
-        let pending = outgoing_handler::handle(outgoing, None).map_err(connection)?;
-        if let Some(body) = body {
-            write_body(body, &self.body)?;
-        }
-        wait(&pending.subscribe(), deadline.as_ref())?;
-        let incoming = pending.get().and_then(Result::ok).expect("a ready response is taken once");
-        read_response(incoming.map_err(connection)?, deadline.as_ref())
-    }
-
-    fn outgoing(&self) -> Result<OutgoingRequest, Error> {
-        let bad_url = || Error::Invalid(format!("URL `{}`", self.url));
-        let (scheme, rest) = match self.url.split_once("://") {
-            Some(("https", rest)) => (Scheme::Https, rest),
-            Some(("http", rest)) => (Scheme::Http, rest),
-            _ => return Err(bad_url()),
-        };
-        let (authority, path) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
-        let headers =
-            Fields::from_list(&self.headers).map_err(|error| Error::Invalid(format!("header: {error}")))?;
-        let request = OutgoingRequest::new(headers);
-        let method = match self.method.as_str() {
-            // The default. Each call to the host takes longer than anything else here.
-            "GET" => None,
-            "POST" => Some(Method::Post),
-            other => Some(Method::Other(other.into())),
-        };
-        method
-            .map_or(Ok(()), |method| request.set_method(&method))
-            .map_err(|()| Error::Invalid("method".into()))?;
-        request.set_scheme(Some(&scheme)).map_err(|()| bad_url())?;
-        request.set_authority(Some(authority)).map_err(|()| bad_url())?;
-        request.set_path_with_query(Some(path).filter(|path| !path.is_empty())).map_err(|()| bad_url())?;
-        Ok(request)
-    }
-}
-
-fn write_body(body: OutgoingBody, mut bytes: &[u8]) -> Result<(), Error> {
-    let stream = body.write().expect("the stream is taken once");
-    while !bytes.is_empty() {
-        let room = usize::try_from(stream.check_write().map_err(connection)?).unwrap_or(usize::MAX);
-        if room == 0 {
-            stream.subscribe().block();
-            continue;
-        }
-        let (piece, rest) = bytes.split_at(room.min(bytes.len()));
-        stream.write(piece).map_err(connection)?;
-        bytes = rest;
-    }
-    drop(stream);
-    OutgoingBody::finish(body, None).map_err(connection)
-}
-
-fn wait(ready: &Pollable, deadline: Option<&Pollable>) -> Result<(), Error> {
-    match deadline {
-        None => ready.block(),
-        Some(deadline) if !poll(&[ready, deadline]).contains(&0) => return Err(Error::Timeout),
-        Some(_) => {}
-    }
-    Ok(())
-}
-
-fn read_response(incoming: IncomingResponse, deadline: Option<&Pollable>) -> Result<Response, Error> {
-    let source = incoming.consume().expect("the body is taken once");
-    let stream = source.stream().expect("the stream is taken once");
-    let mut body = Vec::new();
-    loop {
-        match stream.read(READ_BYTES) {
-            Ok(chunk) if chunk.is_empty() => wait(&stream.subscribe(), deadline)?,
-            Ok(chunk) if body.is_empty() => body = chunk,
-            Ok(chunk) => body.extend(chunk),
-            Err(StreamError::Closed) => return Ok(Response { status: incoming.status(), body, incoming }),
-            Err(StreamError::LastOperationFailed(_)) => {
-                return Err(Error::Connection("the body was cut".into()));
-            }
-        }
+        let http::Response { status, headers, body } =
+            http::fetch(&self.method, &self.url, &self.headers, &self.body, self.timeout_ms)?;
+        Ok(Response { status, body, headers })
     }
 }
 
@@ -253,8 +181,7 @@ pub struct Response {
     pub status: u16,
     /// The whole body.
     pub body: Vec<u8>,
-    /// Keeps the headers, which most callers never read, on the host's side.
-    incoming: IncomingResponse,
+    headers: Headers,
 }
 
 impl Response {
@@ -265,7 +192,7 @@ impl Response {
 
     /// The first value of a header.
     pub fn header(&self, name: &str) -> Option<String> {
-        self.incoming.headers().get(name).first().map(|value| String::from_utf8_lossy(value).into_owned())
+        find_header(&self.headers, name).map(String::from)
     }
 
     /// The body as text, with any invalid UTF-8 replaced.

@@ -2,7 +2,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_path_to_error::Segment;
 
-pub use crate::bindings::layer::exports::bulwark::plugin::middleware::ConfigError;
+pub use crate::bindings::layer::bulwark::plugin::middleware::ConfigError;
 
 impl ConfigError {
     /// An error at a JSON Pointer into the configuration. Bulwark shows that line of the manifest.

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 pub use crate::bindings::layer::bulwark::plugin::types::{Effect, Endpoint, Head, Headers, Request, Route};
 
-fn find_header<'a>(headers: &'a Headers, name: &str) -> Option<&'a str> {
+pub(crate) fn find_header<'a>(headers: &'a Headers, name: &str) -> Option<&'a str> {
     headers.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str())
 }
 

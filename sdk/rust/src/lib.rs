@@ -24,8 +24,9 @@ pub use {schemars, serde_json};
 pub mod bindings {
     pub mod layer {
         wit_bindgen::generate!({
-            path: "../../wit",
-            world: "layer",
+            path: ["../../wit", "../../wit/direct"],
+            world: "bulwark:direct/layer",
+            generate_all,
             pub_export_macro: true,
             export_macro_name: "export_layer_world",
             default_bindings_module: "bulwark_sdk::bindings::layer",
@@ -48,8 +49,9 @@ pub mod bindings {
 
     pub mod agent {
         wit_bindgen::generate!({
-            path: "../../wit",
-            world: "agent",
+            path: ["../../wit", "../../wit/direct"],
+            world: "bulwark:direct/agent",
+            with: { "bulwark:plugin/types@0.1.0": crate::bindings::layer::bulwark::plugin::types },
             pub_export_macro: true,
             export_macro_name: "export_agent_world",
             default_bindings_module: "bulwark_sdk::bindings::agent",

@@ -6,6 +6,8 @@ use super::overhead::OverheadLimits;
 
 /// The fewest trials in an attempt. With fewer, even losing every pair might not be significant.
 const MIN_TRIALS: u64 = 20;
+/// How many struck trials screen another fault for harm. Harm that they miss is left to the last run.
+const SCREENED_TRIALS: u64 = 32;
 /// The most seeds in one comparison. Rarer harm still fails the last run, on which the claim rests.
 const MAX_COMPARED_TRIALS: u64 = 3_000;
 
@@ -22,7 +24,12 @@ impl AcceptanceCriteria {
         stats::trials_needed(self.slo, stats::ALPHA).max(MIN_TRIALS)
     }
 
-    /// Returns how many seeds per fault are used to compare a proposal with another stack.
+    /// Returns how many seeds per fault a comparison with another stack starts with.
+    pub fn screened_trials(&self) -> u64 {
+        self.attempt_trials().min(SCREENED_TRIALS)
+    }
+
+    /// Returns how many seeds per fault a comparison takes once one of them has got worse.
     pub fn compared_trials(&self) -> u64 {
         self.attempt_trials().min(MAX_COMPARED_TRIALS)
     }

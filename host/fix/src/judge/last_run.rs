@@ -17,8 +17,8 @@ pub struct LastRun {
     pub scorecard: Scorecard,
     /// The faults that struck too few trials for the bound, each with how many it struck.
     pub struck_too_few: BTreeMap<String, u64>,
-    /// How the stack harms healthy traffic, if it does.
-    pub harm: Option<String>,
+    /// A sentence for each harm that the stack does, beyond what its scorecard shows.
+    pub harms: Vec<String>,
     /// How many samples of a live model this run and the earlier last runs have reserved.
     samples_used: u64,
 }
@@ -46,6 +46,7 @@ impl Judge<'_> {
             (harm, _) =
                 HealthCheck::run(self.runner, stack, &*self.runner.load_stack(Stack::default())?, seed)?;
         }
-        Ok(LastRun { number, scorecard, struck_too_few, harm, samples_used: samples_used + longest })
+        let harms = harm.iter().map(|harm| format!("The target's own fixes harm healthy traffic: {harm}.")).collect();
+        Ok(LastRun { number, scorecard, struck_too_few, harms, samples_used: samples_used + longest })
     }
 }

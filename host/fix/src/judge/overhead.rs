@@ -24,6 +24,11 @@ pub struct Overhead {
 }
 
 impl OverheadLimits {
+    /// Whether the overhead is at most half of each limit, so that a few pairs are enough to measure it.
+    pub fn are_far_above(&self, overhead: Overhead) -> bool {
+        overhead.latency <= self.latency / 2.0 && overhead.steps <= self.steps / 2.0
+    }
+
     /// Measures overhead on pairs of clean trials, original first, and describes each limit that is exceeded.
     /// `is_exact` says that the trials ran in virtual time.
     pub fn measure(

@@ -18,6 +18,8 @@ use crate::scorecard::{BrokenRule, ListedFailure, ListedGap, LocatedWeakLink, Sc
 use crate::summary::{TrialFailure, TrialSummary};
 
 const FAILURES_LISTED: usize = 100;
+/// Every miss of a last run at the default `--slo` is kept, for the Judge to try on the original target.
+const EXCUSED_MISSES_KEPT: usize = 500;
 const GAPS_LISTED: usize = 10;
 const WARNINGS_LISTED: usize = 10;
 /// Money is summed in millionths, so that the order of the sum cannot change it.
@@ -51,6 +53,8 @@ pub struct Tally {
     warnings: BTreeSet<String>,
     pub failures: Vec<ListedFailure>,
     pub given_up: Vec<ListedFailure>,
+    #[serde(skip)]
+    excused_misses: Vec<u64>,
     /// The score of each struck call, sorted by endpoint and call.
     strikes: Vec<StrikeScore>,
     pub(super) tried: BTreeSet<String>,
@@ -86,6 +90,7 @@ impl From<TrialSummary> for Tally {
             served: trial.served().into(),
             gave_up: (trial.status == TrialStatus::GaveUp).into(),
             silent_failures: trial.is_silent_failure.into(),
+            excused_misses: if trial.served() && !trial.goal_met { vec![trial.seed] } else { Vec::new() },
             strikes: StrikeScore::of(&trial).into_iter().collect(),
             tried: trial.tried_endpoints,
             handed_off: (trial.outcome == Outcome::HandedOff).into(),
@@ -181,6 +186,8 @@ impl Tally {
         self.failures.truncate(FAILURES_LISTED);
         self.given_up.extend(later.given_up);
         self.given_up.truncate(FAILURES_LISTED);
+        self.excused_misses.extend(later.excused_misses);
+        self.excused_misses.truncate(EXCUSED_MISSES_KEPT);
         self.tried.extend(later.tried);
         for strike in later.strikes {
             match self.strikes.binary_search_by(|known| known.at.cmp(&strike.at)) {
@@ -257,6 +264,7 @@ impl Tally {
             warnings: self.warnings.iter().cloned().collect(),
             failures: listed(&self.failures),
             given_up: listed(&self.given_up),
+            excused_misses: self.excused_misses.clone(),
             strikes: self.strikes.clone(),
             unanswered: self.unanswered.clone(),
         }

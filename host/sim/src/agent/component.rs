@@ -99,7 +99,9 @@ impl ComponentAgent {
         // Each turn has its own key, or all turns would draw the same random numbers.
         let chooser = if turn == 1 { AGENT.name.clone() } else { format!("{} {turn}", AGENT.name).into() };
         let identity = InstanceIdentity { party: AGENT.clone(), chooser };
-        Ok(Sandbox::new_store(engine, handle.trial.clone(), identity, Some(wasi)))
+        let mut store = Sandbox::new_store(engine, handle.trial.clone(), identity.into(), true);
+        store.data_mut().grant(wasi);
+        Ok(store)
     }
 
     async fn run_turns(

@@ -1,6 +1,7 @@
 //! The agent's side of a trial: the program under test, and the requests that it sends.
 
 mod component;
+mod fetch;
 mod folder;
 mod handle;
 mod http;

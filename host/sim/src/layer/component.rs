@@ -7,19 +7,37 @@ use bulwark_common::limits::SETTLE_MS;
 use bulwark_common::seed::Digest;
 use bulwark_core::Target;
 use bulwark_core::target::Layer;
+use tokio::sync::mpsc::UnboundedReceiver;
 use wasmtime::Store;
+use wasmtime::component::Instance;
 
-use super::state::ExpressionCache;
-use crate::bindings::layer::LayerPre;
-use crate::bindings::middleware;
+use super::direct::DirectPre;
+use super::state::{ExpressionCache, LayerState};
+use crate::bindings::{layer, middleware};
 use crate::clock::{AgentTime, runtime};
 use crate::error::PluginError;
-use crate::sandbox::{InstanceIdentity, Sandbox};
-use crate::trial::RunningTrial;
+use crate::sandbox::{InstanceIdentity, PluginState, Sandbox};
+use crate::trial::{LayerJob, RunningTrial};
+
+/// The jobs for one instance, each with the position of its layer.
+pub type JobQueue = UnboundedReceiver<(usize, LayerJob)>;
+
+/// A linked layer component, of either of the two worlds in `wit/`.
+pub enum LayerPre {
+    Direct(DirectPre),
+    Concurrent(layer::LayerPre<Sandbox>),
+}
+
+/// An instance that is only asked about itself, before any trial.
+pub enum TemporaryInstance<'a> {
+    Direct(&'a DirectPre, Instance),
+    Concurrent(layer::Layer),
+}
 
 pub struct LayerComponent {
     pub digest: Digest,
-    pub pre: LayerPre<Sandbox>,
+    pub pre: LayerPre,
+    pub imports_wasi: bool,
     pub expressions: Arc<ExpressionCache>,
 }
 
@@ -42,11 +60,51 @@ pub struct LoadedLayer {
     pub(super) can_restart: bool,
 }
 
+impl LoadedLayer {
+    /// Makes what the host keeps for this layer in one trial.
+    pub(super) fn new_state(&self, position: usize) -> PluginState {
+        let layer = LayerState {
+            position,
+            is_built_in: self.spec.component.is_none(),
+            watches_agent: self.spec.is_built_in("idempotency"),
+            times_bodies: self.spec.is_built_in("timeout-retry"),
+            ..self.component.blank_state()
+        };
+        PluginState::new(self.identity.clone(), layer)
+    }
+}
+
+impl TemporaryInstance<'_> {
+    pub async fn describe(&self, store: &mut Store<Sandbox>) -> wasmtime::Result<Vec<middleware::Description>> {
+        match self {
+            Self::Direct(pre, instance) => pre.describe(store, *instance).await,
+            Self::Concurrent(layer) => layer.bulwark_plugin_middleware().call_describe(store).await,
+        }
+    }
+
+    pub async fn check(
+        &self,
+        store: &mut Store<Sandbox>,
+        setup: &middleware::Setup,
+    ) -> wasmtime::Result<Result<middleware::Needs, middleware::ConfigError>> {
+        match self {
+            Self::Direct(pre, instance) => pre.check(store, *instance, setup).await,
+            Self::Concurrent(layer) => layer.bulwark_plugin_middleware().call_check(store, setup).await,
+        }
+    }
+}
+
 impl LayerComponent {
-    pub fn new_store(&self, trial: Arc<RunningTrial>, identity: &InstanceIdentity) -> Store<Sandbox> {
-        let mut store = Sandbox::new_store(self.pre.engine(), trial, identity.clone(), None);
-        store.data_mut().layer.expressions = Some(self.expressions.clone());
-        store
+    fn blank_state(&self) -> LayerState {
+        LayerState { expressions: Some(self.expressions.clone()), ..LayerState::default() }
+    }
+
+    pub fn new_store(&self, trial: Arc<RunningTrial>, state: PluginState) -> Store<Sandbox> {
+        let engine = match &self.pre {
+            LayerPre::Direct(direct) => direct.pre.engine(),
+            LayerPre::Concurrent(pre) => pre.engine(),
+        };
+        Sandbox::new_store(engine, trial, state, self.imports_wasi)
     }
 
     /// Runs `questions` against a temporary instance, in an otherwise empty trial.
@@ -54,15 +112,20 @@ impl LayerComponent {
         &self,
         target: Arc<Target>,
         identity: &InstanceIdentity,
-        questions: impl AsyncFnOnce(&middleware::Guest, &mut Store<Sandbox>) -> wasmtime::Result<T>,
+        questions: impl AsyncFnOnce(TemporaryInstance, &mut Store<Sandbox>) -> wasmtime::Result<T>,
     ) -> Result<T, PluginError> {
         runtime(AgentTime::Simulated).map_err(|error| PluginError::Host(format!("{error:#}")))?.block_on(
             async {
                 let trial = Arc::new(RunningTrial::new(target, 0, Default::default()));
-                let mut store = self.new_store(trial, identity);
+                let mut store = self.new_store(trial, PluginState::new(identity.clone(), self.blank_state()));
                 let answers = async {
-                    let instance = self.pre.instantiate_async(&mut store).await?;
-                    questions(instance.bulwark_plugin_middleware(), &mut store).await
+                    let instance = match &self.pre {
+                        LayerPre::Direct(direct) => {
+                            TemporaryInstance::Direct(direct, Sandbox::instantiate(&mut store, &direct.pre).await?)
+                        }
+                        LayerPre::Concurrent(pre) => TemporaryInstance::Concurrent(pre.instantiate_async(&mut store).await?),
+                    };
+                    questions(instance, &mut store).await
                 };
                 match tokio::time::timeout(Duration::from_millis(SETTLE_MS), answers).await {
                     Ok(answers) => answers.map_err(|error| store.data().classify_error(&error)),

@@ -1,18 +1,20 @@
 //! The host's implementation of the `chain` and `control` interfaces, which layers import.
+//! What waits is a future here, which `concurrent.rs` and `waits.rs` each give to their kind of layer.
 
 use std::sync::Arc;
 
+use bulwark_common::http::Disconnected;
 use bulwark_common::limits::{LAYER_REQUEST_FACTOR, Limits, MAX_NOTE_CHARS};
 use bulwark_common::text::clip;
 use bulwark_core::trace::{EventKind, Role};
+use bytes::Bytes;
 use futures::StreamExt;
 use tokio::sync::Mutex;
-use wasmtime::component::{Accessor, HasSelf, Resource};
-use wasmtime::{AsContextMut, Result};
+use wasmtime::component::Resource;
+use wasmtime::{AsContextMut, Result, StoreContextMut};
 
 use super::{Caller, SharedChunks};
 use crate::bindings::{self, chain, control, types};
-use crate::clock::sleep_ms;
 use crate::delivery::dispatch;
 use crate::error::{PluginError, exceeded, malformed};
 use crate::message::{self, PendingResponse, Responder, Response, ResponseBody};
@@ -21,7 +23,9 @@ use crate::sandbox::Sandbox;
 /// The run id in every trial. Trials share no state, so it need not be unique. It must not reveal the seed.
 const RUN_ID: &str = "trial";
 
-type LayerData = HasSelf<Sandbox>;
+pub type Answer = Result<Response, Disconnected>;
+/// The next chunk of a body, or `None` at its clean end.
+pub type NextChunk = Option<Result<Bytes, Disconnected>>;
 
 impl Sandbox {
     /// Resets the per-call counters. In a trial, which stores all traffic, what is sent counts in total.
@@ -66,7 +70,7 @@ impl Sandbox {
         Ok(match self.trial.route(&self.party, service, request) {
             Ok(routed) => {
                 let agent = self.layer.open_writes.agent_hang_up_for(&routed);
-                dispatch(&self.trial, self.layer.next_position, routed.into(), agent)
+                dispatch(&self.trial, self.layer.position + 1, routed.into(), agent)
             }
             Err(not_found) => {
                 let (responder, pending) = message::response_channel();
@@ -75,55 +79,86 @@ impl Sandbox {
             }
         })
     }
-}
 
-impl chain::Host for Sandbox {}
+    /// Sends a request on at once. The future gives the head of its response.
+    pub(super) fn send_next(&mut self, request: types::Request) -> Result<impl Future<Output = Answer> + use<>> {
+        let (pending, is_built_in) = (self.forward(request)?, self.layer.is_built_in);
+        Ok(async move { if is_built_in { pending.await } else { pending.await?.check_connected() } })
+    }
 
-/// Tops up the fuel of the layer that is about to be given these bytes.
-fn add_fuel_for(accessor: &Accessor<Sandbox, LayerData>, bytes: usize) -> Result<()> {
-    accessor.with(|mut store| Sandbox::add_fuel_for(store.as_context_mut(), bytes))
-}
-
-impl chain::HostWithStore<Sandbox> for LayerData {
-    async fn next(
-        accessor: &Accessor<Sandbox, Self>,
-        request: types::Request,
+    /// Converts a response for the layer, and gives the layer the fuel to read it.
+    pub(super) fn receive_response(
+        mut store: StoreContextMut<'_, Self>,
+        answer: Answer,
     ) -> Result<Result<chain::Response, chain::Failure>> {
-        let (pending, is_built_in) =
-            accessor.with(|mut store| (store.get().forward(request), store.get().layer.is_built_in));
-        let check = |response: Response| if is_built_in { Ok(response) } else { response.check_connected() };
-        let answer = pending?.await.and_then(check);
         let Ok(Response { head, body }) = answer else { return Ok(Err(chain::Failure::Disconnected)) };
         let body = match body {
             ResponseBody::Whole(bytes) => {
-                add_fuel_for(accessor, bytes.len())?;
+                Self::add_fuel_for(store.as_context_mut(), bytes.len())?;
                 chain::Body::Whole(bytes.into())
             }
             ResponseBody::Streamed(chunks) => {
-                let chunks = SharedChunks(Arc::new(Mutex::new(chunks)));
-                chain::Body::Streamed(accessor.with(|mut store| store.get().table.push(chunks))?)
+                chain::Body::Streamed(store.data_mut().table.push(SharedChunks(Arc::new(Mutex::new(chunks))))?)
             }
         };
         Ok(Ok(chain::Response { head: head.into(), body }))
     }
+
+    pub(super) fn read_chunk(
+        &mut self,
+        chunks: &Resource<SharedChunks>,
+    ) -> Result<impl Future<Output = NextChunk> + use<>> {
+        let chunks = self.table.get(chunks)?.0.clone();
+        Ok(async move { chunks.lock().await.next().await })
+    }
+
+    /// Converts a chunk for the layer, and gives the layer the fuel to read it.
+    pub(super) fn receive_chunk(
+        store: StoreContextMut<'_, Self>,
+        chunk: NextChunk,
+    ) -> Result<Result<Option<Vec<u8>>, chain::Failure>> {
+        Self::add_fuel_for(store, chunk.iter().flatten().map(|chunk| chunk.len()).sum())?;
+        Ok(chunk.map(|chunk| chunk.map(Vec::from).or(Err(chain::Failure::Disconnected))).transpose())
+    }
+
+    /// Counts a chunk against the limits. The future sends it, and says whether anybody still reads.
+    pub(super) fn write_chunk(
+        &mut self,
+        caller: &Resource<Caller>,
+        chunk: Vec<u8>,
+    ) -> Result<impl Future<Output = bool> + use<>> {
+        let caller = self.table.get_mut(caller)?;
+        caller.streamed_bytes += chunk.len();
+        let (stream, body_bytes) = (caller.stream.clone(), caller.streamed_bytes);
+        self.charge_response(chunk.len(), body_bytes)?;
+        let stream = stream.ok_or_else(|| malformed("a chunk of a body that is not open"))?;
+        Ok(async move { stream.send(Some(chunk.into())).await.is_ok() })
+    }
+
+    /// Returns a future that ends when the caller has given up, or has been answered.
+    pub(super) fn caller_gone(&mut self, caller: &Resource<Caller>) -> Result<impl Future<Output = ()> + use<>> {
+        let caller = self.table.get(caller)?;
+        let agent = self.layer.watches_agent.then(|| caller.agent.clone());
+        let gone = caller.responder.as_ref().map(Responder::gone);
+        Ok(async move {
+            match (gone, agent) {
+                (Some(gone), Some(agent)) => tokio::select! {
+                    biased;
+                    () = gone => {}
+                    _ = agent.wait() => {}
+                },
+                (Some(gone), None) => gone.await,
+                (None, _) => {}
+            }
+        })
+    }
 }
+
+impl chain::Host for Sandbox {}
 
 impl chain::HostChunks for Sandbox {
     fn drop(&mut self, chunks: Resource<SharedChunks>) -> Result<()> {
         Ok(self.table.delete(chunks).map(drop)?)
-    }
-}
-
-impl chain::HostChunksWithStore<Sandbox> for LayerData {
-    async fn read(
-        accessor: &Accessor<Sandbox, Self>,
-        chunks: Resource<SharedChunks>,
-    ) -> Result<Result<Option<Vec<u8>>, chain::Failure>> {
-        let chunks =
-            accessor.with(|mut store| store.get().table.get(&chunks).map(|chunks| chunks.0.clone()))?;
-        let chunk = chunks.lock().await.next().await;
-        add_fuel_for(accessor, chunk.iter().flatten().map(|chunk| chunk.len()).sum())?;
-        Ok(chunk.map(|chunk| chunk.map(Vec::from).or(Err(chain::Failure::Disconnected))).transpose())
     }
 }
 
@@ -173,39 +208,6 @@ impl chain::HostCaller for Sandbox {
     }
 }
 
-impl<T: Send> chain::HostCallerWithStore<T> for LayerData {
-    async fn write(accessor: &Accessor<T, Self>, caller: Resource<Caller>, chunk: Vec<u8>) -> Result<bool> {
-        let stream = accessor.with(|mut store| {
-            let host = store.get();
-            let caller = host.table.get_mut(&caller)?;
-            caller.streamed_bytes += chunk.len();
-            let (stream, body_bytes) = (caller.stream.clone(), caller.streamed_bytes);
-            host.charge_response(chunk.len(), body_bytes)?;
-            stream.ok_or_else(|| malformed("a chunk of a body that is not open"))
-        })?;
-        Ok(stream.send(Some(chunk.into())).await.is_ok())
-    }
-
-    async fn gone(accessor: &Accessor<T, Self>, caller: Resource<Caller>) -> Result<()> {
-        let (gone, agent) = accessor.with(|mut store| {
-            let host = store.get();
-            let caller = host.table.get(&caller)?;
-            let agent = host.layer.watches_agent.then(|| caller.agent.clone());
-            Result::<_>::Ok((caller.responder.as_ref().map(Responder::gone), agent))
-        })?;
-        match (gone, agent) {
-            (Some(gone), Some(agent)) => tokio::select! {
-                biased;
-                () = gone => {}
-                _ = agent.wait() => {}
-            },
-            (Some(gone), None) => gone.await,
-            (None, _) => {}
-        }
-        Ok(())
-    }
-}
-
 impl control::Host for Sandbox {
     fn now_ms(&mut self) -> Result<u64> {
         Ok(self.trial.clock.now_ms())
@@ -233,12 +235,5 @@ impl control::Host for Sandbox {
     fn misconfigured(&mut self, pointer: String, reason: String) -> Result<()> {
         let (pointer, reason) = (clip(&pointer, MAX_NOTE_CHARS), clip(&reason, MAX_NOTE_CHARS));
         Err(PluginError::Misconfigured { pointer, reason }.into())
-    }
-}
-
-impl<T: Send> control::HostWithStore<T> for LayerData {
-    async fn sleep(_: &Accessor<T, Self>, ms: u64) -> Result<()> {
-        sleep_ms(ms).await;
-        Ok(())
     }
 }

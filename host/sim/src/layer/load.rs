@@ -13,10 +13,11 @@ use bulwark_core::trace::Role;
 use bulwark_manifest::{PackLayer, PackSources, blank_target};
 use wasmtime::Store;
 
+use super::component::{LayerPre, TemporaryInstance};
+use super::direct::DirectPre;
 use super::{LayerComponent, LoadedLayer};
-use crate::bindings::layer::LayerPre;
-use crate::bindings::middleware::{self, Description, Guest, Needs};
-use crate::bindings::types;
+use crate::bindings::middleware::{self, Description, Needs};
+use crate::bindings::{layer, types};
 use crate::error::{PluginError, unreadable};
 use crate::linker::PluginKind;
 use crate::sandbox::{InstanceIdentity, Sandbox};
@@ -53,14 +54,14 @@ impl World {
         let identity = InstanceIdentity::new(role, spec.label(), &chooser);
         let setup = setup(target, spec);
         let checked = component.with_temporary_instance(target.clone(), &identity, async |guest, store| {
-            let mut offered = guest.call_describe(&mut *store).await?;
+            let mut offered = guest.describe(store).await?;
             offered.retain(|layer| role_of(layer) == role);
             let Some(description) = offered.iter().find(|layer| layer.name == spec.uses).cloned() else {
                 let noun = if role == Role::Fault { "fault" } else { "fix" };
                 let error = spec.error("use", &format!("{file} has no {noun} called `{}`", spec.uses));
                 return Ok(Err(error.suggest(&spec.uses, offered.iter().map(|layer| &layer.name))));
             };
-            let needs = guest.call_check(store, &setup).await?;
+            let needs = guest.check(store, &setup).await?;
             let needs = needs.map_err(|error| spec.config_error(&error.pointer, &error.message));
             Ok(needs.map(|needs| (description, needs)))
         });
@@ -115,7 +116,7 @@ impl Simulator {
         let component = self.layer_component(file, bytes)?;
         let identity = InstanceIdentity::new(Role::Fault, file, file);
         let blank = Arc::new(blank_target(PackSources::NONE)?);
-        let describe = async |guest: &Guest, store: &mut Store<Sandbox>| guest.call_describe(store).await;
+        let describe = async |guest: TemporaryInstance<'_>, store: &mut Store<Sandbox>| guest.describe(store).await;
         let described = component.with_temporary_instance(blank, &identity, describe);
         described.map_err(|error| InputError::new(format!("{file} {error}, while it was describing itself")))
     }
@@ -126,8 +127,12 @@ impl Simulator {
         if let Some(component) = known.get(&digest) {
             return Ok(component.clone());
         }
-        let pre = self.compile(PluginKind::Layer, file, bytes)?.link(false, LayerPre::new)?;
-        let component = LayerComponent { digest, pre, expressions: Arc::default() };
+        let plugin = self.compile(PluginKind::Layer, file, bytes)?;
+        let pre = plugin.link(false, |pre| match plugin.kind {
+            PluginKind::DirectLayer => DirectPre::new(pre).map(LayerPre::Direct),
+            _ => layer::LayerPre::new(pre).map(LayerPre::Concurrent),
+        })?;
+        let component = LayerComponent { digest, pre, imports_wasi: plugin.imports_wasi, expressions: Arc::default() };
         Ok(known.entry(digest).or_insert(component.into()).clone())
     }
 }

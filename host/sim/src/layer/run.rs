@@ -3,23 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::anyhow;
-use bulwark_common::http::Effect;
-use bulwark_common::limits::MAX_NOTE_CHARS;
-use bulwark_common::text::clip;
 use bulwark_core::trace::{Ending, Outcome, Role};
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
-use tokio::sync::mpsc::{self, UnboundedReceiver};
+use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::task::JoinHandle;
-use wasmtime::component::Accessor;
-use wasmtime::{AsContextMut, Store};
 
-use super::{Caller, LoadedLayer};
-use crate::bindings::middleware::Outcome::{Answered, Crashed, HandedOff, Stopped};
-use crate::bindings::{self, middleware};
-use crate::error::{PluginError, exceeded};
-use crate::sandbox::Sandbox;
-use crate::trial::{Delivery, LayerJob, LayerLink, RunningTrial};
+use super::LoadedLayer;
+use super::component::{JobQueue, LayerPre};
+use super::concurrent;
+use crate::error::PluginError;
+use crate::trial::{LayerJob, LayerLink, RunningTrial};
 
 /// The built-in fixes that may read the whole answer to a read or a model call before they pass it on.
 const BUFFERING_FIXES: [&str; 8] = [
@@ -52,78 +44,60 @@ pub fn in_running_order(mut layers: Vec<&Arc<LoadedLayer>>) -> Vec<&Arc<LoadedLa
     layers
 }
 
-/// Spawns a task for each layer, the first nearest the agent. Returns the shared trial and the tasks.
+/// Spawns a task for each instance that the layers need, the first layer nearest the agent.
+/// Returns the shared trial and the tasks.
+///
+/// A trial's built-in fixes share an instance, since a trap in any of them ends the trial.
+/// In production each has its own, so that one can be restarted while the others keep their state.
 pub fn spawn_layers(
     mut trial: RunningTrial,
     layers: &[&Arc<LoadedLayer>],
 ) -> (Arc<RunningTrial>, Vec<JoinHandle<()>>) {
-    let mut queues = Vec::new();
-    for layer in layers {
+    let (mut queues, mut shared) = (Vec::new(), None::<UnboundedSender<(usize, LayerJob)>>);
+    let mut new_queue = || {
         let (jobs, queue) = mpsc::unbounded_channel();
-        let LoadedLayer { needs_task, needs_outcome, .. } = ***layer;
-        trial.layers.push(LayerLink { bound: layer.bound.clone(), needs_task, needs_outcome, jobs });
         queues.push(queue);
-    }
-    let trial = Arc::new(trial);
-    let spawn = |(position, queue): (usize, _)| {
-        tokio::spawn(layers[position].clone().run(trial.clone(), position, queue))
+        jobs
     };
-    let tasks = queues.into_iter().enumerate().map(spawn).collect();
+    for (position, layer) in layers.iter().enumerate() {
+        let is_built_in_fix = layer.spec.component.is_none() && layer.identity.party.role == Role::Fix;
+        let jobs = match is_built_in_fix && trial.production.is_none() {
+            true => shared.get_or_insert_with(&mut new_queue).clone(),
+            false => new_queue(),
+        };
+        let LoadedLayer { needs_task, needs_outcome, .. } = ***layer;
+        trial.layers.push(LayerLink { bound: layer.bound.clone(), needs_task, needs_outcome, position, jobs });
+    }
+    let (trial, stack) = (Arc::new(trial), layers.iter().copied().cloned().collect::<Arc<[_]>>());
+    let spawn = |queue| tokio::spawn(run_instance(trial.clone(), stack.clone(), queue));
+    let tasks = queues.into_iter().map(spawn).collect();
     (trial, tasks)
 }
 
-impl LoadedLayer {
-    async fn run(
-        self: Arc<Self>,
-        trial: Arc<RunningTrial>,
-        position: usize,
-        mut jobs: UnboundedReceiver<LayerJob>,
-    ) {
-        // Many layers are never reached, and so need no instance.
-        while let Some(first) = jobs.recv().await {
-            let mut store = self.component.new_store(trial.clone(), &self.identity);
-            let state = &mut store.data_mut().layer;
-            state.next_position = position + 1;
-            state.is_built_in = self.spec.component.is_none();
-            state.watches_agent = self.spec.is_built_in("idempotency");
-            state.times_bodies = self.spec.is_built_in("timeout-retry");
-            let Err(error) = self.serve(&mut store, first, &mut jobs).await else { return };
-            let error = store.data().classify_error(&error);
-            match (store.data().check_build(), &trial.production) {
-                (Err(problem), _) => return trial.fail(problem.into()),
-                (Ok(()), Some(production)) if self.can_restart => {
-                    production.record_restart(format!("{} {error}", self.identity.party))
-                }
-                (Ok(()), _) => return self.report_failure(&trial, error),
+/// Serves a queue of jobs with one instance, or with a new one whenever a fix that can restart has failed.
+async fn run_instance(trial: Arc<RunningTrial>, stack: Arc<[Arc<LoadedLayer>]>, mut jobs: JobQueue) {
+    // Many layers are never reached, and so need no instance.
+    while let Some((position, job)) = jobs.recv().await {
+        let first = &stack[position];
+        let mut store = first.component.new_store(trial.clone(), first.new_state(position));
+        // These futures are large, so a layer that is never reached should not pay for moving them.
+        let served = match &first.component.pre {
+            LayerPre::Direct(pre) => Box::pin(pre.serve(&stack, &mut store, (position, job), &mut jobs)).await,
+            LayerPre::Concurrent(pre) => Box::pin(concurrent::serve(pre, &first.setup, &mut store, job, &mut jobs)).await,
+        };
+        let Err(error) = served else { return };
+        let (failed, error) = (&stack[store.data().layer.position], store.data().classify_error(&error));
+        match (store.data().check_build(), &trial.production) {
+            (Err(problem), _) => return trial.fail(problem.into()),
+            (Ok(()), Some(production)) if failed.can_restart => {
+                production.record_restart(format!("{} {error}", failed.identity.party))
             }
+            (Ok(()), _) => return failed.report_failure(&trial, error),
         }
     }
+}
 
-    async fn serve(
-        &self,
-        store: &mut Store<Sandbox>,
-        first: LayerJob,
-        jobs: &mut UnboundedReceiver<LayerJob>,
-    ) -> wasmtime::Result<()> {
-        let instance = self.component.pre.instantiate_async(&mut *store).await?;
-        let guest = instance.bulwark_plugin_middleware();
-        guest.call_start(&mut *store, &self.setup).await?;
-        store
-            .run_concurrent(async |accessor| {
-                let mut running = FuturesUnordered::new();
-                running.push(run_job(guest, accessor, first, 1));
-                loop {
-                    tokio::select! {
-                        biased;
-                        Some(result) = running.next() => result?,
-                        Some(job) = jobs.recv() => running.push(run_job(guest, accessor, job, running.len() + 1)),
-                        else => return Ok(()),
-                    }
-                }
-            })
-            .await?
-    }
-
+impl LoadedLayer {
     /// Ends the trial after this layer failed. A fix's failure fails the trial; a fault's leaves no verdict.
     fn report_failure(&self, trial: &RunningTrial, error: PluginError) {
         let cause = format!("{} {error}", self.identity.party);
@@ -142,53 +116,4 @@ impl LoadedLayer {
         };
         trial.cut_off(Ending { fix_failed: true, ..Ending::with_cause(outcome, cause) });
     }
-}
-
-/// Runs one job in the instance. `calls` is the number of jobs in progress, including this one.
-async fn run_job(
-    guest: &middleware::Guest,
-    accessor: &Accessor<Sandbox>,
-    job: LayerJob,
-    calls: usize,
-) -> wasmtime::Result<()> {
-    let bytes = if let LayerJob::Handle(delivery) = &job { delivery.routed.request.body.len() } else { 0 };
-    accessor.with(|mut store| {
-        store.get().reset_counts();
-        Sandbox::begin_call(store.as_context_mut(), calls as u64)?;
-        Sandbox::add_fuel_for(store.as_context_mut(), bytes)
-    })?;
-    let target = accessor.with(|mut store| store.get().trial.target.clone());
-    let limit = target.limits.output_bytes;
-    let bounded = |text: &str| match text.len() as u64 > limit {
-        true => exceeded(format!("gave a task or answer of more than {limit} bytes (limits.output_bytes)")),
-        false => Ok(()),
-    };
-    match job {
-        LayerJob::Task(task, done) => {
-            let task = guest.call_on_task(accessor, task).await?;
-            bounded(&task)?;
-            let _ = done.send(task);
-        }
-        LayerJob::Outcome(outcome, done) => {
-            let mut outcome = guest.call_on_outcome(accessor, outcome).await?;
-            match &mut outcome {
-                Answered(answer) | HandedOff(answer) => bounded(answer)?,
-                Crashed(cause) | Stopped(cause) => *cause = clip(cause, 2 * MAX_NOTE_CHARS),
-            }
-            let _ = done.send(outcome);
-        }
-        LayerJob::Handle(Delivery { routed, responder, agent, in_flight: _in_flight }) => {
-            let (request, route) = bindings::to_guest(&target, &routed);
-            let caller = accessor.with(|mut store| {
-                let host = store.get();
-                if host.party.role == Role::Fix && target.endpoints[routed.endpoint].effect == Effect::Write {
-                    host.layer.open_writes.open(routed.clone(), agent.clone());
-                }
-                host.table.push(Caller::new(routed.endpoint, responder, agent))
-            })?;
-            guest.call_handle(accessor, request, route, caller).await?;
-            accessor.with(|mut store| store.get().layer.open_writes.close(&routed));
-        }
-    }
-    Ok(())
 }

@@ -19,8 +19,8 @@ pub type ExpressionCache = Mutex<BTreeMap<String, Arc<Expression>>>;
 
 #[derive(Default)]
 pub struct LayerState {
-    /// The position in the stack to which this layer forwards requests.
-    pub next_position: usize,
+    /// The layer's place in the stack, counted from the agent.
+    pub position: usize,
     pub is_built_in: bool,
     /// Whether `gone` also returns when the agent hangs up, even if a fix in between is still waiting.
     pub watches_agent: bool,

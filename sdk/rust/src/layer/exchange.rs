@@ -3,7 +3,9 @@ use std::cell::RefCell;
 use futures::future::LocalBoxFuture;
 use futures::{FutureExt, StreamExt};
 
+use super::event_loop::{Event, wait};
 use super::response::{Answer, Response, Source};
+use crate::bindings::layer::bulwark::direct::waits;
 use crate::bindings::layer::bulwark::plugin::chain::{self, Caller};
 use crate::http::{Request, Route};
 
@@ -39,7 +41,7 @@ impl Exchange {
 
     /// Returns when the caller has given up. The layer is free to carry on.
     pub async fn abandoned(&self) {
-        self.caller.gone().await;
+        wait(|id| waits::gone(id, &self.caller)).await;
     }
 
     /// Runs `work` once the answer has been sent.
@@ -67,9 +69,7 @@ async fn send(caller: &Caller, Response { head, body }: Response) {
     caller.begin(&head);
     while let Some(chunk) = chunks.next().await {
         let Ok(chunk) = chunk else { return };
-        if !caller.write(chunk).await {
-            return;
-        }
+        let Event::Written(true) = wait(|id| waits::write(id, caller, &chunk)).await else { return };
     }
     caller.finish();
 }

@@ -1,16 +1,20 @@
-//! Adapts any number of [`Layer`]s to the `middleware` interface.
+//! Adapts any number of [`Layer`]s to the `events` interface.
 
-use std::cell::OnceCell;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::rc::Rc;
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 
+use super::event_loop::{self, Event};
 use super::{About, Answer, Exchange, Layer, Needs, Outcome, Setup};
 use crate::ConfigError;
 use crate::bindings::layer::bulwark::plugin::chain::Caller;
-use crate::bindings::layer::exports::bulwark::plugin::middleware::{Description, Guest};
+use crate::bindings::layer::bulwark::direct::waits::Returned;
+use crate::bindings::layer::bulwark::plugin::middleware::Description;
+use crate::bindings::layer::exports::bulwark::direct::events::Guest;
 use crate::http::{Request, Route};
 
 /// Exports one or more types that implement [`Layer`], as one component.
@@ -80,11 +84,12 @@ pub trait Catalogue {
 }
 
 thread_local! {
-    static RUNNING: OnceCell<Rc<dyn Running>> = const { OnceCell::new() };
+    /// The layers that this instance plays, by their positions in the stack.
+    static RUNNING: RefCell<BTreeMap<u32, Rc<dyn Running>>> = const { RefCell::new(BTreeMap::new()) };
 }
 
-fn running() -> Rc<dyn Running> {
-    RUNNING.with(|running| running.get().cloned()).expect("the host calls `start` first")
+fn running(position: u32) -> Rc<dyn Running> {
+    RUNNING.with_borrow(|running| running.get(&position).cloned()).expect("the host calls `start` first")
 }
 
 pub struct Export<C>(PhantomData<C>);
@@ -123,22 +128,29 @@ impl<C: Catalogue> Guest for Export<C> {
         Self::build(&setup)?.check(&setup)
     }
 
-    fn start(setup: Setup) {
+    fn start(position: u32, setup: Setup) {
         let layer = Self::build(&setup).expect("the setup passed `check`");
-        RUNNING.with(|running| assert!(running.set(layer).is_ok(), "an instance is started once"));
+        RUNNING.with_borrow_mut(|running| running.insert(position, layer));
     }
 
-    async fn on_task(task: String) -> String {
-        running().on_task(task).await
+    fn on_task(position: u32, job: u32, task: String) {
+        event_loop::run_job(job, async move { Returned::Task(running(position).on_task(task).await) });
     }
 
-    async fn handle(request: Request, route: Route, caller: Caller) {
-        let exchange = Exchange::new(request, route, caller);
-        let answer = running().handle(&exchange).await;
-        exchange.conclude(answer).await;
+    fn handle(position: u32, job: u32, request: Request, route: Route, caller: Caller) {
+        event_loop::run_job(job, async move {
+            let exchange = Exchange::new(request, route, caller);
+            let answer = running(position).handle(&exchange).await;
+            exchange.conclude(answer).await;
+            Returned::Handled
+        });
     }
 
-    async fn on_outcome(outcome: Outcome) -> Outcome {
-        running().on_outcome(outcome).await
+    fn on_outcome(position: u32, job: u32, outcome: Outcome) {
+        event_loop::run_job(job, async move { Returned::Outcome(running(position).on_outcome(outcome).await) });
+    }
+
+    fn wake(id: u32, event: Event) {
+        event_loop::wake(id, event);
     }
 }

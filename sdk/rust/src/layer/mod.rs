@@ -25,6 +25,7 @@
 //! bulwark_sdk::export_layers!(RetryOnce);
 //! ```
 
+mod event_loop;
 mod exchange;
 #[doc(hidden)]
 pub mod export;
@@ -40,9 +41,10 @@ use serde::de::DeserializeOwned;
 pub use self::exchange::Exchange;
 pub use self::response::{Answer, Body, Failure, Response, next};
 use crate::ConfigError;
+use crate::bindings::layer::bulwark::direct::waits;
 use crate::bindings::layer::bulwark::plugin::control;
 pub use crate::bindings::layer::bulwark::plugin::control::{acted, now_ms, run_id, stop, unix_ms};
-pub use crate::bindings::layer::exports::bulwark::plugin::middleware::{Needs, Outcome, Role, Setup};
+pub use crate::bindings::layer::bulwark::plugin::middleware::{Needs, Outcome, Role, Setup};
 use crate::http::Endpoint;
 
 /// How a layer describes itself.
@@ -155,7 +157,7 @@ impl Setup {
 
 /// Waits: in virtual time in a hermetic trial, in real time elsewhere.
 pub async fn sleep_ms(ms: u64) {
-    control::sleep(ms).await;
+    event_loop::wait(|id| waits::sleep(id, ms)).await;
 }
 
 /// Gives up on `work` after `ms`. A request that it sent still lands.

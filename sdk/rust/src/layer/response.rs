@@ -2,6 +2,8 @@ use futures::stream::{self, LocalBoxStream};
 use futures::{Stream, StreamExt};
 use serde_json::Value;
 
+use super::event_loop::{Event, wait};
+use crate::bindings::layer::bulwark::direct::waits;
 use crate::bindings::layer::bulwark::plugin::chain;
 pub use crate::bindings::layer::bulwark::plugin::chain::Failure;
 use crate::http::{Head, Request};
@@ -12,7 +14,10 @@ pub type Answer = Result<Response, Failure>;
 /// Sends a request towards the backend and waits for the head of its response.
 /// Dropping the future ends the wait, but the request still lands.
 pub async fn next(request: &Request) -> Answer {
-    let chain::Response { head, body } = chain::next(request.clone()).await?;
+    let Event::Response(answer) = wait(|id| waits::next(id, request)).await else {
+        unreachable!("`next` ends with a response")
+    };
+    let chain::Response { head, body } = answer?;
     Ok(Response { head, body: Body(Source::Host(body)) })
 }
 
@@ -76,7 +81,10 @@ impl Body {
             Source::Host(chain::Body::Streamed(chunks)) => {
                 stream::unfold(Some(chunks), |chunks| async move {
                     let chunks = chunks?;
-                    let chunk = chunks.read().await.transpose()?;
+                    let Event::Chunk(chunk) = wait(|id| waits::read(id, &chunks)).await else {
+                        unreachable!("`read` ends with a chunk")
+                    };
+                    let chunk = chunk.transpose()?;
                     let rest = chunk.is_ok().then_some(chunks);
                     Some((chunk, rest))
                 })
