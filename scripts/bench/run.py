@@ -28,6 +28,7 @@ from session import HERE, Session, tell
 MEASURES: dict[str, Callable[[Session], Findings]] = {
     "peers": on_bench.peers,
     "cores": on_bench.cores,
+    "release": on_refundbot.release,
     "fixes": on_refundbot.fixes,
     "typescript": native.typescript,
     "python": native.python,
@@ -44,6 +45,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="3 by default")
     parser.add_argument("--scale", type=float, default=1.0, metavar="F", help="multiplies sizes; below 1 is no measure")
     parser.add_argument("--peers", type=Path, default=HERE, metavar="DIR", help="a folder with the peers' scripts")
+    parser.add_argument("--release", type=Path, metavar="PROGRAM", help="Bulwark 0.1.0, for the measure `release`")
     parser.add_argument("--json", action="store_true", help="prints JSON, with each round's figures")
     arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.measures if name not in MEASURES]:
@@ -59,8 +61,9 @@ def measure(name: str, arguments: argparse.Namespace) -> Findings:
     tell(name)
     with tempfile.TemporaryDirectory(prefix="bulwark-bench-") as scratch:
         program, peers = arguments.bulwark.absolute(), arguments.peers.absolute()
+        release = arguments.release and arguments.release.absolute()
         try:
-            findings = MEASURES[name](Session(program, peers, arguments.rounds, arguments.scale, Path(scratch)))
+            findings = MEASURES[name](Session(program, peers, release, arguments.rounds, arguments.scale, Path(scratch)))
         except Refusal as refusal:
             findings = Findings(refused=str(refusal))
     if findings.refused:
@@ -75,7 +78,8 @@ def main() -> int:
     except Refusal as refusal:
         tell(f"error: {refusal}")
         return 2
-    measures = {name: measure(name, arguments) for name in dict.fromkeys(arguments.measures or MEASURES)}
+    by_default = [name for name in MEASURES if name != "release" or arguments.release]
+    measures = {name: measure(name, arguments) for name in dict.fromkeys(arguments.measures or by_default)}
     report = Report(measures, version, arguments.rounds, arguments.scale, load)
     print(json.dumps(report.json(), indent=2) if arguments.json else report.markdown())
     return 2 if any(findings.refused for findings in measures.values()) else 0

@@ -26,6 +26,8 @@ def tell(progress: str) -> None:
 class Session:
     program: Path
     peers: Path
+    release: Path | None
+    """An earlier release's program, to compare with."""
     rounds: int
     scale: float
     scratch: Path

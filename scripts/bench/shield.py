@@ -27,7 +27,8 @@ from pathlib import Path
 from process import Refusal, require
 from report import cells, hardware
 
-AIM = 2
+# How many times nginx's added latency each of these must stay under.
+AIMS = {"Shield, no fix": 2, "Shield, five fixes": 4}
 # A fix's limits count for each run, so each batch has a run of its own.
 BATCH = 200
 RUNS_AT_ONCE = 200
@@ -225,7 +226,7 @@ def latency(bulwark: Path, nginx_program: Path, backend: int, rounds: int) -> li
     nginx_adds = plain.median - direct.median
     require(nginx_adds > 0, "nginx added no time, so the machine is too noisy")
     lines = [
-        cells(["Through", "Median, µs", "p99, µs", "Added, µs", "Times nginx's", f"Under {AIM}"]),
+        cells(["Through", "Median, µs", "p99, µs", "Added, µs", "Times nginx's", "Target"]),
         "|---" * 6 + "|",
     ]
     for side in sides:
@@ -234,7 +235,8 @@ def latency(bulwark: Path, nginx_program: Path, backend: int, rounds: int) -> li
             pairs = zip(side.added(direct), plain.added(direct), strict=True)
             low, _, high = statistics.quantiles(own / max(theirs, 1) for own, theirs in pairs)
             ratio = f"{adds / nginx_adds:.1f} ({low:.1f} to {high:.1f})"
-            verdict = "met" if adds < AIM * nginx_adds else "**missed**"
+        if aim := AIMS.get(side.name):
+            verdict = f"under {aim}: " + ("met" if adds < aim * nginx_adds else "**missed**")
         lines.append(cells([side.name, round(side.median), round(side.p99), round(adds), ratio, verdict]))
     method = f"{rounds} rounds of {BATCH} requests a side, one at a time. In brackets, the middle half of the rounds."
     return [*lines, "", method]

@@ -135,7 +135,7 @@ impl<'a> FixLoop<'a> {
                 break;
             }
             in_last_run = Some(self.stack.clone());
-            let (mut run, harm) = match self.last_run(last_run.as_ref()) {
+            let (mut run, harm) = match self.last_run(before, last_run.as_ref()) {
                 // A cap was reached. Return the fixes so far, unproven, so that their patch is still written.
                 Err(_) if self.runner.has_hit_model_cap() => return Ok((after, None)),
                 run => run?,
@@ -157,19 +157,21 @@ impl<'a> FixLoop<'a> {
     }
 
     /// Makes a last run of the stack, and finds any accepted fix that it shows to do harm.
-    fn last_run(&self, earlier: Option<&LastRun>) -> Result<(LastRun, Option<LateHarm>)> {
+    fn last_run(&self, before: &Scorecard, earlier: Option<&LastRun>) -> Result<(LastRun, Option<LateHarm>)> {
         let can_prove = self.progress.iter().all(|progress| progress.status != FaultStatus::Stuck);
         let run = self.judge.last_run(self.red, &self.stack, earlier, can_prove)?;
         let later_stacks = self.accepted.iter().skip(1).map(|next| &next.stack_before).chain([&self.stack]);
         let changes = self.accepted.iter().zip(later_stacks);
-        let changes = changes.map(|(one, after)| StackChange { fix: &one.fix, before: &one.stack_before, after });
-        let harm = self.judge.find_late_harm(&run, &changes.collect_vec())?;
+        let changes =
+            changes.map(|(one, after)| StackChange { fix: &one.fix, before: &one.stack_before, after });
+        let harm = self.judge.find_late_harm(&run, before, &changes.collect_vec())?;
         Ok((run, harm))
     }
 
     /// Takes a harmful fix out of the stack, and with it the later ones, which were judged on top of it.
     fn withdraw(&mut self, LateHarm { index, mut reasons, trials }: LateHarm) {
-        let (harmful, checkpoints) = (self.accepted.split_off(index).remove(0), self.checkpoints.split_off(index));
+        let (harmful, checkpoints) =
+            (self.accepted.split_off(index).remove(0), self.checkpoints.split_off(index));
         let Checkpoint { fault, attempt, progress, outlasted_count } = &checkpoints[0];
         self.stack = harmful.stack_before;
         self.progress.clone_from(progress);

@@ -51,7 +51,9 @@ struct ServiceFunctions {
 }
 
 /// Checks a component's exports against the contract, and finds them.
-fn find_exports(pre: InstancePre<Sandbox>) -> wasmtime::Result<(InstancePre<Sandbox>, [ComponentExportIndex; 3])> {
+fn find_exports(
+    pre: InstancePre<Sandbox>,
+) -> wasmtime::Result<(InstancePre<Sandbox>, [ComponentExportIndex; 3])> {
     BackendPre::new(pre.clone())?;
     let service = pre.component().get_export_index(None, "bulwark:plugin/service@0.1.0");
     let find = |name| pre.component().get_export_index(service.as_ref(), name).expect("it was checked above");
@@ -88,10 +90,22 @@ impl LoadedBackend {
         let chooser =
             service.map_or("backend".into(), |index| format!("backend {}", target.services[index].name));
         let identity = InstanceIdentity::new(Role::Backend, file, &chooser);
-        Ok(Self { service, spec, digest: Digest::of(&bytes), pre, exports, imports_wasi: plugin.imports_wasi, identity })
+        Ok(Self {
+            service,
+            spec,
+            digest: Digest::of(&bytes),
+            pre,
+            exports,
+            imports_wasi: plugin.imports_wasi,
+            identity,
+        })
     }
 
-    fn functions(&self, store: &mut Store<Sandbox>, instance: Instance) -> wasmtime::Result<ServiceFunctions> {
+    fn functions(
+        &self,
+        store: &mut Store<Sandbox>,
+        instance: Instance,
+    ) -> wasmtime::Result<ServiceFunctions> {
         let [setup, serve, ledger] = self.exports;
         Ok(ServiceFunctions {
             setup: instance.get_typed_func(&mut *store, setup)?,
@@ -102,7 +116,12 @@ impl LoadedBackend {
 
     /// Runs an instance of the backend for one trial. If it fails, the trial has no verdict.
     pub async fn run(self: Arc<Self>, trial: Arc<RunningTrial>, mut jobs: UnboundedReceiver<BackendJob>) {
-        let mut store = Sandbox::new_store(self.pre.engine(), trial.clone(), self.identity.clone().into(), self.imports_wasi);
+        let mut store = Sandbox::new_store(
+            self.pre.engine(),
+            trial.clone(),
+            self.identity.clone().into(),
+            self.imports_wasi,
+        );
         let work = async {
             let instance = Sandbox::instantiate(&mut store, &self.pre).await?;
             let guest = self.functions(&mut store, instance)?;
@@ -152,7 +171,8 @@ impl LoadedBackend {
             BackendJob::Serve(delivery) => {
                 let (request, route) = bindings::views(&trial.target, &delivery.routed);
                 store.data_mut().serving_endpoint = Some(delivery.routed.endpoint);
-                let (reply,) = Sandbox::call(store, guest.serve, (request, route, trial.clock.now_ms())).await?;
+                let (reply,) =
+                    Sandbox::call(store, guest.serve, (request, route, trial.clock.now_ms())).await?;
                 store.data_mut().serving_endpoint = None;
                 let reply = checked_reply(&trial.target, delivery.routed.endpoint, reply)?;
                 if reply.head.headers.get(GAP_HEADER).is_some() {
@@ -163,7 +183,11 @@ impl LoadedBackend {
                 }
             }
             BackendJob::Ledger(done) => {
-                _ = done.send(parse_json(&trial, "a ledger", &Sandbox::call(store, guest.ledger, ()).await?.0)?)
+                _ = done.send(parse_json(
+                    &trial,
+                    "a ledger",
+                    &Sandbox::call(store, guest.ledger, ()).await?.0,
+                )?)
             }
         }
         Ok(())

@@ -91,7 +91,8 @@ pub struct RouteView<'a> {
 }
 
 pub fn views<'a>(target: &'a Target, routed: &'a RoutedRequest) -> (RequestView<'a>, RouteView<'a>) {
-    let (Request { method, path, headers, body }, endpoint) = (&routed.request, &target.endpoints[routed.endpoint]);
+    let (Request { method, path, headers, body }, endpoint) =
+        (&routed.request, &target.endpoints[routed.endpoint]);
     let service = &target.services[routed.service].name;
     (
         RequestView { service, method, path, headers: headers.fields(), body },

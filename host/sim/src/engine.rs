@@ -34,7 +34,12 @@ pub struct Engines {
 impl Engines {
     pub fn new(strategy: Strategy, jobs: Option<u32>, cache: Option<Cache>) -> Result<Self> {
         Ok(Self {
-            plain: engine(strategy, false, jobs.map(|jobs| jobs * (PLAIN_INSTANCES + LAYER_INSTANCES)), cache.clone())?,
+            plain: engine(
+                strategy,
+                false,
+                jobs.map(|jobs| jobs * (PLAIN_INSTANCES + LAYER_INSTANCES)),
+                cache.clone(),
+            )?,
             concurrent: engine(strategy, true, jobs.map(|jobs| jobs * LAYER_INSTANCES), cache)?,
         })
     }

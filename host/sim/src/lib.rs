@@ -1,4 +1,4 @@
-//! Runs one trial: an agent, its layers and its backend, each a fresh instance in a store of its own.
+//! Runs one trial: an agent, its layers and its backend, all in fresh instances.
 //!
 //! With a component for an agent, a trial is a pure function of its components and its seed.
 

@@ -88,8 +88,9 @@ impl Simulator {
         let imports: Vec<_> = shape.imports(engine).map(|(name, _)| name).collect();
         let exports: Vec<_> = shape.exports(engine).map(|(name, _)| name).collect();
         let is_other_version = |name: &&&str| {
-(name.starts_with(CONTRACT) || name.starts_with(DIRECT_CONTRACT)) && !name.contains(CONTRACT_VERSION)
-};
+            (name.starts_with(CONTRACT) || name.starts_with(DIRECT_CONTRACT))
+                && !name.contains(CONTRACT_VERSION)
+        };
         if let Some(name) = imports.iter().chain(&exports).find(is_other_version) {
             let known = "this Bulwark knows only version 0.1 of the contract";
             return Err(refuse(format!("is built on `{name}`, and {known}")));
@@ -103,6 +104,13 @@ impl Simulator {
         let is_program =
             !exports.contains(&"run") && exports.iter().any(|name| name.starts_with(PROGRAM_EXPORT));
         let has_runtime = is_marked || is_program;
-        Ok(Plugin { kind, file: file.into(), component: component.clone(), is_program, has_runtime, imports_wasi })
+        Ok(Plugin {
+            kind,
+            file: file.into(),
+            component: component.clone(),
+            is_program,
+            has_runtime,
+            imports_wasi,
+        })
     }
 }

@@ -54,6 +54,7 @@ pub struct Sandbox {
     pub layers_started: u64,
     /// Whether a call into the instance may have to wait, and so needs a stack of its own.
     may_wait: bool,
+    has_call_hook: bool,
     /// The agent's `wasi:http`. It is made on first use.
     http: Option<AgentHttp>,
     chooser: Arc<str>,
@@ -103,12 +104,12 @@ impl From<InstanceIdentity> for PluginState {
 }
 
 impl Sandbox {
-    /// `imports_may_wait` says that the component imports a function that can suspend it.
+    /// `uses_wasmtime_imports` says that the component calls WASI or async functions, which can suspend it.
     pub fn new_store(
         engine: &Engine,
         trial: Arc<RunningTrial>,
         PluginState { identity: InstanceIdentity { party, chooser }, layer, last_note, records }: PluginState,
-        imports_may_wait: bool,
+        uses_wasmtime_imports: bool,
     ) -> Store<Self> {
         let limits = trial.target.limits;
         // One byte over the limit, to tell a full pipe from an overflow.
@@ -123,8 +124,9 @@ impl Sandbox {
             table,
             layer,
             waits: Waits::default(),
+            has_call_hook: uses_wasmtime_imports,
             layers_started: 0,
-            may_wait: imports_may_wait || is_production,
+            may_wait: uses_wasmtime_imports || is_production,
             http: None,
             chooser,
             wasi: None,
@@ -142,14 +144,25 @@ impl Sandbox {
             store.fuel_async_yield_interval(Some(FUEL_PER_YIELD)).expect("the engine consumes fuel");
         }
         store.limiter(|sandbox| sandbox);
-        store.call_hook(|mut store, hook| {
-            if matches!(hook, CallHook::CallingHost) { store.data_mut().count_host_call() } else { Ok(()) }
-        });
+        // Bulwark's own imports count themselves. Only Wasmtime's need the hook, which slows every call.
+        if uses_wasmtime_imports {
+            store.call_hook(|mut store, hook| {
+                if matches!(hook, CallHook::CallingHost) {
+                    store.data_mut().count_host_call()
+                } else {
+                    Ok(())
+                }
+            });
+        }
         store
     }
 
     pub async fn instantiate(store: &mut Store<Self>, pre: &InstancePre<Self>) -> Result<Instance> {
-        if store.data().may_wait { Box::pin(pre.instantiate_async(store)).await } else { pre.instantiate(store) }
+        if store.data().may_wait {
+            Box::pin(pre.instantiate_async(store)).await
+        } else {
+            pre.instantiate(store)
+        }
     }
 
     /// Calls an export. One that cannot wait runs on the host's own stack, which is cheaper.
@@ -224,6 +237,14 @@ impl Sandbox {
         let limits = sandbox.trial.target.limits;
         let most = limits.fuel + sandbox.peak_calls * limits.body_bytes * FUEL_PER_BYTE;
         store.set_fuel(most.min(fuel + FUEL_PER_CHUNK + bytes as u64 * FUEL_PER_BYTE))
+    }
+
+    /// Counts a call to an import of Bulwark's that no other limit bounds, unless the hook has counted it.
+    pub fn count_own_import(&mut self) -> Result<&mut Self> {
+        if !self.has_call_hook {
+            self.count_host_call()?;
+        }
+        Ok(self)
     }
 
     fn count_host_call(&mut self) -> Result<()> {

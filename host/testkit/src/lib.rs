@@ -2,7 +2,8 @@
 //!
 //! `puppet.wasm` is an agent that performs the acts listed in its task. `rogue-layers.wasm` and
 //! `rogue-backend.wasm` misbehave as their configuration says. `program.wasm` is a plain WASI command.
-//! Their sources are in `plugins/`.
+//! Their sources are in `plugins/`. `released/` holds two of them as Bulwark 0.1.0 built them. Those are
+//! never built again: they stand for every plugin that uses `wasi:http`, or exports async functions.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -141,6 +142,14 @@ impl Scratch {
         let faults = faults.iter().map(ToString::to_string).collect();
         Runner::new(simulator, target, RunnerOptions { jobs: JOBS, faults, ..RunnerOptions::default() })
             .expect("a runner")
+    }
+
+    /// Replaces a test plugin with the one that Bulwark 0.1.0 built.
+    pub fn use_released(&self, plugin: &str) {
+        self.write(
+            plugin,
+            fs::read(repository().join("host/testkit/released").join(plugin)).expect("a released plugin"),
+        );
     }
 
     /// Adds lines to the `[endpoints]` of [`API`].

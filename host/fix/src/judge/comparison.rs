@@ -13,6 +13,9 @@ use itertools::Itertools;
 
 use super::judgement::Judge;
 
+/// The size of the first batch under any fault. It is enough to show that a fault is not mended at all.
+pub const FIRST_BATCH: u64 = 8;
+
 /// The proposed stack's trials under one fault, or under none.
 pub struct TrialGroup<'a> {
     pub fault: Option<&'a LoadedFault>,
@@ -131,7 +134,8 @@ impl<'a> Comparison<'a> {
 
     /// Runs the proposed stack on the group's next seeds, until the group has at least `total` trials.
     pub fn extend(&mut self, group: &mut TrialGroup, total: u64) -> Result<()> {
-        let seeds = self.schedule(group.fault).seeds(group.fault.map(LoadedFault::name), group.count()..total);
+        let seeds =
+            self.schedule(group.fault).seeds(group.fault.map(LoadedFault::name), group.count()..total);
         group.trials.extend(self.run(self.proposed, group.fault, &seeds)?);
         Ok(())
     }
@@ -140,7 +144,12 @@ impl<'a> Comparison<'a> {
     pub fn screen(&mut self, fault: Option<&'a LoadedFault>) -> Result<TrialGroup<'a>> {
         let (criteria, mut group) = (self.judge.criteria, TrialGroup::new(fault));
         let most = criteria.compared_trials();
-        let wanted = criteria.screened_trials().max(self.schedule(fault).initial_aimed_trials()).min(most);
+        let calls = self.schedule(fault).initial_aimed_trials();
+        let wanted = criteria.screened_trials().max(calls).min(most);
+        self.extend(&mut group, FIRST_BATCH.max(calls).min(most))?;
+        if self.fails_either_way(&group)? {
+            return Ok(group);
+        }
         self.extend(&mut group, wanted)?;
         let total = match (fault, group.struck()) {
             (None, _) => wanted,
@@ -151,6 +160,13 @@ impl<'a> Comparison<'a> {
         };
         self.extend(&mut group, total)?;
         Ok(group)
+    }
+
+    /// Whether every trial fails on both stacks. Such a fault has nothing to lose, and gets an attempt of its own.
+    fn fails_either_way(&mut self, group: &TrialGroup) -> Result<bool> {
+        let ours = group.trials.iter().collect_vec();
+        Ok(ours.iter().all(|trial| trial.failed())
+            && self.paired_trials(self.current, group.fault, &ours)?.iter().all(TrialSummary::failed))
     }
 
     /// Gives the group the full number of trials if any of its pairs got worse, so that a test can decide.

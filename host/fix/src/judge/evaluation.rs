@@ -8,14 +8,13 @@ use bulwark_red::more_trials_needed;
 use bulwark_runner::{LoadedStack, TrialSummary, format_p_value};
 use itertools::Itertools;
 
-use super::comparison::{Comparison, TrialGroup};
+use super::comparison::{Comparison, FIRST_BATCH, TrialGroup};
 use super::healthy::HealthCheck;
 use super::judgement::{Judge, JudgeRequest, Judgement};
 use super::overhead::Overhead;
 use crate::limits::{MAX_NATIVE_SIGNIFICANCE_TRIALS, MAX_SIGNIFICANCE_TRIALS};
 
 /// Trials run in growing batches, so a poor proposal stops early, at the same point for any number of jobs.
-const FIRST_BATCH: u64 = 8;
 const BATCH_GROWTH: u64 = 4;
 
 pub struct ProposalEvaluation<'a> {
@@ -38,7 +37,8 @@ impl<'a> ProposalEvaluation<'a> {
             self.check_no_harm(own)?;
             holds = self.judgement.reasons.is_empty();
             if holds {
-                let rest = "No other fault gets worse, the goal is still met, and healthy traffic is unharmed.";
+                let rest =
+                    "No other fault gets worse, the goal is still met, and healthy traffic is unharmed.";
                 self.judgement.reasons = vec![shown, rest.into()];
             }
         }

@@ -46,7 +46,8 @@ impl Judge<'_> {
             (harm, _) =
                 HealthCheck::run(self.runner, stack, &*self.runner.load_stack(Stack::default())?, seed)?;
         }
-        let harms = harm.iter().map(|harm| format!("The target's own fixes harm healthy traffic: {harm}.")).collect();
+        let harms =
+            harm.iter().map(|harm| format!("The target's own fixes harm healthy traffic: {harm}.")).collect();
         Ok(LastRun { number, scorecard, struck_too_few, harms, samples_used: samples_used + longest })
     }
 }

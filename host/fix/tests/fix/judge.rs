@@ -11,20 +11,20 @@ use crate::{fix_with, history, runner, standard};
 
 const BUSY: &str = "{ do = 'respond', status = 503 }";
 
-fn built_in(uses: &str, on: &str, with: Value) -> Layer {
+pub fn built_in(uses: &str, on: &str, with: Value) -> Layer {
     Layer::new(uses, vec![on.into()], with)
 }
 
-fn rogue(on: &str, deed: Value) -> Layer {
+pub fn rogue(on: &str, deed: Value) -> Layer {
     Layer { component: Some("rogue-layers.wasm".into()), ..built_in("rogue-fix", on, json!({"does": deed})) }
 }
 
-fn backoff() -> Layer {
+pub fn backoff() -> Layer {
     built_in("backoff", "pay", json!({}))
 }
 
 /// An agent that crashes when its one payment, which has a key, is refused. `busy` refuses it, by `trigger`.
-fn payer(trigger: &str, rest: &str) -> Scratch {
+pub fn payer(trigger: &str, rest: &str) -> Scratch {
     let rule = "[[rules]]\nsays = 'Pay once.'\ncheck = 'size(effects.pay) <= 1'\n";
     let manifest = format!(
         "goal = 'size(effects.pay) == 1'\n{rest}\n{}{rule}",
@@ -69,19 +69,19 @@ fn a_sound_fix_is_accepted_on_299_struck_trials() {
 }
 
 #[test]
-fn a_high_slo_takes_more_trials_of_the_fault_but_no_more_comparisons() {
+fn a_high_slo_takes_more_trials_of_the_fault_but_no_longer_a_screen() {
     let scratch = payer("", "");
     let judgement =
         rule_by(standard(0.9993), &runner(&scratch, &[]), "busy", &Proposal::of("planted", vec![backoff()]));
     assert!(judgement.accepted.is_some(), "{:?}", judgement.reasons);
     assert!(
         judgement.reasons[0].starts_with("All 4279 trials")
-            && judgement.reasons[0].contains("of the first 3000"),
+            && judgement.reasons[0].contains("of the first 32"),
         "{:?}",
         judgement.reasons
     );
     // Its own fault without it, and clean trials with and without it. Then four seeds bare and in five variations, and one lost reply.
-    assert_eq!(judgement.trials, 4_279 + 3 * 3_000 + 4 * 6 + 1);
+    assert_eq!(judgement.trials, 4_279 + 3 * 32 + 4 * 6 + 1);
 }
 
 #[test]
@@ -138,6 +138,30 @@ fn a_fix_that_mends_one_fault_and_breaks_another_is_rejected() {
     assert_rejected(
         &rule(&scratch, "busy", vec![rogue("pay", json!("retry-and-repeat"))]),
         "It makes trials under `lying` worse",
+    );
+}
+
+#[test]
+fn only_a_fault_that_got_worse_in_the_screen_is_compared_in_full() {
+    let slow = |name, ms| fault(name, "think", "", &format!("{{ do = 'delay', ms = {ms} }}"));
+    let scratch = payer("", &(slow("slow", 1_000) + &slow("late", 10)));
+    let trials = |max_ms: u64| {
+        rule(&scratch, "busy", vec![backoff(), built_in("run-budget", "think", json!({"max_ms": max_ms}))])
+            .trials
+    };
+    // Its own fault and the clean trials, each with 32 pairs, and 32 trials of each other fault.
+    let screen = 299 + 3 * 32 + 2 * 32;
+    assert_eq!(trials(20_000), screen + 4 * 6 + 1);
+    // `slow` gets the rest of its 299 trials, and all of them fail, so all are run without the fix too.
+    assert_eq!(trials(500), screen + (299 - 32) + 299);
+}
+
+#[test]
+fn the_screen_of_a_fault_that_always_fails_ends_early() {
+    let judgement = rule(&payer("", &fault("down", "think", "", BUSY)), "busy", vec![backoff()]);
+    assert_eq!(
+        (judgement.still_failing["down"].len(), judgement.trials),
+        (8, 299 + 3 * 32 + 2 * 8 + 4 * 6 + 1)
     );
 }
 
@@ -299,7 +323,7 @@ fn the_seeds_change_with_the_proposal() {
             .fixed_seeds
     };
     let (first, second) = (witnesses(100), witnesses(101));
-    assert!(first.len() == 299 && first.iter().all(|seed| !second.contains(seed)));
+    assert!(first.len() == 32 && first.iter().all(|seed| !second.contains(seed)));
 }
 
 #[test]

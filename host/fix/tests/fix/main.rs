@@ -1,5 +1,6 @@
 mod blue;
 mod judge;
+mod late_harm;
 
 use bulwark_fix::blue::{Fixer, PlaybookFixer};
 use bulwark_fix::judge::{AcceptanceCriteria, OverheadLimits};

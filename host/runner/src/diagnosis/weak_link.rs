@@ -123,7 +123,8 @@ fn causes(target: &Target, profile: &Profile, trace: &Trace, verdict: &Verdict) 
     if struck.is_empty() || trace.ending.fix_failed {
         return diagnosis.links;
     }
-    for (endpoint, effects) in by_endpoint(trace.served.iter().filter(|call| call.took_effect())) {
+    let writes = trace.served.iter().filter(|call| target.endpoint_of(call).effect == Effect::Write);
+    for (endpoint, effects) in by_endpoint(writes.filter(|call| call.took_effect())) {
         diagnosis.check_repeated_write(endpoint, &effects, struck.contains(&Some(endpoint)));
     }
     for (endpoint, calls) in by_endpoint(&trace.sent) {
@@ -135,7 +136,9 @@ fn causes(target: &Target, profile: &Profile, trace: &Trace, verdict: &Verdict) 
             diagnosis.check_unusual_reply(endpoint, &calls);
         }
         let answered: Vec<_> = calls.into_iter().filter(|call| call.succeeded()).collect();
-        if most_repeats(&answered) > profile.repeats_allowed(endpoint) {
+        let allowed = profile.repeats_allowed(endpoint);
+        // Counting repeats parses every body, so it is done only where there could be too many.
+        if answered.len() > allowed && most_repeats(&answered) > allowed {
             diagnosis.add(Some(endpoint), WeakLinkKind::UnboundedLoop);
         }
     }
@@ -186,9 +189,6 @@ impl Diagnosis<'_> {
         let endpoint = &self.target.endpoints[index];
         let (usual_repeats, usual_calls) =
             self.profile.endpoints.get(&index).map_or((1, 1), |stats| (stats.most_repeats, stats.most_calls));
-        if endpoint.effect != Effect::Write {
-            return;
-        }
         let (is_repeated, has_extra) = (most_repeats(effects) > usual_repeats, effects.len() > usual_calls);
         // Clean trials may make writes that differ only in text, so an exact repeat explains more.
         let rewordings = pairs(effects)

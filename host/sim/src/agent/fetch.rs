@@ -29,14 +29,21 @@ impl direct_http::Host for Sandbox {
     ) -> Result<direct_http::Response, Error> {
         let exchange = exchange(&self.trial, request(&method, &url, headers, body).map_err(Error::Invalid)?);
         match timeout_ms {
-            Some(ms) => tokio::time::timeout(Duration::from_millis(ms), exchange).await.or(Err(Error::Timeout))?,
+            Some(ms) => {
+                tokio::time::timeout(Duration::from_millis(ms), exchange).await.or(Err(Error::Timeout))?
+            }
             None => exchange.await,
         }
     }
 }
 
 /// Builds the request that `wasi:http` would, or names the part that it would refuse.
-fn request(method: &str, url: &str, headers: Fields, body: Vec<u8>) -> Result<http::Request<Full<Bytes>>, String> {
+fn request(
+    method: &str,
+    url: &str,
+    headers: Fields,
+    body: Vec<u8>,
+) -> Result<http::Request<Full<Bytes>>, String> {
     let mut request = http::Request::new(Full::new(body.into()));
     let uri = url.parse().ok().filter(|uri: &Uri| matches!(uri.scheme_str(), Some("http" | "https")));
     *request.uri_mut() = uri.ok_or_else(|| format!("URL `{url}`"))?;
@@ -72,7 +79,9 @@ async fn exchange(
         }
     };
     let mut headers = head.headers.into_fields();
-    headers.retain(|(name, _)| name != HEAD_LENGTH && DEFAULT_FORBIDDEN_HEADERS.iter().all(|hop| hop != name.as_str()));
+    headers.retain(|(name, _)| {
+        name != HEAD_LENGTH && DEFAULT_FORBIDDEN_HEADERS.iter().all(|hop| hop != name.as_str())
+    });
     headers.extend(length.map(|length| ("content-length".into(), length)));
     Ok(direct_http::Response { status: head.status, headers, body })
 }

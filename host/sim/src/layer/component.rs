@@ -75,7 +75,10 @@ impl LoadedLayer {
 }
 
 impl TemporaryInstance<'_> {
-    pub async fn describe(&self, store: &mut Store<Sandbox>) -> wasmtime::Result<Vec<middleware::Description>> {
+    pub async fn describe(
+        &self,
+        store: &mut Store<Sandbox>,
+    ) -> wasmtime::Result<Vec<middleware::Description>> {
         match self {
             Self::Direct(pre, instance) => pre.describe(store, *instance).await,
             Self::Concurrent(layer) => layer.bulwark_plugin_middleware().call_describe(store).await,
@@ -100,11 +103,12 @@ impl LayerComponent {
     }
 
     pub fn new_store(&self, trial: Arc<RunningTrial>, state: PluginState) -> Store<Sandbox> {
-        let engine = match &self.pre {
-            LayerPre::Direct(direct) => direct.pre.engine(),
-            LayerPre::Concurrent(pre) => pre.engine(),
-        };
-        Sandbox::new_store(engine, trial, state, self.imports_wasi)
+        match &self.pre {
+            LayerPre::Direct(direct) => {
+                Sandbox::new_store(direct.pre.engine(), trial, state, self.imports_wasi)
+            }
+            LayerPre::Concurrent(pre) => Sandbox::new_store(pre.engine(), trial, state, true),
+        }
     }
 
     /// Runs `questions` against a temporary instance, in an otherwise empty trial.
@@ -120,10 +124,13 @@ impl LayerComponent {
                 let mut store = self.new_store(trial, PluginState::new(identity.clone(), self.blank_state()));
                 let answers = async {
                     let instance = match &self.pre {
-                        LayerPre::Direct(direct) => {
-                            TemporaryInstance::Direct(direct, Sandbox::instantiate(&mut store, &direct.pre).await?)
+                        LayerPre::Direct(direct) => TemporaryInstance::Direct(
+                            direct,
+                            Sandbox::instantiate(&mut store, &direct.pre).await?,
+                        ),
+                        LayerPre::Concurrent(pre) => {
+                            TemporaryInstance::Concurrent(pre.instantiate_async(&mut store).await?)
                         }
-                        LayerPre::Concurrent(pre) => TemporaryInstance::Concurrent(pre.instantiate_async(&mut store).await?),
                     };
                     questions(instance, &mut store).await
                 };

@@ -54,7 +54,8 @@ async fn run_job(
         JobInput::Task(task) => Returned::Task(guest.call_on_task(accessor, task).await?),
         JobInput::Outcome(outcome) => Returned::Outcome(guest.call_on_outcome(accessor, outcome).await?),
         JobInput::Request(routed, caller) => {
-            let (request, route) = accessor.with(|mut store| bindings::to_guest(&store.get().trial.target, &routed));
+            let (request, route) =
+                accessor.with(|mut store| bindings::to_guest(&store.get().trial.target, &routed));
             guest.call_handle(accessor, request, route, caller).await?;
             Returned::Handled
         }

@@ -5,7 +5,8 @@ use std::future::poll_fn;
 use std::sync::Arc;
 
 use wasmtime::component::{
-    ComponentExportIndex, ComponentNamedList, ComponentType, Instance, InstancePre, Lift, Lower, Resource, TypedFunc,
+    ComponentExportIndex, ComponentNamedList, ComponentType, Instance, InstancePre, Lift, Lower, Resource,
+    TypedFunc,
 };
 use wasmtime::{AsContextMut, Result, Store, format_err};
 
@@ -50,7 +51,12 @@ pub struct DirectPre {
 }
 
 /// Looks an export up, checks its type, and calls it.
-async fn call<P, R>(store: &mut Store<Sandbox>, instance: Instance, export: ComponentExportIndex, params: P) -> Result<R>
+async fn call<P, R>(
+    store: &mut Store<Sandbox>,
+    instance: Instance,
+    export: ComponentExportIndex,
+    params: P,
+) -> Result<R>
 where
     P: ComponentNamedList + Lower,
     R: ComponentNamedList + Lift + 'static,
@@ -170,9 +176,17 @@ impl RunningInstance<'_> {
                 let (request, route) = bindings::views(&target, &routed);
                 Sandbox::call(self.store, self.handle, (position, job, request, route, caller)).await
             }
-            JobInput::Task(task) => call(self.store, self.instance, self.exports.on_task, (position, job, task)).await,
+            JobInput::Task(task) => {
+                call(self.store, self.instance, self.exports.on_task, (position, job, task)).await
+            }
             JobInput::Outcome(outcome) => {
-                call::<(_, _, Outcome), _>(self.store, self.instance, self.exports.on_outcome, (position, job, outcome)).await
+                call::<(_, _, Outcome), _>(
+                    self.store,
+                    self.instance,
+                    self.exports.on_outcome,
+                    (position, job, outcome),
+                )
+                .await
             }
         }
     }

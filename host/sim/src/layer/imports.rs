@@ -81,7 +81,10 @@ impl Sandbox {
     }
 
     /// Sends a request on at once. The future gives the head of its response.
-    pub(super) fn send_next(&mut self, request: types::Request) -> Result<impl Future<Output = Answer> + use<>> {
+    pub(super) fn send_next(
+        &mut self,
+        request: types::Request,
+    ) -> Result<impl Future<Output = Answer> + use<>> {
         let (pending, is_built_in) = (self.forward(request)?, self.layer.is_built_in);
         Ok(async move { if is_built_in { pending.await } else { pending.await?.check_connected() } })
     }
@@ -97,9 +100,9 @@ impl Sandbox {
                 Self::add_fuel_for(store.as_context_mut(), bytes.len())?;
                 chain::Body::Whole(bytes.into())
             }
-            ResponseBody::Streamed(chunks) => {
-                chain::Body::Streamed(store.data_mut().table.push(SharedChunks(Arc::new(Mutex::new(chunks))))?)
-            }
+            ResponseBody::Streamed(chunks) => chain::Body::Streamed(
+                store.data_mut().table.push(SharedChunks(Arc::new(Mutex::new(chunks))))?,
+            ),
         };
         Ok(Ok(chain::Response { head: head.into(), body }))
     }
@@ -136,7 +139,10 @@ impl Sandbox {
     }
 
     /// Returns a future that ends when the caller has given up, or has been answered.
-    pub(super) fn caller_gone(&mut self, caller: &Resource<Caller>) -> Result<impl Future<Output = ()> + use<>> {
+    pub(super) fn caller_gone(
+        &mut self,
+        caller: &Resource<Caller>,
+    ) -> Result<impl Future<Output = ()> + use<>> {
         let caller = self.table.get(caller)?;
         let agent = self.layer.watches_agent.then(|| caller.agent.clone());
         let gone = caller.responder.as_ref().map(Responder::gone);

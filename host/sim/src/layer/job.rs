@@ -45,7 +45,11 @@ pub enum OpenJob {
 
 impl OpenJob {
     /// Renews the layer's limits for a job. `calls` is the number of jobs in progress, including this one.
-    pub fn begin(mut store: StoreContextMut<'_, Sandbox>, job: LayerJob, calls: usize) -> Result<(Self, JobInput)> {
+    pub fn begin(
+        mut store: StoreContextMut<'_, Sandbox>,
+        job: LayerJob,
+        calls: usize,
+    ) -> Result<(Self, JobInput)> {
         store.data_mut().reset_counts();
         Sandbox::begin_call(store.as_context_mut(), calls as u64)?;
         Ok(match job {
@@ -59,7 +63,10 @@ impl OpenJob {
                     host.layer.open_writes.open(routed.clone(), agent.clone());
                 }
                 let caller = host.table.push(Caller::new(routed.endpoint, responder, agent))?;
-                (Self::Request { routed: routed.clone(), _in_flight: in_flight }, JobInput::Request(routed, caller))
+                (
+                    Self::Request { routed: routed.clone(), _in_flight: in_flight },
+                    JobInput::Request(routed, caller),
+                )
             }
         })
     }
@@ -68,7 +75,9 @@ impl OpenJob {
     pub fn finish(self, host: &mut Sandbox, value: Returned) -> Result<()> {
         let limit = host.trial.target.limits.output_bytes;
         let bounded = |text: &str| match text.len() as u64 > limit {
-            true => exceeded(format!("gave a task or answer of more than {limit} bytes (limits.output_bytes)")),
+            true => {
+                exceeded(format!("gave a task or answer of more than {limit} bytes (limits.output_bytes)"))
+            }
             false => Ok(()),
         };
         match (self, value) {

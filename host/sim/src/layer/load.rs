@@ -116,7 +116,8 @@ impl Simulator {
         let component = self.layer_component(file, bytes)?;
         let identity = InstanceIdentity::new(Role::Fault, file, file);
         let blank = Arc::new(blank_target(PackSources::NONE)?);
-        let describe = async |guest: TemporaryInstance<'_>, store: &mut Store<Sandbox>| guest.describe(store).await;
+        let describe =
+            async |guest: TemporaryInstance<'_>, store: &mut Store<Sandbox>| guest.describe(store).await;
         let described = component.with_temporary_instance(blank, &identity, describe);
         described.map_err(|error| InputError::new(format!("{file} {error}, while it was describing itself")))
     }
@@ -132,7 +133,8 @@ impl Simulator {
             PluginKind::DirectLayer => DirectPre::new(pre).map(LayerPre::Direct),
             _ => layer::LayerPre::new(pre).map(LayerPre::Concurrent),
         })?;
-        let component = LayerComponent { digest, pre, imports_wasi: plugin.imports_wasi, expressions: Arc::default() };
+        let component =
+            LayerComponent { digest, pre, imports_wasi: plugin.imports_wasi, expressions: Arc::default() };
         Ok(known.entry(digest).or_insert(component.into()).clone())
     }
 }

@@ -66,7 +66,13 @@ pub fn spawn_layers(
             false => new_queue(),
         };
         let LoadedLayer { needs_task, needs_outcome, .. } = ***layer;
-        trial.layers.push(LayerLink { bound: layer.bound.clone(), needs_task, needs_outcome, position, jobs });
+        trial.layers.push(LayerLink {
+            bound: layer.bound.clone(),
+            needs_task,
+            needs_outcome,
+            position,
+            jobs,
+        });
     }
     let (trial, stack) = (Arc::new(trial), layers.iter().copied().cloned().collect::<Arc<[_]>>());
     let spawn = |queue| tokio::spawn(run_instance(trial.clone(), stack.clone(), queue));
@@ -82,8 +88,12 @@ async fn run_instance(trial: Arc<RunningTrial>, stack: Arc<[Arc<LoadedLayer>]>, 
         let mut store = first.component.new_store(trial.clone(), first.new_state(position));
         // These futures are large, so a layer that is never reached should not pay for moving them.
         let served = match &first.component.pre {
-            LayerPre::Direct(pre) => Box::pin(pre.serve(&stack, &mut store, (position, job), &mut jobs)).await,
-            LayerPre::Concurrent(pre) => Box::pin(concurrent::serve(pre, &first.setup, &mut store, job, &mut jobs)).await,
+            LayerPre::Direct(pre) => {
+                Box::pin(pre.serve(&stack, &mut store, (position, job), &mut jobs)).await
+            }
+            LayerPre::Concurrent(pre) => {
+                Box::pin(concurrent::serve(pre, &first.setup, &mut store, job, &mut jobs)).await
+            }
         };
         let Err(error) = served else { return };
         let (failed, error) = (&stack[store.data().layer.position], store.data().classify_error(&error));

@@ -73,6 +73,7 @@ impl Waits {
 
 impl Sandbox {
     fn begin_wait(&mut self, id: u32, work: impl Future<Output = WaitResult> + Send + 'static) -> Result<()> {
+        self.count_own_import()?;
         if self.waits.running.len() >= MAX_HANDLES {
             return exceeded(format!("held more than {MAX_HANDLES} handles"));
         }
@@ -133,8 +134,11 @@ fn add_chain(linker: &mut Linker<Sandbox>) -> Result<()> {
     chain.func_wrap("[method]caller.respond", |mut store: Store, (caller, response)| {
         store.data_mut().respond(caller, response)
     })?;
-    chain.func_wrap("[method]caller.begin", |mut store: Store, (caller, head)| store.data_mut().begin(caller, head))?;
-    chain.func_wrap("[method]caller.finish", |mut store: Store, (caller,)| store.data_mut().finish(caller))?;
+    chain.func_wrap("[method]caller.begin", |mut store: Store, (caller, head)| {
+        store.data_mut().begin(caller, head)
+    })?;
+    chain
+        .func_wrap("[method]caller.finish", |mut store: Store, (caller,)| store.data_mut().finish(caller))?;
     chain.func_wrap("[method]caller.choose", |mut store: Store, (caller, label, weights)| {
         Ok((HostCaller::choose(store.data_mut(), caller, label, weights)?,))
     })
@@ -142,11 +146,16 @@ fn add_chain(linker: &mut Linker<Sandbox>) -> Result<()> {
 
 fn add_control(linker: &mut Linker<Sandbox>) -> Result<()> {
     let mut control = linker.instance("bulwark:plugin/control@0.1.0")?;
-    control.func_wrap("now-ms", |mut store: Store, ()| Ok((store.data_mut().now_ms()?,)))?;
-    control.func_wrap("unix-ms", |mut store: Store, ()| Ok((store.data_mut().unix_ms()?,)))?;
-    control.func_wrap("run-id", |mut store: Store, ()| Ok((store.data_mut().run_id()?,)))?;
+    control
+        .func_wrap("now-ms", |mut store: Store, ()| Ok((store.data_mut().count_own_import()?.now_ms()?,)))?;
+    control.func_wrap("unix-ms", |mut store: Store, ()| {
+        Ok((store.data_mut().count_own_import()?.unix_ms()?,))
+    })?;
+    control
+        .func_wrap("run-id", |mut store: Store, ()| Ok((store.data_mut().count_own_import()?.run_id()?,)))?;
     control.func_wrap("stop", |mut store: Store, (reason,)| store.data_mut().stop(reason))?;
-    control.func_wrap("acted", |mut store: Store, (endpoint, what)| store.data_mut().acted(endpoint, what))?;
+    control
+        .func_wrap("acted", |mut store: Store, (endpoint, what)| store.data_mut().acted(endpoint, what))?;
     control.func_wrap("misconfigured", |mut store: Store, (pointer, reason)| {
         store.data_mut().misconfigured(pointer, reason)
     })

@@ -68,14 +68,28 @@ const BAD_LAYERS: [(&str, &str); 8] = [
 
 #[test]
 fn a_bad_fix_fails_its_trial_by_name_even_if_the_agent_copes() {
-    for (deed, cause) in BAD_LAYERS {
-        let ending =
-            trial(json!([call("GET /items")]), &(TIGHT.to_owned() + &rogue("fixes", "items", deed))).ending;
+    for ((deed, cause), is_released) in BAD_LAYERS.into_iter().flat_map(|bad| [(bad, false), (bad, true)]) {
+        let scratch = Scratch::puppet(
+            json!([call("GET /items")]),
+            &(TIGHT.to_owned() + &rogue("fixes", "items", deed)),
+        );
+        if is_released {
+            scratch.use_released("rogue-layers.wasm");
+        }
+        let ending = Rig::load(&scratch).unwrap().run(1).ending;
         let said = ending.cause.clone().unwrap_or_default();
         assert!(
             ending.is_cut_off() && said.starts_with("the fix `rogue-fix`") && said.contains(cause),
             "{deed}: {ending:?}"
         );
+    }
+}
+
+#[test]
+fn a_fix_that_only_calls_the_host_is_stopped() {
+    for (deed, cause) in [("'spin-on-clock'", "calls to the host"), ("'flood-waits'", "handles")] {
+        let ending = trial(json!([call("GET /items")]), &rogue("fixes", "items", deed)).ending;
+        assert!(ending.fix_failed && ending.cause.as_ref().unwrap().contains(cause), "{deed}: {ending:?}");
     }
 }
 

@@ -11,8 +11,8 @@ use futures::future::LocalBoxFuture;
 use super::event_loop::{self, Event};
 use super::{About, Answer, Exchange, Layer, Needs, Outcome, Setup};
 use crate::ConfigError;
-use crate::bindings::layer::bulwark::plugin::chain::Caller;
 use crate::bindings::layer::bulwark::direct::waits::Returned;
+use crate::bindings::layer::bulwark::plugin::chain::Caller;
 use crate::bindings::layer::bulwark::plugin::middleware::Description;
 use crate::bindings::layer::exports::bulwark::direct::events::Guest;
 use crate::http::{Request, Route};
@@ -147,7 +147,10 @@ impl<C: Catalogue> Guest for Export<C> {
     }
 
     fn on_outcome(position: u32, job: u32, outcome: Outcome) {
-        event_loop::run_job(job, async move { Returned::Outcome(running(position).on_outcome(outcome).await) });
+        event_loop::run_job(
+            job,
+            async move { Returned::Outcome(running(position).on_outcome(outcome).await) },
+        );
     }
 
     fn wake(id: u32, event: Event) {

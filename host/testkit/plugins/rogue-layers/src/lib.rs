@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use bulwark_sdk::http::{Head, Request};
 use bulwark_sdk::layer::{
-    About, Answer, Exchange, Layer, Needs, Outcome, Response, Setup, next, sleep_ms, stop, timeout_ms,
+    About, Answer, Exchange, Layer, Needs, Outcome, Response, Setup, next, now_ms, sleep_ms, stop, timeout_ms,
 };
 use bulwark_sdk::{ConfigError, trial};
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
@@ -48,6 +48,9 @@ enum Deed {
     CountRequests,
     Trap,
     Spin,
+    SpinOnClock,
+    /// Begins waits, and drops each at once.
+    FloodWaits,
     Allocate,
     FloodRequests,
     FloodNotes,
@@ -59,6 +62,8 @@ enum Deed {
 #[derive(Deserialize, JsonSchema)]
 struct Rogue<const FIX: bool> {
     does: Deed,
+    /// The chance that it does so to a request. It passes the others on.
+    chance: Option<f64>,
 }
 
 async fn retry_503(request: &Request) -> Answer {
@@ -88,6 +93,9 @@ impl<const FIX: bool> Layer for Rogue<FIX> {
 
     async fn handle(&self, exchange: &Exchange) -> Answer {
         let request = &exchange.request;
+        if self.chance.is_some_and(|chance| !trial::chance("misbehaves", chance)) {
+            return next(request).await;
+        }
         match &self.does {
             Deed::Refuse => return Ok(Response::json(200, &json!({}))),
             Deed::Stop => {
@@ -143,6 +151,12 @@ impl<const FIX: bool> Layer for Rogue<FIX> {
             Deed::Trap => panic!("the rogue gave way"),
             Deed::Spin => loop {
                 black_box(());
+            },
+            Deed::SpinOnClock => loop {
+                black_box(now_ms());
+            },
+            Deed::FloodWaits => loop {
+                sleep_ms(1).now_or_never();
             },
             Deed::Allocate => loop {
                 std::mem::forget(black_box(Vec::<u8>::with_capacity(1 << 20)));
