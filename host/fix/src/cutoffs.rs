@@ -33,10 +33,14 @@ fn built_in_limits(uses: &str, with: &Value) -> Vec<Option<String>> {
             quoted_pointers(&with["intent"]).map(|fields| format!("takes writes that agree in {fields} for the same")),
         ],
         "validate-body" => {
-            let has_shape = !with["schema"].is_null() || quoted_pointers(&with["require"]).is_some();
-            let shape = if has_shape { ", or lacks a field that its configuration asks for" } else { "" };
+            let shape = match (with["schema"].is_null(), quoted_pointers(&with["require"])) {
+                (false, _) => ", or does not fit its schema",
+                (true, Some(_)) => ", or lacks a field that its configuration asks for",
+                (true, None) => "",
+            };
             vec![Some(format!("refuses a healthy reply that is HTML or plain text{shape}"))]
         }
+        "guard" => vec![Some("refuses a sound request too, if its condition does not allow it".into())],
         "cap-text" => vec![number("max_bytes").map(|bytes| format!("cuts a healthy text of over {bytes} bytes"))],
         "fresh-read" => {
             let age_s = number("max_age_s").unwrap_or_default();

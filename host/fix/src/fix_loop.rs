@@ -18,7 +18,7 @@ use crate::blue::{FaultEvidence, FixRequest, Fixer, Submission, TriedProposal, W
 use crate::claim::ProofClaim;
 use crate::event::FixEvent;
 use crate::guard::{AcceptedFix, RegressionTest};
-use crate::judge::{AcceptanceCriteria, Judge, Judgement, LastRun, LateHarm, StackChange};
+use crate::judge::{AcceptanceCriteria, Judge, Judgement, KnownHarm, LastRun, LateHarm, StackChange};
 use crate::limits::{MAX_ATTEMPTS_PER_FAULT, MAX_LAST_RUNS};
 use crate::result::{Attempt, FixResult, SurvivingFault};
 
@@ -79,6 +79,7 @@ struct FixLoop<'a> {
     /// One for each accepted fix, as are the wins.
     checkpoints: Vec<Checkpoint>,
     wins: Vec<Win>,
+    known_harms: Vec<KnownHarm<'a>>,
 }
 
 /// Runs the whole loop. Returns the result, the final stack, and the wins for Blue's memory.
@@ -103,6 +104,7 @@ pub fn run(
         accepted: Vec::new(),
         checkpoints: Vec::new(),
         wins: Vec::new(),
+        known_harms: Vec::new(),
     };
     // If clean trials already fail, a fix's effect cannot be told from that noise, so none is tried.
     let (after, last_run) = if before.baseline.failed() > 0 {
@@ -157,7 +159,11 @@ impl<'a> FixLoop<'a> {
     }
 
     /// Makes a last run of the stack, and finds any accepted fix that it shows to do harm.
-    fn last_run(&self, before: &Scorecard, earlier: Option<&LastRun>) -> Result<(LastRun, Option<LateHarm>)> {
+    fn last_run(
+        &self,
+        before: &Scorecard,
+        earlier: Option<&LastRun>,
+    ) -> Result<(LastRun, Option<LateHarm<'a>>)> {
         let can_prove = self.progress.iter().all(|progress| progress.status != FaultStatus::Stuck);
         let run = self.judge.last_run(self.red, &self.stack, earlier, can_prove)?;
         let later_stacks = self.accepted.iter().skip(1).map(|next| &next.stack_before).chain([&self.stack]);
@@ -169,7 +175,8 @@ impl<'a> FixLoop<'a> {
     }
 
     /// Takes a harmful fix out of the stack, and with it the later ones, which were judged on top of it.
-    fn withdraw(&mut self, LateHarm { index, mut reasons, trials }: LateHarm) {
+    fn withdraw(&mut self, LateHarm { index, mut reasons, trials, known }: LateHarm<'a>) {
+        self.known_harms.push(known);
         let (harmful, checkpoints) =
             (self.accepted.split_off(index).remove(0), self.checkpoints.split_off(index));
         let Checkpoint { fault, attempt, progress, outlasted_count } = &checkpoints[0];
@@ -289,7 +296,7 @@ impl<'a> FixLoop<'a> {
             }
             // Count only attempts that ran trials, so that a refused proposal does not change later seeds.
             let number = self.attempts.iter().filter(|attempt| attempt.trials > 0).count() as u64 + 1;
-            let judgements = self.judge.judge_all(number, loaded, &stack, &entries)?;
+            let judgements = self.judge.judge_all(number, loaded, &stack, &entries, &self.known_harms)?;
             self.progress[index].attempts += 1;
             let mut winner = None;
             for (entry, mut judgement) in entries.into_iter().zip(judgements) {

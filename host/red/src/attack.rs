@@ -90,7 +90,7 @@ impl<'a> Red<'a> {
         let mut baseline = red.learn_baseline(trials, slice.numbers(trials.count))?;
         // A shard's tally must be of its own slice and no more.
         if shard.is_none() {
-            red.try_missed_tasks(&mut baseline, stack, trials)?;
+            red.try_missed_tasks(&mut baseline, Before, stack, trials)?;
         }
         let tally = AttackTally::new(target, trials.seed, baseline);
         runner.emit(RunEvent::Baseline(&tally.baseline_score()));
@@ -154,17 +154,25 @@ impl<'a> Red<'a> {
     fn clean_tally(&self, stage: AttackStage, stack: &LoadedStack, trials: TrialSet) -> Result<AttackTally> {
         let (mut baseline, _) =
             self.run_row(stage, TrialSpec { stack, fault: None }, trials, Slice::WHOLE)?;
-        self.try_missed_tasks(&mut baseline, stack, trials)?;
+        self.try_missed_tasks(&mut baseline, stage, stack, trials)?;
         Ok(AttackTally::new(&self.runner.target, trials.seed, baseline))
     }
 
     /// Runs each task that the clean trials happened not to draw, and adds the first that fails to their tally.
-    fn try_missed_tasks(&self, clean: &mut Tally, stack: &LoadedStack, trials: TrialSet) -> Result<()> {
+    fn try_missed_tasks(
+        &self,
+        clean: &mut Tally,
+        stage: AttackStage,
+        stack: &LoadedStack,
+        trials: TrialSet,
+    ) -> Result<()> {
         let (target, tasks) = (&self.runner.target, self.runner.target.tasks.len());
         if tasks < 2 || !clean.all_served() {
             return Ok(());
         }
-        let mut missed = aims::task_draws(tasks, trials.seed, trials.count);
+        // A proof leaves no task out, however many there are.
+        let wanted = if stage == Proof { tasks as u64 } else { trials.count };
+        let mut missed = aims::task_draws(tasks, trials.seed, wanted);
         let schedule = SeedSchedule::at_own_rate(trials, None);
         for seed in chunks(0..trials.count).flat_map(|numbers| schedule.seeds(None, numbers)) {
             missed.remove(&Choices::new(seed).task(tasks));

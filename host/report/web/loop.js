@@ -23,7 +23,7 @@ const REMARKS = {
     "Outlasted",
     `${whole(failed)} of ${count(trials, "failure")} remain with the fixes so far.`,
   ],
-  reopened: () => ["warn", "Reopened", "It failed again."],
+  reopened: () => ["warn", "Reopened", "It fails with the fixes so far."],
   "gave-up": () => ["bad", "Gave up", "Blue has no ideas left."],
   recovered: ({ what }) => ["warn", "Recovered", what],
   "last-run": ({ number, trials, held }) => [

@@ -134,7 +134,7 @@ fn a_pack_that_asks_for_too_much_or_is_wrong_is_refused_by_name() {
     let circle = "[[faults]]\nname = 'a'\nuse = 'b'\n[[faults]]\nname = 'b'\nuse = 'a'";
     for (file, bytes, cause) in [
         ("later.wasm", later, "faults/later.wasm is built on `bulwark:plugin/trial@0.7.0`"),
-        ("greedy.wasm", greedy, "faults/greedy.wasm asks for wasi:"),
+        ("greedy.wasm", greedy, "faults/greedy.wasm asks for bulwark:direct/http@0.1.0, wasi:"),
         ("text.wasm", "hello".into(), "faults/text.wasm is not WebAssembly"),
         (
             "p.toml",

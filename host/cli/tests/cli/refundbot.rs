@@ -136,15 +136,18 @@ fn assert_game_day_is_proven(flags: &str) -> Value {
 #[test]
 fn only_a_budget_holds_against_the_storm_and_the_other_drills_are_mended_too() {
     let result = assert_game_day_is_proven("--slo 0.95 --trials 100 --stale --degrade");
-    let storm = items(&result["outlasted"]).find(|outlasted| outlasted["fault"] == "latency-storm").unwrap();
+    let harms_the_storm = |attempt: &Value| {
+        let is_timeout = attempt["fix"].as_str().unwrap().starts_with("timeout-retry");
+        is_timeout && attempt["reasons"].to_string().contains("It makes trials under `latency-storm` worse")
+    };
+    assert!(items(&result["attempts"]).any(harms_the_storm));
+    assert_eq!(history(&result, "latency-spike").last().unwrap(), "+run-budget + hand-off");
+    let outlasted =
+        items(&result["outlasted"]).find(|outlasted| outlasted["fault"] == "stale-lookup").unwrap();
     assert!(
-        storm["failed"].as_u64() > Some(0)
-            && items(&storm["fixes"]).any(|fix| fix.as_str().unwrap().starts_with("timeout-retry")),
-        "{storm}"
+        outlasted["failed"].as_u64() > Some(0) && items(&outlasted["fixes"]).any(|fix| fix == "idempotency")
     );
-    let attempts = history(&result, "latency-storm");
-    assert_eq!((attempts[0].as_str(), attempts.last().unwrap().as_str()), ("-timeout-retry", "+run-budget"));
-    assert_eq!(history(&result, "stale-lookup"), ["+fresh-read"]);
+    assert_eq!(history(&result, "stale-lookup").last().unwrap(), "+fresh-read");
     assert_eq!(history(&result, "weaker-model").last().unwrap(), "+email-check + hand-off");
     let stale = items(&result["before"]["faults"]).find(|fault| fault["name"] == "stale-lookup").unwrap();
     assert!(

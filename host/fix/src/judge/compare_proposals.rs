@@ -11,7 +11,7 @@ use bulwark_runner::{LoadedFault, LoadedStack, Proposal};
 use itertools::Itertools;
 
 use super::evaluation::ProposalEvaluation;
-use super::judgement::{Judge, JudgeRequest, Judgement};
+use super::judgement::{Judge, JudgeRequest, Judgement, KnownHarm};
 use crate::blue::Submission;
 
 /// Overheads are rounded to this step, so that size decides between proposals that differ only by noise.
@@ -56,13 +56,16 @@ impl Judge<'_> {
         fault: &LoadedFault,
         current: &LoadedStack,
         entries: &[Submission],
+        known_harms: &[KnownHarm],
     ) -> Result<Vec<Judgement>> {
         let mut combined_digest = Digest::default();
         for proposal in entries.iter().flat_map(|entry| &entry.proposal) {
             combined_digest += current.config.with(proposal).digest();
         }
         let judge_entry = |entry: &Submission| match &entry.proposal {
-            Ok(proposal) => self.judge(combined_digest, JudgeRequest { number, fault, current, proposal }),
+            Ok(proposal) => {
+                self.judge(combined_digest, JudgeRequest { number, fault, current, proposal, known_harms })
+            }
             Err(reason) => Ok(Judgement::refused(reason)),
         };
         let mut judgements = entries.iter().map(judge_entry).collect::<Result<Vec<_>>>()?;

@@ -5,12 +5,12 @@ use std::iter::once;
 use anyhow::Result;
 use bulwark_core::stats::{ALPHA, fisher};
 use bulwark_red::more_trials_needed;
-use bulwark_runner::{LoadedStack, TrialSummary, format_p_value};
+use bulwark_runner::{LoadedFault, LoadedStack, TrialSummary, format_p_value};
 use itertools::Itertools;
 
-use super::comparison::{Comparison, FIRST_BATCH, TrialGroup};
+use super::comparison::{Comparison, FIRST_BATCH, TrialGroup, got_worse};
 use super::healthy::HealthCheck;
-use super::judgement::{Judge, JudgeRequest, Judgement};
+use super::judgement::{Judge, JudgeRequest, Judgement, KnownHarm};
 use super::overhead::Overhead;
 use crate::limits::{MAX_NATIVE_SIGNIFICANCE_TRIALS, MAX_SIGNIFICANCE_TRIALS};
 
@@ -140,7 +140,7 @@ impl<'a> ProposalEvaluation<'a> {
         let mut groups = Vec::new();
         for fault in once(None).chain(others.map(Some)) {
             let mut group = self.comparison.screen(fault)?;
-            self.comparison.extend_if_worse(&mut group)?;
+            self.extend_if_harmed(&mut group)?;
             groups.push(group);
         }
         let (overhead, excesses) = self.measure_overhead(&mut groups[0])?;
@@ -153,13 +153,30 @@ impl<'a> ProposalEvaluation<'a> {
             true => self.judgement.reasons.extend(excesses),
             false => self.judgement.flags.extend(excesses),
         }
-        self.comparison.extend_if_worse(&mut own)?;
+        self.extend_if_harmed(&mut own)?;
         groups.push(own);
         self.judgement.reasons.extend(self.comparison.missed_goals(&groups)?);
         if self.judgement.reasons.is_empty() {
             self.check_healthy_traffic()?;
         }
         Ok(())
+    }
+
+    /// Gives the group enough trials for a test, if one of its own got worse or one that a withdrawn fix harmed.
+    fn extend_if_harmed(&mut self, group: &mut TrialGroup) -> Result<()> {
+        let Comparison { current, proposed, .. } = self.comparison;
+        for known in self.request.known_harms {
+            if let KnownHarm::Rare { fault, seeds, trials } = known
+                && fault.map(LoadedFault::name) == group.fault.map(LoadedFault::name)
+            {
+                let without = self.judge.look_again(current, *fault, seeds)?;
+                let with = self.judge.look_again(proposed, *fault, seeds)?;
+                if without.iter().zip(&with).any(|(without, with)| got_worse(without, with)) {
+                    self.comparison.extend(group, *trials)?;
+                }
+            }
+        }
+        self.comparison.extend_if_worse(group)
     }
 
     fn check_no_gap(&mut self, group: &TrialGroup) {
@@ -186,7 +203,17 @@ impl<'a> ProposalEvaluation<'a> {
     }
 
     fn check_healthy_traffic(&mut self) -> Result<()> {
-        let (runner, Comparison { proposed, seed, .. }) = (self.judge.runner, &self.comparison);
+        let (runner, Comparison { current, proposed, seed, .. }) = (self.judge.runner, &self.comparison);
+        let harmed_before = self.request.known_harms.iter().filter_map(|known| match known {
+            KnownHarm::Clean { seed } => Some(*seed),
+            KnownHarm::Rare { .. } => None,
+        });
+        if let Some((_, harm)) =
+            self.judge.harm_to_clean_trials(current, proposed, &harmed_before.collect_vec())?
+        {
+            self.reject(harm);
+            return Ok(());
+        }
         let (harm, trials) = HealthCheck::run(runner, proposed, &runner.original_stack, *seed)?;
         self.judgement.trials += trials;
         self.judgement.reasons.extend(harm);

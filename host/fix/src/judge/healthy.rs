@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use bulwark_common::http::Effect;
+use bulwark_core::choice::Choices;
 use bulwark_core::fault::FaultSetup;
 use bulwark_core::target::Layer;
 use bulwark_core::trace::{Call, Trace};
@@ -61,6 +62,23 @@ impl<'a> HealthCheck<'a> {
         let plan = check.plan_series(seed)?;
         let harms = runner.in_parallel(&plan, |(seed, series)| check.find_harm(*seed, series))?;
         Ok((harms.into_iter().flatten().next(), check.trials.into_inner()))
+    }
+
+    /// Runs each seed with no fault and no variation. Returns the first that is harmed, with a clause that says how.
+    pub fn on_seeds(
+        runner: &'a Runner,
+        stack: &'a LoadedStack,
+        reference: &'a LoadedStack,
+        seeds: &[u64],
+    ) -> Result<Option<(u64, String)>> {
+        let check = Self { runner, stack, reference, trials: AtomicU64::new(0) };
+        let harm_on = |seed: &u64| {
+            let Outcome::Harm(what) = check.confirmed_outcome(&None, *seed)? else { return Ok(None) };
+            let task = Choices::new(*seed).task(runner.target.tasks.len());
+            let on_task = task.map_or(String::new(), |task| format!(" on task {}", task + 1));
+            Ok(Some((*seed, format!("with no fault{on_task}, {what}"))))
+        };
+        Ok(runner.in_parallel(seeds, harm_on)?.into_iter().flatten().next())
     }
 
     fn trial(&self, stack: &LoadedStack, varied: &Option<Variation>, seed: u64) -> Result<(Trace, Verdict)> {
@@ -133,18 +151,21 @@ impl<'a> HealthCheck<'a> {
 
     fn find_harm(&self, seed: u64, series: &Series) -> Result<Option<String>> {
         for variation in series {
-            let mut outcome = self.try_variation(variation, seed)?;
-            // A native agent does not repeat exactly, so the harm must occur twice to count.
-            if matches!(outcome, Outcome::Harm(_)) && !self.runner.target.is_repeatable() {
-                outcome = self.try_variation(variation, seed)?;
-            }
-            match outcome {
+            match self.confirmed_outcome(variation, seed)? {
                 Outcome::Harmless => break,
                 Outcome::Harm(what) => return Ok(Some(format!("{}, {what}.", self.harm_prefix(variation)))),
                 Outcome::FailsWithoutFixes => {}
             }
         }
         Ok(None)
+    }
+
+    /// Tries a variation. If the agent does not repeat exactly, harm must occur twice to count.
+    fn confirmed_outcome(&self, variation: &Option<Variation>, seed: u64) -> Result<Outcome> {
+        match self.try_variation(variation, seed)? {
+            Outcome::Harm(_) if !self.runner.target.is_repeatable() => self.try_variation(variation, seed),
+            outcome => Ok(outcome),
+        }
     }
 
     fn traffic_change(&self, stack: &LoadedStack, trace: &Trace) -> Option<TrafficChange> {

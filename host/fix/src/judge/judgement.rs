@@ -24,6 +24,15 @@ pub struct JudgeRequest<'a> {
     /// The stack that the proposal would be added to.
     pub current: &'a LoadedStack,
     pub proposal: &'a Proposal,
+    pub known_harms: &'a [KnownHarm<'a>],
+}
+
+/// Trials that a withdrawn fix made worse. Each later proposal is tried on them, so that the harm cannot come back.
+pub enum KnownHarm<'a> {
+    /// A trial with no fault.
+    Clean { seed: u64 },
+    /// Seeds that went worse under a fault, and how many trials it took to show that this was not chance.
+    Rare { fault: Option<&'a LoadedFault>, seeds: Vec<u64>, trials: u64 },
 }
 
 /// The Judge's decision on one proposal, with the evidence for it.

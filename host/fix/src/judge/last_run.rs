@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use bulwark_common::seed;
+use bulwark_core::choice::Choices;
 use bulwark_red::Red;
-use bulwark_runner::{LoadedStack, Scorecard, Stack, TrialSet};
+use bulwark_runner::{LoadedStack, Scorecard, Stack, TrialSet, clean_seeds};
+use itertools::Itertools;
 
 use super::healthy::HealthCheck;
 use super::judgement::Judge;
@@ -19,6 +21,8 @@ pub struct LastRun {
     pub struck_too_few: BTreeMap<String, u64>,
     /// A sentence for each harm that the stack does, beyond what its scorecard shows.
     pub harms: Vec<String>,
+    /// The seed of a clean trial that the stack harms, if the check of each task found one.
+    pub(super) harmed_seed: Option<u64>,
     /// How many samples of a live model this run and the earlier last runs have reserved.
     samples_used: u64,
 }
@@ -40,14 +44,27 @@ impl Judge<'_> {
         let trials = TrialSet { seed, count: self.criteria.last_run_trials(number), first_sample };
         let (scorecard, struck_too_few) = red.attack_until_struck(stack, trials)?;
         let longest = scorecard.scores().map(|score| score.trials).max().unwrap_or_default();
+        let (unfixed, mut harms) = (self.runner.load_stack(Stack::default())?, Vec::new());
         // The attempts checked Blue's fixes for harm, but nothing has checked the target's own fixes yet.
-        let mut harm = None;
         if !self.runner.original_stack.fixes.is_empty() {
-            (harm, _) =
-                HealthCheck::run(self.runner, stack, &*self.runner.load_stack(Stack::default())?, seed)?;
+            let (harm, _) = HealthCheck::run(self.runner, stack, &unfixed, seed)?;
+            harms.extend(harm.map(|harm| format!("The target's own fixes harm healthy traffic: {harm}.")));
         }
-        let harms =
-            harm.iter().map(|harm| format!("The target's own fixes harm healthy traffic: {harm}.")).collect();
-        Ok(LastRun { number, scorecard, struck_too_few, harms, samples_used: samples_used + longest })
+        let mut harmed_seed = None;
+        if harms.is_empty() && stack.config.digest() != unfixed.config.digest() {
+            let harm = HealthCheck::on_seeds(self.runner, stack, &unfixed, &self.seed_for_each_task(seed))?;
+            harmed_seed = harm.as_ref().map(|(seed, _)| *seed);
+            harms.extend(harm.map(|(_, what)| format!("The fixes harm healthy traffic: {what}.")));
+        }
+        let samples_used = samples_used + longest;
+        Ok(LastRun { number, scorecard, struck_too_few, harms, harmed_seed, samples_used })
+    }
+
+    /// Picks a clean seed for each task, in their order, since an attempt compares the traffic of only a few.
+    fn seed_for_each_task(&self, base: u64) -> Vec<u64> {
+        let (target, tasks) = (&self.runner.target, self.runner.target.tasks.len());
+        let with_task = |seed| Some((Choices::new(seed).task(tasks)?, seed));
+        let seeds = clean_seeds(target, base, "each task", None).map_while(with_task);
+        seeds.unique_by(|(task, _)| *task).take(tasks).sorted().map(|(_, seed)| seed).collect()
     }
 }

@@ -8,19 +8,24 @@ use bulwark_runner::{LoadedFault, LoadedStack, Score, Scorecard, TrialSpec, Tria
 use itertools::{Itertools, izip};
 
 use super::comparison::{Comparison, TrialGroup, got_worse};
-use super::judgement::Judge;
+use super::healthy::HealthCheck;
+use super::judgement::{Judge, KnownHarm};
 use super::last_run::LastRun;
+use crate::limits::{MAX_LATE_HARM_TRIALS, MAX_NATIVE_LATE_HARM_TRIALS};
 
 /// How many of a fault's bad trials are run on each earlier stack, to find the fix that made them so.
 const TRACED_TRIALS: usize = 16;
+/// A comparison is sized to meet a harm this often. Its test needs about 8, but the rate is only a rough guess.
+const EXPECTED_LOSSES: u64 = 32;
 
 /// An accepted fix that the last run has shown to do harm.
-pub struct LateHarm {
+pub struct LateHarm<'a> {
     /// The fix's place among the accepted ones.
     pub index: usize,
     pub reasons: Vec<String>,
     /// How many trials the comparison took.
     pub trials: u64,
+    pub known: KnownHarm<'a>,
 }
 
 /// An accepted fix, with the stack that it was added to and the stack that it made.
@@ -30,7 +35,7 @@ pub struct StackChange<'a> {
     pub after: &'a LoadedStack,
 }
 
-impl Judge<'_> {
+impl<'a> Judge<'a> {
     /// Finds a fix that made a trial of the last run worse, and that fails the full comparison under that fault.
     /// `changes` are in the order of their acceptance, and `before` is Red's attack on the original target.
     pub fn find_late_harm(
@@ -38,8 +43,18 @@ impl Judge<'_> {
         run: &LastRun,
         before: &Scorecard,
         changes: &[StackChange],
-    ) -> Result<Option<LateHarm>> {
+    ) -> Result<Option<LateHarm<'a>>> {
         let Some(first) = changes.first() else { return Ok(None) };
+        let unserved = run.scorecard.baseline.unserved_trials().map(|trial| trial.seed);
+        let clean_seeds = run.harmed_seed.into_iter().chain(unserved).take(TRACED_TRIALS).collect_vec();
+        for (index, change) in changes.iter().enumerate() {
+            if let Some((seed, reason)) =
+                self.harm_to_clean_trials(change.before, change.after, &clean_seeds)?
+            {
+                let known = KnownHarm::Clean { seed };
+                return Ok(Some(LateHarm { index, reasons: vec![reason], trials: 0, known }));
+            }
+        }
         let faults = izip!(&self.runner.faults, &before.faults, &run.scorecard.faults);
         let rows = faults.map(|(fault, original, last)| (Some(fault), &original.score, &last.score));
         for (fault, original, last) in once((None, &before.baseline, &run.scorecard.baseline)).chain(rows) {
@@ -51,15 +66,40 @@ impl Judge<'_> {
                 let worse = TrialGroup { fault, trials: worse.map(|(_, later)| later.clone()).collect() };
                 if !worse.trials.is_empty() {
                     let seed = seed::derive(run.scorecard.seed, "late harm", index as u64);
-                    let (reasons, trials) = self.compare_in_full(change, worse, seed)?;
+                    let size = self.trials_to_show(worse.count(), last.trials);
+                    let (reasons, trials) = self.compare_in_full(change, &worse, size, seed)?;
                     if !reasons.is_empty() {
-                        return Ok(Some(LateHarm { index, reasons, trials }));
+                        let seeds = worse.trials.iter().map(|trial| trial.seed).collect();
+                        let known = KnownHarm::Rare { fault, seeds, trials: size };
+                        return Ok(Some(LateHarm { index, reasons, trials, known }));
                     }
                 }
                 earlier = later;
             }
         }
         Ok(None)
+    }
+
+    /// Finds a clean seed that `after` harms and `before` does not. One is enough, since healthy traffic must not change.
+    pub(super) fn harm_to_clean_trials(
+        &self,
+        before: &LoadedStack,
+        after: &LoadedStack,
+        seeds: &[u64],
+    ) -> Result<Option<(u64, String)>> {
+        let harm = HealthCheck::on_seeds(self.runner, after, before, seeds)?;
+        Ok(harm.map(|(seed, what)| (seed, format!("It harms healthy traffic: {what}."))))
+    }
+
+    /// Returns how many trials a test needs to show a harm that `worse` of `trials` met.
+    /// Where a seed does not repeat, those may have been chance, and the trials are slow, so it takes the usual number.
+    fn trials_to_show(&self, worse: u64, trials: u64) -> u64 {
+        let target = &self.runner.target;
+        let most = match target.is_repeatable() {
+            true => target.by_trial_cost(MAX_LATE_HARM_TRIALS, MAX_NATIVE_LATE_HARM_TRIALS),
+            false => 0,
+        };
+        (EXPECTED_LOSSES * trials / worse).min(most).max(self.criteria.compared_trials())
     }
 
     /// Picks seeds that did not serve the user, and seeds that missed a goal which the original target meets.
@@ -74,7 +114,7 @@ impl Judge<'_> {
         Ok(unserved.take(TRACED_TRIALS).chain(lost.take(TRACED_TRIALS)).collect_vec())
     }
 
-    fn look_again(
+    pub(super) fn look_again(
         &self,
         stack: &LoadedStack,
         fault: Option<&LoadedFault>,
@@ -90,24 +130,19 @@ impl Judge<'_> {
     fn compare_in_full(
         &self,
         change: &StackChange,
-        worse: TrialGroup,
+        worse: &TrialGroup,
+        size: u64,
         seed: u64,
     ) -> Result<(Vec<String>, u64)> {
         if let Some(failure) = worse.fix_failure() {
             return Ok((vec![failure], 0));
         }
-        // One such trial rules a proof out, and where a seed repeats it cannot be chance.
-        let is_certain = worse.fault.is_none() && self.runner.target.is_repeatable();
-        if let Some(failure) = worse.failures().next().filter(|_| is_certain) {
-            return Ok((
-                vec![format!("A clean trial that passes without it breaks \"{}\"", failure.rules[0])],
-                0,
-            ));
-        }
         let mut comparison = Comparison::new(self, change.fix, change.before, change.after, seed);
         let mut group = TrialGroup::new(worse.fault);
-        comparison.extend(&mut group, self.criteria.compared_trials())?;
-        let groups = [group];
+        comparison.extend(&mut group, size)?;
+        // The other faults join with no trials, so that the p-value is corrected as it is in an attempt.
+        let others = self.runner.faults.iter().map(|_| TrialGroup::new(None));
+        let groups = once(group).chain(others).collect_vec();
         let reasons = [comparison.new_failures(&groups)?, comparison.missed_goals(&groups)?].concat();
         Ok((reasons, comparison.trials_run))
     }

@@ -12,7 +12,7 @@ mod overhead;
 mod traffic;
 
 pub use self::criteria::AcceptanceCriteria;
-pub use self::judgement::{Judge, Judgement};
+pub use self::judgement::{Judge, Judgement, KnownHarm};
 pub use self::last_run::LastRun;
 pub use self::late_harm::{LateHarm, StackChange};
 pub use self::overhead::{Overhead, OverheadLimits};

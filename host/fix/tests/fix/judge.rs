@@ -41,7 +41,7 @@ fn rule_by(criteria: AcceptanceCriteria, runner: &Runner, fault: &str, proposal:
 fn judge_alone(judge: &Judge, fault: &str, proposal: &Proposal) -> Judgement {
     let submissions = [Submission { fixer: "test".into(), proposal: Ok(proposal.clone()) }];
     let fault = judge.runner.fault(fault).unwrap();
-    judge.judge_all(1, fault, &judge.runner.original_stack, &submissions).unwrap().remove(0)
+    judge.judge_all(1, fault, &judge.runner.original_stack, &submissions, &[]).unwrap().remove(0)
 }
 
 fn rule(scratch: &Scratch, fault: &str, fixes: Vec<Layer>) -> Judgement {

@@ -50,6 +50,7 @@ pub fn pull_request(target: &Target, result: &FixResult, commands: &SuggestedCom
         format!("**{}**, against {}. {reason}", escape(&attempt.fix), escape(&attempt.fault))
     }));
     let rejected = count((result.attempts.len() - result.accepted().count()) as u64, "proposal");
+    let accepted = if result.accepted().next().is_some() { &accepted } else { "None was accepted.\n" };
     page += &format!("\n## Fixes\n\n{accepted}\n");
     page += &format!("The Judge rejected {rejected}. The postmortems list every attempt.\n");
     if !result.regressions.is_empty() {

@@ -102,7 +102,9 @@ impl TerminalProgress {
                     &format!("the fixes so far do not hold against it\n      {}", detail.dim()),
                 );
             }
-            FixEvent::Reopened { fault } => line(fault, false, "it failed again, and is reopened"),
+            FixEvent::Reopened { fault } => {
+                line(fault, false, "it fails with the fixes so far, and needs one more")
+            }
             FixEvent::GaveUp { fault } => line(fault, false, "Blue has no ideas left"),
             FixEvent::LastRun { number, trials, held } => {
                 let (trials, result) = (count(trials, "trial"), if held { "held" } else { "are not proven" });

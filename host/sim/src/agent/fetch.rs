@@ -28,11 +28,18 @@ impl direct_http::Host for Sandbox {
         timeout_ms: Option<u64>,
     ) -> Result<direct_http::Response, Error> {
         let exchange = exchange(&self.trial, request(&method, &url, headers, body).map_err(Error::Invalid)?);
-        match timeout_ms {
-            Some(ms) => {
-                tokio::time::timeout(Duration::from_millis(ms), exchange).await.or(Err(Error::Timeout))?
+        let timer = async {
+            match timeout_ms {
+                // WASI's timer of no length lets the other tasks run once.
+                Some(0) => tokio::task::yield_now().await,
+                Some(ms) => tokio::time::sleep(Duration::from_millis(ms)).await,
+                None => std::future::pending().await,
             }
-            None => exchange.await,
+        };
+        tokio::select! {
+            biased;
+            result = exchange => result,
+            () = timer => Err(Error::Timeout),
         }
     }
 }
@@ -63,7 +70,9 @@ async fn exchange(
 ) -> Result<direct_http::Response, Error> {
     let service = trial.target.service_at(request.method().as_str(), request.uri());
     let broken = if service.is_some() { Error::Disconnected } else { Error::Denied };
-    let Response { head, body } = requests::send(trial, service, request).await.or(Err(broken))?;
+    // `wasi:http` waits in a task too. That decides the order of events at one instant, which is part of the trace.
+    let waiting = wasmtime_wasi::runtime::spawn(requests::send(trial, service, request));
+    let Response { head, body } = waiting.await.or(Err(broken))?;
     let mut length = head.headers.get(HEAD_LENGTH).map(String::from);
     let body = match body {
         ResponseBody::Whole(bytes) => {
