@@ -105,10 +105,17 @@ def release(session: Session) -> Findings:
     warm(earlier)
     ours, theirs = session.interleave(partial(cost, session), partial(cost, earlier))
     rows = [
-        Row(what, Side("today", [one[index] for one in ours]), Side("0.1.0", [one[index] for one in theirs]), at_most=most)
+        Row(
+            what,
+            Side("today", [one[index] for one in ours]),
+            Side("0.1.0", [one[index] for one in theirs]),
+            at_most=most,
+        )
         for index, (what, most) in enumerate([("CPU time, s", 0.333), ("trials", 0.399)])
     ]
-    return Findings(rows, "`bulwark fix --target refundbot --no-memory` on all cores, with each program's own RefundBot.")
+    return Findings(
+        rows, "`bulwark fix --target refundbot --no-memory` on all cores, with each program's own RefundBot."
+    )
 
 
 def proof(session: Session) -> Findings:

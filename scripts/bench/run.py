@@ -63,7 +63,9 @@ def measure(name: str, arguments: argparse.Namespace) -> Findings:
         program, peers = arguments.bulwark.absolute(), arguments.peers.absolute()
         release = arguments.release and arguments.release.absolute()
         try:
-            findings = MEASURES[name](Session(program, peers, release, arguments.rounds, arguments.scale, Path(scratch)))
+            findings = MEASURES[name](
+                Session(program, peers, release, arguments.rounds, arguments.scale, Path(scratch))
+            )
         except Refusal as refusal:
             findings = Findings(refused=str(refusal))
     if findings.refused:

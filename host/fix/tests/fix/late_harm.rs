@@ -60,7 +60,9 @@ fn detour() -> String {
 #[test]
 fn a_fix_that_rarely_breaks_a_clean_trial_is_withdrawn_with_those_after_it() {
     let down = fault("down", "think", "times = 1", "{ do = 'respond', status = 503 }");
-    let result = withdrawal(&payer_with_a_rare_task(&down), vec![rogue("items", json!("stop"))]);
+    let scratch = payer_with_a_rare_task("");
+    scratch.write("bulwark.toml", scratch.read("bulwark.toml") + &down);
+    let result = withdrawal(&scratch, vec![rogue("items", json!("stop"))]);
     let history = history(&result);
     assert_eq!(history[..2], ["-harmful", "-later"]);
     assert_eq!(history[history.len() - 2..], ["+sound", "+later"]);
