@@ -27,6 +27,8 @@ const DRAIN_POLL: Duration = Duration::from_millis(50);
 /// How long to wait for the hand-offs of runs that were still open when draining ended.
 const HAND_OFF_LIMIT: Duration = Duration::from_secs(4);
 
+type ReadyCallback<'a> = dyn Fn(SocketAddr, &dyn Fn() -> String) -> Result<()> + 'a;
+
 pub struct ShieldServerOptions {
     pub address: SocketAddr,
     pub token: Option<String>,
@@ -45,11 +47,9 @@ fn listen(address: SocketAddr) -> std::io::Result<std::net::TcpListener> {
 
 /// Serves until a signal, and returns whether every run was closed by then.
 /// `ready` is given the address, and the certificates that an agent is to trust.
-pub fn serve(
-    shield: Shield,
-    options: ShieldServerOptions,
-    ready: impl FnOnce(SocketAddr, &dyn Fn() -> String) -> Result<()>,
-) -> Result<bool> {
+///
+/// This is not generic, or the whole server would be compiled into its caller's crate, which is not optimised.
+pub fn serve(shield: Shield, options: ShieldServerOptions, ready: &ReadyCallback) -> Result<bool> {
     let ShieldServerOptions { address, token, idle, max_runs, is_proven, control } = options;
     if token.is_none() && !address.ip().is_loopback() {
         let message = format!("{address} is beyond loopback, so anybody who reaches it could open a run");

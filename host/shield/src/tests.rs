@@ -362,6 +362,6 @@ fn a_server_beyond_loopback_needs_a_token() {
     let options =
         ShieldServerOptions { address, token: None, idle, max_runs: 1, is_proven: true, control: None };
     let error =
-        crate::serve(shield("http://pay.invalid", false), options, |_, _| panic!("it listens")).unwrap_err();
+        crate::serve(shield("http://pay.invalid", false), options, &|_, _| panic!("it listens")).unwrap_err();
     assert_eq!(error.to_string(), "0.0.0.0:0 is beyond loopback, so anybody who reaches it could open a run");
 }

@@ -94,7 +94,7 @@ pub fn run(args: Shield) -> Result<u8> {
         max_runs: args.max_runs as usize,
         is_proven,
     };
-    let has_drained = bulwark_shield::serve(shield, options, |address, certificates| {
+    let has_drained = bulwark_shield::serve(shield, options, &|address, certificates| {
         if let Some(path) = &args.ca_file {
             disk::write(path, certificates())?;
         }
