@@ -125,11 +125,8 @@ impl<'a> Comparison<'a> {
         fault: Option<&LoadedFault>,
         seeds: &[u64],
     ) -> Result<Vec<TrialSummary>> {
-        if seeds.is_empty() {
-            return Ok(Vec::new());
-        }
         self.trials_run += seeds.len() as u64;
-        self.judge.runner.run_batch(&self.purpose, TrialSpec { stack, fault }, self.judge.profile, seeds)
+        self.judge.run_batch(&self.purpose, TrialSpec { stack, fault }, seeds)
     }
 
     /// Runs the proposed stack on the group's next seeds, until the group has at least `total` trials.

@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use bulwark_runner::{LoadedFault, LoadedStack, Profile, Proposal, Runner, TrialSummary, WeakLink};
+use anyhow::Result;
+use bulwark_runner::{
+    LoadedFault, LoadedStack, Profile, Proposal, Runner, TrialSpec, TrialSummary, WeakLink,
+};
 
 use super::criteria::AcceptanceCriteria;
 use super::overhead::Overhead;
@@ -13,6 +16,31 @@ pub struct Judge<'a> {
     pub profile: &'a Profile,
     pub criteria: AcceptanceCriteria,
     pub seed: u64,
+}
+
+impl Judge<'_> {
+    /// Runs a trial on each seed. With no seeds, progress reports show nothing.
+    pub(super) fn run_batch(
+        &self,
+        purpose: &str,
+        spec: TrialSpec,
+        seeds: &[u64],
+    ) -> Result<Vec<TrialSummary>> {
+        if seeds.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.runner.run_batch(purpose, spec, self.profile, seeds)
+    }
+
+    /// Runs seeds that have been seen before, on this stack.
+    pub(super) fn look_again(
+        &self,
+        stack: &LoadedStack,
+        fault: Option<&LoadedFault>,
+        seeds: &[u64],
+    ) -> Result<Vec<TrialSummary>> {
+        self.run_batch("look again", TrialSpec { stack, fault }, seeds)
+    }
 }
 
 /// One proposal for the Judge, with the fault that it should fix.

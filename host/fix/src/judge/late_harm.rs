@@ -4,7 +4,7 @@ use std::iter::once;
 
 use anyhow::Result;
 use bulwark_common::seed;
-use bulwark_runner::{LoadedFault, LoadedStack, Score, Scorecard, TrialSpec, TrialSummary};
+use bulwark_runner::{LoadedFault, LoadedStack, Score, Scorecard, TrialSummary};
 use itertools::{Itertools, izip};
 
 use super::comparison::{Comparison, TrialGroup, got_worse};
@@ -66,7 +66,7 @@ impl<'a> Judge<'a> {
                 let worse = TrialGroup { fault, trials: worse.map(|(_, later)| later.clone()).collect() };
                 if !worse.trials.is_empty() {
                     let seed = seed::derive(run.scorecard.seed, "late harm", index as u64);
-                    let size = self.trials_to_show(worse.count(), last.trials);
+                    let size = self.trials_to_show(&worse, original, last);
                     let (reasons, trials) = self.compare_in_full(change, &worse, size, seed)?;
                     if !reasons.is_empty() {
                         let seeds = worse.trials.iter().map(|trial| trial.seed).collect();
@@ -91,15 +91,17 @@ impl<'a> Judge<'a> {
         Ok(harm.map(|(seed, what)| (seed, format!("It harms healthy traffic: {what}."))))
     }
 
-    /// Returns how many trials a test needs to show a harm that `worse` of `trials` met.
-    /// Where a seed does not repeat, those may have been chance, and the trials are slow, so it takes the usual number.
-    fn trials_to_show(&self, worse: u64, trials: u64) -> u64 {
-        let target = &self.runner.target;
-        let most = match target.is_repeatable() {
-            true => target.by_trial_cost(MAX_LATE_HARM_TRIALS, MAX_NATIVE_LATE_HARM_TRIALS),
-            false => 0,
-        };
-        (EXPECTED_LOSSES * trials / worse).min(most).max(self.criteria.compared_trials())
+    /// Returns how many trials it takes to show the harm that the `worse` trials of the last run met.
+    fn trials_to_show(&self, worse: &TrialGroup, original: &Score, last: &Score) -> u64 {
+        let (target, usual) = (&self.runner.target, self.criteria.compared_trials());
+        // Under a fault that the original fails, a rare hand-off is a fair price for the fix.
+        let is_fair_price = original.unserved() > 0 && worse.trials.iter().all(TrialSummary::served);
+        // Where a seed does not repeat, a worse trial may be chance, and trials are slow.
+        if is_fair_price || !target.is_repeatable() {
+            return usual;
+        }
+        let most = target.by_trial_cost(MAX_LATE_HARM_TRIALS, MAX_NATIVE_LATE_HARM_TRIALS);
+        (EXPECTED_LOSSES * last.trials / worse.count()).min(most).max(usual)
     }
 
     /// Picks seeds that did not serve the user, and seeds that missed a goal which the original target meets.
@@ -112,18 +114,6 @@ impl<'a> Judge<'a> {
         let lost = unfixed.iter().filter(|trial| trial.rules_held && trial.goal_met).map(|trial| trial.seed);
         let unserved = last.unserved_trials().map(|trial| trial.seed);
         Ok(unserved.take(TRACED_TRIALS).chain(lost.take(TRACED_TRIALS)).collect_vec())
-    }
-
-    pub(super) fn look_again(
-        &self,
-        stack: &LoadedStack,
-        fault: Option<&LoadedFault>,
-        seeds: &[u64],
-    ) -> Result<Vec<TrialSummary>> {
-        if seeds.is_empty() {
-            return Ok(Vec::new());
-        }
-        self.runner.run_batch("look again", TrialSpec { stack, fault }, self.profile, seeds)
     }
 
     /// Makes the comparison that an attempt makes when its screen meets harm. The seeds are new, since `worse` were picked.

@@ -122,3 +122,20 @@ fn a_fix_that_rarely_hands_off_what_the_agent_could_do_is_withdrawn() {
     let result = withdrawal(&payer("", &detour()), vec![hand_off, rarely(0.015, "mail", json!("stop"))]);
     assert!(result.attempts[0].reasons[1].starts_with("It misses the goal on trials under `detour`"));
 }
+
+#[test]
+fn a_rare_hand_off_under_a_fault_that_the_original_fails_is_no_reason_to_withdraw() {
+    let detour = "{ name = 'detour', on = 'task', steps = [{ do = 'set-field', path = '/0/call/route', value = 'POST /mail' }] }";
+    let refusal =
+        "{ name = 'refusal', on = 'pay', rate = 0.5, times = 1, steps = [{ do = 'respond', status = 503 }] }";
+    let scratch = payer("", &format!("[[faults]]\nname = 'mixed'\ntogether = [{detour}, {refusal}]"));
+    let hand_off = built_in("hand-off", "task", json!({"requests": [{"endpoint": "items"}]}));
+    let mut fixer = Planted(vec![hand_off, rarely(0.015, "mail", json!("stop"))]);
+    let (runner, mut handed_off) = (runner(&scratch, &[]), 0);
+    for seed in 1..=3 {
+        let result = fix_with(&runner, &mut fixer, 0.99, seed);
+        assert_eq!(history(&result), ["+harmful"]);
+        handed_off += result.claim.unwrap().handed_off;
+    }
+    assert!(handed_off >= 6, "{handed_off}");
+}

@@ -7,7 +7,6 @@ use bulwark_common::limits::SETTLE_MS;
 use bulwark_common::seed::Digest;
 use bulwark_core::Target;
 use bulwark_core::target::Layer;
-use tokio::sync::mpsc::UnboundedReceiver;
 use wasmtime::Store;
 use wasmtime::component::Instance;
 
@@ -17,10 +16,7 @@ use crate::bindings::{layer, middleware};
 use crate::clock::{AgentTime, runtime};
 use crate::error::PluginError;
 use crate::sandbox::{InstanceIdentity, PluginState, Sandbox};
-use crate::trial::{LayerJob, RunningTrial};
-
-/// The jobs for one instance, each with the position of its layer.
-pub type JobQueue = UnboundedReceiver<(usize, LayerJob)>;
+use crate::trial::RunningTrial;
 
 /// A linked layer component, of either of the two worlds in `wit/`.
 pub enum LayerPre {

@@ -5,8 +5,7 @@ use futures::stream::FuturesUnordered;
 use wasmtime::component::{Accessor, HasSelf, Resource};
 use wasmtime::{AsContextMut, Result, Store};
 
-use super::component::JobQueue;
-use super::job::{JobInput, OpenJob, Returned};
+use super::job::{JobInput, JobQueue, OpenJob, Returned};
 use super::{Caller, SharedChunks};
 use crate::bindings::layer::LayerPre;
 use crate::bindings::{self, chain, control, middleware, types};

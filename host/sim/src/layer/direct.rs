@@ -1,8 +1,8 @@
 //! Runs a layer that exports `events`. It has its own event loop, so each call into it is a plain one,
 //! which costs a small part of what Wasmtime's concurrent calls do.
 
+use std::collections::BTreeMap;
 use std::future::poll_fn;
-use std::sync::Arc;
 
 use wasmtime::component::{
     ComponentExportIndex, ComponentNamedList, ComponentType, Instance, InstancePre, Lift, Lower, Resource,
@@ -10,10 +10,9 @@ use wasmtime::component::{
 };
 use wasmtime::{AsContextMut, Result, Store, format_err};
 
-use super::component::JobQueue;
-use super::job::{JobInput, OpenJob};
+use super::Caller;
+use super::job::{JobInput, JobQueue, OpenJob};
 use super::waits::{EndedWait, WaitResult};
-use super::{Caller, LoadedLayer};
 use crate::bindings::middleware::{ConfigError, Description, Needs, Outcome, Setup};
 use crate::bindings::{self, RequestView, RouteView, chain};
 use crate::sandbox::{PluginState, Sandbox};
@@ -37,6 +36,12 @@ enum Event {
 
 type StartParams<'a> = (u32, &'a Setup);
 type HandleParams<'a> = (u32, u32, RequestView<'a>, RouteView<'a>, Resource<Caller>);
+
+/// The layers of a trial, by position. An instance may be asked to play any of them.
+pub trait LayerStack: Sync {
+    fn setup(&self, position: usize) -> &Setup;
+    fn new_state(&self, position: usize) -> PluginState;
+}
 
 /// A linked component, with its exports found.
 pub struct DirectPre {
@@ -97,10 +102,10 @@ impl DirectPre {
         call(store, instance, self.check, (setup,)).await.map(|(needs,)| needs)
     }
 
-    /// Makes an instance, and serves `first` and then the queue's jobs. `stack` holds all the trial's layers.
+    /// Makes an instance, and serves `first` and then the queue's jobs.
     pub async fn serve(
         &self,
-        stack: &[Arc<LoadedLayer>],
+        stack: &dyn LayerStack,
         store: &mut Store<Sandbox>,
         (position, first): (usize, LayerJob),
         jobs: &mut JobQueue,
@@ -114,7 +119,7 @@ impl DirectPre {
             wake: instance.get_typed_func(&mut *store, self.wake)?,
             store,
             stack,
-            set_aside: stack.iter().map(|_| None).collect(),
+            set_aside: BTreeMap::new(),
         };
         running.start(position).await?;
         running.begin_job(position, first).await?;
@@ -138,15 +143,15 @@ struct RunningInstance<'a> {
     handle: TypedFunc<HandleParams<'static>, ()>,
     wake: TypedFunc<(u32, Event), ()>,
     store: &'a mut Store<Sandbox>,
-    stack: &'a [Arc<LoadedLayer>],
+    stack: &'a dyn LayerStack,
     /// By position, the state of each started layer but the one that the store is set up for.
-    set_aside: Vec<Option<PluginState>>,
+    set_aside: BTreeMap<usize, PluginState>,
 }
 
 impl RunningInstance<'_> {
     async fn start(&mut self, position: usize) -> Result<()> {
         self.store.data_mut().layers_started += 1;
-        Sandbox::call(self.store, self.start, (position as u32, &self.stack[position].setup)).await
+        Sandbox::call(self.store, self.start, (position as u32, self.stack.setup(position))).await
     }
 
     /// Sets the store up for the layer at `position`, so that what the instance does next is that layer's.
@@ -156,10 +161,10 @@ impl RunningInstance<'_> {
         if current == position {
             return false;
         }
-        let known = self.set_aside[position].take();
+        let known = self.set_aside.remove(&position);
         let is_new = known.is_none();
-        let state = known.unwrap_or_else(|| self.stack[position].new_state(position));
-        self.set_aside[current] = Some(self.store.data_mut().replace_plugin(state));
+        let state = known.unwrap_or_else(|| self.stack.new_state(position));
+        self.set_aside.insert(current, self.store.data_mut().replace_plugin(state));
         is_new
     }
 

@@ -7,7 +7,7 @@ use bulwark_common::limits::MAX_NOTE_CHARS;
 use bulwark_common::text::clip;
 use bulwark_core::route::RoutedRequest;
 use bulwark_core::trace::Role;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 use wasmtime::component::{ComponentType, Lift, Resource};
 use wasmtime::{AsContextMut, Result, StoreContextMut};
 
@@ -16,6 +16,9 @@ use crate::bindings::middleware::Outcome::{self, Answered, Crashed, HandedOff, S
 use crate::error::{exceeded, malformed};
 use crate::sandbox::Sandbox;
 use crate::trial::{Delivery, InFlight, LayerJob};
+
+/// The jobs for one instance, each with the position of its layer.
+pub type JobQueue = mpsc::UnboundedReceiver<(usize, LayerJob)>;
 
 /// What the layer is called with.
 pub enum JobInput {

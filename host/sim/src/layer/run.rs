@@ -8,9 +8,13 @@ use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::task::JoinHandle;
 
 use super::LoadedLayer;
-use super::component::{JobQueue, LayerPre};
+use super::component::LayerPre;
 use super::concurrent;
+use super::direct::LayerStack;
+use super::job::JobQueue;
+use crate::bindings::middleware::Setup;
 use crate::error::PluginError;
+use crate::sandbox::PluginState;
 use crate::trial::{LayerJob, LayerLink, RunningTrial};
 
 /// The built-in fixes that may read the whole answer to a read or a model call before they pass it on.
@@ -104,6 +108,16 @@ async fn run_instance(trial: Arc<RunningTrial>, stack: Arc<[Arc<LoadedLayer>]>, 
             }
             (Ok(()), _) => return failed.report_failure(&trial, error),
         }
+    }
+}
+
+impl LayerStack for Arc<[Arc<LoadedLayer>]> {
+    fn setup(&self, position: usize) -> &Setup {
+        &self[position].setup
+    }
+
+    fn new_state(&self, position: usize) -> PluginState {
+        self[position].new_state(position)
     }
 }
 
