@@ -113,7 +113,10 @@ def cores(session: Session) -> Findings:
 def long_run(session: Session, folder: Path, trials: int) -> Run:
     tell(f"  {2 * trials:,} trials")
     ran = session.chaos(folder, trials=trials, faults=1, code=1)
-    require(ran.json["faults"][0]["passed"] == 0, "a faulted trial passed, and none should")
+    fault = ran.json["faults"][0]
+    # A few random seeds in 100,000 happen to read as aimed at a call that is never made, so nothing strikes them.
+    require(fault["fired"] >= 0.999 * trials, f"the fault struck only {fault['fired']} of {trials} trials")
+    require(fault["passed"] == trials - fault["fired"], "a struck trial passed, and none should")
     # A child's peak starts from that of the process that spawned it.
     own_mib = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
     require(ran.peak_mib > own_mib, f"the run's peak memory is hidden by this script's {own_mib:.0f} MiB")
