@@ -53,7 +53,7 @@ def test_a_component(project, lang, source, sdk_retries):
 def test_a_native_agent(project):
     start(project, "--lang native")
     scorecard = project.json("chaos --trials 2", 1)
-    assert not scorecard["hermetic"]
+    assert scorecard["hermetic"] and "native" in scorecard
     assert broken(scorecard) == {"slow-ack": [TWICE], "rate-limit": [CRASH]}
 
 
