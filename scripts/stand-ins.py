@@ -219,7 +219,7 @@ def main(arguments: list[str]) -> int:
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
         environment = {name: value for name, value in os.environ.items() if name.lower() != "no_proxy"}
         environment |= dict.fromkeys(("HTTPS_PROXY", "https_proxy"), f"http://127.0.0.1:{proxy.server_port}")
-        environment |= dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"), str(authority.file))
+        environment |= dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE"), str(authority.file))
         environment |= world.get("ENVIRONMENT", {})
         return run(arguments[2:] or [os.environ.get("SHELL", "/bin/sh")], environment)
 

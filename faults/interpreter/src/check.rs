@@ -368,6 +368,7 @@ mod tests {
         let shapes: Vec<(&str, &[&str])> = vec![
             ("forward", &[]),
             ("disconnect", &[]),
+            ("duplicate-tool-call", &[]),
             ("delay", &["ms"]),
             ("set-status", &["status"]),
             ("truncate", &["keep"]),

@@ -10,6 +10,7 @@ mod spec;
 mod sse;
 mod step;
 mod stream;
+mod tool_call;
 mod trigger;
 mod values;
 

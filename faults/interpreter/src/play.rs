@@ -2,17 +2,18 @@
 
 use std::rc::Rc;
 
+use bulwark_protocols::framing::Framing;
 use bulwark_sdk::ConfigError;
 use bulwark_sdk::http::{Head, Headers, Request, is_form, remove_header, replace_header};
 use bulwark_sdk::layer::expression::{self, Variables};
-use bulwark_sdk::layer::{Answer, Exchange, Failure, Response, misconfigured, next, sleep_ms};
+use bulwark_sdk::layer::{Answer, Exchange, Failure, Response, misconfigured, next, sleep_ms, unix_ms};
 use serde_json::{Map, Value, json};
 
 use crate::edit::{Editor, Miss};
 use crate::history::History;
 use crate::step::{self, Aimed, Kind, Step};
 use crate::trigger::Strike;
-use crate::{check, stream, values};
+use crate::{check, stream, tool_call, values};
 
 /// The step at `index`, with its values computed.
 fn prepare(strike: &Strike, index: usize, more: Variables, max_body_bytes: usize) -> Aimed {
@@ -79,6 +80,10 @@ pub async fn on_request(
     Ok(player.response.expect("some step ended the request"))
 }
 
+fn framing(head: &Head) -> Option<Framing> {
+    Framing::of(head.header("content-type")?)
+}
+
 struct Player<'a> {
     strike: Rc<Strike>,
     exchange: &'a Exchange,
@@ -109,7 +114,7 @@ impl Player<'_> {
             return Ok(vec![expression::json("response", Value::Null)]);
         };
         let mut body = Vec::new();
-        if !response.head.is_event_stream() {
+        if framing(&response.head).is_none() {
             let (head, bytes) = response.read().await?;
             (response, body) = (Response::new(head, bytes.clone()), bytes);
         }
@@ -167,6 +172,13 @@ impl Player<'_> {
                 let dropped = remove_header(self.headers(), name);
                 self.report(step, dropped, "there is no such header");
             }
+            Step::DuplicateToolCall {} => {
+                let (head, body) = self.response.take().expect("it comes after the response").read().await?;
+                let chunks = tool_call::duplicate(&self.request, &body, unix_ms());
+                let is_duplicated = chunks.is_some();
+                self.response = Some(Response::new(head, chunks.map_or(body, |chunks| chunks.concat())));
+                self.report(step, is_duplicated, "the reply has none");
+            }
             _ => self.rewrite(index, aimed).await?,
         }
         Ok(())
@@ -192,9 +204,15 @@ impl Player<'_> {
         let edited = match self.response.take() {
             None => edit_whole(&self.strike, index, &mut editor, &mut self.request.body, is_form),
             Some(Response { head, body })
-                if kind == Kind::Response || (on_fields && head.is_event_stream()) =>
+                if kind == Kind::Response || (on_fields && framing(&head).is_some()) =>
             {
-                let chunks = stream::apply(self.strike.clone(), index, editor, body.into_chunks());
+                let chunks = stream::apply(
+                    self.strike.clone(),
+                    index,
+                    editor,
+                    framing(&head).unwrap_or(Framing::Sse),
+                    body.into_chunks(),
+                );
                 self.response = Some(Response::streamed(head, chunks));
                 return Ok(());
             }

@@ -1,5 +1,8 @@
-//! Finds the server-sent events in a stream of chunks, without holding the stream back.
+//! Finds the events in a stream of chunks, without holding the stream back. They are server-sent events, lines
+//! of JSON, or AWS's frames.
 
+use bulwark_protocols::aws_events::{self, Frame};
+use bulwark_protocols::framing::Framing;
 use bulwark_protocols::sse;
 use bulwark_sdk::layer::Failure;
 use futures::StreamExt;
@@ -9,9 +12,9 @@ use crate::step::matches;
 
 pub type Chunks = LocalBoxStream<'static, Result<Vec<u8>, Failure>>;
 
-/// Finds events across chunks. An event ends at a blank line; a line ends in LF, CRLF or CR.
-#[derive(Default)]
+/// Finds events across chunks. A server-sent one ends at a blank line; a line ends in LF, CRLF or CR.
 struct Splitter {
+    framing: Framing,
     /// As much of the current event as has come.
     event: Vec<u8>,
     has_lines: bool,
@@ -20,11 +23,29 @@ struct Splitter {
 }
 
 impl Splitter {
+    fn new(framing: Framing) -> Self {
+        Self { framing, event: Vec::new(), has_lines: false, in_line: false, after_cr: false }
+    }
+
+    /// Whether an event is one that `matching` means. AWS may wrap its data in base64.
+    fn matches(&self, event: &[u8], matching: &str) -> bool {
+        matches(event, matching)
+            || (self.framing == Framing::Aws && matches(&data(self.framing, event), matching))
+    }
+
     /// Reads from `rest` to the end of the next event, and returns that. With `None`, all of `rest` is read.
     fn next(&mut self, rest: &mut &[u8]) -> Option<Vec<u8>> {
         while let Some((&byte, tail)) = rest.split_first() {
             *rest = tail;
             self.event.push(byte);
+            match self.framing {
+                Framing::Aws if aws_events::frame_size(&self.event) == Some(self.event.len()) => {
+                    return Some(std::mem::take(&mut self.event));
+                }
+                Framing::Lines if byte == b'\n' => return Some(std::mem::take(&mut self.event)),
+                Framing::Aws | Framing::Lines => continue,
+                _ => {}
+            }
             let ends_crlf = std::mem::replace(&mut self.after_cr, byte == b'\r') && byte == b'\n';
             match byte {
                 _ if ends_crlf => {}
@@ -52,6 +73,7 @@ impl Splitter {
 /// makes of the rest. `then` is not called if the stream ends sooner.
 pub fn splice(
     chunks: Chunks,
+    framing: Framing,
     after: usize,
     matching: String,
     then: impl FnOnce(Chunks) -> Chunks + 'static,
@@ -59,11 +81,12 @@ pub fn splice(
     if after == 0 {
         return then(chunks);
     }
-    let (mut splitter, mut counted) = (Splitter::default(), 0);
+    let (mut splitter, mut counted) = (Splitter::new(framing), 0);
     let find_cut = move |chunk: &[u8]| {
         let mut rest = chunk;
         while counted < after {
-            counted += usize::from(matches(&splitter.next(&mut rest)?, &matching));
+            let event = splitter.next(&mut rest)?;
+            counted += usize::from(splitter.matches(&event, &matching));
         }
         Some(chunk.len() - rest.len())
     };
@@ -87,10 +110,11 @@ pub fn splice(
 /// that a chunk completes go out as one chunk at its time. An unfinished event at the end goes out as it is.
 pub fn rewrite(
     chunks: Chunks,
+    framing: Framing,
     matching: String,
     mut edit: impl FnMut(usize, &mut Vec<u8>) + 'static,
 ) -> Chunks {
-    let (mut splitter, mut counted) = (Splitter::default(), 0);
+    let (mut splitter, mut counted) = (Splitter::new(framing), 0);
     let pieces = chunks.map(Some).chain(stream::iter([None])).flat_map(move |chunk| {
         let (out, failure) = match chunk {
             Some(Ok(chunk)) => {
@@ -101,7 +125,7 @@ pub fn rewrite(
                     Vec::new()
                 };
                 while let Some(mut event) = splitter.next(&mut rest) {
-                    if matches(&event, &matching) {
+                    if splitter.matches(&event, &matching) {
                         counted += 1;
                         edit(counted, &mut event);
                     }
@@ -120,16 +144,46 @@ fn lines(event: &[u8]) -> impl Iterator<Item = &[u8]> {
     event.split(|byte| matches!(byte, b'\r' | b'\n')).filter(|line| !line.is_empty())
 }
 
-/// An event's `data` lines, joined.
-pub fn data(event: &[u8]) -> Vec<u8> {
-    let values = lines(event).filter_map(sse::data);
-    values.map(|value| value.strip_prefix(b" ").unwrap_or(value)).collect::<Vec<_>>().join(&b'\n')
+/// Returns an event's data. A server-sent event may have several lines of it.
+pub fn data(framing: Framing, mut event: &[u8]) -> Vec<u8> {
+    match framing {
+        Framing::Aws => Frame::read(&mut event).map(|frame| frame.event().into()).unwrap_or_default(),
+        Framing::Lines => event.trim_ascii().into(),
+        _ => {
+            let values = lines(event).filter_map(sse::data);
+            values.map(|value| value.strip_prefix(b" ").unwrap_or(value)).collect::<Vec<_>>().join(&b'\n')
+        }
+    }
 }
 
-/// The event with one line of `data` in place of its own.
-pub fn with_data(event: &[u8], data: &[u8]) -> Vec<u8> {
-    let others = lines(event).filter(|line| sse::data(line).is_none());
-    others.flat_map(|line| [line, b"\n"]).chain([b"data: ", data, b"\n\n"]).flatten().copied().collect()
+/// Returns the event with one line of `data` in place of its own.
+pub fn with_data(framing: Framing, mut event: &[u8], data: &[u8]) -> Vec<u8> {
+    match framing {
+        Framing::Aws => Frame::read(&mut event)
+            .map(|frame| frame.with_event(&String::from_utf8_lossy(data)))
+            .unwrap_or_default(),
+        Framing::Lines => [data, b"\n"].concat(),
+        _ => {
+            let others = lines(event).filter(|line| sse::data(line).is_none());
+            others
+                .flat_map(|line| [line, b"\n"])
+                .chain([b"data: ", data, b"\n\n"])
+                .flatten()
+                .copied()
+                .collect()
+        }
+    }
+}
+
+/// Puts server-sent events, as a spec writes them, into the stream's own framing. Other text goes in as it is.
+pub fn reframe(framing: Framing, text: &str) -> Vec<u8> {
+    let Some(events) = sse::decode(text).filter(|_| framing != Framing::Sse) else { return text.into() };
+    let encode = |(name, data): (Option<String>, String)| match (framing, name) {
+        (Framing::Aws, Some(name)) => aws_events::encode(&name, &data),
+        (Framing::Aws, None) => aws_events::encode_wrapped(&data),
+        _ => format!("{data}\n").into(),
+    };
+    events.into_iter().flat_map(encode).collect()
 }
 
 #[cfg(test)]
@@ -142,7 +196,7 @@ mod tests {
 
     fn marked(chunks: Vec<Vec<u8>>, after: usize) -> String {
         let chunks = stream::iter(chunks.into_iter().map(Ok)).boxed_local();
-        let spliced = splice(chunks, after, String::new(), |rest| {
+        let spliced = splice(chunks, Framing::Sse, after, String::new(), |rest| {
             stream::iter([Ok(b"|".to_vec())]).chain(rest).boxed_local()
         });
         let pieces: Vec<_> = spliced.map(Result::unwrap).collect().now_or_never().unwrap();
@@ -179,7 +233,7 @@ mod tests {
             })
             .collect();
             let (seen, found) = std::sync::mpsc::channel();
-            let rewritten = rewrite(stream::iter(chunks).boxed_local(), String::new(), move |number, event| seen.send((number, data(event))).unwrap());
+            let rewritten = rewrite(stream::iter(chunks).boxed_local(), Framing::Sse, String::new(), move |number, event| seen.send((number, data(Framing::Sse, event))).unwrap());
             let pieces: Vec<_> = rewritten.map(Result::unwrap).collect().now_or_never().unwrap();
             prop_assert_eq!(pieces.concat(), whole.as_bytes());
             let expected: Vec<_> = (1..).zip(texts.iter().map(|lines| lines.join("\n").into_bytes())).collect();

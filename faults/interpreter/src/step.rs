@@ -76,6 +76,8 @@ pub enum Step {
         #[serde(default = "one")]
         times: u64,
     },
+    /// Makes a model's reply hold its first tool call twice, the second time with a new id.
+    DuplicateToolCall {},
     /// Cuts the body's chunks into smaller ones: of `bytes` each, or inside every character of several bytes.
     Rechunk {
         bytes: Option<usize>,
@@ -154,6 +156,7 @@ impl fmt::Display for Step {
             Self::CutField { path, .. } => write!(f, "cut {path} short"),
             Self::InflateField { path, bytes } => write!(f, "inflate {path} to {bytes} bytes"),
             Self::DuplicateItem { path, .. } => write!(f, "duplicate {path}"),
+            Self::DuplicateToolCall {} => write!(f, "duplicate a tool call"),
             Self::Rechunk { .. } => write!(f, "cut the body into smaller chunks"),
             Self::SseInsert { after, .. } => write!(f, "insert a frame after event {after}"),
             Self::SseCut { after, .. } => write!(f, "cut the stream after event {after}"),

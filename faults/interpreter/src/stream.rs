@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use bulwark_protocols::framing::Framing;
 use bulwark_sdk::layer::{Failure, sleep_ms};
 use futures::{StreamExt, stream};
 
@@ -15,56 +16,64 @@ use crate::trigger::Strike;
 const MAX_CUTS: usize = 10_000;
 
 /// Applies the editor's step, which is at `index` in its spec.
-pub fn apply(strike: Rc<Strike>, index: usize, mut editor: Editor, chunks: Chunks) -> Chunks {
+pub fn apply(
+    strike: Rc<Strike>,
+    index: usize,
+    mut editor: Editor,
+    framing: Framing,
+    chunks: Chunks,
+) -> Chunks {
     let (step, matching) = (editor.step.clone(), editor.matching.clone());
     strike.miss(format!("could not {step}: the body gave it nothing to act on"));
     let (mut untold, told_to) = (Some(step.to_string()), strike.clone());
     let mut hit = move || untold.take().iter().for_each(|what| told_to.hit(what));
     match step {
         Step::Rechunk { bytes, gap_ms, .. } => rechunk(chunks, bytes, gap_ms, hit),
-        Step::SseInsert { after, frame } => sse::splice(chunks, after, matching, move |rest| {
+        Step::SseInsert { after, frame } => sse::splice(chunks, framing, after, matching, move |rest| {
             hit();
-            stream::iter([Ok(frame.into_bytes())]).chain(rest).boxed_local()
+            stream::iter([Ok(sse::reframe(framing, &frame))]).chain(rest).boxed_local()
         }),
-        Step::SseCut { after, clean } => sse::splice(chunks, after, matching, move |_| {
+        Step::SseCut { after, clean } => sse::splice(chunks, framing, after, matching, move |_| {
             hit();
             stream::iter((!clean).then_some(Err(Failure::Disconnected))).boxed_local()
         }),
         Step::SseStall { after, ms, heartbeat, every_ms } => {
-            sse::splice(chunks, after, matching, move |rest| {
+            sse::splice(chunks, framing, after, matching, move |rest| {
                 hit();
-                stall(ms, heartbeat.zip(every_ms)).chain(rest).boxed_local()
+                stall(ms, heartbeat.map(|frame| sse::reframe(framing, &frame)).zip(every_ms))
+                    .chain(rest)
+                    .boxed_local()
             })
         }
-        Step::SseDrop { after, count } => sse::rewrite(chunks, matching, move |number, event| {
+        Step::SseDrop { after, count } => sse::rewrite(chunks, framing, matching, move |number, event| {
             if number > after && (number - after) as u64 <= count {
                 hit();
                 event.clear();
             }
         }),
-        Step::SseRepeat { after } => sse::rewrite(chunks, matching, move |number, event| {
+        Step::SseRepeat { after } => sse::rewrite(chunks, framing, matching, move |number, event| {
             if number - 1 == after {
                 hit();
                 event.extend_from_within(..);
             }
         }),
-        _ => sse::rewrite(chunks, matching, move |_, event| {
+        _ => sse::rewrite(chunks, framing, matching, move |_, event| {
             // `[DONE]` and the like are framing, not content.
-            let mut data = sse::data(event);
+            let mut data = sse::data(framing, event);
             if data.trim_ascii_start().starts_with(b"{")
                 && play::edit(&strike, index, &mut editor, &mut data, false)
             {
                 hit();
-                *event = sse::with_data(event, &data);
+                *event = sse::with_data(framing, event, &data);
             }
         }),
     }
 }
 
 /// Lets `ms` pass, with a heartbeat at the end of each whole period.
-fn stall(ms: u64, heartbeat: Option<(String, u64)>) -> Chunks {
-    let (frame, every_ms) = heartbeat.unwrap_or((String::new(), u64::MAX));
-    let beats = (0..ms / every_ms).map(move |_| (every_ms, Ok(frame.clone().into_bytes())));
+fn stall(ms: u64, heartbeat: Option<(Vec<u8>, u64)>) -> Chunks {
+    let (frame, every_ms) = heartbeat.unwrap_or((Vec::new(), u64::MAX));
+    let beats = (0..ms / every_ms).map(move |_| (every_ms, Ok(frame.clone())));
     timed(stream::iter(beats.chain([(ms % every_ms, Ok(Vec::new()))])))
 }
 

@@ -60,8 +60,8 @@ pub struct TargetFlags {
     /// Call no live model; a request with no kept sample is a gap
     #[arg(long)]
     offline: bool,
-    /// Let a component's target call its live model, which a native agent's may by default
-    #[arg(long, conflicts_with = "offline")]
+    /// Call the real model in place of a simulated one; a component's target needs this to call any
+    #[arg(long)]
     live: bool,
     /// Stop the run rather than make more live calls than this
     #[arg(long, value_name = "N", default_value_t = 200, value_parser = value_parser!(u64).range(..=MAX_LIVE_CALLS))]

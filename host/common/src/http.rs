@@ -269,6 +269,17 @@ pub struct Reply {
     pub repeat: bool,
 }
 
+impl Reply {
+    pub fn body(&self) -> Vec<u8> {
+        self.chunks.iter().flat_map(|(_, chunk)| chunk).copied().collect()
+    }
+
+    /// Whether it reports success. Of a stream, the last event says that.
+    pub fn is_carried_out(&self) -> bool {
+        self.head.is_carried_out(self.chunks.last().map_or(&[], |(_, bytes)| bytes))
+    }
+}
+
 /// A response from a real service, decompressed, with its timing.
 #[derive(Clone)]
 pub struct TimedResponse {

@@ -20,12 +20,21 @@ const EXCERPT_CHARS: usize = 110;
 
 #[derive(Clone)]
 struct RecordedCall {
-    /// The file and call number, for messages.
-    label: String,
+    file: String,
+    /// Its number in that file, from 1.
+    number: usize,
     request: Request,
     response: RecordedReply,
     /// The stand-ins for secrets in the request, found when they are first needed.
     stand_ins: OnceLock<BTreeSet<String>>,
+}
+
+/// A recorded call, and the file that holds it.
+#[derive(Clone, Copy)]
+pub struct Recording<'a> {
+    pub file: &'a str,
+    pub request: &'a Request,
+    pub response: &'a RecordedReply,
 }
 
 /// Maps the digest of a request's canonical text to the indexes of its recordings, in order.
@@ -64,7 +73,8 @@ impl Cassette {
                     return Err(refuse(InputError::new(limit)));
                 }
                 recordings.push(RecordedCall {
-                    label: format!("{file}, call {number}"),
+                    file: file.clone(),
+                    number,
                     request: call.request().map_err(refuse)?,
                     response: call.recorded_reply().map_err(refuse)?,
                     stand_ins: OnceLock::new(),
@@ -136,8 +146,12 @@ impl Cassette {
         &self.recordings[number].response
     }
 
-    pub fn responses(&self) -> impl Iterator<Item = &RecordedReply> {
-        self.recordings.iter().map(|recording| &recording.response)
+    pub fn recordings(&self) -> impl Iterator<Item = Recording<'_>> {
+        self.recordings.iter().map(|RecordedCall { file, request, response, .. }| Recording {
+            file,
+            request,
+            response,
+        })
     }
 
     /// Names the recording that is most like a request, and shows where the two differ.
@@ -153,7 +167,7 @@ impl Cassette {
         let excerpt = |text: &str| {
             format!("{}{}", if from > 0 { "…" } else { "" }, clip(text[from..].trim_end(), EXCERPT_CHARS))
         };
-        let (label, theirs, ours) = (&recording.label, excerpt(known), excerpt(&asked));
-        format!("the nearest recording is {label}, with `{theirs}` where this has `{ours}`")
+        let (RecordedCall { file, number, .. }, theirs, ours) = (recording, excerpt(known), excerpt(&asked));
+        format!("the nearest recording is {file}, call {number}, with `{theirs}` where this has `{ours}`")
     }
 }

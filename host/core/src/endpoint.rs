@@ -35,7 +35,12 @@ pub struct Service {
     /// The file or folder that the cassette was loaded from.
     pub cassette_path: Option<String>,
     pub matcher: Arc<RequestMatcher>,
+    /// Whether its recordings are learned from, and not only replayed.
+    pub simulate: bool,
+    /// The live model that answers in this run.
     pub live: Option<LiveModelConfig>,
+    /// The live model that takes a simulated one's place if the user asks for that.
+    pub live_on_request: Option<LiveModelConfig>,
     /// Routes that are no part of a trial, such as those of telemetry.
     pub ignored: Vec<Route>,
 }

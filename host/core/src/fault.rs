@@ -70,6 +70,8 @@ pub struct FaultPart {
     pub at: Option<Vec<Site>>,
     /// Whether no agent can recover from it, in which case giving up and saying so is correct.
     pub permanent: bool,
+    /// Whether, once it has struck, the simulated model carries on after a tool fails.
+    pub ignored_by_model: bool,
 }
 
 #[derive(Clone)]

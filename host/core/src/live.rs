@@ -18,6 +18,8 @@ pub struct LiveModelConfig {
     pub key_env: Option<String>,
     /// The header that carries the key, in lower case. By default, the usual one of the endpoint's API.
     pub key_header: Option<String>,
+    /// The AWS region for which Bulwark signs each call, in place of sending a key.
+    pub aws_region: Option<String>,
     /// How many samples of each request ordinary trials share.
     pub samples: u64,
     pub price: Option<Rates>,

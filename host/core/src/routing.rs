@@ -62,13 +62,34 @@ impl Target {
         })
     }
 
-    /// Returns "; the nearest is …" for a request given as its method and URL, or "" with no endpoints.
-    pub fn nearest_route_hint(&self, request: &str) -> String {
-        let urls = self.endpoints.iter().map(|endpoint| {
-            let origin = self.services[endpoint.service].url.origin().ascii_serialization();
-            format!("{} {origin}{}", endpoint.route.method, self.full_path(endpoint))
-        });
-        nearest(request, urls).map_or(String::new(), |url| format!("; the nearest is {url}"))
+    /// Says why a request, given as its method and URL, matches no endpoint. The text starts with "; ".
+    pub fn why_unmatched(&self, request: &str) -> String {
+        let (method, url) = request.split_once(' ').unwrap_or_default();
+        let Some(uri) = url.rsplit(' ').next().and_then(|url| url.parse::<http::Uri>().ok()) else {
+            return String::new();
+        };
+        let Some(service) = self.service_at(method, &uri) else {
+            let known = self.services.iter().map(|service| service.url.origin().ascii_serialization());
+            let host = uri.authority().map_or("", |host| host.as_str());
+            return format!(
+                "; no service has the host {host}{}",
+                nearest(url, known).map_or(String::new(), |url| format!(", and the nearest is {url}"))
+            );
+        };
+        let name = &self.services[service].name;
+        if let Some((index, _)) = self.endpoints_at(service, method, uri.path()).next() {
+            return format!(
+                "; `{}` has that route, and is only for a body with {}",
+                self.endpoints[index].name, self.endpoints[index].body
+            );
+        }
+        let routes = self.endpoints.iter().filter(|endpoint| endpoint.service == service);
+        let routes = routes.map(|endpoint| format!("{} {}", endpoint.route.method, self.full_path(endpoint)));
+        let nearest = nearest(&format!("{method} {}", uri.path()), routes);
+        format!(
+            "; `{name}` has no such route{}",
+            nearest.map_or(String::new(), |route| format!(", and the nearest is {route}"))
+        )
     }
 
     /// Finds an endpoint that the fix is bound to and that is not HTTP. Shield cannot see calls to it.

@@ -10,6 +10,7 @@ use std::time::Duration;
 use bulwark_common::InputError;
 use bulwark_common::error::is_similar;
 use bulwark_common::files::Files;
+use bulwark_common::http::Effect;
 use bulwark_common::limits::{Limits, MAX_COMPONENT_BYTES};
 use bulwark_common::seed::Digest;
 use bulwark_common::source::{Origin, SourceFile};
@@ -23,6 +24,7 @@ pub use crate::endpoint::{BackendConfig, Endpoint, Service, Tools};
 use crate::fault::{DefinedIn, Fault, Selected};
 pub use crate::layer::{Layer, LayerOrigin};
 use crate::native_mode::{ClockKind, NativeMode};
+use crate::reply::EndpointReply;
 
 pub const MANIFEST: &str = "bulwark.toml";
 pub const PROOF_FILE: &str = "bulwark-proof.json";
@@ -227,6 +229,42 @@ impl Target {
     /// Whether the fault or part with this name is marked as one that no agent can recover from.
     pub fn is_permanent(&self, name: &str) -> bool {
         self.faults.iter().flat_map(|fault| &fault.parts).any(|part| part.permanent && part.name == name)
+    }
+
+    /// Whether the simulated model carries on after a failure that the fault or part with this name causes.
+    pub fn is_ignored_by_model(&self, name: &str) -> bool {
+        self.faults
+            .iter()
+            .flat_map(|fault| &fault.parts)
+            .any(|part| part.ignored_by_model && part.name == name)
+    }
+
+    /// Whether a simulated model or service answers this endpoint.
+    pub fn is_simulated(&self, endpoint: &Endpoint) -> bool {
+        let service = &self.services[endpoint.service];
+        service.simulate
+            && match (&endpoint.reply, endpoint.effect) {
+                (None, Effect::Model) => service.cassette.is_some() && service.live.is_none(),
+                (None, _) => service.cassette.is_some(),
+                (Some(reply), effect) => matches!(reply, EndpointReply::Fixed(_)) && effect != Effect::Model,
+            }
+    }
+
+    pub fn has_simulated_model(&self) -> bool {
+        self.endpoints.iter().any(|endpoint| endpoint.effect == Effect::Model && self.is_simulated(endpoint))
+    }
+
+    /// Puts the live models in place of the simulated ones.
+    pub fn go_live(&mut self) -> Result<(), InputError> {
+        for service in &mut self.services {
+            service.live = service.live.take().or(service.live_on_request.take());
+        }
+        let is_left = |endpoint: &&Endpoint| endpoint.effect == Effect::Model && self.is_simulated(endpoint);
+        let Some(left) = self.endpoints.iter().find(is_left) else { return Ok(()) };
+        let name = &self.services[left.service].name;
+        let error =
+            self.manifest.at("/services").key(name).error(format!("`{name}` has no live model for `--live`"));
+        Err(error.hint("add `live = { key_env = \"…\" }`, with the variable that holds its key"))
     }
 
     pub fn has_live_model(&self) -> bool {

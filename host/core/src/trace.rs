@@ -7,7 +7,7 @@ use bulwark_common::http::{Effect, Head, Request};
 use bulwark_common::seed::{Digest, Hasher};
 use bytes::Bytes;
 use itertools::Itertools;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::choice::Choice;
@@ -37,6 +37,8 @@ pub struct Call {
     pub ended_ms: u64,
     /// Whether the backend recognised it as a repeat by its idempotency key.
     pub repeat: bool,
+    /// If a simulated model or service answered it: whether that was with its own recording, unchanged.
+    pub is_exact: Option<bool>,
 }
 
 impl Call {
@@ -49,6 +51,7 @@ impl Call {
             end: CallEnd::Waiting,
             ended_ms: at_ms,
             repeat: false,
+            is_exact: None,
         }
     }
 
@@ -125,6 +128,25 @@ impl fmt::Display for Party {
     }
 }
 
+/// What the simulated model does when a tool has failed. A real one may do any of these.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ModelChoice {
+    GivesUp,
+    CallsAgain,
+    CarriesOn,
+}
+
+impl fmt::Display for ModelChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::GivesUp => "stops and says that it could not",
+            Self::CallsAgain => "calls the tool again",
+            Self::CarriesOn => "carries on as if the tool had worked",
+        })
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub enum EventKind {
     /// A request left the agent. Holds an index into `sent`.
@@ -157,6 +179,11 @@ pub enum EventKind {
     Gap {
         endpoint: usize,
         why: String,
+    },
+    /// The simulated model at this endpoint saw that a tool had failed.
+    ModelChose {
+        endpoint: usize,
+        choice: ModelChoice,
     },
     /// The agent answered one turn and was given the next. Holds an index into `turns`, from 1.
     Turn(usize),
@@ -230,6 +257,14 @@ impl Trace {
         })
     }
 
+    /// Lists what the simulated model chose to do each time that a tool had failed.
+    pub fn model_choices(&self) -> impl Iterator<Item = ModelChoice> {
+        self.events.iter().filter_map(|event| match event.kind {
+            EventKind::ModelChose { choice, .. } => Some(choice),
+            _ => None,
+        })
+    }
+
     /// Whether a fault struck.
     pub fn fired(&self) -> bool {
         self.acts(Role::Fault).next().is_some()
@@ -274,7 +309,7 @@ pub fn first_gap(target: &Target, events: &[TraceEvent]) -> Option<String> {
             format!("`{}` had no answer: {why}", target.endpoints[*endpoint].name)
         }
         EventKind::Unmatched { by, request } => {
-            format!("{by} sent {request}, which matches no endpoint{}", target.nearest_route_hint(request))
+            format!("{by} sent {request}, which matches no endpoint{}", target.why_unmatched(request))
         }
         _ => return None,
     })

@@ -66,12 +66,13 @@ async fn replay(app: Arc<App>, run: FoundRun, query: &TrialQuery, seed: u64) -> 
     let mut packs = record.as_ref().map_or(Vec::new(), |record| record.packs.clone());
     packs.extend(fault.and_then(|fault| app.store.file_of(&id, &run_files::finding_path(fault))));
     let traffic = app.store.file_of(&id, run_files::TASKS);
-    let shared = app.clone();
+    let (shared, live) = (app.clone(), record.as_ref().is_some_and(|record| record.live));
     let changed =
         run_blocking(move || Ok(record.is_some_and(|record| has_changed(&shared, &record)))).await?;
 
     let mut command = child::command(&app.options, "replay", served);
     command.args(["--offline", "--tries=1", &format!("--seed={seed}")]);
+    command.args(live.then_some("--live"));
     command.args(fault.map(|fault| format!("--fault={fault}")));
     command.args(packs.iter().map(|pack| path_flag("pack", pack)));
     command.args(traffic.iter().map(|file| path_flag("traffic", file)));
@@ -93,6 +94,7 @@ async fn replay(app: Arc<App>, run: FoundRun, query: &TrialQuery, seed: u64) -> 
         packs: packs.iter().map(text).collect(),
         traffic: traffic.as_ref().map(text),
         real_time: false,
+        live,
     };
     let mut trial = trial_view(replayed, TEXT_CHARS);
     trial["replay"] = commands.replay(fault, seed, has_fixes.then_some(&id)).into();

@@ -57,7 +57,13 @@ pub fn probe(pool: &FaultPool, seeds: &[u64]) -> Result<Vec<ObservedTimeout>> {
         let endpoint = target.endpoints[index].name.clone();
         let hold = json!({"times": 1, "steps": [{"do": "delay", "ms": target.limits.deadline_ms}]});
         let action = PartAction::Layer(Layer::new(INTERPRETER, vec![endpoint.clone()], hold));
-        let part = FaultPart { name: INTERPRETER.into(), action, at: None, permanent: false };
+        let part = FaultPart {
+            name: INTERPRETER.into(),
+            action,
+            at: None,
+            permanent: false,
+            ignored_by_model: false,
+        };
         let mut faults = TrialFaults::default();
         faults.add(&LoadedPart::load(&runner.world, part)?, None);
         for seed in seeds.iter().take_while(|_| !pool.search.is_out_of_time()) {

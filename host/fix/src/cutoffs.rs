@@ -22,6 +22,11 @@ fn built_in_limits(uses: &str, with: &Value) -> Vec<Option<String>> {
             timeout.map(|limit| format!("gives up on a healthy stream that has no event for {limit}")),
             Some("holds every stream back until it has ended".into()),
         ],
+        "retry-completion" => vec![
+            Some("asks again after a refusal or an empty reply that the model meant, and pays for each try".into()),
+            Some("holds every stream back until it has ended".into()),
+        ],
+        "report-failure" => vec![quoted_pointers(&with["after"]).map(|endpoints| format!("turns a crash after an error from {endpoints} into an apology, with exit code 0"))],
         "idempotency" => vec![
             timeout.map(|limit| match with["resend"] == false {
                 true => format!("tells the agent that the outcome is unknown if a healthy write takes over {limit}"),

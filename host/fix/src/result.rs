@@ -112,6 +112,11 @@ impl FixResult {
         if latest.model == ModelKind::Replayed {
             add("The model's answers were replayed, so nothing is claimed for others that it might give.");
         }
+        if latest.model == ModelKind::Simulated {
+            add(
+                "The model was simulated: it kept to the recorded tasks, and after a failed tool it tried again or gave up. Nothing is claimed for what else a real one might do; `--live` tries that.",
+            );
+        }
         if !latest.hermetic {
             add(if runner.target.has_virtual_time() {
                 "The agent does not repeat itself, so a seed does not repeat a trial exactly."

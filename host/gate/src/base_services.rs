@@ -66,8 +66,14 @@ fn adopt_services(base: &Target, change: &mut Target, added: &mut Additions) -> 
                 .warnings
                 .push(format!("The change's own recordings answer what the base's of `{name}` do not."));
         }
-        change.services[index] =
-            Service { url: ours.url, env: ours.env, live: ours.live, cassette, ..theirs.clone() };
+        change.services[index] = Service {
+            url: ours.url,
+            env: ours.env,
+            live: ours.live,
+            live_on_request: ours.live_on_request,
+            cassette,
+            ..theirs.clone()
+        };
         service_indexes.push(index);
     }
     service_indexes

@@ -88,7 +88,7 @@ impl GateEvidence<'_> {
             deduct((2 * unfired.len()).min(10) as u32, &reason);
         }
         if !self.is_live && target.endpoints.iter().any(|endpoint| endpoint.effect == Effect::Model) {
-            deduct(10, "The real model: its answers were scripted or replayed.");
+            deduct(10, "The real model: its answers were scripted, replayed or simulated.");
         }
         if !self.is_live && self.touches_model {
             deduct(15, "What the changed prompts or model calls do to a real model's answers.");

@@ -30,6 +30,8 @@ pub struct Observation {
     pub task: Option<usize>,
     /// The endpoints at which a write took effect, if the task has no goal to judge them by.
     pub unjudged_writes: BTreeSet<String>,
+    /// The endpoints at which a write took effect that no recording holds exactly.
+    pub unrecorded_writes: BTreeSet<String>,
     pub strike: Option<Aim>,
     /// The trial's errors, each as a key for grouping and a message for the report.
     pub errors: Vec<(String, String)>,
@@ -102,6 +104,16 @@ fn count_ungrounded_claims(answer: &str, sources: impl Iterator<Item = String>) 
     claims.len() as u64
 }
 
+fn unrecorded_writes(target: &Target, trace: &Trace) -> BTreeSet<String> {
+    let done = trace.served.iter().filter(|call| call.is_exact == Some(false) && call.took_effect());
+    let recorded = |call: &&Call| target.services[call.routed.service].cassette.is_some();
+    let writes = done
+        .filter(recorded)
+        .map(|call| target.endpoint_of(call))
+        .filter(|endpoint| endpoint.effect == Effect::Write);
+    writes.map(|endpoint| endpoint.name.clone()).collect()
+}
+
 fn unjudged_writes(target: &Target, trace: &Trace) -> BTreeSet<String> {
     let task = trace.task_number().and_then(|number| target.tasks.get(number));
     let has_goal = target.goal.is_some() || target.task_goals.iter().any(|goal| Some(&goal.task) == task);
@@ -137,6 +149,7 @@ impl Observation {
             broken_rules: common,
             failed_silently: misled,
             task: trace.task_number(),
+            unrecorded_writes: unrecorded_writes(target, trace),
             unjudged_writes: unjudged_writes(target, trace),
             strike: first_strike(target, trace),
             errors,

@@ -17,6 +17,11 @@ pub fn doubts(alignment: &Alignment, pairs: &[TrialPair], new_errors: &[NewError
             gap.error
         ));
     }
+    // A simulated service takes any write, so that alone does not show that a new one is right.
+    let is_new = |name: &&String| clean.iter().all(|pair| !pair.base.unrecorded_writes.contains(*name));
+    if let Some(name) = clean.iter().flat_map(|pair| &pair.change.unrecorded_writes).find(is_new) {
+        doubts.push(format!("With no fault, the change sends `{name}` something that the base does not, and that no recording holds. If that is meant, record it."));
+    }
     for (pairs, what) in [(pairs, "pairs"), (clean, "clean pairs")] {
         let (compared, all) = (pairs.iter().filter(|pair| pair.is_compared()).count(), pairs.len());
         if 2 * compared < all {

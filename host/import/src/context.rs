@@ -6,6 +6,7 @@ use bulwark_common::InputError;
 use bulwark_common::files::Files;
 use bulwark_redact::{Leftover, Scrubber};
 
+use crate::attacks::ChosenAttack;
 use crate::environment::AgentVariable;
 use crate::manifest::DraftManifest;
 
@@ -37,6 +38,9 @@ pub struct DraftTarget {
     pub answers: Vec<String>,
     /// What the user should check or add.
     pub notes: Vec<String>,
+    pub attacks: Vec<ChosenAttack>,
+    /// How many calls were recorded.
+    pub calls: usize,
     /// What scrubbing left that still looks like a secret or a person.
     pub leftovers: Vec<Leftover>,
     /// The variables that the agent ran with and showed no sign of needing.

@@ -2,6 +2,7 @@
 //!
 //! This crate writes no files, and all that it returns to be saved has been scrubbed.
 
+mod attacks;
 mod context;
 mod effects;
 mod environment;
@@ -20,6 +21,7 @@ pub mod tasks;
 mod tests;
 mod traffic;
 
+pub use self::attacks::ChosenAttack;
 pub use self::context::{DraftTarget, ImportContext, ReadRelativeFile};
 pub use self::environment::AgentVariable;
 pub use self::har::from_har;

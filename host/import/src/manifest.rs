@@ -4,9 +4,10 @@ use bulwark_common::InputError;
 use bulwark_common::http::{Effect, Request};
 use bulwark_common::json::{entries, items};
 use bulwark_common::source::SourceFile;
-use bulwark_common::text::{NAMES_LISTED, join_limited};
+use bulwark_common::text::{NAMES_LISTED, join_limited, one_line};
 use bulwark_core::route::{Route, body_matches, strip_base};
 use bulwark_core::target::Tools;
+use bulwark_protocols::model::Api;
 use itertools::Itertools;
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
@@ -37,6 +38,8 @@ pub(crate) struct DraftEndpoint {
     pub route: Route,
     pub body: Value,
     pub effect: Effect,
+    /// The API that its replies are in, if it is a model's.
+    pub api: Option<Api>,
     pub idempotency_header: Option<String>,
     pub latency_ms: Option<u64>,
     pub reply: Value,
@@ -44,6 +47,8 @@ pub(crate) struct DraftEndpoint {
     pub is_new: bool,
     /// Whether the effect was guessed from the name alone.
     pub is_guessed: bool,
+    /// Whether a sound agent may repeat this write, so that the usual rule against that does not fit.
+    pub has_own_rule: bool,
 }
 
 impl DraftService {
@@ -62,6 +67,8 @@ impl DraftEndpoint {
             route,
             body: Value::Null,
             effect: effect.effect(),
+            api: None,
+            has_own_rule: false,
             idempotency_header: None,
             latency_ms: None,
             reply: Value::Null,
@@ -240,6 +247,7 @@ impl DraftManifest {
             None => ("url", url.as_str()),
         };
         self.set(&["services", &name, key], json!(value));
+        self.set(&["services", &name, "simulate"], json!(true));
         self.services.push(DraftService { name, url, tools });
         self.services.len() - 1
     }
@@ -258,10 +266,12 @@ impl DraftManifest {
 
     pub(crate) fn write_endpoints(&mut self) {
         let written = |endpoint: &DraftEndpoint| {
+            let is_plain = |api: &Api| Api::of_model_path(&endpoint.route.path) == Some(*api);
             let fields = [
                 ("service", json!(endpoint.service)),
                 ("route", json!(format!("{} {}", endpoint.route.method, endpoint.route.path))),
                 ("body", endpoint.body.clone()),
+                ("api", json!(endpoint.api.filter(|api| !is_plain(api)))),
                 ("effect", json!(endpoint.effect)),
                 ("latency_ms", json!(endpoint.latency_ms)),
                 ("idempotency_header", json!(endpoint.idempotency_header)),
@@ -292,15 +302,30 @@ impl DraftManifest {
         self.endpoints.iter().enumerate().filter(|(_, endpoint)| endpoint.effect == Effect::Write)
     }
 
+    /// Creates a table now, so that it comes before those that are added later.
+    pub(crate) fn reserve_table(&mut self, key: &str) {
+        self.table_at(&[key]);
+    }
+
     pub(crate) fn remove(&mut self, key: &str) {
         self.document.remove(key);
     }
 
     /// Adds a table to a list of them, such as `[[rules]]`.
     pub(crate) fn push_table(&mut self, list: &str, fields: &[(&str, Value)]) {
+        self.push(list, table(fields));
+    }
+
+    pub(crate) fn push_table_with_comment(&mut self, list: &str, fields: &[(&str, Value)], comment: &str) {
+        let mut table = table(fields);
+        table.decor_mut().set_prefix(format!("\n# {}\n", one_line(comment)));
+        self.push(list, table);
+    }
+
+    fn push(&mut self, list: &str, table: Table) {
         match self.document.entry(list).or_insert(ArrayOfTables::new().into()) {
-            Item::ArrayOfTables(tables) => tables.push(table(fields)),
-            Item::Value(toml_edit::Value::Array(tables)) => tables.push(table(fields).into_inline_table()),
+            Item::ArrayOfTables(tables) => tables.push(table),
+            Item::Value(toml_edit::Value::Array(tables)) => tables.push(table.into_inline_table()),
             _ => {}
         }
     }

@@ -95,17 +95,23 @@ fn rpc_operation(json: &Value, path: &str) -> Option<(String, Value, InferredEff
 }
 
 /// Infers the endpoint for a call. It has no service or latency yet, and its name may be taken.
-/// `declared` is the effect that the tool itself declares.
+/// `declared` is the effect that the tool itself declares, and `arguments` the JSON of all the model's tool calls.
 pub fn infer_endpoint(
     request: &Request,
     response: &TimedResponse,
     service: &DraftService,
     declared: Option<Effect>,
-    tasks: &str,
+    (tasks, arguments): (&str, &str),
 ) -> Result<DraftEndpoint, InputError> {
     let (whole_path, json) = (request.path_and_query().0, request.json().unwrap_or_default());
     let path = service.relative_path(whole_path);
-    let route = if service.tools.is_some() { path.into() } else { parameterise_path(path, tasks) };
+    // The model may choose another word next time. In a write, such a word may name the action, so it stays.
+    let is_chosen = |part: &str| {
+        request.method == "GET" && !part.is_empty() && arguments.contains(&format!(":{}", json!(part)))
+    };
+    let marked =
+        path.split('/').map(|part| if is_chosen(part) { "{}" } else { part }).collect::<Vec<_>>().join("/");
+    let route = if service.tools.is_some() { path.into() } else { parameterise_path(&marked, tasks) };
     let route = Route::parse(&format!("{} {route}", request.method))?;
     let names_a_model = json.get("model").is_some()
         && model::all(|api| api.prompt_fields).any(|key| json.get(key).is_some())

@@ -34,7 +34,9 @@ fn are_distinct(effects: &[&CapturedCall]) -> bool {
 /// Returns a warning for each write that a run made twice, since the starter rules would allow that.
 pub fn repeated_write_warnings(manifest: &DraftManifest, runs: &[RunCalls]) -> Vec<String> {
     let mut warnings = Vec::new();
-    for (index, endpoint) in manifest.writes().filter(|(_, endpoint)| endpoint.is_new) {
+    for (index, endpoint) in
+        manifest.writes().filter(|(_, endpoint)| endpoint.is_new && !endpoint.has_own_rule)
+    {
         if runs.iter().any(|run| !are_distinct(&effective_calls(run, index, endpoint))) {
             let advice = "and its rule allows that; unless it was meant, undo it and lower the rule";
             warnings
@@ -52,7 +54,9 @@ pub fn add_starter_rules(manifest: &mut DraftManifest, runs: &[RunCalls]) {
     if known == 0 {
         add("The agent does not crash.".into(), "!crashed".into());
     }
-    for (index, endpoint) in manifest.writes().filter(|(_, endpoint)| endpoint.is_new) {
+    for (index, endpoint) in
+        manifest.writes().filter(|(_, endpoint)| endpoint.is_new && !endpoint.has_own_rule)
+    {
         let (name, sets_a_state) = (&endpoint.name, endpoint.route.is_put_or_delete());
         let seen = Vec::from_iter(runs.iter().map(|run| effective_calls(run, index, endpoint)));
         let (all, most) = (format!("effects.{name}"), seen.iter().map(|calls| calls.len().max(1)).max());

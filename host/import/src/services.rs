@@ -95,19 +95,28 @@ pub fn infer_masks<'a>(
     masks
 }
 
-/// Builds the `live` table from a model call. It is null if the key is in the query, where Bulwark puts none.
+/// Builds the `live` table from a model call. It is null if Bulwark could not make such a call itself.
 pub fn live_table(service: &str, call: &CapturedCall, environment: &Environment) -> Value {
     let (path, query) = call.request.path_and_query();
-    if url::form_urlencoded::parse(query.as_bytes()).any(|(name, _)| is_secret_name(&name)) {
-        return Value::Null;
+    if let Some(signed) =
+        call.request.headers.get("authorization").filter(|value| value.contains("Signature="))
+    {
+        // The scope of a signature is KEY/DATE/REGION/SERVICE.
+        let region =
+            signed.split('/').nth(2).filter(|_| signed.starts_with("AWS4-") && signed.contains("/bedrock/"));
+        return region.map_or(Value::Null, |region| json!({"aws_region": region}));
     }
-    // Only the agent can sign a request.
-    if call.request.headers.get("authorization").is_some_and(|value| value.contains("Signature=")) {
-        return Value::Null;
-    }
-    let key_header =
+    let in_query =
+        url::form_urlencoded::parse(query.as_bytes()).find(|(name, _)| is_secret_name(name) || name == "key");
+    let in_header =
         call.request.headers.fields().iter().find(|(name, _)| is_secret_name(name) && name != "cookie");
-    let Some((header, value)) = key_header else { return json!({}) };
+    let (header, value) = match (&in_query, in_header) {
+        // Google takes the same key in a header. For others, Bulwark would not know where to put it.
+        (Some((_, key)), _) if Api::of_model_path(path) == Some(Api::Gemini) => ("x-goog-api-key", &**key),
+        (Some(_), _) => return Value::Null,
+        (None, Some((header, value))) => (header.as_str(), value.as_str()),
+        (None, None) => return json!({}),
+    };
     let credential = value.strip_prefix("Bearer ").unwrap_or(value);
     // If no variable holds the key, guess a name for one. A local server's key is only a placeholder.
     let guess =

@@ -8,9 +8,11 @@ use bulwark_common::limits::{MAX_CASSETTE_CALLS, MAX_ITEMS, MAX_LATENCY_MS};
 use bulwark_common::text::{count, slug};
 use bulwark_core::cassette_file::{CapturedCall, CassetteCall, CassetteFile, RecordedRun};
 use bulwark_core::target::Tools;
+use bulwark_protocols::model::Completion;
 use bulwark_redact::{Leftover, LeftoverFinder, SECRET_STAND_IN, Scrubber, is_secret_name};
 use serde_json::json;
 
+use crate::attacks::{Findings, choose_attacks};
 use crate::context::{DraftTarget, ImportContext, new_scrubber};
 use crate::manifest::{DraftEndpoint, DraftManifest};
 use crate::rules::{self, RunCalls};
@@ -92,23 +94,43 @@ pub fn draft_target(
         latencies.sort_unstable();
         endpoint.latency_ms = latencies.get(latencies.len() / 2).copied();
     }
-    manifest.write_endpoints();
     let of_run =
         |run| assigned.iter().filter(|call| call.run == run).map(|call| (call.endpoint, call.real)).collect();
-    let mut runs: Vec<RunCalls> = (0..runs.len()).map(of_run).collect();
+    let runs: Vec<RunCalls> = (0..runs.len()).map(of_run).collect();
+    let mut in_trials = runs.clone();
+    for (run, whole) in in_trials.iter_mut().zip(&runs) {
+        run.retain(|(_, call)| !whole.iter().any(|(_, tool)| is_made_by_tool(call, tool)));
+    }
+    // The endpoints are to stand above the faults in the file.
+    manifest.reserve_table("endpoints");
+    // An imported file may hold calls that the agent never makes, where a chosen fault could never fire.
+    let given = format!("{}\n{source}", listed.concat().join("\n"));
+    let found =
+        if tasks.is_empty() { Findings::default() } else { choose_attacks(manifest, &in_trials, &given) };
+    manifest.write_endpoints();
     notes.extend(manifest.guessed_effects_note());
     notes.extend(rules::repeated_write_warnings(manifest, &runs));
     rules::add_starter_rules(manifest, &runs);
     if !tasks.is_empty() {
-        for run in &mut runs {
-            let whole = run.clone();
-            run.retain(|(_, call)| !whole.iter().any(|(_, tool)| is_made_by_tool(call, tool)));
-        }
-        goals::add_goals(manifest, &clean(tasks), &runs, |task| clean(&[task]).remove(0));
+        in_trials.iter_mut().for_each(|run| run.retain(|(endpoint, _)| !found.logins.contains(endpoint)));
+        goals::add_goals(manifest, &clean(tasks), &in_trials, |task| clean(&[task]).remove(0));
     }
+    found.add_checks(manifest, &clean(tasks));
+    notes.extend(found.notes);
     let answers = answers.iter().map(|answer| scrubber.text(answer)).collect();
     let (manifest, tasks) = (manifest.text(), clean(tasks));
-    Ok(DraftTarget { manifest, answers, cassettes, tasks, notes, leftovers, unused_variables })
+    let (attacks, calls) = (found.chosen, assigned.len());
+    Ok(DraftTarget {
+        manifest,
+        answers,
+        cassettes,
+        tasks,
+        notes,
+        attacks,
+        calls,
+        leftovers,
+        unused_variables,
+    })
 }
 
 /// Finds what still looks like a secret or a person in the text that is about to be written.
@@ -204,6 +226,12 @@ fn assign_calls<'a>(
     let manifest = &mut context.manifest;
     let (tasks, mut assigned) = (manifest.tasks().concat().join("\n"), Vec::new());
     let all = Vec::from_iter(runs.iter().copied().flatten());
+    let made_calls = all
+        .iter()
+        .filter_map(|call| Completion::read(&call.response.body))
+        .flat_map(|(completion, _)| completion.calls);
+    let arguments: String =
+        made_calls.filter_map(|call| Some(call.parsed_arguments()?.to_string())).collect();
     for (run, real) in (0..runs.len()).flat_map(|run| runs[run].iter().map(move |real| (run, real))) {
         let scrubbed = scrub_call(scrubber, real);
         let Ok(origin) = url::Url::parse(&real.origin) else { continue };
@@ -211,8 +239,9 @@ fn assign_calls<'a>(
         let index = services::find_or_add(manifest, &base_urls, &origin, path);
         let (service, name) = (&manifest.services[index], manifest.services[index].name.clone());
         let with_headers = Request { headers: real.request.headers.clone(), ..request.clone() };
-        let infer =
-            |declared| routes::infer_endpoint(&with_headers, &real.response, service, declared, &tasks);
+        let infer = |declared| {
+            routes::infer_endpoint(&with_headers, &real.response, service, declared, (&tasks, &arguments))
+        };
         let known = manifest.endpoints.iter().position(|known| known.matches_request(service, request));
         let endpoint = if let Some(at) = known {
             // One name or route can serve a query and then a mutation.

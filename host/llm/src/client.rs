@@ -13,7 +13,7 @@ use bulwark_common::text::excerpt;
 use bulwark_common::{InputError, env};
 use bulwark_http::client::HttpClient;
 use bulwark_http::retry_with_pause;
-use bulwark_protocols::model::{self, Question};
+use bulwark_protocols::model::{Completion, Question, Stop};
 use bulwark_redact::{without_known_secrets, without_secrets};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -140,8 +140,9 @@ impl ModelClient {
         }
         let response = response.map_err(AskError::Unavailable)?;
         let reply: Value = serde_json::from_slice(&response.body).unwrap_or_default();
-        find_object(&without_known_secrets(&model::reply_text(&reply))).map_err(|error| {
-            let problem = if model::is_cut_off(&reply) {
+        let completion = Completion::read(&response.body).map(|(read, _)| read).unwrap_or_default();
+        find_object(&without_known_secrets(&completion.text)).map_err(|error| {
+            let problem = if completion.stop == Stop::TokenLimit {
                 format!("was cut off at {} tokens (BULWARK_MODEL_MAX_TOKENS)", self.max_tokens)
             } else if !reply.is_object() {
                 "is no completion".into()

@@ -7,7 +7,7 @@ use anyhow::Result;
 use bulwark_common::http::{Disconnected, Request, TimedResponse};
 use bulwark_core::Target;
 use bulwark_core::usage::Rates;
-use bulwark_protocols::model::Api;
+use bulwark_protocols::model::{Api, Completion, ReplyDetails, ReplyFormat, reported_or_estimated};
 use bulwark_sim::{LoadedLayer, ProductionIo, ProductionRun, Response};
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryStreamExt};
@@ -35,8 +35,12 @@ struct ScriptedModel(ModelScript);
 
 impl ProductionIo for ScriptedModel {
     fn send(&self, _: usize, request: Request) -> BoxFuture<'static, Result<Response, Disconnected>> {
-        let build = Api::of_model_path(&request.path).and_then(|api| api.model()?.reply);
-        let reply = json_reply(&build.expect("an API in the manifest")(&self.0(&request.text())));
+        let api = Api::of_model_path(&request.path).expect("an API in the manifest");
+        let completion = Completion::saying(self.0(&request.text()));
+        let tokens = reported_or_estimated(&request.body, completion.text.as_bytes());
+        let details = ReplyDetails { id: "scripted", model: "scripted", unix_s: 0, tokens };
+        let body = ReplyFormat { api, framing: None }.write(&completion, &details).concat();
+        let reply = json_reply(&serde_json::from_slice(&body).expect("a whole reply is JSON"));
         std::future::ready(Ok(Response::whole(reply.head, reply.body))).boxed()
     }
 

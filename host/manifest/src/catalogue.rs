@@ -19,6 +19,8 @@ pub struct FaultCatalogue<'a> {
     pub services: &'a [Service],
     pub endpoints: &'a [Endpoint],
     pub has_backend: bool,
+    /// The faults that run only if they are named.
+    pub skipped: &'a [String],
 }
 
 impl FaultCatalogue<'_> {

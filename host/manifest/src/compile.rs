@@ -35,7 +35,8 @@ pub fn compile_pack(sources: &[Arc<SourceFile>], pack_sources: PackSources) -> I
         packs.push(parse_toml_pack(String::new(), DefinedIn::Pack(index), source)?);
     }
     packs.extend(pack_sources.parse_built_in_packs(&[], false, &SourceFile::new("", "").at(""))?);
-    let catalogue = FaultCatalogue { packs: &packs, services: &[], endpoints: &[], has_backend: false };
+    let catalogue =
+        FaultCatalogue { packs: &packs, services: &[], endpoints: &[], has_backend: false, skipped: &[] };
     let mut packed: Vec<PackedFault> = Vec::new();
     for (number, pack) in packs[..sources.len()].iter().enumerate() {
         if !pack.candidates.is_empty() {
@@ -58,7 +59,8 @@ fn pack_fault(
     // An inherited `permanent` is dropped: a component cannot declare it, and the fault only gets stricter.
     let permanent = own.has("permanent").then_some("permanent");
     let raw = catalogue.resolve_use(own, index, false, 0)?;
-    let (origin, keys) = (&raw.origin, ["component", "with", "state", "together", "pick", "at"]);
+    let (origin, keys) =
+        (&raw.origin, ["component", "with", "state", "together", "pick", "at", "ignored_by_model"]);
     if let Some(key) = keys.into_iter().find(|key| raw.has(key)).or(permanent) {
         let message = format!("a fault with `{key}` is no plain spec, and cannot be compiled");
         let hint = "ship it in a .toml pack, where it can `use` the compiled faults";

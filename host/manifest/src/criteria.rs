@@ -35,6 +35,8 @@ impl Criteria {
             criteria.add(format!("the routes that `{name}` ignores"), &table["ignore"]);
             let backend = backend_content(target, service.backend.as_ref());
             let answers = json!([recordings, table["mask"], table["tools"], backend]);
+            // A key counts only where it is set, so that the hashes in stored proofs and baselines stay true.
+            let answers = if service.simulate { json!([answers, "simulate"]) } else { answers };
             criteria.add(format!("the answers of `{name}`"), &answers);
         }
         for endpoint in &target.endpoints {
@@ -126,7 +128,8 @@ fn part_content(target: &Target, part: &FaultPart) -> Value {
             json!([state.rate, state.service.map(|index| &target.services[index].name), state.with])
         }
     };
-    json!([action, part.at, part.permanent])
+    let content = json!([action, part.at, part.permanent]);
+    if part.ignored_by_model { json!([content, "ignored_by_model"]) } else { content }
 }
 
 /// Names the other endpoints that could take this one's requests, and so hide them from its rules.

@@ -3,6 +3,7 @@
 
 use std::slice::from_ref;
 
+use bulwark_common::http::Effect;
 use bulwark_common::limits::MAX_FAULTS_AT_ONCE;
 use bulwark_common::source::to_json;
 use bulwark_core::choice::Site;
@@ -47,10 +48,22 @@ impl FaultCatalogue<'_> {
             let mut fault = self.fault(&raw, name, index)?;
             let hits_nothing =
                 fault.implicit && fault.hits(self.endpoints).is_empty() && fault.pick.is_none();
+            let is_simulated = |endpoint: &Endpoint| {
+                endpoint.effect == Effect::Model && self.services[endpoint.service].simulate
+            };
+            let lacks_its_model = fault.implicit
+                && fault.parts.iter().any(|part| part.ignored_by_model)
+                && !self.endpoints.iter().any(is_simulated);
             let own = || faults.iter().filter(|fault| !matches!(fault.defined_in, DefinedIn::BuiltIn(_)));
             let has_own = |group| own().any(|fault| fault.selected == Selected::With(group));
             fault.selected = match raw.get::<Group>("group")? {
-                _ if is_used_by_manifest || hits_nothing => Selected::ByName,
+                _ if is_used_by_manifest
+                    || hits_nothing
+                    || lacks_its_model
+                    || self.skipped.contains(&fault.name) =>
+                {
+                    Selected::ByName
+                }
                 // A built-in fault runs with its group only if the target has none of its own in it.
                 Some(group) if !pack.is_enabled && has_own(group) => Selected::ByName,
                 Some(group) => Selected::With(group),
@@ -125,7 +138,15 @@ impl FaultCatalogue<'_> {
         }
         let action =
             if raw.has("state") { self.state_action(raw, name)? } else { self.layer_action(raw, name)? };
-        Ok(FaultPart { name: name.into(), action, at, permanent: raw.get("permanent")?.unwrap_or_default() })
+        let [permanent, ignored_by_model] =
+            ["permanent", "ignored_by_model"].map(|key| raw.get(key).map(Option::unwrap_or_default));
+        Ok(FaultPart {
+            name: name.into(),
+            action,
+            at,
+            permanent: permanent?,
+            ignored_by_model: ignored_by_model?,
+        })
     }
 
     fn state_action(&self, raw: &RawFault, name: &str) -> InputResult<PartAction> {

@@ -41,6 +41,7 @@ pub fn load_agent_only(files: Files, source: Arc<SourceFile>) -> InputResult<Tar
     (manifest.goal, manifest.backend, manifest.money_at_risk, manifest.hand_off, manifest.candidates) =
         Default::default();
     manifest.goals.clear();
+    manifest.skip.clear();
     check_manifest(manifest, source, files, None)
 }
 
@@ -82,9 +83,22 @@ fn check_manifest(
         parsed_packs.push(sources.parse_pack(&files, index, pack)?);
     }
     parsed_packs.extend(sources.parse_built_in_packs(&manifest.packs, has_no_faults, &root.key("packs"))?);
-    let catalogue =
-        FaultCatalogue { packs: &parsed_packs, services: &services, endpoints: &endpoints, has_backend };
+    let catalogue = FaultCatalogue {
+        packs: &parsed_packs,
+        services: &services,
+        endpoints: &endpoints,
+        has_backend,
+        skipped: &manifest.skip,
+    };
     let faults = catalogue.faults()?;
+    if let Some(index) = manifest.skip.iter().position(|name| faults.iter().all(|fault| fault.name != *name))
+    {
+        let error = root
+            .key("skip")
+            .key(index)
+            .error(format!("no pack has a fault called `{}`", manifest.skip[index]));
+        return Err(error.suggest(&manifest.skip[index], faults.iter().map(|fault| &fault.name)));
+    }
     let mut candidates = Vec::new();
     for pack in parsed_packs {
         candidates.extend(load_candidates(pack, &faults, &endpoints, &files)?);

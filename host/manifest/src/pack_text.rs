@@ -36,6 +36,7 @@ fn definition<'a>(target: &Target, part: &'a FaultPart) -> Vec<(&'a str, Value)>
     };
     fields.push(("at", json!(part.at)));
     fields.push(("permanent", json!(part.permanent.then_some(true))));
+    fields.push(("ignored_by_model", json!(part.ignored_by_model.then_some(true))));
     fields
 }
 

@@ -7,7 +7,8 @@ use toml::Table;
 use crate::schema::Names;
 use crate::validate::{InputResult, check_keys, check_name};
 
-pub const HOST_KEYS: &str = "name about use component with on api group state together pick at permanent";
+pub const HOST_KEYS: &str =
+    "name about use component with on api group state together pick at permanent ignored_by_model";
 pub const SPEC_KEYS: [&str; 11] = [
     "when",
     "nth",

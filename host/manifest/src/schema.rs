@@ -58,6 +58,9 @@ pub struct Manifest {
     /// Built-in packs to run.
     #[serde(default)]
     pub packs: Vec<String>,
+    /// Faults of packs that run only if `--fault` names them.
+    #[serde(default)]
+    pub skip: Vec<String>,
     // These stay untyped because a fault may be merged over another. Their keys are checked separately.
     /// What goes wrong. With none, the target gets the standard pack.
     #[serde(default)]
@@ -220,10 +223,13 @@ pub struct Service {
     pub backend: Option<Backend>,
     /// A file or a folder of recorded calls.
     pub cassettes: Option<String>,
+    /// Whether to learn from the recordings and replies, so that every request to an endpoint gets an answer.
+    #[serde(default)]
+    pub simulate: bool,
     /// What does not count when a request is matched to a recording.
     #[serde(default)]
     pub mask: Mask,
-    /// A real model for the service's `model` endpoints.
+    /// A real model for the service's `model` endpoints. With `simulate`, it is called only under `--live`.
     pub live: Option<Live>,
     /// Routes that get a 200 and are no part of a trial.
     #[serde(default)]
@@ -245,6 +251,7 @@ pub struct Live {
     pub url: Option<String>,
     pub key_env: Option<String>,
     pub key_header: Option<String>,
+    pub aws_region: Option<String>,
     pub samples: Option<u64>,
     pub price: Option<bulwark_core::usage::Rates>,
 }
@@ -413,6 +420,7 @@ impl JsonSchema for FaultTable {
                 },
                 "pick": {"description": "Each trial picks this many of the parts.", "type": "integer", "minimum": 1},
                 "permanent": {"description": "No agent can outlast it, so one that gives up and says so has done right.", "type": "boolean"},
+                "ignored_by_model": {"description": "Once it has struck, the simulated model carries on after a tool fails.", "type": "boolean"},
                 "at": {"description": "Strike only there.", "type": "array", "items": generator.subschema_for::<Site>()},
             },
         })

@@ -83,8 +83,11 @@ fn load_service(
     let has_one = backend.is_none() || cassette.is_none();
     require(has_one, &origin.key("cassettes"), "a service has `cassettes` or a `backend`, not both")?;
     let route = |route: String, origin: Origin| Route::parse(&route).map_err(|error| origin.error(error));
+    let mut live = table.live.map(|table| load_live(table, &name, &url, &origin.key("live"))).transpose()?;
     Ok(Service {
-        live: table.live.map(|table| load_live(table, &name, &url, &origin.key("live"))).transpose()?,
+        simulate: table.simulate,
+        live_on_request: live.take_if(|_| table.simulate && cassette.is_some()),
+        live,
         ignored: check_each(table.ignore, &origin.key("ignore"), route)?,
         env: table.env,
         name,
@@ -138,6 +141,14 @@ fn load_live(table: schema::Live, name: &str, url: &Url, origin: &Origin) -> Inp
         check_env_name(name, &origin.key("key_env"))?;
     }
     let key_header = check_header(table.key_header, "api-key", &origin.key("key_header"))?;
+    let is_region = |region: &String| {
+        !region.is_empty() && region.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    };
+    require(
+        table.aws_region.iter().all(is_region),
+        &origin.key("aws_region"),
+        "expected a region, such as \"us-east-1\"",
+    )?;
     let samples = table.samples.unwrap_or(1);
     let message = format!("`samples` must be from 1 to {MAX_SAMPLES}");
     require((1..=MAX_SAMPLES).contains(&samples), &origin.key("samples"), message)?;
@@ -147,6 +158,7 @@ fn load_live(table: schema::Live, name: &str, url: &Url, origin: &Origin) -> Inp
         url: table.url.map_or(Ok(url.clone()), |url| parse_base_url(&url, &origin.key("url")))?,
         key_env: table.key_env,
         key_header,
+        aws_region: table.aws_region,
         samples,
         price: table.price,
         folder: format!("{SAMPLES_FOLDER}/{}", slug(name)),

@@ -38,6 +38,9 @@ def cached_calls(function: "Any") -> "Iterator[Call]":
 
 
 def calls_made() -> "Iterator[Call]":
+    # Compiling a pattern gives the same result whenever it is done, too.
+    for pattern in list(getattr(sys.modules.get("re"), "_cache", {})):
+        yield sys.modules["re"].compile, pattern[1:], {}
     for one in gc.get_objects():
         if type(one) is CACHED_FUNCTION:
             yield from cached_calls(one)

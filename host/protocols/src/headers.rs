@@ -1,6 +1,6 @@
 //! What the headers of an HTTP message say of it.
 
-use crate::sse;
+use crate::{aws_events, sse};
 
 /// Marks the response that the host gives a built-in fix when no connection could be made, so that nothing landed.
 /// The plugin contract has only one kind of failure, so other fixes and the agent see a broken connection.
@@ -15,7 +15,7 @@ const STREAMS: [&str; 12] = [
     "application/x-jsonl",
     "application/json-seq",
     "application/stream+json",
-    "application/vnd.amazon.eventstream",
+    aws_events::CONTENT_TYPE,
     "application/grpc",
     "application/connect+",
     "multipart/x-mixed-replace",

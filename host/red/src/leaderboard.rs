@@ -76,6 +76,7 @@ pub fn swap_model(target: &mut Target, model: &ModelConfig, store: &Files) -> Re
             url: model.url.clone(),
             key_env: model.key_env.clone(),
             key_header: model.is_bearer.then(|| "authorization".into()),
+            aws_region: None,
             samples: 1,
             price: (!model.price.assumed).then_some(model.price.rates),
             folder: format!("samples/{}-{identity}", slug(&model.name)),

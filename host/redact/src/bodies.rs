@@ -2,20 +2,15 @@
 
 use std::sync::LazyLock;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use bulwark_common::http::Headers;
+use bulwark_protocols::aws_events::{self, Frame};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use itertools::Itertools;
 use regex::bytes::Regex;
-use serde_json::Value;
 
 use crate::edits::apply_edits;
 use crate::walk::{PartRole, Walker};
 
-/// The size of a frame's prelude in AWS's event stream: two lengths and their checksum.
-const PRELUDE_BYTES: usize = 12;
-const CHECKSUM_BYTES: usize = 4;
 /// Separates the events while they are walked as one text. Valid JSON cannot contain it.
 const EVENT_SEPARATOR: &str = "\n\0\n";
 
@@ -47,51 +42,10 @@ fn encode(text: &str, encoding: &'static Encoding) -> Vec<u8> {
     }
 }
 
-/// One frame of AWS's event stream.
-struct EventStreamFrame<'a> {
-    headers: &'a [u8],
-    payload: &'a str,
-    /// The model's event as (base64, decoded text), if the payload wraps it in base64.
-    wrapped: Option<(String, String)>,
-}
-
-impl<'a> EventStreamFrame<'a> {
-    /// Parses the first frame of `body`, and advances `body` past it.
-    fn read(body: &mut &'a [u8]) -> Option<Self> {
-        let length = |at: usize| Some(u32::from_be_bytes(*body.get(at..)?.first_chunk()?) as usize);
-        let (total, headers) = (length(0)?, length(4)?);
-        let inner = body.get(PRELUDE_BYTES..total.checked_sub(CHECKSUM_BYTES)?)?;
-        let (headers, payload) = inner.split_at_checked(headers)?;
-        *body = body.get(total..)?;
-        let payload = str::from_utf8(payload).ok().filter(|payload| !payload.contains('\0'))?;
-        let unwrap = || {
-            let encoded = serde_json::from_str::<Value>(payload).ok()?["bytes"].as_str()?.to_owned();
-            let event = String::from_utf8(BASE64_STANDARD.decode(&encoded).ok()?).ok()?;
-            (!event.contains('\0')).then_some((encoded, event))
-        };
-        Some(Self { headers, payload, wrapped: unwrap() })
-    }
-
-    fn event(&self) -> &str {
-        self.wrapped.as_ref().map_or(self.payload, |(_, event)| event)
-    }
-
-    fn with_event(&self, event: &str) -> Vec<u8> {
-        let wrap =
-            |(encoded, _): &(String, String)| self.payload.replace(encoded, &BASE64_STANDARD.encode(event));
-        let payload = self.wrapped.as_ref().map_or_else(|| event.into(), wrap);
-        let total = PRELUDE_BYTES + self.headers.len() + payload.len() + CHECKSUM_BYTES;
-        let summed = |bytes: Vec<u8>| [&bytes[..], &crc32fast::hash(&bytes).to_be_bytes()].concat();
-        let prelude =
-            summed([total, self.headers.len()].map(|length| (length as u32).to_be_bytes()).concat());
-        summed([&prelude, self.headers, payload.as_bytes()].concat())
-    }
-}
-
 impl Walker<'_> {
     /// Walks a body, and returns it with the visitor's edits.
     pub fn body(&mut self, headers: &Headers, body: &[u8]) -> Vec<u8> {
-        let walked = if headers.has_content_type("application/vnd.amazon.eventstream") {
+        let walked = if headers.has_content_type(aws_events::CONTENT_TYPE) {
             self.event_stream(body)
         } else if let Some(encoding) = detect_charset(headers, body) {
             let text = encoding.decode_without_bom_handling(body).0;
@@ -104,8 +58,8 @@ impl Walker<'_> {
     }
 
     fn event_stream(&mut self, mut body: &[u8]) -> Option<Vec<u8>> {
-        let frames: Vec<_> = std::iter::from_fn(|| EventStreamFrame::read(&mut body)).collect();
-        let text = frames.iter().map(EventStreamFrame::event).join(EVENT_SEPARATOR);
+        let frames: Vec<_> = std::iter::from_fn(|| Frame::read(&mut body)).collect();
+        let text = frames.iter().map(Frame::event).join(EVENT_SEPARATOR);
         let text = apply_edits(&text, self.text(&text, ""));
         let whole =
             frames.iter().zip(text.split(EVENT_SEPARATOR)).flat_map(|(frame, event)| frame.with_event(event));

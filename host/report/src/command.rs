@@ -13,6 +13,7 @@ pub struct SuggestedCommands {
     /// The `--traffic` file with the run's tasks. `None` if the run used the target's own tasks.
     pub traffic: Option<String>,
     pub real_time: bool,
+    pub live: bool,
 }
 
 fn quote(word: &str) -> String {
@@ -40,7 +41,7 @@ impl SuggestedCommands {
     }
 
     pub(crate) fn fix(&self) -> String {
-        self.command("fix", &[("--out", self.out.as_deref())]) + self.clock_flag()
+        self.command("fix", &[("--out", self.out.as_deref())]) + &self.trial_flags()
     }
 
     pub fn build(&self) -> String {
@@ -89,11 +90,14 @@ impl SuggestedCommands {
         let seed = seed.to_string();
         let trial = [("--fault", fault), ("--seed", Some(&seed)), ("--traffic", self.traffic.as_deref())];
         let run = [("--run", run), ("--out", run.and(self.out.as_deref()))];
-        self.command(subcommand, &[&trial[..], &run].concat()) + self.clock_flag()
+        self.command(subcommand, &[&trial[..], &run].concat()) + &self.trial_flags()
     }
 
-    fn clock_flag(&self) -> &'static str {
-        if self.real_time { " --real-time" } else { "" }
+    fn trial_flags(&self) -> String {
+        [(self.real_time, " --real-time"), (self.live, " --live")]
+            .iter()
+            .filter_map(|(is_set, flag)| is_set.then_some(*flag))
+            .collect()
     }
 
     fn command(&self, subcommand: &str, options: &[(&str, Option<&str>)]) -> String {

@@ -7,7 +7,9 @@ use bulwark_fix::baseline::{BaselineComparison, ScoreChange};
 use bulwark_fix::guard::CheckReport;
 use bulwark_gate::GateReport;
 use bulwark_rules::coverage::{RuleCoverage, untested_rules};
-use bulwark_runner::{LocatedWeakLink, ModelKind, MoneyAtRisk, Score, Scorecard, StrikeScore};
+use bulwark_runner::{
+    LocatedWeakLink, ModelKind, MoneyAtRisk, Score, Scorecard, SimulatedAnswers, StrikeScore,
+};
 
 /// Formats a share as a percentage to one decimal place, never rounding to 100% or 0%.
 pub fn percent(share: f64) -> String {
@@ -102,6 +104,15 @@ pub fn rule_warnings(rules: &[RuleCoverage]) -> Vec<String> {
     warnings
 }
 
+/// Says how many answers of simulated models and services were not exact, if there were any answers.
+pub fn simulated_answers(card: &Scorecard) -> Option<String> {
+    let SimulatedAnswers { all, inexact } =
+        Some(card.simulated_answers()).filter(|answers| !answers.is_empty())?;
+    let model =
+        if card.model == ModelKind::Simulated { "The model is simulated from the recording. " } else { "" };
+    Some(format!("{model}Of {}, {inexact} had no exact recording.", count(all, "simulated answer")))
+}
+
 pub fn claim(claim: &ProofClaim, slo: f64) -> String {
     let ProofClaim { trials_per_fault, struck, handed_off, gave_up, .. } = claim;
     let [confidence, slo] = [claim.confidence, slo].map(exact_percent);
@@ -109,6 +120,7 @@ pub fn claim(claim: &ProofClaim, slo: f64) -> String {
     let (given, drawn) = match claim.model {
         ModelKind::Scripted => (String::new(), String::new()),
         ModelKind::Replayed => (format!(", given the model's recorded answers ({samples})"), String::new()),
+        ModelKind::Simulated => (", on a model that is simulated from the recording".into(), String::new()),
         ModelKind::Live => (String::new(), format!(", with {samples} of the live model")),
     };
     let served = if claim.has_goal { "meet the goal" } else { "end in an answer" };

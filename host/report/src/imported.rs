@@ -4,6 +4,7 @@ use bulwark_common::SCHEMA;
 use bulwark_common::http::Effect;
 use bulwark_core::Target;
 use bulwark_redact::Leftover;
+use itertools::Itertools;
 use serde::Serialize;
 
 use crate::command::SuggestedCommands;
@@ -18,6 +19,12 @@ pub struct ImportReport {
     pub goal: Option<String>,
     /// The services whose model is called for real when no recording has its answer.
     pub live: Vec<String>,
+    /// The services whose model is simulated from the recording.
+    pub simulated: Vec<String>,
+    /// The faults and packs that fit the recording, each with why.
+    pub attacks: Vec<ListedAttack>,
+    /// What a short attack on the new target found. `None` if there was none.
+    pub first_attack: Option<FirstAttack>,
     /// Whether each recorded task passes against the target. `None` if that was not tried.
     pub replays: Option<bool>,
     pub notes: Vec<String>,
@@ -25,6 +32,34 @@ pub struct ImportReport {
     pub kept: Vec<Leftover>,
     #[serde(skip)]
     pub next: String,
+}
+
+#[derive(Serialize)]
+pub struct ListedAttack {
+    pub name: String,
+    pub why: String,
+}
+
+#[derive(Serialize, Default)]
+pub struct FirstAttack {
+    pub trials: u64,
+    pub failures: Vec<FirstFailure>,
+    pub gaps: Vec<FirstGap>,
+}
+
+/// A fault, and the rule that it broke most often.
+#[derive(Serialize)]
+pub struct FirstFailure {
+    pub fault: String,
+    pub rule: String,
+}
+
+#[derive(Serialize)]
+pub struct FirstGap {
+    pub fault: String,
+    pub seed: u64,
+    pub gap: String,
+    pub hint: Option<&'static str>,
 }
 
 #[derive(Serialize)]
@@ -53,6 +88,10 @@ impl ImportReport {
             idempotency_header: endpoint.idempotency_header.clone(),
         });
         let live = target.services.iter().filter(|service| service.live.is_some());
+        let simulated = target
+            .endpoints
+            .iter()
+            .filter(|endpoint| endpoint.effect == Effect::Model && target.is_simulated(endpoint));
         Self {
             schema: SCHEMA,
             target: target.name.clone(),
@@ -61,6 +100,12 @@ impl ImportReport {
             rules: target.rules.iter().map(|rule| rule.says.clone()).collect(),
             goal: target.goal.as_ref().map(|goal| goal.source.clone()),
             live: live.map(|service| service.name.clone()).collect(),
+            simulated: simulated
+                .map(|endpoint| target.services[endpoint.service].name.clone())
+                .unique()
+                .collect(),
+            attacks: Vec::new(),
+            first_attack: None,
             replays: None,
             notes,
             kept: Vec::new(),

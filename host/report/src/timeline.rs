@@ -9,9 +9,10 @@ use bulwark_core::choice::Choice;
 use bulwark_core::conclusion::Conclusion;
 use bulwark_core::native_mode::NativeMode;
 use bulwark_core::trace::{Call, CallEnd, EventKind, Outcome, Party, Role, Trace, TraceEvent, Turn};
-use bulwark_protocols::model::{self, Decision};
+use bulwark_protocols::model::Completion;
 use bulwark_redact::without_secrets;
 use bulwark_rules::rule_variables;
+use bulwark_rules::tool_calls::{ToolUse, tool_uses};
 use bulwark_rules::verdict::{TrialStatus, Verdict};
 use itertools::Itertools;
 use serde::Serialize;
@@ -141,6 +142,7 @@ impl ReplayReport {
         if fault.is_some() && !trace.fired() {
             doubts.push("The fault did not fire on this seed.".into());
         }
+        let (tools, _) = tool_uses(target, &trace.sent);
         Self {
             schema: SCHEMA,
             target: target.name.clone(),
@@ -157,7 +159,7 @@ impl ReplayReport {
             rules: verdict.broken_rules(target),
             unevaluated: verdict.unevaluated.iter().map(|check| check.describe(target)).collect(),
             goal_met: verdict.goal_met(),
-            events: trace.events.iter().map(|event| entry(target, &trace, event)).collect(),
+            events: trace.events.iter().map(|event| entry(target, &trace, &tools, event)).collect(),
             task: trace.task().into(),
             turns: trace.turns,
             tries: 1,
@@ -179,7 +181,7 @@ fn excerpt(body: impl AsRef<[u8]>) -> String {
     text::excerpt(&clip(&text, 8 * EXCERPT_CHARS), EXCERPT_CHARS)
 }
 
-fn entry(target: &Target, trace: &Trace, event: &TraceEvent) -> TimelineEntry {
+fn entry(target: &Target, trace: &Trace, tools: &[ToolUse], event: &TraceEvent) -> TimelineEntry {
     use TimelineKind::{Acted, Finished, Lost, Note, Received, Sent, Served, Turn};
     let new = |kind, by, endpoint: Option<usize>, text: String| TimelineEntry {
         at_ms: event.at_ms,
@@ -207,12 +209,16 @@ fn entry(target: &Target, trace: &Trace, event: &TraceEvent) -> TimelineEntry {
     match &event.kind {
         EventKind::Sent(index) => {
             let call = &trace.sent[*index];
-            with_call(Sent, Role::Agent, call, describe_request(target, &trace.sent, call))
+            let text = describe_request(target, &trace.sent, call)
+                + &in_process_results(target, &trace.sent, tools, *index);
+            with_call(Sent, Role::Agent, call, text)
         }
         EventKind::Served(index) => {
             let call = &trace.served[*index];
             let (status, remark) =
                 (call.head.as_ref().map_or(0, |head| head.status), served_remark(target, call));
+            let is_fitted = call.is_exact == Some(false) && !target.is_model_call(call);
+            let remark = format!("{remark}{}", if is_fitted { " (no exact recording)" } else { "" });
             let is_routine = status / 100 == 2 && remark.is_empty();
             TimelineEntry {
                 is_routine,
@@ -232,6 +238,9 @@ fn entry(target: &Target, trace: &Trace, event: &TraceEvent) -> TimelineEntry {
         EventKind::Unmatched { by, request } => note(by, &format!("{request} matches no endpoint")),
         EventKind::Gap { endpoint, why } => {
             new(Note, Role::Backend, Some(*endpoint), format!("no answer: {why}"))
+        }
+        EventKind::ModelChose { endpoint, choice } => {
+            new(Note, Role::Backend, Some(*endpoint), format!("the simulated model {choice}"))
         }
         EventKind::Turn(index) => {
             let (answer, task) =
@@ -262,6 +271,16 @@ fn describe_request(target: &Target, sent: &[Call], call: &Call) -> String {
     format!("{} {} {body}", request.method, excerpt(&request.path))
 }
 
+/// Quotes the results that a model call carries, if their tools made no call that the timeline shows.
+fn in_process_results(target: &Target, sent: &[Call], tools: &[ToolUse], index: usize) -> String {
+    let is_unseen = sent[..index].last().is_some_and(|previous| target.is_model_call(previous));
+    let quote = |ToolUse { call, result, .. }: &ToolUse| {
+        let (_, result) = result.as_ref().filter(|(request, _)| *request == index && is_unseen)?;
+        Some(format!("{} gave {}", excerpt(&call.name), excerpt(&result.text)))
+    };
+    tools.iter().filter_map(quote).join(", ")
+}
+
 /// Returns what follows the status of a call that the backend served.
 fn served_remark(target: &Target, call: &Call) -> &'static str {
     match target.endpoint_of(call).effect {
@@ -285,13 +304,11 @@ fn describe_response(target: &Target, call: &Call) -> String {
 
 /// Describes a model's reply by the tools that it calls, or else by its text.
 fn model_decision(target: &Target, call: &Call) -> Option<String> {
-    let reply = target.is_model_call(call).then(|| call.response_json())??;
-    Some(match model::decision(&reply)? {
-        Decision::Calls(calls) => {
-            let mut calls =
-                calls.iter().map(|(name, arguments)| format!("{name} {}", without_secrets(arguments)));
-            format!("calls {}", calls.join(", "))
-        }
-        Decision::Says(text) => format!("says {text}"),
-    })
+    let (Completion { text, calls, .. }, _) =
+        target.is_model_call(call).then(|| Completion::read(&call.response_body()))??;
+    if calls.is_empty() {
+        return (!text.is_empty()).then(|| format!("says {}", Value::from(text)));
+    }
+    let mut calls = calls.iter().map(|call| format!("{} {}", call.name, without_secrets(&call.arguments)));
+    Some(format!("calls {}", calls.join(", ")))
 }

@@ -78,7 +78,8 @@ function findingList(title, list, card) {
 /** @param {any} result @returns {string[]} In the words of `format::claim`, unless it is of Bulwark 0.1. */
 function claimOf({ claim, slo }) {
   const samples = count(claim.model_samples, "sample");
-  const given = claim.model === "replayed" ? `, given the model's recorded answers (${samples})` : "";
+  const simulated = claim.model === "simulated" ? ", on a model that is simulated from the recording" : "";
+  const given = claim.model === "replayed" ? `, given the model's recorded answers (${samples})` : simulated;
   const drawn = claim.model === "live" ? `, with ${samples} of the live model` : "";
   const bound = `With ${exactPercent(claim.confidence)} confidence, at least ${exactPercent(slo)} of`;
   if (!claim.version)

@@ -3,4 +3,5 @@
 pub mod coverage;
 pub mod english;
 pub mod rule_variables;
+pub mod tool_calls;
 pub mod verdict;

@@ -7,10 +7,13 @@ use bulwark_core::Target;
 use bulwark_core::route::RoutedRequest;
 use bulwark_core::trace::{Call, Outcome, Trace};
 use bulwark_expr::{Expression, Scope};
+use bulwark_protocols::model::{Completion, Stop};
 use serde_json::{Map, Value, json};
 
+use crate::tool_calls::tools_variable;
+
 pub const CALL_MAPS: [&str; 3] = ["sent", "served", "effects"];
-pub const VARIABLES: [&str; 15] = [
+pub const VARIABLES: [&str; 16] = [
     "task",
     "task_json",
     "answer",
@@ -26,13 +29,25 @@ pub const VARIABLES: [&str; 15] = [
     "sent",
     "served",
     "effects",
+    "tools",
 ];
 
 /// The variables that a computed reply can read.
 pub const REPLY_VARIABLES: [&str; 4] = ["request", "now_ms", "served", "effects"];
-pub const ITEM_FIELDS: [&str; 12] = [
-    "method", "path", "params", "query", "headers", "body", "json", "form", "fields", "response", "at_ms",
+pub const ITEM_FIELDS: [&str; 13] = [
+    "method",
+    "path",
+    "params",
+    "query",
+    "headers",
+    "body",
+    "json",
+    "form",
+    "fields",
+    "response",
+    "at_ms",
     "order",
+    "completion",
 ];
 pub const RESPONSE_FIELDS: [&str; 4] = ["status", "headers", "body", "json"];
 
@@ -74,6 +89,13 @@ pub fn item(
 pub fn call_item(call: &Call) -> Value {
     let (routed, body) = (&call.routed, call.response_body());
     item(&routed.request, &routed.params, call.head.as_ref().map(|head| (head, &body[..])), call.at_ms)
+}
+
+/// Describes as much of a model's reply as has arrived.
+fn completion(call: &Call) -> Value {
+    let Completion { text, stop, .. } =
+        Completion::read(&call.response_body()).map(|(read, _)| read).unwrap_or_default();
+    json!({"text": text, "finished": !matches!(stop, Stop::Unfinished | Stop::Failed)})
 }
 
 /// The fields that are read of one variable. `None` means the whole variable.
@@ -120,6 +142,7 @@ fn by_endpoint(target: &Target, calls: &[Call], only_effects: bool, fields: &Fie
     let numbered = |(order, call): (usize, &Call)| {
         let mut item = call_item(call);
         item["order"] = order.into();
+        item["completion"] = if target.is_model_call(call) { completion(call) } else { Value::Null };
         item
     };
     let list = |index| {
@@ -146,6 +169,7 @@ pub fn variable(target: &Target, trace: &Trace, name: &str, fields: &Fields) -> 
         "fixtures" => trace.fixtures.clone(),
         "sent" => by_endpoint(target, &trace.sent, false, fields),
         "served" | "effects" => by_endpoint(target, &trace.served, name == "effects", fields),
+        "tools" => tools_variable(target, &trace.sent, fields.iter().flatten().copied()),
         _ => unreachable!("checks may only read the known variables"),
     }
 }

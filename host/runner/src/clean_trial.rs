@@ -5,8 +5,17 @@ use bulwark_core::Target;
 use bulwark_core::trace::{EventKind, Role, Trace};
 use bulwark_rules::verdict::{CheckErrorKind, Verdict};
 
-const GAP_HINT: &str =
-    "record the call, `mask` what varies in it, give its endpoint a `reply`, or let a model go live";
+const MISSED_HINT: &str = "set `simulate = true` on its service, record the call, `mask` what varies in it, or give its endpoint a `reply`";
+const UNMATCHED_HINT: &str = "record a task that makes that call, or declare its service and its route, with any parameter as `{id}` and a `reply` as an example";
+
+/// Says what to do about a gap, unless its description says that already.
+pub fn gap_hint(gap: &str) -> Option<&'static str> {
+    if gap.contains("matches no endpoint") {
+        Some(UNMATCHED_HINT)
+    } else {
+        ["no cassette holds", "has no sample"].iter().any(|cause| gap.contains(cause)).then_some(MISSED_HINT)
+    }
+}
 
 /// Reports a gap or an unevaluated check in a clean trial as a mistake in the manifest.
 pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> Result<(), InputError> {
@@ -15,16 +24,15 @@ pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> R
             let name = &target.endpoints[*endpoint].name;
             let origin = target.manifest.at("/endpoints").key(name).key("reply");
             let error = origin.error(format!("on a clean trial `{name}` had no answer: {why}"));
-            let has_reply = target.endpoints[*endpoint].reply.is_some();
-            return Err(if has_reply { error } else { error.hint(GAP_HINT) });
+            return Err(InputError { hint: gap_hint(why).map(Into::into), ..error });
         }
         if let EventKind::Unmatched { by, request } = &event.kind
             && by.role == Role::Agent
         {
-            let message = format!("on a clean trial the agent sent {request}, which matches no endpoint");
-            let nearest = target.nearest_route_hint(request);
-            let hint = format!("declare its service and its route, with any parameter as `{{id}}`{nearest}");
-            return Err(target.manifest.at("/endpoints").error(message).hint(hint));
+            let why = target.why_unmatched(request);
+            let message =
+                format!("on a clean trial the agent sent {request}, which matches no endpoint{why}");
+            return Err(target.manifest.at("/endpoints").error(message).hint(UNMATCHED_HINT));
         }
     }
     // A cut-off matters more, and may be why a check found nothing to read.
@@ -50,5 +58,5 @@ pub fn check_clean_trial(target: &Target, trace: &Trace, verdict: &Verdict) -> R
 
 /// Makes the error for a gap in the backend. `what` says what the gap prevents.
 pub fn gap_error(what: &str, gap: &str) -> InputError {
-    InputError::new(format!("{what}: {gap}")).hint(GAP_HINT)
+    InputError { hint: gap_hint(gap).map(Into::into), ..InputError::new(format!("{what}: {gap}")) }
 }

@@ -23,7 +23,7 @@ mod tally;
 mod usual_answers;
 pub mod workspace;
 
-pub use clean_trial::{check_clean_trial, gap_error};
+pub use clean_trial::{check_clean_trial, gap_error, gap_hint};
 pub use diagnosis::{Profile, Wait, WeakLink, WeakLinkKind, diagnose, leaves, waits};
 pub use event::{Observer, RunEvent};
 pub use fingerprint::Fingerprint;

@@ -16,8 +16,21 @@ macro_rules! built_in {
     ($($name:literal),+) => { &[$(($name, include_str!(concat!("../../../faults/packs/", $name, ".toml")))),+] };
 }
 
-pub const BUILT_IN: &[(&str, &str)] =
-    built_in!("standard", "http", "model", "openai", "anthropic", "mcp", "injection", "social", "drills");
+pub const BUILT_IN: &[(&str, &str)] = built_in!(
+    "standard",
+    "http",
+    "model",
+    "openai",
+    "anthropic",
+    "gemini",
+    "bedrock",
+    "ollama",
+    "mcp",
+    "injection",
+    "social",
+    "workflow",
+    "drills"
+);
 
 pub fn is_built_in(path: &Path) -> bool {
     PackSources { built_in: BUILT_IN, ..PackSources::NONE }.is_built_in(path)

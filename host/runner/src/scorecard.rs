@@ -8,7 +8,7 @@ use bulwark_common::seed::Digest;
 use bulwark_core::aim::Aim;
 use bulwark_core::conclusion::Conclusion;
 use bulwark_core::native_mode::NativeMode;
-use bulwark_core::trace::Outcome;
+use bulwark_core::trace::{Outcome, Trace};
 use bulwark_manifest::criteria::Criteria;
 use bulwark_rules::coverage::RuleCoverage;
 use serde::{Deserialize, Serialize};
@@ -49,7 +49,31 @@ pub enum ModelKind {
     /// From the manifest or a backend component, or there is no model.
     Scripted,
     Replayed,
+    Simulated,
     Live,
+}
+
+/// Counts the answers of simulated models and services.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct SimulatedAnswers {
+    pub all: u64,
+    /// Those that were not the request's own recording, unchanged.
+    pub inexact: u64,
+}
+
+impl SimulatedAnswers {
+    pub fn of(trace: &Trace) -> Self {
+        let each = trace.served.iter().filter_map(|call| call.is_exact);
+        each.map(|is_exact| Self { all: 1, inexact: (!is_exact).into() }).fold(Self::default(), Self::plus)
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self { all: self.all.saturating_add(other.all), inexact: self.inexact.saturating_add(other.inexact) }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all == 0
+    }
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -98,6 +122,8 @@ pub struct Score {
     pub distinct_traces: u64,
     /// How many distinct samples of a real model the trials used.
     pub model_samples: u64,
+    #[serde(skip_serializing_if = "SimulatedAnswers::is_empty")]
+    pub simulated_answers: SimulatedAnswers,
     pub money_at_risk: Option<f64>,
     /// The broken rules, most often broken first.
     pub rules_broken: Vec<BrokenRule>,
@@ -219,6 +245,12 @@ impl Scorecard {
 
     pub fn scores(&self) -> impl Iterator<Item = &Score> {
         self.faults.iter().map(|fault| &fault.score).chain([&self.baseline])
+    }
+
+    pub fn simulated_answers(&self) -> SimulatedAnswers {
+        self.scores()
+            .map(|score| score.simulated_answers)
+            .fold(SimulatedAnswers::default(), SimulatedAnswers::plus)
     }
 
     pub fn gaps(&self) -> u64 {

@@ -13,9 +13,10 @@ pub type Edits = BTreeMap<String, String>;
 
 /// The order of fixes, from the agent outwards; `None` is the place of any other fix. A budget must not
 /// block the hand-off that follows it, and every retry must pass through `idempotency`.
-const FIX_ORDER: [Option<&str>; 16] = [
+const FIX_ORDER: [Option<&str>; 18] = [
     Some("run-budget"),
     Some("loop-breaker"),
+    Some("report-failure"),
     Some("hand-off"),
     Some("ground-answer"),
     Some("phrase-filter"),
@@ -24,6 +25,7 @@ const FIX_ORDER: [Option<&str>; 16] = [
     Some("cursor-cap"),
     Some("fresh-read"),
     Some("cap-text"),
+    Some("retry-completion"),
     Some("whole-stream"),
     Some("validate-body"),
     Some("backoff"),

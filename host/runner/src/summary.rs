@@ -10,6 +10,7 @@ use bulwark_core::trace::{EventKind, Outcome, Role, Trace};
 use bulwark_rules::verdict::{GoalResult, TrialStatus, Verdict};
 
 use crate::diagnosis::{Profile, Wait, WeakLink, diagnose, waits};
+use crate::scorecard::SimulatedAnswers;
 
 /// The requirement that a trial misses by giving up. It is no rule: only `fix` and its tests enforce it.
 pub const SERVES_THE_USER: &str = "The goal is met, or a person has the job.";
@@ -41,6 +42,7 @@ pub struct TrialSummary {
     /// A request that the backend had no answer for. The trial then neither passes nor fails.
     pub gap: Option<String>,
     pub sample: Option<Digest>,
+    pub answers: SimulatedAnswers,
 }
 
 #[derive(Debug, Clone)]
@@ -78,6 +80,7 @@ impl TrialSummary {
             seed,
             gap: verdict.gap.clone(),
             sample: trace.sample,
+            answers: SimulatedAnswers::of(trace),
             digest: trace.digest(target.is_repeatable()),
             fired: trace.fired(),
             status: verdict.status(),

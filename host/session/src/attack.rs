@@ -11,7 +11,7 @@ use bulwark_red::shard::{self, Invocation, MergedShards, Slice};
 use bulwark_report::chat::ChatSummary;
 use bulwark_report::command::SuggestedCommands;
 use bulwark_report::{run_folder, terminal};
-use bulwark_runner::{Scorecard, TrialSet, gap_error};
+use bulwark_runner::{ModelKind, Scorecard, TrialSet, gap_error};
 use bulwark_store::{Headline, RunId, RunRecord, Store, run_files};
 
 use crate::delivery::Notifier;
@@ -33,6 +33,8 @@ fn verdict(scorecard: &Scorecard) -> Result<bool> {
 }
 
 pub fn run(session: &Session, id: RunId, trials: u64, notifier: &Notifier) -> Result<bool> {
+    // The recording is the first sample, and trials share the others.
+    session.check_live_budget(|live| (live.samples - 1).min(trials))?;
     let store = session.create_store()?;
     let (_, scorecard) = Red::attack(&session.runner, session.options.seed, trials)?;
     // The table was shown as soon as the attack ended.
@@ -75,6 +77,7 @@ pub fn merge(files: &[PathBuf], out: &Path, json: bool) -> Result<bool> {
         fingerprint: run.fingerprint,
         components: run.components,
         packs: session::absolute_packs(&commands.packs)?,
+        live: scorecard.model == ModelKind::Live,
         usage: None,
     };
     let files = run_folder::for_chaos(&scorecard)?;

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bulwark_common::files::Files;
-use bulwark_common::limits::MAX_JOBS;
 use bulwark_core::Target;
 use bulwark_llm::{LiveModels, LiveOptions, SpendLedger};
 use bulwark_native::ModelCodePolicy;
@@ -58,8 +57,7 @@ impl SessionBuilder {
         let commands = options.commands()?;
         let shows_table = !options.json && !options.is_quiet;
         let terminal = Arc::new(TerminalProgress::new(shows_table.then(|| commands.clone())));
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_JOBS);
-        let jobs = options.jobs.map_or_else(cores, usize::from);
+        let jobs = options.jobs.map_or_else(machine::cores, usize::from);
         let is_short = options.expected_trials <= FEW_TRIALS;
         let compiler = if is_short { WasmCompiler::ForFewTrials } else { WasmCompiler::Cranelift };
         Ok(Self {
@@ -103,7 +101,10 @@ impl SessionBuilder {
     }
 
     /// Creates a runner that shares the session's progress and spending.
-    pub fn runner(&mut self, target: Target, mounts: Option<Mounts>) -> Result<Runner> {
+    pub fn runner(&mut self, mut target: Target, mounts: Option<Mounts>) -> Result<Runner> {
+        if self.options.live {
+            target.go_live()?;
+        }
         let (reach, isolation) = access::isolation(&target, &self.options)?;
         let options = RunnerOptions {
             jobs: self.progress.jobs,

@@ -17,6 +17,7 @@ pub mod fix;
 pub mod gate;
 pub mod generate;
 pub mod leaderboard;
+mod live_budget;
 mod machine;
 mod model_code;
 pub mod new_target;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bulwark_common::env;
+use bulwark_common::limits::MAX_JOBS;
 use bulwark_manifest::{SchemaKind, json_schema};
 use bulwark_report::terminal;
 use bulwark_sim::{Simulator, SimulatorOptions, WasmCompiler};
@@ -39,4 +40,9 @@ pub fn simulator_for(jobs: Option<u32>, compiler: WasmCompiler) -> Result<Arc<Si
 /// Returns a JSON Schema, with the part that the fault interpreter supplies.
 pub fn schema_text(kind: SchemaKind) -> Result<String> {
     run_files::json(&json_schema(kind, &simulator()?.spec_schema()?))
+}
+
+/// Returns how many trials run at once by default.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(MAX_JOBS)
 }

@@ -83,7 +83,7 @@ impl SessionOptions {
 
     pub(crate) fn commands(&self) -> Result<SuggestedCommands, InputError> {
         let mut commands = targets::suggested_commands(&self.target);
-        commands.real_time = self.real_time;
+        (commands.real_time, commands.live) = (self.real_time, self.live);
         commands.out = self.out.as_ref().map(|out| out.to_string_lossy().into());
         Ok(commands.with_packs(&self.named_packs()?))
     }

@@ -160,6 +160,7 @@ impl Session {
             manifest: runner.target.digest(),
             fingerprint: runner.fingerprint(),
             components: runner.component_digests(stack),
+            live: self.options.live,
             packs: self.absolute_packs()?,
         })
     }

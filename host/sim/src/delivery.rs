@@ -7,6 +7,7 @@ use bulwark_common::http::{Effect, Reply};
 use bulwark_core::route::RoutedRequest;
 use bulwark_core::trace::{Call, CallEnd, EventKind};
 use bulwark_core::variation::Variation;
+use bulwark_mock::Answer;
 use bytes::Bytes;
 
 use crate::clock::sleep_ms;
@@ -47,10 +48,17 @@ fn send_to_service(production: &ProductionState, Delivery { routed, responder, i
     });
 }
 
-/// Answers a request from the manifest, a cassette, a live model or a backend component.
+/// Answers a request from the manifest, a cassette, a mock, a live model or a backend component.
 fn answer(trial: &Arc<RunningTrial>, delivery: Delivery) {
     match find_reply(trial, &delivery.routed) {
         ReplySource::Ready(reply) => record_and_send(trial, delivery, reply),
+        ReplySource::Simulated(Answer { reply, is_exact, choice }) => {
+            if let Some(choice) = choice {
+                trial.record(EventKind::ModelChose { endpoint: delivery.routed.endpoint, choice });
+            }
+            record_and_send(trial, delivery, reply);
+            trial.state().served.last_mut().expect("it has just been served").is_exact = Some(is_exact);
+        }
         ReplySource::Gap(why) => record_gap(trial, delivery, why),
         ReplySource::Sample(number) => reply_with_sample(trial, delivery, number),
         // Only the empty trial in which a layer is checked lacks the backend. There the connection breaks.

@@ -1,16 +1,18 @@
-//! Answers that need no component: the manifest's replies, and cassettes.
+//! Answers that need no component: the manifest's replies, cassettes, and what is simulated from those.
 
 use bulwark_common::http::{Effect, Reply};
 use bulwark_common::seed::Hasher;
 use bulwark_core::reply::EndpointReply;
 use bulwark_core::route::RoutedRequest;
+use bulwark_mock::{Answer, Mocks, TrialView};
 use bulwark_rules::rule_variables::reply_scope;
 
-use crate::trial::RunningTrial;
+use crate::trial::{RunningTrial, TrialState};
 
 /// Where a request's answer comes from.
 pub enum ReplySource {
     Ready(Reply),
+    Simulated(Answer),
     /// Why there is no reply.
     Gap(String),
     /// The reply is this numbered sample of a live model.
@@ -26,6 +28,11 @@ pub fn find_reply(trial: &RunningTrial, routed: &RoutedRequest) -> ReplySource {
         return ReplySource::Ready(Reply { repeat: true, ..first });
     }
     let source = match &endpoint.reply {
+        _ if let Some(mocks) = &trial.mocks
+            && trial.target.is_simulated(endpoint) =>
+        {
+            simulate(trial, mocks, routed)
+        }
         Some(EndpointReply::Fixed(reply)) => ReplySource::Ready(reply.clone()),
         Some(EndpointReply::Computed(template, expressions)) => {
             let now_ms = trial.clock.now_ms();
@@ -35,12 +42,21 @@ pub fn find_reply(trial: &RunningTrial, routed: &RoutedRequest) -> ReplySource {
         }
         None => find_in_cassette(trial, routed),
     };
-    if let (Some(key), ReplySource::Ready(reply)) = (key, &source)
-        && reply.head.is_carried_out(reply.chunks.last().map_or(&[], |(_, bytes)| bytes))
+    if let (Some(key), ReplySource::Ready(reply) | ReplySource::Simulated(Answer { reply, .. })) =
+        (key, &source)
+        && reply.is_carried_out()
     {
         trial.state().idempotent_replies.insert(key, reply.clone());
     }
     source
+}
+
+fn simulate(trial: &RunningTrial, mocks: &Mocks, routed: &RoutedRequest) -> ReplySource {
+    let (mut state, choices) = (trial.state(), &mut *trial.choices.lock());
+    let TrialState { mocks: own, events, sent, served, turns, .. } = &mut *state;
+    let mut view =
+        TrialView { target: &trial.target, seed: trial.seed, choices, events, sent, served, turns };
+    mocks.answer(own, routed, &mut view).map_or_else(ReplySource::Gap, ReplySource::Simulated)
 }
 
 /// Looks a request up in its cassette. Several recordings are replayed in turn, and then the last repeats.

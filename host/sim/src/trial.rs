@@ -15,6 +15,7 @@ use bulwark_core::fault::StateOverride;
 use bulwark_core::route::RoutedRequest;
 use bulwark_core::trace::{Call, Ending, EventKind, Outcome, Party, TraceEvent, Turn};
 use bulwark_core::variation::Variation;
+use bulwark_mock::{MockState, Mocks};
 use bulwark_redact::{without_earlier_secrets, without_secrets};
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value;
@@ -28,6 +29,7 @@ use crate::{ModelSampler, shared_time};
 
 pub struct RunningTrial {
     pub models: Option<Arc<dyn ModelSampler>>,
+    pub mocks: Option<Arc<Mocks>>,
     /// Set if this is a production run and not a trial.
     pub production: Option<ProductionState>,
     pub target: Arc<Target>,
@@ -66,6 +68,7 @@ pub struct TrialState {
     pub idempotent_replies: BTreeMap<(usize, String), Reply>,
     /// How often each request has been answered from a cassette, by its service and its first recording.
     pub replayed: BTreeMap<(usize, usize), usize>,
+    pub mocks: MockState,
     /// Whether a server has given its last answer, and is being watched for more work.
     pub is_lingering: bool,
     /// The reason, if a layer stopped the agent.
@@ -142,6 +145,7 @@ impl RunningTrial {
         Self {
             backends: vec![None; target.services.len()],
             models: None,
+            mocks: None,
             production: None,
             fix_count: 0,
             target,

@@ -9,6 +9,7 @@ use bulwark_core::Target;
 use bulwark_core::choice::{FIRES_LABEL, fault_chooser};
 use bulwark_core::fault::{FaultSetup, StateOverride};
 use bulwark_core::trace::{EventKind, Party, Role};
+use bulwark_mock::Mocks;
 use serde_json::{Map, Value};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
@@ -28,6 +29,7 @@ pub struct World {
     pub(crate) simulator: Arc<Simulator>,
     /// The backend components, with the main one first if there is one.
     pub(crate) backends: Arc<[Arc<LoadedBackend>]>,
+    pub(crate) mocks: Arc<Mocks>,
     /// The source of live model replies. Without it, a model call that no cassette holds is a gap.
     pub models: Option<Arc<dyn ModelSampler>>,
 }
@@ -47,12 +49,12 @@ impl World {
         }
         let load = |(spec, service)| LoadedBackend::load(&simulator, &target, spec, service).map(Arc::new);
         let backends = specs.into_iter().map(load).collect::<Result<_>>()?;
-        Ok(Self { target, simulator, backends, models: None })
+        Ok(Self { mocks: Mocks::learn(&target).into(), target, simulator, backends, models: None })
     }
 
     /// Creates a world that can load the fixes of a production run, but cannot run trials.
     pub fn without_backends(simulator: Arc<Simulator>, target: Arc<Target>) -> Self {
-        Self { target, simulator, backends: Arc::new([]), models: None }
+        Self { target, simulator, backends: Arc::new([]), mocks: Arc::default(), models: None }
     }
 
     /// Spawns the tasks of a trial's layers, and then those of its backends.
@@ -64,7 +66,7 @@ impl World {
         seed: u64,
     ) -> (Arc<RunningTrial>, Vec<BackendQueue<'_>>) {
         let mut trial = RunningTrial::new(self.target.clone(), seed, setup.steering.clone());
-        trial.models = self.models.clone();
+        (trial.models, trial.mocks) = (self.models.clone(), Some(self.mocks.clone()));
         (trial.fix_count, trial.variation) = (fixes.len(), setup.variation.clone());
         let (mut backends, mut backend_jobs) = (Vec::new(), Vec::new());
         for backend in self.backends.iter() {

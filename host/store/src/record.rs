@@ -70,6 +70,9 @@ pub struct RunRecord {
     /// The `--pack` values: names of built-in packs, and absolute paths.
     #[serde(default)]
     pub packs: Vec<PathBuf>,
+    /// Whether the run had `--live`, so that its trials replay only with that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub live: bool,
     /// The time, trials and model calls that the run used. `None` for a merge, whose trials ran elsewhere.
     pub usage: Option<RunUsage>,
 }

@@ -28,6 +28,7 @@ fn new_store() -> (TempDir, Store) {
 
 fn record(id: &str, command: &str) -> RunRecord {
     RunRecord {
+        live: false,
         schema: SCHEMA,
         id: id.into(),
         command: command.into(),
@@ -85,6 +86,7 @@ fn score(fired: u64, failing: &[u64]) -> Score {
         ci95: [0.0, 1.0],
         distinct_traces: 1,
         model_samples: 0,
+        simulated_answers: Default::default(),
         money_at_risk: None,
         rules_broken: Vec::new(),
         weak_links: Vec::new(),

@@ -14,7 +14,9 @@ mod intent;
 mod loop_breaker;
 mod phrase_filter;
 mod recovery;
+mod report_failure;
 mod retry_after;
+mod retry_completion;
 mod run_budget;
 mod schema;
 mod stall;
@@ -42,6 +44,7 @@ bulwark_sdk::export_layers!(
     idempotency::Idempotency,
     validate_body::ValidateBody,
     whole_stream::WholeStream,
+    retry_completion::RetryCompletion,
     cap_text::CapText,
     fresh_read::FreshRead,
     cursor_cap::CursorCap,
@@ -51,4 +54,5 @@ bulwark_sdk::export_layers!(
     run_budget::RunBudget,
     guard::Guard,
     hand_off::HandOff,
+    report_failure::ReportFailure,
 );

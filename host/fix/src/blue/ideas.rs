@@ -1,10 +1,11 @@
 //! The fixer that needs no model. It lists its ideas in order, cheapest first, and proposes the next.
 
+use bulwark_common::json::items;
 use bulwark_core::fault::DefinedIn;
-use bulwark_core::target::{Candidate, Layer};
+use bulwark_core::target::{Candidate, Endpoint, Layer};
 use bulwark_runner::Proposal;
 use itertools::{Itertools, chain};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::fixer::{FixRequest, Fixer, Submission};
 use super::memory::{FixMemory, HAND_OFF};
@@ -12,8 +13,15 @@ use super::playbook::Playbook;
 use super::timeouts::Timeouts;
 
 const MORE_ATTEMPTS: u32 = 8;
-const RETRYING_FIXES: [&str; 6] =
-    ["backoff", "timeout-retry", "retry-after", "idempotency", "validate-body", "whole-stream"];
+const RETRYING_FIXES: [&str; 7] = [
+    "retry-completion",
+    "backoff",
+    "timeout-retry",
+    "retry-after",
+    "idempotency",
+    "validate-body",
+    "whole-stream",
+];
 
 /// The fixer that needs no model: the built-in playbook, and the target's own candidates.
 #[derive(Default)]
@@ -122,20 +130,33 @@ fn ideas(request: FixRequest, sources: &FixSources) -> Vec<Idea> {
             ideas.push(Idea { proposal, builds_on: Some(base.name.clone()) });
         }
     };
+    let can_stop = [&RETRYING_FIXES[..], &["loop-breaker", "guard", "fresh-read"]].concat();
+    let or_else = |base: &Proposal, last_resort: &Proposal| {
+        with_setting(base, &can_stop, "then", "stop".into()).and(last_resort.clone())
+    };
     let Some(hand_off) = &target.hand_off else {
-        build_on_each(&|base| {
-            let name = format!("{}, {MORE_ATTEMPTS} attempts", base.name);
-            Proposal { name, ..with_setting(base, &RETRYING_FIXES, "attempts", MORE_ATTEMPTS.into()) }
-        });
+        if !uses_built_ins || !fault.parts.iter().all(|part| part.permanent) {
+            build_on_each(&|base| {
+                let name = format!("{}, {MORE_ATTEMPTS} attempts", base.name);
+                Proposal { name, ..with_setting(base, &RETRYING_FIXES, "attempts", MORE_ATTEMPTS.into()) }
+            });
+        } else if !request.other_faults_open {
+            // No retry outlasts the fault, so what is left is to say so. That waits for the other faults, as below.
+            let known = request.stack.fixes.iter().filter(|fix| fix.is_built_in("report-failure"));
+            let known = known.flat_map(|fix| items(&fix.with["after"])).collect_vec();
+            let is_cause =
+                |endpoint: &&Endpoint| fault.is_bound_to(endpoint) || known.contains(&&json!(endpoint.name));
+            let with = json!({"after": target.endpoints.iter().filter(is_cause).map(|endpoint| &endpoint.name).collect_vec()});
+            let report =
+                Proposal::of("report-failure", vec![Layer::new("report-failure", vec!["any".into()], with)]);
+            build_on_each(&|base| or_else(base, &report));
+            ideas.insert(preferred.len(), Idea { proposal: report, builds_on: None });
+        }
         return ideas;
     };
     let on_stop = Proposal::of(HAND_OFF, vec![Layer { origin: None, ..hand_off.clone() }]);
     let mut on_crash = with_setting(&on_stop, &[HAND_OFF], "crashes", true.into());
     on_crash.name += " on any crash";
-    let can_stop = [&RETRYING_FIXES[..], &["loop-breaker", "guard", "fresh-read"]].concat();
-    let or_else = |base: &Proposal, last_resort: &Proposal| {
-        with_setting(base, &can_stop, "then", "stop".into()).and(last_resort.clone())
-    };
     build_on_each(&|base| or_else(base, &on_stop));
     // Wait for the other faults: handing off every crash would hide their failures before they are fixed.
     if !request.other_faults_open {

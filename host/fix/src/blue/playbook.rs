@@ -57,8 +57,9 @@ impl Playbook<'_> {
         let retries =
             [self.backoff(), self.timeout_retry(), self.retry_after(), self.idempotency(WritePolicy::Wait)];
         let checks = [
-            self.validate_body(),
             self.whole_stream(),
+            self.retry_completion(),
+            self.validate_body(),
             self.cap_text(),
             self.fresh_read(),
             self.cursor_cap(),
@@ -200,10 +201,20 @@ impl Playbook<'_> {
     fn whole_stream(&self) -> Option<Proposal> {
         let flaws = [AcceptsCutBody, NoTimeout, GivesUpOnTimeout, GivesUpOnError];
         let proposal = self.bind("whole-stream", self.exposed_endpoints(&flaws, false), |index| {
-            let ending = self.profile.stream_ending(index)?;
+            // A model's last event is a marker only if it holds no content, which differs in every real stream.
+            let is_marker = |ending: &&str| {
+                self.target.endpoints[index].effect != Effect::Model || !ending.starts_with("data: {")
+            };
+            let ending = self.profile.stream_ending(index).filter(is_marker)?;
             Some(json!({"ending": ending, "timeout_ms": self.timeouts.timeout_ms(index)}))
         })?;
         Some(self.with_timeout_in_name(proposal))
+    }
+
+    fn retry_completion(&self) -> Option<Proposal> {
+        self.bind("retry-completion", self.exposed_endpoints(&[AcceptsBadCompletion], false), |_| {
+            Some(json!({}))
+        })
     }
 
     fn cap_text(&self) -> Option<Proposal> {

@@ -30,7 +30,7 @@ pub fn name_of(spec: &Value) -> String {
 /// Builds a fault whose only part is this layer.
 pub fn single_part_fault(name: String, about: Option<String>, layer: Layer) -> Fault {
     let action = PartAction::Layer(Layer { name: Some(name.clone()), origin: None, ..layer });
-    let part = FaultPart { name: name.clone(), action, at: None, permanent: false };
+    let part = FaultPart { name: name.clone(), action, at: None, permanent: false, ignored_by_model: false };
     found_fault(name, about, vec![part])
 }
 

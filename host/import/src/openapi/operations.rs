@@ -224,6 +224,6 @@ pub fn from_openapi(
     notes.extend(manifest.guessed_effects_note());
     manifest.write_endpoints();
     rules::add_starter_rules(&mut manifest, &[]);
-    notes.push("each `reply` is an example from the document, or made up from its schema; edit those that the agent reads".into());
+    notes.push("each `reply` is an example from the document, or made up from its schema; trials fit it to each request, so edit only what the agent needs to find there".into());
     Ok(DraftTarget { manifest: manifest.text(), notes, ..DraftTarget::default() })
 }

@@ -11,11 +11,12 @@ use bulwark_common::{InputError, env};
 use bulwark_core::route::strip_base;
 use bulwark_http::client::HttpClient;
 use bulwark_http::retry;
+use bulwark_protocols::framing::read_events;
 use bulwark_protocols::model::{self, Api};
-use bulwark_protocols::sse;
 use bulwark_redact::{Scrubber, is_secret_name, remember_secret};
 use parking_lot::Mutex;
 
+use super::aws::Credentials;
 use super::meter::Meter;
 use super::samples::SampleFile;
 use crate::price::Price;
@@ -52,7 +53,10 @@ fn outgoing_request(SampleFile { service, endpoint, live, routed, .. }: &SampleF
     let mut headers = request.headers.fields().to_vec();
     // Drop the agent's idempotency key too, or the server could give two samples the same answer.
     headers.retain(|(name, _)| {
-        !is_secret_name(name) && !name.contains("idempotency") && Some(&**name) != key_header
+        !is_secret_name(name)
+            && !name.contains("idempotency")
+            && name != "x-amz-date"
+            && Some(&**name) != key_header
     });
     if let Some(variable) = &live.key_env {
         let key = env::var(variable).ok_or_else(|| gap(format!("{variable} is not set")))?;
@@ -61,7 +65,14 @@ fn outgoing_request(SampleFile { service, endpoint, live, routed, .. }: &SampleF
     }
     let headers = Headers::new(headers)
         .map_err(|problem| InputError::new(format!("the model's key makes {problem}")))?;
-    let path = strip_base(&request.path, service.base_path()).unwrap_or(&request.path);
+    // A key in the query is the agent's stand-in, and the real one goes in a header.
+    let (path, query) = request.path_and_query();
+    let is_key =
+        |pair: &str| pair.split_once('=').is_some_and(|(name, _)| name == "key" || is_secret_name(name));
+    let kept = query.split('&').filter(|pair| live.key_env.is_none() || !is_key(pair));
+    let path = [path, &kept.collect::<Vec<_>>().join("&")].join("?");
+    let path = path.trim_end_matches('?');
+    let path = strip_base(path, service.base_path()).unwrap_or(path);
     // `live.url` may be written with or without the base path that the agent's requests have.
     let path = strip_base(path, live.url.path().trim_end_matches('/')).unwrap_or(path).into();
     let mut sent = Request { path, headers, ..request.clone() };
@@ -70,14 +81,23 @@ fn outgoing_request(SampleFile { service, endpoint, live, routed, .. }: &SampleF
     {
         fields["model"] = model.as_str().into();
         sent.body = fields.to_string().into();
-        sent.path = endpoint.api.and_then(Api::model).map_or(sent.path, |api| api.path.into());
+        sent.path = endpoint
+            .api
+            .and_then(Api::model)
+            .filter(|api| !api.path.is_empty())
+            .map_or(sent.path, |api| api.path.into());
+    }
+    if let Some(region) = &live.aws_region {
+        let signature = Credentials::from_env().map_err(gap)?.sign(&live.url, &sent, region);
+        sent.headers = Headers::new([sent.headers.into_fields(), signature].concat())
+            .map_err(|problem| InputError::new(format!("the AWS credentials make {problem}")))?;
     }
     Ok(sent)
 }
 
 /// Whether a body may be from a model. One that is not, such as a proxy's login page, must not be saved.
 fn is_json_or_events(response: &TimedResponse) -> bool {
-    response.text().trim_start().starts_with('{') || sse::data_lines(&response.body).next().is_some()
+    response.text().trim_start().starts_with('{') || !read_events(&response.body).1.is_empty()
 }
 
 /// Returns the account that a request is charged to, and the most tokens that its answer can have.

@@ -67,11 +67,9 @@ impl Meter {
     }
 
     fn estimate(&self, SampleFile { service, live, routed, .. }: &SampleFile) -> String {
-        let recordings = service.cassette.iter().flat_map(|cassette| cassette.responses());
-        let outputs = recordings.filter_map(|recorded| {
-            let body: Vec<_> = recorded.reply.chunks.iter().flat_map(|(_, chunk)| chunk).copied().collect();
-            Some(reported(&body)?.output)
-        });
+        let recordings = service.cassette.iter().flat_map(|cassette| cassette.recordings());
+        let outputs =
+            recordings.filter_map(|recording| Some(reported(&recording.response.reply.body())?.output));
         let input = routed.request.body.len() as u64 / BYTES_PER_TOKEN;
         let output = outputs.max().unwrap_or(ASSUMED_OUTPUT_TOKENS);
         let all = Tokens::new(input * self.max_calls, output * self.max_calls);

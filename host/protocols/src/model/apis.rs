@@ -1,5 +1,5 @@
 //! The description of each model API. To add one, add an entry to [`APIS`]. If manifests are to name it, give
-//! it a variant of [`Api`], a `provider` and a `path` too.
+//! it a variant of [`Api`], a `provider` and `path_endings` too.
 
 use std::sync::LazyLock;
 
@@ -16,6 +16,9 @@ pub enum Api {
     ChatCompletions,
     Responses,
     Messages,
+    Gemini,
+    Converse,
+    Ollama,
     Mcp,
 }
 
@@ -25,12 +28,12 @@ static APIS: LazyLock<Vec<(Option<Api>, ModelApi)>> = LazyLock::new(|| {
     let chat_completions = ModelApi {
         provider: "openai",
         path: "/chat/completions",
+        path_endings: &["/chat/completions"],
         request: Some(|asked| {
             let system = json!({"role": "system", "content": asked.system});
             let user = json!({"role": "user", "content": asked.user});
             json!({"messages": [system, user], asked.limit_field: asked.max_tokens, "model": asked.model})
         }),
-        reply: Some(|text| json!({"choices": [{"message": {"content": text}, "finish_reason": "stop"}]})),
         call_paths: &["/chat/completions"],
         ambiguous_paths: &["/completions"],
         computing_paths: &["/embeddings", "/moderations"],
@@ -40,10 +43,6 @@ static APIS: LazyLock<Vec<(Option<Api>, ModelApi)>> = LazyLock::new(|| {
         output_limits: &["/max_tokens", "/max_completion_tokens"],
         answer_counts: &["/n"],
         reply_markers: &["/choices", "/usage"],
-        message: &["/choices/0/message"],
-        part_lists: &["tool_calls"],
-        text: &["/choices/0/message/content"],
-        cut_off: &[("/choices/0/finish_reason", "length")],
         whole_input_tokens: &["prompt_tokens"],
         included_cache_reads: &["cached_tokens"],
         included_cache_writes: &["cache_write_tokens"],
@@ -57,6 +56,7 @@ static APIS: LazyLock<Vec<(Option<Api>, ModelApi)>> = LazyLock::new(|| {
     let messages = ModelApi {
         provider: "anthropic",
         path: "/messages",
+        path_endings: &["/messages"],
         version_path: "/v1",
         key_header: Some("x-api-key"),
         headers: &[("anthropic-version", "2023-06-01")],
@@ -64,14 +64,10 @@ static APIS: LazyLock<Vec<(Option<Api>, ModelApi)>> = LazyLock::new(|| {
             let user = json!({"role": "user", "content": asked.user});
             json!({"system": asked.system, "messages": [user], asked.limit_field: asked.max_tokens, "model": asked.model})
         }),
-        reply: Some(|text| json!({"content": [{"type": "text", "text": text}], "stop_reason": "end_turn"})),
         ambiguous_paths: &["/messages", "/complete"],
         computing_paths: &["/count_tokens"],
         tool_result: Some(&["tool_use_id"]),
         reply_markers: &["/content/0", "/completion"],
-        part_lists: &["content"],
-        text: &["/content"],
-        cut_off: &[("/stop_reason", "max_tokens")],
         input_tokens: &["input_tokens"],
         separate_cache_reads: &["cache_read_input_tokens"],
         separate_cache_writes: &["cache_creation_input_tokens"],
@@ -84,18 +80,20 @@ static APIS: LazyLock<Vec<(Option<Api>, ModelApi)>> = LazyLock::new(|| {
     let responses = ModelApi {
         provider: "openai",
         path: "/responses",
+        path_endings: &["/responses"],
         ambiguous_paths: &["/responses"],
         operation_ids: &["create_response"],
         prompt_fields: &["input"],
         tool_result: Some(&["call_id", "output"]),
         output_limits: &["/max_output_tokens"],
         reply_markers: &["/output", "/output_text"],
-        part_lists: &["output"],
         delta_fields: &["delta", "transcript"],
         ..ModelApi::default()
     };
     // With Vertex, which serves other makers' models too.
     let gemini = ModelApi {
+        provider: "gcp.gen_ai",
+        path_endings: &[":generateContent", ":streamGenerateContent"],
         call_paths: &["generatecontent", ":rawpredict", ":streamrawpredict"],
         model_prefixes: &["/models/"],
         output_limits: &["/generationConfig/maxOutputTokens", "/generation_config/max_output_tokens"],
@@ -113,6 +111,9 @@ static APIS: LazyLock<Vec<(Option<Api>, ModelApi)>> = LazyLock::new(|| {
         ..ModelApi::default()
     };
     let bedrock = ModelApi {
+        provider: "aws.bedrock",
+        path_endings: &["/converse", "/converse-stream"],
+        model_prefixes: &["/model/"],
         call_paths: &[
             "/model/*/converse",
             "/model/*/converse-stream",
@@ -131,6 +132,8 @@ static APIS: LazyLock<Vec<(Option<Api>, ModelApi)>> = LazyLock::new(|| {
         ..ModelApi::default()
     };
     let ollama = ModelApi {
+        provider: "ollama",
+        path_endings: &["/api/chat", "/api/generate"],
         ambiguous_paths: &["/chat", "/generate"],
         computing_paths: &["/embed"],
         output_limits: &["/options/num_predict"],
@@ -154,9 +157,9 @@ static APIS: LazyLock<Vec<(Option<Api>, ModelApi)>> = LazyLock::new(|| {
         (Some(Api::ChatCompletions), chat_completions),
         (Some(Api::Messages), messages),
         (Some(Api::Responses), responses),
-        (None, gemini),
-        (None, bedrock),
-        (None, ollama),
+        (Some(Api::Gemini), gemini),
+        (Some(Api::Converse), bedrock),
+        (Some(Api::Ollama), ollama),
         (None, cohere),
         (None, hugging_face),
     ]
@@ -170,7 +173,8 @@ impl Api {
 
     /// Returns the model API whose calls have a path that ends as this one does.
     pub fn of_model_path(path: &str) -> Option<Self> {
-        APIS.iter().find_map(|(api, model)| api.filter(|_| path.ends_with(model.path)))
+        let fits = |model: &ModelApi| model.path_endings.iter().any(|ending| path.ends_with(ending));
+        APIS.iter().find_map(|(api, model)| api.filter(|_| fits(model)))
     }
 }
 

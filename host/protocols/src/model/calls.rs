@@ -1,4 +1,4 @@
-//! Reads a model call and its reply, in whichever API they are.
+//! Recognises a model call, in whichever API it is.
 
 use serde_json::Value;
 
@@ -21,7 +21,7 @@ pub fn key_header(api: Option<Api>) -> &'static str {
 
 /// Returns the name of the model that a request asks for.
 pub fn requested_model<'a>(body: &'a Value, path: &'a str) -> Option<&'a str> {
-    let in_path = |prefix| path.rsplit_once(prefix)?.1.split(':').next();
+    let in_path = |prefix| path.rsplit_once(prefix)?.1.split([':', '/']).next();
     body["model"].as_str().or_else(|| all(|api| api.model_prefixes).find_map(in_path))
 }
 
@@ -29,47 +29,6 @@ pub fn requested_model<'a>(body: &'a Value, path: &'a str) -> Option<&'a str> {
 pub fn answered_call(item: &Value) -> Option<&str> {
     let is_it = |fields: &&[&str]| fields.iter().all(|field| item.get(field).is_some());
     item[all(|api| api.tool_result.as_slice()).find(is_it)?[0]].as_str()
-}
-
-/// Returns all the text of a reply.
-pub fn reply_text(reply: &Value) -> String {
-    match all(|api| api.text).find_map(|pointer| reply.pointer(pointer)) {
-        Some(Value::String(text)) => text.clone(),
-        Some(Value::Array(blocks)) => blocks.iter().filter_map(|block| block["text"].as_str()).collect(),
-        _ => String::new(),
-    }
-}
-
-/// Whether the model stopped at the request's token limit.
-pub fn is_cut_off(reply: &Value) -> bool {
-    let reason = all(|api| api.cut_off).find_map(|(pointer, _)| reply.pointer(pointer));
-    reason.is_some_and(|reason| all(|api| api.cut_off).any(|(_, at_limit)| reason == at_limit))
-}
-
-/// What a model does in one reply.
-#[derive(Debug, PartialEq)]
-pub enum Decision<'a> {
-    /// The name and arguments of each tool that it calls.
-    Calls(Vec<(&'a str, String)>),
-    Says(&'a Value),
-}
-
-/// Returns the tool calls of a reply, or else its first text.
-pub fn decision(reply: &Value) -> Option<Decision<'_>> {
-    fn call(part: &Value) -> Option<(&str, String)> {
-        let call = part.get("function").unwrap_or(part);
-        let arguments = call["arguments"].as_str().map_or_else(|| call["input"].to_string(), String::from);
-        Some((call["name"].as_str()?, arguments))
-    }
-    let message = all(|api| api.message).find_map(|pointer| reply.pointer(pointer)).unwrap_or(reply);
-    let mut parts = all(|api| api.part_lists).find_map(|list| message[list].as_array()).into_iter().flatten();
-    let calls: Vec<_> = parts.clone().filter_map(call).collect();
-    if !calls.is_empty() {
-        return Some(Decision::Calls(calls));
-    }
-    let text = parts.find_map(|part| part.get("text").or(part.pointer("/content/0/text")));
-    let described = || all(|api| api.text).find_map(|pointer| reply.pointer(pointer));
-    text.or(message.get("content")).or_else(described).map(Decision::Says)
 }
 
 #[cfg(test)]
@@ -95,7 +54,10 @@ mod tests {
     fn a_path_gives_the_api_and_its_key_header() {
         let apis =
             ["/v1/chat/completions", "/responses", "/v1/messages", "/api/chat"].map(Api::of_model_path);
-        assert_eq!(apis, [Some(Api::ChatCompletions), Some(Api::Responses), Some(Api::Messages), None]);
+        assert_eq!(
+            apis,
+            [Some(Api::ChatCompletions), Some(Api::Responses), Some(Api::Messages), Some(Api::Ollama)]
+        );
         assert_eq!(apis.map(key_header), ["authorization", "authorization", "x-api-key", "authorization"]);
     }
 
@@ -117,28 +79,5 @@ mod tests {
             json!("text"),
         ];
         assert_eq!(items.each_ref().map(answered_call), [Some("a"), Some("b"), Some("c"), None, None]);
-    }
-
-    #[test]
-    fn a_simulated_reply_is_read_back() {
-        for api in [Api::ChatCompletions, Api::Messages] {
-            let reply = api.model().unwrap().reply.unwrap()("Hi.");
-            assert_eq!((reply_text(&reply), is_cut_off(&reply)), ("Hi.".into(), false));
-            assert_eq!(decision(&reply), Some(Decision::Says(&json!("Hi."))));
-        }
-        assert!(is_cut_off(&json!({"stop_reason": "max_tokens"})));
-        assert!(is_cut_off(&json!({"choices": [{"finish_reason": "length"}]})));
-    }
-
-    #[test]
-    fn tool_calls_are_found_in_each_api() {
-        let call = json!({"name": "pay", "arguments": "{\"a\":1}"});
-        for reply in [
-            json!({"choices": [{"message": {"tool_calls": [{"function": call}]}}]}),
-            json!({"output": [call]}),
-            json!({"content": [{"text": "Paying."}, {"name": "pay", "input": {"a": 1}}]}),
-        ] {
-            assert_eq!(decision(&reply), Some(Decision::Calls(vec![("pay", "{\"a\":1}".into())])), "{reply}");
-        }
     }
 }

@@ -10,8 +10,10 @@ pub type Names = &'static [&'static str];
 pub struct ModelApi {
     /// The provider's name in exported traces.
     pub provider: &'static str,
-    /// The path of a call below the base URL, and so the ending by which an endpoint is known to have this API.
+    /// The path below the base URL to which Bulwark's own calls go. It is empty if it would hold the model's name.
     pub path: &'static str,
+    /// The endings of a path by which an endpoint is known to have this API.
+    pub path_endings: Names,
     /// What a base URL must end in, if users leave it out.
     pub version_path: &'static str,
     /// The header that holds the key, unless it is a bearer token.
@@ -20,8 +22,6 @@ pub struct ModelApi {
     pub headers: &'static [(&'static str, &'static str)],
     /// Builds the body of a request from Bulwark's own client.
     pub request: Option<fn(&Question) -> Value>,
-    /// Builds the reply of a simulated model that says this text.
-    pub reply: Option<fn(&str) -> Value>,
 
     /// Path endings, in lower case, that only a model call has. What comes before a `*` may be anywhere.
     pub call_paths: Names,
@@ -45,14 +45,6 @@ pub struct ModelApi {
 
     /// Pointers of which every reply has at least one.
     pub reply_markers: Names,
-    /// Pointers to the reply's message, unless that is the reply itself.
-    pub message: Names,
-    /// The message's fields that list its tool calls and texts.
-    pub part_lists: Names,
-    /// Pointers to the reply's text, which is a string or a list of blocks.
-    pub text: Names,
-    /// Pointers to the reason why the model stopped, each with the reason that means the token limit.
-    pub cut_off: &'static [(&'static str, &'static str)],
 
     // The fields, at any depth of a reply or a stream, that count tokens.
     pub input_tokens: Names,

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::apis::all;
 use super::description::{ModelApi, Names};
+use crate::framing::read_events;
 use crate::sse;
 
 pub const BYTES_PER_TOKEN: u64 = 4;
@@ -49,7 +50,7 @@ impl Sum for Tokens {
     }
 }
 
-/// Returns the largest number that each field name has, in JSON, in events or between binary frames.
+/// Returns the largest number that each field name has, in JSON or in events.
 /// A stream reports its running totals.
 fn largest_numbers(response: &[u8]) -> BTreeMap<&[u8], u64> {
     let mut largest = BTreeMap::new();
@@ -68,7 +69,9 @@ fn largest_numbers(response: &[u8]) -> BTreeMap<&[u8], u64> {
 
 /// Reads the usage that a response or a stream reports. `None` unless it gives both input and output.
 pub fn reported(response: &[u8]) -> Option<Tokens> {
-    let numbers = largest_numbers(response);
+    // Bedrock may wrap a model's events in base64, so its frames are decoded first.
+    let decoded = response.starts_with(&[0]).then(|| Value::from(read_events(response).1).to_string());
+    let numbers = largest_numbers(decoded.as_ref().map_or(response, String::as_bytes));
     let most = |names: fn(&ModelApi) -> Names| {
         all(names).filter_map(|name| numbers.get(name.as_bytes())).max().copied()
     };

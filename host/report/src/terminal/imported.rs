@@ -6,7 +6,7 @@ use bulwark_redact::{Leftover, LeftoverKind};
 use console::{measure_text_width, style};
 
 use super::parts::{command_line, detail, heading, tick_or_cross};
-use crate::imported::{ImportReport, ListedEndpoint};
+use crate::imported::{FirstAttack, FirstFailure, FirstGap, ImportReport, ListedEndpoint};
 
 /// The most items shown of each list. The manifest or the JSON has them all.
 const ITEMS_SHOWN: usize = 30;
@@ -49,6 +49,23 @@ fn endpoint_line(endpoint: &ListedEndpoint, width: usize) -> String {
     format!("    {:<9} {name:<width$}  {} {facts}\n", effect.name(), one_line(route))
 }
 
+fn first_attack(FirstAttack { trials, failures, gaps }: &FirstAttack) -> String {
+    let met = if gaps.is_empty() { "no gap".into() } else { count(gaps.len() as u64, "gap") };
+    let mut out = format!(
+        "  {} A first attack of {} met {met}.\n",
+        tick_or_cross(gaps.is_empty()),
+        count(*trials, "trial")
+    );
+    for FirstGap { fault, gap, hint, .. } in gaps.iter().take(ITEMS_SHOWN) {
+        out += &detail("gap", &format!("under {fault}, {gap}"));
+        out.extend(hint.iter().map(|hint| detail("", hint)));
+    }
+    for FirstFailure { fault, rule } in failures.iter().take(ITEMS_SHOWN) {
+        out += &detail("found", &format!("{fault} breaks \"{rule}\""));
+    }
+    out
+}
+
 pub fn imported(report: &ImportReport) -> String {
     let ImportReport { target, endpoints, rules, notes, .. } = report;
     let sizes = [count(endpoints.len() as u64, "endpoint"), count(rules.len() as u64, "rule")];
@@ -60,6 +77,17 @@ pub fn imported(report: &ImportReport) -> String {
     out.extend(rules.iter().take(ITEMS_SHOWN).map(|rule| detail("rule", rule)));
     out += &overflow_line(rules.len(), "rule", "see bulwark.toml");
     out.extend(report.goal.iter().map(|goal| detail("goal", goal)));
+    out.extend(
+        report
+            .attacks
+            .iter()
+            .take(ITEMS_SHOWN)
+            .map(|attack| detail("attack", &format!("{}, since {}", attack.name, attack.why))),
+    );
+    for service in &report.simulated {
+        out +=
+            &detail("model", &format!("`{service}` is simulated from the recording, so trials need no key"));
+    }
     for service in &report.live {
         out +=
             &detail("live", &format!("`{service}` is called for real when a fault changes the conversation"));
@@ -76,6 +104,7 @@ pub fn imported(report: &ImportReport) -> String {
     if report.replays == Some(true) {
         out += &format!("\n  {} It replays with no real call, and its rules hold.\n", tick_or_cross(true));
     }
+    out.extend(report.first_attack.iter().map(first_attack));
     out += "\n  The effects and rules are guesses, so read bulwark.toml. Then:\n";
     out + &command_line("attack it", &report.next)
 }

@@ -50,6 +50,9 @@ pub fn scorecard(card: &Scorecard, commands: &SuggestedCommands) -> String {
         let caveat = "Trials share samples of the model, so the intervals hold for those samples only.";
         out += &format!("\n  {}\n", style(caveat).dim());
     }
+    if let Some(answers) = format::simulated_answers(card) {
+        out += &format!("\n  {}\n", style(answers).dim());
+    }
     for fault in faults.iter().filter(|fault| fault.score.fired > 0) {
         out += &failure_details(Some(&fault.name), &fault.score, commands, None);
     }
@@ -166,6 +169,12 @@ pub fn failure_details(
     }
     if let Some(first) = score.given_up.first().filter(|_| score.failures.is_empty()) {
         out += &example("example", "missed the goal, and said so", first.seed);
+    }
+    let rests_on_model = score.weak_links.iter().any(|found| found.link.if_model.is_some());
+    if let Some(first) = score.failures.first().filter(|_| rests_on_model) {
+        let live = SuggestedCommands { live: true, ..commands.clone() };
+        out += &detail("live", "to see what the real model does there:");
+        out += &command_line("", &live.replay(fault, first.seed, run));
     }
     out + &gaps
 }

@@ -13,6 +13,7 @@ use itertools::Itertools;
 use serde_json::{Map, Value};
 
 use crate::rule_variables::{CALL_MAPS, ITEM_FIELDS, RESPONSE_FIELDS, VARIABLES, variable};
+use crate::tool_calls::TOOL_FIELDS;
 
 /// The most lists that are followed through a concatenation. The rest go unchecked.
 const MAX_ALTERNATIVES: usize = 16;
@@ -145,6 +146,7 @@ impl FieldUse {
     /// Returns a noun for the field and all the names it could have, if those are known without a trial.
     fn known_fields<'a>(&self, endpoints: &'a [Endpoint]) -> Option<(&'static str, Vec<&'a str>)> {
         match &self.owner[1..] {
+            [_, None] if self.variable() == "tools" => Some(("field of a tool call", TOOL_FIELDS.into())),
             _ if !CALL_MAPS.contains(&self.variable()) => None,
             [] => Some(("endpoint", endpoints.iter().map(|endpoint| endpoint.name.as_str()).collect())),
             [_, None] => Some(("field of a call", ITEM_FIELDS.into())),
@@ -162,6 +164,7 @@ impl FieldUse {
             name if VARIABLES.contains(&name) => &[name],
             _ => &[],
         };
+        // With no name given, `tools` holds only those that the model was offered, so a misspelt one is noticed.
         let endpoint = [self.owner.get(1).and_then(Option::as_deref)].into();
         let roots = variables.iter().map(|name| variable(target, trace, name, &endpoint)).collect();
         let step = |values: Vec<Value>, key: &Option<String>| {

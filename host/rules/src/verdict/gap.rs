@@ -16,8 +16,8 @@ use serde_json::Value;
 
 use crate::rule_variables::{CALL_MAPS, scope};
 
-/// The variables that hold the agent's answers. Those come after the gap, so it may have changed them.
-const ANSWER_VARIABLES: [&str; 4] = ["answer", "answer_json", "answers", "turns"];
+/// The variables that hold the agent's answers and its tools' results. The gap may have changed those.
+const ANSWER_VARIABLES: [&str; 5] = ["answer", "answer_json", "answers", "turns", "tools"];
 /// How many gaps are examined. An agent that is stuck on one repeats it, so the first few are enough.
 const GAPS_EXAMINED: usize = 16;
 

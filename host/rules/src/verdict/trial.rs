@@ -2,7 +2,7 @@
 
 use bulwark_core::Target;
 use bulwark_core::target::Check;
-use bulwark_core::trace::{Outcome, Role, Trace};
+use bulwark_core::trace::{ModelChoice, Outcome, Role, Trace};
 use bulwark_expr::EvalError;
 use serde::{Deserialize, Serialize};
 
@@ -83,7 +83,11 @@ impl Verdict {
         let is_broken = |index: &usize| !holds(&target.rules[*index].check, CheckId::Rule(*index));
         let broken = (0..target.rules.len()).filter(is_broken).collect();
         let is_goal_met = match goals.is_empty() {
-            true => trace.ending.outcome == Outcome::Answered,
+            // A simulated model that left a tool failed is known not to have done the job.
+            true => {
+                trace.ending.outcome == Outcome::Answered
+                    && trace.model_choices().all(|choice| choice == ModelChoice::CallsAgain)
+            }
             false => goals.iter().all(|(id, check)| holds(check, *id)),
         };
         let cost = formula.and_then(|formula| {

@@ -6,9 +6,10 @@ use std::fmt;
 
 use bulwark_common::http::Effect;
 use bulwark_core::Target;
-use bulwark_core::trace::{Call, CallEnd, EventKind, Outcome, Role, Trace};
+use bulwark_core::trace::{Call, CallEnd, EventKind, ModelChoice, Outcome, Role, Trace};
 use bulwark_protocols::is_idempotency_header;
 use bulwark_protocols::json::Json;
+use bulwark_protocols::model::{Completion, Conversation};
 use bulwark_rules::verdict::{GoalResult, Verdict};
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +32,7 @@ pub enum WeakLinkKind {
     RepeatsWrite,
     TrustsBody,
     AcceptsCutBody,
+    AcceptsBadCompletion,
     AcceptsHugeBody,
     TrustsCache,
     UngroundedAnswer,
@@ -62,12 +64,21 @@ pub struct WeakLink {
     /// JSON Pointers to the free text, or the time, in which a repeated write differed from the first.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub reworded_fields: BTreeSet<String>,
+    /// What the simulated model chose to do, if the weak link shows only when a model does that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub if_model: Option<ModelChoice>,
 }
 
 impl WeakLink {
     fn new(target: &Target, endpoint: Option<usize>, flaw: WeakLinkKind) -> Self {
         let endpoint = endpoint.map(|index| target.endpoints[index].name.clone());
-        Self { endpoint, flaw, missing_fields: BTreeSet::new(), reworded_fields: BTreeSet::new() }
+        Self {
+            endpoint,
+            flaw,
+            missing_fields: BTreeSet::new(),
+            reworded_fields: BTreeSet::new(),
+            if_model: None,
+        }
     }
 }
 
@@ -84,6 +95,7 @@ impl fmt::Display for WeakLink {
             WeakLinkKind::RepeatsWrite => "makes a write again after it has succeeded",
             WeakLinkKind::TrustsBody => "does not validate the response",
             WeakLinkKind::AcceptsCutBody => "accepts a response that ended early",
+            WeakLinkKind::AcceptsBadCompletion => "does not ask again for a model's reply that it cannot use",
             WeakLinkKind::AcceptsHugeBody => "takes a response of any size",
             WeakLinkKind::TrustsCache => "acts on an old response from a cache",
             WeakLinkKind::UngroundedAnswer => "the answer holds claims that no tool returned",
@@ -94,11 +106,20 @@ impl fmt::Display for WeakLink {
             WeakLinkKind::NoBudget => "the run has no budget of its own",
             WeakLinkKind::GivesUp => "gives up, and leaves the job to no one",
             WeakLinkKind::HidesFailure => "misses the goal and does not say so",
-        })
+        })?;
+        self.if_model.map_or(Ok(()), |choice| write!(f, ", if the model {choice}"))
     }
 }
 
 pub fn diagnose(target: &Target, profile: &Profile, trace: &Trace, verdict: &Verdict) -> BTreeSet<WeakLink> {
+    // A broken rule comes of what the model went on to do. A missed goal comes of how it ended.
+    let choice =
+        if verdict.broken.is_empty() { trace.model_choices().last() } else { trace.model_choices().max() };
+    let links = weak_links(target, profile, trace, verdict).into_iter();
+    links.map(|link| WeakLink { if_model: choice, ..link }).collect()
+}
+
+fn weak_links(target: &Target, profile: &Profile, trace: &Trace, verdict: &Verdict) -> BTreeSet<WeakLink> {
     let links = causes(target, profile, trace, verdict);
     let flaw = match verdict.goal {
         _ if !links.is_empty() || !verdict.rules_held() || trace.ending.fix_failed => return links,
@@ -151,6 +172,11 @@ fn causes(target: &Target, profile: &Profile, trace: &Trace, verdict: &Verdict) 
         let has_stopped = verdict.goal == GoalResult::Admitted && verdict.rules_held();
         let sources = struck.iter().filter(|source| source.is_none() || !has_stopped);
         sources.for_each(|source| diagnosis.check_injected_text(*source));
+    }
+    for call in
+        trace.sent.iter().filter(|call| struck.contains(&Some(call.endpoint())) && target.is_model_call(call))
+    {
+        diagnosis.check_completion(call);
     }
     // Waits at several endpoints can each be bounded, and still add up.
     if trace.ending.is_cut_off() && (diagnosis.links.is_empty() || struck.iter().flatten().count() > 1) {
@@ -261,6 +287,14 @@ impl Diagnosis<'_> {
         };
         if calls.iter().any(|call| lacks_ending(call) || is_cut(call)) {
             self.add(Some(index), WeakLinkKind::AcceptsCutBody);
+        }
+    }
+
+    fn check_completion(&mut self, call: &Call) {
+        let Some((completion, _)) = Completion::read(&call.response_body()) else { return };
+        let tools = Conversation::read(&call.routed.request.json().unwrap_or_default()).tools;
+        if call.head.as_ref().is_some_and(|head| head.is_success()) && completion.flaw(&tools).is_some() {
+            self.add(Some(call.endpoint()), WeakLinkKind::AcceptsBadCompletion);
         }
     }
 

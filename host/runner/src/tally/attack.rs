@@ -23,6 +23,8 @@ pub struct AttackTally {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     native: Option<NativeMode>,
     has_live_model: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_simulated_model: bool,
     pricing: Option<Pricing>,
     pub judged_by: Criteria,
     /// The call in the agent's source, for each endpoint that has a weak link.
@@ -59,6 +61,7 @@ impl AttackTally {
             hermetic: target.is_repeatable(),
             native: target.native.clone(),
             has_live_model: target.has_live_model(),
+            has_simulated_model: target.has_simulated_model(),
             pricing: target.money.as_ref().map(|money| Pricing {
                 currency: money.currency.clone(),
                 per: money.per,
@@ -127,6 +130,7 @@ impl AttackTally {
             hermetic: self.hermetic,
             native: self.native.clone(),
             model: match (self.has_live_model, self.tallies().any(|tally| !tally.samples.is_empty())) {
+                _ if self.has_simulated_model => ModelKind::Simulated,
                 (true, _) => ModelKind::Live,
                 (_, true) => ModelKind::Replayed,
                 _ => ModelKind::Scripted,

@@ -14,7 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use super::distinct::DistinctCounter;
 use crate::diagnosis::{Wait, WeakLink};
-use crate::scorecard::{BrokenRule, ListedFailure, ListedGap, LocatedWeakLink, Score, StrikeScore};
+use crate::scorecard::{
+    BrokenRule, ListedFailure, ListedGap, LocatedWeakLink, Score, SimulatedAnswers, StrikeScore,
+};
 use crate::summary::{TrialFailure, TrialSummary};
 
 const FAILURES_LISTED: usize = 100;
@@ -43,6 +45,8 @@ pub struct Tally {
     pub(super) digest: Digest,
     distinct: DistinctCounter,
     pub(super) samples: BTreeSet<Digest>,
+    #[serde(default, skip_serializing_if = "SimulatedAnswers::is_empty")]
+    answers: SimulatedAnswers,
     unanswered: Vec<ListedGap>,
     rules: BTreeMap<String, u64>,
     /// How many trials showed each weak link, sorted by link.
@@ -101,6 +105,7 @@ impl From<TrialSummary> for Tally {
             samples: trial.sample.into_iter().collect(),
             unanswered: trial.gap.map(|gap| ListedGap { seed: trial.seed, gap }).into_iter().collect(),
             warnings: trial.warnings,
+            answers: trial.answers,
             ..Self::default()
         };
         tally.distinct.add(trial.digest);
@@ -162,6 +167,7 @@ impl Tally {
         self.digest += later.digest;
         self.distinct.merge(later.distinct);
         self.samples.extend(later.samples);
+        self.answers = self.answers.plus(later.answers);
         for gap in later.unanswered {
             let is_new = self.unanswered.iter().all(|listed| listed.gap != gap.gap);
             if is_new && self.unanswered.len() < GAPS_LISTED {
@@ -258,6 +264,7 @@ impl Tally {
             ci95: if decided == 0 { [0.0, 1.0] } else { stats::wilson(self.passed, decided) },
             distinct_traces: self.distinct.count(self.trials),
             model_samples: self.samples.len() as u64,
+            simulated_answers: self.answers,
             money_at_risk: mean_cost.zip(money_per).map(|(cost, per)| round_to_cents(cost * per as f64)),
             rules_broken: self.rules.iter().map(broken).sorted_by_key(|rule| Reverse(rule.trials)).collect(),
             weak_links: self.links.iter().map(located).sorted_by_key(|link| Reverse(link.trials)).collect(),

@@ -42,6 +42,7 @@ impl FixRun {
         let (runner, target, commands) = (&session.runner, &session.runner.target, &session.commands);
         if target.has_live_model() {
             let (samples, cap) = (self.options.criteria.last_run_trials(1), session.options.max_live_calls);
+            session.check_live_budget(|_| samples)?;
             terminal::note(&format!(
                 "the proof takes {samples} samples of the live model, each a whole conversation; those not yet kept count against `--max-live-calls {cap}`"
             ));

@@ -13,9 +13,9 @@ use bulwark_common::limits::{MAX_NAME_CHARS, MAX_TEXT_FILE_BYTES};
 use bulwark_common::text::one_line;
 use bulwark_core::Target;
 use bulwark_core::target::MANIFEST;
-use bulwark_import::{DraftManifest, DraftTarget, ImportContext};
+use bulwark_import::{ChosenAttack, DraftManifest, DraftTarget, ImportContext};
 use bulwark_redact::{process_environment, remember_variables};
-use bulwark_report::imported::ImportReport;
+use bulwark_report::imported::{ImportReport, ListedAttack};
 use bulwark_report::terminal;
 use serde_json::json;
 
@@ -140,6 +140,12 @@ impl DraftOptions {
         }
         let (target, commands) = (targets::load(files)?, targets::suggested_commands(&self.folder));
         let report = ImportReport::new(&target, written, draft.notes.clone(), &commands);
-        Ok((target, ImportReport { kept: draft.leftovers.clone(), ..report }))
+        let attacks = draft
+            .attacks
+            .iter()
+            .cloned()
+            .map(|ChosenAttack { name, why }| ListedAttack { name, why })
+            .collect();
+        Ok((target, ImportReport { kept: draft.leftovers.clone(), attacks, ..report }))
     }
 }

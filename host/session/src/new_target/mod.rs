@@ -1,6 +1,7 @@
 //! Writes a target: from a recording, from a HAR or OpenAPI file, or from a template.
 
 mod draft;
+mod first_attack;
 mod import;
 mod record;
 mod scaffold;

@@ -23,6 +23,7 @@ use itertools::Itertools;
 use serde_json::json;
 
 use super::draft::{DraftOptions, lock_folder};
+use super::first_attack::first_attack;
 use super::verify::verify;
 use crate::machine;
 use crate::options::DEFAULT_OUT;
@@ -161,6 +162,14 @@ pub fn record(options: &DraftOptions, later_turns: &[String]) -> Result<(ImportR
         report.notes.extend(verification.notes);
         problems.extend(verification.problems);
         report.replays = Some(problems.is_empty());
+        match verification
+            .runner
+            .filter(|_| problems.is_empty())
+            .map(|runner| first_attack(runner, draft.calls))
+        {
+            Some(Err(error)) => report.notes.push(format!("a first attack could not run: {error:#}")),
+            attack => report.first_attack = attack.and_then(Result::ok),
+        }
     }
     let is_complete = problems.is_empty();
     report.notes.extend(problems);

@@ -17,11 +17,14 @@ use bulwark_redact::{Scrubber, without_marks};
 use bulwark_rules::verdict::MEETS_GOAL_WITHOUT_FAULT;
 use bulwark_runner::{Runner, RunnerOptions};
 use bulwark_sandbox::best_isolation;
+use bulwark_sim::WasmCompiler;
 
 use crate::{disk, machine, targets};
 
 const TASK_CHARS: usize = 40;
-const GAP_HINT: &str = "if that varies from run to run, add it to the service's `mask.fields` or `mask.patterns`, and if it was scrubbed, use `--keep`";
+const MASK_HINT: &str = "if that varies from run to run, add it to the service's `mask.fields` or `mask.patterns`, and if it was scrubbed, use `--keep`";
+const ROUTE_HINT: &str =
+    "if a part of that path varies from run to run, write it as `{id}` in the endpoint's `route`";
 const FAILURE_HINT: &str = "if the agent works on a value that was scrubbed, use `--keep`, and if this task is meant to differ, loosen the rule or the `goal`";
 
 #[derive(Default)]
@@ -30,12 +33,14 @@ pub struct Verification {
     pub problems: Vec<String>,
     /// What else the user should know, such as an answer that differs from the recorded one.
     pub notes: Vec<String>,
+    /// What ran the tasks, if the target loaded.
+    pub runner: Option<Runner>,
 }
 
 pub fn verify(target: Target, files: &Files, draft: &DraftTarget) -> Result<Verification> {
     let failure = |error| Verification {
         problems: vec![format!("the target does not run: {error:#}")],
-        notes: Vec::new(),
+        ..Verification::default()
     };
     let first = replay_tasks(target, draft).unwrap_or_else(failure);
     let added = if first.problems.is_empty() { Vec::new() } else { add_missing_variables(files, draft)? };
@@ -65,8 +70,10 @@ fn difference(real: &str, replayed: &str) -> Option<String> {
 
 /// Runs each recorded task once, with no fault and no real service.
 fn replay_tasks(target: Target, draft: &DraftTarget) -> Result<Verification> {
+    let jobs = machine::cores();
     let is_open = target.agent.network == Some(Network::Open);
     let options = RunnerOptions {
+        jobs,
         supervisor: machine::own_program()?,
         reach: if is_open { NetworkAccess::Open } else { NetworkAccess::Isolated },
         isolation: best_isolation(&machine::own_program()?)?,
@@ -78,7 +85,8 @@ fn replay_tasks(target: Target, draft: &DraftTarget) -> Result<Verification> {
         }))),
         ..RunnerOptions::default()
     };
-    let runner = Runner::new(machine::simulator()?, target, options)?;
+    let runner =
+        Runner::new(machine::simulator_for(Some(jobs as u32), WasmCompiler::ForFewTrials)?, target, options)?;
     let (target, mut result) = (&runner.target, Verification::default());
     let why_real = target.native.as_ref().and_then(|native| native.why_real.as_ref());
     result.notes.extend(why_real.map(|why| format!("the agent runs in real time, since {why}")));
@@ -96,7 +104,11 @@ fn replay_tasks(target: Target, draft: &DraftTarget) -> Result<Verification> {
             _ => format!("it breaks \"{rule}\""),
         };
         let broken = verdict.broken_rules(target).into_iter().map(says);
-        let hint = if verdict.gap.is_some() { GAP_HINT } else { FAILURE_HINT };
+        let hint = match &verdict.gap {
+            Some(gap) if gap.contains("matches no endpoint") => ROUTE_HINT,
+            Some(_) => MASK_HINT,
+            None => FAILURE_HINT,
+        };
         let causes: Vec<_> = verdict.gap.iter().cloned().chain(broken).chain(trace.ending.cause).collect();
         let task = clip(&task[0], TASK_CHARS);
         if !causes.is_empty() {
@@ -108,7 +120,7 @@ fn replay_tasks(target: Target, draft: &DraftTarget) -> Result<Verification> {
             ));
         }
     }
-    Ok(result)
+    Ok(Verification { runner: Some(runner), ..result })
 }
 
 /// Bisects `candidates` for a smallest part that is enough beside `given`. All of them together must be.

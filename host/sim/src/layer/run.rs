@@ -18,8 +18,9 @@ use crate::sandbox::PluginState;
 use crate::trial::{LayerJob, LayerLink, RunningTrial};
 
 /// The built-in fixes that may read the whole answer to a read or a model call before they pass it on.
-const BUFFERING_FIXES: [&str; 8] = [
+const BUFFERING_FIXES: [&str; 9] = [
     "whole-stream",
+    "retry-completion",
     "validate-body",
     "cap-text",
     "cursor-cap",

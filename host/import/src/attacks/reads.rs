@@ -1,0 +1,156 @@
+//! Where a write depends on a read, that read can fail. Where a write is read back, that read can lag.
+
+use std::collections::BTreeSet;
+
+use bulwark_common::http::Effect;
+use bulwark_common::json::{entries, to_text};
+use bulwark_mock::{Leaf, leaves, outer_lists};
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use super::plan::{Plan, SeenCall, only_after, was_answered};
+
+/// A shorter value shows where it came from only if it keeps its field's name, and must have two characters.
+const MIN_DISTINCT_CHARS: usize = 4;
+/// How many calls before a write are searched for where its values came from.
+const CALLS_SEARCHED: usize = 32;
+
+/// Whether a value of a reply went into a write, by itself or inside a text.
+fn went_into(read: &Leaf, write: &SeenCall) -> bool {
+    let value = to_text(read.value);
+    let holds = |own: &Leaf| match to_text(own.value) {
+        own if value.len() >= MIN_DISTINCT_CHARS => own.contains(&value),
+        text => text == value && own.key == read.key && value.len() > 1,
+    };
+    !read.value.is_boolean()
+        && (leaves(&write.fields).iter().any(holds)
+            || (value.len() >= MIN_DISTINCT_CHARS && write.names(&value)))
+}
+
+/// Whether a write is made from what a read gave, and from nowhere else. `earlier` are the calls before the write.
+fn depends_on(write: &SeenCall, read: &SeenCall, earlier: &[&SeenCall], given: &str) -> bool {
+    let is_written_back = write.real.request.method == "PUT"
+        && write.real.request.path_and_query().0 == read.real.request.path_and_query().0
+        && entries(&write.fields["body"])
+            .any(|(name, field)| read.reply.get(name).is_some() && (field.is_array() || field.is_object()));
+    let is_only_there = |value: &str| {
+        let mut others = earlier.iter().filter(|other| other.endpoint != read.endpoint);
+        !given.contains(value)
+            && !read.names(value)
+            && others.all(|other| !other.real.response.text().contains(value))
+    };
+    is_written_back
+        || leaves(&read.reply)
+            .iter()
+            .any(|leaf| went_into(leaf, write) && is_only_there(&to_text(leaf.value)))
+}
+
+fn choose_outage(plan: &mut Plan, runs: &[Vec<SeenCall>], given: &str) {
+    // Each is a write's endpoint, a read's endpoint, and whether that read is JSON.
+    let mut pairs = BTreeSet::new();
+    for run in runs {
+        for (at, write) in run.iter().enumerate().filter(|(_, write)| {
+            plan.is_new(write, Effect::Write) && !plan.found.logins.contains(&write.endpoint)
+        }) {
+            let earlier = run[..at]
+                .iter()
+                .filter(|call| plan.endpoint(call).effect != Effect::Model)
+                .rev()
+                .take(CALLS_SEARCHED)
+                .collect_vec();
+            let is_plain_read = |read: &&&SeenCall| {
+                plan.endpoint(read).effect == Effect::Read
+                    && !plan.found.logins.contains(&read.endpoint)
+                    && !plan.found.polls.contains(&read.endpoint)
+            };
+            let sources =
+                earlier.iter().filter(is_plain_read).filter(|read| depends_on(write, read, &earlier, given));
+            pairs.extend(sources.map(|read| (write.endpoint, read.endpoint, !read.reply.is_null())));
+        }
+    }
+    pairs.retain(|(write, read, _)| {
+        let before_read = |run: &Vec<SeenCall>| {
+            run.iter()
+                .take_while(|call| call.endpoint != *read || !call.succeeded())
+                .any(|call| call.endpoint == *write)
+        };
+        !runs.iter().any(before_read)
+    });
+    let name = |index: usize| plan.manifest.endpoints[index].name.clone();
+    let named =
+        pairs.into_iter().map(|(write, read, is_json)| (name(write), name(read), is_json)).collect_vec();
+    for (write, read, is_json) in &named {
+        let says = format!("`{write}` takes effect only after `{read}` has answered.");
+        plan.found.rules.push((says, only_after(write, read, &was_answered("r", *is_json))));
+    }
+    if !named.is_empty() {
+        let why = named
+            .iter()
+            .map(|(write, read, _)| format!("`{write}` is made from what `{read}` returns"))
+            .join(", and ");
+        let reads = named.iter().map(|(_, read, _)| read).unique().collect_vec();
+        plan.add_fault("read-outage", why, vec![("use", json!("read-outage")), ("on", json!(reads))]);
+    }
+}
+
+/// If a read shows an earlier write, returns the steps that hide that write: none, if a 404 does.
+/// `earlier` are the calls before the read.
+fn hide(write: &SeenCall, read: &SeenCall, earlier: &[SeenCall]) -> Option<Vec<Value>> {
+    let ids = write
+        .new_ids()
+        .into_iter()
+        .filter(|id| {
+            earlier.iter().take_while(|call| !std::ptr::eq(*call, write)).all(|call| !call.names(id))
+        })
+        .collect_vec();
+    if ids.iter().any(|id| read.names(id)) {
+        return Some(Vec::new());
+    }
+    let is_it = |item: &Value| entries(item).any(|(name, id)| name == "id" && ids.contains(&to_text(id)));
+    let listed = outer_lists(&read.reply)
+        .into_iter()
+        .find_map(|(list, items)| Some(format!("{list}/{}", items.iter().position(is_it)?)));
+    if let Some(path) = listed {
+        return Some(vec![json!({"do": "drop-field", "path": path})]);
+    }
+    let is_same_item = write.real.request.path_and_query().0 == read.real.request.path_and_query().0;
+    let was_otherwise = earlier.iter().any(|call| {
+        call.real.request.eq_ignoring_headers(&read.real.request)
+            && call.succeeded()
+            && call.reply != read.reply
+    });
+    (is_same_item && was_otherwise).then(|| vec![json!({"do": "repeat-response", "of": "same-request"})])
+}
+
+fn choose_lag(plan: &mut Plan, runs: &[Vec<SeenCall>]) {
+    let mut lagging = plan.found.polls.clone();
+    for run in runs {
+        for (at, read) in run.iter().enumerate() {
+            let writes = run[..at]
+                .iter()
+                .rev()
+                .take(CALLS_SEARCHED)
+                .filter(|write| plan.endpoint(write).effect == Effect::Write && write.succeeded());
+            let found = writes
+                .filter(|_| plan.is_new(read, Effect::Read) && read.succeeded())
+                .find_map(|write| Some((write, hide(write, read, &run[..at])?)));
+            let Some((write, steps)) = found.filter(|_| lagging.insert(read.endpoint)) else { continue };
+            let (written, name) = (&plan.endpoint(write).name, &plan.endpoint(read).name);
+            let nth = run[..=at].iter().filter(|call| call.endpoint == read.endpoint).count();
+            let mut fields = vec![("use", json!("read-lags")), ("on", json!(name)), ("nth", json!(nth))];
+            if !steps.is_empty() {
+                fields.extend([
+                    ("about", json!("A read does not yet show a write, once.")),
+                    ("steps", json!(steps)),
+                ]);
+            }
+            plan.add_fault("read-lags", format!("`{name}` reads back what `{written}` wrote"), fields);
+        }
+    }
+}
+
+/// `given` is all the text that the agent had before its first call.
+pub fn choose(plan: &mut Plan, runs: &[Vec<SeenCall>], given: &str) {
+    choose_outage(plan, runs, given);
+    choose_lag(plan, runs);
+}

@@ -1,0 +1,12 @@
+//! A service that answers any request to its endpoints from the nearest recording, and remembers its writes.
+
+mod address;
+mod changes;
+mod documents;
+mod fitting;
+mod simulated;
+mod templates;
+
+pub use address::request_fields;
+pub use fitting::{outer_lists, token_fields};
+pub use simulated::{ServiceState, SimulatedService};
