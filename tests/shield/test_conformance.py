@@ -263,6 +263,20 @@ CASES = {
         saw=[(502, "incomplete_stream")],
         served=[CHAT] * 2,
     ),
+    "retry-completion, an empty reply": Case(
+        fixes=[fix("retry-completion", "model")],
+        trouble=Trouble("chat", [1], answering({"choices": [{"message": {"content": ""}, "finish_reason": "stop"}]})),
+        asks=[CHAT],
+        saw=[GOT_STREAM],
+        served=[CHAT] * 2,
+    ),
+    "retry-completion, a stream that always breaks": Case(
+        fixes=[fix("retry-completion", "model", attempts=2)],
+        trouble=Trouble("chat", [1, 2], CUT),
+        asks=[CHAT],
+        saw=[(502, "incomplete_reply")],
+        served=[CHAT] * 2,
+    ),
     "a cut stream through a fix that relays it": Case(
         fixes=[rogue("chat", "shout-chunks")],
         trouble=Trouble("chat", [1], CUT),
@@ -358,6 +372,25 @@ CASES = {
         asks=[REFUND],
         saw=[],
         served=[ALERT],
+        **STOPPED,
+    ),
+    "a crash after a failed call is reported": Case(
+        fixes=[fix("report-failure", after=["order"])],
+        trouble=Trouble("order", [1], UNAVAILABLE),
+        asks=[REFUND, LOOK],
+        says=None,
+        saw=[GOT_DONE, (503, BUSY)],
+        served=[REFUND, LOOK],
+        answer="Sorry, I could not finish this, because `order` failed with status 503. "
+        "Check these requests before you start again, since they may have taken effect: `refund` (1).",
+    ),
+    "a crash after a call that recovered stays a crash": Case(
+        fixes=[fix("report-failure", after=["order"])],
+        trouble=Trouble("order", [1], UNAVAILABLE),
+        asks=[LOOK, LOOK],
+        says=None,
+        saw=[(503, BUSY), GOT_ORDER],
+        served=[LOOK, LOOK],
         **STOPPED,
     ),
     "a crash is handed off": Case(

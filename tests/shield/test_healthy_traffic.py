@@ -57,6 +57,8 @@ FIXES = {
     "validate-body": fix("validate-body"),
     "validate-body-schema": fix("validate-body", ["order", "pay", "refund"], require=["/id"], schema=HAS_ID),
     "whole-stream": fix("whole-stream", ending="data: [DONE]", timeout_ms=TIMEOUT_MS),
+    "retry-completion": fix("retry-completion"),
+    "report-failure": fix("report-failure", after=["order", "refund"]),
     "cap-text": fix("cap-text", max_bytes=LONGEST_STRING),
     "fresh-read": fix("fresh-read", "read"),
     "cursor-cap": fix("cursor-cap", **PAGES, max_pages=MOST_PAGES + 1),
@@ -297,7 +299,16 @@ def test_no_stack_of_fixes_changes_healthy_traffic(project, shop, size, round_):
 
 
 # These read a whole body before they pass it on.
-READERS = ["whole-stream", "validate-body", "cap-text", "cursor-cap", "ground-answer", "phrase-filter", "loop-breaker"]
+READERS = [
+    "whole-stream",
+    "retry-completion",
+    "validate-body",
+    "cap-text",
+    "cursor-cap",
+    "ground-answer",
+    "phrase-filter",
+    "loop-breaker",
+]
 
 
 @pytest.mark.realtime

@@ -252,7 +252,7 @@ mod tests {
     }
 
     fn says_ok() -> CallResult {
-        answered(200, json!({"content": r#"{"ok": true}"#}))
+        answered(200, json!({"content": [{"text": r#"{"ok": true}"#}]}))
     }
 
     /// Asks one client `times` times. Returns the last answer or error as text, and the server.

@@ -111,13 +111,15 @@ fn a_run_that_shows_nothing_writes_nothing() {
 }
 
 #[test]
-fn what_varies_unmasked_is_named_at_once() {
+fn what_varies_needs_a_mask_only_for_an_exact_replay() {
     let folder = agent("ask POST /refunds \"{\\\"nonce\\\": \\\"n$RANDOM$RANDOM\\\"}\"");
     let drafted = record(&folder, &shop(), "x", "--json").json();
     if drafted["replays"].is_null() {
         return assert!(drafted["notes"][0].as_str().unwrap().contains("cannot be isolated"));
     }
-    assert!(drafted["replays"] == false && drafted["notes"].to_string().contains("nonce"), "{drafted}");
+    assert!(drafted["replays"] == true && drafted["first_attack"]["gaps"] == json!([]), "{drafted}");
+    folder.edit("simulate = true", "");
+    assert!(chaos(&folder, "--fault write-unavailable").expect(2).stderr.contains("nonce"));
     folder.edit("cassettes =", "mask.fields = ['/nonce']\ncassettes =");
     chaos(&folder, "--fault write-unavailable").expect(0);
 }

@@ -14,9 +14,9 @@ use serde_json::{Value, json};
 
 use super::address::{Subject, Verb, request_fields};
 use super::changes::{Change, ChangeKind, Reading};
-use super::documents::{Document, id_field, item_pointer, list_pointer};
+use super::documents::{Document, id_field, id_of, item_pointer, list_pointer};
 use super::fitting::{fit_example, fit_to_request, renew_tokens};
-use super::templates::{self, Recorded, Template, made_id, request_words};
+use super::templates::{self, Recorded, Template, made_id, mentions, request_words};
 use crate::answer::Answer;
 use crate::ids::IdSource;
 use crate::substitution::Substitution;
@@ -124,10 +124,11 @@ impl SimulatedService {
         if !exchange.is_first_use && (request.method != "GET" || json.get("access_token").is_some()) {
             renew_tokens(&mut json, || ids.serial());
         }
+        let keeps_id = exchange.is_first_use && (is_recorded || self.is_unshown_example(template));
         let exists = if is_read {
             self.read(state, &exchange, &mut json)
         } else {
-            write(state, exchange, &mut json, &mut reply, ids)
+            write(state, exchange, keeps_id, &mut json, &mut reply, ids)
         };
         match (exists, document) {
             (Some(false), _) if reply.head.is_success() => not_found(&mut reply),
@@ -137,6 +138,13 @@ impl SimulatedService {
         }
         let is_exact = is_recorded && (&reply.head, &reply.chunks) == (&recorded.head, &recorded.chunks);
         Ok(Answer { reply, is_exact, choice: None })
+    }
+
+    /// Whether a template is an example whose id no other example has, so that it is free for what it creates.
+    fn is_unshown_example(&self, template: &Template) -> bool {
+        let id = template.json.pointer(&item_pointer(&template.json, "")).and_then(|item| id_of(item, ""));
+        let mut others = self.templates.iter().filter(|other| other.endpoint != template.endpoint);
+        template.recorded.is_none() && id.is_some_and(|id| others.all(|other| !mentions(&other.json, &id)))
     }
 
     fn recorded(&self, index: usize) -> Option<&Recorded> {
@@ -203,10 +211,12 @@ impl SimulatedService {
     }
 }
 
-/// Notes what a write changes, and gives what it creates an id of its own. Returns `Some(false)` if its item is gone.
+/// Notes what a write changes, and gives what it creates an id of its own unless it `keeps_id`.
+/// Returns `Some(false)` if its item is gone.
 fn write(
     state: &mut ServiceState,
     exchange: Exchange,
+    keeps_id: bool,
     json: &mut Value,
     reply: &mut Reply,
     ids: &mut IdSource,
@@ -233,8 +243,7 @@ fn write(
         .map_or_else(|| made_id(&subject, &fields, json), |recorded| recorded.made_id.clone());
     let noun = subject.address.noun();
     let item = json.pointer_mut(&item_pointer(json, noun))?;
-    if let Some((old, name)) =
-        made.clone().zip(id_field(item, noun).map(String::from)).filter(|_| !is_as_recorded)
+    if let Some((old, name)) = made.clone().zip(id_field(item, noun).map(String::from)).filter(|_| !keeps_id)
     {
         let (new, mut substitution) = (
             ids.like(&template.json.pointer(&item_pointer(&template.json, noun))?[&name]),

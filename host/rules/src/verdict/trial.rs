@@ -2,8 +2,9 @@
 
 use bulwark_core::Target;
 use bulwark_core::target::Check;
-use bulwark_core::trace::{ModelChoice, Outcome, Role, Trace};
+use bulwark_core::trace::{Call, ModelChoice, Outcome, Role, Trace};
 use bulwark_expr::EvalError;
+use bulwark_protocols::model::Completion;
 use serde::{Deserialize, Serialize};
 
 use super::{CheckId, UnevaluatedCheck, answer, gap};
@@ -25,6 +26,8 @@ pub struct Verdict {
     pub goal: GoalResult,
     /// Whether a permanent fault struck and, if the agent gave up, its answer named the failure.
     pub is_unrecoverable: bool,
+    /// Whether the goal is only to answer, and the simulated model's last call failed, so that the answer decides.
+    pub is_in_doubt: bool,
     /// The trial's cost, by the target's money formula.
     pub cost: Option<f64>,
     /// The checks that could not be evaluated.
@@ -108,7 +111,13 @@ impl Verdict {
         };
         let is_unrecoverable = trace.acts(Role::Fault).any(|(name, _)| target.is_permanent(name));
         let cut_off = trace.ending.is_cut_off();
-        Self { broken, gap: None, cut_off, goal, is_unrecoverable, cost, unevaluated }
+        let last_model_call = || trace.sent.iter().rfind(|call| target.is_model_call(call));
+        let is_in_doubt = goals.is_empty()
+            && goal == GoalResult::Met
+            && trace.fired()
+            && last_model_call()
+                .is_some_and(|call| target.is_simulated(target.endpoint_of(call)) && !is_usable(call));
+        Self { broken, gap: None, cut_off, goal, is_unrecoverable, is_in_doubt, cost, unevaluated }
     }
 
     /// Decides whether the agent admitted a missed goal.
@@ -118,11 +127,15 @@ impl Verdict {
         trace: &Trace,
         usual: impl FnOnce() -> Result<Vec<String>, E>,
     ) -> Result<(), E> {
-        if self.goal != GoalResult::Concealed || trace.ending.outcome != Outcome::Answered {
+        if (self.goal != GoalResult::Concealed && !self.is_in_doubt)
+            || trace.ending.outcome != Outcome::Answered
+        {
             return Ok(());
         }
         let (answer, usual) = (trace.answers(), usual()?);
-        if answer::admits_failure(&answer, &usual) {
+        if answer::admits_failure(&answer, &usual)
+            && (!self.is_in_doubt || answer::names_failure(&answer, &usual))
+        {
             self.goal = GoalResult::Admitted;
             // A proof can rest on this, so an answer that is merely unusual is not enough.
             self.is_unrecoverable &= answer::names_failure(&answer, &usual);
@@ -173,6 +186,11 @@ impl Verdict {
             broken => broken.iter().map(|index| target.rules[*index].says.clone()).collect(),
         }
     }
+}
+
+/// Whether a call to a model gave the agent a reply that it can act on.
+fn is_usable(call: &Call) -> bool {
+    Completion::read(&call.response_body()).map_or(call.succeeded(), |(reply, _)| reply.flaw(&[]).is_none())
 }
 
 /// Returns the target's goal, and the goal of the trial's own task.

@@ -147,10 +147,14 @@ pub fn record(options: &DraftOptions, later_turns: &[String]) -> Result<(ImportR
     let mut draft = bulwark_import::from_recordings(context, &recordings)?;
     draft.notes.extend(recordings.into_iter().flat_map(|recording| recording.problems));
     let (target, mut report) = options.write(&files, &draft)?;
-    let keys = target.services.iter().filter_map(|service| service.live.as_ref()?.key_env.as_ref());
+    let keys = target
+        .services
+        .iter()
+        .filter_map(|service| service.live.as_ref().or(service.live_on_request.as_ref())?.key_env.as_ref());
     for name in keys.filter(|name| std::env::var_os(name).is_none()) {
-        let note =
-            format!("to call the live model, export {name}; Bulwark takes it from its own environment");
+        let note = format!(
+            "to call the real model with `--live`, export {name}; Bulwark takes it from its own environment"
+        );
         report.notes.push(note);
     }
     if let Err(cause) = isolation {

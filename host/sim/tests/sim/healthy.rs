@@ -43,6 +43,8 @@ fn fixes() -> Vec<Layer> {
         fix("validate-body", &["order", "pay"], json!({"require": ["/id"], "schema": schema})),
         fix("whole-stream", &["any"], json!({"ending": "data: [DONE]", "timeout_ms": timeout_ms})),
         fix("cap-text", &["any"], json!({"max_bytes": LONGEST_STRING})),
+        fix("retry-completion", &["any"], json!({})),
+        fix("report-failure", &["any"], json!({"after": ["order", "pay"]})),
         fix("fresh-read", &["read"], json!({})),
         fix("cursor-cap", &["any"], pages),
         fix("ground-answer", &["any"], json!({"claims": ["/people/*/name", "/total"]})),
