@@ -196,6 +196,7 @@ def record(out, shop):
     manifest = project.read("bulwark.toml")
     out.add("the recorded manifest", manifest)
     manifest = re.sub(rf"(?m)^(pass_env|{'|'.join(EXPORTED)}) = .*\n", "", manifest)
+    manifest = re.sub(r"(?m)^(packs = .*|\[\[faults\]\]\nuse = .*)\n", "", manifest)
     project.write("bulwark.toml", FAULTS + manifest)
     project.edit("[agent]\n", f'[agent]\npass_env = {list(EXPORTED)}\nsource = ["agent.py"]\n')
     project.edit("live = { ", "live = { samples = 2, ")

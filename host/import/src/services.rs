@@ -8,7 +8,7 @@ use bulwark_core::cassette_file::CapturedCall;
 use bulwark_core::matching::{TIMES, UUIDS};
 use bulwark_core::route::strip_base;
 use bulwark_core::target::Tools;
-use bulwark_protocols::model::{self, Api};
+use bulwark_protocols::model::{self, Api, Completion};
 use bulwark_redact::is_secret_name;
 use itertools::Itertools;
 use percent_encoding::percent_decode_str;
@@ -124,6 +124,8 @@ pub fn live_table(service: &str, call: &CapturedCall, environment: &Environment)
     let Some(variable) = variable_holding(environment, credential).cloned().or(guess) else {
         return json!({});
     };
-    let is_usual = header == model::key_header(Api::of_model_path(path));
+    let api =
+        Completion::read(&call.response.body).map(|(_, format)| format.api).or(Api::of_model_path(path));
+    let is_usual = header == model::key_header(api);
     if is_usual { json!({"key_env": variable}) } else { json!({"key_env": variable, "key_header": header}) }
 }

@@ -10,6 +10,7 @@ import functools
 import gc
 import io
 import pickle
+import pkgutil
 import sys
 
 TYPE_CHECKING = False
@@ -54,8 +55,18 @@ def calls_made() -> "Iterator[Call]":
 def save(path: str, is_library: "Callable[[str], bool]") -> None:
     """Writes the cached calls that name nothing but the libraries' own functions and types."""
 
+    # A cache around a class has that class's name, so it can be found only by the variable that holds it.
+    holders = {
+        id(value): f"{name}:{variable}"
+        for name, module in sorted(sys.modules.items())
+        for variable, value in list(getattr(module, "__dict__", {}).items())
+        if type(value) is CACHED_FUNCTION and is_library(name)
+    }
+
     class LibraryPickler(pickle.Pickler):
         def reducer_override(self, value: object) -> "Any":
+            if id(value) in holders:
+                return pkgutil.resolve_name, (holders[id(value)],)
             module = getattr(value, "__module__", None)
             if isinstance(module, str) and not is_library(module):
                 raise pickle.PicklingError
