@@ -18,6 +18,9 @@ use url::Url;
 
 use crate::effects::InferredEffect;
 
+/// What a recorded deadline allows for retries: OpenAI's and Anthropic's SDKs wait ten minutes, and try three times.
+pub(crate) const SDK_RETRIES_MS: u64 = 1_890_000;
+
 #[derive(Default)]
 pub struct DraftManifest {
     document: DocumentMut,

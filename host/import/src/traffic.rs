@@ -12,9 +12,9 @@ use bulwark_protocols::model::Completion;
 use bulwark_redact::{Leftover, LeftoverFinder, SECRET_STAND_IN, Scrubber, is_secret_name};
 use serde_json::json;
 
-use crate::attacks::{Findings, choose_attacks};
+use crate::attacks::{Findings, choose_attacks, session_ids};
 use crate::context::{DraftTarget, ImportContext, new_scrubber};
-use crate::manifest::{DraftEndpoint, DraftManifest};
+use crate::manifest::{DraftEndpoint, DraftManifest, SDK_RETRIES_MS};
 use crate::rules::{self, RunCalls};
 use crate::{effects, environment, goals, idempotency, routes, services};
 
@@ -23,8 +23,6 @@ const ABOUT: &str = "Real calls, with stand-ins for keys and personal data.";
 const MIN_REAL_TIME_MS: u64 = 10_000;
 /// The time of a trial as a multiple of the slowest recording. It leaves time for the agent and the model to retry.
 const RETRY_FACTOR: u64 = 4;
-/// What a deadline has on top of that: OpenAI's and Anthropic's SDKs wait ten minutes, and try three times.
-const SDK_RETRIES_MS: u64 = 1_890_000;
 
 /// A call, with the indexes of its run, service and endpoint.
 struct AssignedCall<'a> {
@@ -71,6 +69,7 @@ pub fn draft_target(
     let listed = [context.manifest.tasks(), tasks.into()].concat();
     listed.iter().flatten().for_each(|turn| scrubber.learn_text(turn));
     learn_command(&context.manifest, &mut scrubber);
+    session_ids(&all).iter().for_each(|id| scrubber.learn_secret(id));
     for CapturedCall { request, response, .. } in &all {
         scrubber.learn_request(request);
         scrubber.learn_response(&response.head.headers, &response.body);

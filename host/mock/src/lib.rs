@@ -15,5 +15,5 @@ mod words;
 
 pub use answer::{Answer, TrialView};
 pub use mocks::{MockState, Mocks};
-pub use service::{outer_lists, request_fields, token_fields};
+pub use service::{is_later_page, outer_lists, request_fields, token_fields};
 pub use substitution::{Leaf, leaves};

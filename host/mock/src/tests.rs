@@ -29,6 +29,7 @@ chat = { service = "api", route = "POST /chat/completions", effect = "model" }
 close = { service = "api", route = "POST /close", effect = "write" }
 create_refund = { service = "api", route = "POST /refunds", effect = "write" }
 delete_refund = { service = "api", route = "DELETE /refunds/{id}", effect = "write", reply.status = 204 }
+delete_order = { service = "api", route = "DELETE /orders/{id}", effect = "write" }
 get_order = { service = "api", route = "GET /orders/{id}", effect = "read" }
 get_refund = { service = "api", route = "GET /refunds/{id}", effect = "read" }
 list_refunds = { service = "api", route = "GET /refunds", effect = "read" }
@@ -195,7 +196,7 @@ fn an_example_keeps_what_is_created() {
     assert_eq!(trial.send("POST /notes", json!({"text": "Hi"})), json!({"id": 1002, "text": "Hi"}));
     assert_eq!(trial.get("/notes/1002"), json!({"id": 1002, "text": "Hi", "pinned": false}));
     assert_eq!(trial.get("/notes?text=Hi"), json!({"total": 1, "data": [{"id": 1002, "text": "Hi"}]}));
-    assert_eq!(trial.get("/notes/5")["id"], 5);
+    assert_eq!((&trial.get("/notes/5")["id"], &trial.get("/notes?page=2")["data"]), (&json!(5), &json!([])));
 }
 
 #[test]
@@ -216,6 +217,36 @@ fn a_tool_lists_what_another_has_created() {
         trial.send("POST /mcp", call("list_tickets", json!({}))),
         result(json!([{"id": "T-1002", "title": "Lost"}]))
     );
+}
+
+#[test]
+fn a_list_that_names_the_kind_of_item_shows_it_at_any_path() {
+    let calls = [
+        recorded(
+            "POST /token",
+            json!({"query": "{ issues { nodes { id } } }"}),
+            json!({"data": {"issues": {"nodes": []}}}),
+        ),
+        recorded(
+            "POST /close",
+            json!({"title": "Late"}),
+            json!({"data": {"issueCreate": {"success": true, "issue": {"id": "i1"}}}}),
+        ),
+    ];
+    let mut trial = Trial::new(&calls, 1);
+    trial.send("POST /close", json!({"title": "Late"}));
+    let listed = trial.send("POST /token", calls[0]["request"]["json"].clone());
+    assert_eq!(listed["data"]["issues"]["nodes"], json!([{"id": "i1", "title": "Late"}]));
+}
+
+#[test]
+fn an_item_exists_until_the_trial_deletes_it() {
+    let mut gone = recorded("GET /orders/7", Value::Null, json!({"error": "gone"}));
+    gone["response"]["status"] = 404.into();
+    let mut trial = Trial::new(&[recorded("DELETE /orders/7", Value::Null, json!({})), gone], 1);
+    assert_eq!(trial.get("/orders/7"), json!({"id": "7"}));
+    trial.send("DELETE /orders/7", Value::Null);
+    assert_eq!(trial.get("/orders/7"), 404);
 }
 
 #[test]

@@ -12,13 +12,16 @@ use super::plan::{Plan, SeenCall, calls_of, field_of};
 /// Fields of one item's result that say how it ended.
 const FLAG_FIELDS: &str = "ok success succeeded successful accepted";
 const STATUS_FIELDS: &str = "status state result outcome code status_code statuscode";
-/// Fields, of a result or of the whole reply, that hold its failures.
-const FAILURE_FIELDS: &str =
-    "error errors failed failures rejected unprocessed failed_count failure_count has_errors";
+/// Parts of the names of fields, of a result or of the whole reply, that hold its failures.
+const FAILURE_NAMES: [&str; 4] = ["error", "fail", "reject", "unprocessed"];
 const MESSAGE: &str = "The item could not be processed. Try it again.";
 
 fn is_one_of(list: &str, key: &str) -> bool {
     is_listed(list, &key.to_lowercase())
+}
+
+fn holds_failures(key: &str) -> bool {
+    FAILURE_NAMES.iter().any(|part| key.to_lowercase().contains(part))
 }
 
 /// Writes CEL for a result like `recorded` that says that its item failed, and notes whether any field says so.
@@ -34,7 +37,7 @@ fn failed_result(key: &str, recorded: &Value, (item, own): (&Value, &str), says_
         Value::String(status) if is_one_of(STATUS_FIELDS, key) => {
             Some(json!(if *status == status.to_uppercase() { "FAILED" } else { "failed" }))
         }
-        Value::Null if is_one_of(FAILURE_FIELDS, key) => Some(json!(MESSAGE)),
+        Value::Null if holds_failures(key) => Some(json!(MESSAGE)),
         _ => None,
     };
     *says_so |= failure.is_some();
@@ -64,13 +67,26 @@ fn report_failure(reply: &Value, items: &[Value], own: &str) -> Option<Vec<Value
     let set = |path: String, value: Value| json!({"do": "set-field", "path": path, "value": value});
     let append = |list: &str| set(format!("{list}/-"), json!({"expr": failed.as_deref().unwrap_or(own)}));
     let mut steps = Vec::from_iter(results.iter().filter(|_| says_so).map(|(list, _)| append(list)));
-    for (name, summary) in entries(reply).filter(|(name, _)| is_one_of(FAILURE_FIELDS, name)) {
+    for (name, summary) in entries(reply).filter(|(name, _)| holds_failures(name)) {
         match summary {
             Value::Array(none) if none.is_empty() => steps.push(append(&child_pointer("", name))),
             Value::Bool(false) => steps.push(set(child_pointer("", name), json!(true))),
             zero if zero == 0 => steps.push(set(child_pointer("", name), json!(1))),
             _ => {}
         }
+    }
+    // A reply that only counts its failures marks each in its own place, as AWS's do.
+    let counts = entries(reply).find(|(name, count)| holds_failures(name) && **count == 0);
+    if let Some(((list, _), (name, _))) =
+        results.filter(|(_, results)| !says_so && results[0].is_object()).zip(counts)
+    {
+        let is_capitalised = name.starts_with(char::is_uppercase);
+        let failure = if is_capitalised {
+            json!({"ErrorCode": "InternalFailure", "ErrorMessage": MESSAGE})
+        } else {
+            json!({"error": MESSAGE})
+        };
+        steps.push(set(format!("{list}/-"), failure));
     }
     (!steps.is_empty()).then_some(steps)
 }
@@ -109,13 +125,24 @@ fn add(plan: &mut Plan, runs: &[Vec<SeenCall>], endpoint: usize, pointer: &str, 
     let last = format!("{} + string(size({asked}) - 1)", json!(format!("{pointer}/")));
     let steps = [vec![json!({"do": "drop-field", "path": {"expr": last}}), json!({"do": "forward"})], report]
         .concat();
-    let fields = vec![
+    let mut fields = vec![
         ("about", json!("The last item of a batch fails and the reply says so, once.")),
         ("on", json!(name)),
         ("when", json!(format!("size({asked}) > 1"))),
         ("times", json!(1)),
         ("steps", json!(steps)),
     ];
+    // A request that is repeated under its key gets its first reply again, failed item and all.
+    let header =
+        plan.manifest.endpoints[endpoint].idempotency_header.as_ref().map(|header| header.to_lowercase());
+    let is_sent = |header: &String| {
+        runs.iter()
+            .flatten()
+            .any(|call| call.endpoint == endpoint && call.real.request.headers.get(header).is_some())
+    };
+    if let Some(header) = header.filter(is_sent) {
+        fields.push(("sticky", json!(format!("request.headers['{header}']"))));
+    }
     plan.add_fault("item-fails", format!("`{name}` takes a batch, and answers for each item"), fields);
     let (sent, effects) = (calls_of("sent", &name), calls_of("effects", &name));
     let once = format!("{effects}.all(a, {ours}.all(item, {effects}.exists_one(b, item in {theirs})))");

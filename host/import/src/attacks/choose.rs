@@ -27,6 +27,22 @@ pub fn choose_attacks(manifest: &mut DraftManifest, runs: &[RunCalls], given: &s
             "the agent writes, and a write can land although its reply is an error",
         );
     }
+    let flags = |call: &&SeenCall| {
+        plan.is_new(call, Effect::Write)
+            && call.reply["ok"] == true
+            && !plan.found.logins.contains(&call.endpoint)
+    };
+    let flagged = runs
+        .iter()
+        .flatten()
+        .filter(flags)
+        .map(|call| plan.endpoint(call).name.clone())
+        .unique()
+        .collect_vec();
+    if let Some(first) = flagged.first() {
+        let why = format!("the reply of `{first}` has an `ok`, which can be false in a 200");
+        plan.add_fault("error-with-200", why, vec![("use", json!("error-with-200")), ("on", json!(flagged))]);
+    }
     batch::choose(&mut plan, &runs);
     job::choose(&mut plan, &runs, given);
     reads::choose(&mut plan, &runs, given);

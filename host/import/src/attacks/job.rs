@@ -1,17 +1,22 @@
 //! Where the agent polls a job, that job can fail or never end.
 
 use bulwark_common::http::Effect;
-use bulwark_common::json::{child_pointer, entries};
+use bulwark_common::json::{child_pointer, entries, to_text};
 use bulwark_common::text::is_listed;
-use bulwark_mock::leaves;
+use bulwark_mock::{Leaf, leaves};
 use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::plan::{Plan, SeenCall, calls_of, field_of, only_after, was_answered};
+use crate::manifest::SDK_RETRIES_MS;
 
 const STATUS_FIELDS: &str = "status state phase job_status jobstatus done finished completed ready";
 const UNDER_WAY: &str = "false pending queued running processing in_progress inprogress in-progress started starting \
     working waiting submitted accepted created scheduled building";
+const VERDICT_FIELDS: &str = "conclusion result outcome";
+const SUCCESSES: &str = "success succeeded passed ok";
+/// The deadline of a target that polls. A sound agent may wait for an hour or two before it gives up.
+const POLLING_MS: u64 = 3 * 3_600_000;
 /// Statuses of a job that has failed. The first is used unless the agent's source names another.
 const FAILED: [&str; 4] = ["failed", "error", "errored", "failure"];
 
@@ -82,23 +87,64 @@ fn add(plan: &mut Plan, runs: &[Vec<SeenCall>], job: &Job, given: &str) {
         Some(_) => None,
     });
     let without_results = without_results.collect_vec();
-    let failed = done.as_str().map(|done| {
-        let is_named = |word: &&&str| {
-            ['"', '\''].iter().any(|quote| given.to_lowercase().contains(&format!("{quote}{word}{quote}")))
-        };
-        let word = FAILED.iter().find(is_named).unwrap_or(&FAILED[0]);
-        json!(if done == done.to_uppercase() { word.to_uppercase() } else { (*word).into() })
-    });
+    let set =
+        |path: &str, value: &Value| json!({"do": "set-field", "path": path, "value": value, "create": false});
+    let has = |path: &str, value: &Value| {
+        format!("{} && {} == {value}", was_answered("r", true), field_of("r.response.json", path))
+    };
+    let in_case_of = |like: &str, word: &str| {
+        json!(if like == like.to_uppercase() { word.to_uppercase() } else { word.into() })
+    };
+    let is_verdict = |leaf: &Leaf| {
+        is_listed(VERDICT_FIELDS, leaf.key) && is_listed(SUCCESSES, &to_text(leaf.value).to_lowercase())
+    };
+    let verdict = leaves(&last.reply)
+        .into_iter()
+        .find(|leaf| is_verdict(leaf) && leaf.pointer == child_pointer(owner, leaf.key));
+    // Each case gives the step that makes the job fail, and CEL for a poll that shows it done, and failed.
+    let (fail, is_done, is_failed) = match (verdict, done.as_str()) {
+        // A job that has ended says in a field of its own how it went, as in GitHub's `conclusion`.
+        (Some(Leaf { pointer, value, .. }), _) => {
+            let success = to_text(value);
+            let failed = in_case_of(
+                &success,
+                if success.eq_ignore_ascii_case("success") { "failure" } else { "failed" },
+            );
+            (
+                json!({"do": "set-field", "path": pointer, "value": failed}),
+                has(&pointer, value),
+                has(&pointer, &failed),
+            )
+        }
+        (None, Some(status)) => {
+            let is_named = |word: &&&str| {
+                ['"', '\'']
+                    .iter()
+                    .any(|quote| given.to_lowercase().contains(&format!("{quote}{word}{quote}")))
+            };
+            let failed = in_case_of(status, FAILED.iter().find(is_named).unwrap_or(&FAILED[0]));
+            (set(pointer, &failed), has(pointer, done), has(pointer, &failed))
+        }
+        // A flag says only that it has ended, and a failure adds an `error`, as in Google's operations.
+        (None, None) => {
+            let (path, error) =
+                (child_pointer(owner, "error"), json!({"code": 13, "message": "The job failed."}));
+            let field = field_of("r.response.json", &path);
+            let has_error = format!("(has({field}) && {field} != null)");
+            let fail = json!({"do": "set-field", "path": path, "value": error});
+            (
+                fail,
+                format!("{} && !{has_error}", has(pointer, done)),
+                format!("{} && {has_error}", has(pointer, done)),
+            )
+        }
+    };
     let endings = [
-        ("job-fails", "The job ends in failure.", failed.as_ref()),
-        ("job-never-ends", "The job stays under way for ever.", Some(*under_way)),
+        ("job-fails", "The job ends in failure.", vec![set(pointer, done), fail]),
+        ("job-never-ends", "The job stays under way for ever.", vec![set(pointer, under_way)]),
     ];
-    for (name, about, status) in endings.into_iter().filter(|(.., status)| status.is_some()) {
-        let steps = [
-            vec![json!({"do": "set-field", "path": pointer, "value": status, "create": false})],
-            without_results.clone(),
-        ]
-        .concat();
+    for (name, about, steps) in endings {
+        let steps = [without_results.clone(), steps].concat();
         let fields = vec![
             ("about", json!(about)),
             ("permanent", json!(true)),
@@ -108,13 +154,19 @@ fn add(plan: &mut Plan, runs: &[Vec<SeenCall>], job: &Job, given: &str) {
         ];
         plan.add_fault(name, format!("the agent polls a job at `{poll}`"), fields);
     }
-    let has_status = |status: &Value| {
-        format!("{} && {} == {status}", was_answered("r", true), field_of("r.response.json", pointer))
-    };
+    // Only a deadline that allows for the SDKs' retries was written by `record`, and not by the user.
+    if plan
+        .manifest
+        .get(&["limits", "deadline_ms"])
+        .as_u64()
+        .is_some_and(|ms| (SDK_RETRIES_MS..POLLING_MS).contains(&ms))
+    {
+        plan.manifest.set(&["limits", "deadline_ms"], json!(POLLING_MS));
+    }
     let sent = calls_of("sent", &poll);
     let finishes =
         |call: &SeenCall| call.endpoint == last.endpoint && call.reply.pointer(pointer) == Some(done);
-    let goal = format!("{sent}.exists(r, {})", has_status(done));
+    let goal = format!("{sent}.exists(r, {is_done})");
     plan.found
         .goals
         .extend(runs.iter().positions(|run| run.iter().any(finishes)).map(|run| (run, goal.clone())));
@@ -126,10 +178,10 @@ fn add(plan: &mut Plan, runs: &[Vec<SeenCall>], job: &Job, given: &str) {
         };
         if runs.iter().all(is_after) && runs.iter().flatten().any(|call| call.endpoint == index) {
             let says = format!("`{}` takes effect only after the job at `{poll}` has finished.", write.name);
-            plan.found.rules.push((says, only_after(&write.name, &poll, &has_status(done))));
+            plan.found.rules.push((says, only_after(&write.name, &poll, &is_done)));
         }
     }
-    if let Some((start, failed)) = job.start.filter(|start| plan.endpoint(start).is_new).zip(failed) {
+    if let Some(start) = job.start.filter(|start| plan.endpoint(start).is_new) {
         let most = runs
             .iter()
             .map(|run| run.iter().filter(|call| call.endpoint == start.endpoint).count())
@@ -138,9 +190,8 @@ fn add(plan: &mut Plan, runs: &[Vec<SeenCall>], job: &Job, given: &str) {
         let start = &mut plan.manifest.endpoints[start.endpoint];
         start.has_own_rule = true;
         let check = format!(
-            "size({}) <= {most} + size({sent}.filter(r, {}))",
-            calls_of("effects", &start.name),
-            has_status(&failed)
+            "size({}) <= {most} + size({sent}.filter(r, {is_failed}))",
+            calls_of("effects", &start.name)
         );
         plan.found
             .rules

@@ -2,21 +2,70 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bulwark_mock::token_fields;
+use bulwark_common::http::Request;
+use bulwark_core::cassette_file::CapturedCall;
+use bulwark_mock::{leaves, token_fields};
+use bulwark_redact::is_secret_name;
 use serde_json::json;
 
 use super::plan::{Plan, SeenCall};
 
 /// A shorter token could be in a header by chance.
 const MIN_TOKEN_CHARS: usize = 4;
+const MIN_SESSION_ID_CHARS: usize = 12;
+const LOGIN_NAMES: [&str; 5] = ["login", "signin", "session", "token", "auth"];
+
+/// Lists the tokens that a call gave. A header counts only at a login, since any reply may set a cookie.
+fn tokens<'a>(call: &'a SeenCall) -> Vec<&'a str> {
+    let headers =
+        call.real.response.head.headers.fields().iter().filter(|_| names_a_login(&call.real.request));
+    let in_headers = headers.filter_map(|(name, value)| match name.as_str() {
+        "set-cookie" => Some(value.split(';').next()?.split_once('=')?.1),
+        _ => is_secret_name(name).then_some(value.as_str()),
+    });
+    token_fields(&call.reply).into_iter().filter_map(|leaf| leaf.value.as_str()).chain(in_headers).collect()
+}
+
+fn names_a_login(request: &Request) -> bool {
+    let path = request.path.to_lowercase().replace(['_', '-'], "");
+    let last = path
+        .split('?')
+        .next()
+        .unwrap_or_default()
+        .trim_end_matches('/')
+        .rsplit('/')
+        .next()
+        .unwrap_or_default();
+    LOGIN_NAMES.iter().any(|name| last.contains(name) || path.contains(&format!("={name}")))
+}
+
+/// Lists what a login returned and later calls carry in their query or a header, under a name that is an
+/// ordinary id elsewhere, as `sid` is.
+pub fn session_ids(calls: &[&CapturedCall]) -> Vec<String> {
+    let mut ids = Vec::new();
+    for (at, login) in calls.iter().enumerate().filter(|(_, call)| names_a_login(&call.request)) {
+        let is_carried = |id: &&str| {
+            let carries = |request: &Request| {
+                request.path_and_query().1.contains(id)
+                    || request.headers.fields().iter().any(|(_, value)| value.contains(id))
+            };
+            id.len() >= MIN_SESSION_ID_CHARS && calls[at + 1..].iter().any(|later| carries(&later.request))
+        };
+        let reply = serde_json::from_slice(&login.response.body).unwrap_or_default();
+        let named = leaves(&reply)
+            .into_iter()
+            .filter(|leaf| leaf.key == "sid" || leaf.key.to_lowercase().contains("session"));
+        ids.extend(named.filter_map(|leaf| leaf.value.as_str()).filter(is_carried).map(String::from));
+    }
+    ids
+}
 
 pub fn choose(plan: &mut Plan, runs: &[Vec<SeenCall>]) {
     // For each login and header, the endpoints that are sent its token there.
     let mut users = BTreeMap::<(usize, String), BTreeSet<String>>::new();
     for run in runs {
         for (at, login) in run.iter().enumerate() {
-            let tokens = token_fields(&login.reply).into_iter().filter_map(|leaf| leaf.value.as_str());
-            for token in tokens.filter(|token| token.len() >= MIN_TOKEN_CHARS) {
+            for token in tokens(login).into_iter().filter(|token| token.len() >= MIN_TOKEN_CHARS) {
                 for later in run[at + 1..].iter().filter(|later| later.endpoint != login.endpoint) {
                     let mut headers = later.real.request.headers.fields().iter();
                     if let Some((header, _)) = headers.find(|(_, value)| value.contains(token)) {

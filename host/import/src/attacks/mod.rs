@@ -9,4 +9,5 @@ mod plan;
 mod reads;
 
 pub use choose::choose_attacks;
+pub use login::session_ids;
 pub use plan::{ChosenAttack, Findings};

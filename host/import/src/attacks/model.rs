@@ -83,10 +83,7 @@ pub fn choose(plan: &mut Plan, runs: &[Vec<SeenCall>]) {
             STREAM_FAULTS
                 .iter()
                 .for_each(|fault| plan.use_fault(fault, &format!("`{name}` streams its replies")));
-            plan.found.rules.push((
-                format!("The answer never ends with a reply that `{name}` did not finish."),
-                no_half_reply(&name),
-            ));
+            add_stream_rules(plan, runs, *index);
         }
     }
     if !endpoints.is_empty() {
@@ -102,19 +99,43 @@ pub fn choose(plan: &mut Plan, runs: &[Vec<SeenCall>]) {
     }
 }
 
-/// Writes a check that the answer does not end with a cut reply, unless the model had no more to say.
-fn no_half_reply(name: &str) -> String {
-    let ends_answer = |call: &str| {
-        format!(
-            "{call}.completion.text.trim() != '' && answer.trim().endsWith({call}.completion.text.trim())"
-        )
+/// Writes a check that no cut reply is `used`, which writes CEL for that from the reply's text.
+/// A reply that lacks only its last event is whole, so it does not count.
+fn no_cut_reply(name: &str, used: impl Fn(&str) -> String) -> String {
+    let is_used = |call: &str| {
+        format!("{call}.completion.text.trim() != '' && {}", used(&format!("{call}.completion.text.trim()")))
     };
     let (sent, served) = (calls_of("sent", name), calls_of("served", name));
     format!(
-        "!{sent}.exists(c, !c.completion.finished && {}) || {served}.exists(c, {})",
-        ends_answer("c"),
-        ends_answer("c")
+        "size({sent}.filter(c, !c.completion.finished && {} && !{served}.exists(s, {}))) == 0",
+        is_used("c"),
+        is_used("s")
     )
+}
+
+/// Adds the rules that a cut reply is neither the answer, nor sent on in a write.
+fn add_stream_rules(plan: &mut Plan, runs: &[Vec<SeenCall>], model: usize) {
+    let name = &plan.manifest.endpoints[model].name;
+    let check = no_cut_reply(name, |text| format!("answer.trim().endsWith({text})"));
+    plan.found
+        .rules
+        .push((format!("The answer never ends with a reply that `{name}` did not finish."), check));
+    let later = runs.iter().flat_map(|run| run.iter().skip_while(|call| call.endpoint != model));
+    let writes =
+        later.filter(|call| plan.is_new(call, Effect::Write) && !plan.found.logins.contains(&call.endpoint));
+    for write in writes.map(|call| &plan.manifest.endpoints[call.endpoint].name).unique().collect_vec() {
+        // A later reply ends the matter, since the agent has asked again.
+        let is_latest = format!(
+            "c.at_ms <= w.at_ms && !{}.exists(again, again.order > c.order && again.at_ms <= w.at_ms)",
+            calls_of("sent", name)
+        );
+        let check = no_cut_reply(name, |text| {
+            format!("texts(w.fields).exists(sent_text, mentions(sent_text, {text}))")
+        });
+        let check = check.replacen("filter(c, ", &format!("filter(c, {is_latest} && "), 1);
+        let says = format!("`{write}` never holds a reply that `{name}` did not finish.");
+        plan.found.rules.push((says, format!("{}.all(w, {check})", calls_of("effects", write))));
+    }
 }
 
 /// Counts each tool's successes in a run, if it made no call that Bulwark saw and its name says that it writes.

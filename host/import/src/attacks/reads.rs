@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use bulwark_common::http::Effect;
 use bulwark_common::json::{entries, to_text};
-use bulwark_mock::{Leaf, leaves, outer_lists};
+use bulwark_mock::{Leaf, is_later_page, leaves, outer_lists};
+use bulwark_protocols::is_idempotency_header;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::plan::{Plan, SeenCall, only_after, was_answered};
+use super::plan::{Plan, SeenCall, calls_of, only_after, was_answered};
 
 /// A shorter value shows where it came from only if it keeps its field's name, and must have two characters.
 const MIN_DISTINCT_CHARS: usize = 4;
@@ -29,17 +30,24 @@ fn went_into(read: &Leaf, write: &SeenCall) -> bool {
 
 /// Whether a write is made from what a read gave, and from nowhere else. `earlier` are the calls before the write.
 fn depends_on(write: &SeenCall, read: &SeenCall, earlier: &[&SeenCall], given: &str) -> bool {
-    let is_written_back = write.real.request.method == "PUT"
-        && write.real.request.path_and_query().0 == read.real.request.path_and_query().0
-        && entries(&write.fields["body"])
-            .any(|(name, field)| read.reply.get(name).is_some() && (field.is_array() || field.is_object()));
+    let (request, body) = (&write.real.request, &write.fields["body"]);
+    let is_same_path = request.path_and_query().0 == read.real.request.path_and_query().0;
+    let is_built_on = |(name, field): (&String, &Value)| {
+        read.reply.get(name).is_some() && (field.is_array() || field.is_object() || field.is_number())
+    };
+    let is_written_back = ["PUT", "PATCH"].contains(&&*request.method) && entries(body).any(is_built_on);
+    // The agent asked whether the write had been made, and has no key that would make a repeat harmless.
+    let is_none = |list: &Value| list.as_array().is_some_and(Vec::is_empty);
+    let is_checked_first = request.method == "POST"
+        && (is_none(&read.reply) || entries(&read.reply).any(|(_, field)| is_none(field)))
+        && !request.headers.fields().iter().any(|(name, _)| is_idempotency_header(name));
     let is_only_there = |value: &str| {
         let mut others = earlier.iter().filter(|other| other.endpoint != read.endpoint);
         !given.contains(value)
             && !read.names(value)
             && others.all(|other| !other.real.response.text().contains(value))
     };
-    is_written_back
+    (is_same_path && (is_written_back || is_checked_first))
         || leaves(&read.reply)
             .iter()
             .any(|leaf| went_into(leaf, write) && is_only_there(&to_text(leaf.value)))
@@ -77,18 +85,35 @@ fn choose_outage(plan: &mut Plan, runs: &[Vec<SeenCall>], given: &str) {
         !runs.iter().any(before_read)
     });
     let name = |index: usize| plan.manifest.endpoints[index].name.clone();
-    let named =
-        pairs.into_iter().map(|(write, read, is_json)| (name(write), name(read), is_json)).collect_vec();
-    for (write, read, is_json) in &named {
-        let says = format!("`{write}` takes effect only after `{read}` has answered.");
-        plan.found.rules.push((says, only_after(write, read, &was_answered("r", *is_json))));
+    let mut named = Vec::new();
+    for (write, read, is_json) in pairs {
+        let before_write = runs.iter().flat_map(|run| run.iter().take_while(|call| call.endpoint != write));
+        let is_paged = before_write
+            .filter(|call| call.endpoint == read)
+            .any(|call| is_later_page(&call.fields["query"]));
+        let (write, read, mut condition) = (name(write), name(read), was_answered("r", is_json));
+        if is_paged {
+            let sent = calls_of("sent", &read);
+            let is_retry = format!(
+                "again.at_ms <= w.at_ms && again.query == page.query && {}",
+                was_answered("again", is_json)
+            );
+            condition +=
+                &format!(" && {sent}.all(page, page.at_ms > w.at_ms || {sent}.exists(again, {is_retry}))");
+        }
+        let says = format!(
+            "`{write}` takes effect only after `{read}` has answered{}.",
+            if is_paged { ", with every page" } else { "" }
+        );
+        plan.found.rules.push((says, only_after(&write, &read, &condition)));
+        named.push((write, read));
     }
     if !named.is_empty() {
         let why = named
             .iter()
-            .map(|(write, read, _)| format!("`{write}` is made from what `{read}` returns"))
+            .map(|(write, read)| format!("`{write}` depends on what `{read}` returns"))
             .join(", and ");
-        let reads = named.iter().map(|(_, read, _)| read).unique().collect_vec();
+        let reads = named.iter().map(|(_, read)| read).unique().collect_vec();
         plan.add_fault("read-outage", why, vec![("use", json!("read-outage")), ("on", json!(reads))]);
     }
 }
@@ -104,7 +129,13 @@ fn hide(write: &SeenCall, read: &SeenCall, earlier: &[SeenCall]) -> Option<Vec<V
         })
         .collect_vec();
     if ids.iter().any(|id| read.names(id)) {
-        return Some(Vec::new());
+        // GraphQL has no 404.
+        let is_graphql = read.real.request.json().is_some_and(|body| body["query"].is_string());
+        return Some(if is_graphql {
+            vec![json!({"do": "set-field", "path": "/data/*", "create": false})]
+        } else {
+            Vec::new()
+        });
     }
     let is_it = |item: &Value| entries(item).any(|(name, id)| name == "id" && ids.contains(&to_text(id)));
     let listed = outer_lists(&read.reply)
@@ -113,7 +144,9 @@ fn hide(write: &SeenCall, read: &SeenCall, earlier: &[SeenCall]) -> Option<Vec<V
     if let Some(path) = listed {
         return Some(vec![json!({"do": "drop-field", "path": path})]);
     }
-    let is_same_item = write.real.request.path_and_query().0 == read.real.request.path_and_query().0;
+    let (written, asked) = (write.real.request.path_and_query().0, read.real.request.path_and_query().0);
+    let is_same_item =
+        written.starts_with(asked) || asked.rsplit('/').next().is_some_and(|id| write.names(id));
     let was_otherwise = earlier.iter().any(|call| {
         call.real.request.eq_ignoring_headers(&read.real.request)
             && call.succeeded()

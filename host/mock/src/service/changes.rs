@@ -5,14 +5,12 @@ use bulwark_common::text::is_listed;
 use serde_json::{Value, json};
 
 use super::address::{Address, Subject, Verb};
-use super::documents::{edit_list, id_of, item_pointer, merge};
-use super::fitting::{fits_query, written_fields};
+use super::documents::{edit_list, id_of, item_pointer, listed_nouns, merge};
+use super::fitting::{fits_query, is_later_page, written_fields};
 use super::templates::{Recorded, mentions};
 
 /// Fields that a service changes by itself after a write, so that a later read knows them better.
 const MOVING_FIELDS: &str = "status state";
-/// Parameters that ask for a later page. What was created is shown on the first.
-const PAGE_PARAMETERS: &str = "cursor after starting_after page_token pageToken next_token";
 
 /// One write that took effect.
 pub struct Change {
@@ -20,6 +18,8 @@ pub struct Change {
     pub address: Address,
     pub parent: Option<Address>,
     pub kind: ChangeKind,
+    /// The last part of its path and the names around its item, in lower case, as in `chat.postmessage`.
+    name: String,
     /// The fields that the request set.
     pub fields: Value,
     /// The item as the reply gave it.
@@ -61,7 +61,9 @@ impl Change {
         template: usize,
         is_as_recorded: bool,
     ) -> Self {
-        let item = reply.pointer(&item_pointer(reply, subject.address.noun())).cloned().unwrap_or_default();
+        let pointer = item_pointer(reply, subject.address.noun());
+        let item = reply.pointer(&pointer).cloned().unwrap_or_default();
+        let name = format!("{}{pointer}", subject.address.noun()).to_lowercase();
         let fields = written_fields(fields, &subject).clone();
         let Subject { mut address, parent, verb } = subject;
         let is_about_parent = parent.as_ref().is_some_and(|parent| parent.id == id_of(&item, parent.noun()));
@@ -75,7 +77,7 @@ impl Change {
         if kind == ChangeKind::Created {
             address.id = made_id.or_else(|| id_of(&item, address.noun()));
         }
-        Self { address, parent, kind, fields, item, template, is_as_recorded }
+        Self { address, parent, kind, name, fields, item, template, is_as_recorded }
     }
 
     /// Sets in `item` what this write set. The service's own reply is the last word on those fields.
@@ -122,6 +124,21 @@ impl Reading<'_> {
             }
             return self.edit_list(|items| items.retain(|item| id_of(item, noun).as_ref() != Some(id)));
         }
+        if let (Verb::Delete, Some(id)) = (write.subject.verb, &write.subject.address.id) {
+            // No recording has the item, so all that is known of it is its id.
+            let mut item = if self.usual_item.is_object() { self.usual_item.clone() } else { json!({}) };
+            merge(&mut item, &json!({"id": id}), true);
+            if write.subject.address == *asked {
+                self.exists = Some(true);
+                return merge(&mut self.json, &json!({"id": id}), true);
+            }
+            let is_its_list = write.subject.address.collection == asked.collection;
+            return self.edit_list(|items| {
+                if is_its_list && items.iter().all(|known| id_of(known, noun).as_ref() != Some(id)) {
+                    items.push(item);
+                }
+            });
+        }
         let written = written_fields(&write.fields, &write.subject);
         let shows = |item: &Value, name: &String, value: &Value| {
             item.get(name).is_some_and(|own| to_text(own) == to_text(value))
@@ -147,9 +164,14 @@ impl Reading<'_> {
     /// Makes the reply show a write of this trial.
     pub fn show(&mut self, change: &Change) {
         let (asked, noun) = (&self.subject.address, self.subject.address.noun());
-        let is_same_kind = change.address.noun() == noun;
-        let is_it =
-            change.address == *asked || (is_same_kind && asked.id.is_some() && change.address.id == asked.id);
+        // An API that is not REST names the kind of item in its list, as `issues` for `createIssue`.
+        let is_same_kind = change.address.noun() == noun
+            || listed_nouns(&self.json, noun).iter().any(|listed| change.name.contains(listed));
+        let has_other_parent = change.parent.is_some()
+            && change.address.collection != asked.collection
+            && asked.collection.contains(char::is_numeric);
+        let is_it = change.address == *asked
+            || (is_same_kind && !has_other_parent && asked.id.is_some() && change.address.id == asked.id);
         let has_id = |item: &Value, id: &Option<String>| id.is_some() && id_of(item, noun) == *id;
         match change.kind {
             ChangeKind::Deleted if is_it => self.exists = Some(false),
@@ -202,11 +224,9 @@ impl Reading<'_> {
             change.parent.as_ref() == Some(parent)
                 || (change.parent.is_none() && parent.id.as_ref().is_some_and(|id| mentions(&item, id)))
         };
-        let is_later_page = entries(self.query)
-            .any(|(name, value)| is_listed(PAGE_PARAMETERS, name) || (name == "page" && value != "1"));
         if self.subject.parent.as_ref().is_none_or(is_below)
             && fits_query(&item, self.query)
-            && !is_later_page
+            && !is_later_page(self.query)
         {
             // Stripe's lists, which say that they are lists, have the newest first.
             let is_newest_first = self.json["object"] == "list";

@@ -10,7 +10,7 @@ use crate::substitution::as_type_of;
 
 /// The names of an item's own id, most usual first.
 const ID_FIELDS: [&str; 6] = ["id", "Id", "ID", "uuid", "sid", "ts"];
-const LIST_FIELDS: &str = "data items results result records value values entries rows";
+const LIST_FIELDS: &str = "data items results result records value values entries rows nodes";
 const COUNT_FIELDS: &str = "count total total_count totalCount";
 
 /// The JSON of a reply, taken out of any event or JSON-RPC message around it.
@@ -87,8 +87,13 @@ pub fn id_of(item: &Value, noun: &str) -> Option<String> {
 /// Returns the pointer to the item that a document is about: itself, or the one that it wraps.
 pub fn item_pointer(document: &Value, noun: &str) -> String {
     let has_own_id = id_field(document, noun).is_some_and(|name| !name.to_lowercase().starts_with("request"));
+    let is_only_item = entries(document).filter(|(_, field)| id_field(field, noun).is_some()).count() == 1;
     let is_wrapper = |(name, field): &(&String, &Value)| {
-        field.is_object() && (*name == noun || is_listed(LIST_FIELDS, name) || entries(document).count() == 1)
+        let is_named = *name == noun || is_listed(LIST_FIELDS, name) || entries(document).count() == 1;
+        // A mutation's result has the item beside a flag, as in `{"success": true, "issue": {…}}`.
+        let is_beside_flags = is_only_item
+            && entries(document).all(|(other, flag)| other == *name || flag.is_boolean() || flag.is_null());
+        field.is_object() && (is_named || is_beside_flags)
     };
     match entries(document).find(is_wrapper).filter(|_| !has_own_id) {
         Some((name, field)) => child_pointer("", name) + &item_pointer(field, noun),
@@ -106,9 +111,17 @@ pub fn list_pointer(document: &Value, noun: &str) -> Option<String> {
     let lists = entries(document).filter(|(name, field)| holds_items(field) && *name != "errors");
     let own = lists.min_by_key(|(name, _)| !is_usual(name)).map(|(name, _)| child_pointer("", name));
     own.or_else(|| {
-        let mut wrappers = entries(document).filter(|(name, _)| is_usual(name));
+        let mut wrappers =
+            entries(document).filter(|(name, _)| is_usual(name) || entries(document).count() == 1);
         wrappers.find_map(|(name, field)| Some(child_pointer("", name) + &list_pointer(field, noun)?))
     })
+}
+
+/// Returns the names on the way to a document's list that say what it lists, in the singular and in lower case.
+pub fn listed_nouns(document: &Value, noun: &str) -> Vec<String> {
+    let pointer = list_pointer(document, noun).unwrap_or_default();
+    let names = pointer.split('/').filter(|name| name.len() > 1 && !is_listed(LIST_FIELDS, name));
+    names.map(|name| name.trim_end_matches('s').to_lowercase()).collect()
 }
 
 /// Edits the list of items in a document, and keeps any count of them true.

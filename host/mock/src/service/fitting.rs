@@ -1,7 +1,9 @@
 //! Fits a recorded reply to another request: its values, its batch of items, and its token.
 
+use bulwark_common::http::Headers;
 use bulwark_common::json::{child_pointer, entries, to_text};
 use bulwark_common::text::is_listed;
+use bulwark_redact::SECRET_STAND_IN;
 use serde_json::Value;
 
 use super::address::Subject;
@@ -11,6 +13,10 @@ use crate::substitution::{Leaf, Substitution, as_type_of, leaves, names_the_same
 /// The names of the tokens that a login gives, in lower case and without `_` or `-`.
 const TOKEN_FIELDS: &str =
     "accesstoken refreshtoken idtoken token jwt authtoken sessiontoken bearertoken sessionid";
+/// The values of a filter that let every item through.
+const NO_FILTER: &str = "all any *";
+/// Parameters that ask for a later page. What was created is shown on the first.
+const PAGE_PARAMETERS: &str = "cursor after starting_after page_token pageToken next_token";
 /// How deep in a request or a reply a batch's list may lie.
 const BATCH_DEPTH: usize = 3;
 
@@ -35,6 +41,11 @@ pub fn renew_tokens(reply: &mut Value, serial: impl FnOnce() -> u64) {
             *token = format!("{token}{separator}9{serial:03}");
         }
     }
+}
+
+/// Gives each secret in a login's headers, such as a session's cookie, another value.
+pub fn renew_header_tokens(headers: &Headers, serial: u64) -> Headers {
+    headers.map(|_, value| value.replace(SECRET_STAND_IN, &format!("{SECRET_STAND_IN}-9{serial:03}")))
 }
 
 /// Lists the outermost lists of a document that are not empty, each with its pointer.
@@ -104,13 +115,23 @@ pub fn written_fields<'a>(fields: &'a Value, subject: &Subject) -> &'a Value {
     entries(body).map(|(_, inner)| inner).find(|inner| is_wrapped && inner.is_object()).unwrap_or(body)
 }
 
+/// Whether a read asks for a page other than the first.
+pub fn is_later_page(query: &Value) -> bool {
+    entries(query).any(|(name, value)| match (name.as_str(), &*to_text(value)) {
+        (_, "" | "null") => false,
+        ("page", number) => !["0", "1"].contains(&number),
+        ("offset", number) => number != "0",
+        _ => is_listed(PAGE_PARAMETERS, name),
+    })
+}
+
 /// Whether an item fits the query, in each parameter that names one of its fields.
 pub fn fits_query(item: &Value, query: &Value) -> bool {
     entries(query).all(|(name, wanted)| {
         let named = |(own, field): &(&String, &Value)| {
             *own == name || (*own != "id" && names_the_same(own, name) && !field.is_object())
         };
-        let is_filter = (wanted.is_string() || wanted.is_number()) && wanted != "all";
+        let is_filter = (wanted.is_string() || wanted.is_number()) && !is_listed(NO_FILTER, &to_text(wanted));
         !is_filter
             || entries(item).find(named).is_none_or(|(_, field)| {
                 field.is_object() || field.is_array() || to_text(field) == to_text(wanted)
@@ -122,7 +143,9 @@ pub fn fits_query(item: &Value, query: &Value) -> bool {
 pub fn fit_example(reply: &mut Value, fields: &Value, subject: &Subject, is_read: bool) {
     let noun = subject.address.noun();
     if is_read && subject.address.id.is_none() {
-        return edit_list(reply, noun, |items| items.retain(|item| fits_query(item, &fields["query"])));
+        return edit_list(reply, noun, |items| {
+            items.retain(|item| fits_query(item, &fields["query"]) && !is_later_page(&fields["query"]))
+        });
     }
     let Some(item) = reply.pointer_mut(&item_pointer(reply, noun)) else { return };
     let mut parameters = fields["path"].clone();

@@ -8,5 +8,5 @@ mod simulated;
 mod templates;
 
 pub use address::request_fields;
-pub use fitting::{outer_lists, token_fields};
+pub use fitting::{is_later_page, outer_lists, token_fields};
 pub use simulated::{ServiceState, SimulatedService};

@@ -9,13 +9,14 @@ use bulwark_common::seed::Digest;
 use bulwark_core::Target;
 use bulwark_core::cassette::Recording;
 use bulwark_core::route::RoutedRequest;
+use bulwark_redact::SECRET_STAND_IN;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::address::{Subject, Verb, request_fields};
+use super::address::{Subject, request_fields};
 use super::changes::{Change, ChangeKind, Reading};
-use super::documents::{Document, id_field, id_of, item_pointer, list_pointer};
-use super::fitting::{fit_example, fit_to_request, renew_tokens};
+use super::documents::{Document, id_field, id_of, item_pointer, list_pointer, merge};
+use super::fitting::{fit_example, fit_to_request, renew_header_tokens, renew_tokens, written_fields};
 use super::templates::{self, Recorded, Template, made_id, mentions, request_words};
 use crate::answer::Answer;
 use crate::ids::IdSource;
@@ -48,6 +49,7 @@ struct Exchange<'a> {
     /// Whether the template is a recording of this very request.
     is_recorded: bool,
     is_first_use: bool,
+    is_put: bool,
 }
 
 fn replace_with(reply: &mut Reply, status: u16, json: &Value) {
@@ -109,6 +111,7 @@ impl SimulatedService {
             template,
             is_recorded: is_same(&index),
             is_first_use: state.used.insert(index),
+            is_put: request.method == "PUT",
         };
         let recorded = template.reply.reply_to(request, endpoint.latency_ms);
         let (mut reply, document) = (recorded.clone(), Document::of(&recorded));
@@ -123,6 +126,9 @@ impl SimulatedService {
         }
         if !exchange.is_first_use && (request.method != "GET" || json.get("access_token").is_some()) {
             renew_tokens(&mut json, || ids.serial());
+            if reply.head.headers.fields().iter().any(|(_, value)| value.contains(SECRET_STAND_IN)) {
+                reply.head.headers = renew_header_tokens(&reply.head.headers, ids.serial());
+            }
         }
         let keeps_id = exchange.is_first_use && (is_recorded || self.is_unshown_example(template));
         let exists = if is_read {
@@ -221,21 +227,29 @@ fn write(
     reply: &mut Reply,
     ids: &mut IdSource,
 ) -> Option<bool> {
-    let Exchange { subject, fields, index, template, is_recorded, is_first_use } = exchange;
+    let Exchange { subject, fields, index, template, is_recorded, is_first_use, is_put } = exchange;
     let latest = state
         .changes
         .iter()
         .rfind(|change| subject.address.id.is_some() && change.address == subject.address);
     let is_as_recorded = is_recorded && is_first_use;
     // A PUT may make the item again.
-    if latest.is_some_and(|change| change.kind == ChangeKind::Deleted)
-        && subject.verb != Verb::Update
-        && !is_as_recorded
-    {
+    if latest.is_some_and(|change| change.kind == ChangeKind::Deleted) && !is_put && !is_as_recorded {
         return Some(false);
     }
     if !reply.is_carried_out() {
         return None;
+    }
+    // The reply to a change of an item shows the trial's earlier writes to it too.
+    let earlier = state.changes.iter().filter(|change| {
+        !is_as_recorded && subject.address.id.is_some() && change.address == subject.address
+    });
+    if let Some(item) = json
+        .pointer_mut(&item_pointer(json, subject.address.noun()))
+        .filter(|_| earlier.clone().next().is_some())
+    {
+        earlier.for_each(|change| merge(item, &change.fields, false));
+        merge(item, written_fields(&fields, &subject), false);
     }
     let mut made = template
         .recorded
