@@ -44,6 +44,7 @@ def test_the_tutorial_as_written(tmp_path):
     assert [(keys(text), "FAILED" in text) for text in timelines] == [("AAAB", True), ("AA", False), ("AAAB", True)]
     assert log.read_text().count("api.stripe.com") == 2, "only the recording reached Stripe"
     result = json.loads(next(project.folder.glob("*/refund-agent/.bulwark/runs/*-fix-*/result.json")).read_text())
-    proof = result["proof"]["faults"][0]
-    assert result["proven"] and proof["fired"] == proof["goal_met"] == proof["model_samples"] == proof["trials"]
+    faults = result["proof"]["faults"]
+    assert result["proven"] and len(faults) == 17
+    assert all(fault["passed"] == fault["fired"] >= 368 for fault in faults)
     assert not re.search("made-up-|grace.hopper|Hopper", project.on_disk())

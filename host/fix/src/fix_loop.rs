@@ -14,7 +14,9 @@ use bulwark_runner::{
 };
 use itertools::Itertools;
 
-use crate::blue::{FaultEvidence, FixRequest, Fixer, Submission, TriedProposal, Win, why_no_timeout};
+use crate::blue::{
+    FaultEvidence, FixRequest, Fixer, Submission, TriedProposal, Win, why_no_resend, why_no_timeout,
+};
 use crate::claim::ProofClaim;
 use crate::event::FixEvent;
 use crate::guard::{AcceptedFix, RegressionTest};
@@ -383,7 +385,9 @@ impl<'a> FixLoop<'a> {
         }
         for (progress, fault) in self.progress.iter().zip(&before.faults) {
             if progress.status == FaultStatus::Stuck {
-                let why = why_no_timeout(&self.runner.target, &self.red.profile, &progress.evidence);
+                let (target, evidence) = (&self.runner.target, &progress.evidence);
+                let why = why_no_timeout(target, &self.red.profile, evidence)
+                    .or_else(|| why_no_resend(target, evidence));
                 let why = why.map_or(String::new(), |why| format!(" {why}"));
                 failures.push(format!("Blue has no fix that holds against `{}`.{why}", fault.name));
             }

@@ -13,4 +13,5 @@ pub use self::fixer::{FaultEvidence, FixRequest, Fixer, Submission, TriedProposa
 pub use self::ideas::{FixSources, PlaybookFixer};
 pub use self::memory::{FixMemory, Win};
 pub use self::model::ModelFixer;
+pub(crate) use self::playbook::why_no_resend;
 pub(crate) use self::timeouts::why_no_timeout;

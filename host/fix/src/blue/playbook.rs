@@ -43,6 +43,20 @@ enum WritePolicy {
     AssumeKeyHonoured,
 }
 
+/// Explains that a write which may have landed cannot be sent again, if that is what leaves a fault unfixed.
+pub fn why_no_resend(target: &Target, evidence: &FaultEvidence) -> Option<String> {
+    let write = target.endpoints.iter().filter(|_| target.hand_off.is_none()).find(|endpoint| {
+        endpoint.effect == Effect::Write
+            && endpoint.idempotency_header.is_none()
+            && !endpoint.route.is_put_or_delete()
+            && evidence.links_at(&endpoint.name).any(|link| UNSAFE_WRITE_FLAWS.contains(&link.flaw))
+    })?;
+    Some(format!(
+        "`{}` takes no key, so a write that may have landed cannot be sent again. Add a `[hand_off]` that passes it to a person, or an `idempotency_header` if the service honours one.",
+        write.name
+    ))
+}
+
 pub struct Playbook<'a> {
     pub target: &'a Target,
     pub profile: &'a Profile,

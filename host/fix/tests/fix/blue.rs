@@ -103,6 +103,17 @@ fn when_blue_runs_out_of_ideas_the_run_is_not_proven() {
 }
 
 #[test]
+fn a_write_with_no_key_is_said_to_need_a_hand_off() {
+    let run = |rest: &str| {
+        let manifest =
+            format!("goal = 'size(effects.mail) == 1'\n{}{rest}", fault("down", "mail", "times = 1", REFUSE));
+        fix(&Scratch::puppet(json!([must("POST /mail")]), &manifest))
+    };
+    assert!(run("").obstacles[0].contains("`mail` takes no key"));
+    assert!(run(HAND_OFF).proven);
+}
+
+#[test]
 fn nothing_is_proven_on_a_failing_baseline_or_a_fault_that_never_fires() {
     let broken = fix(&Scratch::puppet(json!(["panic"]), ""));
     assert!(

@@ -31,11 +31,13 @@ fn went_into(read: &Leaf, write: &SeenCall) -> bool {
 /// Whether a write is made from what a read gave, and from nowhere else. `earlier` are the calls before the write.
 fn depends_on(write: &SeenCall, read: &SeenCall, earlier: &[&SeenCall], given: &str) -> bool {
     let (request, body) = (&write.real.request, &write.fields["body"]);
-    let is_same_path = request.path_and_query().0 == read.real.request.path_and_query().0;
+    let below = request.path_and_query().0.strip_prefix(read.real.request.path_and_query().0);
     let is_built_on = |(name, field): (&String, &Value)| {
         read.reply.get(name).is_some() && (field.is_array() || field.is_object() || field.is_number())
     };
     let is_written_back = ["PUT", "PATCH"].contains(&&*request.method) && entries(body).any(is_built_on);
+    // One field of the item has a path of its own, as in `POST /items/7/stock`.
+    let sets_field = entries(body).any(|field| below == Some(&format!("/{}", field.0)) && is_built_on(field));
     // The agent asked whether the write had been made, and has no key that would make a repeat harmless.
     let is_none = |list: &Value| list.as_array().is_some_and(Vec::is_empty);
     let is_checked_first = request.method == "POST"
@@ -47,7 +49,8 @@ fn depends_on(write: &SeenCall, read: &SeenCall, earlier: &[&SeenCall], given: &
             && !read.names(value)
             && others.all(|other| !other.real.response.text().contains(value))
     };
-    (is_same_path && (is_written_back || is_checked_first))
+    (below == Some("") && (is_written_back || is_checked_first))
+        || sets_field
         || leaves(&read.reply)
             .iter()
             .any(|leaf| went_into(leaf, write) && is_only_there(&to_text(leaf.value)))
