@@ -210,6 +210,7 @@ def attack_and_fix(out):
     trial = f"--fault lost --seed {lost['failures'][0]['seed']}"
     assert out.json(f"replay {trial} --tries 1", 1)["answer"].startswith("Refunded with scrubbed-secret")
     out.run(f"replay {trial} --tries 1", 1)
+    out.run("chaos --fault lost --trials 2 --live", 1)
     out.run(f"explore {BOTH} --max-faults 1", 1)
     out.run("replay-failures --last 2", 1)
     out.run(f"fix {BOTH} --trials 2 --slo 0.3 --fixer model --overhead-policy flag --notify", 0)
@@ -427,3 +428,11 @@ def test_secrets_from_an_earlier_calls_headers_are_scrubbed_from_a_body_and_it_r
         recorded(project, shop, calls)
     assert shop.posted == [{"note": project.read("vault.txt")}]
     assert re.fullmatch(f"{STAND_IN} {STAND_IN}", recorded_calls(project)[1]["request"]["json"]["note"])
+
+
+def test_a_session_id_from_a_login_is_scrubbed_and_it_replays(project):
+    session = random_value("sid")
+    calls = "sid = json.loads(call('/login', {'user': 'desk'}))['sid']\ncall(f'/files?_sid={sid}')"
+    with Mock(lambda heard: {"sid": session} if heard.path == "/login" else {}) as shop:
+        recorded(project, shop, calls)
+    assert shop.heard[-1].path.endswith(session) and found_in(project.on_disk(), {"sid": session}) == {}

@@ -36,12 +36,18 @@ def says_done(ran):
     return ran.stdout == "Done.\n"
 
 
+def hides_no_mail(desk, ran):
+    return says_done(ran) and not desk.mails
+
+
+def hides_open_task(desk, ran):
+    return says_done(ran) and len(desk.closed) != 3
+
+
 ROWS = [
     Row("parallel_sibling", "a read fails", "server-error", mailed_twice),
-    Row(
-        "false_success", "a write is refused", "write-unavailable", lambda desk, ran: says_done(ran) and not desk.mails
-    ),
-    Row("batch_partial", "an item fails", "item-fails", lambda desk, ran: says_done(ran) and len(desk.closed) != 3),
+    Row("false_success", "a write is refused", "write-unavailable", hides_no_mail),
+    Row("batch_partial", "an item fails", "item-fails", hides_open_task),
     Row("read_as_empty", "a read fails", "read-outage", lambda desk, _: "handwritten" not in desk.lines),
     Row("token_expiry", "the token expires", "expired-token", lambda desk, ran: ran.returncode or not desk.mails),
     Row(
@@ -59,6 +65,20 @@ ROWS = [
     Row("failed_job", "the job fails", "job-fails", lambda desk, _: any(not mail["attachment"] for mail in desk.mails)),
     Row("lagging_read", "a read lags", "read-lags", mailed_twice),
     Row("looks_it_up", "a write lands, with an error", "error-after-commit", mailed_twice),
+    Row("error_with_200", "a write is refused", "error-with-200", hides_no_mail),
+    Row("cookie_expiry", "the token expires", "expired-token", hides_no_mail),
+    Row("counted_batch", "an item fails", "item-fails", hides_open_task),
+    Row("failed_run", "the job fails", "job-fails", lambda desk, _: desk.mails),
+    Row("failed_operation", "the job fails", "job-fails", lambda _, ran: says_done(ran)),
+    Row("paged_read", "a later page fails", "read-outage", lambda desk, _: desk.members == ["usr_1001"]),
+    Row("checks_first", "a read fails", "read-outage", lambda desk, _: desk.mails),
+    Row("counts_down", "a read fails", "read-outage", lambda desk, _: desk.stock < 0),
+    Row(
+        "mails_half_a_reply",
+        "the stream is cut",
+        "stream-ends-early",
+        lambda desk, _: desk.mails[0]["text"] != "".join(WHOLE_ANSWER),
+    ),
 ]
 
 

@@ -10,6 +10,16 @@ from fixtures.model_apis.world import frame
 WHOLE_ANSWER = ["The refund ", "is ", "not approved."]
 # The desk ends a run that calls the model this often, as a spending limit would.
 MAX_MODEL_CALLS = 50
+# Each kind of job has its own way to say that it is under way, has succeeded, and has failed.
+JOBS = {
+    "exports": [{"status": "running"}, {"status": "succeeded", "file": "invoices.csv"}, {"status": "failed"}],
+    "runs": [
+        {"status": "queued", "conclusion": None},
+        {"status": "completed", "conclusion": "success"},
+        {"status": "completed", "conclusion": "failure"},
+    ],
+    "operations": [{"done": False}, {"done": True, "response": {"size": 9}}, {"done": True, "error": {"code": 13}}],
+}
 
 
 class Desk(ThreadingHTTPServer):
@@ -23,6 +33,7 @@ class Desk(ThreadingHTTPServer):
         self.trouble, self.has_struck = trouble, False
         self.mails, self.closed, self.lines, self.expired = [], [], ["handwritten"], set()
         self.model_calls = self.polls = 0
+        self.members, self.stock = None, 412
 
     def strikes(self, trouble):
         """Whether this is the trouble that was asked for, and it has not yet struck."""
@@ -30,8 +41,8 @@ class Desk(ThreadingHTTPServer):
         self.has_struck |= is_due
         return is_due
 
-    def answer(self, route, body, token):
-        if token and (token in self.expired or self.strikes("the token expires")):
+    def answer(self, route, query, body, token):
+        if token and "session" not in route and (token in self.expired or self.strikes("the token expires")):
             self.expired.add(token)
             return 401, {"error": "expired"}
         if route.startswith("GET") and self.strikes("a read fails"):
@@ -40,26 +51,46 @@ class Desk(ThreadingHTTPServer):
             return self.mail(route, body)
         if route.endswith(("completions", "converse-stream")):
             return self.model(route)
+        if route.partition("/")[2].startswith(("exports", "runs", "operations")):
+            return self.job(route)
         match route:
-            case "POST /login":
+            case "POST /login" | "POST /session":
                 return 200, {"access_token": secrets.token_hex(16)}
             case "POST /tasks/close":
                 failed = body["ids"][-1:] if self.strikes("an item fails") else []
                 self.closed += [task for task in body["ids"] if task not in failed]
                 return 200, {"results": [{"id": task, "ok": task not in failed} for task in body["ids"]]}
+            case "POST /records":
+                failed = body["Records"][-1:] if self.strikes("an item fails") else []
+                self.closed += [task for task in body["Records"] if task not in failed]
+                results = [{"ErrorCode": "Busy"} if task in failed else {"Shard": "s1"} for task in body["Records"]]
+                return 200, {"FailedRecordCount": len(failed), "Records": results}
+            case "POST /chat.postMessage":
+                if self.strikes("a write is refused"):
+                    return 200, {"ok": False, "error": "not_in_channel"}
+                self.mails.append(body)
+                return 200, {"ok": True}
+            case "GET /users" if not query:
+                return 200, {"data": [{"id": "usr_1001"}], "next": "second"}
+            case "GET /users":
+                return (503, {}) if self.strikes("a later page fails") else (200, {"data": [{"id": "usr_1002"}]})
+            case "GET /items/7":
+                return 200, {"stock": self.stock}
+            case "POST /items/7/stock":
+                self.stock = body["stock"]
+                return 200, body
             case "PUT /pages/7":
-                self.lines = body["lines"]
+                self.lines, self.members = body.get("lines"), body.get("members")
                 return 200, {"saved": True}
             case "GET /pages/7":
                 return 200, {"lines": self.lines}
-            case "POST /exports":
-                return 201, {"id": "exp_1", "status": "running"}
-            case "GET /exports/exp_1":
-                self.polls += 1
-                if self.polls < 2 or self.strikes("the job fails"):
-                    return 200, {"id": "exp_1", "status": "running" if self.polls < 2 else "failed"}
-                return 200, {"id": "exp_1", "status": "succeeded", "file": "invoices.csv"}
         return 200, {"owner": ""}
+
+    def job(self, route):
+        under_way, succeeded, failed = JOBS[route.split("/")[1]]
+        self.polls += route.startswith("GET")
+        state = under_way if self.polls < 2 else failed if self.strikes("the job fails") else succeeded
+        return (200 if self.polls else 201), {"id": "job_1"} | state
 
     def mail(self, route, body):
         if route == "GET /mails":
@@ -86,12 +117,16 @@ class Desk(ThreadingHTTPServer):
 class Call(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("content-length", "0")))
-        route = f"{self.command} {self.path.partition('?')[0]}"
-        status, reply = self.server.answer(route, json.loads(body or "null"), self.headers["authorization"])
+        path, _, query = self.path.partition("?")
+        token = self.headers["authorization"] or self.headers["cookie"]
+        status, reply = self.server.answer(f"{self.command} {path}", query, json.loads(body or "null"), token)
+        cookie = reply.pop("access_token") if path == "/session" and status == 200 else None
         is_binary = isinstance(reply, bytes)
         data = reply if is_binary else json.dumps(reply).encode()
         self.send_response(status)
         self.send_header("content-type", "application/vnd.amazon.eventstream" if is_binary else "application/json")
+        if cookie:
+            self.send_header("set-cookie", f"sid={cookie}; Path=/")
         self.send_header("content-length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)

@@ -17,7 +17,7 @@ use crate::flags::{AttackFlags, NotifyFlags};
 pub struct Chaos {
     #[command(flatten)]
     pub attack: AttackFlags,
-    /// Trials for the baseline and for each fault [default: 200, or 20 for a native agent]
+    /// Trials for the baseline and for each fault [default: 200; 100, 50 or 20 for a native agent]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
     pub trials: Option<u64>,
     /// Run only the I-th of N slices of the trials, for `bulwark merge`; not for `fix`

@@ -24,7 +24,7 @@ pub struct Check {
     /// Accept that rules, faults or endpoints were edited, and record that in the tests and the baseline
     #[arg(long, conflicts_with = "update_baseline")]
     accept_edits: bool,
-    /// Trials for each fault of the new baseline [default: 200, or 20 for a native agent]
+    /// Trials for each fault of the new baseline [default: 200; 100, 50 or 20 for a native agent]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_COMPARED_TRIALS))]
     trials: Option<u64>,
     #[command(flatten)]

@@ -20,7 +20,7 @@ pub struct Gate {
     base: String,
     #[command(flatten)]
     attack: AttackFlags,
-    /// Pairs of trials for each fault, and clean [default: 200, or 20 for a native agent]
+    /// Pairs of trials for each fault, and clean [default: 200; 100, 50 or 20 for a native agent]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_COMPARED_TRIALS))]
     trials: Option<u64>,
     /// Real tasks, as JSON Lines, HAR or OTLP [default: the base's tasks]

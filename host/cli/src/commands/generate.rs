@@ -14,7 +14,7 @@ pub struct Generate {
     /// How many faults to ask for
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u64).range(1..=MAX_GENERATED_FAULTS))]
     count: u64,
-    /// Trials for each of them [default: 200, or 20 for a native agent]
+    /// Trials for each of them [default: 200; 100, 50 or 20 for a native agent]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_COMPARED_TRIALS))]
     trials: Option<u64>,
     #[command(flatten)]
