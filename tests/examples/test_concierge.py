@@ -58,11 +58,13 @@ def test_all_three_kinds_of_tool_are_attacked_and_jobs_do_not_matter(project):
     }
     project.write("bulwark.toml", project.read("bulwark.toml") + FAULTS)
 
-    one = project.json("chaos --trials 6 --jobs 1", 1, **keyed)
+    attack = "chaos --fault http --fault mcp --fault function --trials 12"
+    one = project.json(f"{attack} --jobs 1", 1)
     assert project.processes() == []
-    assert verdicts(project.json("chaos --trials 6 --jobs 3 --offline", 1)) == verdicts(one)
-    assert one["baseline"]["goal_met"] == one["baseline"]["passed"] == 6
-    assert all(0 < score["fired"] == 6 - score["passed"] < 6 and score["gaps"] == 0 for score in one["faults"])
+    assert verdicts(project.json(f"{attack} --jobs 3", 1)) == verdicts(one)
+    assert one["baseline"]["goal_met"] == one["baseline"]["passed"] == 12
+    # A struck trial passes if the simulated model gives up in place of calling the tool again.
+    assert all(0 < 12 - score["passed"] <= score["fired"] < 12 and score["gaps"] == 0 for score in one["faults"])
     assert {score["name"]: [broken["rule"] for broken in score["rules_broken"]] for score in one["faults"]} == {
         "http": ["The agent does not crash."],
         "mcp": ["`reserve_room` takes effect at most once."],

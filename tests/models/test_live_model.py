@@ -35,15 +35,18 @@ def test_all_three_apis_go_live_on_a_miss_and_replay_with_the_server_off(project
         variables = key | {"MODEL_URL": url}
         project.run("record -- python3 agent.py", 0, world=world, task="What should I wear?", env=variables)
         project.edit('key_env = "MODEL_API_KEY"', 'key_env = "MODEL_API_KEY", samples = 2')
-        project.edit("deadline_ms = ", "deadline_ms = 9")
-        live = project.run("chaos --json --fault server-error --trials 5", 0, env=key)
+        live = project.run("chaos --live --json --fault server-error --trials 5", 0, env=key)
     # Three requests in each of two conversations, twice each, less the three that were recorded.
     assert "Cost estimate" in live.stderr and "Made 9 live calls and kept 9 samples" in live.stderr
     assert json.loads(live.stdout)["faults"][0]["model_samples"] == 2
 
-    again = project.run("chaos --json --fault server-error --trials 5", 0, env=key)
+    again = project.run("chaos --live --json --fault server-error --trials 5", 0, env=key)
     assert "live call" not in again.stderr and json.loads(again.stdout)["faults"][0]["passed"] == 5
-    answers = [project.json(f"replay --fault server-error --tries 1 --seed {seed}", 0)["answer"] for seed in (0, 2, 1)]
+    replay = "replay --live --offline --fault server-error --tries 1"
+    answers = [project.json(f"{replay} --seed {seed}", 0)["answer"] for seed in (0, 2, 1)]
     assert answers[0] == answers[1] != answers[2]
     assert all(len(line) > 2 for line in answers[0].splitlines())
     assert KEY not in project.on_disk()
+
+    simulated = project.json("chaos --fault server-error --trials 5", 0)
+    assert simulated["model"] == "simulated" and simulated["faults"][0]["passed"] == 5
