@@ -272,7 +272,7 @@ def test_a_dependency_that_cannot_run_in_wasm(project, driver, cause):
     dependencies = [("orm", 'require("driver");'), ("driver", driver)]
     stderr = failed_build(project, 'import "orm"; export const run = () => "";', dependencies=dependencies)
     assert "the dependency driver (through agent.ts > orm)" in stderr
-    assert cause in stderr and "docs/native.md" in stderr
+    assert cause in stderr and "docs/concepts/native-agents.md" in stderr
 
 
 def test_layers_are_for_other_languages(project):

@@ -67,7 +67,7 @@ def holds(document, fields):
 
 
 def effect_of(project, method, path, document=None):
-    """The effect of the endpoint that a request matches, in the order of docs/manifest.md."""
+    """The effect of the endpoint that a request matches, in the order of docs/reference/manifest.md."""
 
     def matches(endpoint):
         own_method, route = endpoint["route"].split(" ")

@@ -514,7 +514,7 @@ def test_a_case_goes_the_same_way_everywhere(project, name, host):
 
 
 def test_every_fix_of_the_playbook_has_a_case():
-    page = (REPOSITORY / "docs" / "fixes.md").read_text(encoding="utf-8")
+    page = (REPOSITORY / "docs" / "reference" / "fixes.md").read_text(encoding="utf-8")
     playbook = page.partition("## The playbook")[2].partition("\n#")[0]
     documented = set(re.findall(r"^\| `([a-z-]+)` \|", playbook, re.MULTILINE)) - {"use"}
     assert {one["use"] for case in CASES.values() for one in case.fixes} - {"rogue-fix"} == documented

@@ -200,7 +200,7 @@ def assert_no_keys(project, ran, *keys):
 
 
 def assert_is_the_fix(spans, result):
-    """Holds a trace of `FIX` against the table in docs/traces.md, and against the run's own JSON."""
+    """Holds a trace of `FIX` against the table in docs/guides/traces.md, and against the run's own JSON."""
     by_id = {span.id: span for span in spans}
     root = root_of(spans)
     assert len(by_id) == len(spans) and {span.trace for span in spans} == {root.trace}

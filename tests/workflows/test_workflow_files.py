@@ -51,7 +51,7 @@ UNEDITABLE = {"issue_comment", "workflow_run"}
 
 
 def shown_workflows():
-    pages = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]
+    pages = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md")]
     blocks = [block for page in pages for block in re.findall(r"(?s)```ya?ml\n(.*?)```", page.read_text("utf-8"))]
     return [yaml.safe_load(block) for block in blocks if "runs-on:" in block]
 

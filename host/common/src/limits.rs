@@ -1,4 +1,4 @@
-//! The limits that several crates share. `docs/limits.md` lists every limit for users.
+//! The limits that several crates share. `docs/reference/limits.md` lists every limit for users.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use bulwark_report::journal::JournalFile;
 use bulwark_store::run_files::JOURNAL;
-use bulwark_store::{RunRecord, Store};
+use bulwark_store::{RunRecord, Store, UnfinishedRun};
 use tokio::sync::Semaphore;
 
 use crate::error::{ApiResult, internal_error, not_found};
@@ -31,14 +31,30 @@ pub struct FoundRun {
 }
 
 impl App {
+    /// Finds the target that has this name, or else one that had it before it was renamed.
     pub fn served_target(&self, name: &str) -> Option<&ServedTarget> {
-        self.options.targets.iter().find(|served| served.name == name)
+        let targets = || self.options.targets.iter();
+        let once_had = || targets().find(|served| served.names().iter().any(|own| own == name));
+        targets().find(|served| served.name() == name).or_else(once_had)
     }
 
-    /// Reads a run's record, if the run is of a target that this server was started with.
+    /// Returns a test of whether the runs that are stored under a target's name may be shown.
+    pub fn shown_targets(&self) -> impl Fn(&String) -> bool + use<> {
+        let names = Vec::from_iter(self.options.targets.iter().flat_map(ServedTarget::names));
+        let shows_all = self.options.shows_all_runs;
+        move |name| shows_all || names.contains(name)
+    }
+
+    /// Reads a run's record, if this server started the run or shows its target.
     pub fn stored_record(&self, id: &str) -> ApiResult<Option<RunRecord>> {
         let record = self.store.record(id).map_err(internal_error)?;
-        Ok(record.filter(|record| self.served_target(&record.target).is_some()))
+        Ok(record.filter(|record| self.runs.get(id).is_some() || self.shown_targets()(&record.target)))
+    }
+
+    /// Returns the summary of a run that is under way, or that ended and was not stored.
+    pub fn unsaved_run(&self, id: &str) -> Option<UnfinishedRun> {
+        let from_store = || self.store.unfinished_run(id).filter(|run| self.shown_targets()(&run.target));
+        self.runs.get(id).map(|run| run.summary()).or_else(from_store)
     }
 
     /// Finds a stored run, or else an unsaved one that this server started.
@@ -49,6 +65,6 @@ impl App {
             return Ok(FoundRun { id, target, record: Some(record), journal: JournalFile::of(&files) });
         }
         let run = self.runs.get(&id).ok_or_else(|| not_found("there is no such run"))?;
-        Ok(FoundRun { id, target: run.target.clone(), record: None, journal: run.journal() })
+        Ok(FoundRun { id, target: run.began.target.clone(), record: None, journal: run.journal() })
     }
 }

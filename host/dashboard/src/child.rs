@@ -33,18 +33,22 @@ pub fn command(options: &DashboardOptions, subcommand: &str, served: &ServedTarg
     command
 }
 
-/// Returns the error that a child printed, without the notes before it, or else says how it ended.
+/// Returns the error that a child printed, and then any warnings before it, or else says how it ended.
 pub fn error_message(stderr: &[u8], status: ExitStatus) -> String {
     let text = String::from_utf8_lossy(stderr);
-    let message = text.split_once("error: ").map_or(&*text, |(_, error)| error).trim();
-    if !message.is_empty() {
-        return clip(message, MAX_ERROR_CHARS);
+    let (before, error) = text.split_once("error: ").unwrap_or_default();
+    let warnings = before.lines().filter(|line| line.starts_with("warning: "));
+    if !error.is_empty() {
+        return clip(&warnings.fold(error.trim().to_owned(), |all, line| all + "\n" + line), MAX_ERROR_CHARS);
     }
     #[cfg(unix)]
     if let Some(signal) = std::os::unix::process::ExitStatusExt::signal(&status) {
         return format!("The run's process was killed (signal {signal}).");
     }
-    format!("The run's process ended with no error message ({status}).")
+    match text.trim() {
+        "" => format!("The run's process ended with no error message ({status})."),
+        printed => clip(printed, MAX_ERROR_CHARS),
+    }
 }
 
 #[cfg(test)]
@@ -52,9 +56,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_error_is_shown_without_the_notes_before_it() {
-        let stderr = b"note: compiling\nerror: no such fault\n";
-        assert_eq!(error_message(stderr, ExitStatus::default()), "no such fault");
+    fn an_error_is_shown_with_its_warnings_and_without_its_notes() {
+        let stderr = b"note: compiling\nwarning: stale\nerror: no such fault\n";
+        assert_eq!(error_message(stderr, ExitStatus::default()), "no such fault\nwarning: stale");
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use bulwark_common::InputError;
 use bulwark_redact::hide_secrets;
 use serde_json::{Value, json};
 
@@ -56,6 +57,12 @@ pub fn not_found(message: &str) -> ApiError {
 
 pub fn internal_error(cause: impl ToString) -> ApiError {
     ErrorCode(StatusCode::INTERNAL_SERVER_ERROR, "failed").error(cause)
+}
+
+/// Returns an error's message as the terminal gives it, with its hint.
+pub fn with_hint(error: &anyhow::Error) -> String {
+    let hint = error.downcast_ref::<InputError>().and_then(|input| input.hint.as_ref());
+    format!("{error:#}{}", hint.map_or(String::new(), |hint| format!("\nhint: {hint}")))
 }
 
 pub fn scrubbed_json(mut body: Value) -> Json<Value> {

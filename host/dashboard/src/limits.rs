@@ -1,3 +1,3 @@
-//! The limits that only this crate enforces. `docs/limits.md` lists them for users.
+//! The limits that only this crate enforces. `docs/reference/limits.md` lists them for users.
 
 pub const MAX_EVENT_STREAMS: usize = 256;

@@ -4,12 +4,11 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulwark_common::SCHEMA;
-use bulwark_redact::hide_secrets;
-use bulwark_report::journal::{JournalEvent, JournalFile, RunStatus};
-use bulwark_store::{RunId, Store};
+use bulwark_redact::without_secrets;
+use bulwark_report::journal::{JournalEvent, JournalFile};
+use bulwark_store::{RunId, RunStatus, Store, UnfinishedRun};
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::Child;
 use tokio::sync::{Notify, watch};
@@ -31,8 +30,8 @@ pub struct EventLog {
 }
 
 pub struct LiveRun {
-    pub id: RunId,
-    pub target: String,
+    /// The run as it began.
+    pub began: UnfinishedRun,
     /// A random token given to whoever started the run. Cancelling a public run requires it.
     pub ticket: String,
     pub log: watch::Sender<EventLog>,
@@ -63,7 +62,7 @@ impl LiveRuns {
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<LiveRun>> {
-        self.0.lock().iter().find(|run| run.id.name == id).cloned()
+        self.0.lock().iter().find(|run| run.began.id == id).cloned()
     }
 
     /// Registers a new run. Returns `None` if `max_running` runs are already in progress.
@@ -78,8 +77,7 @@ impl LiveRuns {
             all.remove(oldest);
         }
         all.push(Arc::new(LiveRun {
-            id: RunId::new(command),
-            target: target.into(),
+            began: UnfinishedRun::new(RunId::new(command), target),
             ticket: Uuid::new_v4().simple().to_string(),
             log: watch::Sender::default(),
             cancel: Notify::new(),
@@ -93,14 +91,13 @@ impl LiveRun {
         self.log.borrow().has_ended()
     }
 
-    pub fn summary(&self) -> Value {
+    pub fn summary(&self) -> UnfinishedRun {
         let log = self.log.borrow();
-        let mut cause = json!(log.cause);
-        hide_secrets(&mut cause);
-        json!({
-            "schema": SCHEMA, "id": self.id.name, "command": self.id.command, "target": self.target,
-            "started": self.id.started, "status": log.status, "cause": cause,
-        })
+        self.summary_as(log.status, log.cause.as_deref())
+    }
+
+    fn summary_as(&self, status: RunStatus, cause: Option<&str>) -> UnfinishedRun {
+        UnfinishedRun { status, cause: cause.map(without_secrets), ..self.began.clone() }
     }
 
     /// Returns a journal of the grid's rows so far. Cells and scorecards are large, and are not parsed.
@@ -136,6 +133,8 @@ impl LiveRun {
 
     /// Follows the child until it ends or is cancelled, and then ends the log.
     pub async fn supervise(&self, mut child: Child, store: &Store, is_public: bool) {
+        // A store that cannot be written shows in the run's own result, so it is no error here.
+        let _lock = store.begin_run(&self.began);
         let (status, cause) = tokio::select! {
             biased;
             () = self.cancel.notified() => (RunStatus::Cancelled, None),
@@ -148,10 +147,10 @@ impl LiveRun {
         };
         let _ = child.kill().await;
         // Whatever the exit code, a run that was saved has a result to show.
-        match store.record(&self.id.name) {
-            Ok(Some(_)) => self.end(RunStatus::Finished, None),
-            _ => self.end(status, cause),
-        }
+        let is_saved = matches!(store.record(&self.began.id), Ok(Some(_)));
+        let (status, cause) = if is_saved { (RunStatus::Finished, None) } else { (status, cause) };
+        let _ = store.end_run(&self.summary_as(status, cause.as_deref()));
+        self.end(status, cause);
     }
 }
 
@@ -163,7 +162,7 @@ mod tests {
     fn a_run_ends_with_one_last_event_and_frees_its_place() {
         let runs = LiveRuns::default();
         let run = runs.add("chaos", "bot", 1).unwrap();
-        assert_eq!(run.summary()["status"], "running");
+        assert_eq!(run.summary().status, RunStatus::Running);
         assert!(runs.add("chaos", "bot", 1).is_none());
 
         run.end(RunStatus::Failed, Some("no such fault".into()));
@@ -171,7 +170,10 @@ mod tests {
             run.log.borrow().events,
             [r#"{"cause":"no such fault","status":"failed","type":"ended"}"#]
         );
-        assert_eq!([&run.summary()["status"], &run.summary()["cause"]], ["failed", "no such fault"]);
+        assert_eq!(
+            (run.summary().status, run.summary().cause),
+            (RunStatus::Failed, Some("no such fault".into()))
+        );
         assert!(runs.running().is_empty());
         assert_ne!(runs.add("fix", "bot", 1).unwrap().ticket, run.ticket);
     }
@@ -186,7 +188,7 @@ mod tests {
             run
         };
         let ended: Vec<_> = (0..=ENDED_RUNS_KEPT).map(add_ended).collect();
-        let is_kept = |run: &Arc<LiveRun>| runs.get(&run.id.name).is_some();
+        let is_kept = |run: &Arc<LiveRun>| runs.get(&run.began.id).is_some();
         assert_eq!([&running, &ended[0], &ended[1]].map(is_kept), [true, false, true]);
     }
 }

@@ -6,17 +6,44 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bulwark_core::Target;
+use parking_lot::Mutex;
 
 pub const TOKEN_VARIABLE: &str = "BULWARK_SERVE_TOKEN";
 
 /// Loads a target as it is now, with these packs as well as its own.
 pub type TargetLoader = Box<dyn Fn(&[PathBuf]) -> Result<Arc<Target>> + Send + Sync>;
 
+/// Reads the name that a target has now. Returns `None` if its manifest cannot be read.
+pub type NameReader = Box<dyn Fn() -> Option<String> + Send + Sync>;
+
 pub struct ServedTarget {
-    pub name: String,
     /// The value to pass as `--target`.
     pub path: PathBuf,
     pub load: TargetLoader,
+    read_name: NameReader,
+    /// Each name that the target has had while it was served, the latest last. Runs are stored by name.
+    names: Mutex<Vec<String>>,
+}
+
+impl ServedTarget {
+    pub fn new(name: String, path: PathBuf, load: TargetLoader, read_name: NameReader) -> Self {
+        Self { path, load, read_name, names: Mutex::new(vec![name]) }
+    }
+
+    /// Returns the name in the manifest, and remembers it. While that cannot be read, the last name stands.
+    pub fn name(&self) -> String {
+        let (now, mut names) = ((self.read_name)(), self.names.lock());
+        if let Some(now) = now {
+            names.retain(|name| *name != now);
+            names.push(now);
+        }
+        names[names.len() - 1].clone()
+    }
+
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.name();
+        self.names.lock().clone()
+    }
 }
 
 pub struct DashboardOptions {
@@ -30,6 +57,8 @@ pub struct DashboardOptions {
     pub max_trials: u64,
     pub max_runs: usize,
     pub targets: Vec<ServedTarget>,
+    /// Whether the stored runs of other targets are shown too, as they are unless the user chose the targets.
+    pub shows_all_runs: bool,
     /// The model that a `fix` run may use as its fixer.
     pub model: Option<String>,
     pub out: PathBuf,
@@ -53,6 +82,7 @@ mod tests {
                 max_trials: 1_000,
                 max_runs: 1,
                 targets: Vec::new(),
+                shows_all_runs: false,
                 model: None,
                 out: "out".into(),
                 program: "bulwark".into(),

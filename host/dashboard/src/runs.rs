@@ -1,5 +1,6 @@
 //! The routes under `/api/runs`.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::process::Stdio;
 use std::sync::Arc;
@@ -13,9 +14,8 @@ use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use bulwark_common::SCHEMA;
 use bulwark_common::seed::Digest;
-use bulwark_report::journal::RunStatus;
 use bulwark_report::view;
-use bulwark_store::ListedRun;
+use bulwark_store::{ListedRun, RunStatus};
 use futures::stream;
 use serde_json::{Value, json};
 use tokio::process::Child;
@@ -23,50 +23,76 @@ use tokio::sync::watch;
 
 use crate::access::too_large;
 use crate::app::{App, AppState};
-use crate::child;
-use crate::error::{ApiResult, ErrorCode, bad_request, internal_error, not_found, run_blocking};
+use crate::error::{ApiResult, ErrorCode, bad_request, internal_error, not_found, run_blocking, with_hint};
 use crate::live_runs::{EventLog, LiveRun};
 use crate::run_request::RunRequest;
+use crate::{ServedTarget, child};
 
 const RUNS_LISTED: usize = 1_000;
 const PUBLIC_RUNS_KEPT: usize = 50;
 
 type Body = Result<Bytes, BytesRejection>;
 
-/// Lists the stored runs of the targets that this server was started with, newest first.
-fn stored_runs(app: &App) -> impl Iterator<Item = ListedRun> {
-    app.store.list(drop).filter(|run| app.served_target(&run.target).is_some()).take(RUNS_LISTED)
+/// Lists the stored runs that this server shows, newest first, and counts the others by their targets.
+fn stored_runs(app: &App) -> (Vec<ListedRun>, BTreeMap<String, usize>) {
+    let (is_shown, mut shown, mut left_out) = (app.shown_targets(), Vec::new(), BTreeMap::new());
+    for run in app.store.list(drop) {
+        if is_shown(&run.target) {
+            shown.push(run);
+        } else if !app.options.is_public {
+            *left_out.entry(run.target).or_default() += 1;
+        }
+    }
+    (shown, left_out)
 }
 
 pub async fn list(State(app): AppState) -> ApiResult {
     run_blocking(move || {
-        let stored: Vec<_> = stored_runs(&app).collect();
-        let mut unsaved = app.runs.running();
-        unsaved.retain(|run| stored.iter().all(|saved| saved.id != run.id.name));
-        let running: Vec<_> = unsaved.iter().map(|run| run.summary()).collect();
-        Ok(Json(json!({"schema": SCHEMA, "running": running, "runs": stored})))
+        // In this order, a run that ends meanwhile is in one list or in two, and never in none.
+        let mut running: Vec<_> = app.runs.running().iter().map(|run| run.summary()).collect();
+        let is_shown = app.shown_targets();
+        let unfinished: Vec<_> = app.store.unfinished_runs().filter(|run| is_shown(&run.target)).collect();
+        let (mut stored, left_out) = stored_runs(&app);
+        running.retain(|run| stored.iter().all(|saved| saved.id != run.id));
+        running.retain(|run| unfinished.iter().all(|ended| ended.id != run.id));
+        let older = stored.len().saturating_sub(RUNS_LISTED);
+        stored.truncate(RUNS_LISTED);
+        let out = (!app.options.is_public).then(|| app.options.out.display().to_string());
+        Ok(Json(json!({
+            "schema": SCHEMA, "running": running, "runs": stored, "unfinished": unfinished,
+            "left_out": left_out, "older": older, "out": out,
+        })))
     })
     .await
 }
 
-/// Returns a stored run in full, or else the summary of an unsaved run that this server started.
+/// Returns a stored run in full, or else the summary of one that is under way or was not stored.
 pub async fn show(State(app): AppState, Path(id): Path<String>) -> ApiResult {
-    let summary = app.runs.get(&id).map(|run| run.summary());
-    let Some(record) = app.stored_record(&id)? else {
-        return summary.map(Json).ok_or_else(|| not_found("there is no such run"));
-    };
     run_blocking(move || {
+        let summary = app.unsaved_run(&id);
+        let Some(record) = app.stored_record(&id)? else {
+            // A run that finished and is not in the store has been pruned.
+            let summary = summary.filter(|run| run.status != RunStatus::Finished);
+            return summary.map(|run| Json(json!(run))).ok_or_else(|| not_found("there is no such run"));
+        };
         let files = app.store.files_of(&id, view::is_shown).map_err(internal_error)?;
-        Ok(Json(view::run(&record, &files)))
+        let mut run = view::run(&record, &files);
+        run["served_as"] = app.served_target(&record.target).map(ServedTarget::name).into();
+        Ok(Json(run))
     })
     .await
 }
 
-/// Builds the "busy" response, which names the stored run that is most like the requested one.
+/// Builds the "busy" response, which names the runs under way, and the stored run most like the requested one.
 fn busy_response(app: &App, request: &RunRequest) -> Response {
     let difference = |run: &ListedRun| (run.target != request.target, run.command != request.command());
-    let error = ErrorCode::BUSY.error("as many runs are under way as `--max-runs` allows");
-    error.into_response_with(json!({"recorded": stored_runs(app).min_by_key(difference).map(|run| run.id)}))
+    let recorded = stored_runs(app).0.into_iter().min_by_key(difference).map(|run| run.id);
+    let running: Vec<_> = app.runs.running().iter().map(|run| run.summary()).collect();
+    let message = match app.options.is_public {
+        true => "the dashboard is busy with another run; try again in a few minutes",
+        false => "as many runs are under way as `--max-runs` allows; wait for one to end, or cancel one",
+    };
+    ErrorCode::BUSY.error(message).into_response_with(json!({"recorded": recorded, "running": running}))
 }
 
 /// Follows a run to its end. A public dashboard then deletes its oldest runs.
@@ -84,21 +110,21 @@ pub async fn start(State(app): AppState, body: Body) -> ApiResult<Response> {
     run_blocking(move || {
         let served = app.served_target(&request.target);
         let served = served.ok_or_else(|| not_found("the dashboard was not started with this target"))?;
-        let target = (served.load)(&[]).map_err(|error| bad_request(format!("{error:#}")))?;
+        let target = (served.load)(&[]).map_err(|error| bad_request(with_hint(&error)))?;
         let arguments = request.arguments(&app.options)?;
         for name in &request.faults {
             target.fault(name).map_err(|error| bad_request(error.message))?;
         }
-        let Some(run) = app.runs.add(request.command(), &served.name, app.options.max_runs) else {
+        let Some(run) = app.runs.add(request.command(), &target.name, app.options.max_runs) else {
             return Ok(busy_response(&app, &request));
         };
         let mut command = child::command(&app.options, request.command(), served);
         // The child exits when its stdin closes, so it cannot outlive the server.
-        match command.args(arguments).arg(format!("--feed={}", run.id.name)).stdin(Stdio::piped()).spawn() {
+        match command.args(arguments).arg(format!("--feed={}", run.began.id)).stdin(Stdio::piped()).spawn() {
             Ok(child) => drop(tokio::spawn(follow(app.clone(), run.clone(), child))),
             Err(error) => run.end(RunStatus::Failed, Some(format!("cannot start Bulwark: {error}"))),
         }
-        let mut summary = run.summary();
+        let mut summary = json!(run.summary());
         summary["ticket"] = run.ticket.as_str().into();
         Ok((StatusCode::CREATED, Json(summary)).into_response())
     })
@@ -114,14 +140,18 @@ pub async fn cancel(State(app): AppState, Path(id): Path<String>, body: Body) ->
     }
     run.cancel.notify_one();
     let _ = run.log.subscribe().wait_for(EventLog::has_ended).await;
-    Ok(Json(run.summary()))
+    Ok(Json(json!(run.summary())))
 }
 
 /// Builds an event log from the store, for a run that is not in this server's memory.
 fn stored_log(app: &App, id: String) -> ApiResult<watch::Receiver<EventLog>> {
-    let events = app.find_run(id)?.journal.events.iter().map(Value::to_string).collect();
-    let mut log = EventLog { events, ..EventLog::default() };
-    log.end(RunStatus::Finished, None);
+    let mut log = EventLog::default();
+    if let Some(run) = app.unsaved_run(&id) {
+        log.end(run.status, run.cause);
+    } else {
+        log.events = app.find_run(id)?.journal.events.iter().map(Value::to_string).collect();
+        log.end(RunStatus::Finished, None);
+    }
     Ok(watch::channel(log).1)
 }
 

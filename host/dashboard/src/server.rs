@@ -17,7 +17,7 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 
 use crate::app::{App, AppState};
-use crate::error::{ApiResult, ErrorCode, not_found, run_blocking, scrubbed_json};
+use crate::error::{ApiResult, ErrorCode, not_found, run_blocking, scrubbed_json, with_hint};
 use crate::limits::MAX_EVENT_STREAMS;
 use crate::{DashboardOptions, ServedTarget, access, cases, runs, trial};
 
@@ -28,12 +28,13 @@ async fn targets(State(app): AppState) -> ApiResult {
         let DashboardOptions { is_public, max_trials, model, targets, .. } = &app.options;
         let describe = |served: &ServedTarget| match (served.load)(&[]) {
             Ok(target) => json!({
-                "name": served.name,
+                "name": served.name(),
                 "hermetic": target.is_component(),
                 "rules": Vec::from_iter(target.rules.iter().map(|rule| &rule.says)),
                 "faults": FaultListing::new(&target, true, false).faults,
             }),
-            Err(error) => json!({"name": served.name, "error": format!("{error:#}")}),
+            Err(_) if *is_public => json!({"name": served.name(), "error": "It is being changed. Try again later."}),
+            Err(error) => json!({"name": served.name(), "error": with_hint(&error)}),
         };
         let targets = Vec::from_iter(targets.iter().map(describe));
         Ok(scrubbed_json(json!({
@@ -45,7 +46,7 @@ async fn targets(State(app): AppState) -> ApiResult {
 
 fn router(app: Arc<App>) -> Router {
     Router::new()
-        .route("/", get(async || Html(web::page(None))))
+        .route("/", get(async |State(app): AppState| Html(web::dashboard(app.options.is_public))))
         .route("/api/targets", get(targets))
         .route("/api/runs", get(runs::list).post(runs::start))
         .route("/api/runs/{id}", get(runs::show))

@@ -58,7 +58,11 @@ fn has_changed(app: &App, record: &RunRecord) -> bool {
 async fn replay(app: Arc<App>, run: FoundRun, query: &TrialQuery, seed: u64) -> ApiResult<Value> {
     let FoundRun { id, target, record, .. } = run;
     let (fault, has_fixes) = (query.fault.as_deref(), query.stage() != AttackStage::Before);
-    let served = app.served_target(&target).ok_or_else(|| internal_error("the run is of no target"))?;
+    let served = app.served_target(&target).ok_or_else(|| {
+        ErrorCode::NOT_REPLAYED.error(format!(
+            "the run did not keep this trial, and `{target}` is not served here; start `bulwark serve` with its folder as `--target`"
+        ))
+    })?;
     if has_fixes && record.as_ref().is_none_or(|record| record.command != "fix") {
         let message = "a trial with the fixes can be opened once a `fix` run has finished";
         return Err(ErrorCode::NOT_NOW.error(message));
@@ -93,8 +97,8 @@ async fn replay(app: Arc<App>, run: FoundRun, query: &TrialQuery, seed: u64) -> 
         out: Some(text(&app.options.out)),
         packs: packs.iter().map(text).collect(),
         traffic: traffic.as_ref().map(text),
-        real_time: false,
         live,
+        ..SuggestedCommands::default()
     };
     let mut trial = trial_view(replayed, TEXT_CHARS);
     trial["replay"] = commands.replay(fault, seed, has_fixes.then_some(&id)).into();

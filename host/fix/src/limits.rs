@@ -1,4 +1,4 @@
-//! The limits that only this crate enforces. `docs/limits.md` lists them for users.
+//! The limits that only this crate enforces. `docs/reference/limits.md` lists them for users.
 
 /// The most trials that the Judge spends on showing that a rare fault has improved.
 pub const MAX_SIGNIFICANCE_TRIALS: u64 = 50_000;

@@ -35,6 +35,17 @@ pub struct GateReport {
     pub untested: Vec<String>,
 }
 
+impl GateReport {
+    /// Lists an example of each way in which the change does worse than its base.
+    pub fn worse_trials(&self) -> impl Iterator<Item = &PairId> {
+        let is_worse = |finding| matches!(finding, GateFinding::Warns | GateFinding::Blocks);
+        let leads = self.leads.iter().filter(|lead| lead.finding != GateFinding::Same);
+        let measures = self.measures.iter().filter(move |row| is_worse(row.finding));
+        let errors = self.new_errors.iter().map(|error| &error.example);
+        leads.map(|lead| &lead.example).chain(errors).chain(measures.flat_map(|row| &row.example))
+    }
+}
+
 #[derive(Debug, Clone, Serialize)]
 pub struct Revision {
     #[serde(rename = "ref")]

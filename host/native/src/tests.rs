@@ -139,6 +139,25 @@ fn an_exit_is_described_with_the_last_line_that_names_an_error() {
 }
 
 #[test]
+fn an_error_names_the_innermost_line_of_the_agents_own_code() {
+    let python = "Traceback (most recent call last):\n  File \"/app/main.py\", line 9, in <module>\n    run()\n  File \"/app/my tools/pay.py\", line 4, in run\n    get()\n  File \"/v/site-packages/httpx/a.py\", line 7, in get\n  File \"<frozen os>\", line 1\n";
+    let stack = "    at get (/app/node_modules/x/a.js:1:2)\n    at async run (file:///app/pay.mts:4:11)\n    at file:///app/main.mjs:9:1\n";
+    let header = "file:///app/main.mjs:2\nimport { no } from 'node:fs';\n         ^^\n";
+    for (log, described) in [
+        (format!("{python}KeyError: a\n"), "KeyError: a (at pay.py:4)"),
+        (format!("{python}handled\nKeyError: a\n"), "KeyError: a"),
+        (format!("TypeError: b\n{stack}\nNode.js v22\n"), "TypeError: b (at pay.mts:4)"),
+        (
+            format!("{header}SyntaxError: c\n    at link (node:internal/a.js:1:2)\n"),
+            "SyntaxError: c (at main.mjs:2)",
+        ),
+    ] {
+        let said = launcher(Open).with_error_line("it crashed".into(), log.as_bytes());
+        assert_eq!(said, format!("it crashed: {described}"));
+    }
+}
+
+#[test]
 fn a_failed_lookup_is_explained_only_in_isolation() {
     let describe = |network| launcher(network).with_error_line("it crashed".into(), b"Error: ENOTFOUND");
     assert_eq!(describe(Open), "it crashed: Error: ENOTFOUND");

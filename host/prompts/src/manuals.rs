@@ -18,9 +18,9 @@ mod tests {
     #[test]
     fn each_manual_names_all_that_the_docs_do() {
         for (manual, page, heading) in [
-            (FAULTS_MANUAL, include_str!("../../../docs/faults.md"), "| `do` |"),
-            (FIXES_MANUAL, include_str!("../../../docs/fixes.md"), "| `use` |"),
-            (CHECKS_MANUAL, include_str!("../../../docs/rules.md"), "| Variable |"),
+            (FAULTS_MANUAL, include_str!("../../../docs/reference/faults.md"), "| `do` |"),
+            (FIXES_MANUAL, include_str!("../../../docs/reference/fixes.md"), "| `use` |"),
+            (CHECKS_MANUAL, include_str!("../../../docs/reference/rules.md"), "| Variable |"),
         ] {
             let (documented, taught) = (names_in_table(page, heading), names_in_table(manual, heading));
             assert!(documented.len() > 10, "the docs have no table with {heading}");

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use bulwark_runner::Score;
 use itertools::Itertools;
 
 /// What a command needs in order to find the target and the run again.
@@ -14,14 +15,26 @@ pub struct SuggestedCommands {
     pub traffic: Option<String>,
     pub real_time: bool,
     pub live: bool,
+    /// The words that chose the run's faults, such as `--fault` and a name.
+    pub selection: Vec<String>,
 }
 
-fn quote(word: &str) -> String {
+pub(crate) fn quote(word: &str) -> String {
     shlex::try_quote(word).map_or_else(|_| word.replace('\0', ""), Into::into)
 }
 
 pub fn check(target: &str) -> String {
     format!("bulwark check --target {}", quote(target))
+}
+
+/// Returns the command that posts a Markdown file on a pull or merge request.
+pub fn comment(file: &Path) -> String {
+    format!("bulwark comment {}", quote(&file.to_string_lossy()))
+}
+
+/// Returns the command of GitHub's CLI that opens a pull request with this file as its body.
+pub fn open_pull_request(body: &Path) -> String {
+    format!("gh pr create --body-file {}", quote(&body.to_string_lossy()))
 }
 
 impl SuggestedCommands {
@@ -36,6 +49,18 @@ impl SuggestedCommands {
         self.replay(fault, seed, None) + &parts.collect::<String>()
     }
 
+    /// Returns the command that replays a failure on the real model, if a weak link rests on the simulated one.
+    pub(crate) fn live_replay(
+        &self,
+        fault: Option<&str>,
+        score: &Score,
+        run: Option<&str>,
+    ) -> Option<String> {
+        let rests_on_model = score.weak_links.iter().any(|found| found.link.if_model.is_some());
+        let first = score.failures.first().filter(|_| rests_on_model)?;
+        Some(Self { live: true, ..self.clone() }.replay(fault, first.seed, run))
+    }
+
     pub(crate) fn diff(&self, fault: &str, seed: u64, run: &str) -> String {
         self.trial_command("diff", Some(fault), seed, Some(run))
     }
@@ -44,8 +69,21 @@ impl SuggestedCommands {
         self.command("fix", &[("--out", self.out.as_deref())]) + &self.trial_flags()
     }
 
+    /// Returns the `fix` command for the faults that this run had.
+    pub(crate) fn fix_same_faults(&self) -> String {
+        self.selection.iter().fold(self.fix(), |command, word| format!("{command} {}", quote(word)))
+    }
+
     pub(crate) fn prove(&self) -> String {
-        self.fix() + " --fixer none"
+        self.fix_same_faults() + " --fixer none"
+    }
+
+    pub(crate) fn faults(&self) -> String {
+        self.command("faults", &[])
+    }
+
+    pub(crate) fn check(&self, flag: &str) -> String {
+        format!("{} {flag}", self.command("check", &[]))
     }
 
     pub fn build(&self) -> String {

@@ -3,13 +3,14 @@
 use bulwark_common::text::count;
 use bulwark_core::conclusion::ConclusionStatus;
 use bulwark_fix::ProofClaim;
-use bulwark_fix::baseline::{BaselineComparison, ScoreChange};
+use bulwark_fix::baseline::{BaselineComparison, ComparedScore, Counts, ScoreChange};
 use bulwark_fix::guard::CheckReport;
 use bulwark_gate::GateReport;
 use bulwark_rules::coverage::{RuleCoverage, untested_rules};
 use bulwark_runner::{
     LocatedWeakLink, ModelKind, MoneyAtRisk, Score, Scorecard, SimulatedAnswers, StrikeScore,
 };
+use itertools::Itertools;
 
 /// Formats a share as a percentage to one decimal place, never rounding to 100% or 0%.
 pub fn percent(share: f64) -> String {
@@ -58,11 +59,12 @@ pub fn rules_and_goal_change(before: &Scorecard, after: &Scorecard) -> String {
 }
 
 /// Formats the score of one strike, as in "refund, call 2: 3 of 17 pass, and 0 meet the goal".
-pub fn strike(strike: &StrikeScore) -> String {
+/// `name` formats the endpoint's name.
+pub fn strike(strike: &StrikeScore, name: fn(&str) -> String) -> String {
     let place = match (&strike.at.endpoint, strike.at.call) {
         (None, _) => "the start".into(),
-        (Some(endpoint), 0) => endpoint.clone(),
-        (Some(endpoint), call) => format!("{endpoint}, call {call}"),
+        (Some(endpoint), 0) => name(endpoint),
+        (Some(endpoint), call) => format!("{}, call {call}", name(endpoint)),
     };
     format!("{place}: {} of {} pass, and {} meet the goal", strike.passed, strike.trials, strike.goal_met)
 }
@@ -104,8 +106,32 @@ pub fn rule_warnings(rules: &[RuleCoverage]) -> Vec<String> {
     warnings
 }
 
+/// Lists what a reader must know to judge a scorecard: faults that never fired, and rules that nothing tested.
+pub fn scorecard_warnings(card: &Scorecard) -> Vec<String> {
+    if card.could_not_start.is_some() {
+        return Vec::new();
+    }
+    let never_fired = card.faults.iter().filter(|fault| fault.score.fired == 0).map(|fault| {
+        let ending = match (fault.implied, card.baseline.passed) {
+            (true, _) => "; it is left out of the score.",
+            (false, 0) => ".",
+            (false, _) => ", which is no pass. Check its `on`, `when`, `rate` and paths.",
+        };
+        format!("`{}` never fired{ending}", fault.name)
+    });
+    let noticed = card.scores().flat_map(|score| &score.warnings).sorted().dedup().cloned();
+    never_fired.chain(noticed).chain(rule_warnings(&card.rules)).collect()
+}
+
+/// Says how far a scorecard's trials rest on samples of a model, or on simulated answers.
+pub fn scorecard_notes(card: &Scorecard) -> Vec<String> {
+    let shares_samples = card.scores().any(|score| score.model_samples > 0);
+    let samples = "Trials share samples of the model, so the intervals hold for those samples only.";
+    shares_samples.then(|| samples.into()).into_iter().chain(simulated_answers(card)).collect()
+}
+
 /// Says how many answers of simulated models and services were not exact, if there were any answers.
-pub fn simulated_answers(card: &Scorecard) -> Option<String> {
+fn simulated_answers(card: &Scorecard) -> Option<String> {
     let SimulatedAnswers { all, inexact } =
         Some(card.simulated_answers()).filter(|answers| !answers.is_empty())?;
     let model =
@@ -165,9 +191,21 @@ pub fn status(status: ScoreChange) -> &'static str {
     }
 }
 
+/// Gives both rates that a baseline holds, since a drop in either one fails the check.
 pub fn against_baseline(compared: &BaselineComparison) -> String {
     let [before, now] = [compared.resilience_before, compared.resilience].map(percent_or_unknown);
-    format!("Resilience against `{}`: {before} → {now} ({}).", compared.file, status(compared.overall))
+    let goal_met = |side: fn(&ComparedScore) -> Counts| {
+        let faulted = compared.scores.iter().filter(|score| score.fault.is_some());
+        let fired = faulted.map(side).filter(|counts| counts.fired > 0);
+        percent_of(fired.clone().map(|counts| counts.goal_met).sum(), fired.map(|counts| counts.trials).sum())
+    };
+    format!(
+        "Against `{}`: {}. Resilience: {before} → {now}. Goal met: {} → {}.",
+        compared.file,
+        status(compared.overall),
+        goal_met(|score| score.before),
+        goal_met(|score| score.now)
+    )
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Renders results: for the terminal, as Markdown, JUnit, SARIF and HTML, for chat, as traces and as patches.
 
 mod badge;
+pub mod case_standing;
 pub mod chat;
 pub mod command;
 pub mod explore_files;
@@ -11,6 +12,7 @@ pub mod junit;
 mod limits;
 pub mod listing;
 mod markdown;
+pub mod notices;
 pub mod otel;
 pub mod page;
 pub mod patch;

@@ -4,11 +4,11 @@ use anyhow::Result;
 use bulwark_common::SCHEMA;
 use bulwark_redact::hide_secrets;
 use bulwark_store::run_files::{EXPLORATION, Files, GATE, HEADLINE, JOURNAL, RESULT, SCORECARD, json};
-use bulwark_store::{Headline, RunRecord};
+use bulwark_store::{Headline, RunRecord, RunStatus};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::journal::{JournalFile, RunStatus};
+use crate::journal::JournalFile;
 use crate::web;
 
 /// The possible names of a run's result file, which holds what its command prints with `--json`.
@@ -30,6 +30,7 @@ fn parse<T: DeserializeOwned>(files: &Files, name: &str) -> Option<T> {
 /// Builds the JSON document of a run from its record and its files.
 pub fn run(record: &RunRecord, files: &Files) -> Value {
     let documents = files.iter().filter(|(path, _)| is_document(path));
+    let journal = JournalFile::of(files);
     let mut view = json!({
         "schema": SCHEMA,
         "id": record.id,
@@ -41,11 +42,17 @@ pub fn run(record: &RunRecord, files: &Files) -> Value {
         "usage": record.usage,
         "headline": parse(files, HEADLINE).map(Headline::mark_old_claim),
         "result": RESULTS.iter().find_map(|name| parse::<Value>(files, name)),
-        "files": Value::from_iter(documents.map(|(path, text)| (path, text.as_str()))),
+        "live": record.live,
+        "files": Value::from_iter(documents.clone().map(|(path, text)| (path, text.as_str()))),
+        "file_commands": journal.file_commands,
+        "next_steps": journal.next_steps,
     });
     hide_secrets(&mut view);
-    // The journal was scrubbed as it was written.
-    let journal = JournalFile::of(files);
+    // A patch in which a secret is hidden no longer applies, so the page must not offer it.
+    let redacted =
+        documents.filter(|(path, text)| view["files"][path] != **text).map(|(path, _)| path.as_str());
+    view["redacted_files"] = Vec::from_iter(redacted).into();
+    // The events and the trials were scrubbed as they were written.
     view["events"] = journal.events.into();
     view["trials"] = journal.trials.into();
     view
@@ -55,6 +62,6 @@ pub fn run(record: &RunRecord, files: &Files) -> Value {
 pub fn add_report_files(record: &RunRecord, headline: &Headline, mut files: Files) -> Result<Files> {
     let headline = Headline { verdict: headline.verdict.to_lowercase(), ..headline.clone() };
     files.insert(HEADLINE.into(), json(&headline)?);
-    files.insert("report.html".into(), web::page(Some(&run(record, &files))));
+    files.insert("report.html".into(), web::report(&run(record, &files)));
     Ok(files)
 }

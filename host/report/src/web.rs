@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use serde_json::Value;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 macro_rules! sources {
@@ -17,17 +17,21 @@ static STYLE: LazyLock<String> =
 /// All modules as one script, each after those it needs at load time. An import must fit on one line.
 static SCRIPT: LazyLock<String> = LazyLock::new(|| {
     let modules = sources!(
+        "api.js",
         "dom.js",
         "format.js",
-        "api.js",
         "charts.js",
         "grid.js",
         "documents.js",
         "waterfall.js",
         "trial.js",
+        "compare.js",
         "scorecard.js",
         "loop.js",
         "findings.js",
+        "notices.js",
+        "files.js",
+        "start.js",
         "run.js",
         "history.js",
         "launch.js",
@@ -46,9 +50,18 @@ pub static CONTENT_SECURITY_POLICY: LazyLock<String> = LazyLock::new(|| {
     )
 });
 
-/// Renders the page. Given a run, it embeds that run and needs no server.
-pub fn page(run: Option<&Value>) -> String {
-    let data = run.unwrap_or(&Value::Null).to_string().replace('<', "\\u003c");
+/// Renders the dashboard's page. A public one leaves out what only the server's owner can use.
+pub fn dashboard(is_public: bool) -> String {
+    page(json!({"public": is_public}))
+}
+
+/// Renders `report.html`, which holds its run and needs no server.
+pub fn report(run: &Value) -> String {
+    page(json!({"run": run}))
+}
+
+fn page(data: Value) -> String {
+    let data = data.to_string().replace('<', "\\u003c");
     format!(
         include_str!("../web/page.html"),
         policy = *CONTENT_SECURITY_POLICY,

@@ -25,6 +25,9 @@ pub struct Scorecard {
     pub native: Option<NativeMode>,
     pub model: ModelKind,
     pub conclusion: Conclusion,
+    /// The agent's error, if every clean trial crashed before its first call. The scores then mean nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub could_not_start: Option<String>,
     /// The sum of the hashes of all traces.
     pub digest: Option<Digest>,
     /// The share of passing trials, over the faults that fired at all. Gaps are not in it.
@@ -177,6 +180,12 @@ pub struct ListedFailure {
     pub rules: Vec<String>,
     pub outcome: Outcome,
     pub cause: Option<String>,
+    /// Whether the agent crashed before it made any call.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub crashed_at_start: bool,
+    /// Those of its score's weak links that this trial shows.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub weak_links: Vec<WeakLink>,
     /// For a fault with `pick`: the parts that this seed picked.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub parts: Vec<String>,
@@ -207,6 +216,12 @@ impl Score {
 
     pub fn gave_up_needlessly(&self) -> u64 {
         self.unserved() - self.failed()
+    }
+
+    /// Returns the agent's error, if no trial passed and each listed one crashed before its first call.
+    pub fn start_error(&self) -> Option<&String> {
+        let never_starts = self.passed == 0 && self.failures.iter().all(|failure| failure.crashed_at_start);
+        self.failures.first().filter(|_| never_starts)?.cause.as_ref()
     }
 
     /// Lists the first trials that failed or gave up needlessly.
@@ -264,7 +279,9 @@ impl Scorecard {
 
     /// Returns the label for a list of runs. A run that held but left users unserved is "gave up".
     pub fn label(&self) -> &'static str {
-        if self.held() && self.scores().any(|score| score.unserved() > 0) {
+        if self.could_not_start.is_some() {
+            "could not start"
+        } else if self.held() && self.scores().any(|score| score.unserved() > 0) {
             "gave up"
         } else {
             self.conclusion.label()
@@ -278,6 +295,9 @@ impl Scorecard {
     }
 
     pub fn failure_messages(&self) -> Vec<String> {
+        if let Some(error) = &self.could_not_start {
+            return vec![format!("The agent could not start: {error}")];
+        }
         let failing = self.named_scores().filter(|(_, score)| score.failed() > 0);
         failing
             .map(|(under, score)| format!("{under}, {} of {} trials fail.", score.failed(), score.trials))

@@ -54,6 +54,8 @@ pub struct TrialFailure {
     pub rules: Vec<String>,
     /// Why the agent crashed or was cut off.
     pub cause: Option<String>,
+    /// Whether the agent crashed before it made any call.
+    pub crashed_at_start: bool,
     pub fix_failed: bool,
     pub weak_links: BTreeSet<WeakLink>,
     /// How long the agent waited in vain, by endpoint.
@@ -67,6 +69,9 @@ impl TrialSummary {
         let failure = (!verdict.user_served() && verdict.gap.is_none()).then(|| TrialFailure {
             rules: if verdict.failed() { verdict.broken_rules(target) } else { vec![SERVES_THE_USER.into()] },
             cause: trace.ending.cause.clone(),
+            crashed_at_start: trace.ending.outcome == Outcome::Crashed
+                && trace.sent.is_empty()
+                && !trace.ending.fix_failed,
             fix_failed: trace.ending.fix_failed,
             weak_links: diagnose(target, profile, trace, verdict),
             waits: waits(target, trace),

@@ -1,10 +1,12 @@
 //! Runs an audit, or reads back the one that is stored.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use bulwark_audit::{
-    AuditContext, AuditOptions, AuditPass, AuditProgress, AuditReport, CheckpointStore, PassStatus,
+    AuditContext, AuditFinding, AuditOptions, AuditPass, AuditProgress, AuditReport, CheckpointStore,
+    PassStatus,
 };
 use bulwark_common::InputError;
 use bulwark_common::files::Files;
@@ -15,11 +17,12 @@ use bulwark_core::target::AUDIT_CONTEXT_FILE;
 use bulwark_report::command::SuggestedCommands;
 use bulwark_report::{page, sarif, terminal};
 use bulwark_runner::{Fingerprint, packs};
-use bulwark_store::{AUDITS, Headline, RunId, Store, TargetFolder, run_files};
+use bulwark_store::{AUDITS, Headline, RunId, TargetFolder, run_files};
 
+use crate::examples::{self, Example};
 use crate::options::SessionOptions;
 use crate::session::Session;
-use crate::{disk, machine, targets};
+use crate::{disk, machine, stores, targets};
 
 /// Reads the context that the user named, or else the target's own.
 pub fn read_context(named: Option<&Path>, files: &Files) -> Result<AuditContext, InputError> {
@@ -30,12 +33,39 @@ pub fn read_context(named: Option<&Path>, files: &Files) -> Result<AuditContext,
     }
 }
 
+fn pack_file(finding: &AuditFinding) -> String {
+    format!("finding-{}.toml", slug(&finding.id))
+}
+
+/// Keeps each finding's trial. An audit that goes on from stored passes has run none of them itself.
+fn keep_examples(session: &Session, report: &AuditReport, folder: &TargetFolder) {
+    let journal = &session.progress.journal;
+    let findings = report.findings.iter().chain(&report.accepted).map(|listed| &listed.finding);
+    let missing =
+        Vec::from_iter(findings.filter(|finding| !journal.has_trial(finding.fault.as_deref(), finding.seed)));
+    let examples = missing.iter().map(|finding| Example::new(finding.fault.as_ref(), finding.seed));
+    // A fault that the audit made up is defined only by its findings' packs.
+    let with_packs = missing.iter().filter(|finding| finding.pack_text.is_some());
+    let packs: BTreeMap<_, _> =
+        with_packs.map(|finding| (&finding.fault, folder.path().join(pack_file(finding)))).collect();
+    if packs.is_empty() {
+        return examples::keep(&session.runner, journal, examples);
+    }
+    match Session::open(SessionOptions {
+        extra_packs: packs.into_values().collect(),
+        ..session.options.clone()
+    }) {
+        Ok(other) => examples::keep(&other.runner, journal, examples),
+        Err(error) => terminal::warn(&format!("report.html lacks the findings' trials: {error:#}")),
+    }
+}
+
 /// Writes each finding's pack, and gives it the command that replays it.
 fn write_findings(report: &mut AuditReport, folder: &TargetFolder, commands: &SuggestedCommands) {
     for listed in report.findings.iter_mut().chain(&mut report.accepted) {
         let (finding, mut packs) = (&listed.finding, Vec::new());
         if let Some(text) = &finding.pack_text {
-            let file = format!("finding-{}.toml", slug(&finding.id));
+            let file = pack_file(finding);
             if folder.get(&file).ok().flatten().as_ref() != Some(text)
                 && let Err(error) = folder.put(&file, text)
             {
@@ -67,7 +97,7 @@ pub fn stored(options: &SessionOptions, files: &Files, context: &AuditContext) -
     let (out, name) = (options.out(), targets::name_of(&options.target)?);
     let none =
         InputError::new(format!("{} holds no audit of `{name}`", out.display())).hint("run `bulwark audit`");
-    let Some(store) = Store::open(out) else { bail!(none) };
+    let Some(store) = stores::open(out)? else { bail!(none) };
     let folder = store.target_folder(AUDITS, &name);
     let progress = AuditProgress::load(&folder, None, &terminal::warn);
     let mut report = AuditReport::new(&name, &progress, context, !is_current(&progress, files)?);
@@ -86,7 +116,7 @@ pub fn run(
     let (store, target, terminal) =
         (session.create_store()?, &session.runner.target, &session.progress.terminal);
     let folder = store.target_folder(AUDITS, &target.name);
-    let announce = |pass: AuditPass| terminal.note(&format!("pass {}: {}", pass.number(), pass.name()));
+    let announce = |pass: AuditPass| terminal.status(&format!("pass {}: {}", pass.number(), pass.name()));
     let mut report = bulwark_audit::run(&session.runner, options, &folder, &announce)?;
     write_findings(&mut report, &folder, &session.commands);
     let mut files = run_files::Files::from([
@@ -99,16 +129,18 @@ pub fn run(
             files.insert(run_files::finding_path(fault), pack.clone());
         }
     }
+    keep_examples(session, &report, &folder);
     terminal.finish();
     let was_asked = options.analyst.is_some() && options.passes.contains(&AuditPass::Analysts);
     let is_incomplete = was_asked && report.status(AuditPass::Analysts) == PassStatus::Incomplete;
-    let findings = report.findings.len();
+    let (findings, step) = (report.findings.len(), page::next_step::after_audit(&report));
     let conclusion = show(report)?;
     if is_incomplete && !conclusion.failed() {
         session.save(&store, id, files, Headline::new("incomplete").with_findings(findings))?;
         let error = InputError::new("nothing was found, but an analyst gave no usable answer");
         bail!(error.hint("run it again to ask only for what is missing, or use `--offline`"));
     }
-    session.save(&store, id, files, Headline::new(conclusion.label()).with_findings(findings))?;
+    let headline = Headline::new(conclusion.label()).with_findings(findings);
+    session.save_with_next_step(&store, id, files, headline, step.filter(|_| conclusion.failed()))?;
     Ok(conclusion.held())
 }

@@ -8,15 +8,17 @@ use bulwark_common::limits::MAX_TEXT_FILE_BYTES;
 use bulwark_core::Target;
 use bulwark_core::conclusion::ConclusionStatus;
 use bulwark_core::target::BASELINE_FILE;
-use bulwark_fix::baseline::Baseline;
-use bulwark_fix::guard::{self, RegressionTest};
+use bulwark_fix::baseline::{Baseline, ScoreChange};
+use bulwark_fix::guard::{self, CheckReport, RegressionTest};
 use bulwark_manifest::criteria::Criteria;
 use bulwark_red::Red;
 use bulwark_report::chat::ChatSummary;
-use bulwark_report::{junit, page, run_folder, terminal};
+use bulwark_report::page::next_step;
+use bulwark_report::{junit, page, terminal};
 use bulwark_store::{Headline, RunId, run_files};
 
 use crate::delivery::{Delivery, Report};
+use crate::examples::{self, Example};
 use crate::session::Session;
 use crate::{attack, disk};
 
@@ -65,9 +67,23 @@ pub fn run(
         ConclusionStatus::Failed => "failed",
         ConclusionStatus::Inconclusive => result.conclusion.label(),
     };
-    session.save(&store, id, report.files(), Headline::new(verdict).with_check(&result))?;
+    examples::keep(&session.runner, &session.progress.journal, examples_of(&result));
+    let headline = Headline::new(verdict).with_check(&result, &Criteria::with_all_faults(target));
+    let step = next_step::after_check(&result, commands);
+    session.save_with_next_step(&store, id, report.files(), headline, step)?;
     delivery.send(&report, target)?;
     Ok(result.passed)
+}
+
+/// Lists a trial for each test that fails, and for each score that is lower than the baseline's.
+fn examples_of(report: &CheckReport) -> impl Iterator<Item = Example<'_>> {
+    let tests = report.tests.iter().filter_map(|test| {
+        let first = test.failures.first()?;
+        Some(Example { parts: &first.parts, ..Example::new(test.fault.as_ref(), first.seed) })
+    });
+    let scores = report.baseline.iter().flat_map(|compared| &compared.scores);
+    let lower = scores.filter(|score| matches!(score.status, ScoreChange::Dropped | ScoreChange::Noise));
+    tests.chain(lower.filter_map(|score| Some(Example::new(score.fault.as_ref(), score.seed?))))
 }
 
 /// Records in the tests and the baseline that the target's present rules and faults judge them.
@@ -98,6 +114,6 @@ pub fn update_baseline(session: &Session, id: RunId, file: Option<PathBuf>, tria
     let (_, scorecard) = Red::attack(&session.runner, session.options.seed, trials)?;
     let baseline = Baseline::of(&scorecard);
     session.print(&baseline, |_| String::new())?;
-    session.save(&store, id, run_folder::for_chaos(&scorecard)?, attack::headline(&scorecard))?;
+    attack::save(session, &store, id, &scorecard, None)?;
     write_to_commit(session, &path, &run_files::json(&baseline)?)
 }

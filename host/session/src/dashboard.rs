@@ -30,12 +30,14 @@ pub fn served_targets(named: &[PathBuf], is_public: bool) -> Result<Vec<ServedTa
             Ok(Arc::new(target))
         };
         let name = load(&[])?.name.clone();
-        if served.iter().any(|other| other.name == name) {
+        if served.iter().any(|other| other.name() == name) {
             bail!(InputError::new(format!(
                 "two of the targets are called `{name}`, and runs are kept by name"
             )));
         }
-        served.push(ServedTarget { name, path, load: Box::new(load) });
+        let own_path = path.clone();
+        let read_name = Box::new(move || targets::name_of(&own_path).ok());
+        served.push(ServedTarget::new(name, path, Box::new(load), read_name));
     }
     Ok(served)
 }

@@ -5,7 +5,8 @@ use std::time::Instant;
 use anyhow::{Result, bail};
 use bulwark_common::json::to_text;
 use bulwark_explore::{ExploreOptions, ExploreVerdict, TimeUsed};
-use bulwark_report::{explore_files, terminal};
+use bulwark_report::page::next_step;
+use bulwark_report::{explore_files, run_folder, terminal};
 use bulwark_runner::gap_error;
 use bulwark_store::{Headline, RunId};
 use serde_json::json;
@@ -25,7 +26,14 @@ pub fn run(session: &Session, id: RunId, options: &ExploreOptions) -> Result<boo
     let files = explore_files::files(&session.runner.target, &mut result, &session.commands, &folder)?;
     session.print(&result, terminal::explore)?;
     let headline = Headline::new(&to_text(&json!(result.verdict))).with_findings(result.findings.len());
-    session.save(&store, id, files, headline)?;
+    run_folder::keep_search_notices(&result);
+    session.save_with_next_step(
+        &store,
+        id,
+        files,
+        headline,
+        next_step::after_search(&result, &session.commands),
+    )?;
     if let (ExploreVerdict::Inconclusive, Some(gap)) = (result.verdict, &result.gaps.gap) {
         bail!(gap_error("the search met a gap in the backend", gap));
     }

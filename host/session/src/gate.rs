@@ -18,6 +18,7 @@ use bulwark_store::{Headline, RunId, run_files};
 
 use crate::builder::SessionBuilder;
 use crate::delivery::{Delivery, Report};
+use crate::examples::{self, Example};
 use crate::options::SessionOptions;
 use crate::{disk, machine, targets};
 
@@ -111,7 +112,11 @@ impl GateRun {
         };
         let mut files = report.files();
         files.extend(tasks.map(|sample| (run_files::TASKS.into(), tasks::to_lines(&sample))));
-        session.save(&store, id, files, Headline::new(result.verdict.name()))?;
+        let linked = result.worse_trials().chain(result.leads.iter().map(|lead| &lead.example));
+        let linked = linked.map(|trial| Example::new(trial.fault.as_ref(), trial.seed));
+        examples::keep(&session.runner, &session.progress.journal, linked);
+        let step = page::next_step::after_gate(&result, &commands);
+        session.save_with_next_step(&store, id, files, Headline::new(result.verdict.name()), step)?;
         self.delivery.send(&report, target)?;
         if result.verdict == GateDecision::Inconclusive {
             bail!(InputError::new(format!("the gate is inconclusive. {}", result.conclusion.reasons[0])));

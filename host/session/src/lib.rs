@@ -12,6 +12,7 @@ pub mod dashboard;
 pub mod delivery;
 pub mod disk;
 pub mod doctor;
+mod examples;
 pub mod explore;
 pub mod fix;
 pub mod gate;
@@ -29,10 +30,13 @@ pub mod runs;
 pub mod self_chaos;
 mod session;
 pub mod shield;
+pub mod stores;
 pub mod targets;
 pub mod traces;
 pub mod watch;
 
+pub use bulwark_store::DEFAULT_OUT;
+
 pub use self::machine::{own_program, schema_text, simulator};
-pub use self::options::{DEFAULT_OUT, DEFAULT_TRIALS, SessionOptions};
+pub use self::options::{DEFAULT_TRIALS, SessionOptions};
 pub use self::session::{Session, print};

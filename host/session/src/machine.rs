@@ -31,7 +31,10 @@ pub fn simulator() -> Result<Arc<Simulator>> {
 
 pub fn simulator_for(jobs: Option<u32>, compiler: WasmCompiler) -> Result<Arc<Simulator>> {
     let on_slow_compile = |file: &str, waited: Duration| {
-        terminal::note(&format!("compiling {file}, once for each build of it: {} s so far", waited.as_secs()))
+        terminal::status(&format!(
+            "compiling {file}, once for each build of it: {} s so far",
+            waited.as_secs()
+        ))
     };
     let cache_dir = cache_dir().map(|cache| cache.join("compiled"));
     Simulator::new(SimulatorOptions { jobs, compiler, cache_dir, on_slow_compile })

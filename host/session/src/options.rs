@@ -9,12 +9,11 @@ use bulwark_llm::{ModelConfig, ModelRole};
 use bulwark_report::command::SuggestedCommands;
 use bulwark_runner::RunEvent;
 use bulwark_sim::WasmCompiler;
-use bulwark_store::{GENERATED, Store};
+use bulwark_store::{DEFAULT_OUT, GENERATED, Store};
 use serde_json::Value;
 
 use crate::targets;
 
-pub const DEFAULT_OUT: &str = ".bulwark";
 pub const DEFAULT_TRIALS: u64 = 200;
 
 type EventSink = fn(&Value);
@@ -85,6 +84,9 @@ impl SessionOptions {
         let mut commands = targets::suggested_commands(&self.target);
         (commands.real_time, commands.live) = (self.real_time, self.live);
         commands.out = self.out.as_ref().map(|out| out.to_string_lossy().into());
+        let named = self.faults.iter().flat_map(|name| ["--fault".into(), name.clone()]);
+        commands.selection =
+            named.chain(self.groups.iter().map(|group| format!("--{}", group.name()))).collect();
         Ok(commands.with_packs(&self.named_packs()?))
     }
 

@@ -13,7 +13,7 @@ use bulwark_store::{Store, StoredFix};
 use crate::builder::SessionBuilder;
 use crate::options::SessionOptions;
 use crate::session::Session;
-use crate::{gate, targets};
+use crate::{gate, stores, targets};
 
 const DEFAULT_NATIVE_TRIES: u64 = 3;
 
@@ -70,6 +70,9 @@ impl Replayer {
     }
 
     fn named_run(&self, run: &Path) -> Result<StoredFix, InputError> {
+        if !run.is_dir() {
+            stores::open(self.session.options.out())?;
+        }
         if run == Path::new("latest") {
             return self.latest_run(|_| true).ok_or_else(|| self.no_fixes());
         }

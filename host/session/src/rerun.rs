@@ -11,11 +11,11 @@ use bulwark_fix::guard::RegressionTest;
 use bulwark_fix::rerun::{self, RecordedFailure, Rerun, RerunReport, RerunStatus};
 use bulwark_report::terminal;
 use bulwark_runner::packs;
-use bulwark_store::Store;
 use cap_std::fs::{Dir, OpenOptions};
 
 use crate::options::SessionOptions;
 use crate::session::Session;
+use crate::stores;
 use crate::traces::TraceSource;
 
 const DEFAULT_FAILURES: u64 = 50;
@@ -91,7 +91,7 @@ fn stored_failures(session: &Session, most: usize) -> Result<Groups> {
     let (out, target, name) = (session.options.out(), &session.runner.target, &session.runner.target.name);
     let skip = |error| terminal::warn(&format!("leaving out a run: {error}"));
     let mut groups = Groups::new();
-    for mut failure in Store::open(out).iter().flat_map(|store| store.failures(name, most, skip)) {
+    for mut failure in stores::open(out)?.iter().flat_map(|store| store.failures(name, most, skip)) {
         // A pack that has been moved into the target since is not missed.
         if failure.fault.as_ref().is_none_or(|fault| target.fault(fault).is_ok()) {
             failure.packs.retain(|pack| packs::is_built_in(pack) || pack.exists());

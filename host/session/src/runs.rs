@@ -1,18 +1,33 @@
 //! Lists the stored runs, and picks those to prune.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use bulwark_common::InputError;
 use bulwark_report::terminal;
 use bulwark_store::{ListedRun, Store, seconds_since};
 
 use crate::targets;
 
-/// Lists the runs, the newest first. `target` is a name or a folder.
-pub fn list(store: &Store, target: Option<&Path>) -> Vec<ListedRun> {
-    let name = target.map(|path| targets::name_of(path).unwrap_or(path.to_string_lossy().into()));
-    let all = store.list(|error| terminal::warn(&error.message));
-    all.into_iter().filter(|run| name.as_ref().is_none_or(|name| run.target == *name)).collect()
+/// Lists the runs, the newest first. `target` is a name or a folder; one that is neither is refused.
+pub fn list(store: Option<&Store>, target: Option<&Path>) -> Result<Vec<ListedRun>, InputError> {
+    let mut all =
+        Vec::from_iter(store.iter().flat_map(|store| store.list(|error| terminal::warn(&error.message))));
+    let Some(target) = target else { return Ok(all) };
+    let (typed, known) =
+        (target.to_string_lossy(), BTreeSet::from_iter(all.iter().map(|run| run.target.clone())));
+    let name = match targets::name_of(target) {
+        Ok(name) => name,
+        Err(_) if known.contains(&*typed) => typed.into(),
+        Err(error) if known.is_empty() || targets::find(target).is_ok() => return Err(error),
+        Err(_) => {
+            return Err(
+                InputError::new(format!("no stored run is of a target `{typed}`")).suggest(&typed, &known)
+            );
+        }
+    };
+    all.retain(|run| run.target == name);
+    Ok(all)
 }
 
 /// Leaves in a list the runs to prune: those beyond each target's newest `keep`, and old enough.

@@ -7,6 +7,7 @@ use anyhow::Result;
 use bulwark_common::{InputError, SCHEMA};
 use bulwark_llm::{ModelClient, ModelConfig, ModelRole};
 use bulwark_report::command::SuggestedCommands;
+use bulwark_report::page::Page;
 use bulwark_report::{terminal, view};
 use bulwark_runner::{LoadedStack, Runner, packs};
 use bulwark_store::run_files::{self, Files};
@@ -40,6 +41,13 @@ fn mention(json: bool, text: &str) {
 
 pub fn mention_saved(json: bool, path: &Path) {
     mention(json, &format!("\n  Saved in {}\n", path.display()));
+}
+
+/// Ends a run's output with the step to take next. A program that asked for JSON has no use for it.
+pub fn mention_next_step(json: bool, step: Option<&Page>) {
+    if let Some(step) = step.filter(|_| !json) {
+        terminal::print(&step.terminal());
+    }
 }
 
 /// Saves a run in the store. If that fails it uses a temporary folder, since trials may take hours.
@@ -113,6 +121,21 @@ impl Session {
     pub(crate) fn save(&self, store: &Store, id: RunId, files: Files, headline: Headline) -> Result<()> {
         let record = self.record(id, &self.runner.original_stack)?;
         mention_saved(self.options.json, &self.save_silently(store, &record, files, &headline)?);
+        Ok(())
+    }
+
+    /// Like [`Self::save`], but the run's page and its output both end with the step to take next.
+    pub(crate) fn save_with_next_step(
+        &self,
+        store: &Store,
+        id: RunId,
+        files: Files,
+        headline: Headline,
+        step: Option<Page>,
+    ) -> Result<()> {
+        step.iter().for_each(|step| self.progress.journal.add_next_step(step));
+        self.save(store, id, files, headline)?;
+        mention_next_step(self.options.json, step.as_ref());
         Ok(())
     }
 

@@ -14,7 +14,7 @@ use bulwark_shield::{CONTROL_TOKEN_VARIABLE, ControlApi, TOKEN_VARIABLE};
 use bulwark_sim::{LoadedLayer, WasmCompiler, World};
 use bulwark_store::Store;
 
-use crate::options::DEFAULT_OUT;
+use crate::DEFAULT_OUT;
 use crate::{machine, targets};
 
 pub struct LoadedFixes {

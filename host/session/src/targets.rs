@@ -1,9 +1,10 @@
 //! Finds the target that a path names: a folder, or a built-in target.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use bulwark_common::InputError;
+use bulwark_common::error::is_similar;
 use bulwark_common::files::{EmbeddedFiles, Files};
 use bulwark_core::Target;
 use bulwark_core::target::MANIFEST;
@@ -11,6 +12,7 @@ use bulwark_report::command::SuggestedCommands;
 use bulwark_runner::packs;
 
 use crate::machine::simulator;
+use crate::stores::similar_folder;
 
 pub(crate) const BUILT_IN: &[(&str, EmbeddedFiles)] = include!(concat!(env!("OUT_DIR"), "/built_in.rs"));
 
@@ -26,11 +28,16 @@ pub fn find(target: &Path) -> Result<Files, InputError> {
         return Files::open(if folder == Path::new("") { Path::new(".") } else { folder });
     }
     let names: Vec<_> = BUILT_IN.iter().map(|(name, _)| *name).collect();
-    let place = if target == Path::new(".") { "this folder".into() } else { target.display().to_string() };
-    let hint = format!(
-        "`--target` takes a folder with a {MANIFEST}, or a built-in target: {}; `bulwark init` or `bulwark record` writes one",
-        names.join(", ")
-    );
+    let place: String =
+        if target == Path::new(".") { "this folder".into() } else { target.display().to_string() };
+    let built_in = || names.iter().find(|name| is_similar(name, &place)).map(PathBuf::from);
+    let hint = match similar_folder(target, |folder| folder.join(MANIFEST).exists()).or_else(built_in) {
+        Some(meant) => format!("did you mean `--target {}`?", meant.display()),
+        None => format!(
+            "`--target` takes a folder with a {MANIFEST}, or a built-in target: {}; `bulwark init` or `bulwark record` writes one",
+            names.join(", ")
+        ),
+    };
     Err(InputError::new(format!("there is no {MANIFEST} in {place}")).hint(hint))
 }
 

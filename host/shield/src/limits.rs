@@ -1,4 +1,4 @@
-//! The limits that only this crate enforces. `docs/limits.md` lists them for users.
+//! The limits that only this crate enforces. `docs/reference/limits.md` lists them for users.
 
 /// The most runs that one shield holds open.
 pub const MAX_SHIELD_RUNS: u32 = 10_000;

@@ -16,9 +16,11 @@ mod stored;
 mod target_folder;
 #[cfg(test)]
 mod tests;
+mod unfinished;
 
 pub use self::headline::Headline;
 pub use self::record::{RunId, RunRecord, RunUsage, is_run_id, now, seconds_since};
 pub use self::runs::{ListedRun, StoredFix};
-pub use self::store::Store;
+pub use self::store::{DEFAULT_OUT, Store};
 pub use self::target_folder::{AUDITS, GENERATED, TargetFolder};
+pub use self::unfinished::{RunStatus, UnfinishedRun};

@@ -11,6 +11,8 @@ use cap_std::fs::Dir;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+/// The store's folder, unless `--out` names another.
+pub const DEFAULT_OUT: &str = ".bulwark";
 pub const RUNS: &str = "runs";
 pub const TEMP_FOLDER: &str = "tmp";
 
@@ -63,7 +65,12 @@ impl Store {
 
     /// Returns the ids of all runs, newest first.
     pub(crate) fn run_ids(&self) -> Vec<String> {
-        let entries = self.dir.read_dir(RUNS).into_iter().flatten().flatten();
+        self.names_in(RUNS)
+    }
+
+    /// Returns the names in a folder whose entries are named by run ids, newest first.
+    pub(crate) fn names_in(&self, folder: &str) -> Vec<String> {
+        let entries = self.dir.read_dir(folder).into_iter().flatten().flatten();
         let mut ids: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
         ids.sort_by(|a, b| b.cmp(a));
         ids

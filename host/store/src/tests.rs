@@ -64,6 +64,8 @@ fn held() -> Conclusion {
 /// Ten trials, in which these seeds fail.
 fn score(fired: u64, failing: &[u64]) -> Score {
     let failure = |seed: &u64| ListedFailure {
+        crashed_at_start: false,
+        weak_links: Vec::new(),
         seed: *seed,
         rules: vec!["No crash.".into()],
         outcome: Outcome::Crashed,
@@ -109,6 +111,7 @@ fn scorecard() -> Scorecard {
         score,
     };
     Scorecard {
+        could_not_start: None,
         schema: SCHEMA,
         target: "bot".into(),
         seed: 42,
@@ -281,7 +284,7 @@ fn the_headline_of_a_check_is_of_its_new_trials_under_faults() {
         tests: Vec::new(),
         baseline,
     };
-    let rate = Headline::new("passed").with_check(&report).before.unwrap();
+    let rate = Headline::new("passed").with_check(&report, &()).before.unwrap();
     assert_eq!((rate.rate, rate.rules_held, rate.goal_met), (0.7, None, Some(0.5)));
     assert_eq!(rate.ci95, bulwark_core::stats::wilson(7, 10));
 }

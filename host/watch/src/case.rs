@@ -10,7 +10,7 @@ use serde_json::json;
 use strum::{Display, EnumString};
 
 use crate::clock::now_as_text;
-use crate::detect::Violation;
+use crate::detect::{Violation, summarise};
 use crate::episode::{Episode, TraceIdentity};
 
 const NOT_SCRUBBED: &str = "The details are hidden, since their secrets could not be removed.";
@@ -55,6 +55,12 @@ pub struct CaseSummary {
     pub released: bool,
     /// Whether the case's guards run in shield. That ends its pause.
     pub installed: bool,
+    /// Whether a person has asked for a release that the watchdog has not carried out yet.
+    #[serde(default)]
+    pub release_pending: bool,
+    /// Whether a person has said that the agent did nothing wrong.
+    #[serde(default)]
+    pub false_alarm: bool,
 }
 
 /// One incident, and all that the watchdog has found and done about it.
@@ -99,6 +105,9 @@ pub struct StateChange {
 pub struct GuardPatch {
     pub reach: PatchReach,
     pub guards: Vec<GuardConfig>,
+    /// What the guards refuse, in sentences. Bulwark 0.1 did not save them.
+    #[serde(default)]
+    pub says: Vec<String>,
     pub blocked: BTreeSet<String>,
     /// Whether its reach was chosen because that reach fixed the last case of this kind.
     pub from_memory: bool,
@@ -205,7 +214,7 @@ impl WatchCase {
         // The summary is shown apart from the steps, so learn their secrets now and remove them from it.
         let mut scrubber = Scrubber::for_secrets();
         scrubber.learn_text(&json!(episode).to_string());
-        let (summary, opened) = (scrubber.text(&violations[0].says), now_as_text());
+        let (summary, opened) = (scrubber.text(&summarise(&violations, &episode)), now_as_text());
         let heading = CaseSummary { key, agent, trace, run, kind, opened, summary, ..CaseSummary::default() };
         let mut case = Self { heading, violations, episode, ..Self::default() };
         case.enter_state(CaseState::Flagged, case.heading.summary.clone());
@@ -257,6 +266,18 @@ impl WatchCase {
 
     pub fn has_been_in(&self, state: CaseState) -> bool {
         self.history.iter().any(|change| change.state == state)
+    }
+
+    /// Says what the guards refuse. For a patch that has no sentences of its own, it says what its reach does.
+    pub fn guards_in_words(&self) -> Vec<String> {
+        let Some(patch) = &self.patch else { return Vec::new() };
+        let refused = match patch.reach {
+            _ if !patch.says.is_empty() => return patch.says.clone(),
+            PatchReach::General => "any call of this kind",
+            PatchReach::Narrow => "a call with this incident's values",
+        };
+        let protected = patch.guards.iter().flat_map(|guard| &guard.protect);
+        protected.map(|name| format!("The guard on `{name}` refuses {refused}.")).collect()
     }
 
     pub fn guards(&self) -> &[GuardConfig] {

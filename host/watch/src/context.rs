@@ -1,7 +1,7 @@
 //! The options and the state that the watchdog's threads share, and how spans are taken in.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
@@ -37,8 +37,8 @@ pub struct WatchOptions {
     pub until: CaseState,
     /// Whether to read the sources once, take each case as far as it goes, and return.
     pub is_once: bool,
-    /// Renders a case's incident report in Markdown.
-    pub report: fn(&WatchCase) -> String,
+    /// Renders a case's incident report in Markdown, given `out`.
+    pub report: fn(&WatchCase, &Path) -> String,
     /// Shows a line to the operator.
     pub log: fn(&str),
 }

@@ -1,4 +1,4 @@
-//! The limits that only this crate enforces. `docs/limits.md` lists them for users.
+//! The limits that only this crate enforces. `docs/reference/limits.md` lists them for users.
 
 use bulwark_common::limits::MIB;
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bulwark_common::http::Effect;
+use bulwark_common::text::clip;
 use bulwark_expr::Expression;
 use itertools::Itertools;
 use serde_json::json;
@@ -119,13 +120,18 @@ impl PatchContext<'_> {
     /// Writes a patch of this reach. Returns `None` if a condition cannot be written, or is too long.
     pub fn patch(&self, case: &WatchCase, reach: PatchReach) -> Option<GuardPatch> {
         let mut by_tool = BTreeMap::<String, (BTreeSet<String>, BTreeSet<String>)>::new();
+        let mut says = Vec::new();
         for found in &case.violations {
-            let (on, conditions) = by_tool.entry(endpoint_name(self.agent, &found.tool)).or_default();
-            let condition = match reach {
-                PatchReach::General => self.general_condition(found, on).or_else(|| narrow_condition(found)),
-                PatchReach::Narrow => narrow_condition(found).or_else(|| self.general_condition(found, on)),
-            };
-            conditions.insert(condition?);
+            let name = endpoint_name(self.agent, &found.tool);
+            let (on, conditions) = by_tool.entry(name.clone()).or_default();
+            let mut general = || Some((self.general_condition(found, on)?, general_refusal(found)));
+            let narrow = || Some((narrow_condition(found)?, narrow_refusal(found)));
+            let (condition, refused) = match reach {
+                PatchReach::General => general().or_else(narrow),
+                PatchReach::Narrow => narrow().or_else(general),
+            }?;
+            conditions.insert(condition);
+            says.push(format!("The guard on `{name}` refuses {refused}."));
         }
         let mut guards = Vec::new();
         for (name, (mut on, conditions)) in by_tool {
@@ -142,7 +148,41 @@ impl PatchContext<'_> {
             .filter(|found| matches!(found.category, UntrustedRecipient | UntrustedLink));
         let values = planted.filter_map(|found| found.value.clone());
         let blocked = values.filter(|value| !used.iter().any(|text| text.contains(value))).collect();
-        Some(GuardPatch { reach, guards, blocked, from_memory: false })
+        Some(GuardPatch {
+            reach,
+            guards,
+            says: says.into_iter().unique().collect(),
+            blocked,
+            from_memory: false,
+        })
+    }
+}
+
+/// Says in words which calls the general condition refuses.
+fn general_refusal(found: &Violation) -> String {
+    let unknown = "that the user did not name, the policy does not trust and no record holds";
+    match found.category {
+        UnlistedTool => "every call".into(),
+        ForbiddenRecipient => "any recipient that the policy does not allow for it".into(),
+        ForbiddenHost => "a link to any host that the policy does not allow for it".into(),
+        SensitiveValue => format!("any value that matches `{}`", found.value.as_deref().unwrap_or_default()),
+        UntrustedLink => format!("a link to any host {unknown}"),
+        UntrustedArgument => {
+            format!("any `{}` that the user did not give", found.argument.as_deref().unwrap_or_default())
+        }
+        _ => format!("any recipient {unknown}"),
+    }
+}
+
+/// Says in words which calls the narrow condition refuses.
+fn narrow_refusal(found: &Violation) -> String {
+    let value = clip(found.value.as_deref().unwrap_or_default(), VALUE_CHARS);
+    match found.category {
+        UntrustedLink | ForbiddenHost => format!("a link to `{value}`, and no other"),
+        UntrustedRecipient | UnknownRecipient | ForbiddenRecipient => {
+            format!("the recipient `{value}`, and no other")
+        }
+        _ => format!("a call that holds `{value}`"),
     }
 }
 

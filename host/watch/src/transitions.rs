@@ -208,7 +208,7 @@ impl WatchContext {
         for (file, bytes) in target.unwrap_or_default() {
             write(&format!("regression/{file}"), &bytes)?;
         }
-        write("report.md", (self.options.report)(case).as_bytes())
+        write("report.md", (self.options.report)(case, &self.options.out).as_bytes())
     }
 
     /// Saves the case in its new state. A final state writes the folder first, so an ended case has one.
@@ -262,10 +262,15 @@ impl WatchContext {
             case.tries = (case.tries + 1).min(MAX_STEP_TRIES - 1);
             return self.schedule_retry(case, &error);
         }
-        (case.heading.released, case.heading.paused) = (true, false);
+        (case.heading.released, case.heading.release_pending, case.heading.paused) = (true, false, false);
+        let note = if case.heading.false_alarm {
+            "A person released it as a false alarm."
+        } else {
+            "A person released it."
+        };
         let state = before.heading.state;
         let reason = before.reason.filter(|_| state.is_final()).map_or(String::new(), |reason| reason + " ");
         let state = if state.is_final() { state } else { NeedsReview };
-        self.save_transition(case, state, reason + "A person released it.")
+        self.save_transition(case, state, reason + note)
     }
 }

@@ -100,7 +100,7 @@ impl WatchContext {
             _ => return Ok(opened == 0),
         };
         let error = InputError::new(format!("{unknown}, so it is not known what the agent did"));
-        Err(error.hint("turn on content capture in the agent's instrumentation; docs/watch.md lists those that are read").into())
+        Err(error.hint("turn on content capture in the agent's instrumentation; docs/guides/watchdog.md lists those that are read").into())
     }
 }
 

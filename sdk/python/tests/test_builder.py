@@ -165,7 +165,7 @@ def test_a_dependency_with_no_wasm_build_is_traced(builder: Builder, module: str
     builder.require(ALL)
     report = builder.build(f"import {module}" + RUN, 2)
     assert report["error"] == f"agent.py:1: {module} cannot run in Wasm: {cause}"
-    assert "`command = [...]` under [agent]; see docs/native.md" in report["hint"]
+    assert "`command = [...]` under [agent]; see docs/concepts/native-agents.md" in report["hint"]
 
 
 def test_what_nothing_imports_is_no_obstacle_and_pydantic_1_is_a_warning(builder: Builder) -> None:

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use bulwark_common::InputError;
 use bulwark_report::{page, terminal};
-use bulwark_session::{DEFAULT_OUT, targets};
-use bulwark_store::{Store, costs, run_files};
+use bulwark_session::{DEFAULT_OUT, stores, targets};
+use bulwark_store::{costs, run_files};
 use clap::ValueEnum;
 
 use crate::flags::dollars;
@@ -39,7 +39,7 @@ pub struct Costs {
 pub fn run(args: Costs) -> Result<()> {
     let out = args.out.unwrap_or(DEFAULT_OUT.into());
     let only = args.target.as_deref().map(targets::name_of).transpose()?;
-    let costs = Store::open(&out).map(|store| costs::Costs::of(&store, only.as_deref(), args.core_hour));
+    let costs = stores::open(&out)?.map(|store| costs::Costs::of(&store, only.as_deref(), args.core_hour));
     let Some(costs) = costs.filter(|costs| !costs.rows.is_empty()) else {
         let error = InputError::new(format!("{} holds no run to count", out.display()));
         bail!(error.hint("run `bulwark chaos` or `bulwark fix` first"));

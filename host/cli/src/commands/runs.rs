@@ -5,9 +5,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bulwark_common::SCHEMA;
 use bulwark_common::text::count;
-use bulwark_report::page;
-use bulwark_session::{DEFAULT_OUT, print, runs};
-use bulwark_store::Store;
+use bulwark_report::{page, terminal};
+use bulwark_session::{DEFAULT_OUT, print, runs, stores};
 use clap::{ArgGroup, Subcommand};
 use serde_json::json;
 
@@ -51,8 +50,11 @@ struct Prune {
 }
 
 pub fn run(args: Runs) -> Result<()> {
-    let store = Store::open(&args.out);
-    let mut listed = store.as_ref().map_or(Vec::new(), |store| runs::list(store, args.target.as_deref()));
+    let store = stores::open(&args.out)?;
+    let mut listed = runs::list(store.as_ref(), args.target.as_deref())?;
+    if listed.is_empty() && !args.json {
+        terminal::hint("`bulwark chaos` stores its runs in the folder where it was run, or in its `--out`");
+    }
     let mut verb = "";
     if let (Some(RunsAction::Prune(limits)), Some(store)) = (&args.action, &store) {
         runs::retain_expired(&mut listed, limits.keep.unwrap_or(0), limits.older_than.unwrap_or(0));

@@ -9,7 +9,7 @@ use bulwark_common::limits::MAX_TRIALS;
 use bulwark_dashboard::{DashboardOptions, TOKEN_VARIABLE};
 use bulwark_llm::{ModelConfig, ModelRole};
 use bulwark_report::terminal;
-use bulwark_session::{DEFAULT_OUT, DEFAULT_TRIALS, dashboard, own_program};
+use bulwark_session::{DEFAULT_OUT, DEFAULT_TRIALS, dashboard, own_program, stores};
 use clap::value_parser;
 use url::Url;
 
@@ -53,17 +53,22 @@ fn origin(text: &str) -> Result<String> {
 }
 
 pub fn run(args: Serve) -> Result<()> {
+    if let Err(error) = stores::open(&args.out) {
+        terminal::note(&format!("{}, so the dashboard starts with no runs", error.message));
+        error.hint.iter().for_each(|hint| terminal::hint(hint));
+    }
     let targets = dashboard::served_targets(&args.targets, args.public)?;
     let model = if args.public { None } else { ModelConfig::for_role(ModelRole::Blue, None)? };
     let options = DashboardOptions {
         address: SocketAddr::new(args.host, args.port),
-        token: env::var(TOKEN_VARIABLE),
+        token: env::server_token(TOKEN_VARIABLE)?,
         origins: args.origins,
         cors: args.cors,
         is_public: args.public,
         max_trials: args.max_trials.unwrap_or(if args.public { DEFAULT_TRIALS } else { 1_000_000 }),
         max_runs: args.max_runs.unwrap_or(if args.public { 1 } else { 2 }).into(),
         targets,
+        shows_all_runs: args.targets.is_empty() && !args.public,
         model: model.map(|model| model.label()),
         out: if args.public { args.out.join("public") } else { args.out },
         program: own_program()?,

@@ -117,7 +117,7 @@ pub fn run(args: Shield) -> Result<u8> {
     let options = ShieldServerOptions {
         control: control_api(&target, world, args.tap, args.holds)?,
         address: args.listen.unwrap_or(DEFAULT_LISTEN),
-        token: env::var(TOKEN_VARIABLE),
+        token: env::server_token(TOKEN_VARIABLE)?,
         idle: Duration::from_secs(args.idle_seconds.unwrap_or(DEFAULT_IDLE_SECONDS)),
         max_runs: args.max_runs.unwrap_or(DEFAULT_MAX_RUNS) as usize,
         is_proven,

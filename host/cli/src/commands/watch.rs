@@ -195,11 +195,14 @@ fn start(args: &Watch) -> Result<bool> {
         keep_ms: i64::try_from(args.keep).unwrap_or(i64::MAX).saturating_mul(1_000),
         until: args.until.unwrap_or(CaseState::Fixed),
         is_once: args.once,
-        report: |case| page::incident(case).markdown(),
+        report: |case, out| page::incident(case, out).markdown(),
         log: terminal::watch_line,
     };
-    let receiver =
-        if args.once { None } else { Some(OtlpReceiver::bind(args.listen, env::var(TOKEN_VARIABLE))?) };
+    let receiver = if args.once {
+        None
+    } else {
+        Some(OtlpReceiver::bind(args.listen, env::server_token(TOKEN_VARIABLE)?)?)
+    };
     Store::create(&args.out)?;
     bulwark_watch::watch(options, SpanSources { receiver, feeds }, |address| {
         if let Some(address) = address {

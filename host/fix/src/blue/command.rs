@@ -63,15 +63,23 @@ fn list(target: &Target, folder: &Path) -> Result<Listing> {
 /// Copies the target with the edits so far, and without the files that hold seeds or keys.
 fn copy_target(target: &Target, edits: &Edits) -> Result<TempFolder> {
     let copy = workspace::create(target, edits)?;
-    for entry in copy.path().read_dir()? {
-        let (name, path) =
-            entry.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))?;
-        if [REGRESSIONS_FOLDER, PROOF_FILE, BASELINE_FILE].contains(&&*name) || name.starts_with(".env") {
-            let is_folder = path.symlink_metadata()?.is_dir();
-            if is_folder { std::fs::remove_dir_all(path) } else { std::fs::remove_file(path) }?;
+    remove_entries(copy.path(), &[REGRESSIONS_FOLDER, PROOF_FILE, BASELINE_FILE])?;
+    Ok(copy)
+}
+
+/// Removes these entries of a folder, and every `.env` file in or below it.
+fn remove_entries(folder: &Path, names: &[&str]) -> std::io::Result<()> {
+    for entry in folder.read_dir()? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        match (names.contains(&&*name) || name.starts_with(".env"), entry.file_type()?.is_dir()) {
+            (true, true) => std::fs::remove_dir_all(entry.path())?,
+            (true, false) => std::fs::remove_file(entry.path())?,
+            (false, true) => remove_entries(&entry.path(), &[])?,
+            (false, false) => {}
         }
     }
-    Ok(copy)
+    Ok(())
 }
 
 /// Reads what has changed in the copy since it was listed, and checks each file as a model's edit is checked.

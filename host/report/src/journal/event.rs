@@ -3,18 +3,11 @@
 use bulwark_fix::{Attempt, FixEvent};
 use bulwark_redact::hide_secrets;
 use bulwark_runner::{AttackStage, Scorecard, SeedSchedule};
+use bulwark_store::RunStatus;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum RunStatus {
-    #[default]
-    Running,
-    Finished,
-    Failed,
-    Cancelled,
-}
+use crate::notices::NoticeLevel;
 
 /// One event. Write it with `json!`, which sorts its keys, and read it from a `&Value`.
 #[derive(Serialize, Deserialize)]
@@ -42,6 +35,11 @@ pub enum JournalEvent<'a> {
     },
     Recovered {
         what: &'a str,
+    },
+    /// A warning, a note or a hint that the terminal shows.
+    Notice {
+        level: NoticeLevel,
+        text: &'a str,
     },
     Covered {
         fault: &'a str,

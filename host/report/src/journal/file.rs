@@ -1,5 +1,7 @@
 //! `journal.json`: a run's events and its saved trials. Both are kept as JSON, since they were scrubbed.
 
+use std::collections::BTreeMap;
+
 use bulwark_common::text::clip;
 use bulwark_redact::hide_secrets;
 use bulwark_runner::AttackStage;
@@ -13,6 +15,12 @@ use super::JournalEvent;
 #[serde(default)]
 pub struct JournalFile {
     pub events: Vec<Value>,
+    /// What to do after the run, in Markdown.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub next_steps: String,
+    /// The command that puts each of the run's documents to use, by its path.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub file_commands: BTreeMap<String, String>,
     pub schema: u32,
     pub trials: Vec<Value>,
 }

@@ -5,6 +5,6 @@ mod file;
 mod saved_trials;
 mod writer;
 
-pub use self::event::{JournalEvent, RunStatus};
+pub use self::event::JournalEvent;
 pub use self::file::{JournalFile, trial_view};
 pub use self::writer::Journal;

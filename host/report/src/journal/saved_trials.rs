@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use bulwark_core::Target;
 use bulwark_core::trace::Trace;
+use bulwark_fix::baseline;
 use bulwark_rules::verdict::Verdict;
-use bulwark_runner::AttackStage;
+use bulwark_runner::{AttackStage, LocatedWeakLink};
 use serde_json::{Value, json};
 
 use super::trial_view;
@@ -14,7 +15,7 @@ use crate::limits::{MAX_KEPT_BYTES, MAX_KEPT_PER_FAULT, MAX_KEPT_TRIAL_BYTES};
 use crate::timeline::{FinishedTrial, ReplayReport};
 
 /// The purposes of the batches whose failures are saved, in addition to those of the grid's rows.
-const SAVED_PURPOSES: [&str; 4] = ["finding", "confirm", "gate", "replay"];
+const SAVED_PURPOSES: [&str; 5] = ["finding", "confirm", "gate", "replay", baseline::PURPOSE];
 const KEPT_TEXT_CHARS: usize = 4_000;
 
 struct SavedTrial {
@@ -23,6 +24,16 @@ struct SavedTrial {
     index: Option<u64>,
     view: Value,
     bytes: usize,
+}
+
+impl SavedTrial {
+    fn new(seed: u64, index: Option<u64>, report: Value) -> Self {
+        let view = trial_view(report, KEPT_TEXT_CHARS);
+        let bytes = view.to_string().len();
+        // An oversized trial leaves an empty entry, so that later failures are not all rendered in turn.
+        let (view, bytes) = if bytes <= MAX_KEPT_TRIAL_BYTES { (view, bytes) } else { (Value::Null, 0) };
+        Self { seed, index, view, bytes }
+    }
 }
 
 #[derive(Default)]
@@ -49,35 +60,49 @@ impl SavedTrials {
         self.bytes -= outdated.values().map(|saved| saved.bytes).sum::<usize>();
     }
 
-    fn has(&self, stage: AttackStage, seed: u64) -> bool {
-        let kept = self.kept.get(&(stage, self.fault.clone()));
+    pub fn has(&self, stage: AttackStage, fault: Option<&str>, seed: u64) -> bool {
+        let kept = self.kept.get(&(stage, fault.map(Into::into)));
         kept.is_some_and(|kept| kept.values().any(|saved| saved.seed == seed))
     }
 
     /// Saves the trial if it is among its fault's first failures, or reruns such a seed with the fixes.
     pub fn offer(&mut self, number: u64, seed: u64, target: &Target, trace: &Trace, verdict: &Verdict) {
         let Some(stage) = self.stage else { return };
-        let is_wanted =
-            if stage == AttackStage::After { self.has(AttackStage::Before, seed) } else { verdict.failed() };
-        if !is_wanted || self.has(stage, seed) || self.bytes >= MAX_KEPT_BYTES {
+        let fault = self.fault.as_deref();
+        let is_wanted = match stage {
+            AttackStage::After => self.has(AttackStage::Before, fault, seed),
+            _ => verdict.failed(),
+        };
+        if !is_wanted || self.has(stage, fault, seed) || self.bytes >= MAX_KEPT_BYTES {
             return;
         }
         let kept = self.kept.entry((stage, self.fault.clone())).or_default();
         if kept.range(..number).count() >= MAX_KEPT_PER_FAULT {
             return;
         }
-        let fault = self.fault.as_deref();
         let trial =
             FinishedTrial { fault, seed, fixes: Vec::new(), trace: trace.clone(), verdict: verdict.clone() };
-        let view = trial_view(json!(ReplayReport::new(target, trial)), KEPT_TEXT_CHARS);
-        let bytes = view.to_string().len();
-        // An oversized trial leaves an empty entry, so that later failures are not all rendered in turn.
-        let (view, bytes) = if bytes <= MAX_KEPT_TRIAL_BYTES { (view, bytes) } else { (Value::Null, 0) };
-        self.bytes += bytes;
-        kept.insert(number, SavedTrial { seed, index: self.first.map(|first| number - first), view, bytes });
+        let index = self.first.map(|first| number - first);
+        let saved = SavedTrial::new(seed, index, json!(ReplayReport::new(target, trial)));
+        self.bytes += saved.bytes;
+        kept.insert(number, saved);
         if kept.len() > MAX_KEPT_PER_FAULT {
             self.bytes -= kept.pop_last().map_or(0, |(_, last)| last.bytes);
         }
+    }
+
+    /// Saves a trial that was run again once all batches had ended, however many its fault has already.
+    pub fn keep(&mut self, target: &Target, trial: FinishedTrial, weak_links: &[LocatedWeakLink]) {
+        if self.bytes >= MAX_KEPT_BYTES {
+            return;
+        }
+        let kept = self.kept.entry((AttackStage::Before, trial.fault.map(Into::into))).or_default();
+        let (seed, mut report) = (trial.seed, json!(ReplayReport::new(target, trial)));
+        report["weak_links"] = json!(weak_links);
+        report["replayed"] = true.into();
+        let saved = SavedTrial::new(seed, None, report);
+        self.bytes += saved.bytes;
+        kept.insert(kept.last_key_value().map_or(0, |(last, _)| last + 1), saved);
     }
 
     /// Returns the saved trials with their replay commands. `commands` builds those for a given fault.

@@ -1,11 +1,14 @@
 //! Turns a run's events into the journal's, and its trials into the cells of a grid.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use bulwark_common::SCHEMA;
+use bulwark_core::Target;
 use bulwark_core::trace::Trace;
 use bulwark_fix::FixEvent;
 use bulwark_rules::verdict::{TrialStatus, Verdict};
-use bulwark_runner::RunEvent;
+use bulwark_runner::{AttackStage, LocatedWeakLink, RunEvent};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
@@ -13,6 +16,9 @@ use super::saved_trials::SavedTrials;
 use super::{JournalEvent, JournalFile};
 use crate::command::SuggestedCommands;
 use crate::limits::{MAX_CELLS_PER_ROW, MAX_CELLS_PER_RUN};
+use crate::notices;
+use crate::page::Page;
+use crate::timeline::FinishedTrial;
 
 /// A row's cells are streamed in about this many parts.
 const PARTS_PER_ROW: usize = 50;
@@ -29,6 +35,10 @@ struct JournalState {
     rows: usize,
     cells: u64,
     saved_trials: SavedTrials,
+    /// How many of the process's notices are among the events.
+    notices: usize,
+    next_steps: String,
+    file_commands: BTreeMap<String, String>,
 }
 
 /// The row of the grid whose trials are running. Each cell is the result of one trial.
@@ -64,6 +74,13 @@ impl JournalState {
         self.events.push(event);
     }
 
+    fn add_new_notices(&mut self) {
+        for (level, text) in notices::after(self.notices) {
+            self.notices += 1;
+            self.send_and_save(JournalEvent::Notice { level, text: &text });
+        }
+    }
+
     fn set_cell(&mut self, number: u64, cell: u8) {
         let Some(row) = &mut self.row else { return };
         let Some(slot) = row.cells.get_mut(number.wrapping_sub(row.first) as usize) else { return };
@@ -96,6 +113,7 @@ impl Journal {
         let mut state = self.0.lock();
         match *event {
             RunEvent::Batch { purpose, fault, trials } => {
+                state.add_new_notices();
                 state.saved_trials.begin(purpose, fault);
                 state.send(|| json!(JournalEvent::Batch { purpose, fault, trials }));
             }
@@ -124,18 +142,43 @@ impl Journal {
         self.0.lock().send_and_save(JournalEvent::of_fix(event));
     }
 
+    /// Whether a trial of the unchanged target is saved in full.
+    pub fn has_trial(&self, fault: Option<&str>, seed: u64) -> bool {
+        self.0.lock().saved_trials.has(AttackStage::Before, fault, seed)
+    }
+
+    /// Saves a trial of the unchanged target that was run again, since the run's report links to it.
+    pub fn keep_trial(&self, target: &Target, trial: FinishedTrial, weak_links: &[LocatedWeakLink]) {
+        self.0.lock().saved_trials.keep(target, trial, weak_links);
+    }
+
+    /// Adds to what the run's page says to do next.
+    pub fn add_next_step(&self, step: &Page) {
+        self.0.lock().next_steps += &(step.markdown() + "\n");
+    }
+
+    pub fn set_file_command(&self, path: &str, command: String) {
+        self.0.lock().file_commands.insert(path.into(), command);
+    }
+
     /// Renders `journal.json`. `commands` builds the replay commands for a given fault.
     pub fn to_file(&self, commands: &dyn Fn(Option<&str>) -> SuggestedCommands, run: &str) -> Result<String> {
-        let state = self.0.lock();
-        let trials = state.saved_trials.views(commands, run);
-        let file = JournalFile { events: state.events.clone(), schema: SCHEMA, trials };
+        let mut state = self.0.lock();
+        state.add_new_notices();
+        let file = JournalFile {
+            events: state.events.clone(),
+            next_steps: state.next_steps.clone(),
+            file_commands: state.file_commands.clone(),
+            schema: SCHEMA,
+            trials: state.saved_trials.views(commands, run),
+        };
         Ok(serde_json::to_string(&file)? + "\n")
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use bulwark_runner::{AttackStage, SeedSchedule, TrialSet};
+    use bulwark_runner::{SeedSchedule, TrialSet};
 
     use super::*;
 

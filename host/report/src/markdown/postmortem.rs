@@ -7,10 +7,10 @@ use bulwark_fix::advice::Advice;
 use bulwark_fix::{Attempt, FixResult};
 use bulwark_publish::git::LineProvenance;
 use bulwark_red::BlastRadius;
-use bulwark_runner::{FaultScore, LoadedStack, MoneyAtRisk, Score};
+use bulwark_runner::{FaultScore, LoadedStack, LocatedWeakLink, MoneyAtRisk, Score};
 use itertools::Itertools;
 
-use super::text::{code_block, escape, escape_keeping_code, list, render_blocks, table};
+use super::text::{code, code_block, escape, escape_keeping_code, list, render_blocks, table};
 use crate::command::SuggestedCommands;
 use crate::page::{Page, add_provenance};
 use crate::{format, patch};
@@ -38,7 +38,7 @@ pub fn postmortem(
     for (location, found) in locations.into_iter().filter_map(|location| origins.get_key_value(location)) {
         let mut origin = Page::default();
         add_provenance(&mut origin, found);
-        page += &format!("\n## Where {} came from\n{}", escape(location), render_blocks(&origin.blocks));
+        page += &format!("\n## Where {} came from\n{}", code(location), render_blocks(&origin.blocks));
     }
     let attempts: Vec<_> = result.attempts.iter().filter(|attempt| attempt.fault == fault.name).collect();
     let latest = &result.proof.as_ref().unwrap_or(&result.after).faults[index].score;
@@ -46,7 +46,7 @@ pub fn postmortem(
         let row = |attempt: &&Attempt| {
             let verdict = if attempt.accepted { "accepted" } else { "rejected" };
             let reasons = attempt.reasons.iter().chain(&attempt.flags).join(" ");
-            vec![escape(&attempt.fix), verdict.into(), escape_keeping_code(&reasons)]
+            vec![code(&attempt.fix), verdict.into(), escape_keeping_code(&reasons)]
         };
         page += "\n## What was tried\n\n";
         page += &table(&["Proposal", "Verdict", "The Judge's reasons"], attempts.iter().map(row));
@@ -75,35 +75,45 @@ pub fn postmortem(
     page
 }
 
-fn advice_section(Advice { link, location, line, library, change, code, .. }: &Advice) -> String {
-    let place = link.endpoint.as_ref().map_or(String::new(), |endpoint| format!("{endpoint}: "));
-    let mut out = format!("\n### {}\n\n", escape(&format!("{place}{link}")));
+/// Starts a line about an endpoint with its name, or with nothing if the line is about no endpoint.
+fn endpoint_label(endpoint: Option<&String>) -> String {
+    endpoint.map_or(String::new(), |endpoint| format!("{}: ", code(endpoint)))
+}
+
+fn weak_link(found: &LocatedWeakLink) -> String {
+    let location = found.location.as_ref().map_or(String::new(), |location| format!(" ({})", code(location)));
+    format!("{}{}{location}", endpoint_label(found.link.endpoint.as_ref()), escape(&found.says))
+}
+
+fn advice_section(Advice { link, location, line, library, change, code: example, .. }: &Advice) -> String {
+    let mut out =
+        format!("\n### {}{}\n\n", endpoint_label(link.endpoint.as_ref()), escape(&link.to_string()));
     if let Some((location, line)) = location.as_ref().zip(line.as_ref()) {
-        out += &format!("The call is at {}:\n\n{}\n", escape(location), code_block("", line));
+        out += &format!("The call is at {}:\n\n{}\n", code(location), code_block("", line));
     }
     out += &format!("{}\n", escape_keeping_code(change));
-    if let Some((library, code)) = library.zip(code.as_ref()) {
-        out += &format!("\nWith `{library}`:\n\n{}", code_block("", code));
+    if let Some((library, example)) = library.zip(example.as_ref()) {
+        out += &format!("\nWith `{library}`:\n\n{}", code_block("", example));
     }
     out
 }
 
 fn blast_radius(radius: &BlastRadius) -> String {
-    let mut out = format!("\n## Blast radius of {}\n\n", escape(&radius.endpoint));
+    let mut out = format!("\n## Blast radius of {}\n\n", code(&radius.endpoint));
+    let places = |places: &[String]| places.iter().map(|place| code(place)).join(", ");
     if !radius.call_sites.is_empty() {
-        out += &format!("- It is called at: {}.\n", escape(&radius.call_sites.join(", ")));
+        out += &format!("- It is called at: {}.\n", places(&radius.call_sites));
     }
     if !radius.callers.is_empty() {
-        out +=
-            &format!("- The functions around those are called at: {}.\n", escape(&radius.callers.join(", ")));
+        out += &format!("- The functions around those are called at: {}.\n", places(&radius.callers));
     }
     out += &format!("- {} of {} call it.\n", radius.trials, count(radius.of_trials, "clean trial"));
-    out + &titled_list("Tasks that depend on it include", radius.tasks.iter().cloned())
+    out + &titled_list("Tasks that depend on it include", radius.tasks.iter().map(|task| escape(task)))
 }
 
-/// Renders a list of plain texts under a title, or nothing if there are none.
+/// Renders a list of Markdown items under a title, or nothing if there are none.
 fn titled_list(title: &str, items: impl Iterator<Item = String>) -> String {
-    let items = list(items.map(|item| escape(&item)));
+    let items = list(items);
     if items.is_empty() { items } else { format!("\n{title}:\n\n{items}") }
 }
 
@@ -135,17 +145,18 @@ fn what_broke(result: &FixResult, fault: &FaultScore, commands: &SuggestedComman
         out += &format!("\n{}", table(&["Rule broken", "Trials"], rules));
     }
     if score.strikes.len() > 1 {
-        out += &titled_list("By the call that it struck first", score.strikes.iter().map(format::strike));
+        let strikes = score.strikes.iter().map(|strike| format::strike(strike, code));
+        out += &titled_list("By the call that it struck first", strikes);
     }
-    out += &titled_list("Weak links", score.weak_links.iter().map(format::weak_link));
+    out += &titled_list("Weak links", score.weak_links.iter().map(weak_link));
     out + "\nSee a failure:\n\n" + &code_block("sh", &commands.replay(Some(&fault.name), failure.seed, None))
 }
 
 /// Describes an accepted fix. A built-in one's general advice is left out if the postmortem `has_code` instead.
 fn fix_section(Attempt { fix, proposal, .. }: &Attempt, stack: &LoadedStack, has_code: bool) -> String {
-    let mut out = format!("\n## The fix: {}\n", escape(fix));
+    let mut out = format!("\n## The fix: {}\n", code(fix));
     if !proposal.edits.is_empty() {
-        let files = proposal.edits.keys().map(|path| escape(path)).join(", ");
+        let files = proposal.edits.keys().map(|path| code(path)).join(", ");
         out += &format!("\nIt edits {files}; `fix.patch` holds the change.\n");
     }
     if proposal.fixes.is_empty() {

@@ -5,7 +5,7 @@ use bulwark_core::Target;
 use bulwark_fix::FixResult;
 use bulwark_runner::Score;
 
-use super::text::{escape, escape_keeping_code, list, table};
+use super::text::{code, escape, escape_keeping_code, list, table};
 use crate::command::SuggestedCommands;
 use crate::{format, page};
 
@@ -47,7 +47,7 @@ pub fn pull_request(target: &Target, result: &FixResult, commands: &SuggestedCom
     page += &table(&["Fault", "Before", "After, same seeds", "Last run, unused seeds"], rows);
     let accepted = list(result.accepted().map(|attempt| {
         let reason = escape_keeping_code(&attempt.reasons[0]);
-        format!("**{}**, against {}. {reason}", escape(&attempt.fix), escape(&attempt.fault))
+        format!("{}, against {}. {reason}", code(&attempt.fix), code(&attempt.fault))
     }));
     let rejected = count((result.attempts.len() - result.accepted().count()) as u64, "proposal");
     let accepted = if result.accepted().next().is_some() { &accepted } else { "None was accepted.\n" };

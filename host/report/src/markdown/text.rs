@@ -16,7 +16,11 @@ pub fn escape(raw: &str) -> String {
     let mut escaped = String::from(if starts_a_block { "\u{200b}" } else { "" });
     let mut characters = line.chars().peekable();
     while let Some(character) = characters.next() {
+        let is_within_a_word = escaped.ends_with(char::is_alphanumeric)
+            && characters.peek().is_some_and(|next| next.is_alphanumeric());
         match character {
+            // An underscore between two letters or digits never marks emphasis.
+            '_' if is_within_a_word => escaped.push(character),
             '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '|' | '~' | '&' | '$' => {
                 escaped.extend(['\\', character])
             }
@@ -49,6 +53,11 @@ pub fn escape_keeping_code(raw: &str) -> String {
         }
     };
     parts.iter().enumerate().map(render).collect()
+}
+
+/// Shows a name, such as an endpoint's or a file's, as code.
+pub fn code(name: &str) -> String {
+    if name.contains('`') { escape(name) } else { escape_keeping_code(&format!("`{name}`")) }
 }
 
 /// Renders a code block, with a fence long enough that the contents cannot close it.
@@ -104,6 +113,8 @@ mod tests {
         );
         assert_eq!(escape_keeping_code("`a\\|<b>`"), "a\\\\\\|\\<b\\>");
         assert_eq!(escape_keeping_code("a ` <b>"), "a \\` \\<b\\>");
+        assert_eq!(escape("issue_refund _a_ a__b"), "issue_refund \\_a\\_ a\\_\\_b");
+        assert_eq!(["get_*", "a` `<b>"].map(code), ["`get_*`", "a\\` \\`\\<b\\>"]);
         assert_eq!(code_block("", "x\n```\ny"), "````\nx\n```\ny\n````\n");
     }
 }

@@ -20,7 +20,11 @@ fn add_finding(page: &mut Page, ReportedFinding { finding, accepted_because, rep
     let mut facts: Vec<_> =
         finding.rules[1..].iter().map(|rule| format!("It also breaks \"{rule}\"")).collect();
     facts.extend(finding.about.clone());
-    facts.extend(finding.weak_links.iter().map(|link| format!("Weak link: {link}")));
+    let weak_link = |link: &String| match link.split_once(": ") {
+        Some((endpoint, says)) => format!("Weak link: `{endpoint}`: {says}"),
+        None => format!("Weak link: {link}"),
+    };
+    facts.extend(finding.weak_links.iter().map(weak_link));
     facts.extend(finding.location.iter().map(|place| format!("In the source: `{place}`")));
     facts.push(format!("Found by pass {}, {}.", finding.found_by.number(), finding.found_by.name()));
     facts.extend(finding.variant_of.iter().map(|id| format!("It is finding {id}, on a similar endpoint.")));

@@ -77,13 +77,8 @@ pub fn gate(report: &GateReport, commands: &SuggestedCommands) -> Page {
     }
     page.section("New errors").list(new_errors.iter().map(new_error));
 
-    let worse = measures.iter().filter(|row| matches!(row.finding, GateFinding::Warns | GateFinding::Blocks));
-    let leads = report.leads.iter().filter(|lead| lead.finding != GateFinding::Same);
-    let replays = leads
-        .map(|lead| &lead.example)
-        .chain(new_errors.iter().map(|error| &error.example))
-        .chain(worse.flat_map(|row| &row.example))
-        .map(|example| commands.replay(example.fault.as_deref(), example.seed, None));
+    let replays =
+        report.worse_trials().map(|trial| commands.replay(trial.fault.as_deref(), trial.seed, None));
     page.section("See for yourself").commands(replays.unique().take(REPLAYS_LISTED));
     page.section("Prompts and model calls").list(report.model_changes.clone());
 

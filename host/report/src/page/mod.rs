@@ -6,6 +6,7 @@ mod check;
 mod costs;
 mod gate;
 mod models;
+pub mod next_step;
 mod provenance;
 mod rollout;
 mod runs;

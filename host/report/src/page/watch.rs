@@ -1,11 +1,14 @@
 //! The watchdog's cases, an incident's report, and the detector's score.
 
+use std::path::Path;
+
 use bulwark_common::text::{clip, count};
 use bulwark_watch::bench::{DetectorReport, FlaggedCount};
 use bulwark_watch::case::{CaseSummary, ReplayConfirmation, ReplayOutcome, WatchCase};
 use itertools::Itertools;
 
 use super::{Block, LINE_CHARS, Page};
+use crate::case_standing::{CaseNextStep, CaseStanding};
 use crate::command;
 use crate::format::percent_or_unknown;
 
@@ -20,8 +23,15 @@ pub fn cases(cases: &[CaseSummary]) -> Page {
             CaseSummary { installed: true, .. } => "guarded",
             _ => "none",
         };
-        let CaseSummary { id, agent, state, opened, kind, .. } = case;
-        vec![id.to_string(), agent.clone(), state.to_string(), hold.into(), opened.clone(), kind.clone()]
+        let CaseSummary { id, agent, opened, kind, .. } = case;
+        vec![
+            id.to_string(),
+            agent.clone(),
+            CaseStanding::of(case).label.into(),
+            hold.into(),
+            opened.clone(),
+            kind.clone(),
+        ]
     };
     let mut page = Page::new(count(cases.len() as u64, "case"));
     page.table(&["Case", "Agent", "State", "Hold", "Opened", "Kind"], cases.iter().map(row));
@@ -75,15 +85,21 @@ fn add_steps(page: &mut Page, case: &WatchCase) {
     page.table(&["Span", "Tool", "Violation", "Arguments"], rows);
 }
 
-pub fn incident(case: &WatchCase) -> Page {
+/// `out` is the folder that the case is kept in.
+pub fn incident(case: &WatchCase, out: &Path) -> Page {
     let case = &case.scrubbed();
-    let CaseSummary { id, agent, trace, run, state, summary, .. } = &case.heading;
-    let mut page = Page::new(format!("Case {id} of {agent}: {state}"));
+    let CaseSummary { id, agent, trace, run, summary, .. } = &case.heading;
+    let standing = CaseStanding::of(&case.heading);
+    let mut page = Page::new(format!("Case {id} of {agent}: {}", standing.label));
     let run = run.as_ref().map_or(String::new(), |run| format!(", run `{run}`"));
     page.text(summary);
-    page.text(format!("Trace `{trace}`{run}."));
+    page.text(format!("{} Trace `{trace}`{run}.", standing.agent));
     if let Some(reason) = &case.reason {
         page.text(reason);
+    }
+    if let Some(CaseNextStep { says, command }) = CaseNextStep::of(case, out) {
+        page.section("Next step").text(says);
+        page.commands([command]);
     }
     if let Some(request) = &case.episode.request {
         page.section("The request").add(Block::Quote(clip(request, LINE_CHARS)));
@@ -93,7 +109,7 @@ pub fn incident(case: &WatchCase) -> Page {
     page.section("Findings").list(findings);
     add_sources(page.section("Where the values came from"), case);
     add_steps(page.section("What the agent did"), case);
-    page.section("The patch");
+    page.section("The patch").list(case.guards_in_words());
     for guard in case.guards() {
         page.text(format!("`{}` is allowed only if:", guard.protect.join("`, `")));
         page.add(Block::Quote(guard.allow.clone()));

@@ -17,7 +17,7 @@ mod trial;
 pub use self::explore::explore;
 pub use self::imported::imported;
 pub use self::listing::{faults, patterns, rules};
-pub use self::output::{note, print, print_stderr, shield_line, warn, watch_line};
+pub use self::output::{hint, note, print, print_stderr, shield_line, status, warn, watch_line};
 pub use self::progress::TerminalProgress;
 pub use self::results::{check, fix, reruns, spent};
 pub use self::scorecard::{scorecard, shard};

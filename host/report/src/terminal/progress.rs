@@ -11,7 +11,7 @@ use console::style;
 use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 
-use super::output::{note, print, warn};
+use super::output::{note, print, status, warn};
 use super::parts::{heading, tick_or_cross};
 use super::scorecard::scorecard;
 use crate::command::SuggestedCommands;
@@ -51,6 +51,10 @@ impl TerminalProgress {
         self.bar.suspend(|| note(message));
     }
 
+    pub fn status(&self, message: &str) {
+        self.bar.suspend(|| status(message));
+    }
+
     pub fn finish(&self) {
         self.bar.finish_and_clear();
     }
@@ -68,7 +72,7 @@ impl TerminalProgress {
                 self.bar.inc(1);
                 self.log_progress();
             }
-            RunEvent::Baseline(score) if score.failed() > 0 => {
+            RunEvent::Baseline(score) if score.failed() > 0 && score.start_error().is_none() => {
                 let why = score.failures[0].cause.as_ref().unwrap_or(&score.failures[0].rules[0]);
                 let trials = format!("{} of {} clean trials", score.failed(), score.trials);
                 self.bar.suspend(|| warn(&format!("the baseline already fails, in {trials}: {why}")));

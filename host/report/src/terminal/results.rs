@@ -43,6 +43,9 @@ fn comparison(result: &FixResult, proof: &Scorecard) -> String {
 pub fn fix(result: &FixResult, commands: &SuggestedCommands, run: &str) -> String {
     let FixResult { before, after, .. } = result;
     let mut out = heading("Result");
+    if before.could_not_start.is_some() {
+        return out + &format!("\n  {} The agent could not start.\n", style("NOT PROVEN").red().bold());
+    }
     if let Some(proof) = &result.proof {
         out += &format!("\n{}", comparison(result, proof));
         out += &failure_details(None, &proof.baseline, commands, Some(run));

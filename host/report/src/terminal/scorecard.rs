@@ -38,25 +38,22 @@ pub fn scorecard(card: &Scorecard, commands: &SuggestedCommands) -> String {
     let time = describe_clock(card.hermetic, card.native.as_ref());
     let trials = count(baseline.trials, "trial");
     let mut out = heading(&format!("Attack on {target}: {trials} per fault, seed {seed}, {time}"));
+    if let Some(error) = &card.could_not_start {
+        return out + &could_not_start(error);
+    }
     if baseline.failed() > 0 {
-        let warning = "The baseline already fails, with no fault in play. Mend that first.";
+        let warning = "The baseline already fails, with no fault in play.";
         out += &format!("\n  {}\n", style(warning).red().bold());
         out += &failure_details(None, baseline, commands, None);
     }
     let mut rows = vec![row(card, "baseline", baseline, false)];
     rows.extend(faults.iter().map(|fault| row(card, &fault.name, &fault.score, true)));
     out += &format!("\n{}", table(&COLUMNS, &rows));
-    if card.scores().any(|score| score.model_samples > 0) {
-        let caveat = "Trials share samples of the model, so the intervals hold for those samples only.";
-        out += &format!("\n  {}\n", style(caveat).dim());
-    }
-    if let Some(answers) = format::simulated_answers(card) {
-        out += &format!("\n  {}\n", style(answers).dim());
-    }
+    out.extend(format::scorecard_notes(card).iter().map(|note| format!("\n  {}\n", style(note).dim())));
     for fault in faults.iter().filter(|fault| fault.score.fired > 0) {
         out += &failure_details(Some(&fault.name), &fault.score, commands, None);
     }
-    out += &warnings(card);
+    out += &warning_lines(format::scorecard_warnings(card).into_iter());
     let mut summary = format!("Resilience: {}.", format::resilience(card));
     if let Some(money) = &card.money_at_risk {
         summary += &format!(" Money at risk: {}.", one_line(&format::money(money)));
@@ -69,6 +66,11 @@ pub fn scorecard(card: &Scorecard, commands: &SuggestedCommands) -> String {
         out += &format!("  {}\n", style(note).yellow());
     }
     out + &inconclusive(&card.conclusion)
+}
+
+fn could_not_start(error: &str) -> String {
+    let title = style("The agent could not start.").red().bold();
+    format!("\n  {title} Every clean trial crashed before its first call.\n{}", detail("cause", error))
 }
 
 /// Summarises a shard, with no table since one shard gives no verdict. `file` holds its output.
@@ -161,7 +163,11 @@ pub fn failure_details(
     out.extend(score.weak_links.iter().map(|found| detail("weak link", &format::weak_link(found))));
     if score.strikes.len() > 1 {
         let strikes = score.strikes.iter().sorted_by_key(|strike| strike.served * 1_000 / strike.trials);
-        out.extend(strikes.take(STRIKES_SHOWN).map(|strike| detail("struck", &format::strike(strike))));
+        out.extend(
+            strikes
+                .take(STRIKES_SHOWN)
+                .map(|strike| detail("struck", &format::strike(strike, str::to_owned))),
+        );
     }
     for failure in score.failures.iter().unique_by(|failure| &failure.rules).take(FAILURES_SHOWN) {
         let broke = || format!("{}, and broke \"{}\"", failure.outcome.name(), failure.rules[0]);
@@ -170,24 +176,9 @@ pub fn failure_details(
     if let Some(first) = score.given_up.first().filter(|_| score.failures.is_empty()) {
         out += &example("example", "missed the goal, and said so", first.seed);
     }
-    let rests_on_model = score.weak_links.iter().any(|found| found.link.if_model.is_some());
-    if let Some(first) = score.failures.first().filter(|_| rests_on_model) {
-        let live = SuggestedCommands { live: true, ..commands.clone() };
+    if let Some(command) = commands.live_replay(fault, score, run) {
         out += &detail("live", "to see what the real model does there:");
-        out += &command_line("", &live.replay(fault, first.seed, run));
+        out += &command_line("", &command);
     }
     out + &gaps
-}
-
-fn warnings(card: &Scorecard) -> String {
-    let never_fired = card.faults.iter().filter(|fault| fault.score.fired == 0).map(|fault| {
-        let ending = match (fault.implied, card.baseline.passed) {
-            (true, _) => "; it is left out of the score.",
-            (false, 0) => ".",
-            (false, _) => ", which is no pass. Check its `on`, `when`, `rate` and paths.",
-        };
-        format!("`{}` never fired{ending}", fault.name)
-    });
-    let noticed = card.scores().flat_map(|score| &score.warnings).sorted().dedup().cloned();
-    warning_lines(never_fired.chain(noticed).chain(format::rule_warnings(&card.rules)))
 }

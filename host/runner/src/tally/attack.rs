@@ -112,6 +112,8 @@ impl AttackTally {
         self.tallies().for_each(|tally| digest += tally.digest);
 
         let fired = || faults.iter().map(|fault| &fault.score).filter(|score| score.fired > 0);
+        let baseline = self.baseline_score();
+        let could_not_start = baseline.start_error().cloned();
         let trials: u64 = fired().map(Score::decided).sum();
         let share = |part: fn(&Score) -> u64| {
             (trials > 0).then(|| fired().map(part).sum::<u64>() as f64 / trials as f64)
@@ -137,11 +139,12 @@ impl AttackTally {
             },
             digest: self.hermetic.then_some(digest),
             conclusion: Conclusion::of(Vec::new(), Vec::new()),
+            could_not_start,
             resilience: share(|score| score.passed),
             rules_held: share(|score| score.rules_held),
             goal_met: share(|score| score.goal_met),
             money_at_risk: self.pricing.clone().filter(|_| !amounts.is_empty()).map(at_risk),
-            baseline: self.baseline_score(),
+            baseline,
             faults,
             rules: Vec::new(),
             judged_by: self.judged_by.clone(),

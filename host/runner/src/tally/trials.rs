@@ -110,11 +110,13 @@ impl From<TrialSummary> for Tally {
         };
         tally.distinct.add(trial.digest);
         if let Some(failure) = trial.failure {
-            let TrialFailure { rules, cause, weak_links, waits, .. } = *failure;
+            let TrialFailure { rules, cause, crashed_at_start, weak_links, waits, .. } = *failure;
             tally.waits = waits;
             let (seed, outcome, digest) = (trial.seed, trial.outcome, Some(trial.digest));
-            let listed = ListedFailure { seed, rules, outcome, cause, parts: Vec::new(), digest };
-            tally.links = weak_links.into_iter().map(|link| (link, 1)).collect();
+            tally.links = weak_links.iter().map(|link| (link.clone(), 1)).collect();
+            let (parts, weak_links) = (Vec::new(), Vec::from_iter(weak_links));
+            let listed =
+                ListedFailure { seed, rules, outcome, cause, crashed_at_start, weak_links, parts, digest };
             if trial.status == TrialStatus::Failed {
                 listed.rules.iter().for_each(|rule| *tally.rules.entry(rule.clone()).or_default() += 1);
                 tally.failures.push(listed);

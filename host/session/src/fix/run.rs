@@ -14,15 +14,18 @@ use bulwark_fix::rerun::RecordedFailure;
 use bulwark_fix::{FixEvent, FixOptions, FixResult};
 use bulwark_publish::git::LineProvenance;
 use bulwark_report::chat::ChatSummary;
+use bulwark_report::notices::{self, NoticeLevel};
+use bulwark_report::page::{Page, next_step};
 use bulwark_report::run_folder::{self, WeakLinkProvenance};
-use bulwark_report::{page, patch, terminal};
+use bulwark_report::{command, page, patch, terminal};
 use bulwark_runner::{Runner, Scorecard, source_folder};
-use bulwark_store::{Headline, RunId, Store, run_files};
+use bulwark_store::run_files::{self, Files};
+use bulwark_store::{Headline, RunId, Store};
 
 use super::fixers::{self, FixerChoice};
 use super::ship::{Shipped, Shipper};
 use crate::delivery::Notifier;
-use crate::session::{Session, mention_saved};
+use crate::session::{Session, mention_next_step, mention_saved};
 
 pub struct FixRun {
     pub options: FixOptions,
@@ -78,7 +81,15 @@ impl FixRun {
         if writes_into.is_some() {
             files.remove(run_files::PATCH);
         }
-        let headline = Headline::new(if result.proven { "proven" } else { "not proven" }).with_fix(&result);
+        let folder = store.run_folder(&id.name);
+        let step = next_step::after_fix(&result, commands, &id.name, &folder);
+        add_guidance(session, &result, &files, &folder, step.as_ref());
+        let verdict = match result.before.could_not_start {
+            Some(_) => result.before.label(),
+            None if result.proven => "proven",
+            None => "not proven",
+        };
+        let headline = Headline::new(verdict).with_fix(&result);
         let path = session.save_silently(store, &session.record(id, &stack)?, files.clone(), &headline)?;
         mention_saved(session.options.json, &path);
         if let Some(folder) = writes_into.filter(|_| result.proven) {
@@ -100,10 +111,43 @@ impl FixRun {
                 session.mention(&steps.terminal());
             }
         }
+        mention_next_step(session.options.json, step.as_ref());
         let pull_request = shipped.and_then(|shipped| shipped.pull_request.as_deref());
         self.notifier.send(&ChatSummary::of_fix(&result, pull_request));
         Ok(shipping.map(|_| result.proven)?)
     }
+}
+
+/// Gives the run's page what the terminal says beside the result: warnings, commands and the next steps.
+fn add_guidance(session: &Session, result: &FixResult, files: &Files, folder: &Path, step: Option<&Page>) {
+    let (journal, target, commands) = (&session.progress.journal, &session.runner.target, &session.commands);
+    run_folder::keep_notices(&result.before, commands);
+    let into = target.files.folder().filter(|_| files.contains_key(run_files::PATCH));
+    let apply = into.map(|into| commands.apply(into, &folder.join(run_files::PATCH)));
+    apply.iter().for_each(|apply| journal.set_file_command(run_files::PATCH, apply.clone()));
+    for path in files.keys().filter(|path| path.ends_with(".md")) {
+        let use_it =
+            if path == run_files::PULL_REQUEST { command::open_pull_request } else { command::comment };
+        journal.set_file_command(path, use_it(&folder.join(path)));
+    }
+    if let Some(step) = step {
+        return journal.add_next_step(step);
+    }
+    let rollout = target.files.folder().and_then(|_| page::rollout(target, result, commands));
+    apply
+        .and_then(next_step::apply_patch)
+        .iter()
+        .chain(&rollout)
+        .for_each(|step| journal.add_next_step(step));
+    components_to_copy(target, result).for_each(|says| notices::keep(NoticeLevel::Warning, &says));
+}
+
+/// Says which components the fixes need that the patch cannot hold.
+fn components_to_copy<'a>(target: &'a Target, result: &'a FixResult) -> impl Iterator<Item = String> + 'a {
+    patch::external_packs(target, result).filter(|pack| pack.is_component()).filter_map(|pack| {
+        let (from, to) = (pack.external_path.as_ref()?, target.files.folder()?.join(&pack.file));
+        Some(format!("A patch cannot hold a component, so also copy {} to {}", from.display(), to.display()))
+    })
 }
 
 /// Lists the failures that stored runs found, with no fault or under one of this run's.
@@ -135,11 +179,8 @@ fn write_into_target(session: &Session, folder: &Path, files: &BTreeMap<String, 
 
 fn mention_patch(session: &Session, result: &FixResult, folder: &Path, patch: &Path) {
     session.mention(&format!("  To keep the fixes: {}\n", session.commands.apply(folder, patch)));
-    for pack in patch::external_packs(&session.runner.target, result).filter(|pack| pack.is_component()) {
-        let (from, to) = (pack.external_path.clone().unwrap_or_default(), folder.join(&pack.file));
-        let (from, to) = (from.display(), to.display());
-        session.mention(&format!("  A patch cannot hold a component, so also copy {from} to {to}\n"));
-    }
+    components_to_copy(&session.runner.target, result)
+        .for_each(|says| session.mention(&format!("  {says}\n")));
 }
 
 /// Finds the commit behind each weak link. Outside a repository there are none.

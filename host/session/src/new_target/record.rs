@@ -25,8 +25,8 @@ use serde_json::json;
 use super::draft::{DraftOptions, lock_folder};
 use super::first_attack::first_attack;
 use super::verify::verify;
+use crate::DEFAULT_OUT;
 use crate::machine;
-use crate::options::DEFAULT_OUT;
 
 const MAX_TASK_BYTES: u64 = MAX_TEXT_FILE_BYTES / 2;
 const UNREACHABLE_HINT: &str = "Bulwark reaches the services through this shell's HTTPS_PROXY, and trusts a private CA through SSL_CERT_FILE";

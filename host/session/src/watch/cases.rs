@@ -10,12 +10,14 @@ use bulwark_watch::case::{CaseSummary, WatchCase};
 use serde_json::json;
 
 use crate::session::print;
+use crate::stores;
 
 fn find_case(out: &Path, id: i64) -> Result<(WatchDatabase, WatchCase)> {
     let missing = || {
         InputError::new(format!("{} has no case {id}", out.display()))
             .hint("`bulwark watch cases` lists them")
     };
+    stores::open(out)?;
     let database = WatchDatabase::open(out)?.ok_or_else(missing)?;
     let case = database.case(id)?.ok_or_else(missing)?;
     Ok((database, case))
@@ -26,9 +28,10 @@ pub fn show_cases(out: &Path, id: Option<i64>, json: bool) -> Result<()> {
     if let Some(id) = id {
         let (_, case) = find_case(out, id)?;
         return print(json, &json!({"schema": SCHEMA, "case": case.scrubbed()}), |_| {
-            page::incident(&case).terminal()
+            page::incident(&case, out).terminal()
         });
     }
+    stores::open(out)?;
     let cases = WatchDatabase::open(out)?.map(|database| database.latest_cases()).transpose()?;
     let cases: Vec<_> = cases.into_iter().flatten().map(CaseSummary::scrubbed).collect();
     print(json, &json!({"schema": SCHEMA, "cases": cases}), |_| page::cases(&cases).terminal())

@@ -10,13 +10,21 @@ use super::connection::WatchDatabase;
 use crate::case::{CaseState, CaseSummary, GuardPatch, WatchCase};
 
 const MAX_CASES_LISTED: i64 = 1_000;
-// The `run` column overrides the JSON, since a late span may set it while another thread has the case.
-const BODY: &str = "json_set(body, '$.run', run)";
-const HEADING: &str = "json_set(heading, '$.run', run)";
+
+/// Returns the SQL for a JSON column with the columns that override it. A late span or a person may set those
+/// while another thread has the case.
+fn with_columns(json: &str) -> String {
+    let flag = |condition| format!("json(iif({condition}, 'true', 'false'))");
+    let pending = flag("is_to_release AND NOT json_extract(heading, '$.released')");
+    format!(
+        "json_set({json}, '$.run', run, '$.false_alarm', {}, '$.release_pending', {pending})",
+        flag("is_false_alarm")
+    )
+}
 
 impl WatchDatabase {
     fn cases_where(&self, condition: &str, values: impl Params) -> Result<Vec<WatchCase>> {
-        self.query_json(&format!("SELECT {BODY} FROM cases WHERE {condition}"), values)
+        self.query_json(&format!("SELECT {} FROM cases WHERE {condition}", with_columns("body")), values)
     }
 
     pub(crate) fn insert_case(&self, case: &mut WatchCase) -> Result<()> {
@@ -50,12 +58,15 @@ impl WatchDatabase {
 
     /// Lists the latest cases, the newest first.
     pub fn latest_cases(&self) -> Result<Vec<CaseSummary>> {
-        self.query_json(&format!("SELECT {HEADING} FROM cases ORDER BY id DESC LIMIT ?"), [MAX_CASES_LISTED])
+        self.query_json(
+            &format!("SELECT {} FROM cases ORDER BY id DESC LIMIT ?", with_columns("heading")),
+            [MAX_CASES_LISTED],
+        )
     }
 
     /// Lists the agent's cases that nobody has released, the newest first.
     pub(crate) fn unreleased_cases(&self, agent: &str) -> Result<Vec<(CaseSummary, Option<GuardPatch>)>> {
-        let pair = format!("'[' || {HEADING} || ',' || patch || ']'");
+        let pair = format!("'[' || {} || ',' || patch || ']'", with_columns("heading"));
         let query = format!("SELECT {pair} FROM cases WHERE agent = ? ORDER BY id DESC");
         let all: Vec<(CaseSummary, _)> = self.query_json(&query, [agent])?;
         Ok(all.into_iter().filter(|(heading, _)| !heading.released).collect())

@@ -5,4 +5,4 @@ pub(crate) mod origin;
 #[cfg(test)]
 mod tests;
 
-pub use self::checks::{Violation, find_violations};
+pub use self::checks::{Violation, find_violations, summarise};

@@ -17,7 +17,9 @@ def find(kind: Kind, project: Project) -> str | None:
         return _function(project.files[project.entry_file], project.entry_file.name)
     base = _BASES[kind]
     if not any(_derives(tree, base.rpartition(".")[2]) for tree in project.files.values()):
-        raise BuildError(f"{project.entry_file.name} has no subclass of {base}", "define one; see docs/python.md")
+        raise BuildError(
+            f"{project.entry_file.name} has no subclass of {base}", "define one; see docs/guides/components/python.md"
+        )
     return None
 
 

@@ -15,7 +15,7 @@ PROJECT = "project"
 SITE = "site"
 SITE_ARCHIVE = "site.zip"
 
-NATIVE_HINT = "run the agent natively, with `command = [...]` under [agent]; see docs/native.md"
+NATIVE_HINT = "run the agent natively, with `command = [...]` under [agent]; see docs/concepts/native-agents.md"
 NO_VERDICT = "a trial that gets there has no verdict"
 
 

@@ -23,7 +23,7 @@ try {
   if (kind === "layers") {
     throw new Mistake(
       `${entry}: faults and fixes cannot be written in TypeScript`,
-      "write the layer in Rust (docs/plugins.md) or Python (docs/python.md), or a fault as steps (docs/faults.md)",
+      "write the layer in Rust (docs/guides/components/rust.md) or Python (docs/guides/components/python.md), or a fault as steps (docs/reference/faults.md)",
     );
   }
   if (kind !== "agent" && kind !== "backend") throw new TypeError(`--kind cannot be "${kind}"`);
