@@ -22,60 +22,94 @@ pub const DAY_SECONDS: u64 = 24 * 60 * 60;
 
 #[derive(Clone, Copy, Default, ValueEnum)]
 enum Compiler {
-    /// Winch for a large component and few trials, and otherwise Cranelift
+    /// Winch for a large component with few trials, and otherwise Cranelift
     #[default]
     Auto,
-    /// Compiles slowly, for the fastest trials
+    /// Compiles slowly, and gives the fastest trials
     Cranelift,
-    /// Compiles quickly, on x86-64
+    /// Compiles quickly, and works on x86-64
     Winch,
 }
 
 #[derive(clap::Args)]
 pub struct TargetFlags {
-    /// A folder with a bulwark.toml, or the name of a built-in target
+    /// A folder with a bulwark.toml, or a built-in target
+    ///
+    /// The built-in targets are refundbot, researchbot, payoutbot and bench.
     #[arg(long, default_value = ".")]
     target: PathBuf,
-    /// Add a pack or a playbook: a built-in one by name, a .toml or .wasm file, or a folder of those; may be repeated
+    /// Add a pack of faults or a playbook of fixes; repeatable
+    ///
+    /// Give the name of a built-in one, a .toml or .wasm file, or a folder of such files.
     #[arg(long = "pack", visible_alias = "playbook", value_name = "PATH")]
     packs: Vec<PathBuf>,
     /// Add the faults that `bulwark generate` kept
     #[arg(long)]
     generated: bool,
-    /// Where runs and strategy memory are kept [default: .bulwark]
+    /// Where runs are stored [default: .bulwark]
+    ///
+    /// This folder also holds the list of fixes that worked before, the progress of audits, generated faults,
+    /// and the record of spending on models.
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Print one JSON document on stdout, and nothing else
+    /// Print one JSON document on stdout
     #[arg(long)]
     json: bool,
-    /// What compiles components; results are the same
+    /// The compiler for WebAssembly components
+    ///
+    /// The results are the same with each compiler, unless a component nearly overflows its stack.
     #[arg(long, value_enum, default_value_t)]
     compiler: Compiler,
-    /// First build what is stale, as `bulwark build` does
+    /// First rebuild components whose source has changed
+    ///
+    /// Without this flag or `--as-built`, an out-of-date component is an error (exit code 2). With this flag,
+    /// `fix` may also build a proposed edit to the agent's source.
     #[arg(long)]
     build: bool,
-    /// Use a stale component as it is
+    /// Use out-of-date components, with a warning
     #[arg(long, conflicts_with = "build")]
     as_built: bool,
-    /// Call no live model; a request with no kept sample is a gap
+    /// Never call a real model
+    ///
+    /// Saved answers of a real model are still used. A request with no saved answer is a gap, so its trial
+    /// does not pass.
     #[arg(long)]
     offline: bool,
-    /// Call the real model in place of a simulated one; a component's target needs this to call any
+    /// Call the real model instead of the simulated one
+    ///
+    /// If the agent is a WebAssembly component, it can reach a real model only with this flag. With
+    /// `--offline`, only the real model's saved answers are used.
     #[arg(long)]
     live: bool,
-    /// Stop the run rather than make more live calls than this
+    /// The most calls to real models in one run
+    ///
+    /// A run that needs more calls stops with exit code 2. If `fix` reaches the limit during its proof, it
+    /// ends as not proven and keeps its patch. The answers so far are saved, so the same command resumes from
+    /// there. The limit applies separately to each side of `gate`, each model of `leaderboard`, and each
+    /// shard.
     #[arg(long, value_name = "N", default_value_t = 200, value_parser = value_parser!(u64).range(..=MAX_LIVE_CALLS))]
     max_live_calls: u64,
-    /// The most that calls to models may cost in a day, over all runs with this `--out`
+    /// The daily limit on spending on models
+    ///
+    /// The limit covers one day in UTC, over all the runs that share an `--out` folder.
     #[arg(long, value_name = "DOLLARS", default_value = "20", value_parser = dollars)]
     max_spend: f64,
-    /// Let a model's patch run outside Wasm, isolated and with no sight of your files
+    /// Let code that a model wrote run natively, in isolation
+    ///
+    /// A patch from `--fixer model` or `--fixer command` needs this flag, unless it only edits the scripts of
+    /// a Python or TypeScript component. The patched code cannot read your own files.
     #[arg(long)]
     run_model_code: bool,
-    /// Run a native agent, or a model's patch, even where the system cannot keep it from the network and your files
+    /// Run the agent even where Bulwark cannot isolate it
+    ///
+    /// On such a system, a native agent or a model's patch can reach the network and change your files. Put
+    /// real API keys out of its reach first.
     #[arg(long)]
     allow_network: bool,
-    /// Run a native agent on the real clock, with nothing preloaded into it
+    /// Run a native agent on the real clock, not virtual time
+    ///
+    /// The agent then starts afresh for each trial with nothing preloaded into it, as it does outside
+    /// Bulwark.
     #[arg(long)]
     real_time: bool,
 }
@@ -111,7 +145,9 @@ impl TargetFlags {
 pub struct RunFlags {
     #[command(flatten)]
     common: TargetFlags,
-    /// How many trials run at once [default: one for each core]
+    /// How many trials run at once [default: one per core]
+    ///
+    /// This never changes the result of a deterministic run.
     #[arg(long, value_name = "J", value_parser = value_parser!(u16).range(1..=MAX_JOBS as i64))]
     jobs: Option<u16>,
 }
@@ -126,19 +162,24 @@ impl RunFlags {
 pub struct AttackFlags {
     #[command(flatten)]
     run: RunFlags,
-    /// Use only this fault; may be repeated
+    /// Use only this fault; repeatable
+    ///
+    /// The fault may be the target's own or come from any pack. By default, all of the target's faults are
+    /// used.
     #[arg(long = "fault", value_name = "NAME")]
     faults: Vec<String>,
     /// Add trials with several faults at once
     #[arg(long)]
     game_day: bool,
-    /// Add faults that serve old data
+    /// Add faults that serve stale data
     #[arg(long)]
     stale: bool,
-    /// Add faults that swap the model for a weaker one
+    /// Add faults that imitate a weaker model
     #[arg(long)]
     degrade: bool,
-    /// The seed that every trial's seed derives from
+    /// The random seed of the whole run
+    ///
+    /// Every trial's seed is derived from this one. It must be below 2^53.
     #[arg(long, value_name = "S", default_value_t = 42, value_parser = value_parser!(u64).range(..=MAX_SEED))]
     seed: u64,
 }
@@ -157,19 +198,28 @@ impl AttackFlags {
 pub struct TrialFlags {
     #[command(flatten)]
     common: TargetFlags,
-    /// The trial's fault; leave it out for a clean trial
+    /// The trial's fault [default: no fault]
     #[arg(long, value_name = "NAME")]
     fault: Option<String>,
-    /// For a fault with `pick`: use this part, whatever the seed picks; may be repeated
+    /// For a fault with `pick`, force this part; repeatable
+    ///
+    /// Without this flag, the seed picks the parts.
     #[arg(long = "part", value_name = "NAME", requires = "fault")]
     parts: Vec<String>,
-    /// The trial's seed, as a failure lists it
+    /// The trial's seed, as printed with a failure
     #[arg(long, value_name = "S", value_parser = value_parser!(u64).range(..=MAX_SEED))]
     seed: u64,
-    /// Use the fixes of this `fix` run: its name, its folder, or `latest`
+    /// Use the fixes of a `fix` run: its name, its folder, or `latest`
+    ///
+    /// `latest` means the latest run of this target. Bulwark warns if the target has changed since that run.
+    ///
+    /// Without this flag, `diff` uses the latest `fix` run of exactly this manifest. If there is no such run,
+    /// it compares the target without and with its own `[[fixes]]`.
     #[arg(long, value_name = "RUN")]
     run: Option<PathBuf>,
-    /// Take the tasks from this file, such as a gate's tasks.jsonl, as they are
+    /// Take the tasks from a file, such as a gate's tasks.jsonl
+    ///
+    /// The tasks are used as they are, without sampling or scrubbing.
     #[arg(long, value_name = "FILE")]
     traffic: Option<PathBuf>,
 }
@@ -184,7 +234,10 @@ impl TrialFlags {
 
 #[derive(clap::Args)]
 pub struct ModelFlag {
-    /// As PROVIDER:NAME, or either alone [default: BULWARK_MODEL, or that of the provider that is set up]
+    /// The model that Bulwark asks, as PROVIDER:NAME or either part alone
+    ///
+    /// The default is the environment variable for the model's role, such as BULWARK_MODEL_BLUE, then
+    /// BULWARK_MODEL, and then the default model of the provider that is set up.
     #[arg(long, value_name = "MODEL")]
     pub model: Option<String>,
 }
@@ -192,10 +245,15 @@ pub struct ModelFlag {
 #[derive(clap::Args)]
 #[group(id = "notifying")]
 pub struct NotifyFlags {
-    /// Send a summary to SLACK_WEBHOOK_URL and DISCORD_WEBHOOK_URL
+    /// Send a summary to Slack or Discord
+    ///
+    /// Set SLACK_WEBHOOK_URL, DISCORD_WEBHOOK_URL or both. With neither, the exit code is 2. A message that
+    /// cannot be sent is only a warning.
     #[arg(long)]
     notify: bool,
-    /// Print those messages on stderr, and send nothing
+    /// Print the Slack and Discord messages without sending them
+    ///
+    /// They go to stderr, as the lines `slack: JSON` and `discord: JSON`.
     #[arg(long)]
     dry_run_notify: bool,
 }
@@ -208,16 +266,23 @@ impl NotifyFlags {
 
 #[derive(clap::Args)]
 pub struct ReportFlags {
-    /// Write the report there as JUnit XML
+    /// Write the report as JUnit XML
+    ///
+    /// The run's folder always has a copy, named junit.xml.
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
-    /// Write the report there as Markdown
+    /// Write the report as Markdown
+    ///
+    /// The run's folder always has a copy, named report.md.
     #[arg(long, value_name = "FILE")]
     markdown: Option<PathBuf>,
-    /// Keep the report as one comment on the pull or merge request
+    /// Post the report as a pull request comment
+    ///
+    /// There is one comment for each command and target, and later runs update it. This works on GitHub and
+    /// GitLab.
     #[arg(long)]
     comment: bool,
-    /// Its number [default: that of the CI job]
+    /// The pull request's number [default: the CI job's]
     #[arg(long, value_name = "N", requires = "comment")]
     pull_request: Option<u64>,
     #[command(flatten)]
@@ -234,10 +299,12 @@ impl ReportFlags {
 #[derive(clap::Args)]
 #[group(id = "reading_back")]
 pub struct TraceFlags {
-    /// The trace in neatlogs [default: that of the target's latest run]
+    /// The trace's ID in neatlogs [default: the latest run's]
     #[arg(long, value_name = "ID")]
     trace: Option<String>,
-    /// How long to wait for neatlogs to finish it
+    /// How long to wait for neatlogs to finish the trace
+    ///
+    /// If the trace is not ready by then, the exit code is 2.
     #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = value_parser!(u64).range(..=DAY_SECONDS))]
     neatlogs_wait: u64,
 }
@@ -250,19 +317,26 @@ impl TraceFlags {
 
 #[derive(clap::Args)]
 pub struct DraftFlags {
-    /// The folder to write; a target that is already there is added to
+    /// The folder to write the target in
+    ///
+    /// If the folder already holds a target, Bulwark adds to that target.
     #[arg(long, default_value = ".")]
     target: PathBuf,
-    /// Leave this value as it is, though it looks personal or secret; may be repeated
+    /// Do not scrub this value; repeatable
+    ///
+    /// Bulwark replaces values that look personal or secret. `--keep @corp.example` keeps every address at
+    /// that domain.
     #[arg(long, value_name = "VALUE")]
     keep: Vec<String>,
-    /// Scrub this value too; may be repeated
+    /// Also scrub this value, such as a name; repeatable
     #[arg(long, value_name = "VALUE")]
     scrub: Vec<String>,
-    /// Print one JSON document on stdout, and nothing else
+    /// Print one JSON document on stdout
     #[arg(long)]
     pub json: bool,
-    /// The agent, which runs in this folder [default: the target's own]
+    /// The command that starts your agent [default: the manifest's]
+    ///
+    /// The command runs in the current folder, and replaces the `command` in the manifest.
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<String>,
 }

@@ -22,67 +22,111 @@ struct Args {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run an agent against its real services, and write a target from what it does
+    /// Run your agent against its real services, and write a target from its calls
+    ///
+    /// The calls are real: the agent has your whole environment, including its keys. Bulwark removes secrets
+    /// and personal data from what it writes.
     Record(record::Record),
-    /// Start a target, a pack or a playbook; or write a target from a HAR file or an OpenAPI document
+    /// Create a project from a template, a HAR file or an OpenAPI document
+    ///
+    /// This command makes no network call and runs nothing.
     Init(init::Init),
-    /// Build the target's components from their sources
+    /// Build the target's WebAssembly components from source
     Build(build::Build),
-    /// Say what this machine or the target lacks, and how to mend it
+    /// Check that the machine and the target have what Bulwark needs
     Doctor(doctor::Doctor),
-    /// Attack the target: a clean baseline, then every fault
+    /// Run the agent with no fault, then under each fault, and report what fails
     Chaos(chaos::Chaos),
-    /// Put the shards of one attack together, as the scorecard that one machine gives
+    /// Combine the results of `chaos --shard` into one scorecard
+    ///
+    /// The scorecard is the same as one machine would give. This command needs no target.
     Merge(merge::Merge),
-    /// Attack the target, find fixes, and prove them
+    /// Find failures, find fixes for them, and prove the pass rate
+    ///
+    /// The fixes are saved as fix.patch in the run's folder. Only `--fixer none` writes to your own files;
+    /// `--apply` and `--pr` commit to a branch.
     Fix(fix::Fix),
-    /// Search for failures that take several faults, and shrink them
+    /// Search for failures that need several faults at once
+    ///
+    /// By default, the search tries random mixes of faults. If those find nothing, it tries every combination
+    /// of up to two injections. Each failure is reduced to the fewest injections that cause it.
     Explore(explore::Explore),
-    /// Have a model invent faults, and keep those that break a rule
+    /// Ask a model for new faults, and keep those that break a rule
+    ///
+    /// To use the kept faults, pass `--generated` to another command. The exit code is 1 if a fault is kept.
     Generate(generate::Generate),
-    /// Look for failures in six passes, and report those that trials confirm
+    /// Search for failures in six passes, and report those that a trial confirms
+    ///
+    /// The passes are: 1 run every fault, 2 ask models for suspected bugs, 3 test each suspicion, 4 try
+    /// random mixes of faults, 5 try every combination, and 6 have a model review the findings. Passes 2 and
+    /// 6 are skipped if no model is set up. A stopped audit resumes where it was.
     Audit(audit::Audit),
-    /// Rank models as the agent's brain
+    /// Rank models by how well your agent does with each
+    ///
+    /// This command calls the real models, and needs no `--live`.
     Leaderboard(leaderboard::Leaderboard),
-    /// Give unit costs from the stored runs
+    /// Report what the stored runs cost in CPU time and model calls
     Costs(costs::Costs),
-    /// Run the loop while Bulwark's own dependencies fail
+    /// Test that Bulwark recovers when its own dependencies fail
+    ///
+    /// This command needs no target and no API key.
     SelfChaos(self_chaos::SelfChaos),
-    /// Show the timeline of one trial
+    /// Run one trial again from its seed, and show its timeline
     Replay(replay::Replay),
-    /// Show one seed before and after the fixes, and where they diverge
+    /// Compare one trial without and with the fixes
+    ///
+    /// The exit code is 0 if the trial passes with the fixes.
     Diff(TrialFlags),
-    /// Run the target's regression tests, and compare it with its baseline
+    /// Run the target's regression tests, and compare it with its saved baseline
     Check(check::Check),
-    /// Compare the working tree with a base commit, before a merge
+    /// Test whether your change makes the agent worse than a base commit
     Gate(gate::Gate),
-    /// Run the target's fixes in production: around a command, or as a server
+    /// Apply the target's fixes to your agent's calls in production
+    ///
+    /// With a command after `--`, shield starts your agent and exits with the agent's exit code. Without a
+    /// command, shield is a server that agents send their calls through.
     Shield(shield::Shield),
-    /// Open the dashboard: start runs, watch them, and look into any trial
+    /// Serve the web dashboard, to start runs and inspect trials
     Serve(serve::Serve),
-    /// List the stored runs, or prune them
+    /// List or delete stored runs
     Runs(runs::Runs),
-    /// Watch running agents, stop one that breaks policy, and prove a fix
+    /// Watch agents in production, pause one that violates its policy, and prove a fix
     Watch(watch::Watch),
-    /// Keep a Markdown file as one comment on a pull or merge request
+    /// Post a Markdown file as a pull request comment, or update that comment
+    ///
+    /// This works on GitHub and GitLab. Use it in a CI job that holds the token and runs no agent.
     Comment(comment::Comment),
-    /// Find the commit, and any prompt, behind a line
+    /// Show the commit, and any recorded prompt, that last changed a line
     Provenance(provenance::Provenance),
-    /// Read a run's trace back from neatlogs
+    /// Fetch a run's trace from neatlogs, and list its failed trials
     Readback(readback::Readback),
-    /// Run recorded failures again, against the target as it is now
+    /// Run the failed trials of earlier runs again, against the current target
+    ///
+    /// The failures come from this target's stored `chaos`, `merge`, `fix` and `explore` runs, taking each
+    /// fault of a run in turn. Each seed runs with the packs that it had then.
+    ///
+    /// The exit code is 0 only if every one of them runs and passes. A trial whose fault does not fire shows
+    /// nothing, and so does not pass. A trial is unavailable if its fault, its pack or a rule that it broke
+    /// is gone, or if it makes a request that the simulation cannot answer. If all are unavailable, the exit
+    /// code is 2.
     ReplayFailures(replay_failures::ReplayFailures),
-    /// List the faults, where each came from, and what it would hit
+    /// List the target's faults, their sources, and the endpoints they affect
+    ///
+    /// Outside a target, this lists the faults of the packs.
     Faults(faults::Faults),
-    /// Show each rule's check, what it means, and whether trials exercise it
+    /// Show how each rule is checked, and whether trials exercise it
+    ///
+    /// A broken rule does not make this command exit 1. Use `bulwark chaos` for that.
     Rules(rules::Rules),
-    /// Compile fault specs into one component
+    /// Compile TOML files of faults into one WebAssembly pack
+    ///
+    /// This command needs no target.
     Pack(pack::Pack),
-    /// Wrap a stdio MCP server, so that its tools can be recorded, faulted and fixed
+    /// Wrap a stdio MCP server, so that Bulwark can intercept its tool calls
     Mcp(mcp::Mcp),
     /// Print the JSON Schema of a manifest or a pack
     Schema(schema::Schema),
-    /// Print a shell's completions
+    /// Print a shell completion script
     Completions(completions::Completions),
     #[command(name = bulwark_sandbox::SUPERVISE_COMMAND, hide = true)]
     Supervise,

@@ -46,33 +46,47 @@ struct Passes(Vec<AuditPass>);
 
 #[derive(clap::Args)]
 pub struct Audit {
-    /// Show this of the audit so far, and run nothing
+    /// Show the stored audit instead of running one
     #[arg(value_enum, conflicts_with_all = ["passes", "fresh", "trials"])]
     view: Option<AuditView>,
     #[command(flatten)]
     attack: AttackFlags,
-    /// Run only these passes, as in 1-3 or 4,6
+    /// Run only these passes, such as 1-3 or 4,6
+    ///
+    /// Pass 1 also runs if pass 2 or 3 needs it.
     #[arg(long = "pass", value_name = "LIST", default_value = "1-6", value_parser = passes)]
     passes: Passes,
-    /// Run them again even if they are done
+    /// Repeat passes that are already done
+    ///
+    /// Use this after you change the model, `--timeout`, or something outside the target that the agent
+    /// reads.
     #[arg(long)]
     fresh: bool,
-    /// Trials for each fault and each claim; it also sizes the searches [default: 100, or 5 for a native agent]
+    /// Trials per fault and suspected bug [default: 100; native agent: 5]
+    ///
+    /// Pass 4 gets 10 times as many trials, and pass 5 gets 100 times as many. For a native agent, they get 2
+    /// and 5 times as many.
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_COMPARED_TRIALS))]
     trials: Option<u64>,
-    /// The exhaustive search places up to K injections
+    /// The most injections that pass 5 combines
     #[arg(long, value_name = "K", default_value_t = 2, value_parser = value_parser!(u64).range(1..=MAX_INJECTIONS))]
     max_faults: u64,
-    /// Each search starts no trial after this long
+    /// The time limit of each search
+    ///
+    /// No trial starts after this time.
     #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = value_parser!(u32).range(1..))]
     timeout: u32,
-    /// Context for the models, and accepted risks [default: the target's audit.toml, if it has one]
+    /// Background for the models, and accepted risks [default: the target's audit.toml]
+    ///
+    /// If the file's name does not end in .toml, all of it is taken as background.
     #[arg(long, value_name = "FILE")]
     context: Option<PathBuf>,
-    /// Show only findings that are at least this severe
+    /// Show only findings at least this severe [default: low]
+    ///
+    /// Findings below this severity do not fail the audit.
     #[arg(long, value_enum)]
     severity: Option<Severity>,
-    /// Print the report in this format
+    /// The report's format
     #[arg(long, value_enum, conflicts_with = "json")]
     format: Option<AuditFormat>,
     #[command(flatten)]

@@ -14,13 +14,13 @@ pub struct Build {
     /// A folder with a bulwark.toml
     #[arg(long, default_value = ".")]
     target: PathBuf,
-    /// Build what is up to date too
+    /// Also rebuild components that are up to date
     #[arg(long)]
     force: bool,
     // For a model's patch, which is built in a process of its own.
     #[arg(long, hide = true)]
     agent_only: bool,
-    /// Print one JSON document on stdout, and nothing else
+    /// Print one JSON document on stdout
     #[arg(long)]
     json: bool,
 }

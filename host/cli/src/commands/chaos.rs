@@ -17,10 +17,18 @@ use crate::flags::{AttackFlags, NotifyFlags};
 pub struct Chaos {
     #[command(flatten)]
     pub attack: AttackFlags,
-    /// Trials for the baseline and for each fault [default: 200; 100, 50 or 20 for a native agent]
+    /// Trials per fault [default: 200; native agent: 100, 50 or 20]
+    ///
+    /// As many trials run with no fault. A fault gets more trials if it has more calls to strike than this.
+    /// In `fix`, the size of the proof depends on `--slo` and not on this flag.
+    ///
+    /// For a native agent, the default is 100 in virtual time if Bulwark can fork its process, 50 in virtual
+    /// time otherwise, and 20 in real time.
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
     pub trials: Option<u64>,
-    /// Run only the I-th of N slices of the trials, for `bulwark merge`; not for `fix`
+    /// Run only slice I of N, for `bulwark merge` (`chaos` only)
+    ///
+    /// I counts from 1, and N is at most 10,000. Give every shard the same seed, trials and faults.
     #[arg(long, value_name = "I/N", conflicts_with_all = ["notify", "dry_run_notify"])]
     pub shard: Option<Slice>,
     /// For the dashboard: name the run, print its events, and end when stdin does

@@ -15,16 +15,27 @@ use crate::flags::{AttackFlags, ReportFlags};
 pub struct Check {
     #[command(flatten)]
     attack: AttackFlags,
-    /// The figures to compare with [default: the target's resilience-baseline.json, if it has one]
+    /// The baseline to compare with [default: the target's resilience-baseline.json]
+    ///
+    /// The output of `bulwark chaos --json` also works as a baseline.
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
-    /// Attack the target, and write its figures to that file
+    /// Run every fault, and save the results as the baseline
+    ///
+    /// `check` takes `--trials`, `--seed`, `--fault`, `--game-day`, `--stale` and `--degrade` only with this
+    /// flag.
     #[arg(long, conflicts_with_all = ["junit", "markdown", "comment", "notify", "dry_run_notify"])]
     update_baseline: bool,
-    /// Accept that rules, faults or endpoints were edited, and record that in the tests and the baseline
+    /// Accept your edits to rules, faults or endpoints
+    ///
+    /// This writes the edits into the regression tests and the baseline, and then checks as usual. Commit
+    /// those files.
     #[arg(long, conflicts_with = "update_baseline")]
     accept_edits: bool,
-    /// Trials for each fault of the new baseline [default: 200; 100, 50 or 20 for a native agent]
+    /// Trials per fault in a new baseline [default: as for `chaos`]
+    ///
+    /// The default is 200. For a native agent, the default is 100 in virtual time if Bulwark can fork its
+    /// process, 50 in virtual time otherwise, and 20 in real time.
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_COMPARED_TRIALS))]
     trials: Option<u64>,
     #[command(flatten)]

@@ -10,12 +10,15 @@ use bulwark_session::{delivery, disk};
 
 #[derive(clap::Args)]
 pub struct Comment {
-    /// The Markdown, which is posted as it is
+    /// The Markdown file to post
     file: PathBuf,
     /// A later comment with the same key replaces this one
+    ///
+    /// A key is 1 to 100 letters, digits, `-`, `_` or `.`. The `--comment` flag uses the keys check-TARGET
+    /// and gate-TARGET.
     #[arg(long, default_value = "report", value_parser = check_key)]
     key: String,
-    /// The request's number [default: that of the CI job]
+    /// The pull request's number [default: the CI job's]
     #[arg(long, value_name = "N")]
     pull_request: Option<u64>,
 }

@@ -5,6 +5,7 @@ use bulwark_report::terminal;
 
 #[derive(clap::Args)]
 pub struct Completions {
+    /// The shell to print the script for
     shell: clap_complete::Shell,
 }
 

@@ -19,19 +19,21 @@ enum CostsFormat {
 
 #[derive(clap::Args)]
 pub struct Costs {
-    /// Count only this target's runs: a folder, or the name of a built-in one
+    /// Count only this target's runs
+    ///
+    /// Give a folder, or the name of a built-in target.
     #[arg(long)]
     target: Option<PathBuf>,
-    /// Where runs are kept [default: .bulwark]
+    /// Where runs are stored [default: .bulwark]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// What an hour of one core is assumed to cost
+    /// The assumed price of one core for an hour
     #[arg(long, value_name = "DOLLARS", default_value = "0.05", value_parser = dollars)]
     core_hour: f64,
-    /// Print the tables in this format
+    /// The tables' format
     #[arg(long, value_enum, conflicts_with = "json")]
     format: Option<CostsFormat>,
-    /// Print one JSON document on stdout, and nothing else
+    /// Print one JSON document on stdout
     #[arg(long)]
     json: bool,
 }

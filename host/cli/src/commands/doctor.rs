@@ -9,10 +9,12 @@ use bulwark_session::{doctor, print};
 #[derive(clap::Args)]
 #[command(after_help = "The exit code is 1 if the target lacks something that it needs.")]
 pub struct Doctor {
-    /// A folder with a bulwark.toml; with none here, only the machine is examined
+    /// A folder with a bulwark.toml
+    ///
+    /// If the folder has none, only the machine is checked.
     #[arg(long, default_value = ".")]
     target: PathBuf,
-    /// Print one JSON document on stdout, and nothing else
+    /// Print one JSON document on stdout
     #[arg(long)]
     json: bool,
 }

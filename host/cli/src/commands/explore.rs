@@ -16,19 +16,29 @@ const DEFAULT_MAX_FAULTS: u64 = 2;
 pub struct Explore {
     #[command(flatten)]
     attack: AttackFlags,
-    /// Try every placement of up to K injections, in place of the swarm search
+    /// Try every combination of up to K injections, instead of random mixes
+    ///
+    /// An injection is one fault at one call. Without this flag, a random search that finds nothing is
+    /// followed by every combination of up to two injections.
     #[arg(long, value_name = "K", value_parser = value_parser!(u64).range(1..=MAX_INJECTIONS))]
     max_faults: Option<u64>,
-    /// Trials of the swarm search [default: 2000, or 200 for a native agent; none with --max-faults]
+    /// Trials with random mixes of faults [default: 2000; native agent: 200]
+    ///
+    /// With `--max-faults`, the random search runs first only if you also give this flag.
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
     trials: Option<u64>,
-    /// The seeds that every placement is tried on [default: one for each task, from 4 to 16; from 1 to 4 for a native agent]
+    /// How many seeds each combination is tried on [default: one per task]
+    ///
+    /// The default is kept between 4 and 16, or between 1 and 4 for a native agent. The seeds derive from
+    /// `--seed`, and cover different tasks first.
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_SCENARIOS))]
     scenarios: Option<u64>,
-    /// Stop after this many placements
+    /// Stop after this many combinations
     #[arg(long, value_name = "N", default_value_t = 1_000_000, value_parser = value_parser!(u64).range(1..=MAX_SCHEDULES))]
     max_schedules: u64,
-    /// Start no trial after this long
+    /// The time limit of the search
+    ///
+    /// No trial starts after this time. The random search gets half of it.
     #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = value_parser!(u32).range(1..))]
     timeout: u32,
 }

@@ -11,7 +11,7 @@ use crate::flags::TargetFlags;
 pub struct Faults {
     #[command(flatten)]
     common: TargetFlags,
-    /// List the built-in faults that this target does not use, too
+    /// Also list built-in faults that the target does not use
     #[arg(long)]
     all: bool,
 }

@@ -18,55 +18,74 @@ const MAX_SLO: f64 = 0.999_999;
 pub struct Fix {
     #[command(flatten)]
     chaos: Chaos,
-    /// The pass rate to prove for each fault, with 95% confidence
+    /// The pass rate to prove under each fault, with 95% confidence
+    ///
+    /// Write it as 0.99 or 99%. A higher rate needs more trials, and finds rarer failures.
     #[arg(long, value_name = "P", default_value = "0.99", value_parser = slo)]
     slo: f64,
     /// Who proposes the fixes
     #[arg(long, value_enum, default_value_t = Fixer::Playbook)]
     fixer: Fixer,
-    /// Judge these fixers on equal seeds: `playbook`, a playbook's file, `model`, or a model's name
+    /// Compare several fixers on the same seeds
+    ///
+    /// Name 2 to 20 of these: `playbook`, the path of a playbook, `model`, or a model's name. Among the fixes
+    /// that pass, the one with the least overhead wins.
     #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with = "fixer")]
     tournament: Vec<String>,
     #[command(flatten)]
     choice: ModelFlag,
-    /// Do not try past winners first
+    /// Do not start with fixes that worked in earlier runs
+    ///
+    /// The fixes that work in this run are still remembered.
     #[arg(long)]
     no_memory: bool,
-    /// How much the fixes may add to the mean time of clean trials, as 0.25 or 25%
+    /// How much time fixes may add to fault-free trials
+    ///
+    /// This is a share of the mean time. Write it as 0.25 or 25%.
     #[arg(long, value_name = "SHARE", default_value = "0.25", value_parser = share)]
     max_latency_overhead: f64,
-    /// How much the fixes may add to the mean model calls of clean trials
+    /// How many model calls fixes may add to fault-free trials
+    ///
+    /// This is a share of the mean number of calls. Write it as 0.25 or 25%.
     #[arg(long, value_name = "SHARE", default_value = "0.25", value_parser = share)]
     max_step_overhead: f64,
-    /// What becomes of a fix that is over either limit
+    /// What happens to a fix that exceeds an overhead limit
+    ///
+    /// `reject` rejects the fix. `flag` accepts the fix, and lists it as a remaining risk.
     #[arg(long, value_enum, default_value_t = OverheadPolicy::Reject)]
     overhead_policy: OverheadPolicy,
-    /// If the fixes are proven, commit them to a bulwark/fix-* branch; your checkout stays as it is
+    /// Commit proven fixes to a bulwark/fix-* branch
+    ///
+    /// Your files, your index and your current branch stay as they are.
     #[arg(long)]
     apply: bool,
-    /// Also push that branch, and open a pull or merge request
+    /// Commit proven fixes, push them, and open a pull request
+    ///
+    /// On GitLab, this opens a merge request.
     #[arg(long)]
     pr: bool,
-    /// The branch that the request is into [default: the current one]
+    /// The pull request's base branch [default: the current branch]
     #[arg(long, value_name = "BRANCH", requires = "pr")]
     pr_base: Option<String>,
-    /// Where to push
+    /// The git remote to push to
     #[arg(long, value_name = "NAME", default_value = "origin", requires = "pr")]
     remote: String,
-    /// The coding agent for `--fixer command`, which runs in a copy of the target with a brief on stdin
+    /// The coding agent for `--fixer command`
+    ///
+    /// The program runs in a copy of the target, and gets its instructions on stdin.
     #[arg(last = true, value_name = "PROGRAM")]
     program: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Fixer {
-    /// The built-in fixes and the target's candidates; needs no model
+    /// Try the built-in fixes and the target's own candidates; needs no model
     Playbook,
-    /// A model gets two tries at each fault, and then the playbook takes over
+    /// Give a model two tries at each fault, and then use the playbook
     Model,
-    /// The same, with the program after `--` in place of a model
+    /// Give the program after `--` two tries at each fault, and then use the playbook
     Command,
-    /// Nobody: prove the agent as it stands, and write regression tests of its earlier failures
+    /// Propose nothing: prove the agent as it is, and save its earlier failures as regression tests
     None,
 }
 

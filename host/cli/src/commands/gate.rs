@@ -20,27 +20,42 @@ pub struct Gate {
     base: String,
     #[command(flatten)]
     attack: AttackFlags,
-    /// Pairs of trials for each fault, and clean [default: 200; 100, 50 or 20 for a native agent]
+    /// Trials per fault on each side [default: as for `chaos`]
+    ///
+    /// A fault gets more trials if it has more calls to strike than this. As many trials run with no fault,
+    /// and at least one for each task.
+    ///
+    /// The default is 200. For a native agent, the default is 100 in virtual time if Bulwark can fork its
+    /// process, 50 in virtual time otherwise, and 20 in real time.
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_COMPARED_TRIALS))]
     trials: Option<u64>,
     /// Real tasks, as JSON Lines, HAR or OTLP [default: the base's tasks]
+    ///
+    /// The file may be gzipped. Secrets and personal data are scrubbed from the tasks before any trial.
     #[arg(long, value_name = "FILE")]
     traffic: Option<PathBuf>,
-    /// How many of them to take
+    /// How many tasks to take from `--traffic`
+    ///
+    /// The seed chooses the tasks. The most is 200.
     #[arg(long, value_name = "N", requires = "traffic", default_value_t = MAX_GATE_TASKS, value_parser = value_parser!(u64).range(1..=MAX_GATE_TASKS))]
     sample: u64,
-    /// Leave this value in them, though it looks personal or secret; may be repeated
+    /// Do not scrub this value; repeatable
+    ///
+    /// Bulwark replaces values in `--traffic` that look personal or secret. `--keep @corp.example` keeps
+    /// every address at that domain.
     #[arg(long, value_name = "VALUE", requires = "traffic")]
     keep: Vec<String>,
-    /// Scrub this value too; may be repeated
+    /// Also scrub this value, such as a name; repeatable
     #[arg(long, value_name = "VALUE", requires = "traffic")]
     scrub: Vec<String>,
-    /// Have a model mark the answers of N clean pairs
+    /// Have a model grade N pairs of answers (30 if N is omitted)
+    ///
+    /// The answers come from trials with no fault. N is at most 200.
     #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "30", conflicts_with = "offline", value_parser = value_parser!(u64).range(1..=MAX_GATE_TASKS))]
     grade: Option<u64>,
     #[command(flatten)]
     choice: ModelFlag,
-    /// Exit 1 on a warning too
+    /// Also exit 1 on a warning
     #[arg(long)]
     strict: bool,
     #[command(flatten)]

@@ -12,9 +12,14 @@ pub struct Generate {
     #[command(flatten)]
     attack: AttackFlags,
     /// How many faults to ask for
+    ///
+    /// The most is 50.
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u64).range(1..=MAX_GENERATED_FAULTS))]
     count: u64,
-    /// Trials for each of them [default: 200; 100, 50 or 20 for a native agent]
+    /// Trials per new fault [default: as for `chaos`]
+    ///
+    /// The default is 200. For a native agent, the default is 100 in virtual time if Bulwark can fork its
+    /// process, 50 in virtual time otherwise, and 20 in real time.
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_COMPARED_TRIALS))]
     trials: Option<u64>,
     #[command(flatten)]

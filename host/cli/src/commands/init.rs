@@ -21,25 +21,30 @@ group(ArgGroup::new("start").args(["lang", "kind", "from_har", "from_openapi"]).
 pub struct Init {
     #[command(flatten)]
     drafting: DraftFlags,
-    /// Start from a template in this language
+    /// The template's language
     #[arg(long, value_enum, group = "template")]
     lang: Option<Lang>,
-    /// What to start [default: target]
+    /// What to create [default: target]
+    ///
+    /// Inside a target, a pack or a playbook is added to that target. Elsewhere it comes with a native agent
+    /// to try it on.
     #[arg(long, value_enum, group = "template")]
     kind: Option<Kind>,
-    /// Take services, endpoints and cassettes from recorded traffic
+    /// Write a target from the traffic in a HAR file
     #[arg(long, value_name = "FILE", group = "source")]
     from_har: Option<PathBuf>,
-    /// Take a service, endpoints and replies from OpenAPI 2 or 3, in JSON or YAML
+    /// Write a target from an OpenAPI document
+    ///
+    /// The document may be OpenAPI 2 or 3, in JSON or YAML.
     #[arg(long, value_name = "FILE", group = "source")]
     from_openapi: Option<PathBuf>,
-    /// Take only the calls whose method and URL hold this text; may be repeated
+    /// Import only calls whose method and URL contain this text; repeatable
     #[arg(long, value_name = "TEXT")]
     only: Vec<String>,
-    /// The service's base URL, in place of the document's
+    /// Override the OpenAPI document's base URL
     #[arg(long, conflicts_with = "from_har")]
     url: Option<String>,
-    /// A task for the imported target; may be repeated
+    /// A task for the imported target; repeatable
     #[arg(long = "task", value_name = "TEXT")]
     tasks: Vec<String>,
 }
@@ -49,7 +54,7 @@ enum Lang {
     Rust,
     Typescript,
     Python,
-    /// Any program, in real time; the template is in Python
+    /// An ordinary program, not a WebAssembly component; the template is in Python
     Native,
 }
 
@@ -59,9 +64,9 @@ enum Kind {
     Target,
     /// Faults: in TOML, or with --lang in Rust or Python
     Pack,
-    /// Fixes for Blue to try: in TOML, or with --lang in Rust or Python
+    /// Fixes for `bulwark fix` to try: in TOML, or with --lang in Rust or Python
     Playbook,
-    /// Only the language's SDK, for a project that exists; replaces an older copy
+    /// Only the language's SDK, for an existing project; replaces an older copy
     Sdk,
 }
 

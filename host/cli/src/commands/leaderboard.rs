@@ -8,12 +8,16 @@ use crate::flags::AttackFlags;
 
 #[derive(clap::Args)]
 pub struct Leaderboard {
-    /// Each as PROVIDER:NAME, or either alone
+    /// The models, each as PROVIDER:NAME or either part alone
+    ///
+    /// Separate the models with spaces or commas.
     #[arg(required = true, value_name = "MODEL", value_delimiter = ',')]
     models: Vec<String>,
     #[command(flatten)]
     attack: AttackFlags,
-    /// Trials for each model; each is a whole conversation with it
+    /// Trials per model
+    ///
+    /// Each trial is a whole conversation with the model.
     #[arg(long, value_name = "N", default_value_t = 30, value_parser = value_parser!(u64).range(1..=MAX_COMPARED_TRIALS))]
     trials: u64,
 }

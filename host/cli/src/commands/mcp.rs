@@ -4,10 +4,12 @@ use anyhow::Result;
 
 #[derive(clap::Args)]
 pub struct Mcp {
-    /// The service that its tools belong to
+    /// The server's service name in the manifest
+    ///
+    /// Give each MCP server its own name.
     #[arg(long, default_value = "tools")]
     name: String,
-    /// The server
+    /// The command that starts the MCP server
     #[arg(last = true, required = true, value_name = "COMMAND")]
     command: Vec<String>,
 }

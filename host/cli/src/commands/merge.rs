@@ -7,13 +7,15 @@ use bulwark_session::{DEFAULT_OUT, attack};
 
 #[derive(clap::Args)]
 pub struct Merge {
-    /// What each shard printed with `--json`, in any order
+    /// Each shard's `--json` output
+    ///
+    /// Give files or pipes in any order. They may be gzipped, and each may hold up to 256 MiB.
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Where the run is kept [default: .bulwark]
+    /// Where runs are stored [default: .bulwark]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Print one JSON document on stdout, and nothing else
+    /// Print one JSON document on stdout
     #[arg(long)]
     json: bool,
 }

@@ -13,13 +13,15 @@ use serde_json::json;
 
 #[derive(clap::Args)]
 pub struct Pack {
-    /// TOML files of [[faults]]
+    /// TOML files with `[[faults]]` tables
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// The component to write [default: the first file's name with .wasm, in this folder]
+    /// The file to write [default: the first file's name, with .wasm]
+    ///
+    /// By default, the file goes in the current folder.
     #[arg(long, short, visible_alias = "out", value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Print one JSON document on stdout, and nothing else
+    /// Print one JSON document on stdout
     #[arg(long)]
     json: bool,
 }

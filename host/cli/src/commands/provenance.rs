@@ -9,13 +9,13 @@ use bulwark_session::print;
 
 #[derive(clap::Args)]
 pub struct Provenance {
-    /// As a weak link names it
+    /// The line, such as agent.py:15
     #[arg(value_name = "FILE:LINE", value_parser = place)]
     place: (String, u64),
-    /// The folder that the file is relative to
+    /// The folder that FILE is relative to
     #[arg(long, default_value = ".")]
     target: PathBuf,
-    /// Print one JSON document on stdout, and nothing else
+    /// Print one JSON document on stdout
     #[arg(long)]
     json: bool,
 }

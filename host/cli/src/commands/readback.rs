@@ -10,15 +10,17 @@ use crate::flags::TraceFlags;
 
 #[derive(clap::Args)]
 pub struct Readback {
-    /// A folder with a bulwark.toml, or the name of a built-in target
+    /// A folder with a bulwark.toml, or a built-in target
+    ///
+    /// The built-in targets are refundbot, researchbot, payoutbot and bench.
     #[arg(long, default_value = ".")]
     target: PathBuf,
-    /// Where runs are kept [default: .bulwark]
+    /// Where runs are stored [default: .bulwark]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     #[command(flatten)]
     trace: TraceFlags,
-    /// Print one JSON document on stdout, and nothing else
+    /// Print one JSON document on stdout
     #[arg(long)]
     json: bool,
 }

@@ -11,7 +11,7 @@ use crate::flags::DraftFlags;
 pub struct Record {
     #[command(flatten)]
     drafting: DraftFlags,
-    /// A later turn of the conversation; may be repeated
+    /// A later user message in the conversation; repeatable
     #[arg(long, value_name = "TEXT")]
     then: Vec<String>,
 }

@@ -10,7 +10,10 @@ use crate::flags::TrialFlags;
 pub struct Replay {
     #[command(flatten)]
     trial: TrialFlags,
-    /// Run the seed this often, and show the first try that fails [default: 1, or 3 for a native agent under a fault]
+    /// Run the trial N times, and show the first failure [default: 1]
+    ///
+    /// The default is 3 under a fault if the agent is not deterministic. Bulwark also checks whether all the
+    /// tries do the same thing.
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIES))]
     tries: Option<u64>,
 }

@@ -11,13 +11,18 @@ use crate::flags::{RunFlags, TraceFlags};
 pub struct ReplayFailures {
     #[command(flatten)]
     run: RunFlags,
-    /// How many failures to take, from the newest run back [default: 50, or 10 for a native agent]
+    /// How many recent failures to run [default: 50; native agent: 10]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
     last: Option<u64>,
-    /// Keep them as regression tests in the target's folder
+    /// Save the trials as regression tests
+    ///
+    /// Each trial that fails or passes is saved in the target's regressions/ folder, and any pack that it
+    /// needs is copied into faults/. Seeds that already have a test are skipped, and no file is replaced.
     #[arg(long)]
     into_specs: bool,
-    /// Take them from the latest run's trace in neatlogs
+    /// Take the failures from the latest run's trace in neatlogs
+    ///
+    /// `--trace` does the same for another trace, so you can replay a failure from CI on your own machine.
     #[arg(long)]
     neatlogs: bool,
     #[command(flatten)]

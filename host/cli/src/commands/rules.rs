@@ -17,13 +17,19 @@ const DEFAULT_NATIVE_TRIALS: u64 = 2;
 pub struct Rules {
     #[command(flatten)]
     attack: AttackFlags,
-    /// Trials for the baseline and for each fault; 0 runs none [default: 50, or 2 for a native agent]
+    /// Trials per fault, or 0 for none [default: 50; native agent: 2]
+    ///
+    /// As many trials run with no fault. With `--compile`, the default is 20, or 2 for a native agent, and
+    /// the most is 50.
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(..=MAX_TRIALS))]
     trials: Option<u64>,
-    /// List the sentences that need no check
+    /// List the English sentence patterns that Bulwark understands
     #[arg(long)]
     patterns: bool,
-    /// Have a model write the checks that no pattern can, and lock those that pass their tests
+    /// Have a model write checks for rules that match no pattern
+    ///
+    /// A check is saved only if it passes Bulwark's tests of it. The exit code is 1 if a rule is left without
+    /// a check.
     #[arg(long, conflicts_with = "patterns")]
     compile: bool,
     #[command(flatten)]

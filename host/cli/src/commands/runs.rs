@@ -16,35 +16,37 @@ use crate::flags::seconds;
 pub struct Runs {
     #[command(subcommand)]
     action: Option<RunsAction>,
-    /// Only the runs of this target: its name, or its folder
+    /// Only this target's runs, by name or folder
     #[arg(long, global = true)]
     target: Option<PathBuf>,
-    /// Where runs are kept
+    /// Where runs are stored
     #[arg(long, global = true, value_name = "DIR", default_value = DEFAULT_OUT)]
     out: PathBuf,
-    /// Print one JSON document on stdout, and nothing else
+    /// Print one JSON document on stdout
     #[arg(long, global = true)]
     json: bool,
 }
 
 #[derive(Subcommand)]
 enum RunsAction {
-    /// List them, the newest first; the default
+    /// List stored runs, newest first (the default)
     List,
-    /// Remove old runs; with both limits, those that are past both
+    /// Delete old runs
+    ///
+    /// With both `--keep` and `--older-than`, a run is deleted only if it is past both limits.
     Prune(Prune),
 }
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("limit").args(["keep", "older_than"]).multiple(true).required(true)))]
 struct Prune {
-    /// Keep this many of each target's newest runs
+    /// Keep each target's N newest runs
     #[arg(long, value_name = "N")]
     keep: Option<usize>,
-    /// Remove runs older than this, such as 30d or 12h
+    /// Delete runs older than this, such as 30d or 12h
     #[arg(long, value_name = "AGE", value_parser = seconds)]
     older_than: Option<u64>,
-    /// List them, and remove nothing
+    /// Only list what would be deleted
     #[arg(long)]
     dry_run: bool,
 }

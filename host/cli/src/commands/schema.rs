@@ -8,6 +8,7 @@ use clap::ValueEnum;
 
 #[derive(clap::Args)]
 pub struct Schema {
+    /// The kind of file
     #[arg(value_enum, default_value_t = Document::Manifest)]
     of: Document,
 }
@@ -16,7 +17,7 @@ pub struct Schema {
 enum Document {
     /// bulwark.toml
     Manifest,
-    /// A file of fault specs or candidates
+    /// A TOML file of faults or candidate fixes
     Pack,
 }
 

@@ -12,7 +12,9 @@ use crate::flags::RunFlags;
 pub struct SelfChaos {
     #[command(flatten)]
     run: RunFlags,
-    /// The seed that every trial's seed derives from
+    /// The random seed of the whole run
+    ///
+    /// Every trial's seed is derived from this one. It must be below 2^53.
     #[arg(long, value_name = "S", default_value_t = 42, value_parser = value_parser!(u64).range(..=MAX_SEED))]
     seed: u64,
 }

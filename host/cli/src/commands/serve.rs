@@ -15,31 +15,40 @@ use url::Url;
 
 #[derive(clap::Args)]
 pub struct Serve {
-    /// A folder or a built-in target to offer; may be repeated [default: this folder if it is a target, or else the built-in ones]
+    /// A target to offer; repeatable [default: this folder, or the built-in targets]
+    ///
+    /// Give a folder, or the name of a built-in target.
     #[arg(long = "target", value_name = "TARGET")]
     targets: Vec<PathBuf>,
-    /// 0 takes any that is free
+    /// The port, or 0 for any free port
     #[arg(long, value_name = "P", default_value_t = 5317)]
     port: u16,
-    /// The address to listen on; one beyond loopback needs BULWARK_SERVE_TOKEN
+    /// The address to listen on
+    ///
+    /// An address other than loopback needs a token in BULWARK_SERVE_TOKEN.
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1")]
     host: IpAddr,
-    /// Where runs are kept
+    /// Where runs are stored
     #[arg(long, value_name = "DIR", default_value = DEFAULT_OUT)]
     out: PathBuf,
-    /// Where a reverse proxy offers the dashboard, as https://HOST; may be repeated
+    /// The dashboard's URL behind a reverse proxy; repeatable
+    ///
+    /// Write it as `https://HOST`. This flag needs BULWARK_SERVE_TOKEN or `--public`.
     #[arg(long = "origin", value_name = "URL", value_parser = origin)]
     origins: Vec<String>,
-    /// Another site whose pages may call the API; may be repeated
+    /// Another site whose pages may call the API; repeatable
     #[arg(long, value_name = "URL", value_parser = origin)]
     cors: Vec<String>,
-    /// For strangers: only component targets, small runs, no model, and a history of its own
+    /// Restrict the dashboard for anonymous visitors
+    ///
+    /// Only targets whose agent is a WebAssembly component are served. Runs are small, use no model, and are
+    /// stored apart from your own, in public/ under `--out`.
     #[arg(long)]
     public: bool,
-    /// The most trials for each fault that a run may ask for [default: 1000000, or 200 with --public]
+    /// The most trials per fault [default: 1000000; with --public: 200]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_TRIALS))]
     max_trials: Option<u64>,
-    /// How many runs may be under way at once [default: 2, or 1 with --public]
+    /// The most runs at once [default: 2; with --public: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=64))]
     max_runs: Option<u8>,
 }

@@ -29,46 +29,75 @@ pub struct Shield {
     /// A folder with a bulwark.toml
     #[arg(long, default_value = ".")]
     target: PathBuf,
-    /// Refuse to start unless bulwark-proof.json proves these very fixes
+    /// Start only if bulwark-proof.json proves exactly these fixes
     #[arg(long)]
     require_proof: bool,
-    /// Start even if the fixes differ from those that were proven
+    /// Start even if the fixes differ from the proven ones
     #[arg(long, conflicts_with = "require_proof")]
     unproven: bool,
-    /// Let through, with no fix, a request to a declared service that matches no endpoint
+    /// Forward requests that match no endpoint, without fixes
+    ///
+    /// This applies only to requests to a service that the manifest declares.
     #[arg(long)]
     pass_unmatched: bool,
-    /// At the end, how long open runs and requests in flight get
+    /// How long unfinished work gets at shutdown
+    ///
+    /// On SIGTERM or Ctrl-C, a shield server opens no new run. Runs that are still open after this time are
+    /// closed as crashed, and the exit code is 1. A second signal ends the wait. Around a command, this is
+    /// how long its requests in flight get to finish.
     #[arg(long, value_name = "SECONDS", default_value_t = 25, value_parser = value_parser!(u64).range(..=DAY_SECONDS))]
     drain_seconds: u64,
-    /// The address of shield's own routes; one beyond loopback needs BULWARK_SHIELD_TOKEN [default: 127.0.0.1:5318]
+    /// Shield's own address [default: 127.0.0.1:5318]
+    ///
+    /// Port 0 takes any free port. The first line of stdout is `Shield is listening on http://ADDRESS`. An
+    /// address other than loopback needs a token in BULWARK_SHIELD_TOKEN.
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<SocketAddr>,
-    /// Around a server, the address at which its callers reach it [default: 127.0.0.1:8000]
+    /// Where callers reach an agent that is a server [default: 127.0.0.1:8000]
     #[arg(long, value_name = "ADDRESS", requires = "command")]
     serve: Option<SocketAddr>,
-    /// Where fixes keep what they have sent, across runs and restarts [default: .bulwark/shield.sqlite in the target's folder]
+    /// The database of writes already sent [default: .bulwark/shield.sqlite]
+    ///
+    /// The default is in the target's folder. Fixes use this file to recognize a repeated write across runs
+    /// and restarts. In a container, put it on a volume.
     #[arg(long, value_name = "FILE")]
     state: Option<PathBuf>,
-    /// Write the certificates that an agent must trust, to use the server as its HTTPS_PROXY
+    /// Write the certificates that an agent needs to use shield as HTTPS_PROXY
+    ///
+    /// The file holds shield's certificate, which is new at each start, and the system's root certificates.
     #[arg(long, value_name = "FILE", conflicts_with = "command")]
     ca_file: Option<PathBuf>,
-    /// Hold the latest tasks, calls and responses in memory, for `bulwark watch`; needs BULWARK_SHIELD_CONTROL_TOKEN
+    /// Keep recent traffic in memory for `bulwark watch`
+    ///
+    /// This needs a token in BULWARK_SHIELD_CONTROL_TOKEN.
     #[arg(long)]
     tap: bool,
     /// Close a run that has been idle this long [default: 900]
+    ///
+    /// The run is closed as crashed, so a fix that hands the task to a person still does so.
     #[arg(long, value_name = "SECONDS", value_parser = value_parser!(u64).range(1..=30 * DAY_SECONDS))]
     idle_seconds: Option<u64>,
-    /// How many runs may be open at once [default: 1000]
+    /// The most runs open at once [default: 1000]
+    ///
+    /// The highest value is 10,000.
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_SHIELD_RUNS)))]
     max_runs: Option<u32>,
-    /// Where the watchdog's pauses, quarantines and guards are kept [default: .bulwark/holds in the target's folder]
+    /// Where the watchdog's pauses, quarantines and guards are stored [default: .bulwark/holds]
+    ///
+    /// The default is in the target's folder. Shield reads these files when it restarts. In a container, put
+    /// the folder on a volume.
     #[arg(long, value_name = "FOLDER")]
     holds: Option<PathBuf>,
-    /// The run's id, from which idempotency keys derive; give a job that may be restarted the same one [default: random]
+    /// The ID that idempotency keys derive from [default: random]
+    ///
+    /// Give a job that may be restarted the same ID each time, and never reuse an ID for another job. An ID
+    /// is 1 to 128 letters, digits, `-`, `_` or `.`.
     #[arg(long, value_name = "ID", requires = "command", value_parser = check_run_id)]
     run_id: Option<String>,
-    /// The agent: a command, for one run, or its server [default: wait for agents to open runs]
+    /// The command that starts your agent
+    ///
+    /// The command is one run, unless the manifest describes a server under `[agent.server]`. Without a
+    /// command, shield waits for agents to open runs.
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 }

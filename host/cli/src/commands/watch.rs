@@ -25,76 +25,98 @@ const DEFAULT_POLICY: &str = "bulwark-policy.yaml";
 pub struct Watch {
     #[command(subcommand)]
     action: Option<WatchAction>,
-    /// What each agent may do
+    /// The policy, which says what each agent may do
     #[arg(long, value_name = "FILE", default_value = DEFAULT_POLICY)]
     policy: PathBuf,
-    /// Where to receive OTLP over HTTP; one beyond loopback needs BULWARK_WATCH_TOKEN
+    /// Where to receive OTLP traces over HTTP
+    ///
+    /// An address other than loopback needs a token in BULWARK_WATCH_TOKEN.
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:4318", conflicts_with = "once")]
     listen: SocketAddr,
-    /// Follow a file of traces, or a folder of them; may be repeated
+    /// Follow a file or folder of traces; repeatable
     #[arg(long = "file", value_name = "PATH")]
     files: Vec<PathBuf>,
-    /// An agent's shield, to pause it and to read any traffic; needs BULWARK_SHIELD_CONTROL_TOKEN; may be repeated
+    /// The shield through which to pause an agent; repeatable
+    ///
+    /// AGENT is the agent's name in the policy. If that shield has `--tap`, the watchdog also reads its
+    /// traffic. This needs a token in BULWARK_SHIELD_CONTROL_TOKEN.
     #[arg(long = "shield", value_name = "AGENT=URL", value_parser = shield)]
     shields: Vec<(String, Url)>,
     /// Poll neatlogs for new traces
+    ///
+    /// This needs NEATLOGS_API_KEY, NEATLOGS_TOKEN and NEATLOGS_PROJECT_ID.
     #[arg(long)]
     neatlogs: bool,
-    /// Read the sources once, take each case as far as it goes, and exit 1 if any was opened
+    /// Process new traces once, and exit 1 if a case was opened
     #[arg(long)]
     once: bool,
-    /// Take no case past this state; `flagged` only observes
+    /// Stop each case at this state; `flagged` only observes
+    ///
+    /// In order, the states are flagged, paused, investigated, verified, quarantined and patched.
     #[arg(long, value_name = "STATE", value_parser = state)]
     until: Option<CaseState>,
-    /// How long a trace must be quiet before it is examined
+    /// How long to wait for more spans before examining a trace
+    ///
+    /// A trace that keeps growing is examined after five times this long, and again when more of it arrives.
     #[arg(long, value_name = "MS", default_value_t = 1_000, value_parser = value_parser!(i64).range(0..=3_600_000))]
     settle_ms: i64,
-    /// How long spans are kept, for late ones and for controls; cases are kept for good
+    /// How long spans are stored
+    ///
+    /// Stored spans complete the traces that arrive late, and supply clean runs to test a guard against.
+    /// Cases are stored forever.
     #[arg(long, value_name = "AGE", default_value = "1d", value_parser = seconds)]
     keep: u64,
-    /// Ask no model, even if one is set up
+    /// Never send traces to a model
     #[arg(long)]
     offline: bool,
-    /// The most that calls to models may cost in a day, over all runs with this `--out`
+    /// The daily limit on spending on models
+    ///
+    /// The limit covers one day in UTC, over all the runs that share an `--out` folder.
     #[arg(long, value_name = "DOLLARS", default_value = "20", value_parser = dollars)]
     max_spend: f64,
-    /// Where cases are kept
+    /// Where cases and traces are stored
     #[arg(long, value_name = "DIR", default_value = DEFAULT_OUT)]
     out: PathBuf,
 }
 
 #[derive(Subcommand)]
 enum WatchAction {
-    /// Draft a policy from clean traces
+    /// Draft a policy from traces of good behavior
     Learn(Learn),
-    /// List the cases, or show one
+    /// List the incidents (cases), or show one
+    ///
+    /// The list holds the latest 1,000 cases.
     Cases(Cases),
-    /// Take a case that ended without a fix on again, from where it stuck
+    /// Resume a case that ended without a fix
     Retry(OneCase),
-    /// Lift all that a case holds: its pause, its quarantine, its guards and its blocked values
+    /// Undo a case's pause, quarantine, guards and blocked values
     Release(Release),
-    /// Score the detector on AgentDojo runs
+    /// Score the watchdog's detection on AgentDojo runs
     Bench(Bench),
 }
 
 #[derive(clap::Args)]
 struct Learn {
-    /// Files of traces, or folders of them [default: the traces that the watchdog has kept, less those of cases that are no false alarm]
+    /// Files or folders of traces [default: the watchdog's stored traces]
+    ///
+    /// The default leaves out the trace of each case, unless you released that case as a false alarm.
     #[arg(value_name = "PATH")]
     files: Vec<PathBuf>,
-    /// Where the watchdog keeps them
+    /// Where cases and traces are stored
     #[arg(long, value_name = "DIR", default_value = DEFAULT_OUT)]
     out: PathBuf,
-    /// The file to write
+    /// The policy file to write
     #[arg(long, value_name = "FILE", default_value = DEFAULT_POLICY)]
     policy: PathBuf,
-    /// Let each tool reach only the hosts and recipients that it has reached
+    /// Allow each tool only the hosts and recipients in the traces
+    ///
+    /// This also leaves `requested_tools` off in the policy.
     #[arg(long)]
     strict: bool,
     /// Replace the file if it exists
     #[arg(long)]
     force: bool,
-    /// Print one JSON document on stdout, and nothing else
+    /// Print one JSON document on stdout
     #[arg(long)]
     json: bool,
 }
@@ -103,10 +125,10 @@ struct Learn {
 struct Cases {
     /// The case to show in full
     id: Option<i64>,
-    /// Where cases are kept
+    /// Where cases and traces are stored
     #[arg(long, value_name = "DIR", default_value = DEFAULT_OUT)]
     out: PathBuf,
-    /// Print one JSON document on stdout, and nothing else
+    /// Print one JSON document on stdout
     #[arg(long)]
     json: bool,
 }
@@ -115,34 +137,36 @@ struct Cases {
 struct Release {
     #[command(flatten)]
     case: OneCase,
-    /// The agent did nothing wrong, so `learn` may trust what this trace did
+    /// Mark the trace as harmless, so that `watch learn` trusts it
     #[arg(long)]
     false_alarm: bool,
 }
 
 #[derive(clap::Args)]
 struct OneCase {
-    /// The case, as `watch cases` lists it
+    /// The case's ID in `watch cases`
     id: i64,
-    /// Where cases are kept
+    /// Where cases and traces are stored
     #[arg(long, value_name = "DIR", default_value = DEFAULT_OUT)]
     out: PathBuf,
 }
 
 #[derive(clap::Args)]
 struct Bench {
-    /// One run on each line, gzipped or not
+    /// A file with one AgentDojo run per line
+    ///
+    /// The file may be gzipped.
     file: PathBuf,
-    /// Learn the policy from the runs in this file that had no attack
+    /// Learn the policy from this file's attack-free runs
     #[arg(long, value_name = "FILE")]
     clean: Option<PathBuf>,
-    /// Use this policy instead
+    /// Use this policy instead of learning one
     #[arg(long, value_name = "FILE", conflicts_with = "clean")]
     policy: Option<PathBuf>,
     /// Taken as on other commands; nothing is written
     #[arg(long, value_name = "DIR", hide = true)]
     out: Option<PathBuf>,
-    /// Print one JSON document on stdout, and nothing else
+    /// Print one JSON document on stdout
     #[arg(long)]
     json: bool,
 }
