@@ -12,6 +12,7 @@ use crate::report::SwarmReport;
 use crate::timeouts::ObservedTimeout;
 
 const MAX_FAULTS_PER_TRIAL: usize = 8;
+/// Each fault in a trial takes one of these in place of its own rate. Its other triggers stay.
 const RATES: [f64; 4] = [0.15, 0.4, 0.7, 1.0];
 /// The share of the time that the swarm may use. The rest is for shrinking or the exhaustive search.
 const SHARE_OF_TIME: f64 = 0.5;

@@ -79,6 +79,7 @@ pub fn probe(pool: &FaultPool, seeds: &[u64]) -> Result<Vec<ObservedTimeout>> {
 }
 
 /// Copies the parts, making each wait a choice between its own value and values around the timeouts.
+/// Those values make the reply arrive just before a timeout, just after it, or just after twice its length.
 pub fn vary<'a>(pool: &FaultPool<'a>, timeouts: &[ObservedTimeout]) -> Result<FaultPool<'a>> {
     let (runner, mut varied) = (pool.search.runner, pool.clone());
     for part in &mut varied.parts {

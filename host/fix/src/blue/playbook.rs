@@ -169,6 +169,8 @@ impl Playbook<'_> {
         self.bind("retry-after", self.exposed_endpoints(&[IgnoresWait], false), |_| Some(json!({})))
     }
 
+    /// Proposes `idempotency`. It sets `ignore` to the fields that a retry reworded, `once` if the agent
+    /// repeated a success, and `by` if two runs made the write: to the event's id if every task has one.
     fn idempotency(&self, policy: WritePolicy) -> Option<Proposal> {
         let (name, slow_flaws) = match policy {
             WritePolicy::Wait => ("idempotency", &[NoTimeout][..]),
@@ -264,6 +266,7 @@ impl Playbook<'_> {
         self.bind("fresh-read", self.exposed_endpoints(&[TrustsCache], false), |_| Some(json!({})))
     }
 
+    /// Proposes `cursor-cap` with the paging fields that clean trials show. It sets no `max_pages`.
     fn cursor_cap(&self) -> Option<Proposal> {
         self.bind("cursor-cap", self.endpoints_showing(&[UnboundedLoop]), |index| {
             let paging = self.profile.replies.get(&index)?.paging.clone()?;
@@ -272,6 +275,7 @@ impl Playbook<'_> {
         })
     }
 
+    /// Proposes `ground-answer` for the fields of the answer that always came from a tool in clean trials.
     fn ground_answer(&self) -> Option<Proposal> {
         self.evidence.links.iter().find(|link| link.flaw == UngroundedAnswer)?;
         let tools = self.target.endpoints.iter().positions(|endpoint| endpoint.effect != Effect::Model);
