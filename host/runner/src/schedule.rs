@@ -101,6 +101,7 @@ impl SeedSchedule {
     }
 
     /// How many trials come first to strike each call once, if there are several.
+    /// They are not picked at random, so a proof needs them to serve the user but omits them from its bound.
     pub fn initial_aimed_trials(&self) -> u64 {
         self.aims.as_ref().map(|aims| aims.calls.len() as u64).filter(|calls| *calls > 1).unwrap_or_default()
     }

@@ -1,4 +1,5 @@
 //! Traces what went wrong in a last run to an accepted fix, whose harm was too rare for its attempt to meet.
+//! The fixes that were accepted after a withdrawn one are withdrawn too, since they were judged on top of it.
 
 use std::iter::once;
 
