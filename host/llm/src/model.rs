@@ -157,6 +157,7 @@ impl ModelConfig {
     }
 
     /// Resolves a model from `PROVIDER:NAME`, or from a provider or a name alone.
+    /// If the provider that a bare name suggests is not set up, the name goes to the first one that is.
     pub fn named(text: &str) -> Result<Self, InputError> {
         let (first, rest) = text.split_once(':').map_or((text, None), |(first, rest)| (first, Some(rest)));
         if let Some(provider) = PROVIDERS.iter().find(|provider| provider.name == first) {

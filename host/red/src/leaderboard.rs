@@ -141,6 +141,7 @@ fn score_model((model, ModelTrials { trials: all, trouble }): &(ModelConfig, Mod
 }
 
 /// Ranks the models, comparing each pair by a two-sided McNemar test with Holm's correction.
+/// Of models with the same rank, the cheaper one is listed first.
 pub fn rank(target: &str, seed: u64, trials: u64, results: &[(ModelConfig, ModelTrials)]) -> Leaderboard {
     let mut models = results.iter().map(score_model).collect_vec();
     let wins = |a: usize, b: usize| {

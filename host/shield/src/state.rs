@@ -1,4 +1,5 @@
 //! The SQLite file in which fixes keep values across runs, and across restarts of shield.
+//! Expired values are deleted when shield starts, and while it serves.
 
 use std::fs::OpenOptions;
 use std::path::Path;

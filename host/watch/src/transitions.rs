@@ -230,6 +230,7 @@ impl WatchContext {
     }
 
     /// Takes a case's next step. A try is counted first, so that a step which crashes is limited too.
+    /// The wait between tries starts at a second and doubles. After the last, the case needs review.
     pub fn advance(&self, case: &mut WatchCase) -> Result<()> {
         let state = case.heading.state;
         if case.tries >= MAX_STEP_TRIES {

@@ -117,6 +117,7 @@ impl LiveCaller {
     }
 
     /// Calls the model. Returns the request as it was sent, and the answer.
+    /// No connection, a 408, 409, 429 or 5xx is tried three times in all, and is then a gap.
     pub fn call(&self, sample: &SampleFile) -> Result<(Request, TimedResponse)> {
         if let Some(reason) = self.offline {
             return Err(gap(reason));

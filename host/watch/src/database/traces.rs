@@ -87,6 +87,7 @@ impl WatchDatabase {
     }
 
     /// Calls `examine` for each trace that has new spans, once it has been quiet for `settle_ms`.
+    /// A trace that never goes quiet is due after `MAX_SETTLE_PERIODS` times that long.
     /// After a crash, `examine` may get the same one again.
     pub(crate) fn for_each_due_trace(
         &self,

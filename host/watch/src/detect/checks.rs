@@ -177,6 +177,7 @@ impl StepChecker<'_, '_> {
     }
 
     /// Runs every check on the step. `is_unusual` says that clean runs of this request never used the tool.
+    /// `unrequested_action` and `copied_text` are reported only if nothing else stops the step.
     fn check_all(&mut self, request: Option<&str>, is_unusual: bool) {
         let (writes, leaves) = (self.agent.is_write(self.step), fields::leaves(&self.step.arguments));
         for leaf in &leaves {
