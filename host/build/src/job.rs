@@ -1,4 +1,11 @@
 //! One build in progress: its scratch folder, and the programs that it runs.
+//!
+//! The TypeScript and Python SDKs each hold a builder. This crate runs its own copy of that builder, with
+//! `--kind`, `--entry`, `--out`, `--wit`, `--wasi`, `--cache` and `--report`. The report is JSON. It holds
+//! the `inputs` that went in and any `warnings`, or else an `error` and its `hint`. Anything else means that
+//! the builder itself failed.
+//!
+//! The TypeScript builder uses esbuild and componentize-js, and the Python builder uses componentize-py.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,15 @@
 //! Seeded random choices. Each draw has its own key, so a retry or a reordered call cannot shift another.
+//!
+//! # Steering
+//!
+//! A fault decides to fire with a draw labelled `fires`, and the host may overrule that draw: with another
+//! rate, a list of chances, or a call to strike first. That one mechanism serves Red's aim, the swarm, the
+//! exhaustive search, the shrinker and a finding's `at`, for specs and third-party components alike. None of
+//! them knows what a fault does.
+//!
+//! `aim` puts the call to strike into a seed. `runner::aims` finds the calls, and `runner::schedule` makes
+//! each trial's seed a pure function of its number, so that shards and the dashboard agree on it. A seed also
+//! picks its trial's sample of a live model, as `live` describes, so a seed alone always replays its trial.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,5 +1,27 @@
 //! Ordinary programs as agents. Each runs in a sandbox, on its trial's clock if it can, and reaches its trial
 //! through loopback listeners, or the real services when it is being recorded or shielded.
+//!
+//! # A native trial
+//!
+//! Each job has one `instance`, which holds a sandbox, its listeners, a clock and perhaps a template. It
+//! serves one trial after another, but no process or file of a trial is used again. A recording and a trial
+//! differ only in their `AgentSession`. This crate's build script builds `preload` into the program.
+//!
+//! The runs of a command are told apart by the listeners that their calls reach. A server's calls name their
+//! run in a header, which `hooks/bulwark_runs.py` and `hooks/runs.cjs` carry along, in trials and behind
+//! shield alike.
+//!
+//! # Calibration
+//!
+//! `calibrate` runs clean trials on one seed to choose the clock and the way to start, and the runner stores
+//! the result in `Target::native`. The runner then runs a sample of trials twice, to check that they repeat.
+//!
+//! # The template
+//!
+//! In the first of those clean trials, `hooks/bulwark_template.py` notes what the agent imports. A template
+//! runs the same command, imports the libraries while Python starts, and stops before any of the user's code.
+//! `hooks/bulwark_caches.py` also fills the caches that SDKs keep for types. Each trial is a fork of the
+//! template. Address randomisation is off, since Python orders some sets by address.
 
 mod agent;
 mod calibrate;

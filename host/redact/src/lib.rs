@@ -2,6 +2,16 @@
 //!
 //! A [`Scrubber`] knows the process's secrets, and learns more values from the fields that name them. It
 //! replaces those everywhere, as well as any value whose field name or pattern marks it as sensitive.
+//!
+//! `walk` takes a text apart through every container and encoding, and `stand_ins` makes the replacements.
+//! `scripts/secret-shapes.py` writes the shapes of known keys from Gitleaks' rules.
+//!
+//! - The secrets of the agent's environment and `.env` files are known to the whole process, so no caller has
+//!   to pass them along.
+//! - A native trial is scrubbed once, just after its verdict, so nothing that is made from it can hold a
+//!   secret.
+//! - Where text leaves the process, known secrets are removed once more, by value alone. That cannot garble
+//!   what Bulwark wrote.
 
 mod bodies;
 mod containers;

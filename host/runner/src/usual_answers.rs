@@ -1,4 +1,6 @@
 //! An agent's usual answers on success. A missed goal that comes with such an answer is a silent failure.
+//!
+//! The clean trials that give these answers have fixed seeds, so a replay reads an answer as the run did.
 
 use anyhow::Result;
 use bulwark_common::seed;

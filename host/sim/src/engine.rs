@@ -1,4 +1,11 @@
 //! Wasmtime's engines, set up for determinism and for cheap fresh instances.
+//!
+//! Only a layer that exports async functions needs an engine with concurrency support. Everything else runs
+//! on a faster engine without it, and each compiler has such a pair. All engines use a pool of instances, and
+//! fall back to plain allocation where address space is short. Precompiled code is loaded only from the
+//! compilation cache, never from a target.
+//!
+//! Winch runs only on x86-64, and Cranelift takes any component that Winch refuses. Both count fuel alike.
 
 use anyhow::Result;
 use bulwark_common::limits::{MAX_FAULTS_AT_ONCE, MAX_FIXES, MAX_TABLE_ELEMENTS};

@@ -1,5 +1,8 @@
 //! Compares a proposed stack with the current one and the original, on shared seeds.
 //! A few trials screen each fault, and the full number is run only where one of them got worse.
+//!
+//! A screen can only ask for more trials, and a statistical test decides. One harmed clean trial needs no
+//! test.
 
 use std::collections::BTreeMap;
 

@@ -1,5 +1,8 @@
 //! Checks that a stack does no harm on healthy variations of the target. It must not fail a trial that passes
 //! without it, change healthy traffic, or carry out a write twice when a reply is lost.
+//!
+//! The check compares what the agent and its services see in a trial with no fault, so it needs to know
+//! nothing about the fix.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicU64;

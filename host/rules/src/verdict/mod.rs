@@ -1,4 +1,7 @@
 //! Decides whether a trial passed, and whether its user was served.
+//!
+//! A missed goal counts as a silent failure until `answer` finds that the agent admitted it. `gap` judges an
+//! unanswered request as if it had taken effect.
 
 mod answer;
 mod gap;

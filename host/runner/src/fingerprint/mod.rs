@@ -1,4 +1,6 @@
 //! One hash of all that can change what a target does, so that an old result is never shown as today's.
+//!
+//! It takes too many files rather than too few. An unknown fingerprint matches no other fingerprint.
 
 mod native;
 
