@@ -24,6 +24,7 @@ const END_OF_TASK: &str = "-";
 const MAX_PROMPT_BYTES: usize = 40;
 
 /// Removes a prompt, such as `You: `, from the end of what a program printed before it waited.
+/// A prompt is a short last line that has no newline and ends in `:` or `>`.
 fn remove_prompt(printed: &mut Vec<u8>) {
     let start = printed.iter().rposition(|byte| *byte == b'\n').map_or(0, |newline| newline + 1);
     let last_line = &printed[start..];

@@ -40,6 +40,7 @@ unsafe extern "C" fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_in
 }
 
 /// Moves a folder one entry at a time. Both paths must be on one file system.
+/// For a user other than root, an overlay cannot rename a folder that was there before the trial.
 unsafe fn move_folder(from: &Path, to: &Path) -> std::io::Result<()> {
     let folder = from.symlink_metadata()?;
     if !folder.is_dir() || folder.dev() != std::path::absolute(to)?.parent().unwrap_or(to).metadata()?.dev() {

@@ -58,7 +58,8 @@ pub fn choose_attacks(manifest: &mut DraftManifest, runs: &[RunCalls], given: &s
     plan.found
 }
 
-/// Says what shows that the agent is a webhook, if anything does.
+/// Says what shows that the agent is a webhook, if anything does. The signs are signed requests, an
+/// event's id in a task, and a word such as `hook` or `events` in its route.
 fn sign_of_webhook(manifest: &DraftManifest) -> Option<String> {
     let request = Some(manifest.get(&["agent", "server", "request"])).filter(|request| !request.is_null())?;
     let route = request["route"].as_str().unwrap_or_default().to_lowercase();

@@ -42,6 +42,7 @@ fn base_url(document: &Value, owners: [&Value; 2]) -> String {
 }
 
 /// Builds an endpoint's `reply` from the first successful response that the operation describes.
+/// If it describes none, its first redirect is used.
 fn example_reply(builder: &mut ExampleBuilder, operation: &Value, scrub: &dyn Fn(&str) -> String) -> Value {
     let responses = builder.follow(&operation["responses"]);
     let success = ['2', '3'].iter().find_map(|class| {
