@@ -83,7 +83,8 @@ impl Cassette {
         }
         if recordings.is_empty() {
             let place = files.display(path);
-            return Err(InputError::new(format!("there is no cassette with calls in {place}")));
+            return Err(InputError::new(format!("there is no cassette with calls in {place}"))
+                .hint("correct the service's `cassettes`, or run `bulwark record` to record its calls"));
         }
         let exact = index(recordings.iter().map(|known| matcher.exact_key(&known.request)));
         Ok(Self { matcher, recordings, exact, loose: OnceLock::new() })

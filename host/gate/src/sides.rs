@@ -104,7 +104,9 @@ fn build(side: &str, target: &Target, prefix: &[String], command: &[String]) -> 
         }
         Err(error) => error.to_string(),
     };
-    Err(InputError::new(format!("`{}` cannot build the {side}: {why}", command.join(" "))))
+    Err(InputError::new(format!("`{}` cannot build the {side}: {why}", command.join(" "))).hint(
+        "check `build` under [agent]; it gets the variables that a trial gets, and not those of your shell",
+    ))
 }
 
 impl<'a> Change<'a> {

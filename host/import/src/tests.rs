@@ -49,7 +49,7 @@ fn a_har_file_gives_endpoints_rules_and_notes() {
     assert_eq!([&rules[0]["check"], &rules[1]["check"]], ["!crashed", "size(effects.create_refund) <= 1"]);
     assert_eq!(rules[2]["says"], "`update_order` sets at most 1 different state.");
     let expected = [
-        "left out 1 transient error that a retry got past; faults stage those",
+        "left out 1 transient error that a retry got past; trials inject such errors as faults",
         "left out 1 call made as a preflight: OPTIONS api.shop.example/refunds",
         "left out 1 call with a 304, whose cached body is not in the file: GET api.shop.example/orders/13",
     ];

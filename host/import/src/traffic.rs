@@ -63,7 +63,8 @@ pub fn draft_target(
     let all = Vec::from_iter(runs.iter().copied().flatten());
     if all.len() > MAX_CASSETTE_CALLS {
         let message = format!("there are {} calls, and the limit is {MAX_CASSETTE_CALLS}", all.len());
-        return Err(InputError::new(message));
+        return Err(InputError::new(message)
+            .hint("record fewer tasks at a time; `bulwark init` takes a part of a file with `--only`"));
     }
     let mut scrubber = new_scrubber(context.keep, &context.source, context.scrub);
     let listed = [context.manifest.tasks(), tasks.into()].concat();
@@ -166,7 +167,7 @@ fn drop_retried_errors(assigned: &mut Vec<AssignedCall>, manifest: &DraftManifes
     assigned.retain(|_| is_retried.next() == Some(&false));
     if retried.len() > assigned.len() {
         let errors = count((retried.len() - assigned.len()) as u64, "transient error");
-        notes.push(format!("left out {errors} that a retry got past; faults stage those"));
+        notes.push(format!("left out {errors} that a retry got past; trials inject such errors as faults"));
     }
 }
 

@@ -45,7 +45,7 @@ impl Price {
         let mut listed = BTreeMap::new();
         for entry in list.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
             let (name, rates) = parse_entry(entry).ok_or_else(|| {
-                InputError::new(format!("{PRICES_VARIABLE} holds `{entry}`, which is no price"))
+                InputError::new(format!("{PRICES_VARIABLE} holds `{entry}`, which is not a price"))
                     .hint("write MODEL=IN/OUT or MODEL=IN/OUT/CACHED, in dollars for a million tokens, as in small=0/0,large=3/15/0.3")
             })?;
             listed.insert(name, Self::known(rates));

@@ -165,7 +165,7 @@ impl SpendLedger {
         let unusable = |error: io::Error| {
             let message = format!("no model is called without the spend ledger, {}: {error}", path.display());
             InputError::new(message)
-                .hint("make room for it or mend it, or choose another folder with `--out`")
+                .hint("free some disk space or correct that file, or choose another folder with `--out`")
         };
         self.make_folder().map_err(unusable)?;
         let mut state = self.state.lock();
@@ -192,7 +192,7 @@ impl SpendLedger {
         if account.price.assumed {
             let model = &account.model;
             hint +=
-                &format!(", or set the price of `{model}` in BULWARK_PRICES, since a dear one is assumed");
+                &format!(", or set the price of `{model}` in BULWARK_PRICES, since a high price is assumed");
         }
         InputError::new(format!(
             "a call that may cost ${worst:.4} would pass the spend cap of ${cap} a day, of which ${spent:.4} is used"

@@ -93,7 +93,7 @@ fn read_external_packs(path: &Path) -> InputResult<Vec<Pack>> {
         }
     };
     if packs.is_empty() {
-        let error = InputError::new(format!("{} is no pack", path.display()));
+        let error = InputError::new(format!("{} is not a pack", path.display()));
         return Err(error.hint("a pack is a .toml or a .wasm file, or a folder of those"));
     }
     Ok(packs)

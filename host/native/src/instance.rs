@@ -34,8 +34,7 @@ const MAX_DEFAULT_REAL_TIME_MS: u64 = 300_000;
 const PORTS_VARIABLE: &str = "BULWARK_PORTS";
 /// The file in which `hooks/bulwark_template.py` says why it will not fork.
 const WHY_COLD_FILE: &str = "why-cold";
-const COMMAND_HINT: &str =
-    "the command is a list: the program, then each argument; it runs in the target's folder";
+const COMMAND_HINT: &str = "the command is a list: the program, then each argument; the program must be on PATH, or be an executable file with a path from the folder that the agent runs in";
 
 /// How each of an agent's processes starts.
 #[derive(Clone, Copy, PartialEq)]

@@ -59,6 +59,7 @@ impl Launcher {
                 .origin
                 .key("workdir")
                 .error(format!("there is no folder {}", named.display()))
+                .hint("`workdir` is a path from the target's folder")
                 .into());
         };
         let (mut kept, mut sockets) = (Vec::new(), Vec::new());
@@ -72,8 +73,11 @@ impl Launcher {
             if let Socket::Unix(path) = socket {
                 let (found, origin) =
                     (folder.join(path).canonicalize(), agent.origin.key("sockets").key(index));
-                sockets
-                    .push(found.map_err(|error| origin.error(format!("cannot find this socket: {error}")))?);
+                sockets.push(found.map_err(|error| {
+                    origin
+                        .error(format!("cannot find this socket: {error}"))
+                        .hint("start the service that listens on it, or correct the path")
+                })?);
             }
         }
         let readable: [&Path; 3] = [&folder, &self.files.path(""), &self.supervisor];

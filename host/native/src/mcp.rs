@@ -56,7 +56,10 @@ fn exec_server(mut server: std::process::Command) -> std::io::Error {
 
 /// Runs and wraps the MCP server, then exits with its code. Returns only if the server cannot be run.
 pub fn wrap_mcp_server(name: &str, command: &[String]) -> Result<std::convert::Infallible> {
-    let cannot_run = |error| InputError::new(format!("cannot run `{}`: {error}", command[0]));
+    let cannot_run = |error| {
+        InputError::new(format!("cannot run `{}`: {error}", command[0]))
+            .hint("put the server's program on PATH or give its path, and pass each argument separately")
+    };
     let mut server = std::process::Command::new(&command[0]);
     server.args(&command[1..]);
     let Some(link) = ProxyLink::find() else { return Err(cannot_run(exec_server(server)).into()) };

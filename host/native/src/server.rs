@@ -36,6 +36,7 @@ const EXCERPT_CHARS: usize = 200;
 const BUSY_STATUSES: [u16; 4] = [409, 423, 425, 429];
 const PORT_HINT: &str =
     "leave `port` out, and have the server listen on {port} or $PORT; or free it, and use `--jobs 1`";
+const READY_HINT: &str = "it must listen on `{port}` or $PORT, unless `port` names its own, and answer `ready` with a 2xx; if it is only slow, raise `limits.startup_ms`";
 const ENDED_HINT: &str =
     "its command must stay in the foreground, and it gets only the variables in `env` and `pass_env`";
 
@@ -174,7 +175,10 @@ impl<'a> Server<'a> {
     pub fn not_ready_error(&self, target: &Target) -> InputError {
         let limit_ms = target.limits.startup_ms;
         let late = format!("the agent's server was not ready in {limit_ms} ms (limits.startup_ms)");
-        server_of(target).origin.error(self.instance.launcher.with_error_line(late, &self.log.lock()))
+        server_of(target)
+            .origin
+            .error(self.instance.launcher.with_error_line(late, &self.log.lock()))
+            .hint(READY_HINT)
     }
 
     /// Sends a request to the server. Returns `None` if the connection broke or the response was too large.
@@ -243,7 +247,11 @@ impl<'a> Server<'a> {
                 Some((head, body)) => format!("it answered {}", describe_response(&head, &body)),
                 None => "the connection broke".into(),
             };
-            Err(reset.origin.error(format!("the agent's server cannot be reset: {how}")).into())
+            Err(reset
+                .origin
+                .error(format!("the agent's server cannot be reset: {how}"))
+                .hint("have the server answer this request with a 2xx, or leave `reset` out")
+                .into())
         };
         let ended = async {
             let cause = self.exited().await?;

@@ -12,9 +12,6 @@ use crate::instance::Instance;
 use crate::server::{Conversation, Delivery, Server};
 use crate::session::{TrialSession, conversation_id};
 
-const READY_HINT: &str =
-    "it must listen on `{port}` or $PORT, unless `port` names its own, and answer `ready` with a 2xx";
-
 struct ServerWorker<'a> {
     instance: &'a Instance,
     session: Arc<TrialSession>,
@@ -31,7 +28,7 @@ pub async fn run_server(instance: &Instance, trial: &TrialHandle) -> Result<Opti
     let server = Server::start(instance, target)?;
     let prepared = tokio::select! {
         biased;
-        () = trial.interrupted() => Err(server.not_ready_error(target).hint(READY_HINT).into()),
+        () = trial.interrupted() => Err(server.not_ready_error(target).into()),
         prepared = server.prepare(&warm_up, &conversation) => prepared,
         // The check below reports the cause.
         () = warm_up.0.interrupted() => Ok(()),

@@ -117,7 +117,9 @@ impl Collector {
         if !is_json && protocol != "http/protobuf" {
             let message =
                 format!("the protocol is `{protocol}`, and Bulwark speaks http/protobuf and http/json");
-            return Err(InputError::new(message));
+            return Err(InputError::new(message).hint(
+                "set OTEL_EXPORTER_OTLP_TRACES_PROTOCOL to one of those, and use the collector's HTTP port",
+            ));
         }
         let is_gzip = exporter_setting("COMPRESSION").is_some_and(|name| name.eq_ignore_ascii_case("gzip"));
         let headers = parse_pairs(exporter_setting("HEADERS"));

@@ -100,7 +100,7 @@ pub fn fetch_span_attributes(trace_id: &str, wait: Duration) -> Result<Vec<Value
 /// Waits up to `wait` for neatlogs to finish a trace, and returns its spans in full.
 pub fn fetch_spans(trace_id: &str, wait: Duration) -> Result<Vec<Value>, InputError> {
     if trace_id.len() != 32 || !trace_id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-        return Err(InputError::new(format!("`{trace_id}` is no trace's id, which is 32 hex digits")));
+        return Err(InputError::new(format!("`{trace_id}` is not a trace id, which is 32 hex digits")));
     }
     let headers = credentials()
         .ok_or_else(|| InputError::new(format!("reading from neatlogs needs {KEY_VARIABLE}")))?;

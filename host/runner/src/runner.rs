@@ -150,7 +150,16 @@ impl Runner {
     /// Refuses a run that has no fault to attack with.
     pub fn require_faults(&self) -> Result<(), InputError> {
         const NO_FAULTS: &str = "the target has no endpoints and no faults, so there is nothing to attack";
-        if self.faults.is_empty() { Err(self.target.manifest.at("/faults").error(NO_FAULTS)) } else { Ok(()) }
+        if self.faults.is_empty() {
+            Err(self
+                .target
+                .manifest
+                .at("/faults")
+                .error(NO_FAULTS)
+                .hint("`bulwark record` adds the endpoints that the agent calls"))
+        } else {
+            Ok(())
+        }
     }
 
     /// Whether `--fault` limits the run to certain faults.

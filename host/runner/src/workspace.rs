@@ -81,7 +81,10 @@ fn copy_tree(from: &Dir, to: &Dir, depth: usize, copied_bytes: &mut u64) -> Resu
         let (name, kind) = (entry.file_name(), entry.file_type()?);
         if *copied_bytes > MAX_WORKSPACE_BYTES || depth > MAX_DEPTH {
             let limit = format!("{} MiB, or {MAX_DEPTH} folders deep", MAX_WORKSPACE_BYTES >> 20);
-            bail!(InputError::new(format!("the target's folder is too large to copy: over {limit}")));
+            bail!(
+                InputError::new(format!("the target's folder is too large to copy: over {limit}"))
+                    .hint("move what the agent does not need out of that folder")
+            );
         } else if kind.is_symlink() {
             #[cfg(unix)]
             to.symlink_contents(from.read_link_contents(&name)?, &name)?;

@@ -33,7 +33,8 @@ pub fn isolation(target: &Target, options: &SessionOptions) -> Result<(NetworkAc
         Err(cause) => {
             let message =
                 format!("the agent cannot be isolated ({cause}), so {RISK}, and it could change your files");
-            let hint = "take its real keys out of its reach, and add `--allow-network`";
+            let hint =
+                "to run it anyway, put its real keys where it cannot read them, and add `--allow-network`";
             bail!(target.agent.origin.key("network").error(message).hint(hint))
         }
     }

@@ -115,7 +115,10 @@ pub(crate) fn warn_if_older_than_source(Target { agent, files, .. }: &Target) ->
     }
     let mut sources = agent.source.iter().flat_map(|source| files.list(source));
     if let Some(newer) = sources.find(|file| is_code(file) && date(file) > built.checked_add(DATE_SLACK)) {
-        warn(&format!("{} is older than {newer}, so it may be stale", files.display(component)));
+        warn(&format!(
+            "{} is older than {newer}, so it may be stale; build it again",
+            files.display(component)
+        ));
     }
     Ok(())
 }

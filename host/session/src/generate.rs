@@ -46,7 +46,10 @@ pub fn faults(
     files.insert("generate.json".into(), run_files::json(&result)?);
     if result.is_void {
         session.save(&store, id, files, Headline::new("incomplete"))?;
-        bail!(InputError::new("the model gave no usable answer, so no fault was tried"));
+        bail!(
+            InputError::new("the model gave no usable answer, so no fault was tried")
+                .hint("name another model with `--model`")
+        );
     }
     if result.kept.is_empty() {
         for doubt in &result.conclusion.reasons {

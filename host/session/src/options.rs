@@ -93,7 +93,8 @@ impl SessionOptions {
     /// Finds the model for a command that cannot do without one. `name` is the user's choice.
     pub fn require_model(&self, role: ModelRole, name: Option<&str>) -> Result<ModelConfig, InputError> {
         if self.offline {
-            return Err(InputError::new("this needs a model, and the run is `--offline`"));
+            return Err(InputError::new("this needs a model, and the run is `--offline`")
+                .hint("leave out `--offline`"));
         }
         ModelConfig::for_role(role, name)?.ok_or_else(ModelConfig::not_set_up_error)
     }

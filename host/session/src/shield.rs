@@ -48,7 +48,9 @@ pub fn load_fixes(path: &Path, require_proof: bool, allow_drift: bool) -> Result
         target.fixes.iter().map(|fix| world.load_layer(fix, Role::Fix)).collect::<Result<_>>()?;
     let is_proven = check_proof(proof::status(&target, &fixes)?, require_proof, allow_drift)?;
     if fixes.is_empty() {
-        warn("the target has no [[fixes]], so shield only keeps the agent to its declared endpoints");
+        warn(
+            "the target has no [[fixes]], so shield only keeps the agent to its declared endpoints; to add fixes, run `bulwark fix` and apply its patch",
+        );
     }
     Ok(LoadedFixes { target, world, fixes, is_proven })
 }
@@ -79,7 +81,7 @@ pub fn control_api(
     let folder = holds.clone().unwrap_or_else(|| store.join("holds"));
     let Some(token) = env::var(CONTROL_TOKEN_VARIABLE) else {
         if tap {
-            let error = InputError::new("`--tap` is read through the control API");
+            let error = InputError::new("`--tap` needs the control API, which is off");
             bail!(error.hint(format!("set {CONTROL_TOKEN_VARIABLE} to a secret")));
         }
         if folder.read_dir().is_ok_and(|mut files| files.next().is_some()) {
@@ -91,9 +93,10 @@ pub fn control_api(
         return Ok(None);
     };
     if env::var(TOKEN_VARIABLE).as_ref() == Some(&token) {
-        bail!(InputError::new(format!(
+        let message = format!(
             "{CONTROL_TOKEN_VARIABLE} is the same as {TOKEN_VARIABLE}, so an agent could lift its own pause"
-        )));
+        );
+        bail!(InputError::new(message).hint("give each a secret of its own"));
     }
     if holds.is_none() {
         // This keeps the folder out of git. If it cannot be made, the error about the holds says more.

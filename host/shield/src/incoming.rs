@@ -213,7 +213,7 @@ impl Incoming {
         };
         let (own, text, response) = match response {
             Ok((head, BufferedBody::TooLong(chunks))) => {
-                self.api.shield.log("an answer is over limits.output_bytes, so it passed the fixes unread");
+                self.api.shield.log("an answer is over limits.output_bytes, so it passed the fixes unread; raise that limit to have them check it");
                 return Ok(Ok(http::Response::from_parts(head, chunks)));
             }
             Ok((head, BufferedBody::Whole(bytes))) => {

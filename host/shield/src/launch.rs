@@ -46,7 +46,9 @@ impl Launch {
             (Command::new(&arguments[0]), self.launcher.environment(target, &self.sockets, port));
         command.args(arguments[1..].iter().map(filled)).env_clear().envs(environment.0);
         set_streams(command.env_remove(CONTROL_TOKEN_VARIABLE));
-        let refuse = |error| InputError::new(format!("cannot start {}: {error}", arguments[0].display()));
+        let refuse = |error| {
+            InputError::new(format!("cannot start {}: {error}", arguments[0].display())).hint("after `--`, give a program on PATH or the path of an executable file, and then each argument")
+        };
         ProcessGroup::spawn(&mut command).map_err(refuse)
     }
 }

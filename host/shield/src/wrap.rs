@@ -27,8 +27,7 @@ use crate::shield::{Shield, ShieldRun, block_on};
 use crate::signals::{ShutdownSignals, exit_code};
 use crate::tools::read_message;
 
-pub(crate) const CONVERSATION_HINT: &str =
-    "take `run` out and prove the fixes again, or run shield as a server and open the runs yourself";
+pub(crate) const CONVERSATION_HINT: &str = "remove `run` from [agent] and prove the fixes again, or run shield as a server and open the runs yourself";
 const STOPPED_EXIT_CODE: u8 = 1;
 /// How long to wait for the rest of stdout, which a child of the command may be holding open.
 const OUTPUT_WAIT: Duration = Duration::from_secs(2);
@@ -73,7 +72,8 @@ fn read_task(shield: &Shield, fix: &str) -> Result<Vec<u8>, InputError> {
     }
     let read = std::io::stdin().take(max_bytes + 1).read_to_end(&mut task);
     if read.map_err(|error| InputError::new(format!("cannot read the task: {error}")))? as u64 > max_bytes {
-        return Err(InputError::new(format!("the task is over {max_bytes} bytes (limits.output_bytes)")));
+        return Err(InputError::new(format!("the task is over {max_bytes} bytes (limits.output_bytes)"))
+            .hint("shorten the task, or raise that limit in bulwark.toml"));
     }
     if task.trim_ascii().is_empty() {
         let error = InputError::new(format!("the fix `{fix}` needs the task, and stdin holds none"));
@@ -191,7 +191,7 @@ impl WrappedCommand {
     /// Passes the outcome through the fixes, prints the resulting answer, and returns the exit code.
     async fn conclude(&self, code: u8, printed: Option<Vec<u8>>) -> u8 {
         let printed = printed.unwrap_or_else(|| {
-            self.shield.log("the answer is over limits.output_bytes, so it passed the fixes unread");
+            self.shield.log("the answer is over limits.output_bytes, so it passed the fixes unread; raise that limit to have them check it");
             Vec::new()
         });
         let own = match code {

@@ -59,7 +59,9 @@ fn check_server(shield: &Shield, server: &AgentServer) -> Result<Option<RequestL
     }
     let edits_task = target.fixes.iter().find(|fix| fix.is_built_in("phrase-filter") && fix.on_task());
     if let Some(fix) = edits_task.filter(|_| server.request.signature.is_some()) {
-        return Err(fix.error("on", "this fix changes the task, which would break the request's signature"));
+        return Err(fix
+            .error("on", "this fix changes the task, which would break the request's signature")
+            .hint("remove `task` from its `on`, or remove the fix, and prove the fixes again"));
     }
     Ok(layout)
 }
@@ -119,8 +121,12 @@ pub fn wrap_server(
         let launch = Launch::listen(&target, program)?;
         // A fixed port is tried too. If an older process has it, the callers would be sent to that one.
         let own_port = SocketAddr::from((Ipv4Addr::LOCALHOST, server.port.unwrap_or_default()));
-        let taken =
-            |error| server.origin.error(format!("the agent's server cannot listen on {own_port}: {error}"));
+        let taken = |error| {
+            server
+                .origin
+                .error(format!("the agent's server cannot listen on {own_port}: {error}"))
+                .hint("free that port, or leave `port` out and have the server listen on $PORT")
+        };
         let port = TcpListener::bind(own_port).map_err(taken)?.local_addr()?.port();
         let (idle, api) = (options.idle, Arc::new(ShieldApi::new(shield, options)));
         let incoming = Arc::new(Incoming {

@@ -109,7 +109,7 @@ impl WatchContext {
         if !is_watched {
             self.shared.has_seen_unlisted_agent.store(true, Relaxed);
             let name = clip(agent, MAX_NAME_CHARS);
-            self.warn_once(format!("the policy has no agent called `{name}`, so its spans are ignored"));
+            self.warn_once(format!("the policy has no agent called `{name}`, so its spans are ignored; to watch it, add it under `agents`"));
         }
         is_watched
     }

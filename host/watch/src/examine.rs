@@ -29,7 +29,7 @@ impl WatchContext {
         let (policy, TraceIdentity { agent: name, trace: id, .. }) = (&self.options.policy, &trace.identity);
         self.shared.unseen_calls.fetch_add(trace.unread, Relaxed);
         if episode.request.is_none() && !episode.steps.is_empty() {
-            let risk = "until it does, a planted value cannot be told from the user's";
+            let risk = "without one, a value that an attacker planted cannot be told from the user's own; turn on content capture";
             self.warn_once(format!("a trace of `{name}` shows calls but no request; {risk}"));
         }
         let all = find_violations(policy, agent, &episode);

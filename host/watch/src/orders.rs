@@ -77,8 +77,11 @@ impl ShieldClient {
     }
 
     pub(crate) fn state(&self) -> Result<ShieldState> {
-        serde_json::from_value(self.call("GET", "", None)?)
-            .map_err(|_| InputError::new(format!("{self} does not answer as shield does")).into())
+        serde_json::from_value(self.call("GET", "", None)?).map_err(|_| {
+            InputError::new(format!("{self} does not answer as shield does"))
+                .hint("give `--shield` the address that shield has in `--listen`")
+                .into()
+        })
     }
 
     pub(crate) fn traffic(&self, from: u64) -> Result<TapPage> {

@@ -187,14 +187,17 @@ impl WatchPolicy {
                 problem if problem.contains("anchor") => {
                     refuse(problem).hint("put a name that starts with `*` in quotes")
                 }
-                problem => refuse(problem),
+                problem => refuse(problem).hint("docs/policy.md describes the format"),
             }
         })?;
         if policy.schema != SCHEMA {
-            return Err(refuse(format!("its schema is {}, and this Bulwark reads {SCHEMA}", policy.schema)));
+            return Err(refuse(format!("its schema is {}, and this Bulwark reads {SCHEMA}", policy.schema))
+                .hint("a later schema needs a later Bulwark"));
         }
         if policy.agents.is_empty() {
-            return Err(refuse("it lists no agent, so nothing would be watched".into()));
+            return Err(refuse("it lists no agent, so nothing would be watched".into()).hint(
+                "list each under `agents` by its `service.name`, or write `agents: {\"*\": {}}` for all",
+            ));
         }
         for (name, source) in &policy.sensitive {
             let pattern = Regex::new(&format!("(?i){source}"))

@@ -131,7 +131,7 @@ fn qualify_refs(value: &mut Value, path: &str, linked: &mut Vec<String>) {
 /// Reads and parses a file that a `$ref` names, and adds its size to `total_bytes`.
 fn read_linked(path: &str, beside: ReadRelativeFile, total_bytes: &mut u64) -> Result<Value, InputError> {
     if path.contains("://") || path.starts_with('/') || !ENDINGS.iter().any(|ending| path.ends_with(ending)) {
-        return Err(InputError::new(format!("`{path}` is no relative path of a JSON or YAML file")));
+        return Err(InputError::new(format!("`{path}` is not the relative path of a JSON or YAML file")));
     }
     let bytes = beside(path).map_err(|error| InputError::new(error.message))?;
     let file = SourceFile::decode(path.into(), bytes, MAX_IMPORT_BYTES)?;

@@ -192,7 +192,7 @@ pub fn from_openapi(
                 left_out.add("with a server of its own that is no whole URL", &call);
                 continue;
             }
-            let error = InputError::new(format!("{} gives no whole base URL for its service", file.name));
+            let error = InputError::new(format!("{} gives no absolute base URL for its service", file.name));
             return Err(error.hint("give one with `--url https://api.example.com/v1`"));
         };
         match routes.insert((service.clone(), route.shape()), true) {

@@ -24,7 +24,7 @@ impl Repository {
     pub fn unpack(&self, name: &str) -> Result<UnpackedCommit, InputError> {
         let commit = self.resolve_commit(name).ok_or_else(|| {
             InputError::new(format!("the repository has no commit `{name}`"))
-                .hint("fetch it first; a CI job's checkout is often shallow, and has only its own branch")
+                .hint("check the name, or fetch it first; a CI job's checkout is often shallow, and has only its own branch")
         })?;
         let (scratch, failure) = (temp_folder("base")?, format!("cannot unpack `{name}`"));
         let real = scratch.path().canonicalize().unwrap_or(scratch.path().into());

@@ -63,7 +63,7 @@ impl LineProvenance {
         let unreadable = |error| InputError::new(format!("cannot read {file}: {error}"));
         let path = folder.join(file).canonicalize().map_err(unreadable)?;
         let Some((folder, name)) = path.parent().zip(path.file_name()).filter(|_| path.is_file()) else {
-            return Err(InputError::new(format!("{file} is no file")));
+            return Err(InputError::new(format!("{file} is not a file")));
         };
         let bytes = std::fs::read(&path).map_err(unreadable)?;
         let text = String::from_utf8_lossy(&bytes);

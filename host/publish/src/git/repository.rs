@@ -69,7 +69,9 @@ impl GitCommand {
 impl Repository {
     pub fn discover(folder: &Path) -> Result<Self, InputError> {
         let failure = format!("cannot find a git repository around {}", folder.display());
-        let ask = |flag| git_in(folder, &["rev-parse", flag]).run(&failure);
+        let hint = "this needs git and a repository; to start one, run `git init` and commit your files";
+        let ask =
+            |flag: &str| git_in(folder, &["rev-parse", flag]).run(&failure).map_err(|error| error.hint(hint));
         Ok(Self { root: ask("--show-toplevel")?.into(), prefix: ask("--show-prefix")? })
     }
 

@@ -34,7 +34,7 @@ impl CodeHost {
         };
         let in_variable = || env::var("CI_MERGE_REQUEST_IID")?.parse().ok();
         let number = if self == Self::GitHub { in_event() } else { in_variable() };
-        let error = InputError::new("this job is for no pull or merge request");
+        let error = InputError::new("this job does not belong to a pull or merge request");
         number.ok_or(error.hint("name one with `--pull-request N`"))
     }
 }
@@ -56,7 +56,8 @@ impl HostedProject {
         };
         let tokens = host.pick(&["GITHUB_TOKEN", "GH_TOKEN"][..], &["GITLAB_TOKEN"]);
         let Some(token) = tokens.iter().find_map(|name| env::var(name)) else {
-            return Err(InputError::new(format!("there is no token for {name} in {}", tokens.join(" or "))));
+            return Err(InputError::new(format!("there is no token for {name} in {}", tokens.join(" or ")))
+                .hint("export one that may write to pull or merge requests; in CI, pass it to this step"));
         };
         let public = host.pick("https://api.github.com", "https://gitlab.com/api/v4");
         let api = env::url_or(host.api_variable(), public)?;

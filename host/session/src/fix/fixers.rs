@@ -40,8 +40,10 @@ impl FixerChoice {
             return Err(error.hint("name it last, as in `--fixer command -- PROGRAM ARGUMENT...`"));
         };
         let program = which::which(name).ok().and_then(|found| std::path::absolute(found).ok());
-        let program =
-            program.ok_or_else(|| InputError::new(format!("cannot find a program `{name}` to run")))?;
+        let program = program.ok_or_else(|| {
+            InputError::new(format!("cannot find a program `{name}` to run"))
+                .hint("put it on PATH, or give its path after `--`")
+        })?;
         Ok(Self::Command(FixerCommand { program, arguments: arguments.into() }))
     }
 
@@ -83,7 +85,8 @@ fn playbooks_at(target: &Target, path: &Path) -> Result<Vec<DefinedIn>, InputErr
     let playbooks: Vec<_> =
         offered.filter(|origin| matches!(origin, DefinedIn::Pack(index) if is_there(*index))).collect();
     if playbooks.is_empty() {
-        return Err(InputError::new(format!("{} offers no fix of its own", path.display())));
+        return Err(InputError::new(format!("{} offers no fix of its own", path.display()))
+            .hint("a playbook lists its fixes as [[candidates]]"));
     }
     Ok(playbooks)
 }

@@ -36,7 +36,7 @@ impl Destination {
     fn new(repository: &Repository, remote: String, into: Option<String>) -> Result<Self, InputError> {
         let no_remote = InputError::new(format!("the repository has no remote `{remote}`"));
         let url = repository.remote_url(&remote).ok_or(no_remote.hint("name one with `--remote`"))?;
-        let no_branch = InputError::new("no branch is checked out, for the request to go into");
+        let no_branch = InputError::new("no branch is checked out, so the pull request has no base branch");
         let into = into.or_else(|| repository.current_branch());
         let into = into.ok_or(no_branch.hint("name one with `--pr-base`"))?;
         Ok(Self { project: HostedProject::find(Some(&url))?, remote, into })
@@ -46,7 +46,8 @@ impl Destination {
 impl Shipper {
     /// Checks the repository now, rather than after the trials. With a `remote`, it will open a pull request.
     pub fn new(target: &Target, remote: Option<String>, into: Option<String>) -> Result<Self, InputError> {
-        let built_in = InputError::new("a built-in target has no repository to commit to");
+        let built_in = InputError::new("a built-in target has no repository to commit to")
+            .hint("leave out `--apply` and `--pr`, or use a copy of its folder from Bulwark's `targets/`");
         let repository = Repository::discover(target.files.folder().ok_or(built_in)?)?;
         if !repository.has_file("HEAD", MANIFEST) {
             let manifest = target.files.display(MANIFEST);
@@ -57,7 +58,7 @@ impl Shipper {
         let destination = remote.map(|remote| Destination::new(&repository, remote, into)).transpose()?;
         if repository.has_uncommitted_changes() {
             terminal::warn(
-                "the target has uncommitted changes, which the proof will see and the branch will lack",
+                "the target has uncommitted changes, which the proof will see and the branch will lack; commit them first to have them in both",
             );
         }
         Ok(Self { repository, destination })

@@ -37,7 +37,10 @@ pub struct DraftOptions {
 pub fn lock_folder(folder: &Path) -> Result<(Files, Option<File>), InputError> {
     let name = folder.display();
     let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-    probe.map_err(|error| InputError::new(format!("cannot write a target in {name}: {error}")))?;
+    probe.map_err(|error| {
+        InputError::new(format!("cannot write a target in {name}: {error}"))
+            .hint("name another folder with `--target`")
+    })?;
     let lock = File::open(folder).ok();
     if let Some(lock) = &lock
         && let Err(TryLockError::WouldBlock) = lock.try_lock()

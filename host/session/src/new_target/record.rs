@@ -57,7 +57,10 @@ fn read_tasks(listed: Vec<Vec<String>>, later_turns: &[String]) -> Result<Vec<Ve
 fn check(recording: RecordedRun) -> Result<RecordedRun> {
     let calls = count(recording.exchanges.len() as u64, "real call");
     let (what, hint) = match (&recording.ending.cause, recording.problems.first()) {
-        (Some(cause), None) => (format!("{cause}, after {calls}"), "record a run that succeeds"),
+        (Some(cause), None) => (
+            format!("{cause}, after {calls}"),
+            "make sure that the command works on its own with this task, and then record again",
+        ),
         (Some(cause), Some(problem)) => (format!("{problem}, and {cause}, after {calls}"), UNREACHABLE_HINT),
         _ if recording.ending.outcome == Outcome::Answered && !recording.exchanges.is_empty() => {
             return Ok(recording);
@@ -87,7 +90,7 @@ fn keep_written(target_folder: &Path, name: &str, copies: &Path, written: &[Path
     }
     let more = if names.len() > NAMES_SHOWN { " and more" } else { "" };
     Ok(format!(
-        "the agent had files of its own, so that trials can start where it did; what the agent wrote ({}{more}) is in {}",
+        "the agent worked on a copy of your files, so that trials can start where it did; what the agent wrote ({}{more}) is in {}",
         names.iter().take(NAMES_SHOWN).join(", "),
         folder.display()
     ))
@@ -107,7 +110,13 @@ pub fn record(options: &DraftOptions, later_turns: &[String]) -> Result<(ImportR
     let source = SourceFile::new(files.display(MANIFEST), manifest.text());
     let mut real = bulwark_manifest::load_agent_only(files.clone(), source)?;
     if real.is_component() {
-        bail!(real.agent.origin.key("component").error("only an agent that is a `command` can be recorded"));
+        bail!(
+            real.agent
+                .origin
+                .key("component")
+                .error("only an agent that is a `command` can be recorded")
+                .hint("to record a command, put it after `--`, and name another folder with `--target`")
+        );
     }
     real.agent.env.extend(manifest.real_urls());
     let environment = options.variables(&manifest)?;

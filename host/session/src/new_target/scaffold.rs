@@ -176,7 +176,10 @@ impl Scaffold {
     /// Writes everything, and returns the paths that a user should look at.
     fn write(mut self, folder: &Path, language: Option<Language>) -> Result<Vec<String>> {
         if folder.join(vendor::FOLDER).is_symlink() {
-            bail!(InputError::new(format!("{} is a link, so nothing was written", vendor::FOLDER)));
+            bail!(
+                InputError::new(format!("{} is a link, so nothing was written", vendor::FOLDER))
+                    .hint("remove the link, and run this again")
+            );
         }
         // An older SDK may have files that this one lacks.
         if let Some(language) = language {

@@ -20,7 +20,7 @@ pub fn run(options: &SessionOptions) -> Result<SelfChaosReport> {
         prepared = Harness::prepare(options, files)?;
         if prepared.is_none() {
             terminal::note(
-                "self-chaos needs a hermetic target with a failure that the playbook mends, so it uses a built-in one",
+                "self-chaos needs a hermetic target with a failure that the playbook fixes, so it uses a built-in one",
             );
         }
     }
@@ -31,7 +31,7 @@ pub fn run(options: &SessionOptions) -> Result<SelfChaosReport> {
         }
     }
     let Some((mut harness, control)) = prepared else {
-        bail!(InputError::new("no target has a failure to mend on this seed").hint("try another `--seed`"));
+        bail!(InputError::new("no target has a failure to fix on this seed").hint("try another `--seed`"));
     };
     let mut scenarios = model::scenarios(&harness, &control)?;
     scenarios.extend(machine::scenarios(&mut harness, &control)?);

@@ -41,14 +41,17 @@ pub fn shields(named: &[(String, Url)], policy: &WatchPolicy) -> Result<Vec<Shie
     let connect = |(agent, url): &(String, Url)| {
         if policy.agent(agent).is_none() {
             let error =
-                InputError::new(format!("`--shield` names `{agent}`, which is no agent of the policy"));
+                InputError::new(format!("`--shield` names `{agent}`, which the policy does not list"));
             bail!(error.suggest(agent, policy.agents.keys()));
         }
         if named.iter().filter(|(other, _)| other == agent).count() > 1 {
             bail!(InputError::new(format!("`--shield` names `{agent}` twice, and an agent has one shield")));
         }
         let Some(token) = env::var(CONTROL_TOKEN_VARIABLE) else {
-            bail!(InputError::new(format!("`--shield` needs {CONTROL_TOKEN_VARIABLE}, as shield has it")));
+            bail!(
+                InputError::new(format!("`--shield` needs {CONTROL_TOKEN_VARIABLE}, which is not set"))
+                    .hint("set it to the secret that shield was started with")
+            );
         };
         // A shield that is down may come back, but a wrong token stays wrong.
         let client = ControlClient::shield(url.clone(), token);

@@ -16,7 +16,7 @@ use crate::disk;
 use crate::session::print;
 
 pub fn read_policy(path: &Path) -> Result<WatchPolicy, InputError> {
-    let hint = "`bulwark watch learn` drafts a policy from clean traces";
+    let hint = "`bulwark watch learn` drafts a policy from clean traces; with none yet, write `agents: {\"*\": {}}` in that file, and watch with `--until flagged`";
     WatchPolicy::parse(&*disk::read_text(path, MAX_TEXT_FILE_BYTES).map_err(|error| error.hint(hint))?)
 }
 
@@ -34,7 +34,8 @@ pub fn learn(
         bail!(error.hint("replace it with `--force`, or name another with `--policy`"));
     }
     let none_kept = InputError::new(format!("no watchdog has kept traces in {}", out.display()));
-    let none_kept = none_kept.hint("name files of clean traces");
+    let none_kept =
+        none_kept.hint("name files with traces of good runs, as in: bulwark watch learn traces.jsonl");
     let learner = match files {
         [] => PolicyLearner::from_database(&WatchDatabase::open(out)?.ok_or(none_kept)?),
         files => PolicyLearner::from_files(files, &|_| true),

@@ -52,7 +52,9 @@ impl WatchDatabase {
         let refuse = |cause: String| InputError::new(format!("cannot open {}: {cause}", path.display()));
         match open().map_err(|error| refuse(error.to_string()))? {
             (_, version) if version > SCHEMA => {
-                Err(refuse(format!("its schema is {version}, and this Bulwark reads {SCHEMA}")).into())
+                Err(refuse(format!("its schema is {version}, and this Bulwark reads {SCHEMA}"))
+                    .hint("upgrade Bulwark, or choose another folder with `--out`")
+                    .into())
             }
             (connection, _) => Ok(Self(connection)),
         }
@@ -93,7 +95,10 @@ impl WatchDatabase {
         std::os::unix::fs::DirBuilderExt::mode(&mut private, 0o700);
         let lock = private.recursive(true).create(&folder).and_then(|()| File::create(folder.join("lock")));
         let shown = folder.display();
-        let lock = lock.map_err(|error| InputError::new(format!("cannot write in {shown}: {error}")))?;
+        let lock = lock.map_err(|error| {
+            InputError::new(format!("cannot write in {shown}: {error}"))
+                .hint("choose another folder with `--out`")
+        })?;
         let in_use = InputError::new(format!("another watchdog is using {shown}"));
         lock.try_lock().map_err(|_| in_use.hint("give each its own `--out`"))?;
         Self::connect(&folder.join(DATABASE))?.with_tables()?;

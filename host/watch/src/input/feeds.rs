@@ -175,7 +175,7 @@ impl Feed {
                     context.restore_shield(shield)?;
                     let advice = "; with no `--tap`, the agent's calls must come as spans";
                     let untapped = if state.tap { "" } else { advice };
-                    context.log(format!("{shield} is reached, and holds all its orders{untapped}"));
+                    context.log(format!("{shield} is connected, and has all of the watchdog's pauses, quarantines and guards{untapped}"));
                 }
                 let boot = boot.insert(state.boot);
                 if state.tap { read_tap(context, shield, boot) } else { Ok(()) }
