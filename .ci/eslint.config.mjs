@@ -4,9 +4,9 @@ import { createRequire } from "node:module";
 const require = createRequire(import.meta.dirname + "/../sdk/typescript/");
 
 const browserGlobals = `
-  AbortController FormData Path2D ResizeObserver TextDecoderStream URLSearchParams addEventListener clearTimeout console
-  devicePixelRatio document fetch getComputedStyle getSelection history location matchMedia navigator requestAnimationFrame
-  scrollTo scrollY sessionStorage setTimeout`;
+  AbortController AbortSignal Blob Event FormData Path2D ResizeObserver TextDecoderStream URL URLSearchParams
+  addEventListener clearTimeout console devicePixelRatio document fetch getComputedStyle history location matchMedia
+  requestAnimationFrame scrollTo scrollY sessionStorage setTimeout`;
 
 export default [
   require("@eslint/js").configs.recommended,

@@ -11,8 +11,6 @@ const HELD: u8 = 0;
 const BROKE: u8 = 1;
 const BAD_INPUT: u8 = 2;
 pub const OWN_FAILURE: u8 = 3;
-pub const HELP: &str = "Exit codes: 0 every rule held, or the fix is proven; 1 a rule broke, the fix is not proven, the gate blocks, or a search ran out of time; \
-                          2 the command or its input is wrong; 3 Bulwark itself failed.";
 
 const MESSAGE_CHARS: usize = 2_000;
 /// A longer stretch, such as a minified line, is not worth showing.

@@ -3,18 +3,21 @@
 mod commands;
 mod exit;
 mod flags;
+mod help;
+mod reference;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use bulwark_report::terminal;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::*;
 use crate::flags::TrialFlags;
 
 /// Chaos engineering for AI agents: attack, fix, prove.
 #[derive(Parser)]
-#[command(name = "bulwark", version, after_help = exit::HELP)]
+#[command(name = "bulwark", version)]
 struct Args {
     #[command(subcommand)]
     command: Command,
@@ -128,6 +131,9 @@ enum Command {
     Schema(schema::Schema),
     /// Print a shell completion script
     Completions(completions::Completions),
+    /// Print docs/reference/commands.md
+    #[command(hide = true)]
+    Reference,
     #[command(name = bulwark_sandbox::SUPERVISE_COMMAND, hide = true)]
     Supervise,
     #[command(name = bulwark_sandbox::MOUNTED_COMMAND, hide = true)]
@@ -168,6 +174,10 @@ fn run(command: Command) -> Result<u8> {
         Command::Mcp(args) => mcp::run(args),
         Command::Schema(args) => schema::run(args).map(|()| true),
         Command::Completions(args) => completions::run(args, &Args::command()).map(|()| true),
+        Command::Reference => {
+            terminal::print(&reference::render(&Args::command()));
+            Ok(true)
+        }
         Command::Supervise => bulwark_sandbox::supervise().map(|()| true),
         Command::Mounted { mounts, program, arguments } => {
             bulwark_sandbox::run_mounted(&mounts, &program, &arguments).map(|never| match never {})
@@ -176,8 +186,14 @@ fn run(command: Command) -> Result<u8> {
     held.map(exit::of_verdict)
 }
 
+fn parse_arguments() -> Result<Args, clap::Error> {
+    let matches = help::with_groups(Args::command()).try_get_matches();
+    let subcommand = || std::env::args_os().nth(1)?.into_string().ok();
+    Args::from_arg_matches_mut(&mut matches.map_err(|error| help::with_tip(error, subcommand().as_deref()))?)
+}
+
 fn main() -> ExitCode {
-    let command = Args::parse().command;
+    let command = parse_arguments().unwrap_or_else(|error| error.exit()).command;
     ExitCode::from(match std::panic::catch_unwind(|| run(command)) {
         Ok(result) => result.unwrap_or_else(|error| exit::report_error(&error)),
         // The panic has printed its own message.

@@ -96,11 +96,11 @@ pub fn weak_link(found: &LocatedWeakLink) -> String {
 pub fn rule_warnings(rules: &[RuleCoverage]) -> Vec<String> {
     let mut warnings = untested_rules(rules, |RuleCoverage { says, needs, .. }| {
         let needs = needs.as_deref().unwrap_or_default();
-        format!("no trial put \"{says}\" to the test; that takes one in which {needs}.")
+        format!("no trial tested \"{says}\"; that takes a trial in which {needs}.")
     });
     for RuleCoverage { says, absent_fields, .. } in rules {
         for field in absent_fields {
-            warnings.push(format!("\"{says}\" asks after `{field}`, which no trial holds."));
+            warnings.push(format!("\"{says}\" reads `{field}`, which no trial has."));
         }
     }
     warnings

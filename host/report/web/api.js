@@ -1,29 +1,36 @@
 // Where data comes from: the server, or the one run that report.html holds.
 
 const RECONNECT_MS = 1000;
+const POLL_MS = 3000;
+/** A server that takes longer to list its runs counts as not answering. */
+const POLL_TIMEOUT_MS = 15000;
 
+const pageData = JSON.parse(document.getElementById("data").textContent);
 /** The run of report.html; `null` in the dashboard. */
-export const embedded = JSON.parse(document.getElementById("data").textContent);
+export const embedded = pageData.run ?? null;
+/** Whether the reader is a stranger, who has no use for the server's commands, paths and settings. */
+export const isPublic = pageData.public === true;
 
 /** The last finished run that was fetched, since it cannot change. */
 let finishedRun = embedded;
-const secrets = new Map();
+const remembered = new Map();
 
 export class Refusal extends Error {
-  /** @param {{error: {code: string, message: string}, recorded?: string}} answer */
-  constructor({ error, recorded }) {
+  /** @param {{error: {code: string, message: string}, recorded?: string, running?: any[]}} answer */
+  constructor({ error, recorded, running }) {
     super(error.message);
-    Object.assign(this, { code: error.code, recorded });
+    const sentence = error.message.charAt(0).toUpperCase() + error.message.slice(1);
+    Object.assign(this, { code: error.code, sentence, recorded, running });
   }
 }
 
 /**
- * Keeps a token or a ticket for as long as the tab is open.
+ * Keeps a token, a ticket or the form's settings for as long as the tab is open.
  * @param {string} name
  * @param {string} value
  */
-export function keepSecret(name, value) {
-  secrets.set(name, value);
+export function remember(name, value) {
+  remembered.set(name, value);
   try {
     sessionStorage.setItem(`bulwark ${name}`, value);
   } catch {
@@ -32,9 +39,9 @@ export function keepSecret(name, value) {
 }
 
 /** @param {string} name @returns {string | null} */
-export function secret(name) {
+export function recall(name) {
   try {
-    return secrets.get(name) ?? sessionStorage.getItem(`bulwark ${name}`);
+    return remembered.get(name) ?? sessionStorage.getItem(`bulwark ${name}`);
   } catch {
     return null;
   }
@@ -58,11 +65,14 @@ export function runLink(id, view = "", fields = {}) {
 
 /** @param {string} path @param {RequestInit} options @returns {Promise<Response>} */
 async function send(path, options) {
-  const token = secret("token");
+  const token = recall("token");
+  // A header cannot carry such a token, and `fetch` would fail as if there were no server.
+  if (token && !/^[ -~]+$/.test(token))
+    throw new Refusal({ error: { code: "unauthorized", message: "that is not the dashboard's token" } });
   const headers = { ...options.headers, ...(token && { authorization: `Bearer ${token}` }) };
   const response = await fetch(`api/${path}`, { ...options, headers }).catch((error) => {
-    const message = "The dashboard does not answer. Is `bulwark serve` still running?";
-    throw options.signal?.aborted ? error : new Refusal({ error: { code: "unreachable", message } });
+    const message = `The dashboard does not answer.${isPublic ? "" : " Is `bulwark serve` still running?"}`;
+    throw error.name === "AbortError" ? error : new Refusal({ error: { code: "unreachable", message } });
   });
   if (response.ok) return response;
   const answer = await response.json().catch(() => null);
@@ -145,16 +155,16 @@ export async function* runEvents(run, signal) {
 }
 
 /**
- * Calls `show` whenever the answer differs from the last, until the view is left.
- * @param {string} path @param {any} first @param {AbortSignal} signal @param {(answer: any) => void} show
+ * Asks again and again, until the view is left.
+ * @param {string} path
+ * @param {AbortSignal} signal
+ * @param {(answer: any) => void} onAnswer
+ * @param {(error: Error) => void} onError
  */
-export async function poll(path, first, signal, show) {
-  for (let last = JSON.stringify(first); !signal.aborted;) {
-    await new Promise((resume) => setTimeout(resume, 3 * RECONNECT_MS));
-    const answer = document.hidden ? null : await get(path, signal).catch(() => null);
-    if (answer && JSON.stringify(answer) !== last) {
-      last = JSON.stringify(answer);
-      show(answer);
-    }
+export async function poll(path, signal, onAnswer, onError) {
+  while (!signal.aborted) {
+    await new Promise((resume) => setTimeout(resume, POLL_MS));
+    const limit = AbortSignal.any([signal, AbortSignal.timeout(POLL_TIMEOUT_MS)]);
+    if (!document.hidden) await get(path, limit).then(onAnswer, onError);
   }
 }

@@ -1,31 +1,32 @@
 // The watchdog's cases.
 
-import { get, poll } from "./api.js";
 import { asText, valueBlock } from "./documents.js";
 import { badge, banner, blank, command, definitions, disclosure, table } from "./dom.js";
-import { el, fill, icon, pageHead, prose, section } from "./dom.js";
-import { count, moment, titled, toneOf } from "./format.js";
+import { el, icon, pageHead, prose, section } from "./dom.js";
+import { count, moment, titled } from "./format.js";
+import { following } from "./notices.js";
 
 const OPEN_STATES = ["flagged", "paused", "investigated", "verified", "quarantined", "patched"];
 
 // The states that give an order, which goes nowhere without a shield or a webhook.
 const ORDERS = { paused: " pause", quarantined: " quarantine" };
 
-/** @param {any} incident @returns {import("./dom.js").Tone} */
-function caseTone({ state, installed, released }) {
-  if (state === "fixed" && (released || !installed)) return "warn";
-  return OPEN_STATES.includes(state) ? "busy" : toneOf(state);
+/** @param {any} incident @returns {import("./dom.js").Tone} Green only while the case's guard is in force. */
+function caseTone({ state, installed, released, release_pending }) {
+  if (released || release_pending) return released ? "plain" : "warn";
+  if (OPEN_STATES.includes(state)) return "busy";
+  return state === "not_fixed" ? "bad" : state === "fixed" && installed ? "good" : "warn";
 }
 
 /** @param {{cases: any[]}} listing @returns {HTMLElement} */
 function caseList({ cases }) {
-  const row = ({ id, agent, kind, opened, summary, ...standing }) =>
+  const row = ({ id, agent, kind, opened, summary, standing, ...flags }) =>
     el(
       "a.row.case-row",
       { href: `#/cases/${encodeURIComponent(id)}` },
       el("span.row-title", el("strong", agent), el("span.muted", `Case ${id} · ${moment(opened)}`)),
-      el("span.row-title", prose(summary), el("span.muted", `${kind} · ${agentStanding(standing)}`)),
-      badge(caseTone(standing), titled(standing.state)),
+      el("span.row-title", prose(summary), el("span.muted", `${kind} · ${standing.agent}`)),
+      badge(caseTone(flags), standing.label),
     );
   if (cases.length > 0) return el(".card", cases.map(row));
   return blank(
@@ -37,18 +38,21 @@ function caseList({ cases }) {
 
 /** @param {any} incident @returns {HTMLElement} */
 function caseStates(incident) {
-  const { state, history, done } = incident;
+  const { state, standing, history, done } = incident;
+  const isOpen = OPEN_STATES.includes(state);
+  const last = isOpen ? "fixed" : state;
   const wasDone = (name) =>
     name in ORDERS ? done.some((order) => order.endsWith(ORDERS[name])) : history.some((entry) => entry.state === name);
   const item = (name) => {
     const tone = name === state ? caseTone(incident) : wasDone(name) ? "good" : "plain";
-    const said = el("span", el("strong", titled(name)), tone === "plain" && el("span.unseen", " (not done)"));
+    const said = el(
+      "span",
+      el("strong", name === last && !isOpen ? standing.label : titled(name)),
+      tone === "plain" && el("span.unseen", " (not done)"),
+    );
     return el(`li.${tone}`, { "aria-current": name === state && "step" }, el("span.seal", icon(tone)), said);
   };
-  return el(
-    ".card.progress",
-    el("ol.phases.states", [...OPEN_STATES, OPEN_STATES.includes(state) ? "fixed" : state].map(item)),
-  );
+  return el(".card.progress", el("ol.phases.states", [...OPEN_STATES, last].map(item)));
 }
 
 /** @param {any} incident @returns {HTMLElement} */
@@ -106,12 +110,14 @@ function caseFindings({ findings, investigator, verifier }) {
 
 /** @param {any} patched @returns {HTMLElement} */
 function casePatch({ reach, guards, blocked, from_memory }) {
+  const guard = ({ protect, allow }) =>
+    disclosure(".fold", `The condition for a call of ${protect.join(", ")}, in CEL`, () => valueBlock(allow));
   const facts = definitions([
     [
       "Reach",
       reach === "general" ? "General: it refuses any call of this kind." : "Narrow: it refuses this incident's values.",
     ],
-    ...guards.map(({ on, allow }) => ["Guard", [`On ${on.join(", ")}, it allows only:`, valueBlock(allow)]]),
+    ["Guard", guards.map(guard)],
     ["Blocks", blocked.map((value) => el("code", value))],
   ]);
   return section("Patch", from_memory && "From the memory of an earlier case", el(".card.padded", facts));
@@ -132,17 +138,25 @@ function caseConfirmation({ before, after, controls }) {
   );
 }
 
-/** @param {any} incident @returns {string} */
-function agentStanding({ state, released, installed, paused }) {
-  if (released) return "Released by a person, so nothing of this case is in force";
-  if (installed) return "Its guards were put in shield";
-  const agent = paused ? "The agent is paused" : "The agent is not paused";
-  return state === "fixed" ? `${agent}, and the proven guard is not installed` : agent;
+/** @param {any} incident @returns {HTMLElement} All that a person needs in order to act on the case. */
+function caseBanner(incident) {
+  const { standing, summary, reason, guard_says, next_step } = incident;
+  return banner(
+    caseTone(incident),
+    standing.label,
+    definitions([
+      ["The harm", prose(summary)],
+      ["The guard", guard_says.map(prose)],
+      ["The agent", standing.agent],
+      ["Why", reason && prose(reason)],
+      ["Next", next_step && el(".stack.tight", prose(next_step.says), command(next_step.command))],
+    ]),
+  );
 }
 
 /** @param {{case: any}} answer @returns {import("./dom.js").Child} */
 function casePage({ case: incident }) {
-  const { id, agent, kind, state, opened, summary, reason, trace, folder, history } = incident;
+  const { id, agent, kind, opened, trace, folder, history } = incident;
   const entry = (step) => [titled(step.state), moment(step.at, "medium"), prose(step.note ?? "")];
   return [
     pageHead({
@@ -150,13 +164,7 @@ function casePage({ case: incident }) {
       trail: [["Cases", "#/cases"]],
       facts: [kind, moment(opened), `Trace ${trace}`],
     }),
-    banner(
-      caseTone(incident),
-      titled(state),
-      el("p", prose(summary)),
-      reason && el("p", prose(reason)),
-      el("p", `${agentStanding(incident)}.`),
-    ),
+    caseBanner(incident),
     caseStates(incident),
     section("Violations", null, incident.violations.map(violationCard)),
     section("What the agent did", null, episodeCard(incident)),
@@ -169,19 +177,6 @@ function casePage({ case: incident }) {
       el(".card", table(["State", "Time", "Note"], history.map(entry))),
     ),
   ];
-}
-
-/**
- * A view that follows the watchdog as it works.
- * @param {string} path
- * @param {AbortSignal} signal
- * @param {Function} show
- */
-async function following(path, signal, show) {
-  const answer = await get(path, signal);
-  const body = el(".stack", show(answer));
-  poll(path, answer, signal, (latest) => fill(body, show(latest)));
-  return body;
 }
 
 /** @param {import("./main.js").Route} route @returns {Promise<import("./dom.js").Child>} */

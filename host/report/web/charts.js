@@ -7,6 +7,7 @@ import { commandName, moment, percent, rulesAndGoal, span95 } from "./format.js"
 /** @typedef {{rate: number, ci95: number[], rules_held?: number | null, goal_met?: number | null}} Rate */
 
 const TREND_RUNS = 24;
+const TREND_CHARTS = 3;
 const RATE_NAMES = { before: "As it stands", after: "With the fixes" };
 
 /** @param {"before" | "after"} stage @param {Rate} rate @returns {HTMLElement} */
@@ -47,13 +48,24 @@ export function intervalLine(rates) {
   );
 }
 
-/** @param {any[]} runs Of one target, the newest first. @returns {HTMLElement | null} */
-export function trendChart(runs) {
-  const measured = runs
-    .filter((run) => run.headline?.before)
-    .slice(0, TREND_RUNS)
-    .reverse();
-  if (measured.length === 0) return null;
+/**
+ * Draws a chart for each of the latest series of runs. Rates under other faults or rules cannot be compared, so a
+ * run with no other of its series, or whose series is unknown, is in no chart.
+ * @param {any[]} runs Of one target, the newest first.
+ * @returns {HTMLElement[]}
+ */
+export function trendCharts(runs) {
+  const known = runs.filter((run) => run.headline?.before && run.headline.series);
+  const series = [...Map.groupBy(known, (run) => run.headline.series.key).values()];
+  return series
+    .filter((alike) => alike.length > 1)
+    .slice(0, TREND_CHARTS)
+    .map(trendChart);
+}
+
+/** @param {any[]} runs Of one series, the newest first. @returns {HTMLElement} */
+function trendChart(runs) {
+  const measured = runs.slice(0, TREND_RUNS).reverse();
   const column = (run) => {
     const label = `${commandName(run.command)}, ${moment(run.started)}. ${ratesInWords(run.headline)}`;
     const marks = knownRates(run.headline).map((known) => rangeMark(...known));
@@ -65,17 +77,13 @@ export function trendChart(runs) {
   const key = Object.entries(RATE_NAMES).map(([stage, name]) => el(`span.key.${stage}`, el("span.point"), name));
   return el(
     "figure.trend",
-    el("figcaption", el("span.label", "Resilience, with 95% intervals"), key),
+    el("figcaption", el("span.label", `Resilience under ${runs[0].headline.series.says}, with 95% intervals`), key),
     el(
       ".trend-scale",
       { "aria-hidden": "true" },
       ["100%", "50%", "0%"].map((mark) => el("span", mark)),
     ),
     el(".trend-plot", line, measured.map(column)),
-    el(
-      ".trend-dates",
-      el("span", moment(measured[0].started)),
-      measured.length > 1 && el("span", moment(measured.at(-1).started)),
-    ),
+    el(".trend-dates", el("span", moment(measured[0].started)), el("span", moment(measured.at(-1).started))),
   );
 }

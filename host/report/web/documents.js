@@ -62,7 +62,10 @@ export function markdown(text) {
     else if (fence) {
       at++;
       const code = takeWhile((inside) => inside !== fence[1]).join("\n");
-      blocks.push(fence[2] === "sh" ? command(code) : el("pre", code));
+      const block = fence[2] === "sh" ? command(code) : el("pre", code);
+      // A command that is left out takes along the sentence that leads to it.
+      if (block) blocks.push(block);
+      else if (blocks.at(-1)?.textContent.endsWith(":")) blocks.pop();
       at++;
     } else {
       topLevel ||= heading?.[1].length ?? 0;

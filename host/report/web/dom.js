@@ -1,5 +1,7 @@
 // Elements, and the small parts that every view is made of. A string always becomes a text node.
 
+import { isPublic } from "./api.js";
+
 /** @typedef {Node | string | number | null | undefined | false | Child[]} Child */
 /** @typedef {"good" | "bad" | "warn" | "busy" | "plain"} Tone */
 
@@ -122,28 +124,37 @@ export function blank(title, ...body) {
 }
 
 /**
- * A command to copy.
+ * A button that copies a text.
+ * @param {string} name
  * @param {string} text
  * @returns {HTMLElement}
  */
-export function command(text) {
-  const code = el("code", text);
-  const copy = async () => {
-    try {
-      await navigator.clipboard.writeText(text);
-      button.textContent = "Copied";
-    } catch {
-      // Plain HTTP beyond loopback has no clipboard.
-      getSelection().selectAllChildren(code);
-      button.textContent = "Selected";
-    }
-    setTimeout(() => (button.textContent = "Copy"), COPIED_MS);
+export function copyButton(name, text) {
+  const onclick = () => {
+    // Unlike `navigator.clipboard`, this also works over plain HTTP and in a file.
+    const write = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    };
+    document.addEventListener("copy", write);
+    button.textContent = document.execCommand("copy") ? "Copied" : "Not copied";
+    document.removeEventListener("copy", write);
+    setTimeout(() => (button.textContent = name), COPIED_MS);
   };
-  const button = el("button.small", { type: "button", onclick: copy, "aria-live": "polite" }, "Copy");
-  return el(".command", code, button);
+  const button = el("button", { type: "button", onclick, "aria-live": "polite" }, name);
+  return button;
 }
 
-/** @param {Child[]} header @param {Child[][]} rows @returns {HTMLElement} */
+/**
+ * A command to copy. A stranger sees none, since it would work only on the server.
+ * @param {string} text
+ * @returns {HTMLElement | null}
+ */
+export function command(text) {
+  return isPublic ? null : el(".command", el("code", text), copyButton("Copy", text));
+}
+
+/** Each cell has its column's name, to show on a phone. @param {Child[]} header @param {Child[][]} rows @returns {HTMLElement} */
 export function table(header, rows) {
   const head = el(
     "thead",
@@ -157,7 +168,9 @@ export function table(header, rows) {
     rows.map((row) =>
       el(
         "tr",
-        row.map((cell) => el("td", cell)),
+        row.map((cell, at) =>
+          el("td", { "data-column": typeof header[at] === "string" && header[at] }, el("div", cell)),
+        ),
       ),
     ),
   );

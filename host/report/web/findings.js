@@ -8,6 +8,7 @@ import { cardOf, failedIn, figure, figures, gaveUpIn, rulesAndGoalFigures, unexp
 const FINDINGS_SHOWN = 200;
 const SEVERITY_TONES = { high: "bad", medium: "warn", low: "plain" };
 const PASS_TONES = { done: "good", incomplete: "warn" };
+const BASELINE_TONES = { better: "good", dropped: "bad", gone: "bad", "never-fired": "bad" };
 const GATE_TONES = { better: "good", warns: "warn", blocks: "bad" };
 /** Each measure of a gate: its name, and how its mean is written. */
 const MEASURES = {
@@ -23,6 +24,11 @@ const MEASURES = {
   groundedness: ["Graded groundlessness"],
   hallucination: ["Graded hallucination"],
 };
+
+/**
+ * The parts of a run's page that depend on its command.
+ * @typedef {{verdict: HTMLElement, summary?: HTMLElement, details?: import("./dom.js").Child}} Conclusion
+ */
 
 /** @param {any} result @returns {boolean} Whether it showed nothing of the target as it is. */
 function isInconclusive(result) {
@@ -60,6 +66,18 @@ export function remarks(title, sentences) {
  */
 function trialLink(run, { fault, seed }, selector = "a") {
   return el(selector, { href: runLink(run.id, "trial", { fault, seed }) }, "Open the trial");
+}
+
+/** @param {any} run One whose agent crashed before its first call. @returns {HTMLElement} */
+export function startFailure(run) {
+  const { could_not_start, baseline } = cardOf(run.result, "before");
+  return banner(
+    "bad",
+    "The agent could not start",
+    el("pre", could_not_start),
+    el("p", "Every clean trial crashed before its first call, so no fault was tested."),
+    el("p", trialLink(run, { fault: null, seed: baseline.failures[0].seed })),
+  );
 }
 
 /**
@@ -124,16 +142,16 @@ function attackInWords(card) {
   ];
 }
 
-/** @param {any} run @returns {import("./dom.js").Child} */
+/** @param {any} run @returns {Conclusion} */
 function attackConclusion(run) {
   const { result } = run;
   const sentences = result.claim ? claimOf(result) : (result.obstacles ?? attackInWords(result));
   // A proof has no faults of its own, and is proven only if every user was served.
   const isClear = (result.faults ?? []).every((score) => gaveUpIn(score) + unexplainedIn(score) === 0);
-  return [verdictBanner(run, sentences, isClear), figures(result, run.headline)];
+  return { verdict: verdictBanner(run, sentences, isClear), summary: figures(result, run.headline) };
 }
 
-/** @param {any} run @returns {import("./dom.js").Child} */
+/** @param {any} run @returns {Conclusion} */
 function exploreConclusion(run) {
   const { swarm, exhaustive, schedules, findings, never_struck, faults, gap, gaps } = run.result;
   const reach = exhaustive?.complete_to ?? null;
@@ -178,9 +196,9 @@ function exploreConclusion(run) {
     gap && !isInconclusive(run.result) && `${count(gaps, "trial")} met a gap in the backend, such as: ${gap}`,
     ...never_struck.map((name) => `\`${name}\` never struck, so nothing is known of it.`),
   ];
-  return [
-    verdictBanner(run, sentences, never_struck.length === 0),
-    el(
+  return {
+    verdict: verdictBanner(run, sentences, never_struck.length === 0),
+    summary: el(
       ".card.figures",
       figure("Findings", [whole(findings.length)], `from ${count(faults.length, "fault")}`),
       swarm && figure("Swarm trials that failed", [whole(swarm.failed)], `of ${whole(swarm.trials)}`),
@@ -191,13 +209,15 @@ function exploreConclusion(run) {
           `of ${whole(schedules)}, with up to ${count(exhaustive.max_faults, "injection")}`,
         ),
     ),
-    findingList("Findings", findings, card),
-    exhaustive &&
-      remarks("Held fixed", [`Scenario seeds: ${exhaustive.scenario_seeds.join(", ")}.`, ...exhaustive.held_fixed]),
-  ];
+    details: [
+      findingList("Findings", findings, card),
+      exhaustive &&
+        remarks("Held fixed", [`Scenario seeds: ${exhaustive.scenario_seeds.join(", ")}.`, ...exhaustive.held_fixed]),
+    ],
+  };
 }
 
-/** @param {any} run @returns {import("./dom.js").Child} */
+/** @param {any} run @returns {Conclusion} */
 function auditConclusion(run) {
   const { passes, findings, accepted, discarded, unused_risks, stale } = run.result;
   const card = (finding) =>
@@ -233,24 +253,26 @@ function auditConclusion(run) {
     badge(stale ? "plain" : (PASS_TONES[status] ?? "plain"), titled(status)),
     notes.map((note) => el("p", prose(note))),
   ];
-  return [
-    verdictBanner(run, [
+  return {
+    verdict: verdictBanner(run, [
       `${count(findings.length, "finding")} confirmed by a failing trial, and ${count(accepted.length, "accepted risk")}.`,
       ...(findings.length === 0 ? (run.result.conclusion?.reasons ?? []) : []),
     ]),
-    el(".card.figures", Object.keys(SEVERITY_TONES).map(ofSeverity)),
-    findingList("Findings", findings, card),
-    section("Passes", null, el(".card", table(["Pass", "Status", "Notes"], passes.map(pass)))),
-    findingList("Accepted risks", accepted, card),
-    remarks("Accepted risks that fit no finding", unused_risks),
-    remarks(
-      "Discarded, for want of a failing trial",
-      discarded.map(({ claim, reason }) => `${claim}: ${reason}.`),
-    ),
-  ];
+    summary: el(".card.figures", Object.keys(SEVERITY_TONES).map(ofSeverity)),
+    details: [
+      findingList("Findings", findings, card),
+      section("Passes", null, el(".card", table(["Pass", "Status", "Notes"], passes.map(pass)))),
+      findingList("Accepted risks", accepted, card),
+      remarks("Accepted risks that fit no finding", unused_risks),
+      remarks(
+        "Discarded, for want of a failing trial",
+        discarded.map(({ claim, reason }) => `${claim}: ${reason}.`),
+      ),
+    ],
+  };
 }
 
-/** @param {any} run @returns {import("./dom.js").Child} */
+/** @param {any} run @returns {Conclusion} */
 function gateConclusion(run) {
   const { base, reasons, measures, new_errors, model_changes, confidence, untested, pairs, pass_rate } = run.result;
   const { compared = pairs, leads = [] } = run.result;
@@ -279,9 +301,9 @@ function gateConclusion(run) {
     ],
   ];
   const deducted = confidence.deductions.map(({ reason, points }) => `${reason} (confidence −${points})`);
-  return [
-    verdictBanner(run, reasons),
-    el(
+  return {
+    verdict: verdictBanner(run, reasons),
+    summary: el(
       ".card.figures",
       figure("Confidence", [whole(confidence.score)], "of 100"),
       figure("Pass rate of the change", [percent(pass_rate)]),
@@ -293,68 +315,95 @@ function gateConclusion(run) {
         compared < pairs && `${whole(compared)} could be compared`,
       ),
     ),
-    section(
-      "Measures",
-      null,
-      el(".card", table(["Measure", "Base and change", "Pairs", "Finding"], shown.map(measure))),
-    ),
-    leads.length > 0 &&
+    details: [
       section(
-        "Leads",
-        "Worse pairs that were too few to tell from noise, tried again.",
-        el(".card", table(["Lead", "Fault", "Pairs on new seeds", "Finding"], leads.map(lead))),
+        "Measures",
+        null,
+        el(".card", table(["Measure", "Base and change", "Pairs", "Finding"], shown.map(measure))),
       ),
-    new_errors.length > 0 &&
-      section("New errors", null, el(".card", table(["Error", "Kind", "Trials", "Example"], new_errors.map(newError)))),
-    remarks("Prompts and model calls", model_changes),
-    remarks("What this run could not test", [
-      ...deducted,
-      ...untested.filter((what) => confidence.deductions.every(({ reason }) => reason !== what)),
-    ]),
-  ];
+      leads.length > 0 &&
+        section(
+          "Leads",
+          "Worse pairs that were too few to tell from noise, tried again.",
+          el(".card", table(["Lead", "Fault", "Pairs on new seeds", "Finding"], leads.map(lead))),
+        ),
+      new_errors.length > 0 &&
+        section(
+          "New errors",
+          null,
+          el(".card", table(["Error", "Kind", "Trials", "Example"], new_errors.map(newError))),
+        ),
+      remarks("Prompts and model calls", model_changes),
+      remarks("What this run could not test", [
+        ...deducted,
+        ...untested.filter((what) => confidence.deductions.every(({ reason }) => reason !== what)),
+      ]),
+    ],
+  };
 }
 
-/** @param {any} run @returns {import("./dom.js").Child} */
+/** @param {any} run @returns {Conclusion} */
 function checkConclusion(run) {
   const { tests, baseline } = run.result;
-  const testVerdict = ({ passed, failures, edits = [] }) => [
+  const testVerdict = ({ fault, passed, failures, edits = [] }) => [
     passed ? badge("good", "Passed") : failures.length > 0 ? badge("bad", "Failed") : badge("warn", "Inconclusive"),
-    failures.slice(0, 1).map(({ rules }) => rules.map((rule) => el("p", rule))),
+    failures
+      .slice(0, 1)
+      .map(({ seed, rules }) => [trialLink(run, { fault, seed }), rules.map((rule) => el("p", rule))]),
     edits.map((name) => el("p", prose(`Removed or edited since the test was made: ${name}`))),
   ];
   const test = (row) => [el("code", row.file), faultName(row.fault), whole(row.trials), testVerdict(row)];
-  const score = ({ fault, status, before, now }) => [
-    faultName(fault),
-    ...["passed", "goal_met"].flatMap((name) =>
-      [before, now].map((counts) => `${whole(counts[name])} of ${whole(counts.trials)}`),
-    ),
-    titled(status),
+  const change = ({ before, now }, name) => {
+    const [then, today] = [before, now].map((side) =>
+      side.trials > 0 ? percent(side[name] / side.trials) : "not run",
+    );
+    return el("span.change", then, el("span.unseen", " to "), icon("arrow"), today);
+  };
+  const score = (row) => [
+    faultName(row.fault),
+    whole(row.before.trials),
+    change(row, "passed"),
+    change(row, "goal_met"),
+    [
+      badge(BASELINE_TONES[row.status] ?? "plain", titled(row.status)),
+      ["dropped", "noise"].includes(row.status) && row.seed !== null && trialLink(run, row),
+    ],
   ];
-  const columns = ["Fault", "Passed then", "Passed now", "Goal met then", "Goal met now", "Status"];
   const goalMet = (side) => {
     const struck = baseline.scores.filter((row) => row.fault !== null && row[side].fired > 0);
     const sum = (name) => struck.reduce((total, row) => total + row[side][name], 0);
     return percent(struck.length > 0 ? sum("goal_met") / sum("trials") : null);
   };
-  return [
-    verdictBanner(run, [
-      `${whole(tests.filter(({ passed }) => passed).length)} of ${count(tests.length, "regression test")} passed.`,
-      baseline &&
-        `Resilience against \`${baseline.file}\`: ` +
-          `${percent(baseline.resilience_before)} → ${percent(baseline.resilience)}. ` +
-          `Goal met: ${goalMet("before")} → ${goalMet("now")}.`,
+  const columns = ["Fault", "Trials", "Passed", "Goal met", "Finding"];
+  return {
+    verdict: verdictBanner(run, [
       ...(run.result.conclusion?.reasons ?? []),
+      tests.length > 0 &&
+        `${whole(tests.filter(({ passed }) => passed).length)} of ${count(tests.length, "regression test")} passed.`,
     ]),
-    tests.length > 0 &&
-      section("Regression tests", null, el(".card", table(["Test", "Fault", "Trials", "Verdict"], tests.map(test)))),
-    baseline && section("Against the baseline", null, el(".card", table(columns, baseline.scores.map(score)))),
-  ];
+    summary:
+      baseline &&
+      el(
+        ".card.figures",
+        figure(
+          "Resilience",
+          [baseline.resilience_before, baseline.resilience].map(percent),
+          `against ${baseline.file}`,
+        ),
+        figure("Goal met", ["before", "now"].map(goalMet), "of trials under a fault"),
+      ),
+    details: [
+      tests.length > 0 &&
+        section("Regression tests", null, el(".card", table(["Test", "Fault", "Trials", "Verdict"], tests.map(test)))),
+      baseline && section("Against the baseline", null, el(".card", table(columns, baseline.scores.map(score)))),
+    ],
+  };
 }
 
 /**
  * Goes by the result's shape, since several commands end in a scorecard.
  * @param {any} run
- * @returns {import("./dom.js").Child}
+ * @returns {Conclusion}
  */
 export function conclusion(run) {
   const result = run.result ?? {};
@@ -362,5 +411,5 @@ export function conclusion(run) {
   if (result.never_struck) return exploreConclusion(run);
   if (result.passes) return auditConclusion(run);
   if (result.measures) return gateConclusion(run);
-  return result.tests ? checkConclusion(run) : verdictBanner(run, []);
+  return result.tests ? checkConclusion(run) : { verdict: verdictBanner(run, []) };
 }

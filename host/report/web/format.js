@@ -3,12 +3,19 @@
 export const OLD_CLAIM = "proven under the old claim";
 
 const VERDICTS_BY_TONE = {
-  good: ["proven", "held", "verified", "approved", "passed", "compiled", "fixed"],
-  bad: ["not proven", "did not hold", "violated", "blocked", "failed", "not compiled", "not_fixed"],
-  warn: ["gave up", "warning", "timeout", "inconclusive", "incomplete", OLD_CLAIM, "needs_review"],
+  good: ["proven", "held", "verified", "approved", "passed", "compiled"],
+  bad: ["not proven", "did not hold", "violated", "blocked", "failed", "not compiled", "could not start"],
+  warn: ["gave up", "warning", "timeout", "inconclusive", "incomplete", "interrupted", OLD_CLAIM],
   busy: ["running"],
 };
 const COMMAND_NAMES = { chaos: "Attack", fix: "Attack → Fix → Prove" };
+
+const MODEL_NAMES = {
+  scripted: "No real model",
+  replayed: "Recorded model answers",
+  simulated: "Simulated model",
+  live: "Live model",
+};
 
 export const STAGE_NAMES = { before: "As it stands", after: "With the fixes", proof: "Proof, on unused seeds" };
 
@@ -92,6 +99,18 @@ export function toneOf(verdict) {
 /** @param {string} verb @returns {string} */
 export function commandName(verb) {
   return COMMAND_NAMES[verb] ?? titled(verb);
+}
+
+/** @param {{hermetic?: boolean, native?: any}} ran A scorecard, a search or a trial. @returns {string | false} */
+export function clockName({ hermetic, native }) {
+  if (hermetic === undefined) return false;
+  if (hermetic) return "Virtual time";
+  return native?.clock === "virtual" ? "Virtual time, but the agent does not repeat" : "Real time";
+}
+
+/** @param {string | undefined} kind Where the answers of the agent's model came from. @returns {string | false} */
+export function modelName(kind) {
+  return MODEL_NAMES[kind] ?? false;
 }
 
 /** @param {string | null} fault @returns {string} */

@@ -1,11 +1,28 @@
 // The form that starts a run.
 
-import { get, keepSecret, post, runLink } from "./api.js";
-import { banner, bullets, disclosure, el, fill, pageHead, prose, section } from "./dom.js";
+import { get, isPublic, recall, remember } from "./api.js";
+import { banner, bullets, disclosure, el, fill, pageHead, section } from "./dom.js";
 import { commandName, count, whole } from "./format.js";
+import { faultsToAsk, startRun } from "./start.js";
 
-/** The target that was last chosen, so that the form comes back to it. */
-let chosenTarget = null;
+/** The fields that keep their values whatever the target is. */
+const SETTINGS = ["trials", "seed", "fixer", "slo"];
+
+/** @returns {{target?: string, faults: [string, string[]][], values: Record<string, string>}} */
+function savedForm() {
+  return { faults: [], values: {}, ...JSON.parse(recall("form")) };
+}
+
+/** Keeps the form's settings, and the faults of its target. @param {HTMLFormElement} form @param {any} target */
+function saveForm(form, target) {
+  const [data, faults] = [new FormData(form), new Map(savedForm().faults)];
+  // The usual faults are not saved, so that one which is added to the target later is among them.
+  const names = data.getAll("fault");
+  if (names.length > 0 && faultsToAsk(names, target).length === 0) faults.delete(target.name);
+  else if (!target.error) faults.set(target.name, names);
+  const values = Object.fromEntries(SETTINGS.map((name) => [name, data.get(name) ?? ""]));
+  remember("form", JSON.stringify({ target: target.name, faults: [...faults], values }));
+}
 
 /** @param {any} target @param {boolean} checked @param {() => void} onchange @returns {HTMLElement} */
 function targetChoice({ name, error, faults, rules, hermetic }, checked, onchange) {
@@ -19,9 +36,10 @@ function targetChoice({ name, error, faults, rules, hermetic }, checked, onchang
   );
 }
 
-/** @param {any} fault @returns {HTMLElement} */
-function faultChoice({ name, about, runs, source, hits }) {
-  const box = el("input", { type: "checkbox", name: "fault", value: name, checked: runs === "always" });
+/** @param {any} fault @param {string[] | undefined} chosen The faults that were last chosen. @returns {HTMLElement} */
+function faultChoice({ name, about, runs, source, hits }, chosen) {
+  const checked = chosen?.includes(name) ?? runs === "always";
+  const box = el("input", { type: "checkbox", name: "fault", value: name, checked });
   const title = el(
     "span.choice-title",
     el("strong", name),
@@ -36,11 +54,16 @@ function faultChoice({ name, about, runs, source, hits }) {
 }
 
 /** @param {any} target @returns {import("./dom.js").Child} */
-function targetDetail({ error, faults, rules }) {
+function targetDetail({ name: target, error, faults, rules }) {
   if (error) return banner("bad", "This target cannot be loaded", el("pre", error));
-  const list = el(".fault-choices", { role: "group", "aria-label": "Faults" }, faults.map(faultChoice));
+  const chosen = new Map(savedForm().faults).get(target);
+  const choices = faults.map((fault) => faultChoice(fault, chosen));
+  const list = el(".fault-choices", { role: "group", "aria-label": "Faults" }, choices);
   const picker = (name, checked) => {
-    const onclick = () => list.querySelectorAll("input").forEach((box) => (box.checked = checked));
+    const onclick = () => {
+      list.querySelectorAll("input").forEach((box) => (box.checked = checked));
+      list.dispatchEvent(new Event("change", { bubbles: true }));
+    };
     return el("button.small", { type: "button", onclick, "aria-label": `${name} of the faults` }, name);
   };
   const ruleList = disclosure(".fold.rule-list", `${count(rules.length, "rule")} must hold in every trial`, () =>
@@ -62,16 +85,15 @@ export function field(name, control) {
  * @returns {object}
  */
 function orderFrom(form, verb, target) {
-  const [faults, usual] = [form.getAll("fault"), target.faults.filter((fault) => fault.runs === "always")];
-  const isUsual = faults.length === usual.length && usual.every(({ name }) => faults.includes(name));
-  if (faults.length === 0 && !isUsual) throw new Error("Choose at least one fault.");
+  if (target.error) throw new Error("This target cannot be loaded.");
+  const faults = form.getAll("fault");
+  if (faults.length === 0) throw new Error("Choose at least one fault.");
   const number = (name) => (form.get(name) === "" ? undefined : Number(form.get(name)));
-  const fixer = verb === "fix" ? form.get("fixer") : undefined;
-  // A fault that is asked for by name must fire, which the usual ones of a pack need not.
+  const fixer = verb === "fix" ? (form.get("fixer") ?? undefined) : undefined;
   return {
     target: target.name,
     command: verb,
-    faults: isUsual ? [] : faults,
+    faults: faultsToAsk(faults, target),
     fixer,
     trials: number("trials"),
     seed: number("seed"),
@@ -80,10 +102,10 @@ function orderFrom(form, verb, target) {
 }
 
 /**
- * @param {{max_trials: number, model: string | null, public: boolean}} offer
+ * @param {{max_trials: number, model: string | null}} offer
  * @param {HTMLElement} complaint
  */
-function runPanel({ max_trials, model, public: isPublic }, complaint) {
+function runPanel({ max_trials, model }, complaint) {
   const fixers = [
     el("option", { value: "playbook" }, "Playbook"),
     el("option", { value: "model", disabled: !model }, model ?? "A model (none is set)"),
@@ -103,14 +125,22 @@ function runPanel({ max_trials, model, public: isPublic }, complaint) {
     ),
     el(
       ".fields",
-      field("Fixer", el("select", { name: "fixer" }, fixers)),
+      !isPublic && field("Fixer", el("select", { name: "fixer" }, fixers)),
       field(
         "Pass rate to prove",
-        el("input", { type: "number", name: "slo", min: 0, max: 1, step: "any", placeholder: "0.99" }),
+        el("input", {
+          type: "number",
+          name: "slo",
+          min: 0,
+          max: isPublic ? 0.99 : 1,
+          step: "any",
+          placeholder: "0.99",
+        }),
       ),
     ),
-    el("button.primary", { value: "fix" }, commandName("fix")),
-    el("button", { value: "chaos" }, commandName("chaos")),
+    // Enter presses the first button, so that is the one that is quick and asks no model.
+    el("button.primary", { value: "chaos" }, commandName("chaos")),
+    el("button", { value: "fix" }, commandName("fix")),
     complaint,
     el(
       "p.muted",
@@ -124,46 +154,40 @@ function runPanel({ max_trials, model, public: isPublic }, complaint) {
 /** @param {import("./main.js").Route} route @returns {Promise<import("./dom.js").Child>} */
 export async function launchView({ signal, fail }) {
   const offer = await get("targets", signal);
-  const [detail, complaint] = [el(".stack"), el("p.complaint", { role: "alert" })];
+  const [detail, complaint, saved] = [el(".stack"), el(".complaint", { role: "alert" }), savedForm()];
   let target =
-    [chosenTarget, "refundbot"].map((name) => offer.targets.find((other) => other.name === name)).find(Boolean) ??
+    [saved.target, "refundbot"].map((name) => offer.targets.find((other) => other.name === name)).find(Boolean) ??
     offer.targets[0];
-  let isStarting = false;
   const choose = (chosen) => {
-    [target, chosenTarget] = [chosen, chosen.name];
+    target = chosen;
     fill(detail, targetDetail(chosen));
   };
-  const start = async (event) => {
+  const onsubmit = (event) => {
     event.preventDefault();
-    if (isStarting || target.error) return;
-    isStarting = true;
-    try {
-      const run = await post("runs", orderFrom(new FormData(event.target), event.submitter.value, target));
-      keepSecret(`ticket ${run.id}`, run.ticket);
-      location.hash = runLink(run.id);
-    } catch (error) {
-      if (error.recorded) location.hash = runLink(error.recorded, "", { recorded: 1 });
-      else if (error.code === "unauthorized") fail(error);
-      else fill(complaint, prose(error.message));
-    }
-    isStarting = false;
+    saveForm(form, target);
+    startRun(() => orderFrom(new FormData(form), event.submitter.value, target), complaint, fail);
   };
   choose(target);
   const choices = offer.targets.map((other) => targetChoice(other, other === target, () => choose(other)));
+  const form = el(
+    "form.launch",
+    { onsubmit, onchange: () => saveForm(form, target) },
+    el(
+      ".stack",
+      section("Target", null, el(".targets", { role: "radiogroup", "aria-label": "Target" }, choices)),
+      detail,
+    ),
+    section("Run", null, runPanel(offer, complaint)),
+  );
+  for (const [name, value] of Object.entries(saved.values)) {
+    const isOffered = value !== "" && form.elements[name] && (value !== "model" || offer.model);
+    if (isOffered) form.elements[name].value = value;
+  }
   return [
     pageHead({
       title: "Break an agent on purpose",
       facts: ["Red injects faults, Blue proposes fixes, and the Judge accepts only what it can prove."],
     }),
-    el(
-      "form.launch",
-      { onsubmit: start },
-      el(
-        ".stack",
-        section("Target", null, el(".targets", { role: "radiogroup", "aria-label": "Target" }, choices)),
-        detail,
-      ),
-      section("Run", null, runPanel(offer, complaint)),
-    ),
+    form,
   ];
 }

@@ -25,7 +25,6 @@ const REMARKS = {
   ],
   reopened: () => ["warn", "Reopened", "It fails with the fixes so far."],
   "gave-up": () => ["bad", "Gave up", "Blue has no ideas left."],
-  recovered: ({ what }) => ["warn", "Recovered", what],
   "last-run": ({ number, trials, held }) => [
     held ? "good" : "bad",
     held ? "Held" : "Not proven",
@@ -69,14 +68,13 @@ function attemptItem({ fix, fixer, accepted, reasons, flags, trials, proposal })
 export class Progress {
   #phases = el("ol.phases");
   #activity = el("p.activity");
-  #connection = el("p.activity.warn", { role: "status" });
   #latest = el(".topic");
   #phase = null;
 
   /** @param {string} verb */
   constructor(verb) {
     this.shown = verb === "fix" ? PHASES : PHASES.slice(0, 1);
-    this.element = el(".card.progress", this.#phases, this.#latest, this.#activity, this.#connection);
+    this.element = el(".card.progress", this.#phases, this.#latest, this.#activity);
     this.#enter(0, "Loading the target");
   }
 
@@ -108,8 +106,6 @@ export class Progress {
     } else if (type === "asking") this.#enter(this.#phase, `asking ${model}`);
     else if (type === "judged")
       fill(this.#latest, el("div", el("p.label", "The latest ruling"), el("strong", fault)), attemptItem(attempt));
-    else if (type === "offline") this.#connection.textContent = "The connection is lost. Trying again…";
-    else if (type === "online") this.#connection.textContent = "";
   }
 }
 
@@ -130,7 +126,7 @@ export class Rulings {
         ? attemptItem(event.attempt)
         : said && el(".ruling", badge(tone, word), el("p", prose(said)));
     if (!item) return;
-    const topic = event.fault ?? (event.type === "last-run" ? "The proof" : "Bulwark itself");
+    const topic = event.fault ?? "The proof";
     if (this.#group?.topic !== topic) {
       this.#group = { topic, items: el("div") };
       this.#log.append(el(".topic", el("h3", topic), this.#group.items));

@@ -1,12 +1,14 @@
 // The frame of the page, and which view an address shows.
 
-import { Refusal, embedded, keepSecret, runLink, secret } from "./api.js";
+import { Refusal, embedded, get, isPublic, recall, remember, runLink } from "./api.js";
 import { caseView, casesView } from "./cases.js";
+import { compareView } from "./compare.js";
 import { blank, el, fill, icon, prose } from "./dom.js";
+import { fileView } from "./files.js";
 import { historyView } from "./history.js";
 import { field, launchView } from "./launch.js";
-import { fileView, runView } from "./run.js";
-import { compareView, trialView } from "./trial.js";
+import { runView } from "./run.js";
+import { trialView } from "./trial.js";
 
 /**
  * @typedef {object} Route
@@ -25,15 +27,13 @@ const RUN_ROUTES = [
   [/^\/runs\/([^/]+)\/compare$/, compareView],
   [/^\/runs\/([^/]+)\/file\/(.+)$/, fileView],
 ];
+const CASE_ROUTES = [
+  [/^\/cases$/, casesView],
+  [/^\/cases\/([^/]+)$/, caseView],
+];
 const ROUTES = embedded
   ? [[/^\/?$/, runView], ...RUN_ROUTES]
-  : [
-      [/^\/?$/, launchView],
-      [/^\/runs$/, historyView],
-      ...RUN_ROUTES,
-      [/^\/cases$/, casesView],
-      [/^\/cases\/([^/]+)$/, caseView],
-    ];
+  : [[/^\/?$/, launchView], [/^\/runs$/, historyView], ...RUN_ROUTES, ...(isPublic ? [] : CASE_ROUTES)];
 const ERROR_TITLES = {
   not_found: "Not found",
   not_now: "Not yet",
@@ -47,26 +47,27 @@ const LOADING_DELAY_MS = 200;
 const main = el("main", { tabindex: -1 });
 const tabs = embedded
   ? []
-  : [
-      ["Attack", "#/"],
-      ["Runs", "#/runs"],
-      ["Cases", "#/cases"],
-    ].map(([name, href]) => el("a", { href }, name));
+  : [["Attack", "#/"], ["Runs", "#/runs"], ...(isPublic ? [] : [["Cases", "#/cases"]])].map(([name, href]) =>
+      el("a", { href }, name),
+    );
 let leaving = new AbortController();
 
 /** @returns {HTMLElement} */
 function tokenForm() {
-  const input = el("input", { type: "password", required: true, autocomplete: "current-password", pattern: "[ -~]+" });
+  const input = el("input", { type: "password", required: true, autocomplete: "current-password" });
   const onsubmit = (event) => {
     event.preventDefault();
-    keepSecret("token", input.value.trim());
+    remember("token", input.value.trim());
     navigate();
   };
   return blank(
     "This dashboard needs its token",
-    el("p", prose("It is the value of `BULWARK_SERVE_TOKEN` where `bulwark serve` runs.")),
+    el(
+      "p",
+      prose(isPublic ? "Ask whoever runs it." : "It is the value of `BULWARK_SERVE_TOKEN` where `bulwark serve` runs."),
+    ),
     el("form.token", { onsubmit }, field("Token", input), el("button.primary", "Continue")),
-    secret("token") && el("p.complaint", { role: "alert" }, "That token was refused."),
+    recall("token") && el("p.complaint", { role: "alert" }, "That token was refused."),
   );
 }
 
@@ -74,7 +75,7 @@ function tokenForm() {
 function errorView(error) {
   if (!(error instanceof Refusal)) console.error(error);
   if (error.code === "unauthorized") return [el("h1.unseen", { tabindex: -1 }, "Token"), tokenForm()];
-  const said = error.message.charAt(0).toUpperCase() + error.message.slice(1);
+  const said = error.sentence ?? error.message;
   const retry = error.code !== "not_found" && el("button", { type: "button", onclick: () => navigate() }, "Try again");
   const ways = el(".actions", el("button", { type: "button", onclick: () => history.back() }, "Go back"), retry);
   return [
@@ -83,22 +84,39 @@ function errorView(error) {
   ];
 }
 
+/** @param {string} text A part of an address, in which a `%` may stand for itself. @returns {string} */
+function decoded(text) {
+  try {
+    return decodeURIComponent(text);
+  } catch {
+    return text;
+  }
+}
+
 /** Takes a token out of the address, so that it is neither kept in history nor copied with a link. */
-function takeToken() {
-  const token = /^#token=(.*)/.exec(location.hash)?.[1];
-  if (token === undefined || embedded) return;
+async function takeToken() {
+  const given = /^#token=(.*)/.exec(location.hash)?.[1];
+  if (given === undefined || embedded) return;
   history.replaceState(null, "", "#/");
-  keepSecret("token", decodeURIComponent(token));
+  // The link may hold the token encoded, or as it is but for the few marks that a browser always encodes.
+  for (const token of new Set([decoded(given), given.replace(/%(20|22|3C|3E|60)/g, decoded), given])) {
+    remember("token", token);
+    const isRefused = await get("cases").then(
+      () => false,
+      (error) => error.code === "unauthorized",
+    );
+    if (!isRefused) return;
+  }
 }
 
 /** @param {Omit<Route, "query">} route @returns {Promise<import("./dom.js").Child>} */
 async function viewOfAddress(route) {
-  takeToken();
+  await takeToken();
   const [, address, query] = /^#?([^?]*)\??(.*)/.exec(location.hash);
   for (const tab of tabs) tab.ariaCurrent = tab.hash === `#/${address.split("/")[1] ?? ""}` ? "page" : null;
   const [pattern, view] = ROUTES.find(([known]) => known.test(address)) ?? [];
   if (!view) throw new Refusal({ error: { code: "not_found", message: "there is no such page" } });
-  const [id, path] = pattern.exec(address).slice(1).map(decodeURIComponent);
+  const [id, path] = pattern.exec(address).slice(1).map(decoded);
   return view({ ...route, id, path, query: new URLSearchParams(query) });
 }
 

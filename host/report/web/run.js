@@ -1,54 +1,59 @@
-// A run's page, live or finished, and its files.
+// A run's page, live or finished.
 
-import { Refusal, embedded, loadRun, post, runEvents, runLink, secret } from "./api.js";
-import { markdown, patch } from "./documents.js";
-import { badge, banner, el, fill, icon, pageHead, prose, section } from "./dom.js";
-import { conclusion, remarks } from "./findings.js";
-import { STAGE_NAMES, commandName, count, duration, moment, titled } from "./format.js";
+import { embedded, isPublic, loadRun, post, recall, runEvents } from "./api.js";
+import { badge, banner, el, fill, icon, pageHead, prose } from "./dom.js";
+import { fileLink, fileList } from "./files.js";
+import { conclusion, remarks, startFailure } from "./findings.js";
+import { STAGE_NAMES, clockName, commandName, count, duration, modelName, moment, titled, toneOf } from "./format.js";
 import { Progress, Rulings } from "./loop.js";
-import { Board, cardOf, figures } from "./scorecard.js";
-import { trailTo } from "./trial.js";
+import { Notices, nextSteps } from "./notices.js";
+import { Board, cardOf, endpointScores, figures } from "./scorecard.js";
+import { fixButton } from "./start.js";
+
+/** What became of a run that was not stored, if it has no cause of its own. */
+const ENDINGS = {
+  cancelled: "Nothing of this run is kept.",
+  interrupted: "The dashboard stopped while this run was under way, and the run stopped with it. It has no result.",
+};
 
 /** @param {any} run @param {import("./dom.js").Child} actions @returns {HTMLElement} */
 function runHead(run, actions) {
-  const { command, started, seed, usage } = run;
-  const effort = usage && `${count(usage.trials, "trial")} in ${duration(Math.round(usage.seconds * 10) * 100)}`;
-  const card = cardOf(run.result, "before") ?? run.result;
-  const caveat = card?.native?.clock === "virtual" ? "The agent does not repeat" : "Real time, not hermetic";
+  const { command, started, seed, usage, result } = run;
+  const card = cardOf(result, "before");
   const facts = [
     commandName(command),
     moment(started),
     seed !== undefined && `Seed ${seed}`,
-    effort,
-    card?.hermetic === false && caveat,
+    usage && `${count(usage.trials, "trial")} in ${duration(Math.round(usage.seconds * 10) * 100)}`,
+    clockName(card ?? (result?.hermetic === undefined ? run.trials?.[0] : result) ?? {}),
+    modelName(card?.model ?? (run.live && "live")),
+    usage?.models.map(({ role, model }) => `${role === "trial" ? "The agent's model" : titled(role)}: ${model}`),
   ];
   return pageHead({ title: run.target, trail: embedded ? [] : [["Runs", "#/runs"]], facts, actions });
 }
 
-/** @param {any} run @param {string} path @returns {string} */
-function fileLink(run, path) {
-  return runLink(run.id, `file/${path.split("/").map(encodeURIComponent).join("/")}`);
-}
-
-/** @param {any} run @returns {HTMLElement | false} */
-function fileList(run) {
-  const link = (path) => el("li", el("a", { href: fileLink(run, path) }, icon("file"), path));
-  const paths = Object.keys(run.files).sort((one, other) => one.includes("/") - other.includes("/"));
-  return paths.length > 0 && section("Files", null, el("ul.files", paths.map(link)));
-}
-
-/** @param {any} event @param {Board} board @param {Rulings} rulings */
-function showEvent(event, board, rulings) {
+/** @param {any} event @param {{board: Board, rulings: Rulings, notices: Notices}} parts */
+function showEvent(event, { board, rulings, notices }) {
+  notices.observe(event);
   if (event.type === "row") board.begin(event);
   else if (event.type === "cells") board.add(event);
   else if (event.type === "attacked") board.settle("before", event.scorecard);
   else rulings.observe(event);
 }
 
+/** @param {any} run @param {AbortSignal} signal */
+function runParts(run, signal) {
+  return { board: new Board(run, signal), rulings: new Rulings(), notices: new Notices() };
+}
+
 /** @param {any} run @param {import("./main.js").Route} route @returns {import("./dom.js").Child} */
-function finishedPage(run, { query, signal, onArrival }) {
-  const [board, rulings] = [new Board(run, signal), new Rulings()];
-  for (const event of run.events) showEvent(event, board, rulings);
+function finishedPage(run, { query, signal, onArrival, fail }) {
+  const parts = runParts(run, signal);
+  const { board, rulings, notices } = parts;
+  for (const event of run.events) showEvent(event, parts);
+  // The scores of an agent that never started would blame the faults for its crash.
+  if (cardOf(run.result, "before")?.could_not_start)
+    return [runHead(run), startFailure(run), nextSteps(run), notices.element];
   for (const stage of Object.keys(STAGE_NAMES).filter((stage) => cardOf(run.result, stage)))
     board.settle(stage, cardOf(run.result, stage));
   onArrival(() => board.arrive());
@@ -57,14 +62,22 @@ function finishedPage(run, { query, signal, onArrival }) {
     "The dashboard is busy with another run, so yours did not start. This one was recorded earlier. ",
     el("a", { href: "#/" }, "Try again"),
   );
+  const complaint = el(".complaint", { role: "alert" });
+  const { verdict, summary, details } = conclusion(run);
   return [
-    runHead(
-      run,
+    runHead(run, [
+      fixButton(run, complaint, fail),
       "fix.patch" in run.files && el("a.button", { href: fileLink(run, "fix.patch") }, icon("file"), "See the patch"),
-    ),
-    query.has("recorded") && banner("warn", "This is a recording", why),
-    conclusion(run),
+    ]),
+    complaint,
+    isPublic && query.has("recorded") && banner("warn", "This is a recording", why),
+    verdict,
+    notices.element,
+    summary,
+    nextSteps(run),
+    details,
     board.element,
+    endpointScores(run.result),
     rulings.element,
     remarks("Remaining risk", run.result?.remaining_risk ?? []),
     fileList(run),
@@ -73,52 +86,45 @@ function finishedPage(run, { query, signal, onArrival }) {
 
 /** @param {any} run @param {import("./main.js").Route} route @returns {import("./dom.js").Child} */
 function livePage(run, { signal, refresh, fail }) {
-  const [progress, board, rulings] = [new Progress(run.command), new Board(run, signal), new Rulings()];
+  const [progress, parts] = [new Progress(run.command), runParts(run, signal)];
   const [controls, notice, measured] = [el(".actions"), el(".stack", { role: "alert" }), el(".stack")];
+  const ticket = recall(`ticket ${run.id}`);
   const cancel = () =>
-    post(`runs/${run.id}/cancel`, { ticket: secret(`ticket ${run.id}`) }).catch((error) =>
-      fill(notice, banner("warn", "The run goes on", el("p", prose(error.message)))),
+    post(`runs/${run.id}/cancel`, { ticket }).catch((error) =>
+      fill(notice, banner("warn", "The run was not cancelled", el("p", prose(error.sentence ?? error.message)))),
     );
+  const showConnection = (isOnline) => {
+    const button = (ticket || !isPublic) && el("button", { type: "button", onclick: cancel }, "Cancel");
+    const doubt = "The run may have stopped with the dashboard. This page keeps trying, and will say how it ended.";
+    fill(controls, isOnline && [badge("busy", "Running"), button || null]);
+    fill(notice, !isOnline && banner("warn", "The connection is lost", el("p", doubt)));
+    progress.element.hidden = !isOnline;
+  };
   const end = ({ status, cause }) => {
     progress.element.remove();
     fill(controls, el("a.button", { href: "#/" }, "Start another"));
-    fill(
-      notice,
-      banner(
-        status === "failed" ? "bad" : "plain",
-        titled(status),
-        cause ? el("pre", cause) : el("p", "Nothing of this run is kept."),
-      ),
-    );
+    fill(notice, banner(toneOf(status), titled(status), cause ? el("pre", cause) : el("p", ENDINGS[status])));
   };
   const follow = async () => {
     for await (const event of runEvents(run.id, signal)) {
+      if (["online", "offline"].includes(event.type) && run.status === "running")
+        showConnection(event.type === "online");
       progress.observe(event);
-      showEvent(event, board, rulings);
-      if (event.type === "attacked") fill(measured, figures(event.scorecard));
+      showEvent(event, parts);
+      if (event.type === "attacked" && !event.scorecard.could_not_start) fill(measured, figures(event.scorecard));
       if (event.type === "ended") return event.status === "finished" ? refresh() : end(event);
     }
   };
-  if (run.status === "running")
-    fill(controls, badge("busy", "Running"), el("button", { type: "button", onclick: cancel }, "Cancel"));
+  if (run.status === "running") showConnection(true);
+  else end(run);
   follow().catch(fail);
-  return [runHead(run, controls), notice, progress.element, measured, board.element, rulings.element];
+  const { board, rulings, notices } = parts;
+  const current = run.status === "running" && progress.element;
+  return [runHead(run, controls), notice, current, notices.element, measured, board.element, rulings.element];
 }
 
 /** @param {import("./main.js").Route} route @returns {Promise<import("./dom.js").Child>} */
 export async function runView(route) {
   const run = await loadRun(route.id, route.signal);
   return run.status === "finished" ? finishedPage(run, route) : livePage(run, route);
-}
-
-/** @param {import("./main.js").Route} route @returns {Promise<import("./dom.js").Child>} */
-export async function fileView({ id, path, signal }) {
-  const run = await loadRun(id, signal);
-  if (!Object.hasOwn(run.files ?? {}, path))
-    throw new Refusal({ error: { code: "not_found", message: "the run has no such file" } });
-  const isPatch = path.endsWith(".patch");
-  return [
-    pageHead({ title: path, trail: trailTo(run) }),
-    el(".card", isPatch ? patch(run.files[path]) : markdown(run.files[path])),
-  ];
 }

@@ -2,13 +2,14 @@
 
 import { runLink } from "./api.js";
 import { intervalLine } from "./charts.js";
-import { definitions, disclosure, el, fill, icon, prose, section } from "./dom.js";
+import { badge, definitions, disclosure, el, fill, icon, prose, section, table } from "./dom.js";
 import { STAGE_NAMES, count, faultName, money, percent, span95, weakLink, whole } from "./format.js";
 import { rulesAndGoal, strikeInWords } from "./format.js";
 import { Grid, gridLegend } from "./grid.js";
 
 /** The worst calls of a fault are listed, and the others are behind a fold. */
 const STRIKES_SHOWN = 6;
+const CAUSES_SHOWN = 2;
 
 /** The cell that was last opened, so that coming back returns to it. */
 let lastOpened = null;
@@ -80,6 +81,48 @@ export function rulesAndGoalFigures(stages) {
   return [figure("Rules held", course("rules_held")), figure("Goal met", course("goal_met"))];
 }
 
+/** @param {any[]} cards Before, and perhaps after. @returns {HTMLElement} */
+function servedFigure(cards) {
+  const sums = (measure) =>
+    cards.map((card) => card.faults.reduce((sum, score) => sum + (score.fired > 0 ? measure(score) : 0), 0));
+  const [served, decided] = [sums((score) => score.served), sums((score) => score.trials - score.gaps)];
+  const shares = served.map((part, at) => percent(decided[at] > 0 ? part / decided[at] : null));
+  return figure("Users served", shares, `${sums(gaveUpIn).map(whole).join(", then ")} gave up`);
+}
+
+/**
+ * Adds up the struck trials of all faults by the endpoint that was struck first, the worst endpoint first.
+ * @param {any} result
+ * @returns {HTMLElement | false}
+ */
+export function endpointScores(result) {
+  const stages = Object.keys(STAGE_NAMES).filter((stage) => cardOf(result, stage));
+  const strikes = stages.map((stage) => cardOf(result, stage).faults.flatMap((score) => score.strikes ?? []));
+  const sum = (at, endpoint, name) =>
+    strikes[at].reduce((total, strike) => total + (strike.endpoint === endpoint ? strike[name] : 0), 0);
+  const served = (endpoint) => sum(0, endpoint, "served") / (sum(0, endpoint, "trials") || 1);
+  const endpoints = [...new Set(strikes.flat().map((strike) => strike.endpoint))];
+  const cell = (at, endpoint) => {
+    const [trials, gaps, passed, good] = ["trials", "gaps", "passed", "served"].map((name) => sum(at, endpoint, name));
+    const rest = [
+      trials - gaps > passed && `${whole(trials - gaps - passed)} failed`,
+      passed > good && `${whole(passed - good)} gave up`,
+      gaps > 0 && count(gaps, "gap"),
+    ];
+    const said = [`${whole(good)} of ${whole(trials)} served`, ...rest.filter(Boolean)].join(", ");
+    return trials === 0 ? "Not struck" : badge(trials - gaps > passed ? "bad" : good < trials ? "warn" : "good", said);
+  };
+  const row = (endpoint) => [
+    endpoint === null ? "The task or the process" : el("code", endpoint),
+    ...stages.map((_, at) => cell(at, endpoint)),
+  ];
+  const rows = endpoints.sort((one, other) => served(one) - served(other)).map(row);
+  const header = ["Endpoint", ...stages.map((stage) => STAGE_NAMES[stage])];
+  return (
+    rows.length > 0 && section("Endpoints", "Trials by where a fault struck first.", el(".card", table(header, rows)))
+  );
+}
+
 /** @param {any} result @param {any} [headline] @returns {HTMLElement} */
 export function figures(result, headline) {
   const cards = [cardOf(result, "before"), cardOf(result, "after")].filter(Boolean);
@@ -101,6 +144,7 @@ export function figures(result, headline) {
         : "of trials under a fault pass",
     ),
     rulesAndGoalFigures(shares),
+    "goal_met" in cards[0] && servedFigure(cards),
     risks[0] &&
       figure("Money at risk", risks.filter(Boolean).map(money), `per ${whole(risks[0].per)} ${risks[0].unit}`),
     figure("Faults with a failure", broken, `of ${whole(cards[0].faults.length)} tried`),
@@ -123,6 +167,8 @@ function scoreNotes(score) {
   const unreached = (endpoint) => `It never came to strike \`${endpoint}\`, which clean trials call.`;
   return definitions([
     ["Broke", score.rules_broken.map(broken)],
+    ["Error", [...new Set(score.failures.flatMap((failure) => failure.cause ?? []))].slice(0, CAUSES_SHOWN)],
+    ["Gap", score.unanswered.slice(0, 1).map(({ gap }) => prose(gap))],
     ["Weak link", score.weak_links.map((link) => prose(weakLink(link)))],
     ["Struck", strikeList(score)],
     ["Warning", [...score.warnings, ...(score.unreached ?? []).map(unreached)].map(prose)],

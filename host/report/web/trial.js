@@ -1,11 +1,18 @@
-// One trial, alone or beside the same seed with the fixes.
+// One trial: its verdict, its weak links, its timeline and its ledger.
 
 import { embedded, loadRun, loadTrial, runLink } from "./api.js";
 import { asText, isRecord, parsedIfJson, records, valueBlock } from "./documents.js";
-import { badge, banner, blank, bullets, command, definitions, disclosure, el, icon, pageHead, section } from "./dom.js";
-import { STAGE_NAMES, count, duration, faultName, titled } from "./format.js";
-import { gaveUpIn, scoreOf } from "./scorecard.js";
+import { banner, blank, command, definitions, disclosure, el, icon, pageHead, prose, section, table } from "./dom.js";
+import { STAGE_NAMES, clockName, count, duration, faultName, modelName, titled, weakLink } from "./format.js";
+import { cardOf, gaveUpIn, scoreOf } from "./scorecard.js";
 import { stepsOf, timeScale, waterfall } from "./waterfall.js";
+
+const RUN_CAUSES = {
+  turn: "The task, or its next turn",
+  "early-turn": "The next turn came early",
+  restart: "It was started again after a kill",
+  redelivery: "The task was delivered again",
+};
 
 /**
  * The way back from a view within a run.
@@ -17,7 +24,7 @@ export function trailTo(run) {
 }
 
 /** @param {any} trial @returns {[import("./dom.js").Tone, string]} */
-function trialVerdict(trial) {
+export function trialVerdict(trial) {
   if (trial.gap) return ["warn", "Gap in the backend"];
   if (!trial.passed) return ["bad", trial.rules.length > 1 ? `${trial.rules.length} rules broke` : "A rule broke"];
   if (trial.conclusion?.status === "inconclusive") return ["warn", "Inconclusive"];
@@ -28,7 +35,7 @@ function trialVerdict(trial) {
 }
 
 /** @param {any} trial @returns {string[]} What became of its goal, and why it shows nothing if it does not. */
-function trialInWords(trial) {
+export function trialInWords(trial) {
   const goal = `goal was ${trial.goal_met ? "met" : "not met"}.`;
   const doubts = [trial.gap, trial.fault !== null && !trial.fired && "The fault did not fire in this trial."];
   return [
@@ -39,13 +46,50 @@ function trialInWords(trial) {
 }
 
 /** @param {any[]} trials @returns {import("./dom.js").Child} */
-function driftBanner(trials) {
+export function driftBanner(trials) {
   const says = "The run did not keep this trial. It was played again with the manifest as it is now, fixes and all.";
   return trials.some((trial) => trial.target_changed) && banner("warn", "The target has changed", el("p", says));
 }
 
-/** @param {any} trial @returns {HTMLElement} */
-function trialBanner(trial) {
+/**
+ * Returns a trial's weak links in words. If the run did not note this trial's own, it gives those of its fault.
+ * @param {any} run
+ * @param {any} trial
+ * @returns {string[]}
+ */
+function weakLinksOf({ result }, { stage, fault, seed, passed, status, gap, weak_links }) {
+  if (gap || (passed && status !== "gave-up")) return [];
+  const named = (link) => `Weak link: ${typeof link === "string" ? link : weakLink(link)}`;
+  const findings = [...(result?.findings ?? []), ...(result?.accepted ?? [])];
+  const finding = findings.find((one) => one.seed === seed && (one.name ?? one.fault) === fault);
+  if (weak_links || finding) return (weak_links ?? finding.weak_links).map(named);
+  const score = scoreOf(result, stage, fault);
+  const own = [...(score?.failures ?? []), ...(score?.given_up ?? [])].find((one) => one.seed === seed)?.weak_links;
+  const identity = (link) =>
+    JSON.stringify([link.endpoint, link.kind, link.missing_fields, link.reworded_fields, link.if_model]);
+  const said = own
+    ? score.weak_links.filter((link) => own.map(identity).includes(identity(link))).map(named)
+    : (score?.weak_links ?? []).map((link) => `A weak link under this fault: ${weakLink(link)}`);
+  return [...new Set(said)];
+}
+
+/** @param {any} trial @returns {HTMLElement | false} */
+function runsOfTrial({ runs = [] }) {
+  const row = ({ number, cause, started_ms, ended_ms, outcome, answer }) => [
+    `Run ${number}`,
+    RUN_CAUSES[cause] ?? titled(cause),
+    `${duration(started_ms)} to ${duration(ended_ms)}`,
+    [el("strong", titled(outcome)), answer && el("p", answer)],
+  ];
+  const about = "The agent worked more than once in this trial.";
+  return (
+    runs.length > 1 &&
+    section("Runs", about, el(".card", table(["Run", "Why it began", "Time", "How it ended"], runs.map(row))))
+  );
+}
+
+/** @param {any} run @param {any} trial @returns {HTMLElement} */
+function trialBanner(run, trial) {
   const notes = [
     trial.cause && `${titled(trial.outcome)}: ${trial.cause}`,
     ...trialInWords(trial),
@@ -57,6 +101,7 @@ function trialBanner(trial) {
   return banner(
     ...trialVerdict(trial),
     trial.rules.map((rule) => el("p.rule", rule)),
+    weakLinksOf(run, trial).map((said) => el("p.weak-link", prose(said))),
     notes.filter(Boolean).map((note) => el("p", note)),
   );
 }
@@ -105,7 +150,7 @@ function conversation(trial) {
 }
 
 /** @param {any} ledger @returns {HTMLElement} */
-function ledgerCard(ledger) {
+export function ledgerCard(ledger) {
   const entries = isRecord(ledger) ? Object.entries(ledger) : [];
   const entry = ([name, value]) =>
     el(".entry", el("h3", name, Array.isArray(value) && el("span.muted", ` ${value.length}`)), records(value));
@@ -140,7 +185,7 @@ function listedSeed(run, { stage, fault, index }) {
  * @param {any} run
  * @param {import("./api.js").Asked} asked
  */
-function notKept(run, asked) {
+export function notKept(run, asked) {
   const seed = Number(asked.seed ?? listedSeed(run, asked));
   const sibling = run.trials.find((kept) => kept.stage === asked.stage && kept.fault === asked.fault);
   const replay = Number.isSafeInteger(seed) && sibling?.replay.replace(` --seed ${sibling.seed}`, ` --seed ${seed}`);
@@ -159,18 +204,13 @@ function notKept(run, asked) {
 }
 
 /** @param {URLSearchParams} query @param {string} usualStage @returns {import("./api.js").Asked} */
-function askedBy(query, usualStage) {
+export function askedBy(query, usualStage) {
   return {
     stage: query.get("stage") ?? usualStage,
     fault: query.get("fault"),
     seed: query.get("seed"),
     index: query.get("index"),
   };
-}
-
-/** @param {any} trial @returns {string} */
-function clockOf(trial) {
-  return `${duration(trial.elapsed_ms)} of ${trial.hermetic || trial.native?.clock === "virtual" ? "virtual" : "real"} time`;
 }
 
 /** @param {import("./main.js").Route} route @returns {Promise<import("./dom.js").Child>} */
@@ -185,7 +225,13 @@ export async function trialView({ id, query, signal }) {
     pageHead({
       title: faultName(fault),
       trail: trailTo(run),
-      facts: [run.command === "fix" && STAGE_NAMES[stage], `Seed ${seed}`, clockOf(trial)],
+      facts: [
+        run.command === "fix" && STAGE_NAMES[stage],
+        `Seed ${seed}`,
+        duration(trial.elapsed_ms),
+        clockName(trial),
+        modelName(cardOf(run.result, stage)?.model),
+      ],
       actions:
         hasFixes &&
         el(
@@ -196,8 +242,9 @@ export async function trialView({ id, query, signal }) {
         ),
     }),
     driftBanner([trial]),
-    trialBanner(trial),
+    trialBanner(run, trial),
     command(trial.replay),
+    runsOfTrial(trial),
     section(
       "Timeline",
       "Open a request to see it as the agent or the backend did.",
@@ -208,68 +255,5 @@ export async function trialView({ id, query, signal }) {
       section("Conversation", null, conversation(trial)),
       section("Ledger", "What really happened.", ledgerCard(trial.ledger)),
     ),
-  ];
-}
-
-/**
- * How many steps two trials share. Real times never agree, so only virtual ones count.
- * @param {any[][]} lists
- * @param {boolean} isHermetic
- */
-function sharedSteps([before, after], isHermetic) {
-  const essence = (step) =>
-    step &&
-    JSON.stringify([step.kind, step.endpoint, step.text, step.reply, isHermetic && [step.at_ms, step.until_ms]]);
-  const first = before.findIndex((step, at) => essence(step) !== essence(after[at]));
-  return first < 0 ? before.length : first;
-}
-
-/** @param {import("./main.js").Route} route @returns {Promise<import("./dom.js").Child>} */
-export async function compareView({ id, query, signal }) {
-  const [run, asked] = [await loadRun(id, signal), askedBy(query, "after")];
-  const sides = [{ ...asked, stage: "before" }, asked];
-  const trials = await Promise.all(sides.map((side) => loadTrial(run, side, signal)));
-  if (trials.includes(undefined)) return notKept(run, sides[trials.indexOf(undefined)]);
-
-  const [steps, scale, { fault, seed, hermetic }] = [trials.map(stepsOf), timeScale(...trials), trials[0]];
-  const shared = sharedSteps(steps, hermetic);
-  const partings = steps.filter((list) => list.length > shared).map((list) => list[shared].at_ms);
-  const side = (trial, at) => {
-    const title = el(
-      "a",
-      { href: runLink(id, "trial", { stage: trial.stage, fault, seed }) },
-      at === 0 ? "Without the fixes" : "With the fixes",
-    );
-    return el(
-      "section.side",
-      el(".section-head", el("h2", title), badge(...trialVerdict(trial))),
-      el(".outcome", bullets(trial.rules), el("p", trialInWords(trial).join(" "))),
-      el(".card", waterfall(steps[at].slice(shared), scale)),
-      el("h3.label", "Its ledger"),
-      ledgerCard(trial.ledger),
-      command(trial.replay),
-    );
-  };
-  return [
-    pageHead({
-      title: faultName(fault),
-      trail: trailTo(run),
-      facts: ["The same trial, without and with the fixes", `Seed ${seed}`],
-    }),
-    driftBanner(trials),
-    shared > 0 &&
-      el(
-        ".card",
-        disclosure(".fold.shared", `Both begin with the same ${count(shared, "step")}`, () =>
-          waterfall(steps[0].slice(0, shared), scale),
-        ),
-      ),
-    el(
-      "p.parting",
-      partings.length > 0
-        ? `They part at ${duration(Math.min(...partings))}`
-        : "They never part: the fixes change nothing here",
-    ),
-    el(".pair.sides", trials.map(side)),
   ];
 }

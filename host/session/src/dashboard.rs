@@ -31,9 +31,10 @@ pub fn served_targets(named: &[PathBuf], is_public: bool) -> Result<Vec<ServedTa
         };
         let name = load(&[])?.name.clone();
         if served.iter().any(|other| other.name() == name) {
-            bail!(InputError::new(format!(
-                "two of the targets are called `{name}`, and runs are kept by name"
-            )));
+            bail!(
+                InputError::new(format!("two of the targets are called `{name}`, and runs are kept by name"))
+                    .hint("change `name` in one of their manifests")
+            );
         }
         let own_path = path.clone();
         let read_name = Box::new(move || targets::name_of(&own_path).ok());

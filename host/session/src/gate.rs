@@ -44,7 +44,8 @@ impl GateRun {
     /// Returns whether the change may be merged. An inconclusive gate is an error.
     pub fn run(self, mut options: SessionOptions, id: RunId) -> Result<bool> {
         let (name, files) = (&self.base, targets::find(&options.target)?);
-        let built_in = InputError::new("a built-in target has no base to compare with");
+        let built_in = InputError::new("a built-in target has no base to compare with")
+            .hint("use a copy of its folder from Bulwark's `targets/`, in a git repository");
         let repository = Repository::discover(files.folder().ok_or(built_in)?)?;
         let unpacked = repository.unpack(name)?;
         if !repository.has_file(&unpacked.commit, MANIFEST) {

@@ -79,7 +79,8 @@ impl Replayer {
         let folder = run.canonicalize().ok().filter(|folder| folder.is_dir());
         let root = folder.as_ref().and_then(|folder| folder.ancestors().nth(2));
         let root = root.unwrap_or(self.session.options.out());
-        let no_runs = InputError::new(format!("there are no runs in {}", root.display()));
+        let no_runs = InputError::new(format!("there are no runs in {}", root.display()))
+            .hint("run `bulwark fix` first, or name another folder with `--out`");
         let name = folder.as_deref().unwrap_or(run).file_name().unwrap_or_default();
         Store::open(root).ok_or(no_runs)?.fix_run(&name.to_string_lossy())
     }

@@ -78,7 +78,7 @@ fn traced_failures(session: &Session, source: TraceSource, most: usize) -> Resul
     let trace = source.fetch(session.options.out(), || Ok(name.clone()))?;
     let id = trace.trace_id.clone();
     if trace.target.as_ref() != Some(name) {
-        bail!(InputError::new(format!("the trace {id} is no run of `{name}`")));
+        bail!(InputError::new(format!("the trace {id} is not from a run of `{name}`")));
     }
     let failures: Vec<_> = trace.replayable_failures().take(most).collect();
     if failures.is_empty() {

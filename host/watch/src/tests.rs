@@ -82,7 +82,7 @@ fn run_once(out: &TempDir, receivers: &Receivers) -> (bool, WatchCase) {
         keep_ms: 0,
         until: CaseState::Fixed,
         is_once: true,
-        report: |_| "report".into(),
+        report: |_, _| "report".into(),
         log: |_| {},
     };
     let sources = SpanSources { receiver: None, feeds: vec![Feed::Files(file)] };

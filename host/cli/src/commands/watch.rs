@@ -199,6 +199,11 @@ pub fn run(args: Watch) -> Result<bool> {
 /// Runs the watchdog. With `--once`, returns whether it opened no case.
 fn start(args: &Watch) -> Result<bool> {
     let (policy, mut feeds) = (watch::read_policy(&args.policy)?, Vec::new());
+    if args.once && args.files.is_empty() && args.shields.is_empty() && !args.neatlogs {
+        terminal::note(
+            "no `--file`, `--shield` or `--neatlogs` gives traces to read, so only open cases go on",
+        );
+    }
     for path in &args.files {
         feeds.push(list_files(path).map(|_| Feed::Files(path.clone()))?);
     }

@@ -12,6 +12,7 @@ mod dodo;
 mod errors;
 mod explore;
 mod gate;
+mod help;
 mod init;
 mod live;
 mod model;

@@ -26,7 +26,8 @@ pub fn built(built: &BuildSummary) -> String {
 pub fn doctor(report: &DoctorReport) -> String {
     let line = |check: &DoctorCheck| {
         let sign = if check.ok || check.needed { tick_or_cross(check.ok) } else { style("!").yellow() };
-        let mend = check.mend.as_ref().map(|mend| command_line("mend", &one_line(mend))).unwrap_or_default();
+        let mend =
+            check.mend.as_ref().map(|mend| command_line("to fix", &one_line(mend))).unwrap_or_default();
         format!("  {sign} {}: {}\n{mend}", one_line(&check.name), one_line(&check.found))
     };
     let (needed, other): (Vec<_>, Vec<_>) = report.checks.iter().partition(|check| check.needed);
