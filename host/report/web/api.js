@@ -19,7 +19,9 @@ export class Refusal extends Error {
   /** @param {{error: {code: string, message: string}, recorded?: string, running?: any[]}} answer */
   constructor({ error, recorded, running }) {
     super(error.message);
-    const sentence = error.message.charAt(0).toUpperCase() + error.message.slice(1);
+    const stop = /^[^\n]*[a-z]$/.test(error.message) ? "." : "";
+    // A message may begin with a file's name, whose case must stay.
+    const sentence = error.message.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase()) + stop;
     Object.assign(this, { code: error.code, sentence, recorded, running });
   }
 }

@@ -25,7 +25,7 @@ function caseList({ cases }) {
       "a.row.case-row",
       { href: `#/cases/${encodeURIComponent(id)}` },
       el("span.row-title", el("strong", agent), el("span.muted", `Case ${id} · ${moment(opened)}`)),
-      el("span.row-title", prose(summary), el("span.muted", `${kind} · ${standing.agent}`)),
+      el("span.row-title", prose(summary), el("span.muted", `${titled(kind.split(" ")[0])} · ${standing.agent}`)),
       badge(caseTone(flags), standing.label),
     );
   if (cases.length > 0) return el(".card", cases.map(row));
@@ -48,7 +48,7 @@ function caseStates(incident) {
     const said = el(
       "span",
       el("strong", name === last && !isOpen ? standing.label : titled(name)),
-      tone === "plain" && el("span.unseen", " (not done)"),
+      tone === "plain" && name !== state && el("span.unseen", " (not done)"),
     );
     return el(`li.${tone}`, { "aria-current": name === state && "step" }, el("span.seal", icon(tone)), said);
   };
@@ -145,7 +145,7 @@ function caseBanner(incident) {
     caseTone(incident),
     standing.label,
     definitions([
-      ["The harm", prose(summary)],
+      [incident.false_alarm ? "The alarm" : "The harm", prose(summary)],
       ["The guard", guard_says.map(prose)],
       ["The agent", standing.agent],
       ["Why", reason && prose(reason)],
@@ -156,13 +156,18 @@ function caseBanner(incident) {
 
 /** @param {{case: any}} answer @returns {import("./dom.js").Child} */
 function casePage({ case: incident }) {
-  const { id, agent, kind, opened, trace, folder, history } = incident;
-  const entry = (step) => [titled(step.state), moment(step.at, "medium"), prose(step.note ?? "")];
+  const { id, agent, opened, trace, folder, history } = incident;
+  // The state `fixed` says only that the guard was proven. The banner says whether it is in force.
+  const entry = (step) => [
+    step.state === "fixed" ? "Guard proven" : titled(step.state),
+    moment(step.at, "medium"),
+    prose(step.note ?? ""),
+  ];
   return [
     pageHead({
       title: `Case ${id}: ${agent}`,
       trail: [["Cases", "#/cases"]],
-      facts: [kind, moment(opened), `Trace ${trace}`],
+      facts: [moment(opened), `Trace ${trace}`],
     }),
     caseBanner(incident),
     caseStates(incident),
@@ -173,7 +178,7 @@ function casePage({ case: incident }) {
     incident.confirmation && caseConfirmation(incident.confirmation),
     section(
       "History",
-      folder && el("p.muted", "Its report and its test are in ", el("code", folder)),
+      folder && el("p.muted", "Its files are in ", el("code", folder)),
       el(".card", table(["State", "Time", "Note"], history.map(entry))),
     ),
   ];

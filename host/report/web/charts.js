@@ -74,7 +74,8 @@ function trendChart(runs) {
   const course = measured.map((run, at) => `${at + 0.5} ${1 - run.headline.before.rate}`);
   const line = drawing("trend-line", `0 0 ${measured.length} 1`, `M${course.join("L")}`);
   line.setAttribute("preserveAspectRatio", "none");
-  const key = Object.entries(RATE_NAMES).map(([stage, name]) => el(`span.key.${stage}`, el("span.point"), name));
+  const drawn = Object.entries(RATE_NAMES).filter(([stage]) => measured.some((run) => run.headline[stage]));
+  const key = drawn.map(([stage, name]) => el(`span.key.${stage}`, el("span.point"), name));
   return el(
     "figure.trend",
     el("figcaption", el("span.label", `Resilience under ${runs[0].headline.series.says}, with 95% intervals`), key),

@@ -40,7 +40,7 @@ function markdownTable(lines) {
 export function markdown(text) {
   const lines = text.split("\n");
   const blocks = [];
-  let [at, topLevel] = [0, 0];
+  let [at, topLevel, paragraph] = [0, 0, ""];
   const takeWhile = (belongs) => {
     const first = at;
     while (at < lines.length && belongs(lines[at])) at++;
@@ -65,13 +65,18 @@ export function markdown(text) {
       const block = fence[2] === "sh" ? command(code) : el("pre", code);
       // A command that is left out takes along the sentence that leads to it.
       if (block) blocks.push(block);
-      else if (blocks.at(-1)?.textContent.endsWith(":")) blocks.pop();
+      else if (blocks.at(-1)?.textContent.endsWith(":")) {
+        blocks.pop();
+        const before = /^.*\.(?= )/.exec(paragraph)?.[0];
+        if (before) blocks.push(el("p", inline(before)));
+      }
       at++;
     } else {
       topLevel ||= heading?.[1].length ?? 0;
       if (heading)
         blocks.push(el(`h${Math.min(6, Math.max(2, heading[1].length - topLevel + 2))}`, inline(heading[2])));
       else if (line.trim()) blocks.push(el("p", inline(line)));
+      if (line.trim()) paragraph = line;
       at++;
     }
   }
@@ -90,7 +95,7 @@ export function patch(text) {
     const isNew = from === "--- /dev/null";
     const title = [el("strong", to?.replace(/^\+\+\+ (b\/)?/, "") ?? from), isNew && el("span.tag", "new")];
     return Object.assign(
-      disclosure(".fold", title, () => el("pre.patch", lines.map(line))),
+      disclosure(".fold.patched-file", title, () => el("pre.patch", lines.map(line))),
       { open: !isNew },
     );
   };

@@ -151,11 +151,14 @@ export function copyButton(name, text) {
  * @returns {HTMLElement | null}
  */
 export function command(text) {
-  return isPublic ? null : el(".command", el("code", text), copyButton("Copy", text));
+  // Each word is a box, so that a line does not break between the hyphens of a flag.
+  const words = text.split(/(\s+)/).map((part, at) => (at % 2 ? part : el("span", part)));
+  return isPublic ? null : el(".command", el("code", words), copyButton("Copy", text));
 }
 
 /** Each cell has its column's name, to show on a phone. @param {Child[]} header @param {Child[][]} rows @returns {HTMLElement} */
 export function table(header, rows) {
+  const names = header.map((name) => el("span", name).textContent);
   const head = el(
     "thead",
     el(
@@ -168,9 +171,7 @@ export function table(header, rows) {
     rows.map((row) =>
       el(
         "tr",
-        row.map((cell, at) =>
-          el("td", { "data-column": typeof header[at] === "string" && header[at] }, el("div", cell)),
-        ),
+        row.map((cell, at) => el("td", { "data-column": names[at] }, el("div", cell))),
       ),
     ),
   );

@@ -148,7 +148,12 @@ function attackConclusion(run) {
   const sentences = result.claim ? claimOf(result) : (result.obstacles ?? attackInWords(result));
   // A proof has no faults of its own, and is proven only if every user was served.
   const isClear = (result.faults ?? []).every((score) => gaveUpIn(score) + unexplainedIn(score) === 0);
-  return { verdict: verdictBanner(run, sentences, isClear), summary: figures(result, run.headline) };
+  const slice = result.shard && `${result.shard.index}/${result.shard.count}`;
+  const part = slice && `This is only shard ${slice} of the trials. \`bulwark merge\` gives the verdict of them all.`;
+  return {
+    verdict: verdictBanner(run, [...sentences, part], isClear && !slice),
+    summary: figures(result, run.headline),
+  };
 }
 
 /** @param {any} run @returns {Conclusion} */

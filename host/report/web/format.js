@@ -10,6 +10,9 @@ const VERDICTS_BY_TONE = {
 };
 const COMMAND_NAMES = { chaos: "Attack", fix: "Attack → Fix → Prove" };
 
+/** The terminal rounds a half to the even digit. */
+const WHOLE_NUMBER = { maximumFractionDigits: 0, roundingMode: "halfEven", signDisplay: "negative" };
+
 const MODEL_NAMES = {
   scripted: "No real model",
   replayed: "Recorded model answers",
@@ -21,7 +24,7 @@ export const STAGE_NAMES = { before: "As it stands", after: "With the fixes", pr
 
 /** @param {number} value @returns {string} */
 export function whole(value) {
-  return (Math.round(value) || 0).toLocaleString("en-US");
+  return (value || 0).toLocaleString("en-US", WHOLE_NUMBER);
 }
 
 /** @param {number} value @param {string} noun @returns {string} */
@@ -36,7 +39,10 @@ export function count(value, noun) {
  */
 export function percent(share) {
   if (share === null || share === undefined) return "unknown";
-  return share === 0 || share === 1 ? `${share * 100}%` : `${Math.min(99.9, Math.max(0.1, share * 100)).toFixed(1)}%`;
+  if (share === 0 || share === 1) return `${share * 100}%`;
+  const points = Math.min(99.9, Math.max(0.1, share * 100));
+  // Only .25 and .75 are exact halves. The terminal rounds both to the even digit, and `toFixed` rounds both up.
+  return `${(points % 1 === 0.25 ? points - 0.05 : points).toFixed(1)}%`;
 }
 
 /**

@@ -12,6 +12,7 @@ const RUNS_SHOWN = 8;
 function runRow({ id, command, started, status, headline }) {
   const { verdict = status ?? "finished", before, after, series, findings = null } = headline ?? {};
   const rates = before && [
+    el("span.rate-name", "Resilience"),
     percent(before.rate),
     after && [el("span.unseen", " to "), icon("arrow"), percent(after.rate)],
   ];

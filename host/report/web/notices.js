@@ -44,7 +44,7 @@ export function nextSteps({ next_steps }) {
  */
 export async function following(path, signal, show) {
   const first = await get(path, signal);
-  const [status, body] = [el(".stack", { role: "status" }), el(".stack", show(first))];
+  const [status, body] = [el(".stack.pinned", { role: "status" }), el(".stack", show(first))];
   let [shown, heardAt] = [JSON.stringify(first), new Date()];
   const onAnswer = (answer) => {
     heardAt = new Date();

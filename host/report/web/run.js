@@ -24,7 +24,7 @@ function runHead(run, actions) {
     commandName(command),
     moment(started),
     seed !== undefined && `Seed ${seed}`,
-    usage && `${count(usage.trials, "trial")} in ${duration(Math.round(usage.seconds * 10) * 100)}`,
+    usage?.trials > 0 && `${count(usage.trials, "trial")} in ${duration(Math.round(usage.seconds * 10) * 100)}`,
     clockName(card ?? (result?.hermetic === undefined ? run.trials?.[0] : result) ?? {}),
     modelName(card?.model ?? (run.live && "live")),
     usage?.models.map(({ role, model }) => `${role === "trial" ? "The agent's model" : titled(role)}: ${model}`),
@@ -98,10 +98,14 @@ function livePage(run, { signal, refresh, fail }) {
     const doubt = "The run may have stopped with the dashboard. This page keeps trying, and will say how it ended.";
     fill(controls, isOnline && [badge("busy", "Running"), button || null]);
     fill(notice, !isOnline && banner("warn", "The connection is lost", el("p", doubt)));
+    notice.classList.toggle("pinned", !isOnline);
     progress.element.hidden = !isOnline;
   };
   const end = ({ status, cause }) => {
     progress.element.remove();
+    notice.classList.remove("pinned");
+    // The server no longer knows an interrupted run's trials, so none of them would open.
+    if (status === "interrupted") parts.board.element.remove();
     fill(controls, el("a.button", { href: "#/" }, "Start another"));
     fill(notice, banner(toneOf(status), titled(status), cause ? el("pre", cause) : el("p", ENDINGS[status])));
   };

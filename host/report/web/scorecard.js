@@ -87,7 +87,8 @@ function servedFigure(cards) {
     cards.map((card) => card.faults.reduce((sum, score) => sum + (score.fired > 0 ? measure(score) : 0), 0));
   const [served, decided] = [sums((score) => score.served), sums((score) => score.trials - score.gaps)];
   const shares = served.map((part, at) => percent(decided[at] > 0 ? part / decided[at] : null));
-  return figure("Users served", shares, `${sums(gaveUpIn).map(whole).join(", then ")} gave up`);
+  const gaveUp = sums(gaveUpIn);
+  return figure("Users served", shares, gaveUp.some(Boolean) && `${gaveUp.map(whole).join(", then ")} gave up`);
 }
 
 /**
@@ -272,6 +273,7 @@ class Lane {
       isIdle && "never fired",
     ];
     const asides = [
+      score.trials < this.total && `${whole(this.total - score.trials)} not run yet`,
       failed === 0 && score.handed_off > 0 && `${whole(score.handed_off)} handed off`,
       score.gave_up > gaveUp && `${whole(score.gave_up - gaveUp)} rightly gave up`,
     ];

@@ -34,7 +34,11 @@ export async function startRun(request, complaint, fail) {
     location.hash = runLink(run.id);
   } catch (error) {
     const link = (run) =>
-      el("a", { href: runLink(run.id) }, `${commandName(run.command)} on ${run.target}, ${moment(run.started)}`);
+      el(
+        "a",
+        { href: runLink(run.id) },
+        `${commandName(run.command)} on ${run.target}, ${moment(run.started, "medium")}`,
+      );
     if (isPublic && error.recorded) location.hash = runLink(error.recorded, "", { recorded: 1 });
     else if (error.code === "unauthorized") fail(error);
     else fill(complaint, el("p", prose(error.sentence ?? error.message)), bullets((error.running ?? []).map(link)));
