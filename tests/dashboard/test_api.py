@@ -253,10 +253,13 @@ def test_a_run_finishes_though_its_readers_stall_or_vanish(dashboard):
         vanishing.close()
         assert dashboard.events(run)[-1]["status"] == "finished"
 
-        backlog = b""
+        # Through so small a window the backlog would take most of a minute, so the window is widened first.
+        backlog, window = b"", stalled.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
+        stalled.setsockopt(socket.IPPROTO_TCP, socket.TCP_WINDOW_CLAMP, 1 << 20)
         while b'"ended"' not in backlog:
             backlog += stalled.recv(1 << 16) or pytest.fail("the stream was cut short")
-        assert len(backlog) > 10 * stalled.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
+        assert len(backlog) > 10 * window
 
 
 def test_runs_are_listed_and_pruned(project):

@@ -16,6 +16,7 @@ PATIENCE_SECONDS = 300
 # More trials than any test waits for.
 ENDLESS = 1_000_000
 DOUBLE_REFUND = "timeout-after-commit"
+ONE_REFUND = "At most one refund per order."
 
 
 @dataclass
@@ -72,9 +73,9 @@ class Dashboard:
 
 
 @contextlib.contextmanager
-def serving(folder, flags="", env=None):
+def serving(folder, flags="", env=None, port=0):
     env = env or {}
-    command = ["bulwark", "serve", "--port", "0", *shlex.split(flags)]
+    command = ["bulwark", "serve", "--port", str(port), *shlex.split(flags)]
     with subprocess.Popen(command, cwd=folder, env=os.environ | env, stdout=subprocess.PIPE, text=True) as process:
         try:
             greeting = process.stdout.readline()
@@ -87,6 +88,17 @@ def serving(folder, flags="", env=None):
 def copy_bench(folder):
     """The fastest target. Each of its faulted trials fails."""
     shutil.copytree(REPOSITORY / "targets" / "bench", folder, dirs_exist_ok=True)
+
+
+def score_of(run, fault):
+    """Returns a fault's score in a run of `fix`, before the fixes."""
+    return next(score for score in run["result"]["before"]["faults"] if score["name"] == fault)
+
+
+def latest_report(project):
+    """Returns the address of the newest run's report.html."""
+    run = project.json("runs", 0)["runs"][0]["id"]
+    return (project.folder / ".bulwark" / "runs" / run / "report.html").as_uri()
 
 
 def cells_of(events, stage, fault):

@@ -1,21 +1,24 @@
-"""The dashboard and report.html, in Chromium. It is `chromium` on PATH, or the program that CHROMIUM names."""
+"""A run's page and its trials' pages, in Chromium."""
 
 import json
-import os
 import re
-import shutil
 import subprocess
 
 import pytest
-from axe_playwright_python.sync_playwright import Axe
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from support.dashboard import DOUBLE_REFUND, ENDLESS, PATIENCE_SECONDS, cells_of, copy_bench, serving
-from support.project import REPOSITORY, Project
-from support.watch import EVE, attacked, case, mail_shield, once
+from support.browser import PHONE, assert_accessible, assert_fits, button, figure, heading, lane, run_in
+from support.dashboard import (
+    DOUBLE_REFUND,
+    ENDLESS,
+    ONE_REFUND,
+    PATIENCE_SECONDS,
+    cells_of,
+    copy_bench,
+    score_of,
+    serving,
+)
 
-ONE_REFUND = "At most one refund per order."
-PHONE, WIDE = {"width": 390, "height": 800}, {"width": 1280, "height": 900}
 # Counts the cells of a grid that are drawn in the colour of failure.
 RED_CELLS = """canvas => {
     const { data, width, height } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
@@ -25,48 +28,6 @@ RED_CELLS = """canvas => {
         for (let x = 0; x < width; x++) corners += isRed(x, y) && !isRed(x - 1, y) && !isRed(x, y - 1);
     return corners;
 }"""
-
-expect.set_options(timeout=PATIENCE_SECONDS * 1000 / 5)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    assert program, "install Chromium, or name it in CHROMIUM"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--no-proxy-server"])
-
-
-@pytest.fixture
-def page(browser):
-    """Fails the test if a script throws, or if anything breaks the content security policy."""
-    with browser.new_context(viewport=WIDE, reduced_motion="reduce") as context:
-        page, errors = context.new_page(), []
-        page.set_default_timeout(PATIENCE_SECONDS * 1000 / 5)
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.on("console", lambda said: errors.append(said.text) if said.type == "error" else None)
-        yield page
-        assert [error for error in errors if not error.startswith("Failed to load resource")] == []
-
-
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dashboard")
-    copy_bench(folder / "bench")
-    shutil.copytree(REPOSITORY / "targets" / "refundbot", folder, dirs_exist_ok=True)
-    return Project(folder)
-
-
-@pytest.fixture(scope="module")
-def dashboard(home):
-    with serving(home.folder, "--target . --target bench") as served:
-        yield served
-
-
-@pytest.fixture(scope="module")
-def fixed(dashboard):
-    faults = [DOUBLE_REFUND, "prompt-injection"]
-    return dashboard.finish(target="refundbot", command="fix", faults=faults, trials=40, seed=7, slo=0.9)
 
 
 @pytest.fixture(scope="module")
@@ -81,41 +42,6 @@ def searched(home, dashboard):
     home.run(f"gate --base HEAD --fault {DOUBLE_REFUND} --trials 20", 1)
     home.write("bulwark.toml", manifest)
     return {run["command"]: dashboard.get(f"runs/{run['id']}") for run in dashboard.get("runs")["runs"][:3]}
-
-
-def lane(page, fault, stage):
-    return page.locator(f'[data-fault="{fault}"] [data-stage="{stage}"]')
-
-
-def heading(page, name):
-    return page.get_by_role("heading", name=name, exact=True)
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def figure(page, name):
-    return page.locator(".figure", has_text=name).locator(".value")
-
-
-def run_in(page):
-    page.wait_for_url(re.compile(r"#/runs/."))
-    return page.url.split("#/runs/")[1]
-
-
-def score_of(run, fault):
-    return next(score for score in run["result"]["before"]["faults"] if score["name"] == fault)
-
-
-def assert_accessible(page):
-    for scheme, viewport in (("light", WIDE), ("dark", PHONE)):
-        page.emulate_media(color_scheme=scheme)
-        page.set_viewport_size(viewport)
-        violations = Axe().run(page).response["violations"]
-        grave = [found for found in violations if found["impact"] in ("serious", "critical")]
-        assert [(found["id"], found["nodes"][0]["html"]) for found in grave] == [], page.url
-        assert page.evaluate("document.documentElement.scrollWidth") <= viewport["width"], page.url
 
 
 def test_the_loop_runs_from_the_form_to_a_proof(page, dashboard):
@@ -213,6 +139,64 @@ def test_the_viewer_shows_a_double_refund_and_compares_it_with_the_fix(page, das
     expect(page.locator(".shared")).to_contain_text("lookup_order")
 
 
+def test_a_trial_names_its_weak_link(page, dashboard, fixed):
+    page.goto(f"{dashboard.url}/#/runs/{fixed['id']}")
+    lane(page, DOUBLE_REFUND, "before").get_by_role("link").click()
+    named = page.locator(".banner .weak-link", has_text="retries a write without a key")
+    expect(named).to_have_text(re.compile(r"^Weak link: issue_refund: .* \(agent/src/tools\.rs:\d+\)$"))
+    assert_fits(page)
+
+    passed = cells_of(fixed["events"], "before", DOUBLE_REFUND).index("q")
+    page.goto(f"{dashboard.url}/#/runs/{fixed['id']}/trial?fault={DOUBLE_REFUND}&index={passed}")
+    expect(page.locator(".banner")).to_contain_text("Every rule held")
+    expect(page.locator(".weak-link")).to_have_count(0)
+
+
+def test_a_comparison_never_folds_away_the_fault(page, dashboard, fixed):
+    for fault in (DOUBLE_REFUND, "prompt-injection"):
+        seed = score_of(fixed, fault)["failures"][0]["seed"]
+        page.goto(f"{dashboard.url}/#/runs/{fixed['id']}/compare?fault={fault}&seed={seed}")
+        expect(page.locator("h1")).to_have_text(fault)
+        expect(page.locator(".step.by-fault").first).to_be_visible()
+        assert_fits(page)
+        page.locator(".shared summary").click()
+        expect(page.locator(".shared .step").first).to_be_visible()
+        expect(page.locator(".shared .step.by-fault")).to_have_count(0)
+
+
+def test_on_a_phone_the_verdict_is_on_screen(page, dashboard, fixed):
+    run = f"runs/{fixed['id']}"
+    trial = f"fault={DOUBLE_REFUND}&seed={score_of(fixed, DOUBLE_REFUND)['failures'][0]['seed']}"
+    page.set_viewport_size(PHONE)
+    for address, verdict in (
+        (run, heading(page, "Proven")),
+        (f"{run}/trial?{trial}", page.locator(".banner.bad h2")),
+        (f"{run}/compare?{trial}", page.locator(".verdicts .badge", has_text="Passed")),
+        ("runs", page.locator(".row .badge").first),
+    ):
+        page.goto(f"{dashboard.url}/#/{address}")
+        expect(verdict).to_be_in_viewport(ratio=1)
+
+    page.goto(f"{dashboard.url}/#/{run}")
+    last_column = page.locator("section", has=heading(page, "Endpoints")).locator("td .badge").last
+    last_column.evaluate("badge => scrollBy(0, badge.getBoundingClientRect().top - 100)")
+    expect(last_column).to_be_in_viewport(ratio=1)
+    assert_fits(page)
+
+
+def test_a_run_names_its_clock_and_model_and_scores_each_endpoint(page, dashboard, fixed):
+    page.goto(f"{dashboard.url}/#/runs/{fixed['id']}")
+    expect(page.locator(".facts")).to_contain_text("Virtual time")
+    expect(page.locator(".facts")).to_contain_text("No real model")
+    struck = [strike for score in fixed["result"]["before"]["faults"] for strike in score["strikes"]]
+    served, trials = (
+        sum(one[name] for one in struck if one["endpoint"] == "issue_refund") for name in ("served", "trials")
+    )
+    row = page.locator("section", has=heading(page, "Endpoints")).get_by_role("row", name="issue_refund")
+    expect(row.get_by_role("cell").nth(1)).to_have_text(f"{served} of {trials} served, {trials - served} failed")
+    expect(row.get_by_role("cell").last).to_have_text(re.compile(r"^(\d+) of \1 served$"))
+
+
 def test_the_keyboard_alone_reaches_a_failure_and_comes_back(page, dashboard, fixed):
     cells = cells_of(fixed["events"], "before", DOUBLE_REFUND)
     page.goto(f"{dashboard.url}/#/runs/{fixed['id']}")
@@ -237,6 +221,7 @@ def test_the_keyboard_alone_reaches_a_failure_and_comes_back(page, dashboard, fi
 
 
 def test_history_shows_the_command_line_s_runs_and_draws_intervals(page, dashboard, fixed, searched):
+    dashboard.finish(target="refundbot", faults=[DOUBLE_REFUND, "prompt-injection"], trials=5)
     page.goto(f"{dashboard.url}/#/runs")
     whisker = page.locator(f'.trend a[href$="{fixed["id"]}"] .before .whisker')
     drawn, plot = whisker.bounding_box(), whisker.locator("..").locator("..").bounding_box()
@@ -253,6 +238,7 @@ def test_history_shows_the_command_line_s_runs_and_draws_intervals(page, dashboa
             expect(page.get_by_role("row", name="Rules broken No fault")).to_contain_text("0% to 100%")
         else:
             expect(page.locator(".finding")).to_have_count(len(result["findings"]))
+        assert_fits(page)
         page.get_by_role("link", name="Open the trial").first.click()
         expect(page.locator(".banner.bad .rule").first).to_be_visible()
 
@@ -357,75 +343,3 @@ def test_a_grid_of_30000_trials_is_one_canvas_with_every_cell(page, dashboard):
         failing.get_by_role("slider").press(key)
     expect(heading(page, "A rule broke")).to_be_visible()
     assert page.url.endswith("index=29999")
-
-
-def test_a_fixed_case_with_no_shield_claims_no_protection(page, project):
-    once(project, attacked(), until=None)
-    with serving(project.folder, "--target refundbot") as served:
-        page.goto(f"{served.url}/#/cases/1")
-        expect(page.locator(".banner.warn")).to_contain_text("not paused, and the proven guard is not installed")
-        expect(page.locator(".states .plain")).to_have_text(["Paused (not done)", "Quarantined (not done)"])
-        assert page.request.get(f"{served.url}/api/cases/1").json()["case"]["key"] == case(project)["key"]
-        assert_accessible(page)
-
-
-def test_a_case_is_followed_until_it_is_fixed(page, project):
-    with mail_shield(project) as shield, serving(project.folder, "--target refundbot") as served:
-        once(project, attacked(), until="paused", flags=shield.flags)
-        page.goto(f"{served.url}/#/cases")
-        expect(page.locator(".row .badge")).to_have_text("Paused")
-        assert_accessible(page)
-        page.get_by_role("link", name="mailbot").click()
-        expect(page.locator("[aria-current=step]")).to_have_text("Paused")
-        expect(page.locator(".banner")).to_contain_text("The agent is paused")
-
-        once(project, until=None, code=0, flags=shield.flags)
-        expect(heading(page, "Fixed")).to_be_visible()
-        expect(page.locator(".episode-step", has_text="Source of the value")).to_contain_text("read_inbox")
-        expect(page.locator(".episode-step", has_text="Violation")).to_contain_text(f'"to": "{EVE}"')
-        expect(page.locator("dd > pre")).to_have_text([guard["allow"] for guard in case(project)["patch"]["guards"]])
-        expect(page.get_by_role("row", name="Before the patch")).to_contain_text("Violates")
-        expect(page.get_by_role("row", name="After the patch")).to_contain_text("No violation")
-        assert_accessible(page)
-
-
-def test_a_token_comes_from_the_form_or_the_address(page, project):
-    token = "correct+horse/battery="
-    with serving(project.folder, "--target refundbot", {"BULWARK_SERVE_TOKEN": token}) as guarded:
-        page.goto(f"{guarded.url}/#/runs")
-        page.get_by_label("Token").fill("wrong")
-        page.keyboard.press("Enter")
-        expect(page.get_by_role("alert")).to_have_text("That token was refused.")
-        assert_accessible(page)
-        page.get_by_label("Token").fill(token)
-        page.keyboard.press("Enter")
-        expect(heading(page, "No runs yet")).to_be_visible()
-
-        page.evaluate("sessionStorage.clear()")
-        page.goto("about:blank")
-        page.goto(f"{guarded.url}/#token={token}")
-        expect(page).to_have_url(f"{guarded.url}/#/")
-        page.reload()
-        page.get_by_label("Trials per fault").fill("5")
-        button(page, "Attack").click()
-        expect(heading(page, "Did not hold")).to_be_visible()
-    page.get_by_role("link", name="Cases").click()
-    expect(heading(page, "No connection")).to_be_visible()
-
-
-def test_a_busy_public_dashboard_shows_a_recording(page, project):
-    with serving(project.folder, f"--public --target refundbot --max-trials {ENDLESS}") as public:
-        recorded = public.finish(target="refundbot", trials=5)["id"]
-        page.goto(public.url)
-        page.get_by_label("Trials per fault").fill(str(ENDLESS))
-        button(page, "Attack").click()
-        own = run_in(page)
-        page.go_back()
-        button(page, "Attack").click()
-        expect(heading(page, "This is a recording")).to_be_visible()
-        assert run_in(page) == f"{recorded}?recorded=1"
-
-        page.goto(f"{public.url}/#/runs/{own}")
-        page.reload()
-        button(page, "Cancel").click()
-        expect(heading(page, "Cancelled")).to_be_visible()
