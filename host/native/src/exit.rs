@@ -7,7 +7,6 @@ use bulwark_common::limits::{MAX_NAME_CHARS, MAX_NOTE_CHARS};
 use bulwark_common::text::{excerpt, regex};
 use bulwark_redact::without_secrets;
 use bulwark_sandbox::Isolation;
-use itertools::Itertools;
 use regex::Regex;
 
 use crate::{Launcher, NetworkAccess};
@@ -37,6 +36,7 @@ const LIBRARY_PATHS: [&str; 8] = [
 ];
 /// Node heads an error with its place, the line of source, a caret and a blank line.
 const NODE_HEADER_LINES: usize = 5;
+const LINES_SEARCHED: usize = 30;
 
 impl Launcher {
     pub(crate) fn describe_exit(&self, status: ExitStatus, log: &[u8]) -> String {
@@ -50,9 +50,16 @@ impl Launcher {
     /// Appends the log's last line that names an error. Some runtimes print a stack or a version after it.
     pub(crate) fn with_error_line(&self, how: String, log: &[u8]) -> String {
         let log = String::from_utf8_lossy(log);
-        let lines = log.lines().rev().filter(|line| !line.trim().is_empty()).take(30);
-        let Some(line) = lines.find_or_first(|line| names_an_error(line)) else {
+        let lines = log.lines().rev().filter(|line| !line.trim().is_empty());
+        // Node prints an error's stack and fields below it, indented, and they can run to hundreds of lines.
+        let mut unindented = lines.clone().filter(|line| !line.starts_with([' ', '\t'])).take(LINES_SEARCHED);
+        let Some(line) = unindented.find(|line| names_an_error(line)).or(lines.clone().next()) else {
             return how;
+        };
+        // A message that starts with a line break is on the lines after its class.
+        let said = match log.rsplit_once(line) {
+            Some((_, message)) if line.trim_end().ends_with(':') => format!("{line}{message}"),
+            _ => line.into(),
         };
         let note = if self.network == NetworkAccess::Isolated
             && SIGNS_OF_NO_NETWORK.iter().any(|sign| log.contains(sign))
@@ -66,7 +73,7 @@ impl Launcher {
             ""
         };
         let place = crash_location(&log, line).map_or(String::new(), |place| format!(" (at {place})"));
-        format!("{how}: {}{place}{note}", excerpt(&without_secrets(line), MAX_NOTE_CHARS))
+        format!("{how}: {}{place}{note}", excerpt(&without_secrets(&said), MAX_NOTE_CHARS))
     }
 }
 
@@ -95,5 +102,5 @@ fn names_an_error(line: &str) -> bool {
     let start = line.split(':').next().unwrap_or_default();
     let is_class = !start.contains(' ')
         && start.rsplit_once('.').is_some_and(|(_, name)| name.starts_with(char::is_uppercase));
-    !line.starts_with([' ', '\t']) && (is_class || line.contains("Error") || line.contains("Exception"))
+    is_class || line.contains("Error") || line.contains("Exception")
 }

@@ -132,6 +132,8 @@ fn an_exit_is_described_with_the_last_line_that_names_an_error() {
     for (log, line) in [
         ("one\ntwo\n\n", "two"),
         ("KeyError: a\nTypeError: b\n    at Error.run (x.js)\nNode.js v22\n", "TypeError: b"),
+        (&format!("RetryError: c\n{}}}\n\nNode.js v22\n", "  field: 1,\n".repeat(99)), "RetryError: c"),
+        ("adk.QuotaError: \nslow down\n\n429\n", "adk.QuotaError: slow down 429"),
         ("httpx.ReadTimeout: slow\nsee the file.Log: here\n", "httpx.ReadTimeout: slow"),
     ] {
         assert_eq!(describe(1 << 8, log), format!("the agent exited with code 1: {line}"));

@@ -32,6 +32,11 @@ impl RealServices {
     }
 
     pub fn log_unreachable(&self, service: usize, cause: &TransportError) {
-        (self.log)(&format!("cannot reach the service `{}`: {cause}", self.target.services[service].name));
+        let name = &self.target.services[service].name;
+        (self.log)(&if cause.may_have_arrived {
+            format!("the service `{name}` gave no whole reply, so the request may have taken effect: {cause}")
+        } else {
+            format!("cannot reach the service `{name}`: {cause}")
+        });
     }
 }

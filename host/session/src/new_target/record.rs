@@ -90,7 +90,7 @@ fn keep_written(target_folder: &Path, name: &str, copies: &Path, written: &[Path
     }
     let more = if names.len() > NAMES_SHOWN { " and more" } else { "" };
     Ok(format!(
-        "the agent worked on a copy of your files, so that trials can start where it did; what the agent wrote ({}{more}) is in {}",
+        "your files are unchanged, since the agent worked on a copy of them; what it wrote there ({}{more}) is in {}",
         names.iter().take(NAMES_SHOWN).join(", "),
         folder.display()
     ))
