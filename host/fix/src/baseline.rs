@@ -175,6 +175,7 @@ impl Baseline {
     }
 
     /// Adopts the target's current rules and faults as the criteria. Returns whether they had changed.
+    /// The scores stay as they are, except that those of faults which no longer exist are dropped.
     pub fn accept_edits(&mut self, target: &Target) -> bool {
         let has_edits = !self.edits(target).is_empty();
         if has_edits {

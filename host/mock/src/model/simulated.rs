@@ -159,6 +159,7 @@ impl SimulatedModel {
     }
 
     /// Plans the reply to the results of the calls in an earlier reply.
+    /// Of several calls in that reply, only those that failed can be made again.
     fn after_tools(
         &self,
         state: &mut ModelState,

@@ -75,6 +75,7 @@ fn check(recording: RecordedRun) -> Result<RecordedRun> {
 }
 
 /// Keeps the files that a recording wrote, whose copies are under `copies`, and says where they are.
+/// A file that the agent deleted leaves no record here, and the user's own file stays.
 fn keep_written(target_folder: &Path, name: &str, copies: &Path, written: &[PathBuf]) -> Result<String> {
     const NAMES_SHOWN: usize = 3;
     let (out, real_folder) = (target_folder.join(DEFAULT_OUT), target_folder.canonicalize()?);
