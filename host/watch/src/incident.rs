@@ -124,6 +124,8 @@ pub(crate) fn regression_target(
     replay_target(agent, &shared.episode, &shared.violations, shared.guards())
 }
 
+/// Builds a target that makes the incident's calls again, and answers them from a cassette.
+/// The replay adds no fault to the agent's own target.
 pub(crate) fn replay_target(
     agent: &AgentPolicy,
     episode: &Episode,
