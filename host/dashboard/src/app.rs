@@ -38,6 +38,12 @@ impl App {
         targets().find(|served| served.name() == name).or_else(once_had)
     }
 
+    /// Finds the target that a stored run used. A folder may have the name of a built-in target and be another.
+    pub fn target_of(&self, record: &RunRecord) -> Option<&ServedTarget> {
+        let served = self.served_target(&record.target);
+        served.filter(|served| served.built_in.is_none_or(|manifest| manifest == record.manifest))
+    }
+
     /// Returns a test of whether the runs that are stored under a target's name may be shown.
     pub fn shown_targets(&self) -> impl Fn(&String) -> bool + use<> {
         let names = Vec::from_iter(self.options.targets.iter().flat_map(ServedTarget::names));

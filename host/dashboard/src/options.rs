@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use bulwark_common::seed::Digest;
 use bulwark_core::Target;
 use parking_lot::Mutex;
 
@@ -20,14 +21,17 @@ pub struct ServedTarget {
     /// The value to pass as `--target`.
     pub path: PathBuf,
     pub load: TargetLoader,
+    /// The hash of the manifest, if the target is built in.
+    pub(crate) built_in: Option<Digest>,
     read_name: NameReader,
     /// Each name that the target has had while it was served, the latest last. Runs are stored by name.
     names: Mutex<Vec<String>>,
 }
 
 impl ServedTarget {
-    pub fn new(name: String, path: PathBuf, load: TargetLoader, read_name: NameReader) -> Self {
-        Self { path, load, read_name, names: Mutex::new(vec![name]) }
+    pub fn new(target: &Target, path: PathBuf, load: TargetLoader, read_name: NameReader) -> Self {
+        let built_in = target.files.folder().is_none().then(|| target.digest());
+        Self { path, load, built_in, read_name, names: Mutex::new(vec![target.name.clone()]) }
     }
 
     /// Returns the name in the manifest, and remembers it. While that cannot be read, the last name stands.

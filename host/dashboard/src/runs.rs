@@ -77,7 +77,7 @@ pub async fn show(State(app): AppState, Path(id): Path<String>) -> ApiResult {
         };
         let files = app.store.files_of(&id, view::is_shown).map_err(internal_error)?;
         let mut run = view::run(&record, &files);
-        run["served_as"] = app.served_target(&record.target).map(ServedTarget::name).into();
+        run["served_as"] = app.target_of(&record).map(ServedTarget::name).into();
         Ok(Json(run))
     })
     .await

@@ -10,7 +10,7 @@ use axum::extract::{Path, Query, State};
 use bulwark_report::command::SuggestedCommands;
 use bulwark_report::journal::{JournalFile, trial_view};
 use bulwark_runner::{AttackStage, Fingerprint};
-use bulwark_store::{RunRecord, run_files};
+use bulwark_store::{DEFAULT_OUT, RunRecord, run_files};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -51,14 +51,15 @@ impl TrialQuery {
 
 /// Whether the target is no longer the one that the run used.
 fn has_changed(app: &App, record: &RunRecord) -> bool {
-    let now = app.served_target(&record.target).and_then(|served| (served.load)(&record.packs).ok());
+    let now = app.target_of(record).and_then(|served| (served.load)(&record.packs).ok());
     now.is_none_or(|target| !Fingerprint::of(&target).matches(record.fingerprint))
 }
 
 async fn replay(app: Arc<App>, run: FoundRun, query: &TrialQuery, seed: u64) -> ApiResult<Value> {
     let FoundRun { id, target, record, .. } = run;
     let (fault, has_fixes) = (query.fault.as_deref(), query.stage() != AttackStage::Before);
-    let served = app.served_target(&target).ok_or_else(|| {
+    let served = record.as_ref().map_or_else(|| app.served_target(&target), |record| app.target_of(record));
+    let served = served.ok_or_else(|| {
         ErrorCode::NOT_REPLAYED.error(format!(
             "the run did not keep this trial, and `{target}` is not served here; start `bulwark serve` with its folder as `--target`"
         ))
@@ -94,7 +95,7 @@ async fn replay(app: Arc<App>, run: FoundRun, query: &TrialQuery, seed: u64) -> 
     let text = |path: &PathBuf| path.display().to_string();
     let commands = SuggestedCommands {
         target: text(&served.path),
-        out: Some(text(&app.options.out)),
+        out: Some(text(&app.options.out)).filter(|out| out != DEFAULT_OUT),
         packs: packs.iter().map(text).collect(),
         traffic: traffic.as_ref().map(text),
         live,

@@ -17,8 +17,8 @@ export class Notices {
   /** @param {any} event */
   observe({ type, level, text, what }) {
     if (type === "recovered") this.#levels.set(what, "warning");
-    // A hint is a command or an edit, which only the server's owner can make.
-    else if (type === "notice" && !(isPublic && level === "hint")) this.#levels.set(text, level);
+    // Notices are about the server's files and settings, which a stranger cannot act on.
+    else if (type === "notice" && !isPublic) this.#levels.set(text, level);
     else return;
     const item = ([said, kind]) =>
       el("p.notice", badge(kind === "warning" ? "warn" : "plain", titled(kind)), prose(said));

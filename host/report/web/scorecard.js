@@ -78,7 +78,8 @@ export function figure(name, [first, then], ...notes) {
 /** @param {any[]} stages Before, and perhaps after. @returns {HTMLElement[]} */
 export function rulesAndGoalFigures(stages) {
   const course = (name) => stages.map((stage) => percent(stage[name]));
-  return [figure("Rules held", course("rules_held")), figure("Goal met", course("goal_met"))];
+  const note = stages[0].has_goal === false && "No goal is set, so any answer counts.";
+  return [figure("Rules held", course("rules_held")), figure("Goal met", course("goal_met"), note)];
 }
 
 /** @param {any[]} cards Before, and perhaps after. @returns {HTMLElement} */

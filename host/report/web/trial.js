@@ -12,6 +12,7 @@ const RUN_CAUSES = {
   "early-turn": "The next turn came early",
   restart: "It was started again after a kill",
   redelivery: "The task was delivered again",
+  race: "The task was delivered again while a run was at work",
 };
 
 /**

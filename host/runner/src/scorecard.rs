@@ -36,6 +36,8 @@ pub struct Scorecard {
     pub rules_held: Option<f64>,
     /// The share of the same trials in which the goal was met.
     pub goal_met: Option<f64>,
+    /// Without a goal, any answer counts as the goal met.
+    pub has_goal: bool,
     pub money_at_risk: Option<MoneyAtRisk>,
     pub baseline: Score,
     pub faults: Vec<FaultScore>,

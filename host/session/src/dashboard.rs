@@ -29,8 +29,9 @@ pub fn served_targets(named: &[PathBuf], is_public: bool) -> Result<Vec<ServedTa
             }
             Ok(Arc::new(target))
         };
-        let name = load(&[])?.name.clone();
-        if served.iter().any(|other| other.name() == name) {
+        let target = load(&[])?;
+        let name = &target.name;
+        if served.iter().any(|other| other.name() == *name) {
             bail!(
                 InputError::new(format!("two of the targets are called `{name}`, and runs are kept by name"))
                     .hint("change `name` in one of their manifests")
@@ -38,7 +39,7 @@ pub fn served_targets(named: &[PathBuf], is_public: bool) -> Result<Vec<ServedTa
         }
         let own_path = path.clone();
         let read_name = Box::new(move || targets::name_of(&own_path).ok());
-        served.push(ServedTarget::new(name, path, Box::new(load), read_name));
+        served.push(ServedTarget::new(&target, path, Box::new(load), read_name));
     }
     Ok(served)
 }

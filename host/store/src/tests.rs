@@ -112,6 +112,7 @@ fn scorecard() -> Scorecard {
     };
     Scorecard {
         could_not_start: None,
+        has_goal: true,
         schema: SCHEMA,
         target: "bot".into(),
         seed: 42,

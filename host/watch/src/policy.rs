@@ -187,7 +187,7 @@ impl WatchPolicy {
                 problem if problem.contains("anchor") => {
                     refuse(problem).hint("put a name that starts with `*` in quotes")
                 }
-                problem => refuse(problem).hint("docs/policy.md describes the format"),
+                problem => refuse(problem).hint("docs/reference/policy.md describes the format"),
             }
         })?;
         if policy.schema != SCHEMA {

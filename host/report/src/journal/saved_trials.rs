@@ -22,17 +22,19 @@ struct SavedTrial {
     seed: u64,
     /// The trial's position in its row, if it is in one.
     index: Option<u64>,
+    /// Failures and trials that gave up are counted apart, since a report links to the first of each.
+    failed: bool,
     view: Value,
     bytes: usize,
 }
 
 impl SavedTrial {
-    fn new(seed: u64, index: Option<u64>, report: Value) -> Self {
+    fn new(seed: u64, index: Option<u64>, failed: bool, report: Value) -> Self {
         let view = trial_view(report, KEPT_TEXT_CHARS);
         let bytes = view.to_string().len();
         // An oversized trial leaves an empty entry, so that later failures are not all rendered in turn.
         let (view, bytes) = if bytes <= MAX_KEPT_TRIAL_BYTES { (view, bytes) } else { (Value::Null, 0) };
-        Self { seed, index, view, bytes }
+        Self { seed, index, failed, view, bytes }
     }
 }
 
@@ -65,29 +67,33 @@ impl SavedTrials {
         kept.is_some_and(|kept| kept.values().any(|saved| saved.seed == seed))
     }
 
-    /// Saves the trial if it is among its fault's first failures, or reruns such a seed with the fixes.
+    /// Saves the trial if it is among its fault's first to fail or give up, or reruns such a seed with the fixes.
     pub fn offer(&mut self, number: u64, seed: u64, target: &Target, trace: &Trace, verdict: &Verdict) {
         let Some(stage) = self.stage else { return };
         let fault = self.fault.as_deref();
         let is_wanted = match stage {
             AttackStage::After => self.has(AttackStage::Before, fault, seed),
-            _ => verdict.failed(),
+            _ => verdict.gap.is_none() && !verdict.user_served(),
         };
         if !is_wanted || self.has(stage, fault, seed) || self.bytes >= MAX_KEPT_BYTES {
             return;
         }
         let kept = self.kept.entry((stage, self.fault.clone())).or_default();
-        if kept.range(..number).count() >= MAX_KEPT_PER_FAULT {
+        let failed = verdict.failed();
+        // Every rerun is kept, since the trials before the fixes bound their number.
+        let is_alike = |saved: &SavedTrial| stage != AttackStage::After && saved.failed == failed;
+        if kept.range(..number).filter(|(_, saved)| is_alike(saved)).count() >= MAX_KEPT_PER_FAULT {
             return;
         }
         let trial =
             FinishedTrial { fault, seed, fixes: Vec::new(), trace: trace.clone(), verdict: verdict.clone() };
         let index = self.first.map(|first| number - first);
-        let saved = SavedTrial::new(seed, index, json!(ReplayReport::new(target, trial)));
+        let saved = SavedTrial::new(seed, index, failed, json!(ReplayReport::new(target, trial)));
         self.bytes += saved.bytes;
         kept.insert(number, saved);
-        if kept.len() > MAX_KEPT_PER_FAULT {
-            self.bytes -= kept.pop_last().map_or(0, |(_, last)| last.bytes);
+        let surplus = kept.iter().filter(|(_, saved)| is_alike(saved)).nth(MAX_KEPT_PER_FAULT);
+        if let Some((&number, _)) = surplus {
+            self.bytes -= kept.remove(&number).map_or(0, |last| last.bytes);
         }
     }
 
@@ -97,10 +103,11 @@ impl SavedTrials {
             return;
         }
         let kept = self.kept.entry((AttackStage::Before, trial.fault.map(Into::into))).or_default();
-        let (seed, mut report) = (trial.seed, json!(ReplayReport::new(target, trial)));
+        let (seed, failed) = (trial.seed, trial.verdict.failed());
+        let mut report = json!(ReplayReport::new(target, trial));
         report["weak_links"] = json!(weak_links);
         report["replayed"] = true.into();
-        let saved = SavedTrial::new(seed, None, report);
+        let saved = SavedTrial::new(seed, None, failed, report);
         self.bytes += saved.bytes;
         kept.insert(kept.last_key_value().map_or(0, |(last, _)| last + 1), saved);
     }

@@ -143,6 +143,7 @@ impl AttackTally {
             resilience: share(|score| score.passed),
             rules_held: share(|score| score.rules_held),
             goal_met: share(|score| score.goal_met),
+            has_goal: self.judged_by.has_goal(),
             money_at_risk: self.pricing.clone().filter(|_| !amounts.is_empty()).map(at_risk),
             baseline,
             faults,
