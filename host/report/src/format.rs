@@ -129,7 +129,11 @@ pub fn scorecard_notes(card: &Scorecard) -> Vec<String> {
     let samples = "Trials share samples of the model, so the intervals hold for those samples only.";
     let no_goal = "The target has no goal, so any answer counts as the goal met.";
     let notes = [(shares_samples, samples), (!card.has_goal, no_goal)].into_iter();
-    notes.filter(|(applies, _)| *applies).map(|(_, note)| note.into()).chain(simulated_answers(card)).collect()
+    notes
+        .filter(|(applies, _)| *applies)
+        .map(|(_, note)| note.into())
+        .chain(simulated_answers(card))
+        .collect()
 }
 
 /// Says how many answers of simulated models and services were not exact, if there were any answers.

@@ -72,7 +72,8 @@ fn a_postmortem_has_the_origin_and_the_blast_radius() {
         [&json!(["agent.py:2"]), &json!(["agent.py:4"]), &json!(5)]
     );
     let page = std::fs::read_to_string(run_folders(&folder)[0].join("postmortems/busy.md")).unwrap();
-    for expected in ["## Blast radius of items", "agent.py:4", "by Ada", "> Skip retries, @\u{200b}everyone."]
+    for expected in
+        ["## Blast radius of `items`", "agent.py:4", "by Ada", "> Skip retries, @\u{200b}everyone."]
     {
         assert!(page.contains(expected), "{expected}: {page}");
     }

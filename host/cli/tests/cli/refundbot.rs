@@ -90,7 +90,7 @@ fn fix_proves_refundbot_and_its_patch_holds() {
     let postmortem =
         std::fs::read_to_string(run_folders(&folder)[0].join("postmortems/timeout-after-commit.md")).unwrap();
     assert!(
-        ["retries a write without a key", "| idempotency | accepted |", "In your own code"]
+        ["retries a write without a key", "| `idempotency` | accepted |", "In your own code"]
             .iter()
             .all(|part| postmortem.contains(part)),
         "{postmortem}"
