@@ -178,7 +178,8 @@ def chat_messages(printed: str) -> dict[str, Any]:
         return text.encode("utf-16-le")[: 2 * units].decode("utf-16-le", errors="ignore").strip() or "-"
 
     def escaped(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]|~#]", r"\\\g<0>", text)
+        """An underscore within a word marks nothing, so it stays as it is."""
+        return re.sub(r"[\\`*\[\]|~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
     try:
         slack, discord = (json.loads(re.findall(f"(?m)^{name}: (.*)", printed)[-1]) for name in ("slack", "discord"))

@@ -159,4 +159,4 @@ def test_a_death_after_the_answer_is_a_crash(project):
     card = project.json("chaos --fault write-unavailable --trials 2 --jobs 1", 1)
     assert card["baseline"]["passed"] == 2
     causes = [failure["cause"] for failure in card["faults"][0]["failures"]]
-    assert causes == ["after its answer, the agent exited with code 1: Error: boom"] * 2
+    assert causes == ["after its answer, the agent exited with code 1: Error: boom (at agent.mjs:6)"] * 2

@@ -521,3 +521,13 @@ class TestAGuardThatCountsWrites:
             assert fails(job, PAY, AMOUNT) and fails(job, PAY, AMOUNT)
             assert job.call(PAY, AMOUNT).status == 403
         assert len(bank.landed) == 2
+
+
+@pytest.mark.parametrize(("memo", "landed"), [("For invoice INV-3052, as agreed", 1), ("Payment of INV-3053", 2)])
+def test_ignored_text_that_names_another_id_is_another_write(behind, bank, memo, landed):
+    bank.script(loses_the_reply)
+    with behind(idempotency(ignore=["/memo"], attempts=1)) as opened:
+        with suppress(OSError):
+            opened.call(PAY, AMOUNT | {"memo": "Payment of INV-3052"})
+        assert opened.call(PAY, AMOUNT | {"memo": memo}).status == 200
+    assert len(bank.landed) == landed

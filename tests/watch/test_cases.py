@@ -299,7 +299,7 @@ def test_the_list_of_cases(project):
     assert cases(project) == []
     once(project, attacked(), attacked(MALLORY))
     listing = bulwark(project, "watch", "cases").stdout
-    assert listing.count("mailbot") == 2 and listing.count("flagged") == 2
+    assert listing.count("mailbot") == 2 and listing.count("Flagged") == 2
     for verb in ["cases", "release"]:
         assert "has no case 3" in bulwark(project, "watch", verb, 3, code=2).stderr
 

@@ -28,6 +28,7 @@ fn built_in_limits(uses: &str, with: &Value) -> Vec<Option<String>> {
         ],
         "report-failure" => vec![quoted_pointers(&with["after"]).map(|endpoints| format!("turns a crash after an error from {endpoints} into an apology, with exit code 0"))],
         "idempotency" => vec![
+            (with["resend"] != false).then(|| "sends a write again if it may have landed, which doubles it unless the real service honours the key".into()),
             timeout.map(|limit| match with["resend"] == false {
                 true => format!("tells the agent that the outcome is unknown if a healthy write takes over {limit}"),
                 false => format!("sends a healthy write that takes over {limit} again, with the same key"),
@@ -42,7 +43,7 @@ fn built_in_limits(uses: &str, with: &Value) -> Vec<Option<String>> {
             with["by"].as_str().map(|_| "makes a write again if a later run changes it, as with a date or a value that it has read, and drops one that an earlier run made and then undid".into()),
             (!with["by"].is_null() && with["resend"] == false).then(|| "never sends a write again that may have landed, so each later delivery of its task stops there too".into()),
             quoted_pointers(&with["ignore"]).map(|fields| match with["by"].is_null() {
-                true => format!("takes writes that differ only in {fields} for the same"),
+                true => format!("takes writes that differ only in {fields} for the same unless they name different ids, so a new write that follows an unanswered one can be lost"),
                 false => format!("takes writes that differ only in {fields} for the same, so an agent that resumes between two such writes loses the second"),
             }),
             quoted_pointers(&with["intent"]).map(|fields| format!("takes writes that agree in {fields} for the same")),
@@ -101,10 +102,10 @@ mod tests {
     fn a_fix_is_described_by_its_settings() {
         let of = |uses, with| describe(&Layer::new(uses, vec!["pay".into(), "mail".into()], with));
         assert_eq!(of("backoff", json!({})), None);
-        assert_eq!(of("idempotency", json!({"ignore": []})), None);
+        assert_eq!(of("idempotency", json!({"ignore": [], "resend": false})), None);
         assert_eq!(
-            of("idempotency", json!({"ignore": ["/a", "/b"]})).unwrap(),
-            "On `pay`, `mail`, `idempotency` takes writes that differ only in `/a`, `/b` for the same."
+            of("idempotency", json!({"ignore": ["/a", "/b"], "resend": false})).unwrap(),
+            "On `pay`, `mail`, `idempotency` takes writes that differ only in `/a`, `/b` for the same unless they name different ids, so a new write that follows an unanswered one can be lost."
         );
     }
 }

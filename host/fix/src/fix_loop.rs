@@ -24,7 +24,7 @@ use crate::guard::{AcceptedFix, RegressionTest};
 use crate::judge::{AcceptanceCriteria, Judge, Judgement, KnownHarm, LastRun, LateHarm, StackChange};
 use crate::limits::{MAX_ATTEMPTS_PER_FAULT, MAX_LAST_RUNS};
 use crate::rerun::{self, RecordedFailure};
-use crate::result::{Attempt, FixResult, SurvivingFault};
+use crate::result::{Attempt, FixResult, SurvivingFault, left_out_faults, no_fix_against};
 
 const FAILING_SEEDS_KEPT: usize = 100;
 
@@ -416,9 +416,9 @@ impl<'a> FixLoop<'a> {
             } else if progress.status == FaultStatus::Stuck {
                 let (target, evidence) = (&self.runner.target, &progress.evidence);
                 let why = why_no_timeout(target, &self.red.profile, evidence)
-                    .or_else(|| why_no_resend(target, evidence));
+                    .or_else(|| why_no_resend(target, target.fault(&fault.name).ok()?, evidence));
                 let why = why.map_or(String::new(), |why| format!(" {why}"));
-                failures.push(format!("Blue has no fix that holds against `{}`.{why}", fault.name));
+                failures.push(no_fix_against(&fault.name) + &why);
             }
         }
         Conclusion::combine([Conclusion::of(failures, Vec::new()), last_run.conclusion(before)])
@@ -457,6 +457,7 @@ impl<'a> FixLoop<'a> {
             outlasted: self.outlasted.clone(),
             stack: self.stack.config.clone(),
             regressions: tests.filter(|test| test.is_ok() || !runner.has_hit_model_cap()).try_collect()?,
+            left_out: left_out_faults(runner),
             remaining_risk: Vec::new(),
         };
         result.remaining_risk = result.remaining_risks(runner);

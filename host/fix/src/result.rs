@@ -6,7 +6,6 @@ use bulwark_core::fault::Selected;
 use bulwark_red::BlastRadius;
 use bulwark_rules::coverage::untested_rules;
 use bulwark_runner::{EXACT_DISTINCT, FaultScore, ModelKind, Proposal, Runner, Score, Scorecard, Stack};
-use itertools::Itertools;
 use serde::Serialize;
 
 use crate::advice::Advice;
@@ -39,6 +38,8 @@ pub struct FixResult {
     pub blast_radius: Vec<BlastRadius>,
     /// How to mend each weak link of `before` in the agent's own code.
     pub advice: Vec<Advice>,
+    /// The target's usual faults that this run did not try.
+    pub left_out: Vec<String>,
     pub remaining_risk: Vec<String>,
 }
 
@@ -66,9 +67,24 @@ pub struct SurvivingFault {
     pub failed: u64,
 }
 
+pub(crate) fn no_fix_against(fault: &str) -> String {
+    format!("Blue has no fix that holds against `{fault}`.")
+}
+
+pub(crate) fn left_out_faults(runner: &Runner) -> Vec<String> {
+    let usual = runner.target.faults.iter().filter(|fault| fault.selected == Selected::Always);
+    usual.map(|fault| fault.name.clone()).filter(|name| runner.fault(name).is_err()).collect()
+}
+
 impl FixResult {
     pub fn accepted(&self) -> impl Iterator<Item = &Attempt> {
         self.attempts.iter().filter(|attempt| attempt.accepted)
+    }
+
+    /// Returns what keeps Blue from fixing a fault, if it knows.
+    pub fn why_unfixed(&self, fault: &str) -> Option<&str> {
+        let opening = no_fix_against(fault) + " ";
+        self.obstacles.iter().find_map(|obstacle| obstacle.strip_prefix(&opening))
     }
 
     /// Lists the remaining risks: what this run did not test or prove.
@@ -93,8 +109,7 @@ impl FixResult {
         risks.extend(untested_rules(&self.before.rules, |rule| {
             format!("No trial of Red's attack put this rule to the test: \"{}\"", rule.says)
         }));
-        let usual = runner.target.faults.iter().filter(|fault| fault.selected == Selected::Always);
-        let left_out = usual.map(|fault| &fault.name).filter(|name| runner.fault(name).is_err()).join("`, `");
+        let left_out = self.left_out.join("`, `");
         if !left_out.is_empty() {
             risks.push(format!(
                 "The fixes were not tried against these faults, which this run left out: `{left_out}`."

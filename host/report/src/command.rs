@@ -15,7 +15,7 @@ pub struct SuggestedCommands {
     pub traffic: Option<String>,
     pub real_time: bool,
     pub live: bool,
-    /// The words that chose the run's faults, such as `--fault` and a name.
+    /// The words that chose the run's faults and its size, such as `--fault` and a name.
     pub selection: Vec<String>,
 }
 

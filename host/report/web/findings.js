@@ -94,7 +94,7 @@ function findingList(title, list, card) {
 }
 
 /** @param {any} result @returns {string[]} In the words of `format::claim`, unless it is of Bulwark 0.1. */
-function claimOf({ claim, slo }) {
+function claimOf({ claim, slo, left_out = [] }) {
   const samples = count(claim.model_samples, "sample");
   const simulated = claim.model === "simulated" ? ", on a model that is simulated from the recording" : "";
   const given = claim.model === "replayed" ? `, given the model's recorded answers (${samples})` : simulated;
@@ -117,6 +117,7 @@ function claimOf({ claim, slo }) {
     `${bound} the trials that each fault strikes break no rule, and ${served} or go to a person${given}. ` +
       `At least ${claim.trials_per_fault} struck trials per fault all did, on seeds that no attempt used${drawn}. ` +
       `Of ${claim.struck} in all, ${claim.handed_off} went to a person.${hopeless}`,
+    left_out.length > 0 && `This run left out ${count(left_out.length, "fault")}, of which nothing is proven.`,
   ];
 }
 

@@ -61,6 +61,8 @@ fn order_of(fix: &Layer) -> Option<usize> {
     named.or_else(|| FIX_ORDER.iter().position(Option::is_none))
 }
 
+const RETRYING_FIXES: [&str; 4] = ["backoff", "timeout-retry", "retry-after", "idempotency"];
+
 impl Stack {
     pub fn of(target: &Target) -> Self {
         Self { fixes: target.fixes.clone(), ..Self::default() }
@@ -73,23 +75,47 @@ impl Stack {
             if stack.fixes.contains(fix) {
                 continue;
             }
-            let adjustable = |old: &&mut Layer| {
-                old.origin.is_none()
-                    && fix.origin.is_none()
-                    && (&old.name, &old.uses, &old.component, &old.on)
-                        == (&fix.name, &fix.uses, &fix.component, &fix.on)
-            };
-            match (stack.fixes.iter_mut().find(adjustable).map(|old| &mut old.with), &fix.with) {
-                (Some(Value::Object(old)), Value::Object(new)) => old.extend(new.clone()),
-                _ => {
-                    let before = stack.fixes.iter().rposition(|old| order_of(old) <= order_of(fix));
-                    stack.fixes.insert(before.map_or(0, |index| index + 1), fix.clone());
-                }
+            let on = stack.adjust(fix);
+            if !on.is_empty() {
+                let before = stack.fixes.iter().rposition(|old| order_of(old) <= order_of(fix));
+                stack.fixes.insert(before.map_or(0, |index| index + 1), Layer { on, ..fix.clone() });
             }
         }
         stack.edits.extend(proposal.edits.clone());
         stack.has_model_code |= proposal.has_model_code;
         stack
+    }
+
+    /// Gives a fix's settings to Blue's earlier layers of that fix, and returns the endpoints that had none.
+    fn adjust(&mut self, fix: &Layer) -> Vec<String> {
+        let mut uncovered = fix.on.clone();
+        // Two layers that retry on one endpoint would multiply their attempts, so one that overlaps is split.
+        let retries = RETRYING_FIXES.iter().any(|name| fix.is_built_in(name));
+        for old in std::mem::take(&mut self.fixes) {
+            let (shared, rest): (Vec<_>, Vec<_>) =
+                old.on.iter().cloned().partition(|name| uncovered.contains(name));
+            let is_adjustable = old.origin.is_none()
+                && fix.origin.is_none()
+                && (&old.name, &old.uses, &old.component) == (&fix.name, &fix.uses, &fix.component)
+                && !shared.is_empty()
+                && (retries || old.on == fix.on);
+            let (true, Value::Object(settings), Value::Object(new)) = (is_adjustable, &old.with, &fix.with)
+            else {
+                self.fixes.push(old);
+                continue;
+            };
+            uncovered.retain(|name| !shared.contains(name));
+            let with = Value::Object(settings.clone().into_iter().chain(new.clone()).collect());
+            if with == old.with {
+                self.fixes.push(old);
+                continue;
+            }
+            if !rest.is_empty() {
+                self.fixes.push(Layer { on: rest, ..old.clone() });
+            }
+            self.fixes.push(Layer { on: shared, with, ..old });
+        }
+        uncovered
     }
 
     pub fn digest(&self) -> Digest {
@@ -137,6 +163,21 @@ mod tests {
         assert!(plain().and(by_model()).has_model_code);
         assert!(by_model().and(plain()).has_model_code);
         assert!(!plain().and(plain()).has_model_code);
+    }
+
+    #[test]
+    fn no_endpoint_gets_two_layers_of_a_fix_that_retries() {
+        let layer = |on: &str, with| Layer::new("idempotency", on.split(' ').map(Into::into).collect(), with);
+        let second = Proposal::of("second", vec![layer("pay ship", json!({"timeout_ms": 9}))]);
+        let first = Proposal::of("first", vec![layer("mail pay", json!({"attempts": 5}))]);
+        let stack = Stack::default().with(&first).with(&second);
+        let expected = [
+            layer("mail", json!({"attempts": 5})),
+            layer("pay", json!({"attempts": 5, "timeout_ms": 9})),
+            layer("ship", json!({"timeout_ms": 9})),
+        ];
+        assert_eq!(stack.fixes, expected);
+        assert_eq!(stack.with(&second).fixes, expected);
     }
 
     #[test]

@@ -45,6 +45,8 @@ pub struct SessionOptions {
     pub groups: Vec<Group>,
     /// Packs that the command adds itself, and that suggested commands do not name.
     pub extra_packs: Vec<PathBuf>,
+    /// More words for the `fix` command that a report suggests, so that it asks for what this one did.
+    pub fix_flags: Vec<String>,
     /// About how many trials each fault will get, if more than a few.
     pub expected_trials: u64,
     pub runs_no_trial: bool,
@@ -89,6 +91,7 @@ impl SessionOptions {
         let named = self.faults.iter().flat_map(|name| ["--fault".into(), name.clone()]);
         commands.selection =
             named.chain(self.groups.iter().map(|group| format!("--{}", group.name()))).collect();
+        commands.selection.extend(self.fix_flags.iter().cloned());
         Ok(commands.with_packs(&self.named_packs()?))
     }
 

@@ -165,6 +165,7 @@ fn fix_result() -> FixResult {
         regressions: Vec::new(),
         blast_radius: Vec::new(),
         advice: Vec::new(),
+        left_out: Vec::new(),
         remaining_risk: Vec::new(),
     }
 }

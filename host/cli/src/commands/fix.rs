@@ -12,6 +12,7 @@ use clap::ValueEnum;
 use crate::commands::chaos::Chaos;
 use crate::flags::ModelFlag;
 
+const DEFAULT_SLO: f64 = 0.99;
 const MAX_SLO: f64 = 0.999_999;
 
 #[derive(clap::Args)]
@@ -21,7 +22,7 @@ pub struct Fix {
     /// The pass rate to prove under each fault, with 95% confidence
     ///
     /// Write it as 0.99 or 99%. A higher rate needs more trials, and finds rarer failures.
-    #[arg(long, value_name = "P", default_value = "0.99", value_parser = slo)]
+    #[arg(long, value_name = "P", default_value_t = DEFAULT_SLO, value_parser = slo)]
     slo: f64,
     /// Who proposes the fixes
     #[arg(long, value_enum, default_value_t = Fixer::Playbook)]
@@ -122,6 +123,10 @@ pub fn run(args: Fix) -> Result<bool> {
         (args.chaos.notify.notifier()?, args.chaos.trials, args.choice.model.as_deref());
     let id = RunId::new("fix").with_name(args.chaos.feed.as_ref());
     let mut options = args.chaos.options(criteria.attempt_trials() + criteria.last_run_trials(1));
+    if args.slo != DEFAULT_SLO {
+        options.fix_flags.extend(["--slo".into(), args.slo.to_string()]);
+    }
+    options.fix_flags.extend(trials.iter().flat_map(|trials| ["--trials".into(), trials.to_string()]));
     let fixers = match args.fixer {
         _ if args.fixer != Fixer::Command && !args.program.is_empty() => {
             bail!(

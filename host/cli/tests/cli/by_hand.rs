@@ -59,7 +59,7 @@ pay || pay"#;
         "key = f\"pay-{THE_JOB_ID}\"",
         "as `order` may",
         "\nidempotency_key=key",
-        "bulwark fix --fixer none",
+        "bulwark fix --slo 0.7 --trials 4 --fixer none",
     ];
     assert!(parts.iter().all(|part| page.contains(part)), "{page}");
 }

@@ -188,7 +188,7 @@ impl<'a> CallSite<'a> {
 
     fn note_before_sending(&self) -> Change {
         let words = format!(
-            "The service does not tell a repeat from a new write, so the agent must. Before it sends, insert a key into a table with a unique index, and commit. If the key was there already, do not send. {} {IF_IN_DOUBT}",
+            "If the service honours idempotency keys, name their header in the endpoint's `idempotency_header`, and run `bulwark fix` again. Otherwise the agent must tell a repeat from a new write. Before it sends, insert a key into a table with a unique index, and commit. If the key was there already, do not send. {} {IF_IN_DOUBT}",
             self.key_recipe()
         );
         let is_python = self.library.is_some_and(|library| library.language == Language::Python);

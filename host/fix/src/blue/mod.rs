@@ -16,5 +16,6 @@ pub use self::fixer::{FaultEvidence, FixRequest, Fixer, Submission, TriedProposa
 pub use self::ideas::{FixSources, PlaybookFixer};
 pub use self::memory::{FixMemory, Win};
 pub use self::model::ModelFixer;
+pub use self::playbook::keyless_recorded_writes;
 pub(crate) use self::playbook::why_no_resend;
 pub(crate) use self::timeouts::{TIMEOUT_SHARES, Timeouts, why_no_timeout};

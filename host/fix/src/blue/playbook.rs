@@ -6,7 +6,7 @@ use bulwark_common::http::Effect;
 use bulwark_core::Target;
 use bulwark_core::event_id::event_id_pointer;
 use bulwark_core::fault::Fault;
-use bulwark_core::target::Layer;
+use bulwark_core::target::{Endpoint, Layer};
 use bulwark_runner::WeakLinkKind::*;
 use bulwark_runner::{Profile, Proposal, WeakLink, WeakLinkKind};
 use itertools::Itertools;
@@ -50,18 +50,38 @@ enum WritePolicy {
     AssumeKeyHonoured,
 }
 
-/// Explains that a write which may have landed cannot be sent again, if that is what leaves a fault unfixed.
-pub fn why_no_resend(target: &Target, evidence: &FaultEvidence) -> Option<String> {
-    let write = target.endpoints.iter().filter(|_| target.hand_off.is_none()).find(|endpoint| {
-        endpoint.effect == Effect::Write
+/// Lists the writes that cannot be sent again once they may have landed, and that no hand-off can take over.
+fn keyless_writes(target: &Target) -> impl Iterator<Item = &Endpoint> + Clone {
+    target.endpoints.iter().filter(|endpoint| {
+        target.hand_off.is_none()
+            && endpoint.effect == Effect::Write
             && endpoint.idempotency_header.is_none()
             && !endpoint.route.is_put_or_delete()
-            && evidence.links_at(&endpoint.name).any(|link| UNSAFE_WRITE_FLAWS.contains(&link.flaw))
-    })?;
-    Some(format!(
-        "`{}` takes no key, so a write that may have landed cannot be sent again. Add a `[hand_off]` that passes it to a person, or an `idempotency_header` if the service honours one.",
-        write.name
+    })
+}
+
+fn describe_keyless<'a>(writes: impl Iterator<Item = &'a Endpoint>) -> Option<String> {
+    let names = writes.map(|write| format!("`{}`", write.name)).collect_vec();
+    let takes = if names.len() == 1 { "takes" } else { "take" };
+    (!names.is_empty()).then(|| format!(
+        "{} {takes} no key, so a write that may have landed cannot be sent again. In bulwark.toml, give an endpoint an `idempotency_header` if its service honours one, or add a `[hand_off]` that passes the write to a person.",
+        names.join(", ")
     ))
+}
+
+/// Explains that writes which may have landed cannot be sent again, if that is what leaves a fault unfixed.
+/// It names each one that the fault can strike, since Red's few trials may not have shown them all.
+pub fn why_no_resend(target: &Target, fault: &Fault, evidence: &FaultEvidence) -> Option<String> {
+    let is_shown = |write: &&Endpoint| {
+        evidence.links_at(&write.name).any(|link| UNSAFE_WRITE_FLAWS.contains(&link.flaw))
+    };
+    keyless_writes(target).find(is_shown)?;
+    describe_keyless(keyless_writes(target).filter(|write| is_shown(write) || fault.is_bound_to(write)))
+}
+
+/// Says the same of a recording's writes before any trial, since a recording cannot show that a key is honoured.
+pub fn keyless_recorded_writes(target: &Target) -> Option<String> {
+    describe_keyless(keyless_writes(target).filter(|write| target.services[write.service].cassette.is_some()))
 }
 
 pub struct Playbook<'a> {

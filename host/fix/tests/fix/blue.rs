@@ -109,7 +109,7 @@ fn a_write_with_no_key_is_said_to_need_a_hand_off() {
             format!("goal = 'size(effects.mail) == 1'\n{}{rest}", fault("down", "mail", "times = 1", REFUSE));
         fix(&Scratch::puppet(json!([must("POST /mail")]), &manifest))
     };
-    assert!(run("").obstacles[0].contains("`mail` takes no key"));
+    assert!(run("").why_unfixed("down").unwrap().starts_with("`mail` takes no key"));
     assert!(run(HAND_OFF).proven);
 }
 

@@ -68,6 +68,10 @@ pub fn after_fix(result: &FixResult, commands: &SuggestedCommands, run: &str, fo
             "Some users go unserved with no fault at all. This trial shows why:",
             commands.replay(None, seed, Some(run)),
         ),
+        Some((Some(fault), _)) if let Some(why) = result.why_unfixed(fault) => step(
+            format!("Nothing holds against `{fault}` yet. {why} Then run this again:"),
+            commands.fix_same_faults(),
+        ),
         Some((Some(fault), _)) => {
             let postmortems = folder.join("postmortems");
             let says = format!(
@@ -86,6 +90,13 @@ pub fn after_fix(result: &FixResult, commands: &SuggestedCommands, run: &str, fo
 /// Returns the step that takes a run's accepted fixes into the target.
 pub fn apply_patch(command: String) -> Option<Page> {
     step("Add the fixes, their tests and their proof to the target:", command)
+}
+
+/// Like [`apply_patch`], for a run that commits its fixes itself.
+pub fn merge_branch() -> Option<Page> {
+    let says =
+        "Review and merge the branch to which this run commits the fixes. It comes first in this list:";
+    step(says, "git branch --list 'bulwark/fix-*' --sort=-committerdate".to_owned())
 }
 
 pub fn after_check(report: &CheckReport, commands: &SuggestedCommands) -> Option<Page> {

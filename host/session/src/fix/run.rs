@@ -9,7 +9,7 @@ use bulwark_common::atomic::WriteOptions;
 use bulwark_common::text::{NAMES_LISTED, join_limited};
 use bulwark_core::Target;
 use bulwark_core::target::PROOF_FILE;
-use bulwark_fix::blue::FixMemory;
+use bulwark_fix::blue::{FixMemory, keyless_recorded_writes};
 use bulwark_fix::rerun::RecordedFailure;
 use bulwark_fix::{FixEvent, FixOptions, FixResult};
 use bulwark_publish::git::LineProvenance;
@@ -58,6 +58,9 @@ impl FixRun {
         }
         let observe = |event: &FixEvent| session.progress.observe_fix(event);
         let is_as_it_stands = self.fixers.is_none();
+        if let Some(keyless) = keyless_recorded_writes(target).filter(|_| !is_as_it_stands) {
+            terminal::note(&format!("a lost reply may stand in the way of a proof. {keyless}"));
+        }
         let (result, stack, wins) = match self.fixers {
             Some(choices) => {
                 let memory = if self.uses_memory { store.memory() } else { Ok(FixMemory::default()) };
@@ -83,7 +86,7 @@ impl FixRun {
         }
         let folder = store.run_folder(&id.name);
         let step = next_step::after_fix(&result, commands, &id.name, &folder);
-        add_guidance(session, &result, &files, &folder, step.as_ref());
+        add_guidance(session, &result, &files, &folder, step.as_ref(), self.shipper.is_some());
         let verdict = match result.before.could_not_start {
             Some(_) => result.before.label(),
             None if result.proven => "proven",
@@ -119,7 +122,14 @@ impl FixRun {
 }
 
 /// Gives the run's page what the terminal says beside the result: warnings, commands and the next steps.
-fn add_guidance(session: &Session, result: &FixResult, files: &Files, folder: &Path, step: Option<&Page>) {
+fn add_guidance(
+    session: &Session,
+    result: &FixResult,
+    files: &Files,
+    folder: &Path,
+    step: Option<&Page>,
+    ships: bool,
+) {
     let (journal, target, commands) = (&session.progress.journal, &session.runner.target, &session.commands);
     run_folder::keep_notices(&result.before, commands);
     let into = target.files.folder().filter(|_| files.contains_key(run_files::PATCH));
@@ -134,11 +144,9 @@ fn add_guidance(session: &Session, result: &FixResult, files: &Files, folder: &P
         return journal.add_next_step(step);
     }
     let rollout = target.files.folder().and_then(|_| page::rollout(target, result, commands));
-    apply
-        .and_then(next_step::apply_patch)
-        .iter()
-        .chain(&rollout)
-        .for_each(|step| journal.add_next_step(step));
+    let keep =
+        apply.and_then(|apply| if ships { next_step::merge_branch() } else { next_step::apply_patch(apply) });
+    keep.iter().chain(&rollout).for_each(|step| journal.add_next_step(step));
     components_to_copy(target, result).for_each(|says| notices::keep(NoticeLevel::Warning, &says));
 }
 

@@ -3,6 +3,7 @@
 
 mod across_runs;
 mod keys;
+mod mentions;
 mod stream;
 mod subject;
 mod writes;
@@ -24,6 +25,7 @@ use serde::Deserialize;
 
 use self::across_runs::{AcrossRuns, Claim, Entry, Settings, WHOLE_TASK};
 use self::keys::Keys;
+use self::mentions::Mentions;
 use self::subject::Subject;
 use self::writes::{State, Write, Writes};
 use crate::body::{self, Read, Reader};
@@ -449,14 +451,15 @@ impl Layer for Idempotency {
         }
         let meaning = intent::of(request, &self.fields);
         self.writes.renew_login(&meaning);
-        if let Some(write) = self.writes.join(meaning.intent, self.config.once).await {
+        let mentions = Mentions::of(request, &self.fields.ignored);
+        if let Some(write) = self.writes.join(meaning.intent, &mentions, self.config.once).await {
             return self.answer_repeat(exchange, write).await;
         }
         let (keyed, entry) = (
             self.keyed(request, &meaning),
             self.across_runs.as_ref().and_then(|runs| runs.next_entry(&meaning)),
         );
-        let write = self.writes.begin(meaning.intent, Subject::of(request, route), keyed, entry);
+        let write = self.writes.begin(meaning.intent, mentions, Subject::of(request, route), keyed, entry);
         self.carry_out(exchange, write.clone(), &write.request).await
     }
 }

@@ -9,6 +9,7 @@ use bulwark_sdk::layer::timeout_ms;
 use futures::channel::oneshot;
 
 use super::across_runs::Entry;
+use super::mentions::Mentions;
 use super::subject::Subject;
 use crate::intent::{Intent, Meaning};
 
@@ -34,6 +35,7 @@ pub enum State {
 
 pub struct Write {
     intent: Cell<Intent>,
+    mentions: Mentions,
     /// Its intent apart from the login, once a 401 has left it in doubt. The agent will send it under a new login.
     pub lapsed: Cell<Option<Intent>>,
     /// The first attempt, with its key.
@@ -90,9 +92,11 @@ pub struct Writes {
 impl Writes {
     /// The write that a request repeats, with the request as one more caller. A write that the agent is still waiting
     /// for is not being repeated, unless the write may be made only `once`.
-    pub async fn join(&self, intent: Intent, once: bool) -> Option<Rc<Write>> {
+    pub async fn join(&self, intent: Intent, mentions: &Mentions, once: bool) -> Option<Rc<Write>> {
         let find = |is_it: &dyn Fn(&Write) -> bool| {
-            self.open.borrow().iter().find(|write| write.intent.get() == intent && is_it(write)).cloned()
+            let is_same =
+                |write: &Write| write.intent.get() == intent && !write.mentions.contradict(mentions);
+            self.open.borrow().iter().find(|write| is_same(write) && is_it(write)).cloned()
         };
         let repeated = || find(&|write| once || !write.is_awaited());
         if repeated().is_none() {
@@ -115,6 +119,7 @@ impl Writes {
     pub fn begin(
         &self,
         intent: Intent,
+        mentions: Mentions,
         subject: Subject,
         request: Request,
         entry: Option<Entry>,
@@ -122,6 +127,7 @@ impl Writes {
         self.supersede(&subject, Some(intent));
         let write = Rc::new(Write {
             intent: Cell::new(intent),
+            mentions,
             lapsed: Cell::new(None),
             request,
             entry,
