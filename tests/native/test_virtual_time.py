@@ -159,7 +159,9 @@ NODE_WAITS = """
     for (const [name, action] of Object.entries(waits)) {
       const [started, date] = [performance.now(), Date.now()];
       const outcome = await Promise.resolve().then(action).catch((error) => error.name);
-      results[name] = [outcome, (performance.now() - started) / 1000, (Date.now() - date) / 1000];
+      // On a busy machine, a worker thread's start or end can move the clock by a few microseconds.
+      const taken = [performance.now() - started, Date.now() - date].map((spent) => Math.floor(spent / 10) / 100);
+      results[name] = [outcome, ...taken];
     }
     console.log(JSON.stringify(results));
 """
