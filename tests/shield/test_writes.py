@@ -527,7 +527,6 @@ class TestAGuardThatCountsWrites:
 def test_ignored_text_that_names_another_id_is_another_write(behind, bank, memo, landed):
     bank.script(loses_the_reply)
     with behind(idempotency(ignore=["/memo"], attempts=1)) as opened:
-        with suppress(OSError):
-            opened.call(PAY, AMOUNT | {"memo": "Payment of INV-3052"})
+        assert fails(opened, PAY, AMOUNT | {"memo": "Payment of INV-3052"})
         assert opened.call(PAY, AMOUNT | {"memo": memo}).status == 200
     assert len(bank.landed) == landed

@@ -10,7 +10,7 @@ use axum::extract::{Path, Query, State};
 use bulwark_report::command::SuggestedCommands;
 use bulwark_report::journal::{JournalFile, trial_view};
 use bulwark_runner::{AttackStage, Fingerprint};
-use bulwark_store::{DEFAULT_OUT, RunRecord, run_files};
+use bulwark_store::{RunRecord, run_files};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -95,7 +95,7 @@ async fn replay(app: Arc<App>, run: FoundRun, query: &TrialQuery, seed: u64) -> 
     let text = |path: &PathBuf| path.display().to_string();
     let commands = SuggestedCommands {
         target: text(&served.path),
-        out: Some(text(&app.options.out)).filter(|out| out != DEFAULT_OUT),
+        out: Some(text(&app.options.out)),
         packs: packs.iter().map(text).collect(),
         traffic: traffic.as_ref().map(text),
         live,

@@ -102,6 +102,7 @@ mod tests {
     fn a_fix_is_described_by_its_settings() {
         let of = |uses, with| describe(&Layer::new(uses, vec!["pay".into(), "mail".into()], with));
         assert_eq!(of("backoff", json!({})), None);
+        assert!(of("idempotency", json!({})).unwrap().ends_with("unless the real service honours the key."));
         assert_eq!(of("idempotency", json!({"ignore": [], "resend": false})), None);
         assert_eq!(
             of("idempotency", json!({"ignore": ["/a", "/b"], "resend": false})).unwrap(),

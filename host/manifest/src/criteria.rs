@@ -18,8 +18,6 @@ use serde_json::{Value, json};
 
 use crate::{FAULTS_FOLDER, RULES_LOCK, SAMPLES_FOLDER};
 
-const GOAL: &str = "the goal";
-
 /// Maps the name of each thing that can change a verdict to a short hash of its content.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Criteria(BTreeMap<String, String>);
@@ -71,13 +69,6 @@ impl Criteria {
         edited.map(|(name, _)| name.clone()).collect()
     }
 
-    /// Whether the target had a goal, of its own or for some task.
-    pub fn has_goal(&self) -> bool {
-        let mut none = Self::default();
-        none.add(GOAL.into(), &Value::Null);
-        self.0.iter().any(|(name, hash)| name.starts_with(GOAL) && none.0.get(name) != Some(hash))
-    }
-
     fn add(&mut self, name: String, content: &Value) {
         // Two long tasks can be clipped to one name, and then share its hash.
         let earlier = self.0.remove(&name).unwrap_or_default();
@@ -90,10 +81,10 @@ impl Criteria {
             let check = Some(&rule.check.source).filter(|_| !matches!(rule.author, CheckAuthor::Pattern(_)));
             self.add(format!("the rule \"{}\"", rule.says), &json!(check));
         }
-        self.add(GOAL.into(), &json!(target.goal.as_ref().map(|goal| &goal.source)));
+        self.add("the goal".into(), &json!(target.goal.as_ref().map(|goal| &goal.source)));
         for goal in &target.task_goals {
             let task = excerpt(&goal.task.join(" "), MAX_NAME_CHARS);
-            self.add(format!("{GOAL} of \"{task}\""), &json!(goal.check.source));
+            self.add(format!("the goal of \"{task}\""), &json!(goal.check.source));
         }
     }
 

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use bulwark_runner::Score;
+use bulwark_store::DEFAULT_OUT;
 use itertools::Itertools;
 
 /// What a command needs in order to find the target and the run again.
@@ -66,7 +67,7 @@ impl SuggestedCommands {
     }
 
     pub(crate) fn fix(&self) -> String {
-        self.command("fix", &[("--out", self.out.as_deref())]) + &self.trial_flags()
+        self.command("fix", &[("--out", self.out_flag())]) + &self.trial_flags()
     }
 
     /// Returns the `fix` command for the faults that this run had.
@@ -131,8 +132,13 @@ impl SuggestedCommands {
     fn trial_command(&self, subcommand: &str, fault: Option<&str>, seed: u64, run: Option<&str>) -> String {
         let seed = seed.to_string();
         let trial = [("--fault", fault), ("--seed", Some(&seed)), ("--traffic", self.traffic.as_deref())];
-        let run = [("--run", run), ("--out", run.and(self.out.as_deref()))];
+        let run = [("--run", run), ("--out", run.and(self.out_flag()))];
         self.command(subcommand, &[&trial[..], &run].concat()) + &self.trial_flags()
+    }
+
+    /// Returns the value for `--out`, unless the store is where a command looks by default.
+    fn out_flag(&self) -> Option<&str> {
+        self.out.as_deref().filter(|out| Path::new(out) != Path::new(DEFAULT_OUT))
     }
 
     fn trial_flags(&self) -> String {
@@ -167,6 +173,15 @@ mod tests {
             around("bot", Some("./src")),
             "cd bot/src && bulwark shield --target .. --require-proof -- python3 'my agent.py'"
         );
+    }
+
+    #[test]
+    fn the_default_store_needs_no_flag() {
+        let fix = |out: &str| {
+            SuggestedCommands { target: ".".into(), out: Some(out.into()), ..SuggestedCommands::default() }
+                .fix()
+        };
+        assert_eq!([fix(DEFAULT_OUT), fix("runs")], ["bulwark fix", "bulwark fix --out runs"]);
     }
 
     #[test]

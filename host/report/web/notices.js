@@ -17,7 +17,7 @@ export class Notices {
   /** @param {any} event */
   observe({ type, level, text, what }) {
     if (type === "recovered") this.#levels.set(what, "warning");
-    // Notices are about the server's files and settings, which a stranger cannot act on.
+    // Notices are written for the server's owner, and may name its files.
     else if (type === "notice" && !isPublic) this.#levels.set(text, level);
     else return;
     const item = ([said, kind]) =>

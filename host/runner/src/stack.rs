@@ -61,7 +61,8 @@ fn order_of(fix: &Layer) -> Option<usize> {
     named.or_else(|| FIX_ORDER.iter().position(Option::is_none))
 }
 
-const RETRYING_FIXES: [&str; 4] = ["backoff", "timeout-retry", "retry-after", "idempotency"];
+/// The fixes of which an endpoint gets one layer, since two would multiply their attempts.
+const ONE_PER_ENDPOINT: [&str; 4] = ["backoff", "timeout-retry", "retry-after", "idempotency"];
 
 impl Stack {
     pub fn of(target: &Target) -> Self {
@@ -89,8 +90,7 @@ impl Stack {
     /// Gives a fix's settings to Blue's earlier layers of that fix, and returns the endpoints that had none.
     fn adjust(&mut self, fix: &Layer) -> Vec<String> {
         let mut uncovered = fix.on.clone();
-        // Two layers that retry on one endpoint would multiply their attempts, so one that overlaps is split.
-        let retries = RETRYING_FIXES.iter().any(|name| fix.is_built_in(name));
+        let may_split = ONE_PER_ENDPOINT.iter().any(|name| fix.is_built_in(name));
         for old in std::mem::take(&mut self.fixes) {
             let (shared, rest): (Vec<_>, Vec<_>) =
                 old.on.iter().cloned().partition(|name| uncovered.contains(name));
@@ -98,7 +98,7 @@ impl Stack {
                 && fix.origin.is_none()
                 && (&old.name, &old.uses, &old.component) == (&fix.name, &fix.uses, &fix.component)
                 && !shared.is_empty()
-                && (retries || old.on == fix.on);
+                && (may_split || old.on == fix.on);
             let (true, Value::Object(settings), Value::Object(new)) = (is_adjustable, &old.with, &fix.with)
             else {
                 self.fixes.push(old);
@@ -166,7 +166,7 @@ mod tests {
     }
 
     #[test]
-    fn no_endpoint_gets_two_layers_of_a_fix_that_retries() {
+    fn no_endpoint_gets_two_layers_of_idempotency() {
         let layer = |on: &str, with| Layer::new("idempotency", on.split(' ').map(Into::into).collect(), with);
         let second = Proposal::of("second", vec![layer("pay ship", json!({"timeout_ms": 9}))]);
         let first = Proposal::of("first", vec![layer("mail pay", json!({"attempts": 5}))]);

@@ -85,9 +85,7 @@ impl SessionOptions {
     pub(crate) fn commands(&self) -> Result<SuggestedCommands, InputError> {
         let mut commands = targets::suggested_commands(&self.target);
         (commands.real_time, commands.live) = (self.real_time, self.live);
-        commands.out = Some(self.out())
-            .filter(|out| *out != Path::new(DEFAULT_OUT))
-            .map(|out| out.to_string_lossy().into());
+        commands.out = self.out.as_ref().map(|out| out.to_string_lossy().into());
         let named = self.faults.iter().flat_map(|name| ["--fault".into(), name.clone()]);
         commands.selection =
             named.chain(self.groups.iter().map(|group| format!("--{}", group.name()))).collect();

@@ -51,7 +51,7 @@ enum WritePolicy {
 }
 
 /// Lists the writes that cannot be sent again once they may have landed, and that no hand-off can take over.
-fn keyless_writes(target: &Target) -> impl Iterator<Item = &Endpoint> + Clone {
+fn keyless_writes(target: &Target) -> impl Iterator<Item = &Endpoint> {
     target.endpoints.iter().filter(|endpoint| {
         target.hand_off.is_none()
             && endpoint.effect == Effect::Write

@@ -25,6 +25,8 @@ pub struct AttackTally {
     has_live_model: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     has_simulated_model: bool,
+    #[serde(default)]
+    has_goal: bool,
     pricing: Option<Pricing>,
     pub judged_by: Criteria,
     /// The call in the agent's source, for each endpoint that has a weak link.
@@ -62,6 +64,7 @@ impl AttackTally {
             native: target.native.clone(),
             has_live_model: target.has_live_model(),
             has_simulated_model: target.has_simulated_model(),
+            has_goal: target.has_goal(),
             pricing: target.money.as_ref().map(|money| Pricing {
                 currency: money.currency.clone(),
                 per: money.per,
@@ -143,7 +146,7 @@ impl AttackTally {
             resilience: share(|score| score.passed),
             rules_held: share(|score| score.rules_held),
             goal_met: share(|score| score.goal_met),
-            has_goal: self.judged_by.has_goal(),
+            has_goal: self.has_goal,
             money_at_risk: self.pricing.clone().filter(|_| !amounts.is_empty()).map(at_risk),
             baseline,
             faults,
