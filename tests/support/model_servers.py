@@ -10,7 +10,7 @@ import socket
 import subprocess
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
@@ -26,16 +26,17 @@ def provider(name, url, **more):
 
 
 @contextlib.contextmanager
-def scripted(*answers):
+def scripted(*answers, with_instructions=False):
     """Yields its variables, and the prompts so far. An answer may be a function of its prompt; the last repeats."""
     prompts = []
 
     class Model(BaseHTTPRequestHandler):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["content-length"])))
-            prompts.append(request["messages"][-1]["content"])
+            prompt = (str(request["system"]) if with_instructions else "") + request["messages"][-1]["content"]
+            prompts.append(prompt)
             answer = answers[min(len(prompts), len(answers)) - 1]
-            text = f"Try this.\n```json\n{json.dumps(answer(prompts[-1]) if callable(answer) else answer)}\n```"
+            text = f"Try this.\n```json\n{json.dumps(answer(prompt) if callable(answer) else answer)}\n```"
             usage = {"input_tokens": 1000, "output_tokens": 100}
             body = json.dumps({"content": [{"type": "text", "text": text}], "usage": usage}).encode()
             self.send_response(200)
@@ -46,7 +47,7 @@ def scripted(*answers):
         def log_message(self, *_):
             pass
 
-    with HTTPServer(("127.0.0.1", 0), Model) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield provider("anthropic", f"http://127.0.0.1:{server.server_port}"), prompts

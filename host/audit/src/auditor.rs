@@ -10,15 +10,14 @@ use bulwark_runner::{Profile, Runner};
 use crate::checkpoint::{AuditProgress, PassResult};
 use crate::context::AuditContext;
 use crate::pass::AuditPass;
+use crate::subject::PassChoice;
 
 pub struct AuditOptions<'a> {
     pub seed: u64,
     /// The trials for each fault and each claim. The searches' budgets are multiples of it.
     pub trials: u64,
     pub max_faults: usize,
-    pub passes: &'a [AuditPass],
-    /// Whether to run passes again even if they are already done.
-    pub fresh: bool,
+    pub choice: PassChoice<'a>,
     pub context: &'a AuditContext,
     /// The packs that `--pack` named, saved so that later commands can load the same target.
     pub packs: Vec<PathBuf>,
@@ -27,17 +26,10 @@ pub struct AuditOptions<'a> {
     pub start_timer: &'a dyn Fn() -> TimeUsed,
 }
 
-impl AuditOptions<'_> {
-    pub(crate) fn lacks_a_model_for(&self, pass: AuditPass) -> bool {
-        (pass == AuditPass::Analysts && self.analyst.is_none())
-            || (pass == AuditPass::Review && self.reviewer.is_none())
-    }
-}
-
 pub struct Auditor<'a> {
     pub runner: &'a Runner,
     pub options: &'a AuditOptions<'a>,
-    pub progress: AuditProgress,
+    pub progress: &'a AuditProgress,
 }
 
 impl Auditor<'_> {

@@ -8,7 +8,9 @@ use bulwark_common::SCHEMA;
 use bulwark_common::seed::Digest;
 use bulwark_runner::Fingerprint;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
+use crate::evidence::{PropertyResult, UnconfirmedResult};
 use crate::finding::{AuditFinding, AuditLead, Claim, DiscardedClaim, Review};
 use crate::pass::{AuditPass, PassStatus};
 
@@ -28,6 +30,23 @@ pub struct PassResult {
     /// What the pass should have tested but could not.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub doubts: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unconfirmed: Vec<UnconfirmedResult>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub properties: Vec<PropertyResult>,
+    /// Whether the pass would have done more with a model, so that a run which has one repeats it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacked_model: bool,
+    /// Data in the subject's own form. The report shows that of pass 1.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub details: Value,
+}
+
+impl PassResult {
+    /// Returns the result of a pass that could do nothing, and why.
+    pub fn ended(status: PassStatus, why: impl Into<String>) -> Self {
+        Self { status, notes: vec![why.into()], ..Self::default() }
+    }
 }
 
 /// Identifies the version of the target that was audited.
@@ -78,8 +97,8 @@ pub struct AuditProgress {
     options_digest: Option<Digest>,
     pub audited_target: Option<AuditedTarget>,
     passes: BTreeMap<AuditPass, (Digest, PassResult)>,
-    /// The leads that pass 3 last saved. They are loaded even if the target has changed since.
-    pub(super) confirmed_before: Vec<AuditLead>,
+    /// What each pass last saved, even if the target has changed since.
+    last_saved: BTreeMap<AuditPass, PassResult>,
 }
 
 impl AuditProgress {
@@ -101,9 +120,7 @@ impl AuditProgress {
                 lost(pass, "damaged");
                 continue;
             };
-            if pass == AuditPass::Gate {
-                progress.confirmed_before.clone_from(&kept.work.leads);
-            }
+            progress.last_saved.insert(pass, kept.work.clone());
             if *progress.options_digest.get_or_insert(kept.basis) != kept.basis {
                 continue;
             }
@@ -116,6 +133,11 @@ impl AuditProgress {
             progress.passes.insert(pass, (kept.inputs, kept.work));
         }
         progress
+    }
+
+    /// Returns what a pass saved in an earlier run, on any version of the target. Known failures are retried from it.
+    pub fn last_saved(&self, pass: AuditPass) -> Option<&PassResult> {
+        self.last_saved.get(&pass)
     }
 
     pub fn forget(&mut self, should_forget: impl Fn(AuditPass) -> bool) {

@@ -138,7 +138,9 @@ impl LeadConfirmer<'_> {
     /// Retries the faults that earlier audits confirmed, so an edit or a missing API key cannot lose them.
     fn try_earlier_leads(&mut self) -> Result<()> {
         let (audit, lead) = (self.audit, AuditLead::default());
-        for claimed_fault in audit.progress.confirmed_before.iter().flat_map(|lead| &lead.faults) {
+        let confirmed_before =
+            audit.progress.last_saved(AuditPass::Gate).into_iter().flat_map(|work| &work.leads);
+        for claimed_fault in confirmed_before.flat_map(|lead| &lead.faults) {
             if self.remember(claimed_fault)
                 && let Ok(fault) = self.resolve_fault(&lead, claimed_fault)
             {

@@ -11,10 +11,13 @@ use bulwark_runner::{CallLocator, Runner, WeakLink, WeakLinkKind, under_fault};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::evidence::TestEvidence;
 use crate::pass::AuditPass;
 
 /// The most that is kept of a reason that a model gives.
 pub const REASON_CHARS: usize = 500;
+
+const ID_DIGITS: usize = 8;
 
 /// A failure that needs this many injections in one trial is rare in production, so its severity is lower.
 const RARE_INJECTIONS: usize = 3;
@@ -90,7 +93,7 @@ pub struct Review {
     pub reason: String,
 }
 
-/// A confirmed failure: a trial that failed, and failed again on replay.
+/// A confirmed failure: a trial that failed and failed again on replay, or a test that shows it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct AuditFinding {
     pub id: String,
@@ -103,7 +106,8 @@ pub struct AuditFinding {
     /// The name of each fault that was injected, if the swarm or the exhaustive search found it.
     pub injections: Vec<String>,
     pub seed: u64,
-    pub outcome: Outcome,
+    /// How the trial ended. `None` if a test shows the finding.
+    pub outcome: Option<Outcome>,
     pub weak_links: Vec<String>,
     /// Where the weak link is in the agent's source, as `file:line`.
     pub location: Option<String>,
@@ -115,9 +119,41 @@ pub struct AuditFinding {
     pub review: Option<Review>,
     /// The text of a pack that defines the fault, if the target does not define it.
     pub pack_text: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub test: Option<TestEvidence>,
 }
 
 impl AuditFinding {
+    /// Creates a finding that a test shows. `key` is the same for the same bug in every audit, and gives the id.
+    pub fn from_test(
+        key: &str,
+        title: String,
+        rule: String,
+        found_by: AuditPass,
+        test: TestEvidence,
+    ) -> Self {
+        Self {
+            id: Digest::of(key).prefix(ID_DIGITS),
+            severity: AuditSeverity::Medium,
+            title,
+            rules: vec![rule],
+            fault: None,
+            about: None,
+            injections: Vec::new(),
+            seed: 0,
+            outcome: None,
+            weak_links: Vec::new(),
+            location: None,
+            found_by,
+            variant_of: None,
+            opinions: Vec::new(),
+            disputed: false,
+            review: None,
+            pack_text: None,
+            test: Some(test),
+        }
+    }
+
     pub(super) fn new(
         runner: &Runner,
         locator: &CallLocator,
@@ -140,13 +176,13 @@ impl AuditFinding {
         };
         let new_fault = fault.filter(|fault| target.fault(&fault.name).is_err());
         Self {
-            id: Digest::of(json!([name, failure.rules]).to_string()).prefix(8),
+            id: Digest::of(json!([name, failure.rules]).to_string()).prefix(ID_DIGITS),
             severity: if is_high_severity { AuditSeverity::High } else { AuditSeverity::Medium },
             title: format!("{}, the agent breaks \"{}\"", under_fault(name.as_deref()), failure.rules[0]),
             about: fault.and_then(|fault| fault.about.clone()),
             injections: Vec::new(),
             seed: trial.seed,
-            outcome: trial.outcome,
+            outcome: Some(trial.outcome),
             location: failure.weak_links.iter().find_map(|link| locator.find(link.endpoint.as_deref())),
             weak_links: failure.weak_links.iter().map(describe).collect(),
             pack_text: new_fault.map(|fault| pack_text::render(target, &[fault])),
@@ -157,6 +193,7 @@ impl AuditFinding {
             opinions: Vec::new(),
             disputed: false,
             review: None,
+            test: None,
         }
     }
 
@@ -178,6 +215,8 @@ impl AuditFinding {
             _ => finding.fault.iter().cloned().collect(),
         };
         self.id == earlier.id
-            || (faults(self) == faults(earlier) && self.rules.iter().all(|rule| earlier.rules.contains(rule)))
+            || (self.test.is_none()
+                && faults(self) == faults(earlier)
+                && self.rules.iter().all(|rule| earlier.rules.contains(rule)))
     }
 }

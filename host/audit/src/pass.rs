@@ -13,6 +13,11 @@ pub enum AuditPass {
     Review,
 }
 
+/// What a subject calls its passes.
+pub type PassNames = [&'static str; 6];
+
+pub const AGENT_PASSES: PassNames = ["reconnaissance", "analysts", "gate", "swarm", "exhaustive", "review"];
+
 impl AuditPass {
     pub const ALL: [Self; 6] =
         [Self::Reconnaissance, Self::Analysts, Self::Gate, Self::Swarm, Self::Exhaustive, Self::Review];
@@ -21,8 +26,8 @@ impl AuditPass {
         self as u8
     }
 
-    pub fn name(self) -> &'static str {
-        ["reconnaissance", "analysts", "gate", "swarm", "exhaustive", "review"][self as usize - 1]
+    pub fn name(self, names: &PassNames) -> &'static str {
+        names[self as usize - 1]
     }
 
     /// Returns the passes whose results this pass reads.
@@ -45,9 +50,9 @@ impl AuditPass {
 pub enum PassStatus {
     #[default]
     Done,
-    /// The pass needs a model, and none is set up.
+    /// The pass needs a model and none is set up, or it has no test to run.
     Skipped,
-    /// Some or all of the model's answers were unusable.
+    /// Some or all of the model's answers were unusable, or a tool is missing.
     Incomplete,
     Pending,
 }

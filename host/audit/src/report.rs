@@ -6,11 +6,13 @@ use bulwark_common::SCHEMA;
 use bulwark_common::text::count;
 use bulwark_core::conclusion::Conclusion;
 use serde::Serialize;
+use serde_json::Value;
 
 use crate::checkpoint::AuditProgress;
 use crate::context::AuditContext;
+use crate::evidence::{PropertyResult, UnconfirmedResult};
 use crate::finding::{AuditFinding, AuditSeverity, DiscardedClaim};
-use crate::pass::{AuditPass, PassStatus};
+use crate::pass::{AuditPass, PassNames, PassStatus};
 
 /// What `audit --json` prints.
 #[derive(Serialize)]
@@ -27,6 +29,12 @@ pub struct AuditReport {
     pub discarded: Vec<DiscardedClaim>,
     /// The reasons of accepted risks that cover no finding.
     pub unused_risks: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub properties: Vec<PropertyResult>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unconfirmed: Vec<UnconfirmedResult>,
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub reconnaissance: Value,
     #[serde(skip)]
     doubts: Vec<String>,
     /// The failures from pass 1 that pass 3 has not examined yet.
@@ -63,14 +71,14 @@ pub(super) fn findings(progress: &AuditProgress) -> Vec<AuditFinding> {
     findings
 }
 
-fn doubts(progress: &AuditProgress, is_stale: bool) -> Vec<String> {
+fn doubts(progress: &AuditProgress, names: &PassNames, is_stale: bool) -> Vec<String> {
     let mut doubts = Vec::new();
     if is_stale {
         let stale = "This audit is stale: it is not of the target's files as they are today.";
         doubts.push(format!("{stale} Run `bulwark audit`."));
     }
     for pass in AuditPass::ALL {
-        let name = format!("Pass {} ({})", pass.number(), pass.name());
+        let name = format!("Pass {} ({})", pass.number(), pass.name(names));
         match progress.result(pass) {
             None => doubts.push(format!("{name} is pending.")),
             // A review only comments on findings, so one that is incomplete hides none.
@@ -79,6 +87,10 @@ fn doubts(progress: &AuditProgress, is_stale: bool) -> Vec<String> {
             }
             Some(work) => doubts.extend(work.doubts.iter().cloned()),
         }
+    }
+    let is_skipped = |pass| progress.result(pass).is_some_and(|work| work.status == PassStatus::Skipped);
+    if is_skipped(AuditPass::Swarm) && is_skipped(AuditPass::Exhaustive) {
+        doubts.push("Passes 4 and 5 had no test to run, so nothing is known to hold.".into());
     }
     doubts
 }
@@ -104,15 +116,25 @@ impl AuditReport {
         self.conclusion = Conclusion::of(failures, self.doubts.clone());
     }
 
-    pub fn status(&self, pass: AuditPass) -> PassStatus {
-        self.passes[usize::from(pass.number()) - 1].status
+    pub fn pass(&self, pass: AuditPass) -> &PassReport {
+        &self.passes[usize::from(pass.number()) - 1]
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.passes.iter().any(|pass| pass.status != PassStatus::Pending)
     }
 
     pub fn unfinished(&self) -> impl Iterator<Item = &PassReport> {
         self.passes.iter().filter(|pass| pass.status != PassStatus::Done)
     }
 
-    pub fn new(target: &str, progress: &AuditProgress, context: &AuditContext, stale: bool) -> Self {
+    pub fn new(
+        target: &str,
+        names: &PassNames,
+        progress: &AuditProgress,
+        context: &AuditContext,
+        stale: bool,
+    ) -> Self {
         let all = findings(progress);
         let unused = context.accepted.iter().filter(|risk| !all.iter().any(|finding| risk.covers(finding)));
         let unused_risks = unused.map(|risk| risk.reason.clone()).collect();
@@ -129,7 +151,7 @@ impl AuditReport {
             let work = progress.result(pass);
             let (status, notes) =
                 work.map_or((PassStatus::Pending, vec![]), |work| (work.status, work.notes.clone()));
-            PassReport { number: pass.number(), name: pass.name(), status, notes }
+            PassReport { number: pass.number(), name: pass.name(names), status, notes }
         });
 
         let mut report = Self {
@@ -137,13 +159,18 @@ impl AuditReport {
             target: target.into(),
             conclusion: Conclusion::of(Vec::new(), Vec::new()),
             stale,
-            doubts: doubts(progress, stale),
+            doubts: doubts(progress, names, stale),
             unexamined: unexamined(progress),
             passes: passes.into(),
             findings,
             accepted,
             discarded: progress.results().flat_map(|work| work.discarded.clone()).collect(),
             unused_risks,
+            properties: progress.results().flat_map(|work| work.properties.clone()).collect(),
+            unconfirmed: progress.results().flat_map(|work| work.unconfirmed.clone()).collect(),
+            reconnaissance: progress
+                .result(AuditPass::Reconnaissance)
+                .map_or(Value::Null, |work| work.details.clone()),
         };
         report.filter_by_severity(AuditSeverity::Low);
         report

@@ -1,15 +1,17 @@
-//! Runs the passes that are due, and saves the result of each.
+//! Audits an agent.
 
 use anyhow::Result;
 use bulwark_common::seed::Digest;
+use bulwark_llm::ModelClient;
 use bulwark_runner::Runner;
 use itertools::Itertools;
 use serde_json::json;
 
 use crate::auditor::{AuditOptions, Auditor};
 use crate::checkpoint::{AuditProgress, AuditedTarget, CheckpointStore, PassResult};
-use crate::pass::{AuditPass, PassStatus};
+use crate::pass::{AGENT_PASSES, AuditPass};
 use crate::report::AuditReport;
+use crate::subject::{AuditSubject, run_passes};
 
 /// Hashes everything that the passes' results depend on: the options, the faults and the target.
 fn options_digest(runner: &Runner, options: &AuditOptions) -> Digest {
@@ -19,24 +21,44 @@ fn options_digest(runner: &Runner, options: &AuditOptions) -> Digest {
     Digest::of(json!([settings, faults, runner.fingerprint()]).to_string())
 }
 
-impl Auditor<'_> {
-    fn run_pass(&self, pass: AuditPass) -> Result<PassResult> {
-        match (pass, self.options.analyst, self.options.reviewer) {
-            (AuditPass::Reconnaissance, ..) => self.run_reconnaissance(),
-            (AuditPass::Analysts, Some(client), _) => self.run_analysts(client),
-            (AuditPass::Gate, ..) => self.confirm_leads(),
-            (AuditPass::Swarm | AuditPass::Exhaustive, ..) => self.run_search(pass),
-            (AuditPass::Review, _, Some(client)) => Ok(self.review(client)),
-            (AuditPass::Analysts | AuditPass::Review, ..) => Ok(PassResult {
-                status: PassStatus::Skipped,
-                notes: vec!["It needs a model, and this run has none.".into()],
-                ..PassResult::default()
-            }),
+struct AuditedAgent<'a> {
+    runner: &'a Runner,
+    options: &'a AuditOptions<'a>,
+}
+
+impl AuditedAgent<'_> {
+    fn client(&self, pass: AuditPass) -> Option<&ModelClient> {
+        match pass {
+            AuditPass::Analysts => self.options.analyst,
+            AuditPass::Review => self.options.reviewer,
+            _ => None,
         }
     }
 }
 
-/// Runs the requested passes that are not done yet, and pass 1 if they need it.
+impl AuditSubject for AuditedAgent<'_> {
+    fn has_model(&self, pass: AuditPass) -> bool {
+        self.client(pass).is_some()
+    }
+
+    fn run_pass(&self, pass: AuditPass, progress: &AuditProgress) -> Result<PassResult> {
+        let auditor = Auditor { runner: self.runner, options: self.options, progress };
+        let client = || self.client(pass).expect("a pass that needs a model is skipped without one");
+        match pass {
+            AuditPass::Reconnaissance => auditor.run_reconnaissance(),
+            AuditPass::Analysts => auditor.run_analysts(client()),
+            AuditPass::Gate => auditor.confirm_leads(),
+            AuditPass::Swarm | AuditPass::Exhaustive => auditor.run_search(pass),
+            AuditPass::Review => Ok(auditor.review(client())),
+        }
+    }
+
+    fn warn(&self, text: &str) {
+        self.runner.emit_recovered(text);
+    }
+}
+
+/// Runs the chosen passes that are not done yet, and reports on all that are.
 pub fn run(
     runner: &Runner,
     options: &AuditOptions,
@@ -49,26 +71,6 @@ pub fn run(
         progress.forget(|_| true);
     }
     progress.audited_target = Some(AuditedTarget { fingerprint, packs: options.packs.clone() });
-    let mut audit = Auditor { runner, options, progress };
-    if options.fresh {
-        audit.progress.forget(|pass| options.passes.contains(&pass) && !options.lacks_a_model_for(pass));
-    }
-    let is_asked = |pass| options.passes.contains(&pass);
-    let needs_leads = is_asked(AuditPass::Analysts) || is_asked(AuditPass::Gate);
-    for pass in AuditPass::ALL {
-        let is_wanted = is_asked(pass) || (pass == AuditPass::Reconnaissance && needs_leads);
-        let is_done = |work: &PassResult| work.status == PassStatus::Done || options.lacks_a_model_for(pass);
-        if !is_wanted || audit.progress.result(pass).is_some_and(is_done) {
-            continue;
-        }
-        on_pass(pass);
-        let work = audit.run_pass(pass)?;
-        if let Err(error) = audit.progress.record(store, pass, work) {
-            runner.emit_recovered(&format!(
-                "the checkpoint of pass {} cannot be written, so the audit goes on without it: {error}",
-                pass.number()
-            ));
-        }
-    }
-    Ok(AuditReport::new(&runner.target.name, &audit.progress, options.context, false))
+    run_passes(&AuditedAgent { runner, options }, &mut progress, options.choice, store, on_pass)?;
+    Ok(AuditReport::new(&runner.target.name, &AGENT_PASSES, &progress, options.context, false))
 }

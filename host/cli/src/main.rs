@@ -63,6 +63,8 @@ enum Command {
     /// The passes are: 1 run every fault, 2 ask models for suspected bugs, 3 test each suspicion, 4 try
     /// random mixes of faults, 5 try every combination, and 6 have a model review the findings. Passes 2 and
     /// 6 are skipped if no model is set up. A stopped audit resumes where it was.
+    ///
+    /// If the target is a Foundry project, its contracts are audited with Forge, Slither and Halmos.
     Audit(audit::Audit),
     /// Rank models by how well your agent does with each
     ///

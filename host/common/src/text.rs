@@ -13,12 +13,17 @@ pub fn clip(text: &str, max_chars: usize) -> String {
     }
 }
 
-/// Puts text on one line and replaces control and direction characters, so that it cannot drive a terminal.
-pub fn one_line(text: &str) -> String {
+/// Replaces control and direction characters, so that the text cannot drive a terminal.
+pub fn printable(text: &str) -> String {
     let hidden = |character: char| {
         character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     };
-    text.split_whitespace().map(|word| word.replace(hidden, "\u{fffd}")).join(" ")
+    text.replace(hidden, "\u{fffd}")
+}
+
+/// Puts text on one printable line.
+pub fn one_line(text: &str) -> String {
+    text.split_whitespace().map(printable).join(" ")
 }
 
 /// Puts text on one harmless line of at most `max_chars`.

@@ -87,6 +87,11 @@ impl SuggestedCommands {
         format!("{} {flag}", self.command("check", &[]))
     }
 
+    /// Returns the command that runs the test of an audit's finding again.
+    pub fn rerun_finding(&self, id: &str) -> String {
+        self.command("audit", &[("--out", self.out_flag()), ("--replay", Some(id))])
+    }
+
     pub fn build(&self) -> String {
         Self { packs: Vec::new(), ..self.clone() }.command("build", &[])
     }

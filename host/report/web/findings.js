@@ -1,12 +1,14 @@
 // What each command concluded: `fix`, `chaos`, `explore`, `audit`, `gate` and `check`.
 
 import { runLink } from "./api.js";
-import { badge, banner, bullets, command, definitions, el, icon, prose, section, table } from "./dom.js";
+import { badge, banner, bullets, command, definitions, disclosure, el, icon, prose, section, table } from "./dom.js";
 import { OLD_CLAIM, count, exactPercent, faultName, percent, titled, toneOf, weakLink, whole } from "./format.js";
 import { cardOf, failedIn, figure, figures, gaveUpIn, rulesAndGoalFigures, unexplainedIn } from "./scorecard.js";
 
 const FINDINGS_SHOWN = 200;
 const SEVERITY_TONES = { high: "bad", medium: "warn", low: "plain" };
+const PASS_IDS = ["reconnaissance", "analysts", "gate", "swarm", "exhaustive", "review"];
+const PROPERTY_TONES = { held: "good", verified: "good", violated: "bad" };
 const PASS_TONES = { done: "good", incomplete: "warn" };
 const BASELINE_TONES = { better: "good", dropped: "bad", gone: "bad", "never-fired": "bad" };
 const GATE_TONES = { better: "good", warns: "warn", blocks: "bad" };
@@ -225,7 +227,7 @@ function exploreConclusion(run) {
 
 /** @param {any} run @returns {Conclusion} */
 function auditConclusion(run) {
-  const { passes, findings, accepted, discarded, unused_risks, stale } = run.result;
+  const { passes, findings, accepted, discarded, unused_risks, stale, properties = [], unconfirmed = [] } = run.result;
   const card = (finding) =>
     el(
       ".card.finding",
@@ -233,14 +235,16 @@ function auditConclusion(run) {
         ".finding-head",
         badge(SEVERITY_TONES[finding.severity], titled(finding.severity)),
         el("h3", prose(finding.title)),
-        trialLink(run, finding, "a.button.small"),
+        !finding.test && trialLink(run, finding, "a.button.small"),
       ),
       definitions([
         ["Broke", finding.rules],
-        ["Fault", finding.about ?? finding.fault],
+        [finding.test ? "Attack" : "Fault", finding.about ?? finding.fault],
+        ["Calls", finding.test?.steps.map((step) => el("code", step))],
+        ["Result", finding.test?.result],
         ["Weak link", finding.weak_links.map(prose)],
         ["In the source", finding.location && el("code", finding.location)],
-        ["Found by", `${titled(finding.found_by)}, as ${finding.id}`],
+        ["Found by", `${titled(passes[PASS_IDS.indexOf(finding.found_by)].name)}, as ${finding.id}`],
         [
           finding.disputed ? "Disputed" : "Analysts",
           finding.opinions.map(
@@ -250,6 +254,7 @@ function auditConclusion(run) {
         ["Review", finding.review && `${finding.review.upheld ? "Upheld" : "Challenged"}: ${finding.review.reason}`],
         ["Accepted", finding.accepted_because],
       ]),
+      Object.entries(finding.test?.files ?? {}).map(([name, text]) => disclosure(".fold", name, () => el("pre", text))),
       command(finding.replay),
     );
   const ofSeverity = (severity) =>
@@ -259,21 +264,30 @@ function auditConclusion(run) {
     badge(stale ? "plain" : (PASS_TONES[status] ?? "plain"), titled(status)),
     notes.map((note) => el("p", prose(note))),
   ];
+  const property = (result) => [
+    [el("code", result.test), result.property && el("p.muted", `A model's test of: ${result.property}`)],
+    badge(stale ? "plain" : (PROPERTY_TONES[result.status] ?? "warn"), titled(result.status)),
+    prose(result.detail),
+  ];
+  const warning = ({ impact, check, location, description }) => [impact, [el("code", check), el("p", location)], description];
+  const tableOf = (title, header, rows) => rows.length > 0 && section(title, null, el(".card", table(header, rows)));
   return {
     verdict: verdictBanner(run, [
-      `${count(findings.length, "finding")} confirmed by a failing trial, and ${count(accepted.length, "accepted risk")}.`,
+      `${count(findings.length, "confirmed finding")}, and ${count(accepted.length, "accepted risk")}.`,
       ...(findings.length === 0 ? (run.result.conclusion?.reasons ?? []) : []),
     ]),
     summary: el(".card.figures", Object.keys(SEVERITY_TONES).map(ofSeverity)),
     details: [
       findingList("Findings", findings, card),
-      section("Passes", null, el(".card", table(["Pass", "Status", "Notes"], passes.map(pass)))),
+      tableOf("Passes", ["Pass", "Status", "Notes"], passes.map(pass)),
+      tableOf("Properties", ["Test", "Status", "Detail"], properties.map(property)),
       findingList("Accepted risks", accepted, card),
       remarks("Accepted risks that fit no finding", unused_risks),
       remarks(
-        "Discarded, for want of a failing trial",
+        "Discarded, since nothing confirmed them",
         discarded.map(({ claim, reason }) => `${claim}: ${reason}.`),
       ),
+      tableOf("Unconfirmed results of static analysis", ["Impact", "Check", "Description"], unconfirmed.map(warning)),
     ],
   };
 }

@@ -11,6 +11,7 @@ mod messages;
 mod mounts;
 #[cfg(target_os = "linux")]
 mod namespaces;
+mod output;
 mod private;
 #[cfg(unix)]
 mod process;
@@ -22,6 +23,7 @@ mod supervisor;
 
 pub use check::best_isolation;
 pub use mounts::{MOUNTED_COMMAND, Mounts, run_mounted};
+pub use output::run_to_end;
 pub use private::PrivateFolders;
 #[cfg(unix)]
 pub use process::{Process, Template};

@@ -1,12 +1,12 @@
-//! Runs an audit, or reads back the one that is stored.
+//! Runs an agent's audit, or reads back the one that is stored.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use bulwark_audit::{
-    AuditContext, AuditFinding, AuditOptions, AuditPass, AuditProgress, AuditReport, CheckpointStore,
-    PassStatus,
+    AGENT_PASSES, AuditContext, AuditFinding, AuditOptions, AuditPass, AuditProgress, AuditReport,
+    CheckpointStore, PassStatus,
 };
 use bulwark_common::InputError;
 use bulwark_common::files::Files;
@@ -17,7 +17,7 @@ use bulwark_core::target::AUDIT_CONTEXT_FILE;
 use bulwark_report::command::SuggestedCommands;
 use bulwark_report::{page, sarif, terminal};
 use bulwark_runner::{Fingerprint, packs};
-use bulwark_store::{AUDITS, Headline, RunId, TargetFolder, run_files};
+use bulwark_store::{AUDITS, Headline, RunId, Store, TargetFolder, run_files};
 
 use crate::examples::{self, Example};
 use crate::options::SessionOptions;
@@ -92,16 +92,33 @@ fn is_current(progress: &AuditProgress, files: &Files) -> Result<bool> {
     Ok(target.is_ok_and(|target| Fingerprint::of(&target).matches(audited.fingerprint)))
 }
 
+pub(crate) fn no_audit(options: &SessionOptions, name: &str) -> InputError {
+    InputError::new(format!("{} holds no audit of `{name}`", options.out().display()))
+        .hint("run `bulwark audit`")
+}
+
+pub(crate) fn store_with_audit(options: &SessionOptions, name: &str) -> Result<Store, InputError> {
+    stores::open(options.out())?.ok_or_else(|| no_audit(options, name))
+}
+
+/// Returns the report in each of its formats, as a run's folder holds it.
+pub(crate) fn report_files(report: &AuditReport, files: &Files) -> Result<run_files::Files> {
+    Ok(run_files::Files::from([
+        ("audit.json".into(), run_files::json(report)?),
+        ("audit.sarif".into(), to_sarif(report, files)?),
+        ("report.md".into(), page::audit(report).markdown()),
+    ]))
+}
+
 /// Reports on the passes that are stored, and runs none.
 pub fn stored(options: &SessionOptions, files: &Files, context: &AuditContext) -> Result<AuditReport> {
-    let (out, name) = (options.out(), targets::name_of(&options.target)?);
-    let none =
-        InputError::new(format!("{} holds no audit of `{name}`", out.display())).hint("run `bulwark audit`");
-    let Some(store) = stores::open(out)? else { bail!(none) };
+    let name = targets::name_of(&options.target)?;
+    let store = store_with_audit(options, &name)?;
     let folder = store.target_folder(AUDITS, &name);
     let progress = AuditProgress::load(&folder, None, &terminal::warn);
-    let mut report = AuditReport::new(&name, &progress, context, !is_current(&progress, files)?);
-    ensure!(report.passes.iter().any(|pass| pass.status != PassStatus::Pending), none);
+    let mut report =
+        AuditReport::new(&name, &AGENT_PASSES, &progress, context, !is_current(&progress, files)?);
+    ensure!(report.has_begun(), no_audit(options, &name));
     write_findings(&mut report, &folder, &options.commands()?);
     Ok(report)
 }
@@ -116,14 +133,11 @@ pub fn run(
     let (store, target, terminal) =
         (session.create_store()?, &session.runner.target, &session.progress.terminal);
     let folder = store.target_folder(AUDITS, &target.name);
-    let announce = |pass: AuditPass| terminal.status(&format!("pass {}: {}", pass.number(), pass.name()));
+    let announce =
+        |pass: AuditPass| terminal.status(&format!("pass {}: {}", pass.number(), pass.name(&AGENT_PASSES)));
     let mut report = bulwark_audit::run(&session.runner, options, &folder, &announce)?;
     write_findings(&mut report, &folder, &session.commands);
-    let mut files = run_files::Files::from([
-        ("audit.json".into(), run_files::json(&report)?),
-        ("audit.sarif".into(), to_sarif(&report, &target.files)?),
-        ("report.md".into(), page::audit(&report).markdown()),
-    ]);
+    let mut files = report_files(&report, &target.files)?;
     for listed in report.findings.iter().chain(&report.accepted) {
         if let (Some(fault), Some(pack)) = (&listed.finding.fault, &listed.finding.pack_text) {
             files.insert(run_files::finding_path(fault), pack.clone());
@@ -131,8 +145,8 @@ pub fn run(
     }
     keep_examples(session, &report, &folder);
     terminal.finish();
-    let was_asked = options.analyst.is_some() && options.passes.contains(&AuditPass::Analysts);
-    let is_incomplete = was_asked && report.status(AuditPass::Analysts) == PassStatus::Incomplete;
+    let was_asked = options.analyst.is_some() && options.choice.passes.contains(&AuditPass::Analysts);
+    let is_incomplete = was_asked && report.pass(AuditPass::Analysts).status == PassStatus::Incomplete;
     let (findings, step) = (report.findings.len(), page::next_step::after_audit(&report));
     let conclusion = show(report)?;
     if is_incomplete && !conclusion.failed() {

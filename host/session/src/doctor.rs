@@ -6,6 +6,7 @@ use anyhow::Result;
 use bulwark_build::{BuildRequirement, ComponentBuilder, check_sources, stale_reason};
 use bulwark_common::files::Files;
 use bulwark_common::{InputError, SCHEMA, env};
+use bulwark_contracts::{Project, Tool, is_project};
 use bulwark_core::Target;
 use bulwark_core::build_spec::{BuildMethod, Language};
 use bulwark_core::target::{AgentProgram, Network};
@@ -25,7 +26,9 @@ struct Doctor {
 
 pub fn run(path: &Path) -> Result<DoctorReport> {
     let mut doctor = Doctor { builder: components::builder()?, checks: Vec::new() };
-    if let Some(files) = targets::find_optional(path)? {
+    if is_project(path) {
+        doctor.check_contracts(path)?;
+    } else if let Some(files) = targets::find_optional(path)? {
         doctor.check_builds(path, &files)?;
     }
     doctor.add(cache(&doctor.builder), false);
@@ -49,6 +52,22 @@ impl Doctor {
     fn add_error(&mut self, error: InputError) {
         let hint = error.hint.as_deref().unwrap_or("correct that file");
         self.add(BuildRequirement::unmet(TARGET, error.to_string(), hint), true);
+    }
+
+    fn check_contracts(&mut self, path: &Path) -> Result<()> {
+        match Project::open(path) {
+            Ok(project) => self
+                .add(BuildRequirement::met(TARGET, format!("{} is a Foundry project", project.name)), true),
+            Err(error) => self.add_error(error.downcast()?),
+        }
+        for tool in Tool::ALL {
+            let check = match tool.find() {
+                Some(found) => BuildRequirement::met(tool.program(), found.display().to_string()),
+                None => BuildRequirement::unmet(tool.program(), "it is not on PATH", tool.install_command()),
+            };
+            self.add(check, true);
+        }
+        Ok(())
     }
 
     fn check_toolchain(&mut self, language: Language, needed: bool) {

@@ -8,6 +8,7 @@ pub mod audit;
 mod builder;
 pub mod check;
 pub mod components;
+pub mod contract_audit;
 pub mod dashboard;
 pub mod delivery;
 pub mod disk;

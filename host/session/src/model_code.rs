@@ -17,7 +17,7 @@ use bulwark_native::ModelCodePolicy;
 use bulwark_redact::{is_secret_name, without_secrets};
 use bulwark_report::terminal;
 use bulwark_runner::Edits;
-use bulwark_sandbox::{Isolation, PrivateFolders, Program, Sandbox, Settings, best_isolation};
+use bulwark_sandbox::{Isolation, PrivateFolders, Program, Settings, best_isolation, run_to_end};
 
 use crate::machine::{cache_dir, own_program};
 use crate::options::SessionOptions;
@@ -97,12 +97,9 @@ fn run_build(program: &Program, workspace: &Path, isolation: Isolation) -> Resul
     let private =
         PrivateFolders::hiding_all_but(&program.command[0], &[own, &cache_dir().unwrap_or_default()]);
     let (kept, workdir) = (vec![folder.clone()], folder.clone());
-    let (sandbox, _) =
-        Sandbox::open(own, &Settings { isolation, folder, workdir, kept, private, ..Settings::default() })?;
-    let (process, mut streams) = sandbox.spawn(program, |_| Vec::new())?;
-    drop(streams.stdin);
-    std::thread::spawn(move || std::io::copy(&mut streams.stdout, &mut std::io::sink()));
-    read_log(streams.stderr).map(|log| Ok((process.wait_blocking()?.success(), log))).transpose()
+    let settings = Settings { isolation, folder, workdir, kept, private, ..Settings::default() };
+    let output = run_to_end(own, &settings, program, BUILD_LIMIT)?;
+    Ok(output.map(|output| (output.status.success(), output.stderr)))
 }
 
 pub fn build(workspace: &Path, spec: &BuildSpec, edits: &Edits, policy: ModelCodePolicy) -> Result<()> {

@@ -41,7 +41,8 @@ impl CheckpointStore for TargetFolder<'_> {
     }
 
     fn put(&self, file: &str, text: &str) -> io::Result<()> {
-        self.store.dir.create_dir_all(&self.folder)?;
-        self.store.write(self.folder.join(file), text)
+        let path = self.folder.join(file);
+        self.store.dir.create_dir_all(path.parent().unwrap_or(&self.folder))?;
+        self.store.write(path, text)
     }
 }

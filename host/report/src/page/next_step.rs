@@ -165,5 +165,8 @@ pub fn after_search(search: &ExploreReport, commands: &SuggestedCommands) -> Opt
 }
 
 pub fn after_audit(report: &AuditReport) -> Option<Page> {
-    step("Start with the most severe finding. This trial shows it:", report.findings.first()?.replay.clone())
+    step(
+        "Start with the most severe finding. This command shows it:",
+        report.findings.first()?.replay.clone(),
+    )
 }

@@ -21,6 +21,12 @@ use crate::locate::CallLocator;
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Fingerprint(Option<Digest>);
 
+impl From<Digest> for Fingerprint {
+    fn from(digest: Digest) -> Self {
+        Self(Some(digest))
+    }
+}
+
 impl Fingerprint {
     pub fn of(target: &Target) -> Self {
         let mut hasher = Hasher::default();

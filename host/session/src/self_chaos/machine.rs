@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use bulwark_audit::{AuditContext, AuditOptions, AuditPass};
+use bulwark_audit::{AuditContext, AuditOptions, AuditPass, PassChoice};
 use bulwark_fix::FixResult;
 use bulwark_fix::blue::PlaybookFixer;
 use bulwark_publish::collector::Collector;
@@ -29,8 +29,7 @@ impl Harness {
             seed: self.session.options.seed,
             trials: TRIALS,
             max_faults: 1,
-            passes: &AuditPass::ALL,
-            fresh: false,
+            choice: PassChoice { passes: &AuditPass::ALL, fresh: false },
             context: &AuditContext::default(),
             analyst: None,
             reviewer: None,

@@ -1,0 +1,231 @@
+//! Pass 4: Forge's fuzzer runs invariant tests and fuzz tests, and each failure is shrunk and replayed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use bulwark_audit::PropertyStatus;
+use bulwark_common::text::count;
+use itertools::Itertools;
+use serde_json::Value;
+
+use crate::ast::{items, text};
+use crate::auditor::Audit;
+use crate::compiled::{Contract, function_name};
+use crate::forge::{Selection, TestResult, TestRun};
+use crate::property_tests::{Engine, Outcome, TestContract};
+use crate::replay::{Replay, address};
+use crate::workspace::Author;
+
+const DEFAULT_RUNS: u64 = 10_000;
+/// The main campaign's runs are as long as Forge is set to make them, up to this.
+const MAX_DEFAULT_DEPTH: u64 = 50;
+const DEFAULT_TIMEOUT_S: u32 = 900;
+/// How Forge reports an invariant that fails before the first call, or that has nothing to call.
+const FAILED_SETUP: &str = "failed to set up invariant";
+
+pub struct Fuzzer<'a> {
+    audit: &'a Audit<'a>,
+    /// The runs of each campaign, and the calls in each run.
+    campaigns: Vec<(u64, u64)>,
+    /// The time limit for each test.
+    timeout_s: u32,
+}
+
+fn is_invariant(signature: &str) -> bool {
+    ["invariant", "statefulFuzz"].iter().any(|start| signature.starts_with(start))
+        && signature.ends_with("()")
+}
+
+/// Returns the calls that broke a test, as Forge shrank them. `ends_in_revert` says that the last one is to fail it.
+fn replay_of(
+    known: &[Contract],
+    test: &TestContract,
+    signature: &str,
+    counterexample: &Value,
+    ends_in_revert: bool,
+) -> Replay {
+    let mut replay = Replay::default();
+    if let Some(call) = counterexample.get("Single") {
+        replay.add_step(&format!("{}({})", function_name(signature), text(call, "raw_args")));
+        replay.call_test(text(call, "calldata"));
+        return replay;
+    }
+    let calls = items(&counterexample["Sequence"][1]);
+    for (call, number) in calls.iter().zip(1..) {
+        let contract = text(call, "contract_name").rsplit(':').next().unwrap_or_default();
+        replay.add_step(&format!("{contract}.{}({})", text(call, "func_name"), text(call, "raw_args")));
+        for (cheat, now) in [("warp", "block.timestamp"), ("roll", "block.number")] {
+            replay
+                .statements
+                .extend(call[cheat].as_str().map(|more| format!("bulwarkVm.{cheat}({now} + {more});")));
+        }
+        let (sender, target, data) =
+            (address(text(call, "sender")), address(text(call, "addr")), text(call, "calldata"));
+        let may_revert = !ends_in_revert || number < calls.len();
+        let is_handler = test.author == Author::Model || known.iter().all(|real| real.name != contract);
+        let function = if is_handler { "bulwarkCallHandler" } else { "bulwarkCall" };
+        replay.statements.push(format!(
+            "{function}({sender}, {target}, hex\"{}\", {may_revert});",
+            data.trim_start_matches("0x")
+        ));
+    }
+    let checks =
+        [signature, "afterInvariant()"].into_iter().filter_map(|name| test.contract.selectors.get(name));
+    checks.for_each(|selector| replay.call_test(selector));
+    replay
+}
+
+/// The runs and calls of a test that has passed so far.
+#[derive(Clone, Copy, Default)]
+struct Effort {
+    runs: u64,
+    calls: u64,
+    reverts: u64,
+}
+
+impl Effort {
+    fn add(&mut self, result: &TestResult) {
+        let counts = result.kind.get("Invariant").unwrap_or(&result.kind["Fuzz"]);
+        let [runs, calls, reverts] =
+            ["runs", "calls", "reverts"].map(|name| counts[name].as_u64().unwrap_or(0));
+        *self = Self { runs: self.runs + runs, calls: self.calls + calls, reverts: self.reverts + reverts };
+    }
+
+    fn outcome(self, signature: &str) -> Outcome {
+        let Self { runs, calls, reverts } = self;
+        match is_invariant(signature) {
+            _ if runs == 0 => Outcome::Unverified("it made no run".into()),
+            true if calls <= reverts => Outcome::Unverified("every call of the fuzzer reverted".into()),
+            true => Outcome::Passed(format!(
+                "{}, with {}, of which {reverts} reverted",
+                count(runs, "run"),
+                count(calls, "call")
+            )),
+            false => Outcome::Passed(count(runs, "run")),
+        }
+    }
+}
+
+impl<'a> Fuzzer<'a> {
+    pub fn new(audit: &'a Audit<'a>) -> Self {
+        let (settings, own) = (&audit.project.settings.fuzzing, &audit.workspace.config.invariant);
+        let runs = audit.options.runs.or(settings.runs.map(|runs| runs.get().into())).unwrap_or(DEFAULT_RUNS);
+        let depth = settings.depth.map_or(own.depth.min(MAX_DEFAULT_DEPTH), |depth| depth.get().into());
+        // The first campaign is as long as a plain `forge test`. It finds most failures before a slow test can
+        // use up the time, and finds those that need longer runs than the main campaign makes.
+        let first = (own.runs.min(runs), if settings.depth.is_some() { depth } else { own.depth });
+        let campaigns = [first, (runs, depth)].into_iter().dedup().collect();
+        let timeout_s =
+            audit.options.timeout_s.or(settings.timeout_s.map(Into::into)).unwrap_or(DEFAULT_TIMEOUT_S);
+        Self { audit, campaigns, timeout_s }
+    }
+
+    fn run_campaign(
+        &self,
+        test: &TestContract,
+        signatures: &[&str],
+        (runs, depth): (u64, u64),
+    ) -> Result<TestRun> {
+        let Audit { workspace, options, .. } = self.audit;
+        (options.note)(&format!("fuzzing {}: {} of depth {depth}", test.contract.name, count(runs, "run")));
+        // Forge would otherwise start from the failure of an earlier test of the same name.
+        for kept in ["cache/fuzz", "cache/invariant"] {
+            let _ = std::fs::remove_dir_all(workspace.root.join(kept));
+        }
+        let variables = [
+            ("FOUNDRY_INVARIANT_RUNS", runs.to_string()),
+            ("FOUNDRY_INVARIANT_DEPTH", depth.to_string()),
+            ("FOUNDRY_FUZZ_RUNS", runs.to_string()),
+            ("FOUNDRY_FUZZ_SEED", format!("{:#x}", options.seed)),
+        ];
+        let tests = Selection {
+            file: &test.contract.file,
+            contract: &test.contract.name,
+            signatures,
+            author: test.author,
+        };
+        let limit = Duration::from_secs(u64::from(self.timeout_s) * signatures.len() as u64);
+        workspace.forge_test(&tests, &variables, limit)
+    }
+
+    fn confirm(&self, test: &TestContract, signature: &str, result: &TestResult) -> Result<Outcome> {
+        // A model's invariant that fails before any call is far more likely to be wrong than the contracts are.
+        let fails_at_once = result.reason().starts_with(FAILED_SETUP) && test.author == Author::Project;
+        let stopped = || Outcome::Unverified(format!("Forge stops with \"{}\"", result.reason()));
+        if !fails_at_once && (result.could_not_run() || result.counterexample.is_null()) {
+            return Ok(stopped());
+        }
+        let attempt = |ends_in_revert| -> Result<_> {
+            let replay = replay_of(
+                &self.audit.known.borrow(),
+                test,
+                signature,
+                &result.counterexample,
+                ends_in_revert,
+            );
+            Ok(self.audit.run_replay(test, replay)?.and_then(|ran| self.audit.judge_replay(test, ran)))
+        };
+        // A fix may well make a call revert, so a revert fails the replay only if it was the failure.
+        let evidence = match attempt(false)? {
+            Err(_) if fails_at_once => return Ok(stopped()),
+            Err(_) if is_invariant(signature) => attempt(true)?,
+            evidence => evidence,
+        };
+        let refuse = |why| {
+            Outcome::Unverified(format!(
+                "it failed with \"{}\", but its replay is no proof: {why}",
+                result.reason()
+            ))
+        };
+        Ok(evidence.map_or_else(refuse, Outcome::Violated))
+    }
+}
+
+impl Engine for Fuzzer<'_> {
+    const PASSED: PropertyStatus = PropertyStatus::Held;
+    const INSTRUCTIONS: &'static str = include_str!("../prompts/fuzzing.md");
+    const MODEL_PREFIX: &'static str = "invariant_p";
+    const OWN_TESTS: &'static str = "`invariant_` tests";
+
+    fn is_test(&self, signature: &str) -> bool {
+        is_invariant(signature) || (signature.starts_with("test") && !signature.ends_with("()"))
+    }
+
+    fn skipped(&self) -> &[String] {
+        &self.audit.project.settings.fuzzing.skip
+    }
+
+    fn run(&self, test: &TestContract, signatures: &[&str]) -> Result<Vec<Outcome>> {
+        let (mut ended, mut efforts) = (BTreeMap::new(), BTreeMap::<&str, Effort>::new());
+        for campaign in &self.campaigns {
+            let due =
+                signatures.iter().copied().filter(|signature| !ended.contains_key(signature)).collect_vec();
+            if due.is_empty() {
+                continue;
+            }
+            let run = self.run_campaign(test, &due, *campaign)?;
+            for signature in due {
+                let outcome = match &run {
+                    TestRun::TimedOut => {
+                        Outcome::Timeout(format!("its runs took more than {} s", self.timeout_s))
+                    }
+                    TestRun::Broken(why) => Outcome::Unverified(why.clone()),
+                    TestRun::Ended(results) => match results.get(signature) {
+                        None => Outcome::Unverified("Forge did not run it".into()),
+                        Some(result) if !result.passed() => self.confirm(test, signature, result)?,
+                        Some(result) => {
+                            efforts.entry(signature).or_default().add(result);
+                            continue;
+                        }
+                    },
+                };
+                ended.insert(signature, outcome);
+            }
+        }
+        Ok(signatures
+            .iter()
+            .map(|signature| ended.remove(signature).unwrap_or_else(|| efforts[signature].outcome(signature)))
+            .collect())
+    }
+}

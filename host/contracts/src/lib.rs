@@ -1,0 +1,39 @@
+//! Audits the contracts of a Foundry project with Forge, Slither and Halmos, in the audit's six passes.
+//!
+//! Every tool runs in a sandbox, on a copy of the project. Every finding has a Forge test that has run:
+//! an attack that works, or the replay of a counterexample.
+//!
+//! Solidity that a model wrote is checked twice. `model_source` reads its text and its syntax tree, and
+//! `cheats` reads the trace of what it did, which no spelling of a call can hide.
+
+mod analysts;
+mod ast;
+mod auditor;
+mod calldata;
+mod cheats;
+mod compiled;
+mod counterexample;
+mod forge;
+mod fuzzing;
+mod inventory;
+mod lead;
+mod limits;
+mod model_source;
+mod models;
+mod project;
+mod proofs;
+mod properties;
+mod property_tests;
+mod reconnaissance;
+mod replay;
+mod rerun;
+mod review;
+mod settings;
+mod symbolic;
+mod tools;
+mod workspace;
+
+pub use auditor::{ContractAuditor, ContractOptions, PASS_NAMES, ToolOptions};
+pub use project::{Project, is_project};
+pub use rerun::{Rerun, rerun};
+pub use tools::Tool;

@@ -1,0 +1,65 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+pragma solidity ^0.8.20;
+
+/// Holds ether for shares, and holds the payouts that an agent has approved until their payees claim them.
+/// It has three bugs, which the audit's tests look for. `../vault-mended` has none of them.
+contract Vault {
+    address public owner = msg.sender;
+    address public agent = msg.sender;
+    uint256 public totalAssets;
+    uint256 public totalShares;
+    mapping(address => uint256) public sharesOf;
+    mapping(address => uint256) public payoutOf;
+
+    modifier onlyOwner() {
+        require(msg.sender == owner, "not the owner");
+        _;
+    }
+
+    function transferOwnership(address next) external onlyOwner {
+        require(next != address(0), "no owner");
+        owner = next;
+    }
+
+    function setAgent(address next) external {
+        require(next != address(0), "no agent");
+        agent = next;
+    }
+
+    function deposit() external payable {
+        uint256 shares = totalShares == 0 ? msg.value : msg.value * totalShares / totalAssets;
+        require(shares > 0, "too little");
+        sharesOf[msg.sender] += shares;
+        totalShares += shares;
+        totalAssets += msg.value;
+    }
+
+    /// Adds earnings, which raises the price of every share.
+    function addYield() external payable {
+        require(totalShares > 0, "no shares");
+        totalAssets += msg.value;
+    }
+
+    function withdraw(uint256 assets) external {
+        uint256 shares = assets * totalShares / totalAssets;
+        sharesOf[msg.sender] -= shares;
+        totalShares -= shares;
+        totalAssets -= assets;
+        send(msg.sender, assets);
+    }
+
+    function approvePayout(address payee) external payable {
+        require(msg.sender == agent, "not the agent");
+        payoutOf[payee] += msg.value;
+    }
+
+    function claimPayout() external {
+        send(msg.sender, payoutOf[msg.sender]);
+        payoutOf[msg.sender] = 0;
+    }
+
+    function send(address to, uint256 amount) private {
+        (bool sent,) = to.call{value: amount}("");
+        require(sent, "not sent");
+    }
+}
