@@ -191,6 +191,55 @@ def test_each_kind_of_check_gets_its_true_status(project):
     assert "the call is Vault.transferOwnership(next = 0x0000" in report["findings"][-1]["test"]["steps"][0]
 
 
+def test_a_check_that_cannot_fail_is_not_verified(project):
+    with_only_this_test(
+        project,
+        """
+        abstract contract Base {
+            function expect(uint8 x) internal pure virtual;
+            function check_inAnOverride(uint8 x) public pure { expect(x); }
+        }
+        contract Derived is Base { function expect(uint8 x) internal pure override { assert(x < 256); } }
+        contract Own { function check_onlyRequires(uint256 x) public pure { require(x != 3); } }""",
+    )
+    project.write(
+        "test/Panics.t.sol",
+        """pragma solidity ^0.8.20;
+        /// @custom:halmos --panic-error-codes *
+        contract Panics { function check_overflow(uint8 x) public pure returns (uint8) { return x + 1; } }""",
+    )
+    assert statuses(audit(project, "--pass 5", 1)) == {
+        "check_inAnOverride": "verified",
+        "check_onlyRequires": "unverified",
+        "check_overflow": "violated",
+    }
+
+
+def test_before_solidity_0_8_a_failure_replays_and_an_assert_is_not_verified(project):
+    shim = (tools_folder() / "solc.cjs").read_text()
+    project.write("solc.cjs", shim.replace('"solc"', json.dumps(str(tools_folder() / "node_modules/solc-0.7"))))
+    (project.folder / "solc.cjs").chmod(0o755)
+    project.write("foundry.toml", '[profile.default]\ntest = "src"\nevm_version = "istanbul"\n')
+    (project.folder / "src").mkdir()
+    project.write(
+        "src/Old.sol",
+        "pragma solidity ^0.7.0; contract Old { uint8 public x; function set(uint8 to) public { x = to; } }",
+    )
+    project.write(
+        "src/Old.t.sol",
+        """pragma solidity ^0.7.0;
+        import "./Old.sol";
+        contract Own {
+            Old old;
+            function setUp() public { old = new Old(); }
+            function invariant_small() public view { assert(old.x() < 9); }
+            function check_small(uint8 to) public { old.set(to); assert(old.x() < 9); }
+        }""",
+    )
+    report = project.json(f"audit --pass 4,5 {FEW}", 1, env=with_tools(FOUNDRY_SOLC=str(project.folder / "solc.cjs")))
+    assert statuses(report) == {"invariant_small": "violated", "check_small": "unverified"}
+
+
 def test_each_kind_of_fuzz_test_gets_its_true_status(project):
     with_only_this_test(
         project,
@@ -234,6 +283,7 @@ def test_each_kind_of_fuzz_test_gets_its_true_status(project):
             function test_plainFailureIsNotOurs() public pure { assert(false); }
         }""",
     )
+    project.write("foundry.toml", '[profile.default]\nno_match_test = "invariant"\n')
     assert statuses(audit(project, f"--pass 4 {FEW}", 1)) == {
         "invariant_vacuous": "unverified",
         "invariant_unrun": "unverified",

@@ -23,7 +23,9 @@ const QUOTED_CHARS: usize = 160;
 
 /// One run of the compiler, in the build-info format. Ids in its syntax trees hold only within it.
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Build {
+    solc_version: String,
     input: Input,
     output: Output,
 }
@@ -134,6 +136,11 @@ impl Build {
         let mut reader = serde_json::Deserializer::from_slice(&bytes);
         reader.disable_recursion_limit();
         Self::deserialize(&mut reader).context("cannot read the build-info file that Forge wrote")
+    }
+
+    /// Whether a failed `assert` reverts with `Panic(1)`, as it does from Solidity 0.8 on.
+    pub fn asserts_panic(&self) -> bool {
+        !["0.4.", "0.5.", "0.6.", "0.7."].iter().any(|old| self.solc_version.starts_with(old))
     }
 
     pub fn definitions(&self) -> Definitions<'_> {

@@ -7,6 +7,7 @@
 //! `cheats` reads the trace of what it did, which no spelling of a call can hide.
 
 mod analysts;
+mod assertions;
 mod ast;
 mod auditor;
 mod calldata;

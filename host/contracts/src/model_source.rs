@@ -8,10 +8,10 @@ use bulwark_llm::ModelPrompt;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::ast::{self, callee, descendants, text, type_of};
-use crate::cheats;
+use crate::ast::{self, descendants, text, type_of};
 use crate::compiled::{Build, Compiled};
 use crate::limits::MAX_MODEL_SOURCE_BYTES;
+use crate::{assertions, cheats};
 
 pub const CHEATS_FILE: &str = "BulwarkCheats.sol";
 pub const MODEL_FILE: &str = "BulwarkModel.sol";
@@ -71,7 +71,7 @@ fn may_import(path: &str) -> bool {
 pub fn why_empty(project: &Compiled, build: &Build, test: &Value) -> Option<String> {
     let is_assertion = |node: &&Value| {
         let has_variable = ast::items(&node["arguments"]).iter().any(|argument| argument["isPure"] != true);
-        ast::kind(node) == "FunctionCall" && callee(node).starts_with("assert") && has_variable
+        assertions::is_assertion(node) && has_variable
     };
     if !build.definitions().reached(test, |_| true).iter().any(is_assertion) {
         return Some("it asserts nothing".into());

@@ -15,7 +15,7 @@ use serde_json::json;
 
 use crate::ast::items;
 use crate::auditor::{Audit, details};
-use crate::compiled::{Contract, Origin, function_name};
+use crate::compiled::{Compiled, Contract, Origin, function_name};
 use crate::limits::ATTEMPTS;
 use crate::model_source::{self, MODEL_FILE, SolidityAnswer};
 use crate::workspace::Author;
@@ -34,6 +34,8 @@ pub enum Outcome {
 
 pub struct TestContract<'a> {
     pub contract: &'a Contract,
+    /// The build that made it.
+    pub compiled: &'a Compiled,
     pub author: Author,
     /// The generated files that it needs.
     pub files: BTreeMap<String, String>,
@@ -114,7 +116,12 @@ impl Audit<'_> {
                 continue;
             }
             let outcomes = engine.run(
-                &TestContract { contract, author: Author::Project, files: BTreeMap::new() },
+                &TestContract {
+                    contract,
+                    compiled: self.compiled,
+                    author: Author::Project,
+                    files: BTreeMap::new(),
+                },
                 &signatures,
             )?;
             tested.extend(signatures.into_iter().zip(outcomes).map(|(signature, outcome)| {
@@ -155,7 +162,8 @@ impl Audit<'_> {
                 tests_of(engine, contract).into_iter().filter(|signature| property(signature).is_some());
             let (empty, signatures): (Vec<_>, Vec<_>) =
                 named.partition(|signature| why_empty(signature).is_some());
-            let test = TestContract { contract, author: Author::Model, files: files.clone() };
+            let test =
+                TestContract { contract, compiled: &compiled, author: Author::Model, files: files.clone() };
             let outcomes = if signatures.is_empty() { Vec::new() } else { engine.run(&test, &signatures)? };
             let rejected = empty
                 .into_iter()

@@ -37,7 +37,7 @@ pub fn rerun(
         AuditPass::Gate => result.passed(),
         _ if result.passed() => false,
         _ if result.could_not_run() => bail!(cannot_run(result.reason())),
-        AuditPass::Exhaustive => symbolic::failed_an_assertion(&result),
+        AuditPass::Exhaustive => symbolic::failed_an_assertion(&result, true),
         _ => true,
     };
     Ok(Rerun { trace: workspace.trace_of(test, author)?, shows_the_bug })

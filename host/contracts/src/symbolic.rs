@@ -10,6 +10,7 @@ use itertools::Itertools;
 use regex::Regex;
 use serde::Deserialize;
 
+use crate::assertions::why_blind;
 use crate::auditor::Audit;
 use crate::cheats::CHEAT_ADDRESS;
 use crate::compiled::function_name;
@@ -25,12 +26,13 @@ const DEFAULT_TIMEOUT_S: u32 = 300;
 /// A check that the project's own loop bound cuts short is run again with this one.
 const WIDER_LOOP_BOUND: u16 = 16;
 const COUNTEREXAMPLES_TRIED: usize = 3;
+const CONFIG: &str = "halmos.toml";
 const EMPTY_CONFIG: &str = "bulwark-halmos.toml";
 /// The most functions that are tried as the call that `svm.createCalldata` gave.
 const CALLS_TRIED: usize = 30;
 const RESULTS_FILE: &str = "halmos-results.json";
-/// How `assert` reverts: `Panic(1)`.
-const ASSERTION_PANIC: &str = "0x4e487b710000000000000000000000000000000000000000000000000000000000000001";
+/// How a revert of Solidity's own starts: the selector of `Panic(uint256)`.
+const PANIC: &str = "0x4e487b71";
 
 #[derive(Deserialize)]
 struct Results {
@@ -65,23 +67,32 @@ pub struct Prover<'a> {
 }
 
 /// Whether a test failed on an assertion. A check that reverts in another way has only left the paths that count.
-pub fn failed_an_assertion(result: &TestResult) -> bool {
+/// With `any_panic`, an overflow or a division by zero counts as well.
+pub fn failed_an_assertion(result: &TestResult, any_panic: bool) -> bool {
+    let counts = |output: &str| output.starts_with(PANIC) && (any_panic || output.ends_with("01"));
     let outermost = result.traces.last().and_then(|(_, trace)| trace.arena.first());
     // Older test libraries record a failure, and do not revert.
-    outermost.is_some_and(|node| node.trace.success || node.trace.output == ASSERTION_PANIC)
+    outermost.is_some_and(|node| node.trace.success || counts(&node.trace.output))
         || result.calls().any(|call| call.address == CHEAT_ADDRESS && !call.success)
 }
 
 impl<'a> Prover<'a> {
     pub fn new(audit: &'a Audit<'a>) -> Self {
         let own = audit.project.settings.symbolic.timeout_s.map(Into::into);
-        let config =
-            audit.project.files.read_source("halmos.toml").and_then(|file| file.parse::<toml::Table>());
+        let config = audit.project.files.read_source(CONFIG).and_then(|file| file.parse::<toml::Table>());
         let chosen =
             config.ok().and_then(|config| Some(config.get("global")?.get("function")?.as_str()?.to_owned()));
         let chosen = chosen.and_then(|start| Regex::new(&format!("^({CHECK_PREFIXES}|{start})")).ok());
         let prefix = chosen.unwrap_or_else(|| regex(&format!("^({CHECK_PREFIXES})")));
         Self { audit, timeout_s: audit.options.timeout_s.or(own).unwrap_or(DEFAULT_TIMEOUT_S), prefix }
+    }
+
+    /// Whether the project has told Halmos which panics fail this test.
+    fn sees_any_panic(&self, test: &TestContract) -> bool {
+        let config =
+            self.audit.project.files.read_source(CONFIG).map(|file| file.text.clone()).unwrap_or_default();
+        let texts = [&config, test.compiled.source(&test.contract.file)];
+        test.author == Author::Project && texts.iter().any(|text| text.contains("panic-error-codes"))
     }
 
     fn timeout(&self) -> Outcome {
@@ -158,7 +169,7 @@ impl<'a> Prover<'a> {
 
     fn judge(&self, test: &TestContract, ran: Result<Replayed, String>) -> Result<TestEvidence, String> {
         let ran = ran?;
-        match ran.result.passed() || failed_an_assertion(&ran.result) {
+        match ran.result.passed() || failed_an_assertion(&ran.result, self.sees_any_panic(test)) {
             true => self.audit.judge_replay(test, ran),
             false => {
                 Err(format!("in Forge it reverts with \"{}\", and fails no assertion", ran.result.reason()))
@@ -222,6 +233,12 @@ impl<'a> Prover<'a> {
             Err(outcome) => return Ok(outcome),
         };
         let paths = count(result.num_paths.map_or(0, |[_, live, _]| live), "live path");
+        let (name, any_panic) = (function_name(signature), self.sees_any_panic(test));
+        if result.exitcode == PASSED
+            && let Some(why) = why_blind(self.audit.compiled, test.compiled, test.contract, name, any_panic)
+        {
+            return Ok(Outcome::Unverified(why.into()));
+        }
         Ok(match (result.exitcode, chosen) {
             (COUNTEREXAMPLE, _) => self.confirm(test, signature, &result.models.unwrap_or_default())?,
             (SOLVER_TIMEOUT, _) => self.timeout(),

@@ -147,6 +147,8 @@ fn with_settings(text: &str, settings: toml::Table) -> Result<String> {
     let profiles = profiles.as_table_mut().context("`profile` in foundry.toml is no table")?;
     profiles.entry("default").or_insert(toml::Table::new().into());
     for profile in profiles.iter_mut().filter_map(|(_, profile)| profile.as_table_mut()) {
+        // Projects often keep their slow tests out of a plain `forge test`, and those are the ones to run.
+        profile.retain(|key, _| !key.trim_start_matches("no_").starts_with("match_"));
         profile.extend(settings.clone());
     }
     Ok(config.to_string())
