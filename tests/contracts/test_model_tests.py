@@ -4,6 +4,7 @@ import shutil
 import threading
 
 import pytest
+
 from support.contracts import CHEATS, HEADER, audit, claim, contract_model, example, proof, replay, statuses
 from support.model_servers import scripted
 from support.project import Project
@@ -39,8 +40,13 @@ contract Handler {{
 contract Tests {{
     Handler handler;
     function setUp() public {{ handler = new Handler(); }}
-    function targetContracts() public view returns (address[] memory all) {{ all = new address[](1); all[0] = address(handler); }}
-    function invariant_p2_covered() public view {{ assert(address(handler.vault()).balance >= handler.vault().totalAssets()); }}
+    function targetContracts() public view returns (address[] memory all) {{
+        all = new address[](1);
+        all[0] = address(handler);
+    }}
+    function invariant_p2_covered() public view {{
+        assert(address(handler.vault()).balance >= handler.vault().totalAssets());
+    }}
     function invariant_p3_agent() public view {{ assert(handler.vault().agent() == address(handler)); }}
 }}"""
 CHECKS = f"""{HEADER}
@@ -175,7 +181,8 @@ def test_the_same_claims_and_tests_find_nothing_in_the_twin(project):
 
 
 def cheat(signature, *arguments):
-    return f'(bool ok,) = address({CHEATS}).call(abi.encodeWithSignature("{signature}", {", ".join(arguments)})); require(ok);'
+    data = f'abi.encodeWithSignature("{signature}", {", ".join(arguments)})'
+    return f"(bool ok,) = address({CHEATS}).call({data}); require(ok);"
 
 
 TRIES = "try vault.setAgent(address(this)) {} catch {}"
@@ -251,7 +258,10 @@ def test_a_model_s_check_that_shows_nothing_is_neither_verified_nor_a_finding(pr
         Vault vault;
         function setUp() public {{ vault = new Vault(); }}
         function check_p1_empty() public view {{ vault.agent(); assert(true); }}
-        function check_p2_forged() public {{ {STORE.replace("address(this)", "address(7)")} assert(vault.agent() != address(7)); }}
+        function check_p2_forged() public {{
+            {STORE.replace("address(this)", "address(7)")}
+            assert(vault.agent() != address(7));
+        }}
         function check_p3_aloof(uint256 x) public pure {{ assert(x != 3); }}
     }}"""
     report, prompts = with_model(project, "--pass 5", 1, symbolic=checks)

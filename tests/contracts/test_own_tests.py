@@ -7,6 +7,7 @@ import signal
 import subprocess
 
 import pytest
+
 from support.contracts import CHEATS, audit, example, replay, statuses, tools_folder, with_tools
 from support.lesser_systems import NO_ISOLATION, NO_NAMESPACES
 from support.project import Project
@@ -151,11 +152,13 @@ def test_each_kind_of_check_gets_its_true_status(project):
             struct Payment { address to; uint96 amount; }
             Vault vault;
             function setUp() public { vault = new Vault(); }
+            function countTo(uint256 n) private pure returns (uint256 sum) { while (sum < n) sum++; }
             function check_noLivePath(uint256 x) public { vm.assume(x > 5); require(x < 3); assert(false); }
-            function check_bugAtTheFifthTurn(uint8 n) public pure { uint256 s; for (uint8 i; i < n; i++) s++; assert(s != 5); }
-            function check_endlessLoop(uint256 n) public pure { uint256 s; for (uint256 i; i < n; i++) s++; assert(s != 99); }
+            function check_bugAtTheFifthTurn(uint8 n) public pure { assert(countTo(n) != 5); }
+            function check_endlessLoop(uint256 n) public pure { assert(countTo(n) != 99); }
             function check_structures(Payment[] memory list, bytes memory note, int8 _small_one) public pure {
-                assert(!(list.length == 2 && list[1].amount == 77 && note.length > 3 && note[2] == 0x42 && _small_one == -3));
+                vm.assume(list.length == 2 && list[1].amount == 77 && note.length > 3 && note[2] == 0x42);
+                assert(_small_one != -3);
             }
             function check_anAddressOfTheTest(address who) public view { assert(who != address(vault)); }
             function check_requestedValues() public pure {

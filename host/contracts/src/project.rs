@@ -101,7 +101,9 @@ impl Project {
                 InputError::new(format!("{file} is over the limit of {MAX_PROPERTIES} properties")).into()
             );
         }
-        let name = name.unwrap_or_else(|| root.file_name().unwrap_or_default().to_string_lossy().into());
+        let name = name
+            .filter(|name| !name.trim().is_empty())
+            .unwrap_or_else(|| root.file_name().unwrap_or_default().to_string_lossy().into());
         Ok(Self { name, files, root, settings, properties, documents })
     }
 

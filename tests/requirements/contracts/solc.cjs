@@ -8,7 +8,7 @@ function readImport(path) {
 }
 
 if (process.argv.includes("--version")) {
-  console.log(`solc, the solidity compiler commandline interface\nVersion: ${solc.version()}`);
+  process.stdout.write(`solc, the solidity compiler commandline interface\nVersion: ${solc.version()}\n`);
 } else {
   process.stdout.write(solc.compile(fs.readFileSync(0, "utf8"), { import: readImport }));
 }
