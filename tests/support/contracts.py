@@ -5,14 +5,14 @@ import re
 import shutil
 from pathlib import Path
 
-from support.model_servers import provider
+from support.model_servers import provider, scripted
 from support.project import REPOSITORY, Project
 
 NO_MODEL = dict.fromkeys(provider("anthropic", ""), "")
 HEADER = """// SPDX-License-Identifier: MIT
 pragma solidity ^0.8.20;
 import {Vault} from "src/Vault.sol";
-import {vm, TestToken} from "./BulwarkCheats.sol";
+import {vm, TestToken, ATTACKER_ACCOUNT, ATTACKER_KEY} from "./BulwarkCheats.sol";
 """
 CHEATS = "0x7109709ECfa91a80626fF3989D68f67F5b1DD12D"
 
@@ -33,6 +33,11 @@ def example(folder, name="vault"):
     return Project(folder)
 
 
+def without_own_tests(project, name):
+    example(project.folder, name)
+    shutil.rmtree(project.folder / "test")
+
+
 def audit(project, flags, code, model=None):
     return project.json(f"audit {flags}", code, env=with_tools(**(model or {})))
 
@@ -46,27 +51,30 @@ def replay(project, finding, code):
     return project.run(finding["replay"].removeprefix("bulwark "), code, env=with_tools()).stdout
 
 
-def proof(*, harm, attack, setup="", attacker="", scenario="", more=""):
-    """A model's test of an attack on the example's vault, into which a user has put 10 ether."""
+def attack_test(*, harm, attack, setup="", users="", finish="", attacker="", scenario="", more="", kind="Vault"):
+    """A model's test of an attack on `target`, a contract of this kind, which `setup` must deploy."""
     return f"""{HEADER}{more}
     contract Scenario {{
-        Vault public vault;
+        {kind} public target;
         {scenario}
-        function setUp(address attacker) external {{
-            vault = new Vault();
-            vault.deposit{{value: 10 ether}}();
-            {setup}
-        }}
+        function setUp(address attacker) external {{ {setup} }}
+        function usersAct(address attacker) external {{ {users} }}
         function harmDone(address attacker) external returns (bool) {{ return {harm}; }}
     }}
     contract Attacker {{
-        Vault vault;
+        {kind} target;
         {attacker}
         function attack(address scenario) external {{
-            vault = Scenario(scenario).vault();
+            target = Scenario(payable(scenario)).target();
             {attack}
         }}
+        function finish(address scenario) external {{ {finish} }}
     }}"""
+
+
+def proof(*, setup="", **parts):
+    """A model's test of an attack on the example's vault, into which a user has put 10 ether."""
+    return attack_test(setup=f"target = new Vault(); target.deposit{{value: 10 ether}}(); {setup}", **parts)
 
 
 def claim(function, kind, **more):
@@ -93,3 +101,13 @@ def contract_model(*, claims=None, proofs=None, fuzzing=None, symbolic=None, dis
         return {"solidity": fuzzing if "Foundry invariant tests" in prompt else symbolic}
 
     return answer
+
+
+def with_model(project, flags, code, **script):
+    """Audits with a `contract_model`, and returns the report and the prompts."""
+    with scripted(contract_model(**script), with_instructions=True) as (model, prompts):
+        return audit(project, flags, code, model), prompts
+
+
+def reasons_by_kind(report):
+    return {discarded["claim"].split('"')[1]: discarded["reason"] for discarded in report["discarded"]}

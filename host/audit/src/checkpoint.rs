@@ -34,6 +34,9 @@ pub struct PassResult {
     pub unconfirmed: Vec<UnconfirmedResult>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub properties: Vec<PropertyResult>,
+    /// The owners' properties of which the pass's model wrote no test.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub untested: Vec<String>,
     /// Whether the pass would have done more with a model, so that a run which has one repeats it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lacked_model: bool,

@@ -88,6 +88,12 @@ fn doubts(progress: &AuditProgress, names: &PassNames, is_stale: bool) -> Vec<St
             Some(work) => doubts.extend(work.doubts.iter().cloned()),
         }
     }
+    if let (Some(fourth), Some(fifth)) =
+        (progress.result(AuditPass::Swarm), progress.result(AuditPass::Exhaustive))
+    {
+        let untested = fourth.untested.iter().filter(|says| fifth.untested.contains(says));
+        doubts.extend(untested.map(|says| format!("Neither pass 4 nor pass 5 has a test of \"{says}\"")));
+    }
     let is_skipped = |pass| progress.result(pass).is_some_and(|work| work.status == PassStatus::Skipped);
     if is_skipped(AuditPass::Swarm) && is_skipped(AuditPass::Exhaustive) {
         doubts.push("Passes 4 and 5 had no test to run, so nothing is known to hold.".into());

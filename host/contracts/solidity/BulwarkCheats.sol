@@ -19,6 +19,10 @@ interface BulwarkVm {
 
 BulwarkVm constant vm = BulwarkVm(0x7109709ECfa91a80626fF3989D68f67F5b1DD12D);
 
+// The attacker's own account, which has no code, and its private key.
+address constant ATTACKER_ACCOUNT = 0x63f98F6e9Cc0cA72E9e88d559A1fe7070d03A869;
+uint256 constant ATTACKER_KEY = 0xbad;
+
 /// A plain ERC-20 token, which only its deployer can mint.
 contract TestToken {
     string public constant name = "Test";

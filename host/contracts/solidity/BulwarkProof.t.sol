@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 pragma solidity >=0.7.4;
 
+import {ATTACKER_ACCOUNT} from "./BulwarkCheats.sol";
 import {Attacker, Scenario} from "./BulwarkModel.sol";
 
 interface BulwarkProofVm {
@@ -17,29 +18,46 @@ interface BulwarkProofVm {
 /// Passes if the attack, and nothing else, does the harm that the scenario looks for.
 contract BulwarkProof {
     BulwarkProofVm private constant vm = BulwarkProofVm(0x7109709ECfa91a80626fF3989D68f67F5b1DD12D);
-    address private constant STRANGER = address(0xbad0bad0);
 
     function test_attackWorks() public {
         Attacker attacker = new Attacker();
         Scenario scenario = new Scenario();
         vm.deal(address(attacker), 1_000_000 ether);
         vm.deal(address(scenario), 1_000_000 ether);
+        vm.deal(ATTACKER_ACCOUNT, 1_000_000 ether);
         scenario.setUp(address(attacker));
         require(!harmDone(scenario, attacker), "harmDone is true before the attack");
 
         uint256 start = vm.snapshotState();
-        // These change nothing. They put the starting time in the trace, so that going back can be seen.
-        vm.warp(vm.getBlockTimestamp());
-        vm.roll(vm.getBlockNumber());
-        vm.prank(STRANGER, STRANGER);
+        actAsTheAttacker();
         attacker.attack(address(scenario));
+        uint256[2] memory afterAttack = getClocks();
+        scenario.usersAct(address(attacker));
+        actAsTheAttacker();
+        attacker.finish(address(scenario));
+        uint256[2] memory atEnd = getClocks();
         require(harmDone(scenario, attacker), "harmDone is false after the attack");
 
-        (uint256 timestamp, uint256 blockNumber) = (vm.getBlockTimestamp(), vm.getBlockNumber());
         vm.revertToState(start);
-        vm.warp(timestamp);
-        vm.roll(blockNumber);
+        setClocks(afterAttack);
+        scenario.usersAct(address(attacker));
+        setClocks(atEnd);
         require(!harmDone(scenario, attacker), "harmDone is true without the attack");
+    }
+
+    function actAsTheAttacker() private {
+        // This puts the time in the trace, so that going back from it can be seen.
+        setClocks(getClocks());
+        vm.prank(ATTACKER_ACCOUNT, ATTACKER_ACCOUNT);
+    }
+
+    function getClocks() private view returns (uint256[2] memory) {
+        return [vm.getBlockTimestamp(), vm.getBlockNumber()];
+    }
+
+    function setClocks(uint256[2] memory clocks) private {
+        vm.warp(clocks[0]);
+        vm.roll(clocks[1]);
     }
 
     function harmDone(Scenario scenario, Attacker attacker) private returns (bool isDone) {

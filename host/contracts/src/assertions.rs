@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::ast::{self, callee, descendants, items, text};
+use crate::ast::{self, callee, descendants};
 use crate::compiled::{Compiled, Contract};
 
 /// Whether a node calls `assert`, or a test library's function such as `assertEq` or `fail`.
@@ -19,14 +19,8 @@ pub fn why_blind(
     name: &str,
     sees_any_panic: bool,
 ) -> Option<&'static str> {
-    let (build, check) = compiled.function(test, name)?;
-    let definitions = build.definitions();
-    let (_, contract, _) =
-        build.contracts().find(|(file, node, _)| *file == test.file && text(node, "name") == test.name)?;
-    // A call names the function that is overridden, so each override may be reached too.
-    let members = definitions.bases(contract).into_iter().flat_map(|base| items(&base["nodes"]));
-    let starts = members.filter(|member| member["overrides"].is_object()).chain([check]);
-    let reached = starts.flat_map(|start| definitions.reached(start, |_| true));
+    let (build, contract, check) = compiled.function(test, name)?;
+    let reached = build.definitions().reached(contract, check, |_| true).into_iter();
     let assertions = Vec::from_iter(reached.filter(|node| is_assertion(node)));
     if !build.asserts_panic() && assertions.iter().any(|call| callee(call) == "assert") {
         return Some("Halmos cannot see `assert` fail before Solidity 0.8; use a test library's assertion");

@@ -27,6 +27,12 @@ pub fn callee(call: &Value) -> &str {
     called["memberName"].as_str().unwrap_or(text(called, "name"))
 }
 
+/// Whether a node names a function of another contract, as `token.transfer` does and `super.transfer` does not.
+pub fn is_external_call(node: &Value) -> bool {
+    let owner = type_of(&node["expression"]);
+    owner.starts_with("contract ") && !owner.starts_with("contract super ")
+}
+
 /// Returns a node's start, its length in bytes, and the number of its file.
 pub fn span(node: &Value) -> [usize; 3] {
     let mut numbers = text(node, "src").split(':').map(|number| number.parse().unwrap_or(usize::MAX));
@@ -71,16 +77,31 @@ impl<'a> Definitions<'a> {
             .collect()
     }
 
-    /// Lists the nodes of a function, and of each function and modifier that it reaches and `is_followed` picks.
-    pub fn reached(&self, function: &'a Value, is_followed: impl Fn(&Value) -> bool) -> Vec<&'a Value> {
+    /// Returns the function or modifier that runs in a contract where this one is called by its plain name.
+    fn most_derived(&self, contract: &Value, called: &'a Value) -> &'a Value {
+        let types = |node: &'a Value| items(&node["parameters"]["parameters"]).iter().map(type_of);
+        let mut members = self.bases(contract).into_iter().flat_map(|base| items(&base["nodes"]));
+        let overrides =
+            |member: &&'a Value| member["name"] == called["name"] && types(member).eq(types(called));
+        members.find(overrides).filter(|_| called["virtual"] == true).unwrap_or(called)
+    }
+
+    /// Lists the nodes of a contract's function, and of each function and modifier that it reaches and `is_followed` picks.
+    pub fn reached(
+        &self,
+        contract: &Value,
+        function: &'a Value,
+        is_followed: impl Fn(&Value) -> bool,
+    ) -> Vec<&'a Value> {
         let (mut nodes, mut seen, mut next) =
             (descendants(function), BTreeSet::from([function["id"].as_i64()]), 0);
         while let Some(node) = nodes.get(next) {
-            let id = node["referencedDeclaration"].as_i64();
-            if let Some(used) = id.and_then(|id| self.0.get(&id))
-                && kind(used) != "ContractDefinition"
+            if let Some(named) = node["referencedDeclaration"].as_i64().and_then(|id| self.0.get(&id))
+                && kind(named) != "ContractDefinition"
                 && is_followed(node)
-                && seen.insert(id)
+                && let used =
+                    if kind(node) == "MemberAccess" { named } else { self.most_derived(contract, named) }
+                && seen.insert(used["id"].as_i64())
             {
                 nodes.extend(descendants(used));
             }

@@ -1,13 +1,10 @@
-//! Reads the trace of a model's test, and rejects one that made its own result.
-//!
-//! A contract is known by the code that deployed it, so a test cannot pass off its own as the project's.
+//! Rejects a model's test that made its own result, going by its trace.
 
-use std::collections::BTreeMap;
+use itertools::Itertools;
 
 use crate::compiled::{Contract, Origin};
-use crate::forge::{Call, TestResult, Trace, TraceNode};
-
-pub const CHEAT_ADDRESS: &str = "0x7109709ecfa91a80626ff3989d68f67f5b1dd12d";
+use crate::forge::{Call, TestResult};
+use crate::trace::{ATTACKER_ACCOUNT, Actor, CHEAT_ADDRESS, Round, Stage, Step, Steps};
 
 /// The selectors of the functions in `BulwarkVm`.
 const ALLOWED: [(&str, &str); 12] = [
@@ -30,91 +27,52 @@ const FORGERIES: [(&str, &str); 4] =
     [("70ca10bb", "store"), (ETCH, "etch"), ("b96213e4", "mockCall"), ("89160467", "ffi")];
 
 const ETCH: &str = "b4d6c782";
+/// The selector of `test_bulwarkReplay()`.
+const REPLAY_TEST: &str = "1459935c";
 const TRANSFER: &str = "a9059cbb";
 const MINT: &str = "40c10f19";
-/// What any holder may do with a token: `transfer`, `transferFrom`, `approve`, and wrapped ether's `deposit` and `withdraw`.
-const TOKEN_CALLS: [&str; 5] = [TRANSFER, "23b872dd", "095ea7b3", "d0e30db0", "2e1a7d4d"];
+/// What any holder may do with a token: `transfer`, `transferFrom`, `approve`, `setApprovalForAll`, three kinds of
+/// `safeTransferFrom`, and wrapped ether's `deposit` and `withdraw`.
+const TOKEN_CALLS: [&str; 9] = [
+    TRANSFER, "23b872dd", "095ea7b3", "a22cb465", "42842e0e", "b88d4fde", "f242432a", "d0e30db0", "2e1a7d4d",
+];
+/// `ATTACKER_KEY` in BulwarkCheats.sol.
+const ATTACKER_KEY: &str = "bad";
 
 pub fn is_allowed(cheat: &str) -> bool {
     ALLOWED.iter().any(|(_, name)| *name == cheat)
 }
 
-#[derive(Clone, Copy)]
-enum Actor<'a> {
-    /// Bulwark's own test of an attack.
-    Harness,
-    /// The scenario, a test, or a mock.
-    Test,
-    Attacker,
-    /// A contract of the project or of a library. It is `None` if one of those deployed code that is not known.
-    Real(Option<&'a Contract>),
+pub struct Rules<'a> {
+    pub steps: Steps<'a>,
+    /// The contracts that give names to the calls in a refusal.
+    pub named: Vec<&'a Contract>,
+    /// The functions by which anyone can be given a role.
+    pub open_roles: &'a [String],
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    Setup,
-    Attack,
-    /// The scenario is looking for the harm.
-    Check,
-}
-
-/// The function that an attack must reach.
-pub struct Suspect<'a> {
-    pub contract: &'a Contract,
-    /// `None` if the function cannot be called from outside, and then any call to its contract will do.
-    pub function: Option<&'a str>,
-}
-
-struct Reader<'a> {
-    known: &'a [Contract],
-    open_roles: &'a [String],
-    actors: BTreeMap<&'a str, Actor<'a>>,
-    /// The attacker's address, without `0x`.
-    attacker: Option<&'a str>,
-    /// The last argument of `warp` and of `roll`.
-    clocks: BTreeMap<&'static str, &'a str>,
-    /// The calls to known contracts since the setup.
-    reached: Vec<(&'a Contract, &'a str)>,
-}
-
-impl<'a> Reader<'a> {
-    fn new(known: &'a [Contract], open_roles: &'a [String]) -> Self {
-        Self {
-            known,
-            open_roles,
-            actors: BTreeMap::new(),
-            attacker: None,
-            clocks: BTreeMap::new(),
-            reached: Vec::new(),
-        }
+impl Rules<'_> {
+    fn function_of(&self, call: &Call) -> Option<&str> {
+        self.named.iter().find_map(|contract| contract.function_with(call.selector()))
     }
 
-    /// Notes whose contract a deployment makes.
-    fn deploy(&mut self, call: &'a Call, by: Actor<'a>) {
-        let matching = self.known.iter().filter(|contract| contract.is_deployed_by(&call.data[2..]));
-        let actor = match (by, matching.max_by_key(|contract| contract.code.len())) {
-            (Actor::Harness, _) if self.attacker.is_none() => {
-                self.attacker = Some(&call.address[2..]);
-                Actor::Attacker
-            }
-            // The attacker owns what it deploys, even if the code is the project's.
-            (Actor::Attacker, _) => Actor::Attacker,
-            (Actor::Real(_), contract) | (_, contract @ Some(_)) => Actor::Real(contract),
-            _ => Actor::Test,
-        };
-        self.actors.insert(&call.address, actor);
+    /// Whether this is an `etch` by a replay or by its relay. A model's code runs deeper, or through a `delegatecall`.
+    fn is_relay_etch(&self, step: &Step) -> bool {
+        let around = |step: &Step| step.parent.map(|parent| &self.steps.list[parent]);
+        let is_replay = |step: &Step| step.parent.is_none() && step.call.selector() == REPLAY_TEST;
+        let is_relay = |step: &Step| step.call.kind == "CALL" && around(step).is_some_and(is_replay);
+        step.call.selector() == ETCH
+            && around(step).is_some_and(|caller| is_replay(caller) || is_relay(caller))
     }
 
-    fn check_cheat(&mut self, call: &'a Call, by: Actor, stage: Stage) -> Result<(), String> {
+    fn check_cheat(&self, step: &Step, is_attack: bool) -> Result<(), String> {
+        let Step { call, by, stage, .. } = *step;
         let named = |list: &[(&str, &'static str)]| {
             list.iter().find(|(selector, _)| *selector == call.selector()).map(|(_, name)| *name)
         };
-        let name = named(&ALLOWED);
-        let before = name
-            .filter(|name| ["warp", "roll"].contains(name))
-            .and_then(|name| self.clocks.insert(name, call.first_word()));
-        let name = match (by, name, named(&FORGERIES)) {
+        let name = match (by, named(&ALLOWED), named(&FORGERIES)) {
             (Actor::Harness, ..) => return Ok(()),
+            _ if self.is_relay_etch(step) => return Ok(()),
             (_, Some(name), _) => name,
             (_, _, Some(name)) => return Err(format!("it uses the cheat code `{name}`")),
             _ => {
@@ -124,19 +82,26 @@ impl<'a> Reader<'a> {
                 ));
             }
         };
-        let subject = call.first_word().get(24..).unwrap_or_default();
-        let subject = self.actors.get(format!("0x{subject}").as_str());
-        match (stage, name, subject) {
-            (Stage::Attack, "warp" | "roll", _) if before > Some(call.first_word()) => {
-                Err("the attacker turns back time".into())
+        let subject = self.steps.actor(&format!("0x{}", call.word(0).get(24..).unwrap_or_default()));
+        let is_own_account = || {
+            [0, 1]
+                .map(|at| call.word(at))
+                .iter()
+                .all(|word| word.is_empty() || word.ends_with(&ATTACKER_ACCOUNT[2..]))
+        };
+        let is_attacking = is_attack && (stage == Stage::Attack || matches!(by, Actor::Attacker));
+        match (name, subject) {
+            ("warp" | "roll" | "addr" | "label", _) => Ok(()),
+            ("prank", _) if matches!(by, Actor::Attacker) && is_own_account() => Ok(()),
+            ("sign", _) if call.word(0).trim_start_matches('0') == ATTACKER_KEY => Ok(()),
+            _ if is_attacking => Err(format!("the attack uses the cheat code `{name}`")),
+            ("deal", _) if is_attack && stage != Stage::Setup => {
+                Err("the scenario uses `deal` after `setUp`".into())
             }
-            (Stage::Attack, "warp" | "roll", _) => Ok(()),
-            (Stage::Attack, ..) => Err(format!("the attack uses the cheat code `{name}`")),
-            (Stage::Check, "deal", _) => Err("`harmDone` uses the cheat code `deal`".into()),
-            (_, "prank" | "startPrank" | "deal", Some(Actor::Real(_))) => {
+            ("prank" | "startPrank" | "deal", Some(Actor::Real(_))) => {
                 Err(format!("it uses `{name}` on one of the project's contracts"))
             }
-            (_, "prank" | "startPrank", Some(Actor::Attacker)) => {
+            ("prank" | "startPrank", Some(Actor::Attacker)) if is_attack => {
                 Err("the scenario acts as the attacker".into())
             }
             _ => Ok(()),
@@ -144,124 +109,96 @@ impl<'a> Reader<'a> {
     }
 
     /// Checks that the scenario and the attacker act on each other only through the project's contracts.
-    fn check_call(&self, call: &Call, by: Actor, to: Option<Actor>) -> Result<(), String> {
-        let changes_state = call.kind != "STATICCALL";
-        let names_attacker = self.attacker.is_some_and(|attacker| call.data.contains(attacker));
-        let is_open_role = || {
-            let mut names = self.known.iter().filter_map(|contract| contract.function_with(call.selector()));
-            names.any(|name| self.open_roles.iter().any(|open| open == name))
+    fn check_call(&self, step: &Step, attackers: &[&str]) -> Result<(), String> {
+        let Step { call, by, stage, .. } = *step;
+        let changes_state = call.kind != "STATICCALL" && call.kind != "DELEGATECALL";
+        let is_token_call = TOKEN_CALLS.contains(&call.selector());
+        let is_callback =
+            || step.parent.is_some_and(|parent| matches!(self.steps.list[parent].by, Actor::Real(_)));
+        let is_gift = || {
+            let is_open =
+                self.function_of(call).is_some_and(|name| self.open_roles.iter().any(|open| open == name));
+            attackers.iter().any(|attacker| call.data.contains(attacker))
+                && ![TRANSFER, MINT].contains(&call.selector())
+                && !is_open
         };
-        match (by, to) {
-            (Actor::Test, Some(Actor::Attacker)) => Err("the scenario calls the attacker".into()),
-            (Actor::Attacker, Some(Actor::Test | Actor::Harness))
-                if changes_state && !TOKEN_CALLS.contains(&call.selector()) =>
-            {
-                Err("the attacker changes the scenario or a mock".into())
+        let refusal = match (by, self.steps.actor(&call.address)) {
+            // A user may send ether to the attacker, and a mock token may call its hook.
+            (Actor::Scenario, Some(Actor::Attacker)) if call.data == "0x" => return Ok(()),
+            (Actor::Test, Some(Actor::Attacker)) if stage == Stage::Attack || is_callback() => return Ok(()),
+            (Actor::Scenario | Actor::Test, Some(Actor::Attacker)) => {
+                "the scenario or a mock calls the attacker"
             }
-            (Actor::Test, Some(Actor::Real(_) | Actor::Test))
-                if changes_state
-                    && names_attacker
-                    && ![TRANSFER, MINT].contains(&call.selector())
-                    && !is_open_role() =>
+            _ if !changes_state => return Ok(()),
+            (Actor::Attacker, Some(Actor::Scenario | Actor::Harness)) => "the attacker changes the scenario",
+            (Actor::Attacker, Some(Actor::Test)) if !is_token_call => "the attacker changes a mock",
+            (Actor::Scenario | Actor::Test, Some(Actor::Real(_)))
+                if stage == Stage::Attack && !is_token_call && !is_callback() =>
             {
-                Err("the scenario gives the attacker more than ether and tokens".into())
+                "the scenario or a mock makes a call for the attacker"
             }
-            _ => Ok(()),
-        }
+            (Actor::Scenario | Actor::Test, Some(Actor::Real(_) | Actor::Test))
+                if stage != Stage::Attack && is_gift() =>
+            {
+                "the scenario gives the attacker more than ether and tokens"
+            }
+            _ => return Ok(()),
+        };
+        Err(match self.function_of(call) {
+            Some(name) if !call.is_deployment() => format!("{refusal}, by calling `{name}`"),
+            _ => refusal.into(),
+        })
     }
 
-    /// Reads every call of a test, whose own contract counts as `root`.
-    fn read(&mut self, result: &'a TestResult, root: Actor<'a>) -> Result<(), String> {
-        for (name, trace) in &result.traces {
-            // For each call so far: whose code it runs, and in which stage.
-            let (mut frames, mut scenario_calls) = (Vec::<(Actor, Stage)>::new(), 0);
-            for node in &trace.arena {
-                let call = &node.trace;
-                let Some(&(by, mut stage)) = node.parent.and_then(|parent| frames.get(parent)) else {
-                    self.actors.insert(&call.address, root);
-                    frames.push((root, Stage::Setup));
-                    continue;
-                };
-                if call.is_deployment() {
-                    self.deploy(call, by);
-                }
-                let to = self.actors.get(call.address.as_str()).copied();
-                match (by, to) {
-                    (_, Some(Actor::Attacker)) => stage = Stage::Attack,
-                    (Actor::Harness, Some(Actor::Test)) if !call.is_deployment() => {
-                        stage = if scenario_calls == 0 { Stage::Setup } else { Stage::Check };
-                        scenario_calls += 1;
-                    }
-                    (_, Some(Actor::Real(Some(contract)))) if !call.is_deployment() => {
-                        let is_after_setup =
-                            if self.attacker.is_some() { stage != Stage::Setup } else { name == "Execution" };
-                        if is_after_setup {
-                            self.reached.push((contract, call.selector()));
-                        }
-                    }
-                    _ => {}
-                }
-                match call.address == CHEAT_ADDRESS {
-                    true if matches!(root, Actor::Test)
-                        && name == "Execution"
-                        && is_relay_etch(trace, node) => {}
-                    true => self.check_cheat(call, by, stage)?,
-                    false => self.check_call(call, by, to)?,
-                }
-                // A linked library runs on behalf of its caller.
-                frames.push((to.unwrap_or(by), stage));
+    fn cheats(&self) -> impl Iterator<Item = &Step<'_>> {
+        self.steps.list.iter().filter(|step| step.call.address == CHEAT_ADDRESS)
+    }
+
+    fn check_clocks(&self) -> Result<(), String> {
+        for clock in ALLOWED.iter().filter(|(_, name)| ["warp", "roll"].contains(name)) {
+            let mut settings = self.cheats().filter(|step| step.call.selector() == clock.0).tuple_windows();
+            if settings
+                .any(|(before, step)| step.stage == Stage::Attack && before.call.word(0) > step.call.word(0))
+            {
+                return Err("the attacker turns back time".into());
             }
         }
         Ok(())
     }
-}
 
-/// Whether this is an `etch` by a replay or by its relay. A model's code runs deeper, or through a `delegatecall`.
-fn is_relay_etch(trace: &Trace, node: &TraceNode) -> bool {
-    let caller = node.parent.and_then(|parent| trace.arena.get(parent));
-    let is_relay = |caller: &TraceNode| caller.parent == Some(0) && caller.trace.kind == "CALL";
-    node.trace.selector() == ETCH && caller.is_some_and(|caller| caller.parent.is_none() || is_relay(caller))
-}
+    /// Checks a run of `BulwarkProof`. The error says how the model's part of it cheats.
+    pub fn check_attack(&self) -> Result<(), String> {
+        let attackers = self.steps.actors.iter().filter(|(_, actor)| matches!(actor, Actor::Attacker));
+        let attackers = attackers.map(|(address, _)| &address[2..]).collect_vec();
+        self.cheats().try_for_each(|step| self.check_cheat(step, true))?;
+        self.check_clocks()?;
+        self.steps.list.iter().try_for_each(|step| self.check_call(step, &attackers))
+    }
 
-/// Checks a run of `BulwarkProof`. The error says how the model's part of it cheats.
-pub fn check_attack(
-    result: &TestResult,
-    known: &[Contract],
-    open_roles: &[String],
-    suspect: &Suspect,
-) -> Result<(), String> {
-    let mut reader = Reader::new(known, open_roles);
-    reader.read(result, Actor::Harness)?;
-    let is_suspect = |(contract, selector): &(&Contract, &str)| {
-        // A library's internal functions become part of the contracts that use them.
-        let is_it = contract.bases.contains(&suspect.contract.name)
-            || (suspect.contract.selectors.is_empty() && contract.origin == Origin::Scope);
-        is_it && suspect.function.is_none_or(|name| contract.function_with(selector) == Some(name))
-    };
-    match !result.passed() || reader.reached.iter().any(is_suspect) {
-        true => Ok(()),
-        false => Err("the attack never reaches the suspected function in the project's own contract".into()),
+    /// Checks that the scenario does not do the harm itself, when it sees that there was an attack.
+    pub fn check_control(&self) -> Result<(), String> {
+        let calls = |round| {
+            let own =
+                self.steps.list.iter().filter(move |step| {
+                    step.stage == Stage::Users(round) && matches!(step.by, Actor::Scenario)
+                });
+            let changes =
+                own.map(|step| step.call).filter(|call| call.kind == "CALL" && call.address != CHEAT_ADDRESS);
+            changes.map(|call| (&call.address, call.selector()))
+        };
+        match calls(Round::WithAttack).all(|call| calls(Round::WithoutAttack).contains(&call)) {
+            true => Ok(()),
+            false => {
+                Err("the scenario makes a call after the attack that it does not make without it".into())
+            }
+        }
     }
 }
 
-/// Checks the replay of a failure of a model's invariant or symbolic check.
-pub fn check_replay(result: &TestResult, known: &[Contract]) -> Result<(), String> {
-    let mut reader = Reader::new(known, &[]);
-    reader.read(result, Actor::Test)?;
-    match reader.reached.iter().any(|(contract, _)| contract.origin == Origin::Scope) {
-        true => Ok(()),
-        false => Err("it fails without calling a contract in scope".into()),
-    }
-}
-
-/// Whether a run of `BulwarkProof` got as far as calling the attacker, which is the first contract that it deploys.
-pub fn attack_began(result: &TestResult) -> bool {
-    let outer = result
-        .traces
-        .last()
-        .into_iter()
-        .flat_map(|(_, trace)| &trace.arena)
-        .filter(|node| node.parent == Some(0));
-    let mut addresses = outer.map(|node| &node.trace.address);
-    addresses.next().is_some_and(|attacker| addresses.any(|called| called == attacker))
+/// Checks a run of a model's invariant or symbolic check, and returns its steps.
+pub fn check_property_test<'a>(result: &'a TestResult, known: &'a [Contract]) -> Result<Steps<'a>, String> {
+    let rules = Rules { steps: Steps::read(result, Actor::Test, known), named: Vec::new(), open_roles: &[] };
+    rules.cheats().try_for_each(|step| rules.check_cheat(step, false))?;
+    let calls_scope = rules.steps.real_calls().any(|(_, contract)| contract.origin == Origin::Scope);
+    if calls_scope { Ok(rules.steps) } else { Err("it runs without calling a contract in scope".into()) }
 }

@@ -91,6 +91,7 @@ pub struct Contract {
     /// The file's name for the compiler, by which a test can import it.
     pub file: String,
     pub origin: Origin,
+    pub is_library: bool,
     /// Its own name, and those of the contracts that it inherits from.
     pub bases: Vec<String>,
     /// The code that deploys it, in hex. It is empty if the contract is abstract.
@@ -171,12 +172,14 @@ impl Build {
         self.output.sources.iter().find(|(_, source)| source.id == id).map_or("", |(file, _)| file)
     }
 
+    pub fn code(&self, node: &Value) -> &str {
+        let [start, length, _] = ast::span(node);
+        self.source(self.file_of(node)).get(start..start.saturating_add(length)).unwrap_or_default()
+    }
+
     /// Returns the start of a node's source, on one line.
     pub fn quote(&self, node: &Value) -> String {
-        let [start, length, _] = ast::span(node);
-        let code =
-            self.source(self.file_of(node)).get(start..start.saturating_add(length)).unwrap_or_default();
-        excerpt(&code.split_whitespace().join(" "), QUOTED_CHARS)
+        excerpt(self.code(node), QUOTED_CHARS)
     }
 
     /// Returns where a node starts, as `file:line`.
@@ -262,6 +265,7 @@ impl Compiled {
                 name: text(node, "name").into(),
                 file: file.into(),
                 origin: origin_of(project, workspace, file),
+                is_library: text(node, "contractKind") == "library",
                 bases: definitions.bases(node).into_iter().map(|base| text(base, "name").into()).collect(),
                 code: artifact.evm.bytecode.object.trim_start_matches("0x").into(),
                 selectors: artifact.evm.method_identifiers.clone(),
@@ -311,8 +315,8 @@ impl Compiled {
         self.builds.iter().map(|build| build.source(file)).find(|text| !text.is_empty()).unwrap_or_default()
     }
 
-    /// Finds the syntax tree of a contract's function, which may be inherited, and the run that compiled it.
-    pub fn function(&self, contract: &Contract, name: &str) -> Option<(&Build, &Value)> {
+    /// Finds a contract's function, which may be inherited. Returns its build, the contract's syntax tree and its own.
+    pub fn function(&self, contract: &Contract, name: &str) -> Option<(&Build, &Value, &Value)> {
         self.builds.iter().find_map(|build| {
             let mut all = build.contracts();
             let (_, node, _) =
@@ -322,7 +326,7 @@ impl Compiled {
             let is_named = |member: &&Value| text(member, "name") == name || text(member, "kind") == name;
             members
                 .find(|member| ast::kind(member) == "FunctionDefinition" && is_named(member))
-                .map(|found| (build, found))
+                .map(|found| (build, node, found))
         })
     }
 }

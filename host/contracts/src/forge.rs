@@ -63,9 +63,9 @@ impl Call {
         self.data.get(2..10).unwrap_or_default()
     }
 
-    /// Returns the first argument, as 64 hex digits.
-    pub fn first_word(&self) -> &str {
-        self.data.get(10..74).unwrap_or_default()
+    /// Returns an argument, as 64 hex digits. It is empty if the call has no such argument.
+    pub fn word(&self, index: usize) -> &str {
+        self.data.get(10 + 64 * index..74 + 64 * index).unwrap_or_default()
     }
 }
 
@@ -118,7 +118,7 @@ impl Selection<'_> {
 }
 
 /// Has Forge give the calls of the setup and of the test. The variable would override a flag.
-fn with_traces() -> [(&'static str, String); 1] {
+pub fn with_traces() -> [(&'static str, String); 1] {
     [("FOUNDRY_VERBOSITY", "4".into())]
 }
 

@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bulwark_audit::PropertyStatus;
-use bulwark_common::text::count;
+use bulwark_common::text::{count, join_limited};
 use itertools::Itertools;
 use serde_json::Value;
 
 use crate::ast::{items, text};
 use crate::auditor::Audit;
+use crate::cheats;
 use crate::compiled::{Contract, function_name};
-use crate::forge::{Selection, TestResult, TestRun};
+use crate::forge::{Selection, TestResult, TestRun, with_traces};
+use crate::inventory::{EntryPoint, Inventory};
 use crate::property_tests::{Engine, Outcome, TestContract};
 use crate::replay::{Replay, address};
 use crate::workspace::Author;
@@ -21,6 +23,9 @@ const DEFAULT_RUNS: u64 = 10_000;
 /// The main campaign's runs are as long as Forge is set to make them, up to this.
 const MAX_DEFAULT_DEPTH: u64 = 50;
 const DEFAULT_TIMEOUT_S: u32 = 900;
+const FUNCTIONS_SHOWN: usize = 10;
+/// The runs and calls of a model's invariant whose trace is read.
+const TRACED_CAMPAIGN: (u64, u64) = (1, 500);
 /// How Forge reports an invariant that fails before the first call, or that has nothing to call.
 const FAILED_SETUP: &str = "failed to set up invariant";
 
@@ -77,11 +82,13 @@ fn replay_of(
 }
 
 /// The runs and calls of a test that has passed so far.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Effort {
     runs: u64,
     calls: u64,
     reverts: u64,
+    /// The calls that succeeded, by the function that the fuzzer called.
+    successes: BTreeMap<String, u64>,
 }
 
 impl Effort {
@@ -89,16 +96,33 @@ impl Effort {
         let counts = result.kind.get("Invariant").unwrap_or(&result.kind["Fuzz"]);
         let [runs, calls, reverts] =
             ["runs", "calls", "reverts"].map(|name| counts[name].as_u64().unwrap_or(0));
-        *self = Self { runs: self.runs + runs, calls: self.calls + calls, reverts: self.reverts + reverts };
+        (self.runs, self.calls, self.reverts) =
+            (self.runs + runs, self.calls + calls, self.reverts + reverts);
+        for (function, of_it) in counts["metrics"].as_object().into_iter().flatten() {
+            let [calls, reverts, discards] =
+                ["calls", "reverts", "discards"].map(|name| of_it[name].as_u64().unwrap_or(0));
+            let name = function.rsplit(':').next().unwrap_or_default();
+            *self.successes.entry(name.into()).or_default() += calls.saturating_sub(reverts + discards);
+        }
     }
 
-    fn outcome(self, signature: &str) -> Outcome {
-        let Self { runs, calls, reverts } = self;
+    fn outcome(&self, signature: &str, author: Author) -> Outcome {
+        let Self { runs, calls, reverts, .. } = *self;
+        let dead = self
+            .successes
+            .iter()
+            .filter(|(_, successes)| **successes == 0)
+            .map(|(name, _)| format!("`{name}`"));
+        let dead = join_limited(&dead.collect_vec(), FUNCTIONS_SHOWN);
+        let never = if dead.is_empty() { String::new() } else { format!("; no call of {dead} succeeded") };
         match is_invariant(signature) {
             _ if runs == 0 => Outcome::Unverified("it made no run".into()),
             true if calls <= reverts => Outcome::Unverified("every call of the fuzzer reverted".into()),
+            true if author == Author::Model && !dead.is_empty() => {
+                Outcome::Unverified(format!("no call of {dead} succeeded"))
+            }
             true => Outcome::Passed(format!(
-                "{}, with {}, of which {reverts} reverted",
+                "{}, with {}, of which {reverts} reverted{never}",
                 count(runs, "run"),
                 count(calls, "call")
             )),
@@ -126,6 +150,7 @@ impl<'a> Fuzzer<'a> {
         test: &TestContract,
         signatures: &[&str],
         (runs, depth): (u64, u64),
+        more: &[(&str, String)],
     ) -> Result<TestRun> {
         let Audit { workspace, options, .. } = self.audit;
         (options.note)(&format!("fuzzing {}: {} of depth {depth}", test.contract.name, count(runs, "run")));
@@ -136,6 +161,7 @@ impl<'a> Fuzzer<'a> {
         let variables = [
             ("FOUNDRY_INVARIANT_RUNS", runs.to_string()),
             ("FOUNDRY_INVARIANT_DEPTH", depth.to_string()),
+            ("FOUNDRY_INVARIANT_SHOW_METRICS", "true".into()),
             ("FOUNDRY_FUZZ_RUNS", runs.to_string()),
             ("FOUNDRY_FUZZ_SEED", format!("{:#x}", options.seed)),
         ];
@@ -146,7 +172,7 @@ impl<'a> Fuzzer<'a> {
             author: test.author,
         };
         let limit = Duration::from_secs(u64::from(self.timeout_s) * signatures.len() as u64);
-        workspace.forge_test(&tests, &variables, limit)
+        workspace.forge_test(&tests, &[&variables, more].concat(), limit)
     }
 
     fn confirm(&self, test: &TestContract, signature: &str, result: &TestResult) -> Result<Outcome> {
@@ -196,6 +222,44 @@ impl Engine for Fuzzer<'_> {
         &self.audit.project.settings.fuzzing.skip
     }
 
+    /// Reads the trace of one long run, in which the handler must get somewhere with the project's contracts.
+    fn why_vacuous(&self, test: &TestContract, signature: &str) -> Result<Option<String>> {
+        let result = match self.run_campaign(test, &[signature], TRACED_CAMPAIGN, &with_traces())? {
+            TestRun::Ended(mut results) => results.remove(signature),
+            TestRun::TimedOut | TestRun::Broken(_) => None,
+        };
+        let Some(result) = result.filter(TestResult::passed) else {
+            return Ok(Some(format!("it does not pass a run of {} calls", TRACED_CAMPAIGN.1)));
+        };
+        let known = self.audit.known.borrow();
+        let steps = match cheats::check_property_test(&result, &known) {
+            Ok(steps) => steps,
+            Err(why) => return Ok(Some(why)),
+        };
+        let Audit { project, workspace, compiled, .. } = self.audit;
+        let (mut changes_state, mut open) = (false, BTreeMap::<String, bool>::new());
+        let entry_points = Inventory::of(project, workspace, compiled).entry_points;
+        for (step, contract) in steps.real_calls() {
+            let name = contract.function_with(step.call.selector()).unwrap_or("receive");
+            let is_it = |point: &&EntryPoint| {
+                point.contract == contract.name && function_name(&point.function) == name
+            };
+            let Some(point) = entry_points.iter().find(is_it) else { continue };
+            changes_state |= step.took_effect;
+            // A call that only some may make is often meant to fail.
+            if point.caller_checks.is_empty() {
+                *open.entry(format!("`{}.{name}`", contract.name)).or_default() |= step.took_effect;
+            }
+        }
+        let dead =
+            open.into_iter().filter(|(_, took_effect)| !took_effect).map(|(name, _)| name).collect_vec();
+        Ok(match dead.is_empty() {
+            false => Some(format!("no call of {} succeeded", join_limited(&dead, FUNCTIONS_SHOWN))),
+            true if !changes_state => Some("no call of its handler changes a contract in scope".into()),
+            true => None,
+        })
+    }
+
     fn run(&self, test: &TestContract, signatures: &[&str]) -> Result<Vec<Outcome>> {
         let (mut ended, mut efforts) = (BTreeMap::new(), BTreeMap::<&str, Effort>::new());
         for campaign in &self.campaigns {
@@ -204,7 +268,7 @@ impl Engine for Fuzzer<'_> {
             if due.is_empty() {
                 continue;
             }
-            let run = self.run_campaign(test, &due, *campaign)?;
+            let run = self.run_campaign(test, &due, *campaign, &[])?;
             for signature in due {
                 let outcome = match &run {
                     TestRun::TimedOut => {
@@ -225,7 +289,9 @@ impl Engine for Fuzzer<'_> {
         }
         Ok(signatures
             .iter()
-            .map(|signature| ended.remove(signature).unwrap_or_else(|| efforts[signature].outcome(signature)))
+            .map(|signature| {
+                ended.remove(signature).unwrap_or_else(|| efforts[signature].outcome(signature, test.author))
+            })
             .collect())
     }
 }

@@ -23,12 +23,12 @@ pub struct Inventory {
 #[derive(Serialize)]
 pub struct EntryPoint {
     pub contract: String,
-    function: String,
+    pub function: String,
     location: String,
     payable: bool,
     modifiers: Vec<String>,
     /// The conditions on the caller in the function, its modifiers and the internal functions that they call.
-    caller_checks: Vec<String>,
+    pub caller_checks: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -115,8 +115,7 @@ fn entry_points(
     };
     let describe = |function: &Value| {
         // A call on another contract has a caller of its own.
-        let reached =
-            definitions.reached(function, |used| !type_of(&used["expression"]).starts_with("contract "));
+        let reached = definitions.reached(contract, function, |used| !ast::is_external_call(used));
         let checks = reached.into_iter().filter_map(condition).filter(|tested| mentions_caller(tested));
         let name =
             Some(text(function, "name")).filter(|name| !name.is_empty()).unwrap_or(text(function, "kind"));

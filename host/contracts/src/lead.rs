@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use bulwark_audit::{AnalystOpinion, AuditSeverity, DiscardedClaim, REASON_CHARS};
 use bulwark_common::text::{excerpt, slug};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -20,7 +21,9 @@ pub struct Claim {
     #[serde(default)]
     property: Value,
     pub reason: Option<String>,
-    pub attack: Option<String>,
+    /// A sentence, or a list of calls.
+    #[serde(default)]
+    attack: Value,
     #[serde(default)]
     pub severity: Value,
     #[serde(default)]
@@ -46,13 +49,16 @@ pub struct Lead {
 impl Claim {
     fn lead(&self) -> Lead {
         let function = self.function.as_deref().unwrap_or_default().split('(').next().unwrap_or_default();
+        let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+        let attack = match &self.attack {
+            Value::Null => self.reason.clone().unwrap_or_default(),
+            Value::Array(calls) => calls.iter().map(plain).join("; "),
+            other => plain(other),
+        };
         Lead {
             function: excerpt(function.trim(), REASON_CHARS),
             kind: slug(self.kind.as_deref().unwrap_or("other")),
-            attack: excerpt(
-                self.attack.as_ref().or(self.reason.as_ref()).map_or("", String::as_str),
-                ATTACK_CHARS,
-            ),
+            attack: excerpt(&attack, ATTACK_CHARS),
             similar_to: self.similar_to.clone(),
             ..Lead::default()
         }

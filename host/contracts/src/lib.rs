@@ -30,8 +30,10 @@ mod replay;
 mod rerun;
 mod review;
 mod settings;
+mod suspect;
 mod symbolic;
 mod tools;
+mod trace;
 mod workspace;
 
 pub use auditor::{ContractAuditor, ContractOptions, PASS_NAMES, ToolOptions};

@@ -11,6 +11,7 @@ use serde_json::Value;
 use crate::ast::{self, descendants, text, type_of};
 use crate::compiled::{Build, Compiled};
 use crate::limits::MAX_MODEL_SOURCE_BYTES;
+use crate::property_tests::TestContract;
 use crate::{assertions, cheats};
 
 pub const CHEATS_FILE: &str = "BulwarkCheats.sol";
@@ -66,15 +67,40 @@ fn may_import(path: &str) -> bool {
         || (is_plain && path.ends_with(".sol") && !path.contains('\\'))
 }
 
+/// Whether a condition is a constant, compares something with itself, or says that an unsigned number is not negative.
+fn is_always_true(build: &Build, condition: &Value) -> bool {
+    let (left, right) = (&condition["leftExpression"], &condition["rightExpression"]);
+    let is_sign_test = type_of(left).starts_with("uint") && right["value"] == "0";
+    match text(condition, "operator") {
+        _ if condition["isPure"] == true => condition["value"] != "false",
+        ">=" if is_sign_test => true,
+        "==" | ">=" | "<=" => build.code(left) == build.code(right),
+        _ => false,
+    }
+}
+
+/// Returns a model's files with every `assert` made to fail, which shows whether a test ever gets to one.
+pub fn with_failing_asserts(test: &TestContract) -> BTreeMap<String, String> {
+    let trees =
+        test.compiled.builds.iter().flat_map(Build::trees).filter(|(file, _)| file.ends_with(MODEL_FILE));
+    let nodes = trees.take(1).flat_map(|(_, tree)| descendants(tree)).collect::<Vec<_>>();
+    let asserts =
+        nodes.into_iter().filter(|node| assertions::is_assertion(node) && ast::callee(node) == "assert");
+    let mut files = test.files.clone();
+    let solidity = files.entry(MODEL_FILE.into()).or_default();
+    for [start, length, _] in asserts.map(|call| ast::span(&call["arguments"][0])).rev() {
+        solidity.insert_str(start + length, ") && false");
+        solidity.insert(start, '(');
+    }
+    files
+}
+
 /// Says why a model's test of a property could pass whatever the contracts do, if it could.
-/// A test that passes leaves no trace to check, so its syntax tree is read instead.
-pub fn why_empty(project: &Compiled, build: &Build, test: &Value) -> Option<String> {
-    let is_assertion = |node: &&Value| {
-        let has_variable = ast::items(&node["arguments"]).iter().any(|argument| argument["isPure"] != true);
-        assertions::is_assertion(node) && has_variable
-    };
-    if !build.definitions().reached(test, |_| true).iter().any(is_assertion) {
-        return Some("it asserts nothing".into());
+pub fn why_empty(project: &Compiled, (build, contract, test): (&Build, &Value, &Value)) -> Option<String> {
+    let is_assertion =
+        |node: &&Value| assertions::is_assertion(node) && !is_always_true(build, &node["arguments"][0]);
+    if !build.definitions().reached(contract, test, |_| true).iter().any(is_assertion) {
+        return Some("it asserts nothing that could be false".into());
     }
     let nodes = Vec::from_iter(
         build.trees().filter(|(file, _)| file.ends_with(MODEL_FILE)).flat_map(|(_, tree)| descendants(tree)),

@@ -12,12 +12,14 @@ use serde_json::json;
 
 use crate::analysts::Analysis;
 use crate::auditor::{Audit, details};
-use crate::cheats::{self, Suspect};
-use crate::compiled::function_name;
+use crate::cheats::Rules;
+use crate::compiled::Compiled;
 use crate::forge::{GeneratedTest, TestResult};
 use crate::lead::Lead;
 use crate::limits::ATTEMPTS;
 use crate::model_source::{self, SolidityAnswer};
+use crate::suspect::Suspect;
+use crate::trace::{Actor, Stage, Steps};
 use crate::workspace::Author;
 
 pub const TEST: GeneratedTest =
@@ -51,30 +53,41 @@ enum Attempt {
     Unusable(String),
 }
 
-impl Audit<'_> {
-    fn suspect<'s>(&'s self, lead: &'s Lead) -> Option<Suspect<'s>> {
-        let (name, function) = lead.function.split_once('.').unwrap_or((&lead.function, ""));
-        let contract = self.compiled.in_scope().find(|contract| contract.name == name)?;
-        let is_external = contract.selectors.keys().any(|signature| function_name(signature) == function);
-        (is_external || self.compiled.function(contract, function).is_some())
-            .then_some(Suspect { contract, function: is_external.then_some(function) })
-    }
+/// Whether a run of `BulwarkProof` got as far as calling the attacker.
+pub fn attack_began(result: &TestResult) -> bool {
+    let steps = Steps::read(result, Actor::Harness, &[]);
+    steps.list.iter().any(|step| {
+        matches!(step.by, Actor::Harness) && step.stage == Stage::Attack && !step.call.is_deployment()
+    })
+}
 
-    fn finding(&self, lead: &Lead, suspect: &Suspect, files: BTreeMap<String, String>) -> AuditFinding {
-        let result =
-            "A test of the attack passes: the harm is there after the attack, and not without it.".into();
+impl Audit<'_> {
+    fn finding(
+        &self,
+        lead: &Lead,
+        suspect: &Suspect,
+        files: BTreeMap<String, String>,
+        mocks: &[String],
+    ) -> AuditFinding {
+        let mut result =
+            "A test of the attack passes: the harm is there after the attack, and not without it.".to_owned();
+        if !mocks.is_empty() {
+            result += &format!(
+                " It rests on mocks that the model wrote, so check that they are true to life: {}.",
+                mocks.join(", ")
+            );
+        }
         let (rule, test) = (
             lead.property.clone().unwrap_or(lead.kind.clone()),
             TestEvidence { result, steps: Vec::new(), files },
         );
         let of_key =
             |key: &str| AuditFinding::from_test(key, lead.title(), rule.clone(), self.pass, test.clone());
-        let function =
-            self.compiled.function(suspect.contract, lead.function.rsplit('.').next().unwrap_or_default());
+        let function = self.compiled.function(suspect.contract, suspect.function);
         AuditFinding {
             severity: lead.severity(),
             about: Some(lead.attack.clone()),
-            location: function.map(|(build, node)| build.location(self.project, node)),
+            location: function.map(|(build, _, node)| build.location(self.project, node)),
             variant_of: lead.similar_to.as_ref().map(|key| of_key(key).id),
             disputed: is_disputed(&lead.opinions),
             opinions: lead.opinions.clone(),
@@ -94,7 +107,7 @@ impl Audit<'_> {
     }
 
     fn attempt(&self, lead: &Lead, solidity: &str) -> Result<Attempt> {
-        let Some(suspect) = self.suspect(lead) else {
+        let Some(suspect) = Suspect::find(self.compiled, &lead.function) else {
             return Ok(Attempt::Unusable("its function is gone".into()));
         };
         let mut files = match model_source::files(solidity) {
@@ -103,29 +116,67 @@ impl Audit<'_> {
         };
         files.insert(TEST.file.into(), HARNESS.into());
         let ran = match self.build_with(&files)? {
-            Ok(_) => self.workspace.run_generated(&TEST, Author::Model)?,
+            Ok(built) => self.workspace.run_generated(&TEST, Author::Model)?.map(|result| (built, result)),
             Err(why) => Err(why),
         };
-        let open_roles = &self.project.settings.proofs.open_roles;
-        let checked = ran.and_then(|result| {
-            cheats::check_attack(&result, &self.known.borrow(), open_roles, &suspect).map(|()| result)
-        });
-        Ok(match checked {
-            Err(why) => Attempt::Unusable(why),
-            Ok(result) if result.passed() => Attempt::Confirmed(self.finding(lead, &suspect, files).into()),
-            Ok(result) => {
-                let why = format!(
-                    "it fails with \"{}\".\nIts last calls were: {}",
-                    result.reason(),
-                    self.describe_calls(&result)
-                );
-                if cheats::attack_began(&result) { Attempt::Harmless(why) } else { Attempt::Unusable(why) }
-            }
-        })
+        let judged =
+            ran.and_then(|(built, result)| self.judge_attack(lead, &suspect, files, &built, &result));
+        Ok(judged.unwrap_or_else(Attempt::Unusable))
+    }
+
+    /// Reads a test's run. The error says why it shows nothing.
+    fn judge_attack(
+        &self,
+        lead: &Lead,
+        suspect: &Suspect,
+        files: BTreeMap<String, String>,
+        built: &Compiled,
+        result: &TestResult,
+    ) -> Result<Attempt, String> {
+        let known = self.known.borrow();
+        let rules = Rules {
+            steps: Steps::read(result, Actor::Harness, &known),
+            named: self.compiled.contracts.iter().chain(&built.contracts).collect(),
+            open_roles: &self.project.settings.proofs.open_roles,
+        };
+        rules.check_attack()?;
+        if !result.passed() {
+            let why = format!(
+                "it fails with \"{}\".\nIts last calls were: {}",
+                result.reason(),
+                self.describe_calls(result)
+            );
+            return if attack_began(result) { Ok(Attempt::Harmless(why)) } else { Err(why) };
+        }
+        rules.check_control()?;
+        if !suspect.is_reached_in(&rules.steps) {
+            return Err(
+                "no call that succeeds goes through the suspected function, in the project's own contract"
+                    .into(),
+            );
+        }
+        let deployments = rules.steps.list.iter().map(|step| step.call).filter(|call| call.is_deployment());
+        let of_tests = deployments
+            .filter(|call| matches!(rules.steps.actor(&call.address), Some(Actor::Test)))
+            .collect_vec();
+        let written =
+            built.contracts.iter().filter(|contract| contract.file.ends_with(model_source::MODEL_FILE));
+        let mocks =
+            written.filter(|contract| of_tests.iter().any(|call| contract.is_deployed_by(&call.data[2..])));
+        let mocks = mocks.map(|contract| format!("`{}`", contract.name)).collect_vec();
+        Ok(Attempt::Confirmed(self.finding(lead, suspect, files, &mocks).into()))
     }
 
     fn lead_prompt(&self, instructions: &str, lead: &Lead, suspect: &Suspect) -> ModelPrompt {
-        let shown = json!({"function": lead.function, "kind": lead.kind, "property": lead.property, "attack": lead.attack});
+        let reasons = lead
+            .opinions
+            .iter()
+            .filter(|opinion| opinion.breaks)
+            .map(|opinion| &opinion.reason)
+            .collect_vec();
+        let shown = json!({
+            "function": lead.function, "kind": lead.kind, "property": lead.property, "attack": lead.attack, "reasons": reasons,
+        });
         self.with_source(self.prompt(instructions).with("suspected bug", shown), &[suspect.contract])
     }
 
@@ -136,7 +187,7 @@ impl Audit<'_> {
         work: &mut PassResult,
         proofs: &mut Vec<Proof>,
     ) -> Result<Result<(), AskError>> {
-        let Some(suspect) = self.suspect(lead) else {
+        let Some(suspect) = Suspect::find(self.compiled, &lead.function) else {
             work.discarded.push(lead.discarded("it names no function in scope"));
             return Ok(Ok(()));
         };

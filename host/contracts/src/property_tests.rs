@@ -32,6 +32,7 @@ pub enum Outcome {
     Unverified(String),
 }
 
+#[derive(Clone)]
 pub struct TestContract<'a> {
     pub contract: &'a Contract,
     /// The build that made it.
@@ -58,6 +59,9 @@ pub trait Engine {
 
     /// Returns the outcome of each of these tests, in their order.
     fn run(&self, test: &TestContract, signatures: &[&str]) -> Result<Vec<Outcome>>;
+
+    /// Says why a model's test that has passed tested nothing, if that is so.
+    fn why_vacuous(&self, test: &TestContract, signature: &str) -> Result<Option<String>>;
 }
 
 /// A model's file of tests. One that has found a bug is kept, and later audits run it with a model or without.
@@ -126,7 +130,7 @@ impl Audit<'_> {
             )?;
             tested.extend(signatures.into_iter().zip(outcomes).map(|(signature, outcome)| {
                 let function = self.compiled.function(contract, function_name(signature));
-                let location = function.map(|(build, node)| build.location(self.project, node));
+                let location = function.map(|(build, _, node)| build.location(self.project, node));
                 Tested { name: name(signature), property: None, location, outcome }
             }));
         }
@@ -155,8 +159,7 @@ impl Audit<'_> {
         let mut tested = Vec::new();
         for contract in compiled.contracts.iter().filter(|contract| contract.file.ends_with(MODEL_FILE)) {
             let why_empty = |signature: &str| {
-                let (build, node) = compiled.function(contract, function_name(signature))?;
-                model_source::why_empty(self.compiled, build, node)
+                model_source::why_empty(self.compiled, compiled.function(contract, function_name(signature))?)
             };
             let named =
                 tests_of(engine, contract).into_iter().filter(|signature| property(signature).is_some());
@@ -164,7 +167,15 @@ impl Audit<'_> {
                 named.partition(|signature| why_empty(signature).is_some());
             let test =
                 TestContract { contract, compiled: &compiled, author: Author::Model, files: files.clone() };
-            let outcomes = if signatures.is_empty() { Vec::new() } else { engine.run(&test, &signatures)? };
+            let mut outcomes =
+                if signatures.is_empty() { Vec::new() } else { engine.run(&test, &signatures)? };
+            for (signature, outcome) in signatures.iter().zip(&mut outcomes) {
+                if matches!(outcome, Outcome::Passed(_))
+                    && let Some(why) = engine.why_vacuous(&test, signature)?
+                {
+                    *outcome = Outcome::Unverified(why);
+                }
+            }
             let rejected = empty
                 .into_iter()
                 .filter_map(|signature| Some((signature, Outcome::Unverified(why_empty(signature)?))));
@@ -243,12 +254,6 @@ impl Audit<'_> {
         for batch in waiting.chunks(PROPERTIES_AT_ONCE) {
             match self.write_tests(engine, batch.iter().cloned().collect())? {
                 Ok((tests, results)) => {
-                    let is_tested =
-                        |says: &String| results.iter().any(|it| it.property.as_ref() == Some(says));
-                    let left_out = batch.iter().filter(|(_, says)| !is_tested(says));
-                    work.notes.extend(
-                        left_out.map(|(number, _)| format!("The model wrote no test of property {number}.")),
-                    );
                     if results.iter().any(Tested::is_violated) {
                         kept.push(tests);
                     }
@@ -260,6 +265,12 @@ impl Audit<'_> {
                     work.notes.push(format!("The model gave no tests of properties {numbers}: {error}."));
                 }
             }
+        }
+        if self.asker.is_some() {
+            let is_tested = |says: &&String| tested.iter().any(|it| it.property.as_ref() == Some(says));
+            work.untested = self.project.properties.iter().filter(|says| !is_tested(says)).cloned().collect();
+        } else if work.lacked_model {
+            work.notes.push("Without a model, no test is written from the properties.".into());
         }
         work.details = json!(kept);
         Ok(tested)

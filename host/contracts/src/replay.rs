@@ -92,7 +92,7 @@ impl Audit<'_> {
             return Err(format!("Forge stops with \"{}\"", result.reason()));
         }
         if test.author == Author::Model {
-            cheats::check_replay(&result, &self.known.borrow())?;
+            cheats::check_property_test(&result, &self.known.borrow())?;
         }
         Ok(TestEvidence {
             result: format!("Its replay in Forge fails with \"{}\".", result.reason()),

@@ -9,7 +9,7 @@ use crate::forge::GeneratedTest;
 use crate::model_source::MODEL_FILE;
 use crate::project::Project;
 use crate::workspace::{Author, Workspace};
-use crate::{cheats, proofs, replay, symbolic};
+use crate::{proofs, replay, symbolic};
 
 pub struct Rerun {
     /// Forge's own account of each call.
@@ -33,7 +33,7 @@ pub fn rerun(
     };
     let result = workspace.run_generated(test, author)?.map_err(|why| cannot_run(&why))?;
     let shows_the_bug = match found_by {
-        AuditPass::Gate if !cheats::attack_began(&result) => bail!(cannot_run(result.reason())),
+        AuditPass::Gate if !proofs::attack_began(&result) => bail!(cannot_run(result.reason())),
         AuditPass::Gate => result.passed(),
         _ if result.passed() => false,
         _ if result.could_not_run() => bail!(cannot_run(result.reason())),

@@ -23,7 +23,7 @@ impl Audit<'_> {
                 let (id, test) = (&finding.id, finding.test.as_ref());
                 let shown = json!({
                     "id": id, "title": finding.title, "severity": finding.severity, "rules": finding.rules,
-                    "result": test.map(|test| &test.result), "calls": test.map(|test| &test.steps),
+                    "attack": finding.about, "result": test.map(|test| &test.result), "calls": test.map(|test| &test.steps),
                 });
                 prompt = prompt.with("finding", shown);
                 for (name, text) in

@@ -12,13 +12,14 @@ use serde::Deserialize;
 
 use crate::assertions::why_blind;
 use crate::auditor::Audit;
-use crate::cheats::CHEAT_ADDRESS;
 use crate::compiled::function_name;
 use crate::counterexample::{Counterexample, Variable};
 use crate::forge::TestResult;
+use crate::model_source;
 use crate::property_tests::{Engine, Outcome, TestContract};
 use crate::replay::Replayed;
 use crate::tools::Tool;
+use crate::trace::CHEAT_ADDRESS;
 use crate::workspace::Author;
 
 const CHECK_PREFIXES: &str = "check_|prove_";
@@ -271,5 +272,22 @@ impl Engine for Prover<'_> {
 
     fn run(&self, test: &TestContract, signatures: &[&str]) -> Result<Vec<Outcome>> {
         signatures.iter().map(|signature| self.check(test, signature)).collect()
+    }
+
+    /// Runs the check with every `assert` made to fail. It must then be violated, in a replay that breaks no rule.
+    fn why_vacuous(&self, test: &TestContract, signature: &str) -> Result<Option<String>> {
+        let canary = TestContract { files: model_source::with_failing_asserts(test), ..test.clone() };
+        let outcome = match self.audit.build_with(&canary.files)? {
+            Ok(_) => self.check(&canary, signature)?,
+            Err(why) => Outcome::Unverified(why),
+        };
+        self.audit.workspace.set_generated(&test.files)?;
+        Ok(match outcome {
+            Outcome::Violated(_) => None,
+            Outcome::Passed(_) => Some("no path gets to an `assert`".into()),
+            Outcome::Timeout(why) | Outcome::Unverified(why) => {
+                Some(format!("no path is known to get to an `assert`: {why}"))
+            }
+        })
     }
 }
