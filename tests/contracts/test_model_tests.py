@@ -157,7 +157,7 @@ def test_each_model_sees_what_it_should(audited):
     writing = [prompt for prompt in prompts if "You write a proof" in prompt]
     assert sum('"kind":"logic"' in prompt for prompt in writing) == 3
     assert sum("Undeclared identifier" in prompt for prompt in writing) == 1
-    assert not any("It is so." in prompt for prompt in prompts if "You review" in prompt)
+    assert not any("It costs 0" in prompt for prompt in prompts if "You review" in prompt)
 
 
 def test_findings_outlast_an_edit_and_a_missing_key_until_they_are_fixed(audited, tmp_path):

@@ -22,6 +22,7 @@ interface Cheats {{
     function prank(address) external;
     function startPrank(address) external;
     function stopPrank() external;
+    function assertEq(uint256, uint256, string calldata) external pure;
     function ffi(string[] calldata) external returns (bytes memory);
     function envOr(string calldata, uint256) external returns (uint256);
 }}
@@ -93,6 +94,41 @@ def test_a_finding_s_command_fails_until_the_bug_is_fixed(audited, tmp_path):
     example(project.folder, "vault-mended")
     for finding in audited[1]["findings"]:
         assert "no longer shows the bug" in replay(project, finding, 0)
+
+
+def test_a_replay_that_an_edit_has_led_astray_does_not_say_that_the_bug_is_gone(audited, tmp_path):
+    project = Project(shutil.copytree(audited[0].folder, tmp_path / "my vault"))
+    moved = project.read("test/Invariants.t.sol").replace("vault = new Vault();", "new Vault(); vault = new Vault();")
+    project.write("test/Invariants.t.sol", moved)
+    project.write("test/Checks.t.sol", project.read("test/Checks.t.sol").replace("SetsTheAgent", "Renamed"))
+    for finding in audited[1]["findings"]:
+        assert "no longer runs" in project.run(f"audit --replay {finding['id']}", 2, env=with_tools()).stderr
+
+
+def test_another_profile_and_a_hidden_variable_give_no_wrong_verdict(project):
+    with_only_this_test(
+        project, 'contract Own { function testFuzz_cap(bool) public { assert(vm.envOr("CAP", 0) == 9); } }'
+    )
+    (project.folder / "deep").mkdir()
+    project.write("deep/Deep.t.sol", "contract Deep { function testFuzz_deep(bool b) public pure { assert(b); } }")
+    project.write("foundry.toml", '[profile.default]\n[profile.ci]\ntest = "deep"\n')
+    project.write(".env", "CAP=9\n")
+    assert "reads the variable CAP" in audit(project, "--pass 4 --trials 20", 1)["properties"][0]["detail"]
+    project.write("bulwark.toml", '[contracts]\nenv = { CAP = "9" }\n')
+    assert statuses(audit(project, "--pass 4 --trials 20", 1)) == {"testFuzz_cap": "held"}
+    in_ci = project.json("audit --pass 4 --trials 20", 1, env=with_tools(FOUNDRY_PROFILE="ci"))
+    assert statuses(in_ci) == {"testFuzz_deep": "violated"}
+
+
+def test_tests_of_one_name_are_told_apart(project):
+    failing = "function testFuzz_a(bool b) public pure { assert(b); }"
+    with_only_this_test(project, f"contract Own {{ {failing} function testFuzz_a(uint8) public {{}} }}")
+    project.write("src/Inline.sol", f"contract Own {{ {failing} }}")
+    report = audit(project, "--pass 4 --trials 20", 1)
+    assert sorted(finding["rules"][0] for finding in report["findings"]) == [
+        "src/Inline.sol:Own.testFuzz_a",
+        "test/Own.t.sol:Own.testFuzz_a(bool)",
+    ]
 
 
 def test_the_mended_twin_passes_at_the_default_of_ten_thousand_runs(project):
@@ -277,6 +313,22 @@ def test_each_kind_of_fuzz_test_gets_its_true_status(project):
             function setUp() public { slow = new Slow(); }
             function invariant_falseFromTheStart() public view { assert(slow.count() > 0); }
         }
+        contract Asserting {
+            uint256 count;
+            function act() external { vm.assertEq(++count / 3, 0, "with a message"); }
+        }
+        contract Inner { function setUp() public { new Asserting(); } function invariant_handlerAsserts() public {} }
+        contract Armed {
+            bool armed;
+            bool public fired;
+            function arm() external { armed = true; assembly { tstore(0, 1) } }
+            function fire() external { bool same; assembly { same := tload(0) } fired = armed && !same; }
+        }
+        contract Transient {
+            Armed armed;
+            function setUp() public { armed = new Armed(); }
+            function invariant_twoTransactions() public view { assert(!armed.fired()); }
+        }
         contract NoTarget { function invariant_nothingToCall() public {} }
         contract Deep {
             Slow slow;
@@ -292,6 +344,8 @@ def test_each_kind_of_fuzz_test_gets_its_true_status(project):
         "invariant_unrun": "unverified",
         "invariant_fewCallers": "violated",
         "invariant_noRevert": "violated",
+        "invariant_handlerAsserts": "violated",
+        "invariant_twoTransactions": "violated",
         "invariant_falseFromTheStart": "violated",
         "invariant_nothingToCall": "unverified",
         "invariant_deep": "violated",
@@ -307,7 +361,7 @@ def test_a_project_s_ffi_needs_the_flag_and_no_test_sees_a_key(project):
             function run() private { string[] memory words = new string[](1); words[0] = "date"; vm.ffi(words); }
             function testFuzz_runs(bool) public { run(); }
             /// @custom:halmos --ffi
-            function check_runs() public { run(); }
+            function check_runs(uint8 x) public { run(); assert(x < 256); }
             function testFuzz_seesNoKey(bool) public { assert(vm.envOr("DEPLOYER", 0) == 0); }
         }""",
     )
@@ -365,7 +419,9 @@ def test_reconnaissance_runs_on_openzeppelin_s_contracts(project):
     assert report["passes"][0]["status"] == "done"
     found = report["reconnaissance"]
     points = {(point["contract"], point["function"]): point for point in found["entry_points"]}
-    assert points["Ownable", "transferOwnership(address)"]["caller_checks"] == ["owner() != _msgSender()"]
+    assert points["Ownable", "transferOwnership(address)"]["caller_checks"] == ["owner() == _msgSender()"]
+    assert points["Ownable2Step", "acceptOwnership()"]["caller_checks"] == ["pendingOwner() == sender"]
+    assert points["ERC20", "approve(address, uint256)"]["caller_checks"] == []
     assert points["AccessControl", "grantRole(bytes32, address)"]["modifiers"] == ["onlyRole(getRoleAdmin(role))"]
     assert ("ERC4626", "transfer(address, uint256)") in points
     assert {"contract": "ERC1967Proxy", "signs": ["delegatecall"]} in found["proxies"]

@@ -34,6 +34,7 @@ contract BulwarkReplay is Original {
         return true;
     }
 
+    /// forge-config: default.isolate = IS_ISOLATED
     function test_bulwarkReplay() public {
         /* the calls */
     }

@@ -86,6 +86,16 @@ impl<'a> Definitions<'a> {
         members.find(overrides).filter(|_| called["virtual"] == true).unwrap_or(called)
     }
 
+    /// Returns the function or modifier that a name stands for in a contract, if it stands for one.
+    pub fn called(&self, contract: &Value, name: &Value) -> Option<&'a Value> {
+        let named = *self.0.get(&name["referencedDeclaration"].as_i64()?)?;
+        match kind(named) {
+            "ContractDefinition" => None,
+            _ if kind(name) == "MemberAccess" => Some(named),
+            _ => Some(self.most_derived(contract, named)),
+        }
+    }
+
     /// Lists the nodes of a contract's function, and of each function and modifier that it reaches and `is_followed` picks.
     pub fn reached(
         &self,
@@ -96,11 +106,8 @@ impl<'a> Definitions<'a> {
         let (mut nodes, mut seen, mut next) =
             (descendants(function), BTreeSet::from([function["id"].as_i64()]), 0);
         while let Some(node) = nodes.get(next) {
-            if let Some(named) = node["referencedDeclaration"].as_i64().and_then(|id| self.0.get(&id))
-                && kind(named) != "ContractDefinition"
+            if let Some(used) = self.called(contract, node)
                 && is_followed(node)
-                && let used =
-                    if kind(node) == "MemberAccess" { named } else { self.most_derived(contract, named) }
                 && seen.insert(used["id"].as_i64())
             {
                 nodes.extend(descendants(used));

@@ -86,6 +86,17 @@ impl TestResult {
                 .any(|start| self.reason().starts_with(start))
     }
 
+    /// Says why a test that could not run stopped.
+    pub fn why_stopped(&self) -> String {
+        match self.reason() {
+            _ if self.status == "Skipped" => "it skips itself".into(),
+            reason if reason.starts_with("vm.ffi: FFI is disabled") => {
+                "it runs a command, which needs `--allow-ffi`".into()
+            }
+            reason => format!("Forge stops with \"{reason}\""),
+        }
+    }
+
     pub fn calls(&self) -> impl Iterator<Item = &Call> {
         self.traces.iter().flat_map(|(_, trace)| &trace.arena).map(|node| &node.trace)
     }

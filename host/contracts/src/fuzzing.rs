@@ -56,6 +56,7 @@ fn replay_of(
         replay.call_test(text(call, "calldata"));
         return replay;
     }
+    replay.is_isolated = true;
     let calls = items(&counterexample["Sequence"][1]);
     for (call, number) in calls.iter().zip(1..) {
         let contract = text(call, "contract_name").rsplit(':').next().unwrap_or_default();
@@ -158,7 +159,10 @@ impl<'a> Fuzzer<'a> {
         for kept in ["cache/fuzz", "cache/invariant"] {
             let _ = std::fs::remove_dir_all(workspace.root.join(kept));
         }
+        // The fuzzer ignores a handler's revert, even that of an assertion with a message.
+        let assertions_revert = !signatures.iter().any(|signature| is_invariant(signature));
         let variables = [
+            ("FOUNDRY_ASSERTIONS_REVERT", assertions_revert.to_string()),
             ("FOUNDRY_INVARIANT_RUNS", runs.to_string()),
             ("FOUNDRY_INVARIANT_DEPTH", depth.to_string()),
             ("FOUNDRY_INVARIANT_SHOW_METRICS", "true".into()),
@@ -178,7 +182,7 @@ impl<'a> Fuzzer<'a> {
     fn confirm(&self, test: &TestContract, signature: &str, result: &TestResult) -> Result<Outcome> {
         // A model's invariant that fails before any call is far more likely to be wrong than the contracts are.
         let fails_at_once = result.reason().starts_with(FAILED_SETUP) && test.author == Author::Project;
-        let stopped = || Outcome::Unverified(format!("Forge stops with \"{}\"", result.reason()));
+        let stopped = || Outcome::Unverified(result.why_stopped());
         if !fails_at_once && (result.could_not_run() || result.counterexample.is_null()) {
             return Ok(stopped());
         }

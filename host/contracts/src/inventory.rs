@@ -6,6 +6,7 @@ use itertools::Itertools;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::access::caller_checks;
 use crate::ast::{self, Definitions, callee, descendants, items, text, type_of};
 use crate::compiled::{Artifact, Build, Compiled, Origin, origin_of, shown_path};
 use crate::project::Project;
@@ -27,7 +28,6 @@ pub struct EntryPoint {
     location: String,
     payable: bool,
     modifiers: Vec<String>,
-    /// The conditions on the caller in the function, its modifiers and the internal functions that they call.
     pub caller_checks: Vec<String>,
 }
 
@@ -39,27 +39,6 @@ pub struct ContractFacts {
     /// The most derived comes first.
     inherits: Vec<String>,
     storage: Vec<Value>,
-}
-
-fn mentions_caller(expression: &Value) -> bool {
-    descendants(expression).into_iter().any(|node| {
-        let member = (text(&node["expression"], "name"), text(node, "memberName"));
-        [("msg", "sender"), ("tx", "origin")].contains(&member) || text(node, "name") == "_msgSender"
-    })
-}
-
-/// Returns what a node tests, if it is an `if` or a call whose name says that it is a check.
-fn condition(node: &Value) -> Option<&Value> {
-    let is_check =
-        |name: String| ["require", "assert", "check", "auth", "only"].iter().any(|word| name.contains(word));
-    match ast::kind(node) {
-        "IfStatement" => Some(&node["condition"]),
-        "FunctionCall" if ["require", "assert"].contains(&callee(node)) => Some(&node["arguments"][0]),
-        "ExpressionStatement" if !["require", "assert"].contains(&callee(&node["expression"])) => {
-            is_check(callee(&node["expression"]).to_lowercase()).then_some(&node["expression"])
-        }
-        _ => None,
-    }
 }
 
 fn bits(integer_type: &str) -> Option<u32> {
@@ -114,9 +93,6 @@ fn entry_points(
             && ["function", "fallback", "receive"].contains(&text(member, "kind"))
     };
     let describe = |function: &Value| {
-        // A call on another contract has a caller of its own.
-        let reached = definitions.reached(contract, function, |used| !ast::is_external_call(used));
-        let checks = reached.into_iter().filter_map(condition).filter(|tested| mentions_caller(tested));
         let name =
             Some(text(function, "name")).filter(|name| !name.is_empty()).unwrap_or(text(function, "kind"));
         let parameters = items(&function["parameters"]["parameters"]).iter().map(type_of).join(", ");
@@ -126,7 +102,7 @@ fn entry_points(
             location: build.location(project, function),
             payable: text(function, "stateMutability") == "payable",
             modifiers: items(&function["modifiers"]).iter().map(|modifier| build.quote(modifier)).collect(),
-            caller_checks: checks.map(|tested| build.quote(tested)).unique().collect(),
+            caller_checks: caller_checks(build, definitions, contract, function),
         }
     };
     let latest = members

@@ -6,6 +6,7 @@
 //! Solidity that a model wrote is checked twice. `model_source` reads its text and its syntax tree, and
 //! `cheats` reads the trace of what it did, which no spelling of a call can hide.
 
+mod access;
 mod analysts;
 mod assertions;
 mod ast;
@@ -14,6 +15,7 @@ mod calldata;
 mod cheats;
 mod compiled;
 mod counterexample;
+mod digest;
 mod forge;
 mod fuzzing;
 mod inventory;
@@ -34,9 +36,11 @@ mod suspect;
 mod symbolic;
 mod tools;
 mod trace;
+mod variables;
 mod workspace;
 
 pub use auditor::{ContractAuditor, ContractOptions, PASS_NAMES, ToolOptions};
 pub use project::{Project, is_project};
 pub use rerun::{Rerun, rerun};
 pub use tools::Tool;
+pub use variables::forge_variables;

@@ -6,20 +6,17 @@ use anyhow::Result;
 use bulwark_audit::AuditPass;
 use bulwark_common::InputError;
 use bulwark_common::files::Files;
-use bulwark_common::seed::{Digest, Hasher};
 use bulwark_common::text::regex;
 use itertools::Itertools;
-use walkdir::{DirEntry, WalkDir};
+use walkdir::DirEntry;
 
 use crate::limits::{MAX_DOCUMENT_BYTES, MAX_FILES, MAX_PROPERTIES};
 use crate::properties;
 use crate::settings::{Manifest, Settings};
 
 pub const FOUNDRY_CONFIG: &str = "foundry.toml";
-const MANIFEST: &str = "bulwark.toml";
+pub const MANIFEST: &str = "bulwark.toml";
 const DEFAULT_PROPERTIES: &str = "PROPERTIES.md";
-/// The files besides Solidity that change what the tools do.
-const CONFIGS: [&str; 5] = [FOUNDRY_CONFIG, MANIFEST, "remappings.txt", "halmos.toml", "slither.config.json"];
 /// What Forge and Bulwark write at the top of a project.
 const OUTPUTS: [&str; 4] = ["out", "cache", "broadcast", ".bulwark"];
 
@@ -126,43 +123,13 @@ impl Project {
         };
         named.filter(is_beside).sorted().dedup().collect()
     }
-
-    /// Hashes all that the passes read: the Solidity of the project and its libraries, the settings and the documents.
-    pub fn digest(&self) -> Result<Digest> {
-        let mut hasher = Hasher::default();
-        self.documents.iter().for_each(|(label, text)| _ = hasher.bytes(label).bytes(text));
-        for folder in [String::new()].into_iter().chain(self.outside_paths()).map(|path| self.root.join(path))
-        {
-            let mut entries = WalkDir::new(&folder).follow_links(true).sort_by_file_name().into_iter();
-            let mut seen = std::collections::BTreeSet::new();
-            while let Some(entry) = entries.next() {
-                let Ok(entry) = entry else { continue };
-                // A package manager links to one package from many places.
-                if entry.file_type().is_dir()
-                    && (is_left_out(&entry) || !seen.insert(entry.path().canonicalize()?))
-                {
-                    entries.skip_current_dir();
-                }
-                if seen.len() > MAX_FILES {
-                    return Err(too_many_files(&folder).into());
-                }
-                let name = entry.file_name().to_string_lossy();
-                let is_read = name.ends_with(".sol") || name.ends_with(".vy") || CONFIGS.contains(&&*name);
-                if is_read && entry.file_type().is_file() {
-                    hasher.bytes(entry.path().strip_prefix(&folder)?.as_os_str().as_encoded_bytes());
-                    hasher.bytes(std::fs::read(entry.path())?);
-                }
-            }
-        }
-        Ok(hasher.digest())
-    }
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    fn write(folder: &Path, files: &[(&str, &str)]) {
+    pub fn write(folder: &Path, files: &[(&str, &str)]) {
         for (name, text) in files {
             std::fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
             std::fs::write(folder.join(name), text).unwrap();
@@ -177,32 +144,5 @@ mod tests {
         assert!(is_project(folder.path()));
         write(folder.path(), &[(MANIFEST, "[agent]")]);
         assert!(!is_project(folder.path()));
-    }
-
-    #[test]
-    fn the_digest_follows_what_the_passes_read_and_nothing_else() {
-        let folder = tempfile::tempdir().unwrap();
-        let root = folder.path().join("app");
-        write(&root, &[(FOUNDRY_CONFIG, "[profile.default]\nlibs = ['../shared']"), ("../shared/A.sol", "")]);
-        let changes = |file| {
-            let before = Project::open(&root).unwrap().digest().unwrap();
-            write(&root, &[(file, "- edited")]);
-            Project::open(&root).unwrap().digest().unwrap() != before
-        };
-        for file in
-            ["src/A.sol", "node_modules/x/A.sol", "../shared/A.sol", "remappings.txt", DEFAULT_PROPERTIES]
-        {
-            assert!(changes(file), "{file}");
-        }
-        for file in [
-            "audit.sarif",
-            "audit.toml",
-            "README.md",
-            ".bulwark/audits/x/A.t.sol",
-            "cache/A.sol",
-            "../other/A.sol",
-        ] {
-            assert!(!changes(file), "{file}");
-        }
     }
 }

@@ -18,6 +18,7 @@ use crate::auditor::{Audit, details};
 use crate::compiled::{Compiled, Contract, Origin, function_name};
 use crate::limits::ATTEMPTS;
 use crate::model_source::{self, MODEL_FILE, SolidityAnswer};
+use crate::replay;
 use crate::workspace::Author;
 
 /// A model's answer has room for the tests of about this many properties.
@@ -90,26 +91,47 @@ fn tests_of<'a>(engine: &impl Engine, contract: &'a Contract) -> Vec<&'a str> {
     let needs_arguments = items(&contract.abi)
         .iter()
         .any(|item| item["type"] == "constructor" && !items(&item["inputs"]).is_empty());
-    let is_deployable = contract.origin == Origin::Test && !contract.code.is_empty() && !needs_arguments;
-    contract
-        .selectors
-        .keys()
-        .map(String::as_str)
-        .filter(|signature| is_deployable && engine.is_test(signature))
-        .collect()
+    // A finding's replay that was copied into the project inherits tests that run already.
+    let is_deployable = !contract.code.is_empty()
+        && !needs_arguments
+        && !contract.selectors.contains_key(replay::TEST.signature);
+    // Outside the tests, a contract may have a function such as `invariant()` that is no test.
+    let is_meant = |signature: &str| {
+        contract.origin == Origin::Test
+            || ["setUp()", "IS_TEST()"].iter().any(|sign| contract.selectors.contains_key(*sign))
+            || (contract.origin == Origin::Scope && signature.contains('_'))
+    };
+    let signatures = contract.selectors.keys().map(String::as_str);
+    signatures.filter(|signature| is_deployable && is_meant(signature) && engine.is_test(signature)).collect()
 }
 
 impl Audit<'_> {
+    /// Names a test as `Contract.function`, with its file or its parameters if another test has that name.
+    fn name_of_test(&self, contract: &Contract, signature: &str) -> String {
+        let function = function_name(signature);
+        let namesakes =
+            |other: &Contract| other.selectors.keys().filter(|own| function_name(own) == function).count();
+        let is_twin = |other: &Contract| {
+            other.name == contract.name && other.file != contract.file && namesakes(other) > 0
+        };
+        let file = if self.compiled.contracts.iter().any(is_twin) {
+            format!("{}:", contract.file)
+        } else {
+            String::new()
+        };
+        format!("{file}{}.{}", contract.name, if namesakes(contract) > 1 { signature } else { function })
+    }
+
     fn run_own<E: Engine>(&self, engine: &E, work: &mut PassResult) -> Result<Vec<Tested>> {
-        let mut tested = Vec::new();
+        let (mut tested, mut unused) = (Vec::new(), engine.skipped().iter().collect_vec());
         for contract in self.compiled.contracts.iter().unique_by(|contract| (&contract.file, &contract.name))
         {
-            let name = |signature| format!("{}.{}", contract.name, function_name(signature));
+            let name = |signature: &str| self.name_of_test(contract, signature);
             let is_skipped = |signature: &&str| {
-                engine
-                    .skipped()
-                    .iter()
-                    .any(|skipped| [&*contract.name, function_name(signature)].contains(&&**skipped))
+                let names = [contract.name.clone(), function_name(signature).into(), name(signature)];
+                let named = engine.skipped().iter().filter(|skipped| names.contains(skipped)).collect_vec();
+                unused.retain(|skipped| !named.contains(skipped));
+                !named.is_empty()
             };
             let (skipped, signatures): (Vec<_>, Vec<_>) =
                 tests_of(engine, contract).into_iter().partition(is_skipped);
@@ -134,6 +156,9 @@ impl Audit<'_> {
                 Tested { name: name(signature), property: None, location, outcome }
             }));
         }
+        unused.iter().for_each(|name| {
+            (self.options.warn)(&format!("`skip` names `{name}`, which is no test of this pass"))
+        });
         Ok(tested)
     }
 

@@ -25,6 +25,8 @@ pub struct Replay {
     /// They run before `setUp`.
     pub before_setup: Vec<String>,
     pub statements: Vec<String>,
+    /// Whether each call is a transaction of its own, as the fuzzer's are.
+    pub is_isolated: bool,
     /// What each call is, for people.
     pub steps: Vec<String>,
 }
@@ -61,6 +63,7 @@ impl Replay {
         TEMPLATE
             .replace("{Original}", &format!("{{{} as Original}}", test.contract.name))
             .replace("\"Original.sol\"", &serde_json::json!(import).to_string())
+            .replace("IS_ISOLATED", &self.is_isolated.to_string())
             .replace("/* before the setup */", &lines(&self.before_setup))
             .replace("/* the calls */", &lines(&self.statements))
     }
@@ -89,7 +92,12 @@ impl Audit<'_> {
             return Err("it passes in Forge".into());
         }
         if result.could_not_run() {
-            return Err(format!("Forge stops with \"{}\"", result.reason()));
+            return Err(result.why_stopped());
+        }
+        if let Some(name) = self.project.hidden_variable_read_by(&result) {
+            return Err(format!(
+                "it reads the variable {name}, which tests get only from `env` in bulwark.toml"
+            ));
         }
         if test.author == Author::Model {
             cheats::check_property_test(&result, &self.known.borrow())?;

@@ -1,5 +1,6 @@
 //! The `[contracts]` table of a Foundry project's `bulwark.toml`.
 
+use std::collections::BTreeMap;
 use std::num::{NonZeroU16, NonZeroU32};
 
 use bulwark_audit::AuditPass;
@@ -28,6 +29,8 @@ pub struct Settings {
     pub context: Vec<String>,
     pub known_issues: Vec<String>,
     pub attack_patterns: Vec<String>,
+    /// The environment variables of the project's own tests.
+    pub env: BTreeMap<String, String>,
     pub analysts: ModelSettings,
     pub proofs: ProofSettings,
     pub fuzzing: FuzzSettings,

@@ -79,13 +79,17 @@ pub fn failed_an_assertion(result: &TestResult, any_panic: bool) -> bool {
 
 impl<'a> Prover<'a> {
     pub fn new(audit: &'a Audit<'a>) -> Self {
-        let own = audit.project.settings.symbolic.timeout_s.map(Into::into);
+        let timeout_s = audit.project.settings.symbolic.timeout_s.map(Into::into);
         let config = audit.project.files.read_source(CONFIG).and_then(|file| file.parse::<toml::Table>());
-        let chosen =
-            config.ok().and_then(|config| Some(config.get("global")?.get("function")?.as_str()?.to_owned()));
-        let chosen = chosen.and_then(|start| Regex::new(&format!("^({CHECK_PREFIXES}|{start})")).ok());
+        let global = config.ok().and_then(|mut config| config.remove("global"));
+        let setting = |name| global.as_ref().and_then(|global| global.get(name));
+        // Most invariant tests are written for the fuzzer, and use cheat codes that Halmos lacks.
+        let own = setting("function")
+            .and_then(toml::Value::as_str)
+            .or(setting("invariant-depth").map(|_| "invariant_"));
+        let chosen = own.and_then(|start| Regex::new(&format!("^({CHECK_PREFIXES}|{start})")).ok());
         let prefix = chosen.unwrap_or_else(|| regex(&format!("^({CHECK_PREFIXES})")));
-        Self { audit, timeout_s: audit.options.timeout_s.or(own).unwrap_or(DEFAULT_TIMEOUT_S), prefix }
+        Self { audit, timeout_s: audit.options.timeout_s.or(timeout_s).unwrap_or(DEFAULT_TIMEOUT_S), prefix }
     }
 
     /// Whether the project has told Halmos which panics fail this test.
@@ -244,6 +248,9 @@ impl<'a> Prover<'a> {
             (COUNTEREXAMPLE, _) => self.confirm(test, signature, &result.models.unwrap_or_default())?,
             (SOLVER_TIMEOUT, _) => self.timeout(),
             (ALL_REVERTED, _) => Outcome::Unverified("it has no live path, since every one reverts".into()),
+            _ if !is_cut_short(&result) && name.starts_with("invariant_") => {
+                Outcome::Passed("for as many calls as Halmos's `invariant-depth` allows".into())
+            }
             _ if !is_cut_short(&result) => Outcome::Passed(paths),
             (_, Some(bound)) => {
                 Outcome::Passed(format!("{paths}, with loops of up to {}", count(bound.into(), "turn")))
@@ -262,8 +269,7 @@ impl Engine for Prover<'_> {
     const OWN_TESTS: &'static str = "`check_` tests for Halmos";
 
     fn is_test(&self, signature: &str) -> bool {
-        // Halmos can check invariants too, but gives no calls that could be replayed.
-        self.prefix.is_match(signature) && !signature.starts_with("invariant")
+        self.prefix.is_match(signature)
     }
 
     fn skipped(&self) -> &[String] {

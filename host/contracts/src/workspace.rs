@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Output;
@@ -12,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bulwark_common::InputError;
 use bulwark_common::temp::TempFolder;
 use bulwark_common::text::regex;
-use bulwark_redact::{is_secret_name, without_secrets};
+use bulwark_redact::without_secrets;
 use bulwark_sandbox::{Program, Settings, run_to_end};
 use serde::Deserialize;
 use walkdir::WalkDir;
@@ -22,10 +21,7 @@ use crate::limits::{BUILD_LIMIT, LOG_CHARS, MAX_COPIED_BYTES, MAX_FILES};
 use crate::model_source::MODEL_FILE;
 use crate::project::{FOUNDRY_CONFIG, Project, is_installed, is_left_out, too_many_files};
 use crate::tools::Tool;
-
-/// The starts of the names of the variables that tools get. A test can read variables, so it sees no others.
-const PASSED_VARIABLES: [&str; 10] =
-    ["PATH", "HOME", "LANG", "XDG_", "FOUNDRY_", "DAPP_", "SVM_", "NODE_PATH", "PYTHON", "PYENV_"];
+use crate::variables::passed_variables;
 
 /// Every tool builds with these, so that each finds the others' build in the cache.
 const FIXED_VARIABLES: [(&str, &str); 13] = [
@@ -75,6 +71,8 @@ pub struct Workspace {
     pub config: ForgeConfig,
     /// The text of `foundry.toml` for the project's tests, and for a model's.
     config_texts: [String; 2],
+    /// The variables that the settings give to the project's own tests.
+    own_variables: BTreeMap<String, String>,
     supervisor: PathBuf,
     sandbox: Settings,
     is_model_confined: Cell<bool>,
@@ -174,6 +172,7 @@ impl Workspace {
                 with_settings(&text, toml::toml! { ffi = false fs_permissions = [] })?,
             ],
             config: ForgeConfig::default(),
+            own_variables: project.settings.env.clone(),
             supervisor: supervisor.into(),
             sandbox: Settings { isolation, folder, workdir, kept, ..Settings::default() },
             root,
@@ -222,13 +221,10 @@ impl Workspace {
         limit: Duration,
     ) -> Result<Option<Output>> {
         replace(&self.root.join(FOUNDRY_CONFIG), &self.config_texts[author as usize])?;
-        let is_passed = |name: &str| {
-            PASSED_VARIABLES.iter().any(|start| name.starts_with(start))
-                && !is_secret_name(name)
-                && !name.contains("RPC")
-        };
-        let mut environment: BTreeMap<OsString, OsString> =
-            std::env::vars_os().filter(|(name, _)| is_passed(&name.to_string_lossy())).collect();
+        let mut environment = passed_variables();
+        if author == Author::Project {
+            environment.extend(self.own_variables.iter().map(|(name, value)| (name.into(), value.into())));
+        }
         environment.extend(FIXED_VARIABLES.map(|(name, value)| (name.into(), value.into())));
         environment.extend(variables.iter().map(|(name, value)| (name.into(), value.into())));
         let program = tool.find().with_context(|| format!("`{}` is not on PATH", tool.program()))?;
@@ -238,9 +234,10 @@ impl Workspace {
         run_to_end(&self.supervisor, &self.sandbox, &Program::new(words.collect(), environment), limit)
     }
 
-    /// Returns what a tool printed, with no secret and no path of the copy.
+    /// Returns what a tool printed, with no colour, no secret and no path of the copy.
     pub fn printed(&self, output: &Output) -> String {
         let text = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes)).join("\n");
+        let text = regex(r"\x1b\[[0-9;]*m").replace_all(&text, "");
         without_secrets(text.replace(&format!("{}/", self.root.display()), "").trim())
     }
 

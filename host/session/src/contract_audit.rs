@@ -11,7 +11,9 @@ use bulwark_audit::{
 use bulwark_common::seed::Digest;
 use bulwark_common::text::{printable, slug};
 use bulwark_common::{InputError, SCHEMA};
-use bulwark_contracts::{ContractAuditor, ContractOptions, PASS_NAMES, Rerun, Tool, ToolOptions, rerun};
+use bulwark_contracts::{
+    ContractAuditor, ContractOptions, PASS_NAMES, Rerun, Tool, ToolOptions, forge_variables, rerun,
+};
 pub use bulwark_contracts::{Project, is_project};
 use bulwark_core::conclusion::Conclusion;
 use bulwark_llm::{ModelClient, ModelConfig, ModelRole, SpendLedger};
@@ -177,7 +179,8 @@ pub fn run(
     };
     let version = env!("CARGO_PKG_VERSION");
     let basis = Digest::of(
-        json!([version, digest, options.seed, runs, timeout_s, allows_ffi, context.text]).to_string(),
+        json!([version, digest, options.seed, runs, timeout_s, allows_ffi, context.text, forge_variables()])
+            .to_string(),
     );
     let folder = audit_folder(&store, project);
     let mut progress = AuditProgress::load(&folder, Some(basis), &terminal::warn);
