@@ -58,7 +58,7 @@ enum Command {
     ///
     /// To use the kept faults, pass `--generated` to another command. The exit code is 1 if a fault is kept.
     Generate(generate::Generate),
-    /// Search for failures in six passes, and report those that a trial confirms
+    /// Search for failures in six passes, and report those that it can confirm
     ///
     /// The passes are: 1 run every fault, 2 ask models for suspected bugs, 3 test each suspicion, 4 try
     /// random mixes of faults, 5 try every combination, and 6 have a model review the findings. Passes 2 and

@@ -55,8 +55,10 @@ impl<'a> Reader<'a> {
 
 fn stops(branch: &Value) -> bool {
     descendants(branch).into_iter().any(|node| {
-        ["RevertStatement", "Return"].contains(&kind(node))
-            || [callee(node), text(&node["functionName"], "name")].contains(&"revert")
+        // A function that returns a value, such as `false`, leaves it to its caller to go on.
+        let returns_early = kind(node) == "Return" && node["expression"].is_null();
+        let called = [callee(node), text(&node["functionName"], "name")];
+        returns_early || kind(node) == "RevertStatement" || called.contains(&"revert")
     })
 }
 

@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 
 use crate::ast::{items, text};
 use crate::auditor::{Audit, details};
-use crate::compiled::shown_path;
 use crate::lead::{self, Claim, ECONOMIST, Lead};
 use crate::limits::MAX_CLAIMS;
+use crate::scope::shown_path;
 
 const VERIFIER: &str = "verifier";
 const SEARCH: &str = "search of similar code";

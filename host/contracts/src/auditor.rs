@@ -10,10 +10,11 @@ use bulwark_llm::ModelClient;
 use bulwark_sandbox::Isolation;
 use serde::de::DeserializeOwned;
 
-use crate::compiled::{Compiled, Contract, Origin};
+use crate::compiled::{Compiled, Contract};
 use crate::fuzzing::Fuzzer;
 use crate::models::Asker;
 use crate::project::Project;
+use crate::scope::Origin;
 use crate::symbolic::Prover;
 use crate::tools::Tool;
 use crate::workspace::Workspace;

@@ -2,8 +2,9 @@
 
 use itertools::Itertools;
 
-use crate::compiled::{Contract, Origin};
+use crate::compiled::Contract;
 use crate::forge::{Call, TestResult};
+use crate::scope::Origin;
 use crate::trace::{ATTACKER_ACCOUNT, Actor, CHEAT_ADDRESS, Round, Stage, Step, Steps};
 
 /// The selectors of the functions in `BulwarkVm`.

@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail};
 use bulwark_common::InputError;
 use bulwark_common::text::{clip, excerpt, regex};
 use itertools::Itertools;
-use regex::Regex;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -16,6 +14,7 @@ use crate::ast::{self, Definitions, items, text};
 use crate::calldata::parameter_types;
 use crate::limits::{BUILD_LIMIT, LOG_CHARS};
 use crate::project::Project;
+use crate::scope::{Origin, origin_of, shown_path};
 use crate::tools::Tool;
 use crate::workspace::{Author, BUILD_INFO, Workspace};
 
@@ -73,16 +72,6 @@ struct Evm {
 #[serde(default)]
 struct Bytecode {
     object: String,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Origin {
-    /// It is audited.
-    Scope,
-    /// It is a library's or the project's, and is not audited.
-    Dependency,
-    /// It is a test, or a mock that tests use.
-    Test,
 }
 
 #[derive(Clone)]
@@ -191,44 +180,11 @@ impl Build {
     }
 }
 
-/// Returns a file's path from the project's root. The compiler names a file behind a link by its absolute path.
-pub fn shown_path(project: &Project, file: &str) -> String {
-    Path::new(file).strip_prefix(&project.root).map_or(file.into(), |path| path.to_string_lossy().into())
-}
-
-pub fn origin_of(project: &Project, workspace: &Workspace, file: &str) -> Origin {
-    let real = |path: &str| project.root.join(path).canonicalize().unwrap_or(project.root.join(path));
-    let is_in = |folders: &[String]| folders.iter().any(|folder| real(file).starts_with(real(folder)));
-    let (settings, config) = (&project.settings, &workspace.config);
-    let scope = if settings.scope.is_empty() { std::slice::from_ref(&config.src) } else { &settings.scope };
-    // Some projects keep their tests and their source in one folder.
-    let is_among_tests = is_in(std::slice::from_ref(&config.test)) && real(&config.test) != real(&config.src);
-    let is_named = settings.scope.iter().any(|path| real(path) == real(file));
-    let is_mock = is_mock(&shown_path(project, file)) && !is_named;
-    if is_among_tests
-        || is_mock
-        || file.ends_with(".t.sol")
-        || file.starts_with(&workspace.generated_path(""))
-    {
-        Origin::Test
-    } else if is_in(scope) && !is_in(&settings.exclude) {
-        Origin::Scope
-    } else {
-        Origin::Dependency
-    }
-}
-
 /// Shortens what a failed build printed. The compiler mixes its errors with any number of warnings.
 fn errors_first(printed: &str) -> String {
     let from_failure = &printed[printed.find("Error").unwrap_or(0)..];
     let messages = from_failure.split("\n\n").filter(|message| !message.starts_with("Warning"));
     clip(&messages.format("\n\n").to_string(), LOG_CHARS)
-}
-
-/// Whether a file's path says that it is a mock, as `mocks/Token.sol` and `TokenMock.sol` do.
-pub fn is_mock(path: &str) -> bool {
-    static MOCK: LazyLock<Regex> = LazyLock::new(|| regex(r"(^|/)mocks?/|Mocks?[^a-z]"));
-    MOCK.is_match(path)
 }
 
 /// What one `forge build` compiled. A later one compiles only what has changed.

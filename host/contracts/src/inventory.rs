@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 
 use crate::access::caller_checks;
 use crate::ast::{self, Definitions, callee, descendants, items, text, type_of};
-use crate::compiled::{Artifact, Build, Compiled, Origin, origin_of, shown_path};
+use crate::compiled::{Artifact, Build, Compiled};
 use crate::project::Project;
+use crate::scope::{Origin, origin_of, shown_path};
 use crate::workspace::Workspace;
 
 #[derive(Default, Serialize)]

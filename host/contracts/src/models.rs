@@ -9,8 +9,9 @@ use itertools::Itertools;
 use serde::de::DeserializeOwned;
 
 use crate::auditor::Audit;
-use crate::compiled::{Contract, Origin};
+use crate::compiled::Contract;
 use crate::limits::SOURCE_BYTES_AT_ONCE;
+use crate::scope::Origin;
 
 pub struct Asker<'a> {
     client: &'a ModelClient,

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use crate::ast::{items, text};
 use crate::auditor::Audit;
-use crate::compiled::{Origin, is_mock, origin_of, shown_path};
 use crate::inventory::Inventory;
 use crate::limits::BUILD_LIMIT;
+use crate::scope::{Origin, is_mock, origin_of, shown_path};
 use crate::tools::Tool;
 use crate::workspace::Author;
 

@@ -1,7 +1,8 @@
 //! The function that a lead names, and whether a test of an attack went through it.
 
 use crate::ast::{self, text};
-use crate::compiled::{Compiled, Contract, Origin, function_name};
+use crate::compiled::{Compiled, Contract, function_name};
+use crate::scope::Origin;
 use crate::trace::{Round, Stage, Steps};
 
 pub struct Suspect<'a> {
