@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::ast::{items, text};
-use crate::auditor::{Audit, details};
+use crate::audit::{Audit, details};
 use crate::lead::{self, Claim, ECONOMIST, Lead};
 use crate::limits::MAX_CLAIMS;
 use crate::scope::shown_path;

@@ -117,6 +117,14 @@ pub struct GeneratedTest {
     pub signature: &'static str,
 }
 
+pub const PROOF: GeneratedTest =
+    GeneratedTest { file: "BulwarkProof.t.sol", contract: "BulwarkProof", signature: "test_attackWorks()" };
+pub const REPLAY: GeneratedTest = GeneratedTest {
+    file: "BulwarkReplay.t.sol",
+    contract: "BulwarkReplay",
+    signature: "test_bulwarkReplay()",
+};
+
 impl Selection<'_> {
     fn filters(&self) -> [String; 3] {
         let names = self.signatures.iter().map(|signature| regex::escape(signature)).join("|");

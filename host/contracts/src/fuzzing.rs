@@ -10,12 +10,12 @@ use itertools::Itertools;
 use serde_json::Value;
 
 use crate::ast::{items, text};
-use crate::auditor::Audit;
+use crate::audit::Audit;
 use crate::cheats;
 use crate::compiled::{Contract, function_name};
+use crate::engine::{Engine, Outcome, TestContract};
 use crate::forge::{Selection, TestResult, TestRun, with_traces};
 use crate::inventory::{EntryPoint, Inventory};
-use crate::property_tests::{Engine, Outcome, TestContract};
 use crate::replay::{Replay, address};
 use crate::workspace::Author;
 

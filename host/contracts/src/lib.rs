@@ -4,18 +4,21 @@
 //! an attack that works, or the replay of a counterexample.
 //!
 //! Solidity that a model wrote is checked twice. `model_source` reads its text and its syntax tree, and
-//! `cheats` reads the trace of what it did, which no spelling of a call can hide.
+//! `cheats` judges the trace of what it did, which no spelling of a call can hide.
 
 mod access;
 mod analysts;
+mod asker;
 mod assertions;
 mod ast;
+mod audit;
 mod auditor;
 mod calldata;
 mod cheats;
 mod compiled;
 mod counterexample;
 mod digest;
+mod engine;
 mod forge;
 mod fuzzing;
 mod inventory;
@@ -23,8 +26,8 @@ mod lead;
 mod limits;
 mod model_source;
 mod model_tests;
-mod models;
 mod project;
+mod prompts;
 mod proofs;
 mod properties;
 mod property_tests;
@@ -41,8 +44,10 @@ mod trace;
 mod variables;
 mod workspace;
 
-pub use auditor::{ContractAuditor, ContractOptions, PASS_NAMES, ToolOptions};
+pub use audit::ContractOptions;
+pub use auditor::{ContractAuditor, PASS_NAMES};
 pub use project::{Project, is_project};
 pub use rerun::{Rerun, rerun};
 pub use tools::Tool;
 pub use variables::forge_variables;
+pub use workspace::ToolOptions;

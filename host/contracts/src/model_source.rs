@@ -10,12 +10,12 @@ use serde_json::Value;
 
 use crate::ast::{self, descendants, text, type_of};
 use crate::compiled::{Build, Compiled};
+use crate::engine::TestContract;
 use crate::limits::MAX_MODEL_SOURCE_BYTES;
-use crate::property_tests::TestContract;
+use crate::workspace::MODEL_FILE;
 use crate::{assertions, cheats};
 
 pub const CHEATS_FILE: &str = "BulwarkCheats.sol";
-pub const MODEL_FILE: &str = "BulwarkModel.sol";
 const CHEATS: &str = include_str!("../solidity/BulwarkCheats.sol");
 const RULES: &str = include_str!("../prompts/solidity.md");
 

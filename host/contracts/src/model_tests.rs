@@ -10,12 +10,12 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::auditor::{Audit, details};
+use crate::audit::{Audit, details};
 use crate::compiled::function_name;
+use crate::engine::{Engine, Outcome, TestContract, Tested, tests_of};
 use crate::limits::ATTEMPTS;
-use crate::model_source::{self, MODEL_FILE, SolidityAnswer};
-use crate::property_tests::{Engine, Outcome, TestContract, Tested, tests_of};
-use crate::workspace::Author;
+use crate::model_source::{self, SolidityAnswer};
+use crate::workspace::{Author, MODEL_FILE};
 
 /// A model's answer has room for the tests of about this many properties.
 const PROPERTIES_AT_ONCE: usize = 5;

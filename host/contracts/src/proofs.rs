@@ -11,19 +11,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::analysts::Analysis;
-use crate::auditor::{Audit, details};
+use crate::audit::{Audit, details};
 use crate::cheats::Rules;
 use crate::compiled::Compiled;
-use crate::forge::{GeneratedTest, TestResult};
+use crate::forge::{PROOF, TestResult};
 use crate::lead::Lead;
 use crate::limits::ATTEMPTS;
 use crate::model_source::{self, SolidityAnswer};
 use crate::suspect::Suspect;
 use crate::trace::{Actor, Stage, Steps};
-use crate::workspace::Author;
+use crate::workspace::{Author, MODEL_FILE};
 
-pub const TEST: GeneratedTest =
-    GeneratedTest { file: "BulwarkProof.t.sol", contract: "BulwarkProof", signature: "test_attackWorks()" };
 const HARNESS: &str = include_str!("../solidity/BulwarkProof.t.sol");
 const INSTRUCTIONS: &str = include_str!("../prompts/proof.md");
 /// The most calls of a test that did not work that its model is shown.
@@ -114,9 +112,9 @@ impl Audit<'_> {
             Ok(files) => files,
             Err(why) => return Ok(Attempt::Unusable(why)),
         };
-        files.insert(TEST.file.into(), HARNESS.into());
+        files.insert(PROOF.file.into(), HARNESS.into());
         let ran = match self.build_with(&files)? {
-            Ok(built) => self.workspace.run_generated(&TEST, Author::Model)?.map(|result| (built, result)),
+            Ok(built) => self.workspace.run_generated(&PROOF, Author::Model)?.map(|result| (built, result)),
             Err(why) => Err(why),
         };
         let judged =
@@ -159,8 +157,7 @@ impl Audit<'_> {
         let of_tests = deployments
             .filter(|call| matches!(rules.steps.actor(&call.address), Some(Actor::Test)))
             .collect_vec();
-        let written =
-            built.contracts.iter().filter(|contract| contract.file.ends_with(model_source::MODEL_FILE));
+        let written = built.contracts.iter().filter(|contract| contract.file.ends_with(MODEL_FILE));
         let mocks =
             written.filter(|contract| of_tests.iter().any(|call| contract.is_deployed_by(&call.data[2..])));
         let mocks = mocks.map(|contract| format!("`{}`", contract.name)).collect_vec();

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::ast::{items, text};
-use crate::auditor::Audit;
+use crate::audit::Audit;
 use crate::inventory::Inventory;
 use crate::limits::BUILD_LIMIT;
 use crate::scope::{Origin, is_mock, origin_of, shown_path};

@@ -6,17 +6,14 @@ use anyhow::Result;
 use bulwark_audit::TestEvidence;
 use bulwark_common::text::one_line;
 
-use crate::auditor::Audit;
+use crate::audit::Audit;
 use crate::cheats;
-use crate::forge::{GeneratedTest, TestResult};
-use crate::property_tests::TestContract;
-use crate::workspace::Author;
+use crate::engine::TestContract;
+use crate::forge::{REPLAY, TestResult};
+use crate::trace::CHEAT_ADDRESS;
+use crate::variables::hidden_variables;
+use crate::workspace::{Author, MODEL_FILE};
 
-pub const TEST: GeneratedTest = GeneratedTest {
-    file: "BulwarkReplay.t.sol",
-    contract: "BulwarkReplay",
-    signature: "test_bulwarkReplay()",
-};
 const TEMPLATE: &str = include_str!("../solidity/BulwarkReplay.t.sol");
 
 /// The Solidity statements that repeat a failure.
@@ -57,7 +54,7 @@ impl Replay {
     fn render(&self, test: &TestContract) -> String {
         let import = match test.author {
             Author::Project => test.contract.file.clone(),
-            Author::Model => format!("./{}", crate::model_source::MODEL_FILE),
+            Author::Model => format!("./{}", MODEL_FILE),
         };
         let lines = |lines: &[String]| lines.join("\n        ");
         TEMPLATE
@@ -73,9 +70,9 @@ impl Audit<'_> {
     /// Runs a replay. The inner error says why it did not run.
     pub fn run_replay(&self, test: &TestContract, replay: Replay) -> Result<Result<Replayed, String>> {
         let mut files = test.files.clone();
-        files.insert(TEST.file.into(), replay.render(test));
+        files.insert(REPLAY.file.into(), replay.render(test));
         let result = match self.build_with(&files)? {
-            Ok(_) => self.workspace.run_generated(&TEST, test.author)?,
+            Ok(_) => self.workspace.run_generated(&REPLAY, test.author)?,
             Err(why) => Err(why),
         };
         self.workspace.set_generated(&test.files)?;
@@ -94,7 +91,11 @@ impl Audit<'_> {
         if result.could_not_run() {
             return Err(result.why_stopped());
         }
-        if let Some(name) = self.project.hidden_variable_read_by(&result) {
+        let is_read = |name: &String| {
+            let encoded = format!("{:064x}{}", name.len(), hex::encode(name));
+            result.calls().any(|call| call.address == CHEAT_ADDRESS && call.data.contains(&encoded))
+        };
+        if let Some(name) = hidden_variables(self.project).into_iter().find(is_read) {
             return Err(format!(
                 "it reads the variable {name}, which tests get only from `env` in bulwark.toml"
             ));

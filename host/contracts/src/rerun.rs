@@ -4,14 +4,12 @@ use anyhow::{Result, bail};
 use bulwark_audit::{AuditPass, TestEvidence};
 use bulwark_common::InputError;
 
-use crate::auditor::ToolOptions;
 use crate::compiled::{Compiled, Contract, function_name};
-use crate::forge::{GeneratedTest, TestResult};
-use crate::model_source::MODEL_FILE;
+use crate::forge::{GeneratedTest, PROOF, REPLAY, TestResult};
 use crate::project::Project;
 use crate::trace::{Actor, Steps};
-use crate::workspace::{Author, Workspace};
-use crate::{proofs, replay, symbolic};
+use crate::workspace::{Author, MODEL_FILE, ToolOptions, Workspace};
+use crate::{proofs, symbolic};
 
 pub struct Rerun {
     /// Forge's own account of each call.
@@ -51,7 +49,7 @@ pub fn rerun(
     let workspace = Workspace::new(project, tools)?;
     workspace.set_generated(&evidence.files)?;
     let author = if evidence.files.contains_key(MODEL_FILE) { Author::Model } else { Author::Project };
-    let test: &GeneratedTest = if found_by == AuditPass::Gate { &proofs::TEST } else { &replay::TEST };
+    let test: &GeneratedTest = if found_by == AuditPass::Gate { &PROOF } else { &REPLAY };
     let cannot_run = |why: &str| {
         InputError::new(format!("the finding's test no longer runs: {why}"))
             .hint("run `bulwark audit` to learn whether the bug is gone")

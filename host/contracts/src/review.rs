@@ -4,7 +4,7 @@ use bulwark_audit::{PassResult, REVIEW_FORMAT, review_findings};
 use itertools::Itertools;
 use serde_json::json;
 
-use crate::auditor::Audit;
+use crate::audit::Audit;
 use crate::model_source::CHEATS_FILE;
 
 const FINDINGS_AT_ONCE: usize = 5;

@@ -11,12 +11,12 @@ use regex::Regex;
 use serde::Deserialize;
 
 use crate::assertions::why_blind;
-use crate::auditor::Audit;
+use crate::audit::Audit;
 use crate::compiled::function_name;
 use crate::counterexample::{Counterexample, Variable};
+use crate::engine::{Engine, Outcome, TestContract};
 use crate::forge::TestResult;
 use crate::model_source;
-use crate::property_tests::{Engine, Outcome, TestContract};
 use crate::replay::Replayed;
 use crate::tools::Tool;
 use crate::trace::CHEAT_ADDRESS;

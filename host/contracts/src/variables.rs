@@ -6,9 +6,7 @@ use std::ffi::OsString;
 use bulwark_common::text::regex;
 use bulwark_redact::is_secret_name;
 
-use crate::forge::TestResult;
 use crate::project::Project;
-use crate::trace::CHEAT_ADDRESS;
 
 /// The starts of the names of the variables that tools get. A test can read variables, so it sees no others.
 const PASSED_VARIABLES: [&str; 10] =
@@ -31,18 +29,13 @@ pub fn forge_variables() -> Vec<String> {
     all.filter(|setting| ["FOUNDRY_", "DAPP_"].iter().any(|start| setting.starts_with(start))).collect()
 }
 
-impl Project {
-    /// Finds a variable that a test asked for, and that a plain `forge test` has but the audit's does not.
-    pub(crate) fn hidden_variable_read_by(&self, result: &TestResult) -> Option<String> {
-        let file = self.files.read_source(".env").map(|file| file.text.clone()).unwrap_or_default();
-        let assignment = regex(r"(?m)^\s*(?:export\s+)?(\w+)\s*=");
-        let in_file = assignment.captures_iter(&file).map(|found| found[1].to_owned());
-        let in_shell = std::env::vars_os()
-            .map(|(name, _)| name.to_string_lossy().into_owned())
-            .filter(|name| !is_passed(name));
-        in_file.chain(in_shell).filter(|name| !self.settings.env.contains_key(name)).find(|name| {
-            let encoded = format!("{:064x}{}", name.len(), hex::encode(name));
-            result.calls().any(|call| call.address == CHEAT_ADDRESS && call.data.contains(&encoded))
-        })
-    }
+/// Lists the variables that a plain `forge test` has, from the shell or from `.env`, and that the audit's tests lack.
+pub fn hidden_variables(project: &Project) -> Vec<String> {
+    let file = project.files.read_source(".env").map(|file| file.text.clone()).unwrap_or_default();
+    let assignment = regex(r"(?m)^\s*(?:export\s+)?(\w+)\s*=");
+    let in_file = assignment.captures_iter(&file).map(|found| found[1].to_owned());
+    let in_shell = std::env::vars_os()
+        .map(|(name, _)| name.to_string_lossy().into_owned())
+        .filter(|name| !is_passed(name));
+    in_file.chain(in_shell).filter(|name| !project.settings.env.contains_key(name)).collect()
 }

@@ -12,13 +12,11 @@ use bulwark_common::InputError;
 use bulwark_common::temp::TempFolder;
 use bulwark_common::text::regex;
 use bulwark_redact::without_secrets;
-use bulwark_sandbox::{Program, Settings, run_to_end};
+use bulwark_sandbox::{Isolation, Program, Settings, run_to_end};
 use serde::Deserialize;
 use walkdir::WalkDir;
 
-use crate::auditor::ToolOptions;
 use crate::limits::{BUILD_LIMIT, LOG_CHARS, MAX_COPIED_BYTES, MAX_FILES};
-use crate::model_source::MODEL_FILE;
 use crate::project::{FOUNDRY_CONFIG, Project, is_installed, is_left_out, too_many_files};
 use crate::tools::Tool;
 use crate::variables::passed_variables;
@@ -41,7 +39,17 @@ const FIXED_VARIABLES: [(&str, &str); 13] = [
 ];
 
 pub const BUILD_INFO: &str = "out/build-info";
+pub const MODEL_FILE: &str = "BulwarkModel.sol";
 const GENERATED_FOLDER: &str = "bulwark-generated";
+
+/// How Forge, Slither and Halmos are confined.
+pub struct ToolOptions {
+    /// Bulwark's own program.
+    pub supervisor: PathBuf,
+    pub isolation: Isolation,
+    /// Whether the project's own tests may run commands. A model's never may.
+    pub allows_ffi: bool,
+}
 
 /// Who wrote the Solidity that a tool is about to run.
 #[derive(Clone, Copy, PartialEq)]

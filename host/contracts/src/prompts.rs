@@ -1,42 +1,12 @@
-//! Asks a pass's model within its budget, and chooses what it is shown.
+//! Chooses what a model is shown of the project.
 
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
-
-use bulwark_common::InputError;
-use bulwark_llm::{AskError, ModelClient, ModelPrompt};
+use bulwark_llm::ModelPrompt;
 use itertools::Itertools;
-use serde::de::DeserializeOwned;
 
-use crate::auditor::Audit;
+use crate::audit::Audit;
 use crate::compiled::Contract;
 use crate::limits::SOURCE_BYTES_AT_ONCE;
 use crate::scope::Origin;
-
-pub struct Asker<'a> {
-    client: &'a ModelClient,
-    max_calls: u32,
-    calls: AtomicU32,
-    warn: &'a (dyn Fn(&str) + Sync),
-}
-
-impl<'a> Asker<'a> {
-    pub fn new(client: &'a ModelClient, max_calls: u32, warn: &'a (dyn Fn(&str) + Sync)) -> Self {
-        Self { client, max_calls, calls: AtomicU32::new(0), warn }
-    }
-
-    pub fn label(&self) -> &str {
-        self.client.label()
-    }
-
-    pub fn ask<T: DeserializeOwned>(&self, prompt: &ModelPrompt) -> Result<T, AskError> {
-        if self.calls.fetch_add(1, Relaxed) >= self.max_calls {
-            let error = InputError::new(format!("the pass has used its `max_calls` of {}", self.max_calls));
-            return Err(AskError::Unavailable(error.hint("run the audit again to go on")));
-        }
-        self.client.ask(prompt, self.warn)
-    }
-}
 
 impl Audit<'_> {
     /// Starts a prompt with all that the owners wrote for the audit.
