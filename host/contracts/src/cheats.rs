@@ -200,6 +200,9 @@ impl Rules<'_> {
 pub fn check_property_test<'a>(result: &'a TestResult, known: &'a [Contract]) -> Result<Steps<'a>, String> {
     let rules = Rules { steps: Steps::read(result, Actor::Test, known), named: Vec::new(), open_roles: &[] };
     rules.cheats().try_for_each(|step| rules.check_cheat(step, false))?;
-    let calls_scope = rules.steps.real_calls().any(|(_, contract)| contract.origin == Origin::Scope);
+    let calls_scope = rules
+        .steps
+        .real_calls()
+        .any(|(step, contract)| step.stage != Stage::Setup && contract.origin == Origin::Scope);
     if calls_scope { Ok(rules.steps) } else { Err("it runs without calling a contract in scope".into()) }
 }

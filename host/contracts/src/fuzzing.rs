@@ -17,6 +17,7 @@ use crate::engine::{Engine, Outcome, TestContract};
 use crate::forge::{Selection, TestResult, TestRun, with_traces};
 use crate::inventory::{EntryPoint, Inventory};
 use crate::replay::{Replay, address};
+use crate::trace::Stage;
 use crate::workspace::Author;
 
 const DEFAULT_RUNS: u64 = 10_000;
@@ -249,8 +250,8 @@ impl Engine for Fuzzer<'_> {
                 point.contract == contract.name && function_name(&point.function) == name
             };
             let Some(point) = entry_points.iter().find(is_it) else { continue };
-            changes_state |= step.took_effect;
-            // A call that only some may make is often meant to fail.
+            changes_state |= step.took_effect && step.stage != Stage::Setup;
+            // A call is often meant to fail if only some may make it, or if the setup has made it already.
             if point.caller_checks.is_empty() {
                 *open.entry(format!("`{}.{name}`", contract.name)).or_default() |= step.took_effect;
             }

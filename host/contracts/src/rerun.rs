@@ -7,7 +7,7 @@ use bulwark_common::InputError;
 use crate::compiled::{Compiled, Contract, function_name};
 use crate::forge::{GeneratedTest, PROOF, REPLAY, TestResult};
 use crate::project::Project;
-use crate::trace::{Actor, Steps};
+use crate::trace::{Actor, Stage, Steps};
 use crate::workspace::{Author, MODEL_FILE, ToolOptions, Workspace};
 use crate::{proofs, symbolic};
 
@@ -32,7 +32,9 @@ fn why_astray(evidence: &TestEvidence, result: &TestResult, contracts: &[Contrac
     let is_made = |(name, function): &(&str, &str)| {
         let mut calls = steps.real_calls();
         calls.any(|(step, contract)| {
-            contract.name == *name && contract.function_with(step.call.selector()) == Some(function)
+            step.stage != Stage::Setup
+                && contract.name == *name
+                && contract.function_with(step.call.selector()) == Some(function)
         })
     };
     let calls = evidence.steps.iter().filter_map(|step| function_name(step).split_once('.'));

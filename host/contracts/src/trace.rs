@@ -130,12 +130,10 @@ impl<'a> Steps<'a> {
         self.actors.get(address).copied()
     }
 
-    /// Yields each call of a known contract after the setup, with that contract.
+    /// Yields each call of a known contract, with that contract.
     pub fn real_calls(&self) -> impl Iterator<Item = (&Step<'a>, &'a Contract)> {
         self.list.iter().filter_map(|step| match self.actor(&step.call.address)? {
-            Actor::Real(Some(contract)) if step.stage != Stage::Setup && !step.call.is_deployment() => {
-                Some((step, contract))
-            }
+            Actor::Real(Some(contract)) if !step.call.is_deployment() => Some((step, contract)),
             _ => None,
         })
     }
