@@ -187,7 +187,7 @@ impl Rules<'_> {
                 own.map(|step| step.call).filter(|call| call.kind == "CALL" && call.address != CHEAT_ADDRESS);
             changes.map(|call| (&call.address, call.selector()))
         };
-        match calls(Round::WithAttack).all(|call| calls(Round::WithoutAttack).contains(&call)) {
+        match calls(Round::Attacked).all(|call| calls(Round::Control).contains(&call)) {
             true => Ok(()),
             false => {
                 Err("the scenario makes a call after the attack that it does not make without it".into())

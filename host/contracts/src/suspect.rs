@@ -50,7 +50,7 @@ impl<'a> Suspect<'a> {
         steps
             .real_calls()
             .filter(|(step, _)| {
-                step.stage == Stage::Users(Round::WithAttack)
+                step.stage == Stage::Users(Round::Attacked)
                     || (step.stage == Stage::Attack && step.took_effect)
             })
             .any(|(step, contract)| {

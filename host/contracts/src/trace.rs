@@ -38,9 +38,11 @@ pub enum Stage {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Round {
-    BeforeAttack,
-    WithAttack,
-    WithoutAttack,
+    /// Before the attack.
+    Start,
+    Attacked,
+    /// The same again, with the attack undone.
+    Control,
 }
 
 /// One call or deployment.
@@ -68,13 +70,7 @@ impl<'a> Steps<'a> {
         let mut steps = Self { list: Vec::new(), actors: [(ATTACKER_ACCOUNT, Actor::Attacker)].into() };
         // These follow BulwarkProof.t.sol: what it deploys, and the stage of each call of the scenario.
         let mut deployed = [Actor::Attacker, Actor::Scenario].into_iter();
-        let rounds = [
-            Round::BeforeAttack,
-            Round::WithAttack,
-            Round::WithAttack,
-            Round::WithoutAttack,
-            Round::WithoutAttack,
-        ];
+        let rounds = [Round::Start, Round::Attacked, Round::Attacked, Round::Control, Round::Control];
         let mut stages = [Stage::Setup].into_iter().chain(rounds.map(Stage::Users));
         for (name, trace) in &result.traces {
             let (start, is_harness) = (steps.list.len(), matches!(root, Actor::Harness));
